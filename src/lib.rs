@@ -1,0 +1,4 @@
+//! Hardware watchpoints by name for Linux.
+
+mod model;
+mod spec;

@@ -1,0 +1,110 @@
+//! What a watch covers: which bytes, and which kinds of access to them.
+
+/// A kind of memory access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Access {
+    /// A load.
+    Read,
+    /// A store.
+    Write,
+    /// For a watch, loads and stores. For a hit, an instruction that does both, or may have done either.
+    ReadWrite,
+    /// An instruction fetch.
+    Execute,
+}
+
+impl Access {
+    /// The letters that stand for this access in a spec: `r`, `w`, `rw` or `x`.
+    pub fn letters(self) -> &'static str {
+        match self {
+            Self::Read => "r",
+            Self::Write => "w",
+            Self::ReadWrite => "rw",
+            Self::Execute => "x",
+        }
+    }
+
+    pub(crate) fn reads(self) -> bool {
+        matches!(self, Self::Read | Self::ReadWrite)
+    }
+
+    pub(crate) fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::ReadWrite)
+    }
+}
+
+/// The privilege levels in which an access counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Modes {
+    pub user: bool,
+    pub kernel: bool,
+}
+
+impl Modes {
+    pub const USER: Self = Self { user: true, kernel: false };
+    pub const BOTH: Self = Self { user: true, kernel: true };
+}
+
+/// Where the length of a place came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SizeSource {
+    Explicit,
+    Dwarf,
+    Btf,
+    Elf,
+    Gap,
+    Default,
+}
+
+impl SizeSource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Explicit => "explicit",
+            Self::Dwarf => "dwarf",
+            Self::Btf => "btf",
+            Self::Elf => "elf",
+            Self::Gap => "gap",
+            Self::Default => "default",
+        }
+    }
+}
+
+/// A run of bytes; in a plan, one that a single debug register can cover.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Slot {
+    pub addr: u64,
+    pub len: u64,
+}
+
+impl Slot {
+    pub fn end(self) -> u64 {
+        self.addr.saturating_add(self.len)
+    }
+
+    pub fn contains(self, addr: u64) -> bool {
+        (self.addr..self.end()).contains(&addr)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.addr < other.end() && other.addr < self.end()
+    }
+
+    /// The smallest run that holds both.
+    pub fn hull(self, other: Self) -> Self {
+        let addr = self.addr.min(other.addr);
+        Self { addr, len: self.end().max(other.end()) - addr }
+    }
+}
+
+/// A bit-field's position, counted from the lowest bit of its first byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Bits {
+    pub shift: u8,
+    pub width: u8,
+}
+
+impl Bits {
+    pub fn byte_len(self) -> u64 {
+        (u64::from(self.shift) + u64::from(self.width)).div_ceil(8)
+    }
+}

@@ -1,0 +1,60 @@
+//! The contents of a place, of which only some bytes may have been observed.
+
+use smallvec::SmallVec;
+
+/// Bytes in memory order, each either observed or unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Bytes(SmallVec<[Option<u8>; 16]>);
+
+impl Bytes {
+    pub fn unknown(len: usize) -> Self {
+        Self(SmallVec::from_elem(None, len))
+    }
+
+    pub fn known(bytes: &[u8]) -> Self {
+        Self(bytes.iter().copied().map(Some).collect())
+    }
+
+    pub fn as_slice(&self) -> &[Option<u8>] {
+        &self.0
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.0.iter().all(Option::is_some)
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.0.iter().all(Option::is_none)
+    }
+
+    /// All the bytes, if every one was observed.
+    pub fn complete(&self) -> Option<SmallVec<[u8; 32]>> {
+        self.0.iter().copied().collect()
+    }
+
+    /// The bytes as a little-endian number, if they are known and fit one.
+    pub fn word(&self) -> Option<u64> {
+        little_endian(&self.0).filter(|_| self.0.len() <= 8).map(|word| word as u64)
+    }
+
+    /// Replaces bytes from `offset` on. Whatever falls outside the place is ignored.
+    pub fn overlay(&mut self, offset: i64, bytes: impl IntoIterator<Item = Option<u8>>) {
+        for (position, byte) in (offset..self.0.len() as i64).zip(bytes) {
+            if let Ok(position) = usize::try_from(position) {
+                self.0[position] = byte;
+            }
+        }
+    }
+
+    pub fn forget(&mut self) {
+        self.0.fill(None);
+    }
+}
+
+/// Up to 16 bytes as a little-endian integer, if all are known.
+pub(super) fn little_endian(bytes: &[Option<u8>]) -> Option<u128> {
+    if bytes.len() > 16 {
+        return None;
+    }
+    bytes.iter().rev().try_fold(0, |sum: u128, byte| Some(sum << 8 | u128::from((*byte)?)))
+}

@@ -1,0 +1,127 @@
+//! The one error type: a cause, a fix, and where in the user's text it happened.
+
+use std::fmt;
+use std::sync::Arc;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A byte range of a [`Source`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    pub start: usize,
+    pub end: usize,
+}
+
+impl Span {
+    pub fn new(start: usize, end: usize) -> Self {
+        Self { start, end }
+    }
+
+    pub fn to(self, last: Self) -> Self {
+        Self { start: self.start, end: last.end }
+    }
+}
+
+/// Text that the user wrote: an argument, a line at the prompt or a script file.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Source {
+    pub file: Option<String>,
+    pub text: String,
+}
+
+impl Source {
+    pub fn unnamed(text: impl Into<String>) -> Arc<Self> {
+        Arc::new(Self { file: None, text: text.into() })
+    }
+
+    pub fn slice(&self, span: Span) -> &str {
+        self.text.get(span.start..span.end).unwrap_or_default()
+    }
+}
+
+/// The failures that callers treat differently from the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Other,
+    /// A name that no loaded file defines. A library or an exec may still bring it.
+    UnknownName,
+    /// The file named after `@` is not loaded.
+    UnknownOrigin,
+    /// Input that ends inside a block.
+    Unfinished,
+    NoSlots,
+    CommandNotFound,
+    CommandNotRunnable,
+}
+
+/// Why something failed, and how to mend it.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    hint: Option<String>,
+    span: Option<Span>,
+    source: Option<Arc<Source>>,
+}
+
+impl Error {
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Box::new(Details { kind: ErrorKind::Other, message, hint: None, span: None, source: None }))
+    }
+
+    pub(crate) fn with_hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = Some(hint.into());
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Points at `span`, unless a narrower place was given first.
+    pub(crate) fn at(mut self, span: Span) -> Self {
+        self.0.span.get_or_insert(span);
+        self
+    }
+
+    pub(crate) fn repointed(mut self, span: Span) -> Self {
+        self.0.span = Some(span);
+        self
+    }
+
+    pub(crate) fn within(mut self, source: &Arc<Source>) -> Self {
+        self.0.source.get_or_insert_with(|| source.clone());
+        self
+    }
+
+    pub(crate) fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    pub(crate) fn location(&self) -> Option<(&Source, Span)> {
+        Some((self.0.source.as_deref()?, self.0.span?))
+    }
+
+    /// The cause.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The fix, when there is one to suggest.
+    pub fn hint(&self) -> Option<&str> {
+        self.0.hint.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.message())
+    }
+}
+
+impl std::error::Error for Error {}

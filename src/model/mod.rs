@@ -1,0 +1,23 @@
+//! Plain data that every other layer shares. Nothing here does I/O.
+
+mod access;
+mod bytes;
+mod error;
+mod event;
+mod raw;
+mod record;
+mod term;
+mod text;
+mod types;
+mod value;
+
+pub use access::{Access, Bits, Modes, SizeSource, Slot};
+pub use bytes::Bytes;
+pub use error::{Error, ErrorKind, Result, Source, Span};
+pub use event::{Change, Event, Frame, Hit, Placed, Site, Stack, Summary, ValueSource, WatchSummary};
+pub use raw::{Method, RawHit, Registers, TrapId, VectorRegisters};
+pub use record::{Record, Symbol, ThreadRow, WatchRow};
+pub use term::{BinaryOp, Environment, Field, Input, Moment, Number, Term};
+pub use text::{decode_text, plural, printable};
+pub use types::{Kind, Layout, Member, Pointee, Type, TypeHandle, Variant};
+pub use value::Value;

@@ -1,0 +1,81 @@
+//! A hit as the hardware and the kernel deliver it, before any explaining.
+
+use super::Bytes;
+use smallvec::SmallVec;
+
+/// How hits are captured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Method {
+    /// A BPF program copies the value and the stack at the trap. Needs `CAP_BPF` and `CAP_PERFMON`.
+    Bpf,
+    /// The thread is held while tripline looks at it. Needs what a debugger needs.
+    Ptrace,
+    /// perf samples registers and stack. Values are known only where an operand gives them.
+    Sample,
+}
+
+impl Method {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Bpf => "bpf",
+            Self::Ptrace => "ptrace",
+            Self::Sample => "sample",
+        }
+    }
+}
+
+/// Names one armed debug register setting. Never reused, so a late hit cannot be misread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TrapId(pub u32);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    /// Indexed by DWARF register number.
+    pub general: [u64; 32],
+    pub pc: u64,
+    pub flags: u64,
+}
+
+/// The low 16 bytes of each vector register.
+pub type VectorRegisters = [u128; 32];
+
+#[derive(Clone, Debug, Default)]
+pub struct RawHit {
+    pub trap: TrapId,
+    /// On the monotonic clock.
+    pub time_ns: u64,
+    pub pid: i32,
+    pub tid: i32,
+    pub cpu: u32,
+    pub comm: Option<[u8; 16]>,
+    pub in_kernel: bool,
+    /// The registers at the trap, unless the kernel withholds them.
+    pub registers: Option<Registers>,
+    /// For a hit in the kernel, the registers with which the task entered it.
+    pub user_registers: Option<Registers>,
+    pub vectors: Option<Box<VectorRegisters>>,
+    /// The trap's program counter, then return addresses.
+    pub kernel_stack: Vec<u64>,
+    /// User memory from the stack pointer up.
+    pub stack: Vec<u8>,
+    /// The trap's capture range as read at the trap; empty when it was not read.
+    pub memory: SmallVec<[u8; 32]>,
+    /// Where the trap comes before the access: the same range after stepping over it.
+    pub stepped: SmallVec<[u8; 32]>,
+    /// The value before this hit, where a filter in the kernel tracks it across hits that it drops.
+    pub previous: Option<Bytes>,
+    /// Memory that the condition needs, read at the trap: address and the bytes there.
+    pub loads: SmallVec<[(u64, u64); 2]>,
+    /// The thread cannot run until tripline lets it, so its memory is still as it was.
+    pub held: bool,
+    /// Hits were lost just before this one.
+    pub after_loss: bool,
+}
+
+impl RawHit {
+    /// The registers of the innermost user frame.
+    pub fn user_context(&self) -> Option<&Registers> {
+        if self.in_kernel { self.user_registers.as_ref() } else { self.registers.as_ref() }
+    }
+}

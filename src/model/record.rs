@@ -1,0 +1,76 @@
+//! What commands have to say, beyond the events that the library hands out.
+
+use super::{Error, Event, Hit, Placed, SizeSource, Stack, Value};
+use std::sync::Arc;
+
+#[derive(Clone, Debug)]
+pub enum Record {
+    Event(Event),
+    Resolved(Placed),
+    Symbol(Symbol),
+    Error(Error),
+    /// Something that happened and needs no action, such as "the process exited".
+    Note(String),
+    Echo(String),
+    Value {
+        expr: String,
+        value: Value,
+    },
+    Watches(Vec<WatchRow>),
+    Backtrace {
+        tid: i32,
+        comm: String,
+        stack: Arc<Stack>,
+    },
+    Threads(Vec<ThreadRow>),
+    Registers(Vec<(&'static str, u64)>),
+    /// A launched program died of a signal.
+    Crash {
+        signal: String,
+        tid: i32,
+        stack: Option<Arc<Stack>>,
+        last_writes: Vec<Hit>,
+    },
+    /// The totals so far, for a live table.
+    Progress(super::Summary),
+    /// One finding of `doctor`.
+    Check {
+        name: &'static str,
+        result: Result<String, Error>,
+    },
+    Done {
+        ok: bool,
+    },
+    /// All that the last input caused has been said.
+    Ready,
+}
+
+#[derive(Clone, Debug)]
+pub struct ThreadRow {
+    pub pid: i32,
+    pub tid: i32,
+    pub comm: String,
+    pub current: bool,
+    pub stack: Arc<Stack>,
+}
+
+/// A line of the session's watch table.
+#[derive(Clone, Debug)]
+pub struct WatchRow {
+    pub watch: u32,
+    pub spec: String,
+    pub enabled: bool,
+    pub hits: u64,
+}
+
+/// A name that can be watched.
+#[derive(Clone, Debug)]
+pub struct Symbol {
+    pub name: String,
+    pub addr: u64,
+    pub len: u64,
+    pub size_source: SizeSource,
+    pub kind: &'static str,
+    pub module: String,
+    pub file: Option<String>,
+}

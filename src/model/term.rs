@@ -1,0 +1,323 @@
+//! Typed expressions with every name resolved. A term is a place's address or a condition;
+//! tripline evaluates it here, and the BPF emitter translates the same tree for the kernel.
+
+use super::Bits;
+use super::bytes::little_endian;
+
+/// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Number {
+    Int { bits: u8, signed: bool },
+    Float32,
+    Float64,
+}
+
+impl Number {
+    pub const INT: Self = Self::Int { bits: 32, signed: true };
+    pub const LONG: Self = Self::Int { bits: 64, signed: true };
+    pub const ADDRESS: Self = Self::Int { bits: 64, signed: false };
+
+    pub fn is_float(self) -> bool {
+        !matches!(self, Self::Int { .. })
+    }
+
+    pub fn is_signed(self) -> bool {
+        matches!(self, Self::Int { signed: true, .. })
+    }
+
+    /// Cuts `raw` to this width and extends it again.
+    pub fn wrap(self, raw: u64) -> u64 {
+        let Self::Int { bits, signed } = self else { return raw };
+        let spare = 64 - u32::from(bits);
+        if signed { ((raw << spare) as i64 >> spare) as u64 } else { raw << spare >> spare }
+    }
+
+    pub fn to_float(self, raw: u64) -> f64 {
+        match self {
+            Self::Float32 => f32::from_bits(raw as u32).into(),
+            Self::Float64 => f64::from_bits(raw),
+            Self::Int { signed: true, .. } => raw as i64 as f64,
+            Self::Int { .. } => raw as f64,
+        }
+    }
+
+    fn encode_float(self, value: f64) -> u64 {
+        match self {
+            Self::Float32 => (value as f32).to_bits().into(),
+            Self::Float64 => value.to_bits(),
+            Self::Int { signed: true, .. } => self.wrap(value as i64 as u64),
+            Self::Int { .. } => self.wrap(value as u64),
+        }
+    }
+}
+
+/// A number stored in `len` bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Field {
+    pub len: u8,
+    pub bits: Option<Bits>,
+    pub signed: bool,
+}
+
+impl Field {
+    pub fn unsigned(len: u8) -> Self {
+        Self { len, bits: None, signed: false }
+    }
+
+    /// The shift that brings the field down to bit 0, and the integer type to cut it to.
+    pub fn extraction(self) -> (u8, Number) {
+        let Bits { shift, width } = self.bits.unwrap_or(Bits { shift: 0, width: self.len * 8 });
+        (shift, Number::Int { bits: width, signed: self.signed })
+    }
+
+    fn extract(self, raw: u128) -> u64 {
+        let (shift, number) = self.extraction();
+        number.wrap((raw >> shift) as u64)
+    }
+}
+
+/// Something that depends on who runs, and where.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Input {
+    Tid,
+    Pid,
+    Cpu,
+    /// The first or second 8 bytes of the thread's name.
+    CommWord(u8),
+    ThreadPointer,
+    /// The canonical frame address of the call whose local is meant.
+    FrameAddress,
+    /// A register of that call, by DWARF number.
+    Register(u16),
+    /// The distance to this CPU's copy of the kernel's per-CPU variables.
+    CpuOffset,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Moment {
+    Old,
+    New,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BinaryOp {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+    BitAnd,
+    BitOr,
+    BitXor,
+    ShiftLeft,
+    ShiftRight,
+    Equal,
+    NotEqual,
+    Less,
+    LessOrEqual,
+    Greater,
+    GreaterOrEqual,
+    And,
+    Or,
+}
+
+impl BinaryOp {
+    pub fn compares(self) -> bool {
+        use BinaryOp::*;
+        matches!(self, Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual)
+    }
+
+    fn holds<T: PartialOrd>(self, a: T, b: T) -> bool {
+        match self {
+            Self::Equal => a == b,
+            Self::NotEqual => a != b,
+            Self::Less => a < b,
+            Self::LessOrEqual => a <= b,
+            Self::Greater => a > b,
+            _ => a >= b,
+        }
+    }
+
+    /// `None` when the result is undefined: an integer divided by zero.
+    fn apply(self, number: Number, a: u64, b: u64) -> Option<u64> {
+        if number.is_float() {
+            let (a, b) = (number.to_float(a), number.to_float(b));
+            return Some(match self {
+                Self::Add => number.encode_float(a + b),
+                Self::Subtract => number.encode_float(a - b),
+                Self::Multiply => number.encode_float(a * b),
+                Self::Divide => number.encode_float(a / b),
+                _ => self.holds(a, b).into(),
+            });
+        }
+        let widen = |raw: u64| if number.is_signed() { i128::from(raw as i64) } else { i128::from(raw) };
+        Some(number.wrap(match self {
+            Self::Add => a.wrapping_add(b),
+            Self::Subtract => a.wrapping_sub(b),
+            Self::Multiply => a.wrapping_mul(b),
+            Self::Divide => widen(a).checked_div(widen(b))? as u64,
+            Self::Remainder => widen(a).checked_rem(widen(b))? as u64,
+            Self::BitAnd => a & b,
+            Self::BitOr => a | b,
+            Self::BitXor => a ^ b,
+            Self::ShiftLeft => a << (b & 63),
+            Self::ShiftRight => (widen(a) >> (b & 63)) as u64,
+            _ => self.holds(widen(a), widen(b)).into(),
+        }))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Term {
+    Const(u64),
+    Input(Input),
+    Load {
+        addr: Box<Term>,
+        field: Field,
+    },
+    /// Part of the watched place, before or after the access.
+    Watched {
+        moment: Moment,
+        offset: u64,
+        field: Field,
+    },
+    Convert {
+        from: Number,
+        to: Number,
+        operand: Box<Term>,
+    },
+    /// `And` and `Or` take operands of 0 or 1, and skip the right one when the left decides.
+    Binary {
+        op: BinaryOp,
+        number: Number,
+        left: Box<Term>,
+        right: Box<Term>,
+    },
+}
+
+/// What a term is evaluated against. `None` means "not known here".
+pub trait Environment {
+    fn input(&self, input: Input) -> Option<u64>;
+    fn load(&self, addr: u64, len: u8) -> Option<u128>;
+    fn watched(&self, _moment: Moment) -> Option<&[Option<u8>]> {
+        None
+    }
+}
+
+struct Nothing;
+
+impl Environment for Nothing {
+    fn input(&self, _: Input) -> Option<u64> {
+        None
+    }
+
+    fn load(&self, _: u64, _: u8) -> Option<u128> {
+        None
+    }
+}
+
+impl Term {
+    pub fn binary(op: BinaryOp, number: Number, left: Self, right: Self) -> Self {
+        Self::Binary { op, number, left: left.into(), right: right.into() }.folded()
+    }
+
+    pub fn convert(self, from: Number, to: Number) -> Self {
+        if from == to { self } else { Self::Convert { from, to, operand: self.into() }.folded() }
+    }
+
+    pub fn plus(self, offset: u64) -> Self {
+        if offset == 0 { self } else { self.plus_term(Self::Const(offset)) }
+    }
+
+    pub fn plus_term(self, offset: Self) -> Self {
+        Self::binary(BinaryOp::Add, Number::ADDRESS, self, offset)
+    }
+
+    /// The 8-byte word at this address.
+    pub fn load_word(self) -> Self {
+        Self::Load { addr: self.into(), field: Field::unsigned(8) }
+    }
+
+    fn folded(self) -> Self {
+        self.constant().map_or(self, Self::Const)
+    }
+
+    pub fn constant(&self) -> Option<u64> {
+        self.evaluate(&Nothing)
+    }
+
+    pub fn evaluate(&self, env: &dyn Environment) -> Option<u64> {
+        match self {
+            Self::Const(value) => Some(*value),
+            Self::Input(input) => env.input(*input),
+            Self::Load { addr, field } => Some(field.extract(env.load(addr.evaluate(env)?, field.len)?)),
+            Self::Watched { moment, offset, field } => {
+                let bytes = env.watched(*moment)?.get(*offset as usize..)?.get(..field.len.into())?;
+                Some(field.extract(little_endian(bytes)?))
+            }
+            Self::Convert { from, to, operand } => {
+                let raw = operand.evaluate(env)?;
+                Some(if from.is_float() || to.is_float() {
+                    to.encode_float(from.to_float(raw))
+                } else {
+                    to.wrap(raw)
+                })
+            }
+            Self::Binary { op: op @ (BinaryOp::And | BinaryOp::Or), left, right, .. } => {
+                // Either side alone can settle the answer, even when the other is unknown.
+                let settles = Some(u64::from(*op == BinaryOp::Or));
+                let left = left.evaluate(env);
+                if left == settles {
+                    return left;
+                }
+                let right = right.evaluate(env);
+                if right == settles { right } else { left.and(right) }
+            }
+            Self::Binary { op, number, left, right } => {
+                op.apply(*number, left.evaluate(env)?, right.evaluate(env)?)
+            }
+        }
+    }
+
+    /// Every subterm, inner ones first.
+    pub fn subterms(&self) -> Vec<&Self> {
+        let mut all = match self {
+            Self::Load { addr: inner, .. } | Self::Convert { operand: inner, .. } => inner.subterms(),
+            Self::Binary { left, right, .. } => [left.subterms(), right.subterms()].concat(),
+            _ => Vec::new(),
+        };
+        all.push(self);
+        all
+    }
+
+    /// The distinct loads, inner ones first, each as its address and field.
+    pub fn loads(&self) -> Vec<(&Self, Field)> {
+        let mut loads = Vec::new();
+        for term in self.subterms() {
+            if let Self::Load { addr, field } = term
+                && !loads.contains(&(&**addr, *field))
+            {
+                loads.push((&**addr, *field));
+            }
+        }
+        loads
+    }
+
+    pub fn uses(&self, wanted: impl Fn(Input) -> bool) -> bool {
+        self.subterms().iter().any(|term| matches!(term, Self::Input(input) if wanted(*input)))
+    }
+
+    /// This term with each subterm that `replacement` knows replaced, outermost first.
+    pub fn replaced(&self, replacement: &dyn Fn(&Self) -> Option<Self>) -> Self {
+        replacement(self).unwrap_or_else(|| match self {
+            Self::Load { addr, field } => {
+                Self::Load { addr: addr.replaced(replacement).into(), field: *field }
+            }
+            Self::Convert { from, to, operand } => operand.replaced(replacement).convert(*from, *to),
+            Self::Binary { op, number, left, right } => {
+                Self::binary(*op, *number, left.replaced(replacement), right.replaced(replacement))
+            }
+            leaf => leaf.clone(),
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! One model of types, behind both DWARF and BTF.
+
+use super::{Bits, Number};
+use std::sync::Arc;
+
+#[derive(Clone, Debug)]
+pub struct Type {
+    pub name: String,
+    pub size: u64,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    /// Bytes of which only the count is known.
+    Untyped,
+    Void,
+    /// A struct that is declared but not defined where it is used.
+    Incomplete {
+        tag: String,
+    },
+    Function,
+    Bool,
+    Int {
+        signed: bool,
+    },
+    Char {
+        signed: bool,
+    },
+    Float,
+    /// The x87 80-bit format.
+    ExtendedFloat,
+    Enum {
+        signed: bool,
+        names: Vec<(String, i128)>,
+    },
+    Pointer(Pointee),
+    Array {
+        element: Arc<Type>,
+        count: Option<u64>,
+    },
+    Record {
+        members: Vec<Member>,
+    },
+    /// A Rust enum with data.
+    Variants {
+        tag: Option<Member>,
+        variants: Vec<Variant>,
+    },
+}
+
+/// What a pointer points to. Reading it on demand keeps cycles out and large programs quick.
+#[derive(Clone, Debug)]
+pub enum Pointee {
+    Known(Arc<Type>),
+    Deferred(TypeHandle),
+}
+
+/// Finds a type again in the debug information that mentioned it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TypeHandle {
+    Dwarf { image: u32, file: u32, offset: u64 },
+    Btf { table: u32, id: u32 },
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    /// Empty for an anonymous struct or union, and for a base class.
+    pub name: String,
+    pub offset: u64,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Debug)]
+pub struct Variant {
+    /// `None` stands for every tag that no other variant has.
+    pub tag: Option<u64>,
+    pub member: Member,
+}
+
+/// How to read some bytes: as a type, or as a bit-field of that type.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub ty: Arc<Type>,
+    pub bits: Option<Bits>,
+}
+
+impl Layout {
+    pub fn byte_len(&self) -> u64 {
+        self.bits.map_or(self.ty.size, Bits::byte_len)
+    }
+}
+
+impl From<Arc<Type>> for Layout {
+    fn from(ty: Arc<Type>) -> Self {
+        Self { ty, bits: None }
+    }
+}
+
+impl Member {
+    /// A member that starts `bit_offset` bits into its record; a `width` of 0 means all of `ty`.
+    pub fn at_bit(name: String, bit_offset: u64, width: u64, ty: Arc<Type>) -> Self {
+        let shift = (bit_offset % 8) as u8;
+        let bits = (1..=64).contains(&width).then_some(Bits { shift, width: width as u8 });
+        Self { name, offset: bit_offset / 8, layout: Layout { ty, bits } }
+    }
+}
+
+impl Type {
+    pub fn new(name: impl Into<String>, size: u64, kind: Kind) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), size, kind })
+    }
+
+    pub fn untyped(size: u64) -> Arc<Self> {
+        Self::new("", size, Kind::Untyped)
+    }
+
+    pub fn void() -> Arc<Self> {
+        Self::new("void", 0, Kind::Void)
+    }
+
+    pub fn renamed(&self, name: impl Into<String>) -> Arc<Self> {
+        Self::new(name, self.size, self.kind.clone())
+    }
+
+    pub fn pointer_name(target: &str) -> String {
+        format!("{target}{}*", if target.ends_with('*') { "" } else { " " })
+    }
+
+    pub fn pointer_to(target: Arc<Self>) -> Arc<Self> {
+        Self::new(Self::pointer_name(&target.name), 8, Kind::Pointer(Pointee::Known(target)))
+    }
+
+    pub fn array_of(element: Arc<Self>, count: Option<u64>) -> Arc<Self> {
+        let inner = if matches!(element.kind, Kind::Array { .. }) { element.name.find('[') } else { None };
+        let (base, inner) = element.name.split_at(inner.unwrap_or(element.name.len()));
+        let name = format!("{base}[{}]{inner}", count.map(|n| n.to_string()).unwrap_or_default());
+        Self::new(name, element.size.saturating_mul(count.unwrap_or(0)), Kind::Array { element, count })
+    }
+
+    /// The C type that arithmetic in `number` yields.
+    pub fn of_number(number: Number) -> Arc<Self> {
+        match number {
+            Number::Float32 => Self::new("float", 4, Kind::Float),
+            Number::Float64 => Self::new("double", 8, Kind::Float),
+            Number::Int { bits, signed } => {
+                let name = if bits > 32 { "long" } else { "int" };
+                let name = if signed { name.to_owned() } else { format!("unsigned {name}") };
+                Self::new(name, if bits > 32 { 8 } else { 4 }, Kind::Int { signed })
+            }
+        }
+    }
+
+    /// How a value of this type takes part in arithmetic, if it can.
+    pub fn number(&self) -> Option<Number> {
+        let signed = match self.kind {
+            Kind::Float if self.size == 4 => return Some(Number::Float32),
+            Kind::Float if self.size == 8 => return Some(Number::Float64),
+            Kind::Int { signed } | Kind::Char { signed } | Kind::Enum { signed, .. } => signed,
+            Kind::Bool | Kind::Pointer(_) | Kind::Untyped => false,
+            _ => return None,
+        };
+        matches!(self.size, 1 | 2 | 4 | 8).then(|| Number::Int { bits: self.size as u8 * 8, signed })
+    }
+
+    /// Every member that can be named directly, through anonymous members and base classes.
+    /// A class's own members come before those they hide.
+    pub fn visible_members(&self) -> Vec<Member> {
+        let Kind::Record { members } = &self.kind else { return Vec::new() };
+        let (nested, mut visible): (Vec<_>, Vec<_>) =
+            members.iter().cloned().partition(|m| m.name.is_empty());
+        for outer in nested {
+            let inner = outer.layout.ty.visible_members().into_iter();
+            visible.extend(inner.map(|m| Member { offset: m.offset.wrapping_add(outer.offset), ..m }));
+        }
+        visible
+    }
+
+    /// The value of the enumerator `name`, if this type or a member of it has one.
+    pub fn enumerator(self: &Arc<Self>, name: &str) -> Option<(Arc<Self>, i128)> {
+        match &self.kind {
+            Kind::Enum { names, .. } => {
+                let last = name.rsplit("::").next()?;
+                names.iter().find(|(known, _)| known == last).map(|&(_, value)| (self.clone(), value))
+            }
+            Kind::Array { element, .. } => element.enumerator(name),
+            Kind::Record { members } => members.iter().find_map(|m| m.layout.ty.enumerator(name)),
+            _ => None,
+        }
+    }
+
+    /// The path from a value of this type down to the smallest part that holds `len` bytes at `offset`,
+    /// such as `[3].len`, and the offset that is left within that part.
+    pub fn path_to(self: &Arc<Self>, offset: u64, len: u64) -> (String, u64, Arc<Self>) {
+        let holds = |start: u64, size: u64| start <= offset && offset - start + len <= size;
+        let step = match &self.kind {
+            _ if offset == 0 && len == self.size => None,
+            Kind::Array { element, .. } if element.size > 0 => {
+                let (index, size) = (offset / element.size, element.size);
+                holds(index * size, size).then(|| (format!("[{index}]"), index * size, element.clone()))
+            }
+            Kind::Record { .. } => (self.visible_members().into_iter())
+                .find(|m| m.layout.bits.is_none() && holds(m.offset, m.layout.ty.size))
+                .map(|m| (format!(".{}", m.name), m.offset, m.layout.ty)),
+            _ => None,
+        };
+        let Some((step, start, inner)) = step else { return (String::new(), offset, self.clone()) };
+        let (rest, left, ty) = inner.path_to(offset - start, len);
+        (step + &rest, left, ty)
+    }
+}

@@ -1,0 +1,210 @@
+//! Typed values, decoded from bytes.
+
+use super::bytes::little_endian;
+use super::{Kind, Layout, Member, Variant, printable};
+use std::fmt;
+
+/// A value of the target, read according to its type.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Value {
+    /// Not observed.
+    Unknown,
+    /// A boolean.
+    Bool(bool),
+    /// A signed integer.
+    Signed(i128),
+    /// An unsigned integer, or bytes without a type.
+    Unsigned(u128),
+    /// A floating-point number.
+    Float(f64),
+    /// An address.
+    Pointer(u64),
+    /// The name of an enumerator.
+    Name(String),
+    /// A character array up to its first NUL. Bytes that are not UTF-8 appear as `\xNN`.
+    Text(String),
+    /// The elements of an array.
+    List(Vec<Value>),
+    /// The 8-byte words of a longer place that has no type.
+    Words(Vec<Value>),
+    /// The members of a struct or union, or the one variant that a Rust enum holds.
+    Record(Vec<(String, Value)>),
+}
+
+impl Value {
+    pub(crate) fn decode(layout: &Layout, bytes: &[Option<u8>]) -> Self {
+        Self::try_decode(layout, bytes).unwrap_or(Self::Unknown)
+    }
+
+    fn try_decode(layout: &Layout, bytes: &[Option<u8>]) -> Option<Self> {
+        let bytes = bytes.get(..usize::try_from(layout.byte_len()).ok()?)?;
+        if !bytes.is_empty() && bytes.iter().all(Option::is_none) {
+            return None;
+        }
+        let integer = |signed| integer(layout, bytes, signed);
+        Some(match &layout.ty.kind {
+            Kind::Bool => match integer(false)? {
+                bit @ (0 | 1) => Self::Bool(bit == 1),
+                // Anything else is corruption, which `true` would hide.
+                other => Self::Unsigned(other as u128),
+            },
+            Kind::Int { signed: true } | Kind::Char { signed: true } => Self::Signed(integer(true)?),
+            Kind::Int { .. } | Kind::Char { .. } => Self::Unsigned(integer(false)? as u128),
+            Kind::Pointer(_) => Self::Pointer(integer(false)? as u64),
+            Kind::Enum { signed, names } => {
+                let number = integer(*signed)?;
+                let name = names.iter().find(|(_, value)| *value == number);
+                name.map_or(Self::Signed(number), |(name, _)| Self::Name(name.clone()))
+            }
+            // Going through text keeps 0.1f from showing as 0.10000000149.
+            Kind::Float if bytes.len() == 4 => {
+                Self::Float(f32::from_bits(integer(false)? as u32).to_string().parse().ok()?)
+            }
+            Kind::Float if bytes.len() == 8 => Self::Float(f64::from_bits(integer(false)? as u64)),
+            Kind::Float if bytes.len() == 16 => {
+                let bits = little_endian(bytes)?;
+                let leading = u64::from(bits >> 112 & 0x7fff != 0) << 63;
+                Self::Float(wide_float((bits >> 112) as u16, leading | (bits << 16 >> 65) as u64))
+            }
+            Kind::ExtendedFloat => {
+                let bits = little_endian(bytes.get(..10)?)?;
+                Self::Float(wide_float((bits >> 64) as u16, bits as u64))
+            }
+            Kind::Array { element, .. } if matches!(element.kind, Kind::Char { .. }) && element.size == 1 => {
+                let text: Option<Vec<u8>> = bytes.iter().copied().take_while(|&b| b != Some(0)).collect();
+                Self::text(&text?)
+            }
+            Kind::Array { element, .. } => {
+                let layout = Layout::from(element.clone());
+                let elements = bytes.chunks_exact(element.size.max(1) as usize);
+                Self::List(elements.map(|bytes| Self::decode(&layout, bytes)).collect())
+            }
+            Kind::Record { members } => Self::Record(decode_members(members, bytes)),
+            Kind::Variants { tag, variants } => decode_variant(tag.as_ref(), variants, bytes)?,
+            _ if matches!(bytes.len(), 1 | 2 | 4 | 8) => Self::Unsigned(little_endian(bytes)?),
+            _ => {
+                let words = bytes.chunks(8).map(little_endian);
+                Self::Words(words.map(|word| word.map_or(Self::Unknown, Self::Unsigned)).collect())
+            }
+        })
+    }
+
+    pub(crate) fn text(bytes: &[u8]) -> Self {
+        let mut text = String::new();
+        for chunk in bytes.utf8_chunks() {
+            text += chunk.valid();
+            text.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
+        }
+        Self::Text(text)
+    }
+
+    /// The leaves in which `new` differs from `self`, each with its path, such as `.len` or `[2]`.
+    pub(crate) fn differences<'a>(&'a self, new: &'a Self) -> Vec<(String, &'a Self, &'a Self)> {
+        let pairs: Vec<(String, &Self, &Self)> = match (self, new) {
+            (Self::List(old), Self::List(new)) => {
+                old.iter().zip(new).enumerate().map(|(i, (a, b))| (format!("[{i}]"), a, b)).collect()
+            }
+            (Self::Words(old), Self::Words(new)) => {
+                old.iter().zip(new).enumerate().map(|(i, (a, b))| (format!("+{}", i * 8), a, b)).collect()
+            }
+            (Self::Record(old), Self::Record(new))
+                if old.iter().map(|m| &m.0).eq(new.iter().map(|m| &m.0)) =>
+            {
+                old.iter().zip(new).map(|((name, a), (_, b))| (format!(".{name}"), a, b)).collect()
+            }
+            (Self::Float(a), Self::Float(b)) if a.to_bits() == b.to_bits() => Vec::new(),
+            _ if self == new => Vec::new(),
+            _ => return vec![(String::new(), self, new)],
+        };
+        let mut leaves = Vec::new();
+        for (step, old, new) in pairs {
+            leaves.extend(old.differences(new).into_iter().map(|(rest, a, b)| (step.clone() + &rest, a, b)));
+        }
+        leaves
+    }
+}
+
+fn integer(layout: &Layout, bytes: &[Option<u8>], signed: bool) -> Option<i128> {
+    let whole = little_endian(bytes)?;
+    let (shift, width) = layout.bits.map_or((0, bytes.len() as u32 * 8), |b| (b.shift, b.width.into()));
+    let top = (whole >> shift).checked_shl(128 - width)?;
+    Some(if signed { top as i128 >> (128 - width) } else { (top >> (128 - width)) as i128 })
+}
+
+/// A float with a 15-bit exponent, rounded to a double. `fraction` includes the leading bit.
+fn wide_float(sign_and_exponent: u16, fraction: u64) -> f64 {
+    let magnitude = match i32::from(sign_and_exponent & 0x7fff) {
+        0x7fff if fraction << 1 == 0 => f64::INFINITY,
+        0x7fff => f64::NAN,
+        exponent => fraction as f64 / 2f64.powi(63) * 2f64.powi(exponent - 16383),
+    };
+    if sign_and_exponent >> 15 == 1 { -magnitude } else { magnitude }
+}
+
+fn decode_member(member: &Member, bytes: &[Option<u8>]) -> Value {
+    bytes.get(member.offset as usize..).map_or(Value::Unknown, |bytes| Value::decode(&member.layout, bytes))
+}
+
+fn decode_members(members: &[Member], bytes: &[Option<u8>]) -> Vec<(String, Value)> {
+    let mut values = Vec::new();
+    for member in members {
+        match decode_member(member, bytes) {
+            Value::Record(inner) if member.name.is_empty() => {
+                for (name, value) in inner {
+                    let hidden =
+                        members.iter().any(|m| m.name == name) || values.iter().any(|(n, _)| *n == name);
+                    let base = &member.layout.ty.name;
+                    values.push((if hidden { format!("{base}::{name}") } else { name }, value));
+                }
+            }
+            _ if member.name.is_empty() => {}
+            value => values.push((member.name.clone(), value)),
+        }
+    }
+    values
+}
+
+fn decode_variant(tag: Option<&Member>, variants: &[Variant], bytes: &[Option<u8>]) -> Option<Value> {
+    let tag = match tag {
+        Some(tag) => {
+            let bytes = bytes.get(tag.offset as usize..)?.get(..tag.layout.byte_len() as usize)?;
+            Some(little_endian(bytes)? as u64)
+        }
+        None => None,
+    };
+    let variant =
+        variants.iter().find(|v| v.tag == tag).or_else(|| variants.iter().find(|v| v.tag.is_none()));
+    let Some(Variant { member, .. }) = variant else { return tag.map(|tag| Value::Unsigned(tag.into())) };
+    let payload = match decode_member(member, bytes) {
+        Value::Record(fields) if fields.is_empty() => return Some(Value::Name(member.name.clone())),
+        Value::Record(mut fields) if fields.len() == 1 && fields[0].0 == "__0" => fields.remove(0).1,
+        other => other,
+    };
+    Some(Value::Record(vec![(member.name.clone(), payload)]))
+}
+
+/// Writes the value as a person would read it, with the target's text made safe for a terminal.
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unknown => f.write_str("?"),
+            Self::Bool(value) => write!(f, "{value}"),
+            Self::Signed(value) => write!(f, "{value}"),
+            Self::Unsigned(value) => write!(f, "{value}"),
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Pointer(value) => write!(f, "{value:#x}"),
+            Self::Name(name) => f.write_str(&printable(name)),
+            Self::Text(text) => write!(f, "\"{}\"", printable(&text.replace('"', "\\\""))),
+            Self::List(items) | Self::Words(items) => {
+                let items: Vec<_> = items.iter().map(Self::to_string).collect();
+                write!(f, "[{}]", items.join(", "))
+            }
+            Self::Record(members) => {
+                let members: Vec<_> =
+                    members.iter().map(|(n, v)| format!("{} = {v}", printable(n))).collect();
+                write!(f, "{{{}}}", members.join(", "))
+            }
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! The session language: commands, and blocks of them.
+
+use super::lexer::{Lexer, is_name_part, unquoted};
+use super::watch::trimmed;
+use super::{Expression, Spec, did_you_mean};
+use crate::model::{Access, Error, ErrorKind, Result, Source, Span};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
+const MAX_BLOCK_DEPTH: usize = 32;
+
+/// Every command: its name, its arguments, and what it does.
+pub const COMMANDS: [(&str, &str, &str); 23] = [
+    ("watch", "[--pin] SPEC [{ ... }]", "stop at a hit; or run the block with the thread held, then go on"),
+    ("break", "FUNCTION [{ ... }]", "the same for execution; the block sees the function's arguments"),
+    ("trace", "[--pin] SPEC", "report hits and never stop"),
+    ("list", "", "show the watches"),
+    ("delete", "N", "remove a watch"),
+    ("disable", "N", "keep a watch but free its slots"),
+    ("enable", "N", "arm a disabled watch again"),
+    ("continue", "[TIME]", "run until a stop, the target's end, or the time"),
+    ("run", "[TIME]", "the same as continue"),
+    ("stop", "", "in a block: stay stopped afterwards"),
+    ("print", "EXPR", "show a value"),
+    ("backtrace", "", "show the stopped thread's stack"),
+    ("registers", "", "show the stopped thread's registers"),
+    ("threads", "", "show every thread and where it is"),
+    ("echo", "TEXT", "print the text"),
+    ("set", "$NAME = EXPR", "set a script variable; $exit and hits(N) are built in"),
+    ("if", "COND { ... } [else { ... }]", "run a block if the condition holds"),
+    ("assert", "COND", "end with status 1 unless the condition holds"),
+    ("core", "FILE", "write a core file"),
+    ("gdb", "", "hand the stopped process to gdb"),
+    ("detach", "", "remove all watches and let the target run on"),
+    ("kill", "", "kill the target"),
+    ("exit", "[N]", "end the session"),
+];
+
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub kind: CommandKind,
+    pub span: Span,
+    pub source: Arc<Source>,
+}
+
+#[derive(Clone, Debug)]
+pub enum CommandKind {
+    /// `watch`, `break` or `trace`; only the last does not stop.
+    Watch {
+        spec: Box<Spec>,
+        pin: bool,
+        stops: bool,
+        block: Option<Rc<[Command]>>,
+    },
+    List,
+    Delete(Expression),
+    Disable(Expression),
+    Enable(Expression),
+    Continue(Option<Duration>),
+    Stop,
+    Print(Expression),
+    Backtrace,
+    Registers,
+    Threads,
+    Echo(String),
+    Set {
+        name: String,
+        value: Expression,
+    },
+    If {
+        condition: Expression,
+        then: Vec<Command>,
+        otherwise: Vec<Command>,
+    },
+    Assert(Expression),
+    Core(String),
+    Gdb,
+    Detach,
+    Kill,
+    Exit(Option<Expression>),
+    Help(Option<String>),
+}
+
+/// A time such as `2`, `1.5s`, `200ms`, `5m` or `1h`. A bare number counts seconds.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let unit = match unit {
+        "us" => Some(1e-6),
+        "ms" => Some(1e-3),
+        "" | "s" => Some(1.0),
+        "m" | "min" => Some(60.0),
+        "h" => Some(3600.0),
+        _ => None,
+    };
+    let seconds = number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| number * unit);
+    seconds.filter(|seconds| (0.0..1e9).contains(seconds)).map(Duration::from_secs_f64).ok_or_else(|| {
+        Error::new(format!("`{text}` is not a time")).with_hint("write it like 200ms, 1.5s, 5m or 1h")
+    })
+}
+
+pub fn parse_script(source: &Arc<Source>) -> Result<Vec<Command>> {
+    if source.text.len() > MAX_SCRIPT_BYTES {
+        return Err(
+            Error::new("a script may be at most 1 MiB long").with_hint("check that this is the right file")
+        );
+    }
+    let lexer = Lexer::new(&source.text, Span::new(0, source.text.len()));
+    let mut parser = Parser { source, lexer, depth: 0, in_handler: false };
+    parser.commands(None).map_err(|error| error.within(source))
+}
+
+struct Parser<'a> {
+    source: &'a Arc<Source>,
+    lexer: Lexer<'a>,
+    depth: usize,
+    /// Inside the block of a `watch` or `break`.
+    in_handler: bool,
+}
+
+impl Parser<'_> {
+    /// Commands up to the `}` that closes `opening`, or to the end of the input.
+    fn commands(&mut self, opening: Option<Span>) -> Result<Vec<Command>> {
+        let mut commands = Vec::new();
+        loop {
+            self.lexer.take_while(|c| c.is_whitespace() || c == ';');
+            if self.lexer.eat("#") {
+                self.lexer.take_while(|c| c != '\n');
+            } else if opening.is_some() && self.lexer.eat("}") {
+                return Ok(commands);
+            } else if !self.lexer.at_end() {
+                commands.push(self.command()?);
+            } else if let Some(opening) = opening {
+                let error = Error::new("this block is never closed").with_hint("add a `}`");
+                return Err(error.with_kind(ErrorKind::Unfinished).at(opening));
+            } else {
+                return Ok(commands);
+            }
+        }
+    }
+
+    fn block(&mut self) -> Result<Option<Vec<Command>>> {
+        self.lexer.take_while(|c| c == ' ' || c == '\t');
+        if !self.lexer.rest().starts_with('{') {
+            return Ok(None);
+        }
+        let opening = Span::new(self.lexer.position, self.lexer.position + 1);
+        self.lexer.position += 1;
+        self.depth += 1;
+        if self.depth > MAX_BLOCK_DEPTH {
+            let error = Error::new(format!("blocks may nest at most {MAX_BLOCK_DEPTH} deep"));
+            return Err(error.with_hint("join conditions with `&&`").at(opening));
+        }
+        let commands = self.commands(Some(opening))?;
+        self.depth -= 1;
+        Ok(Some(commands))
+    }
+
+    fn required_block(&mut self, after: Span) -> Result<Vec<Command>> {
+        let error = Error::new("expected a block here").with_hint("put `{` on the same line");
+        self.block()?.ok_or_else(|| error.at(Span::new(after.end, after.end)))
+    }
+
+    /// The rest of the command. In free text an apostrophe is no quote.
+    fn arguments(&mut self, free_text: bool) -> Span {
+        let (start, rest) = (self.lexer.position, self.lexer.rest());
+        let ends = |&(_, c): &(usize, char)| "\n;#}".contains(c) || c == '{' && !free_text;
+        let end = if free_text && !rest.trim_start_matches([' ', '\t']).starts_with('"') {
+            rest.char_indices().find(ends)
+        } else {
+            unquoted(rest).find(ends)
+        };
+        self.lexer.position += end.map_or(rest.len(), |(at, _)| at);
+        trimmed(self.source, Span::new(start, self.lexer.position))
+    }
+
+    fn free_text(&self, span: Span) -> Result<String> {
+        let mut lexer = Lexer::new(&self.source.text, span);
+        if lexer.sees("\"") {
+            let bytes = lexer.quoted('"')?;
+            if lexer.at_end() {
+                return Ok(String::from_utf8_lossy(&bytes).into());
+            }
+        }
+        Ok(self.source.slice(span).to_owned())
+    }
+
+    fn command(&mut self) -> Result<Command> {
+        let start = self.lexer.position;
+        let name = self.lexer.take_while(is_name_part);
+        if name.is_empty() {
+            return Err(self.lexer.unexpected("a command").with_hint("`help` lists the commands"));
+        }
+        let name_span = self.lexer.since(start);
+        let arguments = self.arguments(matches!(name, "echo" | "core"));
+        let span = self.lexer.since(start);
+        let kind = self.command_kind(name, arguments).map_err(|error| error.at(name_span))?;
+        Ok(Command { kind, span, source: self.source.clone() })
+    }
+
+    fn command_kind(&mut self, name: &str, arguments: Span) -> Result<CommandKind> {
+        let text = self.source.slice(arguments);
+        let expression = || Expression::parse_in(self.source, arguments);
+        let bare = |kind| match text {
+            "" => Ok(kind),
+            _ => {
+                Err(Error::new(format!("`{name}` takes no arguments")).with_hint("remove them").at(arguments))
+            }
+        };
+        match name {
+            "watch" | "trace" | "break" | "b" => self.watch(name, arguments),
+            "list" => bare(CommandKind::List),
+            "delete" => expression().map(CommandKind::Delete),
+            "disable" => expression().map(CommandKind::Disable),
+            "enable" => expression().map(CommandKind::Enable),
+            "continue" | "run" | "c" if self.in_handler => {
+                let hint = "the target goes on by itself when the block ends, unless it says `stop`";
+                Err(Error::new(format!("`{name}` cannot be used inside a watch's block")).with_hint(hint))
+            }
+            "continue" | "run" | "c" if text.is_empty() => Ok(CommandKind::Continue(None)),
+            "continue" | "run" | "c" => parse_duration(text)
+                .map(|time| CommandKind::Continue(Some(time)))
+                .map_err(|e| e.at(arguments)),
+            "stop" => bare(CommandKind::Stop),
+            "print" | "p" => expression().map(CommandKind::Print),
+            "backtrace" | "bt" => bare(CommandKind::Backtrace),
+            "registers" => bare(CommandKind::Registers),
+            "threads" => bare(CommandKind::Threads),
+            "echo" => self.free_text(arguments).map(CommandKind::Echo),
+            "set" => self.assignment(arguments),
+            "if" => self.conditional(arguments),
+            "assert" => expression().map(CommandKind::Assert),
+            "core" if text.is_empty() => {
+                Err(Error::new("`core` needs a file name").with_hint("try `core hit.core`"))
+            }
+            "core" => self.free_text(arguments).map(CommandKind::Core),
+            "gdb" => bare(CommandKind::Gdb),
+            "detach" => bare(CommandKind::Detach),
+            "kill" => bare(CommandKind::Kill),
+            "exit" | "quit" | "q" => Ok(CommandKind::Exit((!text.is_empty()).then(expression).transpose()?)),
+            "help" => Ok(CommandKind::Help((!text.is_empty()).then(|| text.to_owned()))),
+            _ => {
+                let hint = did_you_mean(name, COMMANDS.map(|(name, ..)| name));
+                let hint = hint.unwrap_or_else(|| "`help` lists the commands".to_owned());
+                Err(Error::new(format!("there is no command `{name}`")).with_hint(hint))
+            }
+        }
+    }
+
+    fn watch(&mut self, name: &str, mut arguments: Span) -> Result<CommandKind> {
+        let pin = self.source.slice(arguments).split_whitespace().next() == Some("--pin");
+        arguments.start += if pin { "--pin".len() } else { 0 };
+        let mut spec = Spec::parse_in(self.source, arguments)?;
+        if name.starts_with('b') {
+            spec.access.get_or_insert(Access::Execute);
+        }
+        let outer = std::mem::replace(&mut self.in_handler, true);
+        let block = self.block()?;
+        self.in_handler = outer;
+        if name == "trace" && block.is_some() {
+            return Err(Error::new("`trace` never stops, so it cannot run a block").with_hint("use `watch`"));
+        }
+        Ok(CommandKind::Watch { spec: spec.into(), pin, stops: name != "trace", block: block.map(Rc::from) })
+    }
+
+    fn assignment(&self, arguments: Span) -> Result<CommandKind> {
+        let mut lexer = Lexer::new(&self.source.text, arguments);
+        let hint = "write `set $name = EXPR`; tripline never changes the target's variables";
+        lexer.expect("$").map_err(|error| error.with_hint(hint))?;
+        let name = lexer.take_while(is_name_part).to_owned();
+        if name.is_empty() {
+            return Err(lexer.unexpected("a name").with_hint(hint));
+        }
+        lexer.expect("=").map_err(|error| error.with_hint(hint))?;
+        let value = Expression::parse_in(self.source, Span::new(lexer.position, arguments.end))?;
+        Ok(CommandKind::Set { name, value })
+    }
+
+    fn conditional(&mut self, arguments: Span) -> Result<CommandKind> {
+        let condition = Expression::parse_in(self.source, arguments)?;
+        let then = self.required_block(arguments)?;
+        let start = self.lexer.position;
+        let otherwise =
+            if self.lexer.eat("else") { self.required_block(self.lexer.since(start))? } else { Vec::new() };
+        Ok(CommandKind::If { condition, then, otherwise })
+    }
+}

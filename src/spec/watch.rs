@@ -1,0 +1,209 @@
+//! A watch spec: a place, its suffixes and its condition.
+
+use super::expr::{Expr, ExprKind, Expression, parse_place};
+use super::lexer::{parse_number, unquoted};
+use crate::model::{Access, Error, Modes, Result, Source, Span};
+use std::fmt;
+use std::sync::Arc;
+
+const MAX_SPEC_BYTES: usize = 4096;
+
+/// What to watch, as parsed from text such as `table[3].len:rw if new > 9` or `mem:0x601040/4:w`.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub(crate) source: Arc<Source>,
+    pub(crate) span: Span,
+    pub(crate) subject: Subject,
+    pub(crate) subject_span: Span,
+    pub(crate) origin: Option<(String, Span)>,
+    pub(crate) len: Option<u64>,
+    pub(crate) access: Option<Access>,
+    pub(crate) modes: Option<Modes>,
+    pub(crate) condition: Option<Expression>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Address(u64),
+    Line { file: String, line: u32 },
+    Place { expr: Expr, offset: Option<i64> },
+}
+
+impl Spec {
+    /// Parses a spec. Names are not looked up until it is resolved or watched.
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::parse_in(&Source::unnamed(text), Span::new(0, text.len()))
+    }
+
+    pub(super) fn parse_in(source: &Arc<Source>, span: Span) -> Result<Self> {
+        parse(source, trimmed(source, span)).map_err(|error| error.within(source))
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        self.source.slice(self.span)
+    }
+
+    /// The place alone, as the user wrote it.
+    pub(crate) fn label(&self) -> &str {
+        self.source.slice(self.subject_span)
+    }
+
+    /// Makes `error` point into this spec.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.at(self.subject_span).within(&self.source)
+    }
+}
+
+/// Writes the spec in its plain form, which parses to the same spec.
+impl fmt::Display for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.subject {
+            Subject::Address(addr) => write!(f, "mem:{addr:#x}")?,
+            _ => f.write_str(self.label())?,
+        }
+        if let Some((origin, _)) = &self.origin {
+            write!(f, "@{origin}")?;
+        }
+        if let Some(len) = self.len {
+            write!(f, "/{len}")?;
+        }
+        if let Some(access) = self.access {
+            write!(f, ":{}", access.letters())?;
+        }
+        if let Some(Modes { user, kernel }) = self.modes {
+            write!(f, ":{}{}", if user { "u" } else { "" }, if kernel { "k" } else { "" })?;
+        }
+        self.condition.as_ref().map_or(Ok(()), |condition| write!(f, " if {}", condition.text()))
+    }
+}
+
+pub(super) fn trimmed(source: &Source, span: Span) -> Span {
+    let text = source.slice(span);
+    let start = span.start + text.len() - text.trim_start().len();
+    Span::new(start, start + text.trim().len())
+}
+
+fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
+    if whole.end - whole.start > MAX_SPEC_BYTES {
+        let error = Error::new(format!("a spec may be at most {MAX_SPEC_BYTES} bytes long"));
+        return Err(error.with_hint("shorten it").at(Span::new(whole.start, whole.start)));
+    }
+    let (mut rest, condition) = split_condition(source, whole)?;
+    let text = source.slice(rest);
+    if text.starts_with("mem:") && !text.starts_with("mem::") {
+        rest.start += 4;
+    }
+    let mut suffixes = Suffixes { source, rest };
+    let (access, modes) = suffixes.access_and_modes()?;
+    let len = suffixes.len()?;
+    let origin = suffixes.take('@', |_| true).map(|span| (source.slice(span).to_owned(), span));
+    let line = suffixes.take(':', |text| text.parse::<u32>().is_ok());
+    let place = trimmed(source, suffixes.rest);
+    if let Some((_, span)) = origin.as_ref().filter(|(name, _)| name.is_empty()) {
+        let hint = "name a source file, a library, an executable or a kernel module";
+        return Err(Error::new("nothing follows `@`").with_hint(hint).at(*span));
+    }
+    let subject = match line {
+        Some(line) if place.start < place.end => Subject::Line {
+            file: source.slice(place).to_owned(),
+            line: source.slice(line).parse().unwrap_or(0),
+        },
+        _ => match parse_place(&source.text, place)? {
+            (Expr { kind: ExprKind::Literal(addr, number), .. }, offset) if !number.is_float() => {
+                Subject::Address(addr.wrapping_add_signed(offset.unwrap_or(0)))
+            }
+            (expr, offset) => Subject::Place { expr, offset },
+        },
+    };
+    // To perf, a length of 0 asks for the default.
+    let len = match (len, &subject) {
+        (Some((0, _)), Subject::Address(_)) => None,
+        (Some((0, span)), _) => {
+            return Err(Error::new("a length of 0 watches nothing").with_hint("leave `/0` out").at(span));
+        }
+        (len, _) => len.map(|(len, _)| len),
+    };
+    let subject_span = line.map_or(place, |line| place.to(line));
+    Ok(Spec {
+        source: source.clone(),
+        span: whole,
+        subject,
+        subject_span,
+        origin,
+        len,
+        access,
+        modes,
+        condition,
+    })
+}
+
+fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Expression>)> {
+    let text = source.slice(whole);
+    let starts_condition = |&(at, c): &(usize, char)| {
+        let after = text[at + c.len_utf8()..].strip_prefix("if");
+        c.is_whitespace()
+            && after.is_some_and(|after| after.is_empty() || after.starts_with([' ', '\t', '(']))
+    };
+    let Some((at, space)) = unquoted(text).find(starts_condition) else { return Ok((whole, None)) };
+    let condition = Span::new(whole.start + at + space.len_utf8() + 2, whole.end);
+    let head = trimmed(source, Span::new(whole.start, whole.start + at));
+    Ok((head, Some(Expression::parse_in(source, condition)?)))
+}
+
+/// Takes suffixes off a spec, from the right.
+struct Suffixes<'a> {
+    source: &'a Source,
+    rest: Span,
+}
+
+impl Suffixes<'_> {
+    fn take(&mut self, separator: char, wanted: impl Fn(&str) -> bool) -> Option<Span> {
+        let text = self.source.slice(self.rest);
+        let (at, _) = unquoted(text).filter(|&(_, c)| c == separator).last()?;
+        let suffix = &text[at + 1..];
+        let is_scope = separator == ':' && text[..at].ends_with(':');
+        let is_enclosed = suffix.matches([')', ']']).count() > suffix.matches(['(', '[']).count();
+        if is_scope || is_enclosed || !wanted(suffix) {
+            return None;
+        }
+        let span = Span::new(self.rest.start + at + 1, self.rest.end);
+        self.rest.end = span.start - 1;
+        Some(span)
+    }
+
+    fn access_and_modes(&mut self) -> Result<(Option<Access>, Option<Modes>)> {
+        let letters = |text: &str| text.chars().all(|c| c.is_ascii_alphabetic());
+        let modes = self.take(':', |text| !text.is_empty() && text.chars().all(|c| "ukhp".contains(c)));
+        let modes = modes.map(|span| self.source.slice(span)).filter(|text| text.contains(['u', 'k']));
+        let modes = modes.map(|text| Modes { user: text.contains('u'), kernel: text.contains('k') });
+        let Some(span) = self.take(':', letters) else { return Ok((None, modes)) };
+        let access = match self.source.slice(span) {
+            "r" => Access::Read,
+            "w" => Access::Write,
+            "rw" | "wr" => Access::ReadWrite,
+            "x" => Access::Execute,
+            other => {
+                let message = match other {
+                    "" => "nothing follows `:`".to_owned(),
+                    _ => format!("`{other}` is neither an access nor a modifier"),
+                };
+                let hint = "the access is r, w, rw or x; `:u` or `:k` may follow it, as in `counter:w:u`";
+                return Err(Error::new(message).with_hint(hint).at(span));
+            }
+        };
+        Ok((Some(access), modes))
+    }
+
+    fn len(&mut self) -> Result<Option<(u64, Span)>> {
+        // Paths have slashes too, so anything with a dot or a line number is not a length.
+        let in_path = self.source.slice(self.rest).contains('@');
+        let is_len = |text: &str| match text.chars().next() {
+            Some('0'..='9' | '-') if in_path => parse_number(text).is_some(),
+            Some('0'..='9' | '-') => !text.contains([':', '@']),
+            other => other.is_none(),
+        };
+        let Some(span) = self.take('/', is_len) else { return Ok(None) };
+        let error = || Error::new("expected a length in bytes here").with_hint("write it like `/4`").at(span);
+        Ok(Some((parse_number(self.source.slice(span)).ok_or_else(error)?, span)))
+    }
+}
