@@ -1,4 +1,6 @@
 //! Hardware watchpoints by name for Linux.
 
+mod arch;
 mod model;
 mod spec;
+mod sys;

@@ -1,0 +1,62 @@
+//! What differs between processors: slot rules, registers, and decoding an access.
+//! Both folders offer the same names; the rest of the crate uses the host's through this module.
+
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+mod instruction;
+mod slots;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+#[cfg(target_arch = "aarch64")]
+pub use aarch64::*;
+pub use instruction::{AddressForm, Instruction, MemoryOperand, Operand, Repeat};
+pub use slots::SlotRules;
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::*;
+
+use crate::model::Registers;
+
+/// Stands for the program counter in a register layout.
+const PC: u8 = 0xfe;
+const FLAGS: u8 = 0xfd;
+
+/// Reads registers from words that are laid out as `layout` says, by DWARF number.
+fn registers_from(layout: &[u8], words: impl IntoIterator<Item = u64>) -> Registers {
+    let mut registers = Registers::default();
+    for (&role, word) in layout.iter().zip(words) {
+        match role {
+            PC => registers.pc = word,
+            FLAGS => registers.flags = word,
+            0..32 => registers.general[usize::from(role)] = word,
+            _ => {}
+        }
+    }
+    registers
+}
+
+/// From the kernel's `pt_regs`, which is also how ptrace's general set begins.
+pub fn registers_from_kernel(words: impl IntoIterator<Item = u64>) -> Registers {
+    registers_from(&KERNEL_LAYOUT, words)
+}
+
+/// From the words of a perf sample taken with [`SAMPLE_MASK`].
+pub fn registers_from_sample(words: impl IntoIterator<Item = u64>) -> Registers {
+    registers_from(&SAMPLE_LAYOUT, words)
+}
+
+/// The size of the part of `pt_regs` that is used, in words.
+pub const KERNEL_WORDS: usize = KERNEL_LAYOUT.len();
+
+/// Which word of `pt_regs` holds the register with this DWARF number, or for `None` the program counter.
+pub fn kernel_word(register: Option<u8>) -> usize {
+    KERNEL_LAYOUT.iter().position(|&role| role == register.unwrap_or(PC)).unwrap_or(0)
+}
+
+pub fn stack_pointer(registers: &Registers) -> u64 {
+    registers.general[usize::from(STACK_POINTER)]
+}
+
+pub fn is_kernel_address(addr: u64) -> bool {
+    addr >> 63 == 1
+}

@@ -1,0 +1,176 @@
+//! Finds the instruction behind a trap, which the processor reports only by the address after it.
+
+use super::{STACK_POINTER, registers::RESULT_REGISTER};
+use crate::arch::{AddressForm, Instruction, MemoryOperand, Operand, Repeat};
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Formatter, Instruction as Decoded, InstructionInfoFactory,
+    IntelFormatter, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
+};
+
+const ZERO_FLAG: u64 = 1 << 6;
+const DIRECTION_FLAG: u64 = 1 << 10;
+
+/// The instructions that may have caused a data trap reported at `pc`, likeliest first: a repeated
+/// one still in progress there, then the one that ends there.
+///
+/// `code` lies at `start` and runs past `pc`. If `aligned`, an instruction begins at `start`.
+pub fn accessor(code: &[u8], start: u64, aligned: bool, pc: u64) -> Vec<Instruction> {
+    let from = |addr: u64| {
+        let code = code.get(addr.wrapping_sub(start) as usize..).unwrap_or_default();
+        Decoder::with_ip(64, code, addr, DecoderOptions::NONE).into_iter()
+    };
+    let ending_at_pc = |addr| {
+        from(addr)
+            .take_while(|decoded| decoded.ip() < pc)
+            .find(|decoded| decoded.next_ip() == pc && !decoded.is_invalid())
+    };
+    // Decoding falls into step within a few instructions, so the farthest start is the best guess.
+    let before = (aligned.then(|| ending_at_pc(start)).flatten())
+        .or_else(|| (start.max(pc.saturating_sub(96))..pc).find_map(ending_at_pc));
+    let in_progress = from(pc).next().filter(is_repeated);
+    let falls_through = |decoded: &Decoded| decoded.flow_control() == FlowControl::Next;
+    in_progress.into_iter().chain(before.filter(falls_through)).map(|decoded| describe(&decoded)).collect()
+}
+
+/// The instruction at `pc`, in `code` that lies at `start`.
+pub fn instruction_at(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
+    let decoded = Decoder::with_ip(64, code.get((pc - start) as usize..)?, pc, DecoderOptions::NONE).decode();
+    (!decoded.is_invalid()).then(|| describe(&decoded))
+}
+
+/// The call that returns to `pc`. Its own accesses trap at the first instruction of its callee.
+pub fn first_call_of(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
+    let mut decoder = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+    let call = decoder.find(|decoded| decoded.next_ip() >= pc).filter(|decoded| decoded.next_ip() == pc)?;
+    matches!(call.flow_control(), FlowControl::Call | FlowControl::IndirectCall).then(|| describe(&call))
+}
+
+/// For a function that only returns the thread pointer plus a constant, that constant.
+pub fn thread_offset_returned(code: &[u8]) -> Option<u64> {
+    let mut offset = None;
+    for decoded in Decoder::new(64, code, DecoderOptions::NONE).into_iter().take(8) {
+        let to_result = number(decoded.op0_register()) == Some(RESULT_REGISTER);
+        match decoded.mnemonic() {
+            Mnemonic::Mov if to_result && decoded.memory_segment() == Register::FS => offset = Some(0),
+            Mnemonic::Add if to_result => offset = Some(decoded.try_immediate(1).ok()?.wrapping_add(offset?)),
+            Mnemonic::Ret => return offset,
+            _ if to_result => return None,
+            _ => {}
+        }
+    }
+    None
+}
+
+fn is_repeated(decoded: &Decoded) -> bool {
+    decoded.is_string_instruction() && (decoded.has_rep_prefix() || decoded.has_repne_prefix())
+}
+
+fn number(register: Register) -> Option<u8> {
+    const BY_ENCODING: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+    register.is_gpr().then(|| BY_ENCODING[register.full_register().number()])
+}
+
+fn writes(access: OpAccess) -> bool {
+    matches!(access, OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite)
+}
+
+fn describe(decoded: &Decoded) -> Instruction {
+    let mut factory = InstructionInfoFactory::new();
+    let info = factory.info(decoded);
+    let changed = info.used_registers().iter().filter(|used| writes(used.access()));
+    let changed: Vec<u8> = changed.filter_map(|used| number(used.register())).collect();
+    let operands = info.used_memory().iter().map(|memory| {
+        let size = if decoded.is_string_instruction() { decoded.memory_size() } else { memory.memory_size() };
+        let width = size.size() as u64;
+        MemoryOperand {
+            address: address(decoded, memory, width, &changed),
+            width,
+            reads: !matches!(memory.access(), OpAccess::Write | OpAccess::CondWrite),
+            writes: writes(memory.access()),
+            data: data(decoded, memory, width),
+        }
+    });
+    Instruction {
+        addr: decoded.ip(),
+        text: text(decoded).into(),
+        operands: operands.collect(),
+        repeat: is_repeated(decoded).then_some(Repeat { counter: 2, backwards_flag: DIRECTION_FLAG }),
+        exclusive: false,
+        moves_stack: decoded.stack_pointer_increment() != 0,
+    }
+}
+
+fn text(decoded: &Decoded) -> String {
+    let mut formatter = IntelFormatter::new();
+    let options = formatter.options_mut();
+    options.set_space_after_operand_separator(true);
+    options.set_hex_prefix("0x");
+    options.set_hex_suffix("");
+    options.set_uppercase_hex(false);
+    options.set_branch_leading_zeros(false);
+    options.set_rip_relative_addresses(true);
+    let mut text = String::new();
+    formatter.format(decoded, &mut text);
+    text
+}
+
+/// The address in terms of the registers as the instruction leaves them.
+fn address(decoded: &Decoded, memory: &UsedMemory, width: u64, changed: &[u8]) -> Option<AddressForm> {
+    let usable = |register: Register| register == Register::None || register.is_gpr64();
+    if matches!(memory.segment(), Register::FS | Register::GS)
+        || !usable(memory.base())
+        || !usable(memory.index())
+    {
+        return None;
+    }
+    // These take a bit number that can reach far beyond the operand.
+    let bit_test = matches!(decoded.mnemonic(), Mnemonic::Bt | Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc);
+    if width == 0 || bit_test && decoded.op1_kind() == OpKind::Register {
+        return None;
+    }
+    let (base, index) = (number(memory.base()), number(memory.index()));
+    let is_changed = |register: Option<u8>| register.is_some_and(|register| changed.contains(&register));
+    let moved = match base {
+        _ if is_changed(index) => return None,
+        _ if !is_changed(base) => 0,
+        _ if is_repeated(decoded) => width,
+        Some(STACK_POINTER) if decoded.stack_pointer_increment() != 0 => {
+            decoded.stack_pointer_increment() as u64
+        }
+        _ => return None,
+    };
+    let (shift, displacement) =
+        (memory.scale().trailing_zeros() as u8, memory.displacement().wrapping_sub(moved));
+    Some(AddressForm { base, index, shift, narrow_index_signed: None, displacement })
+}
+
+fn data(decoded: &Decoded, memory: &UsedMemory, width: u64) -> Option<Operand> {
+    use Mnemonic::*;
+    let operand = |index: u32| match decoded.op_register(index) {
+        _ if decoded.op_kind(index) != OpKind::Register => {
+            decoded.try_immediate(index).ok().map(Operand::Immediate)
+        }
+        register if register.is_xmm() && register.number() < 16 && width <= 16 => {
+            Some(Operand::Vector { number: register.number() as u8, shift: 0 })
+        }
+        register => {
+            let high = matches!(register, Register::AH | Register::BH | Register::CH | Register::DH);
+            Some(Operand::Register { number: number(register)?, shift: if high { 8 } else { 0 } })
+        }
+    };
+    let stores = writes(memory.access());
+    match decoded.mnemonic() {
+        _ if decoded.op_mask() != Register::None => None,
+        Mov | Movnti | Stosb | Stosw | Stosd | Stosq if stores => operand(1),
+        Mov | Movzx | Movsx | Movsxd | Pop if !stores => operand(0),
+        Movd | Movq | Movss | Movsd | Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu | Movlps
+        | Movlpd | Vmovd | Vmovq | Vmovss | Vmovsd | Vmovaps | Vmovups | Vmovapd | Vmovupd | Vmovdqa
+        | Vmovdqu => operand(stores.into()),
+        Push if stores && decoded.op0_register() != Register::RSP => operand(0),
+        Call if stores => Some(Operand::Immediate(decoded.next_ip())),
+        Cmpxchg if width > 1 && decoded.op1_register().full_register() != Register::RAX => {
+            Some(Operand::IfFlag { number: number(decoded.op1_register())?, flag: ZERO_FLAG })
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,49 @@
+//! x86-64: data traps come after the access, and four slots serve data and execution alike.
+
+mod decode;
+mod registers;
+
+pub use decode::{accessor, first_call_of, instruction_at, thread_offset_returned};
+pub use registers::*;
+
+use super::SlotRules;
+
+pub const SLOT_RULES: SlotRules = SlotRules::X86_64;
+pub const ELF_MACHINE: u16 = 62;
+/// The `bp_len` that perf demands for an execute breakpoint.
+pub const EXECUTE_LEN: u64 = 8;
+pub const TRAPS_BEFORE_ACCESS: bool = false;
+/// Whether a system call's access to a user address fires a trap.
+pub const SEES_KERNEL_ACCESS: bool = true;
+
+/// The distance from the thread pointer to a thread-local block of the executable.
+pub fn executable_tls_offset(addr: u64, size: u64, align: u64) -> u64 {
+    let padding = addr.wrapping_add(size).wrapping_neg() % align.max(1);
+    size.wrapping_add(padding).wrapping_neg()
+}
+
+/// The distance from the thread pointer to a library's block, from glibc's `l_tls_offset`.
+pub fn library_tls_offset(stated: u64) -> u64 {
+    stated.wrapping_neg()
+}
+
+/// The distance from the thread pointer to the word that points to the thread's table of blocks.
+pub fn tls_table_offset(_musl: bool) -> u64 {
+    8
+}
+
+/// A data address without the bits that the processor ignores.
+pub fn untagged(addr: u64) -> u64 {
+    addr
+}
+
+/// A return address without its signature.
+pub fn code_address(addr: u64) -> u64 {
+    addr
+}
+
+/// Whether `code` begins the stub that returns from a signal handler, and if so where the
+/// interrupted registers lie above the stack pointer, in the order of [`SIGNAL_LAYOUT`].
+pub fn signal_context_offset(code: &[u8]) -> Option<u64> {
+    code.starts_with(&[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]).then_some(40)
+}

@@ -1,0 +1,137 @@
+//! perf events and their rings.
+
+use super::{SharedWords, new_descriptor, page_size};
+use nix::errno::Errno;
+use perf_event_open_sys::{bindings, ioctls};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+pub use bindings::perf_event_attr as Attributes;
+
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const F_OWNER_TID: i32 = 0;
+
+/// Attributes for an event of this type, stamped with the monotonic clock.
+pub fn attributes(kind: u32) -> Attributes {
+    let mut attributes = Attributes {
+        type_: kind,
+        size: size_of::<Attributes>() as u32,
+        clockid: libc::CLOCK_MONOTONIC,
+        ..Default::default()
+    };
+    attributes.set_use_clockid(1);
+    attributes.set_exclude_hv(1);
+    attributes
+}
+
+pub struct PerfEvent(OwnedFd);
+
+impl PerfEvent {
+    /// `tid` or `cpu` may be -1, for "any".
+    pub fn open(attributes: &Attributes, tid: i32, cpu: i32) -> nix::Result<Self> {
+        let mut attributes = *attributes;
+        let flags = libc::c_ulong::from(bindings::PERF_FLAG_FD_CLOEXEC);
+        // SAFETY: `attributes` is whole and states its own size; the call returns a new descriptor.
+        unsafe {
+            new_descriptor(perf_event_open_sys::perf_event_open(&mut attributes, tid, cpu, -1, flags).into())
+        }
+        .map(Self)
+    }
+
+    pub fn enable(&self) -> nix::Result<()> {
+        // SAFETY: this ioctl takes no pointer.
+        Errno::result(unsafe { ioctls::ENABLE(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    pub fn disable(&self) -> nix::Result<()> {
+        // SAFETY: this ioctl takes no pointer.
+        Errno::result(unsafe { ioctls::DISABLE(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    /// Sends this event's records to the ring of `owner`.
+    pub fn redirect_to(&self, owner: &Self) -> nix::Result<()> {
+        // SAFETY: this ioctl takes a descriptor, not a pointer.
+        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) }).map(drop)
+    }
+
+    pub fn id(&self) -> nix::Result<u64> {
+        let mut id = 0;
+        // SAFETY: the kernel writes one u64 through the pointer.
+        Errno::result(unsafe { ioctls::ID(self.0.as_raw_fd(), &mut id) }).map(|_| id)
+    }
+
+    pub fn count(&self) -> nix::Result<u64> {
+        let mut bytes = [0; 8];
+        nix::unistd::read(&self.0, &mut bytes).map(|_| u64::from_ne_bytes(bytes))
+    }
+
+    /// Makes each overflow send SIGSTOP to `tid`: the one signal that a thread cannot block, and that
+    /// does not kill it if its tracer is gone.
+    pub fn stop_on_overflow(&self, tid: i32) -> nix::Result<()> {
+        let (fd, owner) = (self.0.as_raw_fd(), [F_OWNER_TID, tid]);
+        // SAFETY: `owner` has the layout of `struct f_owner_ex`; the other arguments are integers.
+        unsafe {
+            Errno::result(libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()))?;
+            Errno::result(libc::fcntl(fd, F_SETSIG, libc::SIGSTOP))?;
+            Errno::result(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)).map(drop)
+        }
+    }
+}
+
+impl AsFd for PerfEvent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub struct Ring {
+    memory: SharedWords,
+    start: usize,
+    size: usize,
+    /// Holds a record that wraps around the ring's end.
+    joined: Vec<u8>,
+}
+
+impl Ring {
+    const HEAD: usize = std::mem::offset_of!(bindings::perf_event_mmap_page, data_head) / 8;
+    const TAIL: usize = std::mem::offset_of!(bindings::perf_event_mmap_page, data_tail) / 8;
+
+    /// `size` is a power of two; less than a page means one page.
+    pub fn map(event: &PerfEvent, size: usize) -> io::Result<Self> {
+        let (start, size) = (page_size(), size.max(page_size()));
+        Ok(Self {
+            memory: SharedWords::map(event.as_fd(), 0, start + size, true)?,
+            start,
+            size,
+            joined: Vec::new(),
+        })
+    }
+
+    /// Hands each waiting record to `visit`: its type, its `misc` flags, and what follows its header.
+    pub fn drain(&mut self, mut visit: impl FnMut(u32, u16, &[u8])) {
+        let head = self.memory.word(Self::HEAD).load(Ordering::Acquire);
+        let mut tail = self.memory.word(Self::TAIL).load(Ordering::Relaxed);
+        while tail < head {
+            let offset = tail as usize % self.size;
+            let header = self.memory.word((self.start + offset) / 8).load(Ordering::Relaxed);
+            let len = ((header >> 48) as usize).clamp(8, self.size);
+            let before_end = len.min(self.size - offset);
+            // SAFETY: the kernel leaves everything between tail and head alone until the tail moves.
+            let (mut record, wrapped) = unsafe {
+                (
+                    self.memory.bytes(self.start + offset, before_end),
+                    self.memory.bytes(self.start, len - before_end),
+                )
+            };
+            if !wrapped.is_empty() {
+                self.joined = [record, wrapped].concat();
+                record = &self.joined;
+            }
+            visit(header as u32, (header >> 32) as u16, &record[8..]);
+            tail += len as u64;
+            self.memory.word(Self::TAIL).store(tail, Ordering::Release);
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! `ptrace` and `waitpid` with plain signal numbers: nix knows no real-time signals and no `LISTEN`.
+
+use nix::errno::Errno;
+
+/// A register set, by its ELF note type.
+pub type RegisterSet = u32;
+pub const GENERAL_REGISTERS: RegisterSet = 1;
+pub const FLOAT_REGISTERS: RegisterSet = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Exited(i32),
+    Killed(i32),
+    /// A signal is about to be delivered; or, if the child is not traced, has stopped it.
+    Signal(i32),
+    Syscall,
+    Event {
+        event: i32,
+        signal: i32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SignalInfo {
+    pub signal: i32,
+    pub code: i32,
+    /// For a fault, the address.
+    #[cfg_attr(target_arch = "x86_64", allow(dead_code))]
+    pub addr: u64,
+}
+
+impl SignalInfo {
+    fn from_words(words: &[u64; 16]) -> Self {
+        Self { signal: words[0] as i32, code: words[1] as i32, addr: words[2] }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Resume {
+    Continue = libc::PTRACE_CONT as isize,
+    ToSyscall = libc::PTRACE_SYSCALL as isize,
+    Step = libc::PTRACE_SINGLESTEP as isize,
+    /// Stay in the group stop, but report its end.
+    Listen = libc::PTRACE_LISTEN as isize,
+    Detach = libc::PTRACE_DETACH as isize,
+}
+
+/// # Safety
+/// Where `request` treats `addr` or `data` as a pointer into this process, it must be valid for that.
+unsafe fn ptrace(request: i64, tid: i32, addr: usize, data: usize) -> nix::Result<i64> {
+    // SAFETY: passed on to the caller.
+    Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, request, i64::from(tid), addr, data) })
+}
+
+pub fn seize(tid: i32) -> nix::Result<()> {
+    let options = libc::PTRACE_O_TRACECLONE
+        | libc::PTRACE_O_TRACEFORK
+        | libc::PTRACE_O_TRACEVFORK
+        | libc::PTRACE_O_TRACEEXEC
+        | libc::PTRACE_O_TRACEEXIT
+        | libc::PTRACE_O_TRACESYSGOOD;
+    // SAFETY: no pointer is involved.
+    unsafe { ptrace(libc::PTRACE_SEIZE.into(), tid, 0, options as usize) }.map(drop)
+}
+
+pub fn interrupt(tid: i32) -> nix::Result<()> {
+    // SAFETY: no pointer is involved.
+    unsafe { ptrace(libc::PTRACE_INTERRUPT.into(), tid, 0, 0) }.map(drop)
+}
+
+pub fn resume(tid: i32, how: Resume, signal: i32) -> nix::Result<()> {
+    // SAFETY: no pointer is involved.
+    unsafe { ptrace(how as i64, tid, 0, signal as usize) }.map(drop)
+}
+
+pub fn event_message(tid: i32) -> nix::Result<u64> {
+    let mut message = 0u64;
+    // SAFETY: the kernel writes one word through the pointer.
+    unsafe { ptrace(libc::PTRACE_GETEVENTMSG.into(), tid, 0, &raw mut message as usize) }.map(|_| message)
+}
+
+pub fn signal_info(tid: i32) -> nix::Result<SignalInfo> {
+    let mut words = [0u64; 16];
+    // SAFETY: `words` has the 128 bytes of a `siginfo_t`.
+    unsafe { ptrace(libc::PTRACE_GETSIGINFO.into(), tid, 0, words.as_mut_ptr() as usize) }?;
+    Ok(SignalInfo::from_words(&words))
+}
+
+/// The signals queued for this thread alone.
+pub fn pending_signals(tid: i32) -> Vec<SignalInfo> {
+    let mut pending = Vec::new();
+    loop {
+        let mut batch = [[0u64; 16]; 32];
+        let arguments = [pending.len() as u64, (batch.len() as u64) << 32];
+        let (arguments, into) = (arguments.as_ptr() as usize, batch.as_mut_ptr() as usize);
+        // SAFETY: `arguments` is a `ptrace_peeksiginfo_args` that asks for as many entries as `batch` holds.
+        let count =
+            unsafe { ptrace(libc::PTRACE_PEEKSIGINFO.into(), tid, arguments, into) }.unwrap_or(0) as usize;
+        pending.extend(batch[..count].iter().map(SignalInfo::from_words));
+        if count < batch.len() {
+            return pending;
+        }
+    }
+}
+
+/// Reads a register set into `words` and returns how many bytes it has.
+pub fn read_registers(tid: i32, set: RegisterSet, words: &mut [u64]) -> nix::Result<usize> {
+    let mut vector = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(words) };
+    // SAFETY: the kernel writes at most `iov_len` bytes, and then the length.
+    unsafe { ptrace(libc::PTRACE_GETREGSET.into(), tid, set as usize, &raw mut vector as usize) }?;
+    Ok(vector.iov_len)
+}
+
+pub fn write_registers(tid: i32, set: RegisterSet, words: &[u64]) -> nix::Result<()> {
+    let mut vector = libc::iovec { iov_base: words.as_ptr().cast_mut().cast(), iov_len: size_of_val(words) };
+    // SAFETY: the kernel only reads `words`.
+    unsafe { ptrace(libc::PTRACE_SETREGSET.into(), tid, set as usize, &raw mut vector as usize) }.map(drop)
+}
+
+/// The next change in `tid`, or with -1 in any child or tracee of the calling thread.
+pub fn wait(tid: i32, block: bool) -> nix::Result<Option<(i32, Status)>> {
+    let flags = libc::__WALL | libc::__WNOTHREAD | libc::WUNTRACED | if block { 0 } else { libc::WNOHANG };
+    let mut raw = 0;
+    let tid = loop {
+        // SAFETY: the kernel writes one int through the pointer.
+        match Errno::result(unsafe { libc::waitpid(tid, &mut raw, flags) }) {
+            Err(Errno::EINTR) => {}
+            Ok(0) => return Ok(None),
+            result => break result?,
+        }
+    };
+    let status = match (libc::WSTOPSIG(raw), raw >> 16) {
+        _ if libc::WIFEXITED(raw) => Status::Exited(libc::WEXITSTATUS(raw)),
+        _ if libc::WIFSIGNALED(raw) => Status::Killed(libc::WTERMSIG(raw)),
+        (signal, 0) if signal == libc::SIGTRAP | 0x80 => Status::Syscall,
+        (signal, 0) => Status::Signal(signal),
+        (signal, event) => Status::Event { event, signal },
+    };
+    Ok(Some((tid, status)))
+}
+
+pub fn signal_process(pid: i32, signal: i32) -> nix::Result<()> {
+    if pid <= 0 {
+        return Err(Errno::ESRCH);
+    }
+    // SAFETY: no pointer is involved.
+    Errno::result(unsafe { libc::kill(pid, signal) }).map(drop)
+}
+
+/// Whether two tasks have one address space; `None` where the kernel will not say.
+pub fn share_memory(a: i32, b: i32) -> Option<bool> {
+    const KCMP_VM: i64 = 1;
+    // SAFETY: no pointer is involved.
+    let order = unsafe { libc::syscall(libc::SYS_kcmp, i64::from(a), i64::from(b), KCMP_VM, 0i64, 0i64) };
+    (order >= 0).then_some(order == 0)
+}
+
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::*;
+
+/// The debug registers as a debugger sets them, for where perf is forbidden.
+#[cfg(target_arch = "x86_64")]
+mod x86_64 {
+    const FIRST: usize = std::mem::offset_of!(libc::user, u_debugreg);
+
+    fn write(tid: i32, index: usize, value: u64) -> nix::Result<()> {
+        // SAFETY: the offset is into the tracee's user area, and the value is no pointer.
+        unsafe { super::ptrace(libc::PTRACE_POKEUSER.into(), tid, FIRST + index * 8, value as usize) }
+            .map(drop)
+    }
+
+    /// Replaces all of a stopped thread's settings. Each is an address, a length and perf's `bp_type`.
+    pub fn set_debug_registers(tid: i32, settings: &[(u64, u64, u32)]) -> nix::Result<()> {
+        // Enabling with the smallest length first lets the kernel accept any new address.
+        write(tid, 7, 0)?;
+        let mut control = 0;
+        for (index, &(addr, len, kind)) in settings.iter().enumerate() {
+            write(tid, index, addr)?;
+            let condition = match (kind, len) {
+                (4, _) => 0,
+                (_, 8) => 2 << 2 | if kind == 2 { 1 } else { 3 },
+                _ => (len - 1) << 2 | if kind == 2 { 1 } else { 3 },
+            };
+            control |= 1 << (2 * index) | condition << (16 + 4 * index);
+        }
+        write(tid, 7, control)
+    }
+
+    /// Which of `settings` fired since the last call, as a bit mask.
+    pub fn fired_debug_registers(tid: i32, _settings: &[(u64, u64, u32)], _info: super::SignalInfo) -> u32 {
+        let mut status = 0u64;
+        // SAFETY: the raw system call writes one word through the pointer.
+        let read =
+            unsafe { super::ptrace(libc::PTRACE_PEEKUSER.into(), tid, FIRST + 48, &raw mut status as usize) };
+        read.and_then(|_| write(tid, 6, 0)).map_or(0, |()| status as u32 & 0xf)
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+pub use aarch64::*;
+
+/// The debug registers as a debugger sets them.
+#[cfg(target_arch = "aarch64")]
+mod aarch64 {
+    const BREAKPOINTS: u32 = 0x402;
+    const WATCHPOINTS: u32 = 0x403;
+
+    /// Replaces all of a stopped thread's settings. Each is an address, a length and perf's `bp_type`.
+    pub fn set_debug_registers(tid: i32, settings: &[(u64, u64, u32)]) -> nix::Result<()> {
+        for set in [BREAKPOINTS, WATCHPOINTS] {
+            let mut words = [0u64; 33];
+            super::read_registers(tid, set, &mut words)?;
+            // Writing an entry reserves its slot for good, so leave those that were never used.
+            let used = words[1..].chunks(2).take_while(|entry| entry[0] != 0).count();
+            words[1..].chunks_mut(2).for_each(|entry| entry[1] &= !1);
+            let mut count = 0;
+            for &(addr, len, kind) in
+                settings.iter().filter(|setting| (setting.2 == 4) == (set == BREAKPOINTS))
+            {
+                let bytes = if kind == 4 { 0xf } else { ((1 << len) - 1) << (addr % 8) };
+                words[1 + 2 * count] = if kind == 4 { addr } else { addr & !7 };
+                words[2 + 2 * count] = bytes << 5 | u64::from(kind & 3) << 3 | 0b101;
+                count += 1;
+            }
+            super::write_registers(tid, set, &words[..1 + 2 * used.max(count)])?;
+        }
+        Ok(())
+    }
+
+    /// Which of `settings` may have caused this signal, as a bit mask. The address is only somewhere
+    /// near the access, so every setting within one cache line counts and the decoder sorts them out.
+    pub fn fired_debug_registers(tid: i32, settings: &[(u64, u64, u32)], info: super::SignalInfo) -> u32 {
+        let mut words = [0u64; 34];
+        let at_pc = super::read_registers(tid, super::GENERAL_REGISTERS, &mut words).is_ok()
+            && words[32] == info.addr;
+        let fired = |&(addr, _, kind): &(u64, u64, u32)| match kind {
+            4 => addr == info.addr,
+            _ => !at_pc && addr.abs_diff(info.addr << 8 >> 8) <= 64,
+        };
+        settings.iter().enumerate().map(|(index, setting)| u32::from(fired(setting)) << index).sum()
+    }
+}

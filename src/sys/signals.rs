@@ -1,0 +1,109 @@
+//! Signals sent to tripline, turned into flags and a wake-up of the event loop.
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+static WAKER: OnceLock<Option<EventFd>> = OnceLock::new();
+static RECEIVED: AtomicU64 = AtomicU64::new(0);
+static FROM_TERMINAL: AtomicU64 = AtomicU64::new(0);
+/// The signals whose disposition this process changed, and those that it found ignored.
+static CHANGED: AtomicU64 = AtomicU64::new(1 << libc::SIGPIPE);
+static IGNORED_AT_START: AtomicU64 = AtomicU64::new(0);
+
+// Rust's runtime ignores SIGPIPE before `main`, so what the parent chose must be read earlier.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_RUNTIME: extern "C" fn() = record_ignored;
+
+extern "C" fn record_ignored() {
+    for signal in 1..32 {
+        // SAFETY: all zeroes is a valid `sigaction`, and a null new action changes nothing.
+        let ignored = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+                && action.sa_sigaction == libc::SIG_IGN
+        };
+        IGNORED_AT_START.fetch_or(u64::from(ignored) << signal, SeqCst);
+    }
+}
+
+extern "C" fn on_signal(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    let errno = nix::errno::Errno::last_raw();
+    // SAFETY: with SA_SIGINFO the kernel passes a valid `siginfo_t`.
+    let from_terminal = unsafe { (*info).si_code } == libc::SI_KERNEL;
+    FROM_TERMINAL.fetch_or(u64::from(from_terminal) << signal, SeqCst);
+    RECEIVED.fetch_or(1 << signal, SeqCst);
+    wake();
+    nix::errno::Errno::set_raw(errno);
+}
+
+fn waker() -> Option<BorrowedFd<'static>> {
+    let create = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).ok();
+    WAKER.get_or_init(create).as_ref().map(AsFd::as_fd)
+}
+
+pub fn wake() {
+    if let Some(Some(waker)) = WAKER.get() {
+        // SAFETY: eight readable bytes; `write` is safe in a signal handler.
+        unsafe { libc::write(waker.as_fd().as_raw_fd(), [1u64].as_ptr().cast(), 8) };
+    }
+}
+
+/// Sleeps until a caught signal, a call of [`wake`], input on `also`, or the time.
+pub fn sleep(also: Option<BorrowedFd>, milliseconds: u8) {
+    let mut sources: Vec<_> =
+        waker().into_iter().chain(also).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    let _ = poll(&mut sources, milliseconds);
+    if let Some(Some(waker)) = WAKER.get() {
+        let _ = waker.read();
+    }
+}
+
+fn set_handler(signal: Signal, handler: SigHandler) {
+    // SAFETY: the only function ever installed is `on_signal`, which is async-signal-safe.
+    let _ = unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) };
+}
+
+pub fn ignored_at_start(signal: Signal) -> bool {
+    IGNORED_AT_START.load(SeqCst) >> signal as i32 & 1 == 1
+}
+
+pub fn catch(signal: Signal) {
+    waker();
+    CHANGED.fetch_or(1 << signal as i32, SeqCst);
+    set_handler(signal, SigHandler::SigAction(on_signal));
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sender {
+    /// The terminal, which signals the whole foreground process group.
+    Terminal,
+    Process,
+}
+
+/// Who sent `signal`, if it came since the last call.
+pub fn take(signal: Signal) -> Option<Sender> {
+    let bit = 1 << signal as i32;
+    (RECEIVED.load(SeqCst) & bit != 0).then(|| {
+        RECEIVED.fetch_and(!bit, SeqCst);
+        if FROM_TERMINAL.fetch_and(!bit, SeqCst) & bit != 0 { Sender::Terminal } else { Sender::Process }
+    })
+}
+
+/// Stops this process as an uncaught `signal` would, and returns once it is continued.
+pub fn stop_self(signal: Signal) {
+    set_handler(signal, SigHandler::SigDfl);
+    let _ = nix::sys::signal::raise(signal);
+    catch(signal);
+}
+
+/// Puts back the dispositions that this process was started with. Safe after `fork`.
+pub(super) fn restore_original() {
+    for signal in Signal::iterator().filter(|&signal| CHANGED.load(SeqCst) >> signal as i32 & 1 == 1) {
+        set_handler(signal, if ignored_at_start(signal) { SigHandler::SigIgn } else { SigHandler::SigDfl });
+    }
+}

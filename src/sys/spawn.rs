@@ -1,0 +1,88 @@
+//! Child processes: a command that waits to be traced before it execs, and a detached helper.
+
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::{ForkResult, fork};
+use std::ffi::CString;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::OnceLock;
+
+const RAISED_LIMITS: [Resource; 2] = [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK];
+static ORIGINAL_LIMITS: OnceLock<[Option<(u64, u64)>; 2]> = OnceLock::new();
+
+/// Raises the soft limits on descriptors and locked memory to the hard ones, for this process only.
+pub fn raise_limits() {
+    ORIGINAL_LIMITS.get_or_init(|| {
+        RAISED_LIMITS.map(|resource| {
+            getrlimit(resource).ok().filter(|&(_, hard)| setrlimit(resource, hard, hard).is_ok())
+        })
+    });
+}
+
+/// A forked child that has not called `exec` yet. It exits if this is dropped first.
+pub struct GatedChild {
+    pub pid: i32,
+    gate: PipeWriter,
+    failure: PipeReader,
+}
+
+impl GatedChild {
+    pub fn fork(command: &[CString], stdin: Option<OwnedFd>) -> io::Result<Self> {
+        let program = command.first().ok_or(io::ErrorKind::InvalidInput)?;
+        let mut arguments: Vec<_> = command.iter().map(|argument| argument.as_ptr()).collect();
+        arguments.push(std::ptr::null());
+        let ((mut wait, gate), (failure, mut report)) = (io::pipe()?, io::pipe()?);
+        // SAFETY: up to `exec` the child makes only system calls, and allocates nothing.
+        if let ForkResult::Parent { child } = unsafe { fork() }? {
+            return Ok(Self { pid: child.as_raw(), gate, failure });
+        }
+        drop((gate, failure));
+        super::signals::restore_original();
+        for (resource, limits) in RAISED_LIMITS.iter().zip(ORIGINAL_LIMITS.get().into_iter().flatten()) {
+            let _ = limits.map(|(soft, hard)| setrlimit(*resource, soft, hard));
+        }
+        // SAFETY: takes integers only. Under Yama it lets a gdb that tripline starts attach.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::getppid() as libc::c_ulong, 0, 0, 0) };
+        let _ = stdin.map(nix::unistd::dup2_stdin);
+        if wait.read_exact(&mut [0]).is_ok() {
+            // SAFETY: both point to NUL-terminated strings, and the list ends with a null.
+            unsafe { libc::execvp(program.as_ptr(), arguments.as_ptr()) };
+            let _ = report.write(&Errno::last_raw().to_ne_bytes());
+        }
+        // SAFETY: ends the child without running the parent's exit handlers.
+        unsafe { libc::_exit(127) }
+    }
+
+    pub fn release(&mut self) -> io::Result<()> {
+        self.gate.write_all(&[1])
+    }
+
+    /// Why `exec` failed, if it did. Blocks until the child has called it or ended.
+    pub fn exec_error(mut self) -> Option<Errno> {
+        let mut bytes = [0; 4];
+        self.failure.read_exact(&mut bytes).ok().map(|()| Errno::from_raw(i32::from_ne_bytes(bytes)))
+    }
+}
+
+/// Runs `job` in a child that has a session of its own and no descriptor but `input`.
+pub fn fork_helper(input: PipeReader, job: fn(PipeReader)) -> io::Result<i32> {
+    // SAFETY: the child uses only system calls and the allocator, which the C library keeps
+    // usable across `fork`.
+    if let ForkResult::Parent { child } = unsafe { fork() }? {
+        return Ok(child.as_raw());
+    }
+    let _ = nix::unistd::setsid();
+    let _ = nix::sys::signal::SigSet::all().thread_block();
+    let kept = input.as_raw_fd();
+    // SAFETY: the owners of the other descriptors are never used or dropped in this process.
+    unsafe {
+        (0..kept).for_each(|fd| _ = libc::close(fd));
+        if libc::syscall(libc::SYS_close_range, i64::from(kept + 1), i64::from(i32::MAX), 0i64) != 0 {
+            (kept + 1..1024).for_each(|fd| _ = libc::close(fd));
+        }
+    }
+    job(input);
+    // SAFETY: ends the child without running the parent's exit handlers.
+    unsafe { libc::_exit(0) }
+}
