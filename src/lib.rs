@@ -3,4 +3,5 @@
 mod arch;
 mod model;
 mod spec;
+mod symbols;
 mod sys;

@@ -1,0 +1,145 @@
+//! Translates DWARF's stack-machine expressions into terms.
+
+use super::die::Die;
+use crate::model::{BinaryOp, Field, Input, Number, Slot, Term};
+use crate::symbols::Reader;
+use gimli::{AttributeValue, Encoding, Expression, Operation};
+
+/// Real expressions have a handful of operations; `dup` can double a term at each one.
+const MAX_TERM_SIZE: usize = 64;
+
+/// Where a variable is. Addresses are link-time addresses; a thread-local's is an offset from
+/// `Input::ThreadPointer`, as if its file's block started there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Location {
+    Memory(Term),
+    Register(u16),
+    /// The variable has no storage, but its value can be computed.
+    Value(Term),
+}
+
+struct Context<'a> {
+    encoding: Encoding,
+    die: Option<&'a Die<'a>>,
+    frame_base: Option<&'a Term>,
+}
+
+/// The value of an expression of the call frame information, which starts with `initial` on its stack.
+pub fn expression_term(
+    expression: Expression<Reader>,
+    encoding: Encoding,
+    initial: Option<Term>,
+) -> Option<Term> {
+    match translate(expression, &Context { encoding, die: None, frame_base: None }, initial)? {
+        Location::Memory(term) | Location::Value(term) => Some(term),
+        Location::Register(number) => Some(Term::Input(Input::Register(number))),
+    }
+}
+
+fn translate(expression: Expression<Reader>, context: &Context, initial: Option<Term>) -> Option<Location> {
+    let mut stack: Vec<Term> = initial.into_iter().collect();
+    let mut operations = expression.operations(context.encoding);
+    let mut result = None;
+    while let Some(operation) = operations.next().ok()? {
+        // Anything after a register or a finished value is a piece of a variable that was split up.
+        if result.is_some() {
+            return None;
+        }
+        let term = match operation {
+            Operation::Address { address } => Term::Const(address),
+            Operation::AddressIndex { index } | Operation::ConstantIndex { index } => {
+                Term::Const(context.die?.unit_ref().address(index).ok()?)
+            }
+            Operation::UnsignedConstant { value } => Term::Const(value),
+            Operation::SignedConstant { value } => Term::Const(value as u64),
+            Operation::RegisterOffset { register, offset, .. } => {
+                Term::Input(Input::Register(register.0)).plus(offset as u64)
+            }
+            Operation::FrameOffset { offset } => context.frame_base?.clone().plus(offset as u64),
+            Operation::CallFrameCFA => Term::Input(Input::FrameAddress),
+            Operation::TLS => Term::Input(Input::ThreadPointer).plus(stack.pop()?.constant()?),
+            Operation::PlusConstant { value } => stack.pop()?.plus(value),
+            Operation::Deref { size: size @ (1 | 2 | 4 | 8), .. } => {
+                Term::Load { addr: stack.pop()?.into(), field: Field::unsigned(size) }
+            }
+            Operation::Pick { index } => stack.iter().rev().nth(index.into())?.clone(),
+            Operation::Drop => {
+                stack.pop()?;
+                continue;
+            }
+            Operation::Register { register } => {
+                result = Some(Location::Register(register.0));
+                continue;
+            }
+            Operation::StackValue => {
+                result = Some(Location::Value(stack.pop()?));
+                continue;
+            }
+            other => {
+                let ((op, number), right) = (arithmetic(&other)?, stack.pop()?);
+                Term::binary(op, number, stack.pop()?, right)
+            }
+        };
+        stack.push(Some(term).filter(|term| term.subterms().len() <= MAX_TERM_SIZE)?);
+    }
+    result.or_else(|| stack.pop().map(Location::Memory))
+}
+
+fn arithmetic(operation: &Operation<Reader>) -> Option<(BinaryOp, Number)> {
+    Some(match operation {
+        Operation::Plus => (BinaryOp::Add, Number::ADDRESS),
+        Operation::Minus => (BinaryOp::Subtract, Number::ADDRESS),
+        Operation::Mul => (BinaryOp::Multiply, Number::ADDRESS),
+        Operation::And => (BinaryOp::BitAnd, Number::ADDRESS),
+        Operation::Or => (BinaryOp::BitOr, Number::ADDRESS),
+        Operation::Xor => (BinaryOp::BitXor, Number::ADDRESS),
+        Operation::Shl => (BinaryOp::ShiftLeft, Number::ADDRESS),
+        Operation::Shr => (BinaryOp::ShiftRight, Number::ADDRESS),
+        Operation::Shra => (BinaryOp::ShiftRight, Number::LONG),
+        Operation::Ge => (BinaryOp::GreaterOrEqual, Number::LONG),
+        Operation::Lt => (BinaryOp::Less, Number::LONG),
+        _ => return None,
+    })
+}
+
+impl Die<'_> {
+    /// The location of a variable that does not depend on a frame or on the program counter.
+    pub fn fixed_location(&self) -> Option<Location> {
+        self.locate(self.value(gimli::DW_AT_location)?.exprloc_value()?, None)
+    }
+
+    fn locate(&self, expression: Expression<Reader>, frame_base: Option<&Term>) -> Option<Location> {
+        translate(
+            expression,
+            &Context { encoding: self.unit.unit.encoding(), die: Some(self), frame_base },
+            None,
+        )
+    }
+
+    /// Each location that `attribute` gives, with the code in which it holds; `None` means everywhere.
+    pub fn locations(
+        &self,
+        attribute: gimli::DwAt,
+        frame_base: Option<&Term>,
+    ) -> Vec<(Option<Slot>, Location)> {
+        let value = match self.value(attribute) {
+            Some(AttributeValue::Exprloc(expression)) => {
+                return self
+                    .locate(expression, frame_base)
+                    .map(|location| (None, location))
+                    .into_iter()
+                    .collect();
+            }
+            Some(value) => value,
+            None => return Vec::new(),
+        };
+        let lists = self.unit_ref().attr_locations(value).ok().flatten().into_iter();
+        let entries = lists.flat_map(|mut list| std::iter::from_fn(move || list.next().ok()?));
+        let located = entries.filter_map(|entry| {
+            let code =
+                Slot { addr: entry.range.begin, len: entry.range.end.saturating_sub(entry.range.begin) };
+            Some((Some(code), self.locate(entry.data, frame_base)?))
+        });
+        located.collect()
+    }
+}

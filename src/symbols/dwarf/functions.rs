@@ -1,0 +1,130 @@
+//! Functions as scopes: where they were inlined, and where their variables live.
+
+use super::die::Die;
+use super::find::distinct;
+use super::{DebugInfo, Location, MAIN};
+use crate::model::{Input, Slot, Term, Type};
+use crate::symbols::names;
+use gimli::{DW_TAG_formal_parameter, DW_TAG_inlined_subroutine, DW_TAG_subprogram};
+use std::sync::Arc;
+
+/// One copy of a function's code: out of line, or inlined into another.
+#[derive(Clone)]
+pub struct Function {
+    pub entry: u64,
+    pub ranges: Vec<Slot>,
+    /// Outer scopes first.
+    pub locals: Vec<Local>,
+}
+
+#[derive(Clone)]
+pub struct Local {
+    pub name: String,
+    pub ty: Arc<Type>,
+    pub is_parameter: bool,
+    /// The code of the block that declares it; empty for the whole function.
+    pub scope: Vec<Slot>,
+    /// Each with the code in which it holds; `None` means everywhere.
+    pub locations: Vec<(Option<Slot>, Location)>,
+}
+
+impl Local {
+    pub fn location_at(&self, pc: u64) -> Option<&Location> {
+        self.locations
+            .iter()
+            .find(|(code, _)| code.is_none_or(|code| code.contains(pc)))
+            .map(|(_, place)| place)
+    }
+}
+
+impl DebugInfo {
+    /// The functions whose code includes `pc`, innermost first.
+    pub fn functions_at(&self, pc: u64) -> Vec<Function> {
+        let code_units = self.code_units.get_or_init(|| {
+            let mut all = Vec::new();
+            for unit in self.units_of(self.file(MAIN)) {
+                let Ok(mut ranges) = unit.dwarf.unit_ranges(&unit.unit) else { continue };
+                while let Ok(Some(range)) = ranges.next() {
+                    all.push((
+                        Slot { addr: range.begin, len: range.end.saturating_sub(range.begin) },
+                        unit.clone(),
+                    ));
+                }
+            }
+            all
+        });
+        let units = code_units.iter().filter(|(code, _)| code.contains(pc));
+        let units = distinct(units.flat_map(|(_, unit)| self.full_units(unit.clone())));
+        let entries =
+            units.flat_map(|unit| self.entries(unit, &[DW_TAG_subprogram, DW_TAG_inlined_subroutine]));
+        let around = entries.filter(|die| die.ranges().iter().any(|code| code.contains(pc)));
+        let mut functions: Vec<_> = around.filter_map(|die| self.function(&die)).collect();
+        functions.reverse();
+        functions
+    }
+
+    /// Every place where the function `name` was inlined.
+    pub fn inlined_copies(&self, name: &str) -> Vec<Function> {
+        let abstracts: Vec<Die> = self
+            .named(name, &[DW_TAG_subprogram])
+            .filter(|die| {
+                die.value(gimli::DW_AT_inline).is_some() || die.ranges().is_empty() && !die.is_declaration()
+            })
+            .collect();
+        // With LTO or dwz the copies are in other units, which refer to the original by its offset.
+        let mut units: Vec<_> = abstracts.iter().map(|die| die.unit.clone()).collect();
+        for die in abstracts.iter().take(8) {
+            units.extend(self.units_with(self.file(MAIN), (die.key().1 as u32).to_le_bytes().to_vec()));
+        }
+        let keys: rustc_hash::FxHashSet<_> = abstracts.iter().map(Die::key).collect();
+        let copies =
+            distinct(units.into_iter()).flat_map(|unit| self.entries(unit, &[DW_TAG_inlined_subroutine]));
+        copies
+            .filter(|die| die.lineage().any(|origin| keys.contains(&origin.key())))
+            .filter_map(|die| self.function(&die))
+            .collect()
+    }
+
+    fn function(&self, die: &Die) -> Option<Function> {
+        let ranges = die.ranges();
+        let stated =
+            die.value(gimli::DW_AT_entry_pc).and_then(|value| die.unit_ref().attr_address(value).ok()?);
+        let entry = stated.unwrap_or(ranges.first()?.addr);
+        let outer = std::iter::successors(Some(die.clone()), Die::parent)
+            .find(|die| die.tag() == DW_TAG_subprogram)?;
+        let frame_base =
+            outer.locations(gimli::DW_AT_frame_base, None).pop().map(|(_, location)| match location {
+                Location::Memory(term) | Location::Value(term) => term,
+                Location::Register(number) => Term::Input(Input::Register(number)),
+            });
+        let mut locals = Vec::new();
+        let mut scopes = std::collections::VecDeque::from([(die.clone(), Vec::new())]);
+        while let Some((scope, code)) = scopes.pop_front() {
+            for child in scope.children() {
+                match child.tag() {
+                    gimli::DW_TAG_lexical_block => scopes.push_back((child.clone(), child.ranges())),
+                    gimli::DW_TAG_formal_parameter | gimli::DW_TAG_variable => {
+                        locals.extend(self.local(&child, &code, frame_base.as_ref()));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Some(Function { entry, ranges, locals })
+    }
+
+    fn local(&self, die: &Die, scope: &[Slot], frame_base: Option<&Term>) -> Option<Local> {
+        let mut locations = die.locations(gimli::DW_AT_location, frame_base);
+        let constant = die.value(gimli::DW_AT_const_value);
+        let constant =
+            constant.and_then(|value| value.udata_value().or(value.sdata_value().map(|v| v as u64)));
+        locations.extend(constant.map(|value| (None, Location::Value(Term::Const(value)))));
+        Some(Local {
+            name: names::last_component(&die.name().filter(|_| !die.is_declaration())?),
+            ty: self.build_type(&die.type_entry()?, 0)?,
+            is_parameter: die.tag() == DW_TAG_formal_parameter,
+            scope: scope.to_vec(),
+            locations,
+        })
+    }
+}

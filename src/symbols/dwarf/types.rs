@@ -1,0 +1,251 @@
+//! Builds the type model from DWARF's type entries.
+
+use super::DebugInfo;
+use super::die::Die;
+use crate::model::{Kind, Member, Pointee, Type, TypeHandle, Variant};
+use crate::symbols::Machine;
+use gimli::AttributeValue;
+use gimli::constants::*;
+use std::sync::Arc;
+
+const MAX_DEPTH: u32 = 64;
+/// Wrappers that people think of as the value inside them.
+const TRANSPARENT: [&str; 8] = [
+    "core::sync::atomic::Atomic",
+    "core::cell::UnsafeCell<",
+    "core::cell::Cell<",
+    "core::ptr::non_null::NonNull<",
+    "std::atomic<",
+    "std::__atomic_base<",
+    "std::__1::atomic<",
+    "sync/atomic.",
+];
+
+#[allow(non_upper_case_globals)]
+impl DebugInfo {
+    pub fn type_at(&self, file: u32, offset: u64) -> Option<Arc<Type>> {
+        self.build_type(&self.die_at(file, offset)?, 0)
+    }
+
+    pub(super) fn build_type(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
+        if let Some(built) = self.types.borrow().get(&die.key()) {
+            return built.clone();
+        }
+        // A type that contains itself finds this, and fails.
+        self.types.borrow_mut().insert(die.key(), None);
+        let built = (depth < MAX_DEPTH).then(|| self.build_new(die, depth + 1)).flatten();
+        self.types.borrow_mut().insert(die.key(), built.clone());
+        built
+    }
+
+    fn inner_type(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
+        match die.value(DW_AT_type) {
+            Some(_) => self.build_type(&die.follow(DW_AT_type)?, depth),
+            None => Some(Type::void()),
+        }
+    }
+
+    fn build_new(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
+        if let Some(definition) = die.follow(DW_AT_signature) {
+            return self.build_type(&definition, depth);
+        }
+        let (name, size) = (type_name(die, 0), die.number(DW_AT_byte_size));
+        let word = u64::from(die.unit.unit.encoding().address_size);
+        let (size, kind) = match die.tag() {
+            DW_TAG_base_type => (size?, self.base_kind(die, &name)),
+            DW_TAG_typedef => {
+                let inner = self.inner_type(die, depth)?;
+                // These are character types in name only: an array of them is no text.
+                let numeric = name.contains("int8") || name.ends_with("u8") || name.ends_with("s8");
+                match inner.kind {
+                    Kind::Char { signed } if numeric => (1, Kind::Int { signed }),
+                    _ => return Some(inner.renamed(name)),
+                }
+            }
+            DW_TAG_const_type | DW_TAG_volatile_type | DW_TAG_restrict_type | DW_TAG_atomic_type => {
+                return self.inner_type(die, depth);
+            }
+            DW_TAG_pointer_type | DW_TAG_reference_type | DW_TAG_rvalue_reference_type => {
+                let handle =
+                    |(file, offset)| Pointee::Deferred(TypeHandle::Dwarf { image: self.image, file, offset });
+                let pointee =
+                    die.follow(DW_AT_type).map_or(Pointee::Known(Type::void()), |to| handle(to.key()));
+                (size.unwrap_or(word), Kind::Pointer(pointee))
+            }
+            DW_TAG_array_type => {
+                let dimensions =
+                    die.children().into_iter().filter(|child| child.tag() == DW_TAG_subrange_type);
+                let counts: Vec<_> = dimensions.take(16).map(|range| element_count(&range)).collect();
+                return Some(counts.into_iter().rfold(self.inner_type(die, depth)?, Type::array_of));
+            }
+            DW_TAG_structure_type | DW_TAG_class_type | DW_TAG_union_type if die.is_declaration() => {
+                (0, Kind::Incomplete { tag: die.qualified_name()? })
+            }
+            DW_TAG_structure_type | DW_TAG_class_type | DW_TAG_union_type => {
+                (size?, self.record_kind(die, &name, depth)?)
+            }
+            DW_TAG_enumeration_type => self.enumeration(die, size, depth)?,
+            DW_TAG_subroutine_type if size.is_some() => (size?, Kind::Pointer(Pointee::Known(Type::void()))),
+            DW_TAG_subroutine_type => (0, Kind::Function),
+            DW_TAG_ptr_to_member_type => {
+                let is_method = die.follow(DW_AT_type)?.tag() == DW_TAG_subroutine_type;
+                (if is_method { 2 * word } else { word }, Kind::Untyped)
+            }
+            DW_TAG_unspecified_type => (size.unwrap_or(word), Kind::Untyped),
+            _ => return None,
+        };
+        Some(Type::new(name, size, kind))
+    }
+
+    fn base_kind(&self, die: &Die, name: &str) -> Kind {
+        let Some(AttributeValue::Encoding(encoding)) = die.value(DW_AT_encoding) else {
+            return Kind::Untyped;
+        };
+        match encoding {
+            DW_ATE_boolean => Kind::Bool,
+            DW_ATE_float if name == "long double" && self.machine == Machine::X86_64 => Kind::ExtendedFloat,
+            DW_ATE_float => Kind::Float,
+            DW_ATE_signed => Kind::Int { signed: true },
+            DW_ATE_unsigned | DW_ATE_UTF => Kind::Int { signed: false },
+            DW_ATE_signed_char => Kind::Char { signed: true },
+            DW_ATE_unsigned_char => Kind::Char { signed: false },
+            _ => Kind::Untyped,
+        }
+    }
+
+    fn enumeration(&self, die: &Die, size: Option<u64>, depth: u32) -> Option<(u64, Kind)> {
+        let underlying = self.inner_type(die, depth)?;
+        let size = size.unwrap_or(underlying.size);
+        let values = die.children().into_iter().filter_map(|child| {
+            let value = child.value(DW_AT_const_value)?;
+            Some((
+                child.own_name()?,
+                value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from))?,
+            ))
+        });
+        let mut names: Vec<(String, i128)> = values.collect();
+        let signed = underlying.number().map_or(names.iter().any(|(_, value)| *value < 0), |n| n.is_signed());
+        if signed && (1..=8).contains(&size) {
+            let spare = 128 - 8 * size;
+            names.iter_mut().for_each(|(_, value)| *value = *value << spare >> spare);
+        }
+        Some((size, Kind::Enum { signed, names }))
+    }
+
+    fn record_kind(&self, die: &Die, name: &str, depth: u32) -> Option<Kind> {
+        let children = die.children();
+        if let Some(part) = children.iter().find(|child| child.tag() == DW_TAG_variant_part) {
+            let variant = |variant: &Die| {
+                let member = self.member(variant.children().first()?, depth)?;
+                Some(Variant { tag: variant.number(DW_AT_discr_value), member })
+            };
+            let variants = part
+                .children()
+                .iter()
+                .filter(|child| child.tag() == DW_TAG_variant)
+                .filter_map(variant)
+                .collect();
+            let tag = part.follow(DW_AT_discr).and_then(|tag| self.member(&tag, depth));
+            return Some(Kind::Variants { tag, variants });
+        }
+        let stored =
+            children.iter().filter(|child| matches!(child.tag(), DW_TAG_member | DW_TAG_inheritance));
+        let members: Vec<Member> =
+            stored.filter(|c| !c.is_declaration()).filter_map(|c| self.member(c, depth)).collect();
+        let mut sized = members.iter().filter(|member| member.layout.ty.size > 0);
+        match (sized.next(), sized.next()) {
+            (Some(only), None)
+                if TRANSPARENT.iter().any(|prefix| name.starts_with(prefix))
+                    && Some(only.layout.ty.size) == die.number(DW_AT_byte_size) =>
+            {
+                let is_bool = name.ends_with("AtomicBool")
+                    || name.ends_with("atomic.Bool")
+                    || name.ends_with("tomic<bool>");
+                Some(if is_bool { Kind::Bool } else { only.layout.ty.kind.clone() })
+            }
+            _ => Some(Kind::Record { members }),
+        }
+    }
+
+    fn member(&self, die: &Die, depth: u32) -> Option<Member> {
+        let mut ty = self.inner_type(die, depth)?;
+        // C++ compilers describe a class only in the unit that has its key function.
+        if let Kind::Incomplete { tag } = &ty.kind {
+            ty = self
+                .definition_of(Some("struct"), tag)
+                .and_then(|found| self.build_type(&found, depth))
+                .unwrap_or(ty);
+        }
+        let byte_offset = match die.value(DW_AT_data_member_location) {
+            // A virtual base has no fixed place, so its expression does not reduce to a constant.
+            Some(AttributeValue::Exprloc(expression)) => {
+                let start = Some(crate::model::Term::Const(0));
+                super::expression_term(expression, die.unit.unit.encoding(), start)?.constant()?
+            }
+            Some(value) => value.udata_value()?,
+            None => 0,
+        };
+        let width = die.number(DW_AT_bit_size).unwrap_or(0);
+        let from_top =
+            die.value(DW_AT_bit_offset).and_then(|v| v.udata_value().or(v.sdata_value().map(|v| v as u64)));
+        let within = match from_top {
+            // Before DWARF 4's form, bits were counted from the top of the storage unit.
+            Some(from_top) => {
+                let storage = die.number(DW_AT_byte_size).unwrap_or(ty.size);
+                storage.wrapping_mul(8).wrapping_sub(from_top).wrapping_sub(width)
+            }
+            None => die.number(DW_AT_data_bit_offset).unwrap_or(0),
+        };
+        let bit_offset = byte_offset.checked_mul(8)?.wrapping_add(within);
+        Some(Member::at_bit(die.own_name().unwrap_or_default(), bit_offset, width, ty))
+    }
+}
+
+fn element_count(range: &Die) -> Option<u64> {
+    range.number(DW_AT_count).or_else(|| Some(range.number(DW_AT_upper_bound)?.wrapping_add(1)))
+}
+
+/// The type as its language writes it. This follows pointers by name only, so it builds nothing.
+#[allow(non_upper_case_globals)]
+fn type_name(die: &Die, depth: u32) -> String {
+    let inner = || match die.follow(DW_AT_type) {
+        Some(inner) if depth < 16 => type_name(&inner, depth + 1),
+        _ => "void".to_owned(),
+    };
+    let keyword = match die.tag() {
+        DW_TAG_structure_type => "struct",
+        DW_TAG_class_type => "class",
+        DW_TAG_union_type => "union",
+        DW_TAG_enumeration_type => "enum",
+        _ => "",
+    };
+    let is_c = || {
+        let c = [DW_LANG_C, DW_LANG_C89, DW_LANG_C99, DW_LANG_C11, DW_LANG_C17];
+        die.language().is_none_or(|language| c.contains(&language))
+    };
+    match (die.own_name(), die.tag()) {
+        (Some(name), DW_TAG_base_type) => plain_integer_name(&name).to_owned(),
+        (Some(name), _) if !keyword.is_empty() && is_c() => format!("{keyword} {name}"),
+        (Some(name), _) => die.qualified_name().unwrap_or(name),
+        (None, DW_TAG_pointer_type) => Type::pointer_name(&inner()),
+        (None, DW_TAG_reference_type | DW_TAG_rvalue_reference_type) => inner() + " &",
+        (None, DW_TAG_const_type) if depth > 0 => format!("const {}", inner()),
+        (None, DW_TAG_array_type) => inner() + "[]",
+        (None, DW_TAG_subroutine_type) => inner() + " (...)",
+        (None, _) if keyword.is_empty() => inner(),
+        (None, _) => format!("{keyword} {{...}}"),
+    }
+}
+
+/// gcc's spellings, as people write them.
+fn plain_integer_name(name: &str) -> &str {
+    match name {
+        "short int" => "short",
+        "long int" => "long",
+        "long long int" => "long long",
+        "short unsigned int" => "unsigned short",
+        "long unsigned int" => "unsigned long",
+        "long long unsigned int" => "unsigned long long",
+        other => other,
+    }
+}

@@ -1,0 +1,332 @@
+//! One ELF file: its segments, sections, symbols and relocations.
+
+use super::{Entry, Reader, SymbolKind, names, reader};
+use crate::model::{Error, Result, SizeSource, Slot};
+use crate::sys::Blob;
+use object::read::elf::{Dyn, ElfFile, FileHeader, ProgramHeader};
+use object::{
+    Architecture, CompressionFormat, Endianness, File, Object, ObjectKind, ObjectSection, ObjectSymbol,
+    ObjectSymbolTable, RelocationFlags, RelocationTarget, SectionKind, SymbolFlags, elf,
+};
+use std::rc::Rc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Machine {
+    X86_64,
+    Aarch64,
+    Arm,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub memory: Slot,
+    pub file: Slot,
+    pub align: u64,
+    pub executable: bool,
+}
+
+/// A word that the loader fills in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Relocation {
+    /// With the address of this symbol.
+    Address(String),
+    /// With what the resolver at this address returns.
+    Indirect(u64),
+    /// The variable here is a copy of a library's.
+    Copy,
+    /// With the distance from the thread pointer to this offset in the file's own thread-local block.
+    ThreadOffset(u64),
+}
+
+#[derive(Clone)]
+pub struct Elf {
+    data: Blob,
+    pub machine: Machine,
+    pub number: u16,
+    pub word: u64,
+    pub segments: Vec<Segment>,
+    pub tls: Option<Segment>,
+    pub soname: Option<String>,
+    pub needed: Vec<String>,
+    pub build_id: Option<Vec<u8>>,
+    /// Where a kernel module's sections were put, by section index.
+    section_addresses: Vec<u64>,
+}
+
+fn lossy(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into()
+}
+
+/// The GNU build ID in a run of ELF notes.
+pub fn build_id_in_notes(mut notes: &[u8]) -> Option<Vec<u8>> {
+    loop {
+        let word = |index: usize| Some(u32::from_le_bytes(*notes.get(index * 4..)?.first_chunk()?) as usize);
+        let (name_len, len, kind) = (word(0)?, word(1)?, word(2)?);
+        let body = notes.get(12 + name_len.next_multiple_of(4)..)?;
+        if kind == 3 && notes[12..].starts_with(b"GNU\0") {
+            return body.get(..len).map(<[u8]>::to_vec);
+        }
+        notes = body.get(len.next_multiple_of(4)..)?;
+    }
+}
+
+impl Elf {
+    pub fn parse(data: Blob) -> Result<Self> {
+        if !data.starts_with(b"\x7fELF") {
+            return Err(Error::new("it is not an ELF file"));
+        }
+        let file = File::parse(&*data)
+            .map_err(|error| Error::new(format!("it is truncated or damaged ({error})")))?;
+        if !file.is_little_endian() {
+            return Err(Error::new("it is big-endian, which tripline does not read"));
+        }
+        let mut elf = Self {
+            data: data.clone(),
+            machine: match file.architecture() {
+                Architecture::X86_64 => Machine::X86_64,
+                Architecture::Aarch64 => Machine::Aarch64,
+                Architecture::Arm => Machine::Arm,
+                _ => Machine::Other,
+            },
+            number: u16::from_le_bytes([data[18], data[19]]),
+            word: if file.is_64() { 8 } else { 4 },
+            segments: Vec::new(),
+            tls: None,
+            soname: None,
+            needed: Vec::new(),
+            build_id: file.build_id().ok().flatten().map(<[u8]>::to_vec),
+            section_addresses: Vec::new(),
+        };
+        match &file {
+            File::Elf32(file) => elf.read_headers(file),
+            File::Elf64(file) => elf.read_headers(file),
+            _ => {}
+        }
+        Ok(elf)
+    }
+
+    fn read_headers<H: FileHeader<Endian = Endianness>>(&mut self, file: &ElfFile<H>) {
+        let (endian, data) = (file.endian(), file.data());
+        for header in file.elf_program_headers() {
+            let segment = Segment {
+                memory: Slot { addr: header.p_vaddr(endian).into(), len: header.p_memsz(endian).into() },
+                file: Slot { addr: header.p_offset(endian).into(), len: header.p_filesz(endian).into() },
+                align: header.p_align(endian).into(),
+                executable: header.p_flags(endian).contains(elf::PF_X),
+            };
+            match header.p_type(endian) {
+                elf::PT_LOAD => self.segments.push(segment),
+                elf::PT_TLS if segment.memory.len > 0 => self.tls = Some(segment),
+                _ => {}
+            }
+        }
+        let sections = file.elf_section_table();
+        if let Ok(Some((entries, link))) = sections.dynamic(endian, data)
+            && let Ok(strings) = sections.strings(endian, data, link)
+        {
+            let names = |tag| {
+                let tagged = entries.iter().filter(move |entry| entry.d_tag(endian) == tag);
+                tagged.filter_map(|entry| entry.string(endian, strings).ok()).map(lossy)
+            };
+            (self.soname, self.needed) = (names(elf::DT_SONAME).next(), names(elf::DT_NEEDED).collect());
+        }
+    }
+
+    fn file(&self) -> Option<File<'_>> {
+        File::parse(&*self.data).ok()
+    }
+
+    pub fn bytes(&self) -> &Blob {
+        &self.data
+    }
+
+    /// The addresses from the first segment to the end of the last.
+    pub fn extent(&self) -> Slot {
+        self.segments.iter().map(|segment| segment.memory).reduce(Slot::hull).unwrap_or_default()
+    }
+
+    /// The file's bytes from `addr` to the end of its segment.
+    pub fn bytes_at(&self, addr: u64) -> Option<&[u8]> {
+        let segment = self.segments.iter().find(|segment| segment.memory.contains(addr))?;
+        let contents = self.data.get(segment.file.addr as usize..segment.file.end() as usize)?;
+        contents.get((addr - segment.memory.addr) as usize..)
+    }
+
+    pub fn section_range(&self, name: &str) -> Option<Slot> {
+        let file = self.file()?;
+        file.section_by_name(name).map(|section| Slot { addr: section.address(), len: section.size() })
+    }
+
+    /// The size of a section's contents in the file; 0 if it has none.
+    pub fn stored_size(&self, name: &str) -> u64 {
+        let size = |file: File| Some(file.section_by_name(name)?.file_range()?.1);
+        self.file().and_then(size).unwrap_or(0)
+    }
+
+    /// A section's contents, inflated and relocated. A missing section is empty.
+    pub(super) fn section(&self, name: &str) -> Result<Reader> {
+        let damaged =
+            |why: &dyn std::fmt::Display| Error::new(format!("its section {name} is damaged ({why})"));
+        let Some(file) = self.file() else { return Ok(reader(Vec::new())) };
+        let Some(section) = file.section_by_name(name) else { return Ok(reader(Vec::new())) };
+        let range = section.compressed_file_range().map_err(|error| damaged(&error))?;
+        let stored = range.data(&*self.data).map_err(|error| damaged(&error))?;
+        let relocatable = file.kind() == ObjectKind::Relocatable && section.relocations().next().is_some();
+        if range.format == CompressionFormat::None && !relocatable {
+            let start = range.offset as usize;
+            return Ok(reader(self.data.clone()).range(start..start + stored.data.len()));
+        }
+        if range.uncompressed_size > range.compressed_size.saturating_mul(2000).clamp(1 << 20, 16 << 30) {
+            return Err(damaged(&"its stated size is impossible"));
+        }
+        let mut bytes = stored.decompress().map_err(|error| damaged(&error))?.into_owned();
+        for (offset, relocation) in section.relocations().filter(|_| relocatable) {
+            let RelocationTarget::Symbol(index) = relocation.target() else { continue };
+            let Ok(symbol) = file.symbol_by_index(index) else { continue };
+            let value = self.placed(&symbol).wrapping_add_signed(relocation.addend()).to_le_bytes();
+            let len = usize::from(relocation.size() / 8).min(8);
+            if let Some(field) = bytes.get_mut(offset as usize..).and_then(|rest| rest.get_mut(..len)) {
+                field.copy_from_slice(&value[..len]);
+            }
+        }
+        Ok(reader(bytes))
+    }
+
+    fn placed(&self, symbol: &object::Symbol) -> u64 {
+        let base = symbol.section_index().and_then(|index| self.section_addresses.get(index.0));
+        symbol.address().wrapping_add(base.copied().unwrap_or(0))
+    }
+
+    /// Gives a kernel module's sections the addresses that its loaded symbols imply.
+    pub fn place_sections(&mut self, address_of: impl Fn(&str) -> Option<u64>) {
+        let Some(file) = self.file() else { return };
+        let mut addresses = vec![0; file.sections().count() + 1];
+        for symbol in file.symbols() {
+            if let Some(slot) = symbol.section_index().and_then(|index| addresses.get_mut(index.0))
+                && let Some(addr) = symbol.name().ok().and_then(&address_of)
+            {
+                *slot = addr.wrapping_sub(symbol.address());
+            }
+        }
+        self.section_addresses = addresses;
+    }
+
+    pub fn debug_link(&self) -> Option<(String, u32)> {
+        self.file()?.gnu_debuglink().ok()?.map(|(name, crc)| (lossy(name), crc))
+    }
+
+    /// The path and build ID of the file that dwz moved shared debug information to.
+    pub fn alternate_link(&self) -> Option<(String, Vec<u8>)> {
+        self.file()?.gnu_debugaltlink().ok()?.map(|(path, id)| (lossy(path), id.to_vec()))
+    }
+
+    pub fn symbols(&self) -> Vec<Entry> {
+        let Some(file) = self.file() else { return Vec::new() };
+        let superseded = match &file {
+            File::Elf32(file) => superseded_versions(file),
+            File::Elf64(file) => superseded_versions(file),
+            _ => Vec::new(),
+        };
+        let per_cpu = file.section_by_name(".data..percpu").map(|section| section.index());
+        // Each entry with the end of its section, which bounds the gap.
+        let mut found: Vec<(Entry, u64)> = Vec::new();
+        let mut source: Option<Rc<str>> = None;
+        let all = file.symbols().map(|s| (s, false)).chain(file.dynamic_symbols().map(|s| (s, true)));
+        for (symbol, dynamic) in all {
+            let (Ok(name), SymbolFlags::Elf { st_info, .. }) = (symbol.name(), symbol.flags()) else {
+                continue;
+            };
+            if st_info.st_type() == elf::STT_FILE {
+                source = (!name.is_empty()).then(|| name.into());
+            }
+            let Some(section) = symbol.section_index().and_then(|index| file.section_by_index(index).ok())
+            else {
+                continue;
+            };
+            let base = self.section_addresses.get(section.index().0).copied();
+            let kind = match st_info.st_type() {
+                elf::STT_SECTION => continue,
+                _ if names::is_marker(name) || base == Some(0) => continue,
+                _ if Some(section.index()) == per_cpu => SymbolKind::PerCpu,
+                elf::STT_TLS => SymbolKind::ThreadLocal,
+                elf::STT_GNU_IFUNC => SymbolKind::Ifunc,
+                elf::STT_FUNC => SymbolKind::Function,
+                elf::STT_NOTYPE if section.kind() == SectionKind::Text => SymbolKind::Function,
+                _ if section.address() == 0 && file.kind() != ObjectKind::Relocatable => continue,
+                _ => SymbolKind::Data,
+            };
+            let thumb = u64::from(self.machine == Machine::Arm && kind.is_code());
+            let (name, version) = name.split_once('@').unwrap_or((name, "@"));
+            let entry = Entry {
+                name: name.into(),
+                addr: self.placed(&symbol) & !thumb,
+                size: symbol.size(),
+                size_source: SizeSource::Elf,
+                kind,
+                global: symbol.is_global(),
+                weak: symbol.is_weak(),
+                exported: dynamic && symbol.is_global(),
+                superseded: !version.starts_with('@')
+                    || dynamic && superseded.get(symbol.index().0) == Some(&true),
+                file: source.clone().filter(|_| symbol.is_local() && !dynamic),
+            };
+            found.push((entry, base.unwrap_or(section.address()).wrapping_add(section.size())));
+        }
+        estimate_sizes(found)
+    }
+
+    pub fn relocations(&self) -> Vec<(u64, Relocation)> {
+        let Some(file) = self.file() else { return Vec::new() };
+        let symbols = file.dynamic_symbol_table();
+        let describe = |(addr, relocation): (u64, object::Relocation)| {
+            let RelocationFlags::Elf { r_type } = relocation.flags() else { return None };
+            let symbol = match relocation.target() {
+                RelocationTarget::Symbol(index) => symbols.as_ref()?.symbol_by_index(index).ok(),
+                _ => None,
+            };
+            let addend = relocation.addend() as u64;
+            let described = match (self.machine, r_type.0) {
+                (Machine::X86_64, 5) | (Machine::Aarch64, 1024) | (Machine::Arm, 20) => Relocation::Copy,
+                (Machine::X86_64, 37) | (Machine::Aarch64, 1032) => Relocation::Indirect(addend),
+                (Machine::X86_64, 6 | 7) | (Machine::Aarch64, 1025 | 1026) => {
+                    Relocation::Address(symbol?.name().ok()?.to_owned())
+                }
+                (Machine::X86_64, 18) | (Machine::Aarch64, 1030) if symbol.is_none() => {
+                    Relocation::ThreadOffset(addend)
+                }
+                _ => return None,
+            };
+            Some((addr, described))
+        };
+        file.dynamic_relocations().into_iter().flatten().filter_map(describe).collect()
+    }
+}
+
+/// For each dynamic symbol, whether it is a version that new programs do not get.
+fn superseded_versions<H: FileHeader<Endian = Endianness>>(file: &ElfFile<H>) -> Vec<bool> {
+    let versions = file.elf_section_table().gnu_versym(file.endian(), file.data()).ok().flatten();
+    versions
+        .map_or(&[][..], |(versions, _)| versions)
+        .iter()
+        .map(|v| v.0.get(file.endian()).is_hidden())
+        .collect()
+}
+
+/// Gives each symbol without a size the gap to the next greater address in its section.
+fn estimate_sizes(found: Vec<(Entry, u64)>) -> Vec<Entry> {
+    let placed = found.iter().filter(|(entry, _)| entry.kind != SymbolKind::ThreadLocal);
+    let mut addresses: Vec<u64> = placed.map(|(entry, _)| entry.addr).collect();
+    addresses.sort_unstable();
+    let estimate = |(mut entry, section_end): (Entry, u64)| {
+        if entry.size == 0 {
+            let next = addresses.get(addresses.partition_point(|&addr| addr <= entry.addr));
+            let end = next.map_or(section_end, |&next| next.min(section_end));
+            entry.size =
+                if entry.kind == SymbolKind::ThreadLocal { 0 } else { end.saturating_sub(entry.addr) };
+            entry.size_source = if entry.size > 0 { SizeSource::Gap } else { SizeSource::Default };
+        }
+        entry
+    };
+    found.into_iter().map(estimate).collect()
+}

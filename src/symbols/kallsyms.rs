@@ -1,0 +1,118 @@
+//! `/proc/kallsyms` and `System.map`: names and addresses, from which sizes can only be estimated.
+
+use super::{Entry, SymbolKind, SymbolTable, names};
+use crate::model::{Error, Result, SizeSource};
+
+pub const VMLINUX: &str = "vmlinux";
+/// Across a section boundary, only a gap this small shows that the sections adjoin.
+const ADJOINING: u64 = 4096;
+
+pub struct Kallsyms {
+    /// The kernel proper first, then each module.
+    pub parts: Vec<(String, SymbolTable)>,
+    /// 4 for a 32-bit kernel.
+    pub word: u64,
+    /// The numbers of the lines that could not be read.
+    pub bad_lines: Vec<usize>,
+}
+
+struct Line<'a> {
+    addr: u64,
+    letter: char,
+    name: &'a str,
+    part: usize,
+}
+
+impl Line<'_> {
+    fn section(&self) -> char {
+        match self.letter.to_ascii_lowercase() {
+            'w' => 't',
+            'v' | 'g' => 'd',
+            other => other,
+        }
+    }
+}
+
+impl Kallsyms {
+    /// `origin` names the text in errors.
+    pub fn parse(text: &str, origin: &str) -> Result<Self> {
+        let (mut lines, mut parts, mut bad_lines, mut digits) = (Vec::new(), vec![VMLINUX], Vec::new(), 0);
+        for (index, line) in text.lines().enumerate() {
+            let mut fields = line.split_ascii_whitespace();
+            let (addr, letter, name) = match (fields.next(), fields.next(), fields.next()) {
+                (None | Some("U" | "w"), ..) => continue,
+                (Some(addr), Some(letter), Some(name)) if letter.len() == 1 => (addr, letter, name),
+                _ => ("", "", ""),
+            };
+            let (Ok(number), Some(letter)) = (u64::from_str_radix(addr, 16), letter.chars().next()) else {
+                bad_lines.push(index + 1);
+                continue;
+            };
+            digits = digits.max(addr.len());
+            let module = fields.next().map_or(VMLINUX, |module| module.trim_matches(['[', ']']));
+            let part = parts.iter().rposition(|&known| known == module).unwrap_or_else(|| {
+                parts.push(module);
+                parts.len() - 1
+            });
+            if !names::is_marker(name) && !matches!(letter, 'U' | 'N' | 'n') {
+                lines.push(Line { addr: number, letter, name, part });
+            }
+        }
+        if lines.is_empty() {
+            let hint =
+                "give a copy of /proc/kallsyms or a System.map, with lines like `ffffffff81000000 T _stext`";
+            return Err(Error::new(format!("{origin} holds no kernel symbols")).with_hint(hint));
+        }
+        if lines.iter().all(|line| line.addr == 0 || line.section() == 'a') {
+            let hint = "read kallsyms as root (it takes CAP_SYSLOG), with kernel.kptr_restrict at 0 or 1";
+            return Err(Error::new(format!("every address in {origin} is zero")).with_hint(hint));
+        }
+        lines.sort_by_key(|line| line.addr);
+        let mut tables = vec![Vec::new(); parts.len()];
+        for (line, entry) in lines.iter().zip(entries(&lines)) {
+            tables[line.part].extend(entry);
+        }
+        let parts =
+            parts.into_iter().map(str::to_owned).zip(tables.into_iter().map(SymbolTable::new)).collect();
+        Ok(Self { parts, word: if digits <= 8 { 4 } else { 8 }, bad_lines })
+    }
+}
+
+/// One entry for each line; none for the padding before a function, which is only a boundary.
+fn entries<'a>(lines: &'a [Line]) -> impl Iterator<Item = Option<Entry>> + 'a {
+    let marker = |name| lines.iter().find(|line| line.name == name).map(|line| line.addr);
+    let per_cpu = marker("__per_cpu_start").unwrap_or(0)..marker("__per_cpu_end").unwrap_or(0);
+    let text_start = marker("_stext").or(marker("_text")).unwrap_or(0);
+    lines.iter().map(move |line| {
+        if line.name.starts_with("__pfx_") || line.name.starts_with("__cfi_") {
+            return None;
+        }
+        let rest = &lines[lines.partition_point(|other| other.addr <= line.addr)..];
+        let mut aliases = rest.iter().take_while(|next| next.addr == rest[0].addr);
+        let bounds = |next: &&Line| {
+            let gap = next.addr - line.addr;
+            next.part == line.part && (gap <= ADJOINING || next.section() == line.section() && gap < 1 << 30)
+        };
+        let gap = aliases.find(bounds).map(|next| next.addr - line.addr);
+        // A module's per-CPU variables are offsets too, beyond those of the kernel proper.
+        let is_offset =
+            line.part != 0 && per_cpu.start == 0 && per_cpu.end > 0 && line.addr < text_start >> 1;
+        let kind = match line.section() {
+            _ if per_cpu.contains(&line.addr) || is_offset => SymbolKind::PerCpu,
+            't' => SymbolKind::Function,
+            _ => SymbolKind::Data,
+        };
+        Some(Entry {
+            name: line.name.into(),
+            addr: line.addr,
+            size: gap.unwrap_or(0),
+            size_source: if gap.is_some() { SizeSource::Gap } else { SizeSource::Default },
+            kind,
+            global: line.letter.is_ascii_uppercase(),
+            weak: matches!(line.letter, 'w' | 'W' | 'v' | 'V'),
+            exported: false,
+            superseded: false,
+            file: None,
+        })
+    })
+}

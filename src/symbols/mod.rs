@@ -1,0 +1,29 @@
+//! What files say about a program: ELF, DWARF, BTF, kallsyms and unwind tables.
+
+mod btf;
+mod cfi;
+mod dwarf;
+mod elf;
+mod image;
+mod kallsyms;
+mod names;
+mod root;
+mod search;
+mod table;
+
+pub use btf::Btf;
+pub use cfi::{FrameRule, UnwindRow};
+pub use dwarf::{DebugInfo, Function, Local, Location, SourceFrame};
+pub use elf::{Elf, Machine, Relocation, build_id_in_notes};
+pub use image::{Definition, Image};
+pub use kallsyms::{Kallsyms, VMLINUX};
+pub use names::path_ends_with;
+pub use root::Root;
+pub use search::{Activity, Search};
+pub use table::{Entry, SymbolKind, SymbolTable};
+
+type Reader = gimli::EndianReader<gimli::LittleEndian, crate::sys::Blob>;
+
+fn reader(bytes: impl Into<crate::sys::Blob>) -> Reader {
+    Reader::new(bytes.into(), gimli::LittleEndian)
+}

@@ -1,0 +1,117 @@
+//! Symbol names as programmers write them: demangled, without hashes and compiler suffixes.
+
+use std::borrow::Cow;
+
+/// What compilers append, after a dot, to the names of copies and parts of a function or variable.
+const SUFFIXES: [&str; 9] =
+    ["llvm", "lto_priv", "constprop", "isra", "part", "cold", "localalias", "__uniq", "specialized"];
+
+/// ARM mapping symbols and assembler-local labels, which are neither names nor boundaries.
+pub fn is_marker(name: &str) -> bool {
+    let mapping = name.starts_with('$') && matches!(name.as_bytes().get(1), Some(b'a' | b'd' | b't' | b'x'));
+    name.is_empty() || mapping || name.starts_with(".L") || name.starts_with("L0\u{1}") || name == "L0"
+}
+
+/// Whether this names the middle of a function, which no call enters.
+pub fn is_fragment(raw: &str) -> bool {
+    raw.split('.').skip(1).any(|piece| piece == "cold")
+}
+
+pub fn without_suffixes(raw: &str) -> &str {
+    let is_suffix = |piece: &str| SUFFIXES.contains(&piece) || piece.bytes().all(|b| b.is_ascii_digit());
+    let piece_after = |dot: usize| raw[dot + 1..].split('.').next().unwrap_or_default();
+    let mut dots = raw.match_indices('.').map(|(dot, _)| dot).filter(|&dot| dot > 0);
+    let end = dots.find(|&dot| !piece_after(dot).is_empty() && is_suffix(piece_after(dot)));
+    &raw[..end.unwrap_or(raw.len())]
+}
+
+fn demangled(raw: &str, parameters: bool) -> Option<String> {
+    // Demangling is recursive, and its output can grow far faster than its input.
+    if raw.len() > 2048 || !(raw.starts_with("_Z") || raw.starts_with("_R")) {
+        return None;
+    }
+    let has_rust_hash = raw.len() > 20 && raw.get(raw.len() - 20..).is_some_and(|end| end.starts_with("17h"));
+    if has_rust_hash || raw.starts_with("_R") {
+        return rustc_demangle::try_demangle(raw).ok().map(|name| format!("{name:#}"));
+    }
+    let options = cpp_demangle::DemangleOptions::new().no_return_type();
+    let options = if parameters { options } else { options.no_params() };
+    cpp_demangle::Symbol::new(raw).ok()?.demangle_with_options(&options).ok()
+}
+
+/// The name to show for a symbol.
+pub fn readable(raw: &str) -> Cow<'_, str> {
+    let plain = without_suffixes(raw);
+    demangled(plain, false).map_or(plain.strip_prefix("__GI_").unwrap_or(plain).into(), Cow::Owned)
+}
+
+/// The name with its parameter types, which tell C++ overloads apart.
+pub fn with_parameters(raw: &str) -> Option<String> {
+    demangled(without_suffixes(raw), true).map(|name| name.trim_end_matches(" const").to_owned())
+}
+
+/// `name` without the bracketed groups that `open` and `close` enclose.
+fn without_groups(name: &str, open: char, close: char) -> String {
+    let mut depth = 0u32;
+    let outside = |&c: &char| {
+        depth += u32::from(c == open);
+        let was_outside = depth == 0;
+        depth -= u32::from(c == close && depth > 0);
+        was_outside
+    };
+    name.chars().filter(outside).collect()
+}
+
+/// The unqualified name, without template arguments: `get` for `Box<a::b>::get<int>`.
+pub fn last_component(name: &str) -> String {
+    let bare = without_groups(&without_groups(name, '(', ')'), '<', '>');
+    bare.rsplit("::").next().unwrap_or_default().to_owned()
+}
+
+/// How well what the user wrote fits a qualified name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fit {
+    Exact,
+    /// The user left out leading scopes, or template arguments.
+    Partial,
+}
+
+pub fn fit(qualified: &str, wanted: &str) -> Option<Fit> {
+    let squeeze =
+        |name: &str| name.replace("(anonymous namespace)::", "").replace("[abi:cxx11]", "").replace(' ', "");
+    let (mut have, wanted) = (squeeze(qualified), squeeze(wanted));
+    if !wanted.contains('(') {
+        have = without_groups(&have.replace(")const::", ")::"), '(', ')');
+    }
+    if have == wanted {
+        return Some(Fit::Exact);
+    }
+    // Rust writes a method as `<Type>::name` or `<Type as Trait>::name`.
+    if let Some((owner, method)) = qualified.strip_prefix('<').and_then(|rest| rest.rsplit_once(">::")) {
+        have = squeeze(&format!("{}::{method}", owner.split(" as ").next().unwrap_or(owner)));
+    }
+    if !wanted.contains('<') {
+        have = without_groups(&have, '<', '>').trim_end_matches("::").to_owned();
+    }
+    let scopes = have.strip_suffix(&wanted)?;
+    (scopes.is_empty() || scopes.ends_with("::")).then_some(Fit::Partial)
+}
+
+/// Whether `path` ends with the whole components of `tail`.
+pub fn path_ends_with(path: &str, tail: &str) -> bool {
+    let tail = tail.trim_start_matches("./");
+    path.strip_suffix(tail).is_some_and(|head| head.is_empty() || head.ends_with('/'))
+}
+
+/// `path` without its `.` and `..` steps.
+pub fn tidy_path(path: &str) -> String {
+    let mut steps: Vec<&str> = Vec::new();
+    for step in path.split('/') {
+        match step {
+            "" | "." => {}
+            ".." if steps.last().is_some_and(|&last| last != "..") => drop(steps.pop()),
+            step => steps.push(step),
+        }
+    }
+    format!("{}{}", if path.starts_with('/') { "/" } else { "" }, steps.join("/"))
+}
