@@ -2,6 +2,9 @@
 
 mod arch;
 mod model;
+mod plan;
+mod size;
 mod spec;
 mod symbols;
 mod sys;
+mod target;

@@ -1,0 +1,177 @@
+//! The slots that a place will take, known before its address is; and what to say when they are too many.
+
+use super::{Need, demand, plan};
+use crate::arch::SlotRules;
+use crate::model::{
+    Access, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource, Slot, Term, Type, plural,
+};
+use crate::size::Place;
+use crate::spec::{Spec, Subject};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Data,
+    Pointer,
+    /// A breakpoint that tells when the place comes to be.
+    Hook,
+}
+
+/// Stands in for what is not known yet with well-aligned addresses that collide with nothing.
+struct Imagined(u64);
+
+impl Environment for Imagined {
+    fn input(&self, _: Input) -> Option<u64> {
+        Some(self.0)
+    }
+
+    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+        Some(if len < 4 {
+            0
+        } else {
+            (self.0 + (addr.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 52 << 16)).into()
+        })
+    }
+}
+
+/// What one thread needs for `place`. Each `watch` imagines different addresses.
+pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec<Need<(u32, Role)>> {
+    let imagined = Imagined(1 << 60 | u64::from(watch) << 32);
+    let need = |role, term: &Term, len, access, modes| {
+        let bytes = Slot { addr: term.evaluate(&imagined).unwrap_or(0), len };
+        Need { purpose: (watch, role), bytes, access, modes, holds: false, shareable: true }
+    };
+    let hooks = place.sites.iter().filter_map(|site| Some(site.call.as_ref()?.hook)).chain(place.resolver);
+    let mut needs: Vec<_> =
+        hooks.map(|hook| need(Role::Hook, &Term::Const(hook), 1, Access::Execute, Modes::USER)).collect();
+    for site in place.sites.iter().take(if place.is_in_frames() { 1 } else { usize::MAX }) {
+        needs.push(need(Role::Data, &site.addr, place.len, place.access, modes));
+        let pointers = site.addr.loads().into_iter().filter(|_| !pinned);
+        needs.extend(
+            pointers.map(|(addr, field)| need(Role::Pointer, addr, field.len.into(), Access::Write, modes)),
+        );
+    }
+    needs
+}
+
+/// A gap is only an upper bound, so one that does not fit in `free` slots is cut to its first word.
+/// Gives the sentence that says so.
+pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u64) -> Option<String> {
+    let needs = reservation(place, 0, Modes::USER, true);
+    let bytes = needs.iter().find(|need| need.purpose.1 == Role::Data)?.bytes;
+    if place.size_source != SizeSource::Gap || place.access == Access::Execute || rules.count(bytes) <= free {
+        return None;
+    }
+    let (gap, len) = (place.len, place.len.min(rules.word - bytes.addr % rules.word));
+    (place.len, place.layout) = (len, Type::untyped(len).into());
+    Some(format!(
+        "Only the first {len} bytes of `{label}` are watched; the gap to the next symbol allows for up to {gap}."
+    ))
+}
+
+/// `place` as it is shown. Where its address varies, `addr` is the present one, if any.
+pub fn describe(
+    place: &Place,
+    spec: &Spec,
+    watch: u32,
+    rules: SlotRules,
+    pinned: bool,
+    addr: Option<u64>,
+) -> Placed {
+    let needs = reservation(place, watch, Modes::USER, pinned);
+    let (data, execute) = demand(&plan(rules, &needs));
+    let bytes = Slot { addr: addr.unwrap_or(0), len: place.len };
+    let (slots_needed, slots_available) = match (place.access, rules.execute_slots) {
+        (Access::Execute, available) => (execute, available.unwrap_or(rules.data_slots)),
+        (_, available) => {
+            (data.max(rules.count(bytes)) + if available.is_none() { execute } else { 0 }, rules.data_slots)
+        }
+    };
+    let slots = match addr {
+        _ if place.access == Access::Execute => {
+            needs.iter().filter(|n| n.purpose.1 == Role::Data).map(|n| n.bytes).collect()
+        }
+        Some(_) if rules.count(bytes) <= 64 => rules.cover(bytes).collect(),
+        _ => Vec::new(),
+    };
+    let pointers = place.sites.iter().take(usize::from(!pinned)).flat_map(|site| site.addr.loads());
+    let scope = [(Input::ThreadPointer, "in each thread"), (Input::CpuOffset, "on each CPU")];
+    let scope = scope.into_iter().find(|(input, _)| place.uses(*input)).map(|(_, scope)| scope);
+    Placed {
+        watch,
+        spec: spec.text().to_owned(),
+        label: spec.label().to_owned(),
+        addr,
+        len: place.len,
+        access: place.access,
+        size_source: place.size_source,
+        layout: place.layout.clone(),
+        slots,
+        pointer_slots: pointers.map(|(addr, field)| (addr.constant(), field.len.into())).collect(),
+        slots_needed,
+        slots_available,
+        pinned: pinned && place.pointer_count() > 0,
+        scope: scope.or(place.is_in_frames().then_some("in each call")).map(str::to_owned),
+        notes: place.notes.clone(),
+    }
+}
+
+/// The refusal of a place that alone needs more slots than there are, with specs that would fit.
+pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
+    let Placed { label, len, slots_needed, slots_available, .. } = placed;
+    let addr = placed.addr.unwrap_or(0);
+    let own = rules.count(Slot { addr, len: *len });
+    let spare = slots_available.saturating_sub(slots_needed.saturating_sub(own));
+    let (what, hint) = match placed.access {
+        Access::Execute => (
+            format!("has {slots_needed} copies"),
+            "name one of them by FILE:LINE, or build with -fno-inline".into(),
+        ),
+        _ if spare == 0 => {
+            ("is reached through too many pointers".into(), "add --pin, which follows no pointer".into())
+        }
+        _ => (
+            format!("is {len} bytes"),
+            format!("watch a part of it: {}", parts_that_fit(placed, spec, rules, spare).join("  or  ")),
+        ),
+    };
+    let message = format!(
+        "`{label}` {what} and needs {}, but there are {slots_available}",
+        plural(*slots_needed, "slot")
+    );
+    spec.blame(Error::new(message).with_hint(hint).with_kind(ErrorKind::NoSlots))
+}
+
+fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {
+    let (addr, ty) = (placed.addr.unwrap_or(0), &placed.layout.ty);
+    let reach = rules.reach(addr, slots);
+    let origin = spec.origin.as_ref().map(|(origin, _)| format!("@{origin}")).unwrap_or_default();
+    let access = spec.access.map(|access| format!(":{}", access.letters())).unwrap_or_default();
+    let label = match spec.subject {
+        Subject::Address(_) => format!("mem:{}", placed.label),
+        _ => placed.label.clone(),
+    };
+    let base = if label.starts_with('*') { format!("({label})") } else { label.clone() };
+    let mut parts: Vec<String> = match &ty.kind {
+        _ if spec.len.is_some() => Vec::new(),
+        Kind::Array { element, .. } if (1..=reach).contains(&element.size) => {
+            let (base, first) =
+                match base.rsplit_once('[').and_then(|(base, slice)| Some((base, slice.split_once("..")?.0)))
+                {
+                    Some((base, first)) => (base, first.parse().unwrap_or(0)),
+                    None => (base.as_str(), 0),
+                };
+            vec![format!("{base}[{first}..{}]", first + reach / element.size), format!("{base}[{first}]")]
+        }
+        _ => {
+            let members = ty.visible_members().into_iter().filter(|member| {
+                (1..=slots).contains(
+                    &rules.count(Slot { addr: addr + member.offset, len: member.layout.byte_len() }),
+                )
+            });
+            members.take(3).map(|member| format!("{base}.{}", member.name)).collect()
+        }
+    };
+    parts.iter_mut().for_each(|part| *part += &origin);
+    parts.push(format!("{label}{origin}/{reach}"));
+    parts.into_iter().map(|part| part + &access).collect()
+}

@@ -1,0 +1,136 @@
+//! Covers exactly the needed bytes with slots, and shares slots when there are too few.
+
+use crate::arch::SlotRules;
+use crate::model::{Access, Modes, Slot};
+
+/// A place with more slots than this is never planned in detail.
+const HOPELESS: u64 = 64;
+
+#[derive(Clone, Debug)]
+pub struct Need<P> {
+    pub purpose: P,
+    pub bytes: Slot,
+    pub access: Access,
+    pub modes: Modes,
+    /// The thread must be held at each hit.
+    pub holds: bool,
+    /// Its hits can be told from a neighbour's afterwards.
+    pub shareable: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Planned<P> {
+    pub slot: Slot,
+    /// What the hardware is asked for, which may be more than is reported.
+    pub access: Access,
+    pub modes: Modes,
+    pub holds: bool,
+    /// All the bytes of every place that this slot serves.
+    pub capture: Slot,
+    pub purposes: Vec<P>,
+}
+
+impl<P> Need<P> {
+    fn hardware_access(&self, rules: SlotRules) -> Access {
+        if self.access == Access::Read && !rules.read_only { Access::ReadWrite } else { self.access }
+    }
+
+    fn slots(&self, rules: SlotRules) -> Vec<Slot> {
+        match self.access {
+            Access::Execute => vec![self.bytes],
+            _ => rules.cover(self.bytes).take(HOPELESS as usize).collect(),
+        }
+    }
+}
+
+/// The data slots and the execute slots that a plan takes.
+pub fn demand<P>(planned: &[Planned<P>]) -> (u64, u64) {
+    let execute = planned.iter().filter(|trap| trap.access == Access::Execute).count() as u64;
+    (planned.len() as u64 - execute, execute)
+}
+
+pub fn fits<P>(rules: SlotRules, planned: &[Planned<P>]) -> bool {
+    let (data, execute) = demand(planned);
+    match rules.execute_slots {
+        Some(available) => data <= rules.data_slots && execute <= available,
+        None => data + execute <= rules.data_slots,
+    }
+}
+
+/// The plan that shares least among those that fit; if none does, the smallest.
+pub fn plan<P: Clone + PartialEq>(rules: SlotRules, needs: &[Need<P>]) -> Vec<Planned<P>> {
+    let apart = assign(rules, needs, false, |need| need.slots(rules));
+    if fits(rules, &apart) {
+        return apart;
+    }
+    let packed = assign(rules, needs, true, |need| {
+        if !need.shareable || need.access != Access::Write {
+            return need.slots(rules);
+        }
+        let run = run_around(need, needs);
+        rules
+            .cover(run)
+            .take(HOPELESS as usize)
+            .filter(|slot| slot.overlaps(need.bytes) || run.len > 8 * HOPELESS)
+            .collect()
+    });
+    if packed.len() < apart.len() { packed } else { apart }
+}
+
+/// The unbroken run of written bytes that `need` is part of.
+fn run_around<P>(need: &Need<P>, needs: &[Need<P>]) -> Slot {
+    let alike = needs
+        .iter()
+        .filter(|other| other.shareable && other.access == need.access && other.modes == need.modes);
+    let mut run = need.bytes;
+    loop {
+        let adjoining =
+            alike.clone().filter(|other| other.bytes.addr <= run.end() && run.addr <= other.bytes.end());
+        let grown = adjoining.fold(run, |grown, other| grown.hull(other.bytes));
+        if grown == run {
+            return run;
+        }
+        run = grown;
+    }
+}
+
+fn assign<P: Clone + PartialEq>(
+    rules: SlotRules,
+    needs: &[Need<P>],
+    share: bool,
+    slots_of: impl Fn(&Need<P>) -> Vec<Slot>,
+) -> Vec<Planned<P>> {
+    let mut planned: Vec<(Planned<P>, bool)> = Vec::new();
+    for need in needs {
+        let access = need.hardware_access(rules);
+        let open = need.shareable && (share || access == Access::Execute);
+        for slot in slots_of(need) {
+            let same = |(trap, its_open): &&mut (Planned<P>, bool)| {
+                open && *its_open && (trap.slot, trap.access, trap.modes) == (slot, access, need.modes)
+            };
+            match planned.iter_mut().find(same) {
+                Some((trap, _)) => {
+                    trap.holds |= need.holds;
+                    trap.capture = trap.capture.hull(need.bytes);
+                    trap.purposes.push(need.purpose.clone());
+                }
+                None => {
+                    let (modes, holds, purposes) = (need.modes, need.holds, vec![need.purpose.clone()]);
+                    planned
+                        .push((Planned { slot, access, modes, holds, capture: need.bytes, purposes }, open));
+                }
+            }
+        }
+    }
+    let mut planned: Vec<_> = planned.into_iter().map(|(trap, _)| trap).collect();
+    // The slots of one place must all report the same way, or one access would arrive twice.
+    while let Some(index) = planned.iter().position(|trap| {
+        !trap.holds
+            && planned
+                .iter()
+                .any(|other| other.holds && other.purposes.iter().any(|p| trap.purposes.contains(p)))
+    }) {
+        planned[index].holds = true;
+    }
+    planned
+}

@@ -1,0 +1,263 @@
+//! Where functions and lines are: every copy of them, and the implementation behind an IFUNC.
+
+use super::lookup::{Found, ambiguous};
+use super::{Call, Scope};
+use crate::arch;
+use crate::model::{Error, ErrorKind, Result, Slot};
+use crate::symbols::{FrameRule, Function, Image, Location, Relocation, SymbolKind};
+use crate::target::Loaded;
+
+/// One copy of a function. Addresses are link-time addresses.
+pub(super) struct Copy {
+    pub module: Loaded,
+    pub entry: u64,
+    size: u64,
+    pub inlined: Option<Function>,
+    ifunc: Option<Found>,
+}
+
+impl Copy {
+    pub fn function(&self) -> Option<Function> {
+        self.inlined.clone().or_else(|| self.module.image.debug()?.functions_at(self.entry).pop())
+    }
+
+    /// Where the frame is set up and the parameters are in it.
+    pub fn body_start(&self) -> u64 {
+        let debug = self.module.image.debug().filter(|_| self.inlined.is_none() && self.function().is_some());
+        debug.map_or(self.entry, |debug| debug.body_start(Slot { addr: self.entry, len: self.size }))
+    }
+
+    /// The first address at which every parameter can be read.
+    fn parameters_ready(&self) -> u64 {
+        let locals = self.function().map(|function| function.locals).unwrap_or_default();
+        let mut locations =
+            locals.iter().filter(|local| local.is_parameter).flat_map(|local| &local.locations);
+        let stored_by_prologue = locations.any(|location| matches!(location, (None, Location::Memory(_))));
+        if stored_by_prologue { self.body_start() } else { self.entry }
+    }
+
+    /// The first address at which the return address is on the stack, and its offset in the frame.
+    pub fn return_address_save(&self) -> Option<(u64, i64)> {
+        (self.entry..self.entry + self.size.clamp(1, 512)).find_map(|pc| {
+            let row = self.module.image.unwind_row(pc)?;
+            row.registers.iter().find_map(|(register, rule)| match rule {
+                FrameRule::Saved(offset) if *register == row.return_register => Some((pc, *offset)),
+                _ => None,
+            })
+        })
+    }
+
+    pub fn call(&self, hook: u64, starts_unset: bool) -> Call {
+        // An inlined function's variables are in the frame of the function around it.
+        let outer = self.module.image.debug().and_then(|debug| debug.functions_at(self.entry).pop());
+        let code = outer
+            .as_ref()
+            .map_or(vec![Slot { addr: self.entry, len: self.size }], |outer| outer.ranges.clone());
+        Call {
+            hook: hook.wrapping_add(self.module.bias),
+            entry: outer.map_or(self.entry, |outer| outer.entry).wrapping_add(self.module.bias),
+            code: code.into_iter().map(|range| self.module.live(range)).collect(),
+            starts_unset,
+        }
+    }
+}
+
+/// What an execute watch comes to.
+pub(super) enum Code {
+    At(Vec<u64>),
+    /// This IFUNC resolver has yet to say.
+    Unresolved(u64),
+}
+
+impl Scope<'_> {
+    /// The out-of-line copies of the function `name`, then the inlined ones. Empty if it is no function.
+    pub(super) fn function_copies(&self, name: &str, origin: Option<&str>) -> Result<Vec<Copy>> {
+        let mut found = self.candidates(name, origin)?;
+        let is_variable =
+            !found.is_empty() && found.iter().all(|found| !found.definition.entry.kind.is_code());
+        found.retain(|found| found.definition.entry.kind.is_code());
+        // The compiler's specialized clones, and a constructor's variants, are one function.
+        let identity = |found: &Found| {
+            let file = found.module.image.source_file(&found.definition.entry);
+            (found.module.image.id, found.definition.signature(), file)
+        };
+        let mut distinct = found.clone();
+        if distinct.len() > 1 {
+            distinct.sort_by_cached_key(identity);
+            distinct.dedup_by_key(|found| identity(found));
+        }
+        if distinct.len() > 1 {
+            return Err(ambiguous(name, &distinct));
+        }
+        let module = match found.first() {
+            Some(first) => first.module.clone(),
+            None => match self.modules(origin)?.first() {
+                Some(&module) if !is_variable => module.clone(),
+                _ => return Ok(Vec::new()),
+            },
+        };
+        let out_of_line = found.iter().map(|found| {
+            let entry = &found.definition.entry;
+            let ifunc = (entry.kind == SymbolKind::Ifunc).then(|| found.clone());
+            Copy { module: found.module.clone(), entry: entry.addr, size: entry.size, inlined: None, ifunc }
+        });
+        let mut copies: Vec<Copy> = out_of_line.collect();
+        let debug = module.image.debug().filter(|_| copies.iter().all(|copy| copy.ifunc.is_none()));
+        for function in debug.map(|debug| debug.inlined_copies(name)).unwrap_or_default() {
+            if !copies.iter().any(|copy| copy.entry == function.entry) {
+                copies.push(Copy {
+                    module: module.clone(),
+                    entry: function.entry,
+                    size: 0,
+                    inlined: Some(function),
+                    ifunc: None,
+                });
+            }
+        }
+        // gcc splits a function into an inlined head and a `.part` that the head calls.
+        if copies.len() > 1 {
+            copies.retain(|copy| {
+                !found.iter().any(|f| {
+                    f.definition.entry.addr == copy.entry && f.definition.entry.name.contains(".part.")
+                })
+            });
+        }
+        if !copies.is_empty() {
+            self.found_in(&module);
+        }
+        Ok(copies)
+    }
+
+    /// The calls of the function that has code at `pc`.
+    pub fn call_at(&self, pc: u64) -> Option<Call> {
+        let module = self.module_at(pc)?;
+        let entry = module.linked(pc);
+        Some(Copy { module, entry, size: 0, inlined: None, ifunc: None }.call(entry, false))
+    }
+
+    /// With `in_scope`, each address is one where the function's parameters can be read.
+    pub(super) fn function_code(
+        &self,
+        name: &str,
+        origin: Option<&str>,
+        in_scope: bool,
+    ) -> Result<Option<Code>> {
+        let (function, wants_resolver) =
+            name.strip_suffix("::resolver").map_or((name, false), |name| (name, true));
+        let mut copies = self.function_copies(function, origin)?;
+        match copies.first().map(|copy| &copy.ifunc) {
+            Some(Some(ifunc)) if !wants_resolver => return Ok(Some(self.implementation(ifunc))),
+            Some(None) if wants_resolver => return Ok(None),
+            None => return Ok(None),
+            _ => {}
+        }
+        let inlined = copies.iter().filter(|copy| copy.inlined.is_some()).count();
+        let room = self.program.rules.execute_slots.unwrap_or(self.program.rules.data_slots) as usize;
+        if copies.len() > room && inlined < copies.len() {
+            copies.retain(|copy| copy.inlined.is_none());
+            self.blind_spot(format!("`{name}` is also inlined in {inlined} places, too many for the slots; those calls are not seen."));
+        } else if inlined > 0 {
+            self.note(format!(
+                "`{name}` is inlined in {}; each takes a slot",
+                crate::model::plural(inlined as u64, "place")
+            ));
+        }
+        let address = |copy: &Copy| {
+            copy.module.bias.wrapping_add(if in_scope { copy.parameters_ready() } else { copy.entry })
+        };
+        Ok(Some(Code::At(copies.iter().map(address).collect())))
+    }
+
+    fn implementation(&self, ifunc: &Found) -> Code {
+        let (name, resolver) = (&ifunc.definition.name, ifunc.addr());
+        if !self.program.is_process() {
+            let warning = Error::new(format!(
+                "`{name}` is a GNU IFUNC: this address is only its resolver, which picks an implementation at run time"
+            ));
+            ifunc
+                .module
+                .image
+                .search
+                .warn(warning.with_hint("resolve it with -p PID to get the one that a process uses"));
+            return Code::At(vec![resolver]);
+        }
+        let seen =
+            self.resolved_ifuncs.iter().find(|(known, _)| *known == resolver).map(|&(_, chosen)| chosen);
+        let Some(chosen) = seen.or_else(|| self.bound_implementation(ifunc)) else {
+            return Code::Unresolved(resolver);
+        };
+        let symbol =
+            self.module_at(chosen).and_then(|module| module.symbol_at(chosen).map(Image::readable_name));
+        let chosen_name = symbol.unwrap_or_else(|| format!("the code at {chosen:#x}"));
+        self.note(format!(
+            "`{name}` is a GNU IFUNC, and this process uses {chosen_name}; `{name}::resolver` is the resolver"
+        ));
+        Code::At(vec![chosen])
+    }
+
+    /// The resolver's answer, where the loader has already stored it.
+    fn bound_implementation(&self, ifunc: &Found) -> Option<u64> {
+        let entry = &ifunc.definition.entry;
+        let bound = |module: &Loaded, is_wanted: &dyn Fn(&Relocation) -> bool| {
+            let slots = module.image.relocations().iter().filter(|(_, relocation)| is_wanted(relocation));
+            slots.filter_map(|(addr, _)| self.program.memory.word(addr.wrapping_add(module.bias))).find(
+                |&target| {
+                    // Until it is bound, a slot holds a link-time address or points into its own PLT.
+                    let plt = module
+                        .image
+                        .elf
+                        .as_ref()
+                        .and_then(|elf| elf.section_range(".plt"))
+                        .unwrap_or_default();
+                    ifunc.module.extent().contains(target)
+                        && !module.live(plt).contains(target)
+                        && target != ifunc.addr()
+                },
+            )
+        };
+        bound(&ifunc.module, &|relocation| *relocation == Relocation::Indirect(entry.addr)).or_else(|| {
+            let by_name = |relocation: &Relocation| matches!(relocation, Relocation::Address(name) if **name == *entry.name);
+            self.program.modules.iter().find_map(|module| bound(module, &by_name))
+        })
+    }
+
+    pub(super) fn line_code(
+        &self,
+        file: &str,
+        line: u32,
+        origin: Option<&str>,
+        in_scope: bool,
+    ) -> Result<Vec<u64>> {
+        for module in self.modules(origin)? {
+            let Some((found, addresses)) =
+                module.image.debug().and_then(|debug| debug.line_addresses(file, line))
+            else {
+                continue;
+            };
+            if addresses.is_empty() {
+                return Err(Error::new(format!("{file} has no code at or after line {line}"))
+                    .with_hint("check the line number"));
+            }
+            if found != line {
+                self.note(format!("line {line} of {file} has no code, so line {found} is used"));
+            }
+            self.found_in(module);
+            let adjusted = |addr: u64| match module.image.symbols().containing(addr) {
+                Some(entry) if in_scope && entry.addr == addr => {
+                    Copy { module: module.clone(), entry: addr, size: entry.size, inlined: None, ifunc: None }
+                        .parameters_ready()
+                }
+                _ => addr,
+            };
+            return Ok(addresses.into_iter().map(|addr| adjusted(addr).wrapping_add(module.bias)).collect());
+        }
+        Err(Error::new(format!("no source file `{file}` in the debug information"))
+            .with_hint(format!("check the name and build with -g; for a library that is loaded later, write `{file}:{line}@libNAME`"))
+            .with_kind(ErrorKind::UnknownName))
+    }
+}
+
+/// Whether a debug register can break at `addr`.
+pub(super) fn is_instruction_aligned(addr: u64) -> bool {
+    !arch::TRAPS_BEFORE_ACCESS || addr.is_multiple_of(arch::EXECUTE_LEN)
+}

@@ -1,0 +1,78 @@
+//! The sizer: from a spec to a place, with its address, length, type and the source of that length.
+
+mod code;
+mod locals;
+mod lookup;
+mod object;
+mod operators;
+mod place;
+mod types;
+
+pub use lookup::list_symbols;
+pub use object::Object;
+pub use place::{Call, Place, place};
+
+use crate::model::Layout;
+use crate::target::{Loaded, Program};
+use std::cell::RefCell;
+
+/// What a session adds to the names of the program.
+pub trait ScriptScope {
+    fn variable(&self, name: &str) -> Option<Object>;
+    fn hits(&self, watch: u64) -> Option<u64>;
+}
+
+/// What names mean while one expression is sized.
+#[derive(Clone)]
+pub struct Scope<'a> {
+    pub program: &'a Program,
+    pub script: Option<&'a dyn ScriptScope>,
+    /// The code whose variables are in view.
+    pub pc: Option<u64>,
+    /// The place that `new` and `old` stand for.
+    pub watched: Option<Layout>,
+    /// Whether `tid`, `pid`, `cpu` and `comm` mean the thread.
+    pub has_thread: bool,
+    /// Pairs of an IFUNC resolver and what it was seen to return.
+    pub resolved_ifuncs: &'a [(u64, u64)],
+    pub findings: RefCell<Findings>,
+}
+
+/// What came to light on the way to a place.
+#[derive(Clone, Default)]
+pub struct Findings {
+    /// The file that defines the first name used.
+    home: Option<Loaded>,
+    notes: Vec<String>,
+    blind_spots: Vec<String>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(program: &'a Program) -> Self {
+        Self {
+            program,
+            script: None,
+            pc: None,
+            watched: None,
+            has_thread: false,
+            resolved_ifuncs: &[],
+            findings: RefCell::default(),
+        }
+    }
+
+    fn note(&self, note: String) {
+        self.findings.borrow_mut().notes.push(note);
+    }
+
+    fn blind_spot(&self, sentence: String) {
+        self.findings.borrow_mut().blind_spots.push(sentence);
+    }
+
+    fn found_in(&self, module: &Loaded) {
+        self.findings.borrow_mut().home.get_or_insert_with(|| module.clone());
+    }
+
+    fn home(&self) -> Option<Loaded> {
+        self.findings.borrow().home.clone()
+    }
+}

@@ -1,0 +1,289 @@
+//! From a whole spec to what must be armed.
+
+use super::code::{Code, is_instruction_aligned};
+use super::locals::by_registers;
+use super::object::{Storage, as_name};
+use super::{Object, Scope};
+use crate::model::{Access, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Slot, Term, Type};
+use crate::spec::{Expr, ExprKind, Spec, Subject};
+use crate::target::Loaded;
+
+/// perf's length for `mem:ADDR`.
+const DEFAULT_LEN: u64 = 4;
+
+#[derive(Clone)]
+pub struct Place {
+    pub access: Access,
+    pub len: u64,
+    pub layout: Layout,
+    pub size_source: SizeSource,
+    /// One for a variable; one for each copy of a function, or of a function's variable.
+    pub sites: Vec<Site>,
+    /// Instead of sites: an IFUNC resolver whose answer must be awaited.
+    pub resolver: Option<u64>,
+    /// The file whose unloading ends the place.
+    pub home: Option<Loaded>,
+    pub notes: Vec<String>,
+    pub blind_spots: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Site {
+    /// Each load in it is a pointer that can move the place.
+    pub addr: Term,
+    pub condition: Option<Term>,
+    pub call: Option<Call>,
+}
+
+/// The calls in which a place exists.
+#[derive(Clone)]
+pub struct Call {
+    /// Where a call's registers give the place's address.
+    pub hook: u64,
+    pub entry: u64,
+    pub code: Vec<Slot>,
+    /// The place is reached through a local pointer, which holds rubbish until it is assigned.
+    pub starts_unset: bool,
+}
+
+/// Sizes `spec`. With `in_scope`, a function is watched where its parameters can be read.
+pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
+    let sized = scope.place(spec, in_scope || spec.condition.is_some());
+    let mut place = sized.map_err(|error| match (&spec.origin, error.kind()) {
+        (Some((_, span)), ErrorKind::UnknownOrigin) => spec.blame(error.repointed(*span)),
+        _ => spec.blame(error),
+    })?;
+    let findings = scope.findings.borrow().clone();
+    (place.home, place.notes, place.blind_spots) = (findings.home, findings.notes, findings.blind_spots);
+    place.notes.dedup();
+    place.blind_spots.dedup();
+    let Some(condition) = &spec.condition else { return Ok(place) };
+    let watched = (place.access != Access::Execute).then(|| place.layout.clone());
+    for site in &mut place.sites {
+        let code = site.addr.constant().filter(|_| place.access == Access::Execute);
+        let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
+        let term =
+            Scope { pc, watched: watched.clone(), has_thread: true, ..scope.clone() }.condition(condition)?;
+        site.condition = Some(match code.and_then(|pc| Some((scope.module_at(pc)?, pc))) {
+            Some((module, pc)) => by_registers(&term, &module, pc),
+            None => term,
+        });
+    }
+    Ok(place)
+}
+
+/// The name that an expression starts from.
+fn root_name(expr: &Expr) -> Option<&str> {
+    match &expr.kind {
+        ExprKind::Name { path, .. } => Some(path),
+        ExprKind::Member { base, .. } | ExprKind::Index { base, .. } | ExprKind::Slice { base, .. } => {
+            root_name(base)
+        }
+        ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => root_name(operand),
+        _ => None,
+    }
+}
+
+impl Place {
+    fn new(access: Access, layout: Layout, size_source: SizeSource, sites: Vec<Site>) -> Self {
+        let len = layout.byte_len();
+        Self {
+            access,
+            len,
+            layout,
+            size_source,
+            sites,
+            resolver: None,
+            home: None,
+            notes: vec![],
+            blind_spots: vec![],
+        }
+    }
+
+    fn of_code(addresses: Vec<u64>) -> Result<Self> {
+        if !addresses.iter().copied().all(is_instruction_aligned) {
+            return Err(Error::new("no instruction starts at this address").with_hint("use a multiple of 4"));
+        }
+        let sites =
+            addresses.into_iter().map(|addr| Site { addr: Term::Const(addr), condition: None, call: None });
+        Ok(Self::new(Access::Execute, Type::untyped(1).into(), SizeSource::Default, sites.collect()))
+    }
+
+    /// The one address of a place that never moves.
+    pub fn fixed_addr(&self) -> Option<u64> {
+        self.sites.first()?.addr.constant()
+    }
+
+    pub fn uses(&self, input: Input) -> bool {
+        self.sites.iter().any(|site| site.addr.uses(|used| used == input))
+    }
+
+    pub fn is_in_frames(&self) -> bool {
+        self.sites.iter().any(|site| site.call.is_some())
+    }
+
+    pub fn pointer_count(&self) -> usize {
+        self.sites.iter().map(|site| site.addr.loads().len()).max().unwrap_or(0)
+    }
+}
+
+impl Scope<'_> {
+    fn place(&self, spec: &Spec, in_scope: bool) -> Result<Place> {
+        let origin = spec.origin.as_ref().map(|(origin, _)| origin.as_str());
+        let may_execute = spec.access.is_none_or(|access| access == Access::Execute);
+        let (expr, offset) = match &spec.subject {
+            Subject::Address(addr) if spec.access == Some(Access::Execute) => {
+                return Place::of_code(vec![*addr]);
+            }
+            Subject::Address(addr) => {
+                let object = Object::at(Term::Const(*addr), Type::untyped(DEFAULT_LEN), SizeSource::Default);
+                return self.data_place(
+                    spec,
+                    spec.access.unwrap_or(Access::ReadWrite),
+                    None,
+                    vec![(None, object)],
+                );
+            }
+            Subject::Line { file, line } if may_execute => {
+                return Place::of_code(self.line_code(file, *line, origin, in_scope)?);
+            }
+            Subject::Line { .. } => {
+                return Err(Error::new("a source line can only be watched for execution")
+                    .with_hint("leave the access out"));
+            }
+            Subject::Place { expr, offset } => (expr, *offset),
+        };
+        let object = self.object_in(expr, origin, None);
+        let is_data = matches!(&object, Ok(object) if !matches!(object.ty().kind, Kind::Function));
+        if let Some(name) = as_name(expr).filter(|_| may_execute && !is_data) {
+            match self.function_code(&name, origin, in_scope && offset.is_none())? {
+                Some(Code::At(mut addresses)) => {
+                    if let Some(offset) = offset {
+                        addresses = vec![addresses[0].wrapping_add_signed(offset)];
+                    }
+                    return Place::of_code(addresses);
+                }
+                Some(Code::Unresolved(resolver)) => {
+                    return Ok(Place { resolver: Some(resolver), ..Place::of_code(vec![])? });
+                }
+                None => {}
+            }
+        }
+        let objects = match (object, root_name(expr).and_then(|name| name.rsplit_once("::"))) {
+            (Err(error), Some((function, name))) if error.kind() == ErrorKind::UnknownName => {
+                let locals = self.frame_variable(
+                    function,
+                    name,
+                    origin,
+                    self.goes_through_pointer(expr, function, name, origin),
+                )?;
+                let inside = |(call, local)| Ok((Some(call), self.object_in(expr, origin, Some(&local))?));
+                Some(locals.into_iter().map(inside).collect::<Result<Vec<_>>>()?)
+                    .filter(|all| !all.is_empty())
+                    .ok_or(error)?
+            }
+            (object, _) => vec![(None, object?)],
+        };
+        if spec.access == Some(Access::Execute) {
+            return match &objects[0].1.storage {
+                Storage::Memory(Term::Const(addr))
+                    if !is_data || self.module_at(*addr).is_none() || as_name(expr).is_none() =>
+                {
+                    Place::of_code(vec![addr.wrapping_add_signed(offset.unwrap_or(0))])
+                }
+                _ => Err(Error::new(format!("`{}` is a variable, and is never executed", spec.label()))
+                    .with_hint("use :w, :r or :rw")),
+            };
+        }
+        self.data_place(spec, spec.access.unwrap_or(Access::Write), offset, objects)
+    }
+
+    /// Whether `expr` is what the local `name` points to, and not a part of the local itself.
+    fn goes_through_pointer(&self, expr: &Expr, function: &str, name: &str, origin: Option<&str>) -> bool {
+        let copies = self.function_copies(function, origin).unwrap_or_default();
+        let locals = copies.iter().filter_map(|copy| copy.function()).flat_map(|function| function.locals);
+        locals.filter(|local| local.name == name).take(1).any(|local| {
+            let stand_in = Object::at(Term::Input(Input::FrameAddress), local.ty, SizeSource::Dwarf);
+            let object = self.clone().object_in(expr, origin, Some(&stand_in));
+            matches!(object, Ok(Object { storage: Storage::Memory(addr), .. }) if !addr.loads().is_empty())
+        })
+    }
+
+    fn data_place(
+        &self,
+        spec: &Spec,
+        access: Access,
+        offset: Option<i64>,
+        objects: Vec<(Option<Call>, Object)>,
+    ) -> Result<Place> {
+        let (label, object) = (spec.label(), objects[0].1.clone());
+        let mut sites = Vec::new();
+        for (call, object) in objects {
+            let Storage::Memory(addr) = object.storage else {
+                let hint =
+                    "watch a variable in memory; to watch what an address points to, write `*(int*)ADDR`";
+                return Err(Error::new(format!(
+                    "`{label}` is a value or lives in a register, so it has no address"
+                ))
+                .with_hint(hint));
+            };
+            sites.push(Site { addr: addr.plus(offset.unwrap_or(0) as u64), condition: None, call });
+        }
+        let (mut layout, mut size_source) = (object.layout.clone(), object.size_source);
+        match (spec.len, offset) {
+            (None, Some(_)) => {
+                let hint = format!("add the number of bytes, as in `{label}/4`");
+                return Err(Error::new("a byte offset needs a length").with_hint(hint));
+            }
+            (Some(len), _) => {
+                (layout, size_source) = (part_layout(&layout, offset.unwrap_or(0), len), SizeSource::Explicit)
+            }
+            (None, None) if layout.byte_len() == 0 => {
+                let error = Error::new(format!(
+                    "the size of `{label}` is unknown or zero: its type is {}",
+                    object.describe()
+                ));
+                return Err(error.with_hint(format!("give a length, as in `{label}/8`")));
+            }
+            (None, None) => {}
+        }
+        let len = layout.byte_len();
+        if sites[0].addr.constant().is_some_and(|addr| addr.checked_add(len).is_none()) {
+            return Err(
+                Error::new("this place runs past the end of the address space").with_hint("shorten it")
+            );
+        }
+        if size_source == SizeSource::Default
+            && as_name_subject(spec)
+            && matches!(layout.ty.kind, Kind::Untyped)
+        {
+            self.note(format!(
+                "nothing tells the size of `{label}`, so one word is taken; `/LEN` sets another"
+            ));
+        }
+        Ok(Place::new(access, layout, size_source, sites))
+    }
+}
+
+fn as_name_subject(spec: &Spec) -> bool {
+    matches!(spec.subject, Subject::Place { .. })
+}
+
+/// The type of `len` bytes at `offset` in a place, where they are a whole part of it.
+fn part_layout(whole: &Layout, offset: i64, len: u64) -> Layout {
+    let inside = u64::try_from(offset)
+        .ok()
+        .filter(|&offset| offset.saturating_add(len) <= whole.ty.size && whole.bits.is_none());
+    let ty = inside.and_then(|offset| match whole.ty.path_to(offset, len) {
+        (_, 0, ty) if ty.size == len => Some(ty),
+        (_, left, ty) => match &ty.kind {
+            Kind::Array { element, .. }
+                if element.size > 0 && left % element.size == 0 && len.is_multiple_of(element.size) =>
+            {
+                Some(Type::array_of(element.clone(), Some(len / element.size)))
+            }
+            _ => None,
+        },
+    });
+    ty.unwrap_or_else(|| Type::untyped(len)).into()
+}

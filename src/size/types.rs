@@ -1,0 +1,107 @@
+//! Finds types and enumerators by name, and follows the pointers that types leave unread.
+
+use super::{Object, Scope};
+use crate::model::{Error, Kind, Number, Pointee, Result, SizeSource, Term, Type, TypeHandle};
+use crate::spec::TypeName;
+use crate::symbols::Btf;
+use crate::target::Loaded;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// C's own types, and the fixed-width ones that need no debug information to be understood.
+fn builtin(name: &str, word: u64) -> Option<Arc<Type>> {
+    let words: Vec<&str> = name.split(' ').collect();
+    let has = |word| words.contains(&word);
+    let is_c = words.iter().all(|word| ["signed", "unsigned", "char", "short", "int", "long"].contains(word));
+    let signed = !has("unsigned");
+    let (size, kind) = match name.trim_start_matches('_') {
+        _ if is_c && has("char") => (1, Kind::Char { signed }),
+        _ if is_c && has("short") => (2, Kind::Int { signed }),
+        _ if is_c && has("long") => {
+            (if name.matches("long").count() > 1 { 8 } else { word }, Kind::Int { signed })
+        }
+        _ if is_c => (4, Kind::Int { signed }),
+        "void" => (0, Kind::Void),
+        "bool" | "Bool" => (1, Kind::Bool),
+        "float" | "f32" => (4, Kind::Float),
+        "double" | "f64" => (8, Kind::Float),
+        "size_t" | "uintptr_t" | "usize" => (word, Kind::Int { signed: false }),
+        "ssize_t" | "intptr_t" | "isize" => (word, Kind::Int { signed: true }),
+        fixed => {
+            let fixed = fixed.strip_suffix("_t").unwrap_or(fixed);
+            let bits = ["uint", "int", "u", "i", "s"].iter().find_map(|prefix| fixed.strip_prefix(prefix))?;
+            let bits = bits.parse::<u64>().ok().filter(|bits| [8, 16, 32, 64].contains(bits))?;
+            (bits / 8, Kind::Int { signed: !fixed.starts_with('u') })
+        }
+    };
+    Some(Type::new(name, size, kind))
+}
+
+impl Scope<'_> {
+    /// The file that the expression began in, then all of them.
+    fn by_nearness(&self) -> impl Iterator<Item = Loaded> {
+        let near = self.home().into_iter().chain(self.pc.and_then(|pc| self.module_at(pc)));
+        near.chain(self.program.modules.iter().cloned())
+    }
+
+    fn btf_tables(&self) -> impl Iterator<Item = Rc<Btf>> {
+        self.by_nearness().filter_map(|module| self.program.kernel.as_ref()?.btf(&module.image.name))
+    }
+
+    fn find_type(&self, keyword: Option<&str>, name: &str) -> Option<(Arc<Type>, SizeSource)> {
+        let dwarf = self.by_nearness().find_map(|module| module.image.debug()?.named_type(keyword, name));
+        let btf = || self.btf_tables().find_map(|btf| btf.named_type(keyword, name));
+        dwarf.map(|ty| (ty, SizeSource::Dwarf)).or_else(|| btf().map(|ty| (ty, SizeSource::Btf)))
+    }
+
+    pub(super) fn named_type(&self, written: &TypeName) -> Result<(Arc<Type>, SizeSource)> {
+        let (keyword, name) = match written.base.split_once(' ') {
+            Some((keyword @ ("struct" | "class" | "union" | "enum"), name)) => (Some(keyword), name),
+            _ => (None, written.base.as_str()),
+        };
+        let plain = builtin(&written.base, self.program.rules.word).map(|ty| (ty, SizeSource::Explicit));
+        let (ty, source) = plain.or_else(|| self.find_type(keyword, name)).ok_or_else(|| {
+            Error::new(format!("no type `{}` in the debug information", written.base))
+                .with_hint("check the name, and that the program was built with -g; or cast to a plain type")
+                .with_kind(crate::model::ErrorKind::UnknownName)
+                .at(written.span)
+        })?;
+        Ok(((0..written.pointers).fold(ty, |ty, _| Type::pointer_to(ty)), source))
+    }
+
+    /// A type that was only declared, replaced by its definition if any file has it.
+    pub(super) fn completed(&self, ty: &Arc<Type>) -> Arc<Type> {
+        let Kind::Incomplete { tag } = &ty.kind else { return ty.clone() };
+        self.find_type(Some("struct"), tag).map_or_else(|| ty.clone(), |(found, _)| found)
+    }
+
+    pub(super) fn pointee(&self, pointee: &Pointee) -> Result<Arc<Type>> {
+        let ty = match *pointee {
+            Pointee::Known(ref ty) => Some(ty.clone()),
+            Pointee::Deferred(TypeHandle::Dwarf { image, file, offset }) => (self.by_nearness())
+                .find(|module| module.image.id == image)
+                .and_then(|module| module.image.debug()?.type_at(file, offset)),
+            Pointee::Deferred(TypeHandle::Btf { table, id }) => {
+                self.btf_tables().find(|btf| btf.id == table).and_then(|btf| btf.type_of(id))
+            }
+        };
+        let unreadable =
+            || Error::new("the type that this points to cannot be read").with_hint("cast the pointer");
+        Ok(self.completed(&ty.ok_or_else(unreadable)?))
+    }
+
+    pub(super) fn enumerator_of_watched(&self, name: &str) -> Option<Object> {
+        self.watched.as_ref()?.ty.enumerator(name).map(enumerator_object)
+    }
+
+    pub(super) fn enumerator(&self, name: &str) -> Option<Object> {
+        let dwarf = self.by_nearness().take(2).find_map(|module| module.image.debug()?.enumerator(name));
+        dwarf
+            .or_else(|| self.btf_tables().take(2).find_map(|btf| btf.enumerator(name)))
+            .map(enumerator_object)
+    }
+}
+
+fn enumerator_object((ty, value): (Arc<Type>, i128)) -> Object {
+    Object::computed(Term::Const(ty.number().unwrap_or(Number::LONG).wrap(value as u64)), ty)
+}

@@ -1,0 +1,115 @@
+//! The dynamic loader's interface for debuggers: its list of libraries, the function that it calls
+//! when the list changes, and where it puts thread-local blocks.
+
+use super::{Loaded, Mappings, Memory, Program, procfs};
+use crate::arch;
+use crate::model::{Input, Term};
+use crate::symbols::Relocation;
+
+/// Offsets in `struct r_debug` and `struct link_map`.
+const FIRST_MAP: u64 = 8;
+const STATE: u64 = 24;
+const DYNAMIC_SECTION: u64 = 16;
+const NEXT_MAP: u64 = 24;
+const MAX_LIBRARIES: usize = 10_000;
+
+#[derive(Clone, Default)]
+pub struct Loader {
+    /// The executable's entry point.
+    pub entry: u64,
+    /// The function that the loader calls around each change. `None` in a static program.
+    pub hook: Option<u64>,
+    /// The address of `r_debug`, or with musl of a pointer to it.
+    pub debug: u64,
+    pub musl: bool,
+    /// The libraries that the executable needs are loaded and relocated.
+    pub ready: bool,
+}
+
+impl Loader {
+    /// `at_exec` says that the process has yet to run its first instruction.
+    pub fn find(tid: i32, mappings: &Mappings, at_exec: bool) -> Self {
+        let entry = procfs::auxiliary_value(tid, libc::AT_ENTRY).unwrap_or(0);
+        let base = procfs::auxiliary_value(tid, libc::AT_BASE).filter(|&base| base != 0);
+        // Started as a command of its own, the loader is the executable.
+        let is_loader =
+            |loaded: &&Loaded| loaded.image.answers_to("ld") || loaded.image.name.starts_with("ld-");
+        let loader =
+            base.map_or_else(|| mappings.holding(entry).filter(is_loader), |base| mappings.holding(base));
+        let symbol = |name| loader?.own_symbol(name);
+        let (hook, glibc_debug) = (symbol("_dl_debug_state"), symbol("_r_debug"));
+        let debug = glibc_debug.or_else(|| symbol("_dl_debug_addr")).unwrap_or(0);
+        Self {
+            entry,
+            hook,
+            debug,
+            musl: hook.is_some() && glibc_debug.is_none(),
+            ready: !at_exec || hook.is_none(),
+        }
+    }
+
+    fn debug_record(&self, memory: &Memory) -> Option<u64> {
+        if self.musl { memory.word(self.debug) } else { Some(self.debug) }
+    }
+
+    /// Whether the list is whole, and not in the middle of a change.
+    pub fn is_consistent(&self, memory: &Memory) -> bool {
+        let field = |offset, len| memory.number(self.debug_record(memory)?.wrapping_add(offset), len);
+        field(STATE, 4) == Some(0) && field(FIRST_MAP, 8) != Some(0)
+    }
+
+    /// Each loaded file's `link_map` and dynamic section, in the order in which names are looked up.
+    pub(super) fn link_maps(&self, memory: &Memory) -> Vec<(u64, u64)> {
+        let field = |record: u64, offset| memory.word(record.wrapping_add(offset)).filter(|&word| word != 0);
+        let first = self.debug_record(memory).and_then(|record| field(record, FIRST_MAP));
+        let maps = std::iter::successors(first, |&map| field(map, NEXT_MAP)).take(MAX_LIBRARIES);
+        maps.filter_map(|map| Some((map, field(map, DYNAMIC_SECTION)?))).collect()
+    }
+}
+
+impl Program {
+    /// The address of a thread's block of `module`'s thread-local variables.
+    pub fn tls_block(&self, module: &Loaded) -> Option<Term> {
+        let (loader, thread) = (self.loader.as_ref()?, Term::Input(Input::ThreadPointer));
+        let tls = module.image.elf.as_ref()?.tls?;
+        if module.extent().contains(loader.entry) {
+            return Some(thread.plus(arch::executable_tls_offset(
+                tls.memory.addr,
+                tls.memory.len,
+                tls.align,
+            )));
+        }
+        let (number, stride) = if loader.musl {
+            let has_tls = |other: &&Loaded| other.image.elf.as_ref().is_some_and(|elf| elf.tls.is_some());
+            (self.modules.iter().filter(has_tls).position(|other| other == module)? as u64 + 1, 8)
+        } else if let Some(offset) = self.static_tls_offset(module) {
+            return Some(thread.plus(offset));
+        } else {
+            (self.link_map_field(module, "l_tls_modid")?, 16)
+        };
+        let table = thread.plus(arch::tls_table_offset(loader.musl)).load_word();
+        Some(table.plus(number.wrapping_mul(stride)).load_word())
+    }
+
+    fn static_tls_offset(&self, module: &Loaded) -> Option<u64> {
+        // 0, -1 and -2 all mean that the block is allocated on first use.
+        let stated = self.link_map_field(module, "l_tls_offset").filter(|&offset| offset as i64 > 0);
+        stated.map(arch::library_tls_offset).or_else(|| {
+            module.image.relocations().iter().find_map(|(addr, relocation)| {
+                let Relocation::ThreadOffset(within) = relocation else { return None };
+                let offset =
+                    self.memory.word(addr.wrapping_add(module.bias)).filter(|&offset| offset != 0)?;
+                Some(offset.wrapping_sub(*within))
+            })
+        })
+    }
+
+    /// A private field of glibc's `link_map`, whose offset glibc publishes for libthread_db.
+    fn link_map_field(&self, module: &Loaded, field: &str) -> Option<u64> {
+        let name = format!("_thread_db_link_map_{field}");
+        let descriptor = self.modules.iter().find_map(|loaded| loaded.own_symbol(&name))?;
+        let maps = self.loader.as_ref()?.link_maps(&self.memory);
+        let (map, _) = maps.into_iter().find(|&(_, dynamic)| module.extent().contains(dynamic))?;
+        self.memory.word(map.wrapping_add(self.memory.number(descriptor + 8, 4)? as u64))
+    }
+}

@@ -1,0 +1,189 @@
+//! Which files a process has loaded, and where.
+
+use super::procfs::{self, Mapping};
+use super::{Loaded, Memory};
+use crate::model::Error;
+use crate::symbols::{Elf, Image, Root, Search};
+use crate::sys::Blob;
+use rustc_hash::FxHashMap;
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::rc::Rc;
+
+const VDSO: &str = "[vdso]";
+
+/// Every file that was opened, so that processes share what was parsed.
+#[derive(Clone)]
+pub struct Images {
+    pub search: Search,
+    opened: Rc<RefCell<FxHashMap<procfs::FileId, Rc<Image>>>>,
+}
+
+impl Images {
+    pub fn new(search: Search) -> Self {
+        Self { search, opened: Rc::default() }
+    }
+
+    fn open(&self, mapping: &Mapping, tid: i32, root: &Root) -> Option<Rc<Image>> {
+        if let Some(image) = self.opened.borrow().get(&mapping.file) {
+            return Some(image.clone());
+        }
+        let data =
+            if mapping.path == Path::new(VDSO) { own_vdso()? } else { self.map_file(mapping, tid, root)? };
+        let is_elf = data.starts_with(b"\x7fELF");
+        let unreadable = |error: &Error| {
+            let warning = Error::new(format!("{} gives no names: {error}", mapping.path.display()));
+            is_elf.then(|| self.search.warn(warning));
+        };
+        let elf = Elf::parse(data).inspect_err(unreadable).ok()?;
+        let image = Rc::new(Image::of_file(&mapping.path, elf, &self.search.in_root(root.clone())));
+        self.opened.borrow_mut().insert(mapping.file, image.clone());
+        Some(image)
+    }
+
+    /// The very file that is mapped, though its path may now name another or none.
+    fn map_file(&self, mapping: &Mapping, tid: i32, root: &Root) -> Option<Blob> {
+        let by_range = format!("/proc/{tid}/map_files/{:x}-{:x}", mapping.range.addr, mapping.range.end());
+        let links = [format!("/proc/{tid}/exe"), by_range];
+        let by_link = links.iter().map(|link| Root::default().open(link.as_ref()));
+        let mut files = std::iter::once(root.open(&mapping.path)).chain(by_link).flatten();
+        let file = files.find(|file| file.metadata().is_ok_and(|metadata| metadata.ino() == mapping.file.1));
+        if file.is_none()
+            && !mapping.path.starts_with("/dev")
+            && !mapping.path.to_string_lossy().starts_with("/memfd:")
+        {
+            let message = format!("{} was deleted or replaced, so it gives no names", mapping.path.display());
+            self.search.warn(Error::new(message).with_hint("run as root, which can still open it"));
+        }
+        Blob::map(&file?).ok()
+    }
+}
+
+/// Every process of this kernel has the same vDSO.
+fn own_vdso() -> Option<Blob> {
+    let pid = std::process::id() as i32;
+    let mapping = procfs::mappings(pid).into_iter().find(|mapping| mapping.path == Path::new(VDSO))?;
+    Memory::of_thread(pid).ok()?.vector(mapping.range).map(Blob::from)
+}
+
+/// An executable mapping. Its file is opened when something in it needs a name.
+struct Module {
+    mapping: Mapping,
+    loaded: OnceCell<Option<Loaded>>,
+}
+
+#[derive(Clone)]
+pub struct Mappings {
+    images: Images,
+    root: Root,
+    /// A thread through which `/proc` shows this address space.
+    tid: i32,
+    modules: BTreeMap<u64, Rc<Module>>,
+    /// Changes whenever an address may have come to mean something else.
+    pub generation: u64,
+}
+
+impl Mappings {
+    pub fn empty(images: &Images, tid: i32) -> Self {
+        let root = Root::of_process(tid).unwrap_or_default();
+        Self { images: images.clone(), root, tid, modules: BTreeMap::new(), generation: 0 }
+    }
+
+    pub fn read(images: &Images, tid: i32) -> Self {
+        let mut mappings = Self::empty(images, tid);
+        mappings.refresh(tid);
+        mappings
+    }
+
+    pub fn forked(&self, child: i32) -> Self {
+        Self { tid: child, ..self.clone() }
+    }
+
+    pub fn refresh(&mut self, tid: i32) {
+        let current = procfs::mappings(tid);
+        if current.is_empty() {
+            return;
+        }
+        self.tid = tid;
+        let before = self.modules.len();
+        self.modules.retain(|_, module| current.contains(&module.mapping));
+        self.generation += u64::from(self.modules.len() != before);
+        current.into_iter().filter(|mapping| mapping.executable).for_each(|mapping| self.add(mapping));
+    }
+
+    /// Takes in one `mmap`, which replaces whatever was there.
+    pub fn add(&mut self, mapping: Mapping) {
+        if self.modules.get(&mapping.range.addr).is_some_and(|module| module.mapping == mapping) {
+            return;
+        }
+        let is_replaced = |module: &Module| {
+            let file_backed = module.loaded.get().into_iter().flatten().flat_map(Loaded::file_backed);
+            let mut parts = file_backed.chain([module.mapping.range]);
+            match module.mapping.file == mapping.file && mapping.file.1 != 0 {
+                true => mapping.executable && module.mapping.range.overlaps(mapping.range),
+                false => parts.any(|part| part.overlaps(mapping.range)),
+            }
+        };
+        let before = self.modules.len();
+        self.modules.retain(|_, module| !is_replaced(module));
+        self.generation += u64::from(self.modules.len() != before || mapping.executable);
+        if mapping.executable {
+            self.modules.insert(mapping.range.addr, Rc::new(Module { mapping, loaded: OnceCell::new() }));
+        }
+    }
+
+    fn load<'a>(&self, module: &'a Module) -> Option<&'a Loaded> {
+        let Mapping { range, offset, file, path, .. } = &module.mapping;
+        let load = || {
+            let is_file = file.1 != 0 || path == Path::new(VDSO);
+            let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
+            let mapped = crate::model::Slot { addr: *offset, len: range.len };
+            let segment =
+                image.elf.as_ref()?.segments.iter().find(|s| s.executable && s.file.overlaps(mapped))?;
+            let bias = range
+                .addr
+                .wrapping_sub(*offset)
+                .wrapping_add(segment.file.addr)
+                .wrapping_sub(segment.memory.addr);
+            Some(Loaded { image, bias })
+        };
+        module.loaded.get_or_init(load).as_ref()
+    }
+
+    fn module_at(&self, addr: u64) -> Option<&Module> {
+        let (_, module) = self.modules.range(..=addr).next_back()?;
+        module.mapping.range.contains(addr).then_some(module)
+    }
+
+    pub fn is_code(&self, addr: u64) -> bool {
+        self.module_at(addr).is_some()
+    }
+
+    pub fn code_at(&self, addr: u64) -> Option<&Loaded> {
+        self.load(self.module_at(addr)?)
+    }
+
+    /// The file whose segments hold `addr`, which in `.bss` may be anonymous memory.
+    pub fn holding(&self, addr: u64) -> Option<&Loaded> {
+        let neighbours = self.modules.range(..=addr).rev().take(2).chain(self.modules.range(addr..).take(1));
+        neighbours.filter_map(|(_, module)| self.load(module)).find(|loaded| loaded.extent().contains(addr))
+    }
+
+    /// The name of a loaded file that is not for the processor with this ELF number.
+    pub fn any_foreign(&self, machine: u16) -> Option<String> {
+        let is_foreign = |loaded: &Loaded| {
+            loaded.image.elf.as_ref().is_some_and(|elf| elf.number != machine || elf.word != 8)
+        };
+        self.all().into_iter().next_back().filter(is_foreign).map(|loaded| loaded.image.name.clone())
+    }
+
+    /// Every loaded file, from the highest address down: roughly the order of loading.
+    pub fn all(&self) -> Vec<Loaded> {
+        let files = self.modules.values().rev().filter(|module| module.mapping.file.1 != 0);
+        let mut all: Vec<Loaded> = files.filter_map(|module| self.load(module)).cloned().collect();
+        all.dedup();
+        all
+    }
+}

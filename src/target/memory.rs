@@ -1,0 +1,69 @@
+//! Reads the target's memory. Nothing in tripline writes it.
+
+use crate::model::{Bytes, Slot};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+
+type Read = dyn Fn(u64, &mut [u8]) -> bool;
+
+/// The default reads nothing, as for a program that is only a file.
+#[derive(Clone, Default)]
+pub struct Memory(Option<Rc<Read>>);
+
+impl Memory {
+    pub fn new(read: impl Fn(u64, &mut [u8]) -> bool + 'static) -> Self {
+        Self(Some(Rc::new(read)))
+    }
+
+    /// Stays tied to the thread's present address space, whatever the thread does later.
+    pub fn of_thread(tid: i32) -> std::io::Result<Self> {
+        let file = File::open(format!("/proc/{tid}/mem"))?;
+        Ok(Self::new(move |addr, bytes| file.read_exact_at(bytes, crate::arch::untagged(addr)).is_ok()))
+    }
+
+    /// The kernel's memory through `/proc/kcore`, an ELF file whose segments are kernel addresses.
+    pub fn of_kcore() -> Option<Self> {
+        let file = File::open("/proc/kcore").ok()?;
+        let mut header = [0; 8192];
+        file.read_exact_at(&mut header, 0).ok()?;
+        let words: Vec<u64> = super::Words(&header).collect();
+        let headers = words.get(words[4] as usize / 8..)?.chunks_exact(7).take(words[7] as usize & 0xffff);
+        let loads = headers.filter(|header| header[0] as u32 == libc::PT_LOAD);
+        let segments: Vec<_> =
+            loads.map(|header| (Slot { addr: header[2], len: header[4] }, header[1])).collect();
+        Some(Self::new(move |addr, bytes| {
+            let segment = segments.iter().find(|(range, _)| range.contains(addr));
+            segment.is_some_and(|(range, offset)| {
+                file.read_exact_at(bytes, offset + (addr - range.addr)).is_ok()
+            })
+        }))
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn read(&self, addr: u64, bytes: &mut [u8]) -> bool {
+        self.0.as_ref().is_some_and(|read| read(addr, bytes))
+    }
+
+    pub fn vector(&self, range: Slot) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; range.len as usize];
+        self.read(range.addr, &mut bytes).then_some(bytes)
+    }
+
+    pub fn bytes(&self, range: Slot) -> Bytes {
+        self.vector(range).map_or_else(|| Bytes::unknown(range.len as usize), |bytes| Bytes::known(&bytes))
+    }
+
+    /// Up to 16 bytes as a little-endian number.
+    pub fn number(&self, addr: u64, len: u8) -> Option<u128> {
+        let mut bytes = [0; 16];
+        self.read(addr, bytes.get_mut(..len.into())?).then(|| u128::from_le_bytes(bytes))
+    }
+
+    pub fn word(&self, addr: u64) -> Option<u64> {
+        self.number(addr, 8).map(|word| word as u64)
+    }
+}
