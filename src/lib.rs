@@ -1,6 +1,8 @@
 //! Hardware watchpoints by name for Linux.
 
 mod arch;
+mod arm;
+mod explain;
 mod model;
 mod plan;
 mod size;

@@ -1,0 +1,194 @@
+//! Translates a term into BPF that leaves its value in `R0`.
+
+use super::assembler::{Alu, Assembler, FRAME, Label, R0, R1, R2, R3, RECORD, Register, Test, word};
+use super::layout::record;
+use crate::arch;
+use crate::model::{BinaryOp, Field, Input, Moment, Number, Term};
+
+/// The stack below this offset holds the left operands that wait for their right ones.
+const TEMPORARIES: i16 = -64;
+
+pub struct Translator<'a> {
+    pub asm: &'a mut Assembler,
+    /// The loads that are already in the record, and the word at which they start.
+    pub loads: &'a [(Term, Field)],
+    pub loads_at: usize,
+    /// Where to go when the value cannot be known here.
+    pub unknown: Label,
+}
+
+impl Translator<'_> {
+    pub fn term(&mut self, term: &Term, depth: i16) {
+        match term {
+            Term::Const(value) => _ = self.asm.constant(R0, *value),
+            Term::Input(input) => self.input(*input),
+            Term::Load { addr, field } => {
+                let index =
+                    self.loads.iter().position(|load| (&load.0, &load.1) == (&**addr, field)).unwrap_or(0);
+                self.field(record::HAS_LOAD << index, self.loads_at + 2 * index + 1, 0, *field);
+            }
+            Term::Watched { moment: Moment::Old, offset, field } => {
+                self.field(record::HAS_OLD, record::OLD, *offset, *field)
+            }
+            Term::Watched { offset, field, .. } => self.field(record::HAS_NEW, record::NEW, *offset, *field),
+            Term::Convert { to, operand, .. } => {
+                self.term(operand, depth);
+                if to.is_float() { self.widen_float() } else { self.wrap(*to) }
+            }
+            Term::Binary { op: op @ (BinaryOp::And | BinaryOp::Or), left, right, .. } => {
+                let done = self.asm.label();
+                self.term(left, depth);
+                self.asm.jump_if(
+                    R0,
+                    if *op == BinaryOp::And { Test::Equal } else { Test::NotEqual },
+                    0,
+                    done,
+                );
+                self.term(right, depth);
+                self.asm.place(done);
+            }
+            Term::Binary { op, number, left, right } => {
+                self.term(left, depth);
+                self.asm.store(FRAME, TEMPORARIES - 8 * depth, R0);
+                self.term(right, depth + 1);
+                self.asm.set(R1, R0).load(R0, FRAME, TEMPORARIES - 8 * depth);
+                if op.compares() { self.compare(*op, *number) } else { self.arithmetic(*op, *number) }
+            }
+        }
+    }
+
+    fn input(&mut self, input: Input) {
+        let index = match input {
+            Input::Cpu => record::CPU,
+            Input::CommWord(half) => record::COMM + usize::from(half),
+            Input::Register(number) => record::REGISTERS + arch::kernel_word(Some(number as u8)),
+            _ => record::THREAD,
+        };
+        self.asm.load(R0, RECORD, word(index));
+        match input {
+            Input::Tid => self.wrap(Number::INT),
+            Input::Pid => _ = self.asm.alu(Alu::Right, R0, 32),
+            _ => {}
+        }
+    }
+
+    fn field(&mut self, flag: i32, index: usize, offset: u64, field: Field) {
+        let (shift, number) = field.extraction();
+        self.asm.load(R0, RECORD, word(record::FLAGS)).alu(Alu::And, R0, flag).jump_if(
+            R0,
+            Test::Equal,
+            0,
+            self.unknown,
+        );
+        self.asm.load(R0, RECORD, word(index)).alu(Alu::Right, R0, offset as i32 * 8 + i32::from(shift));
+        self.wrap(number);
+    }
+
+    fn wrap(&mut self, number: Number) {
+        if let Number::Int { bits: bits @ ..64, signed } = number {
+            let spare = 64 - i32::from(bits);
+            self.asm.alu(Alu::Left, R0, spare).alu(
+                if signed { Alu::SignedRight } else { Alu::Right },
+                R0,
+                spare,
+            );
+        }
+    }
+
+    /// float to double, for zero and normal numbers. The rest is left to tripline.
+    fn widen_float(&mut self) {
+        let (asm, unknown) = (&mut *self.asm, self.unknown);
+        let done = asm.label();
+        asm.set(R1, R0).alu(Alu::And, R1, i32::MAX).alu(Alu::Right, R0, 31).alu(Alu::Left, R0, 63);
+        asm.jump_if(R1, Test::Equal, 0, done).jump_if(R1, Test::Below, 1 << 23, unknown).jump_if(
+            R1,
+            Test::AtLeast,
+            0xff << 23,
+            unknown,
+        );
+        asm.alu(Alu::Left, R1, 29)
+            .constant(R2, (1023 - 127) << 52)
+            .alu(Alu::Add, R1, R2)
+            .alu(Alu::Or, R0, R1)
+            .place(done);
+    }
+
+    /// Turns a float into a signed integer with the same order, or jumps to `nan`.
+    fn order_float(&mut self, register: Register, number: Number, nan: Label) {
+        let (spare, infinity) = match number {
+            Number::Float32 => (32, u64::from(f32::INFINITY.to_bits()) << 32),
+            _ => (0, f64::INFINITY.to_bits()),
+        };
+        self.asm.alu(Alu::Left, register, spare).set(R2, register).alu(Alu::SignedRight, R2, 63);
+        self.asm.alu(Alu::Left, register, 1).alu(Alu::Right, register, 1).constant(R3, infinity).jump_if(
+            register,
+            Test::Above,
+            R3,
+            nan,
+        );
+        self.negate_if(register, R2);
+    }
+
+    /// Negates `register` if `mask` is all ones.
+    fn negate_if(&mut self, register: Register, mask: Register) {
+        self.asm.alu(Alu::Xor, register, mask).alu(Alu::Subtract, register, mask);
+    }
+
+    fn compare(&mut self, op: BinaryOp, number: Number) {
+        let [yes, no, done] = [(); 3].map(|()| self.asm.label());
+        if number.is_float() {
+            let nan = if op == BinaryOp::NotEqual { yes } else { no };
+            self.order_float(R0, number, nan);
+            self.order_float(R1, number, nan);
+        }
+        let test = match (op, number.is_signed() || number.is_float()) {
+            (BinaryOp::Equal, _) => Test::Equal,
+            (BinaryOp::NotEqual, _) => Test::NotEqual,
+            (BinaryOp::Less, true) => Test::Less,
+            (BinaryOp::Less, false) => Test::Below,
+            (BinaryOp::LessOrEqual, true) => Test::LessOrEqual,
+            (BinaryOp::LessOrEqual, false) => Test::AtMost,
+            (BinaryOp::Greater, true) => Test::Greater,
+            (BinaryOp::Greater, false) => Test::Above,
+            (_, true) => Test::GreaterOrEqual,
+            (_, false) => Test::AtLeast,
+        };
+        self.asm.jump_if(R0, test, R1, yes).place(no).set(R0, 0).jump(done).place(yes).set(R0, 1).place(done);
+    }
+
+    fn arithmetic(&mut self, op: BinaryOp, number: Number) {
+        let alu = match op {
+            BinaryOp::Add => Alu::Add,
+            BinaryOp::Subtract => Alu::Subtract,
+            BinaryOp::Multiply => Alu::Multiply,
+            BinaryOp::Divide => Alu::Divide,
+            BinaryOp::Remainder => Alu::Remainder,
+            BinaryOp::BitAnd => Alu::And,
+            BinaryOp::BitOr => Alu::Or,
+            BinaryOp::ShiftLeft => Alu::Left,
+            BinaryOp::ShiftRight if number.is_signed() => Alu::SignedRight,
+            BinaryOp::ShiftRight => Alu::Right,
+            _ => Alu::Xor,
+        };
+        let divides = matches!(op, BinaryOp::Divide | BinaryOp::Remainder);
+        if divides {
+            self.asm.jump_if(R1, Test::Equal, 0, self.unknown);
+        } else if matches!(op, BinaryOp::ShiftLeft | BinaryOp::ShiftRight) {
+            self.asm.alu(Alu::And, R1, 63);
+        }
+        // Kernels before 6.6 divide only unsigned numbers.
+        let by_magnitude = divides && number.is_signed();
+        for (value, sign) in [(R0, R2), (R1, R3)].into_iter().filter(|_| by_magnitude) {
+            self.asm.set(sign, value).alu(Alu::SignedRight, sign, 63);
+            self.negate_if(value, sign);
+        }
+        self.asm.alu(alu, R0, R1);
+        if by_magnitude {
+            if op == BinaryOp::Divide {
+                self.asm.alu(Alu::Xor, R2, R3);
+            }
+            self.negate_if(R0, R2);
+        }
+        self.wrap(number);
+    }
+}

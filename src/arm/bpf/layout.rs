@@ -1,0 +1,131 @@
+//! The memory that programs and tripline share. Fields are word indexes unless they say otherwise.
+
+use crate::arch;
+use crate::model::{Bytes, RawHit, TrapId};
+use crate::target::Words;
+
+pub const RING_BYTES: usize = 16 << 20;
+
+/// One array holds three kinds of cell. An event's cookie is the index of its own.
+pub mod cell {
+    pub const BYTES: usize = 64;
+    pub const COUNT: usize = 32 << 10;
+
+    // An event's cell.
+    pub const TRAP: usize = 0;
+    /// Process and thread as tripline's pid namespace numbers them.
+    pub const THREAD: usize = 1;
+    pub const SHARED: usize = 2;
+    pub const STACK_TOP: usize = 3;
+    pub const RUNS: usize = 4;
+    pub const LOST: usize = 5;
+    pub const FILTERED: usize = 6;
+    pub const LATEST: usize = 7;
+
+    // The cell that a trap's events share.
+    pub const ADDRESS: usize = 0;
+    pub const VALUE: usize = 1;
+    pub const VALUE_KNOWN: usize = 2;
+
+    // Cell 0.
+    pub const ALL_LOSSES: usize = 0;
+    /// Until this time, tripline can be relied on to release a thread.
+    pub const HEARTBEAT: usize = 1;
+}
+
+/// What is known of one instruction, in a table without chaining: a newcomer replaces the entry.
+pub mod site {
+    pub const BYTES: usize = 64;
+    pub const INDEX_BITS: u32 = 12;
+    pub const COUNT: usize = 1 << INDEX_BITS;
+    pub const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
+
+    pub const PC: usize = 0;
+    pub const TRAP: usize = 1;
+    pub const DISPLACEMENT: usize = 2;
+    pub const IMMEDIATE: usize = 3;
+    pub const SMALL: usize = 4;
+
+    // The bytes of `SMALL`. Registers are given as words of the record's copy.
+    pub const VERDICT: usize = 0;
+    pub const WRITES: usize = 1;
+    pub const BASE: usize = 2;
+    pub const INDEX: usize = 3;
+    pub const SCALE: usize = 4;
+    pub const SOURCE: usize = 5;
+    pub const SOURCE_SHIFT: usize = 6;
+    /// At how many byte offsets the place fits inside the operand; 0 without an operand.
+    pub const POSITIONS: usize = 7;
+
+    pub fn index(pc: u64, trap: crate::model::TrapId) -> usize {
+        (pc.wrapping_add(u64::from(trap.0) << 32).wrapping_mul(MIXER) >> (64 - INDEX_BITS)) as usize
+    }
+}
+
+/// A hit: the header; the captured bytes; the loads; for a hit in the kernel, user registers and
+/// kernel stack; then the user stack.
+pub mod record {
+    use crate::arch::KERNEL_WORDS;
+
+    pub const MAX_BYTES: usize = 32 << 10;
+    pub const MAX_STACK: i32 = 28 << 10;
+    pub const KERNEL_FRAMES: usize = 64;
+
+    pub const TIME: usize = 0;
+    pub const THREAD: usize = 1;
+    pub const TRAP: usize = 2;
+    pub const CPU: usize = 3;
+    pub const FLAGS: usize = 4;
+    pub const ALL_LOSSES: usize = 5;
+    /// The number of captured bytes, and above bit 32 the number of loads.
+    pub const COUNTS: usize = 6;
+    pub const OLD: usize = 7;
+    pub const NEW: usize = 8;
+    pub const COMM: usize = 9;
+    /// Followed by a zero, which stands for "no register".
+    pub const REGISTERS: usize = 11;
+    pub const CAPTURE: usize = REGISTERS + KERNEL_WORDS + 1;
+
+    pub const HAS_MEMORY: i32 = 1;
+    pub const HAS_NEW: i32 = 2;
+    pub const HAS_OLD: i32 = 4;
+    pub const FILTERED_TRAP: i32 = 8;
+    pub const HELD: i32 = 16;
+    pub const IN_KERNEL: i32 = 32;
+    /// Shifted by the number of the load.
+    pub const HAS_LOAD: i32 = 256;
+}
+
+/// The hit in a record, and how many had been lost in all when it was written.
+pub fn parse(bytes: &[u8]) -> Option<(RawHit, u64)> {
+    let words = &mut Words(bytes);
+    let (time_ns, (tid, pid), trap, cpu) =
+        (words.next()?, words.pair()?, words.next()?, words.next()? as u32);
+    let (flags, losses, (captured, loads)) = (words.next()? as i32, words.next()?, words.pair()?);
+    let (old, _new, captured) = (words.next()?, words.next()?, captured as usize);
+    let mut hit = RawHit { trap: TrapId(trap as u32), time_ns, pid, tid, cpu, ..RawHit::default() };
+    (hit.held, hit.in_kernel) = (flags & record::HELD != 0, flags & record::IN_KERNEL != 0);
+    hit.comm = Some((u128::from(words.next()?) | u128::from(words.next()?) << 64).to_le_bytes());
+    hit.registers = Some(arch::registers_from_kernel(words.take(arch::KERNEL_WORDS)));
+    words.next()?;
+    let (memory, rest) = words.0.split_at_checked(captured.next_multiple_of(8))?;
+    words.0 = rest;
+    if flags & record::HAS_MEMORY != 0 {
+        hit.memory = memory[..captured].into();
+    }
+    hit.previous = (flags & record::FILTERED_TRAP != 0).then(|| match old.to_le_bytes().get(..captured) {
+        Some(old) if flags & record::HAS_OLD != 0 => Bytes::known(old),
+        _ => Bytes::unknown(captured),
+    });
+    for index in 0..loads {
+        let load = (words.next()?, words.next()?);
+        hit.loads.extend((flags & record::HAS_LOAD << index != 0).then_some(load));
+    }
+    if hit.in_kernel {
+        let registers = arch::registers_from_kernel(words.take(arch::KERNEL_WORDS));
+        hit.user_registers = Some(registers).filter(|user| user.pc != 0 && !arch::is_kernel_address(user.pc));
+        hit.kernel_stack = words.take(record::KERNEL_FRAMES).filter(|&addr| addr != 0).collect();
+    }
+    hit.stack = words.0.to_vec();
+    Some((hit, losses))
+}

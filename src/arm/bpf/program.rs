@@ -1,0 +1,408 @@
+//! Generates the program that runs at each trap: find the value, filter, copy the stack, record.
+
+use super::assembler::Alu::{Add, And, Left, Multiply, Or, Right, Subtract, Xor};
+use super::assembler::Test::{Above, AnyBit, AtLeast, AtMost, Equal, GreaterOrEqual, NotEqual};
+use super::assembler::{
+    Assembler, CELL, CONTEXT, FRAME, Helper, Label, R0, R1, R2, R3, R4, R5, RECORD, Register, SPARE, word,
+};
+use super::condition::Translator;
+use super::layout::{RING_BYTES, cell, record, site};
+use crate::arch::{self, KERNEL_WORDS};
+use crate::model::{Field, Input, Term};
+use crate::plan::{Filter, Verdict};
+
+/// Variables on the program's stack.
+const VERDICT: i16 = -16;
+const WRITES: i16 = -24;
+const MUST_HOLD: i16 = -32;
+const USER_SP: i16 = -40;
+
+/// All that a program depends on. Traps of one shape share a program.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub kernel: bool,
+    pub capture_len: u64,
+    /// Reading the place would fire the trap again, so an operand is worth looking for.
+    pub reads_trap: bool,
+    pub in_system_calls: bool,
+    pub holds: bool,
+    pub filter: Option<Filter>,
+    pub loads: Vec<(Term, Field)>,
+    pub reads_kernel: bool,
+    pub finds_user_registers: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Maps {
+    pub ring: i32,
+    pub staging: i32,
+    pub cells: i32,
+    pub sites: i32,
+}
+
+/// A program that only uses the newest helper that the real ones cannot do without.
+pub fn trivial() -> Vec<u64> {
+    let mut asm = Assembler::default();
+    asm.call(Helper::Cookie).set(R0, 0).exit();
+    asm.finish()
+}
+
+/// Copies kernel memory, given as address and length, to the only entry of `buffer`.
+pub fn kernel_reader(buffer: i32, size: i32) -> Vec<u64> {
+    let mut asm = Assembler::default();
+    let fail = asm.label();
+    asm.set(CONTEXT, R1).set(R0, 0).lookup(buffer, fail).set(R1, R0);
+    asm.load(R3, CONTEXT, 0)
+        .load(R2, CONTEXT, 8)
+        .jump_if(R2, Above, size, fail)
+        .call(Helper::ReadKernel)
+        .exit();
+    asm.place(fail).set(R0, 1).exit();
+    asm.finish()
+}
+
+pub fn emit(shape: &Shape, maps: Maps) -> Vec<u64> {
+    let mut asm = Assembler::default();
+    let done = asm.label();
+    let mut emitter = Emitter { asm, shape, maps, done };
+    emitter.begin();
+    emitter.find_value();
+    let inputs_first = shape
+        .filter
+        .iter()
+        .flat_map(|filter| &filter.condition)
+        .chain(shape.loads.iter().map(|load| &load.0));
+    let inputs_first =
+        inputs_first.into_iter().any(|term| term.uses(|input| !matches!(input, Input::Register(_))));
+    if inputs_first {
+        emitter.identify();
+    }
+    emitter.capture_loads();
+    shape.filter.iter().for_each(|filter| emitter.filter(filter));
+    if !inputs_first {
+        emitter.identify();
+    }
+    emitter.record();
+    // Returning 0 keeps perf from also taking a sample.
+    emitter.asm.place(done).set(R0, 0).exit();
+    emitter.asm.finish()
+}
+
+struct Emitter<'a> {
+    asm: Assembler,
+    shape: &'a Shape,
+    maps: Maps,
+    done: Label,
+}
+
+fn register_word(register: Option<u8>) -> i16 {
+    word(record::REGISTERS + arch::kernel_word(register))
+}
+
+impl Emitter<'_> {
+    fn loads_at(&self) -> usize {
+        record::CAPTURE + self.shape.capture_len.div_ceil(8) as usize
+    }
+
+    fn can_hold(&self) -> bool {
+        !self.shape.kernel && !arch::TRAPS_BEFORE_ACCESS
+    }
+
+    fn flag(&mut self, flag: i32) -> &mut Assembler {
+        self.asm.update(Or, RECORD, word(record::FLAGS), flag)
+    }
+
+    /// Reads `len` bytes from the address in `R3` into the record, or jumps to `failed`.
+    fn read(&mut self, index: usize, len: u64, failed: Label) {
+        let helper =
+            if self.shape.kernel && self.shape.reads_kernel { Helper::ReadKernel } else { Helper::ReadUser };
+        self.asm.store(RECORD, word(index), 0).address(R1, RECORD, word(index)).set(R2, len as i32);
+        self.asm.call(helper).jump_if(R0, NotEqual, 0, failed);
+    }
+
+    /// Finds the cells and the staging buffer, and copies the registers. `SPARE` is then the shared cell.
+    fn begin(&mut self) {
+        let (asm, done) = (&mut self.asm, self.done);
+        asm.set(CONTEXT, R1).call(Helper::Cookie).lookup(self.maps.cells, done).set(CELL, R0);
+        asm.update(Add, CELL, word(cell::RUNS), 1);
+        asm.load(R0, CELL, word(cell::SHARED)).lookup(self.maps.cells, done).set(SPARE, R0);
+        asm.set(R0, 0).lookup(self.maps.staging, done).set(RECORD, R0);
+        for index in 0..KERNEL_WORDS {
+            asm.load(R0, CONTEXT, word(index)).store(RECORD, word(record::REGISTERS + index), R0);
+        }
+        asm.store(RECORD, word(record::REGISTERS + KERNEL_WORDS), 0).store(RECORD, word(record::FLAGS), 0);
+        asm.store(FRAME, VERDICT, 0).store(FRAME, WRITES, 1);
+    }
+
+    /// Loads into `destination` the register that a byte of the site in `R0` names.
+    fn site_register(&mut self, destination: Register, byte: usize, invalid: Label) {
+        self.asm.load_byte(R5, R0, word(site::SMALL) + byte as i16).jump_if(
+            R5,
+            Above,
+            KERNEL_WORDS as i32,
+            invalid,
+        );
+        self.asm.alu(Left, R5, 3).set(destination, RECORD).alu(Add, destination, R5).load(
+            destination,
+            destination,
+            word(record::REGISTERS),
+        );
+    }
+
+    /// Looks the instruction up, and takes the new value from its operand if that covers the place.
+    fn consult_site(&mut self) {
+        let [unknown, without_operand] = [(); 2].map(|()| self.asm.label());
+        let small = |byte: usize| word(site::SMALL) + byte as i16;
+        let asm = &mut self.asm;
+        asm.load(R0, CELL, word(cell::TRAP))
+            .alu(Left, R0, 32)
+            .load(R1, RECORD, register_word(None))
+            .alu(Add, R0, R1);
+        asm.constant(R1, site::MIXER)
+            .alu(Multiply, R0, R1)
+            .alu(Right, R0, 64 - site::INDEX_BITS as i32)
+            .lookup(self.maps.sites, unknown);
+        asm.load(R1, R0, word(site::PC))
+            .load(R2, RECORD, register_word(None))
+            .jump_if(R1, NotEqual, R2, unknown);
+        asm.load(R1, R0, word(site::TRAP))
+            .load(R2, CELL, word(cell::TRAP))
+            .jump_if(R1, NotEqual, R2, unknown);
+        asm.load_byte(R1, R0, small(site::WRITES)).store(FRAME, WRITES, R1).set(R3, 0);
+        asm.load_byte(R4, R0, small(site::POSITIONS)).jump_if(R4, Equal, 0, without_operand);
+        self.site_register(R1, site::BASE, unknown);
+        self.site_register(R2, site::INDEX, unknown);
+        let asm = &mut self.asm;
+        asm.load_byte(R5, R0, small(site::SCALE)).alu(And, R5, 63).alu(Left, R2, R5).alu(Add, R1, R2);
+        asm.load(R2, R0, word(site::DISPLACEMENT)).alu(Add, R1, R2);
+        asm.load(R2, SPARE, word(cell::ADDRESS)).alu(Subtract, R2, R1).jump_if(R2, AtLeast, R4, unknown);
+        self.site_register(R1, site::SOURCE, unknown);
+        let (asm, spare_bits) = (&mut self.asm, (64 - 8 * self.shape.capture_len as i32) % 64);
+        asm.load(R5, R0, word(site::IMMEDIATE)).alu(Or, R1, R5);
+        asm.load_byte(R5, R0, small(site::SOURCE_SHIFT))
+            .alu(Left, R2, 3)
+            .alu(Add, R2, R5)
+            .alu(And, R2, 63)
+            .alu(Right, R1, R2);
+        asm.alu(Left, R1, spare_bits)
+            .alu(Right, R1, spare_bits)
+            .store(RECORD, word(record::NEW), R1)
+            .set(R3, record::HAS_NEW);
+        asm.place(without_operand).load_byte(R4, R0, small(site::VERDICT));
+        // If tripline replaced the entry meanwhile, none of this holds.
+        asm.load(R1, R0, word(site::PC))
+            .load(R2, RECORD, register_word(None))
+            .jump_if(R1, NotEqual, R2, unknown);
+        asm.store(FRAME, VERDICT, R4).store(RECORD, word(record::FLAGS), R3).place(unknown);
+    }
+
+    fn find_value(&mut self) {
+        let Shape { capture_len: len, reads_trap, ref filter, .. } = *self.shape;
+        if len <= 8 && (filter.is_some() || reads_trap) {
+            self.consult_site();
+        }
+        if len == 0 {
+            return;
+        }
+        let read = self.asm.label();
+        let (value, flag) = match arch::TRAPS_BEFORE_ACCESS {
+            true => (record::OLD, record::HAS_OLD),
+            false => {
+                self.asm.load(R0, RECORD, word(record::FLAGS)).jump_if(R0, AnyBit, record::HAS_NEW, read);
+                (record::NEW, record::HAS_NEW)
+            }
+        };
+        self.asm.load(R3, SPARE, word(cell::ADDRESS));
+        self.read(record::CAPTURE, len, read);
+        self.flag(record::HAS_MEMORY | flag)
+            .load(R0, RECORD, word(record::CAPTURE))
+            .store(RECORD, word(value), R0)
+            .place(read);
+        if filter.is_none() {
+            return;
+        }
+        self.asm.load(R0, RECORD, word(record::NEW)).store(CELL, word(cell::LATEST), R0);
+        if !arch::TRAPS_BEFORE_ACCESS {
+            // tripline never sees the hits that are dropped, so `old` is kept here.
+            let asm = &mut self.asm;
+            asm.load(R1, SPARE, word(cell::VALUE)).store(RECORD, word(record::OLD), R1).store(
+                SPARE,
+                word(cell::VALUE),
+                R0,
+            );
+            asm.load(R2, RECORD, word(record::FLAGS)).load(R1, SPARE, word(cell::VALUE_KNOWN)).alu(
+                Multiply,
+                R1,
+                record::HAS_OLD,
+            );
+            asm.alu(Or, R1, R2).alu(Or, R1, record::FILTERED_TRAP).store(RECORD, word(record::FLAGS), R1);
+            asm.alu(And, R2, record::HAS_NEW).alu(Right, R2, record::HAS_NEW.ilog2() as i32).store(
+                SPARE,
+                word(cell::VALUE_KNOWN),
+                R2,
+            );
+        }
+    }
+
+    fn identify(&mut self) {
+        let asm = &mut self.asm;
+        if self.shape.kernel {
+            asm.call(Helper::Thread)
+        } else {
+            asm.load(R0, CELL, word(cell::THREAD))
+        };
+        asm.store(RECORD, word(record::THREAD), R0).call(Helper::Cpu).store(RECORD, word(record::CPU), R0);
+        asm.address(R1, RECORD, word(record::COMM)).set(R2, 16).call(Helper::Comm);
+    }
+
+    fn translate(&mut self, term: &Term, unknown: Label) {
+        let loads_at = self.loads_at();
+        Translator { asm: &mut self.asm, loads: &self.shape.loads, loads_at, unknown }.term(term, 0);
+    }
+
+    fn capture_loads(&mut self) {
+        for (index, (addr, field)) in self.shape.loads.iter().enumerate() {
+            let (at, skip) = (self.loads_at() + 2 * index, self.asm.label());
+            self.translate(addr, skip);
+            self.asm.store(RECORD, word(at), R0).set(R3, R0);
+            self.read(at + 1, field.len.into(), skip);
+            self.flag(record::HAS_LOAD << index).place(skip);
+        }
+    }
+
+    fn filter(&mut self, filter: &Filter) {
+        let [pass, filtered, compared] = [(); 3].map(|()| self.asm.label());
+        let asm = &mut self.asm;
+        asm.load(R4, FRAME, VERDICT).jump_if(R4, Equal, 0, pass).jump_if(
+            R4,
+            Equal,
+            Verdict::Ignored as i32,
+            self.done,
+        );
+        if filter.changed_only || filter.own_bits.is_some() {
+            let both = record::HAS_OLD | record::HAS_NEW;
+            asm.load(R0, FRAME, WRITES).jump_if(R0, Equal, 0, compared);
+            asm.load(R0, RECORD, word(record::FLAGS)).alu(And, R0, both).jump_if(R0, NotEqual, both, pass);
+            asm.load(R0, RECORD, word(record::OLD)).load(R1, RECORD, word(record::NEW)).alu(Xor, R0, R1);
+            asm.constant(R1, filter.own_bits.unwrap_or(u64::MAX)).alu(And, R0, R1);
+            asm.jump_if(R0, Equal, 0, if filter.own_bits.is_some() { self.done } else { filtered });
+        }
+        asm.place(compared).jump_if(R4, Equal, Verdict::Allowed as i32, filtered);
+        match &filter.condition {
+            Some(condition) => {
+                self.translate(condition, pass);
+                self.asm.jump_if(R0, NotEqual, 0, pass)
+            }
+            None => self.asm.jump(pass),
+        };
+        self.asm.place(filtered).update(Add, CELL, word(cell::FILTERED), 1).jump(self.done).place(pass);
+    }
+
+    fn record(&mut self) {
+        let [in_user, output] = [(); 2].map(|()| self.asm.label());
+        let (asm, shape) = (&mut self.asm, self.shape);
+        asm.call(Helper::Time).store(RECORD, word(record::TIME), R0);
+        asm.load(R0, CELL, word(cell::TRAP)).store(RECORD, word(record::TRAP), R0);
+        asm.constant(R0, shape.capture_len | (shape.loads.len() as u64) << 32).store(
+            RECORD,
+            word(record::COUNTS),
+            R0,
+        );
+        asm.store(FRAME, MUST_HOLD, i32::from(shape.holds));
+        let rest = self.loads_at() + 2 * shape.loads.len();
+        if shape.in_system_calls {
+            self.asm.load(R0, RECORD, register_word(None)).jump_if(R0, GreaterOrEqual, 0, in_user);
+            self.kernel_context(rest);
+            self.copy_stack(rest + KERNEL_WORDS + record::KERNEL_FRAMES, output);
+        }
+        self.asm
+            .place(in_user)
+            .load(R0, RECORD, register_word(Some(arch::STACK_POINTER)))
+            .store(FRAME, USER_SP, R0);
+        self.copy_stack(rest, output);
+        self.asm.place(output);
+        self.output();
+    }
+
+    fn kernel_context(&mut self, at: usize) {
+        let finds_user_registers = self.shape.finds_user_registers;
+        let asm = self.flag(record::IN_KERNEL);
+        asm.set(R1, CONTEXT)
+            .address(R2, RECORD, word(at + KERNEL_WORDS))
+            .set(R3, 8 * record::KERNEL_FRAMES as i32);
+        asm.set(R4, 0).call(Helper::Stack);
+        if finds_user_registers {
+            asm.call(Helper::CurrentTask).set(R1, R0).call(Helper::TaskRegisters);
+        }
+        for index in 0..KERNEL_WORDS {
+            if finds_user_registers { asm.load(R1, R0, word(index)) } else { asm.set(R1, 0) }.store(
+                RECORD,
+                word(at + index),
+                R1,
+            );
+        }
+        asm.load(R0, RECORD, word(at + arch::kernel_word(Some(arch::STACK_POINTER))))
+            .store(FRAME, USER_SP, R0);
+    }
+
+    /// Copies the user stack to word `at`, and goes to `next` with the record's size in `SPARE`.
+    fn copy_stack(&mut self, at: usize, next: Label) {
+        const PAGE: i32 = 4096;
+        let (asm, copied) = (&mut self.asm, word(at));
+        let attempt = |asm: &mut Assembler| {
+            let failed = asm.label();
+            asm.jump_if(SPARE, Above, record::MAX_STACK, failed)
+                .address(R1, RECORD, copied)
+                .set(R2, SPARE)
+                .load(R3, FRAME, USER_SP);
+            asm.call(Helper::ReadUser)
+                .jump_if(R0, NotEqual, 0, failed)
+                .alu(Add, SPARE, i32::from(copied))
+                .jump(next)
+                .place(failed);
+        };
+        asm.load(SPARE, CELL, word(cell::STACK_TOP)).load(R0, FRAME, USER_SP).alu(Subtract, SPARE, R0);
+        attempt(asm);
+        // The stack is deep, has holes or is not the thread's own. Take what can be read; and where
+        // the thread can be held, tripline reads the rest.
+        asm.store(FRAME, MUST_HOLD, 1);
+        for pages in [7, 5, 4, 3, 2, 1] {
+            asm.load(R0, FRAME, USER_SP)
+                .alu(And, R0, PAGE - 1)
+                .set(SPARE, pages * PAGE)
+                .alu(Subtract, SPARE, R0);
+            attempt(asm);
+        }
+        asm.set(SPARE, i32::from(copied)).jump(next);
+    }
+
+    fn output(&mut self) {
+        let [hold, write] = [(); 2].map(|()| self.asm.label());
+        let (maps, done) = (self.maps, self.done);
+        self.asm.set(R0, 0).lookup(maps.cells, done).set(CONTEXT, R0);
+        self.asm.load(R0, CONTEXT, word(cell::ALL_LOSSES)).store(RECORD, word(record::ALL_LOSSES), R0);
+        if self.can_hold() {
+            let asm = &mut self.asm;
+            asm.load(R0, FRAME, MUST_HOLD).jump_if(R0, NotEqual, 0, hold);
+            asm.map(R1, maps.ring).set(R2, 0).call(Helper::RingQuery).jump_if(
+                R0,
+                AtMost,
+                (RING_BYTES / 4 * 3) as i32,
+                write,
+            );
+            asm.load(R0, RECORD, word(record::TIME))
+                .load(R1, CONTEXT, word(cell::HEARTBEAT))
+                .jump_if(R0, Above, R1, write);
+            asm.place(hold).set(R1, libc::SIGSTOP).call(Helper::SignalThread).jump_if(R0, NotEqual, 0, write);
+            self.flag(record::HELD).place(write);
+        }
+        let asm = &mut self.asm;
+        asm.map(R1, maps.ring)
+            .set(R2, RECORD)
+            .set(R3, SPARE)
+            .set(R4, 0)
+            .call(Helper::RingOutput)
+            .jump_if(R0, Equal, 0, done);
+        asm.update(Add, CELL, word(cell::LOST), 1).set(R0, 1).atomic_add(CONTEXT, word(cell::ALL_LOSSES), R0);
+    }
+}

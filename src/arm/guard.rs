@@ -1,0 +1,74 @@
+//! Switches off a kernel trap that fires too often. perf never throttles a period of 1, and the
+//! event loop may be busy reading debug files, so this has a thread of its own.
+
+use super::{Events, count};
+use crate::model::TrapId;
+use rustc_hash::FxHashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+const PERIOD: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+struct Bucket {
+    events: Events,
+    seen: u64,
+    /// Hits beyond the allowed rate. One second's worth may build up.
+    excess: f64,
+}
+
+#[derive(Default)]
+struct State {
+    buckets: FxHashMap<TrapId, Bucket>,
+    tripped: Vec<TrapId>,
+}
+
+pub struct RateGuard(Arc<Mutex<State>>);
+
+impl RateGuard {
+    pub fn start(rate: u64) -> Self {
+        let state = Arc::<Mutex<State>>::default();
+        let weak = Arc::downgrade(&state);
+        std::thread::spawn(move || {
+            let mut last = Instant::now();
+            while let Some(state) = weak.upgrade() {
+                let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed();
+                state.lock().into_iter().for_each(|mut state| state.check(rate as f64, elapsed));
+                drop(state);
+                std::thread::sleep(PERIOD);
+            }
+        });
+        Self(state)
+    }
+
+    pub fn add(&self, trap: TrapId, events: &Events) {
+        self.0
+            .lock()
+            .into_iter()
+            .for_each(|mut state| state.buckets.entry(trap).or_default().events.extend(events.clone()));
+    }
+
+    pub fn remove(&self, trap: TrapId) {
+        self.0.lock().into_iter().for_each(|mut state| drop(state.buckets.remove(&trap)));
+    }
+
+    pub fn take_tripped(&self) -> Vec<TrapId> {
+        self.0.lock().map(|mut state| std::mem::take(&mut state.tripped)).unwrap_or_default()
+    }
+}
+
+impl State {
+    fn check(&mut self, rate: f64, elapsed: Duration) {
+        for (&trap, bucket) in &mut self.buckets {
+            let total = count(&bucket.events);
+            let hits = total.saturating_sub(std::mem::replace(&mut bucket.seen, total));
+            bucket.excess = (bucket.excess + hits as f64 - rate * elapsed.as_secs_f64()).max(0.0);
+            if bucket.excess > rate {
+                bucket.events.drain(..).for_each(|event| _ = event.disable());
+                bucket.excess = 0.0;
+                self.tripped.push(trap);
+                crate::sys::signals::wake();
+            }
+        }
+    }
+}

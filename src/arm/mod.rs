@@ -1,0 +1,276 @@
+//! Puts traps into debug registers, by one of three methods, and hands back raw hits.
+
+mod bpf;
+mod event;
+mod guard;
+mod hold;
+mod probe;
+mod sample;
+
+pub use bpf::kernel_memory;
+pub use probe::{Abilities, choose_method};
+
+use crate::model::{Error, Method, RawHit, Result, TrapId};
+use crate::plan::{Response, SiteFacts, Trap};
+use crate::sys::perf::PerfEvent;
+use crate::target::{Memory, Stop, Tracer};
+use event::Refusal;
+use rustc_hash::FxHashMap;
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// Whose debug registers: a thread's, or for the kernel a CPU's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Seat {
+    Thread(i32),
+    Cpu(u32),
+}
+
+impl Seat {
+    pub fn tid(self) -> Option<i32> {
+        if let Self::Thread(tid) = self { Some(tid) } else { None }
+    }
+}
+
+/// What a method needs to know of a seat's thread.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Occupant {
+    pub pid: i32,
+    /// No frame lies above this address.
+    pub stack_top: u64,
+}
+
+/// Traps that fired and gave no raw hit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub lost: u64,
+    pub filtered: u64,
+    pub counted: u64,
+}
+
+type Events = Vec<Arc<PerfEvent>>;
+type Tallies = Vec<(TrapId, Tally)>;
+
+/// One way to capture hits.
+trait Capture {
+    /// The events are returned disabled.
+    fn open(
+        &mut self,
+        seat: Seat,
+        occupant: Occupant,
+        trap: &Rc<Trap>,
+        memory: &Memory,
+    ) -> Result<Events, Refusal>;
+    /// `count` is the events' final count, to be squared with what was delivered.
+    fn close(&mut self, seat: Seat, trap: &Trap, count: u64, tallies: &mut Tallies);
+    /// Moves up to `limit` hits that came before the call into `hits`, and tells whether more wait.
+    fn drain(&mut self, _hits: &mut Vec<RawHit>, _limit: usize) -> bool {
+        false
+    }
+    fn tally(&mut self, _tallies: &mut Tallies) {}
+    /// Readable when hits wait.
+    fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+    fn learn(&mut self, _trap: &Trap, _pc: u64, _facts: SiteFacts) {}
+    fn forget_sites(&mut self) {}
+    /// Each thread's latest value, where a filter keeps hits from tripline.
+    fn latest_values(&self, _trap: TrapId) -> Vec<u64> {
+        Vec::new()
+    }
+    fn restate_value(&self, _trap: TrapId, _value: u64) {}
+}
+
+pub struct Settings {
+    pub method: Method,
+    pub abilities: Abilities,
+    pub kernel: bool,
+    pub follow_forks: bool,
+    pub count_only: bool,
+    /// Hits a second past which a kernel trap is switched off; 0 for no limit.
+    pub max_rate: u64,
+}
+
+pub struct Arming {
+    /// For the traps that let their thread run.
+    stream: Option<Box<dyn Capture>>,
+    holder: hold::Holder,
+    guard: Option<guard::RateGuard>,
+    seats: FxHashMap<Seat, Vec<(Rc<Trap>, Events)>>,
+    tallies: Tallies,
+}
+
+fn count(events: &Events) -> u64 {
+    events.iter().filter_map(|event| event.count().ok()).sum()
+}
+
+impl Arming {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let Settings { method, kernel, follow_forks, ref abilities, .. } = *settings;
+        let inherit = (method == Method::Sample && !kernel).then_some(follow_forks);
+        let stream: Option<Box<dyn Capture>> = match method {
+            _ if settings.count_only && abilities.perf.is_ok() => Some(Box::new(event::Counter { inherit })),
+            Method::Bpf => Some(Box::new(bpf::Recorder::new(kernel)?)),
+            Method::Sample => Some(Box::new(sample::Sampler::new(inherit)?)),
+            Method::Ptrace => None,
+        };
+        Ok(Self {
+            stream,
+            holder: hold::Holder::new(abilities.perf.is_ok()),
+            guard: (kernel && settings.max_rate > 0).then(|| guard::RateGuard::start(settings.max_rate)),
+            seats: FxHashMap::default(),
+            tallies: Vec::new(),
+        })
+    }
+
+    /// Whether hits can be taken without holding their thread.
+    pub fn streams(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    /// Whether holding is done with debug registers set through ptrace.
+    pub fn holds_by_ptrace(&self) -> bool {
+        !self.holder.uses_perf
+    }
+
+    fn capture_for(&mut self, trap: &Trap) -> &mut dyn Capture {
+        match &mut self.stream {
+            Some(stream) if trap.response != Response::Hold => stream.as_mut(),
+            _ => &mut self.holder,
+        }
+    }
+
+    /// Makes `traps` the seat's only ones. New ones go in before old ones come out where the slots
+    /// allow it, so that a running thread is never uncovered.
+    pub fn program(
+        &mut self,
+        seat: Seat,
+        occupant: Occupant,
+        traps: &[Rc<Trap>],
+        memory: &Memory,
+        tracer: &mut Tracer,
+    ) -> Result<()> {
+        let current = self.seats.remove(&seat).unwrap_or_default();
+        let (mut kept, mut stale): (Vec<_>, Vec<_>) =
+            current.into_iter().partition(|(old, _)| traps.iter().any(|t| t.id == old.id));
+        let mut result = Ok(());
+        for trap in traps {
+            if kept.iter().any(|(old, _)| old.id == trap.id) {
+                continue;
+            }
+            let mut opened = self.open(seat, occupant, trap, memory);
+            if opened.as_ref().is_err_and(Refusal::is_full) && !stale.is_empty() {
+                stale.drain(..).for_each(|(old, events)| self.close(seat, &old, &events));
+                self.holder.apply(seat, tracer).ok();
+                opened = self.open(seat, occupant, trap, memory);
+            }
+            match opened {
+                Ok(events) => kept.push((trap.clone(), events)),
+                Err(refusal) if refusal.is_gone() => break,
+                Err(refusal) => {
+                    result = Err(refusal.explain(seat, trap, kept.len(), traps.len()));
+                    break;
+                }
+            }
+        }
+        stale.into_iter().for_each(|(old, events)| self.close(seat, &old, &events));
+        let applied = self.holder.apply(seat, tracer);
+        if let (Err(refusal), Some(trap)) = (applied, traps.last()) {
+            result = result.and(if refusal.is_gone() {
+                Ok(())
+            } else {
+                Err(refusal.explain(seat, trap, 0, traps.len()))
+            });
+        }
+        self.seats.extend((!kept.is_empty()).then_some((seat, kept)));
+        result
+    }
+
+    fn open(
+        &mut self,
+        seat: Seat,
+        occupant: Occupant,
+        trap: &Rc<Trap>,
+        memory: &Memory,
+    ) -> Result<Events, Refusal> {
+        let events = self.capture_for(trap).open(seat, occupant, trap, memory)?;
+        self.guard.iter().for_each(|guard| guard.add(trap.id, &events));
+        events.iter().try_for_each(|event| event.enable())?;
+        Ok(events)
+    }
+
+    fn close(&mut self, seat: Seat, trap: &Trap, events: &Events) {
+        events.iter().for_each(|event| _ = event.disable());
+        self.guard.iter().for_each(|guard| guard.remove(trap.id));
+        let mut tallies = std::mem::take(&mut self.tallies);
+        self.capture_for(trap).close(seat, trap, count(events), &mut tallies);
+        self.tallies = tallies;
+    }
+
+    /// For a thread that has ended or called exec, so that nothing need be undone in it.
+    pub fn vacate(&mut self, seat: Seat) {
+        for (trap, events) in self.seats.remove(&seat).unwrap_or_default() {
+            self.close(seat, &trap, &events);
+        }
+        self.holder.forget(seat);
+    }
+
+    /// Moves up to `limit` recorded hits into `hits`, and tells whether older ones than this call remain.
+    pub fn drain(&mut self, hits: &mut Vec<RawHit>, limit: usize) -> bool {
+        self.stream.as_mut().is_some_and(|stream| stream.drain(hits, limit))
+    }
+
+    /// The hits that brought a thread to its stop.
+    pub fn collect(&mut self, tid: i32, stop: Stop, memory: &Memory, tracer: &mut Tracer) -> Vec<RawHit> {
+        self.holder.collect(tid, stop, memory, tracer, &mut self.tallies)
+    }
+
+    /// Whether a thread has hit `trap` and is still on its way to the stop.
+    pub fn is_in_flight(&self, trap: TrapId) -> bool {
+        self.holder.is_in_flight(trap)
+    }
+
+    pub fn take_tallies(&mut self) -> Vec<(TrapId, Tally)> {
+        self.stream.iter_mut().for_each(|stream| stream.tally(&mut self.tallies));
+        std::mem::take(&mut self.tallies)
+    }
+
+    /// The traps that the rate guard has switched off since the last call.
+    pub fn take_too_hot(&self) -> Vec<TrapId> {
+        self.guard.as_ref().map(guard::RateGuard::take_tripped).unwrap_or_default()
+    }
+
+    pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
+        self.stream.as_ref()?.readiness()
+    }
+
+    /// Tells the kernel's filter about the instruction behind traps reported at `pc`.
+    pub fn learn(&mut self, trap: &Trap, pc: u64, facts: SiteFacts) {
+        self.stream.iter_mut().for_each(|stream| stream.learn(trap, pc, facts));
+    }
+
+    /// For when code may have been replaced.
+    pub fn forget_sites(&mut self) {
+        self.stream.iter_mut().for_each(|stream| stream.forget_sites());
+    }
+
+    /// Tells the kernel's filter of a value that no hit brought.
+    pub fn restate_value(&self, trap: TrapId, value: &crate::model::Bytes) {
+        self.stream.iter().zip(value.word()).for_each(|(stream, value)| stream.restate_value(trap, value));
+    }
+
+    pub fn latest_values(&self, trap: TrapId) -> Vec<u64> {
+        self.stream.as_ref().map(|stream| stream.latest_values(trap)).unwrap_or_default()
+    }
+}
+
+fn setup_failure(what: &str, error: &std::io::Error) -> Error {
+    let hint = match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files: `ulimit -n`",
+        _ => {
+            "raise the limit on locked memory (`ulimit -l`, or kernel.perf_event_mlock_kb), or use --method ptrace"
+        }
+    };
+    Error::new(format!("cannot set up {what}: {error}")).with_hint(hint)
+}

@@ -1,0 +1,169 @@
+//! Finds out what this machine and this user can do, by making real hits, and picks a method.
+
+use super::event::{breakpoint, breakpoint_type};
+use crate::arch::{self, SlotRules};
+use crate::model::{Access, Error, Method, Modes, Result, Slot};
+use crate::sys::perf::PerfEvent;
+use crate::sys::ptrace::{self, Resume, Status};
+use crate::sys::spawn;
+use crate::target::procfs;
+use nix::errno::Errno;
+use std::io::{Read, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+static SCRATCH: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Clone)]
+pub struct Abilities {
+    /// Whether perf gives this user breakpoint events.
+    pub perf: Result<()>,
+    /// Whether they also fire inside system calls.
+    pub kernel_mode: bool,
+    pub rules: SlotRules,
+}
+
+fn scratch_slot() -> Slot {
+    Slot { addr: SCRATCH.as_ptr() as u64, len: 8 }
+}
+
+fn dead_hardware(sign: &str) -> Error {
+    Error::new(format!("hardware watchpoints do not work on this machine: {sign}")).with_hint(
+        "some virtual machines and sandboxes (WSL1, gVisor) have no debug registers; use another machine",
+    )
+}
+
+fn perf_refusal(errno: Errno) -> Error {
+    let paranoid = procfs::sysctl("kernel.perf_event_paranoid");
+    let filtered = procfs::own_status("Seccomp").is_some_and(|mode| mode == "2");
+    let (why, hint): (String, _) = match (errno, paranoid) {
+        (Errno::EMFILE | Errno::ENFILE, _) => {
+            ("the limit on open files is used up".into(), "raise it with `ulimit -n`")
+        }
+        (Errno::EACCES, Some(level @ 3..)) => (
+            format!("kernel.perf_event_paranoid is {level}"),
+            "run `sysctl kernel.perf_event_paranoid=2`, or run as root",
+        ),
+        (Errno::EPERM | Errno::EACCES | Errno::ENOSYS, _) if filtered => (
+            "a seccomp filter blocks perf_event_open".into(),
+            "in Docker add `--cap-add PERFMON`, or use a profile that allows perf_event_open",
+        ),
+        (Errno::ENOSYS | Errno::ENOENT | Errno::EOPNOTSUPP, _) => (
+            "this kernel has no perf breakpoint events".into(),
+            "use a kernel with CONFIG_HAVE_HW_BREAKPOINT",
+        ),
+        _ => (errno.desc().into(), "a security module may forbid it; try as root"),
+    };
+    Error::new(format!("perf_event_open is refused: {why}")).with_hint(hint)
+}
+
+impl Abilities {
+    /// Fails only when watchpoints can be armed and do not fire.
+    pub fn probe() -> Result<Self> {
+        spawn::raise_limits();
+        let open = |modes| PerfEvent::open(&breakpoint(scratch_slot(), Access::Write, modes), 0, -1);
+        let privileged = open(Modes::BOTH);
+        let kernel_mode = privileged.is_ok();
+        let perf = match privileged.or_else(|_| open(Modes::USER)) {
+            Ok(event) => {
+                let _ = event.enable();
+                SCRATCH.store(1, Ordering::SeqCst);
+                if event.count() == Ok(0) {
+                    return Err(dead_hardware("a test watch was armed, and did not fire"));
+                }
+                Ok(())
+            }
+            // Arming the real watch will say who has the slots.
+            Err(Errno::ENOSPC) => Ok(()),
+            Err(errno) => Err(perf_refusal(errno)),
+        };
+        let mut rules = arch::SLOT_RULES;
+        if perf.is_ok() && rules.execute_slots.is_some() {
+            let count = |access| {
+                let attributes = breakpoint(scratch_slot(), access, Modes::USER);
+                std::iter::from_fn(|| PerfEvent::open(&attributes, 0, -1).ok())
+                    .take(16)
+                    .collect::<Vec<_>>()
+                    .len() as u64
+            };
+            (rules.data_slots, rules.execute_slots) = (count(Access::Write), Some(count(Access::Execute)));
+        }
+        Ok(Self { perf, kernel_mode, rules })
+    }
+
+    pub fn bpf(&self) -> Result<()> {
+        self.perf.clone().and_then(|()| super::bpf::probe())
+    }
+
+    /// Whether kernel addresses can be watched on all CPUs. Nothing is armed to find out.
+    pub fn kernel(&self) -> Result<()> {
+        if !procfs::has_capability(procfs::CAP_SYS_ADMIN) {
+            let partly =
+                if procfs::has_capability(procfs::CAP_PERFMON) { "; CAP_PERFMON is not enough" } else { "" };
+            let error = Error::new(format!(
+                "watching the kernel takes CAP_SYS_ADMIN, which this process lacks{partly}"
+            ));
+            return Err(error.with_hint("run it as root, with sudo"));
+        }
+        self.perf.clone()
+    }
+}
+
+/// Watches a child's write through debug registers that ptrace sets.
+fn test_debug_registers() -> Result<()> {
+    let failed =
+        |error: &dyn std::fmt::Display| Error::new(format!("ptrace cannot set debug registers: {error}"));
+    let (input, mut gate) = std::io::pipe().map_err(|error| failed(&error))?;
+    let writer = |mut input: std::io::PipeReader| {
+        SCRATCH.store(input.read(&mut [0]).unwrap_or(0) as u64, Ordering::SeqCst)
+    };
+    let child = spawn::fork_helper(input, writer).map_err(|error| failed(&error))?;
+    let outcome = ptrace::seize(child).and_then(|()| {
+        ptrace::interrupt(child).and_then(|()| ptrace::wait(child, true))?;
+        ptrace::set_debug_registers(child, &[(scratch_slot().addr, 8, breakpoint_type(Access::Write))])?;
+        let _ = gate.write(&[1]);
+        ptrace::resume(child, Resume::Continue, 0).and_then(|()| ptrace::wait(child, true))
+    });
+    let _ = ptrace::signal_process(child, libc::SIGKILL);
+    loop {
+        let _ = ptrace::resume(child, Resume::Continue, 0);
+        if !matches!(ptrace::wait(child, true), Ok(Some((_, Status::Event { .. } | Status::Signal(_))))) {
+            break;
+        }
+    }
+    match outcome {
+        Ok(Some((_, Status::Signal(libc::SIGTRAP)))) => Ok(()),
+        Ok(_) => Err(dead_hardware("a debug register was set, and did not fire")),
+        Err(errno) => Err(failed(&errno.desc()).with_hint("in a container, add the SYS_PTRACE capability")),
+    }
+}
+
+/// The method to use, or why `requested` cannot be had. Without a request it is the best one that
+/// is permitted; `traceable` says whether the target can be traced.
+pub fn choose_method(
+    requested: Option<Method>,
+    abilities: &Abilities,
+    kernel: bool,
+    traceable: bool,
+) -> Result<Method> {
+    if kernel {
+        abilities.kernel()?;
+    }
+    let method = requested.unwrap_or_else(|| match (kernel, traceable || abilities.perf.is_err()) {
+        (true, _) | (_, true) if abilities.bpf().is_ok() => Method::Bpf,
+        (false, true) => Method::Ptrace,
+        _ => Method::Sample,
+    });
+    let usable = match (method, &abilities.perf) {
+        (Method::Ptrace, _) if kernel => {
+            Err(Error::new("the kernel cannot be held, so --method ptrace cannot watch it")
+                .with_hint("use bpf or sample"))
+        }
+        (Method::Ptrace, Err(refusal)) => test_debug_registers().map_err(|error| {
+            let hint = error.hint().into_iter().chain(refusal.hint()).collect::<Vec<_>>().join("\n");
+            Error::new(format!("{error}; and {refusal}")).with_hint(hint)
+        }),
+        (Method::Bpf, _) if requested.is_some() => abilities.bpf(),
+        _ => abilities.perf.clone(),
+    };
+    usable.map(|()| method)
+}

@@ -1,0 +1,259 @@
+//! The `sample` method: perf's own samples, in one ring for each CPU.
+
+use super::event::{Refusal, attributes_of, make_inherited};
+use super::{Capture, Events, Occupant, Seat, Tallies, Tally, count, setup_failure};
+use crate::arch;
+use crate::model::{RawHit, Registers, Result, TrapId};
+use crate::plan::Trap;
+use crate::sys::perf::{self, Attributes, PerfEvent, Ring};
+use crate::sys::{monotonic_ns, signals};
+use crate::target::{Memory, Words, procfs};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use perf_event_open_sys::bindings as abi;
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+const STACK_BYTES: u32 = 16 << 10;
+const ALL_RINGS_BYTES: usize = 32 << 20;
+const SMALLEST_RING: usize = 64 << 10;
+/// Past this many waiting hits the rings are left to overflow, which the kernel counts.
+const MAX_WAITING: usize = 3000;
+
+/// Time, kernel stack and registers: all that a held thread cannot tell afterwards.
+pub fn ask_brief(attributes: &mut Attributes) {
+    let registers = if attributes.exclude_kernel() == 0 && procfs::is_locked_down() {
+        0
+    } else {
+        abi::PERF_SAMPLE_REGS_INTR
+    };
+    attributes.sample_type = (abi::PERF_SAMPLE_TIME | abi::PERF_SAMPLE_CALLCHAIN | registers).into();
+    attributes.sample_regs_intr = if registers == 0 { 0 } else { arch::SAMPLE_MASK };
+    attributes.set_exclude_callchain_user(1);
+    attributes.set_exclude_callchain_kernel(attributes.exclude_kernel());
+}
+
+fn started(kind: u32, misc: u16) -> Option<RawHit> {
+    let in_kernel = u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK == abi::PERF_RECORD_MISC_KERNEL;
+    (kind == abi::PERF_RECORD_SAMPLE).then(|| RawHit { in_kernel, ..RawHit::default() })
+}
+
+fn read_stack(words: &mut Words) -> Option<Vec<u64>> {
+    let len = words.next()? as usize;
+    Some(words.take(len).filter(|&addr| addr < abi::PERF_CONTEXT_MAX).collect())
+}
+
+fn read_registers(words: &mut Words) -> Option<Registers> {
+    words.next().filter(|&abi| abi != 0)?;
+    Some(arch::registers_from_sample(words.take(arch::SAMPLE_MASK.count_ones() as usize)))
+}
+
+pub fn parse_brief(kind: u32, misc: u16, body: &[u8]) -> Option<RawHit> {
+    let (hit, words) = (started(kind, misc)?, &mut Words(body));
+    Some(RawHit {
+        time_ns: words.next()?,
+        kernel_stack: read_stack(words)?,
+        registers: read_registers(words),
+        ..hit
+    })
+}
+
+/// A full sample, and the id of its event.
+fn parse_full(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, RawHit)> {
+    let (mut hit, words) = (started(kind, misc)?, &mut Words(body));
+    let id = words.next()?;
+    ((hit.pid, hit.tid), hit.time_ns, hit.cpu) = (words.pair()?, words.next()?, words.next()? as u32);
+    (hit.kernel_stack, hit.user_registers) = (read_stack(words)?, read_registers(words));
+    let room = words.next()? as usize;
+    if room > 0 {
+        let (stack, rest) = words.0.split_at_checked(room)?;
+        words.0 = rest;
+        hit.stack = stack.get(..words.next()? as usize)?.to_vec();
+    }
+    hit.registers = read_registers(words).or(hit.user_registers.filter(|_| !hit.in_kernel));
+    Some((id, hit))
+}
+
+/// Shared with a thread that empties the rings while the event loop explains hits.
+#[derive(Default)]
+struct Reader {
+    rings: Vec<Ring>,
+    ring_size: usize,
+    /// For each event: its trap, and how many samples it has given.
+    sources: FxHashMap<u64, (TrapId, u64)>,
+    waiting: VecDeque<RawHit>,
+    /// Times between which some ring may have been full.
+    gaps: Vec<(u64, u64)>,
+    overflowed: bool,
+}
+
+impl Reader {
+    fn collect(&mut self) {
+        let before = self.waiting.len();
+        for ring in &mut self.rings {
+            let (mut bytes, mut last, mut lost) = (0, None, false);
+            ring.drain(|kind, misc, body| {
+                bytes += body.len() + 8;
+                lost |= kind == abi::PERF_RECORD_LOST;
+                if let Some((id, mut hit)) = parse_full(kind, misc, body)
+                    && let Some((trap, received)) = self.sources.get_mut(&id)
+                {
+                    *received += 1;
+                    (hit.trap, hit.after_loss, last) = (*trap, std::mem::take(&mut lost), Some(hit.time_ns));
+                    self.overflowed |= hit.after_loss;
+                    self.waiting.push_back(hit);
+                }
+            });
+            // The kernel tells of a loss only at that ring's next sample, too late for the other rings' hits.
+            if bytes + STACK_BYTES as usize + 2048 > self.ring_size {
+                self.gaps.push((last.unwrap_or(0), monotonic_ns()));
+                self.overflowed = true;
+            }
+        }
+        if self.waiting.len() > before {
+            self.waiting.make_contiguous().sort_by_key(|hit| hit.time_ns);
+        }
+    }
+}
+
+pub struct Sampler {
+    inherit: Option<bool>,
+    owners: Arc<Owners>,
+    reader: Arc<Mutex<Reader>>,
+    /// The events of each seat and trap, their ids, and the losses already told.
+    armed: FxHashMap<(Seat, TrapId), (Events, Vec<u64>, u64)>,
+}
+
+/// Each CPU with the event that owns its ring.
+type Owners = Vec<(u32, PerfEvent)>;
+
+fn open_rings(size: usize) -> std::io::Result<(Owners, Vec<Ring>)> {
+    let mut attributes = perf::attributes(abi::PERF_TYPE_SOFTWARE);
+    attributes.config = abi::PERF_COUNT_SW_DUMMY.into();
+    attributes.set_exclude_kernel(1);
+    attributes.set_watermark(1);
+    attributes.__bindgen_anon_2.wakeup_watermark = (size / 8) as u32;
+    let open = |cpu: u32| {
+        let owner = PerfEvent::open(&attributes, 0, cpu as i32)?;
+        Ring::map(&owner, size).map(|ring| ((cpu, owner), ring))
+    };
+    procfs::online_cpus().into_iter().map(open).collect()
+}
+
+impl Sampler {
+    pub fn new(inherit: Option<bool>) -> Result<Self> {
+        let mut size =
+            (ALL_RINGS_BYTES / procfs::online_cpus().len()).clamp(512 << 10, 8 << 20).next_power_of_two();
+        let (owners, rings) = loop {
+            match open_rings(size) {
+                Ok(opened) => break opened,
+                Err(error) if size == SMALLEST_RING => return Err(setup_failure("perf's rings", &error)),
+                Err(_) => size /= 2,
+            }
+        };
+        let (owners, reader) =
+            (Arc::new(owners), Arc::new(Mutex::new(Reader { rings, ring_size: size, ..Reader::default() })));
+        let (polled, shared) = (owners.clone(), Arc::downgrade(&reader));
+        std::thread::spawn(move || {
+            let mut ready: Vec<_> =
+                polled.iter().map(|(_, owner)| PollFd::new(owner.as_fd(), PollFlags::POLLIN)).collect();
+            while let (woken, Some(reader)) = (poll(&mut ready, 100u8), shared.upgrade()) {
+                let mut reader = reader.lock().unwrap_or_else(PoisonError::into_inner);
+                if woken != Ok(0) && reader.waiting.len() < MAX_WAITING {
+                    reader.collect();
+                    signals::wake();
+                }
+            }
+        });
+        Ok(Self { inherit, owners, reader, armed: FxHashMap::default() })
+    }
+
+    fn reader(&self) -> MutexGuard<'_, Reader> {
+        self.reader.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Traps that were counted, by `total`, and never arrived.
+    fn missing(&self, ids: &[u64], total: u64) -> u64 {
+        let mut reader = self.reader();
+        reader.collect();
+        total.saturating_sub(
+            ids.iter().filter_map(|id| reader.sources.get(id)).map(|(_, received)| received).sum(),
+        )
+    }
+}
+
+impl Capture for Sampler {
+    fn open(&mut self, seat: Seat, _: Occupant, trap: &Rc<Trap>, _: &Memory) -> Result<Events, Refusal> {
+        let mut attributes = attributes_of(trap);
+        ask_brief(&mut attributes);
+        let more = abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_CPU;
+        attributes.sample_type |= u64::from(more | abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER);
+        (attributes.sample_regs_user, attributes.sample_stack_user) = (arch::SAMPLE_MASK, STACK_BYTES);
+        self.inherit.inspect(|&follow_forks| make_inherited(&mut attributes, follow_forks));
+        let (mut events, mut ids) = (Events::new(), Vec::new());
+        for (cpu, owner) in
+            self.owners.iter().filter(|(cpu, _)| matches!(seat, Seat::Thread(_)) || seat == Seat::Cpu(*cpu))
+        {
+            let tid = if let Seat::Thread(tid) = seat { tid } else { -1 };
+            let event = match PerfEvent::open(&attributes, tid, *cpu as i32) {
+                // Lockdown, which may not have been visible, withholds the kernel's registers.
+                Err(Errno::EPERM) if attributes.sample_regs_intr != 0 => {
+                    attributes.sample_type &= !u64::from(abi::PERF_SAMPLE_REGS_INTR);
+                    attributes.sample_regs_intr = 0;
+                    PerfEvent::open(&attributes, tid, *cpu as i32)
+                }
+                other => other,
+            }?;
+            event.redirect_to(owner)?;
+            ids.push(event.id()?);
+            events.push(event.into());
+        }
+        self.reader().sources.extend(ids.iter().map(|&id| (id, (trap.id, 0))));
+        self.armed.insert((seat, trap.id), (events.clone(), ids, 0));
+        Ok(events)
+    }
+
+    fn close(&mut self, seat: Seat, trap: &Trap, count: u64, tallies: &mut Tallies) {
+        let Some((_, ids, told)) = self.armed.remove(&(seat, trap.id)) else { return };
+        tallies.push((
+            trap.id,
+            Tally { lost: self.missing(&ids, count).saturating_sub(told), ..Tally::default() },
+        ));
+        ids.iter().for_each(|id| _ = self.reader().sources.remove(id));
+    }
+
+    fn drain(&mut self, hits: &mut Vec<RawHit>, limit: usize) -> bool {
+        // A later sample may be in one ring while an earlier one is still being written to another.
+        let (horizon, mut reader) = (monotonic_ns(), self.reader());
+        if reader.waiting.len() < limit {
+            reader.collect();
+        }
+        while hits.len() < limit {
+            let Some(mut hit) = reader.waiting.pop_front_if(|hit| hit.time_ns <= horizon) else {
+                return false;
+            };
+            hit.after_loss |= reader.gaps.iter().any(|&(start, _)| start < hit.time_ns);
+            reader.gaps.retain(|&(_, end)| end > hit.time_ns);
+            hits.push(hit);
+        }
+        true
+    }
+
+    fn tally(&mut self, tallies: &mut Tallies) {
+        let overflowed = self.reader().overflowed && self.reader().waiting.len() < MAX_WAITING;
+        if !overflowed {
+            return;
+        }
+        self.reader().overflowed = false;
+        let mut armed = std::mem::take(&mut self.armed);
+        for (&(_, trap), (events, ids, told)) in &mut armed {
+            let lost = self.missing(ids, count(events)).saturating_sub(*told);
+            *told += lost;
+            tallies.push((trap, Tally { lost, ..Tally::default() }));
+        }
+        self.armed = armed;
+    }
+}

@@ -1,0 +1,55 @@
+//! From a raw hit to what happened: the instruction, the values and the stack.
+//! Decoding, unwinding rules and names are worked out once for each address.
+
+mod accessor;
+mod frames;
+mod overflow;
+mod unwind;
+mod value;
+
+pub use accessor::{Accessor, continues, more_to_come};
+pub use frames::Stacks;
+pub use overflow::symbol_name;
+pub use unwind::Unwound;
+pub use value::{Observation, observe};
+
+use crate::arch::Instruction;
+use crate::model::Stack;
+use crate::target::{Kernel, Mappings, Memory};
+use rustc_hash::FxHashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// Past this many entries a cache starts afresh, so that memory stays flat.
+const CACHE_LIMIT: usize = 20_000;
+
+/// The address space of a hit.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub mappings: &'a Mappings,
+    pub memory: &'a Memory,
+    /// Given for a hit in the kernel.
+    pub kernel: Option<&'a Kernel>,
+}
+
+/// What has been worked out for one address space.
+#[derive(Default)]
+pub struct Explainer {
+    generation: u64,
+    instructions: FxHashMap<u64, Vec<Rc<Instruction>>>,
+    calls: FxHashMap<u64, Option<Rc<Instruction>>>,
+    rules: FxHashMap<u64, unwind::Rule>,
+    stacks: FxHashMap<Vec<u64>, Arc<Stack>>,
+    arrays: FxHashMap<u64, Option<overflow::Array>>,
+}
+
+impl Explainer {
+    /// Forgets everything if the mappings have changed, and tells whether they had.
+    pub fn follow(&mut self, mappings: &Mappings) -> bool {
+        let changed = self.generation != mappings.generation;
+        if changed || self.stacks.len().max(self.arrays.len()) > CACHE_LIMIT {
+            *self = Self { generation: mappings.generation, ..Self::default() };
+        }
+        changed
+    }
+}

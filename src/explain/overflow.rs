@@ -1,0 +1,119 @@
+//! Names data addresses, and sees when a store's own operands show that it ran off an array.
+
+use super::{Accessor, Explainer, View};
+use crate::model::{Kind, RawHit, SizeSource, Slot, Type};
+use crate::symbols::{Entry, Image};
+use crate::target::Loaded;
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub(super) struct Array {
+    name: String,
+    bytes: Slot,
+    /// `None` without debug information.
+    ty: Option<Arc<Type>>,
+    /// The variable that it is part of, and its address.
+    whole: Option<(u64, Arc<Type>)>,
+}
+
+fn variable_at(view: View, addr: u64) -> Option<(Loaded, Entry)> {
+    let module = match crate::arch::is_kernel_address(addr) {
+        true => view.kernel?.holding(addr, true)?,
+        false => view.mappings.holding(addr)?.clone(),
+    };
+    let entry = module.symbol_at(addr)?.clone();
+    Some((module, entry))
+}
+
+/// The symbol that holds `addr`, as `name` or `name+8`.
+pub fn symbol_name(view: View, addr: u64) -> Option<String> {
+    let (module, entry) = variable_at(view, addr)?;
+    let name = Image::readable_name(&entry);
+    Some(match module.linked(addr) - entry.addr {
+        0 => name,
+        offset => format!("{name}+{offset}"),
+    })
+}
+
+/// The outermost array that starts `offset` bytes into `ty`, with its path.
+fn array_starting(ty: &Arc<Type>, offset: u64) -> Option<(String, Arc<Type>)> {
+    if matches!(ty.kind, Kind::Array { .. }) {
+        return (offset == 0).then(|| (String::new(), ty.clone()));
+    }
+    let holding = ty
+        .visible_members()
+        .into_iter()
+        .find(|m| Slot { addr: m.offset, len: m.layout.ty.size }.contains(offset))?;
+    let (rest, array) = array_starting(&holding.layout.ty, offset - holding.offset)?;
+    Some((format!(".{}{rest}", holding.name), array))
+}
+
+fn array_at(view: View, addr: u64) -> Option<Array> {
+    let (module, entry) = variable_at(view, addr).filter(|(_, entry)| !entry.kind.is_code())?;
+    let (name, offset) = (Image::readable_name(&entry), module.linked(addr) - entry.addr);
+    let Some((whole, _)) = module.image.describe(&entry) else {
+        let bytes = Slot { addr, len: entry.size };
+        return (offset == 0 && entry.size > 8 && entry.size_source == SizeSource::Elf).then_some(Array {
+            name,
+            bytes,
+            ty: None,
+            whole: None,
+        });
+    };
+    let (path, ty) = array_starting(&whole, offset)?;
+    Some(Array {
+        name: name + &path,
+        bytes: Slot { addr, len: ty.size },
+        ty: Some(ty),
+        whole: Some((addr - offset, whole)),
+    })
+}
+
+impl Explainer {
+    /// A sentence for a store to `place` that was indexed from the start of some other array.
+    pub fn overflow_note(
+        &mut self,
+        view: View,
+        raw: &RawHit,
+        accessor: &Accessor,
+        place: Slot,
+        label: &str,
+    ) -> Option<String> {
+        let (instruction, registers) = (accessor.instruction.as_ref()?, raw.registers.as_ref()?);
+        let store = instruction.operands.iter().find(|operand| operand.writes)?;
+        let (form, target) = (store.address?, store.bytes(registers)?);
+        let value = |register: Option<u8>| register.map(|number| registers.general[usize::from(number)]);
+        // Either register of an unscaled pair may be the array; with one register, the displacement is.
+        let origins = match (value(form.base), value(form.index)) {
+            (Some(base), Some(index)) => {
+                [Some(base.wrapping_add(form.displacement)), (form.shift == 0).then_some(index)]
+            }
+            (None, None) => return None,
+            _ => [Some(form.displacement), None],
+        };
+        let near = origins
+            .into_iter()
+            .flatten()
+            .filter(|&origin| origin.abs_diff(target.addr) < 1 << 20 && !place.contains(origin));
+        near.into_iter().find_map(|origin| {
+            let array = self.arrays.entry(origin).or_insert_with(|| array_at(view, origin)).as_ref()?;
+            // A compiler may reach one array of a struct from the start of another.
+            let into_sibling = array.whole.as_ref().is_some_and(|(start, whole)| {
+                let offset = place.addr.wrapping_sub(*start);
+                offset < whole.size && whole.path_to(offset, 1).0.contains('[')
+            });
+            if array.bytes.overlaps(place) || into_sibling {
+                return None;
+            }
+            let (name, offset) = (&array.name, target.addr.wrapping_sub(origin) as i64);
+            let side = if offset < 0 { "before the start" } else { "past the end" };
+            Some(match array.ty.as_deref() {
+                Some(Type { name: ty, kind: Kind::Array { element, .. }, .. }) => {
+                    let index = (place.addr.max(target.addr).wrapping_sub(origin) as i64).div_euclid(element.size.max(1) as i64);
+                    format!("overflow: this store is to {name}[{index}], {side} of {name} ({ty}), where {label} lies")
+                }
+                _ => format!("overflow: this store is to {name}{offset:+}, {side} of {name} ({} bytes), where {label} lies", array.bytes.len),
+            })
+        })
+    }
+}

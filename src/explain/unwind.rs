@@ -1,0 +1,224 @@
+//! Walks a user stack by call frame information, and by frame pointers where there is none.
+
+use super::{Explainer, View};
+use crate::arch;
+use crate::model::{Environment, Input, Registers, Slot};
+use crate::symbols::{FrameRule, UnwindRow};
+use smallvec::SmallVec;
+use std::cell::RefCell;
+
+const MAX_FRAMES: usize = 512;
+const PAGE: u64 = 4096;
+/// Nothing of interest lies beyond these, and naming the C library's start-up code is slow.
+const OUTERMOST: [&str; 4] = ["main", "runtime.goexit", "runtime.goexit.abi0", "runtime.mstart.abi0"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub pc: u64,
+    /// `pc` is a return address, so the code that it stands for is just before it.
+    pub is_return: bool,
+    pub frame_address: Option<u64>,
+}
+
+impl Step {
+    pub fn code(self) -> u64 {
+        self.pc.wrapping_sub(self.is_return.into())
+    }
+}
+
+#[derive(Default)]
+pub struct Unwound {
+    pub steps: SmallVec<[Step; 32]>,
+    pub truncated: bool,
+}
+
+/// How to leave the frame at one address.
+pub(super) struct Rule {
+    how: How,
+    outermost: bool,
+}
+
+enum How {
+    Table(UnwindRow),
+    /// The kernel saved the interrupted registers this far above the stack pointer.
+    SignalReturn(u64),
+    FramePointer,
+}
+
+/// The bytes copied at the trap; and beyond them live memory, if the thread is held.
+struct StackMemory<'a> {
+    start: u64,
+    copied: &'a [u8],
+    live: Option<&'a crate::target::Memory>,
+    page: RefCell<(u64, Vec<u8>)>,
+}
+
+impl StackMemory<'_> {
+    fn word(&self, addr: u64) -> Option<u64> {
+        let within = |bytes: &[u8], start: u64| {
+            Some(u64::from_le_bytes(*bytes.get(addr.checked_sub(start)? as usize..)?.first_chunk()?))
+        };
+        within(self.copied, self.start).or_else(|| {
+            let (memory, mut page) = (self.live?, self.page.borrow_mut());
+            if page.0 != addr & !(PAGE - 1) {
+                *page = (
+                    addr & !(PAGE - 1),
+                    memory.vector(Slot { addr: addr & !(PAGE - 1), len: PAGE }).unwrap_or_default(),
+                );
+            }
+            within(&page.1, page.0).or_else(|| memory.word(addr))
+        })
+    }
+}
+
+struct Frame<'a> {
+    registers: &'a Registers,
+    address: Option<u64>,
+    stack: &'a StackMemory<'a>,
+}
+
+impl Environment for Frame<'_> {
+    fn input(&self, input: Input) -> Option<u64> {
+        match input {
+            Input::Register(number) if usize::from(number) < arch::REGISTER_NAMES.len() => {
+                Some(self.registers.general[usize::from(number)])
+            }
+            Input::Register(_) => Some(self.registers.pc),
+            _ => self.address,
+        }
+    }
+
+    fn load(&self, addr: u64, _len: u8) -> Option<u128> {
+        self.stack.word(addr).map(u128::from)
+    }
+}
+
+impl Frame<'_> {
+    fn value(&self, rule: &FrameRule) -> Option<u64> {
+        match rule {
+            FrameRule::Undefined => None,
+            FrameRule::Saved(offset) => self.stack.word(self.address?.wrapping_add_signed(*offset)),
+            FrameRule::RegisterPlus(register, offset) => {
+                Some(self.input(Input::Register(*register))?.wrapping_add_signed(*offset))
+            }
+            FrameRule::Computed(term) => term.evaluate(self),
+        }
+    }
+
+    /// The caller's registers, whose `pc` is 0 at the end of the stack.
+    fn caller_by_table(&self, row: &UnwindRow) -> Option<Registers> {
+        let mut caller = *self.registers;
+        caller.general[usize::from(arch::STACK_POINTER)] = self.address?;
+        let mut returns_to = arch::LINK_REGISTER.map(|link| caller.general[usize::from(link)]);
+        for (register, rule) in &row.registers {
+            let value = self.value(rule);
+            if *register == row.return_register {
+                returns_to = if matches!(rule, FrameRule::Undefined) { Some(0) } else { value };
+            }
+            // In an epilogue, a register whose slot is below the stack pointer is already restored.
+            if let Some(value) = value.filter(|_| usize::from(*register) < arch::REGISTER_NAMES.len()) {
+                caller.general[usize::from(*register)] = value;
+            }
+        }
+        caller.pc = arch::code_address(returns_to?);
+        Some(caller)
+    }
+
+    fn caller_by_frame_pointer(&self) -> Option<Registers> {
+        let mut caller = *self.registers;
+        let record = caller.general[usize::from(arch::FRAME_POINTER)];
+        if record == 0 {
+            return Some(Registers::default());
+        }
+        caller.general[usize::from(arch::FRAME_POINTER)] = self.stack.word(record)?;
+        caller.general[usize::from(arch::STACK_POINTER)] = record.checked_add(16)?;
+        caller.pc = arch::code_address(self.stack.word(record + 8)?);
+        Some(caller)
+    }
+
+    fn interrupted(&self, offset: u64) -> Option<Registers> {
+        let saved = |index: usize| {
+            self.stack.word(arch::stack_pointer(self.registers).wrapping_add(offset + 8 * index as u64))
+        };
+        let mut registers = Registers { pc: saved(arch::SIGNAL_LAYOUT.len())?, ..Registers::default() };
+        for (index, &number) in arch::SIGNAL_LAYOUT.iter().enumerate() {
+            registers.general[usize::from(number)] = saved(index)?;
+        }
+        Some(registers)
+    }
+}
+
+fn find_rule(view: View, step: Step) -> Rule {
+    let Some(module) = view.mappings.code_at(step.code()) else {
+        return Rule { how: How::FramePointer, outermost: false };
+    };
+    let code = module.image.elf.as_ref().and_then(|elf| elf.bytes_at(module.linked(step.pc)));
+    let how = (code.and_then(arch::signal_context_offset).map(How::SignalReturn))
+        .or_else(|| module.image.unwind_row(module.linked(step.code())).map(How::Table));
+    let is_library = module.image.elf.as_ref().is_some_and(|elf| elf.soname.is_some());
+    let outermost =
+        !is_library && module.symbol_at(step.code()).is_some_and(|entry| OUTERMOST.contains(&&*entry.name));
+    Rule { how: how.unwrap_or(How::FramePointer), outermost }
+}
+
+impl Explainer {
+    /// The canonical frame address of a held thread's innermost frame.
+    pub fn frame_address(&mut self, view: View, registers: &Registers) -> Option<u64> {
+        let step = Step { pc: registers.pc, is_return: false, frame_address: None };
+        let How::Table(row) = &self.rules.entry(step.pc).or_insert_with(|| find_rule(view, step)).how else {
+            return None;
+        };
+        let stack = StackMemory {
+            start: 0,
+            copied: &[],
+            live: Some(view.memory),
+            page: RefCell::new((1, Vec::new())),
+        };
+        Frame { registers, address: None, stack: &stack }.value(&row.frame_address)
+    }
+
+    /// `copied` is the stack from the stack pointer up. With `live`, memory is as it was at the trap.
+    pub fn unwind(&mut self, view: View, registers: &Registers, copied: &[u8], live: bool) -> Unwound {
+        let start = arch::stack_pointer(registers);
+        let stack = StackMemory {
+            start,
+            copied,
+            live: live.then_some(view.memory),
+            page: RefCell::new((1, Vec::new())),
+        };
+        let (mut unwound, mut registers, mut is_return) = (Unwound::default(), *registers, false);
+        while unwound.steps.len() < MAX_FRAMES {
+            let mut step = Step { pc: registers.pc, is_return, frame_address: None };
+            let rule = self.rules.entry(step.code()).or_insert_with(|| find_rule(view, step));
+            let mut frame = Frame { registers: &registers, address: None, stack: &stack };
+            let (caller, crosses_signal) = match &rule.how {
+                How::Table(row) => {
+                    frame.address = frame.value(&row.frame_address);
+                    (frame.caller_by_table(row), row.signal_frame)
+                }
+                How::SignalReturn(offset) => (frame.interrupted(*offset), true),
+                How::FramePointer => (frame.caller_by_frame_pointer(), false),
+            };
+            (step.frame_address, step.is_return) = (frame.address, is_return && !crosses_signal);
+            unwound.steps.push(step);
+            let Some(caller) = caller.filter(|_| !rule.outermost) else {
+                unwound.truncated = !rule.outermost;
+                return unwound;
+            };
+            if caller.pc == 0 {
+                return unwound;
+            }
+            let (from, to) = (arch::stack_pointer(&registers), arch::stack_pointer(&caller));
+            let advances = crosses_signal || to > from || to == from && !is_return;
+            // What is not code is no caller: the stack is smashed, or the guess was wrong.
+            if !advances
+                || !self.rules.contains_key(&(caller.pc - 1)) && !view.mappings.is_code(caller.pc - 1)
+            {
+                break;
+            }
+            (registers, is_return) = (caller, !crosses_signal);
+        }
+        unwound.truncated = true;
+        unwound
+    }
+}

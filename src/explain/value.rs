@@ -1,0 +1,115 @@
+//! What the access did to a place. An operand beats memory, which another thread may have
+//! changed again by the time of the trap.
+
+use super::Accessor;
+use super::accessor::passing_operand;
+use crate::arch::{self, MemoryOperand};
+use crate::model::{Access, Bytes, RawHit, Slot, ValueSource};
+use crate::plan::Trap;
+use smallvec::SmallVec;
+
+pub struct Observation {
+    pub access: Access,
+    /// Whether the instruction reached the place, and not only a neighbour in the same slot.
+    pub touched: Option<bool>,
+    pub old: Bytes,
+    pub new: Bytes,
+    pub source: ValueSource,
+}
+
+/// `last` is the value observed before this hit.
+pub fn observe(raw: &RawHit, accessor: &Accessor, trap: &Trap, place: Slot, last: &Bytes) -> Observation {
+    let captured = |bytes: &[u8]| {
+        bytes.get((place.addr - trap.capture.addr) as usize..)?.get(..place.len as usize).map(Bytes::known)
+    };
+    let (before, after) = match arch::TRAPS_BEFORE_ACCESS {
+        true => (captured(&raw.memory), captured(&raw.stepped)),
+        false => (raw.previous.clone().filter(|_| !raw.after_loss), captured(&raw.memory)),
+    };
+    let old = before.unwrap_or_else(|| last.clone());
+    let (operands, mut touched) = reaching_operands(raw, accessor, trap, place);
+    let (reads, writes) = (operands.iter().any(|(o, _)| o.reads), operands.iter().any(|(o, _)| o.writes));
+    let changed = after.as_ref().filter(|_| old.is_complete()).map(|after| *after != old);
+    let access = match (trap.access, reads, writes) {
+        (Access::ReadWrite, true, false) => Access::Read,
+        (Access::ReadWrite, false, true) => Access::Write,
+        (Access::ReadWrite, false, false) if changed == Some(true) => Access::Write,
+        (asked, ..) => asked,
+    };
+    if touched.is_none() && changed == Some(true) {
+        touched = Some(true);
+    }
+
+    let mut new = after.clone().unwrap_or_else(|| old.clone());
+    let mut from_operands = 0;
+    for (operand, bytes) in &operands {
+        // Without an address, a store as wide as a whole aligned place can only have been to it.
+        let is_whole =
+            operand.width == place.len && trap.slot == place && after.is_none() && operands.len() == 1;
+        let bytes = bytes.or(is_whole
+            .then_some(place)
+            .filter(|_| accessor.instruction.as_ref().is_some_and(|i| i.repeat.is_none())));
+        let known_old = old.word().filter(|_| bytes == Some(place));
+        let value = raw
+            .registers
+            .as_ref()
+            .and_then(|registers| operand.value(registers, raw.vectors.as_deref(), known_old));
+        let offset = bytes.map(|bytes| bytes.addr.wrapping_sub(place.addr) as i64);
+        match (bytes.zip(offset), value) {
+            // Stepping has shown what really happened, and an exclusive store may have failed.
+            _ if !raw.stepped.is_empty()
+                && (value.is_none() || accessor.instruction.as_ref().is_some_and(|i| i.exclusive)) => {}
+            (Some((bytes, offset)), Some(value)) => {
+                new.overlay(offset, value.to_le_bytes().into_iter().take(bytes.len as usize).map(Some));
+                from_operands += bytes.end().min(place.end()) - bytes.addr.max(place.addr);
+            }
+            _ if after.is_some() || !operand.writes => {}
+            (Some((bytes, offset)), None) => new.overlay(offset, (0..bytes.len).map(|_| None)),
+            (None, _) => new.forget(),
+        }
+    }
+    let source = match (from_operands, &after) {
+        (_, Some(_)) if from_operands < place.len => ValueSource::Memory,
+        (0, _) if arch::TRAPS_BEFORE_ACCESS && access == Access::Read && !raw.memory.is_empty() => {
+            ValueSource::Memory
+        }
+        (0, _) => ValueSource::None,
+        _ => ValueSource::Operand,
+    };
+    if source == ValueSource::None && (operands.is_empty() || access == Access::Read) {
+        new.forget();
+    }
+    Observation { access, touched, old, new, source }
+}
+
+type Reaching = SmallVec<[(MemoryOperand, Option<Slot>); 2]>;
+
+/// The operands that may overlap `place`, each with its bytes if they are known; and whether one does.
+fn reaching_operands(
+    raw: &RawHit,
+    accessor: &Accessor,
+    trap: &Trap,
+    place: Slot,
+) -> (Reaching, Option<bool>) {
+    let Some((instruction, registers)) = accessor.instruction.as_ref().zip(raw.registers.as_ref()) else {
+        return (Reaching::new(), None);
+    };
+    if instruction.repeat.is_some() {
+        // Only where it has got to is known, not where it began.
+        let passing = passing_operand(instruction, registers, place, trap.access);
+        let touched = passing.map_or(Some(false), |(_, distance)| (distance < place.len).then_some(true));
+        return (passing.map(|(operand, _)| (operand, None)).into_iter().collect(), touched);
+    }
+    let wanted = |operand: &&MemoryOperand| {
+        operand.writes && trap.access.writes() || operand.reads && trap.access.reads()
+    };
+    let all = instruction.operands.iter().filter(wanted).map(|operand| (*operand, operand.bytes(registers)));
+    let mut reaching: Reaching =
+        all.filter(|(_, bytes)| bytes.is_none_or(|bytes| bytes.overlaps(place))).collect();
+    if reaching.iter().any(|(_, bytes)| bytes.is_some()) {
+        reaching.retain(|(_, bytes)| bytes.is_some());
+        return (reaching, Some(true));
+    }
+    let missed = reaching.is_empty() && !instruction.operands.is_empty();
+    (reaching, missed.then_some(false))
+}
