@@ -1,0 +1,251 @@
+//! The flags. Their doc comments are the text of `--help`.
+
+use crate::model::Method;
+use crate::session::{KernelFiles, Options, SymbolOptions};
+use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const SPEC_HELP: &str = "\
+Specs:
+  PLACE[@WHERE][/LEN][:ACCESS][:MODS] [if CONDITION]    ACCESS is r, w, rw or x; MODS is u or k
+
+  limit   table[3].len   buf[2..4]   buf+16/4     a variable, or a part of one
+  cfg.limit   *cursor   *(int*)0x7f00aa10         through a pointer, which is followed
+  errno   parse::len   parse::return              in every thread; in every call
+  optind@libc   count@util.c                      in that library, program or source file
+  memcpy   parse.c:120                            execution
+  mem:0x601040/4:w                                perf's own form
+
+Examples:
+  tripline watch limit -- ./server
+  tripline watch 'balance if new < 0' --on-hit gdb -p 4182
+  sudo tripline watch vm_swappiness -k";
+
+/// Who touched this memory? Hardware watchpoints by name, for programs and for the kernel.
+#[derive(Parser)]
+#[command(
+    name = "tripline",
+    version,
+    max_term_width = 110,
+    after_help = "Start with: tripline watch NAME -- COMMAND"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Report each access to a variable or function, with value and stack
+    #[command(after_help = SPEC_HELP, override_usage = "tripline watch [OPTIONS] <SPEC>... (-- COMMAND [ARG]... | -p PID | -k)")]
+    Watch(Box<WatchArgs>),
+    /// Show a spec's address, size, type and slots, and arm nothing
+    Resolve(ResolveArgs),
+    /// List what can be watched
+    Symbols(SymbolsArgs),
+    /// Manage watches from a script, a pipe or a prompt
+    #[command(override_usage = "tripline session [OPTIONS] [SCRIPT] (-- COMMAND [ARG]... | -p PID | -k)")]
+    Session(SessionArgs),
+    /// Test what works on this machine, and say how to mend the rest
+    Doctor(OutputArgs),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    #[command(hide = true)]
+    SelfTest,
+}
+
+#[derive(Args)]
+pub struct WatchArgs {
+    /// What to watch
+    #[arg(required = true, value_name = "SPEC")]
+    pub specs: Vec<String>,
+    /// Report only hits for which COND holds, for each spec without a condition of its own
+    #[arg(long = "if", value_name = "COND", allow_hyphen_values = true, help_heading = "Filters")]
+    pub condition: Option<String>,
+    /// Drop writes that leave the value as it was
+    #[arg(long, help_heading = "Filters")]
+    pub changed: bool,
+    /// Drop hits made by functions that match GLOB (repeatable)
+    #[arg(long, value_name = "GLOB", help_heading = "Filters")]
+    pub allow: Vec<String>,
+    /// Drop the first N hits
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, help_heading = "Filters")]
+    pub skip: u64,
+    /// End after N hits; the target runs on
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..), help_heading = "Ending")]
+    pub max_hits: Option<u64>,
+    /// End after TIME, such as 500ms or 10s; the target runs on
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Ending")]
+    pub duration: Option<Duration>,
+    /// Act at the first hit, with the thread held right after the access
+    #[arg(long, value_name = "ACTION", help_heading = "Ending")]
+    pub on_hit: Option<OnHit>,
+    /// Where `--on-hit core` writes [default: core.PID]
+    #[arg(long, value_name = "PATH", help_heading = "Ending")]
+    pub core_file: Option<PathBuf>,
+    /// Exit with N if any hit was reported
+    #[arg(long, value_name = "N", help_heading = "Ending")]
+    pub error_exitcode: Option<u8>,
+    /// Show no single hits, only who made them and how often
+    #[arg(long, help_heading = "Output")]
+    pub summary: bool,
+    /// Only count traps, at their bare cost
+    #[arg(long, help_heading = "Output", conflicts_with_all = ["condition", "changed", "allow", "skip", "max_hits", "on_hit", "core_file", "summary"])]
+    pub count: bool,
+    /// Keep the first address of a place behind a pointer
+    #[arg(long, help_heading = "Target")]
+    pub pin: bool,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum OnHit {
+    Stop,
+    Core,
+    Gdb,
+    Kill,
+}
+
+#[derive(Args)]
+pub struct SessionArgs {
+    /// A file of commands; without it or -e, they come from standard input
+    #[arg(value_hint = ValueHint::FilePath)]
+    pub script: Option<PathBuf>,
+    /// A command to run, after those of SCRIPT (repeatable)
+    #[arg(short = 'e', long = "eval", value_name = "COMMAND")]
+    pub commands: Vec<String>,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// Attach to this running process
+    #[arg(short, long, value_parser = value_parser!(i32).range(1..), help_heading = "Target")]
+    pub pid: Option<i32>,
+    /// Watch the kernel on all CPUs; with a COMMAND, for as long as that runs
+    #[arg(short, long, help_heading = "Target")]
+    pub kernel: bool,
+    /// The program to launch, and its arguments
+    #[arg(last = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+    /// Leave child processes alone
+    #[arg(long, help_heading = "Target")]
+    pub no_follow_forks: bool,
+    /// How hits are captured
+    #[arg(long, default_value = "auto", help_heading = "Target")]
+    pub method: MethodChoice,
+    /// Disarm a kernel watch past N hits a second; 0 means never
+    #[arg(long, value_name = "N", default_value_t = Options::DEFAULT_MAX_RATE, help_heading = "Target")]
+    pub max_rate: u64,
+    #[command(flatten)]
+    pub output: OutputArgs,
+    #[command(flatten)]
+    pub symbols: SymbolArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum MethodChoice {
+    Auto,
+    Bpf,
+    Ptrace,
+    Sample,
+}
+
+impl MethodChoice {
+    pub fn chosen(self) -> Option<Method> {
+        match self {
+            Self::Auto => None,
+            Self::Bpf => Some(Method::Bpf),
+            Self::Ptrace => Some(Method::Ptrace),
+            Self::Sample => Some(Method::Sample),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct OutputArgs {
+    /// Write JSON Lines
+    #[arg(long, help_heading = "Output")]
+    pub json: bool,
+    /// Write to FILE; `-` is standard output
+    #[arg(short, long, value_name = "FILE", help_heading = "Output")]
+    pub output: Option<PathBuf>,
+    /// When to use colour
+    #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Output")]
+    pub color: ColorChoice,
+}
+
+#[derive(Args)]
+pub struct SymbolArgs {
+    /// Look for separate debug files in DIR too (repeatable)
+    #[arg(long, value_name = "DIR", value_parser = folder, value_hint = ValueHint::DirPath, help_heading = "Symbols")]
+    pub debug_dir: Vec<PathBuf>,
+    /// The kernel's image with debug information
+    #[arg(long, value_name = "FILE", help_heading = "Symbols")]
+    pub vmlinux: Option<PathBuf>,
+    /// A saved /proc/kallsyms or a System.map
+    #[arg(long, value_name = "FILE", help_heading = "Symbols")]
+    pub kallsyms: Option<PathBuf>,
+}
+
+impl SymbolArgs {
+    pub fn options(&self) -> SymbolOptions {
+        let kernel_files = KernelFiles { kallsyms: self.kallsyms.clone(), vmlinux: self.vmlinux.clone() };
+        SymbolOptions { debug_dirs: self.debug_dir.clone(), kernel_files, ..SymbolOptions::default() }
+    }
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("target").required(true).args(["exe", "pid", "kernel"]))]
+pub struct LookupTarget {
+    /// An executable or library, at its link-time addresses
+    #[arg(long, value_name = "FILE", help_heading = "Target")]
+    pub exe: Option<PathBuf>,
+    /// A running process
+    #[arg(short, long, value_parser = value_parser!(i32).range(1..), help_heading = "Target")]
+    pub pid: Option<i32>,
+    /// The running kernel; with --kallsyms or --vmlinux, those files alone
+    #[arg(short, long, help_heading = "Target")]
+    pub kernel: bool,
+    #[command(flatten)]
+    pub symbols: SymbolArgs,
+}
+
+#[derive(Args)]
+pub struct ResolveArgs {
+    /// What to resolve, as for `watch`
+    #[arg(required = true, value_name = "SPEC")]
+    pub specs: Vec<String>,
+    /// Plan without the slots that follow pointers
+    #[arg(long)]
+    pub pin: bool,
+    #[command(flatten)]
+    pub target: LookupTarget,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+#[derive(Args)]
+pub struct SymbolsArgs {
+    /// List only the names that match, such as 'conn_*'
+    pub glob: Option<String>,
+    #[command(flatten)]
+    pub target: LookupTarget,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    crate::spec::parse_duration(text).map_err(|error| error.hint().unwrap_or_default().to_owned())
+}
+
+fn folder(text: &str) -> Result<PathBuf, &'static str> {
+    Some(PathBuf::from(text)).filter(|path| path.is_dir()).ok_or("there is no such folder")
+}

@@ -1,0 +1,228 @@
+//! The thread that formats records and writes them, so that neither slows the event loop.
+
+use super::args::OutputArgs;
+use super::prompt::Screen;
+use crate::model::{Error, ErrorKind, Event, Record, Result, Summary, printable};
+use crate::report::{JsonWriter, Style, TextWriter};
+use crate::session::{Activity, wake};
+use clap::ColorChoice;
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+const WRITE_SIZE: usize = 256 << 10;
+/// Work that takes less than this shows no progress line.
+const PROGRESS_DELAY: Duration = Duration::from_millis(300);
+const TABLE_ROWS: usize = 12;
+const RATE_WINDOW: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Outcome {
+    pub first_error: Option<ErrorKind>,
+    /// Not set by a reader that has merely gone away.
+    pub write_failed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Destination {
+    Stdout,
+    Stderr,
+    File,
+}
+
+pub struct Printer {
+    file: File,
+    name: String,
+    destination: Destination,
+    json: Option<JsonWriter>,
+    text: TextWriter,
+    /// For problems, which belong on standard error wherever the report goes.
+    problems: TextWriter,
+    screen: Option<Screen>,
+    activity: Activity,
+    /// How many lines of the live table or the progress line are on the terminal.
+    drawn: usize,
+    totals: VecDeque<(Instant, Summary)>,
+    buffer: Vec<u8>,
+}
+
+fn destination(output: &OutputArgs, to_stderr: bool) -> Destination {
+    match &output.output {
+        Some(path) if path.as_os_str() == "-" => Destination::Stdout,
+        Some(_) => Destination::File,
+        None if to_stderr => Destination::Stderr,
+        None => Destination::Stdout,
+    }
+}
+
+/// Whether the report is text on a terminal.
+pub fn is_terminal(output: &OutputArgs, to_stderr: bool) -> bool {
+    let destination = destination(output, to_stderr);
+    !output.json
+        && io::stderr().is_terminal()
+        && (destination == Destination::Stderr
+            || destination == Destination::Stdout && io::stdout().is_terminal())
+}
+
+fn style(choice: ColorChoice, is_terminal: bool) -> Style {
+    let is_set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+    let suits =
+        is_terminal && is_set("NO_COLOR").is_none() && is_set("TERM").is_none_or(|term| term != "dumb");
+    Style { color: choice == ColorChoice::Always || choice == ColorChoice::Auto && suits }
+}
+
+/// Prints an error when there is no printer.
+pub fn complain(error: &Error) {
+    let mut text = Vec::new();
+    TextWriter::new(style(ColorChoice::Auto, io::stderr().is_terminal()))
+        .write(&Record::Error(error.clone()), &mut text);
+    let _ = io::stderr().write_all(&text);
+}
+
+impl Printer {
+    pub fn open(
+        output: &OutputArgs,
+        to_stderr: bool,
+        activity: Activity,
+        screen: Option<Screen>,
+    ) -> Result<Self> {
+        let destination = destination(output, to_stderr);
+        let (file, name) = match (destination, &output.output) {
+            (Destination::File, Some(path)) => (File::create(path), path.display().to_string()),
+            (Destination::Stderr, _) => {
+                (io::stderr().as_fd().try_clone_to_owned().map(File::from), "standard error".into())
+            }
+            _ => (io::stdout().as_fd().try_clone_to_owned().map(File::from), "standard output".into()),
+        };
+        let file = file.map_err(|error| {
+            Error::new(format!("cannot write to {name}: {error}")).with_hint("choose another place with -o")
+        })?;
+        Ok(Self {
+            text: TextWriter::new(style(output.color, file.is_terminal())),
+            problems: TextWriter::new(style(output.color, io::stderr().is_terminal())),
+            json: output.json.then(JsonWriter::default),
+            file,
+            name,
+            destination,
+            screen,
+            activity,
+            drawn: 0,
+            totals: VecDeque::new(),
+            buffer: Vec::new(),
+        })
+    }
+
+    /// Prints until the records end. After a failed write it asks the session to end, and only
+    /// problems are still shown.
+    pub fn run(mut self, records: &Receiver<Vec<Record>>, closed: &AtomicBool) -> Outcome {
+        let mut outcome = Outcome::default();
+        let mut busy_since = Instant::now();
+        loop {
+            let batch = match records.recv_timeout(PROGRESS_DELAY) {
+                Ok(batch) => batch,
+                Err(RecvTimeoutError::Disconnected) => break,
+                Err(RecvTimeoutError::Timeout) => {
+                    let activity = self
+                        .activity
+                        .current()
+                        .filter(|_| io::stderr().is_terminal() && self.screen.is_none());
+                    let line = activity
+                        .map(|what| format!("{}... {}s", printable(&what), busy_since.elapsed().as_secs()));
+                    busy_since = if line.is_some() { busy_since } else { Instant::now() };
+                    self.draw(line.as_slice());
+                    continue;
+                }
+            };
+            let mut errors = batch.iter().filter_map(|record| {
+                if let Record::Error(error) = record { Some(error.kind()) } else { None }
+            });
+            outcome.first_error = outcome.first_error.or(errors.next());
+            let written = batch
+                .into_iter()
+                .map(|record| self.print(record))
+                .fold(Ok(()), Result::and)
+                .and(self.flush());
+            if let Err(error) = written
+                && !closed.swap(true, Ordering::SeqCst)
+            {
+                wake();
+                outcome.write_failed = error.kind() != io::ErrorKind::BrokenPipe;
+                let error = Error::new(format!("cannot write to {}: {error}", self.name));
+                outcome
+                    .write_failed
+                    .then(|| complain(&error.with_hint("the report is incomplete; make room, or use -o")));
+            }
+        }
+        self.draw(&[]);
+        outcome
+    }
+
+    fn print(&mut self, record: Record) -> io::Result<()> {
+        let is_problem = matches!(record, Record::Error(_) | Record::Event(Event::Warning(_)));
+        let mut result = Ok(());
+        if is_problem
+            && self.destination != Destination::Stderr
+            && !(self.screen.is_some() && self.file.is_terminal())
+        {
+            let mut text = Vec::new();
+            self.problems.write(&record, &mut text);
+            result = self.flush();
+            self.draw(&[]);
+            let _ = io::stderr().write_all(&text);
+            if self.destination == Destination::Stdout && self.json.is_none() {
+                return result;
+            }
+        }
+        match (record, &mut self.json) {
+            (Record::Progress(totals), _) => {
+                result = self.flush();
+                self.show_totals(totals);
+            }
+            (Record::Ready, _) => {
+                result = self.flush();
+                self.screen.iter().for_each(Screen::ready);
+            }
+            (record, Some(json)) => json.write(&record, &mut self.buffer),
+            (record, None) => self.text.write(&record, &mut self.buffer),
+        }
+        if self.buffer.len() >= WRITE_SIZE { self.flush() } else { result }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if self.buffer.is_empty() {
+            return Ok(());
+        }
+        self.draw(&[]);
+        let result = match self.screen.as_mut().filter(|_| self.file.is_terminal()) {
+            Some(screen) => screen.print(&self.buffer),
+            None => self.file.write_all(&self.buffer),
+        };
+        self.buffer.clear();
+        result
+    }
+
+    fn show_totals(&mut self, totals: Summary) {
+        if self.totals.back().is_some_and(|(at, _)| at.elapsed() < RATE_WINDOW / 5) {
+            return;
+        }
+        while self.totals.len() > 1 && self.totals[0].0.elapsed() > RATE_WINDOW {
+            self.totals.pop_front();
+        }
+        let earlier = self.totals.front().map(|(at, earlier)| (earlier, at.elapsed().as_secs_f64()));
+        self.draw(&TextWriter::live_table(&totals, earlier, TABLE_ROWS));
+        self.totals.push_back((Instant::now(), totals));
+    }
+
+    /// Replaces the passing lines at the bottom of the terminal. Wrapping is off, so each takes one row.
+    fn draw(&mut self, lines: &[String]) {
+        let erase = if self.drawn > 0 { format!("\x1b[{}F\x1b[J", self.drawn) } else { String::new() };
+        let rows: String = lines.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")).collect();
+        if std::mem::replace(&mut self.drawn, lines.len()) + lines.len() > 0 {
+            let _ = io::stderr().write_all((erase + &rows).as_bytes());
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The interactive prompt: editing, history and completion, with hits printed above it.
+
+use super::input::{Lines, send};
+use crate::model::{Error, Result};
+use crate::session::Input;
+use crate::spec::COMMANDS;
+use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
+use rustyline::error::ReadlineError;
+use rustyline::history::FileHistory;
+use rustyline::{CompletionType, Config, Editor, ExternalPrinter};
+use std::io;
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel};
+use std::time::Duration;
+
+/// The printer's side of the prompt.
+pub struct Screen {
+    above_prompt: Option<Box<dyn ExternalPrinter + Send>>,
+    ready: Sender<()>,
+}
+
+impl Screen {
+    pub fn print(&mut self, text: &[u8]) -> io::Result<()> {
+        match &mut self.above_prompt {
+            Some(printer) => printer.print(String::from_utf8_lossy(text).into()).map_err(io::Error::other),
+            None => io::Write::write_all(&mut io::stderr(), text),
+        }
+    }
+
+    /// Everything that the last line caused has been printed.
+    pub fn ready(&self) {
+        let _ = self.ready.send(());
+    }
+}
+
+pub struct Prompt {
+    screen: Option<Screen>,
+    terminal: Option<Termios>,
+}
+
+struct Completion(SyncSender<Input>);
+
+impl rustyline::completion::Completer for Completion {
+    type Candidate = String;
+
+    fn complete(
+        &self,
+        line: &str,
+        cursor: usize,
+        _: &rustyline::Context,
+    ) -> rustyline::Result<(usize, Vec<String>)> {
+        let before = line[..cursor].trim_end_matches(|c: char| c.is_alphanumeric() || "_:".contains(c));
+        let (word, context) =
+            (&line[before.len()..cursor], before.rsplit([';', '{']).next().unwrap_or_default().trim());
+        if context.is_empty() || context == "help" {
+            let names =
+                COMMANDS.iter().map(|(name, ..)| *name).chain(["help"]).filter(|name| name.starts_with(word));
+            return Ok((before.len(), names.map(|name| format!("{name} ")).collect()));
+        }
+        let (reply, names) = channel();
+        send(&self.0, Input::Complete(word.to_owned(), reply));
+        Ok((before.len(), names.recv_timeout(Duration::from_secs(5)).unwrap_or_default()))
+    }
+}
+
+impl rustyline::hint::Hinter for Completion {
+    type Hint = String;
+}
+impl rustyline::highlight::Highlighter for Completion {}
+impl rustyline::validate::Validator for Completion {}
+impl rustyline::Helper for Completion {}
+
+fn history_file() -> Option<PathBuf> {
+    let home = || Some(PathBuf::from(std::env::var_os("HOME")?).join(".local/state"));
+    let folder = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).or_else(home)?.join("tripline");
+    std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
+}
+
+fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<Input>, ready: &Receiver<()>) {
+    let (history, mut lines) = (history_file(), Lines::default());
+    history.iter().for_each(|path| _ = editor.load_history(path));
+    // While a command runs, the terminal is the target's.
+    while lines.is_open() || ready.recv().is_ok() {
+        let input = match editor.readline(if lines.is_open() { "         > " } else { "(tripline) " }) {
+            Ok(line) => {
+                let _ = editor.add_history_entry(&line);
+                history.iter().for_each(|path| _ = editor.append_history(path));
+                lines.add(&line).map(Input::Commands)
+            }
+            Err(ReadlineError::Interrupted) => {
+                lines.take();
+                Some(Input::Interrupt)
+            }
+            Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                Some(Input::Commands(lines.take()))
+            }
+            Err(_) => return,
+        };
+        if input.is_some_and(|input| !send(inputs, input)) {
+            return;
+        }
+    }
+}
+
+impl Prompt {
+    pub fn start(inputs: SyncSender<Input>) -> Result<Self> {
+        let config = Config::builder()
+            .completion_type(CompletionType::List)
+            .behavior(rustyline::Behavior::PreferTerm)
+            .build();
+        let failed = |error| {
+            Error::new(format!("cannot set up the prompt: {error}"))
+                .with_hint("give commands with -e, or in a script")
+        };
+        let mut editor = Editor::with_config(config).map_err(failed)?;
+        editor.set_helper(Some(Completion(inputs.clone())));
+        let above_prompt = editor.create_external_printer().ok().map(|printer| Box::new(printer) as Box<_>);
+        let (ready, readiness) = channel();
+        std::thread::spawn(move || read_lines(editor, &inputs, &readiness));
+        Ok(Self { screen: Some(Screen { above_prompt, ready }), terminal: tcgetattr(io::stdin()).ok() })
+    }
+
+    pub fn take_screen(&mut self) -> Option<Screen> {
+        self.screen.take()
+    }
+}
+
+impl Drop for Prompt {
+    /// The session may end while a line is being edited, with the terminal in raw mode.
+    fn drop(&mut self) {
+        self.terminal.iter().for_each(|modes| _ = tcsetattr(io::stdin(), SetArg::TCSANOW, modes));
+    }
+}

@@ -1,0 +1,87 @@
+//! The closing summary, and its live form: who accessed each watch, how often, and what was missed.
+
+use super::Style;
+use super::text::{function_of, location_of, render_stack};
+use crate::model::{Site, Summary, WatchSummary, plural, printable};
+
+/// The text shows this many stacks for each watch; JSON has them all.
+const MAX_SITES: usize = 20;
+
+fn watch_section(watch: &WatchSummary, counted_only: bool, with_sites: bool, style: Style) -> String {
+    let mut counts = vec![plural(watch.hits, if counted_only { "trap" } else { "hit" })];
+    counts.extend((watch.filtered > 0).then(|| format!("{} filtered out", watch.filtered)));
+    counts.extend((watch.lost > 0).then(|| format!("{} lost", watch.lost)));
+    let mut text = format!("watch {}: {}  {}\n", watch.watch, style.strong(&watch.spec), counts.join(", "));
+    for Site { count, stack } in watch.sites.iter().take(if with_sites { MAX_SITES } else { 0 }) {
+        let frames = render_stack(stack, &" ".repeat(12), style);
+        text += &format!(
+            "{}  {}",
+            style.strong(&format!("{count:>10}")),
+            frames.get(12..).unwrap_or("(no stack)\n")
+        );
+    }
+    let rest: u64 =
+        watch.sites.iter().skip(MAX_SITES).map(|site| site.count).sum::<u64>() + watch.other_sites;
+    text.extend((rest > 0).then(|| format!("{rest:>10}  from other places (--json lists more)\n")));
+    text
+}
+
+pub fn render(summary: &Summary, with_sites: bool, style: Style) -> String {
+    let is_plain = !with_sites && summary.watches.len() == 1 && summary.watches[0].filtered == 0;
+    let sections = summary
+        .watches
+        .iter()
+        .filter(|_| !is_plain)
+        .map(|watch| watch_section(watch, summary.counted_only, with_sites, style));
+    let places = summary.watches.iter().map(|watch| watch.sites.len() as u64).sum();
+    let mut totals = vec![match summary.hits {
+        traps if summary.counted_only => plural(traps, "trap"),
+        0 => "0 hits".into(),
+        hits => format!("{} from {}", plural(hits, "hit"), plural(places, "place")),
+    }];
+    totals.push(if summary.lost == 0 {
+        "none lost".into()
+    } else {
+        style.bad(&format!("{} lost", plural(summary.lost, "trap")))
+    });
+    totals.extend(
+        (summary.changes > 0).then(|| style.doubtful(&plural(summary.changes, "unexplained change"))),
+    );
+    totals.extend(summary.threads.map(|threads| format!("{} covered", plural(threads, "thread"))));
+    totals.extend(summary.cpus.map(|cpus| format!("{} covered", plural(cpus, "CPU"))));
+    let blind_spots = summary
+        .blind_spots
+        .iter()
+        .map(|sentence| format!("{} {}\n", style.doubtful("blind spot:"), printable(sentence)));
+    let sections: String = sections.map(|section| section + "\n").collect();
+    format!("\n{sections}{}\n{}", totals.join(", "), blind_spots.collect::<String>())
+}
+
+/// `earlier` is an older summary and its age in seconds, from which rates are worked out.
+pub fn live_table(summary: &Summary, earlier: Option<(&Summary, f64)>, rows: usize) -> Vec<String> {
+    let mut sites: Vec<_> =
+        summary.watches.iter().flat_map(|watch| watch.sites.iter().map(move |site| (watch, site))).collect();
+    sites.sort_by_key(|(_, site)| std::cmp::Reverse(site.count));
+    let row = |(watch, site): (&WatchSummary, &Site)| {
+        let rate = earlier.map_or(0.0, |(earlier, age)| {
+            let before =
+                earlier.watches.iter().filter(|old| old.watch == watch.watch).flat_map(|old| &old.sites);
+            (site.count
+                - before.filter(|old| old.stack.id == site.stack.id).map(|old| old.count).sum::<u64>())
+                as f64
+                / age
+        });
+        let callers: Vec<String> = site.stack.frames.iter().take(4).map(function_of).collect();
+        let at = site.stack.frames.first().map(location_of).unwrap_or_default();
+        printable(&format!("{:>10} {rate:>9.0}  {}  {at}  {}", site.count, watch.spec, callers.join(" < ")))
+            .into_owned()
+    };
+    let header = format!(
+        "{:>10} {:>9}  {} so far, {} lost",
+        "hits",
+        "per sec",
+        plural(summary.hits, "hit"),
+        summary.lost
+    );
+    std::iter::once(header).chain(sites.into_iter().map(row)).take(rows).collect()
+}

@@ -1,0 +1,164 @@
+//! Places that last for one call. A breakpoint tells when a call begins. Nothing tells when it ends,
+//! by return, `longjmp` or unwinding alike: at each hit the stack shows whether its frame is still there.
+
+use super::engine::Engine;
+use super::seats::MAX_SHARING_THREADS;
+use super::space::{BindingId, History, SpaceId};
+use crate::arm::Seat;
+use crate::explain::Unwound;
+use crate::model::{Input, RawHit, Registers, Term};
+use crate::target::thread;
+
+/// `term` with the registers and frame address of one call filled in.
+pub fn in_call(term: &Term, registers: &Registers, frame: Option<u64>) -> Term {
+    term.replaced(&|term| match term {
+        Term::Input(Input::FrameAddress) => frame.map(Term::Const),
+        Term::Input(Input::Register(number)) if usize::from(*number) < crate::arch::REGISTER_NAMES.len() => {
+            Some(Term::Const(registers.general[usize::from(*number)]))
+        }
+        _ => None,
+    })
+}
+
+impl Engine {
+    pub fn unwind_held(&mut self, id: SpaceId, registers: &Registers) -> Unwound {
+        let (explainer, view) = self.space_mut(id).explaining(None);
+        explainer.follow(view.mappings);
+        explainer.unwind(view, registers, &[], true)
+    }
+
+    pub fn frame_address(&mut self, id: SpaceId, registers: &Registers) -> Option<u64> {
+        let (explainer, view) = self.space_mut(id).explaining(None);
+        explainer.frame_address(view, registers)
+    }
+
+    pub fn call_begins(&mut self, id: SpaceId, raw: &RawHit, watch: u32, site: usize) -> Option<()> {
+        let (registers, seat, place) =
+            (raw.registers?, Seat::Thread(raw.tid), self.spaces[&id].place(watch)?.clone());
+        let frame = self.frame_address(id, &registers)?;
+        let calls = |engine: &Self| {
+            let space = &engine.spaces[&id];
+            let frames = space.ids(Some(seat)).iter().map(|id| (*id, &space.bindings[id]));
+            frames
+                .filter_map(|(id, binding)| Some((id, binding.watch, binding.site, binding.frame?)))
+                .collect::<Vec<_>>()
+        };
+        let each = &place.sites[site];
+        let (term, condition) = (
+            in_call(&each.addr, &registers, Some(frame)),
+            each.condition.as_ref().map(|c| in_call(c, &registers, Some(frame))),
+        );
+        let (mut renewed, mut changed, mut unwound) = (None, false, None);
+        for (binding, its_watch, its_site, its_frame) in calls(self) {
+            if (its_watch, its_site, its_frame) == (watch, site, frame) {
+                renewed = Some(binding);
+                continue;
+            }
+            if its_frame > frame && unwound.is_none() {
+                unwound = Some(self.unwind_held(id, &registers));
+            }
+            let has_left =
+                |unwound: &Unwound| its_frame > frame && !self.is_in_progress(id, binding, unwound);
+            if its_frame < frame || unwound.as_ref().is_some_and(has_left) {
+                self.end_call(id, binding);
+                changed = true;
+            }
+        }
+        let binding_id = renewed.or_else(|| self.bind(id, watch, site, Some(seat), term.clone()))?;
+        let binding = self.space_mut(id).bindings.get_mut(&binding_id)?;
+        (binding.frame, binding.term, binding.condition) = (Some(frame), term, condition);
+        changed |= self.repoint(id, binding_id) || renewed.is_none();
+        let space = self.space_mut(id);
+        let binding = space.bindings.get_mut(&binding_id)?;
+        if each.call.as_ref()?.starts_unset {
+            changed |= binding.bytes.take().is_some();
+            binding.pointers.truncate(1);
+        }
+        binding.history =
+            History::starting_at(binding.bytes.map(|bytes| space.memory.bytes(bytes)).unwrap_or_default());
+        if renewed.is_none() && !self.has_room_for(id, seat, binding_id) {
+            self.space_mut(id).remove(binding_id);
+            let label = self.watch(watch).spec.label().to_owned();
+            self.blind_spot(format!("Recursion went deeper than the slots allow, so `{label}` was watched only in the outer calls."));
+        }
+        if changed {
+            self.reseat_after_call(id, seat, watch);
+        }
+        Some(())
+    }
+
+    fn has_room_for(&self, id: SpaceId, seat: Seat, binding: BindingId) -> bool {
+        use super::seats::Purpose;
+        let (space, mut purposes) = (
+            &self.spaces[&id],
+            self.plan_seat(&self.spaces[&id], seat).0.into_iter().flat_map(|planned| planned.purposes),
+        );
+        match space.bindings[&binding].bytes {
+            Some(_) => purposes.any(
+                |purpose| matches!(purpose, Purpose::Watch { binding: planned, .. } if planned == binding),
+            ),
+            None => purposes.any(|purpose| purpose == Purpose::Pointer(binding)),
+        }
+    }
+
+    pub fn reseat_after_call(&mut self, id: SpaceId, seat: Seat, watch: u32) {
+        if self.spaces[&id].seats.len() <= MAX_SHARING_THREADS {
+            return self.reseat_or_warn(id);
+        }
+        self.blind_spot(Self::unshared_sentence(self.watch(watch).spec.label()));
+        self.program_or_warn(seat);
+    }
+
+    fn end_call(&mut self, id: SpaceId, binding: BindingId) {
+        self.flush_unfinished(|draft| draft.binding == binding);
+        let watch = self.spaces[&id].bindings.get(&binding).map(|binding| binding.watch);
+        self.space_mut(id).remove(binding);
+        if let Some(watch) = watch.filter(|&watch| self.watch(watch).scoped.is_some()) {
+            self.space_mut(id).remove_watch(watch);
+            self.watch_mut(watch).enabled = false;
+            self.announce_disarmed(watch, "its function has returned".into());
+        }
+    }
+
+    /// Where the stack cannot be followed far enough to tell, the call counts as in progress.
+    fn is_in_progress(&self, id: SpaceId, binding: BindingId, unwound: &Unwound) -> bool {
+        let (space, binding) = (&self.spaces[&id], &self.spaces[&id].bindings[&binding]);
+        let call = space.place(binding.watch).and_then(|place| place.sites[binding.site].call.as_ref());
+        let Some((call, frame)) = call.zip(binding.frame) else { return false };
+        match unwound.steps.iter().find(|step| step.frame_address == Some(frame)) {
+            // At the entry itself, this is the next call, whose breakpoint has yet to fire.
+            Some(step) => step.pc != call.entry && (call.code.iter().any(|code| code.contains(step.code()))),
+            None => unwound.truncated && unwound.steps.iter().all(|step| step.frame_address < Some(frame)),
+        }
+    }
+
+    /// Whether a hit on a call's variable is a real one. If the call is over, its binding goes.
+    pub fn call_is_live(&mut self, id: SpaceId, binding: BindingId, raw: &RawHit) -> bool {
+        let (Some(seat @ Seat::Thread(owner)), watch) =
+            (self.spaces[&id].bindings[&binding].owner, self.spaces[&id].bindings[&binding].watch)
+        else {
+            return true;
+        };
+        let registers = match owner == raw.tid {
+            true => raw.user_context().copied(),
+            false => self.tracer.halt(owner).then(|| thread::registers(owner)).flatten(),
+        };
+        let Some(registers) = registers else { return true };
+        let unwound = self.unwind_held(id, &registers);
+        let is_live = self.is_in_progress(id, binding, &unwound);
+        if !is_live {
+            self.end_call(id, binding);
+            self.reseat_after_call(id, seat, watch);
+        }
+        is_live
+    }
+
+    /// Binds a variable that was named at a stop, for the one call that it belongs to.
+    pub fn bind_scoped_call(&mut self, id: SpaceId, watch: u32) -> Option<()> {
+        let ((tid, frame), place) = (self.watch(watch).scoped_call?, self.spaces[&id].place(watch)?.clone());
+        self.seats.get(&Seat::Thread(tid)).filter(|state| state.space == id)?;
+        let binding = self.bind(id, watch, 0, Some(Seat::Thread(tid)), place.sites[0].addr.clone())?;
+        self.space_mut(id).bindings.get_mut(&binding)?.frame = Some(frame);
+        Some(())
+    }
+}

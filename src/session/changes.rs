@@ -1,0 +1,109 @@
+//! Notices bytes that changed with no hit to explain it: shared memory, or a write by the kernel
+//! that this user cannot see.
+
+use super::engine::Engine;
+use super::space::{BindingId, History, SpaceId};
+use crate::model::{Bytes, Change, Event};
+use crate::sys::monotonic_ns;
+use std::time::Duration;
+
+/// Long enough for a store's trap to have been recorded.
+const TRAP_DELAY: Duration = Duration::from_millis(3);
+
+/// Whether each byte of `memory` is what some thread last left there, or may have.
+fn is_explained<'a>(memory: &Bytes, stores: impl Iterator<Item = &'a Bytes> + Clone) -> bool {
+    let matches = |index: usize, byte| {
+        stores
+            .clone()
+            .any(|store| store.as_slice().get(index).is_none_or(|&stored| stored.is_none() || stored == byte))
+    };
+    memory.as_slice().iter().enumerate().all(|(index, &byte)| matches(index, byte))
+}
+
+impl Engine {
+    /// A mismatch counts only when the next check finds it again with no hit in between. `last`
+    /// makes both checks now, for one space or for all, because there will be no other chance.
+    pub fn check_changes(&mut self, last: Option<Option<SpaceId>>) {
+        if self.options.count_only {
+            return;
+        }
+        let mut spaces = self.watched_spaces();
+        spaces.retain(|&id| last.flatten().is_none_or(|only| only == id));
+        if self.check_once(&spaces) && last.is_some() {
+            std::thread::sleep(TRAP_DELAY);
+            self.check_once(&spaces);
+        }
+    }
+
+    /// Tells whether something is left suspect.
+    fn check_once(&mut self, spaces: &[SpaceId]) -> bool {
+        let mut found: Vec<(SpaceId, BindingId, Bytes, u64)> = Vec::new();
+        for (id, space) in spaces.iter().filter_map(|id| Some((*id, self.spaces.get(id)?))) {
+            for (&binding_id, binding) in &space.bindings {
+                let sees_writes = binding.shown.access.writes()
+                    || binding.shown.access.reads() && !self.abilities.rules.read_only;
+                let modes = self.modes(binding.watch);
+                // A frame's memory is reused as soon as its call returns.
+                let bytes = binding
+                    .bytes
+                    .filter(|_| sees_writes && binding.frame.is_none() && (modes.user || self.is_kernel()));
+                let memory = bytes.map(|bytes| space.memory.bytes(bytes)).filter(Bytes::is_complete);
+                found.extend(memory.map(|memory| (id, binding_id, memory, binding.history.hits)));
+            }
+        }
+        // Every store that the reads saw has trapped by now, or is about to.
+        self.drain_all();
+        self.take_tallies();
+        found
+            .into_iter()
+            .filter_map(|(id, binding, memory, hits)| self.compare(id, binding, memory, hits))
+            .count()
+            > 0
+    }
+
+    /// Gives `Some` while a mismatch awaits its confirmation.
+    fn compare(&mut self, id: SpaceId, binding_id: BindingId, memory: Bytes, hits_before: u64) -> Option<()> {
+        let len = memory.as_slice().len();
+        let filtered = self
+            .traps
+            .serving(binding_id)
+            .filter(|trap| trap.filter.is_some())
+            .flat_map(|trap| self.arming.latest_values(trap.id));
+        let filtered: Vec<Bytes> =
+            filtered.map(|value| Bytes::known(&value.to_le_bytes()[..len.min(8)])).collect();
+        let binding = self.spaces.get_mut(&id)?.bindings.get_mut(&binding_id)?;
+        let history = &mut binding.history;
+        if history.hits != hits_before {
+            history.suspect = None;
+            return None;
+        }
+        let stores = history
+            .latest
+            .iter()
+            .filter(|&(&tid, value)| tid != 0 || !value.is_complete() || history.latest.len() == 1);
+        if is_explained(&memory, stores.map(|(_, value)| value).chain(&filtered)) {
+            (history.latest, history.suspect) = (History::starting_at(memory).latest, None);
+            return None;
+        }
+        let is_confirmed = history
+            .suspect
+            .replace((memory.clone(), history.hits))
+            .is_some_and(|(_, hits)| hits == history.hits);
+        let in_flight = self.traps.serving(binding_id).any(|trap| self.arming.is_in_flight(trap.id));
+        if !is_confirmed || in_flight || self.unfinished.iter().any(|draft| draft.binding == binding_id) {
+            return Some(());
+        }
+        let old = filtered.into_iter().next().unwrap_or_else(|| history.value.clone());
+        let change = Change {
+            place: binding.shown.clone(),
+            time_ns: monotonic_ns() - self.start_ns,
+            old,
+            new: memory.clone(),
+        };
+        self.traps.serving(binding_id).for_each(|trap| self.arming.restate_value(trap.id, &memory));
+        *history = History { hits: history.hits, ..History::starting_at(memory) };
+        self.changes += 1;
+        self.out.event(Event::Change(change));
+        None
+    }
+}

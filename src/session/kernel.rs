@@ -1,0 +1,155 @@
+//! What is particular to watching the kernel: CPUs as seats, modules that come and go, the rate guard.
+
+use super::engine::Engine;
+use super::seats::{Purpose, SeatState};
+use super::space::{Placement, Space};
+use crate::arch;
+use crate::arm::{Occupant, Seat, kernel_memory};
+use crate::model::{Error, Input, Result};
+use crate::size::Place;
+use crate::symbols::VMLINUX;
+use crate::target::{Kernel, Loader, Mappings, Notices, procfs};
+use std::ffi::OsString;
+
+/// The key of the kernel's own space among those of processes.
+pub const KERNEL_PID: i32 = -1;
+
+impl Engine {
+    pub fn open_kernel(&mut self, needs_names: bool) -> Result<()> {
+        let memory = kernel_memory();
+        let kernel = Kernel::open(
+            &self.options.symbols.kernel_files,
+            true,
+            !needs_names,
+            memory.clone(),
+            &self.images.search,
+        )?;
+        self.kernel = Some(kernel.into()).into();
+        self.kernel_modules = Kernel::module_list();
+        self.notices = Notices::open(&[-1]);
+        let id = self.add_space(
+            KERNEL_PID,
+            Space::new(
+                Mappings::empty(&self.images, KERNEL_PID),
+                memory,
+                Loader { ready: true, ..Loader::default() },
+            ),
+        );
+        procfs::online_cpus().into_iter().for_each(|cpu| self.seat_cpu(id, cpu));
+        Ok(())
+    }
+
+    fn seat_cpu(&mut self, id: super::space::SpaceId, cpu: u32) {
+        let seat = Seat::Cpu(cpu);
+        self.seats.insert(
+            seat,
+            SeatState { space: id, occupant: Occupant::default(), awaits_thread_pointer: false },
+        );
+        self.seats_covered += 1;
+        self.space_mut(id).seats.push(seat);
+        self.bind_all_own(id, seat);
+    }
+
+    /// Starts the command for whose duration the kernel is watched.
+    pub fn launch_beside_kernel(&mut self, command: &[OsString]) -> Result<()> {
+        if !command.is_empty() {
+            self.flush();
+            self.child = Some(self.tracer.launch(command, self.options.null_stdin, false)?);
+        }
+        Ok(())
+    }
+
+    pub fn kernel_values_readable(&self) -> bool {
+        self.spaces[&self.space_of[&KERNEL_PID]].memory.is_readable()
+    }
+
+    pub fn check_kernel_place(&self, place: &Place) -> Result<()> {
+        if place.is_in_frames() {
+            return Err(Error::new(
+                "a kernel function's variables cannot be watched: that needs a stop in each call",
+            )
+            .with_hint("watch the function's execution with a condition on them"));
+        }
+        if place.uses(Input::CpuOffset)
+            && self.kernel.get().and_then(|kernel| kernel.as_ref()?.cpu_offset(0)).is_none()
+        {
+            return Err(Error::new("each CPU's copy is found through `__per_cpu_offset`, which cannot be read here")
+                .with_hint("lockdown forbids reading kernel memory; without it, give --vmlinux if kallsyms lists no variables"));
+        }
+        match place.fixed_addr() {
+            Some(addr) if !arch::is_kernel_address(addr) => {
+                Err(Error::new(format!("{addr:#x} is not a kernel address"))
+                    .with_hint("for a process's memory, use -p PID or -- COMMAND"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_kernel(&mut self) {
+        for trap in self.arming.take_too_hot() {
+            for purpose in self.traps.get(trap).map(|armed| armed.purposes).unwrap_or_default().iter() {
+                if let &Purpose::Watch { watch, .. } = purpose
+                    && self.watch(watch).enabled
+                {
+                    self.cool_off(watch);
+                }
+            }
+        }
+        let id = self.space_of[&KERNEL_PID];
+        for cpu in procfs::online_cpus()
+            .into_iter()
+            .filter(|&cpu| !self.seats.contains_key(&Seat::Cpu(cpu)))
+            .collect::<Vec<_>>()
+        {
+            self.seat_cpu(id, cpu);
+            self.program_or_warn(Seat::Cpu(cpu));
+        }
+        self.check_modules();
+        self.ended |= !self.relay.is_session && self.enabled_watches().is_empty();
+    }
+
+    fn cool_off(&mut self, watch: u32) {
+        let rate = self.options.max_rate;
+        self.disarm(watch);
+        self.announce_disarmed(watch, format!("its rate passed {rate} hits a second, which slows the whole machine; --max-rate sets the limit"));
+        self.blind_spot(format!("Watch {watch} disarmed itself when its rate passed {rate} hits a second."));
+    }
+
+    /// Drops the watches of modules that have gone, before their memory is used for something else.
+    pub fn check_modules(&mut self) {
+        let modules = Kernel::module_list();
+        if modules == self.kernel_modules {
+            return;
+        }
+        let gone: Vec<String> = self
+            .kernel_modules
+            .iter()
+            .filter(|module| !modules.contains(module))
+            .map(|(name, _)| name.clone())
+            .collect();
+        self.kernel_modules = modules;
+        for watch in self.enabled_watches() {
+            if let Some(module) = self.module_of(watch).filter(|module| gone.contains(module)) {
+                self.disarm(watch);
+                self.announce_disarmed(watch, format!("the module {module} was unloaded"));
+            }
+        }
+        self.kernel.get().into_iter().flatten().for_each(|kernel| kernel.reload_modules());
+        self.spaces.values_mut().for_each(|space| space.explainer = Default::default());
+        self.arming.forget_sites();
+    }
+
+    /// The kernel module in whose memory a watch lies.
+    fn module_of(&self, watch: u32) -> Option<String> {
+        let Placement::Placed { place, .. } =
+            self.spaces[&self.space_of[&KERNEL_PID]].placements.get(&watch)?
+        else {
+            return None;
+        };
+        let home = place
+            .home
+            .clone()
+            .or_else(|| self.kernel.get()?.as_ref()?.holding(place.fixed_addr()?, false))?;
+        Some(home.image.name.clone()).filter(|name| name != VMLINUX)
+    }
+}

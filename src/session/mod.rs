@@ -1,0 +1,110 @@
+//! The watch table and the event loop: commands in, records out. `watch` is one short session.
+
+mod actions;
+mod calls;
+mod changes;
+mod engine;
+mod hits;
+mod interpreter;
+mod kernel;
+mod output;
+mod placing;
+mod resolve;
+mod seats;
+mod signals;
+mod space;
+mod start;
+mod stops;
+mod watch;
+mod watches;
+
+pub use interpreter::{Input, Script, run_session};
+pub use output::Output;
+pub use resolve::{Lookup, abilities};
+pub use signals::wait_for_child;
+pub use watch::{OnHit, WatchRequest, run_watch};
+
+pub use crate::symbols::Activity;
+pub use crate::sys::signals::wake;
+pub use crate::target::KernelFiles;
+
+use crate::model::Method;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+/// What to watch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Target {
+    /// Start this program with these arguments, and watch it from its first instruction.
+    Launch(Vec<OsString>),
+    /// The running process with this id.
+    Attach(i32),
+    /// The kernel, on all CPUs: for as long as this command runs, or until stopped if it is empty.
+    Kernel(Vec<OsString>),
+}
+
+/// Where symbols come from, beyond the usual places.
+#[derive(Clone, Default)]
+pub struct SymbolOptions {
+    pub debug_dirs: Vec<PathBuf>,
+    pub kernel_files: KernelFiles,
+    pub activity: Activity,
+}
+
+#[derive(Clone)]
+pub struct Options {
+    pub method: Option<Method>,
+    pub symbols: SymbolOptions,
+    pub follow_forks: bool,
+    pub changed_only: bool,
+    pub allow: Vec<glob::Pattern>,
+    pub skip: u64,
+    pub max_hits: Option<u64>,
+    pub count_only: bool,
+    /// Whether each hit is a record, or only part of the summary.
+    pub each_hit: bool,
+    pub live_totals: bool,
+    pub max_rate: u64,
+    /// Whether this is a command that answers to Ctrl-C and job control, and not a library's guest.
+    pub owns_signals: bool,
+    pub null_stdin: bool,
+}
+
+impl Options {
+    pub const DEFAULT_MAX_RATE: u64 = 5000;
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            method: None,
+            symbols: SymbolOptions::default(),
+            follow_forks: true,
+            changed_only: false,
+            allow: Vec::new(),
+            skip: 0,
+            max_hits: None,
+            count_only: false,
+            each_hit: true,
+            live_totals: false,
+            max_rate: Self::DEFAULT_MAX_RATE,
+            owns_signals: false,
+            null_stdin: false,
+        }
+    }
+}
+
+/// How a session ended, and what is left to do once its output is written.
+#[derive(Debug, Default)]
+pub struct Ending {
+    pub hits: u64,
+    /// tripline itself failed.
+    pub failed: bool,
+    /// From a script's `exit` or `assert`, or from the launched command's end.
+    pub status: Option<i32>,
+    /// A launched command that still runs.
+    pub child: Option<i32>,
+    /// A stopped process for gdb, and gdb's number for the thread that hit.
+    pub debug: Option<(i32, usize)>,
+}

@@ -1,0 +1,75 @@
+//! Hands records to whoever prints them, in batches, without ever blocking the event loop.
+
+use crate::model::{Event, Record};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
+use std::time::{Duration, Instant};
+
+const BATCHES_IN_FLIGHT: usize = 16;
+const MAX_BATCH: usize = 2048;
+
+pub struct Output {
+    sender: SyncSender<Vec<Record>>,
+    batch: Vec<Record>,
+    stalled_since: Option<Instant>,
+    /// Set when the reader has gone, or wants the session to end.
+    closed: Arc<AtomicBool>,
+}
+
+impl Output {
+    /// The output, its other end, and the flag that ends the session.
+    pub fn channel() -> (Self, Receiver<Vec<Record>>, Arc<AtomicBool>) {
+        let ((sender, receiver), closed) = (sync_channel(BATCHES_IN_FLIGHT), Arc::<AtomicBool>::default());
+        (Self { sender, batch: Vec::new(), stalled_since: None, closed: closed.clone() }, receiver, closed)
+    }
+
+    pub fn push(&mut self, record: Record) {
+        self.batch.push(record);
+    }
+
+    pub(super) fn event(&mut self, event: Event) {
+        self.push(Record::Event(event));
+    }
+
+    /// Adds to the loss just told of, if nothing has been said since.
+    pub(super) fn lost(&mut self, watch: Option<u32>, count: u64) {
+        let recent = self.batch.iter_mut().rev().map_while(|record| match record {
+            Record::Event(Event::Lost { watch, count }) => Some((*watch, count)),
+            _ => None,
+        });
+        match recent.into_iter().find(|(told, _)| *told == watch) {
+            Some((_, told)) => *told += count,
+            None => self.event(Event::Lost { watch, count }),
+        }
+    }
+
+    pub(super) fn flush(&mut self) {
+        if self.batch.is_empty() {
+            return;
+        }
+        match self.sender.try_send(std::mem::take(&mut self.batch)) {
+            Ok(()) => self.stalled_since = None,
+            Err(TrySendError::Disconnected(_)) => self.closed.store(true, Ordering::SeqCst),
+            Err(TrySendError::Full(batch)) => {
+                self.batch = batch;
+                self.stalled_since.get_or_insert_with(Instant::now);
+            }
+        }
+    }
+
+    /// For how long the reader has taken nothing, once a full batch waits for it.
+    pub(super) fn stalled(&self) -> Option<Duration> {
+        self.stalled_since.filter(|_| self.batch.len() >= MAX_BATCH).map(|since| since.elapsed())
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::SeqCst)
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        let _ = self.sender.send(std::mem::take(&mut self.batch));
+    }
+}

@@ -1,0 +1,133 @@
+//! Answers about a program that arm nothing: `resolve`, `symbols`, and what `doctor` asks.
+
+use super::SymbolOptions;
+use super::placing::follow;
+use super::start::{open_space, process_of};
+use crate::arm::{Abilities, kernel_memory};
+use crate::model::{Access, Error, Input, Placed, Result, Symbol, Term};
+use crate::plan;
+use crate::size::{self, Scope};
+use crate::spec::Spec;
+use crate::symbols::Search;
+use crate::target::{Images, Kernel, Memory, Program, procfs};
+use std::path::Path;
+
+/// A program whose names can be looked up.
+pub struct Lookup {
+    program: Program,
+    search: Search,
+}
+
+impl Lookup {
+    fn new(options: &SymbolOptions, open: impl FnOnce(&Search) -> Result<Program>) -> Result<Self> {
+        let search = Search::new(&options.debug_dirs, options.activity.clone());
+        Ok(Self { program: open(&search)?, search })
+    }
+
+    pub fn of_file(path: &Path, options: &SymbolOptions) -> Result<Self> {
+        Self::new(options, |search| Program::of_file(path, search))
+    }
+
+    pub fn of_process(id: i32, options: &SymbolOptions) -> Result<Self> {
+        Self::new(options, |search| {
+            let pid = process_of(id)?;
+            let space =
+                open_space(&Images::new(search.clone()), procfs::live_thread(pid).unwrap_or(pid), false)?;
+            Ok(Program::of_process(&space.mappings, &space.memory, &space.loader))
+        })
+    }
+
+    /// The running kernel, unless files are given.
+    pub fn of_kernel(options: &SymbolOptions) -> Result<Self> {
+        let files = &options.kernel_files;
+        let live = files.kallsyms.is_none() && files.vmlinux.is_none();
+        let memory = if live { kernel_memory() } else { Memory::default() };
+        Self::new(options, |search| {
+            Ok(Program::of_kernel(&Kernel::open(files, live, false, memory, search)?.into()))
+        })
+    }
+
+    pub fn resolve(&self, spec: &Spec, number: u32, pin: bool) -> Result<Placed> {
+        let (program, kernel) = (&self.program, self.program.kernel.is_some());
+        let mut place = size::place(&Scope::new(program), spec, false)?;
+        place.notes.extend(place.blind_spots.clone());
+        place.notes.extend(
+            place
+                .resolver
+                .map(|_| "it is a GNU IFUNC whose implementation this process has not chosen yet".into()),
+        );
+        // A file's thread-local and per-CPU variables are shown by their symbol's value.
+        let is_base = |term: &Term| {
+            matches!(term, Term::Input(Input::CpuOffset))
+                || !program.is_process() && *term == Term::Input(Input::ThreadPointer)
+        };
+        let term = place
+            .sites
+            .first()
+            .map(|site| site.addr.replaced(&|term| is_base(term).then_some(Term::Const(0))));
+        let addr = term.and_then(|term| follow(&term, &program.memory, kernel).0);
+        let mut placed = plan::describe(&place, spec, number, program.rules, pin || kernel, addr);
+        if !placed.fits() && placed.access != Access::Execute {
+            let shrunk =
+                plan::shrink_estimate(&mut place, spec.label(), program.rules, program.rules.data_slots);
+            let advice =
+                shrunk.map(|_| format!("`watch` takes the first {} bytes of this estimate", place.len));
+            placed.notes.extend(
+                advice.or_else(|| plan::too_large(&placed, spec, program.rules).hint().map(str::to_owned)),
+            );
+        }
+        Ok(placed)
+    }
+
+    pub fn symbols(&self, pattern: Option<&glob::Pattern>) -> Vec<Symbol> {
+        size::list_symbols(&self.program, pattern)
+    }
+
+    pub fn take_warnings(&self) -> Vec<Error> {
+        self.search.take_warnings()
+    }
+}
+
+/// What this user can do on this machine, each with a sentence on it or the reason why not.
+pub fn abilities() -> Vec<(&'static str, Result<String>)> {
+    let abilities = match Abilities::probe() {
+        Ok(abilities) => abilities,
+        Err(error) => return vec![("hardware", Err(error))],
+    };
+    let rules = abilities.rules;
+    let slots = match rules.execute_slots {
+        Some(execute) => format!("{} slots for data and {execute} for execution", rules.data_slots),
+        None => format!("{} slots for data and execution together", rules.data_slots),
+    };
+    let system_calls = match (crate::arch::SEES_KERNEL_ACCESS, abilities.kernel_mode) {
+        (true, true) => Ok("their accesses to a watched variable are seen".into()),
+        (true, false) => Err(Error::new("their accesses are not seen, and show only as changes")
+            .with_hint("run as root, or with CAP_PERFMON")),
+        (false, _) => Err(Error::new("this processor's kernel does not report their accesses")
+            .with_hint("they show as changes")),
+    };
+    let names = Lookup::of_kernel(&SymbolOptions::default()).and_then(|lookup| {
+        let (has_debug, kernel) = (lookup.program.modules[0].image.elf.is_some(), lookup.program.kernel);
+        match kernel.is_some_and(|kernel| kernel.lists_variables()) {
+            _ if has_debug => Ok("a vmlinux with debug information was found".into()),
+            true => Ok("kallsyms lists variables; their sizes are estimates without a vmlinux".into()),
+            false => Err(Error::new("kallsyms lists no variables (no CONFIG_KALLSYMS_ALL)")
+                .with_hint("give the kernel's debug image with --vmlinux")),
+        }
+    });
+    let values = match kernel_memory().is_readable() {
+        true => Ok("kernel memory can be read".into()),
+        false if procfs::is_locked_down() || abilities.kernel().is_ok() => {
+            Err(Error::new("lockdown forbids reading kernel memory, so kernel hits have no values")
+                .with_hint("boot without lockdown=confidentiality"))
+        }
+        false => Err(Error::new("kernel memory cannot be read").with_hint("run as root")),
+    };
+    vec![
+        ("perf", abilities.perf.clone().map(|()| format!("breakpoint events fire; {slots}"))),
+        ("system calls", system_calls),
+        ("kernel watches", abilities.kernel().map(|()| "permitted".into())),
+        ("kernel names", names),
+        ("kernel values", values),
+    ]
+}
