@@ -59,6 +59,7 @@ pub enum Operand {
         shift: u8,
     },
     /// A compare-and-swap that has run: the register, if this bit of the flags says it succeeded.
+    #[cfg_attr(target_arch = "aarch64", allow(dead_code))]
     IfFlag {
         number: u8,
         flag: u64,

@@ -10,7 +10,7 @@ mod x86_64;
 
 #[cfg(target_arch = "aarch64")]
 pub use aarch64::*;
-pub use instruction::{AddressForm, Instruction, MemoryOperand, Operand, Repeat};
+pub use instruction::*;
 pub use slots::SlotRules;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;

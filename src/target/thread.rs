@@ -59,8 +59,7 @@ pub(super) fn hide_interruption(tid: i32) {
     let Some(mut words) = general_words(tid) else { return };
     let is_restartable =
         |call| RESTARTABLE_CALLS.contains(&call) || arch::EXTRA_RESTARTABLE_CALLS.contains(&call);
-    let instruction_before = |pc: u64| super::Memory::of_thread(tid).ok()?.number(pc.wrapping_sub(4), 4);
-    if arch::restart_interrupted_call(&mut words, is_restartable, instruction_before) {
+    if arch::restart_interrupted_call(&mut words, is_restartable) {
         let _ = ptrace::write_registers(tid, GENERAL_REGISTERS, &words);
     }
 }

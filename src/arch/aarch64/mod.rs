@@ -1,1 +1,48 @@
-//! arm64.
+//! arm64: traps come before the access, and data and execution have slots of their own.
+
+mod decode;
+mod registers;
+
+pub use decode::{accessor, first_call_of, instruction_at, thread_offset_returned};
+pub use registers::*;
+
+use super::SlotRules;
+
+pub const SLOT_RULES: SlotRules = SlotRules::AARCH64;
+pub const ELF_MACHINE: u16 = 183;
+/// The `bp_len` that perf demands for an execute breakpoint.
+pub const EXECUTE_LEN: u64 = 4;
+pub const TRAPS_BEFORE_ACCESS: bool = true;
+/// Whether a system call's access to a user address fires a trap.
+pub const SEES_KERNEL_ACCESS: bool = false;
+
+/// The distance from the thread pointer to a thread-local block of the executable.
+pub fn executable_tls_offset(addr: u64, _size: u64, align: u64) -> u64 {
+    16 + addr.wrapping_sub(16) % align.max(1)
+}
+
+/// The distance from the thread pointer to a library's block, from glibc's `l_tls_offset`.
+pub fn library_tls_offset(stated: u64) -> u64 {
+    stated
+}
+
+/// The distance from the thread pointer to the word that points to the thread's table of blocks.
+pub fn tls_table_offset(musl: bool) -> u64 {
+    if musl { 8u64.wrapping_neg() } else { 0 }
+}
+
+/// A data address without the bits that the processor ignores.
+pub fn untagged(addr: u64) -> u64 {
+    ((addr << 8) as i64 >> 8) as u64
+}
+
+/// A return address without its signature.
+pub fn code_address(addr: u64) -> u64 {
+    addr << 16 >> 16
+}
+
+/// Whether `code` begins the stub that returns from a signal handler, and if so where the
+/// interrupted registers lie above the stack pointer, in the order of [`SIGNAL_LAYOUT`].
+pub fn signal_context_offset(code: &[u8]) -> Option<u64> {
+    code.starts_with(&[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]).then_some(312)
+}

@@ -43,7 +43,6 @@ pub fn vectors_from(words: &[u64; FLOAT_WORDS]) -> VectorRegisters {
 pub fn restart_interrupted_call(
     words: &mut [u64; GENERAL_WORDS],
     is_restartable: impl Fn(i64) -> bool,
-    _instruction_before: impl Fn(u64) -> Option<u128>,
 ) -> bool {
     const RESTART_UNLESS_HANDLED: i64 = -514;
     let interrupted = words[10] as i64 == -i64::from(libc::EINTR) && is_restartable(words[15] as i64);

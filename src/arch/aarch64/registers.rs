@@ -1,0 +1,58 @@
+//! Register numbers, and the layouts in which the kernel hands registers over.
+
+use crate::arch::{FLAGS, PC};
+use crate::model::{Registers, VectorRegisters};
+
+/// By DWARF number.
+pub const REGISTER_NAMES: [&str; 32] = [
+    "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
+    "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30", "sp",
+];
+pub const PC_NAME: &str = "pc";
+pub const STACK_POINTER: u8 = 31;
+pub const FRAME_POINTER: u8 = 29;
+pub const RESULT_REGISTER: u8 = 0;
+/// The register that holds the return address at a function's entry, if it is not on the stack.
+pub const LINK_REGISTER: Option<u8> = Some(30);
+/// The DWARF number of the first vector register.
+pub const FIRST_VECTOR: u16 = 64;
+
+/// Every layout here is the registers in order, then the program counter, then the flags.
+const fn in_order<const N: usize>() -> [u8; N] {
+    let (mut layout, mut index) = ([FLAGS; N], 0);
+    while index < N && index <= 32 {
+        layout[index] = if index == 32 { PC } else { index as u8 };
+        index += 1;
+    }
+    layout
+}
+
+pub(in crate::arch) const KERNEL_LAYOUT: [u8; 34] = in_order();
+pub(in crate::arch) const SAMPLE_LAYOUT: [u8; 33] = in_order();
+pub const SAMPLE_MASK: u64 = (1 << 33) - 1;
+/// The registers that a signal frame saves, by DWARF number; the program counter follows them.
+pub const SIGNAL_LAYOUT: [u8; 32] = in_order();
+
+/// The sizes of ptrace's general and floating-point sets, in words.
+pub const GENERAL_WORDS: usize = 34;
+pub const FLOAT_WORDS: usize = 66;
+/// The register set and the word in it that hold the thread pointer.
+pub const THREAD_POINTER: (u32, usize) = (0x401, 0);
+
+pub fn vectors_from(words: &[u64; FLOAT_WORDS]) -> VectorRegisters {
+    std::array::from_fn(|number| u128::from(words[2 * number]) | u128::from(words[2 * number + 1]) << 64)
+}
+
+/// The result has replaced the call's first argument, which ptrace does not show, so no call can
+/// be started again.
+pub fn restart_interrupted_call(_: &mut [u64; GENERAL_WORDS], _is_restartable: impl Fn(i64) -> bool) -> bool {
+    false
+}
+
+/// System calls of this architecture alone that fail with EINTR after any stop.
+pub const EXTRA_RESTARTABLE_CALLS: &[i64] = &[];
+
+/// The kernel's copies to user memory give no traps here, so there is nothing to merge.
+pub fn continues_copy(_last: &Registers, _next: &Registers) -> bool {
+    false
+}

@@ -1,0 +1,2 @@
+static volatile long count;
+void bump_b(void) { count = 2; }

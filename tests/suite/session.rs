@@ -1,0 +1,196 @@
+//! The session language, from a file, `-e`, a pipe and a terminal.
+
+use crate::support::*;
+
+fn values(ran: &Run) -> Json {
+    ran.all("value").iter().map(|record| record["value"].clone()).collect()
+}
+
+#[test]
+fn watches_stop_and_can_be_managed() {
+    let script = "watch counter; continue; print counter; continue; print counter; disable 1; list
+                  trace counter if new == 5; watch counter if new == 7; continue; delete 3; enable 1; continue; print new
+                  delete 1; continue; print $exit; print hits(2)";
+    for method in holding_methods() {
+        let ran = session(method, script, &[&STORES.build(), "count", "10"]).clean();
+        assert_eq!((values(&ran), ran.each("new")), (json!([1, 2, 8, 0, 1]), json!([1, 2, 5, 7, 8])), "{method}");
+        assert_eq!(ran.one("watches")["watches"], json!([{"watch": 1, "spec": "counter", "enabled": false, "hits": 2}]));
+    }
+}
+
+#[test]
+fn a_breakpoints_block_arms_a_watch_that_outlives_its_scope() {
+    let script = "set $n = 0\nbreak configure {\n set $n = $n + limit\n if limit == 2 { trace target->limit } else { echo other }\n}\nrun\nprint $n";
+    for method in holding_methods() {
+        for program in [PLACES.build(), Recipe("places.c", "-g -O1").build()] {
+            let ran = session(method, script, &[&program, "parameter"]).clean();
+            assert_eq!((ran.each("new"), values(&ran), ran.all("echo").len()), (json!([null, null, 2, 8]), json!([3]), 1), "{method}");
+        }
+    }
+}
+
+#[test]
+fn a_local_named_at_a_stop_lasts_for_its_call() {
+    let ran = session("auto", "break parse; run; delete 1; trace len; run", &[&PLACES.build(), "locals"]).clean();
+    assert_eq!((ran.each("new"), &ran.all("disarmed")[1]["watch"]), (json!([null, 1, 11]), &json!(2)));
+}
+
+#[test]
+fn a_stop_can_be_looked_at() {
+    let ran = session("auto", "break touched; run; backtrace; registers; threads; print argument * 2; print state.rows", &[&STORES.build(), "call"]);
+    assert_eq!((functions(ran.one("backtrace")), values(&ran)), (vec!["touched", "main"], json!([2, [{"len": 0}, {"len": 0}, {"len": 0}]])));
+    assert_eq!((&ran.one("registers")["registers"]["rdi"], &ran.one("threads")["threads"][0]["current"]), (&json!("0x1"), &json!(true)));
+}
+
+#[test]
+fn the_exit_status_tells_exit_assert_and_error_apart() {
+    let cases = [("watch counter if new < 0 { exit 3 }; run", 3), ("trace counter; run; assert hits(1) == 0", 1), ("print nothing", 125), ("echo hi", 0)];
+    for (script, status) in cases {
+        let ran = session("auto", script, &[&STORES.build(), "needle"]);
+        assert_eq!((ran.status, ran.stdout.contains("survived")), (status, status == 1), "{script}");
+    }
+    assert_eq!(session("sample", "trace counter; run; assert hits(1) == 3", &[&STORES.build(), "count"]).status, 0);
+}
+
+#[test]
+fn scripts_are_read_as_editors_save_them() {
+    let scratch = Scratch::new();
+    let text = "# a comment\r\n\twatch counter {\r\n\t\tprint new # another\r\n\t}\r\ncontinue";
+    let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [format!("\u{feff}{text}").into_bytes(), utf16] {
+        let ran = launch(tripline(&["session"]), &[&scratch.write("script", bytes)], &[&STORES.build(), "count"]);
+        assert_eq!(values(&ran), json!([1, 2, 3]));
+    }
+    scratch.write("hunt", format!("#!{} session\ntrace counter\nrun\nexit hits(1)\n", binary()));
+    assert_eq!(scratch.sh(&format!("cp hunt run; chmod +x run; ./run -- {} count 2>/dev/null || echo $?", STORES.build())), "3\n");
+}
+
+#[test]
+fn a_script_error_is_located_before_the_target_starts() {
+    let scratch = Scratch::new();
+    let cases = [
+        ("continue\nwach counter\n".to_owned(), &["script:2:1", "^^^^", "`watch`"][..]),
+        ("run\nwatch counter {\n print (1 +\n}".into(), &["script:3:12"]),
+        ("if 1 {".repeat(10_000), &["at most 32 deep"]),
+        (format!("print {}", "(".repeat(100_000)), &["at most 48 deep"]),
+        ("list\n".repeat(300_000), &["1 MiB"]),
+    ];
+    for (text, parts) in cases {
+        let ran = launch(tripline(&["session"]), &[&scratch.write("script", text)], &[&STORES.build(), "needle"]);
+        ran.refused(parts);
+        assert_eq!(ran.kinds(), ["error"]);
+    }
+}
+
+#[test]
+fn a_pipe_gets_done_after_each_command_and_hits_while_it_waits() {
+    let mut target = Live::gated(&[&STORES.build(), "ticking"]);
+    let mut driver = Live::start(&mut tripline(&["session", "--json", "-p", &target.pid()]));
+    for (command, ok) in [("print nothing", false), ("bogus", false), ("trace counter", true), ("if 1 {\nlist\n}", true)] {
+        driver.send(command);
+        assert_has(&driver.until("\"done\""), &[&format!("\"ok\":{ok}")]);
+    }
+    target.send("");
+    driver.until("\"new\":3,");
+    driver.send("exit");
+    assert_eq!(driver.finish().status, 0);
+    assert!("RS".contains(target.state()));
+}
+
+/// A real terminal, by way of tmux.
+pub struct Terminal(Scratch);
+
+impl Terminal {
+    pub fn start(command: &str) -> Self {
+        let scratch = Scratch::new();
+        scratch.sh("HOME=$PWD XDG_STATE_HOME=$PWD tmux -S socket -f /dev/null new-session -d -x 200 -y 150 'PS1=shell: bash --norc'");
+        let terminal = Self(scratch);
+        terminal.expect("shell:");
+        terminal.keys(&format!("'{command}' Enter"));
+        terminal
+    }
+
+    pub fn keys(&self, keys: &str) {
+        self.0.sh(&format!("tmux -S socket send-keys {keys}"));
+    }
+
+    pub fn screen(&self) -> String {
+        self.0.sh("tmux -S socket capture-pane -p").trim_end().to_owned()
+    }
+
+    #[track_caller]
+    pub fn expect(&self, text: &str) {
+        eventually(&format!("the terminal shows `{text}`"), || self.screen().contains(text));
+    }
+
+    #[track_caller]
+    pub fn expect_last(&self, text: &str) {
+        eventually(&format!("the terminal ends with `{text}`"), || self.screen().ends_with(text));
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        println!("{}", self.screen());
+        self.0.sh("tmux -S socket kill-server");
+    }
+}
+
+#[test]
+fn the_prompt_completes_remembers_and_survives_mistakes_and_ctrl_c() {
+    let terminal = Terminal::start(&format!("$TRIPLINE session -- {} ticking 200000", STORES.build()));
+    let enter = |keys: &str, shown: &str| {
+        terminal.expect_last("(tripline)");
+        terminal.keys(keys);
+        terminal.expect(shown);
+    };
+    enter("tra Tab coun Tab Enter", "watch 1: counter");
+    enter("'print nothing' Enter", "no symbol `nothing`");
+    enter("'help core' Enter", "write a core file");
+    enter("continue Enter", "counter: 1 -> 2");
+    terminal.keys("C-c");
+    terminal.expect("is stopped");
+    enter("'print 6 * 7' Enter", "= 42");
+    enter("Up '+ 1' Enter", "= 43");
+    enter("backtrace Enter", "nanosleep");
+    enter("exit Enter", "none lost");
+}
+
+#[test]
+fn hits_appear_while_the_user_types() {
+    let mut target = Live::gated(&[&STORES.build(), "ticking", "200000"]);
+    let terminal = Terminal::start(&format!("$TRIPLINE session -p {}", target.pid()));
+    terminal.expect_last("(tripline)");
+    terminal.keys("'trace counter' Enter");
+    terminal.expect("watch 1");
+    terminal.expect_last("(tripline)");
+    terminal.keys("'print cou'");
+    target.send("");
+    terminal.expect("counter: 1 -> 2");
+    terminal.expect_last("(tripline) print cou");
+}
+
+#[test]
+fn the_user_lands_in_gdb_at_the_hit() {
+    let terminal = Terminal::start(&format!("$TRIPLINE watch counter --if new==-5 --on-hit gdb -- {} needle", STORES.build()));
+    terminal.expect_last("(gdb)");
+    terminal.keys("'print counter' Enter bt Enter continue Enter");
+    for text in ["$1 = -5", "rogue (", "survived", "exited normally"] {
+        terminal.expect(text);
+    }
+}
+
+#[test]
+fn ctrl_z_and_ctrl_c_reach_a_launched_program_as_usual() {
+    for method in methods() {
+        let terminal = Terminal::start(&format!("$TRIPLINE watch counter --method {method} --summary -- {} ticking", STORES.build()));
+        terminal.expect("per sec");
+        terminal.keys("C-z");
+        terminal.expect("Stopped");
+        terminal.keys("clear Enter 'fg; echo status $?' Enter");
+        terminal.expect("per sec");
+        terminal.keys("C-c");
+        terminal.expect("none lost");
+        terminal.expect("status 130");
+    }
+}

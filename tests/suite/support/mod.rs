@@ -1,0 +1,133 @@
+//! Builds test programs, runs tripline, and reads its records.
+
+mod programs;
+mod running;
+
+pub use programs::*;
+pub use running::*;
+pub use serde_json::{Value as Json, json};
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+/// Generous, because guests are emulated. No test measures time.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn in_guest() -> bool {
+    std::fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("tripline_guest"))
+}
+
+/// Says aloud that something cannot be tested here. In CI that is a failure.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "cannot skip in CI: {why}");
+    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+}
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
+/// Whether the test can go on; if not, it has been skipped aloud.
+pub fn has_root(why: &str) -> bool {
+    if !is_root() {
+        skip(&format!("{why} needs root"));
+    }
+    is_root()
+}
+
+/// Every method that this user can have. A guest's user gets only what Debian's defaults allow.
+pub fn methods() -> Vec<&'static str> {
+    match () {
+        () if in_guest() && !is_root() => vec!["ptrace"],
+        () if has_root("--method bpf") => vec!["bpf", "ptrace", "sample"],
+        () => vec!["ptrace", "sample"],
+    }
+}
+
+/// The methods that can hold a thread, and that read memory.
+pub fn holding_methods() -> Vec<&'static str> {
+    methods().into_iter().filter(|&method| method != "sample").collect()
+}
+
+/// A new empty folder that any user can write. It is removed when dropped.
+pub struct Scratch(pub PathBuf);
+
+impl Scratch {
+    pub fn new() -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let name = format!("tripline-test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::SeqCst));
+        let path = std::env::temp_dir().join(name);
+        std::fs::create_dir_all(&path).unwrap();
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+        Self(path)
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.0.join(name).to_str().unwrap().to_owned()
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+        std::fs::write(self.path(name), contents).unwrap();
+        self.path(name)
+    }
+
+    /// Runs a shell script here, with `$SRC` for the test programs' folder, and gives its output.
+    pub fn sh(&self, script: &str) -> String {
+        let mut shell = std::process::Command::new("sh");
+        let ran = Run::of(shell.args(["-ec", script]).current_dir(&self.0).env("SRC", source("")).env("TRIPLINE", binary()));
+        assert_eq!(ran.status, 0, "{script}\n{ran:#?}");
+        ran.stdout
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE / 4, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "`{part}` is missing from:\n{text}");
+    }
+}
+
+pub fn address(hex: &Json) -> u64 {
+    u64::from_str_radix(hex.as_str().unwrap().trim_start_matches("0x"), 16).unwrap()
+}
+
+/// The functions of a record's stack, innermost first.
+pub fn functions(record: &Json) -> Vec<&str> {
+    record["stack"].as_array().unwrap().iter().map(|frame| frame["function"].as_str().unwrap_or("?")).collect()
+}
+
+/// A small seeded generator, so that a failure can be repeated.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        mixed ^ mixed >> 27
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        (self.next() >> 8) as usize % bound
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+}

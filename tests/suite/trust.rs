@@ -1,0 +1,201 @@
+//! Whatever happens to tripline, the target comes to no harm, and the counts stay right.
+
+use crate::support::*;
+use nix::sys::signal::Signal;
+use std::process::Command;
+use std::time::Duration;
+
+fn is_traced(target: &Live) -> bool {
+    !std::fs::read_to_string(format!("/proc/{}/status", target.pid())).unwrap().contains("TracerPid:\t0\n")
+}
+
+/// `TRIPLINE_KILLS` raises the count for the documented figure.
+#[test]
+fn kill_9_at_any_moment_neither_kills_nor_stops_the_target() {
+    let kills = std::env::var("TRIPLINE_KILLS").map_or(12, |count| count.parse().unwrap());
+    let mut random = Random(9);
+    for (method, _) in methods().into_iter().flat_map(|method| (0..kills).map(move |round| (method, round))) {
+        let target = Live::gated(&[&THREADS.build(), "hammer"]);
+        let watcher = Live::start(&mut tripline(&["watch", "owner", "--method", method, "-o", "/dev/null", "-p", &target.pid()]));
+        std::thread::sleep(Duration::from_micros(random.below(60_000) as u64));
+        watcher.signal(Signal::SIGKILL);
+        watcher.finish();
+        // A stopped target would never read its input, and a killed one has no status 0.
+        assert_eq!(target.finish().status, 0, "{method}");
+    }
+}
+
+#[test]
+fn other_endings_leave_no_watch_and_give_the_right_status() {
+    for method in methods() {
+        let target = Live::gated(&[&THREADS.build(), "hammer"]);
+        for signal in [Signal::SIGTERM, Signal::SIGHUP] {
+            let watcher = target.watched(method, &["owner", "--summary"]);
+            watcher.signal(signal);
+            let ran = watcher.finish();
+            assert_eq!((ran.status, ran.all("summary").len()), (0, 1), "{method} {signal}");
+        }
+        let mut unread = target.watched(method, &["owner"]);
+        unread.close_output();
+        let unread = unread.finish();
+        assert_eq!((unread.status, unread.stderr.as_str()), (0, ""), "{method}");
+        run(&["watch", "owner", "--method", method, "-o", "/dev/full", "-p", &target.pid()]).refused(&["No space left"]);
+        // All four slots are free again.
+        target.watched(method, &["mem:0x10000/32", "--duration", "1ms"]).finish().clean();
+        assert!(!is_traced(&target));
+        assert_eq!(target.finish().status, 0);
+    }
+}
+
+#[test]
+fn a_signal_to_tripline_reaches_the_launched_program() {
+    for method in methods() {
+        let mut watcher = Live::start(&mut tripline(&["watch", "counter", "--json", "-o", "-", "--method", method, "--", &STORES.build(), "ticking"]));
+        watcher.until("\"hit\"");
+        watcher.signal(Signal::SIGTERM);
+        let ran = watcher.finish();
+        assert_eq!((ran.status, ran.all("summary").len()), (143, 1), "{method}");
+    }
+}
+
+#[test]
+fn a_starved_reader_loses_hits_exactly_and_carries_no_value_across_a_gap() {
+    const WRITES: u64 = 200_000;
+    for (method, is_stopped) in methods().into_iter().filter(|&m| m != "ptrace").flat_map(|m| [(m, true), (m, false)]) {
+        let mut target = Live::gated(&[&STORES.build(), "needle", &WRITES.to_string()]);
+        let watcher = target.watched(method, &["counter if new % 10 != 0"]);
+        // Either tripline cannot run, or nobody reads what it writes.
+        if is_stopped {
+            watcher.signal(Signal::SIGSTOP);
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        target.send("");
+        target.until("survived");
+        watcher.signal(Signal::SIGCONT);
+        let ran = watcher.finish();
+        let count = |field: &str| ran.one("summary")["watches"][0][field].as_u64().unwrap();
+        assert_eq!(count("hits") + count("filtered") + count("lost"), WRITES + 2, "{method}");
+        assert!(count("lost") > 0 && ran.one("summary")["complete"] == false, "{method}");
+        assert_eq!(ran.all("lost").iter().map(|lost| lost["count"].as_u64().unwrap()).sum::<u64>(), count("lost"));
+        for hit in ran.all("hit").into_iter().filter(|hit| hit["new"].as_i64() > Some(1) && !hit["old"].is_null()) {
+            assert_eq!(hit["old"].as_i64().unwrap() + 1, hit["new"].as_i64().unwrap(), "{method}");
+        }
+        assert!(ran.all("change").is_empty());
+    }
+}
+
+#[test]
+fn threads_that_start_during_attach_and_detach_are_counted_once() {
+    for method in methods().repeat(3) {
+        let target = Live::gated(&[&THREADS.build(), "churn"]);
+        target.watched(method, &["owner", "--duration", "10ms"]).finish().clean();
+        let watcher = target.watched(method, &["owner", "--summary"]);
+        let stores = target.finish().stdout.lines().last().unwrap().to_owned();
+        assert_eq!(watcher.finish().clean().one("summary")["hits"].to_string(), stores, "{method}");
+    }
+}
+
+#[test]
+fn storms_of_forks_and_signals_are_counted_right() {
+    for method in methods() {
+        let forks = watch(method, &["owner"], &[&THREADS.build(), "forks", "200"]).clean();
+        assert_eq!((forks.all("hit").len(), forks.each("new")), (200, forks.each("pid")), "{method}");
+        let signals = watch(method, &["owner", "--count"], &[&THREADS.build(), "signals", "3000"]).clean();
+        assert_eq!((signals.stdout.trim(), &signals.one("summary")["hits"]), ("3000", &json!(3000)), "{method}");
+        assert_eq!(watch(method, &["owner"], &[&THREADS.build(), "orphaned"]).clean().all("hit").len(), 10);
+    }
+    for method in holding_methods() {
+        assert_eq!(watch(method, &["owner"], &[&THREADS.build(), "signals", "3000"]).clean().all("hit").len(), 3000);
+    }
+}
+
+#[test]
+fn exec_from_a_second_thread_is_followed() {
+    for method in holding_methods() {
+        let ran = watch(method, &["owner"], &[&THREADS.build(), "exec"]).clean();
+        assert_eq!((ran.each("old"), ran.each("new")), (json!([0, 0]), json!([1, 2])), "{method}");
+    }
+    assert_has(&watch("sample", &["owner"], &[&THREADS.build(), "exec"]).one("summary")["blind_spots"].to_string(), &["exec"]);
+}
+
+#[test]
+fn a_target_killed_in_the_middle_of_a_hit_ends_the_watch() {
+    for method in methods().repeat(3) {
+        let target = Live::gated(&[&THREADS.build(), "hammer"]);
+        let watcher = target.watched(method, &["owner", "--summary"]);
+        target.signal(Signal::SIGKILL);
+        let ran = watcher.finish();
+        assert_eq!((ran.status, ran.all("summary").len(), ran.all("change").len()), (0, 1, 0), "{method}");
+    }
+}
+
+#[test]
+fn a_stopped_target_stays_stopped_until_it_is_continued() {
+    for method in methods() {
+        let mut target = Live::gated(&[&STORES.build(), "count"]);
+        target.signal(Signal::SIGSTOP);
+        eventually("it is stopped", || target.state() == 'T');
+        target.send("");
+        assert!(target.watched(method, &["counter", "--duration", "50ms"]).finish().clean().all("hit").is_empty());
+        eventually("it is stopped again", || target.state() == 'T');
+        let watcher = target.watched(method, &["counter"]);
+        target.signal(Signal::SIGCONT);
+        assert_eq!((target.finish().status, watcher.finish().clean().all("hit").len()), (0, 3), "{method}");
+    }
+}
+
+#[test]
+fn attaching_does_not_interrupt_a_blocking_call() {
+    for method in methods() {
+        let mut target = Live::gated(&[&THREADS.build(), "epoll"]);
+        eventually("it waits", || target.state() == 'S');
+        target.watched(method, &["owner", "--duration", "10ms"]).finish().clean();
+        target.send("");
+        assert_eq!(target.finish().status, 0, "{method}");
+    }
+}
+
+#[test]
+fn a_launched_program_inherits_nothing_of_triplines() {
+    let probe = "grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -Sn; ls /proc/self/fd";
+    let scratch = Scratch::new();
+    let outputs = ["", "$TRIPLINE watch mem:0x10000 -o log --"].map(|prefix| scratch.sh(&format!("ulimit -Sn 500; trap '' HUP; {prefix} sh -c \"{probe}\"")));
+    assert_eq!(outputs[0], outputs[1]);
+}
+
+#[test]
+fn beside_gdb_auto_samples_and_the_others_say_who_is_there() {
+    let mut target = Live::gated(&[&STORES.build(), "count"]);
+    let mut gdb = Live::start(Command::new("gdb").args(["-nx", "-batch", "-p", &target.pid(), "-ex", "echo attached\\n", "-ex", "continue"]));
+    gdb.until("attached");
+    run(&["watch", "counter", "--method", "ptrace", "-p", &target.pid()]).refused(&["gdb", "--method sample"]);
+    let watcher = target.watched("auto", &["counter"]);
+    target.send("");
+    let ran = watcher.finish().clean();
+    assert_eq!((ran.each("new"), &ran.one("start")["method"]), (json!([1, 2, 3]), &json!("sample")));
+}
+
+#[test]
+fn a_uprobe_on_the_writer_changes_nothing() {
+    if !has_root("a uprobe") {
+        return;
+    }
+    let scratch = Scratch::new();
+    scratch.sh("gcc -g -O1 $SRC/stores.c -o app; gcc $SRC/uprobe.c -o uprobe");
+    let offset = address(&resolve(&["trusted", "--exe", &scratch.path("app")])["addr"]).to_string();
+    for method in methods() {
+        let target = Live::gated(&[&scratch.path("app"), "needle", "50"]);
+        let probe = Live::gated(&[&scratch.path("uprobe"), &scratch.path("app"), &offset, &target.pid()]);
+        let watcher = target.watched(method, &["counter"]);
+        assert_has(&target.finish().stdout, &["survived"]);
+        assert_eq!((watcher.finish().clean().all("hit").len(), probe.finish().stdout.as_str()), (52, "ready\n51\n"), "{method}");
+    }
+}
+
+#[test]
+fn two_thousand_threads_can_be_attached_to() {
+    for method in holding_methods() {
+        let (ran, _) = attach(method, &["owner", "--summary"], &[&THREADS.build(), "many", "2000"]);
+        assert_eq!(ran.clean().one("summary")["hits"], 2000, "{method}");
+    }
+}
