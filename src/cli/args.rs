@@ -48,6 +48,8 @@ pub enum Command {
     /// Manage watches from a script, a pipe or a prompt
     #[command(override_usage = "tripline session [OPTIONS] [SCRIPT] (-- COMMAND [ARG]... | -p PID | -k)")]
     Session(SessionArgs),
+    /// Summarize a saved --json log, or turn it into a page, a flame graph or a trace
+    Report(ReportArgs),
     /// Test what works on this machine, and say how to mend the rest
     Doctor(OutputArgs),
     /// Print a completion script for a shell
@@ -238,6 +240,23 @@ pub struct SymbolsArgs {
     pub glob: Option<String>,
     #[command(flatten)]
     pub target: LookupTarget,
+    #[command(flatten)]
+    pub output: OutputArgs,
+}
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// A log made with --json; `-` is standard input
+    pub log: PathBuf,
+    /// Write one self-contained web page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Write folded stacks, for a flame graph
+    #[arg(long, value_name = "FILE")]
+    pub folded: Option<PathBuf>,
+    /// Write a trace that Perfetto opens
+    #[arg(long, value_name = "FILE", visible_alias = "perfetto")]
+    pub trace: Option<PathBuf>,
     #[command(flatten)]
     pub output: OutputArgs,
 }

@@ -5,6 +5,7 @@ mod doctor;
 mod input;
 mod printer;
 mod prompt;
+mod report;
 
 use crate::model::{Error, ErrorKind, Event, Record, Result};
 use crate::session::{
@@ -54,6 +55,18 @@ pub fn main() -> ExitCode {
             symbols.into_iter().for_each(|symbol| out.push(Record::Symbol(symbol)));
             Ok(())
         }),
+        Command::Report(args) => {
+            if let Err(error) = args.check_paths() {
+                printer::complain(&error);
+                return ExitCode::from(FAILED as u8);
+            }
+            let symbols = SymbolOptions::default();
+            let job = |mut out| match report::run(&args, &symbols.activity, &mut out) {
+                Ok(()) => Ending::default(),
+                Err(error) => failed(error, out),
+            };
+            printing(&args.output, false, &symbols, None, job).status(None)
+        }
         Command::Doctor(output) => {
             printing(&output, false, &SymbolOptions::default(), None, doctor::run).status(None)
         }

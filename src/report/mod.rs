@@ -1,12 +1,18 @@
 //! Records as text for people and as JSON Lines for programs, and pictures from a saved log.
 
 mod diagnostic;
+mod exports;
+mod html;
 mod json;
+mod log;
 mod style;
 mod summary;
 mod text;
 
+pub use exports::{TraceWriter, folded_stacks};
+pub use html::page;
 pub use json::JsonWriter;
+pub use log::Log;
 pub use style::Style;
 pub use text::TextWriter;
 

@@ -73,6 +73,7 @@ impl Engine {
             filtered.map(|value| Bytes::known(&value.to_le_bytes()[..len.min(8)])).collect();
         let binding = self.spaces.get_mut(&id)?.bindings.get_mut(&binding_id)?;
         let history = &mut binding.history;
+        let is_in_flight = || self.traps.serving(binding_id).any(|trap| self.arming.is_in_flight(trap.id));
         if history.hits != hits_before {
             history.suspect = None;
             return None;
@@ -82,15 +83,22 @@ impl Engine {
             .iter()
             .filter(|&(&tid, value)| tid != 0 || !value.is_complete() || history.latest.len() == 1);
         if is_explained(&memory, stores.map(|(_, value)| value).chain(&filtered)) {
-            (history.latest, history.suspect) = (History::starting_at(memory).latest, None);
+            // The threads' stores may be forgotten only when no older one can still be reported.
+            let is_quiet = history.quiet_at.replace(history.hits) == Some(history.hits);
+            if is_quiet && (history.latest.len() > 1 || !history.latest[&0].is_complete()) && !is_in_flight()
+            {
+                history.latest = History::starting_at(memory).latest;
+            }
+            history.suspect = None;
             return None;
         }
         let is_confirmed = history
             .suspect
             .replace((memory.clone(), history.hits))
             .is_some_and(|(_, hits)| hits == history.hits);
-        let in_flight = self.traps.serving(binding_id).any(|trap| self.arming.is_in_flight(trap.id));
-        if !is_confirmed || in_flight || self.unfinished.iter().any(|draft| draft.binding == binding_id) {
+
+        if !is_confirmed || is_in_flight() || self.unfinished.iter().any(|draft| draft.binding == binding_id)
+        {
             return Some(());
         }
         let old = filtered.into_iter().next().unwrap_or_else(|| history.value.clone());

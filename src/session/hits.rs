@@ -93,6 +93,9 @@ impl Engine {
         if self.options.max_hits.is_some_and(|most| self.reported >= most) {
             return;
         }
+        if *armed.purposes == [Purpose::ModuleUnload] {
+            return self.module_unloading(&raw);
+        }
         if raw.comm.is_none() {
             let (read, inherited) =
                 (|tid| procfs::Stat::read(tid).map(|stat| stat.comm), self.comms.get(&raw.pid).copied());
@@ -143,7 +146,7 @@ impl Engine {
         let binding = self.spaces[&id].bindings.get(&binding_id)?;
         let (place, in_frame) = (binding.bytes.filter(|bytes| bytes.addr == addr)?, binding.frame.is_some());
         if raw.held && !self.notices.complete {
-            self.space_mut(process).mappings.refresh(raw.tid);
+            self.space_mut(process).mappings.refresh_if_cheap(raw.tid);
         }
         let kernel = self.kernel_for(&raw);
         let (explainer, view) = self.space_mut(process).explaining(kernel.as_deref());
@@ -297,7 +300,10 @@ impl Engine {
             };
             let mut unwound = unwind(space);
             // Without notices from every thread, a library may have come unnoticed.
-            if unwound.truncated && !self.notices.complete && !raw.held {
+            if !self.notices.complete
+                && (unwound.truncated
+                    || unwound.steps.first().is_some_and(|step| !space.mappings.is_code(step.pc)))
+            {
                 space.mappings.refresh(raw.tid);
                 unwound = unwind(space);
             }

@@ -5,7 +5,7 @@ use super::seats::{Purpose, SeatState};
 use super::space::{Placement, Space};
 use crate::arch;
 use crate::arm::{Occupant, Seat, kernel_memory};
-use crate::model::{Error, Input, Result};
+use crate::model::{Error, Input, RawHit, Result};
 use crate::size::Place;
 use crate::symbols::VMLINUX;
 use crate::target::{Kernel, Loader, Mappings, Notices, procfs};
@@ -137,6 +137,36 @@ impl Engine {
         self.kernel.get().into_iter().flatten().for_each(|kernel| kernel.reload_modules());
         self.spaces.values_mut().for_each(|space| space.explainer = Default::default());
         self.arming.forget_sites();
+    }
+
+    /// A function that every unload passes through, if a watch lies in a module. Without kprobes the
+    /// kernel would refuse the breakpoint.
+    pub fn module_unload_hook(&self) -> Option<u64> {
+        let kernel = self.kernel.get()?.as_ref().filter(|_| self.is_kernel())?;
+        self.enabled_watches().into_iter().find_map(|watch| self.module_of(watch))?;
+        let proper = kernel
+            .modules()
+            .into_iter()
+            .next()
+            .filter(|proper| proper.own_symbol("register_kprobe").is_some())?;
+        proper.own_symbol("free_module").or_else(|| proper.own_symbol("module_arch_cleanup"))
+    }
+
+    /// Takes its turn among the hits, so that later ones, on memory that was reused, are dropped.
+    pub fn module_unloading(&mut self, raw: &RawHit) {
+        let record = raw.registers.map(|registers| registers.general[usize::from(arch::FIRST_ARGUMENT)]);
+        let Some(module) = record.and_then(|addr| self.kernel.get()?.as_ref()?.holding(addr, false)) else {
+            return;
+        };
+        let (id, name) = (self.space_of[&KERNEL_PID], &module.image.name);
+        for watch in self.enabled_watches() {
+            if self.module_of(watch).as_ref() == Some(name) {
+                self.space_mut(id).remove_watch(watch);
+                self.watch_mut(watch).enabled = false;
+                self.announce_disarmed(watch, format!("the module {name} was unloaded"));
+            }
+        }
+        self.reseat_or_warn(id);
     }
 
     /// The kernel module in whose memory a watch lies.

@@ -30,6 +30,8 @@ pub enum Purpose {
     Resolver(u32),
     ResolverReturn(u32),
     Loader,
+    /// The kernel is about to free a module.
+    ModuleUnload,
 }
 
 pub struct SeatState {
@@ -319,6 +321,14 @@ impl Engine {
             .placements
             .values()
             .any(|placement| matches!(placement, Placement::Placed { unloadable: true, .. }));
+        if let Some(addr) = self.module_unload_hook() {
+            let modes = Modes { user: false, kernel: true };
+            if !add(vec![Need { holds: false, modes, shareable: false, ..hook(Purpose::ModuleUnload, addr) }])
+            {
+                left_out
+                    .push("With no slot to spare, a module's unloading is noticed up to 50 ms late.".into());
+            }
+        }
         if let Some(addr) = space.loader.hook.filter(|_| unloadable)
             && (self.method == Method::Sample || !add(vec![hook(Purpose::Loader, addr)]))
         {

@@ -77,6 +77,8 @@ pub struct History {
     pub hits: u64,
     /// What the last check found and could not explain, and the count of hits then.
     pub suspect: Option<(Bytes, u64)>,
+    /// The count of hits at the last check that found nothing wrong.
+    pub quiet_at: Option<u64>,
     /// Each thread's last access to a place of several slots.
     pub accesses: FxHashMap<i32, LastAccess>,
     /// How often in a row an exclusive access has trapped with no change of value.

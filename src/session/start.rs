@@ -29,8 +29,11 @@ pub fn process_of(id: i32) -> Result<i32> {
 /// The address space of a process, seen through its thread `tid`.
 pub fn open_space(images: &Images, tid: i32, at_exec: bool) -> Result<Space> {
     let memory = Memory::of_thread(tid).map_err(|error| {
-        Error::new(format!("cannot read the memory of process {tid}: {error}"))
-            .with_hint("it is another user's, setuid, unreadable or a kernel thread; run tripline as root")
+        let hint = match error.raw_os_error() {
+            Some(libc::EMFILE) => "raise the limit on open files with `ulimit -n`",
+            _ => "it is another user's, setuid, unreadable or a kernel thread; run tripline as root",
+        };
+        Error::new(format!("cannot read the memory of process {tid}: {error}")).with_hint(hint)
     })?;
     let mappings = Mappings::read(images, tid);
     if let Some(elf) = mappings.any_foreign(arch::ELF_MACHINE) {

@@ -75,7 +75,7 @@ impl Engine {
 
     fn run_hook(&mut self, id: SpaceId, purpose: Purpose, raw: &RawHit) -> Option<()> {
         match purpose {
-            Purpose::Watch { .. } => {}
+            Purpose::Watch { .. } | Purpose::ModuleUnload => {}
             Purpose::Entry { watch, site } => self.call_begins(id, raw, watch, site)?,
             Purpose::Loader => {
                 let space = self.space_mut(id);

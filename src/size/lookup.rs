@@ -34,7 +34,9 @@ impl Scope<'_> {
     pub(super) fn modules(&self, origin: Option<&str>) -> Result<Vec<&Loaded>> {
         let all = &self.program.modules;
         let Some(origin) = origin.filter(|origin| !is_source_file(origin)) else {
-            return Ok(all.iter().collect());
+            // Until the libraries are there, a name must not fall to the loader's private copy.
+            let is_loading = self.program.loader.as_ref().is_some_and(|loader| !loader.ready);
+            return Ok(all.iter().take(if is_loading { 1 } else { usize::MAX }).collect());
         };
         let named: Vec<_> = all.iter().filter(|module| module.image.answers_to(origin)).collect();
         if !named.is_empty() {
@@ -115,7 +117,17 @@ impl Scope<'_> {
     /// The variable or function `name`, if there is one.
     pub(super) fn global(&self, name: &str, origin: Option<&str>) -> Result<Option<Object>> {
         match self.only(name, self.candidates(name, origin)?)? {
-            Some(found) => self.object_of(&found).map(Some),
+            Some(found) => {
+                let is_foreign =
+                    self.program.is_process() && self.program.modules.first() != Some(&found.module);
+                if is_foreign && origin.is_none() && !found.definition.entry.exported {
+                    self.note(format!(
+                        "the program has no symbol `{name}`; this one is private to {}",
+                        found.module.image.name
+                    ));
+                }
+                self.object_of(&found).map(Some)
+            }
             None if name == "errno" => Ok(self.errno_without_symbol(origin)),
             None => Ok(None),
         }

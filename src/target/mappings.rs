@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 const VDSO: &str = "[vdso]";
 
@@ -83,12 +84,21 @@ pub struct Mappings {
     modules: BTreeMap<u64, Rc<Module>>,
     /// Changes whenever an address may have come to mean something else.
     pub generation: u64,
+    /// When reading a long list of mappings again is worth its cost.
+    next_refresh: Option<Instant>,
 }
 
 impl Mappings {
     pub fn empty(images: &Images, tid: i32) -> Self {
         let root = Root::of_process(tid).unwrap_or_default();
-        Self { images: images.clone(), root, tid, modules: BTreeMap::new(), generation: 0 }
+        Self {
+            images: images.clone(),
+            root,
+            tid,
+            modules: BTreeMap::new(),
+            generation: 0,
+            next_refresh: None,
+        }
     }
 
     pub fn read(images: &Images, tid: i32) -> Self {
@@ -99,6 +109,16 @@ impl Mappings {
 
     pub fn forked(&self, child: i32) -> Self {
         Self { tid: child, ..self.clone() }
+    }
+
+    /// Refreshes at each call if that is cheap. With thousands of mappings it does so only now and then.
+    pub fn refresh_if_cheap(&mut self, tid: i32) {
+        let start = Instant::now();
+        if self.next_refresh.is_none_or(|next| next <= start) {
+            self.refresh(tid);
+            self.next_refresh =
+                Some(start + start.elapsed() * 20).filter(|_| start.elapsed() > Duration::from_micros(300));
+        }
     }
 
     pub fn refresh(&mut self, tid: i32) {

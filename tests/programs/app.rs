@@ -23,4 +23,5 @@ fn advance() {
 
 fn main() {
     advance();
+    std::hint::black_box((&state::COUNTER, &state::READY));
 }

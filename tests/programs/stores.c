@@ -54,6 +54,7 @@ static void on_signal(int number) { counter = number; }
 int main(int argc, char **argv) {
     gate();
     SCENE("count") for (long i = 1, last = ARGUMENT(3); i <= last; i++) counter = i;
+    SCENE("repeat") for (long i = 1, last = ARGUMENT(3); i <= last; i++) counter = 7;
     SCENE("deep") deep(30, ARGUMENT(1));
     SCENE("roomy") roomy();
     SCENE("same") counter = 7, counter = 8, counter = 8, counter = 9;

@@ -51,7 +51,12 @@ fn mini_debug_info_gives_names_and_sizes() {
 #[test]
 fn a_wrong_or_missing_file_is_named_and_not_used() {
     let cases = [
-        (format!("{BUILD} -O0; objcopy --only-keep-debug app app.debug; {BUILD}; strip -g app; objcopy --add-gnu-debuglink=app.debug app"), "app.debug is not used"),
+        (
+            format!(
+                "{BUILD} -O0; objcopy --only-keep-debug app app.debug; {BUILD}; strip -g app; objcopy --add-gnu-debuglink=app.debug app"
+            ),
+            "app.debug is not used",
+        ),
         (format!("{BUILD} -gsplit-dwarf; rm *.dwo"), "stores.dwo"),
     ];
     for (recipe, warning) in cases {
@@ -67,11 +72,22 @@ fn a_wrong_or_missing_file_is_named_and_not_used() {
 fn debuginfod_is_asked_only_when_configured() {
     let scratch = Scratch::new();
     scratch.sh(&format!("{BUILD} -Wl,--build-id=0xabcdef02; {SPLIT}; mkdir -p www/buildid/abcdef02; mv app.debug www/buildid/abcdef02/debuginfo"));
-    let mut server = Live::start(Command::new("python3").args(["-um", "http.server", "0", "-b", "127.0.0.1", "-d", &scratch.path("www")]));
+    let mut server = Live::start(Command::new("python3").args([
+        "-um",
+        "http.server",
+        "0",
+        "-b",
+        "127.0.0.1",
+        "-d",
+        &scratch.path("www"),
+    ]));
     let url = server.until("http://").split(['(', ')']).nth(1).unwrap().to_owned();
-    watch_member(&scratch, &[]).refused(&["stripped"]);
+    watch("auto", &["counter"], &[&scratch.path("app")]).refused(&["stripped"]);
     let mut configured = tripline(&["watch"]);
-    configured.env("DEBUGINFOD_URLS", url).env("DEBUGINFOD_CACHE_PATH", scratch.path("cache")).env("no_proxy", "127.0.0.1");
+    configured
+        .env("DEBUGINFOD_URLS", url)
+        .env("DEBUGINFOD_CACHE_PATH", scratch.path("cache"))
+        .env("no_proxy", "127.0.0.1");
     assert_full_detail(&launch(configured, &["state.rows[1].len"], &[&scratch.path("app"), "members"]));
 }
 
@@ -96,9 +112,26 @@ fn a_process_in_a_container_is_read_through_its_own_root() {
     // The source path leads out of the root, and must not be followed there.
     scratch.sh("mkdir -p ./$SRC; ln -s ../../../../../../../../../$SRC/stores.c ./$SRC/stores.c");
     for method in methods() {
-        let target = Live::gated(&["unshare", "--mount", "--pid", "--fork", "--kill-child", "chroot", &scratch.path(""), "/app", "members"]);
+        let target = Live::gated(&[
+            "unshare",
+            "--mount",
+            "--pid",
+            "--fork",
+            "--kill-child",
+            "chroot",
+            &scratch.path(""),
+            "/app",
+            "members",
+        ]);
         let inner = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", target.pid())).unwrap();
-        let mut watcher = Live::start(&mut tripline(&["watch", "state.rows[1].len", "--method", method, "-p", inner.trim()]));
+        let mut watcher = Live::start(&mut tripline(&[
+            "watch",
+            "state.rows[1].len@stores.c",
+            "--method",
+            method,
+            "-p",
+            inner.trim(),
+        ]));
         watcher.until("watch 1");
         target.finish();
         let text = watcher.finish().stdout;
@@ -123,13 +156,28 @@ fn damaged_files_never_panic_or_hang() {
             let mut bytes = whole.clone();
             for _ in 0..=random.below(60) {
                 // The headers are at the front; debug information and tables are in the last third.
-                let at = if round % 4 == 0 { random.below(1024) } else { whole.len() - 1 - random.below(whole.len() / 2) };
+                let at = if round % 4 == 0 {
+                    random.below(1024)
+                } else {
+                    whole.len() - 1 - random.below(whole.len() / 2)
+                };
                 bytes[at] = [0, 0xff, 0x7f, random.next() as u8][random.below(4)];
             }
             bytes.truncate(if round % 10 == 9 { random.below(whole.len()) } else { whole.len() });
-            let specs = ["state.rows[1].len", "flags.level", "color if new == BLUE", "stores.c:30", "deep::depth", "touched", "buffer"];
+            let specs = [
+                "state.rows[1].len",
+                "flags.level",
+                "color if new == BLUE",
+                "stores.c:30",
+                "deep::depth",
+                "touched",
+                "buffer",
+            ];
             let ran = run(&[&["resolve", "--exe", &scratch.write("damaged", bytes)], &specs[..]].concat());
-            assert!([0, 125].contains(&ran.status) && !ran.stderr.contains("panicked"), "round {round}: {ran:#?}");
+            assert!(
+                [0, 125].contains(&ran.status) && !ran.stderr.contains("panicked"),
+                "round {round}: {ran:#?}"
+            );
         }
     }
 }
@@ -141,7 +189,9 @@ fn files_of_other_architectures_resolve_on_any_host() {
     assert_eq!((&packed["len"], packed["slots"].as_array().unwrap().len()), (&json!(4), 1));
     let scratch = Scratch::new();
     scratch.write("thumb.s", ".syntax unified\n.thumb\n.global _start\n.thumb_func\n_start: bx lr\n.align 2\n.word 1\n.data\ntable: .word 1, 2, 3\nafter: .word 4\n");
-    scratch.sh("arm-linux-gnueabihf-as thumb.s -o thumb.o; arm-linux-gnueabihf-ld -Ttext=0x8000 thumb.o -o thumb");
+    scratch.sh(
+        "arm-linux-gnueabihf-as thumb.s -o thumb.o; arm-linux-gnueabihf-ld -Ttext=0x8000 thumb.o -o thumb",
+    );
     assert_eq!(resolve(&["_start", "--exe", &scratch.path("thumb")])["addr"], "0x8000");
     assert_eq!(resolve(&["table", "--exe", &scratch.path("thumb")])["len"], 12);
     let listed = run(&["symbols", "--exe", &scratch.path("thumb")]).stdout;

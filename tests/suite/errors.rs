@@ -11,7 +11,12 @@ fn refusal(arguments: &[&str]) -> Run {
 
 #[test]
 fn a_mistake_gets_a_caret_and_a_suggestion() {
-    refusal(&["countr"]).refused(&["no symbol `countr`", "    countr\n    ^^^^^^", "did you mean `counter`", "countr@lib"]);
+    refusal(&["countr"]).refused(&[
+        "no symbol `countr`",
+        "    countr\n    ^^^^^^",
+        "did you mean `counter`",
+        "countr@lib",
+    ]);
     refusal(&["state.rows[1].lem"]).refused(&["    state.rows[1].lem\n                  ^^^", "`len`"]);
     refusal(&["state.rows[3]"]).refused(&["index 3 is outside", "[2]"]);
     refusal(&["counter:q"]).refused(&["            ^\n", "r, w, rw or x"]);
@@ -32,7 +37,11 @@ fn what_does_not_fit_is_refused_with_specs_that_do() {
     for spec in hint.split(": ").nth(1).unwrap().split("  or  ") {
         assert_eq!(resolve(&[spec, "--exe", &STORES.build()])["fits"], true, "{spec}");
     }
-    refusal(&["pair", "counter:rw", "ratio:rw", "touched"]).refused(&["need 5 slots", "there are 4", "pair (16 bytes) takes 2"]);
+    refusal(&["pair", "counter:rw", "ratio:rw", "touched"]).refused(&[
+        "need 5 slots",
+        "there are 4",
+        "pair (16 bytes) takes 2",
+    ]);
 }
 
 #[test]
@@ -40,7 +49,11 @@ fn slots_held_by_another_are_counted_and_nothing_stays_half_armed() {
     let target = Live::gated(&[&STORES.build(), "count"]);
     let first = target.watched("sample", &["buffer[0..24]"]);
     for method in methods() {
-        run(&["watch", "pair", "--method", method, "-p", &target.pid()]).refused(&["need 2 slots", "1 free", &first.pid()]);
+        run(&["watch", "pair", "--method", method, "-p", &target.pid()]).refused(&[
+            "need 2 slots",
+            "1 free",
+            &first.pid(),
+        ]);
     }
     let second = target.watched("ptrace", &["counter"]);
     assert_eq!((target.finish().status, second.finish().clean().all("hit").len()), (0, 3));
@@ -50,7 +63,12 @@ fn slots_held_by_another_are_counted_and_nothing_stays_half_armed() {
 fn exit_statuses_tell_failures_apart() {
     assert_eq!(watch("auto", &["x"], &["./no-such-program"]).status, 127);
     assert_eq!(watch("auto", &["x"], &[&source("common.h")]).status, 126);
-    for arguments in [&["watch", "x"][..], &["watch", "--bogus"], &["watch", "x", "-p", "4194000"], &["resolve", "x", "--exe", "/etc/passwd"]] {
+    for arguments in [
+        &["watch", "x"][..],
+        &["watch", "--bogus"],
+        &["watch", "x", "-p", "4194000"],
+        &["resolve", "x", "--exe", "/etc/passwd"],
+    ] {
         assert_eq!(run(arguments).status, 125, "{arguments:?}");
     }
     watch("auto", &["x@libnever"], &["true"]).refused(&["never armed"]);
@@ -69,7 +87,10 @@ fn hardware_that_never_fires_fails_the_self_test() {
 fn doctor_proves_each_method() {
     let ran = run(&["doctor", "--json"]);
     for method in methods() {
-        assert!(ran.all("check").iter().any(|check| check["name"] == method && check["ok"] == true), "{ran:#?}");
+        assert!(
+            ran.all("check").iter().any(|check| check["name"] == method && check["ok"] == true),
+            "{ran:#?}"
+        );
     }
     assert_eq!(ran.status, 0);
 }
@@ -82,11 +103,21 @@ fn without_perf_ptrace_sets_the_debug_registers() {
         command
     };
     let ran = launch(sandboxed(&["watch"]), &["owner"], &[&THREADS.build(), "race"]).clean();
-    assert_eq!((ran.all("hit").len(), ran.each("new"), &ran.one("start")["method"]), (640, ran.each("tid"), &json!("ptrace")));
+    assert_eq!(
+        (ran.all("hit").len(), ran.each("new"), &ran.one("start")["method"]),
+        (640, ran.each("tid"), &json!("ptrace"))
+    );
     assert_has(&ran.stderr, &["seccomp", "kill -9"]);
-    assert_eq!(launch(sandboxed(&["watch"]), &["cfg.limit"], &[&PLACES.build(), "pointer"]).clean().each("new"), json!([2, 4]));
-    assert_eq!(launch(sandboxed(&["watch", "-n", "1"]), &["counter"], &[&STORES.build(), "needle"]).clean().stdout, "survived\n");
-    launch(sandboxed(&["watch", "--method", "sample"]), &["owner"], &["true"]).refused(&["seccomp", "PERFMON"]);
+    assert_eq!(
+        launch(sandboxed(&["watch"]), &["cfg.limit"], &[&PLACES.build(), "pointer"]).clean().each("new"),
+        json!([2, 4])
+    );
+    assert_eq!(
+        launch(sandboxed(&["watch", "-n", "1"]), &["counter"], &[&STORES.build(), "needle"]).clean().stdout,
+        "survived\n"
+    );
+    launch(sandboxed(&["watch", "--method", "sample"]), &["owner"], &["true"])
+        .refused(&["seccomp", "PERFMON"]);
 }
 
 #[test]
@@ -94,25 +125,35 @@ fn a_plain_user_can_watch_and_is_told_what_is_missing() {
     let scratch = Scratch::new();
     scratch.sh(&format!("cp {} stores", STORES.build()));
     for method in ["auto", "sample"] {
-        let ran = launch(as_nobody(&scratch, &["watch", "--method", method]), &["counter"], &["./stores", "count"]).clean();
+        let ran =
+            launch(as_nobody(&scratch, &["watch", "--method", method]), &["counter"], &["./stores", "count"])
+                .clean();
         assert_eq!(ran.each("new"), json!([1, 2, 3]));
-        let unseen = launch(as_nobody(&scratch, &["watch", "--method", method]), &["buffer[0..4]"], &["./stores", "syscall", "300000"]);
+        let unseen = launch(
+            as_nobody(&scratch, &["watch", "--method", method]),
+            &["buffer[0..4]"],
+            &["./stores", "syscall", "300000"],
+        );
         assert_eq!(unseen.one("change")["new"], "ABCD");
         assert_has(&unseen.one("summary")["blind_spots"].to_string(), &["read(2)", "CAP_PERFMON"]);
     }
-    launch(as_nobody(&scratch, &["watch", "--method", "bpf"]), &["counter"], &["./stores"]).refused(&["CAP_BPF"]);
+    launch(as_nobody(&scratch, &["watch", "--method", "bpf"]), &["counter"], &["./stores"])
+        .refused(&["CAP_BPF"]);
     if has_root("another user's process") {
         let target = Live::gated(&[&STORES.build(), "idle"]);
-        Run::of(&mut as_nobody(&scratch, &["watch", "counter", "-p", &target.pid()])).refused(&["another user"]);
+        Run::of(&mut as_nobody(&scratch, &["watch", "counter", "-p", &target.pid()]))
+            .refused(&["another user"]);
         scratch.sh("cp stores privileged; chmod 4755 privileged");
-        launch(as_nobody(&scratch, &["watch"]), &["counter"], &["./privileged", "count"]).refused(&["setuid"]);
+        launch(as_nobody(&scratch, &["watch"]), &["counter"], &["./privileged", "count"])
+            .refused(&["setuid"]);
     }
 }
 
 #[test]
 fn an_exhausted_limit_is_named() {
     let (scratch, target) = (Scratch::new(), Live::gated(&[&THREADS.build(), "many", "200"]));
-    let limited = scratch.sh(&format!("ulimit -n 64; $TRIPLINE watch owner -p {} 2>&1 || echo status $?", target.pid()));
+    let limited = scratch
+        .sh(&format!("ulimit -n 64; $TRIPLINE watch owner -p {} 2>&1 || echo status $?", target.pid()));
     assert_has(&limited, &["ulimit -n", "status 125"]);
     assert_eq!(target.finish().status, 0);
 }
@@ -120,6 +161,7 @@ fn an_exhausted_limit_is_named() {
 #[test]
 fn sample_says_in_advance_what_it_cannot_follow() {
     for spec in ["cfg.limit", "mine", "parse::len", "x@libm"] {
-        watch("sample", &[spec], &[&PLACES.build(), "pointer"]).refused(&["--method sample", "bpf or ptrace"]);
+        watch("sample", &[spec], &[&PLACES.build(), "pointer"])
+            .refused(&["--method sample", "bpf or ptrace"]);
     }
 }

@@ -3,14 +3,21 @@
 use crate::support::*;
 
 fn assert_values(program: &str, expected: &[(&str, Json)]) {
-    for (method, (spec, values)) in holding_methods().into_iter().flat_map(|method| expected.iter().map(move |case| (method, case))) {
-        assert_eq!(&watch(method, &[spec], &[program]).clean().each("new"), values, "{spec} in {program} under {method}");
+    for (method, (spec, values)) in
+        holding_methods().into_iter().flat_map(|method| expected.iter().map(move |case| (method, case)))
+    {
+        assert_eq!(
+            &watch(method, &[spec], &[program]).clean().each("new"),
+            values,
+            "{spec} in {program} under {method}"
+        );
     }
 }
 
 #[test]
 fn cpp_names_members_and_frames() {
-    for (compiler, flags) in [("g++", "-g"), ("clang++", "-g"), ("g++", "-g -gdwarf-4 -fdebug-types-section")] {
+    for (compiler, flags) in [("g++", "-g"), ("clang++", "-g"), ("g++", "-g -gdwarf-4 -fdebug-types-section")]
+    {
         let program = Recipe("classes.cc", flags).build_with(compiler);
         let expected = [
             ("ns::Pool::live", json!([3])),
@@ -27,7 +34,8 @@ fn cpp_names_members_and_frames() {
         ];
         assert_values(&program, &expected);
         assert_eq!(watch("auto", &["live"], &[&program]).accessors(), ["ns::Pool::grow"]);
-        watch("auto", &["ns::overloaded"], &[&program]).refused(&["ns::overloaded(int)", "ns::overloaded(double)"]);
+        watch("auto", &["ns::overloaded"], &[&program])
+            .refused(&["ns::overloaded(int)", "ns::overloaded(double)"]);
         watch("auto", &["count"], &[&program]).refused(&["ns::Box<int>::count"]);
     }
 }
@@ -53,5 +61,8 @@ fn go_package_variables() {
     let program = scratch.path("app");
     assert_values(&program, &[("main.counter", json!([5, 10, 15])), ("main.config.depth", json!([3, 3, 3]))]);
     let ran = watch("auto", &["main.bump"], &[&program]).clean();
-    assert_eq!((ran.accessors(), &ran.all("hit")[0]["stack_truncated"]), (vec!["main.bump"; 3], &json!(null)));
+    assert_eq!(
+        (ran.accessors(), &ran.all("hit")[0]["stack_truncated"]),
+        (vec!["main.bump"; 3], &json!(null))
+    );
 }

@@ -18,7 +18,11 @@ fn a_linked_library_is_armed_before_its_constructor_at_the_copy_in_use() {
     let scratch = built("gcc");
     for method in methods() {
         let ran = watch(method, &["plugin_count@libwork"], &[&scratch.path("linked")]).clean();
-        assert_eq!((ran.each("new"), ran.accessors()), (json!([2, 3, 9]), vec!["plugin_start", "work", "main"]), "{method}");
+        assert_eq!(
+            (ran.each("new"), ran.accessors()),
+            (json!([2, 3, 9]), vec!["plugin_start", "work", "main"]),
+            "{method}"
+        );
         assert_eq!(watch(method, &["hidden"], &[&scratch.path("linked")]).clean().each("new"), json!([1]));
         assert_eq!(watch(method, &["work"], &[&scratch.path("linked")]).clean().all("hit").len(), 1);
     }
@@ -29,7 +33,9 @@ fn a_loaded_library_is_armed_dropped_and_armed_again() {
     let scratch = built("gcc");
     let [host, work, other] = ["host", "libwork.so.1", "libother.so.1"].map(|name| scratch.path(name));
     for method in holding_methods() {
-        let ran = watch(method, &["plugin_count@libwork"], &[&host, &work, "work", &other, "other", &work, "work"]).clean();
+        let ran =
+            watch(method, &["plugin_count@libwork"], &[&host, &work, "work", &other, "other", &work, "work"])
+                .clean();
         assert_eq!(ran.accessors(), ["plugin_start", "work", "plugin_start", "work"], "{method}");
         let life = ["armed", "hit", "hit", "disarmed"];
         let kinds: Vec<_> = ran.kinds().into_iter().filter(|kind| life.contains(kind)).collect();
@@ -40,9 +46,17 @@ fn a_loaded_library_is_armed_dropped_and_armed_again() {
 #[test]
 fn a_loaded_librarys_thread_local_is_found() {
     for scratch in [built("gcc"), built("musl-gcc")] {
-        let ran = watch("auto", &["plugin_own@libwork"], &[&scratch.path("host"), &scratch.path("libwork.so.1"), "work"]).clean();
+        let ran = watch(
+            "auto",
+            &["plugin_own@libwork"],
+            &[&scratch.path("host"), &scratch.path("libwork.so.1"), "work"],
+        )
+        .clean();
         assert_eq!(ran.each("new"), json!([4]));
-        assert_eq!(watch("auto", &["plugin_own"], &[&scratch.path("linked")]).clean().each("new"), json!([4]));
+        assert_eq!(
+            watch("auto", &["plugin_own"], &[&scratch.path("linked")]).clean().each("new"),
+            json!([4])
+        );
     }
 }
 
@@ -56,7 +70,11 @@ fn frames_and_addresses_are_named_by_what_was_mapped_at_the_hit() {
         let watcher = target.watched(method, &[&format!("mem:{}/8:w", addr.as_str().unwrap())]);
         target.finish();
         let ran = watcher.finish();
-        assert_eq!((ran.accessors(), ran.each("symbol")), (vec!["work", "other"], json!(["plugin_zeroed+32000", "plugin_zeroed+32000"])), "{method}");
+        assert_eq!(
+            (ran.accessors(), ran.each("symbol")),
+            (vec!["work", "other"], json!(["plugin_zeroed+32000", "plugin_zeroed+32000"])),
+            "{method}"
+        );
     }
 }
 
@@ -65,38 +83,77 @@ fn an_ifunc_is_found_in_a_static_program_and_its_resolver_can_be_asked_for() {
     let program = Recipe("places.c", "-g -static -fno-builtin").build();
     let ran = watch("auto", &["strlen"], &[&program, "strlen"]).clean();
     assert_eq!(ran.all("hit").iter().filter(|hit| functions(hit).get(1) == Some(&"main")).count(), 3);
-    assert_eq!(watch("auto", &["strlen::resolver"], &[&program, "strlen"]).clean().accessors()[0].replace("_ifunc", ""), "IFUNC_SELECTOR".replace("IFUNC_SELECTOR", "strlen"));
-    assert_has(&run(&["resolve", "memcpy", "--exe", "/lib/x86_64-linux-gnu/libc.so.6"]).stderr, &["IFUNC", "resolver"]);
+    assert_eq!(
+        watch("auto", &["strlen::resolver"], &[&program, "strlen"]).clean().accessors()[0]
+            .replace("_ifunc", ""),
+        "strlen"
+    );
+    assert_has(
+        &run(&["resolve", "memcpy", "--exe", "/lib/x86_64-linux-gnu/libc.so.6"]).stderr,
+        &["IFUNC", "resolver"],
+    );
 }
 
 #[test]
 fn pythons_large_allocation_shows_sysmalloc_with_its_line() {
     for method in holding_methods() {
-        let ran = watch(method, &["mp_.n_mmaps@libc"], &["/usr/bin/python3", "-c", "x = bytearray(5 << 20)"]).clean();
-        let frames: Vec<&Json> = ran.all("hit").into_iter().flat_map(|hit| hit["stack"].as_array().unwrap()).collect();
+        let ran = watch(method, &["mp_.n_mmaps@libc"], &["/usr/bin/python3", "-c", "x = bytearray(5 << 20)"])
+            .clean();
+        let frames: Vec<&Json> =
+            ran.all("hit").into_iter().flat_map(|hit| hit["stack"].as_array().unwrap()).collect();
         let frame = frames.iter().find(|frame| frame["function"] == "sysmalloc").unwrap();
-        assert!(frame["file"].as_str().unwrap().ends_with("malloc.c") && frame["line"].as_u64() > Some(0), "{frame}");
+        assert!(
+            frame["file"].as_str().unwrap().ends_with("malloc.c") && frame["line"].as_u64() > Some(0),
+            "{frame}"
+        );
     }
 }
 
 #[test]
 fn optind_in_coreutils_is_the_copy_that_getopt_writes() {
-    for (method, spec) in methods().into_iter().flat_map(|method| [(method, "optind"), (method, "optind@libc")]) {
+    for (method, spec) in
+        methods().into_iter().flat_map(|method| [(method, "optind"), (method, "optind@libc")])
+    {
         let ran = watch(method, &[spec], &["ls", "-l", "-d", "/"]).clean();
-        assert!(ran.all("hit").iter().any(|hit| hit["new"] == 3 && functions(hit)[0].contains("getopt")), "{ran:#?}");
+        assert!(
+            ran.all("hit").iter().any(|hit| hit["new"] == 3 && functions(hit)[0].contains("getopt")),
+            "{ran:#?}"
+        );
     }
 }
 
 #[test]
 fn stacks_agree_with_gdbs() {
     let program = STORES_PIE.build();
-    let gdb = Run::of(Command::new("gdb").args(["-nx", "-batch", "-ex", "handle SIGUSR1 nostop", "-ex", "break *on_signal", "-ex", "run", "-ex", "bt", "--args", &program, "signal"]));
+    let gdb = Run::of(Command::new("gdb").args([
+        "-nx",
+        "-batch",
+        "-ex",
+        "handle SIGUSR1 nostop",
+        "-ex",
+        "break *on_signal",
+        "-ex",
+        "run",
+        "-ex",
+        "bt",
+        "--args",
+        &program,
+        "signal",
+    ]));
     let locations = gdb.stdout.lines().filter(|line| line.starts_with('#'));
     // gdb adds frames for tail calls, which are not on the stack.
-    let theirs: Vec<String> = locations.map(|line| line.rsplit(['/', ' ']).next().unwrap().to_owned()).collect();
+    let theirs: Vec<String> =
+        locations.map(|line| line.rsplit(['/', ' ']).next().unwrap().to_owned()).collect();
     let ran = watch("auto", &["on_signal"], &[&program, "signal"]);
-    let place = |frame: &Json| frame["file"].as_str().map_or("called>".into(), |file| format!("{}:{}", file.rsplit('/').next().unwrap(), frame["line"]));
+    let place = |frame: &Json| {
+        frame["file"].as_str().map_or("called>".into(), |file| {
+            format!("{}:{}", file.rsplit('/').next().unwrap(), frame["line"])
+        })
+    };
     let ours: Vec<String> = ran.one("hit")["stack"].as_array().unwrap().iter().map(place).collect();
     let mut remaining = theirs.iter();
-    assert!(ours.iter().all(|frame| remaining.any(|other| other == frame)) && ours.len() + 1 >= theirs.len(), "{ours:?}\n{theirs:?}");
+    assert!(
+        ours.iter().all(|frame| remaining.any(|other| other == frame)) && ours.len() + 1 >= theirs.len(),
+        "{ours:?}\n{theirs:?}"
+    );
 }

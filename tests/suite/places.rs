@@ -3,7 +3,10 @@
 use crate::support::*;
 
 fn new_values(specs: &[&str], scene: &str) -> Json {
-    let runs: Vec<Json> = holding_methods().into_iter().map(|method| watch(method, specs, &[&PLACES.build(), scene]).clean().each("new")).collect();
+    let runs: Vec<Json> = holding_methods()
+        .into_iter()
+        .map(|method| watch(method, specs, &[&PLACES.build(), scene]).clean().each("new"))
+        .collect();
     assert!(runs.iter().all(|run| *run == runs[0]), "the methods disagree: {runs:?}");
     runs[0].clone()
 }
@@ -19,7 +22,10 @@ fn every_pointer_of_a_chain_is_followed_and_takes_a_slot() {
 fn a_pin_keeps_the_first_address() {
     assert_eq!(new_values(&["cfg.limit", "--pin"], "pointer"), json!([2, 3]));
     for method in methods() {
-        assert_eq!(attach(method, &["cfg.limit", "--pin"], &[&PLACES.build(), "pinned"]).0.clean().each("new"), json!([1, 2]));
+        assert_eq!(
+            attach(method, &["cfg.limit", "--pin"], &[&PLACES.build(), "pinned"]).0.clean().each("new"),
+            json!([1, 2])
+        );
     }
 }
 
@@ -34,12 +40,18 @@ fn a_cast_gives_an_address_a_type() {
 
 #[test]
 fn thread_locals_and_errno_work_with_every_c_library() {
-    for (compiler, flags) in [("gcc", "-g -static"), ("musl-gcc", "-g"), ("musl-gcc", "-g -static"), ("clang", "-g -O2")] {
+    for (compiler, flags) in
+        [("gcc", "-g -static"), ("musl-gcc", "-g"), ("musl-gcc", "-g -static"), ("clang", "-g -O2")]
+    {
         let program = Recipe("places.c", flags).build_with(compiler);
         for method in holding_methods() {
             let ran = watch(method, &["mine", "errno if new == 9"], &[&program, "tls"]).clean();
             let totals = &ran.one("summary")["watches"];
-            assert_eq!((&totals[0]["hits"], &totals[1]["hits"]), (&json!(4), &json!(3)), "{compiler} {flags} {method}");
+            assert_eq!(
+                (&totals[0]["hits"], &totals[1]["hits"]),
+                (&json!(4), &json!(3)),
+                "{compiler} {flags} {method}"
+            );
         }
     }
     assert_eq!(attach("auto", &["mine"], &[&PLACES.build(), "tls"]).0.clean().all("hit").len(), 4);
@@ -48,7 +60,9 @@ fn thread_locals_and_errno_work_with_every_c_library() {
 #[test]
 fn locals_work_at_every_optimization_level() {
     for (compiler, flags) in [("gcc", "-g -O2"), ("clang", "-g -O0"), ("clang", "-g -O2")] {
-        let ran = watch("auto", &["parse::len"], &[&Recipe("places.c", flags).build_with(compiler), "locals"]).clean();
+        let ran =
+            watch("auto", &["parse::len"], &[&Recipe("places.c", flags).build_with(compiler), "locals"])
+                .clean();
         assert_eq!(ran.each("new"), json!([1, 11, 2, 12, 3, 13]), "{compiler} {flags}");
     }
 }
@@ -75,7 +89,8 @@ fn deep_recursion_is_a_stated_blind_spot() {
 
 #[test]
 fn a_local_in_a_register_is_explained() {
-    watch("auto", &["in_register::total"], &[&Recipe("places.c", "-g -O2").build(), "register"]).refused(&["register", "volatile"]);
+    watch("auto", &["in_register::total"], &[&Recipe("places.c", "-g -O2").build(), "register"])
+        .refused(&["register", "volatile"]);
 }
 
 #[test]
@@ -92,9 +107,16 @@ fn lines_and_inlined_copies_are_watched_for_execution() {
 
 #[test]
 fn a_functions_condition_sees_its_arguments() {
-    for (method, program) in holding_methods().into_iter().flat_map(|m| [(m, PLACES.build()), (m, Recipe("places.c", "-g -O1").build())]) {
-        let ran = watch(method, &["configure if limit == 2 && target->id == 0"], &[&program, "parameter"]).clean();
-        assert_eq!((ran.each("undecided"), &ran.one("summary")["watches"][0]["filtered"]), (json!([false]), &json!(1)));
+    for (method, program) in holding_methods()
+        .into_iter()
+        .flat_map(|m| [(m, PLACES.build()), (m, Recipe("places.c", "-g -O1").build())])
+    {
+        let ran =
+            watch(method, &["configure if limit == 2 && target->id == 0"], &[&program, "parameter"]).clean();
+        assert_eq!(
+            (ran.each("undecided"), &ran.one("summary")["watches"][0]["filtered"]),
+            (json!([false]), &json!(1))
+        );
     }
 }
 
@@ -116,6 +138,10 @@ fn equal_names_in_two_files_are_listed_ready_to_paste() {
     for flags in ["-g", "", "-g -O2 -flto"] {
         scratch.sh(&format!("gcc {flags} $SRC/twin_a.c $SRC/twin_b.c -o twins"));
         watch("auto", &["count"], &[&scratch.path("twins")]).refused(&["count@twin_a.c", "count@twin_b.c"]);
-        assert_eq!(watch("auto", &["count@twin_b.c"], &[&scratch.path("twins")]).clean().each("new"), json!([2]), "{flags}");
+        assert_eq!(
+            watch("auto", &["count@twin_b.c"], &[&scratch.path("twins")]).clean().each("new"),
+            json!([2]),
+            "{flags}"
+        );
     }
 }

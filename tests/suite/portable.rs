@@ -4,15 +4,23 @@ use crate::support::*;
 
 #[test]
 fn an_overflow_from_an_inlined_function_is_one_hit_on_its_line() {
-    for (recipe, method) in [OVERFLOW_O0, OVERFLOW_O2].into_iter().flat_map(|r| methods().into_iter().map(move |m| (r, m))) {
+    for (recipe, method) in
+        [OVERFLOW_O0, OVERFLOW_O2].into_iter().flat_map(|r| methods().into_iter().map(move |m| (r, m)))
+    {
         let ran = watch(method, &["below", "above"], &[&recipe.build()]).clean();
         let hit = ran.one("hit");
-        assert_eq!((&hit["spec"], &hit["old"], &hit["new"]), (&json!(ran.stdout.trim()), &json!(100), &json!(1064)));
+        assert_eq!(
+            (&hit["spec"], &hit["old"], &hit["new"]),
+            (&json!(ran.stdout.trim()), &json!(100), &json!(1064))
+        );
         assert_eq!((&hit["value_source"], &hit["new_bytes"]), (&json!("operand"), &json!("28040000")));
         assert_eq!(functions(hit), ["remember", "load_config", "main"]);
         for (index, marker) in ["store", "call", "main"].into_iter().enumerate() {
             let frame = &hit["stack"][index];
-            assert_eq!((&frame["line"], &frame["inlined"]), (&json!(line_of("overflow.c", marker)), &json!(index == 0)));
+            assert_eq!(
+                (&frame["line"], &frame["inlined"]),
+                (&json!(line_of("overflow.c", marker)), &json!(index == 0))
+            );
         }
         assert_eq!(hit["ip"], hit["stack"][0]["addr"]);
         assert_has(hit["note"].as_str().unwrap(), &["names[8]"]);
@@ -37,10 +45,18 @@ fn a_wide_store_over_two_slots_is_one_hit() {
     for method in methods() {
         let ran = watch(method, &["pair"], &[&STORES.build(), "pair"]);
         // A vector register is in no sample.
-        let last = if method == "sample" && cfg!(target_arch = "x86_64") { json!(null) } else { json!({"low": -1, "high": -1}) };
+        let last = if method == "sample" && cfg!(target_arch = "x86_64") {
+            json!(null)
+        } else {
+            json!({"low": -1, "high": -1})
+        };
         assert_eq!(ran.each("new"), json!([{"low": 1, "high": 0}, {"low": 1, "high": 2}, last]), "{method}");
         let upper = watch(method, &["pair.high"], &[&STORES.build(), "pair"]).clean();
-        assert_eq!(upper.each("old"), json!([0, 2]), "a store that starts below the place counts, under {method}");
+        assert_eq!(
+            upper.each("old"),
+            json!([0, 2]),
+            "a store that starts below the place counts, under {method}"
+        );
     }
 }
 
@@ -57,7 +73,9 @@ fn a_packed_member_is_covered_exactly() {
 #[test]
 fn five_adjacent_bytes_share_slots_and_are_told_apart() {
     for method in methods() {
-        let ran = watch(method, &["five.a", "five.b", "five.c", "five.d", "five.e"], &[&STORES.build(), "five"]).clean();
+        let ran =
+            watch(method, &["five.a", "five.b", "five.c", "five.d", "five.e"], &[&STORES.build(), "five"])
+                .clean();
         assert_eq!(ran.each("watch"), json!([3, 1, 5, 5, 2, 4]), "{method}");
         assert_eq!(ran.each("new"), ran.each("watch"));
     }
@@ -88,7 +106,11 @@ fn reads_are_told_from_writes_that_change_nothing() {
 fn atomics_show_the_value_that_they_wrote() {
     for method in holding_methods() {
         let ran = watch(method, &["atomic"], &[&STORES.build(), "atomic"]).clean();
-        assert_eq!((ran.each("old"), ran.each("new")), (json!([0, 4, 7, 20]), json!([4, 7, 20, 30])), "{method}");
+        assert_eq!(
+            (ran.each("old"), ran.each("new")),
+            (json!([0, 4, 7, 20]), json!([4, 7, 20, 30])),
+            "{method}"
+        );
     }
 }
 
@@ -98,7 +120,10 @@ fn a_function_is_watched_for_execution() {
         let ran = watch(method, &["touched"], &[&STORES.build(), "call"]).clean();
         assert_eq!(ran.each("access"), json!(["x", "x", "x"]), "{method}");
         let (hit, armed) = (ran.all("hit")[0], ran.one("armed"));
-        assert_eq!((functions(hit), &hit["ip"], &armed["len"]), (vec!["touched", "main"], &armed["addr"], &json!(1)));
+        assert_eq!(
+            (functions(hit), &hit["ip"], &armed["len"]),
+            (vec!["touched", "main"], &armed["addr"], &json!(1))
+        );
     }
 }
 
@@ -117,7 +142,11 @@ fn a_condition_finds_the_one_bad_write() {
     for method in methods() {
         let ran = watch(method, &["counter if new < 0"], &[&STORES.build(), "needle", "100"]).clean();
         let hit = ran.one("hit");
-        assert_eq!((&hit["old"], &hit["new"], functions(hit)[0]), (&json!(100), &json!(-5), "rogue"), "{method}");
+        assert_eq!(
+            (&hit["old"], &hit["new"], functions(hit)[0]),
+            (&json!(100), &json!(-5), "rogue"),
+            "{method}"
+        );
         assert_eq!(ran.one("summary")["watches"][0]["filtered"], 101);
     }
 }
@@ -125,7 +154,11 @@ fn a_condition_finds_the_one_bad_write() {
 #[test]
 fn a_block_sees_the_value_after_the_access() {
     for method in holding_methods() {
-        let ran = session(method, "watch counter if new < 0 { print counter; print old }; continue", &[&STORES.build(), "needle"]);
+        let ran = session(
+            method,
+            "watch counter if new < 0 { print counter; print old }; continue",
+            &[&STORES.build(), "needle"],
+        );
         let values: Vec<_> = ran.all("value").iter().map(|record| record["value"].clone()).collect();
         assert_eq!((values, ran.stdout.trim()), (vec![json!(-5), json!(100)], "survived"), "{method}");
     }
@@ -147,7 +180,8 @@ fn each_thread_has_its_own_copy_of_a_thread_local() {
         let ran = watch(method, &["mine", "errno"], &[&PLACES.build(), "tls"]).clean();
         let values = |watch: u32| {
             let hits = ran.all("hit").into_iter().filter(|hit| hit["watch"] == watch);
-            let mut values: Vec<_> = hits.map(|hit| (hit["old"].as_i64().unwrap(), hit["new"].as_i64().unwrap())).collect();
+            let mut values: Vec<_> =
+                hits.map(|hit| (hit["old"].as_i64().unwrap(), hit["new"].as_i64().unwrap())).collect();
             values.sort_unstable();
             values
         };
@@ -168,7 +202,11 @@ fn a_local_is_watched_in_every_call_and_never_after() {
 fn an_ifunc_goes_to_its_implementation() {
     for method in holding_methods() {
         let ran = watch(method, &["strlen"], &[&PLACES.build(), "strlen"]).clean();
-        assert_eq!(ran.all("hit").iter().filter(|hit| functions(hit).get(1) == Some(&"main")).count(), 3, "{method}");
+        assert_eq!(
+            ran.all("hit").iter().filter(|hit| functions(hit).get(1) == Some(&"main")).count(),
+            3,
+            "{method}"
+        );
         assert_has(&ran.one("armed")["notes"].to_string(), &["IFUNC", "strlen::resolver"]);
     }
 }
@@ -190,17 +228,27 @@ fn a_system_call_is_a_hit_with_both_stacks_or_else_a_change() {
         let ran = watch(method, &["buffer[0..16]"], &[&STORES.build(), "syscall", "400000"]);
         let summary = ran.one("summary");
         if !is_root() || cfg!(target_arch = "aarch64") {
-            assert_eq!((&ran.one("change")["new"], &summary["complete"]), (&json!("ABCDEFGHIJKLMNOP"), &json!(false)));
+            assert_eq!(
+                (&ran.one("change")["new"], &summary["complete"]),
+                (&json!("ABCDEFGHIJKLMNOP"), &json!(false))
+            );
             assert_has(&summary["blind_spots"].to_string(), &["read(2)"]);
             continue;
         }
-        assert_eq!((ran.each("mode"), &summary["complete"]), (json!(["kernel", "kernel"]), &json!(true)), "{method}");
+        assert_eq!(
+            (ran.each("mode"), &summary["complete"]),
+            (json!(["kernel", "kernel"]), &json!(true)),
+            "{method}"
+        );
         if method != "sample" {
             assert_eq!(ran.each("old"), json!(["", "abcdefghijklmnop"]), "{method}");
             assert_eq!(ran.each("new"), json!(["abcdefghijklmnop", "ABCDEFGHIJKLMNOP"]), "{method}");
         }
         let stack = ran.all("hit")[0]["stack"].as_array().unwrap();
-        assert_eq!((&stack[0]["module"], &stack[stack.len() - 1]["line"]), (&json!("vmlinux"), &json!(line_of("stores.c", "read"))));
+        assert_eq!(
+            (&stack[0]["module"], &stack[stack.len() - 1]["line"]),
+            (&json!("vmlinux"), &json!(line_of("stores.c", "read")))
+        );
         assert!(functions(ran.all("hit")[0]).iter().any(|name| name.contains("pipe_read")));
     }
 }
@@ -209,7 +257,16 @@ fn a_system_call_is_a_hit_with_both_stacks_or_else_a_change() {
 fn the_targets_input_signals_and_status_are_its_own() {
     for method in methods() {
         let script = "read line; echo got $line; trap 'echo caught' USR1; kill -USR1 $$; exit 7";
-        let mut live = Live::start(&mut tripline(&["watch", "--method", method, "mem:0x10000/4:w", "--", "sh", "-c", script]));
+        let mut live = Live::start(&mut tripline(&[
+            "watch",
+            "--method",
+            method,
+            "mem:0x10000/4:w",
+            "--",
+            "sh",
+            "-c",
+            script,
+        ]));
         live.send("hello");
         let ran = live.finish();
         assert_eq!((ran.status, ran.stdout.as_str()), (7, "got hello\ncaught\n"), "{method}");

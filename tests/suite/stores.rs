@@ -20,11 +20,19 @@ fn every_kind_of_executable_gives_the_same_hits() {
         let program = Recipe("stores.c", flags).build_with(compiler);
         for method in methods() {
             let ran = watch(method, &["counter"], &[&program, "count"]).clean();
-            assert_eq!((ran.each("old"), ran.each("new")), (json!([7, 1, 2]), json!([1, 2, 3])), "{compiler} {flags} {method}");
+            assert_eq!(
+                (ran.each("old"), ran.each("new")),
+                (json!([7, 1, 2]), json!([1, 2, 3])),
+                "{compiler} {flags} {method}"
+            );
             assert_eq!((ran.accessors()[0], &ran.one("armed")["size_source"]), ("main", &json!(size_source)));
         }
         if size_source == "dwarf" {
-            assert_eq!(watch("ptrace", &["flags.level"], &[&program, "bits"]).each("new"), json!([-3, 2]), "{compiler} {flags}");
+            assert_eq!(
+                watch("ptrace", &["flags.level"], &[&program, "bits"]).each("new"),
+                json!([-3, 2]),
+                "{compiler} {flags}"
+            );
         }
     }
 }
@@ -43,7 +51,11 @@ fn values_follow_their_types() {
     ];
     for method in holding_methods() {
         for (spec, values) in &expected {
-            assert_eq!(&watch(method, &[spec], &[&STORES.build(), "types"]).clean().each("new"), values, "{spec} {method}");
+            assert_eq!(
+                &watch(method, &[spec], &[&STORES.build(), "types"]).clean().each("new"),
+                values,
+                "{spec} {method}"
+            );
         }
     }
 }
@@ -51,24 +63,48 @@ fn values_follow_their_types() {
 #[test]
 fn text_shows_the_changed_members_the_source_line_and_no_escape() {
     let ran = run(&["watch", "state", "--", &STORES.build(), "members"]);
-    assert_has(&ran.stderr, &["state.rows[1].len: 0 -> 3 ", "state.as_int: 0 -> 2, state.half: 0 -> 2", "SCENE(\"members\")", "4 hits from 4 places, none lost"]);
+    assert_has(
+        &ran.stderr,
+        &[
+            "state.rows[1].len: 0 -> 3 ",
+            "state.as_int: 0 -> 2, state.half: 0 -> 2",
+            "SCENE(\"members\")",
+            "4 hits from 4 places, none lost",
+        ],
+    );
     assert_eq!(ran.stderr.matches("state.id:").count(), 1);
     let ran = run(&["watch", "label", "--", &STORES.build(), "types"]);
     assert!(ran.stderr.contains(r#""" -> "hi\x1b[""#) && !ran.stderr.contains('\x1b'), "{}", ran.stderr);
-    assert!(run(&["watch", "counter", "--color", "always", "--", &STORES.build(), "count"]).stderr.contains("\x1b[1m"));
+    assert!(
+        run(&["watch", "counter", "--color", "always", "--", &STORES.build(), "count"])
+            .stderr
+            .contains("\x1b[1m")
+    );
 }
 
 #[test]
 fn parts_of_a_variable_resolve_to_their_bytes() {
     let program = STORES.build();
     let base = address(&resolve(&["state", "--exe", &program])["addr"]);
-    let parts = [("state.half", 4, 2, "dwarf"), ("state.rows[2].len", 16, 4, "dwarf"), ("state.rows[1..3]", 12, 8, "dwarf"), ("state+6/2", 6, 2, "explicit")];
+    let parts = [
+        ("state.half", 4, 2, "dwarf"),
+        ("state.rows[2].len", 16, 4, "dwarf"),
+        ("state.rows[1..3]", 12, 8, "dwarf"),
+        ("state+6/2", 6, 2, "explicit"),
+    ];
     for (spec, offset, len, source) in parts {
         let place = resolve(&[spec, "--exe", &program]);
-        assert_eq!((address(&place["addr"]) - base, &place["len"], &place["size_source"]), (offset, &json!(len), &json!(source)), "{spec}");
+        assert_eq!(
+            (address(&place["addr"]) - base, &place["len"], &place["size_source"]),
+            (offset, &json!(len), &json!(source)),
+            "{spec}"
+        );
     }
     let raw = resolve(&["mem:4096", "--exe", &program]);
-    assert_eq!((&raw["len"], &raw["access"], &raw["size_source"]), (&json!(4), &json!("rw"), &json!("default")));
+    assert_eq!(
+        (&raw["len"], &raw["access"], &raw["size_source"]),
+        (&json!(4), &json!("rw"), &json!("default"))
+    );
     assert_eq!(resolve(&["buffer", "--exe", &program])["fits"], false);
     let listed = run(&["symbols", "count*", "--exe", &program, "--json"]);
     assert_eq!((&listed.one("symbol")["name"], &listed.one("symbol")["len"]), (&json!("counter"), &json!(4)));
@@ -89,7 +125,10 @@ fn a_raw_address_in_anonymous_bss_is_named() {
         let addr = address(&resolve(&["far_in_bss[60000]", "--exe", &program])["addr"]);
         for method in methods() {
             let ran = watch(method, &[&format!("mem:{addr:#x}/8:w")], &[&program, "bss"]).clean();
-            assert_eq!((&ran.one("hit")["symbol"], &ran.one("hit")["new"]), (&json!("far_in_bss+480000"), &json!(3)));
+            assert_eq!(
+                (&ran.one("hit")["symbol"], &ran.one("hit")["new"]),
+                (&json!("far_in_bss+480000"), &json!(3))
+            );
         }
     }
 }
@@ -122,8 +161,16 @@ fn a_deep_stack_is_whole_or_says_that_it_is_not() {
 #[test]
 fn skip_and_max_hits_choose_a_window_and_the_target_runs_on() {
     for method in methods() {
-        let ran = watch(method, &["counter", "--skip", "2", "-n", "3", "--error-exitcode", "9"], &[&STORES.build(), "needle"]);
-        assert_eq!((ran.each("new"), ran.status, ran.stdout.trim()), (json!([3, 4, 5]), 9, "survived"), "{method}");
+        let ran = watch(
+            method,
+            &["counter", "--skip", "2", "-n", "3", "--error-exitcode", "9"],
+            &[&STORES.build(), "needle"],
+        );
+        assert_eq!(
+            (ran.each("new"), ran.status, ran.stdout.trim()),
+            (json!([3, 4, 5]), 9, "survived"),
+            "{method}"
+        );
         assert_eq!(ran.one("summary")["watches"][0]["filtered"], 2);
     }
     assert_eq!(watch("auto", &["counter", "--error-exitcode", "9"], &[&STORES.build(), "call"]).status, 0);
@@ -131,9 +178,15 @@ fn skip_and_max_hits_choose_a_window_and_the_target_runs_on() {
 
 #[test]
 fn summary_and_count_give_totals_only() {
-    for (method, option) in methods().into_iter().flat_map(|method| [(method, "--summary"), (method, "--count")]) {
+    for (method, option) in
+        methods().into_iter().flat_map(|method| [(method, "--summary"), (method, "--count")])
+    {
         let ran = watch(method, &["owner", option], &[&THREADS.build(), "race"]).clean();
-        assert_eq!((ran.all("hit").len(), &ran.one("summary")["hits"]), (0, &json!(640)), "{method} {option}");
+        assert_eq!(
+            (ran.all("hit").len(), &ran.one("summary")["hits"]),
+            (0, &json!(640)),
+            "{method} {option}"
+        );
     }
 }
 
@@ -158,8 +211,14 @@ fn the_systems_bash_gives_as_many_hits_as_perf_counts() {
         fixed.args(["-R", binary(), "watch", "--method", method]);
         let ran = launch(fixed, &["last_command_exit_value:w:u"], &bash).clean();
         let event = format!("mem:{}/4:w:u", ran.one("armed")["addr"].as_str().unwrap());
-        let perf = Run::of(Command::new("setarch").args(["-R", "perf", "stat", "-x,", "-e", &event, "--"]).args(bash));
-        assert_eq!(perf.stderr.split(',').next().unwrap().trim(), ran.all("hit").len().to_string(), "{perf:?}");
+        let perf = Run::of(
+            Command::new("setarch").args(["-R", "perf", "stat", "-x,", "-e", &event, "--"]).args(bash),
+        );
+        assert_eq!(
+            perf.stderr.split(',').next().unwrap().trim(),
+            ran.all("hit").len().to_string(),
+            "{perf:?}"
+        );
         assert_eq!(ran.each("new")[0], 1);
     }
 }
@@ -171,12 +230,29 @@ fn a_million_writes_are_all_reported_under_bpf() {
         return;
     }
     let scratch = Scratch::new();
-    let ran = run(&["watch", "counter", "--method", "bpf", "--json", "-o", &scratch.path("log"), "--", &STORES.build(), "count", "1000000"]);
-    let lines = std::io::BufReader::new(std::fs::File::open(scratch.path("log")).unwrap()).lines().map(Result::unwrap);
+    let ran = run(&[
+        "watch",
+        "counter",
+        "--method",
+        "bpf",
+        "--json",
+        "-o",
+        &scratch.path("log"),
+        "--",
+        &STORES.build(),
+        "count",
+        "1000000",
+    ]);
+    let lines = std::io::BufReader::new(std::fs::File::open(scratch.path("log")).unwrap())
+        .lines()
+        .map(Result::unwrap);
     let mut hits = 0;
     for line in lines.filter(|line| line.starts_with("{\"type\":\"hit\"")) {
         hits += 1;
-        assert!(line.contains(&format!("\"new\":{hits},")) && line.contains("\"function\":\"main\""), "{line}");
+        assert!(
+            line.contains(&format!("\"new\":{hits},")) && line.contains("\"function\":\"main\""),
+            "{line}"
+        );
     }
     assert_eq!((ran.status, hits), (0, 1_000_000));
 }
@@ -185,7 +261,11 @@ fn a_million_writes_are_all_reported_under_bpf() {
 fn another_processs_write_to_shared_memory_is_a_change() {
     for method in methods() {
         let ran = watch(method, &["shared[0]", "--no-follow-forks"], &[&STORES.build(), "shared"]);
-        assert_eq!((&ran.one("change")["old"], &ran.one("change")["new"]), (&json!(1), &json!(2)), "{method}");
+        assert_eq!(
+            (&ran.one("change")["old"], &ran.one("change")["new"]),
+            (&json!(1), &json!(2)),
+            "{method}"
+        );
         assert_eq!((ran.each("old"), &ran.one("summary")["complete"]), (json!([0, 2]), &json!(false)));
     }
 }

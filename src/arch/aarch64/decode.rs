@@ -22,7 +22,9 @@ pub fn instruction_at(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
     let decoded = yaxpeax_arm::armv8::a64::InstDecoder::default().decode(&mut U8Reader::new(bytes));
     Some(Instruction {
         addr: pc,
-        text: decoded.map_or_else(|_| format!(".inst {:#010x}", word.0), |decoded| decoded.to_string()).into(),
+        text: decoded
+            .map_or_else(|_| format!(".inst {:#010x}", word.0), |decoded| decoded.to_string())
+            .into(),
         operands: word.operands(pc),
         repeat: None,
         exclusive: word.bits(23, 7) == 0b001_0000 && (word.bits(21, 1) == 0 || word.bits(31, 1) == 1),
@@ -71,7 +73,13 @@ impl Word {
             Some(number) => Operand::Register { number, shift: 0 },
             None => Operand::Immediate(0),
         };
-        MemoryOperand { address: Some(address), width, reads: loads, writes: !loads, data: (!loads).then_some(source) }
+        MemoryOperand {
+            address: Some(address),
+            width,
+            reads: loads,
+            writes: !loads,
+            data: (!loads).then_some(source),
+        }
     }
 
     fn atomic(self, width: u64, data: Option<Operand>) -> Operands {
@@ -80,13 +88,23 @@ impl Word {
 
     fn operands(self, pc: u64) -> Operands {
         let (size, loads) = (1 << self.bits(30, 2), self.bits(22, 1) == 1);
-        let unknown = |width, loads: bool| smallvec![MemoryOperand { address: None, width, reads: loads, writes: !loads, data: None }];
+        let unknown = |width, loads: bool| {
+            smallvec![MemoryOperand { address: None, width, reads: loads, writes: !loads, data: None }]
+        };
         match (self.bits(27, 3), self.bits(26, 1), self.bits(24, 2)) {
             (0b001, 0, 0) => self.ordered(size, loads),
             (0b001, 1, _) => unknown(16, loads),
             (0b011, _, 0) => {
-                let address = AddressForm { displacement: pc.wrapping_add(self.signed(5, 19) << 2), ..AddressForm::default() };
-                smallvec![self.plain(address, if self.bits(26, 1) == 1 { 4 * size } else { 4 << self.bits(30, 1) }, true, 0)]
+                let address = AddressForm {
+                    displacement: pc.wrapping_add(self.signed(5, 19) << 2),
+                    ..AddressForm::default()
+                };
+                smallvec![self.plain(
+                    address,
+                    if self.bits(26, 1) == 1 { 4 * size } else { 4 << self.bits(30, 1) },
+                    true,
+                    0
+                )]
             }
             (0b011, 0, 1) if self.bits(21, 1) == 0 && self.bits(10, 2) == 0 => {
                 smallvec![self.plain(self.based(self.signed(12, 9)), size, self.bits(22, 2) != 0, 0)]
@@ -94,7 +112,11 @@ impl Word {
             (0b101, vector, 0 | 1) => {
                 let width = if vector == 1 { 4 * size } else { 4 << self.bits(31, 1) };
                 let is_post_indexed = self.bits(23, 2) == 1;
-                self.pair(if is_post_indexed { 0 } else { self.signed(15, 7).wrapping_mul(width) }, width, loads)
+                self.pair(
+                    if is_post_indexed { 0 } else { self.signed(15, 7).wrapping_mul(width) },
+                    width,
+                    loads,
+                )
             }
             (0b111, _, 0 | 1) => self.single(),
             // `dc zva` clears a whole cache line.
@@ -116,7 +138,13 @@ impl Word {
             (_, 0, _) => smallvec![self.plain(self.based(0), size, loads, 0)],
             (0, _, 1) => self.pair(0, size, loads),
             (0, ..) => self.atomic(8 * size, None),
-            _ => self.atomic(size, Some(Operand::Atomic { number: self.register(0), combine: Combine::IfEqual(self.register(16)) })),
+            _ => self.atomic(
+                size,
+                Some(Operand::Atomic {
+                    number: self.register(0),
+                    combine: Combine::IfEqual(self.register(16)),
+                }),
+            ),
         }
     }
 
@@ -136,7 +164,15 @@ impl Word {
             },
             (_, _, 0b00) => return self.read_modify_write(width),
             // An authenticated load, whose base is not yet a plain address.
-            _ => return smallvec![MemoryOperand { address: None, width, reads: true, writes: false, data: None }],
+            _ => {
+                return smallvec![MemoryOperand {
+                    address: None,
+                    width,
+                    reads: true,
+                    writes: false,
+                    data: None
+                }];
+            }
         };
         smallvec![self.plain(address, width, loads, 0)]
     }

@@ -6,11 +6,13 @@ use crate::model::{Registers, VectorRegisters};
 /// By DWARF number.
 pub const REGISTER_NAMES: [&str; 32] = [
     "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
-    "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30", "sp",
+    "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30",
+    "sp",
 ];
 pub const PC_NAME: &str = "pc";
 pub const STACK_POINTER: u8 = 31;
 pub const FRAME_POINTER: u8 = 29;
+pub const FIRST_ARGUMENT: u8 = 0;
 pub const RESULT_REGISTER: u8 = 0;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = Some(30);

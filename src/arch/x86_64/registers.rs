@@ -13,6 +13,7 @@ pub const REGISTER_NAMES: [&str; 16] = [
 pub const PC_NAME: &str = "rip";
 pub const STACK_POINTER: u8 = 7;
 pub const FRAME_POINTER: u8 = 6;
+pub const FIRST_ARGUMENT: u8 = 5;
 pub const RESULT_REGISTER: u8 = 0;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = None;

@@ -218,6 +218,11 @@ impl Capture for Recorder {
     ) -> Result<Events, Refusal> {
         let event = open_on(seat, &attributes_of(trap))?;
         if !self.shared.contains_key(&trap.id) {
+            // Reading them once makes their pages resident, which the program needs.
+            trap.loads
+                .iter()
+                .filter_map(|(addr, _)| addr.constant())
+                .for_each(|addr| _ = memory.number(addr, 1));
             let value =
                 trap.filter.as_ref().and_then(|_| memory.number(trap.capture.addr, trap.capture.len as u8));
             let fields = [

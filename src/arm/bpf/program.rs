@@ -309,6 +309,12 @@ impl Emitter<'_> {
             R0,
         );
         asm.store(FRAME, MUST_HOLD, i32::from(shape.holds));
+        if !shape.loads.is_empty() {
+            // BPF cannot read a page that is not resident; tripline can, while the thread is held.
+            let (all, complete) = (((1 << shape.loads.len()) - 1) * record::HAS_LOAD, asm.label());
+            asm.load(R0, RECORD, word(record::FLAGS)).alu(And, R0, all).jump_if(R0, Equal, all, complete);
+            asm.store(FRAME, MUST_HOLD, 1).place(complete);
+        }
         let rest = self.loads_at() + 2 * shape.loads.len();
         if shape.in_system_calls {
             self.asm.load(R0, RECORD, register_word(None)).jump_if(R0, GreaterOrEqual, 0, in_user);

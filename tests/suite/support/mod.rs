@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 /// Generous, because guests are emulated. No test measures time.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(240);
 
 pub fn in_guest() -> bool {
     std::fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("tripline_guest"))
@@ -76,7 +76,9 @@ impl Scratch {
     /// Runs a shell script here, with `$SRC` for the test programs' folder, and gives its output.
     pub fn sh(&self, script: &str) -> String {
         let mut shell = std::process::Command::new("sh");
-        let ran = Run::of(shell.args(["-ec", script]).current_dir(&self.0).env("SRC", source("")).env("TRIPLINE", binary()));
+        let ran = Run::of(
+            shell.args(["-ec", script]).current_dir(&self.0).env("SRC", source("")).env("TRIPLINE", binary()),
+        );
         assert_eq!(ran.status, 0, "{script}\n{ran:#?}");
         ran.stdout
     }
@@ -110,7 +112,12 @@ pub fn address(hex: &Json) -> u64 {
 
 /// The functions of a record's stack, innermost first.
 pub fn functions(record: &Json) -> Vec<&str> {
-    record["stack"].as_array().unwrap().iter().map(|frame| frame["function"].as_str().unwrap_or("?")).collect()
+    record["stack"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|frame| frame["function"].as_str().unwrap_or("?"))
+        .collect()
 }
 
 /// A small seeded generator, so that a failure can be repeated.

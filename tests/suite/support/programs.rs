@@ -27,7 +27,15 @@ impl Recipe {
     pub fn compile(self, compiler: &str, output: &Path) {
         let mut words = compiler.split(' ');
         let mut command = Command::new(words.next().unwrap());
-        let ran = Run::of(command.args(words).arg(source(self.0)).args(self.1.split(' ')).arg("-pthread").arg("-o").arg(output));
+        let ran = Run::of(
+            command
+                .args(words)
+                .arg(source(self.0))
+                .args(self.1.split(' '))
+                .arg("-pthread")
+                .arg("-o")
+                .arg(output),
+        );
         assert_eq!(ran.status, 0, "{ran:#?}");
     }
 
@@ -44,7 +52,12 @@ impl Recipe {
             // Another test process may be running the same program.
             let fresh = format!("{path}.{}", std::process::id());
             self.compile(compiler, fresh.as_ref());
-            if std::fs::read(&fresh).ok() == std::fs::read(&path).ok() { std::fs::remove_file(fresh) } else { std::fs::rename(fresh, &path) }.unwrap();
+            if std::fs::read(&fresh).ok() == std::fs::read(&path).ok() {
+                std::fs::remove_file(fresh)
+            } else {
+                std::fs::rename(fresh, &path)
+            }
+            .unwrap();
             built.get_or_insert_default().insert(path.clone());
         }
         path

@@ -27,7 +27,10 @@ pub struct Run {
 }
 
 pub fn parse_records(text: &str) -> Vec<Json> {
-    text.lines().filter(|line| line.starts_with("{\"type\"")).map(|line| serde_json::from_str(line).unwrap()).collect()
+    text.lines()
+        .filter(|line| line.starts_with("{\"type\""))
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 impl Run {
@@ -56,7 +59,11 @@ impl Run {
     }
 
     pub fn kinds(&self) -> Vec<&str> {
-        self.records.iter().map(|record| record["type"].as_str().unwrap()).filter(|&kind| kind != "warning").collect()
+        self.records
+            .iter()
+            .map(|record| record["type"].as_str().unwrap())
+            .filter(|&kind| kind != "warning")
+            .collect()
     }
 
     /// Asserts a run that ended well, with nothing lost or unexplained.
@@ -81,7 +88,9 @@ pub fn run(arguments: &[&str]) -> Run {
 /// `tripline COMMAND ARGUMENTS -- PROGRAM`, with its records in a file.
 pub fn launch(mut tripline: Command, arguments: &[&str], program: &[&str]) -> Run {
     let scratch = Scratch::new();
-    let ran = Run::of(tripline.args(["--json", "-o", &scratch.path("log")]).args(arguments).arg("--").args(program));
+    let ran = Run::of(
+        tripline.args(["--json", "-o", &scratch.path("log")]).args(arguments).arg("--").args(program),
+    );
     Run { records: parse_records(&std::fs::read_to_string(scratch.path("log")).unwrap_or_default()), ..ran }
 }
 
@@ -110,15 +119,27 @@ pub struct Live {
 impl Live {
     pub fn start(command: &mut Command) -> Self {
         let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let mut child = started.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}; tests/setup.sh installs the tools"));
-        let (pid, (watchdog, dropped), mut errors) = (Pid::from_raw(child.id() as i32), channel(), child.stderr.take().unwrap());
-        std::thread::spawn(move || (dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout)).then(|| kill(pid, Signal::SIGKILL)));
+        let mut child = started.unwrap_or_else(|error| {
+            panic!("cannot run {command:?}: {error}; tests/setup.sh installs the tools")
+        });
+        let (pid, (watchdog, dropped), mut errors) =
+            (Pid::from_raw(child.id() as i32), channel(), child.stderr.take().unwrap());
+        std::thread::spawn(move || {
+            (dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout))
+                .then(|| kill(pid, Signal::SIGKILL))
+        });
         let stderr = std::thread::spawn(move || {
             let mut bytes = Vec::new();
             errors.read_to_end(&mut bytes).unwrap();
             String::from_utf8_lossy(&bytes).into()
         });
-        Self { stdout: child.stdout.take().map(BufReader::new), stderr: Some(stderr), child, seen: String::new(), _watchdog: watchdog }
+        Self {
+            stdout: child.stdout.take().map(BufReader::new),
+            stderr: Some(stderr),
+            child,
+            seen: String::new(),
+            _watchdog: watchdog,
+        }
     }
 
     /// A test program, waiting at its gate.
@@ -130,7 +151,9 @@ impl Live {
 
     /// tripline attached to this process, with its first watch armed.
     pub fn watched(&self, method: &str, arguments: &[&str]) -> Self {
-        let mut live = Self::start(tripline(&["watch", "--json", "--method", method, "-p", &self.pid()]).args(arguments));
+        let mut live = Self::start(
+            tripline(&["watch", "--json", "--method", method, "-p", &self.pid()]).args(arguments),
+        );
         live.until("\"armed\"");
         live
     }
@@ -145,7 +168,11 @@ impl Live {
         loop {
             let mut line = String::new();
             if self.stdout.as_mut().unwrap().read_line(&mut line).unwrap() == 0 {
-                panic!("output ended before `{text}`:\n{}\n{}", self.seen, self.stderr.take().unwrap().join().unwrap());
+                panic!(
+                    "output ended before `{text}`:\n{}\n{}",
+                    self.seen,
+                    self.stderr.take().unwrap().join().unwrap()
+                );
             }
             self.seen += &line;
             if line.contains(text) {
@@ -176,9 +203,15 @@ impl Live {
         drop(self.child.stdin.take());
         let mut rest = Vec::new();
         self.stdout.take().map(|mut stdout| stdout.read_to_end(&mut rest).unwrap());
-        let (status, stdout) = (self.child.wait().unwrap(), std::mem::take(&mut self.seen) + &String::from_utf8_lossy(&rest));
+        let (status, stdout) =
+            (self.child.wait().unwrap(), std::mem::take(&mut self.seen) + &String::from_utf8_lossy(&rest));
         let status = status.code().unwrap_or_else(|| -status.signal().unwrap());
-        Run { status, records: parse_records(&stdout), stdout, stderr: self.stderr.take().unwrap().join().unwrap() }
+        Run {
+            status,
+            records: parse_records(&stdout),
+            stdout,
+            stderr: self.stderr.take().unwrap().join().unwrap(),
+        }
     }
 }
 

@@ -1,0 +1,165 @@
+#!/usr/bin/env python3
+"""Runs tripline beside perf, bpftrace and gdb on the same programs, and prints ratios of medians.
+
+Run it as root, after tests/setup.sh and `apt-get install bpftrace`. Arguments choose sections.
+"""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+TRIPLINE = str(ROOT / "target/release/tripline")
+GDB = ["gdb", "-nx", "-batch"]
+ROUNDS = 5
+
+Command = list[str]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def measure(command: Command) -> Cost:
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"{' '.join(command)} failed")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def medians(commands: dict[str, Command], rounds: int = ROUNDS) -> dict[str, Cost]:
+    """The commands take turns, so that a busy moment falls on all of them."""
+    runs = [{name: measure(command) for name, command in commands.items()} for _ in range(rounds)]
+    return {
+        name: Cost(
+            statistics.median(run[name].seconds for run in runs),
+            statistics.median(run[name].megabytes for run in runs),
+        )
+        for name in commands
+    }
+
+
+def watch(*arguments: str) -> Command:
+    return [TRIPLINE, "watch", "--json", "-o", "log", *arguments]
+
+
+def last_record() -> dict[str, object]:
+    record: dict[str, object] = json.loads(subprocess.check_output(["tail", "-n", "1", "log"]))
+    return record
+
+
+def per_hit() -> None:
+    place = json.loads(subprocess.check_output([TRIPLINE, "resolve", "counter", "--json", "--exe", "stores"]))
+    event = f"mem:{place['addr']}/4:w"
+    probe = f"watchpoint:{place['addr']}:4:w {{ @[ustack] = count(); }}"
+    # Each row: the scene, how many writes, and the command up to the program.
+    rows: dict[str, tuple[str, int, Command]] = {
+        "perf stat (the bare trap)": ("count", 300_000, ["perf", "stat", "-e", event, "--"]),
+        "bpf, dropped by a condition": ("count", 300_000, watch("counter if new < 0", "--")),
+        "bpf, dropped by --changed": ("repeat", 300_000, watch("counter", "--changed", "--")),
+        "bpf, dropped by --allow": ("count", 300_000, watch("counter", "--allow", "main", "--")),
+        "bpf, reported": ("count", 300_000, watch("counter", "--")),
+        "bpf, reported, 30 deep": ("deep", 300_000, watch("counter", "--")),
+        "sample, reported": ("count", 300_000, watch("counter", "--method", "sample", "--")),
+        "ptrace, reported": ("count", 30_000, watch("counter", "--method", "ptrace", "--")),
+        "perf record --call-graph dwarf": (
+            "count",
+            100_000,
+            ["perf", "record", "-c", "1", "--call-graph", "dwarf", "-e", event, "--"],
+        ),
+        "bpftrace, counting stacks": ("count", 300_000, ["bpftrace", "-e", probe, "-c"]),
+        "gdb, with a condition": (
+            "count",
+            10_000,
+            [*GDB, "-ex", "starti", "-ex", "watch counter if counter < 0", "-ex", "continue", "--args"],
+        ),
+    }
+    commands: dict[str, Command] = {}
+    for name, (scene, writes, prefix) in rows.items():
+        # The run with one write is subtracted, so that start-up does not count.
+        for key, count in ((name, writes + 1), (f"{name} idle", 1)):
+            program = ["./stores", scene, str(count)]
+            commands[key] = prefix + ([" ".join(program)] if prefix[0] == "bpftrace" else program)
+    costs = medians(commands)
+    micros = {
+        name: (costs[name].seconds - costs[f"{name} idle"].seconds) / writes * 1e6
+        for name, (_, writes, _) in rows.items()
+    }
+    bare, gdb = micros["perf stat (the bare trap)"], micros["gdb, with a condition"]
+    for name, cost in micros.items():
+        print(f"{name:34}{cost:8.2f} us {cost / bare:7.2f} x the bare trap {cost / gdb:7.3f} x gdb")
+    for scene in ("count", "deep"):
+        measure(watch("counter", "--", "./stores", scene, "1000000"))
+        print(f"a million writes ({scene}): {last_record()['hits']} reported, {last_record()['lost']} lost")
+
+
+def against_gdb(what: str, ours: Command, theirs: Command) -> None:
+    own, gdb = medians({"tripline": ours, "gdb": theirs}).values()
+    print(f"{what}: {own.seconds * 1e3:.0f} ms, {own.seconds / gdb.seconds:.3f} x gdb; ", end="")
+    print(f"{own.megabytes:.0f} MB, {own.megabytes / gdb.megabytes:.2f} x gdb")
+
+
+def whole_run() -> None:
+    program = ["./stores", "count", "1"]
+    script = ["-ex", "starti", "-ex", "watch counter", "-ex", "continue", "-ex", "bt", "-ex", "continue"]
+    against_gdb("whole run, one hit", watch("counter", "--", *program), [*GDB, *script, "--args", *program])
+
+
+def vmlinux() -> None:
+    default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tripline-tests"
+    cache = Path(os.environ.get("TRIPLINE_TEST_CACHE", default))
+    image = str(next(cache.glob("amd64-6.1-dbg/usr/lib/debug/boot/vmlinux-*")))
+    for name in ("vm_swappiness", "sysctl_tcp_mem"):
+        ours = [TRIPLINE, "resolve", name, "-k", "--vmlinux", image]
+        against_gdb(f"resolve {name}", ours, [*GDB, "-ex", f"print sizeof({name})", image])
+
+
+def memory() -> None:
+    command = [TRIPLINE, "watch", "counter", "--json", "-o", "/dev/null", "--", "./stores", "count"]
+    few, many = (measure([*command, str(writes)]).megabytes for writes in (1_000_000, 10_000_000))
+    print(f"memory: {few:.0f} MB for 1 million hits, {many:.0f} MB for 10 million, {many / few:.2f} x")
+
+
+def attach_time(threads: int) -> float:
+    pipe, environment = subprocess.PIPE, {"GATE": "1"}
+    with subprocess.Popen(["./threads", "many", str(threads)], stdin=pipe, stdout=pipe, env=environment) as target:
+        assert target.stdout is not None
+        target.stdout.readline()
+        return measure(watch("owner", "--duration", "0", "-p", str(target.pid))).seconds
+
+
+def attach() -> None:
+    runs = [(attach_time(200), attach_time(2000)) for _ in range(ROUNDS)]
+    few, many = (statistics.median(times) for times in zip(*runs, strict=True))
+    print(f"attach and detach: {few * 1e3:.0f} ms for 200 threads, {many * 1e3:.0f} ms for 2000, {many / few:.1f} x")
+
+
+def main() -> None:
+    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, attach]
+    for tool in ("perf", "gdb", "bpftrace"):
+        if shutil.which(tool) is None:
+            sys.exit(f"{tool} is not installed")
+    subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for name in ("stores", "threads"):
+            source = str(ROOT / f"tests/programs/{name}.c")
+            subprocess.run(["gcc", "-g", "-O1", "-no-pie", "-pthread", source, "-o", name], check=True)
+        for section in sections:
+            if len(sys.argv) == 1 or section.__name__ in sys.argv:
+                section()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+//! Boots Debian's kernels under QEMU, with no network, and runs this same test binary in them.
+//! Kernel addresses are never watched on the machine that runs the tests.
+
+use crate::support::*;
+use std::process::Command;
+use std::sync::OnceLock;
+
+const ARM64: &str = "aarch64-unknown-linux-gnu";
+const PROGRAMS: [Recipe; 6] = [STORES, STORES_PIE, THREADS, PLACES, OVERFLOW_O0, OVERFLOW_O2];
+
+/// Where `tests/setup.sh` keeps what it fetches.
+pub fn cache() -> String {
+    let variable = |name| std::env::var(name).ok();
+    let base = || variable("XDG_CACHE_HOME").unwrap_or_else(|| variable("HOME").unwrap() + "/.cache");
+    variable("TRIPLINE_TEST_CACHE").unwrap_or_else(|| base() + "/tripline-tests")
+}
+
+/// Whether the guests' files are there; if not, the test has been skipped aloud.
+pub fn has_guests() -> bool {
+    let fetched = std::path::Path::new(&format!("{}/arm64.done", cache())).exists();
+    if !fetched {
+        skip("the guests' kernels are missing; run tests/setup.sh");
+    }
+    fetched
+}
+
+/// tripline and this test binary, built for arm64.
+fn arm64_binaries() -> &'static [String; 2] {
+    static BUILT: OnceLock<[String; 2]> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        let mut cargo = Command::new(format!("{ROOT}/tests/cargo-arm64.sh"));
+        let output = cargo
+            .args(["test", "--locked", "--no-run", "--test", "suite", "--message-format", "json"])
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let messages: Vec<Json> =
+            serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect();
+        ["tripline", "suite"].map(|name| {
+            let built = messages
+                .iter()
+                .find(|message| message["target"]["name"] == name && message["executable"].is_string());
+            built.unwrap()["executable"].as_str().filter(|path| path.contains(ARM64)).unwrap().to_owned()
+        })
+    })
+}
+
+/// Runs `script` as the guest's init, in which `suite FILTER` and `as_user suite FILTER` run tests.
+fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
+    if !has_guests() {
+        return;
+    }
+    let (scratch, cache, is_arm) = (Scratch::new(), cache(), arch == "arm64");
+    let (prefix, libraries, [tripline, suite]) = match is_arm {
+        true => ("aarch64-linux-gnu-", "/usr/aarch64-linux-gnu/lib", arm64_binaries().clone()),
+        false => (
+            "",
+            "/lib/x86_64-linux-gnu",
+            [binary().into(), std::env::current_exe().unwrap().to_str().unwrap().into()],
+        ),
+    };
+    scratch.sh(&format!(
+        "mkdir -p root/bin root/lib root/programs root/proc root/sys root/dev root/tmp root/etc root{ROOT}/tests; cd root
+         cp $(find {cache}/{arch}-busybox -type f -path '*/bin/*') bin; ln -s busybox bin/sh; ln -s lib lib64; cp -r $SRC .{ROOT}/tests
+         cp -L {libraries}/libc.so.6 {libraries}/libm.so.6 {libraries}/libgcc_s.so.1 {libraries}/ld-linux-*.so.? lib
+         {prefix}strip -o bin/tripline {tripline}; {prefix}strip -o bin/tests {suite}
+         xz -dcf $(find {cache}/{arch}-{series} -name 'tcp_bic.ko*') >tcp_bic.ko
+         echo 'user:x:1000:1000::/tmp:/bin/sh' >etc/passwd"
+    ));
+    let compiler =
+        if is_arm { "aarch64-linux-gnu-gcc -march=armv8.3-a -mbranch-protection=standard" } else { "gcc" };
+    for recipe in PROGRAMS {
+        recipe.compile(compiler, scratch.path(&format!("root/programs/{}", recipe.file_name())).as_ref());
+    }
+    if is_arm {
+        Recipe("stores.c", "-g -O1 -mno-outline-atomics")
+            .compile("aarch64-linux-gnu-gcc", scratch.path("root/programs/exclusive").as_ref());
+    }
+    let init = format!(
+        "#!/bin/sh
+         /bin/busybox --install -s /bin; export PATH=/bin; chmod 777 /tmp
+         mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mount -t securityfs none /sys/kernel/security
+         suite() {{ tests --test-threads 1 \"$@\"; }}
+         as_user() {{ shift; su user -c \"tests --test-threads 1 $*\"; }}
+         {script}
+         echo all done; poweroff -f"
+    );
+    scratch.write("root/init", init);
+    let debug = if with_debug {
+        format!("(cd {cache}/{arch}-{series}-dbg && find . | cpio -o -H newc --quiet) >>initrd")
+    } else {
+        String::new()
+    };
+    scratch.sh(&format!(
+        "chmod 755 root root/init; (cd root && find . | cpio -o -H newc --quiet) >initrd; {debug}"
+    ));
+    // Emulation on several threads misses atomic accesses.
+    let (qemu, console) = match is_arm {
+        true => ("aarch64 -M virt -cpu max,sve=off,pauth-impdef=on", "ttyAMA0"),
+        false => ("x86_64 -M q35 -cpu max", "ttyS0"),
+    };
+    let command = format!(
+        "timeout 900 qemu-system-{qemu} -accel tcg,thread=single -smp 2 -m {} -nodefaults -nic none -display none -no-reboot \
+         -kernel {cache}/{arch}-{series}/boot/vmlinuz-* -initrd initrd -serial file:console \
+         -append 'console={console} quiet panic=-1 tripline_guest'",
+        if with_debug { 3000 } else { 700 }
+    );
+    Command::new("sh").args(["-c", &command]).current_dir(&scratch.0).status().unwrap();
+    let console = String::from_utf8_lossy(&std::fs::read(scratch.path("console")).unwrap()).replace('\r', "");
+    println!("{console}");
+    let passed =
+        console.lines().filter(|line| line.starts_with("test result: ok.") && !line.contains(" 0 passed"));
+    assert!(
+        passed.count() == script.matches("suite ").count() && console.contains("all done"),
+        "the guest's tests failed"
+    );
+}
+
+const STOCK: &str = "suite portable::
+                     as_user suite portable::
+                     suite --ignored in_guest::stock
+                     suite --ignored in_guest::locked_down";
+
+#[test]
+fn x86_64_linux_6_1() {
+    boot("amd64", "6.1", false, STOCK);
+}
+
+#[test]
+fn x86_64_linux_6_12() {
+    boot("amd64", "6.12", false, STOCK);
+}
+
+#[test]
+fn x86_64_linux_6_1_with_its_debug_package() {
+    boot("amd64", "6.1", true, "suite --ignored in_guest::with_debug");
+}
+
+#[test]
+fn arm64_linux_6_12() {
+    boot("arm64", "6.12", false, &format!("suite --ignored in_guest::arm64\n{STOCK}"));
+}
+
+#[test]
+fn arm64_linux_6_1_whose_kallsyms_has_no_variables() {
+    boot("arm64", "6.1", false, "suite --ignored in_guest::without_variables");
+}
