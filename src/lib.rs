@@ -29,6 +29,8 @@ mod spec;
 mod symbols;
 mod sys;
 mod target;
+#[cfg(test)]
+mod testing;
 mod watcher;
 
 #[doc(hidden)]

@@ -85,7 +85,10 @@ impl Abilities {
                     .collect::<Vec<_>>()
                     .len() as u64
             };
-            (rules.data_slots, rules.execute_slots) = (count(Access::Write), Some(count(Access::Execute)));
+            // If others hold every slot, arming will say so.
+            if let (data @ 1.., execute @ 1..) = (count(Access::Write), count(Access::Execute)) {
+                (rules.data_slots, rules.execute_slots) = (data, Some(execute));
+            }
         }
         Ok(Self { perf, kernel_mode, rules })
     }

@@ -17,6 +17,8 @@ pub struct Accessor {
     pub instruction: Option<Rc<Instruction>>,
     /// It is a call, and the trap's registers are those of its callee.
     pub is_call: bool,
+    /// Without an instruction: the bytes that the one before the trap accessed instead.
+    pub elsewhere: Option<Slot>,
 }
 
 /// Code around `pc`: the bytes, their address, and whether an instruction starts there.
@@ -119,7 +121,7 @@ impl Explainer {
         };
         let candidates = self.instructions.entry(if executes { !pc } else { pc }).or_insert_with(decode);
         let Some(registers) = raw.registers.as_ref().filter(|_| !executes) else {
-            return Accessor { instruction: candidates.last().cloned(), is_call: false };
+            return Accessor { instruction: candidates.last().cloned(), ..Accessor::default() };
         };
         // How sure it is that an instruction touched the slot; `None` if it cannot have.
         let likelihood =
@@ -143,8 +145,9 @@ impl Explainer {
             .map(|(_, instruction)| instruction)
             .or(candidates.first().filter(|_| arch::TRAPS_BEFORE_ACCESS));
         if let Some(instruction) = best {
-            return Accessor { instruction: Some(instruction.clone()), is_call: false };
+            return Accessor { instruction: Some(instruction.clone()), ..Accessor::default() };
         }
+        let elsewhere = candidates.last().and_then(|before| before.operands.last()?.bytes(registers));
         let on_stack = || {
             Words(&raw.stack)
                 .next()
@@ -153,13 +156,13 @@ impl Explainer {
         let Some(returns_to) =
             on_stack().filter(|&addr| !raw.in_kernel && view.mappings.is_code(addr.wrapping_sub(1)))
         else {
-            return Accessor::default();
+            return Accessor { elsewhere, ..Accessor::default() };
         };
         let call = self.calls.entry(returns_to).or_insert_with(|| {
             let (code, start, _) = code_around(view, returns_to - 1)?;
             arch::first_call_of(&code, start, returns_to).map(Rc::new)
         });
         let instruction = call.clone().filter(|call| likelihood(call).is_some());
-        Accessor { is_call: instruction.is_some(), instruction }
+        Accessor { is_call: instruction.is_some(), instruction, elsewhere }
     }
 }

@@ -113,7 +113,11 @@ impl Frame<'_> {
         for (register, rule) in &row.registers {
             let value = self.value(rule);
             if *register == row.return_register {
-                returns_to = if matches!(rule, FrameRule::Undefined) { Some(0) } else { value };
+                returns_to = if matches!(rule, FrameRule::Undefined) {
+                    Some(0)
+                } else {
+                    value.filter(|&addr| addr != 0)
+                };
             }
             // In an epilogue, a register whose slot is below the stack pointer is already restored.
             if let Some(value) = value.filter(|_| usize::from(*register) < arch::REGISTER_NAMES.len()) {

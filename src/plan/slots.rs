@@ -134,3 +134,6 @@ fn assign<P: Clone + PartialEq>(
     }
     planned
 }
+
+#[cfg(test)]
+mod tests;

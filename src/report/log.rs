@@ -42,7 +42,9 @@ pub struct Line<'a> {
     filtered: u64,
     lost: u64,
     other_sites: u64,
-    threads: Option<u64>,
+    /// A count in a summary, and a list in the answer to `threads`.
+    #[serde(borrow)]
+    threads: Option<&'a RawValue>,
     complete: bool,
     blind_spots: Vec<String>,
     /// In a summary, its watches; and in each of those, its sites.
@@ -307,7 +309,7 @@ impl Log {
         self.finished_runs += 1;
         self.summary.complete &= summary.complete;
         self.summary.lost = self.summary.lost.max(summary.lost);
-        self.summary.threads = summary.threads;
+        self.summary.threads = summary.threads.and_then(|count| count.get().parse().ok());
         self.summary.blind_spots.extend(summary.blind_spots.iter().cloned());
         for watch in &summary.watches {
             let sites = watch

@@ -186,6 +186,9 @@ impl Engine {
                 draft.binding == binding_id && draft.raw.in_kernel && draft.raw.time_ns + 50_000 < raw.time_ns
             }
         });
+        // Emulators can leave an earlier hit's bit set in the status register, beside that of a real one.
+        let is_stale =
+            accessor.instruction.is_none() && accessor.elsewhere.is_some_and(|bytes| self.traps.cover(bytes));
         let history = &mut self.space_mut(id).bindings.get_mut(&binding_id)?.history;
         let seen = match trap.access {
             Access::Execute => Observation {
@@ -198,14 +201,16 @@ impl Engine {
             _ => explain::observe(&raw, &accessor, trap, place, &history.value),
         };
         let is_shared = trap.slot.hull(place) != place;
-        if seen.touched == Some(false) && (is_shared || arch::TRAPS_BEFORE_ACCESS) {
+        if seen.touched == Some(false) && (is_shared || arch::TRAPS_BEFORE_ACCESS)
+            || is_stale && seen.touched.is_none()
+        {
             return None;
         }
         history.hits += 1;
         if seen.access.writes() || seen.source != ValueSource::None {
             history.value = seen.new.clone();
         }
-        if seen.access.writes() && trap.filter.is_none() {
+        if seen.access.writes() {
             history.latest.insert(raw.tid, seen.new.clone());
         }
         let is_exclusive = accessor.instruction.as_ref().is_some_and(|instruction| instruction.exclusive);

@@ -62,6 +62,10 @@ impl Traps {
         self.by_id.get(&id).cloned()
     }
 
+    pub fn cover(&self, bytes: Slot) -> bool {
+        self.by_id.values().any(|armed| armed.trap.slot.overlaps(bytes))
+    }
+
     pub fn serving(&self, wanted: BindingId) -> impl Iterator<Item = &Rc<Trap>> {
         let serves =
             move |purpose: &Purpose| matches!(purpose, Purpose::Watch { binding, .. } if *binding == wanted);

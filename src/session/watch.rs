@@ -65,8 +65,9 @@ fn watch(engine: &mut Engine, request: &WatchRequest) -> Result<Option<(i32, usi
     }
     let deadline = request.duration.map(|duration| Instant::now() + duration);
     loop {
-        engine.flush();
+        // Whoever reads `armed` may count on the target running.
         engine.thaw();
+        engine.flush();
         let Outcome::Halted(halt) =
             engine.run(|_| deadline.is_some_and(|deadline| Instant::now() >= deadline))?
         else {

@@ -207,3 +207,6 @@ impl Suffixes<'_> {
         Ok(Some((parse_number(self.source.slice(span)).ok_or_else(error)?, span)))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -207,7 +207,7 @@ impl Image {
                 is_go && name.strip_suffix(wanted).is_some_and(|path| path.ends_with(['/', '.']));
             let fit = match &*entry.name == wanted {
                 true => Fit::Exact,
-                false if names::is_fragment(&entry.name) => return None,
+                false if names::is_fragment(&entry.name) || entry.name.starts_with("__GI_") => return None,
                 false => names::fit(&overload().unwrap_or(name.clone()), wanted)
                     .or(in_package.then_some(Fit::Partial))?,
             };
@@ -221,6 +221,7 @@ impl Image {
         let mut found: Vec<_> = candidates.filter_map(fitting).collect();
         let best = found.iter().map(|(rank, _)| *rank).min();
         found.retain(|(rank, _)| Some(*rank) == best);
+        found.sort_by_key(|(_, definition)| (definition.entry.addr, !definition.entry.exported));
         found.dedup_by_key(|(_, definition)| definition.entry.addr);
         found.into_iter().map(|(_, definition)| definition).collect()
     }

@@ -70,6 +70,17 @@ mod stock {
 
     #[test]
     #[ignore = "runs in a guest"]
+    fn the_tutorials_command_gives_what_it_shows() {
+        sh("echo 60 >/proc/sys/vm/swappiness");
+        assert_eq!(
+            crate::manual::run_examples(include_str!("../../docs/tutorial.md"), "# ", &Scratch::new()),
+            1
+        );
+        sh("echo 60 >/proc/sys/vm/swappiness");
+    }
+
+    #[test]
+    #[ignore = "runs in a guest"]
     fn a_gap_that_does_not_fit_shrinks_to_a_word() {
         let ran = kernel("auto", &["jiffies"], "sleep 0.3");
         assert_eq!(&ran.one("armed")["len"], 8);
@@ -219,8 +230,12 @@ fn locked_down_kernel_still_gives_hits_and_stacks() {
 fn with_debug_sizes_come_from_dwarf_and_frames_have_lines() {
     sh("insmod /tcp_bic.ko");
     let script = format!("{SET_SWAPPINESS}; hostname ab; echo 500 >/sys/module/tcp_bic/parameters/beta");
-    let ran =
-        kernel("auto", &["vm_swappiness", "init_uts_ns.name.nodename[1]", "beta@tcp_bic"], &script).clean();
+    let ran = kernel(
+        "auto",
+        &["vm_swappiness", "init_uts_ns.name.nodename[1]", "beta@tcp_bic", "--changed"],
+        &script,
+    )
+    .clean();
     assert!(ran.all("armed").iter().all(|armed| armed["size_source"] == "dwarf"), "{ran:#?}");
     assert_eq!(ran.each("new"), json!([10, 60, i32::from(b'b'), 500]));
     let frame = &ran.all("hit")[0]["stack"][0];

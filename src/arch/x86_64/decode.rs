@@ -174,3 +174,6 @@ fn data(decoded: &Decoded, memory: &UsedMemory, width: u64) -> Option<Operand> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -355,31 +355,33 @@ impl Emitter<'_> {
     fn copy_stack(&mut self, at: usize, next: Label) {
         const PAGE: i32 = 4096;
         let (asm, copied) = (&mut self.asm, word(at));
-        let attempt = |asm: &mut Assembler| {
-            let failed = asm.label();
-            asm.jump_if(SPARE, Above, record::MAX_STACK, failed)
-                .address(R1, RECORD, copied)
-                .set(R2, SPARE)
-                .load(R3, FRAME, USER_SP);
-            asm.call(Helper::ReadUser)
-                .jump_if(R0, NotEqual, 0, failed)
-                .alu(Add, SPARE, i32::from(copied))
-                .jump(next)
-                .place(failed);
-        };
-        asm.load(SPARE, CELL, word(cell::STACK_TOP)).load(R0, FRAME, USER_SP).alu(Subtract, SPARE, R0);
-        attempt(asm);
-        // The stack is deep, has holes or is not the thread's own. Take what can be read; and where
-        // the thread can be held, tripline reads the rest.
-        asm.store(FRAME, MUST_HOLD, 1);
-        for pages in [7, 5, 4, 3, 2, 1] {
-            asm.load(R0, FRAME, USER_SP)
-                .alu(And, R0, PAGE - 1)
-                .set(SPARE, pages * PAGE)
-                .alu(Subtract, SPARE, R0);
-            attempt(asm);
+        let piecewise = asm.label();
+        asm.load(SPARE, CELL, word(cell::STACK_TOP)).load(R3, FRAME, USER_SP).alu(Subtract, SPARE, R3);
+        asm.jump_if(SPARE, Above, record::MAX_STACK, piecewise).address(R1, RECORD, copied).set(R2, SPARE);
+        asm.call(Helper::ReadUser)
+            .jump_if(R0, NotEqual, 0, piecewise)
+            .alu(Add, SPARE, i32::from(copied))
+            .jump(next);
+        // The stack is deep, has pages that were never touched, or is not the thread's own. Take each
+        // page that can be read; and where the thread can be held, tripline reads the rest.
+        asm.place(piecewise).store(FRAME, MUST_HOLD, 1).set(SPARE, i32::from(copied));
+        for page in 0..record::MAX_STACK / PAGE {
+            let unreadable = asm.label();
+            // R4 is where this page ends in the copy.
+            let page_end = |asm: &mut Assembler| {
+                asm.load(R3, FRAME, USER_SP).set(R4, R3).alu(And, R4, PAGE - 1).alu(Xor, R4, PAGE - 1);
+                asm.alu(Add, R4, 1 + page * PAGE);
+            };
+            page_end(asm);
+            asm.address(R1, RECORD, copied).set(R2, R4);
+            if page > 0 {
+                asm.alu(Subtract, R4, PAGE).alu(Add, R1, R4).alu(Add, R3, R4).set(R2, PAGE);
+            }
+            asm.call(Helper::ReadUser).jump_if(R0, NotEqual, 0, unreadable);
+            page_end(asm);
+            asm.address(SPARE, R4, copied).place(unreadable);
         }
-        asm.set(SPARE, i32::from(copied)).jump(next);
+        asm.jump(next);
     }
 
     fn output(&mut self) {

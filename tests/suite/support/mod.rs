@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 /// Generous, because guests are emulated. No test measures time.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const PATIENCE: Duration = Duration::from_secs(150);
 
 pub fn in_guest() -> bool {
     std::fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("tripline_guest"))

@@ -1,0 +1,24 @@
+//! Uses the library to list who writes a place: `cargo run --example writers -- SPEC COMMAND...`.
+
+use tripline::{Event, Spec, Target, Watcher};
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let mut arguments = std::env::args_os().skip(1);
+    let spec = Spec::parse(&arguments.next().ok_or("give a spec and a command")?.to_string_lossy())?;
+    for event in Watcher::start(Target::Launch(arguments.collect()), [spec], None) {
+        match event? {
+            Event::Hit(hit) => {
+                let function = hit.frames().first().and_then(|frame| frame.function.as_deref());
+                println!(
+                    "{} -> {} in {}",
+                    hit.old_value(),
+                    hit.new_value(),
+                    function.unwrap_or("?").escape_debug()
+                );
+            }
+            Event::Summary(summary) => println!("{} reported, {} lost", summary.hits, summary.lost),
+            _ => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,46 @@
+use super::*;
+use crate::testing::seeded;
+use proptest::prelude::*;
+use std::collections::BTreeSet;
+
+fn bytes_of(slots: impl IntoIterator<Item = Slot>) -> BTreeSet<u64> {
+    slots.into_iter().flat_map(|slot| slot.addr..slot.end()).collect()
+}
+
+fn is_legal(rules: SlotRules, slot: Slot) -> bool {
+    match rules.any_run {
+        true => slot.len > 0 && slot.addr % 8 + slot.len <= 8,
+        false => slot.len.is_power_of_two() && slot.len <= rules.word && slot.addr.is_multiple_of(slot.len),
+    }
+}
+
+fn any_rules() -> impl Strategy<Value = SlotRules> {
+    prop::sample::select(vec![SlotRules::X86_64, SlotRules::AARCH64, SlotRules::ARM])
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn the_count_is_that_of_the_cover(rules in any_rules(), addr in 0..64u64, len in 0..300u64) {
+        let bytes = Slot { addr, len };
+        prop_assert_eq!(rules.count(bytes), rules.cover(bytes).count() as u64);
+    }
+
+    #[test]
+    fn a_plan_covers_exactly_what_is_needed_with_legal_slots(
+        rules in any_rules(),
+        wanted in prop::collection::vec((0..40u64, 1..12u64, prop::sample::select(vec![Access::Write, Access::Write, Access::Read]), any::<bool>()), 1..7),
+    ) {
+        let need = |(purpose, &(addr, len, access, holds))| Need { purpose, bytes: Slot { addr, len }, access, modes: Modes::USER, holds, shareable: true };
+        let needs: Vec<Need<usize>> = wanted.iter().enumerate().map(need).collect();
+        let planned = plan(rules, &needs);
+        prop_assert!(planned.iter().all(|trap| is_legal(rules, trap.slot) && (rules.read_only || trap.access != Access::Read)));
+        prop_assert_eq!(bytes_of(planned.iter().map(|trap| trap.slot)), bytes_of(needs.iter().map(|need| need.bytes)));
+        for need in &needs {
+            let own: Vec<_> = planned.iter().filter(|trap| trap.purposes.contains(&need.purpose)).collect();
+            prop_assert!(bytes_of([need.bytes]).is_subset(&bytes_of(own.iter().map(|trap| trap.slot))));
+            prop_assert!(own.iter().all(|trap| trap.slot.overlaps(need.bytes) && trap.holds == own[0].holds && trap.holds >= need.holds));
+        }
+    }
+}
