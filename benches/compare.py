@@ -65,37 +65,35 @@ def per_hit() -> None:
     probe = f"watchpoint:{place['addr']}:4:w {{ @[ustack] = count(); }}"
     # Each row: the scene, how many writes, and the command up to the program.
     rows: dict[str, tuple[str, int, Command]] = {
-        "perf stat (the bare trap)": ("count", 300_000, ["perf", "stat", "-e", event, "--"]),
-        "bpf, dropped by a condition": ("count", 300_000, watch("counter if new < 0", "--")),
-        "bpf, dropped by --changed": ("repeat", 300_000, watch("counter", "--changed", "--")),
-        "bpf, dropped by --allow": ("count", 300_000, watch("counter", "--allow", "main", "--")),
-        "bpf, reported": ("count", 300_000, watch("counter", "--")),
-        "bpf, reported, 30 deep": ("deep", 300_000, watch("counter", "--")),
-        "sample, reported": ("count", 300_000, watch("counter", "--method", "sample", "--")),
-        "ptrace, reported": ("count", 30_000, watch("counter", "--method", "ptrace", "--")),
+        "perf stat (the bare trap)": ("count", 100_000, ["perf", "stat", "-e", event, "--"]),
+        "bpf, dropped by a condition": ("count", 100_000, watch("counter if new < 0", "--")),
+        "bpf, dropped by --changed": ("repeat", 100_000, watch("counter", "--changed", "--")),
+        "bpf, dropped by --allow": ("count", 100_000, watch("counter", "--allow", "main", "--")),
+        "bpf, reported": ("count", 100_000, watch("counter", "--")),
+        "bpf, reported, 30 deep": ("deep", 100_000, watch("counter", "--")),
+        "sample, reported": ("count", 100_000, watch("counter", "--method", "sample", "--")),
+        "ptrace, reported": ("count", 10_000, watch("counter", "--method", "ptrace", "--")),
         "perf record --call-graph dwarf": (
             "count",
-            100_000,
+            50_000,
             ["perf", "record", "-c", "1", "--call-graph", "dwarf", "-e", event, "--"],
         ),
-        "bpftrace, counting stacks": ("count", 300_000, ["bpftrace", "-e", probe, "-c"]),
+        "bpftrace, counting stacks": ("count", 100_000, ["bpftrace", "-e", probe, "-c"]),
         "gdb, with a condition": (
             "count",
-            10_000,
+            5_000,
             [*GDB, "-ex", "starti", "-ex", "watch counter if counter < 0", "-ex", "continue", "--args"],
         ),
     }
-    commands: dict[str, Command] = {}
-    for name, (scene, writes, prefix) in rows.items():
-        # The run with one write is subtracted, so that start-up does not count.
-        for key, count in ((name, writes + 1), (f"{name} idle", 1)):
-            program = ["./stores", scene, str(count)]
-            commands[key] = prefix + ([" ".join(program)] if prefix[0] == "bpftrace" else program)
-    costs = medians(commands)
-    micros = {
-        name: (costs[name].seconds - costs[f"{name} idle"].seconds) / writes * 1e6
-        for name, (_, writes, _) in rows.items()
-    }
+    # The program times its own loop, so that no tool's start-up counts.
+    os.environ["TIMED"] = "seconds"
+    samples: dict[str, list[float]] = {name: [] for name in rows}
+    for _ in range(ROUNDS):
+        for name, (scene, writes, prefix) in rows.items():
+            program = ["./stores", scene, str(writes)]
+            measure(prefix + ([" ".join(program)] if prefix[0] == "bpftrace" else program))
+            samples[name].append(float(Path("seconds").read_text()) / writes * 1e6)
+    micros = {name: statistics.median(costs) for name, costs in samples.items()}
     bare, gdb = micros["perf stat (the bare trap)"], micros["gdb, with a condition"]
     for name, cost in micros.items():
         print(f"{name:34}{cost:8.2f} us {cost / bare:7.2f} x the bare trap {cost / gdb:7.3f} x gdb")

@@ -24,7 +24,7 @@ const TICK: Duration = Duration::from_millis(50);
 const READER_PATIENCE: Duration = Duration::from_millis(250);
 const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
 /// A thread that has just hit tends to hit again sooner than a sleep and a wake-up take.
-const SPIN: Duration = Duration::from_micros(60);
+const SPIN: Duration = Duration::from_micros(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Subject {
@@ -195,7 +195,7 @@ impl Engine {
 
     /// Gives a slow reader time. Tells whether it is still behind.
     fn wait_for_reader(&mut self) -> bool {
-        self.out.flush();
+        self.out.flush_if_large();
         while self.out.stalled().is_some_and(|time| time < READER_PATIENCE) && !self.out.is_closed() {
             std::thread::sleep(Duration::from_micros(200));
             self.out.flush();
@@ -241,6 +241,7 @@ impl Engine {
         if self.options.live_totals {
             self.out.push(Record::Progress(self.summary()));
         }
+        self.flush();
     }
 
     /// Lets the target run until `reached`, or until something needs the caller.
@@ -272,6 +273,10 @@ impl Engine {
             }
             if stopped.is_some() {
                 (hot, hot_since) = (stopped, now);
+                signals::mute_child_stops(true);
+            } else if hot.is_some() {
+                // The thread may be waiting for this very CPU.
+                std::thread::yield_now();
             }
             if !more && self.halts.is_empty() && !self.ended && (hot.is_none() || now - hot_since > SPIN) {
                 hot = None;

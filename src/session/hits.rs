@@ -1,86 +1,28 @@
-//! From a raw hit to a reported one: merging the traps of one access, filtering, and counting.
+//! From a raw hit to a reported one: merging the traps of one access, and counting.
 
 use super::engine::{Engine, Halt};
 use super::seats::Purpose;
 use super::space::{BindingId, SpaceId};
 use crate::arch;
 use crate::explain::{self, Accessor, Observation, Unwound};
-use crate::model::{
-    Access, Bytes, Environment, Error, Event, Frame, Hit, Input, Method, Moment, RawHit, Slot, Stack, Value,
-    ValueSource,
-};
-use crate::plan::{SiteFacts, Trap, Verdict};
-use crate::target::{Kernel, Memory, procfs, thread};
+use crate::model::{Access, Bytes, Error, Event, Hit, RawHit, Slot, Stack, ValueSource};
+use crate::plan::Trap;
+use crate::target::{Kernel, procfs, thread};
 use std::rc::Rc;
 use std::sync::Arc;
 
 /// An exclusive store fails whenever it traps, so this many in a row mean that the thread is stuck.
 const LIVELOCK_HITS: u32 = 200;
-/// What C libraries and the kernel call their string routines, after leading underscores.
-const STRING_ROUTINES: [&str; 8] = ["mem", "str", "stp", "wmem", "wcs", "bzero", "bcopy", "explicit_bzero"];
 
 /// A hit that has been observed and not yet judged.
 pub struct Draft {
     pub raw: RawHit,
     pub space: SpaceId,
     pub binding: BindingId,
-    trap: Rc<Trap>,
-    accessor: Accessor,
-    seen: Observation,
+    pub trap: Rc<Trap>,
+    pub accessor: Accessor,
+    pub seen: Observation,
     stack: Option<Arc<Stack>>,
-}
-
-/// What a condition sees at a hit.
-struct AtHit<'a> {
-    raw: &'a RawHit,
-    seen: &'a Observation,
-    /// Only if the thread is held; otherwise memory has moved on.
-    memory: Option<&'a Memory>,
-    frame: Option<u64>,
-}
-
-impl Environment for AtHit<'_> {
-    fn input(&self, input: Input) -> Option<u64> {
-        let raw = self.raw;
-        match input {
-            Input::Tid => Some(raw.tid as u64),
-            Input::Pid => Some(raw.pid as u64),
-            Input::Cpu => Some(raw.cpu.into()),
-            Input::CommWord(half) => Some((u128::from_le_bytes(raw.comm?) >> (64 * half)) as u64),
-            Input::ThreadPointer => self.memory.and_then(|_| thread::thread_pointer(raw.tid)),
-            Input::Register(number) => {
-                super::actions::register_value(raw.tid, raw.registers.as_ref()?, number)
-            }
-            Input::FrameAddress => self.frame,
-            Input::CpuOffset => None,
-        }
-    }
-
-    fn load(&self, addr: u64, len: u8) -> Option<u128> {
-        let captured = self.raw.loads.iter().filter(|&&(at, _)| at == addr).map(|&(_, value)| value.into());
-        // The same address may have been read at several widths; the widest has all the bytes.
-        captured.max().or_else(|| self.memory?.number(addr, len))
-    }
-
-    fn watched(&self, moment: Moment) -> Option<&[Option<u8>]> {
-        Some(if moment == Moment::Old { &self.seen.old } else { &self.seen.new }.as_slice())
-    }
-}
-
-fn is_string_routine(frame: &Frame) -> bool {
-    let name = frame.function.as_deref().map(|name| name.trim_start_matches('_'));
-    let in_libc = frame.module.as_deref().is_some_and(|module| {
-        module.starts_with("libc.") || module.starts_with("libc-") || module.starts_with("ld-musl")
-    });
-    let is_named_so = name.is_some_and(|name| STRING_ROUTINES.iter().any(|prefix| name.starts_with(prefix)));
-    // Without its debug file, libc's tuned implementations have no names; in a static program they have no lines.
-    in_libc && (name.is_none() || is_named_so)
-        || is_named_so
-            && (frame.file.is_none()
-                || frame
-                    .file
-                    .as_deref()
-                    .is_some_and(|file| file.contains("/bits/string") || file.ends_with(".S")))
 }
 
 impl Engine {
@@ -291,7 +233,7 @@ impl Engine {
         }
     }
 
-    fn stack_of(&mut self, draft: &mut Draft) -> Arc<Stack> {
+    pub fn stack_of(&mut self, draft: &mut Draft) -> Arc<Stack> {
         let Draft { raw, accessor, trap, stack, .. } = draft;
         let make = || {
             let (kernel, process) = (self.kernel_for(raw), self.space_of_process(raw.pid));
@@ -325,107 +267,7 @@ impl Engine {
         stack.get_or_insert_with(make).clone()
     }
 
-    /// Whether `--allow` names the accessor, and whether that follows from its address alone.
-    fn is_allowed(&self, stack: &Stack) -> (bool, bool) {
-        let start = if self.is_kernel() { 0 } else { stack.kernel_frames };
-        let frames = &stack.frames[start..];
-        let in_library = |frame: &&Frame| {
-            frame
-                .module
-                .as_deref()
-                .is_some_and(|module| module.starts_with("libc.") || module.starts_with("ld-musl"))
-        };
-        let skipped = match start {
-            0 => frames.iter().take_while(|frame| is_string_routine(frame)).count(),
-            _ => frames
-                .iter()
-                .take_while(|frame| {
-                    in_library(frame) || frame.file.is_none() && frames.iter().any(|f| f.file.is_some())
-                })
-                .count(),
-        };
-        let own = frames
-            .iter()
-            .skip(skipped)
-            .position(|frame| !frame.inlined)
-            .map_or(frames.len(), |last| skipped + last + 1);
-        let mut names = frames[..own].iter().filter_map(|frame| frame.function.as_deref());
-        (
-            names.any(|name| self.options.allow.iter().any(|pattern| pattern.matches(name))),
-            start + skipped == 0,
-        )
-    }
-
-    /// Tells the kernel's filter how to treat this instruction from now on.
-    fn teach(&mut self, draft: &Draft, verdict: Verdict) -> Option<()> {
-        let Draft { raw, trap, accessor, .. } = draft;
-        let is_wanted = self.method == Method::Bpf
-            && (trap.filter.is_some() || trap.access.reads())
-            && trap.capture.len <= 8;
-        let instruction = accessor
-            .instruction
-            .as_ref()
-            .filter(|_| is_wanted && !accessor.is_call && raw.in_kernel == self.is_kernel())?;
-        self.arming.learn(trap, raw.registers?.pc, SiteFacts::of(instruction, trap, verdict)?);
-        Some(())
-    }
-
-    fn judge(&mut self, mut draft: Draft) -> Option<()> {
-        let binding = self.spaces.get(&draft.space)?.bindings.get(&draft.binding)?;
-        let (shown, place, number, frame) =
-            (binding.shown.clone(), binding.bytes?, binding.watch, binding.frame);
-        let (allowed, by_address) = match self.options.allow.is_empty() {
-            true => (false, true),
-            false => {
-                let stack = self.stack_of(&mut draft);
-                self.is_allowed(&stack)
-            }
-        };
-        let is_ignored = shown.access == Access::Read && draft.seen.access == Access::Write;
-        self.teach(
-            &draft,
-            if is_ignored {
-                Verdict::Ignored
-            } else if allowed && by_address {
-                Verdict::Allowed
-            } else {
-                Verdict::Judge
-            },
-        );
-        let Draft { raw, seen, .. } = &draft;
-        let only_writes = seen.access.writes() && shown.access != Access::Read;
-        let changed = || match shown.layout.bits {
-            _ if !seen.old.is_complete() || !seen.new.is_complete() => None,
-            Some(_) => Some(
-                Value::decode(&shown.layout, seen.old.as_slice())
-                    != Value::decode(&shown.layout, seen.new.as_slice()),
-            ),
-            None => Some(seen.old != seen.new),
-        };
-        let must_change = only_writes && (self.options.changed_only || shown.layout.bits.is_some());
-        let changed = if must_change { changed() } else { Some(true) };
-        if is_ignored || shown.layout.bits.is_some() && changed == Some(false) {
-            return None;
-        }
-        let space = &self.spaces[&draft.space];
-        let at_hit = AtHit { raw, seen, memory: raw.held.then_some(&space.memory), frame };
-        let holds = space.bindings[&draft.binding]
-            .condition
-            .as_ref()
-            .map_or(Some(1), |condition| condition.evaluate(&at_hit));
-        let is_skipped = self.skipped < self.options.skip;
-        let is_dropped = allowed || changed == Some(false) || holds == Some(0);
-        if is_dropped || is_skipped {
-            self.skipped += u64::from(!is_dropped);
-            self.watch_mut(number).totals.filtered += 1;
-            return None;
-        }
-        let is_ambiguous = seen.touched.is_none() && draft.trap.slot.hull(place) != place;
-        let undecided = holds.is_none() || changed.is_none() || is_ambiguous;
-        self.report(draft, place, undecided)
-    }
-
-    fn report(&mut self, mut draft: Draft, place: Slot, undecided: bool) -> Option<()> {
+    pub fn report(&mut self, mut draft: Draft, place: Slot, undecided: bool) -> Option<()> {
         if self.options.max_hits.is_some_and(|most| self.reported >= most) {
             return None;
         }

@@ -1,23 +1,18 @@
 //! Runs the session language.
 
-use super::actions::register_value;
-use super::calls::in_call;
 use super::engine::{Engine, Halt, Outcome, Subject};
 use super::watch::refused;
 use super::watches::Watch;
 use super::{Ending, Options, Output, Target};
 use crate::arch;
-use crate::model::{self, Environment, Error, Method, Moment, Record, Registers, Result, Source, Term};
-use crate::size::{self, Object, Scope, ScriptScope};
+use crate::model::{Error, Method, Record, Result, Source};
+use crate::size::Object;
 use crate::spec::{COMMANDS, Command, CommandKind, Expression, did_you_mean, parse_script};
-use crate::target::{Memory, procfs, thread};
+use crate::target::procfs;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
-
-/// How far outside a frame its variables may lie: below the stack pointer, or as arguments above it.
-const RED_ZONE: u64 = 128;
 
 /// What a pipe or a prompt sends.
 pub enum Input {
@@ -47,64 +42,17 @@ impl From<Error> for Leave {
     }
 }
 
-struct Interpreter {
-    engine: Engine,
+pub struct Interpreter {
+    pub engine: Engine,
     /// The command that runs beside a kernel watch, until the first `continue` starts it.
     beside_kernel: Vec<std::ffi::OsString>,
-    variables: FxHashMap<String, Object>,
+    pub variables: FxHashMap<String, Object>,
     /// The hit that the target is stopped at, or whose block is running.
-    halt: Option<Halt>,
+    pub halt: Option<Halt>,
     /// The target stays stopped between commands. One that was attached to otherwise runs.
     stopped: bool,
     stop_requested: bool,
     debug: Option<(i32, usize)>,
-}
-
-/// What `print` and `if` see.
-struct Now<'a> {
-    tid: Option<i32>,
-    halt: Option<&'a Halt>,
-    registers: Option<Registers>,
-    frame: Option<u64>,
-    memory: Memory,
-    cpu_offset: Option<u64>,
-}
-
-impl Environment for Now<'_> {
-    fn input(&self, input: model::Input) -> Option<u64> {
-        use model::Input::*;
-        let stat = || procfs::Stat::read(self.tid?);
-        match input {
-            Tid => self.tid.map(|tid| tid as u64),
-            Pid => procfs::status_number(self.tid?, "Tgid").map(|pid| pid as u64),
-            Cpu => stat().map(|stat| stat.cpu.into()),
-            CommWord(half) => Some((u128::from_le_bytes(stat()?.comm) >> (64 * half)) as u64),
-            ThreadPointer => thread::thread_pointer(self.tid?),
-            FrameAddress => self.frame,
-            Register(number) => register_value(self.tid?, self.registers.as_ref()?, number),
-            CpuOffset => self.cpu_offset,
-        }
-    }
-
-    fn load(&self, addr: u64, len: u8) -> Option<u128> {
-        self.memory.number(addr, len)
-    }
-
-    fn watched(&self, moment: Moment) -> Option<&[Option<u8>]> {
-        self.halt.map(|Halt { hit, .. }| if moment == Moment::Old { &hit.old } else { &hit.new }.as_slice())
-    }
-}
-
-impl ScriptScope for Interpreter {
-    fn variable(&self, name: &str) -> Option<Object> {
-        let exit =
-            self.engine.exit_status.filter(|_| name == "exit").map(|status| Object::integer(status.into()));
-        exit.or_else(|| self.variables.get(name).cloned())
-    }
-
-    fn hits(&self, watch: u64) -> Option<u64> {
-        self.engine.watches.get((watch as usize).checked_sub(1)?).map(|watch| watch.totals.hits)
-    }
 }
 
 pub fn run_session(target: &Target, script: Script, options: Options, out: Output) -> Ending {
@@ -367,135 +315,9 @@ impl Interpreter {
         self.current_thread().unwrap_or(0)
     }
 
-    fn current_thread(&self) -> Option<i32> {
-        let first = || self.engine.tracer.threads().first().map(|&(_, tid)| tid);
-        self.halt.as_ref().map(|halt| halt.hit.tid).or_else(first).or(self.engine.pid())
-    }
-
-    /// Runs `work` with the names and the values of this moment.
-    fn in_scope<T>(&mut self, work: impl FnOnce(&Scope, &Now) -> Result<T>) -> Result<T> {
-        if self.halt.is_none() {
-            self.engine.freeze();
-        }
-        let tid = self.current_thread();
-        tid.map(|tid| self.engine.tracer.halt(tid));
-        let held = tid.and_then(|tid| self.engine.held_thread(tid).ok());
-        // Where the hit comes before the instruction, the thread has since been stepped past it.
-        let registers =
-            self.halt.as_ref().and_then(|halt| halt.registers).or(held.map(|(_, registers)| registers));
-        let frame =
-            held.zip(registers).and_then(|((id, _), registers)| self.engine.frame_address(id, &registers));
-        let id = held.map(|(id, _)| id).or(self.engine.watched_spaces().first().copied());
-        let program = id.map_or_else(crate::target::Program::ended, |id| self.engine.program(id));
-        let halt = self.halt.as_ref();
-        let mut scope = Scope::new(&program);
-        scope.script = Some(&*self);
-        (scope.pc, scope.has_thread) = (registers.map(|registers| registers.pc), true);
-        scope.watched = halt
-            .filter(|halt| halt.hit.access != model::Access::Execute)
-            .map(|halt| halt.hit.place.layout.clone());
-        let cpu_offset = program.kernel.as_ref().and_then(|kernel| kernel.cpu_offset(0));
-        work(&scope, &Now { tid, halt, registers, frame, memory: program.memory.clone(), cpu_offset })
-    }
-
-    fn with_scope<T>(
-        &mut self,
-        expr: &Expression,
-        work: impl FnOnce(&Scope, &Now) -> Result<T>,
-    ) -> Result<T> {
-        self.in_scope(work).map_err(|error| error.at(expr.root.span).within(&expr.source))
-    }
-
-    fn holds(&mut self, condition: &Expression) -> Result<bool> {
-        let unreadable = || {
-            Error::new("this cannot be evaluated now").with_hint("a pointer may be null, or a divisor zero")
-        };
-        self.with_scope(condition, |scope, now| {
-            Ok(scope.condition(condition)?.evaluate(now).ok_or_else(unreadable)? != 0)
-        })
-    }
-
-    fn number(&mut self, expr: &Expression) -> Result<u64> {
-        self.with_scope(expr, |scope, now| match scope.object(&expr.root)?.value(now)? {
-            model::Value::Signed(number) => Ok(number as u64),
-            model::Value::Unsigned(number) => Ok(number as u64),
-            model::Value::Bool(truth) => Ok(truth.into()),
-            _ => {
-                Err(Error::new("expected a whole number here").with_hint("`list` shows the watches' numbers"))
-            }
-        })
-    }
-
     fn add(&mut self, mut watch: Watch) -> Result<()> {
-        if self.engine.method == Method::Sample
-            && !self.engine.is_kernel()
-            && self.engine.tracer.is_empty()
-            && !self.engine.watches.is_empty()
-        {
-            let error = Error::new("--method sample cannot add a watch once the target has run");
-            return Err(error.with_hint("add all watches before `continue`, or use bpf or ptrace"));
-        }
-        self.hold_all();
-        let (spec, stops) = (watch.spec.clone(), watch.stops);
-        // What is named through the stopped function's variables, or the script's, is fixed now.
-        let scoped = self.in_scope(|scope, now| {
-            let Ok(mut place) =
-                size::place(&Scope { has_thread: false, watched: None, ..scope.clone() }, &spec, stops)
-            else {
-                return Ok(None);
-            };
-            let of_frame = |term: &Term| {
-                term.uses(|input| matches!(input, model::Input::FrameAddress | model::Input::Register(_)))
-            };
-            let is_data = place.access != model::Access::Execute && !place.is_in_frames();
-            let uses_frame = is_data
-                && place
-                    .sites
-                    .iter()
-                    .any(|site| of_frame(&site.addr) || site.condition.as_ref().is_some_and(of_frame));
-            if !uses_frame && !spec.text().contains('$') && !spec.text().contains("hits(") {
-                return Ok(None);
-            }
-            let mut call = None;
-            for site in place.sites.iter_mut().filter(|_| uses_frame) {
-                let registers = now.registers.unwrap_or_default();
-                let on_stack = |addr: u64| {
-                    (arch::stack_pointer(&registers).wrapping_sub(RED_ZONE)
-                        ..now.frame.unwrap_or(0) + RED_ZONE)
-                        .contains(&addr)
-                };
-                let is_local = of_frame(&site.addr)
-                    && site.addr.loads().is_empty()
-                    && site.addr.evaluate(now).is_some_and(on_stack);
-                let fixed = |term: &Term| {
-                    term.replaced(&|part| {
-                        if of_frame(part) { part.evaluate(now).map(Term::Const) } else { None }
-                    })
-                };
-                site.condition = site.condition.as_ref().map(|term| {
-                    if is_local {
-                        in_call(term, &registers, now.frame)
-                    } else {
-                        fix_frame_reads(term, &of_frame, now)
-                    }
-                });
-                site.addr = fixed(&site.addr);
-                if site.addr.constant().is_none_or(|addr| addr < 4096)
-                    && (of_frame(&site.addr) || site.addr.loads().is_empty())
-                {
-                    return Err(spec.blame(
-                        Error::new("a pointer on the way is null or unreadable here")
-                            .with_hint("arm this watch later, when it is set"),
-                    ));
-                }
-                site.call = scope.pc.and_then(|pc| scope.call_at(pc)).filter(|_| is_local);
-                call = now.tid.zip(now.frame).filter(|_| is_local);
-            }
-            Ok(Some((place, call)))
-        })?;
-        if let Some((place, call)) = scoped {
-            (watch.scoped, watch.scoped_call) = (Some(place.into()), call);
-        }
+        self.engine.freeze();
+        self.fix_to_scope(&mut watch)?;
         self.engine.add_watches(vec![watch])
     }
 
@@ -576,14 +398,4 @@ impl Interpreter {
             }
         }
     }
-}
-
-/// A condition with the stopped function's variables replaced by their present values, so that it
-/// still means something when that function has returned.
-fn fix_frame_reads(term: &Term, of_frame: &dyn Fn(&Term) -> bool, now: &Now) -> Term {
-    term.replaced(&|part| match part {
-        Term::Load { addr, .. } if !addr.loads().is_empty() => None,
-        Term::Load { .. } | Term::Input(_) if of_frame(part) => part.evaluate(now).map(Term::Const),
-        _ => None,
-    })
 }

@@ -1,15 +1,18 @@
 //! The watch table and the event loop: commands in, records out. `watch` is one short session.
 
 mod actions;
+mod bindings;
 mod calls;
 mod changes;
 mod engine;
 mod hits;
 mod interpreter;
+mod judge;
 mod kernel;
 mod output;
 mod placing;
 mod resolve;
+mod scope;
 mod seats;
 mod signals;
 mod space;

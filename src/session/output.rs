@@ -44,6 +44,13 @@ impl Output {
         }
     }
 
+    /// Waking the reader for each record would cost more than the record does.
+    pub(super) fn flush_if_large(&mut self) {
+        if self.batch.len() >= MAX_BATCH / 4 {
+            self.flush();
+        }
+    }
+
     pub(super) fn flush(&mut self) {
         if self.batch.is_empty() {
             return;

@@ -1,7 +1,7 @@
 //! Answers about a program that arm nothing: `resolve`, `symbols`, and what `doctor` asks.
 
 use super::SymbolOptions;
-use super::placing::follow;
+use super::bindings::follow;
 use super::start::{open_space, process_of};
 use crate::arm::{Abilities, kernel_memory};
 use crate::model::{Access, Error, Input, Placed, Result, Symbol, Term};

@@ -167,9 +167,39 @@ impl Engine {
     }
 
     pub fn reseat(&mut self, id: SpaceId) -> Result<()> {
-        // Under `sample`, threads that tripline never saw carry their parents' traps.
         let seats = self.spaces[&id].seats.clone();
         seats.into_iter().try_for_each(|seat| self.program_seat(seat))
+    }
+
+    /// Under `sample`, a thread that tripline has not seated may or may not have inherited the traps.
+    /// Only arming every thread afresh, until no new one turns up, covers each exactly once.
+    pub fn seat_newcomers(&mut self, pid: i32, id: SpaceId) -> Result<()> {
+        const ATTEMPTS: usize = 200;
+        let living = || procfs::threads(pid).into_iter().filter(|&tid| !procfs::is_dead(tid));
+        let has_run = self.reported > 0 || self.watches.iter().any(|watch| watch.ever_armed);
+        if self.space_of.len() > 1 {
+            self.blind_spot(
+                "--method sample does not give a watch to child processes that were there before it.".into(),
+            );
+        }
+        for _ in 0..ATTEMPTS {
+            if living().all(|tid| self.seats.contains_key(&Seat::Thread(tid))) {
+                return Ok(());
+            }
+            if has_run {
+                self.blind_spot(
+                    "--method sample armed its watches again, and for that moment saw nothing.".into(),
+                );
+            }
+            self.spaces[&id].seats.clone().into_iter().for_each(|seat| self.unseat(seat));
+            self.seats_covered = 0;
+            living().for_each(|tid| self.seat_thread(pid, tid, id, &[]));
+            self.reseat(id)?;
+        }
+        self.blind_spot(
+            "Threads kept starting while the watches were armed, and some may have been missed.".into(),
+        );
+        Ok(())
     }
 
     pub fn reseat_or_warn(&mut self, id: SpaceId) {

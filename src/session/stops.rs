@@ -240,8 +240,10 @@ impl Engine {
         }
         if self.is_kernel() {
             self.ended = true;
-        } else if self.method == Method::Sample && self.tracer.is_empty() {
-            self.end_untraced();
+        } else if self.method == Method::Sample {
+            if self.pid() == Some(tid) {
+                self.end_untraced();
+            }
         } else if self.space_of.contains_key(&tid) || self.tracer.is_empty() {
             self.leave_space(tid);
             self.guard(tid, false);

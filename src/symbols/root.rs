@@ -8,14 +8,14 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 const LOCATE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
 /// The directory that a process sees as `/`. The default is tripline's own.
 #[derive(Clone, Default)]
-pub struct Root(Option<Rc<OwnedFd>>);
+pub struct Root(Option<Rc<(OwnedFd, PathBuf)>>);
 
 impl Root {
     /// Stays usable after the process has ended. `None` if it cannot be found.
@@ -26,7 +26,8 @@ impl Root {
             |process: &dyn std::fmt::Display| std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
         let same =
             (theirs.st_dev, theirs.st_ino) == (ours.st_dev, ours.st_ino) && mounts(&pid) == mounts(&"self");
-        Some(Self((!same).then(|| root.into())))
+        let outside = std::fs::read_link(format!("/proc/{pid}/root")).ok()?;
+        Some(Self((!same).then(|| (root, outside).into())))
     }
 
     pub fn is_own(&self) -> bool {
@@ -34,8 +35,10 @@ impl Root {
     }
 
     pub fn open(&self, path: &Path) -> io::Result<File> {
-        let located = match &self.0 {
-            Some(root) => {
+        let located = match self.0.as_deref() {
+            Some((root, outside)) => {
+                // After a plain chroot, /proc gives paths as they look from outside.
+                let path = path.strip_prefix(outside).unwrap_or(path);
                 let confined = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
                 openat2(root, path, OpenHow::new().flags(LOCATE).resolve(confined))?
             }

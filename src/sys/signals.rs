@@ -5,7 +5,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 static WAKER: OnceLock<Option<EventFd>> = OnceLock::new();
 static RECEIVED: AtomicU64 = AtomicU64::new(0);
@@ -55,6 +55,10 @@ pub fn wake() {
 
 /// Sleeps until a caught signal, a call of [`wake`], input on `also`, or the time.
 pub fn sleep(also: Option<BorrowedFd>, milliseconds: u8) {
+    // A stop that came while they were muted would not end the sleep, so the caller must look again.
+    if mute_child_stops(false) {
+        return;
+    }
     let mut sources: Vec<_> =
         waker().into_iter().chain(also).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
     let _ = poll(&mut sources, milliseconds);
@@ -64,8 +68,13 @@ pub fn sleep(also: Option<BorrowedFd>, milliseconds: u8) {
 }
 
 fn set_handler(signal: Signal, handler: SigHandler) {
+    set_handler_with(signal, handler, SaFlags::empty());
+}
+
+fn set_handler_with(signal: Signal, handler: SigHandler, flags: SaFlags) {
     // SAFETY: the only function ever installed is `on_signal`, which is async-signal-safe.
-    let _ = unsafe { sigaction(signal, &SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty())) };
+    let _ =
+        unsafe { sigaction(signal, &SigAction::new(handler, flags | SaFlags::SA_RESTART, SigSet::empty())) };
 }
 
 pub fn ignored_at_start(signal: Signal) -> bool {
@@ -106,4 +115,16 @@ pub(super) fn restore_original() {
     for signal in Signal::iterator().filter(|&signal| CHANGED.load(SeqCst) >> signal as i32 & 1 == 1) {
         set_handler(signal, if ignored_at_start(signal) { SigHandler::SigIgn } else { SigHandler::SigDfl });
     }
+}
+
+/// While the event loop polls for stops, a SIGCHLD for each would only slow both sides. Tells
+/// whether this changed anything.
+pub fn mute_child_stops(muted: bool) -> bool {
+    static MUTED: AtomicBool = AtomicBool::new(false);
+    let changed = MUTED.swap(muted, SeqCst) != muted;
+    if changed {
+        let flags = if muted { SaFlags::SA_NOCLDSTOP } else { SaFlags::empty() };
+        set_handler_with(Signal::SIGCHLD, SigHandler::SigAction(on_signal), flags);
+    }
+    changed
 }

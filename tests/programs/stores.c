@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdbool.h>
 #include <sys/mman.h>
+#include <time.h>
 
 volatile int counter = 7;
 volatile struct __attribute__((aligned(16))) { long low, high; } pair;
@@ -51,8 +52,18 @@ NOINLINE void roomy(void) {
 
 static void on_signal(int number) { counter = number; }
 
+/* For the benchmark: with TIMED in the environment, writes how long the scene took to that file. */
+static struct timespec began;
+__attribute__((destructor)) static void write_time(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    FILE *file = getenv("TIMED") ? fopen(getenv("TIMED"), "w") : NULL;
+    if (file) fprintf(file, "%f", now.tv_sec - began.tv_sec + (now.tv_nsec - began.tv_nsec) / 1e9), fclose(file);
+}
+
 int main(int argc, char **argv) {
     gate();
+    clock_gettime(CLOCK_MONOTONIC, &began);
     SCENE("count") for (long i = 1, last = ARGUMENT(3); i <= last; i++) counter = i;
     SCENE("repeat") for (long i = 1, last = ARGUMENT(3); i <= last; i++) counter = 7;
     SCENE("deep") deep(30, ARGUMENT(1));

@@ -156,6 +156,9 @@ mod stock {
     #[test]
     #[ignore = "runs in a guest"]
     fn a_very_hot_variable_trips_the_rate_guard() {
+        let read_without_pause = "timeout 5 dd if=/dev/zero of=/dev/null bs=1 2>/dev/null; echo alive";
+        let ran = kernel("auto", &["vfs_read", "--summary"], read_without_pause);
+        assert_has(&format!("{}{}", ran.one("disarmed"), ran.stdout), &["5000 hits a second", "alive"]);
         for method in ["bpf", "sample"] {
             let ran = kernel(
                 method,

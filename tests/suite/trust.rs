@@ -254,3 +254,19 @@ fn two_thousand_threads_can_be_attached_to() {
         assert_eq!(ran.clean().one("summary")["hits"], 2000, "{method}");
     }
 }
+
+#[test]
+fn beside_a_tracer_sample_covers_threads_that_keep_starting_or_says_so() {
+    let target = Live::gated(&[&THREADS.build(), "churn"]);
+    let _strace = Live::start(Command::new("strace").args(["-qqf", "-e", "trace=none", "-p", &target.pid()]));
+    eventually("strace has attached", || is_traced(&target));
+    let watcher = target.watched("auto", &["owner", "--summary"]);
+    let stores = target.finish().stdout.lines().last().unwrap().to_owned();
+    let ran = watcher.finish();
+    let summary = ran.one("summary");
+    assert!(
+        summary["hits"].as_u64() == stores.parse().ok()
+            || summary["blind_spots"].to_string().contains("kept starting"),
+        "{ran:#?}"
+    );
+}

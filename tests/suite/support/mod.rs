@@ -22,7 +22,8 @@ pub fn in_guest() -> bool {
 /// Says aloud that something cannot be tested here. In CI that is a failure.
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "cannot skip in CI: {why}");
-    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+    // The test harness hides what `eprintln` writes.
+    std::io::stderr().write_all(format!("SKIPPED: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn is_root() -> bool {

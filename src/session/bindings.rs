@@ -1,0 +1,162 @@
+//! Ties a place to the threads that it is for, and follows its pointers to an address.
+
+use super::engine::Engine;
+use super::space::{Binding, BindingId, History, Placement, SpaceId};
+use crate::arch;
+use crate::arm::Seat;
+use crate::model::{Access, Bytes, Environment, Error, Input, Method, Result, Slot, Term};
+use crate::size::Place;
+use crate::target::Memory;
+use std::cell::RefCell;
+use std::sync::Arc;
+
+/// Linux maps nothing below this, so an address here comes from a null pointer.
+pub const LOWEST_ADDRESS: u64 = 4096;
+
+/// Reads memory, and keeps the addresses that it read.
+struct Following<'a> {
+    memory: &'a Memory,
+    read: RefCell<Vec<Slot>>,
+}
+
+impl Environment for Following<'_> {
+    fn input(&self, _: Input) -> Option<u64> {
+        None
+    }
+
+    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+        let value = self.memory.number(addr, len)?;
+        self.read.borrow_mut().push(Slot { addr: arch::untagged(addr), len: len.into() });
+        Some(value)
+    }
+}
+
+/// Where `term` leads now, unless through a null pointer; and the pointers on the way.
+pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<Slot>) {
+    let following = Following { memory, read: RefCell::default() };
+    let addr = term.evaluate(&following).map(|addr| if kernel { addr } else { arch::untagged(addr) });
+    let mut pointers = following.read.take();
+    pointers.dedup();
+    let is_plausible = |&addr: &u64| {
+        addr >= LOWEST_ADDRESS
+            && if kernel {
+                arch::is_kernel_address(addr)
+            } else {
+                addr >> 47 == 0 || arch::TRAPS_BEFORE_ACCESS && addr >> 48 == 0
+            }
+    };
+    (addr.filter(|addr| pointers.is_empty() || is_plausible(addr)), pointers)
+}
+
+impl Engine {
+    pub fn bind_place(&mut self, id: SpaceId, number: u32, place: &Place) -> Result<()> {
+        if place.is_in_frames() {
+            self.bind_scoped_call(id, number);
+        } else if place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset) {
+            self.spaces[&id].seats.clone().into_iter().for_each(|seat| self.bind_own(id, seat, number));
+        } else {
+            place
+                .sites
+                .iter()
+                .enumerate()
+                .for_each(|(index, site)| _ = self.bind(id, number, index, None, site.addr.clone()));
+        }
+        let is_null = self.spaces[&id]
+            .bindings
+            .values()
+            .any(|binding| binding.watch == number && binding.bytes.is_none());
+        if is_null && (self.is_kernel() || self.method == Method::Sample) {
+            let why = if self.spaces[&id].memory.is_readable() {
+                "is null now"
+            } else {
+                "cannot be read, as under lockdown"
+            };
+            return Err(Error::new(format!(
+                "a pointer on the way {why}, and here pointers cannot be followed"
+            ))
+            .with_hint("try again once it is set"));
+        }
+        Ok(())
+    }
+
+    /// Binds a thread-local or per-CPU place for one seat.
+    pub fn bind_own(&mut self, id: SpaceId, seat: Seat, number: u32) {
+        let Some(place) = self.spaces[&id].place(number).cloned() else { return };
+        let is_bound = self.spaces[&id]
+            .ids(Some(seat))
+            .iter()
+            .any(|binding| self.spaces[&id].bindings[binding].watch == number);
+        if is_bound
+            || place.is_in_frames()
+            || !(place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset))
+        {
+            return;
+        }
+        if let Some(base) = self.seat_base(seat) {
+            let term = place.sites[0]
+                .addr
+                .replaced(&|term| matches!(term, Term::Input(_)).then_some(Term::Const(base)));
+            self.bind(id, number, 0, Some(seat), term);
+        }
+    }
+
+    pub fn bind(
+        &mut self,
+        id: SpaceId,
+        watch: u32,
+        site: usize,
+        owner: Option<Seat>,
+        term: Term,
+    ) -> Option<BindingId> {
+        let Placement::Placed { place, shown, .. } = self.spaces[&id].placements.get(&watch)? else {
+            return None;
+        };
+        let (condition, shown) = (place.sites[site].condition.clone(), shown.clone());
+        let history = History::default();
+        let binding = Binding {
+            watch,
+            site,
+            owner,
+            frame: None,
+            term,
+            condition,
+            bytes: None,
+            pointers: vec![],
+            shown,
+            symbol: None,
+            history,
+        };
+        let binding_id = self.fresh_id();
+        self.space_mut(id).insert(binding_id, binding);
+        self.repoint(id, binding_id);
+        Some(binding_id)
+    }
+
+    /// Follows a binding's pointers again. Tells whether the place, or a pointer to it, has moved.
+    pub fn repoint(&mut self, id: SpaceId, binding_id: BindingId) -> bool {
+        let (kernel, rules) = (self.is_kernel(), self.abilities.rules);
+        let Some(number) = self.spaces[&id].bindings.get(&binding_id).map(|binding| binding.watch) else {
+            return false;
+        };
+        let (pinned, space) = (self.is_pinned(number), self.space_mut(id));
+        let Some(binding) = space.bindings.get_mut(&binding_id) else { return false };
+        let (addr, mut pointers) = follow(&binding.term, &space.memory, kernel);
+        if let Some(addr) = addr.filter(|_| pinned) {
+            (binding.term, pointers) = (Term::Const(addr), Vec::new());
+        }
+        let bytes = addr.map(|addr| Slot { addr, len: binding.shown.len });
+        let moved = bytes != binding.bytes;
+        if moved {
+            let is_data = binding.shown.access != Access::Execute;
+            let value =
+                bytes.filter(|_| is_data).map_or_else(Bytes::default, |bytes| space.memory.bytes(bytes));
+            (binding.bytes, binding.symbol, binding.history) = (bytes, None, History::starting_at(value));
+            if is_data && binding.shown.addr != addr {
+                let shown = Arc::make_mut(&mut binding.shown);
+                (shown.addr, shown.slots) =
+                    (addr, bytes.into_iter().flat_map(|bytes| rules.cover(bytes)).collect());
+            }
+        }
+        std::mem::replace(&mut binding.pointers, pointers) != binding.pointers || moved
+    }
+}
