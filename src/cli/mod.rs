@@ -189,6 +189,7 @@ impl RunArgs {
 }
 
 fn watch_request(args: &WatchArgs) -> Result<(WatchRequest, Vec<glob::Pattern>)> {
+    let target = args.run.target()?;
     let shared = args.condition.as_deref().map(Expression::parse).transpose()?;
     let mut specs = args.specs.iter().map(|text| Spec::parse(text)).collect::<Result<Vec<_>>>()?;
     specs.iter_mut().for_each(|spec| spec.condition = spec.condition.take().or(shared.clone()));
@@ -220,8 +221,7 @@ fn watch_request(args: &WatchArgs) -> Result<(WatchRequest, Vec<glob::Pattern>)>
         return Err(Error::new("`--on-hit gdb` needs gdb, which is not on the PATH")
             .with_hint("install it, or use `--on-hit core`"));
     }
-    let request =
-        WatchRequest { target: args.run.target()?, specs, pin: args.pin, duration: args.duration, on_hit };
+    let request = WatchRequest { target, specs, pin: args.pin, duration: args.duration, on_hit };
     Ok((request, args.allow.iter().map(|text| pattern(text)).collect::<Result<_>>()?))
 }
 

@@ -10,18 +10,8 @@ use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
 /// Every thread has these frames. Their lines are not worth inflating the C library's debug file for.
-const START_UP: [&str; 10] = [
-    "start_thread",
-    "clone",
-    "clone3",
-    "__clone",
-    "__clone3",
-    "thread_start",
-    "_start",
-    "__libc_start_main",
-    "__libc_start_call_main",
-    "__restore_rt",
-];
+const START_UP: [&str; 8] =
+    ["start_thread", "clone", "clone3", "__clone", "__clone3", "thread_start", "_start", "__restore_rt"];
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
 const MAX_LINE_CHARS: usize = 160;
 
@@ -38,7 +28,8 @@ type Address = (u64, u64);
 fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
     let Some(module) = module else { return vec![Frame { addr: shown, ..Frame::default() }] };
     let symbol = module.symbol_at(code).filter(|entry| entry.kind.is_code()).map(Image::readable_name);
-    let is_start_up = symbol.as_deref().is_some_and(|name| START_UP.contains(&name));
+    let is_start_up =
+        symbol.as_deref().is_some_and(|name| START_UP.contains(&name) || name.starts_with("__libc_start_"));
     let debug = (!is_start_up).then(|| module.image.debug()).flatten();
     let mut source = debug.map(|debug| debug.frames(module.linked(code))).unwrap_or_default();
     if source.is_empty() {
@@ -56,6 +47,7 @@ fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
             file,
             line,
             module: Some(module.image.name.clone()),
+            offset: module.image.elf.as_ref().map(|_| module.linked(shown)),
             addr: shown,
             inlined: index < outer,
         }

@@ -44,7 +44,7 @@ fn decoded(layout: &Layout, bytes: &Bytes) -> Json {
 }
 
 fn stack_json(stack: &Stack) -> Json {
-    let frame = |Frame { function, file, line, module, addr, inlined }: &Frame| json!({"function": function, "file": file, "line": line, "module": module, "addr": hex(*addr), "inlined": inlined});
+    let frame = |Frame { function, file, line, module, addr, inlined, offset }: &Frame| json!({"function": function, "file": file, "line": line, "module": module, "addr": hex(*addr), "inlined": inlined, "offset": offset.map(hex)});
     stack.frames.iter().map(frame).collect()
 }
 

@@ -73,6 +73,7 @@ struct LoggedFrame {
     module: Option<String>,
     addr: String,
     inlined: bool,
+    offset: Option<String>,
 }
 
 /// What happened to a watch during one stretch of time.
@@ -175,7 +176,7 @@ impl Log {
     /// `on_hit` sees each hit as it passes.
     pub fn read(mut input: impl BufRead, name: &str, mut on_hit: impl FnMut(&Line, &Stack)) -> Result<Self> {
         let mut log = Self { summary: Summary { complete: true, ..Summary::default() }, ..Self::default() };
-        let (mut bytes, mut records, mut skipped, mut is_cut) = (Vec::new(), 0, Vec::new(), false);
+        let (mut bytes, mut records, mut skipped, mut is_cut) = (Vec::new(), 0, (0, None), false);
         for number in 1u64.. {
             bytes.clear();
             let len = input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes);
@@ -192,10 +193,17 @@ impl Log {
                 .ok()
                 .or_else(|| serde_json::from_str(&text[text.find("{\"type\":")?..]).ok());
             match parsed.filter(|line| !line.kind.is_empty()) {
-                Some(line) => (records, ()) = (records + 1, log.take(&line, &mut on_hit)),
+                Some(line) => {
+                    records += 1;
+                    log.take(&line, &mut on_hit);
+                }
                 None if text.is_empty() => {}
                 None if !bytes.ends_with(b"\n") => is_cut = true,
-                None => skipped.extend((skipped.len() < 1 << 20).then_some(number)),
+                None => {
+                    // The target's own output is no loss, but a damaged record is.
+                    log.summary.complete &= !text.contains("\"type\"");
+                    skipped = (skipped.0 + 1, skipped.1.or(Some(number)));
+                }
             }
         }
         if records == 0 {
@@ -203,10 +211,10 @@ impl Log {
                 "make a log with `tripline watch --json -o LOG ...`; it must be UTF-8 and not compressed",
             ));
         }
-        if let Some(first) = skipped.first() {
+        if let (count, Some(first)) = skipped {
             log.warnings.push(Error::new(format!(
                 "skipped {} of {name} without a record; the first is line {first}",
-                plural(skipped.len() as u64, "line")
+                plural(count, "line")
             )));
         }
         if is_cut || log.finished_runs < log.runs.max(1) {
@@ -224,13 +232,15 @@ impl Log {
     fn stack(&mut self, raw: Option<&RawValue>) -> Option<Arc<Stack>> {
         let text = raw.map_or("[]", RawValue::get);
         if !self.stacks.contains_key(text) && self.stacks.len() < MAX_STACKS {
-            let frame = |LoggedFrame { function, file, line, module, addr, inlined }| Frame {
+            let number = |hex: String| u64::from_str_radix(hex.trim_start_matches("0x"), 16).ok();
+            let frame = |LoggedFrame { function, file, line, module, addr, inlined, offset }| Frame {
                 function,
                 file,
                 line,
                 module,
-                addr: u64::from_str_radix(addr.trim_start_matches("0x"), 16).unwrap_or(0),
+                addr: number(addr).unwrap_or(0),
                 inlined,
+                offset: offset.and_then(number),
             };
             let frames = serde_json::from_str::<Vec<LoggedFrame>>(text)
                 .unwrap_or_default()

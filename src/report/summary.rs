@@ -27,7 +27,8 @@ fn watch_section(watch: &WatchSummary, counted_only: bool, with_sites: bool, sty
 }
 
 pub fn render(summary: &Summary, with_sites: bool, style: Style) -> String {
-    let is_plain = !with_sites && summary.watches.len() == 1 && summary.watches[0].filtered == 0;
+    let is_plain =
+        (!with_sites || summary.hits == 0) && summary.watches.len() == 1 && summary.watches[0].filtered == 0;
     let sections = summary
         .watches
         .iter()

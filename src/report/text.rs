@@ -20,7 +20,10 @@ pub struct TextWriter {
 }
 
 pub(super) fn function_of(frame: &Frame) -> String {
-    frame.function.clone().unwrap_or_else(|| format!("{:#x}", frame.addr))
+    frame.function.clone().unwrap_or_else(|| match (&frame.module, frame.offset) {
+        (Some(module), Some(offset)) => format!("{module}+{offset:#x}"),
+        _ => format!("{:#x}", frame.addr),
+    })
 }
 
 /// File and line, or failing that the module.
@@ -28,7 +31,9 @@ pub(super) fn location_of(frame: &Frame) -> String {
     let file = frame.file.as_deref().map(|path| path.rsplit('/').next().unwrap_or(path));
     match (file, frame.line, &frame.module) {
         (Some(file), Some(line), _) => format!("{file}:{line}"),
-        (_, _, Some(module)) => format!("[{module}]"),
+        (_, _, Some(module)) if frame.function.is_some() || frame.offset.is_none() => {
+            format!("[{}]", module.trim_matches(['[', ']']))
+        }
         _ => String::new(),
     }
 }

@@ -206,7 +206,8 @@ impl Interpreter {
             }
             CommandKind::Set { name, value } => {
                 let value = self.with_scope(value, |scope, now| scope.object(&value.root)?.captured(now))?;
-                return Ok(_ = self.variables.insert(name.clone(), value));
+                self.variables.insert(name.clone(), value);
+                return Ok(());
             }
             CommandKind::If { condition, then, otherwise } => {
                 let branch = if self.holds(condition)? { then } else { otherwise };

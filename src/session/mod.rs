@@ -75,7 +75,8 @@ pub struct Options {
 }
 
 impl Options {
-    pub const DEFAULT_MAX_RATE: u64 = 5000;
+    /// Above the timer's rate, and below what saturates an emulated machine.
+    pub const DEFAULT_MAX_RATE: u64 = 2000;
 }
 
 impl Default for Options {

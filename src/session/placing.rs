@@ -40,7 +40,7 @@ impl Engine {
         }
         for &number in numbers {
             self.watch_mut(number).enabled = true;
-            let results: Vec<_> = spaces.iter().map(|&id| self.place_watch(id, number)).collect();
+            let results: Vec<_> = spaces.iter().map(|&id| self.place_watch(id, number, false)).collect();
             results.into_iter().reduce(Result::or).unwrap_or(Ok(()))?;
         }
         spaces.iter().try_for_each(|&id| self.check_room(id).and_then(|()| self.reseat(id)))?;
@@ -58,12 +58,14 @@ impl Engine {
         }
     }
 
-    /// Resolves a watch in one space, and binds it. The caller programs the seats.
-    pub fn place_watch(&mut self, id: SpaceId, number: u32) -> Result<()> {
+    /// Resolves a watch in one space, and binds it. The caller programs the seats. `again` says
+    /// that the watch is not new, and this is another program or another set of libraries.
+    pub fn place_watch(&mut self, id: SpaceId, number: u32, again: bool) -> Result<()> {
         let (program, watch) = (self.program(id), self.watch(number));
         let (spec, space) = (watch.spec.clone(), &self.spaces[&id]);
         let mut scope = Scope::new(&program);
         scope.resolved_ifuncs = &space.resolved_ifuncs;
+        scope.is_incidental = again && spec.origin.is_none() && !watch.in_library;
         let sized = match &watch.scoped {
             Some(place) => Ok((**place).clone()),
             None => size::place(&scope, &spec, watch.block.is_some() || watch.stops && self.relay.is_session),
@@ -74,10 +76,10 @@ impl Engine {
                 if matches!(error.kind(), ErrorKind::UnknownName | ErrorKind::UnknownOrigin)
                     && !space.loader.ready =>
             {
-                return Ok(_ = self.space_mut(id).placements.insert(number, Placement::Waiting));
+                return self.postpone(id, number, Placement::Waiting);
             }
             Err(error) if error.kind() == ErrorKind::UnknownOrigin && can_wait => {
-                return Ok(_ = self.space_mut(id).placements.insert(number, Placement::Waiting));
+                return self.postpone(id, number, Placement::Waiting);
             }
             Err(error) if error.kind() == ErrorKind::UnknownOrigin && !self.is_kernel() => {
                 return Err(error
@@ -92,7 +94,7 @@ impl Engine {
                 Placement::Waiting
             };
             self.check_method(number, &place).map_err(|error| spec.blame(error))?;
-            return Ok(_ = self.space_mut(id).placements.insert(number, placement));
+            return self.postpone(id, number, placement);
         }
         self.check_method(number, &place).map_err(|error| spec.blame(error))?;
         let (rules, pinned) = (self.abilities.rules, self.is_pinned(number));
@@ -119,11 +121,18 @@ impl Engine {
         }
         self.state_blind_spots(number, &place);
         let unloadable = place.home.as_ref().is_some_and(|home| !program.is_permanent(home));
+        self.watch_mut(number).in_library |=
+            !again && place.home.is_some() && place.home.as_ref() != program.modules.first();
         let (place, shown) = (Rc::new(place), Arc::new(shown));
         self.space_mut(id)
             .placements
             .insert(number, Placement::Placed { place: place.clone(), shown, unloadable });
         self.bind_place(id, number, &place).map_err(|error| spec.blame(error))
+    }
+
+    fn postpone(&mut self, id: SpaceId, number: u32, until: Placement) -> Result<()> {
+        self.space_mut(id).placements.insert(number, until);
+        Ok(())
     }
 
     fn check_method(&self, number: u32, place: &Place) -> Result<()> {
@@ -282,7 +291,8 @@ impl Engine {
         for number in numbers {
             let before = self.space_mut(id).remove_watch(number);
             let was_waiting = matches!(before, Some(Placement::Waiting));
-            let Err(error) = self.place_watch(id, number).and_then(|()| self.check_room(id)) else {
+            let Err(error) = self.place_watch(id, number, !self.starting).and_then(|()| self.check_room(id))
+            else {
                 changed.extend(
                     (!was_waiting || self.starting || self.spaces[&id].place(number).is_some())
                         .then_some(number),

@@ -32,6 +32,8 @@ pub struct Watch {
     pub scoped: Option<Rc<crate::size::Place>>,
     /// For a scoped watch on a local variable: the thread and frame address of its one call.
     pub scoped_call: Option<(i32, u64)>,
+    /// It was first found in a library.
+    pub in_library: bool,
     pub announced: Announced,
     pub ever_armed: bool,
     pub totals: WatchSummary,
@@ -51,6 +53,7 @@ impl Watch {
             deleted: false,
             scoped: None,
             scoped_call: None,
+            in_library: false,
             announced: Announced::Nothing,
             ever_armed: false,
             sites: FxHashMap::default(),

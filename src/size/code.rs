@@ -163,7 +163,12 @@ impl Scope<'_> {
             ));
         }
         let address = |copy: &Copy| {
-            copy.module.bias.wrapping_add(if in_scope { copy.parameters_ready() } else { copy.entry })
+            copy.module.bias.wrapping_add(match in_scope {
+                // A Go function starts again from its entry after growing its stack.
+                _ if copy.module.image.is_go() => copy.body_start(),
+                true => copy.parameters_ready(),
+                false => copy.entry,
+            })
         };
         Ok(Some(Code::At(copies.iter().map(address).collect())))
     }

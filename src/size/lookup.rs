@@ -59,8 +59,18 @@ impl Scope<'_> {
         {
             module = kernel.detailed(&module);
         }
-        let definitions =
-            module.image.definitions(name).into_iter().filter(|d| d.entry.exported || !exported_only);
+        let mut definitions = module.image.definitions(name);
+        // `strip -x` and `ld -x` drop local symbols and keep the DWARF.
+        if definitions.is_empty()
+            && self.program.kernel.is_none()
+            && self.program.modules.first() == Some(&module)
+        {
+            let described = module.image.debug().map(|debug| debug.entries_named(name)).unwrap_or_default();
+            definitions.extend(
+                described.into_iter().map(|entry| Definition { name: entry.name.to_string(), entry }),
+            );
+        }
+        let definitions = definitions.into_iter().filter(|d| d.entry.exported || !exported_only);
         definitions.map(|definition| Found { module: module.clone(), definition }).collect()
     }
 
@@ -89,7 +99,9 @@ impl Scope<'_> {
         }
         let mut by_precedence =
             modules.iter().enumerate().map(|(index, module)| self.definitions_in(module, name, index > 0));
-        Ok(by_precedence.find(|found| !found.is_empty()).unwrap_or_else(|| everywhere().collect()))
+        Ok(by_precedence
+            .find(|found| !found.is_empty())
+            .unwrap_or_else(|| everywhere().take(if self.is_incidental { 0 } else { usize::MAX }).collect()))
     }
 
     pub(super) fn only(&self, name: &str, mut candidates: Vec<Found>) -> Result<Option<Found>> {
@@ -216,14 +228,10 @@ impl Scope<'_> {
         };
         if let Some(ty) = image.describe(entry).map(|(ty, _)| ty).or_else(declared) {
             let ty = self.completed(&ty);
-            if is_sized && entry.size > ty.size && ends_open(&ty) || ty.size == 0 {
-                self.note(format!(
-                    "`{}` is longer than its type, so its symbol gives the size",
-                    found.definition.name
-                ));
-                return None;
-            }
-            return Some((ty, SizeSource::Dwarf));
+            let longer = (is_sized && entry.size > ty.size).then(|| stretched(&ty, entry.size)).flatten();
+            return longer
+                .map(|ty| (ty, SizeSource::Elf))
+                .or((ty.size > 0).then_some((ty, SizeSource::Dwarf)));
         }
         if &*entry.name == "errno" && entry.kind == SymbolKind::ThreadLocal {
             return Some((Type::of_number(crate::model::Number::INT), SizeSource::Elf));
@@ -249,7 +257,7 @@ impl Scope<'_> {
         let place = if origin.is_none() && self.program.kernel.is_some() { "the kernel" } else { place };
         let error =
             Error::new(format!("no symbol `{name}` in {place}{libraries}")).with_kind(ErrorKind::UnknownName);
-        if self.program.loader.as_ref().is_some_and(|loader| !loader.ready) {
+        if self.is_incidental || self.program.loader.as_ref().is_some_and(|loader| !loader.ready) {
             return error;
         }
         let elsewhere =
@@ -285,12 +293,19 @@ impl Scope<'_> {
     }
 }
 
-/// Whether the type ends in an array without a length.
-fn ends_open(ty: &Type) -> bool {
-    match &ty.kind {
-        Kind::Array { count, .. } => count.unwrap_or(0) == 0,
-        Kind::Record { members } => members.last().is_some_and(|last| ends_open(&last.layout.ty)),
-        _ => false,
+/// A type that ends in an array without a length, with that array filling `size` bytes in all.
+fn stretched(ty: &Type, size: u64) -> Option<Arc<Type>> {
+    match ty.kind.clone() {
+        Kind::Array { element, count: None | Some(0) } => {
+            let count = size.checked_div(element.size)?;
+            Some(Type::array_of(element, Some(count)))
+        }
+        Kind::Record { mut members } => {
+            let last = members.last_mut()?;
+            last.layout.ty = stretched(&last.layout.ty, size.checked_sub(last.offset)?)?;
+            Some(Type::new(&ty.name, size, Kind::Record { members }))
+        }
+        _ => None,
     }
 }
 

@@ -33,6 +33,9 @@ pub struct Scope<'a> {
     pub watched: Option<Layout>,
     /// Whether `tid`, `pid`, `cpu` and `comm` mean the thread.
     pub has_thread: bool,
+    /// A name is being looked for in yet another program, so a library's private symbol of that
+    /// name would be a stranger, and nobody will read advice on a miss.
+    pub is_incidental: bool,
     /// Pairs of an IFUNC resolver and what it was seen to return.
     pub resolved_ifuncs: &'a [(u64, u64)],
     pub findings: RefCell<Findings>,
@@ -55,6 +58,7 @@ impl<'a> Scope<'a> {
             pc: None,
             watched: None,
             has_thread: false,
+            is_incidental: false,
             resolved_ifuncs: &[],
             findings: RefCell::default(),
         }

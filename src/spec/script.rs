@@ -141,7 +141,7 @@ impl Parser<'_> {
     }
 
     fn block(&mut self) -> Result<Option<Vec<Command>>> {
-        self.lexer.take_while(|c| c == ' ' || c == '\t');
+        self.lexer.take_while(|c| c.is_whitespace() && c != '\n');
         if !self.lexer.rest().starts_with('{') {
             return Ok(None);
         }

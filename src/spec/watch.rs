@@ -142,7 +142,9 @@ fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Ex
     let starts_condition = |&(at, c): &(usize, char)| {
         let after = text[at + c.len_utf8()..].strip_prefix("if");
         c.is_whitespace()
-            && after.is_some_and(|after| after.is_empty() || after.starts_with([' ', '\t', '(']))
+            && after.is_some_and(|after| {
+                after.is_empty() || after.starts_with(|c: char| c.is_whitespace() || c == '(')
+            })
     };
     let Some((at, space)) = unquoted(text).find(starts_condition) else { return Ok((whole, None)) };
     let condition = Span::new(whole.start + at + space.len_utf8() + 2, whole.end);

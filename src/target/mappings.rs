@@ -138,6 +138,17 @@ impl Mappings {
         if self.modules.get(&mapping.range.addr).is_some_and(|module| module.mapping == mapping) {
             return;
         }
+        // The loader first maps a whole file as its first segment asks, and then the others over that.
+        if let Some(module) =
+            self.modules.range_mut(..mapping.range.addr).next_back().map(|(_, module)| module)
+            && !mapping.executable
+            && module.mapping.file == mapping.file
+            && module.mapping.range.contains(mapping.range.addr)
+        {
+            let mut shorter = module.mapping.clone();
+            shorter.range.len = mapping.range.addr - shorter.range.addr;
+            *module = Rc::new(Module { mapping: shorter, loaded: module.loaded.clone() });
+        }
         let is_replaced = |module: &Module| {
             let file_backed = module.loaded.get().into_iter().flatten().flat_map(Loaded::file_backed);
             let mut parts = file_backed.chain([module.mapping.range]);

@@ -58,6 +58,11 @@ static void *set_own(void *index) {
     return NULL;
 }
 
+static void *call_often(void *unused) {
+    for (int i = 0; i < 20; i++) parse(1), other();
+    return unused;
+}
+
 static inline __attribute__((always_inline)) void twice_inlined(int value) { sink = value * sink + 1; }
 
 int main(int argc, char **argv) {
@@ -80,6 +85,7 @@ int main(int argc, char **argv) {
         if (!setjmp(escape)) parse(2);
         other(), parse(3), other();
     }
+    SCENE("callers") in_threads(ARGUMENT(4), call_often);
     SCENE("recurse") recurse(6);
     SCENE("lend") lend(), other();
     SCENE("parameter") configure(&first, 1), first.limit = 7, configure(&second, 2), second.limit = 8;

@@ -23,6 +23,7 @@ char label[8] __attribute__((aligned(8)));
 volatile long far_in_bss[1 << 16];
 volatile int sink;
 int atomic;
+struct { int count; int items[]; } flexible = {2, {1, 2}};
 volatile int shared[1024] __attribute__((aligned(4096)));
 
 NOINLINE void touched(int argument) { sink = argument; }

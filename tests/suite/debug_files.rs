@@ -197,3 +197,11 @@ fn files_of_other_architectures_resolve_on_any_host() {
     let listed = run(&["symbols", "--exe", &scratch.path("thumb")]).stdout;
     assert!(listed.contains("table") && !listed.contains('$'), "{listed}");
 }
+
+#[test]
+fn a_static_without_a_symbol_is_found_through_dwarf() {
+    let scratch = Scratch::new();
+    scratch.sh("gcc -g -Wl,-x $SRC/twin_a.c $SRC/twin_b.c -o twins");
+    let ran = watch("auto", &["count@twin_b.c"], &[&scratch.path("twins")]).clean();
+    assert_eq!((ran.each("new"), &ran.one("armed")["len"]), (json!([2]), &json!(8)));
+}

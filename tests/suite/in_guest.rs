@@ -158,7 +158,7 @@ mod stock {
     fn a_very_hot_variable_trips_the_rate_guard() {
         let read_without_pause = "timeout 5 dd if=/dev/zero of=/dev/null bs=1 2>/dev/null; echo alive";
         let ran = kernel("auto", &["vfs_read", "--summary"], read_without_pause);
-        assert_has(&format!("{}{}", ran.one("disarmed"), ran.stdout), &["5000 hits a second", "alive"]);
+        assert_has(&format!("{}{}", ran.one("disarmed"), ran.stdout), &["2000 hits a second", "alive"]);
         for method in ["bpf", "sample"] {
             let ran = kernel(
                 method,
@@ -245,6 +245,12 @@ fn with_debug_sizes_come_from_dwarf_and_frames_have_lines() {
     assert!(
         frame["file"].as_str().unwrap().ends_with("kernel/sysctl.c") && frame["line"].is_u64(),
         "{frame}"
+    );
+    // Without CONFIG_KALLSYMS_ALL, kallsyms lists only code.
+    sh("grep ' [tT] ' /proc/kallsyms >/tmp/code");
+    assert_eq!(
+        kernel("auto", &["vm_swappiness", "--kallsyms", "/tmp/code"], SET_SWAPPINESS).each("new"),
+        json!([10, 60])
     );
     assert_eq!(resolve(&["process_counts", "-k"])["size_source"], "dwarf");
     kernel("auto", &["jiffies", "--vmlinux", "/bin/tripline"], "true").refused(&["build ID"]);

@@ -62,7 +62,8 @@ fn a_loaded_librarys_thread_local_is_found() {
 
 #[test]
 fn frames_and_addresses_are_named_by_what_was_mapped_at_the_hit() {
-    let scratch = built("gcc");
+    // With code in the first segment, the loader's first mapping covers the data too.
+    let scratch = built("gcc -Wl,-z,noseparate-code");
     let [host, work, other] = ["host", "libwork.so.1", "libother.so.1"].map(|name| scratch.path(name));
     for method in methods() {
         let target = Live::gated(&[&host, &work, "work", &other, "other"]);

@@ -58,6 +58,17 @@ fn the_commands_in_the_documents_give_what_they_show() {
 }
 
 #[test]
+fn the_readmes_table_of_uses_fails_only_for_want_of_its_programs() {
+    let (readme, scratch) = (read("README.md"), Scratch::new());
+    let commands: Vec<&str> =
+        readme.split('`').filter_map(|code| code.strip_prefix("tripline watch ")).collect();
+    assert!(commands.len() >= 5);
+    for command in commands {
+        assert_eq!(scratch.sh(&format!("$TRIPLINE watch {command} || echo $?")), "127\n", "{command}");
+    }
+}
+
+#[test]
 fn the_manual_has_exactly_the_flags_and_commands_that_exist() {
     let manual = read("man/tripline.1");
     let listed = manual

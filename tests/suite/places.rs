@@ -145,3 +145,25 @@ fn equal_names_in_two_files_are_listed_ready_to_paste() {
         );
     }
 }
+
+#[test]
+fn after_exec_a_librarys_private_variable_of_the_same_name_is_not_taken() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "first.c",
+        "#include <unistd.h>\nint hidden;\nint main(int n, char **v) { hidden = 5; execv(v[1], v + 1); }\n",
+    );
+    scratch.sh("gcc -g first.c -o first; gcc -g -shared -fPIC -DWORK=work $SRC/plugin.c -o libwork.so
+                gcc -DLINKED $SRC/host.c $PWD/libwork.so -o second");
+    let ran = watch("auto", &["hidden"], &[&scratch.path("first"), &scratch.path("second")]).clean();
+    assert_eq!((ran.each("new"), ran.all("disarmed").len()), (json!([5]), 1));
+}
+
+#[test]
+fn a_local_is_counted_exactly_when_many_threads_make_the_call() {
+    for (method, threads) in holding_methods().into_iter().flat_map(|method| [(method, 4), (method, 24)]) {
+        let ran =
+            watch(method, &["parse::len", "--summary"], &[&PLACES.build(), "callers", &threads.to_string()]);
+        assert_eq!(ran.clean().one("summary")["hits"], threads * 40, "{method}");
+    }
+}

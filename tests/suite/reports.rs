@@ -66,6 +66,7 @@ fn a_log_that_is_cut_off_or_mixed_with_other_output_is_read_with_a_warning() {
         report(&format!("\u{feff}{}hello\n{{\"type\":\"from the future\"}}\n", whole.replace('\n', "\r\n")));
     assert_eq!(mixed.one("summary")["hits"], 2);
     assert_has(&mixed.stderr, &["skipped 1 line"]);
+    assert_eq!(report(&whole.replacen("\"tid\":", "\"tid\"", 1)).one("summary")["complete"], false);
     report("hello\n").refused(&["no tripline records"]);
     run(&["report", &scratch.path("log"), "--html", &scratch.path("log")]).refused(&["destroy"]);
     assert_eq!(std::fs::read_to_string(scratch.path("log")).unwrap(), "hello\n");

@@ -100,6 +100,9 @@ fn parts_of_a_variable_resolve_to_their_bytes() {
             "{spec}"
         );
     }
+    let [whole, item] =
+        ["flexible", "flexible.items[1]"].map(|spec| resolve(&[spec, "--exe", &program])["len"].clone());
+    assert_eq!((whole, item), (json!(12), json!(4)));
     let raw = resolve(&["mem:4096", "--exe", &program]);
     assert_eq!(
         (&raw["len"], &raw["access"], &raw["size_source"]),

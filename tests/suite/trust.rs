@@ -270,3 +270,23 @@ fn beside_a_tracer_sample_covers_threads_that_keep_starting_or_says_so() {
         "{ran:#?}"
     );
 }
+
+#[test]
+fn as_root_a_setuid_program_is_watched_or_named_as_a_blind_spot() {
+    if !has_root("a setuid program") {
+        return;
+    }
+    let scratch = Scratch::new();
+    scratch.sh(&format!("cp {} app; chown 65534 app; chmod 4755 app", STORES.build()));
+    let addr = resolve(&["counter", "--exe", &scratch.path("app")])["addr"].clone();
+    for method in methods() {
+        assert_eq!(watch(method, &["counter"], &[&scratch.path("app"), "count"]).clean().all("hit").len(), 3);
+        let ran = watch(
+            method,
+            &[&format!("mem:{}:w", addr.as_str().unwrap())],
+            &["env", &scratch.path("app"), "count"],
+        );
+        let is_told = ran.one("summary")["blind_spots"].to_string().contains("exec");
+        assert_eq!((ran.all("hit").len(), is_told), if method == "sample" { (0, true) } else { (3, false) });
+    }
+}

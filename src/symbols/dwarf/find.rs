@@ -2,7 +2,7 @@
 
 use super::die::{Die, File, Unit};
 use super::{DebugInfo, Location, MAIN, SUPPLEMENT};
-use crate::model::{Input, Term, Type};
+use crate::model::{Input, SizeSource, Term, Type};
 use crate::symbols::{Entry, SymbolKind, names};
 use gimli::Section;
 use memchr::memmem;
@@ -118,8 +118,7 @@ impl DebugInfo {
             if die.name().is_some_and(|own| name.ends_with(&own)) {
                 return Some(variable);
             }
-            let is_alias =
-                variable.ty.size == symbol.size && symbol.size_source == crate::model::SizeSource::Elf;
+            let is_alias = variable.ty.size == symbol.size && symbol.size_source == SizeSource::Elf;
             other = other.or(is_alias.then_some(variable));
         }
         other
@@ -150,6 +149,31 @@ impl DebugInfo {
         let is_external = |die: &Die| die.value(gimli::DW_AT_external).is_some();
         let die = self.named(name, &[gimli::DW_TAG_variable]).find(is_external)?;
         self.build_type(&die.type_entry()?, 0)
+    }
+
+    /// Symbols for the variables and functions called `name`, where the symbol table has lost them.
+    pub fn entries_named(&self, name: &str) -> Vec<Entry> {
+        let entry = |die: Die| {
+            let (kind, addr, size) = match die.fixed_location() {
+                Some(Location::Memory(Term::Const(addr @ 2..))) => {
+                    (SymbolKind::Data, addr, self.variable(&die)?.ty.size)
+                }
+                _ => die.ranges().first().map(|code| (SymbolKind::Function, code.addr, code.len))?,
+            };
+            Some(Entry {
+                name: die.qualified_name()?.into(),
+                addr,
+                size,
+                size_source: SizeSource::Dwarf,
+                kind,
+                global: false,
+                weak: false,
+                exported: false,
+                superseded: false,
+                file: None,
+            })
+        };
+        self.named(name, &[gimli::DW_TAG_variable, gimli::DW_TAG_subprogram]).filter_map(entry).collect()
     }
 
     /// Whether a variable of this name is described but has no storage.
