@@ -59,6 +59,8 @@ impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.subject {
             Subject::Address(addr) => write!(f, "mem:{addr:#x}")?,
+            // A place that is itself called `mem` would read as the prefix.
+            _ if self.label().split(':').next() == Some("mem") => write!(f, "mem:{}", self.label())?,
             _ => f.write_str(self.label())?,
         }
         if let Some((origin, _)) = &self.origin {

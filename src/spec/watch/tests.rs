@@ -28,6 +28,14 @@ fn perfs_form_keeps_perfs_meaning() {
     }
 }
 
+#[test]
+fn a_variable_called_mem_survives_the_round_trip() {
+    assert_eq!(
+        parts(&Spec::parse("mem :rw").unwrap().to_string()),
+        ("mem".into(), None, None, Some(Access::ReadWrite))
+    );
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
