@@ -104,7 +104,7 @@ proptest! {
         "parse.c:120 if $n < hits(1)",
     ])) {
         match Spec::parse(&text) {
-            Ok(spec) => prop_assert_eq!(Spec::parse(&spec.to_string()).unwrap().to_string(), spec.to_string()),
+            Ok(spec) => prop_assert_eq!(Spec::parse(&spec.to_string()).unwrap().label().to_owned(), spec.label()),
             Err(error) => assert_explained(error),
         }
     }

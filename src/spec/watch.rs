@@ -54,28 +54,10 @@ impl Spec {
     }
 }
 
-/// Writes the spec in its plain form, which parses to the same spec.
+/// Writes the spec as it was given.
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.subject {
-            Subject::Address(addr) => write!(f, "mem:{addr:#x}")?,
-            // A place that is itself called `mem` would read as the prefix.
-            _ if self.label().split(':').next() == Some("mem") => write!(f, "mem:{}", self.label())?,
-            _ => f.write_str(self.label())?,
-        }
-        if let Some((origin, _)) = &self.origin {
-            write!(f, "@{origin}")?;
-        }
-        if let Some(len) = self.len {
-            write!(f, "/{len}")?;
-        }
-        if let Some(access) = self.access {
-            write!(f, ":{}", access.letters())?;
-        }
-        if let Some(Modes { user, kernel }) = self.modes {
-            write!(f, ":{}{}", if user { "u" } else { "" }, if kernel { "k" } else { "" })?;
-        }
-        self.condition.as_ref().map_or(Ok(()), |condition| write!(f, " if {}", condition.text()))
+        f.write_str(self.text())
     }
 }
 
@@ -201,7 +183,7 @@ impl Suffixes<'_> {
     fn len(&mut self) -> Result<Option<(u64, Span)>> {
         // Paths have slashes too, so anything with a dot or a line number is not a length.
         let in_path = self.source.slice(self.rest).contains('@');
-        let is_len = |text: &str| match text.chars().next() {
+        let is_len = |text: &str| match text.trim().chars().next() {
             Some('0'..='9' | '-') if in_path => parse_number(text).is_some(),
             Some('0'..='9' | '-') => !text.contains([':', '@']),
             other => other.is_none(),

@@ -22,7 +22,8 @@ fn perfs_form_keeps_perfs_meaning() {
     assert!(matches!(spec.subject, Subject::Address(10)));
     assert_eq!((spec.len, spec.access, spec.modes), (None, Some(Access::ReadWrite), Some(Modes::USER)));
     assert_eq!(Spec::parse("mem:0:k").unwrap().modes, Some(Modes { user: false, kernel: true }));
-    for wrong in ["mem:", "mem:0x", "mem:1/x:ww", "mem:1:rx", "mem:99999999999999999999", "x/0", "x@", "x if"]
+    for wrong in
+        ["mem:", "mem:0x", "mem:1/x:ww", "mem:1:rx", "mem:99999999999999999999", "x/0", "x/ :u", "x@", "x if"]
     {
         assert!(Spec::parse(wrong).is_err(), "{wrong}");
     }
@@ -34,6 +35,11 @@ fn a_variable_called_mem_survives_the_round_trip() {
         parts(&Spec::parse("mem :rw").unwrap().to_string()),
         ("mem".into(), None, None, Some(Access::ReadWrite))
     );
+}
+
+#[test]
+fn a_stray_quote_survives_the_round_trip() {
+    assert_eq!(parts(&Spec::parse("f(\"int)\n/4 if 'a'").unwrap().to_string()).2, Some(4));
 }
 
 proptest! {
