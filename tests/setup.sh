@@ -1,6 +1,6 @@
 #!/bin/bash
-# Installs what the tests need on Debian 12, and fetches the guests' kernels and an arm64 Rust
-# toolchain into a cache. Each step is skipped once it is done.
+# Installs what the tests need on Debian 12, and fetches the guests' kernels into a cache.
+# Each step is skipped once it is done.
 set -euo pipefail
 
 cache=${TRIPLINE_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tripline-tests}
@@ -63,16 +63,9 @@ fetch_kernels() {
     touch "$cache/$arch.done"
 }
 
-# conda-forge's toolchain is for machines where rustup cannot add a target.
-fetch_arm64_rust() {
-    [ -x "$cache/rust/bin/cargo" ] && return
-    rustup target add aarch64-unknown-linux-gnu >/dev/null 2>&1 && return
-    micromamba create -q -y -p "$cache/rust" -c conda-forge rust=1.94 rust-std-aarch64-unknown-linux-gnu=1.94 >/dev/null
-}
-
 install_packages
 fetch_kernels amd64 &
 amd64=$!
 fetch_kernels arm64
-fetch_arm64_rust
+rustup target add aarch64-unknown-linux-gnu
 wait "$amd64"
