@@ -63,7 +63,7 @@ pub fn main() -> ExitCode {
             let symbols = SymbolOptions::default();
             let job = |mut out| match report::run(&args, &symbols.activity, &mut out) {
                 Ok(()) => Ending::default(),
-                Err(error) => failed(error, out),
+                Err(error) => out.refuse(error),
             };
             printing(&args.output, false, &symbols, None, job).status(None)
         }
@@ -133,11 +133,6 @@ fn printing(
     }
 }
 
-fn failed(error: Error, mut out: Output) -> Ending {
-    out.push(Record::Error(error));
-    Ending { failed: true, ..Ending::default() }
-}
-
 fn look_up(
     target: &LookupTarget,
     output: &OutputArgs,
@@ -157,7 +152,7 @@ fn look_up(
             warnings.into_iter().for_each(|warning| out.push(Record::Event(Event::Warning(warning))));
             asked
         });
-        asked.map_or_else(|error| failed(error, out), |()| Ending::default())
+        asked.map_or_else(|error| out.refuse(error), |()| Ending::default())
     });
     finished.ending.failed |= finished.printed.first_error.is_some();
     finished.status(None)
@@ -242,7 +237,7 @@ fn watch(args: &WatchArgs) -> i32 {
                 };
                 run_watch(&request, options, out)
             }
-            Err(error) => failed(error, out),
+            Err(error) => out.refuse(error),
         }
     });
     finished.status(args.error_exitcode)
@@ -259,7 +254,7 @@ fn session(args: &SessionArgs) -> i32 {
                 let options = Options { null_stdin: matches!(script, Script::Pipe(_)), ..options };
                 run_session(&target, script, options, out)
             }
-            Err(error) => failed(error, out),
+            Err(error) => out.refuse(error),
         }
     });
     drop(prompt);

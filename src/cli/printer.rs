@@ -2,9 +2,10 @@
 
 use super::args::OutputArgs;
 use super::prompt::Screen;
+use crate::model::Activity;
 use crate::model::{Error, ErrorKind, Event, Record, Result, Summary, printable};
 use crate::report::{JsonWriter, Style, TextWriter};
-use crate::session::{Activity, wake};
+use crate::session::wake;
 use clap::ColorChoice;
 use std::collections::VecDeque;
 use std::fs::File;

@@ -1,9 +1,10 @@
 //! `report`: reads a log once, and writes the table and whichever pictures were asked for.
 
 use super::args::ReportArgs;
+use crate::model::Activity;
 use crate::model::{Error, Event, Record, Result};
 use crate::report::{Log, TraceWriter, folded_stacks, page};
-use crate::session::{Activity, Output};
+use crate::session::Output;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::MetadataExt;

@@ -21,6 +21,12 @@ pub struct Accessor {
     pub elsewhere: Option<Slot>,
 }
 
+impl Accessor {
+    pub fn is_exclusive(&self) -> bool {
+        self.instruction.as_ref().is_some_and(|instruction| instruction.exclusive)
+    }
+}
+
 /// Code around `pc`: the bytes, their address, and whether an instruction starts there.
 fn code_around(view: View, pc: u64) -> Option<(Vec<u8>, u64, bool)> {
     let kernel = view.kernel.filter(|_| arch::is_kernel_address(pc));

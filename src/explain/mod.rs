@@ -2,12 +2,14 @@
 //! Decoding, unwinding rules and names are worked out once for each address.
 
 mod accessor;
+mod blame;
 mod frames;
 mod overflow;
 mod unwind;
 mod value;
 
 pub use accessor::{Accessor, continues, more_to_come};
+pub use blame::responsible_frames;
 pub use frames::Stacks;
 pub use overflow::symbol_name;
 pub use unwind::Unwound;

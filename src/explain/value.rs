@@ -19,55 +19,39 @@ pub struct Observation {
 
 /// `last` is the value observed before this hit.
 pub fn observe(raw: &RawHit, accessor: &Accessor, trap: &Trap, place: Slot, last: &Bytes) -> Observation {
+    if trap.access == Access::Execute {
+        let (old, new) = Default::default();
+        return Observation {
+            access: Access::Execute,
+            touched: Some(true),
+            old,
+            new,
+            source: ValueSource::None,
+        };
+    }
     let captured = |bytes: &[u8]| {
         bytes.get((place.addr - trap.capture.addr) as usize..)?.get(..place.len as usize).map(Bytes::known)
     };
-    let (before, after) = match arch::TRAPS_BEFORE_ACCESS {
-        true => (captured(&raw.memory), captured(&raw.stepped)),
-        false => (raw.previous.clone().filter(|_| !raw.after_loss), captured(&raw.memory)),
+    let (before, after) = if arch::TRAPS_BEFORE_ACCESS {
+        (captured(&raw.memory), captured(&raw.stepped))
+    } else {
+        (raw.previous.clone().filter(|_| !raw.after_loss), captured(&raw.memory))
     };
     let old = before.unwrap_or_else(|| last.clone());
-    let (operands, mut touched) = reaching_operands(raw, accessor, trap, place);
-    let (reads, writes) = (operands.iter().any(|(o, _)| o.reads), operands.iter().any(|(o, _)| o.writes));
-    let changed = after.as_ref().filter(|_| old.is_complete()).map(|after| *after != old);
-    let access = match (trap.access, reads, writes) {
-        (Access::ReadWrite, true, false) => Access::Read,
-        (Access::ReadWrite, false, true) => Access::Write,
-        (Access::ReadWrite, false, false) if changed == Some(true) => Access::Write,
-        (asked, ..) => asked,
-    };
-    if touched.is_none() && changed == Some(true) {
-        touched = Some(true);
-    }
+    let (mut operands, touched) = reaching_operands(raw, accessor, trap, place);
+    let changed = old.is_complete() && after.as_ref().is_some_and(|after| *after != old);
+    let access = access_made(trap.access, &operands, changed);
 
-    let mut new = after.clone().unwrap_or_else(|| old.clone());
-    let mut from_operands = 0;
-    for (operand, bytes) in &operands {
-        // Without an address, a store as wide as a whole aligned place can only have been to it.
-        let is_whole =
-            operand.width == place.len && trap.slot == place && after.is_none() && operands.len() == 1;
-        let bytes = bytes.or(is_whole
-            .then_some(place)
-            .filter(|_| accessor.instruction.as_ref().is_some_and(|i| i.repeat.is_none())));
-        let known_old = old.word().filter(|_| bytes == Some(place));
-        let value = raw
-            .registers
-            .as_ref()
-            .and_then(|registers| operand.value(registers, raw.vectors.as_deref(), known_old));
-        let offset = bytes.map(|bytes| bytes.addr.wrapping_sub(place.addr) as i64);
-        match (bytes.zip(offset), value) {
-            // Stepping has shown what really happened, and an exclusive store may have failed.
-            _ if !raw.stepped.is_empty()
-                && (value.is_none() || accessor.instruction.as_ref().is_some_and(|i| i.exclusive)) => {}
-            (Some((bytes, offset)), Some(value)) => {
-                new.overlay(offset, value.to_le_bytes().into_iter().take(bytes.len as usize).map(Some));
-                from_operands += bytes.end().min(place.end()) - bytes.addr.max(place.addr);
-            }
-            _ if after.is_some() || !operand.writes => {}
-            (Some((bytes, offset)), None) => new.overlay(offset, (0..bytes.len).map(|_| None)),
-            (None, _) => new.forget(),
-        }
+    // Without an address, a store as wide as a whole aligned place can only have been to it.
+    if let [(operand, bytes @ None)] = &mut operands[..]
+        && operand.width == place.len
+        && trap.slot == place
+        && after.is_none()
+        && accessor.instruction.as_ref().is_some_and(|instruction| instruction.repeat.is_none())
+    {
+        *bytes = Some(place);
     }
+    let (mut new, from_operands) = value_after(raw, accessor, &operands, place, &old, after.as_ref());
     let source = match (from_operands, &after) {
         (_, Some(_)) if from_operands < place.len => ValueSource::Memory,
         (0, _) if arch::TRAPS_BEFORE_ACCESS && access == Access::Read && !raw.memory.is_empty() => {
@@ -79,7 +63,55 @@ pub fn observe(raw: &RawHit, accessor: &Accessor, trap: &Trap, place: Slot, last
     if source == ValueSource::None && (operands.is_empty() || access == Access::Read) {
         new.forget();
     }
-    Observation { access, touched, old, new, source }
+    Observation { access, touched: touched.or(changed.then_some(true)), old, new, source }
+}
+
+/// Tells a read from a write, where the trap fires for both.
+fn access_made(asked: Access, operands: &Reaching, changed: bool) -> Access {
+    let reads = operands.iter().any(|(operand, _)| operand.reads);
+    let writes = operands.iter().any(|(operand, _)| operand.writes);
+    match (asked, reads, writes) {
+        (Access::ReadWrite, true, false) => Access::Read,
+        (Access::ReadWrite, false, true) => Access::Write,
+        (Access::ReadWrite, false, false) if changed => Access::Write,
+        _ => asked,
+    }
+}
+
+/// The place's bytes after the access, and how many of them came from operands. `in_memory` is
+/// what was read there afterwards.
+fn value_after(
+    raw: &RawHit,
+    accessor: &Accessor,
+    operands: &Reaching,
+    place: Slot,
+    old: &Bytes,
+    in_memory: Option<&Bytes>,
+) -> (Bytes, u64) {
+    let (mut new, mut from_operands) = (in_memory.unwrap_or(old).clone(), 0);
+    let offset = |bytes: Slot| bytes.addr.wrapping_sub(place.addr) as i64;
+    for &(operand, bytes) in operands {
+        let known_old = old.word().filter(|_| bytes == Some(place));
+        let value = raw
+            .registers
+            .as_ref()
+            .and_then(|registers| operand.value(registers, raw.vectors.as_deref(), known_old));
+        match (bytes, value) {
+            // Stepping has shown what really happened, and an exclusive store may have failed.
+            _ if !raw.stepped.is_empty() && (value.is_none() || accessor.is_exclusive()) => {}
+            (Some(bytes), Some(value)) => {
+                new.overlay(
+                    offset(bytes),
+                    value.to_le_bytes().into_iter().take(bytes.len as usize).map(Some),
+                );
+                from_operands += bytes.end().min(place.end()) - bytes.addr.max(place.addr);
+            }
+            _ if in_memory.is_some() || !operand.writes => {}
+            (Some(bytes), None) => new.overlay(offset(bytes), (0..bytes.len).map(|_| None)),
+            (None, _) => new.forget(),
+        }
+    }
+    (new, from_operands)
 }
 
 type Reaching = SmallVec<[(MemoryOperand, Option<Slot>); 2]>;

@@ -42,6 +42,7 @@ pub struct Modes {
 
 impl Modes {
     pub const USER: Self = Self { user: true, kernel: false };
+    pub const KERNEL: Self = Self { user: false, kernel: true };
     pub const BOTH: Self = Self { user: true, kernel: true };
 }
 

@@ -1,6 +1,7 @@
 //! Everything that a session reports.
 
 use super::{Access, Bytes, Error, Layout, Method, SizeSource, Slot, Value};
+use super::{Frame, Stack, Summary};
 use std::sync::Arc;
 
 /// Something that happened while watching. Watches are numbered from 1.
@@ -102,39 +103,6 @@ impl Placed {
     }
 }
 
-/// One frame of a stack. A function that was inlined has a frame of its own.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Frame {
-    /// The demangled name.
-    pub function: Option<String>,
-    /// The source file.
-    pub file: Option<String>,
-    /// The line in that file.
-    pub line: Option<u32>,
-    /// The file name of the executable or library, the kernel module, or `vmlinux`.
-    pub module: Option<String>,
-    /// The instruction in the innermost frame; the return address in the others.
-    pub addr: u64,
-    /// Whether this function was inlined into the next frame's.
-    pub inlined: bool,
-    /// `addr` as the module's file has it, which is the same in every run.
-    pub(crate) offset: Option<u64>,
-}
-
-/// A stack, shared by all the hits that have it.
-#[derive(Debug, Default)]
-pub struct Stack {
-    /// Distinct for each `Stack` of a session, so that work on it can be cached.
-    pub id: u64,
-    pub frames: Vec<Frame>,
-    pub kernel_frames: usize,
-    /// The outer frames could not be found.
-    pub truncated: bool,
-    /// The index of the innermost frame whose source is at hand, and the text of its line.
-    pub source_line: Option<(usize, String)>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ValueSource {
     Operand,
@@ -221,44 +189,4 @@ impl Change {
     pub fn new_value(&self) -> Value {
         Value::decode(&self.place.layout, self.new.as_slice())
     }
-}
-
-/// The totals of a session.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Summary {
-    /// Hits reported.
-    pub hits: u64,
-    /// Traps that could not be recorded.
-    pub lost: u64,
-    /// True only when nothing was lost and no unexplained change was seen.
-    pub complete: bool,
-    /// What could have happened unseen, one sentence each.
-    pub blind_spots: Vec<String>,
-    pub(crate) changes: u64,
-    /// How many threads were covered, where tripline can tell.
-    pub(crate) threads: Option<u64>,
-    pub(crate) cpus: Option<u64>,
-    /// `hits` are the kernel's counts of traps, and there are no sites.
-    pub(crate) counted_only: bool,
-    pub(crate) watches: Vec<WatchSummary>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct WatchSummary {
-    pub watch: u32,
-    pub spec: String,
-    pub hits: u64,
-    pub filtered: u64,
-    pub lost: u64,
-    /// The busiest first.
-    pub sites: Vec<Site>,
-    /// Hits from stacks beyond the number that the summary keeps.
-    pub other_sites: u64,
-}
-
-#[derive(Clone, Debug)]
-pub struct Site {
-    pub count: u64,
-    pub stack: Arc<Stack>,
 }

@@ -1,23 +1,29 @@
 //! Plain data that every other layer shares. Nothing here does I/O.
 
 mod access;
+mod activity;
 mod bytes;
 mod error;
 mod event;
 mod raw;
 mod record;
+mod stack;
+mod summary;
 mod term;
 mod text;
 mod types;
 mod value;
 
 pub use access::{Access, Bits, Modes, SizeSource, Slot};
+pub use activity::Activity;
 pub use bytes::Bytes;
 pub use error::{Error, ErrorKind, Result, Source, Span};
-pub use event::{Change, Event, Frame, Hit, Placed, Site, Stack, Summary, ValueSource, WatchSummary};
+pub use event::{Change, Event, Hit, Placed, ValueSource};
 pub use raw::{Method, RawHit, Registers, TrapId, VectorRegisters};
 pub use record::{Record, Symbol, ThreadRow, WatchRow};
-pub use term::{BinaryOp, Environment, Field, Input, Moment, Number, Term};
+pub use stack::{Frame, Stack};
+pub use summary::{Site, SiteCounts, Summary, WatchSummary};
+pub use term::{BinaryOp, Environment, Field, Input, Moment, Number, Term, comm_word};
 pub use text::{decode_text, plural, printable};
 pub use types::{Kind, Layout, Member, Pointee, Type, TypeHandle, Variant};
 pub use value::Value;

@@ -93,6 +93,11 @@ pub enum Input {
     CpuOffset,
 }
 
+/// The value of [`Input::CommWord`] for a thread called `comm`.
+pub fn comm_word(comm: [u8; 16], half: u8) -> u64 {
+    (u128::from_le_bytes(comm) >> (64 * half)) as u64
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Moment {
     Old,

@@ -32,6 +32,13 @@ pub struct Trap {
     pub loads: Vec<(Term, Field)>,
 }
 
+impl Trap {
+    /// Whether it also fires for bytes outside `place`.
+    pub fn reaches_beyond(&self, place: Slot) -> bool {
+        self.slot.hull(place) != place
+    }
+}
+
 /// The kernel drops a hit only when it is sure. Everything else goes to tripline, which judges again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Filter {

@@ -24,12 +24,16 @@ impl Engine {
     /// The space and registers of a thread, which must be held.
     pub fn held_thread(&self, tid: i32) -> Result<(SpaceId, Registers)> {
         let held = self.seats.get(&Seat::Thread(tid)).map(|state| state.space).zip(thread::registers(tid));
-        held.ok_or_else(|| match () {
-            () if self.is_kernel() => Error::new("the kernel cannot be stopped, so it has no current thread")
-                .with_hint("hits show their stacks"),
-            () if self.ended => Error::new("the target has ended").with_hint("`exit` ends the session"),
-            () => Error::new("no thread is held")
-                .with_hint("--method sample never holds one; use bpf or ptrace"),
+        held.ok_or_else(|| {
+            if self.is_kernel() {
+                Error::new("the kernel cannot be stopped, so it has no current thread")
+                    .with_hint("hits show their stacks")
+            } else if self.ended {
+                Error::new("the target has ended").with_hint("`exit` ends the session")
+            } else {
+                Error::new("no thread is held")
+                    .with_hint("--method sample never holds one; use bpf or ptrace")
+            }
         })
     }
 
@@ -64,7 +68,7 @@ impl Engine {
         let tids: Vec<i32> = std::iter::once(tid).chain(others.map(|(_, other)| other)).collect();
         let write = || write_core(path, pid, &tids, &self.spaces[&id].memory);
         self.options.symbols.activity.during(format!("writing {}", path.display()), write)?;
-        self.out.push(Record::Note(format!("wrote the core file {}", path.display())));
+        self.out.note(format!("wrote the core file {}", path.display()));
         Ok(())
     }
 

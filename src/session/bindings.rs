@@ -1,10 +1,11 @@
 //! Ties a place to the threads that it is for, and follows its pointers to an address.
 
 use super::engine::Engine;
-use super::space::{Binding, BindingId, History, Placement, SpaceId};
+use super::history::History;
+use super::space::{Binding, BindingId, Placement, SpaceId};
 use crate::arch;
 use crate::arm::Seat;
-use crate::model::{Access, Bytes, Environment, Error, Input, Method, Result, Slot, Term};
+use crate::model::{Access, Environment, Error, Input, Method, Result, Slot, Term};
 use crate::size::Place;
 use crate::target::Memory;
 use std::cell::RefCell;
@@ -82,10 +83,7 @@ impl Engine {
     /// Binds a thread-local or per-CPU place for one seat.
     pub fn bind_own(&mut self, id: SpaceId, seat: Seat, number: u32) {
         let Some(place) = self.spaces[&id].place(number).cloned() else { return };
-        let is_bound = self.spaces[&id]
-            .ids(Some(seat))
-            .iter()
-            .any(|binding| self.spaces[&id].bindings[binding].watch == number);
+        let is_bound = self.spaces[&id].owned_by(Some(seat)).any(|(_, binding)| binding.watch == number);
         if is_bound
             || place.is_in_frames()
             || !(place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset))
@@ -147,11 +145,9 @@ impl Engine {
         let bytes = addr.map(|addr| Slot { addr, len: binding.shown.len });
         let moved = bytes != binding.bytes;
         if moved {
-            let is_data = binding.shown.access != Access::Execute;
-            let value =
-                bytes.filter(|_| is_data).map_or_else(Bytes::default, |bytes| space.memory.bytes(bytes));
-            (binding.bytes, binding.symbol, binding.history) = (bytes, None, History::starting_at(value));
-            if is_data && binding.shown.addr != addr {
+            (binding.bytes, binding.symbol) = (bytes, None);
+            binding.start_history(&space.memory);
+            if binding.shown.access != Access::Execute && binding.shown.addr != addr {
                 let shown = Arc::make_mut(&mut binding.shown);
                 (shown.addr, shown.slots) =
                     (addr, bytes.into_iter().flat_map(|bytes| rules.cover(bytes)).collect());

@@ -2,12 +2,15 @@
 //! by return, `longjmp` or unwinding alike: at each hit the stack shows whether its frame is still there.
 
 use super::engine::Engine;
-use super::seats::MAX_SHARING_THREADS;
-use super::space::{BindingId, History, SpaceId};
+use super::needs::{MAX_SHARING_THREADS, unshared_sentence};
+use super::space::Binding;
+use super::space::{BindingId, SpaceId};
+use super::traps::Purpose;
 use crate::arm::Seat;
 use crate::explain::Unwound;
 use crate::model::{Input, RawHit, Registers, Term};
 use crate::target::thread;
+use std::cmp::Ordering;
 
 /// `term` with the registers and frame address of one call filled in.
 pub fn in_call(term: &Term, registers: &Registers, frame: Option<u64>) -> Term {
@@ -33,53 +36,37 @@ impl Engine {
     }
 
     pub fn call_begins(&mut self, id: SpaceId, raw: &RawHit, watch: u32, site: usize) -> Option<()> {
-        let (registers, seat, place) =
-            (raw.registers?, Seat::Thread(raw.tid), self.spaces[&id].place(watch)?.clone());
+        let (registers, seat) = (raw.registers?, Seat::Thread(raw.tid));
+        let each = self.spaces[&id].place(watch)?.sites[site].clone();
         let frame = self.frame_address(id, &registers)?;
-        let calls = |engine: &Self| {
-            let space = &engine.spaces[&id];
-            let frames = space.ids(Some(seat)).iter().map(|id| (*id, &space.bindings[id]));
-            frames
-                .filter_map(|(id, binding)| Some((id, binding.watch, binding.site, binding.frame?)))
-                .collect::<Vec<_>>()
-        };
-        let each = &place.sites[site];
-        let (term, condition) = (
-            in_call(&each.addr, &registers, Some(frame)),
-            each.condition.as_ref().map(|c| in_call(c, &registers, Some(frame))),
-        );
-        let (mut renewed, mut changed, mut unwound) = (None, false, None);
-        for (binding, its_watch, its_site, its_frame) in calls(self) {
-            if (its_watch, its_site, its_frame) == (watch, site, frame) {
-                renewed = Some(binding);
-                continue;
-            }
-            if its_frame > frame && unwound.is_none() {
-                unwound = Some(self.unwind_held(id, &registers));
-            }
-            let has_left =
-                |unwound: &Unwound| its_frame > frame && !self.is_in_progress(id, binding, unwound);
-            if its_frame < frame || unwound.as_ref().is_some_and(has_left) {
-                self.end_call(id, binding);
-                changed = true;
-            }
-        }
+        let is_this_call =
+            |binding: &Binding| (binding.watch, binding.site, binding.frame) == (watch, site, Some(frame));
+        // The last call had the same frame, so its binding and its traps serve again.
+        let renewed = self.spaces[&id]
+            .owned_by(Some(seat))
+            .find(|(_, binding)| is_this_call(binding))
+            .map(|(id, _)| id);
+        let mut changed = self.end_finished_calls(id, seat, &registers, frame, renewed);
+
+        let term = in_call(&each.addr, &registers, Some(frame));
         let binding_id = renewed.or_else(|| self.bind(id, watch, site, Some(seat), term.clone()))?;
         let binding = self.space_mut(id).bindings.get_mut(&binding_id)?;
-        (binding.frame, binding.term, binding.condition) = (Some(frame), term, condition);
+        (binding.frame, binding.term) = (Some(frame), term);
+        binding.condition = each.condition.map(|condition| in_call(&condition, &registers, Some(frame)));
         changed |= self.repoint(id, binding_id) || renewed.is_none();
         let space = self.space_mut(id);
         let binding = space.bindings.get_mut(&binding_id)?;
-        if each.call.as_ref()?.starts_unset {
+        if each.call?.starts_unset {
             changed |= binding.bytes.take().is_some();
             binding.pointers.truncate(1);
         }
-        binding.history =
-            History::starting_at(binding.bytes.map(|bytes| space.memory.bytes(bytes)).unwrap_or_default());
+        binding.start_history(&space.memory);
         if renewed.is_none() && !self.has_room_for(id, seat, binding_id) {
             self.space_mut(id).remove(binding_id);
-            let label = self.watch(watch).spec.label().to_owned();
-            self.blind_spot(format!("Recursion went deeper than the slots allow, so `{label}` was watched only in the outer calls."));
+            let label = self.watch(watch).spec.label();
+            self.blind_spot(format!(
+                "Recursion went deeper than the slots allow, so `{label}` was watched only in the outer calls."
+            ));
         }
         if changed {
             self.reseat_after_call(id, seat, watch);
@@ -87,16 +74,42 @@ impl Engine {
         Some(())
     }
 
+    /// Unbinds a thread's calls that are over, now that one begins at `frame`. Tells whether any were.
+    fn end_finished_calls(
+        &mut self,
+        id: SpaceId,
+        seat: Seat,
+        registers: &Registers,
+        frame: u64,
+        kept: Option<BindingId>,
+    ) -> bool {
+        let others = self.spaces[&id].owned_by(Some(seat)).filter(|&(binding, _)| Some(binding) != kept);
+        let calls: Vec<_> = others.filter_map(|(id, binding)| Some((id, binding.frame?))).collect();
+        let (mut any, mut unwound) = (false, None);
+        for (binding, its_frame) in calls {
+            let is_over = match its_frame.cmp(&frame) {
+                Ordering::Less => true,
+                Ordering::Equal => false,
+                Ordering::Greater => {
+                    let unwound = unwound.get_or_insert_with(|| self.unwind_held(id, registers));
+                    !self.is_in_progress(id, binding, unwound)
+                }
+            };
+            if is_over {
+                self.end_call(id, binding);
+                any = true;
+            }
+        }
+        any
+    }
+
     fn has_room_for(&self, id: SpaceId, seat: Seat, binding: BindingId) -> bool {
-        use super::seats::Purpose;
-        let (space, mut purposes) = (
-            &self.spaces[&id],
-            self.plan_seat(&self.spaces[&id], seat).0.into_iter().flat_map(|planned| planned.purposes),
-        );
+        let space = &self.spaces[&id];
+        let mut purposes = self.plan_seat(space, seat).0.into_iter().flat_map(|planned| planned.purposes);
         match space.bindings[&binding].bytes {
-            Some(_) => purposes.any(
-                |purpose| matches!(purpose, Purpose::Watch { binding: planned, .. } if planned == binding),
-            ),
+            Some(_) => {
+                purposes.any(|purpose| purpose.watched().is_some_and(|planned| planned.binding == binding))
+            }
             None => purposes.any(|purpose| purpose == Purpose::Pointer(binding)),
         }
     }
@@ -105,7 +118,7 @@ impl Engine {
         if self.spaces[&id].seats.len() <= MAX_SHARING_THREADS {
             return self.reseat_or_warn(id);
         }
-        self.blind_spot(Self::unshared_sentence(self.watch(watch).spec.label()));
+        self.blind_spot(unshared_sentence(self.watch(watch).spec.label()));
         self.program_or_warn(seat);
     }
 
@@ -114,9 +127,7 @@ impl Engine {
         let watch = self.spaces[&id].bindings.get(&binding).map(|binding| binding.watch);
         self.space_mut(id).remove(binding);
         if let Some(watch) = watch.filter(|&watch| self.watch(watch).scoped.is_some()) {
-            self.space_mut(id).remove_watch(watch);
-            self.watch_mut(watch).enabled = false;
-            self.announce_disarmed(watch, "its function has returned".into());
+            self.retire(id, watch, "its function has returned".into());
         }
     }
 

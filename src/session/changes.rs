@@ -2,7 +2,8 @@
 //! that this user cannot see.
 
 use super::engine::Engine;
-use super::space::{BindingId, History, SpaceId};
+use super::history::{FOUND, History};
+use super::space::{BindingId, SpaceId};
 use crate::model::{Bytes, Change, Event};
 use crate::sys::monotonic_ns;
 use std::time::Duration;
@@ -21,22 +22,24 @@ fn is_explained<'a>(memory: &Bytes, stores: impl Iterator<Item = &'a Bytes> + Cl
 }
 
 impl Engine {
-    /// A mismatch counts only when the next check finds it again with no hit in between. `last`
-    /// makes both checks now, for one space or for all, because there will be no other chance.
-    pub fn check_changes(&mut self, last: Option<Option<SpaceId>>) {
-        if self.options.count_only {
-            return;
-        }
-        let mut spaces = self.watched_spaces();
-        spaces.retain(|&id| last.flatten().is_none_or(|only| only == id));
-        if self.check_once(&spaces) && last.is_some() {
+    /// A mismatch counts only when the next check finds it again with no hit in between.
+    pub fn check_changes(&mut self) {
+        self.check_once(&self.watched_spaces());
+    }
+
+    /// Makes both checks now, because there will be no other chance.
+    pub fn check_changes_finally(&mut self, spaces: &[SpaceId]) {
+        if self.check_once(spaces) {
             std::thread::sleep(TRAP_DELAY);
-            self.check_once(&spaces);
+            self.check_once(spaces);
         }
     }
 
     /// Tells whether something is left suspect.
     fn check_once(&mut self, spaces: &[SpaceId]) -> bool {
+        if self.options.count_only {
+            return false;
+        }
         let mut found: Vec<(SpaceId, BindingId, Bytes, u64)> = Vec::new();
         for (id, space) in spaces.iter().filter_map(|id| Some((*id, self.spaces.get(id)?))) {
             for (&binding_id, binding) in &space.bindings {
@@ -54,64 +57,58 @@ impl Engine {
         // Every store that the reads saw has trapped by now, or is about to.
         self.drain_all();
         self.take_tallies();
-        found
-            .into_iter()
-            .filter_map(|(id, binding, memory, hits)| self.compare(id, binding, memory, hits))
-            .count()
-            > 0
+        let mut suspect = false;
+        for (id, binding, memory, hits) in found {
+            suspect |= self.compare(id, binding, memory, hits);
+        }
+        suspect
     }
 
-    /// Gives `Some` while a mismatch awaits its confirmation.
-    fn compare(&mut self, id: SpaceId, binding_id: BindingId, memory: Bytes, hits_before: u64) -> Option<()> {
-        let len = memory.as_slice().len();
-        let filtered = self
-            .traps
-            .serving(binding_id)
-            .filter(|trap| trap.filter.is_some())
-            .flat_map(|trap| self.arming.latest_values(trap.id));
-        let filtered: Vec<Bytes> =
-            filtered.map(|value| Bytes::known(&value.to_le_bytes()[..len.min(8)])).collect();
-        let binding = self.spaces.get_mut(&id)?.bindings.get_mut(&binding_id)?;
+    /// Tells whether a mismatch awaits its confirmation. `hits_before` is the count when `memory` was read.
+    fn compare(&mut self, id: SpaceId, binding_id: BindingId, memory: Bytes, hits_before: u64) -> bool {
+        let filtered = self.filtered_stores(binding_id, memory.as_slice().len());
+        let Some(binding) = self.spaces.get_mut(&id).and_then(|space| space.bindings.get_mut(&binding_id))
+        else {
+            return false;
+        };
         let history = &mut binding.history;
         let is_in_flight = || self.traps.serving(binding_id).any(|trap| self.arming.is_in_flight(trap.id));
         if history.hits != hits_before {
-            history.suspect = None;
-            return None;
+            history.suspect_at = None;
+            return false;
         }
-        let stores = history
-            .latest
-            .iter()
-            .filter(|&(&tid, value)| tid != 0 || !value.is_complete() || history.latest.len() == 1);
-        if is_explained(&memory, stores.map(|(_, value)| value).chain(&filtered)) {
+        if is_explained(&memory, history.last_stores().chain(&filtered)) {
             // The threads' stores may be forgotten only when no older one can still be reported.
             let is_quiet = history.quiet_at.replace(history.hits) == Some(history.hits);
-            if is_quiet && (history.latest.len() > 1 || !history.latest[&0].is_complete()) && !is_in_flight()
+            if is_quiet
+                && (history.latest.len() > 1 || !history.latest[&FOUND].is_complete())
+                && !is_in_flight()
             {
                 history.latest = History::starting_at(memory).latest;
             }
-            history.suspect = None;
-            return None;
+            history.suspect_at = None;
+            return false;
         }
-        let is_confirmed = history
-            .suspect
-            .replace((memory.clone(), history.hits))
-            .is_some_and(|(_, hits)| hits == history.hits);
-
+        let is_confirmed = history.suspect_at.replace(history.hits) == Some(history.hits);
         if !is_confirmed || is_in_flight() || self.unfinished.iter().any(|draft| draft.binding == binding_id)
         {
-            return Some(());
+            return true;
         }
         let old = filtered.into_iter().next().unwrap_or_else(|| history.value.clone());
-        let change = Change {
-            place: binding.shown.clone(),
-            time_ns: monotonic_ns() - self.start_ns,
-            old,
-            new: memory.clone(),
-        };
-        self.traps.serving(binding_id).for_each(|trap| self.arming.restate_value(trap.id, &memory));
-        *history = History { hits: history.hits, ..History::starting_at(memory) };
-        self.changes += 1;
-        self.out.event(Event::Change(change));
-        None
+        for trap in self.traps.serving(binding_id) {
+            self.arming.restate_value(trap.id, &memory);
+        }
+        history.restart_at(memory.clone());
+        self.counts.changes += 1;
+        let time_ns = monotonic_ns() - self.start_ns;
+        self.out.event(Event::Change(Change { place: binding.shown.clone(), time_ns, old, new: memory }));
+        false
+    }
+
+    /// Each thread's latest store, where the kernel's filter keeps hits from tripline.
+    fn filtered_stores(&self, binding: BindingId, len: usize) -> Vec<Bytes> {
+        let filtering = self.traps.serving(binding).filter(|trap| trap.filter.is_some());
+        let values = filtering.flat_map(|trap| self.arming.latest_values(trap.id));
+        values.map(|value| Bytes::known(&value.to_le_bytes()[..len.min(8)])).collect()
     }
 }

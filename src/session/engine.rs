@@ -1,14 +1,16 @@
 //! The event loop. All of ptrace happens on the thread that owns this.
 
+use super::counts::Counts;
 use super::hits::Draft;
-use super::seats::{SeatState, Traps};
+use super::seats::SeatState;
 use super::signals::Relay;
 use super::space::{Space, SpaceId};
+use super::traps::Traps;
 use super::watches::Watch;
 use super::{Options, Output};
 use crate::arm::{Abilities, Arming, Seat};
 use crate::explain::Stacks;
-use crate::model::{Error, Event, Hit, Method, RawHit, Record, Registers, Result};
+use crate::model::{Error, Hit, Method, RawHit, Record, Registers, Result};
 use crate::sys::{monotonic_ns, signals};
 use crate::target::{Guardian, Images, Kernel, Notices, Tracer, procfs};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -95,13 +97,7 @@ pub struct Engine {
 
     pub start_ns: u64,
     pub next_tick: Instant,
-    pub reported: u64,
-    pub skipped: u64,
-    pub lost: u64,
-    pub changes: u64,
-    pub seats_covered: u64,
-    pub blind_spots: Vec<String>,
-    pub warned: FxHashSet<String>,
+    pub counts: Counts,
 }
 
 impl Engine {
@@ -148,18 +144,6 @@ impl Engine {
             self.spaces.iter().filter(|(_, space)| !space.seats.is_empty()).map(|(&id, _)| id).collect();
         ids.sort_unstable();
         ids
-    }
-
-    pub fn warn(&mut self, warning: Error) {
-        if self.warned.len() < 1000 && self.warned.insert(warning.message().to_owned()) {
-            self.out.event(Event::Warning(warning));
-        }
-    }
-
-    pub fn blind_spot(&mut self, sentence: String) {
-        if self.blind_spots.len() < 100 && !self.blind_spots.contains(&sentence) {
-            self.blind_spots.push(sentence);
-        }
     }
 
     pub fn flush(&mut self) {
@@ -229,7 +213,7 @@ impl Engine {
         self.flush_unfinished(|draft| {
             draft.raw.time_ns < overdue && (draft.raw.in_kernel || !draft.raw.held)
         });
-        self.check_changes(None);
+        self.check_changes();
         self.traps.collect_unused();
         match self.subject {
             Subject::Kernel => self.check_kernel(),

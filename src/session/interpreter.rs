@@ -1,14 +1,11 @@
-//! Runs the session language.
+//! Runs a session: takes commands as they come, and lets the target run between them.
 
 use super::engine::{Engine, Halt, Outcome, Subject};
-use super::watch::refused;
-use super::watches::Watch;
+
 use super::{Ending, Options, Output, Target};
-use crate::arch;
 use crate::model::{Error, Method, Record, Result, Source};
 use crate::size::Object;
-use crate::spec::{COMMANDS, Command, CommandKind, Expression, did_you_mean, parse_script};
-use crate::target::procfs;
+use crate::spec::{Command, CommandKind, parse_script};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
@@ -31,7 +28,7 @@ pub enum Script {
 }
 
 /// Why commands stop being run.
-enum Leave {
+pub enum Leave {
     Failed(Error),
     Exit(i32),
 }
@@ -51,14 +48,14 @@ pub struct Interpreter {
     pub halt: Option<Halt>,
     /// The target stays stopped between commands. One that was attached to otherwise runs.
     stopped: bool,
-    stop_requested: bool,
-    debug: Option<(i32, usize)>,
+    pub stop_requested: bool,
+    pub debug: Option<(i32, usize)>,
 }
 
 pub fn run_session(target: &Target, script: Script, options: Options, out: Output) -> Ending {
     let mut engine = match Engine::new(target, options, out) {
         Ok(engine) => engine,
-        Err(refusal) => return refused(refusal),
+        Err((error, out)) => return out.refuse(error),
     };
     (engine.relay.is_session, engine.relay.has_prompt) = (true, matches!(script, Script::Prompt(_)));
     if let Err(error) = engine.start(target, false).and_then(|()| engine.load_libraries(true)) {
@@ -180,171 +177,15 @@ impl Interpreter {
         result
     }
 
-    fn block(&mut self, commands: &[Command]) -> Result<(), Leave> {
-        commands.iter().try_for_each(|command| self.execute(command))
-    }
-
-    fn execute(&mut self, command: &Command) -> Result<(), Leave> {
-        self.perform(command).map_err(|leave| match leave {
-            Leave::Failed(error) => Leave::Failed(error.at(command.span).within(&command.source)),
-            exit => exit,
-        })
-    }
-
-    fn perform(&mut self, command: &Command) -> Result<(), Leave> {
-        let record = match &command.kind {
-            CommandKind::Watch { spec, pin, stops, block } => {
-                return Ok(self.add(Watch::new((**spec).clone(), *pin, *stops, block.clone()))?);
-            }
-            CommandKind::Delete(number) | CommandKind::Disable(number) | CommandKind::Enable(number) => {
-                return Ok(self.switch(number, &command.kind)?);
-            }
-            CommandKind::Continue(time) => return self.proceed(*time),
-            CommandKind::Stop => {
-                self.stop_requested = true;
-                return Ok(());
-            }
-            CommandKind::Set { name, value } => {
-                let value = self.with_scope(value, |scope, now| scope.object(&value.root)?.captured(now))?;
-                self.variables.insert(name.clone(), value);
-                return Ok(());
-            }
-            CommandKind::If { condition, then, otherwise } => {
-                let branch = if self.holds(condition)? { then } else { otherwise };
-                return self.block(branch);
-            }
-            CommandKind::Assert(condition) if self.holds(condition)? => return Ok(()),
-            CommandKind::Assert(condition) => {
-                let error = Error::new(format!("assertion failed: {}", condition.text()))
-                    .at(condition.root.span)
-                    .within(&condition.source);
-                if self.engine.relay.has_prompt {
-                    return Err(error.into());
-                }
-                self.engine.out.push(Record::Error(error));
-                return Err(Leave::Exit(1));
-            }
-            CommandKind::Exit(status) => {
-                return Err(Leave::Exit(status.as_ref().map_or(Ok(0), |status| self.number(status))? as i32));
-            }
-            CommandKind::Core(path) => {
-                let tid = self.hold_all();
-                return Ok(self.engine.save_core(tid, path.as_ref())?);
-            }
-            CommandKind::Gdb => {
-                let tid = self.hold_all();
-                self.debug = Some(self.engine.leave_stopped(tid)?);
-                return Err(Leave::Exit(0));
-            }
-            CommandKind::Detach => {
-                self.engine.disarm_all();
-                self.engine.detach_threads();
-                (self.engine.ended, self.halt) = (true, None);
-                Record::Note("detached; the target runs on".into())
-            }
-            CommandKind::Kill if self.engine.is_kernel() && self.engine.child.is_none() => {
-                return Err(Error::new("the kernel cannot be killed")
-                    .with_hint("`exit` ends the session")
-                    .into());
-            }
-            CommandKind::Kill => {
-                self.engine.kill();
-                self.halt = None;
-                Record::Note("killed the target".into())
-            }
-            other => self.look(other)?,
-        };
-        self.engine.out.push(record);
-        Ok(())
-    }
-
-    /// The commands that only show something.
-    fn look(&mut self, kind: &CommandKind) -> Result<Record> {
-        Ok(match kind {
-            CommandKind::Print(expr) => {
-                let value = self.with_scope(expr, |scope, now| scope.object(&expr.root)?.value(now))?;
-                Record::Value { expr: expr.text().to_owned(), value }
-            }
-            CommandKind::Backtrace => {
-                let tid = self.hold_all();
-                let at_hit = self.halt.as_ref().map(|halt| halt.hit.stack.clone());
-                Record::Backtrace {
-                    tid,
-                    comm: procfs::comm(tid),
-                    stack: at_hit.map_or_else(|| self.engine.backtrace(tid), Ok)?,
-                }
-            }
-            CommandKind::Registers => {
-                let tid = self.hold_all();
-                let (_, registers) = self.engine.held_thread(tid)?;
-                Record::Registers(
-                    arch::REGISTER_NAMES
-                        .into_iter()
-                        .zip(registers.general)
-                        .chain([(arch::PC_NAME, registers.pc), ("flags", registers.flags)])
-                        .collect(),
-                )
-            }
-            CommandKind::Threads => {
-                let tid = self.hold_all();
-                Record::Threads(self.engine.thread_rows(tid)?)
-            }
-            CommandKind::Echo(text) => Record::Echo(text.clone()),
-            CommandKind::Help(topic) => {
-                let wanted =
-                    COMMANDS.iter().filter(|(name, ..)| topic.as_ref().is_none_or(|topic| topic == name));
-                let lines: Vec<String> = wanted
-                    .map(|(name, arguments, what)| format!("{:36}{what}", format!("{name} {arguments}")))
-                    .collect();
-                if let Some(topic) = topic.as_ref().filter(|_| lines.is_empty()) {
-                    let hint = did_you_mean(topic, COMMANDS.map(|(name, ..)| name))
-                        .unwrap_or_else(|| "`help` lists them".into());
-                    return Err(Error::new(format!("there is no command `{topic}`")).with_hint(hint));
-                }
-                Record::Echo(lines.join("\n"))
-            }
-            _ => {
-                self.engine.drain_all();
-                Record::Watches(self.engine.watch_rows())
-            }
-        })
-    }
-
     /// Holds every thread, and gives the current one.
-    fn hold_all(&mut self) -> i32 {
+    pub fn hold_all(&mut self) -> i32 {
         self.engine.freeze();
         self.current_thread().unwrap_or(0)
     }
 
-    fn add(&mut self, mut watch: Watch) -> Result<()> {
-        self.engine.freeze();
-        self.fix_to_scope(&mut watch)?;
-        self.engine.add_watches(vec![watch])
-    }
-
-    fn switch(&mut self, number: &Expression, kind: &CommandKind) -> Result<()> {
-        let number = self.number(number).and_then(|number| self.engine.existing(number))?;
-        self.engine.freeze();
-        match (kind, self.engine.watch(number).enabled) {
-            (CommandKind::Enable(_), true) => {}
-            (CommandKind::Enable(_), false) => {
-                self.engine.arm_watches(&[number]).inspect_err(|_| self.engine.disarm(number))?
-            }
-            _ => {
-                let deleted = matches!(kind, CommandKind::Delete(_));
-                self.engine.disarm(number);
-                self.engine.halts.retain(|halt| halt.hit.place.watch != number);
-                let watch = self.engine.watch_mut(number);
-                (watch.deleted, watch.ever_armed) = (deleted, true);
-                self.engine.announce_disarmed(number, if deleted { "deleted" } else { "disabled" }.into());
-            }
-        }
-        Ok(())
-    }
-
-    fn proceed(&mut self, time: Option<Duration>) -> Result<(), Leave> {
+    pub fn proceed(&mut self, time: Option<Duration>) -> Result<(), Leave> {
         if self.engine.ended {
-            self.engine.out.push(Record::Note("the target is not running any more".into()));
+            self.engine.out.note("the target is not running any more");
             return Ok(());
         }
         self.engine.launch_beside_kernel(&std::mem::take(&mut self.beside_kernel))?;
@@ -363,7 +204,7 @@ impl Interpreter {
     fn stop(&mut self, why: &str) {
         let tid = self.hold_all();
         if !std::mem::replace(&mut self.stopped, !self.engine.tracer.is_empty()) && self.stopped {
-            self.engine.out.push(Record::Note(format!("{why}; thread {tid} is stopped")));
+            self.engine.out.note(format!("{why}; thread {tid} is stopped"));
         }
     }
 
@@ -389,11 +230,9 @@ impl Interpreter {
                 }
                 Outcome::Reached => return Ok(()),
                 Outcome::Ended => {
-                    let note = self
-                        .engine
-                        .exit_status
-                        .map(|status| format!("the target ended with status {status}"));
-                    note.into_iter().for_each(|note| self.engine.out.push(Record::Note(note)));
+                    if let Some(status) = self.engine.exit_status {
+                        self.engine.out.note(format!("the target ended with status {status}"));
+                    }
                     return Ok(());
                 }
             }

@@ -1,18 +1,19 @@
 //! What is particular to watching the kernel: CPUs as seats, modules that come and go, the rate guard.
 
 use super::engine::Engine;
-use super::seats::{Purpose, SeatState};
+use super::seats::SeatState;
+use super::space::SpaceId;
 use super::space::{Placement, Space};
 use crate::arch;
 use crate::arm::{Occupant, Seat, kernel_memory};
-use crate::model::{Error, Input, RawHit, Result};
-use crate::size::Place;
+use crate::model::{RawHit, Result};
 use crate::symbols::VMLINUX;
 use crate::target::{Kernel, Loader, Mappings, Notices, procfs};
 use std::ffi::OsString;
+use std::rc::Rc;
 
 /// The key of the kernel's own space among those of processes.
-pub const KERNEL_PID: i32 = -1;
+const KERNEL_PID: i32 = -1;
 
 impl Engine {
     pub fn open_kernel(&mut self, needs_names: bool) -> Result<()> {
@@ -39,13 +40,25 @@ impl Engine {
         Ok(())
     }
 
-    fn seat_cpu(&mut self, id: super::space::SpaceId, cpu: u32) {
+    pub fn kernel_space(&self) -> SpaceId {
+        self.space_of[&KERNEL_PID]
+    }
+
+    /// The kernel, for a hit in it. For a process it is opened only now.
+    pub fn kernel_for(&self, raw: &RawHit) -> Option<Rc<Kernel>> {
+        let open = || {
+            Kernel::open(&self.options.symbols.kernel_files, true, true, kernel_memory(), &self.images.search)
+        };
+        raw.in_kernel.then(|| self.kernel.get_or_init(|| open().ok().map(Rc::new)).clone())?
+    }
+
+    fn seat_cpu(&mut self, id: SpaceId, cpu: u32) {
         let seat = Seat::Cpu(cpu);
         self.seats.insert(
             seat,
             SeatState { space: id, occupant: Occupant::default(), awaits_thread_pointer: false },
         );
-        self.seats_covered += 1;
+        self.counts.seats_covered += 1;
         self.space_mut(id).seats.push(seat);
         self.bind_all_own(id, seat);
     }
@@ -60,49 +73,24 @@ impl Engine {
     }
 
     pub fn kernel_values_readable(&self) -> bool {
-        self.spaces[&self.space_of[&KERNEL_PID]].memory.is_readable()
-    }
-
-    pub fn check_kernel_place(&self, place: &Place) -> Result<()> {
-        if place.is_in_frames() {
-            return Err(Error::new(
-                "a kernel function's variables cannot be watched: that needs a stop in each call",
-            )
-            .with_hint("watch the function's execution with a condition on them"));
-        }
-        if place.uses(Input::CpuOffset)
-            && self.kernel.get().and_then(|kernel| kernel.as_ref()?.cpu_offset(0)).is_none()
-        {
-            return Err(Error::new("each CPU's copy is found through `__per_cpu_offset`, which cannot be read here")
-                .with_hint("lockdown forbids reading kernel memory; without it, give --vmlinux if kallsyms lists no variables"));
-        }
-        match place.fixed_addr() {
-            Some(addr) if !arch::is_kernel_address(addr) => {
-                Err(Error::new(format!("{addr:#x} is not a kernel address"))
-                    .with_hint("for a process's memory, use -p PID or -- COMMAND"))
-            }
-            _ => Ok(()),
-        }
+        self.spaces[&self.kernel_space()].memory.is_readable()
     }
 
     pub fn check_kernel(&mut self) {
         for trap in self.arming.take_too_hot() {
-            for purpose in self.traps.get(trap).map(|armed| armed.purposes).unwrap_or_default().iter() {
-                if let &Purpose::Watch { watch, .. } = purpose
-                    && self.watch(watch).enabled
-                {
-                    self.cool_off(watch);
+            let Some(armed) = self.traps.get(trap) else { continue };
+            for hot in armed.watches() {
+                if self.watch(hot.watch).enabled {
+                    self.cool_off(hot.watch);
                 }
             }
         }
-        let id = self.space_of[&KERNEL_PID];
-        for cpu in procfs::online_cpus()
-            .into_iter()
-            .filter(|&cpu| !self.seats.contains_key(&Seat::Cpu(cpu)))
-            .collect::<Vec<_>>()
-        {
-            self.seat_cpu(id, cpu);
-            self.program_or_warn(Seat::Cpu(cpu));
+        let id = self.kernel_space();
+        for cpu in procfs::online_cpus() {
+            if !self.seats.contains_key(&Seat::Cpu(cpu)) {
+                self.seat_cpu(id, cpu);
+                self.program_or_warn(Seat::Cpu(cpu));
+            }
         }
         self.check_modules();
         self.ended |= !self.relay.is_session && self.enabled_watches().is_empty();
@@ -111,7 +99,8 @@ impl Engine {
     fn cool_off(&mut self, watch: u32) {
         let rate = self.options.max_rate;
         self.disarm(watch);
-        self.announce_disarmed(watch, format!("its rate passed {rate} hits a second, which slows the whole machine; --max-rate sets the limit"));
+        let reason = format!("its rate passed {rate} hits a second, which slows the whole machine");
+        self.announce_disarmed(watch, reason + "; --max-rate sets the limit");
         self.blind_spot(format!("Watch {watch} disarmed itself when its rate passed {rate} hits a second."));
     }
 
@@ -158,12 +147,10 @@ impl Engine {
         let Some(module) = record.and_then(|addr| self.kernel.get()?.as_ref()?.holding(addr, false)) else {
             return;
         };
-        let (id, name) = (self.space_of[&KERNEL_PID], &module.image.name);
+        let (id, name) = (self.kernel_space(), &module.image.name);
         for watch in self.enabled_watches() {
             if self.module_of(watch).as_ref() == Some(name) {
-                self.space_mut(id).remove_watch(watch);
-                self.watch_mut(watch).enabled = false;
-                self.announce_disarmed(watch, format!("the module {name} was unloaded"));
+                self.retire(id, watch, format!("the module {name} was unloaded"));
             }
         }
         self.reseat_or_warn(id);
@@ -171,8 +158,7 @@ impl Engine {
 
     /// The kernel module in whose memory a watch lies.
     fn module_of(&self, watch: u32) -> Option<String> {
-        let Placement::Placed { place, .. } =
-            self.spaces[&self.space_of[&KERNEL_PID]].placements.get(&watch)?
+        let Placement::Placed { place, .. } = self.spaces[&self.kernel_space()].placements.get(&watch)?
         else {
             return None;
         };

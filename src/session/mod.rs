@@ -1,16 +1,25 @@
 //! The watch table and the event loop: commands in, records out. `watch` is one short session.
 
 mod actions;
+mod admission;
+mod announce;
 mod bindings;
 mod calls;
 mod changes;
+mod commands;
+mod counts;
 mod engine;
+mod finish;
+mod history;
 mod hits;
+mod hooks;
 mod interpreter;
 mod judge;
 mod kernel;
+mod needs;
 mod output;
 mod placing;
+mod publish;
 mod resolve;
 mod scope;
 mod seats;
@@ -18,6 +27,8 @@ mod signals;
 mod space;
 mod start;
 mod stops;
+mod traps;
+mod untraced;
 mod watch;
 mod watches;
 
@@ -27,11 +38,10 @@ pub use resolve::{Lookup, abilities};
 pub use signals::wait_for_child;
 pub use watch::{OnHit, WatchRequest, run_watch};
 
-pub use crate::symbols::Activity;
 pub use crate::sys::signals::wake;
 pub use crate::target::KernelFiles;
 
-use crate::model::Method;
+use crate::model::{Activity, Method};
 use std::ffi::OsString;
 use std::path::PathBuf;
 

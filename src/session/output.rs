@@ -1,5 +1,7 @@
 //! Hands records to whoever prints them, in batches, without ever blocking the event loop.
 
+use super::Ending;
+use crate::model::Error;
 use crate::model::{Event, Record};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,7 +30,17 @@ impl Output {
         self.batch.push(record);
     }
 
-    pub(super) fn event(&mut self, event: Event) {
+    pub fn note(&mut self, note: impl Into<String>) {
+        self.push(Record::Note(note.into()));
+    }
+
+    /// Gives up with `error`, before anything was started.
+    pub fn refuse(mut self, error: Error) -> Ending {
+        self.push(Record::Error(error));
+        Ending { failed: true, ..Ending::default() }
+    }
+
+    pub fn event(&mut self, event: Event) {
         self.push(Record::Event(event));
     }
 

@@ -2,13 +2,14 @@
 
 use super::SymbolOptions;
 use super::bindings::follow;
-use super::start::{open_space, process_of};
+use super::space::Space;
 use crate::arm::{Abilities, kernel_memory};
 use crate::model::{Access, Error, Input, Placed, Result, Symbol, Term};
 use crate::plan;
 use crate::size::{self, Scope};
 use crate::spec::Spec;
 use crate::symbols::Search;
+use crate::target::process_of;
 use crate::target::{Images, Kernel, Memory, Program, procfs};
 use std::path::Path;
 
@@ -32,7 +33,7 @@ impl Lookup {
         Self::new(options, |search| {
             let pid = process_of(id)?;
             let space =
-                open_space(&Images::new(search.clone()), procfs::live_thread(pid).unwrap_or(pid), false)?;
+                Space::open(&Images::new(search.clone()), procfs::live_thread(pid).unwrap_or(pid), false)?;
             Ok(Program::of_process(&space.mappings, &space.memory, &space.loader))
         })
     }

@@ -35,7 +35,7 @@ impl Environment for Now<'_> {
             Tid => self.tid.map(|tid| tid as u64),
             Pid => procfs::status_number(self.tid?, "Tgid").map(|pid| pid as u64),
             Cpu => stat().map(|stat| stat.cpu.into()),
-            CommWord(half) => Some((u128::from_le_bytes(stat()?.comm) >> (64 * half)) as u64),
+            CommWord(half) => Some(model::comm_word(stat()?.comm, half)),
             ThreadPointer => thread::thread_pointer(self.tid?),
             FrameAddress => self.frame,
             Register(number) => register_value(self.tid?, self.registers.as_ref()?, number),
@@ -101,7 +101,7 @@ impl Interpreter {
         expr: &Expression,
         work: impl FnOnce(&Scope, &Now) -> Result<T>,
     ) -> Result<T> {
-        self.in_scope(work).map_err(|error| error.at(expr.root.span).within(&expr.source))
+        self.in_scope(work).map_err(|error| expr.blame(error))
     }
 
     /// If `watch` names variables of the stopped function or of the script, fixes its place now.

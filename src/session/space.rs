@@ -1,12 +1,17 @@
 //! One address space, and what each watch has come to mean in it.
 
+use super::history::History;
+use crate::arch;
 use crate::arm::Seat;
+use crate::explain::Unwound;
 use crate::explain::{Explainer, View};
-use crate::model::{Bytes, Placed, Registers, Slot, Term, TrapId};
+use crate::model::Access;
+use crate::model::{Error, RawHit, Result};
+use crate::model::{Placed, Slot, Term};
 use crate::size::Place;
+use crate::target::Images;
 use crate::target::{Kernel, Loader, Mappings, Memory};
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,10 +27,12 @@ pub struct Space {
     pub placements: BTreeMap<u32, Placement>,
     pub bindings: FxHashMap<BindingId, Binding>,
     /// The bindings of each owner, oldest first; under `None`, those of every thread.
-    pub owned: FxHashMap<Option<Seat>, Vec<BindingId>>,
+    owned: FxHashMap<Option<Seat>, Vec<BindingId>>,
     /// The threads that run in it, or the kernel's CPUs.
     pub seats: Vec<Seat>,
     pub resolved_ifuncs: Vec<(u64, u64)>,
+    /// The session itself waits for the loader, whether a watch does or not.
+    pub awaits_libraries: bool,
 }
 
 #[derive(Clone)]
@@ -64,35 +71,11 @@ pub struct Binding {
     pub history: History,
 }
 
-/// Its registers, its address in the kernel, and the traps that have reported it.
-type LastAccess = (Option<Registers>, u64, SmallVec<[TrapId; 4]>);
-
-#[derive(Clone, Default)]
-pub struct History {
-    /// The last value observed.
-    pub value: Bytes,
-    /// Each thread's latest store since memory was last checked; under 0, what the check found.
-    pub latest: FxHashMap<i32, Bytes>,
-    /// Counts hits, so that a check can tell whether any came in between.
-    pub hits: u64,
-    /// What the last check found and could not explain, and the count of hits then.
-    pub suspect: Option<(Bytes, u64)>,
-    /// The count of hits at the last check that found nothing wrong.
-    pub quiet_at: Option<u64>,
-    /// Each thread's last access to a place of several slots.
-    pub accesses: FxHashMap<i32, LastAccess>,
-    /// How often in a row an exclusive access has trapped with no change of value.
-    pub futile: u32,
-}
-
-impl History {
-    pub fn starting_at(value: Bytes) -> Self {
-        Self { latest: [(0, value.clone())].into_iter().collect(), value, ..Self::default() }
-    }
-
-    pub fn forget(&mut self) {
-        self.value.forget();
-        self.latest.insert(0, self.value.clone());
+impl Binding {
+    /// Forgets the past, and takes what the place holds now as its value.
+    pub fn start_history(&mut self, memory: &Memory) {
+        let data = self.bytes.filter(|_| self.shown.access != Access::Execute);
+        self.history = History::starting_at(data.map(|bytes| memory.bytes(bytes)).unwrap_or_default());
     }
 }
 
@@ -108,15 +91,39 @@ impl Space {
             owned: FxHashMap::default(),
             seats: Vec::new(),
             resolved_ifuncs: Vec::new(),
+            awaits_libraries: false,
         }
+    }
+
+    /// The address space of a process, seen through its thread `tid`.
+    pub fn open(images: &Images, tid: i32, at_exec: bool) -> Result<Self> {
+        let memory = Memory::of_thread(tid).map_err(|error| {
+            let hint = match error.raw_os_error() {
+                Some(libc::EMFILE) => "raise the limit on open files with `ulimit -n`",
+                _ => "it is another user's, setuid, unreadable or a kernel thread; run tripline as root",
+            };
+            Error::new(format!("cannot read the memory of process {tid}: {error}")).with_hint(hint)
+        })?;
+        let mappings = Mappings::read(images, tid);
+        if let Some(elf) = mappings.any_foreign(arch::ELF_MACHINE) {
+            let error = Error::new(format!("{elf} is a program for another architecture, or a 32-bit one"));
+            return Err(error.with_hint("tripline watches 64-bit programs of its own architecture"));
+        }
+        let loader = Loader::find(tid, &mappings, at_exec);
+        Ok(Self::new(mappings, memory, loader))
+    }
+
+    /// A process that is not traced, of which only the names of its frames are needed.
+    pub fn for_naming(mappings: Mappings) -> Self {
+        Self::new(mappings, Memory::default(), Loader::default())
     }
 
     /// The copy that `fork` makes. Of what threads own, the child keeps what `parent` had.
     pub fn forked(&self, parent: Seat, child: i32, memory: Memory) -> Self {
         let mut space = Self::new(self.mappings.forked(child), memory, self.loader.clone());
         (space.placements, space.resolved_ifuncs) = (self.placements.clone(), self.resolved_ifuncs.clone());
-        for &id in self.ids(None).iter().chain(self.ids(Some(parent))) {
-            let binding = &self.bindings[&id];
+        space.awaits_libraries = self.awaits_libraries;
+        for (id, binding) in self.owned_by(None).chain(self.owned_by(Some(parent))) {
             let history = History::starting_at(binding.history.value.clone());
             space.insert(
                 id,
@@ -126,8 +133,8 @@ impl Space {
         space
     }
 
-    pub fn ids(&self, owner: Option<Seat>) -> &[BindingId] {
-        self.owned.get(&owner).map_or(&[], Vec::as_slice)
+    pub fn owned_by(&self, owner: Option<Seat>) -> impl Iterator<Item = (BindingId, &Binding)> {
+        self.owned.get(&owner).into_iter().flatten().map(|id| (*id, &self.bindings[id]))
     }
 
     pub fn insert(&mut self, id: BindingId, binding: Binding) {
@@ -147,6 +154,13 @@ impl Space {
         self.placements.remove(&watch)
     }
 
+    pub fn remove_all_watches(&mut self) {
+        self.awaits_libraries = false;
+        self.placements.clear();
+        self.bindings.clear();
+        self.owned.clear();
+    }
+
     pub fn remove_seat(&mut self, seat: Seat) {
         self.seats.retain(|&other| other != seat);
         self.owned.remove(&Some(seat)).into_iter().flatten().for_each(|id| drop(self.bindings.remove(&id)));
@@ -157,6 +171,19 @@ impl Space {
             Placement::Placed { place, .. } => Some(place),
             _ => None,
         }
+    }
+
+    pub fn needs_loader(&self) -> bool {
+        self.awaits_libraries
+            || self.placements.values().any(|placement| matches!(placement, Placement::Waiting))
+    }
+
+    pub fn unwind_hit(&mut self, raw: &RawHit) -> Unwound {
+        let (explainer, view) = self.explaining(None);
+        explainer.follow(view.mappings);
+        raw.user_context().map_or_else(Unwound::default, |registers| {
+            explainer.unwind(view, registers, &raw.stack, raw.held)
+        })
     }
 
     pub fn explaining<'a>(&'a mut self, kernel: Option<&'a Kernel>) -> (&'a mut Explainer, View<'a>) {

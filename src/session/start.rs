@@ -1,65 +1,17 @@
-//! The beginning of a session, and its end.
+//! The beginning of a session: choosing a method, and launching or attaching.
 
+use super::counts::Counts;
 use super::engine::{Engine, Outcome, Subject};
 use super::signals::Relay;
-use super::space::{Placement, Space};
-use super::{Ending, Options, Output, Target};
-use crate::arch;
-use crate::arm::{Abilities, Arming, Seat, Settings, choose_method};
-use crate::model::{Error, Event, Method, Record, Result};
+use super::space::Space;
+use super::{Options, Output, Target};
+use crate::arm::{Abilities, Arming, Settings, choose_method};
+use crate::model::{Error, Event, Method, Result};
 use crate::symbols::Search;
-use crate::sys::{monotonic_ns, ptrace};
-use crate::target::{Guardian, Images, Loader, Mappings, Memory, Notices, Tracer, procfs};
-use std::os::unix::fs::MetadataExt;
+use crate::sys::monotonic_ns;
+use crate::target::{Guardian, Images, Notices, Tracer, procfs};
+use crate::target::{lost_privileges, process_of};
 use std::time::Instant;
-
-/// The process that `id` belongs to, which may be given by any of its threads.
-pub fn process_of(id: i32) -> Result<i32> {
-    let pid = procfs::status_number(id, "Tgid").filter(|&pid| procfs::live_thread(pid).is_some());
-    match pid
-        .ok_or_else(|| Error::new(format!("there is no running process {id}")).with_hint("check the pid"))?
-    {
-        pid if pid as u32 == std::process::id() => {
-            Err(Error::new("tripline cannot watch its own process").with_hint("give another pid"))
-        }
-        pid => Ok(pid),
-    }
-}
-
-/// The address space of a process, seen through its thread `tid`.
-pub fn open_space(images: &Images, tid: i32, at_exec: bool) -> Result<Space> {
-    let memory = Memory::of_thread(tid).map_err(|error| {
-        let hint = match error.raw_os_error() {
-            Some(libc::EMFILE) => "raise the limit on open files with `ulimit -n`",
-            _ => "it is another user's, setuid, unreadable or a kernel thread; run tripline as root",
-        };
-        Error::new(format!("cannot read the memory of process {tid}: {error}")).with_hint(hint)
-    })?;
-    let mappings = Mappings::read(images, tid);
-    if let Some(elf) = mappings.any_foreign(arch::ELF_MACHINE) {
-        let error = Error::new(format!("{elf} is a program for another architecture, or a 32-bit one"));
-        return Err(error.with_hint("tripline watches 64-bit programs of its own architecture"));
-    }
-    let loader = Loader::find(tid, &mappings, at_exec);
-    Ok(Space::new(mappings, memory, loader))
-}
-
-/// The kernel does not honour setuid for a program that an ordinary user traces.
-pub fn lost_privileges(tid: i32) -> Option<Error> {
-    let path = format!("/proc/{tid}/exe");
-    let file = std::fs::metadata(&path).ok()?;
-    let effective = |field| procfs::status(tid, field)?.split('\t').nth(1)?.parse::<u32>().ok();
-    let denied = file.mode() & libc::S_ISUID != 0 && effective("Uid") != Some(file.uid())
-        || file.mode() & 0o2010 == 0o2010 && effective("Gid") != Some(file.gid());
-    let ignores_setuid = nix::sys::statvfs::statvfs(path.as_str())
-        .is_ok_and(|fs| fs.flags().contains(nix::sys::statvfs::FsFlags::ST_NOSUID));
-    let name = std::fs::read_link(path).ok().filter(|_| denied && !ignores_setuid)?;
-    let error = Error::new(format!(
-        "{} is setuid or setgid, and does not get its privileges while it is watched",
-        name.display()
-    ));
-    Some(error.with_hint("run tripline as root; for a child process, --no-follow-forks leaves it alone"))
-}
 
 impl Engine {
     /// Gets ready, and says which method is used. Nothing is started yet.
@@ -121,13 +73,7 @@ impl Engine {
             last_fatal_signal: Default::default(),
             start_ns: monotonic_ns(),
             next_tick: Instant::now(),
-            reported: 0,
-            skipped: 0,
-            lost: 0,
-            changes: 0,
-            seats_covered: 0,
-            blind_spots: Vec::new(),
-            warned: Default::default(),
+            counts: Counts::default(),
         })
     }
 
@@ -187,7 +133,7 @@ impl Engine {
         if self.pid() == Some(pid) && self.abilities.perf.is_ok() {
             self.notices = Notices::open(tids);
         }
-        let space = open_space(&self.images, tid, at_exec)?;
+        let space = Space::open(&self.images, tid, at_exec)?;
         let id = self.add_space(pid, space);
         if at_exec {
             self.guard(pid, true);
@@ -207,15 +153,11 @@ impl Engine {
         let loading = |engine: &Self| {
             engine.spaces.values().any(|space| !space.loader.ready && !space.seats.is_empty())
         };
-        let waits = self
-            .spaces
-            .values()
-            .any(|space| space.placements.values().any(|p| matches!(p, Placement::Waiting)));
-        if (always || waits) && loading(self) {
-            self.watched_spaces().into_iter().try_for_each(|id| {
-                self.space_mut(id).placements.insert(0, Placement::Waiting);
-                self.reseat(id)
-            })?;
+        if (always || self.spaces.values().any(Space::needs_loader)) && loading(self) {
+            for id in self.watched_spaces() {
+                self.space_mut(id).awaits_libraries = true;
+                self.reseat(id)?;
+            }
             self.thaw();
             // A hit in the loader that stops is handed out later, when the caller runs the target.
             if let Outcome::Halted(halt) = self.run(|engine| !loading(engine))? {
@@ -231,85 +173,5 @@ impl Engine {
         if self.method == Method::Sample && !self.is_kernel() {
             self.detach_threads();
         }
-    }
-
-    /// A thread that cannot stop now is let go by the kernel when this thread ends.
-    pub fn detach_threads(&mut self) {
-        let pids: Vec<i32> = self.space_of.keys().copied().chain(self.pid()).collect();
-        let ended = self.ended;
-        self.freeze();
-        self.settle(|engine| {
-            engine.tracer.threads().into_iter().for_each(|(_, tid)| engine.tracer.detach(tid));
-            engine.tracer.interrupt_all();
-            engine.tracer.threads().is_empty()
-        });
-        (self.paused, self.ended) = (false, ended || self.exit_status.is_some());
-        pids.into_iter().for_each(|pid| self.guard(pid, false));
-    }
-
-    /// Removes every watch. The threads stay held.
-    pub fn disarm_all(&mut self) {
-        self.freeze();
-        if !self.ended {
-            self.check_changes(Some(None));
-        }
-        // A hit that comes while its trap is being removed is still reported.
-        let seats: Vec<Seat> = self.seats.keys().copied().collect();
-        seats.into_iter().for_each(|seat| self.unseat(seat));
-        self.drain_all();
-        self.flush_unfinished(|_| true);
-        self.take_tallies();
-        self.watches.iter_mut().for_each(|watch| watch.enabled = false);
-        for space in self.spaces.values_mut() {
-            space.placements.clear();
-            space.bindings.clear();
-            space.owned.clear();
-        }
-    }
-
-    /// Kills every traced process, and waits until they are gone.
-    pub fn kill(&mut self) {
-        let pids: Vec<i32> =
-            self.tracer.threads().into_iter().map(|(pid, _)| pid).chain(self.child).collect();
-        let untraced = self.pid().filter(|_| self.method == Method::Sample && !self.ended);
-        pids.into_iter().chain(untraced).for_each(|pid| _ = ptrace::signal_process(pid, libc::SIGKILL));
-        self.halts.clear();
-        self.thaw();
-        self.settle(|engine| engine.tracer.is_empty() && engine.child.is_none());
-        self.ended = true;
-    }
-
-    /// Ends the session: no watch stays armed, no thread stays held, and the summary is sent.
-    pub fn finish(mut self, failure: Option<Error>) -> Ending {
-        let mut ending = Ending { failed: failure.is_some(), ..Ending::default() };
-        let never_ran = self.starting && ending.failed;
-        if never_ran && self.child.is_some() {
-            self.kill();
-        }
-        self.disarm_all();
-        self.detach_threads();
-        self.flush();
-        failure.into_iter().for_each(|failure| self.out.push(Record::Error(failure)));
-        for (watch, number) in self
-            .watches
-            .iter()
-            .zip(1..)
-            .filter(|(watch, _)| !watch.ever_armed && !watch.deleted && !never_ran)
-        {
-            let error = Error::new(format!(
-                "watch {number} was never armed: `{}` did not come to have an address",
-                watch.spec.text()
-            ));
-            self.out.push(Record::Error(
-                error.with_hint("check the name after `@`, and that the program gets that far"),
-            ));
-            ending.failed = true;
-        }
-        let summary = self.summary();
-        (ending.hits, ending.status, ending.child) = (summary.hits, self.exit_status, self.child);
-        if !never_ran {
-            self.out.event(Event::Summary(summary));
-        }
-        ending
     }
 }

@@ -1,13 +1,11 @@
-//! What the target does: stops under ptrace, hooks that fire, and the kernel's notices.
+//! What the target does under ptrace: its stops, and threads and programs that come and go.
 
 use super::engine::{Engine, Subject};
-use super::seats::Purpose;
-use super::space::{History, Placement, Space, SpaceId};
-use super::start::{lost_privileges, open_space};
-use crate::arch;
+use super::space::{Space, SpaceId};
 use crate::arm::Seat;
-use crate::model::{Error, Method, RawHit, Record};
-use crate::target::{Loader, Mappings, Memory, Notice, Stop, procfs};
+use crate::model::Method;
+use crate::target::lost_privileges;
+use crate::target::{Memory, Stop, procfs};
 
 impl Engine {
     pub fn handle_stop(&mut self, tid: i32, stop: Stop) {
@@ -42,7 +40,7 @@ impl Engine {
             (Stop::Exiting { signal }, Some(pid)) => {
                 let ends_all = |id: &SpaceId| pid == tid || self.spaces[id].seats.len() == 1;
                 if let Some(id) = seated.map(|(id, _)| id).filter(ends_all) {
-                    self.check_changes(Some(Some(id)));
+                    self.check_changes_finally(&[id]);
                 }
                 if signal != 0 && self.child == Some(pid) && self.last_fatal_signal.get(&pid) == Some(&tid) {
                     self.report_crash(tid, signal, true);
@@ -64,68 +62,13 @@ impl Engine {
         let mut hooks = Vec::new();
         for hit in hits {
             let purposes = self.traps.get(hit.trap).map(|armed| armed.purposes).unwrap_or_default();
-            let own = purposes.iter().filter(|purpose| !matches!(purpose, Purpose::Watch { .. }));
+            let own = purposes.iter().filter(|purpose| purpose.watched().is_none());
             hooks.extend(own.map(|&purpose| (purpose, hit.clone())));
             self.handle_hit(hit);
         }
         self.flush_unfinished(|draft| draft.raw.tid == tid && draft.raw.in_kernel);
         hooks.dedup_by_key(|(purpose, _)| *purpose);
         hooks.into_iter().for_each(|(purpose, hit)| _ = self.run_hook(id, purpose, &hit));
-    }
-
-    fn run_hook(&mut self, id: SpaceId, purpose: Purpose, raw: &RawHit) -> Option<()> {
-        match purpose {
-            Purpose::Watch { .. } | Purpose::ModuleUnload => {}
-            Purpose::Entry { watch, site } => self.call_begins(id, raw, watch, site)?,
-            Purpose::Loader => {
-                let space = self.space_mut(id);
-                space.loader.is_consistent(&space.memory).then_some(())?;
-                space.loader.ready = true;
-                self.paused |= self.starting;
-                self.space_mut(id).placements.remove(&0);
-                self.libraries_changed(id);
-            }
-            Purpose::Pointer(binding_id) => {
-                let binding = self.spaces[&id].bindings.get(&binding_id)?;
-                let (watch, owner, before) = (binding.watch, binding.owner, binding.bytes);
-                if binding.frame.is_some() && !self.call_is_live(id, binding_id, raw) {
-                    return None;
-                }
-                self.flush_unfinished(|draft| draft.binding == binding_id);
-                self.repoint(id, binding_id).then_some(())?;
-                match (owner, self.spaces[&id].bindings[&binding_id].frame) {
-                    (Some(seat), Some(_)) => self.reseat_after_call(id, seat, watch),
-                    (Some(seat), None) => self.program_or_warn(seat),
-                    (None, _) => self.reseat_or_warn(id),
-                }
-                let moved = self.spaces[&id].bindings[&binding_id].bytes != before;
-                if moved && (owner.is_none() || !self.watch(watch).ever_armed) {
-                    self.announce(id, watch);
-                }
-            }
-            Purpose::Resolver(watch) => {
-                let (registers, space) = (raw.registers?, self.space_mut(id));
-                let Placement::Resolving { returns_to, .. } = space.placements.get_mut(&watch)? else {
-                    return None;
-                };
-                *returns_to = match arch::LINK_REGISTER {
-                    Some(link) => Some(registers.general[usize::from(link)]),
-                    None => space.memory.word(arch::stack_pointer(&registers)),
-                };
-                self.program_or_warn(Seat::Thread(raw.tid));
-            }
-            Purpose::ResolverReturn(watch) => {
-                let space = self.space_mut(id);
-                let &Placement::Resolving { resolver, .. } = space.placements.get(&watch)? else {
-                    return None;
-                };
-                space
-                    .resolved_ifuncs
-                    .push((resolver, raw.registers?.general[usize::from(arch::RESULT_REGISTER)]));
-                self.revisit(id, vec![watch]);
-            }
-        }
-        Some(())
     }
 
     fn thread_born(&mut self, pid: i32, tid: i32, parent: i32, shares_memory: bool) {
@@ -149,42 +92,41 @@ impl Engine {
         let id = match (is_process, shares_memory) {
             (false, _) => inherited,
             (true, true) => *self.space_of.entry(pid).insert_entry(inherited).get(),
-            (true, false) => {
-                let mut space = self.spaces[&inherited].forked(
-                    Seat::Thread(parent),
-                    tid,
-                    Memory::of_thread(tid).unwrap_or_default(),
-                );
-                // The parent may have written again since; the child has what was there at the fork.
-                for binding in
-                    space.bindings.values_mut().filter(|binding| !binding.history.value.as_slice().is_empty())
-                {
-                    binding.history = History::starting_at(
-                        binding.bytes.map(|bytes| space.memory.bytes(bytes)).unwrap_or_default(),
-                    );
-                }
-                let moving: Vec<_> =
-                    space.bindings.iter().filter(|(_, b)| b.frame.is_none()).map(|(&id, _)| id).collect();
-                let id = self.add_space(pid, space);
-                moving.into_iter().for_each(|binding| _ = self.repoint(id, binding));
-                id
-            }
+            (true, false) => self.fork_space(inherited, parent, pid),
         };
         self.guard(pid, true);
         self.seat_thread(pid, tid, id, &[]);
-        let parent_top = self.seats.get(&Seat::Thread(parent)).map(|state| state.occupant.stack_top);
-        if let (Some(top), Some(state), true) =
-            (parent_top, self.seats.get_mut(&Seat::Thread(tid)), is_process)
-        {
-            // A forked child goes on with its parent's frames.
-            state.occupant.stack_top =
-                if (state.occupant.stack_top..state.occupant.stack_top + (64 << 20)).contains(&top) {
-                    top
-                } else {
-                    state.occupant.stack_top
-                };
+        if is_process {
+            self.inherit_stack_top(parent, tid);
         }
         self.program_or_warn(Seat::Thread(tid));
+    }
+
+    fn fork_space(&mut self, inherited: SpaceId, parent: i32, child: i32) -> SpaceId {
+        let memory = Memory::of_thread(child).unwrap_or_default();
+        let mut space = self.spaces[&inherited].forked(Seat::Thread(parent), child, memory);
+        let mut may_move = Vec::new();
+        // The parent may have written again since; the child has what was there at the fork.
+        for (&id, binding) in &mut space.bindings {
+            binding.start_history(&space.memory);
+            may_move.extend(binding.frame.is_none().then_some(id));
+        }
+        let id = self.add_space(child, space);
+        for binding in may_move {
+            self.repoint(id, binding);
+        }
+        id
+    }
+
+    /// A forked child goes on with its parent's frames, unless it was given a stack of its own.
+    fn inherit_stack_top(&mut self, parent: i32, child: i32) {
+        const MAX_STACK: u64 = 64 << 20;
+        if let Some(top) = self.seats.get(&Seat::Thread(parent)).map(|state| state.occupant.stack_top)
+            && let Some(state) = self.seats.get_mut(&Seat::Thread(child))
+            && top.checked_sub(state.occupant.stack_top).is_some_and(|depth| depth < MAX_STACK)
+        {
+            state.occupant.stack_top = top;
+        }
     }
 
     fn program_replaced(&mut self, pid: i32, former: i32) {
@@ -205,7 +147,7 @@ impl Engine {
             .into_iter()
             .filter(|&number| self.spaces[&old].place(number).is_some())
             .collect();
-        match open_space(&self.images, pid, true) {
+        match Space::open(&self.images, pid, true) {
             Ok(space) => {
                 let id = self.fresh_id() as SpaceId;
                 self.spaces.insert(id, space);
@@ -213,7 +155,7 @@ impl Engine {
                 self.leave_space(pid);
                 self.space_of.insert(pid, id);
                 self.seat_thread(pid, pid, id, &procfs::mappings(pid));
-                self.seats_covered -= 1;
+                self.counts.seats_covered -= 1;
                 self.revisit(id, numbers);
             }
             Err(error) => {
@@ -255,105 +197,8 @@ impl Engine {
             if self.pid() == Some(tid) && !self.tracer.threads().is_empty() {
                 let note =
                     "the process has ended; watching goes on until its children have too (Ctrl-C ends it)";
-                self.out.push(Record::Note(note.into()));
+                self.out.note(note);
             }
         }
-    }
-
-    /// Under `sample`, the session ends with the first process.
-    pub fn end_untraced(&mut self) {
-        self.drain_all();
-        self.ended = true;
-        if self.space_of.keys().any(|&pid| Some(pid) != self.pid() && procfs::live_thread(pid).is_some()) {
-            self.blind_spot(
-                "Child processes that outlived the first one were not watched after its end.".into(),
-            );
-        }
-    }
-
-    /// The space of a hit's process. For the kernel, any process may turn up.
-    pub fn space_of_process(&mut self, pid: i32) -> SpaceId {
-        self.space_of.get(&pid).copied().unwrap_or_else(|| {
-            let space = Space::new(Mappings::read(&self.images, pid), Memory::default(), Loader::default());
-            self.add_space(pid, space)
-        })
-    }
-
-    pub fn apply_notices(&mut self, time: u64) {
-        while let Some(notice) = self.notices.next_until(time) {
-            match notice {
-                Notice::Mapped { pid, mapping } => {
-                    if let Some(&id) = self.space_of.get(&pid) {
-                        self.space_mut(id).mappings.add(mapping);
-                    }
-                }
-                Notice::Overflowed => {
-                    let pids: Vec<_> = self.space_of.iter().map(|(&pid, &id)| (pid, id)).collect();
-                    pids.into_iter().for_each(|(pid, id)| self.space_mut(id).mappings.refresh(pid));
-                }
-                notice if self.is_kernel() || self.method == Method::Sample => self.follow_untraced(notice),
-                _ => {}
-            }
-        }
-    }
-
-    /// Keeps up with processes that ptrace does not report on.
-    fn follow_untraced(&mut self, notice: Notice) {
-        match notice {
-            Notice::Spawned { pid, tid, parent_pid, parent_tid } => {
-                self.comms.extend(self.comms.get(&parent_tid).map(|&comm| (tid, comm)));
-                let is_followed = self.is_kernel()
-                    || self.space_of.contains_key(&parent_pid)
-                        && (pid == parent_pid || self.options.follow_forks);
-                self.seats_covered += u64::from(is_followed && !self.is_kernel());
-                if pid != parent_pid && is_followed {
-                    let parent = self.space_of_process(parent_pid);
-                    // By now the child may have run on, or into another program; its memory tells nothing.
-                    let space = self.spaces[&parent].forked(Seat::Thread(parent_tid), pid, Memory::default());
-                    self.add_space(pid, space);
-                }
-            }
-            Notice::Renamed { pid, tid, comm, by_exec } => {
-                self.comms.insert(tid, comm);
-                if by_exec && self.is_kernel() {
-                    self.add_space(
-                        pid,
-                        Space::new(Mappings::empty(&self.images, pid), Memory::default(), Loader::default()),
-                    );
-                } else if by_exec && self.space_of.contains_key(&pid) {
-                    self.lose_to_exec(pid, &procfs::comm_text(&comm));
-                }
-            }
-            Notice::Ended { pid, tid } => {
-                self.comms.remove(&tid);
-                if pid == tid
-                    && self.pid() != Some(pid)
-                    && (self.is_kernel() || procfs::live_thread(pid).is_none())
-                {
-                    self.leave_space(pid);
-                }
-            }
-            Notice::Mapped { .. } | Notice::Overflowed => {}
-        }
-    }
-
-    fn lose_to_exec(&mut self, pid: i32, name: &str) {
-        self.blind_spot(
-            "--method sample cannot follow exec, so the programs that the target ran were not watched."
-                .into(),
-        );
-        if self.pid() != Some(pid) {
-            return self.leave_space(pid);
-        }
-        self.flush_unfinished(|_| true);
-        let id = self.space_of[&pid];
-        self.space_mut(id).memory = Memory::default();
-        self.warn(
-            Error::new(format!("the process now runs {name}, where --method sample cannot follow"))
-                .with_hint("use --method bpf or ptrace"),
-        );
-        self.enabled_watches()
-            .into_iter()
-            .for_each(|number| self.announce_disarmed(number, format!("the process now runs {name}")));
     }
 }

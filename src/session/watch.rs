@@ -3,7 +3,7 @@
 use super::engine::{Engine, Outcome};
 use super::watches::Watch;
 use super::{Ending, Options, Output, Target};
-use crate::model::{Record, Result};
+use crate::model::Result;
 use crate::spec::{Spec, Subject};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -26,16 +26,10 @@ pub struct WatchRequest {
     pub on_hit: Option<OnHit>,
 }
 
-/// Gives up with `error`, before there is an engine.
-pub(super) fn refused((error, mut out): (crate::model::Error, Output)) -> Ending {
-    out.push(Record::Error(error));
-    Ending { failed: true, ..Ending::default() }
-}
-
 pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> Ending {
     let mut engine = match Engine::new(&request.target, options, out) {
         Ok(engine) => engine,
-        Err(refusal) => return refused(refusal),
+        Err((error, out)) => return out.refuse(error),
     };
     let result = watch(&mut engine, request);
     let (debug, gave_up) = (result.clone().unwrap_or(None), engine.relay.gave_up);
@@ -77,7 +71,7 @@ fn watch(engine: &mut Engine, request: &WatchRequest) -> Result<Option<(i32, usi
         let (tid, pid, most) = (halt.hit.tid, halt.hit.pid, engine.options.max_hits);
         engine.watches.iter_mut().for_each(|watch| watch.stops = false);
         if !matches!(request.on_hit, Some(OnHit::Core(_))) {
-            engine.options.max_hits = Some(engine.reported);
+            engine.options.max_hits = Some(engine.counts.reported);
         }
         engine.freeze();
         engine.halts.clear();
@@ -94,7 +88,7 @@ fn watch(engine: &mut Engine, request: &WatchRequest) -> Result<Option<(i32, usi
                 let note = format!(
                     "process {pid} is stopped at the hit; inspect it with `gdb -p {pid}`, or let it go on with `kill -CONT {pid}`"
                 );
-                engine.out.push(Record::Note(note));
+                engine.out.note(note);
                 return Ok(None);
             }
         }

@@ -1,24 +1,15 @@
 //! The watch table: what the user asked for, and what each watch has counted.
 
+use super::announce::Announced;
 use super::engine::Engine;
-use crate::model::{Error, Event, Hit, Method, Modes, Result, Site, Summary, WatchRow, WatchSummary};
+use super::space::SpaceId;
+use crate::model::SiteCounts;
+use crate::model::{Error, Hit, Modes, Result, WatchRow, WatchSummary};
 use crate::spec::{Command, Spec};
-use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-/// The summary keeps this many stacks for each watch, so that memory stays flat.
-const MAX_SITES: usize = 10_000;
 const REMEMBERED_WRITES: usize = 3;
-
-/// What the user has last been told of a watch.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Announced {
-    Nothing,
-    Pending,
-    Armed,
-    Disarmed,
-}
 
 pub struct Watch {
     pub spec: Spec,
@@ -37,7 +28,7 @@ pub struct Watch {
     pub announced: Announced,
     pub ever_armed: bool,
     pub totals: WatchSummary,
-    sites: FxHashMap<u64, Site>,
+    pub sites: SiteCounts,
     pub last_writes: VecDeque<Hit>,
 }
 
@@ -56,19 +47,14 @@ impl Watch {
             in_library: false,
             announced: Announced::Nothing,
             ever_armed: false,
-            sites: FxHashMap::default(),
+            sites: SiteCounts::default(),
             last_writes: VecDeque::new(),
         }
     }
 
     pub fn count(&mut self, hit: &Hit) {
         self.totals.hits += 1;
-        if self.sites.len() < MAX_SITES || self.sites.contains_key(&hit.stack.id) {
-            self.sites
-                .entry(hit.stack.id)
-                .or_insert_with(|| Site { count: 0, stack: hit.stack.clone() })
-                .count += 1;
-        } else {
+        if !self.sites.count(&hit.stack) {
             self.totals.other_sites += 1;
         }
         if hit.access.writes() {
@@ -116,28 +102,6 @@ impl Engine {
         result
     }
 
-    fn check_request(&self, number: u32) -> Result<()> {
-        let Watch { spec, stops, .. } = self.watch(number);
-        let refusal = match spec.modes {
-            _ if *stops && self.is_kernel() => Error::new("the kernel cannot be stopped at a hit")
-                .with_hint("use `trace`, or leave --on-hit out"),
-            _ if *stops && self.method == Method::Sample => {
-                Error::new("--method sample cannot hold a thread at a hit")
-                    .with_hint("use --method bpf or ptrace, or `trace`")
-            }
-            Some(Modes { kernel: false, .. }) if self.is_kernel() => {
-                Error::new("user code never touches kernel memory, so `:u` would see nothing")
-                    .with_hint("leave it out")
-            }
-            Some(Modes { kernel: true, .. }) if !self.is_kernel() && !self.sees_system_calls() => {
-                Error::new(format!("`:k` asks for the kernel's accesses, but {}", self.why_no_system_calls()))
-                    .with_hint("leave it out; an unseen write then shows as a change")
-            }
-            _ => return Ok(()),
-        };
-        Err(spec.blame(refusal))
-    }
-
     pub fn sees_system_calls(&self) -> bool {
         self.abilities.kernel_mode && crate::arch::SEES_KERNEL_ACCESS
     }
@@ -151,10 +115,17 @@ impl Engine {
 
     pub fn modes(&self, number: u32) -> Modes {
         let widest = match self.is_kernel() {
-            true => Modes { user: false, kernel: true },
+            true => Modes::KERNEL,
             false => Modes { user: true, kernel: self.sees_system_calls() },
         };
         self.watch(number).spec.modes.unwrap_or(widest)
+    }
+
+    /// Ends a watch whose place is gone from a space, or must not be watched. The caller programs the seats.
+    pub fn retire(&mut self, id: SpaceId, number: u32, reason: String) {
+        self.space_mut(id).remove_watch(number);
+        self.watch_mut(number).enabled = false;
+        self.announce_disarmed(number, reason);
     }
 
     /// Frees a watch's slots everywhere. Hits that it has already taken are reported first.
@@ -169,19 +140,6 @@ impl Engine {
         self.take_tallies();
     }
 
-    pub fn announce_disarmed(&mut self, watch: u32, reason: String) {
-        if std::mem::replace(&mut self.watch_mut(watch).announced, Announced::Disarmed) != Announced::Disarmed
-        {
-            self.out.event(Event::Disarmed { watch, reason });
-        }
-    }
-
-    pub fn announce_pending(&mut self, watch: u32, reason: String) {
-        if std::mem::replace(&mut self.watch_mut(watch).announced, Announced::Pending) != Announced::Pending {
-            self.out.event(Event::Pending { watch, reason });
-        }
-    }
-
     pub fn watch_rows(&self) -> Vec<WatchRow> {
         let row = |(watch, number): (&Watch, u32)| {
             (!watch.deleted).then(|| WatchRow {
@@ -192,26 +150,5 @@ impl Engine {
             })
         };
         self.watches.iter().zip(1..).filter_map(row).collect()
-    }
-
-    pub fn summary(&self) -> Summary {
-        let summarize = |(watch, number): (&Watch, u32)| {
-            let mut sites: Vec<Site> = watch.sites.values().cloned().collect();
-            sites.sort_by_key(|site| (std::cmp::Reverse(site.count), site.stack.id));
-            WatchSummary { watch: number, sites, ..watch.totals.clone() }
-        };
-        let watches: Vec<WatchSummary> = self.watches.iter().zip(1..).map(summarize).collect();
-        let is_exact = !(self.method == Method::Sample && self.options.count_only);
-        Summary {
-            hits: watches.iter().map(|watch| watch.hits).sum(),
-            lost: self.lost,
-            complete: self.lost == 0 && self.changes == 0,
-            blind_spots: self.blind_spots.clone(),
-            changes: self.changes,
-            threads: Some(self.seats_covered).filter(|_| !self.is_kernel() && is_exact),
-            cpus: Some(self.seats_covered).filter(|_| self.is_kernel()),
-            counted_only: self.options.count_only,
-            watches,
-        }
     }
 }

@@ -109,7 +109,7 @@ impl Scope<'_> {
     /// A term that is 1 when `condition` holds.
     pub fn condition(&self, condition: &Expression) -> Result<Term> {
         let truth = self.object(&condition.root).and_then(|object| object.truth());
-        truth.map_err(|error| error.at(condition.root.span).within(&condition.source))
+        truth.map_err(|error| condition.blame(error))
     }
 
     pub(super) fn binary(&self, op: BinaryOp, left: Object, right: Object) -> Result<Object> {

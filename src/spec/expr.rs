@@ -129,6 +129,11 @@ impl Expression {
         Ok(Self { root: parsed.map_err(|error| error.within(source))?, source: source.clone() })
     }
 
+    /// Makes `error` point into this expression.
+    pub fn blame(&self, error: Error) -> Error {
+        error.at(self.root.span).within(&self.source)
+    }
+
     pub fn text(&self) -> &str {
         self.source.slice(self.root.span)
     }

@@ -1,8 +1,9 @@
-//! The session language: commands, and blocks of them.
+//! Parses the session language: commands, and blocks of them.
 
+use super::command::{Command, CommandKind, Query, unknown_command};
 use super::lexer::{Lexer, is_name_part, unquoted};
 use super::watch::trimmed;
-use super::{Expression, Spec, did_you_mean};
+use super::{Expression, Spec};
 use crate::model::{Access, Error, ErrorKind, Result, Source, Span};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,78 +11,6 @@ use std::time::Duration;
 
 pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
 const MAX_BLOCK_DEPTH: usize = 32;
-
-/// Every command: its name, its arguments, and what it does.
-pub const COMMANDS: [(&str, &str, &str); 23] = [
-    ("watch", "[--pin] SPEC [{ ... }]", "stop at a hit; or run the block with the thread held, then go on"),
-    ("break", "FUNCTION [{ ... }]", "the same for execution; the block sees the function's arguments"),
-    ("trace", "[--pin] SPEC", "report hits and never stop"),
-    ("list", "", "show the watches"),
-    ("delete", "N", "remove a watch"),
-    ("disable", "N", "keep a watch but free its slots"),
-    ("enable", "N", "arm a disabled watch again"),
-    ("continue", "[TIME]", "run until a stop, the target's end, or the time"),
-    ("run", "[TIME]", "the same as continue"),
-    ("stop", "", "in a block: stay stopped afterwards"),
-    ("print", "EXPR", "show a value"),
-    ("backtrace", "", "show the stopped thread's stack"),
-    ("registers", "", "show the stopped thread's registers"),
-    ("threads", "", "show every thread and where it is"),
-    ("echo", "TEXT", "print the text"),
-    ("set", "$NAME = EXPR", "set a script variable; $exit and hits(N) are built in"),
-    ("if", "COND { ... } [else { ... }]", "run a block if the condition holds"),
-    ("assert", "COND", "end with status 1 unless the condition holds"),
-    ("core", "FILE", "write a core file"),
-    ("gdb", "", "hand the stopped process to gdb"),
-    ("detach", "", "remove all watches and let the target run on"),
-    ("kill", "", "kill the target"),
-    ("exit", "[N]", "end the session"),
-];
-
-#[derive(Clone, Debug)]
-pub struct Command {
-    pub kind: CommandKind,
-    pub span: Span,
-    pub source: Arc<Source>,
-}
-
-#[derive(Clone, Debug)]
-pub enum CommandKind {
-    /// `watch`, `break` or `trace`; only the last does not stop.
-    Watch {
-        spec: Box<Spec>,
-        pin: bool,
-        stops: bool,
-        block: Option<Rc<[Command]>>,
-    },
-    List,
-    Delete(Expression),
-    Disable(Expression),
-    Enable(Expression),
-    Continue(Option<Duration>),
-    Stop,
-    Print(Expression),
-    Backtrace,
-    Registers,
-    Threads,
-    Echo(String),
-    Set {
-        name: String,
-        value: Expression,
-    },
-    If {
-        condition: Expression,
-        then: Vec<Command>,
-        otherwise: Vec<Command>,
-    },
-    Assert(Expression),
-    Core(String),
-    Gdb,
-    Detach,
-    Kill,
-    Exit(Option<Expression>),
-    Help(Option<String>),
-}
 
 /// A time such as `2`, `1.5s`, `200ms`, `5m` or `1h`. A bare number counts seconds.
 pub fn parse_duration(text: &str) -> Result<Duration> {
@@ -210,7 +139,7 @@ impl Parser<'_> {
         };
         match name {
             "watch" | "trace" | "break" | "b" => self.watch(name, arguments),
-            "list" => bare(CommandKind::List),
+            "list" => bare(CommandKind::Show(Query::List)),
             "delete" => expression().map(CommandKind::Delete),
             "disable" => expression().map(CommandKind::Disable),
             "enable" => expression().map(CommandKind::Enable),
@@ -223,11 +152,11 @@ impl Parser<'_> {
                 .map(|time| CommandKind::Continue(Some(time)))
                 .map_err(|e| e.at(arguments)),
             "stop" => bare(CommandKind::Stop),
-            "print" | "p" => expression().map(CommandKind::Print),
-            "backtrace" | "bt" => bare(CommandKind::Backtrace),
-            "registers" => bare(CommandKind::Registers),
-            "threads" => bare(CommandKind::Threads),
-            "echo" => self.free_text(arguments).map(CommandKind::Echo),
+            "print" | "p" => expression().map(Query::Print).map(CommandKind::Show),
+            "backtrace" | "bt" => bare(CommandKind::Show(Query::Backtrace)),
+            "registers" => bare(CommandKind::Show(Query::Registers)),
+            "threads" => bare(CommandKind::Show(Query::Threads)),
+            "echo" => self.free_text(arguments).map(Query::Echo).map(CommandKind::Show),
             "set" => self.assignment(arguments),
             "if" => self.conditional(arguments),
             "assert" => expression().map(CommandKind::Assert),
@@ -239,12 +168,8 @@ impl Parser<'_> {
             "detach" => bare(CommandKind::Detach),
             "kill" => bare(CommandKind::Kill),
             "exit" | "quit" | "q" => Ok(CommandKind::Exit((!text.is_empty()).then(expression).transpose()?)),
-            "help" => Ok(CommandKind::Help((!text.is_empty()).then(|| text.to_owned()))),
-            _ => {
-                let hint = did_you_mean(name, COMMANDS.map(|(name, ..)| name));
-                let hint = hint.unwrap_or_else(|| "`help` lists the commands".to_owned());
-                Err(Error::new(format!("there is no command `{name}`")).with_hint(hint))
-            }
+            "help" => Ok(CommandKind::Show(Query::Help((!text.is_empty()).then(|| text.to_owned())))),
+            _ => Err(unknown_command(name)),
         }
     }
 

@@ -19,7 +19,7 @@ pub use image::{Definition, Image};
 pub use kallsyms::{Kallsyms, VMLINUX};
 pub use names::path_ends_with;
 pub use root::Root;
-pub use search::{Activity, Search};
+pub use search::Search;
 pub use table::{Entry, SymbolKind, SymbolTable};
 
 type Reader = gimli::EndianReader<gimli::LittleEndian, crate::sys::Blob>;

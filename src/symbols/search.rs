@@ -1,33 +1,15 @@
 //! Finds separate debug files, in the places where distributions put them.
 
 use super::{Elf, Root};
+use crate::model::Activity;
 use crate::model::{Error, Result};
 use crate::sys::Blob;
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
-use std::sync::{Arc, Mutex};
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
-
-/// What slow work is going on, for another thread to show.
-#[derive(Clone, Default)]
-pub struct Activity(Arc<Mutex<Option<String>>>);
-
-impl Activity {
-    pub fn current(&self) -> Option<String> {
-        self.0.lock().ok()?.clone()
-    }
-
-    pub fn during<T>(&self, what: String, work: impl FnOnce() -> T) -> T {
-        let swap = |next| self.0.lock().ok().and_then(|mut current| std::mem::replace(&mut *current, next));
-        let outer = swap(Some(what));
-        let result = work();
-        swap(outer);
-        result
-    }
-}
 
 /// Where to look for files, and where to leave word of what was wrong with them.
 #[derive(Clone, Default)]

@@ -7,6 +7,7 @@ mod loader;
 mod mappings;
 mod memory;
 mod notices;
+mod process;
 pub mod procfs;
 mod program;
 pub mod thread;
@@ -19,6 +20,7 @@ pub use loader::Loader;
 pub use mappings::{Images, Mappings};
 pub use memory::Memory;
 pub use notices::{Notice, Notices};
+pub use process::{lost_privileges, process_of};
 pub use program::{Loaded, Program};
 pub use tracer::{Stop, Tracer};
 

@@ -1,0 +1,40 @@
+//! Which frames of a stack answer for an access, when a helper made it on their behalf.
+
+use crate::model::{Frame, Stack};
+use crate::symbols::VMLINUX;
+
+/// The routines that write or read for their caller. Tuned copies add underscores and a suffix.
+const STRING_ROUTINES: &str = "memcpy memmove mempcpy memccpy memset memchr memrchr memcmp bzero bcopy \
+    explicit_bzero strcpy strncpy strlcpy strscpy stpcpy stpncpy strcat strncat strlcat strlen strnlen \
+    strcmp strncmp strchr strrchr strstr strtok strsep wmemcpy wmemmove wmemset wcscpy wcsncpy wcscat wcslen";
+
+fn is_in_libc(frame: &Frame) -> bool {
+    frame
+        .module
+        .as_deref()
+        .is_some_and(|module| ["libc.", "libc-", "ld-musl"].iter().any(|name| module.starts_with(name)))
+}
+
+fn is_string_routine(frame: &Frame) -> bool {
+    // Without its debug file, libc's tuned copies have no names.
+    let Some(name) = frame.function.as_deref() else { return is_in_libc(frame) };
+    let is_tuned = name.starts_with('_') || is_in_libc(frame) || frame.module.as_deref() == Some(VMLINUX);
+    let mut suffixes =
+        STRING_ROUTINES.split(' ').filter_map(|routine| name.trim_start_matches('_').strip_prefix(routine));
+    suffixes.any(|suffix| suffix.is_empty() || is_tuned && suffix.starts_with('_'))
+}
+
+/// The frames from the innermost up to the function that answers for the access, and whether that
+/// function made it itself. With `watches_kernel`, the kernel is the program and not its helper.
+pub fn responsible_frames(stack: &Stack, watches_kernel: bool) -> (&[Frame], bool) {
+    let start = if watches_kernel { 0 } else { stack.kernel_frames };
+    let frames = &stack.frames[start..];
+    let has_lines = frames.iter().any(|frame| frame.file.is_some());
+    let is_helper = |frame: &&Frame| match start {
+        0 => is_string_routine(frame),
+        _ => is_in_libc(frame) || has_lines && frame.file.is_none(),
+    };
+    let helpers = frames.iter().take_while(is_helper).count();
+    let outer = frames[helpers..].iter().position(|frame| !frame.inlined);
+    (&frames[..outer.map_or(frames.len(), |outer| helpers + outer + 1)], start + helpers == 0)
+}

@@ -1,0 +1,70 @@
+//! Totals: of a session, of each watch, and of each stack that made hits.
+
+use super::Stack;
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+/// The totals of a session.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Hits reported.
+    pub hits: u64,
+    /// Traps that could not be recorded.
+    pub lost: u64,
+    /// True only when nothing was lost and no unexplained change was seen.
+    pub complete: bool,
+    /// What could have happened unseen, one sentence each.
+    pub blind_spots: Vec<String>,
+    pub(crate) changes: u64,
+    /// How many threads were covered, where tripline can tell.
+    pub(crate) threads: Option<u64>,
+    pub(crate) cpus: Option<u64>,
+    /// `hits` are the kernel's counts of traps, and there are no sites.
+    pub(crate) counted_only: bool,
+    pub(crate) watches: Vec<WatchSummary>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct WatchSummary {
+    pub watch: u32,
+    pub spec: String,
+    pub hits: u64,
+    pub filtered: u64,
+    pub lost: u64,
+    /// The busiest first.
+    pub sites: Vec<Site>,
+    /// Hits from stacks beyond the number that the summary keeps.
+    pub other_sites: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub count: u64,
+    pub stack: Arc<Stack>,
+}
+
+/// Counts hits by their stack.
+#[derive(Default)]
+pub struct SiteCounts(FxHashMap<u64, Site>);
+
+impl SiteCounts {
+    /// No more stacks than this are kept, so that memory stays flat.
+    const LIMIT: usize = 10_000;
+
+    /// Tells whether there was room to count it.
+    pub fn count(&mut self, stack: &Arc<Stack>) -> bool {
+        let has_room = self.0.len() < Self::LIMIT || self.0.contains_key(&stack.id);
+        if has_room {
+            self.0.entry(stack.id).or_insert_with(|| Site { count: 0, stack: stack.clone() }).count += 1;
+        }
+        has_room
+    }
+
+    pub fn busiest_first(&self) -> Vec<Site> {
+        let mut sites: Vec<Site> = self.0.values().cloned().collect();
+        sites.sort_by_key(|site| (Reverse(site.count), site.stack.id));
+        sites
+    }
+}

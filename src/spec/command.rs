@@ -1,0 +1,102 @@
+//! The commands of the session language, and their help.
+
+use super::{Expression, Spec, did_you_mean};
+use crate::model::{Error, Result, Source, Span};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Every command: its name, its arguments, and what it does.
+pub const COMMANDS: [(&str, &str, &str); 23] = [
+    ("watch", "[--pin] SPEC [{ ... }]", "stop at a hit; or run the block with the thread held, then go on"),
+    ("break", "FUNCTION [{ ... }]", "the same for execution; the block sees the function's arguments"),
+    ("trace", "[--pin] SPEC", "report hits and never stop"),
+    ("list", "", "show the watches"),
+    ("delete", "N", "remove a watch"),
+    ("disable", "N", "keep a watch but free its slots"),
+    ("enable", "N", "arm a disabled watch again"),
+    ("continue", "[TIME]", "run until a stop, the target's end, or the time"),
+    ("run", "[TIME]", "the same as continue"),
+    ("stop", "", "in a block: stay stopped afterwards"),
+    ("print", "EXPR", "show a value"),
+    ("backtrace", "", "show the stopped thread's stack"),
+    ("registers", "", "show the stopped thread's registers"),
+    ("threads", "", "show every thread and where it is"),
+    ("echo", "TEXT", "print the text"),
+    ("set", "$NAME = EXPR", "set a script variable; $exit and hits(N) are built in"),
+    ("if", "COND { ... } [else { ... }]", "run a block if the condition holds"),
+    ("assert", "COND", "end with status 1 unless the condition holds"),
+    ("core", "FILE", "write a core file"),
+    ("gdb", "", "hand the stopped process to gdb"),
+    ("detach", "", "remove all watches and let the target run on"),
+    ("kill", "", "kill the target"),
+    ("exit", "[N]", "end the session"),
+];
+
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub kind: CommandKind,
+    pub span: Span,
+    pub source: Arc<Source>,
+}
+
+#[derive(Clone, Debug)]
+pub enum CommandKind {
+    /// `watch`, `break` or `trace`; only the last does not stop.
+    Watch {
+        spec: Box<Spec>,
+        pin: bool,
+        stops: bool,
+        block: Option<Rc<[Command]>>,
+    },
+    Delete(Expression),
+    Disable(Expression),
+    Enable(Expression),
+    Continue(Option<Duration>),
+    Stop,
+    Show(Query),
+    Set {
+        name: String,
+        value: Expression,
+    },
+    If {
+        condition: Expression,
+        then: Vec<Command>,
+        otherwise: Vec<Command>,
+    },
+    Assert(Expression),
+    Core(String),
+    Gdb,
+    Detach,
+    Kill,
+    Exit(Option<Expression>),
+}
+
+/// A command that only shows something.
+#[derive(Clone, Debug)]
+pub enum Query {
+    List,
+    Print(Expression),
+    Backtrace,
+    Registers,
+    Threads,
+    Echo(String),
+    Help(Option<String>),
+}
+
+pub(super) fn unknown_command(name: &str) -> Error {
+    let hint = did_you_mean(name, COMMANDS.map(|(name, ..)| name));
+    Error::new(format!("there is no command `{name}`"))
+        .with_hint(hint.unwrap_or_else(|| "`help` lists the commands".into()))
+}
+
+/// A line on the command `topic`, or on every one.
+pub fn help(topic: Option<&str>) -> Result<String> {
+    let wanted = COMMANDS.iter().filter(|(name, ..)| topic.is_none_or(|topic| topic == *name));
+    let lines: Vec<String> =
+        wanted.map(|(name, arguments, what)| format!("{:36}{what}", format!("{name} {arguments}"))).collect();
+    match topic {
+        Some(topic) if lines.is_empty() => Err(unknown_command(topic)),
+        _ => Ok(lines.join("\n")),
+    }
+}
