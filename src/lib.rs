@@ -20,6 +20,8 @@ mod arch;
 mod arm;
 mod cli;
 mod explain;
+#[cfg(test)]
+mod fuzz;
 mod model;
 mod plan;
 mod report;

@@ -3,6 +3,7 @@
 
 use super::{Events, count};
 use crate::model::TrapId;
+use crate::sys::signals;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -67,7 +68,7 @@ impl State {
                 bucket.events.drain(..).for_each(|event| _ = event.disable());
                 bucket.excess = 0.0;
                 self.tripped.push(trap);
-                crate::sys::signals::wake();
+                signals::wake();
             }
         }
     }

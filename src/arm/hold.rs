@@ -1,13 +1,16 @@
 //! Traps that hold their thread: the `ptrace` method, and every method's hooks. A perf event sends
 //! the thread SIGSTOP; where perf is forbidden, ptrace sets the debug registers itself.
 
-use super::event::{Refusal, attributes_of, breakpoint_type, open_on};
-use super::{Capture, Events, Occupant, Seat, Tallies, Tally, sample};
+use super::event::{attributes_of, breakpoint_type, open_on};
+use super::refusal::{Refusal, setup_failure};
+use super::sample_format::{ask_brief, parse_brief};
+use super::{Capture, Events, Occupant, Seat, Tallies, Tally};
 use crate::arch;
 use crate::model::{Access, RawHit, TrapId};
 use crate::plan::Trap;
+use crate::sys::debug_registers::{self, Setting};
+use crate::sys::monotonic_ns;
 use crate::sys::perf::{PerfEvent, Ring};
-use crate::sys::{monotonic_ns, ptrace};
 use crate::target::procfs::Stat;
 use crate::target::{Memory, Stop, Tracer, thread};
 use nix::errno::Errno;
@@ -27,12 +30,28 @@ struct Armed {
     seen: u64,
 }
 
+impl Armed {
+    /// The hits since the last call, and how many more were lost. Without an event, `fired` tells.
+    fn take_news(&mut self, fired: bool) -> (Vec<RawHit>, u64) {
+        let total = self.event.as_ref().map(|event| event.count().unwrap_or(self.seen));
+        let traps = total.map_or(fired.into(), |total| total - std::mem::replace(&mut self.seen, total));
+        let mut recorded = Vec::new();
+        match &mut self.ring {
+            _ if traps == 0 => {}
+            Some(ring) => ring.drain(|kind, misc, body| recorded.extend(parse_brief(kind, misc, body))),
+            None => recorded.push(RawHit::default()),
+        }
+        let lost = traps.saturating_sub(recorded.len() as u64);
+        (recorded, lost)
+    }
+}
+
 #[derive(Default)]
 struct Thread {
     pid: i32,
     armed: Vec<Armed>,
     /// What the debug registers hold, when ptrace sets them.
-    settings: Vec<(u64, u64, u32)>,
+    settings: Vec<Setting>,
 }
 
 pub struct Holder {
@@ -57,12 +76,15 @@ impl Holder {
     pub fn apply(&mut self, seat: Seat, tracer: &mut Tracer) -> Result<(), Refusal> {
         let Seat::Thread(tid) = seat else { return Ok(()) };
         let Some(thread) = self.threads.get_mut(&tid).filter(|_| !self.uses_perf) else { return Ok(()) };
-        let setting =
-            |Armed { trap, .. }: &Armed| (trap.slot.addr, trap.slot.len, breakpoint_type(trap.access));
+        let setting = |Armed { trap, .. }: &Armed| Setting {
+            addr: trap.slot.addr,
+            len: trap.slot.len,
+            kind: breakpoint_type(trap.access),
+        };
         let wanted: Vec<_> = thread.armed.iter().map(setting).collect();
         if wanted != thread.settings {
             tracer.halt(tid);
-            ptrace::set_debug_registers(tid, &wanted)?;
+            debug_registers::set(tid, &wanted)?;
             thread.settings = wanted;
         }
         Ok(())
@@ -102,31 +124,19 @@ impl Holder {
     ) -> Vec<RawHit> {
         let Some(thread) = self.threads.get_mut(&tid) else { return Vec::new() };
         let fired = match stop {
-            Stop::DebugTrap(info) => ptrace::fired_debug_registers(tid, &thread.settings, info),
+            Stop::DebugTrap(info) => debug_registers::fired(tid, &thread.settings, info),
             _ => 0,
         };
         let mut hits: Vec<(Rc<Trap>, RawHit)> = Vec::new();
         for (index, armed) in thread.armed.iter_mut().enumerate() {
-            let total = armed.event.as_ref().map(|event| event.count().unwrap_or(armed.seen));
-            let traps = total.map_or(u64::from(fired >> index & 1), |total| {
-                total - std::mem::replace(&mut armed.seen, total)
-            });
-            let mut recorded = Vec::new();
-            match &mut armed.ring {
-                _ if traps == 0 => continue,
-                Some(ring) => {
-                    ring.drain(|kind, misc, body| recorded.extend(sample::parse_brief(kind, misc, body)))
-                }
-                None => recorded.push(RawHit::default()),
-            }
-            let lost = traps.saturating_sub(recorded.len() as u64);
-            tallies.extend((lost > 0).then_some((armed.trap.id, Tally { lost, ..Tally::default() })));
+            let (recorded, lost) = armed.take_news(fired >> index & 1 == 1);
+            tallies.extend((lost > 0).then_some((armed.trap.id, Tally::of_lost(lost))));
             hits.extend(
                 recorded.into_iter().map(|hit| (armed.trap.clone(), RawHit { after_loss: lost > 0, ..hit })),
             );
         }
         let Some(registers) = (!hits.is_empty()).then(|| thread::registers(tid)).flatten() else {
-            tallies.extend(hits.iter().map(|(trap, _)| (trap.id, Tally { lost: 1, ..Tally::default() })));
+            tallies.extend(hits.iter().map(|(trap, _)| (trap.id, Tally::of_lost(1))));
             return Vec::new();
         };
         let (pid, settings, now) = (thread.pid, thread.settings.clone(), monotonic_ns());
@@ -146,8 +156,8 @@ impl Holder {
         }
         if arch::TRAPS_BEFORE_ACCESS {
             let vectors = thread::vectors(tid).map(Box::new);
-            let stepped = ptrace::set_debug_registers(tid, &[]).is_ok() && tracer.step(tid);
-            let _ = ptrace::set_debug_registers(tid, &settings);
+            let stepped = debug_registers::set(tid, &[]).is_ok() && tracer.step(tid);
+            let _ = debug_registers::set(tid, &settings);
             // If a signal came first, the instruction has not run and will trap again.
             hits.retain(|_| stepped);
             hits.iter_mut()
@@ -172,11 +182,11 @@ impl Capture for Holder {
         if self.uses_perf {
             let mut attributes = attributes_of(trap);
             if trap.modes.kernel {
-                sample::ask_brief(&mut attributes);
+                ask_brief(&mut attributes);
             }
             let event = open_on(seat, &attributes)?;
             let ring = trap.modes.kernel.then(|| Ring::map(&event, RING_SIZE)).transpose();
-            armed.ring = ring.map_err(|error| super::setup_failure("a thread's ring", &error))?;
+            armed.ring = ring.map_err(|error| setup_failure("a thread's ring", &error))?;
             event.stop_on_overflow(tid)?;
             armed.event = Some(event.into());
         }
@@ -194,6 +204,6 @@ impl Capture for Holder {
             .into_iter()
             .flat_map(|thread| thread.armed.extract_if(.., |a| a.trap.id == trap.id));
         let missed = all.map(|armed| count.saturating_sub(armed.seen)).filter(|&lost| lost > 0);
-        tallies.extend(missed.map(|lost| (trap.id, Tally { lost, ..Tally::default() })));
+        tallies.extend(missed.map(|lost| (trap.id, Tally::of_lost(lost))));
     }
 }

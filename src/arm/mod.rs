@@ -1,20 +1,23 @@
 //! Puts traps into debug registers, by one of three methods, and hands back raw hits.
 
 mod bpf;
+mod counter;
 mod event;
 mod guard;
 mod hold;
 mod probe;
+mod refusal;
 mod sample;
+mod sample_format;
 
 pub use bpf::kernel_memory;
 pub use probe::{Abilities, choose_method};
 
-use crate::model::{Error, Method, RawHit, Result, TrapId};
+use crate::model::{Bytes, Method, RawHit, Result, TrapId};
 use crate::plan::{Response, SiteFacts, Trap};
 use crate::sys::perf::PerfEvent;
 use crate::target::{Memory, Stop, Tracer};
-use event::Refusal;
+use refusal::Refusal;
 use rustc_hash::FxHashMap;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
@@ -47,6 +50,12 @@ pub struct Tally {
     pub lost: u64,
     pub filtered: u64,
     pub counted: u64,
+}
+
+impl Tally {
+    fn of_lost(lost: u64) -> Self {
+        Self { lost, ..Self::default() }
+    }
 }
 
 type Events = Vec<Arc<PerfEvent>>;
@@ -110,7 +119,9 @@ impl Arming {
         let Settings { method, kernel, follow_forks, ref abilities, .. } = *settings;
         let inherit = (method == Method::Sample && !kernel).then_some(follow_forks);
         let stream: Option<Box<dyn Capture>> = match method {
-            _ if settings.count_only && abilities.perf.is_ok() => Some(Box::new(event::Counter { inherit })),
+            _ if settings.count_only && abilities.perf.is_ok() => {
+                Some(Box::new(counter::Counter { inherit }))
+            }
             Method::Bpf => Some(Box::new(bpf::Recorder::new(kernel)?)),
             Method::Sample => Some(Box::new(sample::Sampler::new(inherit)?)),
             Method::Ptrace => None,
@@ -256,21 +267,11 @@ impl Arming {
     }
 
     /// Tells the kernel's filter of a value that no hit brought.
-    pub fn restate_value(&self, trap: TrapId, value: &crate::model::Bytes) {
+    pub fn restate_value(&self, trap: TrapId, value: &Bytes) {
         self.stream.iter().zip(value.word()).for_each(|(stream, value)| stream.restate_value(trap, value));
     }
 
     pub fn latest_values(&self, trap: TrapId) -> Vec<u64> {
         self.stream.as_ref().map(|stream| stream.latest_values(trap)).unwrap_or_default()
     }
-}
-
-fn setup_failure(what: &str, error: &std::io::Error) -> Error {
-    let hint = match error.raw_os_error() {
-        Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files: `ulimit -n`",
-        _ => {
-            "raise the limit on locked memory (`ulimit -l`, or kernel.perf_event_mlock_kb), or use --method ptrace"
-        }
-    };
-    Error::new(format!("cannot set up {what}: {error}")).with_hint(hint)
 }

@@ -3,6 +3,7 @@
 use super::event::{breakpoint, breakpoint_type};
 use crate::arch::{self, SlotRules};
 use crate::model::{Access, Error, Method, Modes, Result, Slot};
+use crate::sys::debug_registers::{self, Setting};
 use crate::sys::perf::PerfEvent;
 use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::spawn;
@@ -122,7 +123,8 @@ fn test_debug_registers() -> Result<()> {
     let child = spawn::fork_helper(input, writer).map_err(|error| failed(&error))?;
     let outcome = ptrace::seize(child).and_then(|()| {
         ptrace::interrupt(child).and_then(|()| ptrace::wait(child, true))?;
-        ptrace::set_debug_registers(child, &[(scratch_slot().addr, 8, breakpoint_type(Access::Write))])?;
+        let Slot { addr, len } = scratch_slot();
+        debug_registers::set(child, &[Setting { addr, len, kind: breakpoint_type(Access::Write) }])?;
         let _ = gate.write(&[1]);
         ptrace::resume(child, Resume::Continue, 0).and_then(|()| ptrace::wait(child, true))
     });

@@ -1,13 +1,14 @@
 //! The `sample` method: perf's own samples, in one ring for each CPU.
 
-use super::event::{Refusal, attributes_of, make_inherited};
-use super::{Capture, Events, Occupant, Seat, Tallies, Tally, count, setup_failure};
-use crate::arch;
-use crate::model::{RawHit, Registers, Result, TrapId};
+use super::event::{attributes_of, make_inherited};
+use super::refusal::{Refusal, setup_failure};
+use super::sample_format::{STACK_BYTES, ask_full, parse_full};
+use super::{Capture, Events, Occupant, Seat, Tallies, Tally, count};
+use crate::model::{RawHit, Result, TrapId};
 use crate::plan::Trap;
-use crate::sys::perf::{self, Attributes, PerfEvent, Ring};
+use crate::sys::perf::{self, PerfEvent, Ring};
 use crate::sys::{monotonic_ns, signals};
-use crate::target::{Memory, Words, procfs};
+use crate::target::{Memory, procfs};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use perf_event_open_sys::bindings as abi;
@@ -17,65 +18,10 @@ use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-const STACK_BYTES: u32 = 16 << 10;
 const ALL_RINGS_BYTES: usize = 32 << 20;
 const SMALLEST_RING: usize = 64 << 10;
 /// Past this many waiting hits the rings are left to overflow, which the kernel counts.
 const MAX_WAITING: usize = 3000;
-
-/// Time, kernel stack and registers: all that a held thread cannot tell afterwards.
-pub fn ask_brief(attributes: &mut Attributes) {
-    let registers = if attributes.exclude_kernel() == 0 && procfs::is_locked_down() {
-        0
-    } else {
-        abi::PERF_SAMPLE_REGS_INTR
-    };
-    attributes.sample_type = (abi::PERF_SAMPLE_TIME | abi::PERF_SAMPLE_CALLCHAIN | registers).into();
-    attributes.sample_regs_intr = if registers == 0 { 0 } else { arch::SAMPLE_MASK };
-    attributes.set_exclude_callchain_user(1);
-    attributes.set_exclude_callchain_kernel(attributes.exclude_kernel());
-}
-
-fn started(kind: u32, misc: u16) -> Option<RawHit> {
-    let in_kernel = u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK == abi::PERF_RECORD_MISC_KERNEL;
-    (kind == abi::PERF_RECORD_SAMPLE).then(|| RawHit { in_kernel, ..RawHit::default() })
-}
-
-fn read_stack(words: &mut Words) -> Option<Vec<u64>> {
-    let len = words.next()? as usize;
-    Some(words.take(len).filter(|&addr| addr < abi::PERF_CONTEXT_MAX).collect())
-}
-
-fn read_registers(words: &mut Words) -> Option<Registers> {
-    words.next().filter(|&abi| abi != 0)?;
-    Some(arch::registers_from_sample(words.take(arch::SAMPLE_MASK.count_ones() as usize)))
-}
-
-pub fn parse_brief(kind: u32, misc: u16, body: &[u8]) -> Option<RawHit> {
-    let (hit, words) = (started(kind, misc)?, &mut Words(body));
-    Some(RawHit {
-        time_ns: words.next()?,
-        kernel_stack: read_stack(words)?,
-        registers: read_registers(words),
-        ..hit
-    })
-}
-
-/// A full sample, and the id of its event.
-fn parse_full(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, RawHit)> {
-    let (mut hit, words) = (started(kind, misc)?, &mut Words(body));
-    let id = words.next()?;
-    ((hit.pid, hit.tid), hit.time_ns, hit.cpu) = (words.pair()?, words.next()?, words.next()? as u32);
-    (hit.kernel_stack, hit.user_registers) = (read_stack(words)?, read_registers(words));
-    let room = words.next()? as usize;
-    if room > 0 {
-        let (stack, rest) = words.0.split_at_checked(room)?;
-        words.0 = rest;
-        hit.stack = stack.get(..words.next()? as usize)?.to_vec();
-    }
-    hit.registers = read_registers(words).or(hit.user_registers.filter(|_| !hit.in_kernel));
-    Some((id, hit))
-}
 
 /// Shared with a thread that empties the rings while the event loop explains hits.
 #[derive(Default)]
@@ -188,16 +134,15 @@ impl Sampler {
 impl Capture for Sampler {
     fn open(&mut self, seat: Seat, _: Occupant, trap: &Rc<Trap>, _: &Memory) -> Result<Events, Refusal> {
         let mut attributes = attributes_of(trap);
-        ask_brief(&mut attributes);
-        let more = abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_CPU;
-        attributes.sample_type |= u64::from(more | abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER);
-        (attributes.sample_regs_user, attributes.sample_stack_user) = (arch::SAMPLE_MASK, STACK_BYTES);
-        self.inherit.inspect(|&follow_forks| make_inherited(&mut attributes, follow_forks));
+        ask_full(&mut attributes);
+        if let Some(follow_forks) = self.inherit {
+            make_inherited(&mut attributes, follow_forks);
+        }
         let (mut events, mut ids) = (Events::new(), Vec::new());
         for (cpu, owner) in
             self.owners.iter().filter(|(cpu, _)| matches!(seat, Seat::Thread(_)) || seat == Seat::Cpu(*cpu))
         {
-            let tid = if let Seat::Thread(tid) = seat { tid } else { -1 };
+            let tid = seat.tid().unwrap_or(-1);
             let event = match PerfEvent::open(&attributes, tid, *cpu as i32) {
                 // Lockdown, which may not have been visible, withholds the kernel's registers.
                 Err(Errno::EPERM) if attributes.sample_regs_intr != 0 => {
@@ -218,10 +163,7 @@ impl Capture for Sampler {
 
     fn close(&mut self, seat: Seat, trap: &Trap, count: u64, tallies: &mut Tallies) {
         let Some((_, ids, told)) = self.armed.remove(&(seat, trap.id)) else { return };
-        tallies.push((
-            trap.id,
-            Tally { lost: self.missing(&ids, count).saturating_sub(told), ..Tally::default() },
-        ));
+        tallies.push((trap.id, Tally::of_lost(self.missing(&ids, count).saturating_sub(told))));
         ids.iter().for_each(|id| _ = self.reader().sources.remove(id));
     }
 
@@ -252,7 +194,7 @@ impl Capture for Sampler {
         for (&(_, trap), (events, ids, told)) in &mut armed {
             let lost = self.missing(ids, count(events)).saturating_sub(*told);
             *told += lost;
-            tallies.push((trap, Tally { lost, ..Tally::default() }));
+            tallies.push((trap, Tally::of_lost(lost)));
         }
         self.armed = armed;
     }

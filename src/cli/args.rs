@@ -2,6 +2,7 @@
 
 use crate::model::Method;
 use crate::session::{KernelFiles, Options, SymbolOptions};
+use crate::spec::parse_duration;
 use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -262,7 +263,7 @@ pub struct ReportArgs {
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
-    crate::spec::parse_duration(text).map_err(|error| error.hint().unwrap_or_default().to_owned())
+    parse_duration(text).map_err(|error| error.hint().unwrap_or_default().to_owned())
 }
 
 fn folder(text: &str) -> Result<PathBuf, &'static str> {

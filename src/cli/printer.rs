@@ -2,8 +2,7 @@
 
 use super::args::OutputArgs;
 use super::prompt::Screen;
-use crate::model::Activity;
-use crate::model::{Error, ErrorKind, Event, Record, Result, Summary, printable};
+use crate::model::{Activity, Error, ErrorKind, Event, Record, Result, Summary, printable};
 use crate::report::{JsonWriter, Style, TextWriter};
 use crate::session::wake;
 use clap::ColorChoice;

@@ -1,8 +1,7 @@
 //! `report`: reads a log once, and writes the table and whichever pictures were asked for.
 
 use super::args::ReportArgs;
-use crate::model::Activity;
-use crate::model::{Error, Event, Record, Result};
+use crate::model::{Activity, Error, Event, Record, Result};
 use crate::report::{Log, TraceWriter, folded_stacks, page};
 use crate::session::Output;
 use std::fs::File;

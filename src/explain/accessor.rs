@@ -1,5 +1,6 @@
 //! Which instruction made the access.
 
+use super::repeat::passing_operand;
 use super::{Explainer, View};
 use crate::arch::{self, Instruction, MemoryOperand};
 use crate::model::{Access, RawHit, Registers, Slot};
@@ -53,60 +54,31 @@ fn code_around(view: View, pc: u64) -> Option<(Vec<u8>, u64, bool)> {
     read(function.unwrap_or(pc.saturating_sub(LOOK_BACK))).or_else(|| read(pc & !0xfff))
 }
 
-/// The operand of a string instruction that has most lately passed over `slot`, and how far beyond it is.
-pub(super) fn passing_operand(
-    instruction: &Instruction,
-    registers: &Registers,
-    slot: Slot,
-    access: Access,
-) -> Option<(MemoryOperand, u64)> {
-    let backwards = registers.flags & instruction.repeat?.backwards_flag != 0;
-    let beyond = |operand: &MemoryOperand| {
-        let last = operand.bytes(registers)?;
-        let distance = match backwards {
-            true => slot.end().checked_sub(last.addr.wrapping_add(2 * last.len + 1)),
-            false => last.end().checked_sub(slot.addr + 1),
-        };
-        Some((*operand, distance?))
+/// How sure it is that an instruction fired a trap.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Likelihood {
+    PassedLongAgo,
+    AddressUnknown,
+    JustPassed,
+    Overlaps,
+}
+
+/// `None` if the instruction cannot have touched the trap's slot.
+fn likelihood(instruction: &Instruction, registers: &Registers, trap: &Trap) -> Option<Likelihood> {
+    if instruction.repeat.is_some() {
+        let (_, distance) = passing_operand(instruction, registers, trap.slot, trap.access)?;
+        return Some(if distance < 4096 { Likelihood::JustPassed } else { Likelihood::PassedLongAgo });
+    }
+    let of_operand = |operand: &MemoryOperand| match operand.bytes(registers) {
+        Some(bytes) => bytes.overlaps(trap.slot).then_some(Likelihood::Overlaps),
+        None => Some(Likelihood::AddressUnknown),
     };
     instruction
         .operands
         .iter()
-        .filter(|operand| operand.writes || access.reads())
-        .filter_map(beyond)
-        .min_by_key(|&(_, distance)| distance)
-}
-
-/// Whether a string instruction will trap again on `place`.
-pub fn more_to_come(accessor: &Accessor, raw: &RawHit, place: Slot, access: Access) -> bool {
-    let inside = || {
-        let (instruction, registers) = (accessor.instruction.as_ref()?, raw.registers.as_ref()?);
-        let (operand, distance) = passing_operand(instruction, registers, place, access)?;
-        let in_progress = registers.pc == instruction.addr
-            && registers.general[usize::from(instruction.repeat?.counter)] > 0;
-        Some(in_progress && operand.width > 0 && distance + 1 < place.len)
-    };
-    inside().unwrap_or(false)
-}
-
-/// Whether `next` is a later trap of the string instruction, or of the kernel's copy, that gave `last`.
-pub fn continues(last: (&RawHit, &Accessor), next: (&RawHit, &Accessor)) -> bool {
-    let ((last, last_accessor), (next, next_accessor)) = (last, next);
-    let (Some(before), Some(after)) = (&last.registers, &next.registers) else { return false };
-    let same_call = last.user_registers == next.user_registers
-        && last.kernel_stack.get(1..) == next.kernel_stack.get(1..);
-    match (&last_accessor.instruction, &next_accessor.instruction) {
-        _ if last.tid != next.tid || last.in_kernel != next.in_kernel => false,
-        _ if before == after && last.trap != next.trap => true,
-        (Some(first), Some(second)) if first.addr == second.addr && first.repeat.is_some() => {
-            let left = |registers: &Registers| {
-                first.repeat.map(|repeat| registers.general[usize::from(repeat.counter)])
-            };
-            left(after) < left(before)
-                && (!last.in_kernel || same_call && arch::continues_copy(before, after))
-        }
-        _ => last.in_kernel && same_call && arch::continues_copy(before, after),
-    }
+        .filter(|operand| operand.writes || trap.access.reads())
+        .filter_map(of_operand)
+        .max()
 }
 
 impl Explainer {
@@ -129,20 +101,7 @@ impl Explainer {
         let Some(registers) = raw.registers.as_ref().filter(|_| !executes) else {
             return Accessor { instruction: candidates.last().cloned(), ..Accessor::default() };
         };
-        // How sure it is that an instruction touched the slot; `None` if it cannot have.
-        let likelihood =
-            |instruction: &Instruction| match passing_operand(instruction, registers, trap.slot, trap.access)
-            {
-                Some((_, distance)) => Some(if distance < 4096 { 2 } else { 0 }),
-                None if instruction.repeat.is_some() => None,
-                None => (instruction.operands.iter().filter(|operand| operand.writes || trap.access.reads()))
-                    .filter_map(|operand| {
-                        operand
-                            .bytes(registers)
-                            .map_or(Some(1), |bytes| bytes.overlaps(trap.slot).then_some(3))
-                    })
-                    .max(),
-            };
+        let likelihood = |instruction: &Instruction| likelihood(instruction, registers, trap);
         let best = candidates
             .iter()
             .filter_map(|candidate| Some((likelihood(candidate)?, candidate)))

@@ -1,6 +1,7 @@
 //! Names the addresses of a stack: functions, inlined frames, files and lines.
 
 use super::{Accessor, CACHE_LIMIT, Explainer, Unwound, View};
+use crate::arch;
 use crate::model::{Frame, RawHit, Stack};
 use crate::symbols::{Image, SourceFrame};
 use crate::target::Loaded;
@@ -122,7 +123,7 @@ impl Explainer {
         let kernel_addresses = addresses.len();
         addresses.extend(user.steps.iter().skip(accessor.is_call.into()).map(|step| (step.pc, step.code())));
         if let Some(entry) =
-            addresses.get_mut(kernel_addresses).filter(|_| raw.in_kernel && !crate::arch::TRAPS_BEFORE_ACCESS)
+            addresses.get_mut(kernel_addresses).filter(|_| raw.in_kernel && !arch::TRAPS_BEFORE_ACCESS)
         {
             entry.1 = entry.0.wrapping_sub(1);
         }

@@ -3,15 +3,18 @@
 
 mod accessor;
 mod blame;
+mod data;
 mod frames;
 mod overflow;
+mod repeat;
 mod unwind;
 mod value;
 
-pub use accessor::{Accessor, continues, more_to_come};
+pub use accessor::Accessor;
 pub use blame::responsible_frames;
+pub use data::symbol_name;
 pub use frames::Stacks;
-pub use overflow::symbol_name;
+pub use repeat::{continues, more_to_come};
 pub use unwind::Unwound;
 pub use value::{Observation, observe};
 

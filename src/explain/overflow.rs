@@ -1,9 +1,9 @@
-//! Names data addresses, and sees when a store's own operands show that it ran off an array.
+//! Sees when a store's own operands show that it ran off an array.
 
+use super::data::variable_at;
 use super::{Accessor, Explainer, View};
 use crate::model::{Kind, RawHit, SizeSource, Slot, Type};
-use crate::symbols::{Entry, Image};
-use crate::target::Loaded;
+use crate::symbols::Image;
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -14,25 +14,6 @@ pub(super) struct Array {
     ty: Option<Arc<Type>>,
     /// The variable that it is part of, and its address.
     whole: Option<(u64, Arc<Type>)>,
-}
-
-fn variable_at(view: View, addr: u64) -> Option<(Loaded, Entry)> {
-    let module = match crate::arch::is_kernel_address(addr) {
-        true => view.kernel?.holding(addr, true)?,
-        false => view.mappings.holding(addr)?.clone(),
-    };
-    let entry = module.symbol_at(addr)?.clone();
-    Some((module, entry))
-}
-
-/// The symbol that holds `addr`, as `name` or `name+8`.
-pub fn symbol_name(view: View, addr: u64) -> Option<String> {
-    let (module, entry) = variable_at(view, addr)?;
-    let name = Image::readable_name(&entry);
-    Some(match module.linked(addr) - entry.addr {
-        0 => name,
-        offset => format!("{name}+{offset}"),
-    })
 }
 
 /// The outermost array that starts `offset` bytes into `ty`, with its path.
@@ -107,13 +88,16 @@ impl Explainer {
             }
             let (name, offset) = (&array.name, target.addr.wrapping_sub(origin) as i64);
             let side = if offset < 0 { "before the start" } else { "past the end" };
-            Some(match array.ty.as_deref() {
+            let (part, size) = match array.ty.as_deref() {
                 Some(Type { name: ty, kind: Kind::Array { element, .. }, .. }) => {
-                    let index = (place.addr.max(target.addr).wrapping_sub(origin) as i64).div_euclid(element.size.max(1) as i64);
-                    format!("overflow: this store is to {name}[{index}], {side} of {name} ({ty}), where {label} lies")
+                    let first_byte = place.addr.max(target.addr).wrapping_sub(origin) as i64;
+                    (format!("[{}]", first_byte.div_euclid(element.size.max(1) as i64)), ty.clone())
                 }
-                _ => format!("overflow: this store is to {name}{offset:+}, {side} of {name} ({} bytes), where {label} lies", array.bytes.len),
-            })
+                _ => (format!("{offset:+}"), format!("{} bytes", array.bytes.len)),
+            };
+            Some(format!(
+                "overflow: this store is to {name}{part}, {side} of {name} ({size}), where {label} lies"
+            ))
         })
     }
 }

@@ -4,6 +4,7 @@ use super::{Explainer, View};
 use crate::arch;
 use crate::model::{Environment, Input, Registers, Slot};
 use crate::symbols::{FrameRule, UnwindRow};
+use crate::target::Memory;
 use smallvec::SmallVec;
 use std::cell::RefCell;
 
@@ -49,11 +50,16 @@ enum How {
 struct StackMemory<'a> {
     start: u64,
     copied: &'a [u8],
-    live: Option<&'a crate::target::Memory>,
+    live: Option<&'a Memory>,
     page: RefCell<(u64, Vec<u8>)>,
 }
 
-impl StackMemory<'_> {
+impl<'a> StackMemory<'a> {
+    fn new(start: u64, copied: &'a [u8], live: Option<&'a Memory>) -> Self {
+        // No page starts at 1, so nothing is cached yet.
+        Self { start, copied, live, page: RefCell::new((1, Vec::new())) }
+    }
+
     fn word(&self, addr: u64) -> Option<u64> {
         let within = |bytes: &[u8], start: u64| {
             Some(u64::from_le_bytes(*bytes.get(addr.checked_sub(start)? as usize..)?.first_chunk()?))
@@ -172,24 +178,13 @@ impl Explainer {
         let How::Table(row) = &self.rules.entry(step.pc).or_insert_with(|| find_rule(view, step)).how else {
             return None;
         };
-        let stack = StackMemory {
-            start: 0,
-            copied: &[],
-            live: Some(view.memory),
-            page: RefCell::new((1, Vec::new())),
-        };
+        let stack = StackMemory::new(0, &[], Some(view.memory));
         Frame { registers, address: None, stack: &stack }.value(&row.frame_address)
     }
 
     /// `copied` is the stack from the stack pointer up. With `live`, memory is as it was at the trap.
     pub fn unwind(&mut self, view: View, registers: &Registers, copied: &[u8], live: bool) -> Unwound {
-        let start = arch::stack_pointer(registers);
-        let stack = StackMemory {
-            start,
-            copied,
-            live: live.then_some(view.memory),
-            page: RefCell::new((1, Vec::new())),
-        };
+        let stack = StackMemory::new(arch::stack_pointer(registers), copied, live.then_some(view.memory));
         let (mut unwound, mut registers, mut is_return) = (Unwound::default(), *registers, false);
         while unwound.steps.len() < MAX_FRAMES {
             let mut step = Step { pc: registers.pc, is_return, frame_address: None };

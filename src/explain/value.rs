@@ -2,7 +2,7 @@
 //! changed again by the time of the trap.
 
 use super::Accessor;
-use super::accessor::passing_operand;
+use super::repeat::passing_operand;
 use crate::arch::{self, MemoryOperand};
 use crate::model::{Access, Bytes, RawHit, Slot, ValueSource};
 use crate::plan::Trap;

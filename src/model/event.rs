@@ -1,7 +1,6 @@
 //! Everything that a session reports.
 
-use super::{Access, Bytes, Error, Layout, Method, SizeSource, Slot, Value};
-use super::{Frame, Stack, Summary};
+use super::{Access, Bytes, Error, Frame, Layout, Method, SizeSource, Slot, Stack, Summary, Value};
 use std::sync::Arc;
 
 /// Something that happened while watching. Watches are numbered from 1.

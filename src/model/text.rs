@@ -20,6 +20,11 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     safe.into()
 }
 
+/// The bytes before the first NUL.
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
+    &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+}
+
 /// "1 hit", "2 hits".
 pub fn plural(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

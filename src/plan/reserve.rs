@@ -144,7 +144,7 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
 fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {
     let (addr, ty) = (placed.addr.unwrap_or(0), &placed.layout.ty);
     let reach = rules.reach(addr, slots);
-    let origin = spec.origin.as_ref().map(|(origin, _)| format!("@{origin}")).unwrap_or_default();
+    let origin = spec.origin().map(|origin| format!("@{origin}")).unwrap_or_default();
     let access = spec.access.map(|access| format!(":{}", access.letters())).unwrap_or_default();
     let label = match spec.subject {
         Subject::Address(_) => format!("mem:{}", placed.label),

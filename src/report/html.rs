@@ -2,7 +2,7 @@
 
 use super::log::{History, Log, Moment};
 use super::text::{function_of, location_of};
-use crate::model::{Site, Stack, plural, printable};
+use crate::model::{Frame, Site, Stack, plural, printable};
 
 const MAX_SITES: usize = 100;
 const STYLE: &str = include_str!("page.css");
@@ -98,7 +98,7 @@ fn chart(history: &History) -> String {
 }
 
 fn site(site: &Site, all: u64, open: bool) -> String {
-    let frame = |frame: &crate::model::Frame| {
+    let frame = |frame: &Frame| {
         let place = frame
             .file
             .as_ref()

@@ -3,6 +3,7 @@
 use super::{StackCache, diagnostic};
 use crate::model::{
     Access, Bytes, Error, Event, Frame, Hit, Layout, Placed, Record, Stack, Summary, Value, ValueSource,
+    WatchSummary,
 };
 use serde_json::{Value as Json, json};
 
@@ -71,7 +72,7 @@ fn problem_json(kind: &str, error: &Error) -> Json {
 }
 
 fn summary_json(summary: &Summary) -> Json {
-    let watch = |watch: &crate::model::WatchSummary| {
+    let watch = |watch: &WatchSummary| {
         let sites: Json = watch
             .sites
             .iter()

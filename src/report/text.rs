@@ -2,8 +2,8 @@
 
 use super::{StackCache, Style, diagnostic, summary};
 use crate::model::{
-    Access, Bytes, Event, Frame, Hit, Placed, Record, SizeSource, Stack, Symbol, Value, ValueSource, plural,
-    printable,
+    Access, Bytes, Event, Frame, Hit, Placed, Record, SizeSource, Slot, Stack, Summary, Symbol, ThreadRow,
+    Value, ValueSource, WatchRow, plural, printable,
 };
 
 /// Longer names push their own line's columns out, and not those of the whole stack.
@@ -252,7 +252,7 @@ impl TextWriter {
         let text = match record {
             Record::Event(event) => self.event(event, out),
             Record::Resolved(placed) => {
-                let slot = |slot: &crate::model::Slot| format!("    slot: {:#x}/{}\n", slot.addr, slot.len);
+                let slot = |slot: &Slot| format!("    slot: {:#x}/{}\n", slot.addr, slot.len);
                 let slots: String = placed.slots.iter().filter(|_| placed.fits()).map(slot).collect();
                 describe(placed, style) + &slots
             }
@@ -276,7 +276,7 @@ impl TextWriter {
             }
             Record::Watches(rows) if rows.is_empty() => "no watches\n".into(),
             Record::Watches(rows) => {
-                let row = |row: &crate::model::WatchRow| {
+                let row = |row: &WatchRow| {
                     let state = if row.enabled { "enabled" } else { "disabled" };
                     format!(
                         "{:>3}  {state:8}  {:>12}  {}\n",
@@ -291,7 +291,7 @@ impl TextWriter {
                 format!("thread {tid} \"{}\"\n{}", printable(comm), render_stack(stack, "    ", style))
             }
             Record::Threads(rows) => {
-                let row = |row: &crate::model::ThreadRow| {
+                let row = |row: &ThreadRow| {
                     let at = row
                         .stack
                         .frames
@@ -339,11 +339,7 @@ impl TextWriter {
     }
 
     /// The lines of a table of writers that is redrawn while watching, at most `rows` of them.
-    pub fn live_table(
-        totals: &crate::model::Summary,
-        earlier: Option<(&crate::model::Summary, f64)>,
-        rows: usize,
-    ) -> Vec<String> {
+    pub fn live_table(totals: &Summary, earlier: Option<(&Summary, f64)>, rows: usize) -> Vec<String> {
         summary::live_table(totals, earlier, rows)
     }
 }

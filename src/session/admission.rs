@@ -150,8 +150,12 @@ impl Engine {
         if place.uses(Input::CpuOffset)
             && self.kernel.get().and_then(|kernel| kernel.as_ref()?.cpu_offset(0)).is_none()
         {
-            return Err(Error::new("each CPU's copy is found through `__per_cpu_offset`, which cannot be read here")
-                .with_hint("lockdown forbids reading kernel memory; without it, give --vmlinux if kallsyms lists no variables"));
+            let hint = "lockdown forbids reading kernel memory; \
+                        without it, give --vmlinux if kallsyms lists no variables";
+            return Err(Error::new(
+                "each CPU's copy is found through `__per_cpu_offset`, which cannot be read here",
+            )
+            .with_hint(hint));
         }
         match place.fixed_addr() {
             Some(addr) if !arch::is_kernel_address(addr) => {

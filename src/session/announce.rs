@@ -29,10 +29,9 @@ impl Engine {
             {
                 return;
             }
-            (Some(Placement::Waiting), _) => format!(
-                "waiting for {} to be loaded",
-                spec.origin.as_ref().map_or("its file", |(origin, _)| origin)
-            ),
+            (Some(Placement::Waiting), _) => {
+                format!("waiting for {} to be loaded", spec.origin().unwrap_or("its file"))
+            }
             (Some(Placement::Resolving { .. }), _) => {
                 "it is a GNU IFUNC whose implementation is chosen at its first call".into()
             }

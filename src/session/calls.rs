@@ -3,9 +3,9 @@
 
 use super::engine::Engine;
 use super::needs::{MAX_SHARING_THREADS, unshared_sentence};
-use super::space::Binding;
-use super::space::{BindingId, SpaceId};
+use super::space::{Binding, BindingId, SpaceId};
 use super::traps::Purpose;
+use crate::arch;
 use crate::arm::Seat;
 use crate::explain::Unwound;
 use crate::model::{Input, RawHit, Registers, Term};
@@ -16,7 +16,7 @@ use std::cmp::Ordering;
 pub fn in_call(term: &Term, registers: &Registers, frame: Option<u64>) -> Term {
     term.replaced(&|term| match term {
         Term::Input(Input::FrameAddress) => frame.map(Term::Const),
-        Term::Input(Input::Register(number)) if usize::from(*number) < crate::arch::REGISTER_NAMES.len() => {
+        Term::Input(Input::Register(number)) if usize::from(*number) < arch::REGISTER_NAMES.len() => {
             Some(Term::Const(registers.general[usize::from(*number)]))
         }
         _ => None,

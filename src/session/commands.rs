@@ -6,8 +6,7 @@ use super::interpreter::{Interpreter, Leave};
 use super::watches::Watch;
 use crate::arch;
 use crate::model::{Error, Record, Result};
-use crate::spec::Spec;
-use crate::spec::{Command, CommandKind, Expression};
+use crate::spec::{Command, CommandKind, Expression, Spec};
 use crate::target::procfs;
 
 impl Interpreter {

@@ -1,8 +1,7 @@
 //! Acts on the traps that are tripline's own: at the loader, a resolver, a function's entry, a pointer.
 
 use super::engine::Engine;
-use super::space::{Binding, BindingId};
-use super::space::{Placement, SpaceId};
+use super::space::{Binding, BindingId, Placement, SpaceId};
 use super::traps::Purpose;
 use crate::arch;
 use crate::arm::Seat;

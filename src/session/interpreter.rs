@@ -1,6 +1,7 @@
 //! Runs a session: takes commands as they come, and lets the target run between them.
 
 use super::engine::{Engine, Halt, Outcome, Subject};
+use crate::symbols::Image;
 
 use super::{Ending, Options, Output, Target};
 use crate::model::{Error, Method, Record, Result, Source};
@@ -154,10 +155,8 @@ impl Interpreter {
         let Some(&id) = self.engine.watched_spaces().first() else { return Vec::new() };
         let modules = self.engine.program(id).modules;
         let entries = modules.iter().flat_map(|module| module.image.own_symbols().entries());
-        let mut names: Vec<String> = entries
-            .map(crate::symbols::Image::readable_name)
-            .filter(|name| name.starts_with(prefix))
-            .collect();
+        let mut names: Vec<String> =
+            entries.map(Image::readable_name).filter(|name| name.starts_with(prefix)).collect();
         names.sort_unstable();
         names.dedup();
         names

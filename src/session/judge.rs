@@ -5,9 +5,7 @@ use super::engine::Engine;
 use super::hits::Draft;
 use crate::explain;
 use crate::explain::Observation;
-use crate::model::comm_word;
-use crate::model::{Access, Environment, Input, Method, Moment, RawHit, Value};
-use crate::model::{Bytes, Layout};
+use crate::model::{Access, Bytes, Environment, Input, Layout, Method, Moment, RawHit, Value, comm_word};
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, thread};
 

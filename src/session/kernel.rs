@@ -2,8 +2,7 @@
 
 use super::engine::Engine;
 use super::seats::SeatState;
-use super::space::SpaceId;
-use super::space::{Placement, Space};
+use super::space::{Placement, Space, SpaceId};
 use crate::arch;
 use crate::arm::{Occupant, Seat, kernel_memory};
 use crate::model::{RawHit, Result};

@@ -6,7 +6,7 @@ use super::traps::{Purpose, Watched};
 use crate::arch;
 use crate::arch::SlotRules;
 use crate::arm::Seat;
-use crate::model::{Access, Method, Modes, Slot, TrapId};
+use crate::model::{Access, Field, Method, Modes, Slot, Term, TrapId};
 use crate::plan::{self, Filter, MAX_CAPTURED_LOADS, Need, Planned, Response, Trap, runs_in_kernel};
 
 /// With more threads than this, each call's variable is watched only in its own thread.
@@ -140,12 +140,12 @@ impl Engine {
         let can_hold = !self.is_kernel() && self.method != Method::Sample;
         let reads_live = binding.condition.as_ref().is_some_and(|condition| {
             let loads = condition.loads();
-            let capturable = |(addr, field): &(&crate::model::Term, crate::model::Field)| {
+            let capturable = |(addr, field): &(&Term, Field)| {
                 field.len <= 8 && runs_in_kernel(addr, binding.shown.len.min(8))
             };
             loads.len() > MAX_CAPTURED_LOADS
                 || !loads.iter().all(capturable)
-                || condition.uses(|input| !runs_in_kernel(&crate::model::Term::Input(input), 0))
+                || condition.uses(|input| !runs_in_kernel(&Term::Input(input), 0))
         });
         can_hold
             && (!self.arming.streams()

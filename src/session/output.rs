@@ -1,8 +1,7 @@
 //! Hands records to whoever prints them, in batches, without ever blocking the event loop.
 
 use super::Ending;
-use crate::model::Error;
-use crate::model::{Event, Record};
+use crate::model::{Error, Event, Record};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};

@@ -3,8 +3,9 @@
 use super::engine::{Engine, Halt};
 use super::hits::Draft;
 use crate::arch;
-use crate::explain::View;
-use crate::explain::{self};
+use crate::explain::{
+    View, {self},
+};
 use crate::model::{Access, Event, Hit, Slot, Stack, ValueSource};
 use crate::target::procfs;
 use std::sync::Arc;

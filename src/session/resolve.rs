@@ -5,12 +5,11 @@ use super::bindings::follow;
 use super::space::Space;
 use crate::arm::{Abilities, kernel_memory};
 use crate::model::{Access, Error, Input, Placed, Result, Symbol, Term};
-use crate::plan;
 use crate::size::{self, Scope};
 use crate::spec::Spec;
 use crate::symbols::Search;
-use crate::target::process_of;
-use crate::target::{Images, Kernel, Memory, Program, procfs};
+use crate::target::{Images, Kernel, Memory, Program, process_of, procfs};
+use crate::{arch, plan};
 use std::path::Path;
 
 /// A program whose names can be looked up.
@@ -100,7 +99,7 @@ pub fn abilities() -> Vec<(&'static str, Result<String>)> {
         Some(execute) => format!("{} slots for data and {execute} for execution", rules.data_slots),
         None => format!("{} slots for data and execution together", rules.data_slots),
     };
-    let system_calls = match (crate::arch::SEES_KERNEL_ACCESS, abilities.kernel_mode) {
+    let system_calls = match (arch::SEES_KERNEL_ACCESS, abilities.kernel_mode) {
         (true, true) => Ok("their accesses to a watched variable are seen".into()),
         (true, false) => Err(Error::new("their accesses are not seen, and show only as changes")
             .with_hint("run as root, or with CAP_PERFMON")),

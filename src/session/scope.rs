@@ -8,11 +8,9 @@ use super::interpreter::Interpreter;
 use super::watches::Watch;
 use crate::arch;
 use crate::model::{self, Environment, Error, Moment, Registers, Result, Term};
-use crate::size::Place;
-use crate::size::{self, Object, Scope, ScriptScope};
-use crate::spec::Expression;
-use crate::spec::Spec;
-use crate::target::{Memory, procfs, thread};
+use crate::size::{self, Object, Place, Scope, ScriptScope};
+use crate::spec::{Expression, Spec};
+use crate::target::{Memory, Program, procfs, thread};
 
 /// How far outside a frame its variables may lie: below the stack pointer, or as arguments above it.
 const RED_ZONE: u64 = 128;
@@ -84,7 +82,7 @@ impl Interpreter {
         let frame =
             held.zip(registers).and_then(|((id, _), registers)| self.engine.frame_address(id, &registers));
         let id = held.map(|(id, _)| id).or(self.engine.watched_spaces().first().copied());
-        let program = id.map_or_else(crate::target::Program::ended, |id| self.engine.program(id));
+        let program = id.map_or_else(Program::ended, |id| self.engine.program(id));
         let halt = self.halt.as_ref();
         let mut scope = Scope::new(&program);
         scope.script = Some(&*self);

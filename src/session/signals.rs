@@ -4,6 +4,7 @@ use super::Target;
 use super::engine::Engine;
 use crate::sys::ptrace::{self, SignalInfo, Status};
 use crate::sys::signals::{self, Sender};
+use crate::target::procfs;
 use nix::sys::signal::Signal;
 use std::time::{Duration, Instant};
 
@@ -128,6 +129,6 @@ pub fn wait_for_child(pid: i32) -> i32 {
 }
 
 fn continue_if_stopped(pid: i32) -> nix::Result<()> {
-    let is_stopped = crate::target::procfs::Stat::read(pid).is_some_and(|stat| stat.state == 'T');
+    let is_stopped = procfs::Stat::read(pid).is_some_and(|stat| stat.state == 'T');
     if is_stopped { ptrace::signal_process(pid, libc::SIGCONT) } else { Ok(()) }
 }

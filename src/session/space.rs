@@ -3,14 +3,10 @@
 use super::history::History;
 use crate::arch;
 use crate::arm::Seat;
-use crate::explain::Unwound;
-use crate::explain::{Explainer, View};
-use crate::model::Access;
-use crate::model::{Error, RawHit, Result};
-use crate::model::{Placed, Slot, Term};
+use crate::explain::{Explainer, Unwound, View};
+use crate::model::{Access, Error, Placed, RawHit, Result, Slot, Term};
 use crate::size::Place;
-use crate::target::Images;
-use crate::target::{Kernel, Loader, Mappings, Memory};
+use crate::target::{Images, Kernel, Loader, Mappings, Memory};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::rc::Rc;

@@ -9,8 +9,7 @@ use crate::arm::{Abilities, Arming, Settings, choose_method};
 use crate::model::{Error, Event, Method, Result};
 use crate::symbols::Search;
 use crate::sys::monotonic_ns;
-use crate::target::{Guardian, Images, Notices, Tracer, procfs};
-use crate::target::{lost_privileges, process_of};
+use crate::target::{Guardian, Images, Notices, Tracer, lost_privileges, process_of, procfs};
 use std::time::Instant;
 
 impl Engine {

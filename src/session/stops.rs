@@ -4,8 +4,7 @@ use super::engine::{Engine, Subject};
 use super::space::{Space, SpaceId};
 use crate::arm::Seat;
 use crate::model::Method;
-use crate::target::lost_privileges;
-use crate::target::{Memory, Stop, procfs};
+use crate::target::{Memory, Stop, lost_privileges, procfs};
 
 impl Engine {
     pub fn handle_stop(&mut self, tid: i32, stop: Stop) {

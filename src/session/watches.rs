@@ -3,8 +3,9 @@
 use super::announce::Announced;
 use super::engine::Engine;
 use super::space::SpaceId;
-use crate::model::SiteCounts;
-use crate::model::{Error, Hit, Modes, Result, WatchRow, WatchSummary};
+use crate::arch;
+use crate::model::{Error, Hit, Modes, Result, SiteCounts, WatchRow, WatchSummary};
+use crate::size::Place;
 use crate::spec::{Command, Spec};
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -20,7 +21,7 @@ pub struct Watch {
     pub enabled: bool,
     pub deleted: bool,
     /// Made from what was in scope at a stop, so it cannot be resolved again.
-    pub scoped: Option<Rc<crate::size::Place>>,
+    pub scoped: Option<Rc<Place>>,
     /// For a scoped watch on a local variable: the thread and frame address of its one call.
     pub scoped_call: Option<(i32, u64)>,
     /// It was first found in a library.
@@ -103,11 +104,11 @@ impl Engine {
     }
 
     pub fn sees_system_calls(&self) -> bool {
-        self.abilities.kernel_mode && crate::arch::SEES_KERNEL_ACCESS
+        self.abilities.kernel_mode && arch::SEES_KERNEL_ACCESS
     }
 
     pub fn why_no_system_calls(&self) -> &'static str {
-        match crate::arch::SEES_KERNEL_ACCESS {
+        match arch::SEES_KERNEL_ACCESS {
             true => "seeing them takes root, CAP_PERFMON or perf_event_paranoid at most 1",
             false => "the kernel does not report them on this processor",
         }

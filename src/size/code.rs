@@ -1,14 +1,15 @@
-//! Where functions and lines are: every copy of them, and the implementation behind an IFUNC.
+//! Where functions and lines are, in every copy of them.
 
-use super::lookup::{Found, ambiguous};
+use super::advice::ambiguous;
+use super::lookup::Found;
 use super::{Call, Scope};
 use crate::arch;
-use crate::model::{Error, ErrorKind, Result, Slot};
-use crate::symbols::{FrameRule, Function, Image, Location, Relocation, SymbolKind};
+use crate::model::{Error, ErrorKind, Result, Slot, plural};
+use crate::symbols::{FrameRule, Function, Location, SymbolKind};
 use crate::target::Loaded;
 
 /// One copy of a function. Addresses are link-time addresses.
-pub(super) struct Copy {
+pub(super) struct FunctionCopy {
     pub module: Loaded,
     pub entry: u64,
     size: u64,
@@ -16,7 +17,11 @@ pub(super) struct Copy {
     ifunc: Option<Found>,
 }
 
-impl Copy {
+impl FunctionCopy {
+    fn at(module: Loaded, entry: u64, size: u64) -> Self {
+        Self { module, entry, size, inlined: None, ifunc: None }
+    }
+
     pub fn function(&self) -> Option<Function> {
         self.inlined.clone().or_else(|| self.module.image.debug()?.functions_at(self.entry).pop())
     }
@@ -69,26 +74,25 @@ pub(super) enum Code {
     Unresolved(u64),
 }
 
+/// The compiler's specialized clones, and a constructor's variants, are one function.
+fn ensure_one_function(name: &str, found: &[Found]) -> Result<()> {
+    let identity = |found: &Found| (found.module.image.id, found.definition.signature(), found.source_file());
+    let mut distinct = found.to_vec();
+    if distinct.len() > 1 {
+        distinct.sort_by_cached_key(identity);
+        distinct.dedup_by_key(|found| identity(found));
+    }
+    if distinct.len() > 1 { Err(ambiguous(name, &distinct)) } else { Ok(()) }
+}
+
 impl Scope<'_> {
     /// The out-of-line copies of the function `name`, then the inlined ones. Empty if it is no function.
-    pub(super) fn function_copies(&self, name: &str, origin: Option<&str>) -> Result<Vec<Copy>> {
+    pub(super) fn function_copies(&self, name: &str, origin: Option<&str>) -> Result<Vec<FunctionCopy>> {
         let mut found = self.candidates(name, origin)?;
         let is_variable =
             !found.is_empty() && found.iter().all(|found| !found.definition.entry.kind.is_code());
         found.retain(|found| found.definition.entry.kind.is_code());
-        // The compiler's specialized clones, and a constructor's variants, are one function.
-        let identity = |found: &Found| {
-            let file = found.module.image.source_file(&found.definition.entry);
-            (found.module.image.id, found.definition.signature(), file)
-        };
-        let mut distinct = found.clone();
-        if distinct.len() > 1 {
-            distinct.sort_by_cached_key(identity);
-            distinct.dedup_by_key(|found| identity(found));
-        }
-        if distinct.len() > 1 {
-            return Err(ambiguous(name, &distinct));
-        }
+        ensure_one_function(name, &found)?;
         let module = match found.first() {
             Some(first) => first.module.clone(),
             None => match self.modules(origin)?.first() {
@@ -99,13 +103,19 @@ impl Scope<'_> {
         let out_of_line = found.iter().map(|found| {
             let entry = &found.definition.entry;
             let ifunc = (entry.kind == SymbolKind::Ifunc).then(|| found.clone());
-            Copy { module: found.module.clone(), entry: entry.addr, size: entry.size, inlined: None, ifunc }
+            FunctionCopy {
+                module: found.module.clone(),
+                entry: entry.addr,
+                size: entry.size,
+                inlined: None,
+                ifunc,
+            }
         });
-        let mut copies: Vec<Copy> = out_of_line.collect();
+        let mut copies: Vec<FunctionCopy> = out_of_line.collect();
         let debug = module.image.debug().filter(|_| copies.iter().all(|copy| copy.ifunc.is_none()));
         for function in debug.map(|debug| debug.inlined_copies(name)).unwrap_or_default() {
             if !copies.iter().any(|copy| copy.entry == function.entry) {
-                copies.push(Copy {
+                copies.push(FunctionCopy {
                     module: module.clone(),
                     entry: function.entry,
                     size: 0,
@@ -132,7 +142,7 @@ impl Scope<'_> {
     pub fn call_at(&self, pc: u64) -> Option<Call> {
         let module = self.module_at(pc)?;
         let entry = module.linked(pc);
-        Some(Copy { module, entry, size: 0, inlined: None, ifunc: None }.call(entry, false))
+        Some(FunctionCopy::at(module, entry, 0).call(entry, false))
     }
 
     /// With `in_scope`, each address is one where the function's parameters can be read.
@@ -155,14 +165,16 @@ impl Scope<'_> {
         let room = self.program.rules.execute_slots.unwrap_or(self.program.rules.data_slots) as usize;
         if copies.len() > room && inlined < copies.len() {
             copies.retain(|copy| copy.inlined.is_none());
-            self.blind_spot(format!("`{name}` is also inlined in {inlined} places, too many for the slots; those calls are not seen."));
+            self.blind_spot(format!(
+"`{name}` is also inlined in {inlined} places, too many for the slots; those calls are not seen."
+));
         } else if inlined > 0 {
             self.note(format!(
                 "`{name}` is inlined in {}; each takes a slot",
-                crate::model::plural(inlined as u64, "place")
+                plural(inlined as u64, "place")
             ));
         }
-        let address = |copy: &Copy| {
+        let address = |copy: &FunctionCopy| {
             copy.module.bias.wrapping_add(match in_scope {
                 // A Go function starts again from its entry after growing its stack.
                 _ if copy.module.image.is_go() => copy.body_start(),
@@ -171,59 +183,6 @@ impl Scope<'_> {
             })
         };
         Ok(Some(Code::At(copies.iter().map(address).collect())))
-    }
-
-    fn implementation(&self, ifunc: &Found) -> Code {
-        let (name, resolver) = (&ifunc.definition.name, ifunc.addr());
-        if !self.program.is_process() {
-            let warning = Error::new(format!(
-                "`{name}` is a GNU IFUNC: this address is only its resolver, which picks an implementation at run time"
-            ));
-            ifunc
-                .module
-                .image
-                .search
-                .warn(warning.with_hint("resolve it with -p PID to get the one that a process uses"));
-            return Code::At(vec![resolver]);
-        }
-        let seen =
-            self.resolved_ifuncs.iter().find(|(known, _)| *known == resolver).map(|&(_, chosen)| chosen);
-        let Some(chosen) = seen.or_else(|| self.bound_implementation(ifunc)) else {
-            return Code::Unresolved(resolver);
-        };
-        let symbol =
-            self.module_at(chosen).and_then(|module| module.symbol_at(chosen).map(Image::readable_name));
-        let chosen_name = symbol.unwrap_or_else(|| format!("the code at {chosen:#x}"));
-        self.note(format!(
-            "`{name}` is a GNU IFUNC, and this process uses {chosen_name}; `{name}::resolver` is the resolver"
-        ));
-        Code::At(vec![chosen])
-    }
-
-    /// The resolver's answer, where the loader has already stored it.
-    fn bound_implementation(&self, ifunc: &Found) -> Option<u64> {
-        let entry = &ifunc.definition.entry;
-        let bound = |module: &Loaded, is_wanted: &dyn Fn(&Relocation) -> bool| {
-            let slots = module.image.relocations().iter().filter(|(_, relocation)| is_wanted(relocation));
-            slots.filter_map(|(addr, _)| self.program.memory.word(addr.wrapping_add(module.bias))).find(
-                |&target| {
-                    // Until it is bound, a slot holds a link-time address or points into its own PLT.
-                    let plt = module
-                        .image
-                        .elf
-                        .as_ref()
-                        .and_then(|elf| elf.section_range(".plt"))
-                        .unwrap_or_default();
-                    ifunc.module.extent().contains(target)
-                        && !module.live(plt).contains(target)
-                        && target != ifunc.addr()
-                },
-            )
-        };
-        bound(&ifunc.module, &|relocation| *relocation == Relocation::Indirect(entry.addr)).or_else(|| {
-            let by_name = |relocation: &Relocation| matches!(relocation, Relocation::Address(name) if **name == *entry.name);
-            self.program.modules.iter().find_map(|module| bound(module, &by_name))
-        })
     }
 
     pub(super) fn line_code(
@@ -249,15 +208,15 @@ impl Scope<'_> {
             self.found_in(module);
             let adjusted = |addr: u64| match module.image.symbols().containing(addr) {
                 Some(entry) if in_scope && entry.addr == addr => {
-                    Copy { module: module.clone(), entry: addr, size: entry.size, inlined: None, ifunc: None }
-                        .parameters_ready()
+                    FunctionCopy::at(module.clone(), addr, entry.size).parameters_ready()
                 }
                 _ => addr,
             };
             return Ok(addresses.into_iter().map(|addr| adjusted(addr).wrapping_add(module.bias)).collect());
         }
+        let later = format!("for a library that is loaded later, write `{file}:{line}@libNAME`");
         Err(Error::new(format!("no source file `{file}` in the debug information"))
-            .with_hint(format!("check the name and build with -g; for a library that is loaded later, write `{file}:{line}@libNAME`"))
+            .with_hint(format!("check the name and build with -g; {later}"))
             .with_kind(ErrorKind::UnknownName))
     }
 }

@@ -1,9 +1,9 @@
 //! Variables that live in a function's frame: `f::x` in a spec, and those in view at a stop.
 
-use super::code::Copy;
+use super::code::FunctionCopy;
 use super::{Call, Object, Scope};
 use crate::arch;
-use crate::model::{Error, Input, Result, SizeSource, Term, Type};
+use crate::model::{Error, Input, Number, Result, SizeSource, Term, Type};
 use crate::spec::did_you_mean;
 use crate::symbols::{FrameRule, Local, Location};
 use crate::target::Loaded;
@@ -61,11 +61,8 @@ impl Scope<'_> {
     fn local_object(&self, local: &Local, location: &Location, module: &Loaded) -> Result<Object> {
         let ty = self.completed(&local.ty);
         let fitted = |value: Term| match ty.number() {
-            Some(crate::model::Number::Float32) => value.convert(
-                crate::model::Number::ADDRESS,
-                crate::model::Number::Int { bits: 32, signed: false },
-            ),
-            Some(number) if !number.is_float() => value.convert(crate::model::Number::ADDRESS, number),
+            Some(Number::Float32) => value.convert(Number::ADDRESS, Number::Int { bits: 32, signed: false }),
+            Some(number) if !number.is_float() => value.convert(Number::ADDRESS, number),
             _ => value,
         };
         Ok(match location {
@@ -112,7 +109,9 @@ impl Scope<'_> {
         }
         match refusal {
             Some(error) if found.is_empty() => return Err(error),
-            Some(_) => self.blind_spot(format!("`{function}::{name}` is not in memory in every copy of `{function}`, and is not watched there.")),
+            Some(_) => self.blind_spot(format!(
+"`{function}::{name}` is not in memory in every copy of `{function}`, and is not watched there."
+)),
             None if found.is_empty() && !copies.is_empty() => {
                 known.dedup();
                 let listed = || match known.is_empty() {
@@ -127,8 +126,8 @@ impl Scope<'_> {
         Ok(found)
     }
 
-    fn return_addresses(&self, function: &str, copies: &[Copy]) -> Result<Vec<(Call, Object)>> {
-        let saved = |copy: &Copy| {
+    fn return_addresses(&self, function: &str, copies: &[FunctionCopy]) -> Result<Vec<(Call, Object)>> {
+        let saved = |copy: &FunctionCopy| {
             let (pc, offset) = copy.return_address_save()?;
             let addr = Term::Input(Input::FrameAddress).plus(offset as u64);
             Some((
@@ -146,7 +145,7 @@ impl Scope<'_> {
         Ok(found)
     }
 
-    fn watched_local(&self, copy: &Copy, local: &Local, indirect: bool) -> Result<(Call, Object)> {
+    fn watched_local(&self, copy: &FunctionCopy, local: &Local, indirect: bool) -> Result<(Call, Object)> {
         let (name, module, body) = (&local.name, &copy.module, copy.body_start());
         let mut homes = local.locations.iter().filter_map(|(code, location)| match location {
             Location::Memory(addr) => {

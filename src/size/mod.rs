@@ -1,6 +1,11 @@
 //! The sizer: from a spec to a place, with its address, length, type and the source of that length.
 
+mod advice;
 mod code;
+mod expression;
+mod globals;
+mod ifunc;
+mod listing;
 mod locals;
 mod lookup;
 mod object;
@@ -8,7 +13,7 @@ mod operators;
 mod place;
 mod types;
 
-pub use lookup::list_symbols;
+pub use listing::list_symbols;
 pub use object::Object;
 pub use place::{Call, Place, place};
 

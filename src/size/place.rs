@@ -1,8 +1,9 @@
 //! From a whole spec to what must be armed.
 
 use super::code::{Code, is_instruction_aligned};
+use super::expression::as_name;
 use super::locals::by_registers;
-use super::object::{Storage, as_name};
+use super::object::Storage;
 use super::{Object, Scope};
 use crate::model::{Access, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Slot, Term, Type};
 use crate::spec::{Expr, ExprKind, Spec, Subject};
@@ -129,73 +130,66 @@ impl Place {
 
 impl Scope<'_> {
     fn place(&self, spec: &Spec, in_scope: bool) -> Result<Place> {
-        let origin = spec.origin.as_ref().map(|(origin, _)| origin.as_str());
-        let may_execute = spec.access.is_none_or(|access| access == Access::Execute);
-        let (expr, offset) = match &spec.subject {
-            Subject::Address(addr) if spec.access == Some(Access::Execute) => {
-                return Place::of_code(vec![*addr]);
-            }
+        match &spec.subject {
+            Subject::Address(addr) if spec.access == Some(Access::Execute) => Place::of_code(vec![*addr]),
             Subject::Address(addr) => {
                 let object = Object::at(Term::Const(*addr), Type::untyped(DEFAULT_LEN), SizeSource::Default);
-                return self.data_place(
-                    spec,
-                    spec.access.unwrap_or(Access::ReadWrite),
-                    None,
-                    vec![(None, object)],
-                );
+                self.data_place(spec, spec.access.unwrap_or(Access::ReadWrite), None, vec![(None, object)])
             }
-            Subject::Line { file, line } if may_execute => {
-                return Place::of_code(self.line_code(file, *line, origin, in_scope)?);
+            Subject::Line { file, line } if spec.may_execute() => {
+                Place::of_code(self.line_code(file, *line, spec.origin(), in_scope)?)
             }
-            Subject::Line { .. } => {
-                return Err(Error::new("a source line can only be watched for execution")
-                    .with_hint("leave the access out"));
-            }
-            Subject::Place { expr, offset } => (expr, *offset),
-        };
-        let object = self.object_in(expr, origin, None);
-        let is_data = matches!(&object, Ok(object) if !matches!(object.ty().kind, Kind::Function));
-        if let Some(name) = as_name(expr).filter(|_| may_execute && !is_data) {
-            match self.function_code(&name, origin, in_scope && offset.is_none())? {
-                Some(Code::At(mut addresses)) => {
-                    if let Some(offset) = offset {
-                        addresses = vec![addresses[0].wrapping_add_signed(offset)];
-                    }
-                    return Place::of_code(addresses);
-                }
-                Some(Code::Unresolved(resolver)) => {
-                    return Ok(Place { resolver: Some(resolver), ..Place::of_code(vec![])? });
-                }
-                None => {}
-            }
+            Subject::Line { .. } => Err(Error::new("a source line can only be watched for execution")
+                .with_hint("leave the access out")),
+            Subject::Place { expr, offset } => self.named_place(spec, expr, *offset, in_scope),
         }
-        let objects = match (object, root_name(expr).and_then(|name| name.rsplit_once("::"))) {
-            (Err(error), Some((function, name))) if error.kind() == ErrorKind::UnknownName => {
-                let locals = self.frame_variable(
-                    function,
-                    name,
-                    origin,
-                    self.goes_through_pointer(expr, function, name, origin),
-                )?;
-                let inside = |(call, local)| Ok((Some(call), self.object_in(expr, origin, Some(&local))?));
-                Some(locals.into_iter().map(inside).collect::<Result<Vec<_>>>()?)
-                    .filter(|all| !all.is_empty())
-                    .ok_or(error)?
-            }
-            (object, _) => vec![(None, object?)],
-        };
-        if spec.access == Some(Access::Execute) {
-            return match &objects[0].1.storage {
-                Storage::Memory(Term::Const(addr))
-                    if !is_data || self.module_at(*addr).is_none() || as_name(expr).is_none() =>
-                {
-                    Place::of_code(vec![addr.wrapping_add_signed(offset.unwrap_or(0))])
+    }
+
+    fn named_place(&self, spec: &Spec, expr: &Expr, offset: Option<i64>, in_scope: bool) -> Result<Place> {
+        let object = self.object_in(expr, spec.origin(), None);
+        let is_data = matches!(&object, Ok(object) if !matches!(object.ty().kind, Kind::Function));
+        if let Some(name) = as_name(expr).filter(|_| spec.may_execute() && !is_data)
+            && let Some(code) = self.function_code(&name, spec.origin(), in_scope && offset.is_none())?
+        {
+            return match (code, offset) {
+                (Code::At(addresses), None) => Place::of_code(addresses),
+                (Code::At(addresses), Some(offset)) => {
+                    Place::of_code(vec![addresses[0].wrapping_add_signed(offset)])
                 }
-                _ => Err(Error::new(format!("`{}` is a variable, and is never executed", spec.label()))
-                    .with_hint("use :w, :r or :rw")),
+                (Code::Unresolved(resolver), _) => {
+                    Ok(Place { resolver: Some(resolver), ..Place::of_code(vec![])? })
+                }
             };
         }
-        self.data_place(spec, spec.access.unwrap_or(Access::Write), offset, objects)
+        let objects = match object {
+            Err(error) if error.kind() == ErrorKind::UnknownName => {
+                Some(self.in_each_call(expr, spec.origin())?).filter(|all| !all.is_empty()).ok_or(error)?
+            }
+            object => vec![(None, object?)],
+        };
+        if spec.access != Some(Access::Execute) {
+            return self.data_place(spec, spec.access.unwrap_or(Access::Write), offset, objects);
+        }
+        match &objects[0].1.storage {
+            Storage::Memory(Term::Const(addr))
+                if !is_data || self.module_at(*addr).is_none() || as_name(expr).is_none() =>
+            {
+                Place::of_code(vec![addr.wrapping_add_signed(offset.unwrap_or(0))])
+            }
+            _ => Err(Error::new(format!("`{}` is a variable, and is never executed", spec.label()))
+                .with_hint("use :w, :r or :rw")),
+        }
+    }
+
+    /// If `expr` starts from `function::variable`, what it is in each copy of that function.
+    fn in_each_call(&self, expr: &Expr, origin: Option<&str>) -> Result<Vec<(Option<Call>, Object)>> {
+        let Some((function, name)) = root_name(expr).and_then(|name| name.rsplit_once("::")) else {
+            return Ok(Vec::new());
+        };
+        let indirect = self.goes_through_pointer(expr, function, name, origin);
+        let locals = self.frame_variable(function, name, origin, indirect)?;
+        let inside = |(call, local)| Ok((Some(call), self.object_in(expr, origin, Some(&local))?));
+        locals.into_iter().map(inside).collect()
     }
 
     /// Whether `expr` is what the local `name` points to, and not a part of the local itself.
@@ -254,7 +248,7 @@ impl Scope<'_> {
             );
         }
         if size_source == SizeSource::Default
-            && as_name_subject(spec)
+            && matches!(spec.subject, Subject::Place { .. })
             && matches!(layout.ty.kind, Kind::Untyped)
         {
             self.note(format!(
@@ -263,10 +257,6 @@ impl Scope<'_> {
         }
         Ok(Place::new(access, layout, size_source, sites))
     }
-}
-
-fn as_name_subject(spec: &Spec) -> bool {
-    matches!(spec.subject, Subject::Place { .. })
 }
 
 /// The type of `len` bytes at `offset` in a place, where they are a whole part of it.

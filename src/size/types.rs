@@ -1,7 +1,7 @@
 //! Finds types and enumerators by name, and follows the pointers that types leave unread.
 
 use super::{Object, Scope};
-use crate::model::{Error, Kind, Number, Pointee, Result, SizeSource, Term, Type, TypeHandle};
+use crate::model::{Error, ErrorKind, Kind, Number, Pointee, Result, SizeSource, Term, Type, TypeHandle};
 use crate::spec::TypeName;
 use crate::symbols::Btf;
 use crate::target::Loaded;
@@ -63,7 +63,7 @@ impl Scope<'_> {
         let (ty, source) = plain.or_else(|| self.find_type(keyword, name)).ok_or_else(|| {
             Error::new(format!("no type `{}` in the debug information", written.base))
                 .with_hint("check the name, and that the program was built with -g; or cast to a plain type")
-                .with_kind(crate::model::ErrorKind::UnknownName)
+                .with_kind(ErrorKind::UnknownName)
                 .at(written.span)
         })?;
         Ok(((0..written.pointers).fold(ty, |ty, _| Type::pointer_to(ty)), source))

@@ -48,6 +48,15 @@ impl Spec {
         self.source.slice(self.subject_span)
     }
 
+    /// What follows `@`.
+    pub(crate) fn origin(&self) -> Option<&str> {
+        self.origin.as_ref().map(|(origin, _)| origin.as_str())
+    }
+
+    pub(crate) fn may_execute(&self) -> bool {
+        self.access.is_none_or(|access| access == Access::Execute)
+    }
+
     /// Makes `error` point into this spec.
     pub(crate) fn blame(&self, error: Error) -> Error {
         error.at(self.subject_span).within(&self.source)

@@ -1,6 +1,6 @@
 //! BTF, the kernel's compact type information: every struct's layout, and its per-CPU variables.
 
-use crate::model::{Error, Kind, Member, Pointee, Result, Type, TypeHandle};
+use crate::model::{Error, Kind, Member, Pointee, Result, Type, TypeHandle, until_nul};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -96,7 +96,7 @@ impl Btf {
             (Some(base), None) => return base.string(offset),
             (_, own) => self.strings.get(own.unwrap_or(0)..).unwrap_or_default(),
         };
-        str::from_utf8(&bytes[..memchr::memchr(0, bytes).unwrap_or(0)]).unwrap_or_default()
+        str::from_utf8(until_nul(bytes)).unwrap_or_default()
     }
 
     fn own_records(&self) -> impl Iterator<Item = (u32, Record<'_>)> {

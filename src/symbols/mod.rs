@@ -13,7 +13,7 @@ mod table;
 
 pub use btf::Btf;
 pub use cfi::{FrameRule, UnwindRow};
-pub use dwarf::{DebugInfo, Function, Local, Location, SourceFrame};
+pub use dwarf::{DebugInfo, Function, Local, Location, Owner, SourceFrame};
 pub use elf::{Elf, Machine, Relocation, build_id_in_notes};
 pub use image::{Definition, Image};
 pub use kallsyms::{Kallsyms, VMLINUX};
@@ -22,8 +22,10 @@ pub use root::Root;
 pub use search::Search;
 pub use table::{Entry, SymbolKind, SymbolTable};
 
-type Reader = gimli::EndianReader<gimli::LittleEndian, crate::sys::Blob>;
+use crate::sys::Blob;
 
-fn reader(bytes: impl Into<crate::sys::Blob>) -> Reader {
+type Reader = gimli::EndianReader<gimli::LittleEndian, Blob>;
+
+fn reader(bytes: impl Into<Blob>) -> Reader {
     Reader::new(bytes.into(), gimli::LittleEndian)
 }

@@ -1,8 +1,7 @@
 //! Finds separate debug files, in the places where distributions put them.
 
 use super::{Elf, Root};
-use crate::model::Activity;
-use crate::model::{Error, Result};
+use crate::model::{Activity, Error, Result};
 use crate::sys::Blob;
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};

@@ -47,7 +47,7 @@ pub enum Resume {
 
 /// # Safety
 /// Where `request` treats `addr` or `data` as a pointer into this process, it must be valid for that.
-unsafe fn ptrace(request: i64, tid: i32, addr: usize, data: usize) -> nix::Result<i64> {
+pub(super) unsafe fn ptrace(request: i64, tid: i32, addr: usize, data: usize) -> nix::Result<i64> {
     // SAFETY: passed on to the caller.
     Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, request, i64::from(tid), addr, data) })
 }
@@ -153,90 +153,4 @@ pub fn share_memory(a: i32, b: i32) -> Option<bool> {
     // SAFETY: no pointer is involved.
     let order = unsafe { libc::syscall(libc::SYS_kcmp, i64::from(a), i64::from(b), KCMP_VM, 0i64, 0i64) };
     (order >= 0).then_some(order == 0)
-}
-
-#[cfg(target_arch = "x86_64")]
-pub use x86_64::*;
-
-/// The debug registers as a debugger sets them, for where perf is forbidden.
-#[cfg(target_arch = "x86_64")]
-mod x86_64 {
-    const FIRST: usize = std::mem::offset_of!(libc::user, u_debugreg);
-
-    fn write(tid: i32, index: usize, value: u64) -> nix::Result<()> {
-        // SAFETY: the offset is into the tracee's user area, and the value is no pointer.
-        unsafe { super::ptrace(libc::PTRACE_POKEUSER.into(), tid, FIRST + index * 8, value as usize) }
-            .map(drop)
-    }
-
-    /// Replaces all of a stopped thread's settings. Each is an address, a length and perf's `bp_type`.
-    pub fn set_debug_registers(tid: i32, settings: &[(u64, u64, u32)]) -> nix::Result<()> {
-        // Enabling with the smallest length first lets the kernel accept any new address.
-        write(tid, 7, 0)?;
-        let mut control = 0;
-        for (index, &(addr, len, kind)) in settings.iter().enumerate() {
-            write(tid, index, addr)?;
-            let condition = match (kind, len) {
-                (4, _) => 0,
-                (_, 8) => 2 << 2 | if kind == 2 { 1 } else { 3 },
-                _ => (len - 1) << 2 | if kind == 2 { 1 } else { 3 },
-            };
-            control |= 1 << (2 * index) | condition << (16 + 4 * index);
-        }
-        write(tid, 7, control)
-    }
-
-    /// Which of `settings` fired since the last call, as a bit mask.
-    pub fn fired_debug_registers(tid: i32, _settings: &[(u64, u64, u32)], _info: super::SignalInfo) -> u32 {
-        let mut status = 0u64;
-        // SAFETY: the raw system call writes one word through the pointer.
-        let read =
-            unsafe { super::ptrace(libc::PTRACE_PEEKUSER.into(), tid, FIRST + 48, &raw mut status as usize) };
-        read.and_then(|_| write(tid, 6, 0)).map_or(0, |()| status as u32 & 0xf)
-    }
-}
-
-#[cfg(target_arch = "aarch64")]
-pub use aarch64::*;
-
-/// The debug registers as a debugger sets them.
-#[cfg(target_arch = "aarch64")]
-mod aarch64 {
-    const BREAKPOINTS: u32 = 0x402;
-    const WATCHPOINTS: u32 = 0x403;
-
-    /// Replaces all of a stopped thread's settings. Each is an address, a length and perf's `bp_type`.
-    pub fn set_debug_registers(tid: i32, settings: &[(u64, u64, u32)]) -> nix::Result<()> {
-        for set in [BREAKPOINTS, WATCHPOINTS] {
-            let mut words = [0u64; 33];
-            super::read_registers(tid, set, &mut words)?;
-            // Writing an entry reserves its slot for good, so leave those that were never used.
-            let used = words[1..].chunks(2).take_while(|entry| entry[0] != 0).count();
-            words[1..].chunks_mut(2).for_each(|entry| entry[1] &= !1);
-            let mut count = 0;
-            for &(addr, len, kind) in
-                settings.iter().filter(|setting| (setting.2 == 4) == (set == BREAKPOINTS))
-            {
-                let bytes = if kind == 4 { 0xf } else { ((1 << len) - 1) << (addr % 8) };
-                words[1 + 2 * count] = if kind == 4 { addr } else { addr & !7 };
-                words[2 + 2 * count] = bytes << 5 | u64::from(kind & 3) << 3 | 0b101;
-                count += 1;
-            }
-            super::write_registers(tid, set, &words[..1 + 2 * used.max(count)])?;
-        }
-        Ok(())
-    }
-
-    /// Which of `settings` may have caused this signal, as a bit mask. The address is only somewhere
-    /// near the access, so every setting within one cache line counts and the decoder sorts them out.
-    pub fn fired_debug_registers(tid: i32, settings: &[(u64, u64, u32)], info: super::SignalInfo) -> u32 {
-        let mut words = [0u64; 34];
-        let at_pc = super::read_registers(tid, super::GENERAL_REGISTERS, &mut words).is_ok()
-            && words[32] == info.addr;
-        let fired = |&(addr, _, kind): &(u64, u64, u32)| match kind {
-            4 => addr == info.addr,
-            _ => !at_pc && addr.abs_diff(info.addr << 8 >> 8) <= 64,
-        };
-        settings.iter().enumerate().map(|(index, setting)| u32::from(fired(setting)) << index).sum()
-    }
 }

@@ -141,7 +141,9 @@ fn notes(pid: i32, tids: &[i32], regions: &[Region]) -> io::Result<Vec<u8>> {
         let mut status = [0; 14];
         (status[1], status[4]) = (if tid == tids[0] { (libc::SIGTRAP as u64) << 32 } else { 0 }, tid as u64);
         add(NOTE_STATUS, &bytes_of(&[&status[..], &general, &[1]].concat()));
-        thread::float_words(tid).inspect(|words| add(NOTE_FLOATS, &bytes_of(words)));
+        if let Some(words) = thread::float_words(tid) {
+            add(NOTE_FLOATS, &bytes_of(&words));
+        }
     }
     add(NOTE_AUXILIARY, &fs::read(format!("/proc/{}/auxv", tids[0]))?);
     let files: Vec<&Mapping> =

@@ -1,7 +1,7 @@
 //! The kernel as a target: kallsyms, improved by a vmlinux, module debug files and BTF where they exist.
 
 use super::{Loaded, Memory, procfs};
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, decode_text, plural};
 use crate::symbols::{Btf, Elf, Image, Kallsyms, Root, Search, SymbolTable, VMLINUX, build_id_in_notes};
 use std::cell::{OnceCell, RefCell};
 use std::fs;
@@ -40,10 +40,10 @@ fn read_kallsyms(path: &Path, search: &Search) -> Result<Kallsyms> {
         Error::new(format!("cannot read {name}: {error}"))
             .with_hint("give a copy of /proc/kallsyms or a System.map")
     })?;
-    let parsed = Kallsyms::parse(&crate::model::decode_text(&bytes), &name)
+    let parsed = Kallsyms::parse(&decode_text(&bytes), &name)
         .map_err(|error| if name == KALLSYMS && !bytes.is_empty() { hidden_addresses() } else { error })?;
     if let Some(first) = parsed.bad_lines.first() {
-        let count = crate::model::plural(parsed.bad_lines.len() as u64, "line");
+        let count = plural(parsed.bad_lines.len() as u64, "line");
         let warning = Error::new(format!("{count} of {name} could not be read; the first is line {first}"));
         search.warn(warning.with_hint("gaps that span those lines may be too large"));
     }
@@ -55,8 +55,10 @@ fn hidden_addresses() -> Error {
         Some(2) => Error::new("every address in /proc/kallsyms is zero, because kernel.kptr_restrict is 2")
             .with_hint("run `sysctl kernel.kptr_restrict=1`, or give the address as mem:ADDR/LEN"),
         _ if !procfs::has_capability(procfs::CAP_SYSLOG) => {
+            let as_user =
+                "a user sees them only with kernel.kptr_restrict=0 and perf_event_paranoid at most 1";
             Error::new("every address in /proc/kallsyms is zero, because this user lacks CAP_SYSLOG")
-                .with_hint("run as root; a user sees them only with kernel.kptr_restrict=0 and perf_event_paranoid at most 1")
+                .with_hint(format!("run as root; {as_user}"))
         }
         _ => Error::new("every address in /proc/kallsyms is zero").with_hint("check kernel.kptr_restrict"),
     }

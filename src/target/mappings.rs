@@ -2,7 +2,7 @@
 
 use super::procfs::{self, Mapping};
 use super::{Loaded, Memory};
-use crate::model::Error;
+use crate::model::{Error, Slot};
 use crate::symbols::{Elf, Image, Root, Search};
 use crate::sys::Blob;
 use rustc_hash::FxHashMap;
@@ -35,8 +35,9 @@ impl Images {
             if mapping.path == Path::new(VDSO) { own_vdso()? } else { self.map_file(mapping, tid, root)? };
         let is_elf = data.starts_with(b"\x7fELF");
         let unreadable = |error: &Error| {
-            let warning = Error::new(format!("{} gives no names: {error}", mapping.path.display()));
-            is_elf.then(|| self.search.warn(warning));
+            if is_elf {
+                self.search.warn(Error::new(format!("{} gives no names: {error}", mapping.path.display())));
+            }
         };
         let elf = Elf::parse(data).inspect_err(unreadable).ok()?;
         let image = Rc::new(Image::of_file(&mapping.path, elf, &self.search.in_root(root.clone())));
@@ -170,7 +171,7 @@ impl Mappings {
         let load = || {
             let is_file = file.1 != 0 || path == Path::new(VDSO);
             let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
-            let mapped = crate::model::Slot { addr: *offset, len: range.len };
+            let mapped = Slot { addr: *offset, len: range.len };
             let segment =
                 image.elf.as_ref()?.segments.iter().find(|s| s.executable && s.file.overlaps(mapped))?;
             let bias = range

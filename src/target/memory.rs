@@ -1,5 +1,6 @@
 //! Reads the target's memory. Nothing in tripline writes it.
 
+use crate::arch;
 use crate::model::{Bytes, Slot};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -19,7 +20,7 @@ impl Memory {
     /// Stays tied to the thread's present address space, whatever the thread does later.
     pub fn of_thread(tid: i32) -> std::io::Result<Self> {
         let file = File::open(format!("/proc/{tid}/mem"))?;
-        Ok(Self::new(move |addr, bytes| file.read_exact_at(bytes, crate::arch::untagged(addr)).is_ok()))
+        Ok(Self::new(move |addr, bytes| file.read_exact_at(bytes, arch::untagged(addr)).is_ok()))
     }
 
     /// The kernel's memory through `/proc/kcore`, an ELF file whose segments are kernel addresses.

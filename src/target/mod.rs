@@ -3,6 +3,7 @@
 mod core_file;
 mod guardian;
 mod kernel;
+mod launch;
 mod loader;
 mod mappings;
 mod memory;
@@ -11,6 +12,7 @@ mod process;
 pub mod procfs;
 mod program;
 pub mod thread;
+mod tls;
 mod tracer;
 
 pub use core_file::write_core;

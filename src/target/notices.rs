@@ -3,7 +3,7 @@
 
 use super::Words;
 use super::procfs::{self, Mapping};
-use crate::model::Slot;
+use crate::model::{Slot, until_nul};
 use crate::sys::perf::{self, PerfEvent, Ring};
 use perf_event_open_sys::bindings as abi;
 use std::collections::VecDeque;
@@ -99,7 +99,6 @@ impl Notices {
 fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, Notice)> {
     let (body, time) = body.split_last_chunk()?;
     let mut words = Words(body);
-    let text = |bytes: &[u8]| bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())].to_vec();
     let notice = match kind {
         abi::PERF_RECORD_MMAP2 => {
             let ((pid, _), addr, len, offset) = (words.pair()?, words.next()?, words.next()?, words.next()?);
@@ -110,7 +109,7 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, Notice)> {
                 offset: if inode == 0 { 0 } else { offset },
                 executable: protection & libc::PROT_EXEC != 0,
                 file: (device.rotate_left(32), inode),
-                path: Mapping::path_from(&text(words.0)),
+                path: Mapping::path_from(until_nul(words.0)),
             };
             Notice::Mapped { pid, mapping }
         }
@@ -122,8 +121,7 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, Notice)> {
             }
         }
         abi::PERF_RECORD_COMM => {
-            let ((pid, tid), mut comm) = (words.pair()?, [0; 16]);
-            comm.iter_mut().zip(text(words.0)).for_each(|(to, from)| *to = from);
+            let ((pid, tid), comm) = (words.pair()?, procfs::padded_comm(until_nul(words.0)));
             Notice::Renamed {
                 pid,
                 tid,

@@ -2,6 +2,7 @@
 
 use super::procfs;
 use crate::model::{Error, Result};
+use nix::errno::Errno;
 use std::os::unix::fs::MetadataExt;
 
 /// The process that `id` belongs to, which may be given by any of its threads.
@@ -32,4 +33,29 @@ pub fn lost_privileges(tid: i32) -> Option<Error> {
         name.display()
     ));
     Some(error.with_hint("run tripline as root; for a child process, --no-follow-forks leaves it alone"))
+}
+
+/// Why `tid` could not be seized.
+pub(super) fn trace_refusal(tid: i32, errno: Errno) -> Error {
+    let failed =
+        |why: String, hint: &str| Error::new(format!("cannot trace process {tid}: {why}")).with_hint(hint);
+    let real_uid = |uids: Option<String>| uids.and_then(|uids| uids.split('\t').next()?.parse::<u32>().ok());
+    let (owner, own) = (real_uid(procfs::status(tid, "Uid")), nix::unistd::geteuid());
+    match (procfs::status_number(tid, "TracerPid"), procfs::sysctl("kernel.yama.ptrace_scope")) {
+        (Some(tracer @ 1..), _) => failed(
+            format!("process {tracer} ({}) already traces it", procfs::comm(tracer)),
+            "detach that, or use --method sample, which works beside a debugger",
+        ),
+        _ if !own.is_root() && owner.is_some_and(|owner| owner != own.as_raw()) => {
+            failed("it belongs to another user".into(), "run tripline as that user, or as root")
+        }
+        (_, Some(scope @ 1..)) if !own.is_root() || scope == 3 => failed(
+            format!("kernel.yama.ptrace_scope is {scope}"),
+            "let tripline launch the program, run as root, or use --method sample",
+        ),
+        _ => failed(
+            format!("ptrace was refused ({})", errno.desc()),
+            "it may be setuid or not dumpable; in a container, add the SYS_PTRACE capability",
+        ),
+    }
 }

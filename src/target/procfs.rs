@@ -1,6 +1,6 @@
 //! The few things that tripline reads from `/proc` and `/sys`.
 
-use crate::model::Slot;
+use crate::model::{Slot, until_nul};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -59,8 +59,7 @@ impl Stat {
 
     pub fn parse(line: &[u8]) -> Option<Self> {
         let (open, close) = (memchr::memchr(b'(', line)?, memchr::memrchr(b')', line)?);
-        let mut comm = [0; 16];
-        comm.iter_mut().zip(line.get(open + 1..close)?).for_each(|(to, from)| *to = *from);
+        let comm = padded_comm(line.get(open + 1..close)?);
         let mut fields = str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace();
         let state = fields.next()?.chars().next()?;
         Some(Self {
@@ -72,8 +71,13 @@ impl Stat {
     }
 }
 
+/// A thread's name in the kernel's form: 16 bytes, padded with NULs.
+pub fn padded_comm(name: &[u8]) -> [u8; 16] {
+    std::array::from_fn(|index| name.get(index).copied().unwrap_or(0))
+}
+
 pub fn comm_text(comm: &[u8; 16]) -> String {
-    String::from_utf8_lossy(&comm[..memchr::memchr(0, comm).unwrap_or(16)]).into()
+    String::from_utf8_lossy(until_nul(comm)).into()
 }
 
 pub fn comm(tid: i32) -> String {

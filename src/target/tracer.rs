@@ -1,14 +1,13 @@
 //! Holds and releases threads through ptrace, passing their signals and job control on unchanged.
 
+use super::launch::launch;
+use super::process::trace_refusal;
 use super::{procfs, thread};
-use crate::model::{Error, ErrorKind, Result};
+use crate::model::Result;
 use crate::sys::ptrace::{self, Resume, SignalInfo, Status};
-use crate::sys::spawn::GatedChild;
-use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
-use std::ffi::{CString, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 /// How long to wait for a thread to stop. One that sleeps uninterruptibly may never do so.
@@ -96,49 +95,11 @@ impl Thread {
 impl Tracer {
     /// Starts `command`. If `traced`, it is left held at its first instruction.
     pub fn launch(&mut self, command: &[OsString], null_stdin: bool, traced: bool) -> Result<i32> {
-        let name = command.first().map(|name| name.to_string_lossy()).unwrap_or_default();
-        let failed = |error: &dyn std::fmt::Display| Error::new(format!("cannot start {name}: {error}"));
-        let arguments: Result<Vec<_>, _> =
-            command.iter().map(|argument| CString::new(argument.as_bytes())).collect();
-        let stdin = null_stdin.then(|| std::fs::File::open("/dev/null").ok()).flatten().map(Into::into);
-        let mut child =
-            GatedChild::fork(&arguments.map_err(|e| failed(&e))?, stdin).map_err(|e| failed(&e))?;
-        let pid = child.pid;
-        if traced && let Err(errno) = ptrace::seize(pid) {
-            drop(child);
-            let _ = ptrace::wait(pid, true);
-            return Err(refusal(pid, errno));
-        }
-        child.release().map_err(|error| failed(&error))?;
-        let mut started = !traced;
-        while !started {
-            match ptrace::wait(pid, true) {
-                Ok(Some((_, Status::Event { event: libc::PTRACE_EVENT_EXEC, .. }))) => started = true,
-                Ok(Some((_, Status::Signal(signal)))) => drop(ptrace::resume(pid, Resume::Continue, signal)),
-                Ok(Some((_, Status::Event { .. }))) => drop(ptrace::resume(pid, Resume::Continue, 0)),
-                _ => break,
-            }
-        }
-        match child.exec_error() {
-            Some(errno) => {
-                let _ = ptrace::wait(pid, true);
-                Err(match errno {
-                    Errno::ENOENT => failed(&"it was not found")
-                        .with_kind(ErrorKind::CommandNotFound)
-                        .with_hint("check the name; a program in this folder needs `./` before it"),
-                    _ => failed(&errno.desc())
-                        .with_kind(ErrorKind::CommandNotRunnable)
-                        .with_hint("check that it is a program for this machine, with execute permission"),
-                })
-            }
-            None if !started => Err(failed(&"it was killed before its first instruction")),
-            None => {
-                let state = State::Held { signal: 0, job_stopped: false };
-                self.threads.extend(traced.then_some((pid, Thread { state, ..Thread::new(pid) })));
-                self.child = Some(pid);
-                Ok(pid)
-            }
-        }
+        let pid = launch(command, null_stdin, traced)?;
+        let state = State::Held { signal: 0, job_stopped: false };
+        self.threads.extend(traced.then_some((pid, Thread { state, ..Thread::new(pid) })));
+        self.child = Some(pid);
+        Ok(pid)
     }
 
     /// Whether nothing is known to stand in the way of tracing `pid`.
@@ -159,7 +120,7 @@ impl Tracer {
                 Ok(()) => drop(self.threads.insert(tid, Thread::new(pid))),
                 // It has ended, or a thread that is already traced has just started it.
                 Err(_) if traced_by_us() || procfs::is_dead(tid) => {}
-                Err(errno) => return Err(refusal(tid, errno)),
+                Err(errno) => return Err(trace_refusal(tid, errno)),
             }
         }
         Ok(self.threads.len() > before)
@@ -267,7 +228,7 @@ impl Tracer {
 
     fn interpret(&mut self, tid: i32, status: Status) -> Option<Stop> {
         let (known, is_child) = (self.threads.contains_key(&tid), self.child == Some(tid));
-        let (mut signal, mut job_stopped) = (0, false);
+        let mut job_stopped = false;
         let stop = match status {
             Status::Exited(code) | Status::Killed(code) => {
                 self.early.remove(&tid);
@@ -294,18 +255,7 @@ impl Tracer {
                 return None;
             }
             Status::Syscall => Stop::Held,
-            Status::Signal(_) => match ptrace::signal_info(tid).unwrap_or_default() {
-                info if is_ours(&info) => Stop::Held,
-                info if is_debug_trap(&info) && self.owns_debug_registers => Stop::DebugTrap(info),
-                info => {
-                    // Untraced, a signal that is ignored would not have woken the thread.
-                    if ![libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&info.signal) {
-                        thread::hide_interruption(tid);
-                    }
-                    signal = info.signal;
-                    Stop::Signal(info)
-                }
-            },
+            Status::Signal(_) => self.signal_stop(tid),
             Status::Event { event: libc::PTRACE_EVENT_STOP, signal } => {
                 job_stopped = signal != libc::SIGTRAP;
                 if !job_stopped {
@@ -326,9 +276,23 @@ impl Tracer {
                 Stop::Held
             }
         };
-        let thread = self.threads.get_mut(&tid)?;
-        thread.state = State::Held { signal, job_stopped };
+        let signal = if let Stop::Signal(info) = stop { info.signal } else { 0 };
+        self.threads.get_mut(&tid)?.state = State::Held { signal, job_stopped };
         Some(stop)
+    }
+
+    fn signal_stop(&self, tid: i32) -> Stop {
+        match ptrace::signal_info(tid).unwrap_or_default() {
+            info if is_ours(&info) => Stop::Held,
+            info if is_debug_trap(&info) && self.owns_debug_registers => Stop::DebugTrap(info),
+            info => {
+                // Untraced, a signal that is ignored would not have woken the thread.
+                if ![libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&info.signal) {
+                    thread::hide_interruption(tid);
+                }
+                Stop::Signal(info)
+            }
+        }
     }
 
     fn note_child(&mut self, parent: i32, event: i32) -> Option<()> {
@@ -390,29 +354,5 @@ impl Tracer {
         } else {
             thread.state = State::Running;
         }
-    }
-}
-
-fn refusal(tid: i32, errno: Errno) -> Error {
-    let failed =
-        |why: String, hint: &str| Error::new(format!("cannot trace process {tid}: {why}")).with_hint(hint);
-    let real_uid = |uids: Option<String>| uids.and_then(|uids| uids.split('\t').next()?.parse::<u32>().ok());
-    let (owner, own) = (real_uid(procfs::status(tid, "Uid")), nix::unistd::geteuid());
-    match (procfs::status_number(tid, "TracerPid"), procfs::sysctl("kernel.yama.ptrace_scope")) {
-        (Some(tracer @ 1..), _) => failed(
-            format!("process {tracer} ({}) already traces it", procfs::comm(tracer)),
-            "detach that, or use --method sample, which works beside a debugger",
-        ),
-        _ if !own.is_root() && owner.is_some_and(|owner| owner != own.as_raw()) => {
-            failed("it belongs to another user".into(), "run tripline as that user, or as root")
-        }
-        (_, Some(scope @ 1..)) if !own.is_root() || scope == 3 => failed(
-            format!("kernel.yama.ptrace_scope is {scope}"),
-            "let tripline launch the program, run as root, or use --method sample",
-        ),
-        _ => failed(
-            format!("ptrace was refused ({})", errno.desc()),
-            "it may be setuid or not dumpable; in a container, add the SYS_PTRACE capability",
-        ),
     }
 }

@@ -1,6 +1,7 @@
 //! Finds the instruction behind a trap, which the processor reports only by the address after it.
 
-use super::{STACK_POINTER, registers::RESULT_REGISTER};
+use super::STACK_POINTER;
+use super::registers::RESULT_REGISTER;
 use crate::arch::{AddressForm, Instruction, MemoryOperand, Operand, Repeat};
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Formatter, Instruction as Decoded, InstructionInfoFactory,

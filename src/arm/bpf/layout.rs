@@ -35,6 +35,8 @@ pub mod cell {
 
 /// What is known of one instruction, in a table without chaining: a newcomer replaces the entry.
 pub mod site {
+    use crate::model::TrapId;
+
     pub const BYTES: usize = 64;
     pub const INDEX_BITS: u32 = 12;
     pub const COUNT: usize = 1 << INDEX_BITS;
@@ -57,7 +59,7 @@ pub mod site {
     /// At how many byte offsets the place fits inside the operand; 0 without an operand.
     pub const POSITIONS: usize = 7;
 
-    pub fn index(pc: u64, trap: crate::model::TrapId) -> usize {
+    pub fn index(pc: u64, trap: TrapId) -> usize {
         (pc.wrapping_add(u64::from(trap.0) << 32).wrapping_mul(MIXER) >> (64 - INDEX_BITS)) as usize
     }
 }

@@ -3,84 +3,35 @@
 mod assembler;
 mod condition;
 mod layout;
+mod memory;
 mod program;
+mod support;
 
-use super::event::{Refusal, attributes_of, open_on};
-use super::{Capture, Events, Occupant, Seat, Tallies, Tally, setup_failure};
+pub use memory::kernel_memory;
+pub use support::probe;
+
+use super::event::{attributes_of, open_on};
+use super::refusal::{Refusal, setup_failure};
+use super::{Capture, Events, Occupant, Seat, Tallies, Tally};
 use crate::arch::{self, Operand};
 use crate::model::{Access, Error, RawHit, Result, TrapId};
 use crate::plan::{Response, SiteFacts, Trap};
 use crate::sys::bpf::{self, ProgramKind, RingBuffer, SharedArray};
 use crate::sys::monotonic_ns;
-use crate::target::{Memory, procfs};
+use crate::target::Memory;
 use layout::{cell, site};
-use nix::errno::Errno;
 use program::{Maps, Shape};
 use rustc_hash::FxHashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
+use support::refusal;
 
 const HEARTBEAT: Duration = Duration::from_millis(10);
 const MAX_PROGRAMS: usize = 64;
-
-fn refusal(errno: Errno, log: &str) -> Error {
-    const CAP_BPF: u32 = 39;
-    let has =
-        |capability| procfs::has_capability(capability) || procfs::has_capability(procfs::CAP_SYS_ADMIN);
-    let (why, hint) = match errno {
-        Errno::EPERM if !has(CAP_BPF) || !has(procfs::CAP_PERFMON) => {
-            ("this process lacks CAP_BPF and CAP_PERFMON".into(), "run as root, or use --method ptrace")
-        }
-        Errno::EPERM | Errno::ENOSYS => {
-            ("a seccomp filter or the kernel's configuration forbids it".into(), "use --method ptrace")
-        }
-        Errno::EMFILE => ("the limit on open files is used up".into(), "raise it with `ulimit -n`"),
-        _ => (
-            format!("{} {log}", errno.desc()),
-            "it needs Linux 5.15 or later with BPF events; use --method ptrace",
-        ),
-    };
-    Error::new(format!("BPF cannot be used: {}", why.trim_end())).with_hint(hint)
-}
-
-/// Whether programs can be loaded and linked to a breakpoint.
-pub fn probe() -> Result<()> {
-    let program = bpf::load_program(ProgramKind::PerfEvent, &program::trivial())
-        .map_err(|(errno, log)| refusal(errno, &log))?;
-    let unused = crate::model::Slot { addr: 8, len: 8 };
-    match open_on(
-        Seat::Thread(0),
-        &super::event::breakpoint(unused, Access::Write, crate::model::Modes::USER),
-    ) {
-        Ok(event) => {
-            bpf::attach(program.as_fd(), event.as_fd(), 0).map(drop).map_err(|errno| refusal(errno, ""))
-        }
-        Err(_) => Ok(()),
-    }
-}
-
-/// Reads kernel memory by running a program on demand, or through `/proc/kcore`. Lockdown forbids both.
-pub fn kernel_memory() -> Memory {
-    const CHUNK: usize = 4096;
-    let by_program = || {
-        let buffer = SharedArray::create(CHUNK, 1).ok()?;
-        let code = program::kernel_reader(buffer.fd.as_raw_fd(), CHUNK as i32);
-        let program = bpf::load_program(ProgramKind::RawTracepoint, &code).ok()?;
-        Some(Memory::new(move |addr, bytes| {
-            bytes.chunks_mut(CHUNK).zip((addr..=u64::MAX).step_by(CHUNK)).all(|(chunk, addr)| {
-                let read = bpf::run_program(program.as_fd(), &[addr, chunk.len() as u64]) == Ok(0);
-                let words =
-                    (0..CHUNK / 8).flat_map(|index| buffer.words.word(index).load(SeqCst).to_ne_bytes());
-                chunk.iter_mut().zip(words).for_each(|(to, from)| *to = from);
-                read
-            })
-        }))
-    };
-    by_program().or_else(Memory::of_kcore).unwrap_or_default()
-}
 
 struct Armed {
     _link: OwnedFd,

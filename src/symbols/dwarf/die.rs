@@ -237,6 +237,12 @@ impl<'a> Die<'a> {
         direct.filter_map(|node| self.debug.die_in(&self.unit, node.offset)).collect()
     }
 
+    /// The function in whose source this is declared.
+    pub fn enclosing_function(&self) -> Option<Self> {
+        let mut outer = std::iter::successors(self.lineage().last()?.parent(), Self::parent);
+        outer.find(|scope| scope.tag() == gimli::DW_TAG_subprogram)
+    }
+
     /// The name with the namespaces and classes around its declaration.
     pub fn qualified_name(&self) -> Option<String> {
         use gimli::{DW_TAG_class_type, DW_TAG_namespace, DW_TAG_structure_type, DW_TAG_union_type};

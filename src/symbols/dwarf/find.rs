@@ -3,7 +3,7 @@
 use super::die::{Die, File, Unit};
 use super::{DebugInfo, Location, MAIN, SUPPLEMENT};
 use crate::model::{Input, SizeSource, Term, Type};
-use crate::symbols::{Entry, SymbolKind, names};
+use crate::symbols::{Entry, Reader, SymbolKind, names};
 use gimli::Section;
 use memchr::memmem;
 use std::rc::Rc;
@@ -19,13 +19,15 @@ pub struct Variable {
     pub function: Option<String>,
 }
 
+pub enum Owner {
+    File,
+    Function(String),
+    Record(String),
+}
+
 impl DebugInfo {
     /// The offsets at which `needle` occurs in `section`.
-    fn scan(
-        &self,
-        section: &crate::symbols::Reader,
-        needle: Vec<u8>,
-    ) -> impl Iterator<Item = usize> + use<'_> {
+    fn scan(&self, section: &Reader, needle: Vec<u8>) -> impl Iterator<Item = usize> + use<'_> {
         let section = section.clone();
         (0..section.bytes().len()).step_by(SCAN_STEP).flat_map(move |start| {
             let bytes = &section.bytes()[start..];
@@ -47,7 +49,7 @@ impl DebugInfo {
     /// The units whose part of an indexed table, which starts at `base`, contains `needle`.
     fn units_indexing(
         &self,
-        table: &crate::symbols::Reader,
+        table: &Reader,
         needle: Vec<u8>,
         base: fn(&Unit) -> usize,
     ) -> impl Iterator<Item = Rc<Unit>> + use<'_> {
@@ -125,9 +127,7 @@ impl DebugInfo {
     }
 
     fn variable(&self, die: &Die) -> Option<Variable> {
-        let mut outer = std::iter::successors(die.lineage().last()?.parent(), Die::parent);
-        let function =
-            outer.find(|scope| scope.tag() == gimli::DW_TAG_subprogram).and_then(|scope| scope.name());
+        let function = die.enclosing_function().and_then(|function| function.name());
         Some(Variable { ty: self.build_type(&die.type_entry()?, 0)?, file: die.declared_in(), function })
     }
 
@@ -176,10 +176,23 @@ impl DebugInfo {
         self.named(name, &[gimli::DW_TAG_variable, gimli::DW_TAG_subprogram]).filter_map(entry).collect()
     }
 
-    /// Whether a variable of this name is described but has no storage.
-    pub fn is_optimized_away(&self, name: &str) -> bool {
-        let at_top = |die: &Die| die.parent().is_some_and(|parent| parent.parent().is_none());
-        self.named(name, &[gimli::DW_TAG_variable]).any(|die| !die.is_declaration() && at_top(&die))
+    /// What each variable, parameter or member called `name` belongs to.
+    pub fn owners_of(&self, name: &str) -> impl Iterator<Item = Owner> + use<'_> {
+        let owner = |die: Die| {
+            let parent = die.parent()?;
+            if die.tag() == gimli::DW_TAG_member {
+                return parent.qualified_name().map(Owner::Record);
+            }
+            match die.enclosing_function() {
+                Some(function) => function.qualified_name().map(Owner::Function),
+                None => {
+                    (die.tag() == gimli::DW_TAG_variable && parent.parent().is_none()).then_some(Owner::File)
+                }
+            }
+        };
+        self.named(name, &[gimli::DW_TAG_variable, gimli::DW_TAG_formal_parameter, gimli::DW_TAG_member])
+            .filter(|die| !die.is_declaration())
+            .filter_map(owner)
     }
 
     /// `keyword` is `struct`, `class`, `union` or `enum`, if the user wrote one.

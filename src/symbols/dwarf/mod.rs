@@ -9,6 +9,7 @@ mod lines;
 mod types;
 
 pub use expression::{Location, expression_term};
+pub use find::Owner;
 pub use functions::{Function, Local};
 pub use lines::SourceFrame;
 

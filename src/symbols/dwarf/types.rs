@@ -2,7 +2,7 @@
 
 use super::DebugInfo;
 use super::die::Die;
-use crate::model::{Kind, Member, Pointee, Type, TypeHandle, Variant};
+use crate::model::{Kind, Member, Pointee, Term, Type, TypeHandle, Variant};
 use crate::symbols::Machine;
 use gimli::AttributeValue;
 use gimli::constants::*;
@@ -179,7 +179,7 @@ impl DebugInfo {
         let byte_offset = match die.value(DW_AT_data_member_location) {
             // A virtual base has no fixed place, so its expression does not reduce to a constant.
             Some(AttributeValue::Exprloc(expression)) => {
-                let start = Some(crate::model::Term::Const(0));
+                let start = Some(Term::Const(0));
                 super::expression_term(expression, die.unit.unit.encoding(), start)?.constant()?
             }
             Some(value) => value.udata_value()?,

@@ -1,0 +1,26 @@
+//! Reads kernel memory by running a program on demand, or through `/proc/kcore`. Lockdown forbids both.
+
+use super::program;
+use crate::sys::bpf::{self, ProgramKind, SharedArray};
+use crate::target::Memory;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::SeqCst;
+
+pub fn kernel_memory() -> Memory {
+    const CHUNK: usize = 4096;
+    let by_program = || {
+        let buffer = SharedArray::create(CHUNK, 1).ok()?;
+        let code = program::kernel_reader(buffer.fd.as_raw_fd(), CHUNK as i32);
+        let program = bpf::load_program(ProgramKind::RawTracepoint, &code).ok()?;
+        Some(Memory::new(move |addr, bytes| {
+            bytes.chunks_mut(CHUNK).zip((addr..=u64::MAX).step_by(CHUNK)).all(|(chunk, addr)| {
+                let read = bpf::run_program(program.as_fd(), &[addr, chunk.len() as u64]) == Ok(0);
+                let words =
+                    (0..CHUNK / 8).flat_map(|index| buffer.words.word(index).load(SeqCst).to_ne_bytes());
+                chunk.iter_mut().zip(words).for_each(|(to, from)| *to = from);
+                read
+            })
+        }))
+    };
+    by_program().or_else(Memory::of_kcore).unwrap_or_default()
+}

@@ -1,0 +1,71 @@
+//! What is asked of perf for each sample, and how its answer is read.
+
+use crate::arch;
+use crate::model::{RawHit, Registers};
+use crate::sys::perf::Attributes;
+use crate::target::{Words, procfs};
+use perf_event_open_sys::bindings as abi;
+
+pub const STACK_BYTES: u32 = 16 << 10;
+
+/// Time, kernel stack and registers: all that a held thread cannot tell afterwards.
+pub fn ask_brief(attributes: &mut Attributes) {
+    let registers = if attributes.exclude_kernel() == 0 && procfs::is_locked_down() {
+        0
+    } else {
+        abi::PERF_SAMPLE_REGS_INTR
+    };
+    attributes.sample_type = (abi::PERF_SAMPLE_TIME | abi::PERF_SAMPLE_CALLCHAIN | registers).into();
+    attributes.sample_regs_intr = if registers == 0 { 0 } else { arch::SAMPLE_MASK };
+    attributes.set_exclude_callchain_user(1);
+    attributes.set_exclude_callchain_kernel(attributes.exclude_kernel());
+}
+
+/// The same, with the event's id, the thread, and its user registers and stack.
+pub fn ask_full(attributes: &mut Attributes) {
+    ask_brief(attributes);
+    let who = abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_CPU;
+    attributes.sample_type |= u64::from(who | abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER);
+    (attributes.sample_regs_user, attributes.sample_stack_user) = (arch::SAMPLE_MASK, STACK_BYTES);
+}
+
+fn started(kind: u32, misc: u16) -> Option<RawHit> {
+    let in_kernel = u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK == abi::PERF_RECORD_MISC_KERNEL;
+    (kind == abi::PERF_RECORD_SAMPLE).then(|| RawHit { in_kernel, ..RawHit::default() })
+}
+
+fn read_stack(words: &mut Words) -> Option<Vec<u64>> {
+    let len = words.next()? as usize;
+    Some(words.take(len).filter(|&addr| addr < abi::PERF_CONTEXT_MAX).collect())
+}
+
+fn read_registers(words: &mut Words) -> Option<Registers> {
+    words.next().filter(|&abi| abi != 0)?;
+    Some(arch::registers_from_sample(words.take(arch::SAMPLE_MASK.count_ones() as usize)))
+}
+
+pub fn parse_brief(kind: u32, misc: u16, body: &[u8]) -> Option<RawHit> {
+    let (hit, words) = (started(kind, misc)?, &mut Words(body));
+    Some(RawHit {
+        time_ns: words.next()?,
+        kernel_stack: read_stack(words)?,
+        registers: read_registers(words),
+        ..hit
+    })
+}
+
+/// A full sample, and the id of its event.
+pub fn parse_full(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, RawHit)> {
+    let (mut hit, words) = (started(kind, misc)?, &mut Words(body));
+    let id = words.next()?;
+    ((hit.pid, hit.tid), hit.time_ns, hit.cpu) = (words.pair()?, words.next()?, words.next()? as u32);
+    (hit.kernel_stack, hit.user_registers) = (read_stack(words)?, read_registers(words));
+    let room = words.next()? as usize;
+    if room > 0 {
+        let (stack, rest) = words.0.split_at_checked(room)?;
+        words.0 = rest;
+        hit.stack = stack.get(..words.next()? as usize)?.to_vec();
+    }
+    hit.registers = read_registers(words).or(hit.user_registers.filter(|_| !hit.in_kernel));
+    Some((id, hit))
+}

@@ -1,0 +1,25 @@
+//! Names data addresses.
+
+use super::View;
+use crate::arch;
+use crate::symbols::{Entry, Image};
+use crate::target::Loaded;
+
+pub(super) fn variable_at(view: View, addr: u64) -> Option<(Loaded, Entry)> {
+    let module = match arch::is_kernel_address(addr) {
+        true => view.kernel?.holding(addr, true)?,
+        false => view.mappings.holding(addr)?.clone(),
+    };
+    let entry = module.symbol_at(addr)?.clone();
+    Some((module, entry))
+}
+
+/// The symbol that holds `addr`, as `name` or `name+8`.
+pub fn symbol_name(view: View, addr: u64) -> Option<String> {
+    let (module, entry) = variable_at(view, addr)?;
+    let name = Image::readable_name(&entry);
+    Some(match module.linked(addr) - entry.addr {
+        0 => name,
+        offset => format!("{name}+{offset}"),
+    })
+}

@@ -1,0 +1,61 @@
+//! Follows one access through its many traps: a string instruction, or a copy in the kernel.
+
+use super::Accessor;
+use crate::arch::{self, Instruction, MemoryOperand};
+use crate::model::{Access, RawHit, Registers, Slot};
+
+/// The operand of a string instruction that has most lately passed over `slot`, and how far beyond it is.
+pub(super) fn passing_operand(
+    instruction: &Instruction,
+    registers: &Registers,
+    slot: Slot,
+    access: Access,
+) -> Option<(MemoryOperand, u64)> {
+    let backwards = registers.flags & instruction.repeat?.backwards_flag != 0;
+    let beyond = |operand: &MemoryOperand| {
+        let last = operand.bytes(registers)?;
+        let distance = match backwards {
+            true => slot.end().checked_sub(last.addr.wrapping_add(2 * last.len + 1)),
+            false => last.end().checked_sub(slot.addr + 1),
+        };
+        Some((*operand, distance?))
+    };
+    instruction
+        .operands
+        .iter()
+        .filter(|operand| operand.writes || access.reads())
+        .filter_map(beyond)
+        .min_by_key(|&(_, distance)| distance)
+}
+
+/// Whether a string instruction will trap again on `place`.
+pub fn more_to_come(accessor: &Accessor, raw: &RawHit, place: Slot, access: Access) -> bool {
+    let inside = || {
+        let (instruction, registers) = (accessor.instruction.as_ref()?, raw.registers.as_ref()?);
+        let (operand, distance) = passing_operand(instruction, registers, place, access)?;
+        let in_progress = registers.pc == instruction.addr
+            && registers.general[usize::from(instruction.repeat?.counter)] > 0;
+        Some(in_progress && operand.width > 0 && distance + 1 < place.len)
+    };
+    inside().unwrap_or(false)
+}
+
+/// Whether `next` is a later trap of the string instruction, or of the kernel's copy, that gave `last`.
+pub fn continues(last: (&RawHit, &Accessor), next: (&RawHit, &Accessor)) -> bool {
+    let ((last, last_accessor), (next, next_accessor)) = (last, next);
+    let (Some(before), Some(after)) = (&last.registers, &next.registers) else { return false };
+    let same_call = last.user_registers == next.user_registers
+        && last.kernel_stack.get(1..) == next.kernel_stack.get(1..);
+    match (&last_accessor.instruction, &next_accessor.instruction) {
+        _ if last.tid != next.tid || last.in_kernel != next.in_kernel => false,
+        _ if before == after && last.trap != next.trap => true,
+        (Some(first), Some(second)) if first.addr == second.addr && first.repeat.is_some() => {
+            let left = |registers: &Registers| {
+                first.repeat.map(|repeat| registers.general[usize::from(repeat.counter)])
+            };
+            left(after) < left(before)
+                && (!last.in_kernel || same_call && arch::continues_copy(before, after))
+        }
+        _ => last.in_kernel && same_call && arch::continues_copy(before, after),
+    }
+}

@@ -1,0 +1,129 @@
+//! A fuzzer for every parser of outside text.
+
+use crate::model::{Error, Record, Source};
+use crate::report::{Log, TextWriter, folded_stacks, page};
+use crate::spec::{Spec, parse_script};
+use crate::symbols::{Btf, Kallsyms};
+use crate::testing::seeded;
+use proptest::prelude::*;
+
+/// One of `samples`, with some pieces replaced by other pieces of it or by awkward text.
+fn mutated(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
+    const AWKWARD: [&str; 16] = [
+        "",
+        "(",
+        ")",
+        "[",
+        "{",
+        "}",
+        "\"",
+        "'",
+        "\\x",
+        "::",
+        "é",
+        "\u{2003}",
+        "\n",
+        "-",
+        "\0",
+        "18446744073709551615",
+    ];
+    let edit = (
+        any::<prop::sample::Index>(),
+        0..6usize,
+        0..AWKWARD.len() + 8,
+        any::<prop::sample::Index>(),
+        any::<u8>(),
+    );
+    (prop::sample::select(samples), prop::collection::vec(edit, 0..6)).prop_map(|(mut bytes, edits)| {
+        for (at, len, choice, from, byte) in edits {
+            let (at, from) = (at.index(bytes.len() + 1), from.index(bytes.len() + 1));
+            let piece = match AWKWARD.get(choice) {
+                Some(text) => text.as_bytes().to_vec(),
+                None if choice % 2 == 0 => vec![byte; len],
+                None => bytes[from..bytes.len().min(from + 4 * len)].to_vec(),
+            };
+            bytes.splice(at..bytes.len().min(at + len), piece);
+        }
+        bytes
+    })
+}
+
+fn texts(samples: &[&str]) -> impl Strategy<Value = String> + use<> {
+    mutated(samples.iter().map(|text| text.as_bytes().to_vec()).collect())
+        .prop_map(|bytes| String::from_utf8_lossy(&bytes).into())
+}
+
+/// An error must be printable, caret and all.
+fn assert_explained(error: Error) {
+    let mut text = Vec::new();
+    TextWriter::default().write(&Record::Error(error), &mut text);
+    assert!(text.len() > "error: \n".len());
+}
+
+/// `int`, a struct with a bit-field and a pointer to itself, an array, an enum, and a variable.
+fn sample_btf() -> Vec<u8> {
+    let types: [&[u32]; 6] = [
+        &[1, 1 << 24, 4, 1 << 24 | 32],
+        &[5, 1 << 31 | 4 << 24 | 2, 16, 1, 1, 3 << 24 | 5, 5, 3, 64],
+        &[0, 2 << 24, 2],
+        &[0, 3 << 24, 0, 2, 1, 3],
+        &[0, 6 << 24 | 1, 4, 7, 9],
+        &[7, 14 << 24, 4, 1],
+    ];
+    let (types, strings) = (types.concat(), b"\0int\0s\0v\0");
+    let len = 4 * types.len() as u32;
+    let words = [0x1_eb9f, 24, 0, len, len, strings.len() as u32].into_iter().chain(types);
+    words.flat_map(u32::to_le_bytes).chain(*strings).collect()
+}
+
+#[test]
+fn the_samples_are_valid() {
+    let variable = Btf::parse(&sample_btf(), None).unwrap().variable("v").unwrap();
+    assert_eq!((variable.name.as_str(), variable.size), ("struct s[3]", 48));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn fuzz_specs(text in texts(&[
+        "mem:0x1000/4:rw:u",
+        "((struct conn*)0x7f00)->rows[2..4]@src/a.c/8:w if new.len >= -1.5e-3 && comm != \"a\\x41\"",
+        "ns::Box<int>::f(int)::x+8/4 if (u8)old % 'a' == ::limit@libc",
+        "parse.c:120 if $n < hits(1)",
+    ])) {
+        match Spec::parse(&text) {
+            Ok(spec) => prop_assert_eq!(Spec::parse(&spec.to_string()).unwrap().label().to_owned(), spec.label()),
+            Err(error) => assert_explained(error),
+        }
+    }
+
+    #[test]
+    fn fuzz_scripts(text in texts(&[include_str!("../tests/fixtures/schema-1.trip"), include_str!("../examples/use_after_free.trip")])) {
+        parse_script(&Source::unnamed(text)).map_or_else(assert_explained, drop);
+    }
+
+    #[test]
+    fn fuzz_kallsyms(text in texts(&["0 A __per_cpu_start\n10 A x\n20 A __per_cpu_end\nffffffff81000000 T _stext\nffffffffffffffff d y\t[m]\n"])) {
+        match Kallsyms::parse(&text, "sample") {
+            Ok(kallsyms) => prop_assert!(kallsyms.parts.iter().flat_map(|(_, table)| table.entries()).all(|e| e.addr.checked_add(e.size).is_some())),
+            Err(error) => assert_explained(error),
+        }
+    }
+
+    #[test]
+    fn fuzz_btf(bytes in mutated(vec![sample_btf()])) {
+        match Btf::parse(&bytes, None) {
+            Ok(btf) => prop_assert!((0..9).filter_map(|id| btf.type_of(id)).all(|ty| ty.visible_members().len() < 1000)),
+            Err(error) => assert_explained(error),
+        }
+    }
+
+    #[test]
+    fn fuzz_logs(bytes in mutated(vec![include_bytes!("../tests/fixtures/schema-1.jsonl").to_vec()])) {
+        match Log::read(&bytes[..], "sample", |_, _| {}) {
+            Ok(log) => prop_assert!(!page(&log, "sample").contains("<script") && !folded_stacks(&log.summary).contains('\x1b')),
+            Err(error) => assert_explained(error),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Where a global or thread-local variable is, and what is known of its type.
+
+use super::lookup::Found;
+use super::{Object, Scope};
+use crate::arch;
+use crate::model::{Error, ErrorKind, Input, Kind, Number, Result, SizeSource, Term, Type};
+use crate::symbols::{Relocation, SymbolKind};
+use crate::target::Loaded;
+use std::sync::Arc;
+
+impl Scope<'_> {
+    /// The variable or function `name`, if there is one.
+    pub(super) fn global(&self, name: &str, origin: Option<&str>) -> Result<Option<Object>> {
+        match self.only(name, self.candidates(name, origin)?)? {
+            Some(found) => {
+                let is_foreign =
+                    self.program.is_process() && self.program.modules.first() != Some(&found.module);
+                if is_foreign && origin.is_none() && !found.definition.entry.exported {
+                    self.note(format!(
+                        "the program has no symbol `{name}`; this one is private to {}",
+                        found.module.image.name
+                    ));
+                }
+                self.object_of(&found).map(Some)
+            }
+            None if name == "errno" => Ok(self.errno_without_symbol(origin)),
+            None => Ok(None),
+        }
+    }
+
+    fn object_of(&self, found: &Found) -> Result<Object> {
+        let (entry, name) = (&found.definition.entry, &found.definition.name);
+        self.found_in(&found.module);
+        if entry.kind.is_code() {
+            return Ok(Object::at(
+                Term::Const(found.addr()),
+                Type::new("function", 1, Kind::Function),
+                SizeSource::Default,
+            ));
+        }
+        let addr = match entry.kind {
+            SymbolKind::ThreadLocal => self.thread_local(&found.module, entry.addr, name)?,
+            SymbolKind::PerCpu => Term::Input(Input::CpuOffset).plus(found.addr()),
+            _ => Term::Const(self.used_copy(found)),
+        };
+        let (ty, source) = self.variable_type(found).unwrap_or_else(|| {
+            if let Some(file) = found.module.image.missing_debug_file() {
+                self.note(format!("`{name}` has no type, because the debug file {file} was not found"));
+            }
+            let size =
+                if entry.size_source == SizeSource::Default { self.program.rules.word } else { entry.size };
+            (Type::untyped(size), entry.size_source)
+        });
+        Ok(Object::at(addr, ty, source))
+    }
+
+    pub(super) fn thread_local(&self, module: &Loaded, offset: u64, name: &str) -> Result<Term> {
+        let Some(loader) = &self.program.loader else {
+            return Ok(Term::Input(Input::ThreadPointer).plus(offset));
+        };
+        if !loader.ready {
+            return Err(Error::new(format!("`{name}` has no address before the loader has run"))
+                .with_kind(ErrorKind::UnknownName));
+        }
+        let unknown = || {
+            Error::new(format!("cannot tell where {} keeps the thread-local `{name}`", module.image.name))
+                .with_hint("this needs glibc 2.34 or later, or musl; watch one thread's copy by its address")
+        };
+        Ok(self.program.tls_block(module).ok_or_else(unknown)?.plus(offset))
+    }
+
+    /// musl keeps `errno` in its thread structure, where only the accessor's code points to it.
+    fn errno_without_symbol(&self, origin: Option<&str>) -> Option<Object> {
+        self.program.loader.as_ref().filter(|loader| loader.ready)?;
+        let accessor = self.candidates("__errno_location", origin).ok()?.pop()?;
+        let code = accessor.module.image.elf.as_ref()?.bytes_at(accessor.definition.entry.addr)?;
+        let addr = Term::Input(Input::ThreadPointer).plus(arch::thread_offset_returned(code)?);
+        Some(Object::at(addr, Type::of_number(Number::INT), SizeSource::Default))
+    }
+
+    /// A library's variable that the executable refers to directly is moved into the executable.
+    fn used_copy(&self, found: &Found) -> u64 {
+        let (entry, library) = (&found.definition.entry, &found.module.image);
+        let earlier = self.program.modules.iter().take_while(|module| **module != found.module);
+        for module in earlier.filter(|_| entry.exported) {
+            let mut aliases = library.own_symbols().entries().iter().filter(|alias| alias.addr == entry.addr);
+            let rival = aliases
+                .find_map(|alias| module.image.own_symbols().named(&alias.name).filter(|e| e.exported));
+            let Some(rival) = rival else { continue };
+            let (name, other) = (&entry.name, &module.image.name);
+            if module.image.relocations().contains(&(rival.addr, Relocation::Copy)) {
+                self.note(format!(
+                    "`{name}` of {} is used through its copy in {other}, which is watched",
+                    library.name
+                ));
+                return module.address_of(rival);
+            }
+            self.note(format!("{other} defines `{name}` too, and the loader binds other files to that one"));
+            break;
+        }
+        found.addr()
+    }
+
+    pub(super) fn variable_type(&self, found: &Found) -> Option<(Arc<Type>, SizeSource)> {
+        let (entry, image) = (&found.definition.entry, &found.module.image);
+        let is_sized = entry.size_source == SizeSource::Elf;
+        // A copied variable, or an alias that the linker made, is only declared in the DWARF.
+        let declared = || {
+            let ty = image.debug().filter(|_| entry.global)?.declared_type(&found.definition.name)?;
+            (ty.size > 0 && (!is_sized || ty.size == entry.size)).then_some(ty)
+        };
+        if let Some(ty) = image.describe(entry).map(|(ty, _)| ty).or_else(declared) {
+            let ty = self.completed(&ty);
+            let longer = (is_sized && entry.size > ty.size).then(|| stretched(&ty, entry.size)).flatten();
+            return longer
+                .map(|ty| (ty, SizeSource::Elf))
+                .or((ty.size > 0).then_some((ty, SizeSource::Dwarf)));
+        }
+        if &*entry.name == "errno" && entry.kind == SymbolKind::ThreadLocal {
+            return Some((Type::of_number(Number::INT), SizeSource::Elf));
+        }
+        let btf =
+            self.program.kernel.as_ref().filter(|_| entry.kind == SymbolKind::PerCpu)?.btf(&image.name)?;
+        Some((btf.variable(&entry.name)?, SizeSource::Btf))
+    }
+}
+
+/// A type that ends in an array without a length, with that array filling `size` bytes in all.
+fn stretched(ty: &Type, size: u64) -> Option<Arc<Type>> {
+    match ty.kind.clone() {
+        Kind::Array { element, count: None | Some(0) } => {
+            let count = size.checked_div(element.size)?;
+            Some(Type::array_of(element, Some(count)))
+        }
+        Kind::Record { mut members } => {
+            let last = members.last_mut()?;
+            last.layout.ty = stretched(&last.layout.ty, size.checked_sub(last.offset)?)?;
+            Some(Type::new(&ty.name, size, Kind::Record { members }))
+        }
+        _ => None,
+    }
+}
