@@ -121,7 +121,7 @@ proptest! {
 
     #[test]
     fn fuzz_logs(bytes in mutated(vec![include_bytes!("../tests/fixtures/schema-1.jsonl").to_vec()])) {
-        match Log::read(&bytes[..], "sample", |_, _| {}) {
+        match Log::read(&bytes[..], "sample", |_, _, _| Ok(())) {
             Ok(log) => prop_assert!(!page(&log, "sample").contains("<script") && !folded_stacks(&log.summary).contains('\x1b')),
             Err(error) => assert_explained(error),
         }

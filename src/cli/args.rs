@@ -1,12 +1,16 @@
 //! The flags. Their doc comments are the text of `--help`.
 
-use crate::model::Method;
+use crate::model::{Error, Method};
 use crate::session::{KernelFiles, Options, SymbolOptions};
 use crate::spec::parse_duration;
 use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
+
+/// The options that look at single hits.
+const NEED_HITS: [&str; 8] =
+    ["condition", "changed", "allow", "skip", "max_hits", "on_hit", "core_file", "summary"];
 
 const SPEC_HELP: &str = "\
 Specs:
@@ -24,6 +28,14 @@ Examples:
   tripline watch 'balance if new < 0' --on-hit gdb -p 4182
   sudo tripline watch vm_swappiness -k";
 
+const SESSION_HELP: &str = "\
+`help` at the prompt lists the commands.
+
+Examples:
+  tripline session -- ./server
+  tripline session -e 'watch limit { print names }; run' -- ./server
+  tripline session hunt.trip -p 4182";
+
 /// Who touched this memory? Hardware watchpoints by name, for programs and for the kernel.
 #[derive(Parser)]
 #[command(
@@ -40,13 +52,17 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Report each access to a variable or function, with value and stack
-    #[command(after_help = SPEC_HELP, override_usage = "tripline watch [OPTIONS] <SPEC>... (-- COMMAND [ARG]... | -p PID | -k)")]
+    #[command(after_help = SPEC_HELP)]
+    #[command(override_usage = "tripline watch [OPTIONS] <SPEC>... (-- COMMAND [ARG]... | -p PID | -k)")]
     Watch(Box<WatchArgs>),
     /// Show a spec's address, size, type and slots, and arm nothing
+    #[command(override_usage = "tripline resolve [OPTIONS] <SPEC>... (--exe FILE | -p PID | -k)")]
     Resolve(ResolveArgs),
     /// List what can be watched
+    #[command(override_usage = "tripline symbols [OPTIONS] [GLOB] (--exe FILE | -p PID | -k)")]
     Symbols(SymbolsArgs),
     /// Manage watches from a script, a pipe or a prompt
+    #[command(after_help = SESSION_HELP)]
     #[command(override_usage = "tripline session [OPTIONS] [SCRIPT] (-- COMMAND [ARG]... | -p PID | -k)")]
     Session(SessionArgs),
     /// Summarize a saved --json log, or turn it into a page, a flame graph or a trace
@@ -80,7 +96,8 @@ pub struct WatchArgs {
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, help_heading = "Filters")]
     pub skip: u64,
     /// End after N hits; the target runs on
-    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..), help_heading = "Ending")]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    #[arg(help_heading = "Ending")]
     pub max_hits: Option<u64>,
     /// End after TIME, such as 500ms or 10s; the target runs on
     #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Ending")]
@@ -98,7 +115,7 @@ pub struct WatchArgs {
     #[arg(long, help_heading = "Output")]
     pub summary: bool,
     /// Only count traps, at their bare cost
-    #[arg(long, help_heading = "Output", conflicts_with_all = ["condition", "changed", "allow", "skip", "max_hits", "on_hit", "core_file", "summary"])]
+    #[arg(long, help_heading = "Output", conflicts_with_all = NEED_HITS)]
     pub count: bool,
     /// Keep the first address of a place behind a pointer
     #[arg(long, help_heading = "Target")]
@@ -130,13 +147,13 @@ pub struct SessionArgs {
 #[derive(Args)]
 pub struct RunArgs {
     /// Attach to this running process
-    #[arg(short, long, value_parser = value_parser!(i32).range(1..), help_heading = "Target")]
+    #[arg(short, long, value_parser = pid, help_heading = "Target")]
     pub pid: Option<i32>,
     /// Watch the kernel on all CPUs; with a COMMAND, for as long as that runs
     #[arg(short, long, help_heading = "Target")]
     pub kernel: bool,
     /// The program to launch, and its arguments
-    #[arg(last = true, value_name = "COMMAND")]
+    #[arg(last = true, value_name = "COMMAND", value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
     /// Leave child processes alone
     #[arg(long, help_heading = "Target")]
@@ -188,7 +205,8 @@ pub struct OutputArgs {
 #[derive(Args)]
 pub struct SymbolArgs {
     /// Look for separate debug files in DIR too (repeatable)
-    #[arg(long, value_name = "DIR", value_parser = folder, value_hint = ValueHint::DirPath, help_heading = "Symbols")]
+    #[arg(long, value_name = "DIR", value_parser = folder, value_hint = ValueHint::DirPath)]
+    #[arg(help_heading = "Symbols")]
     pub debug_dir: Vec<PathBuf>,
     /// The kernel's image with debug information
     #[arg(long, value_name = "FILE", help_heading = "Symbols")]
@@ -206,13 +224,13 @@ impl SymbolArgs {
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("target").required(true).args(["exe", "pid", "kernel"]))]
+#[command(group = ArgGroup::new("target").args(["exe", "pid", "kernel"]))]
 pub struct LookupTarget {
     /// An executable or library, at its link-time addresses
     #[arg(long, value_name = "FILE", help_heading = "Target")]
     pub exe: Option<PathBuf>,
     /// A running process
-    #[arg(short, long, value_parser = value_parser!(i32).range(1..), help_heading = "Target")]
+    #[arg(short, long, value_parser = pid, help_heading = "Target")]
     pub pid: Option<i32>,
     /// The running kernel; with --kallsyms or --vmlinux, those files alone
     #[arg(short, long, help_heading = "Target")]
@@ -260,6 +278,17 @@ pub struct ReportArgs {
     pub trace: Option<PathBuf>,
     #[command(flatten)]
     pub output: OutputArgs,
+}
+
+fn pid(text: &str) -> Result<i32, &'static str> {
+    text.parse().ok().filter(|&pid| pid > 0).ok_or("give one process id; `pidof NAME` finds it")
+}
+
+pub fn pattern(text: &str) -> Result<glob::Pattern, Error> {
+    glob::Pattern::new(text).map_err(|error| {
+        Error::new(format!("`{text}` is not a valid pattern: {}", error.msg))
+            .with_hint("use `*`, `?` and `[a-z]`, as in a shell")
+    })
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

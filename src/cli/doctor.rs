@@ -1,6 +1,9 @@
 //! `doctor`: proves each method with real hits in a child process, and lists what else works.
 
-use crate::model::{Error, Event, Method, Record, Result, Value};
+use super::args::OutputArgs;
+use super::job;
+use super::printer::Printer;
+use crate::model::{Activity, Error, Event, Method, Record, Result, Value};
 use crate::session::{Ending, Options, Output, Target, WatchRequest, abilities, run_watch};
 use crate::spec::Spec;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -75,16 +78,18 @@ fn self_test(method: Method) -> Result<String> {
 }
 
 /// Fails only if no method works.
-pub fn run(mut out: Output) -> Ending {
+pub fn doctor(output: &OutputArgs) -> Result<i32> {
+    let printer = Printer::open(output, false, &Activity::default(), None)?;
+    Ok(job::run(printer, check_all).status(None))
+}
+
+fn check_all(mut out: Output) -> Ending {
     let methods =
         [Method::Bpf, Method::Ptrace, Method::Sample].map(|method| (method.name(), self_test(method)));
     let best = methods.iter().find(|(_, result)| result.is_ok()).map(|&(name, _)| name);
-    methods
-        .into_iter()
-        .chain(abilities())
-        .for_each(|(name, result)| out.push(Record::Check { name, result }));
-    out.push(Record::Note(
-        best.map_or("No method works here.".into(), |name| format!("--method auto uses {name}.")),
-    ));
+    for (name, result) in methods.into_iter().chain(abilities()) {
+        out.push(Record::Check { name, result });
+    }
+    out.note(best.map_or("No method works here.".into(), |name| format!("--method auto uses {name}.")));
     Ending { failed: best.is_none(), ..Ending::default() }
 }

@@ -1,6 +1,7 @@
 //! Where a session's commands come from: a file, `-e`, a pipe or the prompt.
 
 use super::args::SessionArgs;
+use super::files::is_standard;
 use super::prompt::Prompt;
 use crate::model::{Error, ErrorKind, Result, Source, decode_text};
 use crate::session::{Input, Script, wake};
@@ -62,7 +63,7 @@ fn read_pipe(inputs: SyncSender<Input>) {
 
 /// A file and `-e` are parsed whole, here, before the target starts.
 pub fn script(args: &SessionArgs) -> Result<(Script, Option<Prompt>)> {
-    let path = args.script.as_ref().filter(|path| path.as_os_str() != "-");
+    let path = args.script.as_ref().filter(|path| !is_standard(path));
     if path.is_none() && args.commands.is_empty() {
         let (sender, inputs) = sync_channel(16);
         if io::stdin().is_terminal() {
@@ -80,6 +81,10 @@ pub fn script(args: &SessionArgs) -> Result<(Script, Option<Prompt>)> {
                     .with_hint("the program to watch goes after `--`")
             },
         )?;
+        if bytes.starts_with(b"\x7fELF") {
+            return Err(Error::new(format!("{name} is a program, not a script"))
+                .with_hint("the program to watch goes after `--`"));
+        }
         let mut text = decode_text(&bytes);
         if bytes.len() > MAX_SCRIPT_BYTES {
             // Decoding may have shortened it, and a script that was cut must not run.

@@ -1,24 +1,23 @@
 //! The thread that formats records and writes them, so that neither slows the event loop.
 
 use super::args::OutputArgs;
+use super::files::is_standard;
 use super::prompt::Screen;
-use crate::model::{Activity, Error, ErrorKind, Event, Record, Result, Summary, printable};
+use super::status::StatusArea;
+use crate::model::{Activity, Error, ErrorKind, Event, Record, Result};
 use crate::report::{JsonWriter, Style, TextWriter};
 use crate::session::wake;
 use clap::ColorChoice;
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const WRITE_SIZE: usize = 256 << 10;
 /// Work that takes less than this shows no progress line.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
-const TABLE_ROWS: usize = 12;
-const RATE_WINDOW: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Outcome {
@@ -44,15 +43,13 @@ pub struct Printer {
     problems: TextWriter,
     screen: Option<Screen>,
     activity: Activity,
-    /// How many lines of the live table or the progress line are on the terminal.
-    drawn: usize,
-    totals: VecDeque<(Instant, Summary)>,
+    status: StatusArea,
     buffer: Vec<u8>,
 }
 
 fn destination(output: &OutputArgs, to_stderr: bool) -> Destination {
     match &output.output {
-        Some(path) if path.as_os_str() == "-" => Destination::Stdout,
+        Some(path) if is_standard(path) => Destination::Stdout,
         Some(_) => Destination::File,
         None if to_stderr => Destination::Stderr,
         None => Destination::Stdout,
@@ -87,7 +84,7 @@ impl Printer {
     pub fn open(
         output: &OutputArgs,
         to_stderr: bool,
-        activity: Activity,
+        activity: &Activity,
         screen: Option<Screen>,
     ) -> Result<Self> {
         let destination = destination(output, to_stderr);
@@ -109,9 +106,8 @@ impl Printer {
             name,
             destination,
             screen,
-            activity,
-            drawn: 0,
-            totals: VecDeque::new(),
+            activity: activity.clone(),
+            status: StatusArea::default(),
             buffer: Vec::new(),
         })
     }
@@ -120,44 +116,35 @@ impl Printer {
     /// problems are still shown.
     pub fn run(mut self, records: &Receiver<Vec<Record>>, closed: &AtomicBool) -> Outcome {
         let mut outcome = Outcome::default();
-        let mut busy_since = Instant::now();
+        let shows_progress = io::stderr().is_terminal() && self.screen.is_none();
         loop {
             let batch = match records.recv_timeout(PROGRESS_DELAY) {
                 Ok(batch) => batch,
                 Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => {
-                    let activity = self
-                        .activity
-                        .current()
-                        .filter(|_| io::stderr().is_terminal() && self.screen.is_none());
-                    let line = activity
-                        .map(|what| format!("{}... {}s", printable(&what), busy_since.elapsed().as_secs()));
-                    busy_since = if line.is_some() { busy_since } else { Instant::now() };
-                    self.draw(line.as_slice());
+                    self.status.show_activity(self.activity.current().filter(|_| shows_progress));
                     continue;
                 }
             };
-            let mut errors = batch.iter().filter_map(|record| {
-                if let Record::Error(error) = record { Some(error.kind()) } else { None }
-            });
-            outcome.first_error = outcome.first_error.or(errors.next());
-            let written = batch
-                .into_iter()
-                .map(|record| self.print(record))
-                .fold(Ok(()), Result::and)
-                .and(self.flush());
-            if let Err(error) = written
+            let mut written = Ok(());
+            for record in batch {
+                if let Record::Error(error) = &record {
+                    outcome.first_error.get_or_insert(error.kind());
+                }
+                written = written.and(self.print(record));
+            }
+            if let Err(error) = written.and(self.flush())
                 && !closed.swap(true, Ordering::SeqCst)
             {
                 wake();
-                outcome.write_failed = error.kind() != io::ErrorKind::BrokenPipe;
-                let error = Error::new(format!("cannot write to {}: {error}", self.name));
-                outcome
-                    .write_failed
-                    .then(|| complain(&error.with_hint("the report is incomplete; make room, or use -o")));
+                if error.kind() != io::ErrorKind::BrokenPipe {
+                    outcome.write_failed = true;
+                    let error = Error::new(format!("cannot write to {}: {error}", self.name));
+                    complain(&error.with_hint("the report is incomplete; make room, or use -o"));
+                }
             }
         }
-        self.draw(&[]);
+        self.status.clear();
         outcome
     }
 
@@ -171,7 +158,7 @@ impl Printer {
             let mut text = Vec::new();
             self.problems.write(&record, &mut text);
             result = self.flush();
-            self.draw(&[]);
+            self.status.clear();
             let _ = io::stderr().write_all(&text);
             if self.destination == Destination::Stdout && self.json.is_none() {
                 return result;
@@ -180,7 +167,7 @@ impl Printer {
         match (record, &mut self.json) {
             (Record::Progress(totals), _) => {
                 result = self.flush();
-                self.show_totals(totals);
+                self.status.show_totals(totals);
             }
             (Record::Ready, _) => {
                 result = self.flush();
@@ -196,33 +183,12 @@ impl Printer {
         if self.buffer.is_empty() {
             return Ok(());
         }
-        self.draw(&[]);
+        self.status.clear();
         let result = match self.screen.as_mut().filter(|_| self.file.is_terminal()) {
             Some(screen) => screen.print(&self.buffer),
             None => self.file.write_all(&self.buffer),
         };
         self.buffer.clear();
         result
-    }
-
-    fn show_totals(&mut self, totals: Summary) {
-        if self.totals.back().is_some_and(|(at, _)| at.elapsed() < RATE_WINDOW / 5) {
-            return;
-        }
-        while self.totals.len() > 1 && self.totals[0].0.elapsed() > RATE_WINDOW {
-            self.totals.pop_front();
-        }
-        let earlier = self.totals.front().map(|(at, earlier)| (earlier, at.elapsed().as_secs_f64()));
-        self.draw(&TextWriter::live_table(&totals, earlier, TABLE_ROWS));
-        self.totals.push_back((Instant::now(), totals));
-    }
-
-    /// Replaces the passing lines at the bottom of the terminal. Wrapping is off, so each takes one row.
-    fn draw(&mut self, lines: &[String]) {
-        let erase = if self.drawn > 0 { format!("\x1b[{}F\x1b[J", self.drawn) } else { String::new() };
-        let rows: String = lines.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")).collect();
-        if std::mem::replace(&mut self.drawn, lines.len()) + lines.len() > 0 {
-            let _ = io::stderr().write_all((erase + &rows).as_bytes());
-        }
     }
 }

@@ -1,86 +1,127 @@
 //! `report`: reads a log once, and writes the table and whichever pictures were asked for.
 
 use super::args::ReportArgs;
-use crate::model::{Activity, Error, Event, Record, Result};
+use super::files::is_standard;
+use super::job;
+use super::printer::Printer;
+use crate::model::{Activity, Error, Event, Result};
 use crate::report::{Log, TraceWriter, folded_stacks, page};
 use crate::session::Output;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::os::fd::AsFd;
+use std::path::Path;
 
-fn is_standard(path: &Path) -> bool {
-    path.as_os_str() == "-"
+const BUFFER_BYTES: usize = 1 << 20;
+
+/// A log that tells how much of it has been read.
+struct Measured<'a> {
+    file: File,
+    name: &'a str,
+    activity: &'a Activity,
+    /// 0 for a pipe.
+    size: u64,
+    done: u64,
 }
 
-fn unwritable(path: &Path, error: &io::Error) -> Error {
-    Error::new(format!("cannot write {}: {error}", path.display())).with_hint("choose another path")
+impl Read for Measured<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let progress = match (self.done * 100).checked_div(self.size) {
+            Some(percent) => format!("{}%", percent.min(100)),
+            None => format!("{} MB", self.done / 1_000_000),
+        };
+        self.activity.update(format!("reading {}: {progress}", self.name));
+        self.file.read(buffer).inspect(|&len| self.done += len as u64)
+    }
 }
 
-fn create(path: &Path) -> Result<BufWriter<Box<dyn Write>>> {
-    let file = if is_standard(path) {
-        Box::new(io::stdout()) as Box<dyn Write>
-    } else {
-        Box::new(File::create(path).map_err(|e| unwritable(path, &e))?)
-    };
-    Ok(BufWriter::new(file))
+/// A picture's file. A reader that goes away is no failure.
+struct Picture(File);
+
+impl Picture {
+    fn create(path: &Path) -> io::Result<BufWriter<Self>> {
+        let file = if is_standard(path) {
+            io::stdout().as_fd().try_clone_to_owned()?.into()
+        } else {
+            File::create(path)?
+        };
+        Ok(BufWriter::with_capacity(BUFFER_BYTES, Self(file)))
+    }
 }
 
-/// A reader that goes away is no failure.
-fn written(path: &Path, result: io::Result<()>) -> Result<()> {
-    result.or_else(|error| {
-        if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(unwritable(path, &error)) }
+impl Write for Picture {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.0.write(bytes) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(bytes.len()),
+            result => result,
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+fn writing<T>(path: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
+    work().map_err(|error| {
+        Error::new(format!("cannot write {}: {error}", path.display())).with_hint("choose another path")
     })
 }
 
-impl ReportArgs {
-    fn pictures(&self) -> impl Iterator<Item = &PathBuf> {
-        [&self.html, &self.folded, &self.trace].into_iter().flatten()
-    }
-
-    /// Checked before anything is opened for writing.
-    pub fn check_paths(&self) -> Result<()> {
-        let identity = |path: &Path| std::fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-        match self
-            .pictures()
-            .chain(&self.output.output)
-            .find(|path| identity(path).is_some() && identity(path) == identity(&self.log))
-        {
-            Some(path) => Err(Error::new(format!("writing {} would destroy the log", path.display()))
-                .with_hint("choose another path")),
-            None => Ok(()),
-        }
-    }
+pub fn report(args: &ReportArgs) -> Result<i32> {
+    let activity = Activity::default();
+    Ok(job::answer(Printer::open(&args.output, false, &activity, None)?, |out| {
+        write_all(args, &activity, out)
+    }))
 }
 
-pub fn run(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result<()> {
+fn write_all(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result<()> {
     let name = if is_standard(&args.log) { "standard input".into() } else { args.log.display().to_string() };
-    let unreadable =
-        |error| Error::new(format!("cannot read {name}: {error}")).with_hint("give a log made with --json");
-    let input: Box<dyn Read> = if is_standard(&args.log) {
-        Box::new(io::stdin())
-    } else {
-        Box::new(File::open(&args.log).map_err(unreadable)?)
-    };
-    let mut trace = args.trace.as_deref().map(create).transpose()?.map(TraceWriter::new);
-    let read = || {
-        Log::read(BufReader::with_capacity(1 << 20, input), &name, |hit, stack| {
-            trace.iter_mut().for_each(|trace| trace.hit(hit, stack))
-        })
-    };
-    let log = activity.during(format!("reading {name}"), read)?;
-    trace.zip(args.trace.as_ref()).map(|(trace, path)| written(path, trace.finish())).transpose()?;
+    let mut log = activity.during(format!("reading {name}"), || read(args, &name, activity))?;
+    if log.lacks_single_hits() && (args.html.is_some() || args.trace.is_some()) {
+        let warning = Error::new(format!("{name} has only counts, so the pictures show no single hits"));
+        log.warnings.push(warning.with_hint("make the log without --summary and --count"));
+    }
     let texts = [
         args.html.as_ref().map(|path| (path, page(&log, &name))),
         args.folded.as_ref().map(|path| (path, folded_stacks(&log.summary))),
     ];
     for (path, text) in texts.into_iter().flatten() {
-        let mut file = create(path)?;
-        written(path, file.write_all(text.as_bytes()).and_then(|()| file.flush()))?;
+        writing(path, || {
+            let mut file = Picture::create(path)?;
+            file.write_all(text.as_bytes()).and_then(|()| file.flush())
+        })?;
     }
-    log.warnings.into_iter().for_each(|warning| out.push(Record::Event(Event::Warning(warning))));
-    if !args.pictures().any(|path| is_standard(path)) {
-        out.push(Record::Event(Event::Summary(log.summary)));
+    for warning in log.warnings {
+        out.event(Event::Warning(warning));
+    }
+    if ![&args.html, &args.folded, &args.trace].into_iter().flatten().any(|path| is_standard(path)) {
+        out.event(Event::Summary(log.summary));
     }
     Ok(())
+}
+
+/// Writes the trace as it goes.
+fn read(args: &ReportArgs, name: &str, activity: &Activity) -> Result<Log> {
+    let file = if is_standard(&args.log) {
+        io::stdin().as_fd().try_clone_to_owned().map(File::from)
+    } else {
+        File::open(&args.log)
+    };
+    let file = file.map_err(|error| {
+        Error::new(format!("cannot read {name}: {error}")).with_hint("give a log made with --json")
+    })?;
+    let size = file.metadata().map_or(0, |metadata| metadata.len());
+    let input = BufReader::with_capacity(BUFFER_BYTES, Measured { file, name, activity, size, done: 0 });
+    let Some(path) = &args.trace else { return Log::read(input, name, |_, _, _| Ok(())) };
+    // Made at the first record, so that nothing is overwritten for what turns out to be no log.
+    let mut trace = None;
+    let log = Log::read(input, name, |line, time_ns, stack| {
+        writing(path, || match &mut trace {
+            Some(trace) => TraceWriter::write(trace, line, time_ns, stack),
+            None => trace.insert(TraceWriter::new(Picture::create(path)?)?).write(line, time_ns, stack),
+        })
+    })?;
+    writing(path, || trace.map_or(Ok(()), TraceWriter::finish))?;
+    Ok(log)
 }

@@ -10,11 +10,19 @@ impl Activity {
         self.0.lock().ok()?.clone()
     }
 
+    /// Says how far the work of the innermost [`during`](Self::during) has come.
+    pub fn update(&self, what: String) {
+        self.swap(Some(what));
+    }
+
+    fn swap(&self, next: Option<String>) -> Option<String> {
+        std::mem::replace(&mut *self.0.lock().ok()?, next)
+    }
+
     pub fn during<T>(&self, what: String, work: impl FnOnce() -> T) -> T {
-        let swap = |next| self.0.lock().ok().and_then(|mut current| std::mem::replace(&mut *current, next));
-        let outer = swap(Some(what));
+        let outer = self.swap(Some(what));
         let result = work();
-        swap(outer);
+        self.swap(outer);
         result
     }
 }

@@ -23,15 +23,6 @@ impl Bytes {
         self.0.iter().all(Option::is_some)
     }
 
-    pub fn is_blank(&self) -> bool {
-        self.0.iter().all(Option::is_none)
-    }
-
-    /// All the bytes, if every one was observed.
-    pub fn complete(&self) -> Option<SmallVec<[u8; 32]>> {
-        self.0.iter().copied().collect()
-    }
-
     /// The bytes as a little-endian number, if they are known and fit one.
     pub fn word(&self) -> Option<u64> {
         little_endian(&self.0).filter(|_| self.0.len() <= 8).map(|word| word as u64)

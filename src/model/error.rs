@@ -34,6 +34,12 @@ impl Source {
         Arc::new(Self { file: None, text: text.into() })
     }
 
+    /// The line and column of a span's start, both from 1.
+    pub fn position(&self, span: Span) -> (usize, usize) {
+        let before = self.slice(Span::new(0, span.start));
+        (before.matches('\n').count() + 1, before.rsplit('\n').next().unwrap_or_default().chars().count() + 1)
+    }
+
     pub fn slice(&self, span: Span) -> &str {
         self.text.get(span.start..span.end).unwrap_or_default()
     }

@@ -109,6 +109,16 @@ pub enum ValueSource {
     None,
 }
 
+impl ValueSource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Operand => "operand",
+            Self::Memory => "memory",
+            Self::None => "none",
+        }
+    }
+}
+
 /// One access to a watched place.
 #[derive(Clone, Debug)]
 pub struct Hit {

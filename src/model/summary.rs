@@ -39,6 +39,13 @@ pub struct WatchSummary {
     pub other_sites: u64,
 }
 
+impl WatchSummary {
+    /// The hits that no site accounts for.
+    pub fn without_stack(&self) -> u64 {
+        self.sites.iter().fold(self.hits, |rest, site| rest.saturating_sub(site.count))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Site {
     pub count: u64,

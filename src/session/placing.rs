@@ -99,7 +99,9 @@ impl Engine {
         let mut scope = Scope::new(program);
         scope.resolved_ifuncs = &self.spaces[&id].resolved_ifuncs;
         scope.is_incidental = again && watch.spec.origin.is_none() && !watch.in_library;
-        size::place(&scope, &watch.spec, watch.block.is_some() || watch.stops && self.relay.is_session)
+        let in_scope = watch.block.is_some() || watch.stops && self.relay.is_session;
+        let looking = format!("looking up {}", watch.spec.label());
+        self.options.symbols.activity.during(looking, || size::place(&scope, &watch.spec, in_scope))
     }
 
     /// Lets a watch wait for the loader, if that may mend `error`.

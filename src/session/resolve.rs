@@ -49,7 +49,9 @@ impl Lookup {
 
     pub fn resolve(&self, spec: &Spec, number: u32, pin: bool) -> Result<Placed> {
         let (program, kernel) = (&self.program, self.program.kernel.is_some());
-        let mut place = size::place(&Scope::new(program), spec, false)?;
+        let looking = format!("looking up {}", spec.label());
+        let mut place =
+            self.search.activity.during(looking, || size::place(&Scope::new(program), spec, false))?;
         place.notes.extend(place.blind_spots.clone());
         place.notes.extend(
             place
@@ -80,7 +82,9 @@ impl Lookup {
     }
 
     pub fn symbols(&self, pattern: Option<&glob::Pattern>) -> Vec<Symbol> {
-        size::list_symbols(&self.program, pattern)
+        self.search
+            .activity
+            .during("listing the symbols".into(), || size::list_symbols(&self.program, pattern))
     }
 
     pub fn take_warnings(&self) -> Vec<Error> {

@@ -6,12 +6,6 @@ use crate::model::{Error, Source, Span, printable};
 /// How much of a long line is shown on each side of the fault.
 const CONTEXT: usize = 60;
 
-/// The line and column of a span's start, both from 1.
-pub(super) fn position(source: &Source, span: Span) -> (usize, usize) {
-    let before = source.slice(Span::new(0, span.start));
-    (before.matches('\n').count() + 1, before.rsplit('\n').next().unwrap_or_default().chars().count() + 1)
-}
-
 fn excerpt(source: &Source, span: Span, style: Style) -> String {
     let shown = |text: &str| printable(&text.replace('\t', " ")).into_owned();
     let before = shown(source.slice(Span::new(0, span.start)).rsplit('\n').next().unwrap_or_default());
@@ -20,7 +14,7 @@ fn excerpt(source: &Source, span: Span, style: Style) -> String {
     let skipped = before.chars().count().saturating_sub(CONTEXT);
     let before: String = before.chars().skip(skipped).collect();
     let [fault, after] = [fault, after].map(|text| shown(text).chars().take(CONTEXT).collect::<String>());
-    let (line, column) = position(source, span);
+    let (line, column) = source.position(span);
     let header = source.file.as_ref().map(|file| format!("  --> {}:{line}:{column}\n", printable(file)));
     let carets = style.bad(&"^".repeat(fault.chars().count().max(1)));
     format!(

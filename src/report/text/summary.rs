@@ -1,18 +1,24 @@
 //! The closing summary, and its live form: who accessed each watch, how often, and what was missed.
 
 use super::Style;
-use super::text::{function_of, location_of, render_stack};
+use super::stack::render_stack;
 use crate::model::{Site, Summary, WatchSummary, plural, printable};
+use crate::report::stacks::{by_accessor, function_of, location_of};
 
 /// The text shows this many stacks for each watch; JSON has them all.
 const MAX_SITES: usize = 20;
+const MAX_OTHER_ACCESSORS: usize = 200;
 
 fn watch_section(watch: &WatchSummary, counted_only: bool, with_sites: bool, style: Style) -> String {
     let mut counts = vec![plural(watch.hits, if counted_only { "trap" } else { "hit" })];
     counts.extend((watch.filtered > 0).then(|| format!("{} filtered out", watch.filtered)));
     counts.extend((watch.lost > 0).then(|| format!("{} lost", watch.lost)));
     let mut text = format!("watch {}: {}  {}\n", watch.watch, style.strong(&watch.spec), counts.join(", "));
-    for Site { count, stack } in watch.sites.iter().take(if with_sites { MAX_SITES } else { 0 }) {
+    if !with_sites || counted_only {
+        return text;
+    }
+    let (busiest, others) = watch.sites.split_at(watch.sites.len().min(MAX_SITES));
+    for Site { count, stack } in busiest {
         let frames = render_stack(stack, &" ".repeat(12), style);
         text += &format!(
             "{}  {}",
@@ -20,9 +26,25 @@ fn watch_section(watch: &WatchSummary, counted_only: bool, with_sites: bool, sty
             frames.get(12..).unwrap_or("(no stack)\n")
         );
     }
-    let rest: u64 =
-        watch.sites.iter().skip(MAX_SITES).map(|site| site.count).sum::<u64>() + watch.other_sites;
-    text.extend((rest > 0).then(|| format!("{rest:>10}  from other places (--json lists more)\n")));
+    let accessors = by_accessor(others);
+    let (listed, unlisted) = accessors.split_at(accessors.len().min(MAX_OTHER_ACCESSORS));
+    if !listed.is_empty() {
+        let stacks = plural(others.len() as u64, "more stack");
+        text += &format!(
+            "{:12}{}\n",
+            "",
+            style.faint(&format!("{stacks}, by innermost frame (--json has them whole):"))
+        );
+    }
+    for accessor in listed {
+        let (count, function) =
+            (style.strong(&format!("{:>10}", accessor.count)), style.function(&accessor.function));
+        text += format!("{count}  {function}  {}", printable(&accessor.location)).trim_end();
+        text.push('\n');
+    }
+    let rest =
+        unlisted.iter().fold(watch.without_stack(), |rest, accessor| rest.saturating_add(accessor.count));
+    text.extend((rest > 0).then(|| format!("{rest:>10}  from other places\n")));
     text
 }
 

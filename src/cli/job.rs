@@ -1,0 +1,60 @@
+//! Runs a command's work beside its printer, and sees it through to an exit status.
+
+use super::FAILED;
+use super::printer::{self, Printer};
+use crate::model::{Error, ErrorKind, Result};
+use crate::session::{Ending, Output, wait_for_child};
+
+pub struct Finished {
+    ending: Ending,
+    printed: printer::Outcome,
+}
+
+/// Runs `job` on this thread while another prints its records.
+pub fn run(printer: Printer, job: impl FnOnce(Output) -> Ending) -> Finished {
+    let (out, records, closed) = Output::channel();
+    let printing = std::thread::spawn(move || printer.run(&records, &closed));
+    let ending = job(out);
+    let crashed = printer::Outcome { write_failed: true, first_error: None };
+    Finished { ending, printed: printing.join().unwrap_or(crashed) }
+}
+
+/// For a job that watches nothing. Any error that it gives or reports is a failure.
+pub fn answer(printer: Printer, job: impl FnOnce(&mut Output) -> Result<()>) -> i32 {
+    let mut finished =
+        run(printer, |mut out| job(&mut out).map_or_else(|error| out.refuse(error), |()| Ending::default()));
+    finished.ending.failed |= finished.printed.first_error.is_some();
+    finished.status(None)
+}
+
+impl Finished {
+    /// Hands over to gdb if that was asked for, and waits for a command that still runs.
+    pub fn status(self, error_exitcode: Option<u8>) -> i32 {
+        let Self { ending, printed } = self;
+        let debugged = ending.debug.is_none_or(|(pid, thread)| hand_to_gdb(pid, thread));
+        let status = ending.child.map(wait_for_child).or(ending.status);
+        match printed.first_error {
+            Some(ErrorKind::CommandNotFound) => 127,
+            Some(ErrorKind::CommandNotRunnable) => 126,
+            _ if ending.failed || printed.write_failed || !debugged => FAILED,
+            _ => error_exitcode.filter(|_| ending.hits > 0).map(i32::from).or(status).unwrap_or(0),
+        }
+    }
+}
+
+/// Runs gdb on a process that was left stopped. Tells whether gdb could be started.
+fn hand_to_gdb(pid: i32, thread: usize) -> bool {
+    // Once gdb holds the threads, SIGCONT ends the stop without letting them run.
+    let commands = [
+        "handle SIGCONT nostop noprint".into(),
+        format!("shell kill -CONT {pid}"),
+        format!("thread {thread}"),
+    ];
+    let mut gdb = std::process::Command::new("gdb");
+    gdb.args(["-q", "-p", &pid.to_string()]).args(commands.iter().flat_map(|command| ["-ex", command]));
+    let unavailable = |error: &std::io::Error| {
+        let hint = format!("process {pid} is stopped at the hit; `kill -CONT {pid}` lets it go on");
+        printer::complain(&Error::new(format!("cannot run gdb: {error}")).with_hint(hint));
+    };
+    gdb.status().inspect_err(unavailable).is_ok()
+}

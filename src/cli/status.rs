@@ -1,0 +1,52 @@
+//! The passing lines at the bottom of the terminal: the live table, or what slow work is going on.
+
+use crate::model::{Summary, printable};
+use crate::report::live_table;
+use std::collections::VecDeque;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+const TABLE_ROWS: usize = 12;
+const RATE_WINDOW: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct StatusArea {
+    /// How many lines are on the terminal.
+    drawn: usize,
+    totals: VecDeque<(Instant, Summary)>,
+    busy_since: Option<Instant>,
+}
+
+impl StatusArea {
+    pub fn clear(&mut self) {
+        self.busy_since = None;
+        self.draw(&[]);
+    }
+
+    pub fn show_activity(&mut self, activity: Option<String>) {
+        let Some(what) = activity else { return self.clear() };
+        let seconds = self.busy_since.get_or_insert_with(Instant::now).elapsed().as_secs();
+        self.draw(&[format!("{}... {seconds}s", printable(&what))]);
+    }
+
+    pub fn show_totals(&mut self, totals: Summary) {
+        if self.totals.back().is_some_and(|(at, _)| at.elapsed() < RATE_WINDOW / 5) {
+            return;
+        }
+        while self.totals.len() > 1 && self.totals[0].0.elapsed() > RATE_WINDOW {
+            self.totals.pop_front();
+        }
+        let earlier = self.totals.front().map(|(at, earlier)| (earlier, at.elapsed().as_secs_f64()));
+        self.busy_since = None;
+        self.draw(&live_table(&totals, earlier, TABLE_ROWS));
+        self.totals.push_back((Instant::now(), totals));
+    }
+
+    /// Replaces what was drawn. Wrapping is off, so each line takes one row.
+    fn draw(&mut self, lines: &[String]) {
+        let mut text = if self.drawn > 0 { format!("\x1b[{}F\x1b[J", self.drawn) } else { String::new() };
+        text.extend(lines.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")));
+        self.drawn = lines.len();
+        let _ = std::io::stderr().write_all(text.as_bytes());
+    }
+}

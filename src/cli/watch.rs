@@ -1,0 +1,130 @@
+//! `watch` and `session`: from their flags to a request.
+
+use super::args::{self, RunArgs, SessionArgs, WatchArgs, pattern};
+use super::files::find_program;
+use super::printer::{self, Printer};
+use super::prompt::Prompt;
+use super::{input, job};
+use crate::model::{Error, Result};
+use crate::session::{OnHit, Options, Script, Target, WatchRequest, run_session, run_watch};
+use crate::spec::{Expression, Spec};
+
+pub fn watch(args: &WatchArgs) -> Result<i32> {
+    let (options, launches) = (args.run.options(), !args.run.command.is_empty());
+    let printer = Printer::open(&args.run.output, launches, &options.symbols.activity, None)?;
+    let options = Options {
+        changed_only: args.changed,
+        skip: args.skip,
+        max_hits: args.max_hits,
+        count_only: args.count,
+        each_hit: !args.summary && !args.count,
+        live_totals: args.summary && printer::is_terminal(&args.run.output, launches),
+        ..options
+    };
+    let allow = args.allow.iter().map(|text| pattern(text)).collect::<Result<_>>();
+    let finished = job::run(printer, |out| match (request(args), allow) {
+        (Ok(request), Ok(allow)) => run_watch(&request, Options { allow, ..options }, out),
+        (Err(error), _) | (_, Err(error)) => out.refuse(error),
+    });
+    Ok(finished.status(args.error_exitcode))
+}
+
+pub fn session(args: &SessionArgs) -> Result<i32> {
+    let (options, launches) = (args.run.options(), !args.run.command.is_empty());
+    let words = Vec::from_iter(args.script.as_ref().map(|path| path.to_string_lossy().into_owned()));
+    let target = args.run.target(&words);
+    let (start, mut prompt) = match target.and_then(|target| Ok((target, input::script(args)?))) {
+        Ok((target, (script, prompt))) => (Ok((target, script)), prompt),
+        Err(error) => (Err(error), None),
+    };
+    let screen = prompt.as_mut().and_then(Prompt::take_screen);
+    let printer = Printer::open(&args.run.output, launches, &options.symbols.activity, screen)?;
+    let finished = job::run(printer, |out| match start {
+        Ok((target, script)) => {
+            let options = Options { null_stdin: matches!(script, Script::Pipe(_)), ..options };
+            run_session(&target, script, options, out)
+        }
+        Err(error) => out.refuse(error),
+    });
+    // gdb needs the terminal as it was.
+    drop(prompt);
+    Ok(finished.status(None))
+}
+
+impl RunArgs {
+    /// `words` are arguments among which a command may have been put by mistake.
+    fn target(&self, words: &[String]) -> Result<Target> {
+        match (self.pid, self.kernel, self.command.is_empty()) {
+            (None, true, _) => Ok(Target::Kernel(self.command.clone())),
+            (None, false, false) => Ok(Target::Launch(self.command.clone())),
+            (Some(pid), false, true) => Ok(Target::Attach(pid)),
+            (None, false, true) => {
+                let hint = match words.iter().find(|word| find_program(word).is_some()) {
+                    Some(program) => format!("if {program} is the command, put `--` before it"),
+                    None => "add `-- COMMAND`, `-p PID`, or `-k` for the kernel".into(),
+                };
+                Err(Error::new("there is no program to watch").with_hint(hint))
+            }
+            _ => Err(Error::new("there is more than one target")
+                .with_hint("give `-p PID` without `-k` or a command")),
+        }
+    }
+
+    fn options(&self) -> Options {
+        Options {
+            method: self.method.chosen(),
+            symbols: self.symbols.options(),
+            follow_forks: !self.no_follow_forks,
+            max_rate: self.max_rate,
+            owns_signals: true,
+            ..Options::default()
+        }
+    }
+}
+
+fn request(args: &WatchArgs) -> Result<WatchRequest> {
+    Ok(WatchRequest {
+        target: args.run.target(&args.specs[1..])?,
+        specs: specs(args)?,
+        pin: args.pin,
+        duration: args.duration,
+        on_hit: on_hit(args)?,
+    })
+}
+
+fn specs(args: &WatchArgs) -> Result<Vec<Spec>> {
+    if let Some([place, _]) = args.specs.windows(2).find(|pair| pair[1] == "if") {
+        return Err(Error::new("a spec and its condition must be one argument")
+            .with_hint(format!("quote them, as in `'{place} if new > 0'`")));
+    }
+    let shared = args.condition.as_deref().map(Expression::parse).transpose()?;
+    let parse = |text: &String| {
+        let mut spec = Spec::parse(text)?;
+        spec.condition = spec.condition.take().or_else(|| shared.clone());
+        if args.count && spec.condition.is_some() {
+            let error = Error::new("--count only counts traps, so it cannot apply a condition");
+            return Err(spec.blame(error.with_hint("use --summary")));
+        }
+        Ok(spec)
+    };
+    args.specs.iter().map(parse).collect()
+}
+
+fn on_hit(args: &WatchArgs) -> Result<Option<OnHit>> {
+    Ok(Some(match (args.on_hit, args.core_file.clone()) {
+        (None, None) => return Ok(None),
+        (Some(args::OnHit::Core) | None, path) => OnHit::Core(path),
+        (_, Some(_)) => {
+            return Err(
+                Error::new("--core-file goes with `--on-hit core`").with_hint("leave one of them out")
+            );
+        }
+        (Some(args::OnHit::Gdb), _) if find_program("gdb").is_none() => {
+            return Err(Error::new("`--on-hit gdb` needs gdb, which is not on the PATH")
+                .with_hint("install it, or use `--on-hit core`"));
+        }
+        (Some(args::OnHit::Gdb), _) => OnHit::Gdb,
+        (Some(args::OnHit::Stop), _) => OnHit::Stop,
+        (Some(args::OnHit::Kill), _) => OnHit::Kill,
+    }))
+}

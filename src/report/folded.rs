@@ -1,0 +1,24 @@
+//! Folded stacks, which flame graph tools read.
+
+use super::stacks::function_of;
+use crate::model::{Summary, printable};
+use std::collections::BTreeMap;
+
+/// One line for each stack: the watch, the frames from the outermost in, and the count.
+pub fn folded_stacks(summary: &Summary) -> String {
+    let mut counts = BTreeMap::<String, u64>::new();
+    for watch in &summary.watches {
+        let mut add = |names: Vec<String>, count: u64| {
+            let names =
+                std::iter::once(&watch.spec).chain(&names).map(|name| printable(name).replace(';', ":"));
+            let total = counts.entry(names.collect::<Vec<_>>().join(";")).or_default();
+            *total = total.saturating_add(count);
+        };
+        for site in &watch.sites {
+            add(site.stack.frames.iter().rev().map(function_of).collect(), site.count);
+        }
+        add(vec!["(no stack)".into()], watch.without_stack());
+    }
+    counts.retain(|_, count| *count > 0);
+    counts.into_iter().map(|(stack, count)| format!("{stack} {count}\n")).collect()
+}

@@ -1,0 +1,235 @@
+//! JSON Lines.
+
+mod object;
+
+use super::stacks::StackCache;
+use crate::model::{
+    Change, Error, Event, Frame, Hit, Placed, Record, Stack, Summary, Symbol, ThreadRow, Value, WatchRow,
+    WatchSummary,
+};
+use object::Object;
+use serde_json::{Value as Json, json};
+
+pub const SCHEMA: u64 = 1;
+
+#[derive(Default)]
+pub struct JsonWriter {
+    stacks: StackCache,
+}
+
+fn hex(addr: u64) -> String {
+    format!("{addr:#x}")
+}
+
+fn value_json(value: &Value) -> Json {
+    match value {
+        Value::Unknown => Json::Null,
+        Value::Bool(truth) => json!(truth),
+        Value::Signed(number) => json!(number),
+        Value::Unsigned(number) => json!(number),
+        Value::Float(number) if number.is_finite() => json!(number),
+        Value::Float(number) => json!(number.to_string().to_lowercase()),
+        Value::Pointer(addr) => json!(hex(*addr)),
+        Value::Name(text) | Value::Text(text) => json!(text),
+        Value::List(items) | Value::Words(items) => items.iter().map(value_json).collect(),
+        Value::Record(members) => {
+            members.iter().map(|(name, value)| (name.clone(), value_json(value))).collect()
+        }
+    }
+}
+
+fn frame_json(frame: &Frame) -> Json {
+    json!({
+        "function": frame.function, "file": frame.file, "line": frame.line, "module": frame.module,
+        "addr": hex(frame.addr), "inlined": frame.inlined, "offset": frame.offset.map(hex),
+    })
+}
+
+fn stack_json(stack: &Stack) -> Json {
+    stack.frames.iter().map(frame_json).collect()
+}
+
+fn placed_json(kind: &str, placed: &Placed) -> Json {
+    let slots: Json =
+        placed.slots.iter().map(|slot| json!({"addr": hex(slot.addr), "len": slot.len})).collect();
+    let pointers: Json =
+        placed.pointer_slots.iter().map(|&(addr, len)| json!({"addr": addr.map(hex), "len": len})).collect();
+    json!({
+        "type": kind, "watch": placed.watch, "spec": placed.spec, "addr": placed.addr.map(hex),
+        "len": placed.len, "access": placed.access.letters(), "size_source": placed.size_source.name(),
+        "type_name": placed.type_name(), "slots": slots, "pointer_slots": pointers,
+        "slots_needed": placed.slots_needed, "fits": placed.fits(), "pinned": placed.pinned,
+        "scope": placed.scope, "notes": placed.notes,
+    })
+}
+
+fn problem_json(kind: &str, error: &Error) -> Json {
+    let mut record = json!({"type": kind, "message": error.message(), "hint": error.hint()});
+    if let Some((source, span)) = error.location() {
+        let (line, column) = source.position(span);
+        record["location"] = json!({"file": source.file, "line": line, "column": column});
+    }
+    record
+}
+
+fn totals_json(watch: &WatchSummary) -> Json {
+    let sites = watch.sites.iter().map(|site| json!({"count": site.count, "stack": stack_json(&site.stack)}));
+    json!({
+        "watch": watch.watch, "spec": watch.spec, "hits": watch.hits, "filtered": watch.filtered,
+        "lost": watch.lost, "sites": sites.collect::<Json>(), "other_sites": watch.other_sites,
+    })
+}
+
+fn summary_json(summary: &Summary) -> Json {
+    json!({
+        "type": "summary", "hits": summary.hits, "lost": summary.lost, "complete": summary.complete,
+        "changes": summary.changes, "threads": summary.threads, "blind_spots": summary.blind_spots,
+        "watches": summary.watches.iter().map(totals_json).collect::<Json>(),
+    })
+}
+
+fn symbol_json(symbol: &Symbol) -> Json {
+    json!({
+        "type": "symbol", "name": symbol.name, "addr": hex(symbol.addr), "len": symbol.len,
+        "size_source": symbol.size_source.name(), "kind": symbol.kind, "module": symbol.module,
+        "file": symbol.file,
+    })
+}
+
+fn watch_row_json(row: &WatchRow) -> Json {
+    json!({"watch": row.watch, "spec": row.spec, "enabled": row.enabled, "hits": row.hits})
+}
+
+fn thread_row_json(row: &ThreadRow) -> Json {
+    json!({
+        "pid": row.pid, "tid": row.tid, "comm": row.comm, "current": row.current,
+        "stack": stack_json(&row.stack),
+    })
+}
+
+fn check_json(name: &str, result: &Result<String, Error>) -> Json {
+    let (message, hint) = match result {
+        Ok(message) => (message.as_str(), None),
+        Err(error) => (error.message(), error.hint()),
+    };
+    json!({"type": "check", "name": name, "ok": result.is_ok(), "message": message, "hint": hint})
+}
+
+fn write_change(change: &Change, out: &mut Vec<u8>) {
+    let mut object = Object::begin(out, "change");
+    object.any("watch", &change.place.watch);
+    object.any("spec", &change.place.spec);
+    object.any("time_ns", &change.time_ns);
+    object.value("old", change.old_value());
+    object.value("new", change.new_value());
+    object.bytes("old_bytes", &change.old);
+    object.bytes("new_bytes", &change.new);
+    object.end();
+}
+
+fn write_json(json: &Json, out: &mut Vec<u8>) {
+    out.extend_from_slice(json.to_string().as_bytes());
+}
+
+impl JsonWriter {
+    pub fn write(&mut self, record: &Record, out: &mut Vec<u8>) {
+        match record {
+            Record::Event(event) => self.write_event(event, out),
+            other => match self.record_json(other) {
+                Some(json) => write_json(&json, out),
+                None => return,
+            },
+        }
+        out.push(b'\n');
+    }
+
+    fn write_event(&mut self, event: &Event, out: &mut Vec<u8>) {
+        let json = match event {
+            Event::Hit(hit) => return self.write_hit(hit, out),
+            Event::Change(change) => return write_change(change, out),
+            Event::Start { method, pid } => {
+                json!({"type": "start", "schema": SCHEMA, "method": method.name(), "pid": pid})
+            }
+            Event::Armed(placed) => placed_json("armed", placed),
+            Event::Pending { watch, reason } => json!({"type": "pending", "watch": watch, "reason": reason}),
+            Event::Disarmed { watch, reason } => {
+                json!({"type": "disarmed", "watch": watch, "reason": reason})
+            }
+            Event::Lost { watch, count } => json!({"type": "lost", "watch": watch, "count": count}),
+            Event::Warning(warning) => problem_json("warning", warning),
+            Event::Summary(summary) => summary_json(summary),
+        };
+        write_json(&json, out);
+    }
+
+    /// `None` for an event, and for what is only meant for a terminal.
+    fn record_json(&mut self, record: &Record) -> Option<Json> {
+        Some(match record {
+            Record::Resolved(placed) => placed_json("resolved", placed),
+            Record::Symbol(symbol) => symbol_json(symbol),
+            Record::Error(error) => problem_json("error", error),
+            Record::Note(message) => json!({"type": "note", "message": message}),
+            Record::Echo(text) => json!({"type": "echo", "text": text}),
+            Record::Value { expr, value } => {
+                json!({"type": "value", "expr": expr, "value": value_json(value)})
+            }
+            Record::Watches(rows) => {
+                json!({"type": "watches", "watches": rows.iter().map(watch_row_json).collect::<Json>()})
+            }
+            Record::Backtrace { tid, comm, stack } => {
+                json!({"type": "backtrace", "tid": tid, "comm": comm, "stack": stack_json(stack)})
+            }
+            Record::Threads(rows) => {
+                json!({"type": "threads", "threads": rows.iter().map(thread_row_json).collect::<Json>()})
+            }
+            Record::Registers(registers) => {
+                let registers: Json = registers.iter().map(|&(name, value)| (name, hex(value))).collect();
+                json!({"type": "registers", "registers": registers})
+            }
+            Record::Crash { signal, tid, stack, last_writes } => json!({
+                "type": "crash", "signal": signal, "tid": tid, "stack": stack.as_deref().map(stack_json),
+                "last_writes": last_writes.iter().map(|hit| self.hit_json(hit)).collect::<Json>(),
+            }),
+            Record::Check { name, result } => check_json(name, result),
+            Record::Done { ok } => json!({"type": "done", "ok": ok}),
+            Record::Event(_) | Record::Progress(_) | Record::Ready => return None,
+        })
+    }
+
+    fn write_hit(&mut self, hit: &Hit, out: &mut Vec<u8>) {
+        let mut object = Object::begin(out, "hit");
+        object.any("watch", &hit.place.watch);
+        object.any("spec", &hit.place.spec);
+        object.any("time_ns", &hit.time_ns);
+        object.any("pid", &hit.pid);
+        object.any("tid", &hit.tid);
+        object.any("comm", &*hit.comm);
+        object.any("cpu", &hit.cpu);
+        object.address("addr", Some(hit.addr));
+        object.any("symbol", &hit.symbol.as_deref());
+        object.any("access", hit.access.letters());
+        object.any("mode", if hit.in_kernel { "kernel" } else { "user" });
+        object.value("old", hit.old_value());
+        object.value("new", hit.new_value());
+        object.bytes("old_bytes", &hit.old);
+        object.bytes("new_bytes", &hit.new);
+        object.any("value_source", hit.value_source.name());
+        object.address("ip", hit.ip);
+        object.any("insn", &hit.instruction.as_deref());
+        object.any("undecided", &hit.undecided);
+        object.raw("stack", self.stacks.get(&hit.stack, || stack_json(&hit.stack).to_string()));
+        if hit.stack.truncated {
+            object.any("stack_truncated", &true);
+        }
+        if let Some(note) = &hit.note {
+            object.any("note", &**note);
+        }
+        object.end();
+    }
+
+    fn hit_json(&mut self, hit: &Hit) -> Json {
+        let mut bytes = Vec::new();
+        self.write_hit(hit, &mut bytes);
+        serde_json::from_slice(&bytes).unwrap_or_default()
+    }
+}

@@ -1,0 +1,124 @@
+//! What a report keeps of one watch: its totals, its timeline, and the events worth a row.
+
+use super::line::Line;
+use super::reading::readings;
+use super::timeline::{Column, Timeline};
+use crate::model::{SiteCounts, Stack, WatchSummary, plural};
+use rustc_hash::FxHashSet;
+use serde_json::value::RawValue;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// How many of a watch's first events are kept, and how many of its last.
+const AT_EACH_END: u64 = 50;
+const MAX_NOTABLE: usize = 250;
+const MAX_VALUE_CHARS: usize = 200;
+
+pub enum Happening {
+    Hit {
+        thread: String,
+        stack: Arc<Stack>,
+        note: Option<String>,
+    },
+    Change,
+    /// A sentence on the watch itself.
+    Remark(String),
+}
+
+pub struct Moment {
+    /// Its position among all of the watch's events, from 0.
+    pub ordinal: u64,
+    pub time_ns: Option<u64>,
+    pub old: String,
+    pub new: String,
+    pub what: Happening,
+}
+
+#[derive(Default)]
+pub struct History {
+    pub totals: WatchSummary,
+    /// The place's type and size.
+    pub description: String,
+    pub timeline: Timeline,
+    /// The hits that the log has one by one.
+    pub logged_hits: u64,
+    sites: SiteCounts,
+    seen_accessors: FxHashSet<Option<u64>>,
+    /// The first events, each accessor's first hit, and whatever is no hit.
+    notable: Vec<Moment>,
+    last: VecDeque<Moment>,
+    events: u64,
+}
+
+fn shown(value: Option<&RawValue>) -> String {
+    let text = value.map_or("?", RawValue::get);
+    text.char_indices().nth(MAX_VALUE_CHARS).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+impl History {
+    pub fn take_armed(&mut self, line: &Line) {
+        if self.description.is_empty() {
+            let ty = line.type_name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default();
+            self.description =
+                if line.access == "x" { "execution".into() } else { ty + &plural(line.len, "byte") };
+        }
+    }
+
+    pub fn take_hit(&mut self, line: &Line, time_ns: u64, stack: &Arc<Stack>) {
+        self.logged_hits += 1;
+        self.totals.hits = self.totals.hits.saturating_add(1);
+        if !self.sites.count(stack) {
+            self.totals.other_sites = self.totals.other_sites.saturating_add(1);
+        }
+        self.timeline.plot(time_ns, Column { hits: 1, ..Column::default() }, readings(line.new));
+        let is_new = self.notable.len() < MAX_NOTABLE
+            && self.seen_accessors.insert(stack.frames.first().map(|frame| frame.addr));
+        let thread = format!("{} {}", line.tid, line.comm);
+        self.remember(line, Happening::Hit { thread, stack: stack.clone(), note: line.note.clone() }, is_new);
+    }
+
+    pub fn take_change(&mut self, line: &Line, time_ns: u64) {
+        self.timeline.plot(time_ns, Column { changes: 1, ..Column::default() }, readings(line.new));
+        self.remember(line, Happening::Change, true);
+    }
+
+    pub fn take_loss(&mut self, line: &Line, time_ns: u64) {
+        self.totals.lost = self.totals.lost.saturating_add(line.count);
+        self.timeline.plot(time_ns, Column { lost: line.count, ..Column::default() }, readings(None));
+        self.remember(line, Happening::Remark(format!("{} lost", plural(line.count, "trap"))), true);
+    }
+
+    /// For a `pending` or `disarmed` record.
+    pub fn take_state(&mut self, line: &Line) {
+        self.remember(line, Happening::Remark(format!("{}: {}", line.kind, line.reason)), true);
+    }
+
+    /// A summary also knows of hits that `--summary` kept out of the log.
+    pub fn take_totals(&mut self, totals: WatchSummary) {
+        self.totals = totals;
+        self.sites = SiteCounts::default();
+    }
+
+    pub fn finish(&mut self) {
+        self.totals.sites.extend(self.sites.busiest_first());
+    }
+
+    /// The events that were kept, in order.
+    pub fn moments(&self) -> Vec<&Moment> {
+        let mut moments: Vec<&Moment> = self.notable.iter().chain(&self.last).collect();
+        moments.sort_by_key(|moment| moment.ordinal);
+        moments
+    }
+
+    fn remember(&mut self, line: &Line, what: Happening, is_notable: bool) {
+        let (old, new) = (shown(line.old), shown(line.new));
+        let moment = Moment { ordinal: self.events, time_ns: line.time_ns, old, new, what };
+        self.events += 1;
+        if moment.ordinal < AT_EACH_END || is_notable && self.notable.len() < MAX_NOTABLE {
+            self.notable.push(moment);
+        } else {
+            self.last.push_back(moment);
+        }
+        self.last.pop_front_if(|oldest| oldest.ordinal + AT_EACH_END < self.events);
+    }
+}

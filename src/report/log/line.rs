@@ -1,0 +1,118 @@
+//! One record of a saved log, and the stacks that its records share.
+
+use crate::model::{Frame, Stack};
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use std::borrow::Cow;
+use std::sync::Arc;
+
+/// The fields of every record type that a report needs. All others are ignored.
+#[derive(Deserialize, Default)]
+#[serde(default)]
+pub struct Line<'a> {
+    #[serde(rename = "type", borrow)]
+    pub kind: Cow<'a, str>,
+    pub watch: Option<u32>,
+    #[serde(borrow)]
+    pub spec: Cow<'a, str>,
+    pub time_ns: Option<u64>,
+    pub pid: Option<i64>,
+    pub tid: i64,
+    #[serde(borrow)]
+    pub comm: Cow<'a, str>,
+    #[serde(borrow)]
+    pub access: Cow<'a, str>,
+    #[serde(borrow)]
+    pub old: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub new: Option<&'a RawValue>,
+    #[serde(borrow)]
+    pub stack: Option<&'a RawValue>,
+    pub note: Option<String>,
+    pub schema: u64,
+    pub type_name: Option<String>,
+    pub len: u64,
+    pub reason: String,
+    pub message: String,
+    pub signal: String,
+    pub count: u64,
+    pub hits: u64,
+    pub filtered: u64,
+    pub lost: u64,
+    pub other_sites: u64,
+    /// A count in a summary, and a list in the answer to `threads`.
+    #[serde(borrow)]
+    pub threads: Option<&'a RawValue>,
+    pub complete: bool,
+    pub blind_spots: Vec<String>,
+    /// In a summary, its watches; and in each of those, its sites.
+    #[serde(borrow)]
+    pub watches: Vec<Line<'a>>,
+    #[serde(borrow)]
+    pub sites: Vec<Line<'a>>,
+}
+
+impl<'a> Line<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        // On standard error, the target's own unfinished line may come before a record.
+        let after_noise = || serde_json::from_str(&text[text.find("{\"type\":")?..]).ok();
+        serde_json::from_str::<Self>(text).ok().or_else(after_noise).filter(|line| !line.kind.is_empty())
+    }
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct LoggedFrame {
+    function: Option<String>,
+    file: Option<String>,
+    line: Option<u32>,
+    module: Option<String>,
+    addr: String,
+    inlined: bool,
+    offset: Option<String>,
+}
+
+pub fn parse_address(text: &str) -> Option<u64> {
+    u64::from_str_radix(text.strip_prefix("0x")?, 16).ok()
+}
+
+impl From<LoggedFrame> for Frame {
+    fn from(logged: LoggedFrame) -> Self {
+        let LoggedFrame { function, file, line, module, addr, inlined, offset } = logged;
+        let (addr, offset) = (parse_address(&addr).unwrap_or(0), offset.as_deref().and_then(parse_address));
+        Self { function, file, line, module, addr, inlined, offset }
+    }
+}
+
+/// Parses each distinct stack once.
+#[derive(Default)]
+pub struct LoggedStacks {
+    known: FxHashMap<String, Arc<Stack>>,
+    bytes: usize,
+    made: u64,
+}
+
+impl LoggedStacks {
+    /// Past this much text, a new stack is parsed each time that it comes.
+    const MAX_BYTES: usize = 64 << 20;
+
+    pub fn of(&mut self, line: &Line) -> Arc<Stack> {
+        let text = line.stack.map_or("[]", RawValue::get);
+        if let Some(known) = self.known.get(text) {
+            return known.clone();
+        }
+        let frames = serde_json::from_str::<Vec<LoggedFrame>>(text).unwrap_or_default();
+        self.made += 1;
+        let stack = Arc::new(Stack {
+            id: self.made,
+            frames: frames.into_iter().map(Frame::from).collect(),
+            ..Stack::default()
+        });
+        if self.bytes < Self::MAX_BYTES {
+            self.bytes += text.len();
+            self.known.insert(text.to_owned(), stack.clone());
+        }
+        stack
+    }
+}

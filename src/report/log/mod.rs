@@ -1,0 +1,227 @@
+//! Reads a saved JSON log, line by line, into totals and a bounded history of each watch.
+
+mod history;
+mod line;
+mod reading;
+mod timeline;
+
+pub use history::{Happening, History, Moment};
+pub use line::Line;
+pub use reading::{Reading, readings};
+pub use timeline::{Extent, Scale, Series, Timeline};
+
+use super::json::SCHEMA;
+use super::stacks::{function_of, location_of};
+use crate::model::{Error, Result, Site, Stack, Summary, WatchSummary, plural};
+use line::LoggedStacks;
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::{BufRead, Read};
+use std::sync::Arc;
+
+const MAX_LINE_BYTES: u64 = 256 << 20;
+const MAX_REMARKS: usize = 100;
+
+#[derive(Default)]
+pub struct Log {
+    /// By run and watch, since logs may have been joined.
+    pub histories: BTreeMap<(u32, u32), History>,
+    pub summary: Summary,
+    /// What went wrong in the run, and what is wrong with the log.
+    pub warnings: Vec<Error>,
+    stacks: LoggedStacks,
+    runs: u32,
+    finished_runs: u32,
+    /// Of this run alone.
+    lost: u64,
+    time_ns: u64,
+}
+
+/// The lines that held no record.
+#[derive(Default)]
+struct Damage {
+    skipped: u64,
+    first_skipped: Option<u64>,
+    is_cut: bool,
+}
+
+fn text_of(line: &[u8]) -> Cow<'_, str> {
+    let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii();
+    // The strict check is many times quicker than the lossy one.
+    str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::Borrowed)
+}
+
+impl Log {
+    /// `visit` sees each record as it passes, with its time and its stack.
+    pub fn read(
+        mut input: impl BufRead,
+        name: &str,
+        mut visit: impl FnMut(&Line, u64, &Stack) -> Result<()>,
+    ) -> Result<Self> {
+        let mut log = Self { summary: Summary { complete: true, ..Summary::default() }, ..Self::default() };
+        let (mut bytes, mut has_records, mut damage) = (Vec::new(), false, Damage::default());
+        let unreadable =
+            |error| Error::new(format!("cannot read {name}: {error}")).with_hint("give a log file");
+        for number in 1.. {
+            bytes.clear();
+            if input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).map_err(unreadable)? == 0 {
+                break;
+            }
+            let text = text_of(&bytes);
+            match Line::parse(&text) {
+                Some(line) => {
+                    has_records = true;
+                    let stack = log.stacks.of(&line);
+                    log.take(&line, &stack);
+                    visit(&line, log.time_ns, &stack)?;
+                }
+                None if text.is_empty() => {}
+                None if !bytes.ends_with(b"\n") => damage.is_cut = true,
+                None => {
+                    // The target's own output is no loss, but a damaged record is.
+                    log.summary.complete &= !text.contains("\"type\"");
+                    damage.skipped += 1;
+                    damage.first_skipped.get_or_insert(number);
+                }
+            }
+        }
+        if !has_records {
+            return Err(Error::new(format!("{name} holds no tripline records")).with_hint(
+                "make a log with `tripline watch --json -o LOG ...`; it must be UTF-8 and not compressed",
+            ));
+        }
+        log.admit(&damage, name);
+        log.total();
+        Ok(log)
+    }
+
+    /// Whether there were hits that the log has only as counts.
+    pub fn lacks_single_hits(&self) -> bool {
+        self.histories.values().any(|history| history.logged_hits == 0 && history.totals.hits > 0)
+    }
+
+    fn admit(&mut self, damage: &Damage, name: &str) {
+        if let Some(first) = damage.first_skipped {
+            let lines = plural(damage.skipped, "line");
+            self.warnings.push(Error::new(format!(
+                "skipped {lines} of {name} without a record; the first is line {first}"
+            )));
+        }
+        if damage.is_cut || self.finished_runs < self.runs.max(1) {
+            let how =
+                if damage.is_cut { "is cut off in the middle of a line" } else { "ends without a summary" };
+            self.warnings.push(Error::new(format!("{name} {how}, and was read up to there")));
+            self.summary.complete = false;
+            self.summary
+                .blind_spots
+                .push("The log is incomplete, so later hits and losses are not counted.".into());
+        }
+    }
+
+    fn remark(&mut self, message: String) {
+        if self.warnings.len() < MAX_REMARKS && self.warnings.iter().all(|known| known.message() != message) {
+            self.warnings.push(Error::new(message));
+        }
+    }
+
+    fn history(&mut self, line: &Line) -> &mut History {
+        let watch = line.watch.unwrap_or(0);
+        let history = self.histories.entry((self.runs, watch)).or_default();
+        if history.totals.spec.is_empty() {
+            (history.totals.watch, history.totals.spec) = (watch, line.spec.to_string());
+        }
+        history
+    }
+
+    fn take(&mut self, line: &Line, stack: &Arc<Stack>) {
+        self.time_ns = line.time_ns.unwrap_or(self.time_ns);
+        let time_ns = self.time_ns;
+        match &*line.kind {
+            "start" => self.take_start(line.schema),
+            "armed" => self.history(line).take_armed(line),
+            "pending" | "disarmed" => self.history(line).take_state(line),
+            "hit" => self.history(line).take_hit(line, time_ns, stack),
+            "change" => {
+                (self.summary.changes, self.summary.complete) = (self.summary.changes + 1, false);
+                self.history(line).take_change(line, time_ns);
+            }
+            "lost" => {
+                (self.lost, self.summary.complete) = (self.lost.saturating_add(line.count), false);
+                if line.watch.is_some() {
+                    self.history(line).take_loss(line, time_ns);
+                }
+            }
+            "warning" => self.remark(format!("the run warned: {}", line.message)),
+            "error" => self.remark(format!("the run had an error: {}", line.message)),
+            "crash" => {
+                let at = stack
+                    .frames
+                    .first()
+                    .map(|frame| format!(" in {} {}", function_of(frame), location_of(frame)));
+                self.remark(format!(
+                    "the program died of {}{}",
+                    line.signal,
+                    at.unwrap_or_default().trim_end()
+                ));
+            }
+            "summary" => self.take_summary(line),
+            _ => {}
+        }
+    }
+
+    fn take_start(&mut self, schema: u64) {
+        self.end_run();
+        (self.runs, self.time_ns) = (self.runs + 1, 0);
+        if schema > SCHEMA {
+            self.remark(format!(
+                "the log has schema {schema}, newer than this tripline; what it adds is ignored"
+            ));
+        }
+    }
+
+    fn take_summary(&mut self, summary: &Line) {
+        self.finished_runs += 1;
+        self.lost = self.lost.max(summary.lost);
+        self.summary.complete &= summary.complete;
+        let threads = summary.threads.and_then(|count| count.get().parse::<u64>().ok());
+        self.summary.threads = threads.into_iter().chain(self.summary.threads).reduce(u64::saturating_add);
+        for sentence in &summary.blind_spots {
+            if !self.summary.blind_spots.contains(sentence) {
+                self.summary.blind_spots.push(sentence.clone());
+            }
+        }
+        for line in &summary.watches {
+            let &Line { hits, filtered, lost, other_sites, .. } = line;
+            let sites = line
+                .sites
+                .iter()
+                .map(|site| Site { count: site.count, stack: self.stacks.of(site) })
+                .collect();
+            let (watch, spec) = (line.watch.unwrap_or(0), line.spec.to_string());
+            self.history(line).take_totals(WatchSummary {
+                watch,
+                spec,
+                hits,
+                filtered,
+                lost,
+                sites,
+                other_sites,
+            });
+        }
+    }
+
+    fn end_run(&mut self) {
+        self.summary.lost = self.summary.lost.saturating_add(std::mem::take(&mut self.lost));
+    }
+
+    fn total(&mut self) {
+        self.end_run();
+        for history in self.histories.values_mut() {
+            history.finish();
+            self.summary.hits = self.summary.hits.saturating_add(history.totals.hits);
+            self.summary.watches.push(history.totals.clone());
+        }
+        self.summary.counted_only =
+            self.summary.hits > 0 && self.summary.watches.iter().all(|watch| watch.sites.is_empty());
+    }
+}

@@ -1,0 +1,154 @@
+//! One self-contained page for a log. It has no script, and its size does not grow with the log's.
+
+mod chart;
+
+use super::log::{Happening, History, Log, Moment};
+use super::stacks::{Accessor, by_accessor, function_of, location_of};
+use crate::model::{Frame, Site, WatchSummary, plural, printable};
+
+const MAX_ACCESSORS: usize = 200;
+const MAX_STACKS_EACH: usize = 5;
+const MAX_FRAMES: usize = 64;
+/// This many accessors start unfolded.
+const UNFOLDED: usize = 3;
+const STYLE: &str = include_str!("style.css");
+
+fn escaped(text: &str) -> String {
+    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+fn seconds(time_ns: u64) -> String {
+    format!("{:.6} s", time_ns as f64 / 1e9)
+}
+
+fn code_place(function: &str, location: &str) -> String {
+    format!("<b>{}</b> <span class=faint>{}</span>", escaped(function), escaped(location))
+}
+
+/// Says what a limit has left out, if anything.
+fn omitted(tag: &str, all: usize, limit: usize, noun: &str) -> String {
+    match all.saturating_sub(limit) {
+        0 => String::new(),
+        count => format!("<{tag} class=faint>and {} in the log</{tag}>", plural(count as u64, noun)),
+    }
+}
+
+fn frame_item(frame: &Frame) -> String {
+    let place = match (&frame.file, frame.line) {
+        (Some(file), Some(line)) => format!("{file}:{line}"),
+        _ => location_of(frame),
+    };
+    let inlined = if frame.inlined { " (inlined)" } else { "" };
+    format!("<li>{} <span class=faint>{}{inlined}</span>", escaped(&function_of(frame)), escaped(&place))
+}
+
+fn stack_list(site: &Site) -> String {
+    let frames = &site.stack.frames;
+    let items: String = frames.iter().take(MAX_FRAMES).map(frame_item).collect();
+    let rest = omitted("li", frames.len(), MAX_FRAMES, "more frame");
+    format!("<div class=stack><span class=count>{}</span><ol>{items}{rest}</ol></div>", site.count)
+}
+
+fn accessor_block(accessor: &Accessor, all_hits: u64, is_open: bool) -> String {
+    let Accessor { function, location, count, sites } = accessor;
+    let stacks: String = sites.iter().take(MAX_STACKS_EACH).map(|site| stack_list(site)).collect();
+    format!(
+        "<details{}><summary><span class=count>{count}</span> <meter max={all_hits} value={count}></meter> \
+         {}</summary>{stacks}{}</details>",
+        if is_open { " open" } else { "" },
+        code_place(function, location),
+        omitted("p", sites.len(), MAX_STACKS_EACH, "more stack"),
+    )
+}
+
+fn accessors(totals: &WatchSummary) -> String {
+    let all = by_accessor(&totals.sites);
+    if all.is_empty() {
+        return String::new();
+    }
+    let mut html = "<h3>Who accessed it</h3>".to_owned();
+    for (index, accessor) in all.iter().take(MAX_ACCESSORS).enumerate() {
+        html += &accessor_block(accessor, totals.hits, index < UNFOLDED);
+    }
+    html += &omitted("p", all.len(), MAX_ACCESSORS, "more place");
+    if totals.without_stack() > 0 {
+        html +=
+            &format!("<p class=faint>Not counted by stack: {}.</p>", plural(totals.without_stack(), "hit"));
+    }
+    html
+}
+
+fn row(moment: &Moment) -> String {
+    let time = moment.time_ns.map(seconds).unwrap_or_default();
+    let (thread, who) = match &moment.what {
+        Happening::Remark(text) => {
+            return format!("<tr><td>{time}<td colspan=4 class=warning>{}", escaped(text));
+        }
+        Happening::Change => ("", "<span class=warning>no hit explains this change</span>".into()),
+        Happening::Hit { thread, stack, note } => {
+            let frame = stack.frames.first();
+            let mut who = frame
+                .map_or("(no stack)".into(), |frame| code_place(&function_of(frame), &location_of(frame)));
+            who.extend(note.as_ref().map(|note| format!("<br><span class=warning>{}</span>", escaped(note))));
+            (thread.as_str(), who)
+        }
+    };
+    let [thread, old, new] = [thread, &moment.old, &moment.new].map(escaped);
+    format!("<tr><td>{time}<td>{thread}<td>{old}<td>{new}<td>{who}")
+}
+
+fn events(history: &History) -> String {
+    let (mut rows, mut next) = (String::new(), 0);
+    for moment in history.moments() {
+        if moment.ordinal > next {
+            rows += &format!("<tr><td colspan=5 class=faint>{} more in the log", moment.ordinal - next);
+        }
+        rows += &row(moment);
+        next = moment.ordinal + 1;
+    }
+    if rows.is_empty() {
+        return rows;
+    }
+    let head = "<tr><th>Time<th>Thread<th>Old<th>New<th>Where";
+    format!("<h3>Events</h3><div class=scroll><table>{head}{rows}</table></div>")
+}
+
+fn section(history: &History) -> String {
+    let totals = &history.totals;
+    let counts =
+        format!("{}, {} filtered out, {} lost", plural(totals.hits, "hit"), totals.filtered, totals.lost);
+    format!(
+        "<section><h2>Watch {}: <code>{}</code> <small class=faint>{}</small></h2><p>{counts}</p>\
+         {}{}{}</section>",
+        totals.watch,
+        escaped(&totals.spec),
+        escaped(&history.description),
+        chart::charts(&history.timeline),
+        accessors(totals),
+        events(history),
+    )
+}
+
+pub fn page(log: &Log, name: &str) -> String {
+    let (summary, name) = (&log.summary, escaped(name));
+    let verdict = match (summary.complete, summary.lost, summary.changes) {
+        (true, ..) => "<span class=good>Nothing was lost.</span>".into(),
+        (false, 0, 0) => "<span class=warning>The log is incomplete.</span>".into(),
+        (false, lost, changes) => {
+            let (lost, changes) = (plural(lost, "trap"), plural(changes, "unexplained change"));
+            format!("<span class=warning>Incomplete: {lost} lost, {changes}.</span>")
+        }
+    };
+    let warnings = log.warnings.iter().map(|warning| warning.message());
+    let caveats = warnings.chain(summary.blind_spots.iter().map(String::as_str));
+    format!(
+        "<!doctype html>\n<html lang=en><meta charset=utf-8>\
+         <meta name=viewport content=\"width=device-width\">\
+         <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
+         <title>tripline: {name}</title><style>{STYLE}</style>\
+         <h1>tripline: {name}</h1><p>{}. {verdict}</p><ul>{}</ul>{}</html>\n",
+        plural(summary.hits, "hit"),
+        caveats.map(|caveat| format!("<li class=warning>{}", escaped(caveat))).collect::<String>(),
+        log.histories.values().map(section).collect::<String>()
+    )
+}

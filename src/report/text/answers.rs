@@ -1,0 +1,39 @@
+//! The answers of commands that list or show something.
+
+use super::Style;
+use super::place::describe;
+use crate::model::{Placed, SizeSource, Symbol, ThreadRow, WatchRow, plural, printable};
+use crate::report::stacks::{function_of, location_of};
+
+pub fn resolved(placed: &Placed, style: Style) -> String {
+    let slots = placed.slots.iter().filter(|_| placed.fits());
+    let mut text = describe(placed, style);
+    text.extend(slots.map(|slot| format!("    slot: {:#x}/{}\n", slot.addr, slot.len)));
+    text
+}
+
+pub fn symbol(symbol: &Symbol, style: Style) -> String {
+    let Symbol { name, addr, len, size_source, kind, module, file } = symbol;
+    let size = format!("{}{len}", if *size_source == SizeSource::Gap { "~" } else { "" });
+    let origin = match file {
+        Some(file) => format!("({module}, {})", file.rsplit('/').next().unwrap_or(file)),
+        None => format!("({module})"),
+    };
+    format!("{addr:#018x} {size:>8}  {kind:12}  {}  {}\n", style.strong(name), style.faint(&origin))
+}
+
+pub fn watch_row(row: &WatchRow) -> String {
+    let state = if row.enabled { "enabled" } else { "disabled" };
+    format!("{:>3}  {state:8}  {:>12}  {}\n", row.watch, plural(row.hits, "hit"), printable(&row.spec))
+}
+
+pub fn thread_row(row: &ThreadRow) -> String {
+    let at = row.stack.frames.first().map(|frame| format!("{}  {}", function_of(frame), location_of(frame)));
+    let mark = if row.current { '*' } else { ' ' };
+    let line = format!("{mark} {:>7}  {:16}  {}", row.tid, row.comm, at.unwrap_or_default());
+    format!("{}\n", printable(&line))
+}
+
+pub fn register(&(name, value): &(&str, u64)) -> String {
+    format!("{name:6}{value:#018x}  {}\n", value as i64)
+}

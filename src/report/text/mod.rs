@@ -1,0 +1,173 @@
+//! Records as a person reads them.
+
+mod answers;
+mod diagnostic;
+mod place;
+mod stack;
+mod style;
+mod summary;
+
+pub use style::Style;
+pub use summary::live_table;
+
+use super::stacks::StackCache;
+use crate::model::{Access, Event, Hit, Record, Stack, ValueSource, plural, printable};
+use place::{describe, transition};
+use stack::render_stack;
+
+const INDENT: &str = "    ";
+
+#[derive(Default)]
+pub struct TextWriter {
+    style: Style,
+    stacks: StackCache,
+    hits: u64,
+    /// `None` for the kernel.
+    pid: Option<i32>,
+    /// The watches whose place has been described in full.
+    described: Vec<u32>,
+    follows_hit: bool,
+}
+
+fn offset(time_ns: u64) -> String {
+    format!("+{:.3}s", time_ns as f64 / 1e9)
+}
+
+impl TextWriter {
+    pub fn new(style: Style) -> Self {
+        Self { style, ..Self::default() }
+    }
+
+    pub fn write(&mut self, record: &Record, out: &mut Vec<u8>) {
+        let style = self.style;
+        let text = match record {
+            Record::Event(event) => self.event(event),
+            Record::Resolved(placed) => answers::resolved(placed, style),
+            Record::Symbol(symbol) => answers::symbol(symbol, style),
+            Record::Error(error) => diagnostic::render(&style.bad("error:"), error, style),
+            Record::Note(note) => format!("{}\n", printable(note)),
+            Record::Echo(text) => text.split('\n').map(|line| format!("{}\n", printable(line))).collect(),
+            Record::Value { expr, value } => {
+                format!("{} = {}\n", printable(expr), style.value(&value.to_string()))
+            }
+            Record::Watches(rows) if rows.is_empty() => "no watches\n".into(),
+            Record::Watches(rows) => rows.iter().map(answers::watch_row).collect(),
+            Record::Backtrace { tid, comm, stack } => {
+                format!("thread {tid} \"{}\"\n{}", printable(comm), render_stack(stack, INDENT, style))
+            }
+            Record::Threads(rows) => rows.iter().map(answers::thread_row).collect(),
+            Record::Registers(registers) => registers.iter().map(answers::register).collect(),
+            Record::Crash { signal, tid, stack, last_writes } => {
+                self.crash(signal, *tid, stack.as_deref(), last_writes)
+            }
+            Record::Check { name, result: Ok(message) } => {
+                format!("{}  {name:15} {}\n", style.value("ok"), printable(message))
+            }
+            Record::Check { name, result: Err(error) } => {
+                diagnostic::render(&format!("{}  {name:15}", style.bad("no")), error, style)
+            }
+            Record::Done { .. } | Record::Ready | Record::Progress(_) => String::new(),
+        };
+        self.follows_hit = matches!(record, Record::Event(Event::Hit(_)));
+        out.extend_from_slice(text.as_bytes());
+    }
+
+    fn event(&mut self, event: &Event) -> String {
+        let (style, gap) = (self.style, if self.follows_hit { "\n" } else { "" });
+        match event {
+            Event::Start { method, pid } => {
+                self.pid = *pid;
+                let target = pid.map_or("the kernel".into(), |pid| format!("process {pid}"));
+                style.faint(&format!("tripline: watching {target}, method {}", method.name())) + "\n"
+            }
+            Event::Armed(placed) if self.described.contains(&placed.watch) => {
+                let at = placed.addr.map(|addr| format!(" at {addr:#x}")).unwrap_or_default();
+                format!("{gap}watch {}: {} is armed{at}\n", placed.watch, printable(&placed.label))
+            }
+            Event::Armed(placed) => {
+                self.described.push(placed.watch);
+                format!("{gap}watch {}: {}", placed.watch, describe(placed, style))
+            }
+            Event::Pending { watch, reason } => {
+                format!("{gap}watch {watch} is pending: {}\n", printable(reason))
+            }
+            Event::Disarmed { watch, reason } => {
+                format!("{gap}watch {watch} is disarmed: {}\n", printable(reason))
+            }
+            Event::Hit(hit) => {
+                self.hits += 1;
+                self.hit(hit, &format!("#{}", self.hits))
+            }
+            Event::Change(change) => format!(
+                "\n{}  {}   {}\n    no hit explains this: another process, the kernel or a device wrote it\n",
+                style.doubtful("change"),
+                transition(&change.place.label, &change.place, &change.old, &change.new, style),
+                style.faint(&format!("by {}", offset(change.time_ns))),
+            ),
+            Event::Lost { watch, count } => {
+                let of = watch.map(|watch| format!(" of watch {watch}")).unwrap_or_default();
+                format!("\n{} {}{of} could not be recorded\n", style.bad("lost:"), plural(*count, "trap"))
+            }
+            Event::Warning(warning) => diagnostic::render(&style.doubtful("warning:"), warning, style),
+            // A lone hit has just been shown with its stack.
+            Event::Summary(totals) => summary::render(totals, self.hits != 1 || totals.hits != 1, style),
+        }
+    }
+
+    fn hit(&mut self, hit: &Hit, heading: &str) -> String {
+        let (style, place) = (self.style, &*hit.place);
+        let is_address = place.label.starts_with(|c: char| c.is_ascii_digit());
+        let label = match &hit.symbol {
+            Some(symbol) if is_address => &format!("{symbol} ({})", place.label),
+            _ => &place.label,
+        };
+        let what = match hit.access {
+            Access::Execute => format!("{} reached", style.strong(label)),
+            Access::Read => {
+                format!("{}: read {}", style.strong(label), style.value(&hit.new_value().to_string()))
+            }
+            _ => transition(label, place, &hit.old, &hit.new, style),
+        };
+        let mut text = format!("\n{}  {what}   {}\n", style.strong(heading), style.faint(&self.who(hit)));
+        text.extend(
+            hit.instruction.as_ref().map(|instruction| format!("{INDENT}{}\n", style.faint(instruction))),
+        );
+        text += self.stacks.get(&hit.stack, || render_stack(&hit.stack, INDENT, style));
+        let is_unobserved = hit.value_source == ValueSource::None && hit.access.writes();
+        let notes = [
+            hit.note.as_deref(),
+            hit.undecided.then_some("undecided: what would tell whether this hit counts was not observed"),
+            (is_unobserved && heading == "#1").then_some("`?` is a value that was not observed"),
+        ];
+        for note in notes.into_iter().flatten() {
+            text += &format!("{INDENT}{} {}\n", style.doubtful("note:"), printable(note));
+        }
+        text
+    }
+
+    fn who(&self, hit: &Hit) -> String {
+        let Hit { pid, tid, comm, cpu, .. } = hit;
+        let task = match (self.pid == Some(*pid), pid == tid) {
+            (true, _) => format!("thread {tid}"),
+            (false, true) => format!("process {pid}"),
+            (false, false) => format!("thread {tid} of {pid}"),
+        };
+        let mode = match self.pid {
+            None => &format!(" on CPU {cpu}"),
+            Some(_) if hit.in_kernel => ", in a system call",
+            Some(_) => "",
+        };
+        format!("{task} \"{comm}\"{mode}  {}", offset(hit.time_ns))
+    }
+
+    fn crash(&mut self, signal: &str, tid: i32, stack: Option<&Stack>, last_writes: &[Hit]) -> String {
+        let mut text = format!("\n{} thread {tid} died of {signal}\n", self.style.bad("crash:"));
+        text.extend(stack.map(|stack| render_stack(stack, INDENT, self.style)));
+        text += match last_writes {
+            [] => "\nNo write was reported before it.\n",
+            _ => "\nThe last writes before it, oldest first:\n",
+        };
+        text.extend(last_writes.iter().map(|hit| self.hit(hit, &format!("watch {}", hit.place.watch))));
+        text
+    }
+}

@@ -1,0 +1,39 @@
+//! A stack in columns.
+
+use super::Style;
+use crate::model::{Frame, Stack, printable};
+use crate::report::stacks::{function_of, location_of};
+
+/// Longer names push their own line's columns out, and not those of the whole stack.
+const MAX_NAME_WIDTH: usize = 40;
+
+pub fn render_stack(stack: &Stack, indent: &str, style: Style) -> String {
+    let width = |text: fn(&Frame) -> String| {
+        stack
+            .frames
+            .iter()
+            .map(|frame| text(frame).chars().count())
+            .filter(|&len| len <= MAX_NAME_WIDTH)
+            .max()
+            .unwrap_or(0)
+    };
+    let (name_width, location_width, mut text) = (width(function_of), width(location_of), String::new());
+    for (index, frame) in stack.frames.iter().enumerate() {
+        let source =
+            stack.source_line.as_ref().filter(|(at, _)| *at == index).map(|(_, line)| printable(line));
+        let columns = [
+            style.function(&format!("{:name_width$}", function_of(frame))),
+            format!("{:location_width$}", printable(&location_of(frame))),
+            [frame.inlined.then(|| style.faint("(inlined)")), source.map(Into::into)]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(" "),
+        ];
+        text += &format!("{indent}{}\n", columns.join("  ").trim_end());
+    }
+    if stack.truncated {
+        text += &format!("{indent}{}\n", style.faint("... (the outer frames could not be found)"));
+    }
+    text
+}
