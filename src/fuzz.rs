@@ -1,6 +1,7 @@
 //! A fuzzer for every parser of outside text.
 
 use crate::model::{Error, Record, Source};
+use crate::report::TraceWriter;
 use crate::report::{Log, TextWriter, folded_stacks, page};
 use crate::spec::{Spec, parse_script};
 use crate::symbols::{Btf, Kallsyms};
@@ -82,31 +83,44 @@ fn the_samples_are_valid() {
     assert_eq!((variable.name.as_str(), variable.size), ("struct s[3]", 48));
 }
 
+const SPECS: [&str; 4] = [
+    "mem:0x1000/4:rw:u",
+    "((struct conn*)0x7f00)->rows[2..4]@src/a.c/8:w if new.len >= -1.5e-3 && comm != \"a\\x41\"",
+    "ns::Box<int>::f(int)::x+8/4 if (u8)old % 'a' == ::limit@libc",
+    "parse.c:120 if $n < hits(1)",
+];
+const SCRIPTS: [&str; 2] =
+    [include_str!("../tests/fixtures/schema-1.trip"), include_str!("../examples/use_after_free.trip")];
+const KALLSYMS: &str = "0 A __per_cpu_start\n10 A x\n20 A __per_cpu_end\n\
+                        ffffffff81000000 T _stext\nffffffffffffffff d y\t[m]\n";
+const LOG: &[u8] = include_bytes!("../tests/fixtures/schema-1.jsonl");
+
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn fuzz_specs(text in texts(&[
-        "mem:0x1000/4:rw:u",
-        "((struct conn*)0x7f00)->rows[2..4]@src/a.c/8:w if new.len >= -1.5e-3 && comm != \"a\\x41\"",
-        "ns::Box<int>::f(int)::x+8/4 if (u8)old % 'a' == ::limit@libc",
-        "parse.c:120 if $n < hits(1)",
-    ])) {
+    fn fuzz_specs(text in texts(&SPECS)) {
         match Spec::parse(&text) {
-            Ok(spec) => prop_assert_eq!(Spec::parse(&spec.to_string()).unwrap().label().to_owned(), spec.label()),
+            Ok(spec) => {
+                let again = Spec::parse(&spec.to_string()).unwrap();
+                prop_assert_eq!(again.label(), spec.label());
+            }
             Err(error) => assert_explained(error),
         }
     }
 
     #[test]
-    fn fuzz_scripts(text in texts(&[include_str!("../tests/fixtures/schema-1.trip"), include_str!("../examples/use_after_free.trip")])) {
+    fn fuzz_scripts(text in texts(&SCRIPTS)) {
         parse_script(&Source::unnamed(text)).map_or_else(assert_explained, drop);
     }
 
     #[test]
-    fn fuzz_kallsyms(text in texts(&["0 A __per_cpu_start\n10 A x\n20 A __per_cpu_end\nffffffff81000000 T _stext\nffffffffffffffff d y\t[m]\n"])) {
+    fn fuzz_kallsyms(text in texts(&[KALLSYMS])) {
         match Kallsyms::parse(&text, "sample") {
-            Ok(kallsyms) => prop_assert!(kallsyms.parts.iter().flat_map(|(_, table)| table.entries()).all(|e| e.addr.checked_add(e.size).is_some())),
+            Ok(kallsyms) => {
+                let mut entries = kallsyms.parts.iter().flat_map(|(_, table)| table.entries());
+                prop_assert!(entries.all(|entry| entry.addr.checked_add(entry.size).is_some()));
+            }
             Err(error) => assert_explained(error),
         }
     }
@@ -114,15 +128,29 @@ proptest! {
     #[test]
     fn fuzz_btf(bytes in mutated(vec![sample_btf()])) {
         match Btf::parse(&bytes, None) {
-            Ok(btf) => prop_assert!((0..9).filter_map(|id| btf.type_of(id)).all(|ty| ty.visible_members().len() < 1000)),
+            Ok(btf) => {
+                let mut types = (0..9).filter_map(|id| btf.type_of(id));
+                prop_assert!(types.all(|ty| ty.visible_members().len() < 1000));
+            }
             Err(error) => assert_explained(error),
         }
     }
 
     #[test]
-    fn fuzz_logs(bytes in mutated(vec![include_bytes!("../tests/fixtures/schema-1.jsonl").to_vec()])) {
-        match Log::read(&bytes[..], "sample", |_, _, _| Ok(())) {
-            Ok(log) => prop_assert!(!page(&log, "sample").contains("<script") && !folded_stacks(&log.summary).contains('\x1b')),
+    fn fuzz_logs(bytes in mutated(vec![LOG.to_vec()])) {
+        let mut trace = Vec::new();
+        let mut writer = TraceWriter::new(&mut trace).unwrap();
+        let read = Log::read(&bytes[..], "sample", |line, time_ns, stack| {
+            writer.write(line, time_ns, stack).unwrap();
+            Ok(())
+        });
+        writer.finish().unwrap();
+        prop_assert!(serde_json::from_slice::<serde_json::Value>(&trace).is_ok());
+        match read {
+            Ok(log) => {
+                prop_assert!(!page(&log, "sample").contains("<script"));
+                prop_assert!(!folded_stacks(&log.summary).contains('\x1b'));
+            }
             Err(error) => assert_explained(error),
         }
     }

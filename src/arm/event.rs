@@ -1,6 +1,6 @@
 //! The perf breakpoint event that every method starts from.
 
-use super::{Capture, Seat};
+use super::Seat;
 use crate::arch;
 use crate::model::{Access, Modes, Slot};
 use crate::plan::Trap;

@@ -34,7 +34,9 @@ impl RateGuard {
             let mut last = Instant::now();
             while let Some(state) = weak.upgrade() {
                 let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed();
-                state.lock().into_iter().for_each(|mut state| state.check(rate as f64, elapsed));
+                if let Ok(mut state) = state.lock() {
+                    state.check(rate as f64, elapsed);
+                }
                 drop(state);
                 std::thread::sleep(PERIOD);
             }
@@ -43,14 +45,15 @@ impl RateGuard {
     }
 
     pub fn add(&self, trap: TrapId, events: &Events) {
-        self.0
-            .lock()
-            .into_iter()
-            .for_each(|mut state| state.buckets.entry(trap).or_default().events.extend(events.clone()));
+        if let Ok(mut state) = self.0.lock() {
+            state.buckets.entry(trap).or_default().events.extend(events.clone());
+        }
     }
 
     pub fn remove(&self, trap: TrapId) {
-        self.0.lock().into_iter().for_each(|mut state| drop(state.buckets.remove(&trap)));
+        if let Ok(mut state) = self.0.lock() {
+            state.buckets.remove(&trap);
+        }
     }
 
     pub fn take_tripped(&self) -> Vec<TrapId> {
@@ -65,7 +68,9 @@ impl State {
             let hits = total.saturating_sub(std::mem::replace(&mut bucket.seen, total));
             bucket.excess = (bucket.excess + hits as f64 - rate * elapsed.as_secs_f64()).max(0.0);
             if bucket.excess > rate {
-                bucket.events.drain(..).for_each(|event| _ = event.disable());
+                for event in bucket.events.drain(..) {
+                    let _ = event.disable();
+                }
                 bucket.excess = 0.0;
                 self.tripped.push(trap);
                 signals::wake();

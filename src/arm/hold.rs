@@ -160,8 +160,9 @@ impl Holder {
             let _ = debug_registers::set(tid, &settings);
             // If a signal came first, the instruction has not run and will trap again.
             hits.retain(|_| stepped);
-            hits.iter_mut()
-                .for_each(|(trap, hit)| (hit.stepped, hit.vectors) = (captured(trap), vectors.clone()));
+            for (trap, hit) in &mut hits {
+                (hit.stepped, hit.vectors) = (captured(trap), vectors.clone());
+            }
         }
         hits.sort_by_key(|(_, hit)| hit.time_ns);
         hits.into_iter().map(|(_, hit)| hit).collect()

@@ -172,7 +172,9 @@ impl Arming {
             }
             let mut opened = self.open(seat, occupant, trap, memory);
             if opened.as_ref().is_err_and(Refusal::is_full) && !stale.is_empty() {
-                stale.drain(..).for_each(|(old, events)| self.close(seat, &old, &events));
+                for (old, events) in stale.drain(..) {
+                    self.close(seat, &old, &events);
+                }
                 self.holder.apply(seat, tracer).ok();
                 opened = self.open(seat, occupant, trap, memory);
             }
@@ -185,7 +187,9 @@ impl Arming {
                 }
             }
         }
-        stale.into_iter().for_each(|(old, events)| self.close(seat, &old, &events));
+        for (old, events) in stale {
+            self.close(seat, &old, &events);
+        }
         let applied = self.holder.apply(seat, tracer);
         if let (Err(refusal), Some(trap)) = (applied, traps.last()) {
             result = result.and(if refusal.is_gone() {
@@ -206,14 +210,20 @@ impl Arming {
         memory: &Memory,
     ) -> Result<Events, Refusal> {
         let events = self.capture_for(trap).open(seat, occupant, trap, memory)?;
-        self.guard.iter().for_each(|guard| guard.add(trap.id, &events));
+        if let Some(guard) = &self.guard {
+            guard.add(trap.id, &events);
+        }
         events.iter().try_for_each(|event| event.enable())?;
         Ok(events)
     }
 
     fn close(&mut self, seat: Seat, trap: &Trap, events: &Events) {
-        events.iter().for_each(|event| _ = event.disable());
-        self.guard.iter().for_each(|guard| guard.remove(trap.id));
+        for event in events {
+            let _ = event.disable();
+        }
+        if let Some(guard) = &self.guard {
+            guard.remove(trap.id);
+        }
         let mut tallies = std::mem::take(&mut self.tallies);
         self.capture_for(trap).close(seat, trap, count(events), &mut tallies);
         self.tallies = tallies;
@@ -243,7 +253,9 @@ impl Arming {
     }
 
     pub fn take_tallies(&mut self) -> Vec<(TrapId, Tally)> {
-        self.stream.iter_mut().for_each(|stream| stream.tally(&mut self.tallies));
+        if let Some(stream) = &mut self.stream {
+            stream.tally(&mut self.tallies);
+        }
         std::mem::take(&mut self.tallies)
     }
 
@@ -258,17 +270,23 @@ impl Arming {
 
     /// Tells the kernel's filter about the instruction behind traps reported at `pc`.
     pub fn learn(&mut self, trap: &Trap, pc: u64, facts: SiteFacts) {
-        self.stream.iter_mut().for_each(|stream| stream.learn(trap, pc, facts));
+        if let Some(stream) = &mut self.stream {
+            stream.learn(trap, pc, facts);
+        }
     }
 
     /// For when code may have been replaced.
     pub fn forget_sites(&mut self) {
-        self.stream.iter_mut().for_each(|stream| stream.forget_sites());
+        if let Some(stream) = &mut self.stream {
+            stream.forget_sites();
+        }
     }
 
     /// Tells the kernel's filter of a value that no hit brought.
     pub fn restate_value(&self, trap: TrapId, value: &Bytes) {
-        self.stream.iter().zip(value.word()).for_each(|(stream, value)| stream.restate_value(trap, value));
+        if let Some((stream, value)) = self.stream.as_ref().zip(value.word()) {
+            stream.restate_value(trap, value);
+        }
     }
 
     pub fn latest_values(&self, trap: TrapId) -> Vec<u64> {

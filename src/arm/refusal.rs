@@ -58,7 +58,8 @@ impl Refusal {
             }
             (Errno::EINVAL, Seat::Cpu(_)) if trap.access == Access::Execute => (
                 format!(
-                    "the kernel refuses a breakpoint at {addr:#x}: it protects its entry code and what kprobes may not touch"
+                    "the kernel refuses a breakpoint at {addr:#x}: \
+                     it protects its entry code and what kprobes may not touch"
                 ),
                 "choose a function that this one calls; a kernel without CONFIG_KPROBES refuses them all"
                     .into(),
@@ -102,7 +103,8 @@ pub fn setup_failure(what: &str, error: &std::io::Error) -> Error {
     let hint = match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files: `ulimit -n`",
         _ => {
-            "raise the limit on locked memory (`ulimit -l`, or kernel.perf_event_mlock_kb), or use --method ptrace"
+            "raise the limit on locked memory (`ulimit -l`, or kernel.perf_event_mlock_kb), \
+                     or use --method ptrace"
         }
     };
     Error::new(format!("cannot set up {what}: {error}")).with_hint(hint)

@@ -164,7 +164,9 @@ impl Capture for Sampler {
     fn close(&mut self, seat: Seat, trap: &Trap, count: u64, tallies: &mut Tallies) {
         let Some((_, ids, told)) = self.armed.remove(&(seat, trap.id)) else { return };
         tallies.push((trap.id, Tally::of_lost(self.missing(&ids, count).saturating_sub(told))));
-        ids.iter().for_each(|id| _ = self.reader().sources.remove(id));
+        for id in &ids {
+            self.reader().sources.remove(id);
+        }
     }
 
     fn drain(&mut self, hits: &mut Vec<RawHit>, limit: usize) -> bool {

@@ -18,9 +18,9 @@ pub fn be_the_target() -> i32 {
     static VARIABLE: AtomicU64 = AtomicU64::new(0);
     let told = writeln!(std::io::stdout(), "{}", VARIABLE.as_ptr() as u64);
     let _ = std::io::stdin().read(&mut [0]);
-    (1..=WRITES).for_each(|value| {
-        std::hint::black_box(&VARIABLE).store(std::hint::black_box(value), Ordering::Relaxed)
-    });
+    for value in 1..=WRITES {
+        std::hint::black_box(&VARIABLE).store(std::hint::black_box(value), Ordering::Relaxed);
+    }
     told.map_or(1, |()| 0)
 }
 

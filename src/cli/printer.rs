@@ -171,7 +171,9 @@ impl Printer {
             }
             (Record::Ready, _) => {
                 result = self.flush();
-                self.screen.iter().for_each(Screen::ready);
+                if let Some(screen) = &self.screen {
+                    screen.ready();
+                }
             }
             (record, Some(json)) => json.write(&record, &mut self.buffer),
             (record, None) => self.text.write(&record, &mut self.buffer),

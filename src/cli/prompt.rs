@@ -78,13 +78,17 @@ fn history_file() -> Option<PathBuf> {
 
 fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<Input>, ready: &Receiver<()>) {
     let (history, mut lines) = (history_file(), Lines::default());
-    history.iter().for_each(|path| _ = editor.load_history(path));
+    if let Some(path) = &history {
+        let _ = editor.load_history(path);
+    }
     // While a command runs, the terminal is the target's.
     while lines.is_open() || ready.recv().is_ok() {
         let input = match editor.readline(if lines.is_open() { "         > " } else { "(tripline) " }) {
             Ok(line) => {
                 let _ = editor.add_history_entry(&line);
-                history.iter().for_each(|path| _ = editor.append_history(path));
+                if let Some(path) = &history {
+                    let _ = editor.append_history(path);
+                }
                 lines.add(&line).map(Input::Commands)
             }
             Err(ReadlineError::Interrupted) => {
@@ -128,6 +132,8 @@ impl Prompt {
 impl Drop for Prompt {
     /// The session may end while a line is being edited, with the terminal in raw mode.
     fn drop(&mut self) {
-        self.terminal.iter().for_each(|modes| _ = tcsetattr(io::stdin(), SetArg::TCSANOW, modes));
+        if let Some(modes) = &self.terminal {
+            let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, modes);
+        }
     }
 }

@@ -6,9 +6,10 @@ use crate::symbols::{Entry, Image};
 use crate::target::Loaded;
 
 pub(super) fn variable_at(view: View, addr: u64) -> Option<(Loaded, Entry)> {
-    let module = match arch::is_kernel_address(addr) {
-        true => view.kernel?.holding(addr, true)?,
-        false => view.mappings.holding(addr)?.clone(),
+    let module = if arch::is_kernel_address(addr) {
+        view.kernel?.holding(addr, true)?
+    } else {
+        view.mappings.holding(addr)?.clone()
     };
     let entry = module.symbol_at(addr)?.clone();
     Some((module, entry))

@@ -80,9 +80,10 @@ impl Stacks {
     ) -> Arc<Stack> {
         let mut stack = Stack { truncated, ..Stack::default() };
         for (index, &address) in addresses.iter().enumerate() {
-            let module = match index < kernel_addresses {
-                true => view.kernel.and_then(|kernel| kernel.holding(address.1, true)),
-                false => view.mappings.code_at(address.1).cloned(),
+            let module = if index < kernel_addresses {
+                view.kernel.and_then(|kernel| kernel.holding(address.1, true))
+            } else {
+                view.mappings.code_at(address.1).cloned()
             };
             for frame in frames_at(module.as_ref(), address) {
                 if stack.source_line.is_none() {

@@ -14,9 +14,10 @@ pub(super) fn passing_operand(
     let backwards = registers.flags & instruction.repeat?.backwards_flag != 0;
     let beyond = |operand: &MemoryOperand| {
         let last = operand.bytes(registers)?;
-        let distance = match backwards {
-            true => slot.end().checked_sub(last.addr.wrapping_add(2 * last.len + 1)),
-            false => last.end().checked_sub(slot.addr + 1),
+        let distance = if backwards {
+            slot.end().checked_sub(last.addr.wrapping_add(2 * last.len + 1))
+        } else {
+            last.end().checked_sub(slot.addr + 1)
         };
         Some((*operand, distance?))
     };

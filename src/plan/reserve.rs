@@ -64,7 +64,8 @@ pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u
     let (gap, len) = (place.len, place.len.min(rules.word - bytes.addr % rules.word));
     (place.len, place.layout) = (len, Type::untyped(len).into());
     Some(format!(
-        "Only the first {len} bytes of `{label}` are watched; the gap to the next symbol allows for up to {gap}."
+        "Only the first {len} bytes of `{label}` are watched; \
+                     the gap to the next symbol allows for up to {gap}."
     ))
 }
 
@@ -171,7 +172,9 @@ fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) ->
             members.take(3).map(|member| format!("{base}.{}", member.name)).collect()
         }
     };
-    parts.iter_mut().for_each(|part| *part += &origin);
+    for part in &mut parts {
+        *part += &origin;
+    }
     parts.push(format!("{label}{origin}/{reach}"));
     parts.into_iter().map(|part| part + &access).collect()
 }

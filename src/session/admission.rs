@@ -9,6 +9,12 @@ use crate::plan::{self, Role};
 use crate::size::Place;
 use std::collections::BTreeSet;
 
+const WHY_NO_SYSTEM_CALLS: &str = if arch::SEES_KERNEL_ACCESS {
+    "seeing them takes root, CAP_PERFMON or perf_event_paranoid at most 1"
+} else {
+    "the kernel does not report them on this processor"
+};
+
 impl Engine {
     pub fn check_request(&self, number: u32) -> Result<()> {
         let Watch { spec, stops, .. } = self.watch(number);
@@ -24,7 +30,7 @@ impl Engine {
                     .with_hint("leave it out")
             }
             Some(Modes { kernel: true, .. }) if !self.is_kernel() && !self.sees_system_calls() => {
-                Error::new(format!("`:k` asks for the kernel's accesses, but {}", self.why_no_system_calls()))
+                Error::new(format!("`:k` asks for the kernel's accesses, but {WHY_NO_SYSTEM_CALLS}"))
                     .with_hint("leave it out; an unseen write then shows as a change")
             }
             _ => return Ok(()),
@@ -66,10 +72,7 @@ impl Engine {
                 format!("The count for `{label}` is of all traps on its bytes; --summary sorts them out.")
             }),
             unseen_calls.then(|| {
-                format!(
-                    "Accesses by the kernel, as in read(2), are not seen: {}.",
-                    self.why_no_system_calls()
-                )
+                format!("Accesses by the kernel, as in read(2), are not seen: {WHY_NO_SYSTEM_CALLS}.")
             }),
             place
                 .uses(Input::ThreadPointer)
@@ -81,11 +84,9 @@ impl Engine {
                 "Kernel memory cannot be read here, as under lockdown, so values are unknown.".into()
             }),
         ];
-        sentences
-            .into_iter()
-            .flatten()
-            .chain(place.blind_spots.clone())
-            .for_each(|sentence| self.blind_spot(sentence));
+        for sentence in sentences.into_iter().flatten().chain(place.blind_spots.clone()) {
+            self.blind_spot(sentence);
+        }
     }
 
     fn reservations(&self, id: SpaceId) -> Vec<plan::Need<(u32, Role)>> {

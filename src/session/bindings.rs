@@ -54,13 +54,13 @@ impl Engine {
         if place.is_in_frames() {
             self.bind_scoped_call(id, number);
         } else if place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset) {
-            self.spaces[&id].seats.clone().into_iter().for_each(|seat| self.bind_own(id, seat, number));
+            for seat in self.spaces[&id].seats.clone() {
+                self.bind_own(id, seat, number);
+            }
         } else {
-            place
-                .sites
-                .iter()
-                .enumerate()
-                .for_each(|(index, site)| _ = self.bind(id, number, index, None, site.addr.clone()));
+            for (index, site) in place.sites.iter().enumerate() {
+                self.bind(id, number, index, None, site.addr.clone());
+            }
         }
         let is_null = self.spaces[&id]
             .bindings

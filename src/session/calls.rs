@@ -65,7 +65,8 @@ impl Engine {
             self.space_mut(id).remove(binding_id);
             let label = self.watch(watch).spec.label();
             self.blind_spot(format!(
-                "Recursion went deeper than the slots allow, so `{label}` was watched only in the outer calls."
+                "Recursion went deeper than the slots allow, \
+                     so `{label}` was watched only in the outer calls."
             ));
         }
         if changed {
@@ -150,9 +151,10 @@ impl Engine {
         else {
             return true;
         };
-        let registers = match owner == raw.tid {
-            true => raw.user_context().copied(),
-            false => self.tracer.halt(owner).then(|| thread::registers(owner)).flatten(),
+        let registers = if owner == raw.tid {
+            raw.user_context().copied()
+        } else {
+            self.tracer.halt(owner).then(|| thread::registers(owner)).flatten()
         };
         let Some(registers) = registers else { return true };
         let unwound = self.unwind_held(id, &registers);

@@ -147,7 +147,9 @@ impl Engine {
     }
 
     pub fn flush(&mut self) {
-        self.images.search.take_warnings().into_iter().for_each(|warning| self.warn(warning));
+        for warning in self.images.search.take_warnings() {
+            self.warn(warning);
+        }
         self.out.flush();
     }
 
@@ -303,8 +305,8 @@ impl Engine {
         self.tracer.interrupt_all();
         // Asking for each thread by its id is linear; asking for "any" scans them all each time.
         for (_, tid) in self.tracer.threads() {
-            if let Some((tid, stop)) =
-                (!self.tracer.is_stopped(tid)).then(|| self.tracer.poll(Some(tid))).flatten()
+            if !self.tracer.is_stopped(tid)
+                && let Some((tid, stop)) = self.tracer.poll(Some(tid))
             {
                 self.handle_stop(tid, stop);
             }

@@ -15,12 +15,16 @@ impl Engine {
         let ended = self.ended;
         self.freeze();
         self.settle(|engine| {
-            engine.tracer.threads().into_iter().for_each(|(_, tid)| engine.tracer.detach(tid));
+            for (_, tid) in engine.tracer.threads() {
+                engine.tracer.detach(tid);
+            }
             engine.tracer.interrupt_all();
             engine.tracer.threads().is_empty()
         });
         (self.paused, self.ended) = (false, ended || self.exit_status.is_some());
-        pids.into_iter().for_each(|pid| self.guard(pid, false));
+        for pid in pids {
+            self.guard(pid, false);
+        }
     }
 
     /// Removes every watch. The threads stay held.
@@ -31,11 +35,15 @@ impl Engine {
         }
         // A hit that comes while its trap is being removed is still reported.
         let seats: Vec<Seat> = self.seats.keys().copied().collect();
-        seats.into_iter().for_each(|seat| self.unseat(seat));
+        for seat in seats {
+            self.unseat(seat);
+        }
         self.drain_all();
         self.flush_unfinished(|_| true);
         self.take_tallies();
-        self.watches.iter_mut().for_each(|watch| watch.enabled = false);
+        for watch in &mut self.watches {
+            watch.enabled = false;
+        }
         self.spaces.values_mut().for_each(Space::remove_all_watches);
     }
 
@@ -44,7 +52,9 @@ impl Engine {
         let pids: Vec<i32> =
             self.tracer.threads().into_iter().map(|(pid, _)| pid).chain(self.child).collect();
         let untraced = self.pid().filter(|_| self.method == Method::Sample && !self.ended);
-        pids.into_iter().chain(untraced).for_each(|pid| _ = ptrace::signal_process(pid, libc::SIGKILL));
+        for pid in pids.into_iter().chain(untraced) {
+            let _ = ptrace::signal_process(pid, libc::SIGKILL);
+        }
         self.halts.clear();
         self.thaw();
         self.settle(|engine| engine.tracer.is_empty() && engine.child.is_none());

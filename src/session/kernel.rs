@@ -35,7 +35,9 @@ impl Engine {
                 Loader { ready: true, ..Loader::default() },
             ),
         );
-        procfs::online_cpus().into_iter().for_each(|cpu| self.seat_cpu(id, cpu));
+        for cpu in procfs::online_cpus() {
+            self.seat_cpu(id, cpu);
+        }
         Ok(())
     }
 
@@ -122,8 +124,12 @@ impl Engine {
                 self.announce_disarmed(watch, format!("the module {module} was unloaded"));
             }
         }
-        self.kernel.get().into_iter().flatten().for_each(|kernel| kernel.reload_modules());
-        self.spaces.values_mut().for_each(|space| space.explainer = Default::default());
+        if let Some(kernel) = self.kernel.get().and_then(Option::as_ref) {
+            kernel.reload_modules();
+        }
+        for space in self.spaces.values_mut() {
+            space.explainer = Default::default();
+        }
         self.arming.forget_sites();
     }
 

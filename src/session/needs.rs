@@ -120,7 +120,8 @@ impl Engine {
         if let Some(addr) = space.loader.hook.filter(|_| space.placements.values().any(may_unload))
             && (self.method == Method::Sample || !budget.add([hook(Purpose::Loader, addr)]))
         {
-            let sentence = "If a watched library is unloaded, tripline does not notice, and its watch stays at that address.";
+            let sentence = "If a watched library is unloaded, tripline does not notice, \
+                     and its watch stays at that address.";
             budget.left_out.push(sentence.into());
         }
     }

@@ -45,7 +45,11 @@ impl Engine {
         if let (Method::Sample, Some(pid)) = (self.method, self.pid()) {
             self.seat_newcomers(pid, spaces[0])?;
         }
-        spaces.into_iter().for_each(|id| numbers.iter().for_each(|&number| self.announce(id, number)));
+        for id in spaces {
+            for &number in numbers {
+                self.announce(id, number);
+            }
+        }
         Ok(())
     }
 
@@ -149,7 +153,9 @@ impl Engine {
             Err(error) if self.starting => _ = self.failure.get_or_insert(error),
             Err(error) => self.warn_unseated(error),
             Ok(()) if self.failure.is_none() => {
-                changed.into_iter().for_each(|number| self.announce(id, number))
+                for number in changed {
+                    self.announce(id, number);
+                }
             }
             Ok(()) => {}
         }

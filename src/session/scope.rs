@@ -74,7 +74,9 @@ impl Interpreter {
             self.engine.freeze();
         }
         let tid = self.current_thread();
-        tid.map(|tid| self.engine.tracer.halt(tid));
+        if let Some(tid) = tid {
+            self.engine.tracer.halt(tid);
+        }
         let held = tid.and_then(|tid| self.engine.held_thread(tid).ok());
         // Where the hit comes before the instruction, the thread has since been stepped past it.
         let registers =

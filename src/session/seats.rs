@@ -40,7 +40,9 @@ impl Engine {
 
     pub fn bind_all_own(&mut self, id: SpaceId, seat: Seat) {
         let numbers: Vec<u32> = self.spaces[&id].placements.keys().copied().collect();
-        numbers.into_iter().for_each(|number| self.bind_own(id, seat, number));
+        for number in numbers {
+            self.bind_own(id, seat, number);
+        }
     }
 
     /// A thread's thread pointer, or a CPU's offset. A thread without one is followed through its
@@ -101,9 +103,13 @@ impl Engine {
             if has_run {
                 self.blind_spot("--method sample armed its watches again, and for that moment saw nothing.");
             }
-            self.spaces[&id].seats.clone().into_iter().for_each(|seat| self.unseat(seat));
+            for seat in self.spaces[&id].seats.clone() {
+                self.unseat(seat);
+            }
             self.counts.seats_covered = 0;
-            living().for_each(|tid| self.seat_thread(pid, tid, id, &[]));
+            for tid in living() {
+                self.seat_thread(pid, tid, id, &[]);
+            }
             self.reseat(id)?;
         }
         self.blind_spot("Threads kept starting while the watches were armed, and some may have been missed.");
@@ -111,7 +117,9 @@ impl Engine {
     }
 
     pub fn reseat_or_warn(&mut self, id: SpaceId) {
-        self.spaces[&id].seats.clone().into_iter().for_each(|seat| self.program_or_warn(seat));
+        for seat in self.spaces[&id].seats.clone() {
+            self.program_or_warn(seat);
+        }
     }
 
     pub fn program_or_warn(&mut self, seat: Seat) {
@@ -131,7 +139,9 @@ impl Engine {
     fn program_seat(&mut self, seat: Seat) -> Result<()> {
         let Some(&SeatState { space: id, occupant, .. }) = self.seats.get(&seat) else { return Ok(()) };
         let (planned, left_out) = self.plan_seat(&self.spaces[&id], seat);
-        left_out.into_iter().for_each(|sentence| self.blind_spot(sentence));
+        for sentence in left_out {
+            self.blind_spot(sentence);
+        }
         let traps: Vec<_> = planned
             .into_iter()
             .map(|planned| {

@@ -69,7 +69,9 @@ impl Engine {
         {
             let had_its_own =
                 self.relay.seen.is_some_and(|(seen, at)| seen == signal as i32 && at + GROUP_DELAY > sent);
-            self.child.filter(|_| !had_its_own).map(|child| ptrace::signal_process(child, signal as i32));
+            if let Some(child) = self.child.filter(|_| !had_its_own) {
+                let _ = ptrace::signal_process(child, signal as i32);
+            }
             self.relay.forwarded = Some(signal);
         }
         self.take_stop_request();

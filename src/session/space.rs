@@ -146,7 +146,9 @@ impl Space {
 
     pub fn remove_watch(&mut self, watch: u32) -> Option<Placement> {
         self.bindings.retain(|_, binding| binding.watch != watch);
-        self.owned.values_mut().for_each(|ids| ids.retain(|id| self.bindings.contains_key(id)));
+        for ids in self.owned.values_mut() {
+            ids.retain(|id| self.bindings.contains_key(id));
+        }
         self.placements.remove(&watch)
     }
 
@@ -159,7 +161,9 @@ impl Space {
 
     pub fn remove_seat(&mut self, seat: Seat) {
         self.seats.retain(|&other| other != seat);
-        self.owned.remove(&Some(seat)).into_iter().flatten().for_each(|id| drop(self.bindings.remove(&id)));
+        for id in self.owned.remove(&Some(seat)).into_iter().flatten() {
+            self.bindings.remove(&id);
+        }
     }
 
     pub fn place(&self, watch: u32) -> Option<&Rc<Place>> {

@@ -93,7 +93,8 @@ impl Engine {
         self.out.event(Event::Start { method: self.method, pid: self.pid() });
         if let (Err(refusal), false) = (&self.abilities.perf, self.is_kernel()) {
             let message = format!(
-                "{refusal}; so ptrace sets the debug registers, and a kill -9 of tripline is not safe for the target"
+                "{refusal}; so ptrace sets the debug registers, \
+                     and a kill -9 of tripline is not safe for the target"
             );
             let warning = Error::new(message).with_hint(refusal.hint().unwrap_or_default());
             self.warn(warning);
@@ -138,12 +139,16 @@ impl Engine {
             self.guard(pid, true);
         }
         let regions = procfs::mappings(tid);
-        tids.iter().for_each(|&tid| self.seat_thread(pid, tid, id, &regions));
+        for &tid in tids {
+            self.seat_thread(pid, tid, id, &regions);
+        }
         Ok(())
     }
 
     pub fn guard(&mut self, pid: i32, guarded: bool) {
-        self.guardian.iter_mut().for_each(|guardian| guardian.guard(pid, guarded));
+        if let Some(guardian) = &mut self.guardian {
+            guardian.guard(pid, guarded);
+        }
     }
 
     /// Runs a launched program until its libraries are loaded, before any constructor, if `always`

@@ -67,7 +67,9 @@ impl Engine {
         }
         self.flush_unfinished(|draft| draft.raw.tid == tid && draft.raw.in_kernel);
         hooks.dedup_by_key(|(purpose, _)| *purpose);
-        hooks.into_iter().for_each(|(purpose, hit)| _ = self.run_hook(id, purpose, &hit));
+        for (purpose, hit) in hooks {
+            self.run_hook(id, purpose, &hit);
+        }
     }
 
     fn thread_born(&mut self, pid: i32, tid: i32, parent: i32, shares_memory: bool) {
@@ -136,7 +138,9 @@ impl Engine {
             .filter(|seat| self.seats[seat].occupant.pid == pid)
             .filter_map(|seat| seat.tid())
             .collect();
-        threads.into_iter().chain([former, pid]).for_each(|tid| self.vacate(tid));
+        for tid in threads.into_iter().chain([former, pid]) {
+            self.vacate(tid);
+        }
         let name = procfs::comm(pid);
         if let Some(warning) = lost_privileges(pid) {
             self.warn(warning);

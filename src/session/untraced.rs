@@ -34,7 +34,9 @@ impl Engine {
                 }
                 Notice::Overflowed => {
                     let pids: Vec<_> = self.space_of.iter().map(|(&pid, &id)| (pid, id)).collect();
-                    pids.into_iter().for_each(|(pid, id)| self.space_mut(id).mappings.refresh(pid));
+                    for (pid, id) in pids {
+                        self.space_mut(id).mappings.refresh(pid);
+                    }
                 }
                 notice if self.is_kernel() || self.method == Method::Sample => self.follow_untraced(notice),
                 _ => {}
@@ -93,8 +95,8 @@ impl Engine {
             Error::new(format!("the process now runs {name}, where --method sample cannot follow"))
                 .with_hint("use --method bpf or ptrace"),
         );
-        self.enabled_watches()
-            .into_iter()
-            .for_each(|number| self.announce_disarmed(number, format!("the process now runs {name}")));
+        for number in self.enabled_watches() {
+            self.announce_disarmed(number, format!("the process now runs {name}"));
+        }
     }
 }

@@ -69,7 +69,9 @@ fn watch(engine: &mut Engine, request: &WatchRequest) -> Result<Option<(i32, usi
         };
         // Whatever other threads do until they are held comes after the first hit.
         let (tid, pid, most) = (halt.hit.tid, halt.hit.pid, engine.options.max_hits);
-        engine.watches.iter_mut().for_each(|watch| watch.stops = false);
+        for watch in &mut engine.watches {
+            watch.stops = false;
+        }
         if !matches!(request.on_hit, Some(OnHit::Core(_))) {
             engine.options.max_hits = Some(engine.counts.reported);
         }
@@ -79,14 +81,17 @@ fn watch(engine: &mut Engine, request: &WatchRequest) -> Result<Option<(i32, usi
             Some(OnHit::Core(path)) => {
                 engine.save_core(tid, &path.clone().unwrap_or_else(|| format!("core.{pid}").into()))?;
                 engine.options.max_hits = most;
-                engine.watched_spaces().into_iter().for_each(|id| engine.reseat_or_warn(id));
+                for id in engine.watched_spaces() {
+                    engine.reseat_or_warn(id);
+                }
             }
             Some(OnHit::Kill) => engine.kill(),
             Some(OnHit::Gdb) => return engine.leave_stopped(tid).map(Some),
             Some(OnHit::Stop) | None => {
                 engine.leave_stopped(tid)?;
                 let note = format!(
-                    "process {pid} is stopped at the hit; inspect it with `gdb -p {pid}`, or let it go on with `kill -CONT {pid}`"
+                    "process {pid} is stopped at the hit; inspect it with `gdb -p {pid}`, \
+                     or let it go on with `kill -CONT {pid}`"
                 );
                 engine.out.note(note);
                 return Ok(None);

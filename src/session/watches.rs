@@ -97,7 +97,9 @@ impl Engine {
             .try_for_each(|&number| self.check_request(number))
             .and_then(|()| self.arm_watches(&numbers));
         if result.is_err() {
-            numbers.iter().for_each(|&number| self.disarm(number));
+            for &number in &numbers {
+                self.disarm(number);
+            }
             self.watches.truncate(first as usize - 1);
         }
         result
@@ -107,17 +109,11 @@ impl Engine {
         self.abilities.kernel_mode && arch::SEES_KERNEL_ACCESS
     }
 
-    pub fn why_no_system_calls(&self) -> &'static str {
-        match arch::SEES_KERNEL_ACCESS {
-            true => "seeing them takes root, CAP_PERFMON or perf_event_paranoid at most 1",
-            false => "the kernel does not report them on this processor",
-        }
-    }
-
     pub fn modes(&self, number: u32) -> Modes {
-        let widest = match self.is_kernel() {
-            true => Modes::KERNEL,
-            false => Modes { user: true, kernel: self.sees_system_calls() },
+        let widest = if self.is_kernel() {
+            Modes::KERNEL
+        } else {
+            Modes { user: true, kernel: self.sees_system_calls() }
         };
         self.watch(number).spec.modes.unwrap_or(widest)
     }

@@ -2,9 +2,7 @@
 
 use super::Scope;
 use super::object::{Object, Storage};
-use crate::model::{
-    BinaryOp, Environment, Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type,
-};
+use crate::model::{BinaryOp, Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type};
 use crate::spec::{Expr, ExprKind, TypeName, UnaryOp, did_you_mean};
 use crate::target::Loaded;
 

@@ -12,7 +12,8 @@ impl Scope<'_> {
         let (name, resolver) = (&ifunc.definition.name, ifunc.addr());
         if !self.program.is_process() {
             let warning = Error::new(format!(
-                "`{name}` is a GNU IFUNC: this address is only its resolver, which picks an implementation at run time"
+                "`{name}` is a GNU IFUNC: this address is only its resolver, \
+                     which picks an implementation at run time"
             ));
             ifunc
                 .module
@@ -38,8 +39,8 @@ impl Scope<'_> {
     /// The resolver's answer, where the loader has already stored it.
     fn bound_implementation(&self, ifunc: &Found) -> Option<u64> {
         let entry = &ifunc.definition.entry;
-        let bound = |module: &Loaded, is_wanted: &dyn Fn(&Relocation) -> bool| {
-            let slots = module.image.relocations().iter().filter(|(_, relocation)| is_wanted(relocation));
+        let bound = |module: &Loaded, wanted: &Relocation| {
+            let slots = module.image.relocations().iter().filter(|(_, relocation)| relocation == wanted);
             slots.filter_map(|(addr, _)| self.program.memory.word(addr.wrapping_add(module.bias))).find(
                 |&target| {
                     // Until it is bound, a slot holds a link-time address or points into its own PLT.
@@ -55,8 +56,8 @@ impl Scope<'_> {
                 },
             )
         };
-        bound(&ifunc.module, &|relocation| *relocation == Relocation::Indirect(entry.addr)).or_else(|| {
-            let by_name = |relocation: &Relocation| matches!(relocation, Relocation::Address(name) if **name == *entry.name);
+        bound(&ifunc.module, &Relocation::Indirect(entry.addr)).or_else(|| {
+            let by_name = Relocation::Address(entry.name.to_string());
             self.program.modules.iter().find_map(|module| bound(module, &by_name))
         })
     }

@@ -94,7 +94,7 @@ impl Scope<'_> {
     ) -> Result<Vec<(Call, Object)>> {
         let copies = self.function_copies(function, origin)?;
         if name == "return" && !copies.is_empty() {
-            return self.return_addresses(function, &copies);
+            return return_addresses(function, &copies);
         }
         let (mut found, mut refusal, mut known) = (Vec::new(), None, Vec::new());
         for copy in &copies {
@@ -114,33 +114,11 @@ impl Scope<'_> {
 )),
             None if found.is_empty() && !copies.is_empty() => {
                 known.dedup();
-                let listed = || match known.is_empty() {
-                    true => "local variables need debug information; build with -g".into(),
-                    false => format!("its variables are {}", known.join(", ")),
-                };
+                let listed = || if known.is_empty() { "local variables need debug information; build with -g".into() } else { format!("its variables are {}", known.join(", ")) };
                 let error = Error::new(format!("`{function}` has no variable `{name}`"));
                 return Err(error.with_hint(did_you_mean(name, &known).unwrap_or_else(listed)));
             }
             None => {}
-        }
-        Ok(found)
-    }
-
-    fn return_addresses(&self, function: &str, copies: &[FunctionCopy]) -> Result<Vec<(Call, Object)>> {
-        let saved = |copy: &FunctionCopy| {
-            let (pc, offset) = copy.return_address_save()?;
-            let addr = Term::Input(Input::FrameAddress).plus(offset as u64);
-            Some((
-                copy.call(pc, false),
-                Object::at(addr, Type::pointer_to(Type::void()), SizeSource::Default),
-            ))
-        };
-        let found: Vec<_> = copies.iter().filter(|copy| copy.inlined.is_none()).filter_map(saved).collect();
-        if found.is_empty() {
-            let error = Error::new(format!(
-                "`{function}` keeps no return address in memory: it is inlined, or calls nothing"
-            ));
-            return Err(error.with_hint("watch its caller's, or build with -O0"));
         }
         Ok(found)
     }
@@ -181,4 +159,20 @@ impl Scope<'_> {
         let object = self.local_object(local, &Location::Memory(home), module)?;
         Ok((copy.call(hook, indirect && !local.is_parameter), object))
     }
+}
+
+fn return_addresses(function: &str, copies: &[FunctionCopy]) -> Result<Vec<(Call, Object)>> {
+    let saved = |copy: &FunctionCopy| {
+        let (pc, offset) = copy.return_address_save()?;
+        let addr = Term::Input(Input::FrameAddress).plus(offset as u64);
+        Some((copy.call(pc, false), Object::at(addr, Type::pointer_to(Type::void()), SizeSource::Default)))
+    };
+    let found: Vec<_> = copies.iter().filter(|copy| copy.inlined.is_none()).filter_map(saved).collect();
+    if found.is_empty() {
+        let error = Error::new(format!(
+            "`{function}` keeps no return address in memory: it is inlined, or calls nothing"
+        ));
+        return Err(error.with_hint("watch its caller's, or build with -O0"));
+    }
+    Ok(found)
 }

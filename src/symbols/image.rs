@@ -189,9 +189,10 @@ impl Image {
     }
 
     pub fn source_file(&self, entry: &Entry) -> Option<String> {
-        let from_debug = match entry.kind.is_code() {
-            true => self.debug().and_then(|debug| debug.frames(entry.addr).pop()?.file),
-            false => self.describe(entry).and_then(|(_, file)| file),
+        let from_debug = if entry.kind.is_code() {
+            self.debug().and_then(|debug| debug.frames(entry.addr).pop()?.file)
+        } else {
+            self.describe(entry).and_then(|(_, file)| file)
         };
         from_debug.or_else(|| entry.file.as_deref().map(str::to_owned))
     }

@@ -69,7 +69,9 @@ mod aarch64 {
             read_registers(tid, set, &mut words)?;
             // Writing an entry reserves its slot for good, so leave those that were never used.
             let used = words[1..].chunks(2).take_while(|entry| entry[0] != 0).count();
-            words[1..].chunks_mut(2).for_each(|entry| entry[1] &= !1);
+            for entry in words[1..].chunks_mut(2) {
+                entry[1] &= !1;
+            }
             let mut count = 0;
             for &Setting { addr, len, kind } in
                 settings.iter().filter(|setting| (setting.kind == HW_BREAKPOINT_X) == (set == BREAKPOINTS))

@@ -77,9 +77,13 @@ pub fn fork_helper(input: PipeReader, job: fn(PipeReader)) -> io::Result<i32> {
     let kept = input.as_raw_fd();
     // SAFETY: the owners of the other descriptors are never used or dropped in this process.
     unsafe {
-        (0..kept).for_each(|fd| _ = libc::close(fd));
+        for fd in 0..kept {
+            libc::close(fd);
+        }
         if libc::syscall(libc::SYS_close_range, i64::from(kept + 1), i64::from(i32::MAX), 0i64) != 0 {
-            (kept + 1..1024).for_each(|fd| _ = libc::close(fd));
+            for fd in kept + 1..1024 {
+                libc::close(fd);
+            }
         }
     }
     job(input);

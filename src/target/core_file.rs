@@ -128,12 +128,13 @@ fn notes(pid: i32, tids: &[i32], regions: &[Region]) -> io::Result<Vec<u8>> {
     };
     let mut process = [0; 136];
     process[24..28].copy_from_slice(&pid.to_le_bytes());
-    process[40..55].iter_mut().zip(procfs::comm(pid).bytes()).for_each(|(to, from)| *to = from);
+    for (to, from) in process[40..55].iter_mut().zip(procfs::comm(pid).bytes()) {
+        *to = from;
+    }
     let arguments = fs::read(format!("/proc/{}/cmdline", tids[0]))?;
-    process[56..135]
-        .iter_mut()
-        .zip(arguments)
-        .for_each(|(to, from)| *to = if from == 0 { b' ' } else { from });
+    for (to, from) in process[56..135].iter_mut().zip(arguments) {
+        *to = if from == 0 { b' ' } else { from };
+    }
     add(NOTE_PROCESS, &process);
     for &tid in tids {
         let Some(general) = thread::general_words(tid) else { continue };

@@ -131,7 +131,9 @@ impl Mappings {
         let before = self.modules.len();
         self.modules.retain(|_, module| current.contains(&module.mapping));
         self.generation += u64::from(self.modules.len() != before);
-        current.into_iter().filter(|mapping| mapping.executable).for_each(|mapping| self.add(mapping));
+        for mapping in current.into_iter().filter(|mapping| mapping.executable) {
+            self.add(mapping);
+        }
     }
 
     /// Takes in one `mmap`, which replaces whatever was there.
@@ -153,9 +155,10 @@ impl Mappings {
         let is_replaced = |module: &Module| {
             let file_backed = module.loaded.get().into_iter().flatten().flat_map(Loaded::file_backed);
             let mut parts = file_backed.chain([module.mapping.range]);
-            match module.mapping.file == mapping.file && mapping.file.1 != 0 {
-                true => mapping.executable && module.mapping.range.overlaps(mapping.range),
-                false => parts.any(|part| part.overlaps(mapping.range)),
+            if module.mapping.file == mapping.file && mapping.file.1 != 0 {
+                mapping.executable && module.mapping.range.overlaps(mapping.range)
+            } else {
+                parts.any(|part| part.overlaps(mapping.range))
             }
         };
         let before = self.modules.len();

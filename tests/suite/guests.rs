@@ -51,13 +51,14 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
         return;
     }
     let (scratch, cache, is_arm) = (Scratch::new(), cache(), arch == "arm64");
-    let (prefix, libraries, [tripline, suite]) = match is_arm {
-        true => ("aarch64-linux-gnu-", "/usr/aarch64-linux-gnu/lib", arm64_binaries().clone()),
-        false => (
+    let (prefix, libraries, [tripline, suite]) = if is_arm {
+        ("aarch64-linux-gnu-", "/usr/aarch64-linux-gnu/lib", arm64_binaries().clone())
+    } else {
+        (
             "",
             "/lib/x86_64-linux-gnu",
             [binary().into(), std::env::current_exe().unwrap().to_str().unwrap().into()],
-        ),
+        )
     };
     scratch.sh(&format!(
         "mkdir -p root/bin root/lib root/programs root/proc root/sys root/dev root/tmp root/etc root{ROOT}/tests; cd root
@@ -95,9 +96,10 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
         "chmod 755 root root/init; (cd root && find . | cpio -o -H newc --quiet) >initrd; {debug}"
     ));
     // Emulation on several threads misses atomic accesses.
-    let (qemu, console) = match is_arm {
-        true => ("aarch64 -M virt -cpu max,sve=off,pauth-impdef=on", "ttyAMA0"),
-        false => ("x86_64 -M q35 -cpu max", "ttyS0"),
+    let (qemu, console) = if is_arm {
+        ("aarch64 -M virt -cpu max,sve=off,pauth-impdef=on", "ttyAMA0")
+    } else {
+        ("x86_64 -M q35 -cpu max", "ttyS0")
     };
     let command = format!(
         "timeout 900 qemu-system-{qemu} -accel tcg,thread=single -smp 2 -m {} -nodefaults -nic none -display none -no-reboot \

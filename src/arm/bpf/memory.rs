@@ -17,7 +17,9 @@ pub fn kernel_memory() -> Memory {
                 let read = bpf::run_program(program.as_fd(), &[addr, chunk.len() as u64]) == Ok(0);
                 let words =
                     (0..CHUNK / 8).flat_map(|index| buffer.words.word(index).load(SeqCst).to_ne_bytes());
-                chunk.iter_mut().zip(words).for_each(|(to, from)| *to = from);
+                for (to, from) in chunk.iter_mut().zip(words) {
+                    *to = from;
+                }
                 read
             })
         }))

@@ -104,8 +104,12 @@ impl Recorder {
         let full =
             || Error::new("there are too many threads for --method bpf").with_hint("use --method sample");
         let cell = self.free_cells.pop().ok_or_else(full)?;
-        (0..cell::BYTES / 8).for_each(|field| self.field(cell, field).store(0, SeqCst));
-        fields.iter().for_each(|&(field, value)| self.field(cell, field).store(value, SeqCst));
+        for field in 0..cell::BYTES / 8 {
+            self.field(cell, field).store(0, SeqCst);
+        }
+        for &(field, value) in fields {
+            self.field(cell, field).store(value, SeqCst);
+        }
         Ok(cell)
     }
 
@@ -170,10 +174,9 @@ impl Capture for Recorder {
         let event = open_on(seat, &attributes_of(trap))?;
         if !self.shared.contains_key(&trap.id) {
             // Reading them once makes their pages resident, which the program needs.
-            trap.loads
-                .iter()
-                .filter_map(|(addr, _)| addr.constant())
-                .for_each(|addr| _ = memory.number(addr, 1));
+            for addr in trap.loads.iter().filter_map(|(addr, _)| addr.constant()) {
+                memory.number(addr, 1);
+            }
             let value =
                 trap.filter.as_ref().and_then(|_| memory.number(trap.capture.addr, trap.capture.len as u8));
             let fields = [
@@ -276,20 +279,24 @@ impl Capture for Recorder {
             (site::IMMEDIATE, immediate),
             (site::PC, pc),
         ];
-        fields.into_iter().for_each(|(index, value)| field(index).store(value, SeqCst));
+        for (index, value) in fields {
+            field(index).store(value, SeqCst);
+        }
     }
 
     fn forget_sites(&mut self) {
-        self.learned
-            .drain(..)
-            .for_each(|index| self.sites.words.word(index * site::BYTES / 8 + site::PC).store(0, SeqCst));
+        for index in self.learned.drain(..) {
+            self.sites.words.word(index * site::BYTES / 8 + site::PC).store(0, SeqCst);
+        }
     }
 
     fn restate_value(&self, trap: TrapId, value: u64) {
         let Some(shared) = self.shared.get(&trap) else { return };
         self.field(shared.cell, cell::VALUE).store(value, SeqCst);
         let cells = self.armed.iter().filter(|((_, id), _)| *id == trap);
-        cells.for_each(|(_, armed)| self.field(armed.cell, cell::LATEST).store(value, SeqCst));
+        for (_, armed) in cells {
+            self.field(armed.cell, cell::LATEST).store(value, SeqCst);
+        }
     }
 
     fn latest_values(&self, trap: TrapId) -> Vec<u64> {

@@ -78,7 +78,9 @@ pub fn emit(shape: &Shape, maps: Maps) -> Vec<u64> {
         emitter.identify();
     }
     emitter.capture_loads();
-    shape.filter.iter().for_each(|filter| emitter.filter(filter));
+    if let Some(filter) = &shape.filter {
+        emitter.filter(filter);
+    }
     if !inputs_first {
         emitter.identify();
     }
@@ -205,12 +207,11 @@ impl Emitter<'_> {
             return;
         }
         let read = self.asm.label();
-        let (value, flag) = match arch::TRAPS_BEFORE_ACCESS {
-            true => (record::OLD, record::HAS_OLD),
-            false => {
-                self.asm.load(R0, RECORD, word(record::FLAGS)).jump_if(R0, AnyBit, record::HAS_NEW, read);
-                (record::NEW, record::HAS_NEW)
-            }
+        let (value, flag) = if arch::TRAPS_BEFORE_ACCESS {
+            (record::OLD, record::HAS_OLD)
+        } else {
+            self.asm.load(R0, RECORD, word(record::FLAGS)).jump_if(R0, AnyBit, record::HAS_NEW, read);
+            (record::NEW, record::HAS_NEW)
         };
         self.asm.load(R3, SPARE, word(cell::ADDRESS));
         self.read(record::CAPTURE, len, read);

@@ -8,14 +8,29 @@ fn bytes_of(slots: impl IntoIterator<Item = Slot>) -> BTreeSet<u64> {
 }
 
 fn is_legal(rules: SlotRules, slot: Slot) -> bool {
-    match rules.any_run {
-        true => slot.len > 0 && slot.addr % 8 + slot.len <= 8,
-        false => slot.len.is_power_of_two() && slot.len <= rules.word && slot.addr.is_multiple_of(slot.len),
+    if rules.any_run {
+        slot.len > 0 && slot.addr % 8 + slot.len <= 8
+    } else {
+        slot.len.is_power_of_two() && slot.len <= rules.word && slot.addr.is_multiple_of(slot.len)
     }
 }
 
 fn any_rules() -> impl Strategy<Value = SlotRules> {
     prop::sample::select(vec![SlotRules::X86_64, SlotRules::AARCH64, SlotRules::ARM])
+}
+
+fn any_needs() -> impl Strategy<Value = Vec<Need<usize>>> {
+    let access = prop::sample::select(vec![Access::Write, Access::Write, Access::Read]);
+    let need = |(purpose, (addr, len, access, holds))| Need {
+        purpose,
+        bytes: Slot { addr, len },
+        access,
+        modes: Modes::USER,
+        holds,
+        shareable: true,
+    };
+    prop::collection::vec((0..40u64, 1..12u64, access, any::<bool>()), 1..7)
+        .prop_map(move |wanted| wanted.into_iter().enumerate().map(need).collect())
 }
 
 proptest! {
@@ -28,19 +43,17 @@ proptest! {
     }
 
     #[test]
-    fn a_plan_covers_exactly_what_is_needed_with_legal_slots(
-        rules in any_rules(),
-        wanted in prop::collection::vec((0..40u64, 1..12u64, prop::sample::select(vec![Access::Write, Access::Write, Access::Read]), any::<bool>()), 1..7),
-    ) {
-        let need = |(purpose, &(addr, len, access, holds))| Need { purpose, bytes: Slot { addr, len }, access, modes: Modes::USER, holds, shareable: true };
-        let needs: Vec<Need<usize>> = wanted.iter().enumerate().map(need).collect();
+    fn a_plan_covers_exactly_what_is_needed_with_legal_slots(rules in any_rules(), needs in any_needs()) {
         let planned = plan(rules, &needs);
-        prop_assert!(planned.iter().all(|trap| is_legal(rules, trap.slot) && (rules.read_only || trap.access != Access::Read)));
-        prop_assert_eq!(bytes_of(planned.iter().map(|trap| trap.slot)), bytes_of(needs.iter().map(|need| need.bytes)));
+        prop_assert!(planned.iter().all(|trap| is_legal(rules, trap.slot)));
+        prop_assert!(rules.read_only || planned.iter().all(|trap| trap.access != Access::Read));
+        let covered = bytes_of(planned.iter().map(|trap| trap.slot));
+        prop_assert_eq!(covered, bytes_of(needs.iter().map(|need| need.bytes)));
         for need in &needs {
             let own: Vec<_> = planned.iter().filter(|trap| trap.purposes.contains(&need.purpose)).collect();
             prop_assert!(bytes_of([need.bytes]).is_subset(&bytes_of(own.iter().map(|trap| trap.slot))));
-            prop_assert!(own.iter().all(|trap| trap.slot.overlaps(need.bytes) && trap.holds == own[0].holds && trap.holds >= need.holds));
+            prop_assert!(own.iter().all(|trap| trap.slot.overlaps(need.bytes)));
+            prop_assert!(own.iter().all(|trap| trap.holds == own[0].holds && trap.holds >= need.holds));
         }
     }
 }

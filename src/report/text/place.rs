@@ -29,9 +29,10 @@ pub fn describe(placed: &Placed, style: Style) -> String {
         Access::Write => format!("{ty}{size}{at} ({source}), writes"),
         Access::ReadWrite => format!("{ty}{size}{at} ({source}), reads and writes"),
     };
-    let slots = match placed.fits() {
-        true => format!("{} of {} slots", placed.slots_needed, placed.slots_available),
-        false => format!("too large: needs {} slots of {}", placed.slots_needed, placed.slots_available),
+    let slots = if placed.fits() {
+        format!("{} of {} slots", placed.slots_needed, placed.slots_available)
+    } else {
+        format!("too large: needs {} slots of {}", placed.slots_needed, placed.slots_available)
     };
     let pointers = match placed.pointer_slots.len() as u64 {
         0 if placed.pinned => ", pinned".into(),

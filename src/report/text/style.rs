@@ -9,9 +9,10 @@ pub struct Style {
 
 impl Style {
     fn paint(self, code: &str, text: &str) -> String {
-        match self.color && !text.is_empty() {
-            true => format!("\x1b[{code}m{}\x1b[0m", printable(text)),
-            false => printable(text).into(),
+        if self.color && !text.is_empty() {
+            format!("\x1b[{code}m{}\x1b[0m", printable(text))
+        } else {
+            printable(text).into()
         }
     }
 

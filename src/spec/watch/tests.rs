@@ -42,18 +42,29 @@ fn a_stray_quote_survives_the_round_trip() {
     assert_eq!(parts(&Spec::parse("f(\"int)\n/4 if 'a'").unwrap().to_string()).2, Some(4));
 }
 
+const PLACES: &str = concat!(
+    r"\*?v[a-z]{0,5}(::v[a-z]{1,4})?",
+    r"(\.[a-z]{1,4}|->[a-z]{1,4}|\[[0-9]\]|\[[0-3]\.\.[4-9]\]){0,3}",
+    r"(\+[0-9]{1,3})?",
+);
+const ACCESSES: &[Access] = &[Access::Read, Access::Write, Access::ReadWrite, Access::Execute];
+
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
     fn a_spec_survives_the_round_trip(
-        place in r"\*?v[a-z]{0,5}(::v[a-z]{1,4})?(\.[a-z]{1,4}|->[a-z]{1,4}|\[[0-9]\]|\[[0-3]\.\.[4-9]\]){0,3}(\+[0-9]{1,3})?",
+        place in PLACES,
         origin in prop::option::of("(lib[a-z]{1,5}|src/[a-z]{1,5}\\.c)"),
         len in prop::option::of(1..4096u64),
-        access in prop::option::of(prop::sample::select(vec![Access::Read, Access::Write, Access::ReadWrite, Access::Execute])),
+        access in prop::option::of(prop::sample::select(ACCESSES)),
         rest in "(:u|:k|:uk)?( if (new|old) (<|==|&) [0-9]{1,5})?",
     ) {
-        let suffixes = [origin.as_ref().map(|o| format!("@{o}")), len.map(|l| format!("/{l}")), access.map(|a| format!(":{}", a.letters()))];
+        let suffixes = [
+            origin.as_ref().map(|origin| format!("@{origin}")),
+            len.map(|len| format!("/{len}")),
+            access.map(|access| format!(":{}", access.letters())),
+        ];
         let text = format!("{place}{}{rest}", suffixes.into_iter().flatten().collect::<String>());
         prop_assert_eq!(parts(&text), (place, origin, len, access));
         prop_assert_eq!(Spec::parse(&text).unwrap().to_string(), text);

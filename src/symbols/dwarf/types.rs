@@ -127,7 +127,9 @@ impl DebugInfo {
         let signed = underlying.number().map_or(names.iter().any(|(_, value)| *value < 0), |n| n.is_signed());
         if signed && (1..=8).contains(&size) {
             let spare = 128 - 8 * size;
-            names.iter_mut().for_each(|(_, value)| *value = *value << spare >> spare);
+            for (_, value) in &mut names {
+                *value = *value << spare >> spare;
+            }
         }
         Some((size, Kind::Enum { signed, names }))
     }

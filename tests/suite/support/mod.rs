@@ -40,10 +40,12 @@ pub fn has_root(why: &str) -> bool {
 
 /// Every method that this user can have. A guest's user gets only what Debian's defaults allow.
 pub fn methods() -> Vec<&'static str> {
-    match () {
-        () if in_guest() && !is_root() => vec!["ptrace"],
-        () if has_root("--method bpf") => vec!["bpf", "ptrace", "sample"],
-        () => vec!["ptrace", "sample"],
+    if in_guest() && !is_root() {
+        vec!["ptrace"]
+    } else if has_root("--method bpf") {
+        vec!["bpf", "ptrace", "sample"]
+    } else {
+        vec!["ptrace", "sample"]
     }
 }
 
