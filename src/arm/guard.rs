@@ -4,6 +4,7 @@
 use super::{Events, count};
 use crate::model::TrapId;
 use crate::sys::signals;
+use crate::sys::spawn::urgent_thread;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -30,7 +31,7 @@ impl RateGuard {
     pub fn start(rate: u64) -> Self {
         let state = Arc::<Mutex<State>>::default();
         let weak = Arc::downgrade(&state);
-        std::thread::spawn(move || {
+        urgent_thread(move || {
             let mut last = Instant::now();
             while let Some(state) = weak.upgrade() {
                 let elapsed = std::mem::replace(&mut last, Instant::now()).elapsed();

@@ -7,6 +7,7 @@ use super::{Capture, Events, Occupant, Seat, Tallies, Tally, count};
 use crate::model::{RawHit, Result, TrapId};
 use crate::plan::Trap;
 use crate::sys::perf::{self, PerfEvent, Ring};
+use crate::sys::spawn::urgent_thread;
 use crate::sys::{monotonic_ns, signals};
 use crate::target::{Memory, procfs};
 use nix::errno::Errno;
@@ -92,7 +93,7 @@ fn open_rings(size: usize) -> std::io::Result<(Owners, Vec<Ring>)> {
 impl Sampler {
     pub fn new(inherit: Option<bool>) -> Result<Self> {
         let mut size =
-            (ALL_RINGS_BYTES / procfs::online_cpus().len()).clamp(512 << 10, 8 << 20).next_power_of_two();
+            (ALL_RINGS_BYTES / procfs::online_cpus().len()).clamp(512 << 10, 16 << 20).next_power_of_two();
         let (owners, rings) = loop {
             match open_rings(size) {
                 Ok(opened) => break opened,
@@ -103,7 +104,7 @@ impl Sampler {
         let (owners, reader) =
             (Arc::new(owners), Arc::new(Mutex::new(Reader { rings, ring_size: size, ..Reader::default() })));
         let (polled, shared) = (owners.clone(), Arc::downgrade(&reader));
-        std::thread::spawn(move || {
+        urgent_thread(move || {
             let mut ready: Vec<_> =
                 polled.iter().map(|(_, owner)| PollFd::new(owner.as_fd(), PollFlags::POLLIN)).collect();
             while let (woken, Some(reader)) = (poll(&mut ready, 100u8), shared.upgrade()) {

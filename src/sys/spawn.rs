@@ -1,4 +1,4 @@
-//! Child processes: a command that waits to be traced before it execs, and a detached helper.
+//! Starts things: a command that waits to be traced before it execs, a detached helper, a thread.
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -17,6 +17,16 @@ pub fn raise_limits() {
         RAISED_LIMITS.map(|resource| {
             getrlimit(resource).ok().filter(|&(_, hard)| setrlimit(resource, hard, hard).is_ok())
         })
+    });
+}
+
+/// Starts a thread for short, punctual work. Where this user may, it gets the highest priority:
+/// a target with many busy threads would otherwise keep it waiting for a CPU just when it is needed.
+pub fn urgent_thread(work: impl FnOnce() + Send + 'static) {
+    std::thread::spawn(|| {
+        // SAFETY: takes integers only. On Linux, 0 means the calling thread alone.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
+        work();
     });
 }
 

@@ -112,6 +112,18 @@ fn a_starved_reader_loses_hits_exactly_and_carries_no_value_across_a_gap() {
     }
 }
 
+/// The ring fills before tripline has had the CPU to learn the instruction, and writers must wait.
+#[test]
+fn many_busy_threads_do_not_starve_tripline_into_losing_hits() {
+    if !has_root("--method bpf") {
+        return;
+    }
+    for _ in 0..10 {
+        let ran = watch("bpf", &["owner if new != tid"], &[&THREADS.build(), "race", "500"]).clean();
+        assert_eq!(ran.one("summary")["watches"][0]["filtered"], 32_000);
+    }
+}
+
 #[test]
 fn threads_that_start_during_attach_and_detach_are_counted_once() {
     for method in methods().repeat(3) {

@@ -18,6 +18,7 @@ use crate::model::{Access, Error, RawHit, Result, TrapId};
 use crate::plan::{Response, SiteFacts, Trap};
 use crate::sys::bpf::{self, ProgramKind, RingBuffer, SharedArray};
 use crate::sys::monotonic_ns;
+use crate::sys::spawn::urgent_thread;
 use crate::target::Memory;
 use layout::{cell, site};
 use program::{Maps, Shape};
@@ -70,7 +71,7 @@ impl Recorder {
         let cells = Arc::new(SharedArray::create(cell::BYTES, cell::COUNT).map_err(failed)?);
         // Writers are held back when the ring fills, but only while tripline is seen to be running.
         let beating = Arc::downgrade(&cells);
-        std::thread::spawn(move || {
+        urgent_thread(move || {
             while let Some(cells) = beating.upgrade() {
                 cells
                     .words
