@@ -1,8 +1,7 @@
 //! A fuzzer for every parser of outside text.
 
 use crate::model::{Error, Record, Source};
-use crate::report::TraceWriter;
-use crate::report::{Log, TextWriter, folded_stacks, page};
+use crate::report::{Log, TextWriter, TraceWriter, folded_stacks, page};
 use crate::spec::{Spec, parse_script};
 use crate::symbols::{Btf, Kallsyms};
 use crate::testing::seeded;

@@ -74,8 +74,6 @@ pub enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
-    #[command(hide = true)]
-    SelfTest,
 }
 
 #[derive(Args)]

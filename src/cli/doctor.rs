@@ -7,27 +7,29 @@ use crate::model::{Activity, Error, Event, Method, Record, Result, Value};
 use crate::session::{Ending, Options, Output, Target, WatchRequest, abilities, run_watch};
 use crate::spec::Spec;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+/// The argument that makes tripline the child.
+pub const TARGET_COMMAND: &str = "self-test";
 const WRITES: u64 = 3;
 
 /// The child: says where its variable is, waits for the end of its input, and writes it.
-pub fn be_the_target() -> i32 {
+pub fn be_the_target() -> ExitCode {
     static VARIABLE: AtomicU64 = AtomicU64::new(0);
     let told = writeln!(std::io::stdout(), "{}", VARIABLE.as_ptr() as u64);
     let _ = std::io::stdin().read(&mut [0]);
     for value in 1..=WRITES {
         std::hint::black_box(&VARIABLE).store(std::hint::black_box(value), Ordering::Relaxed);
     }
-    told.map_or(1, |()| 0)
+    told.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn self_test(method: Method) -> Result<String> {
     let failed = |error| Error::new(format!("cannot start a test process: {error}"));
     let mut child = Command::new("/proc/self/exe")
-        .arg("self-test")
+        .arg(TARGET_COMMAND)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()

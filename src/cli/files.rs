@@ -55,7 +55,7 @@ impl Command {
                 vec![&output.output]
             }
             Self::Report(args) => vec![&args.html, &args.folded, &args.trace, &args.output.output],
-            Self::Doctor(_) | Self::Completions { .. } | Self::SelfTest => Vec::new(),
+            Self::Doctor(_) | Self::Completions { .. } => Vec::new(),
         };
         paths.into_iter().filter_map(Option::as_deref).collect()
     }
@@ -71,7 +71,7 @@ impl Command {
             }
             Self::Report(args) if is_standard(&args.log) => return vec![("the log", "/dev/stdin".into())],
             Self::Report(args) => return vec![("the log", args.log.clone())],
-            Self::Doctor(_) | Self::Completions { .. } | Self::SelfTest => return Vec::new(),
+            Self::Doctor(_) | Self::Completions { .. } => return Vec::new(),
         };
         let named = [
             ("the program", program),

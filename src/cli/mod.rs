@@ -23,6 +23,10 @@ const FAILED: i32 = 125;
 
 /// Runs the `tripline` command with this process's arguments.
 pub fn main() -> ExitCode {
+    // Kept from clap, which would offer even a hidden command in completions.
+    if std::env::args_os().nth(1).is_some_and(|first| first == doctor::TARGET_COMMAND) {
+        return doctor::be_the_target();
+    }
     let status = match Cli::try_parse() {
         Ok(cli) => run(&cli.command).inspect_err(printer::complain).unwrap_or(FAILED),
         Err(error) => {
@@ -48,6 +52,5 @@ fn run(command: &Command) -> Result<i32> {
             clap_complete::generate(*shell, &mut Cli::command(), "tripline", &mut script);
             Ok(std::io::stdout().write_all(&script).map_or(FAILED, |()| 0))
         }
-        Command::SelfTest => Ok(doctor::be_the_target()),
     }
 }

@@ -84,6 +84,13 @@ impl Error {
         self
     }
 
+    /// Puts a likelier fix before those that it has.
+    pub(crate) fn with_first_hint(self, hint: &str) -> Self {
+        let hints: Vec<&str> = std::iter::once(hint).chain(self.hint()).collect();
+        let hints = hints.join("\n");
+        self.with_hint(hints)
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self

@@ -168,6 +168,12 @@ impl Hit {
         Value::decode(&self.place.layout, self.new.as_slice())
     }
 
+    /// Whether it was reported without being sure to count, as when its condition needs a value
+    /// that was not observed.
+    pub fn is_undecided(&self) -> bool {
+        self.undecided
+    }
+
     /// The stack, innermost frame first.
     pub fn frames(&self) -> &[Frame] {
         &self.stack.frames

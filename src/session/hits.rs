@@ -91,7 +91,8 @@ impl Engine {
         }
     }
 
-    fn comm_of(&mut self, pid: i32, tid: i32) -> Option<[u8; 16]> {
+    /// Remembers the answer.
+    pub fn comm_of(&mut self, pid: i32, tid: i32) -> Option<[u8; 16]> {
         let comm = (self.comms.get(&tid).copied())
             .or_else(|| procfs::Stat::read(tid).map(|stat| stat.comm))
             .or_else(|| self.comms.get(&pid).copied())?;

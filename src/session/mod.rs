@@ -6,6 +6,7 @@ mod announce;
 mod bindings;
 mod calls;
 mod changes;
+mod checks;
 mod commands;
 mod counts;
 mod engine;
@@ -32,9 +33,10 @@ mod untraced;
 mod watch;
 mod watches;
 
+pub use checks::abilities;
 pub use interpreter::{Input, Script, run_session};
 pub use output::Output;
-pub use resolve::{Lookup, abilities};
+pub use resolve::Lookup;
 pub use signals::wait_for_child;
 pub use watch::{OnHit, WatchRequest, run_watch};
 

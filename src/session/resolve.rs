@@ -1,15 +1,15 @@
-//! Answers about a program that arm nothing: `resolve`, `symbols`, and what `doctor` asks.
+//! Answers about a program that arm nothing: `resolve` and `symbols`.
 
 use super::SymbolOptions;
 use super::bindings::follow;
 use super::space::Space;
-use crate::arm::{Abilities, kernel_memory};
+use crate::arm::kernel_memory;
 use crate::model::{Access, Error, Input, Placed, Result, Symbol, Term};
+use crate::plan;
 use crate::size::{self, Scope};
 use crate::spec::Spec;
 use crate::symbols::Search;
 use crate::target::{Images, Kernel, Memory, Program, process_of, procfs};
-use crate::{arch, plan};
 use std::path::Path;
 
 /// A program whose names can be looked up.
@@ -87,51 +87,19 @@ impl Lookup {
             .during("listing the symbols".into(), || size::list_symbols(&self.program, pattern))
     }
 
+    /// How well the kernel's variables can be named and sized, for a lookup of the kernel.
+    pub(super) fn kernel_names(&self) -> Result<String> {
+        if self.program.modules[0].image.elf.is_some() {
+            Ok("a vmlinux with debug information was found".into())
+        } else if self.program.kernel.as_ref().is_some_and(|kernel| kernel.lists_variables()) {
+            Ok("kallsyms lists variables; their sizes are estimates without a vmlinux".into())
+        } else {
+            Err(Error::new("kallsyms lists no variables (no CONFIG_KALLSYMS_ALL)")
+                .with_hint("give the kernel's debug image with --vmlinux"))
+        }
+    }
+
     pub fn take_warnings(&self) -> Vec<Error> {
         self.search.take_warnings()
     }
-}
-
-/// What this user can do on this machine, each with a sentence on it or the reason why not.
-pub fn abilities() -> Vec<(&'static str, Result<String>)> {
-    let abilities = match Abilities::probe() {
-        Ok(abilities) => abilities,
-        Err(error) => return vec![("hardware", Err(error))],
-    };
-    let rules = abilities.rules;
-    let slots = match rules.execute_slots {
-        Some(execute) => format!("{} slots for data and {execute} for execution", rules.data_slots),
-        None => format!("{} slots for data and execution together", rules.data_slots),
-    };
-    let system_calls = match (arch::SEES_KERNEL_ACCESS, abilities.kernel_mode) {
-        (true, true) => Ok("their accesses to a watched variable are seen".into()),
-        (true, false) => Err(Error::new("their accesses are not seen, and show only as changes")
-            .with_hint("run as root, or with CAP_PERFMON")),
-        (false, _) => Err(Error::new("this processor's kernel does not report their accesses")
-            .with_hint("they show as changes")),
-    };
-    let names = Lookup::of_kernel(&SymbolOptions::default()).and_then(|lookup| {
-        let (has_debug, kernel) = (lookup.program.modules[0].image.elf.is_some(), lookup.program.kernel);
-        match kernel.is_some_and(|kernel| kernel.lists_variables()) {
-            _ if has_debug => Ok("a vmlinux with debug information was found".into()),
-            true => Ok("kallsyms lists variables; their sizes are estimates without a vmlinux".into()),
-            false => Err(Error::new("kallsyms lists no variables (no CONFIG_KALLSYMS_ALL)")
-                .with_hint("give the kernel's debug image with --vmlinux")),
-        }
-    });
-    let values = match kernel_memory().is_readable() {
-        true => Ok("kernel memory can be read".into()),
-        false if procfs::is_locked_down() || abilities.kernel().is_ok() => {
-            Err(Error::new("lockdown forbids reading kernel memory, so kernel hits have no values")
-                .with_hint("boot without lockdown=confidentiality"))
-        }
-        false => Err(Error::new("kernel memory cannot be read").with_hint("run as root")),
-    };
-    vec![
-        ("perf", abilities.perf.clone().map(|()| format!("breakpoint events fire; {slots}"))),
-        ("system calls", system_calls),
-        ("kernel watches", abilities.kernel().map(|()| "permitted".into())),
-        ("kernel names", names),
-        ("kernel values", values),
-    ]
 }

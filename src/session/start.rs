@@ -9,7 +9,9 @@ use crate::arm::{Abilities, Arming, Settings, choose_method};
 use crate::model::{Error, Event, Method, Result};
 use crate::symbols::Search;
 use crate::sys::monotonic_ns;
-use crate::target::{Guardian, Images, Notices, Tracer, lost_privileges, process_of, procfs};
+use crate::target::{
+    Guardian, Images, Notices, Tracer, lost_capabilities, lost_identity, process_of, procfs,
+};
 use std::time::Instant;
 
 impl Engine {
@@ -83,7 +85,7 @@ impl Engine {
             Target::Launch(command) => {
                 let pid = self.tracer.launch(command, self.options.null_stdin, true)?;
                 (self.subject, self.child) = (Subject::Launched(pid), Some(pid));
-                lost_privileges(pid).map_or(Ok(()), Err)?;
+                lost_identity(pid).map_or(Ok(()), Err)?;
                 self.adopt(pid, &[pid], true)?;
             }
             Target::Attach(id) => self.attach(process_of(*id)?)?,
@@ -91,6 +93,9 @@ impl Engine {
         }
         self.start_ns = monotonic_ns();
         self.out.event(Event::Start { method: self.method, pid: self.pid() });
+        if let Some(warning) = self.child.and_then(lost_capabilities) {
+            self.warn(warning);
+        }
         if let (Err(refusal), false) = (&self.abilities.perf, self.is_kernel()) {
             let message = format!(
                 "{refusal}; so ptrace sets the debug registers, \
@@ -141,6 +146,10 @@ impl Engine {
         let regions = procfs::mappings(tid);
         for &tid in tids {
             self.seat_thread(pid, tid, id, &regions);
+            if self.method == Method::Sample {
+                // A sample has no name in it, and its thread may be gone by the time that it is read.
+                self.comm_of(pid, tid);
+            }
         }
         Ok(())
     }

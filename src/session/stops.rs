@@ -4,7 +4,7 @@ use super::engine::{Engine, Subject};
 use super::space::{Space, SpaceId};
 use crate::arm::Seat;
 use crate::model::Method;
-use crate::target::{Memory, Stop, lost_privileges, procfs};
+use crate::target::{Memory, Stop, lost_capabilities, lost_identity, procfs};
 
 impl Engine {
     pub fn handle_stop(&mut self, tid: i32, stop: Stop) {
@@ -142,7 +142,7 @@ impl Engine {
             self.vacate(tid);
         }
         let name = procfs::comm(pid);
-        if let Some(warning) = lost_privileges(pid) {
+        if let Some(warning) = lost_identity(pid).or_else(|| lost_capabilities(pid)) {
             self.warn(warning);
         }
         let placed: Vec<u32> = self

@@ -76,7 +76,7 @@ fn other_meaning(debug: &DebugInfo, name: &str) -> Option<String> {
                 return Some("the compiler optimized it away; make it volatile, or build with -O0".into());
             }
             Owner::Function(function) => locals.push(format!("`{function}::{name}`")),
-            Owner::Record(owner) => record = record.or(Some(owner)),
+            Owner::Record(owner) => record = record.max(Some(owner)),
         }
     }
     locals.sort();
@@ -85,8 +85,8 @@ fn other_meaning(debug: &DebugInfo, name: &str) -> Option<String> {
     if !locals.is_empty() {
         return Some(format!("a function's variable is named with its function: {}", locals.join(" or ")));
     }
-    record
-        .map(|record| format!("`{record}` has such a member; name its variable too, as in `VARIABLE.{name}`"))
+    let owner = record?.map_or("a struct".into(), |record| format!("`{record}`"));
+    Some(format!("{owner} has such a member; name its variable too, as in `VARIABLE.{name}`"))
 }
 
 /// For each candidate, the shortest spec that means it alone.

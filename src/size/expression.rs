@@ -163,8 +163,14 @@ impl Scope<'_> {
             Kind::Untyped | Kind::Int { .. } if pointer.ty().size == 8 => {
                 Ok(Object::at(pointer.scalar()?.0, Type::void(), SizeSource::Default))
             }
-            _ => Err(Error::new(format!("{} is not a pointer", pointer.describe()))
-                .with_hint("cast it, as in `*(int*)ADDR`")),
+            _ => {
+                let addr = match pointer.storage {
+                    Storage::Computed(Term::Const(addr)) => format!("{addr:#x}"),
+                    _ => "ADDR".into(),
+                };
+                Err(Error::new(format!("{} is not a pointer", pointer.describe()))
+                    .with_hint(format!("say what it points to, as in `*(int*){addr}`")))
+            }
         }
     }
 

@@ -44,8 +44,8 @@ impl Scope<'_> {
             _ => Term::Const(self.used_copy(found)),
         };
         let (ty, source) = self.variable_type(found).unwrap_or_else(|| {
-            if let Some(file) = found.module.image.missing_debug_file() {
-                self.note(format!("`{name}` has no type, because the debug file {file} was not found"));
+            if let Some(why) = why_untyped(found) {
+                self.findings.borrow_mut().lacks_type.get_or_insert(format!("`{name}` has no type, {why}"));
             }
             let size =
                 if entry.size_source == SizeSource::Default { self.program.rules.word } else { entry.size };
@@ -139,4 +139,14 @@ fn stretched(ty: &Type, size: u64) -> Option<Arc<Type>> {
         }
         _ => None,
     }
+}
+
+/// With the fix, where one is known.
+fn why_untyped(found: &Found) -> Option<String> {
+    let image = &found.module.image;
+    if image.relocations().contains(&(found.definition.entry.addr, Relocation::Copy)) {
+        return Some("since it belongs to a library; `@libNAME` after the place takes it from there".into());
+    }
+    let fix = format!("install the debug package of {}, or give --debug-dir", image.name);
+    image.missing_debug_file().map(|file| format!("because the debug file {file} was not found; {fix}"))
 }

@@ -51,6 +51,8 @@ pub struct Scope<'a> {
 pub struct Findings {
     /// The file that defines the first name used.
     home: Option<Loaded>,
+    /// Why a variable on the way has no type.
+    lacks_type: Option<String>,
     notes: Vec<String>,
     blind_spots: Vec<String>,
 }

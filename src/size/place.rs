@@ -7,6 +7,7 @@ use super::object::Storage;
 use super::{Object, Scope};
 use crate::model::{Access, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Slot, Term, Type};
 use crate::spec::{Expr, ExprKind, Spec, Subject};
+use crate::symbols::Image;
 use crate::target::Loaded;
 
 /// perf's length for `mem:ADDR`.
@@ -50,12 +51,14 @@ pub struct Call {
 /// Sizes `spec`. With `in_scope`, a function is watched where its parameters can be read.
 pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     let sized = scope.place(spec, in_scope || spec.condition.is_some());
-    let mut place = sized.map_err(|error| match (&spec.origin, error.kind()) {
-        (Some((_, span)), ErrorKind::UnknownOrigin) => spec.blame(error.repointed(*span)),
+    let findings = scope.findings.borrow().clone();
+    let mut place = sized.map_err(|error| match (&spec.origin, error.kind(), &findings.lacks_type) {
+        (Some((_, span)), ErrorKind::UnknownOrigin, _) => spec.blame(error.repointed(*span)),
+        (_, _, Some(why)) => spec.blame(error.with_first_hint(why)),
         _ => spec.blame(error),
     })?;
-    let findings = scope.findings.borrow().clone();
     (place.home, place.notes, place.blind_spots) = (findings.home, findings.notes, findings.blind_spots);
+    place.notes.extend(findings.lacks_type);
     place.notes.dedup();
     place.blind_spots.dedup();
     let Some(condition) = &spec.condition else { return Ok(place) };
@@ -214,8 +217,11 @@ impl Scope<'_> {
         let mut sites = Vec::new();
         for (call, object) in objects {
             let Storage::Memory(addr) = object.storage else {
-                let hint =
-                    "watch a variable in memory; to watch what an address points to, write `*(int*)ADDR`";
+                let hint = match label.strip_prefix('&') {
+                    Some(variable) => format!("leave the `&` out: `{variable}`"),
+                    None => "watch a variable in memory; for what an address points to, write `*(int*)ADDR`"
+                        .into(),
+                };
                 return Err(Error::new(format!(
                     "`{label}` is a value or lives in a register, so it has no address"
                 ))
@@ -255,7 +261,30 @@ impl Scope<'_> {
                 "nothing tells the size of `{label}`, so one word is taken; `/LEN` sets another"
             ));
         }
-        Ok(Place::new(access, layout, size_source, sites))
+        let place = Place::new(access, layout, size_source, sites);
+        if let Some(addr) = place.fixed_addr() {
+            self.check_mapped(addr);
+        }
+        Ok(place)
+    }
+
+    /// An address from a file or from another run is easily taken for one of this process.
+    fn check_mapped(&self, addr: u64) {
+        let program = self.program;
+        if !program.is_process() || program.memory.number(addr, 1).is_some() {
+            return;
+        }
+        let moved = program.modules.first().filter(|executable| executable.bias != 0);
+        self.note(match moved.and_then(|executable| executable.image.symbols().containing(addr)) {
+            Some(entry) => format!(
+                "nothing is mapped at {addr:#x}; in the file that is `{}`, which is loaded elsewhere, \
+                 so watch it by name",
+                Image::readable_name(entry)
+            ),
+            None => {
+                format!("nothing readable is mapped at {addr:#x} now; most addresses differ from run to run")
+            }
+        });
     }
 }
 

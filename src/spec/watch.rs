@@ -145,6 +145,17 @@ fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Ex
     Ok((head, Some(Expression::parse_in(source, condition)?)))
 }
 
+/// Other tools write `file.c:name` and `function:name`.
+fn with_scope_hint(error: Error, scope: &str, name: &str) -> Error {
+    if name.len() < 2 || name.chars().all(|c| "rwxukhp".contains(c)) {
+        error
+    } else if scope.contains('.') {
+        error.with_first_hint(&format!("for a source file's variable, write `{name}@{scope}`"))
+    } else {
+        error.with_first_hint(&format!("for a function's variable, write `{scope}::{name}`"))
+    }
+}
+
 /// Takes suffixes off a spec, from the right.
 struct Suffixes<'a> {
     source: &'a Source,
@@ -183,7 +194,8 @@ impl Suffixes<'_> {
                     _ => format!("`{other}` is neither an access nor a modifier"),
                 };
                 let hint = "the access is r, w, rw or x; `:u` or `:k` may follow it, as in `counter:w:u`";
-                return Err(Error::new(message).with_hint(hint).at(span));
+                let error = Error::new(message).with_hint(hint).at(span);
+                return Err(with_scope_hint(error, self.source.slice(self.rest), other));
             }
         };
         Ok((Some(access), modes))

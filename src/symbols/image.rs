@@ -206,11 +206,13 @@ impl Image {
             let overload = || names::with_parameters(&entry.name).filter(|_| wanted.contains('('));
             let in_package =
                 is_go && name.strip_suffix(wanted).is_some_and(|path| path.ends_with(['/', '.']));
-            let fit = match &*entry.name == wanted {
-                true => Fit::Exact,
-                false if names::is_fragment(&entry.name) || entry.name.starts_with("__GI_") => return None,
-                false => names::fit(&overload().unwrap_or(name.clone()), wanted)
-                    .or(in_package.then_some(Fit::Partial))?,
+            let fit = if &*entry.name == wanted {
+                Fit::Exact
+            } else if names::is_fragment(&entry.name) || entry.name.starts_with("__GI_") {
+                return None;
+            } else {
+                names::fit(&overload().unwrap_or(name.clone()), wanted)
+                    .or(in_package.then_some(Fit::Partial))?
             };
             Some(((fit, entry.superseded), Definition { entry: entry.clone(), name }))
         };

@@ -24,6 +24,13 @@ pub fn page_size() -> usize {
     nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }
 
+/// Whether a program's file grants it capabilities.
+pub fn has_file_capabilities(path: &str) -> bool {
+    let Ok(path) = std::ffi::CString::new(path) else { return false };
+    // SAFETY: both strings end in NUL, and with a size of 0 nothing is written.
+    unsafe { libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), std::ptr::null_mut(), 0) > 0 }
+}
+
 /// # Safety
 /// `result` must come from a system call that returns a new descriptor.
 unsafe fn new_descriptor(result: libc::c_long) -> nix::Result<OwnedFd> {

@@ -2,7 +2,9 @@
 
 use super::procfs;
 use crate::model::{Error, Result};
+use crate::sys::has_file_capabilities;
 use nix::errno::Errno;
+use nix::sys::statvfs::{FsFlags, statvfs};
 use std::os::unix::fs::MetadataExt;
 
 /// The process that `id` belongs to, which may be given by any of its threads.
@@ -19,19 +21,31 @@ pub fn process_of(id: i32) -> Result<i32> {
 }
 
 /// The kernel does not honour setuid for a program that an ordinary user traces.
-pub fn lost_privileges(tid: i32) -> Option<Error> {
-    let path = format!("/proc/{tid}/exe");
-    let file = std::fs::metadata(&path).ok()?;
+pub fn lost_identity(tid: i32) -> Option<Error> {
+    let file = std::fs::metadata(format!("/proc/{tid}/exe")).ok()?;
     let effective = |field| procfs::status(tid, field)?.split('\t').nth(1)?.parse::<u32>().ok();
     let denied = file.mode() & libc::S_ISUID != 0 && effective("Uid") != Some(file.uid())
         || file.mode() & 0o2010 == 0o2010 && effective("Gid") != Some(file.gid());
-    let ignores_setuid = nix::sys::statvfs::statvfs(path.as_str())
-        .is_ok_and(|fs| fs.flags().contains(nix::sys::statvfs::FsFlags::ST_NOSUID));
-    let name = std::fs::read_link(path).ok().filter(|_| denied && !ignores_setuid)?;
-    let error = Error::new(format!(
-        "{} is setuid or setgid, and does not get its privileges while it is watched",
-        name.display()
-    ));
+    denied.then(|| without_privileges(tid, "is setuid or setgid"))?
+}
+
+/// Nor does it grant such a program the capabilities of its file.
+pub fn lost_capabilities(tid: i32) -> Option<Error> {
+    let has_none =
+        || procfs::status(tid, "CapPrm").is_some_and(|mask| mask.bytes().all(|digit| digit == b'0'));
+    let denied = has_file_capabilities(&format!("/proc/{tid}/exe")) && has_none();
+    denied.then(|| without_privileges(tid, "has file capabilities"))?
+}
+
+/// `None` where the program would not get them unwatched either.
+fn without_privileges(tid: i32, what: &str) -> Option<Error> {
+    let path = format!("/proc/{tid}/exe");
+    if statvfs(path.as_str()).is_ok_and(|filesystem| filesystem.flags().contains(FsFlags::ST_NOSUID)) {
+        return None;
+    }
+    let name = std::fs::read_link(path).ok()?;
+    let error =
+        Error::new(format!("{} {what}, and does not get its privileges while it is watched", name.display()));
     Some(error.with_hint("run tripline as root; for a child process, --no-follow-forks leaves it alone"))
 }
 

@@ -30,6 +30,64 @@ fn a_mistake_gets_a_caret_and_a_suggestion() {
 }
 
 #[test]
+fn a_name_written_as_for_another_tool_gets_the_spec_that_means_it() {
+    let cases = [
+        ("writes", "`deep::writes`"),
+        ("len", "`VARIABLE.len`"),
+        ("tv_nsec", "`timespec` has such a member"),
+        ("deep:depth", "`deep::depth`"),
+        ("stores.c:began", "`began@stores.c`"),
+        ("&counter", "leave the `&` out"),
+        ("*0x404000", "`*(int*)0x404000`"),
+    ];
+    for (spec, fix) in cases {
+        refusal(&[spec]).refused(&[fix]);
+    }
+    watch("auto", &["stdout->_flags"], &["ls"]).refused(&["`stdout` has no type", "@libNAME"]);
+}
+
+#[test]
+fn a_command_line_in_the_wrong_shape_gets_the_right_one() {
+    let stores = STORES.build();
+    run(&["watch", "counter", &stores, "count"]).refused(&[&format!("if {stores} is the command, put `--`")]);
+    run(&["session", &stores]).refused(&["put `--` before it"]);
+    run(&["session", &stores, "--", &stores]).refused(&["a program, not a script"]);
+    refusal(&["counter", "if", "new", ">", "1"]).refused(&["one argument", "'counter if new"]);
+    run(&["watch", "counter", "-p", "stores"]).refused(&["pidof"]);
+    run(&["resolve", "counter", &stores]).refused(&["--exe FILE"]);
+    run(&["symbols", "--exe", "sh"]).refused(&["/sh`?"]);
+}
+
+#[test]
+fn no_output_is_written_over_an_input() {
+    let scratch = Scratch::new();
+    scratch.sh(&format!("cp {} app; cp app copy; ln -s app link; echo run >script", STORES.build()));
+    let commands = [
+        "watch counter -o app -- ./app",
+        "watch counter --core-file link -- app",
+        "resolve counter --exe app -o link",
+        "session script -o script -- ./app",
+        "report - --trace script <script",
+    ];
+    for command in commands {
+        let said = scratch.sh(&format!("PATH=.:$PATH $TRIPLINE {command} 2>&1 || echo status $?"));
+        assert_has(&said, &["would destroy", "status 125"]);
+    }
+    assert_has(&scratch.sh("$TRIPLINE report script --html a --folded ./a 2>&1 || :"), &["two outputs"]);
+    assert_has(&scratch.sh("$TRIPLINE report script --trace app 2>&1 || :"), &["no tripline records"]);
+    assert_eq!(scratch.sh("cmp app copy; cat script"), "run\n");
+}
+
+#[test]
+fn an_address_where_nothing_is_mapped_is_pointed_out() {
+    let linked = resolve(&["counter", "--exe", &STORES_PIE.build()])["addr"].as_str().unwrap().to_owned();
+    let notes = |spec: &str| watch("auto", &[spec], &[&STORES_PIE.build()]).one("armed")["notes"].to_string();
+    assert_has(&notes(&format!("mem:{linked}")), &["nothing is mapped", "`counter`", "by name"]);
+    assert_has(&notes("*(int*)0x10000000"), &["nothing readable is mapped"]);
+    assert_eq!(notes("counter"), "[]");
+}
+
+#[test]
 fn what_does_not_fit_is_refused_with_specs_that_do() {
     let ran = refusal(&["buffer"]);
     ran.refused(&["4096 bytes", "512 slots"]);
@@ -146,6 +204,11 @@ fn a_plain_user_can_watch_and_is_told_what_is_missing() {
         scratch.sh("cp stores privileged; chmod 4755 privileged");
         launch(as_nobody(&scratch, &["watch"]), &["counter"], &["./privileged", "count"])
             .refused(&["setuid"]);
+        scratch.sh("cp stores capable; setcap cap_net_raw+ep capable");
+        for command in [&["./capable", "count"][..], &["env", "./capable", "count"]] {
+            let ran = launch(as_nobody(&scratch, &["watch"]), &["counter@capable"], command).clean();
+            assert_has(ran.one("warning")["message"].as_str().unwrap(), &["file capabilities"]);
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod support;
 
+mod api;
 mod conditions;
 mod debug_files;
 mod errors;
@@ -16,4 +17,5 @@ mod portable;
 mod reports;
 mod session;
 mod stores;
+mod terminal;
 mod trust;

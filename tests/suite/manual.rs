@@ -110,41 +110,6 @@ fn the_manual_has_exactly_the_flags_and_commands_that_exist() {
 }
 
 #[test]
-fn completions_are_valid_in_each_shell() {
-    let scratch = Scratch::new();
-    for shell in ["bash", "zsh", "fish"] {
-        assert_has(
-            &scratch.sh(&format!(
-                "$TRIPLINE completions {shell} >script; HOME=$PWD {shell} -n script; cat script"
-            )),
-            &["on-hit"],
-        );
-    }
-}
-
-#[test]
-fn the_library_watches_and_resolves() {
-    use tripline::{Event, Spec, Target, Value, Watcher};
-    let spec = Spec::parse("counter if new > 1").unwrap();
-    assert_eq!(
-        spec.resolve_in_file(STORES.build()).map(|place| (place.size(), place.fits())).ok(),
-        Some((4, true))
-    );
-    let launch =
-        |spec| Watcher::start(Target::Launch(vec![STORES.build().into(), "count".into()]), [spec], None);
-    let mut watcher = launch(spec);
-    let values: Vec<Value> = watcher
-        .by_ref()
-        .filter_map(|event| if let Event::Hit(hit) = event.unwrap() { Some(hit.new_value()) } else { None })
-        .collect();
-    assert_eq!((values, watcher.finish()), (vec![Value::Signed(2), Value::Signed(3)], Some(0)));
-    assert_has(
-        launch(Spec::parse("countr").unwrap()).find_map(Result::err).unwrap().hint().unwrap(),
-        &["counter"],
-    );
-}
-
-#[test]
 fn imports_follow_the_architectures_table() {
     let table = read("docs/architecture.md");
     let rows: Vec<Vec<&str>> = table

@@ -35,6 +35,10 @@ fn racing_threads_each_get_their_own_value_launched_and_attached() {
             let ran = ran.clean();
             assert_eq!(ran.all("hit").len(), 640, "{method}");
             assert_eq!(ran.each("new"), ran.each("tid"), "{method}");
+            assert!(
+                ran.all("hit").iter().all(|hit| hit["comm"].as_str().unwrap().contains("threads")),
+                "{method}"
+            );
             assert_eq!(ran.one("summary")["watches"][0]["sites"][0]["count"], 640);
         }
     }

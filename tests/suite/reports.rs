@@ -37,7 +37,8 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
         runs.iter().flat_map(|ran| &ran.records).map(|record| format!("{record}\n")).collect();
     let check = "import json, sys, jsonschema
 schema = json.load(open(sys.argv[1]))
-known = {kind: rule['then']['$ref'].split('/')[-1] for rule in schema['allOf'] for kind in rule['if']['properties']['type']['enum']}
+known = {kind: rule['then']['$ref'].split('/')[-1]
+         for rule in schema['allOf'] for kind in rule['if']['properties']['type']['enum']}
 validator = jsonschema.Draft202012Validator(schema)
 for record in map(json.loads, open(sys.argv[2])):
     validator.validate(record)
@@ -72,30 +73,133 @@ fn a_log_that_is_cut_off_or_mixed_with_other_output_is_read_with_a_warning() {
     assert_eq!(std::fs::read_to_string(scratch.path("log")).unwrap(), "hello\n");
 }
 
-#[test]
-fn a_long_log_gives_a_small_page_stacks_and_a_trace() {
+/// Reports on `log` in the scratch folder, and gives the text, the page, the folded stacks and the trace.
+fn pictures(scratch: &Scratch) -> (String, String, String, Vec<Json>) {
+    let text = scratch.sh("$TRIPLINE report log --html page --folded folded --trace trace 2>&1");
+    let read = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
+    let trace: Json = serde_json::from_str(&read("trace")).unwrap();
+    (text, read("page"), read("folded"), trace["traceEvents"].as_array().unwrap().clone())
+}
+
+/// The same, of a real run.
+fn pictures_of(arguments: &str, scene: &str) -> (String, String, String, Vec<Json>) {
     let scratch = Scratch::new();
-    scratch.sh(&format!("$TRIPLINE watch counter --json -o log -- {} needle 30000; $TRIPLINE report log --html page --folded folded --trace trace", STORES.build()));
-    assert_eq!(
-        std::fs::read_to_string(scratch.path("folded")).unwrap(),
-        "counter;main;rogue 1\ncounter;main;trusted 30001\n"
+    scratch.sh(&format!("$TRIPLINE watch {arguments} --json -o log -- {} {scene} || :", STORES.build()));
+    pictures(&scratch)
+}
+
+fn names(trace: &[Json], phase: &str) -> Vec<String> {
+    let events = trace.iter().filter(|event| event["ph"] == phase);
+    events.map(|event| event["name"].as_str().unwrap().to_owned()).collect()
+}
+
+fn hit(function: &str, caller: usize, value: usize) -> String {
+    let addr = format!("{:#x}", function.len());
+    let stack = json!([{"function": function, "addr": addr}, {"function": format!("caller{caller}")}]);
+    let hit = json!({
+        "type": "hit", "watch": 1, "spec": "x", "time_ns": value * 1000, "new": value, "stack": stack,
+    });
+    format!("{hit}\n")
+}
+
+#[test]
+fn a_log_gives_a_small_page_stacks_and_a_trace() {
+    let (_, page, folded, trace) = pictures_of("counter", "needle 3000");
+    assert_eq!(folded, "counter;main;rogue 1\ncounter;main;trusted 3001\n");
+    assert!(page.len() < 100_000);
+    assert_eq!((names(&trace, "i").len(), names(&trace, "C").len()), (3002, 3002));
+    assert_eq!(names(&trace, "M"), ["thread_name", "process_name"]);
+    let rogue = trace.iter().find(|event| event["name"] == "counter: rogue").unwrap();
+    assert_eq!((&rogue["args"]["old"], &rogue["args"]["new"]), (&json!("3000"), &json!("-5")));
+}
+
+#[test]
+fn a_million_hits_are_streamed_into_a_small_page() {
+    let scratch = Scratch::new();
+    let line = hit("busy", 0, 7).replace("7000", "&000").replace(":7,", ":&,");
+    // The limit on data is a fraction of the log's size.
+    scratch.sh(&format!(
+        "seq 1000000 | sed 's/.*/{}/' | (ulimit -d 40000; $TRIPLINE report - --html page --folded folded)",
+        line.trim_end()
+    ));
+    let page = std::fs::read_to_string(scratch.path("page")).unwrap();
+    assert_has(&page, &["1000000 hits", "999900 more in the log", ">1000000</text>"]);
+    assert!(page.len() < 100_000);
+    assert_eq!(scratch.sh("cat folded"), "x;caller0;busy 1000000\n");
+}
+
+#[test]
+fn a_rare_writer_is_not_hidden_by_busy_stacks_or_by_a_long_log() {
+    let scratch = Scratch::new();
+    let writer = |index| if index == 2500 { hit("stray", 0, index) } else { hit("busy", index % 500, index) };
+    scratch.write("log", (0..5000).map(writer).collect::<String>());
+    let (text, page, ..) = pictures(&scratch);
+    assert_has(&text, &["481 more stacks", "4799  busy\n", "1  stray\n"]);
+    assert_has(&page, &["<b>stray</b>", "<td>2500<td><b>stray</b>", "495 more stacks"]);
+}
+
+#[test]
+fn members_enumerators_and_pointers_are_plotted() {
+    let (_, page, _, trace) = pictures_of("pair", "pair");
+    assert_has(&page, &["<code>.low</code>", "<code>.high</code>", "16 bytes"]);
+    assert_eq!(trace.last().unwrap()["args"], json!({".high": -1.0, ".low": -1.0}));
+    let (_, page, ..) = pictures_of("color cursor ratio", "types");
+    assert_has(&page, &[">BLUE</text>", ">0x1234</text>", ">-1.5</text>", "Not on this scale: 1 value"]);
+}
+
+#[test]
+fn what_went_wrong_in_a_run_is_in_every_picture() {
+    let (text, page, _, trace) = pictures_of("'shared[0]' --no-follow-forks", "shared");
+    assert_has(&text, &["1 unexplained change"]);
+    assert_has(&page, &["class=change", "no hit explains"]);
+    assert_eq!(names(&trace, "i")[1], "shared[0]: unexplained change");
+
+    let (text, page, _, trace) = pictures_of("counter x@libnever", "crash");
+    for shown in [text, page] {
+        assert_has(&shown, &["died of SIGSEGV in main", "watch 2 was never armed"]);
+    }
+    assert_eq!(names(&trace, "i").last().unwrap(), "SIGSEGV");
+
+    let scratch = Scratch::new();
+    let lossy = format!(
+        "{{\"type\":\"start\"}}\n{}{}\n",
+        hit("f", 0, 1),
+        json!({"type": "lost", "watch": 1, "count": 9})
     );
-    assert!(std::fs::metadata(scratch.path("page")).unwrap().len() < 100_000);
-    let trace: Json = serde_json::from_slice(&std::fs::read(scratch.path("trace")).unwrap()).unwrap();
-    let count = |phase: &str| {
-        trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == phase).count()
-    };
-    assert_eq!((count("i"), count("C"), count("M")), (30_002, 30_002, 1));
+    scratch.write("log", lossy.repeat(2));
+    let (text, page, _, trace) = pictures(&scratch);
+    assert_has(&text, &["18 traps lost"]);
+    assert_has(&page, &["class=lost", "9 traps lost"]);
+    assert_eq!(names(&trace, "i")[1], "9 traps lost");
+}
+
+#[test]
+fn a_log_of_counts_keeps_its_totals_and_says_what_it_lacks() {
+    let (text, page, folded, _) = pictures_of("counter --summary", "needle 5");
+    assert_eq!(folded, "counter;main;rogue 1\ncounter;main;trusted 6\n");
+    for shown in [text, page] {
+        assert_has(&shown, &["has only counts", "rogue"]);
+    }
+    assert_eq!(pictures_of("counter --count", "count 5").2, "counter;(no stack) 5\n");
 }
 
 #[test]
 fn in_a_browser_the_page_shows_its_parts_and_the_targets_text_stays_text() {
-    let (scratch, attack) = (Scratch::new(), "</title></b><img src=x onerror=document.write(1)>");
-    let log = std::fs::read_to_string(fixture("schema-1.jsonl")).unwrap();
-    scratch.write("log", log.replace("rogue", attack).replace("counter", attack).replace("stores", attack));
-    let document = scratch.sh("$TRIPLINE report log --html page.html >/dev/null
-         HOME=$PWD chromium --headless --no-sandbox --disable-gpu --disable-background-networking \
-             --host-resolver-rules='MAP * ~NOTFOUND' --dump-dom file://$PWD/page.html");
+    let (scratch, markup) = (Scratch::new(), "</title></b></text><img src=x onerror=document.write(1)>");
+    let mut log = std::fs::read_to_string(fixture("schema-1.jsonl")).unwrap();
+    for name in ["rogue", "counter", "stores", "disabled"] {
+        log = log.replace(name, markup);
+    }
+    let hit = json!({"type": "hit", "watch": 9, "new": {markup: markup}, "note": markup});
+    let armed = json!({"type": "armed", "watch": 9, "type_name": markup});
+    let warning = json!({"type": "warning", "message": markup});
+    scratch.write("log", format!("{log}{armed}\n{hit}\n{warning}\n"));
+    let sandbox = if is_root() { "--no-sandbox" } else { "" };
+    let document = scratch.sh(&format!(
+        "$TRIPLINE report log --html page.html >/dev/null
+         HOME=$PWD chromium --headless {sandbox} --disable-gpu --disable-background-networking \
+             --host-resolver-rules='MAP * ~NOTFOUND' --dump-dom file://$PWD/page.html"
+    ));
     assert_has(
         &document,
         &["<svg", "<circle", "<details", "<td>-5</td>", "Nothing was lost", "&lt;img src=x"],

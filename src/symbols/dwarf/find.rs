@@ -22,7 +22,8 @@ pub struct Variable {
 pub enum Owner {
     File,
     Function(String),
-    Record(String),
+    /// With its name, if it has one.
+    Record(Option<String>),
 }
 
 impl DebugInfo {
@@ -181,7 +182,7 @@ impl DebugInfo {
         let owner = |die: Die| {
             let parent = die.parent()?;
             if die.tag() == gimli::DW_TAG_member {
-                return parent.qualified_name().map(Owner::Record);
+                return Some(Owner::Record(parent.qualified_name()));
             }
             match die.enclosing_function() {
                 Some(function) => function.qualified_name().map(Owner::Function),

@@ -2,10 +2,12 @@
 
 mod programs;
 mod running;
+mod terminal;
 
 pub use programs::*;
 pub use running::*;
 pub use serde_json::{Value as Json, json};
+pub use terminal::Terminal;
 
 use std::io::Write;
 use std::path::PathBuf;

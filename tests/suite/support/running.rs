@@ -18,12 +18,26 @@ pub fn tripline(arguments: &[&str]) -> Command {
     command
 }
 
-#[derive(Debug)]
 pub struct Run {
     pub status: i32,
     pub stdout: String,
     pub stderr: String,
     pub records: Vec<Json>,
+}
+
+/// One record to a line, and of a long run only both ends.
+impl std::fmt::Debug for Run {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        const AT_EACH_END: usize = 20;
+        let stdout: String = self.stdout.chars().take(4000).collect();
+        writeln!(f, "status {}\nstdout: {stdout}\nstderr: {}", self.status, self.stderr)?;
+        for (index, record) in self.records.iter().enumerate() {
+            if index < AT_EACH_END || index + AT_EACH_END >= self.records.len() {
+                writeln!(f, "{index}: {record}")?;
+            }
+        }
+        Ok(())
+    }
 }
 
 pub fn parse_records(text: &str) -> Vec<Json> {
