@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Runs tripline beside perf, bpftrace and gdb on the same programs, and prints ratios of medians.
 
-Run it as root, after tests/setup.sh and `apt-get install bpftrace`. Arguments choose sections.
+Run it as root, after tests/setup.sh. Arguments choose sections. With --smoke it only shows that
+each of them runs, and its figures mean nothing.
 """
 
 import json
@@ -17,9 +18,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-TRIPLINE = str(ROOT / "target/release/tripline")
+TRIPLINE = str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tripline")
 GDB = ["gdb", "-nx", "-batch"]
-ROUNDS = 5
+SMOKE = "--smoke" in sys.argv
+ROUNDS = 1 if SMOKE else 5
+MILLION = 1000 if SMOKE else 1_000_000
 
 Command = list[str]
 
@@ -38,9 +41,9 @@ def measure(command: Command) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
-def medians(commands: dict[str, Command], rounds: int = ROUNDS) -> dict[str, Cost]:
+def medians(commands: dict[str, Command]) -> dict[str, Cost]:
     """The commands take turns, so that a busy moment falls on all of them."""
-    runs = [{name: measure(command) for name, command in commands.items()} for _ in range(rounds)]
+    runs = [{name: measure(command) for name, command in commands.items()} for _ in range(ROUNDS)]
     return {
         name: Cost(
             statistics.median(run[name].seconds for run in runs),
@@ -65,23 +68,23 @@ def per_hit() -> None:
     probe = f"watchpoint:{place['addr']}:4:w {{ @[ustack] = count(); }}"
     # Each row: the scene, how many writes, and the command up to the program.
     rows: dict[str, tuple[str, int, Command]] = {
-        "perf stat (the bare trap)": ("count", 100_000, ["perf", "stat", "-e", event, "--"]),
-        "bpf, dropped by a condition": ("count", 100_000, watch("counter if new < 0", "--")),
-        "bpf, dropped by --changed": ("repeat", 100_000, watch("counter", "--changed", "--")),
-        "bpf, dropped by --allow": ("count", 100_000, watch("counter", "--allow", "main", "--")),
-        "bpf, reported": ("count", 100_000, watch("counter", "--")),
-        "bpf, reported, 30 deep": ("deep", 100_000, watch("counter", "--")),
-        "sample, reported": ("count", 100_000, watch("counter", "--method", "sample", "--")),
-        "ptrace, reported": ("count", 10_000, watch("counter", "--method", "ptrace", "--")),
+        "perf stat (the bare trap)": ("count", MILLION // 10, ["perf", "stat", "-e", event, "--"]),
+        "bpf, dropped by a condition": ("count", MILLION // 10, watch("counter if new < 0", "--")),
+        "bpf, dropped by --changed": ("repeat", MILLION // 10, watch("counter", "--changed", "--")),
+        "bpf, dropped by --allow": ("count", MILLION // 10, watch("counter", "--allow", "main", "--")),
+        "bpf, reported": ("count", MILLION // 10, watch("counter", "--")),
+        "bpf, reported, 30 deep": ("deep", MILLION // 10, watch("counter", "--")),
+        "sample, reported": ("count", MILLION // 10, watch("counter", "--method", "sample", "--")),
+        "ptrace, reported": ("count", MILLION // 100, watch("counter", "--method", "ptrace", "--")),
         "perf record --call-graph dwarf": (
             "count",
-            50_000,
+            MILLION // 20,
             ["perf", "record", "-c", "1", "--call-graph", "dwarf", "-e", event, "--"],
         ),
-        "bpftrace, counting stacks": ("count", 100_000, ["bpftrace", "-e", probe, "-c"]),
+        "bpftrace, counting stacks": ("count", MILLION // 10, ["bpftrace", "-e", probe, "-c"]),
         "gdb, with a condition": (
             "count",
-            5_000,
+            MILLION // 200,
             [*GDB, "-ex", "starti", "-ex", "watch counter if counter < 0", "-ex", "continue", "--args"],
         ),
     }
@@ -98,7 +101,7 @@ def per_hit() -> None:
     for name, cost in micros.items():
         print(f"{name:34}{cost:8.2f} us {cost / bare:7.2f} x the bare trap {cost / gdb:7.3f} x gdb")
     for scene in ("count", "deep"):
-        measure(watch("counter", "--", "./stores", scene, "1000000"))
+        measure(watch("counter", "--", "./stores", scene, str(MILLION)))
         print(f"a million writes ({scene}): {last_record()['hits']} reported, {last_record()['lost']} lost")
 
 
@@ -125,8 +128,22 @@ def vmlinux() -> None:
 
 def memory() -> None:
     command = [TRIPLINE, "watch", "counter", "--json", "-o", "/dev/null", "--", "./stores", "count"]
-    few, many = (measure([*command, str(writes)]).megabytes for writes in (1_000_000, 10_000_000))
+    few, many = (measure([*command, str(writes)]).megabytes for writes in (MILLION, 10 * MILLION))
     print(f"memory: {few:.0f} MB for 1 million hits, {many:.0f} MB for 10 million, {many / few:.2f} x")
+
+
+def report() -> None:
+    measure(watch("counter", "--", "./stores", "count", str(MILLION)))
+    commands = {
+        "Python, only parsing": [sys.executable, "-c", "import json\nfor line in open('log'): json.loads(line)"],
+        "report, with a page": [TRIPLINE, "report", "log", "--html", "page"],
+        "report, with a trace": [TRIPLINE, "report", "log", "--trace", "trace"],
+    }
+    costs = medians(commands)
+    for name, cost in costs.items():
+        ratio = cost.seconds / costs["Python, only parsing"].seconds
+        print(f"{name}: {cost.seconds:.1f} s, {ratio:.2f} x Python; {cost.megabytes:.0f} MB")
+    print(", ".join(f"{name} {Path(name).stat().st_size // 1000} kB" for name in ("log", "page", "trace")))
 
 
 def attach_time(threads: int) -> float:
@@ -144,7 +161,7 @@ def attach() -> None:
 
 
 def main() -> None:
-    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, attach]
+    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach]
     for tool in ("perf", "gdb", "bpftrace"):
         if shutil.which(tool) is None:
             sys.exit(f"{tool} is not installed")
@@ -154,9 +171,8 @@ def main() -> None:
         for name in ("stores", "threads"):
             source = str(ROOT / f"tests/programs/{name}.c")
             subprocess.run(["gcc", "-g", "-O1", "-no-pie", "-pthread", source, "-o", name], check=True)
-        for section in sections:
-            if len(sys.argv) == 1 or section.__name__ in sys.argv:
-                section()
+        for section in [section for section in sections if section.__name__ in sys.argv] or sections:
+            section()
 
 
 if __name__ == "__main__":

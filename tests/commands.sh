@@ -1,21 +1,61 @@
-#!/bin/sh
-# Installs the committed tree from git and from its package archive, and runs each binary on an
-# example outside the checkout. It reuses the tests' build of the dependencies.
-set -eu
+#!/bin/bash
+# Runs the documented commands that call cargo, which the test suite cannot do from inside cargo.
+set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-cargo package --quiet --locked --no-verify --allow-dirty
-mkdir "$work/source"
-tar -xf target/package/tripline-*.crate -C "$work/source" --strip-components 1
-cd "$work"
-cc -g -O2 -fno-toplevel-reorder -o overflow source/examples/overflow.c
-
-check() {
-    cargo install --quiet --force --locked --debug --target-dir "$checkout/target" --root "$work" "$@"
-    bin/tripline watch limit -- ./overflow 2>&1 | grep 'limit: 100 -> 1008'
+# The first piece of code in a document that starts with these words.
+documented() {
+    grep -o -m 1 -- "$2[^\`]*" "$1"
 }
-check --path source
-check --git "file://$checkout" --rev "$(git -C "$checkout" rev-parse HEAD)" tripline
+
+# Runs a command, and fails unless it succeeds and prints the pattern.
+expect() {
+    local pattern=$1
+    shift
+    echo "running: $*"
+    if ! "$@" >"$work/output" 2>&1 || ! grep -q -- "$pattern" "$work/output"; then
+        cat "$work/output"
+        echo "expected success and: $pattern"
+        exit 1
+    fi
+}
+
+mkdir "$work/source"
+cargo package --quiet --locked --no-verify --allow-dirty --target-dir "$work"
+tar -xf "$work"/package/tripline-*.crate -C "$work/source" --strip-components 1
+cc -g -O2 -fno-toplevel-reorder -o "$work/overflow" "$work/source/examples/overflow.c"
+
+expect '100 -> 1008 in remember' cargo run --locked --example writers -- limit "$work/overflow"
+for start in TRIPLINE_KILLS 'cargo test --lib'; do
+    briefly=$(documented docs/benchmarks.md "$start" | sed -E 's/(KILLS|CASES)=[0-9]+/\1=2/')
+    expect 'test result: ok. [1-9]' bash -c "$briefly"
+done
+
+# The rest are release builds. Unoptimized, and in a folder of their own, they take a fraction of the time.
+export CARGO_TARGET_DIR=$checkout/target/commands CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off
+
+finds_the_overflow() {
+    (cd "$work" && expect 'limit: 100 -> 1008' env -i "$1" watch limit -- ./overflow)
+}
+
+expect 'limit: 100 -> 1008' examples/try.sh
+if [ "$(id -u)" = 0 ]; then
+    expect 'attach and detach' benches/compare.py --smoke
+else
+    echo 'SKIPPED: the benchmark needs root'
+    [ -z "${CI:-}" ]
+fi
+
+expect Finished bash -c "$(documented README.md 'cargo rustc')"
+cp "$CARGO_TARGET_DIR/release/tripline" "$work/static"
+expect 'static.* linked' ldd "$work/static"
+finds_the_overflow ./static
+
+install=$(documented README.md 'cargo install')
+(cd "$work/source" && expect Installed bash -c "$install --root '$work/from-archive'")
+finds_the_overflow from-archive/bin/tripline
+expect Installed cargo install --locked --git "file://$checkout" --rev "$(git rev-parse HEAD)" --root "$work/from-git"
+finds_the_overflow from-git/bin/tripline

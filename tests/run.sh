@@ -1,6 +1,7 @@
 #!/bin/sh
-# Sets this machine up, and runs every test. Arguments go to `cargo test`.
+# Sets this machine up, and runs every test. With arguments, it runs only `cargo test` with those.
 set -eu
 cd "$(dirname "$0")/.."
 tests/setup.sh
-exec cargo test --locked "$@"
+cargo test --locked "$@"
+[ $# -gt 0 ] || tests/commands.sh

@@ -7,10 +7,10 @@ cache=${TRIPLINE_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tripline-tests}
 mkdir -p "$cache"
 
 packages=(
-    binutils-arm-linux-gnueabihf busybox-static chromium clang cpio debuginfod dwz elfutils fish g++ gcc
-    gcc-aarch64-linux-gnu gdb git golang-go libc6-dbg libc6-dev-arm64-cross linux-perf lld llvm make mandoc
-    musl-tools python3 python3-jsonschema python3-venv qemu-system-arm qemu-system-x86 shellcheck strace tmux util-linux
-    xz-utils zsh
+    binutils-arm-linux-gnueabihf bpftrace busybox-static chromium clang cpio debuginfod dwz elfutils fish g++ gcc
+    gcc-aarch64-linux-gnu gdb git golang-go libc6-dbg libc6-dev-arm64-cross libcap2-bin linux-perf lld llvm make
+    mandoc musl-tools python3 python3-jsonschema python3-venv qemu-system-arm qemu-system-x86 shellcheck strace tmux
+    util-linux xz-utils zsh
 )
 
 as_root() {
