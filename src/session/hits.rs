@@ -6,7 +6,7 @@ use super::space::{BindingId, SpaceId};
 use super::traps::{Purpose, Watched};
 use crate::arch;
 use crate::explain::{self, Accessor, Observation};
-use crate::model::{Error, RawHit, Slot, Stack};
+use crate::model::{Access, Error, RawHit, Slot, Stack};
 use crate::plan::Trap;
 use crate::target::{procfs, thread};
 use std::rc::Rc;
@@ -74,6 +74,11 @@ impl Engine {
         }
         if *armed.purposes == [Purpose::ModuleUnload] {
             return self.module_unloading(&raw);
+        }
+        if armed.trap.access == Access::Execute
+            && self.space_of.get(&raw.pid).copied().is_some_and(|id| self.is_resumption(id, &raw))
+        {
+            return;
         }
         if raw.comm.is_none() {
             raw.comm = self.comm_of(raw.pid, raw.tid);

@@ -20,6 +20,7 @@ mod kernel;
 mod needs;
 mod output;
 mod placing;
+mod preemption;
 mod publish;
 mod resolve;
 mod scope;

@@ -4,11 +4,11 @@ use super::history::History;
 use crate::arch;
 use crate::arm::Seat;
 use crate::explain::{Explainer, Unwound, View};
-use crate::model::{Access, Error, Placed, RawHit, Result, Slot, Term};
+use crate::model::{Access, Error, Placed, RawHit, Registers, Result, Slot, Term};
 use crate::size::Place;
 use crate::target::{Images, Kernel, Loader, Mappings, Memory};
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -29,6 +29,8 @@ pub struct Space {
     pub resolved_ifuncs: Vec<(u64, u64)>,
     /// The session itself waits for the loader, whether a watch does or not.
     pub awaits_libraries: bool,
+    /// Goroutines that may have been preempted at a breakpoint, the latest first.
+    pub preempted: VecDeque<Registers>,
 }
 
 #[derive(Clone)]
@@ -88,6 +90,7 @@ impl Space {
             seats: Vec::new(),
             resolved_ifuncs: Vec::new(),
             awaits_libraries: false,
+            preempted: VecDeque::new(),
         }
     }
 

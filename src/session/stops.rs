@@ -30,6 +30,9 @@ impl Engine {
             (Stop::Signal(info), Some(pid)) => {
                 self.last_fatal_signal.insert(pid, tid);
                 self.relay_saw(tid, info);
+                if let Some((id, _)) = seated {
+                    self.note_preemption(id, tid, info.signal);
+                }
             }
             (Stop::JobStopped, _) => {
                 self.guard(pid.unwrap_or(tid), false);

@@ -1,8 +1,8 @@
-//! Gives each part of an expression its object: names, members, elements, casts.
+//! Gives an expression its object: what its names mean, and its casts.
 
 use super::Scope;
 use super::object::{Object, Storage};
-use crate::model::{BinaryOp, Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type};
+use crate::model::{Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type};
 use crate::spec::{Expr, ExprKind, TypeName, UnaryOp, did_you_mean};
 use crate::target::Loaded;
 
@@ -73,7 +73,7 @@ impl Scope<'_> {
             ExprKind::Unary { op, operand } => inner(operand)?.unary(*op),
             ExprKind::Binary { op, left, right } => self.binary(*op, inner(left)?, self.object(right)?),
         };
-        result.map_err(|error| error.at(expr.span))
+        result.and_then(|object| self.referent(object)).map_err(|error| error.at(expr.span))
     }
 
     /// The longest name that exists wins over member access.
@@ -86,7 +86,20 @@ impl Scope<'_> {
             .into_iter()
             .find(has_it)
             .filter(|_| !self.is_reserved(name.split('.').next().unwrap_or("")))?;
-        self.global(&name, origin.or(Some(&module.image.name))).transpose()
+        let found = self.global(&name, origin.or(Some(&module.image.name))).transpose();
+        found.or_else(|| self.is_in_go_package(module, &name).then(|| Err(self.unknown_name(&name, origin))))
+    }
+
+    /// Whether `name` is a package and one more name, and not a variable and its member.
+    fn is_in_go_package(&self, module: &Loaded, name: &str) -> bool {
+        let Some((package, rest)) = name.split_once('.').filter(|_| module.image.is_go()) else {
+            return false;
+        };
+        let has_variable = || {
+            self.local_in_view(package).is_some()
+                || module.image.definitions(package).iter().any(|definition| !definition.entry.kind.is_code())
+        };
+        !rest.contains('.') && !has_variable()
     }
 
     fn is_reserved(&self, name: &str) -> bool {
@@ -122,10 +135,8 @@ impl Scope<'_> {
     }
 
     fn reserved(&self, name: &str) -> Option<Object> {
-        let watched = |moment| {
-            let layout = self.watched.clone()?;
-            Some(Object { layout, storage: Storage::Watched(moment, 0), size_source: SizeSource::Dwarf })
-        };
+        let watched =
+            |moment| Some(Object::new(self.watched.clone()?, Storage::Watched(moment, 0), SizeSource::Dwarf));
         let input = |input| Some(Object::number(Term::Input(input), Number::INT));
         let truth = |value| Some(Object::computed(Term::Const(value), Type::new("bool", 1, Kind::Bool)));
         match name {
@@ -145,126 +156,12 @@ impl Scope<'_> {
         }
     }
 
-    fn constant(&self, expr: &Expr) -> Result<u64> {
+    pub(super) fn constant(&self, expr: &Expr) -> Result<u64> {
         let (term, number) =
             Scope { has_thread: true, ..self.clone() }.object(expr)?.scalar().map_err(|e| e.at(expr.span))?;
         let error =
             || Error::new("this must be a whole number that is known in advance").with_hint("write a number");
         term.constant().filter(|_| !number.is_float()).ok_or_else(|| error().at(expr.span))
-    }
-
-    fn deref(&self, pointer: &Object) -> Result<Object> {
-        match &pointer.ty().kind {
-            Kind::Pointer(pointee) => {
-                Ok(Object::at(pointer.scalar()?.0, self.pointee(pointee)?, pointer.size_source))
-            }
-            Kind::Array { element, .. } => pointer.part(Term::Const(0), element.clone().into()),
-            // A word without a type may well be a pointer, though to what is unknown.
-            Kind::Untyped | Kind::Int { .. } if pointer.ty().size == 8 => {
-                Ok(Object::at(pointer.scalar()?.0, Type::void(), SizeSource::Default))
-            }
-            _ => {
-                let addr = match pointer.storage {
-                    Storage::Computed(Term::Const(addr)) => format!("{addr:#x}"),
-                    _ => "ADDR".into(),
-                };
-                Err(Error::new(format!("{} is not a pointer", pointer.describe()))
-                    .with_hint(format!("say what it points to, as in `*(int*){addr}`")))
-            }
-        }
-    }
-
-    fn member(&self, mut base: Object, name: &str) -> Result<Object> {
-        for _ in 0..4 {
-            if matches!(base.ty().kind, Kind::Pointer(_)) {
-                base = self.deref(&base)?;
-            }
-        }
-        let members = base.ty().visible_members();
-        // Rust numbers the fields of a tuple.
-        if let Some(member) =
-            members.iter().find(|m| m.name == name || m.name.strip_prefix("__") == Some(name))
-        {
-            return base.part(Term::Const(member.offset), member.layout.clone());
-        }
-        if let Some(pointer) = smart_pointer(&base) {
-            return self.member(pointer, name);
-        }
-        if let Ok(Some(shared)) = self.global(&format!("{}::{name}", base.ty().name), None) {
-            return Ok(shared);
-        }
-        let names: Vec<&str> = members.iter().map(|member| member.name.as_str()).collect();
-        let hint = match base.ty().kind {
-            Kind::Record { .. } => did_you_mean(name, &names)
-                .unwrap_or_else(|| format!("its members are {}", names[..names.len().min(24)].join(", "))),
-            Kind::Untyped | Kind::Void | Kind::Incomplete { .. } => {
-                "members need debug information: build with -g, cast the address, or write `NAME+OFFSET/LEN`"
-                    .into()
-            }
-            Kind::Array { .. } => "choose an element first, as in `[0]`".into(),
-            _ => "only structs, unions and classes have members".into(),
-        };
-        Err(Error::new(format!("no member `{name}` in {}", base.describe())).with_hint(hint))
-    }
-
-    /// The first element of an array or of what a pointer points to, and the count if it is fixed.
-    fn elements(&self, base: &Object) -> Result<(Object, Option<u64>)> {
-        let (first, count) = match &base.ty().kind {
-            Kind::Array { count, .. } => (self.deref(base)?, count.filter(|&count| count > 0)),
-            Kind::Pointer(_) => (self.deref(base)?, None),
-            // `std::array` and its like wrap one array.
-            Kind::Record { members }
-                if members.len() == 1 && matches!(members[0].layout.ty.kind, Kind::Array { .. }) =>
-            {
-                return self.elements(&base.part(Term::Const(members[0].offset), members[0].layout.clone())?);
-            }
-            _ => {
-                let hint = "to watch some of its bytes, write `NAME+OFFSET/LEN`";
-                return Err(Error::new(format!("{} is not an array", base.describe())).with_hint(hint));
-            }
-        };
-        if first.ty().size == 0 {
-            return Err(Error::new(format!("the size of {} is unknown", first.describe()))
-                .with_hint("cast the pointer"));
-        }
-        Ok((first, count))
-    }
-
-    fn element(&self, base: &Object, index: &Expr) -> Result<Object> {
-        let (first, count) = self.elements(base)?;
-        let (position, number) = Scope { has_thread: true, ..self.clone() }.object(index)?.scalar()?;
-        if let Some((position, count)) =
-            position.constant().zip(count).filter(|(position, count)| position >= count)
-        {
-            let error = Error::new(format!("index {} is outside {}", position as i64, base.describe()));
-            let hint =
-                format!("the last element is [{}]; for bytes past it write `NAME+OFFSET/LEN`", count - 1);
-            return Err(error.with_hint(hint).at(index.span));
-        }
-        if number.is_float() {
-            return Err(Error::new("an index must be a whole number")
-                .with_hint("cast it to `long`")
-                .at(index.span));
-        }
-        let offset =
-            Term::binary(BinaryOp::Multiply, Number::ADDRESS, position, Term::Const(first.ty().size));
-        first.part(offset, first.layout.clone())
-    }
-
-    fn slice(&self, base: &Object, from: Option<&Expr>, to: Option<&Expr>) -> Result<Object> {
-        let (first, count) = self.elements(base)?;
-        let start = from.map(|from| self.constant(from)).transpose()?.unwrap_or(0);
-        let open = || Error::new("this slice needs an end").with_hint("write it like `[0..4]`");
-        let end = to.map(|to| self.constant(to)).transpose()?.or(count).ok_or_else(open)?;
-        if start >= end || end > count.unwrap_or(u32::MAX.into()) {
-            let error = Error::new(format!(
-                "the slice {start}..{end} is empty, or reaches outside {}",
-                base.describe()
-            ));
-            return Err(error.with_hint("the end is excluded, so `[2..4]` is elements 2 and 3"));
-        }
-        let offset = Term::Const(start.wrapping_mul(first.ty().size));
-        first.part(offset, Type::array_of(first.ty().clone(), Some(end - start)).into())
     }
 
     fn cast(&self, written: &TypeName, operand: &Object) -> Result<Object> {
@@ -285,18 +182,4 @@ impl Scope<'_> {
             if matches!(ty.kind, Kind::Bool) { (operand.truth()?, Number::INT) } else { operand.scalar()? };
         Ok(Object { size_source, ..Object::computed(value.convert(from, to), ty) })
     }
-}
-
-/// The raw pointer inside `std::unique_ptr` or `std::shared_ptr`.
-fn smart_pointer(object: &Object) -> Option<Object> {
-    fn first_pointer(object: &Object) -> Option<Object> {
-        let Kind::Record { members } = &object.ty().kind else {
-            return matches!(object.ty().kind, Kind::Pointer(_)).then(|| object.clone());
-        };
-        members.iter().find_map(|member| {
-            first_pointer(&object.part(Term::Const(member.offset), member.layout.clone()).ok()?)
-        })
-    }
-    let name = object.ty().name.strip_prefix("std::")?.trim_start_matches("__1::");
-    (name.starts_with("unique_ptr<") || name.starts_with("shared_ptr<")).then(|| first_pointer(object))?
 }

@@ -147,6 +147,14 @@ fn why_untyped(found: &Found) -> Option<String> {
     if image.relocations().contains(&(found.definition.entry.addr, Relocation::Copy)) {
         return Some("since it belongs to a library; `@libNAME` after the place takes it from there".into());
     }
+    if image
+        .describe(&found.definition.entry)
+        .is_some_and(|(ty, _)| matches!(ty.kind, Kind::Incomplete { .. }))
+    {
+        return Some(
+            "since its class is only declared here; with clang, build with -fstandalone-debug".into(),
+        );
+    }
     let fix = format!("install the debug package of {}, or give --debug-dir", image.name);
     image.missing_debug_file().map(|file| format!("because the debug file {file} was not found; {fix}"))
 }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod code;
+mod containers;
 mod expression;
 mod globals;
 mod ifunc;
@@ -10,6 +11,7 @@ mod locals;
 mod lookup;
 mod object;
 mod operators;
+mod parts;
 mod place;
 mod types;
 

@@ -1,8 +1,8 @@
 //! A part of an expression with its type and its whereabouts, and how to read it.
 
 use crate::model::{
-    BinaryOp, Environment, Error, Field, Input, Kind, Layout, Moment, Number, Result, SizeSource, Term, Type,
-    Value,
+    BinaryOp, Environment, Error, Field, Input, Kind, Layout, Member, Moment, Number, Result, SizeSource,
+    Term, Type, Value,
 };
 use std::sync::Arc;
 
@@ -14,6 +14,8 @@ pub struct Object {
     pub(super) layout: Layout,
     pub(super) storage: Storage,
     pub(super) size_source: SizeSource,
+    /// It was named by a C++ reference.
+    pub(super) is_referent: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -29,12 +31,16 @@ pub(super) enum Storage {
 }
 
 impl Object {
+    pub(super) fn new(layout: Layout, storage: Storage, size_source: SizeSource) -> Self {
+        Self { layout, storage, size_source, is_referent: false }
+    }
+
     pub(super) fn at(addr: Term, ty: Arc<Type>, size_source: SizeSource) -> Self {
-        Self { layout: ty.into(), storage: Storage::Memory(addr), size_source }
+        Self::new(ty.into(), Storage::Memory(addr), size_source)
     }
 
     pub(super) fn computed(value: Term, ty: Arc<Type>) -> Self {
-        Self { layout: ty.into(), storage: Storage::Computed(value), size_source: SizeSource::Dwarf }
+        Self::new(ty.into(), Storage::Computed(value), SizeSource::Dwarf)
     }
 
     pub(super) fn number(value: Term, number: Number) -> Self {
@@ -47,7 +53,7 @@ impl Object {
 
     pub(super) fn characters(storage: Storage, len: u64) -> Self {
         let ty = Type::array_of(Type::new("char", 1, Kind::Char { signed: false }), Some(len));
-        Self { layout: ty.into(), storage, size_source: SizeSource::Explicit }
+        Self::new(ty.into(), storage, SizeSource::Explicit)
     }
 
     pub(super) fn ty(&self) -> &Arc<Type> {
@@ -90,7 +96,11 @@ impl Object {
                 return Err(error.with_hint("use a variable that is in memory, or a constant index"));
             }
         };
-        Ok(Self { layout, storage, size_source: self.size_source })
+        Ok(Self::new(layout, storage, self.size_source))
+    }
+
+    pub(super) fn member(&self, member: &Member) -> Result<Self> {
+        self.part(Term::Const(member.offset), member.layout.clone())
     }
 
     /// The object as it is now, for `print`.

@@ -48,7 +48,7 @@ impl Scope<'_> {
         self.by_nearness().filter_map(|module| self.program.kernel.as_ref()?.btf(&module.image.name))
     }
 
-    fn find_type(&self, keyword: Option<&str>, name: &str) -> Option<(Arc<Type>, SizeSource)> {
+    pub(super) fn type_called(&self, keyword: Option<&str>, name: &str) -> Option<(Arc<Type>, SizeSource)> {
         let dwarf = self.by_nearness().find_map(|module| module.image.debug()?.named_type(keyword, name));
         let btf = || self.btf_tables().find_map(|btf| btf.named_type(keyword, name));
         dwarf.map(|ty| (ty, SizeSource::Dwarf)).or_else(|| btf().map(|ty| (ty, SizeSource::Btf)))
@@ -60,7 +60,7 @@ impl Scope<'_> {
             _ => (None, written.base.as_str()),
         };
         let plain = builtin(&written.base, self.program.rules.word).map(|ty| (ty, SizeSource::Explicit));
-        let (ty, source) = plain.or_else(|| self.find_type(keyword, name)).ok_or_else(|| {
+        let (ty, source) = plain.or_else(|| self.type_called(keyword, name)).ok_or_else(|| {
             Error::new(format!("no type `{}` in the debug information", written.base))
                 .with_hint("check the name, and that the program was built with -g; or cast to a plain type")
                 .with_kind(ErrorKind::UnknownName)
@@ -72,7 +72,7 @@ impl Scope<'_> {
     /// A type that was only declared, replaced by its definition if any file has it.
     pub(super) fn completed(&self, ty: &Arc<Type>) -> Arc<Type> {
         let Kind::Incomplete { tag } = &ty.kind else { return ty.clone() };
-        self.find_type(Some("struct"), tag).map_or_else(|| ty.clone(), |(found, _)| found)
+        self.type_called(Some("struct"), tag).map_or_else(|| ty.clone(), |(found, _)| found)
     }
 
     pub(super) fn pointee(&self, pointee: &Pointee) -> Result<Arc<Type>> {

@@ -2,7 +2,7 @@
 
 /// The known names that `wanted` is most likely a misspelling of, best first.
 fn near_names<S: AsRef<str>>(wanted: &str, known: impl IntoIterator<Item = S>) -> Vec<String> {
-    let allowed = (wanted.len() / 3).clamp(1, 3);
+    let allowed = (wanted.len() / 3).clamp(1, 3).min(wanted.len().saturating_sub(1));
     let mut near: Vec<(usize, String)> = Vec::new();
     for name in known {
         let name = name.as_ref();

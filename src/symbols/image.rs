@@ -204,8 +204,7 @@ impl Image {
         let fitting = |entry: &Entry| {
             let name = self.full_name(entry, &last, is_go)?;
             let overload = || names::with_parameters(&entry.name).filter(|_| wanted.contains('('));
-            let in_package =
-                is_go && name.strip_suffix(wanted).is_some_and(|path| path.ends_with(['/', '.']));
+            let in_package = is_go && names::fits_go(&name, wanted);
             let fit = if &*entry.name == wanted {
                 Fit::Exact
             } else if names::is_fragment(&entry.name) || entry.name.starts_with("__GI_") {
@@ -214,10 +213,14 @@ impl Image {
                 names::fit(&overload().unwrap_or(name.clone()), wanted)
                     .or(in_package.then_some(Fit::Partial))?
             };
+            if fit != Fit::Exact && names::is_generated(&entry.name) {
+                return None;
+            }
             Some(((fit, entry.superseded), Definition { entry: entry.clone(), name }))
         };
         // Mangling keeps the last name as it is, except for operators and destructors.
-        let key = if last.starts_with("operator") { "" } else { last.trim_start_matches('~') };
+        let key =
+            if last.starts_with("operator") { "" } else { last.rsplit(['~', '.']).next().unwrap_or(&last) };
         let finder = memchr::memmem::Finder::new(key);
         let candidates =
             self.symbols().entries().iter().filter(|entry| finder.find(entry.name.as_bytes()).is_some());

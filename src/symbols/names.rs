@@ -6,6 +6,9 @@ use std::borrow::Cow;
 const SUFFIXES: [&str; 9] =
     ["llvm", "lto_priv", "constprop", "isra", "part", "cold", "localalias", "__uniq", "specialized"];
 
+/// libstdc++ adds this to the names of what has a `std::string` in its type. Nobody writes it.
+const ABI_TAG: &str = "[abi:cxx11]";
+
 /// ARM mapping symbols and assembler-local labels, which are neither names nor boundaries.
 pub fn is_marker(name: &str) -> bool {
     let mapping = name.starts_with('$') && matches!(name.as_bytes().get(1), Some(b'a' | b'd' | b't' | b'x'));
@@ -15,6 +18,12 @@ pub fn is_marker(name: &str) -> bool {
 /// Whether this names the middle of a function, which no call enters.
 pub fn is_fragment(raw: &str) -> bool {
     raw.split('.').skip(1).any(|piece| piece == "cold")
+}
+
+/// Whether a compiler made this for something else, whose name is only part of its own: C++'s guard
+/// variables, thread-local initializers, thunks and vtables, and Go's comparison functions.
+pub fn is_generated(raw: &str) -> bool {
+    ["_ZT", "_ZG", "type..", "type:"].iter().any(|prefix| raw.starts_with(prefix))
 }
 
 pub fn without_suffixes(raw: &str) -> &str {
@@ -32,7 +41,10 @@ fn demangled(raw: &str, parameters: bool) -> Option<String> {
     }
     let has_rust_hash = raw.len() > 20 && raw.get(raw.len() - 20..).is_some_and(|end| end.starts_with("17h"));
     if has_rust_hash || raw.starts_with("_R") {
-        return rustc_demangle::try_demangle(raw).ok().map(|name| format!("{name:#}"));
+        let name = format!("{:#}", rustc_demangle::try_demangle(raw).ok()?);
+        // `thread_local!` keeps its value in a static inside a closure.
+        let declared = name.ends_with("::__RUST_STD_INTERNAL_VAL").then(|| name.split_once("::{")).flatten();
+        return Some(declared.map_or(name.as_str(), |(declared, _)| declared).to_owned());
     }
     let options = cpp_demangle::DemangleOptions::new().no_return_type();
     let options = if parameters { options } else { options.no_params() };
@@ -64,7 +76,7 @@ fn without_groups(name: &str, open: char, close: char) -> String {
 
 /// The unqualified name, without template arguments: `get` for `Box<a::b>::get<int>`.
 pub fn last_component(name: &str) -> String {
-    let bare = without_groups(&without_groups(name, '(', ')'), '<', '>');
+    let bare = without_groups(&without_groups(&name.replace(ABI_TAG, ""), '(', ')'), '<', '>');
     bare.rsplit("::").next().unwrap_or_default().to_owned()
 }
 
@@ -78,7 +90,7 @@ pub enum Fit {
 
 pub fn fit(qualified: &str, wanted: &str) -> Option<Fit> {
     let squeeze =
-        |name: &str| name.replace("(anonymous namespace)::", "").replace("[abi:cxx11]", "").replace(' ', "");
+        |name: &str| name.replace("(anonymous namespace)::", "").replace(ABI_TAG, "").replace(' ', "");
     let (mut have, wanted) = (squeeze(qualified), squeeze(wanted));
     if !wanted.contains('(') {
         have = without_groups(&have.replace(")const::", ")::"), '(', ')');
@@ -95,6 +107,14 @@ pub fn fit(qualified: &str, wanted: &str) -> Option<Fit> {
     }
     let scopes = have.strip_suffix(&wanted)?;
     (scopes.is_empty() || scopes.ends_with("::")).then_some(Fit::Partial)
+}
+
+/// Whether `wanted` is a Go name, less its package's path or its receiver's `(*` and `)`.
+pub fn fits_go(name: &str, wanted: &str) -> bool {
+    let ends_so = |name: &str| {
+        name.strip_suffix(wanted).is_some_and(|path| path.is_empty() || path.ends_with(['/', '.']))
+    };
+    ends_so(name) || name.contains("(*") && ends_so(&name.replace("(*", "").replace(')', ""))
 }
 
 /// Whether `path` ends with the whole components of `tail`.

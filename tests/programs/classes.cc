@@ -1,6 +1,8 @@
 #include <atomic>
 #include <memory>
 #include <stdexcept>
+#include <string>
+#include <vector>
 
 #define NOINLINE __attribute__((noinline))
 
@@ -18,6 +20,16 @@ template <typename T> T Box<T>::count;
 enum class Mode { Idle, Busy } mode;
 std::atomic<long> ticks;
 std::unique_ptr<Pool> owned;
+int referred;
+int &reference = referred;
+std::vector<short> row(4);
+std::string title = "abc";
+struct Seeded { int seed; Seeded() : seed(reference) {} };
+thread_local Seeded seeded;
+_Complex float wave;
+int (*callback)(const char *, long);
+struct Diamond : virtual Base { int own; } diamond;
+NOINLINE void add(long &total, const int &by) { total += by; }
 namespace { int unnamed; }
 NOINLINE int next() { static int id; return ++id; }
 NOINLINE void overloaded(int) { unnamed = 1; }
@@ -34,6 +46,14 @@ int main() {
     ns::owned = std::make_unique<ns::Pool>();
     ns::owned->own = 7;
     ns::owned.release();
+    ns::reference = 8;
+    ns::row[2] = 9;
+    ns::title[1] = 'x';
+    ns::seeded.seed = 10;
+    __imag__ ns::wave = 0.5;
+    ns::diamond.inherited = 0x0b0a;
+    long sum = 0;
+    ns::add(sum, 1), ns::add(sum, 20);
     ns::next(), ns::overloaded(1), ns::overloaded(1.0);
     try { ns::thrower(); } catch (...) { ns::next(); }
 }

@@ -51,6 +51,9 @@ NOINLINE void roomy(void) {
     BARRIER();
 }
 
+void (*handler)(void) = clear;
+NOINLINE __attribute__((optimize("O2"))) void by_jump(void) { handler(); }
+
 static void on_signal(int number) { counter = number; }
 
 /* For the benchmark: with TIMED in the environment, writes how long the scene took to that file. */
@@ -121,6 +124,8 @@ int main(int argc, char **argv) {
         usleep(500000);
         shared[0] = 3;
     }
+    SCENE("hidden") ((volatile char *)label)[5] = 1;
+    SCENE("jump") by_jump();
     SCENE("ticking") for (long i = 1;; i++) counter = i, usleep(ARGUMENT(1000));
     SCENE("idle") gate();
     return 0;

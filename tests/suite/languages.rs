@@ -16,7 +16,8 @@ fn assert_values(program: &str, expected: &[(&str, Json)]) {
 
 #[test]
 fn cpp_names_members_and_frames() {
-    for (compiler, flags) in [("g++", "-g"), ("clang++", "-g"), ("g++", "-g -gdwarf-4 -fdebug-types-section")]
+    for (compiler, flags) in
+        [("g++", "-g"), ("clang++", "-g -fstandalone-debug"), ("g++", "-g -gdwarf-4 -fdebug-types-section")]
     {
         let program = Recipe("classes.cc", flags).build_with(compiler);
         let expected = [
@@ -31,8 +32,22 @@ fn cpp_names_members_and_frames() {
             ("ns::next::id", json!([1, 2])),
             ("ns::thrower::doomed", json!([1])),
             ("ns::overloaded(double)", json!([null])),
+            ("*ns::owned", json!([{"inherited": 0, "own": 7}])),
+            ("ns::reference if new > 0", json!([8])),
+            ("*ns::reference if new > 0", json!([8])),
+            ("ns::add::total", json!([1, 21])),
+            ("ns::add if by == 20 && total == 1", json!([null])),
+            ("ns::row[2] if new == 9", json!([9])),
+            ("ns::title[1] if new == 'x'", json!([120])),
+            ("seeded.seed", json!([8, 10])),
+            ("ns::wave", json!([[0.0, 0.5]])),
         ];
         assert_values(&program, &expected);
+        assert_eq!(resolve(&["callback", "--exe", &program])["type_name"], "int (*)(const char *, long)");
+        assert_has(
+            &run(&["watch", "ns::diamond", "--", &program]).stderr,
+            &["ns::diamond+12: bytes 00 00 -> 0a 0b"],
+        );
         assert_eq!(watch("auto", &["live"], &[&program]).accessors(), ["ns::Pool::grow"]);
         watch("auto", &["ns::overloaded"], &[&program])
             .refused(&["ns::overloaded(int)", "ns::overloaded(double)"]);
@@ -41,12 +56,27 @@ fn cpp_names_members_and_frames() {
 }
 
 #[test]
+fn a_class_that_clang_only_declares_is_explained() {
+    let program = Recipe("classes.cc", "-g").build_with("clang++");
+    watch("auto", &["ns::title[1]"], &[&program]).refused(&["only declared", "-fstandalone-debug"]);
+    assert_values(&program, &[("ns::pool.inherited", json!([3])), ("ns::owned->own", json!([7]))]);
+}
+
+#[test]
 fn rust_paths_atomics_and_enums() {
     let scratch = Scratch::new();
     for flags in ["", "-O -C symbol-mangling-version=v0"] {
         scratch.sh(&format!("rustc -g {flags} --edition 2021 $SRC/app.rs"));
         let program = scratch.path("app");
-        assert_values(&program, &[("app::state::COUNTER", json!([5])), ("READY", json!([true]))]);
+        assert_values(
+            &program,
+            &[
+                ("app::state::COUNTER", json!([5])),
+                ("READY", json!([true])),
+                ("DEPTH", json!([2])),
+                ("SIZES[3]", json!([7])),
+            ],
+        );
         let ran = watch("auto", &["state::PHASE"], &[&program]).clean();
         let hits = ran.all("hit");
         assert_eq!((&hits[0]["old"], &hits[hits.len() - 1]["new"]), (&json!("Idle"), &json!({"Running": 9})));
@@ -60,6 +90,18 @@ fn go_package_variables() {
     scratch.sh(&format!("HOME=$PWD GOCACHE={}/go go build -o app $SRC/app.go", env!("CARGO_TARGET_TMPDIR")));
     let program = scratch.path("app");
     assert_values(&program, &[("main.counter", json!([5, 10, 15])), ("main.config.depth", json!([3, 3, 3]))]);
+    assert_values(&program, &[("main.marks[2]", json!([6]))]);
+    for method in ["main.(*settings).retry", "main.settings.retry", "retry"] {
+        assert_eq!(watch("auto", &[method], &[&program]).clean().accessors(), ["main.(*settings).retry"]);
+    }
+    // So many hits take long enough for the runtime to preempt the goroutine at some of them.
+    for method in holding_methods() {
+        assert_eq!(
+            watch(method, &["main.spin", "--summary"], &[&program]).clean().one("summary")["hits"],
+            3000
+        );
+    }
+    watch("auto", &["main.countr"], &[&program]).refused(&["no symbol `main.countr`", "`main.counter`"]);
     let ran = watch("auto", &["main.bump"], &[&program]).clean();
     assert_eq!(
         (ran.accessors(), &ran.all("hit")[0]["stack_truncated"]),

@@ -272,3 +272,10 @@ fn another_processs_write_to_shared_memory_is_a_change() {
         assert_eq!((ran.each("old"), &ran.one("summary")["complete"]), (json!([0, 2]), &json!(false)));
     }
 }
+
+#[test]
+fn the_text_does_not_hide_what_it_cannot_name() {
+    let text = |spec, scene| run(&["watch", spec, "--", &STORES.build(), scene]).stderr;
+    assert_has(&text("label", "hidden"), &["label+5: bytes 00 -> 01"]);
+    assert_has(&text("handler:r", "jump"), &["the instruction is unknown", "where it led"]);
+}

@@ -58,3 +58,8 @@ pub const EXTRA_RESTARTABLE_CALLS: &[i64] = &[];
 pub fn continues_copy(_last: &Registers, _next: &Registers) -> bool {
     false
 }
+
+/// A thread is stepped past a breakpoint at once, so it is never found waiting at one.
+pub fn has_taken_breakpoint(_: &Registers) -> bool {
+    false
+}

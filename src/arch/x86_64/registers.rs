@@ -70,3 +70,9 @@ pub fn continues_copy(last: &Registers, next: &Registers) -> bool {
         std::cmp::Ordering::Less => false,
     }
 }
+
+/// Whether a breakpoint at the program counter has fired, and the instruction has yet to run.
+pub fn has_taken_breakpoint(registers: &Registers) -> bool {
+    const RESUME_FLAG: u64 = 1 << 16;
+    registers.flags & RESUME_FLAG != 0
+}

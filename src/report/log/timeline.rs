@@ -27,7 +27,8 @@ impl Extent {
 /// What the numbers of a series stand for.
 pub enum Scale {
     Numbers,
-    Addresses,
+    /// With the lowest one that is not null.
+    Addresses(Option<u64>),
     /// Each is an index into these.
     Words(Vec<String>),
 }
@@ -45,7 +46,7 @@ impl Series {
     fn new(path: String, first: &Reading) -> Self {
         let scale = match first {
             Reading::Number(_) => Scale::Numbers,
-            Reading::Address(_) => Scale::Addresses,
+            Reading::Address(_) => Scale::Addresses(None),
             Reading::Word(_) => Scale::Words(Vec::new()),
         };
         Self { path, scale, columns: Vec::new(), unplotted: 0 }
@@ -54,7 +55,10 @@ impl Series {
     fn level(&mut self, reading: Reading) -> Option<f64> {
         let (words, word) = match (&mut self.scale, reading) {
             (Scale::Numbers, Reading::Number(number)) => return Some(number),
-            (Scale::Addresses, Reading::Address(addr)) => return Some(addr as f64),
+            (Scale::Addresses(lowest), Reading::Address(addr)) => {
+                *lowest = lowest.iter().copied().chain([addr]).filter(|&addr| addr != 0).min();
+                return Some(addr as f64);
+            }
             (Scale::Words(words), Reading::Word(word)) => (words, word),
             // An enum that holds none of its enumerators.
             (Scale::Words(words), Reading::Number(number)) => (words, number.to_string()),

@@ -33,16 +33,22 @@ impl<'a> Chart<'a> {
     }
 
     fn y(&self, value: f64) -> f64 {
+        // Null is far from every real address, so it gets the bottom quarter to itself.
+        let (least, share) = match self.scale {
+            Scale::Addresses(Some(_)) if value == 0.0 => return TOP + self.height,
+            Scale::Addresses(Some(lowest)) if self.range.least == 0.0 => (*lowest as f64, 0.75),
+            _ => (self.range.least, 1.0),
+        };
         // Halved, the distance between any two floats is finite.
-        let [low, high, value] = [self.range.least, self.range.greatest, value].map(|number| number / 2.0);
-        TOP + self.height * if high > low { (high - value) / (high - low) } else { 0.5 }
+        let [low, high, value] = [least, self.range.greatest, value].map(|number| number / 2.0);
+        TOP + self.height * share * if high > low { (high - value) / (high - low) } else { 0.5 }
     }
 
     fn name_of(&self, value: f64) -> String {
         match self.scale {
             Scale::Words(words) => words.get(value as usize).cloned().unwrap_or_default(),
             // A float holds a user address exactly, and rounds a kernel one.
-            Scale::Addresses => {
+            Scale::Addresses(_) => {
                 format!("{}{:#x}", if value < 2f64.powi(53) { "" } else { "~" }, value as u64)
             }
             Scale::Numbers if value.to_string().len() <= 13 => value.to_string(),
@@ -91,6 +97,7 @@ impl<'a> Chart<'a> {
         };
         let mut levels = match self.scale {
             Scale::Words(words) => (0..words.len()).map(|index| index as f64).collect(),
+            Scale::Addresses(Some(lowest)) => vec![self.range.least, *lowest as f64, self.range.greatest],
             _ => vec![self.range.least, self.range.greatest],
         };
         levels.dedup();

@@ -16,6 +16,8 @@ use place::{describe, transition};
 use stack::render_stack;
 
 const INDENT: &str = "    ";
+const NO_INSTRUCTION: &str =
+    "the instruction is unknown; after a jump or a return, the first frame is where it led";
 
 #[derive(Default)]
 pub struct TextWriter {
@@ -137,6 +139,7 @@ impl TextWriter {
         let notes = [
             hit.note.as_deref(),
             hit.undecided.then_some("undecided: what would tell whether this hit counts was not observed"),
+            (hit.ip.is_none() && !hit.in_kernel).then_some(NO_INSTRUCTION),
             (is_unobserved && heading == "#1").then_some("`?` is a value that was not observed"),
         ];
         for note in notes.into_iter().flatten() {

@@ -43,8 +43,24 @@ pub fn describe(placed: &Placed, style: Style) -> String {
     format!("{}  {}, {slots}{pointers}\n{notes}", style.strong(&placed.spec), printable(&what))
 }
 
+/// The offset of the first byte that is known to differ, and the bytes from there to the last such, in hex.
+fn raw_difference(old: &Bytes, new: &Bytes) -> Option<(usize, String, String)> {
+    let (old, new) = (old.as_slice(), new.as_slice());
+    let differs = |&at: &usize| old[at].zip(new[at]).is_some_and(|(old, new)| old != new);
+    let mut offsets = (0..old.len().min(new.len())).filter(differs);
+    let first = offsets.next()?;
+    let range = first..=offsets.next_back().unwrap_or(first);
+    let hex = |bytes: &[Option<u8>]| {
+        let pairs =
+            bytes[range.clone()].iter().map(|byte| byte.map_or("??".into(), |byte| format!("{byte:02x}")));
+        pairs.collect::<Vec<_>>().join(" ")
+    };
+    Some((first, hex(old), hex(new)))
+}
+
 /// `label: old -> new`; for an aggregate, only the members that changed.
 pub fn transition(label: &str, placed: &Placed, old: &Bytes, new: &Bytes, style: Style) -> String {
+    let raw = || raw_difference(old, new).filter(|_| placed.layout.bits.is_none());
     let [old, new] = [old, new].map(|bytes| Value::decode(&placed.layout, bytes.as_slice()));
     let is_words = matches!(new, Value::Words(_));
     let shown = |value: &Value| match value {
@@ -61,6 +77,12 @@ pub fn transition(label: &str, placed: &Placed, old: &Bytes, new: &Bytes, style:
     };
     let is_aggregate = matches!(new, Value::Record(_) | Value::List(_) | Value::Words(_));
     match old.differences(&new) {
+        // Padding, a virtual base, or what lies past a string's end.
+        same if same.is_empty()
+            && let Some((offset, old, new)) = raw() =>
+        {
+            format!("{}: bytes {old} -> {}", style.strong(&format!("{label}+{offset}")), style.value(&new))
+        }
         same if same.is_empty() && is_aggregate => {
             format!("{}: written, with no change", style.strong(label))
         }

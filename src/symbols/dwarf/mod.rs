@@ -6,6 +6,7 @@ mod expression;
 mod find;
 mod functions;
 mod lines;
+mod type_names;
 mod types;
 
 pub use expression::{Location, expression_term};

@@ -2,7 +2,8 @@
 
 use super::DebugInfo;
 use super::die::Die;
-use crate::model::{Kind, Member, Pointee, Term, Type, TypeHandle, Variant};
+use super::type_names::type_name;
+use crate::model::{Kind, Member, Number, Pointee, Term, Type, TypeHandle, Variant};
 use crate::symbols::Machine;
 use gimli::AttributeValue;
 use gimli::constants::*;
@@ -105,6 +106,10 @@ impl DebugInfo {
             DW_ATE_boolean => Kind::Bool,
             DW_ATE_float if name == "long double" && self.machine == Machine::X86_64 => Kind::ExtendedFloat,
             DW_ATE_float => Kind::Float,
+            DW_ATE_complex_float if let Some(size @ (8 | 16)) = die.number(DW_AT_byte_size) => {
+                let part = Type::of_number(if size == 8 { Number::Float32 } else { Number::Float64 });
+                Kind::Array { element: part, count: Some(2) }
+            }
             DW_ATE_signed => Kind::Int { signed: true },
             DW_ATE_unsigned | DW_ATE_UTF => Kind::Int { signed: false },
             DW_ATE_signed_char => Kind::Char { signed: true },
@@ -205,49 +210,4 @@ impl DebugInfo {
 
 fn element_count(range: &Die) -> Option<u64> {
     range.number(DW_AT_count).or_else(|| Some(range.number(DW_AT_upper_bound)?.wrapping_add(1)))
-}
-
-/// The type as its language writes it. This follows pointers by name only, so it builds nothing.
-#[allow(non_upper_case_globals)]
-fn type_name(die: &Die, depth: u32) -> String {
-    let inner = || match die.follow(DW_AT_type) {
-        Some(inner) if depth < 16 => type_name(&inner, depth + 1),
-        _ => "void".to_owned(),
-    };
-    let keyword = match die.tag() {
-        DW_TAG_structure_type => "struct",
-        DW_TAG_class_type => "class",
-        DW_TAG_union_type => "union",
-        DW_TAG_enumeration_type => "enum",
-        _ => "",
-    };
-    let is_c = || {
-        let c = [DW_LANG_C, DW_LANG_C89, DW_LANG_C99, DW_LANG_C11, DW_LANG_C17];
-        die.language().is_none_or(|language| c.contains(&language))
-    };
-    match (die.own_name(), die.tag()) {
-        (Some(name), DW_TAG_base_type) => plain_integer_name(&name).to_owned(),
-        (Some(name), _) if !keyword.is_empty() && is_c() => format!("{keyword} {name}"),
-        (Some(name), _) => die.qualified_name().unwrap_or(name),
-        (None, DW_TAG_pointer_type) => Type::pointer_name(&inner()),
-        (None, DW_TAG_reference_type | DW_TAG_rvalue_reference_type) => inner() + " &",
-        (None, DW_TAG_const_type) if depth > 0 => format!("const {}", inner()),
-        (None, DW_TAG_array_type) => inner() + "[]",
-        (None, DW_TAG_subroutine_type) => inner() + " (...)",
-        (None, _) if keyword.is_empty() => inner(),
-        (None, _) => format!("{keyword} {{...}}"),
-    }
-}
-
-/// gcc's spellings, as people write them.
-fn plain_integer_name(name: &str) -> &str {
-    match name {
-        "short int" => "short",
-        "long int" => "long",
-        "long long int" => "long long",
-        "short unsigned int" => "unsigned short",
-        "long unsigned int" => "unsigned long",
-        "long long unsigned int" => "unsigned long long",
-        other => other,
-    }
 }

@@ -1,0 +1,137 @@
+//! From an object to its members, its elements, or what it points to.
+
+use super::Scope;
+use super::containers::smart_pointer;
+use super::object::{Object, Storage};
+use crate::model::{BinaryOp, Error, Kind, Number, Result, SizeSource, Term, Type};
+use crate::spec::{Expr, did_you_mean};
+
+impl Scope<'_> {
+    /// A C++ reference stands for what it refers to. Anything else stands for itself.
+    pub(super) fn referent(&self, object: Object) -> Result<Object> {
+        if !matches!(object.ty().kind, Kind::Pointer(_)) || !object.ty().name.ends_with('&') {
+            return Ok(object);
+        }
+        Ok(Object { is_referent: true, ..self.deref(&object)? })
+    }
+
+    pub(super) fn deref(&self, pointer: &Object) -> Result<Object> {
+        match &pointer.ty().kind {
+            Kind::Pointer(pointee) => {
+                Ok(Object::at(pointer.scalar()?.0, self.pointee(pointee)?, pointer.size_source))
+            }
+            Kind::Record { .. } if let Some(raw) = smart_pointer(pointer) => self.deref(&raw),
+            Kind::Array { element, .. } => pointer.part(Term::Const(0), element.clone().into()),
+            // Writing `*` before a reference, as if it were a pointer, does no harm.
+            _ if pointer.is_referent => Ok(pointer.clone()),
+            // A word without a type may well be a pointer, though to what is unknown.
+            Kind::Untyped | Kind::Int { .. } if pointer.ty().size == 8 => {
+                Ok(Object::at(pointer.scalar()?.0, Type::void(), SizeSource::Default))
+            }
+            _ => {
+                let addr = match pointer.storage {
+                    Storage::Computed(Term::Const(addr)) => format!("{addr:#x}"),
+                    _ => "ADDR".into(),
+                };
+                Err(Error::new(format!("{} is not a pointer", pointer.describe()))
+                    .with_hint(format!("say what it points to, as in `*(int*){addr}`")))
+            }
+        }
+    }
+
+    pub(super) fn member(&self, mut base: Object, name: &str) -> Result<Object> {
+        for _ in 0..4 {
+            if matches!(base.ty().kind, Kind::Pointer(_)) {
+                base = self.deref(&base)?;
+            }
+        }
+        let members = base.ty().visible_members();
+        // Rust numbers the fields of a tuple.
+        if let Some(member) =
+            members.iter().find(|m| m.name == name || m.name.strip_prefix("__") == Some(name))
+        {
+            return base.member(member);
+        }
+        if let Some(pointer) = smart_pointer(&base) {
+            return self.member(pointer, name);
+        }
+        if let Ok(Some(shared)) = self.global(&format!("{}::{name}", base.ty().name), None) {
+            return Ok(shared);
+        }
+        let names: Vec<&str> = members.iter().map(|member| member.name.as_str()).collect();
+        let hint = match base.ty().kind {
+            Kind::Record { .. } => did_you_mean(name, &names)
+                .unwrap_or_else(|| format!("its members are {}", names[..names.len().min(24)].join(", "))),
+            Kind::Untyped | Kind::Void | Kind::Incomplete { .. } => {
+                "members need debug information: build with -g, cast the address, or write `NAME+OFFSET/LEN`"
+                    .into()
+            }
+            Kind::Array { .. } => "choose an element first, as in `[0]`".into(),
+            _ => "only structs, unions and classes have members".into(),
+        };
+        Err(Error::new(format!("no member `{name}` in {}", base.describe())).with_hint(hint))
+    }
+
+    /// The first element of an array or of what a pointer points to, and the count if it is fixed.
+    fn elements(&self, base: &Object) -> Result<(Object, Option<u64>)> {
+        let (first, count) = match &base.ty().kind {
+            Kind::Array { count, .. } => (self.deref(base)?, count.filter(|&count| count > 0)),
+            Kind::Pointer(_) => (self.deref(base)?, None),
+            // `std::array` and its like wrap one array.
+            Kind::Record { members }
+                if members.len() == 1 && matches!(members[0].layout.ty.kind, Kind::Array { .. }) =>
+            {
+                return self.elements(&base.member(&members[0])?);
+            }
+            _ => {
+                let pointer = self.sequence_start(base).ok_or_else(|| {
+                    Error::new(format!("{} is not an array", base.describe()))
+                        .with_hint("to watch some of its bytes, write `NAME+OFFSET/LEN`")
+                })?;
+                (self.deref(&pointer)?, None)
+            }
+        };
+        if first.ty().size == 0 {
+            return Err(Error::new(format!("the size of {} is unknown", first.describe()))
+                .with_hint("cast the pointer"));
+        }
+        Ok((first, count))
+    }
+
+    pub(super) fn element(&self, base: &Object, index: &Expr) -> Result<Object> {
+        let (first, count) = self.elements(base)?;
+        let (position, number) = Scope { has_thread: true, ..self.clone() }.object(index)?.scalar()?;
+        if let Some((position, count)) =
+            position.constant().zip(count).filter(|(position, count)| position >= count)
+        {
+            let error = Error::new(format!("index {} is outside {}", position as i64, base.describe()));
+            let hint =
+                format!("the last element is [{}]; for bytes past it write `NAME+OFFSET/LEN`", count - 1);
+            return Err(error.with_hint(hint).at(index.span));
+        }
+        if number.is_float() {
+            return Err(Error::new("an index must be a whole number")
+                .with_hint("cast it to `long`")
+                .at(index.span));
+        }
+        let offset =
+            Term::binary(BinaryOp::Multiply, Number::ADDRESS, position, Term::Const(first.ty().size));
+        first.part(offset, first.layout.clone())
+    }
+
+    pub(super) fn slice(&self, base: &Object, from: Option<&Expr>, to: Option<&Expr>) -> Result<Object> {
+        let (first, count) = self.elements(base)?;
+        let start = from.map(|from| self.constant(from)).transpose()?.unwrap_or(0);
+        let open = || Error::new("this slice needs an end").with_hint("write it like `[0..4]`");
+        let end = to.map(|to| self.constant(to)).transpose()?.or(count).ok_or_else(open)?;
+        if start >= end || end > count.unwrap_or(u32::MAX.into()) {
+            let error = Error::new(format!(
+                "the slice {start}..{end} is empty, or reaches outside {}",
+                base.describe()
+            ));
+            return Err(error.with_hint("the end is excluded, so `[2..4]` is elements 2 and 3"));
+        }
+        let offset = Term::Const(start.wrapping_mul(first.ty().size));
+        first.part(offset, Type::array_of(first.ty().clone(), Some(end - start)).into())
+    }
+}
