@@ -39,7 +39,7 @@ impl Engine {
                 if place.uses(Input::ThreadPointer) {
                     "no thread has used it yet"
                 } else {
-                    "a pointer on the way is null"
+                    "a pointer on the way is null, or not set yet"
                 }
                 .into()
             }

@@ -7,7 +7,7 @@ use crate::arch;
 use crate::arm::Seat;
 use crate::model::{Access, Environment, Error, Input, Method, Result, Slot, Term};
 use crate::size::Place;
-use crate::target::Memory;
+use crate::target::{Mappings, Memory};
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -47,6 +47,13 @@ pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<S
             }
     };
     (addr.filter(|addr| pointers.is_empty() || is_plausible(addr)), pointers)
+}
+
+/// Until its file is relocated, a pointer with an initializer holds a link-time address.
+fn is_unrelocated(addr: u64, pointers: &[Slot], mappings: &Mappings, memory: &Memory) -> bool {
+    let home = pointers.last().and_then(|pointer| mappings.holding(pointer.addr));
+    home.is_some_and(|home| home.bias != 0 && home.extent().contains(addr.wrapping_add(home.bias)))
+        && memory.number(addr, 1).is_none()
 }
 
 impl Engine {
@@ -139,6 +146,7 @@ impl Engine {
         let (pinned, space) = (self.is_pinned(number), self.space_mut(id));
         let Some(binding) = space.bindings.get_mut(&binding_id) else { return false };
         let (addr, mut pointers) = follow(&binding.term, &space.memory, kernel);
+        let addr = addr.filter(|&addr| !is_unrelocated(addr, &pointers, &space.mappings, &space.memory));
         if let Some(addr) = addr.filter(|_| pinned) {
             (binding.term, pointers) = (Term::Const(addr), Vec::new());
         }

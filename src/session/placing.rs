@@ -69,14 +69,16 @@ impl Engine {
             Err(error) => return self.postpone(id, number, error),
         };
         self.check_method(number, &place).map_err(|error| spec.blame(error))?;
-        if let Some(resolver) = place.resolver {
-            let space = self.space_mut(id);
-            let placement = if space.loader.ready {
-                Placement::Resolving { resolver, returns_to: None }
-            } else {
-                Placement::Waiting
-            };
-            space.placements.insert(number, placement);
+        // sample reads a pointer only once, so that must be after the loader has set it.
+        let needs_loader =
+            place.resolver.is_some() || self.method == Method::Sample && place.pointer_count() > 0;
+        let postponed = if needs_loader && !self.spaces[&id].loader.ready {
+            Some(Placement::Waiting)
+        } else {
+            place.resolver.map(|resolver| Placement::Resolving { resolver, returns_to: None })
+        };
+        if let Some(placement) = postponed {
+            self.space_mut(id).placements.insert(number, placement);
             return Ok(());
         }
         self.fit_estimate(id, number, &mut place);

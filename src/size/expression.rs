@@ -60,12 +60,15 @@ impl Scope<'_> {
                     || Error::new(format!("there is no watch {watch}")).with_hint("`list` shows the watches");
                 Ok(Object::integer(hits.ok_or_else(missing)? as i64))
             }),
-            ExprKind::Member { base, name, .. } => match self.dotted_global(expr, origin) {
-                Some(object) => object,
-                None => self
-                    .member(inner(base)?, name)
-                    .map_err(|error| error.at(Span::new(expr.span.end - name.len(), expr.span.end))),
-            },
+            ExprKind::Member { .. }
+                if local.is_none()
+                    && let Some(object) = self.dotted_global(expr, origin) =>
+            {
+                object
+            }
+            ExprKind::Member { base, name, .. } => self
+                .member(inner(base)?, name)
+                .map_err(|error| error.at(Span::new(expr.span.end - name.len(), expr.span.end))),
             ExprKind::Index { base, index } => self.element(&inner(base)?, index),
             ExprKind::Slice { base, from, to } => self.slice(&inner(base)?, from.as_deref(), to.as_deref()),
             ExprKind::Cast { ty, operand } => self.cast(ty, &inner(operand)?),

@@ -133,8 +133,9 @@ impl Scope<'_> {
         });
         let home = homes.next();
         let everywhere = local.locations.iter().all(|(code, _)| code.is_none());
-        if let Some(at_entry) =
-            local.location_at(copy.entry).filter(|_| indirect && local.is_parameter && !everywhere)
+        if let Some(at_entry) = local
+            .location_at(copy.entry)
+            .filter(|_| indirect && local.is_parameter && !(everywhere && home.is_some()))
         {
             self.note(format!(
                 "`{name}` is not in memory, so the value that each call starts with is followed"

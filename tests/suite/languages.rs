@@ -90,7 +90,7 @@ fn go_package_variables() {
     scratch.sh(&format!("HOME=$PWD GOCACHE={}/go go build -o app $SRC/app.go", env!("CARGO_TARGET_TMPDIR")));
     let program = scratch.path("app");
     assert_values(&program, &[("main.counter", json!([5, 10, 15])), ("main.config.depth", json!([3, 3, 3]))]);
-    assert_values(&program, &[("main.marks[2]", json!([6]))]);
+    assert_values(&program, &[("main.marks[2]", json!([6])), ("retry::s.retries", json!([1]))]);
     for method in ["main.(*settings).retry", "main.settings.retry", "retry"] {
         assert_eq!(watch("auto", &[method], &[&program]).clean().accessors(), ["main.(*settings).retry"]);
     }

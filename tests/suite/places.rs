@@ -167,3 +167,25 @@ fn a_local_is_counted_exactly_when_many_threads_make_the_call() {
         assert_eq!(ran.clean().one("summary")["hits"], threads * 40, "{method}");
     }
 }
+
+#[test]
+fn a_pointer_with_an_initializer_is_followed_once_it_is_relocated() {
+    for flags in ["-g -O2", "-g -O2 -static-pie", "-g -O2 -fuse-ld=lld"] {
+        let program = Recipe("pointers.c", flags).build();
+        for (method, options) in holding_methods().into_iter().flat_map(|m| [(m, &["--pin"][..]), (m, &[])]) {
+            let ran = watch(method, &[&["pointer->second"], options].concat(), &[&program]).clean();
+            assert_eq!(ran.each("new"), json!([4, 5, 6]), "{flags} {method} {options:?}");
+            assert_eq!(ran.one("armed")["addr"], ran.each("addr")[0]);
+        }
+    }
+    let sampled = watch("sample", &["pointer->second", "--pin"], &[&Recipe("pointers.c", "-g -O2").build()]);
+    assert_eq!(sampled.clean().accessors(), ["main", "bump", "bump"]);
+}
+
+#[test]
+fn a_parameter_that_never_leaves_its_register_is_followed() {
+    for method in holding_methods() {
+        let ran = watch(method, &["bump::pair->second"], &[&Recipe("pointers.c", "-g -O2").build()]);
+        assert_eq!(ran.clean().each("new"), json!([5, 6]), "{method}");
+    }
+}
