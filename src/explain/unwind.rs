@@ -3,7 +3,7 @@
 use super::{Explainer, View};
 use crate::arch;
 use crate::model::{Environment, Input, Registers, Slot};
-use crate::symbols::{FrameRule, UnwindRow};
+use crate::symbols::{FrameRule, Image, UnwindRow};
 use crate::target::Memory;
 use smallvec::SmallVec;
 use std::cell::RefCell;
@@ -166,8 +166,18 @@ fn find_rule(view: View, step: Step) -> Rule {
     let how = (code.and_then(arch::signal_context_offset).map(How::SignalReturn))
         .or_else(|| module.image.unwind_row(module.linked(step.code())).map(How::Table));
     let is_library = module.image.elf.as_ref().is_some_and(|elf| elf.soname.is_some());
-    let outermost =
-        !is_library && module.symbol_at(step.code()).is_some_and(|entry| OUTERMOST.contains(&&*entry.name));
+    let outermost = !is_library
+        && module
+            .symbol_at(step.code())
+            .is_some_and(|entry| OUTERMOST.contains(&Image::readable_name(entry).as_str()));
+    // No call comes before a function's first instruction: a coroutine was started with this return address.
+    let starts_function = || {
+        module
+            .image
+            .unwind_row(module.linked(step.pc))
+            .is_some_and(|row| row.function.addr == module.linked(step.pc))
+    };
+    let outermost = outermost || how.is_none() && step.is_return && starts_function();
     Rule { how: how.unwrap_or(How::FramePointer), outermost }
 }
 

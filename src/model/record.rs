@@ -15,6 +15,8 @@ pub enum Record {
     Value {
         expr: String,
         value: Value,
+        /// For a `char *`: its string, and whether that is cut short.
+        text: Option<(Value, bool)>,
     },
     Watches(Vec<WatchRow>),
     Backtrace {

@@ -93,10 +93,14 @@ impl Interpreter {
 
     fn answer(&mut self, query: &Query) -> Result<Record> {
         Ok(match query {
-            Query::Print(expr) => {
-                let value = self.with_scope(expr, |scope, now| scope.object(&expr.root)?.value(now))?;
-                Record::Value { expr: expr.text().to_owned(), value }
-            }
+            Query::Print(expr) => self.with_scope(expr, |scope, now| {
+                let object = scope.object(&expr.root)?;
+                Ok(Record::Value {
+                    expr: expr.text().to_owned(),
+                    value: object.value(now)?,
+                    text: scope.text_behind(&object, now),
+                })
+            })?,
             Query::Backtrace => {
                 let tid = self.hold_all();
                 let at_hit = self.halt.as_ref().map(|halt| halt.hit.stack.clone());

@@ -4,7 +4,7 @@ use super::advice::ambiguous;
 use super::lookup::Found;
 use super::{Call, Scope};
 use crate::arch;
-use crate::model::{Error, ErrorKind, Result, Slot, plural};
+use crate::model::{Error, ErrorKind, Input, Result, Slot, Term, plural};
 use crate::symbols::{FrameRule, Function, Location, SymbolKind};
 use crate::target::Loaded;
 
@@ -30,6 +30,22 @@ impl FunctionCopy {
     pub fn body_start(&self) -> u64 {
         let debug = self.module.image.debug().filter(|_| self.inlined.is_none() && self.function().is_some());
         debug.map_or(self.entry, |debug| debug.body_start(Slot { addr: self.entry, len: self.size }))
+    }
+
+    /// The first address at which the registers in `term` are as the body has them. In optimized code
+    /// that can be well before the body's first line, with stores in between.
+    pub fn registers_ready(&self, term: &Term) -> u64 {
+        let body = self.body_start();
+        let elf = self.module.image.elf.as_ref().filter(|elf| elf.number == arch::ELF_MACHINE);
+        let prologue = elf.and_then(|elf| elf.bytes_at(self.entry)?.get(..(body - self.entry) as usize));
+        let settled = |part: &Term| match part {
+            Term::Input(Input::Register(number)) => {
+                arch::settled_from(prologue?, self.entry, u8::try_from(*number).ok()?)
+            }
+            Term::Load { .. } => None,
+            _ => Some(self.entry),
+        };
+        term.subterms().into_iter().map(|part| settled(part).unwrap_or(body)).max().unwrap_or(body)
     }
 
     /// The first address at which every parameter can be read.

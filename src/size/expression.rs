@@ -117,7 +117,7 @@ impl Scope<'_> {
             }
         }
         if let Some(object) =
-            self.global(name, origin)?.or_else(|| self.enumerator(name).filter(|_| self.has_thread))
+            self.global(name, origin)?.or_else(|| self.has_thread.then(|| self.enumerator(name))?)
         {
             return Ok(object);
         }

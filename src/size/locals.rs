@@ -155,8 +155,7 @@ impl Scope<'_> {
                 "`{name}` is in a register for part of its life, where writes to it are not seen."
             ));
         }
-        let needs_prologue = home.uses(|input| input != Input::FrameAddress) || !home.loads().is_empty();
-        let hook = if needs_prologue || indirect && local.is_parameter { body } else { copy.entry };
+        let hook = if indirect && local.is_parameter { body } else { copy.registers_ready(&home) };
         let object = self.local_object(local, &Location::Memory(home), module)?;
         Ok((copy.call(hook, indirect && !local.is_parameter), object))
     }

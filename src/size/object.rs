@@ -113,6 +113,9 @@ impl Object {
         let len = self.layout.byte_len();
         let bytes: Vec<Option<u8>> = match &self.storage {
             Storage::Text(text) => return Ok(Value::text(text)),
+            Storage::Memory(addr) if matches!(self.ty().kind, Kind::Function) => {
+                return addr.evaluate(env).map(Value::Pointer).ok_or_else(unreadable);
+            }
             Storage::Computed(term) => {
                 term.evaluate(env).ok_or_else(unreadable)?.to_le_bytes().map(Some).to_vec()
             }

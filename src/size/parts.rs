@@ -3,7 +3,9 @@
 use super::Scope;
 use super::containers::smart_pointer;
 use super::object::{Object, Storage};
-use crate::model::{BinaryOp, Error, Kind, Number, Result, SizeSource, Term, Type};
+use crate::model::{
+    BinaryOp, Environment, Error, Field, Kind, Number, Result, SizeSource, Term, Type, Value,
+};
 use crate::spec::{Expr, did_you_mean};
 
 impl Scope<'_> {
@@ -37,6 +39,19 @@ impl Scope<'_> {
                     .with_hint(format!("say what it points to, as in `*(int*){addr}`")))
             }
         }
+    }
+
+    /// The string that `object` points to, if it is a readable `char *`, and whether it goes on further.
+    pub fn text_behind(&self, object: &Object, env: &dyn Environment) -> Option<(Value, bool)> {
+        const MAX_SHOWN: u64 = 200;
+        let first = matches!(object.ty().kind, Kind::Pointer(_)).then(|| self.deref(object).ok())??;
+        if !matches!(first.ty().kind, Kind::Char { .. }) {
+            return None;
+        }
+        let byte = |offset| Some(first.read(offset, Field::unsigned(1))?.evaluate(env)? as u8);
+        byte(0)?;
+        let text: Vec<u8> = (0..MAX_SHOWN).map_while(byte).take_while(|&byte| byte != 0).collect();
+        Some((Value::text(&text), byte(text.len() as u64) != Some(0)))
     }
 
     pub(super) fn member(&self, mut base: Object, name: &str) -> Result<Object> {

@@ -85,9 +85,24 @@ pub enum Query {
 }
 
 pub(super) fn unknown_command(name: &str) -> Error {
-    let hint = did_you_mean(name, COMMANDS.map(|(name, ..)| name));
+    const OF_GDB: [&str; 12] =
+        ["step", "s", "next", "n", "stepi", "finish", "until", "up", "down", "frame", "call", "x"];
+    let hint = match name {
+        _ if OF_GDB.contains(&name) => Some("`gdb` hands the stopped process to gdb, which has it".into()),
+        "info" => Some("`list`, `threads` and `registers` show those".into()),
+        "rwatch" | "awatch" => Some("write `watch NAME:r` for reads, or `watch NAME:rw`".into()),
+        _ => did_you_mean(name, COMMANDS.map(|(name, ..)| name)),
+    };
     Error::new(format!("there is no command `{name}`"))
         .with_hint(hint.unwrap_or_else(|| "`help` lists the commands".into()))
+}
+
+/// Gives an error in the command `name` that has no fix of its own the command's form as one.
+pub(super) fn with_usage(error: Error, name: &str) -> Error {
+    match COMMANDS.iter().find(|(known, ..)| *known == name).filter(|_| error.hint().is_none()) {
+        Some((_, arguments, _)) => error.with_hint(format!("write `{name} {arguments}`")),
+        None => error,
+    }
 }
 
 /// A line on the command `topic`, or on every one.

@@ -1,6 +1,6 @@
 //! Parses the session language: commands, and blocks of them.
 
-use super::command::{Command, CommandKind, Query, unknown_command};
+use super::command::{Command, CommandKind, Query, unknown_command, with_usage};
 use super::lexer::{Lexer, is_name_part, unquoted};
 use super::watch::trimmed;
 use super::{Expression, Spec};
@@ -124,7 +124,8 @@ impl Parser<'_> {
         let name_span = self.lexer.since(start);
         let arguments = self.arguments(matches!(name, "echo" | "core"));
         let span = self.lexer.since(start);
-        let kind = self.command_kind(name, arguments).map_err(|error| error.at(name_span))?;
+        let kind =
+            self.command_kind(name, arguments).map_err(|error| with_usage(error, name).at(name_span))?;
         Ok(Command { kind, span, source: self.source.clone() })
     }
 

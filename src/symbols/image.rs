@@ -165,7 +165,9 @@ impl Image {
     /// A quick test that spares the search for a library's debug file.
     pub fn may_export(&self, wanted: &str) -> bool {
         let last = names::last_component(wanted);
-        self.own_symbols().entries().iter().any(|entry| entry.exported && entry.name.contains(&last))
+        let is_plain = |name: &str| !name.starts_with("_Z") && !name.starts_with("_R") && !name.contains('.');
+        let may_be = |name: &str| if is_plain(name) { name == last } else { name.contains(&last) };
+        self.own_symbols().entries().iter().any(|entry| entry.exported && may_be(&entry.name))
     }
 
     /// Whether describing this many variables, at one scan of the DWARF each, is quick.

@@ -189,3 +189,22 @@ fn a_parameter_that_never_leaves_its_register_is_followed() {
         assert_eq!(ran.clean().each("new"), json!([5, 6]), "{method}");
     }
 }
+
+#[test]
+fn a_local_in_a_realigned_frame_is_watched_from_its_first_store() {
+    for (compiler, flags) in [("gcc", "-g -O0"), ("gcc", "-g -O2"), ("clang", "-g -O2")] {
+        let program = Recipe("frames.c", flags).build_with(compiler);
+        let ran = watch("auto", &["aligned::wide"], &[&program, "aligned"]).clean();
+        assert_eq!(ran.each("new"), json!([1, 2]), "{compiler} {flags}");
+    }
+}
+
+#[test]
+fn a_stack_ends_where_its_coroutine_or_main_began() {
+    let program = Recipe("frames.c", "-g -O2 -fno-omit-frame-pointer").build();
+    for method in holding_methods() {
+        let ran = watch(method, &["mark"], &[&program, "coroutine"]).clean();
+        assert_eq!((ran.accessors(), functions(ran.one("hit")).len()), (vec!["coroutine"], 2), "{ran:#?}");
+        assert_eq!(functions(watch(method, &["mark"], &[&program, "cold"]).one("hit")), ["main"]);
+    }
+}

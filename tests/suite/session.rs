@@ -65,6 +65,16 @@ fn a_stop_can_be_looked_at() {
 }
 
 #[test]
+fn print_shows_a_function_as_its_address_and_a_char_pointer_with_its_text() {
+    let script = "break main; run; print main; print &main; print argv[1]; print argv[2]; print argv[3]";
+    let long = "y".repeat(300);
+    let ran = session("auto", script, &[&STORES.build(), "a\x1b", &long]);
+    assert_eq!(values(&ran)[0], values(&ran)[1]);
+    let text = run(&["session", "-e", script, "--", &STORES.build(), "a\x1b", &long]).stderr;
+    assert_has(&text, &[" \"a\\x1b\"\n", "yyy\"...\n", "argv[3] = 0x0\n"]);
+}
+
+#[test]
 fn the_exit_status_tells_exit_assert_and_error_apart() {
     let cases = [
         ("watch counter if new < 0 { exit 3 }; run", 3),
@@ -108,6 +118,8 @@ fn a_script_error_is_located_before_the_target_starts() {
     let cases = [
         ("continue\nwach counter\n".to_owned(), &["script:2:1", "^^^^", "`watch`"][..]),
         ("run\nwatch counter {\n print (1 +\n}".into(), &["script:3:12"]),
+        ("step".into(), &["`gdb` hands"]),
+        ("delete".into(), &["write `delete N`"]),
         ("if 1 {".repeat(10_000), &["at most 32 deep"]),
         (format!("print {}", "(".repeat(100_000)), &["at most 48 deep"]),
         ("list\n".repeat(300_000), &["1 MiB"]),

@@ -37,6 +37,11 @@ pub fn first_call_of(_code: &[u8], _start: u64, _pc: u64) -> Option<Instruction>
     None
 }
 
+/// Only loads and stores are decoded here, so it is not known when a register stops changing.
+pub fn settled_from(_code: &[u8], _start: u64, _register: u8) -> Option<u64> {
+    None
+}
+
 /// For a function that only returns the thread pointer plus a constant, that constant.
 pub fn thread_offset_returned(code: &[u8]) -> Option<u64> {
     const READ_THREAD_POINTER: u32 = 0xd53b_d040;

@@ -3,7 +3,7 @@
 mod decode;
 mod registers;
 
-pub use decode::{accessor, first_call_of, instruction_at, thread_offset_returned};
+pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
 pub use registers::*;
 
 use super::SlotRules;

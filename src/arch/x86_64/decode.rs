@@ -1,11 +1,11 @@
 //! Finds the instruction behind a trap, which the processor reports only by the address after it.
 
-use super::STACK_POINTER;
 use super::registers::RESULT_REGISTER;
+use super::{FRAME_POINTER, STACK_POINTER};
 use crate::arch::{AddressForm, Instruction, MemoryOperand, Operand, Repeat};
 use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Formatter, Instruction as Decoded, InstructionInfoFactory,
-    IntelFormatter, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
+    Decoder, DecoderOptions, FlowControl, Formatter, Instruction as Decoded, InstructionInfo,
+    InstructionInfoFactory, IntelFormatter, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
 };
 
 const ZERO_FLAG: u64 = 1 << 6;
@@ -46,6 +46,25 @@ pub fn first_call_of(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
     matches!(call.flow_control(), FlowControl::Call | FlowControl::IndirectCall).then(|| describe(&call))
 }
 
+/// The first address in `code`, which lies at `start`, from which `register` keeps its value to the
+/// end. `None` unless the code runs straight through.
+pub fn settled_from(code: &[u8], start: u64, register: u8) -> Option<u64> {
+    let (mut factory, mut settled) = (InstructionInfoFactory::new(), start);
+    for decoded in Decoder::with_ip(64, code, start, DecoderOptions::NONE) {
+        match decoded.flow_control() {
+            FlowControl::Next if changed_registers(factory.info(&decoded)).contains(&register) => {
+                settled = decoded.next_ip()
+            }
+            FlowControl::Next => {}
+            // A call leaves the registers that a frame is based on as they were.
+            FlowControl::Call | FlowControl::IndirectCall
+                if [STACK_POINTER, FRAME_POINTER].contains(&register) => {}
+            _ => return None,
+        }
+    }
+    Some(settled)
+}
+
 /// For a function that only returns the thread pointer plus a constant, that constant.
 pub fn thread_offset_returned(code: &[u8]) -> Option<u64> {
     let mut offset = None;
@@ -75,11 +94,15 @@ fn writes(access: OpAccess) -> bool {
     matches!(access, OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite)
 }
 
+fn changed_registers(info: &InstructionInfo) -> Vec<u8> {
+    let written = info.used_registers().iter().filter(|used| writes(used.access()));
+    written.filter_map(|used| number(used.register())).collect()
+}
+
 fn describe(decoded: &Decoded) -> Instruction {
     let mut factory = InstructionInfoFactory::new();
     let info = factory.info(decoded);
-    let changed = info.used_registers().iter().filter(|used| writes(used.access()));
-    let changed: Vec<u8> = changed.filter_map(|used| number(used.register())).collect();
+    let changed = changed_registers(info);
     let operands = info.used_memory().iter().map(|memory| {
         let size = if decoded.is_string_instruction() { decoded.memory_size() } else { memory.memory_size() };
         let width = size.size() as u64;

@@ -170,7 +170,7 @@ impl JsonWriter {
             Record::Error(error) => problem_json("error", error),
             Record::Note(message) => json!({"type": "note", "message": message}),
             Record::Echo(text) => json!({"type": "echo", "text": text}),
-            Record::Value { expr, value } => {
+            Record::Value { expr, value, .. } => {
                 json!({"type": "value", "expr": expr, "value": value_json(value)})
             }
             Record::Watches(rows) => {

@@ -2,7 +2,7 @@
 
 use super::Style;
 use super::place::describe;
-use crate::model::{Placed, SizeSource, Symbol, ThreadRow, WatchRow, plural, printable};
+use crate::model::{Placed, SizeSource, Symbol, ThreadRow, Value, WatchRow, plural, printable};
 use crate::report::stacks::{function_of, location_of};
 
 pub fn resolved(placed: &Placed, style: Style) -> String {
@@ -20,6 +20,11 @@ pub fn symbol(symbol: &Symbol, style: Style) -> String {
         None => format!("({module})"),
     };
     format!("{addr:#018x} {size:>8}  {kind:12}  {}  {}\n", style.strong(name), style.faint(&origin))
+}
+
+pub fn value(expr: &str, value: &Value, text: Option<&(Value, bool)>, style: Style) -> String {
+    let text = text.map(|(text, is_cut)| format!(" {text}{}", if *is_cut { "..." } else { "" }));
+    format!("{} = {}{}\n", printable(expr), style.value(&value.to_string()), text.unwrap_or_default())
 }
 
 pub fn watch_row(row: &WatchRow) -> String {

@@ -49,9 +49,7 @@ impl TextWriter {
             Record::Error(error) => diagnostic::render(&style.bad("error:"), error, style),
             Record::Note(note) => format!("{}\n", printable(note)),
             Record::Echo(text) => text.split('\n').map(|line| format!("{}\n", printable(line))).collect(),
-            Record::Value { expr, value } => {
-                format!("{} = {}\n", printable(expr), style.value(&value.to_string()))
-            }
+            Record::Value { expr, value, text } => answers::value(expr, value, text.as_ref(), style),
             Record::Watches(rows) if rows.is_empty() => "no watches\n".into(),
             Record::Watches(rows) => rows.iter().map(answers::watch_row).collect(),
             Record::Backtrace { tid, comm, stack } => {
