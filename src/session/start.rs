@@ -10,7 +10,8 @@ use crate::model::{Error, Event, Method, Result};
 use crate::symbols::Search;
 use crate::sys::monotonic_ns;
 use crate::target::{
-    Guardian, Images, Notices, Tracer, lost_capabilities, lost_identity, process_of, procfs,
+    Guardian, Images, Notices, Tracer, broken_leak_check, lost_capabilities, lost_identity, process_of,
+    procfs,
 };
 use std::time::Instant;
 
@@ -93,8 +94,8 @@ impl Engine {
         }
         self.start_ns = monotonic_ns();
         self.out.event(Event::Start { method: self.method, pid: self.pid() });
-        if let Some(warning) = self.child.and_then(lost_capabilities) {
-            self.warn(warning);
+        if let Some(pid) = self.pid() {
+            self.warn_of_side_effects(pid, self.child.is_some());
         }
         if let (Err(refusal), false) = (&self.abilities.perf, self.is_kernel()) {
             let message = format!(
@@ -105,6 +106,17 @@ impl Engine {
             self.warn(warning);
         }
         Ok(())
+    }
+
+    /// Says in what way the program of `pid` behaves differently because it is traced.
+    pub fn warn_of_side_effects(&mut self, pid: i32, at_exec: bool) {
+        let space =
+            self.space_of.get(&pid).map(|id| &self.spaces[id]).filter(|_| self.method != Method::Sample);
+        let leak_check =
+            space.and_then(|space| broken_leak_check(pid, space.mappings.holding(space.loader.entry)?));
+        for warning in lost_capabilities(pid).filter(|_| at_exec).into_iter().chain(leak_check) {
+            self.warn(warning);
+        }
     }
 
     fn attach(&mut self, pid: i32) -> Result<()> {

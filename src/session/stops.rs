@@ -4,7 +4,7 @@ use super::engine::{Engine, Subject};
 use super::space::{Space, SpaceId};
 use crate::arm::Seat;
 use crate::model::Method;
-use crate::target::{Memory, Stop, lost_capabilities, lost_identity, procfs};
+use crate::target::{Memory, Stop, lost_identity, procfs};
 
 impl Engine {
     pub fn handle_stop(&mut self, tid: i32, stop: Stop) {
@@ -145,7 +145,7 @@ impl Engine {
             self.vacate(tid);
         }
         let name = procfs::comm(pid);
-        if let Some(warning) = lost_identity(pid).or_else(|| lost_capabilities(pid)) {
+        if let Some(warning) = lost_identity(pid) {
             self.warn(warning);
         }
         let placed: Vec<u32> = self
@@ -162,6 +162,7 @@ impl Engine {
                 self.space_of.insert(pid, id);
                 self.seat_thread(pid, pid, id, &procfs::mappings(pid));
                 self.counts.seats_covered -= 1;
+                self.warn_of_side_effects(pid, true);
                 self.revisit(id, numbers);
             }
             Err(error) => {

@@ -36,8 +36,8 @@ impl Scope<'_> {
             format!("{file} is stripped, so only exported names are known; {fix}")
         }));
         if origin.is_none() && program.is_process() {
-            let what = "a library or program that is loaded later";
-            hints.push(format!("to wait for {what}, write `{name}@libNAME` or `{name}@PROGRAM`"));
+            let (what, place) = ("a library or program that is loaded later", self.label.unwrap_or(name));
+            hints.push(format!("to wait for {what}, write `{place}@libNAME` or `{place}@PROGRAM`"));
         }
         if hints.is_empty() {
             hints.push("`tripline symbols` lists what can be watched".into());

@@ -34,6 +34,8 @@ pub trait ScriptScope {
 pub struct Scope<'a> {
     pub program: &'a Program,
     pub script: Option<&'a dyn ScriptScope>,
+    /// The place as the user wrote it, for hints that repeat it.
+    pub label: Option<&'a str>,
     /// The code whose variables are in view.
     pub pc: Option<u64>,
     /// The place that `new` and `old` stand for.
@@ -64,6 +66,7 @@ impl<'a> Scope<'a> {
         Self {
             program,
             script: None,
+            label: None,
             pc: None,
             watched: None,
             has_thread: false,

@@ -50,6 +50,7 @@ pub struct Call {
 
 /// Sizes `spec`. With `in_scope`, a function is watched where its parameters can be read.
 pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
+    let scope = Scope { label: Some(spec.label()), ..scope.clone() };
     let sized = scope.place(spec, in_scope || spec.condition.is_some());
     let findings = scope.findings.borrow().clone();
     let mut place = sized.map_err(|error| match (&spec.origin, error.kind(), &findings.lacks_type) {
@@ -66,8 +67,8 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     for site in &mut place.sites {
         let code = site.addr.constant().filter(|_| place.access == Access::Execute);
         let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
-        let term =
-            Scope { pc, watched: watched.clone(), has_thread: true, ..scope.clone() }.condition(condition)?;
+        let term = Scope { pc, label: None, watched: watched.clone(), has_thread: true, ..scope.clone() }
+            .condition(condition)?;
         site.condition = Some(match code.and_then(|pc| Some((scope.module_at(pc)?, pc))) {
             Some((module, pc)) => by_registers(&term, &module, pc),
             None => term,

@@ -22,7 +22,7 @@ pub use loader::Loader;
 pub use mappings::{Images, Mappings};
 pub use memory::Memory;
 pub use notices::{Notice, Notices};
-pub use process::{lost_capabilities, lost_identity, process_of};
+pub use process::{broken_leak_check, lost_capabilities, lost_identity, process_of};
 pub use program::{Loaded, Program};
 pub use tracer::{Stop, Tracer};
 

@@ -1,6 +1,6 @@
 //! Whether a process can be watched as it would run unwatched.
 
-use super::procfs;
+use super::{Loaded, procfs};
 use crate::model::{Error, Result};
 use crate::sys::has_file_capabilities;
 use nix::errno::Errno;
@@ -72,4 +72,22 @@ pub(super) fn trace_refusal(tid: i32, errno: Errno) -> Error {
             "it may be setuid or not dumpable; in a container, add the SYS_PTRACE capability",
         ),
     }
+}
+
+/// LeakSanitizer traces its own process at exit, and ends it with an error if another tracer is there.
+pub fn broken_leak_check(pid: i32, executable: &Loaded) -> Option<Error> {
+    let is_runtime = |library: &String| library.starts_with("libasan.") || library.starts_with("liblsan.");
+    let has_it = executable.image.elf.as_ref()?.needed.iter().any(is_runtime)
+        || executable.own_symbol("__lsan_do_leak_check").is_some();
+    let is_off = || {
+        let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        memchr::memmem::find(&environment, b"detect_leaks=0").is_some()
+    };
+    (has_it && !is_off()).then(|| {
+        Error::new(format!(
+            "{} has LeakSanitizer, which fails at exit in a traced program",
+            executable.image.name
+        ))
+        .with_hint("set ASAN_OPTIONS=detect_leaks=0, or use --method sample")
+    })
 }

@@ -18,6 +18,7 @@ fn a_mistake_gets_a_caret_and_a_suggestion() {
         "countr@lib",
     ]);
     refusal(&["state.rows[1].lem"]).refused(&["    state.rows[1].lem\n                  ^^^", "`len`"]);
+    refusal(&["stat0.id"]).refused(&["`stat0.id@PROGRAM`"]);
     refusal(&["state.rows[3]"]).refused(&["index 3 is outside", "[2]"]);
     refusal(&["counter:q"]).refused(&["            ^\n", "r, w, rw or x"]);
     refusal(&["state+4"]).refused(&["needs a length"]);
@@ -209,6 +210,18 @@ fn a_plain_user_can_watch_and_is_told_what_is_missing() {
             let ran = launch(as_nobody(&scratch, &["watch"]), &["counter@capable"], command).clean();
             assert_has(ran.one("warning")["message"].as_str().unwrap(), &["file capabilities"]);
         }
+    }
+}
+
+#[test]
+fn a_leak_check_that_tracing_would_break_is_named_with_fixes_that_work() {
+    let program = Recipe("pointers.c", "-g -fsanitize=address").build();
+    let warning = watch("auto", &["object"], &[&program]).one("warning").to_string();
+    assert_has(&warning, &["LeakSanitizer", "detect_leaks=0", "--method sample"]);
+    let mut without_check = tripline(&["watch"]);
+    without_check.env("ASAN_OPTIONS", "detect_leaks=0");
+    for ran in [launch(without_check, &["object"], &[&program]), watch("sample", &["object"], &[&program])] {
+        assert_eq!((ran.all("warning").len(), ran.clean().all("hit").len()), (0, 3));
     }
 }
 

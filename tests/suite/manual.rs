@@ -54,7 +54,7 @@ fn the_commands_in_the_documents_give_what_they_show() {
         .lines()
         .filter_map(|line| Some(format!("$ {}\n", line.strip_prefix(".Dl ")?.replace("\\-", "-"))))
         .collect();
-    assert_eq!(run_examples(&format!("```console\n{from_manual}```"), "$ ", &scratch), 3);
+    assert_eq!(run_examples(&format!("```console\n{from_manual}```"), "$ ", &scratch), 6);
 }
 
 #[test]
@@ -128,7 +128,8 @@ fn imports_follow_the_architectures_table() {
             ]))
             .stdout
         };
-        for used in search("crate::[a-z_]+").lines().map(|path| &path["crate::".len()..]) {
+        let paths = search("crate::([a-z_]+|[{][a-z_, ]+)").replace("crate::", "");
+        for used in paths.split(['{', ',', ' ', '\n']).filter(|name| !name.is_empty()) {
             assert!(
                 used == row[1] || row[3].split(", ").any(|allowed| allowed == used),
                 "{} uses {used}",
