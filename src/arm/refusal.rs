@@ -2,7 +2,7 @@
 
 use super::Seat;
 use crate::arch;
-use crate::model::{Access, Error, ErrorKind, plural};
+use crate::model::{Access, Error, plural};
 use crate::plan::Trap;
 use crate::target::procfs;
 use nix::errno::Errno;
@@ -96,7 +96,7 @@ fn slots_taken(whose: &str, seat: Seat, free: usize, needed: usize) -> Error {
         ),
     };
     let message = format!("the watches need {}, and {whose} has {free} free", plural(needed as u64, "slot"));
-    Error::new(message).with_hint(hint).with_kind(ErrorKind::NoSlots)
+    Error::new(message).with_hint(hint)
 }
 
 pub fn setup_failure(what: &str, error: &std::io::Error) -> Error {
@@ -104,7 +104,7 @@ pub fn setup_failure(what: &str, error: &std::io::Error) -> Error {
         Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files: `ulimit -n`",
         _ => {
             "raise the limit on locked memory (`ulimit -l`, or kernel.perf_event_mlock_kb), \
-                     or use --method ptrace"
+             or use --method ptrace"
         }
     };
     Error::new(format!("cannot set up {what}: {error}")).with_hint(hint)

@@ -55,7 +55,6 @@ pub enum ErrorKind {
     UnknownOrigin,
     /// Input that ends inside a block.
     Unfinished,
-    NoSlots,
     CommandNotFound,
     CommandNotRunnable,
 }

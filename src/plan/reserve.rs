@@ -3,7 +3,7 @@
 use super::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource, Slot, Term, Type, plural,
+    Access, Environment, Error, Input, Kind, Modes, Placed, SizeSource, Slot, Term, Type, plural,
 };
 use crate::size::Place;
 use crate::spec::{Spec, Subject};
@@ -65,7 +65,7 @@ pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u
     (place.len, place.layout) = (len, Type::untyped(len).into());
     Some(format!(
         "Only the first {len} bytes of `{label}` are watched; \
-                     the gap to the next symbol allows for up to {gap}."
+         the gap to the next symbol allows for up to {gap}."
     ))
 }
 
@@ -139,7 +139,7 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
         "`{label}` {what} and needs {}, but there are {slots_available}",
         plural(*slots_needed, "slot")
     );
-    spec.blame(Error::new(message).with_hint(hint).with_kind(ErrorKind::NoSlots))
+    spec.blame(Error::new(message).with_hint(hint))
 }
 
 fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {

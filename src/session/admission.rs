@@ -4,7 +4,7 @@ use super::engine::Engine;
 use super::space::SpaceId;
 use super::watches::Watch;
 use crate::arch;
-use crate::model::{Access, Error, ErrorKind, Input, Method, Modes, Result, Slot, plural};
+use crate::model::{Access, Error, Input, Method, Modes, Result, Slot, plural};
 use crate::plan::{self, Role};
 use crate::size::Place;
 use std::collections::BTreeSet;
@@ -138,7 +138,7 @@ impl Engine {
             shares.join(", ")
         );
         let hint = "watch fewer places, or smaller parts of them; --pin frees the slots that pointers take";
-        Err(Error::new(message).with_hint(hint).with_kind(ErrorKind::NoSlots))
+        Err(Error::new(message).with_hint(hint))
     }
 
     fn check_kernel_place(&self, place: &Place) -> Result<()> {

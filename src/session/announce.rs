@@ -2,7 +2,6 @@
 
 use super::engine::Engine;
 use super::space::{Binding, BindingId, Placement, SpaceId};
-
 use crate::model::{Event, Input};
 
 /// What the user has last been told of a watch.

@@ -66,7 +66,7 @@ impl Engine {
             let label = self.watch(watch).spec.label();
             self.blind_spot(format!(
                 "Recursion went deeper than the slots allow, \
-                     so `{label}` was watched only in the outer calls."
+                 so `{label}` was watched only in the outer calls."
             ));
         }
         if changed {

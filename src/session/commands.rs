@@ -1,12 +1,11 @@
 //! What each command of the session language does.
 
-use crate::spec::{Query, help};
-
 use super::interpreter::{Interpreter, Leave};
 use super::watches::Watch;
 use crate::arch;
 use crate::model::{Error, Record, Result};
 use crate::spec::{Command, CommandKind, Expression, Spec};
+use crate::spec::{Query, help};
 use crate::target::procfs;
 
 impl Interpreter {

@@ -1,12 +1,11 @@
 //! Runs a session: takes commands as they come, and lets the target run between them.
 
 use super::engine::{Engine, Halt, Outcome, Subject};
-use crate::symbols::Image;
-
 use super::{Ending, Options, Output, Target};
 use crate::model::{Error, Method, Record, Result, Source};
 use crate::size::Object;
 use crate::spec::{Command, CommandKind, parse_script};
+use crate::symbols::Image;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};

@@ -121,7 +121,7 @@ impl Engine {
             && (self.method == Method::Sample || !budget.add([hook(Purpose::Loader, addr)]))
         {
             let sentence = "If a watched library is unloaded, tripline does not notice, \
-                     and its watch stays at that address.";
+                            and its watch stays at that address.";
             budget.left_out.push(sentence.into());
         }
     }

@@ -4,7 +4,7 @@ use super::engine::Engine;
 use super::space::{Placement, SpaceId};
 use crate::arm::Seat;
 use crate::model::{Error, ErrorKind, Method, Result};
-use crate::plan::{self};
+use crate::plan;
 use crate::size::{self, Place, Scope};
 use crate::spec::Subject;
 use crate::target::Program;

@@ -100,7 +100,7 @@ impl Engine {
         if let (Err(refusal), false) = (&self.abilities.perf, self.is_kernel()) {
             let message = format!(
                 "{refusal}; so ptrace sets the debug registers, \
-                     and a kill -9 of tripline is not safe for the target"
+                 and a kill -9 of tripline is not safe for the target"
             );
             let warning = Error::new(message).with_hint(refusal.hint().unwrap_or_default());
             self.warn(warning);

@@ -13,7 +13,7 @@ impl Scope<'_> {
         if !self.program.is_process() {
             let warning = Error::new(format!(
                 "`{name}` is a GNU IFUNC: this address is only its resolver, \
-                     which picks an implementation at run time"
+                 which picks an implementation at run time"
             ));
             ifunc
                 .module

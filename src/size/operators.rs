@@ -169,7 +169,7 @@ impl Scope<'_> {
         if !is_text || !matches!(op, BinaryOp::Equal | BinaryOp::NotEqual) || text.len() > MAX_COMPARED_TEXT {
             let hint = format!(
                 "text of up to {MAX_COMPARED_TEXT} bytes can be compared \
-                     with a char array or pointer, by == or !="
+                 with a char array or pointer, by == or !="
             );
             return Err(Error::new(format!("a string cannot be used with {} like this", other.describe()))
                 .with_hint(hint));

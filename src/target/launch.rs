@@ -1,7 +1,6 @@
 //! Starts a command, and says why it could not be.
 
 use super::process::trace_refusal;
-
 use crate::model::{Error, ErrorKind, Result};
 use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::spawn::GatedChild;

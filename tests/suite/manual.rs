@@ -7,13 +7,13 @@ fn read(path: &str) -> String {
     std::fs::read_to_string(format!("{ROOT}/{path}")).unwrap()
 }
 
-/// Without what differs from run to run: addresses, ids, times, and the padding of columns.
+/// Without what differs from run to run: addresses, ids, times, the method, and the padding of columns.
 fn steady(line: &str) -> String {
     let words: Vec<&str> = line.split_whitespace().collect();
     let varies = |index: usize| {
         words[index].starts_with("0x")
             || words[index].starts_with('+') && words[index].ends_with('s')
-            || index > 0 && ["thread", "process", "CPU"].contains(&words[index - 1])
+            || index > 0 && ["thread", "process", "CPU", "method"].contains(&words[index - 1])
     };
     (0..words.len()).map(|index| if varies(index) { "_" } else { words[index] }).collect::<Vec<_>>().join(" ")
 }
