@@ -101,10 +101,12 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     } else {
         ("x86_64 -M q35 -cpu max", "ttyS0")
     };
+    // The emulator translates a program anew at each new address, and is slow to clear pages.
+    let quicker = "norandmaps init_on_alloc=0 transparent_hugepage=never";
     let command = format!(
         "timeout 900 qemu-system-{qemu} -accel tcg,thread=single -smp 2 -m {} -nodefaults -nic none -display none -no-reboot \
          -kernel {cache}/{arch}-{series}/boot/vmlinuz-* -initrd initrd -serial file:console \
-         -append 'console={console} quiet panic=-1 tripline_guest'",
+         -append 'console={console} quiet panic=-1 {quicker} tripline_guest'",
         if with_debug { 3000 } else { 700 }
     );
     Command::new("sh").args(["-c", &command]).current_dir(&scratch.0).status().unwrap();
@@ -118,9 +120,12 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     );
 }
 
+/// The kernel's own addresses are always random; those of programs are from the `echo` on.
 const STOCK: &str = "suite portable::
                      as_user suite portable::
                      suite --ignored in_guest::stock
+                     echo 2 >/proc/sys/kernel/randomize_va_space
+                     suite portable::a_stack portable::an_ifunc
                      suite --ignored in_guest::locked_down";
 
 #[test]
