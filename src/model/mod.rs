@@ -25,5 +25,5 @@ pub use stack::{Frame, Stack};
 pub use summary::{Site, SiteCounts, Summary, WatchSummary};
 pub use term::{BinaryOp, Environment, Field, Input, Moment, Number, Term, comm_word};
 pub use text::{decode_text, plural, printable, until_nul};
-pub use types::{Kind, Layout, Member, Pointee, Type, TypeHandle, Variant};
+pub use types::{Kind, Layout, Member, Pointee, Type, TypeHandle, Variant, VirtualBase};
 pub use value::Value;

@@ -41,6 +41,7 @@ pub enum Kind {
     },
     Record {
         members: Vec<Member>,
+        virtual_bases: Vec<VirtualBase>,
     },
     /// A Rust enum with data.
     Variants {
@@ -69,6 +70,16 @@ pub struct Member {
     pub name: String,
     pub offset: u64,
     pub layout: Layout,
+}
+
+/// A C++ base class whose distance from the object is in the object's vtable.
+#[derive(Clone, Debug)]
+pub struct VirtualBase {
+    pub ty: Arc<Type>,
+    /// The offset of the vtable pointer, from which the distance counts.
+    pub holder: u64,
+    /// The offset of the distance from where that pointer points. It is negative.
+    pub entry: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -166,7 +177,7 @@ impl Type {
     /// Every member that can be named directly, through anonymous members and base classes.
     /// A class's own members come before those they hide.
     pub fn visible_members(&self) -> Vec<Member> {
-        let Kind::Record { members } = &self.kind else { return Vec::new() };
+        let Kind::Record { members, .. } = &self.kind else { return Vec::new() };
         let (nested, mut visible): (Vec<_>, Vec<_>) =
             members.iter().cloned().partition(|m| m.name.is_empty());
         for outer in nested {
@@ -174,6 +185,19 @@ impl Type {
             visible.extend(inner.map(|m| Member { offset: m.offset.wrapping_add(outer.offset), ..m }));
         }
         visible
+    }
+
+    /// The virtual bases of this class and of its plain bases.
+    pub fn virtual_bases(&self) -> Vec<VirtualBase> {
+        let Kind::Record { members, virtual_bases } = &self.kind else { return Vec::new() };
+        let mut all = virtual_bases.clone();
+        for outer in members.iter().filter(|member| member.name.is_empty()) {
+            let inner = outer.layout.ty.virtual_bases().into_iter();
+            all.extend(
+                inner.map(|base| VirtualBase { holder: base.holder.wrapping_add(outer.offset), ..base }),
+            );
+        }
+        all
     }
 
     /// The value of the enumerator `name`, if this type or a member of it has one.
@@ -184,7 +208,7 @@ impl Type {
                 names.iter().find(|(known, _)| known == last).map(|&(_, value)| (self.clone(), value))
             }
             Kind::Array { element, .. } => element.enumerator(name),
-            Kind::Record { members } => members.iter().find_map(|m| m.layout.ty.enumerator(name)),
+            Kind::Record { members, .. } => members.iter().find_map(|m| m.layout.ty.enumerator(name)),
             _ => None,
         }
     }

@@ -80,7 +80,7 @@ impl Value {
                 let elements = bytes.chunks_exact(element.size.max(1) as usize);
                 Self::List(elements.map(|bytes| Self::decode(&layout, bytes)).collect())
             }
-            Kind::Record { members } => Self::Record(decode_members(members, bytes)),
+            Kind::Record { members, .. } => Self::Record(decode_members(members, bytes)),
             Kind::Variants { tag, variants } => decode_variant(tag.as_ref(), variants, bytes)?,
             _ if matches!(bytes.len(), 1 | 2 | 4 | 8) => Self::Unsigned(little_endian(bytes)?),
             _ => {

@@ -24,7 +24,7 @@ fn named_member(object: &Object, name: &str) -> Option<Object> {
 
 fn first_pointer(object: &Object) -> Option<Object> {
     match &object.ty().kind {
-        Kind::Record { members } => {
+        Kind::Record { members, .. } => {
             members.iter().find_map(|member| first_pointer(&object.member(member).ok()?))
         }
         Kind::Pointer(_) => Some(object.clone()),

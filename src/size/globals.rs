@@ -132,10 +132,10 @@ fn stretched(ty: &Type, size: u64) -> Option<Arc<Type>> {
             let count = size.checked_div(element.size)?;
             Some(Type::array_of(element, Some(count)))
         }
-        Kind::Record { mut members } => {
+        Kind::Record { mut members, virtual_bases } => {
             let last = members.last_mut()?;
             last.layout.ty = stretched(&last.layout.ty, size.checked_sub(last.offset)?)?;
-            Some(Type::new(&ty.name, size, Kind::Record { members }))
+            Some(Type::new(&ty.name, size, Kind::Record { members, virtual_bases }))
         }
         _ => None,
     }

@@ -8,6 +8,17 @@ use crate::model::{
 };
 use crate::spec::{Expr, did_you_mean};
 
+fn member_of_virtual_base(object: &Object, name: &str) -> Option<Object> {
+    object.ty().virtual_bases().into_iter().find_map(|base| {
+        let vtable = object.read(base.holder, Field::unsigned(8))?;
+        let part = object.part(vtable.plus(base.entry).load_word().plus(base.holder), base.ty.into()).ok()?;
+        match part.ty().visible_members().iter().find(|member| member.name == name) {
+            Some(member) => part.member(member).ok(),
+            None => member_of_virtual_base(&part, name),
+        }
+    })
+}
+
 impl Scope<'_> {
     /// A C++ reference stands for what it refers to. Anything else stands for itself.
     pub(super) fn referent(&self, object: Object) -> Result<Object> {
@@ -67,6 +78,12 @@ impl Scope<'_> {
         {
             return base.member(member);
         }
+        if let Some(inherited) = member_of_virtual_base(&base, name) {
+            self.blind_spot(format!(
+                "`{name}` is in a virtual base, which is found only once a constructor has set the vtable pointer."
+            ));
+            return Ok(inherited);
+        }
         if let Some(pointer) = smart_pointer(&base) {
             return self.member(pointer, name);
         }
@@ -93,7 +110,7 @@ impl Scope<'_> {
             Kind::Array { count, .. } => (self.deref(base)?, count.filter(|&count| count > 0)),
             Kind::Pointer(_) => (self.deref(base)?, None),
             // `std::array` and its like wrap one array.
-            Kind::Record { members }
+            Kind::Record { members, .. }
                 if members.len() == 1 && matches!(members[0].layout.ty.kind, Kind::Array { .. }) =>
             {
                 return self.elements(&base.member(&members[0])?);

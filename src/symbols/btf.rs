@@ -182,7 +182,8 @@ impl Btf {
                     let name = self.string(words[0]).to_owned();
                     Some(Member::at_bit(name, offset.into(), width.into(), self.build(words[1], depth)?))
                 };
-                (size, Kind::Record { members: record.extra.chunks(3).map(member).collect::<Option<_>>()? })
+                let members = record.extra.chunks(3).map(member).collect::<Option<_>>()?;
+                (size, Kind::Record { members, virtual_bases: Vec::new() })
             }
             ENUM | ENUM64 => {
                 let value = |words: &[u32]| match (words, record.flag) {

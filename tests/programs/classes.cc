@@ -29,6 +29,9 @@ thread_local Seeded seeded;
 _Complex float wave;
 int (*callback)(const char *, long);
 struct Diamond : virtual Base { int own; } diamond;
+struct Side : virtual Base { long other; };
+struct Joined : Side, Diamond { long last; } joined;
+Diamond *side_of_joined = &joined;
 NOINLINE void add(long &total, const int &by) { total += by; }
 namespace { int unnamed; }
 NOINLINE int next() { static int id; return ++id; }
@@ -52,6 +55,7 @@ int main() {
     ns::seeded.seed = 10;
     __imag__ ns::wave = 0.5;
     ns::diamond.inherited = 0x0b0a;
+    ns::joined.inherited = 11;
     long sum = 0;
     ns::add(sum, 1), ns::add(sum, 20);
     ns::next(), ns::overloaded(1), ns::overloaded(1.0);

@@ -43,6 +43,11 @@ fn cpp_names_members_and_frames() {
             ("ns::wave", json!([[0.0, 0.5]])),
         ];
         assert_values(&program, &expected);
+        for (spec, value) in [("ns::diamond", 0x0b0a), ("ns::joined", 11), ("ns::side_of_joined", 11)] {
+            let ran = watch("auto", &[&format!("{spec}.inherited")], &[&program]);
+            assert_eq!((ran.each("new"), ran.status), (json!([value]), 0), "{spec} in {program}");
+            assert_has(&ran.one("summary")["blind_spots"].to_string(), &["virtual base"]);
+        }
         assert_eq!(resolve(&["callback", "--exe", &program])["type_name"], "int (*)(const char *, long)");
         assert_has(
             &run(&["watch", "ns::diamond", "--", &program]).stderr,

@@ -3,7 +3,7 @@
 use super::DebugInfo;
 use super::die::Die;
 use super::type_names::type_name;
-use crate::model::{Kind, Member, Number, Pointee, Term, Type, TypeHandle, Variant};
+use crate::model::{Kind, Member, Number, Pointee, Term, Type, TypeHandle, Variant, VirtualBase};
 use crate::symbols::Machine;
 use gimli::AttributeValue;
 use gimli::constants::*;
@@ -170,28 +170,35 @@ impl DebugInfo {
                     || name.ends_with("tomic<bool>");
                 Some(if is_bool { Kind::Bool } else { only.layout.ty.kind.clone() })
             }
-            _ => Some(Kind::Record { members }),
+            _ => {
+                let bases = children.iter().filter(|child| child.tag() == DW_TAG_inheritance);
+                let virtual_bases = bases.filter_map(|base| self.virtual_base(base, depth)).collect();
+                Some(Kind::Record { members, virtual_bases })
+            }
         }
     }
 
-    fn member(&self, die: &Die, depth: u32) -> Option<Member> {
-        let mut ty = self.inner_type(die, depth)?;
+    fn member_type(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
+        let ty = self.inner_type(die, depth)?;
         // C++ compilers describe a class only in the unit that has its key function.
-        if let Kind::Incomplete { tag } = &ty.kind {
-            ty = self
-                .definition_of(Some("struct"), tag)
-                .and_then(|found| self.build_type(&found, depth))
-                .unwrap_or(ty);
-        }
-        let byte_offset = match die.value(DW_AT_data_member_location) {
-            // A virtual base has no fixed place, so its expression does not reduce to a constant.
-            Some(AttributeValue::Exprloc(expression)) => {
-                let start = Some(Term::Const(0));
-                super::expression_term(expression, die.unit.unit.encoding(), start)?.constant()?
-            }
-            Some(value) => value.udata_value()?,
-            None => 0,
-        };
+        let Kind::Incomplete { tag } = &ty.kind else { return Some(ty) };
+        self.definition_of(Some("struct"), tag).and_then(|found| self.build_type(&found, depth)).or(Some(ty))
+    }
+
+    fn virtual_base(&self, die: &Die, depth: u32) -> Option<VirtualBase> {
+        let offset = member_offset(die)?;
+        let [(holder, _), (entry, _)] = offset.loads()[..] else { return None };
+        let entry = entry.replaced(&|term| matches!(term, Term::Load { .. }).then_some(Term::Const(0)));
+        Some(VirtualBase {
+            ty: self.member_type(die, depth)?,
+            holder: holder.constant()?,
+            entry: entry.constant()?,
+        })
+    }
+
+    /// `None` for a virtual base, which has no fixed place.
+    fn member(&self, die: &Die, depth: u32) -> Option<Member> {
+        let (byte_offset, ty) = (member_offset(die)?.constant()?, self.member_type(die, depth)?);
         let width = die.number(DW_AT_bit_size).unwrap_or(0);
         let from_top =
             die.value(DW_AT_bit_offset).and_then(|v| v.udata_value().or(v.sdata_value().map(|v| v as u64)));
@@ -205,6 +212,17 @@ impl DebugInfo {
         };
         let bit_offset = byte_offset.checked_mul(8)?.wrapping_add(within);
         Some(Member::at_bit(die.own_name().unwrap_or_default(), bit_offset, width, ty))
+    }
+}
+
+/// Where a member or base class lies in an object at address 0.
+fn member_offset(die: &Die) -> Option<Term> {
+    match die.value(DW_AT_data_member_location) {
+        Some(AttributeValue::Exprloc(expression)) => {
+            super::expression_term(expression, die.unit.unit.encoding(), Some(Term::Const(0)))
+        }
+        Some(value) => value.udata_value().map(Term::Const),
+        None => Some(Term::Const(0)),
     }
 }
 
