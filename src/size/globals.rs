@@ -152,7 +152,9 @@ fn why_untyped(found: &Found) -> Option<String> {
         .is_some_and(|(ty, _)| matches!(ty.kind, Kind::Incomplete { .. }))
     {
         return Some(
-            "since its class is only declared here; with clang, build with -fstandalone-debug".into(),
+            "since its class is only declared here; build with -fstandalone-debug (clang) or \
+             -femit-class-debug-always (gcc)"
+                .into(),
         );
     }
     let fix = format!("install the debug package of {}, or give --debug-dir", image.name);

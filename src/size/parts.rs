@@ -19,6 +19,18 @@ fn member_of_virtual_base(object: &Object, name: &str) -> Option<Object> {
     })
 }
 
+/// The members that a programmer wrote, inherited ones too.
+fn member_names(ty: &Type) -> Vec<String> {
+    let mut names: Vec<String> = ty.visible_members().into_iter().map(|member| member.name).collect();
+    names.retain(|name| !name.starts_with("_vptr"));
+    for name in ty.virtual_bases().iter().flat_map(|base| member_names(&base.ty)) {
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    names
+}
+
 impl Scope<'_> {
     /// A C++ reference stands for what it refers to. Anything else stands for itself.
     pub(super) fn referent(&self, object: Object) -> Result<Object> {
@@ -90,7 +102,8 @@ impl Scope<'_> {
         if let Ok(Some(shared)) = self.global(&format!("{}::{name}", base.ty().name), None) {
             return Ok(shared);
         }
-        let names: Vec<&str> = members.iter().map(|member| member.name.as_str()).collect();
+        let all = member_names(base.ty());
+        let names: Vec<&str> = all.iter().map(String::as_str).collect();
         let hint = match base.ty().kind {
             Kind::Record { .. } => did_you_mean(name, &names)
                 .unwrap_or_else(|| format!("its members are {}", names[..names.len().min(24)].join(", "))),

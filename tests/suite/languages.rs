@@ -48,6 +48,7 @@ fn cpp_names_members_and_frames() {
             assert_eq!((ran.each("new"), ran.status), (json!([value]), 0), "{spec} in {program}");
             assert_has(&ran.one("summary")["blind_spots"].to_string(), &["virtual base"]);
         }
+        watch("auto", &["ns::joined.x"], &[&program]).refused(&["members are last, other, own, inherited"]);
         assert_eq!(resolve(&["callback", "--exe", &program])["type_name"], "int (*)(const char *, long)");
         assert_has(
             &run(&["watch", "ns::diamond", "--", &program]).stderr,
