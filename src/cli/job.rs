@@ -12,7 +12,10 @@ pub struct Finished {
 
 /// Runs `job` on this thread while another prints its records.
 pub fn run(printer: Printer, job: impl FnOnce(Output) -> Ending) -> Finished {
-    let (out, records, closed) = Output::channel();
+    let (mut out, records, closed) = Output::channel();
+    if printer.writes_regular_file() {
+        out.feed_file();
+    }
     let printing = std::thread::spawn(move || printer.run(&records, &closed));
     let ending = job(out);
     let crashed = printer::Outcome { write_failed: true, first_error: None };

@@ -112,6 +112,10 @@ impl Printer {
         })
     }
 
+    pub fn writes_regular_file(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| metadata.is_file())
+    }
+
     /// Prints until the records end. After a failed write it asks the session to end, and only
     /// problems are still shown.
     pub fn run(mut self, records: &Receiver<Vec<Record>>, closed: &AtomicBool) -> Outcome {

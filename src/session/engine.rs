@@ -22,8 +22,6 @@ use std::time::{Duration, Instant};
 
 const BATCH: usize = 1024;
 const TICK: Duration = Duration::from_millis(50);
-/// How long a reader may hold the target up before hits are dropped and counted instead.
-const READER_PATIENCE: Duration = Duration::from_millis(250);
 const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
 /// A thread that has just hit tends to hit again sooner than a sleep and a wake-up take.
 const SPIN: Duration = Duration::from_micros(250);
@@ -182,16 +180,16 @@ impl Engine {
     /// Gives a slow reader time. Tells whether it is still behind.
     fn wait_for_reader(&mut self) -> bool {
         self.out.flush_if_large();
-        while self.out.stalled().is_some_and(|time| time < READER_PATIENCE) && !self.out.is_closed() {
+        while self.out.is_stalled() && !self.out.is_stalled_too_long() && !self.out.is_closed() {
             std::thread::sleep(Duration::from_micros(200));
             self.out.flush();
         }
-        self.out.stalled().is_some()
+        self.out.is_stalled()
     }
 
     /// Hits cannot be shown now, and the target must not wait for that.
     pub fn is_congested(&self) -> bool {
-        self.method != Method::Ptrace && self.out.stalled().is_some_and(|time| time >= READER_PATIENCE)
+        self.method != Method::Ptrace && self.out.is_stalled_too_long()
     }
 
     /// Handles the stops that have come, and gives the last thread that had one.

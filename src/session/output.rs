@@ -9,11 +9,16 @@ use std::time::{Duration, Instant};
 
 const BATCHES_IN_FLIGHT: usize = 16;
 const MAX_BATCH: usize = 2048;
+/// How long a reader may hold the target up before hits are dropped and counted instead.
+const READER_PATIENCE: Duration = Duration::from_millis(250);
+/// A pipe may never be read again, but a busy disk catches up.
+const FILE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Output {
     sender: SyncSender<Vec<Record>>,
     batch: Vec<Record>,
     stalled_since: Option<Instant>,
+    patience: Duration,
     /// Set when the reader has gone, or wants the session to end.
     closed: Arc<AtomicBool>,
 }
@@ -22,7 +27,19 @@ impl Output {
     /// The output, its other end, and the flag that ends the session.
     pub fn channel() -> (Self, Receiver<Vec<Record>>, Arc<AtomicBool>) {
         let ((sender, receiver), closed) = (sync_channel(BATCHES_IN_FLIGHT), Arc::<AtomicBool>::default());
-        (Self { sender, batch: Vec::new(), stalled_since: None, closed: closed.clone() }, receiver, closed)
+        let out = Self {
+            sender,
+            batch: Vec::new(),
+            stalled_since: None,
+            patience: READER_PATIENCE,
+            closed: closed.clone(),
+        };
+        (out, receiver, closed)
+    }
+
+    /// Says that the records go to a regular file, which is worth a longer wait.
+    pub fn feed_file(&mut self) {
+        self.patience = FILE_PATIENCE;
     }
 
     pub fn push(&mut self, record: Record) {
@@ -76,9 +93,13 @@ impl Output {
         }
     }
 
-    /// For how long the reader has taken nothing, once a full batch waits for it.
-    pub(super) fn stalled(&self) -> Option<Duration> {
-        self.stalled_since.filter(|_| self.batch.len() >= MAX_BATCH).map(|since| since.elapsed())
+    /// Whether a full batch waits for the reader.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalled_since.is_some() && self.batch.len() >= MAX_BATCH
+    }
+
+    pub(super) fn is_stalled_too_long(&self) -> bool {
+        self.is_stalled() && self.stalled_since.is_some_and(|since| since.elapsed() >= self.patience)
     }
 
     pub(super) fn is_closed(&self) -> bool {

@@ -112,6 +112,17 @@ fn a_starved_reader_loses_hits_exactly_and_carries_no_value_across_a_gap() {
     }
 }
 
+#[test]
+fn a_disk_that_stalls_loses_no_hit() {
+    if !has_root("--method bpf") {
+        return;
+    }
+    let mut watching = tripline(&["watch", "--method", "bpf"]);
+    watching.env("LD_PRELOAD", Recipe("slow_disk.c", "-shared -fPIC").build());
+    let ran = launch(watching, &["counter"], &[&STORES.build(), "count", "20000"]);
+    assert_eq!((&ran.one("summary")["hits"], &ran.one("summary")["lost"]), (&json!(20_000), &json!(0)));
+}
+
 /// The ring fills before tripline has had the CPU to learn the instruction, and writers must wait.
 #[test]
 fn many_busy_threads_do_not_starve_tripline_into_losing_hits() {
