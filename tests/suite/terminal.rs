@@ -59,7 +59,10 @@ fn ctrl_z_and_ctrl_c_reach_a_launched_program_as_usual() {
         terminal.expect("per sec");
         terminal.keys("C-z");
         terminal.expect("Stopped");
-        terminal.keys("clear Enter 'fg; echo status $?' Enter");
+        // Only a table on the cleared screen shows that the job runs again.
+        terminal.keys("clear Enter");
+        eventually("the screen is clear", || terminal.screen() == "shell:");
+        terminal.keys("'fg; echo status $?' Enter");
         terminal.expect("per sec");
         terminal.keys("C-c");
         terminal.expect("none lost");
