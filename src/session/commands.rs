@@ -4,8 +4,7 @@ use super::interpreter::{Interpreter, Leave};
 use super::watches::Watch;
 use crate::arch;
 use crate::model::{Error, Record, Result};
-use crate::spec::{Command, CommandKind, Expression, Spec};
-use crate::spec::{Query, help};
+use crate::spec::{Command, CommandKind, Expression, Query, Spec, help};
 use crate::target::procfs;
 
 impl Interpreter {

@@ -18,10 +18,6 @@ const SEQUENCES: [(&[&str], &str); 7] = [
     (&["str"], "len"),
 ];
 
-fn named_member(object: &Object, name: &str) -> Option<Object> {
-    object.member(object.ty().visible_members().iter().find(|member| member.name == name)?).ok()
-}
-
 fn first_pointer(object: &Object) -> Option<Object> {
     match &object.ty().kind {
         Kind::Record { members, .. } => {
@@ -42,8 +38,8 @@ impl Scope<'_> {
     /// The pointer to the first element of a vector, a slice or a string.
     pub(super) fn sequence_start(&self, object: &Object) -> Option<Object> {
         let by_layout = |(path, sign): (&[&str], &str)| {
-            named_member(object, sign)?;
-            let pointer = path.iter().try_fold(object.clone(), |outer, name| named_member(&outer, name))?;
+            object.named_member(sign)?;
+            let pointer = path.iter().try_fold(object.clone(), |outer, name| outer.named_member(name))?;
             matches!(pointer.ty().kind, Kind::Pointer(_)).then_some(pointer)
         };
         // A C struct may have any members, and has no operator that would give them this meaning.

@@ -103,6 +103,10 @@ impl Object {
         self.part(Term::Const(member.offset), member.layout.clone())
     }
 
+    pub(super) fn named_member(&self, name: &str) -> Option<Self> {
+        self.member(self.ty().visible_members().iter().find(|member| member.name == name)?).ok()
+    }
+
     /// The object as it is now, for `print`.
     pub fn value(&self, env: &dyn Environment) -> Result<Value> {
         let unreadable = || {

@@ -12,10 +12,7 @@ fn member_of_virtual_base(object: &Object, name: &str) -> Option<Object> {
     object.ty().virtual_bases().into_iter().find_map(|base| {
         let vtable = object.read(base.holder, Field::unsigned(8))?;
         let part = object.part(vtable.plus(base.entry).load_word().plus(base.holder), base.ty.into()).ok()?;
-        match part.ty().visible_members().iter().find(|member| member.name == name) {
-            Some(member) => part.member(member).ok(),
-            None => member_of_virtual_base(&part, name),
-        }
+        part.named_member(name).or_else(|| member_of_virtual_base(&part, name))
     })
 }
 
