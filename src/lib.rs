@@ -17,7 +17,7 @@
 //! The manual page `tripline(1)` has the grammar of specs.
 
 mod arch;
-mod arm;
+mod arming;
 mod cli;
 mod explain;
 #[cfg(test)]
@@ -26,7 +26,7 @@ mod model;
 mod plan;
 mod report;
 mod session;
-mod size;
+mod sizer;
 mod spec;
 mod symbols;
 mod sys;
@@ -37,7 +37,7 @@ mod watcher;
 
 #[doc(hidden)]
 pub use cli::main as run_command_line;
-pub use model::{Access, Change, Error, Event, Frame, Hit, Method, Placed, Summary, Value};
+pub use model::{Access, Change, Error, Event, Frame, Gap, GapKind, Hit, Method, Placed, Summary, Value};
 pub use session::Target;
 pub use spec::Spec;
 pub use watcher::Watcher;

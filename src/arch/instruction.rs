@@ -1,6 +1,6 @@
 //! What an instruction does to memory, in terms that hold for every processor.
 
-use crate::model::{Registers, Slot, VectorRegisters};
+use crate::model::{AddrRange, Registers, VectorRegisters};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -102,8 +102,8 @@ impl AddressForm {
 }
 
 impl MemoryOperand {
-    pub fn bytes(&self, registers: &Registers) -> Option<Slot> {
-        Some(Slot { addr: super::untagged(self.address?.evaluate(registers)), len: self.width })
+    pub fn bytes(&self, registers: &Registers) -> Option<AddrRange> {
+        Some(AddrRange { addr: super::untagged(self.address?.evaluate(registers)), len: self.width })
     }
 
     /// The operand's bytes after the access, as a little-endian number. `old` is the same before it.

@@ -1,7 +1,7 @@
 //! Which runs of bytes one debug register can cover. Files of another architecture can be
 //! resolved on any host, so these rules are data and not part of the host's folder.
 
-use crate::model::Slot;
+use crate::model::AddrRange;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotRules {
@@ -23,26 +23,27 @@ impl SlotRules {
     pub const ARM: Self = Self { word: 4, any_run: false, ..Self::AARCH64 };
 
     /// The fewest slots that cover exactly these bytes, in address order.
-    pub fn cover(self, bytes: Slot) -> impl Iterator<Item = Slot> {
+    pub fn cover(self, bytes: AddrRange) -> impl Iterator<Item = AddrRange> {
         let mut addr = bytes.addr;
         std::iter::from_fn(move || {
             let room = (bytes.end() - addr).min(self.word - addr % self.word);
             let len = if self.any_run { room } else { 1 << room.checked_ilog2()?.min(addr.trailing_zeros()) };
             addr += len;
-            (len > 0).then_some(Slot { addr: addr - len, len })
+            (len > 0).then_some(AddrRange { addr: addr - len, len })
         })
     }
 
     /// How many slots [`cover`](Self::cover) gives, without walking through a huge place.
-    pub fn count(self, bytes: Slot) -> u64 {
+    pub fn count(self, bytes: AddrRange) -> u64 {
         let len = bytes.end() - bytes.addr;
         let whole_words = (len / self.word).saturating_sub(2);
-        whole_words + self.cover(Slot { addr: bytes.addr, len: len - whole_words * self.word }).count() as u64
+        whole_words
+            + self.cover(AddrRange { addr: bytes.addr, len: len - whole_words * self.word }).count() as u64
     }
 
     /// The most bytes from `addr` on that `slots` slots can cover.
     pub fn reach(self, addr: u64, slots: u64) -> u64 {
         let lengths = (1..=slots * self.word).rev();
-        lengths.into_iter().find(|&len| self.count(Slot { addr, len }) <= slots).unwrap_or(0)
+        lengths.into_iter().find(|&len| self.count(AddrRange { addr, len }) <= slots).unwrap_or(0)
     }
 }

@@ -3,8 +3,8 @@
 use super::repeat::passing_operand;
 use super::{Explainer, View};
 use crate::arch::{self, Instruction, MemoryOperand};
-use crate::model::{Access, RawHit, Registers, Slot};
-use crate::plan::Trap;
+use crate::model::{Access, AddrRange, Registers, Trap};
+use crate::plan::Breakpoint;
 use crate::target::Words;
 use std::rc::Rc;
 
@@ -19,7 +19,7 @@ pub struct Accessor {
     /// It is a call, and the trap's registers are those of its callee.
     pub is_call: bool,
     /// Without an instruction: the bytes that the one before the trap accessed instead.
-    pub elsewhere: Option<Slot>,
+    pub elsewhere: Option<AddrRange>,
 }
 
 impl Accessor {
@@ -48,7 +48,7 @@ fn code_around(view: View, pc: u64) -> Option<(Vec<u8>, u64, bool)> {
             module.as_ref().and_then(|module| module.image.elf.as_ref()?.bytes_at(module.linked(start)));
         let memory = kernel.map_or(view.memory, |kernel| &kernel.memory);
         let bytes = stored.map(|bytes| bytes[..bytes.len().min(len as usize)].to_vec());
-        let live = |len| memory.vector(Slot { addr: start, len });
+        let live = |len| memory.vector(AddrRange { addr: start, len });
         Some((bytes.or_else(|| live(len)).or_else(|| live(len - LOOK_AHEAD))?, start, function.is_some()))
     };
     read(function.unwrap_or(pc.saturating_sub(LOOK_BACK))).or_else(|| read(pc & !0xfff))
@@ -64,30 +64,34 @@ enum Likelihood {
 }
 
 /// `None` if the instruction cannot have touched the trap's slot.
-fn likelihood(instruction: &Instruction, registers: &Registers, trap: &Trap) -> Option<Likelihood> {
+fn likelihood(
+    instruction: &Instruction,
+    registers: &Registers,
+    breakpoint: &Breakpoint,
+) -> Option<Likelihood> {
     if instruction.repeat.is_some() {
-        let (_, distance) = passing_operand(instruction, registers, trap.slot, trap.access)?;
+        let (_, distance) = passing_operand(instruction, registers, breakpoint.slot, breakpoint.access)?;
         return Some(if distance < 4096 { Likelihood::JustPassed } else { Likelihood::PassedLongAgo });
     }
     let of_operand = |operand: &MemoryOperand| match operand.bytes(registers) {
-        Some(bytes) => bytes.overlaps(trap.slot).then_some(Likelihood::Overlaps),
+        Some(bytes) => bytes.overlaps(breakpoint.slot).then_some(Likelihood::Overlaps),
         None => Some(Likelihood::AddressUnknown),
     };
     instruction
         .operands
         .iter()
-        .filter(|operand| operand.writes || trap.access.reads())
+        .filter(|operand| operand.writes || breakpoint.access.reads())
         .filter_map(of_operand)
         .max()
 }
 
 impl Explainer {
-    pub fn accessor(&mut self, view: View, raw: &RawHit, trap: &Trap) -> Accessor {
-        let Some(pc) = raw.registers.map(|registers| registers.pc).or(raw.kernel_stack.first().copied())
+    pub fn accessor(&mut self, view: View, trap: &Trap, breakpoint: &Breakpoint) -> Accessor {
+        let Some(pc) = trap.registers.map(|registers| registers.pc).or(trap.kernel_stack.first().copied())
         else {
             return Accessor::default();
         };
-        let executes = trap.access == Access::Execute;
+        let executes = breakpoint.access == Access::Execute;
         let decode = || {
             let Some((code, start, aligned)) = code_around(view, pc) else { return Vec::new() };
             let found = if executes {
@@ -98,10 +102,10 @@ impl Explainer {
             found.into_iter().map(Rc::new).collect()
         };
         let candidates = self.instructions.entry(if executes { !pc } else { pc }).or_insert_with(decode);
-        let Some(registers) = raw.registers.as_ref().filter(|_| !executes) else {
+        let Some(registers) = trap.registers.as_ref().filter(|_| !executes) else {
             return Accessor { instruction: candidates.last().cloned(), ..Accessor::default() };
         };
-        let likelihood = |instruction: &Instruction| likelihood(instruction, registers, trap);
+        let likelihood = |instruction: &Instruction| likelihood(instruction, registers, breakpoint);
         let best = candidates
             .iter()
             .filter_map(|candidate| Some((likelihood(candidate)?, candidate)))
@@ -114,12 +118,12 @@ impl Explainer {
         }
         let elsewhere = candidates.last().and_then(|before| before.operands.last()?.bytes(registers));
         let on_stack = || {
-            Words(&raw.stack)
+            Words(&trap.stack)
                 .next()
-                .or_else(|| view.memory.word(arch::stack_pointer(registers)).filter(|_| raw.held))
+                .or_else(|| view.memory.word(arch::stack_pointer(registers)).filter(|_| trap.held))
         };
         let Some(returns_to) =
-            on_stack().filter(|&addr| !raw.in_kernel && view.mappings.is_code(addr.wrapping_sub(1)))
+            on_stack().filter(|&addr| !trap.in_kernel && view.mappings.is_code(addr.wrapping_sub(1)))
         else {
             return Accessor { elsewhere, ..Accessor::default() };
         };

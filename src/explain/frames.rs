@@ -2,7 +2,7 @@
 
 use super::{Accessor, CACHE_LIMIT, Explainer, Unwound, View};
 use crate::arch;
-use crate::model::{Frame, RawHit, Stack};
+use crate::model::{Frame, Stack, Trap};
 use crate::symbols::{Image, SourceFrame};
 use crate::target::Loaded;
 use rustc_hash::FxHashMap;
@@ -113,25 +113,25 @@ impl Explainer {
         &mut self,
         view: View,
         stacks: &mut Stacks,
-        raw: &RawHit,
+        trap: &Trap,
         accessor: &Accessor,
         at_trap: bool,
         user: &Unwound,
     ) -> Arc<Stack> {
         let kernel =
-            raw.kernel_stack.iter().filter(|_| raw.in_kernel).map(|&addr| (addr, addr.wrapping_sub(1)));
+            trap.kernel_stack.iter().filter(|_| trap.in_kernel).map(|&addr| (addr, addr.wrapping_sub(1)));
         let mut addresses: SmallVec<[Address; 64]> = kernel.collect();
         let kernel_addresses = addresses.len();
         addresses.extend(user.steps.iter().skip(accessor.is_call.into()).map(|step| (step.pc, step.code())));
         if let Some(entry) =
-            addresses.get_mut(kernel_addresses).filter(|_| raw.in_kernel && !arch::TRAPS_BEFORE_ACCESS)
+            addresses.get_mut(kernel_addresses).filter(|_| trap.in_kernel && !arch::TRAPS_BEFORE_ACCESS)
         {
             entry.1 = entry.0.wrapping_sub(1);
         }
         if let Some(first) = addresses.first_mut() {
             *first = match &accessor.instruction {
                 Some(instruction) => (instruction.addr, instruction.addr),
-                None => (first.0, first.0.wrapping_sub((!at_trap && raw.in_kernel).into())),
+                None => (first.0, first.0.wrapping_sub((!at_trap && trap.in_kernel).into())),
             };
         }
         let key: SmallVec<[u64; 64]> =

@@ -2,14 +2,14 @@
 
 use super::data::variable_at;
 use super::{Accessor, Explainer, View};
-use crate::model::{Kind, RawHit, SizeSource, Slot, Type};
+use crate::model::{AddrRange, Kind, SizeSource, Trap, Type};
 use crate::symbols::Image;
 use std::sync::Arc;
 
 #[derive(Clone)]
 pub(super) struct Array {
     name: String,
-    bytes: Slot,
+    bytes: AddrRange,
     /// `None` without debug information.
     ty: Option<Arc<Type>>,
     /// The variable that it is part of, and its address.
@@ -24,7 +24,7 @@ fn array_starting(ty: &Arc<Type>, offset: u64) -> Option<(String, Arc<Type>)> {
     let holding = ty
         .visible_members()
         .into_iter()
-        .find(|m| Slot { addr: m.offset, len: m.layout.ty.size }.contains(offset))?;
+        .find(|m| AddrRange { addr: m.offset, len: m.layout.ty.size }.contains(offset))?;
     let (rest, array) = array_starting(&holding.layout.ty, offset - holding.offset)?;
     Some((format!(".{}{rest}", holding.name), array))
 }
@@ -33,7 +33,7 @@ fn array_at(view: View, addr: u64) -> Option<Array> {
     let (module, entry) = variable_at(view, addr).filter(|(_, entry)| !entry.kind.is_code())?;
     let (name, offset) = (Image::readable_name(&entry), module.linked(addr) - entry.addr);
     let Some((whole, _)) = module.image.describe(&entry) else {
-        let bytes = Slot { addr, len: entry.size };
+        let bytes = AddrRange { addr, len: entry.size };
         return (offset == 0 && entry.size > 8 && entry.size_source == SizeSource::Elf).then_some(Array {
             name,
             bytes,
@@ -44,7 +44,7 @@ fn array_at(view: View, addr: u64) -> Option<Array> {
     let (path, ty) = array_starting(&whole, offset)?;
     Some(Array {
         name: name + &path,
-        bytes: Slot { addr, len: ty.size },
+        bytes: AddrRange { addr, len: ty.size },
         ty: Some(ty),
         whole: Some((addr - offset, whole)),
     })
@@ -55,12 +55,12 @@ impl Explainer {
     pub fn overflow_note(
         &mut self,
         view: View,
-        raw: &RawHit,
+        trap: &Trap,
         accessor: &Accessor,
-        place: Slot,
+        place: AddrRange,
         label: &str,
     ) -> Option<String> {
-        let (instruction, registers) = (accessor.instruction.as_ref()?, raw.registers.as_ref()?);
+        let (instruction, registers) = (accessor.instruction.as_ref()?, trap.registers.as_ref()?);
         let store = instruction.operands.iter().find(|operand| operand.writes)?;
         let (form, target) = (store.address?, store.bytes(registers)?);
         let value = |register: Option<u8>| register.map(|number| registers.general[usize::from(number)]);

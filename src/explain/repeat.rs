@@ -2,13 +2,13 @@
 
 use super::Accessor;
 use crate::arch::{self, Instruction, MemoryOperand};
-use crate::model::{Access, RawHit, Registers, Slot};
+use crate::model::{Access, AddrRange, Registers, Trap};
 
 /// The operand of a string instruction that has most lately passed over `slot`, and how far beyond it is.
 pub(super) fn passing_operand(
     instruction: &Instruction,
     registers: &Registers,
-    slot: Slot,
+    slot: AddrRange,
     access: Access,
 ) -> Option<(MemoryOperand, u64)> {
     let backwards = registers.flags & instruction.repeat?.backwards_flag != 0;
@@ -30,9 +30,9 @@ pub(super) fn passing_operand(
 }
 
 /// Whether a string instruction will trap again on `place`.
-pub fn more_to_come(accessor: &Accessor, raw: &RawHit, place: Slot, access: Access) -> bool {
+pub fn more_to_come(accessor: &Accessor, trap: &Trap, place: AddrRange, access: Access) -> bool {
     let inside = || {
-        let (instruction, registers) = (accessor.instruction.as_ref()?, raw.registers.as_ref()?);
+        let (instruction, registers) = (accessor.instruction.as_ref()?, trap.registers.as_ref()?);
         let (operand, distance) = passing_operand(instruction, registers, place, access)?;
         let in_progress = registers.pc == instruction.addr
             && registers.general[usize::from(instruction.repeat?.counter)] > 0;
@@ -42,14 +42,14 @@ pub fn more_to_come(accessor: &Accessor, raw: &RawHit, place: Slot, access: Acce
 }
 
 /// Whether `next` is a later trap of the string instruction, or of the kernel's copy, that gave `last`.
-pub fn continues(last: (&RawHit, &Accessor), next: (&RawHit, &Accessor)) -> bool {
+pub fn continues(last: (&Trap, &Accessor), next: (&Trap, &Accessor)) -> bool {
     let ((last, last_accessor), (next, next_accessor)) = (last, next);
     let (Some(before), Some(after)) = (&last.registers, &next.registers) else { return false };
     let same_call = last.user_registers == next.user_registers
         && last.kernel_stack.get(1..) == next.kernel_stack.get(1..);
     match (&last_accessor.instruction, &next_accessor.instruction) {
         _ if last.tid != next.tid || last.in_kernel != next.in_kernel => false,
-        _ if before == after && last.trap != next.trap => true,
+        _ if before == after && last.breakpoint != next.breakpoint => true,
         (Some(first), Some(second)) if first.addr == second.addr && first.repeat.is_some() => {
             let left = |registers: &Registers| {
                 first.repeat.map(|repeat| registers.general[usize::from(repeat.counter)])

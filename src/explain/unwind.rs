@@ -2,7 +2,7 @@
 
 use super::{Explainer, View};
 use crate::arch;
-use crate::model::{Environment, Input, Registers, Slot};
+use crate::model::{AddrRange, Environment, Input, Registers};
 use crate::symbols::{FrameRule, Image, UnwindRow};
 use crate::target::Memory;
 use smallvec::SmallVec;
@@ -69,7 +69,7 @@ impl<'a> StackMemory<'a> {
             if page.0 != addr & !(PAGE - 1) {
                 *page = (
                     addr & !(PAGE - 1),
-                    memory.vector(Slot { addr: addr & !(PAGE - 1), len: PAGE }).unwrap_or_default(),
+                    memory.vector(AddrRange { addr: addr & !(PAGE - 1), len: PAGE }).unwrap_or_default(),
                 );
             }
             within(&page.1, page.0).or_else(|| memory.word(addr))

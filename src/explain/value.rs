@@ -4,8 +4,8 @@
 use super::Accessor;
 use super::repeat::passing_operand;
 use crate::arch::{self, MemoryOperand};
-use crate::model::{Access, Bytes, RawHit, Slot, ValueSource};
-use crate::plan::Trap;
+use crate::model::{Access, AddrRange, Bytes, Trap, ValueSource};
+use crate::plan::Breakpoint;
 use smallvec::SmallVec;
 
 pub struct Observation {
@@ -18,8 +18,14 @@ pub struct Observation {
 }
 
 /// `last` is the value observed before this hit.
-pub fn observe(raw: &RawHit, accessor: &Accessor, trap: &Trap, place: Slot, last: &Bytes) -> Observation {
-    if trap.access == Access::Execute {
+pub fn observe(
+    trap: &Trap,
+    accessor: &Accessor,
+    breakpoint: &Breakpoint,
+    place: AddrRange,
+    last: &Bytes,
+) -> Observation {
+    if breakpoint.access == Access::Execute {
         let (old, new) = Default::default();
         return Observation {
             access: Access::Execute,
@@ -30,31 +36,34 @@ pub fn observe(raw: &RawHit, accessor: &Accessor, trap: &Trap, place: Slot, last
         };
     }
     let captured = |bytes: &[u8]| {
-        bytes.get((place.addr - trap.capture.addr) as usize..)?.get(..place.len as usize).map(Bytes::known)
+        bytes
+            .get((place.addr - breakpoint.capture.addr) as usize..)?
+            .get(..place.len as usize)
+            .map(Bytes::known)
     };
     let (before, after) = if arch::TRAPS_BEFORE_ACCESS {
-        (captured(&raw.memory), captured(&raw.stepped))
+        (captured(&trap.memory), captured(&trap.stepped))
     } else {
-        (raw.previous.clone().filter(|_| !raw.after_loss), captured(&raw.memory))
+        (trap.previous.clone().filter(|_| !trap.after_loss), captured(&trap.memory))
     };
     let old = before.unwrap_or_else(|| last.clone());
-    let (mut operands, touched) = reaching_operands(raw, accessor, trap, place);
+    let (mut operands, touched) = reaching_operands(trap, accessor, breakpoint, place);
     let changed = old.is_complete() && after.as_ref().is_some_and(|after| *after != old);
-    let access = access_made(trap.access, &operands, changed);
+    let access = access_made(breakpoint.access, &operands, changed);
 
     // Without an address, a store as wide as a whole aligned place can only have been to it.
     if let [(operand, bytes @ None)] = &mut operands[..]
         && operand.width == place.len
-        && trap.slot == place
+        && breakpoint.slot == place
         && after.is_none()
         && accessor.instruction.as_ref().is_some_and(|instruction| instruction.repeat.is_none())
     {
         *bytes = Some(place);
     }
-    let (mut new, from_operands) = value_after(raw, accessor, &operands, place, &old, after.as_ref());
+    let (mut new, from_operands) = value_after(trap, accessor, &operands, place, &old, after.as_ref());
     let source = match (from_operands, &after) {
         (_, Some(_)) if from_operands < place.len => ValueSource::Memory,
-        (0, _) if arch::TRAPS_BEFORE_ACCESS && access == Access::Read && !raw.memory.is_empty() => {
+        (0, _) if arch::TRAPS_BEFORE_ACCESS && access == Access::Read && !trap.memory.is_empty() => {
             ValueSource::Memory
         }
         (0, _) => ValueSource::None,
@@ -81,24 +90,24 @@ fn access_made(asked: Access, operands: &Reaching, changed: bool) -> Access {
 /// The place's bytes after the access, and how many of them came from operands. `in_memory` is
 /// what was read there afterwards.
 fn value_after(
-    raw: &RawHit,
+    trap: &Trap,
     accessor: &Accessor,
     operands: &Reaching,
-    place: Slot,
+    place: AddrRange,
     old: &Bytes,
     in_memory: Option<&Bytes>,
 ) -> (Bytes, u64) {
     let (mut new, mut from_operands) = (in_memory.unwrap_or(old).clone(), 0);
-    let offset = |bytes: Slot| bytes.addr.wrapping_sub(place.addr) as i64;
+    let offset = |bytes: AddrRange| bytes.addr.wrapping_sub(place.addr) as i64;
     for &(operand, bytes) in operands {
         let known_old = old.word().filter(|_| bytes == Some(place));
-        let value = raw
+        let value = trap
             .registers
             .as_ref()
-            .and_then(|registers| operand.value(registers, raw.vectors.as_deref(), known_old));
+            .and_then(|registers| operand.value(registers, trap.vectors.as_deref(), known_old));
         match (bytes, value) {
             // Stepping has shown what really happened, and an exclusive store may have failed.
-            _ if !raw.stepped.is_empty() && (value.is_none() || accessor.is_exclusive()) => {}
+            _ if !trap.stepped.is_empty() && (value.is_none() || accessor.is_exclusive()) => {}
             (Some(bytes), Some(value)) => {
                 new.overlay(
                     offset(bytes),
@@ -114,26 +123,26 @@ fn value_after(
     (new, from_operands)
 }
 
-type Reaching = SmallVec<[(MemoryOperand, Option<Slot>); 2]>;
+type Reaching = SmallVec<[(MemoryOperand, Option<AddrRange>); 2]>;
 
 /// The operands that may overlap `place`, each with its bytes if they are known; and whether one does.
 fn reaching_operands(
-    raw: &RawHit,
-    accessor: &Accessor,
     trap: &Trap,
-    place: Slot,
+    accessor: &Accessor,
+    breakpoint: &Breakpoint,
+    place: AddrRange,
 ) -> (Reaching, Option<bool>) {
-    let Some((instruction, registers)) = accessor.instruction.as_ref().zip(raw.registers.as_ref()) else {
+    let Some((instruction, registers)) = accessor.instruction.as_ref().zip(trap.registers.as_ref()) else {
         return (Reaching::new(), None);
     };
     if instruction.repeat.is_some() {
         // Only where it has got to is known, not where it began.
-        let passing = passing_operand(instruction, registers, place, trap.access);
+        let passing = passing_operand(instruction, registers, place, breakpoint.access);
         let touched = passing.map_or(Some(false), |(_, distance)| (distance < place.len).then_some(true));
         return (passing.map(|(operand, _)| (operand, None)).into_iter().collect(), touched);
     }
     let wanted = |operand: &&MemoryOperand| {
-        operand.writes && trap.access.writes() || operand.reads && trap.access.reads()
+        operand.writes && breakpoint.access.writes() || operand.reads && breakpoint.access.reads()
     };
     let all = instruction.operands.iter().filter(wanted).map(|operand| (*operand, operand.bytes(registers)));
     let mut reaching: Reaching =

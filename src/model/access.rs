@@ -70,14 +70,14 @@ impl SizeSource {
     }
 }
 
-/// A run of bytes; in a plan, one that a single debug register can cover.
+/// A run of bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Slot {
+pub struct AddrRange {
     pub addr: u64,
     pub len: u64,
 }
 
-impl Slot {
+impl AddrRange {
     pub fn end(self) -> u64 {
         self.addr.saturating_add(self.len)
     }

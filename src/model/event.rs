@@ -1,6 +1,6 @@
 //! Everything that a session reports.
 
-use super::{Access, Bytes, Error, Frame, Layout, Method, SizeSource, Slot, Stack, Summary, Value};
+use super::{Access, AddrRange, Bytes, Error, Frame, Layout, Method, SizeSource, Stack, Summary, Value};
 use std::sync::Arc;
 
 /// Something that happened while watching. Watches are numbered from 1.
@@ -63,7 +63,7 @@ pub struct Placed {
     pub(crate) access: Access,
     pub(crate) size_source: SizeSource,
     pub(crate) layout: Layout,
-    pub(crate) slots: Vec<Slot>,
+    pub(crate) slots: Vec<AddrRange>,
     /// The pointers on the way to the place: address, if it is fixed, and length.
     pub(crate) pointer_slots: Vec<(Option<u64>, u64)>,
     /// Slots for the place, its pointers and its hooks together.

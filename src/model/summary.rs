@@ -1,6 +1,6 @@
 //! Totals: of a session, of each watch, and of each stack that made hits.
 
-use super::Stack;
+use super::{Gap, Stack};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -13,8 +13,10 @@ pub struct Summary {
     pub hits: u64,
     /// Traps that could not be recorded.
     pub lost: u64,
-    /// True only when nothing was lost and no unexplained change was seen.
+    /// True only when there was no loss, no unexplained change and no gap.
     pub complete: bool,
+    /// What was to be watched and was not. Each detail is also among the blind spots.
+    pub gaps: Vec<Gap>,
     /// What could have happened unseen, one sentence each.
     pub blind_spots: Vec<String>,
     pub(crate) changes: u64,
@@ -33,6 +35,8 @@ pub struct WatchSummary {
     pub hits: u64,
     pub filtered: u64,
     pub lost: u64,
+    /// Traps that were no access to report, counted by the word for the reason.
+    pub dismissed: Vec<(String, u64)>,
     /// The busiest first.
     pub sites: Vec<Site>,
     /// Hits from stacks beyond the number that the summary keeps.

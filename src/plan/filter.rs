@@ -1,7 +1,7 @@
 //! A trap as the arming layer takes it, and the part of a watch's filtering that the kernel can do.
 
 use crate::arch::{self, AddressForm, Instruction, Operand};
-use crate::model::{Access, BinaryOp, Field, Input, Modes, Number, Slot, Term, TrapId};
+use crate::model::{Access, AddrRange, BinaryOp, BreakpointId, Field, Input, Modes, Number, Term};
 
 /// How many values a condition may read from memory without holding the thread.
 pub const MAX_CAPTURED_LOADS: usize = 12;
@@ -18,23 +18,23 @@ pub enum Response {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Trap {
-    pub id: TrapId,
-    pub slot: Slot,
+pub struct Breakpoint {
+    pub id: BreakpointId,
+    pub slot: AddrRange,
     pub access: Access,
     pub modes: Modes,
     pub response: Response,
     /// The bytes to read at each hit; none for execution.
-    pub capture: Slot,
+    pub capture: AddrRange,
     /// Only for a trap that is the whole of one watch.
     pub filter: Option<Filter>,
     /// What the conditions read besides, inner loads first.
     pub loads: Vec<(Term, Field)>,
 }
 
-impl Trap {
+impl Breakpoint {
     /// Whether it also fires for bytes outside `place`.
-    pub fn reaches_beyond(&self, place: Slot) -> bool {
+    pub fn reaches_beyond(&self, place: AddrRange) -> bool {
         self.slot.hull(place) != place
     }
 }
@@ -68,16 +68,17 @@ pub enum Verdict {
 
 impl SiteFacts {
     /// `None` for an instruction whose hits tripline must see, such as one that repeats.
-    pub fn of(instruction: &Instruction, trap: &Trap, verdict: Verdict) -> Option<Self> {
-        if trap.access == Access::Execute {
+    pub fn of(instruction: &Instruction, breakpoint: &Breakpoint, verdict: Verdict) -> Option<Self> {
+        if breakpoint.access == Access::Execute {
             return Some(Self { verdict, operand: None, writes: false });
         }
         let mut relevant =
-            instruction.operands.iter().filter(|operand| operand.writes || trap.access.reads());
+            instruction.operands.iter().filter(|operand| operand.writes || breakpoint.access.reads());
         let only = relevant.next().filter(|_| relevant.next().is_none() && instruction.repeat.is_none())?;
         let operand = match (only.address, only.data) {
             (Some(address), Some(data @ (Operand::Immediate(_) | Operand::Register { .. })))
-                if address.narrow_index_signed.is_none() && (trap.capture.len..=8).contains(&only.width) =>
+                if address.narrow_index_signed.is_none()
+                    && (breakpoint.capture.len..=8).contains(&only.width) =>
             {
                 Some((address, only.width, data))
             }

@@ -3,9 +3,9 @@
 use super::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, Environment, Error, Input, Kind, Modes, Placed, SizeSource, Slot, Term, Type, plural,
+    Access, AddrRange, Environment, Error, Input, Kind, Modes, Placed, SizeSource, Term, Type, plural,
 };
-use crate::size::Place;
+use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ impl Environment for Imagined {
 pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec<Need<(u32, Role)>> {
     let imagined = Imagined(1 << 60 | u64::from(watch) << 32);
     let need = |role, term: &Term, len, access, modes| {
-        let bytes = Slot { addr: term.evaluate(&imagined).unwrap_or(0), len };
+        let bytes = AddrRange { addr: term.evaluate(&imagined).unwrap_or(0), len };
         Need { purpose: (watch, role), bytes, access, modes, holds: false, shareable: true }
     };
     let hooks = place.sites.iter().filter_map(|site| Some(site.call.as_ref()?.hook)).chain(place.resolver);
@@ -80,7 +80,7 @@ pub fn describe(
 ) -> Placed {
     let needs = reservation(place, watch, Modes::USER, pinned);
     let (data, execute) = demand(&plan(rules, &needs));
-    let bytes = Slot { addr: addr.unwrap_or(0), len: place.len };
+    let bytes = AddrRange { addr: addr.unwrap_or(0), len: place.len };
     let (slots_needed, slots_available) = match (place.access, rules.execute_slots) {
         (Access::Execute, available) => (execute, available.unwrap_or(rules.data_slots)),
         (_, available) => {
@@ -120,7 +120,7 @@ pub fn describe(
 pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
     let Placed { label, len, slots_needed, slots_available, .. } = placed;
     let addr = placed.addr.unwrap_or(0);
-    let own = rules.count(Slot { addr, len: *len });
+    let own = rules.count(AddrRange { addr, len: *len });
     let spare = slots_available.saturating_sub(slots_needed.saturating_sub(own));
     let (what, hint) = match placed.access {
         Access::Execute => (
@@ -166,7 +166,7 @@ fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) ->
         _ => {
             let members = ty.visible_members().into_iter().filter(|member| {
                 (1..=slots).contains(
-                    &rules.count(Slot { addr: addr + member.offset, len: member.layout.byte_len() }),
+                    &rules.count(AddrRange { addr: addr + member.offset, len: member.layout.byte_len() }),
                 )
             });
             members.take(3).map(|member| format!("{base}.{}", member.name)).collect()

@@ -1,7 +1,7 @@
 //! Covers exactly the needed bytes with slots, and shares slots when there are too few.
 
 use crate::arch::SlotRules;
-use crate::model::{Access, Modes, Slot};
+use crate::model::{Access, AddrRange, Modes};
 
 /// A place with more slots than this is never planned in detail.
 const HOPELESS: u64 = 64;
@@ -9,7 +9,7 @@ const HOPELESS: u64 = 64;
 #[derive(Clone, Debug)]
 pub struct Need<P> {
     pub purpose: P,
-    pub bytes: Slot,
+    pub bytes: AddrRange,
     pub access: Access,
     pub modes: Modes,
     /// The thread must be held at each hit.
@@ -20,13 +20,13 @@ pub struct Need<P> {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Planned<P> {
-    pub slot: Slot,
+    pub slot: AddrRange,
     /// What the hardware is asked for, which may be more than is reported.
     pub access: Access,
     pub modes: Modes,
     pub holds: bool,
     /// All the bytes of every place that this slot serves.
-    pub capture: Slot,
+    pub capture: AddrRange,
     pub purposes: Vec<P>,
 }
 
@@ -35,7 +35,7 @@ impl<P> Need<P> {
         if self.access == Access::Read && !rules.read_only { Access::ReadWrite } else { self.access }
     }
 
-    fn slots(&self, rules: SlotRules) -> Vec<Slot> {
+    fn slots(&self, rules: SlotRules) -> Vec<AddrRange> {
         match self.access {
             Access::Execute => vec![self.bytes],
             _ => rules.cover(self.bytes).take(HOPELESS as usize).collect(),
@@ -45,7 +45,7 @@ impl<P> Need<P> {
 
 /// The data slots and the execute slots that a plan takes.
 pub fn demand<P>(planned: &[Planned<P>]) -> (u64, u64) {
-    let execute = planned.iter().filter(|trap| trap.access == Access::Execute).count() as u64;
+    let execute = planned.iter().filter(|breakpoint| breakpoint.access == Access::Execute).count() as u64;
     (planned.len() as u64 - execute, execute)
 }
 
@@ -78,7 +78,7 @@ pub fn plan<P: Clone + PartialEq>(rules: SlotRules, needs: &[Need<P>]) -> Vec<Pl
 }
 
 /// The unbroken run of written bytes that `need` is part of.
-fn run_around<P>(need: &Need<P>, needs: &[Need<P>]) -> Slot {
+fn run_around<P>(need: &Need<P>, needs: &[Need<P>]) -> AddrRange {
     let alike = needs
         .iter()
         .filter(|other| other.shareable && other.access == need.access && other.modes == need.modes);
@@ -98,21 +98,22 @@ fn assign<P: Clone + PartialEq>(
     rules: SlotRules,
     needs: &[Need<P>],
     share: bool,
-    slots_of: impl Fn(&Need<P>) -> Vec<Slot>,
+    slots_of: impl Fn(&Need<P>) -> Vec<AddrRange>,
 ) -> Vec<Planned<P>> {
     let mut planned: Vec<(Planned<P>, bool)> = Vec::new();
     for need in needs {
         let access = need.hardware_access(rules);
         let open = need.shareable && (share || access == Access::Execute);
         for slot in slots_of(need) {
-            let same = |(trap, its_open): &&mut (Planned<P>, bool)| {
-                open && *its_open && (trap.slot, trap.access, trap.modes) == (slot, access, need.modes)
+            let same = |(breakpoint, its_open): &&mut (Planned<P>, bool)| {
+                open && *its_open
+                    && (breakpoint.slot, breakpoint.access, breakpoint.modes) == (slot, access, need.modes)
             };
             match planned.iter_mut().find(same) {
-                Some((trap, _)) => {
-                    trap.holds |= need.holds;
-                    trap.capture = trap.capture.hull(need.bytes);
-                    trap.purposes.push(need.purpose.clone());
+                Some((breakpoint, _)) => {
+                    breakpoint.holds |= need.holds;
+                    breakpoint.capture = breakpoint.capture.hull(need.bytes);
+                    breakpoint.purposes.push(need.purpose.clone());
                 }
                 None => {
                     let (modes, holds, purposes) = (need.modes, need.holds, vec![need.purpose.clone()]);
@@ -122,13 +123,13 @@ fn assign<P: Clone + PartialEq>(
             }
         }
     }
-    let mut planned: Vec<_> = planned.into_iter().map(|(trap, _)| trap).collect();
+    let mut planned: Vec<_> = planned.into_iter().map(|(breakpoint, _)| breakpoint).collect();
     // The slots of one place must all report the same way, or one access would arrive twice.
-    while let Some(index) = planned.iter().position(|trap| {
-        !trap.holds
+    while let Some(index) = planned.iter().position(|breakpoint| {
+        !breakpoint.holds
             && planned
                 .iter()
-                .any(|other| other.holds && other.purposes.iter().any(|p| trap.purposes.contains(p)))
+                .any(|other| other.holds && other.purposes.iter().any(|p| breakpoint.purposes.contains(p)))
     }) {
         planned[index].holds = true;
     }

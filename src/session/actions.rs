@@ -3,9 +3,9 @@
 use super::engine::Engine;
 use super::space::SpaceId;
 use crate::arch;
-use crate::arm::Seat;
+use crate::arming::Context;
 use crate::explain::Accessor;
-use crate::model::{Error, RawHit, Record, Registers, Result, Stack, ThreadRow};
+use crate::model::{Error, Record, Registers, Result, Stack, ThreadRow, Trap};
 use crate::sys::ptrace;
 use crate::target::{procfs, thread, write_core};
 use nix::sys::signal::Signal;
@@ -23,7 +23,7 @@ pub fn register_value(tid: i32, registers: &Registers, number: u16) -> Option<u6
 impl Engine {
     /// The space and registers of a thread, which must be held.
     pub fn held_thread(&self, tid: i32) -> Result<(SpaceId, Registers)> {
-        let held = self.seats.get(&Seat::Thread(tid)).map(|state| state.space).zip(thread::registers(tid));
+        let held = self.seats.get(&Context::Thread(tid)).map(|state| state.space).zip(thread::registers(tid));
         held.ok_or_else(|| {
             if self.is_kernel() {
                 Error::new("the kernel cannot be stopped, so it has no current thread")
@@ -43,7 +43,7 @@ impl Engine {
         let unwound = self.unwind_held(id, &registers);
         let Some(space) = self.spaces.get_mut(&id) else { return Ok(Arc::default()) };
         let (explainer, view) = space.explaining(None);
-        Ok(explainer.stack(view, &mut self.stacks, &RawHit::default(), &Accessor::default(), true, &unwound))
+        Ok(explainer.stack(view, &mut self.stacks, &Trap::default(), &Accessor::default(), true, &unwound))
     }
 
     pub fn thread_rows(&mut self, current: i32) -> Result<Vec<ThreadRow>> {

@@ -4,9 +4,9 @@ use super::engine::Engine;
 use super::space::SpaceId;
 use super::watches::Watch;
 use crate::arch;
-use crate::model::{Access, Error, Input, Method, Modes, Result, Slot, plural};
+use crate::model::{Access, AddrRange, Error, Input, Method, Modes, Result, plural};
 use crate::plan::{self, Role};
-use crate::size::Place;
+use crate::sizer::Place;
 use std::collections::BTreeSet;
 
 const WHY_NO_SYSTEM_CALLS: &str = if arch::SEES_KERNEL_ACCESS {
@@ -105,7 +105,7 @@ impl Engine {
             space.awaits_libraries || space.placements.keys().any(|&number| space.place(number).is_none());
         let hook = plan::Need {
             purpose: (0, Role::Hook),
-            bytes: Slot { addr: 0, len: 1 },
+            bytes: AddrRange { addr: 0, len: 1 },
             access: Access::Execute,
             modes: Modes::USER,
             holds: false,
@@ -119,7 +119,7 @@ impl Engine {
         let share = |number: &u32| {
             let count = planned
                 .iter()
-                .filter(|trap| trap.purposes.iter().any(|purpose| purpose.0 == *number))
+                .filter(|breakpoint| breakpoint.purposes.iter().any(|purpose| purpose.0 == *number))
                 .count();
             let len = space
                 .place(*number)

@@ -4,9 +4,9 @@ use super::engine::Engine;
 use super::history::History;
 use super::space::{Binding, BindingId, Placement, SpaceId};
 use crate::arch;
-use crate::arm::Seat;
-use crate::model::{Access, Environment, Error, Input, Method, Result, Slot, Term};
-use crate::size::Place;
+use crate::arming::Context;
+use crate::model::{Access, AddrRange, Environment, Error, Input, Method, Result, Term};
+use crate::sizer::Place;
 use crate::target::{Mappings, Memory};
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub const LOWEST_ADDRESS: u64 = 4096;
 /// Reads memory, and keeps the addresses that it read.
 struct Following<'a> {
     memory: &'a Memory,
-    read: RefCell<Vec<Slot>>,
+    read: RefCell<Vec<AddrRange>>,
 }
 
 impl Environment for Following<'_> {
@@ -27,13 +27,13 @@ impl Environment for Following<'_> {
 
     fn load(&self, addr: u64, len: u8) -> Option<u128> {
         let value = self.memory.number(addr, len)?;
-        self.read.borrow_mut().push(Slot { addr: arch::untagged(addr), len: len.into() });
+        self.read.borrow_mut().push(AddrRange { addr: arch::untagged(addr), len: len.into() });
         Some(value)
     }
 }
 
 /// Where `term` leads now, unless through a null pointer; and the pointers on the way.
-pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<Slot>) {
+pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<AddrRange>) {
     let following = Following { memory, read: RefCell::default() };
     let addr = term.evaluate(&following).map(|addr| if kernel { addr } else { arch::untagged(addr) });
     let mut pointers = following.read.take();
@@ -50,7 +50,7 @@ pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<S
 }
 
 /// Until its file is relocated, a pointer with an initializer holds a link-time address.
-fn is_unrelocated(addr: u64, pointers: &[Slot], mappings: &Mappings, memory: &Memory) -> bool {
+fn is_unrelocated(addr: u64, pointers: &[AddrRange], mappings: &Mappings, memory: &Memory) -> bool {
     let home = pointers.last().and_then(|pointer| mappings.holding(pointer.addr));
     home.is_some_and(|home| home.bias != 0 && home.extent().contains(addr.wrapping_add(home.bias)))
         && memory.number(addr, 1).is_none()
@@ -61,8 +61,8 @@ impl Engine {
         if place.is_in_frames() {
             self.bind_scoped_call(id, number);
         } else if place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset) {
-            for seat in self.spaces[&id].seats.clone() {
-                self.bind_own(id, seat, number);
+            for context in self.spaces[&id].seats.clone() {
+                self.bind_own(id, context, number);
             }
         } else {
             for (index, site) in place.sites.iter().enumerate() {
@@ -88,20 +88,20 @@ impl Engine {
     }
 
     /// Binds a thread-local or per-CPU place for one seat.
-    pub fn bind_own(&mut self, id: SpaceId, seat: Seat, number: u32) {
+    pub fn bind_own(&mut self, id: SpaceId, context: Context, number: u32) {
         let Some(place) = self.spaces[&id].place(number).cloned() else { return };
-        let is_bound = self.spaces[&id].owned_by(Some(seat)).any(|(_, binding)| binding.watch == number);
+        let is_bound = self.spaces[&id].owned_by(Some(context)).any(|(_, binding)| binding.watch == number);
         if is_bound
             || place.is_in_frames()
             || !(place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset))
         {
             return;
         }
-        if let Some(base) = self.seat_base(seat) {
+        if let Some(base) = self.seat_base(context) {
             let term = place.sites[0]
                 .addr
                 .replaced(&|term| matches!(term, Term::Input(_)).then_some(Term::Const(base)));
-            self.bind(id, number, 0, Some(seat), term);
+            self.bind(id, number, 0, Some(context), term);
         }
     }
 
@@ -110,7 +110,7 @@ impl Engine {
         id: SpaceId,
         watch: u32,
         site: usize,
-        owner: Option<Seat>,
+        owner: Option<Context>,
         term: Term,
     ) -> Option<BindingId> {
         let Placement::Placed { place, shown, .. } = self.spaces[&id].placements.get(&watch)? else {
@@ -150,7 +150,7 @@ impl Engine {
         if let Some(addr) = addr.filter(|_| pinned) {
             (binding.term, pointers) = (Term::Const(addr), Vec::new());
         }
-        let bytes = addr.map(|addr| Slot { addr, len: binding.shown.len });
+        let bytes = addr.map(|addr| AddrRange { addr, len: binding.shown.len });
         let moved = bytes != binding.bytes;
         if moved {
             (binding.bytes, binding.symbol) = (bytes, None);

@@ -6,9 +6,9 @@ use super::needs::{MAX_SHARING_THREADS, unshared_sentence};
 use super::space::{Binding, BindingId, SpaceId};
 use super::traps::Purpose;
 use crate::arch;
-use crate::arm::Seat;
+use crate::arming::Context;
 use crate::explain::Unwound;
-use crate::model::{Input, RawHit, Registers, Term};
+use crate::model::{Input, Registers, Term, Trap};
 use crate::target::thread;
 use std::cmp::Ordering;
 
@@ -35,21 +35,21 @@ impl Engine {
         explainer.frame_address(view, registers)
     }
 
-    pub fn call_begins(&mut self, id: SpaceId, raw: &RawHit, watch: u32, site: usize) -> Option<()> {
-        let (registers, seat) = (raw.registers?, Seat::Thread(raw.tid));
+    pub fn call_begins(&mut self, id: SpaceId, raw: &Trap, watch: u32, site: usize) -> Option<()> {
+        let (registers, context) = (raw.registers?, Context::Thread(raw.tid));
         let each = self.spaces[&id].place(watch)?.sites[site].clone();
         let frame = self.frame_address(id, &registers)?;
         let is_this_call =
             |binding: &Binding| (binding.watch, binding.site, binding.frame) == (watch, site, Some(frame));
         // The last call had the same frame, so its binding and its traps serve again.
         let renewed = self.spaces[&id]
-            .owned_by(Some(seat))
+            .owned_by(Some(context))
             .find(|(_, binding)| is_this_call(binding))
             .map(|(id, _)| id);
-        let mut changed = self.end_finished_calls(id, seat, &registers, frame, renewed);
+        let mut changed = self.end_finished_calls(id, context, &registers, frame, renewed);
 
         let term = in_call(&each.addr, &registers, Some(frame));
-        let binding_id = renewed.or_else(|| self.bind(id, watch, site, Some(seat), term.clone()))?;
+        let binding_id = renewed.or_else(|| self.bind(id, watch, site, Some(context), term.clone()))?;
         let binding = self.space_mut(id).bindings.get_mut(&binding_id)?;
         (binding.frame, binding.term) = (Some(frame), term);
         binding.condition = each.condition.map(|condition| in_call(&condition, &registers, Some(frame)));
@@ -61,7 +61,7 @@ impl Engine {
             binding.pointers.truncate(1);
         }
         binding.start_history(&space.memory);
-        if renewed.is_none() && !self.has_room_for(id, seat, binding_id) {
+        if renewed.is_none() && !self.has_room_for(id, context, binding_id) {
             self.space_mut(id).remove(binding_id);
             let label = self.watch(watch).spec.label();
             self.blind_spot(format!(
@@ -70,7 +70,7 @@ impl Engine {
             ));
         }
         if changed {
-            self.reseat_after_call(id, seat, watch);
+            self.reseat_after_call(id, context, watch);
         }
         Some(())
     }
@@ -79,12 +79,12 @@ impl Engine {
     fn end_finished_calls(
         &mut self,
         id: SpaceId,
-        seat: Seat,
+        context: Context,
         registers: &Registers,
         frame: u64,
         kept: Option<BindingId>,
     ) -> bool {
-        let others = self.spaces[&id].owned_by(Some(seat)).filter(|&(binding, _)| Some(binding) != kept);
+        let others = self.spaces[&id].owned_by(Some(context)).filter(|&(binding, _)| Some(binding) != kept);
         let calls: Vec<_> = others.filter_map(|(id, binding)| Some((id, binding.frame?))).collect();
         let (mut any, mut unwound) = (false, None);
         for (binding, its_frame) in calls {
@@ -104,9 +104,9 @@ impl Engine {
         any
     }
 
-    fn has_room_for(&self, id: SpaceId, seat: Seat, binding: BindingId) -> bool {
+    fn has_room_for(&self, id: SpaceId, context: Context, binding: BindingId) -> bool {
         let space = &self.spaces[&id];
-        let mut purposes = self.plan_seat(space, seat).0.into_iter().flat_map(|planned| planned.purposes);
+        let mut purposes = self.plan_seat(space, context).0.into_iter().flat_map(|planned| planned.purposes);
         match space.bindings[&binding].bytes {
             Some(_) => {
                 purposes.any(|purpose| purpose.watched().is_some_and(|planned| planned.binding == binding))
@@ -115,12 +115,12 @@ impl Engine {
         }
     }
 
-    pub fn reseat_after_call(&mut self, id: SpaceId, seat: Seat, watch: u32) {
+    pub fn reseat_after_call(&mut self, id: SpaceId, context: Context, watch: u32) {
         if self.spaces[&id].seats.len() <= MAX_SHARING_THREADS {
             return self.reseat_or_warn(id);
         }
         self.blind_spot(unshared_sentence(self.watch(watch).spec.label()));
-        self.program_or_warn(seat);
+        self.program_or_warn(context);
     }
 
     fn end_call(&mut self, id: SpaceId, binding: BindingId) {
@@ -145,8 +145,8 @@ impl Engine {
     }
 
     /// Whether a hit on a call's variable is a real one. If the call is over, its binding goes.
-    pub fn call_is_live(&mut self, id: SpaceId, binding: BindingId, raw: &RawHit) -> bool {
-        let (Some(seat @ Seat::Thread(owner)), watch) =
+    pub fn call_is_live(&mut self, id: SpaceId, binding: BindingId, raw: &Trap) -> bool {
+        let (Some(context @ Context::Thread(owner)), watch) =
             (self.spaces[&id].bindings[&binding].owner, self.spaces[&id].bindings[&binding].watch)
         else {
             return true;
@@ -161,7 +161,7 @@ impl Engine {
         let is_live = self.is_in_progress(id, binding, &unwound);
         if !is_live {
             self.end_call(id, binding);
-            self.reseat_after_call(id, seat, watch);
+            self.reseat_after_call(id, context, watch);
         }
         is_live
     }
@@ -169,8 +169,8 @@ impl Engine {
     /// Binds a variable that was named at a stop, for the one call that it belongs to.
     pub fn bind_scoped_call(&mut self, id: SpaceId, watch: u32) -> Option<()> {
         let ((tid, frame), place) = (self.watch(watch).scoped_call?, self.spaces[&id].place(watch)?.clone());
-        self.seats.get(&Seat::Thread(tid)).filter(|state| state.space == id)?;
-        let binding = self.bind(id, watch, 0, Some(Seat::Thread(tid)), place.sites[0].addr.clone())?;
+        self.seats.get(&Context::Thread(tid)).filter(|state| state.space == id)?;
+        let binding = self.bind(id, watch, 0, Some(Context::Thread(tid)), place.sites[0].addr.clone())?;
         self.space_mut(id).bindings.get_mut(&binding)?.frame = Some(frame);
         Some(())
     }

@@ -72,7 +72,8 @@ impl Engine {
             return false;
         };
         let history = &mut binding.history;
-        let is_in_flight = || self.traps.serving(binding_id).any(|trap| self.arming.is_in_flight(trap.id));
+        let is_in_flight =
+            || self.breakpoints.serving(binding_id).any(|breakpoint| self.arming.is_in_flight(breakpoint.id));
         if history.hits != hits_before {
             history.suspect_at = None;
             return false;
@@ -95,8 +96,8 @@ impl Engine {
             return true;
         }
         let old = filtered.into_iter().next().unwrap_or_else(|| history.value.clone());
-        for trap in self.traps.serving(binding_id) {
-            self.arming.restate_value(trap.id, &memory);
+        for breakpoint in self.breakpoints.serving(binding_id) {
+            self.arming.restate_value(breakpoint.id, &memory);
         }
         history.restart_at(memory.clone());
         self.counts.changes += 1;
@@ -107,8 +108,8 @@ impl Engine {
 
     /// Each thread's latest store, where the kernel's filter keeps hits from tripline.
     fn filtered_stores(&self, binding: BindingId, len: usize) -> Vec<Bytes> {
-        let filtering = self.traps.serving(binding).filter(|trap| trap.filter.is_some());
-        let values = filtering.flat_map(|trap| self.arming.latest_values(trap.id));
+        let filtering = self.breakpoints.serving(binding).filter(|breakpoint| breakpoint.filter.is_some());
+        let values = filtering.flat_map(|breakpoint| self.arming.latest_values(breakpoint.id));
         values.map(|value| Bytes::known(&value.to_le_bytes()[..len.min(8)])).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Lookup, SymbolOptions};
 use crate::arch;
-use crate::arm::{Abilities, kernel_memory};
+use crate::arming::{Abilities, kernel_memory};
 use crate::model::{Error, Result};
 use crate::target::procfs;
 

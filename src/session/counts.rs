@@ -48,8 +48,8 @@ impl Engine {
 
     /// Takes in what the kernel has counted without reporting.
     pub fn take_tallies(&mut self) {
-        for (trap, tally) in self.arming.take_tallies() {
-            let Some(armed) = self.traps.get(trap) else { continue };
+        for (breakpoint, tally) in self.arming.take_tallies() {
+            let Some(armed) = self.breakpoints.get(breakpoint) else { continue };
             // A watch that was refused after all is gone from the table.
             let known = self.watches.len() as u32;
             let watches: Vec<Watched> = armed.watches().filter(|each| each.watch <= known).collect();
@@ -83,6 +83,7 @@ impl Engine {
             lost: self.counts.lost,
             complete: self.counts.lost == 0 && self.counts.changes == 0,
             blind_spots: self.counts.blind_spots.clone(),
+            gaps: Vec::new(),
             changes: self.counts.changes,
             threads: Some(self.counts.seats_covered).filter(|_| !self.is_kernel() && is_exact),
             cpus: Some(self.counts.seats_covered).filter(|_| self.is_kernel()),

@@ -8,11 +8,11 @@ use super::space::{Space, SpaceId};
 use super::traps::Traps;
 use super::watches::Watch;
 use super::{Options, Output};
-use crate::arm::{Abilities, Arming, Seat};
+use crate::arming::{Abilities, Arming, Context};
 use crate::explain::Stacks;
-use crate::model::{Error, Hit, Method, RawHit, Record, Registers, Result};
+use crate::model::{Error, Hit, Method, Record, Registers, Result, Trap};
 use crate::sys::{monotonic_ns, signals};
-use crate::target::{Guardian, Images, Kernel, Notices, Tracer, procfs};
+use crate::target::{Guardian, Images, Kernel, Sideband, Tracer, procfs};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::OnceCell;
 use std::collections::VecDeque;
@@ -59,7 +59,7 @@ pub struct Engine {
     pub arming: Arming,
     pub tracer: Tracer,
     pub guardian: Option<Guardian>,
-    pub notices: Notices,
+    pub notices: Sideband,
     pub images: Images,
     /// The target, or for a process the source of names for kernel frames.
     pub kernel: OnceCell<Option<Rc<Kernel>>>,
@@ -69,8 +69,8 @@ pub struct Engine {
     pub watches: Vec<Watch>,
     pub spaces: FxHashMap<SpaceId, Space>,
     pub space_of: FxHashMap<i32, SpaceId>,
-    pub seats: FxHashMap<Seat, SeatState>,
-    pub traps: Traps,
+    pub seats: FxHashMap<Context, SeatState>,
+    pub breakpoints: Traps,
     pub stacks: Stacks,
     /// Threads' names, where hits do not bring them.
     pub comms: FxHashMap<i32, [u8; 16]>,
@@ -153,7 +153,7 @@ impl Engine {
 
     /// Handles one batch of recorded hits. Tells whether there were any, and whether older ones remain.
     fn drain(&mut self) -> (bool, bool) {
-        let (now, mut hits) = (monotonic_ns(), Vec::<RawHit>::new());
+        let (now, mut hits) = (monotonic_ns(), Vec::<Trap>::new());
         let more = self.arming.drain(&mut hits, BATCH);
         self.notices.poll();
         let any = !hits.is_empty();
@@ -214,7 +214,7 @@ impl Engine {
             draft.raw.time_ns < overdue && (draft.raw.in_kernel || !draft.raw.held)
         });
         self.check_changes();
-        self.traps.collect_unused();
+        self.breakpoints.collect_unused();
         match self.subject {
             Subject::Kernel => self.check_kernel(),
             Subject::Attached(pid) if self.method == Method::Sample && procfs::live_thread(pid).is_none() => {

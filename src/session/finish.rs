@@ -4,7 +4,7 @@ use super::Ending;
 use super::engine::Engine;
 use super::space::Space;
 use super::watches::Watch;
-use crate::arm::Seat;
+use crate::arming::Context;
 use crate::model::{Error, Event, Method, Record};
 use crate::sys::ptrace;
 
@@ -34,9 +34,9 @@ impl Engine {
             self.check_changes_finally(&self.watched_spaces());
         }
         // A hit that comes while its trap is being removed is still reported.
-        let seats: Vec<Seat> = self.seats.keys().copied().collect();
-        for seat in seats {
-            self.unseat(seat);
+        let seats: Vec<Context> = self.seats.keys().copied().collect();
+        for context in seats {
+            self.unseat(context);
         }
         self.drain_all();
         self.flush_unfinished(|_| true);

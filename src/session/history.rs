@@ -1,8 +1,8 @@
 //! What is remembered of one place between its hits.
 
-use crate::arm::Tally;
+use crate::arming::Unrecorded;
 use crate::explain::Observation;
-use crate::model::{Bytes, RawHit, Registers, TrapId, ValueSource};
+use crate::model::{BreakpointId, Bytes, Registers, Trap, ValueSource};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -14,7 +14,7 @@ const MAX_REMEMBERED_THREADS: usize = 4096;
 struct LastAccess {
     registers: Option<Registers>,
     kernel_pc: u64,
-    reported_by: SmallVec<[TrapId; 4]>,
+    reported_by: SmallVec<[BreakpointId; 4]>,
 }
 
 #[derive(Clone, Default)]
@@ -62,7 +62,7 @@ impl History {
     }
 
     /// Takes in traps on a place of `len` bytes that gave no hit.
-    pub fn record_unseen(&mut self, tally: Tally, len: u64) {
+    pub fn record_unseen(&mut self, tally: Unrecorded, len: u64) {
         self.hits += tally.filtered + tally.lost;
         if tally.lost > 0 {
             self.latest.insert(FOUND, Bytes::unknown(len as usize));
@@ -77,7 +77,7 @@ impl History {
     }
 
     /// One access trips every slot that it overlaps, and each reports it with the same registers.
-    pub fn repeats_last_access(&mut self, raw: &RawHit) -> bool {
+    pub fn repeats_last_access(&mut self, raw: &Trap) -> bool {
         if self.accesses.len() > MAX_REMEMBERED_THREADS {
             self.accesses.clear();
         }
@@ -85,11 +85,11 @@ impl History {
             (self.accesses.entry(raw.tid).or_default(), raw.kernel_stack.first().copied().unwrap_or(0));
         let is_repeat = last.registers == raw.registers
             && last.kernel_pc == kernel_pc
-            && !last.reported_by.contains(&raw.trap);
+            && !last.reported_by.contains(&raw.breakpoint);
         if !is_repeat {
             *last = LastAccess { registers: raw.registers, kernel_pc, reported_by: SmallVec::new() };
         }
-        last.reported_by.push(raw.trap);
+        last.reported_by.push(raw.breakpoint);
         is_repeat
     }
 }

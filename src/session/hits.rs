@@ -6,8 +6,8 @@ use super::space::{BindingId, SpaceId};
 use super::traps::{Purpose, Watched};
 use crate::arch;
 use crate::explain::{self, Accessor, Observation};
-use crate::model::{Access, Error, RawHit, Slot, Stack};
-use crate::plan::Trap;
+use crate::model::{Access, AddrRange, Error, Stack, Trap};
+use crate::plan::Breakpoint;
 use crate::target::{procfs, thread};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,17 +20,17 @@ const COPY_PAUSE_NS: u64 = 50_000;
 
 /// A hit that has been observed and not yet judged.
 pub struct Draft {
-    pub raw: RawHit,
+    pub raw: Trap,
     pub space: SpaceId,
     pub binding: BindingId,
-    pub trap: Rc<Trap>,
+    pub breakpoint: Rc<Breakpoint>,
     pub accessor: Accessor,
     pub seen: Observation,
     pub stack: Option<Arc<Stack>>,
 }
 
 /// Vector registers cost a system call, so they are read only for an instruction that stores one.
-fn fetch_vectors(raw: &mut RawHit, accessor: &Accessor) {
+fn fetch_vectors(raw: &mut Trap, accessor: &Accessor) {
     let uses_vector = accessor.instruction.as_ref().is_some_and(|instruction| {
         instruction.operands.iter().any(|operand| matches!(operand.data, Some(arch::Operand::Vector { .. })))
     });
@@ -40,7 +40,7 @@ fn fetch_vectors(raw: &mut RawHit, accessor: &Accessor) {
 }
 
 /// Whether this is a push or pop on a frame's memory, which no variable owns at that moment.
-fn is_stack_traffic(raw: &RawHit, accessor: &Accessor, place: Slot) -> bool {
+fn is_stack_traffic(raw: &Trap, accessor: &Accessor, place: AddrRange) -> bool {
     !raw.in_kernel
         && accessor.instruction.as_ref().is_some_and(|instruction| instruction.moves_stack)
         && raw.registers.is_some_and(|registers| arch::stack_pointer(&registers).abs_diff(place.addr) <= 8)
@@ -63,8 +63,8 @@ impl Draft {
 }
 
 impl Engine {
-    pub fn handle_hit(&mut self, mut raw: RawHit) {
-        let Some(armed) = self.traps.get(raw.trap) else { return };
+    pub fn handle_hit(&mut self, mut raw: Trap) {
+        let Some(armed) = self.breakpoints.get(raw.breakpoint) else { return };
         if raw.after_loss {
             self.take_tallies();
             self.forget_values();
@@ -75,7 +75,7 @@ impl Engine {
         if *armed.purposes == [Purpose::ModuleUnload] {
             return self.module_unloading(&raw);
         }
-        if armed.trap.access == Access::Execute
+        if armed.breakpoint.access == Access::Execute
             && self.space_of.get(&raw.pid).copied().is_some_and(|id| self.is_resumption(id, &raw))
         {
             return;
@@ -91,7 +91,7 @@ impl Engine {
             } else {
                 // A hit carries a copy of the stack, so the last watch takes it and does not clone it.
                 let own = if watches.peek().is_some() { raw.clone() } else { std::mem::take(&mut raw) };
-                self.observe(own, &armed.trap, binding, addr);
+                self.observe(own, &armed.breakpoint, binding, addr);
             }
         }
     }
@@ -112,8 +112,14 @@ impl Engine {
         }
     }
 
-    /// `addr` is where the place was when `trap` was armed.
-    fn observe(&mut self, mut raw: RawHit, trap: &Rc<Trap>, binding: BindingId, addr: u64) -> Option<()> {
+    /// `addr` is where the place was when `breakpoint` was armed.
+    fn observe(
+        &mut self,
+        mut raw: Trap,
+        breakpoint: &Rc<Breakpoint>,
+        binding: BindingId,
+        addr: u64,
+    ) -> Option<()> {
         let (process, space) = if self.is_kernel() {
             (self.space_of_process(raw.pid), self.kernel_space())
         } else {
@@ -121,12 +127,12 @@ impl Engine {
         };
         let bound = self.spaces[&space].bindings.get(&binding)?;
         let (place, in_frame) = (bound.bytes.filter(|bytes| bytes.addr == addr)?, bound.frame.is_some());
-        let accessor = self.accessor_of(process, &raw, trap);
+        let accessor = self.accessor_of(process, &raw, breakpoint);
         if in_frame && (!self.call_is_live(space, binding, &raw) || is_stack_traffic(&raw, &accessor, place))
         {
             return None;
         }
-        if trap.slot != place && self.history_mut(space, binding)?.repeats_last_access(&raw) {
+        if breakpoint.slot != place && self.history_mut(space, binding)?.repeats_last_access(&raw) {
             return None;
         }
         fetch_vectors(&mut raw, &accessor);
@@ -139,8 +145,9 @@ impl Engine {
                     && draft.raw.time_ns + COPY_PAUSE_NS < raw.time_ns
             }
         });
-        let seen = explain::observe(&raw, &accessor, trap, place, &self.history_mut(space, binding)?.value);
-        if self.has_missed(&seen, &accessor, trap, place) {
+        let seen =
+            explain::observe(&raw, &accessor, breakpoint, place, &self.history_mut(space, binding)?.value);
+        if self.has_missed(&seen, &accessor, breakpoint, place) {
             return None;
         }
         let history = self.history_mut(space, binding)?;
@@ -148,7 +155,10 @@ impl Engine {
         if history.futile == LIVELOCK_HITS {
             self.break_livelock(space, binding);
         }
-        self.merge(Draft { raw, space, binding, trap: trap.clone(), accessor, seen, stack: None }, place);
+        self.merge(
+            Draft { raw, space, binding, breakpoint: breakpoint.clone(), accessor, seen, stack: None },
+            place,
+        );
         Some(())
     }
 
@@ -156,14 +166,14 @@ impl Engine {
         Some(&mut self.space_mut(space).bindings.get_mut(&binding)?.history)
     }
 
-    fn accessor_of(&mut self, process: SpaceId, raw: &RawHit, trap: &Trap) -> Accessor {
+    fn accessor_of(&mut self, process: SpaceId, raw: &Trap, breakpoint: &Breakpoint) -> Accessor {
         if raw.held && !self.notices.complete {
             self.space_mut(process).mappings.refresh_if_cheap(raw.tid);
         }
         let kernel = self.kernel_for(raw);
         let (explainer, view) = self.space_mut(process).explaining(kernel.as_deref());
         let remapped = explainer.follow(view.mappings);
-        let accessor = explainer.accessor(view, raw, trap);
+        let accessor = explainer.accessor(view, raw, breakpoint);
         if remapped && !self.is_kernel() {
             self.arming.forget_sites();
         }
@@ -171,22 +181,28 @@ impl Engine {
     }
 
     /// Whether the trap was for something other than `place`.
-    fn has_missed(&self, seen: &Observation, accessor: &Accessor, trap: &Trap, place: Slot) -> bool {
+    fn has_missed(
+        &self,
+        seen: &Observation,
+        accessor: &Accessor,
+        breakpoint: &Breakpoint,
+        place: AddrRange,
+    ) -> bool {
         match seen.touched {
             Some(true) => false,
-            Some(false) => trap.reaches_beyond(place) || arch::TRAPS_BEFORE_ACCESS,
+            Some(false) => breakpoint.reaches_beyond(place) || arch::TRAPS_BEFORE_ACCESS,
             // Emulators can leave an earlier hit's bit set in the status register, beside that of a real one.
             None => {
                 accessor.instruction.is_none()
-                    && accessor.elsewhere.is_some_and(|bytes| self.traps.cover(bytes))
+                    && accessor.elsewhere.is_some_and(|bytes| self.breakpoints.cover(bytes))
             }
         }
     }
 
     /// Joins `draft` to the earlier traps of its access, and judges it unless more may come.
-    fn merge(&mut self, mut draft: Draft, place: Slot) {
+    fn merge(&mut self, mut draft: Draft, place: AddrRange) {
         let is_unfinished = draft.raw.in_kernel && !self.is_kernel()
-            || explain::more_to_come(&draft.accessor, &draft.raw, place, draft.trap.access);
+            || explain::more_to_come(&draft.accessor, &draft.raw, place, draft.breakpoint.access);
         let is_its_start = |first: &Draft| (first.raw.tid, first.binding) == (draft.raw.tid, draft.binding);
         if let Some(index) = self.unfinished.iter().position(is_its_start) {
             draft.continue_from(self.unfinished.remove(index));

@@ -4,12 +4,12 @@ use super::engine::Engine;
 use super::space::{Binding, BindingId, Placement, SpaceId};
 use super::traps::Purpose;
 use crate::arch;
-use crate::arm::Seat;
-use crate::model::RawHit;
+use crate::arming::Context;
+use crate::model::Trap;
 
 impl Engine {
     /// The thread of `raw` is held.
-    pub fn run_hook(&mut self, id: SpaceId, purpose: Purpose, raw: &RawHit) -> Option<()> {
+    pub fn run_hook(&mut self, id: SpaceId, purpose: Purpose, raw: &Trap) -> Option<()> {
         match purpose {
             Purpose::Watch(_) | Purpose::ModuleUnload => None,
             Purpose::Entry { watch, site } => self.call_begins(id, raw, watch, site),
@@ -31,7 +31,7 @@ impl Engine {
         Some(())
     }
 
-    fn pointer_written(&mut self, id: SpaceId, binding: BindingId, raw: &RawHit) -> Option<()> {
+    fn pointer_written(&mut self, id: SpaceId, binding: BindingId, raw: &Trap) -> Option<()> {
         let &Binding { watch, owner, frame, bytes: before, .. } = self.spaces[&id].bindings.get(&binding)?;
         if frame.is_some() && !self.call_is_live(id, binding, raw) {
             return None;
@@ -41,8 +41,8 @@ impl Engine {
             return None;
         }
         match (owner, frame) {
-            (Some(seat), Some(_)) => self.reseat_after_call(id, seat, watch),
-            (Some(seat), None) => self.program_or_warn(seat),
+            (Some(context), Some(_)) => self.reseat_after_call(id, context, watch),
+            (Some(context), None) => self.program_or_warn(context),
             (None, _) => self.reseat_or_warn(id),
         }
         let moved = self.spaces[&id].bindings[&binding].bytes != before;
@@ -52,18 +52,18 @@ impl Engine {
         Some(())
     }
 
-    fn resolver_called(&mut self, id: SpaceId, watch: u32, raw: &RawHit) -> Option<()> {
+    fn resolver_called(&mut self, id: SpaceId, watch: u32, raw: &Trap) -> Option<()> {
         let (registers, space) = (raw.registers?, self.space_mut(id));
         let Placement::Resolving { returns_to, .. } = space.placements.get_mut(&watch)? else { return None };
         *returns_to = match arch::LINK_REGISTER {
             Some(link) => Some(registers.general[usize::from(link)]),
             None => space.memory.word(arch::stack_pointer(&registers)),
         };
-        self.program_or_warn(Seat::Thread(raw.tid));
+        self.program_or_warn(Context::Thread(raw.tid));
         Some(())
     }
 
-    fn resolver_returned(&mut self, id: SpaceId, watch: u32, raw: &RawHit) -> Option<()> {
+    fn resolver_returned(&mut self, id: SpaceId, watch: u32, raw: &Trap) -> Option<()> {
         let space = self.space_mut(id);
         let &Placement::Resolving { resolver, .. } = space.placements.get(&watch)? else { return None };
         let chosen = raw.registers?.general[usize::from(arch::RESULT_REGISTER)];

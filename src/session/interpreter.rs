@@ -3,7 +3,7 @@
 use super::engine::{Engine, Halt, Outcome, Subject};
 use super::{Ending, Options, Output, Target};
 use crate::model::{Error, Method, Record, Result, Source};
-use crate::size::Object;
+use crate::sizer::Object;
 use crate::spec::{Command, CommandKind, parse_script};
 use crate::symbols::Image;
 use rustc_hash::FxHashMap;

@@ -5,13 +5,13 @@ use super::engine::Engine;
 use super::hits::Draft;
 use crate::explain;
 use crate::explain::Observation;
-use crate::model::{Access, Bytes, Environment, Input, Layout, Method, Moment, RawHit, Value, comm_word};
+use crate::model::{Access, Bytes, Environment, Input, Layout, Method, Moment, Trap, Value, comm_word};
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, thread};
 
 /// What a condition sees at a hit.
 struct AtHit<'a> {
-    raw: &'a RawHit,
+    raw: &'a Trap,
     seen: &'a Observation,
     /// Only if the thread is held; otherwise memory has moved on.
     memory: Option<&'a Memory>,
@@ -67,15 +67,15 @@ impl Engine {
 
     /// Tells the kernel's filter how to treat this instruction from now on.
     fn teach(&mut self, draft: &Draft, verdict: Verdict) -> Option<()> {
-        let Draft { raw, trap, accessor, .. } = draft;
+        let Draft { raw, breakpoint, accessor, .. } = draft;
         let is_wanted = self.method == Method::Bpf
-            && (trap.filter.is_some() || trap.access.reads())
-            && trap.capture.len <= 8;
+            && (breakpoint.filter.is_some() || breakpoint.access.reads())
+            && breakpoint.capture.len <= 8;
         let instruction = accessor
             .instruction
             .as_ref()
             .filter(|_| is_wanted && !accessor.is_call && raw.in_kernel == self.is_kernel())?;
-        self.arming.learn(trap, raw.registers?.pc, SiteFacts::of(instruction, trap, verdict)?);
+        self.arming.learn(breakpoint, raw.registers?.pc, SiteFacts::of(instruction, breakpoint, verdict)?);
         Some(())
     }
 
@@ -111,7 +111,7 @@ impl Engine {
             self.watch_mut(number).totals.filtered += 1;
             return None;
         }
-        let is_ambiguous = seen.touched.is_none() && draft.trap.reaches_beyond(place);
+        let is_ambiguous = seen.touched.is_none() && draft.breakpoint.reaches_beyond(place);
         let undecided = holds.is_none() || changed.is_none() || is_ambiguous;
         self.publish(draft, place, undecided);
         Some(())

@@ -4,10 +4,10 @@ use super::engine::Engine;
 use super::seats::SeatState;
 use super::space::{Placement, Space, SpaceId};
 use crate::arch;
-use crate::arm::{Occupant, Seat, kernel_memory};
-use crate::model::{RawHit, Result};
+use crate::arming::{Context, ThreadInfo, kernel_memory};
+use crate::model::{Result, Trap};
 use crate::symbols::VMLINUX;
-use crate::target::{Kernel, Loader, Mappings, Notices, procfs};
+use crate::target::{Kernel, Loader, Mappings, Sideband, procfs};
 use std::ffi::OsString;
 use std::rc::Rc;
 
@@ -26,7 +26,7 @@ impl Engine {
         )?;
         self.kernel = Some(kernel.into()).into();
         self.kernel_modules = Kernel::module_list();
-        self.notices = Notices::open(&[-1]);
+        self.notices = Sideband::open(&[-1]);
         let id = self.add_space(
             KERNEL_PID,
             Space::new(
@@ -46,7 +46,7 @@ impl Engine {
     }
 
     /// The kernel, for a hit in it. For a process it is opened only now.
-    pub fn kernel_for(&self, raw: &RawHit) -> Option<Rc<Kernel>> {
+    pub fn kernel_for(&self, raw: &Trap) -> Option<Rc<Kernel>> {
         let open = || {
             Kernel::open(&self.options.symbols.kernel_files, true, true, kernel_memory(), &self.images.search)
         };
@@ -54,14 +54,14 @@ impl Engine {
     }
 
     fn seat_cpu(&mut self, id: SpaceId, cpu: u32) {
-        let seat = Seat::Cpu(cpu);
+        let context = Context::Cpu(cpu);
         self.seats.insert(
-            seat,
-            SeatState { space: id, occupant: Occupant::default(), awaits_thread_pointer: false },
+            context,
+            SeatState { space: id, thread_info: ThreadInfo::default(), awaits_thread_pointer: false },
         );
         self.counts.seats_covered += 1;
-        self.space_mut(id).seats.push(seat);
-        self.bind_all_own(id, seat);
+        self.space_mut(id).seats.push(context);
+        self.bind_all_own(id, context);
     }
 
     /// Starts the command for whose duration the kernel is watched.
@@ -78,8 +78,8 @@ impl Engine {
     }
 
     pub fn check_kernel(&mut self) {
-        for trap in self.arming.take_too_hot() {
-            let Some(armed) = self.traps.get(trap) else { continue };
+        for breakpoint in self.arming.take_too_hot() {
+            let Some(armed) = self.breakpoints.get(breakpoint) else { continue };
             for hot in armed.watches() {
                 if self.watch(hot.watch).enabled {
                     self.cool_off(hot.watch);
@@ -88,9 +88,9 @@ impl Engine {
         }
         let id = self.kernel_space();
         for cpu in procfs::online_cpus() {
-            if !self.seats.contains_key(&Seat::Cpu(cpu)) {
+            if !self.seats.contains_key(&Context::Cpu(cpu)) {
                 self.seat_cpu(id, cpu);
-                self.program_or_warn(Seat::Cpu(cpu));
+                self.program_or_warn(Context::Cpu(cpu));
             }
         }
         self.check_modules();
@@ -147,7 +147,7 @@ impl Engine {
     }
 
     /// Takes its turn among the hits, so that later ones, on memory that was reused, are dropped.
-    pub fn module_unloading(&mut self, raw: &RawHit) {
+    pub fn module_unloading(&mut self, raw: &Trap) {
         let record = raw.registers.map(|registers| registers.general[usize::from(arch::FIRST_ARGUMENT)]);
         let Some(module) = record.and_then(|addr| self.kernel.get()?.as_ref()?.holding(addr, false)) else {
             return;

@@ -5,9 +5,9 @@ use super::space::{Binding, BindingId, Placement, Space};
 use super::traps::{Purpose, Watched};
 use crate::arch;
 use crate::arch::SlotRules;
-use crate::arm::Seat;
-use crate::model::{Access, Field, Method, Modes, Slot, Term, TrapId};
-use crate::plan::{self, Filter, MAX_CAPTURED_LOADS, Need, Planned, Response, Trap, runs_in_kernel};
+use crate::arming::Context;
+use crate::model::{Access, AddrRange, BreakpointId, Field, Method, Modes, Term};
+use crate::plan::{self, Breakpoint, Filter, MAX_CAPTURED_LOADS, Need, Planned, Response, runs_in_kernel};
 
 /// With more threads than this, each call's variable is watched only in its own thread.
 pub const MAX_SHARING_THREADS: usize = 16;
@@ -15,7 +15,7 @@ pub const MAX_SHARING_THREADS: usize = 16;
 fn hook(purpose: Purpose, addr: u64) -> Need<Purpose> {
     Need {
         purpose,
-        bytes: Slot { addr, len: 1 },
+        bytes: AddrRange { addr, len: 1 },
         access: Access::Execute,
         modes: Modes::USER,
         holds: true,
@@ -50,13 +50,13 @@ impl Budget {
 
 impl Engine {
     /// The seat's plan, and a sentence for each thing that had to be left out of it.
-    pub fn plan_seat(&self, space: &Space, seat: Seat) -> (Vec<Planned<Purpose>>, Vec<String>) {
+    pub fn plan_seat(&self, space: &Space, context: Context) -> (Vec<Planned<Purpose>>, Vec<String>) {
         let mut budget =
             Budget { rules: self.abilities.rules, needs: self.hooks(space), left_out: Vec::new() };
-        self.add_own_places(&mut budget, space, seat);
+        self.add_own_places(&mut budget, space, context);
         self.add_unload_hooks(&mut budget, space);
         if space.seats.len() <= MAX_SHARING_THREADS {
-            self.add_others_calls(&mut budget, space, seat);
+            self.add_others_calls(&mut budget, space, context);
         }
         budget.needs.dedup_by_key(|need| (need.purpose, need.bytes));
         (plan::plan(budget.rules, &budget.needs), budget.left_out)
@@ -88,8 +88,8 @@ impl Engine {
     }
 
     /// Fixed places first, then those that move, then the calls from the outermost in.
-    fn add_own_places(&self, budget: &mut Budget, space: &Space, seat: Seat) {
-        let mut bindings: Vec<_> = space.owned_by(None).chain(space.owned_by(Some(seat))).collect();
+    fn add_own_places(&self, budget: &mut Budget, space: &Space, context: Context) {
+        let mut bindings: Vec<_> = space.owned_by(None).chain(space.owned_by(Some(context))).collect();
         bindings.sort_by_key(|(_, binding)| (binding.frame.is_some(), !binding.pointers.is_empty()));
         for (id, binding) in bindings {
             let all = self.needs_of(id, binding);
@@ -127,8 +127,8 @@ impl Engine {
     }
 
     /// Any thread may write a variable in another thread's frame.
-    fn add_others_calls(&self, budget: &mut Budget, space: &Space, seat: Seat) {
-        let others = space.seats.iter().filter(|&&other| other != seat);
+    fn add_others_calls(&self, budget: &mut Budget, space: &Space, context: Context) {
+        let others = space.seats.iter().filter(|&&other| other != context);
         for (id, binding) in others.flat_map(|&other| space.owned_by(Some(other))) {
             if binding.frame.is_some() && !budget.add(self.needs_of(id, binding)) {
                 budget.left_out.push(unshared_sentence(&binding.shown.label));
@@ -204,7 +204,7 @@ impl Engine {
         binding.pointers.iter().map(pointer).chain(data).collect()
     }
 
-    pub fn trap_for(&self, space: &Space, planned: &Planned<Purpose>) -> Trap {
+    pub fn trap_for(&self, space: &Space, planned: &Planned<Purpose>) -> Breakpoint {
         let binding = |purpose: &Purpose| space.bindings.get(&purpose.watched()?.binding);
         let bindings: Vec<&Binding> = planned.purposes.iter().filter_map(binding).collect();
         let is_whole = planned.purposes.len() == 1 && planned.capture == planned.slot;
@@ -226,8 +226,8 @@ impl Engine {
             .flat_map(|term| term.loads())
             .collect();
         loads.retain(|(addr, field)| in_bpf && field.len <= 8 && runs_in_kernel(addr, watched));
-        Trap {
-            id: TrapId::default(),
+        Breakpoint {
+            id: BreakpointId::default(),
             slot: planned.slot,
             access: planned.access,
             modes: planned.modes,

@@ -2,10 +2,10 @@
 
 use super::engine::Engine;
 use super::space::{Placement, SpaceId};
-use crate::arm::Seat;
+use crate::arming::Context;
 use crate::model::{Error, ErrorKind, Method, Result};
 use crate::plan;
-use crate::size::{self, Place, Scope};
+use crate::sizer::{self, Place, Scope};
 use crate::spec::Subject;
 use crate::target::Program;
 use std::rc::Rc;
@@ -55,7 +55,7 @@ impl Engine {
 
     pub fn refresh_mappings(&mut self, id: SpaceId) {
         let space = self.space_mut(id);
-        if let Some(&Seat::Thread(tid)) = space.seats.last() {
+        if let Some(&Context::Thread(tid)) = space.seats.last() {
             space.mappings.refresh(tid);
         }
     }
@@ -107,7 +107,7 @@ impl Engine {
         scope.is_incidental = again && watch.spec.origin.is_none() && !watch.in_library;
         let in_scope = watch.block.is_some() || watch.stops && self.relay.is_session;
         let looking = format!("looking up {}", watch.spec.label());
-        self.options.symbols.activity.during(looking, || size::place(&scope, &watch.spec, in_scope))
+        self.options.symbols.activity.during(looking, || sizer::place(&scope, &watch.spec, in_scope))
     }
 
     /// Lets a watch wait for the loader, if that may mend `error`.

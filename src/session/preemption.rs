@@ -4,7 +4,7 @@
 use super::engine::Engine;
 use super::space::SpaceId;
 use crate::arch;
-use crate::model::RawHit;
+use crate::model::Trap;
 use crate::target::thread;
 
 /// A signal that preempted nothing leaves an entry that is never claimed.
@@ -24,7 +24,7 @@ impl Engine {
     }
 
     /// Whether this hit of a breakpoint is a goroutine coming back to where it had already hit.
-    pub fn is_resumption(&mut self, id: SpaceId, raw: &RawHit) -> bool {
+    pub fn is_resumption(&mut self, id: SpaceId, raw: &Trap) -> bool {
         let (space, Some(now)) = (self.space_mut(id), &raw.registers) else { return false };
         let same = space.preempted.iter().position(|then| (then.pc, then.general) == (now.pc, now.general));
         // It comes back by a return, whose address is still just below the stack pointer.

@@ -6,7 +6,7 @@ use crate::arch;
 use crate::explain::{
     View, {self},
 };
-use crate::model::{Access, Event, Hit, Slot, Stack, ValueSource};
+use crate::model::{Access, AddrRange, Event, Hit, Stack, ValueSource};
 use crate::target::procfs;
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ impl Engine {
 
     /// Unwinds and names the draft's stack, the first time that it is asked for.
     pub fn stack_of(&mut self, draft: &mut Draft) -> Arc<Stack> {
-        let Draft { raw, accessor, trap, stack, .. } = draft;
+        let Draft { raw, accessor, breakpoint, stack, .. } = draft;
         let make = || {
             let (kernel, process) = (self.kernel_for(raw), self.space_of_process(raw.pid));
             let Some(space) = self.spaces.get_mut(&process) else { return Arc::default() };
@@ -32,13 +32,13 @@ impl Engine {
                 unwound = space.unwind_hit(raw);
             }
             let (explainer, view) = space.explaining(kernel.as_deref());
-            let at_trap = trap.access == Access::Execute || arch::TRAPS_BEFORE_ACCESS;
+            let at_trap = breakpoint.access == Access::Execute || arch::TRAPS_BEFORE_ACCESS;
             explainer.stack(view, &mut self.stacks, raw, accessor, at_trap, &unwound)
         };
         stack.get_or_insert_with(make).clone()
     }
 
-    pub fn publish(&mut self, draft: Draft, place: Slot, undecided: bool) {
+    pub fn publish(&mut self, draft: Draft, place: AddrRange, undecided: bool) {
         if self.has_enough_hits() {
             return;
         }
@@ -57,7 +57,7 @@ impl Engine {
         }
     }
 
-    fn hit_of(&mut self, mut draft: Draft, place: Slot, undecided: bool) -> Option<Hit> {
+    fn hit_of(&mut self, mut draft: Draft, place: AddrRange, undecided: bool) -> Option<Hit> {
         let (stack, kernel) = (self.stack_of(&mut draft), self.kernel_for(&draft.raw));
         let Draft { raw, accessor, mut seen, .. } = draft;
         let space = self.spaces.get_mut(&draft.space)?;

@@ -3,10 +3,10 @@
 use super::SymbolOptions;
 use super::bindings::follow;
 use super::space::Space;
-use crate::arm::kernel_memory;
+use crate::arming::kernel_memory;
 use crate::model::{Access, Error, Input, Placed, Result, Symbol, Term};
 use crate::plan;
-use crate::size::{self, Scope};
+use crate::sizer::{self, Scope};
 use crate::spec::Spec;
 use crate::symbols::Search;
 use crate::target::{Images, Kernel, Memory, Program, process_of, procfs};
@@ -51,7 +51,7 @@ impl Lookup {
         let (program, kernel) = (&self.program, self.program.kernel.is_some());
         let looking = format!("looking up {}", spec.label());
         let mut place =
-            self.search.activity.during(looking, || size::place(&Scope::new(program), spec, false))?;
+            self.search.activity.during(looking, || sizer::place(&Scope::new(program), spec, false))?;
         place.notes.extend(place.blind_spots.clone());
         place.notes.extend(
             place
@@ -84,7 +84,7 @@ impl Lookup {
     pub fn symbols(&self, pattern: Option<&glob::Pattern>) -> Vec<Symbol> {
         self.search
             .activity
-            .during("listing the symbols".into(), || size::list_symbols(&self.program, pattern))
+            .during("listing the symbols".into(), || sizer::list_symbols(&self.program, pattern))
     }
 
     /// How well the kernel's variables can be named and sized, for a lookup of the kernel.

@@ -8,7 +8,7 @@ use super::interpreter::Interpreter;
 use super::watches::Watch;
 use crate::arch;
 use crate::model::{self, Environment, Error, Moment, Registers, Result, Term};
-use crate::size::{self, Object, Place, Scope, ScriptScope};
+use crate::sizer::{self, Object, Place, Scope, ScriptScope};
 use crate::spec::{Expression, Spec};
 use crate::target::{Memory, Program, procfs, thread};
 
@@ -109,9 +109,11 @@ impl Interpreter {
         let spec = watch.spec.clone();
         self.in_scope(|scope, now| {
             // What is wrong with a spec is said when it is placed in the usual way.
-            let Ok(mut place) =
-                size::place(&Scope { has_thread: false, watched: None, ..scope.clone() }, &spec, watch.stops)
-            else {
+            let Ok(mut place) = sizer::place(
+                &Scope { has_thread: false, watched: None, ..scope.clone() },
+                &spec,
+                watch.stops,
+            ) else {
                 return Ok(());
             };
             let is_data = place.access != model::Access::Execute && !place.is_in_frames();

@@ -3,14 +3,14 @@
 use super::engine::Engine;
 use super::space::SpaceId;
 use crate::arch;
-use crate::arm::{Occupant, Seat};
+use crate::arming::{Context, ThreadInfo};
 use crate::model::{Error, Event, Result};
 use crate::target::procfs::{self, Mapping};
 use crate::target::thread;
 
 pub struct SeatState {
     pub space: SpaceId,
-    pub occupant: Occupant,
+    pub thread_info: ThreadInfo,
     /// It waits for the C library to set its thread pointer.
     pub awaits_thread_pointer: bool,
 }
@@ -28,61 +28,61 @@ impl Engine {
             Some(region) => region.range.end(),
             None => sp + 64,
         };
-        let seat = Seat::Thread(tid);
+        let context = Context::Thread(tid);
         self.seats.insert(
-            seat,
-            SeatState { space: id, occupant: Occupant { pid, stack_top }, awaits_thread_pointer: false },
+            context,
+            SeatState { space: id, thread_info: ThreadInfo { pid, stack_top }, awaits_thread_pointer: false },
         );
         self.counts.seats_covered += 1;
-        self.space_mut(id).seats.push(seat);
-        self.bind_all_own(id, seat);
+        self.space_mut(id).seats.push(context);
+        self.bind_all_own(id, context);
     }
 
-    pub fn bind_all_own(&mut self, id: SpaceId, seat: Seat) {
+    pub fn bind_all_own(&mut self, id: SpaceId, context: Context) {
         let numbers: Vec<u32> = self.spaces[&id].placements.keys().copied().collect();
         for number in numbers {
-            self.bind_own(id, seat, number);
+            self.bind_own(id, context, number);
         }
     }
 
     /// A thread's thread pointer, or a CPU's offset. A thread without one is followed through its
     /// system calls, one of which sets it or comes right after.
-    pub fn seat_base(&mut self, seat: Seat) -> Option<u64> {
-        let tid = match seat {
-            Seat::Cpu(cpu) => return self.kernel.get()?.as_ref()?.cpu_offset(cpu),
-            Seat::Thread(tid) => tid,
+    pub fn seat_base(&mut self, context: Context) -> Option<u64> {
+        let tid = match context {
+            Context::Cpu(cpu) => return self.kernel.get()?.as_ref()?.cpu_offset(cpu),
+            Context::Thread(tid) => tid,
         };
         self.tracer.halt(tid);
         let pointer = thread::thread_pointer(tid);
         self.tracer.trace_syscalls(tid, pointer.is_none());
-        self.seats.get_mut(&seat)?.awaits_thread_pointer = pointer.is_none();
+        self.seats.get_mut(&context)?.awaits_thread_pointer = pointer.is_none();
         pointer
     }
 
     /// Takes all traps from a seat whose thread may still be running.
-    pub fn unseat(&mut self, seat: Seat) {
-        let Some(state) = self.seats.remove(&seat) else { return };
-        let _ = self.arming.program(seat, state.occupant, &[], &Default::default(), &mut self.tracer);
-        self.arming.vacate(seat);
-        if let Seat::Thread(tid) = seat {
+    pub fn unseat(&mut self, context: Context) {
+        let Some(state) = self.seats.remove(&context) else { return };
+        let _ = self.arming.program(context, state.thread_info, &[], &Default::default(), &mut self.tracer);
+        self.arming.vacate(context);
+        if let Context::Thread(tid) = context {
             self.tracer.trace_syscalls(tid, false);
         }
-        self.space_mut(state.space).seats.retain(|&other| other != seat);
+        self.space_mut(state.space).seats.retain(|&other| other != context);
     }
 
     /// Forgets a thread that has ended or called exec.
     pub fn vacate(&mut self, tid: i32) {
-        let seat = Seat::Thread(tid);
+        let context = Context::Thread(tid);
         self.flush_unfinished(|draft| draft.raw.tid == tid);
-        self.arming.vacate(seat);
-        if let Some(state) = self.seats.remove(&seat) {
-            self.space_mut(state.space).remove_seat(seat);
+        self.arming.vacate(context);
+        if let Some(state) = self.seats.remove(&context) {
+            self.space_mut(state.space).remove_seat(context);
         }
     }
 
     pub fn reseat(&mut self, id: SpaceId) -> Result<()> {
         let seats = self.spaces[&id].seats.clone();
-        seats.into_iter().try_for_each(|seat| self.program_seat(seat))
+        seats.into_iter().try_for_each(|context| self.program_seat(context))
     }
 
     /// Under `sample`, a thread that tripline has not seated may or may not have inherited the traps.
@@ -97,14 +97,14 @@ impl Engine {
             );
         }
         for _ in 0..ATTEMPTS {
-            if living().all(|tid| self.seats.contains_key(&Seat::Thread(tid))) {
+            if living().all(|tid| self.seats.contains_key(&Context::Thread(tid))) {
                 return Ok(());
             }
             if has_run {
                 self.blind_spot("--method sample armed its watches again, and for that moment saw nothing.");
             }
-            for seat in self.spaces[&id].seats.clone() {
-                self.unseat(seat);
+            for context in self.spaces[&id].seats.clone() {
+                self.unseat(context);
             }
             self.counts.seats_covered = 0;
             for tid in living() {
@@ -117,13 +117,13 @@ impl Engine {
     }
 
     pub fn reseat_or_warn(&mut self, id: SpaceId) {
-        for seat in self.spaces[&id].seats.clone() {
-            self.program_or_warn(seat);
+        for context in self.spaces[&id].seats.clone() {
+            self.program_or_warn(context);
         }
     }
 
-    pub fn program_or_warn(&mut self, seat: Seat) {
-        if let Err(error) = self.program_seat(seat) {
+    pub fn program_or_warn(&mut self, context: Context) {
+        if let Err(error) = self.program_seat(context) {
             self.warn_unseated(error);
         }
     }
@@ -136,19 +136,19 @@ impl Engine {
         }
     }
 
-    fn program_seat(&mut self, seat: Seat) -> Result<()> {
-        let Some(&SeatState { space: id, occupant, .. }) = self.seats.get(&seat) else { return Ok(()) };
-        let (planned, left_out) = self.plan_seat(&self.spaces[&id], seat);
+    fn program_seat(&mut self, context: Context) -> Result<()> {
+        let Some(&SeatState { space: id, thread_info, .. }) = self.seats.get(&context) else { return Ok(()) };
+        let (planned, left_out) = self.plan_seat(&self.spaces[&id], context);
         for sentence in left_out {
             self.blind_spot(sentence);
         }
-        let traps: Vec<_> = planned
+        let breakpoints: Vec<_> = planned
             .into_iter()
             .map(|planned| {
-                let trap = self.trap_for(&self.spaces[&id], &planned);
-                self.traps.intern(id, trap, planned.purposes)
+                let breakpoint = self.trap_for(&self.spaces[&id], &planned);
+                self.breakpoints.intern(id, breakpoint, planned.purposes)
             })
             .collect();
-        self.arming.program(seat, occupant, &traps, &self.spaces[&id].memory, &mut self.tracer)
+        self.arming.program(context, thread_info, &breakpoints, &self.spaces[&id].memory, &mut self.tracer)
     }
 }

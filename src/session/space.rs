@@ -2,10 +2,10 @@
 
 use super::history::History;
 use crate::arch;
-use crate::arm::Seat;
+use crate::arming::Context;
 use crate::explain::{Explainer, Unwound, View};
-use crate::model::{Access, Error, Placed, RawHit, Registers, Result, Slot, Term};
-use crate::size::Place;
+use crate::model::{Access, AddrRange, Error, Placed, Registers, Result, Term, Trap};
+use crate::sizer::Place;
 use crate::target::{Images, Kernel, Loader, Mappings, Memory};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
@@ -23,9 +23,9 @@ pub struct Space {
     pub placements: BTreeMap<u32, Placement>,
     pub bindings: FxHashMap<BindingId, Binding>,
     /// The bindings of each owner, oldest first; under `None`, those of every thread.
-    owned: FxHashMap<Option<Seat>, Vec<BindingId>>,
+    owned: FxHashMap<Option<Context>, Vec<BindingId>>,
     /// The threads that run in it, or the kernel's CPUs.
-    pub seats: Vec<Seat>,
+    pub seats: Vec<Context>,
     pub resolved_ifuncs: Vec<(u64, u64)>,
     /// The session itself waits for the loader, whether a watch does or not.
     pub awaits_libraries: bool,
@@ -54,15 +54,15 @@ pub enum Placement {
 pub struct Binding {
     pub watch: u32,
     pub site: usize,
-    pub owner: Option<Seat>,
+    pub owner: Option<Context>,
     /// The canonical frame address of the call that it lasts for.
     pub frame: Option<u64>,
     /// With the owner's inputs filled in, so that only pointers are left to read.
     pub term: Term,
     pub condition: Option<Term>,
     /// `None` while a pointer on the way is null.
-    pub bytes: Option<Slot>,
-    pub pointers: Vec<Slot>,
+    pub bytes: Option<AddrRange>,
+    pub pointers: Vec<AddrRange>,
     pub shown: Arc<Placed>,
     /// The name of its address, and the generation of the mappings that gave it.
     pub symbol: Option<(u64, Option<Arc<str>>)>,
@@ -118,7 +118,7 @@ impl Space {
     }
 
     /// The copy that `fork` makes. Of what threads own, the child keeps what `parent` had.
-    pub fn forked(&self, parent: Seat, child: i32, memory: Memory) -> Self {
+    pub fn forked(&self, parent: Context, child: i32, memory: Memory) -> Self {
         let mut space = Self::new(self.mappings.forked(child), memory, self.loader.clone());
         (space.placements, space.resolved_ifuncs) = (self.placements.clone(), self.resolved_ifuncs.clone());
         space.awaits_libraries = self.awaits_libraries;
@@ -126,13 +126,13 @@ impl Space {
             let history = History::starting_at(binding.history.value.clone());
             space.insert(
                 id,
-                Binding { owner: binding.owner.map(|_| Seat::Thread(child)), history, ..binding.clone() },
+                Binding { owner: binding.owner.map(|_| Context::Thread(child)), history, ..binding.clone() },
             );
         }
         space
     }
 
-    pub fn owned_by(&self, owner: Option<Seat>) -> impl Iterator<Item = (BindingId, &Binding)> {
+    pub fn owned_by(&self, owner: Option<Context>) -> impl Iterator<Item = (BindingId, &Binding)> {
         self.owned.get(&owner).into_iter().flatten().map(|id| (*id, &self.bindings[id]))
     }
 
@@ -162,9 +162,9 @@ impl Space {
         self.owned.clear();
     }
 
-    pub fn remove_seat(&mut self, seat: Seat) {
-        self.seats.retain(|&other| other != seat);
-        for id in self.owned.remove(&Some(seat)).into_iter().flatten() {
+    pub fn remove_seat(&mut self, context: Context) {
+        self.seats.retain(|&other| other != context);
+        for id in self.owned.remove(&Some(context)).into_iter().flatten() {
             self.bindings.remove(&id);
         }
     }
@@ -181,7 +181,7 @@ impl Space {
             || self.placements.values().any(|placement| matches!(placement, Placement::Waiting))
     }
 
-    pub fn unwind_hit(&mut self, raw: &RawHit) -> Unwound {
+    pub fn unwind_hit(&mut self, raw: &Trap) -> Unwound {
         let (explainer, view) = self.explaining(None);
         explainer.follow(view.mappings);
         raw.user_context().map_or_else(Unwound::default, |registers| {

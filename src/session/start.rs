@@ -5,12 +5,12 @@ use super::engine::{Engine, Outcome, Subject};
 use super::signals::Relay;
 use super::space::Space;
 use super::{Options, Output, Target};
-use crate::arm::{Abilities, Arming, Settings, choose_method};
+use crate::arming::{Abilities, Arming, Settings, choose_method};
 use crate::model::{Error, Event, Method, Result};
 use crate::symbols::Search;
 use crate::sys::monotonic_ns;
 use crate::target::{
-    Guardian, Images, Notices, Tracer, broken_leak_check, lost_capabilities, lost_identity, process_of,
+    Guardian, Images, Sideband, Tracer, broken_leak_check, lost_capabilities, lost_identity, process_of,
     procfs,
 };
 use std::time::Instant;
@@ -51,14 +51,14 @@ impl Engine {
             arming,
             tracer,
             guardian,
-            notices: Notices::default(),
+            notices: Sideband::default(),
             kernel: Default::default(),
             kernel_modules: Vec::new(),
             watches: Vec::new(),
             spaces: Default::default(),
             space_of: Default::default(),
             seats: Default::default(),
-            traps: Default::default(),
+            breakpoints: Default::default(),
             stacks: Default::default(),
             comms: Default::default(),
             last_comm: ([0; 16], "".into()),
@@ -148,7 +148,7 @@ impl Engine {
     fn adopt(&mut self, pid: i32, tids: &[i32], at_exec: bool) -> Result<()> {
         let &tid = tids.first().ok_or_else(|| Error::new(format!("process {pid} has ended")))?;
         if self.pid() == Some(pid) && self.abilities.perf.is_ok() {
-            self.notices = Notices::open(tids);
+            self.notices = Sideband::open(tids);
         }
         let space = Space::open(&self.images, tid, at_exec)?;
         let id = self.add_space(pid, space);

@@ -2,7 +2,7 @@
 
 use super::engine::{Engine, Subject};
 use super::space::{Space, SpaceId};
-use crate::arm::Seat;
+use crate::arming::Context;
 use crate::model::Method;
 use crate::target::{Memory, Stop, lost_identity, procfs};
 
@@ -11,14 +11,14 @@ impl Engine {
         // What a thread did before it stopped comes first, and its memory is still as it left it.
         self.drain_all();
         let seated =
-            self.seats.get(&Seat::Thread(tid)).map(|state| (state.space, state.awaits_thread_pointer));
+            self.seats.get(&Context::Thread(tid)).map(|state| (state.space, state.awaits_thread_pointer));
         if let Some((id, awaits_thread_pointer)) =
             seated.filter(|_| !matches!(stop, Stop::Gone { .. } | Stop::Exec { .. }))
         {
             self.collect_hits(id, tid, stop);
             if awaits_thread_pointer {
-                self.bind_all_own(id, Seat::Thread(tid));
-                self.program_or_warn(Seat::Thread(tid));
+                self.bind_all_own(id, Context::Thread(tid));
+                self.program_or_warn(Context::Thread(tid));
             }
         }
         let pid = self.tracer.pid_of(tid);
@@ -63,7 +63,8 @@ impl Engine {
         let hits = self.arming.collect(tid, stop, &self.spaces[&id].memory, &mut self.tracer);
         let mut hooks = Vec::new();
         for hit in hits {
-            let purposes = self.traps.get(hit.trap).map(|armed| armed.purposes).unwrap_or_default();
+            let purposes =
+                self.breakpoints.get(hit.breakpoint).map(|armed| armed.purposes).unwrap_or_default();
             let own = purposes.iter().filter(|purpose| purpose.watched().is_none());
             hooks.extend(own.map(|&purpose| (purpose, hit.clone())));
             self.handle_hit(hit);
@@ -79,7 +80,7 @@ impl Engine {
         let parent_pid = self
             .tracer
             .pid_of(parent)
-            .or(self.seats.get(&Seat::Thread(parent)).map(|state| state.occupant.pid));
+            .or(self.seats.get(&Context::Thread(parent)).map(|state| state.thread_info.pid));
         let is_process = pid == tid;
         if is_process && !self.options.follow_forks {
             return self.tracer.detach(tid);
@@ -103,12 +104,12 @@ impl Engine {
         if is_process {
             self.inherit_stack_top(parent, tid);
         }
-        self.program_or_warn(Seat::Thread(tid));
+        self.program_or_warn(Context::Thread(tid));
     }
 
     fn fork_space(&mut self, inherited: SpaceId, parent: i32, child: i32) -> SpaceId {
         let memory = Memory::of_thread(child).unwrap_or_default();
-        let mut space = self.spaces[&inherited].forked(Seat::Thread(parent), child, memory);
+        let mut space = self.spaces[&inherited].forked(Context::Thread(parent), child, memory);
         let mut may_move = Vec::new();
         // The parent may have written again since; the child has what was there at the fork.
         for (&id, binding) in &mut space.bindings {
@@ -125,11 +126,11 @@ impl Engine {
     /// A forked child goes on with its parent's frames, unless it was given a stack of its own.
     fn inherit_stack_top(&mut self, parent: i32, child: i32) {
         const MAX_STACK: u64 = 64 << 20;
-        if let Some(top) = self.seats.get(&Seat::Thread(parent)).map(|state| state.occupant.stack_top)
-            && let Some(state) = self.seats.get_mut(&Seat::Thread(child))
-            && top.checked_sub(state.occupant.stack_top).is_some_and(|depth| depth < MAX_STACK)
+        if let Some(top) = self.seats.get(&Context::Thread(parent)).map(|state| state.thread_info.stack_top)
+            && let Some(state) = self.seats.get_mut(&Context::Thread(child))
+            && top.checked_sub(state.thread_info.stack_top).is_some_and(|depth| depth < MAX_STACK)
         {
-            state.occupant.stack_top = top;
+            state.thread_info.stack_top = top;
         }
     }
 
@@ -138,8 +139,8 @@ impl Engine {
         let threads: Vec<i32> = self.spaces[&old]
             .seats
             .iter()
-            .filter(|seat| self.seats[seat].occupant.pid == pid)
-            .filter_map(|seat| seat.tid())
+            .filter(|context| self.seats[context].thread_info.pid == pid)
+            .filter_map(|context| context.tid())
             .collect();
         for tid in threads.into_iter().chain([former, pid]) {
             self.vacate(tid);

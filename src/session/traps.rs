@@ -1,8 +1,8 @@
 //! The traps that are armed, and what each is for.
 
 use super::space::{BindingId, SpaceId};
-use crate::model::{Slot, TrapId};
-use crate::plan::Trap;
+use crate::model::{AddrRange, BreakpointId};
+use crate::plan::Breakpoint;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
@@ -37,7 +37,7 @@ impl Purpose {
 
 #[derive(Clone)]
 pub struct Armed {
-    pub trap: Rc<Trap>,
+    pub breakpoint: Rc<Breakpoint>,
     pub purposes: Rc<[Purpose]>,
 }
 
@@ -50,43 +50,51 @@ impl Armed {
 /// Every trap that is armed or may still have a hit on its way. Threads share equal traps.
 #[derive(Default)]
 pub struct Traps {
-    by_id: FxHashMap<TrapId, Armed>,
-    by_content: FxHashMap<(SpaceId, Trap, Vec<Purpose>), TrapId>,
+    by_id: FxHashMap<BreakpointId, Armed>,
+    by_content: FxHashMap<(SpaceId, Breakpoint, Vec<Purpose>), BreakpointId>,
     /// Those found unused at the last collection; their hits have been drained since.
-    unused: Vec<TrapId>,
+    unused: Vec<BreakpointId>,
     made: u32,
 }
 
 impl Traps {
-    pub fn get(&self, id: TrapId) -> Option<Armed> {
+    pub fn get(&self, id: BreakpointId) -> Option<Armed> {
         self.by_id.get(&id).cloned()
     }
 
-    pub fn cover(&self, bytes: Slot) -> bool {
-        self.by_id.values().any(|armed| armed.trap.slot.overlaps(bytes))
+    pub fn cover(&self, bytes: AddrRange) -> bool {
+        self.by_id.values().any(|armed| armed.breakpoint.slot.overlaps(bytes))
     }
 
-    pub fn serving(&self, wanted: BindingId) -> impl Iterator<Item = &Rc<Trap>> {
+    pub fn serving(&self, wanted: BindingId) -> impl Iterator<Item = &Rc<Breakpoint>> {
         let serves = move |armed: &&Armed| armed.watches().any(|watched| watched.binding == wanted);
-        self.by_id.values().filter(serves).map(|armed| &armed.trap)
+        self.by_id.values().filter(serves).map(|armed| &armed.breakpoint)
     }
 
-    pub fn intern(&mut self, space: SpaceId, trap: Trap, purposes: Vec<Purpose>) -> Rc<Trap> {
-        let id = *self.by_content.entry((space, trap.clone(), purposes.clone())).or_insert_with(|| {
+    pub fn intern(
+        &mut self,
+        space: SpaceId,
+        breakpoint: Breakpoint,
+        purposes: Vec<Purpose>,
+    ) -> Rc<Breakpoint> {
+        let id = *self.by_content.entry((space, breakpoint.clone(), purposes.clone())).or_insert_with(|| {
             self.made += 1;
-            let id = TrapId(self.made);
-            self.by_id.insert(id, Armed { trap: Trap { id, ..trap }.into(), purposes: purposes.into() });
+            let id = BreakpointId(self.made);
+            self.by_id.insert(
+                id,
+                Armed { breakpoint: Breakpoint { id, ..breakpoint }.into(), purposes: purposes.into() },
+            );
             id
         });
-        self.by_id[&id].trap.clone()
+        self.by_id[&id].breakpoint.clone()
     }
 
     pub fn collect_unused(&mut self) {
-        let is_unused = |armed: &Armed| Rc::strong_count(&armed.trap) == 1;
+        let is_unused = |armed: &Armed| Rc::strong_count(&armed.breakpoint) == 1;
         self.unused.sort_unstable();
         self.by_id.retain(|id, armed| !is_unused(armed) || self.unused.binary_search(id).is_err());
         self.unused =
-            self.by_id.values().filter(|armed| is_unused(armed)).map(|armed| armed.trap.id).collect();
+            self.by_id.values().filter(|armed| is_unused(armed)).map(|armed| armed.breakpoint.id).collect();
         self.by_content.retain(|_, id| self.by_id.get(id).is_some_and(|armed| !is_unused(armed)));
     }
 }

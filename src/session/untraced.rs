@@ -2,9 +2,9 @@
 
 use super::engine::Engine;
 use super::space::{Space, SpaceId};
-use crate::arm::Seat;
+use crate::arming::Context;
 use crate::model::{Error, Method};
-use crate::target::{Mappings, Memory, Notice, procfs};
+use crate::target::{Mappings, Memory, SidebandRecord, procfs};
 
 impl Engine {
     /// Under `sample`, the session ends with the first process.
@@ -27,12 +27,12 @@ impl Engine {
     pub fn apply_notices(&mut self, time: u64) {
         while let Some(notice) = self.notices.next_until(time) {
             match notice {
-                Notice::Mapped { pid, mapping } => {
+                SidebandRecord::Mapped { pid, mapping } => {
                     if let Some(&id) = self.space_of.get(&pid) {
                         self.space_mut(id).mappings.add(mapping);
                     }
                 }
-                Notice::Overflowed => {
+                SidebandRecord::Overflowed => {
                     let pids: Vec<_> = self.space_of.iter().map(|(&pid, &id)| (pid, id)).collect();
                     for (pid, id) in pids {
                         self.space_mut(id).mappings.refresh(pid);
@@ -45,9 +45,9 @@ impl Engine {
     }
 
     /// Keeps up with processes that ptrace does not report on.
-    fn follow_untraced(&mut self, notice: Notice) {
+    fn follow_untraced(&mut self, notice: SidebandRecord) {
         match notice {
-            Notice::Spawned { pid, tid, parent_pid, parent_tid } => {
+            SidebandRecord::Spawned { pid, tid, parent_pid, parent_tid } => {
                 self.comms.extend(self.comms.get(&parent_tid).map(|&comm| (tid, comm)));
                 let is_followed = self.is_kernel()
                     || self.space_of.contains_key(&parent_pid)
@@ -56,11 +56,12 @@ impl Engine {
                 if pid != parent_pid && is_followed {
                     let parent = self.space_of_process(parent_pid);
                     // By now the child may have run on, or into another program; its memory tells nothing.
-                    let space = self.spaces[&parent].forked(Seat::Thread(parent_tid), pid, Memory::default());
+                    let space =
+                        self.spaces[&parent].forked(Context::Thread(parent_tid), pid, Memory::default());
                     self.add_space(pid, space);
                 }
             }
-            Notice::Renamed { pid, tid, comm, by_exec } => {
+            SidebandRecord::Renamed { pid, tid, comm, by_exec } => {
                 self.comms.insert(tid, comm);
                 if by_exec && self.is_kernel() {
                     self.add_space(pid, Space::for_naming(Mappings::empty(&self.images, pid)));
@@ -68,7 +69,7 @@ impl Engine {
                     self.lose_to_exec(pid, &procfs::comm_text(&comm));
                 }
             }
-            Notice::Ended { pid, tid } => {
+            SidebandRecord::Ended { pid, tid } => {
                 self.comms.remove(&tid);
                 if pid == tid
                     && self.pid() != Some(pid)
@@ -77,7 +78,7 @@ impl Engine {
                     self.leave_space(pid);
                 }
             }
-            Notice::Mapped { .. } | Notice::Overflowed => {}
+            SidebandRecord::Mapped { .. } | SidebandRecord::Overflowed => {}
         }
     }
 

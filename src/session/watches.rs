@@ -5,7 +5,7 @@ use super::engine::Engine;
 use super::space::SpaceId;
 use crate::arch;
 use crate::model::{Error, Hit, Modes, Result, SiteCounts, WatchRow, WatchSummary};
-use crate::size::Place;
+use crate::sizer::Place;
 use crate::spec::{Command, Spec};
 use std::collections::VecDeque;
 use std::rc::Rc;

@@ -2,7 +2,7 @@
 
 use super::dwarf::expression_term;
 use super::{Elf, Machine, Reader};
-use crate::model::{Input, Slot, Term};
+use crate::model::{AddrRange, Input, Term};
 use gimli::{BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, RegisterRule, UnwindSection};
 use std::cell::OnceCell;
 
@@ -18,7 +18,7 @@ pub enum FrameRule {
 
 #[derive(Clone, Debug)]
 pub struct UnwindRow {
-    pub function: Slot,
+    pub function: AddrRange,
     pub frame_address: FrameRule,
     pub registers: Vec<(u16, FrameRule)>,
     pub return_register: u16,
@@ -118,7 +118,7 @@ fn read_row<S: UnwindSection<Reader>>(
         })
     };
     Some(UnwindRow {
-        function: Slot { addr: entry.initial_address(), len: entry.len() },
+        function: AddrRange { addr: entry.initial_address(), len: entry.len() },
         frame_address: match row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => FrameRule::RegisterPlus(register.0, *offset),
             CfaRule::Expression(expression) => FrameRule::Computed(term(expression, None)?),

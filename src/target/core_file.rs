@@ -3,7 +3,7 @@
 use super::procfs::{self, Mapping};
 use super::{Memory, thread};
 use crate::arch;
-use crate::model::{Error, Result, Slot};
+use crate::model::{AddrRange, Error, Result};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -59,7 +59,7 @@ fn write(path: &Path, pid: i32, tids: &[i32], memory: &Memory) -> io::Result<()>
     for Region { mapping, flags, saved } in &regions {
         let kind = u64::from(libc::PT_LOAD) | u64::from(*flags) << 32;
         head.extend(bytes_of(&[kind, offset, mapping.range.addr, 0, *saved, mapping.range.len, PAGE]));
-        copy(memory, Slot { addr: mapping.range.addr, len: *saved }, &file, offset)?;
+        copy(memory, AddrRange { addr: mapping.range.addr, len: *saved }, &file, offset)?;
         offset += saved;
     }
     file.write_all_at(&[head, notes].concat(), 0)?;
@@ -67,15 +67,20 @@ fn write(path: &Path, pid: i32, tids: &[i32], memory: &Memory) -> io::Result<()>
 }
 
 /// Leaves holes for what is zero or unreadable.
-fn copy(memory: &Memory, range: Slot, file: &File, offset: u64) -> io::Result<()> {
+fn copy(memory: &Memory, range: AddrRange, file: &File, offset: u64) -> io::Result<()> {
     const STEP: u64 = 256 * PAGE;
     for done in (0..range.len).step_by(STEP as usize) {
-        let part = Slot { addr: range.addr + done, len: STEP.min(range.len - done) };
+        let part = AddrRange { addr: range.addr + done, len: STEP.min(range.len - done) };
         match memory.vector(part) {
             Some(bytes) if bytes.iter().any(|&byte| byte != 0) => file.write_all_at(&bytes, offset + done)?,
             None if part.len > PAGE => {
                 for page in (0..part.len).step_by(PAGE as usize) {
-                    copy(memory, Slot { addr: part.addr + page, len: PAGE }, file, offset + done + page)?;
+                    copy(
+                        memory,
+                        AddrRange { addr: part.addr + page, len: PAGE },
+                        file,
+                        offset + done + page,
+                    )?;
                 }
             }
             _ => {}

@@ -2,7 +2,7 @@
 
 use super::procfs::{self, Mapping};
 use super::{Loaded, Memory};
-use crate::model::{Error, Slot};
+use crate::model::{AddrRange, Error};
 use crate::symbols::{Elf, Image, Root, Search};
 use crate::sys::Blob;
 use rustc_hash::FxHashMap;
@@ -174,7 +174,7 @@ impl Mappings {
         let load = || {
             let is_file = file.1 != 0 || path == Path::new(VDSO);
             let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
-            let mapped = Slot { addr: *offset, len: range.len };
+            let mapped = AddrRange { addr: *offset, len: range.len };
             let segment =
                 image.elf.as_ref()?.segments.iter().find(|s| s.executable && s.file.overlaps(mapped))?;
             let bias = range

@@ -1,7 +1,7 @@
 //! Reads the target's memory. Nothing in tripline writes it.
 
 use crate::arch;
-use crate::model::{Bytes, Slot};
+use crate::model::{AddrRange, Bytes};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
@@ -32,7 +32,7 @@ impl Memory {
         let headers = words.get(words[4] as usize / 8..)?.chunks_exact(7).take(words[7] as usize & 0xffff);
         let loads = headers.filter(|header| header[0] as u32 == libc::PT_LOAD);
         let segments: Vec<_> =
-            loads.map(|header| (Slot { addr: header[2], len: header[4] }, header[1])).collect();
+            loads.map(|header| (AddrRange { addr: header[2], len: header[4] }, header[1])).collect();
         Some(Self::new(move |addr, bytes| {
             let segment = segments.iter().find(|(range, _)| range.contains(addr));
             segment.is_some_and(|(range, offset)| {
@@ -49,12 +49,12 @@ impl Memory {
         self.0.as_ref().is_some_and(|read| read(addr, bytes))
     }
 
-    pub fn vector(&self, range: Slot) -> Option<Vec<u8>> {
+    pub fn vector(&self, range: AddrRange) -> Option<Vec<u8>> {
         let mut bytes = vec![0; range.len as usize];
         self.read(range.addr, &mut bytes).then_some(bytes)
     }
 
-    pub fn bytes(&self, range: Slot) -> Bytes {
+    pub fn bytes(&self, range: AddrRange) -> Bytes {
         self.vector(range).map_or_else(|| Bytes::unknown(range.len as usize), |bytes| Bytes::known(&bytes))
     }
 

@@ -7,10 +7,10 @@ mod launch;
 mod loader;
 mod mappings;
 mod memory;
-mod notices;
 mod process;
 pub mod procfs;
 mod program;
+mod sideband;
 pub mod thread;
 mod tls;
 mod tracer;
@@ -21,9 +21,9 @@ pub use kernel::{Kernel, KernelFiles};
 pub use loader::Loader;
 pub use mappings::{Images, Mappings};
 pub use memory::Memory;
-pub use notices::{Notice, Notices};
 pub use process::{broken_leak_check, lost_capabilities, lost_identity, process_of};
 pub use program::{Loaded, Program};
+pub use sideband::{Sideband, SidebandRecord};
 pub use tracer::{Stop, Tracer};
 
 /// Reads the little-endian words of a kernel record one after another.

@@ -1,6 +1,6 @@
 //! The few things that tripline reads from `/proc` and `/sys`.
 
-use crate::model::{Slot, until_nul};
+use crate::model::{AddrRange, until_nul};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -98,7 +98,7 @@ pub type FileId = (u64, u64);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
-    pub range: Slot,
+    pub range: AddrRange,
     pub offset: u64,
     pub executable: bool,
     pub file: FileId,
@@ -113,7 +113,7 @@ impl Mapping {
         let ((start, end), permissions, offset) = (field()?.split_once('-')?, field()?, field()?);
         let ((major, minor), inode) = (field()?.split_once(':')?, field()?.parse().ok()?);
         Some(Self {
-            range: Slot { addr: hex(start)?, len: hex(end)?.checked_sub(hex(start)?)? },
+            range: AddrRange { addr: hex(start)?, len: hex(end)?.checked_sub(hex(start)?)? },
             offset: hex(offset)?,
             executable: permissions.contains('x'),
             file: (hex(major)? << 32 | hex(minor)?, inode),

@@ -2,7 +2,7 @@
 
 use super::{Kernel, Loader, Mappings, Memory};
 use crate::arch::{self, SlotRules};
-use crate::model::{Result, Slot};
+use crate::model::{AddrRange, Result};
 use crate::symbols::{Entry, Image, Machine, Search, SymbolKind};
 use std::path::Path;
 use std::rc::Rc;
@@ -21,21 +21,21 @@ impl PartialEq for Loaded {
 }
 
 impl Loaded {
-    pub fn live(&self, range: Slot) -> Slot {
-        Slot { addr: range.addr.wrapping_add(self.bias), len: range.len }
+    pub fn live(&self, range: AddrRange) -> AddrRange {
+        AddrRange { addr: range.addr.wrapping_add(self.bias), len: range.len }
     }
 
     pub fn linked(&self, addr: u64) -> u64 {
         addr.wrapping_sub(self.bias)
     }
 
-    pub fn extent(&self) -> Slot {
+    pub fn extent(&self) -> AddrRange {
         self.image.elf.as_ref().map(|elf| self.live(elf.extent())).unwrap_or_default()
     }
 
-    pub(super) fn file_backed(&self) -> impl Iterator<Item = Slot> {
+    pub(super) fn file_backed(&self) -> impl Iterator<Item = AddrRange> {
         let segments = self.image.elf.iter().flat_map(|elf| &elf.segments);
-        segments.map(|segment| self.live(Slot { addr: segment.memory.addr, len: segment.file.len }))
+        segments.map(|segment| self.live(AddrRange { addr: segment.memory.addr, len: segment.file.len }))
     }
 
     /// Thread-local symbols are offsets, and so are per-CPU symbols where they count from zero.

@@ -3,11 +3,11 @@ use crate::testing::seeded;
 use proptest::prelude::*;
 use std::collections::BTreeSet;
 
-fn bytes_of(slots: impl IntoIterator<Item = Slot>) -> BTreeSet<u64> {
+fn bytes_of(slots: impl IntoIterator<Item = AddrRange>) -> BTreeSet<u64> {
     slots.into_iter().flat_map(|slot| slot.addr..slot.end()).collect()
 }
 
-fn is_legal(rules: SlotRules, slot: Slot) -> bool {
+fn is_legal(rules: SlotRules, slot: AddrRange) -> bool {
     if rules.any_run {
         slot.len > 0 && slot.addr % 8 + slot.len <= 8
     } else {
@@ -23,7 +23,7 @@ fn any_needs() -> impl Strategy<Value = Vec<Need<usize>>> {
     let access = prop::sample::select(vec![Access::Write, Access::Write, Access::Read]);
     let need = |(purpose, (addr, len, access, holds))| Need {
         purpose,
-        bytes: Slot { addr, len },
+        bytes: AddrRange { addr, len },
         access,
         modes: Modes::USER,
         holds,
@@ -38,22 +38,22 @@ proptest! {
 
     #[test]
     fn the_count_is_that_of_the_cover(rules in any_rules(), addr in 0..64u64, len in 0..300u64) {
-        let bytes = Slot { addr, len };
+        let bytes = AddrRange { addr, len };
         prop_assert_eq!(rules.count(bytes), rules.cover(bytes).count() as u64);
     }
 
     #[test]
     fn a_plan_covers_exactly_what_is_needed_with_legal_slots(rules in any_rules(), needs in any_needs()) {
         let planned = plan(rules, &needs);
-        prop_assert!(planned.iter().all(|trap| is_legal(rules, trap.slot)));
-        prop_assert!(rules.read_only || planned.iter().all(|trap| trap.access != Access::Read));
-        let covered = bytes_of(planned.iter().map(|trap| trap.slot));
+        prop_assert!(planned.iter().all(|breakpoint| is_legal(rules, breakpoint.slot)));
+        prop_assert!(rules.read_only || planned.iter().all(|breakpoint| breakpoint.access != Access::Read));
+        let covered = bytes_of(planned.iter().map(|breakpoint| breakpoint.slot));
         prop_assert_eq!(covered, bytes_of(needs.iter().map(|need| need.bytes)));
         for need in &needs {
-            let own: Vec<_> = planned.iter().filter(|trap| trap.purposes.contains(&need.purpose)).collect();
-            prop_assert!(bytes_of([need.bytes]).is_subset(&bytes_of(own.iter().map(|trap| trap.slot))));
-            prop_assert!(own.iter().all(|trap| trap.slot.overlaps(need.bytes)));
-            prop_assert!(own.iter().all(|trap| trap.holds == own[0].holds && trap.holds >= need.holds));
+            let own: Vec<_> = planned.iter().filter(|breakpoint| breakpoint.purposes.contains(&need.purpose)).collect();
+            prop_assert!(bytes_of([need.bytes]).is_subset(&bytes_of(own.iter().map(|breakpoint| breakpoint.slot))));
+            prop_assert!(own.iter().all(|breakpoint| breakpoint.slot.overlaps(need.bytes)));
+            prop_assert!(own.iter().all(|breakpoint| breakpoint.holds == own[0].holds && breakpoint.holds >= need.holds));
         }
     }
 }

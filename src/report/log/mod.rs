@@ -199,6 +199,7 @@ impl Log {
                 .collect();
             let (watch, spec) = (line.watch.unwrap_or(0), line.spec.to_string());
             self.history(line).take_totals(WatchSummary {
+                dismissed: Vec::new(),
                 watch,
                 spec,
                 hits,

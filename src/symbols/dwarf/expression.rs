@@ -1,7 +1,7 @@
 //! Translates DWARF's stack-machine expressions into terms.
 
 use super::die::Die;
-use crate::model::{BinaryOp, Field, Input, Number, Slot, Term};
+use crate::model::{AddrRange, BinaryOp, Field, Input, Number, Term};
 use crate::symbols::Reader;
 use gimli::{AttributeValue, Encoding, Expression, Operation};
 
@@ -121,7 +121,7 @@ impl Die<'_> {
         &self,
         attribute: gimli::DwAt,
         frame_base: Option<&Term>,
-    ) -> Vec<(Option<Slot>, Location)> {
+    ) -> Vec<(Option<AddrRange>, Location)> {
         let value = match self.value(attribute) {
             Some(AttributeValue::Exprloc(expression)) => {
                 return self
@@ -137,7 +137,7 @@ impl Die<'_> {
         let entries = lists.flat_map(|mut list| std::iter::from_fn(move || list.next().ok()?));
         let located = entries.filter_map(|entry| {
             let code =
-                Slot { addr: entry.range.begin, len: entry.range.end.saturating_sub(entry.range.begin) };
+                AddrRange { addr: entry.range.begin, len: entry.range.end.saturating_sub(entry.range.begin) };
             Some((Some(code), self.locate(entry.data, frame_base)?))
         });
         located.collect()

@@ -3,7 +3,7 @@
 use super::die::Die;
 use super::find::distinct;
 use super::{DebugInfo, Location, MAIN};
-use crate::model::{Input, Slot, Term, Type};
+use crate::model::{AddrRange, Input, Term, Type};
 use crate::symbols::names;
 use gimli::{DW_TAG_formal_parameter, DW_TAG_inlined_subroutine, DW_TAG_subprogram};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Function {
     pub entry: u64,
-    pub ranges: Vec<Slot>,
+    pub ranges: Vec<AddrRange>,
     /// Outer scopes first.
     pub locals: Vec<Local>,
 }
@@ -23,9 +23,9 @@ pub struct Local {
     pub ty: Arc<Type>,
     pub is_parameter: bool,
     /// The code of the block that declares it; empty for the whole function.
-    pub scope: Vec<Slot>,
+    pub scope: Vec<AddrRange>,
     /// Each with the code in which it holds; `None` means everywhere.
-    pub locations: Vec<(Option<Slot>, Location)>,
+    pub locations: Vec<(Option<AddrRange>, Location)>,
 }
 
 impl Local {
@@ -46,7 +46,7 @@ impl DebugInfo {
                 let Ok(mut ranges) = unit.dwarf.unit_ranges(&unit.unit) else { continue };
                 while let Ok(Some(range)) = ranges.next() {
                     all.push((
-                        Slot { addr: range.begin, len: range.end.saturating_sub(range.begin) },
+                        AddrRange { addr: range.begin, len: range.end.saturating_sub(range.begin) },
                         unit.clone(),
                     ));
                 }
@@ -113,7 +113,7 @@ impl DebugInfo {
         Some(Function { entry, ranges, locals })
     }
 
-    fn local(&self, die: &Die, scope: &[Slot], frame_base: Option<&Term>) -> Option<Local> {
+    fn local(&self, die: &Die, scope: &[AddrRange], frame_base: Option<&Term>) -> Option<Local> {
         let mut locations = die.locations(gimli::DW_AT_location, frame_base);
         let constant = die.value(gimli::DW_AT_const_value);
         let constant =

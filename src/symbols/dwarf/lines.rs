@@ -2,7 +2,7 @@
 
 use super::die::{Unit, text};
 use super::{DebugInfo, MAIN};
-use crate::model::Slot;
+use crate::model::AddrRange;
 use crate::symbols::{Reader, names};
 use addr2line::{LookupContinuation, LookupResult};
 use std::collections::BTreeMap;
@@ -106,7 +106,7 @@ impl DebugInfo {
     }
 
     /// Where the function with this code has set up its frame and stored its parameters.
-    pub fn body_start(&self, code: Slot) -> u64 {
+    pub fn body_start(&self, code: AddrRange) -> u64 {
         let units =
             self.code_units.get().into_iter().flatten().filter(|(range, _)| range.contains(code.addr));
         let (mut marked, mut second) = (None, None);

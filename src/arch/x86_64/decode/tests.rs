@@ -1,8 +1,8 @@
 use super::*;
-use crate::model::{Registers, Slot};
+use crate::model::{AddrRange, Registers};
 
 /// The bytes and the value of the last instruction's access, with register N holding 0x1100 times N + 1.
-fn access(code: &[u8]) -> (Option<Slot>, Option<u128>) {
+fn access(code: &[u8]) -> (Option<AddrRange>, Option<u128>) {
     let registers = Registers {
         general: std::array::from_fn(|number| 0x1100 * (number as u64 + 1)),
         ..Registers::default()
@@ -13,7 +13,7 @@ fn access(code: &[u8]) -> (Option<Slot>, Option<u128>) {
 
 #[test]
 fn operands_are_read_from_the_registers_after_the_instruction() {
-    let at = |addr, len| Some(Slot { addr, len });
+    let at = |addr, len| Some(AddrRange { addr, len });
     assert_eq!(access(&[0x90, 0x88, 0x63, 0x08]), (at(0x4408, 1), Some(0x11)), "mov [rbx+8], ah");
     assert_eq!(access(&[0xc7, 0x05, 1, 0, 0, 0, 7, 0, 0, 0]), (at(0x100b, 4), Some(7)), "mov [rip+1], 7");
     assert_eq!(access(&[0x53]), (at(0x8800, 8), Some(0x4400)), "push rbx");

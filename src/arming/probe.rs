@@ -1,8 +1,8 @@
 //! Finds out what this machine and this user can do, by making real hits, and picks a method.
 
-use super::event::{breakpoint, breakpoint_type};
+use super::event::{breakpoint_attributes, breakpoint_type};
 use crate::arch::{self, SlotRules};
-use crate::model::{Access, Error, Method, Modes, Result, Slot};
+use crate::model::{Access, AddrRange, Error, Method, Modes, Result};
 use crate::sys::debug_registers::{self, Setting};
 use crate::sys::perf::PerfEvent;
 use crate::sys::ptrace::{self, Resume, Status};
@@ -23,8 +23,8 @@ pub struct Abilities {
     pub rules: SlotRules,
 }
 
-fn scratch_slot() -> Slot {
-    Slot { addr: SCRATCH.as_ptr() as u64, len: 8 }
+fn scratch_slot() -> AddrRange {
+    AddrRange { addr: SCRATCH.as_ptr() as u64, len: 8 }
 }
 
 fn dead_hardware(sign: &str) -> Error {
@@ -61,7 +61,8 @@ impl Abilities {
     /// Fails only when watchpoints can be armed and do not fire.
     pub fn probe() -> Result<Self> {
         spawn::raise_limits();
-        let open = |modes| PerfEvent::open(&breakpoint(scratch_slot(), Access::Write, modes), 0, -1);
+        let open =
+            |modes| PerfEvent::open(&breakpoint_attributes(scratch_slot(), Access::Write, modes), 0, -1);
         let privileged = open(Modes::BOTH);
         let kernel_mode = privileged.is_ok();
         let perf = match privileged.or_else(|_| open(Modes::USER)) {
@@ -80,7 +81,7 @@ impl Abilities {
         let mut rules = arch::SLOT_RULES;
         if perf.is_ok() && rules.execute_slots.is_some() {
             let count = |access| {
-                let attributes = breakpoint(scratch_slot(), access, Modes::USER);
+                let attributes = breakpoint_attributes(scratch_slot(), access, Modes::USER);
                 std::iter::from_fn(|| PerfEvent::open(&attributes, 0, -1).ok())
                     .take(16)
                     .collect::<Vec<_>>()
@@ -123,7 +124,7 @@ fn test_debug_registers() -> Result<()> {
     let child = spawn::fork_helper(input, writer).map_err(|error| failed(&error))?;
     let outcome = ptrace::seize(child).and_then(|()| {
         ptrace::interrupt(child).and_then(|()| ptrace::wait(child, true))?;
-        let Slot { addr, len } = scratch_slot();
+        let AddrRange { addr, len } = scratch_slot();
         debug_registers::set(child, &[Setting { addr, len, kind: breakpoint_type(Access::Write) }])?;
         let _ = gate.write(&[1]);
         ptrace::resume(child, Resume::Continue, 0).and_then(|()| ptrace::wait(child, true))

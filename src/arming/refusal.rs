@@ -1,9 +1,9 @@
 //! Why the kernel refuses a breakpoint, and what to do about it.
 
-use super::Seat;
+use super::Context;
 use crate::arch;
 use crate::model::{Access, Error, plural};
-use crate::plan::Trap;
+use crate::plan::Breakpoint;
 use crate::target::procfs;
 use nix::errno::Errno;
 
@@ -34,29 +34,29 @@ impl Refusal {
         matches!(self, Self::Kernel(Errno::ESRCH))
     }
 
-    /// `free` of the `needed` slots had been taken when `trap` was refused.
-    pub fn explain(self, seat: Seat, trap: &Trap, free: usize, needed: usize) -> Error {
+    /// `free` of the `needed` slots had been taken when `breakpoint` was refused.
+    pub fn explain(self, context: Context, breakpoint: &Breakpoint, free: usize, needed: usize) -> Error {
         let errno = match self {
             Self::Kernel(errno) => errno,
             Self::Explained(error) => return error,
         };
-        let addr = trap.slot.addr;
-        let whose = match seat {
-            Seat::Thread(tid) => format!("thread {tid}"),
-            Seat::Cpu(cpu) => format!("CPU {cpu}"),
+        let addr = breakpoint.slot.addr;
+        let whose = match context {
+            Context::Thread(tid) => format!("thread {tid}"),
+            Context::Cpu(cpu) => format!("CPU {cpu}"),
         };
-        let (message, hint): (String, String) = match (errno, seat) {
-            (Errno::ENOSPC, _) => return slots_taken(&whose, seat, free, needed),
+        let (message, hint): (String, String) = match (errno, context) {
+            (Errno::ENOSPC, _) => return slots_taken(&whose, context, free, needed),
             (Errno::EMFILE | Errno::ENFILE, _) => {
                 let limit = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)
                     .map_or(0, |l| l.0);
                 let hint = "raise it with `ulimit -n`; each thread takes a descriptor or two for each slot";
                 (format!("cannot arm {whose}: the limit on open files ({limit}) is used up"), hint.into())
             }
-            (Errno::EINVAL | Errno::EPERM, Seat::Thread(_)) if arch::is_kernel_address(addr) => {
+            (Errno::EINVAL | Errno::EPERM, Context::Thread(_)) if arch::is_kernel_address(addr) => {
                 (format!("{addr:#x} is a kernel address"), "watch the kernel with -k".into())
             }
-            (Errno::EINVAL, Seat::Cpu(_)) if trap.access == Access::Execute => (
+            (Errno::EINVAL, Context::Cpu(_)) if breakpoint.access == Access::Execute => (
                 format!(
                     "the kernel refuses a breakpoint at {addr:#x}: \
                      it protects its entry code and what kprobes may not touch"
@@ -64,11 +64,11 @@ impl Refusal {
                 "choose a function that this one calls; a kernel without CONFIG_KPROBES refuses them all"
                     .into(),
             ),
-            (Errno::EINVAL, Seat::Cpu(_)) => (
+            (Errno::EINVAL, Context::Cpu(_)) => (
                 format!("the kernel refuses a watch at {addr:#x}: its own trap handling uses that memory"),
                 "choose another variable".into(),
             ),
-            (Errno::EACCES | Errno::EPERM, Seat::Thread(_)) => (
+            (Errno::EACCES | Errno::EPERM, Context::Thread(_)) => (
                 format!("perf may not watch {whose}: it is another user's, setuid or not dumpable"),
                 "run tripline as root".into(),
             ),
@@ -81,9 +81,9 @@ impl Refusal {
     }
 }
 
-fn slots_taken(whose: &str, seat: Seat, free: usize, needed: usize) -> Error {
+fn slots_taken(whose: &str, context: Context, free: usize, needed: usize) -> Error {
     let mut holders = procfs::perf_users();
-    if let Seat::Thread(tid) = seat {
+    if let Context::Thread(tid) = context {
         let tracer = procfs::status_number(tid, "TracerPid")
             .filter(|&pid| pid > 0 && pid != nix::unistd::gettid().as_raw());
         holders.extend(tracer.map(|pid| format!("{pid} ({})", procfs::comm(pid))));

@@ -3,7 +3,7 @@
 
 use super::Words;
 use super::procfs::{self, Mapping};
-use crate::model::{Slot, until_nul};
+use crate::model::{AddrRange, until_nul};
 use crate::sys::perf::{self, PerfEvent, Ring};
 use perf_event_open_sys::bindings as abi;
 use std::collections::VecDeque;
@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 const MAX_EVENTS: usize = 256;
 
 #[derive(Debug)]
-pub enum Notice {
+pub enum SidebandRecord {
     Mapped {
         pid: i32,
         mapping: Mapping,
@@ -38,15 +38,15 @@ pub enum Notice {
 }
 
 #[derive(Default)]
-pub struct Notices {
+pub struct Sideband {
     rings: Vec<Ring>,
     events: Vec<PerfEvent>,
-    waiting: VecDeque<(u64, Notice)>,
+    waiting: VecDeque<(u64, SidebandRecord)>,
     /// Every thread is covered, so mappings need not be read from `/proc`.
     pub complete: bool,
 }
 
-impl Notices {
+impl Sideband {
     /// Follows these threads and all that descend from them; `-1` follows the whole machine.
     /// What cannot be opened is left out, and shows in `complete`.
     pub fn open(tids: &[i32]) -> Self {
@@ -91,12 +91,12 @@ impl Notices {
     }
 
     /// The oldest notice, if it is no later than `time`.
-    pub fn next_until(&mut self, time: u64) -> Option<Notice> {
+    pub fn next_until(&mut self, time: u64) -> Option<SidebandRecord> {
         self.waiting.pop_front_if(|(at, _)| *at <= time).map(|(_, notice)| notice)
     }
 }
 
-fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, Notice)> {
+fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, SidebandRecord)> {
     let (body, time) = body.split_last_chunk()?;
     let mut words = Words(body);
     let notice = match kind {
@@ -105,31 +105,31 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, Notice)> {
             let (device, inode, _, (protection, _)) =
                 (words.next()?, words.next()?, words.next()?, words.pair()?);
             let mapping = Mapping {
-                range: Slot { addr, len },
+                range: AddrRange { addr, len },
                 offset: if inode == 0 { 0 } else { offset },
                 executable: protection & libc::PROT_EXEC != 0,
                 file: (device.rotate_left(32), inode),
                 path: Mapping::path_from(until_nul(words.0)),
             };
-            Notice::Mapped { pid, mapping }
+            SidebandRecord::Mapped { pid, mapping }
         }
         abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT => {
             let ((pid, parent_pid), (tid, parent_tid)) = (words.pair()?, words.pair()?);
             match kind {
-                abi::PERF_RECORD_FORK => Notice::Spawned { pid, tid, parent_pid, parent_tid },
-                _ => Notice::Ended { pid, tid },
+                abi::PERF_RECORD_FORK => SidebandRecord::Spawned { pid, tid, parent_pid, parent_tid },
+                _ => SidebandRecord::Ended { pid, tid },
             }
         }
         abi::PERF_RECORD_COMM => {
             let ((pid, tid), comm) = (words.pair()?, procfs::padded_comm(until_nul(words.0)));
-            Notice::Renamed {
+            SidebandRecord::Renamed {
                 pid,
                 tid,
                 comm,
                 by_exec: u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0,
             }
         }
-        abi::PERF_RECORD_LOST => Notice::Overflowed,
+        abi::PERF_RECORD_LOST => SidebandRecord::Overflowed,
         _ => return None,
     };
     Some((u64::from_le_bytes(*time), notice))

@@ -1,9 +1,9 @@
 //! The perf breakpoint event that every method starts from.
 
-use super::Seat;
+use super::Context;
 use crate::arch;
-use crate::model::{Access, Modes, Slot};
-use crate::plan::Trap;
+use crate::model::{Access, AddrRange, Modes};
+use crate::plan::Breakpoint;
 use crate::sys::perf::{self, Attributes, PerfEvent};
 use perf_event_open_sys::bindings as abi;
 
@@ -18,7 +18,7 @@ pub fn breakpoint_type(access: Access) -> u32 {
 }
 
 /// A disabled breakpoint that overflows at every hit.
-pub fn breakpoint(slot: Slot, access: Access, modes: Modes) -> Attributes {
+pub fn breakpoint_attributes(slot: AddrRange, access: Access, modes: Modes) -> Attributes {
     let mut attributes = perf::attributes(abi::PERF_TYPE_BREAKPOINT);
     attributes.bp_type = breakpoint_type(access);
     attributes.__bindgen_anon_1.sample_period = 1;
@@ -30,8 +30,8 @@ pub fn breakpoint(slot: Slot, access: Access, modes: Modes) -> Attributes {
     attributes
 }
 
-pub fn attributes_of(trap: &Trap) -> Attributes {
-    breakpoint(trap.slot, trap.access, trap.modes)
+pub fn attributes_of(breakpoint: &Breakpoint) -> Attributes {
+    breakpoint_attributes(breakpoint.slot, breakpoint.access, breakpoint.modes)
 }
 
 /// Makes new threads, and with `follow_forks` new processes, carry the event until they call exec.
@@ -41,9 +41,9 @@ pub fn make_inherited(attributes: &mut Attributes, follow_forks: bool) {
     attributes.set_remove_on_exec(1);
 }
 
-pub fn open_on(seat: Seat, attributes: &Attributes) -> nix::Result<PerfEvent> {
-    match seat {
-        Seat::Thread(tid) => PerfEvent::open(attributes, tid, -1),
-        Seat::Cpu(cpu) => PerfEvent::open(attributes, -1, cpu as i32),
+pub fn open_on(context: Context, attributes: &Attributes) -> nix::Result<PerfEvent> {
+    match context {
+        Context::Thread(tid) => PerfEvent::open(attributes, tid, -1),
+        Context::Cpu(cpu) => PerfEvent::open(attributes, -1, cpu as i32),
     }
 }

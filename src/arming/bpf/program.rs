@@ -23,7 +23,7 @@ pub struct Shape {
     pub kernel: bool,
     pub capture_len: u64,
     /// Reading the place would fire the trap again, so an operand is worth looking for.
-    pub reads_trap: bool,
+    pub traps_reads: bool,
     pub in_system_calls: bool,
     pub holds: bool,
     pub filter: Option<Filter>,
@@ -156,7 +156,7 @@ impl Emitter<'_> {
         let [unknown, without_operand] = [(); 2].map(|()| self.asm.label());
         let small = |byte: usize| word(site::SMALL) + byte as i16;
         let asm = &mut self.asm;
-        asm.load(R0, CELL, word(cell::TRAP))
+        asm.load(R0, CELL, word(cell::BREAKPOINT))
             .alu(Left, R0, 32)
             .load(R1, RECORD, register_word(None))
             .alu(Add, R0, R1);
@@ -167,8 +167,8 @@ impl Emitter<'_> {
         asm.load(R1, R0, word(site::PC))
             .load(R2, RECORD, register_word(None))
             .jump_if(R1, NotEqual, R2, unknown);
-        asm.load(R1, R0, word(site::TRAP))
-            .load(R2, CELL, word(cell::TRAP))
+        asm.load(R1, R0, word(site::BREAKPOINT))
+            .load(R2, CELL, word(cell::BREAKPOINT))
             .jump_if(R1, NotEqual, R2, unknown);
         asm.load_byte(R1, R0, small(site::WRITES)).store(FRAME, WRITES, R1).set(R3, 0);
         asm.load_byte(R4, R0, small(site::POSITIONS)).jump_if(R4, Equal, 0, without_operand);
@@ -199,8 +199,8 @@ impl Emitter<'_> {
     }
 
     fn find_value(&mut self) {
-        let Shape { capture_len: len, reads_trap, ref filter, .. } = *self.shape;
-        if len <= 8 && (filter.is_some() || reads_trap) {
+        let Shape { capture_len: len, traps_reads, ref filter, .. } = *self.shape;
+        if len <= 8 && (filter.is_some() || traps_reads) {
             self.consult_site();
         }
         if len == 0 {
@@ -236,7 +236,7 @@ impl Emitter<'_> {
                 R1,
                 record::HAS_OLD,
             );
-            asm.alu(Or, R1, R2).alu(Or, R1, record::FILTERED_TRAP).store(RECORD, word(record::FLAGS), R1);
+            asm.alu(Or, R1, R2).alu(Or, R1, record::HAS_FILTER).store(RECORD, word(record::FLAGS), R1);
             asm.alu(And, R2, record::HAS_NEW).alu(Right, R2, record::HAS_NEW.ilog2() as i32).store(
                 SPARE,
                 word(cell::VALUE_KNOWN),
@@ -303,7 +303,7 @@ impl Emitter<'_> {
         let [in_user, output] = [(); 2].map(|()| self.asm.label());
         let (asm, shape) = (&mut self.asm, self.shape);
         asm.call(Helper::Time).store(RECORD, word(record::TIME), R0);
-        asm.load(R0, CELL, word(cell::TRAP)).store(RECORD, word(record::TRAP), R0);
+        asm.load(R0, CELL, word(cell::BREAKPOINT)).store(RECORD, word(record::BREAKPOINT), R0);
         asm.constant(R0, shape.capture_len | (shape.loads.len() as u64) << 32).store(
             RECORD,
             word(record::COUNTS),

@@ -2,7 +2,7 @@
 //! event loop may be busy reading debug files, so this has a thread of its own.
 
 use super::{Events, count};
-use crate::model::TrapId;
+use crate::model::BreakpointId;
 use crate::sys::signals;
 use crate::sys::spawn::urgent_thread;
 use rustc_hash::FxHashMap;
@@ -21,8 +21,8 @@ struct Bucket {
 
 #[derive(Default)]
 struct State {
-    buckets: FxHashMap<TrapId, Bucket>,
-    tripped: Vec<TrapId>,
+    buckets: FxHashMap<BreakpointId, Bucket>,
+    tripped: Vec<BreakpointId>,
 }
 
 pub struct RateGuard(Arc<Mutex<State>>);
@@ -45,26 +45,26 @@ impl RateGuard {
         Self(state)
     }
 
-    pub fn add(&self, trap: TrapId, events: &Events) {
+    pub fn add(&self, breakpoint: BreakpointId, events: &Events) {
         if let Ok(mut state) = self.0.lock() {
-            state.buckets.entry(trap).or_default().events.extend(events.clone());
+            state.buckets.entry(breakpoint).or_default().events.extend(events.clone());
         }
     }
 
-    pub fn remove(&self, trap: TrapId) {
+    pub fn remove(&self, breakpoint: BreakpointId) {
         if let Ok(mut state) = self.0.lock() {
-            state.buckets.remove(&trap);
+            state.buckets.remove(&breakpoint);
         }
     }
 
-    pub fn take_tripped(&self) -> Vec<TrapId> {
+    pub fn take_tripped(&self) -> Vec<BreakpointId> {
         self.0.lock().map(|mut state| std::mem::take(&mut state.tripped)).unwrap_or_default()
     }
 }
 
 impl State {
     fn check(&mut self, rate: f64, elapsed: Duration) {
-        for (&trap, bucket) in &mut self.buckets {
+        for (&breakpoint, bucket) in &mut self.buckets {
             let total = count(&bucket.events);
             let hits = total.saturating_sub(std::mem::replace(&mut bucket.seen, total));
             bucket.excess = (bucket.excess + hits as f64 - rate * elapsed.as_secs_f64()).max(0.0);
@@ -73,7 +73,7 @@ impl State {
                     let _ = event.disable();
                 }
                 bucket.excess = 0.0;
-                self.tripped.push(trap);
+                self.tripped.push(breakpoint);
                 signals::wake();
             }
         }

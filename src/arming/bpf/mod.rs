@@ -12,10 +12,10 @@ pub use support::probe;
 
 use super::event::{attributes_of, open_on};
 use super::refusal::{Refusal, setup_failure};
-use super::{Capture, Events, Occupant, Seat, Tallies, Tally};
+use super::{Capture, Context, Events, Tallies, ThreadInfo, Unrecorded};
 use crate::arch::{self, Operand};
-use crate::model::{Access, Error, RawHit, Result, TrapId};
-use crate::plan::{Response, SiteFacts, Trap};
+use crate::model::{Access, BreakpointId, Error, Result, Trap};
+use crate::plan::{Breakpoint, Response, SiteFacts};
 use crate::sys::bpf::{self, ProgramKind, RingBuffer, SharedArray};
 use crate::sys::monotonic_ns;
 use crate::sys::spawn::urgent_thread;
@@ -38,7 +38,7 @@ struct Armed {
     _link: OwnedFd,
     cell: usize,
     /// What was already told of this cell's counters.
-    told: Tally,
+    told: Unrecorded,
 }
 
 /// The cell that all of a trap's events share.
@@ -58,8 +58,8 @@ pub struct Recorder {
     free_cells: Vec<usize>,
     learned: Vec<usize>,
     programs: FxHashMap<Shape, OwnedFd>,
-    armed: FxHashMap<(Seat, TrapId), Armed>,
-    shared: FxHashMap<TrapId, Shared>,
+    armed: FxHashMap<(Context, BreakpointId), Armed>,
+    shared: FxHashMap<BreakpointId, Shared>,
     losses_seen: u64,
     /// Where a drain that was cut short must go on to.
     drain_end: Option<u64>,
@@ -114,15 +114,15 @@ impl Recorder {
         Ok(cell)
     }
 
-    fn program(&mut self, trap: &Trap) -> Result<BorrowedFd<'_>> {
+    fn program(&mut self, breakpoint: &Breakpoint) -> Result<BorrowedFd<'_>> {
         let wanted = Shape {
             kernel: self.kernel,
-            capture_len: if trap.access == Access::Execute { 0 } else { trap.capture.len },
-            reads_trap: trap.access.reads(),
-            in_system_calls: trap.modes.kernel,
-            holds: trap.response == Response::RecordAndHold,
-            filter: trap.filter.clone(),
-            loads: trap.loads.clone(),
+            capture_len: if breakpoint.access == Access::Execute { 0 } else { breakpoint.capture.len },
+            traps_reads: breakpoint.access.reads(),
+            in_system_calls: breakpoint.modes.kernel,
+            holds: breakpoint.response == Response::RecordAndHold,
+            filter: breakpoint.filter.clone(),
+            loads: breakpoint.loads.clone(),
             reads_kernel: true,
             finds_user_registers: true,
         };
@@ -151,11 +151,11 @@ impl Recorder {
     }
 
     /// What a cell has counted since it was last asked.
-    fn news(&self, armed: &mut Armed) -> Tally {
+    fn news(&self, armed: &mut Armed) -> Unrecorded {
         let [lost, filtered] =
             [cell::LOST, cell::FILTERED].map(|field| self.field(armed.cell, field).load(SeqCst));
-        let told = std::mem::replace(&mut armed.told, Tally { lost, filtered, counted: 0 });
-        Tally { lost: lost - told.lost, filtered: filtered - told.filtered, counted: 0 }
+        let told = std::mem::replace(&mut armed.told, Unrecorded { lost, filtered, counted: 0 });
+        Unrecorded { lost: lost - told.lost, filtered: filtered - told.filtered, counted: 0 }
     }
 
     fn latest(&self, armed: &Armed) -> Option<u64> {
@@ -167,66 +167,69 @@ impl Recorder {
 impl Capture for Recorder {
     fn open(
         &mut self,
-        seat: Seat,
-        occupant: Occupant,
-        trap: &Rc<Trap>,
+        context: Context,
+        thread_info: ThreadInfo,
+        breakpoint: &Rc<Breakpoint>,
         memory: &Memory,
     ) -> Result<Events, Refusal> {
-        let event = open_on(seat, &attributes_of(trap))?;
-        if !self.shared.contains_key(&trap.id) {
+        let event = open_on(context, &attributes_of(breakpoint))?;
+        if !self.shared.contains_key(&breakpoint.id) {
             // Reading them once makes their pages resident, which the program needs.
-            for addr in trap.loads.iter().filter_map(|(addr, _)| addr.constant()) {
+            for addr in breakpoint.loads.iter().filter_map(|(addr, _)| addr.constant()) {
                 memory.number(addr, 1);
             }
-            let value =
-                trap.filter.as_ref().and_then(|_| memory.number(trap.capture.addr, trap.capture.len as u8));
+            let value = breakpoint
+                .filter
+                .as_ref()
+                .and_then(|_| memory.number(breakpoint.capture.addr, breakpoint.capture.len as u8));
             let fields = [
-                (cell::ADDRESS, trap.capture.addr),
+                (cell::ADDRESS, breakpoint.capture.addr),
                 (cell::VALUE, value.unwrap_or(0) as u64),
                 (cell::VALUE_KNOWN, value.is_some().into()),
             ];
             let cell = self.new_cell(&fields)?;
-            self.shared.insert(trap.id, Shared { cell, users: 0, departed: Vec::new() });
+            self.shared.insert(breakpoint.id, Shared { cell, users: 0, departed: Vec::new() });
         }
-        let thread = if let Seat::Thread(tid) = seat { (occupant.pid as u64) << 32 | tid as u64 } else { 0 };
-        let shared = self.shared[&trap.id].cell as u64;
+        let thread =
+            if let Context::Thread(tid) = context { (thread_info.pid as u64) << 32 | tid as u64 } else { 0 };
+        let shared = self.shared[&breakpoint.id].cell as u64;
         let cell = self.new_cell(&[
-            (cell::TRAP, trap.id.0.into()),
+            (cell::BREAKPOINT, breakpoint.id.0.into()),
             (cell::THREAD, thread),
             (cell::SHARED, shared),
-            (cell::STACK_TOP, occupant.stack_top),
+            (cell::STACK_TOP, thread_info.stack_top),
         ])?;
-        let link = bpf::attach(self.program(trap)?, event.as_fd(), cell as u64)?;
-        self.shared.entry(trap.id).and_modify(|shared| shared.users += 1);
-        self.armed.insert((seat, trap.id), Armed { _link: link, cell, told: Tally::default() });
+        let link = bpf::attach(self.program(breakpoint)?, event.as_fd(), cell as u64)?;
+        self.shared.entry(breakpoint.id).and_modify(|shared| shared.users += 1);
+        self.armed.insert((context, breakpoint.id), Armed { _link: link, cell, told: Unrecorded::default() });
         Ok(vec![event.into()])
     }
 
-    fn close(&mut self, seat: Seat, trap: &Trap, count: u64, tallies: &mut Tallies) {
-        let Some(mut armed) = self.armed.remove(&(seat, trap.id)) else { return };
+    fn close(&mut self, context: Context, breakpoint: &Breakpoint, count: u64, tallies: &mut Tallies) {
+        let Some(mut armed) = self.armed.remove(&(context, breakpoint.id)) else { return };
         let mut news = self.news(&mut armed);
         // The kernel skips a program while another runs on that CPU, and keeps no record of it.
         // Under a read watch that also counts the program's own reads, so it proves nothing there.
-        if !trap.access.reads() {
+        if !breakpoint.access.reads() {
             news.lost += count.saturating_sub(self.field(armed.cell, cell::RUNS).load(SeqCst));
         }
-        tallies.push((trap.id, news));
+        tallies.push((breakpoint.id, news));
         self.free_cells.push(armed.cell);
         let latest = self.latest(&armed);
-        let Some(shared) = self.shared.get_mut(&trap.id) else { return };
+        let Some(shared) = self.shared.get_mut(&breakpoint.id) else { return };
         shared.users -= 1;
         shared.departed.extend(latest);
         shared.departed.drain(..shared.departed.len().saturating_sub(256));
         if shared.users == 0 {
-            self.free_cells.extend(self.shared.remove(&trap.id).map(|shared| shared.cell));
+            self.free_cells.extend(self.shared.remove(&breakpoint.id).map(|shared| shared.cell));
         }
     }
 
-    fn drain(&mut self, hits: &mut Vec<RawHit>, limit: usize) -> bool {
+    fn drain(&mut self, hits: &mut Vec<Trap>, limit: usize) -> bool {
         let end = self.drain_end.take().unwrap_or_else(|| self.ring.end());
         while hits.len() < limit {
             let Some(parsed) = self.ring.take(end, layout::parse) else { return false };
-            hits.extend(parsed.map(|(hit, losses)| RawHit {
+            hits.extend(parsed.map(|(hit, losses)| Trap {
                 after_loss: losses > std::mem::replace(&mut self.losses_seen, losses),
                 ..hit
             }));
@@ -237,8 +240,8 @@ impl Capture for Recorder {
 
     fn tally(&mut self, tallies: &mut Tallies) {
         let mut all = std::mem::take(&mut self.armed);
-        let news = all.iter_mut().map(|(&(_, trap), armed)| (trap, self.news(armed)));
-        tallies.extend(news.filter(|(_, news)| *news != Tally::default()));
+        let news = all.iter_mut().map(|(&(_, breakpoint), armed)| (breakpoint, self.news(armed)));
+        tallies.extend(news.filter(|(_, news)| *news != Unrecorded::default()));
         self.armed = all;
     }
 
@@ -246,10 +249,12 @@ impl Capture for Recorder {
         Some(self.ring.fd.as_fd())
     }
 
-    fn learn(&mut self, trap: &Trap, pc: u64, facts: SiteFacts) {
-        let index = site::index(pc, trap.id);
+    fn learn(&mut self, breakpoint: &Breakpoint, pc: u64, facts: SiteFacts) {
+        let index = site::index(pc, breakpoint.id);
         let field = |field| self.sites.words.word(index * site::BYTES / 8 + field);
-        if (field(site::PC).load(SeqCst), field(site::TRAP).load(SeqCst)) == (pc, trap.id.0.into()) {
+        if (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst))
+            == (pc, breakpoint.id.0.into())
+        {
             return;
         }
         let word =
@@ -267,14 +272,14 @@ impl Capture for Recorder {
                 (word(address.base), word(address.index), address.shift);
             (bytes[site::SOURCE], bytes[site::SOURCE_SHIFT]) = (word(source), shift);
             (bytes[site::POSITIONS], displacement) =
-                ((width - trap.capture.len + 1) as u8, address.displacement);
+                ((width - breakpoint.capture.len + 1) as u8, address.displacement);
         }
         // A program checks the address before and after it reads the rest.
         if field(site::PC).swap(0, SeqCst) == 0 {
             self.learned.push(index);
         }
         let fields = [
-            (site::TRAP, trap.id.0.into()),
+            (site::BREAKPOINT, breakpoint.id.0.into()),
             (site::SMALL, u64::from_le_bytes(bytes)),
             (site::DISPLACEMENT, displacement),
             (site::IMMEDIATE, immediate),
@@ -291,20 +296,25 @@ impl Capture for Recorder {
         }
     }
 
-    fn restate_value(&self, trap: TrapId, value: u64) {
-        let Some(shared) = self.shared.get(&trap) else { return };
+    fn restate_value(&self, breakpoint: BreakpointId, value: u64) {
+        let Some(shared) = self.shared.get(&breakpoint) else { return };
         self.field(shared.cell, cell::VALUE).store(value, SeqCst);
-        let cells = self.armed.iter().filter(|((_, id), _)| *id == trap);
+        let cells = self.armed.iter().filter(|((_, id), _)| *id == breakpoint);
         for (_, armed) in cells {
             self.field(armed.cell, cell::LATEST).store(value, SeqCst);
         }
     }
 
-    fn latest_values(&self, trap: TrapId) -> Vec<u64> {
-        let living =
-            self.armed.iter().filter(|((_, id), _)| *id == trap).filter_map(|(_, armed)| self.latest(armed));
+    fn latest_values(&self, breakpoint: BreakpointId) -> Vec<u64> {
+        let living = self
+            .armed
+            .iter()
+            .filter(|((_, id), _)| *id == breakpoint)
+            .filter_map(|(_, armed)| self.latest(armed));
         living
-            .chain(self.shared.get(&trap).into_iter().flat_map(|shared| shared.departed.iter().copied()))
+            .chain(
+                self.shared.get(&breakpoint).into_iter().flat_map(|shared| shared.departed.iter().copied()),
+            )
             .collect()
     }
 }

@@ -1,9 +1,9 @@
 //! Whether BPF can be used here, and why not.
 
 use super::program;
-use crate::arm::Seat;
-use crate::arm::event::{breakpoint, open_on};
-use crate::model::{Access, Error, Modes, Result, Slot};
+use crate::arming::Context;
+use crate::arming::event::{breakpoint_attributes, open_on};
+use crate::model::{Access, AddrRange, Error, Modes, Result};
 use crate::sys::bpf::{self, ProgramKind};
 use crate::target::procfs;
 use nix::errno::Errno;
@@ -33,8 +33,8 @@ pub fn refusal(errno: Errno, log: &str) -> Error {
 pub fn probe() -> Result<()> {
     let program = bpf::load_program(ProgramKind::PerfEvent, &program::trivial())
         .map_err(|(errno, log)| refusal(errno, &log))?;
-    let unused = Slot { addr: 8, len: 8 };
-    match open_on(Seat::Thread(0), &breakpoint(unused, Access::Write, Modes::USER)) {
+    let unused = AddrRange { addr: 8, len: 8 };
+    match open_on(Context::Thread(0), &breakpoint_attributes(unused, Access::Write, Modes::USER)) {
         Ok(event) => {
             bpf::attach(program.as_fd(), event.as_fd(), 0).map(drop).map_err(|errno| refusal(errno, ""))
         }

@@ -4,7 +4,7 @@ use super::advice::ambiguous;
 use super::lookup::Found;
 use super::{Call, Scope};
 use crate::arch;
-use crate::model::{Error, ErrorKind, Input, Result, Slot, Term, plural};
+use crate::model::{AddrRange, Error, ErrorKind, Input, Result, Term, plural};
 use crate::symbols::{FrameRule, Function, Location, SymbolKind};
 use crate::target::Loaded;
 
@@ -29,7 +29,7 @@ impl FunctionCopy {
     /// Where the frame is set up and the parameters are in it.
     pub fn body_start(&self) -> u64 {
         let debug = self.module.image.debug().filter(|_| self.inlined.is_none() && self.function().is_some());
-        debug.map_or(self.entry, |debug| debug.body_start(Slot { addr: self.entry, len: self.size }))
+        debug.map_or(self.entry, |debug| debug.body_start(AddrRange { addr: self.entry, len: self.size }))
     }
 
     /// The first address at which the registers in `term` are as the body has them. In optimized code
@@ -73,7 +73,7 @@ impl FunctionCopy {
         let outer = self.module.image.debug().and_then(|debug| debug.functions_at(self.entry).pop());
         let code = outer
             .as_ref()
-            .map_or(vec![Slot { addr: self.entry, len: self.size }], |outer| outer.ranges.clone());
+            .map_or(vec![AddrRange { addr: self.entry, len: self.size }], |outer| outer.ranges.clone());
         Call {
             hook: hook.wrapping_add(self.module.bias),
             entry: outer.map_or(self.entry, |outer| outer.entry).wrapping_add(self.module.bias),

@@ -3,9 +3,9 @@
 use super::event::{attributes_of, make_inherited};
 use super::refusal::{Refusal, setup_failure};
 use super::sample_format::{STACK_BYTES, ask_full, parse_full};
-use super::{Capture, Events, Occupant, Seat, Tallies, Tally, count};
-use crate::model::{RawHit, Result, TrapId};
-use crate::plan::Trap;
+use super::{Capture, Context, Events, Tallies, ThreadInfo, Unrecorded, count};
+use crate::model::{BreakpointId, Result, Trap};
+use crate::plan::Breakpoint;
 use crate::sys::perf::{self, PerfEvent, Ring};
 use crate::sys::spawn::urgent_thread;
 use crate::sys::{monotonic_ns, signals};
@@ -30,8 +30,8 @@ struct Reader {
     rings: Vec<Ring>,
     ring_size: usize,
     /// For each event: its trap, and how many samples it has given.
-    sources: FxHashMap<u64, (TrapId, u64)>,
-    waiting: VecDeque<RawHit>,
+    sources: FxHashMap<u64, (BreakpointId, u64)>,
+    waiting: VecDeque<Trap>,
     /// Times between which some ring may have been full.
     gaps: Vec<(u64, u64)>,
     overflowed: bool,
@@ -46,10 +46,11 @@ impl Reader {
                 bytes += body.len() + 8;
                 lost |= kind == abi::PERF_RECORD_LOST;
                 if let Some((id, mut hit)) = parse_full(kind, misc, body)
-                    && let Some((trap, received)) = self.sources.get_mut(&id)
+                    && let Some((breakpoint, received)) = self.sources.get_mut(&id)
                 {
                     *received += 1;
-                    (hit.trap, hit.after_loss, last) = (*trap, std::mem::take(&mut lost), Some(hit.time_ns));
+                    (hit.breakpoint, hit.after_loss, last) =
+                        (*breakpoint, std::mem::take(&mut lost), Some(hit.time_ns));
                     self.overflowed |= hit.after_loss;
                     self.waiting.push_back(hit);
                 }
@@ -71,7 +72,7 @@ pub struct Sampler {
     owners: Arc<Owners>,
     reader: Arc<Mutex<Reader>>,
     /// The events of each seat and trap, their ids, and the losses already told.
-    armed: FxHashMap<(Seat, TrapId), (Events, Vec<u64>, u64)>,
+    armed: FxHashMap<(Context, BreakpointId), (Events, Vec<u64>, u64)>,
 }
 
 /// Each CPU with the event that owns its ring.
@@ -133,17 +134,25 @@ impl Sampler {
 }
 
 impl Capture for Sampler {
-    fn open(&mut self, seat: Seat, _: Occupant, trap: &Rc<Trap>, _: &Memory) -> Result<Events, Refusal> {
-        let mut attributes = attributes_of(trap);
+    fn open(
+        &mut self,
+        context: Context,
+        _: ThreadInfo,
+        breakpoint: &Rc<Breakpoint>,
+        _: &Memory,
+    ) -> Result<Events, Refusal> {
+        let mut attributes = attributes_of(breakpoint);
         ask_full(&mut attributes);
         if let Some(follow_forks) = self.inherit {
             make_inherited(&mut attributes, follow_forks);
         }
         let (mut events, mut ids) = (Events::new(), Vec::new());
-        for (cpu, owner) in
-            self.owners.iter().filter(|(cpu, _)| matches!(seat, Seat::Thread(_)) || seat == Seat::Cpu(*cpu))
+        for (cpu, owner) in self
+            .owners
+            .iter()
+            .filter(|(cpu, _)| matches!(context, Context::Thread(_)) || context == Context::Cpu(*cpu))
         {
-            let tid = seat.tid().unwrap_or(-1);
+            let tid = context.tid().unwrap_or(-1);
             let event = match PerfEvent::open(&attributes, tid, *cpu as i32) {
                 // Lockdown, which may not have been visible, withholds the kernel's registers.
                 Err(Errno::EPERM) if attributes.sample_regs_intr != 0 => {
@@ -157,20 +166,20 @@ impl Capture for Sampler {
             ids.push(event.id()?);
             events.push(event.into());
         }
-        self.reader().sources.extend(ids.iter().map(|&id| (id, (trap.id, 0))));
-        self.armed.insert((seat, trap.id), (events.clone(), ids, 0));
+        self.reader().sources.extend(ids.iter().map(|&id| (id, (breakpoint.id, 0))));
+        self.armed.insert((context, breakpoint.id), (events.clone(), ids, 0));
         Ok(events)
     }
 
-    fn close(&mut self, seat: Seat, trap: &Trap, count: u64, tallies: &mut Tallies) {
-        let Some((_, ids, told)) = self.armed.remove(&(seat, trap.id)) else { return };
-        tallies.push((trap.id, Tally::of_lost(self.missing(&ids, count).saturating_sub(told))));
+    fn close(&mut self, context: Context, breakpoint: &Breakpoint, count: u64, tallies: &mut Tallies) {
+        let Some((_, ids, told)) = self.armed.remove(&(context, breakpoint.id)) else { return };
+        tallies.push((breakpoint.id, Unrecorded::of_lost(self.missing(&ids, count).saturating_sub(told))));
         for id in &ids {
             self.reader().sources.remove(id);
         }
     }
 
-    fn drain(&mut self, hits: &mut Vec<RawHit>, limit: usize) -> bool {
+    fn drain(&mut self, hits: &mut Vec<Trap>, limit: usize) -> bool {
         // A later sample may be in one ring while an earlier one is still being written to another.
         let (horizon, mut reader) = (monotonic_ns(), self.reader());
         if reader.waiting.len() < limit {
@@ -194,10 +203,10 @@ impl Capture for Sampler {
         }
         self.reader().overflowed = false;
         let mut armed = std::mem::take(&mut self.armed);
-        for (&(_, trap), (events, ids, told)) in &mut armed {
+        for (&(_, breakpoint), (events, ids, told)) in &mut armed {
             let lost = self.missing(ids, count(events)).saturating_sub(*told);
             *told += lost;
-            tallies.push((trap, Tally::of_lost(lost)));
+            tallies.push((breakpoint, Unrecorded::of_lost(lost)));
         }
         self.armed = armed;
     }

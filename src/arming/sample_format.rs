@@ -1,7 +1,7 @@
 //! What is asked of perf for each sample, and how its answer is read.
 
 use crate::arch;
-use crate::model::{RawHit, Registers};
+use crate::model::{Registers, Trap};
 use crate::sys::perf::Attributes;
 use crate::target::{Words, procfs};
 use perf_event_open_sys::bindings as abi;
@@ -29,9 +29,9 @@ pub fn ask_full(attributes: &mut Attributes) {
     (attributes.sample_regs_user, attributes.sample_stack_user) = (arch::SAMPLE_MASK, STACK_BYTES);
 }
 
-fn started(kind: u32, misc: u16) -> Option<RawHit> {
+fn started(kind: u32, misc: u16) -> Option<Trap> {
     let in_kernel = u32::from(misc) & abi::PERF_RECORD_MISC_CPUMODE_MASK == abi::PERF_RECORD_MISC_KERNEL;
-    (kind == abi::PERF_RECORD_SAMPLE).then(|| RawHit { in_kernel, ..RawHit::default() })
+    (kind == abi::PERF_RECORD_SAMPLE).then(|| Trap { in_kernel, ..Trap::default() })
 }
 
 fn read_stack(words: &mut Words) -> Option<Vec<u64>> {
@@ -44,9 +44,9 @@ fn read_registers(words: &mut Words) -> Option<Registers> {
     Some(arch::registers_from_sample(words.take(arch::SAMPLE_MASK.count_ones() as usize)))
 }
 
-pub fn parse_brief(kind: u32, misc: u16, body: &[u8]) -> Option<RawHit> {
+pub fn parse_brief(kind: u32, misc: u16, body: &[u8]) -> Option<Trap> {
     let (hit, words) = (started(kind, misc)?, &mut Words(body));
-    Some(RawHit {
+    Some(Trap {
         time_ns: words.next()?,
         kernel_stack: read_stack(words)?,
         registers: read_registers(words),
@@ -55,7 +55,7 @@ pub fn parse_brief(kind: u32, misc: u16, body: &[u8]) -> Option<RawHit> {
 }
 
 /// A full sample, and the id of its event.
-pub fn parse_full(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, RawHit)> {
+pub fn parse_full(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, Trap)> {
     let (mut hit, words) = (started(kind, misc)?, &mut Words(body));
     let id = words.next()?;
     ((hit.pid, hit.tid), hit.time_ns, hit.cpu) = (words.pair()?, words.next()?, words.next()? as u32);

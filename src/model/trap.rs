@@ -27,7 +27,7 @@ impl Method {
 
 /// Names one armed debug register setting. Never reused, so a late hit cannot be misread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct TrapId(pub u32);
+pub struct BreakpointId(pub u32);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
@@ -41,8 +41,8 @@ pub struct Registers {
 pub type VectorRegisters = [u128; 32];
 
 #[derive(Clone, Debug, Default)]
-pub struct RawHit {
-    pub trap: TrapId,
+pub struct Trap {
+    pub breakpoint: BreakpointId,
     /// On the monotonic clock.
     pub time_ns: u64,
     pub pid: i32,
@@ -73,7 +73,7 @@ pub struct RawHit {
     pub after_loss: bool,
 }
 
-impl RawHit {
+impl Trap {
     /// The registers of the innermost user frame.
     pub fn user_context(&self) -> Option<&Registers> {
         if self.in_kernel { self.user_registers.as_ref() } else { self.registers.as_ref() }

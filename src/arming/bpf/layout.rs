@@ -1,7 +1,7 @@
 //! The memory that programs and tripline share. Fields are word indexes unless they say otherwise.
 
 use crate::arch;
-use crate::model::{Bytes, RawHit, TrapId};
+use crate::model::{BreakpointId, Bytes, Trap};
 use crate::target::Words;
 
 pub const RING_BYTES: usize = 16 << 20;
@@ -12,7 +12,7 @@ pub mod cell {
     pub const COUNT: usize = 32 << 10;
 
     // An event's cell.
-    pub const TRAP: usize = 0;
+    pub const BREAKPOINT: usize = 0;
     /// Process and thread as tripline's pid namespace numbers them.
     pub const THREAD: usize = 1;
     pub const SHARED: usize = 2;
@@ -35,7 +35,7 @@ pub mod cell {
 
 /// What is known of one instruction, in a table without chaining: a newcomer replaces the entry.
 pub mod site {
-    use crate::model::TrapId;
+    use crate::model::BreakpointId;
 
     pub const BYTES: usize = 64;
     pub const INDEX_BITS: u32 = 12;
@@ -43,7 +43,7 @@ pub mod site {
     pub const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 
     pub const PC: usize = 0;
-    pub const TRAP: usize = 1;
+    pub const BREAKPOINT: usize = 1;
     pub const DISPLACEMENT: usize = 2;
     pub const IMMEDIATE: usize = 3;
     pub const SMALL: usize = 4;
@@ -59,8 +59,8 @@ pub mod site {
     /// At how many byte offsets the place fits inside the operand; 0 without an operand.
     pub const POSITIONS: usize = 7;
 
-    pub fn index(pc: u64, trap: TrapId) -> usize {
-        (pc.wrapping_add(u64::from(trap.0) << 32).wrapping_mul(MIXER) >> (64 - INDEX_BITS)) as usize
+    pub fn index(pc: u64, breakpoint: BreakpointId) -> usize {
+        (pc.wrapping_add(u64::from(breakpoint.0) << 32).wrapping_mul(MIXER) >> (64 - INDEX_BITS)) as usize
     }
 }
 
@@ -75,7 +75,7 @@ pub mod record {
 
     pub const TIME: usize = 0;
     pub const THREAD: usize = 1;
-    pub const TRAP: usize = 2;
+    pub const BREAKPOINT: usize = 2;
     pub const CPU: usize = 3;
     pub const FLAGS: usize = 4;
     pub const ALL_LOSSES: usize = 5;
@@ -91,7 +91,7 @@ pub mod record {
     pub const HAS_MEMORY: i32 = 1;
     pub const HAS_NEW: i32 = 2;
     pub const HAS_OLD: i32 = 4;
-    pub const FILTERED_TRAP: i32 = 8;
+    pub const HAS_FILTER: i32 = 8;
     pub const HELD: i32 = 16;
     pub const IN_KERNEL: i32 = 32;
     /// Shifted by the number of the load.
@@ -99,13 +99,14 @@ pub mod record {
 }
 
 /// The hit in a record, and how many had been lost in all when it was written.
-pub fn parse(bytes: &[u8]) -> Option<(RawHit, u64)> {
+pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
     let words = &mut Words(bytes);
-    let (time_ns, (tid, pid), trap, cpu) =
+    let (time_ns, (tid, pid), breakpoint, cpu) =
         (words.next()?, words.pair()?, words.next()?, words.next()? as u32);
     let (flags, losses, (captured, loads)) = (words.next()? as i32, words.next()?, words.pair()?);
     let (old, _new, captured) = (words.next()?, words.next()?, captured as usize);
-    let mut hit = RawHit { trap: TrapId(trap as u32), time_ns, pid, tid, cpu, ..RawHit::default() };
+    let mut hit =
+        Trap { breakpoint: BreakpointId(breakpoint as u32), time_ns, pid, tid, cpu, ..Trap::default() };
     (hit.held, hit.in_kernel) = (flags & record::HELD != 0, flags & record::IN_KERNEL != 0);
     hit.comm = Some((u128::from(words.next()?) | u128::from(words.next()?) << 64).to_le_bytes());
     hit.registers = Some(arch::registers_from_kernel(words.take(arch::KERNEL_WORDS)));
@@ -115,7 +116,7 @@ pub fn parse(bytes: &[u8]) -> Option<(RawHit, u64)> {
     if flags & record::HAS_MEMORY != 0 {
         hit.memory = memory[..captured].into();
     }
-    hit.previous = (flags & record::FILTERED_TRAP != 0).then(|| match old.to_le_bytes().get(..captured) {
+    hit.previous = (flags & record::HAS_FILTER != 0).then(|| match old.to_le_bytes().get(..captured) {
         Some(old) if flags & record::HAS_OLD != 0 => Bytes::known(old),
         _ => Bytes::unknown(captured),
     });

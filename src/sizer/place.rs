@@ -5,7 +5,9 @@ use super::expression::as_name;
 use super::locals::by_registers;
 use super::object::Storage;
 use super::{Object, Scope};
-use crate::model::{Access, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Slot, Term, Type};
+use crate::model::{
+    Access, AddrRange, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type,
+};
 use crate::spec::{Expr, ExprKind, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::Loaded;
@@ -43,7 +45,7 @@ pub struct Call {
     /// Where a call's registers give the place's address.
     pub hook: u64,
     pub entry: u64,
-    pub code: Vec<Slot>,
+    pub code: Vec<AddrRange>,
     /// The place is reached through a local pointer, which holds rubbish until it is assigned.
     pub starts_unset: bool,
 }

@@ -1,0 +1,48 @@
+//! What was to be watched and was not.
+
+/// A time, thread, process, CPU, call or object that was to be watched and was not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap {
+    /// The watch's number; `None` if it came about while there was no watch.
+    pub watch: Option<u32>,
+    /// What went unwatched.
+    pub kind: GapKind,
+    /// Which one, and why, as a sentence.
+    pub detail: String,
+}
+
+/// What a [`Gap`] left unwatched.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum GapKind {
+    /// A thread that could not be armed, or the time until it was.
+    Thread,
+    /// A process that could not be armed, or the time until it was.
+    Process,
+    /// A CPU that could not be armed, or the time until it was.
+    Cpu,
+    /// A call whose variable had no debug register.
+    Call,
+    /// An object that had no debug register.
+    Object,
+    /// The time after the rate guard or an error took the watch away.
+    Disarmed,
+    /// A kind that a later version wrote to a log.
+    Other(String),
+}
+
+impl GapKind {
+    /// The word that stands for it in JSON.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Thread => "thread",
+            Self::Process => "process",
+            Self::Cpu => "cpu",
+            Self::Call => "call",
+            Self::Object => "object",
+            Self::Disarmed => "disarmed",
+            Self::Other(name) => name,
+        }
+    }
+}
