@@ -33,6 +33,11 @@ pub enum GapKind {
 }
 
 impl GapKind {
+    pub(crate) fn named(name: &str) -> Self {
+        let known = [Self::Thread, Self::Process, Self::Cpu, Self::Call, Self::Object, Self::Disarmed];
+        known.into_iter().find(|kind| kind.name() == name).unwrap_or_else(|| Self::Other(name.into()))
+    }
+
     /// The word that stands for it in JSON.
     pub fn name(&self) -> &str {
         match self {

@@ -1,5 +1,6 @@
 //! Records as text for people and as JSON Lines for programs, and pictures from a saved log.
 
+mod coverage;
 mod folded;
 mod json;
 mod log;

@@ -1,6 +1,7 @@
 //! A trace in Chrome's JSON format, which Perfetto opens. A hit is an instant on its thread's track,
 //! each number in a watched value is a counter, and what has no thread is an instant across all tracks.
 
+use super::coverage::distinct_gaps;
 use super::log::{Line, Reading, readings};
 use super::stacks::{StackCache, function_of, location_of};
 use crate::model::{Stack, plural};
@@ -123,8 +124,17 @@ impl<W: Write> TraceWriter<W> {
                 json!({"watch": line.watch}),
             ),
             "crash" => events.add('i', Some('g'), &line.signal, json!({"stack": stack_text(stack)})),
+            "summary" => self.gaps(line),
             _ => Ok(()),
         }
+    }
+
+    /// A gap has no time, so each comes at the end of its run.
+    fn gaps(&mut self, summary: &Line) -> io::Result<()> {
+        distinct_gaps(&summary.gaps()).iter().try_for_each(|gap| {
+            let details = json!({"watches": gap.watches, "detail": gap.detail});
+            self.events.add('i', Some('g'), &format!("gap in this run: {}", gap.kind), details)
+        })
     }
 
     fn hit(&mut self, hit: &Line, stack: &Stack) -> io::Result<()> {

@@ -7,6 +7,10 @@ fn fixture(name: &str) -> String {
     format!("{ROOT}/tests/fixtures/{name}")
 }
 
+fn log_with_gaps() -> String {
+    std::fs::read_to_string(fixture("schema-1-gaps.jsonl")).unwrap()
+}
+
 #[test]
 fn a_log_and_a_script_of_schema_1_are_still_understood() {
     let ran = run(&["report", "--json", &fixture("schema-1.jsonl")]);
@@ -32,9 +36,12 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
         run(&["resolve", "--json", "buffer", "nothing", "--exe", &stores]),
         run(&["symbols", "--json", "--exe", &stores]),
         run(&["doctor", "--json"]),
+        run(&["report", "--json", &fixture("schema-1-gaps.jsonl")]),
     ];
-    let lines: String =
+    let mut lines: String =
         runs.iter().flat_map(|ran| &ran.records).map(|record| format!("{record}\n")).collect();
+    lines += &std::fs::read_to_string(fixture("schema-1.jsonl")).unwrap();
+    lines.extend(["moved", "scan"].map(|kind| log_with_gaps().replace("\"thread\"", &format!("\"{kind}\""))));
     let check = "import json, sys, jsonschema
 schema = json.load(open(sys.argv[1]))
 known = {kind: rule['then']['$ref'].split('/')[-1]
@@ -171,6 +178,75 @@ fn what_went_wrong_in_a_run_is_in_every_picture() {
     assert_has(&text, &["18 traps lost"]);
     assert_has(&page, &["class=lost", "9 traps lost"]);
     assert_eq!(names(&trace, "i")[1], "9 traps lost");
+}
+
+#[test]
+fn gaps_and_dismissed_traps_come_through_a_report_as_they_were_logged() {
+    let scratch = Scratch::new();
+    for log in [log_with_gaps(), log_with_gaps().replace("\"thread\"", "\"from the future\"")] {
+        let ran = run(&["report", "--json", &scratch.write("log", &log)]);
+        assert_eq!(ran.stdout.lines().last(), log.lines().last());
+    }
+    let older = run(&["report", "--json", &fixture("schema-1.jsonl")]);
+    let summary = older.one("summary");
+    assert_eq!((&summary["gaps"], &summary["watches"][0]["dismissed"]), (&json!([]), &json!({})));
+}
+
+#[test]
+fn each_gap_is_shown_once_in_every_picture() {
+    let scratch = Scratch::new();
+    scratch.write("log", log_with_gaps());
+    let (text, page, _, trace) = pictures(&scratch);
+    let ending = "watch 2: sink  0 hits, 2 gaps
+
+2 hits from 1 place, 3 gaps, 1 thread covered
+blind spot: Writes by a device are not seen.
+gap: Process 13232 was not watched until its program was loaded.
+gap: watches 1, 2: Thread 13240 could not be armed, so its accesses were not seen.
+gap: watch 2: Watch 2 was removed early: its debug register could not be set.
+incomplete: 3 gaps
+";
+    assert!(text.ends_with(ending) && !text.contains("neighbour"), "{text}");
+    assert_has(&page, &["Incomplete: 3 gaps.", "watches 1, 2: Thread", ">1 gap<", ">2 gaps<", "by a device"]);
+    assert_eq!((page.matches("Thread 13240").count(), page.contains("Nothing was lost")), (1, false));
+    let kinds = ["process", "thread", "disarmed"].map(|kind| format!("gap in this run: {kind}"));
+    assert_eq!(names(&trace, "i")[2..], kinds);
+    assert_eq!(trace[trace.len() - 2]["args"]["watches"], json!([1, 2]));
+}
+
+#[test]
+fn a_gaps_text_steers_neither_a_terminal_nor_a_browser() {
+    let (scratch, hostile) = (Scratch::new(), "<img>\\u001b[2J\\n");
+    let log = log_with_gaps().replace("Thread", hostile).replace("\"thread\"", &format!("\"{hostile}\""));
+    scratch.write("log", log);
+    let (text, page, ..) = pictures(&scratch);
+    assert_has(&text, &["<img>\\x1b[2J\\n 13240"]);
+    assert_has(&page, &["(&lt;img&gt;", "2: &lt;img&gt;"]);
+    assert!(!text.contains('\x1b') && !page.contains("<img"));
+}
+
+#[test]
+fn the_last_line_says_why_a_run_is_incomplete() {
+    let (scratch, whole) = (Scratch::new(), std::fs::read_to_string(fixture("schema-1.jsonl")).unwrap());
+    let lossy =
+        log_with_gaps().replacen("\"lost\":0", "\"lost\":3", 1).replace("\"changes\":0", "\"changes\":1");
+    let cases = [
+        (whole.clone(), "2 hits from 2 places, none lost, 1 thread covered"),
+        (lossy, "incomplete: 3 traps lost, 1 unexplained change, 3 gaps"),
+        (log_with_gaps().replace("\"complete\":false", "\"complete\":true"), "incomplete: 3 gaps"),
+        (whole[..whole.find("{\"type\":\"summary\"").unwrap()].into(), "incomplete: the log is cut off"),
+        (whole.replacen("\"tid\":", "\"tid\"", 1), "incomplete: the log has damaged records"),
+    ];
+    for (log, last_line) in cases {
+        scratch.write("log", log);
+        for command in ["$TRIPLINE report log", "$TRIPLINE report log --json | $TRIPLINE report -"] {
+            let text = scratch.sh(command);
+            assert_eq!(text.lines().last(), Some(last_line), "{text}");
+            assert_eq!(text.contains("none lost"), !last_line.starts_with("incomplete"), "{text}");
+        }
+    }
+    let live = run(&["watch", "shared[0]", "--no-follow-forks", "--", &STORES.build(), "shared"]);
+    assert_eq!(live.stderr.lines().last(), Some("incomplete: 1 unexplained change"), "{live:?}");
 }
 
 #[test]

@@ -4,8 +4,8 @@ mod object;
 
 use super::stacks::StackCache;
 use crate::model::{
-    Change, Error, Event, Frame, Hit, Placed, Record, Stack, Summary, Symbol, ThreadRow, Value, WatchRow,
-    WatchSummary,
+    Change, Error, Event, Frame, Gap, Hit, Placed, Record, Stack, Summary, Symbol, ThreadRow, Value,
+    WatchRow, WatchSummary,
 };
 use object::Object;
 use serde_json::{Value as Json, json};
@@ -74,16 +74,23 @@ fn problem_json(kind: &str, error: &Error) -> Json {
 
 fn totals_json(watch: &WatchSummary) -> Json {
     let sites = watch.sites.iter().map(|site| json!({"count": site.count, "stack": stack_json(&site.stack)}));
+    let dismissed = watch.dismissed.iter().filter(|(_, count)| *count > 0).cloned();
     json!({
         "watch": watch.watch, "spec": watch.spec, "hits": watch.hits, "filtered": watch.filtered,
-        "lost": watch.lost, "sites": sites.collect::<Json>(), "other_sites": watch.other_sites,
+        "lost": watch.lost, "dismissed": dismissed.collect::<Json>(), "sites": sites.collect::<Json>(),
+        "other_sites": watch.other_sites,
     })
+}
+
+fn gap_json(gap: &Gap) -> Json {
+    json!({"watch": gap.watch, "kind": gap.kind.name(), "detail": gap.detail})
 }
 
 fn summary_json(summary: &Summary) -> Json {
     json!({
         "type": "summary", "hits": summary.hits, "lost": summary.lost, "complete": summary.complete,
-        "changes": summary.changes, "threads": summary.threads, "blind_spots": summary.blind_spots,
+        "changes": summary.changes, "threads": summary.threads,
+        "gaps": summary.gaps.iter().map(gap_json).collect::<Json>(), "blind_spots": summary.blind_spots,
         "watches": summary.watches.iter().map(totals_json).collect::<Json>(),
     })
 }

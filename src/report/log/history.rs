@@ -3,7 +3,7 @@
 use super::line::Line;
 use super::reading::readings;
 use super::timeline::{Column, Timeline};
-use crate::model::{SiteCounts, Stack, WatchSummary, plural};
+use crate::model::{Gap, SiteCounts, Stack, WatchSummary, plural};
 use rustc_hash::FxHashSet;
 use serde_json::value::RawValue;
 use std::collections::VecDeque;
@@ -37,6 +37,8 @@ pub struct Moment {
 #[derive(Default)]
 pub struct History {
     pub totals: WatchSummary,
+    /// Kept here too, since in joined logs a watch's number may stand for several.
+    pub gaps: Vec<Gap>,
     /// The place's type and size.
     pub description: String,
     pub timeline: Timeline,
@@ -94,7 +96,8 @@ impl History {
     }
 
     /// A summary also knows of hits that `--summary` kept out of the log.
-    pub fn take_totals(&mut self, totals: WatchSummary) {
+    pub fn take_totals(&mut self, totals: WatchSummary, gaps_of_run: &[Gap]) {
+        self.gaps = gaps_of_run.iter().filter(|gap| gap.watch == Some(totals.watch)).cloned().collect();
         self.totals = totals;
         self.sites = SiteCounts::default();
     }

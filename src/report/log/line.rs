@@ -1,10 +1,11 @@
 //! One record of a saved log, and the stacks that its records share.
 
-use crate::model::{Frame, Stack};
+use crate::model::{Frame, Gap, GapKind, Stack};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// The fields of every record type that a report needs. All others are ignored.
@@ -40,11 +41,14 @@ pub struct Line<'a> {
     pub hits: u64,
     pub filtered: u64,
     pub lost: u64,
+    pub changes: u64,
+    pub dismissed: BTreeMap<String, u64>,
     pub other_sites: u64,
     /// A count in a summary, and a list in the answer to `threads`.
     #[serde(borrow)]
     pub threads: Option<&'a RawValue>,
     pub complete: bool,
+    gaps: Vec<LoggedGap>,
     pub blind_spots: Vec<String>,
     /// In a summary, its watches; and in each of those, its sites.
     #[serde(borrow)]
@@ -59,6 +63,23 @@ impl<'a> Line<'a> {
         let after_noise = || serde_json::from_str(&text[text.find("{\"type\":")?..]).ok();
         serde_json::from_str::<Self>(text).ok().or_else(after_noise).filter(|line| !line.kind.is_empty())
     }
+
+    pub fn gaps(&self) -> Vec<Gap> {
+        let gap = |logged: &LoggedGap| Gap {
+            watch: logged.watch,
+            kind: GapKind::named(&logged.kind),
+            detail: logged.detail.clone(),
+        };
+        self.gaps.iter().map(gap).collect()
+    }
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct LoggedGap {
+    watch: Option<u32>,
+    kind: String,
+    detail: String,
 }
 
 #[derive(Deserialize, Default)]

@@ -10,6 +10,7 @@ pub use line::Line;
 pub use reading::{Reading, readings};
 pub use timeline::{Extent, Scale, Series, Timeline};
 
+use super::coverage::LogFlaw;
 use super::json::SCHEMA;
 use super::stacks::{function_of, location_of};
 use crate::model::{Error, Result, Site, Stack, Summary, WatchSummary, plural};
@@ -34,6 +35,7 @@ pub struct Log {
     finished_runs: u32,
     /// Of this run alone.
     lost: u64,
+    changes: u64,
     time_ns: u64,
 }
 
@@ -42,6 +44,7 @@ pub struct Log {
 struct Damage {
     skipped: u64,
     first_skipped: Option<u64>,
+    has_broken_record: bool,
     is_cut: bool,
 }
 
@@ -79,7 +82,7 @@ impl Log {
                 None if !bytes.ends_with(b"\n") => damage.is_cut = true,
                 None => {
                     // The target's own output is no loss, but a damaged record is.
-                    log.summary.complete &= !text.contains("\"type\"");
+                    damage.has_broken_record |= text.contains("\"type\"");
                     damage.skipped += 1;
                     damage.first_skipped.get_or_insert(number);
                 }
@@ -107,14 +110,25 @@ impl Log {
                 "skipped {lines} of {name} without a record; the first is line {first}"
             )));
         }
+        if damage.has_broken_record {
+            self.admit_flaw(&LogFlaw::DAMAGED);
+        }
         if damage.is_cut || self.finished_runs < self.runs.max(1) {
             let how =
                 if damage.is_cut { "is cut off in the middle of a line" } else { "ends without a summary" };
             self.warnings.push(Error::new(format!("{name} {how}, and was read up to there")));
-            self.summary.complete = false;
-            self.summary
-                .blind_spots
-                .push("The log is incomplete, so later hits and losses are not counted.".into());
+            self.admit_flaw(&LogFlaw::CUT_OFF);
+        }
+    }
+
+    fn admit_flaw(&mut self, flaw: &LogFlaw) {
+        self.summary.complete = false;
+        self.add_blind_spot(flaw.blind_spot);
+    }
+
+    fn add_blind_spot(&mut self, sentence: &str) {
+        if self.summary.blind_spots.iter().all(|known| known != sentence) {
+            self.summary.blind_spots.push(sentence.into());
         }
     }
 
@@ -142,7 +156,7 @@ impl Log {
             "pending" | "disarmed" => self.history(line).take_state(line),
             "hit" => self.history(line).take_hit(line, time_ns, stack),
             "change" => {
-                (self.summary.changes, self.summary.complete) = (self.summary.changes + 1, false);
+                (self.changes, self.summary.complete) = (self.changes.saturating_add(1), false);
                 self.history(line).take_change(line, time_ns);
             }
             "lost" => {
@@ -182,13 +196,13 @@ impl Log {
     fn take_summary(&mut self, summary: &Line) {
         self.finished_runs += 1;
         self.lost = self.lost.max(summary.lost);
-        self.summary.complete &= summary.complete;
+        self.changes = self.changes.max(summary.changes);
+        let gaps = summary.gaps();
+        self.summary.complete &= summary.complete && gaps.is_empty();
         let threads = summary.threads.and_then(|count| count.get().parse::<u64>().ok());
         self.summary.threads = threads.into_iter().chain(self.summary.threads).reduce(u64::saturating_add);
         for sentence in &summary.blind_spots {
-            if !self.summary.blind_spots.contains(sentence) {
-                self.summary.blind_spots.push(sentence.clone());
-            }
+            self.add_blind_spot(sentence);
         }
         for line in &summary.watches {
             let &Line { hits, filtered, lost, other_sites, .. } = line;
@@ -198,21 +212,16 @@ impl Log {
                 .map(|site| Site { count: site.count, stack: self.stacks.of(site) })
                 .collect();
             let (watch, spec) = (line.watch.unwrap_or(0), line.spec.to_string());
-            self.history(line).take_totals(WatchSummary {
-                dismissed: Vec::new(),
-                watch,
-                spec,
-                hits,
-                filtered,
-                lost,
-                sites,
-                other_sites,
-            });
+            let dismissed = line.dismissed.clone().into_iter().collect();
+            let totals = WatchSummary { watch, spec, hits, filtered, lost, dismissed, sites, other_sites };
+            self.history(line).take_totals(totals, &gaps);
         }
+        self.summary.gaps.extend(gaps);
     }
 
     fn end_run(&mut self) {
         self.summary.lost = self.summary.lost.saturating_add(std::mem::take(&mut self.lost));
+        self.summary.changes = self.summary.changes.saturating_add(std::mem::take(&mut self.changes));
     }
 
     fn total(&mut self) {

@@ -2,13 +2,15 @@
 
 mod chart;
 
+use super::coverage::{SharedGap, count_gaps, distinct_gaps, other_blind_spots, why_incomplete};
 use super::log::{Happening, History, Log, Moment};
 use super::stacks::{Accessor, by_accessor, function_of, location_of};
-use crate::model::{Frame, Site, WatchSummary, plural, printable};
+use crate::model::{Frame, Site, Summary, WatchSummary, plural, printable};
 
 const MAX_ACCESSORS: usize = 200;
 const MAX_STACKS_EACH: usize = 5;
 const MAX_FRAMES: usize = 64;
+const MAX_GAPS: usize = 200;
 /// This many accessors start unfolded.
 const UNFOLDED: usize = 3;
 const STYLE: &str = include_str!("style.css");
@@ -115,8 +117,10 @@ fn events(history: &History) -> String {
 
 fn section(history: &History) -> String {
     let totals = &history.totals;
-    let counts =
+    let mut counts =
         format!("{}, {} filtered out, {} lost", plural(totals.hits, "hit"), totals.filtered, totals.lost);
+    let gaps = count_gaps(&distinct_gaps(&history.gaps));
+    counts.extend(gaps.map(|count| format!(", <b class=bad>{count}</b>")));
     format!(
         "<section><h2>Watch {}: <code>{}</code> <small class=faint>{}</small></h2><p>{counts}</p>\
          {}{}{}</section>",
@@ -129,25 +133,33 @@ fn section(history: &History) -> String {
     )
 }
 
+fn gap_item(gap: &SharedGap) -> String {
+    format!("<li><b>Gap</b> <span class=faint>({})</span> {}", escaped(gap.kind), escaped(&gap.sentence()))
+}
+
+fn verdict(summary: &Summary) -> String {
+    let hits = plural(summary.hits, "hit");
+    let Some(why) = why_incomplete(summary) else {
+        return format!("<p>{hits}. <span class=good>Nothing was lost.</span></p>");
+    };
+    let gaps = distinct_gaps(&summary.gaps);
+    let items: String = gaps.iter().take(MAX_GAPS).map(gap_item).collect();
+    let rest = omitted("li", gaps.len(), MAX_GAPS, "more gap");
+    let list = if gaps.is_empty() { String::new() } else { format!("<ul>{items}{rest}</ul>") };
+    format!("<p>{hits}.</p><div class=incomplete><b class=bad>Incomplete: {why}.</b>{list}</div>")
+}
+
 pub fn page(log: &Log, name: &str) -> String {
     let (summary, name) = (&log.summary, escaped(name));
-    let verdict = match (summary.complete, summary.lost, summary.changes) {
-        (true, ..) => "<span class=good>Nothing was lost.</span>".into(),
-        (false, 0, 0) => "<span class=warning>The log is incomplete.</span>".into(),
-        (false, lost, changes) => {
-            let (lost, changes) = (plural(lost, "trap"), plural(changes, "unexplained change"));
-            format!("<span class=warning>Incomplete: {lost} lost, {changes}.</span>")
-        }
-    };
     let warnings = log.warnings.iter().map(|warning| warning.message());
-    let caveats = warnings.chain(summary.blind_spots.iter().map(String::as_str));
+    let caveats = warnings.chain(other_blind_spots(summary));
     format!(
         "<!doctype html>\n<html lang=en><meta charset=utf-8>\
          <meta name=viewport content=\"width=device-width\">\
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
          <title>tripline: {name}</title><style>{STYLE}</style>\
-         <h1>tripline: {name}</h1><p>{}. {verdict}</p><ul>{}</ul>{}</html>\n",
-        plural(summary.hits, "hit"),
+         <h1>tripline: {name}</h1>{}<ul>{}</ul>{}</html>\n",
+        verdict(summary),
         caveats.map(|caveat| format!("<li class=warning>{}", escaped(caveat))).collect::<String>(),
         log.histories.values().map(section).collect::<String>()
     )

@@ -3,20 +3,25 @@
 use super::Style;
 use super::stack::render_stack;
 use crate::model::{Site, Summary, WatchSummary, plural, printable};
+use crate::report::coverage::{
+    SharedGap, count_gaps, count_gaps_of, distinct_gaps, is_loss_known, other_blind_spots, why_incomplete,
+};
 use crate::report::stacks::{by_accessor, function_of, location_of};
 
 /// The text shows this many stacks for each watch; JSON has them all.
 const MAX_SITES: usize = 20;
 const MAX_OTHER_ACCESSORS: usize = 200;
 
-fn watch_section(watch: &WatchSummary, counted_only: bool, with_sites: bool, style: Style) -> String {
+fn watch_heading(watch: &WatchSummary, gaps: &[SharedGap], counted_only: bool, style: Style) -> String {
     let mut counts = vec![plural(watch.hits, if counted_only { "trap" } else { "hit" })];
     counts.extend((watch.filtered > 0).then(|| format!("{} filtered out", watch.filtered)));
     counts.extend((watch.lost > 0).then(|| format!("{} lost", watch.lost)));
-    let mut text = format!("watch {}: {}  {}\n", watch.watch, style.strong(&watch.spec), counts.join(", "));
-    if !with_sites || counted_only {
-        return text;
-    }
+    counts.extend(count_gaps_of(watch.watch, gaps));
+    format!("watch {}: {}  {}\n", watch.watch, style.strong(&watch.spec), counts.join(", "))
+}
+
+fn site_rows(watch: &WatchSummary, style: Style) -> String {
+    let mut text = String::new();
     let (busiest, others) = watch.sites.split_at(watch.sites.len().min(MAX_SITES));
     for Site { count, stack } in busiest {
         let frames = render_stack(stack, &" ".repeat(12), style);
@@ -48,36 +53,42 @@ fn watch_section(watch: &WatchSummary, counted_only: bool, with_sites: bool, sty
     text
 }
 
-pub fn render(summary: &Summary, with_sites: bool, style: Style) -> String {
-    let is_plain =
-        (!with_sites || summary.hits == 0) && summary.watches.len() == 1 && summary.watches[0].filtered == 0;
-    let sections = summary
-        .watches
-        .iter()
-        .filter(|_| !is_plain)
-        .map(|watch| watch_section(watch, summary.counted_only, with_sites, style));
+fn totals_line(summary: &Summary, gaps: &[SharedGap], style: Style) -> String {
     let places = summary.watches.iter().map(|watch| watch.sites.len() as u64).sum();
     let mut totals = vec![match summary.hits {
         traps if summary.counted_only => plural(traps, "trap"),
         0 => "0 hits".into(),
         hits => format!("{} from {}", plural(hits, "hit"), plural(places, "place")),
     }];
-    totals.push(if summary.lost == 0 {
-        "none lost".into()
-    } else {
-        style.bad(&format!("{} lost", plural(summary.lost, "trap")))
+    totals.extend(match summary.lost {
+        0 => is_loss_known(summary).then(|| "none lost".into()),
+        lost => Some(style.bad(&format!("{} lost", plural(lost, "trap")))),
     });
     totals.extend(
         (summary.changes > 0).then(|| style.doubtful(&plural(summary.changes, "unexplained change"))),
     );
+    totals.extend(count_gaps(gaps).map(|count| style.bad(&count)));
     totals.extend(summary.threads.map(|threads| format!("{} covered", plural(threads, "thread"))));
     totals.extend(summary.cpus.map(|cpus| format!("{} covered", plural(cpus, "CPU"))));
-    let blind_spots = summary
-        .blind_spots
-        .iter()
-        .map(|sentence| format!("{} {}\n", style.doubtful("blind spot:"), printable(sentence)));
-    let sections: String = sections.map(|section| section + "\n").collect();
-    format!("\n{sections}{}\n{}", totals.join(", "), blind_spots.collect::<String>())
+    totals.join(", ") + "\n"
+}
+
+pub fn render(summary: &Summary, with_sites: bool, style: Style) -> String {
+    let gaps = distinct_gaps(&summary.gaps);
+    let is_plain =
+        (!with_sites || summary.hits == 0) && summary.watches.len() == 1 && summary.watches[0].filtered == 0;
+    let mut text = "\n".to_owned();
+    for watch in summary.watches.iter().filter(|_| !is_plain) {
+        text += &watch_heading(watch, &gaps, summary.counted_only, style);
+        text.extend((with_sites && !summary.counted_only).then(|| site_rows(watch, style)));
+        text.push('\n');
+    }
+    text += &totals_line(summary, &gaps, style);
+    let line = |label: String, sentence: &str| format!("{label} {}\n", printable(sentence));
+    text.extend(other_blind_spots(summary).map(|sentence| line(style.doubtful("blind spot:"), sentence)));
+    text.extend(gaps.iter().map(|gap| line(style.bad("gap:"), &gap.sentence())));
+    text.extend(why_incomplete(summary).map(|why| line(style.bad("incomplete:"), &why)));
+    text
 }
 
 /// `earlier` is an older summary and its age in seconds, from which rates are worked out.
@@ -99,12 +110,13 @@ pub fn live_table(summary: &Summary, earlier: Option<(&Summary, f64)>, rows: usi
         printable(&format!("{:>10} {rate:>9.0}  {}  {at}  {}", site.count, watch.spec, callers.join(" < ")))
             .into_owned()
     };
-    let header = format!(
+    let mut header = format!(
         "{:>10} {:>9}  {} so far, {} lost",
         "hits",
         "per sec",
         plural(summary.hits, "hit"),
         summary.lost
     );
+    header.extend(count_gaps(&distinct_gaps(&summary.gaps)).map(|count| format!(", {count}")));
     std::iter::once(header).chain(sites.into_iter().map(row)).take(rows).collect()
 }
