@@ -16,7 +16,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                     function.unwrap_or("?").escape_debug()
                 );
             }
-            Event::Summary(summary) => println!("{} reported, {} lost", summary.hits, summary.lost),
+            Event::Summary(summary) => {
+                println!("{} reported, {} lost", summary.hits, summary.lost);
+                for gap in &summary.gaps {
+                    println!("gap: {}", gap.detail.escape_debug());
+                }
+                if !summary.complete {
+                    println!("incomplete: there may have been other writers");
+                }
+            }
             _ => {}
         }
     }

@@ -14,6 +14,27 @@
 //! # Ok::<(), tripline::Error>(())
 //! ```
 //!
+//! [`WatchOptions`] has the command line's filters, and a [`StopHandle`] ends a watch from another
+//! thread. No hits means no access only if the [`Summary`] is complete, and its blind spots do not apply:
+//!
+//! ```no_run
+//! use tripline::{Event, Spec, Target, WatchOptions, Watcher};
+//!
+//! let options = WatchOptions::new().changed_only(true).allow("state_*")?;
+//! let watcher = Watcher::start_with(Target::Attach(4182), [Spec::parse("state")?], options);
+//! let handle = watcher.stop_handle();
+//! std::thread::spawn(move || {
+//!     let _ = std::io::stdin().read_line(&mut String::new());
+//!     handle.stop();
+//! });
+//! for event in watcher {
+//!     if let Event::Summary(summary) = event? {
+//!         println!("{} stray writes; complete: {}", summary.hits, summary.complete);
+//!     }
+//! }
+//! # Ok::<(), tripline::Error>(())
+//! ```
+//!
 //! The manual page `tripline(1)` has the grammar of specs.
 
 mod arch;
@@ -37,7 +58,10 @@ mod watcher;
 
 #[doc(hidden)]
 pub use cli::main as run_command_line;
-pub use model::{Access, Change, Error, Event, Frame, Gap, GapKind, Hit, Method, Placed, Summary, Value};
+pub use model::{
+    Access, Change, Error, ErrorKind, Event, Frame, Gap, GapKind, Hit, Method, Mode, Placed, Summary, Value,
+    ValueSource, WatchSummary,
+};
 pub use session::Target;
 pub use spec::Spec;
-pub use watcher::Watcher;
+pub use watcher::{StopHandle, WatchOptions, Watcher};

@@ -1,9 +1,11 @@
 //! The library's way in: resolve a spec, or watch a target and iterate over what happens.
 
+mod options;
+
+pub use options::WatchOptions;
+
 use crate::model::{Error, Event, Method, Placed, Record};
-use crate::session::{
-    Lookup, Options, Output, SymbolOptions, Target, WatchRequest, run_watch, wait_for_child, wake,
-};
+use crate::session::{Lookup, Output, SymbolOptions, Target, run_watch, wait_for_child, wake};
 use crate::spec::Spec;
 use std::path::Path;
 use std::sync::Arc;
@@ -28,7 +30,7 @@ impl Spec {
 /// limits on open files and locked memory. Dropping it removes the watches and lets the target run on.
 pub struct Watcher {
     records: std::iter::Flatten<std::sync::mpsc::IntoIter<Vec<Record>>>,
-    closed: Arc<AtomicBool>,
+    stop_handle: StopHandle,
     thread: Option<JoinHandle<Option<i32>>>,
 }
 
@@ -36,25 +38,32 @@ impl Watcher {
     /// Starts watching `specs` in `target`, by `method` or else the best one that is permitted.
     /// A failure to start comes as the first error from the iterator.
     pub fn start(target: Target, specs: impl IntoIterator<Item = Spec>, method: Option<Method>) -> Self {
-        let request = WatchRequest {
-            target,
-            specs: specs.into_iter().collect(),
-            pin: false,
-            duration: None,
-            on_hit: None,
-        };
+        Self::start_with(target, specs, method.into_iter().fold(WatchOptions::new(), WatchOptions::method))
+    }
+
+    /// The same as [`start`](Self::start), with filters and limits.
+    pub fn start_with(target: Target, specs: impl IntoIterator<Item = Spec>, options: WatchOptions) -> Self {
+        let (request, options) = options.into_request(target, specs);
         let (out, records, closed) = Output::channel();
         let thread = std::thread::spawn(move || {
-            let ending = run_watch(&request, Options { method, ..Options::default() }, out);
+            let ending = run_watch(&request, options, out);
             ending.child.map(wait_for_child).or(ending.status)
         });
-        Self { records: records.into_iter().flatten(), closed, thread: Some(thread) }
+        Self {
+            records: records.into_iter().flatten(),
+            stop_handle: StopHandle { closed },
+            thread: Some(thread),
+        }
     }
 
     /// Removes the watches and lets the target run on. The events that remain still come.
     pub fn stop(&self) {
-        self.closed.store(true, Ordering::SeqCst);
-        wake();
+        self.stop_handle.stop();
+    }
+
+    /// A way for another thread to stop this watcher, even while it waits in `next`.
+    pub fn stop_handle(&self) -> StopHandle {
+        self.stop_handle.clone()
     }
 
     /// Ends watching, waits for a launched command, and gives its status as a shell would.
@@ -81,5 +90,21 @@ impl Drop for Watcher {
     fn drop(&mut self) {
         self.stop();
         self.records.by_ref().for_each(drop);
+    }
+}
+
+/// Stops one [`Watcher`] from any thread. Dropping it does nothing.
+#[derive(Clone, Debug)]
+pub struct StopHandle {
+    closed: Arc<AtomicBool>,
+}
+
+impl StopHandle {
+    /// Asks the watcher to remove its watches and let the target run on, and returns at once.
+    /// The watcher still gives the events that remain and its summary, and then ends.
+    /// If it has ended already, nothing happens.
+    pub fn stop(&self) {
+        self.closed.store(true, Ordering::SeqCst);
+        wake();
     }
 }

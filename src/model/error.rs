@@ -46,17 +46,33 @@ impl Source {
 }
 
 /// The failures that callers treat differently from the rest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum ErrorKind {
+    /// None of the others. A later version may give such an error a kind of its own.
     Other,
+    /// A spec, condition or glob that is not well formed.
+    Syntax,
     /// A name that no loaded file defines. A library or an exec may still bring it.
     UnknownName,
     /// The file named after `@` is not loaded.
     UnknownOrigin,
     /// Input that ends inside a block.
     Unfinished,
+    /// The program to launch does not exist.
     CommandNotFound,
+    /// The program to launch exists, and cannot be run.
     CommandNotRunnable,
+    /// The process does not exist, or has ended.
+    NoSuchProcess,
+    /// This user may not watch that target, or not by that method.
+    PermissionDenied,
+    /// The watches need more debug registers than are free.
+    TooFewSlots,
+    /// The method or the target cannot do what was asked.
+    Unsupported,
+    /// A limit on open files or locked memory is used up.
+    LimitReached,
 }
 
 /// Why something failed, and how to mend it.
@@ -111,12 +127,13 @@ impl Error {
         self
     }
 
-    pub(crate) fn kind(&self) -> ErrorKind {
-        self.0.kind
-    }
-
     pub(crate) fn location(&self) -> Option<(&Source, Span)> {
         Some((self.0.source.as_deref()?, self.0.span?))
+    }
+
+    /// What sort of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
     }
 
     /// The cause.

@@ -1,6 +1,6 @@
 //! Everything that a session reports.
 
-use super::{Access, AddrRange, Bytes, Error, Frame, Layout, Method, SizeSource, Stack, Summary, Value};
+use super::{Access, AddrRange, Change, Error, Hit, Layout, Method, SizeSource, Summary};
 use std::sync::Arc;
 
 /// Something that happened while watching. Watches are numbered from 1.
@@ -99,109 +99,5 @@ impl Placed {
     /// Whether the machine has enough debug registers for this watch.
     pub fn fits(&self) -> bool {
         self.slots_needed <= self.slots_available
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ValueSource {
-    Operand,
-    Memory,
-    None,
-}
-
-impl ValueSource {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Operand => "operand",
-            Self::Memory => "memory",
-            Self::None => "none",
-        }
-    }
-}
-
-/// One access to a watched place.
-#[derive(Clone, Debug)]
-pub struct Hit {
-    pub(crate) place: Arc<Placed>,
-    pub(crate) time_ns: u64,
-    pub(crate) pid: i32,
-    pub(crate) tid: i32,
-    pub(crate) comm: Arc<str>,
-    pub(crate) cpu: u32,
-    pub(crate) addr: u64,
-    pub(crate) symbol: Option<Arc<str>>,
-    pub(crate) access: Access,
-    pub(crate) in_kernel: bool,
-    pub(crate) old: Bytes,
-    pub(crate) new: Bytes,
-    pub(crate) value_source: ValueSource,
-    pub(crate) ip: Option<u64>,
-    pub(crate) instruction: Option<Arc<str>>,
-    pub(crate) stack: Arc<Stack>,
-    pub(crate) undecided: bool,
-    pub(crate) note: Option<Arc<str>>,
-}
-
-impl Hit {
-    /// The watch's number.
-    pub fn watch(&self) -> u32 {
-        self.place.watch
-    }
-
-    /// The thread that made the access.
-    pub fn tid(&self) -> i32 {
-        self.tid
-    }
-
-    /// What the instruction did to the place.
-    pub fn access(&self) -> Access {
-        self.access
-    }
-
-    /// The last value observed before the access.
-    pub fn old_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.old.as_slice())
-    }
-
-    /// The value after the access.
-    pub fn new_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.new.as_slice())
-    }
-
-    /// Whether it was reported without being sure to count, as when its condition needs a value
-    /// that was not observed.
-    pub fn is_undecided(&self) -> bool {
-        self.undecided
-    }
-
-    /// The stack, innermost frame first.
-    pub fn frames(&self) -> &[Frame] {
-        &self.stack.frames
-    }
-}
-
-/// A change of value that no hit explains.
-#[derive(Clone, Debug)]
-pub struct Change {
-    pub(crate) place: Arc<Placed>,
-    pub(crate) time_ns: u64,
-    pub(crate) old: Bytes,
-    pub(crate) new: Bytes,
-}
-
-impl Change {
-    /// The watch's number.
-    pub fn watch(&self) -> u32 {
-        self.place.watch
-    }
-
-    /// The last value that a hit accounts for.
-    pub fn old_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.old.as_slice())
-    }
-
-    /// The value found in memory.
-    pub fn new_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.new.as_slice())
     }
 }

@@ -17,7 +17,7 @@ pub struct Frame {
     /// Whether this function was inlined into the next frame's.
     pub inlined: bool,
     /// `addr` as the module's file has it, which is the same in every run.
-    pub(crate) offset: Option<u64>,
+    pub offset: Option<u64>,
 }
 
 /// A stack, shared by all the hits that have it.

@@ -13,39 +13,48 @@ pub struct Summary {
     pub hits: u64,
     /// Traps that could not be recorded.
     pub lost: u64,
+    /// Changes of value that no hit explains.
+    pub changes: u64,
     /// True only when there was no loss, no unexplained change and no gap.
     pub complete: bool,
     /// What was to be watched and was not. Each detail is also among the blind spots.
     pub gaps: Vec<Gap>,
     /// What could have happened unseen, one sentence each.
     pub blind_spots: Vec<String>,
-    pub(crate) changes: u64,
+    /// The totals of each watch, in the order of their numbers.
+    pub watches: Vec<WatchSummary>,
     /// How many threads were covered, where tripline can tell.
     pub(crate) threads: Option<u64>,
     pub(crate) cpus: Option<u64>,
     /// `hits` are the kernel's counts of traps, and there are no sites.
     pub(crate) counted_only: bool,
-    pub(crate) watches: Vec<WatchSummary>,
 }
 
+/// The totals of one watch.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct WatchSummary {
+    /// The watch's number.
     pub watch: u32,
+    /// Its spec, as it was given.
     pub spec: String,
+    /// Hits reported.
     pub hits: u64,
+    /// Accesses that a condition or a filter dropped.
     pub filtered: u64,
+    /// Traps that could not be recorded. Those of a slot that watches share are only in [`Summary::lost`].
     pub lost: u64,
     /// Traps that were no access to report, counted by the word for the reason.
-    pub dismissed: Vec<(String, u64)>,
+    pub(crate) dismissed: Vec<(String, u64)>,
     /// The busiest first.
-    pub sites: Vec<Site>,
+    pub(crate) sites: Vec<Site>,
     /// Hits from stacks beyond the number that the summary keeps.
-    pub other_sites: u64,
+    pub(crate) other_sites: u64,
 }
 
 impl WatchSummary {
     /// The hits that no site accounts for.
-    pub fn without_stack(&self) -> u64 {
+    pub(crate) fn without_stack(&self) -> u64 {
         self.sites.iter().fold(self.hits, |rest, site| rest.saturating_sub(site.count))
     }
 }

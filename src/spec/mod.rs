@@ -3,12 +3,14 @@
 mod command;
 mod expr;
 mod lexer;
+mod pattern;
 mod script;
 mod suggest;
 mod watch;
 
 pub use command::{COMMANDS, Command, CommandKind, Query, help};
 pub use expr::{Expr, ExprKind, Expression, TypeName, UnaryOp};
+pub use pattern::parse_pattern;
 pub use script::{MAX_SCRIPT_BYTES, parse_duration, parse_script};
 pub use suggest::did_you_mean;
 pub use watch::{Spec, Subject};

@@ -2,7 +2,7 @@
 
 use super::expr::{Expr, ExprKind, Expression, parse_place};
 use super::lexer::{parse_number, unquoted};
-use crate::model::{Access, Error, Modes, Result, Source, Span};
+use crate::model::{Access, Error, ErrorKind, Modes, Result, Source, Span};
 use std::fmt;
 use std::sync::Arc;
 
@@ -36,7 +36,8 @@ impl Spec {
     }
 
     pub(super) fn parse_in(source: &Arc<Source>, span: Span) -> Result<Self> {
-        parse(source, trimmed(source, span)).map_err(|error| error.within(source))
+        parse(source, trimmed(source, span))
+            .map_err(|error| error.with_kind(ErrorKind::Syntax).within(source))
     }
 
     pub(crate) fn text(&self) -> &str {

@@ -215,7 +215,7 @@ impl JsonWriter {
         object.address("addr", Some(hit.addr));
         object.any("symbol", &hit.symbol.as_deref());
         object.any("access", hit.access.letters());
-        object.any("mode", if hit.in_kernel { "kernel" } else { "user" });
+        object.any("mode", hit.mode().name());
         object.value("old", hit.old_value());
         object.value("new", hit.new_value());
         object.bytes("old_bytes", &hit.old);

@@ -1,0 +1,235 @@
+//! What happened to a watched place: an access, or a change that no access explains.
+
+use super::{Access, Bytes, Frame, Placed, Stack, Value};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The privilege level in which an access was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// By a program's own code.
+    User,
+    /// By the kernel, as in a system call.
+    Kernel,
+}
+
+impl Mode {
+    /// The word that stands for it in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::User => "user",
+            Self::Kernel => "kernel",
+        }
+    }
+}
+
+/// Where a hit's new value came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ValueSource {
+    /// The instruction's own operand, which is right even when threads race.
+    Operand,
+    /// Memory at the trap, which may already hold another thread's store.
+    Memory,
+    /// It was not observed.
+    None,
+}
+
+impl ValueSource {
+    /// The word that stands for it in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Operand => "operand",
+            Self::Memory => "memory",
+            Self::None => "none",
+        }
+    }
+}
+
+/// One access to a watched place.
+#[derive(Clone, Debug)]
+pub struct Hit {
+    pub(crate) place: Arc<Placed>,
+    pub(crate) time_ns: u64,
+    pub(crate) pid: i32,
+    pub(crate) tid: i32,
+    pub(crate) comm: Arc<str>,
+    pub(crate) cpu: u32,
+    pub(crate) addr: u64,
+    pub(crate) symbol: Option<Arc<str>>,
+    pub(crate) access: Access,
+    pub(crate) in_kernel: bool,
+    pub(crate) old: Bytes,
+    pub(crate) new: Bytes,
+    pub(crate) value_source: ValueSource,
+    pub(crate) ip: Option<u64>,
+    pub(crate) instruction: Option<Arc<str>>,
+    pub(crate) stack: Arc<Stack>,
+    pub(crate) undecided: bool,
+    pub(crate) note: Option<Arc<str>>,
+}
+
+impl Hit {
+    /// The watch's number.
+    pub fn watch(&self) -> u32 {
+        self.place.watch
+    }
+
+    /// The watch's spec, as it was given.
+    pub fn spec(&self) -> &str {
+        &self.place.spec
+    }
+
+    /// When it happened, from the start of watching.
+    pub fn time(&self) -> Duration {
+        Duration::from_nanos(self.time_ns)
+    }
+
+    /// The process that made the access.
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// The thread that made the access.
+    pub fn tid(&self) -> i32 {
+        self.tid
+    }
+
+    /// The thread's name.
+    pub fn comm(&self) -> &str {
+        &self.comm
+    }
+
+    /// The CPU that the thread ran on.
+    pub fn cpu(&self) -> u32 {
+        self.cpu
+    }
+
+    /// The place's address at the time.
+    pub fn addr(&self) -> u64 {
+        self.addr
+    }
+
+    /// The name of what lies at that address, if it has one.
+    pub fn symbol(&self) -> Option<&str> {
+        self.symbol.as_deref()
+    }
+
+    /// Whether the program or the kernel made the access.
+    pub fn mode(&self) -> Mode {
+        if self.in_kernel { Mode::Kernel } else { Mode::User }
+    }
+
+    /// What the instruction did to the place.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The last value observed before the access.
+    pub fn old_value(&self) -> Value {
+        Value::decode(&self.place.layout, self.old.as_slice())
+    }
+
+    /// The value after the access.
+    pub fn new_value(&self) -> Value {
+        Value::decode(&self.place.layout, self.new.as_slice())
+    }
+
+    /// The bytes of [`old_value`](Self::old_value) in memory order, if all were observed.
+    pub fn old_bytes(&self) -> Option<Vec<u8>> {
+        observed(&self.old)
+    }
+
+    /// The bytes of [`new_value`](Self::new_value) in memory order, if all were observed.
+    pub fn new_bytes(&self) -> Option<Vec<u8>> {
+        observed(&self.new)
+    }
+
+    /// Where the new value came from.
+    pub fn value_source(&self) -> ValueSource {
+        self.value_source
+    }
+
+    /// The address of the instruction that made the access, if that could be found.
+    pub fn ip(&self) -> Option<u64> {
+        self.ip
+    }
+
+    /// That instruction, disassembled.
+    pub fn instruction(&self) -> Option<&str> {
+        self.instruction.as_deref()
+    }
+
+    /// Whether it was reported without being sure to count, as when its condition needs a value
+    /// that was not observed.
+    pub fn is_undecided(&self) -> bool {
+        self.undecided
+    }
+
+    /// The stack, innermost frame first.
+    pub fn frames(&self) -> &[Frame] {
+        &self.stack.frames
+    }
+
+    /// Whether the stack's outer frames could not be found.
+    pub fn is_stack_truncated(&self) -> bool {
+        self.stack.truncated
+    }
+
+    /// What else is known of the access, such as that it overflowed a neighbouring array.
+    pub fn note(&self) -> Option<&str> {
+        self.note.as_deref()
+    }
+}
+
+/// A change of value that no hit explains.
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub(crate) place: Arc<Placed>,
+    pub(crate) time_ns: u64,
+    pub(crate) old: Bytes,
+    pub(crate) new: Bytes,
+}
+
+impl Change {
+    /// The watch's number.
+    pub fn watch(&self) -> u32 {
+        self.place.watch
+    }
+
+    /// The watch's spec, as it was given.
+    pub fn spec(&self) -> &str {
+        &self.place.spec
+    }
+
+    /// When it was noticed, from the start of watching.
+    pub fn time(&self) -> Duration {
+        Duration::from_nanos(self.time_ns)
+    }
+
+    /// The last value that a hit accounts for.
+    pub fn old_value(&self) -> Value {
+        Value::decode(&self.place.layout, self.old.as_slice())
+    }
+
+    /// The value found in memory.
+    pub fn new_value(&self) -> Value {
+        Value::decode(&self.place.layout, self.new.as_slice())
+    }
+
+    /// The bytes of [`old_value`](Self::old_value) in memory order, if all were observed.
+    pub fn old_bytes(&self) -> Option<Vec<u8>> {
+        observed(&self.old)
+    }
+
+    /// The bytes of [`new_value`](Self::new_value) in memory order, if all were observed.
+    pub fn new_bytes(&self) -> Option<Vec<u8>> {
+        observed(&self.new)
+    }
+}
+
+/// An execution watch has no bytes to observe.
+fn observed(bytes: &Bytes) -> Option<Vec<u8>> {
+    bytes.as_slice().iter().copied().collect::<Option<Vec<u8>>>().filter(|bytes| !bytes.is_empty())
+}

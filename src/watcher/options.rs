@@ -1,0 +1,122 @@
+//! The flags of `tripline watch`, for the library.
+
+use crate::model::{Error, ErrorKind, Method};
+use crate::session::{Options, SymbolOptions, Target, WatchRequest};
+use crate::spec::{Expression, Spec, parse_pattern};
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// Longer than any run, and short enough to add to the clock.
+const LONGEST_DURATION: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// How a [`Watcher`](super::Watcher) captures hits, which it reports, and when it ends.
+/// The defaults are those of `tripline watch`.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct WatchOptions {
+    method: Option<Method>,
+    condition: Option<Expression>,
+    changed_only: bool,
+    allow: Vec<glob::Pattern>,
+    skip: u64,
+    max_hits: Option<NonZeroU64>,
+    duration: Option<Duration>,
+    pin: bool,
+    follow_forks: Option<bool>,
+    debug_dirs: Vec<PathBuf>,
+    max_rate: Option<u64>,
+}
+
+impl WatchOptions {
+    /// Every hit, by the best method that is permitted, until the target ends.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Captures hits by this method and no other (`--method`).
+    pub fn method(self, method: Method) -> Self {
+        Self { method: Some(method), ..self }
+    }
+
+    /// Reports only hits for which `condition` holds, for each spec without one of its own (`--if`).
+    ///
+    /// Fails with [`ErrorKind::Syntax`] if it is not well formed. Its names are looked up later.
+    pub fn condition(self, condition: &str) -> Result<Self, Error> {
+        let condition = Expression::parse(condition).map_err(|error| error.with_kind(ErrorKind::Syntax))?;
+        Ok(Self { condition: Some(condition), ..self })
+    }
+
+    /// Drops writes that leave the value as it was (`--changed`).
+    pub fn changed_only(self, changed_only: bool) -> Self {
+        Self { changed_only, ..self }
+    }
+
+    /// Drops hits made by functions that match `glob`, such as `state_*` (`--allow`). Each call adds one.
+    ///
+    /// Fails with [`ErrorKind::Syntax`] if it is not well formed.
+    pub fn allow(mut self, glob: &str) -> Result<Self, Error> {
+        self.allow.push(parse_pattern(glob)?);
+        Ok(self)
+    }
+
+    /// Drops the first `count` hits (`--skip`).
+    pub fn skip(self, count: u64) -> Self {
+        Self { skip: count, ..self }
+    }
+
+    /// Ends after `count` hits, and lets the target run on (`--max-hits`).
+    pub fn max_hits(self, count: NonZeroU64) -> Self {
+        Self { max_hits: Some(count), ..self }
+    }
+
+    /// Ends after this long, and lets the target run on (`--duration`).
+    pub fn duration(self, duration: Duration) -> Self {
+        Self { duration: Some(duration.min(LONGEST_DURATION)), ..self }
+    }
+
+    /// Keeps the first address of a place behind a pointer (`--pin`).
+    pub fn pin(self, pin: bool) -> Self {
+        Self { pin, ..self }
+    }
+
+    /// Whether child processes are watched too, as they are by default (`--no-follow-forks`).
+    pub fn follow_forks(self, follow_forks: bool) -> Self {
+        Self { follow_forks: Some(follow_forks), ..self }
+    }
+
+    /// Looks for separate debug files in `folder` too (`--debug-dir`). Each call adds one.
+    pub fn debug_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.debug_dirs.push(folder.into());
+        self
+    }
+
+    /// Disarms a kernel watch past this many hits a second; 0 means never (`--max-rate`).
+    pub fn max_rate(self, hits_per_second: u64) -> Self {
+        Self { max_rate: Some(hits_per_second), ..self }
+    }
+
+    pub(super) fn into_request(
+        self,
+        target: Target,
+        specs: impl IntoIterator<Item = Spec>,
+    ) -> (WatchRequest, Options) {
+        let with_condition =
+            |spec: Spec| Spec { condition: spec.condition.or_else(|| self.condition.clone()), ..spec };
+        let specs = specs.into_iter().map(with_condition).collect();
+        let request = WatchRequest { target, specs, pin: self.pin, duration: self.duration, on_hit: None };
+        let defaults = Options::default();
+        let options = Options {
+            method: self.method,
+            symbols: SymbolOptions { debug_dirs: self.debug_dirs, ..SymbolOptions::default() },
+            follow_forks: self.follow_forks.unwrap_or(defaults.follow_forks),
+            changed_only: self.changed_only,
+            allow: self.allow,
+            skip: self.skip,
+            max_hits: self.max_hits.map(NonZeroU64::get),
+            max_rate: self.max_rate.unwrap_or(defaults.max_rate),
+            ..defaults
+        };
+        (request, options)
+    }
+}
