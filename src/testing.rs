@@ -12,3 +12,17 @@ pub fn seeded() -> ProptestConfig {
         ..ProptestConfig::default()
     }
 }
+
+/// Compiles C to a program with debug information, which exists while `read` runs.
+pub fn with_compiled<T>(source: &str, read: impl FnOnce(&std::path::Path) -> T) -> T {
+    let name = format!("tripline-unit-{}-{:?}", std::process::id(), std::thread::current().id());
+    let folder = std::env::temp_dir().join(name);
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(folder.join("app.c"), source).unwrap();
+    let mut compiler = std::process::Command::new("cc");
+    let output = compiler.args(["-g", "-O0", "app.c", "-o", "app"]).current_dir(&folder).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let result = read(&folder.join("app"));
+    std::fs::remove_dir_all(folder).unwrap();
+    result
+}

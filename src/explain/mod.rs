@@ -7,6 +7,8 @@ mod data;
 mod frames;
 mod overflow;
 mod repeat;
+#[cfg(test)]
+mod tests;
 mod unwind;
 mod value;
 

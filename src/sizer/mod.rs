@@ -13,6 +13,8 @@ mod object;
 mod operators;
 mod parts;
 mod place;
+#[cfg(test)]
+mod tests;
 mod types;
 
 pub use listing::list_symbols;
