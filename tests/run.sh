@@ -3,5 +3,6 @@
 set -eu
 cd "$(dirname "$0")/.."
 tests/setup.sh
+export TRIPLINE_SLOW_TESTS=1
 cargo test --locked "$@"
 [ $# -gt 0 ] || tests/commands.sh

@@ -1,28 +1,31 @@
 #!/bin/bash
-# Installs what the tests need on Debian 12, and fetches the guests' kernels into a cache.
+# Installs what the tests need on Debian 12, and fetches the guests' kernels and emulators into a cache.
 # Each step is skipped once it is done.
 set -euo pipefail
 
 cache=${TRIPLINE_TEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tripline-tests}
 mkdir -p "$cache"
 
-packages=(
-    binutils-arm-linux-gnueabihf bpftrace busybox-static chromium clang cpio debuginfod dwz elfutils fish g++ gcc
+tools=(
+    binutils-arm-linux-gnueabihf bpftrace chromium clang cpio debuginfod dwz elfutils fish g++ gcc
     gcc-aarch64-linux-gnu gdb git golang-go libc6-dbg libc6-dev-arm64-cross libcap2-bin linux-perf lld llvm make
-    mandoc musl-tools python3 python3-jsonschema python3-venv qemu-system-arm qemu-system-x86 shellcheck strace tmux
-    util-linux xz-utils zsh
+    mandoc musl-tools python3 python3-jsonschema python3-venv shellcheck strace tmux util-linux xz-utils zsh
 )
 
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
+# Installs those of the packages that are missing. It fails rather than remove another to make room.
 install_packages() {
-    local installed
-    installed=$(dpkg-query -W -f '${Status}\n' "${packages[@]}" 2>/dev/null | grep -c 'ok installed' || true)
-    [ "$installed" = "${#packages[@]}" ] && return
+    local package missing=()
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) = *'ok installed'* ]] || missing+=("$package")
+    done
+    [ "${#missing[@]}" = 0 ] && return
     as_root apt-get update -qq
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends --no-remove \
+        "${missing[@]}" >/dev/null
 }
 
 # Runs an apt tool for one architecture, with package lists of its own.
@@ -63,9 +66,29 @@ fetch_kernels() {
     touch "$cache/$arch.done"
 }
 
-install_packages
-fetch_kernels amd64 &
+# Debian 12's QEMU cannot be installed beside a newer qemu-utils, so only its libraries are.
+fetch_emulators() {
+    [ -e "$cache/qemu.done" ] && return
+    rm -rf "${cache:?}"/qemu-* "$cache/seabios"
+    apt_for amd64 apt-get update
+    unpack amd64 qemu-system-x86 qemu-system-x86 '*/bin/qemu-system-x86_64'
+    unpack amd64 qemu-system-arm qemu-system-arm '*/bin/qemu-system-aarch64'
+    unpack amd64 qemu-system-common qemu-system-common '*/accel-tcg-x86_64.so'
+    unpack amd64 qemu-system-data qemu-system-data './usr/share/qemu/*'
+    unpack amd64 seabios seabios './usr/share/seabios/*'
+    apt_for amd64 apt-cache depends qemu-system-x86 qemu-system-arm |
+        awk '$1 == "Depends:" && $2 ~ /^z?lib/ { print $2 }' | sort -u >"$cache/qemu-libraries"
+    touch "$cache/qemu.done"
+}
+
+install_packages "${tools[@]}"
+(
+    fetch_kernels amd64
+    fetch_emulators
+) &
 amd64=$!
 fetch_kernels arm64
 rustup target add aarch64-unknown-linux-gnu
 wait "$amd64"
+mapfile -t libraries <"$cache/qemu-libraries"
+install_packages "${libraries[@]}"

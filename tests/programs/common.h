@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -27,6 +28,8 @@ static inline void say(const char *line) {
 /* With GATE in the environment, says "ready" and waits for a line, so that a test can attach. */
 static inline void gate(void) {
     if (getenv("GATE")) {
+        /* Under Yama a plain user may otherwise attach only to descendants. */
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
         say("ready");
         getchar();
     }

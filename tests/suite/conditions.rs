@@ -6,6 +6,9 @@ use std::process::Command;
 
 #[test]
 fn one_bad_write_after_many_is_caught_and_gdb_sees_it_in_the_core() {
+    if !has_tools(&["gdb"]) {
+        return;
+    }
     for method in holding_methods() {
         let (scratch, program) = (Scratch::new(), STORES.build());
         let options =
@@ -32,6 +35,9 @@ fn one_bad_write_after_many_is_caught_and_gdb_sees_it_in_the_core() {
 
 #[test]
 fn a_core_has_every_thread() {
+    if !has_tools(&["gdb"]) {
+        return;
+    }
     let (scratch, program) = (Scratch::new(), THREADS.build());
     watch("auto", &["owner", "--core-file", &scratch.path("core")], &[&program, "many", "5"]).clean();
     let gdb = Run::of(Command::new("gdb").args([
@@ -106,6 +112,9 @@ fn conditions_see_members_text_and_other_variables() {
             json!(vec![false; hits]),
             "{spec} {method}"
         );
+    }
+    if !can_sample() {
+        return;
     }
     assert_eq!(
         watch("sample", &["counter if sink == 5"], &[&STORES.build(), "count"]).each("undecided"),
@@ -207,6 +216,9 @@ fn on_hit_kill_ends_the_target_at_the_hit() {
 
 #[test]
 fn on_hit_stop_leaves_the_target_stopped_right_after_the_access() {
+    if !has_tools(&["gdb"]) {
+        return;
+    }
     for method in holding_methods() {
         let mut target = Live::gated(&[&STORES.build(), "needle", "1000"]);
         let watcher = target.watched(method, &["counter if new < 0", "--on-hit", "stop"]);

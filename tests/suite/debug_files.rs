@@ -10,7 +10,10 @@ const SPLIT: &str = "objcopy --only-keep-debug app app.debug; strip app";
 fn assert_full_detail(ran: &Run) {
     let hit = ran.one("hit");
     assert_eq!((&hit["new"], functions(hit)), (&json!(3), vec!["main"]), "{ran:#?}");
-    assert!(hit["stack"][0]["line"].as_u64() > Some(0) && ran.all("warning").is_empty(), "{ran:#?}");
+    assert!(hit["stack"][0]["line"].as_u64() > Some(0), "{ran:#?}");
+    if has_perf("a run without warnings") {
+        assert!(ran.all("warning").is_empty(), "{ran:#?}");
+    }
 }
 
 fn watch_member(scratch: &Scratch, options: &[&str]) -> Run {
@@ -33,6 +36,11 @@ fn every_way_to_store_debug_information_is_read() {
         format!("{BUILD}; cp app twin; dwz -m common.debug app twin"),
     ];
     for recipe in recipes {
+        let is_optional = |word: &&str| ["clang", "dwp", "llvm-dwp", "dwz"].contains(word);
+        let tools: Vec<&str> = recipe.split(' ').filter(is_optional).collect();
+        if !has_tools(&tools) || recipe.contains("=lld") && !can_compile("clang", "-fuse-ld=lld") {
+            continue;
+        }
         let scratch = Scratch::new();
         scratch.sh(&format!("mkdir dbg; {recipe}"));
         println!("{recipe}");
@@ -42,6 +50,9 @@ fn every_way_to_store_debug_information_is_read() {
 
 #[test]
 fn mini_debug_info_gives_names_and_sizes() {
+    if !has_tools(&["xz"]) {
+        return;
+    }
     let scratch = Scratch::new();
     scratch.sh(&format!("{BUILD}; objcopy --only-keep-debug app mini; strip -g mini; xz mini; strip app; objcopy --add-section .gnu_debugdata=mini.xz app"));
     let ran = watch("auto", &["counter"], &[&scratch.path("app"), "deep"]).clean();
@@ -70,6 +81,9 @@ fn a_wrong_or_missing_file_is_named_and_not_used() {
 
 #[test]
 fn debuginfod_is_asked_only_when_configured() {
+    if !has_tools(&["python3", "debuginfod-find"]) {
+        return;
+    }
     let scratch = Scratch::new();
     scratch.sh(&format!("{BUILD} -Wl,--build-id=0xabcdef02; {SPLIT}; mkdir -p www/buildid/abcdef02; mv app.debug www/buildid/abcdef02/debuginfo"));
     let mut server = Live::start(Command::new("python3").args([
@@ -104,7 +118,10 @@ fn a_deleted_binary_is_still_read() {
 
 #[test]
 fn a_process_in_a_container_is_read_through_its_own_root() {
-    if !has_root("a container") {
+    if !has_root("a container")
+        || !has_feature("namespaces", "unshare --mount --pid --fork chroot / true")
+        || !can_compile("gcc", "-static")
+    {
         return;
     }
     let scratch = Scratch::new();
@@ -150,7 +167,9 @@ fn a_pipe_in_place_of_a_debug_or_source_file_does_not_block() {
 #[test]
 fn damaged_files_never_panic_or_hang() {
     let (scratch, mut random) = (Scratch::new(), Random(1));
-    for program in [STORES.build(), Recipe("stores.c", "-g -gdwarf-5 -O0 -no-pie").build_with("clang")] {
+    let by_clang =
+        has_tools(&["clang"]).then(|| Recipe("stores.c", "-g -gdwarf-5 -O0 -no-pie").build_with("clang"));
+    for program in [STORES.build()].into_iter().chain(by_clang) {
         let whole = std::fs::read(&program).unwrap();
         for round in 0..150 {
             let mut bytes = whole.clone();
@@ -184,6 +203,9 @@ fn damaged_files_never_panic_or_hang() {
 
 #[test]
 fn files_of_other_architectures_resolve_on_any_host() {
+    if !has_tools(&["aarch64-linux-gnu-gcc", "arm-linux-gnueabihf-as"]) {
+        return;
+    }
     let arm64 = Recipe("stores.c", "-g -O1").build_with("aarch64-linux-gnu-gcc");
     let packed = resolve(&["packed.middle", "--exe", &arm64]);
     assert_eq!((&packed["len"], packed["slots"].as_array().unwrap().len()), (&json!(4), 1));

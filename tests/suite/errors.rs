@@ -105,6 +105,9 @@ fn what_does_not_fit_is_refused_with_specs_that_do() {
 
 #[test]
 fn slots_held_by_another_are_counted_and_nothing_stays_half_armed() {
+    if !can_sample() {
+        return;
+    }
     let target = Live::gated(&[&STORES.build(), "count"]);
     let first = target.watched("sample", &["buffer[0..24]"]);
     for method in methods() {
@@ -135,6 +138,9 @@ fn exit_statuses_tell_failures_apart() {
 
 #[test]
 fn hardware_that_never_fires_fails_the_self_test() {
+    if !has_perf("a deaf perf event") {
+        return;
+    }
     let deaf = Recipe("deaf.c", "-shared -fPIC").build();
     let mut watching = tripline(&["watch"]);
     watching.env("LD_PRELOAD", &deaf);
@@ -181,6 +187,9 @@ fn without_perf_ptrace_sets_the_debug_registers() {
 
 #[test]
 fn a_plain_user_can_watch_and_is_told_what_is_missing() {
+    if !users_can_sample() {
+        return;
+    }
     let scratch = Scratch::new();
     scratch.sh(&format!("cp {} stores", STORES.build()));
     for method in ["auto", "sample"] {
@@ -205,6 +214,9 @@ fn a_plain_user_can_watch_and_is_told_what_is_missing() {
         scratch.sh("cp stores privileged; chmod 4755 privileged");
         launch(as_nobody(&scratch, &["watch"]), &["counter"], &["./privileged", "count"])
             .refused(&["setuid"]);
+        if !has_tools(&["setcap"]) {
+            return;
+        }
         scratch.sh("cp stores capable; setcap cap_net_raw+ep capable");
         for command in [&["./capable", "count"][..], &["env", "./capable", "count"]] {
             let ran = launch(as_nobody(&scratch, &["watch"]), &["counter@capable"], command).clean();
@@ -215,6 +227,10 @@ fn a_plain_user_can_watch_and_is_told_what_is_missing() {
 
 #[test]
 fn a_leak_check_that_tracing_would_break_is_named_with_fixes_that_work() {
+    if !can_sample() || !has_limit(Resource::RLIMIT_AS, 1 << 45) || !can_compile("gcc", "-fsanitize=address")
+    {
+        return;
+    }
     let program = Recipe("pointers.c", "-g -fsanitize=address").build();
     let warning = watch("auto", &["object"], &[&program]).one("warning").to_string();
     assert_has(&warning, &["LeakSanitizer", "detect_leaks=0", "--method sample"]);
@@ -227,6 +243,9 @@ fn a_leak_check_that_tracing_would_break_is_named_with_fixes_that_work() {
 
 #[test]
 fn an_exhausted_limit_is_named() {
+    if !has_perf("a descriptor for each thread") {
+        return;
+    }
     let (scratch, target) = (Scratch::new(), Live::gated(&[&THREADS.build(), "many", "200"]));
     let limited = scratch
         .sh(&format!("ulimit -n 64; $TRIPLINE watch owner -p {} 2>&1 || echo status $?", target.pid()));
@@ -236,6 +255,9 @@ fn an_exhausted_limit_is_named() {
 
 #[test]
 fn sample_says_in_advance_what_it_cannot_follow() {
+    if !can_sample() {
+        return;
+    }
     for spec in ["cfg.limit", "mine", "parse::len", "x@libm"] {
         watch("sample", &[spec], &[&PLACES.build(), "pointer"])
             .refused(&["--method sample", "bpf or ptrace"]);

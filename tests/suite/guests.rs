@@ -17,9 +17,10 @@ pub fn cache() -> String {
 
 /// Whether the guests' files are there; if not, the test has been skipped aloud.
 pub fn has_guests() -> bool {
-    let fetched = std::path::Path::new(&format!("{}/arm64.done", cache())).exists();
+    let is_done = |step: &&str| std::path::Path::new(&format!("{}/{step}.done", cache())).exists();
+    let fetched = ["amd64", "arm64", "qemu"].iter().all(is_done);
     if !fetched {
-        skip("the guests' kernels are missing; run tests/setup.sh");
+        skip("the guests' kernels and emulators are missing; run tests/setup.sh");
     }
     fetched
 }
@@ -47,7 +48,7 @@ fn arm64_binaries() -> &'static [String; 2] {
 
 /// Runs `script` as the guest's init, in which `suite FILTER` and `as_user suite FILTER` run tests.
 fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
-    if !has_guests() {
+    if !has_time("a guest") || !has_guests() {
         return;
     }
     let (scratch, cache, is_arm) = (Scratch::new(), cache(), arch == "arm64");
@@ -97,14 +98,16 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     ));
     // Emulation on several threads misses atomic accesses.
     let (qemu, console) = if is_arm {
-        ("aarch64 -M virt -cpu max,sve=off,pauth-impdef=on", "ttyAMA0")
+        ("arm/usr/bin/qemu-system-aarch64 -M virt -cpu max,sve=off,pauth-impdef=on", "ttyAMA0")
     } else {
-        ("x86_64 -M q35 -cpu max", "ttyS0")
+        ("x86/usr/bin/qemu-system-x86_64 -M q35 -cpu max", "ttyS0")
     };
     // The emulator translates a program anew at each new address, and is slow to clear pages.
     let quicker = "norandmaps init_on_alloc=0 transparent_hugepage=never";
     let command = format!(
-        "timeout 900 qemu-system-{qemu} -accel tcg,thread=single -smp 2 -m {} -nodefaults -nic none -display none -no-reboot \
+        "QEMU_MODULE_DIR={cache}/qemu-system-common/usr/lib/x86_64-linux-gnu/qemu \
+         timeout 900 {cache}/qemu-system-{qemu} -L {cache}/qemu-system-data/usr/share/qemu -L {cache}/seabios/usr/share/seabios \
+         -accel tcg,thread=single -smp 2 -m {} -nodefaults -nic none -display none -no-reboot \
          -kernel {cache}/{arch}-{series}/boot/vmlinuz-* -initrd initrd -serial file:console \
          -append 'console={console} quiet panic=-1 {quicker} tripline_guest'",
         if with_debug { 3000 } else { 700 }

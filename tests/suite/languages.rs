@@ -19,6 +19,9 @@ fn cpp_names_members_and_frames() {
     for (compiler, flags) in
         [("g++", "-g"), ("clang++", "-g -fstandalone-debug"), ("g++", "-g -gdwarf-4 -fdebug-types-section")]
     {
+        if !can_compile(compiler, flags) {
+            continue;
+        }
         let program = Recipe("classes.cc", flags).build_with(compiler);
         let expected = [
             ("ns::Pool::live", json!([3])),
@@ -63,6 +66,9 @@ fn cpp_names_members_and_frames() {
 
 #[test]
 fn a_class_that_clang_only_declares_is_explained() {
+    if !can_compile("clang++", "") {
+        return;
+    }
     let program = Recipe("classes.cc", "-g").build_with("clang++");
     watch("auto", &["ns::title[1]"], &[&program]).refused(&["only declared", "-fstandalone-debug"]);
     assert_values(&program, &[("ns::pool.inherited", json!([3])), ("ns::owned->own", json!([7]))]);
@@ -70,6 +76,9 @@ fn a_class_that_clang_only_declares_is_explained() {
 
 #[test]
 fn rust_paths_atomics_and_enums() {
+    if !has_tools(&["rustc"]) {
+        return;
+    }
     let scratch = Scratch::new();
     for flags in ["", "-O -C symbol-mangling-version=v0"] {
         scratch.sh(&format!("rustc -g {flags} --edition 2021 $SRC/app.rs"));
@@ -92,6 +101,9 @@ fn rust_paths_atomics_and_enums() {
 
 #[test]
 fn go_package_variables() {
+    if !has_tools(&["go"]) {
+        return;
+    }
     let scratch = Scratch::new();
     scratch.sh(&format!("HOME=$PWD GOCACHE={}/go go build -o app $SRC/app.go", env!("CARGO_TARGET_TMPDIR")));
     let program = scratch.path("app");

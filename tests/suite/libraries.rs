@@ -45,7 +45,7 @@ fn a_loaded_library_is_armed_dropped_and_armed_again() {
 
 #[test]
 fn a_loaded_librarys_thread_local_is_found() {
-    for scratch in [built("gcc"), built("musl-gcc")] {
+    for scratch in ["gcc", "musl-gcc"].into_iter().filter(|compiler| has_tools(&[compiler])).map(built) {
         let ran = watch(
             "auto",
             &["plugin_own@libwork"],
@@ -81,6 +81,9 @@ fn frames_and_addresses_are_named_by_what_was_mapped_at_the_hit() {
 
 #[test]
 fn an_ifunc_is_found_in_a_static_program_and_its_resolver_can_be_asked_for() {
+    if !can_compile("gcc", "-static") || !has_tools(&["/lib/x86_64-linux-gnu/libc.so.6"]) {
+        return;
+    }
     let program = Recipe("places.c", "-g -static -fno-builtin").build();
     let ran = watch("auto", &["strlen"], &[&program, "strlen"]).clean();
     assert_eq!(ran.all("hit").iter().filter(|hit| functions(hit).get(1) == Some(&"main")).count(), 3);
@@ -97,6 +100,9 @@ fn an_ifunc_is_found_in_a_static_program_and_its_resolver_can_be_asked_for() {
 
 #[test]
 fn pythons_large_allocation_shows_sysmalloc_with_its_line() {
+    if !has_tools(&["/usr/bin/python3"]) || !has_libc_debug_file() {
+        return;
+    }
     for method in holding_methods() {
         let ran = watch(method, &["mp_.n_mmaps@libc"], &["/usr/bin/python3", "-c", "x = bytearray(5 << 20)"])
             .clean();
@@ -112,6 +118,9 @@ fn pythons_large_allocation_shows_sysmalloc_with_its_line() {
 
 #[test]
 fn optind_in_coreutils_is_the_copy_that_getopt_writes() {
+    if !has_libc_debug_file() {
+        return;
+    }
     for (method, spec) in
         methods().into_iter().flat_map(|method| [(method, "optind"), (method, "optind@libc")])
     {
@@ -125,6 +134,9 @@ fn optind_in_coreutils_is_the_copy_that_getopt_writes() {
 
 #[test]
 fn stacks_agree_with_gdbs() {
+    if !has_tools(&["gdb"]) || !has_libc_debug_file() {
+        return;
+    }
     let program = STORES_PIE.build();
     let gdb = Run::of(Command::new("gdb").args([
         "-nx",

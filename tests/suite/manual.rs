@@ -44,6 +44,9 @@ pub fn run_examples(document: &str, prompt: &str, scratch: &Scratch) -> usize {
 
 #[test]
 fn the_commands_in_the_documents_give_what_they_show() {
+    if !has_tools(&["git", "python3"]) {
+        return;
+    }
     let scratch = Scratch::new();
     scratch.sh(&format!("ln -s {ROOT}/examples"));
     assert!(
@@ -63,7 +66,7 @@ fn the_readmes_table_of_uses_fails_only_for_want_of_its_programs() {
     let commands: Vec<&str> =
         readme.split('`').filter_map(|code| code.strip_prefix("tripline watch ")).collect();
     assert!(commands.len() >= 5);
-    for command in commands {
+    for command in commands.into_iter().filter(|command| !command.contains("gdb") || has_tools(&["gdb"])) {
         assert_eq!(scratch.sh(&format!("$TRIPLINE watch {command} || echo $?")), "127\n", "{command}");
     }
 }

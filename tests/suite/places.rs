@@ -43,6 +43,9 @@ fn thread_locals_and_errno_work_with_every_c_library() {
     for (compiler, flags) in
         [("gcc", "-g -static"), ("musl-gcc", "-g"), ("musl-gcc", "-g -static"), ("clang", "-g -O2")]
     {
+        if !can_compile(compiler, flags) {
+            continue;
+        }
         let program = Recipe("places.c", flags).build_with(compiler);
         for method in holding_methods() {
             let ran = watch(method, &["mine", "errno if new == 9"], &[&program, "tls"]).clean();
@@ -60,6 +63,9 @@ fn thread_locals_and_errno_work_with_every_c_library() {
 #[test]
 fn locals_work_at_every_optimization_level() {
     for (compiler, flags) in [("gcc", "-g -O2"), ("clang", "-g -O0"), ("clang", "-g -O2")] {
+        if !can_compile(compiler, flags) {
+            continue;
+        }
         let ran =
             watch("auto", &["parse::len"], &[&Recipe("places.c", flags).build_with(compiler), "locals"])
                 .clean();
@@ -75,8 +81,10 @@ fn parameters_statics_and_lent_locals_are_found() {
     assert_eq!(new_values(&["parse::return"], "locals"), json!([]));
     assert_eq!(new_values(&["lend::lent"], "lend"), json!([1, 42]));
     assert_eq!(new_values(&["configure::target->limit"], "parameter"), json!([1, 2]));
-    let clang = Recipe("places.c", "-g -O0").build_with("clang");
-    assert_eq!(watch("auto", &["other::calls"], &[&clang, "locals"]).each("new"), json!([100, 200, 300]));
+    if has_tools(&["clang"]) {
+        let clang = Recipe("places.c", "-g -O0").build_with("clang");
+        assert_eq!(watch("auto", &["other::calls"], &[&clang, "locals"]).each("new"), json!([100, 200, 300]));
+    }
     watch("auto", &["calls"], &[&PLACES.build()]).refused(&["ambiguous", "parse::calls", "other::calls"]);
 }
 
@@ -171,12 +179,18 @@ fn a_local_is_counted_exactly_when_many_threads_make_the_call() {
 #[test]
 fn a_pointer_with_an_initializer_is_followed_once_it_is_relocated() {
     for flags in ["-g -O2", "-g -O2 -static-pie", "-g -O2 -fuse-ld=lld"] {
+        if !can_compile("gcc", flags) {
+            continue;
+        }
         let program = Recipe("pointers.c", flags).build();
         for (method, options) in holding_methods().into_iter().flat_map(|m| [(m, &["--pin"][..]), (m, &[])]) {
             let ran = watch(method, &[&["pointer->second"], options].concat(), &[&program]).clean();
             assert_eq!(ran.each("new"), json!([4, 5, 6]), "{flags} {method} {options:?}");
             assert_eq!(ran.one("armed")["addr"], ran.each("addr")[0]);
         }
+    }
+    if !can_sample() {
+        return;
     }
     let sampled = watch("sample", &["pointer->second", "--pin"], &[&Recipe("pointers.c", "-g -O2").build()]);
     assert_eq!(sampled.clean().accessors(), ["main", "bump", "bump"]);
@@ -193,6 +207,9 @@ fn a_parameter_that_never_leaves_its_register_is_followed() {
 #[test]
 fn a_local_in_a_realigned_frame_is_watched_from_its_first_store() {
     for (compiler, flags) in [("gcc", "-g -O0"), ("gcc", "-g -O2"), ("clang", "-g -O2")] {
+        if !can_compile(compiler, flags) {
+            continue;
+        }
         let program = Recipe("frames.c", flags).build_with(compiler);
         let ran = watch("auto", &["aligned::wide"], &[&program, "aligned"]).clean();
         assert_eq!(ran.each("new"), json!([1, 2]), "{compiler} {flags}");

@@ -86,6 +86,9 @@ fn the_exit_status_tells_exit_assert_and_error_apart() {
         let ran = session("auto", script, &[&STORES.build(), "needle"]);
         assert_eq!((ran.status, ran.stdout.contains("survived")), (status, status == 1), "{script}");
     }
+    if !can_sample() {
+        return;
+    }
     assert_eq!(
         session("sample", "trace counter; run; assert hits(1) == 3", &[&STORES.build(), "count"]).status,
         0

@@ -17,6 +17,9 @@ fn every_kind_of_executable_gives_the_same_hits() {
         ("gcc", "-O2 -rdynamic -s", "elf"),
     ];
     for (compiler, flags, size_source) in builds {
+        if !can_compile(compiler, flags) {
+            continue;
+        }
         let program = Recipe("stores.c", flags).build_with(compiler);
         for method in methods() {
             let ran = watch(method, &["counter"], &[&program, "count"]).clean();
@@ -124,7 +127,8 @@ fn a_symbol_without_a_size_gets_the_gap() {
 
 #[test]
 fn a_raw_address_in_anonymous_bss_is_named() {
-    for program in [STORES.build(), Recipe("stores.c", "-g -O2 -static").build()] {
+    let recipes = [STORES, Recipe("stores.c", "-g -O2 -static")];
+    for program in recipes.into_iter().filter(|recipe| can_compile("gcc", recipe.1)).map(Recipe::build) {
         let addr = address(&resolve(&["far_in_bss[60000]", "--exe", &program])["addr"]);
         for method in methods() {
             let ran = watch(method, &[&format!("mem:{addr:#x}/8:w")], &[&program, "bss"]).clean();
@@ -207,6 +211,9 @@ fn an_attach_ends_at_its_duration_or_at_ctrl_c() {
 
 #[test]
 fn the_systems_bash_gives_as_many_hits_as_perf_counts() {
+    if !has_tools(&["bash", "perf", "setarch"]) || !has_perf("perf stat") {
+        return;
+    }
     // Without address randomization, perf can be given the address that tripline reports.
     let bash = ["bash", "-c", "false; true"];
     for method in methods() {

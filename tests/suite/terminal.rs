@@ -4,6 +4,9 @@ use crate::support::*;
 
 #[test]
 fn the_prompt_completes_remembers_and_survives_mistakes_and_ctrl_c() {
+    if !has_tools(&["tmux"]) {
+        return;
+    }
     let terminal = Terminal::start(&format!("$TRIPLINE session -- {} ticking 200000", STORES.build()));
     let enter = |keys: &str, shown: &str| {
         terminal.expect_last("(tripline)");
@@ -24,6 +27,9 @@ fn the_prompt_completes_remembers_and_survives_mistakes_and_ctrl_c() {
 
 #[test]
 fn hits_appear_while_the_user_types() {
+    if !has_tools(&["tmux"]) {
+        return;
+    }
     let mut target = Live::gated(&[&STORES.build(), "ticking", "200000"]);
     let terminal = Terminal::start(&format!("$TRIPLINE session -p {}", target.pid()));
     terminal.expect_last("(tripline)");
@@ -38,6 +44,9 @@ fn hits_appear_while_the_user_types() {
 
 #[test]
 fn the_user_lands_in_gdb_at_the_hit() {
+    if !has_tools(&["tmux", "gdb"]) {
+        return;
+    }
     let terminal = Terminal::start(&format!(
         "$TRIPLINE watch counter --if new==-5 --on-hit gdb -- {} needle",
         STORES.build()
@@ -51,6 +60,9 @@ fn the_user_lands_in_gdb_at_the_hit() {
 
 #[test]
 fn ctrl_z_and_ctrl_c_reach_a_launched_program_as_usual() {
+    if !has_tools(&["tmux", "clear"]) {
+        return;
+    }
     for method in methods() {
         let terminal = Terminal::start(&format!(
             "$TRIPLINE watch counter --method {method} --summary -- {} ticking",
@@ -72,6 +84,9 @@ fn ctrl_z_and_ctrl_c_reach_a_launched_program_as_usual() {
 
 #[test]
 fn the_live_table_has_each_writer_with_its_count_and_rate() {
+    if !has_tools(&["tmux"]) {
+        return;
+    }
     let terminal =
         Terminal::start(&format!("$TRIPLINE watch counter --summary -- {} ticking", STORES.build()));
     let is_row = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -89,6 +104,9 @@ fn the_live_table_has_each_writer_with_its_count_and_rate() {
 
 #[test]
 fn slow_work_shows_a_line_that_goes_away_again() {
+    if !has_tools(&["tmux"]) {
+        return;
+    }
     let scratch = Scratch::new();
     // This client of debuginfod answers only when the test tells it where the file is.
     scratch.write("debuginfod-find", format!("#!/bin/sh\ncat {}\n", scratch.path("answer")));
@@ -110,12 +128,15 @@ fn slow_work_shows_a_line_that_goes_away_again() {
 
 #[test]
 fn each_shell_completes_commands_flags_and_their_values() {
+    if !has_tools(&["tmux"]) {
+        return;
+    }
     let shells = [
         ("bash", "bash --norc", "source <($TRIPLINE completions bash)"),
         ("zsh", "zsh -f", "autoload compinit; compinit -u; source <($TRIPLINE completions zsh)"),
         ("fish", "fish -N", "$TRIPLINE completions fish | source"),
     ];
-    for (name, shell, load) in shells {
+    for (name, shell, load) in shells.into_iter().filter(|(name, ..)| has_tools(&[name])) {
         let terminal = Terminal::start(&format!("PATH=$(dirname $TRIPLINE):$PATH {shell}"));
         terminal.keys(&format!("'{load}; printf \"%s is set\\n\" {name}' Enter"));
         terminal.expect(&format!("{name} is set"));

@@ -12,6 +12,9 @@ fn is_traced(target: &Live) -> bool {
 /// `TRIPLINE_KILLS` raises the count for the documented figure.
 #[test]
 fn kill_9_at_any_moment_neither_kills_nor_stops_the_target() {
+    if !has_perf("a safe kill -9") {
+        return;
+    }
     let kills = std::env::var("TRIPLINE_KILLS").map_or(12, |count| count.parse().unwrap());
     let mut random = Random(9);
     for (method, _) in methods().into_iter().flat_map(|method| (0..kills).map(move |round| (method, round))) {
@@ -36,6 +39,9 @@ fn kill_9_at_any_moment_neither_kills_nor_stops_the_target() {
 
 #[test]
 fn other_endings_leave_no_watch_and_give_the_right_status() {
+    if !has_perf("a run without warnings") {
+        return;
+    }
     for method in methods() {
         let target = Live::gated(&[&THREADS.build(), "hammer"]);
         for signal in [Signal::SIGTERM, Signal::SIGHUP] {
@@ -173,6 +179,9 @@ fn exec_from_a_second_thread_is_followed() {
         let ran = watch(method, &["owner"], &[&THREADS.build(), "exec"]).clean();
         assert_eq!((ran.each("old"), ran.each("new")), (json!([0, 0]), json!([1, 2])), "{method}");
     }
+    if !can_sample() {
+        return;
+    }
     assert_has(
         &watch("sample", &["owner"], &[&THREADS.build(), "exec"]).one("summary")["blind_spots"].to_string(),
         &["exec"],
@@ -220,6 +229,9 @@ fn attaching_does_not_interrupt_a_blocking_call() {
 
 #[test]
 fn a_launched_program_inherits_nothing_of_triplines() {
+    if !has_limit(Resource::RLIMIT_NOFILE, 500) {
+        return;
+    }
     let probe = "grep -E '^Sig(Blk|Ign)' /proc/self/status | cut -c 1-7,18-; ulimit -Sn; ls /proc/self/fd";
     let scratch = Scratch::new();
     let outputs = ["", "$TRIPLINE watch mem:0x10000 -o log --"]
@@ -229,6 +241,9 @@ fn a_launched_program_inherits_nothing_of_triplines() {
 
 #[test]
 fn beside_gdb_auto_samples_and_the_others_say_who_is_there() {
+    if !has_tools(&["gdb"]) || !can_sample() {
+        return;
+    }
     let mut target = Live::gated(&[&STORES.build(), "count"]);
     let mut gdb = Live::start(Command::new("gdb").args([
         "-nx",
@@ -272,6 +287,12 @@ fn a_uprobe_on_the_writer_changes_nothing() {
 
 #[test]
 fn two_thousand_threads_can_be_attached_to() {
+    if !has_limit(Resource::RLIMIT_NOFILE, 8192)
+        || !has_limit(Resource::RLIMIT_NPROC, 4096)
+        || !has_limit(Resource::RLIMIT_AS, 32 << 30)
+    {
+        return;
+    }
     for method in holding_methods() {
         let (ran, _) = attach(method, &["owner", "--summary"], &[&THREADS.build(), "many", "2000"]);
         assert_eq!(ran.clean().one("summary")["hits"], 2000, "{method}");
@@ -280,6 +301,9 @@ fn two_thousand_threads_can_be_attached_to() {
 
 #[test]
 fn beside_a_tracer_sample_covers_threads_that_keep_starting_or_says_so() {
+    if !has_tools(&["strace"]) || !can_sample() {
+        return;
+    }
     let target = Live::gated(&[&THREADS.build(), "churn"]);
     let _strace = Live::start(Command::new("strace").args(["-qqf", "-e", "trace=none", "-p", &target.pid()]));
     eventually("strace has attached", || is_traced(&target));

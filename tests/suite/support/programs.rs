@@ -1,6 +1,6 @@
 //! Compiles the programs under `tests/programs`, once each.
 
-use super::{Run, in_guest};
+use super::{Run, in_guest, inherited};
 use std::collections::HashSet;
 use std::path::Path;
 use std::process::Command;
@@ -41,6 +41,8 @@ impl Recipe {
 
     /// The path of the program. A guest has no compiler, and finds it built.
     pub fn build(self) -> String {
+        // The library may start it, and that does not go through `Live`.
+        inherited::reset_process();
         if in_guest() { format!("/programs/{}", self.file_name()) } else { self.build_with("gcc") }
     }
 

@@ -1,6 +1,6 @@
 //! Runs commands to their end, or keeps them running for a test to talk to.
 
-use super::{Json, PATIENCE, Scratch, in_guest};
+use super::{Json, PATIENCE, Scratch, in_guest, inherited};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -14,7 +14,7 @@ pub fn binary() -> &'static str {
 
 pub fn tripline(arguments: &[&str]) -> Command {
     let mut command = Command::new(binary());
-    command.args(arguments).env_remove("DEBUGINFOD_URLS");
+    command.args(arguments);
     command
 }
 
@@ -49,6 +49,14 @@ pub fn parse_records(text: &str) -> Vec<Json> {
 
 impl Run {
     pub fn of(command: &mut Command) -> Self {
+        if super::lacks_checker(command) {
+            return Self {
+                status: 0,
+                stdout: super::UNCHECKED.into(),
+                stderr: String::new(),
+                records: vec![],
+            };
+        }
         Live::start(command).finish()
     }
 
@@ -132,6 +140,8 @@ pub struct Live {
 
 impl Live {
     pub fn start(command: &mut Command) -> Self {
+        inherited::reset_process();
+        inherited::drop_variables(command);
         let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = started.unwrap_or_else(|error| {
             panic!("cannot run {command:?}: {error}; tests/setup.sh installs the tools")

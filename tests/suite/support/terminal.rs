@@ -7,7 +7,7 @@ pub struct Terminal(Scratch);
 impl Terminal {
     pub fn start(command: &str) -> Self {
         let scratch = Scratch::new();
-        scratch.sh("HOME=$PWD XDG_STATE_HOME=$PWD tmux -S socket -f /dev/null new-session -d -x 200 -y 150 'PS1=shell: bash --norc'");
+        scratch.sh("SHELL=/bin/sh HOME=$PWD XDG_STATE_HOME=$PWD tmux -S socket -f /dev/null new-session -d -x 200 -y 150 'PS1=shell: bash --norc'");
         let terminal = Self(scratch);
         terminal.expect("shell:");
         terminal.keys(&format!("'{command}' Enter"));
