@@ -30,7 +30,7 @@ fn an_overflow_from_an_inlined_function_is_one_hit_on_its_line() {
 #[test]
 fn racing_threads_each_get_their_own_value_launched_and_attached() {
     let program = [&THREADS.build(), "race", "10"];
-    for method in methods() {
+    for method in lossless_methods() {
         for ran in [watch(method, &["owner"], &program), attach(method, &["owner"], &program).0] {
             let ran = ran.clean();
             assert_eq!(ran.all("hit").len(), 640, "{method}");

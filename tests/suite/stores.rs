@@ -186,7 +186,7 @@ fn skip_and_max_hits_choose_a_window_and_the_target_runs_on() {
 #[test]
 fn summary_and_count_give_totals_only() {
     for (method, option) in
-        methods().into_iter().flat_map(|method| [(method, "--summary"), (method, "--count")])
+        lossless_methods().into_iter().flat_map(|method| [(method, "--summary"), (method, "--count")])
     {
         let ran = watch(method, &["owner", option], &[&THREADS.build(), "race"]).clean();
         assert_eq!(

@@ -36,6 +36,12 @@ pub fn methods() -> Vec<&'static str> {
     }
 }
 
+/// The methods that lose nothing of hundreds of hits at once. `sample` needs its full rings for that.
+pub fn lossless_methods() -> Vec<&'static str> {
+    let has_room = || is_root() || has_limit(Resource::RLIMIT_MEMLOCK, 64 << 20);
+    methods().into_iter().filter(|&method| method != "sample" || has_room()).collect()
+}
+
 /// The methods that can hold a thread, and that read memory.
 pub fn holding_methods() -> Vec<&'static str> {
     methods().into_iter().filter(|&method| method != "sample").collect()
