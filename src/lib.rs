@@ -41,8 +41,10 @@ mod arch;
 mod arming;
 mod cli;
 mod explain;
+mod front;
 #[cfg(test)]
 mod fuzz;
+mod hits;
 mod model;
 mod plan;
 mod report;
@@ -54,6 +56,7 @@ mod sys;
 mod target;
 #[cfg(test)]
 mod testing;
+mod watch;
 mod watcher;
 
 #[doc(hidden)]

@@ -4,8 +4,9 @@ mod options;
 
 pub use options::WatchOptions;
 
+use crate::front::{run_watch, wait_for_child};
 use crate::model::{Error, Event, Method, Placed, Record};
-use crate::session::{Lookup, Output, SymbolOptions, Target, run_watch, wait_for_child, wake};
+use crate::session::{Lookup, Output, SymbolOptions, Target, wake};
 use crate::spec::Spec;
 use std::path::Path;
 use std::sync::Arc;

@@ -15,7 +15,7 @@ pub use slots::SlotRules;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 
-use crate::model::Registers;
+use crate::model::{Registers, VectorRegisters};
 
 /// Stands for the program counter in a register layout.
 const PC: u8 = 0xfe;
@@ -59,4 +59,21 @@ pub fn stack_pointer(registers: &Registers) -> u64 {
 
 pub fn is_kernel_address(addr: u64) -> bool {
     addr >> 63 == 1
+}
+
+/// Whether a process could have memory there. Linux maps nothing in the first page.
+pub fn is_user_address(addr: u64) -> bool {
+    addr >= 4096 && addr >> USER_ADDRESS_BITS == 0
+}
+
+/// A register by its DWARF number. `vectors` is asked only for one of those.
+pub fn register_value(
+    number: u16,
+    registers: &Registers,
+    vectors: impl FnOnce() -> Option<VectorRegisters>,
+) -> Option<u64> {
+    match number.checked_sub(FIRST_VECTOR) {
+        Some(vector) => vectors()?.get(usize::from(vector)).map(|&value| value as u64),
+        None => registers.general.get(usize::from(number)).copied(),
+    }
 }

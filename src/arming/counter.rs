@@ -1,34 +1,32 @@
 //! Counts traps and nothing else, at their bare cost.
 
+use super::backend::{Backend, Counts, Events, Insertion, Unrecorded};
 use super::event::{attributes_of, make_inherited, open_on};
 use super::refusal::Refusal;
-use super::{Capture, Context, Events, Tallies, ThreadInfo, Unrecorded};
-use crate::plan::Breakpoint;
-use crate::target::Memory;
-use std::rc::Rc;
+use crate::model::{BreakpointId, Context};
 
 pub struct Counter {
-    /// Whether threads inherit the events, and if so whether processes do too.
-    pub inherit: Option<bool>,
+    inherit: Option<bool>,
 }
 
-impl Capture for Counter {
-    fn open(
-        &mut self,
-        context: Context,
-        _: ThreadInfo,
-        breakpoint: &Rc<Breakpoint>,
-        _: &Memory,
-    ) -> Result<Events, Refusal> {
-        let mut attributes = attributes_of(breakpoint);
+impl Counter {
+    /// `inherit` says whether threads inherit the events, and if so whether processes do too.
+    pub fn new(inherit: Option<bool>) -> Self {
+        Self { inherit }
+    }
+}
+
+impl Backend for Counter {
+    fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
+        let mut attributes = attributes_of(insertion.breakpoint);
         attributes.__bindgen_anon_1.sample_period = 0;
         if let Some(follow_forks) = self.inherit {
             make_inherited(&mut attributes, follow_forks);
         }
-        Ok(vec![open_on(context, &attributes)?.into()])
+        Ok(vec![open_on(insertion.context, &attributes)?.into()])
     }
 
-    fn close(&mut self, _: Context, breakpoint: &Breakpoint, counted: u64, tallies: &mut Tallies) {
-        tallies.push((breakpoint.id, Unrecorded { counted, ..Unrecorded::default() }));
+    fn remove(&mut self, _: Context, id: BreakpointId, counted: u64, counts: &mut Counts) {
+        counts.push((id, Unrecorded { counted, ..Unrecorded::default() }));
     }
 }

@@ -1,8 +1,7 @@
 //! The perf breakpoint event that every method starts from.
 
-use super::Context;
 use crate::arch;
-use crate::model::{Access, AddrRange, Modes};
+use crate::model::{Access, AddrRange, Context, Modes};
 use crate::plan::Breakpoint;
 use crate::sys::perf::{self, Attributes, PerfEvent};
 use perf_event_open_sys::bindings as abi;
@@ -43,7 +42,7 @@ pub fn make_inherited(attributes: &mut Attributes, follow_forks: bool) {
 
 pub fn open_on(context: Context, attributes: &Attributes) -> nix::Result<PerfEvent> {
     match context {
-        Context::Thread(tid) => PerfEvent::open(attributes, tid, -1),
+        Context::Thread(tid) => PerfEvent::open(attributes, tid.0, -1),
         Context::Cpu(cpu) => PerfEvent::open(attributes, -1, cpu as i32),
     }
 }

@@ -1,8 +1,9 @@
-//! Switches off a kernel trap that fires too often. perf never throttles a period of 1, and the
+//! Switches off a kernel breakpoint that fires too often. perf never throttles a period of 1, and the
 //! event loop may be busy reading debug files, so this has a thread of its own.
 
-use super::{Events, count};
-use crate::model::BreakpointId;
+use super::backend::Events;
+use super::total;
+use crate::model::{BreakpointId, Context};
 use crate::sys::signals;
 use crate::sys::spawn::urgent_thread;
 use rustc_hash::FxHashMap;
@@ -13,8 +14,8 @@ const PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 struct Bucket {
-    events: Events,
-    seen: u64,
+    /// Each CPU's events, and their count at the last check.
+    events: FxHashMap<Context, (Events, u64)>,
     /// Hits beyond the allowed rate. One second's worth may build up.
     excess: f64,
 }
@@ -45,15 +46,16 @@ impl RateGuard {
         Self(state)
     }
 
-    pub fn add(&self, breakpoint: BreakpointId, events: &Events) {
+    pub fn add(&self, id: BreakpointId, context: Context, events: &Events) {
         if let Ok(mut state) = self.0.lock() {
-            state.buckets.entry(breakpoint).or_default().events.extend(events.clone());
+            state.buckets.entry(id).or_default().events.insert(context, (events.clone(), 0));
         }
     }
 
-    pub fn remove(&self, breakpoint: BreakpointId) {
+    pub fn remove(&self, id: BreakpointId, context: Context) {
         if let Ok(mut state) = self.0.lock() {
-            state.buckets.remove(&breakpoint);
+            state.buckets.entry(id).or_default().events.remove(&context);
+            state.buckets.retain(|_, bucket| !bucket.events.is_empty());
         }
     }
 
@@ -65,11 +67,14 @@ impl RateGuard {
 impl State {
     fn check(&mut self, rate: f64, elapsed: Duration) {
         for (&breakpoint, bucket) in &mut self.buckets {
-            let total = count(&bucket.events);
-            let hits = total.saturating_sub(std::mem::replace(&mut bucket.seen, total));
+            let mut hits = 0;
+            for (events, seen) in bucket.events.values_mut() {
+                let now = total(events);
+                hits += now.saturating_sub(std::mem::replace(seen, now));
+            }
             bucket.excess = (bucket.excess + hits as f64 - rate * elapsed.as_secs_f64()).max(0.0);
             if bucket.excess > rate {
-                for event in bucket.events.drain(..) {
+                for event in bucket.events.drain().flat_map(|(_, (events, _))| events) {
                     let _ = event.disable();
                 }
                 bucket.excess = 0.0;

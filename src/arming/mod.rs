@@ -1,295 +1,319 @@
-//! Puts traps into debug registers, by one of three methods, and hands back raw hits.
+//! Puts breakpoints into debug registers, through one backend or another, and hands back their traps.
 
+mod backend;
 mod bpf;
 mod counter;
 mod event;
 mod guard;
 mod hold;
+mod method;
 mod probe;
 mod refusal;
+mod registry;
 mod sample;
 mod sample_format;
 
+pub use backend::{Backend, KernelFilter, Unrecorded};
 pub use bpf::kernel_memory;
-pub use probe::{Abilities, choose_method};
+pub use method::{Choice, Preferences};
+pub use probe::Abilities;
 
-use crate::model::{BreakpointId, Bytes, Method, Result, Trap};
-use crate::plan::{Breakpoint, Response, SiteFacts};
-use crate::sys::perf::PerfEvent;
-use crate::target::{Memory, Stop, Tracer};
-use refusal::Refusal;
+use crate::model::{AddrRange, BreakpointId, Context, Error, Purpose, Tid, Trap, WatchId};
+use crate::plan::{Assignment, Response};
+use crate::target::{Memory, StopReason, ThreadControl, ThreadInfo};
+use guard::RateGuard;
+use registry::Registry;
 use rustc_hash::FxHashMap;
 use std::os::fd::BorrowedFd;
-use std::rc::Rc;
-use std::sync::Arc;
 
-/// Whose debug registers: a thread's, or for the kernel a CPU's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Context {
-    Thread(i32),
-    Cpu(u32),
+/// A trap, with what its breakpoint was for.
+#[derive(Clone)]
+pub struct Firing {
+    pub trap: Trap,
+    pub assignment: Assignment,
 }
 
-impl Context {
-    pub fn tid(self) -> Option<i32> {
-        if let Self::Thread(tid) = self { Some(tid) } else { None }
-    }
+/// What [`Arming::apply`] could not do.
+#[derive(Default)]
+pub struct Shortfall {
+    /// Those that are not armed, each with the reason.
+    pub refused: Vec<(Assignment, Error)>,
+    /// Those that are armed, but replaced another while their context was running.
+    pub interrupted: Vec<Assignment>,
 }
 
-/// What a method needs to know of a seat's thread.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ThreadInfo {
-    pub pid: i32,
-    /// No frame lies above this address.
-    pub stack_top: u64,
-}
-
-/// Traps that fired and gave no raw hit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Unrecorded {
-    pub lost: u64,
-    pub filtered: u64,
-    pub counted: u64,
-}
-
-impl Unrecorded {
-    fn of_lost(lost: u64) -> Self {
-        Self { lost, ..Self::default() }
-    }
-}
-
-type Events = Vec<Arc<PerfEvent>>;
-type Tallies = Vec<(BreakpointId, Unrecorded)>;
-
-/// One way to capture hits.
-trait Capture {
-    /// The events are returned disabled.
-    fn open(
-        &mut self,
-        context: Context,
-        thread_info: ThreadInfo,
-        breakpoint: &Rc<Breakpoint>,
-        memory: &Memory,
-    ) -> Result<Events, Refusal>;
-    /// `count` is the events' final count, to be squared with what was delivered.
-    fn close(&mut self, context: Context, breakpoint: &Breakpoint, count: u64, tallies: &mut Tallies);
-    /// Moves up to `limit` hits that came before the call into `hits`, and tells whether more wait.
-    fn drain(&mut self, _hits: &mut Vec<Trap>, _limit: usize) -> bool {
-        false
-    }
-    fn tally(&mut self, _tallies: &mut Tallies) {}
-    /// Readable when hits wait.
-    fn readiness(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-    fn learn(&mut self, _trap: &Breakpoint, _pc: u64, _facts: SiteFacts) {}
-    fn forget_sites(&mut self) {}
-    /// Each thread's latest value, where a filter keeps hits from tripline.
-    fn latest_values(&self, _trap: BreakpointId) -> Vec<u64> {
-        Vec::new()
-    }
-    fn restate_value(&self, _trap: BreakpointId, _value: u64) {}
-}
-
-pub struct Settings {
-    pub method: Method,
-    pub abilities: Abilities,
-    pub kernel: bool,
-    pub follow_forks: bool,
-    pub count_only: bool,
-    /// Hits a second past which a kernel trap is switched off; 0 for no limit.
-    pub max_rate: u64,
+struct Inserted {
+    id: BreakpointId,
+    assignment: Assignment,
+    events: backend::Events,
 }
 
 pub struct Arming {
-    /// For the traps that let their thread run.
-    stream: Option<Box<dyn Capture>>,
-    holder: hold::Holder,
-    guard: Option<guard::RateGuard>,
-    seats: FxHashMap<Context, Vec<(Rc<Breakpoint>, Events)>>,
-    tallies: Tallies,
+    /// For the breakpoints that let their thread run.
+    stream: Option<Box<dyn Backend>>,
+    /// For those that hold it.
+    hold: Box<dyn Backend>,
+    guard: Option<RateGuard>,
+    registry: Registry,
+    inserted: FxHashMap<Context, Vec<Inserted>>,
+    /// Those that were removed while a trap of theirs was on its way to the thread's stop.
+    in_flight: FxHashMap<Context, Vec<BreakpointId>>,
+    counts: backend::Counts,
+    /// Traps that came with an id that is not known.
+    strays: u64,
 }
 
-fn count(events: &Events) -> u64 {
+fn total(events: &backend::Events) -> u64 {
     events.iter().filter_map(|event| event.count().ok()).sum()
 }
 
 impl Arming {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        let Settings { method, kernel, follow_forks, ref abilities, .. } = *settings;
-        let inherit = (method == Method::Sample && !kernel).then_some(follow_forks);
-        let stream: Option<Box<dyn Capture>> = match method {
-            _ if settings.count_only && abilities.perf.is_ok() => {
-                Some(Box::new(counter::Counter { inherit }))
-            }
-            Method::Bpf => Some(Box::new(bpf::Recorder::new(kernel)?)),
-            Method::Sample => Some(Box::new(sample::Sampler::new(inherit)?)),
-            Method::Ptrace => None,
-        };
-        Ok(Self {
+    /// With `max_rate`, a breakpoint that fires more often than that each second is switched off.
+    pub fn new(stream: Option<Box<dyn Backend>>, hold: Box<dyn Backend>, max_rate: Option<u64>) -> Self {
+        Self {
             stream,
-            holder: hold::Holder::new(abilities.perf.is_ok()),
-            guard: (kernel && settings.max_rate > 0).then(|| guard::RateGuard::start(settings.max_rate)),
-            seats: FxHashMap::default(),
-            tallies: Vec::new(),
-        })
-    }
-
-    /// Whether hits can be taken without holding their thread.
-    pub fn streams(&self) -> bool {
-        self.stream.is_some()
-    }
-
-    /// Whether holding is done with debug registers set through ptrace.
-    pub fn holds_by_ptrace(&self) -> bool {
-        !self.holder.uses_perf
-    }
-
-    fn capture_for(&mut self, breakpoint: &Breakpoint) -> &mut dyn Capture {
-        match &mut self.stream {
-            Some(stream) if breakpoint.response != Response::Hold => stream.as_mut(),
-            _ => &mut self.holder,
+            hold,
+            guard: max_rate.map(RateGuard::start),
+            registry: Registry::default(),
+            inserted: FxHashMap::default(),
+            in_flight: FxHashMap::default(),
+            counts: Vec::new(),
+            strays: 0,
         }
     }
 
-    /// Makes `breakpoints` the seat's only ones. New ones go in before old ones come out where the slots
-    /// allow it, so that a running thread is never uncovered.
-    pub fn program(
+    fn holds(&self, assignment: &Assignment) -> bool {
+        self.stream.is_none() || assignment.breakpoint.response == Response::Hold
+    }
+
+    fn backend_for(&mut self, assignment: &Assignment) -> (&mut dyn Backend, &mut backend::Counts) {
+        let holds = self.holds(assignment);
+        match &mut self.stream {
+            Some(stream) if !holds => (stream.as_mut(), &mut self.counts),
+            _ => (self.hold.as_mut(), &mut self.counts),
+        }
+    }
+
+    /// Makes `wanted` the context's only breakpoints, and leaves alone those that it has already.
+    pub fn apply(
         &mut self,
-        context: Context,
-        thread_info: ThreadInfo,
-        breakpoints: &[Rc<Breakpoint>],
+        (context, thread): (Context, ThreadInfo),
+        wanted: &[Assignment],
         memory: &Memory,
-        tracer: &mut Tracer,
-    ) -> Result<()> {
-        let current = self.seats.remove(&context).unwrap_or_default();
-        let (mut kept, mut stale): (Vec<_>, Vec<_>) =
-            current.into_iter().partition(|(old, _)| breakpoints.iter().any(|t| t.id == old.id));
-        let mut result = Ok(());
-        for breakpoint in breakpoints {
-            if kept.iter().any(|(old, _)| old.id == breakpoint.id) {
+        threads: &mut dyn ThreadControl,
+    ) -> Shortfall {
+        let mut stale = self.inserted.remove(&context).unwrap_or_default();
+        let (mut kept, mut missing, mut shortfall) = (Vec::new(), Vec::new(), Shortfall::default());
+        for assignment in wanted {
+            // A held thread's trap is read with the purposes of that moment, so they can change for free.
+            let holds = self.holds(assignment);
+            let serves = |old: &Inserted| {
+                old.assignment.breakpoint == assignment.breakpoint
+                    && (holds || old.assignment.purposes == assignment.purposes)
+            };
+            let Some(index) = stale.iter().position(serves) else {
+                missing.push(assignment);
                 continue;
-            }
-            let mut opened = self.open(context, thread_info, breakpoint, memory);
-            if opened.as_ref().is_err_and(Refusal::is_full) && !stale.is_empty() {
-                for (old, events) in stale.drain(..) {
-                    self.close(context, &old, &events);
-                }
-                self.holder.apply(context, tracer).ok();
-                opened = self.open(context, thread_info, breakpoint, memory);
-            }
-            match opened {
-                Ok(events) => kept.push((breakpoint.clone(), events)),
+            };
+            let old = stale.swap_remove(index);
+            self.registry.reassign(old.id, assignment);
+            kept.push(Inserted { assignment: assignment.clone(), ..old });
+        }
+        if stale.is_empty() && missing.is_empty() {
+            self.inserted.extend((!kept.is_empty()).then_some((context, kept)));
+            return shortfall;
+        }
+        // Between the old and the new, a running thread could get an access past both.
+        let replaces = |new: &&Assignment| stale.iter().any(|old| old.assignment.is_continued_by(new));
+        if missing.iter().any(replaces) && !context.tid().is_some_and(|tid| threads.hold(tid)) {
+            shortfall.interrupted = missing.iter().copied().filter(replaces).cloned().collect();
+        }
+        let removed: Vec<BreakpointId> = stale.into_iter().map(|old| self.remove(context, &old)).collect();
+        let mut commit = self.hold.commit(context, threads);
+        for assignment in missing {
+            match self.insert(context, thread, assignment, memory) {
+                Ok(inserted) => kept.push(inserted),
                 Err(refusal) if refusal.is_gone() => break,
                 Err(refusal) => {
-                    result = Err(refusal.explain(context, breakpoint, kept.len(), breakpoints.len()));
-                    break;
+                    let error = refusal.explain(context, &assignment.breakpoint, kept.len(), wanted.len());
+                    shortfall.refused.push((assignment.clone(), error));
                 }
             }
         }
-        for (old, events) in stale {
-            self.close(context, &old, &events);
+        commit = commit.and(self.hold.commit(context, threads));
+        if let Err(refusal) = commit
+            && !refusal.is_gone()
+        {
+            for held in kept.extract_if(.., |inserted| self.holds(&inserted.assignment)).collect::<Vec<_>>() {
+                let error = refusal.clone().explain(context, &held.assignment.breakpoint, 0, wanted.len());
+                let id = self.remove(context, &held);
+                self.registry.release(id);
+                shortfall.refused.push((held.assignment, error));
+            }
         }
-        let applied = self.holder.apply(context, tracer);
-        if let (Err(refusal), Some(breakpoint)) = (applied, breakpoints.last()) {
-            result = result.and(if refusal.is_gone() {
-                Ok(())
-            } else {
-                Err(refusal.explain(context, breakpoint, 0, breakpoints.len()))
-            });
-        }
-        self.seats.extend((!kept.is_empty()).then_some((context, kept)));
-        result
+        self.release_unless_in_flight(context, removed);
+        self.inserted.extend((!kept.is_empty()).then_some((context, kept)));
+        shortfall
     }
 
-    fn open(
+    /// Removes, from every context, the breakpoints that have no purpose for which `is_wanted` holds.
+    pub fn retain(&mut self, is_wanted: impl Fn(&Purpose) -> bool, threads: &mut dyn ThreadControl) {
+        for (context, mut kept) in std::mem::take(&mut self.inserted) {
+            let stale: Vec<_> =
+                kept.extract_if(.., |old| !old.assignment.purposes.iter().any(&is_wanted)).collect();
+            let removed = stale.iter().map(|old| self.remove(context, old)).collect();
+            // Only a thread that has gone can refuse to have less.
+            let _ = self.hold.commit(context, threads);
+            self.release_unless_in_flight(context, removed);
+            self.inserted.extend((!kept.is_empty()).then_some((context, kept)));
+        }
+    }
+
+    /// For a thread that has ended or called exec, or a CPU that went offline: nothing need be undone in it.
+    pub fn forget(&mut self, context: Context) {
+        for old in self.inserted.remove(&context).unwrap_or_default() {
+            let id = self.remove(context, &old);
+            self.registry.release(id);
+        }
+        self.hold.forget(context, &mut self.counts);
+        self.land(context);
+    }
+
+    fn insert(
         &mut self,
         context: Context,
-        thread_info: ThreadInfo,
-        breakpoint: &Rc<Breakpoint>,
+        thread: ThreadInfo,
+        assignment: &Assignment,
         memory: &Memory,
-    ) -> Result<Events, Refusal> {
-        let events = self.capture_for(breakpoint).open(context, thread_info, breakpoint, memory)?;
+    ) -> Result<Inserted, refusal::Refusal> {
+        let id = match self.holds(assignment) {
+            true => self.registry.acquire_own(assignment),
+            false => self.registry.acquire_shared(assignment),
+        };
+        let insertion =
+            backend::Insertion { context, thread, id, breakpoint: &assignment.breakpoint, memory };
+        let events =
+            self.backend_for(assignment).0.insert(&insertion).inspect_err(|_| self.registry.release(id))?;
         if let Some(guard) = &self.guard {
-            guard.add(breakpoint.id, &events);
+            guard.add(id, context, &events);
         }
-        events.iter().try_for_each(|event| event.enable())?;
-        Ok(events)
+        let inserted = Inserted { id, assignment: assignment.clone(), events };
+        if let Err(errno) = inserted.events.iter().try_for_each(|event| event.enable()) {
+            self.remove(context, &inserted);
+            self.registry.release(id);
+            return Err(errno.into());
+        }
+        Ok(inserted)
     }
 
-    fn close(&mut self, context: Context, breakpoint: &Breakpoint, events: &Events) {
+    /// Gives its id, which the caller must release.
+    fn remove(&mut self, context: Context, Inserted { id, assignment, events }: &Inserted) -> BreakpointId {
         for event in events {
+            // Closing it, which follows, cannot fail.
             let _ = event.disable();
         }
         if let Some(guard) = &self.guard {
-            guard.remove(breakpoint.id);
+            guard.remove(*id, context);
         }
-        let mut tallies = std::mem::take(&mut self.tallies);
-        self.capture_for(breakpoint).close(context, breakpoint, count(events), &mut tallies);
-        self.tallies = tallies;
+        let (backend, counts) = self.backend_for(assignment);
+        backend.remove(context, *id, total(events), counts);
+        *id
     }
 
-    /// For a thread that has ended or called exec, so that nothing need be undone in it.
-    pub fn vacate(&mut self, context: Context) {
-        for (breakpoint, events) in self.seats.remove(&context).unwrap_or_default() {
-            self.close(context, &breakpoint, &events);
+    fn release_unless_in_flight(&mut self, context: Context, removed: Vec<BreakpointId>) {
+        let flying = if removed.is_empty() { Vec::new() } else { self.hold.in_flight(context) };
+        for id in removed {
+            if flying.contains(&id) {
+                self.in_flight.entry(context).or_default().push(id);
+            } else {
+                self.registry.release(id);
+            }
         }
-        self.holder.forget(context);
     }
 
-    /// Moves up to `limit` recorded hits into `hits`, and tells whether older ones than this call remain.
-    pub fn drain(&mut self, hits: &mut Vec<Trap>, limit: usize) -> bool {
-        self.stream.as_mut().is_some_and(|stream| stream.drain(hits, limit))
+    fn land(&mut self, context: Context) {
+        for id in self.in_flight.remove(&context).unwrap_or_default() {
+            self.registry.release(id);
+        }
     }
 
-    /// The hits that brought a thread to its stop.
-    pub fn collect(&mut self, tid: i32, stop: Stop, memory: &Memory, tracer: &mut Tracer) -> Vec<Trap> {
-        self.holder.collect(tid, stop, memory, tracer, &mut self.tallies)
+    fn attribute(&mut self, traps: Vec<Trap>, firings: &mut impl Extend<Firing>) {
+        for trap in traps {
+            match self.registry.get(trap.breakpoint) {
+                Some(assignment) => firings.extend([Firing { assignment: assignment.clone(), trap }]),
+                None => self.strays += 1,
+            }
+        }
     }
 
-    /// Whether a thread has hit `breakpoint` and is still on its way to the stop.
-    pub fn is_in_flight(&self, breakpoint: BreakpointId) -> bool {
-        self.holder.is_in_flight(breakpoint)
+    /// As [`Backend::drain`].
+    pub fn drain(&mut self, firings: &mut impl Extend<Firing>, limit: usize) -> bool {
+        let mut traps = Vec::new();
+        let more = self.stream.as_mut().is_some_and(|stream| stream.drain(&mut traps, limit));
+        self.attribute(traps, firings);
+        more
     }
 
-    pub fn take_tallies(&mut self) -> Vec<(BreakpointId, Unrecorded)> {
+    /// The traps that brought a thread to its stop, and why it has lost its breakpoints, if it has.
+    pub fn collect(
+        &mut self,
+        (tid, reason): (Tid, StopReason),
+        memory: &Memory,
+        threads: &mut dyn ThreadControl,
+    ) -> (Vec<Firing>, Option<Error>) {
+        let collected = self.hold.collect(backend::Stop { tid, reason, memory, threads }, &mut self.counts);
+        let mut firings = Vec::new();
+        self.attribute(collected.traps, &mut firings);
+        self.land(Context::Thread(tid));
+        (firings, collected.failure)
+    }
+
+    /// What a thread has trapped on, while it is still on its way to the stop.
+    pub fn in_flight(&self, context: Context) -> impl Iterator<Item = &Assignment> {
+        self.hold.in_flight(context).into_iter().filter_map(|id| self.registry.get(id))
+    }
+
+    /// Returns once every access so far to a watch's bytes has trapped. A virtual CPU can be stopped for
+    /// long between the two, but reading a running thread's event waits for that CPU to answer.
+    pub fn synchronize(&self, watch: WatchId) {
+        let serves =
+            |inserted: &&Inserted| inserted.assignment.purposes.iter().any(|it| it.watch() == Some(watch));
+        for inserted in self.inserted.values().flatten().filter(serves) {
+            total(&inserted.events);
+        }
+    }
+
+    /// Whether a breakpoint lies on any of these bytes.
+    pub fn covers(&self, bytes: AddrRange) -> bool {
+        self.registry.all().any(|assignment| assignment.breakpoint.slot.overlaps(bytes))
+    }
+
+    /// The traps that were only counted since the last call; under `None` those of no known breakpoint.
+    pub fn take_counts(&mut self) -> Vec<(Option<Assignment>, Unrecorded)> {
         if let Some(stream) = &mut self.stream {
-            stream.tally(&mut self.tallies);
+            stream.take_counts(&mut self.counts);
         }
-        std::mem::take(&mut self.tallies)
+        let known = self.counts.drain(..).map(|(id, counts)| (self.registry.get(id).cloned(), counts));
+        let all = known.chain([(None, Unrecorded::of_lost(std::mem::take(&mut self.strays)))]);
+        all.filter(|(_, counts)| *counts != Unrecorded::default()).collect()
     }
 
-    /// The traps that the rate guard has switched off since the last call.
-    pub fn take_too_hot(&self) -> Vec<BreakpointId> {
-        self.guard.as_ref().map(guard::RateGuard::take_tripped).unwrap_or_default()
+    /// Lets go of old breakpoints. Between two calls, every trap and count so far must have been taken.
+    pub fn sweep(&mut self) {
+        self.registry.sweep();
+    }
+
+    /// What the rate guard has switched off since the last call.
+    pub fn take_throttled(&self) -> Vec<Assignment> {
+        let tripped = self.guard.as_ref().map(RateGuard::take_tripped).unwrap_or_default();
+        tripped.into_iter().filter_map(|id| self.registry.get(id).cloned()).collect()
     }
 
     pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
         self.stream.as_ref()?.readiness()
     }
 
-    /// Tells the kernel's filter about the instruction behind traps reported at `pc`.
-    pub fn learn(&mut self, breakpoint: &Breakpoint, pc: u64, facts: SiteFacts) {
-        if let Some(stream) = &mut self.stream {
-            stream.learn(breakpoint, pc, facts);
-        }
-    }
-
-    /// For when code may have been replaced.
-    pub fn forget_sites(&mut self) {
-        if let Some(stream) = &mut self.stream {
-            stream.forget_sites();
-        }
-    }
-
-    /// Tells the kernel's filter of a value that no hit brought.
-    pub fn restate_value(&self, breakpoint: BreakpointId, value: &Bytes) {
-        if let Some((stream, value)) = self.stream.as_ref().zip(value.word()) {
-            stream.restate_value(breakpoint, value);
-        }
-    }
-
-    pub fn latest_values(&self, breakpoint: BreakpointId) -> Vec<u64> {
-        self.stream.as_ref().map(|stream| stream.latest_values(breakpoint)).unwrap_or_default()
+    pub fn kernel_filter(&mut self) -> Option<&mut dyn KernelFilter> {
+        self.stream.as_mut()?.kernel_filter()
     }
 }

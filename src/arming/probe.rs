@@ -2,7 +2,7 @@
 
 use super::event::{breakpoint_attributes, breakpoint_type};
 use crate::arch::{self, SlotRules};
-use crate::model::{Access, AddrRange, Error, Method, Modes, Result};
+use crate::model::{Access, AddrRange, Error, ErrorKind, Modes, Result};
 use crate::sys::debug_registers::{self, Setting};
 use crate::sys::perf::PerfEvent;
 use crate::sys::ptrace::{self, Resume, Status};
@@ -28,9 +28,11 @@ fn scratch_slot() -> AddrRange {
 }
 
 fn dead_hardware(sign: &str) -> Error {
-    Error::new(format!("hardware watchpoints do not work on this machine: {sign}")).with_hint(
-        "some virtual machines and sandboxes (WSL1, gVisor) have no debug registers; use another machine",
-    )
+    Error::new(format!("hardware watchpoints do not work on this machine: {sign}"))
+        .with_kind(ErrorKind::Unsupported)
+        .with_hint(
+            "some virtual machines and sandboxes (WSL1, gVisor) have no debug registers; use another machine",
+        )
 }
 
 fn perf_refusal(errno: Errno) -> Error {
@@ -54,7 +56,12 @@ fn perf_refusal(errno: Errno) -> Error {
         ),
         _ => (errno.desc().into(), "a security module may forbid it; try as root"),
     };
-    Error::new(format!("perf_event_open is refused: {why}")).with_hint(hint)
+    let kind = match errno {
+        Errno::EMFILE | Errno::ENFILE => ErrorKind::LimitReached,
+        Errno::EPERM | Errno::EACCES => ErrorKind::PermissionDenied,
+        _ => ErrorKind::Unsupported,
+    };
+    Error::new(format!("perf_event_open is refused: {why}")).with_kind(kind).with_hint(hint)
 }
 
 impl Abilities {
@@ -107,14 +114,14 @@ impl Abilities {
             let error = Error::new(format!(
                 "watching the kernel takes CAP_SYS_ADMIN, which this process lacks{partly}"
             ));
-            return Err(error.with_hint("run it as root, with sudo"));
+            return Err(error.with_kind(ErrorKind::PermissionDenied).with_hint("run it as root, with sudo"));
         }
         self.perf.clone()
     }
 }
 
 /// Watches a child's write through debug registers that ptrace sets.
-fn test_debug_registers() -> Result<()> {
+pub fn test_debug_registers() -> Result<()> {
     let failed =
         |error: &dyn std::fmt::Display| Error::new(format!("ptrace cannot set debug registers: {error}"));
     let (input, mut gate) = std::io::pipe().map_err(|error| failed(&error))?;
@@ -141,35 +148,4 @@ fn test_debug_registers() -> Result<()> {
         Ok(_) => Err(dead_hardware("a debug register was set, and did not fire")),
         Err(errno) => Err(failed(&errno.desc()).with_hint("in a container, add the SYS_PTRACE capability")),
     }
-}
-
-/// The method to use, or why `requested` cannot be had. Without a request it is the best one that
-/// is permitted; `traceable` says whether the target can be traced.
-pub fn choose_method(
-    requested: Option<Method>,
-    abilities: &Abilities,
-    kernel: bool,
-    traceable: bool,
-) -> Result<Method> {
-    if kernel {
-        abilities.kernel()?;
-    }
-    let method = requested.unwrap_or_else(|| match (kernel, traceable || abilities.perf.is_err()) {
-        (true, _) | (_, true) if abilities.bpf().is_ok() => Method::Bpf,
-        (false, true) => Method::Ptrace,
-        _ => Method::Sample,
-    });
-    let usable = match (method, &abilities.perf) {
-        (Method::Ptrace, _) if kernel => {
-            Err(Error::new("the kernel cannot be held, so --method ptrace cannot watch it")
-                .with_hint("use bpf or sample"))
-        }
-        (Method::Ptrace, Err(refusal)) => test_debug_registers().map_err(|error| {
-            let hint = error.hint().into_iter().chain(refusal.hint()).collect::<Vec<_>>().join("\n");
-            Error::new(format!("{error}; and {refusal}")).with_hint(hint)
-        }),
-        (Method::Bpf, _) if requested.is_some() => abilities.bpf(),
-        _ => abilities.perf.clone(),
-    };
-    usable.map(|()| method)
 }

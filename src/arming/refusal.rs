@@ -1,12 +1,12 @@
 //! Why the kernel refuses a breakpoint, and what to do about it.
 
-use super::Context;
 use crate::arch;
-use crate::model::{Access, Error, plural};
+use crate::model::{Access, Context, Error, ErrorKind, plural};
 use crate::plan::Breakpoint;
 use crate::target::procfs;
 use nix::errno::Errno;
 
+#[derive(Clone)]
 pub enum Refusal {
     Kernel(Errno),
     Explained(Error),
@@ -25,10 +25,6 @@ impl From<Error> for Refusal {
 }
 
 impl Refusal {
-    pub fn is_full(&self) -> bool {
-        matches!(self, Self::Kernel(Errno::ENOSPC))
-    }
-
     /// The thread has ended, which is no failure.
     pub fn is_gone(&self) -> bool {
         matches!(self, Self::Kernel(Errno::ESRCH))
@@ -41,10 +37,7 @@ impl Refusal {
             Self::Explained(error) => return error,
         };
         let addr = breakpoint.slot.addr;
-        let whose = match context {
-            Context::Thread(tid) => format!("thread {tid}"),
-            Context::Cpu(cpu) => format!("CPU {cpu}"),
-        };
+        let whose = context.to_string();
         let (message, hint): (String, String) = match (errno, context) {
             (Errno::ENOSPC, _) => return slots_taken(&whose, context, free, needed),
             (Errno::EMFILE | Errno::ENFILE, _) => {
@@ -77,15 +70,19 @@ impl Refusal {
                 "run `tripline doctor`".into(),
             ),
         };
-        Error::new(message).with_hint(hint)
+        let kind = match errno {
+            Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM => ErrorKind::LimitReached,
+            Errno::EACCES | Errno::EPERM => ErrorKind::PermissionDenied,
+            _ => ErrorKind::Unsupported,
+        };
+        Error::new(message).with_kind(kind).with_hint(hint)
     }
 }
 
 fn slots_taken(whose: &str, context: Context, free: usize, needed: usize) -> Error {
     let mut holders = procfs::perf_users();
     if let Context::Thread(tid) = context {
-        let tracer = procfs::status_number(tid, "TracerPid")
-            .filter(|&pid| pid > 0 && pid != nix::unistd::gettid().as_raw());
+        let tracer = procfs::tracer_of(tid).filter(|&tracer| tracer != procfs::own_tid());
         holders.extend(tracer.map(|pid| format!("{pid} ({})", procfs::comm(pid))));
     }
     let hint = match holders.len() {
@@ -96,7 +93,7 @@ fn slots_taken(whose: &str, context: Context, free: usize, needed: usize) -> Err
         ),
     };
     let message = format!("the watches need {}, and {whose} has {free} free", plural(needed as u64, "slot"));
-    Error::new(message).with_hint(hint)
+    Error::new(message).with_kind(ErrorKind::TooFewSlots).with_hint(hint)
 }
 
 pub fn setup_failure(what: &str, error: &std::io::Error) -> Error {
@@ -107,5 +104,5 @@ pub fn setup_failure(what: &str, error: &std::io::Error) -> Error {
              or use --method ptrace"
         }
     };
-    Error::new(format!("cannot set up {what}: {error}")).with_hint(hint)
+    Error::new(format!("cannot set up {what}: {error}")).with_kind(ErrorKind::LimitReached).with_hint(hint)
 }

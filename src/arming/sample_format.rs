@@ -1,7 +1,7 @@
 //! What is asked of perf for each sample, and how its answer is read.
 
 use crate::arch;
-use crate::model::{Registers, Trap};
+use crate::model::{Pid, Registers, Tid, Trap};
 use crate::sys::perf::Attributes;
 use crate::target::{Words, procfs};
 use perf_event_open_sys::bindings as abi;
@@ -45,27 +45,31 @@ fn read_registers(words: &mut Words) -> Option<Registers> {
 }
 
 pub fn parse_brief(kind: u32, misc: u16, body: &[u8]) -> Option<Trap> {
-    let (hit, words) = (started(kind, misc)?, &mut Words(body));
+    let (trap, words) = (started(kind, misc)?, &mut Words(body));
     Some(Trap {
         time_ns: words.next()?,
         kernel_stack: read_stack(words)?,
         registers: read_registers(words),
-        ..hit
+        ..trap
     })
 }
 
 /// A full sample, and the id of its event.
 pub fn parse_full(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, Trap)> {
-    let (mut hit, words) = (started(kind, misc)?, &mut Words(body));
+    let (mut trap, words) = (started(kind, misc)?, &mut Words(body));
     let id = words.next()?;
-    ((hit.pid, hit.tid), hit.time_ns, hit.cpu) = (words.pair()?, words.next()?, words.next()? as u32);
-    (hit.kernel_stack, hit.user_registers) = (read_stack(words)?, read_registers(words));
+    let (pid, tid) = words.pair()?;
+    (trap.pid, trap.tid) = (Pid(pid), Tid(tid));
+    trap.time_ns = words.next()?;
+    trap.cpu = words.next()? as u32;
+    trap.kernel_stack = read_stack(words)?;
+    trap.user_registers = read_registers(words);
     let room = words.next()? as usize;
     if room > 0 {
         let (stack, rest) = words.0.split_at_checked(room)?;
         words.0 = rest;
-        hit.stack = stack.get(..words.next()? as usize)?.to_vec();
+        trap.stack = stack.get(..words.next()? as usize)?.to_vec();
     }
-    hit.registers = read_registers(words).or(hit.user_registers.filter(|_| !hit.in_kernel));
-    Some((id, hit))
+    trap.registers = read_registers(words).or(trap.user_registers.filter(|_| !trap.in_kernel));
+    Some((id, trap))
 }

@@ -1,6 +1,6 @@
 //! The flags. Their doc comments are the text of `--help`.
 
-use crate::model::{Error, Method};
+use crate::model::Method;
 use crate::session::{KernelFiles, Options, SymbolOptions};
 use crate::spec::parse_duration;
 use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
@@ -106,7 +106,7 @@ pub struct WatchArgs {
     /// Where `--on-hit core` writes [default: core.PID]
     #[arg(long, value_name = "PATH", help_heading = "Ending")]
     pub core_file: Option<PathBuf>,
-    /// Exit with N if any hit was reported
+    /// Exit with N after a hit, or a change that could have been one
     #[arg(long, value_name = "N", help_heading = "Ending")]
     pub error_exitcode: Option<u8>,
     /// Show no single hits, only who made them and how often
@@ -159,6 +159,9 @@ pub struct RunArgs {
     /// How hits are captured
     #[arg(long, default_value = "auto", help_heading = "Target")]
     pub method: MethodChoice,
+    /// Exit with 125 if anything was lost, unexplained or left unwatched
+    #[arg(long, help_heading = "Ending")]
+    pub strict: bool,
     /// Disarm a kernel watch past N hits a second; 0 means never
     #[arg(long, value_name = "N", default_value_t = Options::DEFAULT_MAX_RATE, help_heading = "Target")]
     pub max_rate: u64,
@@ -280,13 +283,6 @@ pub struct ReportArgs {
 
 fn pid(text: &str) -> Result<i32, &'static str> {
     text.parse().ok().filter(|&pid| pid > 0).ok_or("give one process id; `pidof NAME` finds it")
-}
-
-pub fn pattern(text: &str) -> Result<glob::Pattern, Error> {
-    glob::Pattern::new(text).map_err(|error| {
-        Error::new(format!("`{text}` is not a valid pattern: {}", error.msg))
-            .with_hint("use `*`, `?` and `[a-z]`, as in a shell")
-    })
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

@@ -3,8 +3,9 @@
 use super::args::OutputArgs;
 use super::job;
 use super::printer::Printer;
+use crate::front::{WatchRequest, run_watch};
 use crate::model::{Activity, Error, Event, Method, Record, Result, Value};
-use crate::session::{Ending, Options, Output, Target, WatchRequest, abilities, run_watch};
+use crate::session::{Ending, Options, Output, Target, abilities};
 use crate::spec::Spec;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, ExitCode, Stdio};
@@ -82,7 +83,7 @@ fn self_test(method: Method) -> Result<String> {
 /// Fails only if no method works.
 pub fn doctor(output: &OutputArgs) -> Result<i32> {
     let printer = Printer::open(output, false, &Activity::default(), None)?;
-    Ok(job::run(printer, check_all).status(None))
+    Ok(job::run(printer, check_all).status(job::Verdicts::default()))
 }
 
 fn check_all(mut out: Output) -> Ending {

@@ -3,8 +3,9 @@
 use super::args::SessionArgs;
 use super::files::is_standard;
 use super::prompt::Prompt;
+use crate::front::{Input, Script};
 use crate::model::{Error, ErrorKind, Result, Source, decode_text};
-use crate::session::{Input, Script, wake};
+use crate::session::wake;
 use crate::spec::{MAX_SCRIPT_BYTES, parse_script};
 use std::io::{self, BufRead, IsTerminal, Read};
 use std::sync::Arc;

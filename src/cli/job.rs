@@ -2,8 +2,18 @@
 
 use super::FAILED;
 use super::printer::{self, Printer};
-use crate::model::{Error, ErrorKind, Result};
-use crate::session::{Ending, Output, wait_for_child};
+use crate::front::wait_for_child;
+use crate::model::{Error, ErrorKind, Pid, Result};
+use crate::session::{Ending, Output};
+
+/// What the user wants the exit status to say of the run itself.
+#[derive(Clone, Copy, Default)]
+pub struct Verdicts {
+    /// The status if anything was found.
+    pub error_exitcode: Option<u8>,
+    /// A run that is not complete is a failure.
+    pub strict: bool,
+}
 
 pub struct Finished {
     ending: Ending,
@@ -27,12 +37,12 @@ pub fn answer(printer: Printer, job: impl FnOnce(&mut Output) -> Result<()>) -> 
     let mut finished =
         run(printer, |mut out| job(&mut out).map_or_else(|error| out.refuse(error), |()| Ending::default()));
     finished.ending.failed |= finished.printed.first_error.is_some();
-    finished.status(None)
+    finished.status(Verdicts::default())
 }
 
 impl Finished {
     /// Hands over to gdb if that was asked for, and waits for a command that still runs.
-    pub fn status(self, error_exitcode: Option<u8>) -> i32 {
+    pub fn status(self, verdicts: Verdicts) -> i32 {
         let Self { ending, printed } = self;
         let debugged = ending.debug.is_none_or(|(pid, thread)| hand_to_gdb(pid, thread));
         let status = ending.child.map(wait_for_child).or(ending.status);
@@ -40,13 +50,17 @@ impl Finished {
             Some(ErrorKind::CommandNotFound) => 127,
             Some(ErrorKind::CommandNotRunnable) => 126,
             _ if ending.failed || printed.write_failed || !debugged => FAILED,
-            _ => error_exitcode.filter(|_| ending.hits > 0).map(i32::from).or(status).unwrap_or(0),
+            _ => match verdicts.error_exitcode {
+                Some(code) if ending.findings > 0 => code.into(),
+                _ if verdicts.strict && ending.incomplete => FAILED,
+                _ => status.unwrap_or(0),
+            },
         }
     }
 }
 
 /// Runs gdb on a process that was left stopped. Tells whether gdb could be started.
-fn hand_to_gdb(pid: i32, thread: usize) -> bool {
+fn hand_to_gdb(pid: Pid, thread: usize) -> bool {
     // Once gdb holds the threads, SIGCONT ends the stop without letting them run.
     let commands = [
         "handle SIGCONT nostop noprint".into(),

@@ -1,12 +1,12 @@
 //! `resolve` and `symbols`.
 
-use super::args::{LookupTarget, OutputArgs, ResolveArgs, SymbolsArgs, pattern};
+use super::args::{LookupTarget, OutputArgs, ResolveArgs, SymbolsArgs};
 use super::files::find_program;
 use super::job;
 use super::printer::Printer;
 use crate::model::{Error, Event, Record, Result};
 use crate::session::{Lookup, Output, SymbolOptions};
-use crate::spec::Spec;
+use crate::spec::{Spec, parse_pattern};
 
 pub fn resolve(args: &ResolveArgs) -> Result<i32> {
     look_up(&args.target, &args.output, |lookup, out| {
@@ -20,7 +20,7 @@ pub fn resolve(args: &ResolveArgs) -> Result<i32> {
 
 pub fn symbols(args: &SymbolsArgs) -> Result<i32> {
     look_up(&args.target, &args.output, |lookup, out| {
-        let symbols = lookup.symbols(args.glob.as_deref().map(pattern).transpose()?.as_ref());
+        let symbols = lookup.symbols(args.glob.as_deref().map(parse_pattern).transpose()?.as_ref());
         if symbols.is_empty() {
             let hint = match args.glob {
                 Some(_) => "the pattern must match a whole name; try `'*part*'`",

@@ -12,7 +12,7 @@ mod report;
 mod status;
 mod watch;
 
-use crate::model::Result;
+use crate::model::{Error, Result, printable};
 use args::{Cli, Command};
 use clap::{CommandFactory, Parser};
 use std::io::Write;
@@ -27,6 +27,7 @@ pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == doctor::TARGET_COMMAND) {
         return doctor::be_the_target();
     }
+    start_logging();
     let status = match Cli::try_parse() {
         Ok(cli) => run(&cli.command).inspect_err(printer::complain).unwrap_or(FAILED),
         Err(error) => {
@@ -53,4 +54,17 @@ fn run(command: &Command) -> Result<i32> {
             Ok(std::io::stdout().write_all(&script).map_or(FAILED, |()| 0))
         }
     }
+}
+
+/// `TRIPLINE_LOG=debug` shows tripline's own decisions, and `trace` also what happens at each trap.
+fn start_logging() {
+    let Ok(level) = std::env::var("TRIPLINE_LOG") else { return };
+    let Ok(level) = level.parse() else {
+        let error = Error::new(format!("TRIPLINE_LOG is `{level}`, which is no level, so nothing is logged"));
+        return printer::warn(&error.with_hint("use debug or trace"));
+    };
+    env_logger::Builder::new()
+        .filter_module("tripline", level)
+        .format(|out, record| writeln!(out, "{}: {}", record.target(), printable(&record.args().to_string())))
+        .init();
 }

@@ -74,9 +74,16 @@ fn style(choice: ColorChoice, is_terminal: bool) -> Style {
 
 /// Prints an error when there is no printer.
 pub fn complain(error: &Error) {
+    print_alone(&Record::Error(error.clone()));
+}
+
+pub fn warn(warning: &Error) {
+    print_alone(&Record::Event(Event::Warning(warning.clone())));
+}
+
+fn print_alone(record: &Record) {
     let mut text = Vec::new();
-    TextWriter::new(style(ColorChoice::Auto, io::stderr().is_terminal()))
-        .write(&Record::Error(error.clone()), &mut text);
+    TextWriter::new(style(ColorChoice::Auto, io::stderr().is_terminal())).write(record, &mut text);
     let _ = io::stderr().write_all(&text);
 }
 

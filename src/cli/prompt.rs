@@ -1,8 +1,8 @@
 //! The interactive prompt: editing, history and completion, with hits printed above it.
 
 use super::input::{Lines, send};
+use crate::front::Input;
 use crate::model::{Error, Result};
-use crate::session::Input;
 use crate::spec::COMMANDS;
 use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
 use rustyline::error::ReadlineError;

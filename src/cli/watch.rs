@@ -1,13 +1,15 @@
 //! `watch` and `session`: from their flags to a request.
 
-use super::args::{self, RunArgs, SessionArgs, WatchArgs, pattern};
+use super::args::{self, RunArgs, SessionArgs, WatchArgs};
 use super::files::find_program;
+use super::job::Verdicts;
 use super::printer::{self, Printer};
 use super::prompt::Prompt;
 use super::{input, job};
+use crate::front::{OnHit, Script, WatchRequest, run_session, run_watch};
 use crate::model::{Error, Result};
-use crate::session::{OnHit, Options, Script, Target, WatchRequest, run_session, run_watch};
-use crate::spec::{Expression, Spec};
+use crate::session::{Options, Target};
+use crate::spec::{Expression, Spec, parse_pattern};
 
 pub fn watch(args: &WatchArgs) -> Result<i32> {
     let (options, launches) = (args.run.options(), !args.run.command.is_empty());
@@ -21,12 +23,12 @@ pub fn watch(args: &WatchArgs) -> Result<i32> {
         live_totals: args.summary && printer::is_terminal(&args.run.output, launches),
         ..options
     };
-    let allow = args.allow.iter().map(|text| pattern(text)).collect::<Result<_>>();
+    let allow = args.allow.iter().map(|text| parse_pattern(text)).collect::<Result<_>>();
     let finished = job::run(printer, |out| match (request(args), allow) {
         (Ok(request), Ok(allow)) => run_watch(&request, Options { allow, ..options }, out),
         (Err(error), _) | (_, Err(error)) => out.refuse(error),
     });
-    Ok(finished.status(args.error_exitcode))
+    Ok(finished.status(Verdicts { error_exitcode: args.error_exitcode, strict: args.run.strict }))
 }
 
 pub fn session(args: &SessionArgs) -> Result<i32> {
@@ -48,7 +50,7 @@ pub fn session(args: &SessionArgs) -> Result<i32> {
     });
     // gdb needs the terminal as it was.
     drop(prompt);
-    Ok(finished.status(None))
+    Ok(finished.status(Verdicts { error_exitcode: None, strict: args.run.strict }))
 }
 
 impl RunArgs {

@@ -1,9 +1,10 @@
-//! From a raw hit to what happened: the instruction, the values and the stack.
+//! From a trap to what happened: the instruction, the values and the stack.
 //! Decoding, unwinding rules and names are worked out once for each address.
 
 mod accessor;
 mod blame;
 mod data;
+mod explainers;
 mod frames;
 mod overflow;
 mod repeat;
@@ -14,8 +15,7 @@ mod value;
 
 pub use accessor::Accessor;
 pub use blame::responsible_frames;
-pub use data::symbol_name;
-pub use frames::Stacks;
+pub use explainers::Explainers;
 pub use repeat::{continues, more_to_come};
 pub use unwind::Unwound;
 pub use value::{Observation, observe};
@@ -48,13 +48,14 @@ pub struct Explainer {
     rules: FxHashMap<u64, unwind::Rule>,
     stacks: FxHashMap<Vec<u64>, Arc<Stack>>,
     arrays: FxHashMap<u64, Option<overflow::Array>>,
+    symbols: FxHashMap<u64, Option<Arc<str>>>,
 }
 
 impl Explainer {
     /// Forgets everything if the mappings have changed, and tells whether they had.
     pub fn follow(&mut self, mappings: &Mappings) -> bool {
         let changed = self.generation != mappings.generation;
-        if changed || self.stacks.len().max(self.arrays.len()) > CACHE_LIMIT {
+        if changed || self.stacks.len().max(self.arrays.len()).max(self.symbols.len()) > CACHE_LIMIT {
             *self = Self { generation: mappings.generation, ..Self::default() };
         }
         changed

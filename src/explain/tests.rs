@@ -1,12 +1,14 @@
 //! Instructions are made up where possible, so that the cases hold on every processor.
 
-use super::{Accessor, Explainer, Observation, Stacks, View};
-use super::{continues, more_to_come, observe, responsible_frames, symbol_name};
+use super::data::symbol_name;
+use super::frames::Stacks;
+use super::{Accessor, Explainer, Observation, View};
+use super::{continues, more_to_come, observe, responsible_frames};
 use crate::arch::{self, AddressForm, Instruction, MemoryOperand, Operand, Repeat};
-use crate::model::{Access, AddrRange, Bytes, Frame, Modes, Registers, Stack, Trap, ValueSource};
+use crate::model::{Access, AddrRange, Bytes, Frame, Modes, Registers, Stack, Tid, Trap, ValueSource};
 use crate::plan::{Breakpoint, Response};
 use crate::symbols::Search;
-use crate::target::procfs::Mapping;
+use crate::target::procfs::{self, FileId, Mapping};
 use crate::target::{Images, Mappings, Memory};
 use crate::testing::with_compiled;
 use std::os::unix::fs::MetadataExt;
@@ -46,7 +48,7 @@ fn with_memory(trap: Trap, before: [u8; 8], after: [u8; 8]) -> Trap {
 
 fn breakpoint(access: Access) -> Breakpoint {
     Breakpoint {
-        id: Default::default(),
+        value: None,
         slot: SLOT,
         access,
         modes: Modes::USER,
@@ -89,7 +91,7 @@ impl Process {
     /// A page of code without a file at `CODE`, and memory of `bytes` at `start`.
     fn anonymous(start: u64, bytes: Vec<u8>) -> Self {
         let images = Images::new(Search::new(&[], Default::default()));
-        let mut mappings = Mappings::empty(&images, std::process::id() as i32);
+        let mut mappings = Mappings::empty(&images, procfs::own_tid());
         mappings.add(Mapping::parse(b"00400000-00401000 r-xp 00000000 00:00 0 ").unwrap());
         let memory = Memory::new(move |addr, into| {
             let found = addr.checked_sub(start).and_then(|at| bytes.get(at as usize..)?.get(..into.len()));
@@ -110,7 +112,8 @@ impl Process {
                 range,
                 offset: code.file.addr,
                 executable: true,
-                file: (file.dev(), file.ino()),
+                shared: false,
+                file: FileId { device: file.dev(), inode: file.ino() },
                 path: path.into(),
             });
             let loaded = process.mappings.code_at(range.addr).unwrap();
@@ -259,7 +262,7 @@ mod string_instructions {
         assert!(follows(about_to_store(0x1002, 19)));
         assert!(!follows(about_to_store(0x1001, 20)));
         let mut of_another_thread = about_to_store(0x1002, 19);
-        of_another_thread.tid = 2;
+        of_another_thread.tid = Tid(2);
         assert!(!follows(of_another_thread));
     }
 

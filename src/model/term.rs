@@ -1,8 +1,8 @@
 //! Typed expressions with every name resolved. A term is a place's address or a condition;
 //! tripline evaluates it here, and the BPF emitter translates the same tree for the kernel.
 
-use super::Bits;
 use super::bytes::little_endian;
+use super::{Bits, WatchId};
 
 /// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -91,11 +91,20 @@ pub enum Input {
     Register(u16),
     /// The distance to this CPU's copy of the kernel's per-CPU variables.
     CpuOffset,
+    /// The present value of a script variable, as this kind of number.
+    Variable {
+        index: usize,
+        number: Number,
+    },
+    /// How many hits a watch has had so far.
+    Hits(WatchId),
 }
 
-/// The value of [`Input::CommWord`] for a thread called `comm`.
-pub fn comm_word(comm: [u8; 16], half: u8) -> u64 {
-    (u128::from_le_bytes(comm) >> (64 * half)) as u64
+impl Input {
+    /// Whether it is the script's, and so known without the target.
+    pub fn is_of_script(self) -> bool {
+        matches!(self, Self::Variable { .. } | Self::Hits(_))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

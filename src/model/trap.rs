@@ -1,6 +1,6 @@
-//! A hit as the hardware and the kernel deliver it, before any explaining.
+//! A trap as the hardware and the kernel deliver it, before any explaining.
 
-use super::Bytes;
+use super::{BreakpointId, Bytes, Pid, Tid, until_nul};
 use smallvec::SmallVec;
 
 /// How hits are captured.
@@ -25,9 +25,24 @@ impl Method {
     }
 }
 
-/// Names one armed debug register setting. Never reused, so a late hit cannot be misread.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct BreakpointId(pub u32);
+/// A thread's name in the kernel's form: 16 bytes, padded with NULs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Comm([u8; 16]);
+
+impl Comm {
+    pub fn new(name: &[u8]) -> Self {
+        Self(std::array::from_fn(|index| name.get(index).copied().unwrap_or(0)))
+    }
+
+    pub fn text(self) -> String {
+        String::from_utf8_lossy(until_nul(&self.0)).into()
+    }
+
+    /// Its first or second 8 bytes.
+    pub fn word(self, half: u8) -> u64 {
+        (u128::from_le_bytes(self.0) >> (64 * half)) as u64
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
@@ -40,15 +55,16 @@ pub struct Registers {
 /// The low 16 bytes of each vector register.
 pub type VectorRegisters = [u128; 32];
 
+/// One firing of a breakpoint.
 #[derive(Clone, Debug, Default)]
 pub struct Trap {
     pub breakpoint: BreakpointId,
     /// On the monotonic clock.
     pub time_ns: u64,
-    pub pid: i32,
-    pub tid: i32,
+    pub pid: Pid,
+    pub tid: Tid,
     pub cpu: u32,
-    pub comm: Option<[u8; 16]>,
+    pub comm: Option<Comm>,
     pub in_kernel: bool,
     /// The registers at the trap, unless the kernel withholds them.
     pub registers: Option<Registers>,
@@ -59,7 +75,7 @@ pub struct Trap {
     pub kernel_stack: Vec<u64>,
     /// User memory from the stack pointer up.
     pub stack: Vec<u8>,
-    /// The trap's capture range as read at the trap; empty when it was not read.
+    /// The breakpoint's capture range as read at the trap; empty when it was not read.
     pub memory: SmallVec<[u8; 32]>,
     /// Where the trap comes before the access: the same range after stepping over it.
     pub stepped: SmallVec<[u8; 32]>,

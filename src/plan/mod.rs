@@ -1,9 +1,14 @@
-//! Pure planning: which slots cover which places, and what the kernel can decide on its own.
+//! Pure planning: which breakpoints cover which places, what must go without, and what the kernel
+//! can decide on its own.
 
-mod filter;
+pub mod admission;
+mod breakpoint;
+mod capabilities;
+mod planner;
 mod reserve;
 mod slots;
 
-pub use filter::{Breakpoint, Filter, MAX_CAPTURED_LOADS, Response, SiteFacts, Verdict, runs_in_kernel};
-pub use reserve::{Role, describe, reservation, shrink_estimate, too_large};
-pub use slots::{Need, Planned, demand, fits, plan};
+pub use breakpoint::{Assignment, Breakpoint, Filter, Response, SiteFacts, Verdict};
+pub use capabilities::Capabilities;
+pub use planner::{Demand, MAX_SHARING_THREADS, Planner, Wanted};
+pub use reserve::{describe, shrink_estimate, too_large};

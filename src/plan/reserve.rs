@@ -1,9 +1,10 @@
 //! The slots that a place will take, known before its address is; and what to say when they are too many.
 
-use super::{Need, demand, plan};
+use super::slots::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, AddrRange, Environment, Error, Input, Kind, Modes, Placed, SizeSource, Term, Type, plural,
+    Access, AddrRange, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource, Term, Type,
+    plural,
 };
 use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
@@ -139,7 +140,7 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
         "`{label}` {what} and needs {}, but there are {slots_available}",
         plural(*slots_needed, "slot")
     );
-    spec.blame(Error::new(message).with_hint(hint))
+    spec.blame(Error::new(message).with_kind(ErrorKind::TooFewSlots).with_hint(hint))
 }
 
 fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {

@@ -1,324 +1,501 @@
-//! The event loop. All of ptrace happens on the thread that owns this.
+//! The loop. One turn polls, assembles hits, runs triggers, applies their changes, reconciles the
+//! registers and releases a thread, in that order. No step calls back into an earlier one: what it
+//! wants of those, it schedules for a later turn.
 
-use super::counts::Counts;
-use super::hits::Draft;
-use super::seats::SeatState;
-use super::signals::Relay;
-use super::space::{Space, SpaceId};
-use super::traps::Traps;
-use super::watches::Watch;
-use super::{Options, Output};
-use crate::arming::{Abilities, Arming, Context};
-use crate::explain::Stacks;
-use crate::model::{Error, Hit, Method, Record, Registers, Result, Trap};
-use crate::sys::{monotonic_ns, signals};
-use crate::target::{Guardian, Images, Kernel, Sideband, Tracer, procfs};
-use rustc_hash::{FxHashMap, FxHashSet};
-use std::cell::OnceCell;
-use std::collections::VecDeque;
-use std::rc::Rc;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use super::reconciler::{self, Reconciler};
+use super::reporter::Reporter;
+use super::state::RunState;
+use super::timeline::{Batch, Step, Timeline};
+use crate::arming::{Arming, Firing};
+use crate::explain::Explainers;
+use crate::hits::{self, Finding, Hits, Readings};
+use crate::model::{
+    Activity, Context, GapKind, Pid, Record, Remark, Result, SpaceId, Summary, Tid, Trap, WatchId,
+};
+use crate::plan::{Assignment, Planner};
+use crate::target::{Exit, StopReason, TargetEvent, Tasks, Transition};
+use crate::watch::{Change, Ending, Surroundings, Trigger, Watches};
 
-const BATCH: usize = 1024;
-const TICK: Duration = Duration::from_millis(50);
-const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
-/// A thread that has just hit tends to hit again sooner than a sleep and a wake-up take.
-const SPIN: Duration = Duration::from_micros(250);
+const MILLISECOND: u64 = 1_000_000;
+const TICK: u64 = 50 * MILLISECOND;
+/// Long enough for a store's trap to have been recorded.
+const TRAP_DELAY: u64 = 3 * MILLISECOND;
+const FINAL_COMPARISONS: u32 = 20;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Subject {
-    Launched(i32),
-    Attached(i32),
-    Kernel,
-}
-
-/// A thread that is held at a hit of a watch that stops.
-pub struct Halt {
-    pub hit: Hit,
-    /// The registers at the access. On x86-64 they are those just after it.
-    pub registers: Option<Registers>,
-}
-
-pub enum Outcome {
-    Halted(Box<Halt>),
-    /// The caller's condition came true.
-    Reached,
-    /// Ctrl-C at a prompt.
-    Interrupted,
-    /// There is nothing more to watch, or the user has had enough.
-    Ended,
-}
-
+/// The parts of a session. Each owns its state; this only hands one's results to the next.
 pub struct Engine {
-    pub options: Options,
-    pub out: Output,
-    pub subject: Subject,
-    pub method: Method,
-    pub abilities: Abilities,
+    pub(super) tasks: Tasks,
+    pub(super) watches: Watches,
+    pub(super) hits: Hits,
+    pub(super) explainers: Explainers,
+    pub(super) state: RunState,
+    pub(super) reporter: Reporter,
+    planner: Planner,
+    arming: Arming,
+    reconciler: Reconciler,
+    timeline: Timeline,
+    activity: Activity,
+    max_rate: u64,
+    /// `None` while a tick is scheduled.
+    next_tick: Option<u64>,
+}
+
+/// What a turn had to do.
+#[derive(Clone, Copy, Default)]
+pub struct Turn {
+    pub had_traps: bool,
+    pub had_stop: bool,
+    /// There is more to do at once.
+    pub is_busy: bool,
+}
+
+/// What an engine is made from.
+pub struct Setup {
+    pub tasks: Tasks,
+    pub planner: Planner,
     pub arming: Arming,
-    pub tracer: Tracer,
-    pub guardian: Option<Guardian>,
-    pub notices: Sideband,
-    pub images: Images,
-    /// The target, or for a process the source of names for kernel frames.
-    pub kernel: OnceCell<Option<Rc<Kernel>>>,
-    pub kernel_modules: Vec<(String, String)>,
-    pub relay: Relay,
-
-    pub watches: Vec<Watch>,
-    pub spaces: FxHashMap<SpaceId, Space>,
-    pub space_of: FxHashMap<i32, SpaceId>,
-    pub seats: FxHashMap<Context, SeatState>,
-    pub breakpoints: Traps,
-    pub stacks: Stacks,
-    /// Threads' names, where hits do not bring them.
-    pub comms: FxHashMap<i32, [u8; 16]>,
-    pub last_comm: ([u8; 16], Arc<str>),
-    /// Hits whose instruction or copy may trap again.
-    pub unfinished: Vec<Draft>,
-    pub next_id: u64,
-
-    /// Every thread stays held after its stop.
-    pub paused: bool,
-    pub halts: VecDeque<Halt>,
-    /// Threads that stay held for a halt.
-    pub pinned: FxHashSet<i32>,
-    /// Until the first program's libraries are loaded, a watch that cannot be placed is a failure.
-    pub starting: bool,
-    pub ended: bool,
-    pub failure: Option<Error>,
-    /// The launched command, until it ends.
-    pub child: Option<i32>,
-    pub exit_status: Option<i32>,
-    pub last_fatal_signal: FxHashMap<i32, i32>,
-
-    pub start_ns: u64,
-    pub next_tick: Instant,
-    pub counts: Counts,
+    pub hits: Hits,
+    pub state: RunState,
+    pub reporter: Reporter,
+    pub activity: Activity,
+    pub max_rate: u64,
 }
 
 impl Engine {
-    pub fn is_kernel(&self) -> bool {
-        self.subject == Subject::Kernel
-    }
-
-    pub fn pid(&self) -> Option<i32> {
-        match self.subject {
-            Subject::Launched(pid) | Subject::Attached(pid) => Some(pid),
-            Subject::Kernel => None,
+    /// Watches can be placed in `spaces`.
+    pub fn new(setup: Setup, spaces: &[SpaceId]) -> Self {
+        let Setup { tasks, planner, arming, hits, state, reporter, activity, max_rate } = setup;
+        let mut watches = Watches::default();
+        for &space in spaces {
+            watches.apply(Change::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
+        }
+        let (explainers, reconciler, timeline) = Default::default();
+        Self {
+            tasks,
+            watches,
+            hits,
+            explainers,
+            state,
+            reporter,
+            planner,
+            arming,
+            reconciler,
+            timeline,
+            activity,
+            max_rate,
+            next_tick: Some(0),
         }
     }
 
-    pub fn space_mut(&mut self, id: SpaceId) -> &mut Space {
-        self.spaces.get_mut(&id).expect("a space is removed together with every reference to it")
+    pub fn planner(&self) -> &Planner {
+        &self.planner
     }
 
-    pub fn fresh_id(&mut self) -> u64 {
-        self.next_id += 1;
-        self.next_id
+    pub fn activity(&self) -> &Activity {
+        &self.activity
     }
 
-    pub fn add_space(&mut self, pid: i32, space: Space) -> SpaceId {
-        let id = self.fresh_id() as SpaceId;
-        self.spaces.insert(id, space);
-        self.leave_space(pid);
-        self.space_of.insert(pid, id);
-        id
+    pub fn summary(&self) -> Summary {
+        let covered = self.tasks.contexts_seen().saturating_sub(self.reconciler.contexts_refused());
+        self.reporter.summary(&self.hits, self.watches.table(), covered)
     }
 
-    pub fn leave_space(&mut self, pid: i32) {
-        if let Some(id) = self.space_of.remove(&pid)
-            && !self.space_of.values().any(|&other| other == id)
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
+    }
+
+    pub fn schedule(&mut self, step: Step) {
+        self.timeline.schedule(self.tasks.now(), step);
+    }
+
+    pub fn turn(&mut self) -> Turn {
+        let now = self.tasks.now();
+        if !self.state.is_all_stop() && self.next_tick.take_if(|due| *due <= now).is_some() {
+            self.timeline.schedule(now, Step::Tick);
+        }
+        let Batch { firings, step } = self.timeline.next(self.tasks.inferior(), &mut self.arming);
+        let mut turn = Turn { had_traps: !firings.is_empty(), ..Turn::default() };
+        if firings.is_empty() && step.is_none() {
+            return Turn { is_busy: self.timeline.is_busy(now), ..turn };
+        }
+        let stopped = match step {
+            Some((_, Step::Target(TargetEvent::Stopped { tid, reason }))) => Some((tid, reason)),
+            _ => None,
+        };
+        turn.had_stop = stopped.is_some();
+        turn.is_busy = step.is_some();
+
+        self.assemble(firings, stopped);
+        let mut triggers = self.take_findings();
+        if let Some((time, step)) = step {
+            let more = self.take_step(time, step);
+            triggers.extend(self.take_findings().into_iter().chain(more));
+        }
+        self.react(triggers);
+        self.reconcile_or_note();
+        self.release(stopped);
+        Turn { is_busy: turn.is_busy || self.timeline.is_busy(now), ..turn }
+    }
+
+    /// Sleeps until there may be something to do. While traps stream in, waking for each would cost
+    /// the target an interrupt, so with `batches` they are left to gather.
+    pub fn wait(&mut self, batches: bool) {
+        let readiness = self.arming.readiness().filter(|_| !batches);
+        self.tasks.inferior().wait(readiness, if batches || !self.timeline.is_idle() { 1 } else { 10 });
+    }
+
+    fn with_hits<T>(&mut self, work: impl FnOnce(&mut Hits, &mut hits::Scene) -> T) -> T {
+        let Self { planner, tasks, explainers, arming, watches, hits, .. } = self;
+        work(hits, &mut hits::Scene { can: planner.capabilities(), tasks, explainers, arming, watches })
+    }
+
+    fn assemble(&mut self, mut firings: Vec<Firing>, stopped: Option<(Tid, StopReason)>) {
+        if let Some((tid, reason)) = stopped
+            && let Some(space) = self.tasks.space_of_thread(tid)
         {
-            self.flush_unfinished(|draft| draft.space == id);
-            self.spaces.remove(&id);
-        }
-    }
-
-    /// The spaces in which watches are placed.
-    pub fn watched_spaces(&self) -> Vec<SpaceId> {
-        let mut ids: Vec<SpaceId> =
-            self.spaces.iter().filter(|(_, space)| !space.seats.is_empty()).map(|(&id, _)| id).collect();
-        ids.sort_unstable();
-        ids
-    }
-
-    pub fn flush(&mut self) {
-        for warning in self.images.search.take_warnings() {
-            self.warn(warning);
-        }
-        self.out.flush();
-    }
-
-    /// Handles one batch of recorded hits. Tells whether there were any, and whether older ones remain.
-    fn drain(&mut self) -> (bool, bool) {
-        let (now, mut hits) = (monotonic_ns(), Vec::<Trap>::new());
-        let more = self.arming.drain(&mut hits, BATCH);
-        self.notices.poll();
-        let any = !hits.is_empty();
-        for hit in hits {
-            self.apply_notices(hit.time_ns);
-            self.handle_hit(hit);
-        }
-        if !more {
-            self.apply_notices(now);
-        }
-        (any, more)
-    }
-
-    /// Handles every hit that has been recorded so far.
-    pub fn drain_all(&mut self) {
-        // The first round may only finish a drain that began earlier.
-        for _ in 0..2 {
-            while self.drain().1 {
-                self.wait_for_reader();
+            let (memory, threads) = self.tasks.memory_and_threads(space);
+            let (collected, failure) = self.arming.collect((tid, reason), memory, threads);
+            firings.extend(collected);
+            if let Some(error) = failure {
+                self.reconciler.left_unarmed(Context::Thread(tid), None, &error);
             }
         }
+        let is_congested =
+            self.planner.capabilities().streams && self.reporter.output().is_stalled_too_long();
+        self.with_hits(|hits, scene| {
+            for firing in firings {
+                hits.add(firing, is_congested, scene);
+            }
+            // Its system call is over, or it would not have stopped.
+            if let Some((tid, _)) = stopped {
+                hits.finish_accesses(|trap| trap.tid == tid && trap.in_kernel, scene);
+            }
+        });
     }
 
-    /// Gives a slow reader time. Tells whether it is still behind.
-    fn wait_for_reader(&mut self) -> bool {
-        self.out.flush_if_large();
-        while self.out.is_stalled() && !self.out.is_stalled_too_long() && !self.out.is_closed() {
-            std::thread::sleep(Duration::from_micros(200));
-            self.out.flush();
-        }
-        self.out.is_stalled()
-    }
-
-    /// Hits cannot be shown now, and the target must not wait for that.
-    pub fn is_congested(&self) -> bool {
-        self.method != Method::Ptrace && self.out.is_stalled_too_long()
-    }
-
-    /// Handles the stops that have come, and gives the last thread that had one.
-    fn handle_stops(&mut self, mut likely: Option<i32>) -> Option<i32> {
-        let mut last = None;
-        for _ in 0..64 {
-            let Some((tid, stop)) = self.tracer.poll(likely.take()) else { break };
-            self.handle_stop(tid, stop);
-            last = Some(tid);
-            if !self.paused && (self.ended || !self.halts.is_empty()) {
-                break;
+    /// Hands out what the hits have come to, and gives the triggers that they call for.
+    fn take_findings(&mut self) -> Vec<Trigger> {
+        let mut triggers = Vec::new();
+        for finding in self.hits.take_findings() {
+            match finding {
+                Finding::Event(event) => self.reporter.event(event),
+                Finding::Halt(halt) => self.state.add_halt(*halt),
+                Finding::Remark(remark) => self.remark(remark),
+                Finding::Trigger(trigger) => triggers.push(trigger),
             }
         }
-        last
+        // A call's push of its return address and its entry hook can come in one stop: the old call
+        // must end before the new one begins.
+        triggers.sort_by_key(|trigger| matches!(trigger, Trigger::Fired { .. }));
+        triggers
+    }
+
+    pub fn remark(&mut self, remark: Remark) {
+        self.reporter.remark(remark, self.watches.table());
+    }
+
+    /// Judges the accesses that could still have further traps, as far as `is_over` says that they will not.
+    pub fn finish_accesses(&mut self, is_over: impl Fn(&Trap) -> bool) {
+        self.with_hits(|hits, scene| {
+            hits.finish_accesses(is_over, scene);
+            hits.take_counts(scene);
+        });
+        // Only a trap calls for a trigger.
+        self.take_findings();
+    }
+
+    fn take_step(&mut self, time: u64, step: Step) -> Vec<Trigger> {
+        match step {
+            Step::Target(event) => return self.follow_target(event),
+            Step::Throttled(assignments) => return self.cool_off(&assignments),
+            Step::Tick => self.tick(),
+            Step::Compare { readings, retries } => self.compare(time, readings, retries),
+            Step::Barrier => {}
+        }
+        Vec::new()
     }
 
     fn tick(&mut self) {
-        self.next_tick = Instant::now() + TICK;
-        self.take_tallies();
-        let overdue = monotonic_ns() - TICK.as_nanos() as u64 / 2;
-        self.flush_unfinished(|draft| {
-            draft.raw.time_ns < overdue && (draft.raw.in_kernel || !draft.raw.held)
-        });
-        self.check_changes();
-        self.breakpoints.collect_unused();
-        match self.subject {
-            Subject::Kernel => self.check_kernel(),
-            Subject::Attached(pid) if self.method == Method::Sample && procfs::live_thread(pid).is_none() => {
-                self.end_untraced()
+        let start = self.tasks.now();
+        // A held thread's string instruction goes on when it is released, however late that is.
+        self.finish_accesses(|trap| trap.time_ns + TICK / 2 < start && (trap.in_kernel || !trap.held));
+        self.arming.sweep();
+        self.hits.sweep();
+        self.survey(0);
+        if self.reporter.shows_progress() {
+            let summary = self.summary();
+            self.reporter.output().push(Record::Progress(summary));
+        }
+        self.reporter.flush();
+        // With very many processes, looking at each must not come to take most of the time.
+        let end = self.tasks.now();
+        self.next_tick = Some(end + TICK.max((end - start) * 20));
+    }
+
+    /// Looks for what no event tells of. With `retries`, this is the last look at the places' values.
+    pub fn survey(&mut self, retries: u32) {
+        let mut events = Vec::new();
+        self.tasks.inferior().survey(&mut events);
+        for event in events {
+            self.schedule(Step::Target(event));
+        }
+        self.read_values(&self.watches.table().spaces(), retries);
+    }
+
+    pub fn survey_finally(&mut self) {
+        self.survey(FINAL_COMPARISONS);
+    }
+
+    fn read_values(&mut self, spaces: &[SpaceId], retries: u32) {
+        let readings = self.with_hits(|hits, scene| hits.read_values(spaces, scene));
+        if !readings.is_empty() {
+            self.schedule(Step::Compare { readings, retries });
+        }
+    }
+
+    fn compare(&mut self, time: u64, readings: Readings, retries: u32) {
+        let stops_wait = !self.timeline.has_heard_all_by(time);
+        let suspect = self.with_hits(|hits, scene| hits.compare_values(readings, stops_wait, scene));
+        if retries > 0 && !suspect.is_empty() {
+            self.timeline.schedule(
+                self.tasks.now() + TRAP_DELAY,
+                Step::Compare { readings: suspect, retries: retries - 1 },
+            );
+        }
+    }
+
+    fn cool_off(&mut self, throttled: &[Assignment]) -> Vec<Trigger> {
+        let purposes = throttled.iter().flat_map(|assignment| assignment.purposes.iter());
+        let mut watches: Vec<WatchId> = purposes.filter_map(|purpose| purpose.watch()).collect();
+        watches.retain(|&watch| self.watches.table().is_enabled(watch));
+        watches.sort_unstable();
+        watches.dedup();
+        let rate = self.max_rate;
+        let mut triggers = Vec::new();
+        for watch in watches {
+            let cause = format!("The watch disarmed itself when its rate passed {rate} hits a second");
+            self.remark(Remark::gap(Some(watch), GapKind::Disarmed, cause));
+            let reason = format!(
+                "its rate passed {rate} hits a second, which slows the whole machine; --max-rate sets the limit"
+            );
+            triggers.push(Trigger::Direct(Change::Disable {
+                watch,
+                reason: Some(reason),
+                ending: Ending::Released,
+            }));
+        }
+        triggers
+    }
+
+    fn follow_target(&mut self, event: TargetEvent) -> Vec<Trigger> {
+        match event {
+            TargetEvent::Mapped { .. } | TargetEvent::Stopped { reason: StopReason::Held, .. } => {
+                log::trace!("{event:?}")
+            }
+            _ => log::debug!("{event:?}"),
+        }
+        // An access that waits for further traps needs its thread's space to become a hit.
+        match event {
+            TargetEvent::Stopped { tid, reason } => self.thread_stopped(tid, reason),
+            TargetEvent::Cloned { traced, .. } if !traced || self.planner.capabilities().inherits => {
+                self.reconciler.thread_inherited();
+            }
+            TargetEvent::ThreadExited(tid) => {
+                self.state.thread_ended(tid);
+                self.with_hits(|hits, scene| hits.finish_accesses(|trap| trap.tid == tid, scene));
+            }
+            TargetEvent::Exec { pid, .. } | TargetEvent::ProcessExited { pid, .. } => {
+                self.with_hits(|hits, scene| hits.finish_accesses(|trap| trap.pid == pid, scene));
             }
             _ => {}
         }
-        if self.options.live_totals {
-            self.out.push(Record::Progress(self.summary()));
+        let exited =
+            if let TargetEvent::ProcessExited { pid, exit } = event { Some((pid, exit)) } else { None };
+        let triggers =
+            self.tasks.apply(event).into_iter().filter_map(|it| self.follow_transition(it)).collect();
+        if let Some((pid, exit)) = exited {
+            self.process_exited(pid, exit);
         }
-        self.flush();
+        triggers
     }
 
-    /// Lets the target run until `reached`, or until something needs the caller.
-    pub fn run(&mut self, mut reached: impl FnMut(&Self) -> bool) -> Result<Outcome> {
-        let (mut hot, mut hot_since) = (None, Instant::now());
-        loop {
-            let interrupted = self.check_signals();
-            self.ended |= self.out.is_closed();
-            if let Some(failure) = self.failure.take() {
-                return Err(failure);
-            } else if let Some(halt) = self.halts.pop_front() {
-                return Ok(Outcome::Halted(halt.into()));
-            } else if self.ended {
-                return Ok(Outcome::Ended);
-            } else if interrupted {
-                return Ok(Outcome::Interrupted);
-            } else if reached(self) {
-                return Ok(Outcome::Reached);
+    fn thread_stopped(&mut self, tid: Tid, reason: StopReason) {
+        let pid = self.tasks.thread_info(tid).map(|thread| thread.pid);
+        match reason {
+            StopReason::Signal(info) => {
+                self.state.note_signal((pid, tid), info.signal, self.tasks.now());
+                self.hits.note_signal(&mut self.tasks, tid, info.signal);
             }
-            if self.wait_for_reader() && self.method == Method::Ptrace {
-                std::thread::sleep(Duration::from_millis(2));
-                continue;
+            StopReason::JobControl if self.state.command() == pid.or(Some(Pid(tid.0))) => {
+                self.state.note_job_stop()
             }
-            let (streaming, more) = self.drain();
-            let stopped = self.handle_stops(hot);
-            let now = Instant::now();
-            if now >= self.next_tick && !self.paused {
-                self.tick();
+            StopReason::Exiting { signal } => {
+                // Its memory is about to go, if it takes the process with it.
+                let ends_all =
+                    |space: &SpaceId| pid == Some(Pid(tid.0)) || self.tasks.contexts(*space).len() == 1;
+                if let Some(space) = self.tasks.space_of_thread(tid).filter(ends_all) {
+                    self.read_values(&[space], FINAL_COMPARISONS);
+                }
+                if let Some(signal) = signal.filter(|_| self.state.last_signalled() == Some(tid)) {
+                    self.report_crash(tid, signal);
+                }
             }
-            if stopped.is_some() {
-                (hot, hot_since) = (stopped, now);
-                signals::mute_child_stops(true);
-            } else if hot.is_some() {
-                // The thread may be waiting for this very CPU.
-                std::thread::yield_now();
-            }
-            if !more && self.halts.is_empty() && !self.ended && (hot.is_none() || now - hot_since > SPIN) {
-                hot = None;
-                self.flush();
-                self.sleep(if streaming { 1 } else { 10 }, !streaming);
-            }
+            _ => {}
         }
     }
 
-    /// While hits stream in, waking for each would cost the target an interrupt, so they are batched.
-    fn sleep(&self, milliseconds: u8, wake_on_hits: bool) {
-        signals::sleep(self.arming.readiness().filter(|_| wake_on_hits), milliseconds);
+    fn process_exited(&mut self, pid: Pid, exit: Option<Exit>) {
+        let is_command = self.state.command() == Some(pid);
+        if let Some(exit) = exit.filter(|_| is_command || self.tasks.first() == Some(pid)) {
+            if let (Exit::Signal(signal), true) = (exit, is_command && self.planner.capabilities().inherits) {
+                self.report_crash(pid.leader(), signal);
+            }
+            self.state.set_exit(exit);
+        }
+        if self.tasks.first() == Some(pid) && self.tasks.has_processes() {
+            let note = "the process has ended; watching goes on until its children have too (Ctrl-C ends it)";
+            self.reporter.output().note(note);
+        }
+        if self.is_target_gone() {
+            self.state.end();
+        }
     }
 
-    /// Waits a moment with the target as it is. Tells whether the session should go on.
-    pub fn idle(&mut self) -> bool {
-        let ended = std::mem::take(&mut self.ended);
-        self.check_signals();
-        let goes_on = !self.ended && !self.out.is_closed();
-        self.ended |= ended;
-        self.handle_stops(None);
-        self.sleep(50, false);
-        goes_on
+    /// Whether every process that was followed has ended, or for the kernel its command.
+    pub fn is_target_gone(&self) -> bool {
+        let has_run = self.tasks.first().is_some() || self.state.exit().is_some();
+        has_run && !self.tasks.has_processes() && self.state.command().is_none()
     }
 
-    /// Handles stops until `settled`, or until it is plain that some thread cannot stop.
-    pub fn settle(&mut self, mut settled: impl FnMut(&mut Self) -> bool) {
-        let mut last_news = Instant::now();
-        while !settled(self) && last_news.elapsed() < FREEZE_PATIENCE {
-            match self.handle_stops(None) {
-                Some(_) => last_news = Instant::now(),
-                None => self.sleep(5, false),
+    fn report_crash(&mut self, tid: Tid, signal: i32) {
+        self.finish_accesses(|_| true);
+        let held = self.tasks.space_of_thread(tid).zip(self.tasks.threads().registers(tid));
+        let stack =
+            || held.map(|(space, registers)| self.explainers.backtrace(&self.tasks, space, &registers));
+        self.reporter.crash(tid, signal, stack, &self.hits);
+    }
+
+    fn follow_transition(&mut self, transition: Transition) -> Option<Trigger> {
+        match transition {
+            Transition::Forked { parent, child, from, to } => {
+                self.watches.table().has_space(parent).then_some(Trigger::Forked { parent, child, from, to })
+            }
+            Transition::ProgramReplaced { old, new, name } => {
+                Some(Trigger::ProgramReplaced { old, new, name })
+            }
+            Transition::SpaceEnded(space) => Some(Trigger::Direct(Change::DropSpace(space))),
+            Transition::ContextStarted(space, context) => {
+                self.reconciler.context_started(space, context, &self.tasks);
+                Some(Trigger::NewOwner(space, context))
+            }
+            Transition::ThreadPointerSet(space, context) => Some(Trigger::NewOwner(space, context)),
+            Transition::ContextEnded(space, context) => {
+                self.with_reconciler(|reconciler, parts| reconciler.context_ended(space, context, parts));
+                Some(Trigger::Direct(Change::DropOwner(space, context)))
+            }
+            Transition::Mapped { space, range, is_anonymous } => {
+                self.with_hits(|hits, scene| hits.note_mapping(space, range, is_anonymous, scene));
+                None
+            }
+            Transition::ModulesChanged { unloaded } => {
+                self.explainers.forget_all();
+                Some(Trigger::ModulesUnloaded(unloaded))
+            }
+            Transition::Remark(remark) => {
+                self.remark(remark);
+                None
             }
         }
     }
 
-    /// Holds every thread.
-    pub fn freeze(&mut self) {
-        self.paused = true;
-        self.tracer.interrupt_all();
-        // Asking for each thread by its id is linear; asking for "any" scans them all each time.
-        for (_, tid) in self.tracer.threads() {
-            if !self.tracer.is_stopped(tid)
-                && let Some((tid, stop)) = self.tracer.poll(Some(tid))
-            {
-                self.handle_stop(tid, stop);
-            }
-        }
-        self.settle(|engine| engine.tracer.all_held());
-        self.drain_all();
+    fn with_watches<T>(&mut self, work: impl FnOnce(&mut Watches, &mut Surroundings) -> T) -> T {
+        let Self { tasks, explainers, planner, activity, hits, state, watches, .. } = self;
+        let hits = &|watch| hits.ledger().hits(watch);
+        work(
+            watches,
+            &mut Surroundings { tasks, explainers, planner, activity, hits, starting: state.is_starting() },
+        )
     }
 
-    /// Releases every thread but those whose halt has yet to be handed out.
-    pub fn thaw(&mut self) {
-        self.paused = false;
-        self.pinned = self.halts.iter().map(|halt| halt.hit.tid).collect();
-        for (_, tid) in self.tracer.threads().into_iter().filter(|(_, tid)| !self.pinned.contains(tid)) {
-            self.tracer.release(tid);
+    pub fn react(&mut self, triggers: Vec<Trigger>) {
+        if triggers.is_empty() {
+            return;
         }
+        let reaction = self.with_watches(|watches, around| watches.react(triggers, around));
+        reaction.remarks.into_iter().for_each(|remark| self.remark(remark));
+        reaction.failure.into_iter().for_each(|failure| self.state.fail(failure));
+    }
+
+    /// Places enabled watches in every space, and arms them: all or none.
+    pub fn arm(&mut self, watches: &[WatchId]) -> Result<()> {
+        let remarks = self.with_watches(|table, around| table.place_everywhere(watches, around))?;
+        remarks.into_iter().for_each(|remark| self.remark(remark));
+        self.reconcile(true)
+    }
+
+    fn with_reconciler<T>(&mut self, work: impl FnOnce(&mut Reconciler, &mut reconciler::Parts) -> T) -> T {
+        let Self { watches, planner, tasks, arming, reconciler, .. } = self;
+        work(reconciler, &mut reconciler::Parts { table: watches.table(), planner, tasks, arming })
+    }
+
+    /// Brings the values, the registers and the user up to date with the table. A breakpoint that
+    /// cannot be set is a gap; or if it `must_succeed`, the error.
+    pub fn reconcile(&mut self, must_succeed: bool) -> Result<()> {
+        let journal = self.watches.take_journal();
+        self.hits.follow(&journal, &self.tasks);
+        self.reconciler.follow(&journal, &self.tasks);
+        let outcome = self.with_reconciler(Reconciler::reconcile);
+        if self.explainers.take_code_changed()
+            && let Some(filter) = self.arming.kernel_filter()
+        {
+            filter.forget_sites();
+        }
+        let result = outcome.refusal.filter(|_| must_succeed).map_or(Ok(()), Err);
+        if result.is_ok() && !self.state.has_failed() {
+            outcome.remarks.into_iter().for_each(|remark| self.remark(remark));
+            self.take_findings();
+            for event in self.watches.announce(&journal, &self.tasks) {
+                self.reporter.event(event);
+            }
+        }
+        for space in self.tasks.sweep() {
+            self.explainers.forget(space);
+        }
+        result
+    }
+
+    /// A refusal is a gap, unless the session is still starting: then it fails.
+    pub fn reconcile_or_note(&mut self) {
+        if let Err(error) = self.reconcile(self.state.is_starting()) {
+            self.state.fail(error);
+        }
+    }
+
+    /// Removes the breakpoints of threads that have gone, which their heirs may have been using.
+    pub fn remove_leftovers(&mut self) {
+        self.arming.retain(|_| false, self.tasks.threads());
+    }
+
+    fn release(&mut self, stopped: Option<(Tid, StopReason)>) {
+        if self.hits.has_enough() {
+            self.state.end();
+        }
+        if self.state.is_starting() && !self.is_loading() {
+            self.state.stop_all();
+        }
+        if let Some((tid, reason)) = stopped {
+            self.state.release_or_keep(tid, reason, self.tasks.threads());
+        }
+    }
+
+    /// Whether some watched program's libraries have yet to be loaded.
+    pub fn is_loading(&self) -> bool {
+        self.watches.table().spaces().into_iter().any(|space| !self.tasks.space(space).loader().ready)
+    }
+
+    /// Closes the books, once no breakpoint is left and every trap has been read.
+    pub fn close(&mut self) {
+        self.with_hits(Hits::close);
+        self.take_findings();
     }
 }

@@ -1,50 +1,30 @@
-//! The watch table and the event loop: commands in, records out. `watch` is one short session.
+//! The loop, and the session that is built on it: commands in, records out.
 
-mod actions;
-mod admission;
-mod announce;
-mod bindings;
-mod calls;
-mod changes;
 mod checks;
-mod commands;
-mod counts;
+mod control;
 mod engine;
-mod finish;
-mod history;
-mod hits;
-mod hooks;
-mod interpreter;
-mod judge;
-mod kernel;
-mod needs;
+mod inspect;
+mod lookup;
 mod output;
-mod placing;
-mod preemption;
-mod publish;
-mod resolve;
-mod scope;
-mod seats;
-mod signals;
-mod space;
+mod reconciler;
+mod reporter;
 mod start;
-mod stops;
-mod traps;
-mod untraced;
-mod watch;
-mod watches;
+mod state;
+mod timeline;
 
 pub use checks::abilities;
-pub use interpreter::{Input, Script, run_session};
+pub use control::{Session, Stop};
+pub use inspect::Inspection;
+pub use lookup::Lookup;
 pub use output::Output;
-pub use resolve::Lookup;
-pub use signals::wait_for_child;
-pub use watch::{OnHit, WatchRequest, run_watch};
+pub use start::start;
 
+pub use crate::hits::Halt;
 pub use crate::sys::signals::wake;
 pub use crate::target::KernelFiles;
+pub use crate::watch::Watch;
 
-use crate::model::{Activity, Method};
+use crate::model::{Activity, Method, Pid};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -84,6 +64,8 @@ pub struct Options {
     pub max_rate: u64,
     /// Whether this is a command that answers to Ctrl-C and job control, and not a library's guest.
     pub owns_signals: bool,
+    /// Ctrl-C at the terminal is for the caller, and does not reach a traced target.
+    pub keeps_interrupts: bool,
     pub null_stdin: bool,
 }
 
@@ -107,6 +89,7 @@ impl Default for Options {
             live_totals: false,
             max_rate: Self::DEFAULT_MAX_RATE,
             owns_signals: false,
+            keeps_interrupts: false,
             null_stdin: false,
         }
     }
@@ -115,13 +98,16 @@ impl Default for Options {
 /// How a session ended, and what is left to do once its output is written.
 #[derive(Debug, Default)]
 pub struct Ending {
-    pub hits: u64,
+    /// Hits, and unexplained changes that could have been hits.
+    pub findings: u64,
+    /// There was a loss, a change or a gap.
+    pub incomplete: bool,
     /// tripline itself failed.
     pub failed: bool,
     /// From a script's `exit` or `assert`, or from the launched command's end.
     pub status: Option<i32>,
     /// A launched command that still runs.
-    pub child: Option<i32>,
+    pub child: Option<Pid>,
     /// A stopped process for gdb, and gdb's number for the thread that hit.
-    pub debug: Option<(i32, usize)>,
+    pub debug: Option<(Pid, usize)>,
 }

@@ -72,11 +72,17 @@ impl Output {
         }
     }
 
-    /// Waking the reader for each record would cost more than the record does.
-    pub(super) fn flush_if_large(&mut self) {
+    /// Gives a slow reader time. Tells whether it is still behind.
+    pub(super) fn wait_for_reader(&mut self) -> bool {
+        // Waking the reader for each record would cost more than the record does.
         if self.batch.len() >= MAX_BATCH / 4 {
             self.flush();
         }
+        while self.is_stalled() && !self.is_stalled_too_long() && !self.is_closed() {
+            std::thread::sleep(Duration::from_micros(200));
+            self.flush();
+        }
+        self.is_stalled()
     }
 
     pub(super) fn flush(&mut self) {
@@ -94,7 +100,7 @@ impl Output {
     }
 
     /// Whether a full batch waits for the reader.
-    pub(super) fn is_stalled(&self) -> bool {
+    fn is_stalled(&self) -> bool {
         self.stalled_since.is_some() && self.batch.len() >= MAX_BATCH
     }
 
@@ -102,7 +108,7 @@ impl Output {
         self.is_stalled() && self.stalled_since.is_some_and(|since| since.elapsed() >= self.patience)
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::SeqCst)
     }
 }

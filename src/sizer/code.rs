@@ -1,10 +1,10 @@
 //! Where functions and lines are, in every copy of them.
 
+use super::Scope;
 use super::advice::ambiguous;
 use super::lookup::Found;
-use super::{Call, Scope};
 use crate::arch;
-use crate::model::{AddrRange, Error, ErrorKind, Input, Result, Term, plural};
+use crate::model::{AddrRange, Call, Error, ErrorKind, Input, Result, Term, plural};
 use crate::symbols::{FrameRule, Function, Location, SymbolKind};
 use crate::target::Loaded;
 
@@ -79,6 +79,7 @@ impl FunctionCopy {
             entry: outer.map_or(self.entry, |outer| outer.entry).wrapping_add(self.module.bias),
             code: code.into_iter().map(|range| self.module.live(range)).collect(),
             starts_unset,
+            is_return_address: false,
         }
     }
 }

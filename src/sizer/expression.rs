@@ -58,7 +58,7 @@ impl Scope<'_> {
                 let hits = self.script.and_then(|script| script.hits(watch));
                 let missing =
                     || Error::new(format!("there is no watch {watch}")).with_hint("`list` shows the watches");
-                Ok(Object::integer(hits.ok_or_else(missing)? as i64))
+                hits.ok_or_else(missing)
             }),
             ExprKind::Member { .. }
                 if local.is_none()

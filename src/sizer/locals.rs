@@ -1,9 +1,9 @@
 //! Variables that live in a function's frame: `f::x` in a spec, and those in view at a stop.
 
 use super::code::FunctionCopy;
-use super::{Call, Object, Scope};
+use super::{Object, Scope};
 use crate::arch;
-use crate::model::{Error, Input, Number, Result, SizeSource, Term, Type};
+use crate::model::{Call, Error, Input, Number, Result, SizeSource, Term, Type};
 use crate::spec::did_you_mean;
 use crate::symbols::{FrameRule, Local, Location};
 use crate::target::Loaded;
@@ -165,7 +165,10 @@ fn return_addresses(function: &str, copies: &[FunctionCopy]) -> Result<Vec<(Call
     let saved = |copy: &FunctionCopy| {
         let (pc, offset) = copy.return_address_save()?;
         let addr = Term::Input(Input::FrameAddress).plus(offset as u64);
-        Some((copy.call(pc, false), Object::at(addr, Type::pointer_to(Type::void()), SizeSource::Default)))
+        Some((
+            Call { is_return_address: true, ..copy.call(pc, false) },
+            Object::at(addr, Type::pointer_to(Type::void()), SizeSource::Default),
+        ))
     };
     let found: Vec<_> = copies.iter().filter(|copy| copy.inlined.is_none()).filter_map(saved).collect();
     if found.is_empty() {

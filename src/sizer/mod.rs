@@ -19,7 +19,7 @@ mod types;
 
 pub use listing::list_symbols;
 pub use object::Object;
-pub use place::{Call, Place, place};
+pub use place::{Place, place};
 
 use crate::model::Layout;
 use crate::target::{Loaded, Program};
@@ -28,7 +28,7 @@ use std::cell::RefCell;
 /// What a session adds to the names of the program.
 pub trait ScriptScope {
     fn variable(&self, name: &str) -> Option<Object>;
-    fn hits(&self, watch: u64) -> Option<u64>;
+    fn hits(&self, watch: u64) -> Option<Object>;
 }
 
 /// What names mean while one expression is sized.
@@ -36,6 +36,8 @@ pub trait ScriptScope {
 pub struct Scope<'a> {
     pub program: &'a Program,
     pub script: Option<&'a dyn ScriptScope>,
+    /// The same names as they will be at each hit, for a watch's condition.
+    pub script_at_hits: Option<&'a dyn ScriptScope>,
     /// The place as the user wrote it, for hints that repeat it.
     pub label: Option<&'a str>,
     /// The code whose variables are in view.
@@ -68,6 +70,7 @@ impl<'a> Scope<'a> {
         Self {
             program,
             script: None,
+            script_at_hits: None,
             label: None,
             pc: None,
             watched: None,

@@ -51,6 +51,17 @@ impl Object {
         Self::number(Term::Const(value as u64), Number::LONG)
     }
 
+    /// The value and kind of a number that is known now.
+    pub fn constant(&self) -> Option<(u64, Number)> {
+        let Storage::Computed(Term::Const(value)) = self.storage else { return None };
+        Some((value, self.ty().number()?))
+    }
+
+    /// An object of the same type whose value is `input`.
+    pub fn with_value_of(&self, input: Input) -> Self {
+        Self::computed(Term::Input(input), self.ty().clone())
+    }
+
     pub(super) fn characters(storage: Storage, len: u64) -> Self {
         let ty = Type::array_of(Type::new("char", 1, Kind::Char { signed: false }), Some(len));
         Self::new(ty.into(), storage, SizeSource::Explicit)

@@ -120,6 +120,10 @@ impl Scope<'_> {
             }
             (_, Storage::Text(text)) => return self.compare_text(op, &left, text),
             (Storage::Text(text), _) => return self.compare_text(op, &right, text),
+            // In C, `2 + p` is `p + 2`.
+            _ if op == Add && self.stride(&left)?.is_none() && self.stride(&right)?.is_some() => {
+                return self.binary(op, right, left);
+            }
             _ => {}
         }
         let ((a, a_type), (b, b_type)) = (left.scalar()?, right.scalar()?);

@@ -5,10 +5,8 @@ use super::expression::as_name;
 use super::locals::by_registers;
 use super::object::Storage;
 use super::{Object, Scope};
-use crate::model::{
-    Access, AddrRange, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type,
-};
-use crate::spec::{Expr, ExprKind, Spec, Subject};
+use crate::model::{Access, Call, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type};
+use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::Loaded;
 
@@ -39,17 +37,6 @@ pub struct Site {
     pub call: Option<Call>,
 }
 
-/// The calls in which a place exists.
-#[derive(Clone)]
-pub struct Call {
-    /// Where a call's registers give the place's address.
-    pub hook: u64,
-    pub entry: u64,
-    pub code: Vec<AddrRange>,
-    /// The place is reached through a local pointer, which holds rubbish until it is assigned.
-    pub starts_unset: bool,
-}
-
 /// Sizes `spec`. With `in_scope`, a function is watched where its parameters can be read.
 pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     let scope = Scope { label: Some(spec.label()), ..scope.clone() };
@@ -69,8 +56,8 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     for site in &mut place.sites {
         let code = site.addr.constant().filter(|_| place.access == Access::Execute);
         let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
-        let term = Scope { pc, label: None, watched: watched.clone(), has_thread: true, ..scope.clone() }
-            .condition(condition)?;
+        let at_hit = Scope { pc, label: None, watched: watched.clone(), has_thread: true, ..scope.clone() };
+        let term = at_hit.changing_condition(condition).map_or_else(|| at_hit.condition(condition), Ok)?;
         site.condition = Some(match code.and_then(|pc| Some((scope.module_at(pc)?, pc))) {
             Some((module, pc)) => by_registers(&term, &module, pc),
             None => term,
@@ -135,6 +122,13 @@ impl Place {
 }
 
 impl Scope<'_> {
+    /// The condition with the script's variables read at each hit. `None` where one is needed as a
+    /// constant, or as an address whose memory would have moved on by then.
+    fn changing_condition(&self, condition: &Expression) -> Option<Term> {
+        let term = Scope { script: Some(self.script_at_hits?), ..self.clone() }.condition(condition).ok()?;
+        term.loads().iter().all(|(addr, _)| !addr.uses(Input::is_of_script)).then_some(term)
+    }
+
     fn place(&self, spec: &Spec, in_scope: bool) -> Result<Place> {
         match &spec.subject {
             Subject::Address(addr) if spec.access == Some(Access::Execute) => Place::of_code(vec![*addr]),

@@ -194,6 +194,7 @@ fn a_local_lives_in_frames_and_a_static_or_a_function_does_not() {
 #[test]
 fn arithmetic_follows_cs_conversions() {
     let cases = [
+        ("2 + (int*)32", Value::Pointer(40)),
         ("-1 < 1", Value::Bool(true)),
         ("-1 < 1u", Value::Bool(false)),
         ("-1L < 1u", Value::Bool(true)),

@@ -61,6 +61,24 @@ pub enum ExprKind {
     },
 }
 
+impl Expr {
+    /// Whether `wanted` holds for this or for any part of it.
+    pub fn contains(&self, wanted: &impl Fn(&ExprKind) -> bool) -> bool {
+        let parts = match &self.kind {
+            ExprKind::Hits(inner)
+            | ExprKind::Member { base: inner, .. }
+            | ExprKind::Cast { operand: inner, .. }
+            | ExprKind::Unary { operand: inner, .. } => vec![inner],
+            ExprKind::Index { base: left, index: right } | ExprKind::Binary { left, right, .. } => {
+                vec![left, right]
+            }
+            ExprKind::Slice { base, from, to } => std::iter::once(base).chain(from).chain(to).collect(),
+            _ => Vec::new(),
+        };
+        wanted(&self.kind) || parts.into_iter().any(|part| part.contains(wanted))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UnaryOp {
     Deref,

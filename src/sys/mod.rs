@@ -12,12 +12,37 @@ pub mod spawn;
 pub use mmap::{Blob, SharedWords};
 
 use nix::errno::Errno;
-use std::os::fd::{FromRawFd, OwnedFd};
+use nix::sys::resource::{Resource, getrlimit};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::LazyLock;
 
-/// Nanoseconds on the clock that perf and BPF stamp hits with.
+/// Nanoseconds on the clock that perf and BPF stamp traps with: the monotonic one, without the
+/// offset that a time namespace gives it.
 pub fn monotonic_ns() -> u64 {
-    nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC)
-        .map_or(0, |time| time.tv_sec() as u64 * 1_000_000_000 + time.tv_nsec() as u64)
+    static OFFSET: LazyLock<i64> = LazyLock::new(|| {
+        std::fs::read_to_string("/proc/self/timens_offsets")
+            .ok()
+            .and_then(|text| monotonic_offset(&text))
+            .unwrap_or(0)
+    });
+    let time = nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC);
+    time.map_or(0, |time| (time.tv_sec() * 1_000_000_000 + time.tv_nsec() - *OFFSET) as u64)
+}
+
+/// Reads a line of seconds and nanoseconds, such as `monotonic -100 0`.
+fn monotonic_offset(offsets: &str) -> Option<i64> {
+    let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic"))?;
+    let mut numbers = line.split_whitespace().map(|number| number.parse::<i64>().ok());
+    Some(numbers.next()?? * 1_000_000_000 + numbers.next()??)
+}
+
+/// Lets a descriptor be kept for long, unless it is one of the last few. Those are for files that
+/// are open only for a moment, without which no thread could be named or released.
+pub fn keep(fd: OwnedFd) -> nix::Result<OwnedFd> {
+    const SPARE: u64 = 6;
+    // The kernel gives out the lowest number that is free.
+    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    if fd.as_raw_fd() as u64 + SPARE < limit { Ok(fd) } else { Err(Errno::EMFILE) }
 }
 
 pub fn page_size() -> usize {
@@ -35,5 +60,5 @@ pub fn has_file_capabilities(path: &str) -> bool {
 /// `result` must come from a system call that returns a new descriptor.
 unsafe fn new_descriptor(result: libc::c_long) -> nix::Result<OwnedFd> {
     // SAFETY: the caller vouches that nothing else owns the descriptor.
-    Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) })
+    Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) }).and_then(keep)
 }

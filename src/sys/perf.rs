@@ -26,6 +26,14 @@ pub fn attributes(kind: u32) -> Attributes {
     attributes
 }
 
+/// An event that never fires, and is only there for its ring or its clock.
+pub fn dummy() -> Attributes {
+    let mut attributes = attributes(bindings::PERF_TYPE_SOFTWARE);
+    attributes.config = bindings::PERF_COUNT_SW_DUMMY.into();
+    attributes.set_exclude_kernel(1);
+    attributes
+}
+
 pub struct PerfEvent(OwnedFd);
 
 impl PerfEvent {
@@ -65,6 +73,13 @@ impl PerfEvent {
     pub fn count(&self) -> nix::Result<u64> {
         let mut bytes = [0; 8];
         nix::unistd::read(&self.0, &mut bytes).map(|_| u64::from_ne_bytes(bytes))
+    }
+
+    /// For an event whose `read_format` is `PERF_FORMAT_TOTAL_TIME_ENABLED`.
+    pub fn time_enabled(&self) -> nix::Result<u64> {
+        let mut count_and_time = [[0; 8]; 2];
+        nix::unistd::read(&self.0, count_and_time.as_flattened_mut())?;
+        Ok(u64::from_ne_bytes(count_and_time[1]))
     }
 
     /// Makes each overflow send SIGSTOP to `tid`: the one signal that a thread cannot block, and that

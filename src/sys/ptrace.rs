@@ -147,6 +147,12 @@ pub fn signal_process(pid: i32, signal: i32) -> nix::Result<()> {
     Errno::result(unsafe { libc::kill(pid, signal) }).map(drop)
 }
 
+pub fn is_thread_of(pid: i32, tid: i32) -> bool {
+    // SAFETY: no pointer is involved, and signal 0 is not sent.
+    let result = unsafe { libc::syscall(libc::SYS_tgkill, i64::from(pid), i64::from(tid), 0i64) };
+    Errno::result(result) != Err(Errno::ESRCH)
+}
+
 /// Whether two tasks have one address space; `None` where the kernel will not say.
 pub fn share_memory(a: i32, b: i32) -> Option<bool> {
     const KCMP_VM: i64 = 1;

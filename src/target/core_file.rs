@@ -3,7 +3,7 @@
 use super::procfs::{self, Mapping};
 use super::{Memory, thread};
 use crate::arch;
-use crate::model::{AddrRange, Error, Result};
+use crate::model::{AddrRange, Error, Pid, Result, Tid};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -27,14 +27,14 @@ struct Region {
 }
 
 /// A debugger takes the first of `tids` as the current thread.
-pub fn write_core(path: &Path, pid: i32, tids: &[i32], memory: &Memory) -> Result<()> {
+pub fn write_core(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> Result<()> {
     write(path, pid, tids, memory).map_err(|error| {
         Error::new(format!("cannot write the core file {}: {error}", path.display()))
             .with_hint("choose a path on a writable disk with room for the process's memory")
     })
 }
 
-fn write(path: &Path, pid: i32, tids: &[i32], memory: &Memory) -> io::Result<()> {
+fn write(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> io::Result<()> {
     let &tid = tids.first().ok_or(io::ErrorKind::NotFound)?;
     let regions = regions(tid)?;
     let notes = notes(pid, tids, &regions)?;
@@ -93,7 +93,7 @@ fn bytes_of(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
-fn regions(tid: i32) -> io::Result<Vec<Region>> {
+fn regions(tid: Tid) -> io::Result<Vec<Region>> {
     let mut regions: Vec<Region> = Vec::new();
     for line in fs::read(format!("/proc/{tid}/smaps"))?.split(|&byte| byte == b'\n') {
         let text = String::from_utf8_lossy(line);
@@ -103,9 +103,9 @@ fn regions(tid: i32) -> io::Result<Vec<Region>> {
                 let flag = |letter, flag| if permissions.contains(letter) { flag } else { 0 };
                 let flags = flag('r', libc::PF_R) | flag('w', libc::PF_W) | flag('x', libc::PF_X);
                 let whole =
-                    permissions.contains('w') && mapping.file.1 != 0 || mapping.path == Path::new("[vdso]");
+                    permissions.contains('w') && mapping.has_file() || mapping.path == Path::new("[vdso]");
                 // A file's first page has its build ID.
-                let first_page = if mapping.file.1 != 0 && mapping.offset == 0 { PAGE } else { 0 };
+                let first_page = if mapping.has_file() && mapping.offset == 0 { PAGE } else { 0 };
                 regions.push(Region {
                     flags,
                     saved: if whole { mapping.range.len } else { first_page },
@@ -124,7 +124,7 @@ fn regions(tid: i32) -> io::Result<Vec<Region>> {
     Ok(regions)
 }
 
-fn notes(pid: i32, tids: &[i32], regions: &[Region]) -> io::Result<Vec<u8>> {
+fn notes(pid: Pid, tids: &[Tid], regions: &[Region]) -> io::Result<Vec<u8>> {
     let mut notes = Vec::new();
     let mut add = |kind: u32, body: &[u8]| {
         notes.extend([5, body.len() as u32, kind].iter().flat_map(|word| word.to_le_bytes()));
@@ -132,8 +132,8 @@ fn notes(pid: i32, tids: &[i32], regions: &[Region]) -> io::Result<Vec<u8>> {
         notes.resize(notes.len().next_multiple_of(4), 0);
     };
     let mut process = [0; 136];
-    process[24..28].copy_from_slice(&pid.to_le_bytes());
-    for (to, from) in process[40..55].iter_mut().zip(procfs::comm(pid).bytes()) {
+    process[24..28].copy_from_slice(&pid.0.to_le_bytes());
+    for (to, from) in process[40..55].iter_mut().zip(procfs::comm(pid.leader()).bytes()) {
         *to = from;
     }
     let arguments = fs::read(format!("/proc/{}/cmdline", tids[0]))?;
@@ -145,7 +145,8 @@ fn notes(pid: i32, tids: &[i32], regions: &[Region]) -> io::Result<Vec<u8>> {
         let Some(general) = thread::general_words(tid) else { continue };
         // `struct elf_prstatus`: the signal at 12, the thread at 32, and the registers at 112.
         let mut status = [0; 14];
-        (status[1], status[4]) = (if tid == tids[0] { (libc::SIGTRAP as u64) << 32 } else { 0 }, tid as u64);
+        (status[1], status[4]) =
+            (if tid == tids[0] { (libc::SIGTRAP as u64) << 32 } else { 0 }, tid.0 as u64);
         add(NOTE_STATUS, &bytes_of(&[&status[..], &general, &[1]].concat()));
         if let Some(words) = thread::float_words(tid) {
             add(NOTE_FLOATS, &bytes_of(&words));
@@ -153,7 +154,7 @@ fn notes(pid: i32, tids: &[i32], regions: &[Region]) -> io::Result<Vec<u8>> {
     }
     add(NOTE_AUXILIARY, &fs::read(format!("/proc/{}/auxv", tids[0]))?);
     let files: Vec<&Mapping> =
-        regions.iter().map(|region| &region.mapping).filter(|m| m.file.1 != 0).collect();
+        regions.iter().map(|region| &region.mapping).filter(|m| m.has_file()).collect();
     let mut table = bytes_of(&[files.len() as u64, PAGE]);
     table.extend(
         files.iter().flat_map(|file| bytes_of(&[file.range.addr, file.range.end(), file.offset / PAGE])),

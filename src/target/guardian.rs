@@ -2,6 +2,7 @@
 //! at the wrong moment a target stops for good. The guardian then continues it.
 
 use super::procfs::{self, Stat};
+use crate::model::Pid;
 use crate::sys::{ptrace, spawn};
 use rustc_hash::FxHashSet;
 use std::io::{PipeReader, PipeWriter, Read, Write};
@@ -12,22 +13,22 @@ const VIGIL: (u32, Duration) = (100, Duration::from_millis(10));
 
 /// Told of processes through a pipe: a pid to guard it, its negative to forget it, 0 to end.
 pub struct Guardian {
-    pid: i32,
+    pid: Pid,
     pipe: PipeWriter,
-    guarded: FxHashSet<i32>,
+    guarded: FxHashSet<Pid>,
 }
 
 impl Guardian {
     pub fn start() -> std::io::Result<Self> {
         let (reader, pipe) = std::io::pipe()?;
-        Ok(Self { pid: spawn::fork_helper(reader, keep_watch)?, pipe, guarded: FxHashSet::default() })
+        Ok(Self { pid: Pid(spawn::fork_helper(reader, keep_watch)?), pipe, guarded: FxHashSet::default() })
     }
 
     /// A process that its own job control has stopped is not guarded, so that it stays stopped.
-    pub fn guard(&mut self, pid: i32, guarded: bool) {
+    pub fn guard(&mut self, pid: Pid, guarded: bool) {
         let changed = if guarded { self.guarded.insert(pid) } else { self.guarded.remove(&pid) };
         if changed {
-            let _ = self.pipe.write_all(&if guarded { pid } else { -pid }.to_ne_bytes());
+            let _ = self.pipe.write_all(&if guarded { pid.0 } else { -pid.0 }.to_ne_bytes());
         }
     }
 }
@@ -36,7 +37,7 @@ impl Drop for Guardian {
     fn drop(&mut self) {
         // After a panic the targets may still be held, so the guardian must do its job.
         if !std::thread::panicking() && self.pipe.write_all(&[0; 4]).is_ok() {
-            let _ = ptrace::wait(self.pid, true);
+            let _ = ptrace::wait(self.pid.0, true);
         }
     }
 }
@@ -44,19 +45,19 @@ impl Drop for Guardian {
 fn keep_watch(mut pipe: PipeReader) {
     // A name without "tripline" in it survives `pkill tripline`.
     let _ = nix::sys::prctl::set_name(c"trip-guard");
-    let (mut guarded, mut message) = (Vec::new(), [0; 4]);
+    let (mut guarded, mut message) = (FxHashSet::default(), [0; 4]);
     while pipe.read_exact(&mut message).is_ok() {
         match i32::from_ne_bytes(message) {
             0 => return,
-            pid @ 1.. => guarded.push(pid),
-            negated => guarded.retain(|&pid| pid != -negated),
-        }
+            pid @ 1.. => guarded.insert(Pid(pid)),
+            negated => guarded.remove(&Pid(-negated)),
+        };
     }
     for _ in 0..VIGIL.0 {
         guarded.retain(|&pid| {
             let thread = procfs::live_thread(pid);
-            if thread.and_then(Stat::read).is_some_and(|stat| stat.state == 'T') {
-                let _ = ptrace::signal_process(pid, libc::SIGCONT);
+            if thread.is_some_and(|tid| Stat::read(tid).is_ok_and(|stat| stat.state == 'T')) {
+                let _ = ptrace::signal_process(pid.0, libc::SIGCONT);
             }
             thread.is_some()
         });

@@ -1,7 +1,7 @@
 //! Starts a command, and says why it could not be.
 
 use super::process::trace_refusal;
-use crate::model::{Error, ErrorKind, Result};
+use crate::model::{Error, ErrorKind, Pid, Result, Tid};
 use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::spawn::GatedChild;
 use nix::errno::Errno;
@@ -9,7 +9,7 @@ use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 /// Gives its pid. If `traced`, it is seized and stopped at its first instruction.
-pub fn launch(command: &[OsString], null_stdin: bool, traced: bool) -> Result<i32> {
+pub fn launch(command: &[OsString], null_stdin: bool, traced: bool) -> Result<Pid> {
     let name = command.first().map(|name| name.to_string_lossy()).unwrap_or_default();
     let failed = |error: &dyn std::fmt::Display| Error::new(format!("cannot start {name}: {error}"));
     let arguments: Result<Vec<_>, _> =
@@ -20,12 +20,16 @@ pub fn launch(command: &[OsString], null_stdin: bool, traced: bool) -> Result<i3
     if traced && let Err(errno) = ptrace::seize(pid) {
         drop(child);
         let _ = ptrace::wait(pid, true);
-        return Err(trace_refusal(pid, errno));
+        return Err(trace_refusal(Tid(pid), errno));
     }
     child.release().map_err(|error| failed(&error))?;
     let started = !traced || run_to_exec(pid);
     let Some(errno) = child.exec_error() else {
-        return if started { Ok(pid) } else { Err(failed(&"it was killed before its first instruction")) };
+        return if started {
+            Ok(Pid(pid))
+        } else {
+            Err(failed(&"it was killed before its first instruction"))
+        };
     };
     let _ = ptrace::wait(pid, true);
     Err(match errno {

@@ -2,6 +2,7 @@
 //! calls when the list changes.
 
 use super::{Loaded, Mappings, Memory, procfs};
+use crate::model::Tid;
 
 /// Offsets in `struct r_debug` and `struct link_map`.
 const FIRST_MAP: u64 = 8;
@@ -25,7 +26,7 @@ pub struct Loader {
 
 impl Loader {
     /// `at_exec` says that the process has yet to run its first instruction.
-    pub fn find(tid: i32, mappings: &Mappings, at_exec: bool) -> Self {
+    pub fn find(tid: Tid, mappings: &Mappings, at_exec: bool) -> Self {
         let entry = procfs::auxiliary_value(tid, libc::AT_ENTRY).unwrap_or(0);
         let base = procfs::auxiliary_value(tid, libc::AT_BASE).filter(|&base| base != 0);
         // Started as a command of its own, the loader is the executable.

@@ -2,7 +2,7 @@
 
 use super::procfs::{self, Mapping};
 use super::{Loaded, Memory};
-use crate::model::{AddrRange, Error};
+use crate::model::{AddrRange, Error, Tid};
 use crate::symbols::{Elf, Image, Root, Search};
 use crate::sys::Blob;
 use rustc_hash::FxHashMap;
@@ -11,7 +11,6 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
 const VDSO: &str = "[vdso]";
 
@@ -27,7 +26,7 @@ impl Images {
         Self { search, opened: Rc::default() }
     }
 
-    fn open(&self, mapping: &Mapping, tid: i32, root: &Root) -> Option<Rc<Image>> {
+    fn open(&self, mapping: &Mapping, tid: Tid, root: &Root) -> Option<Rc<Image>> {
         if let Some(image) = self.opened.borrow().get(&mapping.file) {
             return Some(image.clone());
         }
@@ -46,12 +45,13 @@ impl Images {
     }
 
     /// The very file that is mapped, though its path may now name another or none.
-    fn map_file(&self, mapping: &Mapping, tid: i32, root: &Root) -> Option<Blob> {
+    fn map_file(&self, mapping: &Mapping, tid: Tid, root: &Root) -> Option<Blob> {
         let by_range = format!("/proc/{tid}/map_files/{:x}-{:x}", mapping.range.addr, mapping.range.end());
         let links = [format!("/proc/{tid}/exe"), by_range];
         let by_link = links.iter().map(|link| Root::default().open(link.as_ref()));
         let mut files = std::iter::once(root.open(&mapping.path)).chain(by_link).flatten();
-        let file = files.find(|file| file.metadata().is_ok_and(|metadata| metadata.ino() == mapping.file.1));
+        let file =
+            files.find(|file| file.metadata().is_ok_and(|metadata| metadata.ino() == mapping.file.inode));
         if file.is_none()
             && !mapping.path.starts_with("/dev")
             && !mapping.path.to_string_lossy().starts_with("/memfd:")
@@ -65,9 +65,9 @@ impl Images {
 
 /// Every process of this kernel has the same vDSO.
 fn own_vdso() -> Option<Blob> {
-    let pid = std::process::id() as i32;
-    let mapping = procfs::mappings(pid).into_iter().find(|mapping| mapping.path == Path::new(VDSO))?;
-    Memory::of_thread(pid).ok()?.vector(mapping.range).map(Blob::from)
+    let tid = procfs::own_tid();
+    let mapping = procfs::mappings(tid).ok()?.into_iter().find(|mapping| mapping.path == Path::new(VDSO))?;
+    Memory::of_thread(tid).ok()?.vector(mapping.range).map(Blob::from)
 }
 
 /// An executable mapping. Its file is opened when something in it needs a name.
@@ -81,58 +81,33 @@ pub struct Mappings {
     images: Images,
     root: Root,
     /// A thread through which `/proc` shows this address space.
-    tid: i32,
+    tid: Tid,
     modules: BTreeMap<u64, Rc<Module>>,
     /// Changes whenever an address may have come to mean something else.
     pub generation: u64,
-    /// When reading a long list of mappings again is worth its cost.
-    next_refresh: Option<Instant>,
 }
 
 impl Mappings {
-    pub fn empty(images: &Images, tid: i32) -> Self {
-        let root = Root::of_process(tid).unwrap_or_default();
-        Self {
-            images: images.clone(),
-            root,
-            tid,
-            modules: BTreeMap::new(),
-            generation: 0,
-            next_refresh: None,
-        }
+    pub fn empty(images: &Images, tid: Tid) -> Self {
+        let root = Root::of_process(tid.0).unwrap_or_default();
+        Self { images: images.clone(), root, tid, modules: BTreeMap::new(), generation: 0 }
     }
 
-    pub fn read(images: &Images, tid: i32) -> Self {
-        let mut mappings = Self::empty(images, tid);
-        mappings.refresh(tid);
-        mappings
-    }
-
-    pub fn forked(&self, child: i32) -> Self {
+    pub fn forked(&self, child: Tid) -> Self {
         Self { tid: child, ..self.clone() }
     }
 
-    /// Refreshes at each call if that is cheap. With thousands of mappings it does so only now and then.
-    pub fn refresh_if_cheap(&mut self, tid: i32) {
-        let start = Instant::now();
-        if self.next_refresh.is_none_or(|next| next <= start) {
-            self.refresh(tid);
-            self.next_refresh =
-                Some(start + start.elapsed() * 20).filter(|_| start.elapsed() > Duration::from_micros(300));
-        }
-    }
-
-    pub fn refresh(&mut self, tid: i32) {
-        let current = procfs::mappings(tid);
-        if current.is_empty() {
-            return;
-        }
+    /// Takes in the whole list that `/proc` shows for `tid`, which is in address order.
+    pub fn replace(&mut self, tid: Tid, all: &[Mapping]) {
         self.tid = tid;
         let before = self.modules.len();
-        self.modules.retain(|_, module| current.contains(&module.mapping));
+        self.modules.retain(|addr, module| {
+            all.binary_search_by_key(addr, |mapping| mapping.range.addr)
+                .is_ok_and(|at| all[at] == module.mapping)
+        });
         self.generation += u64::from(self.modules.len() != before);
-        for mapping in current.into_iter().filter(|mapping| mapping.executable) {
-            self.add(mapping);
+        for mapping in all.iter().filter(|mapping| mapping.executable) {
+            self.add(mapping.clone());
         }
     }
 
@@ -155,7 +130,7 @@ impl Mappings {
         let is_replaced = |module: &Module| {
             let file_backed = module.loaded.get().into_iter().flatten().flat_map(Loaded::file_backed);
             let mut parts = file_backed.chain([module.mapping.range]);
-            if module.mapping.file == mapping.file && mapping.file.1 != 0 {
+            if module.mapping.file == mapping.file && mapping.has_file() {
                 mapping.executable && module.mapping.range.overlaps(mapping.range)
             } else {
                 parts.any(|part| part.overlaps(mapping.range))
@@ -172,7 +147,7 @@ impl Mappings {
     fn load<'a>(&self, module: &'a Module) -> Option<&'a Loaded> {
         let Mapping { range, offset, file, path, .. } = &module.mapping;
         let load = || {
-            let is_file = file.1 != 0 || path == Path::new(VDSO);
+            let is_file = file.inode != 0 || path == Path::new(VDSO);
             let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
             let mapped = AddrRange { addr: *offset, len: range.len };
             let segment =
@@ -216,7 +191,7 @@ impl Mappings {
 
     /// Every loaded file, from the highest address down: roughly the order of loading.
     pub fn all(&self) -> Vec<Loaded> {
-        let files = self.modules.values().rev().filter(|module| module.mapping.file.1 != 0);
+        let files = self.modules.values().rev().filter(|module| module.mapping.has_file());
         let mut all: Vec<Loaded> = files.filter_map(|module| self.load(module)).cloned().collect();
         all.dedup();
         all

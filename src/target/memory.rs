@@ -1,26 +1,41 @@
 //! Reads the target's memory. Nothing in tripline writes it.
 
 use crate::arch;
-use crate::model::{AddrRange, Bytes};
+use crate::model::{AddrRange, Bytes, Tid};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
-type Read = dyn Fn(u64, &mut [u8]) -> bool;
+/// What came of a read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Read {
+    Done,
+    /// Nothing is mapped there.
+    Unmapped,
+    /// Or the whole address space has gone.
+    Failed,
+}
+
+type Reader = dyn Fn(u64, &mut [u8]) -> Read;
 
 /// The default reads nothing, as for a program that is only a file.
 #[derive(Clone, Default)]
-pub struct Memory(Option<Rc<Read>>);
+pub struct Memory(Option<Rc<Reader>>);
 
 impl Memory {
+    /// `read` tells whether anything was there.
     pub fn new(read: impl Fn(u64, &mut [u8]) -> bool + 'static) -> Self {
-        Self(Some(Rc::new(read)))
+        Self(Some(Rc::new(move |addr, bytes| if read(addr, bytes) { Read::Done } else { Read::Unmapped })))
     }
 
     /// Stays tied to the thread's present address space, whatever the thread does later.
-    pub fn of_thread(tid: i32) -> std::io::Result<Self> {
-        let file = File::open(format!("/proc/{tid}/mem"))?;
-        Ok(Self::new(move |addr, bytes| file.read_exact_at(bytes, arch::untagged(addr)).is_ok()))
+    pub fn of_thread(tid: Tid) -> std::io::Result<Self> {
+        let file = File::from(crate::sys::keep(File::open(format!("/proc/{tid}/mem"))?.into())?);
+        Ok(Self(Some(Rc::new(move |addr, bytes| match file.read_exact_at(bytes, arch::untagged(addr)) {
+            Ok(()) => Read::Done,
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => Read::Unmapped,
+            Err(_) => Read::Failed,
+        }))))
     }
 
     /// The kernel's memory through `/proc/kcore`, an ELF file whose segments are kernel addresses.
@@ -41,12 +56,27 @@ impl Memory {
         }))
     }
 
+    /// The same memory, with each read made through `around`.
+    pub fn observed(self, around: impl Fn(&mut dyn FnMut()) + 'static) -> Self {
+        let Some(inner) = self.0 else { return self };
+        Self(Some(Rc::new(move |addr, bytes| {
+            let mut result = Read::Failed;
+            around(&mut || result = inner(addr, bytes));
+            result
+        })))
+    }
+
+    /// Whether the address space is still there, and has nothing at `addr`.
+    pub fn is_unmapped(&self, addr: u64) -> bool {
+        self.0.as_ref().is_some_and(|read| read(addr, &mut [0]) == Read::Unmapped)
+    }
+
     pub fn is_readable(&self) -> bool {
         self.0.is_some()
     }
 
     pub fn read(&self, addr: u64, bytes: &mut [u8]) -> bool {
-        self.0.as_ref().is_some_and(|read| read(addr, bytes))
+        self.0.as_ref().is_some_and(|read| read(addr, bytes) == Read::Done)
     }
 
     pub fn vector(&self, range: AddrRange) -> Option<Vec<u8>> {

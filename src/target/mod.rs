@@ -1,30 +1,40 @@
-//! The thing being watched, a process or the kernel: its threads, mappings and memory.
+//! The thing being watched, processes or the kernel: who there is, their mappings and their memory.
 
+mod backings;
 mod core_file;
 mod guardian;
+mod inferior;
 mod kernel;
 mod launch;
 mod loader;
+mod machine;
 mod mappings;
 mod memory;
 mod process;
+mod processes;
 pub mod procfs;
 mod program;
 mod sideband;
-pub mod thread;
+mod space;
+mod tasks;
+mod thread;
 mod tls;
 mod tracer;
 
 pub use core_file::write_core;
 pub use guardian::Guardian;
+pub use inferior::{Exit, Inferior, StopReason, TargetEvent, ThreadControl};
 pub use kernel::{Kernel, KernelFiles};
 pub use loader::Loader;
+pub use machine::Machine;
 pub use mappings::{Images, Mappings};
 pub use memory::Memory;
-pub use process::{broken_leak_check, lost_capabilities, lost_identity, process_of};
+pub use process::process_of;
+pub use processes::{ProcessOptions, Processes};
 pub use program::{Loaded, Program};
-pub use sideband::{Sideband, SidebandRecord};
-pub use tracer::{Stop, Tracer};
+pub use space::AddressSpace;
+pub use tasks::{Tasks, ThreadInfo, Transition};
+pub use tracer::Tracer;
 
 /// Reads the little-endian words of a kernel record one after another.
 pub struct Words<'a>(pub &'a [u8]);

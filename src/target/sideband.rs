@@ -1,136 +1,192 @@
-//! The kernel's running account of mappings, forks and execs. Hits are explained some time after
-//! they happen, and this tells what was mapped at that time.
+//! perf's side band: the kernel's running account of mappings, forks, execs and exits. Traps are
+//! explained some time after they happen, and this tells what was mapped at that time.
 
-use super::Words;
-use super::procfs::{self, Mapping};
-use crate::model::{AddrRange, until_nul};
-use crate::sys::perf::{self, PerfEvent, Ring};
+use super::procfs::{self, FileId, Mapping};
+use super::{TargetEvent, Words};
+use crate::model::{AddrRange, Comm, Pid, Tid, until_nul};
+use crate::sys::monotonic_ns;
+use crate::sys::perf::{self, Attributes, PerfEvent, Ring};
 use perf_event_open_sys::bindings as abi;
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
-/// Threads times CPUs may not take more descriptors than this.
+/// Where the records are only a help, threads times CPUs may not take more descriptors than this.
 const MAX_EVENTS: usize = 256;
 
 #[derive(Debug)]
 pub enum SidebandRecord {
-    Mapped {
-        pid: i32,
+    Mmap {
+        pid: Pid,
         mapping: Mapping,
     },
     /// A new thread; or, if `pid` is not `parent_pid`, a new process.
-    Spawned {
-        pid: i32,
-        tid: i32,
-        parent_pid: i32,
-        parent_tid: i32,
+    Fork {
+        parent_pid: Pid,
+        parent: Tid,
+        pid: Pid,
+        child: Tid,
     },
-    Renamed {
-        pid: i32,
-        tid: i32,
-        comm: [u8; 16],
-        by_exec: bool,
+    Comm {
+        tid: Tid,
+        comm: Comm,
     },
-    Ended {
-        pid: i32,
-        tid: i32,
+    /// It follows the [`Comm`](Self::Comm) that names the new program.
+    Exec {
+        pid: Pid,
     },
-    Overflowed,
+    Exit {
+        pid: Pid,
+        tid: Tid,
+    },
+    Lost,
+}
+
+/// What a record means where nothing is traced.
+impl From<SidebandRecord> for TargetEvent {
+    fn from(record: SidebandRecord) -> Self {
+        match record {
+            SidebandRecord::Mmap { pid, mapping } => Self::Mapped { pid, mapping },
+            SidebandRecord::Fork { parent_pid, parent, pid, child } => Self::Cloned {
+                parent_pid,
+                parent,
+                pid,
+                child,
+                shares_memory: pid == parent_pid,
+                traced: false,
+            },
+            SidebandRecord::Comm { tid, comm } => Self::Renamed { tid, comm },
+            SidebandRecord::Exec { pid } => Self::Exec { pid, traced: false },
+            SidebandRecord::Exit { tid, .. } => Self::ThreadExited(tid),
+            SidebandRecord::Lost => Self::RecordsLost,
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Sideband {
-    rings: Vec<Ring>,
-    events: Vec<PerfEvent>,
-    waiting: VecDeque<(u64, SidebandRecord)>,
-    /// Every thread is covered, so mappings need not be read from `/proc`.
-    pub complete: bool,
+    /// Each CPU's ring, and the events that write to it.
+    rings: BTreeMap<u32, (Ring, Vec<PerfEvent>)>,
+    complete: bool,
+}
+
+fn attributes() -> Attributes {
+    let mut attributes = perf::dummy();
+    attributes.sample_type = abi::PERF_SAMPLE_TIME.into();
+    attributes.set_sample_id_all(1);
+    attributes.set_mmap(1);
+    attributes.set_mmap2(1);
+    attributes.set_task(1);
+    attributes.set_comm(1);
+    attributes.set_comm_exec(1);
+    attributes
 }
 
 impl Sideband {
-    /// Follows these threads and all that descend from them; `-1` follows the whole machine.
-    /// What cannot be opened is left out, and shows in `complete`.
-    pub fn open(tids: &[i32]) -> Self {
-        let mut attributes = perf::attributes(abi::PERF_TYPE_SOFTWARE);
-        attributes.config = abi::PERF_COUNT_SW_DUMMY.into();
-        attributes.sample_type = abi::PERF_SAMPLE_TIME.into();
-        attributes.set_sample_id_all(1);
-        attributes.set_exclude_kernel(1);
-        attributes.set_inherit((tids != [-1]).into());
-        attributes.set_mmap(1);
-        attributes.set_mmap2(1);
-        attributes.set_mmap_data((tids != [-1]).into());
-        attributes.set_task(1);
-        attributes.set_comm(1);
-        attributes.set_comm_exec(1);
-        let cpus = procfs::online_cpus();
-        let covered = tids.len().min((MAX_EVENTS / cpus.len()).max(1));
-        let ring_size = if procfs::has_capability(procfs::CAP_SYS_ADMIN) { 512 << 10 } else { 128 << 10 };
-        let mut notices = Self::default();
-        for cpu in cpus.iter().map(|&cpu| cpu as i32) {
-            let mut events =
-                tids[..covered].iter().filter_map(|&tid| PerfEvent::open(&attributes, tid, cpu).ok());
-            let Some(owner) = events.next() else { break };
-            let Ok(ring) = Ring::map(&owner, ring_size) else { break };
-            notices.events.extend(events.filter(|event| event.redirect_to(&owner).is_ok()));
-            notices.events.push(owner);
-            notices.rings.push(ring);
+    /// Follows these threads and all that descend from them. Unless it is `essential`, it leaves
+    /// out those that would take too many descriptors.
+    pub fn of_threads(tids: &[Tid], essential: bool) -> Self {
+        let mut attributes = attributes();
+        attributes.set_inherit(1);
+        attributes.set_mmap_data(1);
+        let cpus = procfs::present_cpus();
+        let covered = if essential { tids.len() } else { tids.len().min((MAX_EVENTS / cpus.len()).max(1)) };
+        let mut sideband = Self { rings: BTreeMap::new(), complete: covered == tids.len() };
+        for cpu in cpus {
+            sideband.add_ring(&attributes, &tids[..covered], cpu);
         }
-        notices.complete = notices.events.len() == tids.len() * cpus.len();
-        notices
+        sideband
     }
 
-    /// Takes in what the kernel has written since the last call.
-    pub fn poll(&mut self) {
-        let before = self.waiting.len();
-        for ring in &mut self.rings {
-            ring.drain(|kind, misc, body| self.waiting.extend(parse(kind, misc, body)));
+    /// Follows everything that runs on these CPUs.
+    pub fn of_cpus(cpus: &[u32]) -> Self {
+        let mut sideband = Self { rings: BTreeMap::new(), complete: true };
+        for &cpu in cpus {
+            sideband.cover_cpu(cpu);
         }
-        if self.waiting.len() > before {
-            self.waiting.make_contiguous().sort_by_key(|&(time, _)| time);
-        }
+        sideband
     }
 
-    /// The oldest notice, if it is no later than `time`.
-    pub fn next_until(&mut self, time: u64) -> Option<SidebandRecord> {
-        self.waiting.pop_front_if(|(at, _)| *at <= time).map(|(_, notice)| notice)
+    pub fn cover_cpu(&mut self, cpu: u32) {
+        self.add_ring(&attributes(), &[Tid(-1)], cpu);
+    }
+
+    fn add_ring(&mut self, attributes: &Attributes, tids: &[Tid], cpu: u32) {
+        let size = if procfs::has_capability(procfs::CAP_SYS_ADMIN) { 512 << 10 } else { 128 << 10 };
+        let mut events = Vec::new();
+        for tid in tids {
+            match PerfEvent::open(attributes, tid.0, cpu as i32) {
+                Ok(event) => events.push(event),
+                Err(errno) => self.complete &= errno == nix::Error::ESRCH,
+            }
+        }
+        let Some(ring) = events.first().and_then(|owner| Ring::map(owner, size).ok()) else {
+            self.complete = false;
+            return;
+        };
+        self.complete &= events[1..].iter().all(|event| event.redirect_to(&events[0]).is_ok());
+        self.rings.insert(cpu, (ring, events));
+    }
+
+    /// Whether nothing had to be left out.
+    pub fn is_complete(&self) -> bool {
+        self.complete
+    }
+
+    /// What the kernel has written since the last call, in the order of time.
+    pub fn read(&mut self) -> Vec<(u64, SidebandRecord)> {
+        let mut records = Vec::new();
+        for (ring, _) in self.rings.values_mut() {
+            ring.drain(|kind, misc, body| records.extend(parse(kind, misc, body).into_iter().flatten()));
+        }
+        if !records.is_empty() {
+            let now = monotonic_ns();
+            records.sort_by_key(|&(time, _)| time);
+            for (time, _) in &mut records {
+                *time = now.min(*time);
+            }
+        }
+        records
     }
 }
 
-fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<(u64, SidebandRecord)> {
+/// The layouts are those of perf_event_open(2), each with the time as its last word.
+fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<impl Iterator<Item = (u64, SidebandRecord)>> {
     let (body, time) = body.split_last_chunk()?;
-    let mut words = Words(body);
-    let notice = match kind {
+    let (mut words, time, mut exec) = (Words(body), u64::from_le_bytes(*time), None);
+    let record = match kind {
         abi::PERF_RECORD_MMAP2 => {
             let ((pid, _), addr, len, offset) = (words.pair()?, words.next()?, words.next()?, words.next()?);
-            let (device, inode, _, (protection, _)) =
-                (words.next()?, words.next()?, words.next()?, words.pair()?);
+            let (device, inode, _generation) = (words.next()?, words.next()?, words.next()?);
+            let (protection, flags) = words.pair()?;
+            let shared = flags & libc::MAP_SHARED != 0;
             let mapping = Mapping {
                 range: AddrRange { addr, len },
-                offset: if inode == 0 { 0 } else { offset },
+                offset: if inode == 0 && !shared { 0 } else { offset },
                 executable: protection & libc::PROT_EXEC != 0,
-                file: (device.rotate_left(32), inode),
+                shared,
+                file: FileId { device: device.rotate_left(32), inode },
                 path: Mapping::path_from(until_nul(words.0)),
             };
-            SidebandRecord::Mapped { pid, mapping }
+            SidebandRecord::Mmap { pid: Pid(pid), mapping }
         }
         abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT => {
-            let ((pid, parent_pid), (tid, parent_tid)) = (words.pair()?, words.pair()?);
+            let ((pid, parent_pid), (tid, parent)) = (words.pair()?, words.pair()?);
+            let (pid, tid) = (Pid(pid), Tid(tid));
             match kind {
-                abi::PERF_RECORD_FORK => SidebandRecord::Spawned { pid, tid, parent_pid, parent_tid },
-                _ => SidebandRecord::Ended { pid, tid },
+                abi::PERF_RECORD_EXIT => SidebandRecord::Exit { pid, tid },
+                _ => {
+                    SidebandRecord::Fork { parent_pid: Pid(parent_pid), parent: Tid(parent), pid, child: tid }
+                }
             }
         }
         abi::PERF_RECORD_COMM => {
-            let ((pid, tid), comm) = (words.pair()?, procfs::padded_comm(until_nul(words.0)));
-            SidebandRecord::Renamed {
-                pid,
-                tid,
-                comm,
-                by_exec: u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0,
+            let (pid, tid) = words.pair()?;
+            if u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0 {
+                exec = Some(SidebandRecord::Exec { pid: Pid(pid) });
             }
+            SidebandRecord::Comm { tid: Tid(tid), comm: Comm::new(until_nul(words.0)) }
         }
-        abi::PERF_RECORD_LOST => SidebandRecord::Overflowed,
+        abi::PERF_RECORD_LOST => SidebandRecord::Lost,
         _ => return None,
     };
-    Some((u64::from_le_bytes(*time), notice))
+    Some(std::iter::once(record).chain(exec).map(move |record| (time, record)))
 }

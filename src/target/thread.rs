@@ -1,7 +1,7 @@
 //! The registers of a thread that is stopped under ptrace.
 
 use crate::arch;
-use crate::model::{Registers, VectorRegisters};
+use crate::model::{Registers, Tid, VectorRegisters};
 use crate::sys::ptrace::{self, FLOAT_REGISTERS, GENERAL_REGISTERS};
 
 /// System calls that Linux fails with EINTR after any stop, though no handler ran (signal(7)).
@@ -27,39 +27,39 @@ const RESTARTABLE_CALLS: [i64; 18] = [
     libc::SYS_writev,
 ];
 
-fn read<const N: usize>(tid: i32, set: u32) -> Option<[u64; N]> {
+fn read<const N: usize>(tid: Tid, set: u32) -> Option<[u64; N]> {
     let mut words = [0; N];
-    ptrace::read_registers(tid, set, &mut words).ok().map(|_| words)
+    ptrace::read_registers(tid.0, set, &mut words).ok().map(|_| words)
 }
 
-pub(super) fn general_words(tid: i32) -> Option<[u64; arch::GENERAL_WORDS]> {
+pub(super) fn general_words(tid: Tid) -> Option<[u64; arch::GENERAL_WORDS]> {
     read(tid, GENERAL_REGISTERS)
 }
 
-pub(super) fn float_words(tid: i32) -> Option<[u64; arch::FLOAT_WORDS]> {
+pub(super) fn float_words(tid: Tid) -> Option<[u64; arch::FLOAT_WORDS]> {
     read(tid, FLOAT_REGISTERS)
 }
 
-pub fn registers(tid: i32) -> Option<Registers> {
+pub fn registers(tid: Tid) -> Option<Registers> {
     general_words(tid).map(arch::registers_from_kernel)
 }
 
-pub fn vectors(tid: i32) -> Option<VectorRegisters> {
+pub fn vectors(tid: Tid) -> Option<VectorRegisters> {
     float_words(tid).as_ref().map(arch::vectors_from)
 }
 
 /// `None` until the C library has set one up.
-pub fn thread_pointer(tid: i32) -> Option<u64> {
+pub fn thread_pointer(tid: Tid) -> Option<u64> {
     let (set, index) = arch::THREAD_POINTER;
     read::<{ arch::GENERAL_WORDS }>(tid, set).map(|words| words[index]).filter(|&pointer| pointer != 0)
 }
 
 /// Undoes the one effect that a stop has on a thread: a blocking call that fails with EINTR.
-pub(super) fn hide_interruption(tid: i32) {
+pub(super) fn hide_interruption(tid: Tid) {
     let Some(mut words) = general_words(tid) else { return };
     let is_restartable =
         |call| RESTARTABLE_CALLS.contains(&call) || arch::EXTRA_RESTARTABLE_CALLS.contains(&call);
     if arch::restart_interrupted_call(&mut words, is_restartable) {
-        let _ = ptrace::write_registers(tid, GENERAL_REGISTERS, &words);
+        let _ = ptrace::write_registers(tid.0, GENERAL_REGISTERS, &words);
     }
 }

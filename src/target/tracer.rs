@@ -2,8 +2,10 @@
 
 use super::launch::launch;
 use super::process::trace_refusal;
-use super::{procfs, thread};
-use crate::model::Result;
+use super::procfs::{self, Mapping};
+use super::{Exit, Guardian, StopReason, TargetEvent, ThreadControl, thread};
+use crate::arch;
+use crate::model::{Pid, Registers, Result, Tid, VectorRegisters};
 use crate::sys::ptrace::{self, Resume, SignalInfo, Status};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -11,34 +13,19 @@ use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 /// How long to wait for a thread to stop. One that sleeps uninterruptibly may never do so.
-const HALT_PATIENCE: Duration = Duration::from_millis(500);
-
-/// Why a thread stopped. It stays held until [`Tracer::release`].
-#[derive(Clone, Copy, Debug)]
-pub enum Stop {
-    /// For a reason of tripline's own: a trap's SIGSTOP, an interruption, a system call.
-    Held,
-    /// A debug register that was set through ptrace has fired.
-    DebugTrap(SignalInfo),
-    /// The thread's own signal, which it gets on release.
-    Signal(SignalInfo),
-    /// Job control stopped it, and it stays stopped on release.
-    JobStopped,
-    /// A new thread or process, before its first instruction.
-    Born { parent: i32, shares_memory: bool },
-    /// A new program, before its first instruction. The thread that called exec was `former`.
-    Exec { former: i32 },
-    /// About to end; `signal` is 0 for a plain exit.
-    Exiting { signal: i32 },
-    /// Ended, with a status as a shell gives it. Nothing is held.
-    Gone { status: i32, signal: i32 },
-}
+const HOLD_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
+    /// Made, and not yet at its first stop.
+    New,
     Running,
+    /// Released only to take a signal of tripline's, at which it stops again.
+    TakingSignal,
     /// Stopped, with the news not yet handed out.
-    Reported,
+    Reported {
+        is_first: bool,
+    },
     Held {
         signal: i32,
         job_stopped: bool,
@@ -48,26 +35,35 @@ enum State {
 }
 
 struct Thread {
-    pid: i32,
+    pid: Pid,
     state: State,
     exiting: bool,
     trace_syscalls: bool,
-    /// Set until its first stop: the thread that made it, and whether they share memory.
-    origin: Option<(i32, bool)>,
     /// While this child has not called exec, the thread sleeps in `vfork` and cannot stop.
-    vfork_child: Option<i32>,
+    vfork_child: Option<Tid>,
+    /// A child that is not to be followed, and is let go at its first stop.
+    unwanted: bool,
 }
 
 #[derive(Default)]
 pub struct Tracer {
-    threads: FxHashMap<i32, Thread>,
-    reported: VecDeque<(i32, Status)>,
+    threads: FxHashMap<Tid, Thread>,
+    /// How many threads of each process are traced.
+    processes: FxHashMap<Pid, usize>,
+    reported: VecDeque<(Tid, Status)>,
+    /// Threads that are about to stop. Asking for one by its id is cheap; asking for any scans them all.
+    likely: VecDeque<Tid>,
+    last_stopped: Option<Tid>,
     /// First stops of threads whose parent has not yet told of them.
-    early: FxHashMap<i32, (Status, Instant)>,
+    early: FxHashMap<Tid, (Status, Instant)>,
+    /// The parent of each child that is inside `vfork`.
+    vfork_parents: FxHashMap<Tid, Tid>,
     /// The launched command, whose end is reported even when it is not traced.
-    child: Option<i32>,
+    command: Option<Pid>,
+    guardian: Option<Guardian>,
+    follows_forks: bool,
     /// Whether a SIGTRAP from a debug register is tripline's, or the target's own affair.
-    pub owns_debug_registers: bool,
+    owns_debug_registers: bool,
 }
 
 fn is_ours(info: &SignalInfo) -> bool {
@@ -79,254 +75,297 @@ fn is_debug_trap(info: &SignalInfo) -> bool {
     info.signal == libc::SIGTRAP && info.code == libc::TRAP_HWBKPT
 }
 
-impl Thread {
-    fn new(pid: i32) -> Self {
-        Self {
-            pid,
-            state: State::Running,
-            exiting: false,
-            trace_syscalls: false,
-            origin: None,
-            vfork_child: None,
-        }
-    }
+fn wait_now(tid: Tid) -> Option<(Tid, Status)> {
+    ptrace::wait(tid.0, false).ok().flatten().map(|(tid, status)| (Tid(tid), status))
 }
 
 impl Tracer {
-    /// Starts `command`. If `traced`, it is left held at its first instruction.
-    pub fn launch(&mut self, command: &[OsString], null_stdin: bool, traced: bool) -> Result<i32> {
-        let pid = launch(command, null_stdin, traced)?;
-        let state = State::Held { signal: 0, job_stopped: false };
-        self.threads.extend(traced.then_some((pid, Thread { state, ..Thread::new(pid) })));
-        self.child = Some(pid);
+    pub fn new(guardian: Guardian, follows_forks: bool, owns_debug_registers: bool) -> Self {
+        Self { guardian: Some(guardian), follows_forks, owns_debug_registers, ..Self::default() }
+    }
+
+    /// Starts `command`, and leaves it held at its first instruction.
+    pub fn launch(&mut self, command: &[OsString], null_stdin: bool) -> Result<Pid> {
+        let pid = launch(command, null_stdin, true)?;
+        self.insert(pid, pid.leader(), State::Held { signal: 0, job_stopped: false });
+        self.command = Some(pid);
         Ok(pid)
     }
 
-    /// Whether nothing is known to stand in the way of tracing `pid`.
-    pub fn can_seize(pid: i32) -> bool {
-        procfs::status_number(pid, "TracerPid") == Some(0)
-    }
-
     /// Seizes the threads of `pid` that are not traced yet, and tells whether there were any.
-    pub fn seize_threads(&mut self, pid: i32) -> Result<bool> {
+    pub fn seize_threads(&mut self, pid: Pid) -> Result<bool> {
         let before = self.threads.len();
-        for tid in procfs::threads(pid) {
+        for tid in procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))? {
             if self.threads.contains_key(&tid) {
                 continue;
             }
-            let traced_by_us =
-                || procfs::status_number(tid, "TracerPid") == Some(nix::unistd::gettid().as_raw());
-            match ptrace::seize(tid) {
-                Ok(()) => drop(self.threads.insert(tid, Thread::new(pid))),
+            match ptrace::seize(tid.0) {
+                Ok(()) => self.insert(pid, tid, State::Running),
                 // It has ended, or a thread that is already traced has just started it.
-                Err(_) if traced_by_us() || procfs::is_dead(tid) => {}
+                Err(_) if procfs::tracer_of(tid) == Some(procfs::own_tid()) || procfs::is_dead(tid) => {}
                 Err(errno) => return Err(trace_refusal(tid, errno)),
             }
         }
         Ok(self.threads.len() > before)
     }
 
-    /// Every traced thread with its process, in order.
-    pub fn threads(&self) -> Vec<(i32, i32)> {
+    pub fn is_empty(&self) -> bool {
+        self.threads.is_empty()
+    }
+
+    pub fn command(&self) -> Option<Pid> {
+        self.command
+    }
+
+    pub fn knows(&self, tid: Tid) -> bool {
+        self.threads.contains_key(&tid)
+    }
+
+    pub fn traces_process(&self, pid: Pid) -> bool {
+        self.processes.contains_key(&pid)
+    }
+
+    /// Adds the events of the next thread that has stopped or ended, without waiting.
+    pub fn poll(&mut self, events: &mut Vec<TargetEvent>) {
+        let before = events.len();
+        while events.len() == before
+            && let Some((tid, status)) = self.next_status()
+        {
+            self.interpret(tid, status, events);
+        }
+        if events.len() == before {
+            self.let_orphan_go(events);
+        }
+    }
+
+    fn next_status(&mut self) -> Option<(Tid, Status)> {
+        let next = (self.reported.pop_front())
+            .or_else(|| std::iter::from_fn(|| self.likely.pop_front()).find_map(wait_now))
+            .or_else(|| wait_now(self.last_stopped.take()?))
+            .or_else(|| wait_now(Tid(-1)))?;
+        self.last_stopped = Some(next.0);
+        Some(next)
+    }
+
+    /// A parent that is killed inside `fork` never tells of its child, which must not wait for ever.
+    fn let_orphan_go(&mut self, events: &mut Vec<TargetEvent>) {
+        let is_overdue = |_: &Tid, (_, since): &mut (Status, Instant)| since.elapsed() > HOLD_PATIENCE * 4;
+        for (tid, _) in self.early.extract_if(is_overdue) {
+            events.extend(procfs::pid_of(tid).map(|pid| TargetEvent::Escaped { pid, tid }));
+            let _ = ptrace::resume(tid.0, Resume::Detach, 0);
+        }
+    }
+
+    fn interpret(&mut self, tid: Tid, status: Status, events: &mut Vec<TargetEvent>) {
+        let is_first = (self.threads.get(&tid))
+            .is_some_and(|thread| matches!(thread.state, State::New | State::Reported { is_first: true }));
+        let reason = match status {
+            Status::Exited(code) => return self.ended(tid, Exit::Code(code), events),
+            Status::Killed(signal) => return self.ended(tid, Exit::Signal(signal), events),
+            Status::Event { event: libc::PTRACE_EVENT_EXEC, .. } => {
+                self.program_replaced(tid);
+                events.push(TargetEvent::Exec { pid: Pid(tid.0), traced: true });
+                StopReason::Held
+            }
+            _ if !self.knows(tid) => return self.stranger_stopped(tid, status, events),
+            Status::Syscall => StopReason::Held,
+            Status::Signal(_) => self.signal_stop(tid),
+            Status::Event { event: libc::PTRACE_EVENT_STOP, signal } => match signal {
+                _ if is_first => StopReason::Started,
+                libc::SIGTRAP => {
+                    thread::hide_interruption(tid);
+                    StopReason::Held
+                }
+                _ => StopReason::JobControl,
+            },
+            Status::Event { event: libc::PTRACE_EVENT_EXIT, .. } => {
+                let signal = ptrace::event_message(tid.0).map_or(0, |status| status as i32 & 0x7f);
+                StopReason::Exiting { signal: (signal != 0).then_some(signal) }
+            }
+            Status::Event { event, .. } => {
+                if let Ok(child) = ptrace::event_message(tid.0) {
+                    events.extend(self.adopt_child(
+                        tid,
+                        Tid(child as i32),
+                        event == libc::PTRACE_EVENT_VFORK,
+                    ));
+                }
+                StopReason::Held
+            }
+        };
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        let job_stopped = matches!(status, Status::Event { event: libc::PTRACE_EVENT_STOP, signal } if signal != libc::SIGTRAP);
+        let signal = if let StopReason::Signal(info) = reason { info.signal } else { 0 };
+        thread.state = State::Held { signal, job_stopped };
+        thread.exiting |= matches!(reason, StopReason::Exiting { .. });
+        if thread.unwanted {
+            return self.detach(tid);
+        }
+        if let (Some(guardian), StopReason::Held | StopReason::JobControl) = (&mut self.guardian, reason) {
+            guardian.guard(thread.pid, !job_stopped);
+        }
+        events.push(TargetEvent::Stopped { tid, reason });
+    }
+
+    fn stranger_stopped(&mut self, tid: Tid, status: Status, events: &mut Vec<TargetEvent>) {
+        match status {
+            Status::Signal(_) if self.command == Some(Pid(tid.0)) => {
+                events.push(TargetEvent::Stopped { tid, reason: StopReason::JobControl });
+            }
+            Status::Event { event: libc::PTRACE_EVENT_EXIT, .. } => {
+                self.early.remove(&tid);
+                let _ = ptrace::resume(tid.0, Resume::Continue, 0);
+            }
+            _ => drop(self.early.insert(tid, (status, Instant::now()))),
+        }
+    }
+
+    fn ended(&mut self, tid: Tid, exit: Exit, events: &mut Vec<TargetEvent>) {
+        self.early.remove(&tid);
+        let traced = self.remove(tid);
+        events.extend(traced.map(|_| TargetEvent::ThreadExited(tid)));
+        let command = self.command.take_if(|pid| pid.leader() == tid);
+        if let Some(pid) = command.or(traced.filter(|&pid| !self.traces_process(pid))) {
+            events.push(TargetEvent::ProcessExited { pid, exit: Some(exit) });
+        }
+    }
+
+    /// The thread that called exec now has its leader's id.
+    fn program_replaced(&mut self, leader: Tid) {
+        let former = ptrace::event_message(leader.0).map_or(leader, |former| Tid(former as i32));
+        self.remove(former);
+        self.remove(leader);
+        self.insert(Pid(leader.0), leader, State::Running);
+    }
+
+    fn signal_stop(&self, tid: Tid) -> StopReason {
+        match ptrace::signal_info(tid.0).unwrap_or_default() {
+            info if is_ours(&info) => StopReason::Held,
+            info if is_debug_trap(&info) && self.owns_debug_registers => StopReason::DebugTrap(info),
+            info => {
+                // Untraced, a signal that is ignored would not have woken the thread.
+                if ![libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&info.signal) {
+                    thread::hide_interruption(tid);
+                }
+                StopReason::Signal(info)
+            }
+        }
+    }
+
+    /// Takes in a child that the kernel has attached. Nothing here may need a descriptor: a child
+    /// that is left out would stay stopped for ever.
+    pub fn adopt_child(&mut self, parent: Tid, child: Tid, is_vfork: bool) -> Option<TargetEvent> {
+        let parent_pid = self.threads.get(&parent)?.pid;
+        let pid = [parent_pid, Pid(child.0)].into_iter().find(|pid| ptrace::is_thread_of(pid.0, child.0))?;
+        let shares_memory = pid == parent_pid || ptrace::share_memory(parent.0, child.0).unwrap_or(is_vfork);
+        let unwanted = pid != parent_pid && !self.follows_forks;
+        if is_vfork {
+            self.threads.get_mut(&parent)?.vfork_child = Some(child);
+            self.vfork_parents.insert(child, parent);
+        }
+        let early = self.early.remove(&child);
+        self.insert(
+            pid,
+            child,
+            if early.is_some() { State::Reported { is_first: true } } else { State::New },
+        );
+        self.threads.get_mut(&child)?.unwanted = unwanted;
+        match early {
+            Some((status, _)) => self.reported.push_front((child, status)),
+            None => self.likely.push_back(child),
+        }
+        (!unwanted).then_some(TargetEvent::Cloned {
+            parent_pid,
+            parent,
+            pid,
+            child,
+            shares_memory,
+            traced: true,
+        })
+    }
+
+    fn insert(&mut self, pid: Pid, tid: Tid, state: State) {
+        let thread =
+            Thread { pid, state, exiting: false, trace_syscalls: false, vfork_child: None, unwanted: false };
+        self.threads.insert(tid, thread);
+        let count = self.processes.entry(pid).or_default();
+        *count += 1;
+        if let (Some(guardian), 1) = (&mut self.guardian, *count) {
+            guardian.guard(pid, true);
+        }
+    }
+
+    /// Gives the thread's process, if the thread was traced.
+    fn remove(&mut self, tid: Tid) -> Option<Pid> {
+        if let Some(parent) = self.vfork_parents.remove(&tid).and_then(|parent| self.threads.get_mut(&parent))
+        {
+            parent.vfork_child.take_if(|child| *child == tid);
+        }
+        let pid = self.threads.remove(&tid)?.pid;
+        let count = self.processes.get_mut(&pid)?;
+        *count -= 1;
+        if *count == 0 {
+            self.processes.remove(&pid);
+            self.guardian.as_mut()?.guard(pid, false);
+        }
+        Some(pid)
+    }
+
+    fn report_later(&mut self, tid: Tid, status: Status) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.state = State::Reported { is_first: thread.state == State::New };
+        }
+        self.reported.push_back((tid, status));
+    }
+}
+
+impl ThreadControl for Tracer {
+    fn traced(&self) -> Vec<(Pid, Tid)> {
         let alive = self.threads.iter().filter(|(_, thread)| thread.state != State::Leaving);
         let mut threads: Vec<_> = alive.map(|(&tid, thread)| (thread.pid, tid)).collect();
         threads.sort_unstable();
         threads
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.threads.is_empty()
+    fn hold(&mut self, tid: Tid) -> bool {
+        match self.threads.get(&tid).filter(|thread| thread.vfork_child.is_none()).map(|thread| thread.state)
+        {
+            Some(State::Running) if ptrace::interrupt(tid.0).is_ok() => {}
+            Some(State::New | State::TakingSignal) => {}
+            _ => {
+                let state = self.threads.get(&tid).map(|thread| thread.state);
+                return matches!(state, Some(State::Held { .. } | State::Reported { .. }));
+            }
+        }
+        let start = Instant::now();
+        while start.elapsed() < HOLD_PATIENCE {
+            match ptrace::wait(tid.0, false) {
+                Ok(Some((_, status))) => {
+                    self.report_later(tid, status);
+                    return true;
+                }
+                Ok(None) => std::thread::yield_now(),
+                Err(_) => break,
+            }
+        }
+        false
     }
 
-    pub fn pid_of(&self, tid: i32) -> Option<i32> {
-        self.threads.get(&tid).map(|thread| thread.pid)
-    }
-
-    pub fn is_stopped(&self, tid: i32) -> bool {
-        self.threads
-            .get(&tid)
-            .is_some_and(|thread| matches!(thread.state, State::Held { .. } | State::Reported))
-    }
-
-    /// Makes the thread stop at each system call, or no longer.
-    pub fn trace_syscalls(&mut self, tid: i32, on: bool) {
-        self.threads.entry(tid).and_modify(|thread| thread.trace_syscalls = on);
-    }
-
-    /// Asks every running thread to stop.
-    pub fn interrupt_all(&self) {
+    fn interrupt_all(&mut self) {
         for (&tid, _) in self.threads.iter().filter(|(_, thread)| thread.state == State::Running) {
-            let _ = ptrace::interrupt(tid);
+            let _ = ptrace::interrupt(tid.0);
+            self.likely.push_back(tid);
         }
     }
 
-    /// Whether every thread that can stop has done so, and was heard.
-    pub fn all_held(&self) -> bool {
-        let settled = |thread: &Thread| thread.state != State::Running || thread.vfork_child.is_some();
-        self.reported.is_empty() && self.threads.values().all(settled)
-    }
-
-    /// Stops one thread now. Its stop is handed out later, like any other.
-    pub fn halt(&mut self, tid: i32) -> bool {
-        let can_stop = |thread: &Thread| thread.state == State::Running && thread.vfork_child.is_none();
-        if self.threads.get(&tid).is_some_and(can_stop) && ptrace::interrupt(tid).is_ok() {
-            let start = Instant::now();
-            while start.elapsed() < HALT_PATIENCE {
-                match ptrace::wait(tid, false) {
-                    Ok(Some((_, status))) => {
-                        self.threads.entry(tid).and_modify(|thread| thread.state = State::Reported);
-                        self.reported.push_back((tid, status));
-                        break;
-                    }
-                    Ok(None) => std::thread::yield_now(),
-                    Err(_) => break,
-                }
-            }
-        }
-        self.is_stopped(tid)
-    }
-
-    /// Runs one instruction of a held thread. Tells whether it did; if a signal came first, that
-    /// stop is handed out later.
-    pub fn step(&mut self, tid: i32) -> bool {
-        let Some(thread) = self.threads.get_mut(&tid) else { return false };
-        let Ok(Some((_, status))) =
-            ptrace::resume(tid, Resume::Step, 0).and_then(|()| ptrace::wait(tid, true))
-        else {
-            return false;
+    fn all_held(&self) -> bool {
+        let is_settled = |thread: &Thread| {
+            matches!(thread.state, State::Held { .. } | State::Leaving) || thread.vfork_child.is_some()
         };
-        let stepped = status == Status::Signal(libc::SIGTRAP)
-            && ptrace::signal_info(tid).is_ok_and(|info| info.code == libc::TRAP_TRACE || info.code == 0);
-        if !stepped {
-            thread.state = State::Reported;
-            self.reported.push_back((tid, status));
-        }
-        stepped
+        self.reported.is_empty() && self.threads.values().all(is_settled)
     }
 
-    /// The next stop, without waiting. `likely` is asked first, which is cheaper than asking all.
-    pub fn poll(&mut self, likely: Option<i32>) -> Option<(i32, Stop)> {
-        loop {
-            let waited = |tid| ptrace::wait(tid, false).ok().flatten();
-            let next = self.reported.pop_front().or_else(|| waited(likely?)).or_else(|| waited(-1));
-            let (tid, status) = next.or_else(|| self.adopt_orphan())?;
-            if let Some(stop) = self.interpret(tid, status) {
-                return Some((tid, stop));
-            }
-        }
-    }
-
-    /// A parent that is killed inside `fork` never tells of its child, which must not wait for ever.
-    fn adopt_orphan(&mut self) -> Option<(i32, Status)> {
-        let (&tid, &(status, _)) =
-            self.early.iter().find(|(_, (_, since))| since.elapsed() > HALT_PATIENCE * 4)?;
-        self.early.remove(&tid);
-        let pid = procfs::status_number(tid, "Tgid")?;
-        self.threads.insert(tid, Thread { origin: Some((pid, pid != tid)), ..Thread::new(pid) });
-        Some((tid, status))
-    }
-
-    fn interpret(&mut self, tid: i32, status: Status) -> Option<Stop> {
-        let (known, is_child) = (self.threads.contains_key(&tid), self.child == Some(tid));
-        let mut job_stopped = false;
-        let stop = match status {
-            Status::Exited(code) | Status::Killed(code) => {
-                self.early.remove(&tid);
-                self.threads.remove(&tid);
-                self.end_vfork(tid);
-                let signal = if status == Status::Killed(code) { code } else { 0 };
-                let status = if signal != 0 { 128 + signal } else { code };
-                return (known || is_child).then_some(Stop::Gone { status, signal });
-            }
-            Status::Signal(_) if !known && is_child => return Some(Stop::JobStopped),
-            Status::Event { event: libc::PTRACE_EVENT_EXEC, .. } => {
-                let former = ptrace::event_message(tid).map_or(tid, |former| former as i32);
-                self.threads.remove(&former);
-                self.threads.insert(tid, Thread::new(tid));
-                self.end_vfork(tid);
-                Stop::Exec { former }
-            }
-            Status::Event { event: libc::PTRACE_EVENT_EXIT, .. } if !known => {
-                self.early.remove(&tid);
-                return ptrace::resume(tid, Resume::Continue, 0).ok().and(None);
-            }
-            _ if !known => {
-                self.early.insert(tid, (status, Instant::now()));
-                return None;
-            }
-            Status::Syscall => Stop::Held,
-            Status::Signal(_) => self.signal_stop(tid),
-            Status::Event { event: libc::PTRACE_EVENT_STOP, signal } => {
-                job_stopped = signal != libc::SIGTRAP;
-                if !job_stopped {
-                    thread::hide_interruption(tid);
-                }
-                match self.threads.get_mut(&tid)?.origin.take() {
-                    Some((parent, shares_memory)) => Stop::Born { parent, shares_memory },
-                    None if job_stopped => Stop::JobStopped,
-                    None => Stop::Held,
-                }
-            }
-            Status::Event { event: libc::PTRACE_EVENT_EXIT, .. } => {
-                self.threads.get_mut(&tid)?.exiting = true;
-                Stop::Exiting { signal: ptrace::event_message(tid).map_or(0, |status| status as i32 & 0x7f) }
-            }
-            Status::Event { event, .. } => {
-                self.note_child(tid, event);
-                Stop::Held
-            }
-        };
-        let signal = if let Stop::Signal(info) = stop { info.signal } else { 0 };
-        self.threads.get_mut(&tid)?.state = State::Held { signal, job_stopped };
-        Some(stop)
-    }
-
-    fn signal_stop(&self, tid: i32) -> Stop {
-        match ptrace::signal_info(tid).unwrap_or_default() {
-            info if is_ours(&info) => Stop::Held,
-            info if is_debug_trap(&info) && self.owns_debug_registers => Stop::DebugTrap(info),
-            info => {
-                // Untraced, a signal that is ignored would not have woken the thread.
-                if ![libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&info.signal) {
-                    thread::hide_interruption(tid);
-                }
-                Stop::Signal(info)
-            }
-        }
-    }
-
-    fn note_child(&mut self, parent: i32, event: i32) -> Option<()> {
-        let child = ptrace::event_message(parent).ok()? as i32;
-        let (parent_pid, pid) = (self.pid_of(parent)?, procfs::status_number(child, "Tgid")?);
-        let is_vfork = event == libc::PTRACE_EVENT_VFORK;
-        let shares_memory = pid == parent_pid || ptrace::share_memory(parent, child).unwrap_or(is_vfork);
-        self.threads.get_mut(&parent)?.vfork_child = is_vfork.then_some(child);
-        let mut thread = Thread { origin: Some((parent, shares_memory)), ..Thread::new(pid) };
-        if let Some((status, _)) = self.early.remove(&child) {
-            thread.state = State::Reported;
-            self.reported.push_front((child, status));
-        }
-        self.threads.insert(child, thread);
-        Some(())
-    }
-
-    /// Only a process can be a vfork child, so the scan is not paid for each thread.
-    fn end_vfork(&mut self, child: i32) {
-        if procfs::status_number(child, "Tgid").is_none_or(|pid| pid == child) {
-            for thread in self.threads.values_mut().filter(|thread| thread.vfork_child == Some(child)) {
-                thread.vfork_child = None;
-            }
-        }
-    }
-
-    /// Keeps the signal that stopped a held thread from reaching it.
-    pub fn swallow_signal(&mut self, tid: i32) {
-        if let Some(Thread { state: State::Held { signal, .. }, .. }) = self.threads.get_mut(&tid) {
-            *signal = 0;
-        }
-    }
-
-    pub fn release(&mut self, tid: i32) {
+    fn release(&mut self, tid: Tid) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, job_stopped } = thread.state else { return };
         let how = match thread.trace_syscalls {
@@ -335,24 +374,90 @@ impl Tracer {
             false => Resume::Continue,
         };
         // A failure means that it was killed, which a later wait reports.
-        let _ = ptrace::resume(tid, how, signal);
+        let _ = ptrace::resume(tid.0, how, signal);
         thread.state = if thread.exiting { State::Leaving } else { State::Running };
     }
 
-    /// Lets a held thread go for good, unless a signal of tripline's is still queued for it: then
-    /// it is released to take that signal, and must be detached at its next stop.
-    pub fn detach(&mut self, tid: i32) {
+    fn detach(&mut self, tid: Tid) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, .. } = thread.state else { return };
-        let owed = |info: &SignalInfo| is_ours(info) || self.owns_debug_registers && is_debug_trap(info);
-        if !thread.exiting && ptrace::pending_signals(tid).iter().any(owed) {
-            let _ = ptrace::resume(tid, Resume::Continue, signal);
-            thread.state = State::Running;
-        } else if ptrace::resume(tid, Resume::Detach, signal).is_ok() {
-            self.threads.remove(&tid);
-            self.end_vfork(tid);
+        let is_owed = |info: &SignalInfo| is_ours(info) || self.owns_debug_registers && is_debug_trap(info);
+        if !thread.exiting && ptrace::pending_signals(tid.0).iter().any(is_owed) {
+            let _ = ptrace::resume(tid.0, Resume::Continue, signal);
+            thread.state = State::TakingSignal;
+        } else if ptrace::resume(tid.0, Resume::Detach, signal).is_ok() {
+            self.remove(tid);
         } else {
             thread.state = State::Running;
+        }
+    }
+
+    fn abandon(&mut self, command: Option<Pid>) {
+        if let Some(pid) = command {
+            self.signal(pid, libc::SIGKILL);
+            while let Ok(Some((_, Status::Event { .. }))) = ptrace::wait(pid.0, true) {
+                let _ = ptrace::resume(pid.0, Resume::Continue, 0);
+            }
+        }
+        for (_, tid) in self.traced() {
+            self.hold(tid);
+            self.poll(&mut Vec::new());
+            self.detach(tid);
+        }
+    }
+
+    fn spawn(&mut self, command: &[OsString], null_stdin: bool) -> Result<Pid> {
+        launch(command, null_stdin, false).inspect(|&pid| self.command = Some(pid))
+    }
+
+    fn signal(&mut self, pid: Pid, signal: i32) {
+        let _ = ptrace::signal_process(pid.0, signal);
+    }
+
+    fn step(&mut self, tid: Tid) -> bool {
+        let waited = ptrace::resume(tid.0, Resume::Step, 0).and_then(|()| ptrace::wait(tid.0, true));
+        let Ok(Some((_, status))) = waited else { return false };
+        let stepped = status == Status::Signal(libc::SIGTRAP)
+            && ptrace::signal_info(tid.0).is_ok_and(|info| info.code == libc::TRAP_TRACE || info.code == 0);
+        if !stepped {
+            self.report_later(tid, status);
+        }
+        stepped
+    }
+
+    fn trace_syscalls(&mut self, tid: Tid, on: bool) {
+        self.threads.entry(tid).and_modify(|thread| thread.trace_syscalls = on);
+    }
+
+    fn swallow_signal(&mut self, tid: Tid) {
+        if let Some(Thread { state: State::Held { signal, .. }, .. }) = self.threads.get_mut(&tid) {
+            *signal = 0;
+        }
+    }
+
+    fn registers(&self, tid: Tid) -> Option<Registers> {
+        thread::registers(tid)
+    }
+
+    fn vectors(&self, tid: Tid) -> Option<VectorRegisters> {
+        thread::vectors(tid)
+    }
+
+    fn thread_pointer(&self, tid: Tid) -> Option<u64> {
+        thread::thread_pointer(tid)
+    }
+
+    fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> u64 {
+        /// Enough for what the first frame has above its stack pointer.
+        const FIRST_FRAME: u64 = 64;
+        let sp = thread::registers(tid).map_or(0, |registers| arch::stack_pointer(&registers));
+        match mappings.get(mappings.partition_point(|mapping| mapping.range.end() <= sp)) {
+            // The environment above the first frame can be large, and is of no use.
+            Some(mapping) if mapping.path.as_os_str() == "[stack]" => {
+                procfs::Stat::read(tid).map_or(0, |stat| stat.stack_start) + FIRST_FRAME
+            }
+            Some(mapping) => mapping.range.end(),
+            None => sp + FIRST_FRAME,
         }
     }
 }

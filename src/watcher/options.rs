@@ -1,7 +1,8 @@
 //! The flags of `tripline watch`, for the library.
 
+use crate::front::WatchRequest;
 use crate::model::{Error, ErrorKind, Method};
-use crate::session::{Options, SymbolOptions, Target, WatchRequest};
+use crate::session::{Options, SymbolOptions, Target};
 use crate::spec::{Expression, Spec, parse_pattern};
 use std::num::NonZeroU64;
 use std::path::PathBuf;

@@ -42,6 +42,9 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
         runs.iter().flat_map(|ran| &ran.records).map(|record| format!("{record}\n")).collect();
     lines += &std::fs::read_to_string(fixture("schema-1.jsonl")).unwrap();
     lines.extend(["moved", "scan"].map(|kind| log_with_gaps().replace("\"thread\"", &format!("\"{kind}\""))));
+    if !has_feature("python3-jsonschema", "/usr/bin/python3 -c 'import jsonschema'") {
+        return;
+    }
     let check = "import json, sys, jsonschema
 schema = json.load(open(sys.argv[1]))
 known = {kind: rule['then']['$ref'].split('/')[-1]
@@ -256,11 +259,17 @@ fn a_log_of_counts_keeps_its_totals_and_says_what_it_lacks() {
     for shown in [text, page] {
         assert_has(&shown, &["has only counts", "rogue"]);
     }
+    if !has_perf("--count") {
+        return;
+    }
     assert_eq!(pictures_of("counter --count", "count 5").2, "counter;(no stack) 5\n");
 }
 
 #[test]
 fn in_a_browser_the_page_shows_its_parts_and_the_targets_text_stays_text() {
+    if !has_tools(&["chromium"]) {
+        return;
+    }
     let (scratch, markup) = (Scratch::new(), "</title></b></text><img src=x onerror=document.write(1)>");
     let mut log = std::fs::read_to_string(fixture("schema-1.jsonl")).unwrap();
     for name in ["rogue", "counter", "stores", "disabled"] {

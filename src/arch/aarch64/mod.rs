@@ -9,6 +9,7 @@ pub use registers::*;
 use super::SlotRules;
 
 pub const SLOT_RULES: SlotRules = SlotRules::AARCH64;
+pub const USER_ADDRESS_BITS: u32 = 48;
 pub const ELF_MACHINE: u16 = 183;
 /// The `bp_len` that perf demands for an execute breakpoint.
 pub const EXECUTE_LEN: u64 = 4;

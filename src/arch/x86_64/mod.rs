@@ -12,6 +12,7 @@ pub const SLOT_RULES: SlotRules = SlotRules::X86_64;
 pub const ELF_MACHINE: u16 = 62;
 /// The `bp_len` that perf demands for an execute breakpoint.
 pub const EXECUTE_LEN: u64 = 8;
+pub const USER_ADDRESS_BITS: u32 = 47;
 pub const TRAPS_BEFORE_ACCESS: bool = false;
 /// Whether a system call's access to a user address fires a trap.
 pub const SEES_KERNEL_ACCESS: bool = true;

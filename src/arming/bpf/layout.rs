@@ -1,14 +1,14 @@
 //! The memory that programs and tripline share. Fields are word indexes unless they say otherwise.
 
 use crate::arch;
-use crate::model::{BreakpointId, Bytes, Trap};
+use crate::model::{BreakpointId, Bytes, Comm, Pid, Tid, Trap};
 use crate::target::Words;
 
 pub const RING_BYTES: usize = 16 << 20;
 
 /// One array holds three kinds of cell. An event's cookie is the index of its own.
 pub mod cell {
-    pub const BYTES: usize = 64;
+    pub const BYTES: usize = 88;
     pub const COUNT: usize = 32 << 10;
 
     // An event's cell.
@@ -21,9 +21,11 @@ pub mod cell {
     pub const LOST: usize = 5;
     pub const FILTERED: usize = 6;
     pub const LATEST: usize = 7;
+    pub const ADDRESS: usize = 8;
+    pub const OTHER_ACCESS: usize = 9;
+    pub const NEIGHBOUR: usize = 10;
 
-    // The cell that a trap's events share.
-    pub const ADDRESS: usize = 0;
+    // The cell that the events of a filtered place share.
     pub const VALUE: usize = 1;
     pub const VALUE_KNOWN: usize = 2;
 
@@ -64,7 +66,7 @@ pub mod site {
     }
 }
 
-/// A hit: the header; the captured bytes; the loads; for a hit in the kernel, user registers and
+/// A trap: the header; the captured bytes; the loads; for a trap in the kernel, user registers and
 /// kernel stack; then the user stack.
 pub mod record {
     use crate::arch::KERNEL_WORDS;
@@ -98,37 +100,44 @@ pub mod record {
     pub const HAS_LOAD: i32 = 256;
 }
 
-/// The hit in a record, and how many had been lost in all when it was written.
+/// The trap in a record, and how many had been lost in all when it was written.
 pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
     let words = &mut Words(bytes);
     let (time_ns, (tid, pid), breakpoint, cpu) =
         (words.next()?, words.pair()?, words.next()?, words.next()? as u32);
     let (flags, losses, (captured, loads)) = (words.next()? as i32, words.next()?, words.pair()?);
     let (old, _new, captured) = (words.next()?, words.next()?, captured as usize);
-    let mut hit =
-        Trap { breakpoint: BreakpointId(breakpoint as u32), time_ns, pid, tid, cpu, ..Trap::default() };
-    (hit.held, hit.in_kernel) = (flags & record::HELD != 0, flags & record::IN_KERNEL != 0);
-    hit.comm = Some((u128::from(words.next()?) | u128::from(words.next()?) << 64).to_le_bytes());
-    hit.registers = Some(arch::registers_from_kernel(words.take(arch::KERNEL_WORDS)));
+    let mut trap = Trap {
+        breakpoint: BreakpointId(breakpoint as u32),
+        time_ns,
+        pid: Pid(pid),
+        tid: Tid(tid),
+        cpu,
+        ..Trap::default()
+    };
+    (trap.held, trap.in_kernel) = (flags & record::HELD != 0, flags & record::IN_KERNEL != 0);
+    trap.comm = Some(Comm::new([words.next()?, words.next()?].map(u64::to_le_bytes).as_flattened()));
+    trap.registers = Some(arch::registers_from_kernel(words.take(arch::KERNEL_WORDS)));
     words.next()?;
     let (memory, rest) = words.0.split_at_checked(captured.next_multiple_of(8))?;
     words.0 = rest;
     if flags & record::HAS_MEMORY != 0 {
-        hit.memory = memory[..captured].into();
+        trap.memory = memory[..captured].into();
     }
-    hit.previous = (flags & record::HAS_FILTER != 0).then(|| match old.to_le_bytes().get(..captured) {
+    trap.previous = (flags & record::HAS_FILTER != 0).then(|| match old.to_le_bytes().get(..captured) {
         Some(old) if flags & record::HAS_OLD != 0 => Bytes::known(old),
         _ => Bytes::unknown(captured),
     });
     for index in 0..loads {
         let load = (words.next()?, words.next()?);
-        hit.loads.extend((flags & record::HAS_LOAD << index != 0).then_some(load));
+        trap.loads.extend((flags & record::HAS_LOAD << index != 0).then_some(load));
     }
-    if hit.in_kernel {
+    if trap.in_kernel {
         let registers = arch::registers_from_kernel(words.take(arch::KERNEL_WORDS));
-        hit.user_registers = Some(registers).filter(|user| user.pc != 0 && !arch::is_kernel_address(user.pc));
-        hit.kernel_stack = words.take(record::KERNEL_FRAMES).filter(|&addr| addr != 0).collect();
+        trap.user_registers =
+            Some(registers).filter(|user| user.pc != 0 && !arch::is_kernel_address(user.pc));
+        trap.kernel_stack = words.take(record::KERNEL_FRAMES).filter(|&addr| addr != 0).collect();
     }
-    hit.stack = words.0.to_vec();
-    Some((hit, losses))
+    trap.stack = words.0.to_vec();
+    Some((trap, losses))
 }

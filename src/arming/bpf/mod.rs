@@ -1,7 +1,9 @@
-//! The `bpf` method: a generated program filters each hit and copies what tripline needs to one ring.
+//! The `bpf` method: a generated program filters each trap and copies what tripline needs to one ring.
 
 mod assembler;
+mod cells;
 mod condition;
+mod filter;
 mod layout;
 mod memory;
 mod program;
@@ -10,23 +12,22 @@ mod support;
 pub use memory::kernel_memory;
 pub use support::probe;
 
+use super::backend::{Backend, Counts, Events, Insertion, KernelFilter, Unrecorded};
 use super::event::{attributes_of, open_on};
 use super::refusal::{Refusal, setup_failure};
-use super::{Capture, Context, Events, Tallies, ThreadInfo, Unrecorded};
-use crate::arch::{self, Operand};
-use crate::model::{Access, BreakpointId, Error, Result, Trap};
-use crate::plan::{Breakpoint, Response, SiteFacts};
+use crate::model::{Access, BreakpointId, Context, Result, Trap};
+use crate::plan::{Breakpoint, Response};
 use crate::sys::bpf::{self, ProgramKind, RingBuffer, SharedArray};
 use crate::sys::monotonic_ns;
 use crate::sys::spawn::urgent_thread;
-use crate::target::Memory;
-use layout::{cell, site};
+use cells::{Cell, Cells};
+use filter::FilterState;
+use layout::cell;
 use program::{Maps, Shape};
 use rustc_hash::FxHashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use support::refusal;
@@ -34,32 +35,34 @@ use support::refusal;
 const HEARTBEAT: Duration = Duration::from_millis(10);
 const MAX_PROGRAMS: usize = 64;
 
-struct Armed {
+/// A program that is attached to one event.
+struct Attachment {
     _link: OwnedFd,
-    cell: usize,
-    /// What was already told of this cell's counters.
-    told: Unrecorded,
+    breakpoint: Rc<Breakpoint>,
+    cell: Rc<Cell>,
+    /// What was already told of the cell's counters.
+    told: [u64; 4],
 }
 
-/// The cell that all of a trap's events share.
-struct Shared {
-    cell: usize,
-    users: usize,
-    /// The latest values of the threads that ended last.
-    departed: Vec<u64>,
+impl Attachment {
+    /// What the cell has counted since it was last asked.
+    fn take_counts(&mut self) -> Unrecorded {
+        let now = [cell::LOST, cell::FILTERED, cell::OTHER_ACCESS, cell::NEIGHBOUR]
+            .map(|field| self.cell.get(field));
+        let told = std::mem::replace(&mut self.told, now);
+        let [lost, filtered, other_access, neighbour] = std::array::from_fn(|index| now[index] - told[index]);
+        Unrecorded { lost, filtered, other_access, neighbour, counted: 0 }
+    }
 }
 
 pub struct Recorder {
     kernel: bool,
     ring: RingBuffer,
     staging: OwnedFd,
-    cells: Arc<SharedArray>,
-    sites: SharedArray,
-    free_cells: Vec<usize>,
-    learned: Vec<usize>,
+    cells: Rc<Cells>,
+    filter: FilterState,
     programs: FxHashMap<Shape, OwnedFd>,
-    armed: FxHashMap<(Context, BreakpointId), Armed>,
-    shared: FxHashMap<BreakpointId, Shared>,
+    attachments: FxHashMap<(Context, BreakpointId), Attachment>,
     losses_seen: u64,
     /// Where a drain that was cut short must go on to.
     drain_end: Option<u64>,
@@ -85,33 +88,13 @@ impl Recorder {
             kernel,
             ring: RingBuffer::create(layout::RING_BYTES).map_err(failed)?,
             staging: bpf::per_cpu_buffer(layout::record::MAX_BYTES).map_err(|errno| failed(errno.into()))?,
-            cells,
-            sites: SharedArray::create(site::BYTES, site::COUNT).map_err(failed)?,
-            free_cells: (1..cell::COUNT).rev().collect(),
-            learned: Vec::new(),
+            cells: Cells::new(cells, cell::COUNT),
+            filter: FilterState::new().map_err(failed)?,
             programs: FxHashMap::default(),
-            armed: FxHashMap::default(),
-            shared: FxHashMap::default(),
+            attachments: FxHashMap::default(),
             losses_seen: 0,
             drain_end: None,
         })
-    }
-
-    fn field(&self, cell: usize, field: usize) -> &AtomicU64 {
-        self.cells.words.word(cell * cell::BYTES / 8 + field)
-    }
-
-    fn new_cell(&mut self, fields: &[(usize, u64)]) -> Result<usize> {
-        let full =
-            || Error::new("there are too many threads for --method bpf").with_hint("use --method sample");
-        let cell = self.free_cells.pop().ok_or_else(full)?;
-        for field in 0..cell::BYTES / 8 {
-            self.field(cell, field).store(0, SeqCst);
-        }
-        for &(field, value) in fields {
-            self.field(cell, field).store(value, SeqCst);
-        }
-        Ok(cell)
     }
 
     fn program(&mut self, breakpoint: &Breakpoint) -> Result<BorrowedFd<'_>> {
@@ -127,14 +110,10 @@ impl Recorder {
             finds_user_registers: true,
         };
         if !self.programs.contains_key(&wanted) {
-            let [ring, staging, cells, sites] =
-                [&self.ring.fd, &self.staging, &self.cells.fd, &self.sites.fd].map(AsRawFd::as_raw_fd);
-            let load = |shape: &Shape| {
-                bpf::load_program(
-                    ProgramKind::PerfEvent,
-                    &program::emit(shape, Maps { ring, staging, cells, sites }),
-                )
-            };
+            let [ring, staging, cells] =
+                [&self.ring.fd, &self.staging, &self.cells.array().fd].map(AsRawFd::as_raw_fd);
+            let maps = Maps { ring, staging, cells, sites: self.filter.sites() };
+            let load = |shape: &Shape| bpf::load_program(ProgramKind::PerfEvent, &program::emit(shape, maps));
             // Lockdown takes away kernel reads, and a kernel without BTF cannot find user registers.
             let lesser = [(false, true), (true, false), (false, false)];
             let mut fallbacks = lesser.into_iter().map(|(reads_kernel, finds_user_registers)| {
@@ -149,172 +128,71 @@ impl Recorder {
         }
         Ok(self.programs[&wanted].as_fd())
     }
-
-    /// What a cell has counted since it was last asked.
-    fn news(&self, armed: &mut Armed) -> Unrecorded {
-        let [lost, filtered] =
-            [cell::LOST, cell::FILTERED].map(|field| self.field(armed.cell, field).load(SeqCst));
-        let told = std::mem::replace(&mut armed.told, Unrecorded { lost, filtered, counted: 0 });
-        Unrecorded { lost: lost - told.lost, filtered: filtered - told.filtered, counted: 0 }
-    }
-
-    fn latest(&self, armed: &Armed) -> Option<u64> {
-        (self.field(armed.cell, cell::RUNS).load(SeqCst) > 0)
-            .then(|| self.field(armed.cell, cell::LATEST).load(SeqCst))
-    }
 }
 
-impl Capture for Recorder {
-    fn open(
-        &mut self,
-        context: Context,
-        thread_info: ThreadInfo,
-        breakpoint: &Rc<Breakpoint>,
-        memory: &Memory,
-    ) -> Result<Events, Refusal> {
+impl Backend for Recorder {
+    fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
+        let &Insertion { context, thread, id, breakpoint, memory } = insertion;
         let event = open_on(context, &attributes_of(breakpoint))?;
-        if !self.shared.contains_key(&breakpoint.id) {
-            // Reading them once makes their pages resident, which the program needs.
-            for addr in breakpoint.loads.iter().filter_map(|(addr, _)| addr.constant()) {
-                memory.number(addr, 1);
-            }
-            let value = breakpoint
-                .filter
-                .as_ref()
-                .and_then(|_| memory.number(breakpoint.capture.addr, breakpoint.capture.len as u8));
-            let fields = [
-                (cell::ADDRESS, breakpoint.capture.addr),
-                (cell::VALUE, value.unwrap_or(0) as u64),
-                (cell::VALUE_KNOWN, value.is_some().into()),
-            ];
-            let cell = self.new_cell(&fields)?;
-            self.shared.insert(breakpoint.id, Shared { cell, users: 0, departed: Vec::new() });
+        // Reading them once makes their pages resident, which the program needs.
+        for addr in breakpoint.loads.iter().filter_map(|(addr, _)| addr.constant()) {
+            memory.number(addr, 1);
         }
-        let thread =
-            if let Context::Thread(tid) = context { (thread_info.pid as u64) << 32 | tid as u64 } else { 0 };
-        let shared = self.shared[&breakpoint.id].cell as u64;
-        let cell = self.new_cell(&[
-            (cell::BREAKPOINT, breakpoint.id.0.into()),
-            (cell::THREAD, thread),
-            (cell::SHARED, shared),
-            (cell::STACK_TOP, thread_info.stack_top),
-        ])?;
-        let link = bpf::attach(self.program(breakpoint)?, event.as_fd(), cell as u64)?;
-        self.shared.entry(breakpoint.id).and_modify(|shared| shared.users += 1);
-        self.armed.insert((context, breakpoint.id), Armed { _link: link, cell, told: Unrecorded::default() });
+        let value_cell = |value| self.filter.cell_for(value, &self.cells, breakpoint.capture, memory);
+        let value = breakpoint.value.map(value_cell).transpose()?;
+        let cell = Rc::new(self.cells.take(&[
+            (cell::BREAKPOINT, id.0.into()),
+            (cell::THREAD, context.tid().map_or(0, |tid| (thread.pid.0 as u64) << 32 | tid.0 as u64)),
+            (cell::SHARED, value.as_ref().map_or(0, |value| value.index())),
+            (cell::STACK_TOP, thread.stack_top),
+            (cell::ADDRESS, breakpoint.capture.addr),
+        ])?);
+        let link = bpf::attach(self.program(breakpoint)?, event.as_fd(), cell.index())?;
+        if let Some((value, shared)) = breakpoint.value.zip(value) {
+            self.filter.join(value, shared, (context, id), cell.clone());
+        }
+        let attachment = Attachment { _link: link, breakpoint: breakpoint.clone(), cell, told: [0; 4] };
+        self.attachments.insert((context, id), attachment);
         Ok(vec![event.into()])
     }
 
-    fn close(&mut self, context: Context, breakpoint: &Breakpoint, count: u64, tallies: &mut Tallies) {
-        let Some(mut armed) = self.armed.remove(&(context, breakpoint.id)) else { return };
-        let mut news = self.news(&mut armed);
+    fn remove(&mut self, context: Context, id: BreakpointId, total: u64, counts: &mut Counts) {
+        let Some(mut attachment) = self.attachments.remove(&(context, id)) else { return };
+        let mut news = attachment.take_counts();
         // The kernel skips a program while another runs on that CPU, and keeps no record of it.
         // Under a read watch that also counts the program's own reads, so it proves nothing there.
-        if !breakpoint.access.reads() {
-            news.lost += count.saturating_sub(self.field(armed.cell, cell::RUNS).load(SeqCst));
+        if !attachment.breakpoint.access.reads() {
+            news.lost += total.saturating_sub(attachment.cell.get(cell::RUNS));
         }
-        tallies.push((breakpoint.id, news));
-        self.free_cells.push(armed.cell);
-        let latest = self.latest(&armed);
-        let Some(shared) = self.shared.get_mut(&breakpoint.id) else { return };
-        shared.users -= 1;
-        shared.departed.extend(latest);
-        shared.departed.drain(..shared.departed.len().saturating_sub(256));
-        if shared.users == 0 {
-            self.free_cells.extend(self.shared.remove(&breakpoint.id).map(|shared| shared.cell));
+        counts.push((id, news));
+        if let Some(value) = attachment.breakpoint.value {
+            self.filter.leave(value, (context, id));
         }
     }
 
-    fn drain(&mut self, hits: &mut Vec<Trap>, limit: usize) -> bool {
+    fn drain(&mut self, traps: &mut Vec<Trap>, limit: usize) -> bool {
         let end = self.drain_end.take().unwrap_or_else(|| self.ring.end());
-        while hits.len() < limit {
+        while traps.len() < limit {
             let Some(parsed) = self.ring.take(end, layout::parse) else { return false };
-            hits.extend(parsed.map(|(hit, losses)| Trap {
-                after_loss: losses > std::mem::replace(&mut self.losses_seen, losses),
-                ..hit
-            }));
+            // One that cannot be read has no known breakpoint, and so is counted as lost.
+            let (trap, losses) = parsed.unwrap_or((Trap::default(), self.losses_seen));
+            traps
+                .push(Trap { after_loss: losses > std::mem::replace(&mut self.losses_seen, losses), ..trap });
         }
         self.drain_end = Some(end);
         true
     }
 
-    fn tally(&mut self, tallies: &mut Tallies) {
-        let mut all = std::mem::take(&mut self.armed);
-        let news = all.iter_mut().map(|(&(_, breakpoint), armed)| (breakpoint, self.news(armed)));
-        tallies.extend(news.filter(|(_, news)| *news != Unrecorded::default()));
-        self.armed = all;
+    fn take_counts(&mut self, counts: &mut Counts) {
+        let news = self.attachments.iter_mut().map(|(&(_, id), attachment)| (id, attachment.take_counts()));
+        counts.extend(news.filter(|(_, news)| *news != Unrecorded::default()));
     }
 
     fn readiness(&self) -> Option<BorrowedFd<'_>> {
         Some(self.ring.fd.as_fd())
     }
 
-    fn learn(&mut self, breakpoint: &Breakpoint, pc: u64, facts: SiteFacts) {
-        let index = site::index(pc, breakpoint.id);
-        let field = |field| self.sites.words.word(index * site::BYTES / 8 + field);
-        if (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst))
-            == (pc, breakpoint.id.0.into())
-        {
-            return;
-        }
-        let word =
-            |register: Option<u8>| register.map_or(arch::KERNEL_WORDS, |r| arch::kernel_word(Some(r))) as u8;
-        let mut bytes = [0; 8];
-        (bytes[site::VERDICT], bytes[site::WRITES]) = (facts.verdict as u8, facts.writes.into());
-        let (mut displacement, mut immediate) = (0, 0);
-        if let Some((address, width, data)) = facts.operand {
-            let (source, shift) = match data {
-                Operand::Register { number, shift } => (Some(number), shift),
-                _ => (None, 0),
-            };
-            immediate = if let Operand::Immediate(value) = data { value } else { 0 };
-            (bytes[site::BASE], bytes[site::INDEX], bytes[site::SCALE]) =
-                (word(address.base), word(address.index), address.shift);
-            (bytes[site::SOURCE], bytes[site::SOURCE_SHIFT]) = (word(source), shift);
-            (bytes[site::POSITIONS], displacement) =
-                ((width - breakpoint.capture.len + 1) as u8, address.displacement);
-        }
-        // A program checks the address before and after it reads the rest.
-        if field(site::PC).swap(0, SeqCst) == 0 {
-            self.learned.push(index);
-        }
-        let fields = [
-            (site::BREAKPOINT, breakpoint.id.0.into()),
-            (site::SMALL, u64::from_le_bytes(bytes)),
-            (site::DISPLACEMENT, displacement),
-            (site::IMMEDIATE, immediate),
-            (site::PC, pc),
-        ];
-        for (index, value) in fields {
-            field(index).store(value, SeqCst);
-        }
-    }
-
-    fn forget_sites(&mut self) {
-        for index in self.learned.drain(..) {
-            self.sites.words.word(index * site::BYTES / 8 + site::PC).store(0, SeqCst);
-        }
-    }
-
-    fn restate_value(&self, breakpoint: BreakpointId, value: u64) {
-        let Some(shared) = self.shared.get(&breakpoint) else { return };
-        self.field(shared.cell, cell::VALUE).store(value, SeqCst);
-        let cells = self.armed.iter().filter(|((_, id), _)| *id == breakpoint);
-        for (_, armed) in cells {
-            self.field(armed.cell, cell::LATEST).store(value, SeqCst);
-        }
-    }
-
-    fn latest_values(&self, breakpoint: BreakpointId) -> Vec<u64> {
-        let living = self
-            .armed
-            .iter()
-            .filter(|((_, id), _)| *id == breakpoint)
-            .filter_map(|(_, armed)| self.latest(armed));
-        living
-            .chain(
-                self.shared.get(&breakpoint).into_iter().flat_map(|shared| shared.departed.iter().copied()),
-            )
-            .collect()
+    fn kernel_filter(&mut self) -> Option<&mut dyn KernelFilter> {
+        Some(&mut self.filter)
     }
 }

@@ -17,7 +17,7 @@ const WRITES: i16 = -24;
 const MUST_HOLD: i16 = -32;
 const USER_SP: i16 = -40;
 
-/// All that a program depends on. Traps of one shape share a program.
+/// All that a program depends on. Breakpoints of one shape share a program.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub kernel: bool,
@@ -177,7 +177,7 @@ impl Emitter<'_> {
         let asm = &mut self.asm;
         asm.load_byte(R5, R0, small(site::SCALE)).alu(And, R5, 63).alu(Left, R2, R5).alu(Add, R1, R2);
         asm.load(R2, R0, word(site::DISPLACEMENT)).alu(Add, R1, R2);
-        asm.load(R2, SPARE, word(cell::ADDRESS)).alu(Subtract, R2, R1).jump_if(R2, AtLeast, R4, unknown);
+        asm.load(R2, CELL, word(cell::ADDRESS)).alu(Subtract, R2, R1).jump_if(R2, AtLeast, R4, unknown);
         self.site_register(R1, site::SOURCE, unknown);
         let (asm, spare_bits) = (&mut self.asm, (64 - 8 * self.shape.capture_len as i32) % 64);
         asm.load(R5, R0, word(site::IMMEDIATE)).alu(Or, R1, R5);
@@ -213,7 +213,7 @@ impl Emitter<'_> {
             self.asm.load(R0, RECORD, word(record::FLAGS)).jump_if(R0, AnyBit, record::HAS_NEW, read);
             (record::NEW, record::HAS_NEW)
         };
-        self.asm.load(R3, SPARE, word(cell::ADDRESS));
+        self.asm.load(R3, CELL, word(cell::ADDRESS));
         self.read(record::CAPTURE, len, read);
         self.flag(record::HAS_MEMORY | flag)
             .load(R0, RECORD, word(record::CAPTURE))
@@ -272,13 +272,13 @@ impl Emitter<'_> {
     }
 
     fn filter(&mut self, filter: &Filter) {
-        let [pass, filtered, compared] = [(); 3].map(|()| self.asm.label());
+        let [pass, filtered, compared, other_access, neighbour] = [(); 5].map(|()| self.asm.label());
         let asm = &mut self.asm;
         asm.load(R4, FRAME, VERDICT).jump_if(R4, Equal, 0, pass).jump_if(
             R4,
             Equal,
             Verdict::Ignored as i32,
-            self.done,
+            other_access,
         );
         if filter.changed_only || filter.own_bits.is_some() {
             let both = record::HAS_OLD | record::HAS_NEW;
@@ -286,7 +286,7 @@ impl Emitter<'_> {
             asm.load(R0, RECORD, word(record::FLAGS)).alu(And, R0, both).jump_if(R0, NotEqual, both, pass);
             asm.load(R0, RECORD, word(record::OLD)).load(R1, RECORD, word(record::NEW)).alu(Xor, R0, R1);
             asm.constant(R1, filter.own_bits.unwrap_or(u64::MAX)).alu(And, R0, R1);
-            asm.jump_if(R0, Equal, 0, if filter.own_bits.is_some() { self.done } else { filtered });
+            asm.jump_if(R0, Equal, 0, if filter.own_bits.is_some() { neighbour } else { filtered });
         }
         asm.place(compared).jump_if(R4, Equal, Verdict::Allowed as i32, filtered);
         match &filter.condition {
@@ -296,7 +296,13 @@ impl Emitter<'_> {
             }
             None => self.asm.jump(pass),
         };
-        self.asm.place(filtered).update(Add, CELL, word(cell::FILTERED), 1).jump(self.done).place(pass);
+        // The verifier refuses code that nothing leads to.
+        let mut reasons = vec![(filtered, cell::FILTERED), (other_access, cell::OTHER_ACCESS)];
+        reasons.extend(filter.own_bits.map(|_| (neighbour, cell::NEIGHBOUR)));
+        for (label, counter) in reasons {
+            self.asm.place(label).update(Add, CELL, word(counter), 1).jump(self.done);
+        }
+        self.asm.place(pass);
     }
 
     fn record(&mut self) {

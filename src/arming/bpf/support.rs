@@ -1,9 +1,8 @@
 //! Whether BPF can be used here, and why not.
 
 use super::program;
-use crate::arming::Context;
 use crate::arming::event::{breakpoint_attributes, open_on};
-use crate::model::{Access, AddrRange, Error, Modes, Result};
+use crate::model::{Access, AddrRange, Context, Error, ErrorKind, Modes, Result, Tid};
 use crate::sys::bpf::{self, ProgramKind};
 use crate::target::procfs;
 use nix::errno::Errno;
@@ -26,7 +25,12 @@ pub fn refusal(errno: Errno, log: &str) -> Error {
             "it needs Linux 5.15 or later with BPF events; use --method ptrace",
         ),
     };
-    Error::new(format!("BPF cannot be used: {}", why.trim_end())).with_hint(hint)
+    let kind = match errno {
+        Errno::EPERM => ErrorKind::PermissionDenied,
+        Errno::EMFILE => ErrorKind::LimitReached,
+        _ => ErrorKind::Unsupported,
+    };
+    Error::new(format!("BPF cannot be used: {}", why.trim_end())).with_kind(kind).with_hint(hint)
 }
 
 /// Whether programs can be loaded and linked to a breakpoint.
@@ -34,7 +38,7 @@ pub fn probe() -> Result<()> {
     let program = bpf::load_program(ProgramKind::PerfEvent, &program::trivial())
         .map_err(|(errno, log)| refusal(errno, &log))?;
     let unused = AddrRange { addr: 8, len: 8 };
-    match open_on(Context::Thread(0), &breakpoint_attributes(unused, Access::Write, Modes::USER)) {
+    match open_on(Context::Thread(Tid(0)), &breakpoint_attributes(unused, Access::Write, Modes::USER)) {
         Ok(event) => {
             bpf::attach(program.as_fd(), event.as_fd(), 0).map(drop).map_err(|errno| refusal(errno, ""))
         }

@@ -98,7 +98,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 
 #[track_caller]
 pub fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts.iter().filter(|_| text != UNCHECKED) {
+    for part in parts {
         assert!(text.contains(part), "`{part}` is missing from:\n{text}");
     }
 }

@@ -101,14 +101,3 @@ pub fn has_limit(resource: Resource, needed: u64) -> bool {
     let (_, hard) = nix::sys::resource::getrlimit(resource).unwrap();
     or_skip(hard >= needed, &format!("needs a hard {resource:?} of {needed}, not {hard}"))
 }
-
-/// Stands for the output of a checker that is missing.
-pub(super) const UNCHECKED: &str = "(skipped)";
-
-/// Two tests end by handing their output to an outside checker. Without it, only that step is skipped.
-pub(super) fn lacks_checker(command: &Command) -> bool {
-    let mentions = |text| command.get_args().any(|argument| argument.to_string_lossy().contains(text));
-    mentions("chromium --headless") && !has_tools(&["chromium"])
-        || mentions("jsonschema.Draft")
-            && !has_feature("python3-jsonschema", "/usr/bin/python3 -c 'import jsonschema'")
-}

@@ -49,14 +49,6 @@ pub fn parse_records(text: &str) -> Vec<Json> {
 
 impl Run {
     pub fn of(command: &mut Command) -> Self {
-        if super::lacks_checker(command) {
-            return Self {
-                status: 0,
-                stdout: super::UNCHECKED.into(),
-                stderr: String::new(),
-                records: vec![],
-            };
-        }
         Live::start(command).finish()
     }
 

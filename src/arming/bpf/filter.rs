@@ -1,0 +1,145 @@
+//! What the programs' filters remember: instructions that tripline has decoded, and each place's value.
+
+use super::cells::{Cell, Cells};
+use super::layout::{cell, site};
+use crate::arch::{self, Operand};
+use crate::arming::KernelFilter;
+use crate::model::{AddrRange, BreakpointId, Context, Result, ValueId};
+use crate::plan::{Breakpoint, SiteFacts};
+use crate::sys::bpf::SharedArray;
+use crate::target::Memory;
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, RawFd};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+
+const REMEMBERED_DEPARTURES: usize = 256;
+
+/// The value of a place, which all of its events share.
+struct Value {
+    cell: Rc<Cell>,
+    /// Those events' own cells.
+    events: FxHashMap<(Context, BreakpointId), Rc<Cell>>,
+    /// The latest values of the events that went last.
+    departed: VecDeque<u64>,
+}
+
+pub struct FilterState {
+    sites: SharedArray,
+    learned: Vec<usize>,
+    values: FxHashMap<ValueId, Value>,
+}
+
+fn latest(event: &Cell) -> Option<u64> {
+    (event.get(cell::RUNS) > 0).then(|| event.get(cell::LATEST))
+}
+
+impl FilterState {
+    pub fn new() -> std::io::Result<Self> {
+        let sites = SharedArray::create(site::BYTES, site::COUNT)?;
+        Ok(Self { sites, learned: Vec::new(), values: FxHashMap::default() })
+    }
+
+    pub fn sites(&self) -> RawFd {
+        self.sites.fd.as_raw_fd()
+    }
+
+    /// The cell that keeps `value`. A new one starts with what is in memory, and lasts only if it is joined.
+    pub fn cell_for(
+        &self,
+        value: ValueId,
+        cells: &Rc<Cells>,
+        bytes: AddrRange,
+        memory: &Memory,
+    ) -> Result<Rc<Cell>> {
+        if let Some(known) = self.values.get(&value) {
+            return Ok(known.cell.clone());
+        }
+        let now = memory.number(bytes.addr, bytes.len as u8);
+        cells
+            .take(&[(cell::VALUE, now.unwrap_or(0) as u64), (cell::VALUE_KNOWN, now.is_some().into())])
+            .map(Rc::new)
+    }
+
+    pub fn join(&mut self, value: ValueId, cell: Rc<Cell>, event: (Context, BreakpointId), own: Rc<Cell>) {
+        let new = || Value { cell, events: FxHashMap::default(), departed: VecDeque::new() };
+        self.values.entry(value).or_insert_with(new).events.insert(event, own);
+    }
+
+    pub fn leave(&mut self, id: ValueId, event: (Context, BreakpointId)) {
+        let Some(value) = self.values.get_mut(&id) else { return };
+        if let Some(last) = value.events.remove(&event).and_then(|own| latest(&own)) {
+            value.departed.push_front(last);
+            value.departed.truncate(REMEMBERED_DEPARTURES);
+        }
+        if value.events.is_empty() {
+            self.values.remove(&id);
+        }
+    }
+}
+
+impl KernelFilter for FilterState {
+    fn learn(&mut self, id: BreakpointId, breakpoint: &Breakpoint, pc: u64, facts: SiteFacts) {
+        let index = site::index(pc, id);
+        let field = |field| self.sites.words.word(index * site::BYTES / 8 + field);
+        if (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst)) == (pc, id.0.into()) {
+            return;
+        }
+        let word =
+            |register: Option<u8>| register.map_or(arch::KERNEL_WORDS, |r| arch::kernel_word(Some(r))) as u8;
+        let (mut bytes, mut displacement, mut immediate) = ([0; 8], 0, 0);
+        bytes[site::VERDICT] = facts.verdict as u8;
+        bytes[site::WRITES] = facts.writes.into();
+        if let Some((address, width, data)) = facts.operand {
+            bytes[site::BASE] = word(address.base);
+            bytes[site::INDEX] = word(address.index);
+            bytes[site::SCALE] = address.shift;
+            bytes[site::SOURCE] = word(None);
+            bytes[site::POSITIONS] = (width - breakpoint.capture.len + 1) as u8;
+            displacement = address.displacement;
+            match data {
+                Operand::Register { number, shift } => {
+                    bytes[site::SOURCE] = word(Some(number));
+                    bytes[site::SOURCE_SHIFT] = shift;
+                }
+                Operand::Immediate(value) => immediate = value,
+                _ => {}
+            }
+        }
+        // A program checks the address before and after it reads the rest.
+        if field(site::PC).swap(0, SeqCst) == 0 {
+            self.learned.push(index);
+        }
+        let fields = [
+            (site::BREAKPOINT, id.0.into()),
+            (site::SMALL, u64::from_le_bytes(bytes)),
+            (site::DISPLACEMENT, displacement),
+            (site::IMMEDIATE, immediate),
+            (site::PC, pc),
+        ];
+        for (index, value) in fields {
+            field(index).store(value, SeqCst);
+        }
+    }
+
+    fn forget_sites(&mut self) {
+        for index in self.learned.drain(..) {
+            self.sites.words.word(index * site::BYTES / 8 + site::PC).store(0, SeqCst);
+        }
+    }
+
+    fn latest_values(&self, value: ValueId) -> Vec<u64> {
+        let Some(value) = self.values.get(&value) else { return Vec::new() };
+        value.events.values().filter_map(|own| latest(own)).chain(value.departed.iter().copied()).collect()
+    }
+
+    fn restate_value(&mut self, value: ValueId, now: u64) {
+        let Some(value) = self.values.get_mut(&value) else { return };
+        value.cell.set(cell::VALUE, now);
+        value.departed.clear();
+        for own in value.events.values() {
+            own.set(cell::LATEST, now);
+        }
+    }
+}

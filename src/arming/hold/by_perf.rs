@@ -1,0 +1,135 @@
+//! Holds a thread with a perf event that sends it SIGSTOP, which is harmless if tripline dies.
+
+use super::{Fired, Reader};
+use crate::arming::backend::{Backend, Collected, Counts, Events, Insertion, Stop, Unrecorded};
+use crate::arming::event::{attributes_of, open_on};
+use crate::arming::refusal::{Refusal, setup_failure};
+use crate::arming::sample_format::{ask_brief, parse_brief};
+use crate::model::{BreakpointId, Context, Pid, Tid, Trap};
+use crate::plan::Breakpoint;
+use crate::sys::perf::{PerfEvent, Ring};
+use nix::errno::Errno;
+use rustc_hash::FxHashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+const RING_SIZE: usize = 16 << 10;
+
+struct Holding {
+    id: BreakpointId,
+    breakpoint: Rc<Breakpoint>,
+    event: Arc<PerfEvent>,
+    /// A system call runs on after a trap, so what it was doing must be recorded.
+    ring: Option<Ring>,
+    collected: u64,
+}
+
+impl Holding {
+    fn uncollected(&self) -> u64 {
+        self.event.count().map_or(0, |total| total - self.collected)
+    }
+
+    fn collect(&mut self, fired: &mut Vec<Fired>, counts: &mut Counts) {
+        let (traps, mut recorded) = (self.uncollected(), Vec::new());
+        self.collected += traps;
+        match &mut self.ring {
+            _ if traps == 0 => {}
+            Some(ring) => ring.drain(|kind, misc, body| recorded.extend(parse_brief(kind, misc, body))),
+            None => recorded.push(Trap::default()),
+        }
+        let lost = traps.saturating_sub(recorded.len() as u64);
+        if lost > 0 {
+            counts.push((self.id, Unrecorded::of_lost(lost)));
+        }
+        let after_loss = |trap| Trap { after_loss: lost > 0, ..trap };
+        fired
+            .extend(recorded.into_iter().map(|trap| Fired::new(self.id, &self.breakpoint, after_loss(trap))));
+    }
+}
+
+#[derive(Default)]
+struct Thread {
+    pid: Pid,
+    holdings: Vec<Holding>,
+    /// What removed breakpoints had fired, and the thread has yet to stop for.
+    late: Vec<Fired>,
+}
+
+#[derive(Default)]
+pub struct ByPerf {
+    threads: FxHashMap<Tid, Thread>,
+    reader: Reader,
+}
+
+impl Backend for ByPerf {
+    fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
+        let &Insertion { context, id, breakpoint, .. } = insertion;
+        let tid = context.tid().ok_or(Errno::EOPNOTSUPP)?;
+        let mut attributes = attributes_of(breakpoint);
+        if breakpoint.modes.kernel {
+            ask_brief(&mut attributes);
+        }
+        let event = Arc::new(open_on(context, &attributes)?);
+        let ring = breakpoint.modes.kernel.then(|| Ring::map(&event, RING_SIZE)).transpose();
+        let ring = ring.map_err(|error| setup_failure("a thread's ring", &error))?;
+        event.stop_on_overflow(tid.0)?;
+        let thread = self.threads.entry(tid).or_default();
+        thread.pid = insertion.thread.pid;
+        thread.holdings.push(Holding {
+            id,
+            breakpoint: breakpoint.clone(),
+            event: event.clone(),
+            ring,
+            collected: 0,
+        });
+        Ok(vec![event])
+    }
+
+    fn remove(&mut self, context: Context, id: BreakpointId, total: u64, counts: &mut Counts) {
+        let Some(thread) = context.tid().and_then(|tid| self.threads.get_mut(&tid)) else { return };
+        for mut holding in thread.holdings.extract_if(.., |holding| holding.id == id) {
+            if total > holding.collected {
+                holding.collect(&mut thread.late, counts);
+            }
+        }
+    }
+
+    /// The SIGSTOP of a late trap may have gone with its event, and without a stop the thread would
+    /// run on from the registers that the trap needs.
+    fn commit(
+        &mut self,
+        context: Context,
+        threads: &mut dyn crate::target::ThreadControl,
+    ) -> Result<(), Refusal> {
+        if let Some(tid) =
+            context.tid().filter(|tid| self.threads.get(tid).is_some_and(|it| !it.late.is_empty()))
+        {
+            threads.hold(tid);
+        }
+        Ok(())
+    }
+
+    fn forget(&mut self, context: Context, counts: &mut Counts) {
+        let Some(tid) = context.tid() else { return };
+        let late = self.threads.remove(&tid).map(|thread| thread.late).unwrap_or_default();
+        counts.extend(late.into_iter().map(|fired| (fired.trap.breakpoint, Unrecorded::of_lost(1))));
+        self.reader.forget(tid);
+    }
+
+    fn collect(&mut self, stop: Stop, counts: &mut Counts) -> Collected {
+        let Some(thread) = self.threads.get_mut(&stop.tid) else { return Collected::default() };
+        let mut fired = std::mem::take(&mut thread.late);
+        for holding in &mut thread.holdings {
+            holding.collect(&mut fired, counts);
+        }
+        self.reader.complete(&mut fired, thread.pid, &stop, counts);
+        Collected { traps: fired.into_iter().map(|each| each.trap).collect(), failure: None }
+    }
+
+    fn in_flight(&self, context: Context) -> Vec<BreakpointId> {
+        let Some(thread) = context.tid().and_then(|tid| self.threads.get(&tid)) else { return Vec::new() };
+        let inserted =
+            thread.holdings.iter().filter(|holding| holding.uncollected() > 0).map(|holding| holding.id);
+        inserted.chain(thread.late.iter().map(|fired| fired.trap.breakpoint)).collect()
+    }
+}

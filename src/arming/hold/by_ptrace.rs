@@ -1,0 +1,161 @@
+//! Holds a thread with debug registers that ptrace sets, as a debugger does.
+
+use super::{Fired, Reader, captured};
+use crate::arch;
+use crate::arming::backend::{Backend, Collected, Counts, Events, Insertion, Stop, Unrecorded};
+use crate::arming::event::breakpoint_type;
+use crate::arming::refusal::Refusal;
+use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
+use crate::plan::Breakpoint;
+use crate::sys::debug_registers::{self, Setting};
+use crate::sys::ptrace::SignalInfo;
+use crate::target::{StopReason, ThreadControl};
+use nix::errno::Errno;
+use rustc_hash::FxHashMap;
+use std::rc::Rc;
+
+type Breakpoints = Vec<(BreakpointId, Rc<Breakpoint>)>;
+
+fn settings(breakpoints: &Breakpoints) -> Vec<Setting> {
+    let setting = |breakpoint: &Breakpoint| Setting {
+        addr: breakpoint.slot.addr,
+        len: breakpoint.slot.len,
+        kind: breakpoint_type(breakpoint.access),
+    };
+    breakpoints.iter().map(|(_, breakpoint)| setting(breakpoint)).collect()
+}
+
+#[derive(Default)]
+struct Thread {
+    pid: Pid,
+    wanted: Breakpoints,
+    /// What the debug registers hold, in their order.
+    committed: Breakpoints,
+    /// What had fired when the registers were changed, and the thread has yet to stop for.
+    late: Vec<Fired>,
+}
+
+impl Thread {
+    fn take_fired(&self, tid: Tid, info: SignalInfo) -> impl Iterator<Item = Fired> {
+        let mask = debug_registers::fired(tid.0, &settings(&self.committed), info);
+        let fired = self.committed.iter().enumerate().filter(move |(index, _)| mask >> index & 1 == 1);
+        fired.map(|(_, (id, breakpoint))| Fired::new(*id, breakpoint, Trap::default()))
+    }
+
+    /// Where the trap comes before the access, runs the instruction with the registers off.
+    fn step_over(&mut self, fired: &mut Vec<Fired>, stop: &mut Stop) -> nix::Result<()> {
+        let vectors = stop.threads.vectors(stop.tid).map(Box::new);
+        debug_registers::set(stop.tid.0, &[])?;
+        // If a signal came first, the instruction has not run and will trap again.
+        if !stop.threads.step(stop.tid) {
+            fired.clear();
+        }
+        for Fired { breakpoint, trap } in fired {
+            trap.stepped = captured(breakpoint, stop.memory);
+            trap.vectors = vectors.clone();
+        }
+        debug_registers::set(stop.tid.0, &settings(&self.committed)).inspect_err(|_| self.committed.clear())
+    }
+}
+
+#[derive(Default)]
+pub struct ByPtrace {
+    threads: FxHashMap<Tid, Thread>,
+    reader: Reader,
+}
+
+impl ByPtrace {
+    fn thread(&mut self, context: Context) -> Option<(Tid, &mut Thread)> {
+        let tid = context.tid()?;
+        Some((tid, self.threads.get_mut(&tid)?))
+    }
+}
+
+impl Backend for ByPtrace {
+    fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
+        let thread = self.threads.entry(insertion.context.tid().ok_or(Errno::EOPNOTSUPP)?).or_default();
+        thread.pid = insertion.thread.pid;
+        thread.wanted.push((insertion.id, insertion.breakpoint.clone()));
+        Ok(Events::new())
+    }
+
+    fn remove(&mut self, context: Context, id: BreakpointId, _: u64, _: &mut Counts) {
+        if let Some((_, thread)) = self.thread(context) {
+            thread.wanted.retain(|(other, _)| *other != id);
+        }
+    }
+
+    fn commit(&mut self, context: Context, threads: &mut dyn ThreadControl) -> Result<(), Refusal> {
+        let Some((tid, thread)) =
+            self.thread(context).filter(|(_, thread)| thread.wanted != thread.committed)
+        else {
+            return Ok(());
+        };
+        if !threads.hold(tid) && threads.traced().iter().any(|&(_, traced)| traced == tid) {
+            let error =
+                Error::new(format!("thread {tid} does not stop, so its debug registers cannot be set"));
+            return Err(error.with_hint("it sleeps in vfork, or waits for a device").into());
+        }
+        // The status register tells by position, which is about to mean something else. An access that
+        // has yet to be made will simply trap again.
+        if !arch::TRAPS_BEFORE_ACCESS && !thread.committed.is_empty() {
+            let fired: Vec<Fired> = thread.take_fired(tid, SignalInfo::default()).collect();
+            thread.late.extend(fired);
+        }
+        thread.committed.clear();
+        debug_registers::set(tid.0, &settings(&thread.wanted))?;
+        thread.committed = thread.wanted.clone();
+        Ok(())
+    }
+
+    fn forget(&mut self, context: Context, counts: &mut Counts) {
+        let Some(tid) = context.tid() else { return };
+        let late = self.threads.remove(&tid).map(|thread| thread.late).unwrap_or_default();
+        counts.extend(late.into_iter().map(|fired| (fired.trap.breakpoint, Unrecorded::of_lost(1))));
+        self.reader.forget(tid);
+    }
+
+    fn collect(&mut self, mut stop: Stop, counts: &mut Counts) -> Collected {
+        let Some(thread) = self.threads.get_mut(&stop.tid) else { return Collected::default() };
+        let mut fired = std::mem::take(&mut thread.late);
+        match stop.reason {
+            StopReason::DebugTrap(info) => fired.extend(thread.take_fired(stop.tid, info)),
+            // It may have been killed between the access and the signal.
+            StopReason::Exiting { .. } if !arch::TRAPS_BEFORE_ACCESS && !thread.committed.is_empty() => {
+                fired.extend(thread.take_fired(stop.tid, SignalInfo::default()));
+            }
+            _ => {}
+        }
+        self.reader.complete(&mut fired, thread.pid, &stop, counts);
+        let mut failure = None;
+        if arch::TRAPS_BEFORE_ACCESS && !fired.is_empty() {
+            failure = restore_failure(stop.tid, thread.step_over(&mut fired, &mut stop));
+        }
+        Collected { traps: fired.into_iter().map(|each| each.trap).collect(), failure }
+    }
+
+    fn in_flight(&self, context: Context) -> Vec<BreakpointId> {
+        let thread = context.tid().and_then(|tid| self.threads.get(&tid));
+        thread.iter().flat_map(|thread| &thread.late).map(|fired| fired.trap.breakpoint).collect()
+    }
+}
+
+/// A thread that was killed meanwhile needs no breakpoints.
+fn restore_failure(tid: Tid, result: nix::Result<()>) -> Option<Error> {
+    let errno = result.err().filter(|&errno| errno != Errno::ESRCH)?;
+    let error =
+        Error::new(format!("the debug registers of thread {tid} could not be set again: {}", errno.desc()));
+    Some(error.with_hint("another debugger or perf may have taken them"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_to_restore_is_reported_unless_the_thread_has_gone() {
+        let message = |result| restore_failure(Tid(7), result).map(|error| error.message().to_owned());
+        assert_eq!((message(Ok(())), message(Err(Errno::ESRCH))), (None, None));
+        assert!(message(Err(Errno::ENOSPC)).unwrap().contains("thread 7"));
+    }
+}

@@ -1,0 +1,128 @@
+//! An explainer for each address space, and the questions that the engine asks of them.
+
+use super::frames::Stacks;
+use super::{Accessor, Explainer, Unwound, View, data};
+use crate::arch;
+use crate::model::{Access, AddrRange, Registers, SpaceId, Stack, Trap};
+use crate::plan::Breakpoint;
+use crate::target::{Kernel, Tasks};
+use rustc_hash::FxHashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+#[derive(Default)]
+pub struct Explainers {
+    by_space: FxHashMap<SpaceId, Explainer>,
+    stacks: Stacks,
+    code_changed: bool,
+}
+
+fn kernel_for(tasks: &mut Tasks, trap: &Trap) -> Option<Rc<Kernel>> {
+    if trap.in_kernel { tasks.inferior().kernel() } else { None }
+}
+
+impl Explainers {
+    fn open<'a>(
+        &'a mut self,
+        tasks: &'a Tasks,
+        id: SpaceId,
+        kernel: Option<&'a Kernel>,
+    ) -> (&'a mut Explainer, View<'a>, &'a mut Stacks) {
+        let (space, explainer) = (tasks.space(id), self.by_space.entry(id).or_default());
+        self.code_changed |= explainer.follow(space.mappings());
+        (explainer, View { mappings: space.mappings(), memory: space.memory(), kernel }, &mut self.stacks)
+    }
+
+    /// Whether some process's code may have been replaced since the last call.
+    pub fn take_code_changed(&mut self) -> bool {
+        std::mem::take(&mut self.code_changed)
+    }
+
+    pub fn forget(&mut self, space: SpaceId) {
+        self.by_space.remove(&space);
+    }
+
+    /// For when the kernel's code has changed, which any space's stacks may go through.
+    pub fn forget_all(&mut self) {
+        self.by_space.clear();
+    }
+
+    /// The instruction behind a trap of a thread in `space`.
+    pub fn accessor(
+        &mut self,
+        tasks: &mut Tasks,
+        space: SpaceId,
+        trap: &Trap,
+        breakpoint: &Breakpoint,
+    ) -> Accessor {
+        if trap.held {
+            tasks.catch_up_on_mappings(space);
+        }
+        let kernel = kernel_for(tasks, trap);
+        let (explainer, view, _) = self.open(tasks, space, kernel.as_deref());
+        explainer.accessor(view, trap, breakpoint)
+    }
+
+    /// The canonical frame address of a held thread's innermost frame.
+    pub fn frame_address(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Option<u64> {
+        let (explainer, view, _) = self.open(tasks, space, None);
+        explainer.frame_address(view, registers)
+    }
+
+    pub fn unwind_held(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Unwound {
+        let (explainer, view, _) = self.open(tasks, space, None);
+        explainer.unwind(view, registers, &[], true)
+    }
+
+    /// Where a held thread is.
+    pub fn backtrace(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Arc<Stack> {
+        let unwound = self.unwind_held(tasks, space, registers);
+        let (explainer, view, stacks) = self.open(tasks, space, None);
+        explainer.stack(view, stacks, &Trap::default(), &Accessor::default(), true, &unwound)
+    }
+
+    /// The stack of a trap on `access`, made by `accessor`.
+    pub fn stack(
+        &mut self,
+        tasks: &mut Tasks,
+        space: SpaceId,
+        trap: &Trap,
+        accessor: &Accessor,
+        access: Access,
+    ) -> Arc<Stack> {
+        let mut unwound = self.unwind_trap(tasks, space, trap);
+        // Where no event tells of mappings, a library may have come unnoticed.
+        if !tasks.inferior().reports_mappings() {
+            let is_code = |pc| tasks.space(space).mappings().is_code(pc);
+            if unwound.truncated || unwound.steps.first().is_some_and(|step| !is_code(step.pc)) {
+                tasks.refresh_mappings(space);
+                unwound = self.unwind_trap(tasks, space, trap);
+            }
+        }
+        let kernel = kernel_for(tasks, trap);
+        let (explainer, view, stacks) = self.open(tasks, space, kernel.as_deref());
+        let at_trap = access == Access::Execute || arch::TRAPS_BEFORE_ACCESS;
+        explainer.stack(view, stacks, trap, accessor, at_trap, &unwound)
+    }
+
+    fn unwind_trap(&mut self, tasks: &Tasks, space: SpaceId, trap: &Trap) -> Unwound {
+        let Some(registers) = trap.user_context() else { return Unwound::default() };
+        let (explainer, view, _) = self.open(tasks, space, None);
+        explainer.unwind(view, registers, &trap.stack, trap.held)
+    }
+
+    /// The symbol at `place`, which lies in `space`, and a sentence if the store ran off an array to get there.
+    pub fn describe(
+        &mut self,
+        tasks: &mut Tasks,
+        space: SpaceId,
+        (trap, accessor): (&Trap, &Accessor),
+        (place, label): (AddrRange, &str),
+    ) -> (Option<Arc<str>>, Option<String>) {
+        let kernel = kernel_for(tasks, trap);
+        let (explainer, view, _) = self.open(tasks, space, kernel.as_deref());
+        let name = || data::symbol_name(view, place.addr).map(Arc::from);
+        let symbol = explainer.symbols.entry(place.addr).or_insert_with(name).clone();
+        (symbol, explainer.overflow_note(view, trap, accessor, place, label))
+    }
+}

@@ -1,0 +1,104 @@
+//! The `session` command: takes commands from a script, a pipe or a prompt, and gives its status.
+
+use super::driver::Driver;
+use super::interpreter::{Interpreter, Leave};
+use super::relay::Role;
+use crate::model::{Record, Source};
+use crate::session::{Ending, Options, Output, Target};
+use crate::spec::{Command, parse_script};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError};
+
+/// What a pipe or a prompt sends.
+pub enum Input {
+    Commands(Arc<Source>),
+    /// Ctrl-C at the prompt.
+    Interrupt,
+    /// Asks for the names that begin so.
+    Complete(String, Sender<Vec<String>>),
+}
+
+/// Where a session's commands come from.
+pub enum Script {
+    Whole(Vec<Command>),
+    Pipe(Receiver<Input>),
+    Prompt(Receiver<Input>),
+}
+
+pub fn run_session(target: &Target, script: Script, options: Options, out: Output) -> Ending {
+    let has_prompt = matches!(script, Script::Prompt(_));
+    let mut driver = match Driver::start(
+        target,
+        if has_prompt { Role::Prompt } else { Role::Script },
+        false,
+        &options,
+        out,
+    ) {
+        Ok(driver) => driver,
+        Err(ending) => return ending,
+    };
+    if let Err(error) = driver.load_libraries(true) {
+        return driver.into_session().finish(Some(error));
+    }
+    let mut interpreter = Interpreter::new(driver, target, has_prompt);
+    let result = match script {
+        Script::Whole(commands) => interpreter.run(&commands),
+        Script::Pipe(inputs) | Script::Prompt(inputs) => converse(&mut interpreter, &inputs, has_prompt),
+    };
+    let (mut driver, debug) = interpreter.into_parts();
+    let (status, mut failure) = match result {
+        Err(Leave::Exit(status)) => (status, None),
+        Err(Leave::Failed(error)) => (0, Some(error)),
+        Ok(()) => (driver.gave_up().unwrap_or(0), None),
+    };
+    if driver.session().command().is_some() && !driver.session().is_detached() {
+        failure = failure.or(driver.session().kill().err());
+    }
+    let ending = driver.into_session().finish(failure);
+    Ending { status: Some(status), child: None, debug, failed: ending.failed && status == 0, ..ending }
+}
+
+/// Runs commands as they arrive. A mistake is reported, and the session goes on.
+fn converse(interpreter: &mut Interpreter, inputs: &Receiver<Input>, has_prompt: bool) -> Result<(), Leave> {
+    let mut failed = false;
+    loop {
+        interpreter.say(Record::Ready);
+        let result = next_input(interpreter, inputs).and_then(|input| match input {
+            Some(Input::Commands(source)) => interpreter.run(&parse_script(&source)?).map(|()| true),
+            Some(_) => {
+                interpreter.stop("interrupted");
+                Ok(true)
+            }
+            None => Ok(false),
+        });
+        match result {
+            Ok(true) => {}
+            Ok(false) if failed && !has_prompt => return Err(Leave::Exit(125)),
+            Err(Leave::Failed(error)) => {
+                interpreter.say(Record::Error(error));
+                interpreter.say(Record::Done { ok: false });
+                failed = true;
+            }
+            over => return over.map(drop),
+        }
+    }
+}
+
+/// Waits for input, with a target that is not stopped running meanwhile.
+fn next_input(interpreter: &mut Interpreter, inputs: &Receiver<Input>) -> Result<Option<Input>, Leave> {
+    let mut received = Err(TryRecvError::Empty);
+    loop {
+        let goes_on = interpreter.wait(|| {
+            if matches!(received, Err(TryRecvError::Empty)) {
+                received = inputs.try_recv();
+            }
+            !matches!(received, Err(TryRecvError::Empty))
+        })?;
+        match std::mem::replace(&mut received, Err(TryRecvError::Empty)) {
+            Ok(Input::Complete(prefix, reply)) => drop(reply.send(interpreter.names_from(&prefix))),
+            Ok(input) => return Ok(Some(input)),
+            Err(TryRecvError::Empty) if goes_on => {}
+            Err(_) => return Ok(None),
+        }
+    }
+}

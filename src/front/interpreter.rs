@@ -1,0 +1,305 @@
+//! What each command of the session language does, and the blocks that run at hits.
+
+use super::driver::{Driver, Outcome};
+use crate::arch;
+use crate::model::{Error, Pid, Record, Result, ThreadRow, Tid, WatchId};
+use crate::session::{Halt, Inspection, Session, Target, Watch};
+use crate::spec::{Command, CommandKind, Expression, Query, help};
+use crate::target::procfs;
+use rustc_hash::FxHashMap;
+use std::ffi::OsString;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// Why commands stop being run.
+pub enum Leave {
+    Failed(Error),
+    Exit(i32),
+}
+
+impl From<Error> for Leave {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub struct Interpreter {
+    driver: Driver,
+    has_prompt: bool,
+    is_launched: bool,
+    /// The command that runs beside a kernel watch, until the first `continue` starts it.
+    beside_kernel: Vec<OsString>,
+    blocks: FxHashMap<WatchId, Rc<[Command]>>,
+    /// The hit that the target is stopped at, or whose block is running.
+    halt: Option<Halt>,
+    /// The target stays stopped between commands. One that was attached to otherwise runs.
+    stopped: bool,
+    stop_requested: bool,
+    /// A stopped process for gdb, and gdb's number for the current thread.
+    debug: Option<(Pid, usize)>,
+}
+
+impl Interpreter {
+    pub fn new(driver: Driver, target: &Target, has_prompt: bool) -> Self {
+        let is_launched = matches!(target, Target::Launch(_));
+        Self {
+            driver,
+            has_prompt,
+            is_launched,
+            beside_kernel: if let Target::Kernel(command) = target { command.clone() } else { Vec::new() },
+            blocks: FxHashMap::default(),
+            halt: None,
+            stopped: is_launched,
+            stop_requested: false,
+            debug: None,
+        }
+    }
+
+    pub fn into_parts(self) -> (Driver, Option<(Pid, usize)>) {
+        (self.driver, self.debug)
+    }
+
+    fn session(&mut self) -> &mut Session {
+        self.driver.session()
+    }
+
+    fn inspect(&mut self) -> Inspection<'_> {
+        self.driver.session().inspect(self.halt.as_ref())
+    }
+
+    pub fn say(&mut self, record: Record) {
+        self.session().output().push(record);
+    }
+
+    pub fn names_from(&mut self, prefix: &str) -> Vec<String> {
+        self.session().inspect_names().names_from(prefix)
+    }
+
+    /// Runs commands that the user gave, and says when each is done.
+    pub fn run(&mut self, commands: &[Command]) -> Result<(), Leave> {
+        for command in commands {
+            let result = self.execute(command);
+            match result {
+                Err(Leave::Failed(_)) => {}
+                Err(Leave::Exit(_)) => {
+                    self.say(Record::Done { ok: !matches!(command.kind, CommandKind::Assert(_)) })
+                }
+                Ok(()) => self.say(Record::Done { ok: true }),
+            }
+            self.session().flush();
+            if self.driver.gave_up().is_some() || self.session().output().is_closed() {
+                return Err(Leave::Exit(self.driver.gave_up().unwrap_or(0)));
+            }
+            result?;
+        }
+        Ok(())
+    }
+
+    /// Passes some time between commands, at most until `has_input`. Tells whether the session should go on.
+    pub fn wait(&mut self, mut has_input: impl FnMut() -> bool) -> Result<bool, Leave> {
+        self.session().flush();
+        if has_input() {
+            Ok(true)
+        } else if self.stopped || self.session().has_ended() {
+            Ok(self.driver.idle())
+        } else {
+            self.resume(has_input).map(|()| true)
+        }
+    }
+
+    fn block(&mut self, commands: &[Command]) -> Result<(), Leave> {
+        commands.iter().try_for_each(|command| self.execute(command))
+    }
+
+    fn execute(&mut self, command: &Command) -> Result<(), Leave> {
+        self.perform(&command.kind).map_err(|leave| match leave {
+            Leave::Failed(error) => Leave::Failed(error.at(command.span).within(&command.source)),
+            exit => exit,
+        })
+    }
+
+    fn perform(&mut self, command: &CommandKind) -> Result<(), Leave> {
+        match command {
+            CommandKind::Watch { spec, pin, stops, block } => {
+                let watch = Watch {
+                    pin: *pin,
+                    stops: *stops,
+                    reads_parameters: *stops,
+                    ..Watch::new((**spec).clone())
+                };
+                self.session().interrupt();
+                let fixed = self.inspect().fix(&watch)?;
+                let number = self.session().add(vec![Watch { fixed, ..watch }])?;
+                self.blocks.extend(block.clone().map(|block| (number, block)));
+            }
+            CommandKind::Delete(number) => self.existing(number).map(|watch| self.session().delete(watch))?,
+            CommandKind::Disable(number) => {
+                self.existing(number).map(|watch| self.session().disable(watch))?
+            }
+            CommandKind::Enable(number) => {
+                self.existing(number).and_then(|watch| self.session().enable(watch))?
+            }
+            CommandKind::Continue(time) => self.proceed(*time)?,
+            CommandKind::Stop => self.stop_requested = true,
+            CommandKind::Set { name, value } => {
+                let value = self.inspect().capture(value)?;
+                self.session().set_variable(name, value)?;
+            }
+            CommandKind::If { condition, then, otherwise } => {
+                let branch = if self.inspect().holds(condition)? { then } else { otherwise };
+                self.block(branch)?;
+            }
+            CommandKind::Assert(condition) => self.assert(condition)?,
+            CommandKind::Exit(None) => return Err(Leave::Exit(0)),
+            CommandKind::Exit(Some(status)) => {
+                return Err(Leave::Exit(self.inspect().number(status)? as i32));
+            }
+            CommandKind::Core(path) => {
+                let tid = self.hold_all();
+                self.session().save_core(tid, path.as_ref())?;
+            }
+            CommandKind::Gdb => {
+                let tid = self.hold_all();
+                self.debug = Some(self.session().leave_stopped(tid)?);
+                return Err(Leave::Exit(0));
+            }
+            CommandKind::Detach => {
+                self.session().detach();
+                self.halt = None;
+                self.say(Record::Note("detached; the target runs on".into()));
+            }
+            CommandKind::Kill => {
+                self.session().kill()?;
+                self.halt = None;
+                self.say(Record::Note("killed the target".into()));
+            }
+            CommandKind::Show(query) => self.answer(query).map(|answer| self.say(answer))?,
+        }
+        Ok(())
+    }
+
+    /// The watch that the user named.
+    fn existing(&mut self, number: &Expression) -> Result<WatchId> {
+        let number = self.inspect().number(number)?;
+        let row = self.session().watches().into_iter().find(|row| u64::from(row.watch) == number);
+        let missing = || {
+            Error::new(format!("there is no watch {}", number as i64)).with_hint("`list` shows the watches")
+        };
+        row.map(|row| WatchId(row.watch)).ok_or_else(missing)
+    }
+
+    fn assert(&mut self, condition: &Expression) -> Result<(), Leave> {
+        if self.inspect().holds(condition)? {
+            return Ok(());
+        }
+        let error = condition.blame(Error::new(format!("assertion failed: {}", condition.text())));
+        if self.has_prompt {
+            return Err(error.into());
+        }
+        self.say(Record::Error(error));
+        Err(Leave::Exit(1))
+    }
+
+    fn answer(&mut self, query: &Query) -> Result<Record> {
+        Ok(match query {
+            Query::Print(expr) => self.inspect().print(expr)?,
+            Query::Backtrace => {
+                let tid = self.hold_all();
+                let at_hit = self.halt.as_ref().map(|halt| halt.hit.stack.clone());
+                let stack = at_hit.map_or_else(|| self.session().backtrace(tid), Ok)?;
+                Record::Backtrace { tid: tid.0, comm: procfs::comm(tid), stack }
+            }
+            Query::Registers => {
+                let tid = self.hold_all();
+                let registers = self.session().registers(tid)?;
+                let general = arch::REGISTER_NAMES.into_iter().zip(registers.general);
+                Record::Registers(
+                    general.chain([(arch::PC_NAME, registers.pc), ("flags", registers.flags)]).collect(),
+                )
+            }
+            Query::Threads => {
+                let (current, session) = (self.hold_all(), self.session());
+                session.registers(current)?;
+                let threads = session.threads();
+                let row = |(pid, tid): (Pid, Tid)| ThreadRow {
+                    pid: pid.0,
+                    tid: tid.0,
+                    comm: procfs::comm(tid),
+                    current: tid == current,
+                    stack: session.backtrace(tid).unwrap_or_default(),
+                };
+                Record::Threads(threads.into_iter().map(row).collect())
+            }
+            Query::Echo(text) => Record::Echo(text.clone()),
+            Query::Help(topic) => Record::Echo(help(topic.as_deref())?),
+            Query::List => {
+                self.session().catch_up();
+                Record::Watches(self.session().watches())
+            }
+        })
+    }
+
+    /// Holds every thread, and gives the current one.
+    fn hold_all(&mut self) -> Tid {
+        self.session().interrupt();
+        self.driver.session().current_thread(self.halt.as_ref()).unwrap_or_default()
+    }
+
+    fn proceed(&mut self, time: Option<Duration>) -> Result<(), Leave> {
+        if self.session().has_ended() {
+            self.say(Record::Note("the target is not running any more".into()));
+            return Ok(());
+        }
+        let command = std::mem::take(&mut self.beside_kernel);
+        if !command.is_empty() {
+            self.session().launch_beside_kernel(&command)?;
+        }
+        self.stopped = false;
+        let deadline = time.map(|time| Instant::now() + time);
+        let result = self.resume(|| deadline.is_some_and(|deadline| Instant::now() >= deadline));
+        self.session().interrupt();
+        self.stopped |= self.is_launched && self.session().capabilities().can_hold;
+        result
+    }
+
+    /// Keeps the target stopped from now on, if it can be.
+    pub fn stop(&mut self, why: &str) {
+        let tid = self.hold_all();
+        let is_held = !self.session().threads().is_empty();
+        if !std::mem::replace(&mut self.stopped, is_held) && is_held {
+            self.say(Record::Note(format!("{why}; thread {tid} is stopped")));
+        }
+    }
+
+    /// Runs the target, and the blocks of the watches that fire, until `reached` or a stop.
+    fn resume(&mut self, mut reached: impl FnMut() -> bool) -> Result<(), Leave> {
+        loop {
+            self.halt = None;
+            match self.driver.run(|_| reached())? {
+                Outcome::Hit => {
+                    self.halt = self.session().take_halt();
+                    let watch = self.halt.as_ref().map(|halt| WatchId(halt.hit.place.watch));
+                    let block = watch.and_then(|watch| self.blocks.get(&watch).cloned());
+                    self.stop_requested = block.is_none();
+                    let result = self.block(&block.unwrap_or_default());
+                    if self.stop_requested || matches!(result, Err(Leave::Failed(_))) {
+                        self.stop("hit");
+                        return result;
+                    }
+                    result?;
+                }
+                Outcome::Interrupted => {
+                    self.stop("interrupted");
+                    return Ok(());
+                }
+                Outcome::Reached => return Ok(()),
+                Outcome::Ended => {
+                    if let Some(status) = self.session().exit_status() {
+                        self.say(Record::Note(format!("the target ended with status {status}")));
+                    }
+                    return Ok(());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Works out what a trap did to its place, and joins the traps of one access.
+
+use super::Scene;
+use super::ledger::Reason;
+use super::values::{Values, counts_after};
+use crate::arch;
+use crate::explain::{self, Accessor, Observation};
+use crate::model::{Access, AddrRange, Instance, SpaceId, Stack, Trap};
+use crate::plan::{Breakpoint, Response};
+use crate::watch::{CallState, call_state};
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// A kernel copy that another thread's trap comes this long after is taken to be over.
+const COPY_PAUSE_NS: u64 = 50_000;
+
+/// An access that has been observed, and will be a hit unless it is judged not to count.
+pub struct Candidate {
+    /// Its last trap.
+    pub trap: Trap,
+    pub breakpoint: Rc<Breakpoint>,
+    pub instance: Rc<Instance>,
+    pub range: AddrRange,
+    /// The space of the thread, whose code made the access.
+    pub process: SpaceId,
+    /// The space of the place: the same, or the kernel's.
+    pub space: SpaceId,
+    pub accessor: Accessor,
+    pub seen: Observation,
+    /// It may have come just after the place had moved away.
+    pub may_be_late: bool,
+    stack: Option<Arc<Stack>>,
+}
+
+impl Candidate {
+    /// Unwinds and names the stack, the first time that it is asked for.
+    pub fn stack(&mut self, scene: &mut Scene) -> Arc<Stack> {
+        let Self { trap, accessor, breakpoint, process, stack, .. } = self;
+        let make = || scene.explainers.stack(scene.tasks, *process, trap, accessor, breakpoint.access);
+        stack.get_or_insert_with(make).clone()
+    }
+
+    /// Takes over the beginning of the access from the candidate of its earlier traps.
+    fn continue_from(&mut self, first: Self) {
+        self.seen.old = first.seen.old;
+        self.seen.touched = self.seen.touched.or(first.seen.touched);
+        self.stack = first.stack;
+        if self.accessor.instruction.is_none() {
+            self.accessor = first.accessor;
+        }
+    }
+
+    /// Whether the trap was for something other than the place.
+    fn has_missed(&self, scene: &Scene) -> bool {
+        match self.seen.touched {
+            Some(true) => false,
+            Some(false) => self.breakpoint.reaches_beyond(self.range) || arch::TRAPS_BEFORE_ACCESS,
+            // Emulators can leave an earlier trap's bit set in the status register, beside that of a real one.
+            None => {
+                self.accessor.instruction.is_none()
+                    && self.accessor.elsewhere.is_some_and(|it| scene.arming.covers(it))
+            }
+        }
+    }
+
+    fn is_failed_exclusive(&self) -> bool {
+        self.accessor.is_exclusive() && self.seen.old == self.seen.new && !self.trap.stepped.is_empty()
+    }
+}
+
+/// A trap, with one of the instances that it may be an access to.
+pub struct Sighting {
+    pub trap: Trap,
+    pub breakpoint: Rc<Breakpoint>,
+    pub instance: Rc<Instance>,
+    pub process: SpaceId,
+    pub standing: Standing,
+}
+
+/// Whether an instance's place was there when a trap fired.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    There,
+    Perhaps,
+    /// The trap is the return that reads it, and ends it.
+    Returning,
+    Gone,
+}
+
+impl Standing {
+    pub fn of(
+        instance: &Instance,
+        trap: &Trap,
+        breakpoint: &Breakpoint,
+        values: &Values,
+        scene: &mut Scene,
+    ) -> Self {
+        let was_held_for = breakpoint.response == Response::Hold || !scene.can.streams;
+        match values.ending(instance).map(|ending| counts_after(ending, trap, was_held_for)) {
+            Some(Some(true)) if instance.frame.is_none() => Self::There,
+            Some(Some(false)) => Self::Gone,
+            Some(None) => Self::Perhaps,
+            _ if scene.tasks.find_space(instance.space).is_none() => Self::Gone,
+            _ => match call_state(instance, trap, scene.tasks, scene.explainers) {
+                CallState::InProgress => Self::There,
+                CallState::Returned => Self::Returning,
+                CallState::Over => Self::Gone,
+            },
+        }
+    }
+}
+
+/// Vector registers cost a system call, so they are read only for an instruction that stores one.
+fn fetch_vectors(trap: &mut Trap, accessor: &Accessor, scene: &mut Scene) {
+    let uses_vector = accessor.instruction.as_ref().is_some_and(|instruction| {
+        instruction.operands.iter().any(|operand| matches!(operand.data, Some(arch::Operand::Vector { .. })))
+    });
+    if uses_vector && trap.held && !trap.in_kernel && trap.vectors.is_none() {
+        trap.vectors = scene.tasks.threads().vectors(trap.tid).map(Box::new);
+    }
+}
+
+/// Whether this is a push or pop on a frame's memory, which no variable owns at that moment.
+fn is_stack_traffic(trap: &Trap, accessor: &Accessor, instance: &Instance, place: AddrRange) -> bool {
+    instance.frame.as_ref().is_some_and(|frame| !frame.call.is_return_address)
+        && !trap.in_kernel
+        && accessor.instruction.as_ref().is_some_and(|instruction| instruction.moves_stack)
+        && trap.registers.is_some_and(|registers| arch::stack_pointer(&registers).abs_diff(place.addr) <= 8)
+}
+
+#[derive(Default)]
+pub struct Assembler {
+    /// Accesses whose instruction or copy may trap again.
+    unfinished: Vec<Candidate>,
+    finished: Vec<Candidate>,
+}
+
+impl Assembler {
+    /// Takes in a trap. `Ok` means that it has begun a candidate of its own.
+    pub fn add(&mut self, sighting: Sighting, values: &mut Values, scene: &mut Scene) -> Result<(), Reason> {
+        let Sighting { mut trap, breakpoint, instance, process, standing } = sighting;
+        let range = instance.range.filter(|_| standing != Standing::Gone).ok_or(Reason::OutOfScope)?;
+        let space = scene.tasks.kernel_space().unwrap_or(process);
+        let accessor = match standing {
+            // The trap is reported where the return led, after some call.
+            Standing::Returning => Accessor::default(),
+            _ => scene.explainers.accessor(scene.tasks, process, &trap, &breakpoint),
+        };
+        if is_stack_traffic(&trap, &accessor, &instance, range) {
+            return Err(Reason::OutOfScope);
+        }
+        if breakpoint.slot != range && values.history(&instance, range, space).repeats_last_access(&trap) {
+            return Err(Reason::Merged);
+        }
+        fetch_vectors(&mut trap, &accessor, scene);
+        self.finish(|earlier| {
+            if earlier.trap.tid == trap.tid {
+                !explain::continues((&earlier.trap, &earlier.accessor), (&trap, &accessor))
+            } else {
+                earlier.instance == instance
+                    && earlier.trap.in_kernel
+                    && earlier.trap.time_ns + COPY_PAUSE_NS < trap.time_ns
+            }
+        });
+        let history = values.history(&instance, range, space);
+        let mut seen = explain::observe(&trap, &accessor, &breakpoint, range, history.value());
+        if standing == Standing::Returning {
+            seen.access = Access::Read;
+            seen.touched = Some(true);
+        }
+        let may_be_late = standing == Standing::Perhaps;
+        let candidate = Candidate {
+            trap,
+            breakpoint,
+            instance,
+            range,
+            process,
+            space,
+            accessor,
+            seen,
+            may_be_late,
+            stack: None,
+        };
+        if candidate.has_missed(scene) {
+            return Err(Reason::Neighbour);
+        }
+        history.record(candidate.trap.tid, &candidate.seen, candidate.accessor.is_exclusive());
+        self.join(candidate, scene)
+    }
+
+    /// Joins `candidate` to the earlier traps of its access, and finishes it unless more may come.
+    fn join(&mut self, mut candidate: Candidate, scene: &mut Scene) -> Result<(), Reason> {
+        let Candidate { trap, accessor, breakpoint, range, instance, .. } = &candidate;
+        let is_unfinished = trap.in_kernel && !scene.can.watches_kernel
+            || explain::more_to_come(accessor, trap, *range, breakpoint.access);
+        let start = self
+            .unfinished
+            .iter()
+            .position(|first| first.trap.tid == trap.tid && first.instance == *instance);
+        if let Some(index) = start {
+            candidate.continue_from(self.unfinished.remove(index));
+        } else if !is_unfinished && candidate.is_failed_exclusive() {
+            return Err(Reason::Repeated);
+        }
+        if is_unfinished {
+            candidate.stack(scene);
+            self.unfinished.push(candidate);
+        } else {
+            self.finished.push(candidate);
+        }
+        if start.is_some() { Err(Reason::Merged) } else { Ok(()) }
+    }
+
+    /// Finishes the accesses for which `is_over` says that no further trap will come.
+    pub fn finish(&mut self, is_over: impl Fn(&Candidate) -> bool) {
+        self.finished.extend(self.unfinished.extract_if(.., |candidate| is_over(candidate)));
+    }
+
+    pub fn is_assembling(&self, instance: &Instance) -> bool {
+        self.unfinished.iter().any(|candidate| candidate.instance.watch == instance.watch)
+    }
+
+    /// The oldest access that is finished.
+    pub fn next_finished(&mut self) -> Option<Candidate> {
+        (!self.finished.is_empty()).then(|| self.finished.remove(0))
+    }
+}

@@ -1,0 +1,134 @@
+//! What went unwatched: gaps, which were inside the request, and blind spots, which were not.
+
+use crate::model::{Error, Gap, GapKind, Remark, WatchId};
+use rustc_hash::FxHashSet;
+
+/// Past these, a session that keeps going wrong says no more.
+const MAX_WARNINGS: usize = 1000;
+const MAX_SENTENCES: usize = 100;
+const FURTHER_GAPS: &str = "There were further gaps, too many to list";
+
+/// The gaps of one watch that have one cause.
+struct Series {
+    watch: Option<WatchId>,
+    kind: GapKind,
+    cause: String,
+    first: Option<String>,
+    /// How many more there were of which one could say whom they were about.
+    more: u64,
+}
+
+impl Series {
+    fn gap(&self) -> Gap {
+        let detail = match (&self.first, self.more) {
+            (None, _) => format!("{}.", self.cause),
+            (Some(first), 0) => format!("{}: {first}.", self.cause),
+            (Some(first), more) => format!("{}: {first}; and {more} more.", self.cause),
+        };
+        Gap { watch: self.watch.map(|watch| watch.0), kind: self.kind.clone(), detail }
+    }
+}
+
+#[derive(Default)]
+pub struct Coverage {
+    gaps: Vec<Series>,
+    blind_spots: Vec<String>,
+    warned: FxHashSet<String>,
+}
+
+impl Coverage {
+    /// A gap that names no watch is one of each of `enabled`. Gives a warning that has not been given yet.
+    pub fn take_in(&mut self, remark: Remark, enabled: impl FnOnce() -> Vec<WatchId>) -> Option<Error> {
+        match remark {
+            Remark::Warning(warning) => {
+                let is_new =
+                    self.warned.len() < MAX_WARNINGS && self.warned.insert(warning.message().to_owned());
+                return is_new.then_some(warning);
+            }
+            Remark::BlindSpot(sentence) => {
+                if self.blind_spots.len() < MAX_SENTENCES && !self.blind_spots.contains(&sentence) {
+                    self.blind_spots.push(sentence);
+                }
+            }
+            Remark::Gap { watch, kind, cause, example } => {
+                log::debug!("gap: {}: {}", cause, example.as_deref().unwrap_or("-"));
+                let watches = watch.map_or_else(enabled, |watch| vec![watch]);
+                let none = watches.is_empty().then_some(None);
+                for watch in watches.into_iter().map(Some).chain(none) {
+                    self.add_gap(watch, &kind, &cause, example.clone());
+                }
+            }
+        }
+        None
+    }
+
+    fn add_gap(&mut self, watch: Option<WatchId>, kind: &GapKind, cause: &str, example: Option<String>) {
+        let position =
+            |cause| self.gaps.iter().position(|it| (it.watch, &it.kind, &*it.cause) == (watch, kind, cause));
+        let is_listed = self.gaps.len() < MAX_SENTENCES || position(cause).is_some();
+        let cause = if is_listed { cause } else { FURTHER_GAPS };
+        match position(cause) {
+            Some(known) => self.gaps[known].more += u64::from(example.is_some()),
+            None => self.gaps.push(Series {
+                watch,
+                kind: kind.clone(),
+                cause: cause.into(),
+                first: example,
+                more: 0,
+            }),
+        }
+    }
+
+    /// For a watch that was refused after all, and whose number will be used again.
+    pub fn forget(&mut self, watch: WatchId) {
+        self.gaps.retain(|series| series.watch != Some(watch));
+    }
+
+    pub fn gaps(&self) -> Vec<Gap> {
+        self.gaps.iter().map(Series::gap).collect()
+    }
+
+    /// With a sentence for each gap.
+    pub fn blind_spots(&self) -> Vec<String> {
+        let mut sentences = self.blind_spots.clone();
+        for Gap { detail, .. } in self.gaps() {
+            if !sentences.contains(&detail) {
+                sentences.push(detail);
+            }
+        }
+        sentences
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gaps_with_one_cause_are_one_for_each_watch_and_one_sentence() {
+        let mut coverage = Coverage::default();
+        for thread in 7..10 {
+            coverage.take_in(Remark::gap(None, GapKind::Thread, "Unarmed").about(thread), || {
+                vec![WatchId(1), WatchId(3)]
+            });
+        }
+        let watches: Vec<_> = coverage.gaps().iter().map(|gap| gap.watch).collect();
+        assert_eq!(
+            (watches, coverage.blind_spots()),
+            (vec![Some(1), Some(3)], vec!["Unarmed: 7; and 2 more.".into()])
+        );
+    }
+
+    #[test]
+    fn past_the_limit_a_watch_still_gets_a_gap() {
+        let mut coverage = Coverage::default();
+        for cause in 0..3 * MAX_SENTENCES {
+            coverage.take_in(Remark::gap(Some(WatchId(1)), GapKind::Process, cause.to_string()), Vec::new);
+        }
+        coverage.take_in(Remark::gap(Some(WatchId(2)), GapKind::Call, "Late"), Vec::new);
+        assert_eq!(
+            (coverage.gaps().len(), coverage.gaps().pop().unwrap().watch),
+            (MAX_SENTENCES + 2, Some(2))
+        );
+    }
+}

@@ -1,0 +1,198 @@
+//! What is remembered of one place between its traps.
+
+use crate::explain::Observation;
+use crate::model::{BreakpointId, Bytes, Registers, Tid, Trap, ValueSource};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+const MAX_REMEMBERED_THREADS: usize = 4096;
+
+#[derive(Default)]
+struct LastAccess {
+    registers: Option<Registers>,
+    kernel_pc: u64,
+    reported_by: SmallVec<[BreakpointId; 4]>,
+}
+
+/// How a reading of memory compares with the traps so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comparison {
+    /// Traps explain it, or came in between so that it tells nothing.
+    Explained,
+    /// They do not, but the store's trap may not have been recorded yet.
+    Suspect,
+    /// They did not at the last reading either, and none has come since.
+    Unexplained,
+}
+
+#[derive(Default)]
+pub struct History {
+    /// The last value observed.
+    value: Bytes,
+    /// What memory held when it was last found to be quiet.
+    found: Bytes,
+    /// Each thread's latest store since then. Between threads, traps may come in any order.
+    stores: FxHashMap<Tid, Bytes>,
+    /// Counts traps, so that a comparison can tell whether any came in between.
+    traps: u64,
+    /// The last comparison, and the count of traps at it.
+    compared: Option<(Comparison, u64)>,
+    /// Each thread's last access to a place of several slots.
+    accesses: FxHashMap<Tid, LastAccess>,
+    /// How often in a row an exclusive access has trapped.
+    exclusives: u32,
+}
+
+impl History {
+    /// Starts again from `value`, which no trap brought.
+    pub fn restart_at(&mut self, value: Bytes) {
+        *self = Self { found: value.clone(), value, traps: self.traps + 1, ..Self::default() };
+    }
+
+    pub fn value(&self) -> &Bytes {
+        &self.value
+    }
+
+    pub fn traps(&self) -> u64 {
+        self.traps
+    }
+
+    pub fn exclusives_in_a_row(&self) -> u32 {
+        self.exclusives
+    }
+
+    /// For when a store may have gone unseen.
+    pub fn forget(&mut self) {
+        self.value.forget();
+        self.found.forget();
+    }
+
+    pub fn record(&mut self, tid: Tid, seen: &Observation, is_exclusive: bool) {
+        self.traps += 1;
+        if seen.access.writes() || seen.source != ValueSource::None {
+            self.value = seen.new.clone();
+        }
+        if seen.access.writes() {
+            self.stores.insert(tid, seen.new.clone());
+        }
+        self.exclusives = if is_exclusive { self.exclusives + 1 } else { 0 };
+    }
+
+    /// Takes in traps that were only counted. If any was lost, memory may hold anything.
+    pub fn record_unseen(&mut self, traps: u64, any_lost: bool) {
+        self.traps += traps;
+        if any_lost {
+            self.found.forget();
+        }
+    }
+
+    /// `memory` was read when there had been `traps_before`. `kept_back` are stores that the kernel's
+    /// filter may have dropped, and `in_flight` tells whether a trap is on its way.
+    pub fn compare(
+        &mut self,
+        memory: &Bytes,
+        traps_before: u64,
+        kept_back: &[Bytes],
+        in_flight: impl Fn() -> bool,
+    ) -> Comparison {
+        let last =
+            self.compared.take().filter(|&(_, traps)| traps == self.traps).map(|(comparison, _)| comparison);
+        if self.traps != traps_before {
+            return Comparison::Explained;
+        }
+        // A known value that was found in memory is outdated by any store.
+        let found = Some(&self.found).filter(|found| self.stores.is_empty() || !found.is_complete());
+        let comparison = if is_explained(memory, self.stores.values().chain(found).chain(kept_back)) {
+            // The threads' stores may be forgotten only when no older one can still be reported.
+            let is_unsettled = !self.stores.is_empty() || !self.found.is_complete();
+            if last == Some(Comparison::Explained) && is_unsettled && !in_flight() {
+                self.found = memory.clone();
+                self.stores.clear();
+            }
+            Comparison::Explained
+        } else if last == Some(Comparison::Suspect) && !in_flight() {
+            Comparison::Unexplained
+        } else {
+            Comparison::Suspect
+        };
+        self.compared = Some((comparison, self.traps));
+        comparison
+    }
+
+    /// One access trips every slot that it overlaps, and each reports it with the same registers.
+    pub fn repeats_last_access(&mut self, trap: &Trap) -> bool {
+        if self.accesses.len() > MAX_REMEMBERED_THREADS {
+            self.accesses.clear();
+        }
+        let (last, kernel_pc) =
+            (self.accesses.entry(trap.tid).or_default(), trap.kernel_stack.first().copied().unwrap_or(0));
+        let is_repeat = last.registers == trap.registers
+            && last.kernel_pc == kernel_pc
+            && !last.reported_by.contains(&trap.breakpoint);
+        if !is_repeat {
+            *last = LastAccess { registers: trap.registers, kernel_pc, reported_by: SmallVec::new() };
+        }
+        last.reported_by.push(trap.breakpoint);
+        is_repeat
+    }
+}
+
+/// Whether each byte of `memory` is what some thread last left there, or may have.
+fn is_explained<'a>(memory: &Bytes, stores: impl Iterator<Item = &'a Bytes> + Clone) -> bool {
+    let may_have_left = |store: &Bytes, index: usize, byte| {
+        store.as_slice().get(index).is_none_or(|&stored| stored.is_none() || stored == byte)
+    };
+    memory
+        .as_slice()
+        .iter()
+        .enumerate()
+        .all(|(index, &byte)| stores.clone().any(|it| may_have_left(it, index, byte)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Comparison::*;
+    use super::*;
+    use crate::model::Access;
+
+    fn after_stores(stores: &[(i32, u8)]) -> History {
+        let mut history = History::default();
+        history.restart_at(Bytes::known(&[0]));
+        for &(tid, byte) in stores {
+            let (old, new) = (history.value().clone(), Bytes::known(&[byte]));
+            let seen = Observation {
+                access: Access::Write,
+                touched: Some(true),
+                old,
+                new,
+                source: ValueSource::Operand,
+            };
+            history.record(Tid(tid), &seen, false);
+        }
+        history
+    }
+
+    fn read(history: &mut History, byte: u8, in_flight: bool) -> Comparison {
+        history.compare(&Bytes::known(&[byte]), history.traps(), &[], || in_flight)
+    }
+
+    #[test]
+    fn any_threads_last_store_explains_memory_but_the_value_before_them_does_not() {
+        let found = [1, 2, 0].map(|byte| read(&mut after_stores(&[(7, 1), (8, 2)]), byte, false));
+        assert_eq!(found, [Explained, Explained, Suspect]);
+    }
+
+    #[test]
+    fn a_change_needs_two_readings_and_no_trap_on_its_way() {
+        let mut history = after_stores(&[]);
+        let found = [false, true, false].map(|in_flight| read(&mut history, 9, in_flight));
+        assert_eq!(found, [Suspect, Suspect, Unexplained]);
+    }
+
+    #[test]
+    fn a_loss_explains_anything() {
+        let mut history = after_stores(&[(7, 1)]);
+        history.record_unseen(1, true);
+        assert_eq!(read(&mut history, 9, false), Explained);
+    }
+}

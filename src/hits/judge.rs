@@ -1,0 +1,190 @@
+//! Decides whether an access is reported: conditions, `--changed`, `--allow`, `--skip` and `-n`.
+
+use super::Scene;
+use super::assembler::Candidate;
+use super::ledger::{Ledger, Reason};
+use crate::arch;
+use crate::explain::{self, Observation};
+use crate::model::{Access, Bytes, Environment, Input, Instance, Layout, Moment, Trap, Value};
+use crate::plan::{SiteFacts, Verdict};
+use crate::target::{Memory, ThreadControl};
+use crate::watch::Variables;
+
+/// The filters that hold for every watch.
+#[derive(Clone, Default)]
+pub struct Filters {
+    pub changed_only: bool,
+    pub allow: Vec<glob::Pattern>,
+    pub skip: u64,
+    pub max_hits: Option<u64>,
+}
+
+/// What a condition sees of one access.
+struct AtAccess<'a> {
+    /// `None` for a change that no trap explains.
+    trap: Option<&'a Trap>,
+    old: &'a Bytes,
+    new: &'a Bytes,
+    instance: &'a Instance,
+    /// Only if the thread is held; otherwise they have moved on.
+    live: Option<(&'a Memory, &'a dyn ThreadControl)>,
+    variables: &'a Variables,
+    ledger: &'a Ledger,
+}
+
+impl Environment for AtAccess<'_> {
+    fn input(&self, input: Input) -> Option<u64> {
+        match input {
+            Input::Tid => Some(self.trap?.tid.0 as u64),
+            Input::Pid => Some(self.trap?.pid.0 as u64),
+            Input::Cpu => Some(self.trap?.cpu.into()),
+            Input::CommWord(half) => Some(self.trap?.comm?.word(half)),
+            Input::ThreadPointer => self.live?.1.thread_pointer(self.trap?.tid),
+            Input::Register(number) => arch::register_value(number, self.trap?.registers.as_ref()?, || {
+                self.live?.1.vectors(self.trap?.tid)
+            }),
+            Input::FrameAddress => self.instance.frame.as_ref().map(|frame| frame.address),
+            Input::CpuOffset => None,
+            Input::Variable { index, number } => self.variables.read(index, number),
+            Input::Hits(watch) => Some(self.ledger.hits(watch)),
+        }
+    }
+
+    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+        let captured = self.trap?.loads.iter().filter(|&&(at, _)| at == addr).map(|&(_, value)| value.into());
+        // The same address may have been read at several widths; the widest has all the bytes.
+        captured.max().or_else(|| self.live?.0.number(addr, len))
+    }
+
+    fn watched(&self, moment: Moment) -> Option<&[Option<u8>]> {
+        Some(if moment == Moment::Old { self.old } else { self.new }.as_slice())
+    }
+}
+
+impl AtAccess<'_> {
+    /// `None` if something that the condition needs is unknown.
+    fn holds(&self) -> Option<bool> {
+        self.instance.condition.as_ref().map_or(Some(true), |condition| Some(condition.evaluate(self)? != 0))
+    }
+}
+
+/// `None` if a value is unknown.
+fn has_changed(layout: &Layout, old: &Bytes, new: &Bytes) -> Option<bool> {
+    let value = |bytes: &Bytes| Value::decode(layout, bytes.as_slice());
+    (old.is_complete() && new.is_complete())
+        .then(|| if layout.bits.is_some() { value(old) != value(new) } else { old != new })
+}
+
+/// How sure it is that an access counts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Certainty {
+    Sure,
+    Undecided,
+}
+
+pub struct Judge {
+    filters: Filters,
+    skipped: u64,
+}
+
+impl Judge {
+    pub fn new(filters: Filters) -> Self {
+        Self { filters, skipped: 0 }
+    }
+
+    /// Whether as many hits were reported as the user asked for.
+    pub fn has_enough(&self, ledger: &Ledger) -> bool {
+        self.filters.max_hits.is_some_and(|most| ledger.reported() >= most)
+    }
+
+    pub fn limit_to(&mut self, hits: u64) {
+        self.filters.max_hits = Some(hits);
+    }
+
+    pub fn judge(
+        &mut self,
+        candidate: &mut Candidate,
+        ledger: &Ledger,
+        scene: &mut Scene,
+    ) -> Result<Certainty, Reason> {
+        if self.has_enough(ledger) {
+            return Err(Reason::AfterLimit);
+        }
+        let (allowed, by_address) = self.is_allowed(candidate, scene);
+        let Candidate { trap, instance, seen: Observation { access, old, new, touched, .. }, .. } =
+            &*candidate;
+        let layout = &instance.placed.layout;
+        let is_other_access = instance.access() == Access::Read && *access == Access::Write;
+        let verdict = match (is_other_access, allowed && by_address) {
+            (true, _) => Verdict::Ignored,
+            (_, true) => Verdict::Allowed,
+            _ => Verdict::Judge,
+        };
+        teach(candidate, verdict, scene);
+        if is_other_access {
+            return Err(Reason::OtherAccess);
+        }
+        let only_writes = access.writes() && instance.access() != Access::Read;
+        let must_change = only_writes && (self.filters.changed_only || layout.bits.is_some());
+        let changed = if must_change { has_changed(layout, old, new) } else { Some(true) };
+        if layout.bits.is_some() && changed == Some(false) {
+            return Err(Reason::Neighbour);
+        }
+        let (memory, threads) = scene.tasks.memory_and_threads(candidate.space);
+        let live = trap.held.then_some((memory, &*threads));
+        let variables = scene.watches.variables();
+        let holds = AtAccess { trap: Some(trap), old, new, instance, live, variables, ledger }.holds();
+        if allowed || changed == Some(false) || holds == Some(false) {
+            return Err(Reason::Filtered);
+        }
+        if self.skipped < self.filters.skip {
+            self.skipped += 1;
+            return Err(Reason::Filtered);
+        }
+        let is_ambiguous = touched.is_none() && candidate.breakpoint.reaches_beyond(candidate.range);
+        let is_sure = holds.is_some() && changed.is_some() && !is_ambiguous && !candidate.may_be_late;
+        Ok(if is_sure { Certainty::Sure } else { Certainty::Undecided })
+    }
+
+    /// Whether a change that no trap explains could have been a hit. With `--allow` nobody can tell.
+    pub fn could_be_hit(
+        &self,
+        instance: &Instance,
+        (old, new): (&Bytes, &Bytes),
+        ledger: &Ledger,
+        scene: &Scene,
+    ) -> bool {
+        let variables = scene.watches.variables();
+        self.filters.allow.is_empty()
+            && instance.access().writes()
+            && has_changed(&instance.placed.layout, old, new) != Some(false)
+            && AtAccess { trap: None, old, new, instance, live: None, variables, ledger }.holds()
+                != Some(false)
+    }
+
+    /// Whether `--allow` names the accessor, and whether that follows from its address alone.
+    fn is_allowed(&self, candidate: &mut Candidate, scene: &mut Scene) -> (bool, bool) {
+        if self.filters.allow.is_empty() {
+            return (false, true);
+        }
+        let stack = candidate.stack(scene);
+        let (frames, is_innermost) = explain::responsible_frames(&stack, scene.can.watches_kernel);
+        let mut names = frames.iter().filter_map(|frame| frame.function.as_deref());
+        (names.any(|name| self.filters.allow.iter().any(|pattern| pattern.matches(name))), is_innermost)
+    }
+}
+
+/// Tells the kernel's filter how to treat this instruction from now on.
+fn teach(Candidate { trap, breakpoint, accessor, .. }: &Candidate, verdict: Verdict, scene: &mut Scene) {
+    let is_consulted =
+        (breakpoint.filter.is_some() || breakpoint.access.reads()) && breakpoint.capture.len <= 8;
+    if is_consulted
+        && !accessor.is_call
+        && trap.in_kernel == scene.can.watches_kernel
+        && let Some(filter) = scene.arming.kernel_filter()
+        && let (Some(instruction), Some(registers)) = (&accessor.instruction, trap.registers)
+        && let Some(facts) = SiteFacts::of(instruction, breakpoint, verdict)
+    {
+        filter.learn(trap.breakpoint, breakpoint, registers.pc, facts);
+    }
+}

@@ -1,0 +1,168 @@
+//! The books. Each trap is entered once for each watch that it fired for, and ends as a hit or as a
+//! counted reason. What is still open at the end is lost, so nothing can be dropped in silence.
+
+use crate::model::{Hit, SiteCounts, WatchId, WatchSummary};
+use std::collections::{BTreeMap, VecDeque};
+
+const REMEMBERED_WRITES: usize = 3;
+
+/// Why a trap is no hit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    /// By a condition, `--changed`, `--allow` or `--skip`.
+    Filtered,
+    Lost,
+    /// It is a further trap of an access that has been entered.
+    Merged,
+    /// It was for other bytes or bits in the same slot.
+    Neighbour,
+    /// A write, where the hardware cannot trap on reads alone.
+    OtherAccess,
+    /// The place had gone, and its bytes were something else's.
+    OutOfScope,
+    /// tripline itself was reading the place.
+    Own,
+    /// The instruction was started again, and trapped again.
+    Repeated,
+    /// It came after as many hits as the user asked for.
+    AfterLimit,
+}
+
+impl Reason {
+    /// `None` for those that have a count of their own in the summary.
+    fn name(self) -> Option<&'static str> {
+        match self {
+            Self::Filtered | Self::Lost => None,
+            Self::Merged => Some("merged"),
+            Self::Neighbour => Some("neighbour"),
+            Self::OtherAccess => Some("other_access"),
+            Self::OutOfScope => Some("out_of_scope"),
+            Self::Own => Some("own"),
+            Self::Repeated => Some("repeated"),
+            Self::AfterLimit => Some("after_limit"),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Account {
+    /// Entered, and not yet ended.
+    open: u64,
+    hits: u64,
+    reasons: BTreeMap<Reason, u64>,
+    sites: SiteCounts,
+    other_sites: u64,
+    last_writes: VecDeque<Hit>,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    accounts: BTreeMap<WatchId, Account>,
+    reported: u64,
+    /// Traps, where one may be in the accounts of several watches, or of none.
+    lost: u64,
+    changes: u64,
+}
+
+impl Ledger {
+    fn account(&mut self, watch: WatchId) -> &mut Account {
+        self.accounts.entry(watch).or_default()
+    }
+
+    pub fn enter(&mut self, watch: WatchId) {
+        self.account(watch).open += 1;
+    }
+
+    pub fn end_as_hit(&mut self, watch: WatchId, hit: &Hit) {
+        self.reported += 1;
+        let account = self.account(watch);
+        account.open -= 1;
+        account.hits += 1;
+        if !account.sites.count(&hit.stack) {
+            account.other_sites += 1;
+        }
+        if hit.access.writes() {
+            if account.last_writes.len() == REMEMBERED_WRITES {
+                account.last_writes.pop_front();
+            }
+            account.last_writes.push_back(hit.clone());
+        }
+    }
+
+    pub fn end_as(&mut self, watch: WatchId, reason: Reason) {
+        log::trace!("a trap of watch {watch} is no hit: {reason:?}");
+        self.account(watch).open -= 1;
+        self.add(watch, reason, 1);
+    }
+
+    /// Enters and ends traps that were never seen one by one.
+    pub fn add(&mut self, watch: WatchId, reason: Reason, count: u64) {
+        if count > 0 {
+            *self.account(watch).reasons.entry(reason).or_default() += count;
+        }
+    }
+
+    /// The same for those of a breakpoint that only counts.
+    pub fn add_counted(&mut self, watch: WatchId, count: u64) {
+        self.account(watch).hits += count;
+    }
+
+    pub fn add_to_all_lost(&mut self, traps: u64) {
+        self.lost += traps;
+    }
+
+    pub fn add_change(&mut self) {
+        self.changes += 1;
+    }
+
+    /// Closes the books, and gives what was still open.
+    pub fn take_open(&mut self) -> Vec<(WatchId, u64)> {
+        let open =
+            self.accounts.iter_mut().map(|(&watch, account)| (watch, std::mem::take(&mut account.open)));
+        open.filter(|&(_, count)| count > 0).collect()
+    }
+
+    /// For a watch that was refused after all, and whose number will be used again.
+    pub fn forget(&mut self, watch: WatchId) {
+        self.accounts.remove(&watch);
+    }
+
+    pub fn reported(&self) -> u64 {
+        self.reported
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.lost
+    }
+
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
+    pub fn hits(&self, watch: WatchId) -> u64 {
+        self.accounts.get(&watch).map_or(0, |account| account.hits)
+    }
+
+    /// Each watch's last few writes, oldest first.
+    pub fn last_writes(&self) -> Vec<Hit> {
+        self.accounts.values().flat_map(|account| account.last_writes.iter().cloned()).collect()
+    }
+
+    pub fn summarize(&self, watch: WatchId, spec: &str) -> WatchSummary {
+        let empty = Account::default();
+        let account = self.accounts.get(&watch).unwrap_or(&empty);
+        let count = |reason| account.reasons.get(&reason).copied().unwrap_or(0);
+        let named =
+            account.reasons.iter().filter_map(|(reason, &count)| Some((reason.name()?.to_owned(), count)));
+        WatchSummary {
+            watch: watch.0,
+            spec: spec.to_owned(),
+            hits: account.hits,
+            filtered: count(Reason::Filtered),
+            lost: count(Reason::Lost),
+            dismissed: named.collect(),
+            sites: account.sites.busiest_first(),
+            other_sites: account.other_sites,
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! From traps to hits: merging, values, filters, and the ledger in which every trap ends.
+
+mod assembler;
+mod coverage;
+mod history;
+mod judge;
+mod ledger;
+mod pipeline;
+mod preemption;
+mod values;
+
+pub use coverage::Coverage;
+pub use judge::Filters;
+pub use pipeline::{Finding, Halt, Hits};
+pub use values::Readings;
+
+use crate::arming::Arming;
+use crate::explain::Explainers;
+use crate::plan::Capabilities;
+use crate::target::Tasks;
+use crate::watch::Watches;
+
+/// What making a hit needs of the rest of the engine.
+pub struct Scene<'a> {
+    pub can: &'a Capabilities,
+    pub tasks: &'a mut Tasks,
+    pub explainers: &'a mut Explainers,
+    pub arming: &'a mut Arming,
+    pub watches: &'a Watches,
+}

@@ -1,0 +1,345 @@
+//! The value of each watched place, and the check for bytes that change with no trap to explain it:
+//! by another process, by a write of the kernel's that this user cannot see, or by a new mapping.
+
+use super::Scene;
+use super::history::{Comparison, History};
+use crate::model::{
+    Access, AddrRange, Backing, Bytes, Context, Error, Instance, InstanceId, Purpose, Remark, SpaceId, Trap,
+    ValueId,
+};
+use crate::plan::Capabilities;
+use crate::target::Tasks;
+use crate::watch::{Ending, Entry};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::rc::Rc;
+
+/// An instance that has an address, for as long as one of its traps may still be read.
+struct Tracked {
+    instance: Rc<Instance>,
+    range: AddrRange,
+    /// What lies behind it now, which a mapping may have changed since it began.
+    backing: Option<Backing>,
+    ending: Option<Ending>,
+    is_mapped: bool,
+    /// A mapping has been made over it, or its permissions changed, since it was last found in order.
+    was_remapped: bool,
+}
+
+impl Tracked {
+    fn value_id(&self, space: SpaceId) -> ValueId {
+        ValueId::of(self.instance.watch, space, self.range.addr, self.backing)
+    }
+
+    fn own_value_id(&self) -> ValueId {
+        self.value_id(self.instance.space)
+    }
+
+    /// A frame's memory is reused as soon as its call returns, and `:k` asks for only some writes.
+    fn can_be_checked(&self, can: &Capabilities) -> bool {
+        let instance = &self.instance;
+        self.ending.is_none()
+            && instance.frame.is_none()
+            && can.traps_writes(instance.access())
+            && (instance.modes.user || can.watches_kernel)
+    }
+
+    fn warning(&self, what: &str) -> Remark {
+        let (watch, label) = (self.instance.watch, &self.instance.placed.label);
+        let warning = Error::new(format!("the memory of watch {watch}, `{label}`, was {what}"));
+        Remark::Warning(warning.with_hint("the watch stays at that address, whatever comes to lie there"))
+    }
+
+    fn shared_memory(&self) -> Option<Remark> {
+        self.backing.filter(|backing| backing.shared && self.instance.access() != Access::Execute)?;
+        Some(Remark::BlindSpot(format!(
+            "`{}` lies in shared memory: writes through another mapping, or by a process that is not watched, \
+             show only as a change.",
+            self.instance.placed.label
+        )))
+    }
+}
+
+/// What some places held at one moment. It can be compared once every trap up to then has been read.
+#[derive(Default)]
+pub struct Readings(Vec<Reading>);
+
+struct Reading {
+    instance: Rc<Instance>,
+    value: ValueId,
+    memory: Bytes,
+    traps_before: u64,
+}
+
+impl Readings {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// Bytes that changed with no trap.
+pub struct Unexplained {
+    pub instance: Rc<Instance>,
+    pub old: Bytes,
+    pub new: Bytes,
+}
+
+#[derive(Default)]
+pub struct Values {
+    tracked: FxHashMap<InstanceId, Tracked>,
+    /// Each history, and how many instances that have not ended share it.
+    histories: FxHashMap<ValueId, (History, usize)>,
+    remarks: Vec<Remark>,
+}
+
+impl Values {
+    /// Keeps up with the table. This comes before the breakpoints are set, so reading cannot trap.
+    pub fn follow(&mut self, entry: &Entry, tasks: &Tasks) {
+        match entry {
+            Entry::Began { instance, heir_of } => {
+                let Some(range) = instance.range else { return };
+                let tracked = Tracked {
+                    instance: instance.clone(),
+                    range,
+                    backing: instance.backing,
+                    ending: None,
+                    is_mapped: false,
+                    was_remapped: false,
+                };
+                self.remarks.extend(tracked.shared_memory());
+                self.histories.entry(tracked.own_value_id()).or_default().1 += 1;
+                self.tracked.insert(instance.id, tracked);
+                self.start(instance.id, *heir_of, tasks);
+            }
+            Entry::Renewed(instance) => self.start(instance.id, None, tasks),
+            Entry::Ended(instance, ending) => {
+                let Some(tracked) = self.tracked.get_mut(&instance.id) else { return };
+                tracked.ending = Some(*ending);
+                self.histories.entry(tracked.own_value_id()).and_modify(|(_, sharers)| *sharers -= 1);
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes what the place holds now as its value, unless another process has been watching it all along.
+    fn start(&mut self, id: InstanceId, heir_of: Option<ValueId>, tasks: &Tasks) {
+        let Some(tracked) = self.tracked.get_mut(&id).filter(|it| it.instance.access() != Access::Execute)
+        else {
+            return;
+        };
+        let Some(memory) = tasks.find_space(tracked.instance.space).map(|space| space.memory()) else {
+            return;
+        };
+        let mut value = memory.bytes(tracked.range);
+        tracked.is_mapped = value.is_complete();
+        if let Some((parent, _)) = heir_of.and_then(|parent| self.histories.get(&parent))
+            && !memory.is_readable()
+        {
+            value = parent.value().clone();
+        }
+        let (history, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
+        if *sharers <= 1 || tracked.instance.frame.is_some() {
+            history.restart_at(value);
+        }
+    }
+
+    /// How an instance has ended, if it has.
+    pub fn ending(&self, instance: &Instance) -> Option<Ending> {
+        self.tracked.get(&instance.id).map_or(Some(Ending::Returned), |tracked| tracked.ending)
+    }
+
+    /// The history of an instance's bytes in `space`. That is not the instance's own where a child has
+    /// inherited its parent's breakpoints.
+    pub fn history(&mut self, instance: &Instance, range: AddrRange, space: SpaceId) -> &mut History {
+        let backing = self.tracked.get(&instance.id).map_or(instance.backing, |tracked| tracked.backing);
+        let unknown = || {
+            let mut history = History::default();
+            history.restart_at(Bytes::unknown(range.len as usize));
+            (history, 0)
+        };
+        &mut self
+            .histories
+            .entry(ValueId::of(instance.watch, space, range.addr, backing))
+            .or_insert_with(unknown)
+            .0
+    }
+
+    /// For when a store to any place may have gone unseen.
+    pub fn forget_all(&mut self) {
+        for (history, _) in self.histories.values_mut() {
+            history.forget();
+        }
+    }
+
+    /// Something has been mapped over `instance`, or its permissions have changed.
+    pub fn remapped(&mut self, instance: &Instance, is_anonymous: bool, tasks: &Tasks) {
+        let Some(tracked) = self.tracked.get_mut(&instance.id) else { return };
+        tracked.was_remapped = true;
+        // The thread was not held, so memory may already have a later value than the mapping's own.
+        let len = tracked.range.len as usize;
+        let first_value = if is_anonymous { Bytes::known(&vec![0; len]) } else { Bytes::unknown(len) };
+        self.follow_backing(instance.id, Some(first_value), tasks);
+    }
+
+    /// Moves an instance to the history of what now lies behind it. Without `first_value` it is not
+    /// known when that came, and the last value observed stands.
+    fn follow_backing(&mut self, id: InstanceId, first_value: Option<Bytes>, tasks: &Tasks) {
+        let Some(tracked) = self.tracked.get_mut(&id).filter(|it| it.instance.access() != Access::Execute)
+        else {
+            return;
+        };
+        let backing = tasks.space(tracked.instance.space).backing(tracked.range.addr);
+        // perf and /proc may name a file's device differently.
+        let identity = |backing: Option<Backing>| backing.map(|it| (it.inode, it.offset, it.shared));
+        if identity(backing) == identity(tracked.backing) {
+            return;
+        }
+        if tracked.is_mapped {
+            // A list from /proc also shows what has merely gone.
+            let is_gone = first_value.is_none()
+                && tasks.space(tracked.instance.space).memory().is_unmapped(tracked.range.addr);
+            tracked.is_mapped = !is_gone;
+            self.remarks.push(tracked.warning(if is_gone { "unmapped" } else { "mapped over" }));
+        }
+        let (former, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
+        *sharers -= 1;
+        let value = first_value.unwrap_or_else(|| former.value().clone());
+        tracked.backing = backing;
+        self.remarks.extend(tracked.shared_memory());
+        let (history, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
+        *sharers += 1;
+        if *sharers == 1 {
+            history.restart_at(value);
+        }
+    }
+
+    /// Reads the places of `instances` that can be checked.
+    pub fn read<'a>(
+        &mut self,
+        instances: impl Iterator<Item = &'a Rc<Instance>>,
+        scene: &mut Scene,
+    ) -> Readings {
+        let (mut readings, mut seen) = (Vec::new(), FxHashSet::default());
+        for instance in instances {
+            if !self.tracked.get(&instance.id).is_some_and(|tracked| tracked.can_be_checked(scene.can)) {
+                continue;
+            }
+            self.follow_backing(instance.id, None, scene.tasks);
+            let Some(tracked) = self.tracked.get_mut(&instance.id) else { continue };
+            let (source, value) = (scene.tasks.space(instance.space).memory(), tracked.own_value_id());
+            let memory = source.bytes(tracked.range);
+            if memory.is_complete() {
+                tracked.is_mapped = true;
+                let traps_before = self.histories.get(&value).map_or(0, |(history, _)| history.traps());
+                readings.extend(seen.insert(value).then(|| Reading {
+                    instance: instance.clone(),
+                    value,
+                    memory,
+                    traps_before,
+                }));
+            } else if tracked.is_mapped && source.is_unmapped(tracked.range.addr) {
+                tracked.is_mapped = false;
+                self.remarks.push(tracked.warning("unmapped"));
+                if let (ValueId::Private { .. }, Some((history, _))) = (value, self.histories.get_mut(&value))
+                {
+                    history.forget();
+                }
+            }
+        }
+        Readings(readings)
+    }
+
+    /// Gives what nothing explains, and the readings that must be compared once more to tell.
+    /// `is_assembling` says whether an access to a place has yet to become a hit.
+    pub fn compare(
+        &mut self,
+        readings: Readings,
+        scene: &mut Scene,
+        is_assembling: impl Fn(&Instance) -> bool,
+    ) -> (Vec<Unexplained>, Readings) {
+        let (mut unexplained, mut suspect) = (Vec::new(), Vec::new());
+        for reading in readings.0 {
+            let Reading { instance, value, memory, traps_before } = &reading;
+            let filter_key = instance.value_id().unwrap_or(*value);
+            let latest = scene.arming.kernel_filter().map(|filter| filter.latest_values(filter_key));
+            let len = memory.as_slice().len().min(8);
+            let kept_back: Vec<Bytes> =
+                latest.iter().flatten().map(|word| Bytes::known(&word.to_le_bytes()[..len])).collect();
+            let Some((history, _)) = self.histories.get_mut(value) else { continue };
+            let in_flight =
+                || is_assembling(instance) || is_in_flight(&self.tracked, instance, *value, scene);
+            let comparison = history.compare(memory, *traps_before, &kept_back, in_flight);
+            if comparison == Comparison::Suspect {
+                scene.arming.synchronize(instance.watch);
+                suspect.push(reading);
+                continue;
+            }
+            let tracked = self.tracked.get_mut(&instance.id);
+            let remapped = tracked.and_then(|it| std::mem::take(&mut it.was_remapped).then_some(&*it));
+            if comparison == Comparison::Unexplained {
+                // Nothing tells new anonymous memory from old, but that it is zero.
+                let is_fresh = memory.as_slice().iter().all(|&byte| byte == Some(0));
+                self.remarks
+                    .extend(remapped.filter(|_| is_fresh).map(|tracked| tracked.warning("mapped over")));
+                let old = kept_back.into_iter().next().unwrap_or_else(|| history.value().clone());
+                history.restart_at(memory.clone());
+                if let Some((filter, now)) = scene.arming.kernel_filter().zip(memory.word()) {
+                    filter.restate_value(filter_key, now);
+                }
+                unexplained.push(Unexplained { instance: reading.instance, old, new: reading.memory });
+            }
+        }
+        (unexplained, Readings(suspect))
+    }
+
+    /// Forgets the instances that nothing else refers to, and so no trap can be for.
+    pub fn sweep(&mut self) {
+        let before = self.tracked.len();
+        self.tracked.retain(|_, tracked| Rc::strong_count(&tracked.instance) > 1);
+        if self.tracked.len() < before {
+            let used: FxHashSet<ValueId> = self.tracked.values().map(Tracked::own_value_id).collect();
+            self.histories.retain(|value, _| used.contains(value));
+        }
+    }
+
+    pub fn take_remarks(&mut self) -> Vec<Remark> {
+        std::mem::take(&mut self.remarks)
+    }
+}
+
+/// Whether a thread has trapped on these bytes, in any process that has them, and has yet to stop.
+fn is_in_flight(
+    tracked: &FxHashMap<InstanceId, Tracked>,
+    instance: &Instance,
+    value: ValueId,
+    scene: &Scene,
+) -> bool {
+    let spaces: Vec<SpaceId> = match value {
+        ValueId::Private { space, .. } => vec![space],
+        ValueId::Shared { .. } => {
+            tracked.values().filter(|it| it.own_value_id() == value).map(|it| it.instance.space).collect()
+        }
+    };
+    let is_on_it = |context: &Context| {
+        let mut purposes = scene.arming.in_flight(*context).flat_map(|assignment| assignment.purposes.iter());
+        purposes.any(|purpose: &Purpose| purpose.watched().is_some_and(|other| other.watch == instance.watch))
+    };
+    match instance.owner {
+        Some(owner) => is_on_it(&owner),
+        None => spaces
+            .into_iter()
+            .filter(|&space| scene.tasks.find_space(space).is_some())
+            .any(|space| scene.tasks.contexts(space).iter().any(is_on_it)),
+    }
+}
+
+/// Whether a trap of an instance that has ended is a hit: for sure, perhaps, or not.
+pub fn counts_after(ending: Ending, trap: &Trap, was_held_for: bool) -> Option<bool> {
+    match ending {
+        Ending::Released => Some(true),
+        Ending::Returned => Some(false),
+        Ending::Left { at_ns } if trap.time_ns <= at_ns => Some(true),
+        // The time of such a trap is that of its stop, so the access may have come first.
+        Ending::Left { .. } if was_held_for && !trap.in_kernel => None,
+        Ending::Left { .. } => Some(false),
+    }
+}

@@ -1,0 +1,75 @@
+//! The names of things, each with a type of its own so that one cannot pass for another.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A process, by its thread group id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Pid(pub i32);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Tid(pub i32);
+
+impl Pid {
+    /// The thread that the process began with.
+    pub fn leader(self) -> Tid {
+        Tid(self.0)
+    }
+}
+
+/// Whose debug registers, as in perf: a thread's, or for the kernel a CPU's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Context {
+    Thread(Tid),
+    Cpu(u32),
+}
+
+impl Context {
+    pub fn tid(self) -> Option<Tid> {
+        if let Self::Thread(tid) = self { Some(tid) } else { None }
+    }
+}
+
+/// A watch's number, as the user sees it. The first is 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct WatchId(pub u32);
+
+/// An address space. A process gets a new one at each exec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SpaceId(pub u32);
+
+/// Never reused, so a late trap cannot be misread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BreakpointId(pub u32);
+
+/// Later instances have greater ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct InstanceId(u64);
+
+impl InstanceId {
+    pub fn fresh() -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Self(MADE.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+macro_rules! display_as_number {
+    ($($id:ty),*) => {$(
+        impl fmt::Display for $id {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    )*};
+}
+
+display_as_number!(Pid, Tid, WatchId, SpaceId);
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Thread(tid) => write!(f, "thread {tid}"),
+            Self::Cpu(cpu) => write!(f, "CPU {cpu}"),
+        }
+    }
+}

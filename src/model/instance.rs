@@ -1,0 +1,145 @@
+//! A watch as it stands in one address space, and the reasons that a breakpoint can have.
+
+use super::{Access, AddrRange, Context, InstanceId, Modes, Placed, SpaceId, Term, WatchId};
+use std::hash::{Hash, Hasher};
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// A watch's bytes in one address space: for everyone, or for one thread, CPU or call.
+///
+/// It never changes. When its place moves it ends and another begins, so a trap that is read late
+/// still knows what it was for.
+#[derive(Clone, Debug)]
+pub struct Instance {
+    pub id: InstanceId,
+    pub watch: WatchId,
+    pub space: SpaceId,
+    /// Which copy of a function it is in.
+    pub site: usize,
+    pub owner: Option<Context>,
+    pub frame: Option<CallFrame>,
+    /// Its address, with the owner's inputs filled in, so that only pointers are left to read.
+    pub term: Term,
+    pub condition: Option<Term>,
+    pub modes: Modes,
+    /// `None` while a pointer on the way is null.
+    pub range: Option<AddrRange>,
+    pub pointers: Vec<AddrRange>,
+    pub backing: Option<Backing>,
+    pub placed: Arc<Placed>,
+}
+
+impl Instance {
+    pub fn access(&self) -> Access {
+        self.placed.access
+    }
+
+    /// `None` without an address.
+    pub fn value_id(&self) -> Option<ValueId> {
+        Some(ValueId::of(self.watch, self.space, self.range?.addr, self.backing))
+    }
+}
+
+impl PartialEq for Instance {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Instance {}
+
+impl Hash for Instance {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}
+
+/// The calls in which a place exists.
+#[derive(Clone, Debug)]
+pub struct Call {
+    /// Where a call's registers give the place's address.
+    pub hook: u64,
+    pub entry: u64,
+    pub code: Vec<AddrRange>,
+    /// The place is reached through a local pointer, which holds rubbish until it is assigned.
+    pub starts_unset: bool,
+    /// The place is the saved return address, which the call reads as its last act.
+    pub is_return_address: bool,
+}
+
+/// One such call.
+#[derive(Clone, Debug)]
+pub struct CallFrame {
+    /// The canonical frame address.
+    pub address: u64,
+    pub call: Rc<Call>,
+}
+
+/// The file, or the shared memory, behind an address. Private anonymous memory has none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Backing {
+    pub device: u64,
+    pub inode: u64,
+    /// Of that address.
+    pub offset: u64,
+    pub shared: bool,
+}
+
+/// A watch's bytes, wherever they are mapped. Instances with equal ones have one history of values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ValueId {
+    Private { watch: WatchId, space: SpaceId, addr: u64 },
+    Shared { watch: WatchId, backing: Backing },
+}
+
+impl ValueId {
+    pub fn of(watch: WatchId, space: SpaceId, addr: u64, backing: Option<Backing>) -> Self {
+        match backing {
+            Some(backing) if backing.shared => Self::Shared { watch, backing },
+            _ => Self::Private { watch, space, addr },
+        }
+    }
+}
+
+/// A breakpoint of tripline's own, which tells when a place comes to be or goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Hook {
+    /// The dynamic loader is changing its list of libraries.
+    Loader,
+    /// A call of the function whose variable is watched.
+    Entry {
+        watch: WatchId,
+        site: usize,
+    },
+    /// A call of an IFUNC resolver, and its return.
+    Resolver(WatchId),
+    ResolverReturn(WatchId),
+    /// The kernel is about to free a module.
+    ModuleUnload,
+}
+
+/// What a breakpoint is for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Watch(Rc<Instance>),
+    /// A pointer on the way to the instance.
+    Pointer(Rc<Instance>),
+    Hook(Hook),
+}
+
+impl Purpose {
+    pub fn watched(&self) -> Option<&Rc<Instance>> {
+        if let Self::Watch(instance) = self { Some(instance) } else { None }
+    }
+
+    /// The watch that it serves, unless it serves several.
+    pub fn watch(&self) -> Option<WatchId> {
+        match self {
+            Self::Watch(instance) | Self::Pointer(instance) => Some(instance.watch),
+            Self::Hook(Hook::Entry { watch, .. } | Hook::Resolver(watch) | Hook::ResolverReturn(watch)) => {
+                Some(*watch)
+            }
+            Self::Hook(Hook::Loader | Hook::ModuleUnload) => None,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Whether a watch can be had with these capabilities and slots, and what it will not see.
+
+use super::Capabilities;
+use super::reserve::{Role, reservation, shrink_estimate};
+use super::slots::{self, Need};
+use crate::arch;
+use crate::model::{Access, AddrRange, Error, ErrorKind, Input, Modes, Remark, Result, WatchId, plural};
+use crate::sizer::Place;
+use crate::spec::Spec;
+
+const WHY_NO_SYSTEM_CALLS: &str = if arch::SEES_KERNEL_ACCESS {
+    "seeing them takes root, CAP_PERFMON or perf_event_paranoid at most 1"
+} else {
+    "the kernel does not report them on this processor"
+};
+
+/// A watch that has a place, and so a claim on slots.
+#[derive(Clone, Copy)]
+pub struct Claim<'a> {
+    pub watch: WatchId,
+    pub spec: &'a Spec,
+    pub place: &'a Place,
+    pub pinned: bool,
+}
+
+fn unsupported(message: impl Into<String>, hint: &str) -> Error {
+    Error::new(message).with_kind(ErrorKind::Unsupported).with_hint(hint)
+}
+
+/// Refuses what can be refused before any name is looked up.
+pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()> {
+    let refusal = match spec.modes {
+        _ if stops && can.watches_kernel => {
+            unsupported("the kernel cannot be stopped at a hit", "use `trace`, or leave --on-hit out")
+        }
+        _ if stops && !can.can_hold => unsupported(
+            "--method sample cannot hold a thread at a hit",
+            "use --method bpf or ptrace, or `trace`",
+        ),
+        Some(Modes { kernel: false, .. }) if can.watches_kernel => {
+            unsupported("user code never touches kernel memory, so `:u` would see nothing", "leave it out")
+        }
+        Some(Modes { kernel: true, .. }) if !can.watches_kernel && !can.sees_system_calls => unsupported(
+            format!("`:k` asks for the kernel's accesses, but {WHY_NO_SYSTEM_CALLS}"),
+            "leave it out; an unseen write then shows as a change",
+        ),
+        _ => return Ok(()),
+    };
+    Err(spec.blame(refusal))
+}
+
+/// Refuses a place in a process that the method cannot follow.
+pub fn check_in_process(can: &Capabilities, claim: Claim, libraries_loaded: bool) -> Result<()> {
+    let what = match claim.place {
+        place if place.fixed_addr().is_some_and(arch::is_kernel_address) => {
+            return Err(Error::new("this is a kernel address").with_hint("watch the kernel with -k"));
+        }
+        _ if can.can_hold => return Ok(()),
+        place if place.is_in_frames() => "a function's variable",
+        place if place.uses(Input::ThreadPointer) => "a thread-local variable",
+        place if place.resolver.is_some() && libraries_loaded => "an IFUNC that is not bound yet",
+        place if place.pointer_count() > 0 && !claim.pinned => {
+            "a pointer that may move (--pin keeps its present target)"
+        }
+        _ => return Ok(()),
+    };
+    let message = format!("--method sample never holds a thread, so it cannot follow {what}");
+    Err(unsupported(message, "use --method bpf or ptrace"))
+}
+
+pub fn check_in_kernel(place: &Place, knows_cpu_offsets: impl Fn() -> bool) -> Result<()> {
+    match place.fixed_addr() {
+        _ if place.is_in_frames() => Err(unsupported(
+            "a kernel function's variables cannot be watched: that needs a stop in each call",
+            "watch the function's execution with a condition on them",
+        )),
+        _ if place.uses(Input::CpuOffset) && !knows_cpu_offsets() => Err(unsupported(
+            "each CPU's copy is found through `__per_cpu_offset`, which cannot be read here",
+            "lockdown forbids reading kernel memory; without it, give --vmlinux if kallsyms lists no variables",
+        )),
+        Some(addr) if !arch::is_kernel_address(addr) => {
+            Err(Error::new(format!("{addr:#x} is not a kernel address"))
+                .with_hint("for a process's memory, use -p PID or -- COMMAND"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses to wait for the file that `missing` names, where its coming would go unnoticed.
+pub fn check_waiting(can: &Capabilities, missing: Error) -> Result<()> {
+    match missing {
+        _ if can.can_hold => Ok(()),
+        error if can.watches_kernel => Err(error),
+        error => {
+            Err(error.with_hint("--method sample cannot wait for a library or a program; use bpf or ptrace"))
+        }
+    }
+}
+
+/// The error for a command that needs a held thread, where there is none.
+pub fn no_held_thread(can: &Capabilities) -> Error {
+    if can.watches_kernel {
+        unsupported("the kernel cannot be stopped, so it has no current thread", "hits show their stacks")
+    } else {
+        unsupported("no thread is held", "--method sample never holds one; use bpf or ptrace")
+    }
+}
+
+pub fn blind_spots(can: &Capabilities, Claim { spec, place, .. }: Claim, is_readable: bool) -> Vec<Remark> {
+    let (label, is_data) = (spec.label(), place.access != Access::Execute);
+    let mut sentences = Vec::new();
+    if can.counts_only
+        && (place.layout.bits.is_some() || place.access == Access::Read && !can.rules.read_only)
+    {
+        sentences
+            .push(format!("The count for `{label}` is of all traps on its bytes; --summary sorts them out."));
+    }
+    if is_data && spec.modes.is_none() && can.widest_modes(place.access) == Modes::USER {
+        sentences
+            .push(format!("Accesses by the kernel, as in read(2), are not seen: {WHY_NO_SYSTEM_CALLS}."));
+    }
+    if place.uses(Input::ThreadPointer) {
+        sentences.push(format!("Each copy of `{label}` is watched only for its own thread's accesses."));
+    }
+    if place.uses(Input::CpuOffset) {
+        sentences.push(format!("Each copy of `{label}` is watched only on its own CPU."));
+    }
+    if can.watches_kernel && is_data && !is_readable {
+        sentences.push("Kernel memory cannot be read here, as under lockdown, so values are unknown.".into());
+    }
+    sentences.into_iter().chain(place.blind_spots.clone()).map(Remark::BlindSpot).collect()
+}
+
+fn reservations(can: &Capabilities, claims: &[Claim]) -> Vec<Need<(u32, Role)>> {
+    let of_claim = |claim: &Claim| {
+        reservation(claim.place, claim.watch.0, can.modes(claim.place.access, claim.spec.modes), claim.pinned)
+    };
+    claims.iter().flat_map(of_claim).map(|need| Need { shareable: !can.counts_only, ..need }).collect()
+}
+
+/// Refuses claims that cannot all be armed at once. `waits` says that a hook takes a slot too.
+pub fn check_room(can: &Capabilities, claims: &[Claim], waits: bool) -> Result<()> {
+    let mut needs = reservations(can, claims);
+    needs.extend(waits.then_some(Need {
+        purpose: (0, Role::Hook),
+        bytes: AddrRange { addr: 0, len: 1 },
+        access: Access::Execute,
+        modes: Modes::USER,
+        holds: false,
+        shareable: false,
+    }));
+    let planned = slots::plan(can.rules, &needs);
+    if slots::fits(can.rules, &planned) {
+        return Ok(());
+    }
+    let share = |&Claim { watch, spec, place, .. }: &Claim| {
+        let count =
+            planned.iter().filter(|slot| slot.purposes.iter().any(|(whose, _)| *whose == watch.0)).count();
+        let len = match place.access {
+            Access::Execute => String::new(),
+            _ => format!(" ({})", plural(place.len, "byte")),
+        };
+        (count > 0).then(|| format!("{}{len} takes {count}", spec.label()))
+    };
+    let mut shares: Vec<String> = claims.iter().filter_map(share).collect();
+    shares.extend(waits.then(|| "waiting for a library takes 1".into()));
+    let (needed, there) = (planned.len(), can.rules.data_slots);
+    Err(Error::new(format!("the watches need {needed} slots, but there are {there}: {}", shares.join(", ")))
+        .with_kind(ErrorKind::TooFewSlots)
+        .with_hint("watch fewer places, or smaller parts of them; --pin frees the slots that pointers take"))
+}
+
+/// Cuts an estimated size that would crowd out the other watches, and says so. There are
+/// `other_watches` of them, of which those with a place so far are `others`.
+pub fn fit_estimate(
+    can: &Capabilities,
+    place: &mut Place,
+    label: &str,
+    others: &[Claim],
+    other_watches: usize,
+) -> Vec<Remark> {
+    let (reserved, _) = slots::demand(&slots::plan(can.rules, &reservations(can, others)));
+    let free = can.rules.data_slots.saturating_sub(reserved.max(other_watches as u64));
+    let Some(sentence) = shrink_estimate(place, label, can.rules, free.max(1)) else { return Vec::new() };
+    let warning = Error::new(&sentence).with_hint(format!("if you know its size, give it: `{label}/LEN`"));
+    vec![Remark::Warning(warning), Remark::BlindSpot(sentence)]
+}

@@ -1,0 +1,137 @@
+//! A breakpoint as the arming layer takes it, and the part of a watch's filtering that the kernel can do.
+
+use crate::arch::{self, AddressForm, Instruction, Operand};
+use crate::model::{Access, AddrRange, BinaryOp, Field, Input, Modes, Number, Purpose, Term, ValueId};
+use std::rc::Rc;
+
+/// How many values a condition may read from memory without holding the thread.
+pub const MAX_CAPTURED_LOADS: usize = 12;
+const MAX_KERNEL_DEPTH: usize = 40;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Response {
+    /// Record the hit, and let the thread run.
+    Record,
+    /// Record the hit, and hold the thread if the filter lets the hit through.
+    RecordAndHold,
+    Hold,
+    Count,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Breakpoint {
+    pub slot: AddrRange,
+    pub access: Access,
+    pub modes: Modes,
+    pub response: Response,
+    /// The bytes to read at each hit; none for execution.
+    pub capture: AddrRange,
+    /// Only for a breakpoint that is the whole of one watch.
+    pub filter: Option<Filter>,
+    /// With a filter: the value that it keeps across the traps that it drops.
+    pub value: Option<ValueId>,
+    /// What the conditions read besides, inner loads first.
+    pub loads: Vec<(Term, Field)>,
+}
+
+impl Breakpoint {
+    /// Whether it also fires for bytes outside `place`.
+    pub fn reaches_beyond(&self, place: AddrRange) -> bool {
+        self.slot.hull(place) != place
+    }
+}
+
+/// A breakpoint, and what it is for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Assignment {
+    pub breakpoint: Rc<Breakpoint>,
+    pub purposes: Rc<[Purpose]>,
+}
+
+impl Assignment {
+    /// Whether `next` takes over some of its bytes for the same watch.
+    pub fn is_continued_by(&self, next: &Self) -> bool {
+        let is_kept = |purpose: &Purpose| next.purposes.iter().any(|other| other.watch() == purpose.watch());
+        self.breakpoint.slot.overlaps(next.breakpoint.slot) && self.purposes.iter().any(is_kept)
+    }
+}
+
+/// The kernel drops a hit only when it is sure. Everything else goes to tripline, which judges again.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Filter {
+    pub condition: Option<Term>,
+    pub changed_only: bool,
+    /// For a bit-field: a write that leaves these bits alone is no hit at all.
+    pub own_bits: Option<u64>,
+}
+
+/// What is known of an instruction after its first hit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SiteFacts {
+    pub verdict: Verdict,
+    /// Where it stores or loads, how many bytes, and their source. Without it, memory is read.
+    pub operand: Option<(AddressForm, u64, Operand)>,
+    pub writes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Judge = 1,
+    /// `--allow` names its function.
+    Allowed = 2,
+    /// It makes the kind of access that the watch does not report.
+    Ignored = 3,
+}
+
+impl SiteFacts {
+    /// `None` for an instruction whose hits tripline must see, such as one that repeats.
+    pub fn of(instruction: &Instruction, breakpoint: &Breakpoint, verdict: Verdict) -> Option<Self> {
+        if breakpoint.access == Access::Execute {
+            return Some(Self { verdict, operand: None, writes: false });
+        }
+        let mut relevant =
+            instruction.operands.iter().filter(|operand| operand.writes || breakpoint.access.reads());
+        let only = relevant.next().filter(|_| relevant.next().is_none() && instruction.repeat.is_none())?;
+        let operand = match (only.address, only.data) {
+            (Some(address), Some(data @ (Operand::Immediate(_) | Operand::Register { .. })))
+                if address.narrow_index_signed.is_none()
+                    && (breakpoint.capture.len..=8).contains(&only.width) =>
+            {
+                Some((address, only.width, data))
+            }
+            _ => None,
+        };
+        (operand.is_some()
+            || !arch::TRAPS_BEFORE_ACCESS
+                && only.data.is_none_or(|data| !matches!(data, Operand::IfFlag { .. })))
+        .then_some(Self { verdict, operand, writes: only.writes })
+    }
+}
+
+/// Whether BPF computes `term` exactly as tripline does. It has no floating-point arithmetic.
+/// `watched` is how many bytes of `old` and `new` it has.
+pub fn runs_in_kernel(term: &Term, watched: u64) -> bool {
+    fn supported(term: &Term, watched: u64, depth: usize) -> bool {
+        let inner = |term| supported(term, watched, depth + 1);
+        depth < MAX_KERNEL_DEPTH
+            && match term {
+                Term::Const(_) | Term::Input(Input::Tid | Input::Pid | Input::Cpu | Input::CommWord(_)) => {
+                    true
+                }
+                Term::Input(Input::Register(number)) => usize::from(*number) < arch::REGISTER_NAMES.len(),
+                Term::Input(_) => false,
+                Term::Load { addr, field } => field.len <= 8 && inner(addr),
+                Term::Watched { offset, field, .. } => offset + u64::from(field.len) <= watched,
+                Term::Convert { from, to, operand } => {
+                    (!from.is_float() && !to.is_float() || (*from, *to) == (Number::Float32, Number::Float64))
+                        && inner(operand)
+                }
+                Term::Binary { op, number, left, right } => {
+                    (!number.is_float() || op.compares() || matches!(op, BinaryOp::And | BinaryOp::Or))
+                        && inner(left)
+                        && inner(right)
+                }
+            }
+    }
+    supported(term, watched, 0)
+}

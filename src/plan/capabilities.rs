@@ -1,0 +1,47 @@
+//! What the chosen method can do for this user on this machine.
+
+use crate::arch::SlotRules;
+use crate::model::{Access, Modes};
+
+/// The rest of the engine asks these, and never which method gave them.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    pub rules: SlotRules,
+    /// The target is the kernel, and not processes.
+    pub watches_kernel: bool,
+    /// A thread can be held at a trap.
+    pub can_hold: bool,
+    /// A trap can be recorded while its thread runs on, and so can be lost.
+    pub streams: bool,
+    /// The kernel can drop traps by a condition, and read what a condition needs.
+    pub filters: bool,
+    /// New threads and processes get their parent's breakpoints from the kernel, so nothing is traced.
+    pub inherits: bool,
+    /// Traps are only counted.
+    pub counts_only: bool,
+    /// A system call's access to a process's memory traps.
+    pub sees_system_calls: bool,
+}
+
+impl Capabilities {
+    /// Every privilege level in which an access of this kind can be seen.
+    pub fn widest_modes(&self, access: Access) -> Modes {
+        match access {
+            _ if self.watches_kernel => Modes::KERNEL,
+            Access::Execute => Modes::USER,
+            _ => Modes { user: true, kernel: self.sees_system_calls },
+        }
+    }
+
+    /// The levels in which a watch counts, if its spec asks for `asked`.
+    pub fn modes(&self, access: Access, asked: Option<Modes>) -> Modes {
+        asked
+            .filter(|_| access != Access::Execute || self.watches_kernel)
+            .unwrap_or(self.widest_modes(access))
+    }
+
+    /// Whether every write to a place that is watched for `access` traps.
+    pub fn traps_writes(&self, access: Access) -> bool {
+        access.writes() || access.reads() && !self.rules.read_only
+    }
+}

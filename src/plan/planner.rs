@@ -1,0 +1,243 @@
+//! Works out the breakpoints of one thread or CPU, and what must go without when slots are short.
+
+use super::breakpoint::{MAX_CAPTURED_LOADS, runs_in_kernel};
+use super::slots::{self, Need, Planned};
+use super::{Assignment, Breakpoint, Capabilities, Filter, Response};
+use crate::arch::{self, SlotRules};
+use crate::model::{Access, AddrRange, Field, GapKind, Hook, Instance, Modes, Purpose, Remark, Term};
+use std::rc::Rc;
+
+/// With more threads than this, each call's variable is watched only in its own thread.
+pub const MAX_SHARING_THREADS: usize = 16;
+
+/// An instance that is to be watched.
+#[derive(Clone)]
+pub struct Wanted {
+    pub instance: Rc<Instance>,
+    /// A reported hit must find its thread held.
+    pub stops: bool,
+}
+
+/// All that one thread or CPU should have armed, from the most needed to the least.
+#[derive(Default)]
+pub struct Demand {
+    /// These tell when a place comes to be, and room was kept for them.
+    pub hooks: Vec<(Hook, u64)>,
+    /// Everyone's instances and its own, with the calls from the outermost in.
+    pub own: Vec<Wanted>,
+    /// These tell when a place goes.
+    pub unload_hooks: Vec<(Hook, u64)>,
+    /// The calls of other threads, whose variables any thread may write. `None` if there are too many threads.
+    pub others: Option<Vec<Wanted>>,
+}
+
+pub struct Plan {
+    pub assignments: Vec<Assignment>,
+    /// A gap or a blind spot for each thing that had to be left out.
+    pub omissions: Vec<Remark>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Planner {
+    can: Capabilities,
+    changed_only: bool,
+    allows_functions: bool,
+}
+
+/// The needs of a context so far, which never grow past its slots.
+struct Budget {
+    rules: SlotRules,
+    needs: Vec<Need<Purpose>>,
+}
+
+impl Budget {
+    /// Adds all of `more` or none, and tells which.
+    fn add(&mut self, more: impl IntoIterator<Item = Need<Purpose>>) -> bool {
+        let before = self.needs.len();
+        self.needs.extend(more);
+        let fits = slots::fits(self.rules, &slots::plan(self.rules, &self.needs));
+        if !fits {
+            self.needs.truncate(before);
+        }
+        fits
+    }
+}
+
+fn hook_need(&(hook, addr): &(Hook, u64)) -> Need<Purpose> {
+    let in_kernel = hook == Hook::ModuleUnload;
+    Need {
+        purpose: Purpose::Hook(hook),
+        bytes: AddrRange { addr, len: 1 },
+        access: Access::Execute,
+        modes: if in_kernel { Modes::KERNEL } else { Modes::USER },
+        holds: !in_kernel,
+        shareable: !in_kernel,
+    }
+}
+
+fn left_out(instance: &Instance) -> Remark {
+    let kind = if instance.frame.is_some() { GapKind::Call } else { GapKind::Object };
+    let label = &instance.placed.label;
+    let cause = format!("`{label}` at times needed more slots than were free, and was not watched then");
+    Remark::gap(Some(instance.watch), kind, cause)
+}
+
+fn unshared(instance: &Instance) -> Remark {
+    let label = &instance.placed.label;
+    Remark::BlindSpot(format!(
+        "There were too few slots to watch every call's `{label}` for accesses by other threads."
+    ))
+}
+
+fn unload_unnoticed(hook: Hook) -> Remark {
+    let sentence = match hook {
+        Hook::ModuleUnload => "With no slot to spare, a module's unloading is noticed up to 50 ms late.",
+        _ => {
+            "If a watched library is unloaded, tripline does not notice, and its watch stays at that address."
+        }
+    };
+    Remark::BlindSpot(sentence.into())
+}
+
+impl Planner {
+    /// The last two say whether `--changed` and `--allow` are in force.
+    pub fn new(can: Capabilities, changed_only: bool, allows_functions: bool) -> Self {
+        Self { can, changed_only, allows_functions }
+    }
+
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.can
+    }
+
+    pub fn plan(&self, demand: &Demand) -> Plan {
+        let mut budget =
+            Budget { rules: self.can.rules, needs: demand.hooks.iter().map(hook_need).collect() };
+        let mut omissions = Vec::new();
+        for wanted in Self::by_priority(&demand.own) {
+            let all = self.needs_of(wanted);
+            if !budget.add(all.clone()) {
+                budget.add(all.into_iter().filter(|need| matches!(need.purpose, Purpose::Pointer(_))));
+                omissions.push(left_out(&wanted.instance));
+            }
+        }
+        for hook in demand.unload_hooks.iter().filter(|hook| !demand.hooks.contains(hook)) {
+            let need = hook_need(hook);
+            if need.holds && !self.can.can_hold || !budget.add([need]) {
+                omissions.push(unload_unnoticed(hook.0));
+            }
+        }
+        let unwatched: Vec<&Wanted> = match &demand.others {
+            Some(others) => others.iter().filter(|wanted| !budget.add(self.needs_of(wanted))).collect(),
+            None => demand.own.iter().filter(|wanted| wanted.instance.frame.is_some()).collect(),
+        };
+        omissions.extend(unwatched.into_iter().map(|wanted| unshared(&wanted.instance)));
+        let planned = slots::plan(budget.rules, &budget.needs);
+        Plan {
+            assignments: planned.into_iter().map(|planned| self.assign(planned, demand)).collect(),
+            omissions,
+        }
+    }
+
+    /// Whether a thread has slots for one more call, beside the hooks and its other instances.
+    pub fn has_room_for(&self, demand: &Demand, call: &Wanted) -> bool {
+        let mut budget =
+            Budget { rules: self.can.rules, needs: demand.hooks.iter().map(hook_need).collect() };
+        for wanted in Self::by_priority(&demand.own) {
+            budget.add(self.needs_of(wanted));
+        }
+        budget.add(self.needs_of(call))
+    }
+
+    /// Fixed places first, then those that move, then the calls.
+    fn by_priority(all: &[Wanted]) -> Vec<&Wanted> {
+        let mut sorted: Vec<&Wanted> = all.iter().collect();
+        sorted
+            .sort_by_key(|Wanted { instance, .. }| (instance.frame.is_some(), !instance.pointers.is_empty()));
+        sorted
+    }
+
+    fn needs_of(&self, wanted: &Wanted) -> Vec<Need<Purpose>> {
+        let (instance, shareable) = (&wanted.instance, !self.can.counts_only);
+        let pointer = |&bytes| Need {
+            purpose: Purpose::Pointer(instance.clone()),
+            bytes,
+            access: Access::Write,
+            modes: self.can.widest_modes(Access::Write),
+            holds: true,
+            shareable,
+        };
+        let data = instance.range.map(|bytes| Need {
+            purpose: Purpose::Watch(instance.clone()),
+            bytes,
+            access: instance.access(),
+            modes: instance.modes,
+            holds: self.must_hold(wanted),
+            shareable,
+        });
+        instance.pointers.iter().map(pointer).chain(data).collect()
+    }
+
+    /// Whether an instance's traps can only be judged, or acted on, with the thread held.
+    fn must_hold(&self, Wanted { instance, stops }: &Wanted) -> bool {
+        let reads_live = instance.condition.as_ref().is_some_and(|condition| {
+            let loads = condition.loads();
+            let capturable = |(addr, field): &(&Term, Field)| {
+                field.len <= 8 && runs_in_kernel(addr, instance.placed.len.min(8))
+            };
+            loads.len() > MAX_CAPTURED_LOADS
+                || !loads.iter().all(capturable)
+                || condition.uses(|input| !input.is_of_script() && !runs_in_kernel(&Term::Input(input), 0))
+        });
+        self.can.can_hold
+            && (!self.can.streams
+                || instance.frame.is_some()
+                || reads_live
+                || *stops && !self.stops_in_kernel(instance))
+    }
+
+    /// Whether the kernel can filter, and stop the thread only for what passes.
+    fn stops_in_kernel(&self, instance: &Instance) -> bool {
+        let is_one_slot = instance.range.is_some_and(|range| self.can.rules.count(range) == 1);
+        self.can.filters && !arch::TRAPS_BEFORE_ACCESS && is_one_slot && self.filter_for(instance).is_some()
+    }
+
+    fn filter_for(&self, instance: &Instance) -> Option<Filter> {
+        let fits = |term: &Term| {
+            runs_in_kernel(term, instance.placed.len) && term.loads().len() <= MAX_CAPTURED_LOADS
+        };
+        let condition = instance.condition.clone().filter(fits);
+        let changed_only = self.changed_only && instance.access() != Access::Execute;
+        let own_bits = instance.placed.layout.bits.map(|bits| (u64::MAX >> (64 - bits.width)) << bits.shift);
+        let is_useful = condition.is_some() || changed_only || self.allows_functions;
+        is_useful.then_some(Filter { condition, changed_only, own_bits })
+    }
+
+    fn assign(&self, planned: Planned<Purpose>, demand: &Demand) -> Assignment {
+        let Planned { slot, access, modes, holds, capture, purposes } = planned;
+        let instances: Vec<&Rc<Instance>> = purposes.iter().filter_map(Purpose::watched).collect();
+        let response = if holds {
+            Response::Hold
+        } else if self.can.counts_only && !instances.is_empty() {
+            Response::Count
+        } else if demand.own.iter().any(|wanted| wanted.stops && instances.contains(&&wanted.instance)) {
+            Response::RecordAndHold
+        } else {
+            Response::Record
+        };
+        let mut breakpoint =
+            Breakpoint { slot, access, modes, response, capture, filter: None, value: None, loads: vec![] };
+        if self.can.filters && !holds {
+            let watched = if purposes.len() == 1 { capture.len.min(8) } else { 0 };
+            let loads =
+                instances.iter().filter_map(|instance| instance.condition.as_ref()).flat_map(Term::loads);
+            let capturable = loads.filter(|(addr, field)| field.len <= 8 && runs_in_kernel(addr, watched));
+            breakpoint.loads =
+                capturable.take(MAX_CAPTURED_LOADS).map(|(addr, field)| (addr.clone(), field)).collect();
+            if let ([Purpose::Watch(only)], true) = (&purposes[..], capture == slot) {
+                breakpoint.filter = self.filter_for(only);
+                breakpoint.value = breakpoint.filter.as_ref().and(only.value_id());
+            }
+        }
+        Assignment { breakpoint: breakpoint.into(), purposes: purposes.into() }
+    }
+}

@@ -1,0 +1,214 @@
+//! What a session's expressions see: the stopped thread, its hit, and the script's variables.
+
+use super::Halt;
+use super::engine::Engine;
+use crate::arch;
+use crate::model::{
+    Access, Environment, Error, Input, Moment, Record, Registers, Result, Term, Tid, Value, VectorRegisters,
+    WatchId,
+};
+use crate::sizer::{self, Object, Place, Scope, ScriptScope};
+use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
+use crate::symbols::Image;
+use crate::target::{Program, procfs};
+use crate::watch::{Fixed, Watch, in_call};
+
+/// How far outside a frame its variables may lie: below the stack pointer, or as arguments above it.
+const RED_ZONE: u64 = 128;
+
+/// The target at one moment.
+pub struct Inspection<'a> {
+    engine: &'a Engine,
+    halt: Option<&'a Halt>,
+    program: Program,
+    tid: Option<Tid>,
+    registers: Option<Registers>,
+    vectors: Option<VectorRegisters>,
+    thread_pointer: Option<u64>,
+    frame: Option<u64>,
+}
+
+/// The target as the thread `tid` sees it.
+pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) -> Inspection<'a> {
+    let rules = engine.planner().capabilities().rules;
+    let Engine { tasks, explainers, watches, .. } = engine;
+    let held = tid.filter(|&tid| tasks.threads().hold(tid));
+    let own_space = held.and_then(|tid| tasks.space_of_thread(tid));
+    let threads = tasks.threads();
+    // Where the trap comes before the instruction, the thread has since been stepped past it.
+    let registers = halt.and_then(|halt| halt.registers).or_else(|| threads.registers(held?));
+    let (vectors, thread_pointer) =
+        (held.and_then(|tid| threads.vectors(tid)), held.and_then(|tid| threads.thread_pointer(tid)));
+    let frame = own_space
+        .zip(registers)
+        .and_then(|(space, registers)| explainers.frame_address(tasks, space, &registers));
+    let space = own_space.or(watches.table().spaces().first().copied());
+    let program =
+        space.map_or_else(Program::ended, |space| Program { rules, ..tasks.space(space).program() });
+    Inspection { engine, halt, program, tid, registers, vectors, thread_pointer, frame }
+}
+
+impl Environment for Inspection<'_> {
+    fn input(&self, input: Input) -> Option<u64> {
+        let stat = || procfs::Stat::read(self.tid?).ok();
+        match input {
+            Input::Tid => self.tid.map(|tid| tid.0 as u64),
+            Input::Pid => self.engine.tasks.thread_info(self.tid?).map(|thread| thread.pid.0 as u64),
+            Input::Cpu => stat().map(|stat| stat.cpu.into()),
+            Input::CommWord(half) => Some(stat()?.comm.word(half)),
+            Input::ThreadPointer => self.thread_pointer,
+            Input::FrameAddress => self.frame,
+            Input::Register(number) => {
+                arch::register_value(number, self.registers.as_ref()?, || self.vectors)
+            }
+            Input::CpuOffset => self.program.kernel.as_ref()?.cpu_offset(0),
+            Input::Variable { index, number } => self.engine.watches.variables().read(index, number),
+            Input::Hits(watch) => self.hits_of(watch),
+        }
+    }
+
+    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+        self.program.memory.number(addr, len)
+    }
+
+    fn watched(&self, moment: Moment) -> Option<&[Option<u8>]> {
+        self.halt.map(|Halt { hit, .. }| if moment == Moment::Old { &hit.old } else { &hit.new }.as_slice())
+    }
+}
+
+impl ScriptScope for Inspection<'_> {
+    fn variable(&self, name: &str) -> Option<Object> {
+        match self.engine.state.exit() {
+            Some(exit) if name == "exit" => Some(Object::integer(exit.status().into())),
+            _ => self.engine.watches.variables().now(&|_| None).variable(name),
+        }
+    }
+
+    fn hits(&self, watch: u64) -> Option<Object> {
+        self.engine.watches.variables().now(&|watch| self.hits_of(watch)).hits(watch)
+    }
+}
+
+impl Inspection<'_> {
+    fn hits_of(&self, watch: WatchId) -> Option<u64> {
+        (watch < self.engine.watches.table().next_id()).then(|| self.engine.hits.ledger().hits(watch))
+    }
+
+    fn scope(&self) -> Scope<'_> {
+        let data_hit = self.halt.filter(|halt| halt.hit.access != Access::Execute);
+        Scope {
+            script: Some(self),
+            pc: self.registers.map(|registers| registers.pc),
+            has_thread: true,
+            watched: data_hit.map(|halt| halt.hit.place.layout.clone()),
+            ..Scope::new(&self.program)
+        }
+    }
+
+    fn evaluate<T>(&self, expr: &Expression, read: impl FnOnce(&Scope, Object) -> Result<T>) -> Result<T> {
+        let scope = self.scope();
+        scope.object(&expr.root).and_then(|object| read(&scope, object)).map_err(|error| expr.blame(error))
+    }
+
+    /// The answer to `print`.
+    pub fn print(&self, expr: &Expression) -> Result<Record> {
+        self.evaluate(expr, |scope, object| {
+            let (value, text) = (object.value(self)?, scope.text_behind(&object, self));
+            Ok(Record::Value { expr: expr.text().to_owned(), value, text })
+        })
+    }
+
+    /// The value as a script variable can keep it.
+    pub fn capture(&self, expr: &Expression) -> Result<Object> {
+        self.evaluate(expr, |_, object| object.captured(self))
+    }
+
+    pub fn number(&self, expr: &Expression) -> Result<u64> {
+        self.evaluate(expr, |_, object| match object.value(self)? {
+            Value::Signed(number) => Ok(number as u64),
+            Value::Unsigned(number) => Ok(number as u64),
+            Value::Bool(truth) => Ok(truth.into()),
+            _ => {
+                Err(Error::new("expected a whole number here").with_hint("`list` shows the watches' numbers"))
+            }
+        })
+    }
+
+    pub fn holds(&self, condition: &Expression) -> Result<bool> {
+        let unreadable = || {
+            Error::new("this cannot be evaluated now").with_hint("a pointer may be null, or a divisor zero")
+        };
+        let truth = self.scope().condition(condition)?.evaluate(self);
+        Ok(truth.ok_or_else(|| condition.blame(unreadable()))? != 0)
+    }
+
+    /// The program's names that begin so.
+    pub fn names_from(&self, prefix: &str) -> Vec<String> {
+        let entries = self.program.modules.iter().flat_map(|module| module.image.own_symbols().entries());
+        let mut names: Vec<String> =
+            entries.map(Image::readable_name).filter(|name| name.starts_with(prefix)).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    /// The place of a watch that names variables of the stopped function, or finds its address
+    /// through the script's. Any other watch can be resolved at any time.
+    pub fn fix(&self, watch: &Watch) -> Result<Option<Fixed>> {
+        let (spec, hits) = (&watch.spec, |watch| self.hits_of(watch));
+        let at_hits = self.engine.watches.variables().at_each_hit(&hits);
+        let scope =
+            Scope { has_thread: false, watched: None, script_at_hits: Some(&at_hits), ..self.scope() };
+        // What is wrong with a spec is said when it is placed in the usual way.
+        let Ok(mut place) = sizer::place(&scope, spec, watch.reads_parameters) else { return Ok(None) };
+        let is_data = place.access != Access::Execute && !place.is_in_frames();
+        if is_data
+            && place.sites.iter().any(|site| site.condition.iter().chain([&site.addr]).any(is_of_frame))
+        {
+            let call = self.leave_frame(&mut place, spec)?;
+            return Ok(Some(Fixed { place: place.into(), call }));
+        }
+        let is_scripted = matches!(&spec.subject, Subject::Place { expr, .. } if names_script(expr));
+        Ok(is_scripted.then(|| Fixed { place: place.into(), call: None }))
+    }
+
+    /// Makes a place independent of the stopped function's registers. If the place is in that function's
+    /// frame, gives the thread and the frame address of the one call that it lasts for.
+    fn leave_frame(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, u64)>> {
+        let (site, registers) = (&mut place.sites[0], self.registers.unwrap_or_default());
+        let frame =
+            arch::stack_pointer(&registers).wrapping_sub(RED_ZONE)..self.frame.unwrap_or(0) + RED_ZONE;
+        let is_local = is_of_frame(&site.addr)
+            && site.addr.loads().is_empty()
+            && site.addr.evaluate(self).is_some_and(|addr| frame.contains(&addr));
+        // A place that outlives the call takes the function's variables at their present values.
+        let present_value = |part: &Term| match part {
+            Term::Load { addr, .. } if !addr.loads().is_empty() => None,
+            Term::Load { .. } | Term::Input(_) if is_of_frame(part) => part.evaluate(self).map(Term::Const),
+            _ => None,
+        };
+        let fixed = |term: &Term| {
+            if is_local { in_call(term, &registers, self.frame) } else { term.replaced(&present_value) }
+        };
+        site.condition = site.condition.as_ref().map(fixed);
+        if is_of_frame(&site.addr) {
+            let unset = Error::new("a pointer on the way is null or unreadable here")
+                .with_hint("arm this watch later, when it is set");
+            let addr = site.addr.evaluate(self).filter(|&addr| arch::is_user_address(addr));
+            site.addr = Term::Const(addr.ok_or_else(|| spec.blame(unset))?);
+        }
+        if !is_local {
+            return Ok(None);
+        }
+        site.call = self.scope().call_at(registers.pc);
+        Ok(self.tid.zip(self.frame))
+    }
+}
+
+fn is_of_frame(term: &Term) -> bool {
+    term.uses(|input| matches!(input, Input::FrameAddress | Input::Register(_)))
+}
+
+fn names_script(expr: &Expr) -> bool {
+    expr.contains(&|kind| matches!(kind, ExprKind::ScriptVariable(_) | ExprKind::Hits(_)))
+}

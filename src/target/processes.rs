@@ -1,0 +1,277 @@
+//! Real processes as an inferior: what ptrace says while they are traced, and perf's side band always.
+
+use super::procfs::{self, Mapping};
+use super::sideband::{Sideband, SidebandRecord};
+use super::{
+    AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, StopReason, TargetEvent, ThreadControl,
+    Tracer, process,
+};
+use crate::model::{Comm, Error, Pid, Result, Tid};
+use crate::sys::{monotonic_ns, signals};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::OnceCell;
+use std::ffi::OsString;
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+const ATTACH_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct ProcessOptions {
+    pub images: Images,
+    pub kernel_files: KernelFiles,
+    pub open_kernel_memory: fn() -> Memory,
+    pub follows_forks: bool,
+    pub has_perf: bool,
+    /// The threads are let go once they are armed, and need not be held even for that.
+    pub stays_untraced: bool,
+}
+
+pub struct Processes {
+    options: ProcessOptions,
+    tracer: Tracer,
+    sideband: Sideband,
+    /// Opened at the first trap in a system call.
+    kernel: OnceCell<Option<Rc<Kernel>>>,
+    /// Each traced child that only the side band has told of so far, with its parent.
+    expected: FxHashMap<Tid, Tid>,
+    /// Processes that are not traced, and whose end must be looked for.
+    ending: FxHashSet<Pid>,
+    /// Those that are known to be there without being traced.
+    outsiders: FxHashSet<Tid>,
+    next_search: u64,
+}
+
+impl Processes {
+    pub fn new(tracer: Tracer, options: ProcessOptions) -> Self {
+        Self {
+            options,
+            tracer,
+            sideband: Sideband::default(),
+            kernel: OnceCell::new(),
+            expected: FxHashMap::default(),
+            ending: FxHashSet::default(),
+            outsiders: FxHashSet::default(),
+            next_search: 0,
+        }
+    }
+
+    /// Starts `command`, and leaves it held at its first instruction.
+    pub fn launch(&mut self, command: &[OsString], null_stdin: bool) -> Result<Pid> {
+        let pid = self.tracer.launch(command, null_stdin)?;
+        self.open_sideband(&[pid.leader()]);
+        Ok(pid)
+    }
+
+    /// Holds every thread of `pid`, and gives them with those of any child that was forked meanwhile.
+    pub fn attach(&mut self, pid: Pid) -> Result<Vec<(Pid, Tid)>> {
+        // A thread that was being made while its parent was seized shows up only in a later listing.
+        loop {
+            match self.tracer.seize_threads(pid) {
+                Ok(true) => self.hold_all(),
+                Ok(false) => break,
+                Err(_) if self.options.stays_untraced && self.tracer.is_empty() => break,
+                Err(error) => return Err(error),
+            }
+        }
+        let mut threads = self.tracer.traced();
+        if threads.is_empty() {
+            threads = self.living_threads(pid).into_iter().map(|tid| (pid, tid)).collect();
+        }
+        let tids: Vec<Tid> = threads.iter().map(|&(_, tid)| tid).collect();
+        self.open_sideband(&tids);
+        if !self.sideband.is_complete() {
+            self.outsiders.extend(tids.iter().flat_map(|&tid| procfs::children(tid)).map(Pid::leader));
+        }
+        if self.options.stays_untraced {
+            self.ending.insert(pid);
+        }
+        Ok(threads)
+    }
+
+    fn hold_all(&mut self) {
+        self.tracer.interrupt_all();
+        let (mut events, mut last_news) = (Vec::new(), Instant::now());
+        while last_news.elapsed() < ATTACH_PATIENCE {
+            self.tracer.poll(&mut events);
+            if !events.is_empty() {
+                last_news = Instant::now();
+            } else if self.tracer.all_held() {
+                return;
+            } else {
+                signals::sleep(None, 5);
+            }
+            for event in events.drain(..) {
+                // Another thread's exec, and the process's end, wait for this one.
+                if let TargetEvent::Stopped { tid, reason: StopReason::Exiting { .. } } = event {
+                    self.tracer.release(tid);
+                }
+            }
+        }
+    }
+
+    fn open_sideband(&mut self, tids: &[Tid]) {
+        if self.options.has_perf {
+            self.sideband = Sideband::of_threads(tids, self.options.stays_untraced);
+        }
+    }
+
+    fn event_of(&mut self, record: SidebandRecord) -> Option<TargetEvent> {
+        match record {
+            SidebandRecord::Fork { parent_pid, pid, .. }
+                if pid != parent_pid && !self.options.follows_forks =>
+            {
+                None
+            }
+            SidebandRecord::Fork { parent_pid, parent, pid, child }
+                if self.tracer.traces_process(parent_pid) =>
+            {
+                if self.tracer.knows(child) {
+                    return None;
+                }
+                if procfs::tracer_of(child) == Some(procfs::own_tid()) {
+                    self.expected.insert(child, parent);
+                    return None;
+                }
+                self.outsiders.insert(child).then_some(TargetEvent::Escaped { pid, tid: child })
+            }
+            SidebandRecord::Exec { pid } if self.tracer.traces_process(pid) => {
+                Some(TargetEvent::ExecBegan(pid))
+            }
+            SidebandRecord::Exit { tid, .. } if !self.options.stays_untraced => {
+                self.outsiders.remove(&tid);
+                None
+            }
+            SidebandRecord::Fork { .. } | SidebandRecord::Exec { .. } if !self.options.stays_untraced => None,
+            SidebandRecord::Fork { pid, .. } if !self.sideband.is_complete() => {
+                self.ending.insert(pid);
+                Some(record.into())
+            }
+            SidebandRecord::Exit { pid, tid }
+                if tid == pid.leader() && self.tracer.command() != Some(pid) =>
+            {
+                self.ending.insert(pid);
+                Some(record.into())
+            }
+            record => Some(record.into()),
+        }
+    }
+
+    /// Without the side band, only `/proc` shows a child that was made with CLONE_UNTRACED.
+    fn search_for_outsiders(&mut self, events: &mut Vec<TargetEvent>) {
+        let mut found = Vec::new();
+        for threads in self.tracer.traced().chunk_by(|a, b| a.0 == b.0) {
+            let pid = threads[0].0;
+            found.extend(procfs::threads(pid).unwrap_or_default().into_iter().map(|tid| (pid, tid)));
+            if self.options.follows_forks {
+                let children = threads.iter().flat_map(|&(_, tid)| procfs::children(tid));
+                found.extend(children.map(|child| (child, child.leader())));
+            }
+        }
+        for (pid, tid) in found {
+            let is_outside = !self.tracer.knows(tid)
+                && !self.outsiders.contains(&tid)
+                && procfs::tracer_of(tid) != Some(procfs::own_tid())
+                && !procfs::is_dead(tid);
+            if is_outside {
+                self.outsiders.insert(tid);
+                events.push(TargetEvent::Escaped { pid, tid });
+            }
+        }
+    }
+}
+
+impl Inferior for Processes {
+    fn now(&self) -> u64 {
+        monotonic_ns()
+    }
+
+    fn poll_stop(&mut self, events: &mut Vec<TargetEvent>) {
+        let first = events.len();
+        self.tracer.poll(events);
+        match events.get(first) {
+            Some(TargetEvent::Cloned { child, .. }) => drop(self.expected.remove(child)),
+            // A parent that is killed inside `fork` never tells of its child.
+            Some(&TargetEvent::Stopped { tid, reason: StopReason::Exiting { .. } }) => {
+                for (child, _) in self.expected.extract_if(|_, parent| *parent == tid) {
+                    events.splice(first..first, self.tracer.adopt_child(tid, child, false));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn read_records(&mut self, events: &mut Vec<(u64, TargetEvent)>) {
+        for (time, record) in self.sideband.read() {
+            events.extend(self.event_of(record).map(|event| (time, event)));
+        }
+    }
+
+    fn survey(&mut self, events: &mut Vec<TargetEvent>) {
+        let ended = self.ending.extract_if(|&pid| procfs::live_thread(pid).is_none());
+        events.extend(ended.map(|pid| TargetEvent::ProcessExited { pid, exit: None }));
+        let start = self.now();
+        if !self.sideband.is_complete() && start >= self.next_search {
+            self.search_for_outsiders(events);
+            self.next_search = start + (self.now() - start) * 100;
+        }
+    }
+
+    fn wait(&mut self, also: Option<BorrowedFd>, milliseconds: u8) {
+        signals::sleep(also, milliseconds);
+    }
+
+    fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
+        if let Some(refusal) = at_exec.then(|| process::lost_identity(tid)).flatten() {
+            return Err(refusal);
+        }
+        AddressSpace::open(&self.options.images, tid, at_exec)
+    }
+
+    fn blank_space(&self, tid: Tid) -> AddressSpace {
+        AddressSpace::bare(&self.options.images, tid, Memory::default())
+    }
+
+    fn open_memory(&self, tid: Tid) -> Result<Memory> {
+        Memory::of_thread(tid).map_err(|error| super::space::unreadable(tid, &error))
+    }
+
+    fn mappings(&self, tid: Tid) -> Option<Vec<Mapping>> {
+        procfs::mappings(tid).ok().filter(|all| !all.is_empty())
+    }
+
+    fn reports_mappings(&self) -> bool {
+        self.sideband.is_complete()
+    }
+
+    fn living_threads(&self, pid: Pid) -> Vec<Tid> {
+        procfs::threads(pid).unwrap_or_default().into_iter().filter(|&tid| !procfs::is_dead(tid)).collect()
+    }
+
+    fn comm(&self, tid: Tid) -> Option<Comm> {
+        procfs::Stat::read(tid).ok().map(|stat| stat.comm)
+    }
+
+    fn kernel(&self) -> Option<Rc<Kernel>> {
+        let ProcessOptions { kernel_files, open_kernel_memory, images, .. } = &self.options;
+        let open = || Kernel::open(kernel_files, true, true, open_kernel_memory(), &images.search);
+        self.kernel.get_or_init(|| open().ok().map(Rc::new)).clone()
+    }
+
+    fn side_effects(&self, pid: Pid, space: &AddressSpace, at_exec: bool) -> Vec<Error> {
+        let mut effects = Vec::new();
+        if at_exec {
+            effects.extend(process::lost_capabilities(pid.leader()));
+        }
+        if !self.options.stays_untraced
+            && let Some(executable) = space.mappings().holding(space.loader().entry)
+        {
+            effects.extend(process::broken_leak_check(pid, executable));
+        }
+        effects
+    }
+
+    fn threads(&mut self) -> &mut dyn ThreadControl {
+        &mut self.tracer
+    }
+}

@@ -1,0 +1,97 @@
+//! A process's `maps` file: range, permissions, offset, device, inode and path.
+//!
+//! ```text
+//! 7f2c8a400000-7f2c8a426000 r-xp 00026000 fe:01 1835049    /usr/lib/libc.so.6
+//! ```
+
+use crate::model::{AddrRange, Tid};
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub device: u64,
+    /// 0 for private anonymous memory.
+    pub inode: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: AddrRange,
+    pub offset: u64,
+    pub executable: bool,
+    pub shared: bool,
+    pub file: FileId,
+    pub path: PathBuf,
+}
+
+impl Mapping {
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut field = || str::from_utf8(fields.next()?).ok();
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let ((start, end), permissions, offset) = (field()?.split_once('-')?, field()?, field()?);
+        let ((major, minor), inode) = (field()?.split_once(':')?, field()?.parse().ok()?);
+        Some(Self {
+            range: AddrRange { addr: hex(start)?, len: hex(end)?.checked_sub(hex(start)?)? },
+            offset: hex(offset)?,
+            executable: permissions.contains('x'),
+            shared: permissions.contains('s'),
+            file: FileId { device: hex(major)? << 32 | hex(minor)?, inode },
+            path: Self::path_from(fields.next().unwrap_or_default().trim_ascii_start()),
+        })
+    }
+
+    pub fn path_from(bytes: &[u8]) -> PathBuf {
+        OsStr::from_bytes(bytes.strip_suffix(b" (deleted)").unwrap_or(bytes)).into()
+    }
+
+    /// Whether it starts as zeros. The kernel gives shared anonymous memory a file of that name.
+    pub fn is_anonymous(&self) -> bool {
+        !self.has_file() && !self.shared || self.path.as_os_str() == "/dev/zero"
+    }
+
+    pub fn has_file(&self) -> bool {
+        self.file.inode != 0
+    }
+}
+
+/// In address order. A thread that is exiting has none.
+pub fn mappings(tid: Tid) -> io::Result<Vec<Mapping>> {
+    parse_all(&std::fs::read(format!("/proc/{tid}/maps"))?)
+}
+
+fn parse_all(text: &[u8]) -> io::Result<Vec<Mapping>> {
+    let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+    lines.map(|line| Mapping::parse(line).ok_or_else(|| super::malformed("maps", line))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_shared_memory_and_anonymous_memory_are_told_apart() {
+        let text = b"1000-3000 r-xp 00002000 fe:01 77      /a b/lib.so (deleted)\n\
+                     3000-4000 rw-s 00000000 00:01 5       /dev/zero (deleted)\n\
+                     4000-5000 rw-p 00000000 00:00 0 \n";
+        let [code, shared, anonymous] = parse_all(text).unwrap().try_into().unwrap();
+        let expected = Mapping {
+            range: AddrRange { addr: 0x1000, len: 0x2000 },
+            offset: 0x2000,
+            executable: true,
+            shared: false,
+            file: FileId { device: 0xfe << 32 | 1, inode: 77 },
+            path: "/a b/lib.so".into(),
+        };
+        assert_eq!(code, expected);
+        assert!(shared.shared && shared.has_file() && !anonymous.shared && !anonymous.has_file());
+    }
+
+    #[test]
+    fn a_bad_line_is_an_error_and_not_a_shorter_list() {
+        assert!(parse_all(b"1000-3000 r-xp 0 fe:01 77 /a\n3000 nonsense\n").is_err());
+    }
+}

@@ -1,0 +1,167 @@
+//! The few things that tripline reads from `/proc` and `/sys`.
+
+mod maps;
+mod stat;
+
+pub use maps::{FileId, Mapping, mappings};
+pub use stat::Stat;
+
+use crate::model::{Pid, Tid};
+use std::{fs, io};
+
+pub const CAP_SYS_ADMIN: u32 = 21;
+pub const CAP_SYSLOG: u32 = 34;
+pub const CAP_PERFMON: u32 = 38;
+
+fn malformed(file: &str, line: &[u8]) -> io::Error {
+    let message = format!("a line of `{file}` cannot be read: {}", String::from_utf8_lossy(line));
+    io::Error::new(io::ErrorKind::InvalidData, message)
+}
+
+/// Whether a failure only means that the thread has gone.
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH))
+}
+
+/// A thread's name may be any bytes, so these files are not always UTF-8.
+fn read(path: &str) -> Option<String> {
+    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into())
+}
+
+/// The entries of a folder whose names are numbers.
+fn numbered(folder: &str) -> io::Result<Vec<i32>> {
+    let names: io::Result<Vec<_>> = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect();
+    Ok(names?.iter().filter_map(|name| name.to_str()?.parse().ok()).collect())
+}
+
+/// In the kernel's order, which is the order of creation. A process that has gone has none.
+pub fn threads(pid: Pid) -> io::Result<Vec<Tid>> {
+    match numbered(&format!("/proc/{pid}/task")) {
+        Err(error) if is_gone(&error) => Ok(Vec::new()),
+        listed => Ok(listed?.into_iter().map(Tid).collect()),
+    }
+}
+
+/// The processes that a thread has made. Not every kernel lists them.
+pub fn children(tid: Tid) -> Vec<Pid> {
+    let list = read(&format!("/proc/{tid}/task/{tid}/children")).unwrap_or_default();
+    list.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid).collect()
+}
+
+/// A field of a thread's `status` file, whose lines are like `TracerPid:\t0`.
+pub fn status(tid: Tid, field: &str) -> Option<String> {
+    let text = read(&format!("/proc/{tid}/status"))?;
+    text.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+pub fn pid_of(tid: Tid) -> Option<Pid> {
+    status(tid, "Tgid")?.parse().ok().map(Pid)
+}
+
+/// The thread that traces `tid`.
+pub fn tracer_of(tid: Tid) -> Option<Tid> {
+    status(tid, "TracerPid")?.parse().ok().filter(|&tracer| tracer != 0).map(Tid)
+}
+
+pub fn own_pid() -> Pid {
+    Pid(std::process::id() as i32)
+}
+
+pub fn own_tid() -> Tid {
+    Tid(nix::unistd::gettid().as_raw())
+}
+
+pub fn own_status(field: &str) -> Option<String> {
+    status(own_pid().leader(), field)
+}
+
+pub fn has_capability(capability: u32) -> bool {
+    let mask = own_status("CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    // Capabilities inside a user namespace count for nothing with perf and BPF.
+    let initial_namespace = read("/proc/self/uid_map").is_none_or(|map| map.contains("4294967295"));
+    initial_namespace && mask.is_some_and(|mask| mask >> capability & 1 == 1)
+}
+
+/// A thread's name, or nothing if it has gone.
+pub fn comm(tid: Tid) -> String {
+    Stat::read(tid).map(|stat| stat.comm.text()).unwrap_or_default()
+}
+
+/// A thread that cannot be looked at counts as alive.
+pub fn is_dead(tid: Tid) -> bool {
+    Stat::read(tid).map_or_else(|error| is_gone(&error), |stat| matches!(stat.state, 'Z' | 'X'))
+}
+
+/// A thread of `pid` that still has the process's memory. The first one may have exited.
+pub fn live_thread(pid: Pid) -> Option<Tid> {
+    if !is_dead(pid.leader()) {
+        return Some(pid.leader());
+    }
+    threads(pid).ok()?.into_iter().find(|&tid| !is_dead(tid))
+}
+
+pub fn auxiliary_value(tid: Tid, key: u64) -> Option<u64> {
+    let bytes = fs::read(format!("/proc/{tid}/auxv")).ok()?;
+    let words: Vec<u64> = super::Words(&bytes).collect();
+    words.as_chunks().0.iter().find(|[known, _]| *known == key).map(|[_, value]| *value)
+}
+
+/// `name` is dotted, as sysctl writes it.
+pub fn sysctl(name: &str) -> Option<i64> {
+    read(&format!("/proc/sys/{}", name.replace('.', "/")))?.trim().parse().ok()
+}
+
+pub fn is_locked_down() -> bool {
+    read("/sys/kernel/security/lockdown").is_some_and(|modes| modes.contains("[confidentiality]"))
+}
+
+pub fn online_cpus() -> Vec<u32> {
+    cpus("online")
+}
+
+/// Also those that are offline now, and may come back.
+pub fn present_cpus() -> Vec<u32> {
+    cpus("present")
+}
+
+fn cpus(set: &str) -> Vec<u32> {
+    let configured = || {
+        let count = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_CONF).ok().flatten();
+        (0..count.unwrap_or(1) as u32).collect()
+    };
+    read(&format!("/sys/devices/system/cpu/{set}"))
+        .and_then(|list| parse_cpus(&list))
+        .unwrap_or_else(configured)
+}
+
+/// A list such as `0-3,8`.
+fn parse_cpus(list: &str) -> Option<Vec<u32>> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    let ranges: Option<Vec<_>> = list.trim().split(',').map(range).collect();
+    Some(ranges?.into_iter().flatten().collect())
+}
+
+/// Other processes that have perf events open, as "pid (name)".
+pub fn perf_users() -> Vec<String> {
+    let uses_perf = |pid: &Pid| {
+        let mut descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        descriptors
+            .any(|fd| fs::read_link(fd.path()).is_ok_and(|to| to.as_os_str() == "anon_inode:[perf_event]"))
+    };
+    let others = numbered("/proc").unwrap_or_default().into_iter().map(Pid).filter(|&pid| pid != own_pid());
+    others.filter(uses_perf).map(|pid| format!("{pid} ({})", comm(pid.leader()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_of_cpus_has_ranges_and_single_numbers() {
+        assert_eq!(parse_cpus("0-2,5,7-8\n"), Some(vec![0, 1, 2, 5, 7, 8]));
+        assert_eq!(parse_cpus("0-2,x"), None);
+    }
+}

@@ -1,0 +1,104 @@
+//! One address space, a process's or the kernel's: what is mapped in it, and its memory.
+
+use super::backings::Backings;
+use super::procfs::{self, Mapping};
+use super::{Images, Kernel, Loader, Mappings, Memory, Program};
+use crate::arch;
+use crate::model::{Backing, Error, ErrorKind, Result, Tid};
+use std::rc::Rc;
+
+pub struct AddressSpace {
+    mappings: Mappings,
+    backings: Backings,
+    memory: Memory,
+    loader: Loader,
+    kernel: Option<Rc<Kernel>>,
+}
+
+impl AddressSpace {
+    /// A space without files, of which only the memory is known.
+    pub fn bare(images: &Images, tid: Tid, memory: Memory) -> Self {
+        let (mappings, loader) = (Mappings::empty(images, tid), Loader { ready: true, ..Loader::default() });
+        Self { mappings, backings: Backings::default(), memory, loader, kernel: None }
+    }
+
+    /// The address space of a process, seen through its thread `tid`.
+    pub fn open(images: &Images, tid: Tid, at_exec: bool) -> Result<Self> {
+        let mut space =
+            Self::bare(images, tid, Memory::of_thread(tid).map_err(|error| unreadable(tid, &error))?);
+        space.replace_mappings(tid, &procfs::mappings(tid).map_err(|error| unreadable(tid, &error))?);
+        if let Some(elf) = space.mappings.any_foreign(arch::ELF_MACHINE) {
+            let error = Error::new(format!("{elf} is a program for another architecture, or a 32-bit one"));
+            let hint = "tripline watches 64-bit programs of its own architecture";
+            return Err(error.with_kind(ErrorKind::Unsupported).with_hint(hint));
+        }
+        space.loader = Loader::find(tid, &space.mappings, at_exec);
+        Ok(space)
+    }
+
+    pub fn of_kernel(images: &Images, kernel: Rc<Kernel>) -> Self {
+        let bare = Self::bare(images, procfs::own_tid(), kernel.memory.clone());
+        Self { kernel: Some(kernel), ..bare }
+    }
+
+    /// The copy that `fork` makes.
+    pub(super) fn forked(&self, child: Tid, memory: Memory) -> Self {
+        let (backings, loader) = (self.backings.clone(), self.loader.clone());
+        Self { mappings: self.mappings.forked(child), backings, memory, loader, kernel: None }
+    }
+
+    pub fn mappings(&self) -> &Mappings {
+        &self.mappings
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub fn loader(&self) -> &Loader {
+        &self.loader
+    }
+
+    /// `None` for a process's space.
+    pub fn kernel(&self) -> Option<&Rc<Kernel>> {
+        self.kernel.as_ref()
+    }
+
+    pub fn backing(&self, addr: u64) -> Option<Backing> {
+        self.backings.at(addr)
+    }
+
+    pub fn program(&self) -> Program {
+        match &self.kernel {
+            Some(kernel) => Program::of_kernel(kernel),
+            None => Program::of_process(&self.mappings, &self.memory, &self.loader),
+        }
+    }
+
+    pub(super) fn add_mapping(&mut self, mapping: Mapping) {
+        self.backings.add(&mapping);
+        self.mappings.add(mapping);
+    }
+
+    /// `all` is what `/proc` shows for `tid`.
+    pub(super) fn replace_mappings(&mut self, tid: Tid, all: &[Mapping]) {
+        self.backings = Backings::of(all);
+        self.mappings.replace(tid, all);
+    }
+
+    pub(super) fn mark_libraries_loaded(&mut self) {
+        self.loader.ready = true;
+    }
+}
+
+pub(super) fn unreadable(tid: Tid, error: &std::io::Error) -> Error {
+    let (kind, hint) = match error.raw_os_error() {
+        Some(libc::EMFILE) => (ErrorKind::LimitReached, "raise the limit on open files with `ulimit -n`"),
+        Some(libc::ENOENT) => (ErrorKind::NoSuchProcess, "it has ended"),
+        _ => (
+            ErrorKind::PermissionDenied,
+            "it is another user's, setuid, unreadable or a kernel thread; run tripline as root",
+        ),
+    };
+    Error::new(format!("cannot read the memory of process {tid}: {error}")).with_kind(kind).with_hint(hint)
+}

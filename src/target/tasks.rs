@@ -1,0 +1,513 @@
+//! Who there is: processes, threads, CPUs and address spaces, as the inferior's events tell of them.
+
+use super::{AddressSpace, Inferior, Memory, StopReason, TargetEvent, ThreadControl};
+use crate::model::{AddrRange, Comm, Context, GapKind, Pid, Remark, Result, SpaceId, Tid};
+use rustc_hash::FxHashMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// What an event means for the watches.
+#[derive(Debug)]
+pub enum Transition {
+    /// The thread `from` has made a copy of its space, in which `to` carries on its calls.
+    Forked {
+        parent: SpaceId,
+        child: SpaceId,
+        from: Tid,
+        to: Tid,
+    },
+    /// A process has left `old` for the program `name`. Without `new`, that cannot be watched.
+    ProgramReplaced {
+        old: SpaceId,
+        new: Option<SpaceId>,
+        name: String,
+    },
+    SpaceEnded(SpaceId),
+    /// It has debug registers to be set, and none of them is set yet.
+    ContextStarted(SpaceId, Context),
+    ContextEnded(SpaceId, Context),
+    /// A thread that had no thread pointer may have one now.
+    ThreadPointerSet(SpaceId, Context),
+    /// Something was mapped here, or mapped again with other permissions.
+    Mapped {
+        space: SpaceId,
+        range: AddrRange,
+        is_anonymous: bool,
+    },
+    ModulesChanged {
+        unloaded: Vec<String>,
+    },
+    Remark(Remark),
+}
+
+/// What a backend needs to know of a thread.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ThreadInfo {
+    pub pid: Pid,
+    /// No frame lies above this address.
+    pub stack_top: u64,
+}
+
+struct Thread {
+    info: ThreadInfo,
+    awaits_thread_pointer: bool,
+}
+
+struct Process {
+    space: SpaceId,
+    threads: BTreeSet<Tid>,
+    /// The session lasts as long as it does. Others are known only to give their frames names.
+    followed: bool,
+    in_exec: bool,
+}
+
+struct Space {
+    contents: AddressSpace,
+    /// Those with breakpoints of their own. Any other thread has inherited its parent's.
+    contexts: BTreeSet<Context>,
+    processes: BTreeSet<Pid>,
+    /// When reading a long list of mappings again is worth its cost.
+    next_refresh: u64,
+}
+
+pub struct Tasks {
+    inferior: Box<dyn Inferior>,
+    /// New threads get their parent's breakpoints from the kernel.
+    inherits: bool,
+    first: Option<Pid>,
+    kernel: Option<SpaceId>,
+    processes: FxHashMap<Pid, Process>,
+    threads: FxHashMap<Tid, Thread>,
+    spaces: BTreeMap<SpaceId, Space>,
+    /// Kept until [`Tasks::sweep`], so that what ends with them can still be named.
+    ended_spaces: Vec<SpaceId>,
+    comms: FxHashMap<Tid, Comm>,
+    followed: usize,
+    spaces_made: u32,
+    threads_seen: u64,
+    cpus_seen: BTreeSet<u32>,
+}
+
+impl Tasks {
+    pub fn new(inferior: Box<dyn Inferior>, inherits: bool) -> Self {
+        Self {
+            inferior,
+            inherits,
+            first: None,
+            kernel: None,
+            processes: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            spaces: BTreeMap::new(),
+            ended_spaces: Vec::new(),
+            comms: FxHashMap::default(),
+            followed: 0,
+            spaces_made: 0,
+            threads_seen: 0,
+            cpus_seen: BTreeSet::new(),
+        }
+    }
+
+    pub fn inferior(&mut self) -> &mut dyn Inferior {
+        &mut *self.inferior
+    }
+
+    pub fn threads(&mut self) -> &mut dyn ThreadControl {
+        self.inferior.threads()
+    }
+
+    pub fn now(&self) -> u64 {
+        self.inferior.now()
+    }
+
+    /// Takes in a process that was launched or attached to, and says how tracing changes it.
+    pub fn adopt(&mut self, pid: Pid, tids: &[Tid], at_exec: bool) -> Result<(SpaceId, Vec<Remark>)> {
+        let tid = tids.first().copied().unwrap_or(pid.leader());
+        let contents = self.inferior.open_space(tid, at_exec)?;
+        let side_effects = self.inferior.side_effects(pid, &contents, at_exec);
+        let (space, mappings) = (self.add_space(contents), self.inferior.mappings(tid).unwrap_or_default());
+        self.first.get_or_insert(pid);
+        self.add_process(pid, space, true);
+        for &tid in tids {
+            let stack_top = self.threads().stack_top(tid, &mappings);
+            self.add_thread(tid, ThreadInfo { pid, stack_top });
+            self.space_mut(space).contexts.insert(Context::Thread(tid));
+            if self.inherits {
+                // Such a trap has no name in it, and its thread may be gone by the time that it is read.
+                self.comm(pid, tid);
+            }
+        }
+        Ok((space, side_effects.into_iter().map(Remark::Warning).collect()))
+    }
+
+    pub fn adopt_kernel(&mut self, contents: AddressSpace, cpus: &[u32]) -> SpaceId {
+        let space = self.add_space(contents);
+        self.kernel = Some(space);
+        self.cpus_seen.extend(cpus);
+        self.space_mut(space).contexts.extend(cpus.iter().copied().map(Context::Cpu));
+        space
+    }
+
+    /// Makes every living thread a context, where each may or may not have inherited breakpoints.
+    /// Tells whether any was none before.
+    pub fn adopt_living_threads(&mut self) -> bool {
+        let mut any = false;
+        for pid in self.followed_processes() {
+            let space = self.processes[&pid].space;
+            for tid in self.inferior.living_threads(pid) {
+                self.add_thread(tid, ThreadInfo { pid, stack_top: 0 });
+                any |= self.space_mut(space).contexts.insert(Context::Thread(tid));
+            }
+        }
+        any
+    }
+
+    /// The process that was launched or attached to.
+    pub fn first(&self) -> Option<Pid> {
+        self.first
+    }
+
+    pub fn kernel_space(&self) -> Option<SpaceId> {
+        self.kernel
+    }
+
+    pub fn has_processes(&self) -> bool {
+        self.followed > 0
+    }
+
+    pub fn followed_processes(&self) -> Vec<Pid> {
+        self.processes.iter().filter(|(_, process)| process.followed).map(|(&pid, _)| pid).collect()
+    }
+
+    /// How many threads there have been, or for the kernel how many CPUs.
+    pub fn contexts_seen(&self) -> u64 {
+        self.threads_seen + self.cpus_seen.len() as u64
+    }
+
+    pub fn space(&self, id: SpaceId) -> &AddressSpace {
+        &self.spaces[&id].contents
+    }
+
+    pub fn find_space(&self, id: SpaceId) -> Option<&AddressSpace> {
+        self.spaces.get(&id).map(|space| &space.contents)
+    }
+
+    /// A space's memory together with the means to hold its threads.
+    pub fn memory_and_threads(&mut self, id: SpaceId) -> (&Memory, &mut dyn ThreadControl) {
+        (self.spaces[&id].contents.memory(), self.inferior.threads())
+    }
+
+    pub fn contexts(&self, space: SpaceId) -> &BTreeSet<Context> {
+        &self.spaces[&space].contexts
+    }
+
+    pub fn thread_info(&self, tid: Tid) -> Option<ThreadInfo> {
+        self.threads.get(&tid).map(|thread| thread.info)
+    }
+
+    pub fn space_of_thread(&self, tid: Tid) -> Option<SpaceId> {
+        Some(self.processes.get(&self.thread_info(tid)?.pid)?.space)
+    }
+
+    /// The space of a trap's process, which no event need have told of.
+    pub fn space_of(&mut self, pid: Pid) -> SpaceId {
+        if let Some(process) = self.processes.get(&pid) {
+            return process.space;
+        }
+        let space = self.add_space(self.inferior.blank_space(pid.leader()));
+        self.add_process(pid, space, false);
+        self.refresh_mappings(space);
+        space
+    }
+
+    /// A thread's name; for one that has gone, the last that is known.
+    pub fn comm(&mut self, pid: Pid, tid: Tid) -> Option<Comm> {
+        let known = |tid| self.comms.get(&tid).copied();
+        let comm = known(tid).or_else(|| self.inferior.comm(tid)).or_else(|| known(pid.leader()))?;
+        self.comms.insert(tid, comm);
+        Some(comm)
+    }
+
+    /// A thread's thread pointer, or a CPU's offset. A thread without one is followed through its
+    /// system calls, one of which sets it or comes right after.
+    pub fn base_of(&mut self, context: Context) -> Option<u64> {
+        let tid = match context {
+            Context::Cpu(cpu) => return self.inferior.kernel()?.cpu_offset(cpu),
+            Context::Thread(tid) => tid,
+        };
+        let threads = self.inferior.threads();
+        threads.hold(tid);
+        let pointer = threads.thread_pointer(tid);
+        threads.trace_syscalls(tid, pointer.is_none());
+        self.threads.get_mut(&tid)?.awaits_thread_pointer = pointer.is_none();
+        pointer
+    }
+
+    pub fn mark_libraries_loaded(&mut self, space: SpaceId) {
+        self.space_mut(space).contents.mark_libraries_loaded();
+    }
+
+    /// Reads the space's mappings afresh.
+    pub fn refresh_mappings(&mut self, id: SpaceId) {
+        let (space, start) = (&self.spaces[&id], self.now());
+        let newest = space.contexts.iter().rev().filter_map(|context| context.tid());
+        let mut candidates = newest.chain(space.processes.iter().map(|pid| pid.leader()));
+        let Some((tid, all)) = candidates.find_map(|tid| Some((tid, self.inferior.mappings(tid)?))) else {
+            return;
+        };
+        self.space_mut(id).contents.replace_mappings(tid, &all);
+        const CHEAP_NS: u64 = 300_000;
+        let cost = self.now() - start;
+        self.space_mut(id).next_refresh = if cost > CHEAP_NS { start + cost * 20 } else { 0 };
+    }
+
+    /// Keeps up with mappings where no event tells of them: at each call if that is cheap, and with
+    /// thousands of mappings only now and then.
+    pub fn catch_up_on_mappings(&mut self, id: SpaceId) {
+        if !self.inferior.reports_mappings() && self.spaces[&id].next_refresh <= self.now() {
+            self.refresh_mappings(id);
+        }
+    }
+
+    pub fn has_ended(&self, space: SpaceId) -> bool {
+        self.ended_spaces.contains(&space)
+    }
+
+    /// Forgets the spaces that have ended, and names them.
+    pub fn sweep(&mut self) -> Vec<SpaceId> {
+        for id in &self.ended_spaces {
+            self.spaces.remove(id);
+        }
+        std::mem::take(&mut self.ended_spaces)
+    }
+
+    pub fn apply(&mut self, event: TargetEvent) -> Vec<Transition> {
+        match event {
+            TargetEvent::Stopped { tid, reason } => self.stopped(tid, reason),
+            TargetEvent::Cloned { parent_pid, parent, pid, child, shares_memory, traced } => {
+                self.comms.extend(self.comms.get(&parent).map(|&comm| (child, comm)));
+                self.cloned((parent_pid, parent), (pid, child), shares_memory, traced)
+            }
+            TargetEvent::ExecBegan(pid) => {
+                self.processes.entry(pid).and_modify(|process| process.in_exec = true);
+                Vec::new()
+            }
+            TargetEvent::Exec { pid, traced } => self.replace_program(pid, traced),
+            TargetEvent::ThreadExited(tid) => {
+                self.comms.remove(&tid);
+                self.remove_thread(tid).into_iter().collect()
+            }
+            TargetEvent::ProcessExited { pid, .. } => self.remove_process(pid),
+            TargetEvent::Escaped { pid, tid } => vec![Transition::Remark(escaped(pid, tid))],
+            TargetEvent::Renamed { tid, comm } => {
+                self.comms.insert(tid, comm);
+                Vec::new()
+            }
+            TargetEvent::Mapped { pid, mapping } => {
+                let process = self.processes.get(&pid).filter(|process| !process.in_exec);
+                let Some(&Process { space, .. }) = process else { return Vec::new() };
+                let (range, is_anonymous) = (mapping.range, mapping.is_anonymous());
+                self.space_mut(space).contents.add_mapping(mapping);
+                vec![Transition::Mapped { space, range, is_anonymous }]
+            }
+            TargetEvent::RecordsLost => self.records_lost(),
+            TargetEvent::CpuOffline(cpu) => self.cpu_changed(cpu, false),
+            TargetEvent::CpuOnline(cpu) => self.cpu_changed(cpu, true),
+            TargetEvent::ModulesChanged { unloaded } => {
+                self.inferior.kernel().inspect(|kernel| kernel.reload_modules());
+                vec![Transition::ModulesChanged { unloaded }]
+            }
+        }
+    }
+
+    fn stopped(&mut self, tid: Tid, reason: StopReason) -> Vec<Transition> {
+        const MAX_STACK: u64 = 64 << 20;
+        let (Some(space), context) = (self.space_of_thread(tid), Context::Thread(tid)) else {
+            return Vec::new();
+        };
+        let Some(thread) = self.threads.get_mut(&tid) else { return Vec::new() };
+        if std::mem::take(&mut thread.awaits_thread_pointer) {
+            self.threads().trace_syscalls(tid, false);
+            return vec![Transition::ThreadPointerSet(space, context)];
+        }
+        if !matches!(reason, StopReason::Started) || self.inherits {
+            return Vec::new();
+        }
+        // A forked child goes on with its parent's frames, unless it was given a stack of its own.
+        let own_top = self.inferior.threads().stack_top(tid, &[]);
+        if thread.info.stack_top.checked_sub(own_top).is_none_or(|depth| depth >= MAX_STACK) {
+            thread.info.stack_top = own_top;
+        }
+        self.space_mut(space).contexts.insert(context);
+        vec![Transition::ContextStarted(space, context)]
+    }
+
+    /// The child's space is made now, while its parent's is sure to be there.
+    fn cloned(
+        &mut self,
+        (parent_pid, parent): (Pid, Tid),
+        (pid, child): (Pid, Tid),
+        shares_memory: bool,
+        traced: bool,
+    ) -> Vec<Transition> {
+        if self.kernel.is_some() && pid != parent_pid {
+            self.space_of(parent_pid);
+        }
+        let Some(&Process { space: inherited, followed, .. }) = self.processes.get(&parent_pid) else {
+            return Vec::new();
+        };
+        let (mut transitions, mut stack_top) = (Vec::new(), 0);
+        if pid != parent_pid {
+            // The number may be that of a process whose end has not been noticed.
+            transitions = self.remove_process(pid);
+            let mut space = inherited;
+            if !shares_memory {
+                // One that is not held may have run on into another program; its memory tells nothing.
+                let memory = traced.then(|| self.inferior.open_memory(child)).transpose();
+                let failure = memory.as_ref().err().map(|error| {
+                    let cause =
+                        "The memory of a child process could not be read, so it was not fully watched";
+                    Transition::Remark(Remark::gap(None, GapKind::Process, cause).about(error))
+                });
+                space = self.add_space(
+                    self.space(inherited).forked(child, memory.ok().flatten().unwrap_or_default()),
+                );
+                transitions.push(Transition::Forked {
+                    parent: inherited,
+                    child: space,
+                    from: parent,
+                    to: child,
+                });
+                transitions.extend(failure);
+            }
+            self.add_process(pid, space, followed);
+            stack_top = self.thread_info(parent).map_or(0, |info| info.stack_top);
+        }
+        if followed {
+            self.add_thread(child, ThreadInfo { pid, stack_top });
+        }
+        transitions
+    }
+
+    fn replace_program(&mut self, pid: Pid, traced: bool) -> Vec<Transition> {
+        let leader = pid.leader();
+        let Some(&Process { space: old, followed, .. }) = self.processes.get(&pid) else { return Vec::new() };
+        let mut transitions = self.remove_process(pid);
+        if !followed {
+            let space = self.add_space(self.inferior.blank_space(leader));
+            self.add_process(pid, space, false);
+            return transitions;
+        }
+        let comm = self.inferior.comm(leader).filter(|_| traced).or(self.comms.get(&leader).copied());
+        let name = comm.unwrap_or_default().text();
+        // The thread goes on, and is not counted again.
+        let threads_seen = self.threads_seen;
+        let (new, remarks) = match traced.then(|| self.adopt(pid, &[leader], true)) {
+            Some(Ok((space, side_effects))) => (Some(space), side_effects),
+            Some(Err(error)) => {
+                let gap = Remark::gap(None, GapKind::Process, format!("`{name}` was not watched"));
+                (None, vec![gap.about(&error), Remark::Warning(error)])
+            }
+            None => (None, lost_to_exec(pid, &name, self.first == Some(pid))),
+        };
+        // A traced process may yet run something that can be watched.
+        if new.is_none() && (traced || self.first == Some(pid)) {
+            let space = self.add_space(self.inferior.blank_space(leader));
+            self.add_process(pid, space, true);
+            self.add_thread(leader, ThreadInfo { pid, stack_top: 0 });
+        }
+        self.threads_seen = threads_seen;
+        let ended = transitions.pop_if(|last| matches!(last, Transition::SpaceEnded(_)));
+        transitions.extend(remarks.into_iter().map(Transition::Remark));
+        transitions.push(Transition::ProgramReplaced { old, new, name });
+        transitions.extend(ended);
+        transitions
+    }
+
+    fn records_lost(&mut self) -> Vec<Transition> {
+        let spaces: Vec<SpaceId> = self.processes.values().map(|process| process.space).collect();
+        for space in spaces {
+            self.refresh_mappings(space);
+        }
+        let cause =
+            "Some of the kernel's records of forks and execs were lost, so a process may have been missed";
+        let gap = Transition::Remark(Remark::gap(None, GapKind::Process, cause));
+        self.inherits.then_some(gap).into_iter().collect()
+    }
+
+    fn cpu_changed(&mut self, cpu: u32, online: bool) -> Vec<Transition> {
+        let (Some(space), context) = (self.kernel, Context::Cpu(cpu)) else { return Vec::new() };
+        if !online {
+            self.space_mut(space).contexts.remove(&context);
+            return vec![Transition::ContextEnded(space, context)];
+        }
+        self.cpus_seen.insert(cpu);
+        self.space_mut(space).contexts.insert(context);
+        let gap =
+            Remark::gap(None, GapKind::Cpu, "A CPU came online, and ran for a moment before it was armed");
+        vec![Transition::ContextStarted(space, context), Transition::Remark(gap.about(context))]
+    }
+
+    fn space_mut(&mut self, id: SpaceId) -> &mut Space {
+        self.spaces.get_mut(&id).expect("a space outlives its processes")
+    }
+
+    fn add_space(&mut self, contents: AddressSpace) -> SpaceId {
+        self.spaces_made += 1;
+        let space =
+            Space { contents, contexts: BTreeSet::new(), processes: BTreeSet::new(), next_refresh: 0 };
+        self.spaces.insert(SpaceId(self.spaces_made), space);
+        SpaceId(self.spaces_made)
+    }
+
+    fn add_process(&mut self, pid: Pid, space: SpaceId, followed: bool) {
+        self.followed += usize::from(followed);
+        self.space_mut(space).processes.insert(pid);
+        self.processes.insert(pid, Process { space, threads: BTreeSet::new(), followed, in_exec: false });
+    }
+
+    fn add_thread(&mut self, tid: Tid, info: ThreadInfo) {
+        if self.processes.get_mut(&info.pid).is_some_and(|process| process.threads.insert(tid)) {
+            self.threads.insert(tid, Thread { info, awaits_thread_pointer: false });
+            self.threads_seen += 1;
+        }
+    }
+
+    fn remove_thread(&mut self, tid: Tid) -> Option<Transition> {
+        let process = self.processes.get_mut(&self.threads.remove(&tid)?.info.pid)?;
+        process.threads.remove(&tid);
+        let (space, context) = (process.space, Context::Thread(tid));
+        self.space_mut(space).contexts.remove(&context);
+        Some(Transition::ContextEnded(space, context))
+    }
+
+    fn remove_process(&mut self, pid: Pid) -> Vec<Transition> {
+        let threads = self.processes.get(&pid).map(|process| process.threads.clone()).unwrap_or_default();
+        let mut transitions: Vec<_> = threads.into_iter().filter_map(|tid| self.remove_thread(tid)).collect();
+        let Some(process) = self.processes.remove(&pid) else { return transitions };
+        self.followed -= usize::from(process.followed);
+        let users = &mut self.space_mut(process.space).processes;
+        users.remove(&pid);
+        if users.is_empty() {
+            self.ended_spaces.push(process.space);
+            transitions.push(Transition::SpaceEnded(process.space));
+        }
+        transitions
+    }
+}
+
+fn escaped(pid: Pid, tid: Tid) -> Remark {
+    let (kind, what) =
+        if pid.leader() == tid { (GapKind::Process, "process") } else { (GapKind::Thread, "thread") };
+    let cause =
+        format!("A {what} was made so that it cannot be traced, as with CLONE_UNTRACED, and was not watched");
+    Remark::gap(None, kind, cause).about(format!("{what} {tid}"))
+}
+
+fn lost_to_exec(pid: Pid, name: &str, is_first: bool) -> Vec<Remark> {
+    let cause =
+        "A process that is not traced cannot be followed through exec, so its new program was not watched";
+    let warning =
+        crate::model::Error::new(format!("the process now runs {name}, where --method sample cannot follow"))
+            .with_hint("use --method bpf or ptrace");
+    let gap = Remark::gap(None, GapKind::Process, cause).about(format!("process {pid}, `{name}`"));
+    std::iter::once(gap).chain(is_first.then_some(Remark::Warning(warning))).collect()
+}

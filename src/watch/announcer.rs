@@ -1,0 +1,119 @@
+//! Tells the user what has become of each watch, once for each change. Armed, pending and disarmed
+//! are not stored in the table: they are read off it.
+
+use super::Table;
+use super::change::{Entry, Placement};
+use crate::model::{Event, Input, Placed, SpaceId, WatchId};
+use crate::target::Tasks;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Told {
+    Pending,
+    Armed,
+    Disarmed,
+}
+
+enum Status {
+    Armed(Arc<Placed>),
+    Pending(String),
+}
+
+#[derive(Default)]
+pub struct Announcer {
+    told: FxHashMap<WatchId, Told>,
+    /// Those whose count of hits means something.
+    counted: FxHashSet<WatchId>,
+}
+
+impl Announcer {
+    /// What to say of the changes in `journal`, now that they are armed.
+    pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Event> {
+        let (mut events, mut looked_at) = (Vec::new(), Vec::new());
+        for (index, entry) in journal.iter().enumerate() {
+            let changed = match entry {
+                Entry::Placed(space, watch) => (*space, *watch),
+                // A pointer has moved, or a thread has the first copy.
+                Entry::Began { instance, heir_of: None }
+                    if instance.owner.is_none() && Self::has_moved(instance, &journal[..index])
+                        || instance.frame.is_none() && !self.counted.contains(&instance.watch) =>
+                {
+                    (instance.space, instance.watch)
+                }
+                Entry::Disarmed { watch, reason } => {
+                    self.counted.insert(*watch);
+                    if self.told.insert(*watch, Told::Disarmed) != Some(Told::Disarmed) {
+                        events.push(Event::Disarmed { watch: watch.0, reason: reason.clone() });
+                    }
+                    continue;
+                }
+                Entry::Enabled(watch) => {
+                    self.told.remove(watch);
+                    continue;
+                }
+                Entry::Retracted(watch) => {
+                    self.told.remove(watch);
+                    self.counted.remove(watch);
+                    continue;
+                }
+                _ => continue,
+            };
+            if !looked_at.contains(&changed) {
+                looked_at.push(changed);
+                events.extend(self.tell(changed, table, tasks));
+            }
+        }
+        events
+    }
+
+    /// Whether `instance` takes over from the one that has just ended, at another address.
+    fn has_moved(instance: &crate::model::Instance, before: &[Entry]) -> bool {
+        matches!(before.last(), Some(Entry::Ended(old, _)) if old.watch == instance.watch && old.range != instance.range)
+    }
+
+    fn tell(&mut self, (space, watch): (SpaceId, WatchId), table: &Table, tasks: &Tasks) -> Option<Event> {
+        match self.status(space, watch, table, tasks)? {
+            Status::Armed(placed) => {
+                self.told.insert(watch, Told::Armed);
+                self.counted.insert(watch);
+                Some(Event::Armed(placed))
+            }
+            Status::Pending(reason) => (self.told.insert(watch, Told::Pending) != Some(Told::Pending))
+                .then_some(Event::Pending { watch: watch.0, reason }),
+        }
+    }
+
+    /// `None` where there is nothing worth saying.
+    fn status(&mut self, space: SpaceId, watch: WatchId, table: &Table, tasks: &Tasks) -> Option<Status> {
+        let resolved = match table.placement(space, watch)? {
+            Placement::Waiting if !tasks.space(space).loader().ready || self.told.contains_key(&watch) => {
+                return None;
+            }
+            Placement::Waiting => {
+                let file = table.watch(watch).spec.origin().unwrap_or("its file");
+                return Some(Status::Pending(format!("waiting for {file} to be loaded")));
+            }
+            Placement::Resolving { .. } => {
+                // A function that is never bound is never called, so its count of 0 is right.
+                self.counted.insert(watch);
+                let reason = "it is a GNU IFUNC whose implementation is chosen at its first call";
+                return Some(Status::Pending(reason.into()));
+            }
+            Placement::Resolved(resolved) => resolved,
+        };
+        let instances = table.instances(space).filter(|instance| instance.watch == watch);
+        Some(match instances.min_by_key(|instance| (instance.range.is_none(), instance.id)) {
+            None => Status::Armed(resolved.placed.clone()),
+            Some(first) if first.range.is_some() => Status::Armed(first.placed.clone()),
+            Some(_) if resolved.place.uses(Input::ThreadPointer) => {
+                Status::Pending("no thread has used it yet".into())
+            }
+            Some(_) => Status::Pending("a pointer on the way is null, or not set yet".into()),
+        })
+    }
+
+    pub fn was_ever_armed(&self, watch: WatchId) -> bool {
+        self.counted.contains(&watch)
+    }
+}

@@ -1,0 +1,129 @@
+//! Every way in which the table can change, and its account of what did.
+
+use super::Watch;
+use crate::model::{Context, Hook, Instance, Placed, SpaceId, ValueId, WatchId};
+use crate::sizer::Place;
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub enum Change {
+    /// It gets the next number, and is enabled.
+    Add(Box<Watch>),
+    /// Takes back the watches from this one on, as if they had never been added.
+    Retract(WatchId),
+    Enable(WatchId),
+    /// Removes it from every space. With a reason, the user is told.
+    Disable {
+        watch: WatchId,
+        reason: Option<String>,
+        ending: Ending,
+    },
+    Delete(WatchId),
+    /// No watch holds its thread at a hit any more.
+    StopHolding,
+    /// A space in which watches can be placed, with the address of its loader's hook.
+    AddSpace {
+        space: SpaceId,
+        loader_hook: Option<u64>,
+    },
+    /// The same for the copy that `fork` makes, with its parent's placements and no instances.
+    CopySpace {
+        parent: SpaceId,
+        child: SpaceId,
+    },
+    DropSpace(SpaceId),
+    /// Whether the session itself waits for the loader, though no watch may.
+    AwaitLibraries(SpaceId, bool),
+    IfuncResolved {
+        space: SpaceId,
+        resolver: u64,
+        chosen: u64,
+    },
+    /// Replaces the watch's placement in the space, and ends the instances of the old one.
+    Place {
+        space: SpaceId,
+        watch: WatchId,
+        placement: Placement,
+    },
+    /// The reason is told once the watch has a place in no space.
+    Unplace {
+        space: SpaceId,
+        watch: WatchId,
+        reason: Option<String>,
+        ending: Ending,
+    },
+    /// With `heir_of`, it is a forked child's copy of that value.
+    Begin {
+        instance: Instance,
+        heir_of: Option<ValueId>,
+    },
+    /// Another call has the same frame, so the instance serves again.
+    Renew(Rc<Instance>),
+    End(Rc<Instance>, Ending),
+    /// Ends the instances of a thread or CPU that has gone.
+    DropOwner(SpaceId, Context),
+}
+
+/// What becomes of an ended instance's traps that are read afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The place was still there when its breakpoints went, so they are hits.
+    Released,
+    /// The place went elsewhere, or away, at this time. Later ones are on other data.
+    Left { at_ns: u64 },
+    /// Its call was found to be over, so they are on other data.
+    Returned,
+}
+
+/// How far a watch has come in one space.
+#[derive(Clone)]
+pub enum Placement {
+    /// For a library that is not loaded.
+    Waiting,
+    /// For an IFUNC resolver to be called, and then to return.
+    Resolving {
+        resolver: u64,
+        returns_to: Option<u64>,
+    },
+    Resolved(Resolved),
+}
+
+#[derive(Clone)]
+pub struct Resolved {
+    pub place: Rc<Place>,
+    pub placed: Arc<Placed>,
+    /// It lies in a library or a kernel module, and not in the program itself.
+    pub in_library: bool,
+    /// The kernel module that it lies in.
+    pub module: Option<String>,
+    /// The hook that tells when its file is unloaded, if that can happen.
+    pub unload_hook: Option<(Hook, u64)>,
+}
+
+impl Placement {
+    pub fn resolved(&self) -> Option<&Resolved> {
+        if let Self::Resolved(resolved) = self { Some(resolved) } else { None }
+    }
+}
+
+/// One line of the table's journal. Whoever keeps something in step with the table reads these, so
+/// that nobody who changes it has anything else to remember.
+#[derive(Clone)]
+pub enum Entry {
+    Began {
+        instance: Rc<Instance>,
+        heir_of: Option<ValueId>,
+    },
+    Renewed(Rc<Instance>),
+    Ended(Rc<Instance>, Ending),
+    /// A watch has got a new placement in the space.
+    Placed(SpaceId, WatchId),
+    /// Something else has changed what the space needs armed.
+    HooksChanged(SpaceId),
+    Enabled(WatchId),
+    Disarmed {
+        watch: WatchId,
+        reason: String,
+    },
+    Retracted(WatchId),
+}

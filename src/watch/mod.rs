@@ -1,0 +1,16 @@
+//! What is watched, and where: the table, the triggers that change it, and what the user is told of it.
+
+mod announcer;
+mod change;
+mod request;
+mod table;
+mod triggers;
+mod variables;
+mod watches;
+
+pub use change::{Change, Ending, Entry};
+pub use request::{Fixed, Watch};
+pub use table::Table;
+pub use triggers::{CallState, Surroundings, Trigger, call_state, follow, in_call};
+pub use variables::Variables;
+pub use watches::Watches;

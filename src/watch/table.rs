@@ -1,0 +1,330 @@
+//! The watch table. [`Table::apply`] is the only way to change it.
+
+use super::Watch;
+use super::change::{Change, Ending, Entry, Placement, Resolved};
+use crate::model::{Context, Hook, Instance, SpaceId, WatchId};
+use crate::plan::{Demand, Wanted};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Enabled,
+    Disabled,
+    Deleted,
+}
+
+struct Row {
+    watch: Watch,
+    state: State,
+    /// In how many spaces it has a place.
+    places: usize,
+    /// Where it was first found was a library.
+    in_library: Option<bool>,
+}
+
+#[derive(Clone, Default)]
+struct Space {
+    loader_hook: Option<u64>,
+    awaits_libraries: bool,
+    resolved_ifuncs: Vec<(u64, u64)>,
+    placements: BTreeMap<WatchId, Placement>,
+    /// The instances of each owner, oldest first; under `None`, those of every thread.
+    instances: BTreeMap<Option<Context>, Vec<Rc<Instance>>>,
+}
+
+#[derive(Default)]
+pub struct Table {
+    rows: Vec<Row>,
+    spaces: BTreeMap<SpaceId, Space>,
+}
+
+fn index(watch: WatchId) -> usize {
+    watch.0 as usize - 1
+}
+
+impl Table {
+    /// Makes the change, and adds what came of it to `journal`. One in a space that has gone does nothing.
+    pub fn apply(&mut self, change: Change, journal: &mut Vec<Entry>) {
+        match change {
+            Change::Add(watch) => {
+                self.rows.push(Row { watch: *watch, state: State::Enabled, places: 0, in_library: None });
+            }
+            Change::Retract(first) => {
+                for watch in self.watches().filter(|&watch| watch >= first).collect::<Vec<_>>() {
+                    self.disable(watch, Ending::Returned, journal);
+                    journal.push(Entry::Retracted(watch));
+                }
+                self.rows.truncate(index(first));
+            }
+            Change::Enable(watch) => {
+                self.rows[index(watch)].state = State::Enabled;
+                journal.push(Entry::Enabled(watch));
+            }
+            Change::Disable { watch, reason, ending } => {
+                self.disable(watch, ending, journal);
+                journal.extend(reason.map(|reason| Entry::Disarmed { watch, reason }));
+            }
+            Change::Delete(watch) => {
+                self.disable(watch, Ending::Released, journal);
+                self.rows[index(watch)].state = State::Deleted;
+                journal.push(Entry::Disarmed { watch, reason: "deleted".into() });
+            }
+            Change::StopHolding => {
+                for row in &mut self.rows {
+                    row.watch.stops = false;
+                }
+                journal.extend(self.spaces.keys().map(|&space| Entry::HooksChanged(space)));
+            }
+            Change::AddSpace { space, loader_hook } => {
+                self.spaces.insert(space, Space { loader_hook, ..Space::default() });
+            }
+            Change::CopySpace { parent, child } => self.copy_space(parent, child),
+            Change::DropSpace(space) => self.drop_space(space, journal),
+            Change::AwaitLibraries(id, awaits) => {
+                if let Some(space) = self.spaces.get_mut(&id).filter(|space| space.awaits_libraries != awaits)
+                {
+                    space.awaits_libraries = awaits;
+                    journal.push(Entry::HooksChanged(id));
+                }
+            }
+            Change::IfuncResolved { space, resolver, chosen } => {
+                self.spaces.entry(space).and_modify(|space| space.resolved_ifuncs.push((resolver, chosen)));
+            }
+            Change::Place { space, watch, placement } => self.place(space, watch, placement, journal),
+            Change::Unplace { space, watch, reason, ending } => {
+                self.unplace(space, watch, reason, ending, journal)
+            }
+            Change::Begin { instance, heir_of } => {
+                if let Some(space) = self.spaces.get_mut(&instance.space) {
+                    let instance = Rc::new(instance);
+                    space.instances.entry(instance.owner).or_default().push(instance.clone());
+                    journal.push(Entry::Began { instance, heir_of });
+                }
+            }
+            Change::Renew(instance) => journal.push(Entry::Renewed(instance)),
+            Change::End(instance, ending) => {
+                self.end(instance.space, instance.owner, |other| *other == *instance, ending, journal);
+            }
+            Change::DropOwner(space, owner) => {
+                self.end(space, Some(owner), |_| true, Ending::Released, journal)
+            }
+        }
+    }
+
+    fn disable(&mut self, watch: WatchId, ending: Ending, journal: &mut Vec<Entry>) {
+        self.rows[index(watch)].state = State::Disabled;
+        for space in self.spaces() {
+            self.unplace(space, watch, None, ending, journal);
+        }
+    }
+
+    fn copy_space(&mut self, parent: SpaceId, child: SpaceId) {
+        let Some(parent) = self.spaces.get(&parent) else { return };
+        let copy = Space {
+            loader_hook: parent.loader_hook,
+            awaits_libraries: parent.awaits_libraries,
+            resolved_ifuncs: parent.resolved_ifuncs.clone(),
+            placements: parent.placements.clone(),
+            instances: BTreeMap::new(),
+        };
+        for (&watch, placement) in &copy.placements {
+            self.rows[index(watch)].places += usize::from(placement.resolved().is_some());
+        }
+        self.spaces.insert(child, copy);
+    }
+
+    fn drop_space(&mut self, space: SpaceId, journal: &mut Vec<Entry>) {
+        for watch in self.placements(space).map(|(watch, _)| watch).collect::<Vec<_>>() {
+            let goes_on = self.spaces.len() > 1 && self.watch(watch).lasts_one_call();
+            self.unplace(
+                space,
+                watch,
+                goes_on.then(|| "its process has ended".into()),
+                Ending::Released,
+                journal,
+            );
+        }
+        self.spaces.remove(&space);
+    }
+
+    fn place(&mut self, id: SpaceId, watch: WatchId, placement: Placement, journal: &mut Vec<Entry>) {
+        self.unplace(id, watch, None, Ending::Released, journal);
+        let (Some(space), row) = (self.spaces.get_mut(&id), &mut self.rows[index(watch)]) else { return };
+        if let Some(resolved) = placement.resolved() {
+            row.places += 1;
+            row.in_library.get_or_insert(resolved.in_library);
+        }
+        space.placements.insert(watch, placement);
+        journal.push(Entry::Placed(id, watch));
+    }
+
+    fn unplace(
+        &mut self,
+        id: SpaceId,
+        watch: WatchId,
+        reason: Option<String>,
+        ending: Ending,
+        journal: &mut Vec<Entry>,
+    ) {
+        let Some(space) = self.spaces.get_mut(&id) else { return };
+        let Some(placement) = space.placements.remove(&watch) else { return };
+        for owner in space.instances.keys().copied().collect::<Vec<_>>() {
+            self.end(id, owner, |instance| instance.watch == watch, ending, journal);
+        }
+        journal.push(Entry::HooksChanged(id));
+        let row = &mut self.rows[index(watch)];
+        row.places -= usize::from(placement.resolved().is_some());
+        if let (Some(reason), 0) = (reason, row.places) {
+            // Nothing can bring such a watch back, except the user.
+            if row.watch.fixed.is_some() {
+                row.state = State::Disabled;
+            }
+            journal.push(Entry::Disarmed { watch, reason });
+        }
+    }
+
+    fn end(
+        &mut self,
+        space: SpaceId,
+        owner: Option<Context>,
+        is_meant: impl Fn(&Instance) -> bool,
+        ending: Ending,
+        journal: &mut Vec<Entry>,
+    ) {
+        let Some(all) = self.spaces.get_mut(&space).map(|space| &mut space.instances) else { return };
+        let Some(owned) = all.get_mut(&owner) else { return };
+        journal.extend(
+            owned
+                .extract_if(.., |instance| is_meant(instance))
+                .map(|instance| Entry::Ended(instance, ending)),
+        );
+        if owned.is_empty() {
+            all.remove(&owner);
+        }
+    }
+
+    /// Every watch that there has been, deleted ones too.
+    pub fn watches(&self) -> impl Iterator<Item = WatchId> + use<> {
+        (1..=self.rows.len() as u32).map(WatchId)
+    }
+
+    pub fn enabled(&self) -> Vec<WatchId> {
+        self.watches().filter(|&watch| self.is_enabled(watch)).collect()
+    }
+
+    pub fn next_id(&self) -> WatchId {
+        WatchId(self.rows.len() as u32 + 1)
+    }
+
+    pub fn watch(&self, watch: WatchId) -> &Watch {
+        &self.rows[index(watch)].watch
+    }
+
+    pub fn is_enabled(&self, watch: WatchId) -> bool {
+        self.rows.get(index(watch)).is_some_and(|row| row.state == State::Enabled)
+    }
+
+    pub fn is_deleted(&self, watch: WatchId) -> bool {
+        self.rows[index(watch)].state == State::Deleted
+    }
+
+    pub fn was_found_in_library(&self, watch: WatchId) -> bool {
+        self.rows[index(watch)].in_library == Some(true)
+    }
+
+    /// The spaces in which watches can be placed, oldest first.
+    pub fn spaces(&self) -> Vec<SpaceId> {
+        self.spaces.keys().copied().collect()
+    }
+
+    pub fn has_space(&self, space: SpaceId) -> bool {
+        self.spaces.contains_key(&space)
+    }
+
+    pub fn placements(&self, space: SpaceId) -> impl Iterator<Item = (WatchId, &Placement)> {
+        let all = self.spaces.get(&space).into_iter().flat_map(|space| &space.placements);
+        all.map(|(&watch, placement)| (watch, placement))
+    }
+
+    pub fn placement(&self, space: SpaceId, watch: WatchId) -> Option<&Placement> {
+        self.spaces.get(&space)?.placements.get(&watch)
+    }
+
+    pub fn resolved(&self, space: SpaceId, watch: WatchId) -> Option<&Resolved> {
+        self.placement(space, watch)?.resolved()
+    }
+
+    pub fn resolved_ifuncs(&self, space: SpaceId) -> &[(u64, u64)] {
+        self.spaces.get(&space).map_or(&[], |space| &space.resolved_ifuncs)
+    }
+
+    /// Whether something waits for the space's loader.
+    pub fn needs_loader(&self, id: SpaceId) -> bool {
+        self.spaces.get(&id).is_some_and(|space| space.awaits_libraries)
+            || self.placements(id).any(|(_, placement)| matches!(placement, Placement::Waiting))
+    }
+
+    pub fn instances(&self, space: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
+        self.spaces.get(&space).into_iter().flat_map(|space| space.instances.values().flatten())
+    }
+
+    pub fn owned_by(&self, space: SpaceId, owner: Option<Context>) -> &[Rc<Instance>] {
+        self.spaces.get(&space).and_then(|space| space.instances.get(&owner)).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_live(&self, instance: &Rc<Instance>) -> bool {
+        self.owned_by(instance.space, instance.owner).contains(instance)
+    }
+
+    /// Whether every context of the space has the same demand.
+    pub fn is_uniform(&self, space: SpaceId) -> bool {
+        self.spaces.get(&space).is_none_or(|space| space.instances.keys().all(Option::is_none))
+    }
+
+    pub fn wanted(&self, instance: &Rc<Instance>) -> Wanted {
+        Wanted { instance: instance.clone(), stops: self.watch(instance.watch).stops }
+    }
+
+    /// What `context` should have armed. With `shares_calls`, that includes other threads' calls.
+    pub fn demand(&self, id: SpaceId, context: Context, shares_calls: bool) -> Demand {
+        let Some(space) = self.spaces.get(&id) else { return Demand::default() };
+        let mut demand = Demand::default();
+        if self.needs_loader(id) {
+            demand.hooks.extend(space.loader_hook.map(|addr| (Hook::Loader, addr)));
+        }
+        for (&watch, placement) in &space.placements {
+            match placement {
+                Placement::Waiting => {}
+                Placement::Resolving { returns_to: Some(addr), .. } => {
+                    demand.hooks.push((Hook::ResolverReturn(watch), *addr));
+                }
+                Placement::Resolving { resolver, .. } => {
+                    demand.hooks.push((Hook::Resolver(watch), *resolver))
+                }
+                Placement::Resolved(Resolved { place, unload_hook, .. }) => {
+                    demand
+                        .unload_hooks
+                        .extend(unload_hook.filter(|hook| !demand.unload_hooks.contains(hook)));
+                    if !self.watch(watch).lasts_one_call() {
+                        let calls = place
+                            .sites
+                            .iter()
+                            .enumerate()
+                            .filter_map(|(site, at)| Some((site, at.call.as_ref()?)));
+                        demand
+                            .hooks
+                            .extend(calls.map(|(site, call)| (Hook::Entry { watch, site }, call.hook)));
+                    }
+                }
+            }
+        }
+        let own = self.owned_by(id, None).iter().chain(self.owned_by(id, Some(context)));
+        demand.own = own.map(|instance| self.wanted(instance)).collect();
+        if shares_calls {
+            let others = self.instances(id).filter(|it| it.frame.is_some() && it.owner != Some(context));
+            demand.others = Some(others.map(|instance| self.wanted(instance)).collect());
+        }
+        demand
+    }
+}

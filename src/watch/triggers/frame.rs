@@ -1,0 +1,173 @@
+//! Places that last for one call. A hook tells when a call begins. Nothing tells when it ends, by
+//! return, `longjmp` or unwinding alike: at each trap the stack shows whether its frame is still there.
+
+use super::pointer::{located, unlocated};
+use super::{Effects, Scene, Trigger};
+use crate::arch;
+use crate::explain::{Explainers, Unwound};
+use crate::model::{
+    CallFrame, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Trap, WatchId,
+};
+use crate::target::Tasks;
+use crate::watch::{Change, Ending};
+use std::cmp::Ordering;
+use std::rc::Rc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallState {
+    InProgress,
+    /// The trap is the call's own return, which has read the watched return address.
+    Returned,
+    Over,
+}
+
+/// `term` with the registers and frame address of one call filled in.
+pub fn in_call(term: &Term, registers: &Registers, frame: Option<u64>) -> Term {
+    term.replaced(&|term| match term {
+        Term::Input(Input::FrameAddress) => frame.map(Term::Const),
+        Term::Input(Input::Register(number)) if usize::from(*number) < arch::REGISTER_NAMES.len() => {
+            Some(Term::Const(registers.general[usize::from(*number)]))
+        }
+        _ => None,
+    })
+}
+
+/// Where the stack cannot be followed far enough to tell, the call counts as in progress.
+fn is_in_progress(CallFrame { address, call }: &CallFrame, unwound: &Unwound) -> bool {
+    match unwound.steps.iter().find(|step| step.frame_address == Some(*address)) {
+        // At the entry itself, this is the next call, whose hook has yet to fire.
+        Some(step) => step.pc != call.entry && call.code.iter().any(|code| code.contains(step.code())),
+        None => unwound.truncated && unwound.steps.iter().all(|step| step.frame_address < Some(*address)),
+    }
+}
+
+/// Whether the call that `instance` lasts for, if any, was still going on at `trap`.
+pub fn call_state(
+    instance: &Instance,
+    trap: &Trap,
+    tasks: &mut Tasks,
+    explainers: &mut Explainers,
+) -> CallState {
+    let (Some(frame), Some(Context::Thread(owner))) = (&instance.frame, instance.owner) else {
+        return CallState::InProgress;
+    };
+    let registers = if owner == trap.tid {
+        trap.user_context().copied()
+    } else {
+        tasks.threads().hold(owner);
+        tasks.threads().registers(owner)
+    };
+    let Some(registers) = registers else { return CallState::InProgress };
+    let has_returned = || {
+        let saved = instance.range.and_then(|range| tasks.space(instance.space).memory().word(range.addr));
+        arch::stack_pointer(&registers) == frame.address && saved == Some(registers.pc)
+    };
+    if frame.call.is_return_address && owner == trap.tid && instance.access().reads() && has_returned() {
+        CallState::Returned
+    } else if is_in_progress(frame, &explainers.unwind_held(tasks, instance.space, &registers)) {
+        CallState::InProgress
+    } else {
+        CallState::Over
+    }
+}
+
+pub(super) fn end_call(scene: &Scene, instance: &Rc<Instance>) -> Vec<Change> {
+    let (space, watch, ending) = (instance.space, instance.watch, Ending::Returned);
+    if !scene.table.is_live(instance) {
+        Vec::new()
+    } else if scene.table.watch(watch).lasts_one_call() {
+        vec![Change::Unplace { space, watch, reason: Some("its function has returned".into()), ending }]
+    } else {
+        vec![Change::End(instance.clone(), ending)]
+    }
+}
+
+/// A thread is held at a function's hook. Its calls that are over go first, to make room.
+pub(super) fn entered(
+    scene: &mut Scene,
+    space: SpaceId,
+    (watch, site): (WatchId, usize),
+    trap: Rc<Trap>,
+) -> Effects {
+    let (mut effects, mut unwound) = (Effects::default(), None);
+    if let Some(registers) = trap.registers
+        && let Some(address) = scene.around.explainers.frame_address(scene.around.tasks, space, &registers)
+    {
+        for instance in scene.table.owned_by(space, Some(Context::Thread(trap.tid))) {
+            let Some(frame) = &instance.frame else { continue };
+            let is_over = match frame.address.cmp(&address) {
+                Ordering::Less => true,
+                Ordering::Equal => false,
+                Ordering::Greater => {
+                    let unwind =
+                        || scene.around.explainers.unwind_held(scene.around.tasks, space, &registers);
+                    !is_in_progress(frame, unwound.get_or_insert_with(unwind))
+                }
+            };
+            if is_over {
+                effects.changes.extend(end_call(scene, instance));
+            }
+        }
+    }
+    effects.then.push(Trigger::CallBegins { space, watch, site, trap });
+    effects
+}
+
+pub(super) fn begin_call(
+    scene: &mut Scene,
+    space: SpaceId,
+    (watch, site): (WatchId, usize),
+    trap: &Trap,
+) -> Effects {
+    let (table, owner) = (scene.table, Context::Thread(trap.tid));
+    let Some(resolved) = table.resolved(space, watch) else { return Effects::default() };
+    let (Some(registers), Some(call)) =
+        (trap.registers, resolved.place.sites.get(site).and_then(|it| it.call.clone()))
+    else {
+        return Effects::default();
+    };
+    let label = table.watch(watch).spec.label();
+    let missed = |cause| Effects {
+        remarks: vec![Remark::gap(Some(watch), GapKind::Call, cause)],
+        ..Effects::default()
+    };
+    let Some(address) = scene.around.explainers.frame_address(scene.around.tasks, space, &registers) else {
+        return missed(format!(
+            "There is no unwind table to find a call's frame by, so `{label}` was not watched in it"
+        ));
+    };
+    let mut new = unlocated(scene, (space, watch, site), resolved, Some(owner));
+    new.term = in_call(&new.term, &registers, Some(address));
+    new.condition = new.condition.map(|condition| in_call(&condition, &registers, Some(address)));
+    let mut new = located(scene, new);
+    if call.starts_unset {
+        new.range = None;
+        new.pointers.truncate(1);
+    }
+    new.frame = Some(CallFrame { address, call: call.into() });
+
+    let is_last_call = |old: &&Rc<Instance>| {
+        (old.watch, old.site) == (watch, site)
+            && old.frame.as_ref().is_some_and(|frame| frame.address == address)
+    };
+    let begin = |instance| Change::Begin { instance, heir_of: None };
+    match table.owned_by(space, Some(owner)).iter().find(is_last_call) {
+        Some(old)
+            if (&old.term, &old.condition, old.range, &old.pointers)
+                == (&new.term, &new.condition, new.range, &new.pointers) =>
+        {
+            vec![Change::Renew(old.clone())].into()
+        }
+        Some(old) => vec![Change::End(old.clone(), Ending::Returned), begin(new)].into(),
+        None if scene
+            .around
+            .planner
+            .has_room_for(&table.demand(space, owner, false), &table.wanted(&new.clone().into())) =>
+        {
+            vec![begin(new)].into()
+        }
+        None => missed(format!(
+            "Recursion went deeper than the slots allow, so `{label}` was watched only in the outer calls"
+        )),
+    }
+}

@@ -1,0 +1,145 @@
+//! What can change the table, with one file for each kind. A trigger looks at the table and the
+//! target, and returns changes: it applies none, and arms nothing.
+
+mod frame;
+mod ifunc;
+mod loader;
+mod module;
+mod owner;
+mod placement;
+mod pointer;
+mod process;
+
+pub use frame::{CallState, call_state, in_call};
+pub use placement::{check_room, place};
+pub use pointer::follow;
+
+use super::{Change, Table, Variables};
+use crate::explain::Explainers;
+use crate::model::{Activity, Context, Error, Hook, Instance, Purpose, Remark, SpaceId, Tid, Trap, WatchId};
+use crate::plan::{Capabilities, Planner};
+use crate::target::Tasks;
+use std::rc::Rc;
+
+pub enum Trigger {
+    /// A breakpoint that is there for tripline's own sake has fired in this space.
+    Fired {
+        space: SpaceId,
+        purpose: Purpose,
+        trap: Rc<Trap>,
+    },
+    /// The call that an instance lasts for has been found to be over.
+    CallOver(Rc<Instance>),
+    /// A call that is at its entry hook, and whose thread has no finished calls any more.
+    CallBegins {
+        space: SpaceId,
+        watch: WatchId,
+        site: usize,
+        trap: Rc<Trap>,
+    },
+    /// Resolves a watch that is not new: for another program, or another set of libraries.
+    PlaceAgain {
+        space: SpaceId,
+        watch: WatchId,
+    },
+    /// Takes back that placement if it does not fit beside the others.
+    CheckRoom {
+        space: SpaceId,
+        watch: WatchId,
+    },
+    /// A thread or CPU may lack its copies of thread-local or per-CPU places.
+    NewOwner(SpaceId, Context),
+    Forked {
+        parent: SpaceId,
+        child: SpaceId,
+        from: Tid,
+        to: Tid,
+    },
+    ProgramReplaced {
+        old: SpaceId,
+        new: Option<SpaceId>,
+        name: String,
+    },
+    ModulesUnloaded(Vec<String>),
+    /// A change that needs no looking.
+    Direct(Change),
+}
+
+/// What triggers need of the rest of the engine.
+pub struct Surroundings<'a> {
+    pub tasks: &'a mut Tasks,
+    pub explainers: &'a mut Explainers,
+    pub planner: &'a Planner,
+    pub activity: &'a Activity,
+    /// How many hits each watch has had.
+    pub hits: &'a dyn Fn(WatchId) -> u64,
+    /// Until the first program's libraries are loaded, a watch that cannot be placed is a failure.
+    pub starting: bool,
+}
+
+/// All that a trigger can see.
+pub struct Scene<'a, 'b> {
+    pub table: &'a Table,
+    pub variables: &'a Variables,
+    pub around: &'a mut Surroundings<'b>,
+}
+
+impl Scene<'_, '_> {
+    fn can(&self) -> &Capabilities {
+        self.around.planner.capabilities()
+    }
+
+    /// Whether the watch keeps the first address of a place behind a pointer.
+    fn is_pinned(&self, watch: WatchId) -> bool {
+        self.table.watch(watch).pin || self.can().watches_kernel
+    }
+}
+
+#[derive(Default)]
+pub struct Effects {
+    pub changes: Vec<Change>,
+    pub remarks: Vec<Remark>,
+    /// Triggers to run once the changes are applied.
+    pub then: Vec<Trigger>,
+    /// The session cannot begin.
+    pub failure: Option<Error>,
+}
+
+impl From<Vec<Change>> for Effects {
+    fn from(changes: Vec<Change>) -> Self {
+        Self { changes, ..Self::default() }
+    }
+}
+
+impl Trigger {
+    pub(super) fn run(self, scene: &mut Scene) -> Effects {
+        match self {
+            Self::Fired { space, purpose, trap } => match purpose {
+                Purpose::Watch(_) => Effects::default(),
+                Purpose::Pointer(instance) => pointer::written(scene, &instance, &trap),
+                Purpose::Hook(Hook::Loader) => loader::reports(scene, space, &trap),
+                Purpose::Hook(Hook::Entry { watch, site }) => {
+                    frame::entered(scene, space, (watch, site), trap)
+                }
+                Purpose::Hook(Hook::Resolver(watch)) => ifunc::resolver_called(scene, space, watch, &trap),
+                Purpose::Hook(Hook::ResolverReturn(watch)) => {
+                    ifunc::resolver_returned(scene, space, watch, &trap)
+                }
+                Purpose::Hook(Hook::ModuleUnload) => module::unloading(scene, &trap),
+            },
+            Self::CallOver(instance) => frame::end_call(scene, &instance).into(),
+            Self::CallBegins { space, watch, site, trap } => {
+                frame::begin_call(scene, space, (watch, site), &trap)
+            }
+            Self::PlaceAgain { space, watch } => placement::place_again(scene, space, watch),
+            Self::CheckRoom { space, watch } => placement::keep_if_it_fits(scene, space, watch),
+            Self::NewOwner(space, context) => owner::give_copies(scene, space, context).into(),
+            Self::Forked { parent, child, from, to } => {
+                process::forked(scene, (parent, from), (child, to)).into()
+            }
+            Self::ProgramReplaced { old, new, name } => process::program_replaced(scene, old, new, &name),
+            Self::ModulesUnloaded(names) => module::unloaded(scene, &names, scene.around.tasks.now()).into(),
+            Self::Direct(change) => vec![change].into(),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Resolves a watch in one address space: when it is new, and again as libraries and programs come.
+
+use super::pointer::{located, unlocated};
+use super::{Effects, Scene, Trigger, module, owner};
+use crate::model::{
+    CallFrame, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SpaceId, WatchId,
+};
+use crate::plan;
+use crate::plan::admission::{self, Claim};
+use crate::sizer::{self, Place, Scope};
+use crate::target::Program;
+use crate::watch::change::{Placement, Resolved};
+use crate::watch::{Change, Ending};
+use std::sync::Arc;
+
+/// `again` says that the watch is not new, and this is another program or another set of libraries.
+pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> Result<Effects> {
+    let (spec, can) = (&scene.table.watch(watch).spec, *scene.can());
+    let contents = scene.around.tasks.space(space);
+    let (program, libraries_loaded) =
+        (Program { rules: can.rules, ..contents.program() }, contents.loader().ready);
+    let postponed = |placement| Ok(vec![Change::Place { space, watch, placement }].into());
+    let mut place = match size(scene, &program, (space, watch), again) {
+        Ok(place) => place,
+        Err(error) => match error.kind() {
+            ErrorKind::UnknownName | ErrorKind::UnknownOrigin if !libraries_loaded => {
+                return postponed(Placement::Waiting);
+            }
+            ErrorKind::UnknownOrigin => {
+                return admission::check_waiting(&can, error).and_then(|()| postponed(Placement::Waiting));
+            }
+            _ => return Err(error),
+        },
+    };
+    let pinned = scene.is_pinned(watch);
+    match &program.kernel {
+        Some(kernel) => admission::check_in_kernel(&place, || kernel.cpu_offset(0).is_some()),
+        None => {
+            admission::check_in_process(&can, Claim { watch, spec, place: &place, pinned }, libraries_loaded)
+        }
+    }
+    .map_err(|error| spec.blame(error))?;
+    // A pointer that cannot be followed is read only once, so that must be after the loader has set it.
+    if !libraries_loaded && (place.resolver.is_some() || !can.can_hold && place.pointer_count() > 0) {
+        return postponed(Placement::Waiting);
+    }
+    if let Some(resolver) = place.resolver {
+        return postponed(Placement::Resolving { resolver, returns_to: None });
+    }
+
+    let others: Vec<Claim> = claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
+    let other_watches = scene.table.enabled().len().saturating_sub(1);
+    let mut remarks = admission::fit_estimate(&can, &mut place, spec.label(), &others, other_watches);
+    let placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
+    if !placed.fits() {
+        return Err(plan::too_large(&placed, spec, can.rules));
+    }
+    let is_readable = program.memory.is_readable();
+    remarks.extend(admission::blind_spots(&can, Claim { watch, spec, place: &place, pinned }, is_readable));
+    let resolved = resolved(&program, place, Arc::new(placed));
+    let instances = first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
+    let mut changes = vec![Change::Place { space, watch, placement: Placement::Resolved(resolved) }];
+    changes.extend(instances.into_iter().map(|instance| Change::Begin { instance, heir_of: None }));
+    Ok(Effects { changes, remarks, ..Effects::default() })
+}
+
+fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), again: bool) -> Result<Place> {
+    let request = scene.table.watch(watch);
+    if let Some(fixed) = &request.fixed {
+        return Ok(Place::clone(&fixed.place));
+    }
+    let hits = |other: WatchId| (other < scene.table.next_id()).then(|| (scene.around.hits)(other));
+    let (now, at_hits) = (scene.variables.now(&hits), scene.variables.at_each_hit(&hits));
+    let scope = Scope {
+        script: Some(&now),
+        script_at_hits: Some(&at_hits),
+        resolved_ifuncs: scene.table.resolved_ifuncs(space),
+        is_incidental: again && request.spec.origin.is_none() && !scene.table.was_found_in_library(watch),
+        ..Scope::new(program)
+    };
+    let looking = format!("looking up {}", request.spec.label());
+    scene.around.activity.during(looking, || sizer::place(&scope, &request.spec, request.reads_parameters))
+}
+
+fn resolved(program: &Program, place: Place, placed: Arc<crate::model::Placed>) -> Resolved {
+    let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
+    let unload_hook = match (&program.kernel, &program.loader, &place.home) {
+        (Some(kernel), ..) if module.is_some() => module::unload_hook(kernel),
+        (_, Some(loader), Some(home)) if !program.is_permanent(home) => {
+            loader.hook.map(|addr| (Hook::Loader, addr))
+        }
+        _ => None,
+    };
+    let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
+    Resolved { place: place.into(), placed, in_library, module, unload_hook }
+}
+
+/// The instances that a place has from the start. Those of later calls and threads come by triggers.
+fn first_instances(
+    scene: &mut Scene,
+    (space, watch): (SpaceId, WatchId),
+    resolved: &Resolved,
+) -> Result<Vec<Instance>> {
+    let (place, mut instances) = (&resolved.place, Vec::new());
+    let one_call = scene.table.watch(watch).fixed.as_ref().and_then(|fixed| fixed.call);
+    if let (Some((tid, address)), Some(call)) = (one_call, place.sites[0].call.clone()) {
+        if scene.around.tasks.space_of_thread(tid) != Some(space) {
+            return Err(Error::new("the call that this variable belongs to has ended")
+                .with_hint("watch it anew at a stop"));
+        }
+        let mut instance = unlocated(scene, (space, watch, 0), resolved, Some(Context::Thread(tid)));
+        instance.frame = Some(CallFrame { address, call: call.into() });
+        instances.push(located(scene, instance));
+    } else if owner::has_copies(place) {
+        for context in scene.around.tasks.contexts(space).clone() {
+            instances.extend(owner::copy_of(scene, (space, watch), resolved, context));
+        }
+    } else if !place.is_in_frames() {
+        for site in 0..place.sites.len() {
+            let instance = unlocated(scene, (space, watch, site), resolved, None);
+            instances.push(located(scene, instance));
+        }
+    }
+    if !scene.can().can_hold && instances.iter().any(|instance| instance.range.is_none()) {
+        let is_readable = scene.around.tasks.space(space).memory().is_readable();
+        let why = if is_readable { "is null now" } else { "cannot be read, as under lockdown" };
+        let error = Error::new(format!("a pointer on the way {why}, and here pointers cannot be followed"));
+        return Err(error.with_kind(ErrorKind::Unsupported).with_hint("try again once it is set"));
+    }
+    Ok(instances)
+}
+
+fn claims<'a>(scene: &Scene<'a, '_>, space: SpaceId) -> Vec<Claim<'a>> {
+    let table = scene.table;
+    let claim = |(watch, placement): (WatchId, &'a Placement)| {
+        let place = &placement.resolved()?.place;
+        Some(Claim { watch, spec: &table.watch(watch).spec, place, pinned: scene.is_pinned(watch) })
+    };
+    table.placements(space).filter_map(claim).collect()
+}
+
+/// Refuses placements that cannot all be armed at once.
+pub fn check_room(scene: &Scene, space: SpaceId) -> Result<()> {
+    let waits = scene.table.needs_loader(space)
+        || scene.table.placements(space).any(|(_, it)| it.resolved().is_none());
+    admission::check_room(scene.can(), &claims(scene, space), waits)
+}
+
+pub(super) fn place_again(scene: &mut Scene, space: SpaceId, watch: WatchId) -> Effects {
+    match place(scene, space, watch, !scene.around.starting) {
+        Ok(effects) => Effects { then: vec![Trigger::CheckRoom { space, watch }], ..effects },
+        Err(error) => {
+            // Most programs that a target runs have no such name, and then nothing is missed.
+            let was_waiting = matches!(scene.table.placement(space, watch), Some(Placement::Waiting));
+            let is_promised = was_waiting && scene.table.watch(watch).spec.origin.is_some();
+            let is_missed = error.kind() != ErrorKind::UnknownName || is_promised;
+            give_up(scene, (space, watch), error, is_missed)
+        }
+    }
+}
+
+pub(super) fn keep_if_it_fits(scene: &Scene, space: SpaceId, watch: WatchId) -> Effects {
+    check_room(scene, space)
+        .map_or_else(|error| give_up(scene, (space, watch), error, true), |()| Effects::default())
+}
+
+fn give_up(scene: &Scene, (space, watch): (SpaceId, WatchId), error: Error, is_missed: bool) -> Effects {
+    let mut effects =
+        Effects::from(vec![Change::Unplace { space, watch, reason: None, ending: Ending::Released }]);
+    if scene.around.starting {
+        effects.failure = Some(error);
+    } else if is_missed {
+        let warning = Error::new(format!("watch {watch} cannot be armed: {error}"));
+        let cause = format!("`{}` could not be armed in some process", scene.table.watch(watch).spec.label());
+        effects.remarks = vec![
+            Remark::Warning(
+                warning.with_kind(error.kind()).with_hint(error.hint().unwrap_or("change the spec")),
+            ),
+            Remark::gap(Some(watch), GapKind::Process, cause).about(error),
+        ];
+    }
+    effects
+}

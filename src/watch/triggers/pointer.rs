@@ -1,0 +1,129 @@
+//! Follows a place's pointers to an address, and again whenever one of them is written.
+
+use super::frame::{CallState, call_state, end_call};
+use super::{Effects, Scene};
+use crate::arch;
+use crate::model::{
+    Access, AddrRange, Context, Environment, Input, Instance, InstanceId, Remark, SpaceId, Term, Trap,
+    WatchId,
+};
+use crate::target::{AddressSpace, Memory};
+use crate::watch::change::Resolved;
+use crate::watch::{Change, Ending};
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// Reads memory, and keeps the addresses that it read.
+struct Following<'a> {
+    memory: &'a Memory,
+    read: RefCell<Vec<AddrRange>>,
+}
+
+impl Environment for Following<'_> {
+    fn input(&self, _: Input) -> Option<u64> {
+        None
+    }
+
+    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+        let value = self.memory.number(addr, len)?;
+        self.read.borrow_mut().push(AddrRange { addr: arch::untagged(addr), len: len.into() });
+        Some(value)
+    }
+}
+
+/// Where `term` leads now, unless through a null pointer; and the pointers on the way.
+pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<AddrRange>) {
+    let following = Following { memory, read: RefCell::default() };
+    let addr = term.evaluate(&following).map(|addr| if kernel { addr } else { arch::untagged(addr) });
+    let mut pointers = following.read.take();
+    pointers.dedup();
+    let is_plausible = if kernel { arch::is_kernel_address } else { arch::is_user_address };
+    (addr.filter(|&addr| pointers.is_empty() || is_plausible(addr)), pointers)
+}
+
+/// Until its file is relocated, a pointer with an initializer holds a link-time address.
+fn is_unrelocated(addr: u64, pointers: &[AddrRange], space: &AddressSpace) -> bool {
+    let home = pointers.last().and_then(|pointer| space.mappings().holding(pointer.addr));
+    home.is_some_and(|home| home.bias != 0 && home.extent().contains(addr.wrapping_add(home.bias)))
+        && space.memory().number(addr, 1).is_none()
+}
+
+/// An instance of one site of a place, which has yet to be [`located`].
+pub(super) fn unlocated(
+    scene: &Scene,
+    (space, watch, site): (SpaceId, WatchId, usize),
+    resolved: &Resolved,
+    owner: Option<Context>,
+) -> Instance {
+    let place = &resolved.place;
+    Instance {
+        id: InstanceId::fresh(),
+        watch,
+        space,
+        site,
+        owner,
+        frame: None,
+        term: place.sites[site].addr.clone(),
+        condition: place.sites[site].condition.clone(),
+        modes: scene.can().modes(place.access, scene.table.watch(watch).spec.modes),
+        range: None,
+        pointers: Vec::new(),
+        backing: None,
+        placed: resolved.placed.clone(),
+    }
+}
+
+/// A new instance like `model`, at the address that its term leads to now.
+pub(super) fn located(scene: &mut Scene, model: Instance) -> Instance {
+    let space = scene.around.tasks.space(model.space);
+    let (addr, pointers) = follow(&model.term, space.memory(), space.kernel().is_some());
+    let addr = addr.filter(|&addr| !is_unrelocated(addr, &pointers, space));
+    let range = addr.map(|addr| AddrRange { addr, len: model.placed.len });
+    if !pointers.is_empty() && range.is_some() && range != model.range {
+        scene.around.tasks.catch_up_on_mappings(model.space);
+    }
+    let backing = addr.and_then(|addr| scene.around.tasks.space(model.space).backing(addr));
+    let mut instance = Instance { id: InstanceId::fresh(), range, pointers, backing, ..model };
+    if let Some(addr) = addr
+        && scene.is_pinned(instance.watch)
+    {
+        instance.term = Term::Const(addr);
+        instance.pointers.clear();
+    }
+    if instance.access() != Access::Execute && instance.placed.addr != addr {
+        let placed = Arc::make_mut(&mut instance.placed);
+        placed.addr = addr;
+        placed.slots = range.into_iter().flat_map(|range| scene.can().rules.cover(range)).collect();
+    }
+    instance
+}
+
+/// The thread of `trap` has written a pointer on the way to `old`, and is held.
+pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Effects {
+    // Another thread's write of a pointer may have been handled first.
+    let is_successor = |other: &&Rc<Instance>| {
+        let frame = |instance: &Instance| instance.frame.as_ref().map(|frame| frame.address);
+        (other.watch, other.site, frame(other)) == (old.watch, old.site, frame(old))
+    };
+    let Some(old) = scene.table.owned_by(old.space, old.owner).iter().find(is_successor) else {
+        return Effects::default();
+    };
+    if call_state(old, trap, scene.around.tasks, scene.around.explainers) != CallState::InProgress {
+        return end_call(scene, old).into();
+    }
+    let new = located(scene, Instance::clone(old));
+    if (new.range, &new.pointers) == (old.range, &old.pointers) {
+        return Effects::default();
+    }
+    let mut effects = Effects::default();
+    if old.owner.is_none() && new.range.is_some() && scene.around.tasks.contexts(old.space).len() > 1 {
+        effects.remarks.push(Remark::BlindSpot(format!(
+            "When `{}` moves, the thread that moved it is held, but another can touch it before it is armed.",
+            old.placed.label
+        )));
+    }
+    let ending = if new.range == old.range { Ending::Released } else { Ending::Left { at_ns: trap.time_ns } };
+    effects.changes = vec![Change::End(old.clone(), ending), Change::Begin { instance: new, heir_of: None }];
+    effects
+}

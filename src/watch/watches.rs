@@ -1,0 +1,142 @@
+//! The table at work: runs triggers, applies their changes, and keeps the journal of them.
+
+use super::announcer::Announcer;
+use super::triggers::{self, Effects, Scene};
+use super::{Change, Entry, Surroundings, Table, Trigger, Variables};
+use crate::model::{Error, Event, GapKind, Remark, Result, WatchId};
+use crate::plan::admission;
+use crate::sizer::Object;
+use crate::spec::ExprKind;
+use crate::target::Tasks;
+
+/// What came of some triggers, beside the changes.
+#[derive(Default)]
+pub struct Reaction {
+    pub remarks: Vec<Remark>,
+    /// The session cannot begin.
+    pub failure: Option<Error>,
+}
+
+#[derive(Default)]
+pub struct Watches {
+    table: Table,
+    variables: Variables,
+    announcer: Announcer,
+    journal: Vec<Entry>,
+}
+
+impl Watches {
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    pub fn variables(&self) -> &Variables {
+        &self.variables
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        self.table.apply(change, &mut self.journal);
+    }
+
+    /// Runs each trigger on the table as the ones before it have left it.
+    pub fn react(&mut self, mut triggers: Vec<Trigger>, around: &mut Surroundings) -> Reaction {
+        let mut reaction = Reaction::default();
+        triggers.reverse();
+        while let Some(trigger) = triggers.pop() {
+            let Effects { changes, remarks, then, failure } = trigger.run(&mut self.scene(around));
+            for change in changes {
+                self.apply(change);
+            }
+            triggers.extend(then.into_iter().rev());
+            reaction.remarks.extend(remarks);
+            reaction.failure = reaction.failure.or(failure);
+        }
+        reaction
+    }
+
+    /// Places enabled watches in every space. It is enough that one space has the name.
+    pub fn place_everywhere(
+        &mut self,
+        watches: &[WatchId],
+        around: &mut Surroundings,
+    ) -> Result<Vec<Remark>> {
+        let (spaces, mut remarks) = (self.table.spaces(), Vec::new());
+        if spaces.is_empty() {
+            return Err(Error::new("the target has ended, so there is nothing to watch")
+                .with_hint("start a new session"));
+        }
+        for &watch in watches {
+            let request = self.table.watch(watch);
+            admission::check_request(around.planner.capabilities(), &request.spec, request.stops)?;
+        }
+        for &space in &spaces {
+            around.tasks.refresh_mappings(space);
+        }
+        for &watch in watches {
+            let mut refusals = Vec::new();
+            for &space in &spaces {
+                match triggers::place(&mut self.scene(around), space, watch, false) {
+                    Ok(effects) => {
+                        effects.changes.into_iter().for_each(|change| self.apply(change));
+                        remarks.extend(effects.remarks);
+                    }
+                    Err(error) => refusals.push(error),
+                }
+            }
+            if refusals.len() == spaces.len() {
+                return Err(refusals.swap_remove(0));
+            }
+            remarks.extend(refusals.into_iter().filter_map(|error| self.missed(watch, &error)));
+        }
+        spaces.into_iter().try_for_each(|space| triggers::check_room(&self.scene(around), space))?;
+        Ok(remarks)
+    }
+
+    /// The gap for a process that has a watch's name, and still could not be given the watch.
+    fn missed(&self, watch: WatchId, error: &Error) -> Option<Remark> {
+        let request = self.table.watch(watch);
+        let cause = format!("`{}` could not be armed in some process", request.spec.label());
+        (error.kind() != crate::model::ErrorKind::UnknownName && !request.lasts_one_call())
+            .then(|| Remark::gap(Some(watch), GapKind::Process, cause).about(error))
+    }
+
+    /// Sets a script variable. Gives the enabled watches whose conditions must be made anew to see that.
+    pub fn set_variable(&mut self, name: &str, value: Object) -> Vec<WatchId> {
+        self.variables.set(name, value);
+        let is_variable = |kind: &ExprKind| matches!(kind, ExprKind::ScriptVariable(other) if other == name);
+        let is_outdated = |&watch: &WatchId| {
+            let resolved =
+                self.table.spaces().into_iter().filter_map(|space| self.table.resolved(space, watch));
+            let mut conditions =
+                resolved.flat_map(|it| &it.place.sites).filter_map(|site| site.condition.as_ref());
+            self.table.watch(watch).spec.condition.as_ref().is_some_and(|it| it.root.contains(&is_variable))
+                && conditions.any(|condition| !self.variables.is_followed_by(name, condition))
+        };
+        self.table.enabled().into_iter().filter(is_outdated).collect()
+    }
+
+    /// What has changed since the last call.
+    pub fn take_journal(&mut self) -> Vec<Entry> {
+        std::mem::take(&mut self.journal)
+    }
+
+    /// What to tell the user of those changes, once they are armed.
+    pub fn announce(&mut self, journal: &[Entry], tasks: &Tasks) -> Vec<Event> {
+        self.announcer.announce(journal, &self.table, tasks)
+    }
+
+    /// An error for each watch whose 0 hits mean nothing.
+    pub fn never_armed(&self) -> Vec<Error> {
+        let unarmed = self.table.watches().filter(|&watch| !self.announcer.was_ever_armed(watch));
+        let error = |watch| {
+            let spec = self.table.watch(watch).spec.text();
+            Error::new(format!("watch {watch} was never armed: `{spec}` did not come to have an address"))
+                .with_hint("check the name after `@`, and that the program gets that far")
+        };
+        unarmed.map(error).collect()
+    }
+
+    fn scene<'a, 'b>(&'a self, around: &'a mut Surroundings<'b>) -> Scene<'a, 'b> {
+        Scene { table: &self.table, variables: &self.variables, around }
+    }
+}
