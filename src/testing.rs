@@ -26,3 +26,11 @@ pub fn with_compiled<T>(source: &str, read: impl FnOnce(&std::path::Path) -> T) 
     std::fs::remove_dir_all(folder).unwrap();
     result
 }
+
+/// Says aloud that something cannot be tested here. In CI that is a failure.
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "cannot skip in CI: {why}");
+    let line = format!("SKIPPED in {}: {why}\n", std::thread::current().name().unwrap_or("a test"));
+    // The test harness hides what `eprintln` writes.
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+}

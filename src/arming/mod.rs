@@ -12,11 +12,14 @@ mod refusal;
 mod registry;
 mod sample;
 mod sample_format;
+#[cfg(test)]
+mod tests;
 
-pub use backend::{Backend, KernelFilter, Unrecorded};
+pub use backend::{Backend, Collected, Counts, Events, Insertion, KernelFilter, Stop, Unrecorded};
 pub use bpf::kernel_memory;
 pub use method::{Choice, Preferences};
 pub use probe::Abilities;
+pub use refusal::Refusal;
 
 use crate::model::{AddrRange, BreakpointId, Context, Error, Purpose, Tid, Trap, WatchId};
 use crate::plan::{Assignment, Response};
@@ -45,7 +48,7 @@ pub struct Shortfall {
 struct Inserted {
     id: BreakpointId,
     assignment: Assignment,
-    events: backend::Events,
+    events: Events,
 }
 
 pub struct Arming {
@@ -58,12 +61,12 @@ pub struct Arming {
     inserted: FxHashMap<Context, Vec<Inserted>>,
     /// Those that were removed while a trap of theirs was on its way to the thread's stop.
     in_flight: FxHashMap<Context, Vec<BreakpointId>>,
-    counts: backend::Counts,
+    counts: Counts,
     /// Traps that came with an id that is not known.
     strays: u64,
 }
 
-fn total(events: &backend::Events) -> u64 {
+fn total(events: &Events) -> u64 {
     events.iter().filter_map(|event| event.count().ok()).sum()
 }
 
@@ -86,7 +89,7 @@ impl Arming {
         self.stream.is_none() || assignment.breakpoint.response == Response::Hold
     }
 
-    fn backend_for(&mut self, assignment: &Assignment) -> (&mut dyn Backend, &mut backend::Counts) {
+    fn backend_for(&mut self, assignment: &Assignment) -> (&mut dyn Backend, &mut Counts) {
         let holds = self.holds(assignment);
         match &mut self.stream {
             Some(stream) if !holds => (stream.as_mut(), &mut self.counts),
@@ -105,11 +108,12 @@ impl Arming {
         let mut stale = self.inserted.remove(&context).unwrap_or_default();
         let (mut kept, mut missing, mut shortfall) = (Vec::new(), Vec::new(), Shortfall::default());
         for assignment in wanted {
-            // A held thread's trap is read with the purposes of that moment, so they can change for free.
+            // A held thread's trap is read with the purposes of that moment, so one instance can follow another for free.
             let holds = self.holds(assignment);
             let serves = |old: &Inserted| {
                 old.assignment.breakpoint == assignment.breakpoint
-                    && (holds || old.assignment.purposes == assignment.purposes)
+                    && (old.assignment.purposes == assignment.purposes
+                        || holds && old.assignment.serves_same_watches(assignment))
             };
             let Some(index) = stale.iter().position(serves) else {
                 missing.push(assignment);
@@ -185,13 +189,12 @@ impl Arming {
         thread: ThreadInfo,
         assignment: &Assignment,
         memory: &Memory,
-    ) -> Result<Inserted, refusal::Refusal> {
+    ) -> Result<Inserted, Refusal> {
         let id = match self.holds(assignment) {
             true => self.registry.acquire_own(assignment),
             false => self.registry.acquire_shared(assignment),
         };
-        let insertion =
-            backend::Insertion { context, thread, id, breakpoint: &assignment.breakpoint, memory };
+        let insertion = Insertion { context, thread, id, breakpoint: &assignment.breakpoint, memory };
         let events =
             self.backend_for(assignment).0.insert(&insertion).inspect_err(|_| self.registry.release(id))?;
         if let Some(guard) = &self.guard {
@@ -261,11 +264,12 @@ impl Arming {
         memory: &Memory,
         threads: &mut dyn ThreadControl,
     ) -> (Vec<Firing>, Option<Error>) {
-        let collected = self.hold.collect(backend::Stop { tid, reason, memory, threads }, &mut self.counts);
+        let Collected { traps, failure } =
+            self.hold.collect(Stop { tid, reason, memory, threads }, &mut self.counts);
         let mut firings = Vec::new();
-        self.attribute(collected.traps, &mut firings);
+        self.attribute(traps, &mut firings);
         self.land(Context::Thread(tid));
-        (firings, collected.failure)
+        (firings, failure)
     }
 
     /// What a thread has trapped on, while it is still on its way to the stop.

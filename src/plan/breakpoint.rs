@@ -49,6 +49,15 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    /// Whether the two differ at most in which instances they are for.
+    pub fn serves_same_watches(&self, other: &Self) -> bool {
+        let role = |purpose: &Purpose| (purpose.watch(), std::mem::discriminant(purpose));
+        let covers = |a: &Self, b: &Self| {
+            b.purposes.iter().all(|it| a.purposes.iter().any(|own| role(own) == role(it)))
+        };
+        covers(self, other) && covers(other, self)
+    }
+
     /// Whether `next` takes over some of its bytes for the same watch.
     pub fn is_continued_by(&self, next: &Self) -> bool {
         let is_kept = |purpose: &Purpose| next.purposes.iter().any(|other| other.watch() == purpose.watch());

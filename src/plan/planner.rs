@@ -75,6 +75,21 @@ fn hook_need(&(hook, addr): &(Hook, u64)) -> Need<Purpose> {
     }
 }
 
+/// Calls in several threads can have one watch on the same bytes. With a slot each, one access would
+/// be as many hits.
+fn merge_twins(all: Vec<Planned<Purpose>>) -> Vec<Planned<Purpose>> {
+    let identity =
+        |it: &Planned<Purpose>| (it.slot, it.access, it.modes, it.holds, it.capture, it.purposes[0].watch());
+    let mut merged: Vec<Planned<Purpose>> = Vec::new();
+    for planned in all {
+        match merged.iter_mut().find(|twin| identity(twin) == identity(&planned)) {
+            Some(twin) => twin.purposes.extend(planned.purposes),
+            None => merged.push(planned),
+        }
+    }
+    merged
+}
+
 fn left_out(instance: &Instance) -> Remark {
     let kind = if instance.frame.is_some() { GapKind::Call } else { GapKind::Object };
     let label = &instance.placed.label;
@@ -131,7 +146,7 @@ impl Planner {
             None => demand.own.iter().filter(|wanted| wanted.instance.frame.is_some()).collect(),
         };
         omissions.extend(unwatched.into_iter().map(|wanted| unshared(&wanted.instance)));
-        let planned = slots::plan(budget.rules, &budget.needs);
+        let planned = merge_twins(slots::plan(budget.rules, &budget.needs));
         Plan {
             assignments: planned.into_iter().map(|planned| self.assign(planned, demand)).collect(),
             omissions,

@@ -206,7 +206,7 @@ impl Engine {
 
     fn take_step(&mut self, time: u64, step: Step) -> Vec<Trigger> {
         match step {
-            Step::Target(event) => return self.follow_target(event),
+            Step::Target(event) => return self.follow_target(time, event),
             Step::Throttled(assignments) => return self.cool_off(&assignments),
             Step::Tick => self.tick(),
             Step::Compare { readings, retries } => self.compare(time, readings, retries),
@@ -287,7 +287,7 @@ impl Engine {
         triggers
     }
 
-    fn follow_target(&mut self, event: TargetEvent) -> Vec<Trigger> {
+    fn follow_target(&mut self, time: u64, event: TargetEvent) -> Vec<Trigger> {
         match event {
             TargetEvent::Mapped { .. } | TargetEvent::Stopped { reason: StopReason::Held, .. } => {
                 log::trace!("{event:?}")
@@ -297,8 +297,8 @@ impl Engine {
         // An access that waits for further traps needs its thread's space to become a hit.
         match event {
             TargetEvent::Stopped { tid, reason } => self.thread_stopped(tid, reason),
-            TargetEvent::Cloned { traced, .. } if !traced || self.planner.capabilities().inherits => {
-                self.reconciler.thread_inherited();
+            TargetEvent::Cloned { parent_pid, pid, .. } if self.planner.capabilities().inherits => {
+                self.reconciler.thread_inherited(time, pid != parent_pid, self.watches.table());
             }
             TargetEvent::ThreadExited(tid) => {
                 self.state.thread_ended(tid);
@@ -444,13 +444,13 @@ impl Engine {
         let journal = self.watches.take_journal();
         self.hits.follow(&journal, &self.tasks);
         self.reconciler.follow(&journal, &self.tasks);
-        let outcome = self.with_reconciler(Reconciler::reconcile);
+        let outcome = self.with_reconciler(|reconciler, parts| reconciler.reconcile(must_succeed, parts));
         if self.explainers.take_code_changed()
             && let Some(filter) = self.arming.kernel_filter()
         {
             filter.forget_sites();
         }
-        let result = outcome.refusal.filter(|_| must_succeed).map_or(Ok(()), Err);
+        let result = outcome.refusal.map_or(Ok(()), Err);
         if result.is_ok() && !self.state.has_failed() {
             outcome.remarks.into_iter().for_each(|remark| self.remark(remark));
             self.take_findings();

@@ -8,6 +8,8 @@ mod lookup;
 mod output;
 mod reconciler;
 mod reporter;
+#[cfg(test)]
+mod simulation;
 mod start;
 mod state;
 mod timeline;

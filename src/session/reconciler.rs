@@ -14,7 +14,7 @@ const ATTEMPTS: usize = 200;
 #[derive(Default)]
 pub struct Outcome {
     pub remarks: Vec<Remark>,
-    /// Why the first breakpoint that could not be set was refused.
+    /// Where refusals are not to be gaps: why the first breakpoint that could not be set was refused.
     pub refusal: Option<Error>,
 }
 
@@ -28,9 +28,13 @@ pub struct Reconciler {
     /// Where breakpoints are inherited: since they were last set afresh, a thread has come that has
     /// none of its own.
     has_heirs: bool,
+    /// When they were last set afresh.
+    armed_at: u64,
     /// The watches that each context has a gap for already.
     refused: FxHashMap<Context, Vec<Option<WatchId>>>,
     contexts_refused: u64,
+    /// The caller takes back what cannot be armed, so that leaves no gap.
+    must_succeed: bool,
     outcome: Outcome,
 }
 
@@ -79,13 +83,7 @@ impl Reconciler {
                     self.placed.push(*watch);
                 }
                 Entry::HooksChanged(space) => drop(self.spaces.insert(*space)),
-                Entry::Retracted(watch) => {
-                    for watches in self.refused.values_mut().filter(|watches| !watches.is_empty()) {
-                        watches.retain(|other| *other != Some(*watch));
-                        self.contexts_refused -= u64::from(watches.is_empty());
-                    }
-                }
-                Entry::Renewed(_) | Entry::Enabled(_) | Entry::Disarmed { .. } => {}
+                Entry::Renewed(_) | Entry::Enabled(_) | Entry::Disarmed { .. } | Entry::Retracted(_) => {}
             }
         }
     }
@@ -117,12 +115,22 @@ impl Reconciler {
         self.contexts_refused
     }
 
-    pub fn thread_inherited(&mut self) {
+    /// A thread that was made at `time` has whatever its parent had then.
+    pub fn thread_inherited(&mut self, time: u64, is_process: bool, table: &Table) {
         self.has_heirs = true;
+        // A thread would have been found by listing, but a process is known only by its record.
+        if is_process && time <= self.armed_at {
+            self.spaces.extend(table.spaces());
+            self.placed = table.enabled();
+            let cause =
+                "A process was forked just as the watches were armed, and ran for a moment without them";
+            self.outcome.remarks.push(Remark::gap(None, GapKind::Process, cause));
+        }
     }
 
     /// Plans and arms each space and context that is out of date, once.
-    pub fn reconcile(&mut self, parts: &mut Parts) -> Outcome {
+    pub fn reconcile(&mut self, must_succeed: bool, parts: &mut Parts) -> Outcome {
+        self.must_succeed = must_succeed;
         let (spaces, contexts) = (std::mem::take(&mut self.spaces), std::mem::take(&mut self.contexts));
         let placed = std::mem::take(&mut self.placed);
         if parts.planner.capabilities().inherits {
@@ -168,6 +176,7 @@ impl Reconciler {
             parts.arming.retain(|_| false, parts.tasks.threads());
             table.spaces().into_iter().for_each(|space| self.arm_space(space, parts));
         }
+        self.armed_at = parts.tasks.now();
         for watch in table.enabled().into_iter().filter(|watch| attempts > 0 && !placed.contains(watch)) {
             let cause =
                 "Every thread had to be armed afresh for another watch, and for that moment nothing was seen";
@@ -208,10 +217,13 @@ impl Reconciler {
             self.outcome.remarks.push(Remark::gap(watch, kind.clone(), cause).about(context));
         }
         for (assignment, error) in refused {
+            if self.must_succeed {
+                self.outcome.refusal.get_or_insert(error);
+                continue;
+            }
             for watch in watches_of(&assignment) {
                 self.left_unarmed(context, watch, &error);
             }
-            self.outcome.refusal.get_or_insert(error);
         }
     }
 

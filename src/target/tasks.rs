@@ -379,6 +379,10 @@ impl Tasks {
                 transitions.extend(failure);
             }
             self.add_process(pid, space, followed);
+            // The parent's other threads may have mapped something since, which the child does not have.
+            if traced && !shares_memory && self.contexts(inherited).len() > 1 {
+                self.refresh_mappings(space);
+            }
             stack_top = self.thread_info(parent).map_or(0, |info| info.stack_top);
         }
         if followed {

@@ -1,5 +1,6 @@
 //! Kernel watches and changes to sysctls. These run only inside the guests that `guests` boots.
 
+use crate::coverage::gaps;
 use crate::support::*;
 
 const SET_SWAPPINESS: &str = "echo 10 >/proc/sys/vm/swappiness; echo 60 >/proc/sys/vm/swappiness";
@@ -171,6 +172,35 @@ mod stock {
             );
             assert_has(ran.one("disarmed")["reason"].as_str().unwrap(), &["300 hits a second", "--max-rate"]);
             assert_eq!((ran.status, ran.stdout.trim()), (0, "alive"));
+            assert_eq!(gaps(&ran), json!([[1, "disarmed"]]));
+        }
+    }
+
+    #[test]
+    #[ignore = "runs in a guest"]
+    fn a_cpu_that_goes_offline_and_comes_back_is_armed_again() {
+        let switch = |state| format!("echo {state} >/sys/devices/system/cpu/cpu1/online");
+        let write = format!("sleep 1; taskset 2 sh -c '{SET_SWAPPINESS}'");
+        let check = |method, script: String| {
+            let ran = kernel(method, &["vm_swappiness/4"], &script);
+            assert_eq!((ran.each("new"), ran.each("cpu")), (json!([10, 60]), json!([1, 1])), "{ran:#?}");
+            assert_eq!(gaps(&ran), json!([[1, "cpu"]]));
+        };
+        // With tripline stopped, the CPU is back before it can look.
+        check("bpf", format!("kill -STOP $PPID; {}; {}; kill -CONT $PPID; {write}", switch(0), switch(1)));
+        sh(&switch(0));
+        check("sample", format!("{}; {write}", switch(1)));
+    }
+
+    #[test]
+    #[ignore = "runs in a guest"]
+    fn triplines_own_reads_are_no_hits() {
+        for (method, spec) in [("bpf", "vm_swappiness/4:r"), ("sample", "vm_swappiness/4:rw")] {
+            let ran = kernel(method, &[spec], "sleep 0.5; cat /proc/sys/vm/swappiness").clean();
+            assert!(
+                !ran.all("hit").is_empty() && ran.all("hit").iter().all(|hit| hit["comm"] == "cat"),
+                "{ran:#?}"
+            );
         }
     }
 

@@ -4,6 +4,7 @@ mod support;
 
 mod api;
 mod conditions;
+mod coverage;
 mod debug_files;
 mod errors;
 mod guests;

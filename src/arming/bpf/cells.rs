@@ -30,6 +30,11 @@ impl Cells {
         &self.array
     }
 
+    #[cfg(test)]
+    pub fn free(&self) -> usize {
+        self.free.borrow().len()
+    }
+
     /// A cell with these fields set, and the others zero.
     pub fn take(self: &Rc<Self>, fields: &[(usize, u64)]) -> Result<Cell> {
         let full = || {
