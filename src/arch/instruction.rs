@@ -1,12 +1,12 @@
 //! What an instruction does to memory, in terms that hold for every processor.
 
-use crate::model::{AddrRange, Registers, VectorRegisters};
+use crate::model::{Addr, AddrRange, Registers, VectorRegisters};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub struct Instruction {
-    pub addr: u64,
+    pub addr: Addr,
     pub text: Arc<str>,
     pub operands: SmallVec<[MemoryOperand; 2]>,
     pub repeat: Option<Repeat>,
@@ -90,14 +90,14 @@ pub enum Combine {
 }
 
 impl AddressForm {
-    pub fn evaluate(self, registers: &Registers) -> u64 {
+    pub fn evaluate(self, registers: &Registers) -> Addr {
         let value = |number: Option<u8>| number.map_or(0, |number| registers.general[usize::from(number)]);
         let index = match self.narrow_index_signed {
             Some(true) => value(self.index) as i32 as u64,
             Some(false) => value(self.index) as u32 as u64,
             None => value(self.index),
         };
-        value(self.base).wrapping_add(index << self.shift).wrapping_add(self.displacement)
+        Addr::new(value(self.base)).wrapping_add(index << self.shift).wrapping_add(self.displacement)
     }
 }
 

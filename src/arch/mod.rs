@@ -15,7 +15,7 @@ pub use slots::SlotRules;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 
-use crate::model::{Registers, VectorRegisters};
+use crate::model::{Addr, Registers, VectorRegisters};
 
 /// Stands for the program counter in a register layout.
 const PC: u8 = 0xfe;
@@ -53,17 +53,17 @@ pub fn kernel_word(register: Option<u8>) -> usize {
     KERNEL_LAYOUT.iter().position(|&role| role == register.unwrap_or(PC)).unwrap_or(0)
 }
 
-pub fn stack_pointer(registers: &Registers) -> u64 {
-    registers.general[usize::from(STACK_POINTER)]
+pub fn stack_pointer(registers: &Registers) -> Addr {
+    registers.addr_in(STACK_POINTER)
 }
 
-pub fn is_kernel_address(addr: u64) -> bool {
-    addr >> 63 == 1
+pub fn is_kernel_address(addr: Addr) -> bool {
+    addr.get() >> 63 == 1
 }
 
 /// Whether a process could have memory there. Linux maps nothing in the first page.
-pub fn is_user_address(addr: u64) -> bool {
-    addr >= 4096 && addr >> USER_ADDRESS_BITS == 0
+pub fn is_user_address(addr: Addr) -> bool {
+    addr.get() >= 4096 && addr.get() >> USER_ADDRESS_BITS == 0
 }
 
 /// A register by its DWARF number. `vectors` is asked only for one of those.

@@ -1,7 +1,7 @@
 //! Which runs of bytes one debug register can cover. Files of another architecture can be
 //! resolved on any host, so these rules are data and not part of the host's folder.
 
-use crate::model::AddrRange;
+use crate::model::{Addr, AddrRange};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotRules {
@@ -26,8 +26,9 @@ impl SlotRules {
     pub fn cover(self, bytes: AddrRange) -> impl Iterator<Item = AddrRange> {
         let mut addr = bytes.addr;
         std::iter::from_fn(move || {
-            let room = (bytes.end() - addr).min(self.word - addr % self.word);
-            let len = if self.any_run { room } else { 1 << room.checked_ilog2()?.min(addr.trailing_zeros()) };
+            let room = (bytes.end() - addr).min(self.word - addr.misalignment(self.word));
+            let len =
+                if self.any_run { room } else { 1 << room.checked_ilog2()?.min(addr.get().trailing_zeros()) };
             addr += len;
             (len > 0).then_some(AddrRange { addr: addr - len, len })
         })
@@ -42,7 +43,7 @@ impl SlotRules {
     }
 
     /// The most bytes from `addr` on that `slots` slots can cover.
-    pub fn reach(self, addr: u64, slots: u64) -> u64 {
+    pub fn reach(self, addr: Addr, slots: u64) -> u64 {
         let lengths = (1..=slots * self.word).rev();
         lengths.into_iter().find(|&len| self.count(AddrRange { addr, len }) <= slots).unwrap_or(0)
     }

@@ -1,7 +1,7 @@
 //! The one interface behind which the ways of catching a trap differ.
 
 use super::refusal::Refusal;
-use crate::model::{BreakpointId, Context, Error, Tid, Trap, ValueId};
+use crate::model::{Addr, BreakpointId, Context, Error, Tid, Trap, ValueId};
 use crate::plan::{Breakpoint, SiteFacts};
 use crate::sys::perf::PerfEvent;
 use crate::target::{Memory, StopReason, ThreadControl, ThreadInfo};
@@ -112,7 +112,7 @@ pub struct Collected {
 /// tripline must tell it what it cannot work out, and ask it for the values that it kept back.
 pub trait KernelFilter {
     /// From now on, traps of this breakpoint that are reported at `pc` are from this instruction.
-    fn learn(&mut self, id: BreakpointId, breakpoint: &Breakpoint, pc: u64, facts: SiteFacts);
+    fn learn(&mut self, id: BreakpointId, breakpoint: &Breakpoint, pc: Addr, facts: SiteFacts);
 
     /// For when code may have been replaced.
     fn forget_sites(&mut self);

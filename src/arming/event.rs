@@ -21,7 +21,7 @@ pub fn breakpoint_attributes(slot: AddrRange, access: Access, modes: Modes) -> A
     let mut attributes = perf::attributes(abi::PERF_TYPE_BREAKPOINT);
     attributes.bp_type = breakpoint_type(access);
     attributes.__bindgen_anon_1.sample_period = 1;
-    attributes.__bindgen_anon_3.bp_addr = slot.addr;
+    attributes.__bindgen_anon_3.bp_addr = slot.addr.get();
     attributes.__bindgen_anon_4.bp_len = if access == Access::Execute { arch::EXECUTE_LEN } else { slot.len };
     attributes.set_disabled(1);
     attributes.set_exclude_user((!modes.user).into());

@@ -2,7 +2,7 @@
 
 use super::event::{breakpoint_attributes, breakpoint_type};
 use crate::arch::{self, SlotRules};
-use crate::model::{Access, AddrRange, Error, ErrorKind, Modes, Result};
+use crate::model::{Access, Addr, AddrRange, Error, ErrorKind, Modes, Result};
 use crate::sys::debug_registers::{self, Setting};
 use crate::sys::perf::PerfEvent;
 use crate::sys::ptrace::{self, Resume, Status};
@@ -24,7 +24,7 @@ pub struct Abilities {
 }
 
 fn scratch_slot() -> AddrRange {
-    AddrRange { addr: SCRATCH.as_ptr() as u64, len: 8 }
+    AddrRange { addr: Addr::new(SCRATCH.as_ptr() as u64), len: 8 }
 }
 
 fn dead_hardware(sign: &str) -> Error {
@@ -132,7 +132,10 @@ pub fn test_debug_registers() -> Result<()> {
     let outcome = ptrace::seize(child).and_then(|()| {
         ptrace::interrupt(child).and_then(|()| ptrace::wait(child, true))?;
         let AddrRange { addr, len } = scratch_slot();
-        debug_registers::set(child, &[Setting { addr, len, kind: breakpoint_type(Access::Write) }])?;
+        debug_registers::set(
+            child,
+            &[Setting { addr: addr.get(), len, kind: breakpoint_type(Access::Write) }],
+        )?;
         let _ = gate.write(&[1]);
         ptrace::resume(child, Resume::Continue, 0).and_then(|()| ptrace::wait(child, true))
     });

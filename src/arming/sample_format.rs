@@ -1,7 +1,7 @@
 //! What is asked of perf for each sample, and how its answer is read.
 
 use crate::arch;
-use crate::model::{Pid, Registers, Tid, Trap};
+use crate::model::{Addr, Pid, Registers, Tid, Trap};
 use crate::sys::perf::Attributes;
 use crate::target::{Words, procfs};
 use perf_event_open_sys::bindings as abi;
@@ -34,9 +34,9 @@ fn started(kind: u32, misc: u16) -> Option<Trap> {
     (kind == abi::PERF_RECORD_SAMPLE).then(|| Trap { in_kernel, ..Trap::default() })
 }
 
-fn read_stack(words: &mut Words) -> Option<Vec<u64>> {
+fn read_stack(words: &mut Words) -> Option<Vec<Addr>> {
     let len = words.next()? as usize;
-    Some(words.take(len).filter(|&addr| addr < abi::PERF_CONTEXT_MAX).collect())
+    Some(words.take(len).filter(|&addr| addr < abi::PERF_CONTEXT_MAX).map(Addr::new).collect())
 }
 
 fn read_registers(words: &mut Words) -> Option<Registers> {

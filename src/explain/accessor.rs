@@ -3,7 +3,7 @@
 use super::repeat::passing_operand;
 use super::{Explainer, View};
 use crate::arch::{self, Instruction, MemoryOperand};
-use crate::model::{Access, AddrRange, Registers, Trap};
+use crate::model::{Access, Addr, AddrRange, Registers, Trap};
 use crate::plan::Breakpoint;
 use crate::target::Words;
 use std::rc::Rc;
@@ -29,19 +29,19 @@ impl Accessor {
 }
 
 /// Code around `pc`: the bytes, their address, and whether an instruction starts there.
-fn code_around(view: View, pc: u64) -> Option<(Vec<u8>, u64, bool)> {
+fn code_around(view: View, pc: Addr) -> Option<(Vec<u8>, Addr, bool)> {
     let kernel = view.kernel.filter(|_| arch::is_kernel_address(pc));
     let module = match kernel {
         Some(kernel) => kernel.holding(pc, false),
         None => view.mappings.code_at(pc).cloned(),
     };
     let function = module.as_ref().and_then(|module| {
-        let by_unwind_table = module.image.unwind_row(module.linked(pc)).map(|row| row.function.addr);
-        Some(by_unwind_table.or_else(|| Some(module.symbol_at(pc)?.addr))?.wrapping_add(module.bias))
+        let by_unwind_table = module.image.unwind_row(module.linked(pc)).map(|row| row.function.start);
+        Some(module.live(by_unwind_table.or_else(|| Some(module.symbol_at(pc)?.addr))?))
     });
     let function =
-        function.filter(|&start| pc.wrapping_sub(start) <= MAX_DECODED && !arch::TRAPS_BEFORE_ACCESS);
-    let read = |start: u64| {
+        function.filter(|&start| pc.wrapping_offset_from(start) <= MAX_DECODED && !arch::TRAPS_BEFORE_ACCESS);
+    let read = |start: Addr| {
         let len = pc - start + LOOK_AHEAD;
         // The file is better than memory: it outlives the process, and has no debugger's breakpoints in it.
         let stored =
@@ -51,7 +51,7 @@ fn code_around(view: View, pc: u64) -> Option<(Vec<u8>, u64, bool)> {
         let live = |len| memory.vector(AddrRange { addr: start, len });
         Some((bytes.or_else(|| live(len)).or_else(|| live(len - LOOK_AHEAD))?, start, function.is_some()))
     };
-    read(function.unwrap_or(pc.saturating_sub(LOOK_BACK))).or_else(|| read(pc & !0xfff))
+    read(function.unwrap_or(pc.saturating_sub(LOOK_BACK))).or_else(|| read(pc.align_down(4096)))
 }
 
 /// How sure it is that an instruction fired a trap.
@@ -87,7 +87,8 @@ fn likelihood(
 
 impl Explainer {
     pub fn accessor(&mut self, view: View, trap: &Trap, breakpoint: &Breakpoint) -> Accessor {
-        let Some(pc) = trap.registers.map(|registers| registers.pc).or(trap.kernel_stack.first().copied())
+        let Some(pc) =
+            trap.registers.map(|registers| registers.pc_addr()).or(trap.kernel_stack.first().copied())
         else {
             return Accessor::default();
         };
@@ -101,7 +102,7 @@ impl Explainer {
             };
             found.into_iter().map(Rc::new).collect()
         };
-        let candidates = self.instructions.entry(if executes { !pc } else { pc }).or_insert_with(decode);
+        let candidates = self.instructions.entry((pc, executes)).or_insert_with(decode);
         let Some(registers) = trap.registers.as_ref().filter(|_| !executes) else {
             return Accessor { instruction: candidates.last().cloned(), ..Accessor::default() };
         };
@@ -120,7 +121,8 @@ impl Explainer {
         let on_stack = || {
             Words(&trap.stack)
                 .next()
-                .or_else(|| view.memory.word(arch::stack_pointer(registers)).filter(|_| trap.held))
+                .map(Addr::new)
+                .or_else(|| view.memory.pointer(arch::stack_pointer(registers)).filter(|_| trap.held))
         };
         let Some(returns_to) =
             on_stack().filter(|&addr| !trap.in_kernel && view.mappings.is_code(addr.wrapping_sub(1)))

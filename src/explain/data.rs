@@ -2,10 +2,11 @@
 
 use super::View;
 use crate::arch;
+use crate::model::Addr;
 use crate::symbols::{Entry, Image};
 use crate::target::Loaded;
 
-pub(super) fn variable_at(view: View, addr: u64) -> Option<(Loaded, Entry)> {
+pub(super) fn variable_at(view: View, addr: Addr) -> Option<(Loaded, Entry)> {
     let module = if arch::is_kernel_address(addr) {
         view.kernel?.holding(addr, true)?
     } else {
@@ -16,7 +17,7 @@ pub(super) fn variable_at(view: View, addr: u64) -> Option<(Loaded, Entry)> {
 }
 
 /// The symbol that holds `addr`, as `name` or `name+8`.
-pub fn symbol_name(view: View, addr: u64) -> Option<String> {
+pub fn symbol_name(view: View, addr: Addr) -> Option<String> {
     let (module, entry) = variable_at(view, addr)?;
     let name = Image::readable_name(&entry);
     Some(match module.linked(addr) - entry.addr {

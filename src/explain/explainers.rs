@@ -3,7 +3,7 @@
 use super::frames::Stacks;
 use super::{Accessor, Explainer, Unwound, View, data};
 use crate::arch;
-use crate::model::{Access, AddrRange, Registers, SpaceId, Stack, Trap};
+use crate::model::{Access, Addr, AddrRange, Registers, SpaceId, Stack, Trap};
 use crate::plan::Breakpoint;
 use crate::target::{Kernel, Tasks};
 use rustc_hash::FxHashMap;
@@ -64,7 +64,7 @@ impl Explainers {
     }
 
     /// The canonical frame address of a held thread's innermost frame.
-    pub fn frame_address(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Option<u64> {
+    pub fn frame_address(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Option<Addr> {
         let (explainer, view, _) = self.open(tasks, space, None);
         explainer.frame_address(view, registers)
     }

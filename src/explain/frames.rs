@@ -2,7 +2,7 @@
 
 use super::{Accessor, CACHE_LIMIT, Explainer, Unwound, View};
 use crate::arch;
-use crate::model::{Frame, Stack, Trap};
+use crate::model::{Addr, Frame, Stack, Trap};
 use crate::symbols::{Image, SourceFrame};
 use crate::target::Loaded;
 use rustc_hash::FxHashMap;
@@ -24,10 +24,10 @@ pub struct Stacks {
 }
 
 /// An address as it is shown, and the address of the code that it stands for.
-type Address = (u64, u64);
+type Address = (Addr, Addr);
 
 fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
-    let Some(module) = module else { return vec![Frame { addr: shown, ..Frame::default() }] };
+    let Some(module) = module else { return vec![Frame { addr: shown.get(), ..Frame::default() }] };
     let symbol = module.symbol_at(code).filter(|entry| entry.kind.is_code()).map(Image::readable_name);
     let is_start_up =
         symbol.as_deref().is_some_and(|name| START_UP.contains(&name) || name.starts_with("__libc_start_"));
@@ -49,7 +49,7 @@ fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
             line,
             module: Some(module.image.name.clone()),
             offset: module.image.elf.as_ref().map(|_| module.linked(shown)),
-            addr: shown,
+            addr: shown.get(),
             inlined: index < outer,
         }
     };
@@ -135,7 +135,7 @@ impl Explainer {
             };
         }
         let key: SmallVec<[u64; 64]> =
-            addresses.iter().map(|&(_, code)| code).chain([user.truncated.into()]).collect();
+            addresses.iter().map(|&(_, code)| code.get()).chain([user.truncated.into()]).collect();
         if let Some(stack) = self.stacks.get(&key[..]) {
             return stack.clone();
         }

@@ -21,7 +21,7 @@ pub use unwind::Unwound;
 pub use value::{Observation, observe};
 
 use crate::arch::Instruction;
-use crate::model::Stack;
+use crate::model::{Addr, Stack};
 use crate::target::{Kernel, Mappings, Memory};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -43,12 +43,13 @@ pub struct View<'a> {
 #[derive(Default)]
 pub struct Explainer {
     generation: u64,
-    instructions: FxHashMap<u64, Vec<Rc<Instruction>>>,
-    calls: FxHashMap<u64, Option<Rc<Instruction>>>,
-    rules: FxHashMap<u64, unwind::Rule>,
+    /// By a trap's address, and whether it is an execution trap.
+    instructions: FxHashMap<(Addr, bool), Vec<Rc<Instruction>>>,
+    calls: FxHashMap<Addr, Option<Rc<Instruction>>>,
+    rules: FxHashMap<Addr, unwind::Rule>,
     stacks: FxHashMap<Vec<u64>, Arc<Stack>>,
-    arrays: FxHashMap<u64, Option<overflow::Array>>,
-    symbols: FxHashMap<u64, Option<Arc<str>>>,
+    arrays: FxHashMap<Addr, Option<overflow::Array>>,
+    symbols: FxHashMap<Addr, Option<Arc<str>>>,
 }
 
 impl Explainer {

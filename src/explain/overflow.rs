@@ -2,7 +2,7 @@
 
 use super::data::variable_at;
 use super::{Accessor, Explainer, View};
-use crate::model::{AddrRange, Kind, SizeSource, Trap, Type};
+use crate::model::{Addr, AddrRange, Kind, SizeSource, Trap, Type};
 use crate::symbols::Image;
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ pub(super) struct Array {
     /// `None` without debug information.
     ty: Option<Arc<Type>>,
     /// The variable that it is part of, and its address.
-    whole: Option<(u64, Arc<Type>)>,
+    whole: Option<(Addr, Arc<Type>)>,
 }
 
 /// The outermost array that starts `offset` bytes into `ty`, with its path.
@@ -24,12 +24,12 @@ fn array_starting(ty: &Arc<Type>, offset: u64) -> Option<(String, Arc<Type>)> {
     let holding = ty
         .visible_members()
         .into_iter()
-        .find(|m| AddrRange { addr: m.offset, len: m.layout.ty.size }.contains(offset))?;
+        .find(|m| (m.offset..m.offset.saturating_add(m.layout.ty.size)).contains(&offset))?;
     let (rest, array) = array_starting(&holding.layout.ty, offset - holding.offset)?;
     Some((format!(".{}{rest}", holding.name), array))
 }
 
-fn array_at(view: View, addr: u64) -> Option<Array> {
+fn array_at(view: View, addr: Addr) -> Option<Array> {
     let (module, entry) = variable_at(view, addr).filter(|(_, entry)| !entry.kind.is_code())?;
     let (name, offset) = (Image::readable_name(&entry), module.linked(addr) - entry.addr);
     let Some((whole, _)) = module.image.describe(&entry) else {
@@ -75,22 +75,23 @@ impl Explainer {
         let near = origins
             .into_iter()
             .flatten()
+            .map(Addr::new)
             .filter(|&origin| origin.abs_diff(target.addr) < 1 << 20 && !place.contains(origin));
         near.into_iter().find_map(|origin| {
             let array = self.arrays.entry(origin).or_insert_with(|| array_at(view, origin)).as_ref()?;
             // A compiler may reach one array of a struct from the start of another.
             let into_sibling = array.whole.as_ref().is_some_and(|(start, whole)| {
-                let offset = place.addr.wrapping_sub(*start);
+                let offset = place.addr.wrapping_offset_from(*start);
                 offset < whole.size && whole.path_to(offset, 1).0.contains('[')
             });
             if array.bytes.overlaps(place) || into_sibling {
                 return None;
             }
-            let (name, offset) = (&array.name, target.addr.wrapping_sub(origin) as i64);
+            let (name, offset) = (&array.name, target.addr.wrapping_offset_from(origin) as i64);
             let side = if offset < 0 { "before the start" } else { "past the end" };
             let (part, size) = match array.ty.as_deref() {
                 Some(Type { name: ty, kind: Kind::Array { element, .. }, .. }) => {
-                    let first_byte = place.addr.max(target.addr).wrapping_sub(origin) as i64;
+                    let first_byte = place.addr.max(target.addr).wrapping_offset_from(origin) as i64;
                     (format!("[{}]", first_byte.div_euclid(element.size.max(1) as i64)), ty.clone())
                 }
                 _ => (format!("{offset:+}"), format!("{} bytes", array.bytes.len)),

@@ -15,9 +15,9 @@ pub(super) fn passing_operand(
     let beyond = |operand: &MemoryOperand| {
         let last = operand.bytes(registers)?;
         let distance = if backwards {
-            slot.end().checked_sub(last.addr.wrapping_add(2 * last.len + 1))
+            slot.end().checked_offset_from(last.addr.wrapping_add(2 * last.len + 1))
         } else {
-            last.end().checked_sub(slot.addr + 1)
+            last.end().checked_offset_from(slot.addr + 1)
         };
         Some((*operand, distance?))
     };
@@ -34,7 +34,7 @@ pub fn more_to_come(accessor: &Accessor, trap: &Trap, place: AddrRange, access: 
     let inside = || {
         let (instruction, registers) = (accessor.instruction.as_ref()?, trap.registers.as_ref()?);
         let (operand, distance) = passing_operand(instruction, registers, place, access)?;
-        let in_progress = registers.pc == instruction.addr
+        let in_progress = registers.pc_addr() == instruction.addr
             && registers.general[usize::from(instruction.repeat?.counter)] > 0;
         Some(in_progress && operand.width > 0 && distance + 1 < place.len)
     };

@@ -5,7 +5,7 @@ use super::frames::Stacks;
 use super::{Accessor, Explainer, Observation, View};
 use super::{continues, more_to_come, observe, responsible_frames};
 use crate::arch::{self, AddressForm, Instruction, MemoryOperand, Operand, Repeat};
-use crate::model::{Access, AddrRange, Bytes, Frame, Modes, Registers, Stack, Tid, Trap, ValueSource};
+use crate::model::{Access, Addr, AddrRange, Bytes, Frame, Modes, Registers, Stack, Tid, Trap, ValueSource};
 use crate::plan::{Breakpoint, Response};
 use crate::symbols::Search;
 use crate::target::procfs::{self, FileId, Mapping};
@@ -13,11 +13,11 @@ use crate::target::{Images, Mappings, Memory};
 use crate::testing::with_compiled;
 use std::os::unix::fs::MetadataExt;
 
-const CODE: u64 = 0x40_0000;
-const STACK: u64 = 0x7000_0000;
-const SLOT: AddrRange = AddrRange { addr: 0x1000, len: 8 };
-const LOW: AddrRange = AddrRange { addr: 0x1000, len: 4 };
-const HIGH: AddrRange = AddrRange { addr: 0x1004, len: 4 };
+const CODE: Addr = Addr::new(0x40_0000);
+const STACK: Addr = Addr::new(0x7000_0000);
+const SLOT: AddrRange = AddrRange { addr: Addr::new(0x1000), len: 8 };
+const LOW: AddrRange = AddrRange { addr: Addr::new(0x1000), len: 4 };
+const HIGH: AddrRange = AddrRange { addr: Addr::new(0x1004), len: 4 };
 
 const BASE: u8 = 0;
 const DATA: u8 = 1;
@@ -25,8 +25,8 @@ const INDEX: u8 = 2;
 const COUNTER: u8 = 3;
 const BACKWARDS: u64 = 1 << 10;
 
-fn registers(pc: u64, values: &[(u8, u64)]) -> Registers {
-    let mut registers = Registers { pc, ..Registers::default() };
+fn registers(pc: Addr, values: &[(u8, u64)]) -> Registers {
+    let mut registers = Registers { pc: pc.get(), ..Registers::default() };
     for &(number, value) in values {
         registers.general[usize::from(number)] = value;
     }
@@ -89,28 +89,29 @@ struct Process {
 
 impl Process {
     /// A page of code without a file at `CODE`, and memory of `bytes` at `start`.
-    fn anonymous(start: u64, bytes: Vec<u8>) -> Self {
+    fn anonymous(start: Addr, bytes: Vec<u8>) -> Self {
         let images = Images::new(Search::new(&[], Default::default()));
         let mut mappings = Mappings::empty(&images, procfs::own_tid());
         mappings.add(Mapping::parse(b"00400000-00401000 r-xp 00000000 00:00 0 ").unwrap());
         let memory = Memory::new(move |addr, into| {
-            let found = addr.checked_sub(start).and_then(|at| bytes.get(at as usize..)?.get(..into.len()));
+            let found =
+                addr.checked_offset_from(start).and_then(|at| bytes.get(at as usize..)?.get(..into.len()));
             found.map(|found| into.copy_from_slice(found)).is_some()
         });
         Self { mappings, memory }
     }
 
     /// With the program loaded as well, and the live addresses of `names`.
-    fn of<const N: usize>(source: &str, names: [&str; N]) -> (Self, [u64; N]) {
-        const BIAS: u64 = 0x5500_0000;
+    fn of<const N: usize>(source: &str, names: [&str; N]) -> (Self, [Addr; N]) {
+        const BIAS: Addr = Addr::new(0x5500_0000);
         with_compiled(source, |path| {
             let (elf, file) = (Search::open_elf(path).unwrap(), path.metadata().unwrap());
             let code = elf.segments.iter().find(|segment| segment.executable).unwrap();
-            let range = AddrRange { addr: BIAS + code.memory.addr, len: code.memory.len };
-            let mut process = Self::anonymous(0, Vec::new());
+            let range = AddrRange { addr: BIAS + code.memory.start, len: code.memory.len };
+            let mut process = Self::anonymous(Addr::NULL, Vec::new());
             process.mappings.add(Mapping {
                 range,
-                offset: code.file.addr,
+                offset: code.file.start,
                 executable: true,
                 shared: false,
                 file: FileId { device: file.dev(), inode: file.ino() },
@@ -132,7 +133,7 @@ mod values {
 
     #[test]
     fn an_operand_beats_memory_that_another_thread_has_overwritten() {
-        let trap = with_memory(trap(&[(BASE, LOW.addr), (DATA, 0x0403_0201)]), [9; 8], [7; 8]);
+        let trap = with_memory(trap(&[(BASE, LOW.addr.get()), (DATA, 0x0403_0201)]), [9; 8], [7; 8]);
         let seen = written(&trap, store(4), LOW);
         assert_eq!((seen.old, seen.new), (Bytes::known(&[9; 4]), Bytes::known(&[1, 2, 3, 4])));
         assert_eq!((seen.source, seen.touched), (ValueSource::Operand, Some(true)));
@@ -140,14 +141,15 @@ mod values {
 
     #[test]
     fn memory_serves_where_no_operand_has_the_value() {
-        let trap = with_memory(trap(&[(BASE, HIGH.addr)]), [9; 8], [0, 0, 0, 0, 5, 6, 7, 8]);
+        let trap = with_memory(trap(&[(BASE, HIGH.addr.get())]), [9; 8], [0, 0, 0, 0, 5, 6, 7, 8]);
         let seen = written(&trap, MemoryOperand { data: None, ..store(4) }, HIGH);
         assert_eq!((seen.new, seen.source), (Bytes::known(&[5, 6, 7, 8]), ValueSource::Memory));
     }
 
     #[test]
     fn with_neither_only_the_stored_bytes_become_unknown() {
-        let seen = written(&trap(&[(BASE, LOW.addr + 1)]), MemoryOperand { data: None, ..store(2) }, LOW);
+        let seen =
+            written(&trap(&[(BASE, LOW.addr.get() + 1)]), MemoryOperand { data: None, ..store(2) }, LOW);
         assert_eq!(
             (seen.new.as_slice(), seen.source),
             (&[Some(9), None, None, Some(9)][..], ValueSource::None)
@@ -156,15 +158,15 @@ mod values {
 
     #[test]
     fn a_store_of_another_width_gives_the_bytes_that_overlap() {
-        let narrow = written(&trap(&[(BASE, LOW.addr + 2), (DATA, 0x0201)]), store(1), LOW);
+        let narrow = written(&trap(&[(BASE, LOW.addr.get() + 2), (DATA, 0x0201)]), store(1), LOW);
         assert_eq!(narrow.new, Bytes::known(&[9, 9, 1, 9]));
-        let wide = written(&trap(&[(BASE, SLOT.addr), (DATA, 0x0807_0605_0403_0201)]), store(8), HIGH);
+        let wide = written(&trap(&[(BASE, SLOT.addr.get()), (DATA, 0x0807_0605_0403_0201)]), store(8), HIGH);
         assert_eq!(wide.new, Bytes::known(&[5, 6, 7, 8]));
     }
 
     #[test]
     fn a_store_to_a_neighbour_in_the_slot_does_not_touch_the_place() {
-        let trap = trap(&[(BASE, HIGH.addr)]);
+        let trap = trap(&[(BASE, HIGH.addr.get())]);
         assert_eq!(
             [LOW, HIGH].map(|place| written(&trap, store(4), place).touched),
             [Some(false), Some(true)]
@@ -187,7 +189,7 @@ mod values {
             [(true, false, Access::Read), (false, true, Access::Write), (true, true, Access::ReadWrite)]
         {
             let accessor = accessor(MemoryOperand { reads, writes, ..store(4) }, None);
-            let (trap, last) = (trap(&[(BASE, LOW.addr)]), Bytes::unknown(4));
+            let (trap, last) = (trap(&[(BASE, LOW.addr.get())]), Bytes::unknown(4));
             assert_eq!(observe(&trap, &accessor, &breakpoint(Access::ReadWrite), LOW, &last).access, access);
         }
     }
@@ -207,7 +209,7 @@ mod values {
     fn the_kernels_previous_value_is_not_trusted_after_a_loss() {
         let old = |after_loss| {
             let trap =
-                Trap { previous: Some(Bytes::known(&[3; 4])), after_loss, ..trap(&[(BASE, LOW.addr)]) };
+                Trap { previous: Some(Bytes::known(&[3; 4])), after_loss, ..trap(&[(BASE, LOW.addr.get())]) };
             written(&trap, store(4), LOW).old
         };
         assert_eq!((old(false), old(true)), (Bytes::known(&[3; 4]), Bytes::known(&[9; 4])));
@@ -224,8 +226,8 @@ mod string_instructions {
         accessor(MemoryOperand { address: Some(behind), ..store(1) }, Some(repeat))
     }
 
-    fn about_to_store(next: u64, left: u64) -> Trap {
-        trap(&[(BASE, next), (COUNTER, left)])
+    fn about_to_store(next: Addr, left: u64) -> Trap {
+        trap(&[(BASE, next.get()), (COUNTER, left)])
     }
 
     #[test]
@@ -257,18 +259,18 @@ mod string_instructions {
 
     #[test]
     fn a_trap_continues_the_last_while_the_count_falls_in_one_thread() {
-        let (first, fill) = (about_to_store(0x1001, 20), fill());
+        let (first, fill) = (about_to_store(SLOT.addr + 1, 20), fill());
         let follows = |next: Trap| continues((&first, &fill), (&next, &fill));
-        assert!(follows(about_to_store(0x1002, 19)));
-        assert!(!follows(about_to_store(0x1001, 20)));
-        let mut of_another_thread = about_to_store(0x1002, 19);
+        assert!(follows(about_to_store(SLOT.addr + 2, 19)));
+        assert!(!follows(about_to_store(SLOT.addr + 1, 20)));
+        let mut of_another_thread = about_to_store(SLOT.addr + 2, 19);
         of_another_thread.tid = Tid(2);
         assert!(!follows(of_another_thread));
     }
 
     #[test]
     fn one_plain_store_continues_only_into_another_slot() {
-        let (first, store) = (trap(&[(BASE, SLOT.addr)]), accessor(store(16), None));
+        let (first, store) = (trap(&[(BASE, SLOT.addr.get())]), accessor(store(16), None));
         let mut second = first.clone();
         assert!(!continues((&first, &store), (&second, &store)));
         second.breakpoint.0 += 1;
@@ -325,13 +327,14 @@ mod unwinding {
     use super::*;
 
     /// Two frame records, each the caller's frame pointer and a return address.
-    const CHAIN: [u64; 4] = [STACK + 16, CODE + 0x20, 0, CODE + 0x30];
+    const CHAIN: [u64; 4] = [STACK.get() + 16, CODE.get() + 0x20, 0, CODE.get() + 0x30];
 
     /// Offsets into the code, and whether the stack is cut short. The trap has `copied` of the words.
     fn unwound(words: &[u64], copied: usize, is_held: bool) -> (Vec<u64>, bool) {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         let process = Process::anonymous(STACK, bytes.clone());
-        let registers = registers(CODE + 0x10, &[(arch::STACK_POINTER, STACK), (arch::FRAME_POINTER, STACK)]);
+        let registers =
+            registers(CODE + 0x10, &[(arch::STACK_POINTER, STACK.get()), (arch::FRAME_POINTER, STACK.get())]);
         let unwound = Explainer::default().unwind(process.view(), &registers, &bytes[..8 * copied], is_held);
         (unwound.steps.iter().map(|step| step.code() - CODE).collect(), unwound.truncated)
     }
@@ -349,14 +352,18 @@ mod unwinding {
 
     #[test]
     fn a_smashed_or_circular_stack_is_cut_short() {
-        assert_eq!(unwound(&[STACK + 16, CODE + 0x20, 0, 0x4141_4141], 4, false), (vec![0x10, 0x1f], true));
-        let (steps, truncated) = unwound(&[STACK, CODE + 0x20], 2, false);
+        assert_eq!(
+            unwound(&[STACK.get() + 16, CODE.get() + 0x20, 0, 0x4141_4141], 4, false),
+            (vec![0x10, 0x1f], true)
+        );
+        let (steps, truncated) = unwound(&[STACK.get(), CODE.get() + 0x20], 2, false);
         assert_eq!((steps, truncated), (vec![0x10, 0x1f], true));
     }
 
     #[test]
     fn a_very_deep_stack_is_cut_short() {
-        let words: Vec<u64> = (1..=1000).flat_map(|depth| [STACK + 16 * depth, CODE + 0x20]).collect();
+        let words: Vec<u64> =
+            (1..=1000).flat_map(|depth| [STACK.get() + 16 * depth, CODE.get() + 0x20]).collect();
         let (steps, truncated) = unwound(&words, words.len(), false);
         assert_eq!((steps.len(), truncated), (512, true));
     }
@@ -372,8 +379,8 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
     };
     let process = Process::anonymous(CODE, [&nops.repeat(32), store, &nops.repeat(8)].concat());
     let mut explainer = Explainer::default();
-    let mut storing_at = |addr| {
-        let registers = registers(CODE + 128 + trap_offset, &[(arch::FIRST_ARGUMENT, addr)]);
+    let mut storing_at = |addr: Addr| {
+        let registers = registers(CODE + 128 + trap_offset, &[(arch::FIRST_ARGUMENT, addr.get())]);
         let trap = Trap { registers: Some(registers), ..Trap::default() };
         let accessor = explainer.accessor(process.view(), &trap, &breakpoint(Access::Write));
         (accessor.instruction.map(|instruction| instruction.addr), accessor.elsewhere)
@@ -381,13 +388,16 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
     assert_eq!(storing_at(HIGH.addr), (Some(CODE + 128), None));
     // A trap that comes after the access may have been reached by a jump.
     if !arch::TRAPS_BEFORE_ACCESS {
-        assert_eq!(storing_at(0x9000), (None, Some(AddrRange { addr: 0x9000, len: 4 })));
+        assert_eq!(
+            storing_at(Addr::new(0x9000)),
+            (None, Some(AddrRange { addr: Addr::new(0x9000), len: 4 }))
+        );
     }
 }
 
 #[test]
 fn what_was_learned_is_forgotten_when_the_mappings_change() {
-    let (mut process, mut explainer) = (Process::anonymous(0, Vec::new()), Explainer::default());
+    let (mut process, mut explainer) = (Process::anonymous(Addr::NULL, Vec::new()), Explainer::default());
     assert_eq!([(); 2].map(|()| explainer.follow(&process.mappings)), [true, false]);
     explainer.unwind(process.view(), &registers(CODE, &[]), &[], false);
     assert_eq!(explainer.rules.len(), 1);
@@ -413,8 +423,8 @@ mod names {
     fn a_stack_is_unwound_by_its_table_ends_at_main_and_is_shared() {
         let (process, [leaf, main]) = Process::of(SOURCE, ["leaf", "main"]);
         // At a function's entry the return address is in the link register, or else on top of the stack.
-        let returns_to = main + 4;
-        let mut values = vec![(arch::STACK_POINTER, STACK)];
+        let returns_to = (main + 4).get();
+        let mut values = vec![(arch::STACK_POINTER, STACK.get())];
         values.extend(arch::LINK_REGISTER.map(|link| (link, returns_to)));
         let mut stacks = Stacks::default();
         let [first, second] = [Explainer::default(), Explainer::default()].map(|mut explainer| {
@@ -424,7 +434,7 @@ mod names {
         });
         let frames: Vec<_> =
             first.frames.iter().map(|frame| (frame.function.as_deref(), frame.line, frame.addr)).collect();
-        assert_eq!(frames, [(Some("leaf"), Some(2), leaf), (Some("main"), Some(3), returns_to)]);
+        assert_eq!(frames, [(Some("leaf"), Some(2), leaf.get()), (Some("main"), Some(3), returns_to)]);
         assert_eq!((first.truncated, first.id), (false, second.id));
     }
 
@@ -433,9 +443,9 @@ mod names {
         let (process, [config]) = Process::of(SOURCE, ["config"]);
         let form = AddressForm { base: Some(BASE), index: Some(INDEX), shift: 2, ..AddressForm::default() };
         let accessor = accessor(MemoryOperand { address: Some(form), ..store(4) }, None);
-        let note = |origin: u64, index: i64| {
+        let note = |origin: Addr, index: i64| {
             let place = AddrRange { addr: origin.wrapping_add_signed(4 * index), len: 4 };
-            let trap = trap(&[(BASE, origin), (INDEX, index as u64)]);
+            let trap = trap(&[(BASE, origin.get()), (INDEX, index as u64)]);
             Explainer::default().overflow_note(process.view(), &trap, &accessor, place, "it")
         };
         let (names, start) = (config + 4, "overflow: this store is to config.names");

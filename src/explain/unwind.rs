@@ -2,7 +2,7 @@
 
 use super::{Explainer, View};
 use crate::arch;
-use crate::model::{AddrRange, Environment, Input, Registers};
+use crate::model::{Addr, AddrRange, Environment, Input, Registers};
 use crate::symbols::{FrameRule, Image, UnwindRow};
 use crate::target::Memory;
 use smallvec::SmallVec;
@@ -15,14 +15,14 @@ const OUTERMOST: [&str; 4] = ["main", "runtime.goexit", "runtime.goexit.abi0", "
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
-    pub pc: u64,
+    pub pc: Addr,
     /// `pc` is a return address, so the code that it stands for is just before it.
     pub is_return: bool,
-    pub frame_address: Option<u64>,
+    pub frame_address: Option<Addr>,
 }
 
 impl Step {
-    pub fn code(self) -> u64 {
+    pub fn code(self) -> Addr {
         self.pc.wrapping_sub(self.is_return.into())
     }
 }
@@ -48,29 +48,27 @@ enum How {
 
 /// The bytes copied at the trap; and beyond them live memory, if the thread is held.
 struct StackMemory<'a> {
-    start: u64,
+    start: Addr,
     copied: &'a [u8],
     live: Option<&'a Memory>,
-    page: RefCell<(u64, Vec<u8>)>,
+    page: RefCell<(Addr, Vec<u8>)>,
 }
 
 impl<'a> StackMemory<'a> {
-    fn new(start: u64, copied: &'a [u8], live: Option<&'a Memory>) -> Self {
+    fn new(start: Addr, copied: &'a [u8], live: Option<&'a Memory>) -> Self {
         // No page starts at 1, so nothing is cached yet.
-        Self { start, copied, live, page: RefCell::new((1, Vec::new())) }
+        Self { start, copied, live, page: RefCell::new((Addr::new(1), Vec::new())) }
     }
 
-    fn word(&self, addr: u64) -> Option<u64> {
-        let within = |bytes: &[u8], start: u64| {
-            Some(u64::from_le_bytes(*bytes.get(addr.checked_sub(start)? as usize..)?.first_chunk()?))
+    fn word(&self, addr: Addr) -> Option<u64> {
+        let within = |bytes: &[u8], start: Addr| {
+            Some(u64::from_le_bytes(*bytes.get(addr.checked_offset_from(start)? as usize..)?.first_chunk()?))
         };
         within(self.copied, self.start).or_else(|| {
             let (memory, mut page) = (self.live?, self.page.borrow_mut());
-            if page.0 != addr & !(PAGE - 1) {
-                *page = (
-                    addr & !(PAGE - 1),
-                    memory.vector(AddrRange { addr: addr & !(PAGE - 1), len: PAGE }).unwrap_or_default(),
-                );
+            let start = addr.align_down(PAGE);
+            if page.0 != start {
+                *page = (start, memory.vector(AddrRange { addr: start, len: PAGE }).unwrap_or_default());
             }
             within(&page.1, page.0).or_else(|| memory.word(addr))
         })
@@ -79,7 +77,7 @@ impl<'a> StackMemory<'a> {
 
 struct Frame<'a> {
     registers: &'a Registers,
-    address: Option<u64>,
+    address: Option<Addr>,
     stack: &'a StackMemory<'a>,
 }
 
@@ -90,11 +88,11 @@ impl Environment for Frame<'_> {
                 Some(self.registers.general[usize::from(number)])
             }
             Input::Register(_) => Some(self.registers.pc),
-            _ => self.address,
+            _ => self.address.map(Addr::get),
         }
     }
 
-    fn load(&self, addr: u64, _len: u8) -> Option<u128> {
+    fn load(&self, addr: Addr, _len: u8) -> Option<u128> {
         self.stack.word(addr).map(u128::from)
     }
 }
@@ -114,7 +112,7 @@ impl Frame<'_> {
     /// The caller's registers, whose `pc` is 0 at the end of the stack.
     fn caller_by_table(&self, row: &UnwindRow) -> Option<Registers> {
         let mut caller = *self.registers;
-        caller.general[usize::from(arch::STACK_POINTER)] = self.address?;
+        caller.general[usize::from(arch::STACK_POINTER)] = self.address?.get();
         let mut returns_to = arch::LINK_REGISTER.map(|link| caller.general[usize::from(link)]);
         for (register, rule) in &row.registers {
             let value = self.value(rule);
@@ -136,12 +134,12 @@ impl Frame<'_> {
 
     fn caller_by_frame_pointer(&self) -> Option<Registers> {
         let mut caller = *self.registers;
-        let record = caller.general[usize::from(arch::FRAME_POINTER)];
-        if record == 0 {
+        let record = caller.addr_in(arch::FRAME_POINTER);
+        if record.is_null() {
             return Some(Registers::default());
         }
         caller.general[usize::from(arch::FRAME_POINTER)] = self.stack.word(record)?;
-        caller.general[usize::from(arch::STACK_POINTER)] = record.checked_add(16)?;
+        caller.general[usize::from(arch::STACK_POINTER)] = record.get().checked_add(16)?;
         caller.pc = arch::code_address(self.stack.word(record + 8)?);
         Some(caller)
     }
@@ -175,7 +173,7 @@ fn find_rule(view: View, step: Step) -> Rule {
         module
             .image
             .unwind_row(module.linked(step.pc))
-            .is_some_and(|row| row.function.addr == module.linked(step.pc))
+            .is_some_and(|row| row.function.start == module.linked(step.pc))
     };
     let outermost = outermost || how.is_none() && step.is_return && starts_function();
     Rule { how: how.unwrap_or(How::FramePointer), outermost }
@@ -183,13 +181,13 @@ fn find_rule(view: View, step: Step) -> Rule {
 
 impl Explainer {
     /// The canonical frame address of a held thread's innermost frame.
-    pub fn frame_address(&mut self, view: View, registers: &Registers) -> Option<u64> {
-        let step = Step { pc: registers.pc, is_return: false, frame_address: None };
+    pub fn frame_address(&mut self, view: View, registers: &Registers) -> Option<Addr> {
+        let step = Step { pc: registers.pc_addr(), is_return: false, frame_address: None };
         let How::Table(row) = &self.rules.entry(step.pc).or_insert_with(|| find_rule(view, step)).how else {
             return None;
         };
-        let stack = StackMemory::new(0, &[], Some(view.memory));
-        Frame { registers, address: None, stack: &stack }.value(&row.frame_address)
+        let stack = StackMemory::new(Addr::NULL, &[], Some(view.memory));
+        Frame { registers, address: None, stack: &stack }.value(&row.frame_address).map(Addr::new)
     }
 
     /// `copied` is the stack from the stack pointer up. With `live`, memory is as it was at the trap.
@@ -197,12 +195,12 @@ impl Explainer {
         let stack = StackMemory::new(arch::stack_pointer(registers), copied, live.then_some(view.memory));
         let (mut unwound, mut registers, mut is_return) = (Unwound::default(), *registers, false);
         while unwound.steps.len() < MAX_FRAMES {
-            let mut step = Step { pc: registers.pc, is_return, frame_address: None };
+            let mut step = Step { pc: registers.pc_addr(), is_return, frame_address: None };
             let rule = self.rules.entry(step.code()).or_insert_with(|| find_rule(view, step));
             let mut frame = Frame { registers: &registers, address: None, stack: &stack };
             let (caller, crosses_signal) = match &rule.how {
                 How::Table(row) => {
-                    frame.address = frame.value(&row.frame_address);
+                    frame.address = frame.value(&row.frame_address).map(Addr::new);
                     (frame.caller_by_table(row), row.signal_frame)
                 }
                 How::SignalReturn(offset) => (frame.interrupted(*offset), true),
@@ -221,7 +219,8 @@ impl Explainer {
             let advances = crosses_signal || to > from || to == from && !is_return;
             // What is not code is no caller: the stack is smashed, or the guess was wrong.
             if !advances
-                || !self.rules.contains_key(&(caller.pc - 1)) && !view.mappings.is_code(caller.pc - 1)
+                || !self.rules.contains_key(&(caller.pc_addr() - 1))
+                    && !view.mappings.is_code(caller.pc_addr() - 1)
             {
                 break;
             }

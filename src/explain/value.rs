@@ -98,7 +98,7 @@ fn value_after(
     in_memory: Option<&Bytes>,
 ) -> (Bytes, u64) {
     let (mut new, mut from_operands) = (in_memory.unwrap_or(old).clone(), 0);
-    let offset = |bytes: AddrRange| bytes.addr.wrapping_sub(place.addr) as i64;
+    let offset = |bytes: AddrRange| bytes.addr.wrapping_offset_from(place.addr) as i64;
     for &(operand, bytes) in operands {
         let known_old = old.word().filter(|_| bytes == Some(place));
         let value = trap

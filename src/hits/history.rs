@@ -1,7 +1,7 @@
 //! What is remembered of one place between its traps.
 
 use crate::explain::Observation;
-use crate::model::{BreakpointId, Bytes, Registers, Tid, Trap, ValueSource};
+use crate::model::{Addr, BreakpointId, Bytes, Registers, Tid, Trap, ValueSource};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -10,7 +10,7 @@ const MAX_REMEMBERED_THREADS: usize = 4096;
 #[derive(Default)]
 struct LastAccess {
     registers: Option<Registers>,
-    kernel_pc: u64,
+    kernel_pc: Addr,
     reported_by: SmallVec<[BreakpointId; 4]>,
 }
 
@@ -124,8 +124,10 @@ impl History {
         if self.accesses.len() > MAX_REMEMBERED_THREADS {
             self.accesses.clear();
         }
-        let (last, kernel_pc) =
-            (self.accesses.entry(trap.tid).or_default(), trap.kernel_stack.first().copied().unwrap_or(0));
+        let (last, kernel_pc) = (
+            self.accesses.entry(trap.tid).or_default(),
+            trap.kernel_stack.first().copied().unwrap_or(Addr::NULL),
+        );
         let is_repeat = last.registers == trap.registers
             && last.kernel_pc == kernel_pc
             && !last.reported_by.contains(&trap.breakpoint);

@@ -5,7 +5,7 @@ use super::assembler::Candidate;
 use super::ledger::{Ledger, Reason};
 use crate::arch;
 use crate::explain::{self, Observation};
-use crate::model::{Access, Bytes, Environment, Input, Instance, Layout, Moment, Trap, Value};
+use crate::model::{Access, Addr, Bytes, Environment, Input, Instance, Layout, Moment, Trap, Value};
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, ThreadControl};
 use crate::watch::Variables;
@@ -43,14 +43,14 @@ impl Environment for AtAccess<'_> {
             Input::Register(number) => arch::register_value(number, self.trap?.registers.as_ref()?, || {
                 self.live?.1.vectors(self.trap?.tid)
             }),
-            Input::FrameAddress => self.instance.frame.as_ref().map(|frame| frame.address),
+            Input::FrameAddress => self.instance.frame.as_ref().map(|frame| frame.address.get()),
             Input::CpuOffset => None,
             Input::Variable { index, number } => self.variables.read(index, number),
             Input::Hits(watch) => Some(self.ledger.hits(watch)),
         }
     }
 
-    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+    fn load(&self, addr: Addr, len: u8) -> Option<u128> {
         let captured = self.trap?.loads.iter().filter(|&&(at, _)| at == addr).map(|&(_, value)| value.into());
         // The same address may have been read at several widths; the widest has all the bytes.
         captured.max().or_else(|| self.live?.0.number(addr, len))
@@ -185,6 +185,6 @@ fn teach(Candidate { trap, breakpoint, accessor, .. }: &Candidate, verdict: Verd
         && let (Some(instruction), Some(registers)) = (&accessor.instruction, trap.registers)
         && let Some(facts) = SiteFacts::of(instruction, breakpoint, verdict)
     {
-        filter.learn(trap.breakpoint, breakpoint, registers.pc, facts);
+        filter.learn(trap.breakpoint, breakpoint, registers.pc_addr(), facts);
     }
 }

@@ -19,7 +19,11 @@ impl Preemptions {
         if signal == libc::SIGURG
             && let Some(space) = tasks.space_of_thread(tid)
             && let Some(registers) = tasks.threads().registers(tid).filter(arch::has_taken_breakpoint)
-            && tasks.space(space).mappings().code_at(registers.pc).is_some_and(|module| module.image.is_go())
+            && tasks
+                .space(space)
+                .mappings()
+                .code_at(registers.pc_addr())
+                .is_some_and(|module| module.image.is_go())
         {
             self.0.truncate(MAX_REMEMBERED);
             self.0.push_front((space, registers));

@@ -1,5 +1,7 @@
 //! What a watch covers: which bytes, and which kinds of access to them.
 
+use super::Addr;
+
 /// A kind of memory access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Access {
@@ -70,19 +72,19 @@ impl SizeSource {
     }
 }
 
-/// A run of bytes.
+/// A run of bytes in the running target.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct AddrRange {
-    pub addr: u64,
+    pub addr: Addr,
     pub len: u64,
 }
 
 impl AddrRange {
-    pub fn end(self) -> u64 {
+    pub fn end(self) -> Addr {
         self.addr.saturating_add(self.len)
     }
 
-    pub fn contains(self, addr: u64) -> bool {
+    pub fn contains(self, addr: Addr) -> bool {
         (self.addr..self.end()).contains(&addr)
     }
 

@@ -1,6 +1,6 @@
 //! Everything that a session reports.
 
-use super::{Access, AddrRange, Change, Error, Hit, Layout, Method, SizeSource, Summary};
+use super::{Access, Addr, AddrRange, Change, Error, Hit, Layout, Method, SizeSource, Summary};
 use std::sync::Arc;
 
 /// Something that happened while watching. Watches are numbered from 1.
@@ -58,14 +58,14 @@ pub struct Placed {
     pub(crate) spec: String,
     /// The spec without its suffixes and condition.
     pub(crate) label: String,
-    pub(crate) addr: Option<u64>,
+    pub(crate) addr: Option<Addr>,
     pub(crate) len: u64,
     pub(crate) access: Access,
     pub(crate) size_source: SizeSource,
     pub(crate) layout: Layout,
     pub(crate) slots: Vec<AddrRange>,
     /// The pointers on the way to the place: address, if it is fixed, and length.
-    pub(crate) pointer_slots: Vec<(Option<u64>, u64)>,
+    pub(crate) pointer_slots: Vec<(Option<Addr>, u64)>,
     /// Slots for the place, its pointers and its hooks together.
     pub(crate) slots_needed: u64,
     pub(crate) slots_available: u64,
@@ -83,7 +83,7 @@ impl Placed {
 
     /// The first byte, unless it is known only once the program runs.
     pub fn addr(&self) -> Option<u64> {
-        self.addr
+        self.addr.map(Addr::get)
     }
 
     /// The number of bytes.

@@ -1,6 +1,6 @@
 //! What happened to a watched place: an access, or a change that no access explains.
 
-use super::{Access, Bytes, Frame, Placed, Stack, Value};
+use super::{Access, Addr, Bytes, Frame, Placed, Stack, Value};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,14 +56,14 @@ pub struct Hit {
     pub(crate) tid: i32,
     pub(crate) comm: Arc<str>,
     pub(crate) cpu: u32,
-    pub(crate) addr: u64,
+    pub(crate) addr: Addr,
     pub(crate) symbol: Option<Arc<str>>,
     pub(crate) access: Access,
     pub(crate) in_kernel: bool,
     pub(crate) old: Bytes,
     pub(crate) new: Bytes,
     pub(crate) value_source: ValueSource,
-    pub(crate) ip: Option<u64>,
+    pub(crate) ip: Option<Addr>,
     pub(crate) instruction: Option<Arc<str>>,
     pub(crate) stack: Arc<Stack>,
     pub(crate) undecided: bool,
@@ -108,7 +108,7 @@ impl Hit {
 
     /// The place's address at the time.
     pub fn addr(&self) -> u64 {
-        self.addr
+        self.addr.get()
     }
 
     /// The name of what lies at that address, if it has one.
@@ -153,7 +153,7 @@ impl Hit {
 
     /// The address of the instruction that made the access, if that could be found.
     pub fn ip(&self) -> Option<u64> {
-        self.ip
+        self.ip.map(Addr::get)
     }
 
     /// That instruction, disassembled.

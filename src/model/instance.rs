@@ -1,6 +1,6 @@
 //! A watch as it stands in one address space, and the reasons that a breakpoint can have.
 
-use super::{Access, AddrRange, Context, InstanceId, Modes, Placed, SpaceId, Term, WatchId};
+use super::{Access, Addr, AddrRange, Context, InstanceId, Modes, Placed, SpaceId, Term, WatchId};
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -58,8 +58,8 @@ impl Hash for Instance {
 #[derive(Clone, Debug)]
 pub struct Call {
     /// Where a call's registers give the place's address.
-    pub hook: u64,
-    pub entry: u64,
+    pub hook: Addr,
+    pub entry: Addr,
     pub code: Vec<AddrRange>,
     /// The place is reached through a local pointer, which holds rubbish until it is assigned.
     pub starts_unset: bool,
@@ -71,7 +71,7 @@ pub struct Call {
 #[derive(Clone, Debug)]
 pub struct CallFrame {
     /// The canonical frame address.
-    pub address: u64,
+    pub address: Addr,
     pub call: Rc<Call>,
 }
 
@@ -88,12 +88,12 @@ pub struct Backing {
 /// A watch's bytes, wherever they are mapped. Instances with equal ones have one history of values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ValueId {
-    Private { watch: WatchId, space: SpaceId, addr: u64 },
+    Private { watch: WatchId, space: SpaceId, addr: Addr },
     Shared { watch: WatchId, backing: Backing },
 }
 
 impl ValueId {
-    pub fn of(watch: WatchId, space: SpaceId, addr: u64, backing: Option<Backing>) -> Self {
+    pub fn of(watch: WatchId, space: SpaceId, addr: Addr, backing: Option<Backing>) -> Self {
         match backing {
             Some(backing) if backing.shared => Self::Shared { watch, backing },
             _ => Self::Private { watch, space, addr },

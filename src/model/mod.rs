@@ -2,6 +2,7 @@
 
 mod access;
 mod activity;
+mod addr;
 mod bytes;
 mod error;
 mod event;
@@ -21,6 +22,7 @@ mod value;
 
 pub use access::{Access, AddrRange, Bits, Modes, SizeSource};
 pub use activity::Activity;
+pub use addr::Addr;
 pub use bytes::Bytes;
 pub use error::{Error, ErrorKind, Result, Source, Span};
 pub use event::{Event, Placed};

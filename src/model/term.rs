@@ -2,7 +2,7 @@
 //! tripline evaluates it here, and the BPF emitter translates the same tree for the kernel.
 
 use super::bytes::little_endian;
-use super::{Bits, WatchId};
+use super::{Addr, Bits, WatchId};
 
 /// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -212,7 +212,7 @@ pub enum Term {
 /// What a term is evaluated against. `None` means "not known here".
 pub trait Environment {
     fn input(&self, input: Input) -> Option<u64>;
-    fn load(&self, addr: u64, len: u8) -> Option<u128>;
+    fn load(&self, addr: Addr, len: u8) -> Option<u128>;
     fn watched(&self, _moment: Moment) -> Option<&[Option<u8>]> {
         None
     }
@@ -225,8 +225,14 @@ impl Environment for Nothing {
         None
     }
 
-    fn load(&self, _: u64, _: u8) -> Option<u128> {
+    fn load(&self, _: Addr, _: u8) -> Option<u128> {
         None
+    }
+}
+
+impl From<Addr> for Term {
+    fn from(addr: Addr) -> Self {
+        Self::Const(addr.get())
     }
 }
 
@@ -260,11 +266,20 @@ impl Term {
         self.evaluate(&Nothing)
     }
 
+    pub fn constant_address(&self) -> Option<Addr> {
+        self.address(&Nothing)
+    }
+
+    /// The value, taken as an address.
+    pub fn address(&self, env: &dyn Environment) -> Option<Addr> {
+        self.evaluate(env).map(Addr::new)
+    }
+
     pub fn evaluate(&self, env: &dyn Environment) -> Option<u64> {
         match self {
             Self::Const(value) => Some(*value),
             Self::Input(input) => env.input(*input),
-            Self::Load { addr, field } => Some(field.extract(env.load(addr.evaluate(env)?, field.len)?)),
+            Self::Load { addr, field } => Some(field.extract(env.load(addr.address(env)?, field.len)?)),
             Self::Watched { moment, offset, field } => {
                 let bytes = env.watched(*moment)?.get(*offset as usize..)?.get(..field.len.into())?;
                 Some(field.extract(little_endian(bytes)?))

@@ -1,6 +1,6 @@
 //! A trap as the hardware and the kernel deliver it, before any explaining.
 
-use super::{BreakpointId, Bytes, Pid, Tid, until_nul};
+use super::{Addr, BreakpointId, Bytes, Pid, Tid, until_nul};
 use smallvec::SmallVec;
 
 /// How hits are captured.
@@ -52,6 +52,17 @@ pub struct Registers {
     pub flags: u64,
 }
 
+impl Registers {
+    pub fn pc_addr(&self) -> Addr {
+        Addr::new(self.pc)
+    }
+
+    /// The general register `number`, taken as an address.
+    pub fn addr_in(&self, number: u8) -> Addr {
+        Addr::new(self.general[usize::from(number)])
+    }
+}
+
 /// The low 16 bytes of each vector register.
 pub type VectorRegisters = [u128; 32];
 
@@ -72,7 +83,7 @@ pub struct Trap {
     pub user_registers: Option<Registers>,
     pub vectors: Option<Box<VectorRegisters>>,
     /// The trap's program counter, then return addresses.
-    pub kernel_stack: Vec<u64>,
+    pub kernel_stack: Vec<Addr>,
     /// User memory from the stack pointer up.
     pub stack: Vec<u8>,
     /// The breakpoint's capture range as read at the trap; empty when it was not read.
@@ -82,7 +93,7 @@ pub struct Trap {
     /// The value before this hit, where a filter in the kernel tracks it across hits that it drops.
     pub previous: Option<Bytes>,
     /// Memory that the condition needs, read at the trap: address and the bytes there.
-    pub loads: SmallVec<[(u64, u64); 2]>,
+    pub loads: SmallVec<[(Addr, u64); 2]>,
     /// The thread cannot run until tripline lets it, so its memory is still as it was.
     pub held: bool,
     /// Hits were lost just before this one.

@@ -4,7 +4,9 @@ use super::Capabilities;
 use super::reserve::{Role, reservation, shrink_estimate};
 use super::slots::{self, Need};
 use crate::arch;
-use crate::model::{Access, AddrRange, Error, ErrorKind, Input, Modes, Remark, Result, WatchId, plural};
+use crate::model::{
+    Access, Addr, AddrRange, Error, ErrorKind, Input, Modes, Remark, Result, WatchId, plural,
+};
 use crate::sizer::Place;
 use crate::spec::Spec;
 
@@ -143,7 +145,7 @@ pub fn check_room(can: &Capabilities, claims: &[Claim], waits: bool) -> Result<(
     let mut needs = reservations(can, claims);
     needs.extend(waits.then_some(Need {
         purpose: (0, Role::Hook),
-        bytes: AddrRange { addr: 0, len: 1 },
+        bytes: AddrRange { addr: Addr::NULL, len: 1 },
         access: Access::Execute,
         modes: Modes::USER,
         holds: false,

@@ -4,7 +4,7 @@ use super::breakpoint::{MAX_CAPTURED_LOADS, runs_in_kernel};
 use super::slots::{self, Need, Planned};
 use super::{Assignment, Breakpoint, Capabilities, Filter, Response};
 use crate::arch::{self, SlotRules};
-use crate::model::{Access, AddrRange, Field, GapKind, Hook, Instance, Modes, Purpose, Remark, Term};
+use crate::model::{Access, Addr, AddrRange, Field, GapKind, Hook, Instance, Modes, Purpose, Remark, Term};
 use std::rc::Rc;
 
 /// With more threads than this, each call's variable is watched only in its own thread.
@@ -22,11 +22,11 @@ pub struct Wanted {
 #[derive(Default)]
 pub struct Demand {
     /// These tell when a place comes to be, and room was kept for them.
-    pub hooks: Vec<(Hook, u64)>,
+    pub hooks: Vec<(Hook, Addr)>,
     /// Everyone's instances and its own, with the calls from the outermost in.
     pub own: Vec<Wanted>,
     /// These tell when a place goes.
-    pub unload_hooks: Vec<(Hook, u64)>,
+    pub unload_hooks: Vec<(Hook, Addr)>,
     /// The calls of other threads, whose variables any thread may write. `None` if there are too many threads.
     pub others: Option<Vec<Wanted>>,
 }
@@ -63,7 +63,7 @@ impl Budget {
     }
 }
 
-fn hook_need(&(hook, addr): &(Hook, u64)) -> Need<Purpose> {
+fn hook_need(&(hook, addr): &(Hook, Addr)) -> Need<Purpose> {
     let in_kernel = hook == Hook::ModuleUnload;
     Need {
         purpose: Purpose::Hook(hook),

@@ -3,8 +3,8 @@
 use super::slots::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, AddrRange, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource, Term, Type,
-    plural,
+    Access, Addr, AddrRange, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource, Term,
+    Type, plural,
 };
 use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
@@ -25,11 +25,11 @@ impl Environment for Imagined {
         Some(self.0)
     }
 
-    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+    fn load(&self, addr: Addr, len: u8) -> Option<u128> {
         Some(if len < 4 {
             0
         } else {
-            (self.0 + (addr.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 52 << 16)).into()
+            (self.0 + (addr.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 52 << 16)).into()
         })
     }
 }
@@ -38,12 +38,12 @@ impl Environment for Imagined {
 pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec<Need<(u32, Role)>> {
     let imagined = Imagined(1 << 60 | u64::from(watch) << 32);
     let need = |role, term: &Term, len, access, modes| {
-        let bytes = AddrRange { addr: term.evaluate(&imagined).unwrap_or(0), len };
+        let bytes = AddrRange { addr: term.address(&imagined).unwrap_or(Addr::NULL), len };
         Need { purpose: (watch, role), bytes, access, modes, holds: false, shareable: true }
     };
     let hooks = place.sites.iter().filter_map(|site| Some(site.call.as_ref()?.hook)).chain(place.resolver);
     let mut needs: Vec<_> =
-        hooks.map(|hook| need(Role::Hook, &Term::Const(hook), 1, Access::Execute, Modes::USER)).collect();
+        hooks.map(|hook| need(Role::Hook, &hook.into(), 1, Access::Execute, Modes::USER)).collect();
     for site in place.sites.iter().take(if place.is_in_frames() { 1 } else { usize::MAX }) {
         needs.push(need(Role::Data, &site.addr, place.len, place.access, modes));
         let pointers = site.addr.loads().into_iter().filter(|_| !pinned);
@@ -62,7 +62,7 @@ pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u
     if place.size_source != SizeSource::Gap || place.access == Access::Execute || rules.count(bytes) <= free {
         return None;
     }
-    let (gap, len) = (place.len, place.len.min(rules.word - bytes.addr % rules.word));
+    let (gap, len) = (place.len, place.len.min(rules.word - bytes.addr.misalignment(rules.word)));
     (place.len, place.layout) = (len, Type::untyped(len).into());
     Some(format!(
         "Only the first {len} bytes of `{label}` are watched; \
@@ -77,11 +77,11 @@ pub fn describe(
     watch: u32,
     rules: SlotRules,
     pinned: bool,
-    addr: Option<u64>,
+    addr: Option<Addr>,
 ) -> Placed {
     let needs = reservation(place, watch, Modes::USER, pinned);
     let (data, execute) = demand(&plan(rules, &needs));
-    let bytes = AddrRange { addr: addr.unwrap_or(0), len: place.len };
+    let bytes = AddrRange { addr: addr.unwrap_or(Addr::NULL), len: place.len };
     let (slots_needed, slots_available) = match (place.access, rules.execute_slots) {
         (Access::Execute, available) => (execute, available.unwrap_or(rules.data_slots)),
         (_, available) => {
@@ -108,7 +108,7 @@ pub fn describe(
         size_source: place.size_source,
         layout: place.layout.clone(),
         slots,
-        pointer_slots: pointers.map(|(addr, field)| (addr.constant(), field.len.into())).collect(),
+        pointer_slots: pointers.map(|(addr, field)| (addr.constant_address(), field.len.into())).collect(),
         slots_needed,
         slots_available,
         pinned: pinned && place.pointer_count() > 0,
@@ -120,7 +120,7 @@ pub fn describe(
 /// The refusal of a place that alone needs more slots than there are, with specs that would fit.
 pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
     let Placed { label, len, slots_needed, slots_available, .. } = placed;
-    let addr = placed.addr.unwrap_or(0);
+    let addr = placed.addr.unwrap_or(Addr::NULL);
     let own = rules.count(AddrRange { addr, len: *len });
     let spare = slots_available.saturating_sub(slots_needed.saturating_sub(own));
     let (what, hint) = match placed.access {
@@ -144,7 +144,7 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
 }
 
 fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {
-    let (addr, ty) = (placed.addr.unwrap_or(0), &placed.layout.ty);
+    let (addr, ty) = (placed.addr.unwrap_or(Addr::NULL), &placed.layout.ty);
     let reach = rules.reach(addr, slots);
     let origin = spec.origin().map(|origin| format!("@{origin}")).unwrap_or_default();
     let access = spec.access.map(|access| format!(":{}", access.letters())).unwrap_or_default();

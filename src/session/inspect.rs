@@ -4,8 +4,8 @@ use super::Halt;
 use super::engine::Engine;
 use crate::arch;
 use crate::model::{
-    Access, Environment, Error, Input, Moment, Record, Registers, Result, Term, Tid, Value, VectorRegisters,
-    WatchId,
+    Access, Addr, Environment, Error, Input, Moment, Record, Registers, Result, Term, Tid, Value,
+    VectorRegisters, WatchId,
 };
 use crate::sizer::{self, Object, Place, Scope, ScriptScope};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
@@ -25,7 +25,7 @@ pub struct Inspection<'a> {
     registers: Option<Registers>,
     vectors: Option<VectorRegisters>,
     thread_pointer: Option<u64>,
-    frame: Option<u64>,
+    frame: Option<Addr>,
 }
 
 /// The target as the thread `tid` sees it.
@@ -57,7 +57,7 @@ impl Environment for Inspection<'_> {
             Input::Cpu => stat().map(|stat| stat.cpu.into()),
             Input::CommWord(half) => Some(stat()?.comm.word(half)),
             Input::ThreadPointer => self.thread_pointer,
-            Input::FrameAddress => self.frame,
+            Input::FrameAddress => self.frame.map(Addr::get),
             Input::Register(number) => {
                 arch::register_value(number, self.registers.as_ref()?, || self.vectors)
             }
@@ -67,7 +67,7 @@ impl Environment for Inspection<'_> {
         }
     }
 
-    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+    fn load(&self, addr: Addr, len: u8) -> Option<u128> {
         self.program.memory.number(addr, len)
     }
 
@@ -98,7 +98,7 @@ impl Inspection<'_> {
         let data_hit = self.halt.filter(|halt| halt.hit.access != Access::Execute);
         Scope {
             script: Some(self),
-            pc: self.registers.map(|registers| registers.pc),
+            pc: self.registers.map(|registers| registers.pc_addr()),
             has_thread: true,
             watched: data_hit.map(|halt| halt.hit.place.layout.clone()),
             ..Scope::new(&self.program)
@@ -174,13 +174,13 @@ impl Inspection<'_> {
 
     /// Makes a place independent of the stopped function's registers. If the place is in that function's
     /// frame, gives the thread and the frame address of the one call that it lasts for.
-    fn leave_frame(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, u64)>> {
+    fn leave_frame(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, Addr)>> {
         let (site, registers) = (&mut place.sites[0], self.registers.unwrap_or_default());
-        let frame =
-            arch::stack_pointer(&registers).wrapping_sub(RED_ZONE)..self.frame.unwrap_or(0) + RED_ZONE;
+        let frame = arch::stack_pointer(&registers).wrapping_sub(RED_ZONE)
+            ..self.frame.unwrap_or(Addr::NULL) + RED_ZONE;
         let is_local = is_of_frame(&site.addr)
             && site.addr.loads().is_empty()
-            && site.addr.evaluate(self).is_some_and(|addr| frame.contains(&addr));
+            && site.addr.address(self).is_some_and(|addr| frame.contains(&addr));
         // A place that outlives the call takes the function's variables at their present values.
         let present_value = |part: &Term| match part {
             Term::Load { addr, .. } if !addr.loads().is_empty() => None,
@@ -194,13 +194,13 @@ impl Inspection<'_> {
         if is_of_frame(&site.addr) {
             let unset = Error::new("a pointer on the way is null or unreadable here")
                 .with_hint("arm this watch later, when it is set");
-            let addr = site.addr.evaluate(self).filter(|&addr| arch::is_user_address(addr));
-            site.addr = Term::Const(addr.ok_or_else(|| spec.blame(unset))?);
+            let addr = site.addr.address(self).filter(|&addr| arch::is_user_address(addr));
+            site.addr = Term::from(addr.ok_or_else(|| spec.blame(unset))?);
         }
         if !is_local {
             return Ok(None);
         }
-        site.call = self.scope().call_at(registers.pc);
+        site.call = self.scope().call_at(registers.pc_addr());
         Ok(self.tid.zip(self.frame))
     }
 }

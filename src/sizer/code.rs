@@ -4,8 +4,8 @@ use super::Scope;
 use super::advice::ambiguous;
 use super::lookup::Found;
 use crate::arch;
-use crate::model::{AddrRange, Call, Error, ErrorKind, Input, Result, Term, plural};
-use crate::symbols::{FrameRule, Function, Location, SymbolKind};
+use crate::model::{Addr, Call, Error, ErrorKind, Input, Result, Term, plural};
+use crate::symbols::{FileRange, FrameRule, Function, Location, SymbolKind};
 use crate::target::Loaded;
 
 /// One copy of a function. Addresses are link-time addresses.
@@ -29,7 +29,7 @@ impl FunctionCopy {
     /// Where the frame is set up and the parameters are in it.
     pub fn body_start(&self) -> u64 {
         let debug = self.module.image.debug().filter(|_| self.inlined.is_none() && self.function().is_some());
-        debug.map_or(self.entry, |debug| debug.body_start(AddrRange { addr: self.entry, len: self.size }))
+        debug.map_or(self.entry, |debug| debug.body_start(FileRange { start: self.entry, len: self.size }))
     }
 
     /// The first address at which the registers in `term` are as the body has them. In optimized code
@@ -73,11 +73,11 @@ impl FunctionCopy {
         let outer = self.module.image.debug().and_then(|debug| debug.functions_at(self.entry).pop());
         let code = outer
             .as_ref()
-            .map_or(vec![AddrRange { addr: self.entry, len: self.size }], |outer| outer.ranges.clone());
+            .map_or(vec![FileRange { start: self.entry, len: self.size }], |outer| outer.ranges.clone());
         Call {
-            hook: hook.wrapping_add(self.module.bias),
-            entry: outer.map_or(self.entry, |outer| outer.entry).wrapping_add(self.module.bias),
-            code: code.into_iter().map(|range| self.module.live(range)).collect(),
+            hook: self.module.live(hook),
+            entry: self.module.live(outer.map_or(self.entry, |outer| outer.entry)),
+            code: code.into_iter().map(|range| self.module.live_range(range)).collect(),
             starts_unset,
             is_return_address: false,
         }
@@ -86,9 +86,9 @@ impl FunctionCopy {
 
 /// What an execute watch comes to.
 pub(super) enum Code {
-    At(Vec<u64>),
+    At(Vec<Addr>),
     /// This IFUNC resolver has yet to say.
-    Unresolved(u64),
+    Unresolved(Addr),
 }
 
 /// The compiler's specialized clones, and a constructor's variants, are one function.
@@ -156,7 +156,7 @@ impl Scope<'_> {
     }
 
     /// The calls of the function that has code at `pc`.
-    pub fn call_at(&self, pc: u64) -> Option<Call> {
+    pub fn call_at(&self, pc: Addr) -> Option<Call> {
         let module = self.module_at(pc)?;
         let entry = module.linked(pc);
         Some(FunctionCopy::at(module, entry, 0).call(entry, false))
@@ -192,7 +192,7 @@ impl Scope<'_> {
             ));
         }
         let address = |copy: &FunctionCopy| {
-            copy.module.bias.wrapping_add(match in_scope {
+            copy.module.live(match in_scope {
                 // A Go function starts again from its entry after growing its stack.
                 _ if copy.module.image.is_go() => copy.body_start(),
                 true => copy.parameters_ready(),
@@ -208,7 +208,7 @@ impl Scope<'_> {
         line: u32,
         origin: Option<&str>,
         in_scope: bool,
-    ) -> Result<Vec<u64>> {
+    ) -> Result<Vec<Addr>> {
         for module in self.modules(origin)? {
             let Some((found, addresses)) =
                 module.image.debug().and_then(|debug| debug.line_addresses(file, line))
@@ -229,7 +229,7 @@ impl Scope<'_> {
                 }
                 _ => addr,
             };
-            return Ok(addresses.into_iter().map(|addr| adjusted(addr).wrapping_add(module.bias)).collect());
+            return Ok(addresses.into_iter().map(|addr| module.live(adjusted(addr))).collect());
         }
         let later = format!("for a library that is loaded later, write `{file}:{line}@libNAME`");
         Err(Error::new(format!("no source file `{file}` in the debug information"))
@@ -239,6 +239,6 @@ impl Scope<'_> {
 }
 
 /// Whether a debug register can break at `addr`.
-pub(super) fn is_instruction_aligned(addr: u64) -> bool {
-    !arch::TRAPS_BEFORE_ACCESS || addr.is_multiple_of(arch::EXECUTE_LEN)
+pub(super) fn is_instruction_aligned(addr: Addr) -> bool {
+    !arch::TRAPS_BEFORE_ACCESS || addr.get().is_multiple_of(arch::EXECUTE_LEN)
 }

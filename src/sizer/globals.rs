@@ -3,7 +3,7 @@
 use super::lookup::Found;
 use super::{Object, Scope};
 use crate::arch;
-use crate::model::{Error, ErrorKind, Input, Kind, Number, Result, SizeSource, Term, Type};
+use crate::model::{Addr, Error, ErrorKind, Input, Kind, Number, Result, SizeSource, Term, Type};
 use crate::symbols::{Relocation, SymbolKind};
 use crate::target::Loaded;
 use std::sync::Arc;
@@ -33,15 +33,15 @@ impl Scope<'_> {
         self.found_in(&found.module);
         if entry.kind.is_code() {
             return Ok(Object::at(
-                Term::Const(found.addr()),
+                found.addr().into(),
                 Type::new("function", 1, Kind::Function),
                 SizeSource::Default,
             ));
         }
         let addr = match entry.kind {
             SymbolKind::ThreadLocal => self.thread_local(&found.module, entry.addr, name)?,
-            SymbolKind::PerCpu => Term::Input(Input::CpuOffset).plus(found.addr()),
-            _ => Term::Const(self.used_copy(found)),
+            SymbolKind::PerCpu => Term::Input(Input::CpuOffset).plus(found.value()),
+            _ => self.used_copy(found).into(),
         };
         let (ty, source) = self.variable_type(found).unwrap_or_else(|| {
             if let Some(why) = why_untyped(found) {
@@ -79,7 +79,7 @@ impl Scope<'_> {
     }
 
     /// A library's variable that the executable refers to directly is moved into the executable.
-    fn used_copy(&self, found: &Found) -> u64 {
+    fn used_copy(&self, found: &Found) -> Addr {
         let (entry, library) = (&found.definition.entry, &found.module.image);
         let earlier = self.program.modules.iter().take_while(|module| **module != found.module);
         for module in earlier.filter(|_| entry.exported) {
@@ -93,7 +93,7 @@ impl Scope<'_> {
                     "`{name}` of {} is used through its copy in {other}, which is watched",
                     library.name
                 ));
-                return module.address_of(rival);
+                return Addr::new(module.value_of(rival));
             }
             self.note(format!("{other} defines `{name}` too, and the loader binds other files to that one"));
             break;

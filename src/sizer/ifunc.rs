@@ -3,7 +3,7 @@
 use super::Scope;
 use super::code::Code;
 use super::lookup::Found;
-use crate::model::Error;
+use crate::model::{Addr, Error};
 use crate::symbols::{Image, Relocation};
 use crate::target::Loaded;
 
@@ -37,24 +37,18 @@ impl Scope<'_> {
     }
 
     /// The resolver's answer, where the loader has already stored it.
-    fn bound_implementation(&self, ifunc: &Found) -> Option<u64> {
+    fn bound_implementation(&self, ifunc: &Found) -> Option<Addr> {
         let entry = &ifunc.definition.entry;
         let bound = |module: &Loaded, wanted: &Relocation| {
             let slots = module.image.relocations().iter().filter(|(_, relocation)| relocation == wanted);
-            slots.filter_map(|(addr, _)| self.program.memory.word(addr.wrapping_add(module.bias))).find(
-                |&target| {
-                    // Until it is bound, a slot holds a link-time address or points into its own PLT.
-                    let plt = module
-                        .image
-                        .elf
-                        .as_ref()
-                        .and_then(|elf| elf.section_range(".plt"))
-                        .unwrap_or_default();
-                    ifunc.module.extent().contains(target)
-                        && !module.live(plt).contains(target)
-                        && target != ifunc.addr()
-                },
-            )
+            slots.filter_map(|(addr, _)| self.program.memory.pointer(module.live(*addr))).find(|&target| {
+                // Until it is bound, a slot holds a link-time address or points into its own PLT.
+                let plt =
+                    module.image.elf.as_ref().and_then(|elf| elf.section_range(".plt")).unwrap_or_default();
+                ifunc.module.extent().contains(target)
+                    && !module.live_range(plt).contains(target)
+                    && target != ifunc.addr()
+            })
         };
         bound(&ifunc.module, &Relocation::Indirect(entry.addr)).or_else(|| {
             let by_name = Relocation::Address(entry.name.to_string());

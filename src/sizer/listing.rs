@@ -30,7 +30,7 @@ pub fn list_symbols(program: &Program, pattern: Option<&glob::Pattern>) -> Vec<S
             let (len, size_source) =
                 typed.map_or((entry.size, entry.size_source), |(ty, source)| (ty.size, source));
             symbols.push(Symbol {
-                addr: found.addr(),
+                addr: found.value(),
                 len,
                 size_source,
                 kind: entry.kind.name(),

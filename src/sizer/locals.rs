@@ -3,7 +3,7 @@
 use super::code::FunctionCopy;
 use super::{Object, Scope};
 use crate::arch;
-use crate::model::{Call, Error, Input, Number, Result, SizeSource, Term, Type};
+use crate::model::{Addr, Call, Error, Input, Number, Result, SizeSource, Term, Type};
 use crate::spec::did_you_mean;
 use crate::symbols::{FrameRule, Local, Location};
 use crate::target::Loaded;
@@ -16,7 +16,7 @@ fn register_name(number: u16) -> String {
 }
 
 /// `term` with the frame address written as a register plus an offset, as it is at `pc`.
-pub(super) fn by_registers(term: &Term, module: &Loaded, pc: u64) -> Term {
+pub(super) fn by_registers(term: &Term, module: &Loaded, pc: Addr) -> Term {
     let Some(FrameRule::RegisterPlus(register, offset)) =
         module.image.unwind_row(module.linked(pc)).map(|row| row.frame_address)
     else {
@@ -67,7 +67,7 @@ impl Scope<'_> {
         };
         Ok(match location {
             Location::Memory(Term::Const(addr)) => {
-                Object::at(Term::Const(addr.wrapping_add(module.bias)), ty, SizeSource::Dwarf)
+                Object::at(module.live(*addr).into(), ty, SizeSource::Dwarf)
             }
             Location::Memory(addr) if addr.uses(|input| input == Input::ThreadPointer) => {
                 let offset = addr.replaced(&|term| matches!(term, Term::Input(_)).then_some(Term::Const(0)));
@@ -127,7 +127,7 @@ impl Scope<'_> {
         let (name, module, body) = (&local.name, &copy.module, copy.body_start());
         let mut homes = local.locations.iter().filter_map(|(code, location)| match location {
             Location::Memory(addr) => {
-                Some(by_frame_address(addr, module, code.map_or(body, |code| code.addr.max(body))))
+                Some(by_frame_address(addr, module, code.map_or(body, |code| code.start.max(body))))
             }
             _ => None,
         });

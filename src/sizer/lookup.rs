@@ -2,7 +2,7 @@
 
 use super::Scope;
 use super::advice::ambiguous;
-use crate::model::{Error, ErrorKind, Result};
+use crate::model::{Addr, Error, ErrorKind, Result};
 use crate::spec::did_you_mean;
 use crate::symbols::{Definition, path_ends_with};
 use crate::target::Loaded;
@@ -16,8 +16,13 @@ pub(super) struct Found {
 }
 
 impl Found {
-    pub fn addr(&self) -> u64 {
-        self.module.address_of(&self.definition.entry)
+    /// An address, or the offset of a thread-local or per-CPU variable.
+    pub fn value(&self) -> u64 {
+        self.module.value_of(&self.definition.entry)
+    }
+
+    pub fn addr(&self) -> Addr {
+        self.module.live(self.definition.entry.addr)
     }
 
     pub fn source_file(&self) -> Option<String> {
@@ -114,14 +119,14 @@ impl Scope<'_> {
         if candidates.len() > 1 { Err(ambiguous(name, &candidates)) } else { Ok(candidates.pop()) }
     }
 
-    pub(super) fn module_at(&self, pc: u64) -> Option<Loaded> {
+    pub(super) fn module_at(&self, pc: Addr) -> Option<Loaded> {
         match &self.program.kernel {
             Some(kernel) => kernel.holding(pc, true),
             None => self.program.modules.iter().find(|module| module.extent().contains(pc)).cloned(),
         }
     }
 
-    fn source_file_at(&self, pc: u64) -> Option<String> {
+    fn source_file_at(&self, pc: Addr) -> Option<String> {
         let module = self.module_at(pc)?;
         module.image.debug()?.frames(module.linked(pc)).pop()?.file
     }

@@ -21,7 +21,7 @@ pub use listing::list_symbols;
 pub use object::Object;
 pub use place::{Place, place};
 
-use crate::model::Layout;
+use crate::model::{Addr, Layout};
 use crate::target::{Loaded, Program};
 use std::cell::RefCell;
 
@@ -41,7 +41,7 @@ pub struct Scope<'a> {
     /// The place as the user wrote it, for hints that repeat it.
     pub label: Option<&'a str>,
     /// The code whose variables are in view.
-    pub pc: Option<u64>,
+    pub pc: Option<Addr>,
     /// The place that `new` and `old` stand for.
     pub watched: Option<Layout>,
     /// Whether `tid`, `pid`, `cpu` and `comm` mean the thread.
@@ -50,7 +50,7 @@ pub struct Scope<'a> {
     /// name would be a stranger, and nobody will read advice on a miss.
     pub is_incidental: bool,
     /// Pairs of an IFUNC resolver and what it was seen to return.
-    pub resolved_ifuncs: &'a [(u64, u64)],
+    pub resolved_ifuncs: &'a [(Addr, Addr)],
     pub findings: RefCell<Findings>,
 }
 

@@ -5,7 +5,9 @@ use super::expression::as_name;
 use super::locals::by_registers;
 use super::object::Storage;
 use super::{Object, Scope};
-use crate::model::{Access, Call, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type};
+use crate::model::{
+    Access, Addr, Call, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type,
+};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::Loaded;
@@ -22,7 +24,7 @@ pub struct Place {
     /// One for a variable; one for each copy of a function, or of a function's variable.
     pub sites: Vec<Site>,
     /// Instead of sites: an IFUNC resolver whose answer must be awaited.
-    pub resolver: Option<u64>,
+    pub resolver: Option<Addr>,
     /// The file whose unloading ends the place.
     pub home: Option<Loaded>,
     pub notes: Vec<String>,
@@ -54,7 +56,7 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     let Some(condition) = &spec.condition else { return Ok(place) };
     let watched = (place.access != Access::Execute).then(|| place.layout.clone());
     for site in &mut place.sites {
-        let code = site.addr.constant().filter(|_| place.access == Access::Execute);
+        let code = site.addr.constant_address().filter(|_| place.access == Access::Execute);
         let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
         let at_hit = Scope { pc, label: None, watched: watched.clone(), has_thread: true, ..scope.clone() };
         let term = at_hit.changing_condition(condition).map_or_else(|| at_hit.condition(condition), Ok)?;
@@ -94,18 +96,17 @@ impl Place {
         }
     }
 
-    fn of_code(addresses: Vec<u64>) -> Result<Self> {
+    fn of_code(addresses: Vec<Addr>) -> Result<Self> {
         if !addresses.iter().copied().all(is_instruction_aligned) {
             return Err(Error::new("no instruction starts at this address").with_hint("use a multiple of 4"));
         }
-        let sites =
-            addresses.into_iter().map(|addr| Site { addr: Term::Const(addr), condition: None, call: None });
+        let sites = addresses.into_iter().map(|addr| Site { addr: addr.into(), condition: None, call: None });
         Ok(Self::new(Access::Execute, Type::untyped(1).into(), SizeSource::Default, sites.collect()))
     }
 
     /// The one address of a place that never moves.
-    pub fn fixed_addr(&self) -> Option<u64> {
-        self.sites.first()?.addr.constant()
+    pub fn fixed_addr(&self) -> Option<Addr> {
+        self.sites.first()?.addr.constant_address()
     }
 
     pub fn uses(&self, input: Input) -> bool {
@@ -133,7 +134,7 @@ impl Scope<'_> {
         match &spec.subject {
             Subject::Address(addr) if spec.access == Some(Access::Execute) => Place::of_code(vec![*addr]),
             Subject::Address(addr) => {
-                let object = Object::at(Term::Const(*addr), Type::untyped(DEFAULT_LEN), SizeSource::Default);
+                let object = Object::at(Term::from(*addr), Type::untyped(DEFAULT_LEN), SizeSource::Default);
                 self.data_place(spec, spec.access.unwrap_or(Access::ReadWrite), None, vec![(None, object)])
             }
             Subject::Line { file, line } if spec.may_execute() => {
@@ -172,9 +173,9 @@ impl Scope<'_> {
         }
         match &objects[0].1.storage {
             Storage::Memory(Term::Const(addr))
-                if !is_data || self.module_at(*addr).is_none() || as_name(expr).is_none() =>
+                if !is_data || self.module_at(Addr::new(*addr)).is_none() || as_name(expr).is_none() =>
             {
-                Place::of_code(vec![addr.wrapping_add_signed(offset.unwrap_or(0))])
+                Place::of_code(vec![Addr::new(*addr).wrapping_add_signed(offset.unwrap_or(0))])
             }
             _ => Err(Error::new(format!("`{}` is a variable, and is never executed", spec.label()))
                 .with_hint("use :w, :r or :rw")),
@@ -266,13 +267,13 @@ impl Scope<'_> {
     }
 
     /// An address from a file or from another run is easily taken for one of this process.
-    fn check_mapped(&self, addr: u64) {
+    fn check_mapped(&self, addr: Addr) {
         let program = self.program;
         if !program.is_process() || program.memory.number(addr, 1).is_some() {
             return;
         }
         let moved = program.modules.first().filter(|executable| executable.bias != 0);
-        self.note(match moved.and_then(|executable| executable.image.symbols().containing(addr)) {
+        self.note(match moved.and_then(|executable| executable.image.symbols().containing(addr.get())) {
             Some(entry) => format!(
                 "nothing is mapped at {addr:#x}; in the file that is `{}`, which is loaded elsewhere, \
                  so watch it by name",

@@ -1,5 +1,5 @@
 use super::{Place, Scope, place};
-use crate::model::{Access, Bits, Environment, Error, Input, Kind, Moment, Result, SizeSource, Value};
+use crate::model::{Access, Addr, Bits, Environment, Error, Input, Kind, Moment, Result, SizeSource, Value};
 use crate::spec::{Expression, Spec};
 use crate::symbols::Search;
 use crate::target::Program;
@@ -27,7 +27,7 @@ fn program() -> Program {
     with_compiled(SOURCE, |path| Program::of_file(path, &Search::new(&[], Default::default())).unwrap())
 }
 
-fn symbol(program: &Program, name: &str) -> u64 {
+fn symbol(program: &Program, name: &str) -> Addr {
     program.modules[0].own_symbol(name).unwrap()
 }
 
@@ -43,7 +43,7 @@ fn refusal(program: &Program, spec: &str) -> Error {
 /// Thread 7, called `worker`, at a hit.
 #[derive(Default)]
 struct AtHit {
-    words: Vec<(u64, u64)>,
+    words: Vec<(Addr, u64)>,
     old: Vec<Option<u8>>,
     new: Vec<Option<u8>>,
 }
@@ -63,8 +63,8 @@ impl Environment for AtHit {
         }
     }
 
-    fn load(&self, addr: u64, _len: u8) -> Option<u128> {
-        let &(start, word) = self.words.iter().find(|(start, _)| (*start..start + 8).contains(&addr))?;
+    fn load(&self, addr: Addr, _len: u8) -> Option<u128> {
+        let &(start, word) = self.words.iter().find(|(start, _)| (*start..*start + 8).contains(&addr))?;
         Some((word >> (8 * (addr - start))).into())
     }
 
@@ -141,7 +141,11 @@ fn a_cast_sizes_an_address_with_no_files_at_all() {
     ];
     for (spec, addr, len) in cases {
         let place = sized(&Program::ended(), spec).unwrap();
-        assert_eq!((place.fixed_addr(), place.len, place.access), (Some(addr), len, Access::Write), "{spec}");
+        assert_eq!(
+            (place.fixed_addr(), place.len, place.access),
+            (Some(Addr::new(addr)), len, Access::Write),
+            "{spec}"
+        );
     }
 }
 
@@ -164,8 +168,10 @@ fn a_bit_field_covers_the_bytes_that_hold_its_bits() {
 #[test]
 fn each_pointer_on_the_way_is_a_load_in_the_address() {
     let program = program();
-    let memory =
-        AtHit { words: vec![(symbol(&program, "head"), 0x5000), (0x5008, 0x6000)], ..AtHit::default() };
+    let memory = AtHit {
+        words: vec![(symbol(&program, "head"), 0x5000), (Addr::new(0x5008), 0x6000)],
+        ..AtHit::default()
+    };
     let cases =
         [("head->limit", 1, 0x5010), ("head.next.limit", 2, 0x6010), ("head->next[2].key", 2, 0x6030)];
     for (spec, pointers, addr) in cases {
@@ -256,7 +262,8 @@ fn text_behind_a_pointer_says_whether_it_goes_on() {
     let scope = Scope::new(&program);
     let pointer = scope.object(&Expression::parse("(char*)0x1000").unwrap().root).unwrap();
     let text = |bytes: &[u8; 8]| {
-        let memory = AtHit { words: vec![(0x1000, u64::from_le_bytes(*bytes))], ..AtHit::default() };
+        let memory =
+            AtHit { words: vec![(Addr::new(0x1000), u64::from_le_bytes(*bytes))], ..AtHit::default() };
         scope.text_behind(&pointer, &memory)
     };
     assert_eq!(text(b"hi\0there"), Some((Value::Text("hi".into()), false)));

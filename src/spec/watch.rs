@@ -2,7 +2,7 @@
 
 use super::expr::{Expr, ExprKind, Expression, parse_place};
 use super::lexer::{parse_number, unquoted};
-use crate::model::{Access, Error, ErrorKind, Modes, Result, Source, Span};
+use crate::model::{Access, Addr, Error, ErrorKind, Modes, Result, Source, Span};
 use std::fmt;
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub struct Spec {
 
 #[derive(Clone, Debug)]
 pub enum Subject {
-    Address(u64),
+    Address(Addr),
     Line { file: String, line: u32 },
     Place { expr: Expr, offset: Option<i64> },
 }
@@ -104,7 +104,7 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
         },
         _ => match parse_place(&source.text, place)? {
             (Expr { kind: ExprKind::Literal(addr, number), .. }, offset) if !number.is_float() => {
-                Subject::Address(addr.wrapping_add_signed(offset.unwrap_or(0)))
+                Subject::Address(Addr::new(addr).wrapping_add_signed(offset.unwrap_or(0)))
             }
             (expr, offset) => Subject::Place { expr, offset },
         },

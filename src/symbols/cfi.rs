@@ -1,8 +1,8 @@
 //! Call frame information: for an address, how to find the caller's registers.
 
 use super::dwarf::expression_term;
-use super::{Elf, Machine, Reader};
-use crate::model::{AddrRange, Input, Term};
+use super::{Elf, FileRange, Machine, Reader};
+use crate::model::{Input, Term};
 use gimli::{BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, RegisterRule, UnwindSection};
 use std::cell::OnceCell;
 
@@ -18,7 +18,7 @@ pub enum FrameRule {
 
 #[derive(Clone, Debug)]
 pub struct UnwindRow {
-    pub function: AddrRange,
+    pub function: FileRange,
     pub frame_address: FrameRule,
     pub registers: Vec<(u16, FrameRule)>,
     pub return_register: u16,
@@ -42,7 +42,7 @@ struct Table<S> {
 impl UnwindTables {
     pub fn load(elf: &Elf) -> Self {
         let section = |name| elf.section(name).unwrap_or_else(|_| super::reader(Vec::new()));
-        let address = |name| elf.section_range(name).unwrap_or_default().addr;
+        let address = |name| elf.section_range(name).unwrap_or_default().start;
         let bases = BaseAddresses::default()
             .set_eh_frame_hdr(address(".eh_frame_hdr"))
             .set_eh_frame(address(".eh_frame"))
@@ -118,7 +118,7 @@ fn read_row<S: UnwindSection<Reader>>(
         })
     };
     Some(UnwindRow {
-        function: AddrRange { addr: entry.initial_address(), len: entry.len() },
+        function: FileRange { start: entry.initial_address(), len: entry.len() },
         frame_address: match row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => FrameRule::RegisterPlus(register.0, *offset),
             CfaRule::Expression(expression) => FrameRule::Computed(term(expression, None)?),

@@ -1,7 +1,7 @@
 //! One ELF file: its segments, sections, symbols and relocations.
 
-use super::{Entry, Reader, SymbolKind, names, reader};
-use crate::model::{AddrRange, Error, Result, SizeSource};
+use super::{Entry, FileRange, Reader, SymbolKind, names, reader};
+use crate::model::{Error, Result, SizeSource};
 use crate::sys::Blob;
 use object::read::elf::{Dyn, ElfFile, FileHeader, ProgramHeader};
 use object::{
@@ -20,8 +20,8 @@ pub enum Machine {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
-    pub memory: AddrRange,
-    pub file: AddrRange,
+    pub memory: FileRange,
+    pub file: FileRange,
     pub align: u64,
     pub executable: bool,
 }
@@ -110,8 +110,14 @@ impl Elf {
         let (endian, data) = (file.endian(), file.data());
         for header in file.elf_program_headers() {
             let segment = Segment {
-                memory: AddrRange { addr: header.p_vaddr(endian).into(), len: header.p_memsz(endian).into() },
-                file: AddrRange { addr: header.p_offset(endian).into(), len: header.p_filesz(endian).into() },
+                memory: FileRange {
+                    start: header.p_vaddr(endian).into(),
+                    len: header.p_memsz(endian).into(),
+                },
+                file: FileRange {
+                    start: header.p_offset(endian).into(),
+                    len: header.p_filesz(endian).into(),
+                },
                 align: header.p_align(endian).into(),
                 executable: header.p_flags(endian).contains(elf::PF_X),
             };
@@ -142,20 +148,20 @@ impl Elf {
     }
 
     /// The addresses from the first segment to the end of the last.
-    pub fn extent(&self) -> AddrRange {
-        self.segments.iter().map(|segment| segment.memory).reduce(AddrRange::hull).unwrap_or_default()
+    pub fn extent(&self) -> FileRange {
+        self.segments.iter().map(|segment| segment.memory).reduce(FileRange::hull).unwrap_or_default()
     }
 
     /// The file's bytes from `addr` to the end of its segment.
     pub fn bytes_at(&self, addr: u64) -> Option<&[u8]> {
         let segment = self.segments.iter().find(|segment| segment.memory.contains(addr))?;
-        let contents = self.data.get(segment.file.addr as usize..segment.file.end() as usize)?;
-        contents.get((addr - segment.memory.addr) as usize..)
+        let contents = self.data.get(segment.file.start as usize..segment.file.end() as usize)?;
+        contents.get((addr - segment.memory.start) as usize..)
     }
 
-    pub fn section_range(&self, name: &str) -> Option<AddrRange> {
+    pub fn section_range(&self, name: &str) -> Option<FileRange> {
         let file = self.file()?;
-        file.section_by_name(name).map(|section| AddrRange { addr: section.address(), len: section.size() })
+        file.section_by_name(name).map(|section| FileRange { start: section.address(), len: section.size() })
     }
 
     /// The size of a section's contents in the file; 0 if it has none.

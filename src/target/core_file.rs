@@ -58,7 +58,7 @@ fn write(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> io::Result<()>
     let mut offset = (notes_at + notes.len() as u64).next_multiple_of(PAGE);
     for Region { mapping, flags, saved } in &regions {
         let kind = u64::from(libc::PT_LOAD) | u64::from(*flags) << 32;
-        head.extend(bytes_of(&[kind, offset, mapping.range.addr, 0, *saved, mapping.range.len, PAGE]));
+        head.extend(bytes_of(&[kind, offset, mapping.range.addr.get(), 0, *saved, mapping.range.len, PAGE]));
         copy(memory, AddrRange { addr: mapping.range.addr, len: *saved }, &file, offset)?;
         offset += saved;
     }
@@ -157,7 +157,9 @@ fn notes(pid: Pid, tids: &[Tid], regions: &[Region]) -> io::Result<Vec<u8>> {
         regions.iter().map(|region| &region.mapping).filter(|m| m.has_file()).collect();
     let mut table = bytes_of(&[files.len() as u64, PAGE]);
     table.extend(
-        files.iter().flat_map(|file| bytes_of(&[file.range.addr, file.range.end(), file.offset / PAGE])),
+        files
+            .iter()
+            .flat_map(|file| bytes_of(&[file.range.addr.get(), file.range.end().get(), file.offset / PAGE])),
     );
     table.extend(files.iter().flat_map(|file| file.path.as_os_str().as_bytes().iter().chain(&[0])));
     add(NOTE_FILES, &table);

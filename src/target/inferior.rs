@@ -2,7 +2,7 @@
 
 use super::procfs::Mapping;
 use super::{AddressSpace, Kernel, Memory};
-use crate::model::{Comm, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters};
+use crate::model::{Addr, Comm, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters};
 use crate::sys::ptrace::SignalInfo;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
@@ -111,7 +111,7 @@ pub trait ThreadControl {
 
     /// An address above which a held thread has no frame. `mappings` are its process's, or empty if
     /// the thread has yet to run.
-    fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> u64;
+    fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr;
 }
 
 #[derive(Clone, Debug)]

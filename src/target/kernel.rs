@@ -1,7 +1,7 @@
 //! The kernel as a target: kallsyms, improved by a vmlinux, module debug files and BTF where they exist.
 
 use super::{Loaded, Memory, procfs};
-use crate::model::{Error, Result, decode_text, plural};
+use crate::model::{Addr, Error, Result, decode_text, plural};
 use crate::symbols::{Btf, Elf, Image, Kallsyms, Root, Search, SymbolTable, VMLINUX, build_id_in_notes};
 use std::cell::{OnceCell, RefCell};
 use std::fs;
@@ -128,7 +128,7 @@ impl Kernel {
     /// Arming the addresses of another boot would watch the wrong memory without any sign.
     fn check_listing(&self) -> Result<()> {
         let Ok(running) = read_kallsyms(KALLSYMS.as_ref(), &self.search) else { return Ok(()) };
-        if running.parts[0].1.named("_stext").map(|entry| entry.addr)
+        if running.parts[0].1.named("_stext").map(|entry| Addr::new(entry.addr))
             == self.proper().listed.own_symbol("_stext")
         {
             return Ok(());
@@ -143,7 +143,8 @@ impl Kernel {
 
     fn slid(&self, elf: Elf, path: &Path, proper: &Part) -> Loaded {
         let linked = Loaded { image: Image::new(VMLINUX, path, Some(elf), &self.search).into(), bias: 0 };
-        let slide = |name| Some(proper.listed.own_symbol(name)?.wrapping_sub(linked.own_symbol(name)?));
+        let slide =
+            |name| Some(proper.listed.own_symbol(name)?.wrapping_offset_from(linked.own_symbol(name)?));
         Loaded { bias: slide("_stext").or_else(|| slide("_text")).unwrap_or(0), ..linked.clone() }
     }
 
@@ -207,7 +208,7 @@ impl Kernel {
     }
 
     /// The part that has a symbol at `addr`. Without `detail`, no debug file is looked for.
-    pub fn holding(&self, addr: u64, detail: bool) -> Option<Loaded> {
+    pub fn holding(&self, addr: Addr, detail: bool) -> Option<Loaded> {
         let parts = self.parts.borrow();
         match parts.iter().find(|part| part.listed.symbol_at(addr).is_some()) {
             Some(part) if !detail => Some(part.listed.clone()),

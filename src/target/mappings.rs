@@ -2,8 +2,8 @@
 
 use super::procfs::{self, Mapping};
 use super::{Loaded, Memory};
-use crate::model::{AddrRange, Error, Tid};
-use crate::symbols::{Elf, Image, Root, Search};
+use crate::model::{Addr, Error, Tid};
+use crate::symbols::{Elf, FileRange, Image, Root, Search};
 use crate::sys::Blob;
 use rustc_hash::FxHashMap;
 use std::cell::{OnceCell, RefCell};
@@ -82,7 +82,7 @@ pub struct Mappings {
     root: Root,
     /// A thread through which `/proc` shows this address space.
     tid: Tid,
-    modules: BTreeMap<u64, Rc<Module>>,
+    modules: BTreeMap<Addr, Rc<Module>>,
     /// Changes whenever an address may have come to mean something else.
     pub generation: u64,
 }
@@ -149,34 +149,35 @@ impl Mappings {
         let load = || {
             let is_file = file.inode != 0 || path == Path::new(VDSO);
             let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
-            let mapped = AddrRange { addr: *offset, len: range.len };
+            let mapped = FileRange { start: *offset, len: range.len };
             let segment =
                 image.elf.as_ref()?.segments.iter().find(|s| s.executable && s.file.overlaps(mapped))?;
             let bias = range
                 .addr
                 .wrapping_sub(*offset)
-                .wrapping_add(segment.file.addr)
-                .wrapping_sub(segment.memory.addr);
+                .wrapping_add(segment.file.start)
+                .get()
+                .wrapping_sub(segment.memory.start);
             Some(Loaded { image, bias })
         };
         module.loaded.get_or_init(load).as_ref()
     }
 
-    fn module_at(&self, addr: u64) -> Option<&Module> {
+    fn module_at(&self, addr: Addr) -> Option<&Module> {
         let (_, module) = self.modules.range(..=addr).next_back()?;
         module.mapping.range.contains(addr).then_some(module)
     }
 
-    pub fn is_code(&self, addr: u64) -> bool {
+    pub fn is_code(&self, addr: Addr) -> bool {
         self.module_at(addr).is_some()
     }
 
-    pub fn code_at(&self, addr: u64) -> Option<&Loaded> {
+    pub fn code_at(&self, addr: Addr) -> Option<&Loaded> {
         self.load(self.module_at(addr)?)
     }
 
     /// The file whose segments hold `addr`, which in `.bss` may be anonymous memory.
-    pub fn holding(&self, addr: u64) -> Option<&Loaded> {
+    pub fn holding(&self, addr: Addr) -> Option<&Loaded> {
         let neighbours = self.modules.range(..=addr).rev().take(2).chain(self.modules.range(addr..).take(1));
         neighbours.filter_map(|(_, module)| self.load(module)).find(|loaded| loaded.extent().contains(addr))
     }

@@ -1,7 +1,7 @@
 //! Reads the target's memory. Nothing in tripline writes it.
 
 use crate::arch;
-use crate::model::{AddrRange, Bytes, Tid};
+use crate::model::{Addr, AddrRange, Bytes, Tid};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ enum Read {
     Failed,
 }
 
-type Reader = dyn Fn(u64, &mut [u8]) -> Read;
+type Reader = dyn Fn(Addr, &mut [u8]) -> Read;
 
 /// The default reads nothing, as for a program that is only a file.
 #[derive(Clone, Default)]
@@ -24,17 +24,19 @@ pub struct Memory(Option<Rc<Reader>>);
 
 impl Memory {
     /// `read` tells whether anything was there.
-    pub fn new(read: impl Fn(u64, &mut [u8]) -> bool + 'static) -> Self {
+    pub fn new(read: impl Fn(Addr, &mut [u8]) -> bool + 'static) -> Self {
         Self(Some(Rc::new(move |addr, bytes| if read(addr, bytes) { Read::Done } else { Read::Unmapped })))
     }
 
     /// Stays tied to the thread's present address space, whatever the thread does later.
     pub fn of_thread(tid: Tid) -> std::io::Result<Self> {
         let file = File::from(crate::sys::keep(File::open(format!("/proc/{tid}/mem"))?.into())?);
-        Ok(Self(Some(Rc::new(move |addr, bytes| match file.read_exact_at(bytes, arch::untagged(addr)) {
-            Ok(()) => Read::Done,
-            Err(error) if error.raw_os_error() == Some(libc::EIO) => Read::Unmapped,
-            Err(_) => Read::Failed,
+        Ok(Self(Some(Rc::new(move |addr, bytes| {
+            match file.read_exact_at(bytes, arch::untagged(addr).get()) {
+                Ok(()) => Read::Done,
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => Read::Unmapped,
+                Err(_) => Read::Failed,
+            }
         }))))
     }
 
@@ -46,8 +48,9 @@ impl Memory {
         let words: Vec<u64> = super::Words(&header).collect();
         let headers = words.get(words[4] as usize / 8..)?.chunks_exact(7).take(words[7] as usize & 0xffff);
         let loads = headers.filter(|header| header[0] as u32 == libc::PT_LOAD);
-        let segments: Vec<_> =
-            loads.map(|header| (AddrRange { addr: header[2], len: header[4] }, header[1])).collect();
+        let segments: Vec<_> = loads
+            .map(|header| (AddrRange { addr: Addr::new(header[2]), len: header[4] }, header[1]))
+            .collect();
         Some(Self::new(move |addr, bytes| {
             let segment = segments.iter().find(|(range, _)| range.contains(addr));
             segment.is_some_and(|(range, offset)| {
@@ -67,7 +70,7 @@ impl Memory {
     }
 
     /// Whether the address space is still there, and has nothing at `addr`.
-    pub fn is_unmapped(&self, addr: u64) -> bool {
+    pub fn is_unmapped(&self, addr: Addr) -> bool {
         self.0.as_ref().is_some_and(|read| read(addr, &mut [0]) == Read::Unmapped)
     }
 
@@ -75,7 +78,7 @@ impl Memory {
         self.0.is_some()
     }
 
-    pub fn read(&self, addr: u64, bytes: &mut [u8]) -> bool {
+    pub fn read(&self, addr: Addr, bytes: &mut [u8]) -> bool {
         self.0.as_ref().is_some_and(|read| read(addr, bytes) == Read::Done)
     }
 
@@ -89,12 +92,16 @@ impl Memory {
     }
 
     /// Up to 16 bytes as a little-endian number.
-    pub fn number(&self, addr: u64, len: u8) -> Option<u128> {
+    pub fn number(&self, addr: Addr, len: u8) -> Option<u128> {
         let mut bytes = [0; 16];
         self.read(addr, bytes.get_mut(..len.into())?).then(|| u128::from_le_bytes(bytes))
     }
 
-    pub fn word(&self, addr: u64) -> Option<u64> {
+    pub fn word(&self, addr: Addr) -> Option<u64> {
         self.number(addr, 8).map(|word| word as u64)
+    }
+
+    pub fn pointer(&self, addr: Addr) -> Option<Addr> {
+        self.word(addr).map(Addr::new)
     }
 }

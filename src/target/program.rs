@@ -2,8 +2,8 @@
 
 use super::{Kernel, Loader, Mappings, Memory};
 use crate::arch::{self, SlotRules};
-use crate::model::{AddrRange, Result};
-use crate::symbols::{Entry, Image, Machine, Search, SymbolKind};
+use crate::model::{Addr, AddrRange, Result};
+use crate::symbols::{Entry, FileRange, Image, Machine, Search, SymbolKind};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -21,37 +21,43 @@ impl PartialEq for Loaded {
 }
 
 impl Loaded {
-    pub fn live(&self, range: AddrRange) -> AddrRange {
-        AddrRange { addr: range.addr.wrapping_add(self.bias), len: range.len }
+    /// Where a link-time address of this file lies in the target.
+    pub fn live(&self, linked: u64) -> Addr {
+        Addr::new(linked.wrapping_add(self.bias))
     }
 
-    pub fn linked(&self, addr: u64) -> u64 {
-        addr.wrapping_sub(self.bias)
+    pub fn live_range(&self, range: FileRange) -> AddrRange {
+        AddrRange { addr: self.live(range.start), len: range.len }
+    }
+
+    pub fn linked(&self, addr: Addr) -> u64 {
+        addr.get().wrapping_sub(self.bias)
     }
 
     pub fn extent(&self) -> AddrRange {
-        self.image.elf.as_ref().map(|elf| self.live(elf.extent())).unwrap_or_default()
+        self.image.elf.as_ref().map(|elf| self.live_range(elf.extent())).unwrap_or_default()
     }
 
     pub(super) fn file_backed(&self) -> impl Iterator<Item = AddrRange> {
         let segments = self.image.elf.iter().flat_map(|elf| &elf.segments);
-        segments.map(|segment| self.live(AddrRange { addr: segment.memory.addr, len: segment.file.len }))
+        segments
+            .map(|segment| self.live_range(FileRange { start: segment.memory.start, len: segment.file.len }))
     }
 
     /// Thread-local symbols are offsets, and so are per-CPU symbols where they count from zero.
-    pub fn address_of(&self, entry: &Entry) -> u64 {
+    pub fn value_of(&self, entry: &Entry) -> u64 {
         let is_offset = entry.kind == SymbolKind::ThreadLocal
             || entry.kind == SymbolKind::PerCpu && entry.addr >> 31 == 0;
-        if is_offset { entry.addr } else { entry.addr.wrapping_add(self.bias) }
+        if is_offset { entry.addr } else { self.live(entry.addr).get() }
     }
 
-    pub fn symbol_at(&self, addr: u64) -> Option<&Entry> {
+    pub fn symbol_at(&self, addr: Addr) -> Option<&Entry> {
         self.image.symbols().containing(self.linked(addr))
     }
 
     /// The live address of a symbol that the file itself lists.
-    pub fn own_symbol(&self, name: &str) -> Option<u64> {
-        self.image.own_symbols().named(name).map(|entry| self.address_of(entry))
+    pub fn own_symbol(&self, name: &str) -> Option<Addr> {
+        self.image.own_symbols().named(name).map(|entry| Addr::new(self.value_of(entry)))
     }
 }
 

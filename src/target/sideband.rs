@@ -3,7 +3,7 @@
 
 use super::procfs::{self, FileId, Mapping};
 use super::{TargetEvent, Words};
-use crate::model::{AddrRange, Comm, Pid, Tid, until_nul};
+use crate::model::{Addr, AddrRange, Comm, Pid, Tid, until_nul};
 use crate::sys::monotonic_ns;
 use crate::sys::perf::{self, Attributes, PerfEvent, Ring};
 use perf_event_open_sys::bindings as abi;
@@ -159,7 +159,7 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<impl Iterator<Item = (u64,
             let (protection, flags) = words.pair()?;
             let shared = flags & libc::MAP_SHARED != 0;
             let mapping = Mapping {
-                range: AddrRange { addr, len },
+                range: AddrRange { addr: Addr::new(addr), len },
                 offset: if inode == 0 && !shared { 0 } else { offset },
                 executable: protection & libc::PROT_EXEC != 0,
                 shared,

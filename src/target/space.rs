@@ -4,7 +4,7 @@ use super::backings::Backings;
 use super::procfs::{self, Mapping};
 use super::{Images, Kernel, Loader, Mappings, Memory, Program};
 use crate::arch;
-use crate::model::{Backing, Error, ErrorKind, Result, Tid};
+use crate::model::{Addr, Backing, Error, ErrorKind, Result, Tid};
 use std::rc::Rc;
 
 pub struct AddressSpace {
@@ -64,7 +64,7 @@ impl AddressSpace {
         self.kernel.as_ref()
     }
 
-    pub fn backing(&self, addr: u64) -> Option<Backing> {
+    pub fn backing(&self, addr: Addr) -> Option<Backing> {
         self.backings.at(addr)
     }
 

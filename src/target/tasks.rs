@@ -1,7 +1,7 @@
 //! Who there is: processes, threads, CPUs and address spaces, as the inferior's events tell of them.
 
 use super::{AddressSpace, Inferior, Memory, StopReason, TargetEvent, ThreadControl};
-use crate::model::{AddrRange, Comm, Context, GapKind, Pid, Remark, Result, SpaceId, Tid};
+use crate::model::{Addr, AddrRange, Comm, Context, GapKind, Pid, Remark, Result, SpaceId, Tid};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -44,7 +44,7 @@ pub enum Transition {
 pub struct ThreadInfo {
     pub pid: Pid,
     /// No frame lies above this address.
-    pub stack_top: u64,
+    pub stack_top: Addr,
 }
 
 struct Thread {
@@ -153,7 +153,7 @@ impl Tasks {
         for pid in self.followed_processes() {
             let space = self.processes[&pid].space;
             for tid in self.inferior.living_threads(pid) {
-                self.add_thread(tid, ThreadInfo { pid, stack_top: 0 });
+                self.add_thread(tid, ThreadInfo { pid, stack_top: Addr::NULL });
                 any |= self.space_mut(space).contexts.insert(Context::Thread(tid));
             }
         }
@@ -333,7 +333,7 @@ impl Tasks {
         }
         // A forked child goes on with its parent's frames, unless it was given a stack of its own.
         let own_top = self.inferior.threads().stack_top(tid, &[]);
-        if thread.info.stack_top.checked_sub(own_top).is_none_or(|depth| depth >= MAX_STACK) {
+        if thread.info.stack_top.checked_offset_from(own_top).is_none_or(|depth| depth >= MAX_STACK) {
             thread.info.stack_top = own_top;
         }
         self.space_mut(space).contexts.insert(context);
@@ -354,7 +354,7 @@ impl Tasks {
         let Some(&Process { space: inherited, followed, .. }) = self.processes.get(&parent_pid) else {
             return Vec::new();
         };
-        let (mut transitions, mut stack_top) = (Vec::new(), 0);
+        let (mut transitions, mut stack_top) = (Vec::new(), Addr::NULL);
         if pid != parent_pid {
             // The number may be that of a process whose end has not been noticed.
             transitions = self.remove_process(pid);
@@ -383,7 +383,7 @@ impl Tasks {
             if traced && !shares_memory && self.contexts(inherited).len() > 1 {
                 self.refresh_mappings(space);
             }
-            stack_top = self.thread_info(parent).map_or(0, |info| info.stack_top);
+            stack_top = self.thread_info(parent).map_or(Addr::NULL, |info| info.stack_top);
         }
         if followed {
             self.add_thread(child, ThreadInfo { pid, stack_top });
@@ -416,7 +416,7 @@ impl Tasks {
         if new.is_none() && (traced || self.first == Some(pid)) {
             let space = self.add_space(self.inferior.blank_space(leader));
             self.add_process(pid, space, true);
-            self.add_thread(leader, ThreadInfo { pid, stack_top: 0 });
+            self.add_thread(leader, ThreadInfo { pid, stack_top: Addr::NULL });
         }
         self.threads_seen = threads_seen;
         let ended = transitions.pop_if(|last| matches!(last, Transition::SpaceEnded(_)));

@@ -12,7 +12,7 @@ impl Program {
         let tls = module.image.elf.as_ref()?.tls?;
         if module.extent().contains(loader.entry) {
             return Some(thread.plus(arch::executable_tls_offset(
-                tls.memory.addr,
+                tls.memory.start,
                 tls.memory.len,
                 tls.align,
             )));
@@ -35,8 +35,7 @@ impl Program {
         stated.map(arch::library_tls_offset).or_else(|| {
             module.image.relocations().iter().find_map(|(addr, relocation)| {
                 let Relocation::ThreadOffset(within) = relocation else { return None };
-                let offset =
-                    self.memory.word(addr.wrapping_add(module.bias)).filter(|&offset| offset != 0)?;
+                let offset = self.memory.word(module.live(*addr)).filter(|&offset| offset != 0)?;
                 Some(offset.wrapping_sub(*within))
             })
         })

@@ -5,7 +5,7 @@ use super::process::trace_refusal;
 use super::procfs::{self, Mapping};
 use super::{Exit, Guardian, StopReason, TargetEvent, ThreadControl, thread};
 use crate::arch;
-use crate::model::{Pid, Registers, Result, Tid, VectorRegisters};
+use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
 use crate::sys::ptrace::{self, Resume, SignalInfo, Status};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -447,14 +447,14 @@ impl ThreadControl for Tracer {
         thread::thread_pointer(tid)
     }
 
-    fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> u64 {
+    fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr {
         /// Enough for what the first frame has above its stack pointer.
         const FIRST_FRAME: u64 = 64;
-        let sp = thread::registers(tid).map_or(0, |registers| arch::stack_pointer(&registers));
+        let sp = thread::registers(tid).map_or(Addr::NULL, |registers| arch::stack_pointer(&registers));
         match mappings.get(mappings.partition_point(|mapping| mapping.range.end() <= sp)) {
             // The environment above the first frame can be large, and is of no use.
             Some(mapping) if mapping.path.as_os_str() == "[stack]" => {
-                procfs::Stat::read(tid).map_or(0, |stat| stat.stack_start) + FIRST_FRAME
+                Addr::new(procfs::Stat::read(tid).map_or(0, |stat| stat.stack_start)) + FIRST_FRAME
             }
             Some(mapping) => mapping.range.end(),
             None => sp + FIRST_FRAME,

@@ -1,7 +1,7 @@
 //! Every way in which the table can change, and its account of what did.
 
 use super::Watch;
-use crate::model::{Context, Hook, Instance, Placed, SpaceId, ValueId, WatchId};
+use crate::model::{Addr, Context, Hook, Instance, Placed, SpaceId, ValueId, WatchId};
 use crate::sizer::Place;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub enum Change {
     /// A space in which watches can be placed, with the address of its loader's hook.
     AddSpace {
         space: SpaceId,
-        loader_hook: Option<u64>,
+        loader_hook: Option<Addr>,
     },
     /// The same for the copy that `fork` makes, with its parent's placements and no instances.
     CopySpace {
@@ -36,8 +36,8 @@ pub enum Change {
     AwaitLibraries(SpaceId, bool),
     IfuncResolved {
         space: SpaceId,
-        resolver: u64,
-        chosen: u64,
+        resolver: Addr,
+        chosen: Addr,
     },
     /// Replaces the watch's placement in the space, and ends the instances of the old one.
     Place {
@@ -82,8 +82,8 @@ pub enum Placement {
     Waiting,
     /// For an IFUNC resolver to be called, and then to return.
     Resolving {
-        resolver: u64,
-        returns_to: Option<u64>,
+        resolver: Addr,
+        returns_to: Option<Addr>,
     },
     Resolved(Resolved),
 }
@@ -97,7 +97,7 @@ pub struct Resolved {
     /// The kernel module that it lies in.
     pub module: Option<String>,
     /// The hook that tells when its file is unloaded, if that can happen.
-    pub unload_hook: Option<(Hook, u64)>,
+    pub unload_hook: Option<(Hook, Addr)>,
 }
 
 impl Placement {

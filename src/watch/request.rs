@@ -1,6 +1,6 @@
 //! A watch as the user asked for it.
 
-use crate::model::Tid;
+use crate::model::{Addr, Tid};
 use crate::sizer::Place;
 use crate::spec::Spec;
 use std::rc::Rc;
@@ -22,7 +22,7 @@ pub struct Watch {
 pub struct Fixed {
     pub place: Rc<Place>,
     /// For a local variable: the thread and the frame address of the one call that it lasts for.
-    pub call: Option<(Tid, u64)>,
+    pub call: Option<(Tid, Addr)>,
 }
 
 impl Watch {

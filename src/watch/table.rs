@@ -2,7 +2,7 @@
 
 use super::Watch;
 use super::change::{Change, Ending, Entry, Placement, Resolved};
-use crate::model::{Context, Hook, Instance, SpaceId, WatchId};
+use crate::model::{Addr, Context, Hook, Instance, SpaceId, WatchId};
 use crate::plan::{Demand, Wanted};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -25,9 +25,9 @@ struct Row {
 
 #[derive(Clone, Default)]
 struct Space {
-    loader_hook: Option<u64>,
+    loader_hook: Option<Addr>,
     awaits_libraries: bool,
-    resolved_ifuncs: Vec<(u64, u64)>,
+    resolved_ifuncs: Vec<(Addr, Addr)>,
     placements: BTreeMap<WatchId, Placement>,
     /// The instances of each owner, oldest first; under `None`, those of every thread.
     instances: BTreeMap<Option<Context>, Vec<Rc<Instance>>>,
@@ -255,7 +255,7 @@ impl Table {
         self.placement(space, watch)?.resolved()
     }
 
-    pub fn resolved_ifuncs(&self, space: SpaceId) -> &[(u64, u64)] {
+    pub fn resolved_ifuncs(&self, space: SpaceId) -> &[(Addr, Addr)] {
         self.spaces.get(&space).map_or(&[], |space| &space.resolved_ifuncs)
     }
 

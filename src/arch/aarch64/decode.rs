@@ -2,6 +2,7 @@
 //! write can only come from its registers.
 
 use crate::arch::{AddressForm, Combine, Instruction, MemoryOperand, Operand};
+use crate::model::Addr;
 use smallvec::{SmallVec, smallvec};
 use yaxpeax_arch::{Decoder, U8Reader};
 
@@ -11,12 +12,12 @@ const ZERO: u8 = 31;
 type Operands = SmallVec<[MemoryOperand; 2]>;
 
 /// The instructions that may have caused a data trap reported at `pc`: here, only the one there.
-pub fn accessor(code: &[u8], start: u64, _aligned: bool, pc: u64) -> Vec<Instruction> {
+pub fn accessor(code: &[u8], start: Addr, _aligned: bool, pc: Addr) -> Vec<Instruction> {
     instruction_at(code, start, pc).into_iter().collect()
 }
 
 /// The instruction at `pc`, in `code` that lies at `start`.
-pub fn instruction_at(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
+pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
     let bytes = code.get((pc - start) as usize..)?.first_chunk::<4>()?;
     let word = Word(u32::from_le_bytes(*bytes));
     let decoded = yaxpeax_arm::armv8::a64::InstDecoder::default().decode(&mut U8Reader::new(bytes));
@@ -25,7 +26,7 @@ pub fn instruction_at(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
         text: decoded
             .map_or_else(|_| format!(".inst {:#010x}", word.0), |decoded| decoded.to_string())
             .into(),
-        operands: word.operands(pc),
+        operands: word.operands(pc.get()),
         repeat: None,
         exclusive: word.bits(23, 7) == 0b001_0000 && (word.bits(21, 1) == 0 || word.bits(31, 1) == 1),
         moves_stack: false,
@@ -33,7 +34,7 @@ pub fn instruction_at(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
 }
 
 /// A call touches no memory here.
-pub fn first_call_of(_code: &[u8], _start: u64, _pc: u64) -> Option<Instruction> {
+pub fn first_call_of(_code: &[u8], _start: Addr, _pc: Addr) -> Option<Instruction> {
     None
 }
 

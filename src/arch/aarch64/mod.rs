@@ -7,6 +7,7 @@ pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_o
 pub use registers::*;
 
 use super::SlotRules;
+use crate::model::Addr;
 
 pub const SLOT_RULES: SlotRules = SlotRules::AARCH64;
 pub const USER_ADDRESS_BITS: u32 = 48;
@@ -33,8 +34,8 @@ pub fn tls_table_offset(musl: bool) -> u64 {
 }
 
 /// A data address without the bits that the processor ignores.
-pub fn untagged(addr: u64) -> u64 {
-    ((addr << 8) as i64 >> 8) as u64
+pub fn untagged(addr: Addr) -> Addr {
+    Addr::new(((addr.get() << 8) as i64 >> 8) as u64)
 }
 
 /// A return address without its signature.

@@ -3,6 +3,7 @@
 use super::registers::RESULT_REGISTER;
 use super::{FRAME_POINTER, STACK_POINTER};
 use crate::arch::{AddressForm, Instruction, MemoryOperand, Operand, Repeat};
+use crate::model::Addr;
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Formatter, Instruction as Decoded, InstructionInfo,
     InstructionInfoFactory, IntelFormatter, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
@@ -15,7 +16,8 @@ const DIRECTION_FLAG: u64 = 1 << 10;
 /// one still in progress there, then the one that ends there.
 ///
 /// `code` lies at `start` and runs past `pc`. If `aligned`, an instruction begins at `start`.
-pub fn accessor(code: &[u8], start: u64, aligned: bool, pc: u64) -> Vec<Instruction> {
+pub fn accessor(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instruction> {
+    let (start, pc) = (start.get(), pc.get());
     let from = |addr: u64| {
         let code = code.get(addr.wrapping_sub(start) as usize..).unwrap_or_default();
         Decoder::with_ip(64, code, addr, DecoderOptions::NONE).into_iter()
@@ -34,14 +36,16 @@ pub fn accessor(code: &[u8], start: u64, aligned: bool, pc: u64) -> Vec<Instruct
 }
 
 /// The instruction at `pc`, in `code` that lies at `start`.
-pub fn instruction_at(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
-    let decoded = Decoder::with_ip(64, code.get((pc - start) as usize..)?, pc, DecoderOptions::NONE).decode();
+pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
+    let decoded =
+        Decoder::with_ip(64, code.get((pc - start) as usize..)?, pc.get(), DecoderOptions::NONE).decode();
     (!decoded.is_invalid()).then(|| describe(&decoded))
 }
 
 /// The call that returns to `pc`. Its own accesses trap at the first instruction of its callee.
-pub fn first_call_of(code: &[u8], start: u64, pc: u64) -> Option<Instruction> {
-    let mut decoder = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+pub fn first_call_of(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
+    let pc = pc.get();
+    let mut decoder = Decoder::with_ip(64, code, start.get(), DecoderOptions::NONE).into_iter();
     let call = decoder.find(|decoded| decoded.next_ip() >= pc).filter(|decoded| decoded.next_ip() == pc)?;
     matches!(call.flow_control(), FlowControl::Call | FlowControl::IndirectCall).then(|| describe(&call))
 }
@@ -115,7 +119,7 @@ fn describe(decoded: &Decoded) -> Instruction {
         }
     });
     Instruction {
-        addr: decoded.ip(),
+        addr: Addr::new(decoded.ip()),
         text: text(decoded).into(),
         operands: operands.collect(),
         repeat: is_repeated(decoded).then_some(Repeat { counter: 2, backwards_flag: DIRECTION_FLAG }),

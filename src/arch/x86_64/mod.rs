@@ -7,6 +7,7 @@ pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_o
 pub use registers::*;
 
 use super::SlotRules;
+use crate::model::Addr;
 
 pub const SLOT_RULES: SlotRules = SlotRules::X86_64;
 pub const ELF_MACHINE: u16 = 62;
@@ -34,7 +35,7 @@ pub fn tls_table_offset(_musl: bool) -> u64 {
 }
 
 /// A data address without the bits that the processor ignores.
-pub fn untagged(addr: u64) -> u64 {
+pub fn untagged(addr: Addr) -> Addr {
     addr
 }
 

@@ -4,7 +4,7 @@ use super::cells::{Cell, Cells};
 use super::layout::{cell, site};
 use crate::arch::{self, Operand};
 use crate::arming::KernelFilter;
-use crate::model::{AddrRange, BreakpointId, Context, Result, ValueId};
+use crate::model::{Addr, AddrRange, BreakpointId, Context, Result, ValueId};
 use crate::plan::{Breakpoint, SiteFacts};
 use crate::sys::bpf::SharedArray;
 use crate::target::Memory;
@@ -80,10 +80,10 @@ impl FilterState {
 }
 
 impl KernelFilter for FilterState {
-    fn learn(&mut self, id: BreakpointId, breakpoint: &Breakpoint, pc: u64, facts: SiteFacts) {
+    fn learn(&mut self, id: BreakpointId, breakpoint: &Breakpoint, pc: Addr, facts: SiteFacts) {
         let index = site::index(pc, id);
         let field = |field| self.sites.words.word(index * site::BYTES / 8 + field);
-        if (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst)) == (pc, id.0.into()) {
+        if (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst)) == (pc.get(), id.0.into()) {
             return;
         }
         let word =
@@ -116,7 +116,7 @@ impl KernelFilter for FilterState {
             (site::SMALL, u64::from_le_bytes(bytes)),
             (site::DISPLACEMENT, displacement),
             (site::IMMEDIATE, immediate),
-            (site::PC, pc),
+            (site::PC, pc.get()),
         ];
         for (index, value) in fields {
             field(index).store(value, SeqCst);

@@ -1,7 +1,7 @@
 //! The memory that programs and tripline share. Fields are word indexes unless they say otherwise.
 
 use crate::arch;
-use crate::model::{BreakpointId, Bytes, Comm, Pid, Tid, Trap};
+use crate::model::{Addr, BreakpointId, Bytes, Comm, Pid, Tid, Trap};
 use crate::target::Words;
 
 pub const RING_BYTES: usize = 16 << 20;
@@ -37,7 +37,7 @@ pub mod cell {
 
 /// What is known of one instruction, in a table without chaining: a newcomer replaces the entry.
 pub mod site {
-    use crate::model::BreakpointId;
+    use crate::model::{Addr, BreakpointId};
 
     pub const BYTES: usize = 64;
     pub const INDEX_BITS: u32 = 12;
@@ -61,8 +61,9 @@ pub mod site {
     /// At how many byte offsets the place fits inside the operand; 0 without an operand.
     pub const POSITIONS: usize = 7;
 
-    pub fn index(pc: u64, breakpoint: BreakpointId) -> usize {
-        (pc.wrapping_add(u64::from(breakpoint.0) << 32).wrapping_mul(MIXER) >> (64 - INDEX_BITS)) as usize
+    pub fn index(pc: Addr, breakpoint: BreakpointId) -> usize {
+        (pc.get().wrapping_add(u64::from(breakpoint.0) << 32).wrapping_mul(MIXER) >> (64 - INDEX_BITS))
+            as usize
     }
 }
 
@@ -129,14 +130,15 @@ pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
         _ => Bytes::unknown(captured),
     });
     for index in 0..loads {
-        let load = (words.next()?, words.next()?);
+        let load = (Addr::new(words.next()?), words.next()?);
         trap.loads.extend((flags & record::HAS_LOAD << index != 0).then_some(load));
     }
     if trap.in_kernel {
         let registers = arch::registers_from_kernel(words.take(arch::KERNEL_WORDS));
         trap.user_registers =
-            Some(registers).filter(|user| user.pc != 0 && !arch::is_kernel_address(user.pc));
-        trap.kernel_stack = words.take(record::KERNEL_FRAMES).filter(|&addr| addr != 0).collect();
+            Some(registers).filter(|user| user.pc != 0 && !arch::is_kernel_address(user.pc_addr()));
+        trap.kernel_stack =
+            words.take(record::KERNEL_FRAMES).filter(|&addr| addr != 0).map(Addr::new).collect();
     }
     trap.stack = words.0.to_vec();
     Some((trap, losses))

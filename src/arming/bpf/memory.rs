@@ -13,7 +13,7 @@ pub fn kernel_memory() -> Memory {
         let code = program::kernel_reader(buffer.fd.as_raw_fd(), CHUNK as i32);
         let program = bpf::load_program(ProgramKind::RawTracepoint, &code).ok()?;
         Some(Memory::new(move |addr, bytes| {
-            bytes.chunks_mut(CHUNK).zip((addr..=u64::MAX).step_by(CHUNK)).all(|(chunk, addr)| {
+            bytes.chunks_mut(CHUNK).zip((addr.get()..=u64::MAX).step_by(CHUNK)).all(|(chunk, addr)| {
                 let read = bpf::run_program(program.as_fd(), &[addr, chunk.len() as u64]) == Ok(0);
                 let words =
                     (0..CHUNK / 8).flat_map(|index| buffer.words.word(index).load(SeqCst).to_ne_bytes());

@@ -135,7 +135,7 @@ impl Backend for Recorder {
         let &Insertion { context, thread, id, breakpoint, memory } = insertion;
         let event = open_on(context, &attributes_of(breakpoint))?;
         // Reading them once makes their pages resident, which the program needs.
-        for addr in breakpoint.loads.iter().filter_map(|(addr, _)| addr.constant()) {
+        for addr in breakpoint.loads.iter().filter_map(|(addr, _)| addr.constant_address()) {
             memory.number(addr, 1);
         }
         let value_cell = |value| self.filter.cell_for(value, &self.cells, breakpoint.capture, memory);
@@ -144,8 +144,8 @@ impl Backend for Recorder {
             (cell::BREAKPOINT, id.0.into()),
             (cell::THREAD, context.tid().map_or(0, |tid| (thread.pid.0 as u64) << 32 | tid.0 as u64)),
             (cell::SHARED, value.as_ref().map_or(0, |value| value.index())),
-            (cell::STACK_TOP, thread.stack_top),
-            (cell::ADDRESS, breakpoint.capture.addr),
+            (cell::STACK_TOP, thread.stack_top.get()),
+            (cell::ADDRESS, breakpoint.capture.addr.get()),
         ])?);
         let link = bpf::attach(self.program(breakpoint)?, event.as_fd(), cell.index())?;
         if let Some((value, shared)) = breakpoint.value.zip(value) {

@@ -2,7 +2,7 @@
 
 use super::program;
 use crate::arming::event::{breakpoint_attributes, open_on};
-use crate::model::{Access, AddrRange, Context, Error, ErrorKind, Modes, Result, Tid};
+use crate::model::{Access, Addr, AddrRange, Context, Error, ErrorKind, Modes, Result, Tid};
 use crate::sys::bpf::{self, ProgramKind};
 use crate::target::procfs;
 use nix::errno::Errno;
@@ -37,7 +37,7 @@ pub fn refusal(errno: Errno, log: &str) -> Error {
 pub fn probe() -> Result<()> {
     let program = bpf::load_program(ProgramKind::PerfEvent, &program::trivial())
         .map_err(|(errno, log)| refusal(errno, &log))?;
-    let unused = AddrRange { addr: 8, len: 8 };
+    let unused = AddrRange { addr: Addr::new(8), len: 8 };
     match open_on(Context::Thread(Tid(0)), &breakpoint_attributes(unused, Access::Write, Modes::USER)) {
         Ok(event) => {
             bpf::attach(program.as_fd(), event.as_fd(), 0).map(drop).map_err(|errno| refusal(errno, ""))

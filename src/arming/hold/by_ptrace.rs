@@ -18,7 +18,7 @@ type Breakpoints = Vec<(BreakpointId, Rc<Breakpoint>)>;
 
 fn settings(breakpoints: &Breakpoints) -> Vec<Setting> {
     let setting = |breakpoint: &Breakpoint| Setting {
-        addr: breakpoint.slot.addr,
+        addr: breakpoint.slot.addr.get(),
         len: breakpoint.slot.len,
         kind: breakpoint_type(breakpoint.access),
     };

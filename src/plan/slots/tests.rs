@@ -1,17 +1,18 @@
 use super::*;
+use crate::model::Addr;
 use crate::testing::seeded;
 use proptest::prelude::*;
 use std::collections::BTreeSet;
 
 fn bytes_of(slots: impl IntoIterator<Item = AddrRange>) -> BTreeSet<u64> {
-    slots.into_iter().flat_map(|slot| slot.addr..slot.end()).collect()
+    slots.into_iter().flat_map(|slot| slot.addr.get()..slot.end().get()).collect()
 }
 
 fn is_legal(rules: SlotRules, slot: AddrRange) -> bool {
     if rules.any_run {
-        slot.len > 0 && slot.addr % 8 + slot.len <= 8
+        slot.len > 0 && slot.addr.misalignment(8) + slot.len <= 8
     } else {
-        slot.len.is_power_of_two() && slot.len <= rules.word && slot.addr.is_multiple_of(slot.len)
+        slot.len.is_power_of_two() && slot.len <= rules.word && slot.addr.misalignment(slot.len) == 0
     }
 }
 
@@ -23,7 +24,7 @@ fn any_needs() -> impl Strategy<Value = Vec<Need<usize>>> {
     let access = prop::sample::select(vec![Access::Write, Access::Write, Access::Read]);
     let need = |(purpose, (addr, len, access, holds))| Need {
         purpose,
-        bytes: AddrRange { addr, len },
+        bytes: AddrRange { addr: Addr::new(addr), len },
         access,
         modes: Modes::USER,
         holds,
@@ -38,7 +39,7 @@ proptest! {
 
     #[test]
     fn the_count_is_that_of_the_cover(rules in any_rules(), addr in 0..64u64, len in 0..300u64) {
-        let bytes = AddrRange { addr, len };
+        let bytes = AddrRange { addr: Addr::new(addr), len };
         prop_assert_eq!(rules.count(bytes), rules.cover(bytes).count() as u64);
     }
 

@@ -17,7 +17,7 @@ pub struct JsonWriter {
     stacks: StackCache,
 }
 
-fn hex(addr: u64) -> String {
+fn hex(addr: impl std::fmt::LowerHex) -> String {
     format!("{addr:#x}")
 }
 
@@ -212,7 +212,7 @@ impl JsonWriter {
         object.any("tid", &hit.tid);
         object.any("comm", &*hit.comm);
         object.any("cpu", &hit.cpu);
-        object.address("addr", Some(hit.addr));
+        object.address("addr", Some(hit.addr()));
         object.any("symbol", &hit.symbol.as_deref());
         object.any("access", hit.access.letters());
         object.any("mode", hit.mode().name());
@@ -221,7 +221,7 @@ impl JsonWriter {
         object.bytes("old_bytes", &hit.old);
         object.bytes("new_bytes", &hit.new);
         object.any("value_source", hit.value_source.name());
-        object.address("ip", hit.ip);
+        object.address("ip", hit.ip());
         object.any("insn", &hit.instruction.as_deref());
         object.any("undecided", &hit.undecided);
         object.raw("stack", self.stacks.get(&hit.stack, || stack_json(&hit.stack).to_string()));

@@ -19,7 +19,7 @@ fn suffixes_come_off_from_the_right() {
 #[test]
 fn perfs_form_keeps_perfs_meaning() {
     let spec = Spec::parse("mem:010/0:wr:upp").unwrap();
-    assert!(matches!(spec.subject, Subject::Address(10)));
+    assert!(matches!(spec.subject, Subject::Address(addr) if addr.get() == 10));
     assert_eq!((spec.len, spec.access, spec.modes), (None, Some(Access::ReadWrite), Some(Modes::USER)));
     assert_eq!(Spec::parse("mem:0:k").unwrap().modes, Some(Modes { user: false, kernel: true }));
     for wrong in

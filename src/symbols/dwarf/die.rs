@@ -1,7 +1,7 @@
 //! Units and their entries, and moving between them across files.
 
 use super::{DebugInfo, MAIN, SUPPLEMENT};
-use crate::model::AddrRange;
+use crate::symbols::FileRange;
 use crate::symbols::{Reader, names};
 use gimli::{AttributeValue, DwAt, DwTag, Dwarf, UnitHeader, UnitOffset, UnitType};
 use rustc_hash::FxHashMap;
@@ -256,12 +256,12 @@ impl<'a> Die<'a> {
         Some(name)
     }
 
-    pub fn ranges(&self) -> Vec<AddrRange> {
+    pub fn ranges(&self) -> Vec<FileRange> {
         let ranges = self.unit_ref().die_ranges(&self.entry).into_iter();
         let ranges = ranges.flat_map(|mut ranges| std::iter::from_fn(move || ranges.next().ok()?));
         // The linker leaves code that it discarded at address 0 or 1.
         let kept = ranges.filter(|range| range.begin > 1 && range.end > range.begin);
-        kept.map(|range| AddrRange { addr: range.begin, len: range.end - range.begin }).collect()
+        kept.map(|range| FileRange { start: range.begin, len: range.end - range.begin }).collect()
     }
 
     pub fn declared_in(&self) -> Option<String> {

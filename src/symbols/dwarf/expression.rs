@@ -1,7 +1,8 @@
 //! Translates DWARF's stack-machine expressions into terms.
 
 use super::die::Die;
-use crate::model::{AddrRange, BinaryOp, Field, Input, Number, Term};
+use crate::model::{BinaryOp, Field, Input, Number, Term};
+use crate::symbols::FileRange;
 use crate::symbols::Reader;
 use gimli::{AttributeValue, Encoding, Expression, Operation};
 
@@ -121,7 +122,7 @@ impl Die<'_> {
         &self,
         attribute: gimli::DwAt,
         frame_base: Option<&Term>,
-    ) -> Vec<(Option<AddrRange>, Location)> {
+    ) -> Vec<(Option<FileRange>, Location)> {
         let value = match self.value(attribute) {
             Some(AttributeValue::Exprloc(expression)) => {
                 return self
@@ -136,8 +137,10 @@ impl Die<'_> {
         let lists = self.unit_ref().attr_locations(value).ok().flatten().into_iter();
         let entries = lists.flat_map(|mut list| std::iter::from_fn(move || list.next().ok()?));
         let located = entries.filter_map(|entry| {
-            let code =
-                AddrRange { addr: entry.range.begin, len: entry.range.end.saturating_sub(entry.range.begin) };
+            let code = FileRange {
+                start: entry.range.begin,
+                len: entry.range.end.saturating_sub(entry.range.begin),
+            };
             Some((Some(code), self.locate(entry.data, frame_base)?))
         });
         located.collect()

@@ -159,7 +159,7 @@ impl DebugInfo {
                 Some(Location::Memory(Term::Const(addr @ 2..))) => {
                     (SymbolKind::Data, addr, self.variable(&die)?.ty.size)
                 }
-                _ => die.ranges().first().map(|code| (SymbolKind::Function, code.addr, code.len))?,
+                _ => die.ranges().first().map(|code| (SymbolKind::Function, code.start, code.len))?,
             };
             Some(Entry {
                 name: die.qualified_name()?.into(),

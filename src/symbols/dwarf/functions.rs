@@ -3,7 +3,8 @@
 use super::die::Die;
 use super::find::distinct;
 use super::{DebugInfo, Location, MAIN};
-use crate::model::{AddrRange, Input, Term, Type};
+use crate::model::{Input, Term, Type};
+use crate::symbols::FileRange;
 use crate::symbols::names;
 use gimli::{DW_TAG_formal_parameter, DW_TAG_inlined_subroutine, DW_TAG_subprogram};
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Function {
     pub entry: u64,
-    pub ranges: Vec<AddrRange>,
+    pub ranges: Vec<FileRange>,
     /// Outer scopes first.
     pub locals: Vec<Local>,
 }
@@ -23,9 +24,9 @@ pub struct Local {
     pub ty: Arc<Type>,
     pub is_parameter: bool,
     /// The code of the block that declares it; empty for the whole function.
-    pub scope: Vec<AddrRange>,
+    pub scope: Vec<FileRange>,
     /// Each with the code in which it holds; `None` means everywhere.
-    pub locations: Vec<(Option<AddrRange>, Location)>,
+    pub locations: Vec<(Option<FileRange>, Location)>,
 }
 
 impl Local {
@@ -46,7 +47,7 @@ impl DebugInfo {
                 let Ok(mut ranges) = unit.dwarf.unit_ranges(&unit.unit) else { continue };
                 while let Ok(Some(range)) = ranges.next() {
                     all.push((
-                        AddrRange { addr: range.begin, len: range.end.saturating_sub(range.begin) },
+                        FileRange { start: range.begin, len: range.end.saturating_sub(range.begin) },
                         unit.clone(),
                     ));
                 }
@@ -89,7 +90,7 @@ impl DebugInfo {
         let ranges = die.ranges();
         let stated =
             die.value(gimli::DW_AT_entry_pc).and_then(|value| die.unit_ref().attr_address(value).ok()?);
-        let entry = stated.unwrap_or(ranges.first()?.addr);
+        let entry = stated.unwrap_or(ranges.first()?.start);
         let outer = std::iter::successors(Some(die.clone()), Die::parent)
             .find(|die| die.tag() == DW_TAG_subprogram)?;
         let frame_base =
@@ -113,7 +114,7 @@ impl DebugInfo {
         Some(Function { entry, ranges, locals })
     }
 
-    fn local(&self, die: &Die, scope: &[AddrRange], frame_base: Option<&Term>) -> Option<Local> {
+    fn local(&self, die: &Die, scope: &[FileRange], frame_base: Option<&Term>) -> Option<Local> {
         let mut locations = die.locations(gimli::DW_AT_location, frame_base);
         let constant = die.value(gimli::DW_AT_const_value);
         let constant =

@@ -2,7 +2,7 @@
 
 use super::die::{Unit, text};
 use super::{DebugInfo, MAIN};
-use crate::model::AddrRange;
+use crate::symbols::FileRange;
 use crate::symbols::{Reader, names};
 use addr2line::{LookupContinuation, LookupResult};
 use std::collections::BTreeMap;
@@ -106,18 +106,18 @@ impl DebugInfo {
     }
 
     /// Where the function with this code has set up its frame and stored its parameters.
-    pub fn body_start(&self, code: AddrRange) -> u64 {
+    pub fn body_start(&self, code: FileRange) -> u64 {
         let units =
-            self.code_units.get().into_iter().flatten().filter(|(range, _)| range.contains(code.addr));
+            self.code_units.get().into_iter().flatten().filter(|(range, _)| range.contains(code.start));
         let (mut marked, mut second) = (None, None);
         for (_, unit) in units {
             self.statements(unit, |addr, _, _, prologue_end| {
                 if code.contains(addr) {
                     marked = marked.or(prologue_end.then_some(addr));
-                    second = second.or((addr > code.addr).then_some(addr));
+                    second = second.or((addr > code.start).then_some(addr));
                 }
             });
         }
-        marked.or(second).unwrap_or(code.addr)
+        marked.or(second).unwrap_or(code.start)
     }
 }

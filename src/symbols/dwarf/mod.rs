@@ -15,7 +15,8 @@ pub use functions::{Function, Local};
 pub use lines::SourceFrame;
 
 use super::{Elf, Image, Machine, Reader, Search, reader};
-use crate::model::{AddrRange, Error, Result, Type};
+use crate::model::{Error, Result, Type};
+use crate::symbols::FileRange;
 use crate::sys::Blob;
 use die::{File, Unit};
 use gimli::{Dwarf, DwarfPackage, DwoId, SectionId};
@@ -40,7 +41,7 @@ pub struct DebugInfo {
     splits: RefCell<FxHashMap<DwoId, Option<Rc<File>>>>,
     package: OnceCell<Option<DwarfPackage<Reader>>>,
     lines: OnceCell<Option<addr2line::Context<Reader>>>,
-    code_units: OnceCell<Vec<(AddrRange, Rc<Unit>)>>,
+    code_units: OnceCell<Vec<(FileRange, Rc<Unit>)>>,
     types: RefCell<FxHashMap<die::Key, Option<Arc<Type>>>>,
     damage_reported: Cell<bool>,
 }

@@ -4,7 +4,7 @@
 //! 7f2c8a400000-7f2c8a426000 r-xp 00026000 fe:01 1835049    /usr/lib/libc.so.6
 //! ```
 
-use crate::model::{AddrRange, Tid};
+use crate::model::{Addr, AddrRange, Tid};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -35,7 +35,7 @@ impl Mapping {
         let ((start, end), permissions, offset) = (field()?.split_once('-')?, field()?, field()?);
         let ((major, minor), inode) = (field()?.split_once(':')?, field()?.parse().ok()?);
         Some(Self {
-            range: AddrRange { addr: hex(start)?, len: hex(end)?.checked_sub(hex(start)?)? },
+            range: AddrRange { addr: Addr::new(hex(start)?), len: hex(end)?.checked_sub(hex(start)?)? },
             offset: hex(offset)?,
             executable: permissions.contains('x'),
             shared: permissions.contains('s'),
@@ -79,7 +79,7 @@ mod tests {
                      4000-5000 rw-p 00000000 00:00 0 \n";
         let [code, shared, anonymous] = parse_all(text).unwrap().try_into().unwrap();
         let expected = Mapping {
-            range: AddrRange { addr: 0x1000, len: 0x2000 },
+            range: AddrRange { addr: Addr::new(0x1000), len: 0x2000 },
             offset: 0x2000,
             executable: true,
             shared: false,

@@ -6,7 +6,7 @@ use super::{Effects, Scene, Trigger};
 use crate::arch;
 use crate::explain::{Explainers, Unwound};
 use crate::model::{
-    CallFrame, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Trap, WatchId,
+    Addr, CallFrame, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Trap, WatchId,
 };
 use crate::target::Tasks;
 use crate::watch::{Change, Ending};
@@ -22,9 +22,9 @@ pub enum CallState {
 }
 
 /// `term` with the registers and frame address of one call filled in.
-pub fn in_call(term: &Term, registers: &Registers, frame: Option<u64>) -> Term {
+pub fn in_call(term: &Term, registers: &Registers, frame: Option<Addr>) -> Term {
     term.replaced(&|term| match term {
-        Term::Input(Input::FrameAddress) => frame.map(Term::Const),
+        Term::Input(Input::FrameAddress) => frame.map(Term::from),
         Term::Input(Input::Register(number)) if usize::from(*number) < arch::REGISTER_NAMES.len() => {
             Some(Term::Const(registers.general[usize::from(*number)]))
         }
@@ -59,8 +59,8 @@ pub fn call_state(
     };
     let Some(registers) = registers else { return CallState::InProgress };
     let has_returned = || {
-        let saved = instance.range.and_then(|range| tasks.space(instance.space).memory().word(range.addr));
-        arch::stack_pointer(&registers) == frame.address && saved == Some(registers.pc)
+        let saved = instance.range.and_then(|range| tasks.space(instance.space).memory().pointer(range.addr));
+        arch::stack_pointer(&registers) == frame.address && saved == Some(registers.pc_addr())
     };
     if frame.call.is_return_address && owner == trap.tid && instance.access().reads() && has_returned() {
         CallState::Returned

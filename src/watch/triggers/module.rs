@@ -2,7 +2,7 @@
 
 use super::{Effects, Scene};
 use crate::arch;
-use crate::model::{Hook, Trap};
+use crate::model::{Addr, Hook, Trap};
 use crate::sizer::Place;
 use crate::symbols::VMLINUX;
 use crate::target::Kernel;
@@ -15,7 +15,7 @@ pub(super) fn holding(kernel: &Kernel, place: &Place) -> Option<String> {
 }
 
 /// A function that every unload passes through. Without kprobes the kernel would refuse the breakpoint.
-pub(super) fn unload_hook(kernel: &Kernel) -> Option<(Hook, u64)> {
+pub(super) fn unload_hook(kernel: &Kernel) -> Option<(Hook, Addr)> {
     let proper = kernel
         .modules()
         .into_iter()
@@ -27,7 +27,7 @@ pub(super) fn unload_hook(kernel: &Kernel) -> Option<(Hook, u64)> {
 
 /// The hook's first argument is the module's own record, which lies in its memory.
 pub(super) fn unloading(scene: &mut Scene, trap: &Trap) -> Effects {
-    let record = trap.registers.map(|registers| registers.general[usize::from(arch::FIRST_ARGUMENT)]);
+    let record = trap.registers.map(|registers| registers.addr_in(arch::FIRST_ARGUMENT));
     let module = record.and_then(|addr| scene.around.tasks.inferior().kernel()?.holding(addr, false));
     unloaded(scene, &Vec::from_iter(module.map(|module| module.image.name.clone())), trap.time_ns).into()
 }

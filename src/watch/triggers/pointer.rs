@@ -4,7 +4,7 @@ use super::frame::{CallState, call_state, end_call};
 use super::{Effects, Scene};
 use crate::arch;
 use crate::model::{
-    Access, AddrRange, Context, Environment, Input, Instance, InstanceId, Remark, SpaceId, Term, Trap,
+    Access, Addr, AddrRange, Context, Environment, Input, Instance, InstanceId, Remark, SpaceId, Term, Trap,
     WatchId,
 };
 use crate::target::{AddressSpace, Memory};
@@ -25,7 +25,7 @@ impl Environment for Following<'_> {
         None
     }
 
-    fn load(&self, addr: u64, len: u8) -> Option<u128> {
+    fn load(&self, addr: Addr, len: u8) -> Option<u128> {
         let value = self.memory.number(addr, len)?;
         self.read.borrow_mut().push(AddrRange { addr: arch::untagged(addr), len: len.into() });
         Some(value)
@@ -33,9 +33,9 @@ impl Environment for Following<'_> {
 }
 
 /// Where `term` leads now, unless through a null pointer; and the pointers on the way.
-pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<AddrRange>) {
+pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<Addr>, Vec<AddrRange>) {
     let following = Following { memory, read: RefCell::default() };
-    let addr = term.evaluate(&following).map(|addr| if kernel { addr } else { arch::untagged(addr) });
+    let addr = term.address(&following).map(|addr| if kernel { addr } else { arch::untagged(addr) });
     let mut pointers = following.read.take();
     pointers.dedup();
     let is_plausible = if kernel { arch::is_kernel_address } else { arch::is_user_address };
@@ -43,9 +43,9 @@ pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<u64>, Vec<A
 }
 
 /// Until its file is relocated, a pointer with an initializer holds a link-time address.
-fn is_unrelocated(addr: u64, pointers: &[AddrRange], space: &AddressSpace) -> bool {
+fn is_unrelocated(addr: Addr, pointers: &[AddrRange], space: &AddressSpace) -> bool {
     let home = pointers.last().and_then(|pointer| space.mappings().holding(pointer.addr));
-    home.is_some_and(|home| home.bias != 0 && home.extent().contains(addr.wrapping_add(home.bias)))
+    home.is_some_and(|home| home.bias != 0 && home.extent().contains(home.live(addr.get())))
         && space.memory().number(addr, 1).is_none()
 }
 
@@ -88,7 +88,7 @@ pub(super) fn located(scene: &mut Scene, model: Instance) -> Instance {
     if let Some(addr) = addr
         && scene.is_pinned(instance.watch)
     {
-        instance.term = Term::Const(addr);
+        instance.term = addr.into();
         instance.pointers.clear();
     }
     if instance.access() != Access::Execute && instance.placed.addr != addr {

@@ -7,13 +7,14 @@ fn access(code: &[u8]) -> (Option<AddrRange>, Option<u128>) {
         general: std::array::from_fn(|number| 0x1100 * (number as u64 + 1)),
         ..Registers::default()
     };
-    let operand = accessor(code, 0x1000, true, 0x1000 + code.len() as u64)[0].operands[0];
+    let operand =
+        accessor(code, Addr::new(0x1000), true, Addr::new(0x1000) + code.len() as u64)[0].operands[0];
     (operand.bytes(&registers), operand.value(&registers, None, None))
 }
 
 #[test]
 fn operands_are_read_from_the_registers_after_the_instruction() {
-    let at = |addr, len| Some(AddrRange { addr, len });
+    let at = |addr, len| Some(AddrRange { addr: Addr::new(addr), len });
     assert_eq!(access(&[0x90, 0x88, 0x63, 0x08]), (at(0x4408, 1), Some(0x11)), "mov [rbx+8], ah");
     assert_eq!(access(&[0xc7, 0x05, 1, 0, 0, 0, 7, 0, 0, 0]), (at(0x100b, 4), Some(7)), "mov [rip+1], 7");
     assert_eq!(access(&[0x53]), (at(0x8800, 8), Some(0x4400)), "push rbx");
