@@ -6,10 +6,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
-const MAP_CREATE: i32 = 0;
-const PROG_LOAD: i32 = 5;
-const PROG_TEST_RUN: i32 = 10;
-const LINK_CREATE: i32 = 28;
 const MAP_ARRAY: u32 = 2;
 const MAP_PER_CPU_ARRAY: u32 = 6;
 const MAP_RING: u32 = 27;
@@ -23,38 +19,107 @@ pub enum ProgramKind {
     RawTracepoint = 17,
 }
 
-/// `union bpf_attr`, filled in by byte offset.
-struct Request([u8; 128]);
-
-impl Request {
-    fn new(words: &[(usize, u32)], wide: &[(usize, u64)]) -> Self {
-        let mut bytes = [0; 128];
-        for (offset, word) in words {
-            bytes[*offset..offset + 4].copy_from_slice(&word.to_ne_bytes());
-        }
-        for (offset, word) in wide {
-            bytes[*offset..offset + 8].copy_from_slice(&word.to_ne_bytes());
-        }
-        Self(bytes)
-    }
+/// A command's member of `union bpf_attr`, as far as it is used; the kernel takes the rest as zero.
+/// None may have implicit padding, which the kernel would read.
+trait Request: Sized {
+    const COMMAND: i32;
 
     /// # Safety
-    /// Every address in the request must be valid for what `command` does with it.
-    unsafe fn send(&mut self, command: i32) -> libc::c_long {
-        // SAFETY: the buffer is as long as stated; the caller vouches for the addresses in it.
-        unsafe { libc::syscall(libc::SYS_bpf, command, self.0.as_mut_ptr(), self.0.len()) }
+    /// Every address in the request must be valid for what the command does with it.
+    unsafe fn send(&mut self) -> libc::c_long {
+        // SAFETY: the request is as long as stated; the caller vouches for the addresses in it.
+        unsafe { libc::syscall(libc::SYS_bpf, Self::COMMAND, std::ptr::from_mut(self), size_of::<Self>()) }
     }
 }
+
+#[repr(C)]
+struct MapCreate {
+    map_type: u32,
+    key_size: u32,
+    value_size: u32,
+    max_entries: u32,
+    map_flags: u32,
+}
+
+impl Request for MapCreate {
+    const COMMAND: i32 = 0;
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct ProgLoad {
+    prog_type: u32,
+    insn_cnt: u32,
+    insns: u64,
+    license: u64,
+    log_level: u32,
+    log_size: u32,
+    log_buf: u64,
+    kern_version: u32,
+    prog_flags: u32,
+    prog_name: [u8; 16],
+}
+
+impl Request for ProgLoad {
+    const COMMAND: i32 = 5;
+}
+
+/// The kernel writes its results here whatever the stated size, so every such field is included.
+#[derive(Default)]
+#[repr(C)]
+struct ProgTestRun {
+    prog_fd: u32,
+    retval: u32,
+    data_size_in: u32,
+    data_size_out: u32,
+    data_in: u64,
+    data_out: u64,
+    repeat: u32,
+    duration: u32,
+    ctx_size_in: u32,
+    ctx_size_out: u32,
+    ctx_in: u64,
+}
+
+impl Request for ProgTestRun {
+    const COMMAND: i32 = 10;
+}
+
+#[repr(C)]
+struct LinkCreate {
+    prog_fd: u32,
+    target_fd: u32,
+    attach_type: u32,
+    flags: u32,
+    bpf_cookie: u64,
+}
+
+impl Request for LinkCreate {
+    const COMMAND: i32 = 28;
+}
+
+// Each size is the sum of the fields' sizes.
+const _: () = {
+    assert!(size_of::<MapCreate>() == 20);
+    assert!(size_of::<ProgLoad>() == 64);
+    assert!(size_of::<ProgTestRun>() == 56);
+    assert!(size_of::<LinkCreate>() == 24);
+};
 
 fn number(fd: BorrowedFd) -> u32 {
     fd.as_raw_fd() as u32
 }
 
 fn create_map(kind: u32, value_size: usize, entries: usize, flags: u32) -> nix::Result<OwnedFd> {
-    let key_size = if kind == MAP_RING { 0 } else { 4 };
-    let fields = [(0, kind), (4, key_size), (8, value_size as u32), (12, entries as u32), (16, flags)];
+    let mut request = MapCreate {
+        map_type: kind,
+        key_size: if kind == MAP_RING { 0 } else { 4 },
+        value_size: value_size as u32,
+        max_entries: entries as u32,
+        map_flags: flags,
+    };
     // SAFETY: the request holds no address, and the command returns a new descriptor.
-    unsafe { new_descriptor(Request::new(&fields, &[]).send(MAP_CREATE)) }
+    unsafe { new_descriptor(request.send()) }
 }
 
 /// One buffer of `size` bytes for each CPU.
@@ -80,14 +145,20 @@ impl SharedArray {
 pub fn load_program(kind: ProgramKind, code: &[u64]) -> Result<OwnedFd, (Errno, String)> {
     // The helpers that read memory and stacks are open only to GPL-compatible programs.
     let licence = c"Dual MIT/GPL";
-    let name = u64::from_ne_bytes(*b"tripline");
     let load = |log: &mut [u8]| {
-        let log_addr = if log.is_empty() { 0 } else { log.as_mut_ptr() as u64 };
-        let words =
-            [(0, kind as u32), (4, code.len() as u32), (24, (log_addr != 0).into()), (28, log.len() as u32)];
-        let wide = [(8, code.as_ptr() as u64), (16, licence.as_ptr() as u64), (32, log_addr), (48, name)];
+        let mut request = ProgLoad {
+            prog_type: kind as u32,
+            insn_cnt: code.len() as u32,
+            insns: code.as_ptr() as u64,
+            license: licence.as_ptr() as u64,
+            log_level: (!log.is_empty()).into(),
+            log_size: log.len() as u32,
+            log_buf: if log.is_empty() { 0 } else { log.as_mut_ptr() as u64 },
+            prog_name: *b"tripline\0\0\0\0\0\0\0\0",
+            ..ProgLoad::default()
+        };
         // SAFETY: code, licence and log outlive the call and are as long as stated.
-        unsafe { new_descriptor(Request::new(&words, &wide).send(PROG_LOAD)) }
+        unsafe { new_descriptor(request.send()) }
     };
     load(&mut []).map_err(|errno| {
         let mut log = vec![0; 4 << 20];
@@ -100,18 +171,28 @@ pub fn load_program(kind: ProgramKind, code: &[u64]) -> Result<OwnedFd, (Errno, 
 
 /// Runs `program` at each overflow of `event` for as long as the returned link is open.
 pub fn attach(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> nix::Result<OwnedFd> {
-    let words = [(0, number(program)), (4, number(event)), (8, ATTACH_PERF_EVENT)];
+    let mut request = LinkCreate {
+        prog_fd: number(program),
+        target_fd: number(event),
+        attach_type: ATTACH_PERF_EVENT,
+        flags: 0,
+        bpf_cookie: cookie,
+    };
     // SAFETY: the request holds no address, and the command returns a new descriptor.
-    unsafe { new_descriptor(Request::new(&words, &[(16, cookie)]).send(LINK_CREATE)) }
+    unsafe { new_descriptor(request.send()) }
 }
 
 /// Runs a raw tracepoint program once, with `arguments` as its context, and gives its result.
 pub fn run_program(program: BorrowedFd, arguments: &[u64]) -> nix::Result<i32> {
-    let words = [(0, number(program)), (40, size_of_val(arguments) as u32)];
-    let mut request = Request::new(&words, &[(48, arguments.as_ptr() as u64)]);
+    let mut request = ProgTestRun {
+        prog_fd: number(program),
+        ctx_size_in: size_of_val(arguments) as u32,
+        ctx_in: arguments.as_ptr() as u64,
+        ..ProgTestRun::default()
+    };
     // SAFETY: the kernel only reads `arguments`, which is as long as stated.
-    Errno::result(unsafe { request.send(PROG_TEST_RUN) })?;
-    Ok(i32::from_ne_bytes([request.0[4], request.0[5], request.0[6], request.0[7]]))
+    Errno::result(unsafe { request.send() })?;
+    Ok(request.retval as i32)
 }
 
 pub struct RingBuffer {
