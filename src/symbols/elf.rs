@@ -3,10 +3,10 @@
 use super::{Entry, FileRange, Reader, SymbolKind, names, reader};
 use crate::model::{Error, Result, SizeSource};
 use crate::sys::Blob;
-use object::read::elf::{Dyn, ElfFile, FileHeader, ProgramHeader};
+use object::read::elf::{Dyn, ElfFile, FileHeader, NoteIterator, ProgramHeader};
 use object::{
-    Architecture, CompressionFormat, Endianness, File, Object, ObjectKind, ObjectSection, ObjectSymbol,
-    ObjectSymbolTable, RelocationFlags, RelocationTarget, SectionKind, SymbolFlags, elf,
+    Architecture, CompressionFormat, Endianness, File, LittleEndian, Object, ObjectKind, ObjectSection,
+    ObjectSymbol, ObjectSymbolTable, RelocationFlags, RelocationTarget, SectionKind, SymbolFlags, elf,
 };
 use std::rc::Rc;
 
@@ -59,16 +59,12 @@ fn lossy(bytes: &[u8]) -> String {
 }
 
 /// The GNU build ID in a run of ELF notes.
-pub fn build_id_in_notes(mut notes: &[u8]) -> Option<Vec<u8>> {
-    loop {
-        let word = |index: usize| Some(u32::from_le_bytes(*notes.get(index * 4..)?.first_chunk()?) as usize);
-        let (name_len, len, kind) = (word(0)?, word(1)?, word(2)?);
-        let body = notes.get(12 + name_len.next_multiple_of(4)..)?;
-        if kind == 3 && notes[12..].starts_with(b"GNU\0") {
-            return body.get(..len).map(<[u8]>::to_vec);
-        }
-        notes = body.get(len.next_multiple_of(4)..)?;
-    }
+pub fn build_id_in_notes(notes: &[u8]) -> Option<Vec<u8>> {
+    let notes = NoteIterator::<elf::FileHeader64<LittleEndian>>::new(LittleEndian, 4, notes).ok()?;
+    let id = notes
+        .map_while(|note| note.ok())
+        .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LittleEndian) == elf::NT_GNU_BUILD_ID)?;
+    Some(id.desc().to_vec())
 }
 
 impl Elf {

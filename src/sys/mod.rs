@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod bpf;
+pub mod core_notes;
 pub mod debug_registers;
 mod mmap;
 pub mod perf;

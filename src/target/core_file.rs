@@ -4,24 +4,23 @@ use super::procfs::{self, Mapping};
 use super::{Memory, thread};
 use crate::arch;
 use crate::model::{AddrRange, Error, Pid, Result, Tid};
+use crate::sys::core_notes::{ProcessInfo, ThreadStatus};
+use object::elf::{self, FileHeader64, NoteHeader64, NoteType, ProgramFlags, ProgramHeader64};
+use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-const NOTE_STATUS: u32 = 1;
-const NOTE_FLOATS: u32 = 2;
-const NOTE_PROCESS: u32 = 3;
-const NOTE_AUXILIARY: u32 = 6;
-const NOTE_FILES: u32 = 0x4649_4c45;
-const HEADER_SIZE: u64 = 64;
-const PROGRAM_HEADER_SIZE: u64 = 56;
+const HEADER_SIZE: usize = size_of::<FileHeader64<LE>>();
+const PROGRAM_HEADER_SIZE: usize = size_of::<ProgramHeader64<LE>>();
+const NOTE_ALIGN: usize = 4;
 const PAGE: u64 = 4096;
 
 struct Region {
     mapping: Mapping,
-    flags: u32,
+    flags: ProgramFlags,
     /// How much of it goes into the file; a debugger reads the rest from the mapped files.
     saved: u64,
 }
@@ -39,13 +38,8 @@ fn write(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> io::Result<()>
     let regions = regions(tid)?;
     let notes = notes(pid, tids, &regions)?;
     let count = u16::try_from(regions.len() + 1).map_err(|_| io::Error::other("it has too many mappings"))?;
-    let mut head = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec();
-    head.extend([libc::ET_CORE, arch::ELF_MACHINE, 1, 0].iter().flat_map(|half| half.to_le_bytes()));
-    head.extend(bytes_of(&[0, HEADER_SIZE, 0]));
-    let sizes = [0, 0, HEADER_SIZE as u16, PROGRAM_HEADER_SIZE as u16, count, 0, 0, 0];
-    head.extend(sizes.iter().flat_map(|half| half.to_le_bytes()));
-    let notes_at = HEADER_SIZE + PROGRAM_HEADER_SIZE * u64::from(count);
-    head.extend(bytes_of(&[libc::PT_NOTE.into(), notes_at, 0, 0, notes.len() as u64, 0, 4]));
+    let notes_at = (HEADER_SIZE + PROGRAM_HEADER_SIZE * usize::from(count)) as u64;
+    let mut segments = vec![note_segment(notes_at, notes.len() as u64)];
 
     // It holds the target's secrets, and the path may be in a folder that others can write.
     let file = File::options()
@@ -56,14 +50,66 @@ fn write(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> io::Result<()>
         .custom_flags(libc::O_NOFOLLOW)
         .open(path)?;
     let mut offset = (notes_at + notes.len() as u64).next_multiple_of(PAGE);
-    for Region { mapping, flags, saved } in &regions {
-        let kind = u64::from(libc::PT_LOAD) | u64::from(*flags) << 32;
-        head.extend(bytes_of(&[kind, offset, mapping.range.addr.get(), 0, *saved, mapping.range.len, PAGE]));
-        copy(memory, AddrRange { addr: mapping.range.addr, len: *saved }, &file, offset)?;
-        offset += saved;
+    for region in &regions {
+        segments.push(load_segment(offset, region));
+        copy(memory, AddrRange { addr: region.mapping.range.addr, len: region.saved }, &file, offset)?;
+        offset += region.saved;
     }
-    file.write_all_at(&[head, notes].concat(), 0)?;
+    file.write_all_at(&[bytes_of(&file_header(count)), bytes_of_slice(&segments), &notes].concat(), 0)?;
     file.set_len(offset)
+}
+
+fn file_header(segments: u16) -> FileHeader64<LE> {
+    FileHeader64 {
+        e_ident: elf::Ident {
+            magic: elf::ELFMAG,
+            class: elf::ELFCLASS64,
+            data: elf::ELFDATA2LSB,
+            version: elf::EV_CURRENT,
+            os_abi: elf::ELFOSABI_NONE,
+            abi_version: 0,
+            padding: [0; 7],
+        },
+        e_type: U16::new(LE, elf::ET_CORE),
+        e_machine: U16::new(LE, elf::Machine(arch::ELF_MACHINE)),
+        e_version: U32::new(LE, elf::EV_CURRENT.0.into()),
+        e_entry: U64::default(),
+        e_phoff: U64::new(LE, HEADER_SIZE as u64),
+        e_shoff: U64::default(),
+        e_flags: U32::default(),
+        e_ehsize: U16::new(LE, HEADER_SIZE as u16),
+        e_phentsize: U16::new(LE, PROGRAM_HEADER_SIZE as u16),
+        e_phnum: U16::new(LE, segments),
+        e_shentsize: U16::default(),
+        e_shnum: U16::default(),
+        e_shstrndx: U16::default(),
+    }
+}
+
+fn note_segment(offset: u64, len: u64) -> ProgramHeader64<LE> {
+    ProgramHeader64 {
+        p_type: U32::new(LE, elf::PT_NOTE),
+        p_flags: U32::default(),
+        p_offset: U64::new(LE, offset),
+        p_vaddr: U64::default(),
+        p_paddr: U64::default(),
+        p_filesz: U64::new(LE, len),
+        p_memsz: U64::default(),
+        p_align: U64::new(LE, NOTE_ALIGN as u64),
+    }
+}
+
+fn load_segment(offset: u64, Region { mapping, flags, saved }: &Region) -> ProgramHeader64<LE> {
+    ProgramHeader64 {
+        p_type: U32::new(LE, elf::PT_LOAD),
+        p_flags: U32::new(LE, *flags),
+        p_offset: U64::new(LE, offset),
+        p_vaddr: U64::new(LE, mapping.range.addr.get()),
+        p_paddr: U64::default(),
+        p_filesz: U64::new(LE, *saved),
+        p_memsz: U64::new(LE, mapping.range.len),
+        p_align: U64::new(LE, PAGE),
+    }
 }
 
 /// Leaves holes for what is zero or unreadable.
@@ -89,10 +135,6 @@ fn copy(memory: &Memory, range: AddrRange, file: &File, offset: u64) -> io::Resu
     Ok(())
 }
 
-fn bytes_of(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_le_bytes()).collect()
-}
-
 fn regions(tid: Tid) -> io::Result<Vec<Region>> {
     let mut regions: Vec<Region> = Vec::new();
     for line in fs::read(format!("/proc/{tid}/smaps"))?.split(|&byte| byte == b'\n') {
@@ -100,8 +142,9 @@ fn regions(tid: Tid) -> io::Result<Vec<Region>> {
         let fields: Vec<&str> = text.split_whitespace().collect();
         match (Mapping::parse(line), regions.last_mut(), &fields[..]) {
             (Some(mapping), _, [_, permissions, ..]) => {
-                let flag = |letter, flag| if permissions.contains(letter) { flag } else { 0 };
-                let flags = flag('r', libc::PF_R) | flag('w', libc::PF_W) | flag('x', libc::PF_X);
+                let flag =
+                    |letter, flag| if permissions.contains(letter) { flag } else { ProgramFlags::default() };
+                let flags = flag('r', elf::PF_R) | flag('w', elf::PF_W) | flag('x', elf::PF_X);
                 let whole =
                     permissions.contains('w') && mapping.has_file() || mapping.path == Path::new("[vdso]");
                 // A file's first page has its build ID.
@@ -126,42 +169,45 @@ fn regions(tid: Tid) -> io::Result<Vec<Region>> {
 
 fn notes(pid: Pid, tids: &[Tid], regions: &[Region]) -> io::Result<Vec<u8>> {
     let mut notes = Vec::new();
-    let mut add = |kind: u32, body: &[u8]| {
-        notes.extend([5, body.len() as u32, kind].iter().flat_map(|word| word.to_le_bytes()));
-        notes.extend(b"CORE\0\0\0\0".iter().chain(body));
-        notes.resize(notes.len().next_multiple_of(4), 0);
-    };
-    let mut process = [0; 136];
-    process[24..28].copy_from_slice(&pid.0.to_le_bytes());
-    for (to, from) in process[40..55].iter_mut().zip(procfs::comm(pid.leader()).bytes()) {
-        *to = from;
-    }
-    let arguments = fs::read(format!("/proc/{}/cmdline", tids[0]))?;
-    for (to, from) in process[56..135].iter_mut().zip(arguments) {
-        *to = if from == 0 { b' ' } else { from };
-    }
-    add(NOTE_PROCESS, &process);
+    let mut add = |kind, body: &[u8]| notes.extend(note(kind, body));
+    let command_line = fs::read(format!("/proc/{}/cmdline", tids[0]))?;
+    add(elf::NT_PRPSINFO, bytes_of(&ProcessInfo::new(pid.0, &procfs::comm(pid.leader()), &command_line)));
     for &tid in tids {
         let Some(general) = thread::general_words(tid) else { continue };
-        // `struct elf_prstatus`: the signal at 12, the thread at 32, and the registers at 112.
-        let mut status = [0; 14];
-        (status[1], status[4]) =
-            (if tid == tids[0] { (libc::SIGTRAP as u64) << 32 } else { 0 }, tid.0 as u64);
-        add(NOTE_STATUS, &bytes_of(&[&status[..], &general, &[1]].concat()));
+        let signal = if tid == tids[0] { libc::SIGTRAP } else { 0 };
+        add(elf::NT_PRSTATUS, bytes_of(&ThreadStatus::new(tid.0, signal, general)));
         if let Some(words) = thread::float_words(tid) {
-            add(NOTE_FLOATS, &bytes_of(&words));
+            add(elf::NT_PRFPREG, bytes_of_slice(&words));
         }
     }
-    add(NOTE_AUXILIARY, &fs::read(format!("/proc/{}/auxv", tids[0]))?);
+    add(elf::NT_AUXV, &fs::read(format!("/proc/{}/auxv", tids[0]))?);
+    add(elf::NT_FILE, &file_table(regions));
+    Ok(notes)
+}
+
+fn note(kind: NoteType, body: &[u8]) -> Vec<u8> {
+    let name = [elf::ELF_NOTE_CORE, b"\0"].concat();
+    let header = NoteHeader64 {
+        n_namesz: U32::new(LE, name.len() as u32),
+        n_descsz: U32::new(LE, body.len() as u32),
+        n_type: U32::new(LE, kind),
+    };
+    let mut note = Vec::new();
+    for part in [bytes_of(&header), &name, body] {
+        note.extend(part);
+        note.resize(note.len().next_multiple_of(NOTE_ALIGN), 0);
+    }
+    note
+}
+
+/// A count and the page size, then where each file is mapped, then their paths.
+fn file_table(regions: &[Region]) -> Vec<u8> {
     let files: Vec<&Mapping> =
         regions.iter().map(|region| &region.mapping).filter(|m| m.has_file()).collect();
-    let mut table = bytes_of(&[files.len() as u64, PAGE]);
-    table.extend(
-        files
-            .iter()
-            .flat_map(|file| bytes_of(&[file.range.addr.get(), file.range.end().get(), file.offset / PAGE])),
+    let mut words = vec![files.len() as u64, PAGE];
+    words.extend(
+        files.iter().flat_map(|file| [file.range.addr.get(), file.range.end().get(), file.offset / PAGE]),
     );
-    table.extend(files.iter().flat_map(|file| file.path.as_os_str().as_bytes().iter().chain(&[0])));
-    add(NOTE_FILES, &table);
-    Ok(notes)
+    let paths = files.iter().flat_map(|file| file.path.as_os_str().as_bytes().iter().chain(&[0]));
+    bytes_of_slice(&words).iter().chain(paths).copied().collect()
 }

@@ -2,6 +2,9 @@
 
 use crate::arch;
 use crate::model::{Addr, AddrRange, Bytes, Tid};
+use object::LittleEndian as LE;
+use object::elf::{FileHeader64, PT_LOAD, ProgramHeader64};
+use object::read::elf::FileHeader;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
@@ -43,14 +46,18 @@ impl Memory {
     /// The kernel's memory through `/proc/kcore`, an ELF file whose segments are kernel addresses.
     pub fn of_kcore() -> Option<Self> {
         let file = File::open("/proc/kcore").ok()?;
-        let mut header = [0; 8192];
-        file.read_exact_at(&mut header, 0).ok()?;
-        let words: Vec<u64> = super::Words(&header).collect();
-        let headers = words.get(words[4] as usize / 8..)?.chunks_exact(7).take(words[7] as usize & 0xffff);
-        let loads = headers.filter(|header| header[0] as u32 == libc::PT_LOAD);
-        let segments: Vec<_> = loads
-            .map(|header| (AddrRange { addr: Addr::new(header[2]), len: header[4] }, header[1]))
-            .collect();
+        let mut head = [0; 8192];
+        file.read_exact_at(&mut head, 0).ok()?;
+        let header = FileHeader64::<LE>::parse(&head[..]).ok()?;
+        // The table may be longer than what was read.
+        let table =
+            head.get(header.e_phoff.get(LE) as usize..)?.chunks_exact(size_of::<ProgramHeader64<LE>>());
+        let segment = |entry| {
+            let (header, _) = object::from_bytes::<ProgramHeader64<LE>>(entry).ok()?;
+            let range = AddrRange { addr: Addr::new(header.p_vaddr.get(LE)), len: header.p_filesz.get(LE) };
+            (header.p_type.get(LE) == PT_LOAD).then_some((range, header.p_offset.get(LE)))
+        };
+        let segments: Vec<_> = table.take(header.e_phnum.get(LE).into()).filter_map(segment).collect();
         Some(Self::new(move |addr, bytes| {
             let segment = segments.iter().find(|(range, _)| range.contains(addr));
             segment.is_some_and(|(range, offset)| {
