@@ -1,7 +1,7 @@
 //! What [`Arming`] asks of its backends, and in which order.
 
 use super::*;
-use crate::model::{Access, Hook, Modes};
+use crate::model::{Access, Addr, Hook, Modes};
 use crate::plan::Breakpoint;
 use crate::target::Tracer;
 use nix::errno::Errno;
@@ -23,7 +23,7 @@ struct Recording(Rc<RefCell<State>>);
 
 impl Backend for Recording {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
-        let (mut state, addr) = (self.0.borrow_mut(), insertion.breakpoint.slot.addr);
+        let (mut state, addr) = (self.0.borrow_mut(), insertion.breakpoint.slot.addr.get());
         if state.refused == Some(addr) {
             return Err(Errno::EMFILE.into());
         }
@@ -70,7 +70,7 @@ impl Bench {
     /// Each is an address, and the number of the watch and of the site that it is for.
     fn apply(&mut self, wanted: &[(u64, u32, usize)]) -> (Vec<String>, Shortfall) {
         let assignment = |&(addr, watch, site): &(u64, u32, usize)| {
-            let (slot, response) = (AddrRange { addr, len: 8 }, self.response);
+            let (slot, response) = (AddrRange { addr: Addr::new(addr), len: 8 }, self.response);
             let (access, modes) = (Access::Write, Modes::USER);
             let breakpoint = Breakpoint {
                 slot,

@@ -200,7 +200,7 @@ impl Backend for Recorder {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{AddrRange, Modes, SpaceId, Term, Tid, ValueId, WatchId};
+    use crate::model::{Addr, AddrRange, Modes, SpaceId, Term, Tid, ValueId, WatchId};
     use crate::plan::Filter;
     use crate::target::{Memory, ThreadInfo};
 
@@ -209,7 +209,7 @@ mod tests {
         let Ok(mut recorder) = Recorder::new(false) else {
             return crate::testing::skip("BPF maps need CAP_BPF");
         };
-        let slot = AddrRange { addr: 0x1_0000, len: 8 };
+        let slot = AddrRange { addr: Addr::new(0x1_0000), len: 8 };
         let breakpoint = Rc::new(Breakpoint {
             slot,
             access: Access::Write,

@@ -2,7 +2,9 @@
 
 use super::world::{Excuse, FIRST, Installed, State, World};
 use crate::arming::{Backend, Collected, Counts, Events, Insertion, Refusal, Stop, Unrecorded};
-use crate::model::{BreakpointId, Comm, Context, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters};
+use crate::model::{
+    Addr, BreakpointId, Comm, Context, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters,
+};
 use crate::symbols::Search;
 use crate::target::procfs::Mapping;
 use crate::target::{
@@ -72,7 +74,7 @@ impl Inferior for FakeTarget {
     fn open_memory(&self, tid: Tid) -> Result<Memory> {
         let space = self.0.borrow_mut().thread(tid).space.clone();
         Ok(Memory::new(move |addr, bytes| {
-            for (addr, byte) in (addr..).zip(bytes) {
+            for (addr, byte) in (addr.get()..).zip(bytes) {
                 *byte = space.word(addr & !7).to_le_bytes()[addr as usize % 8];
             }
             true
@@ -180,8 +182,8 @@ impl ThreadControl for FakeTarget {
         None
     }
 
-    fn stack_top(&self, _: Tid, _: &[Mapping]) -> u64 {
-        0
+    fn stack_top(&self, _: Tid, _: &[Mapping]) -> Addr {
+        Addr::NULL
     }
 }
 

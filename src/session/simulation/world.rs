@@ -1,7 +1,7 @@
 //! A made-up operating system. Its threads act whenever the engine looks, and their stops are
 //! handed out in any order that Linux allows.
 
-use crate::model::{AddrRange, BreakpointId, Context, Pid, Tid, Trap};
+use crate::model::{Addr, AddrRange, BreakpointId, Context, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::target::procfs::{FileId, Mapping};
 use crate::target::{Exit, StopReason, TargetEvent};
@@ -58,7 +58,8 @@ impl Space {
     }
 
     pub fn mappings(&self) -> Vec<Mapping> {
-        let (range, file) = (AddrRange { addr: SHAREABLE, len: 4096 }, FileId { device: 1, inode: 1 });
+        let (range, file) =
+            (AddrRange { addr: Addr::new(SHAREABLE), len: 4096 }, FileId { device: 1, inode: 1 });
         self.shared
             .borrow()
             .iter()
@@ -223,7 +224,7 @@ impl World {
         let trap =
             Trap { time_ns, pid: *pid, tid, memory: value.to_le_bytes()[..].into(), ..Trap::default() };
         for Installed { id, holds, .. } in
-            breakpoints.clone().into_iter().filter(|it| it.breakpoint.slot.contains(addr))
+            breakpoints.clone().into_iter().filter(|it| it.breakpoint.slot.contains(Addr::new(addr)))
         {
             let trap = Trap { breakpoint: id, held: holds, ..trap.clone() };
             if holds {
