@@ -236,7 +236,8 @@ impl Values {
                     memory,
                     traps_before,
                 }));
-            } else if tracked.is_mapped && source.is_unmapped(tracked.range.addr) {
+            } else if tracked.is_mapped && !scene.can.watches_kernel && source.is_unmapped(tracked.range.addr)
+            {
                 tracked.is_mapped = false;
                 self.remarks.push(tracked.warning("unmapped"));
                 if let (ValueId::Private { .. }, Some((history, _))) = (value, self.histories.get_mut(&value))

@@ -124,7 +124,7 @@ impl Session {
     }
 
     fn arm(&mut self, watches: &[WatchId]) -> Result<()> {
-        if self.is_disarmed || self.engine.is_target_gone() {
+        if self.is_disarmed {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }

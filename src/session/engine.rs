@@ -312,7 +312,7 @@ impl Engine {
         let exited =
             if let TargetEvent::ProcessExited { pid, exit } = event { Some((pid, exit)) } else { None };
         let triggers =
-            self.tasks.apply(event).into_iter().filter_map(|it| self.follow_transition(it)).collect();
+            self.tasks.apply(event).into_iter().filter_map(|it| self.follow_transition(time, it)).collect();
         if let Some((pid, exit)) = exited {
             self.process_exited(pid, exit);
         }
@@ -375,7 +375,7 @@ impl Engine {
         self.reporter.crash(tid, signal, stack, &self.hits);
     }
 
-    fn follow_transition(&mut self, transition: Transition) -> Option<Trigger> {
+    fn follow_transition(&mut self, time: u64, transition: Transition) -> Option<Trigger> {
         match transition {
             Transition::Forked { parent, child, from, to } => {
                 self.watches.table().has_space(parent).then_some(Trigger::Forked { parent, child, from, to })
@@ -399,7 +399,7 @@ impl Engine {
             }
             Transition::ModulesChanged { unloaded } => {
                 self.explainers.forget_all();
-                Some(Trigger::ModulesUnloaded(unloaded))
+                Some(Trigger::ModulesUnloaded { names: unloaded, at_ns: time })
             }
             Transition::Remark(remark) => {
                 self.remark(remark);

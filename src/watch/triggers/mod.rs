@@ -60,7 +60,10 @@ pub enum Trigger {
         new: Option<SpaceId>,
         name: String,
     },
-    ModulesUnloaded(Vec<String>),
+    ModulesUnloaded {
+        names: Vec<String>,
+        at_ns: u64,
+    },
     /// A change that needs no looking.
     Direct(Change),
 }
@@ -138,7 +141,7 @@ impl Trigger {
                 process::forked(scene, (parent, from), (child, to)).into()
             }
             Self::ProgramReplaced { old, new, name } => process::program_replaced(scene, old, new, &name),
-            Self::ModulesUnloaded(names) => module::unloaded(scene, &names, scene.around.tasks.now()).into(),
+            Self::ModulesUnloaded { names, at_ns } => module::unloaded(scene, &names, at_ns).into(),
             Self::Direct(change) => vec![change].into(),
         }
     }
