@@ -59,6 +59,7 @@ mod testing;
 mod watch;
 mod watcher;
 
+pub use arming::Trace;
 #[doc(hidden)]
 pub use cli::main as run_command_line;
 pub use model::{
@@ -67,4 +68,6 @@ pub use model::{
 };
 pub use session::Target;
 pub use spec::Spec;
+#[doc(hidden)]
+pub use sys::Allocator as CommandLineAllocator;
 pub use watcher::{StopHandle, WatchOptions, Watcher};

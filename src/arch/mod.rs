@@ -77,3 +77,19 @@ pub fn register_value(
         None => registers.general.get(usize::from(number)).copied(),
     }
 }
+
+#[derive(Clone, Copy)]
+pub struct SystemCall {
+    pub number: i64,
+    pub arguments: [u64; 6],
+    /// A negated `errno` for a failure.
+    pub result: i64,
+    /// The program counter and the stack pointer.
+    pub site: (Addr, Addr),
+}
+
+impl SystemCall {
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.number, self.arguments, self.site) == (other.number, other.arguments, other.site)
+    }
+}

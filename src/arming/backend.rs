@@ -40,7 +40,19 @@ pub struct Insertion<'a> {
     pub id: BreakpointId,
     pub breakpoint: &'a Rc<Breakpoint>,
     pub memory: &'a Memory,
+    pub inherit: Option<Inherit>,
 }
+
+/// Who gets a breakpoint from the thread that has it, until they call exec.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Inherit {
+    Threads,
+    ThreadsAndProcesses,
+}
+
+/// How many more breakpoints a thread could take. Only equality means anything.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FreeSlots(pub [usize; 4]);
 
 /// One way to catch traps.
 ///
@@ -81,6 +93,11 @@ pub trait Backend {
 
     /// Adds what has been counted since the last call, as far as that is known before `remove`.
     fn take_counts(&mut self, _counts: &mut Counts) {}
+
+    /// `None` if the thread has ended.
+    fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
+        super::event::free_slots(tid, &[-1])
+    }
 
     /// Readable when `drain` has something.
     fn readiness(&self) -> Option<BorrowedFd<'_>> {

@@ -1,8 +1,8 @@
 //! The perf breakpoint event that every method starts from.
 
+use super::backend::{FreeSlots, Inherit, Insertion};
 use crate::arch;
-use crate::model::{Access, AddrRange, Context, Modes};
-use crate::plan::Breakpoint;
+use crate::model::{Access, Addr, AddrRange, Context, Modes, Tid};
 use crate::sys::perf::{self, Attributes, PerfEvent};
 use perf_event_open_sys::bindings as abi;
 
@@ -29,15 +29,34 @@ pub fn breakpoint_attributes(slot: AddrRange, access: Access, modes: Modes) -> A
     attributes
 }
 
-pub fn attributes_of(breakpoint: &Breakpoint) -> Attributes {
-    breakpoint_attributes(breakpoint.slot, breakpoint.access, breakpoint.modes)
+pub fn attributes_of(&Insertion { breakpoint, inherit, .. }: &Insertion) -> Attributes {
+    let mut attributes = breakpoint_attributes(breakpoint.slot, breakpoint.access, breakpoint.modes);
+    if let Some(inherit) = inherit {
+        attributes.set_inherit(1);
+        attributes.set_inherit_thread((inherit == Inherit::Threads).into());
+        attributes.set_remove_on_exec(1);
+    }
+    attributes
 }
 
-/// Makes new threads, and with `follow_forks` new processes, carry the event until they call exec.
-pub fn make_inherited(attributes: &mut Attributes, follow_forks: bool) {
-    attributes.set_inherit(1);
-    attributes.set_inherit_thread((!follow_forks).into());
-    attributes.set_remove_on_exec(1);
+/// Finds out by taking them, disabled and only for a moment, on each of one or two `cpus`.
+pub fn free_slots(tid: Tid, cpus: &[i32]) -> Option<FreeSlots> {
+    let kinds = std::iter::once(Access::Write).chain(arch::SLOT_RULES.execute_slots.map(|_| Access::Execute));
+    let mut free = FreeSlots::default();
+    for ((access, &cpu), count) in
+        kinds.flat_map(|access| cpus.iter().map(move |cpu| (access, cpu))).zip(&mut free.0)
+    {
+        let attributes = breakpoint_attributes(AddrRange { addr: Addr::new(8), len: 8 }, access, Modes::USER);
+        let mut taken = Vec::new();
+        *count = loop {
+            match PerfEvent::open(&attributes, tid.0, cpu) {
+                Ok(event) => taken.push(event),
+                Err(nix::Error::ESRCH) => return None,
+                Err(_) => break taken.len(),
+            }
+        };
+    }
+    Some(free)
 }
 
 pub fn open_on(context: Context, attributes: &Attributes) -> nix::Result<PerfEvent> {

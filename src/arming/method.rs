@@ -1,9 +1,23 @@
 //! Picks a method, and turns it into backends and capabilities. Nothing past here asks which it was.
 
-use super::{Abilities, Arming, Backend, bpf, counter, hold, probe, sample};
+use super::{Abilities, Arming, Backend, Inherit, bpf, counter, hold, probe, sample};
 use crate::arch;
-use crate::model::{Error, ErrorKind, Method, Result};
-use crate::plan::Capabilities;
+use crate::model::{Error, ErrorKind, Method, Pid, Result};
+use crate::plan::{Capabilities, Untraced};
+use crate::target::procfs;
+
+/// Whether the target is under ptrace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trace {
+    /// A launched program is. A process that is attached to is from when a watch first needs a held thread.
+    #[default]
+    Auto,
+    /// From the start.
+    Always,
+    /// A launched program is held only until its watches are armed, and what needs more is refused.
+    Never,
+}
 
 /// What the user and the target ask of a method.
 #[derive(Clone, Copy)]
@@ -11,8 +25,9 @@ pub struct Preferences {
     /// Without one, the best that is permitted is taken.
     pub method: Option<Method>,
     pub watches_kernel: bool,
-    /// No other debugger has the target.
-    pub can_trace: bool,
+    /// The process, if it runs already.
+    pub attached: Option<Pid>,
+    pub trace: Trace,
     pub follows_forks: bool,
     pub counts_only: bool,
     /// Traps a second past which a kernel breakpoint is switched off; 0 for no limit.
@@ -21,6 +36,7 @@ pub struct Preferences {
 
 pub struct Choice {
     method: Method,
+    untraced: Option<Untraced>,
     abilities: Abilities,
     asked: Preferences,
 }
@@ -32,12 +48,41 @@ impl Choice {
         if asked.watches_kernel {
             abilities.kernel()?;
         }
-        let must_trace = asked.can_trace || abilities.perf.is_err();
-        let method = asked.method.unwrap_or_else(|| match (asked.watches_kernel, must_trace) {
-            (true, _) | (_, true) if abilities.bpf().is_ok() => Method::Bpf,
-            (false, true) => Method::Ptrace,
-            _ => Method::Sample,
+        let is_taken = asked.attached.is_some_and(|pid| procfs::tracer_of(pid.leader()).is_some());
+        let stays_out =
+            asked.trace == Trace::Never || asked.trace == Trace::Auto && is_taken && abilities.perf.is_ok();
+        let bpf_can_stay_out = asked.attached.is_none_or(bpf::can_name_threads_of);
+        let method = asked.method.unwrap_or_else(|| {
+            if (bpf_can_stay_out || !stays_out) && abilities.bpf().is_ok() {
+                Method::Bpf
+            } else if stays_out || asked.watches_kernel {
+                Method::Sample
+            } else {
+                Method::Ptrace
+            }
         });
+        let untraced = match (method, asked.trace) {
+            _ if asked.watches_kernel => None,
+            (Method::Ptrace, Trace::Never) => {
+                let error =
+                    Error::new("--method ptrace holds the thread at each hit, which --trace never forbids");
+                return Err(error.with_kind(ErrorKind::Unsupported).with_hint("use --method bpf or sample"));
+            }
+            (Method::Bpf, Trace::Never) if !bpf_can_stay_out => {
+                let error = Error::new(
+                    "BPF cannot tell the threads of a nested pid namespace apart, unless they are traced",
+                );
+                return Err(error
+                    .with_kind(ErrorKind::Unsupported)
+                    .with_hint("use --method sample, or run tripline on the host"));
+            }
+            (_, Trace::Never) => Some(Untraced::Forbidden),
+            (Method::Sample, Trace::Auto) => Some(Untraced::Sampling),
+            (Method::Bpf, Trace::Auto) if asked.attached.is_some() && bpf_can_stay_out => {
+                Some(if is_taken { Untraced::Taken } else { Untraced::NotNeeded })
+            }
+            _ => None,
+        };
         match (method, &abilities.perf) {
             (Method::Ptrace, _) if asked.watches_kernel => {
                 let error = Error::new("the kernel cannot be held, so --method ptrace cannot watch it");
@@ -50,7 +95,7 @@ impl Choice {
             (Method::Bpf, _) if asked.method.is_some() => abilities.bpf(),
             _ => abilities.perf.clone(),
         }?;
-        Ok(Self { method, abilities, asked })
+        Ok(Self { method, untraced, abilities, asked })
     }
 
     /// For the `start` record.
@@ -63,10 +108,9 @@ impl Choice {
         Capabilities {
             rules: self.abilities.rules,
             watches_kernel,
-            can_hold: !watches_kernel && method != Method::Sample,
+            untraced: self.untraced,
             streams: method != Method::Ptrace || self.counts_in_kernel(),
             filters: method == Method::Bpf && !counts_only,
-            inherits: !watches_kernel && method == Method::Sample,
             counts_only,
             sees_system_calls: self.abilities.kernel_mode && arch::SEES_KERNEL_ACCESS,
         }
@@ -97,17 +141,22 @@ impl Choice {
 
     pub fn open(&self) -> Result<Arming> {
         let Preferences { watches_kernel, follows_forks, max_rate, .. } = self.asked;
-        let inherit = self.capabilities().inherits.then_some(follows_forks);
+        let inherit = self
+            .untraced
+            .map(|_| if follows_forks { Inherit::ThreadsAndProcesses } else { Inherit::Threads });
         let stream: Option<Box<dyn Backend>> = match self.method {
-            _ if self.counts_in_kernel() => Some(Box::new(counter::Counter::new(inherit))),
+            _ if self.counts_in_kernel() => Some(Box::new(counter::Counter)),
             Method::Bpf => Some(Box::new(bpf::Recorder::new(watches_kernel)?)),
-            Method::Sample => Some(Box::new(sample::Sampler::new(inherit)?)),
-            Method::Ptrace => None,
+            Method::Sample => Some(Box::new(sample::Sampler::new()?)),
+            // Only for the accesses of system calls, which holding would cut short.
+            Method::Ptrace if !self.capabilities().sees_system_calls => None,
+            Method::Ptrace if self.abilities.bpf().is_ok() => Some(Box::new(bpf::Recorder::new(false)?)),
+            Method::Ptrace => Some(Box::new(sample::Sampler::new()?)),
         };
         let hold: Box<dyn Backend> = match self.holds_by_ptrace() {
             true => Box::<hold::ByPtrace>::default(),
             false => Box::<hold::ByPerf>::default(),
         };
-        Ok(Arming::new(stream, hold, (watches_kernel && max_rate > 0).then_some(max_rate)))
+        Ok(Arming::new(stream, hold, inherit, (watches_kernel && max_rate > 0).then_some(max_rate)))
     }
 }

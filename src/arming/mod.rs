@@ -15,13 +15,15 @@ mod sample_format;
 #[cfg(test)]
 mod tests;
 
-pub use backend::{Backend, Collected, Counts, Events, Insertion, KernelFilter, Stop, Unrecorded};
+pub use backend::{
+    Backend, Collected, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, Stop, Unrecorded,
+};
 pub use bpf::kernel_memory;
-pub use method::{Choice, Preferences};
+pub use method::{Choice, Preferences, Trace};
 pub use probe::Abilities;
 pub use refusal::Refusal;
 
-use crate::model::{AddrRange, BreakpointId, Context, Error, Purpose, Tid, Trap, WatchId};
+use crate::model::{AddrRange, BreakpointId, Context, Error, Purpose, SpaceId, Tid, Trap, WatchId};
 use crate::plan::{Assignment, Response};
 use crate::target::{Memory, StopReason, ThreadControl, ThreadInfo};
 use guard::RateGuard;
@@ -59,6 +61,10 @@ pub struct Arming {
     guard: Option<RateGuard>,
     registry: Registry,
     inserted: FxHashMap<Context, Vec<Inserted>>,
+    /// Who gets the breakpoints that let their thread run.
+    inherit: Option<Inherit>,
+    /// Those of threads that have ended, kept for the heirs in the family of that space.
+    bequests: Vec<(SpaceId, Context, Inserted)>,
     /// Those that were removed while a trap of theirs was on its way to the thread's stop.
     in_flight: FxHashMap<Context, Vec<BreakpointId>>,
     counts: Counts,
@@ -72,13 +78,20 @@ fn total(events: &Events) -> u64 {
 
 impl Arming {
     /// With `max_rate`, a breakpoint that fires more often than that each second is switched off.
-    pub fn new(stream: Option<Box<dyn Backend>>, hold: Box<dyn Backend>, max_rate: Option<u64>) -> Self {
+    pub fn new(
+        stream: Option<Box<dyn Backend>>,
+        hold: Box<dyn Backend>,
+        inherit: Option<Inherit>,
+        max_rate: Option<u64>,
+    ) -> Self {
         Self {
             stream,
             hold,
             guard: max_rate.map(RateGuard::start),
             registry: Registry::default(),
             inserted: FxHashMap::default(),
+            inherit,
+            bequests: Vec::new(),
             in_flight: FxHashMap::default(),
             counts: Vec::new(),
             strays: 0,
@@ -162,6 +175,7 @@ impl Arming {
 
     /// Removes, from every context, the breakpoints that have no purpose for which `is_wanted` holds.
     pub fn retain(&mut self, is_wanted: impl Fn(&Purpose) -> bool, threads: &mut dyn ThreadControl) {
+        self.remove_bequests_if(|_, old| !old.assignment.purposes.iter().any(&is_wanted));
         for (context, mut kept) in std::mem::take(&mut self.inserted) {
             let stale: Vec<_> =
                 kept.extract_if(.., |old| !old.assignment.purposes.iter().any(&is_wanted)).collect();
@@ -171,6 +185,39 @@ impl Arming {
             self.release_unless_in_flight(context, removed);
             self.inserted.extend((!kept.is_empty()).then_some((context, kept)));
         }
+    }
+
+    /// For a thread that has ended or called exec, and whose breakpoints others in `family` may have inherited.
+    pub fn bequeath(&mut self, context: Context, family: SpaceId) {
+        let mut own = self.inserted.remove(&context).unwrap_or_default();
+        let inheritable: Vec<_> = own.extract_if(.., |old| !self.holds(&old.assignment)).collect();
+        self.bequests.extend(inheritable.into_iter().map(|old| (family, context, old)));
+        self.inserted.insert(context, own);
+        self.forget(context);
+    }
+
+    pub fn remove_bequests(&mut self, family: SpaceId) {
+        self.remove_bequests_if(|its_family, _| its_family == family);
+    }
+
+    fn remove_bequests_if(&mut self, is_meant: impl Fn(SpaceId, &Inserted) -> bool) {
+        for (_, context, old) in
+            self.bequests.extract_if(.., |(family, _, old)| is_meant(*family, old)).collect::<Vec<_>>()
+        {
+            let id = self.remove(context, &old);
+            self.registry.release(id);
+        }
+    }
+
+    /// Removes every breakpoint. Those that are set from now on are each thread's own.
+    pub fn stop_inheriting(&mut self, threads: &mut dyn ThreadControl) {
+        self.retain(|_| false, threads);
+        self.inherit = None;
+    }
+
+    /// `None` if the thread has ended.
+    pub fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
+        self.stream.as_ref()?.free_slots(tid)
     }
 
     /// For a thread that has ended or called exec, or a CPU that went offline: nothing need be undone in it.
@@ -194,7 +241,9 @@ impl Arming {
             true => self.registry.acquire_own(assignment),
             false => self.registry.acquire_shared(assignment),
         };
-        let insertion = Insertion { context, thread, id, breakpoint: &assignment.breakpoint, memory };
+        let inherit = self.inherit.filter(|_| !self.holds(assignment));
+        let insertion =
+            Insertion { context, thread, id, breakpoint: &assignment.breakpoint, memory, inherit };
         let events =
             self.backend_for(assignment).0.insert(&insertion).inspect_err(|_| self.registry.release(id))?;
         if let Some(guard) = &self.guard {
@@ -282,7 +331,9 @@ impl Arming {
     pub fn synchronize(&self, watch: WatchId) {
         let serves =
             |inserted: &&Inserted| inserted.assignment.purposes.iter().any(|it| it.watch() == Some(watch));
-        for inserted in self.inserted.values().flatten().filter(serves) {
+        for inserted in
+            self.inserted.values().flatten().chain(self.bequests.iter().map(|(.., old)| old)).filter(serves)
+        {
             total(&inserted.events);
         }
     }

@@ -41,8 +41,7 @@ impl Refusal {
         let (message, hint): (String, String) = match (errno, context) {
             (Errno::ENOSPC, _) => return slots_taken(&whose, context, free, needed),
             (Errno::EMFILE | Errno::ENFILE, _) => {
-                let limit = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)
-                    .map_or(0, |l| l.0);
+                let limit = crate::sys::descriptor_limit();
                 let hint = "raise it with `ulimit -n`; each thread takes a descriptor or two for each slot";
                 (format!("cannot arm {whose}: the limit on open files ({limit}) is used up"), hint.into())
             }

@@ -1,11 +1,11 @@
 //! The `sample` method: perf's own samples, in one ring for each CPU.
 
-use super::backend::{Backend, Counts, Events, Insertion, Unrecorded};
-use super::event::{attributes_of, make_inherited};
+use super::backend::{Backend, Counts, Events, FreeSlots, Insertion, Unrecorded};
+use super::event::{attributes_of, free_slots};
 use super::refusal::{Refusal, setup_failure};
 use super::sample_format::{STACK_BYTES, ask_full, parse_full};
 use super::total;
-use crate::model::{BreakpointId, Context, Result, Trap};
+use crate::model::{BreakpointId, Context, Result, Tid, Trap};
 use crate::sys::perf::{self, PerfEvent, Ring};
 use crate::sys::spawn::urgent_thread;
 use crate::sys::{monotonic_ns, signals};
@@ -67,7 +67,6 @@ impl Reader {
 }
 
 pub struct Sampler {
-    inherit: Option<bool>,
     owners: Arc<Owners>,
     reader: Arc<Mutex<Reader>>,
     /// The events of each context and breakpoint, their ids, and the losses already told.
@@ -91,7 +90,7 @@ fn open_rings(size: usize) -> std::io::Result<(Owners, Vec<Ring>)> {
 }
 
 impl Sampler {
-    pub fn new(inherit: Option<bool>) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let mut size =
             (ALL_RINGS_BYTES / procfs::present_cpus().len()).clamp(512 << 10, 16 << 20).next_power_of_two();
         let (owners, rings) = loop {
@@ -115,7 +114,7 @@ impl Sampler {
                 }
             }
         });
-        Ok(Self { inherit, owners, reader, inserted: FxHashMap::default(), horizon: None })
+        Ok(Self { owners, reader, inserted: FxHashMap::default(), horizon: None })
     }
 
     fn reader(&self) -> MutexGuard<'_, Reader> {
@@ -133,12 +132,10 @@ impl Sampler {
 }
 
 impl Backend for Sampler {
-    fn insert(&mut self, &Insertion { context, id, breakpoint, .. }: &Insertion) -> Result<Events, Refusal> {
-        let mut attributes = attributes_of(breakpoint);
+    fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
+        let &Insertion { context, id, .. } = insertion;
+        let mut attributes = attributes_of(insertion);
         ask_full(&mut attributes);
-        if let Some(follow_forks) = self.inherit {
-            make_inherited(&mut attributes, follow_forks);
-        }
         let (mut events, mut ids) = (Events::new(), Vec::new());
         for (cpu, owner) in self
             .owners
@@ -190,6 +187,11 @@ impl Backend for Sampler {
         drop(reader);
         self.horizon = Some(horizon);
         true
+    }
+
+    /// A thread has an event for each CPU, and may have inherited only those that were opened first.
+    fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
+        free_slots(tid, &[self.owners.first()?.0 as i32, self.owners.last()?.0 as i32])
     }
 
     fn take_counts(&mut self, counts: &mut Counts) {

@@ -64,7 +64,7 @@ impl Bench {
         let backend =
             |is_used: bool| Box::new(Recording(if is_used { state.clone() } else { Rc::default() }));
         let holds = response == Response::Hold;
-        Self { arming: Arming::new(Some(backend(!holds)), backend(holds), None), state, response }
+        Self { arming: Arming::new(Some(backend(!holds)), backend(holds), None, None), state, response }
     }
 
     /// Each is an address, and the number of the watch and of the site that it is for.

@@ -1,7 +1,7 @@
 //! The flags. Their doc comments are the text of `--help`.
 
 use crate::model::Method;
-use crate::session::{KernelFiles, Options, SymbolOptions};
+use crate::session::{KernelFiles, Options, SymbolOptions, Trace};
 use crate::spec::parse_duration;
 use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use std::ffi::OsString;
@@ -159,6 +159,9 @@ pub struct RunArgs {
     /// How hits are captured
     #[arg(long, default_value = "auto", help_heading = "Target")]
     pub method: MethodChoice,
+    /// Whether the target is under ptrace; auto leaves a running process alone until a watch needs it
+    #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Target")]
+    pub trace: TraceChoice,
     /// Exit with 125 if anything was lost, unexplained or left unwatched
     #[arg(long, help_heading = "Ending")]
     pub strict: bool,
@@ -186,6 +189,23 @@ impl MethodChoice {
             Self::Bpf => Some(Method::Bpf),
             Self::Ptrace => Some(Method::Ptrace),
             Self::Sample => Some(Method::Sample),
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum TraceChoice {
+    Auto,
+    Always,
+    Never,
+}
+
+impl From<TraceChoice> for Trace {
+    fn from(choice: TraceChoice) -> Self {
+        match choice {
+            TraceChoice::Auto => Self::Auto,
+            TraceChoice::Always => Self::Always,
+            TraceChoice::Never => Self::Never,
         }
     }
 }

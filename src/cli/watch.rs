@@ -75,6 +75,7 @@ impl RunArgs {
     fn options(&self) -> Options {
         Options {
             method: self.method.chosen(),
+            trace: self.trace.into(),
             symbols: self.symbols.options(),
             follow_forks: !self.no_follow_forks,
             max_rate: self.max_rate,

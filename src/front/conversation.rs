@@ -27,6 +27,8 @@ pub enum Script {
 
 pub fn run_session(target: &Target, script: Script, options: Options, out: Output) -> Ending {
     let has_prompt = matches!(script, Script::Prompt(_));
+    // Only its parent and its tracer learn a process's status.
+    let reads_status = matches!(&script, Script::Whole(commands) if commands.iter().any(|it| it.source.slice(it.span).contains("$exit")));
     let mut driver = match Driver::start(
         target,
         if has_prompt { Role::Prompt } else { Role::Script },
@@ -37,7 +39,8 @@ pub fn run_session(target: &Target, script: Script, options: Options, out: Outpu
         Ok(driver) => driver,
         Err(ending) => return ending,
     };
-    if let Err(error) = driver.load_libraries(true) {
+    let traced = if reads_status { driver.session().start_tracing() } else { Ok(()) };
+    if let Err(error) = traced.and_then(|()| driver.load_libraries(true)) {
         return driver.into_session().finish(Some(error));
     }
     let mut interpreter = Interpreter::new(driver, target, has_prompt);
@@ -66,7 +69,7 @@ fn converse(interpreter: &mut Interpreter, inputs: &Receiver<Input>, has_prompt:
         let result = next_input(interpreter, inputs).and_then(|input| match input {
             Some(Input::Commands(source)) => interpreter.run(&parse_script(&source)?).map(|()| true),
             Some(_) => {
-                interpreter.stop("interrupted");
+                interpreter.stop("interrupted")?;
                 Ok(true)
             }
             None => Ok(false),

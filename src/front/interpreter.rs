@@ -2,7 +2,7 @@
 
 use super::driver::{Driver, Outcome};
 use crate::arch;
-use crate::model::{Error, Pid, Record, Result, ThreadRow, Tid, WatchId};
+use crate::model::{Error, ErrorKind, Pid, Record, Result, ThreadRow, Tid, WatchId};
 use crate::session::{Halt, Inspection, Session, Target, Watch};
 use crate::spec::{Command, CommandKind, Expression, Query, help};
 use crate::target::procfs;
@@ -63,8 +63,17 @@ impl Interpreter {
         self.driver.session()
     }
 
-    fn inspect(&mut self) -> Inspection<'_> {
-        self.driver.session().inspect(self.halt.as_ref())
+    /// Asks something of the target. A thread's variables are in view only once it is traced, so
+    /// that starts if the answer cannot be had without.
+    fn ask<T>(&mut self, question: impl Fn(&Inspection) -> Result<T>) -> Result<T> {
+        let session = self.driver.session();
+        match question(&session.inspect(self.halt.as_ref())) {
+            Err(error) if session.can_start_tracing() => {
+                session.start_tracing().map_err(|_| error)?;
+                question(&session.inspect(self.halt.as_ref()))
+            }
+            answer => answer,
+        }
     }
 
     pub fn say(&mut self, record: Record) {
@@ -127,9 +136,7 @@ impl Interpreter {
                     reads_parameters: *stops,
                     ..Watch::new((**spec).clone())
                 };
-                self.session().interrupt();
-                let fixed = self.inspect().fix(&watch)?;
-                let number = self.session().add(vec![Watch { fixed, ..watch }])?;
+                let number = self.add(watch)?;
                 self.blocks.extend(block.clone().map(|block| (number, block)));
             }
             CommandKind::Delete(number) => self.existing(number).map(|watch| self.session().delete(watch))?,
@@ -142,24 +149,24 @@ impl Interpreter {
             CommandKind::Continue(time) => self.proceed(*time)?,
             CommandKind::Stop => self.stop_requested = true,
             CommandKind::Set { name, value } => {
-                let value = self.inspect().capture(value)?;
+                let value = self.ask(|target| target.capture(value))?;
                 self.session().set_variable(name, value)?;
             }
             CommandKind::If { condition, then, otherwise } => {
-                let branch = if self.inspect().holds(condition)? { then } else { otherwise };
+                let branch = if self.ask(|target| target.holds(condition))? { then } else { otherwise };
                 self.block(branch)?;
             }
             CommandKind::Assert(condition) => self.assert(condition)?,
             CommandKind::Exit(None) => return Err(Leave::Exit(0)),
             CommandKind::Exit(Some(status)) => {
-                return Err(Leave::Exit(self.inspect().number(status)? as i32));
+                return Err(Leave::Exit(self.ask(|target| target.number(status))? as i32));
             }
             CommandKind::Core(path) => {
-                let tid = self.hold_all();
+                let tid = self.hold_all()?;
                 self.session().save_core(tid, path.as_ref())?;
             }
             CommandKind::Gdb => {
-                let tid = self.hold_all();
+                let tid = self.hold_all()?;
                 self.debug = Some(self.session().leave_stopped(tid)?);
                 return Err(Leave::Exit(0));
             }
@@ -178,9 +185,22 @@ impl Interpreter {
         Ok(())
     }
 
+    fn add(&mut self, watch: Watch) -> Result<WatchId> {
+        self.session().interrupt();
+        let fixed = self.ask(|target| target.fix(&watch))?;
+        match self.session().add(vec![Watch { fixed, ..watch.clone() }]) {
+            // It may be a variable of the function that the first thread is in.
+            Err(error) if error.kind() == ErrorKind::UnknownName && self.session().can_start_tracing() => {
+                self.session().start_tracing().map_err(|_| error)?;
+                self.add(watch)
+            }
+            added => added,
+        }
+    }
+
     /// The watch that the user named.
     fn existing(&mut self, number: &Expression) -> Result<WatchId> {
-        let number = self.inspect().number(number)?;
+        let number = self.ask(|target| target.number(number))?;
         let row = self.session().watches().into_iter().find(|row| u64::from(row.watch) == number);
         let missing = || {
             Error::new(format!("there is no watch {}", number as i64)).with_hint("`list` shows the watches")
@@ -189,7 +209,7 @@ impl Interpreter {
     }
 
     fn assert(&mut self, condition: &Expression) -> Result<(), Leave> {
-        if self.inspect().holds(condition)? {
+        if self.ask(|target| target.holds(condition))? {
             return Ok(());
         }
         let error = condition.blame(Error::new(format!("assertion failed: {}", condition.text())));
@@ -202,15 +222,15 @@ impl Interpreter {
 
     fn answer(&mut self, query: &Query) -> Result<Record> {
         Ok(match query {
-            Query::Print(expr) => self.inspect().print(expr)?,
+            Query::Print(expr) => self.ask(|target| target.print(expr))?,
             Query::Backtrace => {
-                let tid = self.hold_all();
+                let tid = self.hold_all()?;
                 let at_hit = self.halt.as_ref().map(|halt| halt.hit.stack.clone());
                 let stack = at_hit.map_or_else(|| self.session().backtrace(tid), Ok)?;
                 Record::Backtrace { tid: tid.0, comm: procfs::comm(tid), stack }
             }
             Query::Registers => {
-                let tid = self.hold_all();
+                let tid = self.hold_all()?;
                 let registers = self.session().registers(tid)?;
                 let general = arch::REGISTER_NAMES.into_iter().zip(registers.general);
                 Record::Registers(
@@ -218,7 +238,7 @@ impl Interpreter {
                 )
             }
             Query::Threads => {
-                let (current, session) = (self.hold_all(), self.session());
+                let (current, session) = (self.hold_all()?, self.session());
                 session.registers(current)?;
                 let threads = session.threads();
                 let row = |(pid, tid): (Pid, Tid)| ThreadRow {
@@ -240,9 +260,10 @@ impl Interpreter {
     }
 
     /// Holds every thread, and gives the current one.
-    fn hold_all(&mut self) -> Tid {
+    fn hold_all(&mut self) -> Result<Tid> {
+        self.session().start_tracing()?;
         self.session().interrupt();
-        self.driver.session().current_thread(self.halt.as_ref()).unwrap_or_default()
+        Ok(self.driver.session().current_thread(self.halt.as_ref()).unwrap_or_default())
     }
 
     fn proceed(&mut self, time: Option<Duration>) -> Result<(), Leave> {
@@ -258,17 +279,18 @@ impl Interpreter {
         let deadline = time.map(|time| Instant::now() + time);
         let result = self.resume(|| deadline.is_some_and(|deadline| Instant::now() >= deadline));
         self.session().interrupt();
-        self.stopped |= self.is_launched && self.session().capabilities().can_hold;
+        self.stopped |= self.is_launched && self.session().capabilities().can_hold();
         result
     }
 
     /// Keeps the target stopped from now on, if it can be.
-    pub fn stop(&mut self, why: &str) {
-        let tid = self.hold_all();
+    pub fn stop(&mut self, why: &str) -> Result<()> {
+        let tid = self.hold_all()?;
         let is_held = !self.session().threads().is_empty();
         if !std::mem::replace(&mut self.stopped, is_held) && is_held {
             self.say(Record::Note(format!("{why}; thread {tid} is stopped")));
         }
+        Ok(())
     }
 
     /// Runs the target, and the blocks of the watches that fire, until `reached` or a stop.
@@ -283,15 +305,12 @@ impl Interpreter {
                     self.stop_requested = block.is_none();
                     let result = self.block(&block.unwrap_or_default());
                     if self.stop_requested || matches!(result, Err(Leave::Failed(_))) {
-                        self.stop("hit");
+                        self.stop("hit")?;
                         return result;
                     }
                     result?;
                 }
-                Outcome::Interrupted => {
-                    self.stop("interrupted");
-                    return Ok(());
-                }
+                Outcome::Interrupted => return Ok(self.stop("interrupted")?),
                 Outcome::Reached => return Ok(()),
                 Outcome::Ended => {
                     if let Some(status) = self.session().exit_status() {

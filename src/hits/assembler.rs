@@ -95,7 +95,7 @@ impl Standing {
         values: &Values,
         scene: &mut Scene,
     ) -> Self {
-        let was_held_for = breakpoint.response == Response::Hold || !scene.can.streams;
+        let was_held_for = breakpoint.response == Response::Hold;
         match values.ending(instance).map(|ending| counts_after(ending, trap, was_held_for)) {
             Some(Some(true)) if instance.frame.is_none() => Self::There,
             Some(Some(false)) => Self::Gone,

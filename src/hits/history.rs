@@ -108,6 +108,9 @@ impl History {
             if last == Some(Comparison::Explained) && is_unsettled && !in_flight() {
                 self.found = memory.clone();
                 self.stores.clear();
+                if !self.value.is_complete() {
+                    self.value = memory.clone();
+                }
             }
             Comparison::Explained
         } else if last == Some(Comparison::Suspect) && !in_flight() {

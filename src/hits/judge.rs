@@ -97,6 +97,10 @@ impl Judge {
         self.filters.max_hits.is_some_and(|most| ledger.reported() >= most)
     }
 
+    pub fn allows_functions(&self) -> bool {
+        !self.filters.allow.is_empty()
+    }
+
     pub fn limit_to(&mut self, hits: u64) {
         self.filters.max_hits = Some(hits);
     }

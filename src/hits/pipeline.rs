@@ -4,14 +4,14 @@ use super::assembler::{Assembler, Candidate, Sighting, Standing};
 use super::judge::{Certainty, Judge};
 use super::ledger::{Ledger, Reason};
 use super::preemption::Preemptions;
-use super::values::{Unexplained, Values};
+use super::values::{Heirs, Unexplained, Values};
 use super::{Filters, Readings, Scene};
 use crate::arming::{Firing, Unrecorded};
 use crate::model::{
     Access, AddrRange, Change, Comm, Error, Event, GapKind, Hit, Instance, Purpose, Registers, Remark,
     SpaceId, Tid, Trap, ValueSource, WatchId,
 };
-use crate::plan::Assignment;
+use crate::plan::{Assignment, Capabilities};
 use crate::target::Tasks;
 use crate::watch::{self, Ending, Entry, Trigger};
 use smallvec::SmallVec;
@@ -335,9 +335,14 @@ impl Hits {
     }
 
     /// Keeps up with the table.
-    pub fn follow(&mut self, journal: &[Entry], tasks: &Tasks) {
+    pub fn follow(&mut self, journal: &[Entry], tasks: &Tasks, can: &Capabilities) {
+        let heirs = Heirs {
+            have_run: can.inherits(),
+            may_be_filtered: can.filters,
+            allows_functions: self.judge.allows_functions(),
+        };
         for entry in journal {
-            self.values.follow(entry, tasks);
+            self.values.follow(entry, tasks, heirs);
             if let Entry::Retracted(watch) = entry {
                 self.ledger.forget(*watch);
             }

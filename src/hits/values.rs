@@ -76,6 +76,16 @@ impl Readings {
     }
 }
 
+/// What tells a forked child's first values.
+#[derive(Clone, Copy)]
+pub struct Heirs {
+    /// It was not held, so its memory may have moved on, and its parent's last value must do.
+    pub have_run: bool,
+    /// That value is outdated if the kernel has dropped a store for a condition or for `--allow`.
+    pub may_be_filtered: bool,
+    pub allows_functions: bool,
+}
+
 /// Bytes that changed with no trap.
 pub struct Unexplained {
     pub instance: Rc<Instance>,
@@ -93,7 +103,7 @@ pub struct Values {
 
 impl Values {
     /// Keeps up with the table. This comes before the breakpoints are set, so reading cannot trap.
-    pub fn follow(&mut self, entry: &Entry, tasks: &Tasks) {
+    pub fn follow(&mut self, entry: &Entry, tasks: &Tasks, heirs: Heirs) {
         match entry {
             Entry::Began { instance, heir_of } => {
                 let Some(range) = instance.range else { return };
@@ -108,7 +118,13 @@ impl Values {
                 self.remarks.extend(tracked.shared_memory());
                 self.histories.entry(tracked.own_value_id()).or_default().1 += 1;
                 self.tracked.insert(instance.id, tracked);
-                self.start(instance.id, *heir_of, tasks);
+                let is_filtered =
+                    heirs.may_be_filtered && (heirs.allows_functions || instance.condition.is_some());
+                let inherited = heir_of.filter(|_| heirs.have_run).map(|parent| {
+                    let known = self.histories.get(&parent).filter(|_| !is_filtered);
+                    known.map_or(Bytes::unknown(range.len as usize), |(history, _)| history.value().clone())
+                });
+                self.start(instance.id, inherited, tasks);
             }
             Entry::Renewed(instance) => self.start(instance.id, None, tasks),
             Entry::Ended(instance, ending) => {
@@ -120,8 +136,8 @@ impl Values {
         }
     }
 
-    /// Takes what the place holds now as its value, unless another process has been watching it all along.
-    fn start(&mut self, id: InstanceId, heir_of: Option<ValueId>, tasks: &Tasks) {
+    /// Takes the `inherited` value or else what the place holds now, unless another process has been watching it all along.
+    fn start(&mut self, id: InstanceId, inherited: Option<Bytes>, tasks: &Tasks) {
         let Some(tracked) = self.tracked.get_mut(&id).filter(|it| it.instance.access() != Access::Execute)
         else {
             return;
@@ -129,16 +145,11 @@ impl Values {
         let Some(memory) = tasks.find_space(tracked.instance.space).map(|space| space.memory()) else {
             return;
         };
-        let mut value = memory.bytes(tracked.range);
+        let value = memory.bytes(tracked.range);
         tracked.is_mapped = value.is_complete();
-        if let Some((parent, _)) = heir_of.and_then(|parent| self.histories.get(&parent))
-            && !memory.is_readable()
-        {
-            value = parent.value().clone();
-        }
         let (history, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
         if *sharers <= 1 || tracked.instance.frame.is_some() {
-            history.restart_at(value);
+            history.restart_at(inherited.unwrap_or(value));
         }
     }
 

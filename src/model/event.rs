@@ -14,6 +14,8 @@ pub enum Event {
         method: Method,
         /// The watched process; `None` for the kernel.
         pid: Option<i32>,
+        /// Whether it is under ptrace.
+        traced: bool,
     },
     /// A watch is live in every thread. It comes again when the place moves.
     Armed(Arc<Placed>),

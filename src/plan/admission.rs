@@ -1,8 +1,8 @@
 //! Whether a watch can be had with these capabilities and slots, and what it will not see.
 
-use super::Capabilities;
 use super::reserve::{Role, reservation, shrink_estimate};
 use super::slots::{self, Need};
+use super::{Capabilities, Untraced};
 use crate::arch;
 use crate::model::{
     Access, Addr, AddrRange, Error, ErrorKind, Input, Modes, Remark, Result, WatchId, plural,
@@ -29,16 +29,26 @@ fn unsupported(message: impl Into<String>, hint: &str) -> Error {
     Error::new(message).with_kind(ErrorKind::Unsupported).with_hint(hint)
 }
 
+/// Who keeps threads from being held, and what to do about it.
+fn why_none_is_held(can: &Capabilities) -> (&'static str, &'static str) {
+    match can.untraced {
+        Some(Untraced::Forbidden) => ("--trace never", "use --trace auto"),
+        Some(Untraced::Taken) => ("beside another debugger, tripline", "detach that debugger first"),
+        Some(Untraced::NotNeeded) => ("after an exec, a process that is not traced", "use --trace always"),
+        Some(Untraced::Sampling) | None => ("--method sample", "use --method bpf or ptrace"),
+    }
+}
+
 /// Refuses what can be refused before any name is looked up.
 pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()> {
     let refusal = match spec.modes {
         _ if stops && can.watches_kernel => {
             unsupported("the kernel cannot be stopped at a hit", "use `trace`, or leave --on-hit out")
         }
-        _ if stops && !can.can_hold => unsupported(
-            "--method sample cannot hold a thread at a hit",
-            "use --method bpf or ptrace, or `trace`",
-        ),
+        _ if stops && !can.can_hold() => {
+            let (who, fix) = why_none_is_held(can);
+            unsupported(format!("{who} cannot hold a thread at a hit"), &format!("{fix}, or `trace`"))
+        }
         Some(Modes { kernel: false, .. }) if can.watches_kernel => {
             unsupported("user code never touches kernel memory, so `:u` would see nothing", "leave it out")
         }
@@ -52,22 +62,31 @@ pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()>
 }
 
 /// Refuses a place in a process that the method cannot follow.
-pub fn check_in_process(can: &Capabilities, claim: Claim, libraries_loaded: bool) -> Result<()> {
+pub fn check_in_process(
+    can: &Capabilities,
+    claim: Claim,
+    libraries_loaded: bool,
+    may_unload: bool,
+) -> Result<()> {
     let what = match claim.place {
         place if place.fixed_addr().is_some_and(arch::is_kernel_address) => {
             return Err(Error::new("this is a kernel address").with_hint("watch the kernel with -k"));
         }
-        _ if can.can_hold => return Ok(()),
+        _ if can.can_hold() => return Ok(()),
         place if place.is_in_frames() => "a function's variable",
         place if place.uses(Input::ThreadPointer) => "a thread-local variable",
         place if place.resolver.is_some() && libraries_loaded => "an IFUNC that is not bound yet",
         place if place.pointer_count() > 0 && !claim.pinned => {
             "a pointer that may move (--pin keeps its present target)"
         }
+        // Where tracing is not to be had, that is only a blind spot.
+        _ if may_unload && matches!(can.untraced, Some(Untraced::Forbidden | Untraced::NotNeeded)) => {
+            "a library that was loaded with dlopen, and may be unloaded"
+        }
         _ => return Ok(()),
     };
-    let message = format!("--method sample never holds a thread, so it cannot follow {what}");
-    Err(unsupported(message, "use --method bpf or ptrace"))
+    let (who, fix) = why_none_is_held(can);
+    Err(unsupported(format!("{who} never holds a thread, so it cannot follow {what}"), fix))
 }
 
 pub fn check_in_kernel(place: &Place, knows_cpu_offsets: impl Fn() -> bool) -> Result<()> {
@@ -91,10 +110,11 @@ pub fn check_in_kernel(place: &Place, knows_cpu_offsets: impl Fn() -> bool) -> R
 /// Refuses to wait for the file that `missing` names, where its coming would go unnoticed.
 pub fn check_waiting(can: &Capabilities, missing: Error) -> Result<()> {
     match missing {
-        _ if can.can_hold => Ok(()),
+        _ if can.can_hold() => Ok(()),
         error if can.watches_kernel => Err(error),
         error => {
-            Err(error.with_hint("--method sample cannot wait for a library or a program; use bpf or ptrace"))
+            let (who, fix) = why_none_is_held(can);
+            Err(error.with_hint(format!("{who} cannot wait for a library or a program; {fix}")))
         }
     }
 }
@@ -104,7 +124,8 @@ pub fn no_held_thread(can: &Capabilities) -> Error {
     if can.watches_kernel {
         unsupported("the kernel cannot be stopped, so it has no current thread", "hits show their stacks")
     } else {
-        unsupported("no thread is held", "--method sample never holds one; use bpf or ptrace")
+        let (who, fix) = why_none_is_held(can);
+        unsupported("no thread is held", &format!("{who} never holds one; {fix}"))
     }
 }
 

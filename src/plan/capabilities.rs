@@ -3,20 +3,30 @@
 use crate::arch::SlotRules;
 use crate::model::{Access, Modes};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Untraced {
+    /// No watch has needed a held thread so far. Tracing starts when one does.
+    NotNeeded,
+    /// The method is `sample`.
+    Sampling,
+    /// By `--trace never`.
+    Forbidden,
+    /// Another debugger has the target.
+    Taken,
+}
+
 /// The rest of the engine asks these, and never which method gave them.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
     pub rules: SlotRules,
     /// The target is the kernel, and not processes.
     pub watches_kernel: bool,
-    /// A thread can be held at a trap.
-    pub can_hold: bool,
+    /// Why the processes are not traced, if they are not.
+    pub untraced: Option<Untraced>,
     /// A trap can be recorded while its thread runs on, and so can be lost.
     pub streams: bool,
     /// The kernel can drop traps by a condition, and read what a condition needs.
     pub filters: bool,
-    /// New threads and processes get their parent's breakpoints from the kernel, so nothing is traced.
-    pub inherits: bool,
     /// Traps are only counted.
     pub counts_only: bool,
     /// A system call's access to a process's memory traps.
@@ -24,6 +34,20 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    /// Whether a thread can be held at a trap.
+    pub fn can_hold(&self) -> bool {
+        !self.watches_kernel && self.untraced.is_none()
+    }
+
+    /// Whether new threads and processes get their parent's breakpoints from the kernel.
+    pub fn inherits(&self) -> bool {
+        self.untraced.is_some()
+    }
+
+    pub fn can_start_tracing(&self) -> bool {
+        self.untraced == Some(Untraced::NotNeeded)
+    }
+
     /// Every privilege level in which an access of this kind can be seen.
     pub fn widest_modes(&self, access: Access) -> Modes {
         match access {

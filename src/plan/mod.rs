@@ -9,6 +9,6 @@ mod reserve;
 mod slots;
 
 pub use breakpoint::{Assignment, Breakpoint, Filter, Response, SiteFacts, Verdict};
-pub use capabilities::Capabilities;
+pub use capabilities::{Capabilities, Untraced};
 pub use planner::{Demand, MAX_SHARING_THREADS, Planner, Wanted};
 pub use reserve::{describe, shrink_estimate, too_large};

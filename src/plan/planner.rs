@@ -104,6 +104,13 @@ fn unshared(instance: &Instance) -> Remark {
     ))
 }
 
+fn system_calls_unseen(instance: &Instance) -> Remark {
+    let label = &instance.placed.label;
+    Remark::BlindSpot(format!(
+        "With no slot to spare, a system call's write to `{label}` shows only as a change."
+    ))
+}
+
 fn unload_unnoticed(hook: Hook) -> Remark {
     let sentence = match hook {
         Hook::ModuleUnload => "With no slot to spare, a module's unloading is noticed up to 50 ms late.",
@@ -124,6 +131,11 @@ impl Planner {
         &self.can
     }
 
+    /// The same planner for a target that is traced.
+    pub fn traced(self) -> Self {
+        Self { can: Capabilities { untraced: None, ..self.can }, ..self }
+    }
+
     pub fn plan(&self, demand: &Demand) -> Plan {
         let mut budget =
             Budget { rules: self.can.rules, needs: demand.hooks.iter().map(hook_need).collect() };
@@ -137,7 +149,7 @@ impl Planner {
         }
         for hook in demand.unload_hooks.iter().filter(|hook| !demand.hooks.contains(hook)) {
             let need = hook_need(hook);
-            if need.holds && !self.can.can_hold || !budget.add([need]) {
+            if need.holds && !self.can.can_hold() || !budget.add([need]) {
                 omissions.push(unload_unnoticed(hook.0));
             }
         }
@@ -146,6 +158,12 @@ impl Planner {
             None => demand.own.iter().filter(|wanted| wanted.instance.frame.is_some()).collect(),
         };
         omissions.extend(unwatched.into_iter().map(|wanted| unshared(&wanted.instance)));
+        for Wanted { instance, .. } in demand.own.iter().filter(|wanted| self.records_system_calls(wanted)) {
+            let need = |bytes| Need { modes: Modes::KERNEL, holds: false, ..self.data_need(instance, bytes) };
+            if instance.modes.user && !budget.add(instance.range.map(need)) {
+                omissions.push(system_calls_unseen(instance));
+            }
+        }
         let planned = merge_twins(slots::plan(budget.rules, &budget.needs));
         Plan {
             assignments: planned.into_iter().map(|planned| self.assign(planned, demand)).collect(),
@@ -181,19 +199,33 @@ impl Planner {
             holds: true,
             shareable,
         };
-        let data = instance.range.map(|bytes| Need {
-            purpose: Purpose::Watch(instance.clone()),
-            bytes,
-            access: instance.access(),
-            modes: instance.modes,
-            holds: self.must_hold(wanted),
-            shareable,
+        let data = instance.range.map(|bytes| match self.records_system_calls(wanted) {
+            true if instance.modes.user => {
+                Need { modes: Modes::USER, holds: true, ..self.data_need(instance, bytes) }
+            }
+            true => self.data_need(instance, bytes),
+            false => Need { holds: self.must_hold(wanted), ..self.data_need(instance, bytes) },
         });
         instance.pointers.iter().map(pointer).chain(data).collect()
     }
 
+    fn data_need(&self, instance: &Rc<Instance>, bytes: AddrRange) -> Need<Purpose> {
+        let (purpose, access) = (Purpose::Watch(instance.clone()), instance.access());
+        Need { purpose, bytes, access, modes: instance.modes, holds: false, shareable: !self.can.counts_only }
+    }
+
+    /// Holding a thread is a signal, which cuts a system call short. So where it is held only because
+    /// the method always does that, the accesses of system calls get slots of their own, which record.
+    fn records_system_calls(&self, wanted: &Wanted) -> bool {
+        !self.can.streams && wanted.instance.modes.kernel && !self.needs_held_thread(wanted)
+    }
+
+    fn must_hold(&self, wanted: &Wanted) -> bool {
+        self.can.can_hold() && (!self.can.streams || self.needs_held_thread(wanted))
+    }
+
     /// Whether an instance's traps can only be judged, or acted on, with the thread held.
-    fn must_hold(&self, Wanted { instance, stops }: &Wanted) -> bool {
+    pub fn needs_held_thread(&self, Wanted { instance, stops }: &Wanted) -> bool {
         let reads_live = instance.condition.as_ref().is_some_and(|condition| {
             let loads = condition.loads();
             let capturable = |(addr, field): &(&Term, Field)| {
@@ -203,11 +235,7 @@ impl Planner {
                 || !loads.iter().all(capturable)
                 || condition.uses(|input| !input.is_of_script() && !runs_in_kernel(&Term::Input(input), 0))
         });
-        self.can.can_hold
-            && (!self.can.streams
-                || instance.frame.is_some()
-                || reads_live
-                || *stops && !self.stops_in_kernel(instance))
+        instance.frame.is_some() || reads_live || *stops && !self.stops_in_kernel(instance)
     }
 
     /// Whether the kernel can filter, and stop the thread only for what passes.
@@ -224,7 +252,9 @@ impl Planner {
         let changed_only = self.changed_only && instance.access() != Access::Execute;
         let own_bits = instance.placed.layout.bits.map(|bits| (u64::MAX >> (64 - bits.width)) << bits.shift);
         let is_useful = condition.is_some() || changed_only || self.allows_functions;
-        is_useful.then_some(Filter { condition, changed_only, own_bits })
+        // An inherited filter keeps the value for one process, and would miss what the others write.
+        let is_shared = self.can.inherits() && instance.backing.is_some_and(|backing| backing.shared);
+        (is_useful && !is_shared).then_some(Filter { condition, changed_only, own_bits })
     }
 
     fn assign(&self, planned: Planned<Purpose>, demand: &Demand) -> Assignment {

@@ -127,9 +127,11 @@ fn assign<P: Clone + PartialEq>(
     // The slots of one place must all report the same way, or one access would arrive twice.
     while let Some(index) = planned.iter().position(|breakpoint| {
         !breakpoint.holds
-            && planned
-                .iter()
-                .any(|other| other.holds && other.purposes.iter().any(|p| breakpoint.purposes.contains(p)))
+            && planned.iter().any(|other| {
+                other.holds
+                    && other.modes == breakpoint.modes
+                    && other.purposes.iter().any(|p| breakpoint.purposes.contains(p))
+            })
     }) {
         planned[index].holds = true;
     }

@@ -4,7 +4,9 @@ use super::engine::{Engine, Turn};
 use super::inspect::{self, Inspection};
 use super::timeline::Step;
 use super::{Ending, Halt, Output};
-use crate::model::{Error, Event, GapKind, Pid, Record, Remark, Result, Stack, Tid, WatchId, WatchRow};
+use crate::model::{
+    Error, ErrorKind, Event, GapKind, Pid, Record, Remark, Result, Stack, Tid, WatchId, WatchRow,
+};
 use crate::plan::{Capabilities, admission};
 use crate::sizer::Object;
 use crate::sys::signals;
@@ -128,7 +130,48 @@ impl Session {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
-        self.engine.arm(watches)
+        match self.engine.arm(watches) {
+            Err(error)
+                if self.can_start_tracing()
+                    && matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::UnknownOrigin) =>
+            {
+                log::debug!("tracing starts, because otherwise: {error}");
+                for &watch in watches {
+                    self.engine.watches.apply(Change::Disable {
+                        watch,
+                        reason: None,
+                        ending: watch::Ending::Returned,
+                    });
+                    self.engine.watches.apply(Change::Enable(watch));
+                }
+                self.start_tracing()?;
+                self.engine.arm(watches)
+            }
+            result => result,
+        }
+    }
+
+    /// Whether the target is not traced so far, and may be.
+    pub fn can_start_tracing(&self) -> bool {
+        self.capabilities().can_start_tracing() && !self.has_ended()
+    }
+
+    /// Traces the target from now on, if it is not and may be, and leaves it held.
+    pub fn start_tracing(&mut self) -> Result<()> {
+        if !self.can_start_tracing() {
+            return Ok(());
+        }
+        // A thread or a process that was being made meanwhile shows up only in a later round.
+        let mut seized_any = true;
+        while std::mem::take(&mut seized_any) {
+            self.interrupt();
+            for pid in self.engine.tasks.followed_processes() {
+                seized_any |= self.engine.tasks.inferior().trace(pid)?;
+            }
+        }
+        self.engine.stop_inheriting();
+        self.output().tell_of_tracing();
+        Ok(())
     }
 
     /// Frees a watch's slots everywhere. The hits that it has already had are reported first.
@@ -224,7 +267,7 @@ impl Session {
     /// Lets the target run until `until` holds, or until something needs the caller.
     pub fn resume(&mut self, mut until: impl FnMut(&Self) -> bool) -> Result<Stop> {
         // Threads that inherit their breakpoints need no tracing once those are in place.
-        if self.capabilities().inherits && !self.engine.state.is_starting() {
+        if self.capabilities().inherits() && !self.engine.state.is_starting() {
             self.detach_threads();
         }
         self.engine.state.resume(self.engine.tasks.threads());
@@ -452,7 +495,6 @@ impl Session {
         self.engine
             .react(table.enabled().into_iter().map(disable).chain(hooks).map(Trigger::Direct).collect());
         self.engine.reconcile_or_note();
-        self.engine.remove_leftovers();
         // A trap that comes while its breakpoint is being removed is still reported.
         self.catch_up();
         self.engine.close();

@@ -10,9 +10,10 @@ use crate::arming::{Arming, Firing};
 use crate::explain::Explainers;
 use crate::hits::{self, Finding, Hits, Readings};
 use crate::model::{
-    Activity, Context, GapKind, Pid, Record, Remark, Result, SpaceId, Summary, Tid, Trap, WatchId,
+    Activity, Context, GapKind, Hook, Pid, Purpose, Record, Remark, Result, SpaceId, Summary, Tid, Trap,
+    WatchId,
 };
-use crate::plan::{Assignment, Planner};
+use crate::plan::{Assignment, Planner, admission};
 use crate::target::{Exit, StopReason, TargetEvent, Tasks, Transition};
 use crate::watch::{Change, Ending, Surroundings, Trigger, Watches};
 
@@ -157,7 +158,7 @@ impl Engine {
             let (collected, failure) = self.arming.collect((tid, reason), memory, threads);
             firings.extend(collected);
             if let Some(error) = failure {
-                self.reconciler.left_unarmed(Context::Thread(tid), None, &error);
+                self.reconciler.left_unarmed(Context::Thread(tid), &error);
             }
         }
         let is_congested =
@@ -210,6 +211,7 @@ impl Engine {
             Step::Throttled(assignments) => return self.cool_off(&assignments),
             Step::Tick => self.tick(),
             Step::Compare { readings, retries } => self.compare(time, readings, retries),
+            Step::AwaitProgram { pid, waited_ns } => return self.await_program(pid, waited_ns),
             Step::Barrier => {}
         }
         Vec::new()
@@ -264,6 +266,27 @@ impl Engine {
         }
     }
 
+    /// Nothing holds such a process at its exec or at its loader, so it is looked at, less and less often.
+    fn await_program(&mut self, pid: Pid, waited_ns: u64) -> Vec<Trigger> {
+        let now = self.tasks.now();
+        let transitions = self.tasks.adopt_new_program(pid);
+        let mut triggers: Vec<_> =
+            transitions.into_iter().filter_map(|it| self.follow_transition(now, it)).collect();
+        let Some(space) = self.tasks.find_space_of(pid) else { return triggers };
+        let is_in_exec = self.tasks.is_in_exec(space);
+        if is_in_exec || !self.tasks.space(space).loader().ready {
+            let delay = waited_ns.clamp(MILLISECOND / 4, TICK);
+            self.timeline.schedule(now + delay, Step::AwaitProgram { pid, waited_ns: waited_ns + delay });
+            let trap = Trap { time_ns: now, ..Trap::default() }.into();
+            triggers.extend((!is_in_exec).then_some(Trigger::Fired {
+                space,
+                purpose: Purpose::Hook(Hook::Loader),
+                trap,
+            }));
+        }
+        triggers
+    }
+
     fn cool_off(&mut self, throttled: &[Assignment]) -> Vec<Trigger> {
         let purposes = throttled.iter().flat_map(|assignment| assignment.purposes.iter());
         let mut watches: Vec<WatchId> = purposes.filter_map(|purpose| purpose.watch()).collect();
@@ -297,9 +320,6 @@ impl Engine {
         // An access that waits for further traps needs its thread's space to become a hit.
         match event {
             TargetEvent::Stopped { tid, reason } => self.thread_stopped(tid, reason),
-            TargetEvent::Cloned { parent_pid, pid, .. } if self.planner.capabilities().inherits => {
-                self.reconciler.thread_inherited(time, pid != parent_pid, self.watches.table());
-            }
             TargetEvent::ThreadExited(tid) => {
                 self.state.thread_ended(tid);
                 self.with_hits(|hits, scene| hits.finish_accesses(|trap| trap.tid == tid, scene));
@@ -347,7 +367,8 @@ impl Engine {
     fn process_exited(&mut self, pid: Pid, exit: Option<Exit>) {
         let is_command = self.state.command() == Some(pid);
         if let Some(exit) = exit.filter(|_| is_command || self.tasks.first() == Some(pid)) {
-            if let (Exit::Signal(signal), true) = (exit, is_command && self.planner.capabilities().inherits) {
+            if let (Exit::Signal(signal), true) = (exit, is_command && self.planner.capabilities().inherits())
+            {
                 self.report_crash(pid.leader(), signal);
             }
             self.state.set_exit(exit);
@@ -383,7 +404,18 @@ impl Engine {
             Transition::ProgramReplaced { old, new, name } => {
                 Some(Trigger::ProgramReplaced { old, new, name })
             }
-            Transition::SpaceEnded(space) => Some(Trigger::Direct(Change::DropSpace(space))),
+            Transition::AwaitsProgram(pid) => {
+                self.schedule(Step::AwaitProgram { pid, waited_ns: 0 });
+                None
+            }
+            Transition::Inherited { parent, child } => {
+                self.reconciler.inherited(time, parent, child);
+                None
+            }
+            Transition::SpaceEnded(space) => {
+                self.reconciler.space_ended(space, &mut self.arming);
+                Some(Trigger::Direct(Change::DropSpace(space)))
+            }
             Transition::ContextStarted(space, context) => {
                 self.reconciler.context_started(space, context, &self.tasks);
                 Some(Trigger::NewOwner(space, context))
@@ -429,6 +461,12 @@ impl Engine {
     /// Places enabled watches in every space, and arms them: all or none.
     pub fn arm(&mut self, watches: &[WatchId]) -> Result<()> {
         let remarks = self.with_watches(|table, around| table.place_everywhere(watches, around))?;
+        let (table, traced) = (self.watches.table(), self.planner.traced());
+        let needs_hold =
+            |space| table.instances(space).any(|instance| traced.needs_held_thread(&table.wanted(instance)));
+        if self.planner.capabilities().can_start_tracing() && table.spaces().into_iter().any(needs_hold) {
+            return Err(admission::no_held_thread(self.planner.capabilities()));
+        }
         remarks.into_iter().for_each(|remark| self.remark(remark));
         self.reconcile(true)
     }
@@ -442,7 +480,7 @@ impl Engine {
     /// cannot be set is a gap; or if it `must_succeed`, the error.
     pub fn reconcile(&mut self, must_succeed: bool) -> Result<()> {
         let journal = self.watches.take_journal();
-        self.hits.follow(&journal, &self.tasks);
+        self.hits.follow(&journal, &self.tasks, self.planner.capabilities());
         self.reconciler.follow(&journal, &self.tasks);
         let outcome = self.with_reconciler(|reconciler, parts| reconciler.reconcile(must_succeed, parts));
         if self.explainers.take_code_changed()
@@ -471,9 +509,12 @@ impl Engine {
         }
     }
 
-    /// Removes the breakpoints of threads that have gone, which their heirs may have been using.
-    pub fn remove_leftovers(&mut self) {
-        self.arming.retain(|_| false, self.tasks.threads());
+    /// Every thread is traced and held by now, and gets breakpoints of its own.
+    pub fn stop_inheriting(&mut self) {
+        self.planner = self.planner.traced();
+        self.tasks.stop_inheriting();
+        self.with_reconciler(Reconciler::stop_inheriting);
+        self.reconcile_or_note();
     }
 
     fn release(&mut self, stopped: Option<(Tid, StopReason)>) {

@@ -21,6 +21,7 @@ pub use lookup::Lookup;
 pub use output::Output;
 pub use start::start;
 
+pub use crate::arming::Trace;
 pub use crate::hits::Halt;
 pub use crate::sys::signals::wake;
 pub use crate::target::KernelFiles;
@@ -53,6 +54,7 @@ pub struct SymbolOptions {
 #[derive(Clone)]
 pub struct Options {
     pub method: Option<Method>,
+    pub trace: Trace,
     pub symbols: SymbolOptions,
     pub follow_forks: bool,
     pub changed_only: bool,
@@ -80,6 +82,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             method: None,
+            trace: Trace::Auto,
             symbols: SymbolOptions::default(),
             follow_forks: true,
             changed_only: false,

@@ -60,6 +60,14 @@ impl Output {
         self.push(Record::Event(event));
     }
 
+    /// In the `start` record, if that has not gone out yet.
+    pub(super) fn tell_of_tracing(&mut self) {
+        match self.batch.first_mut() {
+            Some(Record::Event(Event::Start { traced, .. })) => *traced = true,
+            _ => self.note("the target is traced from now on"),
+        }
+    }
+
     /// Adds to the loss just told of, if nothing has been said since.
     pub(super) fn lost(&mut self, watch: Option<u32>, count: u64) {
         let recent = self.batch.iter_mut().rev().map_while(|record| match record {
@@ -115,6 +123,10 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        let _ = self.sender.send(std::mem::take(&mut self.batch));
+        // A reader that has stalled must not keep the caller from ending.
+        if let Err(TrySendError::Full(batch)) = self.sender.try_send(std::mem::take(&mut self.batch)) {
+            let sender = self.sender.clone();
+            std::thread::spawn(move || sender.send(batch));
+        }
     }
 }

@@ -82,7 +82,7 @@ impl Reporter {
         let covered = Some(covered);
         let (threads, cpus) = match self.can {
             Capabilities { watches_kernel: true, .. } => (None, covered),
-            Capabilities { inherits: true, counts_only: true, .. } => (None, None),
+            Capabilities { untraced: Some(_), counts_only: true, .. } => (None, None),
             _ => (covered, None),
         };
         Summary {

@@ -10,9 +10,7 @@ use crate::model::{Error, Event, Method, Pid, Remark, Result, SpaceId, Tid};
 use crate::plan::{Capabilities, Planner};
 use crate::symbols::Search;
 use crate::sys::signals;
-use crate::target::{
-    Guardian, Images, Machine, ProcessOptions, Processes, Tasks, Tracer, process_of, procfs,
-};
+use crate::target::{Guardian, Images, Machine, ProcessOptions, Processes, Tasks, Tracer, process_of};
 use nix::sys::signal::Signal;
 
 /// A target whose threads are all held, and the means to arm it.
@@ -45,7 +43,7 @@ pub fn start(
 pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Output) -> Session {
     let Opened { method, can, arming, mut tasks, spaces, command, remarks } = opened;
     log::debug!("method {}: {can:?}", method.name());
-    out.event(Event::Start { method, pid: tasks.first().map(|pid| pid.0) });
+    out.event(Event::Start { method, pid: tasks.first().map(|pid| pid.0), traced: can.can_hold() });
     let Options { changed_only, skip, max_hits, max_rate, ref allow, .. } = *options;
     let held = tasks.threads().traced().into_iter().map(|(_, tid)| tid);
     let setup = Setup {
@@ -68,7 +66,8 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     let choice = Choice::new(Preferences {
         method: options.method,
         watches_kernel: matches!(target, Target::Kernel(_)),
-        can_trace: attached.is_none_or(|pid| procfs::tracer_of(pid.leader()).is_none()),
+        attached,
+        trace: options.trace,
         follows_forks: options.follow_forks,
         counts_only: options.count_only,
         max_rate: options.max_rate,
@@ -95,7 +94,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
             open_kernel_memory: kernel_memory,
             follows_forks: options.follow_forks,
             has_perf: choice.has_perf(),
-            stays_untraced: can.inherits,
+            stays_untraced: can.inherits(),
         },
     );
     let (first, threads) = match (target, attached) {
@@ -105,7 +104,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
         (_, pid) => (pid.unwrap_or_default(), processes.attach(pid.unwrap_or_default())),
     };
     let (mut tasks, command) =
-        (Tasks::new(Box::new(processes), can.inherits), attached.is_none().then_some(first));
+        (Tasks::new(Box::new(processes), can.inherits()), attached.is_none().then_some(first));
     match threads.and_then(|threads| adopt(&mut tasks, first, threads, command.is_some())) {
         Ok((spaces, mut remarks)) => {
             remarks.extend(choice.warning().map(Remark::Warning));

@@ -5,6 +5,7 @@
 
 use crate::arming::{Arming, Firing};
 use crate::hits::Readings;
+use crate::model::Pid;
 use crate::plan::Assignment;
 use crate::target::{Inferior, TargetEvent};
 use std::collections::VecDeque;
@@ -21,6 +22,11 @@ pub enum Step {
     Compare {
         readings: Readings,
         retries: u32,
+    },
+    /// Time to see whether a process that is not traced has its new program, and that its libraries.
+    AwaitProgram {
+        pid: Pid,
+        waited_ns: u64,
     },
     /// Nothing: it is only waited for, to know that all before it has been handled.
     Barrier,

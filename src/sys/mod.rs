@@ -1,6 +1,7 @@
 //! Thin safe wrappers over the kernel's interfaces. All of the crate's `unsafe` is in here.
 #![allow(unsafe_code)]
 
+mod allocator;
 pub mod bpf;
 pub mod core_notes;
 pub mod debug_registers;
@@ -10,6 +11,7 @@ pub mod ptrace;
 pub mod signals;
 pub mod spawn;
 
+pub use allocator::Allocator;
 pub use mmap::{Blob, SharedWords};
 
 use nix::errno::Errno;
@@ -42,12 +44,35 @@ fn monotonic_offset(offsets: &str) -> Option<i64> {
 pub fn keep(fd: OwnedFd) -> nix::Result<OwnedFd> {
     const SPARE: u64 = 6;
     // The kernel gives out the lowest number that is free.
-    let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    if fd.as_raw_fd() as u64 + SPARE < limit { Ok(fd) } else { Err(Errno::EMFILE) }
+    if fd.as_raw_fd() as u64 + SPARE < descriptor_limit() { Ok(fd) } else { Err(Errno::EMFILE) }
+}
+
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
 }
 
 pub fn page_size() -> usize {
     nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
+}
+
+/// `SO_RCVTIMEO` or `SO_SNDTIMEO` of another process's descriptor, if that is a socket that has one.
+pub fn socket_timeout(pid: i32, fd: i32, option: i32) -> Option<std::time::Duration> {
+    let (mut time, mut len) =
+        (libc::timeval { tv_sec: 0, tv_usec: 0 }, size_of::<libc::timeval>() as libc::socklen_t);
+    // SAFETY: the first two calls return new descriptors, and the third writes at most `len` bytes.
+    let result = unsafe {
+        let process = new_descriptor(libc::syscall(libc::SYS_pidfd_open, i64::from(pid), 0i64)).ok()?;
+        let copy = libc::syscall(libc::SYS_pidfd_getfd, i64::from(process.as_raw_fd()), i64::from(fd), 0i64);
+        libc::getsockopt(
+            new_descriptor(copy).ok()?.as_raw_fd(),
+            libc::SOL_SOCKET,
+            option,
+            (&raw mut time).cast(),
+            &mut len,
+        )
+    };
+    let timeout = std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    (result == 0 && !timeout.is_zero()).then_some(timeout)
 }
 
 /// Whether a program's file grants it capabilities.

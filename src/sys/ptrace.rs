@@ -86,12 +86,17 @@ pub fn signal_info(tid: i32) -> nix::Result<SignalInfo> {
     Ok(SignalInfo::from_words(&words))
 }
 
-/// The signals queued for this thread alone.
-pub fn pending_signals(tid: i32) -> Vec<SignalInfo> {
+#[derive(Clone, Copy)]
+pub enum Queue {
+    Thread = 0,
+    Process = 1,
+}
+
+pub fn pending_signals(tid: i32, queue: Queue) -> Vec<SignalInfo> {
     let mut pending = Vec::new();
     loop {
         let mut batch = [[0u64; 16]; 32];
-        let arguments = [pending.len() as u64, (batch.len() as u64) << 32];
+        let arguments = [pending.len() as u64, (batch.len() as u64) << 32 | queue as u64];
         let (arguments, into) = (arguments.as_ptr() as usize, batch.as_mut_ptr() as usize);
         // SAFETY: `arguments` is a `ptrace_peeksiginfo_args` that asks for as many entries as `batch` holds.
         let count =
@@ -147,10 +152,16 @@ pub fn signal_process(pid: i32, signal: i32) -> nix::Result<()> {
     Errno::result(unsafe { libc::kill(pid, signal) }).map(drop)
 }
 
+pub fn signal_thread(pid: i32, tid: i32, signal: i32) -> nix::Result<()> {
+    // SAFETY: no pointer is involved.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_tgkill, i64::from(pid), i64::from(tid), i64::from(signal))
+    })
+    .map(drop)
+}
+
 pub fn is_thread_of(pid: i32, tid: i32) -> bool {
-    // SAFETY: no pointer is involved, and signal 0 is not sent.
-    let result = unsafe { libc::syscall(libc::SYS_tgkill, i64::from(pid), i64::from(tid), 0i64) };
-    Errno::result(result) != Err(Errno::ESRCH)
+    signal_thread(pid, tid, 0) != Err(Errno::ESRCH)
 }
 
 /// Whether two tasks have one address space; `None` where the kernel will not say.

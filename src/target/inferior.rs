@@ -28,7 +28,7 @@ pub trait Inferior {
     /// Sleeps until there may be an event or input on `also`, but no longer than this.
     fn wait(&mut self, also: Option<BorrowedFd>, milliseconds: u8);
 
-    /// The address space that `tid` is in. With `at_exec`, it has yet to run its first instruction.
+    /// The address space that `tid` is in. With `at_exec`, its libraries may not be loaded yet.
     fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace>;
 
     /// A space in which nothing is known, and nothing can be read.
@@ -44,6 +44,19 @@ pub trait Inferior {
 
     /// The threads that `pid` has now, whether an event has told of them or not.
     fn living_threads(&self, pid: Pid) -> Vec<Tid>;
+
+    /// Traces the threads of `pid` that are not yet, and tells whether there were any. They run on.
+    fn trace(&mut self, _pid: Pid) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Every thread is traced by now, so events need no longer be taken from records.
+    fn rely_on_tracing(&mut self) {}
+
+    /// Whether the kernel has finished loading the program that `pid` has called exec for.
+    fn has_loaded_program(&self, _pid: Pid) -> bool {
+        true
+    }
 
     fn comm(&self, tid: Tid) -> Option<Comm>;
 

@@ -1,6 +1,7 @@
 //! The thing being watched, processes or the kernel: who there is, their mappings and their memory.
 
 mod backings;
+mod continues;
 mod core_file;
 mod guardian;
 mod inferior;
@@ -14,6 +15,7 @@ mod process;
 mod processes;
 pub mod procfs;
 mod program;
+mod restarts;
 mod sideband;
 mod space;
 mod tasks;

@@ -63,30 +63,47 @@ impl Processes {
         Ok(pid)
     }
 
-    /// Holds every thread of `pid`, and gives them with those of any child that was forked meanwhile.
+    /// Gives the threads of `pid`. Unless they are to stay untraced they are held, and come with those of
+    /// any child that was forked meanwhile.
     pub fn attach(&mut self, pid: Pid) -> Result<Vec<(Pid, Tid)>> {
+        if self.options.stays_untraced {
+            return self.listen_to(pid);
+        }
         // A thread that was being made while its parent was seized shows up only in a later listing.
-        loop {
-            match self.tracer.seize_threads(pid) {
-                Ok(true) => self.hold_all(),
-                Ok(false) => break,
-                Err(_) if self.options.stays_untraced && self.tracer.is_empty() => break,
-                Err(error) => return Err(error),
-            }
+        let start = Instant::now();
+        while self.tracer.seize_threads(pid)?
+            || self.tracer.traced().is_empty()
+                && procfs::live_thread(pid).is_some()
+                && start.elapsed() < ATTACH_PATIENCE
+        {
+            self.hold_all();
         }
-        let mut threads = self.tracer.traced();
-        if threads.is_empty() {
-            threads = self.living_threads(pid).into_iter().map(|tid| (pid, tid)).collect();
-        }
+        let threads = self.tracer.traced();
         let tids: Vec<Tid> = threads.iter().map(|&(_, tid)| tid).collect();
         self.open_sideband(&tids);
         if !self.sideband.is_complete() {
             self.outsiders.extend(tids.iter().flat_map(|&tid| procfs::children(tid)).map(Pid::leader));
         }
-        if self.options.stays_untraced {
-            self.ending.insert(pid);
-        }
         Ok(threads)
+    }
+
+    /// Opens the side band on each thread that no record says has inherited it, until none turns up.
+    fn listen_to(&mut self, pid: Pid) -> Result<Vec<(Pid, Tid)>> {
+        const ATTEMPTS: usize = 50;
+        let listed = procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
+        self.open_sideband(&listed);
+        let mut covered: FxHashSet<Tid> = listed.into_iter().collect();
+        for _ in 0..ATTEMPTS {
+            let mut listed = procfs::threads(pid).unwrap_or_default();
+            covered.extend(self.sideband.children_so_far());
+            listed.retain(|&tid| covered.insert(tid));
+            if listed.is_empty() {
+                break;
+            }
+            self.sideband.cover_threads(&listed);
+        }
+        self.ending.insert(pid);
+        Ok(self.living_threads(pid).into_iter().map(|tid| (pid, tid)).collect())
     }
 
     fn hold_all(&mut self) {
@@ -132,6 +149,9 @@ impl Processes {
                 if procfs::tracer_of(child) == Some(procfs::own_tid()) {
                     self.expected.insert(child, parent);
                     return None;
+                }
+                if self.options.stays_untraced {
+                    return Some(record.into());
                 }
                 self.outsiders.insert(child).then_some(TargetEvent::Escaped { pid, tid: child })
             }
@@ -222,7 +242,9 @@ impl Inferior for Processes {
     }
 
     fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
-        if let Some(refusal) = at_exec.then(|| process::lost_identity(tid)).flatten() {
+        if let Some(refusal) =
+            (at_exec && self.tracer.knows(tid)).then(|| process::lost_identity(tid)).flatten()
+        {
             return Err(refusal);
         }
         AddressSpace::open(&self.options.images, tid, at_exec)
@@ -248,6 +270,21 @@ impl Inferior for Processes {
         procfs::threads(pid).unwrap_or_default().into_iter().filter(|&tid| !procfs::is_dead(tid)).collect()
     }
 
+    fn trace(&mut self, pid: Pid) -> Result<bool> {
+        self.tracer.seize_threads(pid)
+    }
+
+    fn rely_on_tracing(&mut self) {
+        self.options.stays_untraced = false;
+        self.ending.retain(|&pid| !self.tracer.traces_process(pid));
+    }
+
+    fn has_loaded_program(&self, pid: Pid) -> bool {
+        // The auxiliary vector is the last thing that the kernel fills in. Where it cannot be read,
+        // waiting would not help.
+        std::fs::read(format!("/proc/{pid}/auxv")).map_or(true, |words| words.iter().any(|&byte| byte != 0))
+    }
+
     fn comm(&self, tid: Tid) -> Option<Comm> {
         procfs::Stat::read(tid).ok().map(|stat| stat.comm)
     }
@@ -260,7 +297,7 @@ impl Inferior for Processes {
 
     fn side_effects(&self, pid: Pid, space: &AddressSpace, at_exec: bool) -> Vec<Error> {
         let mut effects = Vec::new();
-        if at_exec {
+        if at_exec && self.tracer.traces_process(pid) {
             effects.extend(process::lost_capabilities(pid.leader()));
         }
         if !self.options.stays_untraced

@@ -66,6 +66,8 @@ pub struct Sideband {
     /// Each CPU's ring, and the events that write to it.
     rings: BTreeMap<u32, (Ring, Vec<PerfEvent>)>,
     complete: bool,
+    /// Taken from the rings, and not yet handed out.
+    waiting: Vec<(u64, SidebandRecord)>,
 }
 
 fn attributes() -> Attributes {
@@ -84,21 +86,25 @@ impl Sideband {
     /// Follows these threads and all that descend from them. Unless it is `essential`, it leaves
     /// out those that would take too many descriptors.
     pub fn of_threads(tids: &[Tid], essential: bool) -> Self {
+        let descriptors = if essential { crate::sys::descriptor_limit() as usize / 2 } else { MAX_EVENTS };
+        let covered = tids.len().min((descriptors / procfs::present_cpus().len()).max(1));
+        let mut sideband = Self { complete: covered == tids.len(), ..Self::default() };
+        sideband.cover_threads(&tids[..covered]);
+        sideband
+    }
+
+    pub fn cover_threads(&mut self, tids: &[Tid]) {
         let mut attributes = attributes();
         attributes.set_inherit(1);
         attributes.set_mmap_data(1);
-        let cpus = procfs::present_cpus();
-        let covered = if essential { tids.len() } else { tids.len().min((MAX_EVENTS / cpus.len()).max(1)) };
-        let mut sideband = Self { rings: BTreeMap::new(), complete: covered == tids.len() };
-        for cpu in cpus {
-            sideband.add_ring(&attributes, &tids[..covered], cpu);
+        for cpu in procfs::present_cpus() {
+            self.add_events(&attributes, tids, cpu);
         }
-        sideband
     }
 
     /// Follows everything that runs on these CPUs.
     pub fn of_cpus(cpus: &[u32]) -> Self {
-        let mut sideband = Self { rings: BTreeMap::new(), complete: true };
+        let mut sideband = Self { complete: true, ..Self::default() };
         for &cpu in cpus {
             sideband.cover_cpu(cpu);
         }
@@ -106,24 +112,41 @@ impl Sideband {
     }
 
     pub fn cover_cpu(&mut self, cpu: u32) {
-        self.add_ring(&attributes(), &[Tid(-1)], cpu);
+        self.drain();
+        self.rings.remove(&cpu);
+        self.add_events(&attributes(), &[Tid(-1)], cpu);
     }
 
-    fn add_ring(&mut self, attributes: &Attributes, tids: &[Tid], cpu: u32) {
-        let size = if procfs::has_capability(procfs::CAP_SYS_ADMIN) { 512 << 10 } else { 128 << 10 };
-        let mut events = Vec::new();
+    fn add_events(&mut self, attributes: &Attributes, tids: &[Tid], cpu: u32) {
         for tid in tids {
-            match PerfEvent::open(attributes, tid.0, cpu as i32) {
-                Ok(event) => events.push(event),
-                Err(errno) => self.complete &= errno == nix::Error::ESRCH,
-            }
+            let added =
+                PerfEvent::open(attributes, tid.0, cpu as i32).map(|event| self.add_event(event, cpu));
+            self.complete &= matches!(added, Ok(true) | Err(nix::Error::ESRCH));
         }
-        let Some(ring) = events.first().and_then(|owner| Ring::map(owner, size).ok()) else {
-            self.complete = false;
-            return;
-        };
-        self.complete &= events[1..].iter().all(|event| event.redirect_to(&events[0]).is_ok());
-        self.rings.insert(cpu, (ring, events));
+    }
+
+    /// Tells whether it has a ring to write to.
+    fn add_event(&mut self, event: PerfEvent, cpu: u32) -> bool {
+        if let Some((_, events)) = self.rings.get_mut(&cpu) {
+            return event.redirect_to(&events[0]).map(|()| events.push(event)).is_ok();
+        }
+        let size = if procfs::has_capability(procfs::CAP_SYS_ADMIN) { 512 << 10 } else { 128 << 10 };
+        Ring::map(&event, size).map(|ring| self.rings.insert(cpu, (ring, vec![event]))).is_ok()
+    }
+
+    fn drain(&mut self) {
+        for (ring, _) in self.rings.values_mut() {
+            ring.drain(|kind, misc, body| self.waiting.extend(parse(kind, misc, body).into_iter().flatten()));
+        }
+    }
+
+    /// The new threads and processes in the records that have yet to be [read](Self::read).
+    pub fn children_so_far(&mut self) -> impl Iterator<Item = Tid> {
+        self.drain();
+        self.waiting.iter().filter_map(|(_, record)| match record {
+            SidebandRecord::Fork { child, .. } => Some(*child),
+            _ => None,
+        })
     }
 
     /// Whether nothing had to be left out.
@@ -133,10 +156,8 @@ impl Sideband {
 
     /// What the kernel has written since the last call, in the order of time.
     pub fn read(&mut self) -> Vec<(u64, SidebandRecord)> {
-        let mut records = Vec::new();
-        for (ring, _) in self.rings.values_mut() {
-            ring.drain(|kind, misc, body| records.extend(parse(kind, misc, body).into_iter().flatten()));
-        }
+        self.drain();
+        let mut records = std::mem::take(&mut self.waiting);
         if !records.is_empty() {
             let now = monotonic_ns();
             records.sort_by_key(|&(time, _)| time);

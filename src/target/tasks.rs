@@ -21,6 +21,13 @@ pub enum Transition {
         new: Option<SpaceId>,
         name: String,
     },
+    /// A process that is not traced has called exec. [`Tasks::adopt_new_program`] must be tried until it works.
+    AwaitsProgram(Pid),
+    /// A thread has the breakpoints that its parent had, if any. Each comes with its space.
+    Inherited {
+        parent: (SpaceId, Tid),
+        child: (SpaceId, Tid),
+    },
     SpaceEnded(SpaceId),
     /// It has debug registers to be set, and none of them is set yet.
     ContextStarted(SpaceId, Context),
@@ -57,6 +64,7 @@ struct Process {
     threads: BTreeSet<Tid>,
     /// The session lasts as long as it does. Others are known only to give their frames names.
     followed: bool,
+    /// It has left the program of its space, and its new one has no space yet.
     in_exec: bool,
 }
 
@@ -127,7 +135,7 @@ impl Tasks {
         self.first.get_or_insert(pid);
         self.add_process(pid, space, true);
         for &tid in tids {
-            let stack_top = self.threads().stack_top(tid, &mappings);
+            let stack_top = if self.inherits { Addr::NULL } else { self.threads().stack_top(tid, &mappings) };
             self.add_thread(tid, ThreadInfo { pid, stack_top });
             self.space_mut(space).contexts.insert(Context::Thread(tid));
             if self.inherits {
@@ -146,18 +154,57 @@ impl Tasks {
         space
     }
 
-    /// Makes every living thread a context, where each may or may not have inherited breakpoints.
-    /// Tells whether any was none before.
-    pub fn adopt_living_threads(&mut self) -> bool {
-        let mut any = false;
-        for pid in self.followed_processes() {
-            let space = self.processes[&pid].space;
-            for tid in self.inferior.living_threads(pid) {
-                self.add_thread(tid, ThreadInfo { pid, stack_top: Addr::NULL });
-                any |= self.space_mut(space).contexts.insert(Context::Thread(tid));
+    /// The space's threads that have no breakpoints of their own, whether an event has told of them or not.
+    pub fn living_non_contexts(&self, id: SpaceId) -> Vec<Tid> {
+        let space = &self.spaces[&id];
+        let running_it = space.processes.iter().filter(|pid| !self.processes[pid].in_exec);
+        let living = running_it.flat_map(|&pid| self.inferior.living_threads(pid));
+        living.filter(|&tid| !space.contexts.contains(&Context::Thread(tid))).collect()
+    }
+
+    /// Without tracing, a space is that of one process.
+    pub fn make_context(&mut self, space: SpaceId, tid: Tid) {
+        if let Some(&pid) = self.spaces[&space].processes.first() {
+            self.add_thread(tid, ThreadInfo { pid, stack_top: Addr::NULL });
+            self.space_mut(space).contexts.insert(Context::Thread(tid));
+        }
+    }
+
+    /// Every thread is traced and held by now, and becomes a context.
+    pub fn stop_inheriting(&mut self) {
+        self.inherits = false;
+        self.inferior.rely_on_tracing();
+        for threads in self.threads().traced().chunk_by(|a, b| a.0 == b.0) {
+            let (pid, first) = threads[0];
+            let Some(&Process { space, .. }) = self.processes.get(&pid) else { continue };
+            let mappings = self.inferior.mappings(first).unwrap_or_default();
+            for &(_, tid) in threads {
+                let info = ThreadInfo { pid, stack_top: self.threads().stack_top(tid, &mappings) };
+                self.add_thread(tid, info);
+                self.threads.entry(tid).and_modify(|thread| thread.info = info);
+                self.space_mut(space).contexts.insert(Context::Thread(tid));
             }
         }
-        any
+    }
+
+    /// Whether the space's program has been left for another.
+    pub fn is_in_exec(&self, space: SpaceId) -> bool {
+        self.spaces[&space].processes.iter().all(|pid| self.processes[pid].in_exec)
+    }
+
+    pub fn find_space_of(&self, pid: Pid) -> Option<SpaceId> {
+        self.processes.get(&pid).map(|process| process.space)
+    }
+
+    /// Gives a process that is not traced the space of its new program, if that is loaded by now.
+    pub fn adopt_new_program(&mut self, pid: Pid) -> Vec<Transition> {
+        let tids = self.inferior.living_threads(pid);
+        let is_waiting = self.processes.get(&pid).is_some_and(|process| process.in_exec);
+        if is_waiting && !tids.is_empty() && self.inferior.has_loaded_program(pid) {
+            self.replace_program(pid, &tids)
+        } else {
+            Vec::new()
+        }
     }
 
     /// The process that was launched or attached to.
@@ -290,7 +337,8 @@ impl Tasks {
                 self.processes.entry(pid).and_modify(|process| process.in_exec = true);
                 Vec::new()
             }
-            TargetEvent::Exec { pid, traced } => self.replace_program(pid, traced),
+            TargetEvent::Exec { pid, traced: false } if self.inherits => self.await_program(pid),
+            TargetEvent::Exec { pid, .. } => self.replace_program(pid, &[pid.leader()]),
             TargetEvent::ThreadExited(tid) => {
                 self.comms.remove(&tid);
                 self.remove_thread(tid).into_iter().collect()
@@ -351,7 +399,8 @@ impl Tasks {
         if self.kernel.is_some() && pid != parent_pid {
             self.space_of(parent_pid);
         }
-        let Some(&Process { space: inherited, followed, .. }) = self.processes.get(&parent_pid) else {
+        let Some(&Process { space: inherited, followed, in_exec, .. }) = self.processes.get(&parent_pid)
+        else {
             return Vec::new();
         };
         let (mut transitions, mut stack_top) = (Vec::new(), Addr::NULL);
@@ -360,9 +409,9 @@ impl Tasks {
             transitions = self.remove_process(pid);
             let mut space = inherited;
             if !shares_memory {
-                // One that is not held may have run on into another program; its memory tells nothing.
-                let memory = traced.then(|| self.inferior.open_memory(child)).transpose();
-                let failure = memory.as_ref().err().map(|error| {
+                let memory = followed.then(|| self.inferior.open_memory(child)).transpose();
+                // One that is not held may have ended already.
+                let failure = memory.as_ref().err().filter(|_| traced).map(|error| {
                     let cause =
                         "The memory of a child process could not be read, so it was not fully watched";
                     Transition::Remark(Remark::gap(None, GapKind::Process, cause).about(error))
@@ -388,10 +437,34 @@ impl Tasks {
         if followed {
             self.add_thread(child, ThreadInfo { pid, stack_top });
         }
+        if self.inherits && in_exec && pid != parent_pid {
+            transitions.extend(self.await_program(pid));
+        } else if self.inherits {
+            transitions.push(Transition::Inherited {
+                parent: (inherited, parent),
+                child: (self.processes[&pid].space, child),
+            });
+        }
         transitions
     }
 
-    fn replace_program(&mut self, pid: Pid, traced: bool) -> Vec<Transition> {
+    fn await_program(&mut self, pid: Pid) -> Vec<Transition> {
+        let Some(process) = self.processes.get_mut(&pid) else { return Vec::new() };
+        let is_awaited = std::mem::replace(&mut process.in_exec, true);
+        let (space, threads) = (process.space, process.threads.clone());
+        let mut transitions: Vec<_> = threads.into_iter().filter_map(|tid| self.remove_thread(tid)).collect();
+        let name = self.comms.get(&pid.leader()).copied().unwrap_or_default().text();
+        let cause =
+            "A process that is not traced called exec, and its new program ran unwatched until it was armed";
+        transitions.push(Transition::Remark(
+            Remark::gap(None, GapKind::Process, cause).about(format!("process {pid}, `{name}`")),
+        ));
+        transitions.extend((!is_awaited).then_some(Transition::AwaitsProgram(pid)));
+        log::debug!("process {pid} has left space {space}");
+        transitions
+    }
+
+    fn replace_program(&mut self, pid: Pid, tids: &[Tid]) -> Vec<Transition> {
         let leader = pid.leader();
         let Some(&Process { space: old, followed, .. }) = self.processes.get(&pid) else { return Vec::new() };
         let mut transitions = self.remove_process(pid);
@@ -400,20 +473,20 @@ impl Tasks {
             self.add_process(pid, space, false);
             return transitions;
         }
-        let comm = self.inferior.comm(leader).filter(|_| traced).or(self.comms.get(&leader).copied());
-        let name = comm.unwrap_or_default().text();
+        let name = self.inferior.comm(leader).unwrap_or_default().text();
         // The thread goes on, and is not counted again.
         let threads_seen = self.threads_seen;
-        let (new, remarks) = match traced.then(|| self.adopt(pid, &[leader], true)) {
-            Some(Ok((space, side_effects))) => (Some(space), side_effects),
-            Some(Err(error)) => {
+        let (new, remarks) = match self.adopt(pid, tids, true) {
+            Ok((space, side_effects)) => (Some(space), side_effects),
+            // It has ended meanwhile, and its exec is a gap already.
+            Err(_) if self.inherits && self.inferior.living_threads(pid).is_empty() => (None, Vec::new()),
+            Err(error) => {
                 let gap = Remark::gap(None, GapKind::Process, format!("`{name}` was not watched"));
                 (None, vec![gap.about(&error), Remark::Warning(error)])
             }
-            None => (None, lost_to_exec(pid, &name, self.first == Some(pid))),
         };
-        // A traced process may yet run something that can be watched.
-        if new.is_none() && (traced || self.first == Some(pid)) {
+        // It may yet run something that can be watched.
+        if new.is_none() {
             let space = self.add_space(self.inferior.blank_space(leader));
             self.add_process(pid, space, true);
             self.add_thread(leader, ThreadInfo { pid, stack_top: Addr::NULL });
@@ -504,14 +577,4 @@ fn escaped(pid: Pid, tid: Tid) -> Remark {
     let cause =
         format!("A {what} was made so that it cannot be traced, as with CLONE_UNTRACED, and was not watched");
     Remark::gap(None, kind, cause).about(format!("{what} {tid}"))
-}
-
-fn lost_to_exec(pid: Pid, name: &str, is_first: bool) -> Vec<Remark> {
-    let cause =
-        "A process that is not traced cannot be followed through exec, so its new program was not watched";
-    let warning =
-        crate::model::Error::new(format!("the process now runs {name}, where --method sample cannot follow"))
-            .with_hint("use --method bpf or ptrace");
-    let gap = Remark::gap(None, GapKind::Process, cause).about(format!("process {pid}, `{name}`"));
-    std::iter::once(gap).chain(is_first.then_some(Remark::Warning(warning))).collect()
 }

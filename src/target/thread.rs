@@ -4,29 +4,6 @@ use crate::arch;
 use crate::model::{Registers, Tid, VectorRegisters};
 use crate::sys::ptrace::{self, FLOAT_REGISTERS, GENERAL_REGISTERS};
 
-/// System calls that Linux fails with EINTR after any stop, though no handler ran (signal(7)).
-/// Socket calls do so when they have a timeout.
-const RESTARTABLE_CALLS: [i64; 18] = [
-    libc::SYS_epoll_pwait,
-    libc::SYS_epoll_pwait2,
-    libc::SYS_rt_sigtimedwait,
-    libc::SYS_semop,
-    libc::SYS_semtimedop,
-    libc::SYS_io_getevents,
-    libc::SYS_io_uring_enter,
-    libc::SYS_accept,
-    libc::SYS_accept4,
-    libc::SYS_recvfrom,
-    libc::SYS_recvmsg,
-    libc::SYS_recvmmsg,
-    libc::SYS_sendto,
-    libc::SYS_sendmsg,
-    libc::SYS_read,
-    libc::SYS_readv,
-    libc::SYS_write,
-    libc::SYS_writev,
-];
-
 fn read<const N: usize>(tid: Tid, set: u32) -> Option<[u64; N]> {
     let mut words = [0; N];
     ptrace::read_registers(tid.0, set, &mut words).ok().map(|_| words)
@@ -54,12 +31,14 @@ pub fn thread_pointer(tid: Tid) -> Option<u64> {
     read::<{ arch::GENERAL_WORDS }>(tid, set).map(|words| words[index]).filter(|&pointer| pointer != 0)
 }
 
-/// Undoes the one effect that a stop has on a thread: a blocking call that fails with EINTR.
-pub(super) fn hide_interruption(tid: Tid) {
-    let Some(mut words) = general_words(tid) else { return };
-    let is_restartable =
-        |call| RESTARTABLE_CALLS.contains(&call) || arch::EXTRA_RESTARTABLE_CALLS.contains(&call);
-    if arch::restart_interrupted_call(&mut words, is_restartable) {
+pub(super) fn system_call(tid: Tid) -> Option<arch::SystemCall> {
+    arch::system_call(&general_words(tid)?)
+}
+
+/// Does nothing to a thread that has been killed meanwhile.
+pub(super) fn set_call_result(tid: Tid, result: i64) {
+    if let Some(mut words) = general_words(tid) {
+        arch::set_call_result(&mut words, result);
         let _ = ptrace::write_registers(tid.0, GENERAL_REGISTERS, &words);
     }
 }

@@ -1,12 +1,14 @@
 //! Holds and releases threads through ptrace, passing their signals and job control on unchanged.
 
+use super::continues::PendingContinues;
 use super::launch::launch;
 use super::process::trace_refusal;
 use super::procfs::{self, Mapping};
+use super::restarts::Restarts;
 use super::{Exit, Guardian, StopReason, TargetEvent, ThreadControl, thread};
 use crate::arch;
 use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
-use crate::sys::ptrace::{self, Resume, SignalInfo, Status};
+use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::ffi::OsString;
@@ -61,6 +63,8 @@ pub struct Tracer {
     /// The launched command, whose end is reported even when it is not traced.
     command: Option<Pid>,
     guardian: Option<Guardian>,
+    restarts: Restarts,
+    continues: PendingContinues,
     follows_forks: bool,
     /// Whether a SIGTRAP from a debug register is tripline's, or the target's own affair.
     owns_debug_registers: bool,
@@ -77,6 +81,20 @@ fn is_debug_trap(info: &SignalInfo) -> bool {
 
 fn wait_now(tid: Tid) -> Option<(Tid, Status)> {
     ptrace::wait(tid.0, false).ok().flatten().map(|(tid, status)| (Tid(tid), status))
+}
+
+/// Tells whether it did: the thread may have ended, or one that is traced may just have started it.
+fn seize(tid: Tid) -> Result<bool> {
+    // While a thread calls exec, its leader is for a moment neither alive nor seen to be dead.
+    let mut patience = 0..20;
+    loop {
+        let Err(errno) = ptrace::seize(tid.0) else { return Ok(true) };
+        match procfs::tracer_of(tid) {
+            tracer if tracer == Some(procfs::own_tid()) || procfs::is_dead(tid) => return Ok(false),
+            None if patience.next().is_some() => std::thread::sleep(Duration::from_millis(1)),
+            _ => return Err(trace_refusal(tid, errno)),
+        }
+    }
 }
 
 impl Tracer {
@@ -99,18 +117,11 @@ impl Tracer {
             if self.threads.contains_key(&tid) {
                 continue;
             }
-            match ptrace::seize(tid.0) {
-                Ok(()) => self.insert(pid, tid, State::Running),
-                // It has ended, or a thread that is already traced has just started it.
-                Err(_) if procfs::tracer_of(tid) == Some(procfs::own_tid()) || procfs::is_dead(tid) => {}
-                Err(errno) => return Err(trace_refusal(tid, errno)),
+            if seize(tid)? {
+                self.insert(pid, tid, State::Running);
             }
         }
         Ok(self.threads.len() > before)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.threads.is_empty()
     }
 
     pub fn command(&self) -> Option<Pid> {
@@ -127,6 +138,9 @@ impl Tracer {
 
     /// Adds the events of the next thread that has stopped or ended, without waiting.
     pub fn poll(&mut self, events: &mut Vec<TargetEvent>) {
+        while let Some(tid) = self.restarts.next_overdue() {
+            let _ = ptrace::interrupt(tid.0);
+        }
         let before = events.len();
         while events.len() == before
             && let Some((tid, status)) = self.next_status()
@@ -159,6 +173,7 @@ impl Tracer {
     fn interpret(&mut self, tid: Tid, status: Status, events: &mut Vec<TargetEvent>) {
         let is_first = (self.threads.get(&tid))
             .is_some_and(|thread| matches!(thread.state, State::New | State::Reported { is_first: true }));
+        let pid = self.threads.get(&tid).map_or(Pid(tid.0), |thread| thread.pid);
         let reason = match status {
             Status::Exited(code) => return self.ended(tid, Exit::Code(code), events),
             Status::Killed(signal) => return self.ended(tid, Exit::Signal(signal), events),
@@ -168,12 +183,17 @@ impl Tracer {
                 StopReason::Held
             }
             _ if !self.knows(tid) => return self.stranger_stopped(tid, status, events),
-            Status::Syscall => StopReason::Held,
-            Status::Signal(_) => self.signal_stop(tid),
+            Status::Syscall => {
+                self.restarts.hide_stop(pid, tid);
+                self.continues.after_system_call(pid, tid);
+                StopReason::Held
+            }
+            Status::Signal(_) => self.signal_stop(pid, tid),
             Status::Event { event: libc::PTRACE_EVENT_STOP, signal } => match signal {
                 _ if is_first => StopReason::Started,
                 libc::SIGTRAP => {
-                    thread::hide_interruption(tid);
+                    self.restarts.hide_stop(pid, tid);
+                    self.continues.look(pid, tid);
                     StopReason::Held
                 }
                 _ => StopReason::JobControl,
@@ -238,18 +258,24 @@ impl Tracer {
         self.insert(Pid(leader.0), leader, State::Running);
     }
 
-    fn signal_stop(&self, tid: Tid) -> StopReason {
-        match ptrace::signal_info(tid.0).unwrap_or_default() {
-            info if is_ours(&info) => StopReason::Held,
-            info if is_debug_trap(&info) && self.owns_debug_registers => StopReason::DebugTrap(info),
-            info => {
-                // Untraced, a signal that is ignored would not have woken the thread.
-                if ![libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&info.signal) {
-                    thread::hide_interruption(tid);
-                }
-                StopReason::Signal(info)
-            }
+    fn signal_stop(&mut self, pid: Pid, tid: Tid) -> StopReason {
+        let info = ptrace::signal_info(tid.0).unwrap_or_default();
+        if is_ours(&info) {
+            self.continues.restore(pid);
+            return StopReason::Held;
         }
+        if is_debug_trap(&info) && self.owns_debug_registers {
+            return StopReason::DebugTrap(info);
+        }
+        let stops = [libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&info.signal);
+        if stops || info.signal == libc::SIGCONT {
+            self.continues.forget(pid);
+        }
+        // Untraced, a signal that is ignored would not have woken the thread.
+        if !stops {
+            self.restarts.hide_stop(pid, tid);
+        }
+        StopReason::Signal(info)
     }
 
     /// Takes in a child that the kernel has attached. Nothing here may need a descriptor: a child
@@ -302,10 +328,12 @@ impl Tracer {
             parent.vfork_child.take_if(|child| *child == tid);
         }
         let pid = self.threads.remove(&tid)?.pid;
+        self.restarts.forget(tid);
         let count = self.processes.get_mut(&pid)?;
         *count -= 1;
         if *count == 0 {
             self.processes.remove(&pid);
+            self.continues.forget(pid);
             self.guardian.as_mut()?.guard(pid, false);
         }
         Some(pid)
@@ -368,11 +396,12 @@ impl ThreadControl for Tracer {
     fn release(&mut self, tid: Tid) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, job_stopped } = thread.state else { return };
-        let how = match thread.trace_syscalls {
-            _ if job_stopped => Resume::Listen,
-            true => Resume::ToSyscall,
-            false => Resume::Continue,
-        };
+        let how =
+            match thread.trace_syscalls || self.restarts.follows(tid) || self.continues.follows(thread.pid) {
+                _ if job_stopped => Resume::Listen,
+                true => Resume::ToSyscall,
+                false => Resume::Continue,
+            };
         // A failure means that it was killed, which a later wait reports.
         let _ = ptrace::resume(tid.0, how, signal);
         thread.state = if thread.exiting { State::Leaving } else { State::Running };
@@ -382,7 +411,7 @@ impl ThreadControl for Tracer {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, .. } = thread.state else { return };
         let is_owed = |info: &SignalInfo| is_ours(info) || self.owns_debug_registers && is_debug_trap(info);
-        if !thread.exiting && ptrace::pending_signals(tid.0).iter().any(is_owed) {
+        if !thread.exiting && ptrace::pending_signals(tid.0, Queue::Thread).iter().any(is_owed) {
             let _ = ptrace::resume(tid.0, Resume::Continue, signal);
             thread.state = State::TakingSignal;
         } else if ptrace::resume(tid.0, Resume::Detach, signal).is_ok() {
@@ -448,16 +477,11 @@ impl ThreadControl for Tracer {
     }
 
     fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr {
-        /// Enough for what the first frame has above its stack pointer.
-        const FIRST_FRAME: u64 = 64;
         let sp = thread::registers(tid).map_or(Addr::NULL, |registers| arch::stack_pointer(&registers));
         match mappings.get(mappings.partition_point(|mapping| mapping.range.end() <= sp)) {
-            // The environment above the first frame can be large, and is of no use.
-            Some(mapping) if mapping.path.as_os_str() == "[stack]" => {
-                Addr::new(procfs::Stat::read(tid).map_or(0, |stat| stat.stack_start)) + FIRST_FRAME
-            }
+            Some(mapping) if mapping.path.as_os_str() == "[stack]" => procfs::main_stack_top(tid),
             Some(mapping) => mapping.range.end(),
-            None => sp + FIRST_FRAME,
+            None => sp + procfs::FIRST_FRAME,
         }
     }
 }

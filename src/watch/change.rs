@@ -121,6 +121,8 @@ pub enum Entry {
     /// Something else has changed what the space needs armed.
     HooksChanged(SpaceId),
     Enabled(WatchId),
+    /// Some watch has gone from every space.
+    Disabled,
     Disarmed {
         watch: WatchId,
         reason: String,

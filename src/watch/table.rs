@@ -114,6 +114,7 @@ impl Table {
 
     fn disable(&mut self, watch: WatchId, ending: Ending, journal: &mut Vec<Entry>) {
         self.rows[index(watch)].state = State::Disabled;
+        journal.push(Entry::Disabled);
         for space in self.spaces() {
             self.unplace(space, watch, None, ending, journal);
         }

@@ -2,7 +2,7 @@
 
 use crate::front::WatchRequest;
 use crate::model::{Error, ErrorKind, Method};
-use crate::session::{Options, SymbolOptions, Target};
+use crate::session::{Options, SymbolOptions, Target, Trace};
 use crate::spec::{Expression, Spec, parse_pattern};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
@@ -17,6 +17,7 @@ const LONGEST_DURATION: Duration = Duration::from_secs(u32::MAX as u64);
 #[must_use]
 pub struct WatchOptions {
     method: Option<Method>,
+    trace: Trace,
     condition: Option<Expression>,
     changed_only: bool,
     allow: Vec<glob::Pattern>,
@@ -38,6 +39,11 @@ impl WatchOptions {
     /// Captures hits by this method and no other (`--method`).
     pub fn method(self, method: Method) -> Self {
         Self { method: Some(method), ..self }
+    }
+
+    /// Whether the target is under ptrace, as `--trace` says.
+    pub fn trace(self, trace: Trace) -> Self {
+        Self { trace, ..self }
     }
 
     /// Reports only hits for which `condition` holds, for each spec without one of its own (`--if`).
@@ -109,6 +115,7 @@ impl WatchOptions {
         let defaults = Options::default();
         let options = Options {
             method: self.method,
+            trace: self.trace,
             symbols: SymbolOptions { debug_dirs: self.debug_dirs, ..SymbolOptions::default() },
             follow_forks: self.follow_forks.unwrap_or(defaults.follow_forks),
             changed_only: self.changed_only,

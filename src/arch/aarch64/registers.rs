@@ -45,14 +45,21 @@ pub fn vectors_from(words: &[u64; FLOAT_WORDS]) -> VectorRegisters {
     std::array::from_fn(|number| u128::from(words[2 * number]) | u128::from(words[2 * number + 1]) << 64)
 }
 
-/// The result has replaced the call's first argument, which ptrace does not show, so no call can
-/// be started again.
-pub fn restart_interrupted_call(_: &mut [u64; GENERAL_WORDS], _is_restartable: impl Fn(i64) -> bool) -> bool {
-    false
+/// The members of the kernel's `struct task_struct` that lead to the thread pointer.
+pub const THREAD_POINTER_IN_TASK: &[&str] = &["thread", "uw", "tp_value"];
+
+/// A call's result has overwritten its first argument, so none can be started again.
+pub fn system_call(_: &[u64; GENERAL_WORDS]) -> Option<crate::arch::SystemCall> {
+    None
 }
 
-/// System calls of this architecture alone that fail with EINTR after any stop.
-pub const EXTRA_RESTARTABLE_CALLS: &[i64] = &[];
+pub fn set_call_result(words: &mut [u64; GENERAL_WORDS], result: i64) {
+    words[0] = result as u64;
+}
+
+/// System calls that the libc crate does not name on every processor.
+pub const EPOLL_WAIT: Option<i64> = None;
+pub const SENDFILE: i64 = 71;
 
 /// The kernel's copies to user memory give no traps here, so there is nothing to merge.
 pub fn continues_copy(_last: &Registers, _next: &Registers) -> bool {

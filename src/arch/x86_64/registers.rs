@@ -1,6 +1,6 @@
 //! Register numbers, and the layouts in which the kernel hands registers over.
 
-use crate::arch::{FLAGS, PC};
+use crate::arch::{FLAGS, PC, SystemCall};
 use crate::model::{Registers, VectorRegisters};
 
 const OTHER: u8 = 0xff;
@@ -39,22 +39,30 @@ pub fn vectors_from(words: &[u64; FLOAT_WORDS]) -> VectorRegisters {
     std::array::from_fn(|number| if number < 16 { word(2 * number) | word(2 * number + 1) << 64 } else { 0 })
 }
 
-/// If the thread is on its way out of a system call that failed with EINTR, rewrites the result so
-/// that the kernel starts the call again unless a signal handler runs. Tells whether it did.
-pub fn restart_interrupted_call(
-    words: &mut [u64; GENERAL_WORDS],
-    is_restartable: impl Fn(i64) -> bool,
-) -> bool {
-    const RESTART_UNLESS_HANDLED: i64 = -514;
-    let interrupted = words[10] as i64 == -i64::from(libc::EINTR) && is_restartable(words[15] as i64);
-    if interrupted {
-        words[10] = RESTART_UNLESS_HANDLED as u64;
-    }
-    interrupted
+/// The members of the kernel's `struct task_struct` that lead to it.
+pub const THREAD_POINTER_IN_TASK: &[&str] = &["thread", "fsbase"];
+
+const RESULT_WORD: usize = 10;
+
+/// The system call that a stopped thread is entering or leaving.
+pub fn system_call(words: &[u64; GENERAL_WORDS]) -> Option<SystemCall> {
+    const ORIG_RAX: usize = 15;
+    let registers = crate::arch::registers_from_kernel(*words);
+    (words[ORIG_RAX] as i64 >= 0).then(|| SystemCall {
+        number: words[ORIG_RAX] as i64,
+        arguments: [5, 4, 1, 10, 8, 9].map(|number| registers.general[number]),
+        result: words[RESULT_WORD] as i64,
+        site: (registers.pc_addr(), crate::arch::stack_pointer(&registers)),
+    })
 }
 
-/// System calls of this architecture alone that fail with EINTR after any stop.
-pub const EXTRA_RESTARTABLE_CALLS: &[i64] = &[libc::SYS_epoll_wait];
+pub fn set_call_result(words: &mut [u64; GENERAL_WORDS], result: i64) {
+    words[RESULT_WORD] = result as u64;
+}
+
+/// System calls that the libc crate does not name on every processor.
+pub const EPOLL_WAIT: Option<i64> = Some(libc::SYS_epoll_wait);
+pub const SENDFILE: i64 = libc::SYS_sendfile;
 
 /// Whether a trap in the kernel with registers `next` is a later step of the copy that trapped
 /// with `last`: the destination has advanced, and the end is the same.

@@ -58,6 +58,7 @@ pub enum Helper {
     ReadUser = 112,
     ReadKernel = 113,
     SignalThread = 117,
+    ThreadInNamespace = 120,
     RingOutput = 130,
     RingQuery = 134,
     CurrentTask = 158,

@@ -21,13 +21,9 @@ pub struct Cell {
 }
 
 impl Cells {
-    /// Cell 0 is never given out.
-    pub fn new(array: Arc<SharedArray>, count: usize) -> Rc<Self> {
-        Rc::new(Self { array, free: RefCell::new((1..count).rev().collect()) })
-    }
-
-    pub fn array(&self) -> &SharedArray {
-        &self.array
+    /// Gives out the cells with these indexes, the lowest first.
+    pub fn new(array: Arc<SharedArray>, indexes: std::ops::Range<usize>) -> Rc<Self> {
+        Rc::new(Self { array, free: RefCell::new(indexes.rev().collect()) })
     }
 
     #[cfg(test)]

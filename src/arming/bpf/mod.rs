@@ -4,65 +4,79 @@ mod assembler;
 mod cells;
 mod condition;
 mod filter;
+mod heirs;
 mod layout;
 mod memory;
 mod program;
+mod programs;
 mod support;
 
+pub use heirs::can_name_threads_of;
 pub use memory::kernel_memory;
 pub use support::probe;
 
 use super::backend::{Backend, Counts, Events, Insertion, KernelFilter, Unrecorded};
 use super::event::{attributes_of, open_on};
 use super::refusal::{Refusal, setup_failure};
-use crate::model::{Access, BreakpointId, Context, Result, Trap};
-use crate::plan::{Breakpoint, Response};
-use crate::sys::bpf::{self, ProgramKind, RingBuffer, SharedArray};
+use crate::model::{BreakpointId, Context, Result, Trap};
+use crate::plan::Breakpoint;
+use crate::sys::bpf::{self, RingBuffer, SharedArray};
 use crate::sys::monotonic_ns;
 use crate::sys::spawn::urgent_thread;
+use crate::target::procfs;
 use cells::{Cell, Cells};
 use filter::FilterState;
 use layout::cell;
-use program::{Maps, Shape};
+use program::Maps;
+use programs::Programs;
 use rustc_hash::FxHashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-use support::refusal;
 
 const HEARTBEAT: Duration = Duration::from_millis(10);
-const MAX_PROGRAMS: usize = 64;
 
-/// A program that is attached to one event.
-struct Attachment {
-    _link: OwnedFd,
+/// A program, and the cells that it counts in: one for an event of one context, or one for each CPU
+/// where all of a breakpoint's events are inherited.
+struct Counters {
+    program: Rc<OwnedFd>,
     breakpoint: Rc<Breakpoint>,
-    cell: Rc<Cell>,
-    /// What was already told of the cell's counters.
+    cells: Vec<(Context, Rc<Cell>)>,
+    /// What was already told of the cells' counts.
     told: [u64; 4],
+    /// How many events it is attached to, and the traps of those that have been removed.
+    events: usize,
+    traps: u64,
 }
 
-impl Attachment {
-    /// What the cell has counted since it was last asked.
-    fn take_counts(&mut self) -> Unrecorded {
-        let now = [cell::LOST, cell::FILTERED, cell::OTHER_ACCESS, cell::NEIGHBOUR]
-            .map(|field| self.cell.get(field));
+impl Counters {
+    fn sum(&self, field: usize) -> u64 {
+        self.cells.iter().map(|(_, cell)| cell.get(field)).sum()
+    }
+
+    /// What has been counted since the last call.
+    fn take(&mut self) -> Unrecorded {
+        let now =
+            [cell::LOST, cell::FILTERED, cell::OTHER_ACCESS, cell::NEIGHBOUR].map(|field| self.sum(field));
         let told = std::mem::replace(&mut self.told, now);
         let [lost, filtered, other_access, neighbour] = std::array::from_fn(|index| now[index] - told[index]);
         Unrecorded { lost, filtered, other_access, neighbour, counted: 0 }
     }
 }
 
+/// A breakpoint in one context, or with `None` in all that inherit it.
+type Key = (Option<Context>, BreakpointId);
+
 pub struct Recorder {
-    kernel: bool,
     ring: RingBuffer,
-    staging: OwnedFd,
+    _staging: OwnedFd,
     cells: Rc<Cells>,
     filter: FilterState,
-    programs: FxHashMap<Shape, OwnedFd>,
-    attachments: FxHashMap<(Context, BreakpointId), Attachment>,
+    programs: Programs,
+    counters: FxHashMap<Key, Counters>,
+    links: FxHashMap<(Context, BreakpointId), (OwnedFd, Key)>,
     losses_seen: u64,
     /// Where a drain that was cut short must go on to.
     drain_end: Option<u64>,
@@ -84,90 +98,110 @@ impl Recorder {
                 std::thread::sleep(HEARTBEAT);
             }
         });
+        let ring = RingBuffer::create(layout::RING_BYTES).map_err(failed)?;
+        let staging = bpf::per_cpu_buffer(layout::record::MAX_BYTES).map_err(|errno| failed(errno.into()))?;
+        let filter = FilterState::new().map_err(failed)?;
+        let [ring_fd, staging_fd, cells_fd] = [&ring.fd, &staging, &cells.fd].map(AsRawFd::as_raw_fd);
+        let maps = Maps {
+            ring: ring_fd,
+            staging: staging_fd,
+            cells: cells_fd,
+            event_cells: cells_fd,
+            sites: filter.sites(),
+        };
         Ok(Self {
-            kernel,
-            ring: RingBuffer::create(layout::RING_BYTES).map_err(failed)?,
-            staging: bpf::per_cpu_buffer(layout::record::MAX_BYTES).map_err(|errno| failed(errno.into()))?,
-            cells: Cells::new(cells, cell::COUNT),
-            filter: FilterState::new().map_err(failed)?,
-            programs: FxHashMap::default(),
-            attachments: FxHashMap::default(),
+            ring,
+            _staging: staging,
+            cells: Cells::new(cells, 1..cell::COUNT),
+            filter,
+            programs: Programs::new(kernel, maps),
+            counters: FxHashMap::default(),
+            links: FxHashMap::default(),
             losses_seen: 0,
             drain_end: None,
         })
     }
 
-    fn program(&mut self, breakpoint: &Breakpoint) -> Result<BorrowedFd<'_>> {
-        let wanted = Shape {
-            kernel: self.kernel,
-            capture_len: if breakpoint.access == Access::Execute { 0 } else { breakpoint.capture.len },
-            traps_reads: breakpoint.access.reads(),
-            in_system_calls: breakpoint.modes.kernel,
-            holds: breakpoint.response == Response::RecordAndHold,
-            filter: breakpoint.filter.clone(),
-            loads: breakpoint.loads.clone(),
-            reads_kernel: true,
-            finds_user_registers: true,
-        };
-        if !self.programs.contains_key(&wanted) {
-            let [ring, staging, cells] =
-                [&self.ring.fd, &self.staging, &self.cells.array().fd].map(AsRawFd::as_raw_fd);
-            let maps = Maps { ring, staging, cells, sites: self.filter.sites() };
-            let load = |shape: &Shape| bpf::load_program(ProgramKind::PerfEvent, &program::emit(shape, maps));
-            // Lockdown takes away kernel reads, and a kernel without BTF cannot find user registers.
-            let lesser = [(false, true), (true, false), (false, false)];
-            let mut fallbacks = lesser.into_iter().map(|(reads_kernel, finds_user_registers)| {
-                load(&Shape { reads_kernel, finds_user_registers, ..wanted.clone() })
-            });
-            let program =
-                load(&wanted).or_else(|failure| fallbacks.find(Result::is_ok).unwrap_or(Err(failure)));
-            if self.programs.len() >= MAX_PROGRAMS {
-                self.programs.clear();
-            }
-            self.programs.insert(wanted.clone(), program.map_err(|(errno, log)| refusal(errno, &log))?);
-        }
-        Ok(self.programs[&wanted].as_fd())
-    }
-}
-
-impl Backend for Recorder {
-    fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
-        let &Insertion { context, thread, id, breakpoint, memory } = insertion;
-        let event = open_on(context, &attributes_of(breakpoint))?;
+    fn open_counters(&mut self, insertion: &Insertion) -> Result<Counters> {
+        let &Insertion { context, thread, id, breakpoint, memory, inherit } = insertion;
         // Reading them once makes their pages resident, which the program needs.
         for addr in breakpoint.loads.iter().filter_map(|(addr, _)| addr.constant_address()) {
             memory.number(addr, 1);
         }
         let value_cell = |value| self.filter.cell_for(value, &self.cells, breakpoint.capture, memory);
         let value = breakpoint.value.map(value_cell).transpose()?;
-        let cell = Rc::new(self.cells.take(&[
+        let stack_top =
+            if inherit.is_some() { procfs::main_stack_top(thread.pid.leader()) } else { thread.stack_top };
+        let fields = [
             (cell::BREAKPOINT, id.0.into()),
             (cell::THREAD, context.tid().map_or(0, |tid| (thread.pid.0 as u64) << 32 | tid.0 as u64)),
             (cell::SHARED, value.as_ref().map_or(0, |value| value.index())),
-            (cell::STACK_TOP, thread.stack_top.get()),
+            (cell::STACK_TOP, stack_top.get()),
             (cell::ADDRESS, breakpoint.capture.addr.get()),
-        ])?);
-        let link = bpf::attach(self.program(breakpoint)?, event.as_fd(), cell.index())?;
+        ];
+        let (cells, program) = if inherit.is_some() {
+            let count = procfs::possible_cpus().last().map_or(1, |&last| last as usize + 1);
+            let array =
+                SharedArray::create(cell::BYTES, count).map_err(|error| setup_failure("BPF maps", &error))?;
+            let (program, own) = (
+                self.programs.for_inherited_events(breakpoint, array.fd.as_raw_fd())?,
+                Cells::new(array.into(), 0..count),
+            );
+            (
+                (0..count as u32)
+                    .map(|cpu| Ok((Context::Cpu(cpu), own.take(&fields)?.into())))
+                    .collect::<Result<_>>()?,
+                program,
+            )
+        } else {
+            (vec![(context, Rc::new(self.cells.take(&fields)?))], self.programs.for_own_events(breakpoint)?)
+        };
         if let Some((value, shared)) = breakpoint.value.zip(value) {
-            self.filter.join(value, shared, (context, id), cell.clone());
+            for (context, cell) in &cells {
+                self.filter.join(value, shared.clone(), (*context, id), cell.clone());
+            }
         }
-        let attachment = Attachment { _link: link, breakpoint: breakpoint.clone(), cell, told: [0; 4] };
-        self.attachments.insert((context, id), attachment);
+        Ok(Counters { program, breakpoint: breakpoint.clone(), cells, told: [0; 4], events: 0, traps: 0 })
+    }
+
+    /// Gives what was left to tell, if no event uses the counters any more.
+    fn close_if_unused(&mut self, key: Key) -> Option<Unrecorded> {
+        self.counters.get(&key).filter(|counters| counters.events == 0)?;
+        let mut counters = self.counters.remove(&key)?;
+        let mut news = counters.take();
+        // The kernel skips a program while another runs on that CPU, and keeps no record of it.
+        // Under a read watch that also counts the program's own reads, so it proves nothing there.
+        if !counters.breakpoint.access.reads() {
+            news.lost += counters.traps.saturating_sub(counters.sum(cell::RUNS));
+        }
+        for (value, (context, _)) in counters.breakpoint.value.iter().cycle().zip(&counters.cells) {
+            self.filter.leave(*value, (*context, key.1));
+        }
+        Some(news)
+    }
+}
+
+impl Backend for Recorder {
+    fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
+        let &Insertion { context, id, inherit, .. } = insertion;
+        let event = open_on(context, &attributes_of(insertion))?;
+        let key = (inherit.is_none().then_some(context), id);
+        let mut counters = self.counters.remove(&key).map_or_else(|| self.open_counters(insertion), Ok)?;
+        let link = bpf::attach(counters.program.as_fd(), event.as_fd(), counters.cells[0].1.index());
+        counters.events += usize::from(link.is_ok());
+        self.counters.insert(key, counters);
+        self.close_if_unused(key);
+        self.links.insert((context, id), (link?, key));
         Ok(vec![event.into()])
     }
 
     fn remove(&mut self, context: Context, id: BreakpointId, total: u64, counts: &mut Counts) {
-        let Some(mut attachment) = self.attachments.remove(&(context, id)) else { return };
-        let mut news = attachment.take_counts();
-        // The kernel skips a program while another runs on that CPU, and keeps no record of it.
-        // Under a read watch that also counts the program's own reads, so it proves nothing there.
-        if !attachment.breakpoint.access.reads() {
-            news.lost += total.saturating_sub(attachment.cell.get(cell::RUNS));
+        let Some((_, key)) = self.links.remove(&(context, id)) else { return };
+        if let Some(counters) = self.counters.get_mut(&key) {
+            counters.events -= 1;
+            counters.traps += total;
         }
-        counts.push((id, news));
-        if let Some(value) = attachment.breakpoint.value {
-            self.filter.leave(value, (context, id));
-        }
+        counts.extend(self.close_if_unused(key).map(|news| (id, news)));
     }
 
     fn drain(&mut self, traps: &mut Vec<Trap>, limit: usize) -> bool {
@@ -184,7 +218,7 @@ impl Backend for Recorder {
     }
 
     fn take_counts(&mut self, counts: &mut Counts) {
-        let news = self.attachments.iter_mut().map(|(&(_, id), attachment)| (id, attachment.take_counts()));
+        let news = self.counters.iter_mut().map(|(&(_, id), counters)| (id, counters.take()));
         counts.extend(news.filter(|(_, news)| *news != Unrecorded::default()));
     }
 
@@ -200,8 +234,8 @@ impl Backend for Recorder {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Addr, AddrRange, Modes, SpaceId, Term, Tid, ValueId, WatchId};
-    use crate::plan::Filter;
+    use crate::model::{Access, Addr, AddrRange, Modes, SpaceId, Term, Tid, ValueId, WatchId};
+    use crate::plan::{Filter, Response};
     use crate::target::{Memory, ThreadInfo};
 
     #[test]
@@ -227,6 +261,7 @@ mod tests {
             thread,
             id: BreakpointId(1),
             breakpoint: &breakpoint,
+            inherit: None,
             memory: &Memory::default(),
         };
         assert!(

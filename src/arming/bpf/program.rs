@@ -6,6 +6,7 @@ use super::assembler::{
     Assembler, CELL, CONTEXT, FRAME, Helper, Label, R0, R1, R2, R3, R4, R5, RECORD, Register, SPARE, word,
 };
 use super::condition::Translator;
+use super::heirs::Heirs;
 use super::layout::{RING_BYTES, cell, record, site};
 use crate::arch::{self, KERNEL_WORDS};
 use crate::model::{Field, Input, Term};
@@ -16,6 +17,8 @@ const VERDICT: i16 = -16;
 const WRITES: i16 = -24;
 const MUST_HOLD: i16 = -32;
 const USER_SP: i16 = -40;
+/// Not zero in a child process that has inherited the program, and whose values its filter does not keep.
+const IS_CHILD: i16 = -48;
 
 /// All that a program depends on. Breakpoints of one shape share a program.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -28,6 +31,8 @@ pub struct Shape {
     pub holds: bool,
     pub filter: Option<Filter>,
     pub loads: Vec<(Term, Field)>,
+    /// For events that are inherited, whose threads are not traced.
+    pub heirs: Option<Heirs>,
     pub reads_kernel: bool,
     pub finds_user_registers: bool,
 }
@@ -37,6 +42,8 @@ pub struct Maps {
     pub ring: i32,
     pub staging: i32,
     pub cells: i32,
+    /// Where the events' own cells are.
+    pub event_cells: i32,
     pub sites: i32,
 }
 
@@ -107,7 +114,7 @@ impl Emitter<'_> {
     }
 
     fn can_hold(&self) -> bool {
-        !self.shape.kernel && !arch::TRAPS_BEFORE_ACCESS
+        !self.shape.kernel && self.shape.heirs.is_none() && !arch::TRAPS_BEFORE_ACCESS
     }
 
     fn flag(&mut self, flag: i32) -> &mut Assembler {
@@ -125,7 +132,8 @@ impl Emitter<'_> {
     /// Finds the cells and the staging buffer, and copies the registers. `SPARE` is then the shared cell.
     fn begin(&mut self) {
         let (asm, done) = (&mut self.asm, self.done);
-        asm.set(CONTEXT, R1).call(Helper::Cookie).lookup(self.maps.cells, done).set(CELL, R0);
+        let index = if self.shape.heirs.is_some() { Helper::Cpu } else { Helper::Cookie };
+        asm.set(CONTEXT, R1).call(index).lookup(self.maps.event_cells, done).set(CELL, R0);
         asm.update(Add, CELL, word(cell::RUNS), 1);
         asm.load(R0, CELL, word(cell::SHARED)).lookup(self.maps.cells, done).set(SPARE, R0);
         asm.set(R0, 0).lookup(self.maps.staging, done).set(RECORD, R0);
@@ -134,6 +142,30 @@ impl Emitter<'_> {
         }
         asm.store(RECORD, word(record::REGISTERS + KERNEL_WORDS), 0).store(RECORD, word(record::FLAGS), 0);
         asm.store(FRAME, VERDICT, 0).store(FRAME, WRITES, 1);
+        if let Some(heirs) = self.shape.heirs {
+            self.identify_heir(heirs);
+        }
+    }
+
+    fn identify_heir(&mut self, heirs: Heirs) {
+        let (asm, named) = (&mut self.asm, word(record::THREAD));
+        match heirs.pid_namespace {
+            None => _ = asm.call(Helper::Thread).store(RECORD, named, R0),
+            Some((device, inode)) => {
+                let known = asm.label();
+                asm.constant(R1, device).constant(R2, inode).address(R3, RECORD, named).set(R4, 8);
+                asm.call(Helper::ThreadInNamespace).jump_if(R0, Equal, 0, known);
+                asm.update(Add, CELL, word(cell::LOST), 1).jump(self.done).place(known);
+            }
+        }
+        asm.load(R0, RECORD, named).load(R1, CELL, word(cell::THREAD)).alu(Xor, R0, R1);
+        asm.alu(Right, R0, 32).store(FRAME, IS_CHILD, R0);
+    }
+
+    fn skip_in_child(&mut self, to: Label) {
+        if self.shape.heirs.is_some() {
+            self.asm.load(R0, FRAME, IS_CHILD).jump_if(R0, NotEqual, 0, to);
+        }
     }
 
     /// Loads into `destination` the register that a byte of the site in `R0` names.
@@ -219,9 +251,15 @@ impl Emitter<'_> {
             .load(R0, RECORD, word(record::CAPTURE))
             .store(RECORD, word(value), R0)
             .place(read);
-        if filter.is_none() {
-            return;
+        if filter.is_some() {
+            let kept = self.asm.label();
+            self.skip_in_child(kept);
+            self.keep_value();
+            self.asm.place(kept);
         }
+    }
+
+    fn keep_value(&mut self) {
         self.asm.load(R0, RECORD, word(record::NEW)).store(CELL, word(cell::LATEST), R0);
         if !arch::TRAPS_BEFORE_ACCESS {
             // tripline never sees the hits that are dropped, so `old` is kept here.
@@ -247,12 +285,15 @@ impl Emitter<'_> {
 
     fn identify(&mut self) {
         let asm = &mut self.asm;
-        if self.shape.kernel {
-            asm.call(Helper::Thread)
-        } else {
-            asm.load(R0, CELL, word(cell::THREAD))
-        };
-        asm.store(RECORD, word(record::THREAD), R0).call(Helper::Cpu).store(RECORD, word(record::CPU), R0);
+        if self.shape.heirs.is_none() {
+            if self.shape.kernel {
+                asm.call(Helper::Thread)
+            } else {
+                asm.load(R0, CELL, word(cell::THREAD))
+            };
+            asm.store(RECORD, word(record::THREAD), R0);
+        }
+        asm.call(Helper::Cpu).store(RECORD, word(record::CPU), R0);
         asm.address(R1, RECORD, word(record::COMM)).set(R2, 16).call(Helper::Comm);
     }
 
@@ -273,6 +314,7 @@ impl Emitter<'_> {
 
     fn filter(&mut self, filter: &Filter) {
         let [pass, filtered, compared, other_access, neighbour] = [(); 5].map(|()| self.asm.label());
+        self.skip_in_child(pass);
         let asm = &mut self.asm;
         asm.load(R4, FRAME, VERDICT).jump_if(R4, Equal, 0, pass).jump_if(
             R4,
@@ -364,6 +406,14 @@ impl Emitter<'_> {
         let (asm, copied) = (&mut self.asm, word(at));
         let piecewise = asm.label();
         asm.load(SPARE, CELL, word(cell::STACK_TOP)).load(R3, FRAME, USER_SP).alu(Subtract, SPARE, R3);
+        if let Some(offset) = self.shape.heirs.and_then(|heirs| heirs.thread_pointer) {
+            let on_main_stack = asm.label();
+            asm.jump_if(SPARE, AtMost, record::MAX_STACK, on_main_stack).call(Helper::CurrentTask);
+            asm.load(SPARE, R0, offset)
+                .load(R3, FRAME, USER_SP)
+                .alu(Subtract, SPARE, R3)
+                .place(on_main_stack);
+        }
         asm.jump_if(SPARE, Above, record::MAX_STACK, piecewise).address(R1, RECORD, copied).set(R2, SPARE);
         asm.call(Helper::ReadUser)
             .jump_if(R0, NotEqual, 0, piecewise)
@@ -398,6 +448,10 @@ impl Emitter<'_> {
         self.asm.load(R0, CONTEXT, word(cell::ALL_LOSSES)).store(RECORD, word(record::ALL_LOSSES), R0);
         if self.can_hold() {
             let asm = &mut self.asm;
+            // A signal would cut the system call short, which only a hit that stops is worth.
+            if self.shape.in_system_calls && !self.shape.holds {
+                asm.load(R0, RECORD, word(record::FLAGS)).jump_if(R0, AnyBit, record::IN_KERNEL, write);
+            }
             asm.load(R0, FRAME, MUST_HOLD).jump_if(R0, NotEqual, 0, hold);
             asm.map(R1, maps.ring).set(R2, 0).call(Helper::RingQuery).jump_if(
                 R0,

@@ -65,7 +65,7 @@ impl Backend for ByPerf {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let &Insertion { context, id, breakpoint, .. } = insertion;
         let tid = context.tid().ok_or(Errno::EOPNOTSUPP)?;
-        let mut attributes = attributes_of(breakpoint);
+        let mut attributes = attributes_of(insertion);
         if breakpoint.modes.kernel {
             ask_brief(&mut attributes);
         }

@@ -154,8 +154,8 @@ impl JsonWriter {
         let json = match event {
             Event::Hit(hit) => return self.write_hit(hit, out),
             Event::Change(change) => return write_change(change, out),
-            Event::Start { method, pid } => {
-                json!({"type": "start", "schema": SCHEMA, "method": method.name(), "pid": pid})
+            Event::Start { method, pid, traced } => {
+                json!({"type": "start", "schema": SCHEMA, "method": method.name(), "pid": pid, "traced": traced})
             }
             Event::Armed(placed) => placed_json("armed", placed),
             Event::Pending { watch, reason } => json!({"type": "pending", "watch": watch, "reason": reason}),

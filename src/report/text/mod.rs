@@ -75,7 +75,7 @@ impl TextWriter {
     fn event(&mut self, event: &Event) -> String {
         let (style, gap) = (self.style, if self.follows_hit { "\n" } else { "" });
         match event {
-            Event::Start { method, pid } => {
+            Event::Start { method, pid, .. } => {
                 self.pid = *pid;
                 let target = pid.map_or("the kernel".into(), |pid| format!("process {pid}"));
                 style.faint(&format!("tripline: watching {target}, method {}", method.name())) + "\n"

@@ -1,7 +1,7 @@
 //! The [`World`] behind the engine's two interfaces to the outside.
 
 use super::world::{Excuse, FIRST, Installed, State, World};
-use crate::arming::{Backend, Collected, Counts, Events, Insertion, Refusal, Stop, Unrecorded};
+use crate::arming::{Backend, Collected, Counts, Events, FreeSlots, Insertion, Refusal, Stop, Unrecorded};
 use crate::model::{
     Addr, BreakpointId, Comm, Context, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters,
 };
@@ -91,6 +91,18 @@ impl Inferior for FakeTarget {
 
     fn living_threads(&self, pid: Pid) -> Vec<Tid> {
         self.0.borrow().living(pid)
+    }
+
+    fn trace(&mut self, pid: Pid) -> Result<bool> {
+        let mut world = self.0.borrow_mut();
+        let untraced: Vec<Tid> =
+            world.living(pid).into_iter().filter(|tid| !world.threads[tid].traced).collect();
+        untraced.iter().for_each(|&tid| world.seize(tid));
+        Ok(!untraced.is_empty())
+    }
+
+    fn rely_on_tracing(&mut self) {
+        self.0.borrow_mut().inherits = false;
     }
 
     fn comm(&self, _: Tid) -> Option<Comm> {
@@ -244,6 +256,15 @@ impl Backend for FakeBackend {
             .iter()
             .map(|trap| trap.breakpoint)
             .collect()
+    }
+
+    fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
+        let world = self.world.borrow();
+        world
+            .threads
+            .get(&tid)
+            .filter(|it| it.state != State::Dead)
+            .map(|it| FreeSlots([4 - it.breakpoints.len(); 4]))
     }
 
     fn take_counts(&mut self, counts: &mut Counts) {

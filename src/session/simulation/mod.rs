@@ -7,9 +7,9 @@ mod world;
 use super::start::{Opened, assemble};
 use super::{Options, Output, Session, Stop, Watch};
 use crate::arch::SlotRules;
-use crate::arming::{Arming, Backend};
+use crate::arming::{Arming, Backend, Inherit};
 use crate::model::{Event, Hit, Method, Record, Summary, WatchId};
-use crate::plan::Capabilities;
+use crate::plan::{Capabilities, Untraced};
 use crate::spec::Spec;
 use crate::symbols::Search;
 use crate::target::Tasks;
@@ -18,6 +18,8 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::thread::JoinHandle;
 use world::{Action, Excuse, FIRST, POINTER, State, World};
+
+type Mode = (Method, Option<Untraced>);
 
 /// What a watch is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,21 +75,25 @@ struct Outcome {
 }
 
 impl Simulation {
-    fn new(method: Method, seed: u64, script: Vec<(usize, Action)>) -> Self {
-        let (inherits, streams) = (method == Method::Sample, method != Method::Ptrace);
+    fn new((method, untraced): Mode, seed: u64, script: Vec<(usize, Action)>) -> Self {
+        let (inherits, streams) = (untraced.is_some(), method != Method::Ptrace);
         let can = Capabilities {
             rules: SlotRules::X86_64,
             watches_kernel: false,
-            can_hold: !inherits,
+            untraced,
             streams,
             filters: false,
-            inherits,
             counts_only: false,
-            sees_system_calls: true,
+            sees_system_calls: false,
         };
         let world = Rc::new(World::new(inherits, seed, script).into());
         let backend = |holds| Box::new(FakeBackend { world: Rc::clone(&world), holds }) as Box<dyn Backend>;
-        let arming = Arming::new(streams.then(|| backend(false)), backend(true), None);
+        let arming = Arming::new(
+            streams.then(|| backend(false)),
+            backend(true),
+            inherits.then_some(Inherit::ThreadsAndProcesses),
+            None,
+        );
         let mut tasks = Tasks::new(Box::new(FakeTarget(world.clone())), inherits);
         let (space, remarks) = tasks.adopt(FIRST, &[FIRST.leader()], true).unwrap();
         let opened =
@@ -105,10 +111,11 @@ impl Simulation {
 
     fn perform(&mut self, command: Command) {
         let known = self.world.borrow().threads.keys().next_back().copied();
+        let inherited = self.world.borrow().inherits;
         self.obey(command);
         // Where nothing is held, a process that is forked during a command may miss what that arms.
         let mut world = self.world.borrow_mut();
-        if world.inherits {
+        if inherited {
             for thread in world.threads.values_mut().filter(|thread| Some(thread.pid.leader()) > known) {
                 thread.excuse.get_or_insert(Excuse::Unarmed);
             }

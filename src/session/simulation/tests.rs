@@ -1,11 +1,15 @@
 use super::world::{Action, OBJECTS, SHAREABLE, Store, VARIABLES};
-use super::{Command, Outcome, Place, Promise, Request, Simulation};
+use super::{Command, Mode, Outcome, Place, Promise, Request, Simulation};
 use crate::model::{GapKind, Hit, Method};
+use crate::plan::Untraced;
 use crate::testing::seeded;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-const METHODS: [Method; 3] = [Method::Bpf, Method::Ptrace, Method::Sample];
+const BPF: Mode = (Method::Bpf, None);
+const PTRACE: Mode = (Method::Ptrace, None);
+const SAMPLE: Mode = (Method::Sample, Some(Untraced::Sampling));
+const METHODS: [Mode; 4] = [BPF, PTRACE, SAMPLE, (Method::Bpf, Some(Untraced::NotNeeded))];
 const FIXED: [u64; 3] = [VARIABLES[0], VARIABLES[1], SHAREABLE];
 const TRACE: Request = Request { place: Place::At(VARIABLES[0]), only_odd: false, stops: false };
 const WRITE: Action = Action::Write(VARIABLES[0]);
@@ -115,7 +119,7 @@ proptest! {
 }
 
 /// The outcomes of one script under many orders of delivery.
-fn in_many_orders(methods: &[Method], request: Request, script: &[(usize, Action)]) -> Vec<Outcome> {
+fn in_many_orders(methods: &[Mode], request: Request, script: &[(usize, Action)]) -> Vec<Outcome> {
     let run = |(method, seed)| {
         let mut simulation = Simulation::new(method, seed, script.to_vec());
         simulation.perform(Command::Add(request));
@@ -142,7 +146,7 @@ fn a_child_is_watched_though_its_parent_ends_before_its_first_stop() {
 #[test]
 fn a_thread_that_cannot_be_armed_is_a_gap_of_its_watch_and_runs_on() {
     let script = [(0, Action::RefuseArming), (0, Action::StartThread), (0, WRITE)];
-    for Outcome { summary, .. } in in_many_orders(&[Method::Bpf, Method::Ptrace], TRACE, &script) {
+    for Outcome { summary, .. } in in_many_orders(&[BPF, PTRACE], TRACE, &script) {
         let gaps: Vec<_> = summary.gaps.iter().map(|gap| (gap.watch, &gap.kind)).collect();
         assert_eq!((gaps, summary.threads), (vec![(Some(1), &GapKind::Thread)], Some(1)));
     }
@@ -152,7 +156,7 @@ fn a_thread_that_cannot_be_armed_is_a_gap_of_its_watch_and_runs_on() {
 fn old_follows_a_shared_page_from_one_process_to_the_next() {
     let (write, request) = (Action::Write(SHAREABLE), Request { place: Place::At(SHAREABLE), ..TRACE });
     let script = [(0, Action::MapShared), (0, write), (0, Action::Fork), (1, write), (0, write), (1, write)];
-    for Outcome { hits, summary, .. } in in_many_orders(&[Method::Bpf, Method::Sample], request, &script) {
+    for Outcome { hits, summary, .. } in in_many_orders(&[BPF, SAMPLE], request, &script) {
         let olds: Vec<_> = hits[1..].iter().map(|hit| hit.old.word()).collect();
         assert_eq!((olds, summary.complete), (vec![Some(1), Some(2), Some(3)], true));
     }
@@ -161,7 +165,7 @@ fn old_follows_a_shared_page_from_one_process_to_the_next() {
 #[test]
 fn no_value_is_carried_across_a_lost_trap() {
     let script = [(0, WRITE), (0, Action::FillRing), (0, WRITE), (0, WRITE)];
-    for Outcome { hits, summary, .. } in in_many_orders(&[Method::Bpf], TRACE, &script) {
+    for Outcome { hits, summary, .. } in in_many_orders(&[BPF], TRACE, &script) {
         assert_eq!((hits[1].old.word(), value_of(&hits[1]), summary.lost), (None, 3, 1));
     }
 }

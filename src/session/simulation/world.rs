@@ -248,6 +248,12 @@ impl World {
         }
     }
 
+    pub fn seize(&mut self, tid: Tid) {
+        let thread = self.thread(tid);
+        thread.traced = true;
+        thread.announced = true;
+    }
+
     /// Stops a traced thread that is running.
     pub fn stop(&mut self, tid: Tid, reason: StopReason) {
         let thread = self.thread(tid);

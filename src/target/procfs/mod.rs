@@ -6,12 +6,15 @@ mod stat;
 pub use maps::{FileId, Mapping, mappings};
 pub use stat::Stat;
 
-use crate::model::{Pid, Tid};
+use crate::model::{Addr, Pid, Tid};
 use std::{fs, io};
 
 pub const CAP_SYS_ADMIN: u32 = 21;
 pub const CAP_SYSLOG: u32 = 34;
 pub const CAP_PERFMON: u32 = 38;
+
+/// Enough for what a thread's first frame has above its stack pointer.
+pub const FIRST_FRAME: u64 = 64;
 
 fn malformed(file: &str, line: &[u8]) -> io::Error {
     let message = format!("a line of `{file}` cannot be read: {}", String::from_utf8_lossy(line));
@@ -87,6 +90,12 @@ pub fn comm(tid: Tid) -> String {
     Stat::read(tid).map(|stat| stat.comm.text()).unwrap_or_default()
 }
 
+/// An address just above the first frame of the stack that the process began with. The environment
+/// beyond that can be large, and is of no use.
+pub fn main_stack_top(tid: Tid) -> Addr {
+    Stat::read(tid).map_or(Addr::NULL, |stat| Addr::new(stat.stack_start + FIRST_FRAME))
+}
+
 /// A thread that cannot be looked at counts as alive.
 pub fn is_dead(tid: Tid) -> bool {
     Stat::read(tid).map_or_else(|error| is_gone(&error), |stat| matches!(stat.state, 'Z' | 'X'))
@@ -122,6 +131,10 @@ pub fn online_cpus() -> Vec<u32> {
 /// Also those that are offline now, and may come back.
 pub fn present_cpus() -> Vec<u32> {
     cpus("present")
+}
+
+pub fn possible_cpus() -> Vec<u32> {
+    cpus("possible")
 }
 
 fn cpus(set: &str) -> Vec<u32> {

@@ -3,7 +3,7 @@
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger, module, owner};
 use crate::model::{
-    CallFrame, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SpaceId, WatchId,
+    Addr, CallFrame, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SpaceId, WatchId,
 };
 use crate::plan;
 use crate::plan::admission::{self, Claim};
@@ -32,16 +32,19 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
             _ => return Err(error),
         },
     };
-    let pinned = scene.is_pinned(watch);
+    let (pinned, unload_hook) = (scene.is_pinned(watch), unload_hook(&program, &place));
     match &program.kernel {
         Some(kernel) => admission::check_in_kernel(&place, || kernel.cpu_offset(0).is_some()),
-        None => {
-            admission::check_in_process(&can, Claim { watch, spec, place: &place, pinned }, libraries_loaded)
-        }
+        None => admission::check_in_process(
+            &can,
+            Claim { watch, spec, place: &place, pinned },
+            libraries_loaded,
+            unload_hook.is_some(),
+        ),
     }
     .map_err(|error| spec.blame(error))?;
     // A pointer that cannot be followed is read only once, so that must be after the loader has set it.
-    if !libraries_loaded && (place.resolver.is_some() || !can.can_hold && place.pointer_count() > 0) {
+    if !libraries_loaded && (place.resolver.is_some() || !can.can_hold() && place.pointer_count() > 0) {
         return postponed(Placement::Waiting);
     }
     if let Some(resolver) = place.resolver {
@@ -57,7 +60,10 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
     }
     let is_readable = program.memory.is_readable();
     remarks.extend(admission::blind_spots(&can, Claim { watch, spec, place: &place, pinned }, is_readable));
-    let resolved = resolved(&program, place, Arc::new(placed));
+    let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
+    let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
+    let resolved =
+        Resolved { place: place.into(), placed: Arc::new(placed), in_library, module, unload_hook };
     let instances = first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
     let mut changes = vec![Change::Place { space, watch, placement: Placement::Resolved(resolved) }];
     changes.extend(instances.into_iter().map(|instance| Change::Begin { instance, heir_of: None }));
@@ -82,17 +88,15 @@ fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), ag
     scene.around.activity.during(looking, || sizer::place(&scope, &request.spec, request.reads_parameters))
 }
 
-fn resolved(program: &Program, place: Place, placed: Arc<crate::model::Placed>) -> Resolved {
-    let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
-    let unload_hook = match (&program.kernel, &program.loader, &place.home) {
-        (Some(kernel), ..) if module.is_some() => module::unload_hook(kernel),
+/// The hook that tells when the file of a place is unloaded, if that can happen.
+fn unload_hook(program: &Program, place: &Place) -> Option<(Hook, Addr)> {
+    match (&program.kernel, &program.loader, &place.home) {
+        (Some(kernel), ..) => module::holding(kernel, place).and_then(|_| module::unload_hook(kernel)),
         (_, Some(loader), Some(home)) if !program.is_permanent(home) => {
             loader.hook.map(|addr| (Hook::Loader, addr))
         }
         _ => None,
-    };
-    let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
-    Resolved { place: place.into(), placed, in_library, module, unload_hook }
+    }
 }
 
 /// The instances that a place has from the start. Those of later calls and threads come by triggers.
@@ -121,7 +125,7 @@ fn first_instances(
             instances.push(located(scene, instance));
         }
     }
-    if !scene.can().can_hold && instances.iter().any(|instance| instance.range.is_none()) {
+    if !scene.can().can_hold() && instances.iter().any(|instance| instance.range.is_none()) {
         let is_readable = scene.around.tasks.space(space).memory().is_readable();
         let why = if is_readable { "is null now" } else { "cannot be read, as under lockdown" };
         let error = Error::new(format!("a pointer on the way {why}, and here pointers cannot be followed"));
@@ -153,7 +157,10 @@ pub(super) fn place_again(scene: &mut Scene, space: SpaceId, watch: WatchId) -> 
             // Most programs that a target runs have no such name, and then nothing is missed.
             let was_waiting = matches!(scene.table.placement(space, watch), Some(Placement::Waiting));
             let is_promised = was_waiting && scene.table.watch(watch).spec.origin.is_some();
-            let is_missed = error.kind() != ErrorKind::UnknownName || is_promised;
+            let is_missed = match error.kind() {
+                ErrorKind::UnknownName => is_promised,
+                kind => kind != ErrorKind::UnknownOrigin,
+            };
             give_up(scene, (space, watch), error, is_missed)
         }
     }

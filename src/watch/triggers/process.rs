@@ -15,7 +15,7 @@ pub(super) fn forked(
     let (table, mut changes) = (scene.table, vec![Change::CopySpace { parent, child }]);
     let inherited =
         || table.owned_by(parent, None).iter().chain(table.owned_by(parent, Some(Context::Thread(from))));
-    let is_readable = scene.around.tasks.space(child).memory().is_readable();
+    let is_held = !scene.can().inherits() && scene.around.tasks.space(child).memory().is_readable();
     for original in inherited() {
         let mut instance = Instance {
             id: InstanceId::fresh(),
@@ -25,7 +25,7 @@ pub(super) fn forked(
             ..Instance::clone(original)
         };
         // Another thread may have moved a pointer just before the fork, or just after.
-        if instance.frame.is_none() && is_readable {
+        if instance.frame.is_none() && is_held {
             instance = located(scene, instance);
         }
         changes.push(Change::Begin { instance, heir_of: original.value_id() });
@@ -41,9 +41,8 @@ pub(super) fn forked(
 pub(super) fn program_replaced(scene: &Scene, old: SpaceId, new: Option<SpaceId>, name: &str) -> Effects {
     let mut effects = Effects::default();
     if let Some(space) = new {
-        effects
-            .changes
-            .push(Change::AddSpace { space, loader_hook: scene.around.tasks.space(space).loader().hook });
+        let loader_hook = scene.around.tasks.space(space).loader().hook.filter(|_| scene.can().can_hold());
+        effects.changes.push(Change::AddSpace { space, loader_hook });
         let survivors = scene.table.enabled().into_iter().filter(|&watch| survives(scene, watch, old, space));
         effects.then.extend(survivors.map(|watch| Trigger::PlaceAgain { space, watch }));
     }

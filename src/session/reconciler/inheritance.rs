@@ -1,0 +1,272 @@
+//! Arming a target that is not traced, whose threads keep starting and get their parent's breakpoints.
+//!
+//! A thread that was being made while its parent was armed has all of them, none or some. The kernel
+//! tells which only by how many slots the thread has left. Arming it again would report each access twice.
+
+use super::Parts;
+use super::programmer::Programmer;
+use crate::arming::{Arming, FreeSlots};
+use crate::model::{Context, GapKind, Remark, SpaceId, Tid, WatchId};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// How often to look for new threads, and to start again, before giving up.
+const ATTEMPTS: usize = 20;
+
+/// Spaces that fork has made from one another, and that may share breakpoints.
+#[derive(Default)]
+struct Family {
+    members: BTreeSet<SpaceId>,
+    /// Some thread has breakpoints that are not its own, so none can be changed for one context alone.
+    has_heirs: bool,
+    /// How many slots a thread has left without tripline's breakpoints.
+    bare: Option<FreeSlots>,
+}
+
+/// The last arming of a space whose threads were running.
+#[derive(Clone, Copy)]
+struct Armed {
+    ended_at: u64,
+    free: FreeSlots,
+}
+
+#[derive(PartialEq, Eq)]
+enum Inherited {
+    All,
+    Nothing,
+    Some,
+}
+
+#[derive(Default)]
+pub struct Inheritance {
+    /// Each family under its first space.
+    families: FxHashMap<SpaceId, Family>,
+    roots: FxHashMap<SpaceId, SpaceId>,
+    armed: FxHashMap<SpaceId, Armed>,
+    /// Threads that may have been inside `clone` all the while that they were armed.
+    may_be_cloning: FxHashSet<Tid>,
+    /// Children that may lack their parent's breakpoints.
+    doubtful: Vec<(SpaceId, Tid)>,
+    has_disabled: bool,
+}
+
+impl Inheritance {
+    fn root(&self, space: SpaceId) -> SpaceId {
+        self.roots.get(&space).copied().unwrap_or(space)
+    }
+
+    fn family(&mut self, space: SpaceId) -> &mut Family {
+        let root = self.root(space);
+        self.families.entry(root).or_insert_with(|| Family { members: [root].into(), ..Family::default() })
+    }
+
+    pub fn note_disabled(&mut self) {
+        self.has_disabled = true;
+    }
+
+    pub fn add_heir(
+        &mut self,
+        time: u64,
+        (parent_space, parent): (SpaceId, Tid),
+        (space, child): (SpaceId, Tid),
+    ) {
+        self.roots.insert(space, self.root(parent_space));
+        let family = self.family(space);
+        family.members.insert(space);
+        family.has_heirs = true;
+        let Some(&armed) = self.armed.get(&parent_space) else { return };
+        self.armed.entry(space).or_insert(armed);
+        // A thread that came before the end was found by listing, but a process is known only by its record.
+        let is_doubtful =
+            if time <= armed.ended_at { space != parent_space } else { self.may_be_cloning.remove(&parent) };
+        self.doubtful.extend(is_doubtful.then_some((space, child)));
+    }
+
+    /// Its events stay open, for the sake of the threads that have inherited them.
+    pub fn context_ended(&mut self, space: SpaceId, context: Context, arming: &mut Arming) {
+        self.family(space).has_heirs = true;
+        context.tid().inspect(|tid| _ = self.may_be_cloning.remove(tid));
+        arming.bequeath(context, self.root(space));
+    }
+
+    pub fn space_ended(&mut self, space: SpaceId, arming: &mut Arming) {
+        let root = self.root(space);
+        self.roots.remove(&space);
+        self.armed.remove(&space);
+        let Some(family) = self.families.get_mut(&root) else { return };
+        family.members.remove(&space);
+        if family.members.is_empty() {
+            self.families.remove(&root);
+            arming.remove_bequests(root);
+        }
+    }
+
+    pub fn reconcile(
+        &mut self,
+        outdated: &BTreeSet<SpaceId>,
+        placed: &BTreeSet<(SpaceId, WatchId)>,
+        programmer: &mut Programmer,
+        parts: &mut Parts,
+    ) {
+        let table = parts.table;
+        if std::mem::take(&mut self.has_disabled) {
+            parts.arming.retain(
+                |purpose| purpose.watch().is_none_or(|it| table.is_enabled(it)),
+                parts.tasks.threads(),
+            );
+        }
+        // Each family that needs more than it has, with the watches that are new in it.
+        let mut growing = BTreeMap::<SpaceId, BTreeSet<WatchId>>::new();
+        for &(space, watch) in placed.iter().filter(|(space, _)| table.has_space(*space)) {
+            growing.entry(self.root(space)).or_default().insert(watch);
+        }
+        for (space, child) in
+            std::mem::take(&mut self.doubtful).into_iter().filter(|(space, _)| table.has_space(*space))
+        {
+            if !growing.contains_key(&self.root(space)) && !self.settle_doubt(space, child, programmer, parts)
+            {
+                growing.entry(self.root(space)).or_default();
+            }
+        }
+        for &space in outdated {
+            if !growing.contains_key(&self.root(space)) && !self.family(space).has_heirs {
+                programmer.arm_space(space, parts);
+            }
+        }
+        for (root, new) in growing {
+            self.arm_family(root, &new, programmer, parts);
+        }
+    }
+
+    /// Tells whether that could be done without starting afresh.
+    fn settle_doubt(
+        &mut self,
+        space: SpaceId,
+        child: Tid,
+        programmer: &mut Programmer,
+        parts: &mut Parts,
+    ) -> bool {
+        if parts.tasks.is_in_exec(space) || self.inherited(space, child, parts) == Inherited::All {
+            return true;
+        }
+        let is_process = parts.tasks.thread_info(child).is_some_and(|thread| thread.pid.leader() == child);
+        let (kind, what) =
+            if is_process { (GapKind::Process, "process") } else { (GapKind::Thread, "thread") };
+        let cause =
+            format!("A {what} was made just as the watches were armed, and ran for a moment without them");
+        programmer.remark(Remark::gap(None, kind, cause).about(format!("{what} {child}")));
+        self.cover_newcomers(space, programmer, parts)
+    }
+
+    fn arm_family(
+        &mut self,
+        root: SpaceId,
+        new: &BTreeSet<WatchId>,
+        programmer: &mut Programmer,
+        parts: &mut Parts,
+    ) {
+        let members: Vec<SpaceId> =
+            self.family(root).members.iter().copied().filter(|&it| parts.table.has_space(it)).collect();
+        // Threads that are held have nothing in progress.
+        if !self.family(root).has_heirs && !parts.tasks.threads().traced().is_empty() {
+            return members.iter().for_each(|&space| programmer.arm_space(space, parts));
+        }
+        let was_armed =
+            |space: &SpaceId| parts.table.instances(*space).any(|instance| !new.contains(&instance.watch));
+        let (had_watches, mut afresh) = (members.iter().any(was_armed), self.family(root).has_heirs);
+        for attempt in 0.. {
+            if attempt == ATTEMPTS {
+                let cause =
+                    "Threads kept starting while the watches were armed, and some may have been missed";
+                programmer.remark(Remark::gap(None, GapKind::Thread, cause));
+                break;
+            }
+            if afresh || !had_watches {
+                self.withdraw(root, &members, parts);
+            }
+            let mut is_covered = true;
+            for &space in &members {
+                programmer.arm_space(space, parts);
+                self.note_armed(space, parts);
+                is_covered &= programmer.has_failed() || self.cover_newcomers(space, programmer, parts);
+            }
+            if is_covered {
+                break;
+            }
+            afresh = true;
+        }
+        for watch in
+            parts.table.enabled().into_iter().filter(|watch| afresh && had_watches && !new.contains(watch))
+        {
+            let cause = "Every thread had to be armed afresh, and for that moment nothing was seen";
+            programmer.remark(Remark::gap(Some(watch), GapKind::Thread, cause));
+        }
+    }
+
+    /// Takes every breakpoint from the family, and makes each of its threads a context.
+    fn withdraw(&mut self, root: SpaceId, members: &[SpaceId], parts: &mut Parts) {
+        parts.arming.remove_bequests(root);
+        for &space in members {
+            for context in parts.tasks.contexts(space).clone() {
+                let (memory, threads) = parts.tasks.memory_and_threads(space);
+                parts.arming.apply((context, Default::default()), &[], memory, threads);
+            }
+        }
+        for &space in members {
+            for tid in parts.tasks.living_non_contexts(space) {
+                parts.tasks.make_context(space, tid);
+            }
+        }
+        let bare = members.iter().find_map(|&space| free_slots(space, parts));
+        let family = self.family(root);
+        family.bare = bare;
+        family.has_heirs = false;
+    }
+
+    fn note_armed(&mut self, space: SpaceId, parts: &Parts) {
+        self.armed.extend(
+            free_slots(space, parts).map(|free| (space, Armed { ended_at: parts.tasks.now(), free })),
+        );
+        self.may_be_cloning.extend(parts.tasks.contexts(space).iter().filter_map(|context| context.tid()));
+    }
+
+    /// Arms the threads that have nothing, until no more turn up. Tells whether none had only a part.
+    fn cover_newcomers(&mut self, space: SpaceId, programmer: &mut Programmer, parts: &mut Parts) -> bool {
+        let mut heirs = FxHashSet::default();
+        for _ in 0..ATTEMPTS {
+            let (listed_at, mut armed_any) = (parts.tasks.now(), false);
+            for tid in parts.tasks.living_non_contexts(space).into_iter().filter(|&tid| heirs.insert(tid)) {
+                match self.inherited(space, tid, parts) {
+                    Inherited::All => self.family(space).has_heirs = true,
+                    Inherited::Some => return false,
+                    Inherited::Nothing => {
+                        parts.tasks.make_context(space, tid);
+                        programmer.arm(space, [Context::Thread(tid)], parts);
+                        self.may_be_cloning.insert(tid);
+                        armed_any = true;
+                    }
+                }
+            }
+            if !armed_any {
+                self.armed.entry(space).and_modify(|armed| armed.ended_at = listed_at);
+                return true;
+            }
+        }
+        false
+    }
+
+    /// A thread that has ended needs nothing more.
+    fn inherited(&mut self, space: SpaceId, tid: Tid, parts: &Parts) -> Inherited {
+        match (parts.arming.free_slots(tid), self.armed.get(&space).map(|armed| armed.free)) {
+            (None, _) => Inherited::All,
+            (free, armed) if free == armed => Inherited::All,
+            (free, _) if free == self.family(space).bare => Inherited::Nothing,
+            _ => Inherited::Some,
+        }
+    }
+}
+
+/// Of the first of the space's contexts that is still there.
+fn free_slots(space: SpaceId, parts: &Parts) -> Option<FreeSlots> {
+    parts.tasks.contexts(space).iter().find_map(|context| parts.arming.free_slots(context.tid()?))
+}

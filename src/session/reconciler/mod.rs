@@ -1,0 +1,141 @@
+//! The one place where debug registers are brought in line with the watch table.
+
+mod inheritance;
+mod programmer;
+
+pub use programmer::Outcome;
+
+use crate::arming::Arming;
+use crate::model::{Context, Error, SpaceId, Tid, WatchId};
+use crate::plan::{MAX_SHARING_THREADS, Planner};
+use crate::target::Tasks;
+use crate::watch::{Entry, Table};
+use inheritance::Inheritance;
+use programmer::Programmer;
+use std::collections::BTreeSet;
+
+/// What reconciling reads, and the registers that it sets.
+pub struct Parts<'a> {
+    pub table: &'a Table,
+    pub planner: &'a Planner,
+    pub tasks: &'a mut Tasks,
+    pub arming: &'a mut Arming,
+}
+
+impl Parts<'_> {
+    fn inherits(&self) -> bool {
+        self.planner.capabilities().inherits()
+    }
+}
+
+fn shares_calls(tasks: &Tasks, space: SpaceId) -> bool {
+    tasks.contexts(space).len() <= MAX_SHARING_THREADS
+}
+
+#[derive(Default)]
+pub struct Reconciler {
+    /// What must be planned again: whole spaces, and single contexts.
+    spaces: BTreeSet<SpaceId>,
+    contexts: BTreeSet<(SpaceId, Context)>,
+    /// The watches that have been placed since the last time.
+    placed: BTreeSet<(SpaceId, WatchId)>,
+    programmer: Programmer,
+    inheritance: Inheritance,
+}
+
+impl Reconciler {
+    /// Notes what the table's changes have made out of date.
+    pub fn follow(&mut self, journal: &[Entry], tasks: &Tasks) {
+        for entry in journal {
+            match entry {
+                Entry::Began { instance, .. } | Entry::Ended(instance, _) => {
+                    let space = instance.space;
+                    let is_shared = || {
+                        instance.frame.is_some()
+                            && tasks.find_space(space).is_some()
+                            && shares_calls(tasks, space)
+                    };
+                    match instance.owner {
+                        Some(owner) if !is_shared() => self.contexts.insert((space, owner)),
+                        _ => self.spaces.insert(space),
+                    };
+                }
+                Entry::Placed(space, watch) => {
+                    self.spaces.insert(*space);
+                    self.placed.insert((*space, *watch));
+                }
+                Entry::HooksChanged(space) => drop(self.spaces.insert(*space)),
+                Entry::Disabled => self.inheritance.note_disabled(),
+                Entry::Renewed(_) | Entry::Enabled(_) | Entry::Disarmed { .. } | Entry::Retracted(_) => {}
+            }
+        }
+    }
+
+    /// For a context that is new, or has lost its breakpoints.
+    pub fn context_started(&mut self, space: SpaceId, context: Context, tasks: &Tasks) {
+        self.contexts.insert((space, context));
+        // From now on the others must do without each other's calls.
+        if tasks.contexts(space).len() == MAX_SHARING_THREADS + 1 {
+            self.spaces.insert(space);
+        }
+    }
+
+    pub fn context_ended(&mut self, space: SpaceId, context: Context, parts: &mut Parts) {
+        self.programmer.forget(context);
+        if parts.inherits() {
+            return self.inheritance.context_ended(space, context, parts.arming);
+        }
+        parts.arming.forget(context);
+        if parts.tasks.contexts(space).len() == MAX_SHARING_THREADS {
+            self.spaces.insert(space);
+        }
+    }
+
+    /// `child` was made at `time`, and has whatever its parent had then.
+    pub fn inherited(&mut self, time: u64, parent: (SpaceId, Tid), child: (SpaceId, Tid)) {
+        self.inheritance.add_heir(time, parent, child);
+    }
+
+    pub fn space_ended(&mut self, space: SpaceId, arming: &mut Arming) {
+        self.inheritance.space_ended(space, arming);
+    }
+
+    /// Every thread is a context by now, and is to have breakpoints of its own in place of inherited ones.
+    pub fn stop_inheriting(&mut self, parts: &mut Parts) {
+        parts.arming.stop_inheriting(parts.tasks.threads());
+        self.inheritance = Inheritance::default();
+        self.spaces.extend(parts.table.spaces());
+    }
+
+    /// Accounts for a context that has lost all its breakpoints.
+    pub fn left_unarmed(&mut self, context: Context, error: &Error) {
+        self.programmer.left_unarmed(context, None, error);
+    }
+
+    /// How many threads or CPUs have gone without some breakpoint.
+    pub fn contexts_refused(&self) -> u64 {
+        self.programmer.contexts_refused()
+    }
+
+    /// Plans and arms each space and context that is out of date, once. With `must_succeed` the caller
+    /// takes back what cannot be armed, so that leaves no gap.
+    pub fn reconcile(&mut self, must_succeed: bool, parts: &mut Parts) -> Outcome {
+        let (mut spaces, contexts) = (std::mem::take(&mut self.spaces), std::mem::take(&mut self.contexts));
+        let placed = std::mem::take(&mut self.placed);
+        spaces.retain(|&space| parts.table.has_space(space));
+        self.programmer.begin(must_succeed);
+        if parts.inherits() {
+            self.inheritance.reconcile(&spaces, &placed, &mut self.programmer, parts);
+            return self.programmer.take_outcome();
+        }
+        for &space in &spaces {
+            self.programmer.arm_space(space, parts);
+        }
+        for (space, context) in contexts.into_iter().filter(|(space, _)| !spaces.contains(space)) {
+            if parts.table.has_space(space) && parts.tasks.contexts(space).contains(&context) {
+                self.programmer.arm(space, [context], parts);
+            }
+        }
+        self.programmer.take_outcome()
+    }
+}

@@ -1,0 +1,50 @@
+//! The command's allocator: the system's, but running out of memory is an error that names the limit.
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use std::alloc::{GlobalAlloc, Layout, System};
+
+/// For `#[global_allocator]` in the binary alone. A program that uses the library keeps its own.
+pub struct Allocator;
+
+fn checked(memory: *mut u8) -> *mut u8 {
+    if !memory.is_null() {
+        return memory;
+    }
+    let is_set = |resource| getrlimit(resource).is_ok_and(|(soft, _)| soft != RLIM_INFINITY);
+    let message = if is_set(Resource::RLIMIT_AS) {
+        "error: the limit on address space is used up\n  hint: raise it with `ulimit -v`\n"
+    } else if is_set(Resource::RLIMIT_DATA) {
+        "error: the limit on data size is used up\n  hint: raise it with `ulimit -d`\n"
+    } else {
+        "error: the machine is out of memory\n  hint: free some, or watch with --count\n"
+    };
+    // SAFETY: the message is as long as stated, and neither call allocates. The target is let go as
+    // after a SIGKILL.
+    unsafe {
+        libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
+        libc::_exit(125)
+    }
+}
+
+// SAFETY: every request is passed on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are the ones needed.
+        checked(unsafe { System.alloc(layout) })
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        checked(unsafe { System.alloc_zeroed(layout) })
+    }
+
+    unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as above.
+        checked(unsafe { System.realloc(memory, layout, size) })
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
