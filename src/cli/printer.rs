@@ -4,12 +4,12 @@ use super::args::OutputArgs;
 use super::files::is_standard;
 use super::prompt::Screen;
 use super::status::StatusArea;
-use crate::model::{Activity, Error, ErrorKind, Event, Record, Result};
+use crate::model::{Activity, Error, ErrorKind, Event, Record, Result, Summary};
 use crate::report::{JsonWriter, Style, TextWriter};
 use crate::session::wake;
 use clap::ColorChoice;
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -186,10 +186,24 @@ impl Printer {
                     screen.ready();
                 }
             }
+            // The prompt's screen takes only whole lines.
+            (Record::Event(Event::Summary(summary)), Some(_))
+                if self.screen.is_none() || !self.file.is_terminal() =>
+            {
+                result = self.stream_summary(&summary);
+            }
             (record, Some(json)) => json.write(&record, &mut self.buffer),
             (record, None) => self.text.write(&record, &mut self.buffer),
         }
         if self.buffer.len() >= WRITE_SIZE { self.flush() } else { result }
+    }
+
+    fn stream_summary(&mut self, summary: &Summary) -> io::Result<()> {
+        self.flush()?;
+        self.status.clear();
+        let mut out = BufWriter::with_capacity(WRITE_SIZE, &self.file);
+        JsonWriter::stream_summary(summary, &mut out)?;
+        out.flush()
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -94,6 +94,7 @@ impl Explainer {
         };
         let executes = breakpoint.access == Access::Execute;
         let decode = || {
+            self.known_code.insert(pc);
             let Some((code, start, aligned)) = code_around(view, pc) else { return Vec::new() };
             let found = if executes {
                 arch::instruction_at(&code, start, pc).into_iter().collect()
@@ -130,6 +131,7 @@ impl Explainer {
             return Accessor { elsewhere, ..Accessor::default() };
         };
         let call = self.calls.entry(returns_to).or_insert_with(|| {
+            self.known_code.insert(returns_to);
             let (code, start, _) = code_around(view, returns_to - 1)?;
             arch::first_call_of(&code, start, returns_to).map(Rc::new)
         });

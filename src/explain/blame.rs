@@ -2,6 +2,7 @@
 
 use crate::model::{Frame, Stack};
 use crate::symbols::VMLINUX;
+use std::sync::Arc;
 
 /// The routines that write or read for their caller. Tuned copies add underscores and a suffix.
 const STRING_ROUTINES: &str = "memcpy memmove mempcpy memccpy memset memchr memrchr memcmp bzero bcopy \
@@ -26,11 +27,11 @@ fn is_string_routine(frame: &Frame) -> bool {
 
 /// The frames from the innermost up to the function that answers for the access, and whether that
 /// function made it itself. With `watches_kernel`, the kernel is the program and not its helper.
-pub fn responsible_frames(stack: &Stack, watches_kernel: bool) -> (&[Frame], bool) {
+pub fn responsible_frames(stack: &Stack, watches_kernel: bool) -> (&[Arc<Frame>], bool) {
     let start = if watches_kernel { 0 } else { stack.kernel_frames };
-    let frames = &stack.frames[start..];
+    let frames = &stack.frames.shared()[start..];
     let has_lines = frames.iter().any(|frame| frame.file.is_some());
-    let is_helper = |frame: &&Frame| match start {
+    let is_helper = |frame: &&Arc<Frame>| match start {
         0 => is_string_routine(frame),
         _ => is_in_libc(frame) || has_lines && frame.file.is_none(),
     };

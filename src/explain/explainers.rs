@@ -1,9 +1,8 @@
 //! An explainer for each address space, and the questions that the engine asks of them.
 
-use super::frames::Stacks;
 use super::{Accessor, Explainer, Unwound, View, data};
 use crate::arch;
-use crate::model::{Access, Addr, AddrRange, Registers, SpaceId, Stack, Trap};
+use crate::model::{Access, Addr, AddrRange, Registers, SpaceId, Stack, StackPool, Trap};
 use crate::plan::Breakpoint;
 use crate::target::{Kernel, Tasks};
 use rustc_hash::FxHashMap;
@@ -13,7 +12,7 @@ use std::sync::Arc;
 #[derive(Default)]
 pub struct Explainers {
     by_space: FxHashMap<SpaceId, Explainer>,
-    stacks: Stacks,
+    stacks: StackPool,
     code_changed: bool,
 }
 
@@ -27,7 +26,7 @@ impl Explainers {
         tasks: &'a Tasks,
         id: SpaceId,
         kernel: Option<&'a Kernel>,
-    ) -> (&'a mut Explainer, View<'a>, &'a mut Stacks) {
+    ) -> (&'a mut Explainer, View<'a>, &'a mut StackPool) {
         let (space, explainer) = (tasks.space(id), self.by_space.entry(id).or_default());
         self.code_changed |= explainer.follow(space.mappings());
         (explainer, View { mappings: space.mappings(), memory: space.memory(), kernel }, &mut self.stacks)

@@ -1,12 +1,12 @@
 //! Names the addresses of a stack: functions, inlined frames, files and lines.
 
-use super::{Accessor, CACHE_LIMIT, Explainer, Unwound, View};
+use super::{Accessor, Explainer, Unwound, View};
 use crate::arch;
-use crate::model::{Addr, Frame, Stack, Trap};
+use crate::model::{Addr, Frame, Stack, StackPool, Trap};
 use crate::symbols::{Image, SourceFrame};
 use crate::target::Loaded;
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use std::cell::OnceCell;
 use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
@@ -16,15 +16,16 @@ const START_UP: [&str; 8] =
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
 const MAX_LINE_CHARS: usize = 160;
 
-/// Gives equal stacks one identity for the whole session, whichever process they are from.
-#[derive(Default)]
-pub struct Stacks {
-    known: FxHashMap<Vec<Frame>, Arc<Stack>>,
-    made: u64,
-}
-
 /// An address as it is shown, and the address of the code that it stands for.
-type Address = (Addr, Addr);
+pub(super) type Address = (Addr, Addr);
+
+/// What one address is called.
+pub(super) struct Named {
+    /// More than one where functions were inlined.
+    frames: Vec<Arc<Frame>>,
+    /// The first of them whose source is at hand, and the text of its line.
+    source_line: OnceCell<Option<(usize, String)>>,
+}
 
 fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
     let Some(module) = module else { return vec![Frame { addr: shown.get(), ..Frame::default() }] };
@@ -70,49 +71,47 @@ fn source_line(module: &Loaded, frame: &Frame) -> Option<String> {
     Some(String::from_utf8_lossy(&line).trim().replace('\t', " ").chars().take(MAX_LINE_CHARS).collect())
 }
 
-impl Stacks {
+impl Explainer {
     fn name(
         &mut self,
         view: View,
+        pool: &mut StackPool,
         addresses: &[Address],
         kernel_addresses: usize,
-        truncated: bool,
-    ) -> Arc<Stack> {
-        let mut stack = Stack { truncated, ..Stack::default() };
+    ) -> Stack {
+        let (mut stack, mut frames) = (Stack::default(), Vec::with_capacity(addresses.len()));
         for (index, &address) in addresses.iter().enumerate() {
-            let module = if index < kernel_addresses {
-                view.kernel.and_then(|kernel| kernel.holding(address.1, true))
-            } else {
-                view.mappings.code_at(address.1).cloned()
+            let in_kernel = index < kernel_addresses;
+            let module = || match in_kernel {
+                true => view.kernel.and_then(|kernel| kernel.holding(address.1, true)),
+                false => view.mappings.code_at(address.1).cloned(),
             };
-            for frame in frames_at(module.as_ref(), address) {
-                if stack.source_line.is_none() {
-                    let text = module.as_ref().and_then(|module| source_line(module, &frame));
-                    stack.source_line = text.map(|text| (stack.frames.len(), text));
-                }
-                stack.kernel_frames += usize::from(index < kernel_addresses);
-                stack.frames.push(frame);
+            let named = self.names.entry(address).or_insert_with(|| {
+                self.known_code.insert(address.1);
+                let frames = frames_at(module().as_ref(), address).into_iter().map(|frame| pool.frame(frame));
+                Named { frames: frames.collect(), source_line: OnceCell::new() }
+            });
+            if stack.source_line.is_none() {
+                let found = named.source_line.get_or_init(|| {
+                    let (module, mut inner) = (module()?, named.frames.iter().enumerate());
+                    inner.find_map(|(at, frame)| Some((at, source_line(&module, frame)?)))
+                });
+                stack.source_line = found.clone().map(|(at, text)| (frames.len() + at, text));
+            }
+            frames.extend_from_slice(&named.frames);
+            if in_kernel {
+                stack.kernel_frames = frames.len();
             }
         }
-        if let Some(known) = self.known.get(&stack.frames) {
-            return known.clone();
-        }
-        self.made += 1;
-        let stack = Arc::new(Stack { id: self.made, ..stack });
-        if self.known.len() < CACHE_LIMIT {
-            self.known.insert(stack.frames.clone(), stack.clone());
-        }
-        stack
+        Stack { frames: frames.into(), ..stack }
     }
-}
 
-impl Explainer {
     /// The stack of a hit, with the accessing instruction as its first address. `at_trap` says that
     /// the trap's own address is that instruction, and not the one after it.
     pub fn stack(
         &mut self,
         view: View,
-        stacks: &mut Stacks,
+        pool: &mut StackPool,
         trap: &Trap,
         accessor: &Accessor,
         at_trap: bool,
@@ -139,7 +138,9 @@ impl Explainer {
         if let Some(stack) = self.stacks.get(&key[..]) {
             return stack.clone();
         }
-        let stack = stacks.name(view, &addresses, kernel_addresses, user.truncated);
+        let stack = self.name(view, pool, &addresses, kernel_addresses);
+        let stack = pool.stack(Stack { truncated: user.truncated, ..stack });
+        self.stacked_addresses += key.len();
         self.stacks.insert(key.to_vec(), stack.clone());
         stack
     }

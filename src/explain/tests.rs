@@ -1,17 +1,19 @@
 //! Instructions are made up where possible, so that the cases hold on every processor.
 
 use super::data::symbol_name;
-use super::frames::Stacks;
 use super::{Accessor, Explainer, Observation, View};
 use super::{continues, more_to_come, observe, responsible_frames};
 use crate::arch::{self, AddressForm, Instruction, MemoryOperand, Operand, Repeat};
-use crate::model::{Access, Addr, AddrRange, Bytes, Frame, Modes, Registers, Stack, Tid, Trap, ValueSource};
+use crate::model::{
+    Access, Addr, AddrRange, Bytes, Frame, Modes, Registers, Stack, StackPool, Tid, Trap, ValueSource,
+};
 use crate::plan::{Breakpoint, Response};
 use crate::symbols::Search;
 use crate::target::procfs::{self, FileId, Mapping};
 use crate::target::{Images, Mappings, Memory};
 use crate::testing::with_compiled;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 const CODE: Addr = Addr::new(0x40_0000);
 const STACK: Addr = Addr::new(0x7000_0000);
@@ -291,7 +293,8 @@ mod blame {
 
     /// The responsible functions, and whether the last made the access itself.
     fn blamed(frames: &[Frame], kernel_frames: usize, watches_kernel: bool) -> (String, bool) {
-        let stack = Stack { frames: frames.to_vec(), kernel_frames, ..Stack::default() };
+        let frames: Vec<_> = frames.iter().cloned().map(Arc::new).collect();
+        let stack = Stack { frames: frames.into(), kernel_frames, ..Stack::default() };
         let (frames, itself) = responsible_frames(&stack, watches_kernel);
         let names: Vec<_> = frames.iter().map(|frame| frame.function.as_deref().unwrap_or("?")).collect();
         (names.join(" "), itself)
@@ -396,11 +399,13 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
 }
 
 #[test]
-fn what_was_learned_is_forgotten_when_the_mappings_change() {
+fn what_was_learned_is_forgotten_only_when_its_own_mapping_changes() {
     let (mut process, mut explainer) = (Process::anonymous(Addr::NULL, Vec::new()), Explainer::default());
     assert_eq!([(); 2].map(|()| explainer.follow(&process.mappings)), [true, false]);
     explainer.unwind(process.view(), &registers(CODE, &[]), &[], false);
     assert_eq!(explainer.rules.len(), 1);
+    process.mappings.add(Mapping::parse(b"00500000-00502000 r-xp 00000000 00:00 0 ").unwrap());
+    assert_eq!((explainer.follow(&process.mappings), explainer.rules.len()), (true, 1));
     process.mappings.add(Mapping::parse(b"00400000-00402000 r-xp 00000000 00:00 0 ").unwrap());
     assert_eq!((explainer.follow(&process.mappings), explainer.rules.len()), (true, 0));
 }
@@ -426,7 +431,7 @@ mod names {
         let returns_to = (main + 4).get();
         let mut values = vec![(arch::STACK_POINTER, STACK.get())];
         values.extend(arch::LINK_REGISTER.map(|link| (link, returns_to)));
-        let mut stacks = Stacks::default();
+        let mut stacks = StackPool::default();
         let [first, second] = [Explainer::default(), Explainer::default()].map(|mut explainer| {
             let (view, trap) = (process.view(), Trap::default());
             let unwound = explainer.unwind(view, &registers(leaf, &values), &returns_to.to_le_bytes(), false);

@@ -180,10 +180,17 @@ fn find_rule(view: View, step: Step) -> Rule {
 }
 
 impl Explainer {
+    fn rule(&mut self, view: View, step: Step) -> &Rule {
+        self.rules.entry(step.code()).or_insert_with(|| {
+            self.known_code.insert(step.code());
+            find_rule(view, step)
+        })
+    }
+
     /// The canonical frame address of a held thread's innermost frame.
     pub fn frame_address(&mut self, view: View, registers: &Registers) -> Option<Addr> {
         let step = Step { pc: registers.pc_addr(), is_return: false, frame_address: None };
-        let How::Table(row) = &self.rules.entry(step.pc).or_insert_with(|| find_rule(view, step)).how else {
+        let How::Table(row) = &self.rule(view, step).how else {
             return None;
         };
         let stack = StackMemory::new(Addr::NULL, &[], Some(view.memory));
@@ -196,7 +203,7 @@ impl Explainer {
         let (mut unwound, mut registers, mut is_return) = (Unwound::default(), *registers, false);
         while unwound.steps.len() < MAX_FRAMES {
             let mut step = Step { pc: registers.pc_addr(), is_return, frame_address: None };
-            let rule = self.rules.entry(step.code()).or_insert_with(|| find_rule(view, step));
+            let rule = self.rule(view, step);
             let mut frame = Frame { registers: &registers, address: None, stack: &stack };
             let (caller, crosses_signal) = match &rule.how {
                 How::Table(row) => {

@@ -169,7 +169,7 @@ impl Hit {
 
     /// The stack, innermost frame first.
     pub fn frames(&self) -> &[Frame] {
-        &self.stack.frames
+        self.stack.frames.as_slice()
     }
 
     /// Whether the stack's outer frames could not be found.

@@ -1,5 +1,7 @@
 //! Stacks and their frames.
 
+use std::sync::{Arc, OnceLock};
+
 /// One frame of a stack. A function that was inlined has a frame of its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -20,12 +22,48 @@ pub struct Frame {
     pub offset: Option<u64>,
 }
 
+/// A stack's frames, innermost first. Each is shared with the other stacks that have it.
+#[derive(Debug, Default)]
+pub struct Frames {
+    shared: Box<[Arc<Frame>]>,
+    copies: OnceLock<Box<[Frame]>>,
+}
+
+impl Frames {
+    pub fn shared(&self) -> &[Arc<Frame>] {
+        &self.shared
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Frame> {
+        self.shared.iter().map(Arc::as_ref)
+    }
+
+    pub fn first(&self) -> Option<&Frame> {
+        self.iter().next()
+    }
+
+    pub fn len(&self) -> usize {
+        self.shared.len()
+    }
+
+    /// For the library's users. The first call copies every frame, which takes many times the memory.
+    pub fn as_slice(&self) -> &[Frame] {
+        self.copies.get_or_init(|| self.iter().cloned().collect())
+    }
+}
+
+impl From<Vec<Arc<Frame>>> for Frames {
+    fn from(shared: Vec<Arc<Frame>>) -> Self {
+        Self { shared: shared.into(), copies: OnceLock::new() }
+    }
+}
+
 /// A stack, shared by all the hits that have it.
 #[derive(Debug, Default)]
 pub struct Stack {
     /// Distinct for each `Stack` of a session, so that work on it can be cached.
     pub id: u64,
-    pub frames: Vec<Frame>,
+    pub frames: Frames,
     pub kernel_frames: usize,
     /// The outer frames could not be found.
     pub truncated: bool,

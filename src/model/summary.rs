@@ -53,9 +53,10 @@ pub struct WatchSummary {
 }
 
 impl WatchSummary {
-    /// The hits that no site accounts for.
+    /// The hits that no site accounts for, and that are not among `other_sites`.
     pub(crate) fn without_stack(&self) -> u64 {
-        self.sites.iter().fold(self.hits, |rest, site| rest.saturating_sub(site.count))
+        let counted = self.hits.saturating_sub(self.other_sites);
+        self.sites.iter().fold(counted, |rest, site| rest.saturating_sub(site.count))
     }
 }
 

@@ -17,6 +17,7 @@ pub fn folded_stacks(summary: &Summary) -> String {
         for site in &watch.sites {
             add(site.stack.frames.iter().rev().map(function_of).collect(), site.count);
         }
+        add(vec!["(other places)".into()], watch.other_sites);
         add(vec!["(no stack)".into()], watch.without_stack());
     }
     counts.retain(|_, count| *count > 0);

@@ -1,6 +1,6 @@
 //! What every format does with stacks: naming their frames, grouping them, and formatting each once.
 
-use crate::model::{Frame, Site, Stack};
+use crate::model::{Frame, Site, Stack, WatchSummary, plural};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
@@ -21,6 +21,12 @@ pub fn location_of(frame: &Frame) -> String {
         }
         _ => String::new(),
     }
+}
+
+/// Where the hits came from that found no room among the watch's sites, if any did.
+pub fn places_past_limit(watch: &WatchSummary) -> Option<String> {
+    let kept = plural(watch.sites.len() as u64, "place");
+    (watch.other_sites > 0).then(|| format!("from beyond the first {kept}, counted without their stacks"))
 }
 
 /// The stacks that end in the same line of the same function.

@@ -3,8 +3,8 @@
 use super::Scope;
 use super::advice::ambiguous;
 use crate::model::{Addr, Error, ErrorKind, Result};
-use crate::spec::did_you_mean;
-use crate::symbols::{Definition, path_ends_with};
+use crate::spec::{Spec, did_you_mean};
+use crate::symbols::{Definition, Image, path_ends_with};
 use crate::target::Loaded;
 
 const SOURCE_EXTENSIONS: [&str; 10] = ["c", "h", "cc", "cpp", "cxx", "hpp", "rs", "go", "S", "s"];
@@ -32,6 +32,11 @@ impl Found {
 
 fn is_source_file(origin: &str) -> bool {
     origin.rsplit_once('.').is_some_and(|(_, extension)| SOURCE_EXTENSIONS.contains(&extension))
+}
+
+/// Whether the spec's `@WHERE` allows this file.
+pub fn may_lie_in(spec: &Spec, image: &Image) -> bool {
+    spec.origin().is_none_or(|origin| is_source_file(origin) || image.answers_to(origin))
 }
 
 impl Scope<'_> {

@@ -18,6 +18,7 @@ mod tests;
 mod types;
 
 pub use listing::list_symbols;
+pub use lookup::may_lie_in;
 pub use object::Object;
 pub use place::{Place, place};
 

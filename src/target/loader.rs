@@ -2,14 +2,71 @@
 //! calls when the list changes.
 
 use super::{Loaded, Mappings, Memory, procfs};
-use crate::model::{Addr, Tid};
+use crate::model::{Addr, Tid, until_nul};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 /// Offsets in `struct r_debug` and `struct link_map`.
 const FIRST_MAP: u64 = 8;
 const STATE: u64 = 24;
+const BIAS: u64 = 0;
+const NAME: u64 = 8;
 const DYNAMIC_SECTION: u64 = 16;
 const NEXT_MAP: u64 = 24;
+const PREVIOUS_MAP: u64 = 32;
 const MAX_LIBRARIES: usize = 10_000;
+
+/// What the loader is doing to its list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ListState {
+    Whole,
+    Adding,
+    /// Removing from it, or yet to make it.
+    Other,
+}
+
+/// An entry of the loader's list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct LinkMap(Addr);
+
+impl LinkMap {
+    fn pointer(self, offset: u64, memory: &Memory) -> Option<Addr> {
+        memory.pointer(self.0.wrapping_add(offset)).filter(|addr| !addr.is_null())
+    }
+
+    /// This entry and those after it.
+    pub fn onwards(self, memory: &Memory) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), |map| map.pointer(NEXT_MAP, memory).map(Self)).take(MAX_LIBRARIES)
+    }
+
+    /// Whether the entry before it still leads to it.
+    pub fn is_linked(self, memory: &Memory) -> bool {
+        let previous = self.pointer(PREVIOUS_MAP, memory).map(Self);
+        previous.and_then(|previous| previous.pointer(NEXT_MAP, memory)) == Some(self.0)
+    }
+
+    pub fn bias(self, memory: &Memory) -> Option<u64> {
+        memory.word(self.0.wrapping_add(BIAS))
+    }
+
+    /// The path by which the loader opened the file.
+    pub fn name(self, memory: &Memory) -> Option<PathBuf> {
+        // Aligned pieces never reach into the next page, which may not be mapped.
+        const PIECE: usize = 256;
+        let (start, mut name) = (self.pointer(NAME, memory)?, Vec::new());
+        while name.len() < libc::PATH_MAX as usize {
+            let (at, mut piece) = (start.wrapping_add(name.len() as u64), [0; PIECE]);
+            let piece = &mut piece[at.get() as usize % PIECE..];
+            memory.read(at, piece).then_some(())?;
+            name.extend_from_slice(until_nul(piece));
+            if piece.contains(&0) {
+                return Some(OsStr::from_bytes(&name).into());
+            }
+        }
+        None
+    }
+}
 
 #[derive(Clone, Default)]
 pub struct Loader {
@@ -50,18 +107,24 @@ impl Loader {
         if self.musl { memory.pointer(self.debug) } else { Some(self.debug) }
     }
 
-    /// Whether the list is whole, and not in the middle of a change.
-    pub fn is_consistent(&self, memory: &Memory) -> bool {
-        let field = |offset, len| memory.number(self.debug_record(memory)?.wrapping_add(offset), len);
-        field(STATE, 4) == Some(0) && field(FIRST_MAP, 8) != Some(0)
+    pub(super) fn first_map(&self, memory: &Memory) -> Option<LinkMap> {
+        let first = memory.pointer(self.debug_record(memory)?.wrapping_add(FIRST_MAP));
+        first.filter(|addr| !addr.is_null()).map(LinkMap)
+    }
+
+    pub(super) fn list_state(&self, memory: &Memory) -> ListState {
+        const RT_CONSISTENT: u128 = 0;
+        const RT_ADD: u128 = 1;
+        match self.debug_record(memory).and_then(|record| memory.number(record.wrapping_add(STATE), 4)) {
+            Some(RT_CONSISTENT) if self.first_map(memory).is_some() => ListState::Whole,
+            Some(RT_ADD) => ListState::Adding,
+            _ => ListState::Other,
+        }
     }
 
     /// Each loaded file's `link_map` and dynamic section, in the order in which names are looked up.
     pub(super) fn link_maps(&self, memory: &Memory) -> Vec<(Addr, Addr)> {
-        let field =
-            |record: Addr, offset| memory.pointer(record.wrapping_add(offset)).filter(|addr| !addr.is_null());
-        let first = self.debug_record(memory).and_then(|record| field(record, FIRST_MAP));
-        let maps = std::iter::successors(first, |&map| field(map, NEXT_MAP)).take(MAX_LIBRARIES);
-        maps.filter_map(|map| Some((map, field(map, DYNAMIC_SECTION)?))).collect()
+        let maps = self.first_map(memory).into_iter().flat_map(|first| first.onwards(memory));
+        maps.filter_map(|map| Some((map.0, map.pointer(DYNAMIC_SECTION, memory)?))).collect()
     }
 }

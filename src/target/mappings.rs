@@ -1,18 +1,22 @@
 //! Which files a process has loaded, and where.
 
+use super::code_changes::{CodeChange, CodeChanges};
 use super::procfs::{self, Mapping};
 use super::{Loaded, Memory};
-use crate::model::{Addr, Error, Tid};
+use crate::model::{Addr, AddrRange, Error, Tid};
 use crate::symbols::{Elf, FileRange, Image, Root, Search};
 use crate::sys::Blob;
 use rustc_hash::FxHashMap;
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 
 const VDSO: &str = "[vdso]";
+/// A library's code lies in a few mappings at most. A JIT's file may lie in thousands, but has no data.
+const MAX_PIECES: usize = 8;
 
 /// Every file that was opened, so that processes share what was parsed.
 #[derive(Clone)]
@@ -76,21 +80,61 @@ struct Module {
     loaded: OnceCell<Option<Loaded>>,
 }
 
+impl Module {
+    /// Whether `mapping` takes the place of its code, or of other parts of its file.
+    fn is_replaced_by(&self, mapping: &Mapping) -> bool {
+        if self.mapping.file == mapping.file && mapping.has_file() {
+            return mapping.executable && self.mapping.range.overlaps(mapping.range);
+        }
+        let file_backed = self.loaded.get().into_iter().flatten().flat_map(Loaded::file_backed);
+        file_backed.chain([self.mapping.range]).any(|part| part.overlaps(mapping.range))
+    }
+}
+
+fn may_give_names(mapping: &Mapping) -> bool {
+    mapping.has_file() || mapping.path == Path::new(VDSO)
+}
+
+fn change_of(mapping: &Mapping) -> CodeChange {
+    CodeChange { range: mapping.range, of_file: may_give_names(mapping) }
+}
+
+/// By start address. They never overlap.
+type Modules = BTreeMap<Addr, Rc<Module>>;
+
+/// The modules in `range`, and those of the nearest file on each side, whose data may reach into it.
+fn modules_near(modules: &Modules, range: AddrRange) -> impl Iterator<Item = &Rc<Module>> {
+    fn of_first_file<'a>(side: impl Iterator<Item = &'a Rc<Module>>) -> impl Iterator<Item = &'a Rc<Module>> {
+        let mut first = None;
+        side.take(MAX_PIECES)
+            .take_while(move |module| *first.get_or_insert(module.mapping.file) == module.mapping.file)
+    }
+    let below = of_first_file(modules.range(..range.addr).rev().map(|(_, module)| module));
+    let above = of_first_file(modules.range(range.end()..).map(|(_, module)| module));
+    below.chain(modules.range(range.addr..range.end()).map(|(_, module)| module)).chain(above)
+}
+
 #[derive(Clone)]
 pub struct Mappings {
     images: Images,
     root: Root,
     /// A thread through which `/proc` shows this address space.
     tid: Tid,
-    modules: BTreeMap<Addr, Rc<Module>>,
-    /// Changes whenever an address may have come to mean something else.
-    pub generation: u64,
+    files: Modules,
+    /// Code made at run time. It is kept apart so that any amount of it leaves the files quick to find.
+    anonymous: Modules,
+    changes: CodeChanges,
 }
 
 impl Mappings {
     pub fn empty(images: &Images, tid: Tid) -> Self {
         let root = Root::of_process(tid.0).unwrap_or_default();
-        Self { images: images.clone(), root, tid, modules: BTreeMap::new(), generation: 0 }
+        let (files, anonymous, changes) = Default::default();
+        Self { images: images.clone(), root, tid, files, anonymous, changes }
+    }
+
+    pub fn changes(&self) -> &CodeChanges {
+        &self.changes
     }
 
     pub fn forked(&self, child: Tid) -> Self {
@@ -100,12 +144,13 @@ impl Mappings {
     /// Takes in the whole list that `/proc` shows for `tid`, which is in address order.
     pub fn replace(&mut self, tid: Tid, all: &[Mapping]) {
         self.tid = tid;
-        let before = self.modules.len();
-        self.modules.retain(|addr, module| {
-            all.binary_search_by_key(addr, |mapping| mapping.range.addr)
+        let is_gone = |addr: &Addr, module: &mut Rc<Module>| {
+            !all.binary_search_by_key(addr, |mapping| mapping.range.addr)
                 .is_ok_and(|at| all[at] == module.mapping)
-        });
-        self.generation += u64::from(self.modules.len() != before);
+        };
+        for (_, module) in self.files.extract_if(.., is_gone).chain(self.anonymous.extract_if(.., is_gone)) {
+            self.changes.push(change_of(&module.mapping));
+        }
         for mapping in all.iter().filter(|mapping| mapping.executable) {
             self.add(mapping.clone());
         }
@@ -113,12 +158,11 @@ impl Mappings {
 
     /// Takes in one `mmap`, which replaces whatever was there.
     pub fn add(&mut self, mapping: Mapping) {
-        if self.modules.get(&mapping.range.addr).is_some_and(|module| module.mapping == mapping) {
+        if self.module_at(mapping.range.addr).is_some_and(|module| module.mapping == mapping) {
             return;
         }
         // The loader first maps a whole file as its first segment asks, and then the others over that.
-        if let Some(module) =
-            self.modules.range_mut(..mapping.range.addr).next_back().map(|(_, module)| module)
+        if let Some(module) = self.files.range_mut(..mapping.range.addr).next_back().map(|(_, module)| module)
             && !mapping.executable
             && module.mapping.file == mapping.file
             && module.mapping.range.contains(mapping.range.addr)
@@ -127,27 +171,44 @@ impl Mappings {
             shorter.range.len = mapping.range.addr - shorter.range.addr;
             *module = Rc::new(Module { mapping: shorter, loaded: module.loaded.clone() });
         }
-        let is_replaced = |module: &Module| {
-            let file_backed = module.loaded.get().into_iter().flatten().flat_map(Loaded::file_backed);
-            let mut parts = file_backed.chain([module.mapping.range]);
-            if module.mapping.file == mapping.file && mapping.has_file() {
-                mapping.executable && module.mapping.range.overlaps(mapping.range)
-            } else {
-                parts.any(|part| part.overlaps(mapping.range))
+        for modules in [&mut self.files, &mut self.anonymous] {
+            let near = modules_near(modules, mapping.range);
+            let replaced: Vec<_> = near.filter(|module| module.is_replaced_by(&mapping)).cloned().collect();
+            for module in replaced {
+                modules.remove(&module.mapping.range.addr);
+                self.changes.push(change_of(&module.mapping));
             }
-        };
-        let before = self.modules.len();
-        self.modules.retain(|_, module| !is_replaced(module));
-        self.generation += u64::from(self.modules.len() != before || mapping.executable);
+        }
         if mapping.executable {
-            self.modules.insert(mapping.range.addr, Rc::new(Module { mapping, loaded: OnceCell::new() }));
+            self.changes.push(change_of(&mapping));
+            let modules = if may_give_names(&mapping) { &mut self.files } else { &mut self.anonymous };
+            modules.insert(mapping.range.addr, Rc::new(Module { mapping, loaded: OnceCell::new() }));
         }
     }
 
+    /// The library that the loader has just opened as `name` and moved by `bias`, found without the
+    /// list of mappings. `None` if that name does not lead to what is in memory.
+    pub(super) fn library_named(&self, name: &Path, bias: u64, memory: &Memory) -> Option<Image> {
+        /// Enough for the headers and the build ID.
+        const COMPARED_BYTES: u64 = 1024;
+        let file = if name.is_absolute() {
+            self.root.open(name)
+        } else {
+            self.root.open(&std::fs::read_link(format!("/proc/{}/cwd", self.tid)).ok()?.join(name))
+        };
+        let file = file.ok()?;
+        let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
+        let elf = Elf::parse(Blob::map(&file).ok()?).ok()?;
+        let first = elf.segments.first()?;
+        let addr = Addr::new(first.memory.start.wrapping_add(bias));
+        let in_memory = memory.vector(AddrRange { addr, len: first.file.len.min(COMPARED_BYTES) })?;
+        elf.bytes().starts_with(&in_memory).then(|| Image::of_file(&path, elf, &self.images.search))
+    }
+
     fn load<'a>(&self, module: &'a Module) -> Option<&'a Loaded> {
-        let Mapping { range, offset, file, path, .. } = &module.mapping;
+        let Mapping { range, offset, .. } = &module.mapping;
         let load = || {
-            let is_file = file.inode != 0 || path == Path::new(VDSO);
+            let is_file = may_give_names(&module.mapping);
             let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
             let mapped = FileRange { start: *offset, len: range.len };
             let segment =
@@ -164,8 +225,10 @@ impl Mappings {
     }
 
     fn module_at(&self, addr: Addr) -> Option<&Module> {
-        let (_, module) = self.modules.range(..=addr).next_back()?;
-        module.mapping.range.contains(addr).then_some(module)
+        [&self.files, &self.anonymous].into_iter().find_map(|modules| {
+            let (_, module) = modules.range(..=addr).next_back()?;
+            module.mapping.range.contains(addr).then_some(&**module)
+        })
     }
 
     pub fn is_code(&self, addr: Addr) -> bool {
@@ -178,7 +241,7 @@ impl Mappings {
 
     /// The file whose segments hold `addr`, which in `.bss` may be anonymous memory.
     pub fn holding(&self, addr: Addr) -> Option<&Loaded> {
-        let neighbours = self.modules.range(..=addr).rev().take(2).chain(self.modules.range(addr..).take(1));
+        let neighbours = self.files.range(..=addr).rev().take(2).chain(self.files.range(addr..).take(1));
         neighbours.filter_map(|(_, module)| self.load(module)).find(|loaded| loaded.extent().contains(addr))
     }
 
@@ -192,9 +255,52 @@ impl Mappings {
 
     /// Every loaded file, from the highest address down: roughly the order of loading.
     pub fn all(&self) -> Vec<Loaded> {
-        let files = self.modules.values().rev().filter(|module| module.mapping.has_file());
+        let files = self.files.values().rev().filter(|module| module.mapping.has_file());
         let mut all: Vec<Loaded> = files.filter_map(|module| self.load(module)).cloned().collect();
         all.dedup();
         all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn code(page: u64, pages: u64, inode: u64) -> Mapping {
+        Mapping {
+            range: AddrRange { addr: Addr::new(page << 12), len: pages << 12 },
+            file: procfs::FileId { device: 1, inode },
+            executable: true,
+            ..Mapping::default()
+        }
+    }
+
+    fn code_pages(mappings: &Mappings) -> Vec<u64> {
+        (0..100).filter(|page| mappings.is_code(Addr::new(page << 12))).collect()
+    }
+
+    fn empty() -> Mappings {
+        Mappings::empty(&Images::new(Search::default()), procfs::own_tid())
+    }
+
+    #[test]
+    fn a_mapping_replaces_all_that_it_overlaps_and_no_neighbour() {
+        let mut mappings = empty();
+        for index in 0..30 {
+            mappings.add(code(2 * index, 2, index % 2 * index));
+        }
+        mappings.add(Mapping { executable: false, ..code(3, 54, 0) });
+        assert_eq!(code_pages(&mappings), [0, 1, 58, 59]);
+    }
+
+    #[test]
+    fn a_fresh_list_changes_only_what_differs() {
+        let (mut mappings, tid) = (empty(), procfs::own_tid());
+        mappings.replace(tid, &[code(1, 1, 7), code(2, 1, 0), code(3, 1, 8)]);
+        let before = mappings.changes().count();
+        mappings.replace(tid, &[code(1, 1, 7), code(5, 1, 0)]);
+        let changes = mappings.changes().since(before).unwrap();
+        let changed: Vec<_> = changes.map(|change| (change.range.addr.get() >> 12, change.of_file)).collect();
+        assert_eq!((code_pages(&mappings), changed), (vec![1, 5], vec![(3, true), (2, false), (5, false)]));
     }
 }

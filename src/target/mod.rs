@@ -2,11 +2,13 @@
 
 mod backings;
 mod continues;
+mod code_changes;
 mod core_file;
 mod guardian;
 mod inferior;
 mod kernel;
 mod launch;
+mod libraries;
 mod loader;
 mod machine;
 mod mappings;
@@ -27,6 +29,7 @@ pub use core_file::write_core;
 pub use guardian::Guardian;
 pub use inferior::{Exit, Inferior, StopReason, TargetEvent, ThreadControl};
 pub use kernel::{Kernel, KernelFiles};
+pub use libraries::LibraryChange;
 pub use loader::Loader;
 pub use machine::Machine;
 pub use mappings::{Images, Mappings};

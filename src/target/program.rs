@@ -4,6 +4,7 @@ use super::{Kernel, Loader, Mappings, Memory};
 use crate::arch::{self, SlotRules};
 use crate::model::{Addr, AddrRange, Result};
 use crate::symbols::{Entry, FileRange, Image, Machine, Search, SymbolKind};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -82,10 +83,16 @@ impl Program {
 
     pub fn of_process(mappings: &Mappings, memory: &Memory, loader: &Loader) -> Self {
         let mut modules = mappings.all();
-        let order = loader.link_maps(memory);
+        let maps = loader.link_maps(memory).into_iter().enumerate();
+        let positions: BTreeMap<Addr, usize> =
+            maps.map(|(position, (_, dynamic))| (dynamic, position)).collect();
         modules.sort_by_cached_key(|module| {
-            let position = order.iter().position(|&(_, dynamic)| module.extent().contains(dynamic));
-            (!module.extent().contains(loader.entry), position.unwrap_or(usize::MAX))
+            let extent = module.extent();
+            let within = positions.range(extent.addr..).take_while(|&(&dynamic, _)| extent.contains(dynamic));
+            (
+                !extent.contains(loader.entry),
+                within.map(|(_, &position)| position).min().unwrap_or(usize::MAX),
+            )
         });
         Self {
             modules,

@@ -1,6 +1,7 @@
 //! One address space, a process's or the kernel's: what is mapped in it, and its memory.
 
 use super::backings::Backings;
+use super::libraries::{LibraryChange, LibraryCursor};
 use super::procfs::{self, Mapping};
 use super::{Images, Kernel, Loader, Mappings, Memory, Program};
 use crate::arch;
@@ -12,6 +13,7 @@ pub struct AddressSpace {
     backings: Backings,
     memory: Memory,
     loader: Loader,
+    libraries: LibraryCursor,
     kernel: Option<Rc<Kernel>>,
 }
 
@@ -19,7 +21,8 @@ impl AddressSpace {
     /// A space without files, of which only the memory is known.
     pub fn bare(images: &Images, tid: Tid, memory: Memory) -> Self {
         let (mappings, loader) = (Mappings::empty(images, tid), Loader { ready: true, ..Loader::default() });
-        Self { mappings, backings: Backings::default(), memory, loader, kernel: None }
+        let (backings, libraries) = Default::default();
+        Self { mappings, backings, memory, loader, libraries, kernel: None }
     }
 
     /// The address space of a process, seen through its thread `tid`.
@@ -44,7 +47,8 @@ impl AddressSpace {
     /// The copy that `fork` makes.
     pub(super) fn forked(&self, child: Tid, memory: Memory) -> Self {
         let (backings, loader) = (self.backings.clone(), self.loader.clone());
-        Self { mappings: self.mappings.forked(child), backings, memory, loader, kernel: None }
+        let (mappings, libraries) = (self.mappings.forked(child), self.libraries.clone());
+        Self { mappings, backings, memory, loader, libraries, kernel: None }
     }
 
     pub fn mappings(&self) -> &Mappings {
@@ -86,8 +90,16 @@ impl AddressSpace {
         self.mappings.replace(tid, all);
     }
 
-    pub(super) fn mark_libraries_loaded(&mut self) {
-        self.loader.ready = true;
+    /// For each call of the loader's hook, while its thread is held.
+    pub(super) fn follow_loader(&mut self) -> LibraryChange {
+        let change = self.libraries.advance(&self.loader, &self.mappings, &self.memory);
+        self.loader.ready |= !matches!(change, LibraryChange::Unfinished);
+        change
+    }
+
+    /// For when calls of the hook may have been missed.
+    pub(super) fn lose_track_of_loader(&mut self) {
+        self.libraries = LibraryCursor::default();
     }
 }
 

@@ -288,8 +288,12 @@ impl Tasks {
         pointer
     }
 
-    pub fn mark_libraries_loaded(&mut self, space: SpaceId) {
-        self.space_mut(space).contents.mark_libraries_loaded();
+    pub fn follow_loader(&mut self, space: SpaceId) -> super::LibraryChange {
+        self.space_mut(space).contents.follow_loader()
+    }
+
+    pub fn lose_track_of_loader(&mut self, space: SpaceId) {
+        self.space_mut(space).contents.lose_track_of_loader();
     }
 
     /// Reads the space's mappings afresh.

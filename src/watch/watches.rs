@@ -71,6 +71,7 @@ impl Watches {
         }
         for &space in &spaces {
             around.tasks.refresh_mappings(space);
+            around.tasks.lose_track_of_loader(space);
         }
         for &watch in watches {
             let mut refusals = Vec::new();

@@ -1,14 +1,16 @@
 //! JSON Lines.
 
 mod object;
+mod summary;
 
 use super::stacks::StackCache;
 use crate::model::{
-    Change, Error, Event, Frame, Gap, Hit, Placed, Record, Stack, Summary, Symbol, ThreadRow, Value,
-    WatchRow, WatchSummary,
+    Change, Error, Event, Frame, Gap, Hit, Placed, Record, Stack, Summary, Symbol, ThreadRow, Value, WatchRow,
 };
 use object::Object;
+use serde::Serialize;
 use serde_json::{Value as Json, json};
+use std::io::{self, Write};
 
 pub const SCHEMA: u64 = 1;
 
@@ -38,15 +40,37 @@ fn value_json(value: &Value) -> Json {
     }
 }
 
-fn frame_json(frame: &Frame) -> Json {
-    json!({
-        "function": frame.function, "file": frame.file, "line": frame.line, "module": frame.module,
-        "addr": hex(frame.addr), "inlined": frame.inlined, "offset": frame.offset.map(hex),
-    })
+/// Frames come by the million, so no tree is built for them.
+#[derive(Serialize)]
+struct FrameJson<'a> {
+    function: Option<&'a str>,
+    file: Option<&'a str>,
+    line: Option<u32>,
+    module: Option<&'a str>,
+    addr: String,
+    inlined: bool,
+    offset: Option<String>,
 }
 
-fn stack_json(stack: &Stack) -> Json {
+fn frame_json(frame: &Frame) -> FrameJson<'_> {
+    FrameJson {
+        function: frame.function.as_deref(),
+        file: frame.file.as_deref(),
+        line: frame.line,
+        module: frame.module.as_deref(),
+        addr: hex(frame.addr),
+        inlined: frame.inlined,
+        offset: frame.offset.map(hex),
+    }
+}
+
+fn stack_json(stack: &Stack) -> Vec<FrameJson<'_>> {
     stack.frames.iter().map(frame_json).collect()
+}
+
+fn text_of(json: &impl Serialize) -> String {
+    // Only a map whose keys are not strings can fail.
+    serde_json::to_string(json).unwrap_or_default()
 }
 
 fn placed_json(kind: &str, placed: &Placed) -> Json {
@@ -72,27 +96,8 @@ fn problem_json(kind: &str, error: &Error) -> Json {
     record
 }
 
-fn totals_json(watch: &WatchSummary) -> Json {
-    let sites = watch.sites.iter().map(|site| json!({"count": site.count, "stack": stack_json(&site.stack)}));
-    let dismissed = watch.dismissed.iter().filter(|(_, count)| *count > 0).cloned();
-    json!({
-        "watch": watch.watch, "spec": watch.spec, "hits": watch.hits, "filtered": watch.filtered,
-        "lost": watch.lost, "dismissed": dismissed.collect::<Json>(), "sites": sites.collect::<Json>(),
-        "other_sites": watch.other_sites,
-    })
-}
-
 fn gap_json(gap: &Gap) -> Json {
     json!({"watch": gap.watch, "kind": gap.kind.name(), "detail": gap.detail})
-}
-
-fn summary_json(summary: &Summary) -> Json {
-    json!({
-        "type": "summary", "hits": summary.hits, "lost": summary.lost, "complete": summary.complete,
-        "changes": summary.changes, "threads": summary.threads,
-        "gaps": summary.gaps.iter().map(gap_json).collect::<Json>(), "blind_spots": summary.blind_spots,
-        "watches": summary.watches.iter().map(totals_json).collect::<Json>(),
-    })
 }
 
 fn symbol_json(symbol: &Symbol) -> Json {
@@ -150,6 +155,12 @@ impl JsonWriter {
         out.push(b'\n');
     }
 
+    /// The same as `write` gives for a summary, without holding it all in memory.
+    pub fn stream_summary(totals: &Summary, out: &mut impl Write) -> io::Result<()> {
+        summary::write_summary(totals, out)?;
+        out.write_all(b"\n")
+    }
+
     fn write_event(&mut self, event: &Event, out: &mut Vec<u8>) {
         let json = match event {
             Event::Hit(hit) => return self.write_hit(hit, out),
@@ -164,7 +175,8 @@ impl JsonWriter {
             }
             Event::Lost { watch, count } => json!({"type": "lost", "watch": watch, "count": count}),
             Event::Warning(warning) => problem_json("warning", warning),
-            Event::Summary(summary) => summary_json(summary),
+            // Writing to a vector cannot fail.
+            Event::Summary(totals) => return summary::write_summary(totals, out).unwrap_or_default(),
         };
         write_json(&json, out);
     }
@@ -224,7 +236,7 @@ impl JsonWriter {
         object.address("ip", hit.ip());
         object.any("insn", &hit.instruction.as_deref());
         object.any("undecided", &hit.undecided);
-        object.raw("stack", self.stacks.get(&hit.stack, || stack_json(&hit.stack).to_string()));
+        object.raw("stack", self.stacks.get(&hit.stack, || text_of(&stack_json(&hit.stack))));
         if hit.stack.truncated {
             object.any("stack_truncated", &true);
         }

@@ -1,6 +1,6 @@
 //! One record of a saved log, and the stacks that its records share.
 
-use crate::model::{Frame, Gap, GapKind, Stack};
+use crate::model::{Frame, Gap, GapKind, Stack, StackPool};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -106,34 +106,57 @@ impl From<LoggedFrame> for Frame {
     }
 }
 
-/// Parses each distinct stack once.
+/// What pieces of text have been parsed to. It starts afresh when it is full.
+struct Parsed<T> {
+    by_text: FxHashMap<String, Arc<T>>,
+    bytes: usize,
+}
+
+impl<T> Default for Parsed<T> {
+    fn default() -> Self {
+        Self { by_text: FxHashMap::default(), bytes: 0 }
+    }
+}
+
+impl<T> Parsed<T> {
+    const MAX_BYTES: usize = 16 << 20;
+
+    fn get(&mut self, text: &str, parse: impl FnOnce() -> Option<Arc<T>>) -> Option<Arc<T>> {
+        if let Some(known) = self.by_text.get(text) {
+            return Some(known.clone());
+        }
+        if self.bytes > Self::MAX_BYTES {
+            *self = Self::default();
+        }
+        let parsed = parse()?;
+        self.bytes += text.len();
+        self.by_text.insert(text.to_owned(), parsed.clone());
+        Some(parsed)
+    }
+}
+
+/// Parses each distinct stack and frame once, and shares it.
 #[derive(Default)]
 pub struct LoggedStacks {
-    known: FxHashMap<String, Arc<Stack>>,
-    bytes: usize,
-    made: u64,
+    stacks: Parsed<Stack>,
+    frames: Parsed<Frame>,
+    pool: StackPool,
 }
 
 impl LoggedStacks {
-    /// Past this much text, a new stack is parsed each time that it comes.
-    const MAX_BYTES: usize = 64 << 20;
-
+    /// A stack that is missing or damaged has no frames.
     pub fn of(&mut self, line: &Line) -> Arc<Stack> {
+        let Self { stacks, frames, pool } = self;
         let text = line.stack.map_or("[]", RawValue::get);
-        if let Some(known) = self.known.get(text) {
-            return known.clone();
-        }
-        let frames = serde_json::from_str::<Vec<LoggedFrame>>(text).unwrap_or_default();
-        self.made += 1;
-        let stack = Arc::new(Stack {
-            id: self.made,
-            frames: frames.into_iter().map(Frame::from).collect(),
-            ..Stack::default()
-        });
-        if self.bytes < Self::MAX_BYTES {
-            self.bytes += text.len();
-            self.known.insert(text.to_owned(), stack.clone());
-        }
-        stack
+        let parse = || {
+            let frame = |text: &RawValue| {
+                let parse = || Some(pool.frame(serde_json::from_str::<LoggedFrame>(text.get()).ok()?.into()));
+                frames.get(text.get(), parse)
+            };
+            let texts: Vec<&RawValue> = serde_json::from_str(text).ok()?;
+            let frames: Vec<_> = texts.into_iter().map(frame).collect::<Option<_>>()?;
+            Some(pool.stack(Stack { frames: frames.into(), ..Stack::default() }))
+        };
+        stacks.get(text, parse).unwrap_or_else(|| pool.stack(Stack::default()))
     }
 }

@@ -21,6 +21,8 @@ use std::io::{BufRead, Read};
 use std::sync::Arc;
 
 const MAX_LINE_BYTES: u64 = 256 << 20;
+/// A summary has all its stacks in one line.
+const MAX_SUMMARY_BYTES: u64 = 4 << 30;
 const MAX_REMARKS: usize = 100;
 
 #[derive(Default)]
@@ -54,6 +56,15 @@ fn text_of(line: &[u8]) -> Cow<'_, str> {
     str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::Borrowed)
 }
 
+fn read_line(input: &mut impl BufRead, bytes: &mut Vec<u8>) -> std::io::Result<()> {
+    bytes.clear();
+    input.take(MAX_LINE_BYTES).read_until(b'\n', bytes)?;
+    if !bytes.ends_with(b"\n") && bytes.starts_with(b"{\"type\":\"summary\"") {
+        input.take(MAX_SUMMARY_BYTES).read_until(b'\n', bytes)?;
+    }
+    Ok(())
+}
+
 impl Log {
     /// `visit` sees each record as it passes, with its time and its stack.
     pub fn read(
@@ -66,8 +77,8 @@ impl Log {
         let unreadable =
             |error| Error::new(format!("cannot read {name}: {error}")).with_hint("give a log file");
         for number in 1.. {
-            bytes.clear();
-            if input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).map_err(unreadable)? == 0 {
+            read_line(&mut input, &mut bytes).map_err(unreadable)?;
+            if bytes.is_empty() {
                 break;
             }
             let text = text_of(&bytes);

@@ -4,7 +4,7 @@ mod chart;
 
 use super::coverage::{SharedGap, count_gaps, distinct_gaps, other_blind_spots, why_incomplete};
 use super::log::{Happening, History, Log, Moment};
-use super::stacks::{Accessor, by_accessor, function_of, location_of};
+use super::stacks::{Accessor, by_accessor, function_of, location_of, places_past_limit};
 use crate::model::{Frame, Site, Summary, WatchSummary, plural, printable};
 
 const MAX_ACCESSORS: usize = 200;
@@ -73,6 +73,9 @@ fn accessors(totals: &WatchSummary) -> String {
         html += &accessor_block(accessor, totals.hits, index < UNFOLDED);
     }
     html += &omitted("p", all.len(), MAX_ACCESSORS, "more place");
+    if let Some(places) = places_past_limit(totals) {
+        html += &format!("<p class=faint>And {} {places}.</p>", plural(totals.other_sites, "hit"));
+    }
     if totals.without_stack() > 0 {
         html +=
             &format!("<p class=faint>Not counted by stack: {}.</p>", plural(totals.without_stack(), "hit"));

@@ -6,7 +6,7 @@ use crate::model::{Site, Summary, WatchSummary, plural, printable};
 use crate::report::coverage::{
     SharedGap, count_gaps, count_gaps_of, distinct_gaps, is_loss_known, other_blind_spots, why_incomplete,
 };
-use crate::report::stacks::{by_accessor, function_of, location_of};
+use crate::report::stacks::{by_accessor, function_of, location_of, places_past_limit};
 
 /// The text shows this many stacks for each watch; JSON has them all.
 const MAX_SITES: usize = 20;
@@ -50,15 +50,17 @@ fn site_rows(watch: &WatchSummary, style: Style) -> String {
     let rest =
         unlisted.iter().fold(watch.without_stack(), |rest, accessor| rest.saturating_add(accessor.count));
     text.extend((rest > 0).then(|| format!("{rest:>10}  from other places\n")));
+    text.extend(places_past_limit(watch).map(|places| format!("{:>10}  {places}\n", watch.other_sites)));
     text
 }
 
 fn totals_line(summary: &Summary, gaps: &[SharedGap], style: Style) -> String {
     let places = summary.watches.iter().map(|watch| watch.sites.len() as u64).sum();
+    let more_than = if summary.watches.iter().any(|watch| watch.other_sites > 0) { "more than " } else { "" };
     let mut totals = vec![match summary.hits {
         traps if summary.counted_only => plural(traps, "trap"),
         0 => "0 hits".into(),
-        hits => format!("{} from {}", plural(hits, "hit"), plural(places, "place")),
+        hits => format!("{} from {more_than}{}", plural(hits, "hit"), plural(places, "place")),
     }];
     totals.extend(match summary.lost {
         0 => is_loss_known(summary).then(|| "none lost".into()),

@@ -2,16 +2,32 @@
 
 use super::{Effects, Scene, Trigger};
 use crate::model::{SpaceId, Trap};
+use crate::sizer;
+use crate::symbols::Image;
+use crate::target::LibraryChange;
 use crate::watch::change::Placement;
 use crate::watch::{Change, Ending};
 
-/// Tries again what waits, and what lay in a library that is gone.
 pub(super) fn reports(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects {
-    let tasks = &mut *scene.around.tasks;
-    if !tasks.space(space).loader().is_consistent(tasks.space(space).memory()) {
-        return Effects::default();
+    match scene.around.tasks.follow_loader(space) {
+        LibraryChange::Unfinished => Effects::default(),
+        LibraryChange::Added(libraries) if !is_any_awaited(scene, space, &libraries) => {
+            vec![Change::AwaitLibraries(space, false)].into()
+        }
+        LibraryChange::Added(_) | LibraryChange::Unknown => review(scene, space, trap),
     }
-    tasks.mark_libraries_loaded(space);
+}
+
+fn is_any_awaited(scene: &Scene, space: SpaceId, libraries: &[Image]) -> bool {
+    let mut waiting = scene.table.placements(space).filter(|(_, it)| matches!(it, Placement::Waiting));
+    waiting.any(|(watch, _)| {
+        libraries.iter().any(|library| sizer::may_lie_in(&scene.table.watch(watch).spec, library))
+    })
+}
+
+/// Tries again what waits, and what lay in a library that is gone.
+fn review(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects {
+    let tasks = &mut *scene.around.tasks;
     tasks.refresh_mappings(space);
     let loaded = tasks.space(space).mappings().all();
     let mut effects = Effects::from(vec![Change::AwaitLibraries(space, false)]);

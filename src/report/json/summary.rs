@@ -1,0 +1,64 @@
+//! The summary, which is written as a stream: with all its stacks it can take hundreds of megabytes.
+
+use super::{frame_json, gap_json, text_of};
+use crate::model::{Frame, Site, Summary, WatchSummary};
+use rustc_hash::FxHashMap;
+use serde_json::{Value as Json, json};
+use std::io::{self, Write};
+
+/// The text of each frame, by its address in memory, since stacks share their frames.
+type FrameTexts = FxHashMap<*const Frame, String>;
+
+/// Writes the members of `object`, and leaves it open for more.
+fn begin_object(object: &Json, out: &mut impl Write) -> io::Result<()> {
+    let text = object.to_string();
+    out.write_all(&text.as_bytes()[..text.len() - 1])
+}
+
+fn write_list<W: Write, T>(
+    name: &str,
+    items: impl IntoIterator<Item = T>,
+    out: &mut W,
+    mut write_item: impl FnMut(T, &mut W) -> io::Result<()>,
+) -> io::Result<()> {
+    write!(out, ",\"{name}\":[")?;
+    for (index, item) in items.into_iter().enumerate() {
+        if index > 0 {
+            out.write_all(b",")?;
+        }
+        write_item(item, out)?;
+    }
+    out.write_all(b"]")
+}
+
+fn write_site(site: &Site, texts: &mut FrameTexts, out: &mut impl Write) -> io::Result<()> {
+    begin_object(&json!({"count": site.count}), out)?;
+    write_list("stack", site.stack.frames.iter(), out, |frame, out| {
+        out.write_all(texts.entry(frame).or_insert_with(|| text_of(&frame_json(frame))).as_bytes())
+    })?;
+    out.write_all(b"}")
+}
+
+fn write_watch(watch: &WatchSummary, texts: &mut FrameTexts, out: &mut impl Write) -> io::Result<()> {
+    let dismissed: Json = watch.dismissed.iter().filter(|(_, count)| *count > 0).cloned().collect();
+    let totals = json!({
+        "watch": watch.watch, "spec": watch.spec, "hits": watch.hits, "filtered": watch.filtered,
+        "lost": watch.lost, "dismissed": dismissed,
+    });
+    begin_object(&totals, out)?;
+    write_list("sites", &watch.sites, out, |site, out| write_site(site, texts, out))?;
+    write!(out, ",\"other_sites\":{}}}", watch.other_sites)
+}
+
+/// Writes the record without the end of its line.
+pub fn write_summary(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
+    let totals = json!({
+        "type": "summary", "hits": summary.hits, "lost": summary.lost, "complete": summary.complete,
+        "changes": summary.changes, "threads": summary.threads,
+        "gaps": summary.gaps.iter().map(gap_json).collect::<Json>(), "blind_spots": summary.blind_spots,
+    });
+    begin_object(&totals, out)?;
+    let mut texts = FrameTexts::default();
+    write_list("watches", &summary.watches, out, |watch, out| write_watch(watch, &mut texts, out))?;
+    out.write_all(b"}")
+}

@@ -1,0 +1,46 @@
+//! Follows the loader's list from one call of its hook to the next, so that a `dlopen` costs the
+//! same however many libraries there are. It needs no records from perf.
+
+use super::loader::{LinkMap, ListState};
+use super::{Loader, Mappings, Memory};
+use crate::symbols::Image;
+
+/// What a call of the loader's hook stands for.
+pub enum LibraryChange {
+    /// The list is in the middle of a change.
+    Unfinished,
+    /// These have come, and none has gone.
+    Added(Vec<Image>),
+    /// Any may have come or gone.
+    Unknown,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct LibraryCursor {
+    /// The end of the list when it was last whole, if nothing can have been removed since.
+    last: Option<LinkMap>,
+    /// The loader has announced an addition. `dlmopen` announces its own in another list.
+    is_adding: bool,
+}
+
+impl LibraryCursor {
+    pub fn advance(&mut self, loader: &Loader, mappings: &Mappings, memory: &Memory) -> LibraryChange {
+        match loader.list_state(memory) {
+            ListState::Adding => self.is_adding = true,
+            ListState::Other => *self = Self::default(),
+            ListState::Whole => return self.finish(loader, mappings, memory),
+        }
+        LibraryChange::Unfinished
+    }
+
+    fn finish(&mut self, loader: &Loader, mappings: &Mappings, memory: &Memory) -> LibraryChange {
+        let Self { last, is_adding } = std::mem::take(self);
+        let known = last.filter(|last| is_adding && last.is_linked(memory));
+        let start = known.or_else(|| loader.first_map(memory));
+        let maps: Vec<LinkMap> = start.into_iter().flat_map(|start| start.onwards(memory)).collect();
+        self.last = maps.last().copied();
+        let open = |map: &LinkMap| mappings.library_named(&map.name(memory)?, map.bias(memory)?, memory);
+        let added = known.and_then(|_| maps[1..].iter().map(open).collect());
+        added.map_or(LibraryChange::Unknown, LibraryChange::Added)
+    }
+}
