@@ -41,6 +41,17 @@ def measure(command: Command) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
+def own_cpu_seconds(command: Command) -> float:
+    """Without the time of its children, which `wait4` would add."""
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    # The process's CPU clock, as clock_getcpuclockid(3) makes it. /proc counts only in ticks.
+    seconds = time.clock_gettime(~process.pid << 3 | 2)
+    if process.wait() != 0:
+        sys.exit(f"{' '.join(command)} failed")
+    return seconds
+
+
 def medians(commands: dict[str, Command]) -> dict[str, Cost]:
     """The commands take turns, so that a busy moment falls on all of them."""
     runs = [{name: measure(command) for name, command in commands.items()} for _ in range(ROUNDS)]
@@ -62,20 +73,36 @@ def last_record() -> dict[str, object]:
     return record
 
 
+def run_attached(program: Command, arguments: Command) -> None:
+    pipe, environment = subprocess.PIPE, {**os.environ, "GATE": "1"}
+    with subprocess.Popen(program, stdin=pipe, stdout=pipe, env=environment) as target:
+        assert target.stdin is not None and target.stdout is not None
+        target.stdout.readline()
+        Path("log").write_text("")
+        with subprocess.Popen([*arguments, str(target.pid)], stderr=subprocess.DEVNULL) as watcher:
+            while '"armed"' not in Path("log").read_text() and watcher.poll() is None:
+                time.sleep(0.01)
+            target.stdin.close()
+    if watcher.returncode != 0:
+        sys.exit(f"{' '.join(arguments)} failed")
+
+
 def per_hit() -> None:
     place = json.loads(subprocess.check_output([TRIPLINE, "resolve", "counter", "--json", "--exe", "stores"]))
     event = f"mem:{place['addr']}/4:w"
     probe = f"watchpoint:{place['addr']}:4:w {{ @[ustack] = count(); }}"
-    # Each row: the scene, how many writes, and the command up to the program.
+    # Each row: the scene, how many writes, and the command up to the program or its process id.
     rows: dict[str, tuple[str, int, Command]] = {
         "perf stat (the bare trap)": ("count", MILLION // 10, ["perf", "stat", "-e", event, "--"]),
         "bpf, dropped by a condition": ("count", MILLION // 10, watch("counter if new < 0", "--")),
         "bpf, dropped by --changed": ("repeat", MILLION // 10, watch("counter", "--changed", "--")),
         "bpf, dropped by --allow": ("count", MILLION // 10, watch("counter", "--allow", "main", "--")),
         "bpf, reported": ("count", MILLION // 10, watch("counter", "--")),
+        "bpf, reported, attached": ("count", MILLION // 10, watch("counter", "-p")),
         "bpf, reported, 30 deep": ("deep", MILLION // 10, watch("counter", "--")),
         "sample, reported": ("count", MILLION // 10, watch("counter", "--method", "sample", "--")),
         "ptrace, reported": ("count", MILLION // 100, watch("counter", "--method", "ptrace", "--")),
+        "bpf, a followed pointer moves": ("moves", MILLION // 100, watch("current->value", "--summary", "--")),
         "perf record --call-graph dwarf": (
             "count",
             MILLION // 20,
@@ -93,13 +120,18 @@ def per_hit() -> None:
     samples: dict[str, list[float]] = {name: [] for name in rows}
     for _ in range(ROUNDS):
         for name, (scene, writes, prefix) in rows.items():
-            program = ["./stores", scene, str(writes)]
-            measure(prefix + ([" ".join(program)] if prefix[0] == "bpftrace" else program))
+            program = ["./growth" if scene == "moves" else "./stores", scene, str(writes)]
+            if prefix[-1] == "-p":
+                run_attached(program, prefix)
+            else:
+                measure(prefix + ([" ".join(program)] if prefix[0] == "bpftrace" else program))
             samples[name].append(float(Path("seconds").read_text()) / writes * 1e6)
     micros = {name: statistics.median(costs) for name, costs in samples.items()}
     bare, gdb = micros["perf stat (the bare trap)"], micros["gdb, with a condition"]
     for name, cost in micros.items():
         print(f"{name:34}{cost:8.2f} us {cost / bare:7.2f} x the bare trap {cost / gdb:7.3f} x gdb")
+    move = micros["bpf, a followed pointer moves"] / micros["ptrace, reported"]
+    print(f"a move of a followed pointer: {move:.2f} x a held hit under ptrace")
     for scene in ("count", "deep"):
         measure(watch("counter", "--", "./stores", scene, str(MILLION)))
         print(f"a million writes ({scene}): {last_record()['hits']} reported, {last_record()['lost']} lost")
@@ -160,15 +192,55 @@ def attach() -> None:
     print(f"attach and detach: {few * 1e3:.0f} ms for 200 threads, {many * 1e3:.0f} ms for 2000, {many / few:.1f} x")
 
 
+def growth_cost(method: str, scene: str, size: int) -> tuple[float, bool]:
+    """The CPU time, and whether traps were lost, which makes it too low."""
+    # `sample` cannot wait for a library.
+    pending = [f"plugin_count@libfiller{size - 1}"] if scene == "libraries" and method != "sample" else []
+    command = watch("counter", *pending, "--method", method, "--summary", "--", "./growth", scene, str(size))
+    seconds = own_cpu_seconds(command)
+    with open("log") as log:
+        # The summary can be too large to parse quickly, and begins with its totals.
+        starts = iter(lambda: log.readline(1000), "")
+        summary = next(start for start in starts if start.startswith('{"type":"summary"'))
+    return seconds, '"lost":0,"complete"' not in summary
+
+
+def growth_ratio(method: str, scene: str, size: int) -> str:
+    runs = [[growth_cost(method, scene, n) for n in (size, 10 * size)] for _ in range(min(ROUNDS, 3))]
+    few, many = (statistics.median(seconds for seconds, _ in costs) for costs in zip(*runs, strict=True))
+    has_lost = any(lost for run in runs for _, lost in run)
+    return f"{many / few:6.1f} x{'*' if has_lost else ' '}"
+
+
+def growth() -> None:
+    methods = ("bpf", "ptrace", "sample")
+    sizes = {"mappings": 2000, "children": 100, "libraries": 100, "threads": 100, "stacks": 1000}
+    if SMOKE:
+        sizes = dict.fromkeys(sizes, 2)
+    plugin = str(ROOT / "tests/programs/plugin.c")
+    subprocess.run(["gcc", "-g", "-shared", "-fPIC", "-DWORK=work", plugin, "-o", "filler"], check=True)
+    for index in range(10 * sizes["libraries"]):
+        shutil.copy("filler", f"libfiller{index}.so")
+    print(f"{'CPU time at 10 times the':28}" + "".join(f"{method:>8} " for method in methods))
+    for scene, size in sizes.items():
+        ratios = "".join(growth_ratio(method, scene, size) for method in methods)
+        print(f"{f'{scene}, from {size}':28}{ratios}")
+    print("* traps were lost, so the true ratio may be higher")
+    stacks = 10 * sizes["stacks"]
+    for method in methods:
+        cost = measure(watch("counter", "--method", method, "--summary", "--", "./growth", "stacks", str(stacks)))
+        print(f"{stacks} stacks of 100 frames, {method}: {cost.megabytes:.0f} MB")
+
+
 def main() -> None:
-    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach]
+    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach, growth]
     for tool in ("perf", "gdb", "bpftrace"):
         if shutil.which(tool) is None:
             sys.exit(f"{tool} is not installed")
     subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("stores", "threads"):
+        for name in ("stores", "threads", "growth"):
             source = str(ROOT / f"tests/programs/{name}.c")
             subprocess.run(["gcc", "-g", "-O1", "-no-pie", "-pthread", source, "-o", name], check=True)
         for section in [section for section in sections if section.__name__ in sys.argv] or sections:

@@ -7,6 +7,7 @@ mod conditions;
 mod coverage;
 mod debug_files;
 mod errors;
+mod growth;
 mod guests;
 mod in_guest;
 mod kallsyms;
