@@ -3,7 +3,7 @@
 
 use super::backend::Events;
 use super::total;
-use crate::model::{BreakpointId, Context};
+use crate::model::{BreakpointId, Context, Error, Result};
 use crate::sys::signals;
 use crate::sys::spawn::urgent_thread;
 use rustc_hash::FxHashMap;
@@ -29,7 +29,7 @@ struct State {
 pub struct RateGuard(Arc<Mutex<State>>);
 
 impl RateGuard {
-    pub fn start(rate: u64) -> Self {
+    pub fn start(rate: u64) -> Result<Self> {
         let state = Arc::<Mutex<State>>::default();
         let weak = Arc::downgrade(&state);
         urgent_thread(move || {
@@ -42,8 +42,9 @@ impl RateGuard {
                 drop(state);
                 std::thread::sleep(PERIOD);
             }
-        });
-        Self(state)
+        })
+        .map_err(|error| Error::no_task("a thread", &error))?;
+        Ok(Self(state))
     }
 
     pub fn add(&self, id: BreakpointId, context: Context, events: &Events) {

@@ -157,6 +157,8 @@ impl Choice {
             true => Box::<hold::ByPtrace>::default(),
             false => Box::<hold::ByPerf>::default(),
         };
-        Ok(Arming::new(stream, hold, inherit, (watches_kernel && max_rate > 0).then_some(max_rate)))
+        let guard =
+            (watches_kernel && max_rate > 0).then(|| super::RateGuard::start(max_rate)).transpose()?;
+        Ok(Arming::new(stream, hold, inherit, guard))
     }
 }

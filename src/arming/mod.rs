@@ -82,12 +82,12 @@ impl Arming {
         stream: Option<Box<dyn Backend>>,
         hold: Box<dyn Backend>,
         inherit: Option<Inherit>,
-        max_rate: Option<u64>,
+        guard: Option<RateGuard>,
     ) -> Self {
         Self {
             stream,
             hold,
-            guard: max_rate.map(RateGuard::start),
+            guard,
             registry: Registry::default(),
             inserted: FxHashMap::default(),
             inherit,
@@ -147,12 +147,14 @@ impl Arming {
         }
         let removed: Vec<BreakpointId> = stale.into_iter().map(|old| self.remove(context, &old)).collect();
         let mut commit = self.hold.commit(context, threads);
+        let needed = wanted.iter().filter(|assignment| !assignment.is_spare()).count();
+        missing.sort_by_key(|assignment| assignment.is_spare());
         for assignment in missing {
             match self.insert(context, thread, assignment, memory) {
                 Ok(inserted) => kept.push(inserted),
                 Err(refusal) if refusal.is_gone() => break,
                 Err(refusal) => {
-                    let error = refusal.explain(context, &assignment.breakpoint, kept.len(), wanted.len());
+                    let error = refusal.explain(context, &assignment.breakpoint, kept.len(), needed);
                     shortfall.refused.push((assignment.clone(), error));
                 }
             }
@@ -162,7 +164,7 @@ impl Arming {
             && !refusal.is_gone()
         {
             for held in kept.extract_if(.., |inserted| self.holds(&inserted.assignment)).collect::<Vec<_>>() {
-                let error = refusal.clone().explain(context, &held.assignment.breakpoint, 0, wanted.len());
+                let error = refusal.clone().explain(context, &held.assignment.breakpoint, 0, needed);
                 let id = self.remove(context, &held);
                 self.registry.release(id);
                 shortfall.refused.push((held.assignment, error));

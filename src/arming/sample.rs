@@ -5,7 +5,7 @@ use super::event::{attributes_of, free_slots};
 use super::refusal::{Refusal, setup_failure};
 use super::sample_format::{STACK_BYTES, ask_full, parse_full};
 use super::total;
-use crate::model::{BreakpointId, Context, Result, Tid, Trap};
+use crate::model::{BreakpointId, Context, Error, Result, Tid, Trap};
 use crate::sys::perf::{self, PerfEvent, Ring};
 use crate::sys::spawn::urgent_thread;
 use crate::sys::{monotonic_ns, signals};
@@ -113,7 +113,8 @@ impl Sampler {
                     signals::wake();
                 }
             }
-        });
+        })
+        .map_err(|error| Error::no_task("a thread", &error))?;
         Ok(Self { owners, reader, inserted: FxHashMap::default(), horizon: None })
     }
 

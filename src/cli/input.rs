@@ -70,7 +70,9 @@ pub fn script(args: &SessionArgs) -> Result<(Script, Option<Prompt>)> {
         if io::stdin().is_terminal() {
             return Ok((Script::Prompt(inputs), Some(Prompt::start(sender)?)));
         }
-        std::thread::spawn(|| read_pipe(sender));
+        std::thread::Builder::new()
+            .spawn(|| read_pipe(sender))
+            .map_err(|error| Error::no_task("a thread", &error))?;
         return Ok((Script::Pipe(inputs), None));
     }
     let mut commands = Vec::new();

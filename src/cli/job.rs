@@ -2,9 +2,16 @@
 
 use super::FAILED;
 use super::printer::{self, Printer};
-use crate::front::wait_for_child;
+use crate::front::{insistent_ending, wait_for_child};
 use crate::model::{Error, ErrorKind, Pid, Result};
 use crate::session::{Ending, Output};
+use nix::poll::{PollFd, PollFlags, poll};
+use std::os::fd::AsFd;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+const READER_PATIENCE: Duration = Duration::from_millis(250);
 
 /// What the user wants the exit status to say of the run itself.
 #[derive(Clone, Copy, Default)]
@@ -26,10 +33,32 @@ pub fn run(printer: Printer, job: impl FnOnce(Output) -> Ending) -> Finished {
     if printer.writes_regular_file() {
         out.feed_file();
     }
-    let printing = std::thread::spawn(move || printer.run(&records, &closed));
+    let (sinks, (sender, outcome)) = (printer.sinks(), mpsc::channel());
+    let crashed = || printer::Outcome { write_failed: true, first_error: None };
+    if let Err(error) = thread::Builder::new().spawn(move || sender.send(printer.run(&records, &closed))) {
+        printer::complain(&Error::no_task("a thread", &error));
+        return Finished { ending: Ending::default(), printed: crashed() };
+    }
     let ending = job(out);
-    let crashed = printer::Outcome { write_failed: true, first_error: None };
-    Finished { ending, printed: printing.join().unwrap_or(crashed) }
+    loop {
+        match outcome.recv_timeout(READER_PATIENCE) {
+            Err(RecvTimeoutError::Timeout) => {}
+            printed => return Finished { ending, printed: printed.unwrap_or_else(|_| crashed()) },
+        }
+        // After one signal a pager may still want the summary.
+        if let Some(status) = insistent_ending().filter(|_| sinks.iter().any(is_stalled)) {
+            if !is_stalled(&std::io::stderr()) {
+                let error = Error::new("nobody reads the report, so its end is lost");
+                printer::complain(&error.with_hint("read the pipe, or use -o"));
+            }
+            std::process::exit(status);
+        }
+    }
+}
+
+fn is_stalled(sink: &impl AsFd) -> bool {
+    let patience = READER_PATIENCE.as_millis() as u16;
+    poll(&mut [PollFd::new(sink.as_fd(), PollFlags::POLLOUT)], patience) == Ok(0)
 }
 
 /// For a job that watches nothing. Any error that it gives or reports is a failure.

@@ -28,6 +28,7 @@ pub fn main() -> ExitCode {
         return doctor::be_the_target();
     }
     start_logging();
+    crate::front::survive_file_size_limit();
     let status = match Cli::try_parse() {
         Ok(cli) => run(&cli.command).inspect_err(printer::complain).unwrap_or(FAILED),
         Err(error) => {

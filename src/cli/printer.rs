@@ -10,7 +10,7 @@ use crate::session::wake;
 use clap::ColorChoice;
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -119,6 +119,11 @@ impl Printer {
         })
     }
 
+    /// What it may block on.
+    pub fn sinks(&self) -> Vec<OwnedFd> {
+        [self.file.as_fd(), io::stderr().as_fd()].iter().flat_map(|fd| fd.try_clone_to_owned()).collect()
+    }
+
     pub fn writes_regular_file(&self) -> bool {
         self.file.metadata().is_ok_and(|metadata| metadata.is_file())
     }
@@ -150,8 +155,10 @@ impl Printer {
                 wake();
                 if error.kind() != io::ErrorKind::BrokenPipe {
                     outcome.write_failed = true;
-                    let error = Error::new(format!("cannot write to {}: {error}", self.name));
-                    complain(&error.with_hint("the report is incomplete; make room, or use -o"));
+                    let failure = Error::new(format!("cannot write to {}: {error}", self.name));
+                    complain(
+                        &failure.with_hint("the report is incomplete; make room, or use -o").or_limit(&error),
+                    );
                 }
             }
         }

@@ -9,5 +9,5 @@ mod relay;
 mod watch;
 
 pub use conversation::{Input, Script, run_session};
-pub use relay::wait_for_child;
+pub use relay::{insistent_ending, survive_file_size_limit, wait_for_child};
 pub use watch::{OnHit, WatchRequest, run_watch};

@@ -118,6 +118,17 @@ impl Relay {
     }
 }
 
+/// The status to end with, if tripline has been told to end more than once.
+pub fn insistent_ending() -> Option<i32> {
+    let signal = ENDING.into_iter().max_by_key(|&signal| signals::times_caught(signal))?;
+    (ENDING.into_iter().map(signals::times_caught).sum::<u64>() > 1).then_some(128 + signal as i32)
+}
+
+/// Makes a write past `ulimit -f` an error, and not the end of tripline.
+pub fn survive_file_size_limit() {
+    signals::catch(Signal::SIGXFSZ);
+}
+
 /// Waits for a launched command that is no longer watched, and gives its status as a shell does.
 pub fn wait_for_child(pid: Pid) -> i32 {
     loop {

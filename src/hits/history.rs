@@ -49,6 +49,11 @@ impl History {
         *self = Self { found: value.clone(), value, traps: self.traps + 1, ..Self::default() };
     }
 
+    /// For a place that held `value` before the traps that are still to come.
+    pub fn go_back_to(&mut self, value: Bytes) {
+        self.value = value;
+    }
+
     pub fn value(&self) -> &Bytes {
         &self.value
     }

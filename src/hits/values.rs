@@ -149,7 +149,8 @@ impl Values {
         tracked.is_mapped = value.is_complete();
         let (history, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
         if *sharers <= 1 || tracked.instance.frame.is_some() {
-            history.restart_at(inherited.unwrap_or(value));
+            history.restart_at(value);
+            inherited.into_iter().for_each(|value| history.go_back_to(value));
         }
     }
 

@@ -89,6 +89,24 @@ struct Details {
 }
 
 impl Error {
+    /// Names the limit in place of the hint, if one is what `cause` comes from.
+    pub(crate) fn or_limit(self, cause: &std::io::Error) -> Self {
+        let hint = match cause.raw_os_error() {
+            Some(libc::EMFILE) => "the limit on open files is used up; raise it with `ulimit -n`",
+            Some(libc::EFBIG) => "the limit on file size is used up; raise it with `ulimit -f`",
+            Some(libc::ENOMEM) => "the limit on address space may be used up; raise it with `ulimit -v`",
+            _ => return self,
+        };
+        self.with_kind(ErrorKind::LimitReached).with_hint(hint)
+    }
+
+    pub(crate) fn no_task(what: &str, cause: &std::io::Error) -> Self {
+        Self::new(format!("cannot start {what}: {cause}"))
+            .with_kind(ErrorKind::LimitReached)
+            .with_hint("raise the limit on processes with `ulimit -u`, or on address space with `ulimit -v`")
+            .or_limit(cause)
+    }
+
     pub(crate) fn new(message: impl Into<String>) -> Self {
         let message = message.into();
         Self(Box::new(Details { kind: ErrorKind::Other, message, hint: None, span: None, source: None }))

@@ -49,6 +49,12 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    /// Whether it only adds the accesses of system calls to another slot's, and so can be done without.
+    pub fn is_spare(&self) -> bool {
+        let is_watched_in_user_code = |purpose: &Purpose| purpose.watched().is_some_and(|it| it.modes.user);
+        !self.breakpoint.modes.user && self.purposes.iter().all(is_watched_in_user_code)
+    }
+
     /// Whether the two differ at most in which instances they are for.
     pub fn serves_same_watches(&self, other: &Self) -> bool {
         let role = |purpose: &Purpose| (purpose.watch(), std::mem::discriminant(purpose));

@@ -10,5 +10,5 @@ mod slots;
 
 pub use breakpoint::{Assignment, Breakpoint, Filter, Response, SiteFacts, Verdict};
 pub use capabilities::{Capabilities, Untraced};
-pub use planner::{Demand, MAX_SHARING_THREADS, Planner, Wanted};
+pub use planner::{Demand, MAX_SHARING_THREADS, Planner, Wanted, system_calls_unseen};
 pub use reserve::{describe, shrink_estimate, too_large};

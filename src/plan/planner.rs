@@ -104,7 +104,7 @@ fn unshared(instance: &Instance) -> Remark {
     ))
 }
 
-fn system_calls_unseen(instance: &Instance) -> Remark {
+pub fn system_calls_unseen(instance: &Instance) -> Remark {
     let label = &instance.placed.label;
     Remark::BlindSpot(format!(
         "With no slot to spare, a system call's write to `{label}` shows only as a change."

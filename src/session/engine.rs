@@ -492,8 +492,8 @@ impl Engine {
         if result.is_ok() && !self.state.has_failed() {
             outcome.remarks.into_iter().for_each(|remark| self.remark(remark));
             self.take_findings();
-            for event in self.watches.announce(&journal, &self.tasks) {
-                self.reporter.event(event);
+            for announcement in self.watches.announce(&journal, &self.tasks) {
+                self.reporter.announce(announcement);
             }
         }
         for space in self.tasks.sweep() {
@@ -538,5 +538,6 @@ impl Engine {
     pub fn close(&mut self) {
         self.with_hits(Hits::close);
         self.take_findings();
+        self.reporter.tell_of_moves(self.watches.table());
     }
 }

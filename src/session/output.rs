@@ -2,9 +2,9 @@
 
 use super::Ending;
 use crate::model::{Error, Event, Record};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 const BATCHES_IN_FLIGHT: usize = 16;
@@ -126,7 +126,13 @@ impl Drop for Output {
         // A reader that has stalled must not keep the caller from ending.
         if let Err(TrySendError::Full(batch)) = self.sender.try_send(std::mem::take(&mut self.batch)) {
             let sender = self.sender.clone();
-            std::thread::spawn(move || sender.send(batch));
+            let last = Arc::new(Mutex::new(batch));
+            let send = move || {
+                sender.send(std::mem::take(&mut *last.lock().unwrap_or_else(PoisonError::into_inner)))
+            };
+            if std::thread::Builder::new().spawn(send.clone()).is_err() {
+                let _ = send();
+            }
         }
     }
 }

@@ -5,8 +5,9 @@ use crate::hits::{Coverage, Hits};
 use crate::model::{Event, Record, Remark, Stack, Summary, Tid, WatchId};
 use crate::plan::Capabilities;
 use crate::symbols::Search;
-use crate::watch::Table;
+use crate::watch::{Announcement, Table};
 use nix::sys::signal::Signal;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub struct Reporter {
@@ -17,12 +18,22 @@ pub struct Reporter {
     can: Capabilities,
     each_hit: bool,
     live_totals: bool,
+    /// How often each watch has followed its pointer, where that is not told each time.
+    moves: BTreeMap<WatchId, u64>,
 }
 
 impl Reporter {
     pub fn new(out: Output, search: Search, can: Capabilities, options: &Options) -> Self {
         let Options { each_hit, live_totals, .. } = *options;
-        Self { out, coverage: Coverage::default(), search, can, each_hit, live_totals }
+        Self {
+            out,
+            coverage: Coverage::default(),
+            search,
+            can,
+            each_hit,
+            live_totals,
+            moves: BTreeMap::new(),
+        }
     }
 
     pub fn output(&mut self) -> &mut Output {
@@ -34,6 +45,20 @@ impl Reporter {
             Event::Hit(_) if !self.each_hit => {}
             Event::Lost { watch, count } => self.out.lost(watch, count),
             event => self.out.event(event),
+        }
+    }
+
+    pub fn announce(&mut self, Announcement { event, moved }: Announcement) {
+        match moved.filter(|_| !self.each_hit) {
+            Some(watch) => *self.moves.entry(watch).or_default() += 1,
+            None => self.event(event),
+        }
+    }
+
+    pub fn tell_of_moves(&mut self, table: &Table) {
+        for (watch, moves) in std::mem::take(&mut self.moves) {
+            let (label, s) = (table.watch(watch).spec.label(), if moves == 1 { "" } else { "s" });
+            self.out.note(format!("watch {watch} followed `{label}` through {moves} move{s} of its pointer"));
         }
     }
 

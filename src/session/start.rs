@@ -6,7 +6,7 @@ use super::state::RunState;
 use super::{Options, Output, Session, Target};
 use crate::arming::{Arming, Choice, Preferences, kernel_memory};
 use crate::hits::{Filters, Hits};
-use crate::model::{Error, Event, Method, Pid, Remark, Result, SpaceId, Tid};
+use crate::model::{Error, ErrorKind, Event, GapKind, Method, Pid, Remark, Result, SpaceId, Tid};
 use crate::plan::{Capabilities, Planner};
 use crate::symbols::Search;
 use crate::sys::signals;
@@ -61,6 +61,19 @@ pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Outp
     Session::new(engine, options.null_stdin)
 }
 
+/// With fewer, whatever happened to be opened last would fail, each in its own words.
+fn check_descriptors() -> Result<()> {
+    const FEWEST: u64 = 32;
+    match crate::sys::descriptor_limit() {
+        FEWEST.. => Ok(()),
+        limit => Err(Error::new(format!(
+            "the limit on open files is {limit}, and a watch needs at least {FEWEST}"
+        ))
+        .with_kind(ErrorKind::LimitReached)
+        .with_hint("raise it with `ulimit -n`")),
+    }
+}
+
 fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
     let attached = if let Target::Attach(id) = target { Some(process_of(*id)?) } else { None };
     let choice = Choice::new(Preferences {
@@ -72,6 +85,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
         counts_only: options.count_only,
         max_rate: options.max_rate,
     })?;
+    check_descriptors()?;
     signals::catch(Signal::SIGCHLD);
     let (method, can) = (choice.method(), choice.capabilities());
     if can.watches_kernel {
@@ -83,8 +97,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
         return Ok(Opened { method, can, arming, tasks, spaces, command: None, remarks: Vec::new() });
     }
     // Forked first, so that it shares none of what is mapped later.
-    let guardian =
-        Guardian::start().map_err(|error| Error::new(format!("cannot start a helper process: {error}")))?;
+    let guardian = Guardian::start().map_err(|error| Error::no_task("a helper process", &error))?;
     let arming = choice.open()?;
     let mut processes = Processes::new(
         Tracer::new(guardian, options.follow_forks, choice.holds_by_ptrace()),
@@ -108,6 +121,11 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     match threads.and_then(|threads| adopt(&mut tasks, first, threads, command.is_some())) {
         Ok((spaces, mut remarks)) => {
             remarks.extend(choice.warning().map(Remark::Warning));
+            if can.inherits() && !tasks.inferior().reports_mappings() {
+                let cause =
+                    "perf could not tell of new children and execs, for lack of locked memory or descriptors";
+                remarks.push(Remark::gap(None, GapKind::Process, cause));
+            }
             Ok(Opened { method, can, arming, tasks, spaces, command, remarks })
         }
         Err(error) => {

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 static WAKER: OnceLock<Option<EventFd>> = OnceLock::new();
 static RECEIVED: AtomicU64 = AtomicU64::new(0);
+static TIMES_CAUGHT: [AtomicU64; 32] = [const { AtomicU64::new(0) }; 32];
 static FROM_TERMINAL: AtomicU64 = AtomicU64::new(0);
 /// The signals whose disposition this process changed, and those that it found ignored.
 static CHANGED: AtomicU64 = AtomicU64::new(1 << libc::SIGPIPE);
@@ -37,6 +38,7 @@ extern "C" fn on_signal(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c
     // SAFETY: with SA_SIGINFO the kernel passes a valid `siginfo_t`.
     let from_terminal = unsafe { (*info).si_code } == libc::SI_KERNEL;
     FROM_TERMINAL.fetch_or(u64::from(from_terminal) << signal, SeqCst);
+    TIMES_CAUGHT[signal as usize].fetch_add(1, SeqCst);
     RECEIVED.fetch_or(1 << signal, SeqCst);
     wake();
     nix::errno::Errno::set_raw(errno);
@@ -102,6 +104,10 @@ pub fn take(signal: Signal) -> Option<Sender> {
         RECEIVED.fetch_and(!bit, SeqCst);
         if FROM_TERMINAL.fetch_and(!bit, SeqCst) & bit != 0 { Sender::Terminal } else { Sender::Process }
     })
+}
+
+pub fn times_caught(signal: Signal) -> u64 {
+    TIMES_CAUGHT[signal as usize].load(SeqCst)
 }
 
 /// Stops this process as an uncaught `signal` would, and returns once it is continued.

@@ -22,12 +22,13 @@ pub fn raise_limits() {
 
 /// Starts a thread for short, punctual work. Where this user may, it gets the highest priority:
 /// a target with many busy threads would otherwise keep it waiting for a CPU just when it is needed.
-pub fn urgent_thread(work: impl FnOnce() + Send + 'static) {
-    std::thread::spawn(|| {
+pub fn urgent_thread(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let urgent = || {
         // SAFETY: takes integers only. On Linux, 0 means the calling thread alone.
         unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
         work();
-    });
+    };
+    std::thread::Builder::new().spawn(urgent).map(drop)
 }
 
 /// A forked child that has not called `exec` yet. It exits if this is dropped first.

@@ -30,6 +30,7 @@ pub fn write_core(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> Resul
     write(path, pid, tids, memory).map_err(|error| {
         Error::new(format!("cannot write the core file {}: {error}", path.display()))
             .with_hint("choose a path on a writable disk with room for the process's memory")
+            .or_limit(&error)
     })
 }
 

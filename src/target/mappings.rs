@@ -53,9 +53,19 @@ impl Images {
         let by_range = format!("/proc/{tid}/map_files/{:x}-{:x}", mapping.range.addr, mapping.range.end());
         let links = [format!("/proc/{tid}/exe"), by_range];
         let by_link = links.iter().map(|link| Root::default().open(link.as_ref()));
-        let mut files = std::iter::once(root.open(&mapping.path)).chain(by_link).flatten();
-        let file =
-            files.find(|file| file.metadata().is_ok_and(|metadata| metadata.ino() == mapping.file.inode));
+        let mut file = None;
+        for opened in std::iter::once(root.open(&mapping.path)).chain(by_link) {
+            match opened {
+                Ok(it) if it.metadata().is_ok_and(|metadata| metadata.ino() == mapping.file.inode) => {
+                    file = Some(it);
+                    break;
+                }
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    return self.out_of_reach(mapping, &error);
+                }
+                _ => {}
+            }
+        }
         if file.is_none()
             && !mapping.path.starts_with("/dev")
             && !mapping.path.to_string_lossy().starts_with("/memfd:")
@@ -63,7 +73,17 @@ impl Images {
             let message = format!("{} was deleted or replaced, so it gives no names", mapping.path.display());
             self.search.warn(Error::new(message).with_hint("run as root, which can still open it"));
         }
-        Blob::map(&file?).ok()
+        match Blob::map(&file?) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => self.out_of_reach(mapping, &error),
+            mapped => mapped.ok(),
+        }
+    }
+
+    fn out_of_reach(&self, mapping: &Mapping, cause: &std::io::Error) -> Option<Blob> {
+        let error =
+            Error::new(format!("cannot read {}, so it gives no names: {cause}", mapping.path.display()));
+        self.search.warn(error.or_limit(cause));
+        None
     }
 }
 

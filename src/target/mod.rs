@@ -1,8 +1,8 @@
 //! The thing being watched, processes or the kernel: who there is, their mappings and their memory.
 
 mod backings;
-mod continues;
 mod code_changes;
+mod continues;
 mod core_file;
 mod guardian;
 mod inferior;

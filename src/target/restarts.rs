@@ -115,6 +115,11 @@ fn timeout_of(
         | libc::SYS_sendmsg
         | libc::SYS_sendmmsg => sending(0).zip(Some(TRY_AGAIN)),
         _ if number == arch::SENDFILE => sending(0).zip(Some(TRY_AGAIN)),
+        libc::SYS_connect => {
+            let family = Memory::of_thread(tid).ok()?.word(Addr::new(arguments[1]))? as u16;
+            let is_local = i32::from(family) == libc::AF_UNIX;
+            sending(0).zip(Some(if is_local { TRY_AGAIN } else { -libc::EINPROGRESS as i64 }))
+        }
         libc::SYS_splice => receiving(0).or_else(|| sending(2)).zip(Some(TRY_AGAIN)),
         _ => None,
     }

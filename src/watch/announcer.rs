@@ -20,6 +20,12 @@ enum Status {
     Pending(String),
 }
 
+pub struct Announcement {
+    pub event: Event,
+    /// The watch, if this only says that its pointer has moved on.
+    pub moved: Option<WatchId>,
+}
+
 #[derive(Default)]
 pub struct Announcer {
     told: FxHashMap<WatchId, Told>,
@@ -29,7 +35,7 @@ pub struct Announcer {
 
 impl Announcer {
     /// What to say of the changes in `journal`, now that they are armed.
-    pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Event> {
+    pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Announcement> {
         let (mut events, mut looked_at) = (Vec::new(), Vec::new());
         for (index, entry) in journal.iter().enumerate() {
             let changed = match entry {
@@ -44,7 +50,8 @@ impl Announcer {
                 Entry::Disarmed { watch, reason } => {
                     self.counted.insert(*watch);
                     if self.told.insert(*watch, Told::Disarmed) != Some(Told::Disarmed) {
-                        events.push(Event::Disarmed { watch: watch.0, reason: reason.clone() });
+                        let event = Event::Disarmed { watch: watch.0, reason: reason.clone() };
+                        events.push(Announcement { event, moved: None });
                     }
                     continue;
                 }
@@ -61,7 +68,9 @@ impl Announcer {
             };
             if !looked_at.contains(&changed) {
                 looked_at.push(changed);
-                events.extend(self.tell(changed, table, tasks));
+                let is_move = matches!(entry, Entry::Began { .. }) && self.counted.contains(&changed.1);
+                let moved = is_move.then_some(changed.1);
+                events.extend(self.tell(changed, table, tasks).map(|event| Announcement { event, moved }));
             }
         }
         events

@@ -8,6 +8,7 @@ mod triggers;
 mod variables;
 mod watches;
 
+pub use announcer::Announcement;
 pub use change::{Change, Ending, Entry};
 pub use request::{Fixed, Watch};
 pub use table::Table;

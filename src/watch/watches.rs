@@ -3,7 +3,7 @@
 use super::announcer::Announcer;
 use super::triggers::{self, Effects, Scene};
 use super::{Change, Entry, Surroundings, Table, Trigger, Variables};
-use crate::model::{Error, Event, GapKind, Remark, Result, WatchId};
+use crate::model::{Error, GapKind, Remark, Result, WatchId};
 use crate::plan::admission;
 use crate::sizer::Object;
 use crate::spec::ExprKind;
@@ -122,7 +122,7 @@ impl Watches {
     }
 
     /// What to tell the user of those changes, once they are armed.
-    pub fn announce(&mut self, journal: &[Entry], tasks: &Tasks) -> Vec<Event> {
+    pub fn announce(&mut self, journal: &[Entry], tasks: &Tasks) -> Vec<super::Announcement> {
         self.announcer.announce(journal, &self.table, tasks)
     }
 

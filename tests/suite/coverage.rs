@@ -4,12 +4,6 @@ use crate::support::*;
 use std::process::Command;
 
 /// tripline behind another command, such as `prlimit`.
-fn behind(prefix: &[&str], arguments: &[&str]) -> Command {
-    let mut command = Command::new(prefix[0]);
-    command.args(&prefix[1..]).arg(binary()).args(arguments);
-    command
-}
-
 /// Each method that holds threads, and `ptrace` again where perf is forbidden.
 fn ways_to_hold() -> Vec<Command> {
     let with_perf = holding_methods().into_iter().map(|method| tripline(&["watch", "--method", method]));

@@ -9,6 +9,7 @@ mod debug_files;
 mod errors;
 mod growth;
 mod guests;
+mod harm;
 mod in_guest;
 mod kallsyms;
 mod languages;

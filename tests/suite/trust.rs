@@ -240,7 +240,7 @@ fn a_launched_program_inherits_nothing_of_triplines() {
 }
 
 #[test]
-fn beside_gdb_auto_samples_and_the_others_say_who_is_there() {
+fn beside_gdb_auto_does_not_trace_and_ptrace_says_who_is_there() {
     if !has_tools(&["gdb"]) || !can_sample() {
         return;
     }
@@ -258,10 +258,13 @@ fn beside_gdb_auto_samples_and_the_others_say_who_is_there() {
     gdb.until("attached");
     run(&["watch", "counter", "--method", "ptrace", "-p", &target.pid()])
         .refused(&["gdb", "--method sample"]);
-    let watcher = target.watched("auto", &["counter"]);
+    let watchers = ["auto", "sample"].map(|method| target.watched(method, &["counter"]));
     target.send("");
-    let ran = watcher.finish().clean();
-    assert_eq!((ran.each("new"), &ran.one("start")["method"]), (json!([1, 2, 3]), &json!("sample")));
+    let best = if methods().contains(&"bpf") { "bpf" } else { "sample" };
+    for (watcher, method) in watchers.into_iter().zip([best, "sample"]) {
+        let ran = watcher.finish().clean();
+        assert_eq!((ran.each("new"), &ran.one("start")["method"]), (json!([1, 2, 3]), &json!(method)));
+    }
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use super::{Parts, shares_calls};
 use crate::arming::Shortfall;
-use crate::model::{Context, Error, GapKind, Remark, SpaceId, WatchId};
-use crate::plan::Assignment;
+use crate::model::{Context, Error, GapKind, Purpose, Remark, SpaceId, WatchId};
+use crate::plan::{Assignment, system_calls_unseen};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 
@@ -90,6 +90,11 @@ impl Programmer {
             self.outcome.remarks.push(Remark::gap(watch, kind.clone(), cause).about(context));
         }
         for (assignment, error) in refused {
+            if assignment.is_spare() {
+                let instances = assignment.purposes.iter().filter_map(Purpose::watched);
+                self.outcome.remarks.extend(instances.map(|instance| system_calls_unseen(instance)));
+                continue;
+            }
             if self.must_succeed {
                 self.outcome.refusal.get_or_insert(error);
                 continue;

@@ -62,9 +62,13 @@ pub fn call_state(
         let saved = instance.range.and_then(|range| tasks.space(instance.space).memory().pointer(range.addr));
         arch::stack_pointer(&registers) == frame.address && saved == Some(registers.pc_addr())
     };
+    // An owner that was released from its hook may not have had a CPU since.
+    let may_have_just_begun = owner != trap.tid && registers.pc_addr() == frame.call.entry;
     if frame.call.is_return_address && owner == trap.tid && instance.access().reads() && has_returned() {
         CallState::Returned
-    } else if is_in_progress(frame, &explainers.unwind_held(tasks, instance.space, &registers)) {
+    } else if may_have_just_begun
+        || is_in_progress(frame, &explainers.unwind_held(tasks, instance.space, &registers))
+    {
         CallState::InProgress
     } else {
         CallState::Over

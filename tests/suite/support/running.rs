@@ -95,6 +95,13 @@ impl Run {
     }
 }
 
+/// tripline, started by the command `prefix`.
+pub fn behind(prefix: &[&str], arguments: &[&str]) -> Command {
+    let mut command = Command::new(prefix[0]);
+    command.args(&prefix[1..]).arg(binary()).args(arguments);
+    command
+}
+
 pub fn run(arguments: &[&str]) -> Run {
     Run::of(&mut tripline(arguments))
 }
