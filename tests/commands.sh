@@ -29,8 +29,8 @@ tar -xf "$work"/package/tripline-*.crate -C "$work/source" --strip-components 1
 cc -g -O2 -fno-toplevel-reorder -o "$work/overflow" "$work/source/examples/overflow.c"
 
 expect '100 -> 1008 in remember' cargo run --locked --example writers -- limit "$work/overflow"
-for start in TRIPLINE_KILLS 'cargo test --lib'; do
-    briefly=$(documented docs/benchmarks.md "$start" | sed -E 's/(KILLS|CASES)=[0-9]+/\1=2/')
+for start in TRIPLINE_KILLS TRIPLINE_DAEMONS 'cargo test --lib'; do
+    briefly=$(documented docs/benchmarks.md "$start" | sed -E 's/(KILLS|DAEMONS|CASES)=[0-9]+/\1=2/')
     expect 'test result: ok. [1-9]' bash -c "$briefly"
 done
 

@@ -332,6 +332,9 @@ impl Hits {
             let traps = reasons.iter().map(|(_, count)| count).sum();
             self.values.history(instance, range, instance.space).record_unseen(traps, lost > 0);
         }
+        if lost > 0 {
+            self.values.note_loss(instance.watch);
+        }
     }
 
     /// Keeps up with the table.

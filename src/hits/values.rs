@@ -5,7 +5,7 @@ use super::Scene;
 use super::history::{Comparison, History};
 use crate::model::{
     Access, AddrRange, Backing, Bytes, Context, Error, Instance, InstanceId, Purpose, Remark, SpaceId, Trap,
-    ValueId,
+    ValueId, WatchId,
 };
 use crate::plan::Capabilities;
 use crate::target::Tasks;
@@ -302,6 +302,15 @@ impl Values {
             }
         }
         (unexplained, Readings(suspect))
+    }
+
+    /// An inherited breakpoint does not say in which process it lost a trap.
+    pub fn note_loss(&mut self, watch: WatchId) {
+        for tracked in self.tracked.values().filter(|tracked| tracked.instance.watch == watch) {
+            if let Some((history, _)) = self.histories.get_mut(&tracked.own_value_id()) {
+                history.record_unseen(1, true);
+            }
+        }
     }
 
     /// Forgets the instances that nothing else refers to, and so no trap can be for.

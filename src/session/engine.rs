@@ -405,6 +405,7 @@ impl Engine {
                 Some(Trigger::ProgramReplaced { old, new, name })
             }
             Transition::AwaitsProgram(pid) => {
+                self.tasks.find_space_of(pid).inspect(|&space| self.reconciler.note_exec(time, space));
                 self.schedule(Step::AwaitProgram { pid, waited_ns: 0 });
                 None
             }

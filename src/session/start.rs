@@ -118,7 +118,11 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     };
     let (mut tasks, command) =
         (Tasks::new(Box::new(processes), can.inherits()), attached.is_none().then_some(first));
-    match threads.and_then(|threads| adopt(&mut tasks, first, threads, command.is_some())) {
+    let adopted = threads.and_then(|threads| match command {
+        None if can.inherits() => adopt_running(&mut tasks, first, threads),
+        _ => adopt(&mut tasks, first, threads, command.is_some()),
+    });
+    match adopted {
         Ok((spaces, mut remarks)) => {
             remarks.extend(choice.warning().map(Remark::Warning));
             if can.inherits() && !tasks.inferior().reports_mappings() {
@@ -135,6 +139,26 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     }
 }
 
+/// Nothing holds this process, so it may be in the middle of an exec, without threads or a program.
+fn adopt_running(
+    tasks: &mut Tasks,
+    pid: Pid,
+    mut threads: Vec<(Pid, Tid)>,
+) -> Result<(Vec<SpaceId>, Vec<Remark>)> {
+    const ATTEMPTS: u32 = 200;
+    for _ in 0..ATTEMPTS {
+        if tasks.inferior().has_loaded_program(pid) {
+            match adopt(tasks, pid, threads, false) {
+                Err(error) if matches!(error.kind(), ErrorKind::NoSuchProcess | ErrorKind::Other) => {}
+                adopted => return adopted,
+            }
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        threads = tasks.inferior().living_threads(pid).into_iter().map(|tid| (pid, tid)).collect();
+    }
+    adopt(tasks, pid, threads, false)
+}
+
 /// A child that was forked while its parent was being attached to is followed too.
 fn adopt(
     tasks: &mut Tasks,
@@ -145,7 +169,7 @@ fn adopt(
     threads.sort_by_key(|&(pid, _)| (pid != first, pid));
     if threads.first().is_none_or(|&(pid, _)| pid != first) {
         let error = Error::new(format!("process {first} has ended"));
-        return Err(error.with_kind(crate::model::ErrorKind::NoSuchProcess).with_hint("check the pid"));
+        return Err(error.with_kind(ErrorKind::NoSuchProcess).with_hint("check the pid"));
     }
     let (mut spaces, mut remarks) = (Vec::new(), Vec::new());
     for threads in threads.chunk_by(|a, b| a.0 == b.0) {

@@ -106,7 +106,7 @@ impl AddressSpace {
 pub(super) fn unreadable(tid: Tid, error: &std::io::Error) -> Error {
     let (kind, hint) = match error.raw_os_error() {
         Some(libc::EMFILE) => (ErrorKind::LimitReached, "raise the limit on open files with `ulimit -n`"),
-        Some(libc::ENOENT) => (ErrorKind::NoSuchProcess, "it has ended"),
+        Some(libc::ENOENT | libc::ESRCH) => (ErrorKind::NoSuchProcess, "it has ended"),
         _ => (
             ErrorKind::PermissionDenied,
             "it is another user's, setuid, unreadable or a kernel thread; run tripline as root",

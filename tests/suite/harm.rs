@@ -32,7 +32,7 @@ fn calls_timeouts_signals_and_jobs_give_the_same_results_launched_and_attached()
     let expected = plain(&program);
     assert_has(&expected.stdout, &["outlasted the signals: 0", "long_write: 1048576", "pending: 1"]);
     for (method, trace) in methods().into_iter().flat_map(|m| ["auto", "always", "never"].map(|t| (m, t))) {
-        if [("ptrace", "never"), ("sample", "always")].contains(&(method, trace)) {
+        if (method, trace) == ("ptrace", "never") {
             run(&["watch", "mark", "--method", method, "--trace", trace, "--", program[0]])
                 .refused(&["--trace"]);
             continue;

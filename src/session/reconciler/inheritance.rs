@@ -47,6 +47,8 @@ pub struct Inheritance {
     may_be_cloning: FxHashSet<Tid>,
     /// Children that may lack their parent's breakpoints.
     doubtful: Vec<(SpaceId, Tid)>,
+    /// Families in which a program may have the breakpoints that were meant for the one before it.
+    misarmed: Vec<SpaceId>,
     has_disabled: bool,
 }
 
@@ -80,6 +82,12 @@ impl Inheritance {
         let is_doubtful =
             if time <= armed.ended_at { space != parent_space } else { self.may_be_cloning.remove(&parent) };
         self.doubtful.extend(is_doubtful.then_some((space, child)));
+    }
+
+    pub fn note_exec(&mut self, time: u64, space: SpaceId) {
+        if self.armed.get(&space).is_some_and(|armed| time <= armed.ended_at) {
+            self.misarmed.push(self.root(space));
+        }
     }
 
     /// Its events stay open, for the sake of the threads that have inherited them.
@@ -119,6 +127,9 @@ impl Inheritance {
         let mut growing = BTreeMap::<SpaceId, BTreeSet<WatchId>>::new();
         for &(space, watch) in placed.iter().filter(|(space, _)| table.has_space(*space)) {
             growing.entry(self.root(space)).or_default().insert(watch);
+        }
+        for root in self.misarmed.drain(..).filter(|root| self.families.contains_key(root)) {
+            growing.entry(root).or_default();
         }
         for (space, child) in
             std::mem::take(&mut self.doubtful).into_iter().filter(|(space, _)| table.has_space(*space))

@@ -96,6 +96,11 @@ impl Reconciler {
         self.inheritance.add_heir(time, parent, child);
     }
 
+    /// A process that is not traced has called exec.
+    pub fn note_exec(&mut self, time: u64, space: SpaceId) {
+        self.inheritance.note_exec(time, space);
+    }
+
     pub fn space_ended(&mut self, space: SpaceId, arming: &mut Arming) {
         self.inheritance.space_ended(space, arming);
     }
