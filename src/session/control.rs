@@ -21,6 +21,8 @@ const PATIENCE_NS: u64 = 3_000_000_000;
 /// A thread that has just trapped tends to trap again sooner than a sleep and a wake-up take.
 const SPIN_NS: u64 = 250_000;
 
+const EXECS_TO_OUTLAST: usize = 20;
+
 /// Why [`Session::resume`] has returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
@@ -130,25 +132,55 @@ impl Session {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
-        match self.engine.arm(watches) {
+        let mut result = self.engine.arm(watches);
+        // Names that were looked up in the middle of an exec are looked up again in the new program.
+        for _ in 0..EXECS_TO_OUTLAST {
+            if result.is_ok()
+                || !self.capabilities().inherits()
+                || !self.withheld(watches, Self::outlast_exec)
+            {
+                break;
+            }
+            result = self.engine.arm(watches);
+        }
+        match result {
             Err(error)
                 if self.can_start_tracing()
                     && matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::UnknownOrigin) =>
             {
                 log::debug!("tracing starts, because otherwise: {error}");
-                for &watch in watches {
-                    self.engine.watches.apply(Change::Disable {
-                        watch,
-                        reason: None,
-                        ending: watch::Ending::Returned,
-                    });
-                    self.engine.watches.apply(Change::Enable(watch));
-                }
-                self.start_tracing()?;
+                self.withheld(watches, Self::start_tracing)?;
                 self.engine.arm(watches)
             }
             result => result,
         }
+    }
+
+    /// Does `work` with `watches` placed nowhere.
+    fn withheld<T>(&mut self, watches: &[WatchId], work: impl FnOnce(&mut Self) -> T) -> T {
+        for &watch in watches {
+            self.engine.watches.apply(Change::Disable {
+                watch,
+                reason: None,
+                ending: watch::Ending::Returned,
+            });
+        }
+        let result = work(self);
+        for &watch in watches {
+            self.engine.watches.apply(Change::Enable(watch));
+        }
+        result
+    }
+
+    /// Tells whether a process that is not traced was in an exec, which is over now.
+    fn outlast_exec(&mut self) -> bool {
+        let before = self.engine.watches.table().spaces();
+        let is_in_exec =
+            |engine: &Engine| engine.timeline().has(|step| matches!(step, Step::AwaitProgram { .. }));
+        self.catch_up();
+        let was_in_exec = is_in_exec(&self.engine);
+        self.settle(|engine| !is_in_exec(engine));
+        was_in_exec || before != self.engine.watches.table().spaces()
     }
 
     /// Whether the target is not traced so far, and may be.

@@ -52,15 +52,23 @@ pub(super) unsafe fn ptrace(request: i64, tid: i32, addr: usize, data: usize) ->
     Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, request, i64::from(tid), addr, data) })
 }
 
+const OPTIONS: i32 = libc::PTRACE_O_TRACECLONE
+    | libc::PTRACE_O_TRACEFORK
+    | libc::PTRACE_O_TRACEVFORK
+    | libc::PTRACE_O_TRACEEXEC
+    | libc::PTRACE_O_TRACESYSGOOD;
+
+/// The thread will not stop at its exit until [`stop_at_exit`].
 pub fn seize(tid: i32) -> nix::Result<()> {
-    let options = libc::PTRACE_O_TRACECLONE
-        | libc::PTRACE_O_TRACEFORK
-        | libc::PTRACE_O_TRACEVFORK
-        | libc::PTRACE_O_TRACEEXEC
-        | libc::PTRACE_O_TRACEEXIT
-        | libc::PTRACE_O_TRACESYSGOOD;
     // SAFETY: no pointer is involved.
-    unsafe { ptrace(libc::PTRACE_SEIZE.into(), tid, 0, options as usize) }.map(drop)
+    unsafe { ptrace(libc::PTRACE_SEIZE.into(), tid, 0, OPTIONS as usize) }.map(drop)
+}
+
+/// For a stopped thread.
+pub fn stop_at_exit(tid: i32) -> nix::Result<()> {
+    let options = OPTIONS | libc::PTRACE_O_TRACEEXIT;
+    // SAFETY: no pointer is involved.
+    unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, options as usize) }.map(drop)
 }
 
 pub fn interrupt(tid: i32) -> nix::Result<()> {
@@ -124,7 +132,15 @@ pub fn write_registers(tid: i32, set: RegisterSet, words: &[u64]) -> nix::Result
 
 /// The next change in `tid`, or with -1 in any child or tracee of the calling thread.
 pub fn wait(tid: i32, block: bool) -> nix::Result<Option<(i32, Status)>> {
-    let flags = libc::__WALL | libc::__WNOTHREAD | libc::WUNTRACED | if block { 0 } else { libc::WNOHANG };
+    wait_with(tid, libc::__WALL | libc::__WNOTHREAD | libc::WUNTRACED | if block { 0 } else { libc::WNOHANG })
+}
+
+/// Takes the status of a dead thread that any thread of this process traces.
+pub fn reap(tid: i32) -> Option<Status> {
+    wait_with(tid, libc::__WALL | libc::WNOHANG).ok()?.map(|(_, status)| status)
+}
+
+fn wait_with(tid: i32, flags: i32) -> nix::Result<Option<(i32, Status)>> {
     let mut raw = 0;
     let tid = loop {
         // SAFETY: the kernel writes one int through the pointer.

@@ -17,6 +17,7 @@ mod process;
 mod processes;
 pub mod procfs;
 mod program;
+mod reaper;
 mod restarts;
 mod sideband;
 mod space;

@@ -9,7 +9,13 @@ use std::os::unix::fs::MetadataExt;
 
 /// The process that `id` belongs to, which may be given by any of its threads.
 pub fn process_of(id: i32) -> Result<Pid> {
-    match procfs::pid_of(Tid(id)).filter(|&pid| procfs::live_thread(pid).is_some()) {
+    // During an exec by another thread, a listing can show only the dead leader.
+    const LOOKS: u64 = 10;
+    let is_alive = |&pid: &Pid| {
+        let mut pauses = (0..LOOKS).map(|look| std::thread::sleep(std::time::Duration::from_millis(look)));
+        pauses.any(|()| procfs::live_thread(pid).is_some())
+    };
+    match procfs::pid_of(Tid(id)).filter(is_alive) {
         None => {
             let error = Error::new(format!("there is no running process {id}"));
             Err(error.with_kind(ErrorKind::NoSuchProcess).with_hint("check the pid"))

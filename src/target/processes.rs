@@ -76,7 +76,7 @@ impl Processes {
                 && procfs::live_thread(pid).is_some()
                 && start.elapsed() < ATTACH_PATIENCE
         {
-            self.hold_all();
+            self.hold_all(pid);
         }
         let threads = self.tracer.traced();
         let tids: Vec<Tid> = threads.iter().map(|&(_, tid)| tid).collect();
@@ -106,7 +106,7 @@ impl Processes {
         Ok(self.living_threads(pid).into_iter().map(|tid| (pid, tid)).collect())
     }
 
-    fn hold_all(&mut self) {
+    fn hold_all(&mut self, pid: Pid) {
         self.tracer.interrupt_all();
         let (mut events, mut last_news) = (Vec::new(), Instant::now());
         while last_news.elapsed() < ATTACH_PATIENCE {
@@ -116,6 +116,7 @@ impl Processes {
             } else if self.tracer.all_held() {
                 return;
             } else {
+                self.tracer.forget_replaced_leader(pid);
                 signals::sleep(None, 5);
             }
             for event in events.drain(..) {

@@ -4,6 +4,7 @@ use super::continues::PendingContinues;
 use super::launch::launch;
 use super::process::trace_refusal;
 use super::procfs::{self, Mapping};
+use super::reaper::while_reaping;
 use super::restarts::Restarts;
 use super::{Exit, Guardian, StopReason, TargetEvent, ThreadControl, thread};
 use crate::arch;
@@ -40,6 +41,8 @@ struct Thread {
     pid: Pid,
     state: State,
     exiting: bool,
+    /// Not while it is being attached to, when nobody could let it go on from there.
+    stops_at_exit: bool,
     trace_syscalls: bool,
     /// While this child has not called exec, the thread sleeps in `vfork` and cannot stop.
     vfork_child: Option<Tid>,
@@ -112,16 +115,42 @@ impl Tracer {
 
     /// Seizes the threads of `pid` that are not traced yet, and tells whether there were any.
     pub fn seize_threads(&mut self, pid: Pid) -> Result<bool> {
-        let before = self.threads.len();
-        for tid in procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))? {
-            if self.threads.contains_key(&tid) {
-                continue;
-            }
+        let mut tids =
+            procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
+        self.forget_replaced_leader(pid);
+        tids.retain(|tid| !self.threads.contains_key(tid));
+        let mut seized_any = false;
+        let seize_one = |tid| {
             if seize(tid)? {
-                self.insert(pid, tid, State::Running);
+                seized_any = true;
+                // A thread that has called exec meanwhile has its leader's id now.
+                match (procfs::pid_of(tid), self.threads.get_mut(&pid.leader())) {
+                    (None, Some(leader)) if leader.state != State::Running => leader.state = State::Running,
+                    (None, Some(_)) => {}
+                    (None, None) => self.insert(pid, pid.leader(), State::Running),
+                    (Some(_), _) => self.insert(pid, tid, State::Running),
+                }
             }
+            Ok(())
+        };
+        let (result, reaped) = while_reaping(pid, || tids.into_iter().try_for_each(seize_one))?;
+        for (tid, status) in reaped {
+            self.report_later(tid, status);
         }
-        Ok(self.threads.len() > before)
+        result.map(|()| seized_any)
+    }
+
+    /// If a thread that was not seized yet calls exec, the leader goes without a word and leaves it its id.
+    pub fn forget_replaced_leader(&mut self, pid: Pid) {
+        let leader = pid.leader();
+        if self.knows(leader)
+            && procfs::tracer_of(leader) != Some(procfs::own_tid())
+            && self.command != Some(pid)
+            && procfs::pid_of(leader).is_some()
+        {
+            self.reported.retain(|&(tid, _)| tid != leader);
+            self.remove(leader);
+        }
     }
 
     pub fn command(&self) -> Option<Pid> {
@@ -311,8 +340,15 @@ impl Tracer {
     }
 
     fn insert(&mut self, pid: Pid, tid: Tid, state: State) {
-        let thread =
-            Thread { pid, state, exiting: false, trace_syscalls: false, vfork_child: None, unwanted: false };
+        let thread = Thread {
+            pid,
+            state,
+            exiting: false,
+            stops_at_exit: false,
+            trace_syscalls: false,
+            vfork_child: None,
+            unwanted: false,
+        };
         self.threads.insert(tid, thread);
         let count = self.processes.entry(pid).or_default();
         *count += 1;
@@ -403,6 +439,7 @@ impl ThreadControl for Tracer {
                 false => Resume::Continue,
             };
         // A failure means that it was killed, which a later wait reports.
+        thread.stops_at_exit = thread.stops_at_exit || ptrace::stop_at_exit(tid.0).is_ok();
         let _ = ptrace::resume(tid.0, how, signal);
         thread.state = if thread.exiting { State::Leaving } else { State::Running };
     }

@@ -143,7 +143,7 @@ fn detaching_from_threads_that_never_stop_hitting_ends() {
 fn a_process_that_keeps_calling_exec_can_be_attached_to() {
     let target = Live::start(Command::new(BYSTANDER.build()).arg("execs"));
     for method in methods() {
-        for _ in 0..10 {
+        for _ in 0..20 {
             let ran = run(&[
                 "watch",
                 "mark",
