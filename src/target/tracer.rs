@@ -113,16 +113,16 @@ impl Tracer {
         Ok(pid)
     }
 
-    /// Seizes the threads of `pid` that are not traced yet, and tells whether there were any.
+    /// Seizes the threads of `pid` that are not traced yet, and tells whether there may be more.
     pub fn seize_threads(&mut self, pid: Pid) -> Result<bool> {
         let mut tids =
             procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
         self.forget_replaced_leader(pid);
         tids.retain(|tid| !self.threads.contains_key(tid));
-        let mut seized_any = false;
+        let mut must_look_again = false;
         let seize_one = |tid| {
             if seize(tid)? {
-                seized_any = true;
+                must_look_again = true;
                 // A thread that has called exec meanwhile has its leader's id now.
                 match (procfs::pid_of(tid), self.threads.get_mut(&pid.leader())) {
                     (None, Some(leader)) if leader.state != State::Running => leader.state = State::Running,
@@ -130,6 +130,9 @@ impl Tracer {
                     (None, None) => self.insert(pid, pid.leader(), State::Running),
                     (Some(_), _) => self.insert(pid, tid, State::Running),
                 }
+            } else {
+                // One that has vanished may be living on as the leader.
+                must_look_again |= procfs::pid_of(tid).is_none();
             }
             Ok(())
         };
@@ -137,7 +140,7 @@ impl Tracer {
         for (tid, status) in reaped {
             self.report_later(tid, status);
         }
-        result.map(|()| seized_any)
+        result.map(|()| must_look_again)
     }
 
     /// If a thread that was not seized yet calls exec, the leader goes without a word and leaves it its id.
