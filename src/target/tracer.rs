@@ -44,6 +44,8 @@ struct Thread {
     /// Not while it is being attached to, when nobody could let it go on from there.
     stops_at_exit: bool,
     trace_syscalls: bool,
+    /// Its last stop was at the entry or the exit of a system call.
+    at_system_call: bool,
     /// While this child has not called exec, the thread sleeps in `vfork` and cannot stop.
     vfork_child: Option<Tid>,
     /// A child that is not to be followed, and is let go at its first stop.
@@ -206,6 +208,9 @@ impl Tracer {
         let is_first = (self.threads.get(&tid))
             .is_some_and(|thread| matches!(thread.state, State::New | State::Reported { is_first: true }));
         let pid = self.threads.get(&tid).map_or(Pid(tid.0), |thread| thread.pid);
+        self.threads
+            .entry(tid)
+            .and_modify(|thread| thread.at_system_call = matches!(status, Status::Syscall));
         let reason = match status {
             Status::Exited(code) => return self.ended(tid, Exit::Code(code), events),
             Status::Killed(signal) => return self.ended(tid, Exit::Signal(signal), events),
@@ -349,6 +354,7 @@ impl Tracer {
             exiting: false,
             stops_at_exit: false,
             trace_syscalls: false,
+            at_system_call: false,
             vfork_child: None,
             unwanted: false,
         };
@@ -454,6 +460,10 @@ impl ThreadControl for Tracer {
         if !thread.exiting && ptrace::pending_signals(tid.0, Queue::Thread).iter().any(is_owed) {
             let _ = ptrace::resume(tid.0, Resume::Continue, signal);
             thread.state = State::TakingSignal;
+        } else if thread.at_system_call {
+            // Detaching wakes a thread as a signal does, so a call that is about to begin would fail with EINTR.
+            let _ = ptrace::interrupt(tid.0).and_then(|()| ptrace::resume(tid.0, Resume::Continue, signal));
+            thread.state = State::Running;
         } else if ptrace::resume(tid.0, Resume::Detach, signal).is_ok() {
             self.remove(tid);
         } else {
