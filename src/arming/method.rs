@@ -112,6 +112,7 @@ impl Choice {
             streams: method != Method::Ptrace || self.counts_in_kernel(),
             filters: method == Method::Bpf && !counts_only,
             counts_only,
+            slots_overlap: crate::sys::overlapping_slots_report(),
             sees_system_calls: self.abilities.kernel_mode && arch::SEES_KERNEL_ACCESS,
         }
     }

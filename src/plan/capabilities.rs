@@ -31,6 +31,8 @@ pub struct Capabilities {
     pub counts_only: bool,
     /// A system call's access to a process's memory traps.
     pub sees_system_calls: bool,
+    /// Two slots can watch the same bytes.
+    pub slots_overlap: bool,
 }
 
 impl Capabilities {

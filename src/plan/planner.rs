@@ -217,7 +217,10 @@ impl Planner {
     /// Holding a thread is a signal, which cuts a system call short. So where it is held only because
     /// the method always does that, the accesses of system calls get slots of their own, which record.
     fn records_system_calls(&self, wanted: &Wanted) -> bool {
-        !self.can.streams && wanted.instance.modes.kernel && !self.needs_held_thread(wanted)
+        !self.can.streams
+            && self.can.slots_overlap
+            && wanted.instance.modes.kernel
+            && !self.needs_held_thread(wanted)
     }
 
     fn must_hold(&self, wanted: &Wanted) -> bool {

@@ -51,6 +51,20 @@ pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
 }
 
+/// Whether two slots on the same bytes both report an access. QEMU's emulation reports only the first.
+pub fn overlapping_slots_report() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        const HYPERVISOR_NAME: u32 = 0x4000_0000;
+        // SAFETY: every x86-64 processor has `cpuid`, and any leaf may be asked for.
+        #[allow(unused_unsafe)]
+        let name = unsafe { std::arch::x86_64::__cpuid(HYPERVISOR_NAME) };
+        name.ebx.to_le_bytes() != *b"TCGT"
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    true
+}
+
 pub fn page_size() -> usize {
     nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }

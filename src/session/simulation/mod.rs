@@ -85,6 +85,7 @@ impl Simulation {
             filters: false,
             counts_only: false,
             sees_system_calls: false,
+            slots_overlap: true,
         };
         let world = Rc::new(World::new(inherits, seed, script).into());
         let backend = |holds| Box::new(FakeBackend { world: Rc::clone(&world), holds }) as Box<dyn Backend>;
