@@ -39,13 +39,27 @@ pub struct PerfEvent(OwnedFd);
 impl PerfEvent {
     /// `tid` or `cpu` may be -1, for "any".
     pub fn open(attributes: &Attributes, tid: i32, cpu: i32) -> nix::Result<Self> {
+        Self::open_in_group(attributes, tid, cpu, -1)
+    }
+
+    fn open_in_group(attributes: &Attributes, tid: i32, cpu: i32, leader: i32) -> nix::Result<Self> {
         let mut attributes = *attributes;
         let flags = libc::c_ulong::from(bindings::PERF_FLAG_FD_CLOEXEC);
         // SAFETY: `attributes` is whole and states its own size; the call returns a new descriptor.
         unsafe {
-            new_descriptor(perf_event_open_sys::perf_event_open(&mut attributes, tid, cpu, -1, flags).into())
+            new_descriptor(perf_event_open_sys::perf_event_open(&mut attributes, tid, cpu, leader, flags).into())
         }
         .map(Self)
+    }
+
+    /// Whether a living thread has inherited this event of `tid`. The kernel refuses to read a group
+    /// that has grown since it was inherited; one from before late 2023 never tells.
+    pub fn has_heirs(&self, tid: i32) -> bool {
+        let mut attributes = dummy();
+        attributes.read_format = bindings::PERF_FORMAT_GROUP.into();
+        attributes.set_inherit(1);
+        Self::open_in_group(&attributes, tid, -1, self.0.as_raw_fd())
+            .is_ok_and(|sibling| nix::unistd::read(&sibling.0, &mut [0; 24]) == Err(Errno::ECHILD))
     }
 
     pub fn enable(&self) -> nix::Result<()> {

@@ -22,6 +22,7 @@ use crate::model::{BreakpointId, Context, Result, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::bpf::{self, RingBuffer, SharedArray};
 use crate::sys::monotonic_ns;
+use crate::sys::perf::PerfEvent;
 use crate::sys::spawn::urgent_thread;
 use crate::target::procfs;
 use cells::{Cell, Cells};
@@ -54,6 +55,20 @@ struct Counters {
 impl Counters {
     fn sum(&self, field: usize) -> u64 {
         self.cells.iter().map(|(_, cell)| cell.get(field)).sum()
+    }
+
+    /// An event with the program attached, and their link. A thread that inherits the event before
+    /// that would trap without running the program, so then it is made anew.
+    fn open_event(&self, insertion: &Insertion) -> nix::Result<(PerfEvent, OwnedFd)> {
+        let mut retries = 0..100;
+        loop {
+            let event = open_on(insertion.context, &attributes_of(insertion))?;
+            let link = bpf::attach(self.program.as_fd(), event.as_fd(), self.cells[0].1.index())?;
+            let parent = insertion.inherit.and(insertion.context.tid());
+            if !parent.is_some_and(|tid| event.has_heirs(tid.0)) || retries.next().is_none() {
+                return Ok((event, link));
+            }
+        }
     }
 
     /// What has been counted since the last call.
@@ -185,14 +200,14 @@ impl Recorder {
 impl Backend for Recorder {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let &Insertion { context, id, inherit, .. } = insertion;
-        let event = open_on(context, &attributes_of(insertion))?;
         let key = (inherit.is_none().then_some(context), id);
         let mut counters = self.counters.remove(&key).map_or_else(|| self.open_counters(insertion), Ok)?;
-        let link = bpf::attach(counters.program.as_fd(), event.as_fd(), counters.cells[0].1.index());
-        counters.events += usize::from(link.is_ok());
+        let opened = counters.open_event(insertion);
+        counters.events += usize::from(opened.is_ok());
         self.counters.insert(key, counters);
         self.close_if_unused(key);
-        self.links.insert((context, id), (link?, key));
+        let (event, link) = opened?;
+        self.links.insert((context, id), (link, key));
         Ok(vec![event.into()])
     }
 
