@@ -14,6 +14,12 @@ pub struct Instruction {
     pub exclusive: bool,
     /// A push or pop, which touches stack memory that no variable owns at that moment.
     pub moves_stack: bool,
+    /// Where the thread is afterwards, unless it is a branch.
+    pub next: Option<Addr>,
+    /// It may leave some of its operand's bytes unwritten.
+    pub is_masked: bool,
+    /// A compare-and-swap, with which a lock is tried before the kernel is asked for it.
+    pub swaps_if_equal: bool,
 }
 
 /// A string instruction that traps at each step. Its operands name the element just done.

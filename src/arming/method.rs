@@ -3,7 +3,7 @@
 use super::{Abilities, Arming, Backend, Inherit, bpf, counter, hold, probe, sample};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Method, Pid, Result};
-use crate::plan::{Capabilities, Untraced};
+use crate::plan::{Capabilities, Obstacle, Untraced, Wide};
 use crate::target::procfs;
 
 /// Whether the target is under ptrace.
@@ -28,6 +28,7 @@ pub struct Preferences {
     /// The process, if it runs already.
     pub attached: Option<Pid>,
     pub trace: Trace,
+    pub wide: Wide,
     pub follows_forks: bool,
     pub counts_only: bool,
     /// Traps a second past which a kernel breakpoint is switched off; 0 for no limit.
@@ -38,6 +39,7 @@ pub struct Choice {
     method: Method,
     untraced: Option<Untraced>,
     abilities: Abilities,
+    may_protect: Result<(), Obstacle>,
     asked: Preferences,
 }
 
@@ -95,7 +97,8 @@ impl Choice {
             (Method::Bpf, _) if asked.method.is_some() => abilities.bpf(),
             _ => abilities.perf.clone(),
         }?;
-        Ok(Self { method, untraced, abilities, asked })
+        let may_protect = super::wide::may_protect(abilities.perf.is_ok());
+        Ok(Self { method, untraced, abilities, may_protect, asked })
     }
 
     /// For the `start` record.
@@ -113,6 +116,8 @@ impl Choice {
             filters: method == Method::Bpf && !counts_only,
             counts_only,
             slots_overlap: crate::sys::overlapping_slots_report(),
+            wide: self.asked.wide,
+            may_protect: self.may_protect,
             sees_system_calls: self.abilities.kernel_mode && arch::SEES_KERNEL_ACCESS,
         }
     }

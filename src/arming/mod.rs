@@ -14,6 +14,7 @@ mod sample;
 mod sample_format;
 #[cfg(test)]
 mod tests;
+pub mod wide;
 
 pub use backend::{
     Backend, Collected, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, Stop, Unrecorded,

@@ -1,7 +1,7 @@
 //! The flags. Their doc comments are the text of `--help`.
 
 use crate::model::Method;
-use crate::session::{KernelFiles, Options, SymbolOptions, Trace};
+use crate::session::{KernelFiles, Options, SymbolOptions, Trace, Wide};
 use crate::spec::parse_duration;
 use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
 use std::ffi::OsString;
@@ -17,6 +17,7 @@ Specs:
   PLACE[@WHERE][/LEN][:ACCESS][:MODS] [if CONDITION]    ACCESS is r, w, rw or x; MODS is u or k
 
   limit   table[3].len   buf[2..4]   buf+16/4     a variable, or a part of one
+  db.page   table[*].len   table[8..64].len       of any size; in every element
   cfg.limit   *cursor   *(int*)0x7f00aa10         through a pointer, which is followed
   errno   parse::len   parse::return              in every thread; in every call
   optind@libc   count@util.c                      in that library, program or source file
@@ -162,6 +163,9 @@ pub struct RunArgs {
     /// Whether the target is under ptrace; auto leaves a running process alone until a watch needs it
     #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Target")]
     pub trace: TraceChoice,
+    /// What takes the places that do not fit the debug registers; auto is pages where permitted, or else scan
+    #[arg(long, value_name = "HOW", default_value = "auto", help_heading = "Target")]
+    pub wide: WideChoice,
     /// Exit with 125 if anything was lost, unexplained or left unwatched
     #[arg(long, help_heading = "Ending")]
     pub strict: bool,
@@ -206,6 +210,25 @@ impl From<TraceChoice> for Trace {
             TraceChoice::Auto => Self::Auto,
             TraceChoice::Always => Self::Always,
             TraceChoice::Never => Self::Never,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum WideChoice {
+    Auto,
+    Pages,
+    Scan,
+    Off,
+}
+
+impl From<WideChoice> for Wide {
+    fn from(choice: WideChoice) -> Self {
+        match choice {
+            WideChoice::Auto => Self::Auto,
+            WideChoice::Pages => Self::Pages,
+            WideChoice::Scan => Self::Scan,
+            WideChoice::Off => Self::Off,
         }
     }
 }

@@ -76,6 +76,7 @@ impl RunArgs {
         Options {
             method: self.method.chosen(),
             trace: self.trace.into(),
+            wide: self.wide.into(),
             symbols: self.symbols.options(),
             follow_forks: !self.no_follow_forks,
             max_rate: self.max_rate,

@@ -9,17 +9,10 @@ const STRING_ROUTINES: &str = "memcpy memmove mempcpy memccpy memset memchr memr
     explicit_bzero strcpy strncpy strlcpy strscpy stpcpy stpncpy strcat strncat strlcat strlen strnlen \
     strcmp strncmp strchr strrchr strstr strtok strsep wmemcpy wmemmove wmemset wcscpy wcsncpy wcscat wcslen";
 
-fn is_in_libc(frame: &Frame) -> bool {
-    frame
-        .module
-        .as_deref()
-        .is_some_and(|module| ["libc.", "libc-", "ld-musl"].iter().any(|name| module.starts_with(name)))
-}
-
-fn is_string_routine(frame: &Frame) -> bool {
+pub(super) fn is_string_routine(frame: &Frame) -> bool {
     // Without its debug file, libc's tuned copies have no names.
-    let Some(name) = frame.function.as_deref() else { return is_in_libc(frame) };
-    let is_tuned = name.starts_with('_') || is_in_libc(frame) || frame.module.as_deref() == Some(VMLINUX);
+    let Some(name) = frame.function.as_deref() else { return frame.is_in_libc() };
+    let is_tuned = name.starts_with('_') || frame.is_in_libc() || frame.module.as_deref() == Some(VMLINUX);
     let mut suffixes =
         STRING_ROUTINES.split(' ').filter_map(|routine| name.trim_start_matches('_').strip_prefix(routine));
     suffixes.any(|suffix| suffix.is_empty() || is_tuned && suffix.starts_with('_'))
@@ -33,7 +26,7 @@ pub fn responsible_frames(stack: &Stack, watches_kernel: bool) -> (&[Arc<Frame>]
     let has_lines = frames.iter().any(|frame| frame.file.is_some());
     let is_helper = |frame: &&Arc<Frame>| match start {
         0 => is_string_routine(frame),
-        _ => is_in_libc(frame) || has_lines && frame.file.is_none(),
+        _ => frame.is_in_libc() || has_lines && frame.file.is_none(),
     };
     let helpers = frames.iter().take_while(is_helper).count();
     let outer = frames[helpers..].iter().position(|frame| !frame.inlined);

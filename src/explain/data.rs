@@ -25,3 +25,10 @@ pub fn symbol_name(view: View, addr: Addr) -> Option<String> {
         offset => format!("{name}+{offset}"),
     })
 }
+
+/// The same with the member or element, as `name.len`, where the variable has a type.
+pub fn part_name(view: View, addr: Addr) -> Option<String> {
+    let (module, entry) = variable_at(view, addr)?;
+    let Some((ty, _)) = module.image.describe(&entry) else { return symbol_name(view, addr) };
+    Some(Image::readable_name(&entry) + &ty.path_to(module.linked(addr) - entry.addr, 1).0)
+}

@@ -3,8 +3,8 @@
 use super::{Accessor, Explainer, Unwound, View, data};
 use crate::arch;
 use crate::model::{Access, Addr, AddrRange, Registers, SpaceId, Stack, StackPool, Trap};
-use crate::plan::Breakpoint;
-use crate::target::{Kernel, Tasks};
+use crate::plan::{Breakpoint, Store};
+use crate::target::{AddressSpace, Kernel, Tasks};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -27,7 +27,15 @@ impl Explainers {
         id: SpaceId,
         kernel: Option<&'a Kernel>,
     ) -> (&'a mut Explainer, View<'a>, &'a mut StackPool) {
-        let (space, explainer) = (tasks.space(id), self.by_space.entry(id).or_default());
+        self.open_space((id, tasks.space(id)), kernel)
+    }
+
+    fn open_space<'a>(
+        &'a mut self,
+        (id, space): (SpaceId, &'a AddressSpace),
+        kernel: Option<&'a Kernel>,
+    ) -> (&'a mut Explainer, View<'a>, &'a mut StackPool) {
+        let explainer = self.by_space.entry(id).or_default();
         self.code_changed |= explainer.follow(space.mappings());
         (explainer, View { mappings: space.mappings(), memory: space.memory(), kernel }, &mut self.stacks)
     }
@@ -66,6 +74,17 @@ impl Explainers {
     pub fn frame_address(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Option<Addr> {
         let (explainer, view, _) = self.open(tasks, space, None);
         explainer.frame_address(view, registers)
+    }
+
+    /// The store at which a thread of `space` waits for a protected page.
+    pub fn store(&mut self, space: (SpaceId, &AddressSpace), registers: &Registers) -> Option<Store> {
+        let (explainer, view, _) = self.open_space(space, None);
+        explainer.store(view, registers)
+    }
+
+    /// The variable at `addr`, down to its member.
+    pub fn name_data(&mut self, tasks: &Tasks, space: SpaceId, addr: Addr) -> Option<String> {
+        data::part_name(self.open(tasks, space, None).1, addr)
     }
 
     pub fn unwind_held(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Unwound {

@@ -27,7 +27,7 @@ pub(super) struct Named {
     source_line: OnceCell<Option<(usize, String)>>,
 }
 
-fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
+pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
     let Some(module) = module else { return vec![Frame { addr: shown.get(), ..Frame::default() }] };
     let symbol = module.symbol_at(code).filter(|entry| entry.kind.is_code()).map(Image::readable_name);
     let is_start_up =

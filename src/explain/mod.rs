@@ -8,6 +8,7 @@ mod explainers;
 mod frames;
 mod overflow;
 mod repeat;
+mod store;
 #[cfg(test)]
 mod tests;
 mod unwind;
@@ -53,6 +54,8 @@ pub struct Explainer {
     /// By a trap's address, and whether it is an execution trap.
     instructions: FxHashMap<(Addr, bool), Vec<Rc<Instruction>>>,
     calls: FxHashMap<Addr, Option<Rc<Instruction>>>,
+    /// The stores that have faulted, and whether each is part of a copying routine.
+    stores: FxHashMap<Addr, Option<(Rc<Instruction>, bool)>>,
     rules: FxHashMap<Addr, unwind::Rule>,
     names: FxHashMap<frames::Address, frames::Named>,
     stacks: FxHashMap<Vec<u64>, Arc<Stack>>,

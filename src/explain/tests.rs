@@ -74,8 +74,17 @@ fn store(width: u64) -> MemoryOperand {
 
 fn accessor(operand: MemoryOperand, repeat: Option<Repeat>) -> Accessor {
     let operands = [operand].into_iter().collect();
-    let instruction =
-        Instruction { addr: CODE, text: "".into(), operands, repeat, exclusive: false, moves_stack: false };
+    let instruction = Instruction {
+        addr: CODE,
+        text: "".into(),
+        operands,
+        repeat,
+        exclusive: false,
+        moves_stack: false,
+        next: None,
+        is_masked: false,
+        swaps_if_equal: false,
+    };
     Accessor { instruction: Some(instruction.into()), ..Accessor::default() }
 }
 
@@ -114,6 +123,7 @@ impl Process {
             process.mappings.add(Mapping {
                 range,
                 offset: code.file.start,
+                writable: false,
                 executable: true,
                 shared: false,
                 file: FileId { device: file.dev(), inode: file.ino() },

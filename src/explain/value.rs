@@ -12,6 +12,8 @@ pub struct Observation {
     pub access: Access,
     /// Whether the instruction reached the place, and not only a neighbour in the same slot.
     pub touched: Option<bool>,
+    /// The bytes that it reached, where its operands tell.
+    pub bytes: Option<AddrRange>,
     pub old: Bytes,
     pub new: Bytes,
     pub source: ValueSource,
@@ -30,6 +32,7 @@ pub fn observe(
         return Observation {
             access: Access::Execute,
             touched: Some(true),
+            bytes: None,
             old,
             new,
             source: ValueSource::None,
@@ -72,7 +75,8 @@ pub fn observe(
     if source == ValueSource::None && (operands.is_empty() || access == Access::Read) {
         new.forget();
     }
-    Observation { access, touched: touched.or(changed.then_some(true)), old, new, source }
+    let bytes = operands.iter().filter_map(|&(_, bytes)| bytes?.intersection(place)).reduce(AddrRange::hull);
+    Observation { access, touched: touched.or(changed.then_some(true)), bytes, old, new, source }
 }
 
 /// Tells a read from a write, where the trap fires for both.

@@ -143,7 +143,7 @@ pub fn wait_for_child(pid: Pid) -> i32 {
             let _ = ptrace::signal_process(pid.0, signal as i32).and_then(|()| continue_if_stopped(pid));
         }
         STOPPING.into_iter().filter(|&signal| signals::take(signal).is_some()).for_each(signals::stop_self);
-        signals::sleep(None, 100);
+        signals::sleep(&[], 100);
     }
 }
 

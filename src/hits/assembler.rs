@@ -2,10 +2,11 @@
 
 use super::Scene;
 use super::ledger::Reason;
+use super::touch::Focus;
 use super::values::{Values, counts_after};
 use crate::arch;
 use crate::explain::{self, Accessor, Observation};
-use crate::model::{Access, AddrRange, Instance, SpaceId, Stack, Trap};
+use crate::model::{Access, AddrRange, Instance, SpaceId, Stack, Trap, ValueSource};
 use crate::plan::{Breakpoint, Response};
 use crate::watch::{CallState, call_state};
 use std::rc::Rc;
@@ -29,10 +30,58 @@ pub struct Candidate {
     pub seen: Observation,
     /// It may have come just after the place had moved away.
     pub may_be_late: bool,
+    /// The trap's registers are those of its instruction, and not of the end of a call that it was part of.
+    pub has_own_registers: bool,
+    /// What is shown of a place whose hits show parts, once it has been judged.
+    pub focus: Option<Focus>,
     stack: Option<Arc<Stack>>,
 }
 
 impl Candidate {
+    /// For a write to protected pages, whose values are not in a trap.
+    pub fn of_page_write(trap: Trap, accessor: Accessor, instance: Rc<Instance>, bytes: AddrRange) -> Self {
+        let (range, space) = (instance.range.unwrap_or_default(), instance.space);
+        let breakpoint = Breakpoint {
+            slot: range,
+            access: Access::Write,
+            modes: instance.modes,
+            response: Response::Hold,
+            capture: range,
+            filter: None,
+            value: None,
+            loads: Vec::new(),
+        };
+        let (old, new) = Default::default();
+        let seen = Observation {
+            access: Access::Write,
+            touched: Some(true),
+            bytes: Some(bytes),
+            old,
+            new,
+            source: ValueSource::Memory,
+        };
+        Self {
+            trap,
+            breakpoint: breakpoint.into(),
+            instance,
+            range,
+            process: space,
+            space,
+            accessor,
+            seen,
+            may_be_late: false,
+            has_own_registers: true,
+            focus: None,
+            stack: None,
+        }
+    }
+
+    /// The bytes that it reached; where no operand tells, those that changed, or else all.
+    pub fn touched(&self) -> AddrRange {
+        let Observation { bytes, old, new, .. } = &self.seen;
+        bytes.or_else(|| AddrRange::of_offsets(self.range.addr, old.difference(new))).unwrap_or(self.range)
+    }
+
     /// Unwinds and names the stack, the first time that it is asked for.
     pub fn stack(&mut self, scene: &mut Scene) -> Arc<Stack> {
         let Self { trap, accessor, breakpoint, process, stack, .. } = self;
@@ -44,6 +93,7 @@ impl Candidate {
     fn continue_from(&mut self, first: Self) {
         self.seen.old = first.seen.old;
         self.seen.touched = self.seen.touched.or(first.seen.touched);
+        self.seen.bytes = self.seen.bytes.zip(first.seen.bytes).map(|(last, first)| last.hull(first));
         self.stack = first.stack;
         if self.accessor.instruction.is_none() {
             self.accessor = first.accessor;
@@ -121,7 +171,7 @@ fn fetch_vectors(trap: &mut Trap, accessor: &Accessor, scene: &mut Scene) {
 }
 
 /// Whether this is a push or pop on a frame's memory, which no variable owns at that moment.
-fn is_stack_traffic(trap: &Trap, accessor: &Accessor, instance: &Instance, place: AddrRange) -> bool {
+pub fn is_stack_traffic(trap: &Trap, accessor: &Accessor, instance: &Instance, place: AddrRange) -> bool {
     instance.frame.as_ref().is_some_and(|frame| !frame.call.is_return_address)
         && !trap.in_kernel
         && accessor.instruction.as_ref().is_some_and(|instruction| instruction.moves_stack)
@@ -179,6 +229,8 @@ impl Assembler {
             accessor,
             seen,
             may_be_late,
+            has_own_registers: true,
+            focus: None,
             stack: None,
         };
         if candidate.has_missed(scene) {

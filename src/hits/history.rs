@@ -173,6 +173,7 @@ mod tests {
             let seen = Observation {
                 access: Access::Write,
                 touched: Some(true),
+                bytes: None,
                 old,
                 new,
                 source: ValueSource::Operand,

@@ -3,9 +3,10 @@
 use super::Scene;
 use super::assembler::Candidate;
 use super::ledger::{Ledger, Reason};
+use super::touch::{Focus, Touch, Watched, has_changed};
 use crate::arch;
 use crate::explain::{self, Observation};
-use crate::model::{Access, Addr, Bytes, Environment, Input, Instance, Layout, Moment, Trap, Value};
+use crate::model::{Access, Addr, Bytes, Environment, Input, Instance, Moment, Trap};
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, ThreadControl};
 use crate::watch::Variables;
@@ -23,8 +24,7 @@ pub struct Filters {
 struct AtAccess<'a> {
     /// `None` for a change that no trap explains.
     trap: Option<&'a Trap>,
-    old: &'a Bytes,
-    new: &'a Bytes,
+    watched: Watched<'a>,
     instance: &'a Instance,
     /// Only if the thread is held; otherwise they have moved on.
     live: Option<(&'a Memory, &'a dyn ThreadControl)>,
@@ -56,8 +56,8 @@ impl Environment for AtAccess<'_> {
         captured.max().or_else(|| self.live?.0.number(addr, len))
     }
 
-    fn watched(&self, moment: Moment) -> Option<&[Option<u8>]> {
-        Some(if moment == Moment::Old { self.old } else { self.new }.as_slice())
+    fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
+        (self.watched)(moment, offset, len)
     }
 }
 
@@ -68,11 +68,8 @@ impl AtAccess<'_> {
     }
 }
 
-/// `None` if a value is unknown.
-fn has_changed(layout: &Layout, old: &Bytes, new: &Bytes) -> Option<bool> {
-    let value = |bytes: &Bytes| Value::decode(layout, bytes.as_slice());
-    (old.is_complete() && new.is_complete())
-        .then(|| if layout.bits.is_some() { value(old) != value(new) } else { old != new })
+fn whole_values(old: &Bytes, new: &Bytes) -> impl Fn(Moment, u64, u8) -> Option<u128> {
+    move |moment, offset, len| if moment == Moment::Old { old } else { new }.number(offset, len)
 }
 
 /// How sure it is that an access counts.
@@ -105,9 +102,11 @@ impl Judge {
         self.filters.max_hits = Some(hits);
     }
 
+    /// With `touch`, the place is judged by its touched part, which is left in the candidate.
     pub fn judge(
         &mut self,
         candidate: &mut Candidate,
+        touch: Option<Touch>,
         ledger: &Ledger,
         scene: &mut Scene,
     ) -> Result<Certainty, Reason> {
@@ -130,15 +129,28 @@ impl Judge {
         }
         let only_writes = access.writes() && instance.access() != Access::Read;
         let must_change = only_writes && (self.filters.changed_only || layout.bits.is_some());
-        let changed = if must_change { has_changed(layout, old, new) } else { Some(true) };
-        if layout.bits.is_some() && changed == Some(false) {
-            return Err(Reason::Neighbour);
-        }
         let (memory, threads) = scene.tasks.memory_and_threads(candidate.space);
-        let live = trap.held.then_some((memory, &*threads));
-        let variables = scene.watches.variables();
-        let holds = AtAccess { trap: Some(trap), old, new, instance, live, variables, ledger }.holds();
-        if allowed || changed == Some(false) || holds == Some(false) {
+        let (live, variables) = (trap.held.then_some((memory, &*threads)), scene.watches.variables());
+        let holds = |watched: Watched| {
+            AtAccess { trap: Some(trap), watched, instance, live, variables, ledger }.holds()
+        };
+        let focus = touch
+            .map(|it| it.focus(must_change, instance.condition.as_ref().map(|_| &holds as _)))
+            .transpose()?;
+        let is_decided = match &focus {
+            Some(focus) => focus.is_sure,
+            None => {
+                let changed = if must_change { has_changed(layout, old, new) } else { Some(true) };
+                if layout.bits.is_some() && changed == Some(false) {
+                    return Err(Reason::Neighbour);
+                }
+                match (changed, holds(&whole_values(old, new))) {
+                    (Some(false), _) | (_, Some(false)) => return Err(Reason::Filtered),
+                    (changed, holds) => changed.and(holds).is_some(),
+                }
+            }
+        };
+        if allowed {
             return Err(Reason::Filtered);
         }
         if self.skipped < self.filters.skip {
@@ -146,7 +158,8 @@ impl Judge {
             return Err(Reason::Filtered);
         }
         let is_ambiguous = touched.is_none() && candidate.breakpoint.reaches_beyond(candidate.range);
-        let is_sure = holds.is_some() && changed.is_some() && !is_ambiguous && !candidate.may_be_late;
+        let is_sure = is_decided && !is_ambiguous && !candidate.may_be_late;
+        candidate.focus = focus;
         Ok(if is_sure { Certainty::Sure } else { Certainty::Undecided })
     }
 
@@ -162,8 +175,25 @@ impl Judge {
         self.filters.allow.is_empty()
             && instance.access().writes()
             && has_changed(&instance.placed.layout, old, new) != Some(false)
-            && AtAccess { trap: None, old, new, instance, live: None, variables, ledger }.holds()
+            && AtAccess {
+                trap: None,
+                watched: &whole_values(old, new),
+                instance,
+                live: None,
+                variables,
+                ledger,
+            }
+            .holds()
                 != Some(false)
+    }
+
+    /// What to show of bytes of a wide place that changed with no trap, unless its condition rules them out.
+    pub fn focus_change(touch: Touch, ledger: &Ledger, variables: &Variables) -> Result<Focus, Reason> {
+        let instance = touch.instance;
+        let holds = |watched: Watched| {
+            AtAccess { trap: None, watched, instance, live: None, variables, ledger }.holds()
+        };
+        touch.focus(true, instance.condition.as_ref().map(|_| &holds as _))
     }
 
     /// Whether `--allow` names the accessor, and whether that follows from its address alone.

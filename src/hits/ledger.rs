@@ -1,7 +1,7 @@
 //! The books. Each trap is entered once for each watch that it fired for, and ends as a hit or as a
 //! counted reason. What is still open at the end is lost, so nothing can be dropped in silence.
 
-use crate::model::{Hit, SiteCounts, WatchId, WatchSummary};
+use crate::model::{Addr, AddrRange, Change, Hit, Part, PartCounts, SiteCounts, WatchId, WatchSummary};
 use std::collections::{BTreeMap, VecDeque};
 
 const REMEMBERED_WRITES: usize = 3;
@@ -52,6 +52,7 @@ struct Account {
     reasons: BTreeMap<Reason, u64>,
     sites: SiteCounts,
     other_sites: u64,
+    parts: PartCounts,
     last_writes: VecDeque<Hit>,
 }
 
@@ -62,6 +63,12 @@ pub struct Ledger {
     /// Traps, where one may be in the accounts of several watches, or of none.
     lost: u64,
     changes: u64,
+}
+
+/// The offset and the length of all that was written, in a place that begins at `origin`.
+fn span(part: &Part, written: Option<AddrRange>, origin: Addr) -> (u64, u64) {
+    let bytes = written.unwrap_or(part.range);
+    (bytes.addr.wrapping_offset_from(origin), bytes.len)
 }
 
 impl Ledger {
@@ -80,6 +87,10 @@ impl Ledger {
         account.hits += 1;
         if !account.sites.count(&hit.stack) {
             account.other_sites += 1;
+        }
+        if let Some(part) = hit.part.as_ref().filter(|_| hit.place.shows_parts()) {
+            let origin = hit.addr - hit.place.shape.distance_from_first;
+            account.parts.count(&part.spec, span(part, hit.written, origin), Some(hit.stack.writer().into()));
         }
         if hit.access.writes() {
             if account.last_writes.len() == REMEMBERED_WRITES {
@@ -111,8 +122,12 @@ impl Ledger {
         self.lost += traps;
     }
 
-    pub fn add_change(&mut self) {
+    pub fn add_change(&mut self, change: &Change) {
         self.changes += 1;
+        if let Some(part) = change.part.as_ref().filter(|_| change.place.shows_parts()) {
+            let span = span(part, change.written, change.addr - change.place.shape.distance_from_first);
+            self.account(WatchId(change.place.watch)).parts.count(&part.spec, span, None);
+        }
     }
 
     /// Closes the books, and gives what was still open.
@@ -154,7 +169,7 @@ impl Ledger {
         let count = |reason| account.reasons.get(&reason).copied().unwrap_or(0);
         let named =
             account.reasons.iter().filter_map(|(reason, &count)| Some((reason.name()?.to_owned(), count)));
-        WatchSummary {
+        let mut summary = WatchSummary {
             watch: watch.0,
             spec: spec.to_owned(),
             hits: account.hits,
@@ -163,6 +178,9 @@ impl Ledger {
             dismissed: named.collect(),
             sites: account.sites.busiest_first(),
             other_sites: account.other_sites,
-        }
+            ..WatchSummary::default()
+        };
+        account.parts.write_into(&mut summary);
+        summary
     }
 }

@@ -1,12 +1,15 @@
 //! From traps to hits: merging, values, filters, and the ledger in which every trap ends.
 
 mod assembler;
+mod changes;
 mod coverage;
 mod history;
 mod judge;
 mod ledger;
+mod page_writes;
 mod pipeline;
 mod preemption;
+mod touch;
 mod values;
 
 pub use coverage::Coverage;
@@ -15,6 +18,7 @@ pub use pipeline::{Finding, Halt, Hits};
 pub use values::Readings;
 
 use crate::arming::Arming;
+use crate::arming::wide::WideBackends;
 use crate::explain::Explainers;
 use crate::plan::Capabilities;
 use crate::target::Tasks;
@@ -26,5 +30,6 @@ pub struct Scene<'a> {
     pub tasks: &'a mut Tasks,
     pub explainers: &'a mut Explainers,
     pub arming: &'a mut Arming,
+    pub wide: &'a mut WideBackends,
     pub watches: &'a Watches,
 }

@@ -1,19 +1,25 @@
 //! Takes each trap through the assembler and the judge, to its end in the ledger.
 
-use super::assembler::{Assembler, Candidate, Sighting, Standing};
+use super::assembler::{Assembler, Candidate, Sighting, Standing, is_stack_traffic};
+use super::changes::changes_in;
 use super::judge::{Certainty, Judge};
 use super::ledger::{Ledger, Reason};
+use super::page_writes::{self, Crowding, Written};
 use super::preemption::Preemptions;
+use super::touch::{Focus, Observed, Touch};
 use super::values::{Heirs, Unexplained, Values};
 use super::{Filters, Readings, Scene};
+use crate::arch;
+use crate::arming::wide::{Difference, PageWrite, Writer, translated};
 use crate::arming::{Firing, Unrecorded};
+use crate::explain::Accessor;
 use crate::model::{
-    Access, AddrRange, Change, Comm, Error, Event, GapKind, Hit, Instance, Purpose, Registers, Remark,
-    SpaceId, Tid, Trap, ValueSource, WatchId,
+    Access, Addr, AddrRange, Bytes, Change, Comm, Contents, Error, Event, GapKind, Hit, Instance, Moment,
+    Part, Purpose, Registers, Remark, SpaceId, Tid, Trap, ValueId, ValueSource, WatchId,
 };
 use crate::plan::{Assignment, Capabilities};
-use crate::target::Tasks;
-use crate::watch::{self, Ending, Entry, Trigger};
+use crate::target::{Tasks, ThreadNamer};
+use crate::watch::{self, CallState, Ending, Entry, Trigger, call_state};
 use smallvec::SmallVec;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,6 +32,8 @@ pub struct Halt {
     pub hit: Hit,
     /// The registers at the access. On x86-64 they are those just after it.
     pub registers: Option<Registers>,
+    /// The address of what `old` and `new` stand for.
+    pub unit: Addr,
 }
 
 /// What comes out of the pipeline, for the later steps of the loop.
@@ -34,6 +42,8 @@ pub enum Finding {
     Halt(Box<Halt>),
     Remark(Remark),
     Trigger(Trigger),
+    /// Writes to the named neighbour of these instances take most of their process's time.
+    Crowded(Vec<Rc<Instance>>, String),
 }
 
 pub struct Hits {
@@ -42,11 +52,41 @@ pub struct Hits {
     judge: Judge,
     ledger: Ledger,
     preemptions: Preemptions,
+    crowding: Crowding,
+    namer: ThreadNamer,
     findings: Vec<Finding>,
     /// How many unexplained changes could have been hits.
     suspicious_changes: u64,
     start_ns: u64,
     last_comm: (Comm, Arc<str>),
+}
+
+/// The part of a small place that holds `bytes`. A number is its own.
+fn part_of(instance: &Instance, range: AddrRange, bytes: AddrRange) -> Option<Part> {
+    let placed = &instance.placed;
+    (placed.access != Access::Execute && placed.layout.ty.number().is_none())
+        .then(|| placed.at(range.addr).part(bytes))
+}
+
+/// What a slot on `instance` has seen in `space`. A probe's place takes that in, so as not to find it again.
+fn observed<'a>(
+    instance: &Instance,
+    space: SpaceId,
+    (old, new): (&'a Bytes, &'a Bytes),
+    scene: &mut Scene,
+) -> Observed<'a> {
+    let (range, scanner) = (instance.range.unwrap_or_default(), scene.wide.scanner());
+    let around = instance.whole().and_then(|whole| {
+        let value = ValueId::of(whole.watch, space, whole.range?.addr, whole.backing);
+        let now = if new.is_complete() {
+            new.clone()
+        } else {
+            scene.tasks.find_space(space)?.memory().bytes(range)
+        };
+        scanner.restate(value, whole, range.addr, &now);
+        scanner.last_seen(value, whole)
+    });
+    Observed { addr: range.addr, old, new, around }
 }
 
 impl Hits {
@@ -58,6 +98,8 @@ impl Hits {
             judge: Judge::new(filters),
             ledger: Ledger::default(),
             preemptions: Preemptions::default(),
+            crowding: Crowding::default(),
+            namer: ThreadNamer::default(),
             findings: Vec::new(),
             suspicious_changes: 0,
             start_ns,
@@ -191,7 +233,7 @@ impl Hits {
             self.ledger.end_as(instance.watch, reason);
         }
         self.judge_finished(scene);
-        if let Some(range) = instance.range.filter(|_| crate::arch::TRAPS_BEFORE_ACCESS) {
+        if let Some(range) = instance.range.filter(|_| arch::TRAPS_BEFORE_ACCESS) {
             let space = scene.tasks.kernel_space().unwrap_or(space);
             if self.values.history(&instance, range, space).exclusives_in_a_row() == LIVELOCK_TRAPS {
                 self.break_livelock(&instance);
@@ -226,24 +268,184 @@ impl Hits {
     }
 
     fn judge_finished(&mut self, scene: &mut Scene) {
-        while let Some(mut candidate) = self.assembler.next_finished() {
-            let watch = candidate.instance.watch;
-            match self.judge.judge(&mut candidate, &self.ledger, scene) {
-                Ok(certainty) => self.report(candidate, certainty, scene),
-                Err(reason) => self.ledger.end_as(watch, reason),
+        while let Some(candidate) = self.assembler.next_finished() {
+            let instance = candidate.instance.clone();
+            if instance.whole().is_none() && !instance.placed.shows_parts() {
+                self.conclude(candidate, None, scene);
+                continue;
+            }
+            let (old, new) = (candidate.seen.old.clone(), candidate.seen.new.clone());
+            let observed = observed(&instance, candidate.space, (&old, &new), scene);
+            let whole = instance.whole().unwrap_or(&instance);
+            let touch = Touch { instance: whole, bytes: candidate.touched(), contents: &observed };
+            self.conclude(candidate, Some(touch), scene);
+        }
+    }
+
+    fn conclude(&mut self, mut candidate: Candidate, touch: Option<Touch>, scene: &mut Scene) {
+        match self.judge.judge(&mut candidate, touch, &self.ledger, scene) {
+            Ok(certainty) => self.report(candidate, certainty, scene),
+            Err(reason) => self.ledger.end_as(candidate.instance.watch, reason),
+        }
+    }
+
+    /// Takes in what the wide backends have seen. `is_congested` is as for [`add`](Self::add).
+    pub fn take_wide(&mut self, is_congested: bool, scene: &mut Scene) {
+        for write in scene.wide.take_writes() {
+            self.add_page_write(&write, is_congested, scene);
+        }
+        for difference in scene.wide.scanner().take_differences() {
+            self.add_difference(&difference, scene);
+        }
+    }
+
+    fn add_page_write(&mut self, write: &PageWrite, is_congested: bool, scene: &mut Scene) {
+        let Some(space) = scene.tasks.find_space(write.space) else { return };
+        let contents = Written { write, memory: space.memory().clone() };
+        let (mut trap, accessor) = (page_writes::trap(write, scene.tasks), page_writes::accessor(write));
+        let (unexplained, mut is_neighbour) = (page_writes::unexplained(write), write.tid.is_some());
+        for instance in write.instances.iter().filter(|it| it.watch < scene.watches.table().next_id()) {
+            let (watch, touched) = (instance.watch, page_writes::touched(write, instance));
+            let is_over = page_writes::has_left_frame(instance, &trap)
+                || !touched.is_empty()
+                    && call_state(instance, &trap, scene.tasks, scene.explainers) != CallState::InProgress;
+            self.findings.extend(is_over.then(|| Finding::Trigger(Trigger::CallOver(instance.clone()))));
+            self.ledger.add(watch, Reason::Neighbour, (touched.is_empty() && write.tid.is_some()).into());
+            let request = scene.watches.table().watch(watch);
+            for bytes in touched {
+                self.ledger.enter(watch);
+                is_neighbour = false;
+                if is_over || is_stack_traffic(&trap, &accessor, instance, bytes) {
+                    self.ledger.end_as(watch, Reason::OutOfScope);
+                } else if request
+                    .spec
+                    .modes
+                    .is_some_and(|it| !if trap.in_kernel { it.kernel } else { it.user })
+                {
+                    self.ledger.end_as(watch, Reason::OtherAccess);
+                } else if is_congested && !request.stops {
+                    self.ledger.end_as(watch, Reason::Lost);
+                    self.tell_of_loss(Some(watch), 1);
+                } else {
+                    self.namer.name(&mut trap);
+                    let mut candidate =
+                        Candidate::of_page_write(trap.clone(), accessor.clone(), instance.clone(), bytes);
+                    candidate.has_own_registers = !matches!(&write.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some());
+                    self.conclude(candidate, Some(Touch { instance, bytes, contents: &contents }), scene);
+                }
+            }
+            if !is_over {
+                self.add_changes(instance, unexplained.iter().copied(), &contents, false, scene);
+            }
+        }
+        if is_neighbour && self.crowding.is_too_much(write.space, write.time_ns, scene.tasks.now()) {
+            let name = scene.explainers.name_data(scene.tasks, write.space, write.faults[0]);
+            let name = name.map_or_else(|| format!("{:#x}", write.faults[0]), |name| format!("`{name}`"));
+            self.findings.push(Finding::Crowded(write.instances.clone(), name));
+        }
+    }
+
+    fn add_difference(&mut self, difference: &Difference, scene: &mut Scene) {
+        let first = &difference.instances[0];
+        if first.watch >= scene.watches.table().next_id() {
+            return;
+        }
+        if call_state(first, &Trap::default(), scene.tasks, scene.explainers) != CallState::InProgress {
+            return self.findings.push(Finding::Trigger(Trigger::CallOver(first.clone())));
+        }
+        let changed =
+            self.add_changes(first, difference.old.changes(&difference.new), difference, true, scene);
+        self.probe(&changed, &difference.instances, difference, scene);
+    }
+
+    /// Asks for a slot on each of `changed`, which are by the addresses of the first of `instances`.
+    fn probe(
+        &mut self,
+        changed: &[Addr],
+        instances: &[Rc<Instance>],
+        contents: &dyn Contents,
+        scene: &Scene,
+    ) {
+        let (first, rules) = (&instances[0], scene.can.rules);
+        let extent = first.placed.at(first.range.unwrap_or_default().addr);
+        let most = if scene.can.counts_only { 0 } else { rules.data_slots as usize };
+        for &addr in changed.iter().take(most).rev() {
+            let word = AddrRange { addr, len: 1 }.aligned(rules.word).intersection(extent.piece_at(addr));
+            let Some(slot) = word.and_then(|word| rules.cover(word).find(|slot| slot.contains(addr))) else {
+                continue;
+            };
+            for whole in instances {
+                let bytes = AddrRange { addr: translated(slot.addr, first, whole), ..slot };
+                let held = contents.bytes(Moment::New, slot);
+                self.findings.push(Finding::Trigger(Trigger::Changed { whole: whole.clone(), bytes, held }));
             }
         }
     }
 
+    /// Gives the first changed byte of each change that it has told of.
+    fn add_changes(
+        &mut self,
+        instance: &Instance,
+        runs: impl Iterator<Item = AddrRange>,
+        contents: &dyn Contents,
+        is_scanned: bool,
+        scene: &Scene,
+    ) -> Vec<Addr> {
+        if self.has_enough() {
+            return Vec::new();
+        }
+        let found = changes_in(instance, runs, contents, scene.watches.variables(), &mut self.ledger);
+        let tell = |Focus { part, written, first, old, new, .. }| {
+            self.suspicious_changes +=
+                u64::from(!self.judge.allows_functions() && instance.access().writes());
+            self.tell_of_change(Change {
+                part: Some(part),
+                written,
+                is_scanned,
+                ..self.change(instance, old, new, scene)
+            });
+            first
+        };
+        found.into_iter().map(tell).collect()
+    }
+
+    fn change(&self, instance: &Instance, old: Bytes, new: Bytes, scene: &Scene) -> Change {
+        Change {
+            place: instance.placed.clone(),
+            time_ns: scene.tasks.now().saturating_sub(self.start_ns),
+            addr: instance.range.unwrap_or_default().addr,
+            part: None,
+            written: None,
+            is_scanned: false,
+            old,
+            new,
+        }
+    }
+
+    fn tell_of_change(&mut self, change: Change) {
+        self.ledger.add_change(&change);
+        self.findings.push(Finding::Event(Event::Change(change)));
+    }
+
     fn report(&mut self, mut candidate: Candidate, certainty: Certainty, scene: &mut Scene) {
-        let stack = candidate.stack(scene);
-        let Candidate { trap, instance, range, space, accessor, mut seen, .. } = candidate;
+        let (stack, touched) = (candidate.stack(scene), candidate.touched());
+        let Candidate { trap, instance, range, space, accessor, mut seen, focus, has_own_registers, .. } =
+            candidate;
+        let range = instance.whole().and_then(|whole| whole.range).unwrap_or(range);
+        let unknown = Accessor::default();
         let (symbol, note) = scene.explainers.describe(
             scene.tasks,
             space,
-            (&trap, &accessor),
+            (&trap, if has_own_registers { &accessor } else { &unknown }),
             (range, &instance.placed.label),
         );
+        let (part, written, unit) = match focus {
+            Some(Focus { part, written, unit, old, new, .. }) => {
+                (seen.old, seen.new) = (old, new);
+                (Some(part), written, unit)
+            }
+            None => (part_of(&instance, range, touched), None, range.addr),
+        };
         let comm = trap.comm.unwrap_or_default();
         if comm != self.last_comm.0 {
             self.last_comm = (comm, comm.text().into());
@@ -261,6 +463,8 @@ impl Hits {
             comm: self.last_comm.1.clone(),
             cpu: trap.cpu,
             addr: range.addr,
+            part,
+            written,
             symbol,
             access: seen.access,
             in_kernel: trap.in_kernel,
@@ -277,7 +481,7 @@ impl Hits {
         let table = scene.watches.table();
         if table.is_enabled(instance.watch) && table.watch(instance.watch).stops {
             self.findings.push(Finding::Halt(
-                Halt { hit: hit.clone(), registers: trap.user_context().copied() }.into(),
+                Halt { hit: hit.clone(), registers: trap.user_context().copied(), unit }.into(),
             ));
         }
         self.findings.push(Finding::Event(Event::Hit(hit)));
@@ -372,7 +576,8 @@ impl Hits {
             scene.tasks.catch_up_on_mappings(space);
         }
         let table = scene.watches.table();
-        self.values.read(spaces.iter().flat_map(|&space| table.instances(space)), scene)
+        self.values
+            .read(spaces.iter().flat_map(|&space| table.instances(space).chain(table.probes(space))), scene)
     }
 
     /// Reports what nothing explains. Gives the readings that must be compared once more to tell.
@@ -385,16 +590,21 @@ impl Hits {
         let (unexplained, suspect) =
             self.values.compare(readings, scene, |it| stops_wait || self.assembler.is_assembling(it));
         for Unexplained { instance, old, new } in unexplained {
-            self.ledger.add_change();
+            let range = instance.range.unwrap_or_default();
+            let changed = AddrRange::of_offsets(range.addr, old.difference(&new));
+            if instance.whole().is_some() || instance.placed.shows_parts() {
+                let observed = observed(&instance, instance.space, (&old, &new), scene);
+                let whole = instance.whole().unwrap_or(&instance);
+                let changed = self.add_changes(whole, changed.into_iter(), &observed, whole.is_wide(), scene);
+                if whole.is_wide() {
+                    self.probe(&changed, std::slice::from_ref(whole), &observed, scene);
+                }
+                continue;
+            }
             self.suspicious_changes +=
                 u64::from(self.judge.could_be_hit(&instance, (&old, &new), &self.ledger, scene));
-            let time_ns = scene.tasks.now().saturating_sub(self.start_ns);
-            self.findings.push(Finding::Event(Event::Change(Change {
-                place: instance.placed.clone(),
-                time_ns,
-                old,
-                new,
-            })));
+            let part = part_of(&instance, range, changed.unwrap_or(range));
+            self.tell_of_change(Change { part, ..self.change(&instance, old, new, scene) });
         }
         suspect
     }

@@ -4,8 +4,8 @@
 use super::Scene;
 use super::history::{Comparison, History};
 use crate::model::{
-    Access, AddrRange, Backing, Bytes, Context, Error, Instance, InstanceId, Purpose, Remark, SpaceId, Trap,
-    ValueId, WatchId,
+    Access, AddrRange, Backing, Bytes, Context, Cover, Error, Instance, InstanceId, Purpose, Remark, SpaceId,
+    Trap, ValueId, WatchId,
 };
 use crate::plan::Capabilities;
 use crate::target::Tasks;
@@ -106,7 +106,7 @@ impl Values {
     pub fn follow(&mut self, entry: &Entry, tasks: &Tasks, heirs: Heirs) {
         match entry {
             Entry::Began { instance, heir_of } => {
-                let Some(range) = instance.range else { return };
+                let Some(range) = instance.range.filter(|_| !instance.is_wide()) else { return };
                 let tracked = Tracked {
                     instance: instance.clone(),
                     range,
@@ -149,7 +149,12 @@ impl Values {
         tracked.is_mapped = value.is_complete();
         let (history, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
         if *sharers <= 1 || tracked.instance.frame.is_some() {
-            history.restart_at(value);
+            // What came between the comparison and this moment is a change too.
+            history.restart_at(if let Cover::Probe { held, .. } = &tracked.instance.cover {
+                held.clone()
+            } else {
+                value
+            });
             inherited.into_iter().for_each(|value| history.go_back_to(value));
         }
     }

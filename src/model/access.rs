@@ -92,6 +92,24 @@ impl AddrRange {
         self.addr < other.end() && other.addr < self.end()
     }
 
+    pub fn between(addr: Addr, end: Addr) -> Self {
+        Self { addr, len: end.checked_offset_from(addr).unwrap_or(0) }
+    }
+
+    pub fn of_offsets(origin: Addr, offsets: Option<std::ops::Range<usize>>) -> Option<Self> {
+        offsets.map(|offsets| Self { addr: origin + offsets.start as u64, len: offsets.len() as u64 })
+    }
+
+    /// The bytes that both have, if there are any.
+    pub fn intersection(self, other: Self) -> Option<Self> {
+        Some(Self::between(self.addr.max(other.addr), self.end().min(other.end()))).filter(|it| it.len > 0)
+    }
+
+    /// The smallest run of whole `unit`s that holds it.
+    pub fn aligned(self, unit: u64) -> Self {
+        Self::between(self.addr.align_down(unit), self.end().saturating_add(unit - 1).align_down(unit))
+    }
+
     /// The smallest run that holds both.
     pub fn hull(self, other: Self) -> Self {
         let addr = self.addr.min(other.addr);

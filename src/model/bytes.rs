@@ -28,6 +28,19 @@ impl Bytes {
         little_endian(&self.0).filter(|_| self.0.len() <= 8).map(|word| word as u64)
     }
 
+    /// `len` bytes from `offset` on as a little-endian number, if they are known.
+    pub fn number(&self, offset: u64, len: u8) -> Option<u128> {
+        little_endian(self.0.get(offset as usize..)?.get(..len.into())?)
+    }
+
+    /// The offsets from the first byte that is known to differ from `other`'s to just past the last.
+    pub fn difference(&self, other: &Self) -> Option<std::ops::Range<usize>> {
+        let differs = |&at: &usize| self.0[at].zip(other.0[at]).is_some_and(|(own, other)| own != other);
+        let mut offsets = (0..self.0.len().min(other.0.len())).filter(differs);
+        let first = offsets.next()?;
+        Some(first..offsets.next_back().unwrap_or(first) + 1)
+    }
+
     /// Replaces bytes from `offset` on. Whatever falls outside the place is ignored.
     pub fn overlay(&mut self, offset: i64, bytes: impl IntoIterator<Item = Option<u8>>) {
         for (position, byte) in (offset..self.0.len() as i64).zip(bytes) {

@@ -1,6 +1,8 @@
 //! Everything that a session reports.
 
-use super::{Access, Addr, AddrRange, Change, Error, Hit, Layout, Method, SizeSource, Summary};
+use super::{
+    Access, Addr, AddrRange, Change, Error, Extent, Hit, Layout, Method, Shape, SizeSource, Summary,
+};
 use std::sync::Arc;
 
 /// Something that happened while watching. Watches are numbered from 1.
@@ -53,6 +55,29 @@ pub enum Event {
     Summary(Summary),
 }
 
+/// What covers a watch's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The processor's debug registers.
+    Registers,
+    /// Write protection of its pages. Every write is a hit.
+    Pages,
+    /// Comparing it with a copy. A write shows as a change, and its writer only if it comes again.
+    Scan,
+}
+
+impl Backend {
+    /// The word that stands for it in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Registers => "registers",
+            Self::Pages => "pages",
+            Self::Scan => "scan",
+        }
+    }
+}
+
 /// Where a watch lies and how it is covered.
 #[derive(Clone, Debug)]
 pub struct Placed {
@@ -60,11 +85,17 @@ pub struct Placed {
     pub(crate) spec: String,
     /// The spec without its suffixes and condition.
     pub(crate) label: String,
+    /// The spec without its access and condition.
+    pub(crate) whole_spec: String,
     pub(crate) addr: Option<Addr>,
     pub(crate) len: u64,
     pub(crate) access: Access,
     pub(crate) size_source: SizeSource,
+    /// Of each piece. `len` runs from the first piece to the end of the last.
     pub(crate) layout: Layout,
+    pub(crate) shape: Shape,
+    /// `None` for a place that was only resolved, and does not fit the registers.
+    pub(crate) backend: Option<Backend>,
     pub(crate) slots: Vec<AddrRange>,
     /// The pointers on the way to the place: address, if it is fixed, and length.
     pub(crate) pointer_slots: Vec<(Option<Addr>, u64)>,
@@ -101,5 +132,24 @@ impl Placed {
     /// Whether the machine has enough debug registers for this watch.
     pub fn fits(&self) -> bool {
         self.slots_needed <= self.slots_available
+    }
+
+    /// What covers its bytes.
+    pub fn backend(&self) -> Backend {
+        self.backend.unwrap_or(Backend::Registers)
+    }
+
+    pub(crate) fn at(&self, addr: Addr) -> Extent<'_> {
+        Extent { shape: &self.shape, layout: &self.layout, addr }
+    }
+
+    /// Whether a hit has the values of its part, and not of the whole place.
+    pub(crate) fn shows_parts(&self) -> bool {
+        super::shows_parts(&self.shape, &self.layout)
+    }
+
+    /// Only writes can be seen without registers, and an estimate is not worth their cost.
+    pub(crate) fn can_go_wide(&self) -> bool {
+        self.access == Access::Write && self.size_source != SizeSource::Gap
     }
 }

@@ -1,6 +1,6 @@
 //! What happened to a watched place: an access, or a change that no access explains.
 
-use super::{Access, Addr, Bytes, Frame, Placed, Stack, Value};
+use super::{Access, Addr, AddrRange, Bytes, Frame, Layout, Part, Placed, Stack, Value};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -57,6 +57,10 @@ pub struct Hit {
     pub(crate) comm: Arc<str>,
     pub(crate) cpu: u32,
     pub(crate) addr: Addr,
+    /// `None` for a number that is watched whole, and for execution.
+    pub(crate) part: Option<Part>,
+    /// All the watched bytes that were written, where the part does not hold them.
+    pub(crate) written: Option<AddrRange>,
     pub(crate) symbol: Option<Arc<str>>,
     pub(crate) access: Access,
     pub(crate) in_kernel: bool,
@@ -111,6 +115,22 @@ impl Hit {
         self.addr.get()
     }
 
+    /// The smallest element or member that holds the touched bytes, as a spec. For a place past 64 bytes,
+    /// and with `[*]`, the old and new values are this part's.
+    pub fn part(&self) -> &str {
+        self.part.as_ref().map_or(&self.place.whole_spec, |part| &part.spec)
+    }
+
+    /// The address of that part.
+    pub fn part_addr(&self) -> u64 {
+        self.part.as_ref().map_or(self.addr, |part| part.range.addr).get()
+    }
+
+    /// What the old and new values are of.
+    pub(crate) fn shown(&self) -> (&str, &Layout) {
+        shown(&self.place, self.part.as_ref())
+    }
+
     /// The name of what lies at that address, if it has one.
     pub fn symbol(&self) -> Option<&str> {
         self.symbol.as_deref()
@@ -128,12 +148,12 @@ impl Hit {
 
     /// The last value observed before the access.
     pub fn old_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.old.as_slice())
+        Value::decode(self.shown().1, self.old.as_slice())
     }
 
     /// The value after the access.
     pub fn new_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.new.as_slice())
+        Value::decode(self.shown().1, self.new.as_slice())
     }
 
     /// The bytes of [`old_value`](Self::old_value) in memory order, if all were observed.
@@ -188,6 +208,12 @@ impl Hit {
 pub struct Change {
     pub(crate) place: Arc<Placed>,
     pub(crate) time_ns: u64,
+    pub(crate) addr: Addr,
+    /// As in [`Hit`].
+    pub(crate) part: Option<Part>,
+    pub(crate) written: Option<AddrRange>,
+    /// It was found by comparing bytes that nothing else watches.
+    pub(crate) is_scanned: bool,
     pub(crate) old: Bytes,
     pub(crate) new: Bytes,
 }
@@ -208,14 +234,30 @@ impl Change {
         Duration::from_nanos(self.time_ns)
     }
 
+    /// The smallest element or member that holds the touched bytes, as a spec. For a place past 64 bytes,
+    /// and with `[*]`, the old and new values are this part's.
+    pub fn part(&self) -> &str {
+        self.part.as_ref().map_or(&self.place.whole_spec, |part| &part.spec)
+    }
+
+    /// The address of that part.
+    pub fn part_addr(&self) -> u64 {
+        self.part.as_ref().map_or(self.addr, |part| part.range.addr).get()
+    }
+
+    /// What the old and new values are of.
+    pub(crate) fn shown(&self) -> (&str, &Layout) {
+        shown(&self.place, self.part.as_ref())
+    }
+
     /// The last value that a hit accounts for.
     pub fn old_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.old.as_slice())
+        Value::decode(self.shown().1, self.old.as_slice())
     }
 
     /// The value found in memory.
     pub fn new_value(&self) -> Value {
-        Value::decode(&self.place.layout, self.new.as_slice())
+        Value::decode(self.shown().1, self.new.as_slice())
     }
 
     /// The bytes of [`old_value`](Self::old_value) in memory order, if all were observed.
@@ -232,4 +274,11 @@ impl Change {
 /// An execution watch has no bytes to observe.
 fn observed(bytes: &Bytes) -> Option<Vec<u8>> {
     bytes.as_slice().iter().copied().collect::<Option<Vec<u8>>>().filter(|bytes| !bytes.is_empty())
+}
+
+fn shown<'a>(place: &'a Placed, part: Option<&'a Part>) -> (&'a str, &'a Layout) {
+    match part {
+        Some(part) if place.shows_parts() => (&part.spec, &part.layout),
+        _ => (&place.label, &place.layout),
+    }
 }

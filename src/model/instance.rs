@@ -1,6 +1,6 @@
 //! A watch as it stands in one address space, and the reasons that a breakpoint can have.
 
-use super::{Access, Addr, AddrRange, Context, InstanceId, Modes, Placed, SpaceId, Term, WatchId};
+use super::{Access, Addr, AddrRange, Bytes, Context, InstanceId, Modes, Placed, SpaceId, Term, WatchId};
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -27,9 +27,33 @@ pub struct Instance {
     pub pointers: Vec<AddrRange>,
     pub backing: Option<Backing>,
     pub placed: Arc<Placed>,
+    pub cover: Cover,
+}
+
+/// How an instance's own bytes are watched. The pointers on the way to it always have slots.
+#[derive(Clone, Debug)]
+pub enum Cover {
+    Slots,
+    /// By protecting its pages, or by comparing it.
+    Wide,
+    /// It is a *probe*: a few bytes of `whole` that were found changed, and get a slot if one is free.
+    /// They were last seen to hold `held`.
+    Probe {
+        whole: Rc<Instance>,
+        held: Bytes,
+    },
 }
 
 impl Instance {
+    pub fn is_wide(&self) -> bool {
+        matches!(self.cover, Cover::Wide)
+    }
+
+    /// The instance that this is a probe of.
+    pub fn whole(&self) -> Option<&Rc<Self>> {
+        if let Cover::Probe { whole, .. } = &self.cover { Some(whole) } else { None }
+    }
+
     pub fn access(&self) -> Access {
         self.placed.access
     }

@@ -22,6 +22,34 @@ pub struct Frame {
     pub offset: Option<u64>,
 }
 
+impl Frame {
+    /// The function, or failing that the address.
+    pub(crate) fn name(&self) -> String {
+        self.function.clone().unwrap_or_else(|| match (&self.module, self.offset) {
+            (Some(module), Some(offset)) => format!("{module}+{offset:#x}"),
+            _ => format!("{:#x}", self.addr),
+        })
+    }
+
+    pub(crate) fn is_in_libc(&self) -> bool {
+        self.module
+            .as_ref()
+            .is_some_and(|it| ["libc.", "libc-", "ld-musl"].iter().any(|name| it.starts_with(name)))
+    }
+
+    /// File and line, or failing that the module.
+    pub(crate) fn location(&self) -> String {
+        let file = self.file.as_deref().map(|path| path.rsplit('/').next().unwrap_or(path));
+        match (file, self.line, &self.module) {
+            (Some(file), Some(line), _) => format!("{file}:{line}"),
+            (_, _, Some(module)) if self.function.is_some() || self.offset.is_none() => {
+                format!("[{}]", module.trim_matches(['[', ']']))
+            }
+            _ => String::new(),
+        }
+    }
+}
+
 /// A stack's frames, innermost first. Each is shared with the other stacks that have it.
 #[derive(Debug, Default)]
 pub struct Frames {
@@ -69,4 +97,13 @@ pub struct Stack {
     pub truncated: bool,
     /// The index of the innermost frame whose source is at hand, and the text of its line.
     pub source_line: Option<(usize, String)>,
+}
+
+impl Stack {
+    /// The function and line that a write is counted under: the innermost one outside the C library.
+    pub fn writer(&self) -> String {
+        let own = self.frames.iter().skip(self.kernel_frames).find(|frame| !frame.is_in_libc());
+        let name = |frame: &Frame| format!("{} {}", frame.name(), frame.location()).trim_end().to_owned();
+        own.or(self.frames.first()).map_or("(no stack)".into(), name)
+    }
 }

@@ -1,7 +1,7 @@
 //! Totals: of a session, of each watch, and of each stack that made hits.
 
 use super::{Gap, Stack};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::sync::Arc;
 
@@ -50,6 +50,10 @@ pub struct WatchSummary {
     pub(crate) sites: Vec<Site>,
     /// Hits from stacks beyond the number that the summary keeps.
     pub(crate) other_sites: u64,
+    /// For a place whose hits show parts: those that were written, in the order of their offsets.
+    pub(crate) parts: Vec<PartCount>,
+    /// Hits and changes in parts beyond the number that the summary keeps.
+    pub(crate) other_parts: u64,
 }
 
 impl WatchSummary {
@@ -87,5 +91,56 @@ impl SiteCounts {
         let mut sites: Vec<Site> = self.0.values().cloned().collect();
         sites.sort_by_key(|site| (Reverse(site.count), site.stack.id));
         sites
+    }
+}
+
+/// The hits and changes of one part.
+#[derive(Clone, Debug, Default)]
+pub struct PartCount {
+    pub part: Arc<str>,
+    /// From the start of the place.
+    pub offset: u64,
+    pub len: u64,
+    pub hits: u64,
+    pub changes: u64,
+    /// The hits of each function and line that wrote it, in the order of their first.
+    pub writers: Vec<(Arc<str>, u64)>,
+}
+
+/// Counts hits and changes by their part.
+#[derive(Clone, Default)]
+pub struct PartCounts {
+    parts: FxHashMap<Arc<str>, PartCount>,
+    writers: FxHashSet<Arc<str>>,
+    others: u64,
+}
+
+impl PartCounts {
+    /// Past this many, a part is kept only for a writer's first hit, so that a stray one is never hidden.
+    const LIMIT: usize = 10_000;
+
+    /// A change has no `writer`.
+    pub fn count(&mut self, part: &Arc<str>, (offset, len): (u64, u64), writer: Option<Arc<str>>) {
+        let is_first =
+            self.writers.len() < Self::LIMIT && writer.clone().is_some_and(|it| self.writers.insert(it));
+        if self.parts.len() >= Self::LIMIT && !is_first && !self.parts.contains_key(part) {
+            self.others += 1;
+            return;
+        }
+        let new = || PartCount { part: part.clone(), offset, ..PartCount::default() };
+        let count = self.parts.entry(part.clone()).or_insert_with(new);
+        count.len = count.len.max(len);
+        let Some(writer) = writer else { return count.changes += 1 };
+        count.hits += 1;
+        match count.writers.iter_mut().find(|(known, _)| *known == writer) {
+            Some((_, hits)) => *hits += 1,
+            None => count.writers.push((writer, 1)),
+        }
+    }
+
+    pub fn write_into(&self, summary: &mut WatchSummary) {
+        summary.parts = self.parts.values().cloned().collect();
+        summary.parts.sort_by(|a, b| (a.offset, a.len, &a.part).cmp(&(b.offset, b.len, &b.part)));
+        summary.other_parts = self.others;
     }
 }

@@ -1,7 +1,6 @@
 //! Typed expressions with every name resolved. A term is a place's address or a condition;
 //! tripline evaluates it here, and the BPF emitter translates the same tree for the kernel.
 
-use super::bytes::little_endian;
 use super::{Addr, Bits, WatchId};
 
 /// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
@@ -213,7 +212,8 @@ pub enum Term {
 pub trait Environment {
     fn input(&self, input: Input) -> Option<u64>;
     fn load(&self, addr: Addr, len: u8) -> Option<u128>;
-    fn watched(&self, _moment: Moment) -> Option<&[Option<u8>]> {
+    /// `len` bytes at `offset` in what `old` or `new` stands for.
+    fn watched(&self, _moment: Moment, _offset: u64, _len: u8) -> Option<u128> {
         None
     }
 }
@@ -281,8 +281,7 @@ impl Term {
             Self::Input(input) => env.input(*input),
             Self::Load { addr, field } => Some(field.extract(env.load(addr.address(env)?, field.len)?)),
             Self::Watched { moment, offset, field } => {
-                let bytes = env.watched(*moment)?.get(*offset as usize..)?.get(..field.len.into())?;
-                Some(field.extract(little_endian(bytes)?))
+                Some(field.extract(env.watched(*moment, *offset, field.len)?))
             }
             Self::Convert { from, to, operand } => {
                 let raw = operand.evaluate(env)?;

@@ -1,14 +1,18 @@
 //! Whether a watch can be had with these capabilities and slots, and what it will not see.
 
-use super::reserve::{Role, reservation, shrink_estimate};
+use super::reserve::{Role, reservation, shrink_estimate, too_large};
 use super::slots::{self, Need};
-use super::{Capabilities, Untraced};
+use super::{Capabilities, Obstacle, Untraced, Wide};
 use crate::arch;
 use crate::model::{
-    Access, Addr, AddrRange, Error, ErrorKind, Input, Modes, Remark, Result, WatchId, plural,
+    Access, Addr, AddrRange, Error, ErrorKind, Input, Modes, Placed, Remark, Result, SizeSource, WatchId,
+    plural,
 };
 use crate::sizer::Place;
 use crate::spec::Spec;
+use std::collections::BTreeSet;
+
+const MAX_WIDE_BYTES: u64 = 1 << 30;
 
 const WHY_NO_SYSTEM_CALLS: &str = if arch::SEES_KERNEL_ACCESS {
     "seeing them takes root, CAP_PERFMON or perf_event_paranoid at most 1"
@@ -59,6 +63,37 @@ pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()>
         _ => return Ok(()),
     };
     Err(spec.blame(refusal))
+}
+
+/// Refuses `--wide pages` where that cannot be had, even by tracing.
+pub fn check_wide(can: &Capabilities) -> Result<()> {
+    let traced = Capabilities { untraced: can.untraced.filter(|_| !can.can_start_tracing()), ..*can };
+    match traced.protects_pages() {
+        Err(Obstacle { why, fix }) if can.wide == Wide::Pages => Err(unsupported(
+            format!("--wide pages cannot be had: {why}"),
+            &format!("{fix}, or use --wide scan"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses a place that is too large for the registers, unless it can be watched without them.
+pub fn check_size(can: &Capabilities, placed: &Placed, spec: &Spec) -> Result<()> {
+    let refusal = || too_large(placed, spec, can.rules);
+    match placed.access {
+        _ if placed.fits() => Ok(()),
+        Access::Read | Access::ReadWrite => Err(refusal().with_first_hint(
+            "only a debug register sees a read; with `:w`, a place of any size can be watched",
+        )),
+        _ if can.wide == Wide::Off || !placed.can_go_wide() => Err(refusal()),
+        _ if placed.len > MAX_WIDE_BYTES => {
+            let (label, len) = (&placed.label, placed.len);
+            let error = Error::new(format!("`{label}` spans {len} bytes, and at most 1 GiB can be watched"));
+            Err(spec
+                .blame(error.with_kind(ErrorKind::LimitReached).with_hint("watch a slice or a member of it")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Refuses a place in a process that the method cannot follow.
@@ -161,17 +196,44 @@ fn reservations(can: &Capabilities, claims: &[Claim]) -> Vec<Need<(u32, Role)>> 
     claims.iter().flat_map(of_claim).map(|need| Need { shareable: !can.counts_only, ..need }).collect()
 }
 
+fn can_go_wide(can: &Capabilities, place: &Place) -> bool {
+    can.wide != Wide::Off && place.access == Access::Write && place.size_source != SizeSource::Gap
+}
+
 /// Refuses claims that cannot all be armed at once. `waits` says that a hook takes a slot too.
 pub fn check_room(can: &Capabilities, claims: &[Claim], waits: bool) -> Result<()> {
+    /// More bytes than this never fit, however they lie.
+    const HOPELESS: u64 = 256;
+    let flexible: BTreeSet<u32> =
+        claims.iter().filter(|claim| can_go_wide(can, claim.place)).map(|claim| claim.watch.0).collect();
     let mut needs = reservations(can, claims);
-    needs.extend(waits.then_some(Need {
+    let bytes = needs.iter().fold(0, |sum: u64, need| sum.saturating_add(need.bytes.len));
+    if (flexible.is_empty() || bytes <= HOPELESS)
+        && let result = check_slots(can, claims, needs.clone(), waits, false)
+        && (result.is_ok() || flexible.is_empty())
+    {
+        return result;
+    }
+    needs.retain(|need| need.purpose.1 != Role::Data || !flexible.contains(&need.purpose.0));
+    check_slots(can, claims, needs, waits, can.protects_pages().is_ok())
+}
+
+fn check_slots(
+    can: &Capabilities,
+    claims: &[Claim],
+    mut needs: Vec<Need<(u32, Role)>>,
+    waits: bool,
+    keeps_one: bool,
+) -> Result<()> {
+    let hook = Need {
         purpose: (0, Role::Hook),
         bytes: AddrRange { addr: Addr::NULL, len: 1 },
         access: Access::Execute,
         modes: Modes::USER,
         holds: false,
         shareable: false,
-    }));
+    };
+    needs.extend(std::iter::repeat_n(hook, usize::from(waits) + usize::from(keeps_one)));
     let planned = slots::plan(can.rules, &needs);
     if slots::fits(can.rules, &planned) {
         return Ok(());
@@ -187,6 +249,7 @@ pub fn check_room(can: &Capabilities, claims: &[Claim], waits: bool) -> Result<(
     };
     let mut shares: Vec<String> = claims.iter().filter_map(share).collect();
     shares.extend(waits.then(|| "waiting for a library takes 1".into()));
+    shares.extend(keeps_one.then(|| "protecting pages takes 1, which --wide scan does not".into()));
     let (needed, there) = (planned.len(), can.rules.data_slots);
     Err(Error::new(format!("the watches need {needed} slots, but there are {there}: {}", shares.join(", ")))
         .with_kind(ErrorKind::TooFewSlots)

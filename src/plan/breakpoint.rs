@@ -1,7 +1,7 @@
 //! A breakpoint as the arming layer takes it, and the part of a watch's filtering that the kernel can do.
 
 use crate::arch::{self, AddressForm, Instruction, Operand};
-use crate::model::{Access, AddrRange, BinaryOp, Field, Input, Modes, Number, Purpose, Term, ValueId};
+use crate::model::{Access, Addr, AddrRange, BinaryOp, Field, Input, Modes, Number, Purpose, Term, ValueId};
 use std::rc::Rc;
 
 /// How many values a condition may read from memory without holding the thread.
@@ -78,6 +78,14 @@ pub struct Filter {
     pub changed_only: bool,
     /// For a bit-field: a write that leaves these bits alone is no hit at all.
     pub own_bits: Option<u64>,
+}
+
+/// A store that waits for a protected page.
+#[derive(Clone)]
+pub struct Store {
+    pub instruction: Rc<Instruction>,
+    /// If it is one of the many of a routine like `memcpy`: where that returns to.
+    pub copy_returns_to: Option<Addr>,
 }
 
 /// What is known of an instruction after its first hit.

@@ -15,6 +15,28 @@ pub enum Untraced {
     Taken,
 }
 
+/// What takes the places that the debug registers cannot hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wide {
+    /// `Pages` where that is permitted, and otherwise `Scan`.
+    #[default]
+    Auto,
+    /// Write protection, which sees every write with its writer.
+    Pages,
+    /// Comparing with a copy.
+    Scan,
+    /// Nothing: they are refused.
+    Off,
+}
+
+/// Why something cannot be had, and what would allow it.
+#[derive(Clone, Copy, Debug)]
+pub struct Obstacle {
+    pub why: &'static str,
+    pub fix: &'static str,
+}
+
 /// The rest of the engine asks these, and never which method gave them.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
@@ -33,6 +55,9 @@ pub struct Capabilities {
     pub sees_system_calls: bool,
     /// Two slots can watch the same bytes.
     pub slots_overlap: bool,
+    pub wide: Wide,
+    /// Whether this user, on this kernel, can protect the pages of a traced process.
+    pub may_protect: Result<(), Obstacle>,
 }
 
 impl Capabilities {
@@ -48,6 +73,23 @@ impl Capabilities {
 
     pub fn can_start_tracing(&self) -> bool {
         self.untraced == Some(Untraced::NotNeeded)
+    }
+
+    /// Whether what does not fit the registers has its pages protected.
+    pub fn protects_pages(&self) -> Result<(), Obstacle> {
+        let (why, fix) = match self.untraced {
+            _ if self.watches_kernel => {
+                ("the kernel's own pages cannot be protected", "watch a smaller part")
+            }
+            _ if matches!(self.wide, Wide::Scan | Wide::Off) => ("--wide asks for it", "use --wide auto"),
+            _ if self.may_protect.is_err() => return self.may_protect,
+            None => return Ok(()),
+            Some(Untraced::Forbidden) => ("--trace never holds no thread", "use --trace auto"),
+            Some(Untraced::Sampling) => ("--method sample holds no thread", "use --method bpf or ptrace"),
+            Some(Untraced::Taken) => ("another debugger has the process", "detach that debugger first"),
+            Some(Untraced::NotNeeded) => ("the process is not traced", "use --trace always"),
+        };
+        Err(Obstacle { why, fix })
     }
 
     /// Every privilege level in which an access of this kind can be seen.

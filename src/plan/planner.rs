@@ -2,7 +2,7 @@
 
 use super::breakpoint::{MAX_CAPTURED_LOADS, runs_in_kernel};
 use super::slots::{self, Need, Planned};
-use super::{Assignment, Breakpoint, Capabilities, Filter, Response};
+use super::{Assignment, Breakpoint, Capabilities, Filter, Response, Wide};
 use crate::arch::{self, SlotRules};
 use crate::model::{Access, Addr, AddrRange, Field, GapKind, Hook, Instance, Modes, Purpose, Remark, Term};
 use std::rc::Rc;
@@ -25,6 +25,10 @@ pub struct Demand {
     pub hooks: Vec<(Hook, Addr)>,
     /// Everyone's instances and its own, with the calls from the outermost in.
     pub own: Vec<Wanted>,
+    /// Some instance in the space is wide, and so some slot is kept for its backend.
+    pub keeps_slot: bool,
+    /// These get the slots that are left, the newest first.
+    pub probes: Vec<Wanted>,
     /// These tell when a place goes.
     pub unload_hooks: Vec<(Hook, Addr)>,
     /// The calls of other threads, whose variables any thread may write. `None` if there are too many threads.
@@ -137,8 +141,7 @@ impl Planner {
     }
 
     pub fn plan(&self, demand: &Demand) -> Plan {
-        let mut budget =
-            Budget { rules: self.can.rules, needs: demand.hooks.iter().map(hook_need).collect() };
+        let mut budget = self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok());
         let mut omissions = Vec::new();
         for wanted in Self::by_priority(&demand.own) {
             let all = self.needs_of(wanted);
@@ -153,12 +156,18 @@ impl Planner {
                 omissions.push(unload_unnoticed(hook.0));
             }
         }
+        for probe in &demand.probes {
+            budget.add(self.needs_of(probe));
+        }
         let unwatched: Vec<&Wanted> = match &demand.others {
             Some(others) => others.iter().filter(|wanted| !budget.add(self.needs_of(wanted))).collect(),
-            None => demand.own.iter().filter(|wanted| wanted.instance.frame.is_some()).collect(),
+            None => {
+                demand.own.iter().filter(|it| it.instance.frame.is_some() && !it.instance.is_wide()).collect()
+            }
         };
         omissions.extend(unwatched.into_iter().map(|wanted| unshared(&wanted.instance)));
-        for Wanted { instance, .. } in demand.own.iter().filter(|wanted| self.records_system_calls(wanted)) {
+        let in_slots = demand.own.iter().filter(|wanted| !wanted.instance.is_wide());
+        for Wanted { instance, .. } in in_slots.filter(|wanted| self.records_system_calls(wanted)) {
             let need = |bytes| Need { modes: Modes::KERNEL, holds: false, ..self.data_need(instance, bytes) };
             if instance.modes.user && !budget.add(instance.range.map(need)) {
                 omissions.push(system_calls_unseen(instance));
@@ -171,14 +180,60 @@ impl Planner {
         }
     }
 
-    /// Whether a thread has slots for one more call, beside the hooks and its other instances.
-    pub fn has_room_for(&self, demand: &Demand, call: &Wanted) -> bool {
-        let mut budget =
-            Budget { rules: self.can.rules, needs: demand.hooks.iter().map(hook_need).collect() };
-        for wanted in Self::by_priority(&demand.own) {
-            budget.add(self.needs_of(wanted));
+    /// The hooks' needs. With `keeps_slot`, one slot is set aside for the backend of the wide instances.
+    fn budget(&self, demand: &Demand, keeps_slot: bool) -> Budget {
+        let mut rules = self.can.rules;
+        // Protecting pages takes an execute breakpoint, and a probe a data one.
+        match (&mut rules.execute_slots, self.can.protects_pages()) {
+            _ if !keeps_slot => {}
+            (Some(slots), Ok(())) => *slots = slots.saturating_sub(1),
+            _ => rules.data_slots = rules.data_slots.saturating_sub(1),
         }
-        budget.add(self.needs_of(call))
+        Budget { rules, needs: demand.hooks.iter().map(hook_need).collect() }
+    }
+
+    /// Whether a thread can take one more call, beside the hooks and its other instances.
+    pub fn has_room_for(&self, demand: &Demand, call: &Wanted) -> bool {
+        let goes_wide = self.is_flexible(call) || call.instance.is_wide();
+        let fits = |keeps_slot, call: &Wanted| {
+            let mut budget = self.budget(demand, keeps_slot && self.can.protects_pages().is_ok());
+            for wanted in Self::by_priority(&demand.own) {
+                budget.add(self.needs_of(wanted));
+            }
+            budget.add(self.needs_of(call))
+        };
+        goes_wide && call.instance.pointers.is_empty() || fits(demand.keeps_slot, call)
+    }
+
+    fn is_flexible(&self, Wanted { instance, .. }: &Wanted) -> bool {
+        self.can.wide != Wide::Off && !instance.is_wide() && instance.placed.can_go_wide()
+    }
+
+    /// The instances that must give up their slots and go wide, for all the rest to fit.
+    pub fn overflow(&self, demand: &Demand) -> Vec<Rc<Instance>> {
+        let misfits = |keeps_slot| {
+            let (mut budget, sorted) = (self.budget(demand, keeps_slot), Self::by_priority(&demand.own));
+            let is_rigid = |wanted: &Wanted, need: &Need<Purpose>| {
+                !self.is_flexible(wanted) || matches!(need.purpose, Purpose::Pointer(_))
+            };
+            for wanted in &sorted {
+                budget.add(self.needs_of(wanted).into_iter().filter(|need| is_rigid(wanted, need)));
+            }
+            let mut takes_slots = |wanted: &Wanted| {
+                budget.add(self.needs_of(wanted).into_iter().filter(|need| !is_rigid(wanted, need)))
+            };
+            let misfits =
+                sorted.into_iter().filter(|wanted| self.is_flexible(wanted) && !takes_slots(wanted));
+            misfits.map(|wanted| wanted.instance.clone()).collect::<Vec<_>>()
+        };
+        let found = misfits(demand.keeps_slot);
+        let starts_keeping = !demand.keeps_slot && found.iter().any(|it| self.keeps_slot_for(it));
+        if starts_keeping { misfits(true) } else { found }
+    }
+
+    /// Whether a wide instance is worth a slot. A probe would seldom come before a call is over.
+    pub fn keeps_slot_for(&self, instance: &Instance) -> bool {
+        instance.frame.is_none() || self.can.protects_pages().is_ok()
     }
 
     /// Fixed places first, then those that move, then the calls.
@@ -199,12 +254,14 @@ impl Planner {
             holds: true,
             shareable,
         };
-        let data = instance.range.map(|bytes| match self.records_system_calls(wanted) {
-            true if instance.modes.user => {
-                Need { modes: Modes::USER, holds: true, ..self.data_need(instance, bytes) }
+        let data = instance.range.filter(|_| !instance.is_wide()).map(|bytes| {
+            match self.records_system_calls(wanted) {
+                true if instance.modes.user => {
+                    Need { modes: Modes::USER, holds: true, ..self.data_need(instance, bytes) }
+                }
+                true => self.data_need(instance, bytes),
+                false => Need { holds: self.must_hold(wanted), ..self.data_need(instance, bytes) },
             }
-            true => self.data_need(instance, bytes),
-            false => Need { holds: self.must_hold(wanted), ..self.data_need(instance, bytes) },
         });
         instance.pointers.iter().map(pointer).chain(data).collect()
     }
@@ -229,11 +286,13 @@ impl Planner {
 
     /// Whether an instance's traps can only be judged, or acted on, with the thread held.
     pub fn needs_held_thread(&self, Wanted { instance, stops }: &Wanted) -> bool {
+        if instance.is_wide() {
+            return self.can.protects_pages().is_ok();
+        }
+        let watched = if instance.placed.shows_parts() { 0 } else { instance.placed.len.min(8) };
         let reads_live = instance.condition.as_ref().is_some_and(|condition| {
             let loads = condition.loads();
-            let capturable = |(addr, field): &(&Term, Field)| {
-                field.len <= 8 && runs_in_kernel(addr, instance.placed.len.min(8))
-            };
+            let capturable = |(addr, field): &(&Term, Field)| field.len <= 8 && runs_in_kernel(addr, watched);
             loads.len() > MAX_CAPTURED_LOADS
                 || !loads.iter().all(capturable)
                 || condition.uses(|input| !input.is_of_script() && !runs_in_kernel(&Term::Input(input), 0))
@@ -257,7 +316,12 @@ impl Planner {
         let is_useful = condition.is_some() || changed_only || self.allows_functions;
         // An inherited filter keeps the value for one process, and would miss what the others write.
         let is_shared = self.can.inherits() && instance.backing.is_some_and(|backing| backing.shared);
-        (is_useful && !is_shared).then_some(Filter { condition, changed_only, own_bits })
+        // The copy that a probe's place is compared with must learn of every store.
+        (is_useful && !is_shared && instance.whole().is_none()).then_some(Filter {
+            condition,
+            changed_only,
+            own_bits,
+        })
     }
 
     fn assign(&self, planned: Planned<Purpose>, demand: &Demand) -> Assignment {
@@ -275,7 +339,8 @@ impl Planner {
         let mut breakpoint =
             Breakpoint { slot, access, modes, response, capture, filter: None, value: None, loads: vec![] };
         if self.can.filters && !holds {
-            let watched = if purposes.len() == 1 { capture.len.min(8) } else { 0 };
+            let is_alone = purposes.len() == 1 && instances.iter().all(|it| it.whole().is_none());
+            let watched = if is_alone { capture.len.min(8) } else { 0 };
             let loads =
                 instances.iter().filter_map(|instance| instance.condition.as_ref()).flat_map(Term::loads);
             let capturable = loads.filter(|(addr, field)| field.len <= 8 && runs_in_kernel(addr, watched));

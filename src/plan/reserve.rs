@@ -3,8 +3,8 @@
 use super::slots::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, Addr, AddrRange, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource, Term,
-    Type, plural,
+    Access, Addr, AddrRange, Backend, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource,
+    Term, Type, plural,
 };
 use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
@@ -70,6 +70,10 @@ pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u
     ))
 }
 
+fn origin_of(spec: &Spec) -> String {
+    spec.origin().map(|origin| format!("@{origin}")).unwrap_or_default()
+}
+
 /// `place` as it is shown. Where its address varies, `addr` is the present one, if any.
 pub fn describe(
     place: &Place,
@@ -82,6 +86,9 @@ pub fn describe(
     let needs = reservation(place, watch, Modes::USER, pinned);
     let (data, execute) = demand(&plan(rules, &needs));
     let bytes = AddrRange { addr: addr.unwrap_or(Addr::NULL), len: place.len };
+    // Pieces that share a site cannot be told apart in a slot.
+    let pieces = if place.has_piece_sites() { 0 } else { place.shape.count() };
+    let data = if pieces > 1 { data.max(pieces).max(rules.data_slots + 1) } else { data };
     let (slots_needed, slots_available) = match (place.access, rules.execute_slots) {
         (Access::Execute, available) => (execute, available.unwrap_or(rules.data_slots)),
         (_, available) => {
@@ -92,7 +99,7 @@ pub fn describe(
         _ if place.access == Access::Execute => {
             needs.iter().filter(|n| n.purpose.1 == Role::Data).map(|n| n.bytes).collect()
         }
-        Some(_) if rules.count(bytes) <= 64 => rules.cover(bytes).collect(),
+        Some(_) if rules.count(bytes) <= 64 && pieces <= 1 => rules.cover(bytes).collect(),
         _ => Vec::new(),
     };
     let pointers = place.sites.iter().take(usize::from(!pinned)).flat_map(|site| site.addr.loads());
@@ -102,8 +109,17 @@ pub fn describe(
         watch,
         spec: spec.text().to_owned(),
         label: spec.label().to_owned(),
+        whole_spec: match spec.subject {
+            Subject::Address(addr) => format!("mem:{addr:#x}/{}", place.len),
+            _ => {
+                let len = spec.len.map(|len| format!("/{len}")).unwrap_or_default();
+                format!("{}{}{len}", spec.label(), origin_of(spec))
+            }
+        },
         addr,
         len: place.len,
+        shape: place.shape.clone(),
+        backend: (slots_needed <= slots_available).then_some(Backend::Registers),
         access: place.access,
         size_source: place.size_source,
         layout: place.layout.clone(),
@@ -128,6 +144,9 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
             format!("has {slots_needed} copies"),
             "name one of them by FILE:LINE, or build with -fno-inline".into(),
         ),
+        _ if !placed.shape.every.is_empty() && spare > 0 => {
+            (format!("is {} places", placed.shape.count()), "watch single elements, or a short slice".into())
+        }
         _ if spare == 0 => {
             ("is reached through too many pointers".into(), "add --pin, which follows no pointer".into())
         }
@@ -146,7 +165,7 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
 fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {
     let (addr, ty) = (placed.addr.unwrap_or(Addr::NULL), &placed.layout.ty);
     let reach = rules.reach(addr, slots);
-    let origin = spec.origin().map(|origin| format!("@{origin}")).unwrap_or_default();
+    let origin = origin_of(spec);
     let access = spec.access.map(|access| format!(":{}", access.letters())).unwrap_or_default();
     let label = match spec.subject {
         Subject::Address(_) => format!("mem:{}", placed.label),

@@ -1,6 +1,5 @@
 //! Folded stacks, which flame graph tools read.
 
-use super::stacks::function_of;
 use crate::model::{Summary, printable};
 use std::collections::BTreeMap;
 
@@ -15,7 +14,7 @@ pub fn folded_stacks(summary: &Summary) -> String {
             *total = total.saturating_add(count);
         };
         for site in &watch.sites {
-            add(site.stack.frames.iter().rev().map(function_of).collect(), site.count);
+            add(site.stack.frames.iter().rev().map(crate::model::Frame::name).collect(), site.count);
         }
         add(vec!["(other places)".into()], watch.other_sites);
         add(vec!["(no stack)".into()], watch.without_stack());

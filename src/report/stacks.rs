@@ -1,27 +1,8 @@
 //! What every format does with stacks: naming their frames, grouping them, and formatting each once.
 
-use crate::model::{Frame, Site, Stack, WatchSummary, plural};
+use crate::model::{Site, Stack, WatchSummary, plural};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
-
-pub fn function_of(frame: &Frame) -> String {
-    frame.function.clone().unwrap_or_else(|| match (&frame.module, frame.offset) {
-        (Some(module), Some(offset)) => format!("{module}+{offset:#x}"),
-        _ => format!("{:#x}", frame.addr),
-    })
-}
-
-/// File and line, or failing that the module.
-pub fn location_of(frame: &Frame) -> String {
-    let file = frame.file.as_deref().map(|path| path.rsplit('/').next().unwrap_or(path));
-    match (file, frame.line, &frame.module) {
-        (Some(file), Some(line), _) => format!("{file}:{line}"),
-        (_, _, Some(module)) if frame.function.is_some() || frame.offset.is_none() => {
-            format!("[{}]", module.trim_matches(['[', ']']))
-        }
-        _ => String::new(),
-    }
-}
 
 /// Where the hits came from that found no room among the watch's sites, if any did.
 pub fn places_past_limit(watch: &WatchSummary) -> Option<String> {
@@ -42,11 +23,11 @@ pub fn by_accessor(sites: &[Site]) -> Vec<Accessor<'_>> {
     let (mut accessors, mut indexes) = (Vec::<Accessor>::new(), FxHashMap::default());
     for site in sites {
         let frame = site.stack.frames.first();
-        let function = frame.map_or("(no stack)".into(), function_of);
+        let function = frame.map_or("(no stack)".into(), crate::model::Frame::name);
         let key = (function.clone(), frame.map(|frame| (&frame.file, frame.line, &frame.module)));
         let index = *indexes.entry(key).or_insert(accessors.len());
         if index == accessors.len() {
-            let location = frame.map(location_of).unwrap_or_default();
+            let location = frame.map(crate::model::Frame::location).unwrap_or_default();
             accessors.push(Accessor { function, location, count: 0, sites: Vec::new() });
         }
         accessors[index].count = accessors[index].count.saturating_add(site.count);

@@ -3,7 +3,7 @@
 
 use super::coverage::distinct_gaps;
 use super::log::{Line, Reading, readings};
-use super::stacks::{StackCache, function_of, location_of};
+use super::stacks::StackCache;
 use crate::model::{Stack, plural};
 use rustc_hash::FxHashSet;
 use serde::Serialize;
@@ -46,8 +46,7 @@ impl<'a> Details<'a> {
 
 fn stack_text(stack: &Stack) -> String {
     let frames = stack.frames.iter().take(MAX_FRAMES);
-    let mut lines: Vec<_> =
-        frames.map(|frame| format!("{} {}", function_of(frame), location_of(frame))).collect();
+    let mut lines: Vec<_> = frames.map(|frame| format!("{} {}", frame.name(), frame.location())).collect();
     if stack.frames.len() > MAX_FRAMES {
         lines.push(format!(
             "... and {} in the log",
@@ -145,7 +144,11 @@ impl<W: Write> TraceWriter<W> {
                 events.add('M', None, "process_name", json!({"name": hit.comm}))?;
             }
         }
-        let name = format!("{}: {}", hit.spec, stack.frames.first().map(function_of).unwrap_or_default());
+        let name = format!(
+            "{}: {}",
+            hit.spec,
+            stack.frames.first().map(crate::model::Frame::name).unwrap_or_default()
+        );
         events.add('i', Some('t'), &name, Details::of(hit, self.stacks.get(stack, || stack_text(stack))))?;
         self.counters(hit)
     }

@@ -6,16 +6,19 @@ use super::reconciler::{self, Reconciler};
 use super::reporter::Reporter;
 use super::state::RunState;
 use super::timeline::{Batch, Step, Timeline};
+use crate::arming::wide::WideBackends;
 use crate::arming::{Arming, Firing};
 use crate::explain::Explainers;
 use crate::hits::{self, Finding, Hits, Readings};
 use crate::model::{
-    Activity, Context, GapKind, Hook, Pid, Purpose, Record, Remark, Result, SpaceId, Summary, Tid, Trap,
-    WatchId,
+    Activity, Context, Error, Event, GapKind, Hook, Instance, Pid, Purpose, Record, Remark, Result, SpaceId,
+    Summary, Tid, Trap, WatchId,
 };
-use crate::plan::{Assignment, Planner, admission};
+use crate::plan::{Assignment, Planner, Wide, admission};
 use crate::target::{Exit, StopReason, TargetEvent, Tasks, Transition};
-use crate::watch::{Change, Ending, Surroundings, Trigger, Watches};
+use crate::watch::{Announcement, Change, Ending, Surroundings, Trigger, Watches};
+use std::rc::Rc;
+use std::sync::Arc;
 
 const MILLISECOND: u64 = 1_000_000;
 const TICK: u64 = 50 * MILLISECOND;
@@ -33,6 +36,7 @@ pub struct Engine {
     pub(super) reporter: Reporter,
     planner: Planner,
     arming: Arming,
+    wide: WideBackends,
     reconciler: Reconciler,
     timeline: Timeline,
     activity: Activity,
@@ -70,7 +74,7 @@ impl Engine {
         for &space in spaces {
             watches.apply(Change::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
         }
-        let (explainers, reconciler, timeline) = Default::default();
+        let (explainers, wide, reconciler, timeline) = Default::default();
         Self {
             tasks,
             watches,
@@ -80,6 +84,7 @@ impl Engine {
             reporter,
             planner,
             arming,
+            wide,
             reconciler,
             timeline,
             activity,
@@ -114,6 +119,7 @@ impl Engine {
         if !self.state.is_all_stop() && self.next_tick.take_if(|due| *due <= now).is_some() {
             self.timeline.schedule(now, Step::Tick);
         }
+        self.schedule_wide(now);
         let Batch { firings, step } = self.timeline.next(self.tasks.inferior(), &mut self.arming);
         let mut turn = Turn { had_traps: !firings.is_empty(), ..Turn::default() };
         if firings.is_empty() && step.is_none() {
@@ -123,6 +129,7 @@ impl Engine {
             Some((_, Step::Target(TargetEvent::Stopped { tid, reason }))) => Some((tid, reason)),
             _ => None,
         };
+        let scan_began = matches!(step, Some((_, Step::Scan))).then(|| self.tasks.now());
         turn.had_stop = stopped.is_some();
         turn.is_busy = step.is_some();
 
@@ -135,19 +142,32 @@ impl Engine {
         self.react(triggers);
         self.reconcile_or_note();
         self.release(stopped);
+        scan_began.into_iter().for_each(|start| self.wide.end_round(start, self.tasks.now()));
         Turn { is_busy: turn.is_busy || self.timeline.is_busy(now), ..turn }
+    }
+
+    fn schedule_wide(&mut self, now: u64) {
+        if self.timeline.has(|step| matches!(step, Step::Fault(_) | Step::Scan)) {
+            return;
+        }
+        if !self.state.is_all_stop() && self.wide.next_scan_ns().is_some_and(|due| due <= now) {
+            self.timeline.schedule(now, Step::Scan);
+        } else if let Some(space) = self.wide.next_fault() {
+            self.timeline.schedule(now, Step::Fault(space));
+        }
     }
 
     /// Sleeps until there may be something to do. While traps stream in, waking for each would cost
     /// the target an interrupt, so with `batches` they are left to gather.
     pub fn wait(&mut self, batches: bool) {
-        let readiness = self.arming.readiness().filter(|_| !batches);
-        self.tasks.inferior().wait(readiness, if batches || !self.timeline.is_idle() { 1 } else { 10 });
+        let sources = [self.arming.readiness().filter(|_| !batches), self.wide.readiness()];
+        let sources: Vec<_> = sources.into_iter().flatten().collect();
+        self.tasks.inferior().wait(&sources, if batches || !self.timeline.is_idle() { 1 } else { 10 });
     }
 
     fn with_hits<T>(&mut self, work: impl FnOnce(&mut Hits, &mut hits::Scene) -> T) -> T {
-        let Self { planner, tasks, explainers, arming, watches, hits, .. } = self;
-        work(hits, &mut hits::Scene { can: planner.capabilities(), tasks, explainers, arming, watches })
+        let Self { planner, tasks, explainers, arming, wide, watches, hits, .. } = self;
+        work(hits, &mut hits::Scene { can: planner.capabilities(), tasks, explainers, arming, wide, watches })
     }
 
     fn assemble(&mut self, mut firings: Vec<Firing>, stopped: Option<(Tid, StopReason)>) {
@@ -160,9 +180,9 @@ impl Engine {
             if let Some(error) = failure {
                 self.reconciler.left_unarmed(Context::Thread(tid), &error);
             }
+            self.wide.thread_stopped(tid, &mut self.tasks);
         }
-        let is_congested =
-            self.planner.capabilities().streams && self.reporter.output().is_stalled_too_long();
+        let is_congested = self.is_congested();
         self.with_hits(|hits, scene| {
             for firing in firings {
                 hits.add(firing, is_congested, scene);
@@ -174,21 +194,68 @@ impl Engine {
         });
     }
 
+    fn is_congested(&mut self) -> bool {
+        self.planner.capabilities().streams && self.reporter.output().is_stalled_too_long()
+    }
+
     /// Hands out what the hits have come to, and gives the triggers that they call for.
     fn take_findings(&mut self) -> Vec<Trigger> {
         let mut triggers = Vec::new();
+        if self.wide.has_seen_any() {
+            let is_congested = self.is_congested();
+            self.with_hits(|hits, scene| hits.take_wide(is_congested, scene));
+        }
         for finding in self.hits.take_findings() {
             match finding {
                 Finding::Event(event) => self.reporter.event(event),
                 Finding::Halt(halt) => self.state.add_halt(*halt),
                 Finding::Remark(remark) => self.remark(remark),
                 Finding::Trigger(trigger) => triggers.push(trigger),
+                Finding::Crowded(instances, neighbour) => self.relieve(&instances, &neighbour),
             }
+        }
+        self.wide.take_remarks().into_iter().for_each(|remark| self.remark(remark));
+        for instance in self.wide.take_demoted() {
+            self.announce(Announcement {
+                event: Event::Armed(instance.placed.clone()),
+                moved: None,
+                instance: Some(instance),
+            });
         }
         // A call's push of its return address and its entry hook can come in one stop: the old call
         // must end before the new one begins.
         triggers.sort_by_key(|trigger| matches!(trigger, Trigger::Fired { .. }));
         triggers
+    }
+
+    /// A process that was attached to has work to do, and gets its time back. One that was launched stays exact.
+    fn relieve(&mut self, instances: &[Rc<Instance>], neighbour: &str) {
+        let why = format!("writes to {neighbour}, which shares its page, take most of the process's time");
+        for instance in instances {
+            if self.state.was_attached() && self.planner.capabilities().wide == Wide::Auto {
+                self.wide.demote(instance, Error::new(&why).with_hint("use --wide pages"), &self.tasks);
+            } else if self.state.is_first_crowding(instance.watch) {
+                let warning = Error::new(format!(
+                    "watch {}, `{}`, is slow: {why}",
+                    instance.watch, instance.placed.label
+                ));
+                let hint = "watch a part on other pages, give it pages of its own, or use --wide scan";
+                self.remark(Remark::Warning(warning.with_hint(hint)));
+            }
+        }
+    }
+
+    fn announce(&mut self, mut announcement: Announcement) {
+        if let Event::Armed(placed) = &mut announcement.event
+            && announcement.instance.as_ref().map_or(!placed.fits(), |instance| instance.is_wide())
+        {
+            self.wide.describe(
+                Arc::make_mut(placed),
+                announcement.instance.as_deref(),
+                self.planner.capabilities(),
+            );
+        }
+        self.reporter.announce(announcement);
     }
 
     pub fn remark(&mut self, remark: Remark) {
@@ -212,6 +279,13 @@ impl Engine {
             Step::Tick => self.tick(),
             Step::Compare { readings, retries } => self.compare(time, readings, retries),
             Step::AwaitProgram { pid, waited_ns } => return self.await_program(pid, waited_ns),
+            Step::Fault(space) => {
+                let Self { wide, tasks, explainers, .. } = self;
+                wide.serve(space, tasks, &mut |contents, registers| {
+                    explainers.store((space, contents), registers)
+                });
+            }
+            Step::Scan => self.scan(|_| true),
             Step::Barrier => {}
         }
         Vec::new()
@@ -223,6 +297,7 @@ impl Engine {
         self.finish_accesses(|trap| trap.time_ns + TICK / 2 < start && (trap.in_kernel || !trap.held));
         self.arming.sweep();
         self.hits.sweep();
+        self.wide.mend(&mut self.tasks);
         self.survey(0);
         if self.reporter.shows_progress() {
             let summary = self.summary();
@@ -245,7 +320,20 @@ impl Engine {
     }
 
     pub fn survey_finally(&mut self) {
+        self.scan(|_| true);
         self.survey(FINAL_COMPARISONS);
+    }
+
+    fn scan(&mut self, is_meant: impl Fn(&Instance) -> bool) {
+        let table = self.watches.table();
+        let probed = |instance: &Instance| {
+            let own = table
+                .probes(instance.space)
+                .iter()
+                .filter(|it| it.whole().is_some_and(|it| **it == *instance));
+            own.filter_map(|probe| probe.range).collect()
+        };
+        self.wide.scanner().compare(is_meant, probed, &self.tasks);
     }
 
     fn read_values(&mut self, spaces: &[SpaceId], retries: u32) {
@@ -353,7 +441,9 @@ impl Engine {
                 // Its memory is about to go, if it takes the process with it.
                 let ends_all =
                     |space: &SpaceId| pid == Some(Pid(tid.0)) || self.tasks.contexts(*space).len() == 1;
-                if let Some(space) = self.tasks.space_of_thread(tid).filter(ends_all) {
+                let ending = self.tasks.space_of_thread(tid).filter(ends_all);
+                self.scan(|it| Some(it.space) == ending || it.owner == Some(Context::Thread(tid)));
+                if let Some(space) = ending {
                     self.read_values(&[space], FINAL_COMPARISONS);
                 }
                 if let Some(signal) = signal.filter(|_| self.state.last_signalled() == Some(tid)) {
@@ -415,6 +505,7 @@ impl Engine {
             }
             Transition::SpaceEnded(space) => {
                 self.reconciler.space_ended(space, &mut self.arming);
+                self.wide.space_ended(space);
                 Some(Trigger::Direct(Change::DropSpace(space)))
             }
             Transition::ContextStarted(space, context) => {
@@ -423,6 +514,7 @@ impl Engine {
             }
             Transition::ThreadPointerSet(space, context) => Some(Trigger::NewOwner(space, context)),
             Transition::ContextEnded(space, context) => {
+                context.tid().into_iter().for_each(|tid| self.wide.thread_ended(space, tid));
                 self.with_reconciler(|reconciler, parts| reconciler.context_ended(space, context, parts));
                 Some(Trigger::Direct(Change::DropOwner(space, context)))
             }
@@ -483,6 +575,12 @@ impl Engine {
         let journal = self.watches.take_journal();
         self.hits.follow(&journal, &self.tasks, self.planner.capabilities());
         self.reconciler.follow(&journal, &self.tasks);
+        let Self { watches, planner, tasks, arming, wide, .. } = self;
+        Reconciler::follow_wide(
+            &journal,
+            wide,
+            &mut reconciler::Parts { table: watches.table(), planner, tasks, arming },
+        );
         let outcome = self.with_reconciler(|reconciler, parts| reconciler.reconcile(must_succeed, parts));
         if self.explainers.take_code_changed()
             && let Some(filter) = self.arming.kernel_filter()
@@ -494,7 +592,7 @@ impl Engine {
             outcome.remarks.into_iter().for_each(|remark| self.remark(remark));
             self.take_findings();
             for announcement in self.watches.announce(&journal, &self.tasks) {
-                self.reporter.announce(announcement);
+                self.announce(announcement);
             }
         }
         for space in self.tasks.sweep() {
@@ -526,6 +624,10 @@ impl Engine {
             self.state.stop_all();
         }
         if let Some((tid, reason)) = stopped {
+            if let StopReason::Exiting { .. } = reason {
+                self.wide.thread_exiting(tid, &mut self.tasks);
+                self.take_findings();
+            }
             self.state.release_or_keep(tid, reason, self.tasks.threads());
         }
     }

@@ -4,8 +4,8 @@ use super::Halt;
 use super::engine::Engine;
 use crate::arch;
 use crate::model::{
-    Access, Addr, Environment, Error, Input, Moment, Record, Registers, Result, Term, Tid, Value,
-    VectorRegisters, WatchId,
+    Access, Addr, AddrRange, Environment, Error, Input, Moment, Record, Registers, Result, Term, Tid, Value,
+    VectorRegisters, WatchId, unit_of,
 };
 use crate::sizer::{self, Object, Place, Scope, ScriptScope};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
@@ -71,8 +71,19 @@ impl Environment for Inspection<'_> {
         self.program.memory.number(addr, len)
     }
 
-    fn watched(&self, moment: Moment) -> Option<&[Option<u8>]> {
-        self.halt.map(|Halt { hit, .. }| if moment == Moment::Old { &hit.old } else { &hit.new }.as_slice())
+    fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
+        let Halt { hit, unit, .. } = self.halt?;
+        let shown = if moment == Moment::Old { &hit.old } else { &hit.new };
+        let Some(part) = hit.part.as_ref().filter(|_| hit.place.shows_parts()) else {
+            return shown.number(offset, len);
+        };
+        let wanted = AddrRange { addr: *unit + offset, len: len.into() };
+        let mut bytes = self.program.memory.bytes(wanted);
+        bytes.overlay(
+            part.range.addr.wrapping_offset_from(wanted.addr) as i64,
+            shown.as_slice().iter().copied(),
+        );
+        bytes.number(0, len)
     }
 }
 
@@ -100,7 +111,7 @@ impl Inspection<'_> {
             script: Some(self),
             pc: self.registers.map(|registers| registers.pc_addr()),
             has_thread: true,
-            watched: data_hit.map(|halt| halt.hit.place.layout.clone()),
+            watched: data_hit.map(|halt| unit_of(&halt.hit.place.layout)),
             ..Scope::new(&self.program)
         }
     }
@@ -175,6 +186,9 @@ impl Inspection<'_> {
     /// Makes a place independent of the stopped function's registers. If the place is in that function's
     /// frame, gives the thread and the frame address of the one call that it lasts for.
     fn leave_frame(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, Addr)>> {
+        if place.has_piece_sites() {
+            place.join_pieces();
+        }
         let (site, registers) = (&mut place.sites[0], self.registers.unwrap_or_default());
         let frame = arch::stack_pointer(&registers).wrapping_sub(RED_ZONE)
             ..self.frame.unwrap_or(Addr::NULL) + RED_ZONE;

@@ -23,6 +23,7 @@ pub use start::start;
 
 pub use crate::arming::Trace;
 pub use crate::hits::Halt;
+pub use crate::plan::Wide;
 pub use crate::sys::signals::wake;
 pub use crate::target::KernelFiles;
 pub use crate::watch::Watch;
@@ -55,6 +56,7 @@ pub struct SymbolOptions {
 pub struct Options {
     pub method: Option<Method>,
     pub trace: Trace,
+    pub wide: Wide,
     pub symbols: SymbolOptions,
     pub follow_forks: bool,
     pub changed_only: bool,
@@ -83,6 +85,7 @@ impl Default for Options {
         Self {
             method: None,
             trace: Trace::Auto,
+            wide: Wide::Auto,
             symbols: SymbolOptions::default(),
             follow_forks: true,
             changed_only: false,

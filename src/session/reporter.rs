@@ -48,7 +48,7 @@ impl Reporter {
         }
     }
 
-    pub fn announce(&mut self, Announcement { event, moved }: Announcement) {
+    pub fn announce(&mut self, Announcement { event, moved, .. }: Announcement) {
         match moved.filter(|_| !self.each_hit) {
             Some(watch) => *self.moves.entry(watch).or_default() += 1,
             None => self.event(event),

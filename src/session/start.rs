@@ -81,6 +81,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
         watches_kernel: matches!(target, Target::Kernel(_)),
         attached,
         trace: options.trace,
+        wide: options.wide,
         follows_forks: options.follow_forks,
         counts_only: options.count_only,
         max_rate: options.max_rate,

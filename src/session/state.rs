@@ -22,6 +22,9 @@ pub struct RunState {
     /// The launched command, until it ends.
     command: Option<Pid>,
     command_was_stopped: bool,
+    was_attached: bool,
+    /// The watches that the user has been told are slowed by a neighbour.
+    crowded: FxHashSet<WatchId>,
     /// Ctrl-C at the terminal is kept from the target.
     keeps_interrupts: bool,
     exit: Option<Exit>,
@@ -44,6 +47,8 @@ impl RunState {
             halts: VecDeque::new(),
             command,
             command_was_stopped: false,
+            was_attached: command.is_none(),
+            crowded: FxHashSet::default(),
             keeps_interrupts,
             exit: None,
             last_signalled: None,
@@ -149,6 +154,14 @@ impl RunState {
 
     pub fn command(&self) -> Option<Pid> {
         self.command
+    }
+
+    pub fn was_attached(&self) -> bool {
+        self.was_attached
+    }
+
+    pub fn is_first_crowding(&mut self, watch: WatchId) -> bool {
+        self.crowded.insert(watch)
     }
 
     pub fn set_command(&mut self, pid: Pid) {

@@ -5,7 +5,7 @@
 
 use crate::arming::{Arming, Firing};
 use crate::hits::Readings;
-use crate::model::Pid;
+use crate::model::{Pid, SpaceId};
 use crate::plan::Assignment;
 use crate::target::{Inferior, TargetEvent};
 use std::collections::VecDeque;
@@ -28,6 +28,10 @@ pub enum Step {
         pid: Pid,
         waited_ns: u64,
     },
+    /// A thread of this space waits for a protected page.
+    Fault(SpaceId),
+    /// Time to compare the scanned places.
+    Scan,
     /// Nothing: it is only waited for, to know that all before it has been handled.
     Barrier,
 }

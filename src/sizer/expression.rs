@@ -66,9 +66,13 @@ impl Scope<'_> {
             {
                 object
             }
-            ExprKind::Member { base, name, .. } => self
-                .member(inner(base)?, name)
-                .map_err(|error| error.at(Span::new(expr.span.end - name.len(), expr.span.end))),
+            ExprKind::Member { base, name, .. } => {
+                let is_slice = matches!(base.kind, ExprKind::Slice { .. });
+                let base = if is_slice { self.every(&inner(base)?, base, base)? } else { inner(base)? };
+                self.member(base, name)
+                    .map_err(|error| error.at(Span::new(expr.span.end - name.len(), expr.span.end)))
+            }
+            ExprKind::Every { base } => self.every(&inner(base)?, base, expr),
             ExprKind::Index { base, index } => self.element(&inner(base)?, index),
             ExprKind::Slice { base, from, to } => self.slice(&inner(base)?, from.as_deref(), to.as_deref()),
             ExprKind::Cast { ty, operand } => self.cast(ty, &inner(operand)?),

@@ -13,6 +13,7 @@ mod object;
 mod operators;
 mod parts;
 mod place;
+mod shape;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -21,6 +22,7 @@ pub use listing::list_symbols;
 pub use lookup::may_lie_in;
 pub use object::Object;
 pub use place::{Place, place};
+pub use shape::MAX_PLACES;
 
 use crate::model::{Addr, Layout};
 use crate::target::{Loaded, Program};

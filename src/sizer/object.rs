@@ -1,8 +1,8 @@
 //! A part of an expression with its type and its whereabouts, and how to read it.
 
 use crate::model::{
-    BinaryOp, Environment, Error, Field, Input, Kind, Layout, Member, Moment, Number, Result, SizeSource,
-    Term, Type, Value,
+    BinaryOp, Environment, Error, Every, Field, Input, Kind, Layout, Member, Moment, Number, Result,
+    SizeSource, Span, Term, Type, Value,
 };
 use std::sync::Arc;
 
@@ -16,6 +16,8 @@ pub struct Object {
     pub(super) size_source: SizeSource,
     /// It was named by a C++ reference.
     pub(super) is_referent: bool,
+    /// It stands for one in each element of these arrays, and is the first. Each has its subscript's span.
+    pub(super) every: Vec<(Span, Every)>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,7 +34,7 @@ pub(super) enum Storage {
 
 impl Object {
     pub(super) fn new(layout: Layout, storage: Storage, size_source: SizeSource) -> Self {
-        Self { layout, storage, size_source, is_referent: false }
+        Self { layout, storage, size_source, is_referent: false, every: Vec::new() }
     }
 
     pub(super) fn at(addr: Term, ty: Arc<Type>, size_source: SizeSource) -> Self {
@@ -81,6 +83,7 @@ impl Object {
     /// The bytes at `offset`, read as `field`.
     pub(super) fn read(&self, offset: u64, field: Field) -> Option<Term> {
         match &self.storage {
+            _ if !self.every.is_empty() => None,
             Storage::Memory(addr) => Some(Term::Load { addr: addr.clone().plus(offset).into(), field }),
             Storage::Watched(moment, start) => {
                 Some(Term::Watched { moment: *moment, offset: start + offset, field })
@@ -107,7 +110,14 @@ impl Object {
                 return Err(error.with_hint("use a variable that is in memory, or a constant index"));
             }
         };
-        Ok(Self::new(layout, storage, self.size_source))
+        Ok(Self { every: self.every.clone(), ..Self::new(layout, storage, self.size_source) })
+    }
+
+    /// Refuses to use what `[*]` gives as one value.
+    pub(super) fn check_single(&self) -> Result<()> {
+        let Some(&(span, _)) = self.every.last() else { return Ok(()) };
+        let hint = "such a place can be watched, but not read or followed as a pointer; choose one element";
+        Err(Error::new("this stands for many elements, and has no one value").with_hint(hint).at(span))
     }
 
     pub(super) fn member(&self, member: &Member) -> Result<Self> {
@@ -125,6 +135,7 @@ impl Object {
                 "a pointer may be null, the target may have ended, or the thread may need to be stopped",
             )
         };
+        self.check_single()?;
         let len = self.layout.byte_len();
         let bytes: Vec<Option<u8>> = match &self.storage {
             Storage::Text(text) => return Ok(Value::text(text)),

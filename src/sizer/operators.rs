@@ -29,6 +29,7 @@ fn boolean(value: Term) -> Object {
 impl Object {
     /// The value as a number. An array or a function stands for its address.
     pub(super) fn scalar(&self) -> Result<(Term, Number)> {
+        self.check_single()?;
         let value = match (&self.storage, &self.ty().kind, self.ty().number()) {
             (Storage::Memory(addr), Kind::Array { .. } | Kind::Function, _) => {
                 Some((addr.clone(), Number::ADDRESS))
@@ -72,6 +73,7 @@ impl Object {
     }
 
     pub(super) fn unary(&self, op: UnaryOp) -> Result<Self> {
+        self.check_single()?;
         if op == UnaryOp::AddressOf {
             let (Storage::Memory(addr), None) = (&self.storage, self.layout.bits) else {
                 return Err(Error::new("this has no address").with_hint("only variables in memory have one"));

@@ -4,9 +4,9 @@ use super::Scope;
 use super::containers::smart_pointer;
 use super::object::{Object, Storage};
 use crate::model::{
-    BinaryOp, Environment, Error, Field, Kind, Number, Result, SizeSource, Term, Type, Value,
+    BinaryOp, Environment, Error, Every, Field, Kind, Number, Result, SizeSource, Span, Term, Type, Value,
 };
-use crate::spec::{Expr, did_you_mean};
+use crate::spec::{Expr, ExprKind, did_you_mean};
 
 fn member_of_virtual_base(object: &Object, name: &str) -> Option<Object> {
     object.ty().virtual_bases().into_iter().find_map(|base| {
@@ -108,7 +108,7 @@ impl Scope<'_> {
                 "members need debug information: build with -g, cast the address, or write `NAME+OFFSET/LEN`"
                     .into()
             }
-            Kind::Array { .. } => "choose an element first, as in `[0]`".into(),
+            Kind::Array { .. } => "choose an element first, as in `[0]`, or every one with `[*]`".into(),
             _ => "only structs, unions and classes have members".into(),
         };
         Err(Error::new(format!("no member `{name}` in {}", base.describe())).with_hint(hint))
@@ -161,9 +161,31 @@ impl Scope<'_> {
         first.part(offset, first.layout.clone())
     }
 
+    /// The first element of `array`, standing for all. `written` names the array, and `whole` also has the `[*]`.
+    pub(super) fn every(&self, array: &Object, written: &Expr, whole: &Expr) -> Result<Object> {
+        let (mut element, count) = self.elements(array)?;
+        let unbounded = || {
+            Error::new(format!("the length of {} is not known", array.describe()))
+                .with_hint("give the elements as a slice, such as `[0..100]`")
+        };
+        let (start, first) = match &written.kind {
+            ExprKind::Slice { base, from, .. } => (base.span.end, self.first_index(from.as_deref())?),
+            _ => (written.span.end, 0),
+        };
+        let (count, stride) = (count.ok_or_else(unbounded)?, element.ty().size);
+        element
+            .every
+            .push((Span::new(start, whole.span.end), Every { first, count, stride, ..Every::default() }));
+        Ok(element)
+    }
+
+    pub(super) fn first_index(&self, from: Option<&Expr>) -> Result<u64> {
+        from.map_or(Ok(0), |from| self.constant(from))
+    }
+
     pub(super) fn slice(&self, base: &Object, from: Option<&Expr>, to: Option<&Expr>) -> Result<Object> {
         let (first, count) = self.elements(base)?;
-        let start = from.map(|from| self.constant(from)).transpose()?.unwrap_or(0);
+        let start = self.first_index(from)?;
         let open = || Error::new("this slice needs an end").with_hint("write it like `[0..4]`");
         let end = to.map(|to| self.constant(to)).transpose()?.or(count).ok_or_else(open)?;
         if start >= end || end > count.unwrap_or(u32::MAX.into()) {

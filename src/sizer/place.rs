@@ -6,7 +6,7 @@ use super::locals::by_registers;
 use super::object::Storage;
 use super::{Object, Scope};
 use crate::model::{
-    Access, Addr, Call, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type,
+    Access, Addr, Call, Error, ErrorKind, Input, Kind, Layout, Result, Shape, SizeSource, Term, Type, unit_of,
 };
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
@@ -18,10 +18,13 @@ const DEFAULT_LEN: u64 = 4;
 #[derive(Clone)]
 pub struct Place {
     pub access: Access,
+    /// From the first piece to the end of the last.
     pub len: u64,
     pub layout: Layout,
+    pub shape: Shape,
     pub size_source: SizeSource,
-    /// One for a variable; one for each copy of a function, or of a function's variable.
+    /// One for a variable; one for each copy of a function, or of a function's variable; one for each
+    /// piece, if they are few enough to have a slot each.
     pub sites: Vec<Site>,
     /// Instead of sites: an IFUNC resolver whose answer must be awaited.
     pub resolver: Option<Addr>,
@@ -54,7 +57,7 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     place.notes.dedup();
     place.blind_spots.dedup();
     let Some(condition) = &spec.condition else { return Ok(place) };
-    let watched = (place.access != Access::Execute).then(|| place.layout.clone());
+    let watched = (place.access != Access::Execute).then(|| unit_of(&place.layout));
     for site in &mut place.sites {
         let code = site.addr.constant_address().filter(|_| place.access == Access::Execute);
         let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
@@ -72,9 +75,10 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
 fn root_name(expr: &Expr) -> Option<&str> {
     match &expr.kind {
         ExprKind::Name { path, .. } => Some(path),
-        ExprKind::Member { base, .. } | ExprKind::Index { base, .. } | ExprKind::Slice { base, .. } => {
-            root_name(base)
-        }
+        ExprKind::Member { base, .. }
+        | ExprKind::Index { base, .. }
+        | ExprKind::Slice { base, .. }
+        | ExprKind::Every { base } => root_name(base),
         ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => root_name(operand),
         _ => None,
     }
@@ -87,6 +91,7 @@ impl Place {
             access,
             len,
             layout,
+            shape: Shape::default(),
             size_source,
             sites,
             resolver: None,
@@ -102,6 +107,42 @@ impl Place {
         }
         let sites = addresses.into_iter().map(|addr| Site { addr: addr.into(), condition: None, call: None });
         Ok(Self::new(Access::Execute, Type::untyped(1).into(), SizeSource::Default, sites.collect()))
+    }
+
+    /// Makes it all the pieces of `shape`, of which it was the first.
+    fn repeat(&mut self, shape: Shape, slots: u64) {
+        let count = shape.count();
+        let has_copies =
+            self.is_in_frames() || self.uses(Input::ThreadPointer) || self.uses(Input::CpuOffset);
+        if (2..=slots).contains(&count) && !has_copies {
+            let first = self.sites.remove(0);
+            let piece =
+                |index| Site { addr: first.addr.clone().plus(shape.offset_of(index)), ..first.clone() };
+            self.sites = (0..count).map(piece).collect();
+        }
+        self.shape = shape;
+        if !self.has_piece_sites() {
+            self.len = self.span();
+        }
+    }
+
+    fn span(&self) -> u64 {
+        self.layout.byte_len().saturating_add(self.shape.offset_of(self.shape.count() - 1))
+    }
+
+    /// Makes one site stand for all the pieces, where each had its own.
+    pub fn join_pieces(&mut self) {
+        self.sites.truncate(1);
+        self.len = self.span();
+    }
+
+    /// The pieces that one of its sites stands for.
+    pub fn shape_of(&self, site: usize) -> Shape {
+        if self.has_piece_sites() { self.shape.only(site as u64) } else { self.shape.clone() }
+    }
+
+    pub fn has_piece_sites(&self) -> bool {
+        self.sites.len() > 1 && !self.shape.every.is_empty() && !self.is_in_frames()
     }
 
     /// The one address of a place that never moves.
@@ -245,21 +286,22 @@ impl Scope<'_> {
             }
             (None, None) => {}
         }
-        let len = layout.byte_len();
-        if sites[0].addr.constant().is_some_and(|addr| addr.checked_add(len).is_none()) {
+        let shape = self.shape(spec, &object, &layout)?;
+        let mut place = Place::new(access, layout, size_source, sites);
+        place.repeat(shape, self.program.rules.data_slots);
+        if place.fixed_addr().is_some_and(|addr| addr.get().checked_add(place.len).is_none()) {
             return Err(
                 Error::new("this place runs past the end of the address space").with_hint("shorten it")
             );
         }
         if size_source == SizeSource::Default
             && matches!(spec.subject, Subject::Place { .. })
-            && matches!(layout.ty.kind, Kind::Untyped)
+            && matches!(place.layout.ty.kind, Kind::Untyped)
         {
             self.note(format!(
                 "nothing tells the size of `{label}`, so one word is taken; `/LEN` sets another"
             ));
         }
-        let place = Place::new(access, layout, size_source, sites);
         if let Some(addr) = place.fixed_addr() {
             self.check_mapped(addr);
         }

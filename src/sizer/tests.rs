@@ -44,13 +44,13 @@ fn refusal(program: &Program, spec: &str) -> Error {
 #[derive(Default)]
 struct AtHit {
     words: Vec<(Addr, u64)>,
-    old: Vec<Option<u8>>,
-    new: Vec<Option<u8>>,
+    old: crate::model::Bytes,
+    new: crate::model::Bytes,
 }
 
 impl AtHit {
     fn writing(new: &[u8]) -> Self {
-        Self { new: new.iter().copied().map(Some).collect(), ..Self::default() }
+        Self { new: crate::model::Bytes::known(new), ..Self::default() }
     }
 }
 
@@ -68,8 +68,8 @@ impl Environment for AtHit {
         Some((word >> (8 * (addr - start))).into())
     }
 
-    fn watched(&self, moment: Moment) -> Option<&[Option<u8>]> {
-        Some(if moment == Moment::Old { &self.old } else { &self.new })
+    fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
+        if moment == Moment::Old { &self.old } else { &self.new }.number(offset, len)
     }
 }
 

@@ -46,6 +46,10 @@ pub enum ExprKind {
         from: Option<Box<Expr>>,
         to: Option<Box<Expr>>,
     },
+    /// `base[*]`.
+    Every {
+        base: Box<Expr>,
+    },
     Cast {
         ty: TypeName,
         operand: Box<Expr>,
@@ -67,6 +71,7 @@ impl Expr {
         let parts = match &self.kind {
             ExprKind::Hits(inner)
             | ExprKind::Member { base: inner, .. }
+            | ExprKind::Every { base: inner }
             | ExprKind::Cast { operand: inner, .. }
             | ExprKind::Unary { operand: inner, .. } => vec![inner],
             ExprKind::Index { base: left, index: right } | ExprKind::Binary { left, right, .. } => {
@@ -295,6 +300,11 @@ impl<'a> Parser<'a> {
     }
 
     fn subscript(&mut self, base: Box<Expr>) -> Result<ExprKind> {
+        if self.lexer.rest().trim_start().strip_prefix('*').is_some_and(|it| it.trim_start().starts_with(']'))
+        {
+            self.lexer.eat("*");
+            return self.lexer.expect("]").map(|()| ExprKind::Every { base });
+        }
         let from = if self.lexer.sees("..") { None } else { Some(self.enclosed()?) };
         let kind = match (from, self.lexer.eat("..")) {
             (Some(index), false) => ExprKind::Index { base, index },

@@ -10,6 +10,7 @@ pub mod perf;
 pub mod ptrace;
 pub mod signals;
 pub mod spawn;
+pub mod userfault;
 
 pub use allocator::Allocator;
 pub use mmap::{Blob, SharedWords};
@@ -69,21 +70,37 @@ pub fn page_size() -> usize {
     nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }
 
+/// One of another process's descriptors, for this process.
+pub fn copy_descriptor(pid: i32, fd: i32) -> nix::Result<OwnedFd> {
+    // SAFETY: no pointer is involved, and both calls return new descriptors.
+    unsafe {
+        let process = new_descriptor(libc::syscall(libc::SYS_pidfd_open, i64::from(pid), 0i64))?;
+        new_descriptor(libc::syscall(
+            libc::SYS_pidfd_getfd,
+            i64::from(process.as_raw_fd()),
+            i64::from(fd),
+            0i64,
+        ))
+    }
+}
+
+/// The head of a thread's list of robust mutexes, if it has one.
+pub fn robust_list(tid: i32) -> Option<u64> {
+    let (mut head, mut len) = (0u64, 0usize);
+    // SAFETY: the kernel writes one word through each pointer.
+    let result =
+        unsafe { libc::syscall(libc::SYS_get_robust_list, i64::from(tid), &raw mut head, &raw mut len) };
+    (result == 0 && head != 0).then_some(head)
+}
+
 /// `SO_RCVTIMEO` or `SO_SNDTIMEO` of another process's descriptor, if that is a socket that has one.
 pub fn socket_timeout(pid: i32, fd: i32, option: i32) -> Option<std::time::Duration> {
     let (mut time, mut len) =
         (libc::timeval { tv_sec: 0, tv_usec: 0 }, size_of::<libc::timeval>() as libc::socklen_t);
-    // SAFETY: the first two calls return new descriptors, and the third writes at most `len` bytes.
+    let copy = copy_descriptor(pid, fd).ok()?;
+    // SAFETY: it writes at most `len` bytes.
     let result = unsafe {
-        let process = new_descriptor(libc::syscall(libc::SYS_pidfd_open, i64::from(pid), 0i64)).ok()?;
-        let copy = libc::syscall(libc::SYS_pidfd_getfd, i64::from(process.as_raw_fd()), i64::from(fd), 0i64);
-        libc::getsockopt(
-            new_descriptor(copy).ok()?.as_raw_fd(),
-            libc::SOL_SOCKET,
-            option,
-            (&raw mut time).cast(),
-            &mut len,
-        )
+        libc::getsockopt(copy.as_raw_fd(), libc::SOL_SOCKET, option, (&raw mut time).cast(), &mut len)
     };
     let timeout = std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     (result == 0 && !timeout.is_zero()).then_some(timeout)

@@ -47,7 +47,9 @@ impl PerfEvent {
         let flags = libc::c_ulong::from(bindings::PERF_FLAG_FD_CLOEXEC);
         // SAFETY: `attributes` is whole and states its own size; the call returns a new descriptor.
         unsafe {
-            new_descriptor(perf_event_open_sys::perf_event_open(&mut attributes, tid, cpu, leader, flags).into())
+            new_descriptor(
+                perf_event_open_sys::perf_event_open(&mut attributes, tid, cpu, leader, flags).into(),
+            )
         }
         .map(Self)
     }
@@ -70,6 +72,13 @@ impl PerfEvent {
     pub fn disable(&self) -> nix::Result<()> {
         // SAFETY: this ioctl takes no pointer.
         Errno::result(unsafe { ioctls::DISABLE(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    /// Moves a breakpoint, and enables it unless `attributes` say otherwise.
+    pub fn modify(&self, attributes: &Attributes) -> nix::Result<()> {
+        let mut attributes = *attributes;
+        // SAFETY: `attributes` is whole and states its own size.
+        Errno::result(unsafe { ioctls::MODIFY_ATTRIBUTES(self.0.as_raw_fd(), &mut attributes) }).map(drop)
     }
 
     /// Sends this event's records to the ring of `owner`.

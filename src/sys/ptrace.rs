@@ -71,6 +71,43 @@ pub fn stop_at_exit(tid: i32) -> nix::Result<()> {
     unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, options as usize) }.map(drop)
 }
 
+/// Lets a stopped thread's calls past its seccomp filter, until its options are next set.
+pub fn suspend_seccomp(tid: i32) -> nix::Result<()> {
+    let options = OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP;
+    // SAFETY: no pointer is involved.
+    unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, options as usize) }.map(drop)
+}
+
+pub fn signal_mask(tid: i32) -> nix::Result<u64> {
+    let mut mask = 0u64;
+    // SAFETY: the kernel writes 8 bytes through the pointer.
+    unsafe { ptrace(libc::PTRACE_GETSIGMASK.into(), tid, 8, &raw mut mask as usize) }.map(|_| mask)
+}
+
+pub fn set_signal_mask(tid: i32, mask: u64) -> nix::Result<()> {
+    // SAFETY: the kernel reads 8 bytes through the pointer.
+    unsafe { ptrace(libc::PTRACE_SETSIGMASK.into(), tid, 8, &raw const mask as usize) }.map(drop)
+}
+
+/// The number and the arguments of the system call at whose entry a thread is stopped.
+pub fn entered_call(tid: i32) -> Option<(i64, [u64; 6])> {
+    let mut info = [0u64; 11];
+    let (size, into) = (size_of_val(&info), info.as_mut_ptr() as usize);
+    // SAFETY: the kernel writes at most `size` bytes of a `ptrace_syscall_info`.
+    unsafe { ptrace(libc::PTRACE_GET_SYSCALL_INFO.into(), tid, size, into) }.ok()?;
+    let [kind, _pc, _sp, number, arguments @ .., _] = info;
+    (kind as u8 == libc::PTRACE_SYSCALL_INFO_ENTRY).then_some((number as i64, arguments))
+}
+
+/// The area that the kernel updates whenever a stopped thread has been preempted, if it has one.
+pub fn rseq_area(tid: i32) -> Option<u64> {
+    const GET_RSEQ_CONFIGURATION: i64 = 0x420f;
+    let mut area = 0u64;
+    // SAFETY: the kernel writes at most 8 bytes, which are the first member of the answer.
+    unsafe { ptrace(GET_RSEQ_CONFIGURATION, tid, 8, &raw mut area as usize) }.ok()?;
+    (area != 0).then_some(area)
+}
+
 pub fn interrupt(tid: i32) -> nix::Result<()> {
     // SAFETY: no pointer is involved.
     unsafe { ptrace(libc::PTRACE_INTERRUPT.into(), tid, 0, 0) }.map(drop)

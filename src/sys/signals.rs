@@ -57,13 +57,16 @@ pub fn wake() {
 }
 
 /// Sleeps until a caught signal, a call of [`wake`], input on `also`, or the time.
-pub fn sleep(also: Option<BorrowedFd>, milliseconds: u8) {
+pub fn sleep(also: &[BorrowedFd], milliseconds: u8) {
     // A stop that came while they were muted would not end the sleep, so the caller must look again.
     if mute_child_stops(false) {
         return;
     }
-    let mut sources: Vec<_> =
-        waker().into_iter().chain(also).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    let mut sources: Vec<_> = waker()
+        .into_iter()
+        .chain(also.iter().copied())
+        .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+        .collect();
     let _ = poll(&mut sources, milliseconds);
     if let Some(Some(waker)) = WAKER.get() {
         let _ = waker.read();

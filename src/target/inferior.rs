@@ -1,7 +1,7 @@
 //! What the engine asks of the thing that it watches, which gdb calls the inferior.
 
 use super::procfs::Mapping;
-use super::{AddressSpace, Kernel, Memory};
+use super::{AddressSpace, Kernel, Memory, Tracer};
 use crate::model::{Addr, Comm, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters};
 use crate::sys::ptrace::SignalInfo;
 use std::os::fd::BorrowedFd;
@@ -26,7 +26,7 @@ pub trait Inferior {
     fn survey(&mut self, events: &mut Vec<TargetEvent>);
 
     /// Sleeps until there may be an event or input on `also`, but no longer than this.
-    fn wait(&mut self, also: Option<BorrowedFd>, milliseconds: u8);
+    fn wait(&mut self, also: &[BorrowedFd], milliseconds: u8);
 
     /// The address space that `tid` is in. With `at_exec`, its libraries may not be loaded yet.
     fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace>;
@@ -125,6 +125,11 @@ pub trait ThreadControl {
     /// An address above which a held thread has no frame. `mappings` are its process's, or empty if
     /// the thread has yet to run.
     fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr;
+
+    /// The real thing, for what cannot be done to a fake.
+    fn tracer(&mut self) -> Option<&mut Tracer> {
+        None
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -145,7 +145,7 @@ impl Inferior for Machine {
         self.survey_modules(events);
     }
 
-    fn wait(&mut self, also: Option<BorrowedFd>, milliseconds: u8) {
+    fn wait(&mut self, also: &[BorrowedFd], milliseconds: u8) {
         signals::sleep(also, milliseconds);
     }
 

@@ -1,4 +1,4 @@
-//! Reads the target's memory. Nothing in tripline writes it.
+//! Reads the target's memory.
 
 use crate::arch;
 use crate::model::{Addr, AddrRange, Bytes, Tid};

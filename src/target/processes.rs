@@ -117,7 +117,7 @@ impl Processes {
                 return;
             } else {
                 self.tracer.forget_replaced_leader(pid);
-                signals::sleep(None, 5);
+                signals::sleep(&[], 5);
             }
             for event in events.drain(..) {
                 // Another thread's exec, and the process's end, wait for this one.
@@ -238,7 +238,7 @@ impl Inferior for Processes {
         }
     }
 
-    fn wait(&mut self, also: Option<BorrowedFd>, milliseconds: u8) {
+    fn wait(&mut self, also: &[BorrowedFd], milliseconds: u8) {
         signals::sleep(also, milliseconds);
     }
 

@@ -182,6 +182,7 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<impl Iterator<Item = (u64,
             let mapping = Mapping {
                 range: AddrRange { addr: Addr::new(addr), len },
                 offset: if inode == 0 && !shared { 0 } else { offset },
+                writable: protection & libc::PROT_WRITE != 0,
                 executable: protection & libc::PROT_EXEC != 0,
                 shared,
                 file: FileId { device: device.rotate_left(32), inode },

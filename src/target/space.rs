@@ -15,14 +15,16 @@ pub struct AddressSpace {
     loader: Loader,
     libraries: LibraryCursor,
     kernel: Option<Rc<Kernel>>,
+    /// Pieces of files that tripline has replaced with anonymous copies. They still count as those files.
+    copies: Vec<Mapping>,
 }
 
 impl AddressSpace {
     /// A space without files, of which only the memory is known.
     pub fn bare(images: &Images, tid: Tid, memory: Memory) -> Self {
         let (mappings, loader) = (Mappings::empty(images, tid), Loader { ready: true, ..Loader::default() });
-        let (backings, libraries) = Default::default();
-        Self { mappings, backings, memory, loader, libraries, kernel: None }
+        let (backings, libraries, copies) = Default::default();
+        Self { mappings, backings, memory, loader, libraries, kernel: None, copies }
     }
 
     /// The address space of a process, seen through its thread `tid`.
@@ -48,7 +50,7 @@ impl AddressSpace {
     pub(super) fn forked(&self, child: Tid, memory: Memory) -> Self {
         let (backings, loader) = (self.backings.clone(), self.loader.clone());
         let (mappings, libraries) = (self.mappings.forked(child), self.libraries.clone());
-        Self { mappings, backings, memory, loader, libraries, kernel: None }
+        Self { mappings, backings, memory, loader, libraries, kernel: None, copies: self.copies.clone() }
     }
 
     pub fn mappings(&self) -> &Mappings {
@@ -80,13 +82,25 @@ impl AddressSpace {
     }
 
     pub(super) fn add_mapping(&mut self, mapping: Mapping) {
+        // A copy is told of as anonymous memory when its permissions change.
+        let is_copy = |copy: &Mapping| copy.range.overlaps(mapping.range);
+        if mapping.is_anonymous() && self.copies.iter().any(is_copy) {
+            return;
+        }
+        self.copies.retain(|copy| !is_copy(copy));
         self.backings.add(&mapping);
         self.mappings.add(mapping);
+    }
+
+    pub(super) fn note_copy(&mut self, original: Mapping) {
+        self.copies.push(original);
     }
 
     /// `all` is what `/proc` shows for `tid`.
     pub(super) fn replace_mappings(&mut self, tid: Tid, all: &[Mapping]) {
         self.backings = Backings::of(all);
+        self.copies.retain(|copy| all.iter().any(|it| it.is_anonymous() && it.range.overlaps(copy.range)));
+        self.copies.iter().for_each(|copy| self.backings.add(copy));
         self.mappings.replace(tid, all);
     }
 

@@ -237,6 +237,11 @@ impl Tasks {
         self.spaces.get(&id).map(|space| &space.contents)
     }
 
+    /// A space together with the tracer of its threads.
+    pub fn space_and_tracer(&mut self, id: SpaceId) -> Option<(&AddressSpace, &mut super::Tracer)> {
+        Some((&self.spaces.get(&id)?.contents, self.inferior.threads().tracer()?))
+    }
+
     /// A space's memory together with the means to hold its threads.
     pub fn memory_and_threads(&mut self, id: SpaceId) -> (&Memory, &mut dyn ThreadControl) {
         (self.spaces[&id].contents.memory(), self.inferior.threads())
@@ -244,6 +249,17 @@ impl Tasks {
 
     pub fn contexts(&self, space: SpaceId) -> &BTreeSet<Context> {
         &self.spaces[&space].contexts
+    }
+
+    /// The threads in a space, also those that have yet to run.
+    pub fn threads_of(&self, space: SpaceId) -> Vec<Tid> {
+        let processes = self.spaces.get(&space).into_iter().flat_map(|space| &space.processes);
+        processes.flat_map(|pid| &self.processes[pid].threads).copied().collect()
+    }
+
+    /// `original` has been replaced with anonymous memory that holds the same bytes.
+    pub fn note_copy(&mut self, space: SpaceId, original: super::procfs::Mapping) {
+        self.space_mut(space).contents.note_copy(original);
     }
 
     pub fn thread_info(&self, tid: Tid) -> Option<ThreadInfo> {

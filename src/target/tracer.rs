@@ -6,17 +6,20 @@ use super::process::trace_refusal;
 use super::procfs::{self, Mapping};
 use super::reaper::while_reaping;
 use super::restarts::Restarts;
-use super::{Exit, Guardian, StopReason, TargetEvent, ThreadControl, thread};
+use super::{Exit, Guardian, Remote, StopReason, TargetEvent, ThreadControl, thread};
 use crate::arch;
 use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
 use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::ffi::OsString;
+use std::io;
 use std::time::{Duration, Instant};
 
 /// How long to wait for a thread to stop. One that sleeps uninterruptibly may never do so.
 const HOLD_PATIENCE: Duration = Duration::from_millis(500);
+
+const STEP_PATIENCE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -44,6 +47,12 @@ struct Thread {
     /// Not while it is being attached to, when nobody could let it go on from there.
     stops_at_exit: bool,
     trace_syscalls: bool,
+    /// How many more times it is to stop at a system call's entry or exit.
+    call_stops: u32,
+    /// It has been given a signal since its last stop, so the kernel may be writing the handler's frame.
+    was_signalled: bool,
+    /// It was released for one instruction.
+    is_stepping: bool,
     /// Its last stop was at the entry or the exit of a system call.
     at_system_call: bool,
     /// While this child has not called exec, the thread sleeps in `vfork` and cannot stop.
@@ -70,6 +79,7 @@ pub struct Tracer {
     guardian: Option<Guardian>,
     restarts: Restarts,
     continues: PendingContinues,
+    stalled_step: Option<Tid>,
     follows_forks: bool,
     /// Whether a SIGTRAP from a debug register is tripline's, or the target's own affair.
     owns_debug_registers: bool,
@@ -82,6 +92,16 @@ fn is_ours(info: &SignalInfo) -> bool {
 
 fn is_debug_trap(info: &SignalInfo) -> bool {
     info.signal == libc::SIGTRAP && info.code == libc::TRAP_HWBKPT
+}
+
+fn has_stepped(tid: Tid, status: Status) -> bool {
+    status == Status::Signal(libc::SIGTRAP)
+        && ptrace::signal_info(tid.0).is_ok_and(|info| info.code == libc::TRAP_TRACE || info.code == 0)
+}
+
+/// Whether the stop says nothing but that the thread is stopped.
+fn is_plain(status: Status) -> bool {
+    matches!(status, Status::Event { event: libc::PTRACE_EVENT_STOP, .. })
 }
 
 fn wait_now(tid: Tid) -> Option<(Tid, Status)> {
@@ -208,9 +228,12 @@ impl Tracer {
         let is_first = (self.threads.get(&tid))
             .is_some_and(|thread| matches!(thread.state, State::New | State::Reported { is_first: true }));
         let pid = self.threads.get(&tid).map_or(Pid(tid.0), |thread| thread.pid);
-        self.threads
-            .entry(tid)
-            .and_modify(|thread| thread.at_system_call = matches!(status, Status::Syscall));
+        let mut was_stepping = false;
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.at_system_call = matches!(status, Status::Syscall);
+            thread.call_stops = thread.call_stops.saturating_sub(thread.at_system_call.into());
+            was_stepping = std::mem::take(&mut thread.is_stepping);
+        }
         let reason = match status {
             Status::Exited(code) => return self.ended(tid, Exit::Code(code), events),
             Status::Killed(signal) => return self.ended(tid, Exit::Signal(signal), events),
@@ -225,6 +248,7 @@ impl Tracer {
                 self.continues.after_system_call(pid, tid);
                 StopReason::Held
             }
+            Status::Signal(_) if was_stepping && has_stepped(tid, status) => StopReason::Held,
             Status::Signal(_) => self.signal_stop(pid, tid),
             Status::Event { event: libc::PTRACE_EVENT_STOP, signal } => match signal {
                 _ if is_first => StopReason::Started,
@@ -354,6 +378,9 @@ impl Tracer {
             exiting: false,
             stops_at_exit: false,
             trace_syscalls: false,
+            call_stops: 0,
+            was_signalled: false,
+            is_stepping: false,
             at_system_call: false,
             vfork_child: None,
             unwanted: false,
@@ -382,6 +409,97 @@ impl Tracer {
             self.guardian.as_mut()?.guard(pid, false);
         }
         Some(pid)
+    }
+
+    /// Whether the thread can be in the program's code now.
+    pub fn is_running(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_some_and(|it| matches!(it.state, State::Running | State::TakingSignal))
+    }
+
+    /// Whether it has stopped by now. Its stop is handed out later, like any other.
+    pub fn has_stopped(&mut self, tid: Tid) -> bool {
+        match self.is_running(tid).then(|| ptrace::wait(tid.0, false)) {
+            Some(Ok(None)) => return false,
+            Some(Ok(Some((_, status)))) => self.report_later(tid, status),
+            // An exec has taken its number.
+            Some(Err(_)) | None => {}
+        }
+        true
+    }
+
+    pub fn was_signalled(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.was_signalled)
+    }
+
+    /// From its next release on, makes the thread stop at this many system calls, or at more that were asked for.
+    pub fn follow_calls(&mut self, tid: Tid, count: u32) {
+        self.threads.entry(tid).and_modify(|it| it.call_stops = it.call_stops.max(count.saturating_mul(2)));
+    }
+
+    pub fn follows_calls(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.call_stops > 0)
+    }
+
+    /// The system call that a held thread is about to make.
+    pub fn entered_call(&self, tid: Tid) -> Option<(i64, [u64; 6])> {
+        self.threads
+            .get(&tid)
+            .filter(|thread| thread.at_system_call)
+            .and_then(|_| ptrace::entered_call(tid.0))
+    }
+
+    /// Lets a thread that was interrupted or stepped, and whose stop was not handed out, run one instruction.
+    pub fn start_step(&mut self, tid: Tid) -> bool {
+        let is_idle =
+            |&(its, status): &(Tid, Status)| its == tid && (is_plain(status) || has_stepped(tid, status));
+        let (Some(index), Some(thread)) =
+            (self.reported.iter().position(is_idle), self.threads.get_mut(&tid))
+        else {
+            return false;
+        };
+        self.reported.remove(index);
+        (thread.state, thread.is_stepping) = (State::Running, true);
+        ptrace::resume(tid.0, Resume::Step, 0).is_ok()
+    }
+
+    /// Whether [`step`](ThreadControl::step) has given up on this thread since the last call, as it fell asleep.
+    pub fn take_stalled_step(&mut self, tid: Tid) -> bool {
+        self.stalled_step.take_if(|stalled| *stalled == tid).is_some()
+    }
+
+    /// Holds all of `threads`, which have one address space, and has one of them do `work`.
+    pub fn remotely<T>(
+        &mut self,
+        threads: &[Tid],
+        work: impl FnOnce(&mut Remote, Pid) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let held: Vec<Tid> = threads.iter().copied().filter(|&tid| self.hold(tid)).collect();
+        let is_usable = |tid: &Tid| match self.threads[tid] {
+            Thread { exiting: true, .. } | Thread { vfork_child: Some(_), .. } => false,
+            Thread { state: State::Held { .. }, .. } => true,
+            _ => self.reported.iter().any(|&(its, status)| its == *tid && is_plain(status)),
+        };
+        // One that is in the middle of its own code may be in a restartable sequence.
+        let tid = held.into_iter().filter(is_usable).min_by_key(|&tid| thread::system_call(tid).is_none());
+        let tid = tid.ok_or_else(|| io::Error::other("none of its threads can be stopped now"))?;
+        let Thread { pid, state, .. } = self.threads[&tid];
+        let signal = if let State::Held { signal, .. } = state { signal } else { 0 };
+        if signal == 0 {
+            ptrace::interrupt(tid.0).and_then(|()| ptrace::resume(tid.0, Resume::Continue, 0))?;
+            let (_, status) = ptrace::wait(tid.0, true)?.ok_or(nix::Error::ESRCH)?;
+            if !is_plain(status) {
+                self.report_later(tid, status);
+                return Err(io::Error::other("its thread was busy"));
+            }
+            self.restarts.hide_stop(pid, tid);
+        }
+        let mut remote = Remote::begin(tid, signal)?;
+        self.swallow_signal(tid);
+        self.threads.entry(tid).and_modify(|thread| thread.at_system_call = false);
+        let result = work(&mut remote, pid);
+        let finished = remote.finish();
+        remote.end.into_iter().for_each(|status| self.report_later(tid, status));
+        finished.and(result)
     }
 
     fn report_later(&mut self, tid: Tid, status: Status) {
@@ -441,12 +559,13 @@ impl ThreadControl for Tracer {
     fn release(&mut self, tid: Tid) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, job_stopped } = thread.state else { return };
-        let how =
-            match thread.trace_syscalls || self.restarts.follows(tid) || self.continues.follows(thread.pid) {
-                _ if job_stopped => Resume::Listen,
-                true => Resume::ToSyscall,
-                false => Resume::Continue,
-            };
+        let follows_calls = thread.trace_syscalls || thread.call_stops > 0;
+        let how = match follows_calls || self.restarts.follows(tid) || self.continues.follows(thread.pid) {
+            _ if job_stopped => Resume::Listen,
+            true => Resume::ToSyscall,
+            false => Resume::Continue,
+        };
+        thread.was_signalled = signal != 0;
         // A failure means that it was killed, which a later wait reports.
         thread.stops_at_exit = thread.stops_at_exit || ptrace::stop_at_exit(tid.0).is_ok();
         let _ = ptrace::resume(tid.0, how, signal);
@@ -494,10 +613,21 @@ impl ThreadControl for Tracer {
     }
 
     fn step(&mut self, tid: Tid) -> bool {
-        let waited = ptrace::resume(tid.0, Resume::Step, 0).and_then(|()| ptrace::wait(tid.0, true));
-        let Ok(Some((_, status))) = waited else { return false };
-        let stepped = status == Status::Signal(libc::SIGTRAP)
-            && ptrace::signal_info(tid.0).is_ok_and(|info| info.code == libc::TRAP_TRACE || info.code == 0);
+        let mut status = ptrace::resume(tid.0, Resume::Step, 0).map(|()| None);
+        let mut patience = Instant::now() + STEP_PATIENCE;
+        while status == Ok(None) {
+            // It may wait for a page that tripline itself has protected.
+            if Instant::now() > patience {
+                patience += STEP_PATIENCE;
+                if procfs::Stat::read(tid).is_ok_and(|stat| stat.state == 'S') {
+                    self.stalled_step = ptrace::interrupt(tid.0).ok().map(|()| tid);
+                }
+            }
+            std::thread::yield_now();
+            status = ptrace::wait(tid.0, false);
+        }
+        let Ok(Some((_, status))) = status else { return false };
+        let stepped = has_stepped(tid, status);
         if !stepped {
             self.report_later(tid, status);
         }
@@ -524,6 +654,10 @@ impl ThreadControl for Tracer {
 
     fn thread_pointer(&self, tid: Tid) -> Option<u64> {
         thread::thread_pointer(tid)
+    }
+
+    fn tracer(&mut self) -> Option<&mut Tracer> {
+        Some(self)
     }
 
     fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr {

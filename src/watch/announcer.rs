@@ -3,9 +3,10 @@
 
 use super::Table;
 use super::change::{Entry, Placement};
-use crate::model::{Event, Input, Placed, SpaceId, WatchId};
+use crate::model::{Event, Input, Instance, Placed, SpaceId, WatchId};
 use crate::target::Tasks;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::rc::Rc;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,7 +17,8 @@ enum Told {
 }
 
 enum Status {
-    Armed(Arc<Placed>),
+    /// With the instance that stands for the watch, if it has any yet.
+    Armed(Arc<Placed>, Option<Rc<Instance>>),
     Pending(String),
 }
 
@@ -24,6 +26,8 @@ pub struct Announcement {
     pub event: Event,
     /// The watch, if this only says that its pointer has moved on.
     pub moved: Option<WatchId>,
+    /// For `armed`: the instance that it describes.
+    pub instance: Option<Rc<Instance>>,
 }
 
 #[derive(Default)]
@@ -36,13 +40,16 @@ pub struct Announcer {
 impl Announcer {
     /// What to say of the changes in `journal`, now that they are armed.
     pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Announcement> {
-        let (mut events, mut looked_at) = (Vec::new(), Vec::new());
+        let (mut events, mut looked_at) = (Vec::new(), FxHashSet::default());
         for (index, entry) in journal.iter().enumerate() {
             let changed = match entry {
                 Entry::Placed(space, watch) => (*space, *watch),
-                // A pointer has moved, or a thread has the first copy.
+                Entry::Began { instance, .. } if instance.whole().is_some() => continue,
+                // A pointer has moved, the slots were given up, or a thread has the first copy.
                 Entry::Began { instance, heir_of: None }
-                    if instance.owner.is_none() && Self::has_moved(instance, &journal[..index])
+                    if instance.owner.is_none()
+                        && (Self::has_moved(instance, &journal[..index])
+                            || Self::has_widened(instance, &journal[..index]))
                         || instance.frame.is_none() && !self.counted.contains(&instance.watch) =>
                 {
                     (instance.space, instance.watch)
@@ -51,7 +58,7 @@ impl Announcer {
                     self.counted.insert(*watch);
                     if self.told.insert(*watch, Told::Disarmed) != Some(Told::Disarmed) {
                         let event = Event::Disarmed { watch: watch.0, reason: reason.clone() };
-                        events.push(Announcement { event, moved: None });
+                        events.push(Announcement { event, moved: None, instance: None });
                     }
                     continue;
                 }
@@ -66,31 +73,44 @@ impl Announcer {
                 }
                 _ => continue,
             };
-            if !looked_at.contains(&changed) {
-                looked_at.push(changed);
-                let is_move = matches!(entry, Entry::Began { .. }) && self.counted.contains(&changed.1);
+            if looked_at.insert(changed) {
+                let is_move = self.counted.contains(&changed.1)
+                    && matches!(entry, Entry::Began { instance, .. } if !Self::has_widened(instance, &journal[..index]));
                 let moved = is_move.then_some(changed.1);
-                events.extend(self.tell(changed, table, tasks).map(|event| Announcement { event, moved }));
+                events.extend(self.tell(changed, table, tasks).map(|told| Announcement { moved, ..told }));
             }
         }
         events
     }
 
     /// Whether `instance` takes over from the one that has just ended, at another address.
-    fn has_moved(instance: &crate::model::Instance, before: &[Entry]) -> bool {
+    fn has_moved(instance: &Instance, before: &[Entry]) -> bool {
         matches!(before.last(), Some(Entry::Ended(old, _)) if old.watch == instance.watch && old.range != instance.range)
     }
 
-    fn tell(&mut self, (space, watch): (SpaceId, WatchId), table: &Table, tasks: &Tasks) -> Option<Event> {
-        match self.status(space, watch, table, tasks)? {
-            Status::Armed(placed) => {
+    fn has_widened(instance: &Instance, before: &[Entry]) -> bool {
+        instance.is_wide()
+            && matches!(before.last(), Some(Entry::Ended(old, _)) if old.watch == instance.watch && !old.is_wide())
+    }
+
+    fn tell(
+        &mut self,
+        (space, watch): (SpaceId, WatchId),
+        table: &Table,
+        tasks: &Tasks,
+    ) -> Option<Announcement> {
+        let (event, instance) = match self.status(space, watch, table, tasks)? {
+            Status::Armed(placed, instance) => {
                 self.told.insert(watch, Told::Armed);
                 self.counted.insert(watch);
-                Some(Event::Armed(placed))
+                (Event::Armed(placed), instance)
             }
-            Status::Pending(reason) => (self.told.insert(watch, Told::Pending) != Some(Told::Pending))
-                .then_some(Event::Pending { watch: watch.0, reason }),
-        }
+            Status::Pending(_) if self.told.insert(watch, Told::Pending) == Some(Told::Pending) => {
+                return None;
+            }
+            Status::Pending(reason) => (Event::Pending { watch: watch.0, reason }, None),
+        };
+        Some(Announcement { event, moved: None, instance })
     }
 
     /// `None` where there is nothing worth saying.
@@ -112,14 +132,20 @@ impl Announcer {
             Placement::Resolved(resolved) => resolved,
         };
         let instances = table.instances(space).filter(|instance| instance.watch == watch);
-        Some(match instances.min_by_key(|instance| (instance.range.is_none(), instance.id)) {
-            None => Status::Armed(resolved.placed.clone()),
-            Some(first) if first.range.is_some() => Status::Armed(first.placed.clone()),
-            Some(_) if resolved.place.uses(Input::ThreadPointer) => {
-                Status::Pending("no thread has used it yet".into())
-            }
-            Some(_) => Status::Pending("a pointer on the way is null, or not set yet".into()),
-        })
+        Some(
+            match instances
+                .min_by_key(|instance| (instance.range.is_none(), !instance.is_wide(), instance.id))
+            {
+                None => Status::Armed(resolved.placed.clone(), None),
+                Some(first) if first.range.is_some() => {
+                    Status::Armed(first.placed.clone(), Some(first.clone()))
+                }
+                Some(_) if resolved.place.uses(Input::ThreadPointer) => {
+                    Status::Pending("no thread has used it yet".into())
+                }
+                Some(_) => Status::Pending("a pointer on the way is null, or not set yet".into()),
+            },
+        )
     }
 
     pub fn was_ever_armed(&self, watch: WatchId) -> bool {

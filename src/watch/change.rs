@@ -60,6 +60,11 @@ pub enum Change {
     /// Another call has the same frame, so the instance serves again.
     Renew(Rc<Instance>),
     End(Rc<Instance>, Ending),
+    /// Adds a probe, in place of any on the same bytes, and of the oldest if there are more than `most`.
+    Probe {
+        probe: Instance,
+        most: usize,
+    },
     /// Ends the instances of a thread or CPU that has gone.
     DropOwner(SpaceId, Context),
 }

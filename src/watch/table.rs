@@ -3,7 +3,8 @@
 use super::Watch;
 use super::change::{Change, Ending, Entry, Placement, Resolved};
 use crate::model::{Addr, Context, Hook, Instance, SpaceId, WatchId};
-use crate::plan::{Demand, Wanted};
+use crate::plan::{Demand, Planner, Wanted};
+use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -31,6 +32,10 @@ struct Space {
     placements: BTreeMap<WatchId, Placement>,
     /// The instances of each owner, oldest first; under `None`, those of every thread.
     instances: BTreeMap<Option<Context>, Vec<Rc<Instance>>>,
+    /// Those of them that are wide.
+    wide: FxHashSet<Rc<Instance>>,
+    /// The newest first.
+    probes: Vec<Rc<Instance>>,
 }
 
 #[derive(Default)]
@@ -98,6 +103,7 @@ impl Table {
             Change::Begin { instance, heir_of } => {
                 if let Some(space) = self.spaces.get_mut(&instance.space) {
                     let instance = Rc::new(instance);
+                    space.wide.extend(instance.is_wide().then(|| instance.clone()));
                     space.instances.entry(instance.owner).or_default().push(instance.clone());
                     journal.push(Entry::Began { instance, heir_of });
                 }
@@ -106,10 +112,21 @@ impl Table {
             Change::End(instance, ending) => {
                 self.end(instance.space, instance.owner, |other| *other == *instance, ending, journal);
             }
+            Change::Probe { probe, most } => self.add_probe(probe.into(), most, journal),
             Change::DropOwner(space, owner) => {
                 self.end(space, Some(owner), |_| true, Ending::Released, journal)
             }
         }
+    }
+
+    fn add_probe(&mut self, probe: Rc<Instance>, most: usize, journal: &mut Vec<Entry>) {
+        let Some(Space { probes, .. }) = self.spaces.get_mut(&probe.space) else { return };
+        let mut ended: Vec<_> =
+            probes.extract_if(.., |old| (old.watch, old.range) == (probe.watch, probe.range)).collect();
+        probes.insert(0, probe.clone());
+        ended.extend(probes.drain(most.min(probes.len())..));
+        journal.extend(ended.into_iter().map(|old| Entry::Ended(old, Ending::Released)));
+        journal.push(Entry::Began { instance: probe, heir_of: None });
     }
 
     fn disable(&mut self, watch: WatchId, ending: Ending, journal: &mut Vec<Entry>) {
@@ -127,7 +144,7 @@ impl Table {
             awaits_libraries: parent.awaits_libraries,
             resolved_ifuncs: parent.resolved_ifuncs.clone(),
             placements: parent.placements.clone(),
-            instances: BTreeMap::new(),
+            ..Space::default()
         };
         for (&watch, placement) in &copy.placements {
             self.rows[index(watch)].places += usize::from(placement.resolved().is_some());
@@ -193,13 +210,15 @@ impl Table {
         ending: Ending,
         journal: &mut Vec<Entry>,
     ) {
-        let Some(all) = self.spaces.get_mut(&space).map(|space| &mut space.instances) else { return };
+        let Some(Space { instances: all, wide, probes, .. }) = self.spaces.get_mut(&space) else { return };
+        let orphans =
+            probes.extract_if(.., |it| it.owner == owner && it.whole().is_some_and(|it| is_meant(it)));
+        journal.extend(orphans.map(|probe| Entry::Ended(probe, ending)));
         let Some(owned) = all.get_mut(&owner) else { return };
-        journal.extend(
-            owned
-                .extract_if(.., |instance| is_meant(instance))
-                .map(|instance| Entry::Ended(instance, ending)),
-        );
+        for instance in owned.extract_if(.., |instance| is_meant(instance)) {
+            wide.remove(&instance);
+            journal.push(Entry::Ended(instance, ending));
+        }
         if owned.is_empty() {
             all.remove(&owner);
         }
@@ -270,6 +289,10 @@ impl Table {
         self.spaces.get(&space).into_iter().flat_map(|space| space.instances.values().flatten())
     }
 
+    pub fn probes(&self, space: SpaceId) -> &[Rc<Instance>] {
+        self.spaces.get(&space).map_or(&[], |space| &space.probes)
+    }
+
     pub fn owned_by(&self, space: SpaceId, owner: Option<Context>) -> &[Rc<Instance>] {
         self.spaces.get(&space).and_then(|space| space.instances.get(&owner)).map_or(&[], Vec::as_slice)
     }
@@ -287,8 +310,14 @@ impl Table {
         Wanted { instance: instance.clone(), stops: self.watch(instance.watch).stops }
     }
 
-    /// What `context` should have armed. With `shares_calls`, that includes other threads' calls.
-    pub fn demand(&self, id: SpaceId, context: Context, shares_calls: bool) -> Demand {
+    /// What `context` should have armed, or with `None` one that owns nothing. With `shares_calls`, that includes other threads' calls.
+    pub fn demand(
+        &self,
+        id: SpaceId,
+        context: Option<Context>,
+        shares_calls: bool,
+        planner: &Planner,
+    ) -> Demand {
         let Some(space) = self.spaces.get(&id) else { return Demand::default() };
         let mut demand = Demand::default();
         if self.needs_loader(id) {
@@ -320,10 +349,16 @@ impl Table {
                 }
             }
         }
-        let own = self.owned_by(id, None).iter().chain(self.owned_by(id, Some(context)));
+        let own = self
+            .owned_by(id, None)
+            .iter()
+            .chain(context.into_iter().flat_map(|it| self.owned_by(id, Some(it))));
+        demand.keeps_slot = space.wide.iter().any(|instance| planner.keeps_slot_for(instance));
+        let probes = space.probes.iter().filter(|probe| probe.owner.is_none() || probe.owner == context);
+        demand.probes = probes.map(|probe| self.wanted(probe)).collect();
         demand.own = own.map(|instance| self.wanted(instance)).collect();
         if shares_calls {
-            let others = self.instances(id).filter(|it| it.frame.is_some() && it.owner != Some(context));
+            let others = self.instances(id).filter(|it| it.frame.is_some() && it.owner != context);
             demand.others = Some(others.map(|instance| self.wanted(instance)).collect());
         }
         demand

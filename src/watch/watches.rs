@@ -3,11 +3,12 @@
 use super::announcer::Announcer;
 use super::triggers::{self, Effects, Scene};
 use super::{Change, Entry, Surroundings, Table, Trigger, Variables};
-use crate::model::{Error, GapKind, Remark, Result, WatchId};
-use crate::plan::admission;
-use crate::sizer::Object;
+use crate::model::{Context, Error, ErrorKind, GapKind, Remark, Result, SpaceId, WatchId};
+use crate::plan::{Wide, admission};
+use crate::sizer::{MAX_PLACES, Object};
 use crate::spec::ExprKind;
 use crate::target::Tasks;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// What came of some triggers, beside the changes.
 #[derive(Default)]
@@ -39,7 +40,37 @@ impl Watches {
     }
 
     /// Runs each trigger on the table as the ones before it have left it.
-    pub fn react(&mut self, mut triggers: Vec<Trigger>, around: &mut Surroundings) -> Reaction {
+    pub fn react(&mut self, triggers: Vec<Trigger>, around: &mut Surroundings) -> Reaction {
+        let known = self.journal.len();
+        let reaction = self.run(triggers, around);
+        self.make_room(known, around);
+        reaction
+    }
+
+    /// Makes wide what no longer fits, after the journal's entries from `known` on.
+    fn make_room(&mut self, mut known: usize, around: &mut Surroundings) {
+        while around.planner.capabilities().wide != Wide::Off && known < self.journal.len() {
+            let mut grown = BTreeMap::<SpaceId, BTreeSet<Option<Context>>>::new();
+            for entry in &self.journal[known..] {
+                match entry {
+                    // A wide instance has a slot kept for it in every thread.
+                    Entry::Began { instance, .. } if instance.whole().is_none() => {
+                        let owner = instance.owner.filter(|_| !instance.is_wide());
+                        grown.entry(instance.space).or_default().insert(owner);
+                    }
+                    Entry::Placed(space, _) => drop(grown.entry(*space).or_default().insert(None)),
+                    _ => {}
+                }
+            }
+            known = self.journal.len();
+            self.run(
+                grown.into_iter().map(|(space, owners)| Trigger::MakeRoom(space, owners)).collect(),
+                around,
+            );
+        }
+    }
+
+    fn run(&mut self, mut triggers: Vec<Trigger>, around: &mut Surroundings) -> Reaction {
         let mut reaction = Reaction::default();
         triggers.reverse();
         while let Some(trigger) = triggers.pop() {
@@ -65,6 +96,14 @@ impl Watches {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
+        if watches.len() as u64 > MAX_PLACES {
+            let error = Error::new(format!("at most {MAX_PLACES} places can be watched"));
+            return Err(error
+                .with_kind(ErrorKind::LimitReached)
+                .with_hint("watch what holds them, as one place"));
+        }
+        admission::check_wide(around.planner.capabilities())?;
+        let known = self.journal.len();
         for &watch in watches {
             let request = self.table.watch(watch);
             admission::check_request(around.planner.capabilities(), &request.spec, request.stops)?;
@@ -90,6 +129,7 @@ impl Watches {
             remarks.extend(refusals.into_iter().filter_map(|error| self.missed(watch, &error)));
         }
         spaces.into_iter().try_for_each(|space| triggers::check_room(&self.scene(around), space))?;
+        self.make_room(known, around);
         Ok(remarks)
     }
 
@@ -97,7 +137,7 @@ impl Watches {
     fn missed(&self, watch: WatchId, error: &Error) -> Option<Remark> {
         let request = self.table.watch(watch);
         let cause = format!("`{}` could not be armed in some process", request.spec.label());
-        (error.kind() != crate::model::ErrorKind::UnknownName && !request.lasts_one_call())
+        (error.kind() != ErrorKind::UnknownName && !request.lasts_one_call())
             .then(|| Remark::gap(Some(watch), GapKind::Process, cause).about(error))
     }
 

@@ -2,7 +2,7 @@
 
 use crate::front::WatchRequest;
 use crate::model::{Error, ErrorKind, Method};
-use crate::session::{Options, SymbolOptions, Target, Trace};
+use crate::session::{Options, SymbolOptions, Target, Trace, Wide};
 use crate::spec::{Expression, Spec, parse_pattern};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
@@ -18,6 +18,7 @@ const LONGEST_DURATION: Duration = Duration::from_secs(u32::MAX as u64);
 pub struct WatchOptions {
     method: Option<Method>,
     trace: Trace,
+    wide: Wide,
     condition: Option<Expression>,
     changed_only: bool,
     allow: Vec<glob::Pattern>,
@@ -44,6 +45,11 @@ impl WatchOptions {
     /// Whether the target is under ptrace, as `--trace` says.
     pub fn trace(self, trace: Trace) -> Self {
         Self { trace, ..self }
+    }
+
+    /// What takes the places that do not fit the debug registers (`--wide`).
+    pub fn wide(self, wide: Wide) -> Self {
+        Self { wide, ..self }
     }
 
     /// Reports only hits for which `condition` holds, for each spec without one of its own (`--if`).
@@ -116,6 +122,7 @@ impl WatchOptions {
         let options = Options {
             method: self.method,
             trace: self.trace,
+            wide: self.wide,
             symbols: SymbolOptions { debug_dirs: self.debug_dirs, ..SymbolOptions::default() },
             follow_forks: self.follow_forks.unwrap_or(defaults.follow_forks),
             changed_only: self.changed_only,

@@ -30,6 +30,10 @@ pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction>
         repeat: None,
         exclusive: word.bits(23, 7) == 0b001_0000 && (word.bits(21, 1) == 0 || word.bits(31, 1) == 1),
         moves_stack: false,
+        // No store is a branch here, and no other instruction is asked.
+        next: Some(pc + 4),
+        is_masked: false,
+        swaps_if_equal: word.0 & 0x3fa0_7c00 == 0x08a0_7c00,
     })
 }
 

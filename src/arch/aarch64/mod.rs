@@ -18,6 +18,29 @@ pub const TRAPS_BEFORE_ACCESS: bool = true;
 /// Whether a system call's access to a user address fires a trap.
 pub const SEES_KERNEL_ACCESS: bool = false;
 
+/// How far the C library's record of a thread reaches below its thread pointer, and above.
+pub const THREAD_RECORD: (u64, u64) = (2048, 16);
+
+/// A system call. No branch leads back from it without a register to spare.
+pub fn call_stub(_saved: &[u64; GENERAL_WORDS], _mask: u64) -> Vec<u8> {
+    const SVC: u32 = 0xd400_0001;
+    SVC.to_le_bytes().to_vec()
+}
+
+/// The registers with which a thread makes this call from the stub at `stub`.
+pub fn call_registers(
+    saved: &[u64; GENERAL_WORDS],
+    stub: Addr,
+    number: i64,
+    arguments: &[u64],
+) -> [u64; GENERAL_WORDS] {
+    let mut words = *saved;
+    words[..arguments.len()].copy_from_slice(arguments);
+    words[8] = number as u64;
+    words[super::kernel_word(None)] = stub.get();
+    words
+}
+
 /// The distance from the thread pointer to a thread-local block of the executable.
 pub fn executable_tls_offset(addr: u64, _size: u64, align: u64) -> u64 {
     16 + addr.wrapping_sub(16) % align.max(1)

@@ -125,6 +125,10 @@ fn describe(decoded: &Decoded) -> Instruction {
         repeat: is_repeated(decoded).then_some(Repeat { counter: 2, backwards_flag: DIRECTION_FLAG }),
         exclusive: false,
         moves_stack: decoded.stack_pointer_increment() != 0,
+        next: (decoded.flow_control() == FlowControl::Next).then(|| Addr::new(decoded.next_ip())),
+        is_masked: !decoded.is_string_instruction()
+            && info.used_memory().iter().any(|memory| memory.access() == OpAccess::CondWrite),
+        swaps_if_equal: decoded.mnemonic() == Mnemonic::Cmpxchg,
     }
 }
 

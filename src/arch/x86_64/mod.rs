@@ -2,9 +2,11 @@
 
 mod decode;
 mod registers;
+mod stub;
 
 pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
 pub use registers::*;
+pub use stub::{call_registers, call_stub};
 
 use super::SlotRules;
 use crate::model::Addr;
@@ -17,6 +19,9 @@ pub const USER_ADDRESS_BITS: u32 = 47;
 pub const TRAPS_BEFORE_ACCESS: bool = false;
 /// Whether a system call's access to a user address fires a trap.
 pub const SEES_KERNEL_ACCESS: bool = true;
+
+/// How far the C library's record of a thread reaches below its thread pointer, and above.
+pub const THREAD_RECORD: (u64, u64) = (0, 2304);
 
 /// The distance from the thread pointer to a thread-local block of the executable.
 pub fn executable_tls_offset(addr: u64, size: u64, align: u64) -> u64 {

@@ -43,10 +43,10 @@ pub fn vectors_from(words: &[u64; FLOAT_WORDS]) -> VectorRegisters {
 pub const THREAD_POINTER_IN_TASK: &[&str] = &["thread", "fsbase"];
 
 const RESULT_WORD: usize = 10;
+pub(super) const ORIG_RAX: usize = 15;
 
 /// The system call that a stopped thread is entering or leaving.
 pub fn system_call(words: &[u64; GENERAL_WORDS]) -> Option<SystemCall> {
-    const ORIG_RAX: usize = 15;
     let registers = crate::arch::registers_from_kernel(*words);
     (words[ORIG_RAX] as i64 >= 0).then(|| SystemCall {
         number: words[ORIG_RAX] as i64,

@@ -1,6 +1,6 @@
 //! Holds a thread with a perf event that sends it SIGSTOP, which is harmless if tripline dies.
 
-use super::{Fired, Reader};
+use super::{Fired, complete, lose};
 use crate::arming::backend::{Backend, Collected, Counts, Events, Insertion, Stop, Unrecorded};
 use crate::arming::event::{attributes_of, open_on};
 use crate::arming::refusal::{Refusal, setup_failure};
@@ -8,6 +8,7 @@ use crate::arming::sample_format::{ask_brief, parse_brief};
 use crate::model::{BreakpointId, Context, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::perf::{PerfEvent, Ring};
+use crate::target::ThreadNamer;
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -58,7 +59,7 @@ struct Thread {
 #[derive(Default)]
 pub struct ByPerf {
     threads: FxHashMap<Tid, Thread>,
-    reader: Reader,
+    namer: ThreadNamer,
 }
 
 impl Backend for ByPerf {
@@ -110,10 +111,9 @@ impl Backend for ByPerf {
     }
 
     fn forget(&mut self, context: Context, counts: &mut Counts) {
-        let Some(tid) = context.tid() else { return };
-        let late = self.threads.remove(&tid).map(|thread| thread.late).unwrap_or_default();
-        counts.extend(late.into_iter().map(|fired| (fired.trap.breakpoint, Unrecorded::of_lost(1))));
-        self.reader.forget(tid);
+        if let Some(thread) = context.tid().and_then(|tid| self.threads.remove(&tid)) {
+            lose(thread.late, counts);
+        }
     }
 
     fn collect(&mut self, stop: Stop, counts: &mut Counts) -> Collected {
@@ -122,7 +122,7 @@ impl Backend for ByPerf {
         for holding in &mut thread.holdings {
             holding.collect(&mut fired, counts);
         }
-        self.reader.complete(&mut fired, thread.pid, &stop, counts);
+        complete(&mut fired, thread.pid, &stop, &mut self.namer, counts);
         Collected { traps: fired.into_iter().map(|each| each.trap).collect(), failure: None }
     }
 

@@ -1,15 +1,15 @@
 //! Holds a thread with debug registers that ptrace sets, as a debugger does.
 
-use super::{Fired, Reader, captured};
+use super::{Fired, captured, complete, lose};
 use crate::arch;
-use crate::arming::backend::{Backend, Collected, Counts, Events, Insertion, Stop, Unrecorded};
+use crate::arming::backend::{Backend, Collected, Counts, Events, Insertion, Stop};
 use crate::arming::event::breakpoint_type;
 use crate::arming::refusal::Refusal;
 use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::debug_registers::{self, Setting};
 use crate::sys::ptrace::SignalInfo;
-use crate::target::{StopReason, ThreadControl};
+use crate::target::{StopReason, ThreadControl, ThreadNamer};
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -61,7 +61,7 @@ impl Thread {
 #[derive(Default)]
 pub struct ByPtrace {
     threads: FxHashMap<Tid, Thread>,
-    reader: Reader,
+    namer: ThreadNamer,
 }
 
 impl ByPtrace {
@@ -109,10 +109,9 @@ impl Backend for ByPtrace {
     }
 
     fn forget(&mut self, context: Context, counts: &mut Counts) {
-        let Some(tid) = context.tid() else { return };
-        let late = self.threads.remove(&tid).map(|thread| thread.late).unwrap_or_default();
-        counts.extend(late.into_iter().map(|fired| (fired.trap.breakpoint, Unrecorded::of_lost(1))));
-        self.reader.forget(tid);
+        if let Some(thread) = context.tid().and_then(|tid| self.threads.remove(&tid)) {
+            lose(thread.late, counts);
+        }
     }
 
     fn collect(&mut self, mut stop: Stop, counts: &mut Counts) -> Collected {
@@ -126,7 +125,7 @@ impl Backend for ByPtrace {
             }
             _ => {}
         }
-        self.reader.complete(&mut fired, thread.pid, &stop, counts);
+        complete(&mut fired, thread.pid, &stop, &mut self.namer, counts);
         let mut failure = None;
         if arch::TRAPS_BEFORE_ACCESS && !fired.is_empty() {
             failure = restore_failure(stop.tid, thread.step_over(&mut fired, &mut stop));

@@ -8,14 +8,11 @@ pub use by_perf::ByPerf;
 pub use by_ptrace::ByPtrace;
 
 use super::backend::{Counts, Stop, Unrecorded};
-use crate::model::{Access, BreakpointId, Pid, Tid, Trap};
+use crate::model::{Access, BreakpointId, Pid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::monotonic_ns;
-use crate::target::Memory;
-use crate::target::procfs::Stat;
+use crate::target::{Memory, ThreadNamer};
 use smallvec::SmallVec;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 /// A breakpoint that has fired, and what the kernel recorded of that.
@@ -38,51 +35,31 @@ fn captured(breakpoint: &Breakpoint, memory: &Memory) -> SmallVec<[u8; 32]> {
     bytes
 }
 
-/// Reads from a held thread what its traps did not bring.
-#[derive(Default)]
-struct Reader {
-    /// The `stat` file of the thread that trapped last.
-    stat: Option<(Tid, File)>,
+/// Reads from a held thread what its traps did not bring. If it has been killed meanwhile, they are lost.
+fn complete(fired: &mut Vec<Fired>, pid: Pid, stop: &Stop, namer: &mut ThreadNamer, counts: &mut Counts) {
+    if fired.is_empty() {
+        return;
+    }
+    let Some(registers) = stop.threads.registers(stop.tid) else {
+        return lose(std::mem::take(fired), counts);
+    };
+    let now = monotonic_ns();
+    for Fired { breakpoint, trap } in fired.iter_mut() {
+        trap.pid = pid;
+        trap.tid = stop.tid;
+        trap.held = true;
+        trap.memory = captured(breakpoint, stop.memory);
+        namer.name(trap);
+        if trap.in_kernel {
+            trap.user_registers = Some(registers);
+        } else {
+            trap.registers = Some(registers);
+            trap.time_ns = now;
+        }
+    }
+    fired.sort_by_key(|each| each.trap.time_ns);
 }
 
-impl Reader {
-    /// If the thread has been killed meanwhile, its traps are counted as lost and taken away.
-    fn complete(&mut self, fired: &mut Vec<Fired>, pid: Pid, stop: &Stop, counts: &mut Counts) {
-        if fired.is_empty() {
-            return;
-        }
-        let Some(registers) = stop.threads.registers(stop.tid) else {
-            return counts.extend(fired.drain(..).map(|each| (each.trap.breakpoint, Unrecorded::of_lost(1))));
-        };
-        let (stat, now) = (self.stat(stop.tid), monotonic_ns());
-        for Fired { breakpoint, trap } in fired.iter_mut() {
-            trap.pid = pid;
-            trap.tid = stop.tid;
-            trap.held = true;
-            trap.memory = captured(breakpoint, stop.memory);
-            trap.comm = stat.as_ref().map(|stat| stat.comm);
-            trap.cpu = stat.as_ref().map_or(0, |stat| stat.cpu);
-            if trap.in_kernel {
-                trap.user_registers = Some(registers);
-            } else {
-                trap.registers = Some(registers);
-                trap.time_ns = now;
-            }
-        }
-        fired.sort_by_key(|each| each.trap.time_ns);
-    }
-
-    fn stat(&mut self, tid: Tid) -> Option<Stat> {
-        if self.stat.as_ref().is_none_or(|(owner, _)| *owner != tid) {
-            self.stat = None;
-            self.stat = Some((tid, File::open(Stat::path(tid)).ok()?));
-        }
-        let mut line = [0; 1024];
-        let len = self.stat.as_ref()?.1.read_at(&mut line, 0).ok()?;
-        Stat::parse(&line[..len]).ok()
-    }
-
-    fn forget(&mut self, tid: Tid) {
-        self.stat.take_if(|(owner, _)| *owner == tid);
-    }
+fn lose(fired: Vec<Fired>, counts: &mut Counts) {
+    counts.extend(fired.into_iter().map(|each| (each.trap.breakpoint, Unrecorded::of_lost(1))));
 }

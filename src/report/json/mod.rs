@@ -5,7 +5,8 @@ mod summary;
 
 use super::stacks::StackCache;
 use crate::model::{
-    Change, Error, Event, Frame, Gap, Hit, Placed, Record, Stack, Summary, Symbol, ThreadRow, Value, WatchRow,
+    AddrRange, Backend, Change, Error, Event, Frame, Gap, Hit, Placed, Record, Stack, Summary, Symbol,
+    ThreadRow, Value, WatchRow,
 };
 use object::Object;
 use serde::Serialize;
@@ -83,7 +84,8 @@ fn placed_json(kind: &str, placed: &Placed) -> Json {
         "len": placed.len, "access": placed.access.letters(), "size_source": placed.size_source.name(),
         "type_name": placed.type_name(), "slots": slots, "pointer_slots": pointers,
         "slots_needed": placed.slots_needed, "fits": placed.fits(), "pinned": placed.pinned,
-        "scope": placed.scope, "notes": placed.notes,
+        "scope": placed.scope, "notes": placed.notes, "backend": placed.backend.map(Backend::name),
+        "places": placed.shape.count(),
     })
 }
 
@@ -127,11 +129,22 @@ fn check_json(name: &str, result: &Result<String, Error>) -> Json {
     json!({"type": "check", "name": name, "ok": result.is_ok(), "message": message, "hint": hint})
 }
 
+fn write_part((part, addr): (&str, u64), written: Option<AddrRange>, object: &mut Object) {
+    object.any("part", part);
+    object.address("part_addr", Some(addr));
+    if let Some(written) = written {
+        object.address("written_addr", Some(written.addr.get()));
+        object.any("written_len", &written.len);
+    }
+}
+
 fn write_change(change: &Change, out: &mut Vec<u8>) {
     let mut object = Object::begin(out, "change");
     object.any("watch", &change.place.watch);
     object.any("spec", &change.place.spec);
     object.any("time_ns", &change.time_ns);
+    object.address("addr", Some(change.addr.get()));
+    write_part((change.part(), change.part_addr()), change.written, &mut object);
     object.value("old", change.old_value());
     object.value("new", change.new_value());
     object.bytes("old_bytes", &change.old);
@@ -226,6 +239,7 @@ impl JsonWriter {
         object.any("cpu", &hit.cpu);
         object.address("addr", Some(hit.addr()));
         object.any("symbol", &hit.symbol.as_deref());
+        write_part((hit.part(), hit.part_addr()), hit.written, &mut object);
         object.any("access", hit.access.letters());
         object.any("mode", hit.mode().name());
         object.value("old", hit.old_value());

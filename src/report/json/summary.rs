@@ -1,7 +1,7 @@
 //! The summary, which is written as a stream: with all its stacks it can take hundreds of megabytes.
 
 use super::{frame_json, gap_json, text_of};
-use crate::model::{Frame, Site, Summary, WatchSummary};
+use crate::model::{Frame, PartCount, Site, Summary, WatchSummary};
 use rustc_hash::FxHashMap;
 use serde_json::{Value as Json, json};
 use std::io::{self, Write};
@@ -39,6 +39,12 @@ fn write_site(site: &Site, texts: &mut FrameTexts, out: &mut impl Write) -> io::
     out.write_all(b"}")
 }
 
+fn part_json(PartCount { part, offset, len, hits, changes, writers }: &PartCount) -> Json {
+    let writers: Json =
+        writers.iter().map(|(writer, hits)| json!({"writer": &**writer, "hits": hits})).collect();
+    json!({"part": &**part, "offset": offset, "len": len, "hits": hits, "changes": changes, "writers": writers})
+}
+
 fn write_watch(watch: &WatchSummary, texts: &mut FrameTexts, out: &mut impl Write) -> io::Result<()> {
     let dismissed: Json = watch.dismissed.iter().filter(|(_, count)| *count > 0).cloned().collect();
     let totals = json!({
@@ -47,7 +53,8 @@ fn write_watch(watch: &WatchSummary, texts: &mut FrameTexts, out: &mut impl Writ
     });
     begin_object(&totals, out)?;
     write_list("sites", &watch.sites, out, |site, out| write_site(site, texts, out))?;
-    write!(out, ",\"other_sites\":{}}}", watch.other_sites)
+    write_list("parts", &watch.parts, out, |part, out| write!(out, "{}", part_json(part)))?;
+    write!(out, ",\"other_sites\":{},\"other_parts\":{}}}", watch.other_sites, watch.other_parts)
 }
 
 /// Writes the record without the end of its line.

@@ -1,9 +1,10 @@
 //! What a report keeps of one watch: its totals, its timeline, and the events worth a row.
 
 use super::line::Line;
+use super::offsets::Offsets;
 use super::reading::readings;
 use super::timeline::{Column, Timeline};
-use crate::model::{Gap, SiteCounts, Stack, WatchSummary, plural};
+use crate::model::{Gap, MAX_WHOLE_BYTES, SiteCounts, Stack, WatchSummary, plural};
 use rustc_hash::FxHashSet;
 use serde_json::value::RawValue;
 use std::collections::VecDeque;
@@ -29,6 +30,8 @@ pub struct Moment {
     /// Its position among all of the watch's events, from 0.
     pub ordinal: u64,
     pub time_ns: Option<u64>,
+    /// Empty unless the values are those of a part.
+    pub part: String,
     pub old: String,
     pub new: String,
     pub what: Happening,
@@ -42,6 +45,8 @@ pub struct History {
     /// The place's type and size.
     pub description: String,
     pub timeline: Timeline,
+    /// Its length is 0 unless the values are those of parts.
+    pub offsets: Offsets,
     /// The hits that the log has one by one.
     pub logged_hits: u64,
     sites: SiteCounts,
@@ -63,6 +68,10 @@ impl History {
             let ty = line.type_name.as_ref().map(|name| format!("{name}, ")).unwrap_or_default();
             self.description =
                 if line.access == "x" { "execution".into() } else { ty + &plural(line.len, "byte") };
+            // A log from before there were parts has no count of places.
+            if line.places > 1 || line.places == 1 && line.len > MAX_WHOLE_BYTES {
+                self.offsets.len = line.len;
+            }
         }
     }
 
@@ -72,7 +81,7 @@ impl History {
         if !self.sites.count(stack) {
             self.totals.other_sites = self.totals.other_sites.saturating_add(1);
         }
-        self.timeline.plot(time_ns, Column { hits: 1, ..Column::default() }, readings(line.new));
+        self.plot(line, time_ns, Column { hits: 1, ..Column::default() }, Some(stack));
         let is_new = self.notable.len() < MAX_NOTABLE
             && self.seen_accessors.insert(stack.frames.first().map(|frame| frame.addr));
         let thread = format!("{} {}", line.tid, line.comm);
@@ -80,8 +89,17 @@ impl History {
     }
 
     pub fn take_change(&mut self, line: &Line, time_ns: u64) {
-        self.timeline.plot(time_ns, Column { changes: 1, ..Column::default() }, readings(line.new));
+        self.plot(line, time_ns, Column { changes: 1, ..Column::default() }, None);
         self.remember(line, Happening::Change, true);
+    }
+
+    /// The values of different parts make no one line, so those are drawn by offset.
+    fn plot(&mut self, line: &Line, time_ns: u64, column: Column, stack: Option<&Stack>) {
+        let has_parts = self.offsets.len > 0;
+        self.timeline.plot(time_ns, column, readings(line.new.filter(|_| !has_parts)));
+        if let Some(written) = has_parts.then(|| line.written()).flatten() {
+            self.offsets.plot(stack.map(Stack::writer).as_deref(), written, 1);
+        }
     }
 
     pub fn take_loss(&mut self, line: &Line, time_ns: u64) {
@@ -98,6 +116,10 @@ impl History {
     /// A summary also knows of hits that `--summary` kept out of the log.
     pub fn take_totals(&mut self, totals: WatchSummary, gaps_of_run: &[Gap]) {
         self.gaps = gaps_of_run.iter().filter(|gap| gap.watch == Some(totals.watch)).cloned().collect();
+        // Past its limit a summary lacks some parts, which the hits themselves have.
+        if totals.other_parts == 0 && !totals.parts.is_empty() || self.logged_hits < totals.hits {
+            self.offsets.restart_with(&totals.parts);
+        }
         self.totals = totals;
         self.sites = SiteCounts::default();
     }
@@ -115,7 +137,8 @@ impl History {
 
     fn remember(&mut self, line: &Line, what: Happening, is_notable: bool) {
         let (old, new) = (shown(line.old), shown(line.new));
-        let moment = Moment { ordinal: self.events, time_ns: line.time_ns, old, new, what };
+        let part = if self.offsets.len > 0 { line.part.to_string() } else { String::new() };
+        let moment = Moment { ordinal: self.events, time_ns: line.time_ns, part, old, new, what };
         self.events += 1;
         if moment.ordinal < AT_EACH_END || is_notable && self.notable.len() < MAX_NOTABLE {
             self.notable.push(moment);

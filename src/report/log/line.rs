@@ -1,6 +1,6 @@
 //! One record of a saved log, and the stacks that its records share.
 
-use crate::model::{Frame, Gap, GapKind, Stack, StackPool};
+use crate::model::{Frame, Gap, GapKind, PartCount, Stack, StackPool};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -44,6 +44,20 @@ pub struct Line<'a> {
     pub changes: u64,
     pub dismissed: BTreeMap<String, u64>,
     pub other_sites: u64,
+    pub other_parts: u64,
+    parts: Vec<LoggedPart>,
+    pub places: u64,
+    #[serde(borrow)]
+    pub part: Cow<'a, str>,
+    #[serde(borrow)]
+    addr: Option<Cow<'a, str>>,
+    #[serde(borrow)]
+    part_addr: Cow<'a, str>,
+    #[serde(borrow)]
+    written_addr: Cow<'a, str>,
+    written_len: u64,
+    #[serde(borrow)]
+    new_bytes: Option<Cow<'a, str>>,
     /// A count in a summary, and a list in the answer to `threads`.
     #[serde(borrow)]
     pub threads: Option<&'a RawValue>,
@@ -64,6 +78,23 @@ impl<'a> Line<'a> {
         serde_json::from_str::<Self>(text).ok().or_else(after_noise).filter(|line| !line.kind.is_empty())
     }
 
+    /// For a hit or a change that shows a part: the offset in its place, and the length, of all that was written.
+    pub fn written(&self) -> Option<(u64, u64)> {
+        let shown = self.new_bytes.as_ref().map_or(1, |hex| hex.len() as u64 / 2);
+        let whole = parse_address(&self.written_addr).map(|addr| (addr, self.written_len));
+        let (addr, len) = whole.or_else(|| Some((parse_address(&self.part_addr)?, shown)))?;
+        Some((addr.checked_sub(parse_address(self.addr.as_ref()?)?)?, len))
+    }
+
+    pub fn parts(&self) -> Vec<PartCount> {
+        let part = |&LoggedPart { ref part, offset, len, hits, changes, ref writers }| {
+            let writers =
+                writers.iter().map(|it: &LoggedWriter| (it.writer.as_str().into(), it.hits)).collect();
+            PartCount { part: String::as_str(part).into(), offset, len, hits, changes, writers }
+        };
+        self.parts.iter().map(part).collect()
+    }
+
     pub fn gaps(&self) -> Vec<Gap> {
         let gap = |logged: &LoggedGap| Gap {
             watch: logged.watch,
@@ -72,6 +103,24 @@ impl<'a> Line<'a> {
         };
         self.gaps.iter().map(gap).collect()
     }
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct LoggedPart {
+    part: String,
+    offset: u64,
+    len: u64,
+    hits: u64,
+    changes: u64,
+    writers: Vec<LoggedWriter>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct LoggedWriter {
+    writer: String,
+    hits: u64,
 }
 
 #[derive(Deserialize, Default)]

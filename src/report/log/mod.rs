@@ -2,17 +2,18 @@
 
 mod history;
 mod line;
+mod offsets;
 mod reading;
 mod timeline;
 
 pub use history::{Happening, History, Moment};
 pub use line::Line;
+pub use offsets::{BUCKETS, Offsets, Row};
 pub use reading::{Reading, readings};
 pub use timeline::{Extent, Scale, Series, Timeline};
 
 use super::coverage::LogFlaw;
 use super::json::SCHEMA;
-use super::stacks::{function_of, location_of};
 use crate::model::{Error, Result, Site, Stack, Summary, WatchSummary, plural};
 use line::LoggedStacks;
 use std::borrow::Cow;
@@ -179,10 +180,8 @@ impl Log {
             "warning" => self.remark(format!("the run warned: {}", line.message)),
             "error" => self.remark(format!("the run had an error: {}", line.message)),
             "crash" => {
-                let at = stack
-                    .frames
-                    .first()
-                    .map(|frame| format!(" in {} {}", function_of(frame), location_of(frame)));
+                let at =
+                    stack.frames.first().map(|frame| format!(" in {} {}", frame.name(), frame.location()));
                 self.remark(format!(
                     "the program died of {}{}",
                     line.signal,
@@ -216,7 +215,7 @@ impl Log {
             self.add_blind_spot(sentence);
         }
         for line in &summary.watches {
-            let &Line { hits, filtered, lost, other_sites, .. } = line;
+            let &Line { hits, filtered, lost, other_sites, other_parts, .. } = line;
             let sites = line
                 .sites
                 .iter()
@@ -224,7 +223,19 @@ impl Log {
                 .collect();
             let (watch, spec) = (line.watch.unwrap_or(0), line.spec.to_string());
             let dismissed = line.dismissed.clone().into_iter().collect();
-            let totals = WatchSummary { watch, spec, hits, filtered, lost, dismissed, sites, other_sites };
+            let parts = line.parts();
+            let totals = WatchSummary {
+                watch,
+                spec,
+                hits,
+                filtered,
+                lost,
+                dismissed,
+                sites,
+                other_sites,
+                parts,
+                other_parts,
+            };
             self.history(line).take_totals(totals, &gaps);
         }
         self.summary.gaps.extend(gaps);

@@ -1,10 +1,11 @@
 //! One self-contained page for a log. It has no script, and its size does not grow with the log's.
 
 mod chart;
+mod offsets;
 
 use super::coverage::{SharedGap, count_gaps, distinct_gaps, other_blind_spots, why_incomplete};
 use super::log::{Happening, History, Log, Moment};
-use super::stacks::{Accessor, by_accessor, function_of, location_of, places_past_limit};
+use super::stacks::{Accessor, by_accessor, places_past_limit};
 use crate::model::{Frame, Site, Summary, WatchSummary, plural, printable};
 
 const MAX_ACCESSORS: usize = 200;
@@ -38,10 +39,10 @@ fn omitted(tag: &str, all: usize, limit: usize, noun: &str) -> String {
 fn frame_item(frame: &Frame) -> String {
     let place = match (&frame.file, frame.line) {
         (Some(file), Some(line)) => format!("{file}:{line}"),
-        _ => location_of(frame),
+        _ => frame.location(),
     };
     let inlined = if frame.inlined { " (inlined)" } else { "" };
-    format!("<li>{} <span class=faint>{}{inlined}</span>", escaped(&function_of(frame)), escaped(&place))
+    format!("<li>{} <span class=faint>{}{inlined}</span>", escaped(&frame.name()), escaped(&place))
 }
 
 fn stack_list(site: &Site) -> String {
@@ -92,14 +93,16 @@ fn row(moment: &Moment) -> String {
         Happening::Change => ("", "<span class=warning>no hit explains this change</span>".into()),
         Happening::Hit { thread, stack, note } => {
             let frame = stack.frames.first();
-            let mut who = frame
-                .map_or("(no stack)".into(), |frame| code_place(&function_of(frame), &location_of(frame)));
+            let mut who =
+                frame.map_or("(no stack)".into(), |frame| code_place(&frame.name(), &frame.location()));
             who.extend(note.as_ref().map(|note| format!("<br><span class=warning>{}</span>", escaped(note))));
             (thread.as_str(), who)
         }
     };
     let [thread, old, new] = [thread, &moment.old, &moment.new].map(escaped);
-    format!("<tr><td>{time}<td>{thread}<td>{old}<td>{new}<td>{who}")
+    let part =
+        if moment.part.is_empty() { String::new() } else { format!("<b>{}</b>: ", escaped(&moment.part)) };
+    format!("<tr><td>{time}<td>{thread}<td>{part}{old}<td>{new}<td>{who}")
 }
 
 fn events(history: &History) -> String {
@@ -126,10 +129,11 @@ fn section(history: &History) -> String {
     counts.extend(gaps.map(|count| format!(", <b class=bad>{count}</b>")));
     format!(
         "<section><h2>Watch {}: <code>{}</code> <small class=faint>{}</small></h2><p>{counts}</p>\
-         {}{}{}</section>",
+         {}{}{}{}</section>",
         totals.watch,
         escaped(&totals.spec),
         escaped(&history.description),
+        offsets::picture(&history.offsets),
         chart::charts(&history.timeline),
         accessors(totals),
         events(history),

@@ -3,7 +3,6 @@
 use super::Style;
 use super::place::describe;
 use crate::model::{Placed, SizeSource, Symbol, ThreadRow, Value, WatchRow, plural, printable};
-use crate::report::stacks::{function_of, location_of};
 
 pub fn resolved(placed: &Placed, style: Style) -> String {
     let slots = placed.slots.iter().filter(|_| placed.fits());
@@ -33,7 +32,7 @@ pub fn watch_row(row: &WatchRow) -> String {
 }
 
 pub fn thread_row(row: &ThreadRow) -> String {
-    let at = row.stack.frames.first().map(|frame| format!("{}  {}", function_of(frame), location_of(frame)));
+    let at = row.stack.frames.first().map(|frame| format!("{}  {}", frame.name(), frame.location()));
     let mark = if row.current { '*' } else { ' ' };
     let line = format!("{mark} {:>7}  {:16}  {}", row.tid, row.comm, at.unwrap_or_default());
     format!("{}\n", printable(&line))

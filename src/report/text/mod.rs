@@ -2,6 +2,7 @@
 
 mod answers;
 mod diagnostic;
+mod parts;
 mod place;
 mod stack;
 mod style;
@@ -11,8 +12,8 @@ pub use style::Style;
 pub use summary::live_table;
 
 use super::stacks::StackCache;
-use crate::model::{Access, Event, Hit, Record, Stack, ValueSource, plural, printable};
-use place::{describe, transition};
+use crate::model::{Access, Backend, Change, Event, Hit, Record, Stack, ValueSource, plural, printable};
+use place::{describe, reach, transition};
 use stack::render_stack;
 
 const INDENT: &str = "    ";
@@ -82,7 +83,16 @@ impl TextWriter {
             }
             Event::Armed(placed) if self.described.contains(&placed.watch) => {
                 let at = placed.addr.map(|addr| format!(" at {addr:#x}")).unwrap_or_default();
-                format!("{gap}watch {}: {} is armed{at}\n", placed.watch, printable(&placed.label))
+                let by = placed
+                    .backend
+                    .filter(|&it| it != Backend::Registers)
+                    .map(|it| format!(", by {}", it.name()));
+                format!(
+                    "{gap}watch {}: {} is armed{at}{}\n",
+                    placed.watch,
+                    printable(&placed.label),
+                    by.unwrap_or_default()
+                )
             }
             Event::Armed(placed) => {
                 self.described.push(placed.watch);
@@ -98,12 +108,7 @@ impl TextWriter {
                 self.hits += 1;
                 self.hit(hit, &format!("#{}", self.hits))
             }
-            Event::Change(change) => format!(
-                "\n{}  {}   {}\n    no hit explains this: another process, the kernel or a device wrote it\n",
-                style.doubtful("change"),
-                transition(&change.place.label, &change.place, &change.old, &change.new, style),
-                style.faint(&format!("by {}", offset(change.time_ns))),
-            ),
+            Event::Change(change) => self.change(change),
             Event::Lost { watch, count } => {
                 let of = watch.map(|watch| format!(" of watch {watch}")).unwrap_or_default();
                 format!("\n{} {}{of} could not be recorded\n", style.bad("lost:"), plural(*count, "trap"))
@@ -114,19 +119,39 @@ impl TextWriter {
         }
     }
 
+    fn change(&self, change: &Change) -> String {
+        let (style, (label, layout)) = (self.style, change.shown());
+        let why = match change.is_scanned {
+            true => "found by comparing, so its writer is not known",
+            false => "no hit explains this: another process, the kernel or a device wrote it",
+        };
+        let mut text = format!(
+            "\n{}  {}   {}\n{INDENT}{why}\n",
+            style.doubtful("change"),
+            transition(label, layout, &change.old, &change.new, style),
+            style.faint(&format!("by {}", offset(change.time_ns))),
+        );
+        if let Some(written) = change.written {
+            let reach = printable(&reach(&change.place, change.addr, written)).into_owned();
+            text += &format!("{INDENT}{} the changes span {reach}\n", style.doubtful("note:"));
+        }
+        text
+    }
+
     fn hit(&mut self, hit: &Hit, heading: &str) -> String {
         let (style, place) = (self.style, &*hit.place);
         let is_address = place.label.starts_with(|c: char| c.is_ascii_digit());
+        let (label, layout) = hit.shown();
         let label = match &hit.symbol {
-            Some(symbol) if is_address => &format!("{symbol} ({})", place.label),
-            _ => &place.label,
+            Some(symbol) if is_address && !place.shows_parts() => &format!("{symbol} ({label})"),
+            _ => label,
         };
         let what = match hit.access {
             Access::Execute => format!("{} reached", style.strong(label)),
             Access::Read => {
                 format!("{}: read {}", style.strong(label), style.value(&hit.new_value().to_string()))
             }
-            _ => transition(label, place, &hit.old, &hit.new, style),
+            _ => transition(label, layout, &hit.old, &hit.new, style),
         };
         let mut text = format!("\n{}  {what}   {}\n", style.strong(heading), style.faint(&self.who(hit)));
         text.extend(
@@ -134,7 +159,10 @@ impl TextWriter {
         );
         text += self.stacks.get(&hit.stack, || render_stack(&hit.stack, INDENT, style));
         let is_unobserved = hit.value_source == ValueSource::None && hit.access.writes();
+        let reach =
+            hit.written.map(|written| format!("the whole write spans {}", reach(place, hit.addr, written)));
         let notes = [
+            reach.as_deref(),
             hit.note.as_deref(),
             hit.undecided.then_some("undecided: what would tell whether this hit counts was not observed"),
             (hit.ip.is_none() && !hit.in_kernel).then_some(NO_INSTRUCTION),

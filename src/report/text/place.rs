@@ -1,7 +1,9 @@
 //! A place: what and where it is, and how its value changed.
 
 use super::Style;
-use crate::model::{Access, Bytes, Placed, SizeSource, Value, plural, printable};
+use crate::model::{
+    Access, Addr, AddrRange, Backend, Bytes, Kind, Layout, Placed, SizeSource, Value, plural, printable,
+};
 
 pub fn describe(placed: &Placed, style: Style) -> String {
     let source = match placed.size_source {
@@ -19,20 +21,24 @@ pub fn describe(placed: &Placed, style: Style) -> String {
         (None, None) => " behind a pointer".into(),
     };
     let ty = placed.type_name().map(|name| format!("{name}, ")).unwrap_or_default();
-    let size = placed
-        .layout
-        .bits
-        .map_or_else(|| plural(placed.len, "byte"), |bits| plural(bits.width.into(), "bit"));
+    let bytes = || plural(placed.layout.byte_len(), "byte");
+    let mut size = placed.layout.bits.map_or_else(bytes, |bits| plural(bits.width.into(), "bit"));
+    if placed.shape.count() > 1 {
+        size += &format!(" in each of {} elements, the first", placed.shape.count());
+    }
     let what = match placed.access {
         Access::Execute => format!("execution{at}"),
         Access::Read => format!("{ty}{size}{at} ({source}), reads"),
         Access::Write => format!("{ty}{size}{at} ({source}), writes"),
         Access::ReadWrite => format!("{ty}{size}{at} ({source}), reads and writes"),
     };
-    let slots = if placed.fits() {
-        format!("{} of {} slots", placed.slots_needed, placed.slots_available)
-    } else {
-        format!("too large: needs {} slots of {}", placed.slots_needed, placed.slots_available)
+    let slots = match placed.backend {
+        Some(Backend::Registers) => format!("{} of {} slots", placed.slots_needed, placed.slots_available),
+        Some(backend) => format!("by {}", backend.name()),
+        None => format!(
+            "too large for the registers: needs {} slots of {}",
+            placed.slots_needed, placed.slots_available
+        ),
     };
     let pointers = match placed.pointer_slots.len() as u64 {
         0 if placed.pinned => ", pinned".into(),
@@ -45,35 +51,49 @@ pub fn describe(placed: &Placed, style: Style) -> String {
 
 /// The offset of the first byte that is known to differ, and the bytes from there to the last such, in hex.
 fn raw_difference(old: &Bytes, new: &Bytes) -> Option<(usize, String, String)> {
-    let (old, new) = (old.as_slice(), new.as_slice());
-    let differs = |&at: &usize| old[at].zip(new[at]).is_some_and(|(old, new)| old != new);
-    let mut offsets = (0..old.len().min(new.len())).filter(differs);
-    let first = offsets.next()?;
-    let range = first..=offsets.next_back().unwrap_or(first);
+    let range = old.difference(new)?;
     let hex = |bytes: &[Option<u8>]| {
         let pairs =
             bytes[range.clone()].iter().map(|byte| byte.map_or("??".into(), |byte| format!("{byte:02x}")));
         pairs.collect::<Vec<_>>().join(" ")
     };
-    Some((first, hex(old), hex(new)))
+    Some((range.start, hex(old.as_slice()), hex(new.as_slice())))
+}
+
+/// `label` with a `path` into it. An element of a slice goes by its index in the array.
+fn within(label: &str, path: &str) -> String {
+    let element = || {
+        let (array, slice) = label.strip_suffix(']')?.rsplit_once('[')?;
+        let (index, rest) = path.strip_prefix('[')?.split_once(']')?;
+        let first: u64 = slice.split_once("..")?.0.parse().ok()?;
+        Some(format!("{array}[{}]{rest}", first.checked_add(index.parse().ok()?)?))
+    };
+    element().unwrap_or_else(|| format!("{label}{path}"))
+}
+
+/// How far a write has reached, of which only a part is shown. The place is at `addr`.
+pub fn reach(placed: &Placed, addr: Addr, written: AddrRange) -> String {
+    let [first, last] =
+        [written.addr, written.end() - 1].map(|at| placed.at(addr).part(AddrRange { addr: at, len: 1 }).spec);
+    format!("{}, from {first} to {last}", plural(written.len, "byte"))
 }
 
 /// `label: old -> new`; for an aggregate, only the members that changed.
-pub fn transition(label: &str, placed: &Placed, old: &Bytes, new: &Bytes, style: Style) -> String {
-    let raw = || raw_difference(old, new).filter(|_| placed.layout.bits.is_none());
-    let [old, new] = [old, new].map(|bytes| Value::decode(&placed.layout, bytes.as_slice()));
+pub fn transition(label: &str, layout: &Layout, old: &Bytes, new: &Bytes, style: Style) -> String {
+    let raw = || raw_difference(old, new).filter(|_| layout.bits.is_none());
+    let [old, new] = [old, new].map(|bytes| Value::decode(layout, bytes.as_slice()));
     let is_words = matches!(new, Value::Words(_));
     let shown = |value: &Value| match value {
         // Without a type, a large number is most likely an address or a set of flags.
         Value::Unsigned(word)
-            if placed.type_name().is_none() && (is_words || *word >> 32 != 0) && *word > 9 =>
+            if matches!(layout.ty.kind, Kind::Untyped) && (is_words || *word >> 32 != 0) && *word > 9 =>
         {
             format!("{word:#x} ({word})")
         }
         other => other.to_string(),
     };
     let step = |(path, old, new): (String, &Value, &Value)| {
-        format!("{}: {} -> {}", style.strong(&format!("{label}{path}")), shown(old), style.value(&shown(new)))
+        format!("{}: {} -> {}", style.strong(&within(label, &path)), shown(old), style.value(&shown(new)))
     };
     let is_aggregate = matches!(new, Value::Record(_) | Value::List(_) | Value::Words(_));
     match old.differences(&new) {
@@ -81,7 +101,11 @@ pub fn transition(label: &str, placed: &Placed, old: &Bytes, new: &Bytes, style:
         same if same.is_empty()
             && let Some((offset, old, new)) = raw() =>
         {
-            format!("{}: bytes {old} -> {}", style.strong(&format!("{label}+{offset}")), style.value(&new))
+            format!(
+                "{}: bytes {old} -> {}",
+                style.strong(&within(label, &format!("+{offset}"))),
+                style.value(&new)
+            )
         }
         same if same.is_empty() && is_aggregate => {
             format!("{}: written, with no change", style.strong(label))

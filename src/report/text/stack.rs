@@ -2,7 +2,6 @@
 
 use super::Style;
 use crate::model::{Frame, Stack, printable};
-use crate::report::stacks::{function_of, location_of};
 
 /// Longer names push their own line's columns out, and not those of the whole stack.
 const MAX_NAME_WIDTH: usize = 40;
@@ -17,13 +16,14 @@ pub fn render_stack(stack: &Stack, indent: &str, style: Style) -> String {
             .max()
             .unwrap_or(0)
     };
-    let (name_width, location_width, mut text) = (width(function_of), width(location_of), String::new());
+    let (name_width, location_width, mut text) =
+        (width(crate::model::Frame::name), width(crate::model::Frame::location), String::new());
     for (index, frame) in stack.frames.iter().enumerate() {
         let source =
             stack.source_line.as_ref().filter(|(at, _)| *at == index).map(|(_, line)| printable(line));
         let columns = [
-            style.function(&format!("{:name_width$}", function_of(frame))),
-            format!("{:location_width$}", printable(&location_of(frame))),
+            style.function(&format!("{:name_width$}", frame.name())),
+            format!("{:location_width$}", printable(&frame.location())),
             [frame.inlined.then(|| style.faint("(inlined)")), source.map(Into::into)]
                 .into_iter()
                 .flatten()

@@ -1,12 +1,13 @@
 //! The closing summary, and its live form: who accessed each watch, how often, and what was missed.
 
 use super::Style;
+use super::parts::part_rows;
 use super::stack::render_stack;
 use crate::model::{Site, Summary, WatchSummary, plural, printable};
 use crate::report::coverage::{
     SharedGap, count_gaps, count_gaps_of, distinct_gaps, is_loss_known, other_blind_spots, why_incomplete,
 };
-use crate::report::stacks::{by_accessor, function_of, location_of, places_past_limit};
+use crate::report::stacks::{by_accessor, places_past_limit};
 
 /// The text shows this many stacks for each watch; JSON has them all.
 const MAX_SITES: usize = 20;
@@ -77,12 +78,15 @@ fn totals_line(summary: &Summary, gaps: &[SharedGap], style: Style) -> String {
 
 pub fn render(summary: &Summary, with_sites: bool, style: Style) -> String {
     let gaps = distinct_gaps(&summary.gaps);
-    let is_plain =
-        (!with_sites || summary.hits == 0) && summary.watches.len() == 1 && summary.watches[0].filtered == 0;
+    let is_plain = (!with_sites || summary.hits == 0)
+        && summary.watches.len() == 1
+        && summary.watches[0].filtered == 0
+        && summary.watches[0].parts.len() <= 1;
     let mut text = "\n".to_owned();
     for watch in summary.watches.iter().filter(|_| !is_plain) {
         text += &watch_heading(watch, &gaps, summary.counted_only, style);
         text.extend((with_sites && !summary.counted_only).then(|| site_rows(watch, style)));
+        text += &part_rows(watch, style);
         text.push('\n');
     }
     text += &totals_line(summary, &gaps, style);
@@ -107,8 +111,8 @@ pub fn live_table(summary: &Summary, earlier: Option<(&Summary, f64)>, rows: usi
                 as f64
                 / age
         });
-        let callers: Vec<String> = site.stack.frames.iter().take(4).map(function_of).collect();
-        let at = site.stack.frames.first().map(location_of).unwrap_or_default();
+        let callers: Vec<String> = site.stack.frames.iter().take(4).map(crate::model::Frame::name).collect();
+        let at = site.stack.frames.first().map(crate::model::Frame::location).unwrap_or_default();
         printable(&format!("{:>10} {rate:>9.0}  {}  {at}  {}", site.count, watch.spec, callers.join(" < ")))
             .into_owned()
     };

@@ -6,6 +6,7 @@ mod programmer;
 pub use programmer::Outcome;
 
 use crate::arming::Arming;
+use crate::arming::wide::WideBackends;
 use crate::model::{Context, Error, SpaceId, Tid, WatchId};
 use crate::plan::{MAX_SHARING_THREADS, Planner};
 use crate::target::Tasks;
@@ -50,13 +51,19 @@ impl Reconciler {
             match entry {
                 Entry::Began { instance, .. } | Entry::Ended(instance, _) => {
                     let space = instance.space;
+                    // Breakpoints that are inherited can be changed only for a whole family.
+                    if instance.whole().is_some() && matches!(entry, Entry::Began { .. }) {
+                        self.placed.insert((space, instance.watch));
+                    }
                     let is_shared = || {
                         instance.frame.is_some()
                             && tasks.find_space(space).is_some()
                             && shares_calls(tasks, space)
                     };
                     match instance.owner {
-                        Some(owner) if !is_shared() => self.contexts.insert((space, owner)),
+                        Some(owner) if !is_shared() && !instance.is_wide() => {
+                            self.contexts.insert((space, owner))
+                        }
                         _ => self.spaces.insert(space),
                     };
                 }
@@ -67,6 +74,29 @@ impl Reconciler {
                 Entry::HooksChanged(space) => drop(self.spaces.insert(*space)),
                 Entry::Disabled => self.inheritance.note_disabled(),
                 Entry::Renewed(_) | Entry::Enabled(_) | Entry::Disarmed { .. } | Entry::Retracted(_) => {}
+            }
+        }
+    }
+
+    /// Begins and ends the wide instances of `journal`. New ones come first, so that bytes which go from
+    /// one to the next are never uncovered.
+    pub fn follow_wide(journal: &[Entry], wide: &mut WideBackends, parts: &mut Parts) {
+        for entry in journal {
+            match entry {
+                Entry::Began { instance, heir_of }
+                    if instance.is_wide() && instance.range.is_some() && parts.table.is_live(instance) =>
+                {
+                    wide.begin(instance, *heir_of, parts.planner.capabilities(), parts.tasks);
+                }
+                Entry::Renewed(instance) if instance.is_wide() => wide.renew(instance, parts.tasks),
+                _ => {}
+            }
+        }
+        for entry in journal {
+            match entry {
+                Entry::Ended(instance, _) if instance.is_wide() => wide.end(instance, parts.tasks),
+                Entry::Retracted(watch) => wide.forget(*watch),
+                _ => {}
             }
         }
     }

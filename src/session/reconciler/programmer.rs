@@ -70,7 +70,7 @@ impl Programmer {
             (table.is_uniform(space), shares_calls(tasks, space), None);
         for context in contexts {
             let assignments = last.take_if(|_| is_uniform).unwrap_or_else(|| {
-                let plan = planner.plan(&table.demand(space, context, shares_calls));
+                let plan = planner.plan(&table.demand(space, Some(context), shares_calls, planner));
                 self.outcome.remarks.extend(plan.omissions);
                 plan.assignments
             });

@@ -59,7 +59,7 @@ impl Inferior for FakeTarget {
         );
     }
 
-    fn wait(&mut self, _: Option<BorrowedFd>, milliseconds: u8) {
+    fn wait(&mut self, _: &[BorrowedFd], milliseconds: u8) {
         self.0.borrow_mut().clock += u64::from(milliseconds) * 1_000_000;
     }
 

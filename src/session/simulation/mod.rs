@@ -86,6 +86,8 @@ impl Simulation {
             counts_only: false,
             sees_system_calls: false,
             slots_overlap: true,
+            wide: crate::plan::Wide::Off,
+            may_protect: Ok(()),
         };
         let world = Rc::new(World::new(inherits, seed, script).into());
         let backend = |holds| Box::new(FakeBackend { world: Rc::clone(&world), holds }) as Box<dyn Backend>;

@@ -21,6 +21,7 @@ pub struct FileId {
 pub struct Mapping {
     pub range: AddrRange,
     pub offset: u64,
+    pub writable: bool,
     pub executable: bool,
     pub shared: bool,
     pub file: FileId,
@@ -37,6 +38,7 @@ impl Mapping {
         Some(Self {
             range: AddrRange { addr: Addr::new(hex(start)?), len: hex(end)?.checked_sub(hex(start)?)? },
             offset: hex(offset)?,
+            writable: permissions.contains('w'),
             executable: permissions.contains('x'),
             shared: permissions.contains('s'),
             file: FileId { device: hex(major)? << 32 | hex(minor)?, inode },
@@ -81,6 +83,7 @@ mod tests {
         let expected = Mapping {
             range: AddrRange { addr: Addr::new(0x1000), len: 0x2000 },
             offset: 0x2000,
+            writable: false,
             executable: true,
             shared: false,
             file: FileId { device: 0xfe << 32 | 1, inode: 77 },

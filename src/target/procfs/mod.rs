@@ -2,9 +2,11 @@
 
 mod maps;
 mod stat;
+mod syscall;
 
 pub use maps::{FileId, Mapping, mappings};
 pub use stat::Stat;
+pub use syscall::{Asleep, SyscallFile};
 
 use crate::model::{Addr, Pid, Tid};
 use std::{fs, io};
@@ -59,6 +61,11 @@ pub fn status(tid: Tid, field: &str) -> Option<String> {
 
 pub fn pid_of(tid: Tid) -> Option<Pid> {
     status(tid, "Tgid")?.parse().ok().map(Pid)
+}
+
+/// A thread's number in its own pid namespace.
+pub fn innermost_id(tid: Tid) -> Option<i32> {
+    status(tid, "NSpid")?.split_ascii_whitespace().next_back()?.parse().ok()
 }
 
 /// The thread that traces `tid`.

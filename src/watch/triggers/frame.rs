@@ -76,6 +76,7 @@ pub fn call_state(
 }
 
 pub(super) fn end_call(scene: &Scene, instance: &Rc<Instance>) -> Vec<Change> {
+    let instance = instance.whole().unwrap_or(instance);
     let (space, watch, ending) = (instance.space, instance.watch, Ending::Returned);
     if !scene.table.is_live(instance) {
         Vec::new()
@@ -123,7 +124,7 @@ pub(super) fn begin_call(
     (watch, site): (WatchId, usize),
     trap: &Trap,
 ) -> Effects {
-    let (table, owner) = (scene.table, Context::Thread(trap.tid));
+    let (table, planner, owner) = (scene.table, scene.around.planner, Context::Thread(trap.tid));
     let Some(resolved) = table.resolved(space, watch) else { return Effects::default() };
     let (Some(registers), Some(call)) =
         (trap.registers, resolved.place.sites.get(site).and_then(|it| it.call.clone()))
@@ -163,10 +164,10 @@ pub(super) fn begin_call(
             vec![Change::Renew(old.clone())].into()
         }
         Some(old) => vec![Change::End(old.clone(), Ending::Returned), begin(new)].into(),
-        None if scene
-            .around
-            .planner
-            .has_room_for(&table.demand(space, owner, false), &table.wanted(&new.clone().into())) =>
+        None if planner.has_room_for(
+            &table.demand(space, Some(owner), false, planner),
+            &table.wanted(&new.clone().into()),
+        ) =>
         {
             vec![begin(new)].into()
         }

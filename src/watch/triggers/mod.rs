@@ -9,6 +9,7 @@ mod owner;
 mod placement;
 mod pointer;
 mod process;
+mod wide;
 
 pub use frame::{CallState, call_state, in_call};
 pub use placement::{check_room, place};
@@ -16,9 +17,12 @@ pub use pointer::follow;
 
 use super::{Change, Table, Variables};
 use crate::explain::Explainers;
-use crate::model::{Activity, Context, Error, Hook, Instance, Purpose, Remark, SpaceId, Tid, Trap, WatchId};
+use crate::model::{
+    Activity, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, SpaceId, Tid, Trap, WatchId,
+};
 use crate::plan::{Capabilities, Planner};
 use crate::target::Tasks;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 pub enum Trigger {
@@ -63,6 +67,14 @@ pub enum Trigger {
     ModulesUnloaded {
         names: Vec<String>,
         at_ns: u64,
+    },
+    /// These owners have new instances, which may be more than the slots hold. `None` is everyone.
+    MakeRoom(SpaceId, BTreeSet<Option<Context>>),
+    /// Comparing has found these bytes of a wide instance changed, to `held`.
+    Changed {
+        whole: Rc<Instance>,
+        bytes: AddrRange,
+        held: Bytes,
     },
     /// A change that needs no looking.
     Direct(Change),
@@ -142,6 +154,8 @@ impl Trigger {
             }
             Self::ProgramReplaced { old, new, name } => process::program_replaced(scene, old, new, &name),
             Self::ModulesUnloaded { names, at_ns } => module::unloaded(scene, &names, at_ns).into(),
+            Self::MakeRoom(space, owners) => wide::make_room(scene, space, &owners).into(),
+            Self::Changed { whole, bytes, held } => wide::probe(scene, whole, bytes, held).into(),
             Self::Direct(change) => vec![change].into(),
         }
     }

@@ -3,7 +3,8 @@
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger, module, owner};
 use crate::model::{
-    Addr, CallFrame, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SpaceId, WatchId,
+    Addr, CallFrame, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SizeSource, SpaceId,
+    WatchId,
 };
 use crate::plan;
 use crate::plan::admission::{self, Claim};
@@ -51,13 +52,15 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         return postponed(Placement::Resolving { resolver, returns_to: None });
     }
 
-    let others: Vec<Claim> = claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
-    let other_watches = scene.table.enabled().len().saturating_sub(1);
-    let mut remarks = admission::fit_estimate(&can, &mut place, spec.label(), &others, other_watches);
-    let placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
-    if !placed.fits() {
-        return Err(plan::too_large(&placed, spec, can.rules));
+    let mut remarks = Vec::new();
+    if place.size_source == SizeSource::Gap {
+        let others: Vec<Claim> =
+            claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
+        let other_watches = scene.table.enabled().len().saturating_sub(1);
+        remarks = admission::fit_estimate(&can, &mut place, spec.label(), &others, other_watches);
     }
+    let placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
+    admission::check_size(&can, &placed, spec)?;
     let is_readable = program.memory.is_readable();
     remarks.extend(admission::blind_spots(&can, Claim { watch, spec, place: &place, pinned }, is_readable));
     let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));

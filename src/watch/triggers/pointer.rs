@@ -4,8 +4,8 @@ use super::frame::{CallState, call_state, end_call};
 use super::{Effects, Scene};
 use crate::arch;
 use crate::model::{
-    Access, Addr, AddrRange, Context, Environment, Input, Instance, InstanceId, Remark, SpaceId, Term, Trap,
-    WatchId,
+    Access, Addr, AddrRange, Context, Cover, Environment, Input, Instance, InstanceId, Remark, SpaceId, Term,
+    Trap, WatchId,
 };
 use crate::target::{AddressSpace, Memory};
 use crate::watch::change::Resolved;
@@ -56,7 +56,12 @@ pub(super) fn unlocated(
     resolved: &Resolved,
     owner: Option<Context>,
 ) -> Instance {
-    let place = &resolved.place;
+    let (place, mut placed) = (&resolved.place, resolved.placed.clone());
+    if place.has_piece_sites() {
+        Arc::make_mut(&mut placed).shape = place.shape_of(site);
+    }
+    // Pieces that have sites of their own go wide one by one, as far as they must.
+    let is_wide = !placed.fits() && (!place.has_piece_sites() || placed.len > placed.slots_available * 8);
     Instance {
         id: InstanceId::fresh(),
         watch,
@@ -70,7 +75,8 @@ pub(super) fn unlocated(
         range: None,
         pointers: Vec::new(),
         backing: None,
-        placed: resolved.placed.clone(),
+        placed,
+        cover: if is_wide { Cover::Wide } else { Cover::Slots },
     }
 }
 
@@ -92,9 +98,10 @@ pub(super) fn located(scene: &mut Scene, model: Instance) -> Instance {
         instance.pointers.clear();
     }
     if instance.access() != Access::Execute && instance.placed.addr != addr {
+        let in_slots = range.filter(|_| !instance.is_wide());
         let placed = Arc::make_mut(&mut instance.placed);
         placed.addr = addr;
-        placed.slots = range.into_iter().flat_map(|range| scene.can().rules.cover(range)).collect();
+        placed.slots = in_slots.into_iter().flat_map(|range| scene.can().rules.cover(range)).collect();
     }
     instance
 }

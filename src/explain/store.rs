@@ -1,0 +1,50 @@
+//! What a thread was about to do when it faulted on a protected page.
+
+use super::accessor::code_around;
+use super::blame::is_string_routine;
+use super::frames::frames_at;
+use super::{Explainer, View};
+use crate::arch::{self, Instruction};
+use crate::model::{Addr, Registers};
+use crate::plan::Store;
+use std::rc::Rc;
+
+/// No routine that copies has a larger frame.
+const MAX_FRAME: u64 = 512;
+const GO_COPIES: [&str; 2] = ["runtime.memmove", "runtime.memclrNoHeapPointers"];
+
+/// Whether it is one of the stores of `memcpy`, `memset` or their like.
+fn is_in_copy(view: View, instruction: &Instruction) -> bool {
+    let pc = instruction.addr;
+    let Some(frame) = frames_at(view.mappings.code_at(pc), (pc, pc)).pop() else { return false };
+    match frame.function.as_deref() {
+        Some(name) => GO_COPIES.contains(&name) || is_string_routine(&frame),
+        // Other functions of the C library have no names either, but seldom store vectors.
+        None => {
+            is_string_routine(&frame) && instruction.operands.iter().any(|it| it.writes && it.width >= 16)
+        }
+    }
+}
+
+impl Explainer {
+    /// `registers` need have no more than the program counter, the stack pointer and any link register.
+    pub fn store(&mut self, view: View, registers: &Registers) -> Option<Store> {
+        let (pc, sp) = (registers.pc_addr(), arch::stack_pointer(registers));
+        let decode = || {
+            self.known_code.insert(pc);
+            let (code, start, _) = code_around(view, pc)?;
+            let instruction = arch::instruction_at(&code, start, pc)?;
+            let is_in_copy = instruction.repeat.is_none() && is_in_copy(view, &instruction);
+            Some((Rc::new(instruction), is_in_copy))
+        };
+        let (instruction, is_in_copy) = self.stores.entry(pc).or_insert_with(decode).clone()?;
+        let frame = is_in_copy.then(|| self.frame_address(view, registers)).flatten();
+        let returns_to =
+            frame.and_then(|frame| match (arch::LINK_REGISTER, frame.checked_offset_from(sp)?) {
+                (None, 8..=MAX_FRAME) => view.memory.pointer(frame - 8),
+                (Some(link), 0) => Some(Addr::new(arch::code_address(registers.general[usize::from(link)]))),
+                _ => None,
+            });
+        Some(Store { instruction, copy_returns_to: returns_to.filter(|&addr| view.mappings.is_code(addr)) })
+    }
+}
