@@ -27,7 +27,9 @@ impl Contents for Written<'_> {
         });
         let mut bytes = match shares.clone().next() {
             Some((shared, bytes)) if shared == range => return Bytes::known(bytes),
-            _ if moment == Moment::Old && self.write.is_unkept(range) => Bytes::unknown(range.len as usize),
+            _ if moment == Moment::Old && self.write.unkept.is_some_and(|it| it.overlaps(range)) => {
+                Bytes::unknown(range.len as usize)
+            }
             _ => self.memory.bytes(range),
         };
         for (shared, known) in shares {
@@ -115,11 +117,13 @@ struct Period {
 
 impl Crowding {
     const PERIOD_NS: u64 = 300_000_000;
+    const LONGEST_STALL_NS: u64 = 10_000_000;
 
     /// Takes in such a write, which kept tripline busy from `start` to `end`.
     pub fn is_too_much(&mut self, space: SpaceId, start: u64, end: u64) -> bool {
         let period = self.0.entry(space).or_insert(Period { began_ns: start, stalled_ns: 0 });
-        period.stalled_ns += end - start;
+        // What takes longer is the first look at some debug information.
+        period.stalled_ns += (end - start).min(Self::LONGEST_STALL_NS);
         let (elapsed, stalled) = (end.saturating_sub(period.began_ns), period.stalled_ns);
         if elapsed < Self::PERIOD_NS {
             return false;

@@ -303,7 +303,8 @@ impl Hits {
         let Some(space) = scene.tasks.find_space(write.space) else { return };
         let contents = Written { write, memory: space.memory().clone() };
         let (mut trap, accessor) = (page_writes::trap(write, scene.tasks), page_writes::accessor(write));
-        let (unexplained, mut is_neighbour) = (page_writes::unexplained(write), write.tid.is_some());
+        let (unexplained, mut is_neighbour) =
+            (page_writes::unexplained(write), write.faulted_bytes().next().is_some() && write.tid.is_some());
         for instance in write.instances.iter().filter(|it| it.watch < scene.watches.table().next_id()) {
             let (watch, touched) = (instance.watch, page_writes::touched(write, instance));
             let is_over = page_writes::has_left_frame(instance, &trap)

@@ -23,6 +23,16 @@ impl Patch {
         AddrRange { addr: self.addr, len: self.old.len() as u64 }
     }
 
+    /// Moves the changes within `bytes` to a patch of their own.
+    pub fn take(&mut self, bytes: AddrRange) -> Self {
+        let mut taken = Self { new: self.old.clone(), ..self.clone() };
+        if let Some(inside) = bytes.intersection(self.range()) {
+            let offsets = (inside.addr - self.addr) as usize..(inside.end() - self.addr) as usize;
+            taken.new[offsets.clone()].swap_with_slice(&mut self.new[offsets]);
+        }
+        taken
+    }
+
     pub fn changed_runs(&self) -> impl Iterator<Item = AddrRange> {
         changed_runs(self.addr, &self.old, &self.new)
     }

@@ -197,7 +197,7 @@ impl Protection {
         let wanted: Vec<Addr> = opened.filter(|&page| self.protects(page)).collect();
         for run in wanted.chunk_by(|&a, &b| page_of(a).end() == b) {
             let pages = page_of(run[0]).hull(page_of(run[run.len() - 1]));
-            if self.set(pages, true).is_err() {
+            if self.set(pages, true).is_err_and(|errno| errno != Errno::ESRCH) {
                 self.undone.push(Undone { pages, is_unmapped: true });
             }
         }

@@ -147,6 +147,8 @@ impl PagedSpace {
                     Err(why) => News::Unsafe(instance, why),
                     Ok(true) if undone.is_unmapped => News::Memory(instance, "mapped over"),
                     Ok(true) => News::Memory(instance, "discarded, as by MADV_DONTNEED"),
+                    // The whole address space has gone.
+                    Ok(false) if !tasks.space(self.id).memory().is_unmapped(undone.pages.addr) => continue,
                     Ok(false) => {
                         self.follow_all(CALLS_AFTER_UNMAP, tasks);
                         News::Memory(instance, "unmapped")

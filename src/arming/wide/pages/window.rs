@@ -5,7 +5,7 @@
 
 use super::fences::{Fences, HAS_FENCES};
 use super::protection::{Fault, Protection, each_page, page_of, pages_of};
-use super::write::{PageWrite, Writer};
+use super::write::{PageWrite, Writer, buffer_of};
 use crate::arch;
 use crate::model::{Access, Addr, AddrRange, Error, Patch, Registers, SpaceId, Tid};
 use crate::plan::Store;
@@ -45,6 +45,8 @@ pub struct Window<'a> {
     interrupted: Vec<Tid>,
     /// Those that sleep in a call which may take protection off.
     undoing: Vec<Tid>,
+    /// Those that sleep in a call with a known buffer. One may wake, and write an open page with no fault.
+    readers: Vec<(Tid, Asleep, AddrRange)>,
     writes: Vec<PageWrite>,
     /// Each open page, with what it held if there was room for that.
     opened: BTreeMap<Addr, Option<Vec<u8>>>,
@@ -58,7 +60,7 @@ impl<'a> Window<'a> {
         (protection, fences): (&'a mut Protection, &'a mut Fences),
         tracer: &'a mut Tracer,
     ) -> Self {
-        let (faulted, interrupted, undoing, writes, opened) = Default::default();
+        let (faulted, interrupted, undoing, readers, writes, opened) = Default::default();
         let time_ns = monotonic_ns();
         let mut window = Self {
             space,
@@ -69,6 +71,7 @@ impl<'a> Window<'a> {
             faulted,
             interrupted,
             undoing,
+            readers,
             writes,
             opened,
         };
@@ -91,6 +94,7 @@ impl<'a> Window<'a> {
                 if known.is_some() || self.fences.raise_after_call(tid, asleep) =>
             {
                 self.undoing.extend(UNDOING_CALLS.contains(&number).then_some(tid));
+                self.readers.extend(buffer_of(&(number, arguments)).map(|buffer| (tid, asleep, buffer)));
                 if number == libc::SYS_madvise && known.is_none() {
                     self.keep_for_comparing(pages_of(AddrRange {
                         addr: Addr::new(arguments[0]),
@@ -127,7 +131,10 @@ impl<'a> Window<'a> {
     /// Notes a writer's fault, and what its page holds.
     fn note(&mut self, writer: usize, addr: Addr) {
         let (page, has_room) = (page_of(addr), self.opened.len() as u64 * page_of(addr).len < MAX_KEPT_BYTES);
-        self.writes[writer].faults.push(addr);
+        let faults = &mut self.writes[writer].faults;
+        if !self.opened.contains_key(&page.addr) || !faults.iter().any(|&known| page.contains(known)) {
+            faults.push(addr);
+        }
         self.opened
             .entry(page.addr)
             .or_insert_with(|| has_room.then(|| self.space.1.memory().vector(page))?);
@@ -142,66 +149,75 @@ impl<'a> Window<'a> {
 
     /// Lets the kernel's waiting writes through, or else one of the program's.
     pub fn serve(&mut self, classify: Classify) -> Result<(), Impasse> {
-        let mut faults = self.protection.read_faults();
-        let is_in_kernel = |window: &Self, fault: &Fault| {
-            window.fences.named(fault.thread).is_none_or(|tid| window.fences.fenced_in(tid).is_some())
-        };
+        let faults = self.protection.read_faults();
         let at_fault = |fault: &Fault| {
             let tid = self.fences.named(fault.thread)?;
-            self.faulted
-                .iter()
-                .find(|(faulted, _)| *faulted == tid)
-                .map(|&(tid, asleep)| (tid, asleep, fault.addr))
+            let &(_, asleep) = self.faulted.iter().find(|(faulted, _)| *faulted == tid)?;
+            Some((tid, asleep, fault.addr))
         };
         let first = faults.iter().find_map(at_fault);
-        for (tid, _) in std::mem::take(&mut self.faulted) {
-            if first.is_none_or(|(first, ..)| first != tid) {
-                self.interrupt(tid);
-            }
-        }
-        let spinning = self.await_interrupted(&mut faults);
-        let (in_kernel, others): (Vec<Fault>, _) =
-            faults.into_iter().partition(|it| is_in_kernel(self, it) || spinning.contains(&it.thread));
+        let in_kernel = self.hold_all_but(first.map(|(tid, ..)| tid), faults);
         match first {
             Some((tid, asleep, addr)) if in_kernel.is_empty() && !self.protection.is_undone() => {
-                others
-                    .into_iter()
-                    .filter(|it| page_of(it.addr) != page_of(addr))
-                    .for_each(|it| self.protection.put_off(it));
                 self.let_store_run(tid, asleep, addr, classify)
             }
             _ => {
                 first.into_iter().for_each(|(tid, ..)| self.interrupt(tid));
-                // Opening a page wakes all who wait on it, so each must be noted before any runs.
-                let noted: Vec<_> = in_kernel.iter().map(|&it| (self.kernel_writer(it), it.addr)).collect();
-                noted.into_iter().for_each(|(writer, addr)| self.open(writer, addr));
-                self.await_writers(true);
+                self.let_kernel_write(&in_kernel);
                 Ok(())
             }
         }
     }
 
-    /// Gives those that never stop, since they fault again and again in the kernel.
-    fn await_interrupted(&mut self, faults: &mut Vec<Fault>) -> Vec<i32> {
-        let (start, mut spinning) = (Instant::now(), Vec::new());
+    fn let_kernel_write(&mut self, faults: &[Fault]) {
+        // Opening a page wakes all who wait on it, so each must be noted before any runs.
+        let noted: Vec<_> = faults.iter().map(|&it| (self.kernel_writer(it), it.addr)).collect();
+        noted.iter().for_each(|&(writer, addr)| self.note(writer, addr));
+        noted.iter().for_each(|&(writer, addr)| self.open(writer, addr));
+        self.await_writers(true);
+    }
+
+    /// Waits for the threads that are on their way to a stop. Gives the faults that are the kernel's, whose
+    /// threads cannot stop before they have written.
+    fn hold_all_but(&mut self, writer: Option<Tid>, mut faults: Vec<Fault>) -> Vec<Fault> {
+        for (tid, _) in std::mem::take(&mut self.faulted).into_iter().filter(|&(tid, _)| Some(tid) != writer)
+        {
+            self.interrupt(tid);
+        }
+        let (start, mut in_kernel) = (Instant::now(), Vec::new());
         loop {
             let Self { interrupted, tracer, fences, .. } = self;
-            let spins = |tid| spinning.iter().any(|&thread| fences.named(thread) == Some(tid));
-            interrupted.retain(|&tid| !spins(tid) && !tracer.has_stopped(tid));
+            interrupted.retain(|&tid| !tracer.has_stopped(tid));
+            let is_in_call = |fault: &mut Fault| match fences.named(fault.thread) {
+                Some(tid) if interrupted.contains(&tid) => {
+                    fences.look_at(tid).is_some_and(|it| it.call.is_some())
+                }
+                Some(tid) => fences.fenced_in(tid).is_some(),
+                None => true,
+            };
+            in_kernel.extend(faults.extract_if(.., is_in_call));
+            interrupted
+                .retain(|&tid| !in_kernel.iter().any(|it: &Fault| fences.named(it.thread) == Some(tid)));
             if interrupted.is_empty() || start.elapsed() > INTERRUPT_PATIENCE {
-                return spinning;
+                break;
             }
             std::thread::yield_now();
             for fault in self.protection.read_faults() {
-                match faults.iter_mut().find(|known| known.thread == fault.thread) {
-                    Some(known) => {
-                        *known = fault;
-                        spinning.push(fault.thread);
-                    }
+                // With an interrupt pending, the kernel tries again and again, and the program never does.
+                match faults.iter().position(|known| known.thread == fault.thread) {
+                    Some(index) => in_kernel.push(Fault { addr: fault.addr, ..faults.swap_remove(index) }),
+                    None if in_kernel.iter().any(|known| known.thread == fault.thread) => {}
                     None => faults.push(fault),
                 }
             }
         }
+        for fault in faults
+            .into_iter()
+            .filter(|it| self.interrupted.iter().any(|&tid| self.fences.named(it.thread) == Some(tid)))
+        {
+            self.protection.put_off(fault);
+        }
+        in_kernel
     }
 
     fn kernel_writer(&mut self, fault: Fault) -> usize {
@@ -262,10 +278,12 @@ impl<'a> Window<'a> {
             return Err(error.with_hint("build with LSE atomics (-march=armv8.1-a)"));
         }
         // Until a copy reaches watched bytes, it may yet write them with the values that they have.
-        let byte = AddrRange { addr, len: 1 };
-        let mut instances = self.protection.instances_on(byte);
+        let operands =
+            store.instruction.operands.iter().filter(|it| it.writes && !store.instruction.is_masked);
+        let bytes = AddrRange { addr, len: operands.map(|operand| operand.width).fold(1, u64::max) };
+        let mut instances = self.protection.instances_on(bytes);
         let is_hit = instances
-            .any(|it| it.range.is_some_and(|at| it.placed.at(at.addr).watched_in(byte).next().is_some()));
+            .any(|it| it.range.is_some_and(|at| it.placed.at(at.addr).watched_in(bytes).next().is_some()));
         store.copy_returns_to = store.copy_returns_to.filter(|_| is_hit);
         let aimed = match store.copy_returns_to.or(store.instruction.next) {
             _ if !HAS_FENCES => Ok(()),
@@ -324,12 +342,9 @@ impl<'a> Window<'a> {
 
     /// Has a thread finish its exit with `pages` open: the kernel cannot wait for a page then.
     pub fn let_exit_run(&mut self, tid: Tid, pages: &[Addr]) {
-        for (other, _) in std::mem::take(&mut self.faulted) {
-            self.interrupt(other);
-        }
-        let mut faults = Vec::new();
-        self.await_interrupted(&mut faults);
-        faults.into_iter().for_each(|fault| self.protection.put_off(fault));
+        let faults = self.protection.read_faults();
+        let in_kernel = self.hold_all_but(None, faults);
+        self.let_kernel_write(&in_kernel);
         let writer = self.add_writer(None, Writer::Kernel(None));
         pages.iter().for_each(|&page| self.open(writer, page));
         self.tracer.release(tid);
@@ -343,33 +358,46 @@ impl<'a> Window<'a> {
     pub fn close(mut self) -> Vec<PageWrite> {
         self.protection.close(self.opened.keys().copied());
         let mut starts = BTreeMap::<Addr, Vec<(Addr, usize)>>::new();
-        for (index, write) in self.writes.iter_mut().enumerate() {
-            let Some(span) = write.faults.iter().map(|&addr| page_of(addr)).reduce(AddrRange::hull) else {
-                continue;
-            };
-            write.instances = self.protection.instances_on(span).cloned().collect();
-            write
-                .faults
-                .iter()
-                .for_each(|&addr| starts.entry(page_of(addr).addr).or_default().push((addr, index)));
-        }
-        for (addr, old) in self.opened.into_iter().filter_map(|(addr, old)| Some((addr, old?))) {
-            let (Some(new), Some(mut starts)) =
-                (self.space.1.memory().vector(page_of(addr)), starts.remove(&addr))
-            else {
-                continue;
-            };
-            starts.sort_unstable();
-            starts.dedup_by_key(|&mut (_, writer)| writer);
-            // System calls that were let through together each have the bytes from their own fault on.
-            for (position, &(from, writer)) in starts.iter().enumerate() {
-                let from = if position == 0 { 0 } else { (from - addr) as usize };
-                let to = starts.get(position + 1).map_or(new.len(), |&(next, _)| (next - addr) as usize);
-                let mut own = old.clone();
-                own[from..to].copy_from_slice(&new[from..to]);
-                self.writes[writer].patches.push(Patch { addr, old: old.clone(), new: own });
+        for (index, write) in self.writes.iter().enumerate() {
+            for &addr in &write.faults {
+                starts.entry(page_of(addr).addr).or_default().push((addr, index));
             }
         }
+        for (addr, old) in std::mem::take(&mut self.opened) {
+            let (page, mut starts) = (page_of(addr), starts.remove(&addr).unwrap_or_default());
+            starts.sort_unstable();
+            match old.and_then(|old| Some(Patch { addr, old, new: self.space.1.memory().vector(page)? })) {
+                Some(patch) => self.share_out(patch, &starts),
+                None => starts.iter().for_each(|&(_, writer)| self.writes[writer].note_unkept(page)),
+            }
+        }
+        for write in &mut self.writes {
+            let pages = write.patches.iter().map(Patch::range).chain(write.unkept).reduce(AddrRange::hull);
+            write.instances = self.protection.instances_on(pages.unwrap_or_default()).cloned().collect();
+        }
         self.writes
+    }
+
+    /// Gives a page's changes to those who made them. `starts` are the writers' faults on it, in order.
+    fn share_out(&mut self, mut patch: Patch, starts: &[(Addr, usize)]) {
+        for (tid, asleep, buffer) in self.readers.clone() {
+            let could_reach = |&(fault, writer): &(Addr, usize)| {
+                self.writes[writer].reach_from(fault).is_some_and(|reach| reach.overlaps(buffer))
+            };
+            if buffer.overlaps(patch.range()) && !starts.iter().any(could_reach) {
+                let known = self.writes.iter().position(|write| write.tid == Some(tid));
+                let reader =
+                    known.unwrap_or_else(|| self.add_writer(Some(tid), Writer::Kernel(Some(asleep))));
+                self.writes[reader].patches.push(patch.take(buffer));
+            }
+        }
+        // System calls that were let through together each have the bytes from their own fault on.
+        let named = starts.iter().skip(1).filter(|&&(_, writer)| self.writes[writer].tid.is_some());
+        for &(from, writer) in named.rev().collect::<Vec<_>>() {
+            self.writes[writer].patches.push(patch.take(AddrRange::between(from, patch.range().end())));
+        }
+        if let Some(&(_, first)) = starts.first() {
+            self.writes[first].patches.push(patch);
+        }
     }
 }

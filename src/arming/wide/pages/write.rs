@@ -6,6 +6,7 @@ use crate::model::{Addr, AddrRange, Instance, Patch, Registers, SpaceId, Tid};
 use crate::plan::Store;
 use crate::target::Memory;
 use crate::target::procfs::Asleep;
+use rustc_hash::FxHashSet;
 use std::rc::Rc;
 
 #[derive(Clone)]
@@ -29,7 +30,9 @@ pub struct PageWrite {
     /// Its pages in order, as far as there was room to keep them.
     pub patches: Vec<Patch>,
     /// The pages that were opened again for someone else before its thread stopped.
-    pub(super) sealed: Vec<Addr>,
+    pub(super) sealed: FxHashSet<Addr>,
+    /// Where it wrote more than there was room to keep.
+    pub unkept: Option<AddrRange>,
     /// Those that had bytes on its pages.
     pub instances: Vec<Rc<Instance>>,
     /// The registers by which it is explained.
@@ -38,16 +41,16 @@ pub struct PageWrite {
     pub extent: Option<AddrRange>,
 }
 
-/// The buffer that a system call has filled, from its arguments and its result.
-fn filled_by(&(number, arguments): &(i64, [u64; 6]), result: u64) -> Option<AddrRange> {
-    let buffer = match number {
+/// The one buffer that a system call fills from its start, and whose result is the number of bytes.
+pub(super) fn buffer_of(&(number, arguments): &(i64, [u64; 6])) -> Option<AddrRange> {
+    let first = match number {
         libc::SYS_read | libc::SYS_pread64 | libc::SYS_getdents64 => 1,
         // With a place for the sender's address, or MSG_TRUNC, the result does not tell all.
-        libc::SYS_recvfrom if arguments[4] == 0 && result <= arguments[2] => 1,
+        libc::SYS_recvfrom if arguments[4] == 0 && arguments[3] as i32 & libc::MSG_TRUNC == 0 => 1,
         libc::SYS_getrandom => 0,
         _ => return None,
     };
-    (result as i64 > 0).then(|| AddrRange { addr: arch::untagged(Addr::new(arguments[buffer])), len: result })
+    Some(AddrRange { addr: arch::untagged(Addr::new(arguments[first])), len: arguments[first + 1] })
 }
 
 impl PageWrite {
@@ -62,6 +65,7 @@ impl PageWrite {
             patches,
             sealed,
             instances,
+            unkept: None,
             registers: None,
             extent: None,
         }
@@ -79,16 +83,37 @@ impl PageWrite {
         self.faults.iter().filter(move |_| !is_futex).map(|&addr| AddrRange { addr, len: 1 })
     }
 
-    /// Whether some of `bytes` lie where it wrote more than there was room to keep.
-    pub fn is_unkept(&self, bytes: AddrRange) -> bool {
-        let unkept = self.faults.get(self.patches.len()..).and_then(|rest| rest.first().zip(rest.last()));
-        unkept.is_some_and(|(&first, &last)| page_of(first).hull(page_of(last)).overlaps(bytes))
+    pub(super) fn note_unkept(&mut self, page: AddrRange) {
+        self.unkept = Some(self.unkept.map_or(page, |known| known.hull(page)));
+    }
+
+    /// How far it may have written on the page of `fault`, if it is a thread's.
+    pub(super) fn reach_from(&self, fault: Addr) -> Option<AddrRange> {
+        const WIDEST_STORE: u64 = 64;
+        self.tid.map(|_| match &self.writer {
+            Writer::Program { store, .. }
+                if store.copy_returns_to.is_none() && store.instruction.repeat.is_none() =>
+            {
+                let widths = store.instruction.operands.iter().filter(|it| it.writes).map(|it| it.width);
+                AddrRange {
+                    addr: fault,
+                    len: widths.max().filter(|&width| width > 0).unwrap_or(WIDEST_STORE),
+                }
+            }
+            Writer::Kernel(Some(Asleep { call: Some(call), .. })) => {
+                buffer_of(call).unwrap_or(page_of(fault))
+            }
+            _ => page_of(fault),
+        })
     }
 
     /// Takes in more of the same system call, which had slept in between.
     pub(super) fn extend(&mut self, later: Self) {
         for patch in later.patches {
             match self.patches.binary_search_by_key(&patch.addr, |known| known.addr) {
+                Ok(index) if self.patches[index].old == self.patches[index].new => {
+                    self.patches[index] = patch
+                }
                 Ok(index) => {
                     // Between the two, other threads' writes may have come.
                     let known = &mut self.patches[index];
@@ -100,6 +125,7 @@ impl PageWrite {
             }
         }
         self.faults.extend(later.faults);
+        later.unkept.into_iter().for_each(|pages| self.note_unkept(pages));
         for instance in later.instances {
             if !self.instances.contains(&instance) {
                 self.instances.push(instance);
@@ -123,8 +149,13 @@ impl PageWrite {
                     }
                 }
                 let result = after.general[usize::from(arch::RESULT_REGISTER)];
-                self.extent = asleep.and_then(|asleep| filled_by(&asleep.call?, result));
-                return true;
+                let buffer = asleep.and_then(|asleep| buffer_of(&asleep.call?));
+                self.extent = buffer
+                    .filter(|it| (1..=it.len).contains(&result))
+                    .map(|it| AddrRange { len: result, ..it });
+                let is_filled =
+                    self.extent.is_some_and(|it| self.patches.iter().any(|patch| patch.range().overlaps(it)));
+                return is_filled || !self.faults.is_empty() || self.changed_runs().next().is_some();
             }
         };
         let (instruction, fault) = (&store.instruction, self.faults[0]);
