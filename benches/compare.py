@@ -232,15 +232,66 @@ def growth() -> None:
         print(f"{stacks} stacks of 100 frames, {method}: {cost.megabytes:.0f} MB")
 
 
+def timed(commands: dict[str, Command]) -> dict[str, float]:
+    """The seconds that each program gives for its own loop."""
+    os.environ["TIMED"] = "seconds"
+    samples: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(ROUNDS):
+        for name, command in commands.items():
+            measure(command)
+            samples[name].append(float(Path("seconds").read_text()))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def wide_writes() -> None:
+    place = json.loads(subprocess.check_output([TRIPLINE, "resolve", "slots[7]", "--json", "--exe", "wide"]))
+    software = ["-ex", "set can-use-hw-watchpoints 0", "-ex", "break main", "-ex", "run"]
+    rows: dict[str, tuple[int, Command]] = {
+        "the bare trap": (MILLION // 10, ["perf", "stat", "-e", f"mem:{place['addr']}/8:w", "--", "./wide", "hits"]),
+        "pages, a hit": (MILLION // 100, watch("slots", "--", "./wide", "hits")),
+        "pages, a neighbour's write": (MILLION // 100, watch("db.page", "--", "./wide", "neighbours")),
+        "gdb's software watch, any write": (
+            MILLION // 1000,
+            [*GDB, *software, "-ex", "watch db.page", "-ex", "continue", "-ex", "continue", "--args", "./wide", "hits"],
+        ),
+    }
+    seconds = timed({name: [*command, str(writes)] for name, (writes, command) in rows.items()})
+    micros = {name: seconds[name] / writes * 1e6 for name, (writes, _) in rows.items()}
+    for name, cost in micros.items():
+        print(f"{name:34}{cost:9.1f} us {cost / micros['the bare trap']:7.1f} x the bare trap")
+
+
+def wide() -> None:
+    wide_writes()
+    program = ["./wide", "elsewhere", str(500 * MILLION)]
+    backends = {name: watch("db.page", "--wide", name, "--", *program) for name in ("pages", "scan")}
+    seconds = timed({"alone": program, **backends})
+    for name in backends:
+        print(f"a program that writes elsewhere, {name}: {seconds[name] / seconds['alone']:.3f} x its own time")
+    for name in backends:
+        for size in (1, 2) if SMOKE else (64, 640):
+            costs = [arming_cost(["./wide", "filled", str(size)], f"*filled/{size << 20}", name) for _ in range(ROUNDS)]
+            time_taken, megabytes = (statistics.median(column) for column in zip(*costs, strict=True))
+            print(f"attach, arm and detach, {size} MiB of data, {name}: {time_taken * 1e3:.0f} ms, {megabytes:.0f} MB")
+
+
+def arming_cost(program: Command, spec: str, backend: str) -> Cost:
+    pipe, environment = subprocess.PIPE, {"GATE": "1"}
+    with subprocess.Popen(program, stdin=pipe, stdout=pipe, env=environment) as target:
+        assert target.stdout is not None
+        target.stdout.readline()
+        return measure(watch(spec, "--wide", backend, "--duration", "0", "-p", str(target.pid)))
+
+
 def main() -> None:
-    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach, growth]
+    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide]
     for tool in ("perf", "gdb", "bpftrace"):
         if shutil.which(tool) is None:
             sys.exit(f"{tool} is not installed")
     subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("stores", "threads", "growth"):
+        for name in ("stores", "threads", "growth", "wide"):
             source = str(ROOT / f"tests/programs/{name}.c")
             subprocess.run(["gcc", "-g", "-O1", "-no-pie", "-pthread", source, "-o", name], check=True)
         for section in [section for section in sections if section.__name__ in sys.argv] or sections:

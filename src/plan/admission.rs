@@ -70,7 +70,7 @@ pub fn check_wide(can: &Capabilities) -> Result<()> {
     let traced = Capabilities { untraced: can.untraced.filter(|_| !can.can_start_tracing()), ..*can };
     match traced.protects_pages() {
         Err(Obstacle { why, fix }) if can.wide == Wide::Pages => Err(unsupported(
-            format!("--wide pages cannot be had: {why}"),
+            format!("pages cannot be protected: {why}"),
             &format!("{fix}, or use --wide scan"),
         )),
         _ => Ok(()),
@@ -164,7 +164,12 @@ pub fn no_held_thread(can: &Capabilities) -> Error {
     }
 }
 
-pub fn blind_spots(can: &Capabilities, Claim { spec, place, .. }: Claim, is_readable: bool) -> Vec<Remark> {
+pub fn blind_spots(
+    can: &Capabilities,
+    Claim { spec, place, .. }: Claim,
+    in_slots: bool,
+    is_readable: bool,
+) -> Vec<Remark> {
     let (label, is_data) = (spec.label(), place.access != Access::Execute);
     let mut sentences = Vec::new();
     if can.counts_only
@@ -173,7 +178,7 @@ pub fn blind_spots(can: &Capabilities, Claim { spec, place, .. }: Claim, is_read
         sentences
             .push(format!("The count for `{label}` is of all traps on its bytes; --summary sorts them out."));
     }
-    if is_data && spec.modes.is_none() && can.widest_modes(place.access) == Modes::USER {
+    if is_data && in_slots && spec.modes.is_none() && can.widest_modes(place.access) == Modes::USER {
         sentences
             .push(format!("Accesses by the kernel, as in read(2), are not seen: {WHY_NO_SYSTEM_CALLS}."));
     }

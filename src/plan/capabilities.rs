@@ -84,7 +84,7 @@ impl Capabilities {
             _ if matches!(self.wide, Wide::Scan | Wide::Off) => ("--wide asks for it", "use --wide auto"),
             _ if self.may_protect.is_err() => return self.may_protect,
             None => return Ok(()),
-            Some(Untraced::Forbidden) => ("--trace never holds no thread", "use --trace auto"),
+            Some(Untraced::Forbidden) => ("with --trace never, no thread is held", "use --trace auto"),
             Some(Untraced::Sampling) => ("--method sample holds no thread", "use --method bpf or ptrace"),
             Some(Untraced::Taken) => ("another debugger has the process", "detach that debugger first"),
             Some(Untraced::NotNeeded) => ("the process is not traced", "use --trace always"),

@@ -87,12 +87,13 @@ pub fn describe(
     let (data, execute) = demand(&plan(rules, &needs));
     let bytes = AddrRange { addr: addr.unwrap_or(Addr::NULL), len: place.len };
     // Pieces that share a site cannot be told apart in a slot.
+    let piece_slots = rules.count(AddrRange { len: place.layout.byte_len(), ..bytes });
     let pieces = if place.has_piece_sites() { 0 } else { place.shape.count() };
-    let data = if pieces > 1 { data.max(pieces).max(rules.data_slots + 1) } else { data };
+    let data = if pieces > 1 { pieces.saturating_mul(piece_slots).max(rules.data_slots + 1) } else { data };
     let (slots_needed, slots_available) = match (place.access, rules.execute_slots) {
         (Access::Execute, available) => (execute, available.unwrap_or(rules.data_slots)),
         (_, available) => {
-            (data.max(rules.count(bytes)) + if available.is_none() { execute } else { 0 }, rules.data_slots)
+            (data.max(piece_slots) + if available.is_none() { execute } else { 0 }, rules.data_slots)
         }
     };
     let slots = match addr {

@@ -488,8 +488,8 @@ impl Engine {
 
     fn follow_transition(&mut self, time: u64, transition: Transition) -> Option<Trigger> {
         match transition {
-            Transition::Forked { parent, child, from, to } => {
-                self.watches.table().has_space(parent).then_some(Trigger::Forked { parent, child, from, to })
+            Transition::Forked(fork) => {
+                self.watches.table().has_space(fork.parent).then_some(Trigger::Forked(fork))
             }
             Transition::ProgramReplaced { old, new, name } => {
                 Some(Trigger::ProgramReplaced { old, new, name })

@@ -72,6 +72,9 @@ impl Lookup {
                 plan::shrink_estimate(&mut place, spec.label(), program.rules, program.rules.data_slots);
             let advice =
                 shrunk.map(|_| format!("`watch` takes the first {} bytes of this estimate", place.len));
+            placed
+                .notes
+                .extend(placed.can_go_wide().then(|| "`watch` protects its pages, or compares it".into()));
             placed.notes.extend(
                 advice.or_else(|| plan::too_large(&placed, spec, program.rules).hint().map(str::to_owned)),
             );

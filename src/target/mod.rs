@@ -43,7 +43,7 @@ pub use processes::{ProcessOptions, Processes};
 pub use program::{Loaded, Program};
 pub use remote::Remote;
 pub use space::AddressSpace;
-pub use tasks::{Tasks, ThreadInfo, Transition};
+pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
 pub use tracer::Tracer;
 
 /// Reads the little-endian words of a kernel record one after another.

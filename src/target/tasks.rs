@@ -5,16 +5,19 @@ use crate::model::{Addr, AddrRange, Comm, Context, GapKind, Pid, Remark, Result,
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
+/// The thread `from` has made a copy of its space, in which `to` carries on its calls.
+#[derive(Debug)]
+pub struct Fork {
+    pub parent: SpaceId,
+    pub child: SpaceId,
+    pub from: Tid,
+    pub to: Tid,
+}
+
 /// What an event means for the watches.
 #[derive(Debug)]
 pub enum Transition {
-    /// The thread `from` has made a copy of its space, in which `to` carries on its calls.
-    Forked {
-        parent: SpaceId,
-        child: SpaceId,
-        from: Tid,
-        to: Tid,
-    },
+    Forked(Fork),
     /// A process has left `old` for the program `name`. Without `new`, that cannot be watched.
     ProgramReplaced {
         old: SpaceId,
@@ -439,12 +442,12 @@ impl Tasks {
                 space = self.add_space(
                     self.space(inherited).forked(child, memory.ok().flatten().unwrap_or_default()),
                 );
-                transitions.push(Transition::Forked {
+                transitions.push(Transition::Forked(Fork {
                     parent: inherited,
                     child: space,
                     from: parent,
                     to: child,
-                });
+                }));
                 transitions.extend(failure);
             }
             self.add_process(pid, space, followed);

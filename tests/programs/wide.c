@@ -25,7 +25,7 @@ char big[64 << 20] APART;
 volatile struct block { int words[2000]; } *volatile block;
 struct APART { pthread_mutex_t lock; pthread_cond_t changed; int word; volatile long count; char rest[500]; } guarded;
 __thread volatile char own[20000];
-long rounds;
+long rounds, *filled;
 
 static void pause_ms(long milliseconds) { usleep(milliseconds * 1000); }
 
@@ -35,8 +35,8 @@ static void await_scan(void) {
     else pause_ms(350);
 }
 
-NOINLINE void honest(int index) { db.page[index] = 'h'; }
-NOINLINE void stray(char value) { db.page[2458] = value; BARRIER(); }
+NOINLINE void honest(int index) { db.page[index] = 'h'; } /* @honest */
+NOINLINE void stray(char value) { db.page[2458] = value; BARRIER(); } /* @stray */
 NOINLINE void wipe(void *to, int value, size_t len) { memset(to, value, len); BARRIER(); }
 NOINLINE void copy(void *to, const void *from, size_t len) { memcpy(to, from, len); BARRIER(); }
 NOINLINE void fill(volatile char *bytes, int index) { bytes[index] = 9; }
@@ -81,6 +81,21 @@ void *send_in_halves(void *index) {
     CHECK(write(ends[1], "later half", 10) == 10);
     return index;
 }
+
+int pipes[3][2];
+
+/* Even threads read into the page, and odd ones store to it and feed them, while a timer interrupts them all. */
+void *relay(void *index) {
+    long pair = (long)index / 2;
+    for (int i = 0; i < rounds; i++) {
+        int often_the_same = i / 2;
+        if ((long)index % 2 == 0) CHECK(read(pipes[pair][0], (char *)db.page + 100 * pair, 4) == 4);
+        else db.page[1000 + pair] = i, CHECK(write(pipes[pair][1], &often_the_same, 4) == 4), usleep(i % 3 ? 0 : 30);
+    }
+    return index;
+}
+
+void ignore(int signal) { (void)signal; }
 
 void *contend(void *index) {
     for (long i = 0; i < rounds; i++) {
@@ -226,6 +241,11 @@ static void threads(int argc, char **argv) {
         CHECK(recv(ends[0], (char *)db.page + 10, 20, MSG_WAITALL) == 20);
         pthread_join(sender, NULL);
     }
+    SCENE("relay") {
+        signal(SIGALRM, ignore), ualarm(2000, 2000);
+        for (int i = 0; i < 3; i++) CHECK(pipe(pipes[i]) == 0);
+        in_threads(6, relay);
+    }
     SCENE("mutex") in_threads(3, contend), printf("%ld\n", guarded.count);
     SCENE("shared_mutex") {
         make_lock(PTHREAD_PRIO_NONE, PTHREAD_MUTEX_STALLED, PTHREAD_PROCESS_SHARED);
@@ -253,6 +273,10 @@ static void threads(int argc, char **argv) {
 int main(int argc, char **argv) {
     SCENE("seccomp") forbid_set_up();
     SCENE("unprivileged") CHECK(setuid(65534) == 0);
+    SCENE("filled") {
+        filled = malloc(ARGUMENT(1) << 20);
+        for (long i = 0, words = (ARGUMENT(1) << 20) / 8; i < words; i++) filled[i] = i;
+    }
     SCENE("hammer") {
         pthread_t thread;
         for (long i = 0; i < 2; i++) pthread_create(&thread, NULL, hammer, (void *)i);
@@ -270,9 +294,11 @@ int main(int argc, char **argv) {
             for (int i = 0; i < 100; i++) db.reads++;
         stray(1);
     }
-    SCENE("hits") for (long i = 0; i < ARGUMENT(1); i++) slots[7] = i;
-    SCENE("neighbours") for (long i = 0; i < ARGUMENT(1); i++) db.reads = i;
-    SCENE("elsewhere") for (long i = 0; i < ARGUMENT(1); i++) a = db.page[i % 8192] + (i % 4096 ? 0 : getppid());
+    long count = ARGUMENT(1);
+    start = now();
+    SCENE("hits") for (long i = 0; i < count; i++) slots[7] = i;
+    SCENE("neighbours") for (long i = 0; i < count; i++) db.reads = i;
+    SCENE("elsewhere") for (long i = 0; i < count; i++) a = db.page[i % 8192] + (i % 4096 ? 0 : getppid());
     if (getenv("TIMED")) fprintf(fopen(getenv("TIMED"), "w"), "%f\n", now() - start);
     return 0;
 }

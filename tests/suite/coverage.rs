@@ -222,21 +222,24 @@ fn a_change_gives_the_error_exitcode_unless_it_is_ruled_out() {
 
 #[test]
 fn strict_fails_on_a_gap_and_the_text_ends_with_why() {
-    let program = ["--", &PLACES.build(), "recurse"];
+    let program = ["--wide", "off", "--", &PLACES.build(), "recurse"];
     let ran = run(&[&["watch", "recurse::level", "--strict"], &program[..]].concat());
     assert_eq!((ran.status, ran.stderr.lines().last()), (125, Some("incomplete: 1 gap")));
     assert_eq!(
         run(&[&["session", "--strict", "-e", "trace recurse::level; run"], &program[..]].concat()).status,
         125
     );
-    assert_eq!(gaps(&watch("auto", &["recurse::level"], &program[1..])), json!([[1, "call"]]));
+    assert_eq!(
+        gaps(&watch("auto", &["recurse::level", "--wide", "off"], &program[3..])),
+        json!([[1, "call"]])
+    );
     watch("auto", &["total", "--strict"], &[&ELUSIVE.build(), "count"]).clean();
 }
 
 #[test]
 fn report_shows_the_gaps_of_a_real_run() {
     let shown = Scratch::new().sh(&format!(
-        "$TRIPLINE watch recurse::level --json -o log -- {} recurse; $TRIPLINE report log --html page; cat page",
+        "$TRIPLINE watch recurse::level --wide off --json -o log -- {} recurse; $TRIPLINE report log --html page; cat page",
         PLACES.build()
     ));
     assert_has(&shown, &["gap: watch 1: Recursion", "incomplete: 1 gap"]);

@@ -90,13 +90,13 @@ fn an_address_where_nothing_is_mapped_is_pointed_out() {
 
 #[test]
 fn what_does_not_fit_is_refused_with_specs_that_do() {
-    let ran = refusal(&["buffer"]);
+    let ran = refusal(&["buffer", "--wide", "off"]);
     ran.refused(&["4096 bytes", "512 slots"]);
     let hint = ran.one("error")["hint"].as_str().unwrap();
     for spec in hint.split(": ").nth(1).unwrap().split("  or  ") {
         assert_eq!(resolve(&[spec, "--exe", &STORES.build()])["fits"], true, "{spec}");
     }
-    refusal(&["pair", "counter:rw", "ratio:rw", "touched"]).refused(&[
+    refusal(&["pair", "counter:rw", "ratio:rw", "touched", "--wide", "off"]).refused(&[
         "need 5 slots",
         "there are 4",
         "pair (16 bytes) takes 2",
@@ -151,7 +151,7 @@ fn hardware_that_never_fires_fails_the_self_test() {
 #[test]
 fn doctor_proves_each_method() {
     let ran = run(&["doctor", "--json"]);
-    for method in methods() {
+    for method in methods().into_iter().chain(can_protect_pages().then_some("pages")).chain(["scan"]) {
         assert!(
             ran.all("check").iter().any(|check| check["name"] == method && check["ok"] == true),
             "{ran:#?}"

@@ -90,7 +90,7 @@ fn parameters_statics_and_lent_locals_are_found() {
 
 #[test]
 fn deep_recursion_is_a_stated_blind_spot() {
-    let ran = watch("auto", &["recurse::level"], &[&PLACES.build(), "recurse"]);
+    let ran = watch("auto", &["recurse::level", "--wide", "off"], &[&PLACES.build(), "recurse"]);
     assert_eq!(ran.each("new"), json!([6, 5, 4]));
     assert_has(&ran.one("summary")["blind_spots"].to_string(), &["Recursion"]);
 }

@@ -277,3 +277,51 @@ fn the_targets_input_signals_and_status_are_its_own() {
         assert_eq!(watch(method, &["counter"], &[&STORES.build(), "crash"]).status, 128 + libc::SIGSEGV);
     }
 }
+
+#[test]
+fn large_and_many_places_are_watched_by_pages_or_else_by_scan() {
+    let program = WIDE.build();
+    let page = watch("auto", &["db.page"], &[&program, "stray"]);
+    let table = watch("auto", &["table[*].len if new < 0"], &[&program, "table"]);
+    let six = watch("auto", &["a", "b", "c", "d", "e", "f"], &[&program, "six"]);
+    assert_eq!(six.all("hit").len() + six.all("change").len(), 6, "{six:#?}");
+    if !is_root() {
+        assert_eq!(table.parts("change"), json!([["table[70].len", 0, -1]]));
+        return assert_eq!((page.backends(), page.all("change").len()), (vec!["scan"], 3));
+    }
+    let (page, six) = (page.clean(), six.clean());
+    let stray = |old| json!(["db.page[2458]", old, 7]);
+    assert_eq!(
+        page.parts("hit"),
+        json!([["db.page[0]", 0, 104], stray(0), stray(7), ["db.page[8191]", 0, 104]])
+    );
+    assert_eq!(page.accessors(), ["honest", "stray", "stray", "honest"]);
+    assert_eq!(address(&page.each("part_addr")[1]), address(&page.one("armed")["addr"]) + 2458);
+    assert_eq!(table.clean().parts("hit"), json!([["table[70].len", 0, -1]]));
+    assert_eq!(
+        (six.each("new"), six.backends()[0], six.backends()[5]),
+        (json!([1, 2, 3, 4, 5, 6]), "registers", "pages")
+    );
+}
+
+#[test]
+fn protected_pages_are_exact_for_racing_threads_system_calls_and_copies() {
+    if in_guest() && !is_root() || !can_protect_pages() {
+        return;
+    }
+    let (program, rounds) = (WIDE.build(), if in_guest() { 10 } else { 300 });
+    let raced = watch("auto", &["slots"], &[&program, "race", &rounds.to_string()]).clean();
+    assert_eq!(
+        (raced.each("old"), raced.each("new")),
+        ((0..6 * rounds).collect(), (1..=6 * rounds).collect())
+    );
+    let read = watch("auto", &["db.page"], &[&program, "read", "2"]).clean();
+    assert_eq!(
+        read.parts("hit"),
+        json!([["db.page[40..44]", "", "same"], ["db.page[40..44]", "same", "same"]])
+    );
+    let data = watch("auto", &["initialized"], &[&program, "fork"]).clean();
+    assert_eq!(data.each("new"), json!([10, 20, 30]));
+    let copied = watch("auto", &["big[0..9000]"], &[&program, "memset", "1000"]).clean();
+    assert!(copied.all("hit").len() <= 2 && functions(copied.all("hit")[0])[1] == "wipe", "{copied:#?}");
+}

@@ -24,6 +24,23 @@ fn a_log_and_a_script_of_schema_1_are_still_understood() {
 }
 
 #[test]
+fn a_log_with_parts_keeps_them_and_is_drawn_by_offset_even_when_cut_off() {
+    let (scratch, log) = (Scratch::new(), std::fs::read_to_string(fixture("schema-1-parts.jsonl")).unwrap());
+    assert_eq!(
+        run(&["report", "--json", &scratch.write("log", &log)]).stdout.lines().last(),
+        log.lines().last()
+    );
+    for log in [&log, &log[..log.find("{\"type\":\"summary\"").unwrap()]] {
+        scratch.write("log", log.replace("stray", "<i>"));
+        let page = scratch.sh("$TRIPLINE report log --html -");
+        assert_has(
+            &page,
+            &["&lt;i&gt; wide.c:39, offsets 2458 to 2458", "<b>db.page[8191]</b>", "8192 bytes"],
+        );
+    }
+}
+
+#[test]
 fn real_output_fits_the_schema_with_no_field_left_out() {
     let (scratch, stores) = (Scratch::new(), STORES.build());
     let runs = [
@@ -35,6 +52,8 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
         watch("sample", &["counter"], &[&stores, "roomy"]),
         run(&["resolve", "--json", "buffer", "nothing", "--exe", &stores]),
         run(&["symbols", "--json", "--exe", &stores]),
+        watch("auto", &["big"], &[&WIDE.build(), "memset", "9000"]),
+        watch("auto", &["big", "--wide", "scan"], &[&WIDE.build(), "memset", "9000"]),
         run(&["doctor", "--json"]),
         run(&["report", "--json", &fixture("schema-1-gaps.jsonl")]),
     ];

@@ -91,9 +91,9 @@ impl WideBackends {
         let known = self.reasons.insert(instance.watch, reason.clone());
         if known.is_none_or(|(why, _)| why.message() != reason.0.message()) {
             self.told_period_ns = self.scanner.period_ns();
-            let (label, rate, why) = (&instance.placed.label, how_often(self.told_period_ns), reason.0);
+            let (rate, why) = (how_often(self.told_period_ns), reason.0);
             let cause =
-                format!("`{label}` was only compared, {rate}, so a writer can have gone unnamed: {why}");
+                format!("The bytes were only compared, {rate}, so a writer can have gone unnamed: {why}");
             self.remarks.push(Remark::gap(Some(instance.watch), GapKind::Scan, cause));
         }
     }

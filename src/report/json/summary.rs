@@ -53,8 +53,11 @@ fn write_watch(watch: &WatchSummary, texts: &mut FrameTexts, out: &mut impl Writ
     });
     begin_object(&totals, out)?;
     write_list("sites", &watch.sites, out, |site, out| write_site(site, texts, out))?;
-    write_list("parts", &watch.parts, out, |part, out| write!(out, "{}", part_json(part)))?;
-    write!(out, ",\"other_sites\":{},\"other_parts\":{}}}", watch.other_sites, watch.other_parts)
+    if !watch.parts.is_empty() {
+        write_list("parts", &watch.parts, out, |part, out| write!(out, "{}", part_json(part)))?;
+        write!(out, ",\"other_parts\":{}", watch.other_parts)?;
+    }
+    write!(out, ",\"other_sites\":{}}}", watch.other_sites)
 }
 
 /// Writes the record without the end of its line.

@@ -103,6 +103,10 @@ pub fn main_stack_top(tid: Tid) -> Addr {
     Stat::read(tid).map_or(Addr::NULL, |stat| Addr::new(stat.stack_start + FIRST_FRAME))
 }
 
+pub fn is_asleep(tid: Tid) -> bool {
+    Stat::read(tid).is_ok_and(|stat| matches!(stat.state, 'S' | 'D'))
+}
+
 /// A thread that cannot be looked at counts as alive.
 pub fn is_dead(tid: Tid) -> bool {
     Stat::read(tid).map_or_else(|error| is_gone(&error), |stat| matches!(stat.state, 'Z' | 'X'))

@@ -18,13 +18,14 @@ pub use pointer::follow;
 use super::{Change, Table, Variables};
 use crate::explain::Explainers;
 use crate::model::{
-    Activity, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, SpaceId, Tid, Trap, WatchId,
+    Activity, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, SpaceId, Trap, WatchId,
 };
 use crate::plan::{Capabilities, Planner};
-use crate::target::Tasks;
+use crate::target::{Fork, Tasks};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+#[expect(clippy::large_enum_variant, reason = "few exist at a time, and only for a moment")]
 pub enum Trigger {
     /// A breakpoint that is there for tripline's own sake has fired in this space.
     Fired {
@@ -53,12 +54,7 @@ pub enum Trigger {
     },
     /// A thread or CPU may lack its copies of thread-local or per-CPU places.
     NewOwner(SpaceId, Context),
-    Forked {
-        parent: SpaceId,
-        child: SpaceId,
-        from: Tid,
-        to: Tid,
-    },
+    Forked(Fork),
     ProgramReplaced {
         old: SpaceId,
         new: Option<SpaceId>,
@@ -149,7 +145,7 @@ impl Trigger {
             Self::PlaceAgain { space, watch } => placement::place_again(scene, space, watch),
             Self::CheckRoom { space, watch } => placement::keep_if_it_fits(scene, space, watch),
             Self::NewOwner(space, context) => owner::give_copies(scene, space, context).into(),
-            Self::Forked { parent, child, from, to } => {
+            Self::Forked(Fork { parent, child, from, to }) => {
                 process::forked(scene, (parent, from), (child, to)).into()
             }
             Self::ProgramReplaced { old, new, name } => process::program_replaced(scene, old, new, &name),

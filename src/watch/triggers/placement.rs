@@ -62,7 +62,17 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
     let placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
     admission::check_size(&can, &placed, spec)?;
     let is_readable = program.memory.is_readable();
-    remarks.extend(admission::blind_spots(&can, Claim { watch, spec, place: &place, pinned }, is_readable));
+    if !placed.fits() && !is_readable {
+        let refusal = plan::too_large(&placed, spec, can.rules);
+        return Err(refusal
+            .with_first_hint("its memory cannot be read here, as under lockdown, so it cannot be compared"));
+    }
+    remarks.extend(admission::blind_spots(
+        &can,
+        Claim { watch, spec, place: &place, pinned },
+        placed.fits(),
+        is_readable,
+    ));
     let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
     let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
     let resolved =

@@ -101,3 +101,8 @@ pub fn has_limit(resource: Resource, needed: u64) -> bool {
     let (_, hard) = nix::sys::resource::getrlimit(resource).unwrap();
     or_skip(hard >= needed, &format!("needs a hard {resource:?} of {needed}, not {hard}"))
 }
+
+pub fn can_protect_pages() -> bool {
+    let has_userfaultfd = std::path::Path::new("/proc/sys/vm/unprivileged_userfaultfd").exists();
+    has_root("--wide pages") && or_skip(has_userfaultfd, "needs a kernel with userfaultfd")
+}

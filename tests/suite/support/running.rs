@@ -67,6 +67,16 @@ impl Run {
         self.all("hit").iter().map(|hit| hit[field].clone()).collect()
     }
 
+    /// The part, the old value and the new one of every record of a kind.
+    pub fn parts(&self, kind: &str) -> Json {
+        self.all(kind).iter().map(|it| serde_json::json!([it["part"], it["old"], it["new"]])).collect()
+    }
+
+    /// The backend of each `armed` record.
+    pub fn backends(&self) -> Vec<&str> {
+        self.all("armed").iter().map(|armed| armed["backend"].as_str().unwrap()).collect()
+    }
+
     /// The function that made each hit.
     pub fn accessors(&self) -> Vec<&str> {
         self.all("hit").into_iter().map(|hit| super::functions(hit)[0]).collect()

@@ -87,9 +87,14 @@ impl Fences {
         is_raised
     }
 
+    /// The thread may not be in the call that it seemed to sleep in.
+    pub fn doubt(&mut self, tid: Tid) {
+        self.threads.entry(tid).and_modify(|thread| thread.fenced_in = None);
+    }
+
     /// For a thread that has stopped. Its breakpoint waits at `rest` until it is next needed.
     pub fn lower(&mut self, tid: Tid, rest: Option<Addr>) {
-        self.threads.entry(tid).and_modify(|thread| thread.fenced_in = None);
+        self.doubt(tid);
         if rest.is_none_or(|addr| self.aim(tid, addr, Access::Execute).is_err())
             && let Some(thread) = self.threads.get_mut(&tid)
             && thread.aim.take().is_some()

@@ -34,7 +34,7 @@ pub fn may_protect(has_perf: bool) -> Result<(), Obstacle> {
             ("this kernel or sandbox has no userfaultfd", "use a kernel with CONFIG_USERFAULTFD")
         }
         Err(_) => (
-            "this user may not protect pages",
+            "this user may not use userfaultfd",
             "run as root, or with CAP_SYS_PTRACE or access to /dev/userfaultfd",
         ),
     };

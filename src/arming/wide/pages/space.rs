@@ -124,15 +124,18 @@ impl PagedSpace {
         let impasse = work(&mut window).err();
         let writes = window.close();
         let mut news = impasse.map(|(page, why)| self.give_up(page, &why)).unwrap_or_default();
+        let mut opened = Vec::new();
         for write in writes {
-            for waiting in self.pending.values_mut() {
-                waiting.sealed.extend(write.patches.iter().map(|patch| patch.addr));
-            }
+            log::trace!("a window has let through {write}");
+            opened.extend(write.patches.iter().map(|patch| (write.tid, patch.addr)));
             match write.tid.map(|tid| (tid, self.pending.get_mut(&tid))) {
                 None => news.push(News::Write(write.into())),
                 Some((_, Some(earlier))) => earlier.extend(write),
                 Some((tid, None)) => drop(self.pending.insert(tid, write)),
             }
+        }
+        for waiting in self.pending.values_mut().filter(|it| matches!(it.writer, Writer::Kernel(_))) {
+            waiting.sealed.extend(opened.iter().filter(|(tid, _)| *tid != waiting.tid).map(|(_, page)| page));
         }
         news.extend(self.redo(tasks));
         news
@@ -185,7 +188,11 @@ impl PagedSpace {
             if matches!(&write.writer, Writer::Program { store, .. } if store.instruction.swaps_if_equal) {
                 tracer.follow_calls(tid, CALLS_AFTER_LOCK);
             }
+            if let Writer::Kernel(asleep @ None) = &mut write.writer {
+                *asleep = self.fences.look_at(tid);
+            }
             let has_written = tracer.registers(tid).map(|after| write.complete(after, contents.memory()));
+            log::trace!("at its stop: {write}, which has written: {has_written:?}");
             write.tid = has_written.and(write.tid);
             news.extend((has_written != Some(false)).then(|| News::Write(write.into())));
         }

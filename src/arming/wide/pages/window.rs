@@ -12,16 +12,17 @@ use crate::plan::Store;
 use crate::sys::{monotonic_ns, ptrace};
 use crate::target::procfs::{self, Asleep};
 use crate::target::{AddressSpace, ThreadControl, Tracer};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 /// An interrupted thread runs no more of the program, but may take this long to tell so.
-const INTERRUPT_PATIENCE: Duration = Duration::from_millis(20);
+const INTERRUPT_PATIENCE: Duration = Duration::from_millis(200);
 /// How long a writer may go without faulting or stopping; and after how long to see whether it sleeps.
 const WRITE_PATIENCE: Duration = Duration::from_secs(1);
 const FIRST_LOOK: Duration = Duration::from_micros(300);
-/// Of a longer write, only the extent is kept.
+/// Of a longer write only the last few pages are kept besides, to tell where it ended.
 const MAX_KEPT_BYTES: u64 = 8 << 20;
+const LAST_PAGES: usize = 16;
 const MAX_STEPS: u32 = 100_000;
 
 /// The calls that take protection off, and wait until tripline has read of that.
@@ -50,6 +51,8 @@ pub struct Window<'a> {
     writes: Vec<PageWrite>,
     /// Each open page, with what it held if there was room for that.
     opened: BTreeMap<Addr, Option<Vec<u8>>>,
+    /// The pages that are kept beyond that room.
+    latest: VecDeque<Addr>,
 }
 
 impl<'a> Window<'a> {
@@ -60,7 +63,7 @@ impl<'a> Window<'a> {
         (protection, fences): (&'a mut Protection, &'a mut Fences),
         tracer: &'a mut Tracer,
     ) -> Self {
-        let (faulted, interrupted, undoing, readers, writes, opened) = Default::default();
+        let (faulted, interrupted, undoing, readers, writes, opened, latest) = Default::default();
         let time_ns = monotonic_ns();
         let mut window = Self {
             space,
@@ -74,6 +77,7 @@ impl<'a> Window<'a> {
             readers,
             writes,
             opened,
+            latest,
         };
         for &tid in threads {
             window.keep_out(tid);
@@ -94,7 +98,15 @@ impl<'a> Window<'a> {
                 if known.is_some() || self.fences.raise_after_call(tid, asleep) =>
             {
                 self.undoing.extend(UNDOING_CALLS.contains(&number).then_some(tid));
-                self.readers.extend(buffer_of(&(number, arguments)).map(|buffer| (tid, asleep, buffer)));
+                let buffer = buffer_of(&(number, arguments));
+                match buffer.filter(|&it| self.protection.instances_on(it).next().is_some()) {
+                    // A thread that has stopped just after a call, or is waking from that, seems to be in it still.
+                    Some(_) if known.is_none() && !procfs::is_asleep(tid) => {
+                        self.fences.doubt(tid);
+                        self.interrupt(tid);
+                    }
+                    buffer => self.readers.extend(buffer.map(|buffer| (tid, asleep, buffer))),
+                }
                 if number == libc::SYS_madvise && known.is_none() {
                     self.keep_for_comparing(pages_of(AddrRange {
                         addr: Addr::new(arguments[0]),
@@ -130,14 +142,19 @@ impl<'a> Window<'a> {
 
     /// Notes a writer's fault, and what its page holds.
     fn note(&mut self, writer: usize, addr: Addr) {
-        let (page, has_room) = (page_of(addr), self.opened.len() as u64 * page_of(addr).len < MAX_KEPT_BYTES);
+        let page = page_of(addr);
         let faults = &mut self.writes[writer].faults;
         if !self.opened.contains_key(&page.addr) || !faults.iter().any(|&known| page.contains(known)) {
             faults.push(addr);
         }
-        self.opened
-            .entry(page.addr)
-            .or_insert_with(|| has_room.then(|| self.space.1.memory().vector(page))?);
+        if self.opened.contains_key(&page.addr) {
+            return;
+        }
+        self.opened.insert(page.addr, self.space.1.memory().vector(page));
+        self.latest.extend((self.opened.len() as u64 * page.len > MAX_KEPT_BYTES).then_some(page.addr));
+        if self.latest.len() > LAST_PAGES {
+            self.opened.extend(self.latest.pop_front().map(|oldest| (oldest, None)));
+        }
     }
 
     fn open(&mut self, writer: usize, addr: Addr) {

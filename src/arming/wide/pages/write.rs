@@ -77,10 +77,14 @@ impl PageWrite {
 
     /// The bytes that are sure to have been written, whether they changed or not.
     pub fn faulted_bytes(&self) -> impl Iterator<Item = AddrRange> {
-        // A futex call faults in order to find its page, and need not write.
-        let is_futex =
-            matches!(self.writer, Writer::Kernel(Some(Asleep { call: Some((libc::SYS_futex, _)), .. })));
-        self.faults.iter().filter(move |_| !is_futex).map(|&addr| AddrRange { addr, len: 1 })
+        let is_sure = match self.writer {
+            Writer::Program { .. } => true,
+            // A futex call faults in order to find its page, and need not write.
+            Writer::Kernel(asleep) => {
+                asleep.and_then(|it| it.call).is_some_and(|(it, _)| it != libc::SYS_futex)
+            }
+        };
+        self.faults.iter().filter(move |_| is_sure).map(|&addr| AddrRange { addr, len: 1 })
     }
 
     pub(super) fn note_unkept(&mut self, page: AddrRange) {
@@ -100,8 +104,8 @@ impl PageWrite {
                     len: widths.max().filter(|&width| width > 0).unwrap_or(WIDEST_STORE),
                 }
             }
-            Writer::Kernel(Some(Asleep { call: Some(call), .. })) => {
-                buffer_of(call).unwrap_or(page_of(fault))
+            Writer::Kernel(asleep) => {
+                asleep.and_then(|it| buffer_of(&it.call?)).unwrap_or(AddrRange { addr: fault, len: 1 })
             }
             _ => page_of(fault),
         })
@@ -141,10 +145,11 @@ impl PageWrite {
             Writer::Program { store, before } => (store, *before),
             Writer::Kernel(asleep) => {
                 // A device may have filled the pages after they were protected again.
-                for patch in self.patches.iter_mut().filter(|patch| !self.sealed.contains(&patch.addr)) {
-                    if let Some(now) =
-                        (patch.old == patch.new).then(|| memory.vector(patch.range())).flatten()
-                    {
+                let is_pinned = |page: AddrRange| {
+                    !self.sealed.contains(&page.addr) && self.faults.iter().any(|&it| page.contains(it))
+                };
+                for patch in self.patches.iter_mut().filter(|it| it.old == it.new && is_pinned(it.range())) {
+                    if let Some(now) = memory.vector(patch.range()) {
                         patch.new = now;
                     }
                 }
@@ -155,7 +160,9 @@ impl PageWrite {
                     .map(|it| AddrRange { len: result, ..it });
                 let is_filled =
                     self.extent.is_some_and(|it| self.patches.iter().any(|patch| patch.range().overlaps(it)));
-                return is_filled || !self.faults.is_empty() || self.changed_runs().next().is_some();
+                return is_filled
+                    || self.faulted_bytes().next().is_some()
+                    || self.changed_runs().next().is_some();
             }
         };
         let (instruction, fault) = (&store.instruction, self.faults[0]);
@@ -192,5 +199,22 @@ impl PageWrite {
             _ => first,
         };
         has_moved || changed.is_some()
+    }
+}
+
+impl std::fmt::Display for PageWrite {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.writer {
+            Writer::Program { store, .. } => write!(f, "`{}`", store.instruction.text),
+            Writer::Kernel(asleep) => {
+                write!(f, "call {:?}", asleep.and_then(|it| it.call).map(|(number, _)| number))
+            }
+        }?;
+        let changed = self.changed_runs().reduce(AddrRange::hull);
+        write!(
+            f,
+            " of {:?}: faults {:?}, changed {changed:?}, extent {:?}",
+            self.tid, self.faults, self.extent
+        )
     }
 }
