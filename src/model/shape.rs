@@ -228,9 +228,21 @@ fn holder(ty: &Arc<Type>, first: u64, offset: u64, len: u64) -> (String, u64, Ar
     }
 }
 
+/// Whether `text` begins with neither a prefix operator nor a cast.
+fn is_plain(text: &str) -> bool {
+    let mut depth = 0;
+    let group_end = text.find(|character| {
+        depth += i32::from(character == '(') - i32::from(character == ')');
+        depth == 0
+    });
+    match group_end.filter(|_| text.starts_with('(')) {
+        Some(end) => ["->", ".", "["].iter().any(|postfix| text[end + 1..].starts_with(postfix)),
+        None => !text.starts_with(['*', '&']),
+    }
+}
+
 /// `stem` followed by `path`, where a subscript or a member binds tighter than `*` and a cast.
 fn joined(stem: &str, path: &str) -> String {
-    let is_plain = |text: &str| !text.starts_with(['*', '(', '&']);
     match (stem.strip_prefix('*'), path.strip_prefix('.')) {
         _ if path.is_empty() || is_plain(stem) => format!("{stem}{path}"),
         (Some(pointer), Some(member)) if is_plain(pointer) => format!("{pointer}->{member}"),
@@ -271,6 +283,7 @@ mod tests {
             (part("t", Naming::Slice(1), table(), bytes(0, 8)), "t[1]+0@lib/8"),
             (part("*p", Naming::Typed, entry(), bytes(0, 4)), "p->len@lib"),
             (part("*(T*)p", Naming::Typed, entry(), bytes(0, 4)), "(*(T*)p).len@lib"),
+            (part("*((T*)p)->q", Naming::Typed, entry(), bytes(0, 4)), "((T*)p)->q->len@lib"),
             (part("t", Naming::Offset(-8), Type::untyped(99), bytes(2, 2)), "t-6@lib/2"),
             (part("", Naming::Address, Type::untyped(99), bytes(2, 2)), "mem:0x1002/2"),
         ] {
