@@ -252,7 +252,7 @@ def wide_writes() -> None:
         "pages, a neighbour's write": (MILLION // 100, watch("db.page", "--", "./wide", "neighbours")),
         "gdb's software watch, any write": (
             MILLION // 1000,
-            [*GDB, *software, "-ex", "watch db.page", "-ex", "continue", "-ex", "continue", "--args", "./wide", "hits"],
+            [*GDB, *software, "-ex", "watch db.page", "-ex", "continue", "--args", "./wide", "hits"],
         ),
     }
     seconds = timed({name: [*command, str(writes)] for name, (writes, command) in rows.items()})
