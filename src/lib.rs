@@ -58,6 +58,7 @@ mod target;
 mod testing;
 mod watch;
 mod watcher;
+mod why;
 
 pub use arming::Trace;
 #[doc(hidden)]

@@ -4,6 +4,7 @@
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
 mod instruction;
+mod operation;
 mod slots;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
@@ -11,6 +12,7 @@ mod x86_64;
 #[cfg(target_arch = "aarch64")]
 pub use aarch64::*;
 pub use instruction::*;
+pub use operation::*;
 pub use slots::SlotRules;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;

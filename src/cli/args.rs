@@ -29,6 +29,14 @@ Examples:
   tripline watch 'balance if new < 0' --on-hit gdb -p 4182
   sudo tripline watch vm_swappiness -k";
 
+const WHY_HELP: &str = "\
+The command runs several times, with its side effects each time. Its output is shown once.
+
+Examples:
+  tripline why -- ./server
+  tripline why config.limit -- ./server
+  tripline why 'conn->len' --at 'send_reply if conn->len < 0' -- ./test.sh";
+
 const SESSION_HELP: &str = "\
 `help` at the prompt lists the commands.
 
@@ -43,7 +51,7 @@ Examples:
     name = "tripline",
     version,
     max_term_width = 110,
-    after_help = "Start with: tripline watch NAME -- COMMAND"
+    after_help = "Start with: tripline watch NAME -- COMMAND\nor, for a crash: tripline why -- COMMAND"
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -56,6 +64,10 @@ pub enum Command {
     #[command(after_help = SPEC_HELP)]
     #[command(override_usage = "tripline watch [OPTIONS] <SPEC>... (-- COMMAND [ARG]... | -p PID | -k)")]
     Watch(Box<WatchArgs>),
+    /// Go from a crash, or a wrong value, to the write that caused it
+    #[command(after_help = WHY_HELP)]
+    #[command(override_usage = "tripline why [OPTIONS] [EXPR] -- COMMAND [ARG]...")]
+    Why(WhyArgs),
     /// Show a spec's address, size, type and slots, and arm nothing
     #[command(override_usage = "tripline resolve [OPTIONS] <SPEC>... (--exe FILE | -p PID | -k)")]
     Resolve(ResolveArgs),
@@ -104,9 +116,6 @@ pub struct WatchArgs {
     /// Act at the first hit, with the thread held right after the access
     #[arg(long, value_name = "ACTION", help_heading = "Ending")]
     pub on_hit: Option<OnHit>,
-    /// Where `--on-hit core` writes [default: core.PID]
-    #[arg(long, value_name = "PATH", help_heading = "Ending")]
-    pub core_file: Option<PathBuf>,
     /// Exit with N after a hit, or a change that could have been one
     #[arg(long, value_name = "N", help_heading = "Ending")]
     pub error_exitcode: Option<u8>,
@@ -129,6 +138,35 @@ pub enum OnHit {
     Core,
     Gdb,
     Kill,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum OnCrash {
+    Stop,
+    Core,
+    Gdb,
+}
+
+#[derive(Args)]
+pub struct WhyArgs {
+    /// The variable whose value is to be explained; without it, the crash is
+    #[arg(value_name = "EXPR")]
+    pub expr: Option<String>,
+    /// Explain EXPR at the first arrival at this function or file:line, which may have an `if`
+    #[arg(long, value_name = "LOCATION", requires = "expr")]
+    pub at: Option<String>,
+    /// Run the command at most N times
+    #[arg(long, value_name = "N", default_value_t = 40, value_parser = value_parser!(u32).range(1..))]
+    pub runs: u32,
+    /// The program to launch, and its arguments
+    #[arg(last = true, value_name = "COMMAND", value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+    #[command(flatten)]
+    pub output: OutputArgs,
+    /// Look for separate debug files in DIR too (repeatable)
+    #[arg(long, value_name = "DIR", value_parser = folder, value_hint = ValueHint::DirPath)]
+    #[arg(help_heading = "Symbols")]
+    pub debug_dir: Vec<PathBuf>,
 }
 
 #[derive(Args)]
@@ -154,6 +192,9 @@ pub struct RunArgs {
     /// The program to launch, and its arguments
     #[arg(last = true, value_name = "COMMAND", value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+    /// Launch the command with the same addresses in every run
+    #[arg(long, requires = "command", conflicts_with = "kernel", help_heading = "Target")]
+    pub no_aslr: bool,
     /// Leave child processes alone
     #[arg(long, help_heading = "Target")]
     pub no_follow_forks: bool,
@@ -166,6 +207,12 @@ pub struct RunArgs {
     /// What takes the places that do not fit the debug registers; auto is pages where permitted, or else scan
     #[arg(long, value_name = "HOW", default_value = "auto", help_heading = "Target")]
     pub wide: WideChoice,
+    /// Act at a crash, with the thread held before it dies
+    #[arg(long, value_name = "ACTION", help_heading = "Ending")]
+    pub on_crash: Option<OnCrash>,
+    /// Where the action `core` writes [default: core.PID]
+    #[arg(long, value_name = "PATH", help_heading = "Ending")]
+    pub core_file: Option<PathBuf>,
     /// Exit with 125 if anything was lost, unexplained or left unwatched
     #[arg(long, help_heading = "Ending")]
     pub strict: bool,

@@ -51,6 +51,7 @@ fn watch_child(len: usize, options: Options) -> Result<Vec<Event>> {
         pin: false,
         duration: Some(Duration::from_secs(20)),
         on_hit: None,
+        on_crash: None,
     };
     let ((out, records, _), mut gate) = (Output::channel(), child.stdin.take());
     let reader = std::thread::spawn(move || {

@@ -49,8 +49,9 @@ impl Command {
     /// The files that it writes.
     fn outputs(&self) -> Vec<&Path> {
         let paths = match self {
-            Self::Watch(args) => vec![&args.run.output.output, &args.core_file],
-            Self::Session(args) => vec![&args.run.output.output],
+            Self::Watch(args) => vec![&args.run.output.output, &args.run.core_file],
+            Self::Session(args) => vec![&args.run.output.output, &args.run.core_file],
+            Self::Why(args) => vec![&args.output.output],
             Self::Resolve(ResolveArgs { output, .. }) | Self::Symbols(SymbolsArgs { output, .. }) => {
                 vec![&output.output]
             }
@@ -68,6 +69,11 @@ impl Command {
             Self::Session(args) => (program(&args.run), args.script.clone(), &args.run.symbols),
             Self::Resolve(ResolveArgs { target, .. }) | Self::Symbols(SymbolsArgs { target, .. }) => {
                 (target.exe.clone(), None, &target.symbols)
+            }
+            Self::Why(args) => {
+                return Vec::from_iter(
+                    args.command.first().and_then(find_program).map(|it| ("the program", it)),
+                );
             }
             Self::Report(args) if is_standard(&args.log) => return vec![("the log", "/dev/stdin".into())],
             Self::Report(args) => return vec![("the log", args.log.clone())],

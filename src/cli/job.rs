@@ -99,7 +99,7 @@ fn hand_to_gdb(pid: Pid, thread: usize) -> bool {
     let mut gdb = std::process::Command::new("gdb");
     gdb.args(["-q", "-p", &pid.to_string()]).args(commands.iter().flat_map(|command| ["-ex", command]));
     let unavailable = |error: &std::io::Error| {
-        let hint = format!("process {pid} is stopped at the hit; `kill -CONT {pid}` lets it go on");
+        let hint = format!("process {pid} is stopped; `kill -CONT {pid}` lets it go on");
         printer::complain(&Error::new(format!("cannot run gdb: {error}")).with_hint(hint));
     };
     gdb.status().inspect_err(unavailable).is_ok()

@@ -11,6 +11,7 @@ mod prompt;
 mod report;
 mod status;
 mod watch;
+mod why;
 
 use crate::model::{Error, Result, printable};
 use args::{Cli, Command};
@@ -44,6 +45,7 @@ fn run(command: &Command) -> Result<i32> {
     files::check_outputs(command)?;
     match command {
         Command::Watch(args) => watch::watch(args),
+        Command::Why(args) => why::why(args),
         Command::Session(args) => watch::session(args),
         Command::Resolve(args) => lookup::resolve(args),
         Command::Symbols(args) => lookup::symbols(args),

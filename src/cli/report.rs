@@ -92,11 +92,13 @@ fn write_all(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result
             file.write_all(text.as_bytes()).and_then(|()| file.flush())
         })?;
     }
+    let has_totals = !log.has_only_chains();
     for warning in log.warnings {
         out.event(Event::Warning(warning));
     }
     if ![&args.html, &args.folded, &args.trace].into_iter().flatten().any(|path| is_standard(path)) {
-        out.event(Event::Summary(log.summary));
+        log.chains.into_iter().for_each(|record| out.push(record));
+        has_totals.then(|| out.event(Event::Summary(log.summary)));
     }
     Ok(())
 }

@@ -6,10 +6,11 @@ use super::job::Verdicts;
 use super::printer::{self, Printer};
 use super::prompt::Prompt;
 use super::{input, job};
-use crate::front::{OnHit, Script, WatchRequest, run_session, run_watch};
+use crate::front::{Action, Script, WatchRequest, run_session, run_watch};
 use crate::model::{Error, Result};
-use crate::session::{Options, Target};
+use crate::session::{Launch, Options, Target};
 use crate::spec::{Expression, Spec, parse_pattern};
+use std::sync::Arc;
 
 pub fn watch(args: &WatchArgs) -> Result<i32> {
     let (options, launches) = (args.run.options(), !args.run.command.is_empty());
@@ -34,7 +35,7 @@ pub fn watch(args: &WatchArgs) -> Result<i32> {
 pub fn session(args: &SessionArgs) -> Result<i32> {
     let (options, launches) = (args.run.options(), !args.run.command.is_empty());
     let words = Vec::from_iter(args.script.as_ref().map(|path| path.to_string_lossy().into_owned()));
-    let target = args.run.target(&words);
+    let target = args.run.target(&words).and_then(|target| Ok((target, args.run.actions(None, false)?.1)));
     let (start, mut prompt) = match target.and_then(|target| Ok((target, input::script(args)?))) {
         Ok((target, (script, prompt))) => (Ok((target, script)), prompt),
         Err(error) => (Err(error), None),
@@ -42,9 +43,12 @@ pub fn session(args: &SessionArgs) -> Result<i32> {
     let screen = prompt.as_mut().and_then(Prompt::take_screen);
     let printer = Printer::open(&args.run.output, launches, &options.symbols.activity, screen)?;
     let finished = job::run(printer, |out| match start {
-        Ok((target, script)) => {
-            let options = Options { null_stdin: matches!(script, Script::Pipe(_)), ..options };
-            run_session(&target, script, options, out)
+        Ok(((target, on_crash), script)) => {
+            let mut options = options;
+            // Standard input has the session's commands.
+            let nothing = || std::fs::File::open("/dev/null").ok().map(|file| Arc::new(file.into()));
+            options.launch.streams[0] = matches!(script, Script::Pipe(_)).then(nothing).flatten();
+            run_session(&target, script, on_crash, options, out)
         }
         Err(error) => out.refuse(error),
     });
@@ -72,6 +76,35 @@ impl RunArgs {
         }
     }
 
+    /// What to do at a hit and at a crash. `--core-file` alone asks for a core at a hit, if that `can_be`.
+    fn actions(&self, on_hit: Option<args::OnHit>, can_be: bool) -> Result<(Option<Action>, Option<Action>)> {
+        let core = || Action::Core(self.core_file.clone());
+        let on_crash = self.on_crash.map(|action| match action {
+            args::OnCrash::Stop => Action::Stop,
+            args::OnCrash::Core => core(),
+            args::OnCrash::Gdb => Action::Gdb,
+        });
+        let on_hit = match on_hit {
+            None => (can_be && self.core_file.is_some() && on_crash != Some(core())).then(core),
+            Some(args::OnHit::Stop) => Some(Action::Stop),
+            Some(args::OnHit::Core) => Some(core()),
+            Some(args::OnHit::Gdb) => Some(Action::Gdb),
+            Some(args::OnHit::Kill) => Some(Action::Kill),
+        };
+        let flag_with = |action| {
+            [("--on-hit", &on_hit), ("--on-crash", &on_crash)].into_iter().find(|it| *it.1 == action)
+        };
+        if self.core_file.is_some() && flag_with(Some(core())).is_none() {
+            let error = Error::new("--core-file goes with `--on-hit core` or `--on-crash core`");
+            return Err(error.with_hint("leave one of them out"));
+        }
+        match flag_with(Some(Action::Gdb)).filter(|_| find_program("gdb").is_none()) {
+            Some((flag, _)) => Err(Error::new(format!("`{flag} gdb` needs gdb, which is not on the PATH"))
+                .with_hint(format!("install it, or use `{flag} core`"))),
+            None => Ok((on_hit, on_crash)),
+        }
+    }
+
     fn options(&self) -> Options {
         Options {
             method: self.method.chosen(),
@@ -81,19 +114,16 @@ impl RunArgs {
             follow_forks: !self.no_follow_forks,
             max_rate: self.max_rate,
             owns_signals: true,
+            launch: Launch { no_aslr: self.no_aslr, ..Launch::default() },
             ..Options::default()
         }
     }
 }
 
 fn request(args: &WatchArgs) -> Result<WatchRequest> {
-    Ok(WatchRequest {
-        target: args.run.target(&args.specs[1..])?,
-        specs: specs(args)?,
-        pin: args.pin,
-        duration: args.duration,
-        on_hit: on_hit(args)?,
-    })
+    let (target, specs) = (args.run.target(&args.specs[1..])?, specs(args)?);
+    let (on_hit, on_crash) = args.run.actions(args.on_hit, true)?;
+    Ok(WatchRequest { target, specs, pin: args.pin, duration: args.duration, on_hit, on_crash })
 }
 
 fn specs(args: &WatchArgs) -> Result<Vec<Spec>> {
@@ -112,23 +142,4 @@ fn specs(args: &WatchArgs) -> Result<Vec<Spec>> {
         Ok(spec)
     };
     args.specs.iter().map(parse).collect()
-}
-
-fn on_hit(args: &WatchArgs) -> Result<Option<OnHit>> {
-    Ok(Some(match (args.on_hit, args.core_file.clone()) {
-        (None, None) => return Ok(None),
-        (Some(args::OnHit::Core) | None, path) => OnHit::Core(path),
-        (_, Some(_)) => {
-            return Err(
-                Error::new("--core-file goes with `--on-hit core`").with_hint("leave one of them out")
-            );
-        }
-        (Some(args::OnHit::Gdb), _) if find_program("gdb").is_none() => {
-            return Err(Error::new("`--on-hit gdb` needs gdb, which is not on the PATH")
-                .with_hint("install it, or use `--on-hit core`"));
-        }
-        (Some(args::OnHit::Gdb), _) => OnHit::Gdb,
-        (Some(args::OnHit::Stop), _) => OnHit::Stop,
-        (Some(args::OnHit::Kill), _) => OnHit::Kill,
-    }))
 }

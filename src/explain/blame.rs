@@ -9,7 +9,7 @@ const STRING_ROUTINES: &str = "memcpy memmove mempcpy memccpy memset memchr memr
     explicit_bzero strcpy strncpy strlcpy strscpy stpcpy stpncpy strcat strncat strlcat strlen strnlen \
     strcmp strncmp strchr strrchr strstr strtok strsep wmemcpy wmemmove wmemset wcscpy wcsncpy wcscat wcslen";
 
-pub(super) fn is_string_routine(frame: &Frame) -> bool {
+pub fn is_string_routine(frame: &Frame) -> bool {
     // Without its debug file, libc's tuned copies have no names.
     let Some(name) = frame.function.as_deref() else { return frame.is_in_libc() };
     let is_tuned = name.starts_with('_') || frame.is_in_libc() || frame.module.as_deref() == Some(VMLINUX);

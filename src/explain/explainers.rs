@@ -1,6 +1,6 @@
 //! An explainer for each address space, and the questions that the engine asks of them.
 
-use super::{Accessor, Explainer, Unwound, View, data};
+use super::{Accessor, Explainer, LiveFrame, Unwound, View, data};
 use crate::arch;
 use crate::model::{Access, Addr, AddrRange, Registers, SpaceId, Stack, StackPool, Trap};
 use crate::plan::{Breakpoint, Store};
@@ -92,11 +92,39 @@ impl Explainers {
         explainer.unwind(view, registers, &[], true)
     }
 
+    /// The frames of a held thread, and whether the outer ones could not be found.
+    pub fn live_frames(
+        &mut self,
+        tasks: &Tasks,
+        space: SpaceId,
+        registers: &Registers,
+    ) -> (Vec<LiveFrame>, bool) {
+        let (explainer, view, _) = self.open(tasks, space, None);
+        explainer.live_frames(view, registers)
+    }
+
     /// Where a held thread is.
     pub fn backtrace(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Arc<Stack> {
-        let unwound = self.unwind_held(tasks, space, registers);
+        let (frames, truncated) = self.live_frames(tasks, space, registers);
+        self.name_steps(
+            tasks,
+            space,
+            &Unwound { steps: frames.iter().map(|it| it.step).collect(), truncated },
+        )
+    }
+
+    pub fn name_steps(&mut self, tasks: &Tasks, space: SpaceId, unwound: &Unwound) -> Arc<Stack> {
         let (explainer, view, stacks) = self.open(tasks, space, None);
-        explainer.stack(view, stacks, &Trap::default(), &Accessor::default(), true, &unwound)
+        let returns = unwound.steps.first().is_some_and(|step| step.is_return);
+        explainer.stack(view, stacks, &Trap::default(), &Accessor::default(), !returns, unwound)
+    }
+
+    /// The instruction at `pc`, disassembled.
+    pub fn instruction_text(&mut self, tasks: &Tasks, space: SpaceId, pc: Addr) -> Option<Arc<str>> {
+        let view = self.open(tasks, space, None).1;
+        let (code, start, _) =
+            super::accessor::code_around(view, pc).filter(|_| view.mappings.is_code(pc))?;
+        Some(arch::instruction_at(&code, start, pc)?.text)
     }
 
     /// The stack of a trap on `access`, made by `accessor`.

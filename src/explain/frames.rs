@@ -130,7 +130,8 @@ impl Explainer {
         if let Some(first) = addresses.first_mut() {
             *first = match &accessor.instruction {
                 Some(instruction) => (instruction.addr, instruction.addr),
-                None => (first.0, first.0.wrapping_sub((!at_trap && trap.in_kernel).into())),
+                None if !at_trap && !trap.in_kernel => *first,
+                None => (first.0, first.0.wrapping_sub((!at_trap).into())),
             };
         }
         let key: SmallVec<[u64; 64]> =

@@ -15,10 +15,10 @@ mod unwind;
 mod value;
 
 pub use accessor::Accessor;
-pub use blame::responsible_frames;
+pub use blame::{is_string_routine, responsible_frames};
 pub use explainers::Explainers;
 pub use repeat::{continues, more_to_come};
-pub use unwind::Unwound;
+pub use unwind::{LiveFrame, Step, Unwound};
 pub use value::{Observation, observe};
 
 use crate::arch::Instruction;

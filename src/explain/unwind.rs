@@ -27,6 +27,13 @@ impl Step {
     }
 }
 
+/// A frame with the registers that it will go on with. In a caller, only the preserved ones mean anything.
+#[derive(Clone, Copy)]
+pub struct LiveFrame {
+    pub step: Step,
+    pub registers: Registers,
+}
+
 #[derive(Default)]
 pub struct Unwound {
     pub steps: SmallVec<[Step; 32]>,
@@ -179,6 +186,26 @@ fn find_rule(view: View, step: Step) -> Rule {
     Rule { how: how.unwrap_or(How::FramePointer), outermost }
 }
 
+/// The caller's registers, for a thread whose call has led to no code. `None` if a return has led there.
+fn caller_of_nothing(view: View, registers: &Registers) -> Option<Registers> {
+    let (mut caller, sp) = (*registers, arch::stack_pointer(registers));
+    let (returns_to, last_return) = match arch::LINK_REGISTER {
+        Some(link) => (registers.addr_in(link), Some(registers.addr_in(link))),
+        None => {
+            caller.general[usize::from(arch::STACK_POINTER)] = sp.get().wrapping_add(8);
+            (view.memory.pointer(sp)?, view.memory.pointer(sp.wrapping_sub(8)))
+        }
+    };
+    caller.pc = arch::code_address(returns_to.get());
+    let (code, start, _) = super::accessor::code_around(view, caller.pc_addr().wrapping_sub(1))?;
+    // An old zero below the stack pointer is too common to tell of a return.
+    let has_returned =
+        last_return == Some(registers.pc_addr()) && (registers.pc != 0 || returns_to.is_null());
+    let follows_call =
+        arch::LINK_REGISTER.is_some() || arch::first_call_of(&code, start, caller.pc_addr()).is_some();
+    (follows_call && !has_returned && view.mappings.is_code(caller.pc_addr())).then_some(caller)
+}
+
 impl Explainer {
     fn rule(&mut self, view: View, step: Step) -> &Rule {
         self.rules.entry(step.code()).or_insert_with(|| {
@@ -200,11 +227,39 @@ impl Explainer {
     /// `copied` is the stack from the stack pointer up. With `live`, memory is as it was at the trap.
     pub fn unwind(&mut self, view: View, registers: &Registers, copied: &[u8], live: bool) -> Unwound {
         let stack = StackMemory::new(arch::stack_pointer(registers), copied, live.then_some(view.memory));
-        let (mut unwound, mut registers, mut is_return) = (Unwound::default(), *registers, false);
-        while unwound.steps.len() < MAX_FRAMES {
+        let mut steps = SmallVec::new();
+        let is_whole = self.walk(view, (*registers, false), &stack, |step, _| steps.push(step));
+        Unwound { steps, truncated: !is_whole }
+    }
+
+    /// The frames of a held thread, and whether the outer ones could not be found. Where a bad call has led
+    /// to no code, its caller comes next.
+    pub fn live_frames(&mut self, view: View, registers: &Registers) -> (Vec<LiveFrame>, bool) {
+        let (stack, mut frames) = (StackMemory::new(Addr::NULL, &[], Some(view.memory)), Vec::new());
+        let mut start = (*registers, false);
+        if !view.mappings.is_code(registers.pc_addr()) {
+            let step = Step { pc: registers.pc_addr(), is_return: false, frame_address: None };
+            frames.push(LiveFrame { step, registers: *registers });
+            let Some(caller) = caller_of_nothing(view, registers) else { return (frames, true) };
+            start = (caller, true);
+        }
+        let is_whole =
+            self.walk(view, start, &stack, |step, &registers| frames.push(LiveFrame { step, registers }));
+        (frames, !is_whole)
+    }
+
+    /// Tells whether it got to the outermost frame.
+    fn walk(
+        &mut self,
+        view: View,
+        (mut registers, mut is_return): (Registers, bool),
+        stack: &StackMemory,
+        mut visit: impl FnMut(Step, &Registers),
+    ) -> bool {
+        for _ in 0..MAX_FRAMES {
             let mut step = Step { pc: registers.pc_addr(), is_return, frame_address: None };
             let rule = self.rule(view, step);
-            let mut frame = Frame { registers: &registers, address: None, stack: &stack };
+            let mut frame = Frame { registers: &registers, address: None, stack };
             let (caller, crosses_signal) = match &rule.how {
                 How::Table(row) => {
                     frame.address = frame.value(&row.frame_address).map(Addr::new);
@@ -214,13 +269,10 @@ impl Explainer {
                 How::FramePointer => (frame.caller_by_frame_pointer(), false),
             };
             (step.frame_address, step.is_return) = (frame.address, is_return && !crosses_signal);
-            unwound.steps.push(step);
-            let Some(caller) = caller.filter(|_| !rule.outermost) else {
-                unwound.truncated = !rule.outermost;
-                return unwound;
-            };
+            visit(step, &registers);
+            let Some(caller) = caller.filter(|_| !rule.outermost) else { return rule.outermost };
             if caller.pc == 0 {
-                return unwound;
+                return true;
             }
             let (from, to) = (arch::stack_pointer(&registers), arch::stack_pointer(&caller));
             let advances = crosses_signal || to > from || to == from && !is_return;
@@ -233,7 +285,6 @@ impl Explainer {
             }
             (registers, is_return) = (caller, !crosses_signal);
         }
-        unwound.truncated = true;
-        unwound
+        false
     }
 }

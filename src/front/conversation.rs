@@ -3,6 +3,7 @@
 use super::driver::Driver;
 use super::interpreter::{Interpreter, Leave};
 use super::relay::Role;
+use super::watch::Action;
 use crate::model::{Record, Source};
 use crate::session::{Ending, Options, Output, Target};
 use crate::spec::{Command, parse_script};
@@ -25,7 +26,13 @@ pub enum Script {
     Prompt(Receiver<Input>),
 }
 
-pub fn run_session(target: &Target, script: Script, options: Options, out: Output) -> Ending {
+pub fn run_session(
+    target: &Target,
+    script: Script,
+    on_crash: Option<Action>,
+    options: Options,
+    out: Output,
+) -> Ending {
     let has_prompt = matches!(script, Script::Prompt(_));
     // Only its parent and its tracer learn a process's status.
     let reads_status = matches!(&script, Script::Whole(commands) if commands.iter().any(|it| it.source.slice(it.span).contains("$exit")));
@@ -41,13 +48,13 @@ pub fn run_session(target: &Target, script: Script, options: Options, out: Outpu
     };
     let traced = if reads_status { driver.session().start_tracing() } else { Ok(()) };
     if let Err(error) = traced.and_then(|()| driver.load_libraries(true)) {
-        return driver.into_session().finish(Some(error));
+        return driver.finish(Some(error));
     }
     let mut interpreter = Interpreter::new(driver, target, has_prompt);
-    let result = match script {
+    let result = interpreter.catch_from_start(on_crash).map_err(Leave::from).and_then(|()| match script {
         Script::Whole(commands) => interpreter.run(&commands),
         Script::Pipe(inputs) | Script::Prompt(inputs) => converse(&mut interpreter, &inputs, has_prompt),
-    };
+    });
     let (mut driver, debug) = interpreter.into_parts();
     let (status, mut failure) = match result {
         Err(Leave::Exit(status)) => (status, None),
@@ -57,7 +64,7 @@ pub fn run_session(target: &Target, script: Script, options: Options, out: Outpu
     if driver.session().command().is_some() && !driver.session().is_detached() {
         failure = failure.or(driver.session().kill().err());
     }
-    let ending = driver.into_session().finish(failure);
+    let ending = driver.finish(failure);
     Ending { status: Some(status), child: None, debug, failed: ending.failed && status == 0, ..ending }
 }
 

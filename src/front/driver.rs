@@ -1,14 +1,18 @@
 //! A session together with the signals that are sent to tripline while it runs.
 
 use super::relay::{Relay, Request, Role};
-use crate::model::Result;
+use crate::model::{Error, Result};
 use crate::session::{self, Ending, Options, Output, Session, Stop, Target};
+use nix::unistd::{Whence, lseek};
+use std::io::stdin;
 
 /// Why [`Driver::run`] has returned.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     /// [`Session::take_halt`] has the hit.
     Hit,
+    /// [`Session::take_caught`] says what.
+    Caught,
     /// The caller's condition came true.
     Reached,
     /// Ctrl-C at a prompt.
@@ -19,6 +23,12 @@ pub enum Outcome {
 pub struct Driver {
     session: Session,
     relay: Relay,
+    target: Target,
+    options: Options,
+    /// Where standard input stood at the start, if it is a file.
+    input_offset: Option<i64>,
+    /// Whether a run before a restart was.
+    was_incomplete: bool,
 }
 
 impl Driver {
@@ -32,17 +42,50 @@ impl Driver {
     ) -> Result<Self, Ending> {
         let relay = Relay::install(role, target);
         let options = Options { keeps_interrupts: role == Role::Prompt, ..options.clone() };
+        let input_offset =
+            lseek(stdin(), 0, Whence::SeekCur).ok().filter(|_| options.launch.streams[0].is_none());
         let session =
             session::start(target, needs_names, &options, out).map_err(|(error, out)| out.refuse(error))?;
-        Ok(Self { session, relay })
+        Ok(Self { session, relay, target: target.clone(), options, input_offset, was_incomplete: false })
     }
 
     pub fn session(&mut self) -> &mut Session {
         &mut self.session
     }
 
-    pub fn into_session(self) -> Session {
-        self.session
+    /// Ends the session, and sends its summary.
+    pub fn finish(mut self, failure: Option<Error>) -> Ending {
+        let ending = self.session.finish(failure);
+        Ending { incomplete: ending.incomplete || self.was_incomplete, ..ending }
+    }
+
+    /// Starts the command for whose duration the kernel is watched, if there is one that has not run yet.
+    pub fn launch_beside_kernel(&mut self) -> Result<()> {
+        match &mut self.target {
+            Target::Kernel(command) if !command.is_empty() => {
+                self.session.launch_beside_kernel(&std::mem::take(command), &self.options.launch)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends this run with its summary, and begins another with the same watches.
+    pub fn restart(&mut self) -> Result<()> {
+        if !matches!(self.target, Target::Launch(_)) {
+            let error = Error::new("only a command that tripline has launched can be started again");
+            return Err(error.with_hint("start a session with `-- COMMAND`"));
+        }
+        if !self.session.is_detached() {
+            self.session.kill()?;
+        }
+        self.was_incomplete |= self.session.finish(None).incomplete;
+        self.input_offset.map(|offset| lseek(stdin(), offset, Whence::SeekSet));
+        let out = self.session.output().successor();
+        let next = session::start(&self.target, false, &self.options, out).map_err(|(error, _)| error)?;
+        let mut earlier = std::mem::replace(&mut self.session, next);
+        self.load_libraries(true)?;
+        self.session.succeed(&mut earlier);
+        Ok(())
     }
 
     /// The status for a signal that made tripline give up on a command that is still running.
@@ -73,6 +116,7 @@ impl Driver {
             }
             return Ok(match (stop, request) {
                 (Stop::Hit, _) => Outcome::Hit,
+                (Stop::Caught, _) => Outcome::Caught,
                 (Stop::Ended, _) | (_, Some(Request::End)) => Outcome::Ended,
                 (_, Some(Request::Interrupt)) => Outcome::Interrupted,
                 (Stop::Requested, None) => Outcome::Reached,

@@ -1,13 +1,14 @@
 //! What each command of the session language does, and the blocks that run at hits.
 
 use super::driver::{Driver, Outcome};
+use super::position::{Position, Return};
+use super::watch::{Action, act};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Pid, Record, Result, ThreadRow, Tid, WatchId};
-use crate::session::{Halt, Inspection, Session, Target, Watch};
-use crate::spec::{Command, CommandKind, Expression, Query, help};
+use crate::session::{Catch, Catches, Caught, Inspection, Session, Target, Watch};
+use crate::spec::{Command, CommandKind, Expression, FrameMove, Query, help};
 use crate::target::procfs;
 use rustc_hash::FxHashMap;
-use std::ffi::OsString;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -23,15 +24,23 @@ impl From<Error> for Leave {
     }
 }
 
+#[derive(Clone)]
+enum OnCrash {
+    Stop,
+    Run(Rc<[Command]>),
+    /// By `--on-crash`.
+    Act(Action),
+}
+
 pub struct Interpreter {
     driver: Driver,
     has_prompt: bool,
     is_launched: bool,
-    /// The command that runs beside a kernel watch, until the first `continue` starts it.
-    beside_kernel: Vec<OsString>,
     blocks: FxHashMap<WatchId, Rc<[Command]>>,
-    /// The hit that the target is stopped at, or whose block is running.
-    halt: Option<Halt>,
+    /// `None` while crashes are not caught.
+    on_crash: Option<OnCrash>,
+    /// Where the target is stopped, or which stop's block is running.
+    position: Position,
     /// The target stays stopped between commands. One that was attached to otherwise runs.
     stopped: bool,
     stop_requested: bool,
@@ -46,13 +55,26 @@ impl Interpreter {
             driver,
             has_prompt,
             is_launched,
-            beside_kernel: if let Target::Kernel(command) = target { command.clone() } else { Vec::new() },
             blocks: FxHashMap::default(),
-            halt: None,
+            on_crash: None,
+            position: Position::default(),
             stopped: is_launched,
             stop_requested: false,
             debug: None,
         }
+    }
+
+    /// Catches crashes for `action`; or without one at a prompt, where that takes no tracing of its own.
+    pub fn catch_from_start(&mut self, action: Option<Action>) -> Result<()> {
+        let by_default =
+            (self.has_prompt && self.session().capabilities().can_hold()).then_some(OnCrash::Stop);
+        action.map(OnCrash::Act).or(by_default).map_or(Ok(()), |on_crash| self.catch_crashes(on_crash))
+    }
+
+    fn catch_crashes(&mut self, on_crash: OnCrash) -> Result<()> {
+        self.session().catch(Catches { crashes: true, ..Catches::default() })?;
+        self.on_crash = Some(on_crash);
+        Ok(())
     }
 
     pub fn into_parts(self) -> (Driver, Option<(Pid, usize)>) {
@@ -67,10 +89,10 @@ impl Interpreter {
     /// that starts if the answer cannot be had without.
     fn ask<T>(&mut self, question: impl Fn(&Inspection) -> Result<T>) -> Result<T> {
         let session = self.driver.session();
-        match question(&session.inspect(self.halt.as_ref())) {
+        match question(&self.position.inspect(session)) {
             Err(error) if session.can_start_tracing() => {
                 session.start_tracing().map_err(|_| error)?;
-                question(&session.inspect(self.halt.as_ref()))
+                question(&self.position.inspect(session))
             }
             answer => answer,
         }
@@ -112,7 +134,7 @@ impl Interpreter {
         } else if self.stopped || self.session().has_ended() {
             Ok(self.driver.idle())
         } else {
-            self.resume(has_input).map(|()| true)
+            self.resume(has_input, None).map(|()| true)
         }
     }
 
@@ -146,7 +168,17 @@ impl Interpreter {
             CommandKind::Enable(number) => {
                 self.existing(number).and_then(|watch| self.session().enable(watch))?
             }
-            CommandKind::Continue(time) => self.proceed(*time)?,
+            CommandKind::CatchCrash(block) => {
+                self.catch_crashes(block.clone().map_or(OnCrash::Stop, OnCrash::Run))?
+            }
+            CommandKind::Continue(time) => self.proceed(*time, None)?,
+            CommandKind::Finish => self.finish()?,
+            CommandKind::Restart => self.restart()?,
+            CommandKind::Frame(how, count) => {
+                let count =
+                    count.as_ref().map(|count| self.ask(|target| target.number(count))).transpose()?;
+                self.choose_frame(*how, count)?;
+            }
             CommandKind::Stop => self.stop_requested = true,
             CommandKind::Set { name, value } => {
                 let value = self.ask(|target| target.capture(value))?;
@@ -163,21 +195,21 @@ impl Interpreter {
             }
             CommandKind::Core(path) => {
                 let tid = self.hold_all()?;
-                self.session().save_core(tid, path.as_ref())?;
+                self.driver.session().save_core(tid, self.position.crashed(), path.as_ref())?;
             }
             CommandKind::Gdb => {
                 let tid = self.hold_all()?;
-                self.debug = Some(self.session().leave_stopped(tid)?);
+                self.debug = Some(self.driver.session().leave_stopped(tid, self.position.crashed())?);
                 return Err(Leave::Exit(0));
             }
             CommandKind::Detach => {
                 self.session().detach();
-                self.halt = None;
+                self.position = Position::default();
                 self.say(Record::Note("detached; the target runs on".into()));
             }
             CommandKind::Kill => {
                 self.session().kill()?;
-                self.halt = None;
+                self.position = Position::default();
                 self.say(Record::Note("killed the target".into()));
             }
             CommandKind::Show(query) => self.answer(query).map(|answer| self.say(answer))?,
@@ -225,8 +257,7 @@ impl Interpreter {
             Query::Print(expr) => self.ask(|target| target.print(expr))?,
             Query::Backtrace => {
                 let tid = self.hold_all()?;
-                let at_hit = self.halt.as_ref().map(|halt| halt.hit.stack.clone());
-                let stack = at_hit.map_or_else(|| self.session().backtrace(tid), Ok)?;
+                let stack = self.position.backtrace(self.driver.session())?;
                 Record::Backtrace { tid: tid.0, comm: procfs::comm(tid), stack }
             }
             Query::Registers => {
@@ -263,21 +294,43 @@ impl Interpreter {
     fn hold_all(&mut self) -> Result<Tid> {
         self.session().start_tracing()?;
         self.session().interrupt();
-        Ok(self.driver.session().current_thread(self.halt.as_ref()).unwrap_or_default())
+        Ok(self.position.thread(self.driver.session()))
     }
 
-    fn proceed(&mut self, time: Option<Duration>) -> Result<(), Leave> {
+    fn choose_frame(&mut self, how: FrameMove, count: Option<u64>) -> Result<()> {
+        self.hold_all()?;
+        let chosen = self.position.choose(self.driver.session(), how, count)?;
+        // The frame would be gone by the next command.
+        self.stopped |= self.position.halt().is_none() && self.position.crashed().is_none();
+        self.say(chosen);
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<(), Leave> {
+        self.hold_all()?;
+        let goal = self.position.return_point(self.driver.session())?;
+        let pid = self.session().process_of_held(goal.tid)?;
+        self.session().set_waypoints(pid, vec![goal.addr])?;
+        let result = self.proceed(None, Some(goal));
+        self.session().clear_waypoints();
+        result
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        self.driver.restart()?;
+        (self.position, self.stopped) = (Position::default(), true);
+        self.on_crash.clone().map_or(Ok(()), |on_crash| self.catch_crashes(on_crash))
+    }
+
+    fn proceed(&mut self, time: Option<Duration>, goal: Option<Return>) -> Result<(), Leave> {
         if self.session().has_ended() {
             self.say(Record::Note("the target is not running any more".into()));
             return Ok(());
         }
-        let command = std::mem::take(&mut self.beside_kernel);
-        if !command.is_empty() {
-            self.session().launch_beside_kernel(&command)?;
-        }
+        self.driver.launch_beside_kernel()?;
         self.stopped = false;
         let deadline = time.map(|time| Instant::now() + time);
-        let result = self.resume(|| deadline.is_some_and(|deadline| Instant::now() >= deadline));
+        let result = self.resume(|| deadline.is_some_and(|deadline| Instant::now() >= deadline), goal);
         self.session().interrupt();
         self.stopped |= self.is_launched && self.session().capabilities().can_hold();
         result
@@ -293,23 +346,61 @@ impl Interpreter {
         Ok(())
     }
 
-    /// Runs the target, and the blocks of the watches that fire, until `reached` or a stop.
-    fn resume(&mut self, mut reached: impl FnMut() -> bool) -> Result<(), Leave> {
+    /// Runs the block for a hit or a crash, or without one stops. Tells whether the target stays stopped.
+    fn handle(&mut self, what: &str, block: Option<Rc<[Command]>>) -> Result<bool, Leave> {
+        self.stop_requested = block.is_none();
+        let result = self.block(&block.unwrap_or_default());
+        let stays = self.stop_requested || matches!(result, Err(Leave::Failed(_)));
+        if stays {
+            self.stop(what)?;
+        }
+        result.map(|()| stays)
+    }
+
+    /// Tells whether the target stays stopped.
+    fn take_caught(&mut self, goal: Option<Return>) -> Result<bool, Leave> {
+        let Some(Caught { pid, tid, what }) = self.session().take_caught() else { return Ok(false) };
+        match (what, self.on_crash.clone()) {
+            (Catch::Crash(crashed), Some(OnCrash::Act(action))) => {
+                self.debug = act(self.session(), &action, (pid, tid), Some(&crashed))?;
+                self.debug.map_or(Ok(false), |_| Err(Leave::Exit(0)))
+            }
+            (Catch::Crash(crashed), on_crash) => {
+                self.position = Position::at_crash(tid, crashed);
+                self.handle(
+                    "crash",
+                    if let Some(OnCrash::Run(block)) = on_crash { Some(block) } else { None },
+                )
+            }
+            // A deeper call of the same function returns to the same address.
+            (Catch::Waypoint(registers), _)
+                if goal.is_some_and(|it| {
+                    it.tid == tid && arch::stack_pointer(&registers) >= it.stack_pointer
+                }) =>
+            {
+                self.position = Position::after_return(tid, registers);
+                self.stop("returned")?;
+                self.choose_frame(FrameMove::To, Some(0))?;
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Runs the target, and the blocks of the watches that fire, until `reached`, the `goal` or a stop.
+    fn resume(&mut self, mut reached: impl FnMut() -> bool, goal: Option<Return>) -> Result<(), Leave> {
         loop {
-            self.halt = None;
+            self.position = Position::default();
             match self.driver.run(|_| reached())? {
                 Outcome::Hit => {
-                    self.halt = self.session().take_halt();
-                    let watch = self.halt.as_ref().map(|halt| WatchId(halt.hit.place.watch));
-                    let block = watch.and_then(|watch| self.blocks.get(&watch).cloned());
-                    self.stop_requested = block.is_none();
-                    let result = self.block(&block.unwrap_or_default());
-                    if self.stop_requested || matches!(result, Err(Leave::Failed(_))) {
-                        self.stop("hit")?;
-                        return result;
+                    self.position = Position::at_hit(self.session().take_halt());
+                    let watch = self.position.halt().map(|halt| WatchId(halt.hit.place.watch));
+                    if self.handle("hit", watch.and_then(|watch| self.blocks.get(&watch).cloned()))? {
+                        return Ok(());
                     }
-                    result?;
                 }
+                Outcome::Caught if self.take_caught(goal)? => return Ok(()),
+                Outcome::Caught => {}
                 Outcome::Interrupted => return Ok(self.stop("interrupted")?),
                 Outcome::Reached => return Ok(()),
                 Outcome::Ended => {

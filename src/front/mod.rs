@@ -5,9 +5,10 @@
 mod conversation;
 mod driver;
 mod interpreter;
+mod position;
 mod relay;
 mod watch;
 
 pub use conversation::{Input, Script, run_session};
 pub use relay::{insistent_ending, survive_file_size_limit, wait_for_child};
-pub use watch::{OnHit, WatchRequest, run_watch};
+pub use watch::{Action, WatchRequest, run_watch};

@@ -1,15 +1,16 @@
-//! The `watch` command: arm, report until the end, and act at the first hit if asked.
+//! The `watch` command: arm, report until the end, and act at the first hit or at a crash if asked.
 
 use super::driver::{Driver, Outcome};
 use super::relay::Role;
 use crate::model::{Pid, Result, Tid};
-use crate::session::{Ending, Options, Output, Session, Target, Watch};
+use crate::session::{Catch, Catches, Caught, Crashed, Ending, Options, Output, Session, Target, Watch};
 use crate::spec::{Spec, Subject};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+/// What to do with a thread that is held at the first hit, or at a crash.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum OnHit {
+pub enum Action {
     Stop,
     /// Without a path, the file is named after the process.
     Core(Option<PathBuf>),
@@ -23,7 +24,8 @@ pub struct WatchRequest {
     pub specs: Vec<Spec>,
     pub pin: bool,
     pub duration: Option<Duration>,
-    pub on_hit: Option<OnHit>,
+    pub on_hit: Option<Action>,
+    pub on_crash: Option<Action>,
 }
 
 pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> Ending {
@@ -36,7 +38,7 @@ pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> Endin
     let (debug, failure) =
         watch(&mut driver, request).map_or_else(|error| (None, Some(error)), |debug| (debug, None));
     let gave_up = driver.gave_up();
-    let ending = driver.into_session().finish(failure);
+    let ending = driver.finish(failure);
     match (gave_up, &request.target) {
         (Some(status), _) => Ending { status: Some(status), child: None, ..ending },
         (None, Target::Attach(_)) => Ending { debug, status: None, ..ending },
@@ -48,38 +50,55 @@ pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> Endin
 fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usize)>> {
     let watch =
         |spec: &Spec| Watch { pin: request.pin, stops: request.on_hit.is_some(), ..Watch::new(spec.clone()) };
+    if request.on_crash.is_some() {
+        driver.session().catch(Catches { crashes: true, ..Catches::default() })?;
+    }
     driver.session().add(request.specs.iter().map(watch).collect())?;
     driver.load_libraries(false)?;
-    if let Target::Kernel(command) = &request.target
-        && !command.is_empty()
-    {
-        driver.session().launch_beside_kernel(command)?;
-    }
+    driver.launch_beside_kernel()?;
     let deadline = request.duration.map(|duration| Instant::now() + duration);
     // Nothing can bring back a kernel watch that has been taken away.
     let is_over = |session: &Session| {
         deadline.is_some_and(|deadline| Instant::now() >= deadline)
             || session.capabilities().watches_kernel && !session.has_enabled_watch()
     };
-    while driver.run(is_over)? == Outcome::Hit {
+    let mut debug = None;
+    while debug.is_none() && matches!(driver.run(is_over)?, Outcome::Hit | Outcome::Caught) {
         let session = driver.session();
-        let Some((halt, action)) = session.take_halt().zip(request.on_hit.as_ref()) else { continue };
-        let (pid, tid) = (halt.hit.pid, Tid(halt.hit.tid));
-        // Whatever other threads do until they are held comes after the first hit.
-        session.stop_holding(!matches!(action, OnHit::Core(_)));
-        match action {
-            OnHit::Core(path) => {
-                session.save_core(tid, &path.clone().unwrap_or_else(|| format!("core.{pid}").into()))?
-            }
-            OnHit::Kill => session.kill()?,
-            OnHit::Gdb => return session.leave_stopped(tid).map(Some),
-            OnHit::Stop => {
-                session.leave_stopped(tid)?;
-                session.output().note(format!(
-                    "process {pid} is stopped at the hit; inspect it with `gdb -p {pid}`, \
-                     or let it go on with `kill -CONT {pid}`"
-                ));
-            }
+        if let Some((halt, action)) = session.take_halt().zip(request.on_hit.as_ref()) {
+            // Whatever other threads do until they are held comes after the first hit.
+            session.stop_holding(!matches!(action, Action::Core(_)));
+            debug = act(session, action, (Pid(halt.hit.pid), Tid(halt.hit.tid)), None)?;
+        } else if let Some((Caught { pid, tid, what: Catch::Crash(crashed) }, action)) =
+            session.take_caught().zip(request.on_crash.as_ref())
+        {
+            debug = act(session, action, (pid, tid), Some(&crashed))?;
+        }
+    }
+    Ok(debug)
+}
+
+/// Gives the process and thread to hand to gdb, if any.
+pub(super) fn act(
+    session: &mut Session,
+    action: &Action,
+    (pid, tid): (Pid, Tid),
+    crashed: Option<&Crashed>,
+) -> Result<Option<(Pid, usize)>> {
+    session.interrupt();
+    match action {
+        Action::Core(path) => {
+            session.save_core(tid, crashed, &path.clone().unwrap_or_else(|| format!("core.{pid}").into()))?
+        }
+        Action::Kill => session.kill()?,
+        Action::Gdb => return session.leave_stopped(tid, crashed).map(Some),
+        Action::Stop => {
+            session.leave_stopped(tid, crashed)?;
+            let what = if crashed.is_some() { "its crash" } else { "the hit" };
+            session.output().note(format!(
+                "process {pid} is stopped at {what}; inspect it with `gdb -p {pid}`, \
+                 or let it go on with `kill -CONT {pid}`"
+            ));
         }
     }
     Ok(None)

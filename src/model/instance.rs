@@ -138,6 +138,8 @@ pub enum Hook {
     /// A call of an IFUNC resolver, and its return.
     Resolver(WatchId),
     ResolverReturn(WatchId),
+    /// The session's caller wants to know of each thread that gets there.
+    Waypoint,
     /// The kernel is about to free a module.
     ModuleUnload,
 }
@@ -163,7 +165,7 @@ impl Purpose {
             Self::Hook(Hook::Entry { watch, .. } | Hook::Resolver(watch) | Hook::ResolverReturn(watch)) => {
                 Some(*watch)
             }
-            Self::Hook(Hook::Loader | Hook::ModuleUnload) => None,
+            Self::Hook(Hook::Loader | Hook::Waypoint | Hook::ModuleUnload) => None,
         }
     }
 }

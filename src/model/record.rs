@@ -1,6 +1,6 @@
 //! What commands have to say, beyond the events that the library hands out.
 
-use super::{Error, Event, Hit, Placed, SizeSource, Stack, Value};
+use super::{Crash, Error, Event, Origin, Placed, SizeSource, Stack, Value, Verdict};
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -26,12 +26,13 @@ pub enum Record {
     },
     Threads(Vec<ThreadRow>),
     Registers(Vec<(&'static str, u64)>),
-    /// A launched program died of a signal.
-    Crash {
-        signal: String,
-        tid: i32,
-        stack: Option<Arc<Stack>>,
-        last_writes: Vec<Hit>,
+    Crash(Box<Crash>),
+    Origin(Box<Origin>),
+    Verdict(Verdict),
+    /// The frame that names refer to, as `backtrace` numbers it.
+    Frame {
+        number: usize,
+        stack: Arc<Stack>,
     },
     /// The totals so far, for a live table.
     Progress(super::Summary),

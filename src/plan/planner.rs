@@ -192,6 +192,12 @@ impl Planner {
         Budget { rules, needs: demand.hooks.iter().map(hook_need).collect() }
     }
 
+    /// Whether the hooks and all of the context's own instances have slots.
+    pub fn covers(&self, demand: &Demand) -> bool {
+        let mut budget = self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok());
+        budget.add(demand.own.iter().flat_map(|wanted| self.needs_of(wanted)))
+    }
+
     /// Whether a thread can take one more call, beside the hooks and its other instances.
     pub fn has_room_for(&self, demand: &Demand, call: &Wanted) -> bool {
         let goes_wide = self.is_flexible(call) || call.instance.is_wide();

@@ -3,9 +3,9 @@
 use super::engine::{Engine, Turn};
 use super::inspect::{self, Inspection};
 use super::timeline::Step;
-use super::{Ending, Halt, Output};
+use super::{Catches, Caught, Crashed, Ending, Halt, HeldThread, Launch, Output};
 use crate::model::{
-    Error, ErrorKind, Event, GapKind, Pid, Record, Remark, Result, Stack, Tid, WatchId, WatchRow,
+    Addr, Error, ErrorKind, Event, GapKind, Pid, Record, Remark, Result, Stack, Tid, WatchId, WatchRow,
 };
 use crate::plan::{Capabilities, admission};
 use crate::sizer::Object;
@@ -28,6 +28,8 @@ const EXECS_TO_OUTLAST: usize = 20;
 pub enum Stop {
     /// A watch that stops has a hit, which [`Session::take_halt`] gives. Only its thread is held.
     Hit,
+    /// [`Session::take_caught`] says what. Only that thread is held.
+    Caught,
     /// Job control has stopped the launched command.
     JobControl,
     /// The caller's condition has come true.
@@ -39,13 +41,13 @@ pub enum Stop {
 /// All of ptrace happens on the thread that owns this.
 pub struct Session {
     engine: Engine,
-    null_stdin: bool,
     is_disarmed: bool,
+    has_summed_up: bool,
 }
 
 impl Session {
-    pub(super) fn new(engine: Engine, null_stdin: bool) -> Self {
-        Self { engine, null_stdin, is_disarmed: false }
+    pub(super) fn new(engine: Engine) -> Self {
+        Self { engine, is_disarmed: false, has_summed_up: false }
     }
 
     pub fn capabilities(&self) -> &Capabilities {
@@ -289,9 +291,9 @@ impl Session {
     }
 
     /// Starts the command for whose duration the kernel is watched.
-    pub fn launch_beside_kernel(&mut self, command: &[OsString]) -> Result<()> {
+    pub fn launch_beside_kernel(&mut self, command: &[OsString], how: &Launch) -> Result<()> {
         self.flush();
-        let pid = self.engine.tasks.threads().spawn(command, self.null_stdin)?;
+        let pid = self.engine.tasks.threads().spawn(command, how)?;
         self.engine.state.set_command(pid);
         Ok(())
     }
@@ -338,6 +340,8 @@ impl Session {
         state.take_failure().map_or(Ok(()), Err)?;
         Ok(if state.has_halt() {
             Some(Stop::Hit)
+        } else if state.has_caught() {
+            Some(Stop::Caught)
         } else if state.has_ended() {
             Some(Stop::Ended)
         } else if is_requested {
@@ -350,6 +354,29 @@ impl Session {
     /// The oldest hit that holds its thread. That stays held until the next [`resume`](Self::resume).
     pub fn take_halt(&mut self) -> Option<Halt> {
         self.engine.state.take_halt()
+    }
+
+    /// Chooses what else holds a thread. That needs the target traced, which starts if it may.
+    pub fn catch(&mut self, catches: Catches) -> Result<()> {
+        self.start_tracing()?;
+        if !self.capabilities().can_hold() {
+            return Err(admission::no_held_thread(self.capabilities()));
+        }
+        if let Some(tracer) = self.engine.tasks.threads().tracer().filter(|_| catches.system_calls) {
+            tracer.follow_all_calls();
+        }
+        self.engine.state.set_catches(catches);
+        Ok(())
+    }
+
+    /// The oldest thread that was caught. It stays held until the next [`resume`](Self::resume).
+    pub fn take_caught(&mut self) -> Option<Caught> {
+        self.engine.state.take_caught()
+    }
+
+    /// `None` unless the thread is held.
+    pub fn held(&mut self, tid: Tid) -> Option<HeldThread<'_>> {
+        HeldThread::new(&mut self.engine, tid)
     }
 
     /// Makes the next [`resume`](Self::resume) say that the session has ended.
@@ -413,12 +440,13 @@ impl Session {
         halt.map(|halt| Tid(halt.hit.tid)).or_else(|| self.threads().first().map(|&(_, tid)| tid)).or(first)
     }
 
-    /// The names and values of this moment: at `halt`, or with every thread held.
-    pub fn inspect<'a>(&'a mut self, halt: Option<&'a Halt>) -> Inspection<'a> {
+    /// The names and values of this moment: at `halt`, or with every thread held. They are those of `tid`,
+    /// or else of the [current thread](Self::current_thread).
+    pub fn inspect<'a>(&'a mut self, tid: Option<Tid>, halt: Option<&'a Halt>) -> Inspection<'a> {
         if halt.is_none() {
             self.interrupt();
         }
-        let tid = self.current_thread(halt);
+        let tid = tid.or_else(|| self.current_thread(halt));
         inspect::at(&mut self.engine, tid, halt)
     }
 
@@ -441,38 +469,42 @@ impl Session {
     }
 
     pub fn backtrace(&mut self, tid: Tid) -> Result<Arc<Stack>> {
-        let registers = self.registers(tid)?;
-        let Engine { tasks, explainers, .. } = &mut self.engine;
-        let Some(space) = tasks.space_of_thread(tid) else { return Ok(Arc::default()) };
-        tasks.catch_up_on_mappings(space);
-        Ok(explainers.backtrace(tasks, space, &registers))
+        self.registers(tid)?;
+        Ok(self.held(tid).map(|mut thread| thread.backtrace()).unwrap_or_default())
     }
 
-    fn process_of_held(&mut self, tid: Tid) -> Result<Pid> {
+    pub fn process_of_held(&mut self, tid: Tid) -> Result<Pid> {
         self.registers(tid)?;
         Ok(self.engine.tasks.thread_info(tid).map_or(Pid(tid.0), |thread| thread.pid))
     }
 
-    /// Saves the process of `tid`. Every thread must be held.
-    pub fn save_core(&mut self, tid: Tid, path: &Path) -> Result<()> {
+    /// Saves the process of `tid`, which may have `crashed`. Every thread must be held.
+    pub fn save_core(&mut self, tid: Tid, crashed: Option<&Crashed>, path: &Path) -> Result<()> {
         let pid = self.process_of_held(tid)?;
         let others = self.threads().into_iter().filter(|&(its_pid, other)| its_pid == pid && other != tid);
         let tids: Vec<Tid> = std::iter::once(tid).chain(others.map(|(_, other)| other)).collect();
         let space = self.engine.tasks.space_of(pid);
-        let write = || write_core(path, pid, &tids, self.engine.tasks.space(space).memory());
+        let signal = crashed.map_or(libc::SIGTRAP, |crashed| crashed.signal);
+        let write = || write_core(path, (pid, signal), &tids, self.engine.tasks.space(space).memory());
         self.engine.activity().during(format!("writing {}", path.display()), write)?;
         self.output().note(format!("wrote the core file {}", path.display()));
         Ok(())
     }
 
     /// Ends all watching, and leaves the process of `tid` stopped where it is. Gives its pid, and
-    /// the number that gdb will have for the thread.
-    pub fn leave_stopped(&mut self, tid: Tid) -> Result<(Pid, usize)> {
+    /// the number that gdb will have for the thread. One that has `crashed` does so again when it goes on.
+    pub fn leave_stopped(&mut self, tid: Tid, crashed: Option<&Crashed>) -> Result<(Pid, usize)> {
         let pid = self.process_of_held(tid)?;
         self.disarm();
+        crashed.inspect(|_| self.engine.tasks.threads().swallow_signal(tid));
         // Queued now, the stop takes each thread before it returns to its own code.
         self.engine.tasks.threads().signal(pid, libc::SIGSTOP);
         self.detach();
+        if let Some(crashed) = crashed.filter(|crashed| !crashed.is_fault) {
+            // A stopped process keeps a signal for later.
+            self.settle(|_| procfs::Stat::read(tid).map_or(true, |stat| stat.state == 'T'));
+            let _ = crate::sys::ptrace::signal_thread(pid.0, tid.0, crashed.signal);
+        }
         Ok((
             pid,
             procfs::threads(pid).unwrap_or_default().iter().position(|&other| other == tid).unwrap_or(0) + 1,
@@ -486,6 +518,7 @@ impl Session {
         }
         self.catch_up();
         self.engine.state.drop_halts(None);
+        self.engine.state.stop_catching();
         let mut killed = Vec::new();
         // One of them may be in the middle of a fork.
         let mut kill_all = |engine: &mut Engine| {
@@ -516,6 +549,7 @@ impl Session {
         if std::mem::replace(&mut self.is_disarmed, true) {
             return;
         }
+        self.engine.state.stop_catching();
         self.interrupt();
         self.engine.finish_accesses(|_| true);
         self.engine.survey_finally();
@@ -523,7 +557,8 @@ impl Session {
         self.settle(|engine| !engine.timeline().has(|step| matches!(step, Step::Compare { .. })));
         let table = self.engine.watches.table();
         let disable = |watch| Change::Disable { watch, reason: None, ending: watch::Ending::Released };
-        let hooks = table.spaces().into_iter().map(|space| Change::AwaitLibraries(space, false));
+        let hooks = (table.spaces().into_iter())
+            .flat_map(|space| [Change::AwaitLibraries(space, false), Change::Waypoints(space, Vec::new())]);
         self.engine
             .react(table.enabled().into_iter().map(disable).chain(hooks).map(Trigger::Direct).collect());
         self.engine.reconcile_or_note();
@@ -531,6 +566,7 @@ impl Session {
         self.catch_up();
         self.engine.close();
         self.engine.state.drop_halts(None);
+        self.engine.state.stop_catching();
     }
 
     /// A thread that cannot stop now is let go by the kernel when this thread ends.
@@ -546,8 +582,50 @@ impl Session {
         });
     }
 
+    /// Has each thread of a process caught at these addresses, and at no others.
+    pub fn set_waypoints(&mut self, pid: Pid, addresses: Vec<Addr>) -> Result<()> {
+        let Some(space) = self.engine.tasks.find_space_of(pid) else { return Ok(()) };
+        self.engine.watches.apply(Change::Waypoints(space, addresses));
+        let (table, planner) = (self.engine.watches.table(), self.engine.planner());
+        let is_covered = |&context| planner.covers(&table.demand(space, Some(context), false, planner));
+        if self.engine.tasks.contexts(space).iter().all(is_covered) {
+            return self.engine.reconcile(true);
+        }
+        self.clear_waypoints();
+        let error = Error::new("this takes a debug register, and the watches have them all");
+        Err(error.with_kind(ErrorKind::TooFewSlots).with_hint("disable a watch meanwhile"))
+    }
+
+    /// Takes no more interest in where any thread gets to.
+    pub fn clear_waypoints(&mut self) {
+        for space in self.engine.watches.table().spaces() {
+            self.engine.watches.apply(Change::Waypoints(space, Vec::new()));
+        }
+        self.engine.reconcile_or_note();
+    }
+
+    /// Takes over the variables of an `earlier` session, and its watches with their numbers. One that cannot
+    /// be armed here is disabled, with a warning.
+    pub fn succeed(&mut self, earlier: &mut Self) {
+        self.engine.watches.take_variables(&mut earlier.engine.watches);
+        let table = earlier.engine.watches.table();
+        for watch in table.watches() {
+            self.engine.watches.add_dormant(table.watch(watch).clone(), table.is_deleted(watch));
+        }
+        for watch in table.enabled() {
+            let armed = match table.watch(watch).fixed {
+                Some(_) => Err(Error::new("its address was taken at a stop").with_hint("watch it anew")),
+                None => self.enable(watch),
+            };
+            if let Err(error) = armed {
+                let warning = Error::new(format!("watch {watch} is disabled: {error}"));
+                self.output().event(Event::Warning(warning.with_hint(error.hint().unwrap_or_default())));
+            }
+        }
+    }
+
     /// Ends the session, and sends its summary.
-    pub fn finish(mut self, failure: Option<Error>) -> Ending {
+    pub fn finish(&mut self, failure: Option<Error>) -> Ending {
         let never_ran = self.engine.state.is_starting() && failure.is_some();
         if never_ran && self.command().is_some() {
             // There is a command, so it is not the kernel that is to be killed.
@@ -569,7 +647,7 @@ impl Session {
             child: self.command(),
             debug: None,
         };
-        if !never_ran {
+        if !never_ran && !std::mem::replace(&mut self.has_summed_up, true) {
             self.output().event(Event::Summary(summary));
         }
         ending

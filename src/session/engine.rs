@@ -2,6 +2,8 @@
 //! registers and releases a thread, in that order. No step calls back into an earlier one: what it
 //! wants of those, it schedules for a later turn.
 
+use super::catch::{Catch, Crashed};
+use super::crashes::Crashes;
 use super::reconciler::{self, Reconciler};
 use super::reporter::Reporter;
 use super::state::RunState;
@@ -39,6 +41,7 @@ pub struct Engine {
     wide: WideBackends,
     reconciler: Reconciler,
     timeline: Timeline,
+    crashes: Crashes,
     activity: Activity,
     max_rate: u64,
     /// `None` while a tick is scheduled.
@@ -74,7 +77,7 @@ impl Engine {
         for &space in spaces {
             watches.apply(Change::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
         }
-        let (explainers, wide, reconciler, timeline) = Default::default();
+        let (explainers, wide, reconciler, timeline, crashes) = Default::default();
         Self {
             tasks,
             watches,
@@ -87,6 +90,7 @@ impl Engine {
             wide,
             reconciler,
             timeline,
+            crashes,
             activity,
             max_rate,
             next_tick: Some(0),
@@ -210,6 +214,11 @@ impl Engine {
                 Finding::Event(event) => self.reporter.event(event),
                 Finding::Halt(halt) => self.state.add_halt(*halt),
                 Finding::Remark(remark) => self.remark(remark),
+                Finding::Trigger(Trigger::Fired { purpose: Purpose::Hook(Hook::Waypoint), trap, .. }) => {
+                    trap.registers
+                        .into_iter()
+                        .for_each(|at| self.state.offer((trap.pid, trap.tid), Catch::Waypoint(at)));
+                }
                 Finding::Trigger(trigger) => triggers.push(trigger),
                 Finding::Crowded(instances, neighbour) => self.relieve(&instances, &neighbour),
             }
@@ -400,7 +409,8 @@ impl Engine {
 
     fn follow_target(&mut self, time: u64, event: TargetEvent) -> Vec<Trigger> {
         match event {
-            TargetEvent::Mapped { .. } | TargetEvent::Stopped { reason: StopReason::Held, .. } => {
+            TargetEvent::Mapped { .. }
+            | TargetEvent::Stopped { reason: StopReason::Held | StopReason::Stepped, .. } => {
                 log::trace!("{event:?}")
             }
             _ => log::debug!("{event:?}"),
@@ -414,6 +424,12 @@ impl Engine {
             }
             TargetEvent::Exec { pid, .. } | TargetEvent::ProcessExited { pid, .. } => {
                 self.with_hits(|hits, scene| hits.finish_accesses(|trap| trap.pid == pid, scene));
+                if let TargetEvent::Exec { traced: true, .. } = event {
+                    self.state.offer((pid, pid.leader()), Catch::Exec);
+                }
+            }
+            TargetEvent::Cloned { parent_pid, parent, pid, traced: true, .. } if pid != parent_pid => {
+                self.state.offer((parent_pid, parent), Catch::Fork(pid));
             }
             _ => {}
         }
@@ -428,26 +444,38 @@ impl Engine {
     }
 
     fn thread_stopped(&mut self, tid: Tid, reason: StopReason) {
-        let pid = self.tasks.thread_info(tid).map(|thread| thread.pid);
+        let pid = self.tasks.thread_info(tid).map_or(Pid(tid.0), |thread| thread.pid);
+        let (thread, is_command) = ((pid, tid), self.state.command() == Some(pid));
+        let is_diverted =
+            matches!(reason, StopReason::Signal(_) | StopReason::JobControl | StopReason::Exiting { .. });
+        self.state.offer(thread, if is_diverted { Catch::Diverted } else { Catch::Stepped });
         match reason {
+            StopReason::Held if self.state.catches().system_calls => {
+                if let Some(tracer) = self.tasks.threads().tracer().filter(|it| it.is_at_system_call(tid)) {
+                    self.state.offer(thread, Catch::SystemCall(tracer.entered_call(tid)));
+                }
+            }
             StopReason::Signal(info) => {
-                self.state.note_signal((pid, tid), info.signal, self.tasks.now());
+                self.state.note_signal(info.signal, self.tasks.now());
                 self.hits.note_signal(&mut self.tasks, tid, info.signal);
+                let crashed = self.crashes.at_signal(thread, info, &mut self.tasks, &mut self.explainers);
+                self.report_crash(crashed, true);
             }
-            StopReason::JobControl if self.state.command() == pid.or(Some(Pid(tid.0))) => {
-                self.state.note_job_stop()
-            }
+            StopReason::JobControl if is_command => self.state.note_job_stop(),
             StopReason::Exiting { signal } => {
                 // Its memory is about to go, if it takes the process with it.
                 let ends_all =
-                    |space: &SpaceId| pid == Some(Pid(tid.0)) || self.tasks.contexts(*space).len() == 1;
+                    |space: &SpaceId| tid == pid.leader() || self.tasks.contexts(*space).len() == 1;
                 let ending = self.tasks.space_of_thread(tid).filter(ends_all);
                 self.scan(|it| Some(it.space) == ending || it.owner == Some(Context::Thread(tid)));
+                let crashed =
+                    self.crashes.at_exit(thread, (signal, is_command), &mut self.tasks, &mut self.explainers);
                 if let Some(space) = ending {
                     self.read_values(&[space], FINAL_COMPARISONS);
                 }
-                if let Some(signal) = signal.filter(|_| self.state.last_signalled() == Some(tid)) {
-                    self.report_crash(tid, signal);
+                self.report_crash(crashed, true);
+                if ending.is_some() && signal.is_none() {
+                    self.state.offer(thread, Catch::Exit);
                 }
             }
             _ => {}
@@ -459,10 +487,13 @@ impl Engine {
         if let Some(exit) = exit.filter(|_| is_command || self.tasks.first() == Some(pid)) {
             if let (Exit::Signal(signal), true) = (exit, is_command && self.planner.capabilities().inherits())
             {
-                self.report_crash(pid.leader(), signal);
+                let (thread, end) = ((pid, pid.leader()), (Some(signal), true));
+                let crashed = self.crashes.at_exit(thread, end, &mut self.tasks, &mut self.explainers);
+                self.report_crash(crashed, false);
             }
             self.state.set_exit(exit);
         }
+        self.crashes.process_ended(pid);
         if self.tasks.first() == Some(pid) && self.tasks.has_processes() {
             let note = "the process has ended; watching goes on until its children have too (Ctrl-C ends it)";
             self.reporter.output().note(note);
@@ -478,12 +509,14 @@ impl Engine {
         has_run && !self.tasks.has_processes() && self.state.command().is_none()
     }
 
-    fn report_crash(&mut self, tid: Tid, signal: i32) {
+    fn report_crash(&mut self, crashed: Option<Crashed>, is_held: bool) {
+        let Some(mut crashed) = crashed else { return };
         self.finish_accesses(|_| true);
-        let held = self.tasks.space_of_thread(tid).zip(self.tasks.threads().registers(tid));
-        let stack =
-            || held.map(|(space, registers)| self.explainers.backtrace(&self.tasks, space, &registers));
-        self.reporter.crash(tid, signal, stack, &self.hits);
+        crashed.crash.last_writes = self.hits.ledger().last_writes();
+        self.reporter.output().push(Record::Crash(crashed.crash.clone().into()));
+        if is_held {
+            self.state.offer((Pid(crashed.crash.pid), Tid(crashed.crash.tid)), Catch::Crash(crashed.into()));
+        }
     }
 
     fn follow_transition(&mut self, time: u64, transition: Transition) -> Option<Trigger> {

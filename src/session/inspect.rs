@@ -3,11 +3,12 @@
 use super::Halt;
 use super::engine::Engine;
 use crate::arch;
+use crate::explain::LiveFrame;
 use crate::model::{
-    Access, Addr, AddrRange, Environment, Error, Input, Moment, Record, Registers, Result, Term, Tid, Value,
-    VectorRegisters, WatchId, unit_of,
+    Access, Addr, AddrRange, Environment, Error, Input, Layout, Moment, Record, Registers, Result, Term, Tid,
+    Value, VectorRegisters, WatchId, unit_of,
 };
-use crate::sizer::{self, Object, Place, Scope, ScriptScope};
+use crate::sizer::{self, Object, Place, Scope, ScriptScope, Variable};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::{Program, procfs};
@@ -26,6 +27,17 @@ pub struct Inspection<'a> {
     vectors: Option<VectorRegisters>,
     thread_pointer: Option<u64>,
     frame: Option<Addr>,
+    /// The registers are a caller's, so the program counter is a return address and only some others are known.
+    is_caller: bool,
+    /// How many of the functions that are inlined there are out of view, from the innermost on.
+    inlined_hidden: usize,
+}
+
+/// Where the value of an expression is.
+pub enum Whereabouts {
+    Memory(AddrRange, Layout),
+    /// By DWARF number.
+    Register(u16),
 }
 
 /// The target as the thread `tid` sees it.
@@ -45,7 +57,18 @@ pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) 
     let space = own_space.or(watches.table().spaces().first().copied());
     let program =
         space.map_or_else(Program::ended, |space| Program { rules, ..tasks.space(space).program() });
-    Inspection { engine, halt, program, tid, registers, vectors, thread_pointer, frame }
+    Inspection {
+        engine,
+        halt,
+        program,
+        tid,
+        registers,
+        vectors,
+        thread_pointer,
+        frame,
+        is_caller: false,
+        inlined_hidden: 0,
+    }
 }
 
 impl Environment for Inspection<'_> {
@@ -58,6 +81,11 @@ impl Environment for Inspection<'_> {
             Input::CommWord(half) => Some(stat()?.comm.word(half)),
             Input::ThreadPointer => self.thread_pointer,
             Input::FrameAddress => self.frame.map(Addr::get),
+            Input::Register(number)
+                if self.is_caller && !arch::PRESERVED.iter().any(|&it| number == u16::from(it)) =>
+            {
+                None
+            }
             Input::Register(number) => {
                 arch::register_value(number, self.registers.as_ref()?, || self.vectors)
             }
@@ -101,6 +129,22 @@ impl ScriptScope for Inspection<'_> {
 }
 
 impl Inspection<'_> {
+    /// The same moment as another frame of the thread sees it, without this many of its inlined functions.
+    pub fn in_frame(self, frame: &LiveFrame, inlined_hidden: usize) -> Self {
+        let LiveFrame { step, registers } = *frame;
+        Self {
+            registers: Some(registers),
+            frame: step.frame_address,
+            is_caller: step.is_return,
+            inlined_hidden,
+            ..self
+        }
+    }
+
+    fn pc(&self) -> Option<Addr> {
+        self.registers.map(|registers| registers.pc_addr().wrapping_sub(self.is_caller.into()))
+    }
+
     fn hits_of(&self, watch: WatchId) -> Option<u64> {
         (watch < self.engine.watches.table().next_id()).then(|| self.engine.hits.ledger().hits(watch))
     }
@@ -109,7 +153,8 @@ impl Inspection<'_> {
         let data_hit = self.halt.filter(|halt| halt.hit.access != Access::Execute);
         Scope {
             script: Some(self),
-            pc: self.registers.map(|registers| registers.pc_addr()),
+            pc: self.pc(),
+            inlined_hidden: self.inlined_hidden,
             has_thread: true,
             watched: data_hit.map(|halt| unit_of(&halt.hit.place.layout)),
             ..Scope::new(&self.program)
@@ -127,6 +172,27 @@ impl Inspection<'_> {
             let (value, text) = (object.value(self)?, scope.text_behind(&object, self));
             Ok(Record::Value { expr: expr.text().to_owned(), value, text })
         })
+    }
+
+    pub fn whereabouts(&self, expr: &Expression) -> Result<Whereabouts> {
+        self.evaluate(expr, |_, object| {
+            object.value(self)?;
+            let in_memory = object.bytes(self).map(|(range, layout)| Whereabouts::Memory(range, layout));
+            in_memory.or(object.register().map(Whereabouts::Register)).ok_or_else(|| {
+                Error::new("this is a computed value, so nothing has written it")
+                    .with_hint("name a variable, or a part of one")
+            })
+        })
+    }
+
+    /// The function's own variables, and what its pointers point to.
+    pub fn variables(&self) -> Vec<Variable> {
+        self.scope().variables_in_view(self)
+    }
+
+    /// Why `spec` names nothing in this program, if it does not.
+    pub fn check(&self, spec: &Spec) -> Result<()> {
+        sizer::place(&Scope::new(&self.program), spec, true).map(drop)
     }
 
     /// The value as a script variable can keep it.
@@ -214,7 +280,7 @@ impl Inspection<'_> {
         if !is_local {
             return Ok(None);
         }
-        site.call = self.scope().call_at(registers.pc_addr());
+        site.call = self.pc().and_then(|pc| self.scope().call_at(pc));
         Ok(self.tid.zip(self.frame))
     }
 }

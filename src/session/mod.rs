@@ -1,8 +1,11 @@
 //! The loop, and the session that is built on it: commands in, records out.
 
+mod catch;
 mod checks;
 mod control;
+mod crashes;
 mod engine;
+mod held;
 mod inspect;
 mod lookup;
 mod output;
@@ -14,18 +17,21 @@ mod start;
 mod state;
 mod timeline;
 
+pub use catch::{Catch, Catches, Caught, Crashed};
 pub use checks::abilities;
 pub use control::{Session, Stop};
-pub use inspect::Inspection;
+pub use held::HeldThread;
+pub use inspect::{Inspection, Whereabouts};
 pub use lookup::Lookup;
 pub use output::Output;
-pub use start::start;
+pub use start::{start, start_with};
 
 pub use crate::arming::Trace;
+pub use crate::explain::LiveFrame;
 pub use crate::hits::Halt;
 pub use crate::plan::Wide;
 pub use crate::sys::signals::wake;
-pub use crate::target::KernelFiles;
+pub use crate::target::{KernelFiles, Launch};
 pub use crate::watch::Watch;
 
 use crate::model::{Activity, Method, Pid};
@@ -52,6 +58,13 @@ pub struct SymbolOptions {
     pub activity: Activity,
 }
 
+impl SymbolOptions {
+    /// An empty store of parsed files, which several sessions can share.
+    pub fn images(&self) -> crate::target::Images {
+        crate::target::Images::new(crate::symbols::Search::new(&self.debug_dirs, self.activity.clone()))
+    }
+}
+
 #[derive(Clone)]
 pub struct Options {
     pub method: Option<Method>,
@@ -72,7 +85,7 @@ pub struct Options {
     pub owns_signals: bool,
     /// Ctrl-C at the terminal is for the caller, and does not reach a traced target.
     pub keeps_interrupts: bool,
-    pub null_stdin: bool,
+    pub launch: Launch,
 }
 
 impl Options {
@@ -98,7 +111,7 @@ impl Default for Options {
             max_rate: Self::DEFAULT_MAX_RATE,
             owns_signals: false,
             keeps_interrupts: false,
-            null_stdin: false,
+            launch: Launch::default(),
         }
     }
 }

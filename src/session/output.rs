@@ -37,6 +37,12 @@ impl Output {
         (out, receiver, closed)
     }
 
+    /// Another way to the same reader. What this one has gathered so far goes first.
+    pub fn successor(&mut self) -> Self {
+        let (sender, batch) = (self.sender.clone(), std::mem::take(&mut self.batch));
+        Self { sender, batch, stalled_since: None, patience: self.patience, closed: self.closed.clone() }
+    }
+
     /// Says that the records go to a regular file, which is worth a longer wait.
     pub fn feed_file(&mut self) {
         self.patience = FILE_PATIENCE;
@@ -93,7 +99,7 @@ impl Output {
         self.is_stalled()
     }
 
-    pub(super) fn flush(&mut self) {
+    pub fn flush(&mut self) {
         if self.batch.is_empty() {
             return;
         }

@@ -2,13 +2,11 @@
 
 use super::{Options, Output};
 use crate::hits::{Coverage, Hits};
-use crate::model::{Event, Record, Remark, Stack, Summary, Tid, WatchId};
+use crate::model::{Event, Remark, Summary, WatchId};
 use crate::plan::Capabilities;
 use crate::symbols::Search;
 use crate::watch::{Announcement, Table};
-use nix::sys::signal::Signal;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 pub struct Reporter {
     out: Output,
@@ -80,18 +78,6 @@ impl Reporter {
             }
         }
         self.out.flush();
-    }
-
-    /// Says nothing of a signal that is how a program is asked to end.
-    pub fn crash(&mut self, tid: Tid, signal: i32, stack: impl FnOnce() -> Option<Arc<Stack>>, hits: &Hits) {
-        use Signal::*;
-        match Signal::try_from(signal) {
-            Ok(SIGKILL | SIGINT | SIGTERM | SIGHUP | SIGPIPE) | Err(_) => {}
-            Ok(signal) => {
-                let (signal, last_writes) = (signal.as_str().to_owned(), hits.ledger().last_writes());
-                self.out.push(Record::Crash { signal, tid: tid.0, stack: stack(), last_writes });
-            }
-        }
     }
 
     /// Whether a live table wants the totals as they grow.

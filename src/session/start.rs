@@ -33,8 +33,19 @@ pub fn start(
     options: &Options,
     out: Output,
 ) -> Result<Session, (Error, Output)> {
-    let search = Search::new(&options.symbols.debug_dirs, options.symbols.activity.clone());
-    match open(target, needs_names, options, Images::new(search.clone())) {
+    start_with(options.symbols.images(), target, needs_names, options, out)
+}
+
+/// The same, with the files that other sessions have parsed already.
+pub fn start_with(
+    images: Images,
+    target: &Target,
+    needs_names: bool,
+    options: &Options,
+    out: Output,
+) -> Result<Session, (Error, Output)> {
+    let search = images.search.clone();
+    match open(target, needs_names, options, images) {
         Ok(opened) => Ok(assemble(opened, search, options, out)),
         Err(error) => Err((error, out)),
     }
@@ -58,7 +69,7 @@ pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Outp
     };
     let mut engine = Engine::new(setup, &spaces);
     remarks.into_iter().for_each(|remark| engine.remark(remark));
-    Session::new(engine, options.null_stdin)
+    Session::new(engine)
 }
 
 /// With fewer, whatever happened to be opened last would fail, each in its own words.
@@ -113,7 +124,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     );
     let (first, threads) = match (target, attached) {
         (Target::Launch(command), _) => {
-            processes.launch(command, options.null_stdin).map(|pid| (pid, Ok(vec![(pid, pid.leader())])))?
+            processes.launch(command, &options.launch).map(|pid| (pid, Ok(vec![(pid, pid.leader())])))?
         }
         (_, pid) => (pid.unwrap_or_default(), processes.attach(pid.unwrap_or_default())),
     };
@@ -125,7 +136,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     });
     match adopted {
         Ok((spaces, mut remarks)) => {
-            remarks.extend(choice.warning().map(Remark::Warning));
+            remarks.extend(choice.warning().filter(|_| options.launch.tape.is_none()).map(Remark::Warning));
             if can.inherits() && !tasks.inferior().reports_mappings() {
                 let cause =
                     "perf could not tell of new children and execs, for lack of locked memory or descriptors";

@@ -1,5 +1,6 @@
 //! The one run state: whether the session is starting or over, and which threads stay held.
 
+use super::{Catch, Catches, Caught};
 use crate::hits::Halt;
 use crate::model::{Error, Pid, Tid, WatchId};
 use crate::sys::ptrace::SignalInfo;
@@ -16,9 +17,13 @@ pub struct RunState {
     all_stop: bool,
     /// Threads whose stop has been handled, and that have not been released.
     held: FxHashSet<Tid>,
-    /// Threads that stay held for a hit.
+    /// Threads that stay held for a hit, or because they were caught.
     at_hit: FxHashSet<Tid>,
     halts: VecDeque<Halt>,
+    catches: Catches,
+    caught: VecDeque<Caught>,
+    /// Threads that are caught at their next stop.
+    stepping: FxHashSet<Tid>,
     /// The launched command, until it ends.
     command: Option<Pid>,
     command_was_stopped: bool,
@@ -28,8 +33,6 @@ pub struct RunState {
     /// Ctrl-C at the terminal is kept from the target.
     keeps_interrupts: bool,
     exit: Option<Exit>,
-    /// The command's thread that got a signal last.
-    last_signalled: Option<Tid>,
     /// When each signal last went to a traced thread.
     signalled_at: FxHashMap<i32, u64>,
 }
@@ -45,13 +48,15 @@ impl RunState {
             held: held.into_iter().collect(),
             at_hit: FxHashSet::default(),
             halts: VecDeque::new(),
+            catches: Catches::default(),
+            caught: VecDeque::new(),
+            stepping: FxHashSet::default(),
             command,
             command_was_stopped: false,
             was_attached: command.is_none(),
             crowded: FxHashSet::default(),
             keeps_interrupts,
             exit: None,
-            last_signalled: None,
             signalled_at: FxHashMap::default(),
         }
     }
@@ -96,7 +101,8 @@ impl RunState {
     /// Releases every thread but those whose hit has yet to be handed out.
     pub fn resume(&mut self, threads: &mut dyn ThreadControl) {
         self.all_stop = false;
-        self.at_hit = self.halts.iter().map(|halt| Tid(halt.hit.tid)).collect();
+        let halted = self.halts.iter().map(|halt| Tid(halt.hit.tid));
+        self.at_hit = halted.chain(self.caught.iter().map(|caught| caught.tid)).collect();
         let mut released: Vec<Tid> = self.held.extract_if(|tid| !self.at_hit.contains(tid)).collect();
         released.sort_unstable();
         for tid in released {
@@ -113,7 +119,8 @@ impl RunState {
         }
         let is_wanted = self.all_stop || self.ended || self.failure.is_some() || self.at_hit.contains(&tid);
         // Another thread's exec, and the process's end, wait for one that is exiting.
-        if is_wanted && !matches!(reason, StopReason::Exiting { .. }) {
+        let is_caught = || self.caught.iter().any(|caught| caught.tid == tid);
+        if is_wanted && (!matches!(reason, StopReason::Exiting { .. }) || is_caught()) {
             self.held.insert(tid);
         } else {
             self.held.remove(&tid);
@@ -131,6 +138,49 @@ impl RunState {
     pub fn thread_ended(&mut self, tid: Tid) {
         self.held.remove(&tid);
         self.at_hit.remove(&tid);
+        self.stepping.remove(&tid);
+    }
+
+    pub fn catches(&self) -> Catches {
+        self.catches
+    }
+
+    /// What was caught and has yet to be handed out stays.
+    pub fn set_catches(&mut self, catches: Catches) {
+        self.catches = catches;
+    }
+
+    /// Nothing is caught any more.
+    pub fn stop_catching(&mut self) {
+        (self.catches, self.caught, self.stepping) = Default::default();
+    }
+
+    /// Holds the thread for the caller, if that wants such a thing.
+    pub fn offer(&mut self, (pid, tid): (Pid, Tid), what: Catch) {
+        let is_wanted = match what {
+            Catch::Crash(_) => self.catches.crashes,
+            Catch::Fork(_) | Catch::Exec | Catch::Exit => self.catches.processes,
+            Catch::SystemCall(_) => self.catches.system_calls,
+            Catch::Waypoint(_) => true,
+            Catch::Stepped | Catch::Diverted => self.stepping.remove(&tid),
+        };
+        if is_wanted {
+            self.at_hit.insert(tid);
+            self.caught.push_back(Caught { pid, tid, what });
+        }
+    }
+
+    pub fn await_step(&mut self, tid: Tid) {
+        self.stepping.insert(tid);
+    }
+
+    pub fn has_caught(&self) -> bool {
+        !self.caught.is_empty()
+    }
+
+    /// Its thread stays held until the next [`resume`](Self::resume).
+    pub fn take_caught(&mut self) -> Option<Caught> {
+        self.caught.pop_front()
     }
 
     pub fn add_halt(&mut self, halt: Halt) {
@@ -186,15 +236,8 @@ impl RunState {
         std::mem::take(&mut self.command_was_stopped)
     }
 
-    pub fn note_signal(&mut self, (pid, tid): (Option<Pid>, Tid), signal: i32, now: u64) {
+    pub fn note_signal(&mut self, signal: i32, now: u64) {
         self.signalled_at.insert(signal, now);
-        if pid.is_some() && pid == self.command {
-            self.last_signalled = Some(tid);
-        }
-    }
-
-    pub fn last_signalled(&self) -> Option<Tid> {
-        self.last_signalled
     }
 
     pub fn signalled_at(&self, signal: i32) -> Option<u64> {

@@ -12,7 +12,7 @@ use crate::target::Loaded;
 pub(super) struct FunctionCopy {
     pub module: Loaded,
     pub entry: u64,
-    size: u64,
+    pub size: u64,
     pub inlined: Option<Function>,
     ifunc: Option<Found>,
 }

@@ -3,10 +3,26 @@
 use super::code::FunctionCopy;
 use super::{Object, Scope};
 use crate::arch;
-use crate::model::{Addr, Call, Error, Input, Number, Result, SizeSource, Term, Type};
+use crate::model::{Addr, Call, Environment, Error, Input, Kind, Number, Result, SizeSource, Term, Type};
 use crate::spec::did_you_mean;
 use crate::symbols::{FrameRule, Local, Location};
 use crate::target::Loaded;
+use std::sync::Arc;
+
+/// A variable of a function at one moment.
+#[derive(Clone)]
+pub struct Variable {
+    pub name: String,
+    pub ty: Arc<Type>,
+    /// `None` if it is not in memory.
+    pub addr: Option<Addr>,
+    /// For a pointer: where it points, and to what type.
+    pub target: Option<(Addr, Arc<Type>)>,
+}
+
+fn is_in_scope(local: &Local, pc: u64) -> bool {
+    local.scope.is_empty() || local.scope.iter().any(|code| code.contains(pc))
+}
 
 fn register_name(number: u16) -> String {
     match arch::REGISTER_NAMES.get(usize::from(number)) {
@@ -27,7 +43,7 @@ pub(super) fn by_registers(term: &Term, module: &Loaded, pc: Addr) -> Term {
 }
 
 /// The reverse, for the register that the frame address is based on at the link-time `pc`.
-fn by_frame_address(term: &Term, module: &Loaded, pc: u64) -> Term {
+pub(super) fn by_frame_address(term: &Term, module: &Loaded, pc: u64) -> Term {
     let Some(FrameRule::RegisterPlus(register, offset)) =
         module.image.unwind_row(pc).map(|row| row.frame_address)
     else {
@@ -42,10 +58,9 @@ impl Scope<'_> {
         let module = self.module_at(self.pc?)?;
         let pc = module.linked(self.pc?);
         let functions = module.image.debug()?.functions_at(pc);
-        let in_scope = |local: &&Local| {
-            local.name == name && (local.scope.is_empty() || local.scope.iter().any(|code| code.contains(pc)))
-        };
-        let local = functions.iter().find_map(|function| function.locals.iter().rev().find(in_scope))?;
+        let in_scope = |local: &&Local| local.name == name && is_in_scope(local, pc);
+        let mut functions = functions.iter().skip(self.inlined_hidden);
+        let local = functions.find_map(|function| function.locals.iter().rev().find(in_scope))?;
         let gone = || {
             Error::new(format!("`{name}` is optimized out at this point")).with_hint("build with -O0 or -Og")
         };
@@ -56,6 +71,29 @@ impl Scope<'_> {
                 .ok_or_else(gone)
                 .and_then(|location| self.local_object(local, location, &module)),
         )
+    }
+
+    /// Those that are not optimized out, of the innermost function first.
+    pub fn variables_in_view(&self, env: &dyn Environment) -> Vec<Variable> {
+        let Some((module, pc)) = self.pc.and_then(|pc| Some((self.module_at(pc)?, pc))) else {
+            return Vec::new();
+        };
+        let pc = module.linked(pc);
+        let functions = module.image.debug().map(|debug| debug.functions_at(pc)).unwrap_or_default();
+        self.found_in(&module);
+        let variable = |local: &Local| {
+            let object = self.local_object(local, local.location_at(pc)?, &module).ok()?;
+            let is_pointer = matches!(object.ty().kind, Kind::Pointer(_));
+            let target = is_pointer.then(|| self.deref(&object).ok()?.bytes(env)).flatten();
+            Some(Variable {
+                name: local.name.clone(),
+                ty: object.ty().clone(),
+                addr: object.bytes(env).map(|(range, _)| range.addr),
+                target: target.map(|(range, layout)| (range.addr, layout.ty)),
+            })
+        };
+        let locals = functions.iter().flat_map(|function| &function.locals);
+        locals.filter(|local| is_in_scope(local, pc)).filter_map(variable).collect()
     }
 
     fn local_object(&self, local: &Local, location: &Location, module: &Loaded) -> Result<Object> {
@@ -106,6 +144,9 @@ impl Scope<'_> {
                     Err(error) => refusal = Some(error),
                 }
             }
+        }
+        if name == "canary" && !copies.is_empty() && found.is_empty() && refusal.is_none() {
+            return super::canary::canaries(function, &copies);
         }
         match refusal {
             Some(error) if found.is_empty() => return Err(error),

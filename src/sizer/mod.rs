@@ -1,6 +1,7 @@
 //! The sizer: from a spec to a place, with its address, length, type and the source of that length.
 
 mod advice;
+mod canary;
 mod code;
 mod containers;
 mod expression;
@@ -19,6 +20,7 @@ mod tests;
 mod types;
 
 pub use listing::list_symbols;
+pub use locals::Variable;
 pub use lookup::may_lie_in;
 pub use object::Object;
 pub use place::{Place, place};
@@ -45,6 +47,8 @@ pub struct Scope<'a> {
     pub label: Option<&'a str>,
     /// The code whose variables are in view.
     pub pc: Option<Addr>,
+    /// How many of the functions that are inlined there are not, from the innermost on.
+    pub inlined_hidden: usize,
     /// The place that `new` and `old` stand for.
     pub watched: Option<Layout>,
     /// Whether `tid`, `pid`, `cpu` and `comm` mean the thread.
@@ -76,6 +80,7 @@ impl<'a> Scope<'a> {
             script_at_hits: None,
             label: None,
             pc: None,
+            inlined_hidden: 0,
             watched: None,
             has_thread: false,
             is_incidental: false,

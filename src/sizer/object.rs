@@ -1,8 +1,8 @@
 //! A part of an expression with its type and its whereabouts, and how to read it.
 
 use crate::model::{
-    BinaryOp, Environment, Error, Every, Field, Input, Kind, Layout, Member, Moment, Number, Result,
-    SizeSource, Span, Term, Type, Value,
+    AddrRange, BinaryOp, Environment, Error, Every, Field, Input, Kind, Layout, Member, Moment, Number,
+    Result, SizeSource, Span, Term, Type, Value,
 };
 use std::sync::Arc;
 
@@ -126,6 +126,23 @@ impl Object {
 
     pub(super) fn named_member(&self, name: &str) -> Option<Self> {
         self.member(self.ty().visible_members().iter().find(|member| member.name == name)?).ok()
+    }
+
+    /// Where it is now, if that is in memory.
+    pub fn bytes(&self, env: &dyn Environment) -> Option<(AddrRange, Layout)> {
+        let Storage::Memory(addr) = &self.storage else { return None };
+        Some((AddrRange { addr: addr.address(env)?, len: self.layout.byte_len() }, self.layout.clone()))
+    }
+
+    /// The one register that its value comes from, if there is one.
+    pub fn register(&self) -> Option<u16> {
+        let Storage::Computed(value) = &self.storage else { return None };
+        let mut inputs =
+            value.subterms().into_iter().filter(|it| matches!(it, Term::Input(_) | Term::Load { .. }));
+        match (inputs.next()?, inputs.next()) {
+            (Term::Input(Input::Register(number)), None) => Some(*number),
+            _ => None,
+        }
     }
 
     /// The object as it is now, for `print`.

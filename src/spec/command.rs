@@ -7,19 +7,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// Every command: its name, its arguments, and what it does.
-pub const COMMANDS: [(&str, &str, &str); 23] = [
+pub const COMMANDS: [(&str, &str, &str); 29] = [
     ("watch", "[--pin] SPEC [{ ... }]", "stop at a hit; or run the block with the thread held, then go on"),
     ("break", "FUNCTION [{ ... }]", "the same for execution; the block sees the function's arguments"),
     ("trace", "[--pin] SPEC", "report hits and never stop"),
+    ("catch", "crash [{ ... }]", "stop at a crash, or run the block, with the crashing thread held"),
     ("list", "", "show the watches"),
     ("delete", "N", "remove a watch"),
     ("disable", "N", "keep a watch but free its slots"),
     ("enable", "N", "arm a disabled watch again"),
     ("continue", "[TIME]", "run until a stop, the target's end, or the time"),
     ("run", "[TIME]", "the same as continue"),
+    ("finish", "", "run until the chosen frame returns"),
+    ("restart", "", "launch the command again, with the watches kept"),
     ("stop", "", "in a block: stay stopped afterwards"),
     ("print", "EXPR", "show a value"),
     ("backtrace", "", "show the stopped thread's stack"),
+    ("frame", "[N]", "choose the frame that names refer to; 0 is the innermost"),
+    ("up", "[N]", "choose its caller, or the frame N further out"),
+    ("down", "[N]", "choose the frame that it has called, or the one N further in"),
     ("registers", "", "show the stopped thread's registers"),
     ("threads", "", "show every thread and where it is"),
     ("echo", "TEXT", "print the text"),
@@ -52,7 +58,12 @@ pub enum CommandKind {
     Delete(Expression),
     Disable(Expression),
     Enable(Expression),
+    CatchCrash(Option<Rc<[Command]>>),
     Continue(Option<Duration>),
+    Finish,
+    Restart,
+    /// `frame`, `up` or `down`, with its number if one was given.
+    Frame(FrameMove, Option<Expression>),
     Stop,
     Show(Query),
     Set {
@@ -72,6 +83,13 @@ pub enum CommandKind {
     Exit(Option<Expression>),
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum FrameMove {
+    To,
+    Up,
+    Down,
+}
+
 /// A command that only shows something.
 #[derive(Clone, Debug)]
 pub enum Query {
@@ -85,8 +103,7 @@ pub enum Query {
 }
 
 pub(super) fn unknown_command(name: &str) -> Error {
-    const OF_GDB: [&str; 12] =
-        ["step", "s", "next", "n", "stepi", "finish", "until", "up", "down", "frame", "call", "x"];
+    const OF_GDB: [&str; 8] = ["step", "s", "next", "n", "stepi", "until", "call", "x"];
     let hint = match name {
         _ if OF_GDB.contains(&name) => Some("`gdb` hands the stopped process to gdb, which has it".into()),
         "info" => Some("`list`, `threads` and `registers` show those".into()),

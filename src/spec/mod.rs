@@ -8,7 +8,7 @@ mod script;
 mod suggest;
 mod watch;
 
-pub use command::{COMMANDS, Command, CommandKind, Query, help};
+pub use command::{COMMANDS, Command, CommandKind, FrameMove, Query, help};
 pub use expr::{Expr, ExprKind, Expression, TypeName, UnaryOp};
 pub use pattern::parse_pattern;
 pub use script::{MAX_SCRIPT_BYTES, parse_duration, parse_script};

@@ -1,6 +1,6 @@
 //! Parses the session language: commands, and blocks of them.
 
-use super::command::{Command, CommandKind, Query, unknown_command, with_usage};
+use super::command::{Command, CommandKind, FrameMove, Query, unknown_command, with_usage};
 use super::lexer::{Lexer, is_name_part, unquoted};
 use super::watch::trimmed;
 use super::{Expression, Spec};
@@ -44,7 +44,7 @@ struct Parser<'a> {
     source: &'a Arc<Source>,
     lexer: Lexer<'a>,
     depth: usize,
-    /// Inside the block of a `watch` or `break`.
+    /// Inside the block of a `watch`, `break` or `catch`.
     in_handler: bool,
 }
 
@@ -84,6 +84,14 @@ impl Parser<'_> {
         let commands = self.commands(Some(opening))?;
         self.depth -= 1;
         Ok(Some(commands))
+    }
+
+    /// The block that runs at a hit or a crash, if there is one.
+    fn handler(&mut self) -> Result<Option<Rc<[Command]>>> {
+        let outer = std::mem::replace(&mut self.in_handler, true);
+        let block = self.block()?;
+        self.in_handler = outer;
+        Ok(block.map(Rc::from))
     }
 
     fn required_block(&mut self, after: Span) -> Result<Vec<Command>> {
@@ -132,6 +140,7 @@ impl Parser<'_> {
     fn command_kind(&mut self, name: &str, arguments: Span) -> Result<CommandKind> {
         let text = self.source.slice(arguments);
         let expression = || Expression::parse_in(self.source, arguments);
+        let optional = || (!text.is_empty()).then(expression).transpose();
         let bare = |kind| match text {
             "" => Ok(kind),
             _ => {
@@ -144,7 +153,7 @@ impl Parser<'_> {
             "delete" => expression().map(CommandKind::Delete),
             "disable" => expression().map(CommandKind::Disable),
             "enable" => expression().map(CommandKind::Enable),
-            "continue" | "run" | "c" if self.in_handler => {
+            "continue" | "run" | "c" | "finish" | "restart" if self.in_handler => {
                 let hint = "the target goes on by itself when the block ends, unless it says `stop`";
                 Err(Error::new(format!("`{name}` cannot be used inside a watch's block")).with_hint(hint))
             }
@@ -152,6 +161,13 @@ impl Parser<'_> {
             "continue" | "run" | "c" => parse_duration(text)
                 .map(|time| CommandKind::Continue(Some(time)))
                 .map_err(|e| e.at(arguments)),
+            "catch" if text == "crash" => self.handler().map(CommandKind::CatchCrash),
+            "catch" => Err(Error::new("only a crash can be caught").at(arguments)),
+            "finish" => bare(CommandKind::Finish),
+            "restart" => bare(CommandKind::Restart),
+            "frame" | "f" => Ok(CommandKind::Frame(FrameMove::To, optional()?)),
+            "up" => Ok(CommandKind::Frame(FrameMove::Up, optional()?)),
+            "down" => Ok(CommandKind::Frame(FrameMove::Down, optional()?)),
             "stop" => bare(CommandKind::Stop),
             "print" | "p" => expression().map(Query::Print).map(CommandKind::Show),
             "backtrace" | "bt" => bare(CommandKind::Show(Query::Backtrace)),
@@ -168,7 +184,7 @@ impl Parser<'_> {
             "gdb" => bare(CommandKind::Gdb),
             "detach" => bare(CommandKind::Detach),
             "kill" => bare(CommandKind::Kill),
-            "exit" | "quit" | "q" => Ok(CommandKind::Exit((!text.is_empty()).then(expression).transpose()?)),
+            "exit" | "quit" | "q" => optional().map(CommandKind::Exit),
             "help" => Ok(CommandKind::Show(Query::Help((!text.is_empty()).then(|| text.to_owned())))),
             _ => Err(unknown_command(name)),
         }
@@ -181,13 +197,11 @@ impl Parser<'_> {
         if name.starts_with('b') {
             spec.access.get_or_insert(Access::Execute);
         }
-        let outer = std::mem::replace(&mut self.in_handler, true);
-        let block = self.block()?;
-        self.in_handler = outer;
+        let block = self.handler()?;
         if name == "trace" && block.is_some() {
             return Err(Error::new("`trace` never stops, so it cannot run a block").with_hint("use `watch`"));
         }
-        Ok(CommandKind::Watch { spec: spec.into(), pin, stops: name != "trace", block: block.map(Rc::from) })
+        Ok(CommandKind::Watch { spec: spec.into(), pin, stops: name != "trace", block })
     }
 
     fn assignment(&self, arguments: Span) -> Result<CommandKind> {

@@ -8,6 +8,7 @@ pub mod debug_registers;
 mod mmap;
 pub mod perf;
 pub mod ptrace;
+mod seccomp;
 pub mod signals;
 pub mod spawn;
 pub mod userfault;

@@ -25,7 +25,6 @@ pub struct SignalInfo {
     pub signal: i32,
     pub code: i32,
     /// For a fault, the address.
-    #[cfg_attr(target_arch = "x86_64", allow(dead_code))]
     pub addr: u64,
 }
 
@@ -64,9 +63,10 @@ pub fn seize(tid: i32) -> nix::Result<()> {
     unsafe { ptrace(libc::PTRACE_SEIZE.into(), tid, 0, OPTIONS as usize) }.map(drop)
 }
 
-/// For a stopped thread.
-pub fn stop_at_exit(tid: i32) -> nix::Result<()> {
-    let options = OPTIONS | libc::PTRACE_O_TRACEEXIT;
+/// For a stopped thread. If it `is_disposable` it dies with tripline, and stops where a seccomp filter asks.
+pub fn stop_at_exit(tid: i32, is_disposable: bool) -> nix::Result<()> {
+    let more = if is_disposable { libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACESECCOMP } else { 0 };
+    let options = OPTIONS | libc::PTRACE_O_TRACEEXIT | more;
     // SAFETY: no pointer is involved.
     unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, options as usize) }.map(drop)
 }
@@ -96,7 +96,8 @@ pub fn entered_call(tid: i32) -> Option<(i64, [u64; 6])> {
     // SAFETY: the kernel writes at most `size` bytes of a `ptrace_syscall_info`.
     unsafe { ptrace(libc::PTRACE_GET_SYSCALL_INFO.into(), tid, size, into) }.ok()?;
     let [kind, _pc, _sp, number, arguments @ .., _] = info;
-    (kind as u8 == libc::PTRACE_SYSCALL_INFO_ENTRY).then_some((number as i64, arguments))
+    let is_entry = matches!(kind as u8, libc::PTRACE_SYSCALL_INFO_ENTRY | libc::PTRACE_SYSCALL_INFO_SECCOMP);
+    is_entry.then_some((number as i64, arguments))
 }
 
 /// The area that the kernel updates whenever a stopped thread has been preempted, if it has one.

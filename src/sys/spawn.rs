@@ -1,11 +1,12 @@
 //! Starts things: a command that waits to be traced before it execs, a detached helper, a thread.
 
 use nix::errno::Errno;
+use nix::sys::personality::{self, Persona};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{ForkResult, fork};
 use std::ffi::CString;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::OnceLock;
 
 const RAISED_LIMITS: [Resource; 2] = [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK];
@@ -31,6 +32,22 @@ pub fn urgent_thread(work: impl FnOnce() + Send + 'static) -> std::io::Result<()
     std::thread::Builder::new().spawn(urgent).map(drop)
 }
 
+/// How a child differs from this process.
+#[derive(Default)]
+pub struct ChildSetup<'a> {
+    /// Standard input, output and error.
+    pub streams: [Option<BorrowedFd<'a>>; 3],
+    pub no_aslr: bool,
+    /// System calls that stop it for its tracer.
+    pub reported_calls: &'a [i64],
+}
+
+/// What a child could not do.
+pub enum ChildFailure {
+    Exec(Errno),
+    NoAslr(Errno),
+}
+
 /// A forked child that has not called `exec` yet. It exits if this is dropped first.
 pub struct GatedChild {
     pub pid: i32,
@@ -39,10 +56,11 @@ pub struct GatedChild {
 }
 
 impl GatedChild {
-    pub fn fork(command: &[CString], stdin: Option<OwnedFd>) -> io::Result<Self> {
+    pub fn fork(command: &[CString], setup: &ChildSetup) -> io::Result<Self> {
         let program = command.first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut arguments: Vec<_> = command.iter().map(|argument| argument.as_ptr()).collect();
         arguments.push(std::ptr::null());
+        let filter = super::seccomp::Filter::reporting(setup.reported_calls);
         let ((mut wait, gate), (failure, mut report)) = (io::pipe()?, io::pipe()?);
         // SAFETY: up to `exec` the child makes only system calls, and allocates nothing.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
@@ -55,11 +73,22 @@ impl GatedChild {
         }
         // SAFETY: takes integers only. Under Yama it lets a gdb that tripline starts attach.
         unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::getppid() as libc::c_ulong, 0, 0, 0) };
-        let _ = stdin.map(nix::unistd::dup2_stdin);
+        let [input, output, errors] = setup.streams;
+        let _ = input.map(nix::unistd::dup2_stdin);
+        let _ = output.map(nix::unistd::dup2_stdout);
+        let _ = errors.map(nix::unistd::dup2_stderr);
+        let fix_layout = || personality::set(personality::get()? | Persona::ADDR_NO_RANDOMIZE);
         if wait.read_exact(&mut [0]).is_ok() {
-            // SAFETY: both point to NUL-terminated strings, and the list ends with a null.
-            unsafe { libc::execvp(program.as_ptr(), arguments.as_ptr()) };
-            let _ = report.write(&Errno::last_raw().to_ne_bytes());
+            let failure = if let Some(Err(errno)) = setup.no_aslr.then(fix_layout) {
+                -(errno as i32)
+            } else {
+                // Without it the calls go unreported, and the command still runs.
+                let _ = filter.as_ref().map(super::seccomp::Filter::install);
+                // SAFETY: both point to NUL-terminated strings, and the list ends with a null.
+                unsafe { libc::execvp(program.as_ptr(), arguments.as_ptr()) };
+                Errno::last_raw()
+            };
+            let _ = report.write(&failure.to_ne_bytes());
         }
         // SAFETY: ends the child without running the parent's exit handlers.
         unsafe { libc::_exit(127) }
@@ -69,10 +98,13 @@ impl GatedChild {
         self.gate.write_all(&[1])
     }
 
-    /// Why `exec` failed, if it did. Blocks until the child has called it or ended.
-    pub fn exec_error(mut self) -> Option<Errno> {
+    /// Blocks until the child has called `exec` or ended.
+    pub fn failure(mut self) -> Option<ChildFailure> {
         let mut bytes = [0; 4];
-        self.failure.read_exact(&mut bytes).ok().map(|()| Errno::from_raw(i32::from_ne_bytes(bytes)))
+        self.failure.read_exact(&mut bytes).ok().map(|()| match i32::from_ne_bytes(bytes) {
+            errno @ 0.. => ChildFailure::Exec(Errno::from_raw(errno)),
+            negated => ChildFailure::NoAslr(Errno::from_raw(-negated)),
+        })
     }
 }
 

@@ -25,19 +25,19 @@ struct Region {
     saved: u64,
 }
 
-/// A debugger takes the first of `tids` as the current thread.
-pub fn write_core(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> Result<()> {
-    write(path, pid, tids, memory).map_err(|error| {
+/// A debugger takes the first of `tids` as the current thread, and `signal` as what stopped it.
+pub fn write_core(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) -> Result<()> {
+    write(path, (pid, signal), tids, memory).map_err(|error| {
         Error::new(format!("cannot write the core file {}: {error}", path.display()))
             .with_hint("choose a path on a writable disk with room for the process's memory")
             .or_limit(&error)
     })
 }
 
-fn write(path: &Path, pid: Pid, tids: &[Tid], memory: &Memory) -> io::Result<()> {
+fn write(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) -> io::Result<()> {
     let &tid = tids.first().ok_or(io::ErrorKind::NotFound)?;
     let regions = regions(tid)?;
-    let notes = notes(pid, tids, &regions)?;
+    let notes = notes(pid, signal, tids, &regions)?;
     let count = u16::try_from(regions.len() + 1).map_err(|_| io::Error::other("it has too many mappings"))?;
     let notes_at = (HEADER_SIZE + PROGRAM_HEADER_SIZE * usize::from(count)) as u64;
     let mut segments = vec![note_segment(notes_at, notes.len() as u64)];
@@ -168,14 +168,14 @@ fn regions(tid: Tid) -> io::Result<Vec<Region>> {
     Ok(regions)
 }
 
-fn notes(pid: Pid, tids: &[Tid], regions: &[Region]) -> io::Result<Vec<u8>> {
+fn notes(pid: Pid, signal: i32, tids: &[Tid], regions: &[Region]) -> io::Result<Vec<u8>> {
     let mut notes = Vec::new();
     let mut add = |kind, body: &[u8]| notes.extend(note(kind, body));
     let command_line = fs::read(format!("/proc/{}/cmdline", tids[0]))?;
     add(elf::NT_PRPSINFO, bytes_of(&ProcessInfo::new(pid.0, &procfs::comm(pid.leader()), &command_line)));
     for &tid in tids {
         let Some(general) = thread::general_words(tid) else { continue };
-        let signal = if tid == tids[0] { libc::SIGTRAP } else { 0 };
+        let signal = if tid == tids[0] { signal } else { 0 };
         add(elf::NT_PRSTATUS, bytes_of(&ThreadStatus::new(tid.0, signal, general)));
         if let Some(words) = thread::float_words(tid) {
             add(elf::NT_PRFPREG, bytes_of_slice(&words));

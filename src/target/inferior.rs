@@ -101,7 +101,7 @@ pub trait ThreadControl {
     fn abandon(&mut self, command: Option<Pid>);
 
     /// Starts a command that is not traced. Its end comes as [`TargetEvent::ProcessExited`].
-    fn spawn(&mut self, command: &[std::ffi::OsString], null_stdin: bool) -> Result<Pid>;
+    fn spawn(&mut self, command: &[std::ffi::OsString], how: &super::Launch) -> Result<Pid>;
 
     fn signal(&mut self, pid: Pid, signal: i32);
 
@@ -190,6 +190,8 @@ pub enum TargetEvent {
 pub enum StopReason {
     /// For a reason of tripline's own: a trap's SIGSTOP, an interruption, a fork, a system call.
     Held,
+    /// It has run the one instruction that it was released for.
+    Stepped,
     /// A new thread or process, before its first instruction.
     Started,
     /// A debug register that was set through ptrace has fired.

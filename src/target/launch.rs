@@ -1,21 +1,38 @@
 //! Starts a command, and says why it could not be.
 
 use super::process::trace_refusal;
+use super::randomness::{self, Tape};
 use crate::model::{Error, ErrorKind, Pid, Result, Tid};
 use crate::sys::ptrace::{self, Resume, Status};
-use crate::sys::spawn::GatedChild;
+use crate::sys::spawn::{ChildFailure, ChildSetup, GatedChild};
 use nix::errno::Errno;
 use std::ffi::{CString, OsString};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+
+/// How a command is started. By default it gets all that tripline itself has.
+#[derive(Clone, Default)]
+pub struct Launch {
+    /// Standard input, output and error.
+    pub streams: [Option<Arc<OwnedFd>>; 3],
+    pub no_aslr: bool,
+    /// Makes it one of several runs that get the same random bytes. Such a run dies with tripline.
+    pub tape: Option<Tape>,
+}
 
 /// Gives its pid. If `traced`, it is seized and stopped at its first instruction.
-pub fn launch(command: &[OsString], null_stdin: bool, traced: bool) -> Result<Pid> {
+pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
     let name = command.first().map(|name| name.to_string_lossy()).unwrap_or_default();
     let failed = |error: &dyn std::fmt::Display| Error::new(format!("cannot start {name}: {error}"));
     let arguments: Result<Vec<_>, _> =
         command.iter().map(|argument| CString::new(argument.as_bytes())).collect();
-    let stdin = null_stdin.then(|| std::fs::File::open("/dev/null").ok()).flatten().map(Into::into);
-    let mut child = GatedChild::fork(&arguments.map_err(|e| failed(&e))?, stdin).map_err(|e| failed(&e))?;
+    let setup = ChildSetup {
+        streams: how.streams.each_ref().map(|stream| stream.as_ref().map(AsFd::as_fd)),
+        no_aslr: how.no_aslr,
+        reported_calls: if how.tape.is_some() { randomness::REPORTED_CALLS } else { &[] },
+    };
+    let mut child = GatedChild::fork(&arguments.map_err(|e| failed(&e))?, &setup).map_err(|e| failed(&e))?;
     let pid = child.pid;
     if traced && let Err(errno) = ptrace::seize(pid) {
         drop(child);
@@ -24,7 +41,7 @@ pub fn launch(command: &[OsString], null_stdin: bool, traced: bool) -> Result<Pi
     }
     child.release().map_err(|error| failed(&error))?;
     let started = !traced || run_to_exec(pid);
-    let Some(errno) = child.exec_error() else {
+    let Some(failure) = child.failure() else {
         return if started {
             Ok(Pid(pid))
         } else {
@@ -32,11 +49,18 @@ pub fn launch(command: &[OsString], null_stdin: bool, traced: bool) -> Result<Pi
         };
     };
     let _ = ptrace::wait(pid, true);
-    Err(match errno {
-        Errno::ENOENT => failed(&"it was not found")
+    Err(match failure {
+        ChildFailure::NoAslr(errno) => {
+            failed(&format!("address randomization cannot be turned off: {}", errno.desc()))
+                .with_kind(ErrorKind::PermissionDenied)
+                .with_hint(
+                    "in a container, allow personality(2), as `--security-opt seccomp=unconfined` does",
+                )
+        }
+        ChildFailure::Exec(Errno::ENOENT) => failed(&"it was not found")
             .with_kind(ErrorKind::CommandNotFound)
             .with_hint("check the name; a program in this folder needs `./` before it"),
-        _ => failed(&errno.desc())
+        ChildFailure::Exec(errno) => failed(&errno.desc())
             .with_kind(ErrorKind::CommandNotRunnable)
             .with_hint("check that it is a program for this machine, with execute permission"),
     })

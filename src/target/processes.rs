@@ -57,8 +57,8 @@ impl Processes {
     }
 
     /// Starts `command`, and leaves it held at its first instruction.
-    pub fn launch(&mut self, command: &[OsString], null_stdin: bool) -> Result<Pid> {
-        let pid = self.tracer.launch(command, null_stdin)?;
+    pub fn launch(&mut self, command: &[OsString], how: &super::Launch) -> Result<Pid> {
+        let pid = self.tracer.launch(command, how)?;
         self.open_sideband(&[pid.leader()]);
         Ok(pid)
     }

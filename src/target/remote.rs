@@ -122,7 +122,7 @@ impl Remote {
         })?;
         ptrace::set_signal_mask(self.tid.0, self.mask)?;
         ptrace::write_registers(self.tid.0, GENERAL_REGISTERS, &self.saved)?;
-        ptrace::stop_at_exit(self.tid.0)?;
+        ptrace::stop_at_exit(self.tid.0, false)?;
         if let Some(pid) = self.was_stopped.then(|| procfs::pid_of(self.tid)).flatten() {
             ptrace::signal_process(pid.0, libc::SIGSTOP)?;
         }

@@ -1,9 +1,10 @@
 //! Holds and releases threads through ptrace, passing their signals and job control on unchanged.
 
 use super::continues::PendingContinues;
-use super::launch::launch;
+use super::launch::{Launch, launch};
 use super::process::trace_refusal;
 use super::procfs::{self, Mapping};
+use super::randomness::Randomness;
 use super::reaper::while_reaping;
 use super::restarts::Restarts;
 use super::{Exit, Guardian, Remote, StopReason, TargetEvent, ThreadControl, thread};
@@ -51,6 +52,8 @@ struct Thread {
     call_stops: u32,
     /// It has been given a signal since its last stop, so the kernel may be writing the handler's frame.
     was_signalled: bool,
+    /// Its next release is for one instruction, unless it has a signal to take.
+    wants_step: bool,
     /// It was released for one instruction.
     is_stepping: bool,
     /// Its last stop was at the entry or the exit of a system call.
@@ -79,6 +82,9 @@ pub struct Tracer {
     guardian: Option<Guardian>,
     restarts: Restarts,
     continues: PendingContinues,
+    randomness: Option<Randomness>,
+    /// Every thread stops at each system call.
+    follows_all_calls: bool,
     stalled_step: Option<Tid>,
     follows_forks: bool,
     /// Whether a SIGTRAP from a debug register is tripline's, or the target's own affair.
@@ -128,10 +134,12 @@ impl Tracer {
     }
 
     /// Starts `command`, and leaves it held at its first instruction.
-    pub fn launch(&mut self, command: &[OsString], null_stdin: bool) -> Result<Pid> {
-        let pid = launch(command, null_stdin, true)?;
+    pub fn launch(&mut self, command: &[OsString], how: &Launch) -> Result<Pid> {
+        let pid = launch(command, how, true)?;
         self.insert(pid, pid.leader(), State::Held { signal: 0, job_stopped: false });
         self.command = Some(pid);
+        self.randomness = how.tape.clone().map(Randomness::new);
+        self.randomness.iter_mut().for_each(|randomness| randomness.program_began(pid));
         Ok(pid)
     }
 
@@ -239,6 +247,7 @@ impl Tracer {
             Status::Killed(signal) => return self.ended(tid, Exit::Signal(signal), events),
             Status::Event { event: libc::PTRACE_EVENT_EXEC, .. } => {
                 self.program_replaced(tid);
+                self.randomness.iter_mut().for_each(|randomness| randomness.program_began(Pid(tid.0)));
                 events.push(TargetEvent::Exec { pid: Pid(tid.0), traced: true });
                 StopReason::Held
             }
@@ -246,9 +255,14 @@ impl Tracer {
             Status::Syscall => {
                 self.restarts.hide_stop(pid, tid);
                 self.continues.after_system_call(pid, tid);
+                self.randomness.iter_mut().for_each(|randomness| randomness.at_system_call(pid, tid));
                 StopReason::Held
             }
-            Status::Signal(_) if was_stepping && has_stepped(tid, status) => StopReason::Held,
+            Status::Event { event: libc::PTRACE_EVENT_SECCOMP, .. } => {
+                self.randomness.iter_mut().for_each(|randomness| randomness.at_system_call(pid, tid));
+                StopReason::Held
+            }
+            Status::Signal(_) if was_stepping && has_stepped(tid, status) => StopReason::Stepped,
             Status::Signal(_) => self.signal_stop(pid, tid),
             Status::Event { event: libc::PTRACE_EVENT_STOP, signal } => match signal {
                 _ if is_first => StopReason::Started,
@@ -350,6 +364,7 @@ impl Tracer {
             self.threads.get_mut(&parent)?.vfork_child = Some(child);
             self.vfork_parents.insert(child, parent);
         }
+        self.randomness.iter_mut().for_each(|it| it.cloned((parent_pid, parent), (pid, child)));
         let early = self.early.remove(&child);
         self.insert(
             pid,
@@ -380,6 +395,7 @@ impl Tracer {
             trace_syscalls: false,
             call_stops: 0,
             was_signalled: false,
+            wants_step: false,
             is_stepping: false,
             at_system_call: false,
             vfork_child: None,
@@ -401,6 +417,7 @@ impl Tracer {
         }
         let pid = self.threads.remove(&tid)?.pid;
         self.restarts.forget(tid);
+        self.randomness.iter_mut().for_each(|randomness| randomness.forget(tid));
         let count = self.processes.get_mut(&pid)?;
         *count -= 1;
         if *count == 0 {
@@ -438,6 +455,20 @@ impl Tracer {
 
     pub fn follows_calls(&self, tid: Tid) -> bool {
         self.threads.get(&tid).is_some_and(|thread| thread.call_stops > 0)
+    }
+
+    /// From its next release on, every thread stops at each system call.
+    pub fn follow_all_calls(&mut self) {
+        self.follows_all_calls = true;
+    }
+
+    pub fn is_at_system_call(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.at_system_call)
+    }
+
+    /// Makes a held thread's next release one for a single instruction.
+    pub fn step_at_release(&mut self, tid: Tid) {
+        self.threads.entry(tid).and_modify(|thread| thread.wants_step = true);
     }
 
     /// The system call that a held thread is about to make.
@@ -559,15 +590,21 @@ impl ThreadControl for Tracer {
     fn release(&mut self, tid: Tid) {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, job_stopped } = thread.state else { return };
-        let follows_calls = thread.trace_syscalls || thread.call_stops > 0;
+        let follows_calls = thread.trace_syscalls
+            || thread.call_stops > 0
+            || self.follows_all_calls
+            || self.randomness.as_ref().is_some_and(|randomness| randomness.follows(thread.pid, tid));
+        thread.is_stepping = std::mem::take(&mut thread.wants_step) && signal == 0 && !job_stopped;
         let how = match follows_calls || self.restarts.follows(tid) || self.continues.follows(thread.pid) {
             _ if job_stopped => Resume::Listen,
+            _ if thread.is_stepping => Resume::Step,
             true => Resume::ToSyscall,
             false => Resume::Continue,
         };
         thread.was_signalled = signal != 0;
         // A failure means that it was killed, which a later wait reports.
-        thread.stops_at_exit = thread.stops_at_exit || ptrace::stop_at_exit(tid.0).is_ok();
+        thread.stops_at_exit =
+            thread.stops_at_exit || ptrace::stop_at_exit(tid.0, self.randomness.is_some()).is_ok();
         let _ = ptrace::resume(tid.0, how, signal);
         thread.state = if thread.exiting { State::Leaving } else { State::Running };
     }
@@ -604,8 +641,8 @@ impl ThreadControl for Tracer {
         }
     }
 
-    fn spawn(&mut self, command: &[OsString], null_stdin: bool) -> Result<Pid> {
-        launch(command, null_stdin, false).inspect(|&pid| self.command = Some(pid))
+    fn spawn(&mut self, command: &[OsString], how: &Launch) -> Result<Pid> {
+        launch(command, how, false).inspect(|&pid| self.command = Some(pid))
     }
 
     fn signal(&mut self, pid: Pid, signal: i32) {

@@ -34,6 +34,8 @@ pub enum Change {
     DropSpace(SpaceId),
     /// Whether the session itself waits for the loader, though no watch may.
     AwaitLibraries(SpaceId, bool),
+    /// Replaces the space's waypoints. A forked child has its parent's.
+    Waypoints(SpaceId, Vec<Addr>),
     IfuncResolved {
         space: SpaceId,
         resolver: Addr,

@@ -15,6 +15,8 @@ pub struct Watch {
     /// A function is stopped in where its parameters can be read.
     pub reads_parameters: bool,
     pub fixed: Option<Fixed>,
+    /// It is for the processes that run this file, and no others.
+    pub program: Option<std::path::PathBuf>,
 }
 
 /// A place that was made from what was in scope at a stop, so that it cannot be resolved again.
@@ -27,7 +29,7 @@ pub struct Fixed {
 
 impl Watch {
     pub fn new(spec: Spec) -> Self {
-        Self { spec, pin: false, stops: false, reads_parameters: false, fixed: None }
+        Self { spec, pin: false, stops: false, reads_parameters: false, fixed: None, program: None }
     }
 
     pub fn lasts_one_call(&self) -> bool {

@@ -28,6 +28,7 @@ struct Row {
 struct Space {
     loader_hook: Option<Addr>,
     awaits_libraries: bool,
+    waypoints: Vec<Addr>,
     resolved_ifuncs: Vec<(Addr, Addr)>,
     placements: BTreeMap<WatchId, Placement>,
     /// The instances of each owner, oldest first; under `None`, those of every thread.
@@ -93,6 +94,12 @@ impl Table {
                     journal.push(Entry::HooksChanged(id));
                 }
             }
+            Change::Waypoints(id, addresses) => {
+                if let Some(space) = self.spaces.get_mut(&id).filter(|space| space.waypoints != addresses) {
+                    space.waypoints = addresses;
+                    journal.push(Entry::HooksChanged(id));
+                }
+            }
             Change::IfuncResolved { space, resolver, chosen } => {
                 self.spaces.entry(space).and_modify(|space| space.resolved_ifuncs.push((resolver, chosen)));
             }
@@ -142,6 +149,7 @@ impl Table {
         let copy = Space {
             loader_hook: parent.loader_hook,
             awaits_libraries: parent.awaits_libraries,
+            waypoints: parent.waypoints.clone(),
             resolved_ifuncs: parent.resolved_ifuncs.clone(),
             placements: parent.placements.clone(),
             ..Space::default()
@@ -323,6 +331,7 @@ impl Table {
         if self.needs_loader(id) {
             demand.hooks.extend(space.loader_hook.map(|addr| (Hook::Loader, addr)));
         }
+        demand.hooks.extend(space.waypoints.iter().map(|&addr| (Hook::Waypoint, addr)));
         for (&watch, placement) in &space.placements {
             match placement {
                 Placement::Waiting => {}

@@ -2,7 +2,7 @@
 
 use super::announcer::Announcer;
 use super::triggers::{self, Effects, Scene};
-use super::{Change, Entry, Surroundings, Table, Trigger, Variables};
+use super::{Change, Ending, Entry, Surroundings, Table, Trigger, Variables, Watch};
 use crate::model::{Context, Error, ErrorKind, GapKind, Remark, Result, SpaceId, WatchId};
 use crate::plan::{Wide, admission};
 use crate::sizer::{MAX_PLACES, Object};
@@ -24,6 +24,8 @@ pub struct Watches {
     variables: Variables,
     announcer: Announcer,
     journal: Vec<Entry>,
+    /// The watches up to this number come from an earlier session.
+    dormant: u32,
 }
 
 impl Watches {
@@ -137,8 +139,22 @@ impl Watches {
     fn missed(&self, watch: WatchId, error: &Error) -> Option<Remark> {
         let request = self.table.watch(watch);
         let cause = format!("`{}` could not be armed in some process", request.spec.label());
-        (error.kind() != ErrorKind::UnknownName && !request.lasts_one_call())
-            .then(|| Remark::gap(Some(watch), GapKind::Process, cause).about(error))
+        (!matches!(error.kind(), ErrorKind::UnknownName | ErrorKind::NoSuchProcess)
+            && !request.lasts_one_call())
+        .then(|| Remark::gap(Some(watch), GapKind::Process, cause).about(error))
+    }
+
+    /// Adds a watch of an earlier session, disabled, without a word to the user.
+    pub fn add_dormant(&mut self, watch: Watch, is_deleted: bool) {
+        let (id, unheard) = (self.table.next_id(), &mut Vec::new());
+        self.table.apply(Change::Add(watch.into()), unheard);
+        let disable = Change::Disable { watch: id, reason: None, ending: Ending::Released };
+        self.table.apply(if is_deleted { Change::Delete(id) } else { disable }, unheard);
+        self.dormant = id.0;
+    }
+
+    pub fn take_variables(&mut self, earlier: &mut Self) {
+        self.variables = std::mem::take(&mut earlier.variables);
     }
 
     /// Sets a script variable. Gives the enabled watches whose conditions must be made anew to see that.
@@ -168,7 +184,10 @@ impl Watches {
 
     /// An error for each watch whose 0 hits mean nothing.
     pub fn never_armed(&self) -> Vec<Error> {
-        let unarmed = self.table.watches().filter(|&watch| !self.announcer.was_ever_armed(watch));
+        let unarmed = self
+            .table
+            .watches()
+            .filter(|&watch| watch.0 > self.dormant && !self.announcer.was_ever_armed(watch));
         let error = |watch| {
             let spec = self.table.watch(watch).spec.text();
             Error::new(format!("watch {watch} was never armed: `{spec}` did not come to have an address"))

@@ -117,7 +117,14 @@ impl WatchOptions {
         let with_condition =
             |spec: Spec| Spec { condition: spec.condition.or_else(|| self.condition.clone()), ..spec };
         let specs = specs.into_iter().map(with_condition).collect();
-        let request = WatchRequest { target, specs, pin: self.pin, duration: self.duration, on_hit: None };
+        let request = WatchRequest {
+            target,
+            specs,
+            pin: self.pin,
+            duration: self.duration,
+            on_hit: None,
+            on_crash: None,
+        };
         let defaults = Options::default();
         let options = Options {
             method: self.method,

@@ -57,18 +57,18 @@ pub fn thread_offset_returned(code: &[u8]) -> Option<u64> {
 }
 
 #[derive(Clone, Copy)]
-struct Word(u32);
+pub(super) struct Word(pub u32);
 
 impl Word {
-    fn bits(self, low: u32, count: u32) -> u32 {
+    pub(super) fn bits(self, low: u32, count: u32) -> u32 {
         self.0 >> low & ((1 << count) - 1)
     }
 
-    fn signed(self, low: u32, count: u32) -> u64 {
+    pub(super) fn signed(self, low: u32, count: u32) -> u64 {
         ((self.0 << (32 - low - count)) as i32 >> (32 - count)) as u64
     }
 
-    fn register(self, low: u32) -> Option<u8> {
+    pub(super) fn register(self, low: u32) -> Option<u8> {
         Some(self.bits(low, 5) as u8).filter(|&number| number != ZERO)
     }
 
@@ -96,7 +96,7 @@ impl Word {
         smallvec![MemoryOperand { address: Some(self.based(0)), width, reads: true, writes: true, data }]
     }
 
-    fn operands(self, pc: u64) -> Operands {
+    pub(super) fn operands(self, pc: u64) -> Operands {
         let (size, loads) = (1 << self.bits(30, 2), self.bits(22, 1) == 1);
         let unknown = |width, loads: bool| {
             smallvec![MemoryOperand { address: None, width, reads: loads, writes: !loads, data: None }]

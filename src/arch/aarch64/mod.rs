@@ -1,9 +1,11 @@
 //! arm64: traps come before the access, and data and execution have slots of their own.
 
 mod decode;
+mod flow;
 mod registers;
 
 pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
+pub use flow::{THREAD_BASE, operations};
 pub use registers::*;
 
 use super::SlotRules;
@@ -20,6 +22,9 @@ pub const SEES_KERNEL_ACCESS: bool = false;
 
 /// How far the C library's record of a thread reaches below its thread pointer, and above.
 pub const THREAD_RECORD: (u64, u64) = (2048, 16);
+
+/// Where the stack protector's word lies from the thread pointer, unless it is in `__stack_chk_guard`.
+pub const THREAD_CANARY: Option<u64> = None;
 
 /// A system call. No branch leads back from it without a register to spare.
 pub fn call_stub(_saved: &[u64; GENERAL_WORDS], _mask: u64) -> Vec<u8> {

@@ -16,6 +16,8 @@ pub const FIRST_ARGUMENT: u8 = 0;
 pub const RESULT_REGISTER: u8 = 0;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = Some(30);
+/// The registers that a call leaves as they were.
+pub const PRESERVED: &[u8] = &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 31];
 /// The DWARF number of the first vector register.
 pub const FIRST_VECTOR: u16 = 64;
 
@@ -59,6 +61,7 @@ pub fn set_call_result(words: &mut [u64; GENERAL_WORDS], result: i64) {
 
 /// System calls that the libc crate does not name on every processor.
 pub const EPOLL_WAIT: Option<i64> = None;
+pub const OPEN: i64 = libc::SYS_openat;
 pub const SENDFILE: i64 = 71;
 
 /// The kernel's copies to user memory give no traps here, so there is nothing to merge.

@@ -1,10 +1,12 @@
 //! x86-64: data traps come after the access, and four slots serve data and execution alike.
 
 mod decode;
+mod flow;
 mod registers;
 mod stub;
 
 pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
+pub use flow::{THREAD_BASE, operations};
 pub use registers::*;
 pub use stub::{call_registers, call_stub};
 
@@ -22,6 +24,9 @@ pub const SEES_KERNEL_ACCESS: bool = true;
 
 /// How far the C library's record of a thread reaches below its thread pointer, and above.
 pub const THREAD_RECORD: (u64, u64) = (0, 2304);
+
+/// Where the stack protector's word lies from the thread pointer, unless it is in `__stack_chk_guard`.
+pub const THREAD_CANARY: Option<u64> = Some(0x28);
 
 /// The distance from the thread pointer to a thread-local block of the executable.
 pub fn executable_tls_offset(addr: u64, size: u64, align: u64) -> u64 {

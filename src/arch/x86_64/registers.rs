@@ -17,6 +17,8 @@ pub const FIRST_ARGUMENT: u8 = 5;
 pub const RESULT_REGISTER: u8 = 0;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = None;
+/// The registers that a call leaves as they were.
+pub const PRESERVED: &[u8] = &[3, 6, 7, 12, 13, 14, 15];
 /// The DWARF number of the first vector register.
 pub const FIRST_VECTOR: u16 = 17;
 
@@ -62,6 +64,7 @@ pub fn set_call_result(words: &mut [u64; GENERAL_WORDS], result: i64) {
 
 /// System calls that the libc crate does not name on every processor.
 pub const EPOLL_WAIT: Option<i64> = Some(libc::SYS_epoll_wait);
+pub const OPEN: i64 = libc::SYS_open;
 pub const SENDFILE: i64 = libc::SYS_sendfile;
 
 /// Whether a trap in the kernel with registers `next` is a later step of the copy that trapped

@@ -119,8 +119,10 @@ impl Backend for ByPtrace {
         let mut fired = std::mem::take(&mut thread.late);
         match stop.reason {
             StopReason::DebugTrap(info) => fired.extend(thread.take_fired(stop.tid, info)),
-            // It may have been killed between the access and the signal.
-            StopReason::Exiting { .. } if !arch::TRAPS_BEFORE_ACCESS && !thread.committed.is_empty() => {
+            // It may have been killed between the access and the signal; and a step's signal stands for both.
+            StopReason::Exiting { .. } | StopReason::Stepped
+                if !arch::TRAPS_BEFORE_ACCESS && !thread.committed.is_empty() =>
+            {
                 fired.extend(thread.take_fired(stop.tid, SignalInfo::default()));
             }
             _ => {}

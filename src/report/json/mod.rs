@@ -5,8 +5,8 @@ mod summary;
 
 use super::stacks::StackCache;
 use crate::model::{
-    AddrRange, Backend, Change, Error, Event, Frame, Gap, Hit, Placed, Record, Stack, Summary, Symbol,
-    ThreadRow, Value, WatchRow,
+    AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, Hit, Mode, Origin, Placed, Record,
+    Stack, Summary, Symbol, ThreadRow, Value, Verdict, WatchRow,
 };
 use object::Object;
 use serde::Serialize;
@@ -121,6 +121,19 @@ fn thread_row_json(row: &ThreadRow) -> Json {
     })
 }
 
+fn origin_json(origin: &Origin) -> Json {
+    let digits = |bytes: &Bytes| -> Option<String> {
+        bytes.as_slice().iter().map(|byte| byte.map(|byte| format!("{byte:02x}"))).collect()
+    };
+    json!({
+        "type": "origin", "depth": origin.depth, "addr": hex(origin.range.addr), "len": origin.range.len,
+        "symbol": origin.symbol, "old": value_json(&origin.old.0), "new": value_json(&origin.new.0),
+        "old_bytes": digits(&origin.old.1), "new_bytes": digits(&origin.new.1),
+        "insn": origin.instruction.as_deref(), "mode": origin.mode.map(Mode::name), "note": origin.note,
+        "culprit": origin.culprit, "stack": origin.stack.as_deref().map(stack_json),
+    })
+}
+
 fn check_json(name: &str, result: &Result<String, Error>) -> Json {
     let (message, hint) = match result {
         Ok(message) => (message.as_str(), None),
@@ -218,13 +231,27 @@ impl JsonWriter {
                 let registers: Json = registers.iter().map(|&(name, value)| (name, hex(value))).collect();
                 json!({"type": "registers", "registers": registers})
             }
-            Record::Crash { signal, tid, stack, last_writes } => json!({
-                "type": "crash", "signal": signal, "tid": tid, "stack": stack.as_deref().map(stack_json),
-                "last_writes": last_writes.iter().map(|hit| self.hit_json(hit)).collect::<Json>(),
+            Record::Crash(crash) => self.crash_json(crash),
+            Record::Origin(origin) => origin_json(origin),
+            Record::Verdict(Verdict { found, reason, runs, hint, command }) => json!({
+                "type": "verdict", "found": found, "reason": reason, "runs": runs, "hint": hint,
+                "command": command,
             }),
+            Record::Frame { number, stack } => {
+                json!({"type": "frame", "number": number, "frame": stack.frames.iter().nth(*number).map(frame_json)})
+            }
             Record::Check { name, result } => check_json(name, result),
             Record::Done { ok } => json!({"type": "done", "ok": ok}),
             Record::Event(_) | Record::Progress(_) | Record::Ready => return None,
+        })
+    }
+
+    fn crash_json(&mut self, crash: &Crash) -> Json {
+        json!({
+            "type": "crash", "signal": crash.signal, "pid": crash.pid, "tid": crash.tid, "ip": crash.ip.map(hex),
+            "insn": crash.instruction.as_deref(), "fault_addr": crash.fault_addr.map(hex), "note": crash.note,
+            "stack": crash.stack.as_deref().map(stack_json),
+            "last_writes": crash.last_writes.iter().map(|hit| self.hit_json(hit)).collect::<Json>(),
         })
     }
 

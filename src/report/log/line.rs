@@ -1,8 +1,12 @@
 //! One record of a saved log, and the stacks that its records share.
 
-use crate::model::{Frame, Gap, GapKind, PartCount, Stack, StackPool};
+use crate::model::{
+    Addr, AddrRange, Bytes, Crash, Frame, Gap, GapKind, Mode, Origin, PartCount, Record, Stack, StackPool,
+    Value, Verdict,
+};
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
+use serde_json::Value as Json;
 use serde_json::value::RawValue;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -31,6 +35,22 @@ pub struct Line<'a> {
     #[serde(borrow)]
     pub stack: Option<&'a RawValue>,
     pub note: Option<String>,
+    depth: u32,
+    symbol: Option<String>,
+    insn: Option<String>,
+    mode: Option<String>,
+    culprit: bool,
+    found: bool,
+    runs: u32,
+    hint: Option<String>,
+    command: Option<String>,
+    ip: Option<String>,
+    fault_addr: Option<String>,
+    #[serde(borrow)]
+    old_bytes: Option<Cow<'a, str>>,
+    expr: String,
+    #[serde(borrow)]
+    value: Option<&'a RawValue>,
     pub schema: u64,
     pub type_name: Option<String>,
     pub len: u64,
@@ -84,6 +104,46 @@ impl<'a> Line<'a> {
         let whole = parse_address(&self.written_addr).map(|addr| (addr, self.written_len));
         let (addr, len) = whole.or_else(|| Some((parse_address(&self.part_addr)?, shown)))?;
         Some((addr.checked_sub(parse_address(self.addr.as_ref()?)?)?, len))
+    }
+
+    /// A record of the kinds that `why` writes, as it was then.
+    pub fn part_of_chain(&self, stack: &Arc<Stack>) -> Option<Record> {
+        let (stack, address) =
+            (self.stack.map(|_| stack.clone()), |text: Option<&str>| parse_address(text?).map(Addr::new));
+        let (note, instruction) = (self.note.clone(), self.insn.as_deref().map(Arc::from));
+        Some(match &*self.kind {
+            "crash" => Record::Crash(Box::new(Crash {
+                signal: self.signal.clone(),
+                pid: self.pid.unwrap_or(0) as i32,
+                tid: self.tid as i32,
+                ip: address(self.ip.as_deref()),
+                fault_addr: address(self.fault_addr.as_deref()),
+                last_writes: Vec::new(),
+                note: Some(note?),
+                instruction,
+                stack,
+            })),
+            "value" => Record::Value { expr: self.expr.clone(), value: value_of(self.value), text: None },
+            "origin" => Record::Origin(Box::new(Origin {
+                depth: self.depth,
+                range: AddrRange { addr: address(self.addr.as_deref()).unwrap_or_default(), len: self.len },
+                symbol: self.symbol.clone(),
+                old: (value_of(self.old), bytes_of(self.old_bytes.as_deref())),
+                new: (value_of(self.new), bytes_of(self.new_bytes.as_deref())),
+                mode: [Mode::User, Mode::Kernel]
+                    .into_iter()
+                    .find(|mode| Some(mode.name()) == self.mode.as_deref()),
+                note: note.unwrap_or_default(),
+                culprit: self.culprit,
+                instruction,
+                stack,
+            })),
+            "verdict" => {
+                let (reason, hint, command) = (self.reason.clone(), self.hint.clone(), self.command.clone());
+                Record::Verdict(Verdict { found: self.found, reason, runs: self.runs, hint, command })
+            }
+            _ => return None,
+        })
     }
 
     pub fn parts(&self) -> Vec<PartCount> {
@@ -141,6 +201,32 @@ struct LoggedFrame {
     addr: String,
     inlined: bool,
     offset: Option<String>,
+}
+
+fn bytes_of(digits: Option<&str>) -> Bytes {
+    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
+    let bytes = digits.and_then(|digits| digits.as_bytes().chunks(2).map(byte).collect::<Option<Vec<u8>>>());
+    bytes.map_or_else(|| Bytes::unknown(1), |bytes| Bytes::known(&bytes))
+}
+
+fn value_of(logged: Option<&RawValue>) -> Value {
+    fn convert(json: Json) -> Value {
+        match json {
+            Json::Null => Value::Unknown,
+            Json::Bool(truth) => Value::Bool(truth),
+            Json::Number(number) => number
+                .as_i128()
+                .map(Value::Signed)
+                .or(number.as_f64().map(Value::Float))
+                .unwrap_or(Value::Unknown),
+            Json::String(text) => parse_address(&text).map_or(Value::Name(text), Value::Pointer),
+            Json::Array(items) => Value::List(items.into_iter().map(convert).collect()),
+            Json::Object(members) => {
+                Value::Record(members.into_iter().map(|(name, it)| (name, convert(it))).collect())
+            }
+        }
+    }
+    convert(logged.and_then(|logged| serde_json::from_str(logged.get()).ok()).unwrap_or_default())
 }
 
 pub fn parse_address(text: &str) -> Option<u64> {

@@ -14,7 +14,7 @@ pub use timeline::{Extent, Scale, Series, Timeline};
 
 use super::coverage::LogFlaw;
 use super::json::SCHEMA;
-use crate::model::{Error, Result, Site, Stack, Summary, WatchSummary, plural};
+use crate::model::{Error, Record, Result, Site, Stack, Summary, WatchSummary, plural};
 use line::LoggedStacks;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -25,6 +25,7 @@ const MAX_LINE_BYTES: u64 = 256 << 20;
 /// A summary has all its stacks in one line.
 const MAX_SUMMARY_BYTES: u64 = 4 << 30;
 const MAX_REMARKS: usize = 100;
+const MAX_CHAIN_RECORDS: usize = 10_000;
 
 #[derive(Default)]
 pub struct Log {
@@ -33,6 +34,10 @@ pub struct Log {
     pub summary: Summary,
     /// What went wrong in the run, and what is wrong with the log.
     pub warnings: Vec<Error>,
+    /// What `why` has said, up to its last verdict or its last link.
+    pub chains: Vec<Record>,
+    /// The last value that was shown, which a chain may go on to explain.
+    value: Option<Record>,
     stacks: LoggedStacks,
     runs: u32,
     finished_runs: u32,
@@ -163,6 +168,10 @@ impl Log {
         self.time_ns = line.time_ns.unwrap_or(self.time_ns);
         let time_ns = self.time_ns;
         match &*line.kind {
+            "value" => self.value = line.part_of_chain(stack),
+            "crash" | "origin" | "verdict" if let Some(record) = line.part_of_chain(stack) => {
+                self.take_chain(record)
+            }
             "start" => self.take_start(line.schema),
             "armed" => self.history(line).take_armed(line),
             "pending" | "disarmed" => self.history(line).take_state(line),
@@ -193,9 +202,22 @@ impl Log {
         }
     }
 
+    fn take_chain(&mut self, record: Record) {
+        self.finished_runs += u32::from(matches!(record, Record::Verdict(_)));
+        match self.chains.len() {
+            ..MAX_CHAIN_RECORDS => self.chains.extend(self.value.take().into_iter().chain([record])),
+            _ => self.remark(format!("only the first {MAX_CHAIN_RECORDS} records of `why` are shown")),
+        }
+    }
+
+    /// Whether all of it is from `why`, which has no totals.
+    pub fn has_only_chains(&self) -> bool {
+        self.histories.is_empty() && !self.chains.is_empty()
+    }
+
     fn take_start(&mut self, schema: u64) {
         self.end_run();
-        (self.runs, self.time_ns) = (self.runs + 1, 0);
+        (self.runs, self.time_ns, self.value) = (self.runs + 1, 0, None);
         if schema > SCHEMA {
             self.remark(format!(
                 "the log has schema {schema}, newer than this tripline; what it adds is ignored"

@@ -1,12 +1,13 @@
 //! One self-contained page for a log. It has no script, and its size does not grow with the log's.
 
+mod chain;
 mod chart;
 mod offsets;
 
 use super::coverage::{SharedGap, count_gaps, distinct_gaps, other_blind_spots, why_incomplete};
 use super::log::{Happening, History, Log, Moment};
 use super::stacks::{Accessor, by_accessor, places_past_limit};
-use crate::model::{Frame, Site, Summary, WatchSummary, plural, printable};
+use crate::model::{Frame, Site, Stack, Summary, WatchSummary, plural, printable};
 
 const MAX_ACCESSORS: usize = 200;
 const MAX_STACKS_EACH: usize = 5;
@@ -45,11 +46,13 @@ fn frame_item(frame: &Frame) -> String {
     format!("<li>{} <span class=faint>{}{inlined}</span>", escaped(&frame.name()), escaped(&place))
 }
 
+fn frame_list(stack: &Stack) -> String {
+    let items: String = stack.frames.iter().take(MAX_FRAMES).map(frame_item).collect();
+    format!("<ol>{items}{}</ol>", omitted("li", stack.frames.len(), MAX_FRAMES, "more frame"))
+}
+
 fn stack_list(site: &Site) -> String {
-    let frames = &site.stack.frames;
-    let items: String = frames.iter().take(MAX_FRAMES).map(frame_item).collect();
-    let rest = omitted("li", frames.len(), MAX_FRAMES, "more frame");
-    format!("<div class=stack><span class=count>{}</span><ol>{items}{rest}</ol></div>", site.count)
+    format!("<div class=stack><span class=count>{}</span>{}</div>", site.count, frame_list(&site.stack))
 }
 
 fn accessor_block(accessor: &Accessor, all_hits: u64, is_open: bool) -> String {
@@ -165,9 +168,10 @@ pub fn page(log: &Log, name: &str) -> String {
          <meta name=viewport content=\"width=device-width\">\
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
          <title>tripline: {name}</title><style>{STYLE}</style>\
-         <h1>tripline: {name}</h1>{}<ul>{}</ul>{}</html>\n",
-        verdict(summary),
+         <h1>tripline: {name}</h1>{}<ul>{}</ul>{}{}</html>\n",
+        if log.has_only_chains() { String::new() } else { verdict(summary) },
         caveats.map(|caveat| format!("<li class=warning>{}", escaped(caveat))).collect::<String>(),
+        chain::section(&log.chains),
         log.histories.values().map(section).collect::<String>()
     )
 }

@@ -1,6 +1,7 @@
 //! Records as a person reads them.
 
 mod answers;
+mod chain;
 mod diagnostic;
 mod parts;
 mod place;
@@ -12,7 +13,7 @@ pub use style::Style;
 pub use summary::live_table;
 
 use super::stacks::StackCache;
-use crate::model::{Access, Backend, Change, Event, Hit, Record, Stack, ValueSource, plural, printable};
+use crate::model::{Access, Backend, Change, Crash, Event, Hit, Record, ValueSource, plural, printable};
 use place::{describe, reach, transition};
 use stack::render_stack;
 
@@ -58,9 +59,10 @@ impl TextWriter {
             }
             Record::Threads(rows) => rows.iter().map(answers::thread_row).collect(),
             Record::Registers(registers) => registers.iter().map(answers::register).collect(),
-            Record::Crash { signal, tid, stack, last_writes } => {
-                self.crash(signal, *tid, stack.as_deref(), last_writes)
-            }
+            Record::Crash(crash) => self.crash(crash),
+            Record::Origin(origin) => chain::origin(origin, style),
+            Record::Verdict(verdict) => chain::verdict(verdict, style),
+            Record::Frame { number, stack } => stack::render_frame(stack, *number, style),
             Record::Check { name, result: Ok(message) } => {
                 format!("{}  {name:15} {}\n", style.value("ok"), printable(message))
             }
@@ -189,10 +191,22 @@ impl TextWriter {
         format!("{task} \"{comm}\"{mode}  {}", offset(hit.time_ns))
     }
 
-    fn crash(&mut self, signal: &str, tid: i32, stack: Option<&Stack>, last_writes: &[Hit]) -> String {
-        let mut text = format!("\n{} thread {tid} died of {signal}\n", self.style.bad("crash:"));
-        text.extend(stack.map(|stack| render_stack(stack, INDENT, self.style)));
-        text += match last_writes {
+    fn crash(&mut self, crash: &Crash) -> String {
+        let Crash { signal, pid, tid, last_writes, .. } = crash;
+        let who = match self.pid {
+            Some(first) if first != *pid && pid == tid => format!("process {pid}"),
+            Some(first) if first != *pid => format!("thread {tid} of {pid}"),
+            _ => format!("thread {tid}"),
+        };
+        let at = crash.fault_addr.map(|addr| format!(", at address {addr:#x}")).unwrap_or_default();
+        let headline = crash.note.clone().unwrap_or_else(|| format!("{who} died of {signal}{at}"));
+        let mut text = format!("\n{} {}\n", self.style.bad("crash:"), printable(&headline));
+        text.extend(crash.instruction.as_ref().map(|it| format!("{INDENT}{}\n", self.style.faint(it))));
+        text.extend(crash.stack.as_ref().map(|stack| render_stack(stack, INDENT, self.style)));
+        if crash.note.is_some() {
+            return text;
+        }
+        text += match last_writes[..] {
             [] => "\nNo write was reported before it.\n",
             _ => "\nThe last writes before it, oldest first:\n",
         };

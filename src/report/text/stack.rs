@@ -37,3 +37,9 @@ pub fn render_stack(stack: &Stack, indent: &str, style: Style) -> String {
     }
     text
 }
+
+/// One frame, with its number.
+pub fn render_frame(stack: &Stack, number: usize, style: Style) -> String {
+    let whole = render_stack(stack, "", style);
+    format!("frame {number}: {}\n", whole.lines().nth(number).unwrap_or_default())
+}

@@ -162,7 +162,7 @@ impl ThreadControl for FakeTarget {
         unreachable!("the first process can always be adopted");
     }
 
-    fn spawn(&mut self, _: &[OsString], _: bool) -> Result<Pid> {
+    fn spawn(&mut self, _: &[OsString], _: &crate::target::Launch) -> Result<Pid> {
         Err(Error::new("nothing can be started here"))
     }
 

@@ -92,6 +92,20 @@ pub fn has_capability(capability: u32) -> bool {
     initial_namespace && mask.is_some_and(|mask| mask >> capability & 1 == 1)
 }
 
+/// The file that a thread's process runs.
+pub fn program(tid: Tid) -> Option<std::path::PathBuf> {
+    let path = fs::read_link(format!("/proc/{tid}/exe")).ok()?;
+    Some(Mapping::path_from(path.as_os_str().as_encoded_bytes()))
+}
+
+/// Whether the thread's process neither handles nor ignores `signal`.
+pub fn has_default_action(tid: Tid, signal: i32) -> bool {
+    let mask = |field| u64::from_str_radix(&status(tid, field)?, 16).ok();
+    mask("SigCgt")
+        .zip(mask("SigIgn"))
+        .is_some_and(|(caught, ignored)| (caught | ignored) >> (signal - 1) & 1 == 0)
+}
+
 /// A thread's name, or nothing if it has gone.
 pub fn comm(tid: Tid) -> String {
     Stat::read(tid).map(|stat| stat.comm.text()).unwrap_or_default()

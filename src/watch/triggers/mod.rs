@@ -126,7 +126,7 @@ impl Trigger {
     pub(super) fn run(self, scene: &mut Scene) -> Effects {
         match self {
             Self::Fired { space, purpose, trap } => match purpose {
-                Purpose::Watch(_) => Effects::default(),
+                Purpose::Watch(_) | Purpose::Hook(Hook::Waypoint) => Effects::default(),
                 Purpose::Pointer(instance) => pointer::written(scene, &instance, &trap),
                 Purpose::Hook(Hook::Loader) => loader::reports(scene, space, &trap),
                 Purpose::Hook(Hook::Entry { watch, site }) => {

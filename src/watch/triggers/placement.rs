@@ -85,6 +85,13 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
 
 fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), again: bool) -> Result<Place> {
     let request = scene.table.watch(watch);
+    if let Some(path) = &request.program
+        && program.modules.first().is_none_or(|executable| executable.image.path != *path)
+    {
+        return Err(
+            Error::new(format!("no process runs {}", path.display())).with_kind(ErrorKind::NoSuchProcess)
+        );
+    }
     if let Some(fixed) = &request.fixed {
         return Ok(Place::clone(&fixed.place));
     }
@@ -172,7 +179,7 @@ pub(super) fn place_again(scene: &mut Scene, space: SpaceId, watch: WatchId) -> 
             let is_promised = was_waiting && scene.table.watch(watch).spec.origin.is_some();
             let is_missed = match error.kind() {
                 ErrorKind::UnknownName => is_promised,
-                kind => kind != ErrorKind::UnknownOrigin,
+                kind => !matches!(kind, ErrorKind::UnknownOrigin | ErrorKind::NoSuchProcess),
             };
             give_up(scene, (space, watch), error, is_missed)
         }

@@ -68,6 +68,7 @@ fn survives(scene: &Scene, watch: WatchId, old: SpaceId, new: SpaceId) -> bool {
     let executable = |id| tasks.space(id).program().modules.first().map(|module| module.image.id);
     match request.spec.subject {
         _ if request.fixed.is_some() => false,
+        _ if request.program.is_some() => true,
         Subject::Address(addr) => {
             let was_wrapper =
                 (scene.around.hits)(watch) == 0 && tasks.space(old).mappings().holding(addr).is_none();

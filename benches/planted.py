@@ -1,0 +1,122 @@
+#!/usr/bin/env python3
+"""Runs `tripline why`, valgrind and AddressSanitizer on the planted bugs in tests/programs/bugs.
+
+A tool is right if it names the marked line as the bad write. Arguments choose bugs by name; --alone
+leaves the other tools out. It fails if `why` names a wrong culprit, or the right one for under 90%.
+"""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+TRIPLINE = os.environ.get("TRIPLINE") or str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tripline")
+COMPILERS = {".c": ("gcc", "clang"), ".cc": ("g++", "clang++"), ".rs": ("rustc",)}
+LEVELS = ("0", "2")
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    seconds: float
+    runs: int = 1
+    reason: str = ""
+
+
+def build(source: Path, compiler: str, level: str, extra: list[str]) -> str:
+    program = f"./{source.stem}-{compiler}-O{level}{''.join(extra)}"
+    if compiler == "rustc":
+        flags = ["-Copt-level=" + level, "-Cdebug-assertions=off"]
+    else:
+        # valgrind 3.19 cannot read clang's DWARF 5.
+        flags = ["-O" + level, "-gdwarf-4", "-w", "-pthread", "-fstack-protector-strong", *extra]
+    subprocess.run([compiler, "-g", *flags, str(source), "-o", program], check=True)
+    return program
+
+
+def timed(command: list[str]) -> tuple[str, float]:
+    """What the command writes to stderr, and how long it takes."""
+    start = time.perf_counter()
+    ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False)
+    return ran.stderr.decode(errors="replace"), time.perf_counter() - start
+
+
+def why(program: str, place: str) -> Outcome:
+    _, seconds = timed([TRIPLINE, "why", "--json", "-o", "log", "--", program])
+    records = [json.loads(line) for line in Path("log").read_text().splitlines()]
+    verdict = "none"
+    for culprit in (record for record in records if record.get("culprit")):
+        own = (f"{Path(frame.get('file') or '').name}:{frame.get('line')}" for frame in culprit["stack"])
+        verdict = "right" if next((it for it in own if it.startswith(place.split(":")[0])), None) == place else "wrong"
+    return Outcome(verdict, seconds, records[-1].get("runs", 0), records[-1].get("reason", str(records[-1])))
+
+
+def peer(command: list[str], place: str) -> Outcome:
+    """Right if the stack of a bad write that it reports has the marked line."""
+    report, seconds = timed(command)
+    stacks = re.findall(r"(?:Invalid write|WRITE of size|points to unaddressable).*\n((?:.*(?:0x|#\d).*\n)+)", report)
+    return Outcome("right" if any(re.search(rf"{re.escape(place)}\b", it) for it in stacks) else "none", seconds)
+
+
+def try_bug(source: Path, results: dict[str, list[Outcome]]) -> None:
+    line = next(number for number, text in enumerate(source.read_text().splitlines(), 1) if "@culprit" in text)
+    place = f"{source.name}:{line}"
+    for compiler in COMPILERS[source.suffix]:
+        for level in LEVELS:
+            program = build(source, compiler, level, [])
+            outcomes = {"tripline why": why(program, place)}
+            if "--alone" not in sys.argv:
+                outcomes["valgrind"] = peer(["valgrind", "-q", program], place)
+            # Stable Rust has no sanitizers.
+            if "--alone" not in sys.argv and compiler != "rustc":
+                outcomes["AddressSanitizer"] = peer([build(source, compiler, level, ["-fsanitize=address"])], place)
+            own = outcomes["tripline why"]
+            cells = "".join(f"{it.verdict:>7}{it.seconds:6.2f} s" for it in outcomes.values())
+            print(f"{source.name:14}{compiler:8}-O{level}{own.runs:3} runs{cells}", flush=True)
+            if own.verdict != "right" or "--reasons" in sys.argv:
+                print(f"    {own.reason}")
+            for tool, outcome in outcomes.items():
+                results.setdefault(tool, []).append(outcome)
+
+
+def long_run() -> None:
+    """The program computes for about a second before its one bad write."""
+    source = ROOT / "tests/programs/computes.c"
+    program = build(source, "gcc", "2", [])
+    line = next(number for number, text in enumerate(source.read_text().splitlines(), 1) if "@culprit" in text)
+    alone, own = timed([program])[1], why(program, f"{source.name}:{line}")
+    valgrind = timed(["valgrind", "-q", program])[1]
+    print(f"a program of {alone:.2f} s: {own.verdict} in {own.runs} runs and {own.seconds:.1f} s, ", end="")
+    print(f"{own.seconds / valgrind:.2f} x one run under valgrind")
+
+
+def main() -> None:
+    if "TRIPLINE" not in os.environ:
+        subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)
+    names = [word for word in sys.argv[1:] if not word.startswith("--")]
+    sources = sorted(path for path in (ROOT / "tests/programs/bugs").iterdir() if path.suffix in COMPILERS)
+    results: dict[str, list[Outcome]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for source in sources:
+            if not names or source.stem in names:
+                try_bug(source, results)
+        if not names and "--alone" not in sys.argv:
+            long_run()
+    for tool, outcomes in results.items():
+        right, wrong = (sum(it.verdict == verdict for it in outcomes) for verdict in ("right", "wrong"))
+        runs, seconds = [it.runs for it in outcomes], statistics.median(it.seconds for it in outcomes)
+        print(f"{tool:18}{right} of {len(outcomes)} right, {wrong} wrong; ", end="")
+        print(f"median {seconds:.2f} s and {statistics.median(runs):g} runs, at most {max(runs)}")
+    verdicts = [it.verdict for it in results["tripline why"]]
+    sys.exit("wrong" in verdicts or verdicts.count("right") < 0.9 * len(verdicts))
+
+
+if __name__ == "__main__":
+    main()

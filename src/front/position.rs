@@ -1,0 +1,129 @@
+//! Where a session's commands stand: at which stop of which thread, and in which of its frames.
+
+use crate::model::{Addr, Error, Record, Registers, Result, Stack, Tid, plural};
+use crate::session::{Crashed, Halt, Inspection, LiveFrame, Session};
+use crate::spec::FrameMove;
+use std::sync::Arc;
+
+/// The default is the first thread, wherever it is.
+#[derive(Default)]
+pub struct Position {
+    halt: Option<Halt>,
+    crashed: Option<Box<Crashed>>,
+    /// The thread that was caught, with its registers then.
+    caught: Option<(Tid, Option<Registers>)>,
+    chosen: Option<Chosen>,
+}
+
+#[derive(Clone, Copy)]
+struct Chosen {
+    /// As `backtrace` counts, with inlined functions.
+    number: usize,
+    frame: LiveFrame,
+    caller: Option<LiveFrame>,
+    /// How many functions that are inlined in that frame lie further in.
+    inlined_hidden: usize,
+}
+
+/// Where a call goes on when it is over.
+#[derive(Clone, Copy)]
+pub struct Return {
+    pub tid: Tid,
+    pub addr: Addr,
+    pub stack_pointer: Addr,
+}
+
+impl Position {
+    pub fn at_hit(halt: Option<Halt>) -> Self {
+        Self { halt, ..Self::default() }
+    }
+
+    pub fn at_crash(tid: Tid, crashed: Box<Crashed>) -> Self {
+        Self { crashed: Some(crashed), caught: Some((tid, None)), ..Self::default() }
+    }
+
+    pub fn after_return(tid: Tid, registers: Registers) -> Self {
+        Self { caught: Some((tid, Some(registers))), ..Self::default() }
+    }
+
+    pub fn halt(&self) -> Option<&Halt> {
+        self.halt.as_ref()
+    }
+
+    pub fn crashed(&self) -> Option<&Crashed> {
+        self.crashed.as_deref()
+    }
+
+    pub fn thread(&self, session: &mut Session) -> Tid {
+        self.caught.map(|(tid, _)| tid).or_else(|| session.current_thread(self.halt())).unwrap_or_default()
+    }
+
+    pub fn inspect<'a>(&'a self, session: &'a mut Session) -> Inspection<'a> {
+        let inspection = session.inspect(self.caught.map(|(tid, _)| tid), self.halt());
+        match &self.chosen {
+            Some(chosen) => inspection.in_frame(&chosen.frame, chosen.inlined_hidden),
+            None => inspection,
+        }
+    }
+
+    /// The thread must be held.
+    pub fn backtrace(&self, session: &mut Session) -> Result<Arc<Stack>> {
+        self.halt().map_or_else(|| Ok(self.frames(session)?.1), |halt| Ok(halt.hit.stack.clone()))
+    }
+
+    fn frames(&self, session: &mut Session) -> Result<(Vec<LiveFrame>, Arc<Stack>)> {
+        let tid = self.thread(session);
+        let now = session.registers(tid)?;
+        let then = self.halt().and_then(|halt| halt.registers).or(self.caught.and_then(|(_, at)| at));
+        let Some(mut thread) = session.held(tid) else { return Ok(Default::default()) };
+        let (frames, truncated) = thread.frames(&then.unwrap_or(now));
+        let stack = thread.name_steps(frames.iter().map(|frame| frame.step), truncated);
+        Ok((frames, self.halt().map_or(stack, |halt| halt.hit.stack.clone())))
+    }
+
+    /// Chooses a frame of the thread, which must be held, and gives the record that shows it.
+    pub fn choose(&mut self, session: &mut Session, how: FrameMove, count: Option<u64>) -> Result<Record> {
+        let (frames, stack) = self.frames(session)?;
+        let (now, count) = (self.chosen.map_or(0, |chosen| chosen.number), count.map(|count| count as usize));
+        let number = match how {
+            FrameMove::To => Some(count.unwrap_or(now)),
+            FrameMove::Up => now.checked_add(count.unwrap_or(1)),
+            FrameMove::Down => now.checked_sub(count.unwrap_or(1)),
+        };
+        let named = stack.frames.shared();
+        let missing = || {
+            let known = plural(named.len() as u64, "frame");
+            Error::new(format!("there is no such frame: this is frame {now} of {known}, which count from 0"))
+                .with_hint("`backtrace` shows them")
+        };
+        let number = number.filter(|&number| number < named.len()).ok_or_else(missing)?;
+        let outside = named[..number].iter().filter(|frame| !frame.inlined).count();
+        // A hit by a call is shown from the caller on, though the thread is in the callee by then.
+        let is_callee = |index: usize| {
+            index > 0 && frames.get(index).is_some_and(|it| it.step.pc.get() != named[number].addr)
+        };
+        let index = outside + usize::from(is_callee(outside));
+        self.chosen = Some(Chosen {
+            number,
+            frame: *frames.get(index).ok_or_else(missing)?,
+            caller: frames.get(index + 1).copied(),
+            inlined_hidden: named[..number].iter().rev().take_while(|frame| frame.inlined).count(),
+        });
+        Ok(Record::Frame { number, stack })
+    }
+
+    /// Where the chosen frame returns to. The thread must be held.
+    pub fn return_point(&mut self, session: &mut Session) -> Result<Return> {
+        if let Record::Frame { number, stack } = self.choose(session, FrameMove::To, None)?
+            && let Some(frame) = stack.frames.shared().get(number).filter(|frame| frame.inlined)
+        {
+            let error = Error::new(format!("{} is inlined, so it never returns", frame.name()));
+            return Err(error.with_hint("`up` chooses its caller"));
+        }
+        let caller = self.chosen.and_then(|chosen| chosen.caller).ok_or_else(|| {
+            Error::new("this is the outermost frame that is known").with_hint("`continue` runs on")
+        })?;
+        let stack_pointer = crate::arch::stack_pointer(&caller.registers);
+        Ok(Return { tid: self.thread(session), addr: caller.step.pc, stack_pointer })
+    }
+}

@@ -1,0 +1,281 @@
+//! Decides what each run is to find out, until there is a culprit or nothing more to ask.
+
+use super::Request;
+use super::chain::{Chain, Standing};
+use super::history::{Finding, History};
+use super::judge::{Evidence, judge, plain_evidence};
+use super::probe::{Findings, Mark, Plan};
+use super::rewind::Start;
+use super::runner::{Runner, Setback};
+use super::stepper::Stepping;
+use super::symptom::Symptom;
+use super::targets::{Target, too_few_registers};
+use super::watching::Wanted;
+use super::wording::{Story, name_of};
+use crate::model::{Addr, AddrRange, Record, Result, Stack};
+use crate::session::Output;
+
+/// How many runs may go to seeing how one value was made.
+const MAX_STEPPED_RUNS: usize = 4;
+/// Runs for a chain of one link, and for each further link, within which links on the side are looked at too.
+const RUNS_FOR_CHAIN: (u32, u32) = (4, 2);
+/// The same while there is no culprit.
+const RUNS_WITHOUT_CULPRIT: u32 = 8;
+
+struct Hunt<'a> {
+    runner: Runner<'a>,
+    symptom: Symptom,
+    chain: Chain,
+}
+
+/// The records to show, of which the last is the verdict.
+pub fn hunt(request: &Request, out: &mut Output) -> Result<Vec<Record>> {
+    let mut runner = Runner::new(request, out);
+    let symptom = match runner.first() {
+        Ok(symptom) => symptom,
+        Err(Setback::Failed(error)) => return Err(error),
+        Err(setback) => return Ok(vec![super::wording::setback(request, &setback, runner.runs())]),
+    };
+    let mut hunt = Hunt { chain: Chain::of(&symptom), runner, symptom };
+    let setback = match hunt.pursue() {
+        Err(Setback::Failed(error)) => return Err(error),
+        ended => ended.err(),
+    };
+    Ok(Story { request, runner: &hunt.runner, symptom: &hunt.symptom, chain: &hunt.chain }.records(setback))
+}
+
+fn return_addresses(stack: Option<&Stack>) -> Vec<Addr> {
+    stack.iter().flat_map(|stack| stack.frames.iter()).map(|frame| Addr::new(frame.addr)).collect()
+}
+
+/// The word of a block that glibc sets when it is freed, and clears when it is handed out again.
+fn free_mark(block: AddrRange) -> AddrRange {
+    AddrRange { addr: block.addr + 8, len: 8 }
+}
+
+fn is_handed_out_since(history: &History, sequence: u64) -> bool {
+    let later = history.writes().filter(|write| write.sequence > sequence);
+    let mut calls = later.filter_map(|write| write.allocator()).skip_while(|name| name != "free");
+    calls.any(|name| name.ends_with("alloc"))
+}
+
+impl Hunt<'_> {
+    fn pursue(&mut self) -> Result<(), Setback> {
+        self.step_to_symptom()?;
+        while let Some(index) = self.next_link() {
+            match self.chain.links[index].finding {
+                None => self.watch(index)?,
+                Some(_) => self.follow(index)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn next_link(&self) -> Option<usize> {
+        let (ruling, links) = (judge(&self.chain), &self.chain.links);
+        let is_plain = |index: &usize| plain_evidence(self.chain.kind, &links[*index]).is_some();
+        if let Some(&culprit) = ruling.line.last().filter(|it| is_plain(it)) {
+            return Some(culprit).filter(|_| !links[culprit].is_expanded);
+        }
+        let allowance = match ruling.outcome {
+            Ok(Evidence::First) => RUNS_FOR_CHAIN.0 + RUNS_FOR_CHAIN.1 * (ruling.line.len() as u32 - 1),
+            Ok(_) => 0,
+            Err(_) => RUNS_WITHOUT_CULPRIT,
+        };
+        let is_worth_it = |&index: &usize| {
+            let link = &links[index];
+            !link.is_expanded
+                && (link.standing != Standing::Side
+                    || link.finding.is_some()
+                    || self.runner.trusted_runs() < allowance)
+        };
+        (0..links.len())
+            .filter(is_worth_it)
+            .min_by_key(|&index| (links[index].finding.is_none(), links[index].standing))
+    }
+
+    fn mark_of(&self, index: usize) -> Option<Mark> {
+        let link = &self.chain.links[index];
+        link.write().map(|write| Mark {
+            target: link.target(),
+            pc: write.pc,
+            new: write.new.clone(),
+            ordinal: write.ordinal,
+        })
+    }
+
+    /// The data registers that a run to `mark` has left.
+    fn free_slots(&self, mark: Option<&Mark>) -> u64 {
+        let rules = self.runner.rules();
+        rules.data_slots.saturating_sub(mark.map_or(0, |mark| rules.count(mark.target.range)))
+    }
+
+    /// Watches link `first`, and as many as fit of the others that were read before the same moment.
+    fn watch(&mut self, first: usize) -> Result<(), Setback> {
+        let (links, rules) = (&self.chain.links, self.runner.rules());
+        let mark = links[first].parent.and_then(|parent| self.mark_of(parent));
+        let mut others: Vec<usize> = (0..links.len())
+            .filter(|&it| {
+                it != first && links[it].parent == links[first].parent && links[it].finding.is_none()
+            })
+            .collect();
+        others.sort_by_key(|&index| links[index].standing);
+        let mut free = self.free_slots(mark.as_ref());
+        let mut fits = |range| free.checked_sub(rules.count(range)).map(|left| free = left).is_some();
+        if !fits(links[first].lead.load.range) {
+            return Err(too_few_registers().into());
+        }
+        let witness =
+            links[first].lead.block.map(free_mark).filter(|_| links[first].standing == Standing::Bad);
+        let witness = witness.filter(|&range| !range.overlaps(links[first].lead.load.range) && fits(range));
+        let asked: Vec<usize> = [first]
+            .into_iter()
+            .chain(others.into_iter().filter(|&it| fits(links[it].lead.load.range)))
+            .collect();
+        let wanted = asked.iter().map(|&index| Wanted {
+            target: links[index].target(),
+            value: links[index].lead.load.value.clone(),
+        });
+        let beside =
+            witness.map(|range| Wanted { target: Target { range, owner: None }, value: Some(Vec::new()) });
+        let needed = asked.iter().filter(|&&index| links[index].standing != Standing::Side).count();
+        let mut plan = Plan { mark, wanted: wanted.chain(beside).collect(), needed, ..Plan::default() };
+        let names: Vec<String> = asked.iter().map(|&index| name_of(&links[index])).collect();
+        let (_, findings) = self.runner.again(&plan, &format!("watching {}", names.join(", ")))?;
+        self.take_findings(&asked, &findings);
+        if asked
+            .iter()
+            .take(needed.max(1))
+            .any(|&index| matches!(self.chain.links[index].finding, Some(Finding::Unexplained)))
+        {
+            plan.follows_calls = true;
+            let (_, findings) = self.runner.again(&plan, "checking each system call for the write")?;
+            self.take_findings(&asked, &findings);
+        }
+        Ok(())
+    }
+
+    /// After the histories of `asked` comes that of the first one's block, if it was watched.
+    fn take_findings(&mut self, asked: &[usize], findings: &Findings) {
+        let bits = self.symptom.layout.as_ref().and_then(|layout| layout.bits);
+        for (&index, found) in asked.iter().zip(&findings.histories) {
+            let link = &mut self.chain.links[index];
+            let Some((history, now)) = found else {
+                link.is_expanded = true;
+                continue;
+            };
+            let mask = bits
+                .filter(|_| link.parent.is_none())
+                .map(|it| (((1u128 << it.width) - 1) << it.shift).to_le_bytes()[..now.len()].to_vec());
+            let load = &link.lead.load;
+            let mut finding = history.finding(load.value.as_deref(), load.later_stores, now, mask.as_deref());
+            if let (Finding::Written(written), Some(Some((block, _)))) =
+                (&mut finding, findings.histories.get(asked.len()).filter(|_| index == asked[0]))
+            {
+                written.is_leftover = is_handed_out_since(block, written.write.sequence);
+            }
+            log::debug!(
+                "{:x?}: {} writes, the last {:#x?}",
+                link.lead,
+                history.count(),
+                history.writes().next_back().map(|it| (it.pc, &it.facts))
+            );
+            link.finding = Some(finding);
+        }
+    }
+
+    /// Finds out what the write of link `index` was made from, where that matters and is not known yet.
+    fn follow(&mut self, index: usize) -> Result<(), Setback> {
+        let link = &self.chain.links[index];
+        let (mark, name) = (self.mark_of(index), name_of(link));
+        let is_plain = plain_evidence(self.chain.kind, link).is_some();
+        let needs_sources = match (link.standing, link.write().and_then(|write| write.allocator())) {
+            (Standing::Bad, allocator) => allocator.is_none_or(|name| name.starts_with("realloc")),
+            (standing, allocator) => standing == Standing::Record && allocator.is_some(),
+        };
+        if mark.is_some() && link.facts().is_none() && (needs_sources || is_plain) {
+            let plan = Plan { mark: mark.clone(), ..Plan::default() };
+            let (_, findings) = self.runner.again(&plan, &format!("stopping at the last write to {name}"))?;
+            self.take_facts(index, findings);
+        }
+        let link = &self.chain.links[index];
+        if let Some(facts) =
+            link.facts().filter(|_| needs_sources && plain_evidence(self.chain.kind, link).is_none())
+        {
+            let (starts, through) = (facts.starts.clone(), return_addresses(Some(&facts.stack)));
+            self.step(
+                mark,
+                (starts, through),
+                &format!("stepping to the write to {name}"),
+                |hunt, _, findings| {
+                    hunt.take_facts(index, findings);
+                    hunt.chain.links[index].facts().map(|facts| facts.starts.clone()).unwrap_or_default()
+                },
+            )?;
+        }
+        if plain_evidence(self.chain.kind, &self.chain.links[index]).is_some() {
+            self.chain.links[index].is_expanded = true;
+        } else {
+            self.chain.expand(index);
+        }
+        Ok(())
+    }
+
+    fn take_facts(&mut self, index: usize, findings: Findings) {
+        if let Some(Finding::Written(written)) = &mut self.chain.links[index].finding {
+            log::debug!("{:#x?}", findings.facts);
+            written.write.facts = findings.facts.map(Into::into).or(written.write.facts.take());
+        }
+    }
+
+    fn step_to_symptom(&mut self) -> Result<(), Setback> {
+        let stack =
+            if let Record::Crash(crash) = &self.symptom.record { crash.stack.as_deref() } else { None };
+        let known = (self.symptom.trail.starts.clone(), return_addresses(stack));
+        log::debug!("{:x?}", self.symptom.trail.slice);
+        self.step(None, known, "stepping to the failure", |hunt, symptom, _| {
+            log::debug!("{:x?}", symptom.trail.slice);
+            // The first run's record has the process that the user has seen.
+            hunt.symptom = Symptom { record: hunt.symptom.record.clone(), ..symptom };
+            hunt.chain = Chain::of(&hunt.symptom);
+            hunt.symptom.trail.starts.clone()
+        })
+    }
+
+    /// Steps to the moment from `starts`, and from further back for as long as `take` gives new ones.
+    fn step(
+        &mut self,
+        mark: Option<Mark>,
+        (mut starts, through): (Vec<Start>, Vec<Addr>),
+        purpose: &str,
+        mut take: impl FnMut(&mut Self, Symptom, Findings) -> Vec<Start>,
+    ) -> Result<(), Setback> {
+        // One more register is for running on through a long call.
+        let slots =
+            self.runner.rules().execute_slots.unwrap_or(self.free_slots(mark.as_ref())).saturating_sub(1)
+                as usize;
+        let (mut tried, mut counted) = (Vec::<Stepping>::new(), None);
+        while let Some((&entry, sites)) =
+            starts.split_last().filter(|_| tried.len() < MAX_STEPPED_RUNS && slots > 0)
+        {
+            let with_entry = sites.iter().copied().take(slots - 1).chain([entry]).collect();
+            let choices =
+                [sites.to_vec(), with_entry].into_iter().filter(|it| (1..=slots).contains(&it.len()));
+            let fresh =
+                choices.map(|starts| Stepping { starts, through: through.clone(), skipped_arrivals: 0 });
+            let Some(stepping) = counted.take().into_iter().chain(fresh).find(|it| !tried.contains(it))
+            else {
+                break;
+            };
+            tried.push(stepping.clone());
+            log::debug!("stepping from {:x?}, after {} arrivals", stepping.starts, stepping.skipped_arrivals);
+            let plan = Plan { mark: mark.clone(), stepping, ..Plan::default() };
+            let (symptom, findings) = self.runner.again(&plan, purpose)?;
+            let arrivals = findings.unstepped_arrivals.filter(|_| plan.stepping.skipped_arrivals == 0);
+            counted =
+                arrivals.map(|all| Stepping { skipped_arrivals: all.saturating_sub(1), ..plan.stepping });
+            starts = take(self, symptom, findings);
+        }
+        Ok(())
+    }
+}

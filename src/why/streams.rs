@@ -1,0 +1,155 @@
+//! The standard streams of each run: the same input for all, and for the later ones an output that
+//! nobody sees. That is of the same kind as the real one, since the C library sizes its buffers by kind.
+
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::{Whence, lseek};
+use std::fs::File;
+use std::io::{self, IsTerminal, PipeReader, PipeWriter, Write, stderr, stdin, stdout};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+pub const MAX_INPUT_BYTES: usize = 1 << 30;
+/// What a pipe holds, so that each piece arrives whole.
+const PIECE_BYTES: usize = 64 << 10;
+
+/// What has come from a pipe, a socket or a terminal, in the pieces in which it came.
+#[derive(Default)]
+struct Recording {
+    pieces: Vec<Arc<[u8]>>,
+    bytes: usize,
+    has_ended: bool,
+}
+
+enum Input {
+    /// A device, or nothing.
+    Inherited,
+    File {
+        offset: i64,
+    },
+    Recorded(Arc<Mutex<Recording>>),
+}
+
+pub struct Streams(Input);
+
+/// One run's streams. Its input is fed for as long as this lives.
+pub struct RunStreams {
+    pub descriptors: [Option<Arc<OwnedFd>>; 3],
+    _feeding: Arc<()>,
+}
+
+fn lock(recording: &Mutex<Recording>) -> MutexGuard<'_, Recording> {
+    recording.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn kind_of(fd: BorrowedFd) -> Option<std::fs::FileType> {
+    Some(File::from(fd.try_clone_to_owned().ok()?).metadata().ok()?.file_type())
+}
+
+fn is_stream(fd: BorrowedFd) -> bool {
+    fd.is_terminal() || kind_of(fd).is_some_and(|kind| kind.is_fifo() || kind.is_socket())
+}
+
+fn is_readable(fd: BorrowedFd, milliseconds: u8) -> bool {
+    poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], milliseconds).is_ok_and(|ready| ready > 0)
+}
+
+impl Recording {
+    /// Takes in what has come by now.
+    fn read_on(&mut self) {
+        if self.has_ended || !is_readable(stdin().as_fd(), 0) {
+            return;
+        }
+        let mut piece = vec![0; PIECE_BYTES];
+        let len = nix::unistd::read(stdin(), &mut piece).unwrap_or(0);
+        self.pieces.extend((len > 0).then(|| piece[..len].into()));
+        self.bytes += len;
+        self.has_ended = len == 0 || self.bytes > MAX_INPUT_BYTES;
+    }
+}
+
+/// Each piece waits until the one before it has been read, so that every run's reads give the same.
+fn feed(recording: &Mutex<Recording>, (unread, mut pipe): (PipeReader, PipeWriter), run: &Weak<()>) {
+    let (mut next, mut pause) = (0, Duration::ZERO);
+    while run.strong_count() > 0 {
+        if is_readable(unread.as_fd(), 0) {
+            pause = (pause * 2).clamp(Duration::from_micros(20), Duration::from_millis(5));
+            std::thread::sleep(pause);
+            continue;
+        }
+        let mut known = lock(recording);
+        if next == known.pieces.len() {
+            known.read_on();
+        }
+        let (piece, has_ended) = (known.pieces.get(next).cloned(), known.has_ended);
+        drop(known);
+        match piece {
+            Some(piece) if pipe.write_all(&piece).is_ok() => (next, pause) = (next + 1, Duration::ZERO),
+            None if !has_ended => drop(is_readable(stdin().as_fd(), 20)),
+            _ => return,
+        }
+        // A program that reads to the end of its input need not wait for this loop to see it.
+        if has_ended && next == lock(recording).pieces.len() {
+            return;
+        }
+    }
+}
+
+fn sink_like(real: BorrowedFd) -> io::Result<OwnedFd> {
+    let (far_end, sink) = if real.is_terminal() {
+        nix::pty::openpty(None, None).map(|pty| (pty.master, pty.slave))?
+    } else if is_stream(real) {
+        io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?
+    } else if kind_of(real).is_some_and(|kind| kind.is_file()) {
+        return Ok(memfd_create(c"output", MFdFlags::MFD_CLOEXEC)?);
+    } else {
+        return Ok(File::options().write(true).open("/dev/null")?.into());
+    };
+    // The copies are closed at exec, as a new terminal's own descriptors are not.
+    let (mut far_end, sink) = (File::from(far_end.try_clone()?), sink.try_clone()?);
+    std::thread::Builder::new().spawn(move || io::copy(&mut far_end, &mut io::sink()))?;
+    Ok(sink)
+}
+
+impl Streams {
+    pub fn of_this_process() -> Self {
+        Self(match lseek(stdin(), 0, Whence::SeekCur) {
+            _ if is_stream(stdin().as_fd()) => Input::Recorded(Arc::default()),
+            Ok(offset) => Input::File { offset },
+            Err(_) => Input::Inherited,
+        })
+    }
+
+    pub fn is_input_too_long(&self) -> bool {
+        matches!(&self.0, Input::Recorded(recording) if lock(recording).bytes > MAX_INPUT_BYTES)
+    }
+
+    /// Whether the command has been given any input.
+    pub fn had_input(&self) -> bool {
+        match &self.0 {
+            Input::Inherited => false,
+            Input::File { offset } => lseek(stdin(), 0, Whence::SeekCur) != Ok(*offset),
+            Input::Recorded(recording) => lock(recording).bytes > 0,
+        }
+    }
+
+    pub fn for_run(&self, is_shown: bool) -> io::Result<RunStreams> {
+        let (feeding, mut descriptors) = (Arc::new(()), [None, None, None]);
+        match &self.0 {
+            Input::Inherited => {}
+            Input::File { offset } => drop(lseek(stdin(), *offset, Whence::SeekSet)?),
+            Input::Recorded(recording) => {
+                let (pipe, recording, run) = (io::pipe()?, recording.clone(), Arc::downgrade(&feeding));
+                descriptors[0] = Some(Arc::new(pipe.0.try_clone()?.into()));
+                std::thread::Builder::new().spawn(move || feed(&recording, pipe, &run))?;
+            }
+        }
+        if !is_shown {
+            descriptors[1] = Some(sink_like(stdout().as_fd())?.into());
+            descriptors[2] = Some(sink_like(stderr().as_fd())?.into());
+        }
+        Ok(RunStreams { descriptors, _feeding: feeding })
+    }
+}
