@@ -41,13 +41,14 @@ pub enum Stop {
 /// All of ptrace happens on the thread that owns this.
 pub struct Session {
     engine: Engine,
-    is_disarmed: bool,
+    /// `None` until every watch is removed for good.
+    enabled_at_end: Option<Vec<WatchId>>,
     has_summed_up: bool,
 }
 
 impl Session {
     pub(super) fn new(engine: Engine) -> Self {
-        Self { engine, is_disarmed: false, has_summed_up: false }
+        Self { engine, enabled_at_end: None, has_summed_up: false }
     }
 
     pub fn capabilities(&self) -> &Capabilities {
@@ -78,7 +79,7 @@ impl Session {
 
     /// Whether the target has been let go for good.
     pub fn is_detached(&self) -> bool {
-        self.is_disarmed
+        self.enabled_at_end.is_some()
     }
 
     /// How long ago a traced thread last got `signal`.
@@ -130,7 +131,7 @@ impl Session {
     }
 
     fn arm(&mut self, watches: &[WatchId]) -> Result<()> {
-        if self.is_disarmed {
+        if self.is_detached() {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
@@ -546,9 +547,10 @@ impl Session {
 
     /// Removes every watch after a last look at its value. The threads stay held.
     fn disarm(&mut self) {
-        if std::mem::replace(&mut self.is_disarmed, true) {
+        if self.is_detached() {
             return;
         }
+        self.enabled_at_end = Some(self.engine.watches.table().enabled());
         self.engine.state.stop_catching();
         self.interrupt();
         self.engine.finish_accesses(|_| true);
@@ -604,15 +606,15 @@ impl Session {
         self.engine.reconcile_or_note();
     }
 
-    /// Takes over the variables of an `earlier` session, and its watches with their numbers. One that cannot
-    /// be armed here is disabled, with a warning.
+    /// Takes over the variables of an `earlier` session, and its watches with their numbers. One that was
+    /// enabled to the end and cannot be armed here is disabled, with a warning.
     pub fn succeed(&mut self, earlier: &mut Self) {
         self.engine.watches.take_variables(&mut earlier.engine.watches);
         let table = earlier.engine.watches.table();
         for watch in table.watches() {
             self.engine.watches.add_dormant(table.watch(watch).clone(), table.is_deleted(watch));
         }
-        for watch in table.enabled() {
+        for &watch in earlier.enabled_at_end.iter().flatten() {
             let armed = match table.watch(watch).fixed {
                 Some(_) => Err(Error::new("its address was taken at a stop").with_hint("watch it anew")),
                 None => self.enable(watch),

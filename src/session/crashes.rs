@@ -95,8 +95,9 @@ impl Crashes {
         held.inspect(|&(space, _)| tasks.catch_up_on_mappings(space));
         let frames = held.map(|(space, at)| explainers.live_frames(tasks, space, &at).0).unwrap_or_default();
         let unmended = self.handled.get(&tid).and_then(|&(info, pc)| {
-            let frame = frames.iter().skip(1).position(|it| it.step.pc == pc && !it.step.is_return)?;
-            Some((info, frame + 1))
+            let frame = frames.iter().position(|it| it.step.pc == pc && !it.step.is_return)?;
+            // A signal that the handler has raised comes once that has returned.
+            Some((info, frame)).filter(|_| frame > 0 || last.is_some_and(|last| !is_fault(last)))
         });
         let (info, frame) = unmended.or(last.map(|info| (info, 0)))?;
         let (signal, ip) = (last.unwrap_or(info).signal, frames.get(frame).map(|it| it.step.pc));

@@ -46,6 +46,9 @@ pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) 
     let Engine { tasks, explainers, watches, .. } = engine;
     let held = tid.filter(|&tid| tasks.threads().hold(tid));
     let own_space = held.and_then(|tid| tasks.space_of_thread(tid));
+    if let Some(space) = own_space.filter(|&space| !watches.table().needs_loader(space)) {
+        tasks.catch_up_on_loader(space);
+    }
     let threads = tasks.threads();
     // Where the trap comes before the instruction, the thread has since been stepped past it.
     let registers = halt.and_then(|halt| halt.registers).or_else(|| threads.registers(held?));

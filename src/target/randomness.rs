@@ -128,7 +128,7 @@ impl Randomness {
                 || thread::registers(tid).map(|it| it.general[usize::from(arch::RESULT_REGISTER)] as i64);
             match thread.call.take() {
                 Some(Call::Fills(addr)) => {
-                    drop(result().and_then(|len| self.play(tid, addr, len.try_into().ok()?)))
+                    result().and_then(|len| self.play(tid, addr, len.try_into().ok()?));
                 }
                 Some(Call::ChangesDescriptors) => *devices = open_devices(tid),
                 None => {}

@@ -311,6 +311,14 @@ impl Tasks {
         self.space_mut(space).contents.follow_loader()
     }
 
+    /// For a space whose loader has no hook, and may have done its work unnoticed.
+    pub fn catch_up_on_loader(&mut self, space: SpaceId) {
+        if !self.space(space).loader().ready {
+            self.refresh_mappings(space);
+            self.follow_loader(space);
+        }
+    }
+
     pub fn lose_track_of_loader(&mut self, space: SpaceId) {
         self.space_mut(space).contents.lose_track_of_loader();
     }

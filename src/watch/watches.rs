@@ -111,6 +111,9 @@ impl Watches {
             admission::check_request(around.planner.capabilities(), &request.spec, request.stops)?;
         }
         for &space in &spaces {
+            if !around.starting && !self.table.needs_loader(space) {
+                around.tasks.catch_up_on_loader(space);
+            }
             around.tasks.refresh_mappings(space);
             around.tasks.lose_track_of_loader(space);
         }

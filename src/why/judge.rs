@@ -2,6 +2,7 @@
 
 use super::chain::{Chain, Link, Standing};
 use super::history::Finding;
+use super::naming::{Place, Reach};
 use super::symptom::Kind;
 use crate::model::Kind as TypeKind;
 
@@ -60,9 +61,9 @@ fn has_held_pointer(link: &Link) -> bool {
             .any(|facts| facts.stores_pointer || facts.replaces_pointer)
 }
 
-/// `None` if its type is not known.
-fn is_typed_as_pointer(link: &Link) -> Option<bool> {
-    let place = link.place()?;
+/// `None` if its type is not known to the code that uses it.
+fn is_typed_as_pointer(place: Option<&Place>) -> Option<bool> {
+    let place = place.filter(|place| place.reach != Reach::CallersPointee)?;
     let of_type = place
         .ty
         .as_ref()
@@ -124,11 +125,13 @@ fn evidence_against_copy(
     if !has_held_pointer(link)
         || facts.stores_pointer
         || was_pointer_before
-        || is_typed_as_pointer(source) == Some(true)
+        || is_typed_as_pointer(source.place()) == Some(true)
     {
         return Ok(None);
     }
-    match (is_typed_as_pointer(link), is_typed_as_pointer(source)) {
+    // The source counts as the copy has seen it. Its own writer may have had a stale pointer.
+    match (is_typed_as_pointer(link.place()), is_typed_as_pointer(source.lead.place.as_ref())) {
+        _ if facts.is_local => Ok(None),
         _ if facts.is_partial => Ok(Some(Evidence::OverPointer)),
         (Some(false), _) | (_, Some(false)) => Ok(Some(Evidence::OverPointer)),
         _ if is_null => Ok(None),

@@ -20,6 +20,14 @@ pub enum Reach {
     Local,
     /// The name is the pointer's, and more of the same may follow the object.
     Pointee,
+    /// The same for a pointer that only a caller has, and that may be stale.
+    CallersPointee,
+}
+
+impl Reach {
+    fn is_pointee(self) -> bool {
+        matches!(self, Self::Pointee | Self::CallersPointee)
+    }
 }
 
 /// The part of an object that holds some bytes.
@@ -64,10 +72,10 @@ fn without_indexes(path: &str) -> String {
 
 impl Object {
     fn called(&self, path: &str) -> String {
-        match (self.reach, path.strip_prefix('.')) {
-            (Reach::Pointee, Some(member)) => format!("{}->{member}", self.name),
-            (Reach::Pointee, None) if path.is_empty() => format!("*{}", self.name),
-            (Reach::Pointee, None) => format!("(*{}){path}", self.name),
+        match (self.reach.is_pointee(), path.strip_prefix('.')) {
+            (true, Some(member)) => format!("{}->{member}", self.name),
+            (true, None) if path.is_empty() => format!("*{}", self.name),
+            (true, None) => format!("(*{}){path}", self.name),
             _ => format!("{}{path}", self.name),
         }
     }
@@ -140,7 +148,7 @@ impl Object {
         let side = if addr < start { "before the start" } else { "past the end" };
         let overrun = |what, is_certain| Some(Overrun { words: format!("{side} of {what}"), is_certain });
         let Some(array) = from.iter().rfind(is_array).filter(|array| !array.range.contains(addr)) else {
-            let has_left = is_sweep && self.reach != Reach::Pointee && !self.range.contains(addr);
+            let has_left = is_sweep && !self.reach.is_pointee() && !self.range.contains(addr);
             return overrun(format!("{} ({} bytes)", self.name, self.range.len), true).filter(|_| has_left);
         };
         let same_member = to
@@ -152,7 +160,7 @@ impl Object {
             return None;
         }
         let may_be_whole = |level: &Level| {
-            level.range.addr == start && (level.range.contains(addr) || self.reach == Reach::Pointee)
+            level.range.addr == start && (level.range.contains(addr) || self.reach.is_pointee())
         };
         let begins_struct = from.iter().take_while(|level| level.path != array.path).any(may_be_whole);
         overrun(self.describe(array), !(begins_struct && (is_sweep || array.ty.size == 0)))

@@ -35,6 +35,8 @@ pub struct Scene<'a> {
     mappings: Vec<Mapping>,
     /// Of the innermost frame first.
     variables: Vec<Variable>,
+    /// How many of them that frame has.
+    own_variables: usize,
     /// What was stepped just before, oldest first.
     trace: &'a [Rc<Step>],
 }
@@ -56,10 +58,22 @@ impl<'a> Scene<'a> {
                 .is_some_and(|it| !it.image.answers_to("libc"))
         };
         let own: Vec<LiveFrame> = frames.iter().filter(is_own).take(FRAMES_IN_VIEW).copied().collect();
-        let variables = own.iter().flat_map(|frame| thread.inspect(frame).variables()).collect();
+        let by_frame: Vec<_> = own.iter().map(|frame| thread.inspect(frame).variables()).collect();
+        let own_variables = by_frame.first().map_or(0, Vec::len);
+        let variables = by_frame.into_iter().flatten().collect();
         let (thread_pointer, mappings) =
             (thread.thread_pointer(), procfs::mappings(thread.tid()).unwrap_or_default());
-        Self { thread, decoded, frames, is_truncated, thread_pointer, mappings, variables, trace }
+        Self {
+            thread,
+            decoded,
+            frames,
+            is_truncated,
+            thread_pointer,
+            mappings,
+            variables,
+            own_variables,
+            trace,
+        }
     }
 
     pub fn code(&self) -> Code<'_> {
@@ -186,9 +200,14 @@ impl<'a> Scene<'a> {
             })
         };
         let local = || self.variables.iter().find_map(|it| object(it, it.addr?, &it.ty, Reach::Local));
-        let pointees = self.variables.iter().filter_map(|it| {
+        let pointees = self.variables.iter().enumerate().filter_map(|(index, it)| {
             let (start, ty) = it.target.as_ref().filter(|(_, ty)| ty.size > 1)?;
-            object(it, *start, ty, Reach::Pointee)
+            object(
+                it,
+                *start,
+                ty,
+                if index < self.own_variables { Reach::Pointee } else { Reach::CallersPointee },
+            )
         });
         let pointee = pointees.min_by_key(|it| std::cmp::Reverse(it.range.len));
         let is_record = pointee

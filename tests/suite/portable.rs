@@ -325,3 +325,13 @@ fn protected_pages_are_exact_for_racing_threads_system_calls_and_copies() {
     let copied = watch("auto", &["big[0..9000]"], &[&program, "memset", "1000"]).clean();
     assert!(copied.all("hit").len() <= 2 && functions(copied.all("hit")[0])[1] == "wipe", "{copied:#?}");
 }
+
+#[test]
+fn why_goes_from_a_fault_a_smashed_canary_and_a_value_to_their_writers() {
+    let program = FAILURES.build();
+    let fault = why(&[], &[&program, "crash"]);
+    assert_eq!(fault.culprit()["symbol"], "cache.head");
+    assert!(functions(fault.culprit()).contains(&"set_name"), "{fault:#?}");
+    assert_eq!(functions(why(&[], &[&program, "canary", "26"]).culprit())[0], "fill");
+    assert_eq!(functions(why(&["config.limit"], &[&program, "value"]).culprit())[0], "set_limit");
+}

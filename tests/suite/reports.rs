@@ -54,6 +54,9 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
         run(&["symbols", "--json", "--exe", &stores]),
         watch("auto", &["big"], &[&WIDE.build(), "memset", "9000"]),
         watch("auto", &["big", "--wide", "scan"], &[&WIDE.build(), "memset", "9000"]),
+        why(&[], &[&FAILURES.build(), "crash"]),
+        why(&["unset"], &[&FAILURES.build()]),
+        session("auto", "catch crash; run; up", &[&FAILURES.build(), "crash"]),
         run(&["doctor", "--json"]),
         run(&["report", "--json", &fixture("schema-1-gaps.jsonl")]),
     ];

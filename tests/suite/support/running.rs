@@ -97,6 +97,24 @@ impl Run {
         self
     }
 
+    /// The link that `why` has blamed, which must be the last.
+    #[track_caller]
+    pub fn culprit(&self) -> &Json {
+        let marks: Vec<bool> = self.all("origin").iter().map(|origin| origin["culprit"] == true).collect();
+        let is_only_last = marks.iter().position(|&mark| mark).is_some_and(|first| first + 1 == marks.len());
+        assert!(self.status == 0 && is_only_last && self.one("verdict")["found"] == true, "{self:#?}");
+        self.all("origin")[marks.len() - 1]
+    }
+
+    /// Asserts that `why` has blamed nobody, for a reason that mentions `parts`.
+    #[track_caller]
+    pub fn unexplained(&self, parts: &[&str]) {
+        let (verdict, is_blamed) =
+            (self.one("verdict"), self.all("origin").iter().any(|it| it["culprit"] == true));
+        assert!(self.status == 1 && verdict["found"] == false && !is_blamed, "{self:#?}");
+        super::assert_has(verdict["reason"].as_str().unwrap(), parts);
+    }
+
     /// Asserts a refusal that mentions `parts`, before the program printed anything.
     #[track_caller]
     pub fn refused(&self, parts: &[&str]) {
@@ -131,6 +149,10 @@ pub fn watch(method: &str, arguments: &[&str], program: &[&str]) -> Run {
 
 pub fn session(method: &str, script: &str, program: &[&str]) -> Run {
     launch(tripline(&["session", "--method", method]), &["-e", script], program)
+}
+
+pub fn why(arguments: &[&str], program: &[&str]) -> Run {
+    launch(tripline(&["why"]), arguments, program)
 }
 
 #[track_caller]
