@@ -180,6 +180,11 @@ impl Session {
         let before = self.engine.watches.table().spaces();
         let is_in_exec =
             |engine: &Engine| engine.timeline().has(|step| matches!(step, Step::AwaitProgram { .. }));
+        // The kernel tells of an exec only once it has torn the old program down, which takes a while.
+        self.settle(|engine| {
+            let processes = engine.tasks.followed_processes();
+            processes.into_iter().all(|pid| engine.tasks.inferior().has_loaded_program(pid))
+        });
         self.catch_up();
         let was_in_exec = is_in_exec(&self.engine);
         self.settle(|engine| !is_in_exec(engine));

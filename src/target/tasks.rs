@@ -332,9 +332,10 @@ impl Tasks {
             return;
         };
         self.space_mut(id).contents.replace_mappings(tid, &all);
-        const CHEAP_NS: u64 = 300_000;
-        let cost = self.now() - start;
-        self.space_mut(id).next_refresh = if cost > CHEAP_NS { start + cost * 20 } else { 0 };
+        // Counted and not timed, as on a busy machine a short list can take long.
+        const FEW_MAPPINGS: usize = 400;
+        let pause = (self.now() - start) * 20;
+        self.space_mut(id).next_refresh = if all.len() > FEW_MAPPINGS { start + pause } else { 0 };
     }
 
     /// Keeps up with mappings where no event tells of them: at each call if that is cheap, and with

@@ -200,6 +200,8 @@ impl Simulation {
         assert!(!self.world.borrow().threads.values().any(is_armed), "breakpoints outlive the session");
         // A session that has ended too early still answers for what comes after.
         while self.world.borrow_mut().act() {}
+        // The records end when the session lets go of its output.
+        drop(self.session);
         let (mut hits, mut summary) = (Vec::new(), Summary::default());
         for record in self.records.join().unwrap() {
             match record {
