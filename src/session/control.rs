@@ -168,6 +168,8 @@ impl Session {
                 ending: watch::Ending::Returned,
             });
         }
+        // Their traps so far are no hits, as the watches may yet be refused.
+        self.engine.reconcile_or_note();
         let result = work(self);
         for &watch in watches {
             self.engine.watches.apply(Change::Enable(watch));

@@ -314,8 +314,9 @@ fn beside_a_tracer_sample_covers_threads_that_keep_starting_or_says_so() {
     let stores = target.finish().stdout.lines().last().unwrap().to_owned();
     let ran = watcher.finish();
     let summary = ran.one("summary");
+    let [hits, lost] = ["hits", "lost"].map(|count| summary[count].as_u64().unwrap());
     assert!(
-        summary["hits"].as_u64() == stores.parse().ok()
+        (hits..=hits + lost).contains(&stores.parse().unwrap())
             || summary["blind_spots"].to_string().contains("kept starting"),
         "{ran:#?}"
     );
