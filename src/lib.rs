@@ -64,8 +64,8 @@ pub use arming::Trace;
 #[doc(hidden)]
 pub use cli::main as run_command_line;
 pub use model::{
-    Access, Backend, Change, Error, ErrorKind, Event, Frame, Gap, GapKind, Hit, Method, Mode, Placed,
-    Summary, Value, ValueSource, WatchSummary,
+    Access, Backend, Change, Error, ErrorKind, Event, Frame, Gap, GapKind, HeapObject, Hit, Method, Mode,
+    Placed, Summary, Value, ValueSource, WatchSummary,
 };
 pub use plan::Wide;
 pub use session::Target;

@@ -1,6 +1,6 @@
 //! Picks a method, and turns it into backends and capabilities. Nothing past here asks which it was.
 
-use super::{Abilities, Arming, Backend, Inherit, bpf, counter, hold, probe, sample};
+use super::{Abilities, Arming, Backend, Inherit, Uprobes, bpf, counter, hold, probe, sample};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Method, Pid, Result};
 use crate::plan::{Capabilities, Obstacle, Untraced, Wide};
@@ -40,6 +40,7 @@ pub struct Choice {
     untraced: Option<Untraced>,
     abilities: Abilities,
     may_protect: Result<(), Obstacle>,
+    has_uprobes: bool,
     asked: Preferences,
 }
 
@@ -98,7 +99,8 @@ impl Choice {
             _ => abilities.perf.clone(),
         }?;
         let may_protect = super::wide::may_protect(abilities.perf.is_ok());
-        Ok(Self { method, untraced, abilities, may_protect, asked })
+        let has_uprobes = Uprobes::are_permitted() && (method == Method::Bpf || abilities.bpf().is_ok());
+        Ok(Self { method, untraced, abilities, may_protect, has_uprobes, asked })
     }
 
     /// For the `start` record.
@@ -116,6 +118,7 @@ impl Choice {
             filters: method == Method::Bpf && !counts_only,
             counts_only,
             slots_overlap: crate::sys::overlapping_slots_report(),
+            has_uprobes: !watches_kernel && self.has_uprobes,
             wide: self.asked.wide,
             may_protect: self.may_protect,
             sees_system_calls: self.abilities.kernel_mode && arch::SEES_KERNEL_ACCESS,

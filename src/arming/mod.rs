@@ -19,7 +19,7 @@ pub mod wide;
 pub use backend::{
     Backend, Collected, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, Stop, Unrecorded,
 };
-pub use bpf::kernel_memory;
+pub use bpf::{Followed, Uprobes, kernel_memory};
 pub use method::{Choice, Preferences, Trace};
 pub use probe::Abilities;
 pub use refusal::Refusal;
@@ -60,6 +60,7 @@ pub struct Arming {
     /// For those that hold it.
     hold: Box<dyn Backend>,
     guard: Option<RateGuard>,
+    uprobes: Uprobes,
     registry: Registry,
     inserted: FxHashMap<Context, Vec<Inserted>>,
     /// Who gets the breakpoints that let their thread run.
@@ -89,6 +90,7 @@ impl Arming {
             stream,
             hold,
             guard,
+            uprobes: Uprobes::default(),
             registry: Registry::default(),
             inserted: FxHashMap::default(),
             inherit,
@@ -369,6 +371,10 @@ impl Arming {
 
     pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
         self.stream.as_ref()?.readiness()
+    }
+
+    pub fn uprobes(&mut self) -> &mut Uprobes {
+        &mut self.uprobes
     }
 
     pub fn kernel_filter(&mut self) -> Option<&mut dyn KernelFilter> {

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// The options that look at single hits.
-const NEED_HITS: [&str; 8] =
-    ["condition", "changed", "allow", "skip", "max_hits", "on_hit", "core_file", "summary"];
+const NEED_HITS: [&str; 9] =
+    ["condition", "changed", "allow", "skip", "max_hits", "on_hit", "core_file", "summary", "after_free"];
 
 const SPEC_HELP: &str = "\
 Specs:
@@ -20,6 +20,7 @@ Specs:
   db.page   table[*].len   table[8..64].len       of any size; in every element
   cfg.limit   *cursor   *(int*)0x7f00aa10         through a pointer, which is followed
   errno   parse::len   parse::return              in every thread; in every call
+  conn_new()->refs   *conn_new()                  in every object that a function returns
   optind@libc   count@util.c                      in that library, program or source file
   memcpy   parse.c:120                            execution
   mem:0x601040/4:w                                perf's own form
@@ -27,6 +28,7 @@ Specs:
 Examples:
   tripline watch limit -- ./server
   tripline watch 'balance if new < 0' --on-hit gdb -p 4182
+  sudo tripline watch '*conn_new()' --after-free -- ./server
   sudo tripline watch vm_swappiness -k";
 
 const WHY_HELP: &str = "\
@@ -106,6 +108,15 @@ pub struct WatchArgs {
     /// Drop the first N hits
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, help_heading = "Filters")]
     pub skip: u64,
+    /// Watch only the objects for which COND holds, over `nth`, `retval` and the function's parameters
+    #[arg(long, value_name = "COND", allow_hyphen_values = true, help_heading = "Objects")]
+    pub pick: Option<String>,
+    /// End an object's life when FUNCTION is called with it, and not at `free` (repeatable)
+    #[arg(long, value_name = "FUNCTION", help_heading = "Objects")]
+    pub until: Vec<String>,
+    /// Watch each object from the end of its life until its memory is handed out again
+    #[arg(long, help_heading = "Objects")]
+    pub after_free: bool,
     /// End after N hits; the target runs on
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     #[arg(help_heading = "Ending")]

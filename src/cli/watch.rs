@@ -9,7 +9,7 @@ use super::{input, job};
 use crate::front::{Action, Script, WatchRequest, run_session, run_watch};
 use crate::model::{Error, Result};
 use crate::session::{Launch, Options, Target};
-use crate::spec::{Expression, Spec, parse_pattern};
+use crate::spec::{Expression, ObjectOptions, Spec, parse_pattern};
 use std::sync::Arc;
 
 pub fn watch(args: &WatchArgs) -> Result<i32> {
@@ -141,5 +141,13 @@ fn specs(args: &WatchArgs) -> Result<Vec<Spec>> {
         }
         Ok(spec)
     };
-    args.specs.iter().map(parse).collect()
+    let mut specs = args.specs.iter().map(parse).collect::<Result<Vec<Spec>>>()?;
+    let pick = args.pick.as_deref().map(Expression::parse).transpose()?;
+    let objects = ObjectOptions { pick, until: args.until.clone(), after_free: args.after_free };
+    // If none can take the options, the first is refused for them.
+    let is_any_meant = specs.iter().any(Spec::may_name_objects);
+    for spec in specs.iter_mut().filter(|spec| spec.may_name_objects() || !is_any_meant) {
+        spec.objects = objects.clone();
+    }
+    Ok(specs)
 }

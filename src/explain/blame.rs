@@ -1,6 +1,6 @@
 //! Which frames of a stack answer for an access, when a helper made it on their behalf.
 
-use crate::model::{Frame, Stack};
+use crate::model::{Addr, AddrRange, Frame, Stack};
 use crate::symbols::VMLINUX;
 use std::sync::Arc;
 
@@ -8,6 +8,35 @@ use std::sync::Arc;
 const STRING_ROUTINES: &str = "memcpy memmove mempcpy memccpy memset memchr memrchr memcmp bzero bcopy \
     explicit_bzero strcpy strncpy strlcpy strscpy stpcpy stpncpy strcat strncat strlcat strlen strnlen \
     strcmp strncmp strchr strrchr strstr strtok strsep wmemcpy wmemmove wmemset wcscpy wcsncpy wcscat wcslen";
+
+const ALLOCATOR: &str = "malloc calloc realloc reallocarray free cfree memalign posix_memalign aligned_alloc \
+    valloc sysmalloc malloc_consolidate unlink_chunk tcache_get tcache_put tcache_thread_shutdown malloc_trim";
+
+/// Without the prefixes of glibc's inner names, and the suffixes of a compiler's clones.
+pub fn plain_name(name: &str) -> &str {
+    let prefixes = ["__GI_", "__libc_", "_int_", "__"];
+    let name = prefixes.iter().fold(name, |name, prefix| name.strip_prefix(prefix).unwrap_or(name));
+    let name = name.split('.').next().unwrap_or(name);
+    name.strip_suffix("_chk").unwrap_or(name)
+}
+
+pub fn is_allocator(name: &str) -> bool {
+    ALLOCATOR.split_ascii_whitespace().any(|known| known == plain_name(name))
+}
+
+/// Whether the access was made inside `own_code`, or by what is known as an allocator's by its name.
+pub fn works_for_allocator(stack: &Stack, own_code: &[AddrRange]) -> bool {
+    const LIBRARIES: [&str; 3] = ["libjemalloc", "libtcmalloc", "libmimalloc"];
+    let frames = &stack.frames.shared()[stack.kernel_frames..];
+    let is_own = |frame: &Arc<Frame>| {
+        // An outer frame's address is the one after its call.
+        let code = Addr::new(frame.addr).wrapping_sub((frame.addr != frames[0].addr).into());
+        own_code.iter().any(|own| own.contains(code))
+            || frame.is_in_libc() && frame.function.as_deref().is_some_and(is_allocator)
+            || frame.module.as_ref().is_some_and(|module| LIBRARIES.iter().any(|it| module.starts_with(it)))
+    };
+    frames.iter().any(is_own)
+}
 
 pub fn is_string_routine(frame: &Frame) -> bool {
     // Without its debug file, libc's tuned copies have no names.

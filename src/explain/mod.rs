@@ -15,7 +15,7 @@ mod unwind;
 mod value;
 
 pub use accessor::Accessor;
-pub use blame::{is_string_routine, responsible_frames};
+pub use blame::{is_allocator, is_string_routine, plain_name, responsible_frames, works_for_allocator};
 pub use explainers::Explainers;
 pub use repeat::{continues, more_to_come};
 pub use unwind::{LiveFrame, Step, Unwound};

@@ -393,7 +393,7 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
     let process = Process::anonymous(CODE, [&nops.repeat(32), store, &nops.repeat(8)].concat());
     let mut explainer = Explainer::default();
     let mut storing_at = |addr: Addr| {
-        let registers = registers(CODE + 128 + trap_offset, &[(arch::FIRST_ARGUMENT, addr.get())]);
+        let registers = registers(CODE + 128 + trap_offset, &[(arch::ARGUMENTS[0], addr.get())]);
         let trap = Trap { registers: Some(registers), ..Trap::default() };
         let accessor = explainer.accessor(process.view(), &trap, &breakpoint(Access::Write));
         (accessor.instruction.map(|instruction| instruction.addr), accessor.elsewhere)

@@ -44,7 +44,7 @@ impl Environment for AtAccess<'_> {
                 self.live?.1.vectors(self.trap?.tid)
             }),
             Input::FrameAddress => self.instance.frame.as_ref().map(|frame| frame.address.get()),
-            Input::CpuOffset => None,
+            Input::CpuOffset | Input::AtEntry(_) | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.variables.read(index, number),
             Input::Hits(watch) => Some(self.ledger.hits(watch)),
         }
@@ -112,6 +112,9 @@ impl Judge {
     ) -> Result<Certainty, Reason> {
         if self.has_enough(ledger) {
             return Err(Reason::AfterLimit);
+        }
+        if is_allocators(candidate, scene) {
+            return Err(Reason::Allocator);
         }
         let (allowed, by_address) = self.is_allowed(candidate, scene);
         let Candidate { trap, instance, seen: Observation { access, old, new, touched, .. }, .. } =
@@ -206,6 +209,15 @@ impl Judge {
         let mut names = frames.iter().filter_map(|frame| frame.function.as_deref());
         (names.any(|name| self.filters.allow.iter().any(|pattern| pattern.matches(name))), is_innermost)
     }
+}
+
+/// Whether it is an access to a freed object by the allocator or the pool, whose memory that is.
+fn is_allocators(candidate: &mut Candidate, scene: &mut Scene) -> bool {
+    let Instance { space, watch, .. } = *candidate.instance;
+    let resolved = scene.watches.table().resolved(space, watch).filter(|_| candidate.instance.is_freed());
+    resolved
+        .and_then(|resolved| resolved.place.lifecycle.as_ref())
+        .is_some_and(|lifecycle| explain::works_for_allocator(&candidate.stack(scene), &lifecycle.own_code))
 }
 
 /// Tells the kernel's filter how to treat this instruction from now on.

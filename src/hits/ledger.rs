@@ -22,6 +22,8 @@ pub enum Reason {
     OutOfScope,
     /// tripline itself was reading the place.
     Own,
+    /// The allocator was using a block that is free.
+    Allocator,
     /// The instruction was started again, and trapped again.
     Repeated,
     /// It came after as many hits as the user asked for.
@@ -38,6 +40,7 @@ impl Reason {
             Self::OtherAccess => Some("other_access"),
             Self::OutOfScope => Some("out_of_scope"),
             Self::Own => Some("own"),
+            Self::Allocator => Some("allocator"),
             Self::Repeated => Some("repeated"),
             Self::AfterLimit => Some("after_limit"),
         }

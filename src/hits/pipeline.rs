@@ -21,6 +21,7 @@ use crate::plan::{Assignment, Capabilities};
 use crate::target::{Tasks, ThreadNamer};
 use crate::watch::{self, CallState, Ending, Entry, Trigger, call_state};
 use smallvec::SmallVec;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -66,6 +67,11 @@ fn part_of(instance: &Instance, range: AddrRange, bytes: AddrRange) -> Option<Pa
     let placed = &instance.placed;
     (placed.access != Access::Execute && placed.layout.ty.number().is_none())
         .then(|| placed.at(range.addr).part(bytes))
+}
+
+/// Whether a change is only that the allocator has given a freed object's page back to the kernel.
+fn is_given_back(instance: &Instance, new: &Bytes) -> bool {
+    instance.is_freed() && new.as_slice().iter().all(|&byte| byte == Some(0))
 }
 
 /// What a slot on `instance` has seen in `space`. A probe's place takes that in, so as not to find it again.
@@ -305,13 +311,17 @@ impl Hits {
         let (mut trap, accessor) = (page_writes::trap(write, scene.tasks), page_writes::accessor(write));
         let (unexplained, mut is_neighbour) =
             (page_writes::unexplained(write), write.faulted_bytes().next().is_some() && write.tid.is_some());
+        let mut neighboured = BTreeSet::new();
         for instance in write.instances.iter().filter(|it| it.watch < scene.watches.table().next_id()) {
             let (watch, touched) = (instance.watch, page_writes::touched(write, instance));
             let is_over = page_writes::has_left_frame(instance, &trap)
                 || !touched.is_empty()
                     && call_state(instance, &trap, scene.tasks, scene.explainers) != CallState::InProgress;
             self.findings.extend(is_over.then(|| Finding::Trigger(Trigger::CallOver(instance.clone()))));
-            self.ledger.add(watch, Reason::Neighbour, (touched.is_empty() && write.tid.is_some()).into());
+            // A page can have many objects of one watch.
+            let is_counted = instance.object.is_some() && !neighboured.insert(watch);
+            let is_beside = touched.is_empty() && write.tid.is_some() && !is_counted;
+            self.ledger.add(watch, Reason::Neighbour, is_beside.into());
             let request = scene.watches.table().watch(watch);
             for bytes in touched {
                 self.ledger.enter(watch);
@@ -395,6 +405,7 @@ impl Hits {
         if self.has_enough() {
             return Vec::new();
         }
+        let runs = runs.filter(|&run| !is_given_back(instance, &contents.bytes(Moment::New, run)));
         let found = changes_in(instance, runs, contents, scene.watches.variables(), &mut self.ledger);
         let tell = |Focus { part, written, first, old, new, .. }| {
             self.suspicious_changes +=
@@ -440,6 +451,11 @@ impl Hits {
             (&trap, if has_own_registers { &accessor } else { &unknown }),
             (range, &instance.placed.label),
         );
+        let first_byte = focus.as_ref().map_or(touched.addr.max(range.addr), |focus| focus.first);
+        let position = instance.object.as_ref().filter(|_| !instance.placed.pinned);
+        let position = position.and_then(|object| object.position_of(first_byte));
+        let note =
+            position.into_iter().chain(note.filter(|_| seen.access.writes())).reduce(|a, b| a + "; " + &b);
         let (part, written, unit) = match focus {
             Some(Focus { part, written, unit, old, new, .. }) => {
                 (seen.old, seen.new) = (old, new);
@@ -476,7 +492,8 @@ impl Hits {
             instruction: instruction.map(|instruction| instruction.text.clone()),
             stack,
             undecided: certainty == Certainty::Undecided,
-            note: note.filter(|_| seen.access.writes()).map(Arc::from),
+            note: note.map(Arc::from),
+            object: instance.object.clone(),
         };
         self.ledger.end_as_hit(instance.watch, &hit);
         let table = scene.watches.table();
@@ -590,7 +607,9 @@ impl Hits {
         self.take_counts(scene);
         let (unexplained, suspect) =
             self.values.compare(readings, scene, |it| stops_wait || self.assembler.is_assembling(it));
-        for Unexplained { instance, old, new } in unexplained {
+        for Unexplained { instance, old, new } in
+            unexplained.into_iter().filter(|it| !is_given_back(&it.instance, &it.new))
+        {
             let range = instance.range.unwrap_or_default();
             let changed = AddrRange::of_offsets(range.addr, old.difference(&new));
             if instance.whole().is_some() || instance.placed.shows_parts() {

@@ -43,10 +43,12 @@ impl Tracked {
             && (instance.modes.user || can.watches_kernel)
     }
 
-    fn warning(&self, what: &str) -> Remark {
+    /// An allocator may do as it likes with the memory of a freed object.
+    fn warning(&self, what: &str) -> Option<Remark> {
         let (watch, label) = (self.instance.watch, &self.instance.placed.label);
         let warning = Error::new(format!("the memory of watch {watch}, `{label}`, was {what}"));
-        Remark::Warning(warning.with_hint("the watch stays at that address, whatever comes to lie there"))
+        let hint = "the watch stays at that address, whatever comes to lie there";
+        (!self.instance.is_freed()).then(|| Remark::Warning(warning.with_hint(hint)))
     }
 
     fn shared_memory(&self) -> Option<Remark> {
@@ -215,7 +217,7 @@ impl Values {
             let is_gone = first_value.is_none()
                 && tasks.space(tracked.instance.space).memory().is_unmapped(tracked.range.addr);
             tracked.is_mapped = !is_gone;
-            self.remarks.push(tracked.warning(if is_gone { "unmapped" } else { "mapped over" }));
+            self.remarks.extend(tracked.warning(if is_gone { "unmapped" } else { "mapped over" }));
         }
         let (former, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
         *sharers -= 1;
@@ -256,7 +258,7 @@ impl Values {
             } else if tracked.is_mapped && !scene.can.watches_kernel && source.is_unmapped(tracked.range.addr)
             {
                 tracked.is_mapped = false;
-                self.remarks.push(tracked.warning("unmapped"));
+                self.remarks.extend(tracked.warning("unmapped"));
                 if let (ValueId::Private { .. }, Some((history, _))) = (value, self.histories.get_mut(&value))
                 {
                     history.forget();
@@ -297,7 +299,7 @@ impl Values {
                 // Nothing tells new anonymous memory from old, but that it is zero.
                 let is_fresh = memory.as_slice().iter().all(|&byte| byte == Some(0));
                 self.remarks
-                    .extend(remapped.filter(|_| is_fresh).map(|tracked| tracked.warning("mapped over")));
+                    .extend(remapped.filter(|_| is_fresh).and_then(|tracked| tracked.warning("mapped over")));
                 let old = kept_back.into_iter().next().unwrap_or_else(|| history.value().clone());
                 history.restart_at(memory.clone());
                 if let Some((filter, now)) = scene.arming.kernel_filter().zip(memory.word()) {

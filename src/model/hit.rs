@@ -1,6 +1,6 @@
 //! What happened to a watched place: an access, or a change that no access explains.
 
-use super::{Access, Addr, AddrRange, Bytes, Frame, Layout, Part, Placed, Stack, Value};
+use super::{Access, Addr, AddrRange, Bytes, Frame, HeapObject, Layout, Part, Placed, Stack, Value};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -72,6 +72,7 @@ pub struct Hit {
     pub(crate) stack: Arc<Stack>,
     pub(crate) undecided: bool,
     pub(crate) note: Option<Arc<str>>,
+    pub(crate) object: Option<Arc<HeapObject>>,
 }
 
 impl Hit {
@@ -200,6 +201,11 @@ impl Hit {
     /// What else is known of the access, such as that it overflowed a neighbouring array.
     pub fn note(&self) -> Option<&str> {
         self.note.as_deref()
+    }
+
+    /// The object that the place lies in, if the spec names it by a function.
+    pub fn object(&self) -> Option<&HeapObject> {
+        self.object.as_deref()
     }
 }
 

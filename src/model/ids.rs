@@ -47,6 +47,8 @@ pub struct BreakpointId(pub u32);
 pub struct InstanceId(u64);
 
 impl InstanceId {
+    pub const FIRST: Self = Self(0);
+
     pub fn fresh() -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         Self(MADE.fetch_add(1, Ordering::Relaxed))

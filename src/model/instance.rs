@@ -1,6 +1,8 @@
 //! A watch as it stands in one address space, and the reasons that a breakpoint can have.
 
-use super::{Access, Addr, AddrRange, Bytes, Context, InstanceId, Modes, Placed, SpaceId, Term, WatchId};
+use super::{
+    Access, Addr, AddrRange, Bytes, Context, HeapObject, InstanceId, Modes, Placed, SpaceId, Term, WatchId,
+};
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,6 +20,7 @@ pub struct Instance {
     pub site: usize,
     pub owner: Option<Context>,
     pub frame: Option<CallFrame>,
+    pub object: Option<Arc<HeapObject>>,
     /// Its address, with the owner's inputs filled in, so that only pointers are left to read.
     pub term: Term,
     pub condition: Option<Term>,
@@ -47,6 +50,11 @@ pub enum Cover {
 impl Instance {
     pub fn is_wide(&self) -> bool {
         matches!(self.cover, Cover::Wide)
+    }
+
+    /// Whether it lies in an object whose life has ended.
+    pub fn is_freed(&self) -> bool {
+        self.object.as_ref().is_some_and(|object| object.freed.is_some())
     }
 
     /// The instance that this is a probe of.
@@ -89,6 +97,8 @@ pub struct Call {
     pub starts_unset: bool,
     /// The place is the saved return address, which the call reads as its last act.
     pub is_return_address: bool,
+    /// The place is reached through a parameter.
+    pub is_of_argument: bool,
 }
 
 /// One such call.
@@ -135,6 +145,12 @@ pub enum Hook {
         watch: WatchId,
         site: usize,
     },
+    /// A call of the function with this index in the watch's [`Lifecycle`](super::Lifecycle), or its return.
+    Object {
+        watch: WatchId,
+        function: usize,
+        at_return: bool,
+    },
     /// A call of an IFUNC resolver, and its return.
     Resolver(WatchId),
     ResolverReturn(WatchId),
@@ -162,9 +178,12 @@ impl Purpose {
     pub fn watch(&self) -> Option<WatchId> {
         match self {
             Self::Watch(instance) | Self::Pointer(instance) => Some(instance.watch),
-            Self::Hook(Hook::Entry { watch, .. } | Hook::Resolver(watch) | Hook::ResolverReturn(watch)) => {
-                Some(*watch)
-            }
+            Self::Hook(
+                Hook::Entry { watch, .. }
+                | Hook::Object { watch, .. }
+                | Hook::Resolver(watch)
+                | Hook::ResolverReturn(watch),
+            ) => Some(*watch),
             Self::Hook(Hook::Loader | Hook::Waypoint | Hook::ModuleUnload) => None,
         }
     }

@@ -88,6 +88,11 @@ pub enum Input {
     FrameAddress,
     /// A register of that call, by DWARF number.
     Register(u16),
+    /// A register as it was when the call that is returning began.
+    AtEntry(u8),
+    /// The address of the object that the place lies in, and its number.
+    Object,
+    Nth,
     /// The distance to this CPU's copy of the kernel's per-CPU variables.
     CpuOffset,
     /// The present value of a script variable, as this kind of number.

@@ -98,6 +98,15 @@ pub struct Trap {
     pub held: bool,
     /// Hits were lost just before this one.
     pub after_loss: bool,
+    pub paired: Option<Box<Paired>>,
+}
+
+/// For a function's exit: what the kernel has kept of that call.
+#[derive(Clone, Copy, Debug)]
+pub struct Paired {
+    /// The number of the object that it returns.
+    pub nth: u64,
+    pub at_entry: Registers,
 }
 
 impl Trap {

@@ -1,6 +1,6 @@
 //! Whether a watch can be had with these capabilities and slots, and what it will not see.
 
-use super::reserve::{Role, reservation, shrink_estimate, too_large};
+use super::reserve::{Role, reservation, reservation_of_hooks, shrink_estimate, too_large};
 use super::slots::{self, Need};
 use super::{Capabilities, Obstacle, Untraced, Wide};
 use crate::arch;
@@ -109,6 +109,7 @@ pub fn check_in_process(
         }
         _ if can.can_hold() => return Ok(()),
         place if place.is_in_frames() => "a function's variable",
+        place if place.lifecycle.is_some() => "objects",
         place if place.uses(Input::ThreadPointer) => "a thread-local variable",
         place if place.resolver.is_some() && libraries_loaded => "an IFUNC that is not bound yet",
         place if place.pointer_count() > 0 && !claim.pinned => {
@@ -126,7 +127,7 @@ pub fn check_in_process(
 
 pub fn check_in_kernel(place: &Place, knows_cpu_offsets: impl Fn() -> bool) -> Result<()> {
     match place.fixed_addr() {
-        _ if place.is_in_frames() => Err(unsupported(
+        _ if place.is_in_frames() || place.lifecycle.is_some() => Err(unsupported(
             "a kernel function's variables cannot be watched: that needs a stop in each call",
             "watch the function's execution with a condition on them",
         )),
@@ -195,10 +196,15 @@ pub fn blind_spots(
 }
 
 fn reservations(can: &Capabilities, claims: &[Claim]) -> Vec<Need<(u32, Role)>> {
-    let of_claim = |claim: &Claim| {
-        reservation(claim.place, claim.watch.0, can.modes(claim.place.access, claim.spec.modes), claim.pinned)
+    let of_claim = |&Claim { watch, spec, place, pinned }: &Claim| match &place.lifecycle {
+        Some(lifecycle) => reservation_of_hooks(lifecycle, watch.0),
+        None => reservation(place, watch.0, can.modes(place.access, spec.modes), pinned),
     };
-    claims.iter().flat_map(of_claim).map(|need| Need { shareable: !can.counts_only, ..need }).collect()
+    claims
+        .iter()
+        .flat_map(of_claim)
+        .map(|need| Need { shareable: !can.counts_only || need.purpose.1 == Role::Hook, ..need })
+        .collect()
 }
 
 fn can_go_wide(can: &Capabilities, place: &Place) -> bool {

@@ -55,6 +55,8 @@ pub struct Capabilities {
     pub sees_system_calls: bool,
     /// Two slots can watch the same bytes.
     pub slots_overlap: bool,
+    /// A function can be hooked without a debug register.
+    pub has_uprobes: bool,
     pub wide: Wide,
     /// Whether this user, on this kernel, can protect the pages of a traced process.
     pub may_protect: Result<(), Obstacle>,

@@ -23,6 +23,10 @@ pub struct Wanted {
 pub struct Demand {
     /// These tell when a place comes to be, and room was kept for them.
     pub hooks: Vec<(Hook, Addr)>,
+    /// One more slot is kept, for the return of a call that may come.
+    pub keeps_return_slot: bool,
+    /// These come after the instances. Each has what to say if it gets no slot.
+    pub spare_hooks: Vec<((Hook, Addr), Option<Remark>)>,
     /// Everyone's instances and its own, with the calls from the outermost in.
     pub own: Vec<Wanted>,
     /// Some instance in the space is wide, and so some slot is kept for its backend.
@@ -150,6 +154,11 @@ impl Planner {
                 omissions.push(left_out(&wanted.instance));
             }
         }
+        for (hook, omission) in &demand.spare_hooks {
+            if !budget.add([hook_need(hook)]) {
+                omissions.extend(omission.clone());
+            }
+        }
         for hook in demand.unload_hooks.iter().filter(|hook| !demand.hooks.contains(hook)) {
             let need = hook_need(hook);
             if need.holds && !self.can.can_hold() || !budget.add([need]) {
@@ -189,6 +198,8 @@ impl Planner {
             (Some(slots), Ok(())) => *slots = slots.saturating_sub(1),
             _ => rules.data_slots = rules.data_slots.saturating_sub(1),
         }
+        let slots = rules.execute_slots.as_mut().unwrap_or(&mut rules.data_slots);
+        *slots = slots.saturating_sub(demand.keeps_return_slot.into());
         Budget { rules, needs: demand.hooks.iter().map(hook_need).collect() }
     }
 
@@ -201,14 +212,15 @@ impl Planner {
     /// Whether a thread can take one more call, beside the hooks and its other instances.
     pub fn has_room_for(&self, demand: &Demand, call: &Wanted) -> bool {
         let goes_wide = self.is_flexible(call) || call.instance.is_wide();
-        let fits = |keeps_slot, call: &Wanted| {
-            let mut budget = self.budget(demand, keeps_slot && self.can.protects_pages().is_ok());
-            for wanted in Self::by_priority(&demand.own) {
-                budget.add(self.needs_of(wanted));
-            }
-            budget.add(self.needs_of(call))
-        };
-        goes_wide && call.instance.pointers.is_empty() || fits(demand.keeps_slot, call)
+        goes_wide && call.instance.pointers.is_empty() || self.has_slots_for(demand, call)
+    }
+
+    pub fn has_slots_for(&self, demand: &Demand, new: &Wanted) -> bool {
+        let mut budget = self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok());
+        for wanted in Self::by_priority(&demand.own) {
+            budget.add(self.needs_of(wanted));
+        }
+        budget.add(self.needs_of(new))
     }
 
     fn is_flexible(&self, Wanted { instance, .. }: &Wanted) -> bool {
@@ -237,16 +249,18 @@ impl Planner {
         if starts_keeping { misfits(true) } else { found }
     }
 
-    /// Whether a wide instance is worth a slot. A probe would seldom come before a call is over.
+    /// Whether a wide instance is worth a slot. A probe would seldom come before a call is over, and an
+    /// object is better off with that slot for itself.
     pub fn keeps_slot_for(&self, instance: &Instance) -> bool {
-        instance.frame.is_none() || self.can.protects_pages().is_ok()
+        instance.frame.is_none() && instance.object.is_none() || self.can.protects_pages().is_ok()
     }
 
-    /// Fixed places first, then those that move, then the calls.
+    /// Fixed places first, then those that move, then the objects, then the calls.
     fn by_priority(all: &[Wanted]) -> Vec<&Wanted> {
         let mut sorted: Vec<&Wanted> = all.iter().collect();
-        sorted
-            .sort_by_key(|Wanted { instance, .. }| (instance.frame.is_some(), !instance.pointers.is_empty()));
+        sorted.sort_by_key(|Wanted { instance, .. }| {
+            (instance.frame.is_some(), instance.object.is_some(), !instance.pointers.is_empty())
+        });
         sorted
     }
 

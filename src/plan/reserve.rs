@@ -3,8 +3,8 @@
 use super::slots::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, Addr, AddrRange, Backend, Environment, Error, ErrorKind, Input, Kind, Modes, Placed, SizeSource,
-    Term, Type, plural,
+    Access, Addr, AddrRange, Backend, Carrier, Environment, Error, ErrorKind, Hooked, Input, Kind, Lifecycle,
+    Modes, Placed, Rank, SizeSource, Term, Type, plural,
 };
 use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
@@ -44,14 +44,35 @@ pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec
     let hooks = place.sites.iter().filter_map(|site| Some(site.call.as_ref()?.hook)).chain(place.resolver);
     let mut needs: Vec<_> =
         hooks.map(|hook| need(Role::Hook, &hook.into(), 1, Access::Execute, Modes::USER)).collect();
-    for site in place.sites.iter().take(if place.is_in_frames() { 1 } else { usize::MAX }) {
+    for site in place.sites.iter().take(if place.is_in_frames() || place.lifecycle.is_some() {
+        1
+    } else {
+        usize::MAX
+    }) {
         needs.push(need(Role::Data, &site.addr, place.len, place.access, modes));
-        let pointers = site.addr.loads().into_iter().filter(|_| !pinned);
+        let pointers = site.addr.loads().into_iter().filter(|_| !pinned && place.lifecycle.is_none());
         needs.extend(
             pointers.map(|(addr, field)| need(Role::Pointer, addr, field.len.into(), Access::Write, modes)),
         );
     }
     needs
+}
+
+/// The same for a place in objects, which take what slots their hooks leave.
+pub fn reservation_of_hooks(lifecycle: &Lifecycle, watch: u32) -> Vec<Need<(u32, Role)>> {
+    let needed =
+        lifecycle.hooked.iter().filter(|it| it.carrier == Carrier::Register && it.rank == Rank::Needed);
+    // A thread returns from one call at a time, so all watches share that slot.
+    let returns = lifecycle.hooked.iter().any(Hooked::returns_by_register).then_some(Addr::new(1));
+    let need = |addr| Need {
+        purpose: (watch, Role::Hook),
+        bytes: AddrRange { addr, len: 1 },
+        access: Access::Execute,
+        modes: Modes::USER,
+        holds: false,
+        shareable: true,
+    };
+    needed.map(|hooked| hooked.addr).chain(returns).map(need).collect()
 }
 
 /// A gap is only an upper bound, so one that does not fit in `free` slots is cut to its first word.
@@ -103,9 +124,15 @@ pub fn describe(
         Some(_) if rules.count(bytes) <= 64 && pieces <= 1 => rules.cover(bytes).collect(),
         _ => Vec::new(),
     };
+    let pinned = pinned || place.lifecycle.is_some();
     let pointers = place.sites.iter().take(usize::from(!pinned)).flat_map(|site| site.addr.loads());
     let scope = [(Input::ThreadPointer, "in each thread"), (Input::CpuOffset, "on each CPU")];
     let scope = scope.into_iter().find(|(input, _)| place.uses(*input)).map(|(_, scope)| scope);
+    let scope = match &place.lifecycle {
+        Some(lifecycle) if lifecycle.after_free => Some("in each freed object"),
+        Some(_) => Some("in each object"),
+        None => scope,
+    };
     Placed {
         watch,
         spec: spec.text().to_owned(),

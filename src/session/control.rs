@@ -11,7 +11,7 @@ use crate::plan::{Capabilities, admission};
 use crate::sizer::Object;
 use crate::sys::signals;
 use crate::target::{TargetEvent, procfs, write_core};
-use crate::watch::{self, Change, Trigger, Watch};
+use crate::watch::{self, Change, Trigger, Watch, demand};
 use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
@@ -596,7 +596,7 @@ impl Session {
         let Some(space) = self.engine.tasks.find_space_of(pid) else { return Ok(()) };
         self.engine.watches.apply(Change::Waypoints(space, addresses));
         let (table, planner) = (self.engine.watches.table(), self.engine.planner());
-        let is_covered = |&context| planner.covers(&table.demand(space, Some(context), false, planner));
+        let is_covered = |&context| planner.covers(&demand(table, space, Some(context), false, planner));
         if self.engine.tasks.contexts(space).iter().all(is_covered) {
             return self.engine.reconcile(true);
         }
@@ -642,7 +642,7 @@ impl Session {
         }
         self.detach();
         self.flush();
-        let unarmed = if never_ran { Vec::new() } else { self.engine.watches.never_armed() };
+        let unarmed = if never_ran { Vec::new() } else { self.engine.never_armed() };
         let failed = failure.is_some() || !unarmed.is_empty();
         for error in failure.into_iter().chain(unarmed) {
             self.output().push(Record::Error(error));

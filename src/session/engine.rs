@@ -181,6 +181,8 @@ impl Engine {
             let (memory, threads) = self.tasks.memory_and_threads(space);
             let (collected, failure) = self.arming.collect((tid, reason), memory, threads);
             firings.extend(collected);
+            let pid = self.tasks.thread_info(tid).unwrap_or_default().pid;
+            firings.extend(self.arming.uprobes().collect(space, pid, tid));
             if let Some(error) = failure {
                 self.reconciler.left_unarmed(Context::Thread(tid), &error);
             }
@@ -304,6 +306,7 @@ impl Engine {
         let start = self.tasks.now();
         // A held thread's string instruction goes on when it is released, however late that is.
         self.finish_accesses(|trap| trap.time_ns + TICK / 2 < start && (trap.in_kernel || !trap.held));
+        self.arming.uprobes().take_remarks().into_iter().for_each(|remark| self.remark(remark));
         self.arming.sweep();
         self.hits.sweep();
         self.wide.mend(&mut self.tasks);
@@ -522,6 +525,7 @@ impl Engine {
     fn follow_transition(&mut self, time: u64, transition: Transition) -> Option<Trigger> {
         match transition {
             Transition::Forked(fork) => {
+                self.arming.uprobes().forked(fork.parent, fork.child);
                 self.watches.table().has_space(fork.parent).then_some(Trigger::Forked(fork))
             }
             Transition::ProgramReplaced { old, new, name } => {
@@ -544,6 +548,10 @@ impl Engine {
             Transition::ContextStarted(space, context) => {
                 self.reconciler.context_started(space, context, &self.tasks);
                 Some(Trigger::NewOwner(space, context))
+            }
+            Transition::ThreadLeaves(space, tid) => {
+                self.with_reconciler(|reconciler, parts| reconciler.thread_leaves(space, tid, parts));
+                None
             }
             Transition::ThreadPointerSet(space, context) => Some(Trigger::NewOwner(space, context)),
             Transition::ContextEnded(space, context) => {
@@ -674,6 +682,13 @@ impl Engine {
     pub fn close(&mut self) {
         self.with_hits(Hits::close);
         self.take_findings();
+        self.arming.uprobes().take_remarks().into_iter().for_each(|remark| self.remark(remark));
         self.reporter.tell_of_moves(self.watches.table());
+    }
+
+    /// An error for each watch whose 0 hits mean nothing.
+    pub fn never_armed(&mut self) -> Vec<Error> {
+        let uprobes = self.arming.uprobes();
+        self.watches.never_armed(|watch| uprobes.totals(watch))
     }
 }

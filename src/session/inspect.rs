@@ -93,6 +93,7 @@ impl Environment for Inspection<'_> {
                 arch::register_value(number, self.registers.as_ref()?, || self.vectors)
             }
             Input::CpuOffset => self.program.kernel.as_ref()?.cpu_offset(0),
+            Input::AtEntry(_) | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.engine.watches.variables().read(index, number),
             Input::Hits(watch) => self.hits_of(watch),
         }
@@ -239,6 +240,9 @@ impl Inspection<'_> {
         let at_hits = self.engine.watches.variables().at_each_hit(&hits);
         let scope =
             Scope { has_thread: false, watched: None, script_at_hits: Some(&at_hits), ..self.scope() };
+        if spec.maker().is_some() || spec.objects.any_flag().is_some() {
+            return Ok(None);
+        }
         // What is wrong with a spec is said when it is placed in the usual way.
         let Ok(mut place) = sizer::place(&scope, spec, watch.reads_parameters) else { return Ok(None) };
         let is_data = place.access != Access::Execute && !place.is_in_frames();

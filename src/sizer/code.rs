@@ -26,6 +26,14 @@ impl FunctionCopy {
         self.inlined.clone().or_else(|| self.module.image.debug()?.functions_at(self.entry).pop())
     }
 
+    pub fn is_ifunc(&self) -> bool {
+        self.ifunc.is_some()
+    }
+
+    pub fn addr(&self) -> Addr {
+        self.module.live(self.entry)
+    }
+
     /// Where the frame is set up and the parameters are in it.
     pub fn body_start(&self) -> u64 {
         let debug = self.module.image.debug().filter(|_| self.inlined.is_none() && self.function().is_some());
@@ -80,6 +88,7 @@ impl FunctionCopy {
             code: code.into_iter().map(|range| self.module.live_range(range)).collect(),
             starts_unset,
             is_return_address: false,
+            is_of_argument: false,
         }
     }
 }

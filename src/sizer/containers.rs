@@ -23,9 +23,18 @@ fn first_pointer(object: &Object) -> Option<Object> {
         Kind::Record { members, .. } => {
             members.iter().find_map(|member| first_pointer(&object.member(member).ok()?))
         }
+        Kind::Variants { variants, .. } => {
+            variants.iter().find_map(|variant| first_pointer(&object.member(&variant.member).ok()?))
+        }
         Kind::Pointer(_) => Some(object.clone()),
         _ => None,
     }
+}
+
+/// The raw pointer that is all there is of a Rust `NonNull`, `Rc`, `Arc`, or an `Option` of a pointer.
+pub(super) fn rust_pointer(object: &Object) -> Option<Object> {
+    let is_standard = ["core::", "alloc::"].iter().any(|name| object.ty().name.starts_with(name));
+    (is_standard && object.ty().size == 8).then(|| first_pointer(object))?
 }
 
 /// The raw pointer inside `std::unique_ptr` or `std::shared_ptr`.

@@ -114,6 +114,9 @@ impl Scope<'_> {
     }
 
     fn name(&self, name: &str, global: bool, origin: Option<&str>) -> Result<Object> {
+        if let Some((_, object)) = self.bound.iter().find(|(bound, _)| bound == name && !global) {
+            return object.clone();
+        }
         if !global && origin.is_none() {
             let reserved = || self.reserved(name).or_else(|| self.enumerator_of_watched(name));
             if let Some(object) = reserved().map(Ok).or_else(|| self.local_in_view(name)) {
@@ -132,6 +135,7 @@ impl Scope<'_> {
         }
         let error = self.unknown_name(name, origin);
         let mut reserved: Vec<String> = ["new", "old", "tid", "pid", "cpu", "comm"].map(String::from).into();
+        reserved.extend(self.bound.iter().map(|(name, _)| name.clone()));
         if let Some(Kind::Enum { names, .. }) = self.watched.as_ref().map(|layout| &layout.ty.kind) {
             reserved.extend(names.iter().map(|(name, _)| name.clone()));
         }

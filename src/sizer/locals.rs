@@ -96,7 +96,7 @@ impl Scope<'_> {
         locals.filter(|local| is_in_scope(local, pc)).filter_map(variable).collect()
     }
 
-    fn local_object(&self, local: &Local, location: &Location, module: &Loaded) -> Result<Object> {
+    pub(super) fn local_object(&self, local: &Local, location: &Location, module: &Loaded) -> Result<Object> {
         let ty = self.completed(&local.ty);
         let fitted = |value: Term| match ty.number() {
             Some(Number::Float32) => value.convert(Number::ADDRESS, Number::Int { bits: 32, signed: false }),
@@ -181,7 +181,8 @@ impl Scope<'_> {
             self.note(format!(
                 "`{name}` is not in memory, so the value that each call starts with is followed"
             ));
-            return Ok((copy.call(copy.entry, false), self.local_object(local, at_entry, module)?));
+            let call = Call { is_of_argument: true, ..copy.call(copy.entry, false) };
+            return Ok((call, self.local_object(local, at_entry, module)?));
         }
         let Some(home) = home else {
             let why = match local.locations.first() {
@@ -198,7 +199,8 @@ impl Scope<'_> {
         }
         let hook = if indirect && local.is_parameter { body } else { copy.registers_ready(&home) };
         let object = self.local_object(local, &Location::Memory(home), module)?;
-        Ok((copy.call(hook, indirect && !local.is_parameter), object))
+        let is_of_argument = indirect && local.is_parameter;
+        Ok((Call { is_of_argument, ..copy.call(hook, indirect && !local.is_parameter) }, object))
     }
 }
 

@@ -1,17 +1,22 @@
 //! The sizer: from a spec to a place, with its address, length, type and the source of that length.
 
 mod advice;
+mod allocator;
 mod canary;
 mod code;
 mod containers;
+mod exits;
 mod expression;
 mod globals;
 mod ifunc;
+mod lifecycle;
 mod listing;
 mod locals;
 mod lookup;
+mod maker;
 mod object;
 mod operators;
+mod parameters;
 mod parts;
 mod place;
 mod shape;
@@ -26,7 +31,7 @@ pub use object::Object;
 pub use place::{Place, place};
 pub use shape::MAX_PLACES;
 
-use crate::model::{Addr, Layout};
+use crate::model::{Addr, Layout, Result};
 use crate::target::{Loaded, Program};
 use std::cell::RefCell;
 
@@ -58,8 +63,15 @@ pub struct Scope<'a> {
     pub is_incidental: bool,
     /// Pairs of an IFUNC resolver and what it was seen to return.
     pub resolved_ifuncs: &'a [(Addr, Addr)],
+    /// Names that come before all of the program's, such as `retval`.
+    pub bound: &'a [Binding],
+    /// Whether a function can be hooked without a debug register.
+    pub has_uprobes: bool,
     pub findings: RefCell<Findings>,
 }
+
+/// A name, and what it stands for or why it cannot be used.
+pub type Binding = (String, Result<Object>);
 
 /// What came to light on the way to a place.
 #[derive(Clone, Default)]
@@ -70,6 +82,8 @@ pub struct Findings {
     lacks_type: Option<String>,
     notes: Vec<String>,
     blind_spots: Vec<String>,
+    /// Why some calls cannot be followed.
+    missed_calls: Vec<String>,
 }
 
 impl<'a> Scope<'a> {
@@ -85,6 +99,8 @@ impl<'a> Scope<'a> {
             has_thread: false,
             is_incidental: false,
             resolved_ifuncs: &[],
+            bound: &[],
+            has_uprobes: false,
             findings: RefCell::default(),
         }
     }
@@ -95,6 +111,10 @@ impl<'a> Scope<'a> {
 
     fn blind_spot(&self, sentence: String) {
         self.findings.borrow_mut().blind_spots.push(sentence);
+    }
+
+    fn misses_calls(&self, cause: String) {
+        self.findings.borrow_mut().missed_calls.push(cause);
     }
 
     fn found_in(&self, module: &Loaded) {

@@ -2,15 +2,19 @@
 
 use super::code::{Code, is_instruction_aligned};
 use super::expression::as_name;
+use super::lifecycle;
 use super::locals::by_registers;
+use super::maker::Maker;
 use super::object::Storage;
 use super::{Object, Scope};
 use crate::model::{
-    Access, Addr, Call, Error, ErrorKind, Input, Kind, Layout, Result, Shape, SizeSource, Term, Type, unit_of,
+    Access, Addr, Call, Error, ErrorKind, Input, Kind, Layout, Lifecycle, Result, Shape, SizeSource, Term,
+    Type, unit_of,
 };
-use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
+use crate::spec::{Expr, Expression, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::Loaded;
+use std::rc::Rc;
 
 /// perf's length for `mem:ADDR`.
 const DEFAULT_LEN: u64 = 4;
@@ -32,6 +36,10 @@ pub struct Place {
     pub home: Option<Loaded>,
     pub notes: Vec<String>,
     pub blind_spots: Vec<String>,
+    /// Why some calls cannot be followed, each without its full stop.
+    pub missed_calls: Vec<String>,
+    /// For a place in objects: where they begin and end.
+    pub lifecycle: Option<Rc<Lifecycle>>,
 }
 
 #[derive(Clone)]
@@ -40,23 +48,44 @@ pub struct Site {
     pub addr: Term,
     pub condition: Option<Term>,
     pub call: Option<Call>,
+    /// Which of those calls count.
+    pub pick: Option<Term>,
+}
+
+impl Site {
+    fn new(addr: Term, call: Option<Call>) -> Self {
+        Self { addr, condition: None, call, pick: None }
+    }
 }
 
 /// Sizes `spec`. With `in_scope`, a function is watched where its parameters can be read.
 pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     let scope = Scope { label: Some(spec.label()), ..scope.clone() };
-    let sized = scope.place(spec, in_scope || spec.condition.is_some());
-    let findings = scope.findings.borrow().clone();
-    let mut place = sized.map_err(|error| match (&spec.origin, error.kind(), &findings.lacks_type) {
+    let blame = |error: Error, lacks_type: &Option<String>| match (&spec.origin, error.kind(), lacks_type) {
         (Some((_, span)), ErrorKind::UnknownOrigin, _) => spec.blame(error.repointed(*span)),
         (_, _, Some(why)) => spec.blame(error.with_first_hint(why)),
         _ => spec.blame(error),
-    })?;
+    };
+    let maker = Maker::of(&scope, spec).map_err(|error| blame(error, &None))?;
+    let names = maker.as_ref().map(Maker::names).unwrap_or_default();
+    let scope = Scope { bound: &names, ..scope };
+    let sized = scope.place(spec, in_scope || spec.condition.is_some());
+    let lacks_type =
+        maker.as_ref().and_then(Maker::why_untyped).or(scope.findings.borrow().lacks_type.clone());
+    let mut place = sized.map_err(|error| blame(error, &lacks_type))?;
+    add_conditions(&scope, spec, &mut place)?;
+    lifecycle::add(&scope, spec, maker.as_ref(), &mut place).map_err(|error| spec.blame(error))?;
+    let findings = scope.findings.take();
     (place.home, place.notes, place.blind_spots) = (findings.home, findings.notes, findings.blind_spots);
+    place.missed_calls = findings.missed_calls;
     place.notes.extend(findings.lacks_type);
     place.notes.dedup();
     place.blind_spots.dedup();
-    let Some(condition) = &spec.condition else { return Ok(place) };
+    Ok(place)
+}
+
+fn add_conditions(scope: &Scope, spec: &Spec, place: &mut Place) -> Result<()> {
+    let Some(condition) = &spec.condition else { return Ok(()) };
     let watched = (place.access != Access::Execute).then(|| unit_of(&place.layout));
     for site in &mut place.sites {
         let code = site.addr.constant_address().filter(|_| place.access == Access::Execute);
@@ -68,20 +97,7 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
             None => term,
         });
     }
-    Ok(place)
-}
-
-/// The name that an expression starts from.
-fn root_name(expr: &Expr) -> Option<&str> {
-    match &expr.kind {
-        ExprKind::Name { path, .. } => Some(path),
-        ExprKind::Member { base, .. }
-        | ExprKind::Index { base, .. }
-        | ExprKind::Slice { base, .. }
-        | ExprKind::Every { base } => root_name(base),
-        ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => root_name(operand),
-        _ => None,
-    }
+    Ok(())
 }
 
 impl Place {
@@ -98,6 +114,8 @@ impl Place {
             home: None,
             notes: vec![],
             blind_spots: vec![],
+            missed_calls: vec![],
+            lifecycle: None,
         }
     }
 
@@ -105,15 +123,15 @@ impl Place {
         if !addresses.iter().copied().all(is_instruction_aligned) {
             return Err(Error::new("no instruction starts at this address").with_hint("use a multiple of 4"));
         }
-        let sites = addresses.into_iter().map(|addr| Site { addr: addr.into(), condition: None, call: None });
+        let sites = addresses.into_iter().map(|addr| Site::new(addr.into(), None));
         Ok(Self::new(Access::Execute, Type::untyped(1).into(), SizeSource::Default, sites.collect()))
     }
 
     /// Makes it all the pieces of `shape`, of which it was the first.
     fn repeat(&mut self, shape: Shape, slots: u64) {
         let count = shape.count();
-        let has_copies =
-            self.is_in_frames() || self.uses(Input::ThreadPointer) || self.uses(Input::CpuOffset);
+        let has_copies = self.is_in_frames()
+            || [Input::ThreadPointer, Input::CpuOffset, Input::Object].into_iter().any(|it| self.uses(it));
         if (2..=slots).contains(&count) && !has_copies {
             let first = self.sites.remove(0);
             let piece =
@@ -142,7 +160,10 @@ impl Place {
     }
 
     pub fn has_piece_sites(&self) -> bool {
-        self.sites.len() > 1 && !self.shape.every.is_empty() && !self.is_in_frames()
+        self.sites.len() > 1
+            && !self.shape.every.is_empty()
+            && !self.is_in_frames()
+            && self.lifecycle.is_none()
     }
 
     /// The one address of a place that never moves.
@@ -225,7 +246,7 @@ impl Scope<'_> {
 
     /// If `expr` starts from `function::variable`, what it is in each copy of that function.
     fn in_each_call(&self, expr: &Expr, origin: Option<&str>) -> Result<Vec<(Option<Call>, Object)>> {
-        let Some((function, name)) = root_name(expr).and_then(|name| name.rsplit_once("::")) else {
+        let Some((function, name)) = expr.root_name().and_then(|name| name.rsplit_once("::")) else {
             return Ok(Vec::new());
         };
         let indirect = self.goes_through_pointer(expr, function, name, origin);
@@ -266,7 +287,7 @@ impl Scope<'_> {
                 ))
                 .with_hint(hint));
             };
-            sites.push(Site { addr: addr.plus(offset.unwrap_or(0) as u64), condition: None, call });
+            sites.push(Site::new(addr.plus(offset.unwrap_or(0) as u64), call));
         }
         let (mut layout, mut size_source) = (object.layout.clone(), object.size_source);
         match (spec.len, offset) {

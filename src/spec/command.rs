@@ -8,9 +8,13 @@ use std::time::Duration;
 
 /// Every command: its name, its arguments, and what it does.
 pub const COMMANDS: [(&str, &str, &str); 29] = [
-    ("watch", "[--pin] SPEC [{ ... }]", "stop at a hit; or run the block with the thread held, then go on"),
+    (
+        "watch",
+        "[OPTION]... SPEC [{ ... }]",
+        "stop at a hit; or run the block with the thread held, then go on",
+    ),
     ("break", "FUNCTION [{ ... }]", "the same for execution; the block sees the function's arguments"),
-    ("trace", "[--pin] SPEC", "report hits and never stop"),
+    ("trace", "[OPTION]... SPEC", "report hits and never stop"),
     ("catch", "crash [{ ... }]", "stop at a crash, or run the block, with the crashing thread held"),
     ("list", "", "show the watches"),
     ("delete", "N", "remove a watch"),
@@ -128,6 +132,9 @@ pub fn help(topic: Option<&str>) -> Result<String> {
     let lines: Vec<String> =
         wanted.map(|(name, arguments, what)| format!("{:36}{what}", format!("{name} {arguments}"))).collect();
     match topic {
+        Some("watch" | "trace") => {
+            Ok(lines.join("\n") + "\nOPTION is --pin, --pick 'COND', --until FUNCTION or --after-free")
+        }
         Some(topic) if lines.is_empty() => Err(unknown_command(topic)),
         _ => Ok(lines.join("\n")),
     }

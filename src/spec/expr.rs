@@ -66,6 +66,19 @@ pub enum ExprKind {
 }
 
 impl Expr {
+    /// The name that it starts from.
+    pub fn root_name(&self) -> Option<&str> {
+        match &self.kind {
+            ExprKind::Name { path, .. } => Some(path),
+            ExprKind::Member { base, .. }
+            | ExprKind::Index { base, .. }
+            | ExprKind::Slice { base, .. }
+            | ExprKind::Every { base } => base.root_name(),
+            ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => operand.root_name(),
+            _ => None,
+        }
+    }
+
     /// Whether `wanted` holds for this or for any part of it.
     pub fn contains(&self, wanted: &impl Fn(&ExprKind) -> bool) -> bool {
         let parts = match &self.kind {
@@ -363,7 +376,7 @@ impl<'a> Parser<'a> {
             path += self.lexer.take_while(|c| is_name_part(c) || c == '~' || in_place && c == '/');
             for (open, close) in [('<', '>'), ('(', ')')] {
                 if let Some(group) = self.lexer.bracketed(open, close)
-                    && (in_place || self.lexer.rest()[group.len()..].starts_with("::"))
+                    && (in_place || group == "()" || self.lexer.rest()[group.len()..].starts_with("::"))
                 {
                     self.lexer.position += group.len();
                     path += group;

@@ -3,6 +3,7 @@
 mod command;
 mod expr;
 mod lexer;
+mod options;
 mod pattern;
 mod script;
 mod suggest;
@@ -13,4 +14,4 @@ pub use expr::{Expr, ExprKind, Expression, TypeName, UnaryOp};
 pub use pattern::parse_pattern;
 pub use script::{MAX_SCRIPT_BYTES, parse_duration, parse_script};
 pub use suggest::did_you_mean;
-pub use watch::{Spec, Subject};
+pub use watch::{ObjectOptions, Spec, Subject};

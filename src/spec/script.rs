@@ -2,6 +2,7 @@
 
 use super::command::{Command, CommandKind, FrameMove, Query, unknown_command, with_usage};
 use super::lexer::{Lexer, is_name_part, unquoted};
+use super::options::{WatchOptions, parse_options};
 use super::watch::trimmed;
 use super::{Expression, Spec};
 use crate::model::{Access, Error, ErrorKind, Result, Source, Span};
@@ -190,10 +191,9 @@ impl Parser<'_> {
         }
     }
 
-    fn watch(&mut self, name: &str, mut arguments: Span) -> Result<CommandKind> {
-        let pin = self.source.slice(arguments).split_whitespace().next() == Some("--pin");
-        arguments.start += if pin { "--pin".len() } else { 0 };
-        let mut spec = Spec::parse_in(self.source, arguments)?;
+    fn watch(&mut self, name: &str, arguments: Span) -> Result<CommandKind> {
+        let (WatchOptions { pin, objects }, rest) = parse_options(self.source, arguments)?;
+        let mut spec = Spec { objects, ..Spec::parse_in(self.source, rest)? };
         if name.starts_with('b') {
             spec.access.get_or_insert(Access::Execute);
         }

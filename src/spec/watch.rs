@@ -20,6 +20,27 @@ pub struct Spec {
     pub(crate) access: Option<Access>,
     pub(crate) modes: Option<Modes>,
     pub(crate) condition: Option<Expression>,
+    pub(crate) objects: ObjectOptions,
+}
+
+/// Which objects a spec is about, and for which part of their lives.
+#[derive(Clone, Debug, Default)]
+pub struct ObjectOptions {
+    pub pick: Option<Expression>,
+    pub until: Vec<String>,
+    pub after_free: bool,
+}
+
+impl ObjectOptions {
+    /// One of those that are given, by its flag.
+    pub fn any_flag(&self) -> Option<&'static str> {
+        let all = [
+            ("--after-free", self.after_free),
+            ("--until", !self.until.is_empty()),
+            ("--pick", self.pick.is_some()),
+        ];
+        all.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -33,6 +54,50 @@ impl Spec {
     /// Parses a spec. Names are not looked up until it is resolved or watched.
     pub fn parse(text: &str) -> Result<Self> {
         Self::parse_in(&Source::unnamed(text), Span::new(0, text.len()))
+    }
+
+    /// As `--pick`: watches only the objects for which `condition` holds.
+    pub fn pick(mut self, condition: &str) -> Result<Self> {
+        let parsed = Expression::parse(condition).map_err(|error| error.with_kind(ErrorKind::Syntax));
+        self.objects.pick = Some(parsed?);
+        Ok(self)
+    }
+
+    /// As `--until`: an object's life ends when `function` is called with it. Each call adds one.
+    #[must_use]
+    pub fn until(mut self, function: &str) -> Self {
+        self.objects.until.push(function.into());
+        self
+    }
+
+    /// As `--after-free`: watches each object from the end of its life until its memory is used again.
+    #[must_use]
+    pub fn after_free(mut self) -> Self {
+        self.objects.after_free = true;
+        self
+    }
+
+    /// The name that the place starts from, unless that is all of it.
+    fn inner_root(&self) -> Option<&str> {
+        let Subject::Place { expr, .. } = &self.subject else { return None };
+        expr.root_name().filter(|_| !matches!(expr.kind, ExprKind::Name { .. }))
+    }
+
+    /// For a place in a function's results: the call as it is written, such as `conn_new()`.
+    pub(crate) fn maker(&self) -> Option<&str> {
+        self.inner_root().filter(|name| name.ends_with(')'))
+    }
+
+    /// The function whose results or arguments are watched beyond its calls.
+    pub(crate) fn object_function(&self) -> Option<&str> {
+        let outlives_call = !self.objects.until.is_empty() || self.objects.after_free;
+        let receiver = || Some(self.inner_root().filter(|_| outlives_call)?.rsplit_once("::")?.0);
+        self.maker().map(|call| call.strip_suffix("()").unwrap_or(call)).or_else(receiver)
+    }
+
+    /// Whether it has the form of a place in a function's results or arguments.
+    pub(crate) fn may_name_objects(&self) -> bool {
+        self.maker().is_some() || self.inner_root().is_some_and(|name| name.contains("::"))
     }
 
     pub(super) fn parse_in(source: &Arc<Source>, span: Span) -> Result<Self> {
@@ -128,6 +193,7 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
         access,
         modes,
         condition,
+        objects: ObjectOptions::default(),
     })
 }
 

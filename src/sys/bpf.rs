@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
+const MAP_HASH: u32 = 1;
 const MAP_ARRAY: u32 = 2;
 const MAP_PER_CPU_ARRAY: u32 = 6;
 const MAP_RING: u32 = 27;
@@ -14,6 +15,8 @@ const ATTACH_PERF_EVENT: u32 = 41;
 
 #[derive(Clone, Copy)]
 pub enum ProgramKind {
+    /// For a uprobe too.
+    Kprobe = 2,
     PerfEvent = 7,
     /// Runs on demand, through [`run_program`].
     RawTracepoint = 17,
@@ -111,9 +114,19 @@ fn number(fd: BorrowedFd) -> u32 {
 }
 
 fn create_map(kind: u32, value_size: usize, entries: usize, flags: u32) -> nix::Result<OwnedFd> {
+    create_keyed_map(kind, if kind == MAP_RING { 0 } else { 4 }, value_size, entries, flags)
+}
+
+fn create_keyed_map(
+    kind: u32,
+    key_size: usize,
+    value_size: usize,
+    entries: usize,
+    flags: u32,
+) -> nix::Result<OwnedFd> {
     let mut request = MapCreate {
         map_type: kind,
-        key_size: if kind == MAP_RING { 0 } else { 4 },
+        key_size: key_size as u32,
         value_size: value_size as u32,
         max_entries: entries as u32,
         map_flags: flags,
@@ -125,6 +138,11 @@ fn create_map(kind: u32, value_size: usize, entries: usize, flags: u32) -> nix::
 /// One buffer of `size` bytes for each CPU.
 pub fn per_cpu_buffer(size: usize) -> nix::Result<OwnedFd> {
     create_map(MAP_PER_CPU_ARRAY, size, 1, 0)
+}
+
+/// A hash table that only programs use. All its memory is taken now.
+pub fn hash_table(key_size: usize, value_size: usize, entries: usize) -> nix::Result<OwnedFd> {
+    create_keyed_map(MAP_HASH, key_size, value_size, entries, 0)
 }
 
 /// An array map that is read and written in place, with no system call.
@@ -224,7 +242,7 @@ impl RingBuffer {
             Some(self.consumer.word(0).load(Ordering::Relaxed)).filter(|&position| position < end)?;
         let offset = self.page + position as usize % self.size;
         let len = loop {
-            // A program that has reserved a record finishes it with interrupts off, so this is brief.
+            // A program that has reserved a record finishes it without sleeping, so this is brief.
             match self.producer.word(offset / 8).load(Ordering::Acquire) as u32 {
                 header if header & BUSY != 0 => std::hint::spin_loop(),
                 header => break header as usize & 0x3fff_ffff,

@@ -3,6 +3,7 @@
 use super::{SharedWords, new_descriptor, page_size};
 use nix::errno::Errno;
 use perf_event_open_sys::{bindings, ioctls};
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
@@ -40,6 +41,16 @@ impl PerfEvent {
     /// `tid` or `cpu` may be -1, for "any".
     pub fn open(attributes: &Attributes, tid: i32, cpu: i32) -> nix::Result<Self> {
         Self::open_in_group(attributes, tid, cpu, -1)
+    }
+
+    /// A uprobe at `offset` in the file `path`, for all that share the memory of `tid`. `kind` is the
+    /// number that the kernel has given that type of event.
+    pub fn open_uprobe(kind: u32, path: &CStr, offset: u64, tid: i32) -> nix::Result<Self> {
+        let mut attributes = attributes(kind);
+        // The kernel reads the path during the call, and `path` outlives that.
+        attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
+        attributes.__bindgen_anon_4.probe_offset = offset;
+        Self::open(&attributes, tid, -1)
     }
 
     fn open_in_group(attributes: &Attributes, tid: i32, cpu: i32, leader: i32) -> nix::Result<Self> {

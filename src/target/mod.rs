@@ -4,6 +4,7 @@ mod backings;
 mod code_changes;
 mod continues;
 mod core_file;
+mod disassembly;
 mod guardian;
 mod inferior;
 mod kernel;
@@ -30,6 +31,7 @@ mod tls;
 mod tracer;
 
 pub use core_file::write_core;
+pub use disassembly::{Disassembly, Function};
 pub use guardian::Guardian;
 pub use inferior::{Exit, Inferior, StopReason, TargetEvent, ThreadControl};
 pub use kernel::{Kernel, KernelFiles};

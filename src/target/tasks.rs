@@ -35,6 +35,8 @@ pub enum Transition {
     /// It has debug registers to be set, and none of them is set yet.
     ContextStarted(SpaceId, Context),
     ContextEnded(SpaceId, Context),
+    /// A thread is held at its exit, and does not take its process with it.
+    ThreadLeaves(SpaceId, Tid),
     /// A thread that had no thread pointer may have one now.
     ThreadPointerSet(SpaceId, Context),
     /// Something was mapped here, or mapped again with other permissions.
@@ -60,6 +62,7 @@ pub struct ThreadInfo {
 struct Thread {
     info: ThreadInfo,
     awaits_thread_pointer: bool,
+    is_exiting: bool,
 }
 
 struct Process {
@@ -260,6 +263,14 @@ impl Tasks {
         processes.flat_map(|pid| &self.processes[pid].threads).copied().collect()
     }
 
+    /// The thread of a space that is likely to last longest.
+    pub fn oldest_thread(&self, space: SpaceId) -> Option<Tid> {
+        let processes = &self.spaces.get(&space)?.processes;
+        let leaders = processes.iter().map(|pid| pid.leader()).filter(|tid| self.threads.contains_key(tid));
+        let others = processes.iter().flat_map(|pid| &self.processes[pid].threads).copied();
+        leaders.chain(others).find(|&tid| !self.threads[&tid].is_exiting)
+    }
+
     /// `original` has been replaced with anonymous memory that holds the same bytes.
     pub fn note_copy(&mut self, space: SpaceId, original: super::procfs::Mapping) {
         self.space_mut(space).contents.note_copy(original);
@@ -404,6 +415,17 @@ impl Tasks {
             return Vec::new();
         };
         let Some(thread) = self.threads.get_mut(&tid) else { return Vec::new() };
+        if let StopReason::Exiting { signal } = reason {
+            thread.is_exiting = true;
+            let is_alone = || self.inferior.threads().tracer().is_some_and(|it| it.exits_alone(tid));
+            return Vec::from_iter(
+                signal
+                    .is_none()
+                    .then(is_alone)
+                    .filter(|&it| it)
+                    .map(|_| Transition::ThreadLeaves(space, tid)),
+            );
+        }
         if std::mem::take(&mut thread.awaits_thread_pointer) {
             self.threads().trace_syscalls(tid, false);
             return vec![Transition::ThreadPointerSet(space, context)];
@@ -575,7 +597,7 @@ impl Tasks {
 
     fn add_thread(&mut self, tid: Tid, info: ThreadInfo) {
         if self.processes.get_mut(&info.pid).is_some_and(|process| process.threads.insert(tid)) {
-            self.threads.insert(tid, Thread { info, awaits_thread_pointer: false });
+            self.threads.insert(tid, Thread { info, awaits_thread_pointer: false, is_exiting: false });
             self.threads_seen += 1;
         }
     }

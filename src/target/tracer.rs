@@ -444,6 +444,15 @@ impl Tracer {
         true
     }
 
+    /// Whether a thread at its exit stop has asked to end only itself.
+    pub fn exits_alone(&self, tid: Tid) -> bool {
+        self.knows(tid)
+            && procfs::SyscallFile::open(tid)
+                .ok()
+                .and_then(|file| file.read()?.call)
+                .is_some_and(|(number, _)| number == libc::SYS_exit)
+    }
+
     pub fn was_signalled(&self, tid: Tid) -> bool {
         self.threads.get(&tid).is_some_and(|thread| thread.was_signalled)
     }

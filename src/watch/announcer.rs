@@ -35,6 +35,8 @@ pub struct Announcer {
     told: FxHashMap<WatchId, Told>,
     /// Those whose count of hits means something.
     counted: FxHashSet<WatchId>,
+    /// Those of which some object has gone without slots.
+    widened: FxHashSet<WatchId>,
 }
 
 impl Announcer {
@@ -45,6 +47,10 @@ impl Announcer {
             let changed = match entry {
                 Entry::Placed(space, watch) => (*space, *watch),
                 Entry::Began { instance, .. } if instance.whole().is_some() => continue,
+                Entry::Began { instance, .. } if instance.object.is_some() => {
+                    events.extend(self.tell_of_object(instance, table));
+                    continue;
+                }
                 // A pointer has moved, the slots were given up, or a thread has the first copy.
                 Entry::Began { instance, heir_of: None }
                     if instance.owner.is_none()
@@ -81,6 +87,17 @@ impl Announcer {
             }
         }
         events
+    }
+
+    /// Objects come by the thousand, so only the first that is no longer in registers is told of.
+    fn tell_of_object(&mut self, instance: &Rc<Instance>, table: &Table) -> Option<Announcement> {
+        let had_slots = table.resolved(instance.space, instance.watch)?.placed.fits();
+        (had_slots && instance.is_wide() && table.is_live(instance) && self.widened.insert(instance.watch))
+            .then(|| Announcement {
+                event: Event::Armed(instance.placed.clone()),
+                moved: None,
+                instance: Some(instance.clone()),
+            })
     }
 
     /// Whether `instance` takes over from the one that has just ended, at another address.

@@ -1,7 +1,8 @@
 //! Every way in which the table can change, and its account of what did.
 
 use super::Watch;
-use crate::model::{Addr, Context, Hook, Instance, Placed, SpaceId, ValueId, WatchId};
+use super::population::PopulationChange;
+use crate::model::{Addr, Context, Hook, Instance, Placed, SpaceId, Tid, ValueId, WatchId};
 use crate::sizer::Place;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -69,6 +70,11 @@ pub enum Change {
     },
     /// Ends the instances of a thread or CPU that has gone.
     DropOwner(SpaceId, Context),
+    Population {
+        space: SpaceId,
+        watch: WatchId,
+        change: PopulationChange,
+    },
 }
 
 /// What becomes of an ended instance's traps that are read afterwards.
@@ -127,6 +133,8 @@ pub enum Entry {
     Placed(SpaceId, WatchId),
     /// Something else has changed what the space needs armed.
     HooksChanged(SpaceId),
+    /// The same for one thread, whose returns are awaited.
+    CallsChanged(SpaceId, Tid),
     Enabled(WatchId),
     /// Some watch has gone from every space.
     Disabled,

@@ -2,6 +2,8 @@
 
 mod announcer;
 mod change;
+mod demand;
+mod population;
 mod request;
 mod table;
 mod triggers;
@@ -10,6 +12,7 @@ mod watches;
 
 pub use announcer::Announcement;
 pub use change::{Change, Ending, Entry};
+pub use demand::demand;
 pub use request::{Fixed, Watch};
 pub use table::Table;
 pub use triggers::{CallState, Surroundings, Trigger, call_state, follow, in_call};

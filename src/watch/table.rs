@@ -2,8 +2,9 @@
 
 use super::Watch;
 use super::change::{Change, Ending, Entry, Placement, Resolved};
-use crate::model::{Addr, Context, Hook, Instance, SpaceId, WatchId};
-use crate::plan::{Demand, Planner, Wanted};
+use super::population::{Population, PopulationChange};
+use crate::model::{Addr, Context, Hook, Instance, SpaceId, ValueId, WatchId};
+use crate::plan::Wanted;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -22,6 +23,15 @@ struct Row {
     places: usize,
     /// Where it was first found was a library.
     in_library: Option<bool>,
+    tally: Tally,
+}
+
+/// What the hooks of a watch on objects have seen, in all processes.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub calls: u64,
+    pub has_made: bool,
+    pub has_picked: bool,
 }
 
 #[derive(Clone, Default)]
@@ -37,6 +47,10 @@ struct Space {
     wide: FxHashSet<Rc<Instance>>,
     /// The newest first.
     probes: Vec<Rc<Instance>>,
+    populations: BTreeMap<WatchId, Population>,
+    /// The wide instances in objects, by the object's address. They come by the thousand, and so are
+    /// kept out of all that is gone through to plan a thread's slots.
+    crowd: BTreeMap<(WatchId, Addr), Rc<Instance>>,
 }
 
 #[derive(Default)]
@@ -49,12 +63,17 @@ fn index(watch: WatchId) -> usize {
     watch.0 as usize - 1
 }
 
+fn place_in_crowd(instance: &Instance) -> Option<(WatchId, Addr)> {
+    Some((instance.watch, instance.object.as_ref().filter(|_| instance.is_wide())?.addr))
+}
+
 impl Table {
     /// Makes the change, and adds what came of it to `journal`. One in a space that has gone does nothing.
     pub fn apply(&mut self, change: Change, journal: &mut Vec<Entry>) {
         match change {
             Change::Add(watch) => {
-                self.rows.push(Row { watch: *watch, state: State::Enabled, places: 0, in_library: None });
+                let (state, tally) = (State::Enabled, Tally::default());
+                self.rows.push(Row { watch: *watch, state, places: 0, in_library: None, tally });
             }
             Change::Retract(first) => {
                 for watch in self.watches().filter(|&watch| watch >= first).collect::<Vec<_>>() {
@@ -107,23 +126,64 @@ impl Table {
             Change::Unplace { space, watch, reason, ending } => {
                 self.unplace(space, watch, reason, ending, journal)
             }
-            Change::Begin { instance, heir_of } => {
-                if let Some(space) = self.spaces.get_mut(&instance.space) {
-                    let instance = Rc::new(instance);
-                    space.wide.extend(instance.is_wide().then(|| instance.clone()));
-                    space.instances.entry(instance.owner).or_default().push(instance.clone());
-                    journal.push(Entry::Began { instance, heir_of });
-                }
-            }
+            Change::Begin { instance, heir_of } => self.begin(instance.into(), heir_of, journal),
             Change::Renew(instance) => journal.push(Entry::Renewed(instance)),
-            Change::End(instance, ending) => {
-                self.end(instance.space, instance.owner, |other| *other == *instance, ending, journal);
-            }
+            Change::End(instance, ending) => self.end_one(&instance, ending, journal),
             Change::Probe { probe, most } => self.add_probe(probe.into(), most, journal),
-            Change::DropOwner(space, owner) => {
-                self.end(space, Some(owner), |_| true, Ending::Released, journal)
+            Change::DropOwner(space, owner) => self.drop_owner(space, owner, journal),
+            Change::Population { space, watch, change } => self.populate(space, watch, change, journal),
+        }
+    }
+
+    fn begin(&mut self, instance: Rc<Instance>, heir_of: Option<ValueId>, journal: &mut Vec<Entry>) {
+        let Some(space) = self.spaces.get_mut(&instance.space) else { return };
+        if let Some(key) = place_in_crowd(&instance) {
+            space.crowd.insert(key, instance.clone());
+        } else {
+            space.wide.extend(instance.is_wide().then(|| instance.clone()));
+            space.instances.entry(instance.owner).or_default().push(instance.clone());
+        }
+        journal.push(Entry::Began { instance, heir_of });
+    }
+
+    fn end_one(&mut self, instance: &Rc<Instance>, ending: Ending, journal: &mut Vec<Entry>) {
+        self.end(instance.space, instance.owner, |other| *other == **instance, ending, journal);
+        if let Some(key) = place_in_crowd(instance).filter(|_| self.is_live(instance)) {
+            self.spaces.entry(instance.space).and_modify(|space| drop(space.crowd.remove(&key)));
+            journal.push(Entry::Ended(instance.clone(), ending));
+        }
+    }
+
+    fn drop_owner(&mut self, id: SpaceId, owner: Context, journal: &mut Vec<Entry>) {
+        self.end(id, Some(owner), |_| true, Ending::Released, journal);
+        if let Some((space, tid)) = self.spaces.get_mut(&id).zip(owner.tid()) {
+            for population in space.populations.values_mut() {
+                population.apply(PopulationChange::Calls { tid, keep: 0, then: Vec::new() });
             }
         }
+    }
+
+    fn populate(&mut self, id: SpaceId, watch: WatchId, change: PopulationChange, journal: &mut Vec<Entry>) {
+        let Some(space) = self.spaces.get_mut(&id).filter(|it| it.placements.contains_key(&watch)) else {
+            return;
+        };
+        let (population, tally) =
+            (space.populations.entry(watch).or_default(), &mut self.rows[index(watch)].tally);
+        let lifecycle = space.placements[&watch].resolved().and_then(|it| it.place.lifecycle.as_ref());
+        let last_nth = lifecycle.and_then(|lifecycle| lifecycle.last_nth);
+        match &change {
+            &PopulationChange::Counted(made) => {
+                (tally.calls, tally.has_made) = (tally.calls + 1, tally.has_made || made > 0);
+                journal.extend(last_nth.filter(|&last| made >= last).map(|_| Entry::HooksChanged(id)));
+            }
+            PopulationChange::Set(life) => {
+                tally.has_picked |= life.watched.is_some();
+                journal.push(Entry::HooksChanged(id));
+            }
+            PopulationChange::Remove(_) => journal.push(Entry::HooksChanged(id)),
+            &PopulationChange::Calls { tid, .. } => journal.push(Entry::CallsChanged(id, tid)),
+        }
+        population.apply(change);
     }
 
     fn add_probe(&mut self, probe: Rc<Instance>, most: usize, journal: &mut Vec<Entry>) {
@@ -152,6 +212,7 @@ impl Table {
             waypoints: parent.waypoints.clone(),
             resolved_ifuncs: parent.resolved_ifuncs.clone(),
             placements: parent.placements.clone(),
+            populations: parent.populations.iter().map(|(&watch, it)| (watch, it.forked())).collect(),
             ..Space::default()
         };
         for (&watch, placement) in &copy.placements {
@@ -195,7 +256,11 @@ impl Table {
     ) {
         let Some(space) = self.spaces.get_mut(&id) else { return };
         let Some(placement) = space.placements.remove(&watch) else { return };
-        for owner in space.instances.keys().copied().collect::<Vec<_>>() {
+        space.populations.remove(&watch);
+        let in_objects =
+            space.crowd.extract_if((watch, Addr::NULL)..=(watch, Addr::new(u64::MAX)), |_, _| true);
+        journal.extend(in_objects.map(|(_, instance)| Entry::Ended(instance, ending)));
+        for owner in space.instances.keys().copied().chain([None]).collect::<Vec<_>>() {
             self.end(id, owner, |instance| instance.watch == watch, ending, journal);
         }
         journal.push(Entry::HooksChanged(id));
@@ -293,6 +358,43 @@ impl Table {
             || self.placements(id).any(|(_, placement)| matches!(placement, Placement::Waiting))
     }
 
+    /// The hooks that serve no one watch.
+    pub fn session_hooks(&self, id: SpaceId) -> impl Iterator<Item = (Hook, Addr)> {
+        self.spaces.get(&id).into_iter().flat_map(move |space| {
+            let loader = space.loader_hook.filter(|_| self.needs_loader(id)).map(|addr| (Hook::Loader, addr));
+            loader.into_iter().chain(space.waypoints.iter().map(|&addr| (Hook::Waypoint, addr)))
+        })
+    }
+
+    pub fn population(&self, space: SpaceId, watch: WatchId) -> Option<&Population> {
+        self.spaces.get(&space)?.populations.get(&watch)
+    }
+
+    pub fn tally(&self, watch: WatchId) -> Tally {
+        self.rows[index(watch)].tally
+    }
+
+    /// The wide instances in objects, which are not among the [`instances`](Self::instances).
+    pub fn crowd(&self, space: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
+        self.spaces.get(&space).into_iter().flat_map(|space| space.crowd.values())
+    }
+
+    /// The wide instances, with one standing for all those in objects.
+    pub fn wide_kinds(&self, id: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
+        self.spaces.get(&id).into_iter().flat_map(|space| &space.wide).chain(self.crowd(id).take(1))
+    }
+
+    /// The watch's instance in the object at `addr`.
+    pub fn in_object(&self, space: SpaceId, watch: WatchId, addr: Addr) -> Option<&Rc<Instance>> {
+        let is_in_it =
+            |it: &&Rc<Instance>| it.watch == watch && it.object.as_ref().is_some_and(|it| it.addr == addr);
+        self.spaces
+            .get(&space)?
+            .crowd
+            .get(&(watch, addr))
+            .or_else(|| self.owned_by(space, None).iter().find(is_in_it))
+    }
+
     pub fn instances(&self, space: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
         self.spaces.get(&space).into_iter().flat_map(|space| space.instances.values().flatten())
     }
@@ -306,70 +408,21 @@ impl Table {
     }
 
     pub fn is_live(&self, instance: &Rc<Instance>) -> bool {
-        self.owned_by(instance.space, instance.owner).contains(instance)
+        match place_in_crowd(instance) {
+            Some((watch, addr)) => self.in_object(instance.space, watch, addr) == Some(instance),
+            None => self.owned_by(instance.space, instance.owner).contains(instance),
+        }
     }
 
     /// Whether every context of the space has the same demand.
     pub fn is_uniform(&self, space: SpaceId) -> bool {
-        self.spaces.get(&space).is_none_or(|space| space.instances.keys().all(Option::is_none))
+        self.spaces.get(&space).is_none_or(|space| {
+            space.instances.keys().all(Option::is_none)
+                && !space.populations.values().any(Population::has_calls)
+        })
     }
 
     pub fn wanted(&self, instance: &Rc<Instance>) -> Wanted {
         Wanted { instance: instance.clone(), stops: self.watch(instance.watch).stops }
-    }
-
-    /// What `context` should have armed, or with `None` one that owns nothing. With `shares_calls`, that includes other threads' calls.
-    pub fn demand(
-        &self,
-        id: SpaceId,
-        context: Option<Context>,
-        shares_calls: bool,
-        planner: &Planner,
-    ) -> Demand {
-        let Some(space) = self.spaces.get(&id) else { return Demand::default() };
-        let mut demand = Demand::default();
-        if self.needs_loader(id) {
-            demand.hooks.extend(space.loader_hook.map(|addr| (Hook::Loader, addr)));
-        }
-        demand.hooks.extend(space.waypoints.iter().map(|&addr| (Hook::Waypoint, addr)));
-        for (&watch, placement) in &space.placements {
-            match placement {
-                Placement::Waiting => {}
-                Placement::Resolving { returns_to: Some(addr), .. } => {
-                    demand.hooks.push((Hook::ResolverReturn(watch), *addr));
-                }
-                Placement::Resolving { resolver, .. } => {
-                    demand.hooks.push((Hook::Resolver(watch), *resolver))
-                }
-                Placement::Resolved(Resolved { place, unload_hook, .. }) => {
-                    demand
-                        .unload_hooks
-                        .extend(unload_hook.filter(|hook| !demand.unload_hooks.contains(hook)));
-                    if !self.watch(watch).lasts_one_call() {
-                        let calls = place
-                            .sites
-                            .iter()
-                            .enumerate()
-                            .filter_map(|(site, at)| Some((site, at.call.as_ref()?)));
-                        demand
-                            .hooks
-                            .extend(calls.map(|(site, call)| (Hook::Entry { watch, site }, call.hook)));
-                    }
-                }
-            }
-        }
-        let own = self
-            .owned_by(id, None)
-            .iter()
-            .chain(context.into_iter().flat_map(|it| self.owned_by(id, Some(it))));
-        demand.keeps_slot = space.wide.iter().any(|instance| planner.keeps_slot_for(instance));
-        let probes = space.probes.iter().filter(|probe| probe.owner.is_none() || probe.owner == context);
-        demand.probes = probes.map(|probe| self.wanted(probe)).collect();
-        demand.own = own.map(|instance| self.wanted(instance)).collect();
-        if shares_calls {
-            let others = self.instances(id).filter(|it| it.frame.is_some() && it.owner != context);
-            demand.others = Some(others.map(|instance| self.wanted(instance)).collect());
-        }
-        demand
     }
 }

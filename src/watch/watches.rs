@@ -3,7 +3,7 @@
 use super::announcer::Announcer;
 use super::triggers::{self, Effects, Scene};
 use super::{Change, Ending, Entry, Surroundings, Table, Trigger, Variables, Watch};
-use crate::model::{Context, Error, ErrorKind, GapKind, Remark, Result, SpaceId, WatchId};
+use crate::model::{Context, Error, ErrorKind, GapKind, Remark, Result, SpaceId, WatchId, plural};
 use crate::plan::{Wide, admission};
 use crate::sizer::{MAX_PLACES, Object};
 use crate::spec::ExprKind;
@@ -185,8 +185,30 @@ impl Watches {
         self.announcer.announce(journal, &self.table, tasks)
     }
 
-    /// An error for each watch whose 0 hits mean nothing.
-    pub fn never_armed(&self) -> Vec<Error> {
+    /// The error for a watch on objects that has had none. `in_kernel` are the calls that only the kernel
+    /// has seen, and the objects that they made.
+    fn without_objects(&self, watch: WatchId, in_kernel: (u64, u64)) -> Option<Error> {
+        let (spec, tally) = (&self.table.watch(watch).spec, self.table.tally(watch));
+        let function =
+            spec.object_function().filter(|_| !tally.has_picked && !self.table.is_deleted(watch))?;
+        let (why, hint) = match tally.calls.max(in_kernel.0) {
+            0 => (format!("`{function}` was never called"), "check that the program gets that far"),
+            _ if !tally.has_made && in_kernel.1 == 0 => {
+                (format!("`{function}` had only null pointers"), "check that it is the right function")
+            }
+            calls => (
+                format!("--pick chose no object in {} of `{function}`", plural(calls, "call")),
+                "it is judged at that call, before the caller fills anything in",
+            ),
+        };
+        Some(Error::new(format!("watch {watch} was never armed: {why}")).with_hint(hint))
+    }
+
+    /// An error for each watch whose 0 hits mean nothing. `in_kernel` is as for `without_objects`.
+    pub fn never_armed(&self, in_kernel: impl Fn(WatchId) -> (u64, u64)) -> Vec<Error> {
+        let armed =
+            self.table.watches().filter(|&it| it.0 > self.dormant && self.announcer.was_ever_armed(it));
+        let empty = armed.filter_map(|watch| self.without_objects(watch, in_kernel(watch)));
         let unarmed = self
             .table
             .watches()
@@ -196,7 +218,7 @@ impl Watches {
             Error::new(format!("watch {watch} was never armed: `{spec}` did not come to have an address"))
                 .with_hint("check the name after `@`, and that the program gets that far")
         };
-        unarmed.map(error).collect()
+        unarmed.map(error).chain(empty).collect()
     }
 
     fn scene<'a, 'b>(&'a self, around: &'a mut Surroundings<'b>) -> Scene<'a, 'b> {

@@ -1,10 +1,9 @@
 //! What is known by name of the C library, the allocator, and the runtimes of C++ and Rust.
 
 use crate::explain::is_string_routine;
+pub use crate::explain::{is_allocator, plain_name};
 use crate::model::{Frame, Stack};
 
-const ALLOCATOR: &str = "malloc calloc realloc reallocarray free cfree memalign posix_memalign aligned_alloc \
-    valloc sysmalloc malloc_consolidate unlink_chunk tcache_get tcache_put tcache_thread_shutdown malloc_trim";
 const MAKERS: &str = "malloc calloc realloc memalign aligned_alloc strdup strndup mmap _Znwm _Znam";
 const ENDERS: &str = "abort exit _exit _Exit __assert_fail __stack_chk_fail __chk_fail __fortify_fail err errx \
     longjmp __longjmp_chk siglongjmp pthread_exit __cxa_throw __cxa_rethrow _Unwind_Resume _ZSt9terminatev";
@@ -15,18 +14,6 @@ const NAMESPACES: [&str; 7] = ["std::", "core::", "alloc::", "<std::", "<core::"
 
 fn is_among(name: &str, list: &str) -> bool {
     list.split_ascii_whitespace().any(|known| known == name)
-}
-
-/// Without the prefixes of glibc's inner names, and the suffixes of a compiler's clones.
-pub fn plain_name(name: &str) -> &str {
-    let prefixes = ["__GI_", "__libc_", "_int_", "__"];
-    let name = prefixes.iter().fold(name, |name, prefix| name.strip_prefix(prefix).unwrap_or(name));
-    let name = name.split('.').next().unwrap_or(name);
-    name.strip_suffix("_chk").unwrap_or(name)
-}
-
-pub fn is_allocator(name: &str) -> bool {
-    is_among(plain_name(name), ALLOCATOR)
 }
 
 /// Whether it returns memory that nobody had a pointer to.

@@ -258,7 +258,7 @@ impl<'a> Scene<'a> {
             let block =
                 self.block_at(start).filter(|it| addr >= it.end() && (is_sweep || it.addr == start))?;
             Some(Overrun {
-                words: format!("past the end of a heap block that holds {} bytes", block.len),
+                words: format!("past the end of {}", crate::model::name_of_block(Some(block.len), None)),
                 is_certain: true,
             })
         };

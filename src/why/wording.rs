@@ -8,7 +8,7 @@ use super::runner::{Runner, Setback};
 use super::runtime::site;
 use super::symptom::{Kind, Symptom};
 use super::write::Write;
-use crate::model::{Bytes, Layout, Mode, Origin, Record, Type, Value, Verdict, plural};
+use crate::model::{Bytes, Layout, Mode, Origin, Record, Type, Value, Verdict, plural, position_in_block};
 
 pub fn name_of(link: &Link) -> String {
     let range = link.lead.load.range;
@@ -16,7 +16,8 @@ pub fn name_of(link: &Link) -> String {
         _ if link.standing == Standing::Record => format!("the allocator's word at {:#x}", range.addr),
         (Some(place), _) => place.name.clone(),
         (None, Some(block)) => {
-            format!("{:#x} (byte {} of a heap block)", range.addr, range.addr - block.addr)
+            let offset = range.addr.wrapping_offset_from(block.addr) as i64;
+            format!("{:#x} ({})", range.addr, position_in_block(offset, Some(block.len), None))
         }
         (None, None) => format!("{:#x}", range.addr),
     }

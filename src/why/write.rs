@@ -191,10 +191,10 @@ fn destination(scene: &mut Scene, now: &Known, range: AddrRange) -> Option<Addr>
     let passed = entry
         .as_ref()
         .filter(|(.., is_call)| *is_call)
-        .and_then(|(index, ..)| scene.arguments_from(*index)?.1.get(arch::FIRST_ARGUMENT));
+        .and_then(|(index, ..)| scene.arguments_from(*index)?.1.get(arch::ARGUMENTS[0]));
     let is_direct = own_frame(scene) == Some(1);
     let held =
-        [arch::RESULT_REGISTER, arch::FIRST_ARGUMENT].map(|number| now.get(number).filter(|_| is_direct));
+        [arch::RESULT_REGISTER, arch::ARGUMENTS[0]].map(|number| now.get(number).filter(|_| is_direct));
     let is_before = |&start: &Addr| {
         start <= range.addr && scene.mapping(start).is_some() && range.addr - start < 16 << 20
     };

@@ -207,7 +207,7 @@ static void *spin(void *unused) {
 int main(int argc, char **argv) {
     own_argv = argv;
     patience_ms = ARGUMENT(200);
-    if (pipe(go_on)) return 99;
+    if (pipe2(go_on, O_CLOEXEC)) return 99;
     SCENE("blocked") {
         start_calls();
         gate();

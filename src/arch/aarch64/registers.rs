@@ -12,7 +12,9 @@ pub const REGISTER_NAMES: [&str; 32] = [
 pub const PC_NAME: &str = "pc";
 pub const STACK_POINTER: u8 = 31;
 pub const FRAME_POINTER: u8 = 29;
-pub const FIRST_ARGUMENT: u8 = 0;
+pub const ARGUMENTS: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
+/// The register that says at a function's entry where a result in memory is to go.
+pub const RESULT_ADDRESS: u8 = 8;
 pub const RESULT_REGISTER: u8 = 0;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = Some(30);

@@ -13,7 +13,9 @@ pub const REGISTER_NAMES: [&str; 16] = [
 pub const PC_NAME: &str = "rip";
 pub const STACK_POINTER: u8 = 7;
 pub const FRAME_POINTER: u8 = 6;
-pub const FIRST_ARGUMENT: u8 = 5;
+pub const ARGUMENTS: [u8; 6] = [5, 4, 1, 2, 8, 9];
+/// The register that says at a function's entry where a result in memory is to go.
+pub const RESULT_ADDRESS: u8 = 5;
 pub const RESULT_REGISTER: u8 = 0;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = None;

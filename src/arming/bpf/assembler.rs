@@ -50,6 +50,8 @@ pub enum Test {
 #[derive(Clone, Copy)]
 pub enum Helper {
     MapLookup = 1,
+    MapUpdate = 2,
+    MapDelete = 3,
     Time = 5,
     Cpu = 8,
     Thread = 14,
@@ -60,6 +62,8 @@ pub enum Helper {
     SignalThread = 117,
     ThreadInNamespace = 120,
     RingOutput = 130,
+    RingReserve = 131,
+    RingSubmit = 132,
     RingQuery = 134,
     CurrentTask = 158,
     Cookie = 174,
@@ -169,6 +173,11 @@ impl Assembler {
 
     pub fn atomic_add(&mut self, base: Register, offset: i16, source: Register) -> &mut Self {
         self.raw(0xdb, base, source.0, offset, 0)
+    }
+
+    /// The same, and leaves in `source` what the word held before.
+    pub fn fetch_and_add(&mut self, base: Register, offset: i16, source: Register) -> &mut Self {
+        self.raw(0xdb, base, source.0, offset, 1)
     }
 
     pub fn call(&mut self, helper: Helper) -> &mut Self {

@@ -1,6 +1,6 @@
 //! Translates a term into BPF that leaves its value in `R0`.
 
-use super::assembler::{Alu, Assembler, FRAME, Label, R0, R1, R2, R3, RECORD, Register, Test, word};
+use super::assembler::{Alu, Assembler, FRAME, Helper, Label, R0, R1, R2, R3, RECORD, Register, Test, word};
 use super::layout::record;
 use crate::arch;
 use crate::model::{BinaryOp, Field, Input, Moment, Number, Term};
@@ -8,11 +8,18 @@ use crate::model::{BinaryOp, Field, Input, Moment, Number, Term};
 /// The stack below this offset holds the left operands that wait for their right ones.
 const TEMPORARIES: i16 = -64;
 
+/// Where inputs and memory come from.
+#[derive(Clone, Copy)]
+pub enum Leaves<'a> {
+    /// From the record, which has these loads from the word `at` on.
+    Recorded { loads: &'a [(Term, Field)], at: usize },
+    /// Memory is read through the word at `scratch` on the stack, and each input is where `locate` says.
+    Live { scratch: i16, locate: fn(Input) -> (Register, i16) },
+}
+
 pub struct Translator<'a> {
     pub asm: &'a mut Assembler,
-    /// The loads that are already in the record, and the word at which they start.
-    pub loads: &'a [(Term, Field)],
-    pub loads_at: usize,
+    pub leaves: Leaves<'a>,
     /// Where to go when the value cannot be known here.
     pub unknown: Label,
 }
@@ -22,11 +29,7 @@ impl Translator<'_> {
         match term {
             Term::Const(value) => _ = self.asm.constant(R0, *value),
             Term::Input(input) => self.input(*input),
-            Term::Load { addr, field } => {
-                let index =
-                    self.loads.iter().position(|load| (&load.0, &load.1) == (&**addr, field)).unwrap_or(0);
-                self.field(record::HAS_LOAD << index, self.loads_at + 2 * index + 1, 0, *field);
-            }
+            Term::Load { addr, field } => self.load(addr, *field, depth),
             Term::Watched { moment: Moment::Old, offset, field } => {
                 self.field(record::HAS_OLD, record::OLD, *offset, *field)
             }
@@ -57,7 +60,30 @@ impl Translator<'_> {
         }
     }
 
+    fn load(&mut self, addr: &Term, field: Field, depth: i16) {
+        match self.leaves {
+            Leaves::Recorded { loads, at } => {
+                let index = loads.iter().position(|load| (&load.0, load.1) == (addr, field)).unwrap_or(0);
+                self.field(record::HAS_LOAD << index, at + 2 * index + 1, 0, field);
+            }
+            Leaves::Live { scratch, .. } => {
+                let (shift, number) = field.extraction();
+                self.term(addr, depth);
+                self.asm.set(R3, R0).store(FRAME, scratch, 0).address(R1, FRAME, scratch);
+                self.asm.set(R2, i32::from(field.len)).call(Helper::ReadUser);
+                self.asm.jump_if(R0, Test::NotEqual, 0, self.unknown);
+                self.asm.load(R0, FRAME, scratch).alu(Alu::Right, R0, i32::from(shift));
+                self.wrap(number);
+            }
+        }
+    }
+
     fn input(&mut self, input: Input) {
+        if let Leaves::Live { locate, .. } = self.leaves {
+            let (base, offset) = locate(input);
+            self.asm.load(R0, base, offset);
+            return;
+        }
         let index = match input {
             Input::Cpu => record::CPU,
             Input::CommWord(half) => record::COMM + usize::from(half),

@@ -17,7 +17,7 @@ pub struct Heirs {
     pub thread_pointer: Option<i16>,
 }
 
-fn pid_namespace(process: impl std::fmt::Display) -> Option<(u64, u64)> {
+pub fn pid_namespace(process: impl std::fmt::Display) -> Option<(u64, u64)> {
     std::fs::metadata(format!("/proc/{process}/ns/pid")).ok().map(|file| (file.dev(), file.ino()))
 }
 

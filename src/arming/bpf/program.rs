@@ -5,7 +5,7 @@ use super::assembler::Test::{Above, AnyBit, AtLeast, AtMost, Equal, GreaterOrEqu
 use super::assembler::{
     Assembler, CELL, CONTEXT, FRAME, Helper, Label, R0, R1, R2, R3, R4, R5, RECORD, Register, SPARE, word,
 };
-use super::condition::Translator;
+use super::condition::{Leaves, Translator};
 use super::heirs::Heirs;
 use super::layout::{RING_BYTES, cell, record, site};
 use crate::arch::{self, KERNEL_WORDS};
@@ -298,8 +298,8 @@ impl Emitter<'_> {
     }
 
     fn translate(&mut self, term: &Term, unknown: Label) {
-        let loads_at = self.loads_at();
-        Translator { asm: &mut self.asm, loads: &self.shape.loads, loads_at, unknown }.term(term, 0);
+        let leaves = Leaves::Recorded { loads: &self.shape.loads, at: self.loads_at() };
+        Translator { asm: &mut self.asm, leaves, unknown }.term(term, 0);
     }
 
     fn capture_loads(&mut self) {

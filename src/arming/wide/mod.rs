@@ -87,6 +87,16 @@ impl WideBackends {
         tasks: &Tasks,
     ) {
         log::debug!("watch {} is scanned: {}", instance.watch, reason.0);
+        if let Some(object) = &instance.object {
+            let fate = if instance.is_freed() { "were not watched" } else { "were only compared" };
+            let cause = format!("Some objects had no slot, and {fate}, as {}", reason.0);
+            let gap = Remark::gap(Some(instance.watch), GapKind::Object, cause);
+            self.remarks.push(gap.about(format!("object {}", object.nth)));
+        }
+        // Comparing cannot tell the allocator's writes from the program's.
+        if instance.is_freed() {
+            return;
+        }
         self.scanner.add(instance, heir_of, tasks);
         let known = self.reasons.insert(instance.watch, reason.clone());
         if known.is_none_or(|(why, _)| why.message() != reason.0.message()) {
@@ -122,7 +132,10 @@ impl WideBackends {
             // The copy comes first, so that no write gets past both.
             self.scan(instance, None, (why, true), tasks);
             self.pages.remove(instance);
-            self.demoted.push(instance.clone());
+            let is_told = |other: &Rc<Instance>| other.watch == watch && other.object.is_some();
+            if !instance.is_freed() && !self.demoted.iter().any(is_told) {
+                self.demoted.push(instance.clone());
+            }
         }
     }
 
@@ -130,8 +143,8 @@ impl WideBackends {
     pub fn describe(&self, placed: &mut Placed, instance: Option<&Instance>, can: &Capabilities) {
         let why = match instance {
             Some(it) if self.scanner.has(it) => self.reasons.get(&it.watch).map(|(why, _)| why.clone()),
-            Some(_) => None,
-            None => can.protects_pages().err().map(Error::from),
+            Some(it) if self.pages.has(it) || !it.is_freed() => None,
+            _ => can.protects_pages().err().map(Error::from),
         };
         placed.slots.clear();
         placed.backend = Some(if why.is_some() { Backend::Scan } else { Backend::Pages });
@@ -209,6 +222,7 @@ impl WideBackends {
             match each {
                 News::Write(write) => self.writes.push(*write),
                 News::Unsafe(instance, why) => self.demote(&instance, why, tasks),
+                News::Memory(instance, _) if instance.is_freed() => {}
                 News::Memory(instance, what) => self.remarks.push(memory_warning(&instance, what)),
                 News::Late(instance) => {
                     let label = &instance.placed.label;

@@ -33,6 +33,15 @@ struct Scanned {
 }
 
 impl Scanned {
+    /// What has changed outside `kept`, and whether some of it has ceased to be readable.
+    fn compare(&mut self, kept: &[AddrRange], tasks: &Tasks) -> (Option<Difference>, bool) {
+        let old = self.snapshot.clone();
+        let is_unmapped = self.refresh(kept, tasks);
+        let has_changed = old.changes(&self.snapshot).next().is_some();
+        let difference = || Difference { instances: self.instances.clone(), old, new: self.snapshot.clone() };
+        (has_changed.then(difference), is_unmapped)
+    }
+
     /// Tells whether some of it has ceased to be readable.
     fn refresh(&mut self, kept: &[AddrRange], tasks: &Tasks) -> bool {
         let (start, first) = (tasks.now(), &self.instances[0]);
@@ -103,8 +112,7 @@ impl Scanner {
     pub fn remove(&mut self, instance: &Rc<Instance>, tasks: &Tasks) {
         let Some(value) = instance.value_id().filter(|_| self.has(instance)) else { return };
         if instance.owner.is_none() && self.places[&value].instances.len() == 1 {
-            self.compare(|it| it == &**instance, |_| Vec::new(), tasks);
-            self.unmapped.retain(|it| it != instance);
+            self.found.extend(self.places.get_mut(&value).and_then(|scanned| scanned.compare(&[], tasks).0));
         }
         let Some(scanned) = self.places.get_mut(&value) else { return };
         scanned.instances.retain(|other| other != instance);
@@ -123,20 +131,16 @@ impl Scanner {
     ) {
         let before = self.found.len();
         for scanned in self.places.values_mut().filter(|it| it.instances.iter().any(|it| is_meant(it))) {
-            let (first, old) = (&scanned.instances[0], scanned.snapshot.clone());
+            let first = &scanned.instances[0];
             let in_first = |instance: &Rc<Instance>| {
                 let moved =
                     |bytes: AddrRange| AddrRange { addr: translated(bytes.addr, instance, first), ..bytes };
                 probed(instance).into_iter().map(moved).collect::<Vec<_>>()
             };
             let kept: Vec<AddrRange> = scanned.instances.iter().flat_map(in_first).collect();
-            if scanned.refresh(&kept, tasks) {
-                self.unmapped.push(scanned.instances[0].clone());
-            }
-            if old.changes(&scanned.snapshot).next().is_some() {
-                let (instances, new) = (scanned.instances.clone(), scanned.snapshot.clone());
-                self.found.push(Difference { instances, old, new });
-            }
+            let (difference, is_unmapped) = scanned.compare(&kept, tasks);
+            self.unmapped.extend(is_unmapped.then(|| scanned.instances[0].clone()));
+            self.found.extend(difference);
         }
         self.found[before..].sort_by_key(|difference| difference.instances[0].id);
     }

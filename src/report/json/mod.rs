@@ -5,8 +5,8 @@ mod summary;
 
 use super::stacks::StackCache;
 use crate::model::{
-    AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, Hit, Mode, Origin, Placed, Record,
-    Stack, Summary, Symbol, ThreadRow, Value, Verdict, WatchRow,
+    AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, HeapObject, Hit, Mode, Origin,
+    Placed, Record, Stack, Summary, Symbol, ThreadRow, Value, Verdict, WatchRow,
 };
 use object::Object;
 use serde::Serialize;
@@ -284,7 +284,16 @@ impl JsonWriter {
         if let Some(note) = &hit.note {
             object.any("note", &**note);
         }
+        if let Some(heap_object) = &hit.object {
+            object.raw("object", &self.object_text(heap_object));
+        }
         object.end();
+    }
+
+    fn object_text(&mut self, HeapObject { nth, addr, size, born, freed, .. }: &HeapObject) -> String {
+        let mut stack = |stack: &Stack| self.stacks.get(stack, || text_of(&stack_json(stack))).to_owned();
+        let (size, born, freed) = (text_of(size), stack(born), freed.as_deref().map_or("null".into(), stack));
+        format!(r#"{{"nth":{nth},"addr":"{addr:#x}","size":{size},"born":{born},"freed":{freed}}}"#)
     }
 
     fn hit_json(&mut self, hit: &Hit) -> Json {

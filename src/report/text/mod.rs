@@ -13,7 +13,9 @@ pub use style::Style;
 pub use summary::live_table;
 
 use super::stacks::StackCache;
-use crate::model::{Access, Backend, Change, Crash, Event, Hit, Record, ValueSource, plural, printable};
+use crate::model::{
+    Access, Backend, Change, Crash, Event, HeapObject, Hit, Record, ValueSource, plural, printable,
+};
 use place::{describe, reach, transition};
 use stack::render_stack;
 
@@ -172,6 +174,19 @@ impl TextWriter {
         ];
         for note in notes.into_iter().flatten() {
             text += &format!("{INDENT}{} {}\n", style.doubtful("note:"), printable(note));
+        }
+        text.extend(hit.object.as_ref().map(|object| self.life(object)));
+        text
+    }
+
+    /// Where an object was freed, if it was, and where it was made.
+    fn life(&mut self, HeapObject { nth, addr, maker, born, freed, .. }: &HeapObject) -> String {
+        let (style, made) = (self.style, if maker.is_some() { "allocated" } else { "first passed" });
+        let (mut text, mut subject) = (String::new(), format!("object {nth}, at {addr:#x}, was"));
+        for (what, stack) in freed.iter().map(|freed| ("freed", freed)).chain([(made, born)]) {
+            text += &format!("  {}\n", style.faint(&format!("{subject} {what} here:")));
+            text += self.stacks.get(stack, || render_stack(stack, INDENT, style));
+            subject = "and".into();
         }
         text
     }

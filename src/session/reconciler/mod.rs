@@ -72,6 +72,7 @@ impl Reconciler {
                     self.placed.insert((*space, *watch));
                 }
                 Entry::HooksChanged(space) => drop(self.spaces.insert(*space)),
+                Entry::CallsChanged(space, tid) => self.contexts.extend([(*space, Context::Thread(*tid))]),
                 Entry::Disabled => self.inheritance.note_disabled(),
                 Entry::Renewed(_) | Entry::Enabled(_) | Entry::Disarmed { .. } | Entry::Retracted(_) => {}
             }
@@ -110,7 +111,17 @@ impl Reconciler {
         }
     }
 
+    /// The kernel knows a process's uprobes by one of its threads, so they must move before that ends.
+    pub fn thread_leaves(&mut self, space: SpaceId, tid: Tid, Parts { tasks, arming, .. }: &mut Parts) {
+        if let Some(heir) = tasks.oldest_thread(space).filter(|_| arming.uprobes().is_anchor(space, tid)) {
+            tasks.threads_of(space).into_iter().for_each(|tid| _ = tasks.threads().hold(tid));
+            arming.uprobes().move_anchor(space, heir);
+            self.spaces.insert(space);
+        }
+    }
+
     pub fn context_ended(&mut self, space: SpaceId, context: Context, parts: &mut Parts) {
+        context.tid().into_iter().for_each(|tid| parts.arming.uprobes().thread_ended(tid));
         self.programmer.forget(context);
         if parts.inherits() {
             return self.inheritance.context_ended(space, context, parts.arming);
@@ -132,6 +143,7 @@ impl Reconciler {
     }
 
     pub fn space_ended(&mut self, space: SpaceId, arming: &mut Arming) {
+        arming.uprobes().space_ended(space);
         self.inheritance.space_ended(space, arming);
     }
 

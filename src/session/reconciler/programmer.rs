@@ -1,9 +1,10 @@
 //! Gives contexts the breakpoints that the planner wants, and accounts for those that they do not get.
 
 use super::{Parts, shares_calls};
-use crate::arming::Shortfall;
+use crate::arming::{Followed, Shortfall};
 use crate::model::{Context, Error, GapKind, Purpose, Remark, SpaceId, WatchId};
 use crate::plan::{Assignment, system_calls_unseen};
+use crate::watch::demand;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 
@@ -61,7 +62,26 @@ impl Programmer {
 
     pub fn arm_space(&mut self, space: SpaceId, parts: &mut Parts) {
         let contexts = parts.tasks.contexts(space).clone();
+        self.set_uprobes(space, parts);
         self.arm(space, contexts, parts);
+    }
+
+    fn set_uprobes(&mut self, space: SpaceId, Parts { table, tasks, arming, .. }: &mut Parts) {
+        let followed = |(watch, _)| {
+            let lifecycle = table.resolved(space, watch)?.place.lifecycle.as_ref()?;
+            let census = table.population(space, watch).map(|it| it.census()).unwrap_or_default();
+            Some(Followed { watch, lifecycle, census })
+        };
+        let wanted: Vec<Followed> = table.placements(space).filter_map(followed).collect();
+        for (watch, error) in arming.uprobes().apply(space, tasks.oldest_thread(space), &wanted) {
+            if self.must_succeed {
+                self.outcome.refusal.get_or_insert(error);
+                continue;
+            }
+            let cause = "A function that makes or frees objects could not be hooked in some process";
+            self.remark(Remark::gap(Some(watch), GapKind::Process, cause).about(&error));
+            self.remark(Remark::Warning(error));
+        }
     }
 
     pub fn arm(&mut self, space: SpaceId, contexts: impl IntoIterator<Item = Context>, parts: &mut Parts) {
@@ -70,7 +90,7 @@ impl Programmer {
             (table.is_uniform(space), shares_calls(tasks, space), None);
         for context in contexts {
             let assignments = last.take_if(|_| is_uniform).unwrap_or_else(|| {
-                let plan = planner.plan(&table.demand(space, Some(context), shares_calls, planner));
+                let plan = planner.plan(&demand(table, space, Some(context), shares_calls, planner));
                 self.outcome.remarks.extend(plan.omissions);
                 plan.assignments
             });

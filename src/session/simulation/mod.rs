@@ -86,6 +86,7 @@ impl Simulation {
             counts_only: false,
             sees_system_calls: false,
             slots_overlap: true,
+            has_uprobes: false,
             wide: crate::plan::Wide::Off,
             may_protect: Ok(()),
         };

@@ -16,6 +16,8 @@ pub struct Function {
     pub ranges: Vec<FileRange>,
     /// Outer scopes first.
     pub locals: Vec<Local>,
+    /// `None` if it returns nothing, or the debug information leaves types out.
+    pub result: Option<Arc<Type>>,
 }
 
 #[derive(Clone)]
@@ -111,7 +113,8 @@ impl DebugInfo {
                 }
             }
         }
-        Some(Function { entry, ranges, locals })
+        let result = die.type_entry().and_then(|ty| self.build_type(&ty, 0));
+        Some(Function { entry, ranges, locals, result })
     }
 
     fn local(&self, die: &Die, scope: &[FileRange], frame_base: Option<&Term>) -> Option<Local> {

@@ -1,6 +1,7 @@
 //! Places that last for one call. A hook tells when a call begins. Nothing tells when it ends, by
 //! return, `longjmp` or unwinding alike: at each trap the stack shows whether its frame is still there.
 
+use super::at_hook::AtHook;
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger};
 use crate::arch;
@@ -9,7 +10,8 @@ use crate::model::{
     Addr, CallFrame, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Trap, WatchId,
 };
 use crate::target::Tasks;
-use crate::watch::{Change, Ending};
+use crate::watch::population::PopulationChange;
+use crate::watch::{Change, Ending, demand};
 use std::cmp::Ordering;
 use std::rc::Rc;
 
@@ -155,8 +157,16 @@ pub(super) fn begin_call(
         (old.watch, old.site) == (watch, site)
             && old.frame.as_ref().is_some_and(|frame| frame.address == address)
     };
-    let begin = |instance| Change::Begin { instance, heir_of: None };
-    match table.owned_by(space, Some(owner)).iter().find(is_last_call) {
+    let (begin, pick) =
+        (|instance| Change::Begin { instance, heir_of: None }, &resolved.place.sites[site].pick);
+    let nth = table.population(space, watch).map_or(0, |population| population.census().made) + 1;
+    let (memory, threads) = scene.around.tasks.memory_and_threads(space);
+    let at = AtHook { frame: Some(address), nth, ..AtHook::new(trap, (memory, threads)) };
+    let mut effects: Effects = match table.owned_by(space, Some(owner)).iter().find(is_last_call) {
+        // A call for which that cannot be told is watched.
+        old if at.picks(pick.as_ref()) == Some(false) => {
+            Vec::from_iter(old.map(|old| Change::End(old.clone(), Ending::Returned))).into()
+        }
         Some(old)
             if (&old.term, &old.condition, old.range, &old.pointers)
                 == (&new.term, &new.condition, new.range, &new.pointers) =>
@@ -165,7 +175,7 @@ pub(super) fn begin_call(
         }
         Some(old) => vec![Change::End(old.clone(), Ending::Returned), begin(new)].into(),
         None if planner.has_room_for(
-            &table.demand(space, Some(owner), false, planner),
+            &demand(table, space, Some(owner), false, planner),
             &table.wanted(&new.clone().into()),
         ) =>
         {
@@ -174,5 +184,8 @@ pub(super) fn begin_call(
         None => missed(format!(
             "Recursion went deeper than the slots allow, so `{label}` was watched only in the outer calls"
         )),
-    }
+    };
+    let counted = |_| Change::Population { space, watch, change: PopulationChange::Counted(nth) };
+    effects.changes.extend(pick.as_ref().map(counted));
+    effects
 }

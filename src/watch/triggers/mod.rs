@@ -1,10 +1,13 @@
 //! What can change the table, with one file for each kind. A trigger looks at the table and the
 //! target, and returns changes: it applies none, and arms nothing.
 
+mod at_hook;
 mod frame;
 mod ifunc;
 mod loader;
 mod module;
+mod object;
+mod open_calls;
 mod owner;
 mod placement;
 mod pointer;
@@ -15,6 +18,7 @@ pub use frame::{CallState, call_state, in_call};
 pub use placement::{check_room, place};
 pub use pointer::follow;
 
+use super::population::Life;
 use super::{Change, Table, Variables};
 use crate::explain::Explainers;
 use crate::model::{
@@ -41,6 +45,12 @@ pub enum Trigger {
         watch: WatchId,
         site: usize,
         trap: Rc<Trap>,
+    },
+    /// An object has come to the part of its life that is watched, and its hooks are planned for that.
+    ArmObject {
+        space: SpaceId,
+        watch: WatchId,
+        life: Life,
     },
     /// Resolves a watch that is not new: for another program, or another set of libraries.
     PlaceAgain {
@@ -132,6 +142,9 @@ impl Trigger {
                 Purpose::Hook(Hook::Entry { watch, site }) => {
                     frame::entered(scene, space, (watch, site), trap)
                 }
+                Purpose::Hook(Hook::Object { watch, function, at_return }) => {
+                    object::fired(scene, (space, watch), function, at_return, &trap)
+                }
                 Purpose::Hook(Hook::Resolver(watch)) => ifunc::resolver_called(scene, space, watch, &trap),
                 Purpose::Hook(Hook::ResolverReturn(watch)) => {
                     ifunc::resolver_returned(scene, space, watch, &trap)
@@ -142,6 +155,7 @@ impl Trigger {
             Self::CallBegins { space, watch, site, trap } => {
                 frame::begin_call(scene, space, (watch, site), &trap)
             }
+            Self::ArmObject { space, watch, life } => object::arm(scene, (space, watch), &life),
             Self::PlaceAgain { space, watch } => placement::place_again(scene, space, watch),
             Self::CheckRoom { space, watch } => placement::keep_if_it_fits(scene, space, watch),
             Self::NewOwner(space, context) => owner::give_copies(scene, space, context).into(),

@@ -27,7 +27,7 @@ pub(super) fn unload_hook(kernel: &Kernel) -> Option<(Hook, Addr)> {
 
 /// The hook's first argument is the module's own record, which lies in its memory.
 pub(super) fn unloading(scene: &mut Scene, trap: &Trap) -> Effects {
-    let record = trap.registers.map(|registers| registers.addr_in(arch::FIRST_ARGUMENT));
+    let record = trap.registers.map(|registers| registers.addr_in(arch::ARGUMENTS[0]));
     let module = record.and_then(|addr| scene.around.tasks.inferior().kernel()?.holding(addr, false));
     unloaded(scene, &Vec::from_iter(module.map(|module| module.image.name.clone())), trap.time_ns).into()
 }

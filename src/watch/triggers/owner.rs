@@ -8,7 +8,9 @@ use crate::watch::Change;
 use crate::watch::change::Resolved;
 
 pub(super) fn has_copies(place: &Place) -> bool {
-    !place.is_in_frames() && (place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset))
+    !place.is_in_frames()
+        && place.lifecycle.is_none()
+        && (place.uses(Input::ThreadPointer) || place.uses(Input::CpuOffset))
 }
 
 /// `None` for a thread that has no thread pointer yet.

@@ -1,7 +1,7 @@
 //! Resolves a watch in one address space: when it is new, and again as libraries and programs come.
 
 use super::pointer::{located, unlocated};
-use super::{Effects, Scene, Trigger, module, owner};
+use super::{Effects, Scene, Trigger, module, object, owner};
 use crate::model::{
     Addr, CallFrame, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SizeSource, SpaceId,
     WatchId,
@@ -73,6 +73,12 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         placed.fits(),
         is_readable,
     ));
+    let missed_call = |cause: &String| Remark::gap(Some(watch), GapKind::Call, cause);
+    remarks.extend(place.missed_calls.iter().map(missed_call));
+    if place.lifecycle.is_some() && !again && object::has_begun(scene, space) {
+        let cause = "The objects that were made before the watch was armed were not watched";
+        remarks.push(Remark::gap(Some(watch), GapKind::Object, cause));
+    }
     let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
     let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
     let resolved =
@@ -102,6 +108,7 @@ fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), ag
         script_at_hits: Some(&at_hits),
         resolved_ifuncs: scene.table.resolved_ifuncs(space),
         is_incidental: again && request.spec.origin.is_none() && !scene.table.was_found_in_library(watch),
+        has_uprobes: scene.can().has_uprobes,
         ..Scope::new(program)
     };
     let looking = format!("looking up {}", request.spec.label());
@@ -139,7 +146,7 @@ fn first_instances(
         for context in scene.around.tasks.contexts(space).clone() {
             instances.extend(owner::copy_of(scene, (space, watch), resolved, context));
         }
-    } else if !place.is_in_frames() {
+    } else if !place.is_in_frames() && place.lifecycle.is_none() {
         for site in 0..place.sites.len() {
             let instance = unlocated(scene, (space, watch, site), resolved, None);
             instances.push(located(scene, instance));

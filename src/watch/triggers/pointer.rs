@@ -69,6 +69,7 @@ pub(super) fn unlocated(
         site,
         owner,
         frame: None,
+        object: None,
         term: place.sites[site].addr.clone(),
         condition: place.sites[site].condition.clone(),
         modes: scene.can().modes(place.access, scene.table.watch(watch).spec.modes),

@@ -4,6 +4,7 @@ use super::pointer::located;
 use super::{Effects, Scene, Trigger};
 use crate::model::{Context, Instance, InstanceId, SpaceId, Tid, WatchId};
 use crate::spec::Subject;
+use crate::watch::population::PopulationChange;
 use crate::watch::{Change, Ending};
 
 /// The child has everyone's instances, and those of the thread that made it.
@@ -16,7 +17,7 @@ pub(super) fn forked(
     let inherited =
         || table.owned_by(parent, None).iter().chain(table.owned_by(parent, Some(Context::Thread(from))));
     let is_held = !scene.can().inherits() && scene.around.tasks.space(child).memory().is_readable();
-    for original in inherited() {
+    for original in inherited().chain(table.crowd(parent)) {
         let mut instance = Instance {
             id: InstanceId::fresh(),
             space: child,
@@ -31,6 +32,9 @@ pub(super) fn forked(
         changes.push(Change::Begin { instance, heir_of: original.value_id() });
     }
     for (watch, _) in table.placements(parent) {
+        let calls = table.population(parent, watch).map(|it| it.calls_of(from)).filter(|it| !it.is_empty());
+        let change = calls.map(|calls| PopulationChange::Calls { tid: to, keep: 0, then: calls.to_vec() });
+        changes.extend(change.map(|change| Change::Population { space: child, watch, change }));
         if table.watch(watch).lasts_one_call() && !inherited().any(|instance| instance.watch == watch) {
             changes.push(Change::Unplace { space: child, watch, reason: None, ending: Ending::Released });
         }

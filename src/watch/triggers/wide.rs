@@ -2,7 +2,7 @@
 
 use super::Scene;
 use crate::model::{AddrRange, Bytes, Context, Cover, Instance, InstanceId, SpaceId};
-use crate::watch::{Change, Ending};
+use crate::watch::{Change, Ending, demand};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
@@ -10,7 +10,7 @@ use std::rc::Rc;
 pub(super) fn make_room(scene: &Scene, space: SpaceId, owners: &BTreeSet<Option<Context>>) -> Vec<Change> {
     let (table, planner) = (scene.table, scene.around.planner);
     let overflow = |owners: &BTreeSet<Option<Context>>| {
-        let of_owner = |&owner| planner.overflow(&table.demand(space, owner, false, planner));
+        let of_owner = |&owner| planner.overflow(&demand(table, space, owner, false, planner));
         let mut all: Vec<Rc<Instance>> = owners.iter().flat_map(of_owner).collect();
         all.sort_by_key(|instance| instance.id);
         all.dedup();

@@ -2,6 +2,7 @@
 
 mod fences;
 mod hazards;
+mod index;
 mod protection;
 mod setup;
 mod space;

@@ -1,5 +1,6 @@
 //! Which pages of one address space are protected, and for which instances.
 
+use super::index::{PageIndex, pages_under};
 use super::setup;
 use crate::model::{Addr, AddrRange, Error, Instance, InstanceId, Result, SpaceId};
 use crate::sys::page_size;
@@ -24,13 +25,6 @@ pub fn each_page(pages: AddrRange) -> impl Iterator<Item = Addr> {
     (0..pages.len).step_by(page_size()).map(move |offset| pages.addr + offset)
 }
 
-struct Protected {
-    instance: Rc<Instance>,
-    pages: AddrRange,
-    /// The first of them that is not mapped.
-    hole: Option<Addr>,
-}
-
 /// A write that waits. The thread is numbered as in its own pid namespace.
 #[derive(Clone, Copy)]
 pub struct Fault {
@@ -42,7 +36,9 @@ pub struct Protection {
     space: SpaceId,
     userfault: Userfault,
     features: Features,
-    instances: BTreeMap<InstanceId, Protected>,
+    instances: PageIndex,
+    /// Those that are not all mapped, each with the first page that is not.
+    holes: BTreeMap<InstanceId, (Rc<Instance>, Addr)>,
     /// Whole mappings: to register a part would split one, and `mremap` refuses a range that is split.
     registered: Vec<AddrRange>,
     /// Where the program has taken protection off, by discarding pages or unmapping them.
@@ -70,8 +66,8 @@ fn check_protectable(mapping: &Mapping, is_of_program: bool) -> Result<()> {
 impl Protection {
     pub fn open(space: SpaceId, features: Features, tasks: &mut Tasks) -> Result<Self> {
         let userfault = setup::open(space, features, tasks)?;
-        let (instances, registered, undone, unanswered) = Default::default();
-        Ok(Self { space, userfault, features, instances, registered, undone, unanswered })
+        let (instances, holes, registered, undone, unanswered) = Default::default();
+        Ok(Self { space, userfault, features, instances, holes, registered, undone, unanswered })
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -83,15 +79,15 @@ impl Protection {
     }
 
     pub fn has(&self, instance: &Instance) -> bool {
-        self.instances.contains_key(&instance.id)
+        self.instances.has(instance)
     }
 
     pub fn instances_on(&self, pages: AddrRange) -> impl Iterator<Item = &Rc<Instance>> {
-        self.instances.values().filter(move |it| it.pages.overlaps(pages)).map(|it| &it.instance)
+        self.instances.on(pages)
     }
 
     pub fn instances(&self) -> impl Iterator<Item = &Rc<Instance>> {
-        self.instances.values().map(|it| &it.instance)
+        self.instances.all()
     }
 
     pub fn protects(&self, addr: Addr) -> bool {
@@ -100,15 +96,16 @@ impl Protection {
 
     /// Protects an instance's pages, or does so again. Tells whether all of them are mapped.
     pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<bool> {
-        let pages = pages_of(instance.range.unwrap_or_default());
-        self.instances.insert(instance.id, Protected { instance: instance.clone(), pages, hole: None });
+        let pages = pages_under(instance);
+        self.instances.insert(instance);
+        self.holes.remove(&instance.id);
         let is_registered = self.registered.iter().any(|mapping| mapping.hull(pages) == *mapping);
         let hole = match is_registered && self.protect_mapped(pages, tasks.space(self.space).memory()).is_ok()
         {
             true => None,
             false => self.register_and_protect(pages, tasks)?,
         };
-        self.instances.entry(instance.id).and_modify(|protected| protected.hole = hole);
+        self.holes.extend(hole.map(|hole| (instance.id, (instance.clone(), hole))));
         self.wake_unanswered();
         Ok(hole.is_none())
     }
@@ -164,9 +161,13 @@ impl Protection {
     }
 
     pub fn remove(&mut self, instance: &Instance) {
-        let Some(Protected { pages, .. }) = self.instances.remove(&instance.id) else { return };
+        if !self.instances.remove(instance) {
+            return;
+        }
+        self.holes.remove(&instance.id);
+        let pages = pages_under(instance);
         let mut others: Vec<AddrRange> =
-            self.instances.values().filter_map(|it| it.pages.intersection(pages)).collect();
+            self.instances.on(pages).filter_map(|it| pages_under(it).intersection(pages)).collect();
         others.sort_unstable();
         let mut next = pages.addr;
         for other in others.into_iter().chain([AddrRange { addr: pages.end(), len: 0 }]) {
@@ -245,12 +246,12 @@ impl Protection {
     }
 
     pub fn has_holes(&self) -> bool {
-        self.instances.values().any(|it| it.hole.is_some())
+        !self.holes.is_empty()
     }
 
     /// Those that had a hole where something is mapped now.
     pub fn refilled(&self, memory: &Memory) -> Vec<Rc<Instance>> {
-        let is_refilled = |it: &&Protected| it.hole.is_some_and(|hole| memory.read(hole, &mut [0]));
-        self.instances.values().filter(is_refilled).map(|it| it.instance.clone()).collect()
+        let refilled = self.holes.values().filter(|(_, hole)| memory.read(*hole, &mut [0]));
+        refilled.map(|(instance, _)| instance.clone()).collect()
     }
 }

@@ -146,6 +146,11 @@ impl PagedSpace {
         let mut news = Vec::new();
         for undone in self.protection.take_undone() {
             for instance in self.protection.instances_on(undone.pages).cloned().collect::<Vec<_>>() {
+                // A freed object whose memory has gone back to the kernel is no more.
+                if undone.is_unmapped && instance.is_freed() {
+                    self.remove(&instance);
+                    continue;
+                }
                 news.push(match self.protection.add(&instance, tasks) {
                     Err(why) => News::Unsafe(instance, why),
                     Ok(true) if undone.is_unmapped => News::Memory(instance, "mapped over"),
@@ -212,7 +217,7 @@ impl PagedSpace {
             SyscallFunction::At(addr) => {
                 if let Some(registers) = tracer.registers(tid).filter(|it| it.pc_addr() == addr) {
                     let is_futex =
-                        registers.general[usize::from(arch::FIRST_ARGUMENT)] as i32 == libc::SYS_futex as i32;
+                        registers.general[usize::from(arch::ARGUMENTS[0])] as i32 == libc::SYS_futex as i32;
                     tracer.follow_calls(tid, is_futex.into());
                     self.harmless_calls += 1;
                     if self.harmless_calls == HARMLESS_CALLS {

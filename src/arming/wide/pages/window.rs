@@ -391,6 +391,7 @@ impl<'a> Window<'a> {
         for write in &mut self.writes {
             let pages = write.patches.iter().map(Patch::range).chain(write.unkept).reduce(AddrRange::hull);
             write.instances = self.protection.instances_on(pages.unwrap_or_default()).cloned().collect();
+            write.instances.sort_by_key(|instance| instance.id);
         }
         self.writes
     }

@@ -1,0 +1,132 @@
+//! The functions at which objects begin and end, and how their registers name an object.
+
+use super::{Addr, AddrRange, Term};
+use std::sync::Arc;
+
+/// All that must be hooked to follow one watch's objects.
+#[derive(Clone, Debug, Default)]
+pub struct Lifecycle {
+    /// The function that the spec names.
+    pub function: Arc<str>,
+    pub hooked: Vec<Hooked>,
+    /// How many bytes an object has, as far as its type tells.
+    pub size: Option<u64>,
+    /// No later object can be picked.
+    pub last_nth: Option<u64>,
+    pub after_free: bool,
+    /// Whatever runs inside this code works for the allocator or the pool.
+    pub own_code: Vec<AddrRange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// It returns a new object.
+    Makes,
+    /// It is given one, at the place's site with this index.
+    Receives(usize),
+    /// It ends the lives in the blocks that it is given.
+    Ends,
+    /// It hands out a block, which may have been freed before.
+    Allocates,
+}
+
+impl Duty {
+    pub fn needs_return(self) -> bool {
+        matches!(self, Self::Makes | Self::Allocates)
+    }
+}
+
+/// One copy of a function.
+#[derive(Clone, Debug)]
+pub struct Hooked {
+    pub name: Arc<str>,
+    pub addr: Addr,
+    pub duty: Duty,
+    pub blocks: Vec<Block>,
+    /// It is not known which of `blocks` are arguments at all, so only the first that fits counts.
+    pub are_blocks_guessed: bool,
+    pub pick: Option<Term>,
+    pub carrier: Carrier,
+    pub rank: Rank,
+}
+
+/// What catches a function's calls.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Carrier {
+    /// A debug register at its entry, and during a call another at the return address.
+    Register,
+    /// The same, with a uprobe at its entry.
+    Uprobe,
+    /// Uprobes at its entry and at each way out, so that the kernel can judge a whole call.
+    Uprobes(Vec<Exit>),
+}
+
+/// How much a hook is worth a debug register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    /// It comes before any object's bytes.
+    Needed,
+    /// It comes after them, and is a gap if it gets none.
+    Spare,
+    /// Only libraries call it, for blocks of their own.
+    Unlikely,
+}
+
+/// A function's last instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exit {
+    pub addr: Addr,
+    /// The register that holds the result there.
+    pub result: u8,
+}
+
+/// Memory that a call names.
+#[derive(Clone, Debug)]
+pub struct Block {
+    pub start: Term,
+    pub size: Option<Term>,
+    /// Not zero if the memory goes back to the kernel at once.
+    pub is_unmapped: Option<Term>,
+}
+
+impl Block {
+    pub fn at(start: Term) -> Self {
+        Self { start, size: None, is_unmapped: None }
+    }
+}
+
+impl Hooked {
+    /// A hook that a debug register carries, and that is needed.
+    pub fn new(name: &str, addr: Addr, duty: Duty, blocks: Vec<Block>) -> Self {
+        let (carrier, rank) = (Carrier::Register, Rank::Needed);
+        Self { name: name.into(), addr, duty, blocks, are_blocks_guessed: false, pick: None, carrier, rank }
+    }
+
+    /// Whether a thread that calls it needs a debug register for the return.
+    pub fn returns_by_register(&self) -> bool {
+        self.duty.needs_return() && !matches!(self.carrier, Carrier::Uprobes(_))
+    }
+}
+
+/// What has become of one watch's objects in one process, as far as its hooks depend on that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    /// How many there have been.
+    pub made: u64,
+    /// From the first live one to the end of the last; and the same for those that are freed.
+    pub live: AddrRange,
+    pub freed: AddrRange,
+}
+
+impl Lifecycle {
+    /// Whether the next call of `hooked` can matter.
+    pub fn is_awaited(&self, hooked: &Hooked, census: Census) -> bool {
+        let may_come = self.last_nth.is_none_or(|last| census.made < last);
+        match hooked.duty {
+            Duty::Makes | Duty::Receives(_) => may_come,
+            Duty::Ends => census.live.len > 0,
+            // A call that has begun before a block is freed can still return it.
+            Duty::Allocates => may_come || census.live.len > 0 || census.freed.len > 0,
+        }
+    }
+}

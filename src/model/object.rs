@@ -1,0 +1,87 @@
+//! An object that has no name, and the words for a place in its block.
+
+use super::{Addr, Frame, Stack, plural};
+use std::sync::Arc;
+
+/// The object that a hit's place lies in, for a spec such as `conn_new()->refs`.
+#[derive(Clone, Debug)]
+pub struct HeapObject {
+    pub(crate) nth: u64,
+    pub(crate) addr: Addr,
+    pub(crate) size: Option<u64>,
+    /// `None` for one that was only seen as an argument.
+    pub(crate) maker: Option<Arc<str>>,
+    pub(crate) born: Arc<Stack>,
+    pub(crate) freed: Option<Arc<Stack>>,
+}
+
+impl HeapObject {
+    /// Its number among its process's objects, from 1.
+    pub fn nth(&self) -> u64 {
+        self.nth
+    }
+
+    /// Its address.
+    pub fn addr(&self) -> u64 {
+        self.addr.get()
+    }
+
+    /// Its size, if its type or its allocation tells.
+    pub fn size(&self) -> Option<u64> {
+        self.size
+    }
+
+    /// The stack of the call that made it, innermost frame first.
+    pub fn born(&self) -> &[Frame] {
+        self.born.frames.as_slice()
+    }
+
+    /// The stack of the call that ended its life, if one has.
+    pub fn freed(&self) -> Option<&[Frame]> {
+        self.freed.as_ref().map(|stack| stack.frames.as_slice())
+    }
+
+    /// Where `addr` lies in its block, if it is known to be one.
+    pub(crate) fn position_of(&self, addr: Addr) -> Option<String> {
+        let offset = addr.wrapping_offset_from(self.addr) as i64;
+        Some(position_in_block(offset, self.size, Some(self.maker.as_deref()?)))
+    }
+}
+
+/// Such as "a 24-byte block from conn_new".
+pub fn name_of_block(size: Option<u64>, maker: Option<&str>) -> String {
+    let from = maker.map(|maker| format!(" from {maker}")).unwrap_or_default();
+    let Some(size) = size else { return format!("a block{from}") };
+    let digits = size.to_string();
+    // As they are spoken: eight, eighty, eleven, eighteen thousand.
+    let is_teen = digits.len() % 3 == 2 && (digits.starts_with("11") || digits.starts_with("18"));
+    format!("{} {size}-byte block{from}", if digits.starts_with('8') || is_teen { "an" } else { "a" })
+}
+
+/// Such as "byte 20 of a 24-byte block from conn_new".
+pub fn position_in_block(offset: i64, size: Option<u64>, maker: Option<&str>) -> String {
+    let block = name_of_block(size, maker);
+    let Ok(offset) = u64::try_from(offset) else {
+        return format!("{} before {block}", plural(offset.unsigned_abs(), "byte"));
+    };
+    match size.and_then(|size| offset.checked_sub(size)) {
+        None => format!("byte {offset} of {block}"),
+        Some(0) => format!("byte {offset} of {block}, just past its end"),
+        Some(past) => format!("byte {offset} of {block}, {} past its end", plural(past, "byte")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_says_how_far_outside_its_block_it_is() {
+        let at = |offset, size| position_in_block(offset, size, Some("f"));
+        assert_eq!(at(20, Some(24)), "byte 20 of a 24-byte block from f");
+        assert_eq!(at(28, Some(24)), "byte 28 of a 24-byte block from f, 4 bytes past its end");
+        assert_eq!(at(8, Some(8)), "byte 8 of an 8-byte block from f, just past its end");
+        assert_eq!(at(-1, Some(180)), "1 byte before a 180-byte block from f");
+        assert_eq!(at(99, None), "byte 99 of a block from f");
+    }
+}

@@ -1,0 +1,206 @@
+//! The functions by which a program's allocator takes blocks back and hands them out, whichever it is.
+
+use crate::arch;
+use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Number, Rank, Term};
+use crate::symbols::{Entry, Image, Relocation, SymbolKind};
+use crate::target::{Disassembly, Loaded, Program};
+
+/// Each with the argument that has the block's size, if one does. The block is the first.
+const ENDERS: [(&str, Option<usize>); 11] = [
+    ("free", None),
+    ("__rust_dealloc", Some(1)),
+    ("realloc", None),
+    ("__rust_realloc", Some(1)),
+    ("free_sized", Some(1)),
+    ("free_aligned_sized", Some(2)),
+    ("sdallocx", Some(1)),
+    ("dallocx", None),
+    ("rallocx", None),
+    ("reallocarray", None),
+    ("free_size", Some(1)),
+];
+
+/// Each with the arguments whose product is the block's size.
+const ALLOCATORS: [(&str, &[usize]); 14] = [
+    ("malloc", &[0]),
+    ("calloc", &[0, 1]),
+    ("realloc", &[1]),
+    ("reallocarray", &[1, 2]),
+    ("aligned_alloc", &[1]),
+    ("memalign", &[1]),
+    ("posix_memalign", &[2]),
+    ("valloc", &[0]),
+    ("pvalloc", &[0]),
+    ("mallocx", &[0]),
+    ("rallocx", &[1]),
+    ("__rust_alloc", &[0]),
+    ("__rust_alloc_zeroed", &[0]),
+    ("__rust_realloc", &[3]),
+];
+
+/// What jemalloc, mimalloc and tcmalloc put before those names when they stand beside the C library's.
+const PREFIXES: [&str; 5] = ["__rustc::", "_rjem_", "je_", "mi_", "tc_"];
+
+fn without_prefix(name: &str) -> &str {
+    PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
+}
+
+fn plain_name(entry: &Entry) -> String {
+    match entry.name.contains("__rust_") {
+        true => without_prefix(&Image::readable_name(entry)).into(),
+        false => without_prefix(&entry.name).into(),
+    }
+}
+
+/// The size that a call of `name` has asked for, if that is an allocating function.
+pub(super) fn requested_size(name: &str) -> Option<Term> {
+    let is_new = ["_Znwm", "_Znam", "operator new"].iter().any(|it| name.starts_with(it));
+    let listed = ALLOCATORS.iter().find(|(known, _)| *known == without_prefix(name)).map(|(_, it)| *it);
+    let factors = listed.or(is_new.then_some(&[0]))?;
+    let factors = factors.iter().map(|&index| Term::Input(Input::AtEntry(arch::ARGUMENTS[index])));
+    factors.reduce(|a, b| Term::binary(BinaryOp::Multiply, Number::ADDRESS, a, b))
+}
+
+pub(super) fn argument(index: usize) -> Term {
+    Term::Input(Input::Register(arch::ARGUMENTS[index].into()))
+}
+
+/// The block that a call of `name` gives back, if that is a freeing function.
+fn freed_block(name: &str, is_glibc: bool) -> Option<Block> {
+    let operator = ["_ZdlPv", "_ZdaPv"].iter().find_map(|it| name.strip_prefix(it));
+    let of_operator =
+        operator.filter(|rest| !rest.starts_with("S_")).map(|it| it.starts_with('m').then_some(1));
+    let size = ENDERS.iter().find(|(known, _)| *known == name).map(|&(_, size)| size).or(of_operator)?;
+    if !is_glibc {
+        return Some(Block { size: size.map(argument), ..Block::at(argument(0)) });
+    }
+    // The word before a block has its chunk's size, and three flags.
+    const IS_MMAPPED: u64 = 2;
+    let header = argument(0).plus(8u64.wrapping_neg()).load_word();
+    let masked = |mask| Term::binary(BinaryOp::BitAnd, Number::ADDRESS, header.clone(), Term::Const(mask));
+    let size = Some(masked(!7).plus(16u64.wrapping_neg()));
+    Some(Block { start: argument(0), size, is_unmapped: Some(masked(IS_MMAPPED)) })
+}
+
+fn allocated_block(name: &str) -> Option<Block> {
+    let start = match name {
+        "posix_memalign" => Term::Input(Input::AtEntry(arch::ARGUMENTS[0])).load_word(),
+        _ if name.starts_with("_Zn") && name.ends_with("Pv") => return None,
+        _ => Term::Input(Input::Register(arch::RESULT_REGISTER.into())),
+    };
+    Some(Block { size: Some(requested_size(name)?), ..Block::at(start) })
+}
+
+fn is_cpp_runtime(module: &Loaded) -> bool {
+    ["libstdc++", "libc++"].iter().any(|name| module.image.name.starts_with(name))
+}
+
+fn imports(module: &Loaded, name: &str) -> bool {
+    module.image.relocations().iter().any(|(_, it)| matches!(it, Relocation::Address(it) if it == name))
+}
+
+/// One of the allocator's functions, as the loader binds it.
+struct Found<'a> {
+    module: &'a Loaded,
+    entry: &'a Entry,
+    name: String,
+}
+
+impl Found<'_> {
+    fn addr(&self) -> Addr {
+        self.module.live(self.entry.addr)
+    }
+
+    fn is_of_glibc(&self) -> bool {
+        let has = |name| self.module.image.own_symbols().named(name).is_some();
+        self.entry.name.as_ref() == self.name
+            && !self.name.starts_with('_')
+            && (has("main_arena") || has("gnu_get_libc_version") && self.module.image.answers_to("libc"))
+    }
+
+    /// Whether it only passes its work on to the C library's function, which is hooked anyway.
+    fn is_forwarder(&self, program: &Program) -> bool {
+        let code = Disassembly(self.module);
+        let callee = |call: arch::Operation| {
+            let bound = || self.module.symbol_at(program.memory.pointer(code.slot_of(&call)?)?);
+            code.callee_name(&call).or_else(|| bound().map(Image::readable_name))
+        };
+        is_cpp_runtime(self.module)
+            || self.name == "reallocarray" && self.is_of_glibc()
+            || self.name.starts_with("__rust_")
+                && code
+                    .operations(self.addr(), self.entry.size)
+                    .filter_map(callee)
+                    .any(|it| it.contains("__rdl_"))
+    }
+
+    /// `None` if nothing calls it.
+    fn rank(&self, program: &Program) -> Option<Rank> {
+        let is_runtime =
+            |it: &Loaded| it == self.module || is_cpp_runtime(it) || it.image.name.starts_with("ld-");
+        let users: Vec<_> = program.modules.iter().filter(|it| imports(it, &self.entry.name)).collect();
+        match self.name.as_str() {
+            "free" | "malloc" => Some(Rank::Spare),
+            _ if program.modules.first() == Some(self.module) || !self.entry.exported => Some(Rank::Spare),
+            _ if users.iter().any(|it| !is_runtime(it)) => Some(Rank::Spare),
+            _ => (!users.is_empty()).then_some(Rank::Unlikely),
+        }
+    }
+}
+
+pub(super) struct Allocator<'a> {
+    program: &'a Program,
+    functions: Vec<Found<'a>>,
+}
+
+impl<'a> Allocator<'a> {
+    /// `home` is the file that makes the objects, which may have an allocator of its own inside.
+    pub fn of(program: &'a Program, home: Option<&Loaded>) -> Self {
+        let mut functions = Vec::<Found>::new();
+        for (index, module) in program.modules.iter().enumerate() {
+            let sees_private = (index == 0 || Some(module) == home) && !module.image.answers_to("libc");
+            for entry in module.image.own_symbols().entries() {
+                if entry.kind != SymbolKind::Function || entry.superseded || !(entry.exported || sees_private)
+                {
+                    continue;
+                }
+                let name = plain_name(entry);
+                let is_known = freed_block(&name, false).is_some() || allocated_block(&name).is_some();
+                let is_shadowed = || entry.exported && functions.iter().any(|it| it.entry.name == entry.name);
+                if is_known && !is_shadowed() {
+                    functions.push(Found { module, entry, name });
+                }
+            }
+        }
+        functions.retain(|function| !function.is_forwarder(program));
+        Self { program, functions }
+    }
+
+    /// The most likely first, and one for each address.
+    fn hooks(&self, duty: Duty, block_of: impl Fn(&Found) -> Option<Block>) -> Vec<Hooked> {
+        let hook = |function: &Found| {
+            let (block, rank) = (block_of(function)?, function.rank(self.program)?);
+            let name = Image::readable_name(function.entry);
+            Some(Hooked { rank, ..Hooked::new(&name, function.addr(), duty, vec![block]) })
+        };
+        let mut all: Vec<Hooked> = self.functions.iter().filter_map(hook).collect();
+        // Aliases may differ in their arguments, and then only what they have in common holds.
+        all.sort_by_key(|it| (it.addr, it.blocks[0].size.is_some(), it.rank));
+        all.dedup_by(|later, first| {
+            first.rank = if later.addr == first.addr { first.rank.min(later.rank) } else { first.rank };
+            later.addr == first.addr
+        });
+        all.sort_by_key(|it| {
+            (it.rank, it.name.contains("realloc") || it.name.contains("rallocx"), &*it.name == "free")
+        });
+        all
+    }
+
+    pub fn enders(&self) -> Vec<Hooked> {
+        self.hooks(Duty::Ends, |function| freed_block(&function.name, function.is_of_glibc()))
+    }
+
+    pub fn allocators(&self) -> Vec<Hooked> {
+        self.hooks(Duty::Allocates, |function| allocated_block(&function.name))
+    }
+}

@@ -1,0 +1,130 @@
+//! Every way out of a call, through its tail calls too, and the code on those ways.
+
+use crate::arch::{self, Control, Operation};
+use crate::model::{Addr, AddrRange, Exit};
+use crate::symbols::{FrameRule, SymbolKind};
+use crate::target::{Disassembly, Loaded, Program};
+
+/// With more, a debug register at the return address is the cheaper way.
+const MAX_EXITS: usize = 32;
+const MAX_FUNCTIONS: usize = 64;
+const MAX_INSTRUCTION_BYTES: u64 = 16;
+
+fn module_at(program: &Program, addr: Addr) -> Option<&Loaded> {
+    program.modules.iter().find(|module| module.extent().contains(addr))
+}
+
+/// Whether a uprobe can stand at `addr`. Its thread is held only after that instruction, which
+/// therefore must not be an access that a watch could be waiting for.
+pub(super) fn can_probe(program: &Program, addr: Addr, sees_reads: bool) -> bool {
+    let first = module_at(program, addr)
+        .and_then(|it| Disassembly(it).operations(addr, MAX_INSTRUCTION_BYTES).next());
+    let is_harmless = |access: &arch::MemoryAccess| match access.address.map(|form| form.base) {
+        Some(Some(arch::STACK_POINTER)) => true,
+        Some(None) => !access.writes,
+        _ => !access.writes && !sees_reads,
+    };
+    first.is_some_and(|it| {
+        matches!(it.control, Control::Next | Control::Jump(_) | Control::Branch(_) | Control::Call(Some(_)))
+            && it.accesses.iter().all(is_harmless)
+    })
+}
+
+/// Whether the stack at `pc` is as a function's caller left it. If not, no jump there is a tail call.
+fn may_have_no_frame(module: &Loaded, pc: Addr) -> bool {
+    let pushed = if arch::LINK_REGISTER.is_some() { 0 } else { 8 };
+    match module.image.unwind_row(module.linked(pc)).map(|row| row.frame_address) {
+        Some(FrameRule::RegisterPlus(register, offset)) => {
+            (register, offset) == (arch::STACK_POINTER.into(), pushed)
+        }
+        _ => true,
+    }
+}
+
+pub(super) struct Paths<'a> {
+    program: &'a Program,
+    /// Functions with hooks of their own, which take a call over when it jumps to them.
+    others: &'a [Addr],
+    /// A block counts as handed out before it is cleared.
+    ends_at_memset: bool,
+    pub code: Vec<AddrRange>,
+    /// `None` if some jump may leave for code that is not known.
+    pub exits: Option<Vec<Exit>>,
+}
+
+impl<'a> Paths<'a> {
+    pub fn from(program: &'a Program, entry: Addr, others: &'a [Addr], ends_at_memset: bool) -> Self {
+        let mut paths = Self { program, others, ends_at_memset, code: Vec::new(), exits: Some(Vec::new()) };
+        let (mut waiting, mut budget) = (vec![entry], 0..MAX_FUNCTIONS);
+        while let Some(addr) = waiting.pop() {
+            if !paths.code.iter().any(|code| code.contains(addr)) {
+                match budget.next().and_then(|_| paths.visit(addr)) {
+                    Some(targets) => waiting.extend(targets),
+                    None => paths.exits = None,
+                }
+            }
+        }
+        paths.exits.take_if(|exits| exits.len() > MAX_EXITS || exits.iter().any(|exit| exit.addr == entry));
+        paths
+    }
+
+    fn add_exit(&mut self, addr: Addr, result: u8) {
+        self.exits.iter_mut().for_each(|exits| exits.push(Exit { addr, result }));
+    }
+
+    /// Takes in the function at `addr`, and gives where its tail calls lead.
+    fn visit(&mut self, addr: Addr) -> Option<Vec<Addr>> {
+        let module = module_at(self.program, addr)?;
+        let function = Disassembly(module).function_with(Disassembly(module).part_at(addr)?);
+        self.code.extend(Some(function.ranges()).filter(|all| all.iter().any(|it| it.contains(addr)))?);
+        for exit in function.operations().filter(|it| it.control == Control::Return) {
+            self.add_exit(exit.addr, arch::RESULT_REGISTER);
+        }
+        let mut targets = Vec::new();
+        for jump in function.tail_calls() {
+            match self.target_of(module, jump) {
+                _ if self.ends_at_memset && self.is_to_memset(module, jump) => {
+                    self.add_exit(jump.addr, arch::ARGUMENTS[0]);
+                }
+                Some(target) => targets.extend(Some(target).filter(|it| !self.others.contains(it))),
+                None if may_have_no_frame(module, jump.addr) => self.exits = None,
+                None => {}
+            }
+        }
+        Some(targets)
+    }
+
+    fn is_to_memset(&self, module: &Loaded, jump: &Operation) -> bool {
+        let code = Disassembly(module);
+        // The C library calls its own by a slot that has only the address of the IFUNC.
+        let is_own = |slot: Addr| {
+            let resolver = module.image.own_symbols().named("memset").map(|entry| entry.addr);
+            module.image.relocations().iter().any(|(at, relocation)| {
+                module.live(*at) == slot
+                    && Some(relocation) == resolver.map(crate::symbols::Relocation::Indirect).as_ref()
+            })
+        };
+        matches!(jump.control, Control::Jump(_))
+            && (code.callee_name(jump).is_some_and(|name| name == "memset")
+                || code.slot_of(jump).is_some_and(is_own))
+    }
+
+    fn target_of(&self, module: &Loaded, jump: &Operation) -> Option<Addr> {
+        let code = Disassembly(module);
+        if let Control::Jump(Some(to)) | Control::Branch(to) = jump.control
+            && !code.is_stub(to)
+        {
+            return Some(to);
+        }
+        // Any other word is a variable, and may lead elsewhere at the next call.
+        let slot = code.slot_of(jump).filter(|&slot| code.lies_in(slot, &[".got", ".got.plt"]))?;
+        let is_bound = |&to: &Addr| module_at(self.program, to).is_some() && !code.is_stub(to);
+        self.program.memory.pointer(slot).filter(is_bound).or_else(|| {
+            let name = code.callee_name(jump)?;
+            let (module, entry) = self.program.modules.iter().find_map(|module| {
+                Some((module, module.image.own_symbols().named(&name).filter(|entry| entry.exported)?))
+            })?;
+            (entry.kind == SymbolKind::Function).then(|| module.live(entry.addr))
+        })
+    }
+}

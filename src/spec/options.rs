@@ -1,0 +1,58 @@
+//! The options that come before the spec in a session's `watch` and `trace`.
+
+use super::lexer::Lexer;
+use super::{Expression, ObjectOptions, did_you_mean};
+use crate::model::{Error, Result, Source, Span};
+use std::sync::Arc;
+
+const OPTIONS: [&str; 4] = ["--pin", "--pick", "--until", "--after-free"];
+
+#[derive(Default)]
+pub(super) struct WatchOptions {
+    pub pin: bool,
+    pub objects: ObjectOptions,
+}
+
+/// An option's value: what is in quotes or parentheses, or else a word.
+fn value(lexer: &mut Lexer, option: &str) -> Result<Span> {
+    lexer.eat("=");
+    let start = lexer.skip_space();
+    match lexer.rest().chars().next() {
+        Some(quote @ ('"' | '\'')) => {
+            lexer.quoted(quote)?;
+            return Ok(Span::new(start + 1, lexer.position - 1));
+        }
+        _ if let Some(group) = lexer.bracketed('(', ')') => lexer.position += group.len(),
+        _ => _ = lexer.take_while(|c| !c.is_whitespace()),
+    }
+    if lexer.position == start {
+        return Err(Error::new(format!("`{option}` needs a value")).at(lexer.since(start)));
+    }
+    Ok(lexer.since(start))
+}
+
+/// The options at the start of `arguments`, and the rest.
+pub(super) fn parse_options(source: &Arc<Source>, arguments: Span) -> Result<(WatchOptions, Span)> {
+    let (mut lexer, mut options) = (Lexer::new(&source.text, arguments), WatchOptions::default());
+    while lexer.sees("--") {
+        let start = lexer.skip_space();
+        match lexer.take_while(|c| c == '-' || c.is_ascii_alphabetic()) {
+            "--pin" => options.pin = true,
+            "--after-free" => options.objects.after_free = true,
+            name @ "--until" => options.objects.until.push(source.slice(value(&mut lexer, name)?).into()),
+            name @ "--pick" => {
+                options.objects.pick = Some(Expression::parse_in(source, value(&mut lexer, name)?)?);
+                if lexer.rest().trim_start().starts_with(['=', '!', '<', '>', '&', '|', '%']) {
+                    let error = Error::new("a condition with spaces must be in quotes after `--pick`");
+                    return Err(error.with_hint("write `--pick 'nth == 3'`").at(lexer.since(start)));
+                }
+            }
+            name => {
+                let all = || format!("the options are {}", OPTIONS.join(", "));
+                let error = Error::new(format!("there is no option `{name}`")).at(lexer.since(start));
+                return Err(error.with_hint(did_you_mean(name, OPTIONS).unwrap_or_else(all)));
+            }
+        }
+    }
+    Ok((options, Span::new(lexer.position, arguments.end)))
+}

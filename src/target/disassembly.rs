@@ -1,0 +1,167 @@
+//! A loaded file's functions, decoded: which instruction can come before which, and what a call calls.
+
+use super::Loaded;
+use crate::arch::{self, Cell, Control, Formula, Operation};
+use crate::model::{Addr, AddrRange};
+use crate::symbols::{Entry, FileRange, Image, Relocation};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+const STUB_BYTES: u64 = 16;
+
+/// A function with the parts of it that the compiler has moved away.
+pub struct Function {
+    pub entry: Addr,
+    operations: BTreeMap<Addr, Rc<Operation>>,
+    jumps_to: FxHashMap<Addr, Vec<Rc<Operation>>>,
+}
+
+impl Function {
+    pub fn new(entry: Addr, operations: impl Iterator<Item = Operation>) -> Self {
+        let operations: BTreeMap<_, _> = operations.map(|it| (it.addr, Rc::new(it))).collect();
+        let mut jumps_to: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        for operation in operations.values() {
+            if let Control::Jump(Some(target)) | Control::Branch(target) = operation.control {
+                jumps_to.entry(target).or_default().push(operation.clone());
+            }
+        }
+        Self { entry, operations, jumps_to }
+    }
+
+    pub fn operations(&self) -> impl Iterator<Item = &Rc<Operation>> {
+        self.operations.values()
+    }
+
+    /// Its code, in runs without a break.
+    pub fn ranges(&self) -> Vec<AddrRange> {
+        let all: Vec<_> = self.operations().collect();
+        let runs = all.chunk_by(|a, b| a.next() == b.addr);
+        runs.map(|run| AddrRange::between(run[0].addr, run[run.len() - 1].next())).collect()
+    }
+
+    pub fn ending_at(&self, addr: Addr) -> Option<&Rc<Operation>> {
+        self.operations.range(..addr).next_back().map(|(_, it)| it).filter(|it| it.next() == addr)
+    }
+
+    /// The jumps that may leave it for another function.
+    pub fn tail_calls(&self) -> impl Iterator<Item = &Rc<Operation>> {
+        self.operations.values().filter(|operation| match operation.control {
+            Control::Jump(Some(target)) | Control::Branch(target) => !self.operations.contains_key(&target),
+            control => control == Control::Jump(None),
+        })
+    }
+
+    pub fn can_return(&self) -> bool {
+        self.operations.values().any(|it| it.control == Control::Return) || self.tail_calls().next().is_some()
+    }
+
+    pub fn has_branch(&self) -> bool {
+        self.operations.values().any(|it| matches!(it.control, Control::Branch(_)))
+    }
+
+    /// The instructions of its own that can come just before the one at `pc`.
+    pub fn predecessors(&self, pc: Addr, returns: &dyn Fn(&Operation) -> bool) -> Vec<Rc<Operation>> {
+        let is_live = |operation: &&Rc<Operation>| match operation.control {
+            Control::Call(_) => returns(operation),
+            // Padding follows a jump, and nothing leads to it.
+            Control::Next if operation.effects.is_empty() && operation.addr != self.entry => {
+                !self.predecessors(operation.addr, returns).is_empty()
+            }
+            _ => operation.falls_through(),
+        };
+        let before = self.ending_at(pc).filter(|_| pc != self.entry).filter(is_live);
+        before.into_iter().chain(self.jumps_to.get(&pc).into_iter().flatten()).cloned().collect()
+    }
+}
+
+/// The entry and the parts of the function that has `own` as a part.
+fn parts_of(image: &Image, own: FileRange) -> (u64, Vec<FileRange>) {
+    fn stem(entry: &Entry) -> &str {
+        entry.name.split(".cold").next().unwrap_or_default()
+    }
+    let symbols = image.symbols();
+    let Some(symbol) = symbols.containing(own.start).filter(|it| it.addr == own.start) else {
+        return (own.start, vec![own]);
+    };
+    let is_cold = |entry: &Entry| stem(entry).len() < entry.name.len();
+    let is_other_part = |other: &&Entry| {
+        other.name.starts_with(stem(symbol))
+            && stem(other) == stem(symbol)
+            && is_cold(other) != is_cold(symbol)
+    };
+    let mut others: Vec<&Entry> = symbols.entries().iter().filter(is_other_part).collect();
+    others.sort_by_key(|other| other.file != symbol.file);
+    let entry = others.first().filter(|_| is_cold(symbol)).map_or(own.start, |hot| hot.addr);
+    (entry, others.iter().take(1).map(|it| FileRange { start: it.addr, len: it.size }).chain([own]).collect())
+}
+
+/// The code as the file has it, without any debugger's breakpoints.
+#[derive(Clone, Copy)]
+pub struct Disassembly<'a>(pub &'a Loaded);
+
+impl<'a> Disassembly<'a> {
+    /// The instructions in `len` bytes from `pc` on.
+    pub fn operations(self, pc: Addr, len: u64) -> impl Iterator<Item = Operation> + 'a {
+        let elf = self.0.image.elf.as_ref().filter(|elf| elf.number == arch::ELF_MACHINE);
+        let bytes = elf.and_then(|elf| elf.bytes_at(self.0.linked(pc))).unwrap_or_default();
+        arch::operations(&bytes[..bytes.len().min(len.min(MAX_FUNCTION_BYTES) as usize)], pc)
+    }
+
+    /// The function, or the part of one, that has code at `pc`.
+    pub fn part_at(self, pc: Addr) -> Option<FileRange> {
+        let by_symbol = || self.0.symbol_at(pc).map(|it| FileRange { start: it.addr, len: it.size });
+        self.0.image.unwind_row(self.0.linked(pc)).map(|row| row.function).or_else(by_symbol)
+    }
+
+    pub fn function_with(self, part: FileRange) -> Function {
+        let (entry, parts) = parts_of(&self.0.image, part);
+        let operations = |part: FileRange| self.operations(self.0.live(part.start), part.len);
+        Function::new(self.0.live(entry), parts.into_iter().flat_map(operations))
+    }
+
+    pub fn lies_in(self, addr: Addr, sections: &[&str]) -> bool {
+        let range = |name: &&str| self.0.image.elf.as_ref()?.section_range(name);
+        sections.iter().filter_map(range).any(|it| it.contains(self.0.linked(addr)))
+    }
+
+    pub fn is_stub(self, addr: Addr) -> bool {
+        self.lies_in(addr, &[".plt", ".plt.sec", ".plt.got", ".iplt"])
+    }
+
+    /// The word that a call or a jump takes its target from, itself or in a stub, if that has a fixed address.
+    pub fn slot_of(self, call: &Operation) -> Option<Addr> {
+        let operations = match call.control {
+            Control::Call(Some(to)) | Control::Jump(Some(to)) | Control::Branch(to) => {
+                self.is_stub(to).then(|| self.operations(to, STUB_BYTES).collect())?
+            }
+            _ => vec![call.clone()],
+        };
+        let mut page = None;
+        operations.iter().find_map(|operation| {
+            if let Some((Cell::General(_), Formula::Constant(addr))) =
+                operation.effects.first().map(|it| (it.to.cell, &it.formula))
+            {
+                page = Some(*addr);
+            }
+            let form = operation.accesses.iter().find(|it| it.reads)?.address?;
+            let base = form.base.map_or(Some(0), |_| page).filter(|_| form.index.is_none())?;
+            Some(Addr::new(base.wrapping_add(form.displacement)))
+        })
+    }
+
+    /// The name of what a call or a jump goes to, also in another file.
+    pub fn callee_name(self, call: &Operation) -> Option<String> {
+        if let Control::Call(Some(to)) | Control::Jump(Some(to)) = call.control
+            && !self.is_stub(to)
+        {
+            return self.0.symbol_at(to).map(Image::readable_name);
+        }
+        let slot = self.0.linked(self.slot_of(call)?);
+        self.0.image.relocations().iter().find_map(|(at, relocation)| match relocation {
+            Relocation::Address(name) if *at == slot => Some(name.clone()),
+            _ => None,
+        })
+    }
+}

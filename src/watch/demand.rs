@@ -1,0 +1,116 @@
+//! Reads off the table what a thread or a CPU should have armed.
+
+use super::Table;
+use super::change::{Placement, Resolved};
+use super::population::OpenCall;
+use crate::model::{
+    Addr, Carrier, Context, Duty, GapKind, Hook, Hooked, Lifecycle, Rank, Remark, SpaceId, WatchId,
+};
+use crate::plan::{Demand, Planner};
+
+/// Of a deep recursion, only the returns of this many inner calls are offered a register.
+const NEAREST_CALLS: usize = 64;
+
+/// What `context` should have armed, or with `None` one that owns nothing. With `shares_calls`, that
+/// includes other threads' calls.
+pub fn demand(
+    table: &Table,
+    space: SpaceId,
+    context: Option<Context>,
+    shares_calls: bool,
+    planner: &Planner,
+) -> Demand {
+    let (mut demand, mut open_calls) = (Demand::default(), Vec::new());
+    demand.hooks.extend(table.session_hooks(space));
+    for (watch, placement) in table.placements(space) {
+        match placement {
+            Placement::Waiting => {}
+            Placement::Resolving { returns_to: Some(addr), .. } => {
+                demand.hooks.push((Hook::ResolverReturn(watch), *addr));
+            }
+            Placement::Resolving { resolver, .. } => demand.hooks.push((Hook::Resolver(watch), *resolver)),
+            Placement::Resolved(Resolved { place, unload_hook, .. }) => {
+                demand.unload_hooks.extend(unload_hook.filter(|hook| !demand.unload_hooks.contains(hook)));
+                if !table.watch(watch).lasts_one_call() {
+                    let calls = place
+                        .sites
+                        .iter()
+                        .enumerate()
+                        .filter_map(|(site, at)| Some((site, at.call.as_ref()?)));
+                    demand.hooks.extend(calls.map(|(site, call)| (Hook::Entry { watch, site }, call.hook)));
+                }
+                if let Some(lifecycle) = &place.lifecycle {
+                    add_entries(&mut demand, table, (space, watch), lifecycle);
+                    let calls = table.population(space, watch).zip(context.and_then(Context::tid));
+                    let calls = calls.map_or(&[][..], |(population, tid)| population.calls_of(tid));
+                    open_calls.extend(calls.iter().rev().take(NEAREST_CALLS).map(|call| (watch, call)));
+                }
+            }
+        }
+    }
+    add_returns(&mut demand, open_calls);
+    let own = table
+        .owned_by(space, None)
+        .iter()
+        .chain(context.into_iter().flat_map(|it| table.owned_by(space, Some(it))));
+    demand.keeps_slot = table.wide_kinds(space).any(|instance| planner.keeps_slot_for(instance));
+    let probes = table.probes(space).iter().filter(|probe| probe.owner.is_none() || probe.owner == context);
+    demand.probes = probes.map(|probe| table.wanted(probe)).collect();
+    demand.own = own.map(|instance| table.wanted(instance)).collect();
+    if shares_calls {
+        let others = table.instances(space).filter(|it| it.frame.is_some() && it.owner != context);
+        demand.others = Some(others.map(|instance| table.wanted(instance)).collect());
+    }
+    demand
+}
+
+fn unhooked(watch: WatchId, Hooked { name, duty, .. }: &Hooked) -> Remark {
+    let effect = match duty {
+        Duty::Allocates => "memory may have been watched after it was handed out again",
+        _ => "an object may have been watched past the end of its life",
+    };
+    Remark::gap(Some(watch), GapKind::Call, format!("No slot was left to see calls of `{name}`, so {effect}"))
+}
+
+fn add_entries(
+    demand: &mut Demand,
+    table: &Table,
+    (space, watch): (SpaceId, WatchId),
+    lifecycle: &Lifecycle,
+) {
+    let (census, live) =
+        table.population(space, watch).map(|it| (it.census(), it.live_count())).unwrap_or_default();
+    // The one object that was asked for is worth more than knowing when it goes.
+    let is_only_one =
+        live == 1 && !lifecycle.after_free && !lifecycle.is_awaited(&lifecycle.hooked[0], census);
+    for (function, hooked) in lifecycle.hooked.iter().enumerate() {
+        if !lifecycle.is_awaited(hooked, census) {
+            continue;
+        }
+        demand.keeps_return_slot |= hooked.returns_by_register();
+        let hook = (Hook::Object { watch, function, at_return: false }, hooked.addr);
+        match hooked.carrier {
+            Carrier::Register if hooked.rank == Rank::Needed && !is_only_one => demand.hooks.push(hook),
+            Carrier::Register => demand.spare_hooks.push((hook, Some(unhooked(watch, hooked)))),
+            Carrier::Uprobe | Carrier::Uprobes(_) => {}
+        }
+    }
+}
+
+/// The innermost call's return has the slot that is kept. The others matter only if that call is left
+/// by `longjmp` or an exception.
+fn add_returns(demand: &mut Demand, mut calls: Vec<(WatchId, &OpenCall)>) {
+    calls.sort_by_key(|(_, call)| call.frame);
+    let innermost: Option<Addr> = calls.first().map(|(_, call)| call.returns_to);
+    demand.keeps_return_slot &= innermost.is_none();
+    for (watch, &OpenCall { function, returns_to, .. }) in calls {
+        let hook = (Hook::Object { watch, function, at_return: true }, returns_to);
+        if demand.hooks.contains(&hook) || demand.spare_hooks.iter().any(|(other, _)| *other == hook) {
+            continue;
+        }
+        match Some(returns_to) == innermost {
+            true => demand.hooks.push(hook),
+            false => demand.spare_hooks.push((hook, None)),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! One watch's objects in one process, and the calls that may be about to return one.
+
+use crate::model::{Addr, AddrRange, Census, HeapObject, Registers, Term, Tid};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// An object, and the place in it.
+#[derive(Clone)]
+pub struct Life {
+    pub object: Arc<HeapObject>,
+    /// Where its bytes end, as far as they are known.
+    pub end: Addr,
+    /// `None` for one that is only known so as not to be counted twice.
+    pub watched: Option<Watched>,
+}
+
+#[derive(Clone)]
+pub struct Watched {
+    pub site: usize,
+    pub addr: Term,
+    pub condition: Option<Term>,
+}
+
+/// A call whose return a debug register waits for.
+#[derive(Clone)]
+pub struct OpenCall {
+    /// Its index in the lifecycle.
+    pub function: usize,
+    pub at_entry: Rc<Registers>,
+    pub returns_to: Addr,
+    /// The stack pointer after the return.
+    pub frame: Addr,
+    /// How many objects had been made when it began.
+    pub made: u64,
+}
+
+pub enum PopulationChange {
+    /// One more call has returned, or been entered; and with it there have been this many objects.
+    Counted(u64),
+    /// Adds one that is live or freed, in place of any at its address.
+    Set(Life),
+    Remove(Addr),
+    /// Keeps this many of a thread's outer calls, and adds these.
+    Calls {
+        tid: Tid,
+        keep: usize,
+        then: Vec<OpenCall>,
+    },
+}
+
+#[derive(Clone, Default)]
+pub struct Population {
+    made: u64,
+    live: BTreeMap<Addr, Life>,
+    freed: BTreeMap<Addr, Life>,
+    /// Each thread's, from the outermost in.
+    calls: BTreeMap<Tid, Vec<OpenCall>>,
+}
+
+fn span(lives: &BTreeMap<Addr, Life>) -> AddrRange {
+    let ends = lives.first_key_value().zip(lives.last_key_value());
+    ends.map(|((&first, _), (_, last))| AddrRange::between(first, last.end)).unwrap_or_default()
+}
+
+fn overlapping(lives: &BTreeMap<Addr, Life>, bytes: AddrRange) -> impl Iterator<Item = &Life> {
+    lives.range(..bytes.end()).rev().map(|(_, life)| life).take_while(move |life| life.end > bytes.addr)
+}
+
+impl Population {
+    pub(super) fn apply(&mut self, change: PopulationChange) {
+        match change {
+            PopulationChange::Counted(made) => self.made = self.made.max(made),
+            PopulationChange::Set(life) => {
+                self.apply(PopulationChange::Remove(life.object.addr));
+                let lives = if life.object.freed.is_some() { &mut self.freed } else { &mut self.live };
+                lives.insert(life.object.addr, life);
+            }
+            PopulationChange::Remove(addr) => drop((self.live.remove(&addr), self.freed.remove(&addr))),
+            PopulationChange::Calls { tid, keep, then } => {
+                let mut calls = self.calls.remove(&tid).unwrap_or_default();
+                calls.truncate(keep);
+                calls.extend(then);
+                self.calls.extend((!calls.is_empty()).then_some((tid, calls)));
+            }
+        }
+    }
+
+    /// What a forked child starts with.
+    pub(super) fn forked(&self) -> Self {
+        Self { made: self.made, live: self.live.clone(), freed: self.freed.clone(), calls: BTreeMap::new() }
+    }
+
+    pub fn census(&self) -> Census {
+        Census { made: self.made, live: span(&self.live), freed: span(&self.freed) }
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.live.len()
+    }
+
+    pub fn live_at(&self, addr: Addr) -> Option<&Life> {
+        self.live.get(&addr)
+    }
+
+    /// The live ones that begin in `block`.
+    pub fn live_in(&self, block: AddrRange) -> impl Iterator<Item = &Life> {
+        self.live.range(block.addr..block.end()).map(|(_, life)| life)
+    }
+
+    pub fn freed_on(&self, block: AddrRange) -> impl Iterator<Item = &Life> {
+        overlapping(&self.freed, block)
+    }
+
+    pub fn calls_of(&self, tid: Tid) -> &[OpenCall] {
+        self.calls.get(&tid).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !self.calls.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn life(addr: u64, is_freed: bool) -> Life {
+        let (addr, born, freed) = (Addr::new(addr), Arc::default(), is_freed.then(Arc::default));
+        let object = HeapObject { nth: 1, addr, size: None, maker: None, born, freed };
+        Life { object: object.into(), end: addr + 24, watched: None }
+    }
+
+    #[test]
+    fn a_block_ends_the_lives_that_begin_in_it_and_takes_any_freed_object_that_it_touches() {
+        let mut population = Population::default();
+        for (addr, is_freed) in [(100, false), (200, false), (300, true), (400, false), (400, true)] {
+            population.apply(PopulationChange::Set(life(addr, is_freed)));
+        }
+        let block = |addr, len| AddrRange { addr: Addr::new(addr), len };
+        let addr = |life: &Life| life.object.addr.get();
+        assert_eq!(Vec::from_iter(population.live_in(block(101, 400)).map(addr)), [200]);
+        assert_eq!(Vec::from_iter(population.freed_on(block(323, 78)).map(addr)), [400, 300]);
+        assert_eq!(population.freed_on(block(324, 76)).count(), 0);
+        assert_eq!((population.census().live, population.census().freed), (block(100, 124), block(300, 124)));
+    }
+}

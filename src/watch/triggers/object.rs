@@ -1,0 +1,259 @@
+//! Places in objects: a hook tells when one is made, when its life ends, and when its memory is used again.
+
+use super::at_hook::AtHook;
+use super::open_calls::OpenCalls;
+use super::pointer::{follow, located, unlocated};
+use super::{Effects, Scene, Trigger};
+use crate::model::{
+    Addr, AddrRange, Cover, Duty, GapKind, HeapObject, Hooked, Lifecycle, Registers, Remark, SpaceId, Stack,
+    Trap, WatchId,
+};
+use crate::plan::Wide;
+use crate::sizer::Place;
+use crate::watch::population::{Life, Population, PopulationChange, Watched};
+use crate::watch::{Change, Ending, demand};
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// The thread of `trap` is held in the lifecycle's `function`, or at its return.
+pub(super) fn fired(
+    scene: &mut Scene,
+    (space, watch): (SpaceId, WatchId),
+    function: usize,
+    at_return: bool,
+    trap: &Trap,
+) -> Effects {
+    let (table, nobody) = (scene.table, Population::default());
+    let Some((place, registers)) = table.resolved(space, watch).map(|it| &it.place).zip(trap.registers)
+    else {
+        return Effects::default();
+    };
+    let Some((lifecycle, hooked)) =
+        place.lifecycle.as_ref().and_then(|it| Some((it, it.hooked.get(function)?)))
+    else {
+        return Effects::default();
+    };
+    let calls = OpenCalls::of(scene, (space, watch), trap.tid, lifecycle);
+    if hooked.duty.needs_return() && !at_return {
+        return calls.entered(scene, function, &registers);
+    }
+    let (call, effects) = match at_return && trap.paired.is_none() {
+        true => calls.arrived(scene, function, &registers),
+        false => Default::default(),
+    };
+    let population = table.population(space, watch).unwrap_or(&nobody);
+    let mut event = Event { scene, space, watch, place, lifecycle, hooked, population, trap, effects };
+    match (hooked.duty, trap.paired.as_deref(), call) {
+        (Duty::Receives(site), ..) => event.received(site, &registers),
+        (Duty::Ends, ..) => event.ended(&registers),
+        (Duty::Allocates, Some(paired), _) => event.allocated(&paired.at_entry),
+        (Duty::Allocates, _, Some(call)) => event.allocated(&call.at_entry),
+        (Duty::Makes, Some(paired), _) => event.made(&paired.at_entry, Some(paired.nth), paired.nth - 1),
+        (Duty::Makes, _, Some(call)) => event.made(&call.at_entry, None, call.made),
+        (Duty::Makes | Duty::Allocates, None, None) => {}
+    }
+    event.effects
+}
+
+/// A call of one of the lifecycle's functions, and what comes of it.
+struct Event<'s, 'a, 'b> {
+    scene: &'s mut Scene<'a, 'b>,
+    space: SpaceId,
+    watch: WatchId,
+    place: &'s Place,
+    lifecycle: &'s Lifecycle,
+    hooked: &'s Hooked,
+    population: &'s Population,
+    trap: &'s Trap,
+    effects: Effects,
+}
+
+impl Event<'_, '_, '_> {
+    fn at_hook<'r>(&'r mut self, at_entry: Option<&'r Registers>) -> AtHook<'r> {
+        let (memory, threads) = self.scene.around.tasks.memory_and_threads(self.space);
+        AtHook { at_entry, ..AtHook::new(self.trap, (memory, threads)) }
+    }
+
+    fn change(&mut self, change: PopulationChange) {
+        self.effects.changes.push(Change::Population { space: self.space, watch: self.watch, change });
+    }
+
+    fn stack(&mut self, registers: &Registers) -> Arc<Stack> {
+        self.scene.around.tasks.catch_up_on_mappings(self.space);
+        self.scene.around.explainers.backtrace(self.scene.around.tasks, self.space, registers)
+    }
+
+    fn forget(&mut self, addr: Addr) {
+        let (instance, at_ns) = (self.scene.table.in_object(self.space, self.watch, addr), self.trap.time_ns);
+        self.effects.changes.extend(instance.map(|it| Change::End(it.clone(), Ending::Left { at_ns })));
+        self.change(PopulationChange::Remove(addr));
+    }
+
+    fn hand_out(&mut self, block: AddrRange) {
+        for life in self.population.freed_on(block) {
+            self.forget(life.object.addr);
+        }
+    }
+
+    fn set(&mut self, life: Life) {
+        let is_armed = life.watched.is_some() && life.object.freed.is_some() == self.lifecycle.after_free;
+        let arm = || Trigger::ArmObject { space: self.space, watch: self.watch, life: life.clone() };
+        self.effects.then.extend(is_armed.then(arm));
+        self.change(PopulationChange::Set(life));
+    }
+
+    fn allocated(&mut self, at_entry: &Registers) {
+        let blocks = &self.hooked.blocks;
+        if let Some(block) = self.at_hook(Some(at_entry)).block(&blocks[0]) {
+            self.hand_out(block);
+        }
+    }
+
+    /// `nth` is given if the kernel counts. Up to `made_before`, objects are older than this call.
+    fn made(&mut self, at_entry: &Registers, nth: Option<u64>, made_before: u64) {
+        let (result, made) = (&self.hooked.blocks[0], self.population.census().made);
+        let Some(block) = self.at_hook(Some(at_entry)).block(result) else {
+            return self.change(PopulationChange::Counted(made));
+        };
+        if let Some(known) = self.population.live_at(block.addr) {
+            // An inner call of the function has made it, and this one only passes it on.
+            if known.object.nth > made_before {
+                return;
+            }
+            let Lifecycle { function, .. } = self.lifecycle;
+            self.effects.remarks.push(Remark::BlindSpot(format!(
+                "`{function}` returned an object again whose life had not ended. If it comes from a pool, \
+                 --until tells when it goes back."
+            )));
+            self.forget(block.addr);
+        }
+        let size = result.size.as_ref().map(|_| block.len).or(self.lifecycle.size);
+        let (nth, maker) = (nth.unwrap_or(made + 1), Some(self.lifecycle.function.clone()));
+        let object = HeapObject { nth, addr: block.addr, size, maker, born: Arc::default(), freed: None };
+        if let Some(life) = self.begin(object, (0, None), at_entry).filter(|life| life.watched.is_some()) {
+            self.set(life);
+        }
+    }
+
+    fn received(&mut self, site: usize, registers: &Registers) {
+        let around = &mut *self.scene.around;
+        let frame = around.explainers.frame_address(around.tasks, self.space, registers);
+        let (argument, made) = (&self.hooked.blocks[0], self.population.census().made);
+        let Some(AddrRange { addr, .. }) = (AtHook { frame, ..self.at_hook(None) }).block(argument) else {
+            return self.change(PopulationChange::Counted(made));
+        };
+        let known = self.population.live_at(addr);
+        if known.is_none_or(|life| life.watched.is_none()) {
+            let nth = known.map_or(made + 1, |life| life.object.nth);
+            let object = HeapObject { nth, addr, size: None, maker: None, born: Arc::default(), freed: None };
+            let life = self.begin(object, (site, frame), registers);
+            life.into_iter().for_each(|life| self.set(life));
+        }
+    }
+
+    /// Counts an object, and judges it by `--pick`.
+    fn begin(
+        &mut self,
+        object: HeapObject,
+        (site, frame): (usize, Option<Addr>),
+        at_entry: &Registers,
+    ) -> Option<Life> {
+        let (HeapObject { nth, addr, size, .. }, place, pick) =
+            (&object, self.place, self.hooked.pick.as_ref());
+        let (at, template) = (
+            AtHook { frame, nth: *nth, object: *addr, ..self.at_hook(Some(at_entry)) },
+            place.sites.get(site)?,
+        );
+        let is_picked = at.picks(pick);
+        let mut watched = Watched {
+            site,
+            addr: at.settled(&template.addr),
+            condition: template.condition.as_ref().map(|condition| at.settled(condition)),
+        };
+        // The pointers on the way from an argument are read once, at the entry.
+        if object.maker.is_none() {
+            watched.addr = watched.addr.address(&at).map_or(watched.addr, Into::into);
+        }
+        let inside = watched.addr.constant_address().filter(|_| size.is_none());
+        let end = inside.map_or(*addr + size.unwrap_or(0), |it| it.saturating_add(place.len)).max(*addr + 1);
+        self.change(PopulationChange::Counted(*nth));
+        self.hand_out(AddrRange::between(*addr, end));
+        if is_picked.is_none() {
+            let cause = "--pick needed memory that could not be read, so some objects were left out";
+            self.effects.remarks.push(Remark::gap(Some(self.watch), GapKind::Object, cause));
+        }
+        let watched = (is_picked == Some(true)).then_some(watched);
+        let born = if watched.is_some() { self.stack(at_entry) } else { object.born.clone() };
+        Some(Life { object: HeapObject { born, ..object }.into(), end, watched })
+    }
+
+    fn ended(&mut self, registers: &Registers) {
+        let (hooked, population) = (self.hooked, self.population);
+        let (at, mut ending) = (self.at_hook(None), Vec::<(&Life, bool)>::new());
+        for block in &hooked.blocks {
+            if hooked.are_blocks_guessed && !ending.is_empty() {
+                break;
+            }
+            let lives = at.block(block).into_iter().flat_map(|bytes| population.live_in(bytes));
+            let stays = || block.is_unmapped.as_ref().is_none_or(|it| it.evaluate(&at) == Some(0));
+            ending.extend(lives.map(|life| (life, stays())));
+        }
+        for (life, stays_mapped) in ending {
+            self.forget(life.object.addr);
+            if self.lifecycle.after_free && stays_mapped && life.watched.is_some() {
+                let object =
+                    HeapObject { freed: Some(self.stack(registers)), ..HeapObject::clone(&life.object) };
+                self.set(Life { object: object.into(), ..life.clone() });
+            }
+        }
+    }
+}
+
+/// Gives the place in an object slots if they are free, and otherwise makes it wide.
+pub(super) fn arm(scene: &mut Scene, (space, watch): (SpaceId, WatchId), life: &Life) -> Effects {
+    let (table, planner) = (scene.table, scene.around.planner);
+    let is_new = table.in_object(space, watch, life.object.addr).is_none();
+    let Some((resolved, watched)) =
+        table.resolved(space, watch).zip(life.watched.as_ref()).filter(|_| is_new)
+    else {
+        return Effects::default();
+    };
+    let missed = |why: &str| {
+        let cause = format!("`{}` was not watched in some objects, as {why}", resolved.placed.label);
+        let gap =
+            Remark::gap(Some(watch), GapKind::Object, cause).about(format!("object {}", life.object.nth));
+        Effects { remarks: vec![gap], ..Effects::default() }
+    };
+    let Some(addr) = follow(&watched.addr, scene.around.tasks.space(space).memory(), false).0 else {
+        return missed("a pointer on the way was null");
+    };
+    let mut model = unlocated(scene, (space, watch, watched.site), resolved, None);
+    (model.term, model.condition, model.object) =
+        (addr.into(), watched.condition.clone(), Some(life.object.clone()));
+    let mut instance = located(scene, model);
+    let wanted = table.wanted(&Rc::new(instance.clone()));
+    if !instance.is_wide() && !planner.has_slots_for(&demand(table, space, None, false, planner), &wanted) {
+        if scene.can().wide == Wide::Off || !instance.placed.can_go_wide() {
+            return missed("no slot was left");
+        }
+        instance.cover = Cover::Wide;
+    }
+    vec![Change::Begin { instance, heir_of: None }].into()
+}
+
+/// Whether the program of `space` has run any code of its own, and so may have made objects.
+pub(super) fn has_begun(scene: &mut Scene, space: SpaceId) -> bool {
+    let tasks = &mut *scene.around.tasks;
+    let [tid] = tasks.threads_of(space)[..] else { return true };
+    let Some(registers) = tasks.threads().registers(tid) else { return true };
+    let contents = tasks.space(space);
+    let loader = contents.loader().hook.and_then(|hook| contents.mappings().code_at(hook));
+    let is_starting = |pc| pc == contents.loader().entry || loader.is_some_and(|it| it.extent().contains(pc));
+    !scene
+        .around
+        .explainers
+        .unwind_held(tasks, space, &registers)
+        .steps
+        .iter()
+        .all(|step| is_starting(step.pc))
+}
