@@ -283,15 +283,37 @@ def arming_cost(program: Command, spec: str, backend: str) -> Cost:
         return measure(watch(spec, "--wide", backend, "--duration", "0", "-p", str(target.pid)))
 
 
+def objects() -> None:
+    place = json.loads(subprocess.check_output([TRIPLINE, "resolve", "counter", "--json", "--exe", "stores"]))
+    calls = MILLION // 10
+    churn = ["--", "./objects", "churn", str(calls)]
+    seconds = timed(
+        {
+            "the bare trap": ["perf", "stat", "-e", f"mem:{place['addr']}/4:w", "--", "./stores", "count", str(calls)],
+            "a call that nth rejects": watch("conn_new()->refs", "--pick", f"nth == {calls + 1}", *churn),
+            "a call that a parameter rejects": watch("conn_new()->refs", "--pick", f"fd == {calls}", *churn),
+        }
+    )
+    for name, cost in seconds.items():
+        print(f"{name:34}{cost / calls * 1e6:9.1f} us {cost / seconds['the bare trap']:7.2f} x the bare trap")
+    sizes = (20, 200) if SMOKE else (2000, 20_000)
+    few, many = (measure(watch("conn_new()->refs if new < 0", "--", "./objects", "release", str(n))) for n in sizes)
+    print(
+        f"{sizes[0]} live objects: {few.seconds:.1f} s, {few.megabytes:.0f} MB; {sizes[1]}: {many.seconds:.1f} s, "
+        f"{many.megabytes:.0f} MB; {many.seconds / few.seconds:.1f} x the time, "
+        f"{many.megabytes / few.megabytes:.1f} x the memory"
+    )
+
+
 def main() -> None:
-    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide]
+    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide, objects]
     for tool in ("perf", "gdb", "bpftrace"):
         if shutil.which(tool) is None:
             sys.exit(f"{tool} is not installed")
     subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("stores", "threads", "growth", "wide"):
+        for name in ("stores", "threads", "growth", "wide", "objects"):
             source = str(ROOT / f"tests/programs/{name}.c")
             subprocess.run(["gcc", "-g", "-O1", "-no-pie", "-pthread", source, "-o", name], check=True)
         for section in [section for section in sections if section.__name__ in sys.argv] or sections:

@@ -258,6 +258,14 @@ impl Term {
         Self::binary(BinaryOp::Add, Number::ADDRESS, self, offset)
     }
 
+    /// For an address: the pointer that it is an offset from.
+    pub fn base(&self) -> &Self {
+        match self {
+            Self::Binary { op: BinaryOp::Add, left, .. } => left.base(),
+            _ => self,
+        }
+    }
+
     /// The 8-byte word at this address.
     pub fn load_word(self) -> Self {
         Self::Load { addr: self.into(), field: Field::unsigned(8) }

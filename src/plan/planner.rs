@@ -59,6 +59,10 @@ struct Budget {
 }
 
 impl Budget {
+    fn execute_slots(&mut self) -> &mut u64 {
+        self.rules.execute_slots.as_mut().unwrap_or(&mut self.rules.data_slots)
+    }
+
     /// Adds all of `more` or none, and tells which.
     fn add(&mut self, more: impl IntoIterator<Item = Need<Purpose>>) -> bool {
         let before = self.needs.len();
@@ -154,6 +158,8 @@ impl Planner {
                 omissions.push(left_out(&wanted.instance));
             }
         }
+        // Until a call comes, the slot for its return can serve another hook.
+        *budget.execute_slots() += u64::from(demand.keeps_return_slot);
         for (hook, omission) in &demand.spare_hooks {
             if !budget.add([hook_need(hook)]) {
                 omissions.extend(omission.clone());
@@ -198,9 +204,9 @@ impl Planner {
             (Some(slots), Ok(())) => *slots = slots.saturating_sub(1),
             _ => rules.data_slots = rules.data_slots.saturating_sub(1),
         }
-        let slots = rules.execute_slots.as_mut().unwrap_or(&mut rules.data_slots);
-        *slots = slots.saturating_sub(demand.keeps_return_slot.into());
-        Budget { rules, needs: demand.hooks.iter().map(hook_need).collect() }
+        let mut budget = Budget { rules, needs: demand.hooks.iter().map(hook_need).collect() };
+        *budget.execute_slots() = budget.execute_slots().saturating_sub(demand.keeps_return_slot.into());
+        budget
     }
 
     /// Whether the hooks and all of the context's own instances have slots.

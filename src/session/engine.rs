@@ -250,7 +250,10 @@ impl Engine {
                     "watch {}, `{}`, is slow: {why}",
                     instance.watch, instance.placed.label
                 ));
-                let hint = "watch a part on other pages, give it pages of its own, or use --wide scan";
+                let hint = match instance.object {
+                    Some(_) => "choose fewer objects with --pick",
+                    None => "watch a part on other pages, give it pages of its own, or use --wide scan",
+                };
                 self.remark(Remark::Warning(warning.with_hint(hint)));
             }
         }
@@ -468,7 +471,7 @@ impl Engine {
             StopReason::Exiting { signal } => {
                 // Its memory is about to go, if it takes the process with it.
                 let ends_all =
-                    |space: &SpaceId| tid == pid.leader() || self.tasks.contexts(*space).len() == 1;
+                    |space: &SpaceId| tid == pid.leader() || self.tasks.is_last_thread(*space, tid);
                 let ending = self.tasks.space_of_thread(tid).filter(ends_all);
                 self.scan(|it| Some(it.space) == ending || it.owner == Some(Context::Thread(tid)));
                 let crashed =

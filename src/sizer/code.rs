@@ -181,6 +181,9 @@ impl Scope<'_> {
         let (function, wants_resolver) =
             name.strip_suffix("::resolver").map_or((name, false), |name| (name, true));
         let mut copies = self.function_copies(function, origin)?;
+        if let Some(plain) = function.strip_suffix("()").filter(|_| copies.is_empty()) {
+            copies = self.function_copies(plain, origin)?;
+        }
         match copies.first().map(|copy| &copy.ifunc) {
             Some(Some(ifunc)) if !wants_resolver => return Ok(Some(self.implementation(ifunc))),
             Some(None) if wants_resolver => return Ok(None),

@@ -33,14 +33,6 @@ fn last_nth(pick: &Term) -> Option<u64> {
     }
 }
 
-/// The pointer that `addr` is an offset from.
-fn last_pointer(addr: &Term) -> &Term {
-    match addr {
-        Term::Binary { op: BinaryOp::Add, left, .. } => last_pointer(left),
-        _ => addr,
-    }
-}
-
 /// Gives a place in a function's results or arguments its lifecycle, and any other none of those options.
 pub(super) fn add(scope: &Scope, spec: &Spec, maker: Option<&Maker>, place: &mut Place) -> Result<()> {
     let options = &spec.objects;
@@ -73,6 +65,11 @@ pub(super) fn add(scope: &Scope, spec: &Spec, maker: Option<&Maker>, place: &mut
 }
 
 fn of_results(scope: &Scope, spec: &Spec, maker: &Maker, place: &Place) -> Result<Lifecycle> {
+    if place.pointer_count() > 0 && spec.objects.after_free {
+        let error =
+            Error::new("--after-free watches an object's own bytes, and this lies behind a pointer in it");
+        return Err(error.with_hint("name the function that makes what it points to"));
+    }
     if place.pointer_count() > 0 {
         scope.blind_spot(format!(
             "The pointers on the way from an object to `{}` are read once, and not followed.",
@@ -104,7 +101,7 @@ fn pick_calls(scope: &Scope, spec: &Spec, flag: &str, place: &mut Place) -> Resu
 fn of_arguments(spec: &Spec, place: &mut Place) -> Lifecycle {
     let function = spec.object_function().unwrap_or_default();
     let hook = |(index, site): (usize, &mut super::place::Site)| {
-        let blocks = vec![Block::at(last_pointer(&site.addr).clone())];
+        let blocks = vec![Block::at(site.addr.base().clone())];
         let hooked = Hooked::new(function, site.call.take()?.hook, Duty::Receives(index), blocks);
         Some(Hooked { pick: site.pick.take(), ..hooked })
     };

@@ -2,6 +2,7 @@
 
 use super::{SharedWords, new_descriptor, page_size};
 use nix::errno::Errno;
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
@@ -12,14 +13,29 @@ const MAP_PER_CPU_ARRAY: u32 = 6;
 const MAP_RING: u32 = 27;
 const MMAPABLE: u32 = 1 << 10;
 const ATTACH_PERF_EVENT: u32 = 41;
+const ATTACH_UPROBE: u32 = 48;
 
 #[derive(Clone, Copy)]
 pub enum ProgramKind {
-    /// For a uprobe too.
-    Kprobe = 2,
-    PerfEvent = 7,
+    PerfEvent,
+    /// For a uprobe that is a perf event.
+    Kprobe,
+    /// For [`link_uprobe`].
+    Uprobe,
     /// Runs on demand, through [`run_program`].
-    RawTracepoint = 17,
+    RawTracepoint,
+}
+
+impl ProgramKind {
+    /// The program's type, and how it will be attached where the kernel must know that.
+    fn numbers(self) -> (u32, u32) {
+        match self {
+            Self::PerfEvent => (7, 0),
+            Self::Kprobe => (2, 0),
+            Self::Uprobe => (2, ATTACH_UPROBE),
+            Self::RawTracepoint => (17, 0),
+        }
+    }
 }
 
 /// A command's member of `union bpf_attr`, as far as it is used; the kernel takes the rest as zero.
@@ -61,6 +77,8 @@ struct ProgLoad {
     kern_version: u32,
     prog_flags: u32,
     prog_name: [u8; 16],
+    prog_ifindex: u32,
+    expected_attach_type: u32,
 }
 
 impl Request for ProgLoad {
@@ -101,12 +119,34 @@ impl Request for LinkCreate {
     const COMMAND: i32 = 28;
 }
 
+#[derive(Default)]
+#[repr(C)]
+struct UprobeLinkCreate {
+    prog_fd: u32,
+    target_fd: u32,
+    attach_type: u32,
+    flags: u32,
+    path: u64,
+    offsets: u64,
+    ref_ctr_offsets: u64,
+    cookies: u64,
+    cnt: u32,
+    uprobe_flags: u32,
+    pid: i32,
+    unused: u32,
+}
+
+impl Request for UprobeLinkCreate {
+    const COMMAND: i32 = 28;
+}
+
 // Each size is the sum of the fields' sizes.
 const _: () = {
     assert!(size_of::<MapCreate>() == 20);
-    assert!(size_of::<ProgLoad>() == 64);
+    assert!(size_of::<ProgLoad>() == 72);
     assert!(size_of::<ProgTestRun>() == 56);
     assert!(size_of::<LinkCreate>() == 24);
+    assert!(size_of::<UprobeLinkCreate>() == 64);
 };
 
 fn number(fd: BorrowedFd) -> u32 {
@@ -165,7 +205,8 @@ pub fn load_program(kind: ProgramKind, code: &[u64]) -> Result<OwnedFd, (Errno, 
     let licence = c"Dual MIT/GPL";
     let load = |log: &mut [u8]| {
         let mut request = ProgLoad {
-            prog_type: kind as u32,
+            prog_type: kind.numbers().0,
+            expected_attach_type: kind.numbers().1,
             insn_cnt: code.len() as u32,
             insns: code.as_ptr() as u64,
             license: licence.as_ptr() as u64,
@@ -197,6 +238,22 @@ pub fn attach(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> nix::Resul
         bpf_cookie: cookie,
     };
     // SAFETY: the request holds no address, and the command returns a new descriptor.
+    unsafe { new_descriptor(request.send()) }
+}
+
+/// Runs `program` whenever the process `pid` reaches `offset` in the file `path`, for as long as the
+/// returned link is open.
+pub fn link_uprobe(program: BorrowedFd, path: &CStr, offset: u64, pid: i32) -> nix::Result<OwnedFd> {
+    let mut request = UprobeLinkCreate {
+        prog_fd: number(program),
+        attach_type: ATTACH_UPROBE,
+        path: path.as_ptr() as u64,
+        offsets: std::ptr::from_ref(&offset) as u64,
+        cnt: 1,
+        pid,
+        ..UprobeLinkCreate::default()
+    };
+    // SAFETY: the path and the one offset outlive the call, which returns a new descriptor.
     unsafe { new_descriptor(request.send()) }
 }
 

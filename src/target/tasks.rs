@@ -263,6 +263,13 @@ impl Tasks {
         processes.flat_map(|pid| &self.processes[pid].threads).copied().collect()
     }
 
+    /// Whether every other thread of the space has passed its exit stop.
+    pub fn is_last_thread(&self, space: SpaceId, tid: Tid) -> bool {
+        let mut others =
+            self.contexts(space).iter().filter_map(|context| context.tid()).filter(|&it| it != tid);
+        others.all(|other| self.threads.get(&other).is_none_or(|thread| thread.is_exiting))
+    }
+
     /// The thread of a space that is likely to last longest.
     pub fn oldest_thread(&self, space: SpaceId) -> Option<Tid> {
         let processes = &self.spaces.get(&space)?.processes;

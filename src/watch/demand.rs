@@ -103,6 +103,13 @@ fn add_returns(demand: &mut Demand, mut calls: Vec<(WatchId, &OpenCall)>) {
     calls.sort_by_key(|(_, call)| call.frame);
     let innermost: Option<Addr> = calls.first().map(|(_, call)| call.returns_to);
     demand.keeps_return_slot &= innermost.is_none();
+    // Whether these have a slot at other times is told by the plans for those times.
+    for (_, omission) in demand.spare_hooks.iter_mut().filter(|_| innermost.is_some()) {
+        let sentence =
+            "During a call that makes an object, no slot was left to see some calls that free one.";
+        *omission = Some(Remark::BlindSpot(sentence.into()));
+    }
+    let entries = std::mem::take(&mut demand.spare_hooks);
     for (watch, &OpenCall { function, returns_to, .. }) in calls {
         let hook = (Hook::Object { watch, function, at_return: true }, returns_to);
         if demand.hooks.contains(&hook) || demand.spare_hooks.iter().any(|(other, _)| *other == hook) {
@@ -113,4 +120,5 @@ fn add_returns(demand: &mut Demand, mut calls: Vec<(WatchId, &OpenCall)>) {
             false => demand.spare_hooks.push((hook, None)),
         }
     }
+    demand.spare_hooks.extend(entries);
 }

@@ -1,7 +1,7 @@
 //! One watch's objects in one process, and the calls that may be about to return one.
 
 use crate::model::{Addr, AddrRange, Census, HeapObject, Registers, Term, Tid};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -15,10 +15,19 @@ pub struct Life {
     pub watched: Option<Watched>,
 }
 
+impl Life {
+    fn behind(&self) -> Option<(Addr, Addr)> {
+        Some((self.watched.as_ref()?.behind?, self.object.addr))
+    }
+}
+
 #[derive(Clone)]
 pub struct Watched {
     pub site: usize,
-    pub addr: Term,
+    /// `None` if a pointer on the way is null.
+    pub addr: Option<Addr>,
+    /// Where the last of those pointers leads, if that is not the object itself.
+    pub behind: Option<Addr>,
     pub condition: Option<Term>,
 }
 
@@ -54,6 +63,8 @@ pub struct Population {
     made: u64,
     live: BTreeMap<Addr, Life>,
     freed: BTreeMap<Addr, Life>,
+    /// For each live one whose place lies in another block: the pointer to that, and the object.
+    behind: BTreeSet<(Addr, Addr)>,
     /// Each thread's, from the outermost in.
     calls: BTreeMap<Tid, Vec<OpenCall>>,
 }
@@ -73,10 +84,14 @@ impl Population {
             PopulationChange::Counted(made) => self.made = self.made.max(made),
             PopulationChange::Set(life) => {
                 self.apply(PopulationChange::Remove(life.object.addr));
+                self.behind.extend(life.behind());
                 let lives = if life.object.freed.is_some() { &mut self.freed } else { &mut self.live };
                 lives.insert(life.object.addr, life);
             }
-            PopulationChange::Remove(addr) => drop((self.live.remove(&addr), self.freed.remove(&addr))),
+            PopulationChange::Remove(addr) => {
+                let life = self.live.remove(&addr).or_else(|| self.freed.remove(&addr));
+                life.and_then(|life| life.behind()).inspect(|pair| _ = self.behind.remove(pair));
+            }
             PopulationChange::Calls { tid, keep, then } => {
                 let mut calls = self.calls.remove(&tid).unwrap_or_default();
                 calls.truncate(keep);
@@ -88,11 +103,14 @@ impl Population {
 
     /// What a forked child starts with.
     pub(super) fn forked(&self) -> Self {
-        Self { made: self.made, live: self.live.clone(), freed: self.freed.clone(), calls: BTreeMap::new() }
+        Self { calls: BTreeMap::new(), ..self.clone() }
     }
 
     pub fn census(&self) -> Census {
-        Census { made: self.made, live: span(&self.live), freed: span(&self.freed) }
+        let pointers = self.behind.first().into_iter().chain(self.behind.last());
+        let live =
+            pointers.map(|&(addr, _)| AddrRange { addr, len: 1 }).fold(span(&self.live), AddrRange::hull);
+        Census { made: self.made, live, freed: span(&self.freed) }
     }
 
     pub fn live_count(&self) -> usize {
@@ -103,9 +121,11 @@ impl Population {
         self.live.get(&addr)
     }
 
-    /// The live ones that begin in `block`.
+    /// The live ones that begin in `block`, or whose place lies behind a pointer into it.
     pub fn live_in(&self, block: AddrRange) -> impl Iterator<Item = &Life> {
-        self.live.range(block.addr..block.end()).map(|(_, life)| life)
+        let pointing = self.behind.range((block.addr, Addr::NULL)..(block.end(), Addr::NULL));
+        let own = self.live.range(block.addr..block.end()).map(|(_, life)| life);
+        own.chain(pointing.filter_map(|(_, object)| self.live.get(object)))
     }
 
     pub fn freed_on(&self, block: AddrRange) -> impl Iterator<Item = &Life> {

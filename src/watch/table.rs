@@ -3,7 +3,7 @@
 use super::Watch;
 use super::change::{Change, Ending, Entry, Placement, Resolved};
 use super::population::{Population, PopulationChange};
-use crate::model::{Addr, Context, Hook, Instance, SpaceId, ValueId, WatchId};
+use crate::model::{Addr, Context, Duty, Hook, Instance, SpaceId, ValueId, WatchId};
 use crate::plan::Wanted;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
@@ -29,8 +29,9 @@ struct Row {
 /// What the hooks of a watch on objects have seen, in all processes.
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
-    pub calls: u64,
-    pub has_made: bool,
+    pub was_called: bool,
+    /// The most in one process.
+    pub made: u64,
     pub has_picked: bool,
 }
 
@@ -173,7 +174,7 @@ impl Table {
         let last_nth = lifecycle.and_then(|lifecycle| lifecycle.last_nth);
         match &change {
             &PopulationChange::Counted(made) => {
-                (tally.calls, tally.has_made) = (tally.calls + 1, tally.has_made || made > 0);
+                (tally.was_called, tally.made) = (true, tally.made.max(made));
                 journal.extend(last_nth.filter(|&last| made >= last).map(|_| Entry::HooksChanged(id)));
             }
             PopulationChange::Set(life) => {
@@ -181,7 +182,12 @@ impl Table {
                 journal.push(Entry::HooksChanged(id));
             }
             PopulationChange::Remove(_) => journal.push(Entry::HooksChanged(id)),
-            &PopulationChange::Calls { tid, .. } => journal.push(Entry::CallsChanged(id, tid)),
+            PopulationChange::Calls { tid, then, .. } => {
+                let makes =
+                    |function: usize| lifecycle.is_some_and(|it| it.hooked[function].duty == Duty::Makes);
+                tally.was_called |= then.iter().any(|call| makes(call.function));
+                journal.push(Entry::CallsChanged(id, *tid));
+            }
         }
         population.apply(change);
     }

@@ -191,13 +191,16 @@ impl Watches {
         let (spec, tally) = (&self.table.watch(watch).spec, self.table.tally(watch));
         let function =
             spec.object_function().filter(|_| !tally.has_picked && !self.table.is_deleted(watch))?;
-        let (why, hint) = match tally.calls.max(in_kernel.0) {
-            0 => (format!("`{function}` was never called"), "check that the program gets that far"),
-            _ if !tally.has_made && in_kernel.1 == 0 => {
-                (format!("`{function}` had only null pointers"), "check that it is the right function")
+        let (why, hint) = match tally.made.max(in_kernel.1) {
+            0 if !tally.was_called && in_kernel.0 == 0 => {
+                (format!("`{function}` was never called"), "check that the program gets that far")
             }
-            calls => (
-                format!("--pick chose no object in {} of `{function}`", plural(calls, "call")),
+            0 => (
+                format!("no call of `{function}` was seen to have an object, and a null pointer is none"),
+                "check that it is the right function",
+            ),
+            made => (
+                format!("--pick chose none of the {} of `{function}`", plural(made, "object")),
                 "it is judged at that call, before the caller fills anything in",
             ),
         };

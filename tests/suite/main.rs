@@ -16,6 +16,7 @@ mod kallsyms;
 mod languages;
 mod libraries;
 mod manual;
+mod objects;
 mod pages;
 mod places;
 mod portable;

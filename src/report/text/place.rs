@@ -68,7 +68,11 @@ fn within(label: &str, path: &str) -> String {
         let first: u64 = slice.split_once("..")?.0.parse().ok()?;
         Some(format!("{array}[{}]{rest}", first.checked_add(index.parse().ok()?)?))
     };
-    element().unwrap_or_else(|| format!("{label}{path}"))
+    element().unwrap_or_else(|| match (label.strip_prefix('*'), path.strip_prefix('.')) {
+        (Some(pointer), Some(member)) if !pointer.starts_with(['*', '(']) => format!("{pointer}->{member}"),
+        (Some(_), _) if !path.is_empty() => format!("({label}){path}"),
+        _ => format!("{label}{path}"),
+    })
 }
 
 /// How far a write has reached, of which only a part is shown. The place is at `addr`.

@@ -2,8 +2,9 @@
 
 use super::at_hook::AtHook;
 use super::open_calls::OpenCalls;
-use super::pointer::{follow, located, unlocated};
+use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger};
+use crate::arch;
 use crate::model::{
     Addr, AddrRange, Cover, Duty, GapKind, HeapObject, Hooked, Lifecycle, Registers, Remark, SpaceId, Stack,
     Trap, WatchId,
@@ -165,16 +166,11 @@ impl Event<'_, '_, '_> {
             place.sites.get(site)?,
         );
         let is_picked = at.picks(pick);
-        let mut watched = Watched {
-            site,
-            addr: at.settled(&template.addr),
-            condition: template.condition.as_ref().map(|condition| at.settled(condition)),
-        };
-        // The pointers on the way from an argument are read once, at the entry.
-        if object.maker.is_none() {
-            watched.addr = watched.addr.address(&at).map_or(watched.addr, Into::into);
-        }
-        let inside = watched.addr.constant_address().filter(|_| size.is_none());
+        let place_at = template.addr.address(&at).map(arch::untagged).filter(|&it| arch::is_user_address(it));
+        let behind = template.addr.base().address(&at).map(arch::untagged).filter(|it| it != addr);
+        let condition = template.condition.as_ref().map(|condition| at.settled(condition));
+        let watched = Watched { site, addr: place_at, behind, condition };
+        let inside = place_at.filter(|_| size.is_none() && behind.is_none());
         let end = inside.map_or(*addr + size.unwrap_or(0), |it| it.saturating_add(place.len)).max(*addr + 1);
         self.change(PopulationChange::Counted(*nth));
         self.hand_out(AddrRange::between(*addr, end));
@@ -224,7 +220,7 @@ pub(super) fn arm(scene: &mut Scene, (space, watch): (SpaceId, WatchId), life: &
             Remark::gap(Some(watch), GapKind::Object, cause).about(format!("object {}", life.object.nth));
         Effects { remarks: vec![gap], ..Effects::default() }
     };
-    let Some(addr) = follow(&watched.addr, scene.around.tasks.space(space).memory(), false).0 else {
+    let Some(addr) = watched.addr else {
         return missed("a pointer on the way was null");
     };
     let mut model = unlocated(scene, (space, watch, watched.site), resolved, None);

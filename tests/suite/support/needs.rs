@@ -106,3 +106,8 @@ pub fn can_protect_pages() -> bool {
     let has_userfaultfd = std::path::Path::new("/proc/sys/vm/unprivileged_userfaultfd").exists();
     has_root("--wide pages") && or_skip(has_userfaultfd, "needs a kernel with userfaultfd")
 }
+
+pub fn has_uprobes() -> bool {
+    let is_there = std::path::Path::new("/sys/bus/event_source/devices/uprobe").exists();
+    has_root("a uprobe") && or_skip(is_there, "needs a kernel with uprobes")
+}

@@ -1,36 +1,30 @@
 //! One watch's uprobes in one process, and the words that their programs go by.
 
 use super::super::heirs::pid_namespace;
-use super::super::support::refusal;
+use super::probe::{Interfaces, Probe};
 use super::program::{self, Setting, gate};
-use crate::model::{Addr, Carrier, Census, Error, Hooked, Lifecycle, Result, Tid};
-use crate::sys::bpf::{self, ProgramKind, SharedArray};
-use crate::sys::perf::PerfEvent;
-use crate::target::procfs::{self, Mapping};
+use crate::model::{Carrier, Census, Error, Hooked, Lifecycle, Result, Tid};
+use crate::sys::bpf::SharedArray;
+use crate::target::procfs;
 use std::collections::BTreeMap;
-use std::ffi::CString;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-/// The uprobes of one function, each with the link to its program.
-struct Probes(Vec<(OwnedFd, PerfEvent)>);
+/// The uprobes of one function.
+struct Probes(Vec<Probe>);
 
 impl Drop for Probes {
-    /// Closing a uprobe waits for every CPU several times, and no thread of the target should.
     fn drop(&mut self) {
-        for probe in self.0.drain(..) {
-            // Without a thread, it is closed here.
-            let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(probe));
-        }
+        self.0.drain(..).for_each(Probe::close_later);
     }
 }
 
 /// What all gates share.
 #[derive(Clone, Copy)]
 pub struct Shared {
-    pub event_kind: u32,
+    pub interfaces: Interfaces,
     pub ring: i32,
     pub calls: i32,
 }
@@ -47,9 +41,12 @@ pub struct Gate {
     first_nth: u64,
 }
 
-fn cannot_hook(hooked: &Hooked, cause: impl std::fmt::Display) -> Error {
+fn cannot_hook(hooked: &Hooked, cause: &Error) -> Error {
+    let hint =
+        cause.hint().unwrap_or("name another function, or run as a plain user, who gets debug registers");
     Error::new(format!("no uprobe can be put on `{}`: {cause}", hooked.name))
-        .with_hint("name another function, or run tripline as a plain user, who gets debug registers")
+        .with_kind(cause.kind())
+        .with_hint(hint)
 }
 
 impl Gate {
@@ -75,7 +72,7 @@ impl Gate {
         self.word(gate::MADE).load(SeqCst)
     }
 
-    /// How many calls of the maker it has seen return, and how many of them with an object.
+    /// How many calls of the maker it has seen, and how many objects they have made.
     pub fn totals(&self) -> (u64, u64) {
         (self.word(gate::CALLS).load(SeqCst), self.made() - self.first_nth)
     }
@@ -119,40 +116,25 @@ impl Gate {
     }
 
     fn open(&self, function: usize, hooked: &Hooked) -> Result<Probes> {
-        let Shared { event_kind, ring, calls } = self.shared;
+        let Shared { interfaces, ring, calls } = self.shared;
         let pid = procfs::pid_of(self.anchor).and_then(|pid| procfs::innermost_id(pid.leader()));
         let Some((pid, namespace)) = pid.zip(pid_namespace(self.anchor)) else {
             return Ok(Probes(Vec::new()));
         };
         let setting =
             Setting { ring, calls, gate: self.words.fd.as_raw_fd(), gate_id: self.id, namespace, pid };
-        let mappings = procfs::mappings(self.anchor).map_err(|error| cannot_hook(hooked, error))?;
+        let mappings = procfs::mappings(self.anchor).unwrap_or_default();
         let exits = if let Carrier::Uprobes(exits) = &hooked.carrier { &exits[..] } else { &[] };
         let mut probes = Probes(Vec::new());
         for exit in exits.iter().copied().map(Some).chain([None]) {
             let code = program::emit(setting, function, hooked, exit);
-            let program =
-                bpf::load_program(ProgramKind::Kprobe, &code).map_err(|(errno, log)| refusal(errno, &log))?;
-            let (path, offset) = self
-                .locate(&mappings, exit.map_or(hooked.addr, |exit| exit.addr))
-                .ok_or_else(|| cannot_hook(hooked, "it lies in no file"))?;
-            let opened = PerfEvent::open_uprobe(event_kind, &path, offset, self.anchor.0)
-                .and_then(|event| Ok((bpf::attach(program.as_fd(), event.as_fd(), 0)?, event)));
-            match opened {
+            match interfaces.open(&code, exit.map_or(hooked.addr, |exit| exit.addr), self.anchor, &mappings) {
                 Ok(probe) => probes.0.push(probe),
                 Err(_) if procfs::is_dead(self.anchor) => break,
-                Err(errno) => return Err(cannot_hook(hooked, errno.desc()).or_limit(&errno.into())),
+                Err(error) => return Err(cannot_hook(hooked, &error)),
             }
         }
         Ok(probes)
-    }
-
-    /// The very file that is mapped at `addr`, even if it was deleted or lies in a container, and the offset in it.
-    fn locate(&self, mappings: &[Mapping], addr: Addr) -> Option<(CString, u64)> {
-        let Mapping { range, offset, .. } =
-            mappings.iter().find(|it| it.range.contains(addr) && it.has_file())?;
-        let path = format!("/proc/{}/map_files/{:x}-{:x}", self.anchor, range.addr, range.end());
-        Some((CString::new(path).ok()?, offset + (addr - range.addr)))
     }
 }
 

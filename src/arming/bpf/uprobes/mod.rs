@@ -4,6 +4,7 @@
 //! A thread is held just after the instruction under the uprobe, with the registers from before it recorded.
 
 mod gate;
+mod probe;
 mod program;
 
 use crate::arch::{self, KERNEL_WORDS};
@@ -18,20 +19,16 @@ use crate::sys::bpf::{self, RingBuffer};
 use crate::sys::monotonic_ns;
 use crate::target::{ThreadNamer, Words, procfs};
 use gate::{Gate, Shared};
+use probe::{Interfaces, event_kind};
 use program::call;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
 
-const EVENT_KIND: &str = "/sys/bus/event_source/devices/uprobe/type";
 const RING_BYTES: usize = 4 << 20;
 /// How many calls can be in progress, or have been left by `longjmp` at distinct depths.
 const MAX_CALLS: usize = 16 << 10;
-
-fn event_kind() -> Option<u32> {
-    std::fs::read_to_string(EVENT_KIND).ok()?.trim().parse().ok()
-}
 
 /// A watch on objects, as it stands in one process.
 pub struct Followed<'a> {
@@ -50,8 +47,8 @@ impl Maps {
     fn create() -> std::io::Result<Self> {
         let (ring, calls) =
             (RingBuffer::create(RING_BYTES)?, bpf::hash_table(call::KEY_BYTES, 8 * call::WORDS, MAX_CALLS)?);
-        let event_kind = event_kind().ok_or(std::io::ErrorKind::Unsupported)?;
-        let shared = Shared { event_kind, ring: ring.fd.as_raw_fd(), calls: calls.as_raw_fd() };
+        let interfaces = Interfaces::find().ok_or(std::io::ErrorKind::Unsupported)?;
+        let shared = Shared { interfaces, ring: ring.fd.as_raw_fd(), calls: calls.as_raw_fd() };
         Ok(Self { ring, _calls: calls, shared })
     }
 }
@@ -208,7 +205,7 @@ impl Uprobes {
         own.into_iter().filter_map(fire).collect()
     }
 
-    /// How many calls of the watch's maker have returned, and how many of them with an object.
+    /// How many calls of the watch's maker the kernel has seen, and how many objects they have made.
     pub fn totals(&self, watch: WatchId) -> (u64, u64) {
         let open = self.gates.iter().filter(|((_, its), _)| *its == watch).map(|(_, gate)| gate.totals());
         open.chain(self.totals.get(&watch).copied()).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))

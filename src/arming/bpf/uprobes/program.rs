@@ -143,6 +143,7 @@ impl Emitter<'_> {
     }
 
     fn keep_call(&mut self) {
+        self.asm.set(R0, i32::from(self.hooked.duty == Duty::Makes)).atomic_add(CELL, word(gate::CALLS), R0);
         self.identify_call();
         let (asm, at) = (&mut self.asm, |index| KEY - word(call::WORDS) + word(index));
         asm.store(FRAME, at(call::FUNCTION), self.function).store(FRAME, at(call::RETURN_ADDRESS), RECORD);
@@ -172,7 +173,6 @@ impl Emitter<'_> {
     /// Counts the object, and tells of it unless `--pick` is sure to reject it.
     fn judge_result(&mut self, next: Label) {
         let [is_new, counted] = [(); 2].map(|()| self.asm.label());
-        self.asm.set(R0, 1).atomic_add(CELL, word(gate::CALLS), R0);
         self.translate(&self.hooked.blocks[0].start, self.lost);
         let asm = &mut self.asm;
         // Neither a null pointer nor an error code is an object.

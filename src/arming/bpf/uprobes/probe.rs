@@ -1,0 +1,76 @@
+//! One uprobe with its program, by whichever of the kernel's two interfaces serves.
+
+use super::super::program::trivial;
+use super::super::support::refusal;
+use crate::model::{Addr, Error, Result, Tid};
+use crate::sys::bpf::{self, ProgramKind};
+use crate::sys::perf::PerfEvent;
+use crate::target::procfs::{self, Mapping};
+use nix::errno::Errno;
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+
+const EVENT_KIND: &str = "/sys/bus/event_source/devices/uprobe/type";
+
+/// What this kernel has.
+#[derive(Clone, Copy)]
+pub struct Interfaces {
+    event_kind: u32,
+    /// Links are closed side by side. Closing an event keeps all others from being opened or closed.
+    has_links: bool,
+}
+
+pub fn event_kind() -> Option<u32> {
+    std::fs::read_to_string(EVENT_KIND).ok()?.trim().parse().ok()
+}
+
+/// The first kernels with links ran a process's program only in its first thread. The change that
+/// mended that also has a negative pid refused, before the path is found to be no file.
+fn has_working_links() -> bool {
+    bpf::load_program(ProgramKind::Uprobe, &trivial()).is_ok_and(|program| {
+        let refusal = |pid| bpf::link_uprobe(program.as_fd(), c"/", 0, pid).err();
+        (refusal(0), refusal(-1)) == (Some(Errno::EBADF), Some(Errno::EINVAL))
+    })
+}
+
+pub struct Probe {
+    _link: OwnedFd,
+    _event: Option<PerfEvent>,
+}
+
+impl Probe {
+    /// Closing waits for every CPU several times, and no thread of the target should.
+    pub fn close_later(self) {
+        // Without a thread, it is closed here.
+        let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(self));
+    }
+}
+
+impl Interfaces {
+    pub fn find() -> Option<Self> {
+        Some(Self { event_kind: event_kind()?, has_links: has_working_links() })
+    }
+
+    /// Runs `code` at `addr` in the process of `anchor`, which has these mappings.
+    pub fn open(self, code: &[u64], addr: Addr, anchor: Tid, mappings: &[Mapping]) -> Result<Probe> {
+        let mapping = mappings.iter().find(|it| it.range.contains(addr) && it.has_file());
+        let Mapping { range, offset, .. } = mapping.ok_or_else(|| Error::new("it lies in no file"))?;
+        // This is the very file that is mapped, even if it was deleted or lies in a container.
+        let path = format!("/proc/{anchor}/map_files/{:x}-{:x}", range.addr, range.end());
+        let (path, offset) = (CString::new(path).unwrap_or_default(), offset + (addr - range.addr));
+        let is_linked = self.has_links && procfs::pid_of(anchor).is_some_and(|pid| pid.leader() == anchor);
+        let kind = if is_linked { ProgramKind::Uprobe } else { ProgramKind::Kprobe };
+        let program = bpf::load_program(kind, code).map_err(|(errno, log)| refusal(errno, &log))?;
+        let open = || {
+            if is_linked {
+                return Ok(Probe {
+                    _link: bpf::link_uprobe(program.as_fd(), &path, offset, anchor.0)?,
+                    _event: None,
+                });
+            }
+            let event = PerfEvent::open_uprobe(self.event_kind, &path, offset, anchor.0)?;
+            Ok(Probe { _link: bpf::attach(program.as_fd(), event.as_fd(), 0)?, _event: Some(event) })
+        };
+        open().map_err(|errno: Errno| Error::new(errno.desc()).or_limit(&errno.into()))
+    }
+}
