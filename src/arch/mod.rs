@@ -19,6 +19,9 @@ pub use x86_64::*;
 
 use crate::model::{Addr, Registers, VectorRegisters};
 
+/// How many bytes a call puts on the stack.
+pub const CALL_PUSHES: u64 = if LINK_REGISTER.is_some() { 0 } else { 8 };
+
 /// Stands for the program counter in a register layout.
 const PC: u8 = 0xfe;
 const FLAGS: u8 = 0xfd;

@@ -3,7 +3,7 @@
 use super::{Explainer, View};
 use crate::arch;
 use crate::model::{Addr, AddrRange, Environment, Input, Registers};
-use crate::symbols::{FrameRule, Image, UnwindRow};
+use crate::symbols::{FileRange, FrameRule, Image, UnwindRow};
 use crate::target::Memory;
 use smallvec::SmallVec;
 use std::cell::RefCell;
@@ -163,6 +163,19 @@ impl Frame<'_> {
     }
 }
 
+/// What holds at the first instruction of every function, and so of one that has no unwind table.
+fn row_at_entry() -> UnwindRow {
+    let return_register = arch::LINK_REGISTER.map_or(arch::REGISTER_NAMES.len() as u16, u16::from);
+    let pushed = arch::CALL_PUSHES as i64;
+    UnwindRow {
+        function: FileRange { start: 0, len: 0 },
+        frame_address: FrameRule::RegisterPlus(arch::STACK_POINTER.into(), pushed),
+        registers: Vec::from_iter((pushed > 0).then_some((return_register, FrameRule::Saved(-pushed)))),
+        return_register,
+        signal_frame: false,
+    }
+}
+
 fn find_rule(view: View, step: Step) -> Rule {
     let Some(module) = view.mappings.code_at(step.code()) else {
         return Rule { how: How::FramePointer, outermost: false };
@@ -170,6 +183,8 @@ fn find_rule(view: View, step: Step) -> Rule {
     let code = module.image.elf.as_ref().and_then(|elf| elf.bytes_at(module.linked(step.pc)));
     let how = (code.and_then(arch::signal_context_offset).map(How::SignalReturn))
         .or_else(|| module.image.unwind_row(module.linked(step.code())).map(How::Table));
+    let is_at_entry = || module.symbol_at(step.code()).is_some_and(|it| module.live(it.addr) == step.code());
+    let how = how.or_else(|| is_at_entry().then(|| How::Table(row_at_entry())));
     let is_library = module.image.elf.as_ref().is_some_and(|elf| elf.soname.is_some());
     let outermost = !is_library
         && module

@@ -378,7 +378,7 @@ impl Interpreter {
                     it.tid == tid && arch::stack_pointer(&registers) >= it.stack_pointer
                 }) =>
             {
-                self.position = Position::after_return(tid, registers);
+                self.position = Position::after_return(tid, *registers);
                 self.stop("returned")?;
                 self.choose_frame(FrameMove::To, Some(0))?;
                 Ok(true)

@@ -28,7 +28,7 @@ pub enum Catch {
     /// With the number and the arguments at the entry, and without at the exit.
     SystemCall(Option<(i64, [u64; 6])>),
     /// It has got to a waypoint, with these registers.
-    Waypoint(Registers),
+    Waypoint(Box<Registers>),
     /// It was released for one instruction, and has run it or has yet to.
     Stepped,
     /// It was released for one instruction, and has a signal to take first.

@@ -219,7 +219,7 @@ impl Engine {
                 Finding::Trigger(Trigger::Fired { purpose: Purpose::Hook(Hook::Waypoint), trap, .. }) => {
                     trap.registers
                         .into_iter()
-                        .for_each(|at| self.state.offer((trap.pid, trap.tid), Catch::Waypoint(at)));
+                        .for_each(|at| self.state.offer((trap.pid, trap.tid), Catch::Waypoint(at.into())));
                 }
                 Finding::Trigger(trigger) => triggers.push(trigger),
                 Finding::Crowded(instances, neighbour) => self.relieve(&instances, &neighbour),

@@ -2,7 +2,7 @@
 
 use crate::arch::{self, Control, Operation};
 use crate::model::{Addr, AddrRange, Exit};
-use crate::symbols::{FrameRule, SymbolKind};
+use crate::symbols::{FrameRule, Relocation, SymbolKind};
 use crate::target::{Disassembly, Loaded, Program};
 
 /// With more, a debug register at the return address is the cheaper way.
@@ -32,10 +32,9 @@ pub(super) fn can_probe(program: &Program, addr: Addr, sees_reads: bool) -> bool
 
 /// Whether the stack at `pc` is as a function's caller left it. If not, no jump there is a tail call.
 fn may_have_no_frame(module: &Loaded, pc: Addr) -> bool {
-    let pushed = if arch::LINK_REGISTER.is_some() { 0 } else { 8 };
     match module.image.unwind_row(module.linked(pc)).map(|row| row.frame_address) {
         Some(FrameRule::RegisterPlus(register, offset)) => {
-            (register, offset) == (arch::STACK_POINTER.into(), pushed)
+            (register, offset) == (arch::STACK_POINTER.into(), arch::CALL_PUSHES as i64)
         }
         _ => true,
     }
@@ -100,8 +99,7 @@ impl<'a> Paths<'a> {
         let is_own = |slot: Addr| {
             let resolver = module.image.own_symbols().named("memset").map(|entry| entry.addr);
             module.image.relocations().iter().any(|(at, relocation)| {
-                module.live(*at) == slot
-                    && Some(relocation) == resolver.map(crate::symbols::Relocation::Indirect).as_ref()
+                module.live(*at) == slot && Some(relocation) == resolver.map(Relocation::Indirect).as_ref()
             })
         };
         matches!(jump.control, Control::Jump(_))

@@ -66,7 +66,8 @@ pub struct Chain {
 fn is_suspect(symptom: &Symptom, lead: &Lead) -> bool {
     let values = || symptom.leads.iter().filter(|it| it.load.role == Role::Value);
     let (is_word, slice) = (lead.load.range.len == 8, &symptom.trail.slice);
-    let is_aligned = || lead.load.value.as_deref().is_some_and(|value| little_endian(value) % 16 == 0);
+    let is_aligned =
+        || lead.load.value.as_deref().is_some_and(|value| little_endian(value).is_multiple_of(16));
     lead.load.role == Role::Value
         && symptom.trail.is_whole()
         && match symptom.kind {

@@ -257,7 +257,9 @@ impl Path {
             if index > 0 && !self.steps[index - 1].was_seen {
                 let step = self.steps[index].clone();
                 let after = &mut Rc::make_mut(&mut self.steps[index - 1]).before;
-                agrees &= (0..32).fold(true, |all, number| after.learn(number, step.outcome(number)) && all);
+                for number in 0..32 {
+                    agrees &= after.learn(number, step.outcome(number));
+                }
             }
         }
         agrees

@@ -78,7 +78,11 @@ impl<'a> Run<'a> {
     }
 
     /// `is_interrupted` is asked all the time.
-    pub fn to_end(mut self, follows_calls: bool, mut is_interrupted: impl FnMut() -> bool) -> Result<End> {
+    pub fn drive_to_end(
+        mut self,
+        follows_calls: bool,
+        mut is_interrupted: impl FnMut() -> bool,
+    ) -> Result<End> {
         self.session.catch(Catches { crashes: true, processes: true, system_calls: follows_calls })?;
         self.session.finish_starting();
         self.session.command().map_or(Ok(()), |pid| self.program_began(pid))?;

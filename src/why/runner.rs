@@ -217,7 +217,7 @@ impl<'a> Runner<'a> {
         take_records();
         let again = self.first.as_ref().map(|first| (&*first.signature.program, first.time_limit));
         let end = Run::new(&mut session, self.request, &self.decoded, plan, again)
-            .to_end(plan.follows_calls, &mut take_records);
+            .drive_to_end(plan.follows_calls, &mut take_records);
         let killed = session.kill();
         take_records();
         session.finish(None);

@@ -287,3 +287,18 @@ const _: fn() = || {
     fn shareable<T: Clone + Send + Sync + 'static>() {}
     shareable::<(StopHandle, WatchOptions, Spec, Event, Error)>();
 };
+
+#[test]
+fn a_hit_in_an_object_has_its_number_and_both_stacks() {
+    let spec =
+        Spec::parse("pool_get()->refs").unwrap().pick("nth == 1").unwrap().until("pool_put").after_free();
+    let target = Target::Launch(vec![OBJECTS.build().into(), "pool".into()]);
+    let (hits, _) = drain(&mut Watcher::start(target, [spec], None));
+    let ([hit], innermost) = (&hits[..], |frames: &[Frame]| frames[0].function.clone().unwrap()) else {
+        panic!("{hits:#?}")
+    };
+    let object = hit.object().unwrap();
+    assert_eq!((object.nth(), object.addr() + 12, object.size()), (1, hit.addr(), Some(24)));
+    assert_eq!([object.born(), object.freed().unwrap()].map(innermost), ["pool_get", "pool_put"]);
+    assert_eq!(Spec::parse("*f()").unwrap().pick("nth =").unwrap_err().kind(), ErrorKind::Syntax);
+}

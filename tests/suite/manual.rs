@@ -44,7 +44,7 @@ pub fn run_examples(document: &str, prompt: &str, scratch: &Scratch) -> usize {
 
 #[test]
 fn the_commands_in_the_documents_give_what_they_show() {
-    if !has_tools(&["git", "python3"]) || !can_protect_pages() {
+    if !has_tools(&["git", "python3"]) || !can_protect_pages() || !has_uprobes() {
         return;
     }
     let scratch = Scratch::new();

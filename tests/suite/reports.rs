@@ -41,6 +41,17 @@ fn a_log_with_parts_keeps_them_and_is_drawn_by_offset_even_when_cut_off() {
 }
 
 #[test]
+fn a_log_with_objects_keeps_its_totals_and_its_notes() {
+    let path = fixture("schema-1-objects.jsonl");
+    let log = std::fs::read_to_string(&path).unwrap();
+    assert_eq!(run(&["report", "--json", &path]).stdout.lines().last(), log.lines().last());
+    assert_has(
+        &run(&["report", &path, "--html", "-"]).stdout,
+        &["byte 32 of a 36-byte block from conn_open"],
+    );
+}
+
+#[test]
 fn real_output_fits_the_schema_with_no_field_left_out() {
     let (scratch, stores) = (Scratch::new(), STORES.build());
     let runs = [
@@ -55,6 +66,12 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
         watch("auto", &["big"], &[&WIDE.build(), "memset", "9000"]),
         watch("auto", &["big", "--wide", "scan"], &[&WIDE.build(), "memset", "9000"]),
         why(&[], &[&FAILURES.build(), "crash"]),
+        watch("auto", &["pool_get()->refs"], &[&OBJECTS.build(), "pool"]),
+        watch(
+            "auto",
+            &["pool_get()->refs", "--until", "pool_put", "--after-free"],
+            &[&OBJECTS.build(), "pool"],
+        ),
         why(&["unset"], &[&FAILURES.build()]),
         session("auto", "catch crash; run; up", &[&FAILURES.build(), "crash"]),
         run(&["doctor", "--json"]),

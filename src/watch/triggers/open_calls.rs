@@ -7,8 +7,6 @@ use crate::model::{Addr, Context, Duty, GapKind, Lifecycle, Registers, Remark, S
 use crate::watch::population::{OpenCall, PopulationChange};
 use crate::watch::{Change, demand};
 
-/// How many bytes a call pushes.
-const PUSHED: u64 = if arch::LINK_REGISTER.is_some() { 0 } else { 8 };
 /// A frame that lies further away is on another stack.
 const MAX_STACK: u64 = 8 << 20;
 
@@ -43,7 +41,7 @@ impl<'a> OpenCalls<'a> {
         let (sp, memory) = (arch::stack_pointer(registers), scene.around.tasks.space(self.space).memory());
         let in_register = arch::LINK_REGISTER.map(|link| registers.general[usize::from(link)]);
         let Some(returns_to) = in_register.or_else(|| memory.word(sp)) else { return Effects::default() };
-        let (returns_to, frame) = (Addr::new(arch::code_address(returns_to)), sp + PUSHED);
+        let (returns_to, frame) = (Addr::new(arch::code_address(returns_to)), sp + arch::CALL_PUSHES);
         let call = OpenCall { function, at_entry: (*registers).into(), returns_to, frame, made: self.made };
         // After a tail call, one return is that of two functions.
         let goes_on =
@@ -65,7 +63,8 @@ impl<'a> OpenCalls<'a> {
             let is_kept = |&register: &u8| {
                 register == arch::STACK_POINTER || call.at_entry.addr_in(register) == now.addr_in(register)
             };
-            arch::PRESERVED.iter().all(is_kept) && (PUSHED == 0 || memory.word(sp - PUSHED) == Some(now.pc))
+            arch::PRESERVED.iter().all(is_kept)
+                && (arch::CALL_PUSHES == 0 || memory.word(sp - arch::CALL_PUSHES) == Some(now.pc))
         };
         let mut ended = self.calls.iter().rev().take_while(|call| call.frame <= sp);
         let call = ended.find(|call| call.frame == sp && is_meant(call)).filter(has_returned);
