@@ -58,7 +58,15 @@ pub enum Carrier {
     /// The same, with a uprobe at its entry.
     Uprobe,
     /// Uprobes at its entry and at each way out, so that the kernel can judge a whole call.
-    Uprobes(Vec<Exit>),
+    Uprobes(Entrance, Vec<Exit>),
+}
+
+/// A function's first instruction, or one that every call passes soon after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entrance {
+    pub addr: Addr,
+    /// How far the stack has grown by then.
+    pub depth: u64,
 }
 
 /// How much a hook is worth a debug register.
@@ -104,7 +112,7 @@ impl Hooked {
 
     /// Whether a thread that calls it needs a debug register for the return.
     pub fn returns_by_register(&self) -> bool {
-        self.duty.needs_return() && !matches!(self.carrier, Carrier::Uprobes(_))
+        self.duty.needs_return() && !matches!(self.carrier, Carrier::Uprobes(..))
     }
 }
 

@@ -37,7 +37,7 @@ pub use gap::{Gap, GapKind};
 pub use hit::{Change, Hit, Mode, ValueSource};
 pub use ids::{BreakpointId, Context, InstanceId, Pid, SpaceId, Tid, WatchId};
 pub use instance::{Backing, Call, CallFrame, Cover, Hook, Instance, Purpose, ValueId};
-pub use lifecycle::{Block, Carrier, Census, Duty, Exit, Hooked, Lifecycle, Rank};
+pub use lifecycle::{Block, Carrier, Census, Duty, Entrance, Exit, Hooked, Lifecycle, Rank};
 pub use object::{HeapObject, name_of_block, position_in_block};
 pub use overwrite::{Contents, Patch, changed_runs};
 pub use record::{Record, Symbol, ThreadRow, WatchRow};

@@ -1,7 +1,7 @@
 //! Every way out of a call, through its tail calls too, and the code on those ways.
 
-use crate::arch::{self, Control, Operation};
-use crate::model::{Addr, AddrRange, Exit};
+use crate::arch::{self, Cell, Control, Effect, Formula, Operation};
+use crate::model::{Addr, AddrRange, Entrance, Exit, Hooked, Input};
 use crate::symbols::{FrameRule, Relocation, SymbolKind};
 use crate::target::{Disassembly, Loaded, Program};
 
@@ -28,6 +28,49 @@ pub(super) fn can_probe(program: &Program, addr: Addr, sees_reads: bool) -> bool
         matches!(it.control, Control::Next | Control::Jump(_) | Control::Branch(_) | Control::Call(Some(_)))
             && it.accesses.iter().all(is_harmless)
     })
+}
+
+/// Where to catch the calls of `hooked`. The kernel must step a thread over most instructions under a
+/// uprobe, which takes a debug trap, but it does a push or a jump itself.
+pub(super) fn entrance(program: &Program, hooked: &Hooked, exits: &[Exit]) -> Entrance {
+    let terms =
+        hooked.blocks.iter().flat_map(|it| std::iter::once(&it.start).chain(&it.size)).chain(&hooked.pick);
+    let is_needed = |number| {
+        arch::PRESERVED.contains(&number)
+            || terms.clone().any(|term| term.uses(|it| it == Input::AtEntry(number)))
+    };
+    let cheaper = || {
+        let code = Disassembly(module_at(program, hooked.addr)?);
+        let (function, mut depth) = (code.function_with(code.part_at(hooked.addr)?), 0u64);
+        for operation in function.operations().filter(|it| it.addr >= hooked.addr) {
+            let is_joined =
+                operation.addr != hooked.addr && function.predecessors(operation.addr, &|_| true).len() > 1;
+            let writes = operation.accesses.iter().any(|it| it.writes);
+            match operation.control {
+                _ if is_joined || exits.iter().any(|exit| exit.addr == operation.addr) => return None,
+                Control::Jump(Some(_)) | Control::Call(Some(_)) | Control::Branch(_) => {}
+                Control::Next if writes && operation.changes(Cell::General(arch::STACK_POINTER)) => {}
+                Control::Next if !writes => {
+                    for Effect { to, formula } in &operation.effects {
+                        match (to.cell, formula) {
+                            (Cell::General(arch::STACK_POINTER), Formula::Sum(form))
+                                if form.base == Some(arch::STACK_POINTER) && form.index.is_none() =>
+                            {
+                                depth = depth.wrapping_sub(form.displacement);
+                            }
+                            (Cell::General(number), _) if is_needed(number) => return None,
+                            _ => {}
+                        }
+                    }
+                    continue;
+                }
+                _ => return None,
+            }
+            return Some(Entrance { addr: operation.addr, depth });
+        }
+        None
+    };
+    cheaper().unwrap_or(Entrance { addr: hooked.addr, depth: 0 })
 }
 
 /// Whether the stack at `pc` is as a function's caller left it. If not, no jump there is a tail call.

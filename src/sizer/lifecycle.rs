@@ -2,7 +2,7 @@
 //! used again.
 
 use super::allocator::{Allocator, argument};
-use super::exits::{Paths, can_probe};
+use super::exits::{Paths, can_probe, entrance};
 use super::maker::{Maker, callable_copies, nth};
 use super::{Place, Scope, parameters};
 use crate::model::{
@@ -200,7 +200,9 @@ fn choose_carriers(scope: &Scope, lifecycle: &mut Lifecycle, sees_reads: bool) {
         // Objects are counted in one place, so either the kernel sees every copy return, or none.
         if duty == Duty::Allocates || found.iter().all(Option::is_some) {
             for (each, exits) in hooked.iter_mut().filter(|it| it.duty == duty).zip(found) {
-                each.carrier = exits.map_or(each.carrier.clone(), Carrier::Uprobes);
+                if let Some(exits) = exits {
+                    each.carrier = Carrier::Uprobes(entrance(program, each, &exits), exits);
+                }
             }
         }
     }

@@ -92,7 +92,7 @@ fn add_entries(
         match hooked.carrier {
             Carrier::Register if hooked.rank == Rank::Needed && !is_only_one => demand.hooks.push(hook),
             Carrier::Register => demand.spare_hooks.push((hook, Some(unhooked(watch, hooked)))),
-            Carrier::Uprobe | Carrier::Uprobes(_) => {}
+            Carrier::Uprobe | Carrier::Uprobes(..) => {}
         }
     }
 }

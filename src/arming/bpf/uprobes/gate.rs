@@ -124,11 +124,14 @@ impl Gate {
         let setting =
             Setting { ring, calls, gate: self.words.fd.as_raw_fd(), gate_id: self.id, namespace, pid };
         let mappings = procfs::mappings(self.anchor).unwrap_or_default();
-        let exits = if let Carrier::Uprobes(exits) = &hooked.carrier { &exits[..] } else { &[] };
+        let (entrance, exits) = match &hooked.carrier {
+            Carrier::Uprobes(entrance, exits) => (entrance.addr, &exits[..]),
+            _ => (hooked.addr, &[][..]),
+        };
         let mut probes = Probes(Vec::new());
         for exit in exits.iter().copied().map(Some).chain([None]) {
             let code = program::emit(setting, function, hooked, exit);
-            match interfaces.open(&code, exit.map_or(hooked.addr, |exit| exit.addr), self.anchor, &mappings) {
+            match interfaces.open(&code, exit.map_or(entrance, |exit| exit.addr), self.anchor, &mappings) {
                 Ok(probe) => probes.0.push(probe),
                 Err(_) if procfs::is_dead(self.anchor) => break,
                 Err(error) => return Err(cannot_hook(hooked, &error)),

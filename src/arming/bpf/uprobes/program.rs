@@ -86,7 +86,7 @@ pub fn emit(setting: Setting, function: usize, hooked: &Hooked, exit: Option<Exi
     emitter.begin();
     match (&hooked.carrier, exit) {
         (_, Some(_)) => emitter.judge_exit(),
-        (Carrier::Uprobes(_), None) => emitter.keep_call(),
+        (Carrier::Uprobes(entrance, _), None) => emitter.keep_call(entrance.depth),
         _ if hooked.duty == Duty::Ends => emitter.judge_blocks(gate::LIVE, done),
         _ => emitter.tell_of_call(done),
     }
@@ -128,10 +128,10 @@ impl Emitter<'_> {
             .term(&term, 0);
     }
 
-    /// Makes the call's key, and leaves its return address in `RECORD`.
-    fn identify_call(&mut self) {
+    /// Makes the key of the call that began `depth` bytes up the stack, and leaves its return address in `RECORD`.
+    fn identify_call(&mut self, depth: u64) {
         let owner = u64::from(self.setting.gate_id) << 1 | u64::from(self.hooked.duty == Duty::Makes);
-        let sp = Term::Input(Input::Register(arch::STACK_POINTER.into()));
+        let sp = Term::Input(Input::Register(arch::STACK_POINTER.into())).plus(depth);
         self.asm.constant(R0, owner).store(FRAME, KEY, R0);
         self.translate(&sp, self.lost);
         self.asm.store(FRAME, KEY + 8, R0);
@@ -142,22 +142,25 @@ impl Emitter<'_> {
         self.asm.set(RECORD, R0).alu(Left, RECORD, 16);
     }
 
-    fn keep_call(&mut self) {
+    fn keep_call(&mut self, depth: u64) {
         self.asm.set(R0, i32::from(self.hooked.duty == Duty::Makes)).atomic_add(CELL, word(gate::CALLS), R0);
-        self.identify_call();
+        self.identify_call(depth);
         let (asm, at) = (&mut self.asm, |index| KEY - word(call::WORDS) + word(index));
         asm.store(FRAME, at(call::FUNCTION), self.function).store(FRAME, at(call::RETURN_ADDRESS), RECORD);
         asm.load(R0, CELL, word(gate::MADE)).store(FRAME, at(call::MADE), R0);
         for index in 0..KERNEL_WORDS {
             asm.load(R0, CONTEXT, word(index)).store(FRAME, at(call::REGISTERS + index), R0);
         }
+        let register = |number| at(call::REGISTERS + arch::kernel_word(number));
+        asm.load(R0, FRAME, KEY + 8).store(FRAME, register(Some(arch::STACK_POINTER)), R0);
+        asm.constant(R0, self.hooked.addr.get()).store(FRAME, register(None), R0);
         asm.map(R1, self.setting.calls).address(R2, FRAME, KEY).address(R3, FRAME, at(0)).set(R4, 0);
         asm.call(Helper::MapUpdate).jump_if(R0, Equal, 0, self.done);
     }
 
     /// Code that a tail call leads to is also reached in other ways, and then no call is found here.
     fn judge_exit(&mut self) {
-        self.identify_call();
+        self.identify_call(0);
         let (asm, calls, done) = (&mut self.asm, self.setting.calls, self.done);
         asm.map(R1, calls).address(R2, FRAME, KEY).call(Helper::MapLookup).jump_if(R0, Equal, 0, done);
         asm.set(SPARE, R0).load(R0, SPARE, word(call::FUNCTION)).jump_if(R0, NotEqual, self.function, done);
