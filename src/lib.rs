@@ -65,7 +65,7 @@ pub use arming::Trace;
 pub use cli::main as run_command_line;
 pub use model::{
     Access, Backend, Change, Error, ErrorKind, Event, Frame, Gap, GapKind, HeapObject, Hit, Method, Mode,
-    Placed, Summary, Value, ValueSource, WatchSummary,
+    Placed, Summary, Task, Value, ValueSource, WatchSummary,
 };
 pub use plan::Wide;
 pub use session::Target;

@@ -62,10 +62,6 @@ pub fn stack_pointer(registers: &Registers) -> Addr {
     registers.addr_in(STACK_POINTER)
 }
 
-pub fn is_kernel_address(addr: Addr) -> bool {
-    addr.get() >> 63 == 1
-}
-
 /// Whether a process could have memory there. Linux maps nothing in the first page.
 pub fn is_user_address(addr: Addr) -> bool {
     addr.get() >= 4096 && addr.get() >> USER_ADDRESS_BITS == 0

@@ -4,6 +4,7 @@ use super::backend::{FreeSlots, Inherit, Insertion};
 use crate::arch;
 use crate::model::{Access, Addr, AddrRange, Context, Modes, Tid};
 use crate::sys::perf::{self, Attributes, PerfEvent};
+use crate::target::procfs;
 use perf_event_open_sys::bindings as abi;
 
 /// perf's `bp_type`.
@@ -29,7 +30,21 @@ pub fn breakpoint_attributes(slot: AddrRange, access: Access, modes: Modes) -> A
     attributes
 }
 
+/// The same for the returns of the kernel's function at `addr`. A kernel without kprobes refuses it.
+fn kretprobe_attributes(addr: Addr) -> Attributes {
+    const AT_RETURN: u64 = 1;
+    let mut attributes = perf::attributes(procfs::event_kind("kprobe").unwrap_or(u32::MAX));
+    attributes.config = AT_RETURN;
+    attributes.__bindgen_anon_1.sample_period = 1;
+    attributes.__bindgen_anon_4.kprobe_addr = addr.get();
+    attributes.set_disabled(1);
+    attributes
+}
+
 pub fn attributes_of(&Insertion { breakpoint, inherit, .. }: &Insertion) -> Attributes {
+    if breakpoint.is_kretprobe {
+        return kretprobe_attributes(breakpoint.slot.addr);
+    }
     let mut attributes = breakpoint_attributes(breakpoint.slot, breakpoint.access, breakpoint.modes);
     if let Some(inherit) = inherit {
         attributes.set_inherit(1);

@@ -1,6 +1,5 @@
 //! Why the kernel refuses a breakpoint, and what to do about it.
 
-use crate::arch;
 use crate::model::{Access, Context, Error, ErrorKind, plural};
 use crate::plan::Breakpoint;
 use crate::target::procfs;
@@ -45,7 +44,7 @@ impl Refusal {
                 let hint = "raise it with `ulimit -n`; each thread takes a descriptor or two for each slot";
                 (format!("cannot arm {whose}: the limit on open files ({limit}) is used up"), hint.into())
             }
-            (Errno::EINVAL | Errno::EPERM, Context::Thread(_)) if arch::is_kernel_address(addr) => {
+            (Errno::EINVAL | Errno::EPERM, Context::Thread(_)) if addr.is_in_kernel() => {
                 (format!("{addr:#x} is a kernel address"), "watch the kernel with -k".into())
             }
             (Errno::EINVAL, Context::Cpu(_)) if breakpoint.access == Access::Execute => (

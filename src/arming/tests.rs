@@ -81,6 +81,7 @@ impl Bench {
                 filter: None,
                 value: None,
                 loads: vec![],
+                is_kretprobe: false,
             };
             Assignment {
                 breakpoint: breakpoint.into(),

@@ -22,6 +22,7 @@ Specs:
   errno   parse::len   parse::return              in every thread; in every call
   conn_new()->refs   *conn_new()                  in every object that a function returns
   optind@libc   count@util.c                      in that library, program or source file
+  vm.swappiness   task(1234)->static_prio         with -k: a sysctl; an object of the kernel's
   memcpy   parse.c:120                            execution
   mem:0x601040/4:w                                perf's own form
 
@@ -29,7 +30,7 @@ Examples:
   tripline watch limit -- ./server
   tripline watch 'balance if new < 0' --on-hit gdb -p 4182
   sudo tripline watch '*conn_new()' --after-free -- ./server
-  sudo tripline watch vm_swappiness -k";
+  sudo tripline watch net.ipv4.ip_forward -k";
 
 const WHY_HELP: &str = "\
 The command runs several times, with its side effects each time. Its output is shown once.

@@ -30,7 +30,7 @@ impl Accessor {
 
 /// Code around `pc`: the bytes, their address, and whether an instruction starts there.
 pub(super) fn code_around(view: View, pc: Addr) -> Option<(Vec<u8>, Addr, bool)> {
-    let kernel = view.kernel.filter(|_| arch::is_kernel_address(pc));
+    let kernel = view.kernel.filter(|_| pc.is_in_kernel());
     let module = match kernel {
         Some(kernel) => kernel.holding(pc, false),
         None => view.mappings.code_at(pc).cloned(),

@@ -1,13 +1,12 @@
 //! Names data addresses.
 
 use super::View;
-use crate::arch;
 use crate::model::Addr;
 use crate::symbols::{Entry, Image};
 use crate::target::Loaded;
 
 pub(super) fn variable_at(view: View, addr: Addr) -> Option<(Loaded, Entry)> {
-    let module = if arch::is_kernel_address(addr) {
+    let module = if addr.is_in_kernel() {
         view.kernel?.holding(addr, true)?
     } else {
         view.mappings.holding(addr)?.clone()

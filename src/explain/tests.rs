@@ -58,6 +58,7 @@ fn breakpoint(access: Access) -> Breakpoint {
         capture: SLOT,
         filter: None,
         loads: Vec::new(),
+        is_kretprobe: false,
     }
 }
 

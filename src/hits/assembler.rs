@@ -46,6 +46,7 @@ impl Candidate {
             access: Access::Write,
             modes: instance.modes,
             response: Response::Hold,
+            is_kretprobe: false,
             capture: range,
             filter: None,
             value: None,
@@ -199,7 +200,9 @@ impl Assembler {
         if is_stack_traffic(&trap, &accessor, &instance, range) {
             return Err(Reason::OutOfScope);
         }
-        if breakpoint.slot != range && values.history(&instance, range, space).repeats_last_access(&trap) {
+        if breakpoint.slot != range
+            && values.history(&instance, range, space, scene.tasks).repeats_last_access(&trap)
+        {
             return Err(Reason::Merged);
         }
         fetch_vectors(&mut trap, &accessor, scene);
@@ -212,7 +215,7 @@ impl Assembler {
                     && earlier.trap.time_ns + COPY_PAUSE_NS < trap.time_ns
             }
         });
-        let history = values.history(&instance, range, space);
+        let history = values.history(&instance, range, space, scene.tasks);
         let mut seen = explain::observe(&trap, &accessor, &breakpoint, range, history.value());
         if standing == Standing::Returning {
             seen.access = Access::Read;

@@ -43,6 +43,7 @@ impl Environment for AtAccess<'_> {
             Input::Register(number) => arch::register_value(number, self.trap?.registers.as_ref()?, || {
                 self.live?.1.vectors(self.trap?.tid)
             }),
+            Input::Current => self.trap?.current.map(Addr::get),
             Input::FrameAddress => self.instance.frame.as_ref().map(|frame| frame.address.get()),
             Input::CpuOffset | Input::AtEntry(_) | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.variables.read(index, number),
@@ -51,9 +52,7 @@ impl Environment for AtAccess<'_> {
     }
 
     fn load(&self, addr: Addr, len: u8) -> Option<u128> {
-        let captured = self.trap?.loads.iter().filter(|&&(at, _)| at == addr).map(|&(_, value)| value.into());
-        // The same address may have been read at several widths; the widest has all the bytes.
-        captured.max().or_else(|| self.live?.0.number(addr, len))
+        self.trap?.loaded(addr).or_else(|| self.live?.0.number(addr, len))
     }
 
     fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {

@@ -93,7 +93,11 @@ impl Ledger {
         }
         if let Some(part) = hit.part.as_ref().filter(|_| hit.place.shows_parts()) {
             let origin = hit.addr - hit.place.shape.distance_from_first;
-            account.parts.count(&part.spec, span(part, hit.written, origin), Some(hit.stack.writer().into()));
+            account.parts.count(
+                &part.spec,
+                span(part, hit.written, origin),
+                Some(hit.stack.writer(hit.addr).into()),
+            );
         }
         if hit.access.writes() {
             if account.last_writes.len() == REMEMBERED_WRITES {

@@ -151,7 +151,7 @@ impl Hits {
         let hooks = assignment.purposes.iter().filter(|purpose| purpose.watched().is_none());
         let hooks: Vec<Trigger> = hooks
             .map(|purpose| Trigger::Fired {
-                space: process,
+                space: scene.tasks.kernel_space().unwrap_or(process),
                 purpose: purpose.clone(),
                 trap: Rc::new(trap.clone()),
             })
@@ -241,7 +241,9 @@ impl Hits {
         self.judge_finished(scene);
         if let Some(range) = instance.range.filter(|_| arch::TRAPS_BEFORE_ACCESS) {
             let space = scene.tasks.kernel_space().unwrap_or(space);
-            if self.values.history(&instance, range, space).exclusives_in_a_row() == LIVELOCK_TRAPS {
+            if self.values.history(&instance, range, space, scene.tasks).exclusives_in_a_row()
+                == LIVELOCK_TRAPS
+            {
                 self.break_livelock(&instance);
             }
         }
@@ -472,6 +474,8 @@ impl Hits {
         }
         let instruction = accessor.instruction.as_ref();
         let executed = (seen.access == Access::Execute).then_some(range.addr);
+        let kernel = trap.current.and_then(|_| scene.tasks.inferior().kernel());
+        let task = kernel.and_then(|it| it.identity()?.of(&trap, it.structures()?)).map(Box::new);
         let hit = Hit {
             place: instance.placed.clone(),
             time_ns: trap.time_ns.saturating_sub(self.start_ns),
@@ -494,6 +498,7 @@ impl Hits {
             undecided: certainty == Certainty::Undecided,
             note: note.map(Arc::from),
             object: instance.object.clone(),
+            task,
         };
         self.ledger.end_as_hit(instance.watch, &hit);
         let table = scene.watches.table();
@@ -527,7 +532,7 @@ impl Hits {
             instances.sort_by_key(|instance| instance.watch);
             instances.dedup_by_key(|instance| instance.watch);
             for instance in &instances {
-                self.add_counts(instance, counts);
+                self.add_counts(instance, counts, scene.tasks);
             }
             match instances[..] {
                 // A hook that has fired at all has done its work.
@@ -538,7 +543,7 @@ impl Hits {
         }
     }
 
-    fn add_counts(&mut self, instance: &Instance, counts: Unrecorded) {
+    fn add_counts(&mut self, instance: &Instance, counts: Unrecorded, tasks: &Tasks) {
         let Unrecorded { lost, filtered, other_access, neighbour, counted } = counts;
         let reasons = [
             (Reason::Lost, lost),
@@ -552,7 +557,7 @@ impl Hits {
         self.ledger.add_counted(instance.watch, counted);
         if let Some(range) = instance.range {
             let traps = reasons.iter().map(|(_, count)| count).sum();
-            self.values.history(instance, range, instance.space).record_unseen(traps, lost > 0);
+            self.values.history(instance, range, instance.space, tasks).record_unseen(traps, lost > 0);
         }
         if lost > 0 {
             self.values.note_loss(instance.watch);

@@ -168,8 +168,21 @@ impl Values {
 
     /// The history of an instance's bytes in `space`. That is not the instance's own where a child has
     /// inherited its parent's breakpoints.
-    pub fn history(&mut self, instance: &Instance, range: AddrRange, space: SpaceId) -> &mut History {
-        let backing = self.tracked.get(&instance.id).map_or(instance.backing, |tracked| tracked.backing);
+    pub fn history(
+        &mut self,
+        instance: &Instance,
+        range: AddrRange,
+        space: SpaceId,
+        tasks: &Tasks,
+    ) -> &mut History {
+        let mut backing = self.tracked.get(&instance.id).map_or(instance.backing, |tracked| tracked.backing);
+        // Since the fork, either of the two may have mapped something else there.
+        if space != instance.space
+            && let Some(there) = tasks.find_space(space).map(|it| it.backing(range.addr))
+            && identity(there) != identity(backing)
+        {
+            backing = there;
+        }
         let unknown = || {
             let mut history = History::default();
             history.restart_at(Bytes::unknown(range.len as usize));
@@ -207,8 +220,6 @@ impl Values {
             return;
         };
         let backing = tasks.space(tracked.instance.space).backing(tracked.range.addr);
-        // perf and /proc may name a file's device differently.
-        let identity = |backing: Option<Backing>| backing.map(|it| (it.inode, it.offset, it.shared));
         if identity(backing) == identity(tracked.backing) {
             return;
         }
@@ -333,6 +344,11 @@ impl Values {
     pub fn take_remarks(&mut self) -> Vec<Remark> {
         std::mem::take(&mut self.remarks)
     }
+}
+
+/// perf and /proc may name a file's device differently, so that is left out.
+fn identity(backing: Option<Backing>) -> Option<impl PartialEq> {
+    backing.map(|it| (it.inode, it.offset, it.shared))
 }
 
 /// Whether a thread has trapped on these bytes, in any process that has them, and has yet to stop.

@@ -18,6 +18,10 @@ impl Addr {
         self.0
     }
 
+    pub fn is_in_kernel(self) -> bool {
+        self.0 >> 63 == 1
+    }
+
     pub fn is_null(self) -> bool {
         self == Self::NULL
     }

@@ -26,6 +26,8 @@ pub enum GapKind {
     Call,
     /// An object that had no debug register.
     Object,
+    /// The moment between a kernel pointer's move and the arming of its new target.
+    Moved,
     /// Bytes that were only compared, so that a writer can have gone unnamed.
     Scan,
     /// The time after the rate guard or an error took the watch away.
@@ -36,8 +38,16 @@ pub enum GapKind {
 
 impl GapKind {
     pub(crate) fn named(name: &str) -> Self {
-        let known =
-            [Self::Thread, Self::Process, Self::Cpu, Self::Call, Self::Object, Self::Scan, Self::Disarmed];
+        let known = [
+            Self::Thread,
+            Self::Process,
+            Self::Cpu,
+            Self::Call,
+            Self::Object,
+            Self::Moved,
+            Self::Scan,
+            Self::Disarmed,
+        ];
         known.into_iter().find(|kind| kind.name() == name).unwrap_or_else(|| Self::Other(name.into()))
     }
 
@@ -49,6 +59,7 @@ impl GapKind {
             Self::Cpu => "cpu",
             Self::Call => "call",
             Self::Object => "object",
+            Self::Moved => "moved",
             Self::Scan => "scan",
             Self::Disarmed => "disarmed",
             Self::Other(name) => name,

@@ -47,6 +47,20 @@ impl ValueSource {
     }
 }
 
+/// Who a task was when it made an access in the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Task {
+    /// Its real user id.
+    pub uid: u32,
+    /// Its parent's process id.
+    pub ppid: i32,
+    /// Its parent's command name.
+    pub parent: String,
+    /// Its path in the unified hierarchy, unless that cgroup was removed before it could be named.
+    pub cgroup: Option<String>,
+}
+
 /// One access to a watched place.
 #[derive(Clone, Debug)]
 pub struct Hit {
@@ -73,6 +87,7 @@ pub struct Hit {
     pub(crate) undecided: bool,
     pub(crate) note: Option<Arc<str>>,
     pub(crate) object: Option<Arc<HeapObject>>,
+    pub(crate) task: Option<Box<Task>>,
 }
 
 impl Hit {
@@ -201,6 +216,11 @@ impl Hit {
     /// What else is known of the access, such as that it overflowed a neighbouring array.
     pub fn note(&self) -> Option<&str> {
         self.note.as_deref()
+    }
+
+    /// Who made the access, for a kernel watch under [`Method::Bpf`](super::Method::Bpf) on a kernel with BTF.
+    pub fn task(&self) -> Option<&Task> {
+        self.task.as_deref()
     }
 
     /// The object that the place lies in, if the spec names it by a function.

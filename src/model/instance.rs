@@ -7,6 +7,9 @@ use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// So many bytes at the start of a large place in the kernel keep slots. A string is changed from there on.
+pub const HEAD_BYTES: u64 = 24;
+
 /// A watch's bytes in one address space: for everyone, or for one thread, CPU or call.
 ///
 /// It never changes. When its place moves it ends and another begins, so a trap that is read late
@@ -60,6 +63,12 @@ impl Instance {
     /// The instance that this is a probe of.
     pub fn whole(&self) -> Option<&Rc<Self>> {
         if let Cover::Probe { whole, .. } = &self.cover { Some(whole) } else { None }
+    }
+
+    /// For a probe that stays on the first bytes of a place in the kernel: its offset there.
+    pub fn offset_in_head(&self) -> Option<u64> {
+        let offset = self.range?.addr.checked_offset_from(self.whole()?.range?.addr)?;
+        (self.modes == Modes::KERNEL && self.object.is_none() && offset < HEAD_BYTES).then_some(offset)
     }
 
     pub fn access(&self) -> Access {
@@ -158,6 +167,8 @@ pub enum Hook {
     Waypoint,
     /// The kernel is about to free a module.
     ModuleUnload,
+    /// It is about to free an object of the kind that the watch lies in.
+    Release(WatchId),
 }
 
 /// What a breakpoint is for.
@@ -181,6 +192,7 @@ impl Purpose {
             Self::Hook(
                 Hook::Entry { watch, .. }
                 | Hook::Object { watch, .. }
+                | Hook::Release(watch)
                 | Hook::Resolver(watch)
                 | Hook::ResolverReturn(watch),
             ) => Some(*watch),

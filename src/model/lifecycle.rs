@@ -14,6 +14,8 @@ pub struct Lifecycle {
     /// No later object can be picked.
     pub last_nth: Option<u64>,
     pub after_free: bool,
+    /// No hook holds its thread, so an object can end before tripline has heard that it began.
+    pub is_in_kernel: bool,
     /// Whatever runs inside this code works for the allocator or the pool.
     pub own_code: Vec<AddrRange>,
 }
@@ -59,6 +61,9 @@ pub enum Carrier {
     Uprobe,
     /// Uprobes at its entry and at each way out, so that the kernel can judge a whole call.
     Uprobes(Entrance, Vec<Exit>),
+    /// The kernel's own probe on the return of one of its functions; and a debug register at the entry,
+    /// if the parameters are needed.
+    Kretprobe { needs_entry: bool },
 }
 
 /// A function's first instruction, or one that every call passes soon after.
@@ -112,7 +117,15 @@ impl Hooked {
 
     /// Whether a thread that calls it needs a debug register for the return.
     pub fn returns_by_register(&self) -> bool {
-        self.duty.needs_return() && !matches!(self.carrier, Carrier::Uprobes(..))
+        self.duty.needs_return() && matches!(self.carrier, Carrier::Register | Carrier::Uprobe)
+    }
+
+    pub fn enters_by_register(&self) -> bool {
+        matches!(self.carrier, Carrier::Register | Carrier::Kretprobe { needs_entry: true })
+    }
+
+    pub fn has_uprobe(&self) -> bool {
+        matches!(self.carrier, Carrier::Uprobe | Carrier::Uprobes(..))
     }
 }
 
@@ -132,7 +145,7 @@ impl Lifecycle {
         let may_come = self.last_nth.is_none_or(|last| census.made < last);
         match hooked.duty {
             Duty::Makes | Duty::Receives(_) => may_come,
-            Duty::Ends => census.live.len > 0,
+            Duty::Ends => census.live.len > 0 || self.is_in_kernel && may_come,
             // A call that has begun before a block is freed can still return it.
             Duty::Allocates => may_come || census.live.len > 0 || census.freed.len > 0,
         }

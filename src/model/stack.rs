@@ -1,5 +1,6 @@
 //! Stacks and their frames.
 
+use super::Addr;
 use std::sync::{Arc, OnceLock};
 
 /// One frame of a stack. A function that was inlined has a frame of its own.
@@ -100,9 +101,11 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// The function and line that a write is counted under: the innermost one outside the C library.
-    pub fn writer(&self) -> String {
-        let own = self.frames.iter().skip(self.kernel_frames).find(|frame| !frame.is_in_libc());
+    /// The function and line that a write is counted under: the innermost one outside the C
+    /// library, and outside the kernel unless the memory at `addr` is the kernel's.
+    pub(crate) fn writer(&self, addr: Addr) -> String {
+        let skipped = if addr.is_in_kernel() { 0 } else { self.kernel_frames };
+        let own = self.frames.iter().skip(skipped).find(|frame| !frame.is_in_libc());
         let name = |frame: &Frame| format!("{} {}", frame.name(), frame.location()).trim_end().to_owned();
         own.or(self.frames.first()).map_or("(no stack)".into(), name)
     }

@@ -95,6 +95,8 @@ pub enum Input {
     Nth,
     /// The distance to this CPU's copy of the kernel's per-CPU variables.
     CpuOffset,
+    /// The address of the running task's `task_struct`.
+    Current,
     /// The present value of a script variable, as this kind of number.
     Variable {
         index: usize,

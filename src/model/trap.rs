@@ -76,6 +76,8 @@ pub struct Trap {
     pub tid: Tid,
     pub cpu: u32,
     pub comm: Option<Comm>,
+    /// For a kernel watch: the address of the task's `task_struct`.
+    pub current: Option<Addr>,
     pub in_kernel: bool,
     /// The registers at the trap, unless the kernel withholds them.
     pub registers: Option<Registers>,
@@ -110,6 +112,12 @@ pub struct Paired {
 }
 
 impl Trap {
+    /// What was read at `addr` at the trap.
+    pub fn loaded(&self, addr: Addr) -> Option<u128> {
+        // The same address may have been read at several widths; the widest has all the bytes.
+        self.loads.iter().filter(|&&(at, _)| at == addr).map(|&(_, value)| value.into()).max()
+    }
+
     /// The registers of the innermost user frame.
     pub fn user_context(&self) -> Option<&Registers> {
         if self.in_kernel { self.user_registers.as_ref() } else { self.registers.as_ref() }

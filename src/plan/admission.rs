@@ -104,7 +104,7 @@ pub fn check_in_process(
     may_unload: bool,
 ) -> Result<()> {
     let what = match claim.place {
-        place if place.fixed_addr().is_some_and(arch::is_kernel_address) => {
+        place if place.fixed_addr().is_some_and(Addr::is_in_kernel) => {
             return Err(Error::new("this is a kernel address").with_hint("watch the kernel with -k"));
         }
         _ if can.can_hold() => return Ok(()),
@@ -125,9 +125,17 @@ pub fn check_in_process(
     Err(unsupported(format!("{who} never holds a thread, so it cannot follow {what}"), fix))
 }
 
-pub fn check_in_kernel(place: &Place, knows_cpu_offsets: impl Fn() -> bool) -> Result<()> {
+pub fn check_in_kernel(
+    can: &Capabilities,
+    place: &Place,
+    knows_cpu_offsets: impl Fn() -> bool,
+) -> Result<()> {
     match place.fixed_addr() {
-        _ if place.is_in_frames() || place.lifecycle.is_some() => Err(unsupported(
+        _ if place.lifecycle.is_some() && !can.hears_hooks() => Err(unsupported(
+            "--count only counts traps, so it cannot follow the kernel's objects",
+            "use --summary",
+        )),
+        _ if place.is_in_frames() => Err(unsupported(
             "a kernel function's variables cannot be watched: that needs a stop in each call",
             "watch the function's execution with a condition on them",
         )),
@@ -135,10 +143,8 @@ pub fn check_in_kernel(place: &Place, knows_cpu_offsets: impl Fn() -> bool) -> R
             "each CPU's copy is found through `__per_cpu_offset`, which cannot be read here",
             "lockdown forbids reading kernel memory; without it, give --vmlinux if kallsyms lists no variables",
         )),
-        Some(addr) if !arch::is_kernel_address(addr) => {
-            Err(Error::new(format!("{addr:#x} is not a kernel address"))
-                .with_hint("for a process's memory, use -p PID or -- COMMAND"))
-        }
+        Some(addr) if !addr.is_in_kernel() => Err(Error::new(format!("{addr:#x} is not a kernel address"))
+            .with_hint("for a process's memory, use -p PID or -- COMMAND")),
         _ => Ok(()),
     }
 }
@@ -146,8 +152,7 @@ pub fn check_in_kernel(place: &Place, knows_cpu_offsets: impl Fn() -> bool) -> R
 /// Refuses to wait for the file that `missing` names, where its coming would go unnoticed.
 pub fn check_waiting(can: &Capabilities, missing: Error) -> Result<()> {
     match missing {
-        _ if can.can_hold() => Ok(()),
-        error if can.watches_kernel => Err(error),
+        _ if can.can_hold() || can.watches_kernel => Ok(()),
         error => {
             let (who, fix) = why_none_is_held(can);
             Err(error.with_hint(format!("{who} cannot wait for a library or a program; {fix}")))
@@ -167,7 +172,7 @@ pub fn no_held_thread(can: &Capabilities) -> Error {
 
 pub fn blind_spots(
     can: &Capabilities,
-    Claim { spec, place, .. }: Claim,
+    Claim { spec, place, pinned, .. }: Claim,
     in_slots: bool,
     is_readable: bool,
 ) -> Vec<Remark> {
@@ -188,6 +193,14 @@ pub fn blind_spots(
     }
     if place.uses(Input::CpuOffset) {
         sentences.push(format!("Each copy of `{label}` is watched only on its own CPU."));
+    }
+    if can.watches_kernel && place.pointer_count() > 0 && place.lifecycle.is_none() {
+        sentences.push(match pinned {
+            true => {
+                format!("The pointers on the way to `{label}` were read once: a move or a free is not seen.")
+            }
+            false => format!("If what `{label}` lies in is freed while its pointer stays, that is not seen."),
+        });
     }
     if can.watches_kernel && is_data && !is_readable {
         sentences.push("Kernel memory cannot be read here, as under lockdown, so values are unknown.".into());
@@ -267,6 +280,26 @@ fn check_slots(
         .with_hint("watch fewer places, or smaller parts of them; --pin frees the slots that pointers take"))
 }
 
+fn slots_left(can: &Capabilities, others: &[Claim], other_watches: usize) -> u64 {
+    let (reserved, _) = slots::demand(&slots::plan(can.rules, &reservations(can, others)));
+    can.rules.data_slots.saturating_sub(reserved + other_watches.saturating_sub(others.len()) as u64)
+}
+
+/// Whether the pointers on the way to a place in the kernel can be followed, beside the other watches. Each
+/// CPU's own pointers move at every switch of tasks.
+pub fn can_follow_in_kernel(
+    can: &Capabilities,
+    place: &Place,
+    others: &[Claim],
+    other_watches: usize,
+) -> bool {
+    let own = can.rules.count(AddrRange { addr: Addr::NULL, len: place.len });
+    let own = if own > can.rules.data_slots { 1 } else { own };
+    can.hears_hooks()
+        && !place.uses(Input::CpuOffset)
+        && own + place.pointer_count() as u64 <= slots_left(can, others, other_watches)
+}
+
 /// Cuts an estimated size that would crowd out the other watches, and says so. There are
 /// `other_watches` of them, of which those with a place so far are `others`.
 pub fn fit_estimate(
@@ -276,8 +309,7 @@ pub fn fit_estimate(
     others: &[Claim],
     other_watches: usize,
 ) -> Vec<Remark> {
-    let (reserved, _) = slots::demand(&slots::plan(can.rules, &reservations(can, others)));
-    let free = can.rules.data_slots.saturating_sub(reserved.max(other_watches as u64));
+    let free = slots_left(can, others, other_watches);
     let Some(sentence) = shrink_estimate(place, label, can.rules, free.max(1)) else { return Vec::new() };
     let warning = Error::new(&sentence).with_hint(format!("if you know its size, give it: `{label}/LEN`"));
     vec![Remark::Warning(warning), Remark::BlindSpot(sentence)]

@@ -6,6 +6,8 @@ use std::rc::Rc;
 
 /// How many values a condition may read from memory without holding the thread.
 pub const MAX_CAPTURED_LOADS: usize = 12;
+/// The same with those that tell who a task was.
+const MAX_LOADS: usize = 22;
 const MAX_KERNEL_DEPTH: usize = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +26,8 @@ pub struct Breakpoint {
     pub access: Access,
     pub modes: Modes,
     pub response: Response,
+    /// It takes no slot, and fires when the kernel's function at `slot` returns.
+    pub is_kretprobe: bool,
     /// The bytes to read at each hit; none for execution.
     pub capture: AddrRange,
     /// Only for a breakpoint that is the whole of one watch.
@@ -131,6 +135,22 @@ impl SiteFacts {
     }
 }
 
+/// The first loads of `terms` that BPF can make, inner ones first and each once. `watched` is as for
+/// [`runs_in_kernel`].
+pub fn capturable<'a>(terms: impl Iterator<Item = &'a Term>, watched: u64) -> Vec<(Term, Field)> {
+    let mut loads = Vec::new();
+    for load in terms.flat_map(Term::loads).map(|(addr, field)| (addr.clone(), field)) {
+        if loads.len() < MAX_LOADS
+            && load.1.len <= 8
+            && runs_in_kernel(&load.0, watched)
+            && !loads.contains(&load)
+        {
+            loads.push(load);
+        }
+    }
+    loads
+}
+
 /// Whether BPF computes `term` exactly as tripline does. It has no floating-point arithmetic.
 /// `watched` is how many bytes of `old` and `new` it has.
 pub fn runs_in_kernel(term: &Term, watched: u64) -> bool {
@@ -138,7 +158,8 @@ pub fn runs_in_kernel(term: &Term, watched: u64) -> bool {
         let inner = |term| supported(term, watched, depth + 1);
         depth < MAX_KERNEL_DEPTH
             && match term {
-                Term::Const(_) | Term::Input(Input::Tid | Input::Pid | Input::Cpu | Input::CommWord(_)) => {
+                Term::Const(_)
+                | Term::Input(Input::Tid | Input::Pid | Input::Cpu | Input::CommWord(_) | Input::Current) => {
                     true
                 }
                 Term::Input(Input::Register(number)) => usize::from(*number) < arch::REGISTER_NAMES.len(),

@@ -68,6 +68,11 @@ impl Capabilities {
         !self.watches_kernel && self.untraced.is_none()
     }
 
+    /// Whether a hook's traps are heard of: in the kernel a moment later, and otherwise with the thread held.
+    pub fn hears_hooks(&self) -> bool {
+        self.can_hold() || self.watches_kernel && !self.counts_only
+    }
+
     /// Whether new threads and processes get their parent's breakpoints from the kernel.
     pub fn inherits(&self) -> bool {
         self.untraced.is_some()

@@ -1,6 +1,6 @@
 //! Works out the breakpoints of one thread or CPU, and what must go without when slots are short.
 
-use super::breakpoint::{MAX_CAPTURED_LOADS, runs_in_kernel};
+use super::breakpoint::{MAX_CAPTURED_LOADS, capturable, runs_in_kernel};
 use super::slots::{self, Need, Planned};
 use super::{Assignment, Breakpoint, Capabilities, Filter, Response, Wide};
 use crate::arch::{self, SlotRules};
@@ -27,6 +27,10 @@ pub struct Demand {
     pub keeps_return_slot: bool,
     /// These come after the instances. Each has what to say if it gets no slot.
     pub spare_hooks: Vec<((Hook, Addr), Option<Remark>)>,
+    /// These take no slot.
+    pub kretprobes: Vec<(Hook, Addr)>,
+    /// The kernel runs on after a trap, so these are read at once: at a hook, or with `None` at any hit.
+    pub captured: Vec<(Option<Hook>, Term)>,
     /// Everyone's instances and its own, with the calls from the outermost in.
     pub own: Vec<Wanted>,
     /// Some instance in the space is wide, and so some slot is kept for its backend.
@@ -75,18 +79,6 @@ impl Budget {
     }
 }
 
-fn hook_need(&(hook, addr): &(Hook, Addr)) -> Need<Purpose> {
-    let in_kernel = hook == Hook::ModuleUnload;
-    Need {
-        purpose: Purpose::Hook(hook),
-        bytes: AddrRange { addr, len: 1 },
-        access: Access::Execute,
-        modes: if in_kernel { Modes::KERNEL } else { Modes::USER },
-        holds: !in_kernel,
-        shareable: !in_kernel,
-    }
-}
-
 /// Calls in several threads can have one watch on the same bytes. With a slot each, one access would
 /// be as many hits.
 fn merge_twins(all: Vec<Planned<Purpose>>) -> Vec<Planned<Purpose>> {
@@ -126,6 +118,9 @@ pub fn system_calls_unseen(instance: &Instance) -> Remark {
 fn unload_unnoticed(hook: Hook) -> Remark {
     let sentence = match hook {
         Hook::ModuleUnload => "With no slot to spare, a module's unloading is noticed up to 50 ms late.",
+        Hook::Release(_) => {
+            "With no slot to spare, it is not seen if a watched object of the kernel's is freed."
+        }
         _ => {
             "If a watched library is unloaded, tripline does not notice, and its watch stays at that address."
         }
@@ -161,13 +156,13 @@ impl Planner {
         // Until a call comes, the slot for its return can serve another hook.
         *budget.execute_slots() += u64::from(demand.keeps_return_slot);
         for (hook, omission) in &demand.spare_hooks {
-            if !budget.add([hook_need(hook)]) {
+            if !budget.add([self.hook_need(hook)]) {
                 omissions.extend(omission.clone());
             }
         }
         for hook in demand.unload_hooks.iter().filter(|hook| !demand.hooks.contains(hook)) {
-            let need = hook_need(hook);
-            if need.holds && !self.can.can_hold() || !budget.add([need]) {
+            let need = self.hook_need(hook);
+            if !self.can.hears_hooks() || !budget.add([need]) {
                 omissions.push(unload_unnoticed(hook.0));
             }
         }
@@ -189,10 +184,32 @@ impl Planner {
             }
         }
         let planned = merge_twins(slots::plan(budget.rules, &budget.needs));
+        let in_slots = planned.into_iter().map(|planned| self.assign(planned, demand));
         Plan {
-            assignments: planned.into_iter().map(|planned| self.assign(planned, demand)).collect(),
+            assignments: in_slots
+                .chain(demand.kretprobes.iter().map(|hook| self.kretprobe(hook, demand)))
+                .collect(),
             omissions,
         }
+    }
+
+    fn hook_need(&self, &(hook, addr): &(Hook, Addr)) -> Need<Purpose> {
+        Need {
+            purpose: Purpose::Hook(hook),
+            bytes: AddrRange { addr, len: 1 },
+            access: Access::Execute,
+            modes: self.can.widest_modes(Access::Execute),
+            holds: !self.can.watches_kernel,
+            shareable: true,
+        }
+    }
+
+    fn kretprobe(&self, hook: &(Hook, Addr), demand: &Demand) -> Assignment {
+        let Need { purpose, bytes: slot, access, modes, holds, .. } = self.hook_need(hook);
+        let mut assignment = self
+            .assign(Planned { slot, access, modes, holds, capture: slot, purposes: vec![purpose] }, demand);
+        Rc::make_mut(&mut assignment.breakpoint).is_kretprobe = true;
+        assignment
     }
 
     /// The hooks' needs. With `keeps_slot`, one slot is set aside for the backend of the wide instances.
@@ -204,7 +221,8 @@ impl Planner {
             (Some(slots), Ok(())) => *slots = slots.saturating_sub(1),
             _ => rules.data_slots = rules.data_slots.saturating_sub(1),
         }
-        let mut budget = Budget { rules, needs: demand.hooks.iter().map(hook_need).collect() };
+        let mut budget =
+            Budget { rules, needs: demand.hooks.iter().map(|hook| self.hook_need(hook)).collect() };
         *budget.execute_slots() = budget.execute_slots().saturating_sub(demand.keeps_return_slot.into());
         budget
     }
@@ -277,7 +295,7 @@ impl Planner {
             bytes,
             access: Access::Write,
             modes: self.can.widest_modes(Access::Write),
-            holds: true,
+            holds: !self.can.watches_kernel,
             shareable,
         };
         let data = instance.range.filter(|_| !instance.is_wide()).map(|bytes| {
@@ -362,16 +380,26 @@ impl Planner {
         } else {
             Response::Record
         };
-        let mut breakpoint =
-            Breakpoint { slot, access, modes, response, capture, filter: None, value: None, loads: vec![] };
+        let mut breakpoint = Breakpoint {
+            slot,
+            access,
+            modes,
+            response,
+            is_kretprobe: false,
+            capture,
+            filter: None,
+            value: None,
+            loads: vec![],
+        };
         if self.can.filters && !holds {
             let is_alone = purposes.len() == 1 && instances.iter().all(|it| it.whole().is_none());
             let watched = if is_alone { capture.len.min(8) } else { 0 };
-            let loads =
-                instances.iter().filter_map(|instance| instance.condition.as_ref()).flat_map(Term::loads);
-            let capturable = loads.filter(|(addr, field)| field.len <= 8 && runs_in_kernel(addr, watched));
-            breakpoint.loads =
-                capturable.take(MAX_CAPTURED_LOADS).map(|(addr, field)| (addr.clone(), field)).collect();
+            let is_for_it = |hook: &Option<Hook>| {
+                hook.map_or(!instances.is_empty(), |it| purposes.contains(&Purpose::Hook(it)))
+            };
+            let captured = demand.captured.iter().filter(|(hook, _)| is_for_it(hook)).map(|(_, term)| term);
+            let conditions = instances.iter().filter_map(|instance| instance.condition.as_ref());
+            breakpoint.loads = capturable(conditions.chain(captured), watched);
             if let ([Purpose::Watch(only)], true) = (&purposes[..], capture == slot) {
                 breakpoint.filter = self.filter_for(only);
                 breakpoint.value = breakpoint.filter.as_ref().and(only.value_id());

@@ -3,8 +3,8 @@
 use super::slots::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, Addr, AddrRange, Backend, Carrier, Environment, Error, ErrorKind, Hooked, Input, Kind, Lifecycle,
-    Modes, Placed, Rank, SizeSource, Term, Type, plural,
+    Access, Addr, AddrRange, Backend, Environment, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Modes,
+    Placed, Rank, SizeSource, Term, Type, plural,
 };
 use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
@@ -60,8 +60,7 @@ pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec
 
 /// The same for a place in objects, which take what slots their hooks leave.
 pub fn reservation_of_hooks(lifecycle: &Lifecycle, watch: u32) -> Vec<Need<(u32, Role)>> {
-    let needed =
-        lifecycle.hooked.iter().filter(|it| it.carrier == Carrier::Register && it.rank == Rank::Needed);
+    let needed = lifecycle.hooked.iter().filter(|it| it.enters_by_register() && it.rank == Rank::Needed);
     // A thread returns from one call at a time, so all watches share that slot.
     let returns = lifecycle.hooked.iter().any(Hooked::returns_by_register).then_some(Addr::new(1));
     let need = |addr| Need {

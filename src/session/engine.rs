@@ -568,7 +568,7 @@ impl Engine {
             }
             Transition::ModulesChanged { unloaded } => {
                 self.explainers.forget_all();
-                Some(Trigger::ModulesUnloaded { names: unloaded, at_ns: time })
+                Some(Trigger::ModulesChanged { unloaded, at_ns: time })
             }
             Transition::Remark(remark) => {
                 self.remark(remark);

@@ -93,7 +93,7 @@ impl Environment for Inspection<'_> {
                 arch::register_value(number, self.registers.as_ref()?, || self.vectors)
             }
             Input::CpuOffset => self.program.kernel.as_ref()?.cpu_offset(0),
-            Input::AtEntry(_) | Input::Object | Input::Nth => None,
+            Input::AtEntry(_) | Input::Current | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.engine.watches.variables().read(index, number),
             Input::Hits(watch) => self.hits_of(watch),
         }

@@ -66,7 +66,7 @@ impl Lookup {
             .first()
             .map(|site| site.addr.replaced(&|term| is_base(term).then_some(Term::Const(0))));
         let addr = term.and_then(|term| follow(&term, &program.memory, kernel).0);
-        let mut placed = plan::describe(&place, spec, number, program.rules, pin || kernel, addr);
+        let mut placed = plan::describe(&place, spec, number, program.rules, pin, addr);
         if !placed.fits() && placed.access != Access::Execute {
             let shrunk =
                 plan::shrink_estimate(&mut place, spec.label(), program.rules, program.rules.data_slots);

@@ -1,7 +1,7 @@
 //! Gives an expression its object: what its names mean, and its casts.
 
-use super::Scope;
 use super::object::{Object, Storage};
+use super::{Scope, kernel};
 use crate::model::{Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type};
 use crate::spec::{Expr, ExprKind, TypeName, UnaryOp, did_you_mean};
 use crate::target::Loaded;
@@ -22,6 +22,47 @@ fn dotted(expr: &Expr) -> (&Expr, Vec<(&str, &Expr)>) {
 pub(super) fn as_name(expr: &Expr) -> Option<String> {
     let (Expr { kind: ExprKind::Name { path, .. }, .. }, members) = dotted(expr) else { return None };
     Some(members.iter().fold(path.clone(), |name, (member, _)| format!("{name}.{member}")))
+}
+
+/// A dotted name in the running kernel that begins as a sysctl's, and is no variable's member.
+fn sysctl_name(scope: &Scope, expr: &Expr) -> Option<String> {
+    let name = as_name(expr).filter(|_| scope.program.kernel.as_ref().is_some_and(|kernel| kernel.live))?;
+    let (first, members) = dotted(expr);
+    let is_member = || {
+        let outermost = scope.object(first);
+        members.iter().fold(outermost, |outer, (member, _)| scope.member(outer?, member)).is_ok()
+    };
+    (kernel::is_sysctl_folder(name.split('.').next()?) && !is_member()).then_some(name)
+}
+
+fn size_of_type(ty: &Type) -> Result<Object> {
+    let unknown =
+        || Error::new(format!("the size of `{}` is not known", ty.name)).with_hint("write the number");
+    Some(ty.size)
+        .filter(|&size| size > 0)
+        .map(|it| Object::number(Term::Const(it), Number::ADDRESS))
+        .ok_or_else(unknown)
+}
+
+fn size_of(scope: &Scope, operand: &Expr) -> Result<Object> {
+    let as_type = |error| {
+        let written = as_name(operand).map(|base| TypeName { base, pointers: 0, span: operand.span });
+        written.and_then(|ty| scope.named_type(&ty).ok()).map(|(ty, _)| ty).ok_or(error)
+    };
+    size_of_type(&*scope.clone().object(operand).map(|object| object.ty().clone()).or_else(as_type)?)
+}
+
+fn container_of(scope: &Scope, pointer: &Object, ty: &TypeName, member: &str) -> Result<Object> {
+    let (ty, size_source) = scope.named_type(ty)?;
+    let at_null = Object::at(Term::Const(0), ty.clone(), size_source);
+    let part = member.split('.').try_fold(at_null, |outer, name| scope.member(outer, name))?;
+    let offset = if let Storage::Memory(addr) = part.storage { addr.constant() } else { None };
+    let offset = offset.ok_or_else(|| {
+        Error::new(format!("`{member}` lies behind a pointer, and not in `{}`", ty.name))
+            .with_hint("name a member")
+    })?;
+    let addr = pointer.scalar()?.0.plus(offset.wrapping_neg());
+    Ok(Object { size_source, ..Object::computed(addr, Type::pointer_to(ty)) })
 }
 
 impl Scope<'_> {
@@ -60,6 +101,13 @@ impl Scope<'_> {
                     || Error::new(format!("there is no watch {watch}")).with_hint("`list` shows the watches");
                 hits.ok_or_else(missing)
             }),
+            ExprKind::Find { finder, arguments } => kernel::find(self, *finder, arguments),
+            ExprKind::SizeOf(operand) => size_of(self, operand),
+            ExprKind::SizeOfType(ty) => self.named_type(ty).and_then(|(ty, _)| size_of_type(&ty)),
+            ExprKind::ContainerOf { pointer, ty, member } => container_of(self, &inner(pointer)?, ty, member),
+            ExprKind::Member { .. } if let Some(name) = sysctl_name(self, expr) => {
+                self.object(&Expr::sysctl(&name, expr.span))
+            }
             ExprKind::Member { .. }
                 if local.is_none()
                     && let Some(object) = self.dotted_global(expr, origin) =>
@@ -119,7 +167,8 @@ impl Scope<'_> {
         }
         if !global && origin.is_none() {
             let reserved = || self.reserved(name).or_else(|| self.enumerator_of_watched(name));
-            if let Some(object) = reserved().map(Ok).or_else(|| self.local_in_view(name)) {
+            let own = || kernel::of_current(self, name).or_else(|| self.local_in_view(name));
+            if let Some(object) = reserved().map(Ok).or_else(own) {
                 return object;
             }
         }

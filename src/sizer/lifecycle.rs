@@ -50,8 +50,6 @@ pub(super) fn add(scope: &Scope, spec: &Spec, maker: Option<&Maker>, place: &mut
     if scope.program.loader.as_ref().is_some_and(|loader| !loader.ready) {
         return Err(Error::new("the allocator is not loaded yet").with_kind(ErrorKind::UnknownName));
     }
-    let bounds = lifecycle.hooked.iter().map(|hooked| last_nth(hooked.pick.as_ref()?));
-    lifecycle.last_nth = bounds.reduce(|a, b| Some(a?.max(b?))).flatten();
     lifecycle.after_free = options.after_free;
     for function in &options.until {
         lifecycle.hooked.extend(pool_enders(scope, function, spec.origin())?);
@@ -60,8 +58,15 @@ pub(super) fn add(scope: &Scope, spec: &Spec, maker: Option<&Maker>, place: &mut
         add_allocator(scope, spec, &mut lifecycle)?;
         choose_carriers(scope, &mut lifecycle, place.access.reads());
     }
-    place.lifecycle = Some(lifecycle.into());
+    set(place, lifecycle);
     Ok(())
+}
+
+pub(super) fn set(place: &mut Place, mut lifecycle: Lifecycle) {
+    let sources = lifecycle.hooked.iter().filter(|it| matches!(it.duty, Duty::Makes | Duty::Receives(_)));
+    lifecycle.last_nth =
+        sources.map(|it| last_nth(it.pick.as_ref()?)).reduce(|a, b| Some(a?.max(b?))).flatten();
+    place.lifecycle = Some(lifecycle.into());
 }
 
 fn of_results(scope: &Scope, spec: &Spec, maker: &Maker, place: &Place) -> Result<Lifecycle> {

@@ -70,11 +70,7 @@ fn pointer_in(ty: &Arc<Type>) -> Option<(Arc<Type>, Term)> {
 impl Maker {
     /// `None` for a spec of another form.
     pub fn of(scope: &Scope, spec: &Spec) -> Result<Option<Self>> {
-        let Some(call) = spec.maker() else { return Ok(None) };
-        if scope.program.kernel.is_some() {
-            let error = Error::new("a kernel function's results cannot be watched");
-            return Err(error.with_kind(ErrorKind::Unsupported).with_hint("watch one object by its address"));
-        }
+        let Some(call) = spec.maker().filter(|_| scope.program.kernel.is_none()) else { return Ok(None) };
         // Among overloads, `()` chooses the one without parameters.
         let plain = call.strip_suffix("()").unwrap_or(call);
         let is_overloaded = scope.function_copies(plain, spec.origin()).is_err()

@@ -9,6 +9,7 @@ mod exits;
 mod expression;
 mod globals;
 mod ifunc;
+mod kernel;
 mod lifecycle;
 mod listing;
 mod locals;
@@ -84,6 +85,8 @@ pub struct Findings {
     blind_spots: Vec<String>,
     /// Why some calls cannot be followed.
     missed_calls: Vec<String>,
+    /// The kernel's object that was found first.
+    owner: Option<kernel::Owner>,
 }
 
 impl<'a> Scope<'a> {

@@ -2,6 +2,7 @@
 
 use super::code::{Code, is_instruction_aligned};
 use super::expression::as_name;
+use super::kernel::{self, KernelCall, Owner};
 use super::lifecycle;
 use super::locals::by_registers;
 use super::maker::Maker;
@@ -13,7 +14,7 @@ use crate::model::{
 };
 use crate::spec::{Expr, Expression, Spec, Subject};
 use crate::symbols::Image;
-use crate::target::Loaded;
+use crate::target::{Identity, Loaded};
 use std::rc::Rc;
 
 /// perf's length for `mem:ADDR`.
@@ -40,6 +41,9 @@ pub struct Place {
     pub missed_calls: Vec<String>,
     /// For a place in objects: where they begin and end.
     pub lifecycle: Option<Rc<Lifecycle>>,
+    pub owner: Option<Owner>,
+    /// For the kernel: what must be read at each trap to tell who the task was.
+    pub identity: Rc<[Term]>,
 }
 
 #[derive(Clone)]
@@ -67,17 +71,31 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
         _ => spec.blame(error),
     };
     let maker = Maker::of(&scope, spec).map_err(|error| blame(error, &None))?;
-    let names = maker.as_ref().map(Maker::names).unwrap_or_default();
+    let call = KernelCall::of(&scope, spec).map_err(|error| blame(error, &None))?;
+    let names = maker.as_ref().map(Maker::names).or(call.as_ref().map(KernelCall::names)).unwrap_or_default();
     let scope = Scope { bound: &names, ..scope };
     let sized = scope.place(spec, in_scope || spec.condition.is_some());
     let lacks_type =
         maker.as_ref().and_then(Maker::why_untyped).or(scope.findings.borrow().lacks_type.clone());
     let mut place = sized.map_err(|error| blame(error, &lacks_type))?;
     add_conditions(&scope, spec, &mut place)?;
-    lifecycle::add(&scope, spec, maker.as_ref(), &mut place).map_err(|error| spec.blame(error))?;
+    match call {
+        Some(call) => call.lifecycle(&scope, spec, &place).map(|it| lifecycle::set(&mut place, it)),
+        None => lifecycle::add(&scope, spec, maker.as_ref(), &mut place),
+    }
+    .map_err(|error| spec.blame(error))?;
     let findings = scope.findings.take();
     (place.home, place.notes, place.blind_spots) = (findings.home, findings.notes, findings.blind_spots);
-    place.missed_calls = findings.missed_calls;
+    (place.missed_calls, place.owner) = (findings.missed_calls, findings.owner);
+    if let Some(kernel) = &scope.program.kernel {
+        place.identity = kernel.identity().map(Identity::terms).unwrap_or_default().into();
+        // A pointer that was worked out has forgotten where its type came from.
+        let has_dwarf =
+            place.home.iter().chain(&scope.program.modules[..1]).any(|it| it.image.debug().is_some());
+        if place.size_source == SizeSource::Dwarf && !has_dwarf {
+            place.size_source = SizeSource::Btf;
+        }
+    }
     place.notes.extend(findings.lacks_type);
     place.notes.dedup();
     place.blind_spots.dedup();
@@ -92,6 +110,7 @@ fn add_conditions(scope: &Scope, spec: &Spec, place: &mut Place) -> Result<()> {
         let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
         let at_hit = Scope { pc, label: None, watched: watched.clone(), has_thread: true, ..scope.clone() };
         let term = at_hit.changing_condition(condition).map_or_else(|| at_hit.condition(condition), Ok)?;
+        let term = kernel::on_own_cpu(scope, term);
         site.condition = Some(match code.and_then(|pc| Some((scope.module_at(pc)?, pc))) {
             Some((module, pc)) => by_registers(&term, &module, pc),
             None => term,
@@ -116,6 +135,8 @@ impl Place {
             blind_spots: vec![],
             missed_calls: vec![],
             lifecycle: None,
+            owner: None,
+            identity: Rc::default(),
         }
     }
 

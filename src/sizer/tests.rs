@@ -227,6 +227,22 @@ fn arithmetic_follows_cs_conversions() {
 }
 
 #[test]
+fn sizeof_and_container_of_are_those_of_c() {
+    let program = program();
+    let cases = [
+        ("sizeof(struct row)", Value::Unsigned(12)),
+        ("sizeof(state.rows) / sizeof(state.rows[0])", Value::Unsigned(3)),
+        ("sizeof(head->next->limit)", Value::Unsigned(4)),
+        ("container_of((int*)4112, struct node, limit)", Value::Pointer(4096)),
+        ("container_of((short*)4124, struct state, rows[1].marks)", Value::Pointer(4096)),
+    ];
+    for (text, value) in cases {
+        let object = Scope::new(&program).object(&Expression::parse(text).unwrap().root).unwrap();
+        assert_eq!(object.value(&AtHit::default()).unwrap(), value, "{text}");
+    }
+}
+
+#[test]
 fn a_condition_reads_the_watched_bytes_as_their_type() {
     let cases: [(&str, &[u8], bool); 12] = [
         ("counter if new < 0", &[0xff; 4], true),

@@ -32,6 +32,18 @@ pub enum ExprKind {
     },
     ScriptVariable(String),
     Hits(Box<Expr>),
+    /// Something of the kernel's by the name that people know, such as `task(1)`.
+    Find {
+        finder: Finder,
+        arguments: Vec<Expr>,
+    },
+    SizeOf(Box<Expr>),
+    SizeOfType(TypeName),
+    ContainerOf {
+        pointer: Box<Expr>,
+        ty: TypeName,
+        member: String,
+    },
     Member {
         base: Box<Expr>,
         name: String,
@@ -65,7 +77,34 @@ pub enum ExprKind {
     },
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finder {
+    Sysctl,
+    Task,
+    File,
+    Inode,
+    Netdev,
+    Module,
+    Pci,
+}
+
+const FINDERS: [(&str, Finder); 7] = [
+    ("sysctl(", Finder::Sysctl),
+    ("task(", Finder::Task),
+    ("file(", Finder::File),
+    ("inode(", Finder::Inode),
+    ("netdev(", Finder::Netdev),
+    ("module(", Finder::Module),
+    ("pci(", Finder::Pci),
+];
+
 impl Expr {
+    /// `sysctl("name")`, for a name that was written bare at `span`.
+    pub fn sysctl(name: &str, span: Span) -> Self {
+        let arguments = vec![Self { kind: ExprKind::Text(name.into()), span }];
+        Self { kind: ExprKind::Find { finder: Finder::Sysctl, arguments }, span }
+    }
+
     /// The name that it starts from.
     pub fn root_name(&self) -> Option<&str> {
         match &self.kind {
@@ -73,6 +112,7 @@ impl Expr {
             ExprKind::Member { base, .. }
             | ExprKind::Index { base, .. }
             | ExprKind::Slice { base, .. }
+            | ExprKind::ContainerOf { pointer: base, .. }
             | ExprKind::Every { base } => base.root_name(),
             ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => operand.root_name(),
             _ => None,
@@ -82,7 +122,12 @@ impl Expr {
     /// Whether `wanted` holds for this or for any part of it.
     pub fn contains(&self, wanted: &impl Fn(&ExprKind) -> bool) -> bool {
         let parts = match &self.kind {
+            ExprKind::Find { arguments, .. } => {
+                return wanted(&self.kind) || arguments.iter().any(|argument| argument.contains(wanted));
+            }
             ExprKind::Hits(inner)
+            | ExprKind::SizeOf(inner)
+            | ExprKind::ContainerOf { pointer: inner, .. }
             | ExprKind::Member { base: inner, .. }
             | ExprKind::Every { base: inner }
             | ExprKind::Cast { operand: inner, .. }
@@ -112,6 +157,31 @@ pub struct TypeName {
     pub base: String,
     pub pointers: usize,
     pub span: Span,
+}
+
+impl TypeName {
+    /// Whether it could not also be a variable's name.
+    fn is_certain(&self) -> bool {
+        self.pointers > 0 || self.base.split(' ').next().is_some_and(|word| TYPE_WORDS.contains(&word))
+    }
+}
+
+/// `text`, which begins at `start`, if it has the form of a type.
+fn type_name(text: &str, start: usize) -> Option<TypeName> {
+    let spaced = text.replace('*', " * ");
+    let mut words: Vec<_> =
+        spaced.split_whitespace().filter(|w| !matches!(*w, "const" | "volatile")).collect();
+    let pointers = words.iter().rev().take_while(|&&word| word == "*").count();
+    words.truncate(words.len() - pointers);
+    let base = words.join(" ");
+    let plain = base.split('<').next().filter(|_| base.ends_with('>')).unwrap_or(&base);
+    let well_formed =
+        plain.starts_with(is_name_start) && plain.chars().all(|c| is_name_part(c) || " :.".contains(c));
+    (well_formed && pointers <= 8).then(|| TypeName {
+        base,
+        pointers,
+        span: Span::new(start, start + text.len()),
+    })
 }
 
 /// Each operator with how tightly it binds. Longer spellings come before their prefixes.
@@ -257,23 +327,60 @@ impl<'a> Parser<'a> {
     fn cast_prefix(&mut self) -> Option<TypeName> {
         let inside = self.lexer.bracketed('(', ')')?;
         let (start, after) = (self.lexer.position, self.lexer.rest()[inside.len()..].trim_start());
-        let inner = &inside[1..inside.len() - 1];
-        let spaced = inner.replace('*', " * ");
-        let mut words: Vec<_> =
-            spaced.split_whitespace().filter(|w| !matches!(*w, "const" | "volatile")).collect();
-        let pointers = words.iter().rev().take_while(|&&word| word == "*").count();
-        words.truncate(words.len() - pointers);
-        let base = words.join(" ");
-        let plain = base.split('<').next().filter(|_| base.ends_with('>')).unwrap_or(&base);
-        let well_formed =
-            plain.starts_with(is_name_start) && plain.chars().all(|c| is_name_part(c) || " :.".contains(c));
-        let certain = pointers > 0 || TYPE_WORDS.contains(words.first()?);
+        let ty = type_name(&inside[1..inside.len() - 1], start + 1)?;
         let operand_next = after.starts_with(|c| is_name_part(c) || "('".contains(c));
-        if !well_formed || pointers > 8 || !(certain || operand_next) {
+        if !ty.is_certain() && !operand_next {
             return None;
         }
         self.lexer.position += inside.len();
-        Some(TypeName { base, pointers, span: Span::new(start + 1, start + 1 + inner.len()) })
+        Some(ty)
+    }
+
+    /// After `sizeof`. A lone name may be a type's too, which the sizer finds out.
+    fn size_of(&mut self) -> Result<ExprKind> {
+        let (inside, start) = (self.lexer.bracketed('(', ')').unwrap_or("()"), self.lexer.position);
+        if let Some(ty) = type_name(&inside[1..inside.len() - 1], start + 1).filter(TypeName::is_certain) {
+            self.lexer.position += inside.len();
+            return Ok(ExprKind::SizeOfType(ty));
+        }
+        self.lexer.expect("(")?;
+        let operand = self.enclosed()?;
+        self.lexer.expect(")").map(|()| ExprKind::SizeOf(operand))
+    }
+
+    /// After `container_of(`.
+    fn container_of(&mut self) -> Result<ExprKind> {
+        let usage = |error: Error| error.with_hint("write it like `container_of(p, struct conn, link)`");
+        let pointer = self.enclosed()?;
+        self.lexer.expect(",").map_err(usage)?;
+        let start = self.lexer.position;
+        let ty = type_name(self.lexer.take_while(|c| c != ',' && c != ')'), start);
+        let ty = ty.ok_or_else(|| usage(Error::new("expected a type here").at(self.lexer.since(start))))?;
+        self.lexer.expect(",").map_err(usage)?;
+        self.lexer.skip_space();
+        let member = self.lexer.take_while(|c| is_name_part(c) || c == '.').to_owned();
+        self.lexer.expect(")").map_err(usage).map(|()| ExprKind::ContainerOf { pointer, ty, member })
+    }
+
+    /// In a place, `task(int)` and `task()` are a program's own function.
+    fn finder(&mut self) -> Option<Finder> {
+        let is_called = |arguments: &str| match arguments.trim_start().chars().next() {
+            Some('0'..='9' | '"' | '$') => true,
+            next => !self.in_place && next.is_some_and(|c| c != ')'),
+        };
+        let rest = self.lexer.rest();
+        let &(name, finder) =
+            FINDERS.iter().find(|(name, _)| rest.strip_prefix(name).is_some_and(is_called))?;
+        self.lexer.position += name.len();
+        Some(finder)
+    }
+
+    fn arguments(&mut self) -> Result<Vec<Expr>> {
+        let mut arguments = vec![*self.enclosed()?];
+        while self.lexer.eat(",") {
+            arguments.push(*self.enclosed()?);
+        }
+        self.lexer.expect(")").map(|()| arguments)
     }
 
     fn postfix(&mut self) -> Result<Expr> {
@@ -353,6 +460,9 @@ impl<'a> Parser<'a> {
                 self.lexer.expect(")")?;
                 ExprKind::Hits(watch)
             }
+            _ if self.lexer.sees("sizeof(") && self.lexer.eat("sizeof") => self.size_of()?,
+            _ if self.lexer.eat("container_of(") => self.container_of()?,
+            _ if let Some(finder) = self.finder() => ExprKind::Find { finder, arguments: self.arguments()? },
             _ => self.name()?,
         };
         self.node(kind, start)

@@ -167,7 +167,7 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
             file: source.slice(place).to_owned(),
             line: source.slice(line).parse().unwrap_or(0),
         },
-        _ => match parse_place(&source.text, place)? {
+        _ => match parse_place(&source.text, place).or_else(|error| sysctl_at(source, place).ok_or(error))? {
             (Expr { kind: ExprKind::Literal(addr, number), .. }, offset) if !number.is_float() => {
                 Subject::Address(Addr::new(addr).wrapping_add_signed(offset.unwrap_or(0)))
             }
@@ -195,6 +195,15 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
         condition,
         objects: ObjectOptions::default(),
     })
+}
+
+/// A sysctl whose name is no expression: a path, or a dotted name with a hyphen or a slash in it.
+fn sysctl_at(source: &Source, span: Span) -> Option<(Expr, Option<i64>)> {
+    const ROOTS: [&str; 10] =
+        ["/proc/sys/", "abi.", "crypto.", "debug.", "dev.", "fs.", "kernel.", "net.", "user.", "vm."];
+    let name = source.slice(span);
+    let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
+    (is_plain && ROOTS.iter().any(|root| name.starts_with(root))).then(|| (Expr::sysctl(name, span), None))
 }
 
 fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Expression>)> {

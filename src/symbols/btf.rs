@@ -39,6 +39,11 @@ pub struct Btf {
     built: RefCell<FxHashMap<u32, Option<Arc<Type>>>>,
 }
 
+pub struct Prototype {
+    pub parameters: Vec<(String, Arc<Type>)>,
+    pub result: Arc<Type>,
+}
+
 #[derive(Clone, Copy)]
 struct Record<'a> {
     name: u32,
@@ -107,6 +112,15 @@ impl Btf {
         let (_, record) =
             self.own_records().find(|(_, r)| r.kind == VARIABLE && self.string(r.name) == name)?;
         self.type_of(record.operand)
+    }
+
+    pub fn function(&self, name: &str) -> Option<Prototype> {
+        let (_, function) =
+            self.own_records().find(|(_, r)| r.kind == FUNCTION && self.string(r.name) == name)?;
+        let prototype = self.record(function.operand).filter(|record| record.kind == PROTOTYPE)?;
+        let parameter = |words: &[u32]| Some((self.string(words[0]).to_owned(), self.type_of(words[1])?));
+        let parameters = prototype.extra.chunks(2).map(parameter).collect::<Option<_>>()?;
+        Some(Prototype { parameters, result: self.type_of(prototype.operand)? })
     }
 
     /// `keyword` is `struct`, `union` or `enum`, if the user wrote one.

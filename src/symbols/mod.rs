@@ -12,7 +12,7 @@ mod root;
 mod search;
 mod table;
 
-pub use btf::Btf;
+pub use btf::{Btf, Prototype};
 pub use cfi::{FrameRule, UnwindRow};
 pub use dwarf::{DebugInfo, Function, Local, Location, Owner, SourceFrame};
 pub use elf::{Elf, Machine, Relocation, build_id_in_notes};

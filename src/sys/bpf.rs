@@ -18,7 +18,7 @@ const ATTACH_UPROBE: u32 = 48;
 #[derive(Clone, Copy)]
 pub enum ProgramKind {
     PerfEvent,
-    /// For a uprobe that is a perf event.
+    /// For a kprobe or a uprobe that is a perf event.
     Kprobe,
     /// For [`link_uprobe`].
     Uprobe,

@@ -1,6 +1,6 @@
 //! The kernel as a target: kallsyms, improved by a vmlinux, module debug files and BTF where they exist.
 
-use super::{Loaded, Memory, procfs};
+use super::{Identity, Loaded, Memory, Structures, procfs};
 use crate::model::{Addr, Error, Result, decode_text, plural};
 use crate::symbols::{Btf, Elf, Image, Kallsyms, Root, Search, SymbolTable, VMLINUX, build_id_in_notes};
 use std::cell::{OnceCell, RefCell};
@@ -32,6 +32,8 @@ pub struct Kernel {
     pub word: u64,
     pub memory: Memory,
     search: Search,
+    structures: OnceCell<Option<Structures>>,
+    identity: OnceCell<Option<Identity>>,
 }
 
 fn read_kallsyms(path: &Path, search: &Search) -> Result<Kallsyms> {
@@ -108,8 +110,15 @@ impl Kernel {
         };
         let parts =
             kallsyms.parts.into_iter().map(|(name, symbols)| Part::new(&name, symbols, search)).collect();
-        let kernel =
-            Self { parts: RefCell::new(parts), live, word: kallsyms.word, memory, search: search.clone() };
+        let kernel = Self {
+            parts: RefCell::new(parts),
+            live,
+            word: kallsyms.word,
+            memory,
+            search: search.clone(),
+            structures: OnceCell::new(),
+            identity: OnceCell::new(),
+        };
         if live && files.kallsyms.is_some() {
             kernel.check_listing()?;
         }
@@ -234,6 +243,29 @@ impl Kernel {
             Btf::parse(&bytes, base).inspect_err(unusable).ok().map(Rc::new)
         };
         self.part(module).filter(|_| self.live)?.btf.get_or_init(load).clone()
+    }
+
+    /// `None` without BTF, or where the kernel's memory cannot be read.
+    pub fn structures(&self) -> Option<&Structures> {
+        let open = || {
+            Some(Structures::new(self.memory.is_readable().then(|| self.btf(VMLINUX))??, self.memory.clone()))
+        };
+        self.structures.get_or_init(open).as_ref()
+    }
+
+    pub fn identity(&self) -> Option<&Identity> {
+        self.identity.get_or_init(|| Identity::find(self.structures()?)).as_ref()
+    }
+
+    /// A symbol of the kernel proper.
+    pub fn symbol(&self, name: &str) -> Option<Addr> {
+        let proper = self.proper();
+        proper.listed.own_symbol(name).or_else(|| self.best(&proper).own_symbol(name))
+    }
+
+    /// Whether the kernel allows breakpoints on its code, which takes kprobes.
+    pub fn can_be_hooked(&self) -> bool {
+        self.symbol("register_kprobe").is_some()
     }
 
     /// The distance from a per-CPU symbol to this CPU's copy of it.

@@ -137,7 +137,7 @@ impl Announcer {
                 return None;
             }
             Placement::Waiting => {
-                let file = table.watch(watch).spec.origin().unwrap_or("its file");
+                let file = table.watch(watch).spec.origin().unwrap_or("its module");
                 return Some(Status::Pending(format!("waiting for {file} to be loaded")));
             }
             Placement::Resolving { .. } => {

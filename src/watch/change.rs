@@ -109,8 +109,8 @@ pub struct Resolved {
     pub in_library: bool,
     /// The kernel module that it lies in.
     pub module: Option<String>,
-    /// The hook that tells when its file is unloaded, if that can happen.
-    pub unload_hook: Option<(Hook, Addr)>,
+    /// The hooks that tell when its file is unloaded or its owner freed, if that can happen.
+    pub unload_hooks: Vec<(Hook, Addr)>,
 }
 
 impl Placement {

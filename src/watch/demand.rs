@@ -4,9 +4,11 @@ use super::Table;
 use super::change::{Placement, Resolved};
 use super::population::OpenCall;
 use crate::model::{
-    Addr, Carrier, Context, Duty, GapKind, Hook, Hooked, Lifecycle, Rank, Remark, SpaceId, WatchId,
+    Addr, Carrier, Context, Duty, GapKind, Hook, Hooked, Input, Lifecycle, Rank, Remark, SpaceId, Term,
+    WatchId,
 };
 use crate::plan::{Demand, Planner};
+use crate::sizer::Place;
 
 /// Of a deep recursion, only the returns of this many inner calls are offered a register.
 const NEAREST_CALLS: usize = 64;
@@ -29,8 +31,11 @@ pub fn demand(
                 demand.hooks.push((Hook::ResolverReturn(watch), *addr));
             }
             Placement::Resolving { resolver, .. } => demand.hooks.push((Hook::Resolver(watch), *resolver)),
-            Placement::Resolved(Resolved { place, unload_hook, .. }) => {
-                demand.unload_hooks.extend(unload_hook.filter(|hook| !demand.unload_hooks.contains(hook)));
+            Placement::Resolved(Resolved { place, unload_hooks, .. }) => {
+                let new: Vec<_> =
+                    unload_hooks.iter().filter(|hook| !demand.unload_hooks.contains(hook)).collect();
+                demand.unload_hooks.extend(new);
+                demand.captured.extend(place.identity.iter().map(|term| (None, term.clone())));
                 if !table.watch(watch).lasts_one_call() {
                     let calls = place
                         .sites
@@ -41,6 +46,7 @@ pub fn demand(
                 }
                 if let Some(lifecycle) = &place.lifecycle {
                     add_entries(&mut demand, table, (space, watch), lifecycle);
+                    add_captured(&mut demand, watch, place, lifecycle);
                     let calls = table.population(space, watch).zip(context.and_then(Context::tid));
                     let calls = calls.map_or(&[][..], |(population, tid)| population.calls_of(tid));
                     open_calls.extend(calls.iter().rev().take(NEAREST_CALLS).map(|call| (watch, call)));
@@ -89,12 +95,27 @@ fn add_entries(
         }
         demand.keeps_return_slot |= hooked.returns_by_register();
         let hook = (Hook::Object { watch, function, at_return: false }, hooked.addr);
-        match hooked.carrier {
-            Carrier::Register if hooked.rank == Rank::Needed && !is_only_one => demand.hooks.push(hook),
-            Carrier::Register => demand.spare_hooks.push((hook, Some(unhooked(watch, hooked)))),
-            Carrier::Uprobe | Carrier::Uprobes(..) => {}
+        match hooked.rank {
+            _ if !hooked.enters_by_register() => {}
+            Rank::Needed if !is_only_one => demand.hooks.push(hook),
+            _ => demand.spare_hooks.push((hook, Some(unhooked(watch, hooked)))),
+        }
+        if let Carrier::Kretprobe { .. } = hooked.carrier {
+            demand.kretprobes.push((Hook::Object { watch, function, at_return: true }, hooked.addr));
         }
     }
+}
+
+/// What names and picks one of the kernel's objects must be read during the call.
+fn add_captured(demand: &mut Demand, watch: WatchId, place: &Place, lifecycle: &Lifecycle) {
+    let Some(source) = lifecycle.hooked.first().filter(|_| lifecycle.is_in_kernel) else { return };
+    let (hook, object) =
+        (Hook::Object { watch, function: 0, at_return: source.duty.needs_return() }, &source.blocks[0].start);
+    let at_hook =
+        |term: &Term| term.replaced(&|it| (*it == Term::Input(Input::Object)).then(|| object.clone()));
+    demand.captured.extend(
+        std::iter::once(&place.sites[0].addr).chain(&source.pick).map(|it| (Some(hook), at_hook(it))),
+    );
 }
 
 /// The innermost call's return has the slot that is kept. The others matter only if that call is left

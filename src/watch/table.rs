@@ -46,7 +46,7 @@ struct Space {
     instances: BTreeMap<Option<Context>, Vec<Rc<Instance>>>,
     /// Those of them that are wide.
     wide: FxHashSet<Rc<Instance>>,
-    /// The newest first.
+    /// Those on the first bytes of a place, and then the newest first.
     probes: Vec<Rc<Instance>>,
     populations: BTreeMap<WatchId, Population>,
     /// The wide instances in objects, by the object's address. They come by the thousand, and so are
@@ -197,7 +197,9 @@ impl Table {
         let mut ended: Vec<_> =
             probes.extract_if(.., |old| (old.watch, old.range) == (probe.watch, probe.range)).collect();
         probes.insert(0, probe.clone());
-        ended.extend(probes.drain(most.min(probes.len())..));
+        probes.sort_by_key(|probe| probe.offset_in_head().unwrap_or(u64::MAX));
+        let heads = probes.partition_point(|probe| probe.offset_in_head().is_some());
+        ended.extend(probes.drain((heads + most).min(probes.len())..));
         journal.extend(ended.into_iter().map(|old| Entry::Ended(old, Ending::Released)));
         journal.push(Entry::Began { instance: probe, heir_of: None });
     }

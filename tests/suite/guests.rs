@@ -79,12 +79,14 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
         Recipe("stores.c", "-g -O1 -mno-outline-atomics")
             .compile("aarch64-linux-gnu-gcc", scratch.path("root/programs/exclusive").as_ref());
     }
+    // On x86-64 the emulator locks its guest up when a single step also trips a watchpoint, as in `why`.
+    let left_out = if is_arm { "" } else { "--skip portable::why" };
     let init = format!(
         "#!/bin/sh
          /bin/busybox --install -s /bin; export PATH=/bin; chmod 777 /tmp
          mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mount -t securityfs none /sys/kernel/security
-         suite() {{ tests --test-threads 1 \"$@\"; }}
-         as_user() {{ shift; su user -c \"tests --test-threads 1 $*\"; }}
+         suite() {{ tests --test-threads 1 {left_out} \"$@\"; }}
+         as_user() {{ shift; su user -c \"tests --test-threads 1 {left_out} $*\"; }}
          {script}
          echo all done; poweroff -f"
     );
@@ -127,7 +129,7 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
 /// The kernel's own addresses are always random; those of programs are from the `echo` on.
 const STOCK: &str = "suite portable::
                      as_user suite portable::
-                     suite --ignored in_guest::stock
+                     suite --ignored in_guest::stock kernel_names::each
                      echo 2 >/proc/sys/kernel/randomize_va_space
                      suite portable::a_stack portable::an_ifunc
                      suite --ignored in_guest::locked_down";
@@ -139,7 +141,7 @@ fn x86_64_linux_6_1() {
 
 #[test]
 fn x86_64_linux_6_12() {
-    boot("amd64", "6.12", false, STOCK);
+    boot("amd64", "6.12", false, &format!("suite --ignored --nocapture kernel_names::all\n{STOCK}"));
 }
 
 #[test]

@@ -5,13 +5,13 @@ use crate::support::*;
 
 const SET_SWAPPINESS: &str = "echo 10 >/proc/sys/vm/swappiness; echo 60 >/proc/sys/vm/swappiness";
 
-fn sh(script: &str) -> String {
+pub fn sh(script: &str) -> String {
     assert!(in_guest(), "this test must run in a guest");
     Scratch::new().sh(script)
 }
 
 /// Watches the kernel while a shell script runs. Emulated arm64 sometimes reports an access twice.
-fn kernel(method: &str, arguments: &[&str], script: &str) -> Run {
+pub fn kernel(method: &str, arguments: &[&str], script: &str) -> Run {
     assert!(in_guest(), "this test must run in a guest");
     let mut ran = watch(method, &[arguments, &["-k"]].concat(), &["sh", "-c", script]);
     if cfg!(target_arch = "aarch64") {
@@ -71,13 +71,13 @@ mod stock {
 
     #[test]
     #[ignore = "runs in a guest"]
-    fn the_tutorials_command_gives_what_it_shows() {
+    fn the_tutorials_commands_give_what_they_show() {
         sh("echo 60 >/proc/sys/vm/swappiness");
         assert_eq!(
             crate::manual::run_examples(include_str!("../../docs/tutorial.md"), "# ", &Scratch::new()),
-            1
+            2
         );
-        sh("echo 60 >/proc/sys/vm/swappiness");
+        sh("echo 60 >/proc/sys/vm/swappiness; ip link set lo mtu 65536");
     }
 
     #[test]
@@ -118,7 +118,7 @@ mod stock {
         );
         assert_eq!(
             (&ran.one("armed")["pinned"], &ran.all("hit").last().unwrap()["new"]),
-            (&json!(true), &json!("snar"))
+            (&json!(false), &json!("snar"))
         );
         let ran = kernel(
             "bpf",

@@ -13,6 +13,7 @@ mod guests;
 mod harm;
 mod in_guest;
 mod kallsyms;
+mod kernel_names;
 mod languages;
 mod libraries;
 mod manual;

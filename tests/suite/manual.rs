@@ -13,7 +13,7 @@ fn steady(line: &str) -> String {
     let varies = |index: usize| {
         words[index].starts_with("0x")
             || words[index].starts_with('+') && words[index].ends_with('s')
-            || index > 0 && ["thread", "process", "CPU", "method"].contains(&words[index - 1])
+            || index > 0 && ["thread", "process", "parent", "CPU", "method"].contains(&words[index - 1])
     };
     (0..words.len()).map(|index| if varies(index) { "_" } else { words[index] }).collect::<Vec<_>>().join(" ")
 }

@@ -339,14 +339,18 @@ fn why_goes_from_a_fault_a_smashed_canary_and_a_value_to_their_writers() {
 #[test]
 fn an_object_is_watched_from_its_makers_return_to_its_free_and_after() {
     let program = OBJECTS.build();
-    let chosen =
-        watch("auto", &["conn_new()->refs", "--pick", "nth == 7"], &[&program, "chosen", "9"]).clean();
+    // When the kernel steps over a uprobe, an emulated x86-64 reports its last trap again.
+    let changes = |arguments: &[&str], scene: &[&str]| {
+        watch("auto", &[arguments, &["--changed"]].concat(), &[&[program.as_str()], scene].concat()).clean()
+    };
+    let chosen = changes(&["conn_new()->refs", "--pick", "nth == 7"], &["chosen", "9"]);
     assert_eq!((chosen.accessors(), &chosen.one("hit")["object"]["nth"]), (vec!["stray"], &json!(7)));
-    assert_eq!(watch("auto", &["conn_new()->bytes"], &[&program, "reuse"]).clean().each("new"), json!([1]));
-    assert_eq!(watch("auto", &["through()->bytes"], &[&program, "tail"]).clean().each("new"), json!([3]));
+    assert_eq!(changes(&["conn_new()->bytes"], &["reuse"]).each("new"), json!([1]));
+    assert_eq!(changes(&["through()->bytes"], &["tail"]).each("new"), json!([3]));
     if is_root() {
-        let freed =
-            watch("auto", &["conn_new()->refs", "--after-free"], &[&program, "after_free", "2"]).clean();
-        assert_eq!(freed.accessors(), ["stray"]);
+        assert_eq!(
+            changes(&["conn_new()->refs", "--after-free"], &["after_free", "2"]).accessors(),
+            ["stray"]
+        );
     }
 }

@@ -56,6 +56,7 @@ pub enum Helper {
     Cpu = 8,
     Thread = 14,
     Comm = 16,
+    TaskAddress = 35,
     Stack = 67,
     ReadUser = 112,
     ReadKernel = 113,

@@ -86,6 +86,7 @@ impl Translator<'_> {
         }
         let index = match input {
             Input::Cpu => record::CPU,
+            Input::Current => record::CURRENT,
             Input::CommWord(half) => record::COMM + usize::from(half),
             Input::Register(number) => record::REGISTERS + arch::kernel_word(Some(number as u8)),
             _ => record::THREAD,

@@ -13,7 +13,7 @@ pub mod cell {
 
     // An event's cell.
     pub const BREAKPOINT: usize = 0;
-    /// Process and thread as tripline's pid namespace numbers them.
+    /// Process and thread as tripline's pid namespace numbers them; or the event's CPU.
     pub const THREAD: usize = 1;
     pub const SHARED: usize = 2;
     pub const STACK_TOP: usize = 3;
@@ -87,8 +87,10 @@ pub mod record {
     pub const OLD: usize = 7;
     pub const NEW: usize = 8;
     pub const COMM: usize = 9;
+    /// Zero unless the kernel is watched.
+    pub const CURRENT: usize = 11;
     /// Followed by a zero, which stands for "no register".
-    pub const REGISTERS: usize = 11;
+    pub const REGISTERS: usize = 12;
     pub const CAPTURE: usize = REGISTERS + KERNEL_WORDS + 1;
 
     pub const HAS_MEMORY: i32 = 1;
@@ -118,6 +120,7 @@ pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
     };
     (trap.held, trap.in_kernel) = (flags & record::HELD != 0, flags & record::IN_KERNEL != 0);
     trap.comm = Some(Comm::new([words.next()?, words.next()?].map(u64::to_le_bytes).as_flattened()));
+    trap.current = Some(Addr::new(words.next()?)).filter(|task| !task.is_null());
     trap.registers = Some(arch::registers_from_kernel(words.take(arch::KERNEL_WORDS)));
     words.next()?;
     let (memory, rest) = words.0.split_at_checked(captured.next_multiple_of(8))?;
@@ -135,8 +138,7 @@ pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
     }
     if trap.in_kernel {
         let registers = arch::registers_from_kernel(words.take(arch::KERNEL_WORDS));
-        trap.user_registers =
-            Some(registers).filter(|user| user.pc != 0 && !arch::is_kernel_address(user.pc_addr()));
+        trap.user_registers = Some(registers).filter(|user| user.pc != 0 && !user.pc_addr().is_in_kernel());
         trap.kernel_stack =
             words.take(record::KERNEL_FRAMES).filter(|&addr| addr != 0).map(Addr::new).collect();
     }

@@ -150,9 +150,13 @@ impl Recorder {
         let value = breakpoint.value.map(value_cell).transpose()?;
         let stack_top =
             if inherit.is_some() { procfs::main_stack_top(thread.pid.leader()) } else { thread.stack_top };
+        let owner = match context {
+            Context::Thread(tid) => (thread.pid.0 as u64) << 32 | tid.0 as u64,
+            Context::Cpu(cpu) => cpu.into(),
+        };
         let fields = [
             (cell::BREAKPOINT, id.0.into()),
-            (cell::THREAD, context.tid().map_or(0, |tid| (thread.pid.0 as u64) << 32 | tid.0 as u64)),
+            (cell::THREAD, owner),
             (cell::SHARED, value.as_ref().map_or(0, |value| value.index())),
             (cell::STACK_TOP, stack_top.get()),
             (cell::ADDRESS, breakpoint.capture.addr.get()),

@@ -29,6 +29,7 @@ pub struct Shape {
     pub traps_reads: bool,
     pub in_system_calls: bool,
     pub holds: bool,
+    pub is_kretprobe: bool,
     pub filter: Option<Filter>,
     pub loads: Vec<(Term, Field)>,
     /// For events that are inherited, whose threads are not traced.
@@ -92,8 +93,8 @@ pub fn emit(shape: &Shape, maps: Maps) -> Vec<u64> {
         emitter.identify();
     }
     emitter.record();
-    // Returning 0 keeps perf from also taking a sample.
-    emitter.asm.place(done).set(R0, 0).exit();
+    // Returning 0 keeps perf from also taking a sample, but a kretprobe from being counted too.
+    emitter.asm.place(done).set(R0, i32::from(shape.is_kretprobe)).exit();
     emitter.asm.finish()
 }
 
@@ -134,6 +135,10 @@ impl Emitter<'_> {
         let (asm, done) = (&mut self.asm, self.done);
         let index = if self.shape.heirs.is_some() { Helper::Cpu } else { Helper::Cookie };
         asm.set(CONTEXT, R1).call(index).lookup(self.maps.event_cells, done).set(CELL, R0);
+        if self.shape.is_kretprobe {
+            // Its program runs on every CPU, whichever the event is for.
+            asm.call(Helper::Cpu).load(R1, CELL, word(cell::THREAD)).jump_if(R0, NotEqual, R1, done);
+        }
         asm.update(Add, CELL, word(cell::RUNS), 1);
         asm.load(R0, CELL, word(cell::SHARED)).lookup(self.maps.cells, done).set(SPARE, R0);
         asm.set(R0, 0).lookup(self.maps.staging, done).set(RECORD, R0);
@@ -293,6 +298,12 @@ impl Emitter<'_> {
             };
             asm.store(RECORD, word(record::THREAD), R0);
         }
+        if self.shape.kernel {
+            asm.call(Helper::TaskAddress)
+        } else {
+            asm.set(R0, 0)
+        };
+        asm.store(RECORD, word(record::CURRENT), R0);
         asm.call(Helper::Cpu).store(RECORD, word(record::CPU), R0);
         asm.address(R1, RECORD, word(record::COMM)).set(R2, 16).call(Helper::Comm);
     }

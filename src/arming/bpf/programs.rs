@@ -32,6 +32,7 @@ impl Programs {
             traps_reads: breakpoint.access.reads(),
             in_system_calls: breakpoint.modes.kernel,
             holds: breakpoint.response == Response::RecordAndHold,
+            is_kretprobe: breakpoint.is_kretprobe,
             filter: breakpoint.filter.clone(),
             loads: breakpoint.loads.clone(),
             heirs: None,
@@ -62,7 +63,8 @@ impl Programs {
 }
 
 fn load(wanted: &Shape, maps: Maps) -> Result<Rc<OwnedFd>> {
-    let load = |shape: &Shape| bpf::load_program(ProgramKind::PerfEvent, &program::emit(shape, maps));
+    let kind = if wanted.is_kretprobe { ProgramKind::Kprobe } else { ProgramKind::PerfEvent };
+    let load = |shape: &Shape| bpf::load_program(kind, &program::emit(shape, maps));
     // Lockdown takes away kernel reads, and a kernel without BTF cannot find user registers.
     let lesser = [(false, true), (true, false), (false, false)];
     let mut fallbacks = lesser.into_iter().map(|(reads_kernel, finds_user_registers)| {

@@ -19,6 +19,7 @@ fn a_program_that_the_kernel_refuses_leaks_no_cell() {
         filter: Some(Filter { condition: Some(Term::Const(1)), changed_only: false, own_bits: None }),
         value: Some(ValueId::of(WatchId(1), SpaceId(1), slot.addr, None)),
         loads: Vec::new(),
+        is_kretprobe: false,
     });
     let (context, thread, free) = (Context::Thread(Tid(0)), ThreadInfo::default(), recorder.cells.free());
     let insertion = Insertion {

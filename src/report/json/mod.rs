@@ -6,7 +6,7 @@ mod summary;
 use super::stacks::StackCache;
 use crate::model::{
     AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, HeapObject, Hit, Mode, Origin,
-    Placed, Record, Stack, Summary, Symbol, ThreadRow, Value, Verdict, WatchRow,
+    Placed, Record, Stack, Summary, Symbol, Task, ThreadRow, Value, Verdict, WatchRow,
 };
 use object::Object;
 use serde::Serialize;
@@ -283,6 +283,12 @@ impl JsonWriter {
         }
         if let Some(note) = &hit.note {
             object.any("note", &**note);
+        }
+        if let Some(Task { uid, ppid, parent, cgroup }) = hit.task() {
+            object.any("uid", uid);
+            object.any("ppid", ppid);
+            object.any("parent", parent);
+            object.any("cgroup", cgroup);
         }
         if let Some(heap_object) = &hit.object {
             object.raw("object", &self.object_text(heap_object));

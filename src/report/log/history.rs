@@ -98,7 +98,7 @@ impl History {
         let has_parts = self.offsets.len > 0;
         self.timeline.plot(time_ns, column, readings(line.new.filter(|_| !has_parts)));
         if let Some(written) = has_parts.then(|| line.written()).flatten() {
-            self.offsets.plot(stack.map(Stack::writer).as_deref(), written, 1);
+            self.offsets.plot(stack.map(|stack| stack.writer(line.addr())).as_deref(), written, 1);
         }
     }
 

@@ -106,6 +106,10 @@ impl<'a> Line<'a> {
         Some((addr.checked_sub(parse_address(self.addr.as_ref()?)?)?, len))
     }
 
+    pub fn addr(&self) -> Addr {
+        self.addr.as_deref().and_then(parse_address).map_or(Addr::NULL, Addr::new)
+    }
+
     /// A record of the kinds that `why` writes, as it was then.
     pub fn part_of_chain(&self, stack: &Arc<Stack>) -> Option<Record> {
         let (stack, address) =

@@ -14,7 +14,7 @@ pub use summary::live_table;
 
 use super::stacks::StackCache;
 use crate::model::{
-    Access, Backend, Change, Crash, Event, HeapObject, Hit, Record, ValueSource, plural, printable,
+    Access, Backend, Change, Crash, Event, HeapObject, Hit, Record, Task, ValueSource, plural, printable,
 };
 use place::{describe, reach, transition};
 use stack::render_stack;
@@ -158,6 +158,13 @@ impl TextWriter {
             _ => transition(label, layout, &hit.old, &hit.new, style),
         };
         let mut text = format!("\n{}  {what}   {}\n", style.strong(heading), style.faint(&self.who(hit)));
+        if let Some(Task { uid, ppid, parent, cgroup }) = hit.task() {
+            let cgroup = cgroup.as_ref().map(|path| format!(", cgroup {path}")).unwrap_or_default();
+            text += &format!(
+                "{INDENT}{}\n",
+                style.faint(&format!("uid {uid}, parent {ppid} \"{parent}\"{cgroup}"))
+            );
+        }
         text.extend(
             hit.instruction.as_ref().map(|instruction| format!("{INDENT}{}\n", style.faint(instruction))),
         );

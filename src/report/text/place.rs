@@ -10,6 +10,7 @@ pub fn describe(placed: &Placed, style: Style) -> String {
         SizeSource::Explicit => "as given",
         SizeSource::Dwarf => "size from DWARF",
         SizeSource::Btf => "size from BTF",
+        SizeSource::Sysctl => "size from the sysctl table",
         SizeSource::Elf => "size from the ELF symbol",
         SizeSource::Gap => "an estimate: the gap to the next symbol",
         SizeSource::Default => "default size",

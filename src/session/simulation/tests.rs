@@ -163,6 +163,15 @@ fn old_follows_a_shared_page_from_one_process_to_the_next() {
 }
 
 #[test]
+fn a_childs_private_page_is_not_the_one_that_its_parent_has_since_shared() {
+    let (write, request) = (Action::Write(SHAREABLE), Request { place: Place::At(SHAREABLE), ..TRACE });
+    let script = [(0, Action::Fork), (0, Action::MapShared), (0, WRITE), (0, WRITE), (1, write)];
+    for Outcome { hits, summary, .. } in in_many_orders(&[SAMPLE], request, &script) {
+        assert_eq!((hits.len(), summary.changes), (1, 0));
+    }
+}
+
+#[test]
 fn no_value_is_carried_across_a_lost_trap() {
     let script = [(0, WRITE), (0, Action::FillRing), (0, WRITE), (0, WRITE)];
     for Outcome { hits, summary, .. } in in_many_orders(&[BPF], TRACE, &script) {

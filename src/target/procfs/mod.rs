@@ -145,6 +145,11 @@ pub fn sysctl(name: &str) -> Option<i64> {
     read(&format!("/proc/sys/{}", name.replace('.', "/")))?.trim().parse().ok()
 }
 
+/// perf's number for a type of event that has no fixed one, such as `uprobe`.
+pub fn event_kind(name: &str) -> Option<u32> {
+    std::fs::read_to_string(format!("/sys/bus/event_source/devices/{name}/type")).ok()?.trim().parse().ok()
+}
+
 pub fn is_locked_down() -> bool {
     read("/sys/kernel/security/lockdown").is_some_and(|modes| modes.contains("[confidentiality]"))
 }

@@ -31,13 +31,14 @@ impl Environment for AtHook<'_> {
             }
             Input::AtEntry(number) => self.at_entry?.general.get(usize::from(number)).copied(),
             Input::Object => Some(self.object.get()),
+            Input::Current => trap.current.map(Addr::get),
             Input::Nth => Some(self.nth),
             Input::CpuOffset | Input::Variable { .. } | Input::Hits(_) => None,
         }
     }
 
     fn load(&self, addr: Addr, len: u8) -> Option<u128> {
-        self.memory.number(addr, len)
+        self.trap.loaded(addr).or_else(|| self.memory.number(addr, len))
     }
 }
 
@@ -46,10 +47,19 @@ impl<'a> AtHook<'a> {
         Self { trap, memory, threads, frame: None, at_entry: None, nth: 0, object: Addr::NULL }
     }
 
-    /// `None` for a null pointer, and for an error code in its place. Without a size, it is its first byte.
+    /// `None` for a null pointer, and for an error code in its place.
+    pub fn address(&self, term: &Term) -> Option<Addr> {
+        const MAX_ERRNO: u64 = 4095;
+        let addr = term.address(self)?;
+        match self.trap.in_kernel {
+            true => Some(addr).filter(|&it| it.is_in_kernel() && it.get() < MAX_ERRNO.wrapping_neg()),
+            false => Some(arch::untagged(addr)).filter(|&it| arch::is_user_address(it)),
+        }
+    }
+
+    /// Without a size, it is its first byte.
     pub fn block(&self, block: &Block) -> Option<AddrRange> {
-        let addr =
-            block.start.address(self).map(arch::untagged).filter(|&addr| arch::is_user_address(addr))?;
+        let addr = self.address(&block.start)?;
         let len = block.size.as_ref().and_then(|size| size.evaluate(self));
         Some(AddrRange {
             addr,
@@ -66,7 +76,7 @@ impl<'a> AtHook<'a> {
     pub fn settled(&self, term: &Term) -> Term {
         let is_of_call = |input| matches!(input, Input::FrameAddress | Input::Register(_));
         term.replaced(&|part| match part {
-            Term::Input(Input::Object | Input::Nth | Input::Register(_)) => {
+            Term::Input(Input::Object | Input::Nth | Input::Register(_) | Input::AtEntry(_)) => {
                 part.evaluate(self).map(Term::Const)
             }
             // A variable in the frame is gone with the call.

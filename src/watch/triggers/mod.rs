@@ -70,8 +70,8 @@ pub enum Trigger {
         new: Option<SpaceId>,
         name: String,
     },
-    ModulesUnloaded {
-        names: Vec<String>,
+    ModulesChanged {
+        unloaded: Vec<String>,
         at_ns: u64,
     },
     /// These owners have new instances, which may be more than the slots hold. `None` is everyone.
@@ -109,11 +109,6 @@ impl Scene<'_, '_> {
     fn can(&self) -> &Capabilities {
         self.around.planner.capabilities()
     }
-
-    /// Whether the watch keeps the first address of a place behind a pointer.
-    fn is_pinned(&self, watch: WatchId) -> bool {
-        self.table.watch(watch).pin || self.can().watches_kernel
-    }
 }
 
 #[derive(Default)]
@@ -149,6 +144,7 @@ impl Trigger {
                 Purpose::Hook(Hook::ResolverReturn(watch)) => {
                     ifunc::resolver_returned(scene, space, watch, &trap)
                 }
+                Purpose::Hook(Hook::Release(watch)) => module::releasing(scene, space, watch, &trap).into(),
                 Purpose::Hook(Hook::ModuleUnload) => module::unloading(scene, &trap),
             },
             Self::CallOver(instance) => frame::end_call(scene, &instance).into(),
@@ -163,7 +159,7 @@ impl Trigger {
                 process::forked(scene, (parent, from), (child, to)).into()
             }
             Self::ProgramReplaced { old, new, name } => process::program_replaced(scene, old, new, &name),
-            Self::ModulesUnloaded { names, at_ns } => module::unloaded(scene, &names, at_ns).into(),
+            Self::ModulesChanged { unloaded, at_ns } => module::changed(scene, &unloaded, at_ns),
             Self::MakeRoom(space, owners) => wide::make_room(scene, space, &owners).into(),
             Self::Changed { whole, bytes, held } => wide::probe(scene, whole, bytes, held).into(),
             Self::Direct(change) => vec![change].into(),

@@ -1,11 +1,12 @@
-//! Kernel modules, whose watches must go before their memory is used for something else.
+//! Kernel modules and other objects of the kernel's, whose watches must go before their memory is used for something else.
 
-use super::{Effects, Scene};
+use super::{Effects, Scene, Trigger};
 use crate::arch;
-use crate::model::{Addr, Hook, Trap};
+use crate::model::{Addr, Hook, SpaceId, Trap, WatchId};
 use crate::sizer::Place;
 use crate::symbols::VMLINUX;
 use crate::target::Kernel;
+use crate::watch::change::Placement;
 use crate::watch::{Change, Ending};
 
 /// The module in whose memory a place lies.
@@ -16,12 +17,8 @@ pub(super) fn holding(kernel: &Kernel, place: &Place) -> Option<String> {
 
 /// A function that every unload passes through. Without kprobes the kernel would refuse the breakpoint.
 pub(super) fn unload_hook(kernel: &Kernel) -> Option<(Hook, Addr)> {
-    let proper = kernel
-        .modules()
-        .into_iter()
-        .next()
-        .filter(|proper| proper.own_symbol("register_kprobe").is_some())?;
-    let addr = proper.own_symbol("free_module").or_else(|| proper.own_symbol("module_arch_cleanup"))?;
+    let addr = kernel.symbol("free_module").or_else(|| kernel.symbol("module_arch_cleanup"));
+    let addr = addr.filter(|_| kernel.can_be_hooked())?;
     Some((Hook::ModuleUnload, addr))
 }
 
@@ -32,7 +29,30 @@ pub(super) fn unloading(scene: &mut Scene, trap: &Trap) -> Effects {
     unloaded(scene, &Vec::from_iter(module.map(|module| module.image.name.clone())), trap.time_ns).into()
 }
 
-pub(super) fn unloaded(scene: &Scene, names: &[String], at_ns: u64) -> Vec<Change> {
+/// The kernel is about to free the object in the hook's first argument.
+pub(super) fn releasing(scene: &Scene, space: SpaceId, watch: WatchId, trap: &Trap) -> Vec<Change> {
+    let freed = trap.registers.map(|registers| registers.addr_in(arch::ARGUMENTS[0]));
+    let owner = scene.table.resolved(space, watch).and_then(|resolved| resolved.place.owner.as_ref());
+    let disable = |name| Change::Disable {
+        watch,
+        reason: Some(format!("{name} is gone")),
+        ending: Ending::Left { at_ns: trap.time_ns },
+    };
+    Vec::from_iter(owner.filter(|owner| Some(owner.addr) == freed).map(|owner| disable(&owner.name)))
+}
+
+/// Ends the watches in the modules that have gone, and tries again those that wait for one.
+pub(super) fn changed(scene: &Scene, gone: &[String], at_ns: u64) -> Effects {
+    let mut effects = Effects::from(unloaded(scene, gone, at_ns));
+    if let Some(space) = scene.around.tasks.kernel_space() {
+        let waiting =
+            scene.table.placements(space).filter(|(_, placement)| matches!(placement, Placement::Waiting));
+        effects.then.extend(waiting.map(|(watch, _)| Trigger::PlaceAgain { space, watch }));
+    }
+    effects
+}
+
+fn unloaded(scene: &Scene, names: &[String], at_ns: u64) -> Vec<Change> {
     let placements =
         scene.around.tasks.kernel_space().into_iter().flat_map(|space| scene.table.placements(space));
     let lost = placements.filter_map(|(watch, placement)| {

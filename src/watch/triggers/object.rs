@@ -3,11 +3,11 @@
 use super::at_hook::AtHook;
 use super::open_calls::OpenCalls;
 use super::pointer::{located, unlocated};
-use super::{Effects, Scene, Trigger};
-use crate::arch;
+use super::{Effects, Scene, Surroundings, Trigger};
+use crate::explain::Accessor;
 use crate::model::{
-    Addr, AddrRange, Cover, Duty, GapKind, HeapObject, Hooked, Lifecycle, Registers, Remark, SpaceId, Stack,
-    Trap, WatchId,
+    Access, Addr, AddrRange, Cover, Duty, GapKind, HeapObject, Hooked, Lifecycle, Registers, Remark, SpaceId,
+    Stack, Trap, WatchId,
 };
 use crate::plan::Wide;
 use crate::sizer::Place;
@@ -36,9 +36,13 @@ pub(super) fn fired(
     };
     let calls = OpenCalls::of(scene, (space, watch), trap.tid, lifecycle);
     if hooked.duty.needs_return() && !at_return {
-        return calls.entered(scene, function, &registers);
+        return match lifecycle.is_in_kernel {
+            true => calls.push(function, &registers),
+            false => calls.entered(scene, function, &registers),
+        };
     }
     let (call, effects) = match at_return && trap.paired.is_none() {
+        true if lifecycle.is_in_kernel => calls.pop(),
         true => calls.arrived(scene, function, &registers),
         false => Default::default(),
     };
@@ -49,8 +53,11 @@ pub(super) fn fired(
         (Duty::Ends, ..) => event.ended(&registers),
         (Duty::Allocates, Some(paired), _) => event.allocated(&paired.at_entry),
         (Duty::Allocates, _, Some(call)) => event.allocated(&call.at_entry),
-        (Duty::Makes, Some(paired), _) => event.made(&paired.at_entry, Some(paired.nth), paired.nth - 1),
-        (Duty::Makes, _, Some(call)) => event.made(&call.at_entry, None, call.made),
+        (Duty::Makes, Some(paired), _) => {
+            event.made(Some(&paired.at_entry), Some(paired.nth), paired.nth - 1)
+        }
+        (Duty::Makes, _, Some(call)) => event.made(Some(&call.at_entry), None, call.made),
+        (Duty::Makes, ..) if lifecycle.is_in_kernel => event.made(None, None, population.census().made),
         (Duty::Makes | Duty::Allocates, None, None) => {}
     }
     event.effects
@@ -79,9 +86,18 @@ impl Event<'_, '_, '_> {
         self.effects.changes.push(Change::Population { space: self.space, watch: self.watch, change });
     }
 
-    fn stack(&mut self, registers: &Registers) -> Arc<Stack> {
-        self.scene.around.tasks.catch_up_on_mappings(self.space);
-        self.scene.around.explainers.backtrace(self.scene.around.tasks, self.space, registers)
+    fn stack(&mut self, registers: Option<&Registers>) -> Arc<Stack> {
+        let Surroundings { tasks, explainers, .. } = self.scene.around;
+        match registers.filter(|_| !self.trap.in_kernel) {
+            Some(registers) => {
+                tasks.catch_up_on_mappings(self.space);
+                explainers.backtrace(tasks, self.space, registers)
+            }
+            None => {
+                let process = tasks.space_of(self.trap.pid);
+                explainers.stack(tasks, process, self.trap, &Accessor::default(), Access::Execute)
+            }
+        }
     }
 
     fn forget(&mut self, addr: Addr) {
@@ -100,6 +116,10 @@ impl Event<'_, '_, '_> {
         let is_armed = life.watched.is_some() && life.object.freed.is_some() == self.lifecycle.after_free;
         let arm = || Trigger::ArmObject { space: self.space, watch: self.watch, life: life.clone() };
         self.effects.then.extend(is_armed.then(arm));
+        if is_armed && self.lifecycle.is_in_kernel {
+            let cause = "The kernel runs on after a call, so each object was armed a moment later";
+            self.effects.remarks.push(Remark::gap(Some(self.watch), GapKind::Moved, cause));
+        }
         self.change(PopulationChange::Set(life));
     }
 
@@ -111,9 +131,9 @@ impl Event<'_, '_, '_> {
     }
 
     /// `nth` is given if the kernel counts. Up to `made_before`, objects are older than this call.
-    fn made(&mut self, at_entry: &Registers, nth: Option<u64>, made_before: u64) {
+    fn made(&mut self, at_entry: Option<&Registers>, nth: Option<u64>, made_before: u64) {
         let (result, made) = (&self.hooked.blocks[0], self.population.census().made);
-        let Some(block) = self.at_hook(Some(at_entry)).block(result) else {
+        let Some(block) = self.at_hook(at_entry).block(result) else {
             return self.change(PopulationChange::Counted(made));
         };
         if let Some(known) = self.population.live_at(block.addr) {
@@ -138,7 +158,9 @@ impl Event<'_, '_, '_> {
 
     fn received(&mut self, site: usize, registers: &Registers) {
         let around = &mut *self.scene.around;
-        let frame = around.explainers.frame_address(around.tasks, self.space, registers);
+        let frame = (!self.trap.in_kernel)
+            .then(|| around.explainers.frame_address(around.tasks, self.space, registers))
+            .flatten();
         let (argument, made) = (&self.hooked.blocks[0], self.population.census().made);
         let Some(AddrRange { addr, .. }) = (AtHook { frame, ..self.at_hook(None) }).block(argument) else {
             return self.change(PopulationChange::Counted(made));
@@ -147,7 +169,7 @@ impl Event<'_, '_, '_> {
         if known.is_none_or(|life| life.watched.is_none()) {
             let nth = known.map_or(made + 1, |life| life.object.nth);
             let object = HeapObject { nth, addr, size: None, maker: None, born: Arc::default(), freed: None };
-            let life = self.begin(object, (site, frame), registers);
+            let life = self.begin(object, (site, frame), Some(registers));
             life.into_iter().for_each(|life| self.set(life));
         }
     }
@@ -157,17 +179,15 @@ impl Event<'_, '_, '_> {
         &mut self,
         object: HeapObject,
         (site, frame): (usize, Option<Addr>),
-        at_entry: &Registers,
+        at_entry: Option<&Registers>,
     ) -> Option<Life> {
         let (HeapObject { nth, addr, size, .. }, place, pick) =
             (&object, self.place, self.hooked.pick.as_ref());
-        let (at, template) = (
-            AtHook { frame, nth: *nth, object: *addr, ..self.at_hook(Some(at_entry)) },
-            place.sites.get(site)?,
-        );
+        let (at, template) =
+            (AtHook { frame, nth: *nth, object: *addr, ..self.at_hook(at_entry) }, place.sites.get(site)?);
         let is_picked = at.picks(pick);
-        let place_at = template.addr.address(&at).map(arch::untagged).filter(|&it| arch::is_user_address(it));
-        let behind = template.addr.base().address(&at).map(arch::untagged).filter(|it| it != addr);
+        let place_at = at.address(&template.addr);
+        let behind = at.address(template.addr.base()).filter(|it| it != addr);
         let condition = template.condition.as_ref().map(|condition| at.settled(condition));
         let watched = Watched { site, addr: place_at, behind, condition };
         let inside = place_at.filter(|_| size.is_none() && behind.is_none());
@@ -197,8 +217,10 @@ impl Event<'_, '_, '_> {
         for (life, stays_mapped) in ending {
             self.forget(life.object.addr);
             if self.lifecycle.after_free && stays_mapped && life.watched.is_some() {
-                let object =
-                    HeapObject { freed: Some(self.stack(registers)), ..HeapObject::clone(&life.object) };
+                let object = HeapObject {
+                    freed: Some(self.stack(Some(registers))),
+                    ..HeapObject::clone(&life.object)
+                };
                 self.set(Life { object: object.into(), ..life.clone() });
             }
         }

@@ -71,6 +71,23 @@ impl<'a> OpenCalls<'a> {
         (call, self.unwind_to(scene, sp, |other| !is_meant(other) && other.returns_to == now.pc_addr(), None))
     }
 
+    /// For the kernel, where every call returns, and a kretprobe tells of that.
+    pub fn push(&self, function: usize, registers: &Registers) -> Effects {
+        let (at_entry, made) = ((*registers).into(), self.made);
+        let call = OpenCall { function, at_entry, returns_to: Addr::NULL, frame: Addr::NULL, made };
+        vec![self.change(self.calls.len(), vec![call])].into()
+    }
+
+    pub fn pop(&self) -> (Option<&'a OpenCall>, Effects) {
+        let change = self.calls.len().checked_sub(1).map(|keep| self.change(keep, Vec::new()));
+        (self.calls.last(), Vec::from_iter(change).into())
+    }
+
+    fn change(&self, keep: usize, then: Vec<OpenCall>) -> Change {
+        let change = PopulationChange::Calls { tid: self.tid, keep, then };
+        Change::Population { space: self.space, watch: self.watch, change }
+    }
+
     /// Drops the calls below `frame`, and those at it that do not go on.
     fn unwind_to(
         &self,
@@ -79,7 +96,7 @@ impl<'a> OpenCalls<'a> {
         goes_on: impl Fn(&OpenCall) -> bool,
         new: Option<OpenCall>,
     ) -> Effects {
-        let Self { space, watch, tid, calls, .. } = *self;
+        let Self { watch, calls, .. } = *self;
         let keep = calls.partition_point(|call| call.frame > frame);
         let (kept, dropped): (Vec<_>, Vec<_>) =
             calls[keep..].iter().partition(|it| it.frame == frame && goes_on(it));
@@ -92,9 +109,7 @@ impl<'a> OpenCalls<'a> {
             );
             effects.remarks.push(Remark::gap(Some(watch), GapKind::Call, cause));
         }
-        let change =
-            PopulationChange::Calls { tid, keep, then: kept.into_iter().cloned().chain(new).collect() };
-        effects.changes.push(Change::Population { space, watch, change });
+        effects.changes.push(self.change(keep, kept.into_iter().cloned().chain(new).collect()));
         effects
     }
 

@@ -33,9 +33,13 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
             _ => return Err(error),
         },
     };
-    let (pinned, unload_hook) = (scene.is_pinned(watch), unload_hook(&program, &place));
+    let others: Vec<Claim> = claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
+    let other_watches = scene.table.enabled().len().saturating_sub(1);
+    let pinned = scene.table.watch(watch).pin
+        || can.watches_kernel && !admission::can_follow_in_kernel(&can, &place, &others, other_watches);
+    let unload_hook = unload_hook(&program, &place);
     match &program.kernel {
-        Some(kernel) => admission::check_in_kernel(&place, || kernel.cpu_offset(0).is_some()),
+        Some(kernel) => admission::check_in_kernel(&can, &place, || kernel.cpu_offset(0).is_some()),
         None => admission::check_in_process(
             &can,
             Claim { watch, spec, place: &place, pinned },
@@ -54,9 +58,6 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
 
     let mut remarks = Vec::new();
     if place.size_source == SizeSource::Gap {
-        let others: Vec<Claim> =
-            claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
-        let other_watches = scene.table.enabled().len().saturating_sub(1);
         remarks = admission::fit_estimate(&can, &mut place, spec.label(), &others, other_watches);
     }
     let placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
@@ -73,20 +74,38 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         placed.fits(),
         is_readable,
     ));
-    let missed_call = |cause: &String| Remark::gap(Some(watch), GapKind::Call, cause);
-    remarks.extend(place.missed_calls.iter().map(missed_call));
-    if place.lifecycle.is_some() && !again && object::has_begun(scene, space) {
-        let cause = "The objects that were made before the watch was armed were not watched";
-        remarks.push(Remark::gap(Some(watch), GapKind::Object, cause));
-    }
+    remarks.extend(first_gaps(scene, (space, watch), &place, again));
     let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
     let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
+    let release = place.owner.as_ref().map(|owner| (Hook::Release(watch), owner.release));
+    let unload_hooks = unload_hook.into_iter().chain(release).collect();
     let resolved =
-        Resolved { place: place.into(), placed: Arc::new(placed), in_library, module, unload_hook };
+        Resolved { place: place.into(), placed: Arc::new(placed), in_library, module, unload_hooks };
     let instances = first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
     let mut changes = vec![Change::Place { space, watch, placement: Placement::Resolved(resolved) }];
     changes.extend(instances.into_iter().map(|instance| Change::Begin { instance, heir_of: None }));
     Ok(Effects { changes, remarks, ..Effects::default() })
+}
+
+/// What a place is known to miss from the moment that it is placed.
+fn first_gaps(
+    scene: &mut Scene,
+    (space, watch): (SpaceId, WatchId),
+    place: &Place,
+    again: bool,
+) -> Vec<Remark> {
+    let gap = |kind, cause: &str| Remark::gap(Some(watch), kind, cause);
+    let mut gaps: Vec<Remark> = place.missed_calls.iter().map(|cause| gap(GapKind::Call, cause)).collect();
+    if place.lifecycle.is_some() && !again && object::has_begun(scene, space) {
+        gaps.push(gap(
+            GapKind::Object,
+            "The objects that were made before the watch was armed were not watched",
+        ));
+    }
+    if again && scene.can().watches_kernel {
+        gaps.push(gap(GapKind::Object, "The module was armed a moment after it had been loaded and set up"));
+    }
+    gaps
 }
 
 fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), again: bool) -> Result<Place> {
@@ -152,8 +171,10 @@ fn first_instances(
             instances.push(located(scene, instance));
         }
     }
-    if !scene.can().can_hold() && instances.iter().any(|instance| instance.range.is_none()) {
-        let is_readable = scene.around.tasks.space(space).memory().is_readable();
+    let is_readable = scene.around.tasks.space(space).memory().is_readable();
+    let is_followed =
+        scene.can().can_hold() || scene.can().watches_kernel && is_readable && !resolved.placed.pinned;
+    if !is_followed && instances.iter().any(|instance| instance.range.is_none()) {
         let why = if is_readable { "is null now" } else { "cannot be read, as under lockdown" };
         let error = Error::new(format!("a pointer on the way {why}, and here pointers cannot be followed"));
         return Err(error.with_kind(ErrorKind::Unsupported).with_hint("try again once it is set"));
@@ -164,8 +185,8 @@ fn first_instances(
 fn claims<'a>(scene: &Scene<'a, '_>, space: SpaceId) -> Vec<Claim<'a>> {
     let table = scene.table;
     let claim = |(watch, placement): (WatchId, &'a Placement)| {
-        let place = &placement.resolved()?.place;
-        Some(Claim { watch, spec: &table.watch(watch).spec, place, pinned: scene.is_pinned(watch) })
+        let Resolved { place, placed, .. } = placement.resolved()?;
+        Some(Claim { watch, spec: &table.watch(watch).spec, place, pinned: placed.pinned })
     };
     table.placements(space).filter_map(claim).collect()
 }
@@ -174,7 +195,7 @@ fn claims<'a>(scene: &Scene<'a, '_>, space: SpaceId) -> Vec<Claim<'a>> {
 pub fn check_room(scene: &Scene, space: SpaceId) -> Result<()> {
     let waits = scene.table.needs_loader(space)
         || scene.table.placements(space).any(|(_, it)| it.resolved().is_none());
-    admission::check_room(scene.can(), &claims(scene, space), waits)
+    admission::check_room(scene.can(), &claims(scene, space), waits && !scene.can().watches_kernel)
 }
 
 pub(super) fn place_again(scene: &mut Scene, space: SpaceId, watch: WatchId) -> Effects {

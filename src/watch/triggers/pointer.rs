@@ -4,8 +4,8 @@ use super::frame::{CallState, call_state, end_call};
 use super::{Effects, Scene};
 use crate::arch;
 use crate::model::{
-    Access, Addr, AddrRange, Context, Cover, Environment, Input, Instance, InstanceId, Remark, SpaceId, Term,
-    Trap, WatchId,
+    Access, Addr, AddrRange, Context, Cover, Environment, GapKind, Input, Instance, InstanceId, Remark,
+    SpaceId, Term, Trap, WatchId,
 };
 use crate::target::{AddressSpace, Memory};
 use crate::watch::change::Resolved;
@@ -38,7 +38,7 @@ pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<Addr>, Vec<
     let addr = term.address(&following).map(|addr| if kernel { addr } else { arch::untagged(addr) });
     let mut pointers = following.read.take();
     pointers.dedup();
-    let is_plausible = if kernel { arch::is_kernel_address } else { arch::is_user_address };
+    let is_plausible = if kernel { Addr::is_in_kernel } else { arch::is_user_address };
     (addr.filter(|&addr| pointers.is_empty() || is_plausible(addr)), pointers)
 }
 
@@ -93,7 +93,7 @@ pub(super) fn located(scene: &mut Scene, model: Instance) -> Instance {
     let backing = addr.and_then(|addr| scene.around.tasks.space(model.space).backing(addr));
     let mut instance = Instance { id: InstanceId::fresh(), range, pointers, backing, ..model };
     if let Some(addr) = addr
-        && scene.is_pinned(instance.watch)
+        && instance.placed.pinned
     {
         instance.term = addr.into();
         instance.pointers.clear();
@@ -125,7 +125,13 @@ pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Eff
         return Effects::default();
     }
     let mut effects = Effects::default();
-    if old.owner.is_none() && new.range.is_some() && scene.around.tasks.contexts(old.space).len() > 1 {
+    if scene.can().watches_kernel {
+        let cause = format!(
+            "The kernel runs on when `{}` moves, so its new place was armed a moment later",
+            old.placed.label
+        );
+        effects.remarks.extend(new.range.map(|_| Remark::gap(Some(old.watch), GapKind::Moved, cause)));
+    } else if old.owner.is_none() && new.range.is_some() && scene.around.tasks.contexts(old.space).len() > 1 {
         effects.remarks.push(Remark::BlindSpot(format!(
             "When `{}` moves, the thread that moved it is held, but another can touch it before it is armed.",
             old.placed.label

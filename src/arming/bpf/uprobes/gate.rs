@@ -98,9 +98,7 @@ impl Gate {
             self.word(index + 1).store(span.end().get(), SeqCst);
         }
         let (lifecycle, mut refusals) = (self.lifecycle.clone(), Vec::new());
-        for (function, hooked) in
-            lifecycle.hooked.iter().enumerate().filter(|(_, it)| it.carrier != Carrier::Register)
-        {
+        for (function, hooked) in lifecycle.hooked.iter().enumerate().filter(|(_, it)| it.has_uprobe()) {
             let is_awaited = lifecycle.is_awaited(hooked, census);
             if is_awaited && !self.probes.contains_key(&function) {
                 let probes = self.open(function, hooked).map_err(|error| refusals.push(error));

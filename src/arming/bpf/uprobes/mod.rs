@@ -11,7 +11,7 @@ use crate::arch::{self, KERNEL_WORDS};
 use crate::arming::Firing;
 use crate::arming::refusal::setup_failure;
 use crate::model::{
-    Access, AddrRange, Carrier, Census, Error, GapKind, Hook, Lifecycle, Modes, Paired, Pid, Purpose, Remark,
+    Access, AddrRange, Census, Error, GapKind, Hook, Hooked, Lifecycle, Modes, Paired, Pid, Purpose, Remark,
     Result, SpaceId, Tid, Trap, WatchId,
 };
 use crate::plan::{Assignment, Breakpoint, Response};
@@ -19,7 +19,7 @@ use crate::sys::bpf::{self, RingBuffer};
 use crate::sys::monotonic_ns;
 use crate::target::{ThreadNamer, Words, procfs};
 use gate::{Gate, Shared};
-use probe::{Interfaces, event_kind};
+use probe::Interfaces;
 use program::call;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -97,7 +97,7 @@ pub struct Uprobes {
 impl Uprobes {
     /// Whether one who may use BPF may also have uprobes.
     pub fn are_permitted() -> bool {
-        procfs::has_capability(procfs::CAP_SYS_ADMIN) && event_kind().is_some()
+        procfs::has_capability(procfs::CAP_SYS_ADMIN) && procfs::event_kind("uprobe").is_some()
     }
 
     fn gates_of(&self, space: SpaceId) -> impl Iterator<Item = (WatchId, &Gate)> {
@@ -120,9 +120,7 @@ impl Uprobes {
             self.close((space, watch));
         }
         let mut refusals = Vec::new();
-        for followed in
-            wanted.iter().filter(|it| it.lifecycle.hooked.iter().any(|it| it.carrier != Carrier::Register))
-        {
+        for followed in wanted.iter().filter(|it| it.lifecycle.hooked.iter().any(Hooked::has_uprobe)) {
             let errors =
                 anchor.map(|anchor| self.follow(space, anchor, followed).unwrap_or_else(|error| vec![error]));
             refusals.extend(errors.into_iter().flatten().map(|error| (followed.watch, error)));
@@ -233,6 +231,7 @@ fn as_breakpoint(hook: Hook, trap: &Trap) -> Assignment {
         access,
         modes,
         response,
+        is_kretprobe: false,
         capture: slot,
         filter: None,
         value: None,

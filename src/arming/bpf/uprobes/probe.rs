@@ -10,18 +10,12 @@ use nix::errno::Errno;
 use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
 
-const EVENT_KIND: &str = "/sys/bus/event_source/devices/uprobe/type";
-
 /// What this kernel has.
 #[derive(Clone, Copy)]
 pub struct Interfaces {
     event_kind: u32,
     /// Links are closed side by side. Closing an event keeps all others from being opened or closed.
     has_links: bool,
-}
-
-pub fn event_kind() -> Option<u32> {
-    std::fs::read_to_string(EVENT_KIND).ok()?.trim().parse().ok()
 }
 
 /// The first kernels with links ran a process's program only in its first thread. The change that
@@ -48,7 +42,7 @@ impl Probe {
 
 impl Interfaces {
     pub fn find() -> Option<Self> {
-        Some(Self { event_kind: event_kind()?, has_links: has_working_links() })
+        Some(Self { event_kind: procfs::event_kind("uprobe")?, has_links: has_working_links() })
     }
 
     /// Runs `code` at `addr` in the process of `anchor`, which has these mappings.

@@ -1,0 +1,160 @@
+//! Finds a task, a file, an inode, a device or a module in the kernel's own lists.
+
+use super::{Live, unexpected};
+use crate::model::{Error, ErrorKind, Result, Tid};
+use crate::spec::did_you_mean;
+use crate::target::{Cursor, procfs};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+const MAX_LISTED: usize = 12;
+/// PCI numbers its buses with one byte in each domain, and no machine has this many.
+const MAX_BUSES: usize = 1 << 16;
+
+/// The error for a `name` that is none of `known`, with the nearest of those, or else the first few.
+pub(super) fn no_such(what: &str, name: &str, mut known: Vec<String>) -> Error {
+    known.sort();
+    known.dedup();
+    let listed = || match known.len() {
+        0 => "there is none".into(),
+        1..=MAX_LISTED => format!("there are {}", known.join(", ")),
+        all => format!("there are {}, and {} more", known[..MAX_LISTED].join(", "), all - MAX_LISTED),
+    };
+    let error = Error::new(format!("there is no {what} `{name}`")).with_kind(ErrorKind::UnknownName);
+    error.with_hint(did_you_mean(name, &known).unwrap_or_else(listed))
+}
+
+fn names_in(folder: &Path) -> impl Iterator<Item = String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+}
+
+/// The one of `all` whose member `path` is `name`.
+fn named<'a>(
+    what: &str,
+    all: impl Iterator<Item = Cursor<'a>>,
+    path: &str,
+    name: &str,
+) -> Result<Cursor<'a>> {
+    let mut known = Vec::new();
+    for each in all {
+        match each.get(path).and_then(|it| it.text()) {
+            Some(own) if own == name => return Ok(each),
+            own => known.extend(own),
+        }
+    }
+    Err(no_such(what, name, known))
+}
+
+fn no_task(pid: u64) -> Error {
+    let mut pids: Vec<u64> = names_in("/proc".as_ref()).filter_map(|name| name.parse().ok()).collect();
+    pids.sort_by_key(|other| other.abs_diff(pid));
+    let near = pids.iter().take(3).map(|&pid| format!("{pid} ({})", procfs::comm(Tid(pid as i32))));
+    Error::new(format!("there is no task {pid}"))
+        .with_kind(ErrorKind::NoSuchProcess)
+        .with_hint(format!("the nearest are {}; `pidof NAME` finds one", near.collect::<Vec<_>>().join(", ")))
+}
+
+/// The number of `task` in the pid namespace that has this inode number.
+fn number_in(task: &Cursor, namespace: u64) -> Option<u64> {
+    let pid = task.get("thread_pid")?.follow()?;
+    let mut numbers =
+        (0..=pid.get("level")?.number()?.min(32)).filter_map(|level| pid.get("numbers")?.element(level));
+    numbers
+        .find(|it| it.get("ns.ns.inum").and_then(|inum| inum.number()) == Some(namespace))?
+        .get("nr")?
+        .number()
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Objects<'a>(pub Live<'a>);
+
+impl<'a> Objects<'a> {
+    /// `id` is as tripline's pid namespace numbers it.
+    pub fn task(self, id: u64) -> Result<Cursor<'a>> {
+        const ATTEMPTS: usize = 5;
+        let first = self.0.variable("init_task", "task_struct")?;
+        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
+        let walk = |pid: u64| {
+            let mut processes = first.get("tasks")?.list("task_struct", "tasks");
+            let process = processes.find(|it| number_in(it, namespace) == Some(pid))?;
+            let mut threads = process.get("signal.thread_head")?.list("task_struct", "thread_node");
+            threads.find(|it| number_in(it, namespace) == Some(id))
+        };
+        // A task that ends while the list is walked takes the way to the rest with it.
+        for _ in 0..ATTEMPTS {
+            let pid =
+                i32::try_from(id).ok().and_then(|tid| procfs::pid_of(Tid(tid))).ok_or_else(|| no_task(id))?;
+            if let Some(task) = walk(pid.0 as u64) {
+                return Ok(task);
+            }
+        }
+        Err(unexpected("task_struct"))
+    }
+
+    pub fn own_task(self) -> Result<Cursor<'a>> {
+        self.task(procfs::own_tid().0 as u64)
+    }
+
+    pub fn file(self, pid: u64, fd: u64) -> Result<Cursor<'a>> {
+        let table = self.task(pid)?.get("files.fdt");
+        let open =
+            table.filter(|it| it.get("max_fds").and_then(|most| most.number()).is_some_and(|most| fd < most));
+        open.and_then(|table| table.get("fd")?.element(fd)?.follow()).ok_or_else(|| {
+            let known = names_in(format!("/proc/{pid}/fd").as_ref()).collect();
+            no_such(&format!("file that task {pid} has open as"), &fd.to_string(), known)
+        })
+    }
+
+    /// tripline does not keep it open, which would keep its file system from being unmounted.
+    pub fn inode(self, path: &str) -> Result<Cursor<'a>> {
+        let opened = std::fs::File::options().read(true).custom_flags(libc::O_PATH).open(path);
+        let opened = opened.map_err(|error| {
+            let missing =
+                Path::new(path).ancestors().take_while(|it| !it.exists()).last().unwrap_or(path.as_ref());
+            let folder = missing.parent().unwrap_or("/".as_ref());
+            let listed = if folder.as_os_str().is_empty() { ".".as_ref() } else { folder };
+            let known = names_in(listed).map(|name| folder.join(name).to_string_lossy().into_owned());
+            match error.kind() {
+                std::io::ErrorKind::NotFound => no_such("file", &missing.to_string_lossy(), known.collect()),
+                _ => Error::new(format!("cannot open {path}: {error}")).with_hint("check the path"),
+            }
+        })?;
+        let file = self.file(procfs::own_tid().0 as u64, opened.as_raw_fd() as u64)?;
+        file.get("f_inode").and_then(|inode| inode.follow()).ok_or_else(|| unexpected("file"))
+    }
+
+    /// In tripline's network namespace.
+    pub fn netdev(self, name: &str) -> Result<Cursor<'a>> {
+        let devices =
+            self.own_task()?.get("nsproxy.net_ns.dev_base_head").ok_or_else(|| unexpected("net"))?;
+        named("network device", devices.list("net_device", "dev_list"), "name", name)
+    }
+
+    pub fn module(self, name: &str) -> Result<Cursor<'a>> {
+        let (all, name) =
+            (self.0.variable("modules", "list_head")?, name.trim_end_matches(".ko").replace('-', "_"));
+        let found = named("loaded module", all.list("module", "list"), "name", &name).map_err(|error| {
+            // A name that is near no loaded module's may be that of one which is yet to come.
+            let is_misspelt = error.hint().is_some_and(|hint| hint.starts_with("did you mean"));
+            if is_misspelt { error } else { error.with_kind(ErrorKind::UnknownOrigin) }
+        })?;
+        self.0.scope.modules(Some(&name))?.into_iter().for_each(|module| self.0.scope.found_in(module));
+        Ok(found)
+    }
+
+    /// The domain may be left out, as `lspci` does.
+    pub fn pci(self, name: &str) -> Result<Cursor<'a>> {
+        let mut buses: Vec<_> =
+            self.0.variable("pci_root_buses", "list_head")?.list("pci_bus", "node").collect();
+        let mut devices = Vec::new();
+        for _ in 0..MAX_BUSES {
+            let Some(bus) = buses.pop() else { break };
+            devices.extend(bus.get("devices").iter().flat_map(|it| it.list("pci_dev", "bus_list")));
+            buses.extend(bus.get("children").iter().flat_map(|it| it.list("pci_bus", "node")));
+        }
+        let domain = if name.matches(':').count() == 1 { "0000:" } else { "" };
+        named("PCI device", devices.into_iter(), "dev.kobj.name", &format!("{domain}{}", name.to_lowercase()))
+    }
+}

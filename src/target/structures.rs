@@ -1,0 +1,140 @@
+//! Reads the running kernel's structures by their members' names, with the layout that its BTF gives.
+
+use super::Memory;
+use crate::model::{Addr, AddrRange, Field, Kind, Pointee, Term, Type, TypeHandle, until_nul};
+use crate::symbols::Btf;
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// Nothing is locked while it is read, so a list may lead anywhere, and in a circle.
+const MAX_LIST: usize = 1 << 20;
+const MAX_TEXT: u64 = 4096;
+
+pub struct Structures {
+    btf: Rc<Btf>,
+    memory: Memory,
+    named: RefCell<FxHashMap<&'static str, Option<Arc<Type>>>>,
+}
+
+/// Something in the kernel's memory, with its type.
+#[derive(Clone)]
+pub struct Cursor<'a> {
+    structures: &'a Structures,
+    pub addr: Addr,
+    pub ty: Arc<Type>,
+}
+
+/// The offset and the type of a member, also of one inside an anonymous struct or union.
+fn member_of(ty: &Type, name: &str) -> Option<(u64, Arc<Type>)> {
+    let Kind::Record { members, .. } = &ty.kind else { return None };
+    members.iter().find_map(|member| match member.name.as_str() {
+        "" => member_of(&member.layout.ty, name).map(|(offset, ty)| (member.offset + offset, ty)),
+        own => (own == name).then(|| (member.offset, member.layout.ty.clone())),
+    })
+}
+
+impl Structures {
+    pub fn new(btf: Rc<Btf>, memory: Memory) -> Self {
+        Self { btf, memory, named: RefCell::default() }
+    }
+
+    pub fn named(&self, name: &'static str) -> Option<Arc<Type>> {
+        self.named
+            .borrow_mut()
+            .entry(name)
+            .or_insert_with(|| self.btf.named_type(Some("struct"), name))
+            .clone()
+    }
+
+    /// The `struct name` at `addr`.
+    pub fn at(&self, addr: Addr, name: &'static str) -> Option<Cursor<'_>> {
+        Some(Cursor { structures: self, addr, ty: self.named(name)? })
+    }
+
+    fn pointee(&self, ty: &Type) -> Option<Arc<Type>> {
+        match ty.kind {
+            Kind::Pointer(Pointee::Deferred(TypeHandle::Btf { id, .. })) => self.btf.type_of(id),
+            _ => None,
+        }
+    }
+
+    /// The address and the type of what `path` names in the `struct name` at `base`. Pointers on the way are followed.
+    pub fn locate(&self, base: Term, name: &'static str, path: &str) -> Option<(Term, Arc<Type>)> {
+        path.split('.').try_fold((base, self.named(name)?), |(addr, ty), member| {
+            let (addr, ty) =
+                self.pointee(&ty).map_or((addr.clone(), ty), |pointee| (addr.load_word(), pointee));
+            member_of(&ty, member).map(|(offset, ty)| (addr.plus(offset), ty))
+        })
+    }
+
+    /// The same for the value there, which is a number or a pointer.
+    pub fn value(&self, base: Term, name: &'static str, path: &str) -> Option<Term> {
+        let (addr, ty) = self.locate(base, name, path)?;
+        let field = Field { len: ty.size as u8, bits: None, signed: ty.number()?.is_signed() };
+        Some(Term::Load { addr: addr.into(), field })
+    }
+}
+
+impl<'a> Cursor<'a> {
+    /// What it points to, unless that is null.
+    pub fn follow(&self) -> Option<Self> {
+        Some(Self { addr: self.pointer()?, ty: self.structures.pointee(&self.ty)?, ..*self })
+    }
+
+    /// A member, or one of a member, as in `nsproxy.net_ns`. Pointers on the way are followed.
+    pub fn get(&self, path: &str) -> Option<Self> {
+        path.split('.').try_fold(self.clone(), |outer, member| {
+            let outer = if matches!(outer.ty.kind, Kind::Pointer(_)) { outer.follow()? } else { outer };
+            member_of(&outer.ty, member).map(|(offset, ty)| Self {
+                addr: outer.addr.wrapping_add(offset),
+                ty,
+                ..outer
+            })
+        })
+    }
+
+    /// An element of an array, or of what it points to.
+    pub fn element(&self, index: u64) -> Option<Self> {
+        let first = match &self.ty.kind {
+            Kind::Array { element, .. } => Self { ty: element.clone(), ..*self },
+            _ => self.follow()?,
+        };
+        Some(Self { addr: first.addr.wrapping_add(index.checked_mul(first.ty.size)?), ..first })
+    }
+
+    /// The `struct name` of which it is the member `path`.
+    pub fn container(&self, name: &'static str, path: &str) -> Option<Self> {
+        let offset = self.structures.at(Addr::NULL, name)?.get(path)?.addr.get();
+        self.structures.at(self.addr.wrapping_sub(offset), name)
+    }
+
+    /// For a `struct list_head`: each `struct name` that is linked to it by the member `path`.
+    pub fn list(&self, name: &'static str, path: &'a str) -> impl Iterator<Item = Self> + use<'a> {
+        let (head, next) = (self.addr, |link: &Self| link.get("next")?.follow());
+        let links = std::iter::successors(next(self), next).take_while(move |link| link.addr != head);
+        links.take(MAX_LIST).filter_map(move |link| link.container(name, path))
+    }
+
+    pub fn number(&self) -> Option<u64> {
+        Some(self.ty.number()?.wrap(self.structures.memory.number(self.addr, self.ty.size as u8)? as u64))
+    }
+
+    pub fn pointer(&self) -> Option<Addr> {
+        self.number().map(Addr::new).filter(|addr| !addr.is_null())
+    }
+
+    /// The string in an array of characters, or behind a pointer to them.
+    pub fn text(&self) -> Option<String> {
+        const PIECE: u64 = 32;
+        let (start, mut text) = (self.element(0)?.addr, Vec::new());
+        while !text.contains(&0) && (text.len() as u64) < MAX_TEXT {
+            // An aligned piece never reaches into the next page, which may not be mapped.
+            let addr = start.wrapping_add(text.len() as u64);
+            let piece = AddrRange { addr, len: PIECE - addr.misalignment(PIECE) };
+            text.extend(self.structures.memory.vector(piece)?);
+        }
+        Some(String::from_utf8_lossy(until_nul(&text)).into())
+    }
+}
