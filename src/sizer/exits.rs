@@ -39,7 +39,9 @@ pub(super) fn entrance(program: &Program, hooked: &Hooked, exits: &[Exit]) -> En
         arch::PRESERVED.contains(&number)
             || terms.clone().any(|term| term.uses(|it| it == Input::AtEntry(number)))
     };
+    // Where the return address comes in a register, it may be signed by then.
     let cheaper = || {
+        arch::LINK_REGISTER.is_none().then_some(())?;
         let code = Disassembly(module_at(program, hooked.addr)?);
         let (function, mut depth) = (code.function_with(code.part_at(hooked.addr)?), 0u64);
         for operation in function.operations().filter(|it| it.addr >= hooked.addr) {
@@ -121,6 +123,8 @@ impl<'a> Paths<'a> {
         self.code.extend(Some(function.ranges()).filter(|all| all.iter().any(|it| it.contains(addr)))?);
         for exit in function.operations().filter(|it| it.control == Control::Return) {
             self.add_exit(exit.addr, arch::RESULT_REGISTER);
+            let code = module.image.elf.as_ref().and_then(|elf| elf.bytes_at(module.linked(exit.addr)));
+            self.exits.take_if(|_| code.is_some_and(arch::is_authenticated_return));
         }
         let mut targets = Vec::new();
         for jump in function.tail_calls() {
