@@ -182,7 +182,7 @@ impl Ledger {
             hits: account.hits,
             filtered: count(Reason::Filtered),
             lost: count(Reason::Lost),
-            dismissed: named.collect(),
+            dismissed: Vec::from_iter(named.collect::<BTreeMap<_, _>>()),
             sites: account.sites.busiest_first(),
             other_sites: account.other_sites,
             ..WatchSummary::default()

@@ -92,7 +92,8 @@ mod stock {
     #[test]
     #[ignore = "runs in a guest"]
     fn a_large_kernel_place_is_scanned_and_its_next_writer_named() {
-        let script = "hostname first; sleep 1; hostname later; sleep 1";
+        let script =
+            "hostname first; until grep -q change /tmp/*/log; do sleep 0.2; done; sleep 2; hostname later";
         let ran = kernel("bpf", &["((struct uts_namespace*)&init_uts_ns)->name"], script);
         assert_eq!((ran.backends(), &ran.one("summary")["gaps"][0]["kind"]), (vec!["scan"], &json!("scan")));
         assert_has(&ran.parts("change")[0].to_string(), &["->name.nodename[0..", "first"]);

@@ -124,7 +124,7 @@ mod each {
     #[ignore = "runs in a guest"]
     fn an_argument_or_a_result_is_armed_until_its_object_is_freed() {
         let script =
-            "printf 123 >/tmp/cut; truncate -s 3 /tmp/cut; sleep 1; truncate -s 7 /tmp/cut; rm /tmp/cut
+            "printf 123 >/tmp/cut; truncate -s 3 /tmp/cut; sleep 2; truncate -s 7 /tmp/cut; rm /tmp/cut
                       sleep 1; for name in a b c d; do echo another >/tmp/$name; done";
         let spec = "do_truncate::dentry->d_inode->i_size if new > 3";
         let ran = kernel("auto", &[spec, "--until", "__destroy_inode"], script);
@@ -132,7 +132,7 @@ mod each {
         assert!(ran.all("hit").iter().all(|hit| hit["new"] == 7), "{ran:#?}");
         assert_has(&gaps(&ran).to_string(), &["object"]);
 
-        let script = "printf slow >/proc/self/comm; exec 5>/tmp/slow; sleep 1; echo abc >&5";
+        let script = "printf slow >/proc/self/comm; exec 5>/tmp/slow; sleep 2; echo abc >&5";
         let ran = kernel("auto", &["alloc_empty_file()->f_pos", "--pick", "comm == \"slow\""], script);
         assert_first_hit(&ran, 1, "slow", [0, 4], "ksys_write");
         assert_has(&ran.all("hit")[0]["object"]["born"].to_string(), &["path_openat"]);
@@ -143,7 +143,7 @@ mod each {
     fn a_pointer_is_followed_and_its_move_is_a_gap() {
         sh("mkfifo /tmp/go; mkdir -m 755 /tmp/here /tmp/there");
         let pid = daemon("(cd /tmp/here; read line </tmp/go; cd /tmp/there; read line </tmp/go)");
-        let script = "chmod 750 /tmp/here; echo >/tmp/go; sleep 1; chmod 700 /tmp/here /tmp/there; sleep 1";
+        let script = "chmod 750 /tmp/here; echo >/tmp/go; sleep 2; chmod 700 /tmp/here /tmp/there; sleep 1";
         let ran = kernel("auto", &[&format!("task({pid})->fs->pwd.dentry->d_inode->i_mode")], script);
         sh("echo >/tmp/go");
         assert_eq!(

@@ -52,6 +52,13 @@ fn a_log_with_objects_keeps_its_totals_and_its_notes() {
 }
 
 #[test]
+fn a_log_of_the_kernel_keeps_its_totals() {
+    let path = fixture("schema-1-kernel.jsonl");
+    let summary = parse_records(&std::fs::read_to_string(&path).unwrap()).pop().unwrap();
+    assert_eq!(run(&["report", "--json", &path]).one("summary")["watches"], summary["watches"]);
+}
+
+#[test]
 fn real_output_fits_the_schema_with_no_field_left_out() {
     let (scratch, stores) = (Scratch::new(), STORES.build());
     let runs = [
@@ -79,7 +86,9 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
     ];
     let mut lines: String =
         runs.iter().flat_map(|ran| &ran.records).map(|record| format!("{record}\n")).collect();
-    lines += &std::fs::read_to_string(fixture("schema-1.jsonl")).unwrap();
+    lines.extend(
+        ["schema-1.jsonl", "schema-1-kernel.jsonl"].map(|it| std::fs::read_to_string(fixture(it)).unwrap()),
+    );
     lines.extend(["moved", "scan"].map(|kind| log_with_gaps().replace("\"thread\"", &format!("\"{kind}\""))));
     if !has_feature("python3-jsonschema", "/usr/bin/python3 -c 'import jsonschema'") {
         return;

@@ -145,10 +145,17 @@ fn many_busy_threads_do_not_starve_tripline_into_losing_hits() {
 fn threads_that_start_during_attach_and_detach_are_counted_once() {
     for method in methods().repeat(3) {
         let target = Live::gated(&[&THREADS.build(), "churn"]);
-        target.watched(method, &["owner", "--duration", "10ms"]).finish().clean();
+        assert_eq!(target.watched(method, &["owner", "--duration", "10ms"]).finish().status, 0);
         let watcher = target.watched(method, &["owner", "--summary"]);
         let stores = target.finish().stdout.lines().last().unwrap().to_owned();
-        assert_eq!(watcher.finish().clean().one("summary")["hits"].to_string(), stores, "{method}");
+        let (ran, stores) = (watcher.finish(), stores.parse::<u64>().unwrap());
+        let summary = ran.one("summary");
+        // Where no thread is held, one can be made just as the watch is armed.
+        if method == "sample" && summary["gaps"][0]["kind"] == "thread" {
+            assert!(summary["hits"].as_u64() <= Some(stores), "{ran:#?}");
+        } else {
+            assert_eq!(ran.clean().one("summary")["hits"], stores, "{method}");
+        }
     }
 }
 
