@@ -168,6 +168,7 @@ fn row_at_entry() -> UnwindRow {
     let return_register = arch::LINK_REGISTER.map_or(arch::REGISTER_NAMES.len() as u16, u16::from);
     let pushed = arch::CALL_PUSHES as i64;
     UnwindRow {
+        code: FileRange { start: 0, len: 0 },
         function: FileRange { start: 0, len: 0 },
         frame_address: FrameRule::RegisterPlus(arch::STACK_POINTER.into(), pushed),
         registers: Vec::from_iter((pushed > 0).then_some((return_register, FrameRule::Saved(-pushed)))),

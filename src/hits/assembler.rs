@@ -8,7 +8,7 @@ use crate::arch;
 use crate::explain::{self, Accessor, Observation};
 use crate::model::{Access, AddrRange, Instance, SpaceId, Stack, Trap, ValueSource};
 use crate::plan::{Breakpoint, Response};
-use crate::watch::{CallState, call_state};
+use crate::watch::{CallState, call_state, is_lent};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -135,6 +135,8 @@ pub enum Standing {
     Perhaps,
     /// The trap is the return that reads it, and ends it.
     Returning,
+    /// Another variable has its bytes for now.
+    Lent,
     Gone,
 }
 
@@ -153,6 +155,7 @@ impl Standing {
             Some(None) => Self::Perhaps,
             _ if scene.tasks.find_space(instance.space).is_none() => Self::Gone,
             _ => match call_state(instance, trap, scene.tasks, scene.explainers) {
+                CallState::InProgress if is_lent(instance, trap, scene.tasks, scene.explainers) => Self::Lent,
                 CallState::InProgress => Self::There,
                 CallState::Returned => Self::Returning,
                 CallState::Over => Self::Gone,
@@ -193,6 +196,10 @@ impl Assembler {
         let range = instance.range.filter(|_| standing != Standing::Gone).ok_or(Reason::OutOfScope)?;
         let space = scene.tasks.kernel_space().unwrap_or(process);
         let accessor = match standing {
+            Standing::Lent => {
+                values.history(&instance, range, space, scene.tasks).forget();
+                return Err(Reason::OutOfScope);
+            }
             // The trap is reported where the return led, after some call.
             Standing::Returning => Accessor::default(),
             _ => scene.explainers.accessor(scene.tasks, process, &trap, &breakpoint),

@@ -215,7 +215,7 @@ impl Hits {
                     == (instance.watch, instance.range, &instance.condition)
             };
             let twin = chosen.iter().position(|(other, _)| is_twin(other));
-            if twin.is_some_and(|index| chosen[index].1 != Standing::Gone) {
+            if twin.is_some_and(|index| !matches!(chosen[index].1, Standing::Gone | Standing::Lent)) {
                 continue;
             }
             let standing = match is_judged {
@@ -325,10 +325,12 @@ impl Hits {
             let is_beside = touched.is_empty() && write.tid.is_some() && !is_counted;
             self.ledger.add(watch, Reason::Neighbour, is_beside.into());
             let request = scene.watches.table().watch(watch);
+            let is_lent =
+                !touched.is_empty() && watch::is_lent(instance, &trap, scene.tasks, scene.explainers);
             for bytes in touched {
                 self.ledger.enter(watch);
                 is_neighbour = false;
-                if is_over || is_stack_traffic(&trap, &accessor, instance, bytes) {
+                if is_over || is_lent || is_stack_traffic(&trap, &accessor, instance, bytes) {
                     self.ledger.end_as(watch, Reason::OutOfScope);
                 } else if request
                     .spec

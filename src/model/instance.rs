@@ -108,6 +108,8 @@ pub struct Call {
     pub is_return_address: bool,
     /// The place is reached through a parameter.
     pub is_of_argument: bool,
+    /// The code in which other variables have its bytes.
+    pub rivals: Vec<AddrRange>,
 }
 
 /// One such call.

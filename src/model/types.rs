@@ -94,17 +94,19 @@ pub struct Variant {
 pub struct Layout {
     pub ty: Arc<Type>,
     pub bits: Option<Bits>,
+    /// It is kept as one byte, which is 0 for the first of these values and 1 for the second.
+    pub flag: Option<[u64; 2]>,
 }
 
 impl Layout {
     pub fn byte_len(&self) -> u64 {
-        self.bits.map_or(self.ty.size, Bits::byte_len)
+        self.bits.map_or(if self.flag.is_some() { 1 } else { self.ty.size }, Bits::byte_len)
     }
 }
 
 impl From<Arc<Type>> for Layout {
     fn from(ty: Arc<Type>) -> Self {
-        Self { ty, bits: None }
+        Self { ty, bits: None, flag: None }
     }
 }
 
@@ -113,7 +115,7 @@ impl Member {
     pub fn at_bit(name: String, bit_offset: u64, width: u64, ty: Arc<Type>) -> Self {
         let shift = (bit_offset % 8) as u8;
         let bits = (1..=64).contains(&width).then_some(Bits { shift, width: width as u8 });
-        Self { name, offset: bit_offset / 8, layout: Layout { ty, bits } }
+        Self { name, offset: bit_offset / 8, layout: Layout { ty, bits, flag: None } }
     }
 }
 

@@ -42,6 +42,10 @@ impl Value {
         if !bytes.is_empty() && bytes.iter().all(Option::is_none) {
             return None;
         }
+        if let Some([unset, set]) = layout.flag {
+            let value = unset.wrapping_add(set.wrapping_sub(unset).wrapping_mul(bytes[0]?.into()));
+            return Self::try_decode(&layout.ty.clone().into(), &value.to_le_bytes().map(Some));
+        }
         let integer = |signed| integer(layout, bytes, signed);
         Some(match &layout.ty.kind {
             Kind::Bool => match integer(false)? {

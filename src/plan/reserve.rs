@@ -191,7 +191,8 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
 
 fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {
     let (addr, ty) = (placed.addr.unwrap_or(Addr::NULL), &placed.layout.ty);
-    let reach = rules.reach(addr, slots);
+    let fits = |&len: &u64| rules.count(AddrRange { addr, len }) <= slots;
+    let reach = (1..=rules.reach(addr, slots).min(placed.len)).rfind(fits).unwrap_or(1);
     let origin = origin_of(spec);
     let access = spec.access.map(|access| format!(":{}", access.letters())).unwrap_or_default();
     let label = match spec.subject {
@@ -208,7 +209,8 @@ fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) ->
                     Some((base, first)) => (base, first.parse().unwrap_or(0)),
                     None => (base.as_str(), 0),
                 };
-            vec![format!("{base}[{first}..{}]", first + reach / element.size), format!("{base}[{first}]")]
+            let count = (1..=reach / element.size).rfind(|count| fits(&(count * element.size))).unwrap_or(1);
+            vec![format!("{base}[{first}..{}]", first + count), format!("{base}[{first}]")]
         }
         _ => {
             let members = ty.visible_members().into_iter().filter(|member| {

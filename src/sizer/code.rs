@@ -3,10 +3,14 @@
 use super::Scope;
 use super::advice::ambiguous;
 use super::lookup::Found;
-use crate::arch;
+use crate::arch::{self, Control, Operation};
 use crate::model::{Addr, Call, Error, ErrorKind, Input, Result, Term, plural};
-use crate::symbols::{FileRange, FrameRule, Function, Location, SymbolKind};
-use crate::target::Loaded;
+use crate::symbols::{FileRange, FrameRule, Function, Location, SymbolKind, UnwindRow};
+use crate::target::{Disassembly, Loaded};
+use std::rc::Rc;
+
+/// Of one function's unwind table.
+const MAX_ROWS: usize = 1000;
 
 /// One copy of a function. Addresses are link-time addresses.
 pub(super) struct FunctionCopy {
@@ -38,6 +42,45 @@ impl FunctionCopy {
     pub fn body_start(&self) -> u64 {
         let debug = self.module.image.debug().filter(|_| self.inlined.is_none() && self.function().is_some());
         debug.map_or(self.entry, |debug| debug.body_start(FileRange { start: self.entry, len: self.size }))
+    }
+
+    /// An address at which the frame exists. A function may begin with a quick way out that needs none.
+    pub fn with_frame(&self) -> u64 {
+        let (image, body) = (&self.module.image, self.body_start());
+        let rule = |row: &UnwindRow| match row.frame_address {
+            FrameRule::RegisterPlus(register, offset) => Some((register, offset)),
+            _ => None,
+        };
+        let longest = image.unwind_row(body).and_then(|at_body| {
+            let first = image.unwind_row(at_body.function.start).filter(|it| rule(it) == rule(&at_body))?;
+            let next = |row: &UnwindRow| {
+                image.unwind_row(row.code.end()).filter(|it| it.function.start == row.function.start)
+            };
+            let rows = std::iter::successors(Some(first), next).take(MAX_ROWS);
+            rows.filter(|row| rule(row) != rule(&at_body)).max_by_key(|row| row.code.len)
+        });
+        longest.map_or(body, |row| row.code.start)
+    }
+
+    /// For an inlined loop that is entered in its middle: the one jump that leads there.
+    fn jump_into(&self) -> Option<u64> {
+        let (own, code) = (self.inlined.as_ref()?, Disassembly(&self.module));
+        let is_own = |addr| own.ranges.iter().any(|it| it.contains(self.module.linked(addr)));
+        let function = code.function_with(code.part_at(self.addr())?);
+        let first = function.operations().find(|it| it.addr == self.addr())?;
+        let before = function.predecessors(first.addr, &|_| true);
+        let is_padding = matches!(first.control, Control::Next) && first.effects.is_empty();
+        if before.iter().any(|it| !is_own(it.addr)) || before.is_empty() && !is_padding {
+            return None;
+        }
+        let enters = |it: &&Rc<Operation>| {
+            !is_own(it.addr)
+                && matches!(it.control, Control::Jump(Some(to)) | Control::Branch(to) if is_own(to))
+        };
+        match function.operations().filter(enters).collect::<Vec<_>>()[..] {
+            [only] if matches!(only.control, Control::Jump(_)) => Some(self.module.linked(only.addr)),
+            _ => None,
+        }
     }
 
     /// The first address at which the registers in `term` are as the body has them. In optimized code
@@ -89,6 +132,7 @@ impl FunctionCopy {
             starts_unset,
             is_return_address: false,
             is_of_argument: false,
+            rivals: Vec::new(),
         }
     }
 }
@@ -207,6 +251,7 @@ impl Scope<'_> {
             copy.module.live(match in_scope {
                 // A Go function starts again from its entry after growing its stack.
                 _ if copy.module.image.is_go() => copy.body_start(),
+                _ if let Some(jump) = copy.jump_into() => jump,
                 true => copy.parameters_ready(),
                 false => copy.entry,
             })

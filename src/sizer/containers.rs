@@ -43,6 +43,25 @@ pub(super) fn smart_pointer(object: &Object) -> Option<Object> {
     (name.starts_with("unique_ptr<") || name.starts_with("shared_ptr<")).then(|| first_pointer(object))?
 }
 
+/// Whether this is what a Go map or channel points to.
+pub(super) fn is_go_table(ty: &Type) -> bool {
+    ["hash<", "map<", "hchan<"].iter().any(|prefix| ty.name.starts_with(prefix))
+}
+
+/// Go's pointers, and Rust's references and boxes, have no arithmetic: `p[1]` is `(*p)[1]`.
+pub(super) fn indexes_its_pointee(pointer: &Type) -> bool {
+    let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| pointer.name.starts_with(prefix));
+    starts(&["*", "&", "alloc::boxed::Box<"]) && !starts(&["*const ", "*mut "])
+}
+
+/// Whether its one member is an array with the same indexes. Those of `std::bitset` are bits.
+pub(super) fn wraps_array(ty: &Type) -> bool {
+    let Kind::Record { members, .. } = &ty.kind else { return false };
+    let is_standard = ty.name.starts_with("std::");
+    matches!(&members[..], [only] if matches!(only.layout.ty.kind, Kind::Array { .. }))
+        && (!is_standard || ty.name.split('<').next().is_some_and(|name| name.ends_with("::array")))
+}
+
 impl Scope<'_> {
     /// The pointer to the first element of a vector, a slice or a string.
     pub(super) fn sequence_start(&self, object: &Object) -> Option<Object> {
@@ -58,6 +77,9 @@ impl Scope<'_> {
 
     /// Its pointer is to bytes, so the elements' type comes from its name.
     fn rust_vector_start(&self, object: &Object) -> Option<Object> {
+        if object.ty().name == "alloc::string::String" {
+            return self.rust_vector_start(&object.named_member("vec")?);
+        }
         let name =
             object.ty().name.strip_prefix("alloc::vec::Vec<")?.strip_suffix(", alloc::alloc::Global>")?;
         let (element, _) = self.type_called(None, name)?;

@@ -46,7 +46,12 @@ fn size_of_type(ty: &Type) -> Result<Object> {
 
 fn size_of(scope: &Scope, operand: &Expr) -> Result<Object> {
     let as_type = |error| {
-        let written = as_name(operand).map(|base| TypeName { base, pointers: 0, span: operand.span });
+        let written = as_name(operand).map(|base| TypeName {
+            base,
+            pointers: 0,
+            counts: Vec::new(),
+            span: operand.span,
+        });
         written.and_then(|ty| scope.named_type(&ty).ok()).map(|(ty, _)| ty).ok_or(error)
     };
     size_of_type(&*scope.clone().object(operand).map(|object| object.ty().clone()).or_else(as_type)?)
@@ -114,6 +119,13 @@ impl Scope<'_> {
             {
                 object
             }
+            // gcc's name for a vtable pointer has a dot in it.
+            ExprKind::Member { base, name: class, .. }
+                if let ExprKind::Member { base, name, .. } = &base.kind
+                    && name == "_vptr" =>
+            {
+                self.member(inner(base)?, &format!("_vptr.{class}"))
+            }
             ExprKind::Member { base, name, .. } => {
                 let is_slice = matches!(base.kind, ExprKind::Slice { .. });
                 let base = if is_slice { self.every(&inner(base)?, base, base)? } else { inner(base)? };
@@ -167,7 +179,11 @@ impl Scope<'_> {
         }
         if !global && origin.is_none() {
             let reserved = || self.reserved(name).or_else(|| self.enumerator_of_watched(name));
-            let own = || kernel::of_current(self, name).or_else(|| self.local_in_view(name));
+            let own = || {
+                kernel::of_current(self, name)
+                    .or_else(|| self.local_in_view(name))
+                    .or_else(|| self.member_in_view(name))
+            };
             if let Some(object) = reserved().map(Ok).or_else(own) {
                 return object;
             }

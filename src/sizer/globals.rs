@@ -4,6 +4,7 @@ use super::lookup::Found;
 use super::{Object, Scope};
 use crate::arch;
 use crate::model::{Addr, Error, ErrorKind, Input, Kind, Number, Result, SizeSource, Term, Type};
+use crate::spec::did_you_mean;
 use crate::symbols::{Relocation, SymbolKind};
 use crate::target::Loaded;
 use std::sync::Arc;
@@ -11,7 +12,14 @@ use std::sync::Arc;
 impl Scope<'_> {
     /// The variable or function `name`, if there is one.
     pub(super) fn global(&self, name: &str, origin: Option<&str>) -> Result<Option<Object>> {
-        match self.only(name, self.candidates(name, origin)?)? {
+        if matches!(origin, Some("got" | "got.plt")) {
+            return self.table_entry(name).map(Some);
+        }
+        let candidates = self.candidates(name, origin)?;
+        if let Some(object) = self.rearranged(name, &candidates) {
+            return object.map(Some);
+        }
+        match self.only(name, candidates)? {
             Some(found) => {
                 let is_foreign =
                     self.program.is_process() && self.program.modules.first() != Some(&found.module);
@@ -26,6 +34,36 @@ impl Scope<'_> {
             None if name == "errno" => Ok(self.errno_without_symbol(origin)),
             None => Ok(None),
         }
+    }
+
+    /// The word through which the executable reaches a library's function or variable.
+    fn table_entry(&self, name: &str) -> Result<Object> {
+        let module = self.program.modules.first().ok_or_else(|| self.unknown_name(name, None))?;
+        let entries = module.image.relocations().iter().filter_map(|(addr, relocation)| match relocation {
+            Relocation::Address(symbol) => Some((*addr, symbol)),
+            _ => None,
+        });
+        let (addr, _) = entries.clone().find(|(_, symbol)| *symbol == name).ok_or_else(|| {
+            let hint = did_you_mean(name, entries.map(|(_, symbol)| symbol));
+            Error::new(format!("the GOT of {} has no entry for `{name}`", module.image.name))
+                .with_hint(hint.unwrap_or("it has one for each function of a library that it calls".into()))
+        })?;
+        self.found_in(module);
+        Ok(Object::at(module.live(addr).into(), Type::pointer_to(Type::void()), SizeSource::Elf))
+    }
+
+    /// A static that the compiler has split up or shrunk, so that its symbols are not what the source declares.
+    fn rearranged(&self, name: &str, candidates: &[Found]) -> Option<Result<Object>> {
+        let is_static =
+            |it: &Found| it.definition.entry.kind == SymbolKind::Data && !it.definition.entry.global;
+        let Found { module, definition } = candidates
+            .first()
+            .filter(|_| self.program.kernel.is_none() && candidates.iter().all(is_static))?;
+        let debug = module.image.debug().filter(|_| module.image.describe(&definition.entry).is_none())?;
+        let addresses: Vec<u64> = candidates.iter().map(|it| it.definition.entry.addr).collect();
+        let (ty, location) = debug.rearranged(name, &addresses)?;
+        self.found_in(module);
+        Some(self.located(name, &ty, &location, module))
     }
 
     fn object_of(&self, found: &Found) -> Result<Object> {

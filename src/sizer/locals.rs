@@ -1,11 +1,12 @@
 //! Variables that live in a function's frame: `f::x` in a spec, and those in view at a stop.
 
 use super::code::FunctionCopy;
+use super::object::{Storage, fitted};
 use super::{Object, Scope};
 use crate::arch;
-use crate::model::{Addr, Call, Environment, Error, Input, Kind, Number, Result, SizeSource, Term, Type};
+use crate::model::{Addr, Call, Environment, Error, Input, Kind, Layout, Result, SizeSource, Term, Type};
 use crate::spec::did_you_mean;
-use crate::symbols::{FrameRule, Local, Location};
+use crate::symbols::{FileRange, FrameRule, Local, Location};
 use crate::target::Loaded;
 use std::sync::Arc;
 
@@ -97,28 +98,57 @@ impl Scope<'_> {
     }
 
     pub(super) fn local_object(&self, local: &Local, location: &Location, module: &Loaded) -> Result<Object> {
-        let ty = self.completed(&local.ty);
-        let fitted = |value: Term| match ty.number() {
-            Some(Number::Float32) => value.convert(Number::ADDRESS, Number::Int { bits: 32, signed: false }),
-            Some(number) if !number.is_float() => value.convert(Number::ADDRESS, number),
-            _ => value,
-        };
+        self.located(&local.name, &local.ty, location, module)
+    }
+
+    /// The variable `name`, wherever the debug information of `module` says that it is.
+    pub(super) fn located(
+        &self,
+        name: &str,
+        ty: &Arc<Type>,
+        location: &Location,
+        module: &Loaded,
+    ) -> Result<Object> {
+        let ty = self.completed(ty);
+        if let Some((addr, values)) = location.as_flag().filter(|_| ty.number().is_some()) {
+            self.note(format!("the compiler keeps `{name}` as one byte, since it has only two values"));
+            let layout = Layout { flag: Some(values), ..ty.into() };
+            return Ok(Object::new(layout, Storage::Memory(module.live(addr).into()), SizeSource::Dwarf));
+        }
+        Ok(match self.storage(name, location, module)? {
+            Storage::Computed(value) => Object::computed(fitted(value, &ty), ty),
+            storage => Object::new(ty.into(), storage, SizeSource::Dwarf),
+        })
+    }
+
+    fn storage(&self, name: &str, location: &Location, module: &Loaded) -> Result<Storage> {
         Ok(match location {
-            Location::Memory(Term::Const(addr)) => {
-                Object::at(module.live(*addr).into(), ty, SizeSource::Dwarf)
-            }
+            Location::Memory(Term::Const(addr)) => Storage::Memory(module.live(*addr).into()),
             Location::Memory(addr) if addr.uses(|input| input == Input::ThreadPointer) => {
                 let offset = addr.replaced(&|term| matches!(term, Term::Input(_)).then_some(Term::Const(0)));
-                Object::at(
-                    self.thread_local(module, offset.constant().unwrap_or(0), &local.name)?,
-                    ty,
-                    SizeSource::Dwarf,
-                )
+                Storage::Memory(self.thread_local(module, offset.constant().unwrap_or(0), name)?)
             }
-            Location::Memory(addr) => Object::at(addr.clone(), ty, SizeSource::Dwarf),
-            Location::Register(number) => Object::computed(fitted(Term::Input(Input::Register(*number))), ty),
-            Location::Value(value) => Object::computed(fitted(value.clone()), ty),
+            Location::Memory(addr) => Storage::Memory(addr.clone()),
+            Location::Register(number) => Storage::Computed(Term::Input(Input::Register(*number))),
+            Location::Value(value) => Storage::Computed(value.replaced(&|term| match term {
+                Term::Load { addr, field } => {
+                    Some(Term::Load { addr: Term::from(module.live(addr.constant()?)).into(), field: *field })
+                }
+                _ => None,
+            })),
+            Location::Pieces(pieces) => {
+                let piece = |(len, location): &(u64, Option<Location>)| {
+                    (*len, location.as_ref().and_then(|it| self.storage(name, it, module).ok()))
+                };
+                Storage::Pieces(pieces.iter().map(piece).collect())
+            }
         })
+    }
+
+    /// In a method, the member `name` of `this`.
+    pub(super) fn member_in_view(&self, name: &str) -> Option<Result<Object>> {
+        let object = self.deref(&self.local_in_view("this")?.ok()?).ok()?;
+        object.named_member(name).map(Ok)
     }
 
     /// For each copy of `function`, when its variable `name` comes to be and where.
@@ -166,13 +196,7 @@ impl Scope<'_> {
 
     fn watched_local(&self, copy: &FunctionCopy, local: &Local, indirect: bool) -> Result<(Call, Object)> {
         let (name, module, body) = (&local.name, &copy.module, copy.body_start());
-        let mut homes = local.locations.iter().filter_map(|(code, location)| match location {
-            Location::Memory(addr) => {
-                Some(by_frame_address(addr, module, code.map_or(body, |code| code.start.max(body))))
-            }
-            _ => None,
-        });
-        let home = homes.next();
+        let home = home_of(local, copy);
         let everywhere = local.locations.iter().all(|(code, _)| code.is_none());
         if let Some(at_entry) = local
             .location_at(copy.entry)
@@ -187,21 +211,66 @@ impl Scope<'_> {
         let Some(home) = home else {
             let why = match local.locations.first() {
                 Some((_, Location::Register(number))) => format!("lives in {}", register_name(*number)),
+                Some((_, Location::Pieces(_))) => "is split into pieces".into(),
                 _ => "was optimized out".into(),
             };
             let error = Error::new(format!("`{name}` {why}, so it has no address that hardware could watch"));
             return Err(error.with_hint("declare it volatile, or build the file with -O0"));
         };
-        if !everywhere {
-            self.blind_spot(format!(
-                "`{name}` is in a register for part of its life, where writes to it are not seen."
+        if local.locations.iter().any(|(_, it)| matches!(it, Location::Register(_) | Location::Pieces(_))) {
+            self.misses_calls(format!(
+                "`{name}` is in a register for part of its life, where writes to it were not seen"
             ));
+        } else if !everywhere {
+            self.blind_spot(format!("`{name}` is in memory for only part of its function."));
         }
         let hook = if indirect && local.is_parameter { body } else { copy.registers_ready(&home) };
-        let object = self.local_object(local, &Location::Memory(home), module)?;
-        let is_of_argument = indirect && local.is_parameter;
-        Ok((Call { is_of_argument, ..copy.call(hook, indirect && !local.is_parameter) }, object))
+        let rivals = if indirect { Vec::new() } else { code_of_rivals(local, &home, copy) };
+        let call = Call {
+            is_of_argument: indirect && local.is_parameter,
+            rivals: rivals.into_iter().map(|code| module.live_range(code)).collect(),
+            ..copy.call(hook, indirect && !local.is_parameter || local.has_escaped)
+        };
+        Ok((call, self.local_object(local, &Location::Memory(home), module)?))
     }
+}
+
+/// The first place in memory that `local` has, by the frame address where that can be told.
+fn home_of(local: &Local, copy: &FunctionCopy) -> Option<Term> {
+    let (code, addr) = local.locations.iter().find_map(|(code, location)| match location {
+        Location::Memory(addr) => Some((code, addr)),
+        _ => None,
+    })?;
+    if !addr.uses(|input| matches!(input, Input::Register(_))) {
+        return Some(addr.clone());
+    }
+    let pc = code.map_or_else(|| copy.with_frame(), |code| code.start.max(copy.body_start()));
+    Some(by_frame_address(addr, &copy.module, pc))
+}
+
+/// The code in which the bytes at `home` belong to another variable. Being outside its own block is not
+/// enough: some compilers start that only after the first value is stored.
+fn code_of_rivals(local: &Local, home: &Term, copy: &FunctionCopy) -> Vec<FileRange> {
+    const SOME_FRAME: u64 = 1 << 40;
+    let bytes = |home: &Term, len| {
+        let at = |term: &Term| (*term == Term::Input(Input::FrameAddress)).then_some(Term::Const(SOME_FRAME));
+        home.replaced(&at).constant().map(|start| FileRange { start, len })
+    };
+    let own_code = match &copy.inlined {
+        Some(function) if local.scope.is_empty() => &function.ranges,
+        _ => &local.scope,
+    };
+    let debug = copy.module.image.debug().filter(|_| !own_code.is_empty());
+    let Some((debug, own)) = debug.zip(bytes(home, local.ty.size)) else { return Vec::new() };
+    let shares = |other: &Local| {
+        home_of(other, copy).and_then(|home| bytes(&home, other.ty.size)).is_some_and(|it| it.overlaps(own))
+    };
+    let is_apart =
+        |other: &Local| !other.scope.iter().any(|code| own_code.iter().any(|it| it.overlaps(*code)));
+    // A parameter of an inlined function can be the very same object.
+    let mut others = debug.locals_of_frame(copy.entry);
+    others.retain(|other| !other.is_parameter && is_apart(other) && shares(other));
+    others.into_iter().flat_map(|other| other.scope).collect()
 }
 
 fn return_addresses(function: &str, copies: &[FunctionCopy]) -> Result<Vec<(Call, Object)>> {

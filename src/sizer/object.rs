@@ -28,8 +28,50 @@ pub(super) enum Storage {
     Watched(Moment, u64),
     /// Nowhere: this is its value.
     Computed(Term),
+    /// Split up. Each piece has its length, and no storage if it is optimized out.
+    Pieces(Vec<(u64, Option<Storage>)>),
     Text(Vec<u8>),
     Comm,
+}
+
+/// The low bytes of a register, as a value of type `ty`.
+pub(super) fn fitted(value: Term, ty: &Type) -> Term {
+    match ty.number() {
+        Some(Number::Float32) => value.convert(Number::ADDRESS, Number::Int { bits: 32, signed: false }),
+        Some(number) if !number.is_float() => value.convert(Number::ADDRESS, number),
+        _ => value,
+    }
+}
+
+impl Storage {
+    /// Where the `len` bytes at `offset` are, for what may not be in memory.
+    fn narrowed(&self, offset: u64, len: u64) -> Option<Self> {
+        let end = offset.checked_add(len)?;
+        match self {
+            Self::Memory(addr) => Some(Self::Memory(addr.clone().plus(offset))),
+            Self::Computed(value) if offset < 8 && end <= 8 => {
+                let bits = Term::Const(8 * offset);
+                Some(Self::Computed(Term::binary(BinaryOp::ShiftRight, Number::ADDRESS, value.clone(), bits)))
+            }
+            Self::Pieces(pieces) => {
+                let (mut inside, mut start) = (Vec::new(), 0u64);
+                for (size, storage) in pieces {
+                    let (from, to) = (offset.max(start), end.min(start.saturating_add(*size)));
+                    if from < to {
+                        let part = storage.as_ref().and_then(|it| it.narrowed(from - start, to - from));
+                        inside.push((to - from, part));
+                    }
+                    start = start.saturating_add(*size);
+                }
+                match &inside[..] {
+                    [] => None,
+                    [(size, only)] if *size == len => only.clone(),
+                    _ => Some(Self::Pieces(inside)),
+                }
+            }
+            _ => None,
+        }
+    }
 }
 
 impl Object {
@@ -88,6 +130,13 @@ impl Object {
             Storage::Watched(moment, start) => {
                 Some(Term::Watched { moment: *moment, offset: start + offset, field })
             }
+            Storage::Pieces(_) => match self.storage.narrowed(offset, field.len.into())? {
+                Storage::Memory(addr) => Some(Term::Load { addr: addr.into(), field }),
+                Storage::Computed(value) if field.bits.is_none() => {
+                    Some(value.convert(Number::ADDRESS, field.extraction().1))
+                }
+                _ => None,
+            },
             Storage::Comm if offset < 16 => {
                 let word = Term::Input(Input::CommWord(offset as u8 / 8));
                 let shifted =
@@ -104,6 +153,18 @@ impl Object {
             (Storage::Memory(addr), _) => Storage::Memory(addr.clone().plus_term(offset)),
             (Storage::Watched(moment, start), Some(offset)) => {
                 Storage::Watched(*moment, start.wrapping_add(offset))
+            }
+            (storage, Some(offset)) if let Some(part) = storage.narrowed(offset, layout.byte_len()) => {
+                match part {
+                    Storage::Computed(value) if layout.bits.is_none() => {
+                        Storage::Computed(fitted(value, &layout.ty))
+                    }
+                    Storage::Computed(_) => Storage::Pieces(vec![(layout.byte_len(), Some(part))]),
+                    part => part,
+                }
+            }
+            (Storage::Pieces(_), Some(_)) => {
+                return Err(Error::new("this part is optimized out").with_hint("build with -O0 or -Og"));
             }
             _ => {
                 let error = Error::new("this is not in memory, so a part of it cannot be taken this way");

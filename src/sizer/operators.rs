@@ -1,6 +1,6 @@
 //! C's operators and conversions, checked against the operands' types.
 
-use super::object::Storage;
+use super::object::{Storage, fitted};
 use super::{Object, Scope};
 use crate::model::{BinaryOp, Error, Field, Kind, Number, Result, Term, Type};
 use crate::spec::{Expression, UnaryOp};
@@ -35,6 +35,11 @@ impl Object {
                 Some((addr.clone(), Number::ADDRESS))
             }
             (Storage::Computed(value), _, Some(number)) => Some((value.clone(), number)),
+            (_, _, Some(number)) if let Some([unset, set]) = self.layout.flag => {
+                let step = Term::Const(set.wrapping_sub(unset));
+                let scaled = |byte| Term::binary(BinaryOp::Multiply, Number::ADDRESS, byte, step).plus(unset);
+                self.read(0, Field::unsigned(1)).map(|byte| (fitted(scaled(byte), self.ty()), number))
+            }
             (_, _, Some(number)) => {
                 let field = Field {
                     len: self.layout.byte_len() as u8,

@@ -70,6 +70,7 @@ fn entry_location(copy: &FunctionCopy, local: &Local, spills: &FxHashMap<u64, u8
         _ => local.location_at(copy.entry).cloned().filter(|location| match location {
             Location::Register(number) => usize::from(*number) < arch::REGISTER_NAMES.len(),
             Location::Value(value) | Location::Memory(value) => value.constant().is_some(),
+            Location::Pieces(_) => false,
         }),
     }
 }

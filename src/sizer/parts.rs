@@ -1,7 +1,7 @@
 //! From an object to its members, its elements, or what it points to.
 
 use super::Scope;
-use super::containers::smart_pointer;
+use super::containers::{indexes_its_pointee, is_go_table, smart_pointer, wraps_array};
 use super::object::{Object, Storage};
 use crate::model::{
     BinaryOp, Environment, Error, Every, Field, Kind, Number, Result, SizeSource, Span, Term, Type, Value,
@@ -82,8 +82,11 @@ impl Scope<'_> {
         }
         let members = base.ty().visible_members();
         // Rust numbers the fields of a tuple.
-        if let Some(member) =
-            members.iter().find(|m| m.name == name || m.name.strip_prefix("__") == Some(name))
+        let is_vtable =
+            |own: &str| own.starts_with("_vptr") && (name == "_vptr" || own.replace('$', ".") == name);
+        if let Some(member) = members
+            .iter()
+            .find(|m| m.name == name || m.name.strip_prefix("__") == Some(name) || is_vtable(&m.name))
         {
             return base.member(member);
         }
@@ -118,11 +121,21 @@ impl Scope<'_> {
     fn elements(&self, base: &Object) -> Result<(Object, Option<u64>)> {
         let (first, count) = match &base.ty().kind {
             Kind::Array { count, .. } => (self.deref(base)?, count.filter(|&count| count > 0)),
-            Kind::Pointer(_) => (self.deref(base)?, None),
-            // `std::array` and its like wrap one array.
-            Kind::Record { members, .. }
-                if members.len() == 1 && matches!(members[0].layout.ty.kind, Kind::Array { .. }) =>
-            {
+            Kind::Pointer(_) => {
+                let pointee = self.deref(base)?;
+                if is_go_table(pointee.ty()) {
+                    let error =
+                        Error::new(format!("{} is a map or a channel, whose elements move", base.describe()));
+                    return Err(
+                        error.with_hint("watch the function that changes it, or a value that it points to")
+                    );
+                }
+                if let Some(Ok(inner)) = indexes_its_pointee(base.ty()).then(|| self.elements(&pointee)) {
+                    return Ok(inner);
+                }
+                (pointee, None)
+            }
+            Kind::Record { members, .. } if wraps_array(base.ty()) => {
                 return self.elements(&base.member(&members[0])?);
             }
             _ => {

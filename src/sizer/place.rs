@@ -270,6 +270,9 @@ impl Scope<'_> {
         let Some((function, name)) = expr.root_name().and_then(|name| name.rsplit_once("::")) else {
             return Ok(Vec::new());
         };
+        let debug = || self.program.modules.first()?.image.debug();
+        let main = (function == "main").then(|| debug()?.main_function()).flatten();
+        let function = main.as_deref().unwrap_or(function);
         let indirect = self.goes_through_pointer(expr, function, name, origin);
         let locals = self.frame_variable(function, name, origin, indirect)?;
         let inside = |(call, local)| Ok((Some(call), self.object_in(expr, origin, Some(&local))?));
@@ -297,6 +300,11 @@ impl Scope<'_> {
         let (label, object) = (spec.label(), objects[0].1.clone());
         let mut sites = Vec::new();
         for (call, object) in objects {
+            if matches!(object.storage, Storage::Pieces(_)) {
+                let error =
+                    Error::new(format!("the compiler has split `{label}` up, so it has no one address"));
+                return Err(error.with_hint("watch its members one by one, or build with -O0"));
+            }
             let Storage::Memory(addr) = object.storage else {
                 let hint = match label.strip_prefix('&') {
                     Some(variable) => format!("leave the `&` out: `{variable}`"),

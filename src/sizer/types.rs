@@ -66,7 +66,9 @@ impl Scope<'_> {
                 .with_kind(ErrorKind::UnknownName)
                 .at(written.span)
         })?;
-        Ok(((0..written.pointers).fold(ty, |ty, _| Type::pointer_to(ty)), source))
+        let ty = (0..written.pointers).fold(ty, |ty, _| Type::pointer_to(ty));
+        let array = written.counts.iter().rfold(ty, |element, &count| Type::array_of(element, Some(count)));
+        Ok((if written.counts.is_empty() { array } else { Type::pointer_to(array) }, source))
     }
 
     /// A type that was only declared, replaced by its definition if any file has it.

@@ -156,19 +156,27 @@ pub struct TypeName {
     /// Without qualifiers: `unsigned long`, `struct conn`, `ns::Pool`.
     pub base: String,
     pub pointers: usize,
+    /// For a pointer to an array of that, as in `char(*)[4]`: its dimensions.
+    pub counts: Vec<u64>,
     pub span: Span,
 }
 
 impl TypeName {
     /// Whether it could not also be a variable's name.
     fn is_certain(&self) -> bool {
-        self.pointers > 0 || self.base.split(' ').next().is_some_and(|word| TYPE_WORDS.contains(&word))
+        self.pointers > 0
+            || !self.counts.is_empty()
+            || self.base.split(' ').next().is_some_and(|word| TYPE_WORDS.contains(&word))
     }
 }
 
 /// `text`, which begins at `start`, if it has the form of a type.
 fn type_name(text: &str, start: usize) -> Option<TypeName> {
-    let spaced = text.replace('*', " * ");
+    let (element, dimensions) = text.split_once("(*)").unwrap_or((text, ""));
+    let count =
+        |dimension: &str| dimension.trim().strip_prefix('[')?.trim().parse::<u32>().ok().map(u64::from);
+    let counts: Vec<u64> = dimensions.trim().split_terminator(']').map(count).collect::<Option<_>>()?;
+    let spaced = element.replace('*', " * ");
     let mut words: Vec<_> =
         spaced.split_whitespace().filter(|w| !matches!(*w, "const" | "volatile")).collect();
     let pointers = words.iter().rev().take_while(|&&word| word == "*").count();
@@ -177,11 +185,8 @@ fn type_name(text: &str, start: usize) -> Option<TypeName> {
     let plain = base.split('<').next().filter(|_| base.ends_with('>')).unwrap_or(&base);
     let well_formed =
         plain.starts_with(is_name_start) && plain.chars().all(|c| is_name_part(c) || " :.".contains(c));
-    (well_formed && pointers <= 8).then(|| TypeName {
-        base,
-        pointers,
-        span: Span::new(start, start + text.len()),
-    })
+    (well_formed && pointers + counts.len() <= 8 && counts.is_empty() == (element == text))
+        .then(|| TypeName { base, pointers, counts, span: Span::new(start, start + text.len()) })
 }
 
 /// Each operator with how tightly it binds. Longer spellings come before their prefixes.

@@ -19,6 +19,8 @@ pub enum FrameRule {
 #[derive(Clone, Debug)]
 pub struct UnwindRow {
     pub function: FileRange,
+    /// The part of the function for which the row holds.
+    pub code: FileRange,
     pub frame_address: FrameRule,
     pub registers: Vec<(u16, FrameRule)>,
     pub return_register: u16,
@@ -119,6 +121,7 @@ fn read_row<S: UnwindSection<Reader>>(
     };
     Some(UnwindRow {
         function: FileRange { start: entry.initial_address(), len: entry.len() },
+        code: FileRange { start: row.start_address(), len: row.end_address() - row.start_address() },
         frame_address: match row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => FrameRule::RegisterPlus(register.0, *offset),
             CfaRule::Expression(expression) => FrameRule::Computed(term(expression, None)?),

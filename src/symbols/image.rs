@@ -73,7 +73,9 @@ impl Image {
         }
         let soname = self.elf.as_ref().and_then(|elf| elf.soname.as_deref());
         let is_version = |rest: &str| {
+            // Python's extensions have a tag there, as in `.cpython-311-x86_64-linux-gnu.so`.
             rest.starts_with(".so")
+                || rest.starts_with('.') && rest.ends_with(".so")
                 || rest.starts_with(['.', '-']) && rest[1..].starts_with(|c: char| c.is_ascii_digit())
         };
         let fits =

@@ -99,6 +99,8 @@ fn entries<'a>(lines: &'a [Line]) -> impl Iterator<Item = Option<Entry>> + 'a {
             line.part != 0 && per_cpu.start == 0 && per_cpu.end > 0 && line.addr < text_start >> 1;
         let kind = match line.section() {
             _ if per_cpu.contains(&line.addr) || is_offset => SymbolKind::PerCpu,
+            // Where they are addresses, only their letter tells them from a module's other variables.
+            'a' if line.part != 0 && per_cpu.start != 0 && line.addr >= per_cpu.end => SymbolKind::PerCpu,
             't' => SymbolKind::Function,
             _ => SymbolKind::Data,
         };

@@ -114,6 +114,9 @@ pub fn fits_go(name: &str, wanted: &str) -> bool {
     let ends_so = |name: &str| {
         name.strip_suffix(wanted).is_some_and(|path| path.is_empty() || path.ends_with(['/', '.']))
     };
+    if name.contains('[') && !wanted.contains('[') {
+        return fits_go(&without_groups(name, '[', ']'), wanted);
+    }
     ends_so(name) || name.contains("(*") && ends_so(&name.replace("(*", "").replace(')', ""))
 }
 

@@ -18,6 +18,7 @@ mod languages;
 mod libraries;
 mod manual;
 mod objects;
+mod optimized;
 mod pages;
 mod places;
 mod portable;

@@ -114,7 +114,7 @@ impl DebugInfo {
         self.die_in(&unit, (offset - unit.start) as usize)
     }
 
-    fn die_in(&self, unit: &Rc<Unit>, offset: usize) -> Option<Die<'_>> {
+    pub(super) fn die_in(&self, unit: &Rc<Unit>, offset: usize) -> Option<Die<'_>> {
         Some(Die {
             debug: self,
             entry: self.checked(unit.unit.entry(UnitOffset(offset)))?,

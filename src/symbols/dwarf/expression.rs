@@ -4,7 +4,7 @@ use super::die::Die;
 use crate::model::{BinaryOp, Field, Input, Number, Term};
 use crate::symbols::FileRange;
 use crate::symbols::Reader;
-use gimli::{AttributeValue, Encoding, Expression, Operation};
+use gimli::{AttributeValue, Encoding, Expression, Operation, UnitOffset};
 
 /// Real expressions have a handful of operations; `dup` can double a term at each one.
 const MAX_TERM_SIZE: usize = 64;
@@ -17,6 +17,36 @@ pub enum Location {
     Register(u16),
     /// The variable has no storage, but its value can be computed.
     Value(Term),
+    /// It is split up. Each piece has its length in bytes, and no location if it is optimized out.
+    Pieces(Vec<(u64, Option<Location>)>),
+}
+
+impl Location {
+    /// clang keeps a variable that only ever has two values as one byte. Gives its address, and those values.
+    pub fn as_flag(&self) -> Option<(u64, [u64; 2])> {
+        let Self::Value(value) = self else { return None };
+        let [(addr, Field { len: 1, .. })] = value.loads()[..] else { return None };
+        let with = |byte| value.replaced(&|it| matches!(it, Term::Load { .. }).then_some(Term::Const(byte)));
+        Some((addr.constant()?, [with(0).constant()?, with(1).constant()?]))
+    }
+
+    /// Whether it, or a piece of it, starts at `addr`.
+    pub fn starts_at(&self, addr: u64) -> bool {
+        match self {
+            Self::Memory(own) => own.constant() == Some(addr),
+            Self::Pieces(pieces) => pieces.iter().flat_map(|(_, it)| it).any(|it| it.starts_at(addr)),
+            _ => self.as_flag().is_some_and(|(own, _)| own == addr),
+        }
+    }
+
+    /// For a frame base or a rule of the call frame information: the address that it stands for.
+    pub(super) fn into_term(self) -> Option<Term> {
+        match self {
+            Self::Memory(term) | Self::Value(term) => Some(term),
+            Self::Register(number) => Some(Term::Input(Input::Register(number))),
+            Self::Pieces(_) => None,
+        }
+    }
 }
 
 struct Context<'a> {
@@ -31,22 +61,20 @@ pub fn expression_term(
     encoding: Encoding,
     initial: Option<Term>,
 ) -> Option<Term> {
-    match translate(expression, &Context { encoding, die: None, frame_base: None }, initial)? {
-        Location::Memory(term) | Location::Value(term) => Some(term),
-        Location::Register(number) => Some(Term::Input(Input::Register(number))),
-    }
+    translate(expression, &Context { encoding, die: None, frame_base: None }, initial)?.into_term()
 }
 
 fn translate(expression: Expression<Reader>, context: &Context, initial: Option<Term>) -> Option<Location> {
     let mut stack: Vec<Term> = initial.into_iter().collect();
     let mut operations = expression.operations(context.encoding);
-    let mut result = None;
+    let (mut result, mut pieces) = (None, Vec::new());
     while let Some(operation) = operations.next().ok()? {
-        // Anything after a register or a finished value is a piece of a variable that was split up.
-        if result.is_some() {
-            return None;
-        }
         let term = match operation {
+            Operation::Piece { size_in_bits, bit_offset: None } if size_in_bits % 8 == 0 => {
+                pieces.push((size_in_bits / 8, result.take().or_else(|| stack.pop().map(Location::Memory))));
+                continue;
+            }
+            _ if result.is_some() => return None,
             Operation::Address { address } => Term::Const(address),
             Operation::AddressIndex { index } | Operation::ConstantIndex { index } => {
                 Term::Const(context.die?.unit_ref().address(index).ok()?)
@@ -63,6 +91,13 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
             Operation::Deref { size: size @ (1 | 2 | 4 | 8), .. } => {
                 Term::Load { addr: stack.pop()?.into(), field: Field::unsigned(size) }
             }
+            Operation::Neg => Term::binary(BinaryOp::Subtract, Number::ADDRESS, Term::Const(0), stack.pop()?),
+            Operation::Not => Term::binary(BinaryOp::BitXor, Number::ADDRESS, stack.pop()?, Term::Const(!0)),
+            Operation::Convert { base_type: UnitOffset(0) } => continue,
+            Operation::Convert { base_type } => {
+                stack.pop()?.convert(Number::ADDRESS, context.die?.integer_at(base_type)?)
+            }
+            Operation::Swap => stack.remove(stack.len().checked_sub(2)?),
             Operation::Pick { index } => stack.iter().rev().nth(index.into())?.clone(),
             Operation::Drop => {
                 stack.pop()?;
@@ -83,7 +118,8 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
         };
         stack.push(Some(term).filter(|term| term.subterms().len() <= MAX_TERM_SIZE)?);
     }
-    result.or_else(|| stack.pop().map(Location::Memory))
+    let whole = || result.or_else(|| stack.pop().map(Location::Memory));
+    if pieces.is_empty() { whole() } else { Some(Location::Pieces(pieces)) }
 }
 
 fn arithmetic(operation: &Operation<Reader>) -> Option<(BinaryOp, Number)> {
@@ -98,7 +134,13 @@ fn arithmetic(operation: &Operation<Reader>) -> Option<(BinaryOp, Number)> {
         Operation::Shr => (BinaryOp::ShiftRight, Number::ADDRESS),
         Operation::Shra => (BinaryOp::ShiftRight, Number::LONG),
         Operation::Ge => (BinaryOp::GreaterOrEqual, Number::LONG),
+        Operation::Gt => (BinaryOp::Greater, Number::LONG),
+        Operation::Le => (BinaryOp::LessOrEqual, Number::LONG),
         Operation::Lt => (BinaryOp::Less, Number::LONG),
+        Operation::Eq => (BinaryOp::Equal, Number::LONG),
+        Operation::Ne => (BinaryOp::NotEqual, Number::LONG),
+        Operation::Div => (BinaryOp::Divide, Number::LONG),
+        Operation::Mod => (BinaryOp::Remainder, Number::ADDRESS),
         _ => return None,
     })
 }
@@ -107,6 +149,14 @@ impl Die<'_> {
     /// The location of a variable that does not depend on a frame or on the program counter.
     pub fn fixed_location(&self) -> Option<Location> {
         self.locate(self.value(gimli::DW_AT_location)?.exprloc_value()?, None)
+    }
+
+    /// The type that an expression converts to, if it is an integer that a term can hold.
+    fn integer_at(&self, offset: UnitOffset) -> Option<Number> {
+        self.debug
+            .build_type(&self.debug.die_in(&self.unit, offset.0)?, 0)?
+            .number()
+            .filter(|it| !it.is_float())
     }
 
     fn locate(&self, expression: Expression<Reader>, frame_base: Option<&Term>) -> Option<Location> {

@@ -3,7 +3,7 @@
 use super::die::{Die, File, Unit};
 use super::{DebugInfo, Location, MAIN, SUPPLEMENT};
 use crate::model::{Input, SizeSource, Term, Type};
-use crate::symbols::{Entry, Reader, SymbolKind, names};
+use crate::symbols::{Entry, Machine, Reader, SymbolKind, names};
 use gimli::Section;
 use memchr::memmem;
 use std::rc::Rc;
@@ -107,8 +107,11 @@ impl DebugInfo {
                 let direct = self.units_with(main.clone(), [&[gimli::DW_OP_addr.0][..], &address].concat());
                 let indexed = self
                     .units_indexing(main.dwarf.debug_addr.reader(), address, |unit| unit.unit.addr_base.0);
+                // Elsewhere, variables are merged into one block, and each is given as an offset from that.
+                let merged = (self.machine != Machine::X86_64).then_some(name.clone()).into_iter();
+                let merged = merged.flat_map(|name| self.units_naming(&name));
                 (
-                    Box::new(distinct(direct.chain(indexed).flat_map(|u| self.full_units(u)))),
+                    Box::new(distinct(direct.chain(indexed).flat_map(|u| self.full_units(u)).chain(merged))),
                     Term::Const(symbol.addr),
                 )
             };
@@ -125,6 +128,17 @@ impl DebugInfo {
             other = other.or(is_alias.then_some(variable));
         }
         other
+    }
+
+    /// The variable `name`, if the compiler has split it up or shrunk it into the symbols at `addresses`.
+    pub fn rearranged(&self, name: &str, addresses: &[u64]) -> Option<(Arc<Type>, Location)> {
+        self.named(name, &[gimli::DW_TAG_variable]).find_map(|die| {
+            let location = die.fixed_location().filter(|it| !matches!(it, Location::Memory(_)))?;
+            addresses
+                .iter()
+                .all(|&addr| location.starts_at(addr))
+                .then_some((self.variable(&die)?.ty, location))
+        })
     }
 
     fn variable(&self, die: &Die) -> Option<Variable> {

@@ -142,9 +142,14 @@ impl DebugInfo {
     fn record_kind(&self, die: &Die, name: &str, depth: u32) -> Option<Kind> {
         let children = die.children();
         if let Some(part) = children.iter().find(|child| child.tag() == DW_TAG_variant_part) {
+            let tag = part.follow(DW_AT_discr).and_then(|tag| self.member(&tag, depth));
+            let tag_len = tag.as_ref().map_or(8, |tag| tag.layout.byte_len().clamp(1, 8));
             let variant = |variant: &Die| {
                 let member = self.member(variant.children().first()?, depth)?;
-                Some(Variant { tag: variant.number(DW_AT_discr_value), member })
+                Some(Variant {
+                    tag: discriminant(variant).map(|it| it & u64::MAX >> (64 - 8 * tag_len)),
+                    member,
+                })
             };
             let variants = part
                 .children()
@@ -152,7 +157,6 @@ impl DebugInfo {
                 .filter(|child| child.tag() == DW_TAG_variant)
                 .filter_map(variant)
                 .collect();
-            let tag = part.follow(DW_AT_discr).and_then(|tag| self.member(&tag, depth));
             return Some(Kind::Variants { tag, variants });
         }
         let stored =
@@ -228,4 +232,13 @@ fn member_offset(die: &Die) -> Option<Term> {
 
 fn element_count(range: &Die) -> Option<u64> {
     range.number(DW_AT_count).or_else(|| Some(range.number(DW_AT_upper_bound)?.wrapping_add(1)))
+}
+
+/// The low 64 bits of the tag that chooses a variant.
+fn discriminant(variant: &Die) -> Option<u64> {
+    match variant.value(DW_AT_discr_value)? {
+        AttributeValue::Block(bytes) => bytes.bytes().first_chunk().copied().map(u64::from_le_bytes),
+        AttributeValue::Data16(wide) => Some(wide as u64),
+        value => value.udata_value().or(value.sdata_value().map(i64::cast_unsigned)),
+    }
 }

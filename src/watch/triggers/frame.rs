@@ -77,6 +77,18 @@ pub fn call_state(
     }
 }
 
+/// Whether, at a trap of its own thread, the bytes of `instance` belonged to another variable of its call.
+pub fn is_lent(instance: &Instance, trap: &Trap, tasks: &Tasks, explainers: &mut Explainers) -> bool {
+    let frame = instance.frame.as_ref().filter(|it| !it.call.rivals.is_empty());
+    let registers = trap.user_context().filter(|_| instance.owner == Some(Context::Thread(trap.tid)));
+    let Some((frame, registers)) = frame.zip(registers) else { return false };
+    let unwound = explainers.unwind_held(tasks, instance.space, registers);
+    unwound.steps.iter().find(|step| step.frame_address == Some(frame.address)).is_some_and(|step| {
+        let accessor = step.pc.wrapping_sub((step.is_return || !arch::TRAPS_BEFORE_ACCESS).into());
+        frame.call.rivals.iter().any(|code| code.contains(accessor))
+    })
+}
+
 pub(super) fn end_call(scene: &Scene, instance: &Rc<Instance>) -> Vec<Change> {
     let instance = instance.whole().unwrap_or(instance);
     let (space, watch, ending) = (instance.space, instance.watch, Ending::Returned);

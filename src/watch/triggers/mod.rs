@@ -14,7 +14,7 @@ mod pointer;
 mod process;
 mod wide;
 
-pub use frame::{CallState, call_state, in_call};
+pub use frame::{CallState, call_state, in_call, is_lent};
 pub use placement::{check_room, place};
 pub use pointer::follow;
 
