@@ -4,5 +4,13 @@ set -eu
 cd "$(dirname "$0")/.."
 tests/setup.sh
 export TRIPLINE_SLOW_TESTS=1
-cargo test --locked "$@"
-[ $# -gt 0 ] || tests/commands.sh
+[ $# -eq 0 ] || exec cargo test --locked "$@"
+
+# The documented commands mostly build on one core, and the tests often wait, so they overlap.
+cargo test --locked --no-run
+tests/commands.sh &
+commands=$!
+status=0
+cargo test --locked || status=$?
+wait "$commands"
+exit "$status"

@@ -234,7 +234,7 @@ fn sizeof_and_container_of_are_those_of_c() {
         ("sizeof(state.rows) / sizeof(state.rows[0])", Value::Unsigned(3)),
         ("sizeof(head->next->limit)", Value::Unsigned(4)),
         ("container_of((int*)4112, struct node, limit)", Value::Pointer(4096)),
-        ("container_of((short*)4124, struct state, rows[1].marks)", Value::Pointer(4096)),
+        ("container_of((short*)4124, struct state, half)", Value::Pointer(4116)),
     ];
     for (text, value) in cases {
         let object = Scope::new(&program).object(&Expression::parse(text).unwrap().root).unwrap();

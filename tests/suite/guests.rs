@@ -126,22 +126,33 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     );
 }
 
-/// The kernel's own addresses are always random; those of programs are from the `echo` on.
-const STOCK: &str = "suite portable::
-                     as_user suite portable::
-                     suite --ignored in_guest::stock kernel_names::each
-                     echo 2 >/proc/sys/kernel/randomize_va_space
-                     suite portable::a_stack portable::an_ifunc
-                     suite --ignored in_guest::locked_down";
+const AS_USER: &str = "as_user suite portable::";
+const STOCK: &str = "suite --ignored in_guest::stock";
+
+/// What every stock kernel runs, and `own`. `rest` is what another guest covers too, and runs only
+/// on request. The kernel's own addresses are always random; those of programs are from the `echo` on.
+fn script(own: &[&str], rest: &[&str]) -> String {
+    let rest = if std::env::var_os("TRIPLINE_EVERY_GUEST").is_some() { rest } else { &[] };
+    let common = "suite --ignored kernel_names::each
+                  echo 2 >/proc/sys/kernel/randomize_va_space
+                  suite portable::a_stack portable::an_ifunc
+                  suite --ignored in_guest::locked_down";
+    [&["suite portable::"], own, rest, &[common]].concat().join("\n")
+}
 
 #[test]
 fn x86_64_linux_6_1() {
-    boot("amd64", "6.1", false, STOCK);
+    boot("amd64", "6.1", false, &script(&[STOCK], &[AS_USER]));
 }
 
 #[test]
 fn x86_64_linux_6_12() {
-    boot("amd64", "6.12", false, &format!("suite --ignored --nocapture kernel_names::all\n{STOCK}"));
+    boot(
+        "amd64",
+        "6.12",
+        false,
+        &script(&["suite --ignored --nocapture kernel_names::all", AS_USER], &[STOCK]),
+    );
 }
 
 #[test]
@@ -151,7 +162,7 @@ fn x86_64_linux_6_1_with_its_debug_package() {
 
 #[test]
 fn arm64_linux_6_12() {
-    boot("arm64", "6.12", false, &format!("suite --ignored in_guest::arm64\n{STOCK}"));
+    boot("arm64", "6.12", false, &script(&["suite --ignored in_guest::arm64", AS_USER], &[STOCK]));
 }
 
 #[test]
