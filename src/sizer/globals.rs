@@ -9,10 +9,15 @@ use crate::symbols::{Relocation, SymbolKind};
 use crate::target::Loaded;
 use std::sync::Arc;
 
+/// Whether `@WHERE` means the global offset table, and no file.
+pub(super) fn is_got(origin: Option<&str>) -> bool {
+    matches!(origin, Some("got" | "got.plt"))
+}
+
 impl Scope<'_> {
     /// The variable or function `name`, if there is one.
     pub(super) fn global(&self, name: &str, origin: Option<&str>) -> Result<Option<Object>> {
-        if matches!(origin, Some("got" | "got.plt")) {
+        if is_got(origin) {
             return self.table_entry(name).map(Some);
         }
         let candidates = self.candidates(name, origin)?;

@@ -2,6 +2,7 @@
 
 use super::code::{Code, is_instruction_aligned};
 use super::expression::as_name;
+use super::globals::is_got;
 use super::kernel::{self, KernelCall, Owner};
 use super::lifecycle;
 use super::locals::by_registers;
@@ -232,7 +233,7 @@ impl Scope<'_> {
     fn named_place(&self, spec: &Spec, expr: &Expr, offset: Option<i64>, in_scope: bool) -> Result<Place> {
         let object = self.object_in(expr, spec.origin(), None);
         let is_data = matches!(&object, Ok(object) if !matches!(object.ty().kind, Kind::Function));
-        if let Some(name) = as_name(expr).filter(|_| spec.may_execute() && !is_data)
+        if let Some(name) = as_name(expr).filter(|_| spec.may_execute() && !is_data && !is_got(spec.origin()))
             && let Some(code) = self.function_code(&name, spec.origin(), in_scope && offset.is_none())?
         {
             return match (code, offset) {

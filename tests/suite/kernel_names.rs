@@ -142,10 +142,10 @@ mod each {
     #[ignore = "runs in a guest"]
     fn a_pointer_is_followed_and_its_move_is_a_gap() {
         sh("mkfifo /tmp/go; mkdir -m 755 /tmp/here /tmp/there");
-        let pid = daemon("(cd /tmp/here; read line </tmp/go; cd /tmp/there; read line </tmp/go)");
+        let pid = daemon("(cd /tmp/here; read line </tmp/go; cd /tmp/there; exec sleep 600)");
         let script = "chmod 750 /tmp/here; echo >/tmp/go; sleep 2; chmod 700 /tmp/here /tmp/there; sleep 1";
         let ran = kernel("auto", &[&format!("task({pid})->fs->pwd.dentry->d_inode->i_mode")], script);
-        sh("echo >/tmp/go");
+        sh(&format!("kill {pid}"));
         assert_eq!(
             (ran.each("old"), ran.each("new")),
             (json!([0o40755, 0o40755]), json!([0o40750, 0o40700]))

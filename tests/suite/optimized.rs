@@ -78,7 +78,7 @@ fn a_got_entry_and_a_pointer_to_an_array_are_places() {
     assert!(functions(ran.all("hit").last().unwrap()).contains(&"main"), "{ran:#?}");
     let place = resolve(&["*(short(*)[3])&word", "--exe", &program]);
     assert_eq!((&place["type_name"], &place["len"]), (&json!("short[3]"), &json!(6)));
-    watch("auto", &["putz@got"], &[&program]).refused(&["no entry", "`puts`"]);
+    run(&["resolve", "putz@got", "--exe", &program]).refused(&["no entry", "`puts`"]);
 }
 
 #[test]
