@@ -10,15 +10,11 @@ const MAX_EXITS: usize = 32;
 const MAX_FUNCTIONS: usize = 64;
 const MAX_INSTRUCTION_BYTES: u64 = 16;
 
-fn module_at(program: &Program, addr: Addr) -> Option<&Loaded> {
-    program.modules.iter().find(|module| module.extent().contains(addr))
-}
-
 /// Whether a uprobe can stand at `addr`. Its thread is held only after that instruction, which
 /// therefore must not be an access that a watch could be waiting for.
 pub(super) fn can_probe(program: &Program, addr: Addr, sees_reads: bool) -> bool {
-    let first = module_at(program, addr)
-        .and_then(|it| Disassembly(it).operations(addr, MAX_INSTRUCTION_BYTES).next());
+    let first =
+        program.module_at(addr).and_then(|it| Disassembly(it).operations(addr, MAX_INSTRUCTION_BYTES).next());
     let is_harmless = |access: &arch::MemoryAccess| match access.address.map(|form| form.base) {
         Some(Some(arch::STACK_POINTER)) => true,
         Some(None) => !access.writes,
@@ -42,7 +38,7 @@ pub(super) fn entrance(program: &Program, hooked: &Hooked, exits: &[Exit]) -> En
     // Where the return address comes in a register, it may be signed by then.
     let cheaper = || {
         arch::LINK_REGISTER.is_none().then_some(())?;
-        let code = Disassembly(module_at(program, hooked.addr)?);
+        let code = Disassembly(program.module_at(hooked.addr)?);
         let (function, mut depth) = (code.function_with(code.part_at(hooked.addr)?), 0u64);
         for operation in function.operations().filter(|it| it.addr >= hooked.addr) {
             let is_joined =
@@ -118,7 +114,7 @@ impl<'a> Paths<'a> {
 
     /// Takes in the function at `addr`, and gives where its tail calls lead.
     fn visit(&mut self, addr: Addr) -> Option<Vec<Addr>> {
-        let module = module_at(self.program, addr)?;
+        let module = self.program.module_at(addr)?;
         let function = Disassembly(module).function_with(Disassembly(module).part_at(addr)?);
         self.code.extend(Some(function.ranges()).filter(|all| all.iter().any(|it| it.contains(addr)))?);
         for exit in function.operations().filter(|it| it.control == Control::Return) {
@@ -163,7 +159,7 @@ impl<'a> Paths<'a> {
         }
         // Any other word is a variable, and may lead elsewhere at the next call.
         let slot = code.slot_of(jump).filter(|&slot| code.lies_in(slot, &[".got", ".got.plt"]))?;
-        let is_bound = |&to: &Addr| module_at(self.program, to).is_some() && !code.is_stub(to);
+        let is_bound = |&to: &Addr| self.program.module_at(to).is_some() && !code.is_stub(to);
         self.program.memory.pointer(slot).filter(is_bound).or_else(|| {
             let name = code.callee_name(jump)?;
             let (module, entry) = self.program.modules.iter().find_map(|module| {

@@ -127,7 +127,7 @@ impl Scope<'_> {
     pub(super) fn module_at(&self, pc: Addr) -> Option<Loaded> {
         match &self.program.kernel {
             Some(kernel) => kernel.holding(pc, true),
-            None => self.program.modules.iter().find(|module| module.extent().contains(pc)).cloned(),
+            None => self.program.module_at(pc).cloned(),
         }
     }
 

@@ -140,6 +140,10 @@ impl Program {
         permanent.contains(&module)
     }
 
+    pub fn module_at(&self, addr: Addr) -> Option<&Loaded> {
+        self.modules.iter().find(|module| module.extent().contains(addr))
+    }
+
     /// Whether this is a running process, and not a file or the kernel.
     pub fn is_process(&self) -> bool {
         self.loader.is_some()
