@@ -99,13 +99,15 @@ impl<'a> Window<'a> {
             {
                 self.undoing.extend(UNDOING_CALLS.contains(&number).then_some(tid));
                 let buffer = buffer_of(&(number, arguments));
-                match buffer.filter(|&it| self.protection.instances_on(it).next().is_some()) {
-                    // A thread that has stopped just after a call, or is waking from that, seems to be in it still.
-                    Some(_) if known.is_none() && !procfs::is_asleep(tid) => {
-                        self.fences.doubt(tid);
-                        self.interrupt(tid);
-                    }
-                    buffer => self.readers.extend(buffer.map(|buffer| (tid, asleep, buffer))),
+                let buffer = buffer.filter(|&it| self.protection.instances_on(it).next().is_some());
+                // A thread that has stopped just after a call, or is waking from that, seems to be in it
+                // still. Without a fence, nothing would stop it again.
+                let is_doubtful = known.is_none() && (buffer.is_some() || !HAS_FENCES);
+                if is_doubtful && !(procfs::is_asleep(tid) && self.fences.look_at(tid) == Some(asleep)) {
+                    self.fences.doubt(tid);
+                    self.interrupt(tid);
+                } else {
+                    self.readers.extend(buffer.map(|buffer| (tid, asleep, buffer)));
                 }
                 if number == libc::SYS_madvise && known.is_none() {
                     self.keep_for_comparing(pages_of(AddrRange {
