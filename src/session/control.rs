@@ -137,19 +137,19 @@ impl Session {
         }
         let mut result = self.engine.arm(watches);
         // Names that were looked up in the middle of an exec are looked up again in the new program.
-        for _ in 0..EXECS_TO_OUTLAST {
-            if result.is_ok()
-                || !self.capabilities().inherits()
-                || !self.withheld(watches, Self::outlast_exec)
-            {
-                break;
-            }
-            result = self.engine.arm(watches);
+        let mut execs = 0;
+        while result.is_err()
+            && execs < EXECS_TO_OUTLAST
+            && self.capabilities().inherits()
+            && self.withheld(watches, Self::outlast_exec)
+        {
+            (result, execs) = (self.engine.arm(watches), execs + 1);
         }
+        let is_for_tracing = |kind| matches!(kind, ErrorKind::Unsupported | ErrorKind::UnknownOrigin);
         match result {
             Err(error)
                 if self.can_start_tracing()
-                    && matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::UnknownOrigin) =>
+                    && (is_for_tracing(error.kind()) || execs == EXECS_TO_OUTLAST) =>
             {
                 log::debug!("tracing starts, because otherwise: {error}");
                 self.withheld(watches, Self::start_tracing)?;

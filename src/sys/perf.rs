@@ -2,6 +2,7 @@
 
 use super::{SharedWords, new_descriptor, page_size};
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use perf_event_open_sys::{bindings, ioctls};
 use std::ffi::CStr;
 use std::io;
@@ -73,6 +74,12 @@ impl PerfEvent {
         attributes.set_inherit(1);
         Self::open_in_group(&attributes, tid, -1, self.0.as_raw_fd())
             .is_ok_and(|sibling| nix::unistd::read(&sibling.0, &mut [0; 24]) == Err(Errno::ECHILD))
+    }
+
+    /// Whether its thread and every heir have ended. It must have a ring, or write to another's.
+    pub fn has_ended(&self) -> bool {
+        let mut polled = [PollFd::new(self.as_fd(), PollFlags::empty())];
+        poll(&mut polled, PollTimeout::ZERO) == Ok(1)
     }
 
     pub fn enable(&self) -> nix::Result<()> {

@@ -16,6 +16,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 const ATTACH_PATIENCE: Duration = Duration::from_secs(3);
+const LISTING_ATTEMPTS: usize = 50;
 
 pub struct ProcessOptions {
     pub images: Images,
@@ -87,13 +88,24 @@ impl Processes {
         Ok(threads)
     }
 
-    /// Opens the side band on each thread that no record says has inherited it, until none turns up.
     fn listen_to(&mut self, pid: Pid) -> Result<Vec<(Pid, Tid)>> {
-        const ATTEMPTS: usize = 50;
+        // A thread that calls exec takes its leader's number, and so can pass for one that is covered.
+        for _ in 0..LISTING_ATTEMPTS {
+            self.cover_process(pid)?;
+            if !self.sideband.is_deaf() {
+                break;
+            }
+        }
+        self.ending.insert(pid);
+        Ok(self.living_threads(pid).into_iter().map(|tid| (pid, tid)).collect())
+    }
+
+    /// Opens the side band on each thread that no record says has inherited it, until none turns up.
+    fn cover_process(&mut self, pid: Pid) -> Result<()> {
         let listed = procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
         self.open_sideband(&listed);
         let mut covered: FxHashSet<Tid> = listed.into_iter().collect();
-        for _ in 0..ATTEMPTS {
+        for _ in 0..LISTING_ATTEMPTS {
             let mut listed = procfs::threads(pid).unwrap_or_default();
             covered.extend(self.sideband.children_so_far());
             listed.retain(|&tid| covered.insert(tid));
@@ -102,8 +114,7 @@ impl Processes {
             }
             self.sideband.cover_threads(&listed);
         }
-        self.ending.insert(pid);
-        Ok(self.living_threads(pid).into_iter().map(|tid| (pid, tid)).collect())
+        Ok(())
     }
 
     fn hold_all(&mut self, pid: Pid) {

@@ -149,6 +149,13 @@ impl Sideband {
         })
     }
 
+    /// Whether on some CPU every thread that was followed has gone, and left no heir.
+    pub fn is_deaf(&self) -> bool {
+        let is_heard =
+            |cpu| self.rings.get(cpu).is_some_and(|(_, events)| !events.iter().all(PerfEvent::has_ended));
+        self.complete && !procfs::present_cpus().iter().all(is_heard)
+    }
+
     /// Whether nothing had to be left out.
     pub fn is_complete(&self) -> bool {
         self.complete
