@@ -29,5 +29,5 @@ pub fn symbol_name(view: View, addr: Addr) -> Option<String> {
 pub fn part_name(view: View, addr: Addr) -> Option<String> {
     let (module, entry) = variable_at(view, addr)?;
     let Some((ty, _)) = module.image.describe(&entry) else { return symbol_name(view, addr) };
-    Some(Image::readable_name(&entry) + &ty.path_to(module.linked(addr) - entry.addr, 1).0)
+    Some(Image::readable_name(&entry) + &ty.path_to(module.linked(addr) - entry.addr))
 }

@@ -3,6 +3,7 @@
 
 mod accessor;
 mod blame;
+mod callers;
 mod data;
 mod explainers;
 mod frames;
@@ -16,6 +17,7 @@ mod value;
 
 pub use accessor::Accessor;
 pub use blame::{is_allocator, is_string_routine, plain_name, responsible_frames, works_for_allocator};
+pub use callers::Callers;
 pub use explainers::Explainers;
 pub use repeat::{continues, more_to_come};
 pub use unwind::{LiveFrame, Step, Unwound};

@@ -82,7 +82,7 @@ impl Explainer {
             // A compiler may reach one array of a struct from the start of another.
             let into_sibling = array.whole.as_ref().is_some_and(|(start, whole)| {
                 let offset = place.addr.wrapping_offset_from(*start);
-                offset < whole.size && whole.path_to(offset, 1).0.contains('[')
+                offset < whole.size && whole.path_to(offset).contains(['[', '('])
             });
             if array.bytes.overlaps(place) || into_sibling {
                 return None;
@@ -90,7 +90,7 @@ impl Explainer {
             let (name, offset) = (&array.name, target.addr.wrapping_offset_from(origin) as i64);
             let side = if offset < 0 { "before the start" } else { "past the end" };
             let (part, size) = match array.ty.as_deref() {
-                Some(Type { name: ty, kind: Kind::Array { element, .. }, .. }) => {
+                Some(Type { name: ty, kind: Kind::Array { element, .. }, bounds: None, .. }) => {
                     let first_byte = place.addr.max(target.addr).wrapping_offset_from(origin) as i64;
                     (format!("[{}]", first_byte.div_euclid(element.size.max(1) as i64)), ty.clone())
                 }

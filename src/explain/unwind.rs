@@ -2,7 +2,7 @@
 
 use super::{Explainer, View};
 use crate::arch;
-use crate::model::{Addr, AddrRange, Environment, Input, Registers};
+use crate::model::{Addr, AddrRange, Environment, Input, Registers, Term};
 use crate::symbols::{FileRange, FrameRule, Image, UnwindRow};
 use crate::target::Memory;
 use smallvec::SmallVec;
@@ -43,6 +43,8 @@ pub struct Unwound {
 /// How to leave the frame at one address.
 pub(super) struct Rule {
     how: How,
+    /// For a function that has called on another stack: its stack pointer on its own.
+    before_switch: Vec<Term>,
     outermost: bool,
 }
 
@@ -179,7 +181,7 @@ fn row_at_entry() -> UnwindRow {
 
 fn find_rule(view: View, step: Step) -> Rule {
     let Some(module) = view.mappings.code_at(step.code()) else {
-        return Rule { how: How::FramePointer, outermost: false };
+        return Rule { how: How::FramePointer, before_switch: Vec::new(), outermost: false };
     };
     let code = module.image.elf.as_ref().and_then(|elf| elf.bytes_at(module.linked(step.pc)));
     let how = (code.and_then(arch::signal_context_offset).map(How::SignalReturn))
@@ -199,7 +201,11 @@ fn find_rule(view: View, step: Step) -> Rule {
             .is_some_and(|row| row.function.start == module.linked(step.pc))
     };
     let outermost = outermost || how.is_none() && step.is_return && starts_function();
-    Rule { how: how.unwrap_or(How::FramePointer), outermost }
+    let stack_pointer = Term::Input(Input::Register(arch::STACK_POINTER.into()));
+    let symbol = (step.is_return && !is_library).then(|| module.symbol_at(step.code())).flatten();
+    let before_switch = symbol
+        .map_or_else(Vec::new, |it| module.image.runtime().stacks_before_switch(&it.name, &stack_pointer));
+    Rule { how: how.unwrap_or(How::FramePointer), before_switch, outermost }
 }
 
 /// The caller's registers, for a thread whose call has led to no code. `None` if a return has led there.
@@ -275,6 +281,14 @@ impl Explainer {
         for _ in 0..MAX_FRAMES {
             let mut step = Step { pc: registers.pc_addr(), is_return, frame_address: None };
             let rule = self.rule(view, step);
+            if !rule.before_switch.is_empty() {
+                let frame = Frame { registers: &registers, address: None, stack };
+                let Some(sp) = rule.before_switch.iter().find_map(|term| term.evaluate(&frame)) else {
+                    visit(step, &registers);
+                    break;
+                };
+                registers.general[usize::from(arch::STACK_POINTER)] = sp;
+            }
             let mut frame = Frame { registers: &registers, address: None, stack };
             let (caller, crosses_signal) = match &rule.how {
                 How::Table(row) => {

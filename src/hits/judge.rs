@@ -5,7 +5,7 @@ use super::assembler::Candidate;
 use super::ledger::{Ledger, Reason};
 use super::touch::{Focus, Touch, Watched, has_changed};
 use crate::arch;
-use crate::explain::{self, Observation};
+use crate::explain::{self, Callers, Observation};
 use crate::model::{Access, Addr, Bytes, Environment, Input, Instance, Moment, Trap};
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, ThreadControl};
@@ -28,6 +28,7 @@ struct AtAccess<'a> {
     instance: &'a Instance,
     /// Only if the thread is held; otherwise they have moved on.
     live: Option<(&'a Memory, &'a dyn ThreadControl)>,
+    callers: &'a Callers,
     variables: &'a Variables,
     ledger: &'a Ledger,
 }
@@ -45,7 +46,8 @@ impl Environment for AtAccess<'_> {
             }),
             Input::Current => self.trap?.current.map(Addr::get),
             Input::FrameAddress => self.instance.frame.as_ref().map(|frame| frame.address.get()),
-            Input::CpuOffset | Input::AtEntry(_) | Input::Object | Input::Nth => None,
+            Input::OfCaller(caller, datum) => self.callers.read(caller, datum),
+            Input::CpuOffset | Input::LoadBias | Input::AtEntry(_) | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.variables.read(index, number),
             Input::Hits(watch) => Some(self.ledger.hits(watch)),
         }
@@ -131,10 +133,15 @@ impl Judge {
         }
         let only_writes = access.writes() && instance.access() != Access::Read;
         let must_change = only_writes && (self.filters.changed_only || layout.bits.is_some());
+        let asked = instance.condition.as_ref().zip(trap.user_context().filter(|_| trap.held));
+        let callers = &asked.map_or_else(Callers::default, |(condition, registers)| {
+            let parts = (&mut *scene.tasks, &mut *scene.explainers);
+            Callers::for_condition(condition, (trap.tid, registers), candidate.space, parts)
+        });
         let (memory, threads) = scene.tasks.memory_and_threads(candidate.space);
         let (live, variables) = (trap.held.then_some((memory, &*threads)), scene.watches.variables());
         let holds = |watched: Watched| {
-            AtAccess { trap: Some(trap), watched, instance, live, variables, ledger }.holds()
+            AtAccess { trap: Some(trap), watched, instance, live, callers, variables, ledger }.holds()
         };
         let focus = touch
             .map(|it| it.focus(must_change, instance.condition.as_ref().map(|_| &holds as _)))
@@ -182,6 +189,7 @@ impl Judge {
                 watched: &whole_values(old, new),
                 instance,
                 live: None,
+                callers: &Callers::default(),
                 variables,
                 ledger,
             }
@@ -193,7 +201,16 @@ impl Judge {
     pub fn focus_change(touch: Touch, ledger: &Ledger, variables: &Variables) -> Result<Focus, Reason> {
         let instance = touch.instance;
         let holds = |watched: Watched| {
-            AtAccess { trap: None, watched, instance, live: None, variables, ledger }.holds()
+            AtAccess {
+                trap: None,
+                watched,
+                instance,
+                live: None,
+                callers: &Callers::default(),
+                variables,
+                ledger,
+            }
+            .holds()
         };
         touch.focus(true, instance.condition.as_ref().map(|_| &holds as _))
     }

@@ -96,7 +96,9 @@ pub fn trap(write: &PageWrite, tasks: &Tasks) -> Trap {
 
 /// Whether the writer's stack has shrunk past the call that `instance` lasts for.
 pub fn has_left_frame(instance: &Instance, trap: &Trap) -> bool {
-    let frame = instance.frame.as_ref().filter(|_| instance.owner == Some(Context::Thread(trap.tid)));
+    let is_own =
+        |frame: &&CallFrame| frame.coroutine.is_none() && instance.owner == Some(Context::Thread(trap.tid));
+    let frame = instance.frame.as_ref().filter(is_own);
     // Where the stack grows only after the call, a function's first and last instructions are at that address.
     let has_left = |(frame, registers): (&CallFrame, _)| {
         arch::stack_pointer(registers)

@@ -23,7 +23,7 @@ impl Preemptions {
                 .space(space)
                 .mappings()
                 .code_at(registers.pc_addr())
-                .is_some_and(|module| module.image.is_go())
+                .is_some_and(|module| module.image.runtime().moving_stack().is_some())
         {
             self.0.truncate(MAX_REMEMBERED);
             self.0.push_front((space, registers));

@@ -1,7 +1,8 @@
 //! Everything that a session reports.
 
 use super::{
-    Access, Addr, AddrRange, Change, Error, Extent, Hit, Layout, Method, Shape, SizeSource, Summary,
+    Access, Addr, AddrRange, Bytes, Change, Error, Extent, Hit, Layout, Method, Shape, SizeSource, Stack,
+    Summary,
 };
 use std::sync::Arc;
 
@@ -106,6 +107,20 @@ pub struct Placed {
     /// How the address varies, such as "in each thread".
     pub(crate) scope: Option<String>,
     pub(crate) notes: Vec<String>,
+    /// The callers of its writers may be on another stack, which only a held thread has kept as it was.
+    pub(crate) needs_live_stack: bool,
+    pub(crate) moved: Option<Arc<Move>>,
+}
+
+/// The write of a pointer by which a place has come to its address. It is no hit.
+#[derive(Debug)]
+pub struct Move {
+    pub pid: i32,
+    pub tid: i32,
+    pub stack: Arc<Stack>,
+    /// The value at the old address and at the new one, for a place of a few bytes.
+    pub old: Bytes,
+    pub new: Bytes,
 }
 
 impl Placed {

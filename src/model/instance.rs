@@ -1,7 +1,9 @@
 //! A watch as it stands in one address space, and the reasons that a breakpoint can have.
 
+use super::language::MovingStack;
 use super::{
-    Access, Addr, AddrRange, Bytes, Context, HeapObject, InstanceId, Modes, Placed, SpaceId, Term, WatchId,
+    Access, Addr, AddrRange, BinaryOp, Bytes, Context, HeapObject, InstanceId, Modes, Placed, SpaceId, Term,
+    WatchId,
 };
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
@@ -110,14 +112,35 @@ pub struct Call {
     pub is_of_argument: bool,
     /// The code in which other variables have its bytes.
     pub rivals: Vec<AddrRange>,
+    pub moving_stack: Option<&'static MovingStack>,
 }
 
 /// One such call.
 #[derive(Clone, Debug)]
 pub struct CallFrame {
-    /// The canonical frame address.
+    /// The canonical frame address, as it was at first.
     pub address: Addr,
     pub call: Rc<Call>,
+    pub coroutine: Option<Coroutine>,
+}
+
+/// What runs a call on a stack that can move, in one thread after another.
+#[derive(Clone, Copy, Debug)]
+pub struct Coroutine {
+    pub layout: &'static MovingStack,
+    /// The address of its control block.
+    pub block: Addr,
+    /// From the top of its stack down to the call's frame address.
+    pub depth: u64,
+}
+
+impl CallFrame {
+    /// The frame address at any time.
+    pub fn address_term(&self) -> Term {
+        self.coroutine.map_or(self.address.into(), |Coroutine { layout, block, depth }| {
+            Term::of_words(BinaryOp::Subtract, Term::from(block + layout.top).load_word(), Term::Const(depth))
+        })
+    }
 }
 
 /// The file, or the shared memory, behind an address. Private anonymous memory has none.
@@ -162,6 +185,8 @@ pub enum Hook {
         function: usize,
         at_return: bool,
     },
+    /// A library is relocated, and about to be initialized.
+    Initializer(WatchId),
     /// A call of an IFUNC resolver, and its return.
     Resolver(WatchId),
     ResolverReturn(WatchId),
@@ -194,6 +219,7 @@ impl Purpose {
             Self::Hook(
                 Hook::Entry { watch, .. }
                 | Hook::Object { watch, .. }
+                | Hook::Initializer(watch)
                 | Hook::Release(watch)
                 | Hook::Resolver(watch)
                 | Hook::ResolverReturn(watch),

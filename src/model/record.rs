@@ -17,6 +17,8 @@ pub enum Record {
         value: Value,
         /// For a `char *`: its string, and whether that is cut short.
         text: Option<(Value, bool)>,
+        /// For bytes that show as text: those after its end that are not zero, each with its index.
+        after_text: Vec<(u64, u8)>,
     },
     Watches(Vec<WatchRow>),
     Backtrace {

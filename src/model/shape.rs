@@ -1,6 +1,6 @@
 //! Which bytes of a place are watched, and what to call the ones that an access has touched.
 
-use super::{Addr, AddrRange, Kind, Layout, Type};
+use super::{Addr, AddrRange, Holder, Kind, Layout, Step, Type};
 use std::sync::Arc;
 
 /// Past this many bytes, `old` and `new` are those of the touched part.
@@ -84,8 +84,9 @@ impl Shape {
     }
 
     fn stem_of(&self, index: u64) -> String {
-        let subscripts =
-            self.indexes(index).map(|(it, index)| format!("{}[{}]", it.before, it.first + index));
+        let subscripts = self
+            .indexes(index)
+            .map(|(it, index)| format!("{}[{}]", it.before, it.first.wrapping_add(index) as i64));
         subscripts.chain([self.stem.clone()]).collect()
     }
 
@@ -175,8 +176,18 @@ impl<'a> Extent<'a> {
         let (path, range, layout) = match self.layout.bits {
             Some(_) => (String::new(), piece, self.layout.clone()),
             None => {
-                let (path, offset, ty) = holder(&self.layout.ty, first, bytes.addr - piece.addr, bytes.len);
-                (path, AddrRange { addr: piece.addr + offset, len: ty.size }, ty.into())
+                let Holder { mut path, offset, ty } =
+                    Holder::of(&self.layout.ty, bytes.addr - piece.addr, bytes.len);
+                match path.first_mut() {
+                    Some(Step::Index(index)) => *index += first,
+                    Some(Step::Range(from, to)) => (*from, *to) = (*from + first, *to + first),
+                    _ => {}
+                }
+                (
+                    self.layout.ty.spell(&path),
+                    AddrRange { addr: piece.addr + offset, len: ty.size },
+                    ty.into(),
+                )
             }
         };
         if range.len > MAX_PART_BYTES || matches!(layout.ty.kind, Kind::Untyped) && range.len > 8 {
@@ -201,30 +212,6 @@ impl<'a> Extent<'a> {
             (joined(&self.shape.stem_of(index), &path), (addr - self.piece(index).addr) as i64);
         let spec = format!("{stem}{:+}{}/{len}", start + offset, self.shape.origin);
         Part { spec: spec.into(), range, layout }
-    }
-}
-
-/// The path to the smallest member, element or slice that holds `len` bytes at `offset`, with its
-/// offset and type. If `ty` is an array, its elements are numbered from `first`.
-fn holder(ty: &Arc<Type>, first: u64, offset: u64, len: u64) -> (String, u64, Arc<Type>) {
-    let Kind::Array { element, .. } = &ty.kind else {
-        let holds = |start: u64, size: u64| start <= offset && offset - start + len <= size;
-        let mut members = ty.visible_members().into_iter();
-        let Some(member) = members.find(|it| it.layout.bits.is_none() && holds(it.offset, it.layout.ty.size))
-        else {
-            return (String::new(), 0, ty.clone());
-        };
-        let (path, start, inner) = holder(&member.layout.ty, 0, offset - member.offset, len);
-        return (format!(".{}{path}", member.name), member.offset + start, inner);
-    };
-    let size = element.size.max(1);
-    let (from, to) = (offset / size, (offset + len).div_ceil(size));
-    if to - from == 1 {
-        let (path, start, inner) = holder(element, 0, offset % size, len);
-        (format!("[{}]{path}", first + from), from * size + start, inner)
-    } else {
-        let slice = Type::array_of(element.clone(), Some(to - from));
-        (format!("[{}..{}]", first + from, first + to), from * size, slice)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Typed expressions with every name resolved. A term is a place's address or a condition;
 //! tripline evaluates it here, and the BPF emitter translates the same tree for the kernel.
 
-use super::{Addr, Bits, WatchId};
+use super::{Addr, AddrRange, Bits, Tid, WatchId};
 
 /// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,11 +56,13 @@ pub struct Field {
     pub len: u8,
     pub bits: Option<Bits>,
     pub signed: bool,
+    /// In an address: it is read again only when a pointer beside it is written, and takes no slot.
+    pub is_unwatched: bool,
 }
 
 impl Field {
     pub fn unsigned(len: u8) -> Self {
-        Self { len, bits: None, signed: false }
+        Self { len, bits: None, signed: false, is_unwatched: false }
     }
 
     /// The shift that brings the field down to bit 0, and the integer type to cut it to.
@@ -73,6 +75,32 @@ impl Field {
         let (shift, number) = self.extraction();
         number.wrap((raw >> shift) as u64)
     }
+}
+
+/// A call that is in progress, with its program counter somewhere in `code`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Caller {
+    pub code: AddrRange,
+    pub which: WhichCall,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum WhichCall {
+    /// Of the thread that asks.
+    Innermost,
+    /// The one whose variables are in view. It has yet to be replaced by the next.
+    InView,
+    /// That thread's, with this frame address.
+    At(Tid, Addr),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CallerDatum {
+    /// 0 if there is no such call.
+    Pc,
+    FrameAddress,
+    /// With the end of the code through which the compiler keeps a variable in it, even across calls.
+    Register(u16, Addr),
 }
 
 /// Something that depends on who runs, and where.
@@ -88,11 +116,15 @@ pub enum Input {
     FrameAddress,
     /// A register of that call, by DWARF number.
     Register(u16),
-    /// A register as it was when the call that is returning began.
+    /// Something that takes unwinding a stack.
+    OfCaller(Caller, CallerDatum),
+    /// A register as it was when that call began.
     AtEntry(u8),
     /// The address of the object that the place lies in, and its number.
     Object,
     Nth,
+    /// How far the file whose debug information this comes from is from its link-time address.
+    LoadBias,
     /// The distance to this CPU's copy of the kernel's per-CPU variables.
     CpuOffset,
     /// The address of the running task's `task_struct`.
@@ -213,6 +245,8 @@ pub enum Term {
         left: Box<Term>,
         right: Box<Term>,
     },
+    /// The second if the first is not zero, and otherwise the third. Only that one is evaluated.
+    Choice(Box<[Term; 3]>),
 }
 
 /// What a term is evaluated against. `None` means "not known here".
@@ -246,6 +280,20 @@ impl From<Addr> for Term {
 impl Term {
     pub fn binary(op: BinaryOp, number: Number, left: Self, right: Self) -> Self {
         Self::Binary { op, number, left: left.into(), right: right.into() }.folded()
+    }
+
+    pub fn choice(condition: Self, then: Self, otherwise: Self) -> Self {
+        Self::Choice([condition, then, otherwise].into()).folded()
+    }
+
+    /// One that never has a value.
+    pub fn unknown() -> Self {
+        Self::binary(BinaryOp::Divide, Number::ADDRESS, Self::Const(0), Self::Const(0))
+    }
+
+    /// `left` and `right` as addresses or sizes.
+    pub fn of_words(op: BinaryOp, left: Self, right: Self) -> Self {
+        Self::binary(op, Number::ADDRESS, left, right)
     }
 
     pub fn convert(self, from: Number, to: Number) -> Self {
@@ -319,6 +367,7 @@ impl Term {
             Self::Binary { op, number, left, right } => {
                 op.apply(*number, left.evaluate(env)?, right.evaluate(env)?)
             }
+            Self::Choice(terms) => terms[if terms[0].evaluate(env)? != 0 { 1 } else { 2 }].evaluate(env),
         }
     }
 
@@ -327,6 +376,7 @@ impl Term {
         let mut all = match self {
             Self::Load { addr: inner, .. } | Self::Convert { operand: inner, .. } => inner.subterms(),
             Self::Binary { left, right, .. } => [left.subterms(), right.subterms()].concat(),
+            Self::Choice(terms) => terms.iter().flat_map(Self::subterms).collect(),
             _ => Vec::new(),
         };
         all.push(self);
@@ -346,6 +396,11 @@ impl Term {
         loads
     }
 
+    /// For an address: the loads that take a slot each, since a write to one moves it.
+    pub fn pointers(&self) -> Vec<(&Self, Field)> {
+        self.loads().into_iter().filter(|(_, field)| !field.is_unwatched).collect()
+    }
+
     pub fn uses(&self, wanted: impl Fn(Input) -> bool) -> bool {
         self.subterms().iter().any(|term| matches!(term, Self::Input(input) if wanted(*input)))
     }
@@ -359,6 +414,9 @@ impl Term {
             Self::Convert { from, to, operand } => operand.replaced(replacement).convert(*from, *to),
             Self::Binary { op, number, left, right } => {
                 Self::binary(*op, *number, left.replaced(replacement), right.replaced(replacement))
+            }
+            Self::Choice(terms) => {
+                Self::Choice(terms.each_ref().map(|it| it.replaced(replacement)).into()).folded()
             }
             leaf => leaf.clone(),
         })

@@ -43,3 +43,15 @@ pub fn decode_text(bytes: &[u8]) -> String {
     };
     if text.contains('\n') { text } else { text.replace('\r', "\n") }
 }
+
+/// `name` without the bracketed groups that `open` and `close` enclose.
+pub fn without_groups(name: &str, open: char, close: char) -> String {
+    let mut depth = 0u32;
+    let outside = |&c: &char| {
+        depth += u32::from(c == open);
+        let was_outside = depth == 0;
+        depth -= u32::from(c == close && depth > 0);
+        was_outside
+    };
+    name.chars().filter(outside).collect()
+}

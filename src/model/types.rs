@@ -1,6 +1,6 @@
 //! One model of types, behind both DWARF and BTF.
 
-use super::{Bits, Number};
+use super::{Bits, Holder, Language, Number, Step, Term, language};
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -8,6 +8,37 @@ pub struct Type {
     pub name: String,
     pub size: u64,
     pub kind: Kind,
+    pub language: &'static dyn Language,
+    /// For an array whose subscripts are not C's.
+    pub bounds: Option<Bounds>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// The index of its first element.
+    pub first: i64,
+    /// How many subscripts it takes at once. Its own is the last, and the others are its elements'.
+    pub rank: usize,
+}
+
+/// The record through which an array is reached whose place and bounds are known only at run time.
+/// In its terms, `Input::Object` is the record's own address.
+#[derive(Clone, Debug)]
+pub struct Descriptor {
+    pub element: Arc<Type>,
+    pub data: Term,
+    /// In the order of the subscripts.
+    pub dimensions: Vec<Dimension>,
+    /// It owns its elements, so they have no gaps between them.
+    pub is_allocatable: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Dimension {
+    pub lower: Term,
+    pub upper: Term,
+    /// In bytes.
+    pub stride: Term,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +70,7 @@ pub enum Kind {
         element: Arc<Type>,
         count: Option<u64>,
     },
+    Described(Arc<Descriptor>),
     Record {
         members: Vec<Member>,
         virtual_bases: Vec<VirtualBase>,
@@ -121,7 +153,7 @@ impl Member {
 
 impl Type {
     pub fn new(name: impl Into<String>, size: u64, kind: Kind) -> Arc<Self> {
-        Arc::new(Self { name: name.into(), size, kind })
+        Arc::new(Self { name: name.into(), size, kind, language: &language::C, bounds: None })
     }
 
     pub fn untyped(size: u64) -> Arc<Self> {
@@ -133,7 +165,7 @@ impl Type {
     }
 
     pub fn renamed(&self, name: impl Into<String>) -> Arc<Self> {
-        Self::new(name, self.size, self.kind.clone())
+        Arc::new(Self { name: name.into(), ..self.clone() })
     }
 
     pub fn pointer_name(target: &str) -> String {
@@ -149,6 +181,44 @@ impl Type {
         let (base, inner) = element.name.split_at(inner.unwrap_or(element.name.len()));
         let name = format!("{base}[{}]{inner}", count.map(|n| n.to_string()).unwrap_or_default());
         Self::new(name, element.size.saturating_mul(count.unwrap_or(0)), Kind::Array { element, count })
+    }
+
+    /// An array of `element` in `language`, whose subscript comes after those of `rank - 1` inner ones.
+    pub fn bounded(
+        language: &'static dyn Language,
+        element: Arc<Self>,
+        bounds: Bounds,
+        count: Option<u64>,
+    ) -> Arc<Self> {
+        let own = match (bounds.first, count) {
+            (_, None) => "*".into(),
+            (1, Some(count)) => count.to_string(),
+            (first, Some(count)) => format!("{first}:{}", first.wrapping_add(count as i64).wrapping_sub(1)),
+        };
+        let name = match element.name.strip_suffix(')').filter(|_| bounds.rank > 1) {
+            Some(inner) => format!("{inner},{own})"),
+            None => format!("{} ({own})", element.name),
+        };
+        let size = element.size.saturating_mul(count.unwrap_or(0));
+        Arc::new(Self { name, size, kind: Kind::Array { element, count }, language, bounds: Some(bounds) })
+    }
+
+    /// The type of `count` of this array's elements, after the first `skipped`.
+    pub fn slice(&self, element: &Arc<Self>, skipped: u64, count: u64) -> Arc<Self> {
+        let Some(bounds) = self.bounds else { return Self::array_of(element.clone(), Some(count)) };
+        let first = bounds.first.wrapping_add(skipped as i64);
+        Self::bounded(self.language, element.clone(), Bounds { first, ..bounds }, Some(count))
+    }
+
+    /// Whether it is a record whose one member is an array.
+    pub fn wraps_array(&self) -> bool {
+        let Kind::Record { members, .. } = &self.kind else { return false };
+        matches!(&members[..], [only] if matches!(only.layout.ty.kind, Kind::Array { .. }))
+    }
+
+    /// `path` as it is written after the name of a value of this type.
+    pub fn spell(&self, path: &[Step]) -> String {
+        self.language.spell(self, path)
     }
 
     /// The C type that arithmetic in `number` yields.
@@ -215,23 +285,8 @@ impl Type {
         }
     }
 
-    /// The path from a value of this type down to the smallest part that holds `len` bytes at `offset`,
-    /// such as `[3].len`, and the offset that is left within that part.
-    pub fn path_to(self: &Arc<Self>, offset: u64, len: u64) -> (String, u64, Arc<Self>) {
-        let holds = |start: u64, size: u64| start <= offset && offset - start + len <= size;
-        let step = match &self.kind {
-            _ if offset == 0 && len == self.size => None,
-            Kind::Array { element, .. } if element.size > 0 => {
-                let (index, size) = (offset / element.size, element.size);
-                holds(index * size, size).then(|| (format!("[{index}]"), index * size, element.clone()))
-            }
-            Kind::Record { .. } => (self.visible_members().into_iter())
-                .find(|m| m.layout.bits.is_none() && holds(m.offset, m.layout.ty.size))
-                .map(|m| (format!(".{}", m.name), m.offset, m.layout.ty)),
-            _ => None,
-        };
-        let Some((step, start, inner)) = step else { return (String::new(), offset, self.clone()) };
-        let (rest, left, ty) = inner.path_to(offset - start, len);
-        (step + &rest, left, ty)
+    /// The path to the smallest part that holds the byte at `offset`, such as `[3].len`.
+    pub fn path_to(self: &Arc<Self>, offset: u64) -> String {
+        self.spell(&Holder::of(self, offset, 1).path)
     }
 }

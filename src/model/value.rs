@@ -1,7 +1,7 @@
 //! Typed values, decoded from bytes.
 
 use super::bytes::little_endian;
-use super::{Kind, Layout, Member, Variant, printable};
+use super::{Kind, Layout, Member, Step, Variant, printable};
 use std::fmt;
 
 /// A value of the target, read according to its type.
@@ -84,6 +84,7 @@ impl Value {
                 let elements = bytes.chunks_exact(element.size.max(1) as usize);
                 Self::List(elements.map(|bytes| Self::decode(&layout, bytes)).collect())
             }
+            Kind::Described(_) => Self::Pointer(little_endian(bytes.get(..8)?)? as u64),
             Kind::Record { members, .. } => Self::Record(decode_members(members, bytes)),
             Kind::Variants { tag, variants } => decode_variant(tag.as_ref(), variants, bytes)?,
             _ if matches!(bytes.len(), 1 | 2 | 4 | 8) => Self::Unsigned(little_endian(bytes)?),
@@ -103,27 +104,30 @@ impl Value {
         Self::Text(text)
     }
 
-    /// The leaves in which `new` differs from `self`, each with its path, such as `.len` or `[2]`.
-    pub(crate) fn differences<'a>(&'a self, new: &'a Self) -> Vec<(String, &'a Self, &'a Self)> {
-        let pairs: Vec<(String, &Self, &Self)> = match (self, new) {
+    /// The leaves in which `new` differs from `self`, each with its path.
+    pub(crate) fn differences<'a>(&'a self, new: &'a Self) -> Vec<(Vec<Step>, &'a Self, &'a Self)> {
+        let pairs: Vec<(Step, &Self, &Self)> = match (self, new) {
             (Self::List(old), Self::List(new)) => {
-                old.iter().zip(new).enumerate().map(|(i, (a, b))| (format!("[{i}]"), a, b)).collect()
+                (0..).zip(old.iter().zip(new)).map(|(i, (a, b))| (Step::Index(i), a, b)).collect()
             }
             (Self::Words(old), Self::Words(new)) => {
-                old.iter().zip(new).enumerate().map(|(i, (a, b))| (format!("+{}", i * 8), a, b)).collect()
+                (0..).zip(old.iter().zip(new)).map(|(i, (a, b))| (Step::Offset(i * 8), a, b)).collect()
             }
             (Self::Record(old), Self::Record(new))
                 if old.iter().map(|m| &m.0).eq(new.iter().map(|m| &m.0)) =>
             {
-                old.iter().zip(new).map(|((name, a), (_, b))| (format!(".{name}"), a, b)).collect()
+                old.iter().zip(new).map(|((name, a), (_, b))| (Step::Member(name.clone()), a, b)).collect()
             }
             (Self::Float(a), Self::Float(b)) if a.to_bits() == b.to_bits() => Vec::new(),
             _ if self == new => Vec::new(),
-            _ => return vec![(String::new(), self, new)],
+            _ => return vec![(Vec::new(), self, new)],
         };
         let mut leaves = Vec::new();
         for (step, old, new) in pairs {
-            leaves.extend(old.differences(new).into_iter().map(|(rest, a, b)| (step.clone() + &rest, a, b)));
+            for (mut path, old, new) in old.differences(new) {
+                path.insert(0, step.clone());
+                leaves.push((path, old, new));
+            }
         }
         leaves
     }

@@ -325,7 +325,8 @@ impl Planner {
     }
 
     fn must_hold(&self, wanted: &Wanted) -> bool {
-        self.can.can_hold() && (!self.can.streams || self.needs_held_thread(wanted))
+        let is_better_held = !self.can.streams || wanted.instance.placed.needs_live_stack;
+        self.can.can_hold() && (is_better_held || self.needs_held_thread(wanted))
     }
 
     /// Whether an instance's traps can only be judged, or acted on, with the thread held.

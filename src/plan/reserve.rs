@@ -50,7 +50,11 @@ pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec
         usize::MAX
     }) {
         needs.push(need(Role::Data, &site.addr, place.len, place.access, modes));
-        let pointers = site.addr.loads().into_iter().filter(|_| !pinned && place.lifecycle.is_none());
+        let in_moving_stack = site.call.as_ref().is_some_and(|call| call.moving_stack.is_some());
+        if in_moving_stack && site.addr.uses(|input| input == Input::FrameAddress) && !pinned {
+            needs.push(need(Role::Pointer, &Term::Input(Input::Tid), 8, Access::Write, modes));
+        }
+        let pointers = site.addr.pointers().into_iter().filter(|_| !pinned && place.lifecycle.is_none());
         needs.extend(
             pointers.map(|(addr, field)| need(Role::Pointer, addr, field.len.into(), Access::Write, modes)),
         );
@@ -124,7 +128,7 @@ pub fn describe(
         _ => Vec::new(),
     };
     let pinned = pinned || place.lifecycle.is_some();
-    let pointers = place.sites.iter().take(usize::from(!pinned)).flat_map(|site| site.addr.loads());
+    let pointers = place.sites.iter().take(usize::from(!pinned)).flat_map(|site| site.addr.pointers());
     let scope = [(Input::ThreadPointer, "in each thread"), (Input::CpuOffset, "on each CPU")];
     let scope = scope.into_iter().find(|(input, _)| place.uses(*input)).map(|(_, scope)| scope);
     let scope = match &place.lifecycle {
@@ -146,6 +150,8 @@ pub fn describe(
         addr,
         len: place.len,
         shape: place.shape.clone(),
+        needs_live_stack: false,
+        moved: None,
         backend: (slots_needed <= slots_available).then_some(Backend::Registers),
         access: place.access,
         size_source: place.size_source,

@@ -3,27 +3,33 @@
 use super::Halt;
 use super::engine::Engine;
 use crate::arch;
-use crate::explain::LiveFrame;
+use crate::explain::{Callers, Explainers, LiveFrame};
 use crate::model::{
-    Access, Addr, AddrRange, Environment, Error, Input, Layout, Moment, Record, Registers, Result, Term, Tid,
-    Value, VectorRegisters, WatchId, unit_of,
+    Access, Addr, AddrRange, BinaryOp, CallFrame, Caller, CallerDatum, Environment, Error, Input, Layout,
+    Moment, Record, Registers, Result, SpaceId, Term, Tid, Value, VectorRegisters, WatchId, WhichCall,
+    unit_of,
 };
 use crate::sizer::{self, Object, Place, Scope, ScriptScope, Variable};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::{Program, procfs};
-use crate::watch::{Fixed, Watch, in_call};
+use crate::watch::{Fixed, Watch, call_frame, in_call};
+use std::cell::OnceCell;
 
 /// How far outside a frame its variables may lie: below the stack pointer, or as arguments above it.
 const RED_ZONE: u64 = 128;
 
 /// The target at one moment.
+#[derive(Clone)]
 pub struct Inspection<'a> {
     engine: &'a Engine,
     halt: Option<&'a Halt>,
     program: Program,
     tid: Option<Tid>,
     registers: Option<Registers>,
+    /// Where its stack is unwound from, whichever frame is in view.
+    innermost: Option<(SpaceId, Registers)>,
+    callers: OnceCell<Callers>,
     vectors: Option<VectorRegisters>,
     thread_pointer: Option<u64>,
     frame: Option<Addr>,
@@ -66,6 +72,8 @@ pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) 
         program,
         tid,
         registers,
+        innermost: own_space.zip(registers),
+        callers: OnceCell::new(),
         vectors,
         thread_pointer,
         frame,
@@ -85,15 +93,24 @@ impl Environment for Inspection<'_> {
             Input::ThreadPointer => self.thread_pointer,
             Input::FrameAddress => self.frame.map(Addr::get),
             Input::Register(number)
-                if self.is_caller && !arch::PRESERVED.iter().any(|&it| number == u16::from(it)) =>
+                if self.is_caller
+                    && !arch::PRESERVED.iter().any(|&it| number == u16::from(it))
+                    && !self.scope().registers_kept_across_call().contains(&input) =>
             {
                 None
             }
             Input::Register(number) => {
                 arch::register_value(number, self.registers.as_ref()?, || self.vectors)
             }
+            Input::OfCaller(mut caller, datum) => {
+                if caller.which == WhichCall::InView {
+                    caller.which = WhichCall::At(self.tid?, self.frame?);
+                }
+                self.callers()?.read(caller, datum)
+            }
             Input::CpuOffset => self.program.kernel.as_ref()?.cpu_offset(0),
-            Input::AtEntry(_) | Input::Current | Input::Object | Input::Nth => None,
+            Input::AtEntry(register) => self.at_entry(register),
+            Input::LoadBias | Input::Current | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.engine.watches.variables().read(index, number),
             Input::Hits(watch) => self.hits_of(watch),
         }
@@ -145,6 +162,18 @@ impl Inspection<'_> {
         }
     }
 
+    fn callers(&self) -> Option<&Callers> {
+        let ((space, registers), tid) = self.innermost.zip(self.tid)?;
+        let unwind = || Explainers::default().live_frames(&self.engine.tasks, space, &registers);
+        Some(self.callers.get_or_init(|| Callers::of_one(tid, unwind())))
+    }
+
+    /// What the caller's debug information says that it passed in `register`.
+    fn at_entry(&self, register: u8) -> Option<u64> {
+        let caller = self.callers()?.caller_of(self.frame?)?;
+        self.scope().argument(register, caller.step.pc)?.evaluate(&self.clone().in_frame(caller, 0))
+    }
+
     fn pc(&self) -> Option<Addr> {
         self.registers.map(|registers| registers.pc_addr().wrapping_sub(self.is_caller.into()))
     }
@@ -174,7 +203,12 @@ impl Inspection<'_> {
     pub fn print(&self, expr: &Expression) -> Result<Record> {
         self.evaluate(expr, |scope, object| {
             let (value, text) = (object.value(self)?, scope.text_behind(&object, self));
-            Ok(Record::Value { expr: expr.text().to_owned(), value, text })
+            Ok(Record::Value {
+                expr: expr.text().to_owned(),
+                value,
+                text,
+                after_text: object.bytes_after_text(self),
+            })
         })
     }
 
@@ -257,43 +291,71 @@ impl Inspection<'_> {
     }
 
     /// Makes a place independent of the stopped function's registers. If the place is in that function's
-    /// frame, gives the thread and the frame address of the one call that it lasts for.
-    fn leave_frame(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, Addr)>> {
+    /// frame, gives the one call that it lasts for.
+    fn leave_frame(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, CallFrame)>> {
         if place.has_piece_sites() {
             place.join_pieces();
         }
         let (site, registers) = (&mut place.sites[0], self.registers.unwrap_or_default());
+        let call = self.pc().and_then(|pc| self.scope().call_at(pc)).zip(self.frame);
+        let call =
+            self.tid.zip(call.map(|(call, at)| call_frame(call, at, &registers, &self.program.memory)));
         let frame = arch::stack_pointer(&registers).wrapping_sub(RED_ZONE)
             ..self.frame.unwrap_or(Addr::NULL) + RED_ZONE;
         let is_local = is_of_frame(&site.addr)
             && site.addr.loads().is_empty()
             && site.addr.address(self).is_some_and(|addr| frame.contains(&addr));
-        // A place that outlives the call takes the function's variables at their present values.
-        let present_value = |part: &Term| match part {
-            Term::Load { addr, .. } if !addr.loads().is_empty() => None,
-            Term::Load { .. } | Term::Input(_) if is_of_frame(part) => part.evaluate(self).map(Term::Const),
-            _ => None,
-        };
-        let fixed = |term: &Term| {
-            if is_local { in_call(term, &registers, self.frame) } else { term.replaced(&present_value) }
-        };
-        site.condition = site.condition.as_ref().map(fixed);
+        site.condition = site.condition.as_ref().map(|condition| match &call {
+            Some((tid, frame)) if is_local => in_call(condition, (*tid, &registers), frame),
+            Some((tid, frame)) if is_of_frame(condition) => {
+                let either =
+                    Term::choice(is_in_progress(frame), condition.clone(), self.as_it_is_now(condition));
+                in_call(&either, (*tid, &registers), frame)
+            }
+            _ => self.as_it_is_now(condition),
+        });
         if is_of_frame(&site.addr) {
             let unset = Error::new("a pointer on the way is null or unreadable here")
                 .with_hint("arm this watch later, when it is set");
             let addr = site.addr.address(self).filter(|&addr| arch::is_user_address(addr));
-            site.addr = Term::from(addr.ok_or_else(|| spec.blame(unset))?);
+            let addr = addr.ok_or_else(|| spec.blame(unset))?;
+            site.addr = match call.as_ref().filter(|_| is_local) {
+                Some((_, frame)) => frame.address_term().plus(addr.wrapping_offset_from(frame.address)),
+                None => addr.into(),
+            };
         }
-        if !is_local {
-            return Ok(None);
-        }
-        site.call = self.pc().and_then(|pc| self.scope().call_at(pc));
-        Ok(self.tid.zip(self.frame))
+        let call = call.filter(|_| is_local);
+        site.call = call.as_ref().map(|(_, frame)| (*frame.call).clone());
+        Ok(call)
+    }
+
+    /// `term` with the stopped function's variables at their present values, for when its call is over.
+    fn as_it_is_now(&self, term: &Term) -> Term {
+        term.replaced(&|part| match part {
+            Term::Load { addr, .. } if !addr.loads().is_empty() => None,
+            Term::Load { .. } | Term::Input(_) if is_of_frame(part) => {
+                Some(part.evaluate(self).map_or_else(Term::unknown, Term::Const))
+            }
+            _ => None,
+        })
     }
 }
 
+/// A term that is not zero while the call in view is.
+fn is_in_progress(frame: &CallFrame) -> Term {
+    let pc = |&code| Term::Input(Input::OfCaller(Caller { code, which: WhichCall::InView }, CallerDatum::Pc));
+    frame.call.code.iter().map(pc).fold(Term::Const(0), |any, pc| Term::of_words(BinaryOp::BitOr, any, pc))
+}
+
 fn is_of_frame(term: &Term) -> bool {
-    term.uses(|input| matches!(input, Input::FrameAddress | Input::Register(_)))
+    term.uses(|input| {
+        matches!(
+            input,
+            Input::FrameAddress
+                | Input::Register(_)
+                | Input::OfCaller(Caller { which: WhichCall::InView, .. }, _)
+        )
+    })
 }
 
 fn names_script(expr: &Expr) -> bool {

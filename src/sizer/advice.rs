@@ -86,6 +86,7 @@ fn other_meaning(debug: &DebugInfo, name: &str) -> Option<String> {
         return Some(format!("a function's variable is named with its function: {}", locals.join(" or ")));
     }
     let owner = record?.map_or("a struct".into(), |record| format!("`{record}`"));
+    let name = name.rsplit("::").next()?;
     Some(format!("{owner} has such a member; name its variable too, as in `VARIABLE.{name}`"))
 }
 

@@ -4,6 +4,7 @@ use super::Scope;
 use super::advice::ambiguous;
 use super::lookup::Found;
 use crate::arch::{self, Control, Operation};
+use crate::model::language::MovingStack;
 use crate::model::{Addr, Call, Error, ErrorKind, Input, Result, Term, plural};
 use crate::symbols::{FileRange, FrameRule, Function, Location, SymbolKind, UnwindRow};
 use crate::target::{Disassembly, Loaded};
@@ -30,6 +31,11 @@ impl FunctionCopy {
         self.inlined.clone().or_else(|| self.module.image.debug()?.functions_at(self.entry).pop())
     }
 
+    pub fn moving_stack(&self) -> Option<&'static MovingStack> {
+        let of_runtime = self.module.image.runtime().moving_stack()?;
+        self.function().map_or(Some(of_runtime), |function| function.language.moving_stack())
+    }
+
     pub fn is_ifunc(&self) -> bool {
         self.ifunc.is_some()
     }
@@ -40,8 +46,10 @@ impl FunctionCopy {
 
     /// Where the frame is set up and the parameters are in it.
     pub fn body_start(&self) -> u64 {
-        let debug = self.module.image.debug().filter(|_| self.inlined.is_none() && self.function().is_some());
-        debug.map_or(self.entry, |debug| debug.body_start(FileRange { start: self.entry, len: self.size }))
+        let function = self.inlined.is_none().then(|| self.function()).flatten();
+        let code = FileRange { start: self.entry, len: self.size };
+        let found = self.module.image.debug().zip(function);
+        found.map_or(self.entry, |(debug, it)| debug.body_start(code, it.language.marks_every_prologue()))
     }
 
     /// An address at which the frame exists. A function may begin with a quick way out that needs none.
@@ -133,6 +141,7 @@ impl FunctionCopy {
             is_return_address: false,
             is_of_argument: false,
             rivals: Vec::new(),
+            moving_stack: self.moving_stack(),
         }
     }
 }
@@ -208,6 +217,12 @@ impl Scope<'_> {
         Ok(copies)
     }
 
+    /// In `main::x`, `main` is the function that the source calls so, and not the runtime's.
+    pub(super) fn function_meant(&self, written: &str) -> String {
+        let own = || self.program.modules.first()?.image.debug()?.main_function();
+        (written == "main").then(own).flatten().unwrap_or_else(|| written.to_owned())
+    }
+
     /// The calls of the function that has code at `pc`.
     pub fn call_at(&self, pc: Addr) -> Option<Call> {
         let module = self.module_at(pc)?;
@@ -249,8 +264,8 @@ impl Scope<'_> {
         }
         let address = |copy: &FunctionCopy| {
             copy.module.live(match in_scope {
-                // A Go function starts again from its entry after growing its stack.
-                _ if copy.module.image.is_go() => copy.body_start(),
+                // It starts again from its entry after growing its stack.
+                _ if copy.moving_stack().is_some() => copy.body_start(),
                 _ if let Some(jump) = copy.jump_into() => jump,
                 true => copy.parameters_ready(),
                 false => copy.entry,

@@ -1,36 +1,18 @@
 //! Gives an expression its object: what its names mean, and its casts.
 
 use super::object::{Object, Storage};
-use super::{Scope, kernel};
-use crate::model::{Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type};
-use crate::spec::{Expr, ExprKind, TypeName, UnaryOp, did_you_mean};
+use super::{Scope, callers, kernel, subscripts};
+use crate::model::{BinaryOp, Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type};
+use crate::spec::{Expr, ExprKind, Expression, Finder, Subscript, TypeName, UnaryOp, did_you_mean};
 use crate::target::Loaded;
-
-/// `a.b.c` as its first name and the members after it, each with its own expression.
-fn dotted(expr: &Expr) -> (&Expr, Vec<(&str, &Expr)>) {
-    match &expr.kind {
-        ExprKind::Member { base, name, arrow: false } => {
-            let (root, mut members) = dotted(base);
-            members.push((name, expr));
-            (root, members)
-        }
-        _ => (expr, Vec::new()),
-    }
-}
-
-/// The expression as one dotted name, such as Go's `main.counter`, if it is nothing else.
-pub(super) fn as_name(expr: &Expr) -> Option<String> {
-    let (Expr { kind: ExprKind::Name { path, .. }, .. }, members) = dotted(expr) else { return None };
-    Some(members.iter().fold(path.clone(), |name, (member, _)| format!("{name}.{member}")))
-}
 
 /// A dotted name in the running kernel that begins as a sysctl's, and is no variable's member.
 fn sysctl_name(scope: &Scope, expr: &Expr) -> Option<String> {
-    let name = as_name(expr).filter(|_| scope.program.kernel.as_ref().is_some_and(|kernel| kernel.live))?;
-    let (first, members) = dotted(expr);
+    let name = expr.as_name().filter(|_| scope.program.kernel.as_ref().is_some_and(|kernel| kernel.live))?;
+    let (first, members) = expr.dotted();
     let is_member = || {
         let outermost = scope.object(first);
-        members.iter().fold(outermost, |outer, (member, _)| scope.member(outer?, member)).is_ok()
+        members.iter().fold(outermost, |outer, member| scope.member(outer?, member)).is_ok()
     };
     (kernel::is_sysctl_folder(name.split('.').next()?) && !is_member()).then_some(name)
 }
@@ -46,7 +28,7 @@ fn size_of_type(ty: &Type) -> Result<Object> {
 
 fn size_of(scope: &Scope, operand: &Expr) -> Result<Object> {
     let as_type = |error| {
-        let written = as_name(operand).map(|base| TypeName {
+        let written = operand.as_name().map(|base| TypeName {
             base,
             pointers: 0,
             counts: Vec::new(),
@@ -68,6 +50,50 @@ fn container_of(scope: &Scope, pointer: &Object, ty: &TypeName, member: &str) ->
     })?;
     let addr = pointer.scalar()?.0.plus(offset.wrapping_neg());
     Ok(Object { size_source, ..Object::computed(addr, Type::pointer_to(ty)) })
+}
+
+fn has_components(ty: &Type) -> bool {
+    ty.language.has_percent_members() && matches!(ty.kind, Kind::Record { .. })
+}
+
+/// `-a%b` as `-(a%b)`, and the like, where `%` names a component and was parsed as a remainder.
+fn regrouped(scope: &Scope, expr: &Expr) -> Option<Expr> {
+    let ExprKind::Binary { op: BinaryOp::Remainder, left, right } = &expr.kind else { return None };
+    let mut whole = regrouped(scope, left).unwrap_or_else(|| (**left).clone());
+    let (mut last, mut is_inside) = (&mut whole, false);
+    while let ExprKind::Unary { .. }
+    | ExprKind::Cast { .. }
+    | ExprKind::Binary { op: BinaryOp::Multiply | BinaryOp::Divide, .. } = last.kind
+    {
+        last.span.end = expr.span.end;
+        let (ExprKind::Unary { operand, .. }
+        | ExprKind::Cast { operand, .. }
+        | ExprKind::Binary { right: operand, .. }) = &mut last.kind
+        else {
+            return None;
+        };
+        (last, is_inside) = (operand, true);
+    }
+    if !is_inside || !has_components(scope.object(last).ok()?.ty()) {
+        return None;
+    }
+    last.kind = ExprKind::Binary { op: BinaryOp::Remainder, left: last.clone().into(), right: right.clone() };
+    last.span.end = expr.span.end;
+    Some(whole)
+}
+
+/// A program's own array that is called like one of the kernel's finders, as in `task(2)`.
+fn own_array(scope: &Scope, finder: Finder, origin: Option<&str>) -> Option<Object> {
+    let found =
+        scope.program.kernel.is_none().then(|| scope.clone().name(finder.name(), false, origin).ok())?;
+    found.filter(|array| subscripts::has_bounds(array.ty()))
+}
+
+/// In a place, `a(n)` reads as a function with its parameters' types, until there turns out to be none.
+fn as_element(scope: &Scope, name: &str, origin: Option<&str>) -> Option<Object> {
+    let parsed =
+        Expression::parse(name).ok().filter(|it| matches!(it.root.kind, ExprKind::Subscripts { .. }))?;
+    scope.object_in(&parsed.root, origin, None).ok()
 }
 
 impl Scope<'_> {
@@ -106,6 +132,13 @@ impl Scope<'_> {
                     || Error::new(format!("there is no watch {watch}")).with_hint("`list` shows the watches");
                 hits.ok_or_else(missing)
             }),
+            ExprKind::Find { finder, arguments } if let Some(array) = own_array(self, *finder, origin) => {
+                subscripts::choose(
+                    self,
+                    &array,
+                    &Vec::from_iter(arguments.iter().cloned().map(Subscript::At)),
+                )
+            }
             ExprKind::Find { finder, arguments } => kernel::find(self, *finder, arguments),
             ExprKind::SizeOf(operand) => size_of(self, operand),
             ExprKind::SizeOfType(ty) => self.named_type(ty).and_then(|(ty, _)| size_of_type(&ty)),
@@ -127,39 +160,48 @@ impl Scope<'_> {
                 self.member(inner(base)?, &format!("_vptr.{class}"))
             }
             ExprKind::Member { base, name, .. } => {
-                let is_slice = matches!(base.kind, ExprKind::Slice { .. });
+                let is_slice = base.sliced().is_some();
                 let base = if is_slice { self.every(&inner(base)?, base, base)? } else { inner(base)? };
                 self.member(base, name)
                     .map_err(|error| error.at(Span::new(expr.span.end - name.len(), expr.span.end)))
             }
+            ExprKind::Subscripts { base, subscripts } => subscripts::choose(self, &inner(base)?, subscripts),
             ExprKind::Every { base } => self.every(&inner(base)?, base, expr),
             ExprKind::Index { base, index } => self.element(&inner(base)?, index),
             ExprKind::Slice { base, from, to } => self.slice(&inner(base)?, from.as_deref(), to.as_deref()),
             ExprKind::Cast { ty, operand } => self.cast(ty, &inner(operand)?),
             ExprKind::Unary { op: UnaryOp::Deref, operand } => self.deref(&inner(operand)?),
             ExprKind::Unary { op, operand } => inner(operand)?.unary(*op),
-            ExprKind::Binary { op, left, right } => self.binary(*op, inner(left)?, self.object(right)?),
+            ExprKind::Binary { .. } if let Some(expr) = regrouped(self, expr) => inner(&expr),
+            ExprKind::Binary { op, left, right } => match (inner(left)?, right.root_name()) {
+                (record, Some(name)) if *op == BinaryOp::Remainder && has_components(record.ty()) => {
+                    self.object_in(right, None, Some(&self.member(record, name)?))
+                }
+                (left, _) => self.binary(*op, left, self.object(right)?),
+            },
         };
         result.and_then(|object| self.referent(object)).map_err(|error| error.at(expr.span))
     }
 
     /// The longest name that exists wins over member access.
     fn dotted_global(&self, expr: &Expr, origin: Option<&str>) -> Option<Result<Object>> {
-        let name = as_name(expr)?;
+        let name = expr.as_name()?;
         let modules = self.modules(origin).ok()?;
-        let has_it =
-            |module: &&Loaded| module.image.is_go() || module.image.own_symbols().named(&name).is_some();
+        let has_it = |module: &&Loaded| {
+            module.image.runtime().has_packages() || module.image.own_symbols().named(&name).is_some()
+        };
         let module = modules
             .into_iter()
             .find(has_it)
             .filter(|_| !self.is_reserved(name.split('.').next().unwrap_or("")))?;
         let found = self.global(&name, origin.or(Some(&module.image.name))).transpose();
-        found.or_else(|| self.is_in_go_package(module, &name).then(|| Err(self.unknown_name(&name, origin))))
+        found.or_else(|| self.is_in_package(module, &name).then(|| Err(self.unknown_name(&name, origin))))
     }
 
     /// Whether `name` is a package and one more name, and not a variable and its member.
-    fn is_in_go_package(&self, module: &Loaded, name: &str) -> bool {
-        let Some((package, rest)) = name.split_once('.').filter(|_| module.image.is_go()) else {
+    fn is_in_package(&self, module: &Loaded, name: &str) -> bool {
+        let Some((package, rest)) = name.split_once('.').filter(|_| module.image.runtime().has_packages())
+        else {
             return false;
         };
         let has_variable = || {
@@ -192,6 +234,11 @@ impl Scope<'_> {
             self.global(name, origin)?.or_else(|| self.has_thread.then(|| self.enumerator(name))?)
         {
             return Ok(object);
+        }
+        let of_caller =
+            || (self.has_thread && self.program.is_process()).then(|| callers::named(self, name, origin))?;
+        if let Some(object) = as_element(self, name, origin).map(Ok).or_else(of_caller) {
+            return object;
         }
         if matches!(name, "old" | "new") && self.has_thread {
             let hint =
@@ -229,6 +276,16 @@ impl Scope<'_> {
                 Some(Object::computed(Term::Const(0), Type::pointer_to(Type::void())))
             }
             _ => None,
+        }
+    }
+
+    /// A subscript, which may be a variable.
+    pub(super) fn index(&self, index: &Expr) -> Result<Term> {
+        match (Scope { has_thread: true, ..self.clone() }).object(index)?.scalar()? {
+            (_, number) if number.is_float() => Err(Error::new("an index must be a whole number")
+                .with_hint("cast it to `long`")
+                .at(index.span)),
+            (position, _) => Ok(position),
         }
     }
 

@@ -109,7 +109,9 @@ impl Scope<'_> {
             Error::new(format!("cannot tell where {} keeps the thread-local `{name}`", module.image.name))
                 .with_hint("this needs glibc 2.34 or later, or musl; watch one thread's copy by its address")
         };
-        Ok(self.program.tls_block(module).ok_or_else(unknown)?.plus(offset))
+        let block = self.program.tls_block(module).ok_or_else(unknown)?;
+        self.findings.borrow_mut().has_lazy_block |= !loader.musl && !block.loads().is_empty();
+        Ok(block.plus(offset))
     }
 
     /// musl keeps `errno` in its thread structure, where only the accessor's code points to it.
@@ -178,7 +180,7 @@ fn stretched(ty: &Type, size: u64) -> Option<Arc<Type>> {
         Kind::Record { mut members, virtual_bases } => {
             let last = members.last_mut()?;
             last.layout.ty = stretched(&last.layout.ty, size.checked_sub(last.offset)?)?;
-            Some(Type::new(&ty.name, size, Kind::Record { members, virtual_bases }))
+            Some(Arc::new(Type { size, kind: Kind::Record { members, virtual_bases }, ..ty.clone() }))
         }
         _ => None,
     }

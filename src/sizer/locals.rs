@@ -2,11 +2,13 @@
 
 use super::code::FunctionCopy;
 use super::object::{Storage, fitted};
-use super::{Object, Scope};
+use super::{Object, Scope, callers};
 use crate::arch;
-use crate::model::{Addr, Call, Environment, Error, Input, Kind, Layout, Result, SizeSource, Term, Type};
+use crate::model::{
+    Addr, Call, Environment, Error, Input, Kind, Layout, Result, SizeSource, Term, Type, WhichCall,
+};
 use crate::spec::did_you_mean;
-use crate::symbols::{FileRange, FrameRule, Local, Location};
+use crate::symbols::{FileRange, FrameRule, Function, Local, Location};
 use crate::target::Loaded;
 use std::sync::Arc;
 
@@ -54,24 +56,86 @@ pub(super) fn by_frame_address(term: &Term, module: &Loaded, pc: u64) -> Term {
     term.replaced(&|term| (*term == Term::Input(Input::Register(register))).then(|| value.clone()))
 }
 
+/// A term of the debug information of `module`, with its addresses as they are in the process.
+fn relocated(term: &Term, module: &Loaded) -> Term {
+    term.replaced(&|term| match term {
+        Term::Load { addr, field } => {
+            Some(Term::Load { addr: Term::from(module.live(addr.constant()?)).into(), field: *field })
+        }
+        Term::Input(Input::LoadBias) => Some(module.live(0).into()),
+        _ => None,
+    })
+}
+
+/// The offset and size of each number in a value of type `ty` at `offset`.
+fn numbers_in(ty: &Type, offset: u64) -> Vec<(u64, u64)> {
+    match &ty.kind {
+        Kind::Record { .. } => {
+            ty.visible_members().iter().flat_map(|it| numbers_in(&it.layout.ty, offset + it.offset)).collect()
+        }
+        Kind::Array { element, .. } if element.size == ty.size => numbers_in(element, offset),
+        _ => Vec::from_iter((ty.size > 0).then_some((offset, ty.size))),
+    }
+}
+
+/// `pieces` with the padding of `ty` put back between them. None is left if they do not fit its members.
+fn with_padding(pieces: Vec<(u64, Option<Storage>)>, ty: &Type) -> Vec<(u64, Option<Storage>)> {
+    let (numbers, mut padded, mut end) = (numbers_in(ty, 0), Vec::new(), 0);
+    if numbers.iter().map(|it| it.1).eq(pieces.iter().map(|it| it.0)) {
+        for ((offset, size), piece) in numbers.into_iter().zip(pieces) {
+            padded.extend([(offset.saturating_sub(end), None), piece]);
+            end = offset + size;
+        }
+    }
+    padded
+}
+
 impl Scope<'_> {
+    /// The registers that the compiler keeps variables in across the call that is in progress here. It may use
+    /// any register for that if it knows the callee.
+    pub fn registers_kept_across_call(&self) -> Vec<Input> {
+        let Some((module, pc)) = self.pc.and_then(|pc| Some((self.module_at(pc)?, pc))) else {
+            return Vec::new();
+        };
+        let pc = module.linked(pc);
+        let functions = module.image.debug().map(|debug| debug.functions_at(pc)).unwrap_or_default();
+        let locations = functions.iter().flat_map(|it| &it.locals).flat_map(|local| &local.locations);
+        let lasting =
+            locations.filter(|(code, _)| code.is_some_and(|it| it.contains(pc) && it.contains(pc + 1)));
+        lasting.flat_map(|(_, location)| location.inputs()).collect()
+    }
+
+    /// What the function in view was given in `register`, by the call that returns to `caller`.
+    pub fn argument(&self, register: u8, caller: Addr) -> Option<Term> {
+        let (own, other) = (self.module_at(self.pc?)?, self.module_at(caller)?);
+        let name = own.image.debug()?.function_entered_once(own.linked(self.pc?))?;
+        let value = other.image.debug()?.argument_of_call(other.linked(caller), &name, register.into())?;
+        Some(relocated(&value, &other))
+    }
+
     pub(super) fn local_in_view(&self, name: &str) -> Option<Result<Object>> {
         let module = self.module_at(self.pc?)?;
         let pc = module.linked(self.pc?);
         let functions = module.image.debug()?.functions_at(pc);
-        let in_scope = |local: &&Local| local.name == name && is_in_scope(local, pc);
+        let in_scope = |local: &&Local| local.is_called(name) && is_in_scope(local, pc);
         let mut functions = functions.iter().skip(self.inlined_hidden);
-        let local = functions.find_map(|function| function.locals.iter().rev().find(in_scope))?;
+        let (function, local) =
+            functions.find_map(|it| Some((it, it.locals.iter().rev().find(in_scope)?)))?;
+        let is_in_frame = |(_, location): &(_, Location)| {
+            matches!(location, Location::Memory(_) | Location::Value(Term::Const(_)))
+        };
+        if self.reads_later && !(local.stays_put() && local.locations.iter().all(is_in_frame)) {
+            let own = Function { locals: vec![local.clone()], ..function.clone() };
+            return Some(callers::variable(self, &[(module, own)], name, WhichCall::InView));
+        }
         let gone = || {
             Error::new(format!("`{name}` is optimized out at this point")).with_hint("build with -O0 or -Og")
         };
         self.found_in(&module);
-        Some(
-            local
-                .location_at(pc)
-                .ok_or_else(gone)
-                .and_then(|location| self.local_object(local, location, &module)),
-        )
+        let holds = |code: &Option<FileRange>| self.has_thread && code.is_none_or(|code| code.contains(pc));
+        let recovered = || local.recovered.iter().find(|(code, _)| holds(code)).map(|(_, it)| it);
+        let location = local.location_at(pc).or_else(recovered).ok_or_else(gone);
+        Some(location.and_then(|location| self.local_object(local, location, &module)))
     }
 
     /// Those that are not optimized out, of the innermost function first.
@@ -117,6 +181,12 @@ impl Scope<'_> {
         }
         Ok(match self.storage(name, location, module)? {
             Storage::Computed(value) => Object::computed(fitted(value, &ty), ty),
+            Storage::Pieces(pieces)
+                if ty.language.may_omit_padding() && pieces.iter().map(|it| it.0).sum::<u64>() < ty.size =>
+            {
+                let storage = Storage::Pieces(with_padding(pieces, &ty));
+                Object::new(ty.into(), storage, SizeSource::Dwarf)
+            }
             storage => Object::new(ty.into(), storage, SizeSource::Dwarf),
         })
     }
@@ -128,14 +198,9 @@ impl Scope<'_> {
                 let offset = addr.replaced(&|term| matches!(term, Term::Input(_)).then_some(Term::Const(0)));
                 Storage::Memory(self.thread_local(module, offset.constant().unwrap_or(0), name)?)
             }
-            Location::Memory(addr) => Storage::Memory(addr.clone()),
+            Location::Memory(addr) => Storage::Memory(relocated(addr, module)),
             Location::Register(number) => Storage::Computed(Term::Input(Input::Register(*number))),
-            Location::Value(value) => Storage::Computed(value.replaced(&|term| match term {
-                Term::Load { addr, field } => {
-                    Some(Term::Load { addr: Term::from(module.live(addr.constant()?)).into(), field: *field })
-                }
-                _ => None,
-            })),
+            Location::Value(value) => Storage::Computed(relocated(value, module)),
             Location::Pieces(pieces) => {
                 let piece = |(len, location): &(u64, Option<Location>)| {
                     (*len, location.as_ref().and_then(|it| self.storage(name, it, module).ok()))
@@ -168,7 +233,7 @@ impl Scope<'_> {
         for copy in &copies {
             let locals = copy.function().map(|function| function.locals).unwrap_or_default();
             known.extend(locals.iter().map(|local| local.name.clone()));
-            for local in locals.iter().filter(|local| local.name == name) {
+            for local in locals.iter().filter(|local| local.is_called(name)) {
                 match self.watched_local(copy, local, indirect) {
                     Ok(pair) => found.push(pair),
                     Err(error) => refusal = Some(error),
@@ -197,7 +262,7 @@ impl Scope<'_> {
     fn watched_local(&self, copy: &FunctionCopy, local: &Local, indirect: bool) -> Result<(Call, Object)> {
         let (name, module, body) = (&local.name, &copy.module, copy.body_start());
         let home = home_of(local, copy);
-        let everywhere = local.locations.iter().all(|(code, _)| code.is_none());
+        let everywhere = local.stays_put();
         if let Some(at_entry) = local
             .location_at(copy.entry)
             .filter(|_| indirect && local.is_parameter && !(everywhere && home.is_some()))

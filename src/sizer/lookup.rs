@@ -2,12 +2,10 @@
 
 use super::Scope;
 use super::advice::ambiguous;
-use crate::model::{Addr, Error, ErrorKind, Result};
+use crate::model::{Addr, Error, ErrorKind, Language, Result, language};
 use crate::spec::{Spec, did_you_mean};
 use crate::symbols::{Definition, Image, path_ends_with};
 use crate::target::Loaded;
-
-const SOURCE_EXTENSIONS: [&str; 10] = ["c", "h", "cc", "cpp", "cxx", "hpp", "rs", "go", "S", "s"];
 
 #[derive(Clone)]
 pub(super) struct Found {
@@ -31,7 +29,8 @@ impl Found {
 }
 
 fn is_source_file(origin: &str) -> bool {
-    origin.rsplit_once('.').is_some_and(|(_, extension)| SOURCE_EXTENSIONS.contains(&extension))
+    let is_known = |extension| language::ALL.iter().any(|it| it.extensions().contains(&extension));
+    origin.rsplit_once('.').is_some_and(|(_, extension)| is_known(extension))
 }
 
 /// Whether the spec's `@WHERE` allows this file.
@@ -60,6 +59,20 @@ impl Scope<'_> {
     }
 
     fn definitions_in(&self, module: &Loaded, name: &str, exported_only: bool) -> Vec<Found> {
+        let mut found = self.spelled_so(module, name, exported_only);
+        for language in language::ALL.into_iter().filter(|_| self.program.kernel.is_none()) {
+            let is_its = |it: &dyn Language| it.numbers() == language.numbers();
+            for spelling in &language.spellings(name) {
+                if found.is_empty() && module.image.may_have(language) {
+                    found = self.spelled_so(module, spelling, exported_only);
+                    found.retain(|it| is_its(it.module.image.language_of(&it.definition.entry)));
+                }
+            }
+        }
+        found
+    }
+
+    fn spelled_so(&self, module: &Loaded, name: &str, exported_only: bool) -> Vec<Found> {
         if exported_only && !module.image.may_export(name) {
             return Vec::new();
         }

@@ -1,7 +1,7 @@
 //! `f()` in a spec: the function that makes objects, and the pointer that it returns.
 
 use super::code::FunctionCopy;
-use super::containers::{rust_pointer, smart_pointer};
+use super::containers::{bare_pointer, smart_pointer};
 use super::object::Storage;
 use super::parameters::{at_entry, kept_from_entry};
 use super::{Binding, Object, Scope, allocator};
@@ -41,7 +41,7 @@ pub(super) fn callable_copies(scope: &Scope, name: &str, origin: Option<&str>) -
             "name the function that it calls or that calls it, or build it with the attribute `noinline`",
         ));
     }
-    if copies.iter().any(|copy| copy.is_ifunc() || copy.module.image.is_go()) {
+    if copies.iter().any(|copy| copy.is_ifunc() || copy.moving_stack().is_some()) {
         let error =
             Error::new(format!("`{name}` is a Go function or an IFUNC, whose objects cannot be followed"));
         return Err(error.with_kind(ErrorKind::Unsupported).with_hint("watch one object by its address"));
@@ -63,7 +63,7 @@ fn pointer_in(ty: &Arc<Type>) -> Option<(Arc<Type>, Term)> {
     } else if let Some(raw) = smart_pointer(&in_memory) {
         Some((raw.ty().clone(), raw.scalar().ok()?.0))
     } else {
-        Some((rust_pointer(&in_memory)?.ty().clone(), in_register))
+        Some((bare_pointer(&in_memory)?.ty().clone(), in_register))
     }
 }
 

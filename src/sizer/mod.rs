@@ -2,6 +2,7 @@
 
 mod advice;
 mod allocator;
+mod callers;
 mod canary;
 mod code;
 mod containers;
@@ -21,6 +22,7 @@ mod parameters;
 mod parts;
 mod place;
 mod shape;
+mod subscripts;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -55,6 +57,8 @@ pub struct Scope<'a> {
     pub pc: Option<Addr>,
     /// How many of the functions that are inlined there are not, from the innermost on.
     pub inlined_hidden: usize,
+    /// They are read later, when the function has gone on from there.
+    pub reads_later: bool,
     /// The place that `new` and `old` stand for.
     pub watched: Option<Layout>,
     /// Whether `tid`, `pid`, `cpu` and `comm` mean the thread.
@@ -85,6 +89,8 @@ pub struct Findings {
     blind_spots: Vec<String>,
     /// Why some calls cannot be followed.
     missed_calls: Vec<String>,
+    /// A thread-local variable on the way is in a block that each thread gets at its first use.
+    has_lazy_block: bool,
     /// The kernel's object that was found first.
     owner: Option<kernel::Owner>,
 }
@@ -98,6 +104,7 @@ impl<'a> Scope<'a> {
             label: None,
             pc: None,
             inlined_hidden: 0,
+            reads_later: false,
             watched: None,
             has_thread: false,
             is_incidental: false,

@@ -14,7 +14,7 @@ pub struct Object {
     pub(super) layout: Layout,
     pub(super) storage: Storage,
     pub(super) size_source: SizeSource,
-    /// It was named by a C++ reference.
+    /// It was named by a reference.
     pub(super) is_referent: bool,
     /// It stands for one in each element of these arrays, and is the first. Each has its subscript's span.
     pub(super) every: Vec<(Span, Every)>,
@@ -210,10 +210,13 @@ impl Object {
     pub fn value(&self, env: &dyn Environment) -> Result<Value> {
         let unreadable = || {
             Error::new("the value cannot be read now").with_hint(
-                "a pointer may be null, the target may have ended, or the thread may need to be stopped",
+                "it may be optimized out, a pointer may be null, or the target may have ended or be running",
             )
         };
         self.check_single()?;
+        if let Kind::Described(_) = self.ty().kind {
+            return super::subscripts::as_it_is_now(self, env)?.value(env);
+        }
         let len = self.layout.byte_len();
         let bytes: Vec<Option<u8>> = match &self.storage {
             Storage::Text(text) => return Ok(Value::text(text)),
@@ -235,6 +238,16 @@ impl Object {
         Some(Value::decode(&self.layout, &bytes))
             .filter(|value| *value != Value::Unknown)
             .ok_or_else(unreadable)
+    }
+
+    /// For an array of `unsigned char`, which may be data and no text: the bytes after its first zero that
+    /// are not zero, each with its index.
+    pub fn bytes_after_text(&self, env: &dyn Environment) -> Vec<(u64, u8)> {
+        let Kind::Array { element, .. } = &self.ty().kind else { return Vec::new() };
+        let is_data = matches!(element.kind, Kind::Char { signed: false }) && element.name != "char";
+        let byte = |index| Some((index, self.read(index, Field::unsigned(1))?.evaluate(env)? as u8));
+        let bytes = (0..if is_data { self.ty().size } else { 0 }).map_while(byte);
+        bytes.skip_while(|&(_, byte)| byte != 0).filter(|&(_, byte)| byte != 0).collect()
     }
 
     /// The object's present value as a constant, for a script variable.

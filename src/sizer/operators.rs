@@ -45,6 +45,7 @@ impl Object {
                     len: self.layout.byte_len() as u8,
                     bits: self.layout.bits,
                     signed: number.is_signed(),
+                    is_unwatched: false,
                 };
                 // C widens a narrow bit-field to int, whatever its declared sign.
                 let number =
@@ -54,6 +55,9 @@ impl Object {
             _ => None,
         };
         value.ok_or_else(|| {
+            if matches!(self.storage, Storage::Pieces(_)) && self.ty().number().is_some() {
+                return Error::new("this is partly optimized out").with_hint("build with -O0 or -Og");
+            }
             let hint = match self.ty().kind {
                 Kind::Record { .. } => "use one of its members, as in `new.len`",
                 Kind::Array { .. } => {

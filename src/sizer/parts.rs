@@ -1,12 +1,13 @@
 //! From an object to its members, its elements, or what it points to.
 
 use super::Scope;
-use super::containers::{indexes_its_pointee, is_go_table, smart_pointer, wraps_array};
+use super::containers::{contents, smart_pointer};
 use super::object::{Object, Storage};
+use super::subscripts::{self, has_bounds};
 use crate::model::{
     BinaryOp, Environment, Error, Every, Field, Kind, Number, Result, SizeSource, Span, Term, Type, Value,
 };
-use crate::spec::{Expr, ExprKind, did_you_mean};
+use crate::spec::{Expr, ExprKind, Subscript, did_you_mean};
 
 fn member_of_virtual_base(object: &Object, name: &str) -> Option<Object> {
     object.ty().virtual_bases().into_iter().find_map(|base| {
@@ -29,9 +30,9 @@ fn member_names(ty: &Type) -> Vec<String> {
 }
 
 impl Scope<'_> {
-    /// A C++ reference stands for what it refers to. Anything else stands for itself.
+    /// A reference stands for what it refers to. Anything else stands for itself.
     pub(super) fn referent(&self, object: Object) -> Result<Object> {
-        if !matches!(object.ty().kind, Kind::Pointer(_)) || !object.ty().name.ends_with('&') {
+        if !matches!(object.ty().kind, Kind::Pointer(_)) || !object.ty().language.is_reference(object.ty()) {
             return Ok(object);
         }
         Ok(Object { is_referent: true, ..self.deref(&object)? })
@@ -81,13 +82,7 @@ impl Scope<'_> {
             }
         }
         let members = base.ty().visible_members();
-        // Rust numbers the fields of a tuple.
-        let is_vtable =
-            |own: &str| own.starts_with("_vptr") && (name == "_vptr" || own.replace('$', ".") == name);
-        if let Some(member) = members
-            .iter()
-            .find(|m| m.name == name || m.name.strip_prefix("__") == Some(name) || is_vtable(&m.name))
-        {
+        if let Some(member) = members.iter().find(|it| base.ty().language.is_same_name(&it.name, name)) {
             return base.member(member);
         }
         if let Some(inherited) = member_of_virtual_base(&base, name) {
@@ -123,27 +118,28 @@ impl Scope<'_> {
             Kind::Array { count, .. } => (self.deref(base)?, count.filter(|&count| count > 0)),
             Kind::Pointer(_) => {
                 let pointee = self.deref(base)?;
-                if is_go_table(pointee.ty()) {
-                    let error =
-                        Error::new(format!("{} is a map or a channel, whose elements move", base.describe()));
+                if let Some(what) = pointee.ty().language.opaque_kind(pointee.ty()) {
+                    let error = Error::new(format!("{} is {what}", base.describe()));
                     return Err(
                         error.with_hint("watch the function that changes it, or a value that it points to")
                     );
                 }
-                if let Some(Ok(inner)) = indexes_its_pointee(base.ty()).then(|| self.elements(&pointee)) {
+                if let Some(Ok(inner)) =
+                    base.ty().language.indexes_pointee(base.ty()).then(|| self.elements(&pointee))
+                {
                     return Ok(inner);
                 }
                 (pointee, None)
             }
-            Kind::Record { members, .. } if wraps_array(base.ty()) => {
-                return self.elements(&base.member(&members[0])?);
-            }
             _ => {
-                let pointer = self.sequence_start(base).ok_or_else(|| {
+                let inner = contents(self, base).ok_or_else(|| {
                     Error::new(format!("{} is not an array", base.describe()))
                         .with_hint("to watch some of its bytes, write `NAME+OFFSET/LEN`")
                 })?;
-                (self.deref(&pointer)?, None)
+                return match inner.ty().kind {
+                    Kind::Pointer(_) => Ok((self.deref(&inner)?, None)),
+                    _ => self.elements(&inner),
+                };
             }
         };
         if first.ty().size == 0 {
@@ -154,8 +150,10 @@ impl Scope<'_> {
     }
 
     pub(super) fn element(&self, base: &Object, index: &Expr) -> Result<Object> {
-        let (first, count) = self.elements(base)?;
-        let (position, number) = Scope { has_thread: true, ..self.clone() }.object(index)?.scalar()?;
+        if has_bounds(base.ty()) {
+            return subscripts::choose(self, base, &[Subscript::At(index.clone())]);
+        }
+        let ((first, count), position) = (self.elements(base)?, self.index(index)?);
         if let Some((position, count)) =
             position.constant().zip(count).filter(|(position, count)| position >= count)
         {
@@ -163,11 +161,6 @@ impl Scope<'_> {
             let hint =
                 format!("the last element is [{}]; for bytes past it write `NAME+OFFSET/LEN`", count - 1);
             return Err(error.with_hint(hint).at(index.span));
-        }
-        if number.is_float() {
-            return Err(Error::new("an index must be a whole number")
-                .with_hint("cast it to `long`")
-                .at(index.span));
         }
         let offset =
             Term::binary(BinaryOp::Multiply, Number::ADDRESS, position, Term::Const(first.ty().size));
@@ -181,9 +174,15 @@ impl Scope<'_> {
             Error::new(format!("the length of {} is not known", array.describe()))
                 .with_hint("give the elements as a slice, such as `[0..100]`")
         };
-        let (start, first) = match &written.kind {
-            ExprKind::Slice { base, from, .. } => (base.span.end, self.first_index(from.as_deref())?),
-            _ => (written.span.end, 0),
+        let start = written.sliced().unwrap_or(written).span.end;
+        let first = match (array.ty().bounds, &written.kind) {
+            (Some(bounds), _) if bounds.rank > 1 => {
+                let error = Error::new(format!("{} has more than one dimension", array.describe()));
+                return Err(error.with_hint("watch whole columns, or a member of one element"));
+            }
+            (Some(bounds), _) => bounds.first as u64,
+            (_, ExprKind::Slice { from, .. }) => self.first_index(from.as_deref())?,
+            _ => 0,
         };
         let (count, stride) = (count.ok_or_else(unbounded)?, element.ty().size);
         element
@@ -197,6 +196,17 @@ impl Scope<'_> {
     }
 
     pub(super) fn slice(&self, base: &Object, from: Option<&Expr>, to: Option<&Expr>) -> Result<Object> {
+        if has_bounds(base.ty()) {
+            let before = |end: &Expr| {
+                let kind = ExprKind::Literal(self.constant(end)?.wrapping_sub(1), Number::LONG);
+                Ok::<_, Error>(Expr { kind, span: end.span })
+            };
+            return subscripts::choose(
+                self,
+                base,
+                &[Subscript::Range(from.cloned(), to.map(before).transpose()?)],
+            );
+        }
         let (first, count) = self.elements(base)?;
         let start = self.first_index(from)?;
         let open = || Error::new("this slice needs an end").with_hint("write it like `[0..4]`");

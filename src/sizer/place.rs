@@ -1,7 +1,6 @@
 //! From a whole spec to what must be armed.
 
 use super::code::{Code, is_instruction_aligned};
-use super::expression::as_name;
 use super::globals::is_got;
 use super::kernel::{self, KernelCall, Owner};
 use super::lifecycle;
@@ -10,8 +9,8 @@ use super::maker::Maker;
 use super::object::Storage;
 use super::{Object, Scope};
 use crate::model::{
-    Access, Addr, Call, Error, ErrorKind, Input, Kind, Layout, Lifecycle, Result, Shape, SizeSource, Term,
-    Type, unit_of,
+    Access, Addr, Call, Error, ErrorKind, Holder, Input, Kind, Layout, Lifecycle, Result, Shape, SizeSource,
+    Term, Type, unit_of,
 };
 use crate::spec::{Expr, Expression, Spec, Subject};
 use crate::symbols::Image;
@@ -34,6 +33,8 @@ pub struct Place {
     pub sites: Vec<Site>,
     /// Instead of sites: an IFUNC resolver whose answer must be awaited.
     pub resolver: Option<Addr>,
+    /// It lies in a block of thread-local variables that each thread gets at its first use.
+    pub has_lazy_block: bool,
     /// The file whose unloading ends the place.
     pub home: Option<Loaded>,
     pub notes: Vec<String>,
@@ -88,6 +89,7 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     let findings = scope.findings.take();
     (place.home, place.notes, place.blind_spots) = (findings.home, findings.notes, findings.blind_spots);
     (place.missed_calls, place.owner) = (findings.missed_calls, findings.owner);
+    place.has_lazy_block = findings.has_lazy_block;
     if let Some(kernel) = &scope.program.kernel {
         place.identity = kernel.identity().map(Identity::terms).unwrap_or_default().into();
         // A pointer that was worked out has forgotten where its type came from.
@@ -109,7 +111,16 @@ fn add_conditions(scope: &Scope, spec: &Spec, place: &mut Place) -> Result<()> {
     for site in &mut place.sites {
         let code = site.addr.constant_address().filter(|_| place.access == Access::Execute);
         let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
-        let at_hit = Scope { pc, label: None, watched: watched.clone(), has_thread: true, ..scope.clone() };
+        // An object's condition has the parameters as they were at entry.
+        let reads_later = code.is_none() && spec.object_function().is_none() && scope.program.is_process();
+        let at_hit = Scope {
+            pc,
+            reads_later,
+            label: None,
+            watched: watched.clone(),
+            has_thread: true,
+            ..scope.clone()
+        };
         let term = at_hit.changing_condition(condition).map_or_else(|| at_hit.condition(condition), Ok)?;
         let term = kernel::on_own_cpu(scope, term);
         site.condition = Some(match code.and_then(|pc| Some((scope.module_at(pc)?, pc))) {
@@ -131,6 +142,7 @@ impl Place {
             size_source,
             sites,
             resolver: None,
+            has_lazy_block: false,
             home: None,
             notes: vec![],
             blind_spots: vec![],
@@ -202,7 +214,7 @@ impl Place {
     }
 
     pub fn pointer_count(&self) -> usize {
-        self.sites.iter().map(|site| site.addr.loads().len()).max().unwrap_or(0)
+        self.sites.iter().map(|site| site.addr.pointers().len()).max().unwrap_or(0)
     }
 }
 
@@ -233,7 +245,8 @@ impl Scope<'_> {
     fn named_place(&self, spec: &Spec, expr: &Expr, offset: Option<i64>, in_scope: bool) -> Result<Place> {
         let object = self.object_in(expr, spec.origin(), None);
         let is_data = matches!(&object, Ok(object) if !matches!(object.ty().kind, Kind::Function));
-        if let Some(name) = as_name(expr).filter(|_| spec.may_execute() && !is_data && !is_got(spec.origin()))
+        if let Some(name) =
+            expr.as_name().filter(|_| spec.may_execute() && !is_data && !is_got(spec.origin()))
             && let Some(code) = self.function_code(&name, spec.origin(), in_scope && offset.is_none())?
         {
             return match (code, offset) {
@@ -257,7 +270,7 @@ impl Scope<'_> {
         }
         match &objects[0].1.storage {
             Storage::Memory(Term::Const(addr))
-                if !is_data || self.module_at(Addr::new(*addr)).is_none() || as_name(expr).is_none() =>
+                if !is_data || self.module_at(Addr::new(*addr)).is_none() || expr.as_name().is_none() =>
             {
                 Place::of_code(vec![Addr::new(*addr).wrapping_add_signed(offset.unwrap_or(0))])
             }
@@ -271,9 +284,7 @@ impl Scope<'_> {
         let Some((function, name)) = expr.root_name().and_then(|name| name.rsplit_once("::")) else {
             return Ok(Vec::new());
         };
-        let debug = || self.program.modules.first()?.image.debug();
-        let main = (function == "main").then(|| debug()?.main_function()).flatten();
-        let function = main.as_deref().unwrap_or(function);
+        let function = &self.function_meant(function);
         let indirect = self.goes_through_pointer(expr, function, name, origin);
         let locals = self.frame_variable(function, name, origin, indirect)?;
         let inside = |(call, local)| Ok((Some(call), self.object_in(expr, origin, Some(&local))?));
@@ -284,7 +295,7 @@ impl Scope<'_> {
     fn goes_through_pointer(&self, expr: &Expr, function: &str, name: &str, origin: Option<&str>) -> bool {
         let copies = self.function_copies(function, origin).unwrap_or_default();
         let locals = copies.iter().filter_map(|copy| copy.function()).flat_map(|function| function.locals);
-        locals.filter(|local| local.name == name).take(1).any(|local| {
+        locals.filter(|local| local.is_called(name)).take(1).any(|local| {
             let stand_in = Object::at(Term::Input(Input::FrameAddress), local.ty, SizeSource::Dwarf);
             let object = self.clone().object_in(expr, origin, Some(&stand_in));
             matches!(object, Ok(Object { storage: Storage::Memory(addr), .. }) if !addr.loads().is_empty())
@@ -317,6 +328,10 @@ impl Scope<'_> {
                 ))
                 .with_hint(hint));
             };
+            if addr.uses(|input| matches!(input, Input::OfCaller(..))) {
+                let error = Error::new("a function's variable cannot be the index of a place");
+                return Err(error.with_hint("watch the whole array, with that variable in the condition"));
+            }
             sites.push(Site::new(addr.plus(offset.unwrap_or(0) as u64), call));
         }
         let (mut layout, mut size_source) = (object.layout.clone(), object.size_source);
@@ -327,6 +342,14 @@ impl Scope<'_> {
             }
             (Some(len), _) => {
                 (layout, size_source) = (part_layout(&layout, offset.unwrap_or(0), len), SizeSource::Explicit)
+            }
+            (None, None) if let Kind::Described(array) = &layout.ty.kind => {
+                let first = ["1:1"].into_iter().chain(std::iter::repeat("1")).take(array.dimensions.len());
+                let section = first.collect::<Vec<_>>().join(",");
+                let error = Error::new(format!("the bounds of `{label}` are known only at run time"));
+                return Err(
+                    error.with_hint(format!("give the elements to watch, as in `{label}({section})`"))
+                );
             }
             (None, None) if layout.byte_len() == 0 => {
                 let error = Error::new(format!(
@@ -384,16 +407,11 @@ fn part_layout(whole: &Layout, offset: i64, len: u64) -> Layout {
     let inside = u64::try_from(offset)
         .ok()
         .filter(|&offset| offset.saturating_add(len) <= whole.ty.size && whole.bits.is_none());
-    let ty = inside.and_then(|offset| match whole.ty.path_to(offset, len) {
-        (_, 0, ty) if ty.size == len => Some(ty),
-        (_, left, ty) => match &ty.kind {
-            Kind::Array { element, .. }
-                if element.size > 0 && left % element.size == 0 && len.is_multiple_of(element.size) =>
-            {
-                Some(Type::array_of(element.clone(), Some(len / element.size)))
-            }
-            _ => None,
-        },
+    let is_all = |offset| offset == 0 && len == whole.ty.size;
+    let ty = inside.and_then(|offset| {
+        let holder = Holder::of(&whole.ty, offset, len);
+        let part = ((holder.offset, holder.ty.size) == (offset, len)).then_some(holder.ty);
+        is_all(offset).then(|| whole.ty.clone()).or(part)
     });
     ty.unwrap_or_else(|| Type::untyped(len)).into()
 }

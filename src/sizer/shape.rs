@@ -9,7 +9,9 @@ pub const MAX_PLACES: u64 = 100_000;
 /// `span`, less any parentheses around the subscripts in it.
 fn brackets(spec: &Spec, span: Span) -> Span {
     let text = spec.source.slice(span);
-    Span::new(span.start + text.find('[').unwrap_or(0), span.start + text.rfind(']').map_or(0, |at| at + 1))
+    let start = text.find(['[', '(']).unwrap_or(0);
+    let close = if text[start..].starts_with('(') { ')' } else { ']' };
+    Span::new(span.start + start, span.start + text.rfind(close).map_or(start, |at| at + 1))
 }
 
 impl Scope<'_> {
@@ -34,6 +36,10 @@ impl Scope<'_> {
         let (naming, mut stem) = match &expr.kind {
             _ if offset.is_some() || spec.len.is_some() && !keeps_elements => {
                 (Naming::Offset(offset.unwrap_or(0)), String::new())
+            }
+            // Its type has the bounds.
+            _ if let Some(base) = expr.sliced().filter(|_| layout.ty.bounds.is_some()) => {
+                (Naming::Typed, text_up_to(brackets(spec, Span::new(base.span.end, expr.span.end))))
             }
             ExprKind::Slice { base, from, .. } => (
                 Naming::Slice(self.first_index(from.as_deref())?),

@@ -6,6 +6,9 @@ use std::sync::Arc;
 
 const MAX_DEPTH: usize = 48;
 const MAX_NODES: usize = 256;
+/// The folders of /proc/sys.
+pub(super) const SYSCTL_ROOTS: [&str; 9] =
+    ["abi", "crypto", "debug", "dev", "fs", "kernel", "net", "user", "vm"];
 
 /// A whole expression, with the text that its spans refer to.
 #[derive(Clone, Debug)]
@@ -58,6 +61,11 @@ pub enum ExprKind {
         from: Option<Box<Expr>>,
         to: Option<Box<Expr>>,
     },
+    /// Fortran's `base(i, j:k)`.
+    Subscripts {
+        base: Box<Expr>,
+        subscripts: Vec<Subscript>,
+    },
     /// `base[*]`.
     Every {
         base: Box<Expr>,
@@ -75,6 +83,22 @@ pub enum ExprKind {
         left: Box<Expr>,
         right: Box<Expr>,
     },
+}
+
+#[derive(Clone, Debug)]
+pub enum Subscript {
+    At(Expr),
+    /// Both ends are included.
+    Range(Option<Expr>, Option<Expr>),
+}
+
+impl Subscript {
+    fn parts(&self) -> [Option<&Expr>; 2] {
+        match self {
+            Self::At(index) => [Some(index), None],
+            Self::Range(from, to) => [from.as_ref(), to.as_ref()],
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,11 +122,42 @@ const FINDERS: [(&str, Finder); 7] = [
     ("pci(", Finder::Pci),
 ];
 
+impl Finder {
+    pub fn name(self) -> &'static str {
+        FINDERS.iter().find(|(_, finder)| *finder == self).map_or("", |(call, _)| call.trim_end_matches('('))
+    }
+}
+
 impl Expr {
     /// `sysctl("name")`, for a name that was written bare at `span`.
     pub fn sysctl(name: &str, span: Span) -> Self {
         let arguments = vec![Self { kind: ExprKind::Text(name.into()), span }];
         Self { kind: ExprKind::Find { finder: Finder::Sysctl, arguments }, span }
+    }
+
+    /// `a.b.c` as its first name and the members after it.
+    pub fn dotted(&self) -> (&Self, Vec<&str>) {
+        let ExprKind::Member { base, name, arrow: false } = &self.kind else { return (self, Vec::new()) };
+        let (root, mut members) = base.dotted();
+        members.push(name);
+        (root, members)
+    }
+
+    /// It as one dotted name, such as Go's `main.counter`, if it is nothing else.
+    pub fn as_name(&self) -> Option<String> {
+        let (Self { kind: ExprKind::Name { path, .. }, .. }, members) = self.dotted() else { return None };
+        Some(members.iter().fold(path.clone(), |name, member| format!("{name}.{member}")))
+    }
+
+    /// For a slice or a section: the array that it is of.
+    pub fn sliced(&self) -> Option<&Self> {
+        match &self.kind {
+            ExprKind::Slice { base, .. } => Some(base),
+            ExprKind::Subscripts { base, subscripts } => {
+                subscripts.iter().any(|it| matches!(it, Subscript::Range(..))).then_some(base)
+            }
+            _ => None,
+        }
     }
 
     /// The name that it starts from.
@@ -112,6 +167,7 @@ impl Expr {
             ExprKind::Member { base, .. }
             | ExprKind::Index { base, .. }
             | ExprKind::Slice { base, .. }
+            | ExprKind::Subscripts { base, .. }
             | ExprKind::ContainerOf { pointer: base, .. }
             | ExprKind::Every { base } => base.root_name(),
             ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => operand.root_name(),
@@ -124,6 +180,10 @@ impl Expr {
         let parts = match &self.kind {
             ExprKind::Find { arguments, .. } => {
                 return wanted(&self.kind) || arguments.iter().any(|argument| argument.contains(wanted));
+            }
+            ExprKind::Subscripts { base, subscripts } => {
+                let mut parts = subscripts.iter().flat_map(Subscript::parts).flatten().chain([&**base]);
+                return wanted(&self.kind) || parts.any(|part| part.contains(wanted));
             }
             ExprKind::Hits(inner)
             | ExprKind::SizeOf(inner)
@@ -393,8 +453,18 @@ impl<'a> Parser<'a> {
         loop {
             let start = expr.span.start;
             let arrow = self.lexer.eat("->");
-            let kind = if arrow || !self.lexer.sees("..") && self.lexer.eat(".") {
-                ExprKind::Member { name: self.member_name()?, base: expr.into(), arrow }
+            // Elsewhere than in a place, only the types tell `%` from a remainder.
+            let is_member = arrow
+                || !self.lexer.sees("..") && self.lexer.eat(".")
+                || self.in_place && self.lexer.eat("%");
+            let kind = if is_member {
+                let name = self.member_name()?;
+                match expr.as_name().filter(|_| !arrow && self.lexer.rest().starts_with("::")) {
+                    Some(package) => self.name_after(format!("{package}.{name}"))?,
+                    None => ExprKind::Member { name, base: expr.into(), arrow },
+                }
+            } else if self.lexer.position == expr.span.end && self.lexer.eat("(") {
+                ExprKind::Subscripts { base: expr.into(), subscripts: self.subscripts()? }
             } else if self.lexer.eat("[") {
                 self.subscript(expr.into())?
             } else {
@@ -402,6 +472,40 @@ impl<'a> Parser<'a> {
             };
             expr = self.node(kind, start)?;
         }
+    }
+
+    /// After `(`.
+    fn subscripts(&mut self) -> Result<Vec<Subscript>> {
+        let mut all = Vec::new();
+        while all.is_empty() || self.lexer.eat(",") {
+            let from = if self.lexer.sees(":") { None } else { Some(*self.enclosed()?) };
+            all.push(match (from, self.lexer.eat(":")) {
+                (Some(index), false) => Subscript::At(index),
+                (from, _) if self.lexer.sees(",") || self.lexer.sees(")") => Subscript::Range(from, None),
+                (from, _) => Subscript::Range(from, Some(*self.enclosed()?)),
+            });
+        }
+        self.lexer.expect(")").map(|()| all)
+    }
+
+    /// `::variable` after a function whose name has dots.
+    fn name_after(&mut self, function: String) -> Result<ExprKind> {
+        self.lexer.expect("::")?;
+        let path = format!("{function}::{}", self.member_name()?);
+        Ok(ExprKind::Name { path, global: false, origin: None })
+    }
+
+    /// The folders of a Go package's path, such as `example.com/tools/`, which a name follows.
+    fn package_folders(&mut self) -> &'a str {
+        let rest = self.lexer.rest();
+        let run = rest.split(|c| !is_name_part(c) && !"./-".contains(c)).next().unwrap_or_default();
+        let is_last = |&(at, _): &(usize, &str)| run[at + 1..].starts_with(is_name_start);
+        let end = run.rmatch_indices('/').find(is_last).map_or(0, |(at, _)| at + 1);
+        // The package's own folder may have a hyphen too.
+        let package = run[end..].split_once('.').and_then(|(name, _)| name.rfind('-')).filter(|_| end > 0);
+        let folders = &run[..end + package.map_or(0, |at| at + 1)];
+        self.lexer.position += folders.len();
+        folders
     }
 
     fn member_name(&mut self) -> Result<String> {
@@ -475,7 +579,10 @@ impl<'a> Parser<'a> {
 
     fn name(&mut self) -> Result<ExprKind> {
         let global = self.lexer.eat("::");
-        let mut path = String::new();
+        let is_path = self.in_place
+            && self.lexer.rest().starts_with(is_name_start)
+            && !self.lexer.rest().split('.').next().is_some_and(|first| SYSCTL_ROOTS.contains(&first));
+        let mut path = if is_path { self.package_folders().to_owned() } else { String::new() };
         loop {
             if self.lexer.eat("(anonymous namespace)::") {
                 continue;
@@ -491,6 +598,7 @@ impl<'a> Parser<'a> {
             path += self.lexer.take_while(|c| is_name_part(c) || c == '~' || in_place && c == '/');
             for (open, close) in [('<', '>'), ('(', ')')] {
                 if let Some(group) = self.lexer.bracketed(open, close)
+                    && !are_subscripts(group, &self.lexer.rest()[group.len()..])
                     && (in_place || group == "()" || self.lexer.rest()[group.len()..].starts_with("::"))
                 {
                     self.lexer.position += group.len();
@@ -531,6 +639,17 @@ impl<'a> Parser<'a> {
                 .at(self.lexer.since(start))
         })
     }
+}
+
+/// Whether the `group` after a name cannot be a function's parameters.
+fn are_subscripts(group: &str, after: &str) -> bool {
+    let inside = group.strip_prefix('(').map(str::trim_start);
+    let has_range = |inside: &str| inside.replace("::", "").contains(':');
+    inside.is_some_and(|inside| {
+        inside.starts_with(|c: char| c.is_ascii_digit() || "-$".contains(c))
+            || has_range(inside)
+            || after.starts_with('%')
+    })
 }
 
 fn float_literal(text: &str) -> Option<ExprKind> {

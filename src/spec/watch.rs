@@ -1,6 +1,6 @@
 //! A watch spec: a place, its suffixes and its condition.
 
-use super::expr::{Expr, ExprKind, Expression, parse_place};
+use super::expr::{Expr, ExprKind, Expression, SYSCTL_ROOTS, parse_place};
 use super::lexer::{parse_number, unquoted};
 use crate::model::{Access, Addr, Error, ErrorKind, Modes, Result, Source, Span};
 use std::fmt;
@@ -199,11 +199,10 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
 
 /// A sysctl whose name is no expression: a path, or a dotted name with a hyphen or a slash in it.
 fn sysctl_at(source: &Source, span: Span) -> Option<(Expr, Option<i64>)> {
-    const ROOTS: [&str; 10] =
-        ["/proc/sys/", "abi.", "crypto.", "debug.", "dev.", "fs.", "kernel.", "net.", "user.", "vm."];
     let name = source.slice(span);
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
-    (is_plain && ROOTS.iter().any(|root| name.starts_with(root))).then(|| (Expr::sysctl(name, span), None))
+    let has_root = name.split_once('.').is_some_and(|(root, _)| SYSCTL_ROOTS.contains(&root));
+    (is_plain && (has_root || name.starts_with("/proc/sys/"))).then(|| (Expr::sysctl(name, span), None))
 }
 
 fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Expression>)> {

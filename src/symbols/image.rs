@@ -4,7 +4,7 @@
 use super::cfi::UnwindTables;
 use super::names::{self, Fit};
 use super::{DebugInfo, Elf, Entry, Relocation, Search, SymbolKind, SymbolTable, UnwindRow};
-use crate::model::{Error, Type};
+use crate::model::{Error, Language, Type, language};
 use std::cell::OnceCell;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -167,8 +167,8 @@ impl Image {
     /// A quick test that spares the search for a library's debug file.
     pub fn may_export(&self, wanted: &str) -> bool {
         let last = names::last_component(wanted);
-        let is_plain = |name: &str| !name.starts_with("_Z") && !name.starts_with("_R") && !name.contains('.');
-        let may_be = |name: &str| if is_plain(name) { name == last } else { name.contains(&last) };
+        let is_mangled = |name: &str| name.contains('.') || names::readable(name) != name;
+        let may_be = |name: &str| name == last || name.contains(&last) && is_mangled(name);
         self.own_symbols().entries().iter().any(|entry| entry.exported && may_be(&entry.name))
     }
 
@@ -178,8 +178,27 @@ impl Image {
         size.saturating_mul(variables as u64) < 2 << 30
     }
 
-    pub fn is_go(&self) -> bool {
-        self.elf.as_ref().is_some_and(|elf| elf.stored_size(".go.buildinfo") > 0)
+    /// The language whose runtime it has. Most have none that shows, and count as C.
+    pub fn runtime(&self) -> &'static dyn Language {
+        let has = |section| self.elf.as_ref().is_some_and(|elf| elf.stored_size(section) > 0);
+        language::ALL.into_iter().find(|it| it.runtime_section().is_some_and(has)).unwrap_or(&language::C)
+    }
+
+    /// Whether any of its symbols shows that some of it is in `language`.
+    pub fn may_have(&self, language: &dyn Language) -> bool {
+        let needs_it = |elf: &Elf| elf.needed.iter().any(|library| language.is_sign(library));
+        self.elf.as_ref().is_some_and(needs_it)
+            || self.own_symbols().entries().iter().any(|it| language.is_sign(&it.name))
+    }
+
+    /// The language in which a symbol is defined, as far as its mangling or the debug information tells.
+    pub fn language_of(&self, entry: &Entry) -> &'static dyn Language {
+        let described = || match entry.kind.is_code() {
+            true => self.debug()?.functions_at(entry.addr).pop().map(|function| function.language),
+            false => self.describe(entry).map(|(ty, _)| ty.language),
+        };
+        let mangler = language::ALL.into_iter().find(|it| it.source_name(&entry.name, false).is_some());
+        mangler.or_else(described).unwrap_or(&language::C)
     }
 
     pub fn readable_name(entry: &Entry) -> String {
@@ -204,11 +223,12 @@ impl Image {
     /// The symbols that `wanted` fits best, one for each address.
     pub fn definitions(&self, wanted: &str) -> Vec<Definition> {
         let last = names::last_component(wanted);
-        let is_go = wanted.contains('.') || self.is_go();
+        let runtime = self.runtime();
+        let dots_are_plain = wanted.contains('.') || runtime.has_packages();
         let fitting = |entry: &Entry| {
-            let name = self.full_name(entry, &last, is_go)?;
+            let name = self.full_name(entry, &last, dots_are_plain)?;
             let overload = || names::with_parameters(&entry.name).filter(|_| wanted.contains('('));
-            let in_package = is_go && names::fits_go(&name, wanted);
+            let in_package = runtime.is_short_for(&name, wanted);
             let fit = if &*entry.name == wanted {
                 Fit::Exact
             } else if names::is_fragment(&entry.name) || entry.name.starts_with("__GI_") {

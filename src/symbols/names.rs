@@ -1,5 +1,6 @@
 //! Symbol names as programmers write them: demangled, without hashes and compiler suffixes.
 
+use crate::model::{language, without_groups};
 use std::borrow::Cow;
 
 /// What compilers append, after a dot, to the names of copies and parts of a function or variable.
@@ -20,10 +21,9 @@ pub fn is_fragment(raw: &str) -> bool {
     raw.split('.').skip(1).any(|piece| piece == "cold")
 }
 
-/// Whether a compiler made this for something else, whose name is only part of its own: C++'s guard
-/// variables, thread-local initializers, thunks and vtables, and Go's comparison functions.
+/// Whether a compiler made this for something else, whose name is only part of its own.
 pub fn is_generated(raw: &str) -> bool {
-    ["_ZT", "_ZG", "type..", "type:"].iter().any(|prefix| raw.starts_with(prefix))
+    language::ALL.iter().any(|language| language.is_generated(raw))
 }
 
 pub fn without_suffixes(raw: &str) -> &str {
@@ -36,19 +36,8 @@ pub fn without_suffixes(raw: &str) -> &str {
 
 fn demangled(raw: &str, parameters: bool) -> Option<String> {
     // Demangling is recursive, and its output can grow far faster than its input.
-    if raw.len() > 2048 || !(raw.starts_with("_Z") || raw.starts_with("_R")) {
-        return None;
-    }
-    let has_rust_hash = raw.len() > 20 && raw.get(raw.len() - 20..).is_some_and(|end| end.starts_with("17h"));
-    if has_rust_hash || raw.starts_with("_R") {
-        let name = format!("{:#}", rustc_demangle::try_demangle(raw).ok()?);
-        // `thread_local!` keeps its value in a static inside a closure.
-        let declared = name.ends_with("::__RUST_STD_INTERNAL_VAL").then(|| name.split_once("::{")).flatten();
-        return Some(declared.map_or(name.as_str(), |(declared, _)| declared).to_owned());
-    }
-    let options = cpp_demangle::DemangleOptions::new().no_return_type();
-    let options = if parameters { options } else { options.no_params() };
-    cpp_demangle::Symbol::new(raw).ok()?.demangle_with_options(&options).ok()
+    let raw = Some(raw).filter(|raw| raw.len() <= 2048)?;
+    language::ALL.iter().find_map(|language| language.source_name(raw, parameters))
 }
 
 /// The name to show for a symbol.
@@ -60,18 +49,6 @@ pub fn readable(raw: &str) -> Cow<'_, str> {
 /// The name with its parameter types, which tell C++ overloads apart.
 pub fn with_parameters(raw: &str) -> Option<String> {
     demangled(without_suffixes(raw), true).map(|name| name.trim_end_matches(" const").to_owned())
-}
-
-/// `name` without the bracketed groups that `open` and `close` enclose.
-fn without_groups(name: &str, open: char, close: char) -> String {
-    let mut depth = 0u32;
-    let outside = |&c: &char| {
-        depth += u32::from(c == open);
-        let was_outside = depth == 0;
-        depth -= u32::from(c == close && depth > 0);
-        was_outside
-    };
-    name.chars().filter(outside).collect()
 }
 
 /// The unqualified name, without template arguments: `get` for `Box<a::b>::get<int>`.
@@ -107,17 +84,6 @@ pub fn fit(qualified: &str, wanted: &str) -> Option<Fit> {
     }
     let scopes = have.strip_suffix(&wanted)?;
     (scopes.is_empty() || scopes.ends_with("::")).then_some(Fit::Partial)
-}
-
-/// Whether `wanted` is a Go name, less its package's path or its receiver's `(*` and `)`.
-pub fn fits_go(name: &str, wanted: &str) -> bool {
-    let ends_so = |name: &str| {
-        name.strip_suffix(wanted).is_some_and(|path| path.is_empty() || path.ends_with(['/', '.']))
-    };
-    if name.contains('[') && !wanted.contains('[') {
-        return fits_go(&without_groups(name, '[', ']'), wanted);
-    }
-    ends_so(name) || name.contains("(*") && ends_so(&name.replace("(*", "").replace(')', ""))
 }
 
 /// Whether `path` ends with the whole components of `tail`.

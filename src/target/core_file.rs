@@ -146,8 +146,10 @@ fn regions(tid: Tid) -> io::Result<Vec<Region>> {
                 let flag =
                     |letter, flag| if permissions.contains(letter) { flag } else { ProgramFlags::default() };
                 let flags = flag('r', elf::PF_R) | flag('w', elf::PF_W) | flag('x', elf::PF_X);
-                let whole =
-                    permissions.contains('w') && mapping.has_file() || mapping.path == Path::new("[vdso]");
+                // Shared memory and a deleted file are nowhere else for a debugger to read.
+                let is_nameless = mapping.shared && !mapping.path.is_file();
+                let whole = (permissions.contains('w') || is_nameless) && mapping.has_file()
+                    || mapping.path == Path::new("[vdso]");
                 // A file's first page has its build ID.
                 let first_page = if mapping.has_file() && mapping.offset == 0 { PAGE } else { 0 };
                 regions.push(Region {
@@ -180,6 +182,9 @@ fn notes(pid: Pid, signal: i32, tids: &[Tid], regions: &[Region]) -> io::Result<
         if let Some(words) = thread::float_words(tid) {
             add(elf::NT_PRFPREG, bytes_of_slice(&words));
         }
+        for &set in arch::FURTHER_REGISTER_SETS {
+            thread::register_set(tid, set).inspect(|bytes| add(NoteType(set), bytes));
+        }
     }
     add(elf::NT_AUXV, &fs::read(format!("/proc/{}/auxv", tids[0]))?);
     add(elf::NT_FILE, &file_table(regions));
@@ -187,7 +192,8 @@ fn notes(pid: Pid, signal: i32, tids: &[Tid], regions: &[Region]) -> io::Result<
 }
 
 fn note(kind: NoteType, body: &[u8]) -> Vec<u8> {
-    let name = [elf::ELF_NOTE_CORE, b"\0"].concat();
+    let is_linux = arch::FURTHER_REGISTER_SETS.contains(&kind.0);
+    let name = [if is_linux { elf::ELF_NOTE_LINUX } else { elf::ELF_NOTE_CORE }, b"\0"].concat();
     let header = NoteHeader64 {
         n_namesz: U32::new(LE, name.len() as u32),
         n_descsz: U32::new(LE, body.len() as u32),

@@ -10,12 +10,14 @@ use std::path::PathBuf;
 /// Offsets in `struct r_debug` and `struct link_map`.
 const FIRST_MAP: u64 = 8;
 const STATE: u64 = 24;
+const NEXT_NAMESPACE: u64 = 40;
 const BIAS: u64 = 0;
 const NAME: u64 = 8;
 const DYNAMIC_SECTION: u64 = 16;
 const NEXT_MAP: u64 = 24;
 const PREVIOUS_MAP: u64 = 32;
 const MAX_LIBRARIES: usize = 10_000;
+const MAX_NAMESPACES: usize = 16;
 
 /// What the loader is doing to its list.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +33,10 @@ pub(super) enum ListState {
 pub(super) struct LinkMap(Addr);
 
 impl LinkMap {
+    fn first_of(record: Addr, memory: &Memory) -> Option<Self> {
+        memory.pointer(record.wrapping_add(FIRST_MAP)).filter(|addr| !addr.is_null()).map(Self)
+    }
+
     fn pointer(self, offset: u64, memory: &Memory) -> Option<Addr> {
         memory.pointer(self.0.wrapping_add(offset)).filter(|addr| !addr.is_null())
     }
@@ -107,15 +113,27 @@ impl Loader {
         if self.musl { memory.pointer(self.debug) } else { Some(self.debug) }
     }
 
+    /// The records of the namespaces that `dlmopen` has made, which version 2 of glibc's record links.
+    fn other_records<'a>(&self, memory: &'a Memory) -> impl Iterator<Item = Addr> + use<'a> {
+        let next = |record: &Addr| {
+            memory.number(*record, 4).filter(|&version| version >= 2)?;
+            memory.pointer(record.wrapping_add(NEXT_NAMESPACE)).filter(|addr| !addr.is_null())
+        };
+        std::iter::successors((!self.musl).then_some(self.debug), next).skip(1).take(MAX_NAMESPACES)
+    }
+
     pub(super) fn first_map(&self, memory: &Memory) -> Option<LinkMap> {
-        let first = memory.pointer(self.debug_record(memory)?.wrapping_add(FIRST_MAP));
-        first.filter(|addr| !addr.is_null()).map(LinkMap)
+        LinkMap::first_of(self.debug_record(memory)?, memory)
     }
 
     pub(super) fn list_state(&self, memory: &Memory) -> ListState {
         const RT_CONSISTENT: u128 = 0;
         const RT_ADD: u128 = 1;
-        match self.debug_record(memory).and_then(|record| memory.number(record.wrapping_add(STATE), 4)) {
+        let state = |record: Addr| memory.number(record.wrapping_add(STATE), 4);
+        match self.debug_record(memory).and_then(state) {
+            _ if self.other_records(memory).any(|other| state(other) != Some(RT_CONSISTENT)) => {
+                ListState::Other
+            }
             Some(RT_CONSISTENT) if self.first_map(memory).is_some() => ListState::Whole,
             Some(RT_ADD) => ListState::Adding,
             _ => ListState::Other,
@@ -124,7 +142,8 @@ impl Loader {
 
     /// Each loaded file's `link_map` and dynamic section, in the order in which names are looked up.
     pub(super) fn link_maps(&self, memory: &Memory) -> Vec<(Addr, Addr)> {
-        let maps = self.first_map(memory).into_iter().flat_map(|first| first.onwards(memory));
+        let others = self.other_records(memory).filter_map(|record| LinkMap::first_of(record, memory));
+        let maps = self.first_map(memory).into_iter().chain(others).flat_map(|first| first.onwards(memory));
         maps.filter_map(|map| Some((map.0, map.pointer(DYNAMIC_SECTION, memory)?))).collect()
     }
 }

@@ -17,12 +17,64 @@ use std::rc::Rc;
 const VDSO: &str = "[vdso]";
 /// A library's code lies in a few mappings at most. A JIT's file may lie in thousands, but has no data.
 const MAX_PIECES: usize = 8;
+/// Enough for the headers and the build ID.
+const COMPARED_BYTES: u64 = 1024;
 
 /// Every file that was opened, so that processes share what was parsed.
 #[derive(Clone)]
 pub struct Images {
     pub search: Search,
-    opened: Rc<RefCell<FxHashMap<procfs::FileId, Rc<Image>>>>,
+    opened: Rc<RefCell<FxHashMap<procfs::FileId, Opened>>>,
+}
+
+#[derive(Clone)]
+struct Opened {
+    image: Rc<Image>,
+    /// `cp` over a file keeps its inode, and changes only this.
+    version: Option<Version>,
+}
+
+/// A file's length and the time of its last change.
+type Version = (u64, i64, i64);
+
+/// `None` if the path no longer leads to the mapped file.
+fn version_of(mapping: &Mapping, root: &Root) -> Option<Version> {
+    let file = root.open(&mapping.path).ok()?.metadata().ok().filter(|it| it.ino() == mapping.file.inode)?;
+    Some((file.len(), file.mtime(), file.mtime_nsec()))
+}
+
+/// What is added to the link-time addresses of `elf`, if `mapping` is of its code.
+fn bias_of(elf: &Elf, Mapping { range, offset, .. }: &Mapping) -> Option<u64> {
+    let mapped = FileRange { start: *offset, len: range.len };
+    let segment = elf.segments.iter().find(|it| it.executable && it.file.overlaps(mapped))?;
+    Some(
+        range
+            .addr
+            .wrapping_sub(*offset)
+            .wrapping_add(segment.file.start)
+            .get()
+            .wrapping_sub(segment.memory.start),
+    )
+}
+
+/// Whether memory has the file's headers and build ID, which are at its start.
+fn is_in_memory(elf: &Elf, bias: u64, memory: &Memory) -> bool {
+    let start = elf.segments.first().and_then(|first| {
+        let addr = Addr::new(first.memory.start.wrapping_add(bias));
+        memory.vector(AddrRange { addr, len: first.file.len.min(COMPARED_BYTES) })
+    });
+    start.is_some_and(|start| elf.bytes().starts_with(&start))
+}
+
+/// The file at the mapping's path, if that is the same build under another inode, as on overlayfs.
+fn same_build(mapping: &Mapping, tid: Tid, root: &Root) -> Option<Blob> {
+    let elf = Elf::parse(Blob::map(&root.open(&mapping.path).ok()?).ok()?).ok()?;
+    let id_in_start = |id: &Vec<u8>| {
+        memchr::memmem::find(&elf.bytes()[..elf.bytes().len().min(COMPARED_BYTES as usize)], id).is_some()
+    };
+    let is_same = elf.build_id.as_ref().is_some_and(id_in_start)
+        && is_in_memory(&elf, bias_of(&elf, mapping)?, &Memory::of_thread(tid).ok()?);
+    is_same.then(|| elf.bytes().clone())
 }
 
 impl Images {
@@ -31,8 +83,10 @@ impl Images {
     }
 
     fn open(&self, mapping: &Mapping, tid: Tid, root: &Root) -> Option<Rc<Image>> {
-        if let Some(image) = self.opened.borrow().get(&mapping.file) {
-            return Some(image.clone());
+        let version = version_of(mapping, root);
+        let known = self.opened.borrow().get(&mapping.file).cloned();
+        if let Some(known) = known.filter(|known| version.is_none() || known.version == version) {
+            return Some(known.image);
         }
         let data =
             if mapping.path == Path::new(VDSO) { own_vdso()? } else { self.map_file(mapping, tid, root)? };
@@ -44,7 +98,7 @@ impl Images {
         };
         let elf = Elf::parse(data).inspect_err(unreadable).ok()?;
         let image = Rc::new(Image::of_file(&mapping.path, elf, &self.search.in_root(root.clone())));
-        self.opened.borrow_mut().insert(mapping.file, image.clone());
+        self.opened.borrow_mut().insert(mapping.file, Opened { image: image.clone(), version });
         Some(image)
     }
 
@@ -65,6 +119,9 @@ impl Images {
                 }
                 _ => {}
             }
+        }
+        if let Some(same) = file.is_none().then(|| same_build(mapping, tid, root)).flatten() {
+            return Some(same);
         }
         if file.is_none()
             && !mapping.path.starts_with("/dev")
@@ -209,8 +266,6 @@ impl Mappings {
     /// The library that the loader has just opened as `name` and moved by `bias`, found without the
     /// list of mappings. `None` if that name does not lead to what is in memory.
     pub(super) fn library_named(&self, name: &Path, bias: u64, memory: &Memory) -> Option<Image> {
-        /// Enough for the headers and the build ID.
-        const COMPARED_BYTES: u64 = 1024;
         let file = if name.is_absolute() {
             self.root.open(name)
         } else {
@@ -219,26 +274,14 @@ impl Mappings {
         let file = file.ok()?;
         let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
         let elf = Elf::parse(Blob::map(&file).ok()?).ok()?;
-        let first = elf.segments.first()?;
-        let addr = Addr::new(first.memory.start.wrapping_add(bias));
-        let in_memory = memory.vector(AddrRange { addr, len: first.file.len.min(COMPARED_BYTES) })?;
-        elf.bytes().starts_with(&in_memory).then(|| Image::of_file(&path, elf, &self.images.search))
+        is_in_memory(&elf, bias, memory).then(|| Image::of_file(&path, elf, &self.images.search))
     }
 
     fn load<'a>(&self, module: &'a Module) -> Option<&'a Loaded> {
-        let Mapping { range, offset, .. } = &module.mapping;
         let load = || {
             let is_file = may_give_names(&module.mapping);
             let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
-            let mapped = FileRange { start: *offset, len: range.len };
-            let segment =
-                image.elf.as_ref()?.segments.iter().find(|s| s.executable && s.file.overlaps(mapped))?;
-            let bias = range
-                .addr
-                .wrapping_sub(*offset)
-                .wrapping_add(segment.file.start)
-                .get()
-                .wrapping_sub(segment.memory.start);
+            let bias = bias_of(image.elf.as_ref()?, &module.mapping)?;
             Some(Loaded { image, bias })
         };
         module.loaded.get_or_init(load).as_ref()

@@ -52,6 +52,11 @@ impl Loaded {
         if is_offset { entry.addr } else { self.live(entry.addr).get() }
     }
 
+    /// The first of its own code that the loader runs.
+    pub fn initializer(&self) -> Option<Addr> {
+        Some(self.live(self.image.elf.as_ref()?.section_range(".init")?.start))
+    }
+
     pub fn symbol_at(&self, addr: Addr) -> Option<&Entry> {
         self.image.symbols().containing(self.linked(addr))
     }
@@ -138,6 +143,15 @@ impl Program {
             next += 1;
         }
         permanent.contains(&module)
+    }
+
+    /// Whether some of its code runs on another stack than its callers.
+    pub fn switches_stacks(&self) -> bool {
+        self.modules.first().is_some_and(|Loaded { image, .. }| {
+            let runtime = image.runtime();
+            runtime.moving_stack().is_some()
+                && image.symbols().entries().iter().any(|it| runtime.switches_stacks(&it.name))
+        })
     }
 
     pub fn module_at(&self, addr: Addr) -> Option<&Loaded> {

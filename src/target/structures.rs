@@ -72,7 +72,7 @@ impl Structures {
     /// The same for the value there, which is a number or a pointer.
     pub fn value(&self, base: Term, name: &'static str, path: &str) -> Option<Term> {
         let (addr, ty) = self.locate(base, name, path)?;
-        let field = Field { len: ty.size as u8, bits: None, signed: ty.number()?.is_signed() };
+        let field = Field { signed: ty.number()?.is_signed(), ..Field::unsigned(ty.size as u8) };
         Some(Term::Load { addr: addr.into(), field })
     }
 }

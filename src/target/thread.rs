@@ -17,6 +17,13 @@ pub(super) fn float_words(tid: Tid) -> Option<[u64; arch::FLOAT_WORDS]> {
     read(tid, FLOAT_REGISTERS)
 }
 
+/// A set whose length depends on the processor, as it is in a core file.
+pub(super) fn register_set(tid: Tid, set: u32) -> Option<Vec<u8>> {
+    let mut words = vec![0; 4096];
+    let len = ptrace::read_registers(tid.0, set, &mut words).ok()?;
+    Some(object::bytes_of_slice(&words)[..len].to_vec())
+}
+
 pub fn registers(tid: Tid) -> Option<Registers> {
     general_words(tid).map(arch::registers_from_kernel)
 }

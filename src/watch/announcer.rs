@@ -3,7 +3,7 @@
 
 use super::Table;
 use super::change::{Entry, Placement};
-use crate::model::{Event, Input, Instance, Placed, SpaceId, WatchId};
+use crate::model::{Addr, Event, Input, Instance, Placed, SpaceId, WatchId};
 use crate::target::Tasks;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
@@ -140,6 +140,7 @@ impl Announcer {
                 let file = table.watch(watch).spec.origin().unwrap_or("its module");
                 return Some(Status::Pending(format!("waiting for {file} to be loaded")));
             }
+            Placement::Relocating(_) => return None,
             Placement::Resolving { .. } => {
                 // A function that is never bound is never called, so its count of 0 is right.
                 self.counted.insert(watch);
@@ -160,7 +161,13 @@ impl Announcer {
                 Some(_) if resolved.place.uses(Input::ThreadPointer) => {
                     Status::Pending("no thread has used it yet".into())
                 }
-                Some(_) => Status::Pending("a pointer on the way is null, or not set yet".into()),
+                Some(first) => Status::Pending(match &first.placed.moved {
+                    Some(moved) => format!(
+                        "a pointer on the way is null, since {} wrote it",
+                        moved.stack.writer(Addr::NULL)
+                    ),
+                    None => "a pointer on the way is null, or not set yet".into(),
+                }),
             },
         )
     }

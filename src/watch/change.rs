@@ -93,6 +93,8 @@ pub enum Ending {
 pub enum Placement {
     /// For a library that is not loaded.
     Waiting,
+    /// For the library that has just come to reach its initializer, at this address.
+    Relocating(Addr),
     /// For an IFUNC resolver to be called, and then to return.
     Resolving {
         resolver: Addr,
@@ -114,6 +116,11 @@ pub struct Resolved {
 }
 
 impl Placement {
+    /// Whether the loader's next change may be what it waits for.
+    pub fn awaits_loader(&self) -> bool {
+        matches!(self, Self::Waiting | Self::Relocating(_))
+    }
+
     pub fn resolved(&self) -> Option<&Resolved> {
         if let Self::Resolved(resolved) = self { Some(resolved) } else { None }
     }

@@ -27,6 +27,7 @@ pub fn demand(
     for (watch, placement) in table.placements(space) {
         match placement {
             Placement::Waiting => {}
+            Placement::Relocating(initializer) => demand.hooks.push((Hook::Initializer(watch), *initializer)),
             Placement::Resolving { returns_to: Some(addr), .. } => {
                 demand.hooks.push((Hook::ResolverReturn(watch), *addr));
             }

@@ -15,6 +15,6 @@ pub use change::{Change, Ending, Entry};
 pub use demand::demand;
 pub use request::{Fixed, Watch};
 pub use table::Table;
-pub use triggers::{CallState, Surroundings, Trigger, call_state, follow, in_call, is_lent};
+pub use triggers::{CallState, Surroundings, Trigger, call_frame, call_state, follow, in_call, is_lent};
 pub use variables::Variables;
 pub use watches::Watches;

@@ -1,6 +1,6 @@
 //! A watch as the user asked for it.
 
-use crate::model::{Addr, Tid};
+use crate::model::{CallFrame, Tid};
 use crate::sizer::Place;
 use crate::spec::Spec;
 use std::rc::Rc;
@@ -23,8 +23,8 @@ pub struct Watch {
 #[derive(Clone)]
 pub struct Fixed {
     pub place: Rc<Place>,
-    /// For a local variable: the thread and the frame address of the one call that it lasts for.
-    pub call: Option<(Tid, Addr)>,
+    /// For a local variable: the thread and the frame of the one call that it lasts for.
+    pub call: Option<(Tid, CallFrame)>,
 }
 
 impl Watch {

@@ -363,7 +363,7 @@ impl Table {
     /// Whether something waits for the space's loader.
     pub fn needs_loader(&self, id: SpaceId) -> bool {
         self.spaces.get(&id).is_some_and(|space| space.awaits_libraries)
-            || self.placements(id).any(|(_, placement)| matches!(placement, Placement::Waiting))
+            || self.placements(id).any(|(_, placement)| placement.awaits_loader())
     }
 
     /// The hooks that serve no one watch.

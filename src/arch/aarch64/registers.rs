@@ -42,6 +42,8 @@ pub const SIGNAL_LAYOUT: [u8; 32] = in_order();
 /// The sizes of ptrace's general and floating-point sets, in words.
 pub const GENERAL_WORDS: usize = 34;
 pub const FLOAT_WORDS: usize = 66;
+/// For a core file: NT_ARM_TLS, and NT_ARM_PAC_MASK, which strips return addresses of their signatures.
+pub const FURTHER_REGISTER_SETS: &[u32] = &[0x401, 0x406];
 /// The register set and the word in it that hold the thread pointer.
 pub const THREAD_POINTER: (u32, usize) = (0x401, 0);
 

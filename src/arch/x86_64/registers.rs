@@ -35,6 +35,8 @@ pub const SIGNAL_LAYOUT: [u8; 16] = [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1
 /// The sizes of ptrace's general and floating-point sets, in words.
 pub const GENERAL_WORDS: usize = 27;
 pub const FLOAT_WORDS: usize = 64;
+/// For a core file: NT_X86_XSTATE, which has the upper halves of the vector registers.
+pub const FURTHER_REGISTER_SETS: &[u32] = &[0x202];
 /// The register set and the word in it that hold the thread pointer.
 pub const THREAD_POINTER: (u32, usize) = (1, 21);
 

@@ -5,7 +5,7 @@ mod summary;
 
 use super::stacks::StackCache;
 use crate::model::{
-    AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, HeapObject, Hit, Mode, Origin,
+    AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, HeapObject, Hit, Mode, Move, Origin,
     Placed, Record, Stack, Summary, Symbol, Task, ThreadRow, Value, Verdict, WatchRow,
 };
 use object::Object;
@@ -79,14 +79,19 @@ fn placed_json(kind: &str, placed: &Placed) -> Json {
         placed.slots.iter().map(|slot| json!({"addr": hex(slot.addr), "len": slot.len})).collect();
     let pointers: Json =
         placed.pointer_slots.iter().map(|&(addr, len)| json!({"addr": addr.map(hex), "len": len})).collect();
-    json!({
+    let mut record = json!({
         "type": kind, "watch": placed.watch, "spec": placed.spec, "addr": placed.addr.map(hex),
         "len": placed.len, "access": placed.access.letters(), "size_source": placed.size_source.name(),
         "type_name": placed.type_name(), "slots": slots, "pointer_slots": pointers,
         "slots_needed": placed.slots_needed, "fits": placed.fits(), "pinned": placed.pinned,
         "scope": placed.scope, "notes": placed.notes, "backend": placed.backend.map(Backend::name),
         "places": placed.shape.count(),
-    })
+    });
+    if let Some(Move { pid, tid, stack, old, new }) = placed.moved.as_deref() {
+        let [old, new] = [old, new].map(|bytes| value_json(&Value::decode(&placed.layout, bytes.as_slice())));
+        record["moved"] = json!({"pid": pid, "tid": tid, "old": old, "new": new, "stack": stack_json(stack)});
+    }
+    record
 }
 
 fn problem_json(kind: &str, error: &Error) -> Json {

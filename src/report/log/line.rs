@@ -127,7 +127,12 @@ impl<'a> Line<'a> {
                 instruction,
                 stack,
             })),
-            "value" => Record::Value { expr: self.expr.clone(), value: value_of(self.value), text: None },
+            "value" => Record::Value {
+                expr: self.expr.clone(),
+                value: value_of(self.value),
+                text: None,
+                after_text: Vec::new(),
+            },
             "origin" => Record::Origin(Box::new(Origin {
                 depth: self.depth,
                 range: AddrRange { addr: address(self.addr.as_deref()).unwrap_or_default(), len: self.len },

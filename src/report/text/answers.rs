@@ -26,6 +26,21 @@ pub fn value(expr: &str, value: &Value, text: Option<&(Value, bool)>, style: Sty
     format!("{} = {}{}\n", printable(expr), style.value(&value.to_string()), text.unwrap_or_default())
 }
 
+pub fn bytes_after_text(bytes: &[(u64, u8)]) -> String {
+    const MOST: usize = 32;
+    let shown: Vec<String> =
+        bytes.iter().take(MOST).map(|(index, byte)| format!("[{index}] = {byte:#04x}")).collect();
+    match bytes.len() {
+        0 => String::new(),
+        ..=MOST => format!("    after its first zero: {}\n", shown.join(", ")),
+        all => format!(
+            "    after its first zero: {}, and {} more that `hexdump` shows\n",
+            shown.join(", "),
+            all - MOST
+        ),
+    }
+}
+
 pub fn watch_row(row: &WatchRow) -> String {
     let state = if row.enabled { "enabled" } else { "disabled" };
     format!("{:>3}  {state:8}  {:>12}  {}\n", row.watch, plural(row.hits, "hit"), printable(&row.spec))

@@ -16,7 +16,7 @@ use super::stacks::StackCache;
 use crate::model::{
     Access, Backend, Change, Crash, Event, HeapObject, Hit, Record, Task, ValueSource, plural, printable,
 };
-use place::{describe, reach, transition};
+use place::{describe, describe_move, reach, transition};
 use stack::render_stack;
 
 const INDENT: &str = "    ";
@@ -53,7 +53,9 @@ impl TextWriter {
             Record::Error(error) => diagnostic::render(&style.bad("error:"), error, style),
             Record::Note(note) => format!("{}\n", printable(note)),
             Record::Echo(text) => text.split('\n').map(|line| format!("{}\n", printable(line))).collect(),
-            Record::Value { expr, value, text } => answers::value(expr, value, text.as_ref(), style),
+            Record::Value { expr, value, text, after_text } => {
+                answers::value(expr, value, text.as_ref(), style) + &answers::bytes_after_text(after_text)
+            }
             Record::Watches(rows) if rows.is_empty() => "no watches\n".into(),
             Record::Watches(rows) => rows.iter().map(answers::watch_row).collect(),
             Record::Backtrace { tid, comm, stack } => {
@@ -92,15 +94,21 @@ impl TextWriter {
                     .filter(|&it| it != Backend::Registers)
                     .map(|it| format!(", by {}", it.name()));
                 format!(
-                    "{gap}watch {}: {} is armed{at}{}\n",
+                    "{gap}watch {}: {} is armed{at}{}\n{}",
                     placed.watch,
                     printable(&placed.label),
-                    by.unwrap_or_default()
+                    by.unwrap_or_default(),
+                    describe_move(placed, style)
                 )
             }
             Event::Armed(placed) => {
                 self.described.push(placed.watch);
-                format!("{gap}watch {}: {}", placed.watch, describe(placed, style))
+                format!(
+                    "{gap}watch {}: {}{}",
+                    placed.watch,
+                    describe(placed, style),
+                    describe_move(placed, style)
+                )
             }
             Event::Pending { watch, reason } => {
                 format!("{gap}watch {watch} is pending: {}\n", printable(reason))

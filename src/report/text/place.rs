@@ -2,7 +2,8 @@
 
 use super::Style;
 use crate::model::{
-    Access, Addr, AddrRange, Backend, Bytes, Kind, Layout, Placed, SizeSource, Value, plural, printable,
+    Access, Addr, AddrRange, Backend, Bytes, Kind, Layout, Move, Placed, SizeSource, Step, Value, plural,
+    printable,
 };
 
 pub fn describe(placed: &Placed, style: Style) -> String {
@@ -50,6 +51,19 @@ pub fn describe(placed: &Placed, style: Style) -> String {
     format!("{}  {}, {slots}{pointers}\n{notes}", style.strong(&placed.spec), printable(&what))
 }
 
+/// Who has moved a place by writing its pointer, and what the place was and is. Nothing for one that has not moved.
+pub fn describe_move(placed: &Placed, style: Style) -> String {
+    let Some(Move { tid, stack, old, new, .. }) = placed.moved.as_deref() else { return String::new() };
+    let [old, new] = [old, new].map(|bytes| Value::decode(&placed.layout, bytes.as_slice()));
+    let values = match (&old, &new) {
+        (_, Value::Unknown) => String::new(),
+        (Value::Unknown, _) => format!("; it is {new}"),
+        _ => format!("; it was {old}, and is {new}"),
+    };
+    let line = format!("its pointer was written by {} in thread {tid}{values}", stack.writer(Addr::NULL));
+    format!("    {}\n", style.faint(&line))
+}
+
 /// The offset of the first byte that is known to differ, and the bytes from there to the last such, in hex.
 fn raw_difference(old: &Bytes, new: &Bytes) -> Option<(usize, String, String)> {
     let range = old.difference(new)?;
@@ -69,7 +83,11 @@ fn within(label: &str, path: &str) -> String {
         let first: u64 = slice.split_once("..")?.0.parse().ok()?;
         Some(format!("{array}[{}]{rest}", first.checked_add(index.parse().ok()?)?))
     };
-    element().unwrap_or_else(|| match (label.strip_prefix('*'), path.strip_prefix('.')) {
+    let in_section = || {
+        let (array, subscripts) = label.strip_suffix(')')?.rsplit_once('(')?;
+        (subscripts.contains(':') && path.starts_with('(')).then(|| format!("{array}{path}"))
+    };
+    element().or_else(in_section).unwrap_or_else(|| match (label.strip_prefix('*'), path.strip_prefix('.')) {
         (Some(pointer), Some(member)) if !pointer.starts_with(['*', '(']) => format!("{pointer}->{member}"),
         (Some(_), _) if !path.is_empty() => format!("({label}){path}"),
         _ => format!("{label}{path}"),
@@ -97,8 +115,9 @@ pub fn transition(label: &str, layout: &Layout, old: &Bytes, new: &Bytes, style:
         }
         other => other.to_string(),
     };
-    let step = |(path, old, new): (String, &Value, &Value)| {
-        format!("{}: {} -> {}", style.strong(&within(label, &path)), shown(old), style.value(&shown(new)))
+    let step = |(path, old, new): (Vec<Step>, &Value, &Value)| {
+        let name = within(label, &layout.ty.spell(&path));
+        format!("{}: {} -> {}", style.strong(&name), shown(old), style.value(&shown(new)))
     };
     let is_aggregate = matches!(new, Value::Record(_) | Value::List(_) | Value::Words(_));
     match old.differences(&new) {
@@ -115,7 +134,7 @@ pub fn transition(label: &str, layout: &Layout, old: &Bytes, new: &Bytes, style:
         same if same.is_empty() && is_aggregate => {
             format!("{}: written, with no change", style.strong(label))
         }
-        same if same.is_empty() => step((String::new(), &old, &new)),
+        same if same.is_empty() => step((Vec::new(), &old, &new)),
         differences => differences.into_iter().map(step).collect::<Vec<_>>().join(", "),
     }
 }

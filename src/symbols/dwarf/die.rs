@@ -1,6 +1,7 @@
 //! Units and their entries, and moving between them across files.
 
 use super::{DebugInfo, MAIN, SUPPLEMENT};
+use crate::model::{Language, language};
 use crate::symbols::FileRange;
 use crate::symbols::{Reader, names};
 use gimli::{AttributeValue, DwAt, DwTag, Dwarf, UnitHeader, UnitOffset, UnitType};
@@ -248,7 +249,13 @@ impl<'a> Die<'a> {
         use gimli::{DW_TAG_class_type, DW_TAG_namespace, DW_TAG_structure_type, DW_TAG_union_type};
         let mut name = self.name()?;
         for scope in std::iter::successors(self.lineage().last()?.parent(), Self::parent).take(32) {
-            let is_scope = [DW_TAG_namespace, DW_TAG_class_type, DW_TAG_structure_type, DW_TAG_union_type];
+            let is_scope = [
+                gimli::DW_TAG_module,
+                DW_TAG_namespace,
+                DW_TAG_class_type,
+                DW_TAG_structure_type,
+                DW_TAG_union_type,
+            ];
             if let Some(outer) = scope.own_name().filter(|_| is_scope.contains(&scope.tag())) {
                 name = format!("{outer}::{name}");
             }
@@ -271,10 +278,13 @@ impl<'a> Die<'a> {
         })
     }
 
-    pub fn language(&self) -> Option<gimli::DwLang> {
-        let root = self.debug.die_in(&self.unit, self.debug.outline(&self.unit).first()?.offset)?;
-        let AttributeValue::Language(language) = root.value(gimli::DW_AT_language)? else { return None };
-        Some(language)
+    pub fn language(&self) -> &'static dyn Language {
+        let root =
+            self.debug.outline(&self.unit).first().and_then(|it| self.debug.die_in(&self.unit, it.offset));
+        language::numbered(match root.and_then(|root| root.value(gimli::DW_AT_language)) {
+            Some(AttributeValue::Language(number)) => Some(number),
+            _ => None,
+        })
     }
 }
 

@@ -9,8 +9,8 @@ use gimli::{AttributeValue, Encoding, Expression, Operation, UnitOffset};
 /// Real expressions have a handful of operations; `dup` can double a term at each one.
 const MAX_TERM_SIZE: usize = 64;
 
-/// Where a variable is. Addresses are link-time addresses; a thread-local's is an offset from
-/// `Input::ThreadPointer`, as if its file's block started there.
+/// Where a variable is. A constant address is a link-time one, and any other use of one adds `Input::LoadBias`.
+/// A thread-local's address is an offset from `Input::ThreadPointer`, as if its file's block started there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Location {
     Memory(Term),
@@ -36,6 +36,16 @@ impl Location {
             Self::Memory(own) => own.constant() == Some(addr),
             Self::Pieces(pieces) => pieces.iter().flat_map(|(_, it)| it).any(|it| it.starts_at(addr)),
             _ => self.as_flag().is_some_and(|(own, _)| own == addr),
+        }
+    }
+
+    /// What it depends on.
+    pub fn inputs(&self) -> Vec<Input> {
+        let input = |term: &Term| if let Term::Input(input) = term { Some(*input) } else { None };
+        match self {
+            Self::Memory(term) | Self::Value(term) => term.subterms().into_iter().filter_map(input).collect(),
+            Self::Register(number) => vec![Input::Register(*number)],
+            Self::Pieces(pieces) => pieces.iter().flat_map(|(_, it)| it).flat_map(Self::inputs).collect(),
         }
     }
 
@@ -70,26 +80,32 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
     let (mut result, mut pieces) = (None, Vec::new());
     while let Some(operation) = operations.next().ok()? {
         let term = match operation {
-            Operation::Piece { size_in_bits, bit_offset: None } if size_in_bits % 8 == 0 => {
-                pieces.push((size_in_bits / 8, result.take().or_else(|| stack.pop().map(Location::Memory))));
+            Operation::Piece { size_in_bits, bit_offset: None | Some(0) } if size_in_bits % 8 == 0 => {
+                pieces.push((size_in_bits / 8, result.take().or_else(|| stack.pop().map(in_memory))));
                 continue;
             }
             _ if result.is_some() => return None,
-            Operation::Address { address } => Term::Const(address),
-            Operation::AddressIndex { index } | Operation::ConstantIndex { index } => {
-                Term::Const(context.die?.unit_ref().address(index).ok()?)
+            Operation::Address { address } => Term::Input(Input::LoadBias).plus(address),
+            Operation::AddressIndex { index } => {
+                Term::Input(Input::LoadBias).plus(context.die?.unit_ref().address(index).ok()?)
             }
+            Operation::ConstantIndex { index } => Term::Const(context.die?.unit_ref().address(index).ok()?),
             Operation::UnsignedConstant { value } => Term::Const(value),
             Operation::SignedConstant { value } => Term::Const(value as u64),
             Operation::RegisterOffset { register, offset, .. } => {
                 Term::Input(Input::Register(register.0)).plus(offset as u64)
             }
             Operation::FrameOffset { offset } => context.frame_base?.clone().plus(offset as u64),
+            Operation::EntryValue { expression } => match translate(Expression(expression), context, None)? {
+                Location::Register(number) => Term::Input(Input::AtEntry(number.try_into().ok()?)),
+                _ => return None,
+            },
+            Operation::PushObjectAddress => Term::Input(Input::Object),
             Operation::CallFrameCFA => Term::Input(Input::FrameAddress),
-            Operation::TLS => Term::Input(Input::ThreadPointer).plus(stack.pop()?.constant()?),
+            Operation::TLS => Term::Input(Input::ThreadPointer).plus(as_linked(stack.pop()?).constant()?),
             Operation::PlusConstant { value } => stack.pop()?.plus(value),
             Operation::Deref { size: size @ (1 | 2 | 4 | 8), .. } => {
-                Term::Load { addr: stack.pop()?.into(), field: Field::unsigned(size) }
+                Term::Load { addr: as_linked(stack.pop()?).into(), field: Field::unsigned(size) }
             }
             Operation::Neg => Term::binary(BinaryOp::Subtract, Number::ADDRESS, Term::Const(0), stack.pop()?),
             Operation::Not => Term::binary(BinaryOp::BitXor, Number::ADDRESS, stack.pop()?, Term::Const(!0)),
@@ -107,6 +123,21 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
                 result = Some(Location::Register(register.0));
                 continue;
             }
+            Operation::ImplicitValue { data } => {
+                let words = data.bytes().chunks(8).map(|chunk| {
+                    let word = chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+                    (chunk.len() as u64, Some(Location::Value(Term::Const(word))))
+                });
+                let mut words: Vec<_> = words.collect();
+                result = if words.len() == 1 { words.remove(0).1 } else { Some(Location::Pieces(words)) };
+                continue;
+            }
+            Operation::Nop => continue,
+            Operation::Rot => {
+                let (top, below) = (stack.pop()?, stack.len().checked_sub(2)?);
+                stack.insert(below, top);
+                continue;
+            }
             Operation::StackValue => {
                 result = Some(Location::Value(stack.pop()?));
                 continue;
@@ -118,8 +149,18 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
         };
         stack.push(Some(term).filter(|term| term.subterms().len() <= MAX_TERM_SIZE)?);
     }
-    let whole = || result.or_else(|| stack.pop().map(Location::Memory));
+    let whole = || result.or_else(|| stack.pop().map(in_memory));
     if pieces.is_empty() { whole() } else { Some(Location::Pieces(pieces)) }
+}
+
+/// An address as a link-time constant, if it depends on nothing else.
+fn as_linked(addr: Term) -> Term {
+    let unmoved = addr.replaced(&|term| (*term == Term::Input(Input::LoadBias)).then_some(Term::Const(0)));
+    if unmoved.constant().is_some() { unmoved } else { addr }
+}
+
+fn in_memory(addr: Term) -> Location {
+    Location::Memory(as_linked(addr))
 }
 
 fn arithmetic(operation: &Operation<Reader>) -> Option<(BinaryOp, Number)> {

@@ -188,7 +188,12 @@ impl DebugInfo {
                 file: None,
             })
         };
-        self.named(name, &[gimli::DW_TAG_variable, gimli::DW_TAG_subprogram]).filter_map(entry).collect()
+        let mut entries: Vec<Entry> =
+            self.named(name, &[gimli::DW_TAG_variable, gimli::DW_TAG_subprogram]).filter_map(entry).collect();
+        // Each procedure that uses a common block describes its variables again.
+        entries.sort_by_key(|entry| entry.addr);
+        entries.dedup_by_key(|entry| entry.addr);
+        entries
     }
 
     /// What each variable, parameter or member called `name` belongs to.

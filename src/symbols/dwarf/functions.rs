@@ -3,7 +3,7 @@
 use super::die::Die;
 use super::find::distinct;
 use super::{DebugInfo, Location, MAIN};
-use crate::model::{Term, Type};
+use crate::model::{Input, Language, Term, Type};
 use crate::symbols::FileRange;
 use crate::symbols::names;
 use gimli::{DW_TAG_formal_parameter, DW_TAG_inlined_subroutine, DW_TAG_subprogram};
@@ -18,6 +18,7 @@ pub struct Function {
     pub locals: Vec<Local>,
     /// `None` if it returns nothing, or the debug information leaves types out.
     pub result: Option<Arc<Type>>,
+    pub language: &'static dyn Language,
 }
 
 #[derive(Clone)]
@@ -31,15 +32,42 @@ pub struct Local {
     pub scope: Vec<FileRange>,
     /// Each with the code in which it holds; `None` means everywhere.
     pub locations: Vec<(Option<FileRange>, Location)>,
+    /// The same, where it can be known only from what the caller passed.
+    pub recovered: Vec<(Option<FileRange>, Location)>,
 }
 
 impl Local {
+    pub fn is_called(&self, written: &str) -> bool {
+        self.ty.language.is_same_name(&self.name, written)
+    }
+
+    /// Whether it is in the same place wherever its function is.
+    pub fn stays_put(&self) -> bool {
+        self.locations.iter().all(|(code, _)| code.is_none())
+    }
+
     pub fn location_at(&self, pc: u64) -> Option<&Location> {
         self.locations
             .iter()
             .find(|(code, _)| code.is_none_or(|code| code.contains(pc)))
             .map(|(_, place)| place)
     }
+}
+
+fn frame_base(function: &Die) -> Option<Term> {
+    function.locations(gimli::DW_AT_frame_base, None).pop()?.1.into_term()
+}
+
+fn call_sites<'a>(scope: &Die<'a>) -> Vec<Die<'a>> {
+    let (mut sites, mut unseen) = (Vec::new(), scope.children());
+    while let Some(die) = unseen.pop() {
+        match die.tag() {
+            gimli::DW_TAG_call_site | gimli::DW_TAG_GNU_call_site => sites.push(die),
+            gimli::DW_TAG_lexical_block | gimli::DW_TAG_inlined_subroutine => unseen.extend(die.children()),
+            _ => {}
+        }
+    }
+    sites
 }
 
 impl DebugInfo {
@@ -54,6 +82,36 @@ impl DebugInfo {
     pub fn locals_of_frame(&self, pc: u64) -> Vec<Local> {
         let blocks = [gimli::DW_TAG_lexical_block, DW_TAG_inlined_subroutine];
         self.around(pc).next().and_then(|outermost| self.locals(&outermost, &blocks)).unwrap_or_default()
+    }
+
+    /// What the call that returns to `pc` has passed in a register, as a term in the caller's frame.
+    /// `None` unless it is a direct call of `callee`.
+    pub fn argument_of_call(&self, pc: u64, callee: &str, register: u16) -> Option<Term> {
+        let caller = self.around(pc.wrapping_sub(1)).next()?;
+        let returns_here = |site: &Die| {
+            let value = site.value(gimli::DW_AT_call_return_pc).or(site.value(gimli::DW_AT_low_pc));
+            value.and_then(|value| site.unit_ref().attr_address(value).ok()?) == Some(pc)
+        };
+        let site = call_sites(&caller).into_iter().find(returns_here)?;
+        let target = site.follow(gimli::DW_AT_call_origin).or(site.follow(gimli::DW_AT_abstract_origin))?;
+        let is_passed = |it: &Die| it.fixed_location() == Some(Location::Register(register));
+        let passed = site
+            .children()
+            .into_iter()
+            .find(is_passed)
+            .filter(|_| target.name().as_deref() == Some(callee))?;
+        let values = [gimli::DW_AT_call_value, gimli::DW_AT_GNU_call_site_value];
+        let base = frame_base(&caller);
+        values.into_iter().find_map(|value| passed.locations(value, base.as_ref()).pop())?.1.into_term()
+    }
+
+    /// The name of the function at `pc`, unless it has a tail call, by which it may have been entered again.
+    pub fn function_entered_once(&self, pc: u64) -> Option<String> {
+        let function = self.around(pc).next()?;
+        let is_tail = |site: &Die| {
+            site.value(gimli::DW_AT_call_tail_call).or(site.value(gimli::DW_AT_GNU_tail_call)).is_some()
+        };
+        function.name().filter(|_| !call_sites(&function).iter().any(is_tail))
     }
 
     /// The function that the source calls the main one, where the symbol `main` is the runtime's.
@@ -111,15 +169,15 @@ impl DebugInfo {
             die.value(gimli::DW_AT_entry_pc).and_then(|value| die.unit_ref().attr_address(value).ok()?);
         let entry = stated.unwrap_or(ranges.first()?.start);
         let result = die.type_entry().and_then(|ty| self.build_type(&ty, 0));
-        Some(Function { entry, ranges, locals: self.locals(die, &[gimli::DW_TAG_lexical_block])?, result })
+        let locals = self.locals(die, &[gimli::DW_TAG_lexical_block, gimli::DW_TAG_common_block])?;
+        Some(Function { entry, ranges, locals, result, language: die.language() })
     }
 
     /// The variables of `die`, and of the kinds of `blocks` inside it.
     fn locals(&self, die: &Die, blocks: &[gimli::DwTag]) -> Option<Vec<Local>> {
         let outer = std::iter::successors(Some(die.clone()), Die::parent)
             .find(|die| die.tag() == DW_TAG_subprogram)?;
-        let frame_base =
-            outer.locations(gimli::DW_AT_frame_base, None).pop().and_then(|(_, it)| it.into_term());
+        let frame_base = frame_base(&outer);
         let mut locals = Vec::new();
         let mut scopes = std::collections::VecDeque::from([(die.clone(), Vec::new())]);
         while let Some((scope, code)) = scopes.pop_front() {
@@ -153,7 +211,10 @@ impl DebugInfo {
             let behind = |(code, pointer)| Some((code, Location::Memory(pointee(pointer)?)));
             locations = locations.into_iter().filter_map(behind).collect();
         }
+        let needs_caller = |it: &Location| it.inputs().iter().any(|it| matches!(it, Input::AtEntry(_)));
+        let (recovered, locations) = locations.into_iter().partition(|(_, it)| needs_caller(it));
         Some(Local {
+            recovered,
             name: names::last_component(name.trim_start_matches('&')),
             ty: self.build_type(&ty, 0)?,
             has_escaped,

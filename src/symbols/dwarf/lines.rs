@@ -105,8 +105,9 @@ impl DebugInfo {
         Some((line, addresses))
     }
 
-    /// Where the function with this code has set up its frame and stored its parameters.
-    pub fn body_start(&self, code: FileRange) -> u64 {
+    /// Where the function with this code has set up its frame and stored its parameters. Where its
+    /// compiler does not mark each prologue's end, that is its second statement.
+    pub fn body_start(&self, code: FileRange, is_marked: bool) -> u64 {
         let units =
             self.code_units.get().into_iter().flatten().filter(|(range, _)| range.contains(code.start));
         let (mut marked, mut second) = (None, None);
@@ -118,6 +119,6 @@ impl DebugInfo {
                 }
             });
         }
-        marked.or(second).unwrap_or(code.start)
+        marked.or(second.filter(|_| !is_marked)).unwrap_or(code.start)
     }
 }

@@ -1,6 +1,7 @@
 //! DWARF, read without an index: each question scans for the bytes that its answer must contain,
 //! and parses only the units that hold them.
 
+mod arrays;
 mod die;
 mod expression;
 mod find;

@@ -18,13 +18,9 @@ pub fn type_name(die: &Die, depth: u32) -> String {
         DW_TAG_enumeration_type => "enum",
         _ => "",
     };
-    let is_c = || {
-        let c = [DW_LANG_C, DW_LANG_C89, DW_LANG_C99, DW_LANG_C11, DW_LANG_C17];
-        die.language().is_none_or(|language| c.contains(&language))
-    };
     match (die.own_name(), die.tag()) {
         (Some(name), DW_TAG_base_type) => plain_integer_name(&name).to_owned(),
-        (Some(name), _) if !keyword.is_empty() && is_c() => format!("{keyword} {name}"),
+        (Some(name), _) if !keyword.is_empty() && die.language().has_tags() => format!("{keyword} {name}"),
         (Some(name), _) => die.qualified_name().unwrap_or(name),
         (None, DW_TAG_pointer_type) => match die.follow(DW_AT_type) {
             Some(function) if function.tag() == DW_TAG_subroutine_type && depth < 4 => {

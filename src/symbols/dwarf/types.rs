@@ -1,8 +1,8 @@
 //! Builds the type model from DWARF's type entries.
 
-use super::DebugInfo;
 use super::die::Die;
 use super::type_names::type_name;
+use super::{DebugInfo, arrays};
 use crate::model::{Kind, Member, Number, Pointee, Term, Type, TypeHandle, Variant, VirtualBase};
 use crate::symbols::Machine;
 use gimli::AttributeValue;
@@ -10,17 +10,6 @@ use gimli::constants::*;
 use std::sync::Arc;
 
 const MAX_DEPTH: u32 = 64;
-/// Wrappers that people think of as the value inside them.
-const TRANSPARENT: [&str; 8] = [
-    "core::sync::atomic::Atomic",
-    "core::cell::UnsafeCell<",
-    "core::cell::Cell<",
-    "core::ptr::non_null::NonNull<",
-    "std::atomic<",
-    "std::__atomic_base<",
-    "std::__1::atomic<",
-    "sync/atomic.",
-];
 
 #[allow(non_upper_case_globals)]
 impl DebugInfo {
@@ -73,12 +62,8 @@ impl DebugInfo {
                     die.follow(DW_AT_type).map_or(Pointee::Known(Type::void()), |to| handle(to.key()));
                 (size.unwrap_or(word), Kind::Pointer(pointee))
             }
-            DW_TAG_array_type => {
-                let dimensions =
-                    die.children().into_iter().filter(|child| child.tag() == DW_TAG_subrange_type);
-                let counts: Vec<_> = dimensions.take(16).map(|range| element_count(&range)).collect();
-                return Some(counts.into_iter().rfold(self.inner_type(die, depth)?, Type::array_of));
-            }
+            DW_TAG_array_type => return Some(arrays::array(die, self.inner_type(die, depth)?)),
+            DW_TAG_string_type => return Some(arrays::string(die)),
             DW_TAG_structure_type | DW_TAG_class_type | DW_TAG_union_type if die.is_declaration() => {
                 (0, Kind::Incomplete { tag: die.qualified_name()? })
             }
@@ -95,7 +80,7 @@ impl DebugInfo {
             DW_TAG_unspecified_type => (size.unwrap_or(word), Kind::Untyped),
             _ => return None,
         };
-        Some(Type::new(name, size, kind))
+        Some(Arc::new(Type { name, size, kind, language: die.language(), bounds: None }))
     }
 
     fn base_kind(&self, die: &Die, name: &str) -> Kind {
@@ -166,13 +151,10 @@ impl DebugInfo {
         let mut sized = members.iter().filter(|member| member.layout.ty.size > 0);
         match (sized.next(), sized.next()) {
             (Some(only), None)
-                if TRANSPARENT.iter().any(|prefix| name.starts_with(prefix))
+                if die.language().is_transparent(name)
                     && Some(only.layout.ty.size) == die.number(DW_AT_byte_size) =>
             {
-                let is_bool = name.ends_with("AtomicBool")
-                    || name.ends_with("atomic.Bool")
-                    || name.ends_with("tomic<bool>");
-                Some(if is_bool { Kind::Bool } else { only.layout.ty.kind.clone() })
+                Some(if die.language().holds_truth(name) { Kind::Bool } else { only.layout.ty.kind.clone() })
             }
             _ => {
                 let bases = children.iter().filter(|child| child.tag() == DW_TAG_inheritance);
@@ -228,10 +210,6 @@ fn member_offset(die: &Die) -> Option<Term> {
         Some(value) => value.udata_value().map(Term::Const),
         None => Some(Term::Const(0)),
     }
-}
-
-fn element_count(range: &Die) -> Option<u64> {
-    range.number(DW_AT_count).or_else(|| Some(range.number(DW_AT_upper_bound)?.wrapping_add(1)))
 }
 
 /// The low 64 bits of the tag that chooses a variant.

@@ -33,7 +33,11 @@ impl Environment for AtHook<'_> {
             Input::Object => Some(self.object.get()),
             Input::Current => trap.current.map(Addr::get),
             Input::Nth => Some(self.nth),
-            Input::CpuOffset | Input::Variable { .. } | Input::Hits(_) => None,
+            Input::OfCaller(..)
+            | Input::LoadBias
+            | Input::CpuOffset
+            | Input::Variable { .. }
+            | Input::Hits(_) => None,
         }
     }
 

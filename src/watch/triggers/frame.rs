@@ -3,13 +3,14 @@
 
 use super::at_hook::AtHook;
 use super::pointer::{located, unlocated};
-use super::{Effects, Scene, Trigger};
+use super::{Effects, Scene, Trigger, coroutine};
 use crate::arch;
 use crate::explain::{Explainers, Unwound};
 use crate::model::{
-    Addr, CallFrame, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Trap, WatchId,
+    Addr, Call, CallFrame, Caller, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Tid,
+    Trap, WatchId, WhichCall,
 };
-use crate::target::Tasks;
+use crate::target::{Memory, Tasks};
 use crate::watch::population::PopulationChange;
 use crate::watch::{Change, Ending, demand};
 use std::cmp::Ordering;
@@ -23,10 +24,25 @@ pub enum CallState {
     Over,
 }
 
-/// `term` with the registers and frame address of one call filled in.
-pub fn in_call(term: &Term, registers: &Registers, frame: Option<Addr>) -> Term {
+/// The frame at `address` of a call that is held with `registers`.
+pub fn call_frame(call: Call, address: Addr, registers: &Registers, memory: &Memory) -> CallFrame {
+    let coroutine =
+        call.moving_stack.and_then(|layout| coroutine::running(layout, registers, address, memory));
+    CallFrame { address, call: call.into(), coroutine }
+}
+
+/// `term` with the registers and the frame of one call of the thread `tid` filled in.
+pub fn in_call(term: &Term, (tid, registers): (Tid, &Registers), frame: &CallFrame) -> Term {
     term.replaced(&|term| match term {
-        Term::Input(Input::FrameAddress) => frame.map(Term::from),
+        Term::Input(Input::FrameAddress) => Some(frame.address_term()),
+        &Term::Input(Input::OfCaller(Caller { code, which: WhichCall::InView }, datum)) => {
+            let which = if frame.coroutine.is_some() {
+                WhichCall::Innermost
+            } else {
+                WhichCall::At(tid, frame.address)
+            };
+            Some(Term::Input(Input::OfCaller(Caller { code, which }, datum)))
+        }
         Term::Input(Input::Register(number)) if usize::from(*number) < arch::REGISTER_NAMES.len() => {
             Some(Term::Const(registers.general[usize::from(*number)]))
         }
@@ -35,11 +51,11 @@ pub fn in_call(term: &Term, registers: &Registers, frame: Option<Addr>) -> Term 
 }
 
 /// Where the stack cannot be followed far enough to tell, the call counts as in progress.
-fn is_in_progress(CallFrame { address, call }: &CallFrame, unwound: &Unwound) -> bool {
-    match unwound.steps.iter().find(|step| step.frame_address == Some(*address)) {
+fn is_in_progress(address: Addr, call: &Call, unwound: &Unwound) -> bool {
+    match unwound.steps.iter().find(|step| step.frame_address == Some(address)) {
         // At the entry itself, this is the next call, whose hook has yet to fire.
         Some(step) => step.pc != call.entry && call.code.iter().any(|code| code.contains(step.code())),
-        None => unwound.truncated && unwound.steps.iter().all(|step| step.frame_address < Some(*address)),
+        None => unwound.truncated && unwound.steps.iter().all(|step| step.frame_address < Some(address)),
     }
 }
 
@@ -53,6 +69,19 @@ pub fn call_state(
     let (Some(frame), Some(Context::Thread(owner))) = (&instance.frame, instance.owner) else {
         return CallState::InProgress;
     };
+    if let Some(coroutine) = frame.coroutine {
+        let memory = tasks.space(instance.space).memory();
+        let is_there = coroutine::frame_address(coroutine, memory).is_some_and(|address| {
+            coroutine::registers(coroutine, trap.user_context(), memory).is_none_or(|registers| {
+                is_in_progress(
+                    address,
+                    &frame.call,
+                    &explainers.unwind_held(tasks, instance.space, &registers),
+                )
+            })
+        });
+        return if is_there { CallState::InProgress } else { CallState::Over };
+    }
     let registers = if owner == trap.tid {
         trap.user_context().copied()
     } else {
@@ -69,7 +98,11 @@ pub fn call_state(
     if frame.call.is_return_address && owner == trap.tid && instance.access().reads() && has_returned() {
         CallState::Returned
     } else if may_have_just_begun
-        || is_in_progress(frame, &explainers.unwind_held(tasks, instance.space, &registers))
+        || is_in_progress(
+            frame.address,
+            &frame.call,
+            &explainers.unwind_held(tasks, instance.space, &registers),
+        )
     {
         CallState::InProgress
     } else {
@@ -115,12 +148,16 @@ pub(super) fn entered(
         for instance in scene.table.owned_by(space, Some(Context::Thread(trap.tid))) {
             let Some(frame) = &instance.frame else { continue };
             let is_over = match frame.address.cmp(&address) {
+                _ if frame.coroutine.is_some() => {
+                    call_state(instance, &trap, scene.around.tasks, scene.around.explainers)
+                        == CallState::Over
+                }
                 Ordering::Less => true,
                 Ordering::Equal => false,
                 Ordering::Greater => {
                     let unwind =
                         || scene.around.explainers.unwind_held(scene.around.tasks, space, &registers);
-                    !is_in_progress(frame, unwound.get_or_insert_with(unwind))
+                    !is_in_progress(frame.address, &frame.call, unwound.get_or_insert_with(unwind))
                 }
             };
             if is_over {
@@ -156,14 +193,22 @@ pub(super) fn begin_call(
         ));
     };
     let mut new = unlocated(scene, (space, watch, site), resolved, Some(owner));
-    new.term = in_call(&new.term, &registers, Some(address));
-    new.condition = new.condition.map(|condition| in_call(&condition, &registers, Some(address)));
-    let mut new = located(scene, new);
-    if call.starts_unset {
-        new.range = None;
-        new.pointers.truncate(1);
+    let frame = call_frame(call, address, &registers, scene.around.tasks.space(space).memory());
+    if frame.call.moving_stack.is_some() && frame.coroutine.is_none() {
+        return missed(format!(
+            "A call's stack could not be followed as it moves, so `{label}` was not watched in it"
+        ));
     }
-    new.frame = Some(CallFrame { address, call: call.into() });
+    new.term = in_call(&new.term, (trap.tid, &registers), &frame);
+    new.condition = new.condition.map(|condition| in_call(&condition, (trap.tid, &registers), &frame));
+    let mut new = located(scene, new);
+    if frame.call.starts_unset {
+        new.range = None;
+        new.pointers.truncate(1 + usize::from(frame.coroutine.is_some()));
+    }
+    let crowd =
+        if frame.coroutine.is_some() { "More calls were in progress" } else { "Recursion went deeper" };
+    new.frame = Some(frame);
 
     let is_last_call = |old: &&Rc<Instance>| {
         (old.watch, old.site) == (watch, site)
@@ -193,9 +238,9 @@ pub(super) fn begin_call(
         {
             vec![begin(new)].into()
         }
-        None => missed(format!(
-            "Recursion went deeper than the slots allow, so `{label}` was watched only in the outer calls"
-        )),
+        None => {
+            missed(format!("{crowd} than the slots allow, so `{label}` was watched only in the outer calls"))
+        }
     };
     let counted = |_| Change::Population { space, watch, change: PopulationChange::Counted(nth) };
     effects.changes.extend(pick.as_ref().map(counted));

@@ -1,7 +1,7 @@
 //! Libraries that the dynamic loader loads and unloads.
 
 use super::{Effects, Scene, Trigger};
-use crate::model::{SpaceId, Trap};
+use crate::model::{SpaceId, Trap, WatchId};
 use crate::sizer;
 use crate::symbols::Image;
 use crate::target::LibraryChange;
@@ -15,6 +15,14 @@ pub(super) fn reports(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects
             vec![Change::AwaitLibraries(space, false)].into()
         }
         LibraryChange::Added(_) | LibraryChange::Unknown => review(scene, space, trap),
+    }
+}
+
+pub(super) fn initializes(scene: &Scene, space: SpaceId, watch: WatchId) -> Effects {
+    let is_awaited = matches!(scene.table.placement(space, watch), Some(Placement::Relocating(_)));
+    Effects {
+        then: Vec::from_iter(is_awaited.then_some(Trigger::PlaceAgain { space, watch })),
+        ..Effects::default()
     }
 }
 
@@ -43,9 +51,11 @@ fn review(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects {
                 ending: Ending::Left { at_ns: trap.time_ns },
             });
         }
-        if matches!(placement, Placement::Waiting)
-            || unloaded.is_some() && scene.table.watch(watch).fixed.is_none()
-        {
+        // The loading of a library that was being relocated has failed.
+        if matches!(placement, Placement::Relocating(_)) {
+            effects.changes.push(Change::Place { space, watch, placement: Placement::Waiting });
+        }
+        if placement.awaits_loader() || unloaded.is_some() && scene.table.watch(watch).fixed.is_none() {
             effects.then.push(Trigger::PlaceAgain { space, watch });
         }
     }

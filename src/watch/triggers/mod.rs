@@ -2,6 +2,7 @@
 //! target, and returns changes: it applies none, and arms nothing.
 
 mod at_hook;
+mod coroutine;
 mod frame;
 mod ifunc;
 mod loader;
@@ -14,7 +15,7 @@ mod pointer;
 mod process;
 mod wide;
 
-pub use frame::{CallState, call_state, in_call, is_lent};
+pub use frame::{CallState, call_frame, call_state, in_call, is_lent};
 pub use placement::{check_room, place};
 pub use pointer::follow;
 
@@ -140,6 +141,7 @@ impl Trigger {
                 Purpose::Hook(Hook::Object { watch, function, at_return }) => {
                     object::fired(scene, (space, watch), function, at_return, &trap)
                 }
+                Purpose::Hook(Hook::Initializer(watch)) => loader::initializes(scene, space, watch),
                 Purpose::Hook(Hook::Resolver(watch)) => ifunc::resolver_called(scene, space, watch, &trap),
                 Purpose::Hook(Hook::ResolverReturn(watch)) => {
                     ifunc::resolver_returned(scene, space, watch, &trap)

@@ -3,13 +3,12 @@
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger, module, object, owner};
 use crate::model::{
-    Addr, CallFrame, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SizeSource, SpaceId,
-    WatchId,
+    Addr, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SizeSource, SpaceId, WatchId,
 };
 use crate::plan;
 use crate::plan::admission::{self, Claim};
 use crate::sizer::{self, Place, Scope};
-use crate::target::Program;
+use crate::target::{Loaded, Program};
 use crate::watch::change::{Placement, Resolved};
 use crate::watch::{Change, Ending};
 use std::sync::Arc;
@@ -55,12 +54,21 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
     if let Some(resolver) = place.resolver {
         return postponed(Placement::Resolving { resolver, returns_to: None });
     }
+    // Only relocation decides whether a new library's block has a fixed place in every thread.
+    let is_fresh = again && place.has_lazy_block;
+    let is_relocated = matches!(scene.table.placement(space, watch), Some(Placement::Relocating(_)));
+    if let Some(initializer) =
+        place.home.as_ref().filter(|_| is_fresh && !is_relocated).and_then(Loaded::initializer)
+    {
+        return postponed(Placement::Relocating(initializer));
+    }
 
     let mut remarks = Vec::new();
     if place.size_source == SizeSource::Gap {
         remarks = admission::fit_estimate(&can, &mut place, spec.label(), &others, other_watches);
     }
-    let placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
+    let mut placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
+    placed.needs_live_stack = !can.counts_only && program.switches_stacks();
     admission::check_size(&can, &placed, spec)?;
     let is_readable = program.memory.is_readable();
     if !placed.fits() && !is_readable {
@@ -81,7 +89,13 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
     let unload_hooks = unload_hook.into_iter().chain(release).collect();
     let resolved =
         Resolved { place: place.into(), placed: Arc::new(placed), in_library, module, unload_hooks };
-    let instances = first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
+    let mut instances =
+        first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
+    // A thread may still have the block of a library that was closed. Its table and its entry tell of the next.
+    for copy in instances.iter_mut().filter(|it| is_fresh && it.frame.is_none()) {
+        copy.range = None;
+        copy.pointers.truncate(2);
+    }
     let mut changes = vec![Change::Place { space, watch, placement: Placement::Resolved(resolved) }];
     changes.extend(instances.into_iter().map(|instance| Change::Begin { instance, heir_of: None }));
     Ok(Effects { changes, remarks, ..Effects::default() })
@@ -152,14 +166,13 @@ fn first_instances(
     resolved: &Resolved,
 ) -> Result<Vec<Instance>> {
     let (place, mut instances) = (&resolved.place, Vec::new());
-    let one_call = scene.table.watch(watch).fixed.as_ref().and_then(|fixed| fixed.call);
-    if let (Some((tid, address)), Some(call)) = (one_call, place.sites[0].call.clone()) {
+    if let Some((tid, frame)) = scene.table.watch(watch).fixed.as_ref().and_then(|fixed| fixed.call.clone()) {
         if scene.around.tasks.space_of_thread(tid) != Some(space) {
             return Err(Error::new("the call that this variable belongs to has ended")
                 .with_hint("watch it anew at a stop"));
         }
         let mut instance = unlocated(scene, (space, watch, 0), resolved, Some(Context::Thread(tid)));
-        instance.frame = Some(CallFrame { address, call: call.into() });
+        instance.frame = Some(frame);
         instances.push(located(scene, instance));
     } else if owner::has_copies(place) {
         for context in scene.around.tasks.contexts(space).clone() {

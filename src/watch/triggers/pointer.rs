@@ -3,8 +3,9 @@
 use super::frame::{CallState, call_state, end_call};
 use super::{Effects, Scene};
 use crate::arch;
+use crate::explain::Accessor;
 use crate::model::{
-    Access, Addr, AddrRange, Context, Cover, Environment, GapKind, Input, Instance, InstanceId, Remark,
+    Access, Addr, AddrRange, Context, Cover, Environment, GapKind, Input, Instance, InstanceId, Move, Remark,
     SpaceId, Term, Trap, WatchId,
 };
 use crate::target::{AddressSpace, Memory};
@@ -38,6 +39,13 @@ pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<Addr>, Vec<
     let addr = term.address(&following).map(|addr| if kernel { addr } else { arch::untagged(addr) });
     let mut pointers = following.read.take();
     pointers.dedup();
+    let value = |term: &Term| term.address(&Following { memory, read: RefCell::default() });
+    for (word, _) in term.loads().into_iter().filter(|(_, field)| field.is_unwatched) {
+        pointers.retain(|pointer| Some(pointer.addr) != value(word));
+    }
+    // Far into an array, the distance from a null pointer looks like an address.
+    let is_from_null = matches!(term.base(), base @ Term::Load { field, .. } if field.len == 8 && !kernel && value(base) == Some(Addr::NULL));
+    let addr = addr.filter(|_| !is_from_null);
     let is_plausible = if kernel { Addr::is_in_kernel } else { arch::is_user_address };
     (addr.filter(|&addr| pointers.is_empty() || is_plausible(addr)), pointers)
 }
@@ -101,10 +109,20 @@ pub(super) fn located(scene: &mut Scene, model: Instance) -> Instance {
     if instance.access() != Access::Execute && instance.placed.addr != addr {
         let in_slots = range.filter(|_| !instance.is_wide());
         let placed = Arc::make_mut(&mut instance.placed);
-        placed.addr = addr;
+        (placed.addr, placed.moved) = (addr, None);
         placed.slots = in_slots.into_iter().flat_map(|range| scene.can().rules.cover(range)).collect();
     }
     instance
+}
+
+fn describe_move(scene: &mut Scene, (old, new): (&Instance, &Instance), trap: &Trap) -> Move {
+    let (tasks, explainers) = (&mut *scene.around.tasks, &mut *scene.around.explainers);
+    let stack = explainers.stack(tasks, old.space, trap, &Accessor::default(), Access::Write);
+    let value = |it: &Instance| {
+        let range = it.range.filter(|_| !it.placed.shows_parts());
+        range.map(|range| tasks.space(it.space).memory().bytes(range)).unwrap_or_default()
+    };
+    Move { pid: trap.pid.0, tid: trap.tid.0, stack, old: value(old), new: value(new) }
 }
 
 /// The thread of `trap` has written a pointer on the way to `old`, and is held.
@@ -117,10 +135,14 @@ pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Eff
     let Some(old) = scene.table.owned_by(old.space, old.owner).iter().find(is_successor) else {
         return Effects::default();
     };
-    if call_state(old, trap, scene.around.tasks, scene.around.explainers) != CallState::InProgress {
+    // While a stack is being moved, nothing can be told of its frames.
+    let may_be_moving = old.frame.as_ref().is_some_and(|frame| frame.coroutine.is_some());
+    if !may_be_moving
+        && call_state(old, trap, scene.around.tasks, scene.around.explainers) != CallState::InProgress
+    {
         return end_call(scene, old).into();
     }
-    let new = located(scene, Instance::clone(old));
+    let mut new = located(scene, Instance::clone(old));
     if (new.range, &new.pointers) == (old.range, &old.pointers) {
         return Effects::default();
     }
@@ -136,6 +158,9 @@ pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Eff
             "When `{}` moves, the thread that moved it is held, but another can touch it before it is armed.",
             old.placed.label
         )));
+    }
+    if new.range != old.range && old.owner.is_none() && trap.held {
+        Arc::make_mut(&mut new.placed).moved = Some(describe_move(scene, (old, &new), trap).into());
     }
     let ending = if new.range == old.range { Ending::Released } else { Ending::Left { at_ns: trap.time_ns } };
     effects.changes = vec![Change::End(old.clone(), ending), Change::Begin { instance: new, heir_of: None }];

@@ -1,0 +1,119 @@
+//! Go. The runtime's layouts that are used here are the ones that its assembly and its linker rely on.
+
+use super::{Elements, Language, MovingStack, has_path};
+use crate::model::{BinaryOp, Term, Type, without_groups};
+use gimli::constants::*;
+
+/// Where `asmcgocall` keeps the goroutine, and how much of its stack is in use: on x86-64 since Go 1.20 and
+/// before that, and on arm64.
+const SAVED_AT_SWITCH: [(u64, u64); 3] = [(8, 0), (48, 40), (0, 8)];
+
+/// `runtime.g`.
+const GOROUTINE: MovingStack =
+    MovingStack { registers: &["r14", "x28"], bottom: 0, top: 8, runner: 48, saved_sp: 56, saved_pc: 64 };
+
+#[derive(Debug)]
+pub struct Go;
+
+impl Language for Go {
+    fn numbers(&self) -> &'static [DwLang] {
+        &[DW_LANG_Go]
+    }
+
+    fn extensions(&self) -> &'static [&'static str] {
+        &["go"]
+    }
+
+    fn runtime_section(&self) -> Option<&'static str> {
+        Some(".go.buildinfo")
+    }
+
+    /// A dot in the last part of a package's path is escaped.
+    fn source_name(&self, symbol: &str, _: bool) -> Option<String> {
+        (symbol.contains('%') && symbol.contains("%2e")).then(|| symbol.replace("%2e", "."))
+    }
+
+    /// Comparison functions.
+    fn is_generated(&self, symbol: &str) -> bool {
+        symbol.starts_with("type..") || symbol.starts_with("type:")
+    }
+
+    fn has_packages(&self) -> bool {
+        true
+    }
+
+    /// The package's path, a receiver's `(*` and `)`, and type arguments.
+    fn is_short_for(&self, name: &str, written: &str) -> bool {
+        let ends_so = |name: &str| {
+            name.strip_suffix(written).is_some_and(|path| path.is_empty() || path.ends_with(['/', '.']))
+        };
+        if name.contains('[') && !written.contains('[') {
+            return self.is_short_for(&without_groups(name, '[', ']'), written);
+        }
+        ends_so(name) || name.contains("(*") && ends_so(&name.replace("(*", "").replace(')', ""))
+    }
+
+    fn is_transparent(&self, name: &str) -> bool {
+        name.starts_with("sync/atomic.")
+    }
+
+    fn holds_truth(&self, name: &str) -> bool {
+        name.ends_with("atomic.Bool")
+    }
+
+    fn indexes_pointee(&self, _: &Type) -> bool {
+        true
+    }
+
+    fn opaque_kind(&self, pointee: &Type) -> Option<&'static str> {
+        let is_table = ["hash<", "map<", "hchan<"].iter().any(|prefix| pointee.name.starts_with(prefix));
+        is_table.then_some("a map or a channel, whose elements move")
+    }
+
+    /// Of a slice or a string.
+    fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {
+        let has_all = |names: &[&str]| {
+            record.visible_members().len() == names.len()
+                && names.iter().all(|name| has_path(record, &[name]))
+        };
+        match () {
+            _ if has_all(&["array", "len", "cap"]) => Some(Elements::Behind(&["array"])),
+            _ if has_all(&["str", "len"]) => Some(Elements::Behind(&["str"])),
+            _ => record.wraps_array().then_some(Elements::Within),
+        }
+    }
+
+    fn moving_stack(&self) -> Option<&'static MovingStack> {
+        Some(&GOROUTINE)
+    }
+
+    /// A call of C, other than those of the standard library.
+    fn switches_stacks(&self, symbol: &str) -> bool {
+        let package = symbol.split_once("._Cfunc_").map(|(package, _)| package);
+        package.is_some_and(|package| !["net", "os/user", "plugin", "runtime/cgo"].contains(&package))
+    }
+
+    fn stacks_before_switch(&self, symbol: &str, stack_pointer: &Term) -> Vec<Term> {
+        if symbol.trim_end_matches(".abi0") != "runtime.asmcgocall" {
+            return Vec::new();
+        }
+        let word = |base: &Term, offset| base.clone().plus(offset).load_word();
+        let candidate = |(goroutine, depth)| {
+            let (goroutine, depth) = (word(stack_pointer, goroutine), word(stack_pointer, depth));
+            let (bottom, top) = (word(&goroutine, GOROUTINE.bottom), word(&goroutine, GOROUTINE.top));
+            let size = Term::of_words(BinaryOp::Subtract, top.clone(), bottom);
+            let fits = Term::of_words(BinaryOp::Less, depth.clone().plus(u64::MAX), size);
+            Term::choice(fits, Term::of_words(BinaryOp::Subtract, top, depth), Term::unknown())
+        };
+        SAVED_AT_SWITCH.map(candidate).into()
+    }
+
+    fn marks_every_prologue(&self) -> bool {
+        true
+    }
+
+    /// Older compilers do.
+    fn may_omit_padding(&self) -> bool {
+        true
+    }
+}

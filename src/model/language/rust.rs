@@ -1,0 +1,74 @@
+//! Rust.
+
+use super::{Elements, Language, has_path};
+use crate::model::Type;
+use gimli::constants::*;
+
+#[derive(Debug)]
+pub struct Rust;
+
+fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
+}
+
+impl Language for Rust {
+    fn numbers(&self) -> &'static [DwLang] {
+        &[DW_LANG_Rust]
+    }
+
+    fn extensions(&self) -> &'static [&'static str] {
+        &["rs"]
+    }
+
+    fn source_name(&self, symbol: &str, _: bool) -> Option<String> {
+        // The older mangling is that of C++, with a hash as the last name.
+        let end = symbol.len().checked_sub(20).and_then(|start| symbol.get(start..));
+        let is_own = symbol.starts_with("_R")
+            || symbol.starts_with("_Z") && end.is_some_and(|it| it.starts_with("17h"));
+        let name = format!("{:#}", rustc_demangle::try_demangle(Some(symbol).filter(|_| is_own)?).ok()?);
+        // `thread_local!` keeps its value in a static inside a closure.
+        let declared = name.ends_with("::__RUST_STD_INTERNAL_VAL").then(|| name.split_once("::{")).flatten();
+        Some(declared.map_or(name.as_str(), |(declared, _)| declared).to_owned())
+    }
+
+    /// The fields of a tuple are `__0`, `__1` and so on.
+    fn is_same_name(&self, declared: &str, written: &str) -> bool {
+        declared == written || declared.strip_prefix("__") == Some(written)
+    }
+
+    fn is_transparent(&self, name: &str) -> bool {
+        const WRAPPERS: [&str; 4] = [
+            "core::sync::atomic::Atomic",
+            "core::cell::UnsafeCell<",
+            "core::cell::Cell<",
+            "core::ptr::non_null::NonNull<",
+        ];
+        starts_with_any(name, &WRAPPERS)
+    }
+
+    fn holds_truth(&self, name: &str) -> bool {
+        name.ends_with("AtomicBool") || name.ends_with("Atomic<bool>")
+    }
+
+    /// `NonNull`, `Rc`, `Arc`, or an `Option` of a pointer.
+    fn is_bare_pointer(&self, record: &Type) -> bool {
+        starts_with_any(&record.name, &["core::", "alloc::"]) && record.size == 8
+    }
+
+    fn indexes_pointee(&self, pointer: &Type) -> bool {
+        starts_with_any(&pointer.name, &["&", "alloc::boxed::Box<"])
+    }
+
+    fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {
+        let of_vector =
+            || record.name.strip_prefix("alloc::vec::Vec<")?.strip_suffix(", alloc::alloc::Global>");
+        match record.name.as_str() {
+            _ if record.wraps_array() => Some(Elements::Within),
+            _ if has_path(record, &["data_ptr"]) && has_path(record, &["length"]) => {
+                Some(Elements::Behind(&["data_ptr"]))
+            }
+            "alloc::string::String" => Some(Elements::OfType("u8")),
+            _ => of_vector().map(Elements::OfType),
+        }
+    }
+}
