@@ -170,3 +170,54 @@ fn stacks_agree_with_gdbs() {
         "{ours:?}\n{theirs:?}"
     );
 }
+
+const PLUGIN_HOST: Recipe = Recipe("plugin_host.c", "-g");
+
+#[test]
+fn a_thread_local_of_a_plugin_is_found_in_every_model_and_only_while_it_is_there() {
+    let (scratch, host) = (Scratch::new(), PLUGIN_HOST.build());
+    scratch.write("plug.c", "__thread long steps; void step(void) { steps++; }");
+    let library = scratch.path("libplug.so");
+    for flags in ["", "-mtls-dialect=gnu2", "-ftls-model=initial-exec"] {
+        scratch.sh(&format!("gcc -g -shared -fPIC {flags} -o libplug.so plug.c"));
+        let ran =
+            watch("auto", &["steps@libplug"], &[&host, &library, &library, &format!("apart:{library}")])
+                .clean();
+        assert_eq!(ran.each("new"), json!([1, 2, 3, 1, 2].repeat(3)), "{flags}: {ran:#?}");
+    }
+}
+
+#[test]
+fn a_library_that_is_overwritten_has_its_new_symbols() {
+    let scratch = Scratch::new();
+    scratch.write("plug.c", "int before[STEP] = {1}, steps; void step(void) { steps += STEP; }");
+    scratch.sh("for n in 1 100; do gcc -g -shared -fPIC -DSTEP=$n -o $n.so plug.c; done; cp 1.so libplug.so");
+    let (library, replace) =
+        (scratch.path("libplug.so"), format!("!cd {}; cp 100.so libplug.so", scratch.path("")));
+    let ran =
+        watch("auto", &["steps@libplug"], &[&PLUGIN_HOST.build(), &library, &replace, &library]).clean();
+    assert_eq!(ran.each("new"), json!([1, 2, 3, 4, 5, 100, 200, 300, 400, 500]));
+}
+
+#[test]
+fn the_same_build_under_another_inode_gives_names() {
+    let scratch = Scratch::new();
+    scratch.write("plug.c", "int steps; void step(void) { steps++; }");
+    scratch.write(
+        "host.c",
+        "#include <stdio.h>\nvoid step(void); int main() { step(); puts(\"ready\"); fflush(0); getchar(); }",
+    );
+    scratch.sh("gcc -g -shared -fPIC -o libplug.so plug.c; gcc host.c -o host -L. -lplug -Wl,-rpath,$PWD");
+    let mut host = std::process::Command::new(scratch.path("host"));
+    if is_root() {
+        std::os::unix::process::CommandExt::gid(
+            std::os::unix::process::CommandExt::uid(&mut host, 65534),
+            65534,
+        );
+    }
+    let mut target = Live::start(&mut host);
+    target.until("ready");
+    scratch.sh("cp libplug.so copy; mv copy libplug.so");
+    let ran = Run::of(&mut as_nobody(&scratch, &["resolve", "--json", "steps", "-p", &target.pid()]));
+    assert_eq!((&ran.one("resolved")["type_name"], ran.stderr.as_str()), (&json!("int"), ""));
+}

@@ -146,3 +146,77 @@ fn a_modules_per_cpu_variable_is_known_by_its_letter() {
     let ran = run(&["symbols", "drops", "-k", "--json", "--kallsyms", &scratch.write("kallsyms", list)]);
     assert_eq!(ran.one("symbol")["kind"], "per-cpu");
 }
+
+#[test]
+fn a_go_local_is_followed_when_its_stack_moves_and_a_package_by_its_path() {
+    if !has_tools(&["go"]) {
+        return;
+    }
+    let (scratch, cache) = (Scratch::new(), env!("CARGO_TARGET_TMPDIR"));
+    scratch.sh(&format!(
+        "mkdir tally.v2; echo 'module example.org/some-one' >go.mod; cp $SRC/growing.go .
+         printf 'package tally\\nvar Total int\\n' >tally.v2/tally.go
+         HOME=$PWD GOCACHE={cache}/go go build -gcflags='-N -l' -o growing"
+    ));
+    let program = scratch.path("growing");
+    for method in holding_methods() {
+        let ran = watch(method, &["main.holder::local if new > 0", "--changed"], &[&program]).clean();
+        assert_eq!((ran.each("new"), &ran.each("old")[1]), (json!([4, 9]), &json!(4)), "{ran:#?}");
+    }
+    let ran = session("auto", "break descend; run; delete 1; up; trace local; continue", &[&program]);
+    assert_eq!(ran.each("new"), json!([null, 9]), "{ran:#?}");
+    for spec in ["example.org/some-one/tally.v2.Total", "tally.v2.Total/8"] {
+        assert_eq!(values(spec, &program), json!([9]), "{spec}");
+    }
+}
+
+#[test]
+fn c_that_go_has_called_has_its_go_callers() {
+    if !has_tools(&["go"]) {
+        return;
+    }
+    let (scratch, cache) = (Scratch::new(), env!("CARGO_TARGET_TMPDIR"));
+    scratch.sh(&format!("HOME=$PWD GOCACHE={cache}/go go build -o mixed $SRC/calls_c.go"));
+    for method in holding_methods() {
+        let ran = watch(method, &["touched"], &[&scratch.path("mixed")]).clean();
+        assert_has(&functions(ran.one("hit")).join(" "), &["touch ", "main.viaC main.main"]);
+    }
+}
+
+#[test]
+fn a_go_struct_in_registers_keeps_its_padding() {
+    if !has_tools(&["go"]) {
+        return;
+    }
+    let (scratch, cache) = (Scratch::new(), env!("CARGO_TARGET_TMPDIR"));
+    scratch.write(
+        "split.go",
+        "package main\ntype pair struct { low int32; wide int64 }\nvar sum int64\n//go:noinline\n\
+         func take(both pair) { sum = int64(both.low) * both.wide }\nfunc main() { take(pair{3, 70}) }",
+    );
+    scratch.sh(&format!("GOCACHE={cache}/go go build split.go"));
+    let ran =
+        session("auto", "break main.take; run; print both.low; print both.wide", &[&scratch.path("split")]);
+    assert_eq!(Vec::from_iter(ran.all("value").iter().map(|it| &it["value"])), [3, 70], "{ran:#?}");
+}
+
+#[test]
+fn both_cpp_libraries_have_their_elements_found() {
+    let flavours =
+        ["-stdlib=libc++ -fstandalone-debug", "-stdlib=libc++ -fstandalone-debug -gsimple-template-names"];
+    if !has_feature("libc++", "echo 'int main() {}' | clang++ -stdlib=libc++ -x c++ -") {
+        return;
+    }
+    let scratch = Scratch::new();
+    for flags in flavours {
+        scratch.sh(&format!("clang++ -std=c++20 -g {flags} $SRC/library_types.cc"));
+        let program = scratch.path("a.out");
+        for (spec, value) in [("ticket", 5), ("window[1]", 8), ("node->weight", 3)] {
+            assert_eq!(last_value(spec, &program), value, "{spec} with {flags}");
+        }
+        assert_eq!(
+            values("word[1] if new >= 'x' && new != 'y'", &program).as_array().unwrap().last(),
+            Some(&json!(b'z'))
+        );
+    }
+}
