@@ -27,6 +27,7 @@ mkdir "$work/source"
 cargo package --quiet --locked --no-verify --allow-dirty --target-dir "$work"
 tar -xf "$work"/package/tripline-*.crate -C "$work/source" --strip-components 1
 cc -g -O2 -fno-toplevel-reorder -o "$work/overflow" "$work/source/examples/overflow.c"
+cc -g -o "$work/server" "$work/source/examples/server.c"
 
 expect '100 -> 1008 in remember' cargo run --locked --example writers -- limit "$work/overflow"
 for start in TRIPLINE_KILLS TRIPLINE_DAEMONS 'cargo test --lib'; do
@@ -37,8 +38,9 @@ done
 # The rest are release builds. Unoptimized, and in a folder of their own, they take a fraction of the time.
 export CARGO_TARGET_DIR=$checkout/target/commands CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off
 
-finds_the_overflow() {
+finds_the_bugs() {
     (cd "$work" && expect 'limit: 100 -> 1008' env -i "$1" watch limit -- ./overflow)
+    (cd "$work" && expect 'culprit: cache.head' env -i "$1" why -- ./server)
 }
 
 expect 'limit: 100 -> 1008' examples/try.sh
@@ -52,10 +54,10 @@ fi
 expect Finished bash -c "$(documented README.md 'cargo rustc')"
 cp "$CARGO_TARGET_DIR/release/tripline" "$work/static"
 expect 'static.* linked' ldd "$work/static"
-finds_the_overflow ./static
+finds_the_bugs ./static
 
 install=$(documented README.md 'cargo install')
 (cd "$work/source" && expect Installed bash -c "$install --root '$work/from-archive'")
-finds_the_overflow from-archive/bin/tripline
+finds_the_bugs from-archive/bin/tripline
 expect Installed cargo install --locked --git "file://$checkout" --rev "$(git rev-parse HEAD)" --root "$work/from-git"
-finds_the_overflow from-git/bin/tripline
+finds_the_bugs from-git/bin/tripline

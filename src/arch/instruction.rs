@@ -20,6 +20,8 @@ pub struct Instruction {
     pub is_masked: bool,
     /// A compare-and-swap, with which a lock is tried before the kernel is asked for it.
     pub swaps_if_equal: bool,
+    /// The constant that it adds to its operand in memory.
+    pub adds: Option<i64>,
 }
 
 /// A string instruction that traps at each step. Its operands name the element just done.

@@ -72,6 +72,24 @@ pub fn is_user_address(addr: Addr) -> bool {
     addr.get() >= 4096 && addr.get() >> USER_ADDRESS_BITS == 0
 }
 
+/// The general register, or for `None` the program counter, that gdb calls `name`; and its width in bits.
+pub fn register_named(name: &str) -> Option<(Option<u8>, u8)> {
+    let is_low_half = |full: &str| match full.split_at(1) {
+        ("x", number) => name.strip_prefix('w') == Some(number),
+        (_, letters) => name.strip_prefix('e') == Some(letters) || name.strip_suffix('d') == Some(full),
+    };
+    let number =
+        |is_it: &dyn Fn(&str) -> bool| (0..).zip(REGISTER_NAMES).find(|(_, full)| is_it(full)).map(|it| it.0);
+    match name {
+        "sp" => Some((Some(STACK_POINTER), 64)),
+        "fp" => Some((Some(FRAME_POINTER), 64)),
+        "lr" => LINK_REGISTER.map(|link| (Some(link), 64)),
+        _ if name == "pc" || name == PC_NAME => Some((None, 64)),
+        _ => (number(&|full| full == name).map(|it| (Some(it), 64)))
+            .or(number(&is_low_half).map(|it| (Some(it), 32))),
+    }
+}
+
 /// A register by its DWARF number. `vectors` is asked only for one of those.
 pub fn register_value(
     number: u16,

@@ -9,8 +9,19 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// The options that look at single hits.
-const NEED_HITS: [&str; 9] =
-    ["condition", "changed", "allow", "skip", "max_hits", "on_hit", "core_file", "summary", "after_free"];
+const NEED_HITS: [&str; 11] = [
+    "allow_caller",
+    "last",
+    "condition",
+    "changed",
+    "allow",
+    "skip",
+    "max_hits",
+    "on_hit",
+    "core_file",
+    "summary",
+    "after_free",
+];
 
 const SPEC_HELP: &str = "\
 Specs:
@@ -23,12 +34,13 @@ Specs:
   conn_new()->refs   *conn_new()                  in every object that a function returns
   optind@libc   count@util.c                      in that library, program or source file
   vm.swappiness   task(1234)->static_prio         with -k: a sysctl; an object of the kernel's
-  memcpy   parse.c:120                            execution
+  memcpy   parse.c:120   'malloc returns'         execution
   mem:0x601040/4:w                                perf's own form
 
 Examples:
   tripline watch limit -- ./server
   tripline watch 'balance if new < 0' --on-hit gdb -p 4182
+  tripline watch refs --summary -p 4182 --children
   sudo tripline watch '*conn_new()' --after-free -- ./server
   sudo tripline watch net.ipv4.ip_forward -k";
 
@@ -98,7 +110,7 @@ pub struct WatchArgs {
     #[arg(required = true, value_name = "SPEC")]
     pub specs: Vec<String>,
     /// Report only hits for which COND holds, for each spec without a condition of its own
-    #[arg(long = "if", value_name = "COND", allow_hyphen_values = true, help_heading = "Filters")]
+    #[arg(long = "if", value_name = "COND", allow_hyphen_values = true, display_order = 3)]
     pub condition: Option<String>,
     /// Drop writes that leave the value as it was
     #[arg(long, help_heading = "Filters")]
@@ -106,6 +118,9 @@ pub struct WatchArgs {
     /// Drop hits made by functions that match GLOB (repeatable)
     #[arg(long, value_name = "GLOB", help_heading = "Filters")]
     pub allow: Vec<String>,
+    /// Drop hits with a function that matches GLOB anywhere in their stack (repeatable)
+    #[arg(long, value_name = "GLOB", help_heading = "Filters")]
+    pub allow_caller: Vec<String>,
     /// Drop the first N hits
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, help_heading = "Filters")]
     pub skip: u64,
@@ -126,14 +141,18 @@ pub struct WatchArgs {
     #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Ending")]
     pub duration: Option<Duration>,
     /// Act at the first hit, with the thread held right after the access
-    #[arg(long, value_name = "ACTION", help_heading = "Ending")]
+    #[arg(long, value_name = "ACTION", display_order = 5)]
     pub on_hit: Option<OnHit>,
     /// Exit with N after a hit, or a change that could have been one
     #[arg(long, value_name = "N", help_heading = "Ending")]
     pub error_exitcode: Option<u8>,
     /// Show no single hits, only who made them and how often
-    #[arg(long, help_heading = "Output")]
+    #[arg(long, display_order = 4)]
     pub summary: bool,
+    /// Show only the last N hits, at the end
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    #[arg(conflicts_with = "summary", help_heading = "Output")]
+    pub last: Option<u32>,
     /// Only count traps, at their bare cost
     #[arg(long, help_heading = "Output", conflicts_with_all = NEED_HITS)]
     pub count: bool,
@@ -195,12 +214,22 @@ pub struct SessionArgs {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// Attach to this running process
-    #[arg(short, long, value_parser = pid, help_heading = "Target")]
-    pub pid: Option<i32>,
+    /// Attach to this running process, or to several: 1,2,3
+    #[arg(short, long, value_parser = pids, display_order = 1)]
+    pub pid: Vec<Pids>,
     /// Watch the kernel on all CPUs; with a COMMAND, for as long as that runs
-    #[arg(short, long, help_heading = "Target")]
+    #[arg(short, long, display_order = 2)]
     pub kernel: bool,
+    /// With -p, watch the descendants that run already too
+    #[arg(long, requires = "pid", conflicts_with = "no_follow_forks", help_heading = "Target")]
+    pub children: bool,
+    /// Watch every process in this cgroup, now and later
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath, help_heading = "Target")]
+    #[arg(conflicts_with_all = ["pid", "kernel", "command", "no_follow_forks"])]
+    pub cgroup: Option<PathBuf>,
+    /// Launch the command as this user; tripline keeps its own privileges
+    #[arg(long, value_name = "NAME", requires = "command", value_hint = ValueHint::Username, help_heading = "Target")]
+    pub user: Option<String>,
     /// The program to launch, and its arguments
     #[arg(last = true, value_name = "COMMAND", value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
@@ -211,13 +240,13 @@ pub struct RunArgs {
     #[arg(long, help_heading = "Target")]
     pub no_follow_forks: bool,
     /// How hits are captured
-    #[arg(long, default_value = "auto", help_heading = "Target")]
+    #[arg(long, default_value = "auto", help_heading = "Method")]
     pub method: MethodChoice,
     /// Whether the target is under ptrace; auto leaves a running process alone until a watch needs it
-    #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Target")]
+    #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Method")]
     pub trace: TraceChoice,
     /// What takes the places that do not fit the debug registers; auto is pages where permitted, or else scan
-    #[arg(long, value_name = "HOW", default_value = "auto", help_heading = "Target")]
+    #[arg(long, value_name = "HOW", default_value = "auto", help_heading = "Method")]
     pub wide: WideChoice,
     /// Act at a crash, with the thread held before it dies
     #[arg(long, value_name = "ACTION", help_heading = "Ending")]
@@ -229,13 +258,31 @@ pub struct RunArgs {
     #[arg(long, help_heading = "Ending")]
     pub strict: bool,
     /// Disarm a kernel watch past N hits a second; 0 means never
-    #[arg(long, value_name = "N", default_value_t = Options::DEFAULT_MAX_RATE, help_heading = "Target")]
+    #[arg(long, value_name = "N", default_value_t = Options::DEFAULT_MAX_RATE, help_heading = "Method")]
     pub max_rate: u64,
+    /// Keep at most N frames of each stack
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "Output")]
+    pub depth: Option<u32>,
+    /// On a terminal too, show every hit with its stack
+    #[arg(long, help_heading = "Output")]
+    pub no_fold: bool,
     #[command(flatten)]
     pub output: OutputArgs,
+    /// Add to the file of -o; SIGUSR1 opens it again
+    #[arg(long, requires = "output", help_heading = "Running for long")]
+    pub append: bool,
+    /// Give the counts so far every TIME
+    #[arg(long, value_name = "TIME", value_parser = period, help_heading = "Running for long")]
+    pub heartbeat: Option<Duration>,
+    /// Give each hit its date and time, in UTC
+    #[arg(long, help_heading = "Running for long")]
+    pub timestamps: bool,
     #[command(flatten)]
     pub symbols: SymbolArgs,
 }
+
+#[derive(Clone)]
+pub struct Pids(pub Vec<i32>);
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum MethodChoice {
@@ -368,8 +415,9 @@ pub struct SymbolsArgs {
 
 #[derive(Args)]
 pub struct ReportArgs {
-    /// A log made with --json; `-` is standard input
-    pub log: PathBuf,
+    /// A log made with --json, or the files that it was rotated into; `-` is standard input
+    #[arg(required = true, value_name = "LOG")]
+    pub logs: Vec<PathBuf>,
     /// Write one self-contained web page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -385,6 +433,17 @@ pub struct ReportArgs {
 
 fn pid(text: &str) -> Result<i32, &'static str> {
     text.parse().ok().filter(|&pid| pid > 0).ok_or("give one process id; `pidof NAME` finds it")
+}
+
+/// `pidof` puts spaces between them, and `pgrep` newlines.
+fn pids(text: &str) -> Result<Pids, &'static str> {
+    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    let all = words.map(pid).collect::<Result<Vec<_>, _>>().ok().filter(|all| !all.is_empty());
+    all.map(Pids).ok_or("give process ids, with commas between them; `pidof NAME` finds them")
+}
+
+fn period(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|time| time.as_millis() >= 50).ok_or("give 50ms or more".into())
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

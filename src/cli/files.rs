@@ -75,8 +75,10 @@ impl Command {
                     args.command.first().and_then(find_program).map(|it| ("the program", it)),
                 );
             }
-            Self::Report(args) if is_standard(&args.log) => return vec![("the log", "/dev/stdin".into())],
-            Self::Report(args) => return vec![("the log", args.log.clone())],
+            Self::Report(args) => {
+                let file = |log: &PathBuf| if is_standard(log) { "/dev/stdin".into() } else { log.clone() };
+                return args.logs.iter().map(|log| ("the log", file(log))).collect();
+            }
             Self::Doctor(_) | Self::Completions { .. } => return Vec::new(),
         };
         let named = [

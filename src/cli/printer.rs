@@ -1,14 +1,15 @@
 //! The thread that formats records and writes them, so that neither slows the event loop.
 
-use super::args::OutputArgs;
+use super::args::{OutputArgs, RunArgs};
 use super::files::is_standard;
 use super::prompt::Screen;
+use super::sink::Sink;
 use super::status::StatusArea;
+use crate::front::{catch_reopen_requests, take_reopen_request};
 use crate::model::{Activity, Error, ErrorKind, Event, Record, Result, Summary};
 use crate::report::{JsonWriter, Style, TextWriter};
 use crate::session::wake;
 use clap::ColorChoice;
-use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,7 +35,7 @@ enum Destination {
 }
 
 pub struct Printer {
-    file: File,
+    file: Sink,
     name: String,
     destination: Destination,
     json: Option<JsonWriter>,
@@ -94,13 +95,31 @@ impl Printer {
         activity: &Activity,
         screen: Option<Screen>,
     ) -> Result<Self> {
+        Self::open_with(output, (to_stderr, false), activity, screen)
+    }
+
+    /// For `watch` and `session`, which may run for long.
+    pub fn for_run(run: &RunArgs, activity: &Activity, screen: Option<Screen>) -> Result<Self> {
+        catch_reopen_requests();
+        let mut printer =
+            Self::open_with(&run.output, (!run.command.is_empty(), run.append), activity, screen)?;
+        if printer.file.is_terminal() && !run.no_fold {
+            printer.text = TextWriter::folding(style(run.output.color, true));
+        }
+        Ok(printer)
+    }
+
+    fn open_with(
+        output: &OutputArgs,
+        (to_stderr, appends): (bool, bool),
+        activity: &Activity,
+        screen: Option<Screen>,
+    ) -> Result<Self> {
         let destination = destination(output, to_stderr);
         let (file, name) = match (destination, &output.output) {
-            (Destination::File, Some(path)) => (File::create(path), path.display().to_string()),
-            (Destination::Stderr, _) => {
-                (io::stderr().as_fd().try_clone_to_owned().map(File::from), "standard error".into())
-            }
-            _ => (io::stdout().as_fd().try_clone_to_owned().map(File::from), "standard output".into()),
+            (Destination::File, Some(path)) => (Sink::open(path, appends), path.display().to_string()),
+            (Destination::Stderr, _) => (Sink::of_stream(io::stderr()), "standard error".into()),
+            _ => (Sink::of_stream(io::stdout()), "standard output".into()),
         };
         let file = file.map_err(|error| {
             Error::new(format!("cannot write to {name}: {error}")).with_hint("choose another place with -o")
@@ -125,7 +144,7 @@ impl Printer {
     }
 
     pub fn writes_regular_file(&self) -> bool {
-        self.file.metadata().is_ok_and(|metadata| metadata.is_file())
+        self.file.is_regular()
     }
 
     /// Prints until the records end. After a failed write it asks the session to end, and only
@@ -139,9 +158,16 @@ impl Printer {
                 Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => {
                     self.status.show_activity(self.activity.current().filter(|_| shows_progress));
-                    continue;
+                    Vec::new()
                 }
             };
+            if let Some(Err(error)) = take_reopen_request().then(|| self.file.reopen()) {
+                let warning = Error::new(format!("cannot open {} again: {error}", self.name));
+                warn(
+                    &warning
+                        .with_hint("the report goes on in the old file; mend that, and send SIGUSR1 again"),
+                );
+            }
             let mut written = Ok(());
             for record in batch {
                 if let Record::Error(error) = &record {
@@ -149,6 +175,7 @@ impl Printer {
                 }
                 written = written.and(self.print(record));
             }
+            self.text.write_due(&mut self.buffer);
             if let Err(error) = written.and(self.flush())
                 && !closed.swap(true, Ordering::SeqCst)
             {
@@ -188,6 +215,7 @@ impl Printer {
                 self.status.show_totals(totals);
             }
             (Record::Ready, _) => {
+                self.text.write(&Record::Ready, &mut self.buffer);
                 result = self.flush();
                 if let Some(screen) = &self.screen {
                     screen.ready();
@@ -208,7 +236,7 @@ impl Printer {
     fn stream_summary(&mut self, summary: &Summary) -> io::Result<()> {
         self.flush()?;
         self.status.clear();
-        let mut out = BufWriter::with_capacity(WRITE_SIZE, &self.file);
+        let mut out = BufWriter::with_capacity(WRITE_SIZE, &mut self.file);
         JsonWriter::stream_summary(summary, &mut out)?;
         out.flush()
     }

@@ -38,6 +38,18 @@ pub struct Prompt {
     terminal: Option<Termios>,
 }
 
+/// The expression before the `.` or `->` that ends `text`, if one does.
+fn owner(text: &str) -> Option<&str> {
+    let text = text.strip_suffix('.').or_else(|| text.strip_suffix("->"))?;
+    let mut depth = 0;
+    let is_before = |&(at, c): &(usize, char)| {
+        depth += i32::from(")]".contains(c)) - i32::from("([".contains(c));
+        let is_arrow = text[at..].starts_with("->") || c == '>' && text[..at].ends_with('-');
+        depth < 0 || depth == 0 && !(c.is_alphanumeric() || "_$:.([".contains(c) || is_arrow)
+    };
+    Some(text.char_indices().rev().find(is_before).map_or(text, |(at, c)| &text[at + c.len_utf8()..]))
+}
+
 struct Completion(SyncSender<Input>);
 
 impl rustyline::completion::Completer for Completion {
@@ -53,12 +65,14 @@ impl rustyline::completion::Completer for Completion {
         let (word, context) =
             (&line[before.len()..cursor], before.rsplit([';', '{']).next().unwrap_or_default().trim());
         if context.is_empty() || context == "help" {
-            let names =
-                COMMANDS.iter().map(|(name, ..)| *name).chain(["help"]).filter(|name| name.starts_with(word));
+            let names = COMMANDS.iter().map(|it| it.name).filter(|name| name.starts_with(word));
             return Ok((before.len(), names.map(|name| format!("{name} ")).collect()));
         }
         let (reply, names) = channel();
-        send(&self.0, Input::Complete(word.to_owned(), reply));
+        send(
+            &self.0,
+            Input::Complete { owner: owner(before).map(str::to_owned), prefix: word.to_owned(), reply },
+        );
         Ok((before.len(), names.recv_timeout(Duration::from_secs(5)).unwrap_or_default()))
     }
 }

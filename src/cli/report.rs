@@ -3,37 +3,17 @@
 use super::args::ReportArgs;
 use super::files::is_standard;
 use super::job;
+use super::log_files::{LogFiles, name_of};
 use super::printer::Printer;
 use crate::model::{Activity, Error, Event, Result};
 use crate::report::{Log, TraceWriter, folded_stacks, page};
 use crate::session::Output;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
 
 const BUFFER_BYTES: usize = 1 << 20;
-
-/// A log that tells how much of it has been read.
-struct Measured<'a> {
-    file: File,
-    name: &'a str,
-    activity: &'a Activity,
-    /// 0 for a pipe.
-    size: u64,
-    done: u64,
-}
-
-impl Read for Measured<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let progress = match (self.done * 100).checked_div(self.size) {
-            Some(percent) => format!("{}%", percent.min(100)),
-            None => format!("{} MB", self.done / 1_000_000),
-        };
-        self.activity.update(format!("reading {}: {progress}", self.name));
-        self.file.read(buffer).inspect(|&len| self.done += len as u64)
-    }
-}
 
 /// A picture's file. A reader that goes away is no failure.
 struct Picture(File);
@@ -76,7 +56,7 @@ pub fn report(args: &ReportArgs) -> Result<i32> {
 }
 
 fn write_all(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result<()> {
-    let name = if is_standard(&args.log) { "standard input".into() } else { args.log.display().to_string() };
+    let name = name_of(&args.logs);
     let mut log = activity.during(format!("reading {name}"), || read(args, &name, activity))?;
     if log.lacks_single_hits() && (args.html.is_some() || args.trace.is_some()) {
         let warning = Error::new(format!("{name} has only counts, so the pictures show no single hits"));
@@ -105,16 +85,7 @@ fn write_all(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result
 
 /// Writes the trace as it goes.
 fn read(args: &ReportArgs, name: &str, activity: &Activity) -> Result<Log> {
-    let file = if is_standard(&args.log) {
-        io::stdin().as_fd().try_clone_to_owned().map(File::from)
-    } else {
-        File::open(&args.log)
-    };
-    let file = file.map_err(|error| {
-        Error::new(format!("cannot read {name}: {error}")).with_hint("give a log made with --json")
-    })?;
-    let size = file.metadata().map_or(0, |metadata| metadata.len());
-    let input = BufReader::with_capacity(BUFFER_BYTES, Measured { file, name, activity, size, done: 0 });
+    let input = BufReader::with_capacity(BUFFER_BYTES, LogFiles::open(&args.logs, name, activity)?);
     let Some(path) = &args.trace else { return Log::read(input, name, |_, _, _| Ok(())) };
     // Made at the first record, so that nothing is overwritten for what turns out to be no log.
     let mut trace = None;

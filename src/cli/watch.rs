@@ -8,32 +8,29 @@ use super::prompt::Prompt;
 use super::{input, job};
 use crate::front::{Action, Script, WatchRequest, run_session, run_watch};
 use crate::model::{Error, Result};
-use crate::session::{Launch, Options, Target};
+use crate::session::{Filters, Launch, Options, Target};
 use crate::spec::{Expression, ObjectOptions, Spec, parse_pattern};
 use std::sync::Arc;
 
 pub fn watch(args: &WatchArgs) -> Result<i32> {
     let (options, launches) = (args.run.options(), !args.run.command.is_empty());
-    let printer = Printer::open(&args.run.output, launches, &options.symbols.activity, None)?;
+    let printer = Printer::for_run(&args.run, &options.symbols.activity, None)?;
     let options = Options {
-        changed_only: args.changed,
-        skip: args.skip,
-        max_hits: args.max_hits,
         count_only: args.count,
+        last_hits: args.last.map(|count| count as usize),
         each_hit: !args.summary && !args.count,
         live_totals: args.summary && printer::is_terminal(&args.run.output, launches),
         ..options
     };
-    let allow = args.allow.iter().map(|text| parse_pattern(text)).collect::<Result<_>>();
-    let finished = job::run(printer, |out| match (request(args), allow) {
-        (Ok(request), Ok(allow)) => run_watch(&request, Options { allow, ..options }, out),
+    let finished = job::run(printer, |out| match (request(args), filters(args, &options.filters)) {
+        (Ok(request), Ok(filters)) => run_watch(&request, Options { filters, ..options }, out),
         (Err(error), _) | (_, Err(error)) => out.refuse(error),
     });
     Ok(finished.status(Verdicts { error_exitcode: args.error_exitcode, strict: args.run.strict }))
 }
 
 pub fn session(args: &SessionArgs) -> Result<i32> {
-    let (options, launches) = (args.run.options(), !args.run.command.is_empty());
+    let options = args.run.options();
     let words = Vec::from_iter(args.script.as_ref().map(|path| path.to_string_lossy().into_owned()));
     let target = args.run.target(&words).and_then(|target| Ok((target, args.run.actions(None, false)?.1)));
     let (start, mut prompt) = match target.and_then(|target| Ok((target, input::script(args)?))) {
@@ -41,7 +38,7 @@ pub fn session(args: &SessionArgs) -> Result<i32> {
         Err(error) => (Err(error), None),
     };
     let screen = prompt.as_mut().and_then(Prompt::take_screen);
-    let printer = Printer::open(&args.run.output, launches, &options.symbols.activity, screen)?;
+    let printer = Printer::for_run(&args.run, &options.symbols.activity, screen)?;
     let finished = job::run(printer, |out| match start {
         Ok(((target, on_crash), script)) => {
             let mut options = options;
@@ -60,10 +57,12 @@ pub fn session(args: &SessionArgs) -> Result<i32> {
 impl RunArgs {
     /// `words` are arguments among which a command may have been put by mistake.
     fn target(&self, words: &[String]) -> Result<Target> {
-        match (self.pid, self.kernel, self.command.is_empty()) {
+        let pids: Vec<i32> = self.pid.iter().flat_map(|pids| &pids.0).copied().collect();
+        match (pids.first(), self.kernel, self.command.is_empty()) {
+            _ if let Some(path) = &self.cgroup => Ok(Target::Cgroup(path.clone())),
             (None, true, _) => Ok(Target::Kernel(self.command.clone())),
             (None, false, false) => Ok(Target::Launch(self.command.clone())),
-            (Some(pid), false, true) => Ok(Target::Attach(pid)),
+            (Some(_), false, true) => Ok(Target::Processes { pids, children: self.children }),
             (None, false, true) => {
                 let hint = match words.iter().find(|word| find_program(word).is_some()) {
                     Some(program) => format!("if {program} is the command, put `--` before it"),
@@ -114,10 +113,25 @@ impl RunArgs {
             follow_forks: !self.no_follow_forks,
             max_rate: self.max_rate,
             owns_signals: true,
-            launch: Launch { no_aslr: self.no_aslr, ..Launch::default() },
+            filters: Filters { depth: self.depth.map(|frames| frames as usize), ..Filters::default() },
+            timestamps: self.timestamps,
+            heartbeat: self.heartbeat,
+            launch: Launch { no_aslr: self.no_aslr, user: self.user.clone(), ..Launch::default() },
             ..Options::default()
         }
     }
+}
+
+fn filters(args: &WatchArgs, of_run: &Filters) -> Result<Filters> {
+    let patterns = |globs: &[String]| globs.iter().map(|text| parse_pattern(text)).collect::<Result<_>>();
+    Ok(Filters {
+        changed_only: args.changed,
+        allow: patterns(&args.allow)?,
+        allow_callers: patterns(&args.allow_caller)?,
+        skip: args.skip,
+        max_hits: args.max_hits,
+        depth: of_run.depth,
+    })
 }
 
 fn request(args: &WatchArgs) -> Result<WatchRequest> {

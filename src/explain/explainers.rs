@@ -87,6 +87,11 @@ impl Explainers {
         data::part_name(self.open(tasks, space, None).1, addr)
     }
 
+    /// The symbol that holds `addr`, as `name` or `name+8`.
+    pub fn name_symbol(&mut self, tasks: &Tasks, space: SpaceId, addr: Addr) -> Option<String> {
+        data::symbol_name(self.open(tasks, space, None).1, addr)
+    }
+
     pub fn unwind_held(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Unwound {
         let (explainer, view, _) = self.open(tasks, space, None);
         explainer.unwind(view, registers, &[], true)

@@ -15,8 +15,12 @@ pub enum Input {
     Commands(Arc<Source>),
     /// Ctrl-C at the prompt.
     Interrupt,
-    /// Asks for the names that begin so.
-    Complete(String, Sender<Vec<String>>),
+    /// Asks for the names that begin with `prefix`: the program's, or the members of the expression `owner`.
+    Complete {
+        owner: Option<String>,
+        prefix: String,
+        reply: Sender<Vec<String>>,
+    },
 }
 
 /// Where a session's commands come from.
@@ -36,13 +40,12 @@ pub fn run_session(
     let has_prompt = matches!(script, Script::Prompt(_));
     // Only its parent and its tracer learn a process's status.
     let reads_status = matches!(&script, Script::Whole(commands) if commands.iter().any(|it| it.source.slice(it.span).contains("$exit")));
-    let mut driver = match Driver::start(
-        target,
-        if has_prompt { Role::Prompt } else { Role::Script },
-        false,
-        &options,
-        out,
-    ) {
+    let role = match script {
+        Script::Whole(_) => Role::Script,
+        Script::Pipe(_) => Role::Pipe,
+        Script::Prompt(_) => Role::Prompt,
+    };
+    let mut driver = match Driver::start(target, role, false, &options, out) {
         Ok(driver) => driver,
         Err(ending) => return ending,
     };
@@ -105,7 +108,9 @@ fn next_input(interpreter: &mut Interpreter, inputs: &Receiver<Input>) -> Result
             !matches!(received, Err(TryRecvError::Empty))
         })?;
         match std::mem::replace(&mut received, Err(TryRecvError::Empty)) {
-            Ok(Input::Complete(prefix, reply)) => drop(reply.send(interpreter.names_from(&prefix))),
+            Ok(Input::Complete { owner, prefix, reply }) => {
+                drop(reply.send(interpreter.names_from(owner.as_deref(), &prefix)))
+            }
             Ok(input) => return Ok(Some(input)),
             Err(TryRecvError::Empty) if goes_on => {}
             Err(_) => return Ok(None),

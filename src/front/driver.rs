@@ -41,7 +41,8 @@ impl Driver {
         out: Output,
     ) -> Result<Self, Ending> {
         let relay = Relay::install(role, target);
-        let options = Options { keeps_interrupts: role == Role::Prompt, ..options.clone() };
+        let options =
+            Options { keeps_interrupts: matches!(role, Role::Prompt | Role::Pipe), ..options.clone() };
         let input_offset =
             lseek(stdin(), 0, Whence::SeekCur).ok().filter(|_| options.launch.streams[0].is_none());
         let session =
@@ -125,6 +126,21 @@ impl Driver {
                     continue;
                 }
             });
+        }
+    }
+
+    pub fn set_busy(&mut self, is_busy: bool) {
+        self.relay.set_busy(is_busy);
+    }
+
+    /// For a loop that may never let the target run. It waits for a slow reader, and gives what a signal asks.
+    pub fn take_request(&mut self) -> Option<Request> {
+        loop {
+            let request = self.relay.check(&self.session);
+            if request.is_some() || self.session.output().is_closed() || !self.session.wait_for_reader() {
+                return request.or(self.session.output().is_closed().then_some(Request::End));
+            }
+            std::thread::sleep(std::time::Duration::from_millis(2));
         }
     }
 

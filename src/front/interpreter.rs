@@ -2,6 +2,8 @@
 
 use super::driver::{Driver, Outcome};
 use super::position::{Position, Return};
+use super::printf::printf;
+use super::relay::{Request, is_signalled};
 use super::watch::{Action, act};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Pid, Record, Result, ThreadRow, Tid, WatchId};
@@ -44,6 +46,8 @@ pub struct Interpreter {
     /// The target stays stopped between commands. One that was attached to otherwise runs.
     stopped: bool,
     stop_requested: bool,
+    /// Ctrl-C, or a `continue` with nothing left to run, has ended the loops of the command that is running.
+    are_loops_over: bool,
     /// A stopped process for gdb, and gdb's number for the current thread.
     debug: Option<(Pid, usize)>,
 }
@@ -60,6 +64,7 @@ impl Interpreter {
             position: Position::default(),
             stopped: is_launched,
             stop_requested: false,
+            are_loops_over: false,
             debug: None,
         }
     }
@@ -102,14 +107,24 @@ impl Interpreter {
         self.session().output().push(record);
     }
 
-    pub fn names_from(&mut self, prefix: &str) -> Vec<String> {
-        self.session().inspect_names().names_from(prefix)
+    pub fn names_from(&mut self, owner: Option<&str>, prefix: &str) -> Vec<String> {
+        let session = self.driver.session();
+        let target = if self.stopped { self.position.inspect(session) } else { session.inspect_names() };
+        let Some(owner) = owner else { return target.names_from(prefix) };
+        let members = Expression::parse(owner).map(|owner| target.members_of(&owner)).unwrap_or_default();
+        members.into_iter().filter(|member| member.starts_with(prefix)).collect()
     }
 
     /// Runs commands that the user gave, and says when each is done.
     pub fn run(&mut self, commands: &[Command]) -> Result<(), Leave> {
+        for map in commands.iter().flat_map(Command::maps) {
+            self.session().script().declare_map(map);
+        }
         for command in commands {
+            self.are_loops_over = false;
+            self.driver.set_busy(true);
             let result = self.execute(command);
+            self.driver.set_busy(false);
             match result {
                 Err(Leave::Failed(_)) => {}
                 Err(Leave::Exit(_)) => {
@@ -142,6 +157,25 @@ impl Interpreter {
         commands.iter().try_for_each(|command| self.execute(command))
     }
 
+    /// Runs one turn of a loop, and tells whether another may follow.
+    fn turn(&mut self, block: &[Command]) -> Result<bool, Leave> {
+        self.block(block)?;
+        self.heed_signals()?;
+        Ok(!self.are_loops_over)
+    }
+
+    fn heed_signals(&mut self) -> Result<(), Leave> {
+        match self.driver.take_request() {
+            Some(Request::End) => return Err(Leave::Exit(self.driver.gave_up().unwrap_or(0))),
+            Some(Request::Interrupt) => {
+                (self.are_loops_over, self.stop_requested) = (true, true);
+                self.say(Record::Note("interrupted".into()));
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
     fn execute(&mut self, command: &Command) -> Result<(), Leave> {
         self.perform(&command.kind).map_err(|leave| match leave {
             Leave::Failed(error) => Leave::Failed(error.at(command.span).within(&command.source)),
@@ -151,10 +185,11 @@ impl Interpreter {
 
     fn perform(&mut self, command: &CommandKind) -> Result<(), Leave> {
         match command {
-            CommandKind::Watch { spec, pin, stops, block } => {
+            CommandKind::Watch { spec, pin, stops, is_silent, block } => {
                 let watch = Watch {
                     pin: *pin,
                     stops: *stops,
+                    is_silent: *is_silent,
                     reads_parameters: *stops,
                     ..Watch::new((**spec).clone())
                 };
@@ -180,14 +215,13 @@ impl Interpreter {
                 self.choose_frame(*how, count)?;
             }
             CommandKind::Stop => self.stop_requested = true,
-            CommandKind::Set { name, value } => {
-                let value = self.ask(|target| target.capture(value))?;
-                self.session().set_variable(name, value)?;
+            CommandKind::Set { name, key, value } => self.set(name, key.as_ref(), value)?,
+            CommandKind::If(branches) => self.branch(branches)?,
+            CommandKind::While(condition, block) => {
+                while self.ask(|target| target.holds(condition))? && self.turn(block)? {}
             }
-            CommandKind::If { condition, then, otherwise } => {
-                let branch = if self.ask(|target| target.holds(condition))? { then } else { otherwise };
-                self.block(branch)?;
-            }
+            CommandKind::For { key, map, block } => self.iterate(key, map, block)?,
+            CommandKind::Find(value) => self.find(value)?,
             CommandKind::Assert(condition) => self.assert(condition)?,
             CommandKind::Exit(None) => return Err(Leave::Exit(0)),
             CommandKind::Exit(Some(status)) => {
@@ -230,6 +264,40 @@ impl Interpreter {
         }
     }
 
+    fn set(&mut self, name: &str, key: Option<&Expression>, value: &Expression) -> Result<()> {
+        let value = self.ask(|target| target.capture(value))?;
+        match key.map(|key| self.ask(|target| target.capture(key))).transpose()? {
+            Some(key) => self.session().script().set_entry(name, key, value),
+            None => self.session().set_variable(name, value),
+        }
+    }
+
+    fn branch(&mut self, branches: &[(Option<Expression>, Vec<Command>)]) -> Result<(), Leave> {
+        for (condition, block) in branches {
+            if condition.as_ref().map_or(Ok(true), |condition| self.ask(|target| target.holds(condition)))? {
+                return self.block(block);
+            }
+        }
+        Ok(())
+    }
+
+    fn iterate(&mut self, variable: &str, map: &str, block: &[Command]) -> Result<(), Leave> {
+        for key in self.session().script().keys(map)? {
+            self.session().set_variable(variable, key)?;
+            if !self.turn(block)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn find(&mut self, value: &Expression) -> Result<(), Leave> {
+        let needle = self.ask(|target| target.representation(value))?;
+        let tid = self.position.thread(self.driver.session());
+        self.session().script().find(tid, &needle, || !is_signalled())?;
+        self.heed_signals()
+    }
+
     /// The watch that the user named.
     fn existing(&mut self, number: &Expression) -> Result<WatchId> {
         let number = self.ask(|target| target.number(number))?;
@@ -254,7 +322,9 @@ impl Interpreter {
 
     fn answer(&mut self, query: &Query) -> Result<Record> {
         Ok(match query {
-            Query::Print(expr) => self.ask(|target| target.print(expr))?,
+            Query::Print { expr, in_hex } => self.ask(|target| target.print(expr, *in_hex))?,
+            Query::Printf(format) => self.ask(|target| printf(target, format))?,
+            Query::Hexdump(expr, len) => self.ask(|target| target.hexdump(expr, len.as_ref()))?,
             Query::Backtrace => {
                 let tid = self.hold_all()?;
                 let stack = self.position.backtrace(self.driver.session())?;
@@ -325,6 +395,7 @@ impl Interpreter {
     fn proceed(&mut self, time: Option<Duration>, goal: Option<Return>) -> Result<(), Leave> {
         if self.session().has_ended() {
             self.say(Record::Note("the target is not running any more".into()));
+            self.are_loops_over = true;
             return Ok(());
         }
         self.driver.launch_beside_kernel()?;
@@ -348,7 +419,7 @@ impl Interpreter {
 
     /// Runs the block for a hit or a crash, or without one stops. Tells whether the target stays stopped.
     fn handle(&mut self, what: &str, block: Option<Rc<[Command]>>) -> Result<bool, Leave> {
-        self.stop_requested = block.is_none();
+        (self.stop_requested, self.are_loops_over) = (block.is_none(), false);
         let result = self.block(&block.unwrap_or_default());
         let stays = self.stop_requested || matches!(result, Err(Leave::Failed(_)));
         if stays {
@@ -401,7 +472,10 @@ impl Interpreter {
                 }
                 Outcome::Caught if self.take_caught(goal)? => return Ok(()),
                 Outcome::Caught => {}
-                Outcome::Interrupted => return Ok(self.stop("interrupted")?),
+                Outcome::Interrupted => {
+                    self.are_loops_over = true;
+                    return Ok(self.stop("interrupted")?);
+                }
                 Outcome::Reached => return Ok(()),
                 Outcome::Ended => {
                     if let Some(status) = self.session().exit_status() {

@@ -6,9 +6,12 @@ mod conversation;
 mod driver;
 mod interpreter;
 mod position;
+mod printf;
 mod relay;
 mod watch;
 
 pub use conversation::{Input, Script, run_session};
-pub use relay::{insistent_ending, survive_file_size_limit, wait_for_child};
+pub use relay::{
+    catch_reopen_requests, insistent_ending, survive_file_size_limit, take_reopen_request, wait_for_child,
+};
 pub use watch::{Action, WatchRequest, run_watch};

@@ -22,6 +22,8 @@ pub enum Role {
     Library,
     Watch,
     Script,
+    /// While a command runs, Ctrl-C is as at a prompt. Between commands it is as in a script.
+    Pipe,
     /// Ctrl-C stops the target and returns to the prompt.
     Prompt,
 }
@@ -35,6 +37,8 @@ pub enum Request {
 
 pub struct Relay {
     role: Role,
+    /// One of the session's commands is running.
+    is_busy: bool,
     /// A signal to pass on, unless the command turns out to have got its own.
     to_forward: Option<(Signal, Instant)>,
     forwarded: Option<Signal>,
@@ -54,7 +58,11 @@ impl Relay {
                 STOPPING.into_iter().filter(|&signal| launches && !signals::ignored_at_start(signal));
             ending.chain(stopping).for_each(signals::catch);
         }
-        Self { role, to_forward: None, forwarded: None, stop_request: None, gave_up: None }
+        Self { role, is_busy: false, to_forward: None, forwarded: None, stop_request: None, gave_up: None }
+    }
+
+    pub fn set_busy(&mut self, is_busy: bool) {
+        self.is_busy = is_busy;
     }
 
     /// The status for a signal that made tripline give up on a command that is still running.
@@ -71,7 +79,9 @@ impl Relay {
         for signal in ENDING {
             let Some(sender) = signals::take(signal) else { continue };
             match (command, sender) {
-                _ if self.role == Role::Prompt && signal == Signal::SIGINT => {
+                _ if (self.role == Role::Prompt || self.role == Role::Pipe && self.is_busy)
+                    && signal == Signal::SIGINT =>
+                {
                     request = request.or(Some(Request::Interrupt))
                 }
                 (Some(_), _) if self.role != Role::Watch || self.forwarded == Some(signal) => {
@@ -122,6 +132,20 @@ impl Relay {
 pub fn insistent_ending() -> Option<i32> {
     let signal = ENDING.into_iter().max_by_key(|&signal| signals::times_caught(signal))?;
     (ENDING.into_iter().map(signals::times_caught).sum::<u64>() > 1).then_some(128 + signal as i32)
+}
+
+/// Whether a signal waits that would interrupt or end the session.
+pub fn is_signalled() -> bool {
+    ENDING.into_iter().any(signals::has_come)
+}
+
+/// From now on SIGUSR1 asks for the log to be opened again.
+pub fn catch_reopen_requests() {
+    signals::catch(Signal::SIGUSR1);
+}
+
+pub fn take_reopen_request() -> bool {
+    signals::take(Signal::SIGUSR1).is_some()
 }
 
 /// Makes a write past `ulimit -f` an error, and not the end of tripline.

@@ -41,7 +41,9 @@ pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> Endin
     let ending = driver.finish(failure);
     match (gave_up, &request.target) {
         (Some(status), _) => Ending { status: Some(status), child: None, ..ending },
-        (None, Target::Attach(_)) => Ending { debug, status: None, ..ending },
+        (None, Target::Attach(_) | Target::Processes { .. } | Target::Cgroup(_)) => {
+            Ending { debug, status: None, ..ending }
+        }
         (None, _) => Ending { debug, ..ending },
     }
 }

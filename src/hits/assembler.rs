@@ -6,7 +6,7 @@ use super::touch::Focus;
 use super::values::{Values, counts_after};
 use crate::arch;
 use crate::explain::{self, Accessor, Observation};
-use crate::model::{Access, AddrRange, Instance, SpaceId, Stack, Trap, ValueSource};
+use crate::model::{Access, AddrRange, Instance, Returned, SpaceId, Stack, Trap, ValueSource};
 use crate::plan::{Breakpoint, Response};
 use crate::watch::{CallState, call_state, is_lent};
 use std::rc::Rc;
@@ -34,16 +34,24 @@ pub struct Candidate {
     pub has_own_registers: bool,
     /// What is shown of a place whose hits show parts, once it has been judged.
     pub focus: Option<Focus>,
+    pub returned: Option<Box<Returned>>,
     stack: Option<Arc<Stack>>,
 }
 
 impl Candidate {
-    /// For a write to protected pages, whose values are not in a trap.
-    pub fn of_page_write(trap: Trap, accessor: Accessor, instance: Rc<Instance>, bytes: AddrRange) -> Self {
+    /// For a write of `bytes` on protected pages, whose values are not in a trap; or without them, for a return.
+    pub fn without_slot(
+        trap: Trap,
+        accessor: Accessor,
+        instance: Rc<Instance>,
+        bytes: Option<AddrRange>,
+    ) -> Self {
         let (range, space) = (instance.range.unwrap_or_default(), instance.space);
+        let (access, source) =
+            bytes.map_or((Access::Execute, ValueSource::None), |_| (Access::Write, ValueSource::Memory));
         let breakpoint = Breakpoint {
             slot: range,
-            access: Access::Write,
+            access,
             modes: instance.modes,
             response: Response::Hold,
             is_kretprobe: false,
@@ -53,14 +61,7 @@ impl Candidate {
             loads: Vec::new(),
         };
         let (old, new) = Default::default();
-        let seen = Observation {
-            access: Access::Write,
-            touched: Some(true),
-            bytes: Some(bytes),
-            old,
-            new,
-            source: ValueSource::Memory,
-        };
+        let seen = Observation { access, touched: Some(true), bytes, old, new, source };
         Self {
             trap,
             breakpoint: breakpoint.into(),
@@ -73,6 +74,7 @@ impl Candidate {
             may_be_late: false,
             has_own_registers: true,
             focus: None,
+            returned: None,
             stack: None,
         }
     }
@@ -81,6 +83,14 @@ impl Candidate {
     pub fn touched(&self) -> AddrRange {
         let Observation { bytes, old, new, .. } = &self.seen;
         bytes.or_else(|| AddrRange::of_offsets(self.range.addr, old.difference(new))).unwrap_or(self.range)
+    }
+
+    /// What its instruction adds to the whole place, where that is a constant. It holds even when threads race.
+    pub fn added(&self) -> Option<i64> {
+        let instruction = self.accessor.instruction.as_ref().filter(|_| self.seen.touched != Some(false))?;
+        let is_whole =
+            instruction.operands.first()?.width == self.range.len && self.touched().addr == self.range.addr;
+        instruction.adds.filter(|_| is_whole && self.instance.placed.layout.bits.is_none())
     }
 
     /// Unwinds and names the stack, the first time that it is asked for.
@@ -241,6 +251,7 @@ impl Assembler {
             may_be_late,
             has_own_registers: true,
             focus: None,
+            returned: None,
             stack: None,
         };
         if candidate.has_missed(scene) {

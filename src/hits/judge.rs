@@ -6,18 +6,22 @@ use super::ledger::{Ledger, Reason};
 use super::touch::{Focus, Touch, Watched, has_changed};
 use crate::arch;
 use crate::explain::{self, Callers, Observation};
-use crate::model::{Access, Addr, Bytes, Environment, Input, Instance, Moment, Trap};
+use crate::model::{Access, Addr, Bytes, Environment, Frame, Input, Instance, Moment, Trap};
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, ThreadControl};
 use crate::watch::Variables;
 
 /// The filters that hold for every watch.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Filters {
     pub changed_only: bool,
     pub allow: Vec<glob::Pattern>,
+    /// The same for any frame.
+    pub allow_callers: Vec<glob::Pattern>,
     pub skip: u64,
     pub max_hits: Option<u64>,
+    /// How many frames a stack keeps.
+    pub depth: Option<usize>,
 }
 
 /// What a condition sees of one access.
@@ -46,8 +50,14 @@ impl Environment for AtAccess<'_> {
             }),
             Input::Current => self.trap?.current.map(Addr::get),
             Input::FrameAddress => self.instance.frame.as_ref().map(|frame| frame.address.get()),
+            Input::AtHit(register) => Some(self.trap?.registers?.get(register)),
             Input::OfCaller(caller, datum) => self.callers.read(caller, datum),
-            Input::CpuOffset | Input::LoadBias | Input::AtEntry(_) | Input::Object | Input::Nth => None,
+            Input::CpuOffset
+            | Input::LoadBias
+            | Input::Passed(_)
+            | Input::AtEntry(_)
+            | Input::Object
+            | Input::Nth => None,
             Input::Variable { index, number } => self.variables.read(index, number),
             Input::Hits(watch) => Some(self.ledger.hits(watch)),
         }
@@ -55,6 +65,10 @@ impl Environment for AtAccess<'_> {
 
     fn load(&self, addr: Addr, len: u8) -> Option<u128> {
         self.trap?.loaded(addr).or_else(|| self.live?.0.number(addr, len))
+    }
+
+    fn entry(&self, map: usize, key: u64) -> Option<u64> {
+        self.variables.read_entry(map, key)
     }
 
     fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
@@ -96,7 +110,7 @@ impl Judge {
     }
 
     pub fn allows_functions(&self) -> bool {
-        !self.filters.allow.is_empty()
+        !self.filters.allow.is_empty() || !self.filters.allow_callers.is_empty()
     }
 
     pub fn limit_to(&mut self, hits: u64) {
@@ -181,7 +195,7 @@ impl Judge {
         scene: &Scene,
     ) -> bool {
         let variables = scene.watches.variables();
-        self.filters.allow.is_empty()
+        !self.allows_functions()
             && instance.access().writes()
             && has_changed(&instance.placed.layout, old, new) != Some(false)
             && AtAccess {
@@ -217,13 +231,18 @@ impl Judge {
 
     /// Whether `--allow` names the accessor, and whether that follows from its address alone.
     fn is_allowed(&self, candidate: &mut Candidate, scene: &mut Scene) -> (bool, bool) {
-        if self.filters.allow.is_empty() {
+        if !self.allows_functions() {
             return (false, true);
         }
         let stack = candidate.stack(scene);
         let (frames, is_innermost) = explain::responsible_frames(&stack, scene.can.watches_kernel);
-        let mut names = frames.iter().filter_map(|frame| frame.function.as_deref());
-        (names.any(|name| self.filters.allow.iter().any(|pattern| pattern.matches(name))), is_innermost)
+        let is_named = |frame: &Frame, patterns: &[glob::Pattern]| {
+            frame.function.as_deref().is_some_and(|name| patterns.iter().any(|pattern| pattern.matches(name)))
+        };
+        match frames.iter().any(|frame| is_named(frame, &self.filters.allow)) {
+            true => (true, is_innermost),
+            false => (stack.frames.iter().any(|frame| is_named(frame, &self.filters.allow_callers)), false),
+        }
     }
 }
 

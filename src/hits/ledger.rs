@@ -1,7 +1,7 @@
 //! The books. Each trap is entered once for each watch that it fired for, and ends as a hit or as a
 //! counted reason. What is still open at the end is lost, so nothing can be dropped in silence.
 
-use crate::model::{Addr, AddrRange, Change, Hit, Part, PartCounts, SiteCounts, WatchId, WatchSummary};
+use crate::model::{Addr, AddrRange, Change, Hit, Part, PartCounts, SiteCounts, Tid, WatchId, WatchSummary};
 use std::collections::{BTreeMap, VecDeque};
 
 const REMEMBERED_WRITES: usize = 3;
@@ -88,7 +88,7 @@ impl Ledger {
         let account = self.account(watch);
         account.open -= 1;
         account.hits += 1;
-        if !account.sites.count(&hit.stack) {
+        if !account.sites.count(&hit.stack, hit.tid, hit.delta()) {
             account.other_sites += 1;
         }
         if let Some(part) = hit.part.as_ref().filter(|_| hit.place.shows_parts()) {
@@ -105,6 +105,10 @@ impl Ledger {
             }
             account.last_writes.push_back(hit.clone());
         }
+    }
+
+    pub fn thread_ended(&mut self, tid: Tid) {
+        self.accounts.values_mut().for_each(|account| account.sites.thread_ended(tid.0));
     }
 
     pub fn end_as(&mut self, watch: WatchId, reason: Reason) {

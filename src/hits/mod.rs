@@ -2,6 +2,7 @@
 
 mod assembler;
 mod changes;
+mod composer;
 mod coverage;
 mod history;
 mod judge;
@@ -12,9 +13,10 @@ mod preemption;
 mod touch;
 mod values;
 
+pub use composer::Halt;
 pub use coverage::Coverage;
 pub use judge::Filters;
-pub use pipeline::{Finding, Halt, Hits};
+pub use pipeline::{Finding, Hits};
 pub use values::Readings;
 
 use crate::arming::Arming;

@@ -2,6 +2,7 @@
 
 use super::assembler::{Assembler, Candidate, Sighting, Standing, is_stack_traffic};
 use super::changes::changes_in;
+use super::composer::{Composer, Halt, part_of};
 use super::judge::{Certainty, Judge};
 use super::ledger::{Ledger, Reason};
 use super::page_writes::{self, Crowding, Written};
@@ -14,28 +15,18 @@ use crate::arming::wide::{Difference, PageWrite, Writer, translated};
 use crate::arming::{Firing, Unrecorded};
 use crate::explain::Accessor;
 use crate::model::{
-    Access, Addr, AddrRange, Bytes, Change, Comm, Contents, Error, Event, GapKind, Hit, Instance, Moment,
-    Part, Purpose, Registers, Remark, SpaceId, Tid, Trap, ValueId, ValueSource, WatchId,
+    Access, Addr, AddrRange, Bytes, Change, Contents, Error, Event, GapKind, Instance, Moment, Purpose,
+    Remark, SpaceId, Tid, Trap, ValueId, WatchId,
 };
 use crate::plan::{Assignment, Capabilities};
 use crate::target::{Tasks, ThreadNamer};
-use crate::watch::{self, CallState, Ending, Entry, Trigger, call_state};
+use crate::watch::{self, CallState, Ending, Entry, Return, Trigger, call_state};
 use smallvec::SmallVec;
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
 
 /// An exclusive store fails whenever it traps, so this many in a row mean that the thread is stuck.
 const LIVELOCK_TRAPS: u32 = 200;
-
-/// A thread that is held at a hit of a watch that stops.
-pub struct Halt {
-    pub hit: Hit,
-    /// The registers at the access. On x86-64 they are those just after it.
-    pub registers: Option<Registers>,
-    /// The address of what `old` and `new` stand for.
-    pub unit: Addr,
-}
 
 /// What comes out of the pipeline, for the later steps of the loop.
 pub enum Finding {
@@ -58,15 +49,7 @@ pub struct Hits {
     findings: Vec<Finding>,
     /// How many unexplained changes could have been hits.
     suspicious_changes: u64,
-    start_ns: u64,
-    last_comm: (Comm, Arc<str>),
-}
-
-/// The part of a small place that holds `bytes`. A number is its own.
-fn part_of(instance: &Instance, range: AddrRange, bytes: AddrRange) -> Option<Part> {
-    let placed = &instance.placed;
-    (placed.access != Access::Execute && placed.layout.ty.number().is_none())
-        .then(|| placed.at(range.addr).part(bytes))
+    composer: Composer,
 }
 
 /// Whether a change is only that the allocator has given a freed object's page back to the kernel.
@@ -101,6 +84,7 @@ impl Hits {
         Self {
             assembler: Assembler::default(),
             values: Values::default(),
+            composer: Composer::new(start_ns, filters.depth),
             judge: Judge::new(filters),
             ledger: Ledger::default(),
             preemptions: Preemptions::default(),
@@ -108,8 +92,6 @@ impl Hits {
             namer: ThreadNamer::default(),
             findings: Vec::new(),
             suspicious_changes: 0,
-            start_ns,
-            last_comm: (Comm::default(), "".into()),
         }
     }
 
@@ -343,8 +325,12 @@ impl Hits {
                     self.tell_of_loss(Some(watch), 1);
                 } else {
                     self.namer.name(&mut trap);
-                    let mut candidate =
-                        Candidate::of_page_write(trap.clone(), accessor.clone(), instance.clone(), bytes);
+                    let mut candidate = Candidate::without_slot(
+                        trap.clone(),
+                        accessor.clone(),
+                        instance.clone(),
+                        Some(bytes),
+                    );
                     candidate.has_own_registers = !matches!(&write.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some());
                     self.conclude(candidate, Some(Touch { instance, bytes, contents: &contents }), scene);
                 }
@@ -418,24 +404,11 @@ impl Hits {
                 part: Some(part),
                 written,
                 is_scanned,
-                ..self.change(instance, old, new, scene)
+                ..self.composer.change(instance, old, new, scene)
             });
             first
         };
         found.into_iter().map(tell).collect()
-    }
-
-    fn change(&self, instance: &Instance, old: Bytes, new: Bytes, scene: &Scene) -> Change {
-        Change {
-            place: instance.placed.clone(),
-            time_ns: scene.tasks.now().saturating_sub(self.start_ns),
-            addr: instance.range.unwrap_or_default().addr,
-            part: None,
-            written: None,
-            is_scanned: false,
-            old,
-            new,
-        }
     }
 
     fn tell_of_change(&mut self, change: Change) {
@@ -443,73 +416,36 @@ impl Hits {
         self.findings.push(Finding::Event(Event::Change(change)));
     }
 
-    fn report(&mut self, mut candidate: Candidate, certainty: Certainty, scene: &mut Scene) {
-        let (stack, touched) = (candidate.stack(scene), candidate.touched());
-        let Candidate { trap, instance, range, space, accessor, mut seen, focus, has_own_registers, .. } =
-            candidate;
-        let range = instance.whole().and_then(|whole| whole.range).unwrap_or(range);
-        let unknown = Accessor::default();
-        let (symbol, note) = scene.explainers.describe(
-            scene.tasks,
-            space,
-            (&trap, if has_own_registers { &accessor } else { &unknown }),
-            (range, &instance.placed.label),
-        );
-        let first_byte = focus.as_ref().map_or(touched.addr.max(range.addr), |focus| focus.first);
-        let position = instance.object.as_ref().filter(|_| !instance.placed.pinned);
-        let position = position.and_then(|object| object.position_of(first_byte));
-        let note =
-            position.into_iter().chain(note.filter(|_| seen.access.writes())).reduce(|a, b| a + "; " + &b);
-        let (part, written, unit) = match focus {
-            Some(Focus { part, written, unit, old, new, .. }) => {
-                (seen.old, seen.new) = (old, new);
-                (Some(part), written, unit)
-            }
-            None => (part_of(&instance, range, touched), None, range.addr),
-        };
-        let comm = trap.comm.unwrap_or_default();
-        if comm != self.last_comm.0 {
-            self.last_comm = (comm, comm.text().into());
-        }
-        if seen.source == ValueSource::None {
-            seen.new.forget();
-        }
-        let instruction = accessor.instruction.as_ref();
-        let executed = (seen.access == Access::Execute).then_some(range.addr);
-        let kernel = trap.current.and_then(|_| scene.tasks.inferior().kernel());
-        let task = kernel.and_then(|it| it.identity()?.of(&trap, it.structures()?)).map(Box::new);
-        let hit = Hit {
-            place: instance.placed.clone(),
-            time_ns: trap.time_ns.saturating_sub(self.start_ns),
-            pid: trap.pid.0,
-            tid: trap.tid.0,
-            comm: self.last_comm.1.clone(),
-            cpu: trap.cpu,
-            addr: range.addr,
-            part,
-            written,
-            symbol,
-            access: seen.access,
-            in_kernel: trap.in_kernel,
-            old: seen.old,
-            new: seen.new,
-            value_source: seen.source,
-            ip: instruction.map(|instruction| instruction.addr).or(executed),
-            instruction: instruction.map(|instruction| instruction.text.clone()),
-            stack,
-            undecided: certainty == Certainty::Undecided,
-            note: note.map(Arc::from),
-            object: instance.object.clone(),
-            task,
-        };
-        self.ledger.end_as_hit(instance.watch, &hit);
+    fn report(&mut self, candidate: Candidate, certainty: Certainty, scene: &mut Scene) {
+        let watch = candidate.instance.watch;
+        let mut halt = self.composer.halt(candidate, certainty, scene);
+        halt.hit.number = self.ledger.reported() + 1;
         let table = scene.watches.table();
-        if table.is_enabled(instance.watch) && table.watch(instance.watch).stops {
-            self.findings.push(Finding::Halt(
-                Halt { hit: hit.clone(), registers: trap.user_context().copied(), unit }.into(),
-            ));
-        }
-        self.findings.push(Finding::Event(Event::Hit(hit)));
+        let mut hit = if table.is_enabled(watch) && table.watch(watch).stops {
+            let hit = halt.hit.clone();
+            self.findings.push(Finding::Halt(halt.into()));
+            hit
+        } else {
+            halt.hit
+        };
+        self.composer.shorten(&mut hit);
+        self.ledger.end_as_hit(watch, &hit);
+        self.findings.extend((!table.watch(watch).is_silent).then_some(Finding::Event(Event::Hit(hit))));
+    }
+
+    /// A function's return, which a hook has paired with its call.
+    pub fn add_return(&mut self, (instance, mut trap, returned): Return, scene: &mut Scene) {
+        self.ledger.enter(instance.watch);
+        trap.comm = trap.comm.or_else(|| scene.tasks.comm(trap.pid, trap.tid));
+        let mut candidate = Candidate::without_slot(trap, Accessor::default(), instance.into(), None);
+        candidate.returned = Some(returned.into());
+        self.conclude(candidate, None, scene);
+    }
+
+    /// Judges what the thread has left unfinished. Its number may be another's from now on.
+    pub fn thread_ended(&mut self, tid: Tid, scene: &mut Scene) {
+        self.finish_accesses(|trap| trap.tid == tid, scene);
+        self.ledger.thread_ended(tid);
     }
 
     fn forget_values(&mut self, scene: &mut Scene) {
@@ -631,7 +567,7 @@ impl Hits {
             self.suspicious_changes +=
                 u64::from(self.judge.could_be_hit(&instance, (&old, &new), &self.ledger, scene));
             let part = part_of(&instance, range, changed.unwrap_or(range));
-            self.tell_of_change(Change { part, ..self.change(&instance, old, new, scene) });
+            self.tell_of_change(Change { part, ..self.composer.change(&instance, old, new, scene) });
         }
         suspect
     }

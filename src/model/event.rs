@@ -17,8 +17,14 @@ pub enum Event {
         method: Method,
         /// The watched process; `None` for the kernel.
         pid: Option<i32>,
+        /// All that were watched from the start, of which that is the first.
+        pids: Vec<i32>,
+        /// The cgroup whose processes are watched. While it has none, `pid` is `None` too.
+        cgroup: Option<std::path::PathBuf>,
         /// Whether it is under ptrace.
         traced: bool,
+        /// What the times of hits count from.
+        time: std::time::SystemTime,
     },
     /// A watch is live in every thread. It comes again when the place moves.
     Armed(Arc<Placed>),

@@ -1,8 +1,8 @@
 //! What happened to a watched place: an access, or a change that no access explains.
 
-use super::{Access, Addr, AddrRange, Bytes, Frame, HeapObject, Layout, Part, Placed, Stack, Value};
+use super::{Access, Addr, AddrRange, Bytes, Frame, HeapObject, Kind, Layout, Part, Placed, Stack, Value};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// The privilege level in which an access was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,7 +65,10 @@ pub struct Task {
 #[derive(Clone, Debug)]
 pub struct Hit {
     pub(crate) place: Arc<Placed>,
+    /// Among the hits of its run, from 1.
+    pub(crate) number: u64,
     pub(crate) time_ns: u64,
+    pub(crate) wall_time: Option<SystemTime>,
     pub(crate) pid: i32,
     pub(crate) tid: i32,
     pub(crate) comm: Arc<str>,
@@ -80,6 +83,10 @@ pub struct Hit {
     pub(crate) in_kernel: bool,
     pub(crate) old: Bytes,
     pub(crate) new: Bytes,
+    /// What its instruction has added, if that is a constant.
+    pub(crate) added: Option<i64>,
+    /// For a function's return.
+    pub(crate) result: Option<Box<Value>>,
     pub(crate) value_source: ValueSource,
     pub(crate) ip: Option<Addr>,
     pub(crate) instruction: Option<Arc<str>>,
@@ -145,6 +152,24 @@ impl Hit {
     /// What the old and new values are of.
     pub(crate) fn shown(&self) -> (&str, &Layout) {
         shown(&self.place, self.part.as_ref())
+    }
+
+    /// By how much it has changed an integer. A counter that wraps around has moved by little.
+    pub(crate) fn delta(&self) -> Option<i128> {
+        let layout = self.shown().1;
+        if !matches!(layout.ty.kind, Kind::Int { .. } | Kind::Char { .. } | Kind::Untyped)
+            || layout.ty.number().is_none()
+        {
+            return None;
+        }
+        let number = |value| match value {
+            Value::Signed(number) => Some(number),
+            Value::Unsigned(number) => Some(number as i128),
+            _ => None,
+        };
+        let spare = 128 - layout.bits.map_or(layout.ty.size as u32 * 8, |bits| bits.width.into());
+        let difference = || Some((number(self.new_value())? - number(self.old_value())?) << spare >> spare);
+        if self.access.writes() { self.added.map(i128::from).or_else(difference) } else { Some(0) }
     }
 
     /// The name of what lies at that address, if it has one.
@@ -234,6 +259,7 @@ impl Hit {
 pub struct Change {
     pub(crate) place: Arc<Placed>,
     pub(crate) time_ns: u64,
+    pub(crate) wall_time: Option<SystemTime>,
     pub(crate) addr: Addr,
     /// As in [`Hit`].
     pub(crate) part: Option<Part>,

@@ -30,11 +30,13 @@ pub enum Duty {
     Ends,
     /// It hands out a block, which may have been freed before.
     Allocates,
+    /// Each of its returns is a hit.
+    Returns,
 }
 
 impl Duty {
     pub fn needs_return(self) -> bool {
-        matches!(self, Self::Makes | Self::Allocates)
+        matches!(self, Self::Makes | Self::Allocates | Self::Returns)
     }
 }
 
@@ -145,6 +147,7 @@ impl Lifecycle {
         let may_come = self.last_nth.is_none_or(|last| census.made < last);
         match hooked.duty {
             Duty::Makes | Duty::Receives(_) => may_come,
+            Duty::Returns => true,
             Duty::Ends => census.live.len > 0 || self.is_in_kernel && may_come,
             // A call that has begun before a block is freed can still return it.
             Duty::Allocates => may_come || census.live.len > 0 || census.freed.len > 0,

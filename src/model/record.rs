@@ -1,6 +1,6 @@
 //! What commands have to say, beyond the events that the library hands out.
 
-use super::{Crash, Error, Event, Origin, Placed, SizeSource, Stack, Value, Verdict};
+use super::{Addr, Crash, Error, Event, Origin, Placed, SizeSource, Stack, Value, Verdict};
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -20,6 +20,23 @@ pub enum Record {
         /// For bytes that show as text: those after its end that are not zero, each with its index.
         after_text: Vec<(u64, u8)>,
     },
+    /// Of `printf`, which need not be whole lines.
+    Printed {
+        text: String,
+        /// The same with the target's part of it made safe for a terminal.
+        shown: String,
+    },
+    Memory {
+        expr: String,
+        addr: Addr,
+        bytes: Vec<u8>,
+    },
+    Found {
+        addr: Addr,
+        symbol: Option<String>,
+        /// The symbol with its member or element.
+        part: Option<String>,
+    },
     Watches(Vec<WatchRow>),
     Backtrace {
         tid: i32,
@@ -38,6 +55,12 @@ pub enum Record {
     },
     /// The totals so far, for a live table.
     Progress(super::Summary),
+    /// The same for a log that stays open for long.
+    Heartbeat {
+        time: std::time::SystemTime,
+        time_ns: u64,
+        totals: super::Summary,
+    },
     /// One finding of `doctor`.
     Check {
         name: &'static str,

@@ -48,6 +48,8 @@ pub struct WatchSummary {
     pub(crate) dismissed: Vec<(String, u64)>,
     /// The busiest first.
     pub(crate) sites: Vec<Site>,
+    /// A script has dealt with its hits, so the text leaves their stacks out.
+    pub(crate) is_silent: bool,
     /// Hits from stacks beyond the number that the summary keeps.
     pub(crate) other_sites: u64,
     /// For a place whose hits show parts: those that were written, in the order of their offsets.
@@ -68,27 +70,50 @@ impl WatchSummary {
 pub struct Site {
     pub count: u64,
     pub stack: Arc<Stack>,
+    /// How many threads had this stack. An older log does not say.
+    pub threads: Option<u64>,
+    /// Its net change to an integer, if that of every hit is known.
+    pub delta: Option<i128>,
+}
+
+impl Site {
+    /// Adds the hits of another run from the same place.
+    pub fn absorb(&mut self, other: &Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.threads = self.threads.zip(other.threads).map(|(a, b)| a.saturating_add(b));
+        self.delta = self.delta.zip(other.delta).map(|(a, b)| a.saturating_add(b));
+    }
 }
 
 /// Counts hits by their stack.
 #[derive(Default)]
-pub struct SiteCounts(FxHashMap<u64, Site>);
+pub struct SiteCounts {
+    sites: FxHashMap<u64, Site>,
+    /// The stacks that each living thread has had.
+    by_thread: FxHashMap<i32, FxHashSet<u64>>,
+}
 
 impl SiteCounts {
     /// No more stacks than this are kept, so that memory stays flat.
     const LIMIT: usize = 10_000;
 
     /// Tells whether there was room to count it.
-    pub fn count(&mut self, stack: &Arc<Stack>) -> bool {
-        let has_room = self.0.len() < Self::LIMIT || self.0.contains_key(&stack.id);
+    pub fn count(&mut self, stack: &Arc<Stack>, tid: i32, delta: Option<i128>) -> bool {
+        let has_room = self.sites.len() < Self::LIMIT || self.sites.contains_key(&stack.id);
         if has_room {
-            self.0.entry(stack.id).or_insert_with(|| Site { count: 0, stack: stack.clone() }).count += 1;
+            let threads = Some(self.by_thread.entry(tid).or_default().insert(stack.id).into());
+            let own = Site { count: 1, stack: stack.clone(), threads, delta };
+            self.sites.entry(stack.id).and_modify(|site| site.absorb(&own)).or_insert(own);
         }
         has_room
     }
 
+    pub fn thread_ended(&mut self, tid: i32) {
+        self.by_thread.remove(&tid);
+    }
+
     pub fn busiest_first(&self) -> Vec<Site> {
-        let mut sites: Vec<Site> = self.0.values().cloned().collect();
+        let mut sites: Vec<Site> = self.sites.values().cloned().collect();
         sites.sort_by_key(|site| (Reverse(site.count), site.stack.id));
         sites
     }

@@ -116,9 +116,13 @@ pub enum Input {
     FrameAddress,
     /// A register of that call, by DWARF number.
     Register(u16),
+    /// A general register of the thread at each hit, or with `None` its program counter.
+    AtHit(Option<u8>),
     /// Something that takes unwinding a stack.
     OfCaller(Caller, CallerDatum),
-    /// A register as it was when that call began.
+    /// What its caller passed in a register, by the caller's debug information.
+    Passed(u8),
+    /// A register as it was when the call that is returning began.
     AtEntry(u8),
     /// The address of the object that the place lies in, and its number.
     Object,
@@ -245,6 +249,11 @@ pub enum Term {
         left: Box<Term>,
         right: Box<Term>,
     },
+    /// The present value in the script's map with this index.
+    Entry {
+        map: usize,
+        key: Box<Term>,
+    },
     /// The second if the first is not zero, and otherwise the third. Only that one is evaluated.
     Choice(Box<[Term; 3]>),
 }
@@ -253,6 +262,9 @@ pub enum Term {
 pub trait Environment {
     fn input(&self, input: Input) -> Option<u64>;
     fn load(&self, addr: Addr, len: u8) -> Option<u128>;
+    fn entry(&self, _map: usize, _key: u64) -> Option<u64> {
+        None
+    }
     /// `len` bytes at `offset` in what `old` or `new` stands for.
     fn watched(&self, _moment: Moment, _offset: u64, _len: u8) -> Option<u128> {
         None
@@ -367,6 +379,7 @@ impl Term {
             Self::Binary { op, number, left, right } => {
                 op.apply(*number, left.evaluate(env)?, right.evaluate(env)?)
             }
+            Self::Entry { map, key } => env.entry(*map, key.evaluate(env)?),
             Self::Choice(terms) => terms[if terms[0].evaluate(env)? != 0 { 1 } else { 2 }].evaluate(env),
         }
     }
@@ -374,7 +387,9 @@ impl Term {
     /// Every subterm, inner ones first.
     pub fn subterms(&self) -> Vec<&Self> {
         let mut all = match self {
-            Self::Load { addr: inner, .. } | Self::Convert { operand: inner, .. } => inner.subterms(),
+            Self::Entry { key: inner, .. }
+            | Self::Load { addr: inner, .. }
+            | Self::Convert { operand: inner, .. } => inner.subterms(),
             Self::Binary { left, right, .. } => [left.subterms(), right.subterms()].concat(),
             Self::Choice(terms) => terms.iter().flat_map(Self::subterms).collect(),
             _ => Vec::new(),
@@ -418,6 +433,7 @@ impl Term {
             Self::Choice(terms) => {
                 Self::Choice(terms.each_ref().map(|it| it.replaced(replacement)).into()).folded()
             }
+            Self::Entry { map, key } => Self::Entry { map: *map, key: key.replaced(replacement).into() },
             leaf => leaf.clone(),
         })
     }

@@ -57,6 +57,11 @@ impl Registers {
         Addr::new(self.pc)
     }
 
+    /// A general register, or with `None` the program counter.
+    pub fn get(&self, register: Option<u8>) -> u64 {
+        register.map_or(self.pc, |number| self.general[usize::from(number)])
+    }
+
     /// The general register `number`, taken as an address.
     pub fn addr_in(&self, number: u8) -> Addr {
         Addr::new(self.general[usize::from(number)])
@@ -109,6 +114,15 @@ pub struct Paired {
     /// The number of the object that it returns.
     pub nth: u64,
     pub at_entry: Registers,
+}
+
+/// A call that has just returned.
+#[derive(Clone, Debug)]
+pub struct Returned {
+    /// Which copy of the function it was of.
+    pub site: usize,
+    pub at_entry: Registers,
+    pub result: super::Value,
 }
 
 impl Trap {

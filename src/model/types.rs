@@ -131,6 +131,25 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// With every whole number in it shown as an address is.
+    pub fn in_hex(&self) -> Self {
+        let member = |member: &Member| Member { layout: member.layout.in_hex(), ..member.clone() };
+        let kind = match &self.ty.kind {
+            _ if self.ty.number().is_some_and(|it| !it.is_float()) => {
+                Kind::Pointer(Pointee::Known(Type::void()))
+            }
+            Kind::Array { element, count } => {
+                Kind::Array { element: Self::from(element.clone()).in_hex().ty, count: *count }
+            }
+            Kind::Record { members, virtual_bases } => Kind::Record {
+                members: members.iter().map(member).collect(),
+                virtual_bases: virtual_bases.clone(),
+            },
+            other => other.clone(),
+        };
+        Self { ty: Arc::new(Type { kind, ..Type::clone(&self.ty) }), ..self.clone() }
+    }
+
     pub fn byte_len(&self) -> u64 {
         self.bits.map_or(if self.flag.is_some() { 1 } else { self.ty.size }, Bits::byte_len)
     }

@@ -109,7 +109,8 @@ pub fn check_in_process(
         }
         _ if can.can_hold() => return Ok(()),
         place if place.is_in_frames() => "a function's variable",
-        place if place.lifecycle.is_some() => "objects",
+        place if place.is_in_objects() => "objects",
+        place if place.lifecycle.is_some() => "a call to its return",
         place if place.uses(Input::ThreadPointer) => "a thread-local variable",
         place if place.resolver.is_some() && libraries_loaded => "an IFUNC that is not bound yet",
         place if place.pointer_count() > 0 && !claim.pinned => {

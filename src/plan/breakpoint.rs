@@ -163,7 +163,8 @@ pub fn runs_in_kernel(term: &Term, watched: u64) -> bool {
                     true
                 }
                 Term::Input(Input::Register(number)) => usize::from(*number) < arch::REGISTER_NAMES.len(),
-                Term::Input(_) | Term::Choice(_) => false,
+                Term::Input(Input::AtHit(_)) => true,
+                Term::Input(_) | Term::Choice(_) | Term::Entry { .. } => false,
                 Term::Load { addr, field } => field.len <= 8 && inner(addr),
                 Term::Watched { offset, field, .. } => offset + u64::from(field.len) <= watched,
                 Term::Convert { from, to, operand } => {

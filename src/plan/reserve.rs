@@ -115,7 +115,9 @@ pub fn describe(
     let pieces = if place.has_piece_sites() { 0 } else { place.shape.count() };
     let data = if pieces > 1 { pieces.saturating_mul(piece_slots).max(rules.data_slots + 1) } else { data };
     let (slots_needed, slots_available) = match (place.access, rules.execute_slots) {
-        (Access::Execute, available) => (execute, available.unwrap_or(rules.data_slots)),
+        (Access::Execute, available) => {
+            (execute + u64::from(spec.at_returns), available.unwrap_or(rules.data_slots))
+        }
         (_, available) => {
             (data.max(piece_slots) + if available.is_none() { execute } else { 0 }, rules.data_slots)
         }
@@ -132,6 +134,7 @@ pub fn describe(
     let scope = [(Input::ThreadPointer, "in each thread"), (Input::CpuOffset, "on each CPU")];
     let scope = scope.into_iter().find(|(input, _)| place.uses(*input)).map(|(_, scope)| scope);
     let scope = match &place.lifecycle {
+        _ if spec.at_returns => Some("at each return"),
         Some(lifecycle) if lifecycle.after_free => Some("in each freed object"),
         Some(_) => Some("in each object"),
         None => scope,

@@ -15,3 +15,8 @@ pub use log::Log;
 pub use page::page;
 pub use text::{Style, TextWriter, live_table};
 pub use trace::TraceWriter;
+
+/// By RFC 3339, in UTC.
+fn wall_time(time: std::time::SystemTime) -> String {
+    humantime::format_rfc3339_micros(time).to_string()
+}

@@ -3,7 +3,7 @@
 use super::engine::{Engine, Turn};
 use super::inspect::{self, Inspection};
 use super::timeline::Step;
-use super::{Catches, Caught, Crashed, Ending, Halt, HeldThread, Launch, Output};
+use super::{Catches, Caught, Crashed, Ending, Halt, HeldThread, Launch, Output, ScriptState};
 use crate::model::{
     Addr, Error, ErrorKind, Event, GapKind, Pid, Record, Remark, Result, Stack, Tid, WatchId, WatchRow,
 };
@@ -252,8 +252,17 @@ impl Session {
         self.change(Change::StopHolding);
     }
 
+    pub fn script(&mut self) -> ScriptState<'_> {
+        ScriptState(&mut self.engine)
+    }
+
     /// Sets a script variable. Conditions see its new value from now on.
     pub fn set_variable(&mut self, name: &str, value: Object) -> Result<()> {
+        if self.engine.watches.variables().has_own_map(name) {
+            return Err(
+                Error::new(format!("`${name}` is a map")).with_hint("give a key, or choose another name")
+            );
+        }
         for watch in self.engine.watches.set_variable(name, value) {
             let table = self.engine.watches.table();
             if table.watch(watch).fixed.is_some() {
@@ -390,6 +399,11 @@ impl Session {
     /// Makes the next [`resume`](Self::resume) say that the session has ended.
     pub fn end(&mut self) {
         self.engine.state.end();
+    }
+
+    /// For a caller that makes records of its own without end. Tells whether the reader is still behind.
+    pub fn wait_for_reader(&mut self) -> bool {
+        self.output().wait_for_reader()
     }
 
     /// Waits a moment with the target as it is.
@@ -537,7 +551,7 @@ impl Session {
                 }
             }
             engine.state.resume(engine.tasks.threads());
-            engine.is_target_gone()
+            !engine.tasks.has_processes() && engine.state.command().is_none()
         };
         kill_all(&mut self.engine);
         self.settle(kill_all);
@@ -641,6 +655,7 @@ impl Session {
             let _ = self.kill();
         }
         self.detach();
+        self.engine.reporter.tell_of_last_hits();
         self.flush();
         let unarmed = if never_ran { Vec::new() } else { self.engine.never_armed() };
         let failed = failure.is_some() || !unarmed.is_empty();

@@ -106,8 +106,11 @@ impl Engine {
     }
 
     pub fn summary(&self) -> Summary {
-        let covered = self.tasks.contexts_seen().saturating_sub(self.reconciler.contexts_refused());
-        self.reporter.summary(&self.hits, self.watches.table(), covered)
+        self.reporter.summary(&self.hits, self.watches.table(), self.covered())
+    }
+
+    fn covered(&self) -> u64 {
+        self.tasks.contexts_seen().saturating_sub(self.reconciler.contexts_refused())
     }
 
     pub fn timeline(&self) -> &Timeline {
@@ -314,11 +317,7 @@ impl Engine {
         self.hits.sweep();
         self.wide.mend(&mut self.tasks);
         self.survey(0);
-        if self.reporter.shows_progress() {
-            let summary = self.summary();
-            self.reporter.output().push(Record::Progress(summary));
-        }
-        self.reporter.flush();
+        self.reporter.tick(self.tasks.now(), &self.hits, self.watches.table(), self.covered());
         // With very many processes, looking at each must not come to take most of the time.
         let end = self.tasks.now();
         self.next_tick = Some(end + TICK.max((end - start) * 20));
@@ -426,7 +425,7 @@ impl Engine {
             TargetEvent::Stopped { tid, reason } => self.thread_stopped(tid, reason),
             TargetEvent::ThreadExited(tid) => {
                 self.state.thread_ended(tid);
-                self.with_hits(|hits, scene| hits.finish_accesses(|trap| trap.tid == tid, scene));
+                self.with_hits(|hits, scene| hits.thread_ended(tid, scene));
             }
             TargetEvent::Exec { pid, .. } | TargetEvent::ProcessExited { pid, .. } => {
                 self.with_hits(|hits, scene| hits.finish_accesses(|trap| trap.pid == pid, scene));
@@ -500,8 +499,8 @@ impl Engine {
             self.state.set_exit(exit);
         }
         self.crashes.process_ended(pid);
-        if self.tasks.first() == Some(pid) && self.tasks.has_processes() {
-            let note = "the process has ended; watching goes on until its children have too (Ctrl-C ends it)";
+        if self.tasks.first() == Some(pid) && self.tasks.has_processes() && !self.tasks.awaits_processes() {
+            let note = "the process has ended; watching goes on until its children, and any others, have too (Ctrl-C ends it)";
             self.reporter.output().note(note);
         }
         if self.is_target_gone() {
@@ -512,7 +511,10 @@ impl Engine {
     /// Whether every process that was followed has ended, or for the kernel its command.
     pub fn is_target_gone(&self) -> bool {
         let has_run = self.tasks.first().is_some() || self.state.exit().is_some();
-        has_run && !self.tasks.has_processes() && self.state.command().is_none()
+        has_run
+            && !self.tasks.has_processes()
+            && !self.tasks.awaits_processes()
+            && self.state.command().is_none()
     }
 
     fn report_crash(&mut self, crashed: Option<Crashed>, is_held: bool) {
@@ -534,6 +536,7 @@ impl Engine {
             Transition::ProgramReplaced { old, new, name } => {
                 Some(Trigger::ProgramReplaced { old, new, name })
             }
+            Transition::Joined(space) => Some(Trigger::Joined(space)),
             Transition::AwaitsProgram(pid) => {
                 self.tasks.find_space_of(pid).inspect(|&space| self.reconciler.note_exec(time, space));
                 self.schedule(Step::AwaitProgram { pid, waited_ns: 0 });
@@ -592,6 +595,7 @@ impl Engine {
         }
         let reaction = self.with_watches(|watches, around| watches.react(triggers, around));
         reaction.remarks.into_iter().for_each(|remark| self.remark(remark));
+        self.with_hits(|hits, scene| reaction.returns.into_iter().for_each(|it| hits.add_return(it, scene)));
         reaction.failure.into_iter().for_each(|failure| self.state.fail(failure));
     }
 

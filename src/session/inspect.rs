@@ -6,10 +6,10 @@ use crate::arch;
 use crate::explain::{Callers, Explainers, LiveFrame};
 use crate::model::{
     Access, Addr, AddrRange, BinaryOp, CallFrame, Caller, CallerDatum, Environment, Error, Input, Layout,
-    Moment, Record, Registers, Result, SpaceId, Term, Tid, Value, VectorRegisters, WatchId, WhichCall,
-    unit_of,
+    Moment, Number, Record, Registers, Result, SpaceId, Term, Tid, Value, VectorRegisters, WatchId,
+    WhichCall, plural, unit_of,
 };
-use crate::sizer::{self, Object, Place, Scope, ScriptScope, Variable};
+use crate::sizer::{self, Binding, Object, Place, Scope, ScriptScope, Variable};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::{Program, procfs};
@@ -30,6 +30,8 @@ pub struct Inspection<'a> {
     /// Where its stack is unwound from, whichever frame is in view.
     innermost: Option<(SpaceId, Registers)>,
     callers: OnceCell<Callers>,
+    /// What the hit adds to the names: `$watch`, and at a return `$retval` and the parameters.
+    bound: Vec<Binding>,
     vectors: Option<VectorRegisters>,
     thread_pointer: Option<u64>,
     frame: Option<Addr>,
@@ -66,8 +68,9 @@ pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) 
     let space = own_space.or(watches.table().spaces().first().copied());
     let program =
         space.map_or_else(Program::ended, |space| Program { rules, ..tasks.space(space).program() });
-    Inspection {
+    let inspection = Inspection {
         engine,
+        bound: Vec::new(),
         halt,
         program,
         tid,
@@ -79,7 +82,8 @@ pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) 
         frame,
         is_caller: false,
         inlined_hidden: 0,
-    }
+    };
+    Inspection { bound: inspection.names_of_hit(), ..inspection }
 }
 
 impl Environment for Inspection<'_> {
@@ -109,7 +113,10 @@ impl Environment for Inspection<'_> {
                 self.callers()?.read(caller, datum)
             }
             Input::CpuOffset => self.program.kernel.as_ref()?.cpu_offset(0),
-            Input::AtEntry(register) => self.at_entry(register),
+            Input::Passed(register) => self.passed(register),
+            Input::AtHit(Some(number)) => self.input(Input::Register(number.into())),
+            Input::AtHit(None) => self.registers.map(|registers| registers.pc),
+            Input::AtEntry(number) => Some(self.halt?.returned.as_ref()?.at_entry.get(Some(number))),
             Input::LoadBias | Input::Current | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.engine.watches.variables().read(index, number),
             Input::Hits(watch) => self.hits_of(watch),
@@ -140,8 +147,14 @@ impl ScriptScope for Inspection<'_> {
     fn variable(&self, name: &str) -> Option<Object> {
         match self.engine.state.exit() {
             Some(exit) if name == "exit" => Some(Object::integer(exit.status().into())),
-            _ => self.engine.watches.variables().now(&|_| None).variable(name),
+            _ => (self.engine.watches.variables().now(&|_| None).variable(name))
+                .or_else(|| sizer::register(name, |it| self.input(Input::AtHit(it)).map(Term::Const))),
         }
+    }
+
+    fn entry(&self, map: &str, key: &Object) -> Option<Result<Object>> {
+        let map = self.engine.watches.variables().map(map)?;
+        Some(key.clone().captured(self).and_then(|key| map.get(&key)))
     }
 
     fn hits(&self, watch: u64) -> Option<Object> {
@@ -153,7 +166,10 @@ impl Inspection<'_> {
     /// The same moment as another frame of the thread sees it, without this many of its inlined functions.
     pub fn in_frame(self, frame: &LiveFrame, inlined_hidden: usize) -> Self {
         let LiveFrame { step, registers } = *frame;
+        let mut bound = self.bound;
+        bound.retain(|(name, _)| name.starts_with('$'));
         Self {
+            bound,
             registers: Some(registers),
             frame: step.frame_address,
             is_caller: step.is_return,
@@ -169,9 +185,20 @@ impl Inspection<'_> {
     }
 
     /// What the caller's debug information says that it passed in `register`.
-    fn at_entry(&self, register: u8) -> Option<u64> {
+    fn passed(&self, register: u8) -> Option<u64> {
         let caller = self.callers()?.caller_of(self.frame?)?;
         self.scope().argument(register, caller.step.pc)?.evaluate(&self.clone().in_frame(caller, 0))
+    }
+
+    fn names_of_hit(&self) -> Vec<Binding> {
+        let Some(Halt { hit, returned, .. }) = self.halt else { return Vec::new() };
+        let of_call = returned.as_ref().zip(self.innermost).and_then(|(returned, (space, _))| {
+            let resolved = self.engine.watches.table().resolved(space, WatchId(hit.watch()))?;
+            Some(resolved.place.sites.get(returned.site)?.names_at_return.clone())
+        });
+        let now = |(name, object): &Binding| (name.clone(), object.clone().and_then(|it| it.captured(self)));
+        let own = ("$watch".to_owned(), Ok(Object::integer(hit.watch().into())));
+        of_call.unwrap_or_default().iter().map(now).chain([own]).collect()
     }
 
     fn pc(&self) -> Option<Addr> {
@@ -186,6 +213,7 @@ impl Inspection<'_> {
         let data_hit = self.halt.filter(|halt| halt.hit.access != Access::Execute);
         Scope {
             script: Some(self),
+            bound: &self.bound,
             pc: self.pc(),
             inlined_hidden: self.inlined_hidden,
             has_thread: true,
@@ -200,16 +228,86 @@ impl Inspection<'_> {
     }
 
     /// The answer to `print`.
-    pub fn print(&self, expr: &Expression) -> Result<Record> {
+    pub fn print(&self, expr: &Expression, in_hex: bool) -> Result<Record> {
+        const MAX_SHOWN: u64 = 200;
+        let written = expr.text().to_owned();
+        let shown = |object: &Object| if in_hex { object.clone().in_hex() } else { object.clone() };
+        if let ExprKind::ScriptVariable(name) = &expr.root.kind
+            && let Some(map) = self.engine.watches.variables().map(name)
+        {
+            let entry = |(key, value): &(Object, Object)| {
+                let key = match shown(key).value(self)? {
+                    Value::Text(text) => text,
+                    other => other.to_string(),
+                };
+                Ok((key, shown(value).value(self)?))
+            };
+            let value = Value::Record(map.entries().map(entry).collect::<Result<_>>()?);
+            return Ok(Record::Value { expr: written, value, text: None, after_text: Vec::new() });
+        }
         self.evaluate(expr, |scope, object| {
-            let (value, text) = (object.value(self)?, scope.text_behind(&object, self));
-            Ok(Record::Value {
-                expr: expr.text().to_owned(),
-                value,
-                text,
-                after_text: object.bytes_after_text(self),
-            })
+            let object = shown(&object);
+            let (value, text) = (object.value(self)?, scope.text_behind(&object, MAX_SHOWN, self));
+            Ok(Record::Value { expr: written, value, text, after_text: object.bytes_after_text(self) })
         })
+    }
+
+    /// What `%s` makes of it: a string, the text that it points to, or an enumerator's name.
+    pub fn text(&self, expr: &Expression) -> Result<String> {
+        const MAX_SHOWN: u64 = 64 << 10;
+        self.evaluate(expr, |scope, object| {
+            match (object.value(self)?, scope.text_behind(&object, MAX_SHOWN, self)) {
+                (_, Some((Value::Text(text), is_cut))) => Ok(text + if is_cut { "..." } else { "" }),
+                (Value::Text(text) | Value::Name(text), _) => Ok(text),
+                (Value::Pointer(0), _) => Ok("(null)".into()),
+                _ => Err(Error::new("this is no text that can be read")
+                    .with_hint("use %d or %p, or cast it to `char*`")),
+            }
+        })
+    }
+
+    /// The answer to `hexdump`.
+    pub fn hexdump(&self, expr: &Expression, len: Option<&Expression>) -> Result<Record> {
+        const DEFAULT_LEN: u64 = 64;
+        const MAX_LEN: u64 = 1 << 20;
+        let mut range = self.evaluate(expr, |scope, object| scope.bytes_meant(&object, self))?;
+        let own_len = if range.len == 0 { DEFAULT_LEN } else { range.len };
+        range.len = len.map_or(Ok(own_len), |len| self.number(len))?;
+        if range.len > MAX_LEN {
+            let error =
+                Error::new(format!("at most {MAX_LEN} bytes are shown")).with_hint("give a smaller length");
+            return Err(len.unwrap_or(expr).blame(error));
+        }
+        let bytes = self.program.memory.vector(range).ok_or_else(|| {
+            let error = Error::new(format!(
+                "the {} at {:#x} cannot all be read",
+                plural(range.len, "byte"),
+                range.addr
+            ));
+            expr.blame(error.with_hint("check the address, or give a smaller length"))
+        })?;
+        Ok(Record::Memory { expr: expr.text().to_owned(), addr: range.addr, bytes })
+    }
+
+    /// The bytes that stand for its value in memory.
+    pub fn representation(&self, expr: &Expression) -> Result<Vec<u8>> {
+        let object = self.capture(expr)?;
+        let bytes = match object.constant() {
+            Some((bits, Number::Int { bits: width, .. })) => {
+                bits.to_le_bytes()[..usize::from(width / 8)].to_vec()
+            }
+            Some((bits, number)) => {
+                bits.to_le_bytes()[..if number == Number::Float32 { 4 } else { 8 }].to_vec()
+            }
+            None => object.text().unwrap_or_default().to_vec(),
+        };
+        let empty =
+            || expr.blame(Error::new("there is nothing to look for").with_hint("give a number or a string"));
+        Some(bytes).filter(|bytes| !bytes.is_empty()).ok_or_else(empty)
+    }
+
+    pub fn members_of(&self, expr: &Expression) -> Vec<String> {
+        self.evaluate(expr, |scope, object| Ok(scope.members_of(&object))).unwrap_or_default()
     }
 
     pub fn whereabouts(&self, expr: &Expression) -> Result<Whereabouts> {
@@ -286,7 +384,15 @@ impl Inspection<'_> {
             let call = self.leave_frame(&mut place, spec)?;
             return Ok(Some(Fixed { place: place.into(), call }));
         }
-        let is_scripted = matches!(&spec.subject, Subject::Place { expr, .. } if names_script(expr));
+        let is_bound = |kind: &ExprKind| match kind {
+            ExprKind::Name { path, .. } => self.bound.iter().any(|(name, _)| name == path),
+            ExprKind::ScriptVariable(own) if !spec.at_returns => {
+                self.bound.iter().any(|(name, _)| name.strip_prefix('$') == Some(own))
+            }
+            _ => false,
+        };
+        let is_scripted = matches!(&spec.subject, Subject::Place { expr, .. } if names_script(expr) || expr.contains(&is_bound))
+            || spec.condition.as_ref().is_some_and(|it| it.root.contains(&is_bound));
         Ok(is_scripted.then(|| Fixed { place: place.into(), call: None }))
     }
 

@@ -11,6 +11,7 @@ mod lookup;
 mod output;
 mod reconciler;
 mod reporter;
+mod script_state;
 #[cfg(test)]
 mod simulation;
 mod start;
@@ -24,11 +25,12 @@ pub use held::HeldThread;
 pub use inspect::{Inspection, Whereabouts};
 pub use lookup::Lookup;
 pub use output::Output;
+pub use script_state::ScriptState;
 pub use start::{start, start_with};
 
 pub use crate::arming::Trace;
 pub use crate::explain::LiveFrame;
-pub use crate::hits::Halt;
+pub use crate::hits::{Filters, Halt};
 pub use crate::plan::Wide;
 pub use crate::sys::signals::wake;
 pub use crate::target::{KernelFiles, Launch};
@@ -37,6 +39,7 @@ pub use crate::watch::Watch;
 use crate::model::{Activity, Method, Pid};
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// What to watch.
 #[derive(Clone, Debug)]
@@ -46,6 +49,15 @@ pub enum Target {
     Launch(Vec<OsString>),
     /// The running process with this id.
     Attach(i32),
+    /// Several running processes. It is enough that one of them has a watch's name.
+    Processes {
+        /// Their ids.
+        pids: Vec<i32>,
+        /// Whether the descendants that they have already are watched too.
+        children: bool,
+    },
+    /// Every process in this cgroup or below it, now and later, until stopped.
+    Cgroup(PathBuf),
     /// The kernel, on all CPUs: for as long as this command runs, or until stopped if it is empty.
     Kernel(Vec<OsString>),
 }
@@ -72,14 +84,15 @@ pub struct Options {
     pub wide: Wide,
     pub symbols: SymbolOptions,
     pub follow_forks: bool,
-    pub changed_only: bool,
-    pub allow: Vec<glob::Pattern>,
-    pub skip: u64,
-    pub max_hits: Option<u64>,
+    pub filters: Filters,
     pub count_only: bool,
     /// Whether each hit is a record, or only part of the summary.
     pub each_hit: bool,
+    /// Of those, only this many are, at the end.
+    pub last_hits: Option<usize>,
     pub live_totals: bool,
+    pub timestamps: bool,
+    pub heartbeat: Option<Duration>,
     pub max_rate: u64,
     /// Whether this is a command that answers to Ctrl-C and job control, and not a library's guest.
     pub owns_signals: bool,
@@ -101,13 +114,13 @@ impl Default for Options {
             wide: Wide::Auto,
             symbols: SymbolOptions::default(),
             follow_forks: true,
-            changed_only: false,
-            allow: Vec::new(),
-            skip: 0,
-            max_hits: None,
+            filters: Filters::default(),
             count_only: false,
             each_hit: true,
+            last_hits: None,
             live_totals: false,
+            timestamps: false,
+            heartbeat: None,
             max_rate: Self::DEFAULT_MAX_RATE,
             owns_signals: false,
             keeps_interrupts: false,

@@ -2,11 +2,12 @@
 
 use super::{Options, Output};
 use crate::hits::{Coverage, Hits};
-use crate::model::{Event, Remark, Summary, WatchId};
+use crate::model::{Change, Event, Hit, Record, Remark, Summary, WatchId, WatchSummary};
 use crate::plan::Capabilities;
 use crate::symbols::Search;
 use crate::watch::{Announcement, Table};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, SystemTime};
 
 pub struct Reporter {
     out: Output,
@@ -18,11 +19,24 @@ pub struct Reporter {
     live_totals: bool,
     /// How often each watch has followed its pointer, where that is not told each time.
     moves: BTreeMap<WatchId, u64>,
+    /// With how many are kept for the end.
+    last_hits: Option<(VecDeque<Hit>, usize)>,
+    timestamps: bool,
+    /// When watching began, on the clock of traps and on the wall's.
+    start: (u64, SystemTime),
+    /// The time between two, and that of the next from the start.
+    heartbeat: Option<(Duration, Duration)>,
 }
 
 impl Reporter {
-    pub fn new(out: Output, search: Search, can: Capabilities, options: &Options) -> Self {
-        let Options { each_hit, live_totals, .. } = *options;
+    pub fn new(
+        out: Output,
+        search: Search,
+        can: Capabilities,
+        options: &Options,
+        start: (u64, SystemTime),
+    ) -> Self {
+        let Options { each_hit, live_totals, timestamps, .. } = *options;
         Self {
             out,
             coverage: Coverage::default(),
@@ -31,6 +45,10 @@ impl Reporter {
             each_hit,
             live_totals,
             moves: BTreeMap::new(),
+            last_hits: options.last_hits.map(|most| (VecDeque::new(), most)),
+            timestamps,
+            start,
+            heartbeat: options.heartbeat.map(|period| (period, period)),
         }
     }
 
@@ -38,18 +56,33 @@ impl Reporter {
         &mut self.out
     }
 
-    pub fn event(&mut self, event: Event) {
+    pub fn event(&mut self, mut event: Event) {
+        if let Event::Hit(Hit { time_ns, wall_time, .. }) | Event::Change(Change { time_ns, wall_time, .. }) =
+            &mut event
+        {
+            *wall_time = self.timestamps.then(|| self.start.1 + Duration::from_nanos(*time_ns));
+        }
         match event {
             Event::Hit(_) if !self.each_hit => {}
+            Event::Hit(hit) if let Some((kept, most)) = &mut self.last_hits => {
+                kept.push_back(hit);
+                kept.drain(..kept.len().saturating_sub(*most));
+            }
             Event::Lost { watch, count } => self.out.lost(watch, count),
             event => self.out.event(event),
         }
     }
 
     pub fn announce(&mut self, Announcement { event, moved, .. }: Announcement) {
-        match moved.filter(|_| !self.each_hit) {
+        match moved.filter(|_| !self.each_hit || self.last_hits.is_some()) {
             Some(watch) => *self.moves.entry(watch).or_default() += 1,
             None => self.event(event),
+        }
+    }
+
+    pub fn tell_of_last_hits(&mut self) {
+        for hit in self.last_hits.take().into_iter().flat_map(|(kept, _)| kept) {
+            self.out.event(Event::Hit(hit));
         }
     }
 
@@ -80,16 +113,34 @@ impl Reporter {
         self.out.flush();
     }
 
-    /// Whether a live table wants the totals as they grow.
-    pub fn shows_progress(&self) -> bool {
-        self.live_totals
+    /// Gives the totals so far to whoever wants them by `now`. `covered` is as for the summary.
+    pub fn tick(&mut self, now: u64, hits: &Hits, table: &Table, covered: u64) {
+        const CLOCK_STEP: Duration = Duration::from_millis(100);
+        let (elapsed, time) = (Duration::from_nanos(now - self.start.0), SystemTime::now());
+        // The wall's clock is set now and then, and goes on while the machine sleeps.
+        let drift = time.duration_since(self.start.1 + elapsed).unwrap_or_else(|behind| behind.duration());
+        if drift > CLOCK_STEP {
+            self.start.1 = time - elapsed;
+        }
+        if self.live_totals {
+            self.out.push(Record::Progress(self.summary(hits, table, covered)));
+        }
+        if let Some((period, due)) = self.heartbeat.filter(|&(_, due)| due <= elapsed) {
+            self.heartbeat = Some((period, (due + period).max(elapsed)));
+            let totals = self.summary(hits, table, covered);
+            self.out.push(Record::Heartbeat { time, time_ns: now - self.start.0, totals });
+        }
+        self.flush();
     }
 
     /// `covered` is the number of threads or CPUs that were armed.
     pub fn summary(&self, hits: &Hits, table: &Table, covered: u64) -> Summary {
         let (ledger, gaps) = (hits.ledger(), self.coverage.gaps());
-        let watches: Vec<_> =
-            table.watches().map(|watch| ledger.summarize(watch, table.watch(watch).spec.text())).collect();
+        let of_watch = |watch| WatchSummary {
+            is_silent: table.watch(watch).is_silent,
+            ..ledger.summarize(watch, table.watch(watch).spec.text())
+        };
+        let watches: Vec<_> = table.watches().map(of_watch).collect();
         let covered = Some(covered);
         let (threads, cpus) = match self.can {
             Capabilities { watches_kernel: true, .. } => (None, covered),

@@ -5,13 +5,17 @@ use super::reporter::Reporter;
 use super::state::RunState;
 use super::{Options, Output, Session, Target};
 use crate::arming::{Arming, Choice, Preferences, kernel_memory};
-use crate::hits::{Filters, Hits};
+use crate::hits::Hits;
 use crate::model::{Error, ErrorKind, Event, GapKind, Method, Pid, Remark, Result, SpaceId, Tid};
 use crate::plan::{Capabilities, Planner};
 use crate::symbols::Search;
 use crate::sys::signals;
-use crate::target::{Guardian, Images, Machine, ProcessOptions, Processes, Tasks, Tracer, process_of};
+use crate::target::{
+    Attached, Guardian, Images, Machine, ProcessOptions, Processes, Selection, Tasks, Tracer,
+};
 use nix::sys::signal::Signal;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 /// A target whose threads are all held, and the means to arm it.
 pub struct Opened {
@@ -22,6 +26,7 @@ pub struct Opened {
     pub spaces: Vec<SpaceId>,
     /// The process, if it was launched.
     pub command: Option<Pid>,
+    pub cgroup: Option<PathBuf>,
     pub remarks: Vec<Remark>,
 }
 
@@ -52,16 +57,26 @@ pub fn start_with(
 }
 
 pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Output) -> Session {
-    let Opened { method, can, arming, mut tasks, spaces, command, remarks } = opened;
+    let Opened { method, can, arming, mut tasks, spaces, command, cgroup, remarks } = opened;
     log::debug!("method {}: {can:?}", method.name());
-    out.event(Event::Start { method, pid: tasks.first().map(|pid| pid.0), traced: can.can_hold() });
-    let Options { changed_only, skip, max_hits, max_rate, ref allow, .. } = *options;
+    let mut pids: Vec<i32> = tasks.followed_processes().iter().map(|pid| pid.0).collect();
+    pids.sort_by_key(|&pid| (Some(Pid(pid)) != tasks.first(), pid));
+    let (start_ns, time) = (tasks.now(), SystemTime::now());
+    out.event(Event::Start {
+        method,
+        pid: pids.first().copied(),
+        pids,
+        cgroup,
+        traced: can.can_hold(),
+        time,
+    });
+    let Options { max_rate, ref filters, .. } = *options;
     let held = tasks.threads().traced().into_iter().map(|(_, tid)| tid);
     let setup = Setup {
-        planner: Planner::new(can, changed_only, !allow.is_empty()),
-        hits: Hits::new(Filters { changed_only, allow: allow.clone(), skip, max_hits }, tasks.now()),
+        planner: Planner::new(can, filters.changed_only, !filters.allow.is_empty()),
+        hits: Hits::new(filters.clone(), start_ns),
         state: RunState::new(command, held, options.keeps_interrupts),
-        reporter: Reporter::new(out, search, can, options),
+        reporter: Reporter::new(out, search, can, options, (start_ns, time)),
         activity: options.symbols.activity.clone(),
         tasks,
         arming,
@@ -86,11 +101,17 @@ fn check_descriptors() -> Result<()> {
 }
 
 fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
-    let attached = if let Target::Attach(id) = target { Some(process_of(*id)?) } else { None };
+    let selection = match target {
+        Target::Attach(id) => Some(Selection::of_ids(&[*id], false)?),
+        Target::Processes { pids, children } => Some(Selection::of_ids(pids, *children)?),
+        Target::Cgroup(path) => Some(Selection::of_cgroup(path)?),
+        Target::Launch(_) | Target::Kernel(_) => None,
+    };
+    let cgroup = selection.as_ref().and_then(Selection::cgroup_path);
     let choice = Choice::new(Preferences {
         method: options.method,
         watches_kernel: matches!(target, Target::Kernel(_)),
-        attached,
+        attached: selection.as_ref().map(Selection::least_free),
         trace: options.trace,
         wide: options.wide,
         follows_forks: options.follow_forks,
@@ -106,7 +127,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
         let (space, cpus) = (machine.space(), machine.cpus());
         let mut tasks = Tasks::new(Box::new(machine), false);
         let spaces = vec![tasks.adopt_kernel(space, &cpus)];
-        return Ok(Opened { method, can, arming, tasks, spaces, command: None, remarks: Vec::new() });
+        return Ok(Opened { method, can, arming, tasks, spaces, command: None, cgroup, remarks: Vec::new() });
     }
     // Forked first, so that it shares none of what is mapped later.
     let guardian = Guardian::start().map_err(|error| Error::no_task("a helper process", &error))?;
@@ -122,18 +143,20 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
             stays_untraced: can.inherits(),
         },
     );
-    let (first, threads) = match (target, attached) {
+    let (command, attached) = match (target, selection) {
+        (_, Some(selection)) => (None, processes.attach(selection)),
         (Target::Launch(command), _) => {
-            processes.launch(command, &options.launch).map(|pid| (pid, Ok(vec![(pid, pid.leader())])))?
+            let pid = processes.launch(command, &options.launch)?;
+            (
+                Some(pid),
+                Ok(Attached { required: vec![pid], threads: vec![(pid, pid.leader())], remarks: Vec::new() }),
+            )
         }
-        (_, pid) => (pid.unwrap_or_default(), processes.attach(pid.unwrap_or_default())),
+        _ => (None, Ok(Attached::default())),
     };
-    let (mut tasks, command) =
-        (Tasks::new(Box::new(processes), can.inherits()), attached.is_none().then_some(first));
-    let adopted = threads.and_then(|threads| match command {
-        None if can.inherits() => adopt_running(&mut tasks, first, threads),
-        _ => adopt(&mut tasks, first, threads, command.is_some()),
-    });
+    let mut tasks = Tasks::new(Box::new(processes), can.inherits());
+    let adopted = attached
+        .and_then(|it| adopt_all(&mut tasks, it, command.is_some(), command.is_none() && can.inherits()));
     match adopted {
         Ok((spaces, mut remarks)) => {
             remarks.extend(choice.warning().filter(|_| options.launch.tape.is_none()).map(Remark::Warning));
@@ -142,7 +165,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
                     "perf could not tell of new children and execs, for lack of locked memory or descriptors";
                 remarks.push(Remark::gap(None, GapKind::Process, cause));
             }
-            Ok(Opened { method, can, arming, tasks, spaces, command, remarks })
+            Ok(Opened { method, can, arming, tasks, spaces, command, cgroup, remarks })
         }
         Err(error) => {
             tasks.threads().abandon(command);
@@ -151,44 +174,56 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     }
 }
 
-/// Nothing holds this process, so it may be in the middle of an exec, without threads or a program.
-fn adopt_running(
+/// Any but the required processes is only a gap if it cannot be watched. Unless they are held, they `run_on`.
+fn adopt_all(
     tasks: &mut Tasks,
-    pid: Pid,
-    mut threads: Vec<(Pid, Tid)>,
+    Attached { required, mut threads, mut remarks }: Attached,
+    at_exec: bool,
+    run_on: bool,
 ) -> Result<(Vec<SpaceId>, Vec<Remark>)> {
+    threads.sort_unstable();
+    let others =
+        threads.chunk_by(|a, b| a.0 == b.0).map(|same| same[0].0).filter(|pid| !required.contains(pid));
+    let mut spaces = Vec::new();
+    for pid in required.iter().copied().chain(others) {
+        let own =
+            &threads[threads.partition_point(|it| it.0 < pid)..threads.partition_point(|it| it.0 <= pid)];
+        let tids: Vec<Tid> = own.iter().map(|&(_, tid)| tid).collect();
+        match if run_on { adopt_running(tasks, pid, tids) } else { adopt(tasks, pid, &tids, at_exec) } {
+            Ok((space, side_effects)) => {
+                spaces.push(space);
+                remarks.extend(side_effects);
+            }
+            Err(error) if required.contains(&pid) => return Err(error),
+            Err(error) => remarks.extend(Selection::left_out(pid, &error)),
+        }
+    }
+    Ok((spaces, remarks))
+}
+
+/// Nothing holds this process, so it may be in the middle of an exec, without threads or a program.
+fn adopt_running(tasks: &mut Tasks, pid: Pid, mut tids: Vec<Tid>) -> Result<(SpaceId, Vec<Remark>)> {
     const ATTEMPTS: u32 = 200;
     for _ in 0..ATTEMPTS {
         if tasks.inferior().has_loaded_program(pid) {
-            match adopt(tasks, pid, threads, false) {
+            match adopt(tasks, pid, &tids, false) {
                 Err(error) if matches!(error.kind(), ErrorKind::NoSuchProcess | ErrorKind::Other) => {}
                 adopted => return adopted,
             }
         }
+        if crate::target::procfs::pid_of(pid.leader()).is_none() {
+            break;
+        }
         std::thread::sleep(std::time::Duration::from_millis(1));
-        threads = tasks.inferior().living_threads(pid).into_iter().map(|tid| (pid, tid)).collect();
+        tids = tasks.inferior().living_threads(pid);
     }
-    adopt(tasks, pid, threads, false)
+    adopt(tasks, pid, &tids, false)
 }
 
-/// A child that was forked while its parent was being attached to is followed too.
-fn adopt(
-    tasks: &mut Tasks,
-    first: Pid,
-    mut threads: Vec<(Pid, Tid)>,
-    at_exec: bool,
-) -> Result<(Vec<SpaceId>, Vec<Remark>)> {
-    threads.sort_by_key(|&(pid, _)| (pid != first, pid));
-    if threads.first().is_none_or(|&(pid, _)| pid != first) {
-        let error = Error::new(format!("process {first} has ended"));
+fn adopt(tasks: &mut Tasks, pid: Pid, tids: &[Tid], at_exec: bool) -> Result<(SpaceId, Vec<Remark>)> {
+    if tids.is_empty() {
+        let error = Error::new(format!("process {pid} has ended"));
         return Err(error.with_kind(ErrorKind::NoSuchProcess).with_hint("check the pid"));
     }
-    let (mut spaces, mut remarks) = (Vec::new(), Vec::new());
-    for threads in threads.chunk_by(|a, b| a.0 == b.0) {
-        let tids: Vec<Tid> = threads.iter().map(|&(_, tid)| tid).collect();
-        let (space, side_effects) = tasks.adopt(threads[0].0, &tids, at_exec)?;
-        spaces.push(space);
-        remarks.extend(side_effects);
-    }
-    Ok((spaces, remarks))
+    tasks.adopt(pid, tids, at_exec)
 }

@@ -1,7 +1,7 @@
 //! Gives an expression its object: what its names mean, and its casts.
 
 use super::object::{Object, Storage};
-use super::{Scope, callers, kernel, subscripts};
+use super::{Scope, callers, kernel, script, subscripts};
 use crate::model::{BinaryOp, Error, Input, Kind, Moment, Number, Result, SizeSource, Span, Term, Type};
 use crate::spec::{Expr, ExprKind, Expression, Finder, Subscript, TypeName, UnaryOp, did_you_mean};
 use crate::target::Loaded;
@@ -116,16 +116,7 @@ impl Scope<'_> {
                 Some(local) => Ok(local.clone()),
                 None => self.name(path, *global, own.as_deref().or(origin)),
             },
-            ExprKind::ScriptVariable(name) => {
-                self.script.and_then(|script| script.variable(name)).ok_or_else(|| {
-                    let hint = if name == "exit" {
-                        "it is set when the program ends".into()
-                    } else {
-                        format!("write `set ${name} = ...` first")
-                    };
-                    Error::new(format!("`${name}` is not set")).with_hint(hint)
-                })
-            }
+            ExprKind::ScriptVariable(name) => script::variable(self, name),
             ExprKind::Hits(watch) => self.constant(watch).and_then(|watch| {
                 let hits = self.script.and_then(|script| script.hits(watch));
                 let missing =
@@ -167,6 +158,7 @@ impl Scope<'_> {
             }
             ExprKind::Subscripts { base, subscripts } => subscripts::choose(self, &inner(base)?, subscripts),
             ExprKind::Every { base } => self.every(&inner(base)?, base, expr),
+            ExprKind::Index { base, index } if let Some(entry) = script::entry(self, base, index) => entry,
             ExprKind::Index { base, index } => self.element(&inner(base)?, index),
             ExprKind::Slice { base, from, to } => self.slice(&inner(base)?, from.as_deref(), to.as_deref()),
             ExprKind::Cast { ty, operand } => self.cast(ty, &inner(operand)?),

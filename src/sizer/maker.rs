@@ -2,9 +2,7 @@
 
 use super::code::FunctionCopy;
 use super::containers::{bare_pointer, smart_pointer};
-use super::object::Storage;
-use super::parameters::{at_entry, kept_from_entry};
-use super::{Binding, Object, Scope, allocator};
+use super::{Binding, Object, Scope, allocator, parameters};
 use crate::arch;
 use crate::model::{
     Block, Duty, Error, ErrorKind, Hooked, Input, Kind, Number, Result, SizeSource, Term, Type, plural,
@@ -43,7 +41,7 @@ pub(super) fn callable_copies(scope: &Scope, name: &str, origin: Option<&str>) -
     }
     if copies.iter().any(|copy| copy.is_ifunc() || copy.moving_stack().is_some()) {
         let error =
-            Error::new(format!("`{name}` is a Go function or an IFUNC, whose objects cannot be followed"));
+            Error::new(format!("`{name}` is a Go function or an IFUNC, whose returns cannot be followed"));
         return Err(error.with_kind(ErrorKind::Unsupported).with_hint("watch one object by its address"));
     }
     if !inlined.is_empty() {
@@ -115,13 +113,7 @@ impl Maker {
         let size = allocator::requested_size(&self.name);
         let hook = |copy: &FunctionCopy| {
             let mut names = self.names();
-            for (name, parameter) in at_entry(scope, copy) {
-                let kept = |object: Object| match &object.storage {
-                    Storage::Computed(value) => Object::computed(kept_from_entry(value), object.ty().clone()),
-                    _ => object,
-                };
-                names.push((name, parameter.map(kept)));
-            }
+            names.extend(parameters::at_return(scope, copy));
             names.extend(size.clone().map(|it| ("size".into(), Ok(Object::number(it, Number::ADDRESS)))));
             let at_return = Scope { bound: &names, pc: None, label: None, has_thread: true, ..scope.clone() };
             let block = Block { size: size.clone(), ..Block::at(self.result.clone()) };

@@ -21,6 +21,8 @@ mod operators;
 mod parameters;
 mod parts;
 mod place;
+mod returns;
+mod script;
 mod shape;
 mod subscripts;
 #[cfg(test)]
@@ -32,6 +34,7 @@ pub use locals::Variable;
 pub use lookup::may_lie_in;
 pub use object::Object;
 pub use place::{Place, place};
+pub use script::register;
 pub use shape::MAX_PLACES;
 
 use crate::model::{Addr, Layout, Result};
@@ -41,6 +44,8 @@ use std::cell::RefCell;
 /// What a session adds to the names of the program.
 pub trait ScriptScope {
     fn variable(&self, name: &str) -> Option<Object>;
+    /// `None` if there is no such map.
+    fn entry(&self, map: &str, key: &Object) -> Option<Result<Object>>;
     fn hits(&self, watch: u64) -> Option<Object>;
 }
 

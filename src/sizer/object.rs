@@ -95,6 +95,34 @@ impl Object {
         Self::number(Term::Const(value as u64), Number::LONG)
     }
 
+    pub fn address(addr: u64) -> Self {
+        Self::computed(Term::Const(addr), Type::pointer_to(Type::void()))
+    }
+
+    /// The characters of text that is known now.
+    pub fn text(&self) -> Option<&[u8]> {
+        if let Storage::Text(text) = &self.storage { Some(text) } else { None }
+    }
+
+    /// The entry for it in the script's map with this index, as that will be at each hit.
+    pub fn as_key_of(&self, map: usize) -> Result<Self> {
+        match self.scalar() {
+            Ok((key, number)) if !number.is_float() && self.ty().number().is_some() => {
+                Ok(Self::number(Term::Entry { map, key: key.into() }, Number::LONG))
+            }
+            _ => Err(Error::new("in a watch's condition, a key must be a whole number or a pointer")
+                .with_hint("test it with `if` in the watch's block")),
+        }
+    }
+
+    /// The same bytes, with every whole number in them shown as an address is.
+    pub fn in_hex(self) -> Self {
+        match self.storage {
+            Storage::Text(_) => self,
+            _ => Self { layout: self.layout.in_hex(), ..self },
+        }
+    }
+
     /// The value and kind of a number that is known now.
     pub fn constant(&self) -> Option<(u64, Number)> {
         let Storage::Computed(Term::Const(value)) = self.storage else { return None };

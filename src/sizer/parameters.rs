@@ -2,7 +2,8 @@
 
 use super::code::FunctionCopy;
 use super::locals::by_frame_address;
-use super::{Binding, Scope};
+use super::object::Storage;
+use super::{Binding, Object, Scope};
 use crate::arch::{self, Cell, Formula};
 use crate::model::{Addr, Environment, Error, Input, Term};
 use crate::symbols::{Local, Location};
@@ -87,6 +88,15 @@ pub(super) fn at_entry(scope: &Scope, copy: &FunctionCopy) -> Vec<Binding> {
         (local.name.clone(), location.and_then(|location| scope.local_object(local, &location, &copy.module)))
     };
     locals.iter().filter(|local| local.is_parameter).map(bind).collect()
+}
+
+/// The same, with the values that they had then, for when the call returns.
+pub(super) fn at_return(scope: &Scope, copy: &FunctionCopy) -> Vec<Binding> {
+    let kept = |object: Object| match &object.storage {
+        Storage::Computed(value) => Object::computed(kept_from_entry(value), object.ty().clone()),
+        _ => object,
+    };
+    at_entry(scope, copy).into_iter().map(|(name, parameter)| (name, parameter.map(kept))).collect()
 }
 
 /// `term`, for when the call returns.

@@ -5,7 +5,8 @@ use super::containers::{contents, smart_pointer};
 use super::object::{Object, Storage};
 use super::subscripts::{self, has_bounds};
 use crate::model::{
-    BinaryOp, Environment, Error, Every, Field, Kind, Number, Result, SizeSource, Span, Term, Type, Value,
+    AddrRange, BinaryOp, Environment, Error, Every, Field, Kind, Number, Result, SizeSource, Span, Term,
+    Type, Value,
 };
 use crate::spec::{Expr, ExprKind, Subscript, did_you_mean};
 
@@ -63,16 +64,36 @@ impl Scope<'_> {
     }
 
     /// The string that `object` points to, if it is a readable `char *`, and whether it goes on further.
-    pub fn text_behind(&self, object: &Object, env: &dyn Environment) -> Option<(Value, bool)> {
-        const MAX_SHOWN: u64 = 200;
+    pub fn text_behind(&self, object: &Object, most: u64, env: &dyn Environment) -> Option<(Value, bool)> {
         let first = matches!(object.ty().kind, Kind::Pointer(_)).then(|| self.deref(object).ok())??;
         if !matches!(first.ty().kind, Kind::Char { .. }) {
             return None;
         }
         let byte = |offset| Some(first.read(offset, Field::unsigned(1))?.evaluate(env)? as u8);
         byte(0)?;
-        let text: Vec<u8> = (0..MAX_SHOWN).map_while(byte).take_while(|&byte| byte != 0).collect();
+        let text: Vec<u8> = (0..most).map_while(byte).take_while(|&byte| byte != 0).collect();
         Some((Value::text(&text), byte(text.len() as u64) != Some(0)))
+    }
+
+    /// What can follow `.` or `->` after `object`.
+    pub fn members_of(&self, object: &Object) -> Vec<String> {
+        let is_pointer = matches!(object.ty().kind, Kind::Pointer(_)) || smart_pointer(object).is_some();
+        let record = is_pointer.then(|| self.deref(object).ok()).flatten();
+        member_names(record.as_ref().unwrap_or(object).ty())
+    }
+
+    /// The bytes that `hexdump` shows of `object`: those that it points to, or else its own. The length is
+    /// 0 where no type gives one.
+    pub fn bytes_meant(&self, object: &Object, env: &dyn Environment) -> Result<AddrRange> {
+        let own = object.bytes(env).filter(|_| !matches!(object.ty().kind, Kind::Pointer(_)));
+        if let Some((range, _)) = own {
+            return Ok(range);
+        }
+        let pointee = self.deref(object).ok().filter(|it| !matches!(it.ty().kind, Kind::Char { .. }));
+        let addr = object.scalar()?.0.address(env).ok_or_else(|| {
+            Error::new("the address cannot be read now").with_hint("a pointer on the way may be null")
+        })?;
+        Ok(AddrRange { addr, len: pointee.map_or(0, |it| it.ty().size) })
     }
 
     pub(super) fn member(&self, mut base: Object, name: &str) -> Result<Object> {

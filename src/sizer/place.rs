@@ -7,7 +7,7 @@ use super::lifecycle;
 use super::locals::by_registers;
 use super::maker::Maker;
 use super::object::Storage;
-use super::{Object, Scope};
+use super::{Binding, Object, Scope, returns};
 use crate::model::{
     Access, Addr, Call, Error, ErrorKind, Holder, Input, Kind, Layout, Lifecycle, Result, Shape, SizeSource,
     Term, Type, unit_of,
@@ -56,11 +56,13 @@ pub struct Site {
     pub call: Option<Call>,
     /// Which of those calls count.
     pub pick: Option<Term>,
+    /// For a function's returns: `$retval`, and then its parameters.
+    pub names_at_return: Rc<[Binding]>,
 }
 
 impl Site {
     fn new(addr: Term, call: Option<Call>) -> Self {
-        Self { addr, condition: None, call, pick: None }
+        Self { addr, condition: None, call, pick: None, names_at_return: Rc::default() }
     }
 }
 
@@ -75,6 +77,7 @@ pub fn place(scope: &Scope, spec: &Spec, in_scope: bool) -> Result<Place> {
     let maker = Maker::of(&scope, spec).map_err(|error| blame(error, &None))?;
     let call = KernelCall::of(&scope, spec).map_err(|error| blame(error, &None))?;
     let names = maker.as_ref().map(Maker::names).or(call.as_ref().map(KernelCall::names)).unwrap_or_default();
+    let names = [&names, scope.bound].concat();
     let scope = Scope { bound: &names, ..scope };
     let sized = scope.place(spec, in_scope || spec.condition.is_some());
     let lacks_type =
@@ -109,13 +112,16 @@ fn add_conditions(scope: &Scope, spec: &Spec, place: &mut Place) -> Result<()> {
     let Some(condition) = &spec.condition else { return Ok(()) };
     let watched = (place.access != Access::Execute).then(|| unit_of(&place.layout));
     for site in &mut place.sites {
-        let code = site.addr.constant_address().filter(|_| place.access == Access::Execute);
-        let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc);
+        let code =
+            site.addr.constant_address().filter(|_| place.access == Access::Execute && !spec.at_returns);
+        let pc = code.or(site.call.as_ref().map(|call| call.hook)).or(scope.pc.filter(|_| !spec.at_returns));
+        let bound = &[&site.names_at_return, scope.bound].concat();
         // An object's condition has the parameters as they were at entry.
         let reads_later = code.is_none() && spec.object_function().is_none() && scope.program.is_process();
         let at_hit = Scope {
             pc,
             reads_later,
+            bound,
             label: None,
             watched: watched.clone(),
             has_thread: true,
@@ -153,7 +159,7 @@ impl Place {
         }
     }
 
-    fn of_code(addresses: Vec<Addr>) -> Result<Self> {
+    pub(super) fn of_code(addresses: Vec<Addr>) -> Result<Self> {
         if !addresses.iter().copied().all(is_instruction_aligned) {
             return Err(Error::new("no instruction starts at this address").with_hint("use a multiple of 4"));
         }
@@ -209,6 +215,11 @@ impl Place {
         self.sites.iter().any(|site| site.addr.uses(|used| used == input))
     }
 
+    /// Whether it lies in objects, which a function makes or is given.
+    pub fn is_in_objects(&self) -> bool {
+        self.lifecycle.is_some() && self.sites.iter().all(|site| site.names_at_return.is_empty())
+    }
+
     pub fn is_in_frames(&self) -> bool {
         self.sites.iter().any(|site| site.call.is_some())
     }
@@ -228,6 +239,7 @@ impl Scope<'_> {
 
     fn place(&self, spec: &Spec, in_scope: bool) -> Result<Place> {
         match &spec.subject {
+            _ if spec.at_returns => returns::place(self, spec),
             Subject::Address(addr) if spec.access == Some(Access::Execute) => Place::of_code(vec![*addr]),
             Subject::Address(addr) => {
                 let object = Object::at(Term::from(*addr), Type::untyped(DEFAULT_LEN), SizeSource::Default);
@@ -328,8 +340,8 @@ impl Scope<'_> {
                 ))
                 .with_hint(hint));
             };
-            if addr.uses(|input| matches!(input, Input::OfCaller(..))) {
-                let error = Error::new("a function's variable cannot be the index of a place");
+            if addr.uses(|input| matches!(input, Input::OfCaller(..) | Input::AtHit(_))) {
+                let error = Error::new("a function's variable or a register cannot be the index of a place");
                 return Err(error.with_hint("watch the whole array, with that variable in the condition"));
             }
             sites.push(Site::new(addr.plus(offset.unwrap_or(0) as u64), call));

@@ -1,46 +1,73 @@
 //! The commands of the session language, and their help.
 
-use super::{Expression, Spec, did_you_mean};
+use super::{Expression, Format, Spec, did_you_mean};
 use crate::model::{Error, Result, Source, Span};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Every command: its name, its arguments, and what it does.
-pub const COMMANDS: [(&str, &str, &str); 29] = [
-    (
-        "watch",
-        "[OPTION]... SPEC [{ ... }]",
-        "stop at a hit; or run the block with the thread held, then go on",
-    ),
-    ("break", "FUNCTION [{ ... }]", "the same for execution; the block sees the function's arguments"),
-    ("trace", "[OPTION]... SPEC", "report hits and never stop"),
-    ("catch", "crash [{ ... }]", "stop at a crash, or run the block, with the crashing thread held"),
-    ("list", "", "show the watches"),
-    ("delete", "N", "remove a watch"),
-    ("disable", "N", "keep a watch but free its slots"),
-    ("enable", "N", "arm a disabled watch again"),
-    ("continue", "[TIME]", "run until a stop, the target's end, or the time"),
-    ("run", "[TIME]", "the same as continue"),
-    ("finish", "", "run until the chosen frame returns"),
-    ("restart", "", "launch the command again, with the watches kept"),
-    ("stop", "", "in a block: stay stopped afterwards"),
-    ("print", "EXPR", "show a value"),
-    ("backtrace", "", "show the stopped thread's stack"),
-    ("frame", "[N]", "choose the frame that names refer to; 0 is the innermost"),
-    ("up", "[N]", "choose its caller, or the frame N further out"),
-    ("down", "[N]", "choose the frame that it has called, or the one N further in"),
-    ("registers", "", "show the stopped thread's registers"),
-    ("threads", "", "show every thread and where it is"),
-    ("echo", "TEXT", "print the text"),
-    ("set", "$NAME = EXPR", "set a script variable; $exit and hits(N) are built in"),
-    ("if", "COND { ... } [else { ... }]", "run a block if the condition holds"),
-    ("assert", "COND", "end with status 1 unless the condition holds"),
-    ("core", "FILE", "write a core file"),
-    ("gdb", "", "hand the stopped process to gdb"),
-    ("detach", "", "remove all watches and let the target run on"),
-    ("kill", "", "kill the target"),
-    ("exit", "[N]", "end the session"),
+pub struct Usage {
+    pub name: &'static str,
+    arguments: &'static str,
+    what: &'static str,
+    example: &'static str,
+}
+
+const fn usage(
+    name: &'static str,
+    arguments: &'static str,
+    what: &'static str,
+    example: &'static str,
+) -> Usage {
+    Usage { name, arguments, what, example }
+}
+
+#[rustfmt::skip]
+pub const COMMANDS: [Usage; 36] = [
+    usage("watch", "[OPTION]... SPEC [{ ... }]", "stop at a hit; or run the block with the thread held, then go on",
+          "watch limit if new > 100 { print names }"),
+    usage("break", "FUNCTION [returns] [{ ... }]", "the same for a call or its return, with its arguments in view",
+          "break conn_new returns if fd == 7 { print $retval }"),
+    usage("trace", "[OPTION]... SPEC", "report hits and never stop", "trace --pick 'nth == 3' conn_new()->refs"),
+    usage("catch", "crash [{ ... }]", "stop at a crash, or run the block, with the crashing thread held",
+          "catch crash { backtrace; core crash.core }"),
+    usage("list", "", "show the watches", "watch limit; list"),
+    usage("delete", "N", "remove a watch", "break main { delete $watch }"),
+    usage("disable", "N", "keep a watch but free its slots", "disable 1"),
+    usage("enable", "N", "arm a disabled watch again", "break serve { enable 1 }"),
+    usage("continue", "[TIME]", "run until a stop, the target's end, or the time", "continue 200ms"),
+    usage("run", "[TIME]", "the same as continue", "watch limit; run"),
+    usage("finish", "", "run until the chosen frame returns", "up; finish"),
+    usage("restart", "", "launch the command again, with the watches kept", "restart; run"),
+    usage("silent", "", "first in a block: do not report the hit", "watch refs { silent; set $n = $n + 1 }"),
+    usage("stop", "", "in a block: stay stopped afterwards", "watch refs { if new < 0 { stop } }"),
+    usage("print", "EXPR", "show a value; print/x shows it in hex", "print/x conn->flags"),
+    usage("printf", "\"FORMAT\", EXPR...", "print with C's formats", "printf \"%s has %d\\n\", conn->name, conn->refs"),
+    usage("hexdump", "EXPR [LEN]", "show the bytes of a variable, or those at an address", "hexdump conn->buffer 32"),
+    usage("find", "VALUE", "search writable memory for a number or a string; sets $found",
+          "find 0xdeadbeef; watch *(int*)$found"),
+    usage("backtrace", "", "show the stopped thread's stack", "break close { backtrace }"),
+    usage("frame", "[N]", "choose the frame that names refer to; 0 is the innermost", "frame 2; print request"),
+    usage("up", "[N]", "choose its caller, or the frame N further out", "up 2"),
+    usage("down", "[N]", "choose the frame that it has called, or the one N further in", "down"),
+    usage("registers", "", "show the stopped thread's registers; each is also $NAME", "registers; print $sp"),
+    usage("threads", "", "show every thread and where it is", "continue 1s; threads"),
+    usage("echo", "TEXT", "print the text", "echo the limit has changed"),
+    usage("set", "$NAME[KEY] = EXPR", "set a script variable, or with a key an entry of a map",
+          "set $calls[tid] = $calls[tid] + 1"),
+    usage("if", "COND { ... } [else ...]", "run a block if the condition holds",
+          "if refs < 0 { echo bad } else if refs == 0 { echo gone } else { echo fine }"),
+    usage("while", "COND { ... }", "run a block for as long as the condition holds",
+          "set $p = head; while $p { print $p->id; set $p = $p->next }"),
+    usage("for", "$KEY in $MAP { ... }", "run a block for each entry of a map that is not 0",
+          "for $t in $calls { printf \"%d: %d\\n\", $t, $calls[$t] }"),
+    usage("assert", "COND", "end with status 1 unless the condition holds", "run; assert hits(1) == 0 && $exit == 0"),
+    usage("core", "FILE", "write a core file", "core hit.core"),
+    usage("gdb", "", "hand the stopped process to gdb", "watch limit; run; gdb"),
+    usage("detach", "", "remove all watches and let the target run on", "continue 10s; detach"),
+    usage("kill", "", "kill the target", "watch limit; run; kill"),
+    usage("exit", "[N]", "end the session", "watch limit { exit 1 }"),
+    usage("help", "[COMMAND]", "list the commands, or show one with an example", "help break"),
 ];
 
 #[derive(Clone, Debug)]
@@ -57,6 +84,8 @@ pub enum CommandKind {
         spec: Box<Spec>,
         pin: bool,
         stops: bool,
+        /// Its block begins with `silent`.
+        is_silent: bool,
         block: Option<Rc<[Command]>>,
     },
     Delete(Expression),
@@ -70,21 +99,43 @@ pub enum CommandKind {
     Frame(FrameMove, Option<Expression>),
     Stop,
     Show(Query),
+    /// With a key, it sets an entry of a map.
     Set {
         name: String,
+        key: Option<Expression>,
         value: Expression,
     },
-    If {
-        condition: Expression,
-        then: Vec<Command>,
-        otherwise: Vec<Command>,
+    /// The first block whose condition holds, or that has none.
+    If(Vec<(Option<Expression>, Vec<Command>)>),
+    While(Expression, Vec<Command>),
+    For {
+        key: String,
+        map: String,
+        block: Vec<Command>,
     },
+    Find(Expression),
     Assert(Expression),
     Core(String),
     Gdb,
     Detach,
     Kill,
     Exit(Option<Expression>),
+}
+
+impl Command {
+    /// The names of the maps that it sets, in any of its blocks.
+    pub fn maps(&self) -> Vec<&str> {
+        let inside: Vec<&Self> = match &self.kind {
+            CommandKind::Set { name, key: Some(_), .. } => return vec![name],
+            CommandKind::Watch { block, .. } | CommandKind::CatchCrash(block) => {
+                block.iter().flat_map(|block| block.iter()).collect()
+            }
+            CommandKind::If(branches) => branches.iter().flat_map(|(_, block)| block).collect(),
+            CommandKind::While(_, block) | CommandKind::For { block, .. } => block.iter().collect(),
+            _ => Vec::new(),
+        };
+        inside.into_iter().flat_map(Self::maps).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -98,7 +149,9 @@ pub enum FrameMove {
 #[derive(Clone, Debug)]
 pub enum Query {
     List,
-    Print(Expression),
+    Print { expr: Expression, in_hex: bool },
+    Printf(Format),
+    Hexdump(Expression, Option<Expression>),
     Backtrace,
     Registers,
     Threads,
@@ -107,12 +160,13 @@ pub enum Query {
 }
 
 pub(super) fn unknown_command(name: &str) -> Error {
-    const OF_GDB: [&str; 8] = ["step", "s", "next", "n", "stepi", "until", "call", "x"];
+    const OF_GDB: [&str; 7] = ["step", "s", "next", "n", "stepi", "until", "call"];
     let hint = match name {
         _ if OF_GDB.contains(&name) => Some("`gdb` hands the stopped process to gdb, which has it".into()),
+        "x" => Some("`hexdump` shows memory".into()),
         "info" => Some("`list`, `threads` and `registers` show those".into()),
         "rwatch" | "awatch" => Some("write `watch NAME:r` for reads, or `watch NAME:rw`".into()),
-        _ => did_you_mean(name, COMMANDS.map(|(name, ..)| name)),
+        _ => did_you_mean(name, COMMANDS.map(|it| it.name)),
     };
     Error::new(format!("there is no command `{name}`"))
         .with_hint(hint.unwrap_or_else(|| "`help` lists the commands".into()))
@@ -120,22 +174,34 @@ pub(super) fn unknown_command(name: &str) -> Error {
 
 /// Gives an error in the command `name` that has no fix of its own the command's form as one.
 pub(super) fn with_usage(error: Error, name: &str) -> Error {
-    match COMMANDS.iter().find(|(known, ..)| *known == name).filter(|_| error.hint().is_none()) {
-        Some((_, arguments, _)) => error.with_hint(format!("write `{name} {arguments}`")),
+    match COMMANDS.iter().find(|it| it.name == name).filter(|_| error.hint().is_none()) {
+        Some(Usage { arguments, .. }) => error.with_hint(format!("write `{name} {arguments}`")),
         None => error,
     }
 }
 
-/// A line on the command `topic`, or on every one.
+/// A line on every command, or the line on `topic` and an example.
 pub fn help(topic: Option<&str>) -> Result<String> {
-    let wanted = COMMANDS.iter().filter(|(name, ..)| topic.is_none_or(|topic| topic == *name));
-    let lines: Vec<String> =
-        wanted.map(|(name, arguments, what)| format!("{:36}{what}", format!("{name} {arguments}"))).collect();
-    match topic {
-        Some("watch" | "trace") => {
-            Ok(lines.join("\n") + "\nOPTION is --pin, --pick 'COND', --until FUNCTION or --after-free")
+    let line =
+        |Usage { name, arguments, what, .. }: &Usage| format!("{:36}{what}", format!("{name} {arguments}"));
+    let Some(topic) = topic else { return Ok(COMMANDS.each_ref().map(line).join("\n")) };
+    let usage = COMMANDS.iter().find(|it| Some(it.name) == topic.split('/').next());
+    let usage = usage.ok_or_else(|| unknown_command(topic))?;
+    let has_options = usage.arguments.contains("OPTION");
+    let options =
+        if has_options { "\nOPTION is --pin, --pick 'COND', --until FUNCTION or --after-free" } else { "" };
+    Ok(format!("{}{options}\nexample: {}", line(usage), usage.example))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_example_parses_and_has_its_command() {
+        for Usage { name, example, .. } in COMMANDS {
+            super::super::parse_script(&Source::unnamed(example)).unwrap();
+            assert!(example.contains(name), "{example}");
         }
-        Some(topic) if lines.is_empty() => Err(unknown_command(topic)),
-        _ => Ok(lines.join("\n")),
     }
 }

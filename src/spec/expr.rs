@@ -300,6 +300,20 @@ impl Expression {
         Ok(Self { root: parsed.map_err(|error| error.within(source))?, source: source.clone() })
     }
 
+    /// One or more, with commas between them or, unless it `needs_commas`, only space.
+    pub(super) fn parse_list(source: &Arc<Source>, span: Span, needs_commas: bool) -> Result<Vec<Self>> {
+        let (mut parser, mut all) = (Parser::new(&source.text, span, false), Vec::new());
+        loop {
+            all.push(Self { root: parser.binary(0)?, source: source.clone() });
+            if parser.lexer.at_end() {
+                return Ok(all);
+            }
+            if !parser.lexer.eat(",") && needs_commas {
+                return Err(parser.lexer.unexpected("an operator or a comma"));
+            }
+        }
+    }
+
     /// Makes `error` point into this expression.
     pub fn blame(&self, error: Error) -> Error {
         error.at(self.root.span).within(&self.source)

@@ -4,7 +4,7 @@ use super::command::{Command, CommandKind, FrameMove, Query, unknown_command, wi
 use super::lexer::{Lexer, is_name_part, unquoted};
 use super::options::{WatchOptions, parse_options};
 use super::watch::trimmed;
-use super::{Expression, Spec};
+use super::{Expression, Format, Spec};
 use crate::model::{Access, Error, ErrorKind, Result, Source, Span};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -50,14 +50,22 @@ struct Parser<'a> {
 }
 
 impl Parser<'_> {
+    fn skip_to_command(&mut self) {
+        loop {
+            self.lexer.take_while(|c| c.is_whitespace() || c == ';');
+            if !self.lexer.eat("#") {
+                return;
+            }
+            self.lexer.take_while(|c| c != '\n');
+        }
+    }
+
     /// Commands up to the `}` that closes `opening`, or to the end of the input.
     fn commands(&mut self, opening: Option<Span>) -> Result<Vec<Command>> {
         let mut commands = Vec::new();
         loop {
-            self.lexer.take_while(|c| c.is_whitespace() || c == ';');
-            if self.lexer.eat("#") {
-                self.lexer.take_while(|c| c != '\n');
-            } else if opening.is_some() && self.lexer.eat("}") {
+            self.skip_to_command();
+            if opening.is_some() && self.lexer.eat("}") {
                 return Ok(commands);
             } else if !self.lexer.at_end() {
                 commands.push(self.command()?);
@@ -70,7 +78,7 @@ impl Parser<'_> {
         }
     }
 
-    fn block(&mut self) -> Result<Option<Vec<Command>>> {
+    fn block(&mut self, is_silent: Option<&mut bool>) -> Result<Option<Vec<Command>>> {
         self.lexer.take_while(|c| c.is_whitespace() && c != '\n');
         if !self.lexer.rest().starts_with('{') {
             return Ok(None);
@@ -82,22 +90,33 @@ impl Parser<'_> {
             let error = Error::new(format!("blocks may nest at most {MAX_BLOCK_DEPTH} deep"));
             return Err(error.with_hint("join conditions with `&&`").at(opening));
         }
+        if let Some(is_silent) = is_silent {
+            self.skip_to_command();
+            let after = self
+                .lexer
+                .rest()
+                .strip_prefix("silent")
+                .map(|rest| rest.trim_start_matches([' ', '\t', '\r']));
+            *is_silent = after
+                .is_some_and(|after| after.starts_with(['\n', ';', '#', '}']) || after.is_empty())
+                && self.lexer.eat("silent");
+        }
         let commands = self.commands(Some(opening))?;
         self.depth -= 1;
         Ok(Some(commands))
     }
 
-    /// The block that runs at a hit or a crash, if there is one.
-    fn handler(&mut self) -> Result<Option<Rc<[Command]>>> {
+    /// The block that runs at a hit or a crash, if there is one. `is_silent` is given where it can be.
+    fn handler(&mut self, is_silent: Option<&mut bool>) -> Result<Option<Rc<[Command]>>> {
         let outer = std::mem::replace(&mut self.in_handler, true);
-        let block = self.block()?;
+        let block = self.block(is_silent)?;
         self.in_handler = outer;
         Ok(block.map(Rc::from))
     }
 
     fn required_block(&mut self, after: Span) -> Result<Vec<Command>> {
         let error = Error::new("expected a block here").with_hint("put `{` on the same line");
-        self.block()?.ok_or_else(|| error.at(Span::new(after.end, after.end)))
+        self.block(None)?.ok_or_else(|| error.at(Span::new(after.end, after.end)))
     }
 
     /// The rest of the command. In free text an apostrophe is no quote.
@@ -162,7 +181,7 @@ impl Parser<'_> {
             "continue" | "run" | "c" => parse_duration(text)
                 .map(|time| CommandKind::Continue(Some(time)))
                 .map_err(|e| e.at(arguments)),
-            "catch" if text == "crash" => self.handler().map(CommandKind::CatchCrash),
+            "catch" if text == "crash" => self.handler(None).map(CommandKind::CatchCrash),
             "catch" => Err(Error::new("only a crash can be caught").at(arguments)),
             "finish" => bare(CommandKind::Finish),
             "restart" => bare(CommandKind::Restart),
@@ -170,7 +189,20 @@ impl Parser<'_> {
             "up" => Ok(CommandKind::Frame(FrameMove::Up, optional()?)),
             "down" => Ok(CommandKind::Frame(FrameMove::Down, optional()?)),
             "stop" => bare(CommandKind::Stop),
-            "print" | "p" => expression().map(Query::Print).map(CommandKind::Show),
+            "silent" => {
+                let error =
+                    Error::new("`silent` must be the first command in the block of a `watch` or `break`");
+                Err(error.with_hint("move it there"))
+            }
+            "print" | "p" => self.print(arguments).map(CommandKind::Show),
+            "printf" => Format::parse(self.source, arguments).map(Query::Printf).map(CommandKind::Show),
+            "hexdump" => match &Expression::parse_list(self.source, arguments, false)?[..] {
+                [_, _, spare, ..] => Err(spare.blame(Error::new("this is one argument too many"))),
+                all => Ok(CommandKind::Show(Query::Hexdump(all[0].clone(), all.get(1).cloned()))),
+            },
+            "find" => expression().map(CommandKind::Find),
+            "while" => Ok(CommandKind::While(expression()?, self.required_block(arguments)?)),
+            "for" => self.iteration(arguments),
             "backtrace" | "bt" => bare(CommandKind::Show(Query::Backtrace)),
             "registers" => bare(CommandKind::Show(Query::Registers)),
             "threads" => bare(CommandKind::Show(Query::Threads)),
@@ -197,32 +229,82 @@ impl Parser<'_> {
         if name.starts_with('b') {
             spec.access.get_or_insert(Access::Execute);
         }
-        let block = self.handler()?;
+        let mut is_silent = false;
+        let block = self.handler(Some(&mut is_silent))?;
         if name == "trace" && block.is_some() {
             return Err(Error::new("`trace` never stops, so it cannot run a block").with_hint("use `watch`"));
         }
-        Ok(CommandKind::Watch { spec: spec.into(), pin, stops: name != "trace", block })
+        Ok(CommandKind::Watch { spec: spec.into(), pin, stops: name != "trace", is_silent, block })
+    }
+
+    fn print(&self, arguments: Span) -> Result<Query> {
+        let mut lexer = Lexer::new(&self.source.text, arguments);
+        let in_hex = lexer.eat("/");
+        if in_hex && lexer.take_while(is_name_part) != "x" {
+            let error = Error::new("the only format of `print` is /x").with_hint("`printf` has C's others");
+            return Err(error.at(lexer.since(arguments.start)));
+        }
+        Ok(Query::Print {
+            expr: Expression::parse_in(self.source, Span::new(lexer.position, arguments.end))?,
+            in_hex,
+        })
     }
 
     fn assignment(&self, arguments: Span) -> Result<CommandKind> {
         let mut lexer = Lexer::new(&self.source.text, arguments);
         let hint = "write `set $name = EXPR`; tripline never changes the target's variables";
-        lexer.expect("$").map_err(|error| error.with_hint(hint))?;
-        let name = lexer.take_while(is_name_part).to_owned();
-        if name.is_empty() {
-            return Err(lexer.unexpected("a name").with_hint(hint));
+        let name = variable(&mut lexer).map_err(|error| error.with_hint(hint))?;
+        let mut key = None;
+        if lexer.sees("[") {
+            let (start, mut depth) = (lexer.position, 0);
+            let closing = unquoted(lexer.rest()).find(|&(_, c)| {
+                depth += i32::from(c == '[') - i32::from(c == ']');
+                depth == 0
+            });
+            lexer.position += closing.map_or(lexer.rest().len(), |(at, _)| at);
+            key = Some(Expression::parse_in(self.source, Span::new(start + 1, lexer.position))?);
+            lexer.expect("]")?;
         }
         lexer.expect("=").map_err(|error| error.with_hint(hint))?;
         let value = Expression::parse_in(self.source, Span::new(lexer.position, arguments.end))?;
-        Ok(CommandKind::Set { name, value })
+        Ok(CommandKind::Set { name, key, value })
     }
 
-    fn conditional(&mut self, arguments: Span) -> Result<CommandKind> {
-        let condition = Expression::parse_in(self.source, arguments)?;
-        let then = self.required_block(arguments)?;
-        let start = self.lexer.position;
-        let otherwise =
-            if self.lexer.eat("else") { self.required_block(self.lexer.since(start))? } else { Vec::new() };
-        Ok(CommandKind::If { condition, then, otherwise })
+    fn conditional(&mut self, mut arguments: Span) -> Result<CommandKind> {
+        let mut branches = Vec::new();
+        loop {
+            branches
+                .push((Some(Expression::parse_in(self.source, arguments)?), self.required_block(arguments)?));
+            let start = self.lexer.position;
+            if !self.lexer.eat("else") {
+                return Ok(CommandKind::If(branches));
+            }
+            if !self.lexer.rest().trim_start_matches([' ', '\t']).starts_with("if") {
+                branches.push((None, self.required_block(self.lexer.since(start))?));
+                return Ok(CommandKind::If(branches));
+            }
+            self.lexer.eat("if");
+            arguments = self.arguments(false);
+        }
+    }
+
+    fn iteration(&mut self, arguments: Span) -> Result<CommandKind> {
+        let mut lexer = Lexer::new(&self.source.text, arguments);
+        let key = variable(&mut lexer)?;
+        lexer.expect("in")?;
+        let map = variable(&mut lexer)?;
+        if !lexer.at_end() {
+            return Err(lexer.unexpected("a block"));
+        }
+        Ok(CommandKind::For { key, map, block: self.required_block(arguments)? })
+    }
+}
+
+/// `$name`, less its `$`.
+fn variable(lexer: &mut Lexer) -> Result<String> {
+    lexer.expect("$")?;
+    match lexer.take_while(is_name_part) {
+        "" => Err(lexer.unexpected("a name")),
+        name => Ok(name.to_owned()),
     }
 }

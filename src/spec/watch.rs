@@ -21,6 +21,8 @@ pub struct Spec {
     pub(crate) modes: Option<Modes>,
     pub(crate) condition: Option<Expression>,
     pub(crate) objects: ObjectOptions,
+    /// It is a function, whose returns are meant.
+    pub(crate) at_returns: bool,
 }
 
 /// Which objects a spec is about, and for which part of their lives.
@@ -148,6 +150,10 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
         return Err(error.with_hint("shorten it").at(Span::new(whole.start, whole.start)));
     }
     let (mut rest, condition) = split_condition(source, whole)?;
+    let function = source.slice(rest).strip_suffix("returns").filter(|it| it.ends_with(char::is_whitespace));
+    if let Some(function) = function {
+        rest.end = rest.start + function.trim_end().len();
+    }
     let text = source.slice(rest);
     if text.starts_with("mem:") && !text.starts_with("mem::") {
         rest.start += 4;
@@ -194,6 +200,7 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
         modes,
         condition,
         objects: ObjectOptions::default(),
+        at_returns: function.is_some(),
     })
 }
 

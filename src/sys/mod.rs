@@ -5,6 +5,7 @@ mod allocator;
 pub mod bpf;
 pub mod core_notes;
 pub mod debug_registers;
+pub mod format;
 mod mmap;
 pub mod perf;
 pub mod ptrace;

@@ -100,10 +100,15 @@ pub enum Sender {
     Process,
 }
 
+/// Whether [`take`] would give it.
+pub fn has_come(signal: Signal) -> bool {
+    RECEIVED.load(SeqCst) >> signal as i32 & 1 == 1
+}
+
 /// Who sent `signal`, if it came since the last call.
 pub fn take(signal: Signal) -> Option<Sender> {
     let bit = 1 << signal as i32;
-    (RECEIVED.load(SeqCst) & bit != 0).then(|| {
+    has_come(signal).then(|| {
         RECEIVED.fetch_and(!bit, SeqCst);
         if FROM_TERMINAL.fetch_and(!bit, SeqCst) & bit != 0 { Sender::Terminal } else { Sender::Process }
     })

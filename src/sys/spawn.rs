@@ -3,7 +3,7 @@
 use nix::errno::Errno;
 use nix::sys::personality::{self, Persona};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::unistd::{ForkResult, fork};
+use nix::unistd::{ForkResult, Gid, Uid, fork, setgid, setgroups, setuid};
 use std::ffi::CString;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -32,12 +32,35 @@ pub fn urgent_thread(work: impl FnOnce() + Send + 'static) -> std::io::Result<()
     std::thread::Builder::new().spawn(urgent).map(drop)
 }
 
+/// Whom a child runs as.
+pub struct Account {
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+    pub environment: Vec<CString>,
+}
+
+impl Account {
+    fn assume(&self) -> nix::Result<()> {
+        if (self.uid, self.uid) == (Uid::current(), Uid::effective()) {
+            return Ok(());
+        }
+        setgroups(&self.groups).and_then(|()| setgid(self.gid)).and_then(|()| setuid(self.uid))
+    }
+}
+
+/// As `execvp` takes them.
+fn pointers(strings: &[CString]) -> Vec<*const libc::c_char> {
+    strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+}
+
 /// How a child differs from this process.
 #[derive(Default)]
 pub struct ChildSetup<'a> {
     /// Standard input, output and error.
     pub streams: [Option<BorrowedFd<'a>>; 3],
     pub no_aslr: bool,
+    pub account: Option<&'a Account>,
     /// System calls that stop it for its tracer.
     pub reported_calls: &'a [i64],
 }
@@ -46,6 +69,7 @@ pub struct ChildSetup<'a> {
 pub enum ChildFailure {
     Exec(Errno),
     NoAslr(Errno),
+    Account(Errno),
 }
 
 /// A forked child that has not called `exec` yet. It exits if this is dropped first.
@@ -58,8 +82,7 @@ pub struct GatedChild {
 impl GatedChild {
     pub fn fork(command: &[CString], setup: &ChildSetup) -> io::Result<Self> {
         let program = command.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let mut arguments: Vec<_> = command.iter().map(|argument| argument.as_ptr()).collect();
-        arguments.push(std::ptr::null());
+        let (arguments, environment) = (pointers(command), setup.account.map(|it| pointers(&it.environment)));
         let filter = super::seccomp::Filter::reporting(setup.reported_calls);
         let ((mut wait, gate), (failure, mut report)) = (io::pipe()?, io::pipe()?);
         // SAFETY: up to `exec` the child makes only system calls, and allocates nothing.
@@ -79,16 +102,25 @@ impl GatedChild {
         let _ = errors.map(nix::unistd::dup2_stderr);
         let fix_layout = || personality::set(personality::get()? | Persona::ADDR_NO_RANDOMIZE);
         if wait.read_exact(&mut [0]).is_ok() {
-            let failure = if let Some(Err(errno)) = setup.no_aslr.then(fix_layout) {
-                -(errno as i32)
+            let (step, errno) = if let Some(Err(errno)) = setup.no_aslr.then(fix_layout) {
+                (1, errno)
+            } else if let Some(Err(errno)) = setup.account.map(Account::assume) {
+                (2, errno)
             } else {
                 // Without it the calls go unreported, and the command still runs.
                 let _ = filter.as_ref().map(super::seccomp::Filter::install);
-                // SAFETY: both point to NUL-terminated strings, and the list ends with a null.
-                unsafe { libc::execvp(program.as_ptr(), arguments.as_ptr()) };
-                Errno::last_raw()
+                // SAFETY: all point to NUL-terminated strings, and each list ends with a null.
+                unsafe {
+                    match &environment {
+                        Some(variables) => {
+                            libc::execvpe(program.as_ptr(), arguments.as_ptr(), variables.as_ptr())
+                        }
+                        None => libc::execvp(program.as_ptr(), arguments.as_ptr()),
+                    }
+                };
+                (0, Errno::last())
             };
-            let _ = report.write(&failure.to_ne_bytes());
+            let _ = report.write(&[step, errno as u8]);
         }
         // SAFETY: ends the child without running the parent's exit handlers.
         unsafe { libc::_exit(127) }
@@ -100,11 +132,10 @@ impl GatedChild {
 
     /// Blocks until the child has called `exec` or ended.
     pub fn failure(mut self) -> Option<ChildFailure> {
-        let mut bytes = [0; 4];
-        self.failure.read_exact(&mut bytes).ok().map(|()| match i32::from_ne_bytes(bytes) {
-            errno @ 0.. => ChildFailure::Exec(Errno::from_raw(errno)),
-            negated => ChildFailure::NoAslr(Errno::from_raw(-negated)),
-        })
+        let mut bytes = [0; 2];
+        self.failure.read_exact(&mut bytes).ok()?;
+        let steps = [ChildFailure::Exec, ChildFailure::NoAslr, ChildFailure::Account];
+        Some(steps.get(usize::from(bytes[0]))?(Errno::from_raw(bytes[1].into())))
     }
 }
 

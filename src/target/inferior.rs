@@ -50,6 +50,17 @@ pub trait Inferior {
         Ok(false)
     }
 
+    /// Follows a process that has [appeared](TargetEvent::Appeared), and gives its threads. If they are traced
+    /// they are held, and their stops are handed out like any others.
+    fn join(&mut self, _pid: Pid) -> Result<Vec<Tid>> {
+        Ok(Vec::new())
+    }
+
+    /// Whether one can appear at any time.
+    fn awaits_processes(&self) -> bool {
+        false
+    }
+
     /// Every thread is traced by now, so events need no longer be taken from records.
     fn rely_on_tracing(&mut self) {}
 
@@ -156,6 +167,8 @@ pub enum TargetEvent {
         pid: Pid,
         traced: bool,
     },
+    /// A process is now among those that are to be watched. It may be followed already.
+    Appeared(Pid),
     ThreadExited(Tid),
     /// Its last thread has gone. Only a child's or a traced process's end is known.
     ProcessExited {

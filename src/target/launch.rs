@@ -4,8 +4,9 @@ use super::process::trace_refusal;
 use super::randomness::{self, Tape};
 use crate::model::{Error, ErrorKind, Pid, Result, Tid};
 use crate::sys::ptrace::{self, Resume, Status};
-use crate::sys::spawn::{ChildFailure, ChildSetup, GatedChild};
+use crate::sys::spawn::{Account, ChildFailure, ChildSetup, GatedChild};
 use nix::errno::Errno;
+use nix::unistd::{Uid, User, getgrouplist};
 use std::ffi::{CString, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -17,8 +18,31 @@ pub struct Launch {
     /// Standard input, output and error.
     pub streams: [Option<Arc<OwnedFd>>; 3],
     pub no_aslr: bool,
+    /// The name or the number of the user to run it as.
+    pub user: Option<String>,
     /// Makes it one of several runs that get the same random bytes. Such a run dies with tripline.
     pub tape: Option<Tape>,
+}
+
+/// The user's groups, and this process's environment with that user's name and home.
+fn account_of(name: &str) -> Result<Account> {
+    let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
+    let user = User::from_name(name).ok().flatten().or_else(by_number).ok_or_else(|| {
+        Error::new(format!("there is no user `{name}`")).with_hint("`getent passwd` lists the users")
+    })?;
+    let groups = CString::new(user.name.as_str()).ok().and_then(|name| getgrouplist(&name, user.gid).ok());
+    let mut variables: std::collections::BTreeMap<OsString, OsString> = std::env::vars_os().collect();
+    variables.insert("HOME".into(), user.dir.into());
+    variables.extend(["USER", "LOGNAME"].map(|variable| (variable.into(), user.name.as_str().into())));
+    let joined = |(name, value): (&OsString, &OsString)| {
+        CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok()
+    };
+    Ok(Account {
+        uid: user.uid,
+        gid: user.gid,
+        groups: groups.unwrap_or_else(|| vec![user.gid]),
+        environment: variables.iter().filter_map(joined).collect(),
+    })
 }
 
 /// Gives its pid. If `traced`, it is seized and stopped at its first instruction.
@@ -27,7 +51,9 @@ pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
     let failed = |error: &dyn std::fmt::Display| Error::new(format!("cannot start {name}: {error}"));
     let arguments: Result<Vec<_>, _> =
         command.iter().map(|argument| CString::new(argument.as_bytes())).collect();
+    let account = how.user.as_deref().map(account_of).transpose()?;
     let setup = ChildSetup {
+        account: account.as_ref(),
         streams: how.streams.each_ref().map(|stream| stream.as_ref().map(AsFd::as_fd)),
         no_aslr: how.no_aslr,
         reported_calls: if how.tape.is_some() { randomness::REPORTED_CALLS } else { &[] },
@@ -56,6 +82,11 @@ pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
                 .with_hint(
                     "in a container, allow personality(2), as `--security-opt seccomp=unconfined` does",
                 )
+        }
+        ChildFailure::Account(errno) => {
+            failed(&format!("it cannot be made another user's: {}", errno.desc()))
+                .with_kind(ErrorKind::PermissionDenied)
+                .with_hint("--user needs root")
         }
         ChildFailure::Exec(Errno::ENOENT) => failed(&"it was not found")
             .with_kind(ErrorKind::CommandNotFound)

@@ -1,6 +1,7 @@
 //! The thing being watched, processes or the kernel: who there is, their mappings and their memory.
 
 mod backings;
+mod cgroup;
 mod code_changes;
 mod continues;
 mod core_file;
@@ -24,6 +25,8 @@ mod randomness;
 mod reaper;
 mod remote;
 mod restarts;
+mod search;
+mod selection;
 mod sideband;
 mod space;
 mod structures;
@@ -46,10 +49,12 @@ pub use mappings::{Images, Mappings};
 pub use memory::Memory;
 pub use namer::ThreadNamer;
 pub use process::process_of;
-pub use processes::{ProcessOptions, Processes};
+pub use processes::{Attached, ProcessOptions, Processes};
 pub use program::{Loaded, Program};
 pub use randomness::Tape;
 pub use remote::Remote;
+pub use search::search;
+pub use selection::Selection;
 pub use space::AddressSpace;
 pub use structures::{Cursor, Structures};
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};

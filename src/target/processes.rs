@@ -1,12 +1,13 @@
 //! Real processes as an inferior: what ptrace says while they are traced, and perf's side band always.
 
+use super::cgroup::Cgroup;
 use super::procfs::{self, Mapping};
 use super::sideband::{Sideband, SidebandRecord};
 use super::{
-    AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, StopReason, TargetEvent, ThreadControl,
-    Tracer, process,
+    AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, Selection, StopReason, TargetEvent,
+    ThreadControl, Tracer, process,
 };
-use crate::model::{Comm, Error, Pid, Result, Tid};
+use crate::model::{Comm, Error, Pid, Remark, Result, Tid};
 use crate::sys::{monotonic_ns, signals};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::OnceCell;
@@ -28,6 +29,16 @@ pub struct ProcessOptions {
     pub stays_untraced: bool,
 }
 
+/// The processes that are there at the start.
+#[derive(Default)]
+pub struct Attached {
+    /// Those that the user has named.
+    pub required: Vec<Pid>,
+    /// Of all of them.
+    pub threads: Vec<(Pid, Tid)>,
+    pub remarks: Vec<Remark>,
+}
+
 pub struct Processes {
     options: ProcessOptions,
     tracer: Tracer,
@@ -41,78 +52,117 @@ pub struct Processes {
     /// Those that are known to be there without being traced.
     outsiders: FxHashSet<Tid>,
     next_search: u64,
+    cgroup: Option<Cgroup>,
 }
 
 impl Processes {
     pub fn new(tracer: Tracer, options: ProcessOptions) -> Self {
         Self {
+            sideband: if options.has_perf { Sideband::new() } else { Sideband::default() },
             options,
             tracer,
-            sideband: Sideband::default(),
             kernel: OnceCell::new(),
             expected: FxHashMap::default(),
             ending: FxHashSet::default(),
             outsiders: FxHashSet::default(),
             next_search: 0,
+            cgroup: None,
         }
     }
 
     /// Starts `command`, and leaves it held at its first instruction.
     pub fn launch(&mut self, command: &[OsString], how: &super::Launch) -> Result<Pid> {
         let pid = self.tracer.launch(command, how)?;
-        self.open_sideband(&[pid.leader()]);
+        self.cover(pid, &[pid.leader()]);
         Ok(pid)
     }
 
-    /// Gives the threads of `pid`. Unless they are to stay untraced they are held, and come with those of
-    /// any child that was forked meanwhile.
-    pub fn attach(&mut self, pid: Pid) -> Result<Vec<(Pid, Tid)>> {
-        if self.options.stays_untraced {
-            return self.listen_to(pid);
+    /// Unless they are to stay untraced, the threads are held, and come with those of any child that was
+    /// forked meanwhile.
+    pub fn attach(&mut self, selection: Selection) -> Result<Attached> {
+        let mut attached =
+            Attached { remarks: selection.remarks(self.options.follows_forks), ..Attached::default() };
+        let (mut generation, mut seen) = (selection.first_ones(), FxHashSet::default());
+        while !generation.is_empty() {
+            generation.retain(|&pid| seen.insert(pid));
+            for &pid in &generation {
+                // One that was forked a moment ago comes with its parent.
+                if self.options.follows_forks
+                    && self.sideband.children_so_far().any(|child| child == pid.leader())
+                {
+                    continue;
+                }
+                let is_named = selection.named.contains(&pid);
+                attached.required.extend(is_named.then_some(pid));
+                match if self.options.stays_untraced {
+                    self.listen_to(pid)
+                } else {
+                    self.seize(pid).map(|()| Vec::new())
+                } {
+                    Ok(tids) => attached.threads.extend(tids.into_iter().map(|tid| (pid, tid))),
+                    Err(error) if is_named => return Err(error),
+                    Err(error) => attached.remarks.extend(Selection::left_out(pid, &error)),
+                }
+            }
+            generation =
+                if selection.with_descendants { procfs::children_of(&generation) } else { Vec::new() };
         }
+        self.cgroup = selection.cgroup.map(|(cgroup, _)| cgroup);
+        if !self.options.stays_untraced {
+            attached.threads = self.tracer.traced();
+            for same in attached.threads.chunk_by(|a, b| a.0 == b.0) {
+                self.cover_held(same[0].0, &Vec::from_iter(same.iter().map(|&(_, tid)| tid)));
+            }
+        }
+        Ok(attached)
+    }
+
+    fn seize(&mut self, pid: Pid) -> Result<()> {
         // A thread that was being made while its parent was seized shows up only in a later listing.
         let start = Instant::now();
         while self.tracer.seize_threads(pid)?
-            || self.tracer.traced().is_empty()
+            || !self.tracer.traces_process(pid)
                 && procfs::live_thread(pid).is_some()
                 && start.elapsed() < ATTACH_PATIENCE
         {
             self.hold_all(pid);
         }
-        let threads = self.tracer.traced();
-        let tids: Vec<Tid> = threads.iter().map(|&(_, tid)| tid).collect();
-        self.open_sideband(&tids);
+        Ok(())
+    }
+
+    fn cover_held(&mut self, pid: Pid, tids: &[Tid]) {
+        self.cover(pid, tids);
         if !self.sideband.is_complete() {
             self.outsiders.extend(tids.iter().flat_map(|&tid| procfs::children(tid)).map(Pid::leader));
         }
-        Ok(threads)
     }
 
-    fn listen_to(&mut self, pid: Pid) -> Result<Vec<(Pid, Tid)>> {
+    fn listen_to(&mut self, pid: Pid) -> Result<Vec<Tid>> {
         // A thread that calls exec takes its leader's number, and so can pass for one that is covered.
         for _ in 0..LISTING_ATTEMPTS {
             self.cover_process(pid)?;
-            if !self.sideband.is_deaf() {
+            if !self.sideband.is_deaf_to(pid) {
                 break;
             }
+            self.sideband.uncover(pid);
         }
         self.ending.insert(pid);
-        Ok(self.living_threads(pid).into_iter().map(|tid| (pid, tid)).collect())
+        Ok(self.living_threads(pid))
     }
 
     /// Opens the side band on each thread that no record says has inherited it, until none turns up.
     fn cover_process(&mut self, pid: Pid) -> Result<()> {
-        let listed = procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
-        self.open_sideband(&listed);
-        let mut covered: FxHashSet<Tid> = listed.into_iter().collect();
+        let mut listed =
+            procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
+        let mut covered: FxHashSet<Tid> = listed.iter().copied().collect();
         for _ in 0..LISTING_ATTEMPTS {
-            let mut listed = procfs::threads(pid).unwrap_or_default();
+            self.cover(pid, &listed);
+            listed = procfs::threads(pid).unwrap_or_default();
             covered.extend(self.sideband.children_so_far());
             listed.retain(|&tid| covered.insert(tid));
             if listed.is_empty() {
                 break;
             }
-            self.sideband.cover_threads(&listed);
         }
         Ok(())
     }
@@ -139,9 +189,9 @@ impl Processes {
         }
     }
 
-    fn open_sideband(&mut self, tids: &[Tid]) {
+    fn cover(&mut self, pid: Pid, tids: &[Tid]) {
         if self.options.has_perf {
-            self.sideband = Sideband::of_threads(tids, self.options.stays_untraced);
+            self.sideband.cover_threads(pid, tids, self.options.stays_untraced);
         }
     }
 
@@ -242,6 +292,12 @@ impl Inferior for Processes {
     fn survey(&mut self, events: &mut Vec<TargetEvent>) {
         let ended = self.ending.extract_if(|&pid| procfs::live_thread(pid).is_none());
         events.extend(ended.map(|pid| TargetEvent::ProcessExited { pid, exit: None }));
+        if let Some(cgroup) = &mut self.cgroup {
+            // A traced process's child is told of by its parent.
+            let is_outside = |pid: &Pid| procfs::tracer_of(pid.leader()) != Some(procfs::own_tid());
+            let newcomers = cgroup.newcomers(true, procfs::has_loaded_program);
+            events.extend(newcomers.into_iter().filter(is_outside).map(TargetEvent::Appeared));
+        }
         let start = self.now();
         if !self.sideband.is_complete() && start >= self.next_search {
             self.search_for_outsiders(events);
@@ -286,15 +342,31 @@ impl Inferior for Processes {
         self.tracer.seize_threads(pid)
     }
 
+    fn join(&mut self, pid: Pid) -> Result<Vec<Tid>> {
+        self.sideband.sweep();
+        if self.options.stays_untraced {
+            return self.listen_to(pid);
+        }
+        let mut tids = Vec::new();
+        while self.tracer.seize_threads(pid)? {
+            tids = self.living_threads(pid);
+            tids.retain(|&tid| self.tracer.hold(tid) || self.tracer.knows(tid));
+        }
+        self.cover_held(pid, &tids);
+        Ok(tids)
+    }
+
+    fn awaits_processes(&self) -> bool {
+        self.cgroup.is_some()
+    }
+
     fn rely_on_tracing(&mut self) {
         self.options.stays_untraced = false;
         self.ending.retain(|&pid| !self.tracer.traces_process(pid));
     }
 
     fn has_loaded_program(&self, pid: Pid) -> bool {
-        // The auxiliary vector is the last thing that the kernel fills in. Where it cannot be read,
-        // waiting would not help.
-        std::fs::read(format!("/proc/{pid}/auxv")).map_or(true, |words| words.iter().any(|&byte| byte != 0))
+        procfs::has_loaded_program(pid)
     }
 
     fn comm(&self, tid: Tid) -> Option<Comm> {

@@ -63,8 +63,10 @@ impl From<SidebandRecord> for TargetEvent {
 
 #[derive(Default)]
 pub struct Sideband {
-    /// Each CPU's ring, and the events that write to it.
-    rings: BTreeMap<u32, (Ring, Vec<PerfEvent>)>,
+    /// Each CPU's ring, and the event that it belongs to.
+    rings: BTreeMap<u32, (Ring, PerfEvent)>,
+    /// The events that write to them, each with the process that it was opened on and its CPU.
+    events: Vec<(Pid, u32, PerfEvent)>,
     complete: bool,
     /// Taken from the rings, and not yet handed out.
     waiting: Vec<(u64, SidebandRecord)>,
@@ -83,28 +85,49 @@ fn attributes() -> Attributes {
 }
 
 impl Sideband {
-    /// Follows these threads and all that descend from them. Unless it is `essential`, it leaves
-    /// out those that would take too many descriptors.
-    pub fn of_threads(tids: &[Tid], essential: bool) -> Self {
-        let descriptors = if essential { crate::sys::descriptor_limit() as usize / 2 } else { MAX_EVENTS };
-        let covered = tids.len().min((descriptors / procfs::present_cpus().len()).max(1));
-        let mut sideband = Self { complete: covered == tids.len(), ..Self::default() };
-        sideband.cover_threads(&tids[..covered]);
-        sideband
+    /// One that follows nothing yet.
+    pub fn new() -> Self {
+        Self { complete: true, ..Self::default() }
     }
 
-    pub fn cover_threads(&mut self, tids: &[Tid]) {
-        let mut attributes = attributes();
+    /// Follows these threads and all that descend from them. Unless it is `essential`, it leaves
+    /// out those that would take too many descriptors.
+    pub fn cover_threads(&mut self, pid: Pid, tids: &[Tid], essential: bool) {
+        let (cpus, mut attributes) = (procfs::present_cpus(), attributes());
+        let descriptors = if essential { crate::sys::descriptor_limit() as usize / 2 } else { MAX_EVENTS };
+        let room = descriptors.max(cpus.len()).saturating_sub(self.events.len()) / cpus.len();
+        self.complete &= tids.len() <= room;
         attributes.set_inherit(1);
         attributes.set_mmap_data(1);
-        for cpu in procfs::present_cpus() {
-            self.add_events(&attributes, tids, cpu);
+        for cpu in cpus {
+            // The ring must outlast any one thread of the target.
+            if !self.rings.contains_key(&cpu) {
+                self.add_ring(PerfEvent::open(&perf::dummy(), 0, cpu as i32), cpu);
+            }
+            let Some((_, owner)) = self.rings.get(&cpu) else { continue };
+            for tid in tids.iter().take(room) {
+                match PerfEvent::open(&attributes, tid.0, cpu as i32)
+                    .and_then(|it| it.redirect_to(owner).map(|()| it))
+                {
+                    Ok(event) => self.events.push((pid, cpu, event)),
+                    Err(errno) => self.complete &= errno == nix::Error::ESRCH,
+                }
+            }
         }
+    }
+
+    pub fn uncover(&mut self, pid: Pid) {
+        self.events.retain(|(its, ..)| *its != pid);
+    }
+
+    /// Closes the events that nothing can write to any more.
+    pub fn sweep(&mut self) {
+        self.events.retain(|(.., event)| !event.has_ended());
     }
 
     /// Follows everything that runs on these CPUs.
     pub fn of_cpus(cpus: &[u32]) -> Self {
-        let mut sideband = Self { complete: true, ..Self::default() };
+        let mut sideband = Self::new();
         for &cpu in cpus {
             sideband.cover_cpu(cpu);
         }
@@ -114,24 +137,14 @@ impl Sideband {
     pub fn cover_cpu(&mut self, cpu: u32) {
         self.drain();
         self.rings.remove(&cpu);
-        self.add_events(&attributes(), &[Tid(-1)], cpu);
+        self.add_ring(PerfEvent::open(&attributes(), -1, cpu as i32), cpu);
     }
 
-    fn add_events(&mut self, attributes: &Attributes, tids: &[Tid], cpu: u32) {
-        for tid in tids {
-            let added =
-                PerfEvent::open(attributes, tid.0, cpu as i32).map(|event| self.add_event(event, cpu));
-            self.complete &= matches!(added, Ok(true) | Err(nix::Error::ESRCH));
-        }
-    }
-
-    /// Tells whether it has a ring to write to.
-    fn add_event(&mut self, event: PerfEvent, cpu: u32) -> bool {
-        if let Some((_, events)) = self.rings.get_mut(&cpu) {
-            return event.redirect_to(&events[0]).map(|()| events.push(event)).is_ok();
-        }
+    fn add_ring(&mut self, event: nix::Result<PerfEvent>, cpu: u32) {
         let size = if procfs::has_capability(procfs::CAP_SYS_ADMIN) { 512 << 10 } else { 128 << 10 };
-        Ring::map(&event, size).map(|ring| self.rings.insert(cpu, (ring, vec![event]))).is_ok()
+        let ring = event.ok().and_then(|event| Some((Ring::map(&event, size).ok()?, event)));
+        self.complete &= ring.is_some();
+        self.rings.extend(ring.map(|ring| (cpu, ring)));
     }
 
     fn drain(&mut self) {
@@ -149,11 +162,11 @@ impl Sideband {
         })
     }
 
-    /// Whether on some CPU every thread that was followed has gone, and left no heir.
-    pub fn is_deaf(&self) -> bool {
+    /// Whether on some CPU every thread of `pid` that was followed has gone, and left no heir.
+    pub fn is_deaf_to(&self, pid: Pid) -> bool {
         let is_heard =
-            |cpu| self.rings.get(cpu).is_some_and(|(_, events)| !events.iter().all(PerfEvent::has_ended));
-        self.complete && !procfs::present_cpus().iter().all(is_heard)
+            |cpu: &u32| self.events.iter().any(|it| (it.0, it.1) == (pid, *cpu) && !it.2.has_ended());
+        self.complete && !self.rings.keys().all(is_heard)
     }
 
     /// Whether nothing had to be left out.

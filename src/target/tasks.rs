@@ -1,6 +1,6 @@
 //! Who there is: processes, threads, CPUs and address spaces, as the inferior's events tell of them.
 
-use super::{AddressSpace, Inferior, Memory, StopReason, TargetEvent, ThreadControl};
+use super::{AddressSpace, Inferior, Memory, Selection, StopReason, TargetEvent, ThreadControl};
 use crate::model::{Addr, AddrRange, Comm, Context, GapKind, Pid, Remark, Result, SpaceId, Tid};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,6 +31,8 @@ pub enum Transition {
         parent: (SpaceId, Tid),
         child: (SpaceId, Tid),
     },
+    /// A process that already runs has come to be watched.
+    Joined(SpaceId),
     SpaceEnded(SpaceId),
     /// It has debug registers to be set, and none of them is set yet.
     ContextStarted(SpaceId, Context),
@@ -226,6 +228,11 @@ impl Tasks {
         self.followed > 0
     }
 
+    /// Whether a process can come that descends from none of these.
+    pub fn awaits_processes(&self) -> bool {
+        self.inferior.awaits_processes()
+    }
+
     pub fn followed_processes(&self) -> Vec<Pid> {
         self.processes.iter().filter(|(_, process)| process.followed).map(|(&pid, _)| pid).collect()
     }
@@ -389,6 +396,10 @@ impl Tasks {
             }
             TargetEvent::Exec { pid, traced: false } if self.inherits => self.await_program(pid),
             TargetEvent::Exec { pid, .. } => self.replace_program(pid, &[pid.leader()]),
+            TargetEvent::Appeared(pid) if self.processes.get(&pid).is_some_and(|it| it.followed) => {
+                Vec::new()
+            }
+            TargetEvent::Appeared(pid) => self.join(pid),
             TargetEvent::ThreadExited(tid) => {
                 self.comms.remove(&tid);
                 self.remove_thread(tid).into_iter().collect()
@@ -506,6 +517,25 @@ impl Tasks {
                 child: (self.processes[&pid].space, child),
             });
         }
+        transitions
+    }
+
+    fn join(&mut self, pid: Pid) -> Vec<Transition> {
+        let cause = "A process joined the cgroup, and ran unwatched until it was armed";
+        let gap = Remark::gap(None, GapKind::Process, cause).about(format!("process {pid}"));
+        let mut transitions = self.remove_process(pid);
+        // It may have only just called exec, so its libraries are not taken for granted.
+        let remarks = match self.inferior.join(pid).and_then(|tids| self.adopt(pid, &tids, true)) {
+            Ok((space, side_effects)) => {
+                self.catch_up_on_loader(space);
+                transitions.push(Transition::Joined(space));
+                let is_loading = self.inherits && !self.space(space).loader().ready;
+                transitions.extend(is_loading.then_some(Transition::AwaitsProgram(pid)));
+                side_effects
+            }
+            Err(error) => Vec::from_iter(Selection::left_out(pid, &error)),
+        };
+        transitions.extend(remarks.into_iter().chain([gap]).map(Transition::Remark));
         transitions
     }
 

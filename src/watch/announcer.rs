@@ -42,7 +42,8 @@ pub struct Announcer {
 impl Announcer {
     /// What to say of the changes in `journal`, now that they are armed.
     pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Announcement> {
-        let (mut events, mut looked_at) = (Vec::new(), FxHashSet::default());
+        let (mut events, mut looked_at, mut armed_at) =
+            (Vec::new(), FxHashSet::default(), FxHashSet::default());
         for (index, entry) in journal.iter().enumerate() {
             let changed = match entry {
                 Entry::Placed(space, watch) => (*space, *watch),
@@ -83,7 +84,16 @@ impl Announcer {
                 let is_move = self.counted.contains(&changed.1)
                     && matches!(entry, Entry::Began { instance, .. } if !Self::has_widened(instance, &journal[..index]));
                 let moved = is_move.then_some(changed.1);
-                events.extend(self.tell(changed, table, tasks).map(|told| Announcement { moved, ..told }));
+                // The workers of a server all have a variable at one address.
+                let is_new = |told: &Announcement| match &told.event {
+                    Event::Armed(placed) => is_move || armed_at.insert((placed.watch, placed.addr)),
+                    _ => true,
+                };
+                events.extend(
+                    self.tell(changed, table, tasks)
+                        .filter(is_new)
+                        .map(|told| Announcement { moved, ..told }),
+                );
             }
         }
         events

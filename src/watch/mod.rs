@@ -3,6 +3,7 @@
 mod announcer;
 mod change;
 mod demand;
+mod map;
 mod population;
 mod request;
 mod table;
@@ -15,6 +16,8 @@ pub use change::{Change, Ending, Entry};
 pub use demand::demand;
 pub use request::{Fixed, Watch};
 pub use table::Table;
-pub use triggers::{CallState, Surroundings, Trigger, call_frame, call_state, follow, in_call, is_lent};
+pub use triggers::{
+    CallState, Return, Surroundings, Trigger, call_frame, call_state, follow, in_call, is_lent,
+};
 pub use variables::Variables;
 pub use watches::Watches;

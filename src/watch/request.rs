@@ -12,6 +12,8 @@ pub struct Watch {
     pub pin: bool,
     /// A reported hit holds its thread, and is handed to the session's caller.
     pub stops: bool,
+    /// Its hits are counted, and are no records.
+    pub is_silent: bool,
     /// A function is stopped in where its parameters can be read.
     pub reads_parameters: bool,
     pub fixed: Option<Fixed>,
@@ -29,7 +31,15 @@ pub struct Fixed {
 
 impl Watch {
     pub fn new(spec: Spec) -> Self {
-        Self { spec, pin: false, stops: false, reads_parameters: false, fixed: None, program: None }
+        Self {
+            spec,
+            pin: false,
+            stops: false,
+            is_silent: false,
+            reads_parameters: false,
+            fixed: None,
+            program: None,
+        }
     }
 
     pub fn lasts_one_call(&self) -> bool {

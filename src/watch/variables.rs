@@ -1,24 +1,82 @@
 //! A script's variables, which its watches' conditions read at each hit.
 
-use crate::model::{Input, Number, Term, WatchId};
+use super::map::Map;
+use crate::model::{Error, Input, Number, Result, Term, WatchId};
 use crate::sizer::{Object, ScriptScope};
+
+/// Marks the names that commands set, which a script's own hide. No script can write it.
+const BUILT_IN: char = ' ';
 
 #[derive(Default)]
 pub struct Variables {
-    /// In the order of their first setting, which is their index in a condition.
+    /// Both in the order of their first setting, which is their index in a condition.
     all: Vec<(String, Object)>,
+    maps: Vec<(String, Map)>,
+}
+
+/// The script's own, or else the built-in one.
+fn position<T>(named: &[(String, T)], name: &str) -> Option<usize> {
+    let own = named.iter().position(|(known, _)| known == name);
+    own.or_else(|| named.iter().position(|(known, _)| known.strip_prefix(BUILT_IN) == Some(name)))
+}
+
+fn replace<T>(named: &mut Vec<(String, T)>, name: &str, value: T) {
+    match named.iter_mut().find(|(known, _)| known == name) {
+        Some((_, old)) => *old = value,
+        None => named.push((name.to_owned(), value)),
+    }
 }
 
 impl Variables {
     pub fn set(&mut self, name: &str, value: Object) {
-        match self.index_of(name) {
-            Some(index) => self.all[index].1 = value,
-            None => self.all.push((name.to_owned(), value)),
+        replace(&mut self.all, name, value);
+    }
+
+    /// Sets `$found`, `$found_count` and the map `$found_at`.
+    pub fn set_found(&mut self, addresses: &[u64]) -> Result<()> {
+        let mut all = Map::default();
+        for (index, &addr) in (0..).zip(addresses) {
+            all.set(Object::integer(index), Object::address(addr))?;
+        }
+        replace(&mut self.maps, &format!("{BUILT_IN}found_at"), all);
+        self.set(&format!("{BUILT_IN}found"), Object::address(addresses.first().copied().unwrap_or(0)));
+        self.set(&format!("{BUILT_IN}found_count"), Object::integer(addresses.len() as i64));
+        Ok(())
+    }
+
+    /// Makes an empty map, unless the script has that name already.
+    pub fn declare_map(&mut self, name: &str) {
+        if self.all.iter().all(|(known, _)| known != name) && !self.has_own_map(name) {
+            self.maps.push((name.to_owned(), Map::default()));
         }
     }
 
+    pub fn has_own_map(&self, name: &str) -> bool {
+        self.maps.iter().any(|(known, _)| known == name)
+    }
+
+    pub fn map(&self, name: &str) -> Option<&Map> {
+        Some(&self.maps[self.index_of_map(name)?].1)
+    }
+
+    fn index_of_map(&self, name: &str) -> Option<usize> {
+        position(&self.maps, name).filter(|_| self.all.iter().all(|(known, _)| known != name))
+    }
+
+    pub fn set_entry(&mut self, name: &str, key: Object, value: Object) -> Result<()> {
+        let index = self.index_of_map(name).ok_or_else(|| {
+            Error::new(format!("`${name}` is no map, and tripline never changes the target's memory"))
+                .with_hint("give the map a name of its own")
+        })?;
+        self.maps[index].1.set(key, value)
+    }
+
+    pub fn read_entry(&self, map: usize, key: u64) -> Option<u64> {
+        self.maps.get(map)?.1.number_at(key)
+    }
+
     fn index_of(&self, name: &str) -> Option<usize> {
-        self.all.iter().position(|(known, _)| known == name)
+        position(&self.all, name)
     }
 
     /// A variable's present value as `number`. `None` if that cannot hold it.
@@ -62,6 +120,14 @@ impl ScriptScope for Names<'_> {
         Some(match value.constant() {
             Some((_, number)) if self.at_each_hit => value.with_value_of(Input::Variable { index, number }),
             _ => value.clone(),
+        })
+    }
+
+    fn entry(&self, name: &str, key: &Object) -> Option<Result<Object>> {
+        let map = self.variables.index_of_map(name)?;
+        Some(match key.constant() {
+            Some(_) if !self.at_each_hit => self.variables.maps[map].1.get(key),
+            _ => key.as_key_of(map),
         })
     }
 

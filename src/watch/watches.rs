@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 #[derive(Default)]
 pub struct Reaction {
     pub remarks: Vec<Remark>,
+    pub returns: Vec<super::Return>,
     /// The session cannot begin.
     pub failure: Option<Error>,
 }
@@ -35,6 +36,11 @@ impl Watches {
 
     pub fn variables(&self) -> &Variables {
         &self.variables
+    }
+
+    /// For its maps and built-in names. A script's own variable goes through [`set_variable`](Self::set_variable).
+    pub fn variables_mut(&mut self) -> &mut Variables {
+        &mut self.variables
     }
 
     pub fn apply(&mut self, change: Change) {
@@ -76,12 +82,13 @@ impl Watches {
         let mut reaction = Reaction::default();
         triggers.reverse();
         while let Some(trigger) = triggers.pop() {
-            let Effects { changes, remarks, then, failure } = trigger.run(&mut self.scene(around));
+            let Effects { changes, remarks, then, returns, failure } = trigger.run(&mut self.scene(around));
             for change in changes {
                 self.apply(change);
             }
             triggers.extend(then.into_iter().rev());
             reaction.remarks.extend(remarks);
+            reaction.returns.extend(returns);
             reaction.failure = reaction.failure.or(failure);
         }
         reaction
@@ -94,7 +101,7 @@ impl Watches {
         around: &mut Surroundings,
     ) -> Result<Vec<Remark>> {
         let (spaces, mut remarks) = (self.table.spaces(), Vec::new());
-        if spaces.is_empty() {
+        if spaces.is_empty() && !around.tasks.awaits_processes() {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
@@ -128,7 +135,7 @@ impl Watches {
                     Err(error) => refusals.push(error),
                 }
             }
-            if refusals.len() == spaces.len() {
+            if refusals.len() == spaces.len().max(1) {
                 return Err(refusals.swap_remove(0));
             }
             remarks.extend(refusals.into_iter().filter_map(|error| self.missed(watch, &error)));

@@ -2,7 +2,7 @@
 
 use crate::front::WatchRequest;
 use crate::model::{Error, ErrorKind, Method};
-use crate::session::{Options, SymbolOptions, Target, Trace, Wide};
+use crate::session::{Filters, Options, SymbolOptions, Target, Trace, Wide};
 use crate::spec::{Expression, Spec, parse_pattern};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
@@ -20,10 +20,7 @@ pub struct WatchOptions {
     trace: Trace,
     wide: Wide,
     condition: Option<Expression>,
-    changed_only: bool,
-    allow: Vec<glob::Pattern>,
-    skip: u64,
-    max_hits: Option<NonZeroU64>,
+    filters: Filters,
     duration: Option<Duration>,
     pin: bool,
     follow_forks: Option<bool>,
@@ -62,25 +59,33 @@ impl WatchOptions {
 
     /// Drops writes that leave the value as it was (`--changed`).
     pub fn changed_only(self, changed_only: bool) -> Self {
-        Self { changed_only, ..self }
+        Self { filters: Filters { changed_only, ..self.filters }, ..self }
     }
 
     /// Drops hits made by functions that match `glob`, such as `state_*` (`--allow`). Each call adds one.
     ///
     /// Fails with [`ErrorKind::Syntax`] if it is not well formed.
     pub fn allow(mut self, glob: &str) -> Result<Self, Error> {
-        self.allow.push(parse_pattern(glob)?);
+        self.filters.allow.push(parse_pattern(glob)?);
+        Ok(self)
+    }
+
+    /// Drops hits with a function that matches `glob` anywhere in their stack (`--allow-caller`). Each call adds one.
+    ///
+    /// Fails with [`ErrorKind::Syntax`] if it is not well formed.
+    pub fn allow_caller(mut self, glob: &str) -> Result<Self, Error> {
+        self.filters.allow_callers.push(parse_pattern(glob)?);
         Ok(self)
     }
 
     /// Drops the first `count` hits (`--skip`).
     pub fn skip(self, count: u64) -> Self {
-        Self { skip: count, ..self }
+        Self { filters: Filters { skip: count, ..self.filters }, ..self }
     }
 
     /// Ends after `count` hits, and lets the target run on (`--max-hits`).
     pub fn max_hits(self, count: NonZeroU64) -> Self {
-        Self { max_hits: Some(count), ..self }
+        Self { filters: Filters { max_hits: Some(count.get()), ..self.filters }, ..self }
     }
 
     /// Ends after this long, and lets the target run on (`--duration`).
@@ -132,10 +137,7 @@ impl WatchOptions {
             wide: self.wide,
             symbols: SymbolOptions { debug_dirs: self.debug_dirs, ..SymbolOptions::default() },
             follow_forks: self.follow_forks.unwrap_or(defaults.follow_forks),
-            changed_only: self.changed_only,
-            allow: self.allow,
-            skip: self.skip,
-            max_hits: self.max_hits.map(NonZeroU64::get),
+            filters: self.filters,
             max_rate: self.max_rate.unwrap_or(defaults.max_rate),
             ..defaults
         };

@@ -59,7 +59,7 @@ impl Failure {
         let in_view = if self.registers.is_some() { &frames[..1] } else { frames };
         let mut answers = in_view.iter().enumerate().map(|(index, frame)| {
             let inspection = thread.inspect(frame);
-            Ok((inspection.print(expr)?, (index, checked(expr, inspection.whereabouts(expr)?)?)))
+            Ok((inspection.print(expr, false)?, (index, checked(expr, inspection.whereabouts(expr)?)?)))
         });
         let first: Result<_> = answers.next().ok_or_else(ended)?;
         let (record, whereabouts) = first.or_else(|error| answers.find(is_final).unwrap_or(Err(error)))?;

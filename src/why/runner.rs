@@ -188,6 +188,7 @@ impl<'a> Runner<'a> {
                 streams: streams.descriptors.clone(),
                 no_aslr: true,
                 tape: Some(self.tape.clone()),
+                user: None,
             },
             ..Options::default()
         };

@@ -6,8 +6,8 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 const ARM64: &str = "aarch64-unknown-linux-gnu";
-const PROGRAMS: [Recipe; 9] =
-    [OBJECTS, FAILURES, WIDE, STORES, STORES_PIE, THREADS, PLACES, OVERFLOW_O0, OVERFLOW_O2];
+const PROGRAMS: [Recipe; 10] =
+    [HUNT, OBJECTS, FAILURES, WIDE, STORES, STORES_PIE, THREADS, PLACES, OVERFLOW_O0, OVERFLOW_O2];
 
 /// Where `tests/setup.sh` keeps what it fetches.
 pub fn cache() -> String {

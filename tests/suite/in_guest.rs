@@ -27,6 +27,54 @@ mod stock {
 
     #[test]
     #[ignore = "runs in a guest"]
+    fn a_cgroups_processes_are_watched_now_and_later() {
+        sh("mkdir /tmp/groups; mount -t cgroup2 none /tmp/groups; mkdir -p /tmp/groups/served/inner");
+        for method in ["bpf", "ptrace"] {
+            let [early, mut late, outside] = [(); 3].map(|()| Live::gated(&[&HUNT.build(), "lines"]));
+            let join =
+                |live: &Live, group| sh(&format!("echo {} >/tmp/groups/{group}/cgroup.procs", live.pid()));
+            join(&early, "served");
+            let arguments =
+                ["watch", "counter", "--json", "--method", method, "--cgroup", "/tmp/groups/served"];
+            let mut watcher = Live::start(tripline(&arguments).args(["--heartbeat", "300ms"]));
+            watcher.until("\"armed\"");
+            let members = [early.pid(), late.pid()];
+            // The cgroup is empty for a while.
+            early.finish();
+            outside.finish();
+            join(&late, "served/inner");
+            while !watcher.until("\"heartbeat\"").contains("\"threads\":2") {}
+            late.send("");
+            watcher.until(&format!("\"pid\":{}", members[1]));
+            watcher.signal(nix::sys::signal::Signal::SIGINT);
+            let ran = watcher.finish();
+            let writers = Vec::from_iter(ran.all("hit").iter().map(|hit| hit["pid"].to_string()));
+            assert_eq!((ran.status, writers), (0, members.to_vec()), "{ran:#?}");
+        }
+        run(&["watch", "counter", "--cgroup", "/tmp"]).refused(&["no cgroup"]);
+    }
+
+    #[test]
+    #[ignore = "runs in a guest"]
+    fn the_example_service_logs_across_a_reload() {
+        let unit = include_str!("../../examples/tripline.service")
+            .replace("/usr/local", "")
+            .replace("/var/log/", "");
+        let command = |key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+        let summary = sh(&format!(
+            "{} & MAINPID=$!
+             until grep -qs armed tripline.jsonl; do sleep 0.1; done
+             mv tripline.jsonl tripline.jsonl.1; {}
+             until [ -e tripline.jsonl ]; do sleep 0.1; done
+             {SET_SWAPPINESS}; kill $MAINPID; wait; tripline report --json tripline.jsonl*",
+            command("ExecStart="),
+            command("ExecReload=")
+        ));
+        assert_has(&summary, &["\"hits\":2,", "\"complete\":true"]);
+    }
+
+    #[test]
+    #[ignore = "runs in a guest"]
     fn a_sysctl_shows_values_task_and_both_stacks() {
         for method in ["bpf", "sample"] {
             let ran = kernel(method, &["vm_swappiness/4"], SET_SWAPPINESS).clean();

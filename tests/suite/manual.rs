@@ -63,8 +63,9 @@ fn the_commands_in_the_documents_give_what_they_show() {
 #[test]
 fn the_readmes_table_of_uses_fails_only_for_want_of_its_programs() {
     let (readme, scratch) = (read("README.md"), Scratch::new());
-    let commands: Vec<&str> =
-        readme.split('`').filter_map(|code| code.strip_prefix("tripline watch ")).collect();
+    // Those for the kernel begin with sudo, and guests run them.
+    let pieces = readme.split(['`', '\n', '#']);
+    let commands: Vec<&str> = pieces.filter_map(|code| code.strip_prefix("tripline watch ")).collect();
     assert!(commands.len() >= 5);
     for command in commands.into_iter().filter(|command| !command.contains("gdb") || has_tools(&["gdb"])) {
         assert_eq!(scratch.sh(&format!("$TRIPLINE watch {command} || echo $?")), "127\n", "{command}");

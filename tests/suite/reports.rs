@@ -52,6 +52,19 @@ fn a_log_with_objects_keeps_its_totals_and_its_notes() {
 }
 
 #[test]
+fn a_log_of_two_runs_with_heartbeats_is_added_up() {
+    let ran = run(&["report", "--json", &fixture("schema-1-appended.jsonl")]).clean();
+    let site = &ran.one("summary")["watches"][0]["sites"][0];
+    assert_eq!((&site["count"], &site["delta"], ran.stderr.as_str()), (&json!(2), &json!(2), ""));
+}
+
+#[test]
+fn a_script_with_maps_and_loops_is_still_understood() {
+    let ran = launch(tripline(&["session"]), &[&fixture("schema-1-maps.trip")], &[&HUNT.build(), "calls"]);
+    assert_eq!((ran.status, &ran.one("echo")["text"]), (52, &json!("52, found 1")), "{ran:#?}");
+}
+
+#[test]
 fn a_log_of_the_kernel_keeps_its_totals() {
     let path = fixture("schema-1-kernel.jsonl");
     let summary = parse_records(&std::fs::read_to_string(&path).unwrap()).pop().unwrap();
@@ -81,13 +94,19 @@ fn real_output_fits_the_schema_with_no_field_left_out() {
         ),
         why(&["unset"], &[&FAILURES.build()]),
         session("auto", "catch crash; run; up", &[&FAILURES.build(), "crash"]),
+        launch(
+            tripline(&["session", "--timestamps", "--heartbeat", "50ms"]),
+            &["-e", "find 0x5eec2e7; hexdump secret; printf \"a\"; break half returns; run; continue 200ms"],
+            &[&HUNT.build(), "calls"],
+        ),
         run(&["doctor", "--json"]),
         run(&["report", "--json", &fixture("schema-1-gaps.jsonl")]),
     ];
     let mut lines: String =
         runs.iter().flat_map(|ran| &ran.records).map(|record| format!("{record}\n")).collect();
     lines.extend(
-        ["schema-1.jsonl", "schema-1-kernel.jsonl"].map(|it| std::fs::read_to_string(fixture(it)).unwrap()),
+        ["schema-1.jsonl", "schema-1-kernel.jsonl", "schema-1-appended.jsonl"]
+            .map(|it| std::fs::read_to_string(fixture(it)).unwrap()),
     );
     lines.extend(["moved", "scan"].map(|kind| log_with_gaps().replace("\"thread\"", &format!("\"{kind}\""))));
     if !has_feature("python3-jsonschema", "/usr/bin/python3 -c 'import jsonschema'") {

@@ -32,7 +32,20 @@ pub fn accessor(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instru
         .or_else(|| (start.max(pc.saturating_sub(96))..pc).find_map(ending_at_pc));
     let in_progress = from(pc).next().filter(is_repeated);
     let falls_through = |decoded: &Decoded| decoded.flow_control() == FlowControl::Next;
-    in_progress.into_iter().chain(before.filter(falls_through)).map(|decoded| describe(&decoded)).collect()
+    let described = |decoded: Decoded| {
+        let first = if aligned { start } else { start.max(pc.saturating_sub(96)) };
+        let addend = || {
+            exchanged_addend(
+                &from(first)
+                    .find(|it| it.next_ip() >= decoded.ip())
+                    .filter(|it| it.next_ip() == decoded.ip())?,
+                &decoded,
+            )
+        };
+        let instruction = describe(&decoded);
+        Instruction { adds: instruction.adds.or_else(addend), ..instruction }
+    };
+    in_progress.into_iter().chain(before.filter(falls_through)).map(described).collect()
 }
 
 /// The instruction at `pc`, in `code` that lies at `start`.
@@ -129,7 +142,32 @@ fn describe(decoded: &Decoded) -> Instruction {
         is_masked: !decoded.is_string_instruction()
             && info.used_memory().iter().any(|memory| memory.access() == OpAccess::CondWrite),
         swaps_if_equal: decoded.mnemonic() == Mnemonic::Cmpxchg,
+        adds: addend(decoded).filter(|_| decoded.op0_kind() == OpKind::Memory),
     }
+}
+
+/// The constant that is its second operand, as wide as the first and with its sign.
+fn constant(decoded: &Decoded, bytes: usize) -> Option<i64> {
+    let spare = 64usize.checked_sub(8 * bytes).filter(|&spare| spare < 64)?;
+    Some((decoded.try_immediate(1).ok()? << spare) as i64 >> spare)
+}
+
+fn addend(decoded: &Decoded) -> Option<i64> {
+    match decoded.mnemonic() {
+        Mnemonic::Inc => Some(1),
+        Mnemonic::Dec => Some(-1),
+        Mnemonic::Add => constant(decoded, decoded.memory_size().size()),
+        Mnemonic::Sub => constant(decoded, decoded.memory_size().size()).map(i64::wrapping_neg),
+        _ => None,
+    }
+}
+
+/// `xadd` leaves the old value in the register that had its addend, which `before` may have set.
+fn exchanged_addend(before: &Decoded, xadd: &Decoded) -> Option<i64> {
+    let sets_it = xadd.mnemonic() == Mnemonic::Xadd
+        && before.mnemonic() == Mnemonic::Mov
+        && before.op0_register() == xadd.op1_register();
+    sets_it.then(|| constant(before, xadd.memory_size().size()))?
 }
 
 fn text(decoded: &Decoded) -> String {

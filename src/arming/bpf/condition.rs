@@ -29,7 +29,7 @@ impl Translator<'_> {
         match term {
             Term::Const(value) => _ = self.asm.constant(R0, *value),
             Term::Input(input) => self.input(*input),
-            Term::Choice(_) => _ = self.asm.jump(self.unknown),
+            Term::Choice(_) | Term::Entry { .. } => _ = self.asm.jump(self.unknown),
             Term::Load { addr, field } => self.load(addr, *field, depth),
             Term::Watched { moment: Moment::Old, offset, field } => {
                 self.field(record::HAS_OLD, record::OLD, *offset, *field)
@@ -90,6 +90,7 @@ impl Translator<'_> {
             Input::Current => record::CURRENT,
             Input::CommWord(half) => record::COMM + usize::from(half),
             Input::Register(number) => record::REGISTERS + arch::kernel_word(Some(number as u8)),
+            Input::AtHit(register) => record::REGISTERS + arch::kernel_word(register),
             _ => record::THREAD,
         };
         self.asm.load(R0, RECORD, word(index));

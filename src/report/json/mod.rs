@@ -4,6 +4,7 @@ mod object;
 mod summary;
 
 use super::stacks::StackCache;
+use super::wall_time;
 use crate::model::{
     AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, HeapObject, Hit, Mode, Move, Origin,
     Placed, Record, Stack, Summary, Symbol, Task, ThreadRow, Value, Verdict, WatchRow,
@@ -161,6 +162,7 @@ fn write_change(change: &Change, out: &mut Vec<u8>) {
     object.any("watch", &change.place.watch);
     object.any("spec", &change.place.spec);
     object.any("time_ns", &change.time_ns);
+    change.wall_time.inspect(|&time| object.any("time", &wall_time(time)));
     object.address("addr", Some(change.addr.get()));
     write_part((change.part(), change.part_addr()), change.written, &mut object);
     object.value("old", change.old_value());
@@ -196,9 +198,10 @@ impl JsonWriter {
         let json = match event {
             Event::Hit(hit) => return self.write_hit(hit, out),
             Event::Change(change) => return write_change(change, out),
-            Event::Start { method, pid, traced } => {
-                json!({"type": "start", "schema": SCHEMA, "method": method.name(), "pid": pid, "traced": traced})
-            }
+            Event::Start { method, pid, pids, cgroup, traced, time } => json!({
+                "type": "start", "schema": SCHEMA, "method": method.name(), "pid": pid, "traced": traced, "pids": pids,
+                "cgroup": cgroup.as_ref().map(|path| path.to_string_lossy()), "time": wall_time(*time),
+            }),
             Event::Armed(placed) => placed_json("armed", placed),
             Event::Pending { watch, reason } => json!({"type": "pending", "watch": watch, "reason": reason}),
             Event::Disarmed { watch, reason } => {
@@ -220,6 +223,20 @@ impl JsonWriter {
             Record::Error(error) => problem_json("error", error),
             Record::Note(message) => json!({"type": "note", "message": message}),
             Record::Echo(text) => json!({"type": "echo", "text": text}),
+            Record::Printed { text, .. } => match text.strip_suffix('\n') {
+                Some(line) => json!({"type": "echo", "text": line}),
+                None => json!({"type": "echo", "text": text, "unfinished": true}),
+            },
+            Record::Memory { expr, addr, bytes } => {
+                let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+                json!({"type": "memory", "expr": expr, "addr": hex(addr), "len": bytes.len(), "bytes": digits})
+            }
+            Record::Found { addr, symbol, part } => {
+                json!({"type": "found", "addr": hex(addr), "symbol": symbol, "part": part})
+            }
+            Record::Heartbeat { time, time_ns, totals } => {
+                summary::heartbeat_json(wall_time(*time), *time_ns, totals)
+            }
             Record::Value { expr, value, .. } => {
                 json!({"type": "value", "expr": expr, "value": value_json(value)})
             }
@@ -265,6 +282,7 @@ impl JsonWriter {
         object.any("watch", &hit.place.watch);
         object.any("spec", &hit.place.spec);
         object.any("time_ns", &hit.time_ns);
+        hit.wall_time.inspect(|&time| object.any("time", &wall_time(time)));
         object.any("pid", &hit.pid);
         object.any("tid", &hit.tid);
         object.any("comm", &*hit.comm);
@@ -285,6 +303,9 @@ impl JsonWriter {
         object.raw("stack", self.stacks.get(&hit.stack, || text_of(&stack_json(&hit.stack))));
         if hit.stack.truncated {
             object.any("stack_truncated", &true);
+        }
+        if let Some(result) = &hit.result {
+            object.value("retval", Value::clone(result));
         }
         if let Some(note) = &hit.note {
             object.any("note", &**note);

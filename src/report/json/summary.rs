@@ -32,7 +32,7 @@ fn write_list<W: Write, T>(
 }
 
 fn write_site(site: &Site, texts: &mut FrameTexts, out: &mut impl Write) -> io::Result<()> {
-    begin_object(&json!({"count": site.count}), out)?;
+    begin_object(&json!({"count": site.count, "threads": site.threads, "delta": site.delta}), out)?;
     write_list("stack", site.stack.frames.iter(), out, |frame, out| {
         out.write_all(texts.entry(frame).or_insert_with(|| text_of(&frame_json(frame))).as_bytes())
     })?;
@@ -58,6 +58,16 @@ fn write_watch(watch: &WatchSummary, texts: &mut FrameTexts, out: &mut impl Writ
         write!(out, ",\"other_parts\":{}", watch.other_parts)?;
     }
     write!(out, ",\"other_sites\":{}}}", watch.other_sites)
+}
+
+pub fn heartbeat_json(time: String, time_ns: u64, totals: &Summary) -> Json {
+    let watch = |it: &WatchSummary| json!({"watch": it.watch, "spec": it.spec, "hits": it.hits, "filtered": it.filtered, "lost": it.lost});
+    json!({
+        "type": "heartbeat", "time": time, "time_ns": time_ns, "hits": totals.hits, "lost": totals.lost,
+        "complete": totals.complete, "changes": totals.changes, "threads": totals.threads,
+        "gaps": totals.gaps.iter().map(gap_json).collect::<Json>(),
+        "watches": totals.watches.iter().map(watch).collect::<Json>(),
+    })
 }
 
 /// Writes the record without the end of its line.

@@ -78,7 +78,7 @@ impl History {
     pub fn take_hit(&mut self, line: &Line, time_ns: u64, stack: &Arc<Stack>) {
         self.logged_hits += 1;
         self.totals.hits = self.totals.hits.saturating_add(1);
-        if !self.sites.count(stack) {
+        if !self.sites.count(stack, line.tid as i32, line.delta()) {
             self.totals.other_sites = self.totals.other_sites.saturating_add(1);
         }
         self.plot(line, time_ns, Column { hits: 1, ..Column::default() }, Some(stack));
@@ -122,6 +122,13 @@ impl History {
         }
         self.totals = totals;
         self.sites = SiteCounts::default();
+    }
+
+    /// A heartbeat has counts and no stacks. They stand if the log ends without a summary.
+    pub fn take_counts(&mut self, line: &Line) {
+        let totals = &mut self.totals;
+        (totals.hits, totals.lost) = (totals.hits.max(line.hits), totals.lost.max(line.lost));
+        totals.filtered = line.filtered;
     }
 
     pub fn finish(&mut self) {

@@ -81,6 +81,8 @@ pub struct Line<'a> {
     /// A count in a summary, and a list in the answer to `threads`.
     #[serde(borrow)]
     pub threads: Option<&'a RawValue>,
+    #[serde(borrow)]
+    delta: Option<&'a RawValue>,
     pub complete: bool,
     gaps: Vec<LoggedGap>,
     pub blind_spots: Vec<String>,
@@ -104,6 +106,17 @@ impl<'a> Line<'a> {
         let whole = parse_address(&self.written_addr).map(|addr| (addr, self.written_len));
         let (addr, len) = whole.or_else(|| Some((parse_address(&self.part_addr)?, shown)))?;
         Some((addr.checked_sub(parse_address(self.addr.as_ref()?)?)?, len))
+    }
+
+    /// For a summary or a site.
+    pub fn thread_count(&self) -> Option<u64> {
+        self.threads?.get().parse().ok()
+    }
+
+    /// For a site, its net change; for a hit on an integer, its own.
+    pub fn delta(&self) -> Option<i128> {
+        let number = |value: Option<&RawValue>| value?.get().parse::<i128>().ok();
+        number(self.delta).or_else(|| number(self.new)?.checked_sub(number(self.old)?))
     }
 
     pub fn addr(&self) -> Addr {

@@ -4,6 +4,7 @@ mod history;
 mod line;
 mod offsets;
 mod reading;
+mod runs;
 mod timeline;
 
 pub use history::{Happening, History, Moment};
@@ -14,7 +15,7 @@ pub use timeline::{Extent, Scale, Series, Timeline};
 
 use super::coverage::LogFlaw;
 use super::json::SCHEMA;
-use crate::model::{Error, Record, Result, Site, Stack, Summary, WatchSummary, plural};
+use crate::model::{Error, Gap, Record, Result, Site, Stack, Summary, WatchSummary, plural};
 use line::LoggedStacks;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -45,6 +46,8 @@ pub struct Log {
     lost: u64,
     changes: u64,
     time_ns: u64,
+    /// By its last heartbeat, until its summary comes.
+    gaps_so_far: Vec<Gap>,
 }
 
 /// The lines that held no record.
@@ -157,7 +160,7 @@ impl Log {
 
     fn history(&mut self, line: &Line) -> &mut History {
         let watch = line.watch.unwrap_or(0);
-        let history = self.histories.entry((self.runs, watch)).or_default();
+        let history = self.histories.entry((self.runs.max(1), watch)).or_default();
         if history.totals.spec.is_empty() {
             (history.totals.watch, history.totals.spec) = (watch, line.spec.to_string());
         }
@@ -165,6 +168,10 @@ impl Log {
     }
 
     fn take(&mut self, line: &Line, stack: &Arc<Stack>) {
+        // A log that was rotated begins in the middle of a run.
+        if self.runs == 0 && ["hit", "change", "heartbeat", "summary"].contains(&&*line.kind) {
+            self.runs = 1;
+        }
         self.time_ns = line.time_ns.unwrap_or(self.time_ns);
         let time_ns = self.time_ns;
         match &*line.kind {
@@ -196,6 +203,11 @@ impl Log {
                     line.signal,
                     at.unwrap_or_default().trim_end()
                 ));
+            }
+            "heartbeat" => {
+                (self.lost, self.changes) = (self.lost.max(line.lost), self.changes.max(line.changes));
+                self.gaps_so_far = line.gaps();
+                line.watches.iter().for_each(|watch| self.history(watch).take_counts(watch));
             }
             "summary" => self.take_summary(line),
             _ => {}
@@ -231,7 +243,8 @@ impl Log {
         self.changes = self.changes.max(summary.changes);
         let gaps = summary.gaps();
         self.summary.complete &= summary.complete && gaps.is_empty();
-        let threads = summary.threads.and_then(|count| count.get().parse::<u64>().ok());
+        let threads = summary.thread_count();
+        self.gaps_so_far.clear();
         self.summary.threads = threads.into_iter().chain(self.summary.threads).reduce(u64::saturating_add);
         for sentence in &summary.blind_spots {
             self.add_blind_spot(sentence);
@@ -241,7 +254,12 @@ impl Log {
             let sites = line
                 .sites
                 .iter()
-                .map(|site| Site { count: site.count, stack: self.stacks.of(site) })
+                .map(|site| Site {
+                    count: site.count,
+                    stack: self.stacks.of(site),
+                    threads: site.thread_count(),
+                    delta: site.delta(),
+                })
                 .collect();
             let (watch, spec) = (line.watch.unwrap_or(0), line.spec.to_string());
             let dismissed = line.dismissed.clone().into_iter().collect();
@@ -257,6 +275,7 @@ impl Log {
                 other_sites,
                 parts,
                 other_parts,
+                is_silent: false,
             };
             self.history(line).take_totals(totals, &gaps);
         }
@@ -264,6 +283,7 @@ impl Log {
     }
 
     fn end_run(&mut self) {
+        self.summary.gaps.append(&mut self.gaps_so_far);
         self.summary.lost = self.summary.lost.saturating_add(std::mem::take(&mut self.lost));
         self.summary.changes = self.summary.changes.saturating_add(std::mem::take(&mut self.changes));
     }
@@ -273,7 +293,7 @@ impl Log {
         for history in self.histories.values_mut() {
             history.finish();
             self.summary.hits = self.summary.hits.saturating_add(history.totals.hits);
-            self.summary.watches.push(history.totals.clone());
+            runs::add(&mut self.summary.watches, &history.totals);
         }
         self.summary.counted_only =
             self.summary.hits > 0 && self.summary.watches.iter().all(|watch| watch.sites.is_empty());

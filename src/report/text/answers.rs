@@ -2,7 +2,7 @@
 
 use super::Style;
 use super::place::describe;
-use crate::model::{Placed, SizeSource, Symbol, ThreadRow, Value, WatchRow, plural, printable};
+use crate::model::{Addr, Placed, SizeSource, Symbol, ThreadRow, Value, WatchRow, plural, printable};
 
 pub fn resolved(placed: &Placed, style: Style) -> String {
     let slots = placed.slots.iter().filter(|_| placed.fits());
@@ -32,13 +32,23 @@ pub fn bytes_after_text(bytes: &[(u64, u8)]) -> String {
         bytes.iter().take(MOST).map(|(index, byte)| format!("[{index}] = {byte:#04x}")).collect();
     match bytes.len() {
         0 => String::new(),
-        ..=MOST => format!("    after its first zero: {}\n", shown.join(", ")),
+        1..=MOST => format!("    after its first zero: {}\n", shown.join(", ")),
         all => format!(
             "    after its first zero: {}, and {} more that `hexdump` shows\n",
             shown.join(", "),
             all - MOST
         ),
     }
+}
+
+pub fn hexdump(addr: Addr, bytes: &[u8]) -> String {
+    let row = |(offset, row): (u64, &[u8])| {
+        let digits: Vec<String> = row.iter().map(|byte| format!("{byte:02x}")).collect();
+        let letters: String =
+            row.iter().map(|&it| if matches!(it, b' '..=b'~') { it.into() } else { '.' }).collect();
+        format!("{:#x}  {:47}  |{letters}|\n", addr + offset, digits.join(" "))
+    };
+    (0..).step_by(16).zip(bytes.chunks(16)).map(row).collect()
 }
 
 pub fn watch_row(row: &WatchRow) -> String {

@@ -3,6 +3,7 @@
 mod answers;
 mod chain;
 mod diagnostic;
+mod folding;
 mod parts;
 mod place;
 mod stack;
@@ -13,11 +14,15 @@ pub use style::Style;
 pub use summary::live_table;
 
 use super::stacks::StackCache;
+use super::wall_time;
 use crate::model::{
-    Access, Backend, Change, Crash, Event, HeapObject, Hit, Record, Task, ValueSource, plural, printable,
+    Access, Backend, Change, Crash, Event, HeapObject, Hit, Record, Task, Value, ValueSource, plural,
+    printable,
 };
+use folding::{Fold, Folding, Showing};
 use place::{describe, describe_move, reach, transition};
-use stack::render_stack;
+use stack::{render_stack, stack_in_short};
+use std::time::SystemTime;
 
 const INDENT: &str = "    ";
 const NO_INSTRUCTION: &str =
@@ -33,10 +38,13 @@ pub struct TextWriter {
     /// The watches whose place has been described in full.
     described: Vec<u32>,
     follows_hit: bool,
+    /// `printf` has left a line open.
+    is_in_line: bool,
+    folding: Option<Folding>,
 }
 
-fn offset(time_ns: u64) -> String {
-    format!("+{:.3}s", time_ns as f64 / 1e9)
+fn when(time_ns: u64, on_wall: Option<SystemTime>) -> String {
+    on_wall.map_or_else(|| format!("+{:.3}s", time_ns as f64 / 1e9), wall_time)
 }
 
 impl TextWriter {
@@ -44,9 +52,53 @@ impl TextWriter {
         Self { style, ..Self::default() }
     }
 
+    /// One for a terminal, which folds repeats.
+    pub fn folding(style: Style) -> Self {
+        Self { folding: Some(Folding::new()), ..Self::new(style) }
+    }
+
     pub fn write(&mut self, record: &Record, out: &mut Vec<u8>) {
+        let text = self.text_of(record);
+        if !text.is_empty() || matches!(record, Record::Ready) {
+            self.write_folds(out);
+            let is_printed = matches!(record, Record::Printed { .. });
+            out.extend((self.is_in_line && !is_printed).then_some(b'\n'));
+            self.is_in_line = is_printed && !text.ends_with('\n');
+            self.follows_hit = matches!(record, Record::Event(Event::Hit(_)));
+        }
+        out.extend_from_slice(text.as_bytes());
+    }
+
+    /// For when some time has passed.
+    pub fn write_due(&mut self, out: &mut Vec<u8>) {
+        if self.folding.as_mut().is_some_and(Folding::is_due) {
+            self.write_folds(out);
+        }
+    }
+
+    fn write_folds(&mut self, out: &mut Vec<u8>) {
+        for Fold { count, stack, last } in self.folding.as_mut().map(Folding::take_folds).unwrap_or_default()
+        {
+            let from = match stack {
+                Some(number) => format!("stack {number}"),
+                None => format!(
+                    "further stacks in {}",
+                    last.stack.frames.first().map(|it| it.name()).unwrap_or_default()
+                ),
+            };
+            let (more, what) = (plural(count, "more hit"), self.what(&last));
+            let line = format!(
+                "{}  {what}\n",
+                self.style.faint(&format!("{more} from {from}, up to #{}", last.number))
+            );
+            out.extend(std::mem::take(&mut self.is_in_line).then_some(b'\n'));
+            out.extend_from_slice(line.as_bytes());
+        }
+    }
+
+    fn text_of(&mut self, record: &Record) -> String {
         let style = self.style;
-        let text = match record {
+        match record {
             Record::Event(event) => self.event(event),
             Record::Resolved(placed) => answers::resolved(placed, style),
             Record::Symbol(symbol) => answers::symbol(symbol, style),
@@ -55,6 +107,15 @@ impl TextWriter {
             Record::Echo(text) => text.split('\n').map(|line| format!("{}\n", printable(line))).collect(),
             Record::Value { expr, value, text, after_text } => {
                 answers::value(expr, value, text.as_ref(), style) + &answers::bytes_after_text(after_text)
+            }
+            Record::Printed { shown, .. } => shown.clone(),
+            Record::Memory { addr, bytes, .. } => answers::hexdump(*addr, bytes),
+            Record::Found { addr, part, .. } => format!(
+                "{}\n",
+                format!("{addr:#x}  {}", printable(part.as_deref().unwrap_or_default())).trim_end()
+            ),
+            Record::Heartbeat { time, totals, .. } => {
+                format!("{} so far: {}", wall_time(*time), summary::totals_line(totals, style))
             }
             Record::Watches(rows) if rows.is_empty() => "no watches\n".into(),
             Record::Watches(rows) => rows.iter().map(answers::watch_row).collect(),
@@ -74,17 +135,22 @@ impl TextWriter {
                 diagnostic::render(&format!("{}  {name:15}", style.bad("no")), error, style)
             }
             Record::Done { .. } | Record::Ready | Record::Progress(_) => String::new(),
-        };
-        self.follows_hit = matches!(record, Record::Event(Event::Hit(_)));
-        out.extend_from_slice(text.as_bytes());
+        }
     }
 
     fn event(&mut self, event: &Event) -> String {
         let (style, gap) = (self.style, if self.follows_hit { "\n" } else { "" });
         match event {
-            Event::Start { method, pid, .. } => {
-                self.pid = *pid;
-                let target = pid.map_or("the kernel".into(), |pid| format!("process {pid}"));
+            Event::Start { method, pid, pids, cgroup, .. } => {
+                self.pid = pid.or(cgroup.as_ref().map(|_| 0));
+                let target = match (cgroup, pid) {
+                    (Some(path), _) => {
+                        format!("the cgroup {}, with {} in it now", path.display(), pids.len())
+                    }
+                    (_, Some(pid)) if pids.len() > 1 => format!("process {pid} and {} more", pids.len() - 1),
+                    (_, Some(pid)) => format!("process {pid}"),
+                    (_, None) => "the kernel".into(),
+                };
                 style.faint(&format!("tripline: watching {target}, method {}", method.name())) + "\n"
             }
             Event::Armed(placed) if self.described.contains(&placed.watch) => {
@@ -118,7 +184,13 @@ impl TextWriter {
             }
             Event::Hit(hit) => {
                 self.hits += 1;
-                self.hit(hit, &format!("#{}", self.hits))
+                let heading = format!("#{}", hit.number);
+                match self.folding.as_mut().map(|folding| folding.take(hit)) {
+                    None => self.hit(hit, &heading, None),
+                    Some(Showing::Whole(number)) => self.hit(hit, &heading, Some(number)),
+                    Some(Showing::Short(number)) => self.short_hit(hit, &heading, number),
+                    Some(Showing::Folded) => String::new(),
+                }
             }
             Event::Change(change) => self.change(change),
             Event::Lost { watch, count } => {
@@ -127,7 +199,9 @@ impl TextWriter {
             }
             Event::Warning(warning) => diagnostic::render(&style.doubtful("warning:"), warning, style),
             // A lone hit has just been shown with its stack.
-            Event::Summary(totals) => summary::render(totals, self.hits != 1 || totals.hits != 1, style),
+            Event::Summary(totals) => {
+                summary::render(totals, self.hits != 1 || totals.hits != 1, self.folding.as_ref(), style)
+            }
         }
     }
 
@@ -141,7 +215,7 @@ impl TextWriter {
             "\n{}  {}   {}\n{INDENT}{why}\n",
             style.doubtful("change"),
             transition(label, layout, &change.old, &change.new, style),
-            style.faint(&format!("by {}", offset(change.time_ns))),
+            style.faint(&format!("by {}", when(change.time_ns, change.wall_time))),
         );
         if let Some(written) = change.written {
             let reach = printable(&reach(&change.place, change.addr, written)).into_owned();
@@ -150,7 +224,7 @@ impl TextWriter {
         text
     }
 
-    fn hit(&mut self, hit: &Hit, heading: &str) -> String {
+    fn what(&self, hit: &Hit) -> String {
         let (style, place) = (self.style, &*hit.place);
         let is_address = place.label.starts_with(|c: char| c.is_ascii_digit());
         let (label, layout) = hit.shown();
@@ -158,14 +232,31 @@ impl TextWriter {
             Some(symbol) if is_address && !place.shows_parts() => &format!("{symbol} ({label})"),
             _ => label,
         };
-        let what = match hit.access {
+        match hit.access {
+            Access::Execute if let Some(result) = hit.result.as_deref() => {
+                let value = Some(result).filter(|it| **it != Value::Unknown).map(|it| format!(" {it}"));
+                format!("{} returned{}", style.strong(label), style.value(&value.unwrap_or_default()))
+            }
             Access::Execute => format!("{} reached", style.strong(label)),
             Access::Read => {
                 format!("{}: read {}", style.strong(label), style.value(&hit.new_value().to_string()))
             }
             _ => transition(label, layout, &hit.old, &hit.new, style),
-        };
-        let mut text = format!("\n{}  {what}   {}\n", style.strong(heading), style.faint(&self.who(hit)));
+        }
+    }
+
+    /// For a stack that has been shown as `number`.
+    fn short_hit(&self, hit: &Hit, heading: &str, number: usize) -> String {
+        let doubt = if hit.undecided { "  (undecided)" } else { "" };
+        let rest = format!("{}  stack {number}: {}{doubt}", self.who(hit), stack_in_short(&hit.stack, 1));
+        format!("{}  {}   {}\n", self.style.strong(heading), self.what(hit), self.style.faint(&rest))
+    }
+
+    /// Its stack is known by `number` from now on.
+    fn hit(&mut self, hit: &Hit, heading: &str, number: Option<usize>) -> String {
+        let (style, place) = (self.style, &*hit.place);
+        let who = self.who(hit) + &number.map(|number| format!("  stack {number}")).unwrap_or_default();
+        let mut text = format!("\n{}  {}   {}\n", style.strong(heading), self.what(hit), style.faint(&who));
         if let Some(Task { uid, ppid, parent, cgroup }) = hit.task() {
             let cgroup = cgroup.as_ref().map(|path| format!(", cgroup {path}")).unwrap_or_default();
             text += &format!(
@@ -218,7 +309,7 @@ impl TextWriter {
             Some(_) if hit.in_kernel => ", in a system call",
             Some(_) => "",
         };
-        format!("{task} \"{comm}\"{mode}  {}", offset(hit.time_ns))
+        format!("{task} \"{comm}\"{mode}  {}", when(hit.time_ns, hit.wall_time))
     }
 
     fn crash(&mut self, crash: &Crash) -> String {
@@ -240,7 +331,7 @@ impl TextWriter {
             [] => "\nNo write was reported before it.\n",
             _ => "\nThe last writes before it, oldest first:\n",
         };
-        text.extend(last_writes.iter().map(|hit| self.hit(hit, &format!("watch {}", hit.place.watch))));
+        text.extend(last_writes.iter().map(|hit| self.hit(hit, &format!("watch {}", hit.place.watch), None)));
         text
     }
 }

@@ -43,3 +43,10 @@ pub fn render_frame(stack: &Stack, number: usize, style: Style) -> String {
     let whole = render_stack(stack, "", style);
     format!("frame {number}: {}\n", whole.lines().nth(number).unwrap_or_default())
 }
+
+/// Its first few frames in one line, with the line of the first. It is not yet safe for a terminal.
+pub fn stack_in_short(stack: &Stack, frames: usize) -> String {
+    let Some(first) = stack.frames.first() else { return "(no stack)".into() };
+    let callers = stack.frames.iter().take(frames).skip(1).map(|frame| format!(" < {}", frame.name()));
+    format!("{} {}", first.name(), first.location()).trim_end().to_owned() + &callers.collect::<String>()
+}

@@ -1,13 +1,14 @@
 //! The closing summary, and its live form: who accessed each watch, how often, and what was missed.
 
 use super::Style;
+use super::folding::Folding;
 use super::parts::part_rows;
-use super::stack::render_stack;
+use super::stack::{render_stack, stack_in_short};
 use crate::model::{Site, Summary, WatchSummary, plural, printable};
 use crate::report::coverage::{
     SharedGap, count_gaps, count_gaps_of, distinct_gaps, is_loss_known, other_blind_spots, why_incomplete,
 };
-use crate::report::stacks::{by_accessor, places_past_limit};
+use crate::report::stacks::{Accessor, by_accessor, places_past_limit};
 
 /// The text shows this many stacks for each watch; JSON has them all.
 const MAX_SITES: usize = 20;
@@ -21,15 +22,60 @@ fn watch_heading(watch: &WatchSummary, gaps: &[SharedGap], counted_only: bool, s
     format!("watch {}: {}  {}\n", watch.watch, style.strong(&watch.spec), counts.join(", "))
 }
 
-fn site_rows(watch: &WatchSummary, style: Style) -> String {
+/// Such as "net +3, in 2 threads". What says nothing is left out.
+fn effect(site: &Site) -> Option<String> {
+    let delta = site.delta.filter(|&delta| delta != 0).map(|delta| format!("net {delta:+}"));
+    let threads = site.threads.filter(|&threads| threads > 1).map(|threads| format!("in {threads} threads"));
+    delta.into_iter().chain(threads).reduce(|a, b| a + ", " + &b)
+}
+
+fn short_row(site: &Site, folding: &Folding, style: Style) -> String {
+    let number = folding.number_of(&site.stack).map(|number| format!("stack {number}: ")).unwrap_or_default();
+    let (count, effect) =
+        (style.strong(&format!("{:>10}", site.count)), effect(site).map(|it| format!("  ({it})")));
+    format!(
+        "{count}  {number}{}{}\n",
+        style.function(&stack_in_short(&site.stack, 4)),
+        effect.unwrap_or_default()
+    )
+}
+
+/// The end of a terminal is what is seen, so the writers that are likeliest to be at fault come there once more.
+fn rarest_rows(summary: &Summary, folding: &Folding, style: Style) -> String {
+    const RAREST: usize = 5;
+    let watches = summary.watches.iter().filter(|watch| !watch.is_silent);
+    let mut accessors: Vec<_> = watches
+        .flat_map(|it| by_accessor(&it.sites).into_iter().map(|accessor| (accessor, it.watch)))
+        .collect();
+    let (busiest, stacks) = accessors
+        .iter()
+        .fold((0, 0), |(most, stacks), (it, _)| (it.count.max(most), stacks + it.sites.len()));
+    accessors.retain(|(accessor, _)| accessor.count <= busiest / 10 && stacks > 3);
+    accessors.sort_by_key(|(accessor, _)| accessor.count);
+    let row = |(accessor, watch): &(Accessor, u32)| {
+        let site = Site { count: accessor.count, threads: None, delta: None, ..accessor.sites[0].clone() };
+        format!("{}  (watch {watch})\n", short_row(&site, folding, style).trim_end())
+    };
+    let rows: String = accessors.iter().take(RAREST).map(row).collect();
+    if rows.is_empty() { rows } else { format!("{}\n{rows}\n", style.strong("rarest:")) }
+}
+
+fn site_rows(watch: &WatchSummary, folding: Option<&Folding>, style: Style) -> String {
     let mut text = String::new();
     let (busiest, others) = watch.sites.split_at(watch.sites.len().min(MAX_SITES));
-    for Site { count, stack } in busiest {
+    for site @ Site { count, stack, .. } in busiest {
+        if let Some(folding) = folding.filter(|folding| folding.number_of(stack).is_some()) {
+            text += &short_row(site, folding, style);
+            continue;
+        }
         let frames = render_stack(stack, &" ".repeat(12), style);
         text += &format!(
             "{}  {}",
             style.strong(&format!("{count:>10}")),
             frames.get(12..).unwrap_or("(no stack)\n")
+        );
+        text.extend(
+            effect(site).filter(|_| watch.hits > 1).map(|it| format!("{:12}{}\n", "", style.value(&it))),
         );
     }
     let accessors = by_accessor(others);
@@ -55,7 +101,7 @@ fn site_rows(watch: &WatchSummary, style: Style) -> String {
     text
 }
 
-fn totals_line(summary: &Summary, gaps: &[SharedGap], style: Style) -> String {
+pub fn totals_line(summary: &Summary, style: Style) -> String {
     let places = summary.watches.iter().map(|watch| watch.sites.len() as u64).sum();
     let more_than = if summary.watches.iter().any(|watch| watch.other_sites > 0) { "more than " } else { "" };
     let mut totals = vec![match summary.hits {
@@ -70,13 +116,13 @@ fn totals_line(summary: &Summary, gaps: &[SharedGap], style: Style) -> String {
     totals.extend(
         (summary.changes > 0).then(|| style.doubtful(&plural(summary.changes, "unexplained change"))),
     );
-    totals.extend(count_gaps(gaps).map(|count| style.bad(&count)));
+    totals.extend(count_gaps(&distinct_gaps(&summary.gaps)).map(|count| style.bad(&count)));
     totals.extend(summary.threads.map(|threads| format!("{} covered", plural(threads, "thread"))));
     totals.extend(summary.cpus.map(|cpus| format!("{} covered", plural(cpus, "CPU"))));
     totals.join(", ") + "\n"
 }
 
-pub fn render(summary: &Summary, with_sites: bool, style: Style) -> String {
+pub fn render(summary: &Summary, with_sites: bool, folding: Option<&Folding>, style: Style) -> String {
     let gaps = distinct_gaps(&summary.gaps);
     let is_plain = (!with_sites || summary.hits == 0)
         && summary.watches.len() == 1
@@ -85,11 +131,15 @@ pub fn render(summary: &Summary, with_sites: bool, style: Style) -> String {
     let mut text = "\n".to_owned();
     for watch in summary.watches.iter().filter(|_| !is_plain) {
         text += &watch_heading(watch, &gaps, summary.counted_only, style);
-        text.extend((with_sites && !summary.counted_only).then(|| site_rows(watch, style)));
+        text.extend(
+            (with_sites && !summary.counted_only && !watch.is_silent)
+                .then(|| site_rows(watch, folding, style)),
+        );
         text += &part_rows(watch, style);
         text.push('\n');
     }
-    text += &totals_line(summary, &gaps, style);
+    text.extend(folding.map(|folding| rarest_rows(summary, folding, style)));
+    text += &totals_line(summary, style);
     let line = |label: String, sentence: &str| format!("{label} {}\n", printable(sentence));
     text.extend(other_blind_spots(summary).map(|sentence| line(style.doubtful("blind spot:"), sentence)));
     text.extend(gaps.iter().map(|gap| line(style.bad("gap:"), &gap.sentence())));

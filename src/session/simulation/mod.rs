@@ -100,8 +100,16 @@ impl Simulation {
         );
         let mut tasks = Tasks::new(Box::new(FakeTarget(world.clone())), inherits);
         let (space, remarks) = tasks.adopt(FIRST, &[FIRST.leader()], true).unwrap();
-        let opened =
-            Opened { method, can, arming, tasks, spaces: vec![space], command: Some(FIRST), remarks };
+        let opened = Opened {
+            method,
+            can,
+            arming,
+            tasks,
+            spaces: vec![space],
+            command: Some(FIRST),
+            cgroup: None,
+            remarks,
+        };
         let (out, records, _) = Output::channel();
         let mut session = assemble(opened, Search::default(), &Options::default(), out);
         session.finish_starting();

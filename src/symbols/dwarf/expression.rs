@@ -97,7 +97,7 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
             }
             Operation::FrameOffset { offset } => context.frame_base?.clone().plus(offset as u64),
             Operation::EntryValue { expression } => match translate(Expression(expression), context, None)? {
-                Location::Register(number) => Term::Input(Input::AtEntry(number.try_into().ok()?)),
+                Location::Register(number) => Term::Input(Input::Passed(number.try_into().ok()?)),
                 _ => return None,
             },
             Operation::PushObjectAddress => Term::Input(Input::Object),

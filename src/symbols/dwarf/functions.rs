@@ -211,7 +211,7 @@ impl DebugInfo {
             let behind = |(code, pointer)| Some((code, Location::Memory(pointee(pointer)?)));
             locations = locations.into_iter().filter_map(behind).collect();
         }
-        let needs_caller = |it: &Location| it.inputs().iter().any(|it| matches!(it, Input::AtEntry(_)));
+        let needs_caller = |it: &Location| it.inputs().iter().any(|it| matches!(it, Input::Passed(_)));
         let (recovered, locations) = locations.into_iter().partition(|(_, it)| needs_caller(it));
         Some(Local {
             recovered,

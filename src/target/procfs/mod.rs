@@ -53,6 +53,13 @@ pub fn children(tid: Tid) -> Vec<Pid> {
     list.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid).collect()
 }
 
+/// The living processes whose parent is one of `parents`, less tripline.
+pub fn children_of(parents: &[Pid]) -> Vec<Pid> {
+    let is_child = |pid: &Pid| Stat::read(pid.leader()).is_ok_and(|stat| parents.contains(&stat.parent));
+    let all = numbered("/proc").unwrap_or_default().into_iter().map(Pid);
+    all.filter(|&pid| is_child(&pid) && pid != own_pid() && live_thread(pid).is_some()).collect()
+}
+
 /// A field of a thread's `status` file, whose lines are like `TracerPid:\t0`.
 pub fn status(tid: Tid, field: &str) -> Option<String> {
     let text = read(&format!("/proc/{tid}/status"))?;
@@ -132,6 +139,11 @@ pub fn live_thread(pid: Pid) -> Option<Tid> {
         return Some(pid.leader());
     }
     threads(pid).ok()?.into_iter().find(|&tid| !is_dead(tid))
+}
+
+/// The auxiliary vector is the last thing that an exec fills in. Where it cannot be read, waiting would not help.
+pub fn has_loaded_program(pid: Pid) -> bool {
+    fs::read(format!("/proc/{pid}/auxv")).map_or(true, |words| words.iter().any(|&byte| byte != 0))
 }
 
 pub fn auxiliary_value(tid: Tid, key: u64) -> Option<u64> {

@@ -4,16 +4,18 @@
 //! 4182 (a (b) c) S 1 4182 4182 0 -1 4194304 ...
 //! ```
 
-use crate::model::{Comm, Tid};
+use crate::model::{Comm, Pid, Tid};
 use std::io;
 
 const STATE: usize = 3;
+const PARENT: usize = 4;
 const START_STACK: usize = 28;
 const PROCESSOR: usize = 39;
 
 pub struct Stat {
     pub comm: Comm,
     pub state: char,
+    pub parent: Pid,
     pub stack_start: u64,
     pub cpu: u32,
 }
@@ -39,6 +41,7 @@ impl Stat {
         Some(Self {
             comm: Comm::new(line.get(open + 1..close)?),
             state: field(STATE)?.chars().next()?,
+            parent: Pid(field(PARENT)?.parse().ok()?),
             stack_start: field(START_STACK)?.parse().ok()?,
             cpu: field(PROCESSOR)?.parse().ok()?,
         })

@@ -33,7 +33,9 @@ impl Environment for AtHook<'_> {
             Input::Object => Some(self.object.get()),
             Input::Current => trap.current.map(Addr::get),
             Input::Nth => Some(self.nth),
+            Input::AtHit(register) => Some(trap.registers?.get(register)),
             Input::OfCaller(..)
+            | Input::Passed(_)
             | Input::LoadBias
             | Input::CpuOffset
             | Input::Variable { .. }

@@ -23,7 +23,8 @@ use super::population::Life;
 use super::{Change, Table, Variables};
 use crate::explain::Explainers;
 use crate::model::{
-    Activity, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, SpaceId, Trap, WatchId,
+    Activity, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, Returned, SpaceId, Trap,
+    WatchId,
 };
 use crate::plan::{Capabilities, Planner};
 use crate::target::{Fork, Tasks};
@@ -71,6 +72,8 @@ pub enum Trigger {
         new: Option<SpaceId>,
         name: String,
     },
+    /// A process that already runs has come to be watched.
+    Joined(SpaceId),
     ModulesChanged {
         unloaded: Vec<String>,
         at_ns: u64,
@@ -112,12 +115,16 @@ impl Scene<'_, '_> {
     }
 }
 
+/// A return that is to be a hit, with an instance at the address that it has led to.
+pub type Return = (Instance, Trap, Returned);
+
 #[derive(Default)]
 pub struct Effects {
     pub changes: Vec<Change>,
     pub remarks: Vec<Remark>,
     /// Triggers to run once the changes are applied.
     pub then: Vec<Trigger>,
+    pub returns: Vec<Return>,
     /// The session cannot begin.
     pub failure: Option<Error>,
 }
@@ -161,6 +168,9 @@ impl Trigger {
                 process::forked(scene, (parent, from), (child, to)).into()
             }
             Self::ProgramReplaced { old, new, name } => process::program_replaced(scene, old, new, &name),
+            Self::Joined(space) => {
+                process::joined(scene, space, |watch| scene.table.watch(watch).fixed.is_none())
+            }
             Self::ModulesChanged { unloaded, at_ns } => module::changed(scene, &unloaded, at_ns),
             Self::MakeRoom(space, owners) => wide::make_room(scene, space, &owners).into(),
             Self::Changed { whole, bytes, held } => wide::probe(scene, whole, bytes, held).into(),

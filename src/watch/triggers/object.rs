@@ -6,8 +6,8 @@ use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Surroundings, Trigger};
 use crate::explain::Accessor;
 use crate::model::{
-    Access, Addr, AddrRange, Cover, Duty, GapKind, HeapObject, Hooked, Lifecycle, Registers, Remark, SpaceId,
-    Stack, Trap, WatchId,
+    Access, Addr, AddrRange, Cover, Duty, GapKind, HeapObject, Hooked, Lifecycle, Registers, Remark,
+    Returned, SpaceId, Stack, Trap, Value, WatchId,
 };
 use crate::plan::Wide;
 use crate::sizer::Place;
@@ -58,7 +58,8 @@ pub(super) fn fired(
         }
         (Duty::Makes, _, Some(call)) => event.made(Some(&call.at_entry), None, call.made),
         (Duty::Makes, ..) if lifecycle.is_in_kernel => event.made(None, None, population.census().made),
-        (Duty::Makes | Duty::Allocates, None, None) => {}
+        (Duty::Returns, _, Some(call)) => event.returned(function, &call.at_entry, registers.pc_addr()),
+        (Duty::Makes | Duty::Allocates | Duty::Returns, _, None) => {}
     }
     event.effects
 }
@@ -121,6 +122,18 @@ impl Event<'_, '_, '_> {
             self.effects.remarks.push(Remark::gap(Some(self.watch), GapKind::Moved, cause));
         }
         self.change(PopulationChange::Set(life));
+    }
+
+    /// The call of the function's copy `site` has returned to `addr`.
+    fn returned(&mut self, site: usize, at_entry: &Registers, addr: Addr) {
+        let Some(resolved) = self.scene.table.resolved(self.space, self.watch) else { return };
+        let mut instance = unlocated(self.scene, (self.space, self.watch, site), resolved, None);
+        let (names, trap) = (self.place.sites[site].names_at_return.clone(), self.trap.clone());
+        let at = self.at_hook(Some(at_entry));
+        instance.range = Some(AddrRange { addr, len: 1 });
+        instance.condition = instance.condition.map(|condition| at.settled(&condition));
+        let result = names[0].1.as_ref().ok().and_then(|it| it.value(&at).ok()).unwrap_or(Value::Unknown);
+        self.effects.returns.push((instance, trap, Returned { site, at_entry: *at_entry, result }));
     }
 
     fn allocated(&mut self, at_entry: &Registers) {

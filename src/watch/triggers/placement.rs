@@ -110,7 +110,7 @@ fn first_gaps(
 ) -> Vec<Remark> {
     let gap = |kind, cause: &str| Remark::gap(Some(watch), kind, cause);
     let mut gaps: Vec<Remark> = place.missed_calls.iter().map(|cause| gap(GapKind::Call, cause)).collect();
-    if place.lifecycle.is_some() && !again && object::has_begun(scene, space) {
+    if place.is_in_objects() && !again && object::has_begun(scene, space) {
         gaps.push(gap(
             GapKind::Object,
             "The objects that were made before the watch was armed were not watched",

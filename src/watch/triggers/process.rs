@@ -42,14 +42,20 @@ pub(super) fn forked(
     changes
 }
 
-pub(super) fn program_replaced(scene: &Scene, old: SpaceId, new: Option<SpaceId>, name: &str) -> Effects {
-    let mut effects = Effects::default();
-    if let Some(space) = new {
-        let loader_hook = scene.around.tasks.space(space).loader().hook.filter(|_| scene.can().can_hold());
-        effects.changes.push(Change::AddSpace { space, loader_hook });
-        let survivors = scene.table.enabled().into_iter().filter(|&watch| survives(scene, watch, old, space));
-        effects.then.extend(survivors.map(|watch| Trigger::PlaceAgain { space, watch }));
+/// Takes in a space, with the enabled watches that are `wanted` there.
+pub(super) fn joined(scene: &Scene, space: SpaceId, wanted: impl Fn(WatchId) -> bool) -> Effects {
+    let loader_hook = scene.around.tasks.space(space).loader().hook.filter(|_| scene.can().can_hold());
+    let watches = scene.table.enabled().into_iter().filter(|&watch| wanted(watch));
+    Effects {
+        changes: vec![Change::AddSpace { space, loader_hook }],
+        then: watches.map(|watch| Trigger::PlaceAgain { space, watch }).collect(),
+        ..Effects::default()
     }
+}
+
+pub(super) fn program_replaced(scene: &Scene, old: SpaceId, new: Option<SpaceId>, name: &str) -> Effects {
+    let mut effects =
+        new.map(|space| joined(scene, space, |watch| survives(scene, watch, old, space))).unwrap_or_default();
     // After `vfork` the old space lives on in the parent.
     if scene.around.tasks.has_ended(old) {
         for (watch, _) in scene.table.placements(old).filter(|(_, placement)| placement.resolved().is_some())

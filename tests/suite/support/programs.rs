@@ -19,6 +19,7 @@ pub const PLACES: Recipe = Recipe("places.c", "-g -O0 -fno-builtin");
 pub const WIDE: Recipe = Recipe("wide.c", "-g -O1 -fno-builtin");
 pub const FAILURES: Recipe = Recipe("failures.c", "-g -O2 -fstack-protector-strong");
 pub const OBJECTS: Recipe = Recipe("objects.c", "-g -O2");
+pub const HUNT: Recipe = Recipe("hunt.c", "-g -O0");
 pub const ELUSIVE: Recipe = Recipe("elusive.c", "-g -O0");
 pub const OVERFLOW_O0: Recipe = Recipe("overflow.c", "-g -O0");
 pub const OVERFLOW_O2: Recipe = Recipe("overflow.c", "-g -O2");

@@ -1,0 +1,80 @@
+//! Which running processes are to be watched.
+
+use super::cgroup::Cgroup;
+use super::{process_of, procfs};
+use crate::model::{Error, ErrorKind, GapKind, Pid, Remark, Result, plural};
+use std::path::{Path, PathBuf};
+
+pub struct Selection {
+    /// Those that the user has named, each once.
+    pub(super) named: Vec<Pid>,
+    pub(super) with_descendants: bool,
+    /// With its members at first.
+    pub(super) cgroup: Option<(Cgroup, Vec<Pid>)>,
+}
+
+impl Selection {
+    /// A process may be given by any of its threads.
+    pub fn of_ids(ids: &[i32], with_descendants: bool) -> Result<Self> {
+        let mut named = Vec::new();
+        for &id in ids {
+            named.extend(Some(process_of(id)?).filter(|pid| !named.contains(pid)));
+        }
+        if named.is_empty() {
+            return Err(Error::new("no process was given")
+                .with_kind(ErrorKind::NoSuchProcess)
+                .with_hint("give a pid"));
+        }
+        Ok(Self { named, with_descendants, cgroup: None })
+    }
+
+    pub fn of_cgroup(path: &Path) -> Result<Self> {
+        let mut cgroup = Cgroup::open(path)?;
+        let members = cgroup.newcomers(false, |_| true);
+        Ok(Self { named: Vec::new(), with_descendants: false, cgroup: Some((cgroup, members)) })
+    }
+
+    pub fn cgroup_path(&self) -> Option<PathBuf> {
+        self.cgroup.as_ref().map(|(cgroup, _)| cgroup.folder().to_owned())
+    }
+
+    pub(super) fn first_ones(&self) -> Vec<Pid> {
+        self.named.iter().chain(self.cgroup.iter().flat_map(|(_, members)| members)).copied().collect()
+    }
+
+    /// The one that a method must suit: one that a debugger has, or else any.
+    pub fn least_free(&self) -> Pid {
+        let all = self.first_ones();
+        let taken = all.iter().find(|pid| procfs::tracer_of(pid.leader()).is_some());
+        taken.or(all.first()).copied().unwrap_or_else(procfs::own_pid)
+    }
+
+    /// The gap for a process that is meant and not named, unless it has merely ended.
+    pub fn left_out(pid: Pid, error: &Error) -> Option<Remark> {
+        let gap = || Remark::gap(None, GapKind::Process, "A process could not be attached to").about(error);
+        procfs::live_thread(pid).map(|_| gap())
+    }
+
+    /// What lies outside it, though the user may think otherwise.
+    pub(super) fn remarks(&self, follows_forks: bool) -> Vec<Remark> {
+        if self.cgroup.is_some() {
+            let sentence =
+                "A process that is moved into the cgroup, and ends within 50 ms, can go unnoticed.";
+            return vec![Remark::BlindSpot(sentence.into())];
+        }
+        let mut children = if follows_forks && !self.with_descendants {
+            procfs::children_of(&self.named)
+        } else {
+            Vec::new()
+        };
+        children.retain(|pid| !self.named.contains(pid));
+        let Some(first) = children.first() else { return Vec::new() };
+        let (count, name) = (plural(children.len() as u64, "worker"), procfs::comm(first.leader()));
+        let what =
+            format!("child processes that run already are not watched: {count}, such as {first} `{name}`");
+        vec![
+            Remark::BlindSpot(format!("Without --children, {what}.")),
+            Remark::Warning(Error::new(what).with_hint("add --children to watch them too")),
+        ]
+    }
+}
