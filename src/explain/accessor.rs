@@ -1,11 +1,12 @@
 //! Which instruction made the access.
 
 use super::repeat::passing_operand;
-use super::{Explainer, View};
+use super::{KnownCode, View};
 use crate::arch::{self, Instruction, MemoryOperand};
 use crate::model::{Access, Addr, AddrRange, Registers, Trap};
 use crate::plan::Breakpoint;
 use crate::target::Words;
+use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// Longer functions are decoded from a nearer point, not from their start.
@@ -85,8 +86,20 @@ fn likelihood(
         .max()
 }
 
-impl Explainer {
-    pub fn accessor(&mut self, view: View, trap: &Trap, breakpoint: &Breakpoint) -> Accessor {
+#[derive(Default)]
+pub(super) struct Accessors {
+    known_code: KnownCode,
+    /// By a trap's address, and whether it is an execution trap.
+    instructions: FxHashMap<(Addr, bool), Vec<Rc<Instruction>>>,
+    calls: FxHashMap<Addr, Option<Rc<Instruction>>>,
+}
+
+impl Accessors {
+    pub fn known_code(&self) -> &KnownCode {
+        &self.known_code
+    }
+
+    pub fn find(&mut self, view: View, trap: &Trap, breakpoint: &Breakpoint) -> Accessor {
         let Some(pc) =
             trap.registers.map(|registers| registers.pc_addr()).or(trap.kernel_stack.first().copied())
         else {

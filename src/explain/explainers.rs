@@ -67,19 +67,19 @@ impl Explainers {
         }
         let kernel = kernel_for(tasks, trap);
         let (explainer, view, _) = self.open(tasks, space, kernel.as_deref());
-        explainer.accessor(view, trap, breakpoint)
+        explainer.accessors.find(view, trap, breakpoint)
     }
 
     /// The canonical frame address of a held thread's innermost frame.
     pub fn frame_address(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Option<Addr> {
         let (explainer, view, _) = self.open(tasks, space, None);
-        explainer.frame_address(view, registers)
+        explainer.unwinder.frame_address(view, registers)
     }
 
     /// The store at which a thread of `space` waits for a protected page.
     pub fn store(&mut self, space: (SpaceId, &AddressSpace), registers: &Registers) -> Option<Store> {
         let (explainer, view, _) = self.open_space(space, None);
-        explainer.store(view, registers)
+        explainer.stores.find(view, registers, &mut explainer.unwinder)
     }
 
     /// The variable at `addr`, down to its member.
@@ -94,7 +94,7 @@ impl Explainers {
 
     pub fn unwind_held(&mut self, tasks: &Tasks, space: SpaceId, registers: &Registers) -> Unwound {
         let (explainer, view, _) = self.open(tasks, space, None);
-        explainer.unwind(view, registers, &[], true)
+        explainer.unwinder.unwind(view, registers, &[], true)
     }
 
     /// The frames of a held thread, and whether the outer ones could not be found.
@@ -105,7 +105,7 @@ impl Explainers {
         registers: &Registers,
     ) -> (Vec<LiveFrame>, bool) {
         let (explainer, view, _) = self.open(tasks, space, None);
-        explainer.live_frames(view, registers)
+        explainer.unwinder.live_frames(view, registers)
     }
 
     /// Where a held thread is.
@@ -121,7 +121,7 @@ impl Explainers {
     pub fn name_steps(&mut self, tasks: &Tasks, space: SpaceId, unwound: &Unwound) -> Arc<Stack> {
         let (explainer, view, stacks) = self.open(tasks, space, None);
         let returns = unwound.steps.first().is_some_and(|step| step.is_return);
-        explainer.stack(view, stacks, &Trap::default(), &Accessor::default(), !returns, unwound)
+        explainer.namer.stack(view, stacks, &Trap::default(), &Accessor::default(), !returns, unwound)
     }
 
     /// The instruction at `pc`, disassembled.
@@ -153,13 +153,13 @@ impl Explainers {
         let kernel = kernel_for(tasks, trap);
         let (explainer, view, stacks) = self.open(tasks, space, kernel.as_deref());
         let at_trap = access == Access::Execute || arch::TRAPS_BEFORE_ACCESS;
-        explainer.stack(view, stacks, trap, accessor, at_trap, &unwound)
+        explainer.namer.stack(view, stacks, trap, accessor, at_trap, &unwound)
     }
 
     fn unwind_trap(&mut self, tasks: &Tasks, space: SpaceId, trap: &Trap) -> Unwound {
         let Some(registers) = trap.user_context() else { return Unwound::default() };
         let (explainer, view, _) = self.open(tasks, space, None);
-        explainer.unwind(view, registers, &trap.stack, trap.held)
+        explainer.unwinder.unwind(view, registers, &trap.stack, trap.held)
     }
 
     /// The symbol at `place`, which lies in `space`, and a sentence if the store ran off an array to get there.
@@ -174,6 +174,6 @@ impl Explainers {
         let (explainer, view, _) = self.open(tasks, space, kernel.as_deref());
         let name = || data::symbol_name(view, place.addr).map(Arc::from);
         let symbol = explainer.symbols.entry(place.addr).or_insert_with(name).clone();
-        (symbol, explainer.overflow_note(view, trap, accessor, place, label))
+        (symbol, explainer.overflows.note(view, trap, accessor, place, label))
     }
 }

@@ -1,10 +1,11 @@
 //! Names the addresses of a stack: functions, inlined frames, files and lines.
 
-use super::{Accessor, Explainer, Unwound, View};
+use super::{Accessor, CACHE_LIMIT, KnownCode, Unwound, View};
 use crate::arch;
 use crate::model::{Addr, Frame, Stack, StackPool, Trap};
 use crate::symbols::{Image, SourceFrame};
 use crate::target::Loaded;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::cell::OnceCell;
 use std::io::{BufRead, BufReader, Read};
@@ -15,12 +16,14 @@ const START_UP: [&str; 8] =
     ["start_thread", "clone", "clone3", "__clone", "__clone3", "thread_start", "_start", "__restore_rt"];
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
 const MAX_LINE_CHARS: usize = 160;
+/// Stacks may be deep, so their addresses have a limit of their own.
+const STACKED_ADDRESS_LIMIT: usize = 1_500_000;
 
 /// An address as it is shown, and the address of the code that it stands for.
 pub(super) type Address = (Addr, Addr);
 
 /// What one address is called.
-pub(super) struct Named {
+struct Named {
     /// More than one where functions were inlined.
     frames: Vec<Arc<Frame>>,
     /// The first of them whose source is at hand, and the text of its line.
@@ -33,7 +36,7 @@ pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<
     let is_start_up =
         symbol.as_deref().is_some_and(|name| START_UP.contains(&name) || name.starts_with("__libc_start_"));
     let debug = (!is_start_up).then(|| module.image.debug()).flatten();
-    let mut source = debug.map(|debug| debug.frames(module.linked(code))).unwrap_or_default();
+    let mut source = debug.map(|debug| debug.lines.frames(module.linked(code))).unwrap_or_default();
     if source.is_empty() {
         source.push(SourceFrame::default());
     }
@@ -71,7 +74,25 @@ fn source_line(module: &Loaded, frame: &Frame) -> Option<String> {
     Some(String::from_utf8_lossy(&line).trim().replace('\t', " ").chars().take(MAX_LINE_CHARS).collect())
 }
 
-impl Explainer {
+#[derive(Default)]
+pub(super) struct StackNamer {
+    known_code: KnownCode,
+    names: FxHashMap<Address, Named>,
+    stacks: FxHashMap<Vec<u64>, Arc<Stack>>,
+    stacked_addresses: usize,
+}
+
+impl StackNamer {
+    pub fn known_code(&self) -> &KnownCode {
+        &self.known_code
+    }
+
+    pub fn trim(&mut self) {
+        if self.stacks.len() > CACHE_LIMIT || self.stacked_addresses > STACKED_ADDRESS_LIMIT {
+            (self.stacks, self.stacked_addresses) = Default::default();
+        }
+    }
+
     fn name(
         &mut self,
         view: View,

@@ -1,13 +1,14 @@
 //! Sees when a store's own operands show that it ran off an array.
 
 use super::data::variable_at;
-use super::{Accessor, Explainer, View};
+use super::{Accessor, View};
 use crate::model::{Addr, AddrRange, Kind, SizeSource, Trap, Type};
 use crate::symbols::Image;
+use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 #[derive(Clone)]
-pub(super) struct Array {
+struct Array {
     name: String,
     bytes: AddrRange,
     /// `None` without debug information.
@@ -50,9 +51,19 @@ fn array_at(view: View, addr: Addr) -> Option<Array> {
     })
 }
 
-impl Explainer {
+/// The array that starts at each address that a store was indexed from.
+#[derive(Default)]
+pub(super) struct Overflows {
+    arrays: FxHashMap<Addr, Option<Array>>,
+}
+
+impl Overflows {
+    pub fn len(&self) -> usize {
+        self.arrays.len()
+    }
+
     /// A sentence for a store to `place` that was indexed from the start of some other array.
-    pub fn overflow_note(
+    pub fn note(
         &mut self,
         view: View,
         trap: &Trap,

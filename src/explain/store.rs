@@ -3,10 +3,12 @@
 use super::accessor::code_around;
 use super::blame::is_string_routine;
 use super::frames::frames_at;
-use super::{Explainer, View};
+use super::unwind::Unwinder;
+use super::{KnownCode, View};
 use crate::arch::{self, Instruction};
 use crate::model::{Addr, Registers};
 use crate::plan::Store;
+use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// No routine that copies has a larger frame.
@@ -26,9 +28,20 @@ fn is_in_copy(view: View, instruction: &Instruction) -> bool {
     }
 }
 
-impl Explainer {
+#[derive(Default)]
+pub(super) struct Stores {
+    known_code: KnownCode,
+    /// Those that have faulted, and whether each is part of a copying routine.
+    stores: FxHashMap<Addr, Option<(Rc<Instruction>, bool)>>,
+}
+
+impl Stores {
+    pub fn known_code(&self) -> &KnownCode {
+        &self.known_code
+    }
+
     /// `registers` need have no more than the program counter, the stack pointer and any link register.
-    pub fn store(&mut self, view: View, registers: &Registers) -> Option<Store> {
+    pub fn find(&mut self, view: View, registers: &Registers, unwinder: &mut Unwinder) -> Option<Store> {
         let (pc, sp) = (registers.pc_addr(), arch::stack_pointer(registers));
         let decode = || {
             self.known_code.insert(pc);
@@ -38,7 +51,7 @@ impl Explainer {
             Some((Rc::new(instruction), is_in_copy))
         };
         let (instruction, is_in_copy) = self.stores.entry(pc).or_insert_with(decode).clone()?;
-        let frame = is_in_copy.then(|| self.frame_address(view, registers)).flatten();
+        let frame = is_in_copy.then(|| unwinder.frame_address(view, registers)).flatten();
         let returns_to =
             frame.and_then(|frame| match (arch::LINK_REGISTER, frame.checked_offset_from(sp)?) {
                 (None, 8..=MAX_FRAME) => view.memory.pointer(frame - 8),

@@ -350,7 +350,8 @@ mod unwinding {
         let process = Process::anonymous(STACK, bytes.clone());
         let registers =
             registers(CODE + 0x10, &[(arch::STACK_POINTER, STACK.get()), (arch::FRAME_POINTER, STACK.get())]);
-        let unwound = Explainer::default().unwind(process.view(), &registers, &bytes[..8 * copied], is_held);
+        let unwound =
+            Explainer::default().unwinder.unwind(process.view(), &registers, &bytes[..8 * copied], is_held);
         (unwound.steps.iter().map(|step| step.code() - CODE).collect(), unwound.truncated)
     }
 
@@ -397,7 +398,7 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
     let mut storing_at = |addr: Addr| {
         let registers = registers(CODE + 128 + trap_offset, &[(arch::ARGUMENTS[0], addr.get())]);
         let trap = Trap { registers: Some(registers), ..Trap::default() };
-        let accessor = explainer.accessor(process.view(), &trap, &breakpoint(Access::Write));
+        let accessor = explainer.accessors.find(process.view(), &trap, &breakpoint(Access::Write));
         (accessor.instruction.map(|instruction| instruction.addr), accessor.elsewhere)
     };
     assert_eq!(storing_at(HIGH.addr), (Some(CODE + 128), None));
@@ -414,12 +415,12 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
 fn what_was_learned_is_forgotten_only_when_its_own_mapping_changes() {
     let (mut process, mut explainer) = (Process::anonymous(Addr::NULL, Vec::new()), Explainer::default());
     assert_eq!([(); 2].map(|()| explainer.follow(&process.mappings)), [true, false]);
-    explainer.unwind(process.view(), &registers(CODE, &[]), &[], false);
-    assert_eq!(explainer.rules.len(), 1);
+    explainer.unwinder.unwind(process.view(), &registers(CODE, &[]), &[], false);
+    assert_eq!(explainer.unwinder.known_code().len(), 1);
     process.mappings.add(Mapping::parse(b"00500000-00502000 r-xp 00000000 00:00 0 ").unwrap());
-    assert_eq!((explainer.follow(&process.mappings), explainer.rules.len()), (true, 1));
+    assert_eq!((explainer.follow(&process.mappings), explainer.unwinder.known_code().len()), (true, 1));
     process.mappings.add(Mapping::parse(b"00400000-00402000 r-xp 00000000 00:00 0 ").unwrap());
-    assert_eq!((explainer.follow(&process.mappings), explainer.rules.len()), (true, 0));
+    assert_eq!((explainer.follow(&process.mappings), explainer.unwinder.known_code().len()), (true, 0));
 }
 
 mod names {
@@ -446,8 +447,9 @@ mod names {
         let mut stacks = StackPool::default();
         let [first, second] = [Explainer::default(), Explainer::default()].map(|mut explainer| {
             let (view, trap) = (process.view(), Trap::default());
-            let unwound = explainer.unwind(view, &registers(leaf, &values), &returns_to.to_le_bytes(), false);
-            explainer.stack(view, &mut stacks, &trap, &Accessor::default(), true, &unwound)
+            let unwound =
+                explainer.unwinder.unwind(view, &registers(leaf, &values), &returns_to.to_le_bytes(), false);
+            explainer.namer.stack(view, &mut stacks, &trap, &Accessor::default(), true, &unwound)
         });
         let frames: Vec<_> =
             first.frames.iter().map(|frame| (frame.function.as_deref(), frame.line, frame.addr)).collect();
@@ -463,7 +465,7 @@ mod names {
         let note = |origin: Addr, index: i64| {
             let place = AddrRange { addr: origin.wrapping_add_signed(4 * index), len: 4 };
             let trap = trap(&[(BASE, origin.get()), (INDEX, index as u64)]);
-            Explainer::default().overflow_note(process.view(), &trap, &accessor, place, "it")
+            Explainer::default().overflows.note(process.view(), &trap, &accessor, place, "it")
         };
         let (names, start) = (config + 4, "overflow: this store is to config.names");
         let end = "of config.names (int[4]), where it lies";

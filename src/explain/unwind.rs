@@ -1,10 +1,11 @@
 //! Walks a user stack by call frame information, and by frame pointers where there is none.
 
-use super::{Explainer, View};
+use super::{KnownCode, View};
 use crate::arch;
 use crate::model::{Addr, AddrRange, Environment, Input, Registers, Term};
 use crate::symbols::{FileRange, FrameRule, Image, UnwindRow};
 use crate::target::Memory;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::cell::RefCell;
 
@@ -41,7 +42,7 @@ pub struct Unwound {
 }
 
 /// How to leave the frame at one address.
-pub(super) struct Rule {
+struct Rule {
     how: How,
     /// For a function that has called on another stack: its stack pointer on its own.
     before_switch: Vec<Term>,
@@ -228,7 +229,17 @@ fn caller_of_nothing(view: View, registers: &Registers) -> Option<Registers> {
     (follows_call && !has_returned && view.mappings.is_code(caller.pc_addr())).then_some(caller)
 }
 
-impl Explainer {
+#[derive(Default)]
+pub(super) struct Unwinder {
+    known_code: KnownCode,
+    rules: FxHashMap<Addr, Rule>,
+}
+
+impl Unwinder {
+    pub fn known_code(&self) -> &KnownCode {
+        &self.known_code
+    }
+
     fn rule(&mut self, view: View, step: Step) -> &Rule {
         self.rules.entry(step.code()).or_insert_with(|| {
             self.known_code.insert(step.code());
