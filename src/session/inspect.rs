@@ -2,22 +2,19 @@
 
 use super::Halt;
 use super::engine::Engine;
+use super::stopped_frame::{StoppedFrame, is_of_frame};
 use crate::arch;
 use crate::explain::{Callers, Explainers, LiveFrame};
 use crate::model::{
-    Access, Addr, AddrRange, BinaryOp, CallFrame, Caller, CallerDatum, Environment, Error, Input, Layout,
-    Moment, Number, Record, Registers, Result, SpaceId, Term, Tid, Value, VectorRegisters, WatchId,
-    WhichCall, plural, unit_of,
+    Access, Addr, AddrRange, Environment, Error, Input, Layout, Moment, Number, Record, Registers, Result,
+    SpaceId, Term, Tid, Value, VectorRegisters, WatchId, WhichCall, plural, unit_of,
 };
-use crate::sizer::{self, Binding, Object, Place, Scope, ScriptScope, Variable};
+use crate::sizer::{self, Binding, InView, Object, Scope, ScriptScope, Variable};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
 use crate::target::{Program, procfs};
-use crate::watch::{Fixed, Watch, call_frame, in_call};
+use crate::watch::{Fixed, Watch};
 use std::cell::OnceCell;
-
-/// How far outside a frame its variables may lie: below the stack pointer, or as arguments above it.
-const RED_ZONE: u64 = 128;
 
 /// The target at one moment.
 #[derive(Clone)]
@@ -99,7 +96,7 @@ impl Environment for Inspection<'_> {
             Input::Register(number)
                 if self.is_caller
                     && !arch::PRESERVED.iter().any(|&it| number == u16::from(it))
-                    && !self.scope().registers_kept_across_call().contains(&input) =>
+                    && !InView::of(&self.scope()).is_some_and(|it| it.keeps_across_call(input)) =>
             {
                 None
             }
@@ -187,7 +184,9 @@ impl Inspection<'_> {
     /// What the caller's debug information says that it passed in `register`.
     fn passed(&self, register: u8) -> Option<u64> {
         let caller = self.callers()?.caller_of(self.frame?)?;
-        self.scope().argument(register, caller.step.pc)?.evaluate(&self.clone().in_frame(caller, 0))
+        InView::of(&self.scope())?
+            .argument(register, caller.step.pc)?
+            .evaluate(&self.clone().in_frame(caller, 0))
     }
 
     fn names_of_hit(&self) -> Vec<Binding> {
@@ -247,7 +246,7 @@ impl Inspection<'_> {
         }
         self.evaluate(expr, |scope, object| {
             let object = shown(&object);
-            let (value, text) = (object.value(self)?, scope.text_behind(&object, MAX_SHOWN, self));
+            let (value, text) = (object.value(self)?, sizer::text_behind(scope, &object, MAX_SHOWN, self));
             Ok(Record::Value { expr: written, value, text, after_text: object.bytes_after_text(self) })
         })
     }
@@ -256,7 +255,7 @@ impl Inspection<'_> {
     pub fn text(&self, expr: &Expression) -> Result<String> {
         const MAX_SHOWN: u64 = 64 << 10;
         self.evaluate(expr, |scope, object| {
-            match (object.value(self)?, scope.text_behind(&object, MAX_SHOWN, self)) {
+            match (object.value(self)?, sizer::text_behind(scope, &object, MAX_SHOWN, self)) {
                 (_, Some((Value::Text(text), is_cut))) => Ok(text + if is_cut { "..." } else { "" }),
                 (Value::Text(text) | Value::Name(text), _) => Ok(text),
                 (Value::Pointer(0), _) => Ok("(null)".into()),
@@ -270,7 +269,7 @@ impl Inspection<'_> {
     pub fn hexdump(&self, expr: &Expression, len: Option<&Expression>) -> Result<Record> {
         const DEFAULT_LEN: u64 = 64;
         const MAX_LEN: u64 = 1 << 20;
-        let mut range = self.evaluate(expr, |scope, object| scope.bytes_meant(&object, self))?;
+        let mut range = self.evaluate(expr, |scope, object| sizer::bytes_meant(scope, &object, self))?;
         let own_len = if range.len == 0 { DEFAULT_LEN } else { range.len };
         range.len = len.map_or(Ok(own_len), |len| self.number(len))?;
         if range.len > MAX_LEN {
@@ -307,7 +306,7 @@ impl Inspection<'_> {
     }
 
     pub fn members_of(&self, expr: &Expression) -> Vec<String> {
-        self.evaluate(expr, |scope, object| Ok(scope.members_of(&object))).unwrap_or_default()
+        self.evaluate(expr, |scope, object| Ok(sizer::members_of(scope, &object))).unwrap_or_default()
     }
 
     pub fn whereabouts(&self, expr: &Expression) -> Result<Whereabouts> {
@@ -323,7 +322,7 @@ impl Inspection<'_> {
 
     /// The function's own variables, and what its pointers point to.
     pub fn variables(&self) -> Vec<Variable> {
-        self.scope().variables_in_view(self)
+        InView::of(&self.scope()).map(|it| it.variables(self)).unwrap_or_default()
     }
 
     /// Why `spec` names nothing in this program, if it does not.
@@ -381,7 +380,15 @@ impl Inspection<'_> {
         if is_data
             && place.sites.iter().any(|site| site.condition.iter().chain([&site.addr]).any(is_of_frame))
         {
-            let call = self.leave_frame(&mut place, spec)?;
+            let frame = StoppedFrame {
+                tid: self.tid,
+                registers: self.registers.unwrap_or_default(),
+                address: self.frame,
+                call: self.pc().and_then(|pc| sizer::call_at(&scope, pc)),
+                memory: &self.program.memory,
+                now: self,
+            };
+            let call = frame.leave(&mut place, spec)?;
             return Ok(Some(Fixed { place: place.into(), call }));
         }
         let is_bound = |kind: &ExprKind| match kind {
@@ -391,77 +398,11 @@ impl Inspection<'_> {
             }
             _ => false,
         };
-        let is_scripted = matches!(&spec.subject, Subject::Place { expr, .. } if names_script(expr) || expr.contains(&is_bound))
+        let is_of_script = |expr: &Expr| names_script(expr) || expr.contains(&is_bound);
+        let is_scripted = matches!(&spec.subject, Subject::Place { expr, .. } if is_of_script(expr))
             || spec.condition.as_ref().is_some_and(|it| it.root.contains(&is_bound));
         Ok(is_scripted.then(|| Fixed { place: place.into(), call: None }))
     }
-
-    /// Makes a place independent of the stopped function's registers. If the place is in that function's
-    /// frame, gives the one call that it lasts for.
-    fn leave_frame(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, CallFrame)>> {
-        if place.has_piece_sites() {
-            place.join_pieces();
-        }
-        let (site, registers) = (&mut place.sites[0], self.registers.unwrap_or_default());
-        let call = self.pc().and_then(|pc| self.scope().call_at(pc)).zip(self.frame);
-        let call =
-            self.tid.zip(call.map(|(call, at)| call_frame(call, at, &registers, &self.program.memory)));
-        let frame = arch::stack_pointer(&registers).wrapping_sub(RED_ZONE)
-            ..self.frame.unwrap_or(Addr::NULL) + RED_ZONE;
-        let is_local = is_of_frame(&site.addr)
-            && site.addr.loads().is_empty()
-            && site.addr.address(self).is_some_and(|addr| frame.contains(&addr));
-        site.condition = site.condition.as_ref().map(|condition| match &call {
-            Some((tid, frame)) if is_local => in_call(condition, (*tid, &registers), frame),
-            Some((tid, frame)) if is_of_frame(condition) => {
-                let either =
-                    Term::choice(is_in_progress(frame), condition.clone(), self.as_it_is_now(condition));
-                in_call(&either, (*tid, &registers), frame)
-            }
-            _ => self.as_it_is_now(condition),
-        });
-        if is_of_frame(&site.addr) {
-            let unset = Error::new("a pointer on the way is null or unreadable here")
-                .with_hint("arm this watch later, when it is set");
-            let addr = site.addr.address(self).filter(|&addr| arch::is_user_address(addr));
-            let addr = addr.ok_or_else(|| spec.blame(unset))?;
-            site.addr = match call.as_ref().filter(|_| is_local) {
-                Some((_, frame)) => frame.address_term().plus(addr.wrapping_offset_from(frame.address)),
-                None => addr.into(),
-            };
-        }
-        let call = call.filter(|_| is_local);
-        site.call = call.as_ref().map(|(_, frame)| (*frame.call).clone());
-        Ok(call)
-    }
-
-    /// `term` with the stopped function's variables at their present values, for when its call is over.
-    fn as_it_is_now(&self, term: &Term) -> Term {
-        term.replaced(&|part| match part {
-            Term::Load { addr, .. } if !addr.loads().is_empty() => None,
-            Term::Load { .. } | Term::Input(_) if is_of_frame(part) => {
-                Some(part.evaluate(self).map_or_else(Term::unknown, Term::Const))
-            }
-            _ => None,
-        })
-    }
-}
-
-/// A term that is not zero while the call in view is.
-fn is_in_progress(frame: &CallFrame) -> Term {
-    let pc = |&code| Term::Input(Input::OfCaller(Caller { code, which: WhichCall::InView }, CallerDatum::Pc));
-    frame.call.code.iter().map(pc).fold(Term::Const(0), |any, pc| Term::of_words(BinaryOp::BitOr, any, pc))
-}
-
-fn is_of_frame(term: &Term) -> bool {
-    term.uses(|input| {
-        matches!(
-            input,
-            Input::FrameAddress
-                | Input::Register(_)
-                | Input::OfCaller(Caller { which: WhichCall::InView, .. }, _)
-        )
-    })
 }
 
 fn names_script(expr: &Expr) -> bool {

@@ -16,6 +16,7 @@ mod script_state;
 mod simulation;
 mod start;
 mod state;
+mod stopped_frame;
 mod timeline;
 
 pub use catch::{Catch, Catches, Caught, Crashed};

@@ -2,7 +2,7 @@
 //! anywhere in a stack.
 
 use super::object::Storage;
-use super::{Object, Scope};
+use super::{Object, Scope, code, located};
 use crate::model::{Addr, BinaryOp, Caller, CallerDatum, Error, Input, Result, SizeSource, Term, WhichCall};
 use crate::symbols::{FileRange, Function};
 use crate::target::Loaded;
@@ -34,7 +34,7 @@ fn cases(scope: &Scope, (module, function): &(Loaded, Function), name: &str, whi
     for local in function.locals.iter().rev().filter(|local| local.is_called(name)) {
         let visible = if local.scope.is_empty() { &function.ranges } else { &local.scope };
         for (code, location) in &local.locations {
-            let Ok(object) = scope.local_object(local, location, module) else { continue };
+            let Ok(object) = located::local_object(scope, local, location, module) else { continue };
             for &FileRange { start, len } in code.as_ref().map_or(&visible[..], std::slice::from_ref) {
                 let parts = function.ranges.iter().filter(|part| part.overlaps(FileRange { start, len }));
                 cases.extend(parts.map(|&part| {
@@ -78,7 +78,7 @@ pub(super) fn variable(
 /// For `function::name`: that variable in the innermost call. `None` if the function has none.
 pub(super) fn named(scope: &Scope, path: &str, origin: Option<&str>) -> Option<Result<Object>> {
     let (function, name) = path.rsplit_once("::")?;
-    let copies = scope.function_copies(&scope.function_meant(function), origin).ok()?;
+    let copies = code::function_copies(scope, &code::function_meant(scope, function), origin).ok()?;
     let copies: Vec<_> =
         copies.iter().filter_map(|copy| Some((copy.module.clone(), copy.function()?))).collect();
     let has_it = copies.iter().flat_map(|(_, function)| &function.locals).any(|local| local.is_called(name));

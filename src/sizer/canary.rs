@@ -1,8 +1,8 @@
 //! `f::canary`: the word that the stack protector keeps in each call of a function.
 
 use super::Object;
-use super::code::FunctionCopy;
-use super::locals::by_frame_address;
+use super::function_copy::FunctionCopy;
+use super::located::by_frame_address;
 use crate::arch::{self, AddressForm, Cell, Formula, Operation};
 use crate::model::{Addr, Call, Error, Input, Number, Result, SizeSource, Term, Type};
 use crate::symbols::{Image, Relocation};

@@ -37,7 +37,7 @@ pub(super) fn contents(scope: &Scope, container: &Object) -> Option<Object> {
         Elements::Within => container.member(&members[0]).ok(),
         Elements::Behind(path) => pointer_at(path),
         Elements::OfType(name) => {
-            let (element, _) = scope.type_called(None, name)?;
+            let (element, _) = scope.types().type_called(None, name)?;
             first_pointer(container)?
                 .part(Term::Const(0), crate::model::Type::pointer_to(element).into())
                 .ok()

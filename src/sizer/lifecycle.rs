@@ -4,7 +4,7 @@
 use super::allocator::{Allocator, argument};
 use super::exits::{Paths, can_probe, entrance};
 use super::maker::{Maker, callable_copies, nth};
-use super::{Place, Scope, parameters};
+use super::{Place, Scope, code, parameters};
 use crate::model::{
     Addr, BinaryOp, Block, Carrier, Duty, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Number, Rank,
     Result, Term,
@@ -116,7 +116,8 @@ fn of_arguments(spec: &Spec, place: &mut Place) -> Lifecycle {
 
 /// The copies of a function that `--until` names.
 fn pool_enders(scope: &Scope, name: &str, origin: Option<&str>) -> Result<Vec<Hooked>> {
-    let is_near = origin.is_some() && scope.function_copies(name, origin).is_ok_and(|it| !it.is_empty());
+    let is_near =
+        origin.is_some() && code::function_copies(scope, name, origin).is_ok_and(|it| !it.is_empty());
     let copies = callable_copies(scope, name.strip_suffix("()").unwrap_or(name), origin.filter(|_| is_near))
         .map_err(|error| error.with_first_hint("--until names the function that takes an object back"))?;
     let mut enders = Vec::new();

@@ -1,7 +1,7 @@
 //! Lists the names that can be watched.
 
-use super::Scope;
 use super::lookup::Found;
+use super::{Scope, globals};
 use crate::model::Symbol;
 use crate::symbols::{Definition, Image};
 use crate::target::Program;
@@ -26,7 +26,7 @@ pub fn list_symbols(program: &Program, pattern: Option<&glob::Pattern>) -> Vec<S
             let found =
                 Found { module: module.clone(), definition: Definition { entry: entry.clone(), name } };
             let detailed = affordable && !entry.kind.is_code();
-            let typed = detailed.then(|| scope.variable_type(&found)).flatten();
+            let typed = detailed.then(|| globals::variable_type(&scope, &found)).flatten();
             let (len, size_source) =
                 typed.map_or((entry.size, entry.size_source), |(ty, source)| (ty.size, source));
             symbols.push(Symbol {

@@ -5,7 +5,7 @@ use super::advice::ambiguous;
 use crate::model::{Addr, Error, ErrorKind, Language, Result, language};
 use crate::spec::{Spec, did_you_mean};
 use crate::symbols::{Definition, Image, path_ends_with};
-use crate::target::Loaded;
+use crate::target::{Loaded, Program};
 
 #[derive(Clone)]
 pub(super) struct Found {
@@ -38,9 +38,20 @@ pub fn may_lie_in(spec: &Spec, image: &Image) -> bool {
     spec.origin().is_none_or(|origin| is_source_file(origin) || image.answers_to(origin))
 }
 
-impl Scope<'_> {
+#[derive(Clone, Copy)]
+pub(super) struct Lookup<'a> {
+    program: &'a Program,
+    pc: Option<Addr>,
+    is_incidental: bool,
+}
+
+impl<'a> Lookup<'a> {
+    pub fn new(scope: &Scope<'a>) -> Self {
+        Self { program: scope.program, pc: scope.pc, is_incidental: scope.is_incidental }
+    }
+
     /// The modules that `origin` allows: all of them, unless it names some.
-    pub(super) fn modules(&self, origin: Option<&str>) -> Result<Vec<&Loaded>> {
+    pub fn modules(&self, origin: Option<&str>) -> Result<Vec<&'a Loaded>> {
         let all = &self.program.modules;
         let Some(origin) = origin.filter(|origin| !is_source_file(origin)) else {
             // Until the libraries are there, a name must not fall to the loader's private copy.
@@ -88,7 +99,8 @@ impl Scope<'_> {
             && self.program.kernel.is_none()
             && self.program.modules.first() == Some(&module)
         {
-            let described = module.image.debug().map(|debug| debug.entries_named(name)).unwrap_or_default();
+            let described =
+                module.image.debug().map(|debug| debug.variables.entries_named(name)).unwrap_or_default();
             definitions.extend(
                 described.into_iter().map(|entry| Definition { name: entry.name.to_string(), entry }),
             );
@@ -98,7 +110,7 @@ impl Scope<'_> {
     }
 
     /// The definitions that `name` can mean, after the executable's and then the loader's choice.
-    pub(super) fn candidates(&self, name: &str, origin: Option<&str>) -> Result<Vec<Found>> {
+    pub fn candidates(&self, name: &str, origin: Option<&str>) -> Result<Vec<Found>> {
         let modules = self.modules(origin)?;
         let everywhere = || modules.iter().flat_map(|module| self.definitions_in(module, name, false));
         if let Some(file) = origin.filter(|origin| is_source_file(origin)) {
@@ -127,7 +139,7 @@ impl Scope<'_> {
             .unwrap_or_else(|| everywhere().take(if self.is_incidental { 0 } else { usize::MAX }).collect()))
     }
 
-    pub(super) fn only(&self, name: &str, mut candidates: Vec<Found>) -> Result<Option<Found>> {
+    pub fn only(&self, name: &str, mut candidates: Vec<Found>) -> Result<Option<Found>> {
         // In a function, a name means that of its own source file.
         if let Some(file) = self.pc.filter(|_| candidates.len() > 1).and_then(|pc| self.source_file_at(pc))
             && let Some(near) = candidates.iter().find(|found| found.source_file().as_ref() == Some(&file))
@@ -137,7 +149,7 @@ impl Scope<'_> {
         if candidates.len() > 1 { Err(ambiguous(name, &candidates)) } else { Ok(candidates.pop()) }
     }
 
-    pub(super) fn module_at(&self, pc: Addr) -> Option<Loaded> {
+    pub fn module_at(&self, pc: Addr) -> Option<Loaded> {
         match &self.program.kernel {
             Some(kernel) => kernel.holding(pc, true),
             None => self.program.module_at(pc).cloned(),
@@ -146,6 +158,6 @@ impl Scope<'_> {
 
     fn source_file_at(&self, pc: Addr) -> Option<String> {
         let module = self.module_at(pc)?;
-        module.image.debug()?.frames(module.linked(pc)).pop()?.file
+        module.image.debug()?.lines.frames(module.linked(pc)).pop()?.file
     }
 }

@@ -1,8 +1,8 @@
 //! `f()` in a spec: the function that makes objects, and the pointer that it returns.
 
-use super::code::FunctionCopy;
 use super::containers::{bare_pointer, smart_pointer};
-use super::{Binding, Object, Scope, allocator, parameters};
+use super::function_copy::FunctionCopy;
+use super::{Binding, Object, Scope, advice, allocator, code, parameters, parts};
 use crate::arch;
 use crate::model::{
     Block, Duty, Error, ErrorKind, Hooked, Input, Kind, Number, Result, SizeSource, Term, Type, plural,
@@ -23,14 +23,14 @@ pub(super) struct Maker {
 /// The out-of-line copies of a function that is to be hooked. The calls of the others are a gap.
 pub(super) fn callable_copies(scope: &Scope, name: &str, origin: Option<&str>) -> Result<Vec<FunctionCopy>> {
     let (inlined, copies): (Vec<_>, Vec<_>) =
-        scope.function_copies(name, origin)?.into_iter().partition(|copy| copy.inlined.is_some());
+        code::function_copies(scope, name, origin)?.into_iter().partition(|copy| copy.inlined.is_some());
     let places = plural(inlined.len() as u64, "place");
     if copies.is_empty() && inlined.is_empty() {
         let not_a_function = || {
             Error::new(format!("`{name}` is no function")).with_hint("name the function that it points to")
         };
-        let is_variable = !scope.candidates(name, origin)?.is_empty();
-        return Err(if is_variable { not_a_function() } else { scope.unknown_name(name, origin) });
+        let is_variable = !scope.lookup().candidates(name, origin)?.is_empty();
+        return Err(if is_variable { not_a_function() } else { advice::unknown_name(scope, name, origin) });
     }
     if copies.is_empty() {
         let error =
@@ -71,8 +71,8 @@ impl Maker {
         let Some(call) = spec.maker().filter(|_| scope.program.kernel.is_none()) else { return Ok(None) };
         // Among overloads, `()` chooses the one without parameters.
         let plain = call.strip_suffix("()").unwrap_or(call);
-        let is_overloaded = scope.function_copies(plain, spec.origin()).is_err()
-            && scope.function_copies(call, spec.origin()).is_ok_and(|copies| !copies.is_empty());
+        let is_overloaded = code::function_copies(scope, plain, spec.origin()).is_err()
+            && code::function_copies(scope, call, spec.origin()).is_ok_and(|copies| !copies.is_empty());
         let copies = callable_copies(scope, if is_overloaded { call } else { plain }, spec.origin())?;
         let described = copies[0].function().filter(|it| it.result.is_some() || !it.locals.is_empty());
         let ty = described.map_or(Type::pointer_to(Type::void()), |it| it.result.unwrap_or_else(Type::void));
@@ -102,7 +102,7 @@ impl Maker {
 
     /// How many bytes an object has, unless more may follow those of its type.
     pub fn size(&self, scope: &Scope) -> Option<u64> {
-        let object = scope.deref(&Object::computed(Term::Const(0), self.pointer.clone())).ok()?;
+        let object = parts::deref(scope, &Object::computed(Term::Const(0), self.pointer.clone())).ok()?;
         let Kind::Record { members, .. } = &object.ty().kind else { return None };
         let last = members.last().map(|member| &member.layout.ty.kind);
         (!matches!(last, Some(Kind::Array { count: None | Some(0 | 1), .. }))).then_some(object.ty().size)

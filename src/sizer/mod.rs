@@ -8,19 +8,24 @@ mod code;
 mod containers;
 mod exits;
 mod expression;
+mod function_copy;
 mod globals;
 mod ifunc;
+mod in_view;
 mod kernel;
 mod lifecycle;
 mod listing;
 mod locals;
+mod located;
 mod lookup;
 mod maker;
+mod names;
 mod object;
 mod operators;
 mod parameters;
 mod parts;
 mod place;
+mod placing;
 mod returns;
 mod script;
 mod shape;
@@ -29,15 +34,19 @@ mod subscripts;
 mod tests;
 mod types;
 
+pub use code::call_at;
+pub use in_view::{InView, Variable};
 pub use listing::list_symbols;
-pub use locals::Variable;
 pub use lookup::may_lie_in;
 pub use object::Object;
-pub use place::{Place, place};
+pub use parts::{bytes_meant, members_of, text_behind};
+pub use place::Place;
+pub use placing::place;
 pub use script::register;
 pub use shape::MAX_PLACES;
 
-use crate::model::{Addr, Layout, Result};
+use crate::model::{Addr, Layout, Result, Term};
+use crate::spec::{Expr, Expression};
 use crate::target::{Loaded, Program};
 use std::cell::RefCell;
 
@@ -118,6 +127,24 @@ impl<'a> Scope<'a> {
             has_uprobes: false,
             findings: RefCell::default(),
         }
+    }
+
+    pub fn object(&self, expr: &Expr) -> Result<Object> {
+        expression::object_in(self, expr, None, None)
+    }
+
+    /// A term that is 1 when `condition` holds.
+    pub fn condition(&self, condition: &Expression) -> Result<Term> {
+        let truth = self.object(&condition.root).and_then(|object| object.truth());
+        truth.map_err(|error| condition.blame(error))
+    }
+
+    fn lookup(&self) -> lookup::Lookup<'a> {
+        lookup::Lookup::new(self)
+    }
+
+    fn types(&self) -> types::Types<'a> {
+        types::Types::new(self)
     }
 
     fn note(&self, note: String) {

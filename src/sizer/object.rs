@@ -202,6 +202,60 @@ impl Object {
         Ok(Self { every: self.every.clone(), ..Self::new(layout, storage, self.size_source) })
     }
 
+    /// The value as a number. An array or a function stands for its address.
+    pub(super) fn scalar(&self) -> Result<(Term, Number)> {
+        self.check_single()?;
+        let value = match (&self.storage, &self.ty().kind, self.ty().number()) {
+            (Storage::Memory(addr), Kind::Array { .. } | Kind::Function, _) => {
+                Some((addr.clone(), Number::ADDRESS))
+            }
+            (Storage::Computed(value), _, Some(number)) => Some((value.clone(), number)),
+            (_, _, Some(number)) if let Some([unset, set]) = self.layout.flag => {
+                let step = Term::Const(set.wrapping_sub(unset));
+                let scaled = |byte| Term::binary(BinaryOp::Multiply, Number::ADDRESS, byte, step).plus(unset);
+                self.read(0, Field::unsigned(1)).map(|byte| (fitted(scaled(byte), self.ty()), number))
+            }
+            (_, _, Some(number)) => {
+                let field = Field {
+                    len: self.layout.byte_len() as u8,
+                    bits: self.layout.bits,
+                    signed: number.is_signed(),
+                    is_unwatched: false,
+                };
+                // C widens a narrow bit-field to int, whatever its declared sign.
+                let number =
+                    if self.layout.bits.is_some_and(|bits| bits.width < 32) { Number::INT } else { number };
+                self.read(0, field).map(|value| (value, number))
+            }
+            _ => None,
+        };
+        value.ok_or_else(|| {
+            if matches!(self.storage, Storage::Pieces(_)) && self.ty().number().is_some() {
+                return Error::new("this is partly optimized out").with_hint("build with -O0 or -Og");
+            }
+            let hint = match self.ty().kind {
+                Kind::Record { .. } => "use one of its members, as in `new.len`",
+                Kind::Array { .. } => {
+                    "use one of its elements, or compare text with a string in double quotes"
+                }
+                _ => "watch a part that is 1, 2, 4 or 8 bytes long, or cast it",
+            };
+            Error::new(format!("{} cannot be used as a number", self.describe())).with_hint(hint)
+        })
+    }
+
+    /// 1 if the value is not zero, otherwise 0.
+    pub(super) fn truth(&self) -> Result<Term> {
+        Ok(match self.scalar()? {
+            (value @ Term::Binary { op, .. }, _)
+                if op.compares() || matches!(op, BinaryOp::And | BinaryOp::Or) =>
+            {
+                value
+            }
+            (value, number) => Term::binary(BinaryOp::NotEqual, number, value, Term::Const(0)),
+        })
+    }
+
     /// Refuses to use what `[*]` gives as one value.
     pub(super) fn check_single(&self) -> Result<()> {
         let Some(&(span, _)) = self.every.last() else { return Ok(()) };

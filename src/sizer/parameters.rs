@@ -1,9 +1,9 @@
 //! A function's parameters, as the registers have them at its first instruction.
 
-use super::code::FunctionCopy;
-use super::locals::by_frame_address;
+use super::function_copy::FunctionCopy;
+use super::located::by_frame_address;
 use super::object::Storage;
-use super::{Binding, Object, Scope};
+use super::{Binding, Object, Scope, located};
 use crate::arch::{self, Cell, Formula};
 use crate::model::{Addr, Environment, Error, Input, Term};
 use crate::symbols::{Local, Location};
@@ -85,7 +85,10 @@ pub(super) fn at_entry(scope: &Scope, copy: &FunctionCopy) -> Vec<Binding> {
                 .with_hint("use another parameter, `nth`, or a member of `retval`")
         };
         let location = entry_location(copy, local, &spills).ok_or_else(missing);
-        (local.name.clone(), location.and_then(|location| scope.local_object(local, &location, &copy.module)))
+        (
+            local.name.clone(),
+            location.and_then(|location| located::local_object(scope, local, &location, &copy.module)),
+        )
     };
     locals.iter().filter(|local| local.is_parameter).map(bind).collect()
 }

@@ -1,9 +1,9 @@
 //! From an object to its members, its elements, or what it points to.
 
-use super::Scope;
 use super::containers::{contents, smart_pointer};
 use super::object::{Object, Storage};
 use super::subscripts::{self, has_bounds};
+use super::{Scope, expression, globals};
 use crate::model::{
     AddrRange, BinaryOp, Environment, Error, Every, Field, Kind, Number, Result, SizeSource, Span, Term,
     Type, Value,
@@ -30,216 +30,216 @@ fn member_names(ty: &Type) -> Vec<String> {
     names
 }
 
-impl Scope<'_> {
-    /// A reference stands for what it refers to. Anything else stands for itself.
-    pub(super) fn referent(&self, object: Object) -> Result<Object> {
-        if !matches!(object.ty().kind, Kind::Pointer(_)) || !object.ty().language.is_reference(object.ty()) {
-            return Ok(object);
-        }
-        Ok(Object { is_referent: true, ..self.deref(&object)? })
+/// A reference stands for what it refers to. Anything else stands for itself.
+pub(super) fn referent(scope: &Scope, object: Object) -> Result<Object> {
+    if !matches!(object.ty().kind, Kind::Pointer(_)) || !object.ty().language.is_reference(object.ty()) {
+        return Ok(object);
     }
+    Ok(Object { is_referent: true, ..deref(scope, &object)? })
+}
 
-    pub(super) fn deref(&self, pointer: &Object) -> Result<Object> {
-        match &pointer.ty().kind {
-            Kind::Pointer(pointee) => {
-                Ok(Object::at(pointer.scalar()?.0, self.pointee(pointee)?, pointer.size_source))
-            }
-            Kind::Record { .. } if let Some(raw) = smart_pointer(pointer) => self.deref(&raw),
-            Kind::Array { element, .. } => pointer.part(Term::Const(0), element.clone().into()),
-            // Writing `*` before a reference, as if it were a pointer, does no harm.
-            _ if pointer.is_referent => Ok(pointer.clone()),
-            // A word without a type may well be a pointer, though to what is unknown.
-            Kind::Untyped | Kind::Int { .. } if pointer.ty().size == 8 => {
-                Ok(Object::at(pointer.scalar()?.0, Type::void(), SizeSource::Default))
-            }
-            _ => {
-                let addr = match pointer.storage {
-                    Storage::Computed(Term::Const(addr)) => format!("{addr:#x}"),
-                    _ => "ADDR".into(),
-                };
-                Err(Error::new(format!("{} is not a pointer", pointer.describe()))
-                    .with_hint(format!("say what it points to, as in `*(int*){addr}`")))
-            }
+pub(super) fn deref(scope: &Scope, pointer: &Object) -> Result<Object> {
+    match &pointer.ty().kind {
+        Kind::Pointer(pointee) => {
+            Ok(Object::at(pointer.scalar()?.0, scope.types().pointee(pointee)?, pointer.size_source))
         }
-    }
-
-    /// The string that `object` points to, if it is a readable `char *`, and whether it goes on further.
-    pub fn text_behind(&self, object: &Object, most: u64, env: &dyn Environment) -> Option<(Value, bool)> {
-        let first = matches!(object.ty().kind, Kind::Pointer(_)).then(|| self.deref(object).ok())??;
-        if !matches!(first.ty().kind, Kind::Char { .. }) {
-            return None;
+        Kind::Record { .. } if let Some(raw) = smart_pointer(pointer) => deref(scope, &raw),
+        Kind::Array { element, .. } => pointer.part(Term::Const(0), element.clone().into()),
+        // Writing `*` before a reference, as if it were a pointer, does no harm.
+        _ if pointer.is_referent => Ok(pointer.clone()),
+        // A word without a type may well be a pointer, though to what is unknown.
+        Kind::Untyped | Kind::Int { .. } if pointer.ty().size == 8 => {
+            Ok(Object::at(pointer.scalar()?.0, Type::void(), SizeSource::Default))
         }
-        let byte = |offset| Some(first.read(offset, Field::unsigned(1))?.evaluate(env)? as u8);
-        byte(0)?;
-        let text: Vec<u8> = (0..most).map_while(byte).take_while(|&byte| byte != 0).collect();
-        Some((Value::text(&text), byte(text.len() as u64) != Some(0)))
-    }
-
-    /// What can follow `.` or `->` after `object`.
-    pub fn members_of(&self, object: &Object) -> Vec<String> {
-        let is_pointer = matches!(object.ty().kind, Kind::Pointer(_)) || smart_pointer(object).is_some();
-        let record = is_pointer.then(|| self.deref(object).ok()).flatten();
-        member_names(record.as_ref().unwrap_or(object).ty())
-    }
-
-    /// The bytes that `hexdump` shows of `object`: those that it points to, or else its own. The length is
-    /// 0 where no type gives one.
-    pub fn bytes_meant(&self, object: &Object, env: &dyn Environment) -> Result<AddrRange> {
-        let own = object.bytes(env).filter(|_| !matches!(object.ty().kind, Kind::Pointer(_)));
-        if let Some((range, _)) = own {
-            return Ok(range);
-        }
-        let pointee = self.deref(object).ok().filter(|it| !matches!(it.ty().kind, Kind::Char { .. }));
-        let addr = object.scalar()?.0.address(env).ok_or_else(|| {
-            Error::new("the address cannot be read now").with_hint("a pointer on the way may be null")
-        })?;
-        Ok(AddrRange { addr, len: pointee.map_or(0, |it| it.ty().size) })
-    }
-
-    pub(super) fn member(&self, mut base: Object, name: &str) -> Result<Object> {
-        for _ in 0..4 {
-            if matches!(base.ty().kind, Kind::Pointer(_)) {
-                base = self.deref(&base)?;
-            }
-        }
-        let members = base.ty().visible_members();
-        if let Some(member) = members.iter().find(|it| base.ty().language.is_same_name(&it.name, name)) {
-            return base.member(member);
-        }
-        if let Some(inherited) = member_of_virtual_base(&base, name) {
-            self.blind_spot(format!(
-                "`{name}` is in a virtual base, which is found only once a constructor has set the vtable pointer."
-            ));
-            return Ok(inherited);
-        }
-        if let Some(pointer) = smart_pointer(&base) {
-            return self.member(pointer, name);
-        }
-        if let Ok(Some(shared)) = self.global(&format!("{}::{name}", base.ty().name), None) {
-            return Ok(shared);
-        }
-        let all = member_names(base.ty());
-        let names: Vec<&str> = all.iter().map(String::as_str).collect();
-        let hint = match base.ty().kind {
-            Kind::Record { .. } => did_you_mean(name, &names)
-                .unwrap_or_else(|| format!("its members are {}", names[..names.len().min(24)].join(", "))),
-            Kind::Untyped | Kind::Void | Kind::Incomplete { .. } => {
-                "members need debug information: build with -g, cast the address, or write `NAME+OFFSET/LEN`"
-                    .into()
-            }
-            Kind::Array { .. } => "choose an element first, as in `[0]`, or every one with `[*]`".into(),
-            _ => "only structs, unions and classes have members".into(),
-        };
-        Err(Error::new(format!("no member `{name}` in {}", base.describe())).with_hint(hint))
-    }
-
-    /// The first element of an array or of what a pointer points to, and the count if it is fixed.
-    fn elements(&self, base: &Object) -> Result<(Object, Option<u64>)> {
-        let (first, count) = match &base.ty().kind {
-            Kind::Array { count, .. } => (self.deref(base)?, count.filter(|&count| count > 0)),
-            Kind::Pointer(_) => {
-                let pointee = self.deref(base)?;
-                if let Some(what) = pointee.ty().language.opaque_kind(pointee.ty()) {
-                    let error = Error::new(format!("{} is {what}", base.describe()));
-                    return Err(
-                        error.with_hint("watch the function that changes it, or a value that it points to")
-                    );
-                }
-                if let Some(Ok(inner)) =
-                    base.ty().language.indexes_pointee(base.ty()).then(|| self.elements(&pointee))
-                {
-                    return Ok(inner);
-                }
-                (pointee, None)
-            }
-            _ => {
-                let inner = contents(self, base).ok_or_else(|| {
-                    Error::new(format!("{} is not an array", base.describe()))
-                        .with_hint("to watch some of its bytes, write `NAME+OFFSET/LEN`")
-                })?;
-                return match inner.ty().kind {
-                    Kind::Pointer(_) => Ok((self.deref(&inner)?, None)),
-                    _ => self.elements(&inner),
-                };
-            }
-        };
-        if first.ty().size == 0 {
-            return Err(Error::new(format!("the size of {} is unknown", first.describe()))
-                .with_hint("cast the pointer"));
-        }
-        Ok((first, count))
-    }
-
-    pub(super) fn element(&self, base: &Object, index: &Expr) -> Result<Object> {
-        if has_bounds(base.ty()) {
-            return subscripts::choose(self, base, &[Subscript::At(index.clone())]);
-        }
-        let ((first, count), position) = (self.elements(base)?, self.index(index)?);
-        if let Some((position, count)) =
-            position.constant().zip(count).filter(|(position, count)| position >= count)
-        {
-            let error = Error::new(format!("index {} is outside {}", position as i64, base.describe()));
-            let hint =
-                format!("the last element is [{}]; for bytes past it write `NAME+OFFSET/LEN`", count - 1);
-            return Err(error.with_hint(hint).at(index.span));
-        }
-        let offset =
-            Term::binary(BinaryOp::Multiply, Number::ADDRESS, position, Term::Const(first.ty().size));
-        first.part(offset, first.layout.clone())
-    }
-
-    /// The first element of `array`, standing for all. `written` names the array, and `whole` also has the `[*]`.
-    pub(super) fn every(&self, array: &Object, written: &Expr, whole: &Expr) -> Result<Object> {
-        let (mut element, count) = self.elements(array)?;
-        let unbounded = || {
-            Error::new(format!("the length of {} is not known", array.describe()))
-                .with_hint("give the elements as a slice, such as `[0..100]`")
-        };
-        let start = written.sliced().unwrap_or(written).span.end;
-        let first = match (array.ty().bounds, &written.kind) {
-            (Some(bounds), _) if bounds.rank > 1 => {
-                let error = Error::new(format!("{} has more than one dimension", array.describe()));
-                return Err(error.with_hint("watch whole columns, or a member of one element"));
-            }
-            (Some(bounds), _) => bounds.first as u64,
-            (_, ExprKind::Slice { from, .. }) => self.first_index(from.as_deref())?,
-            _ => 0,
-        };
-        let (count, stride) = (count.ok_or_else(unbounded)?, element.ty().size);
-        element
-            .every
-            .push((Span::new(start, whole.span.end), Every { first, count, stride, ..Every::default() }));
-        Ok(element)
-    }
-
-    pub(super) fn first_index(&self, from: Option<&Expr>) -> Result<u64> {
-        from.map_or(Ok(0), |from| self.constant(from))
-    }
-
-    pub(super) fn slice(&self, base: &Object, from: Option<&Expr>, to: Option<&Expr>) -> Result<Object> {
-        if has_bounds(base.ty()) {
-            let before = |end: &Expr| {
-                let kind = ExprKind::Literal(self.constant(end)?.wrapping_sub(1), Number::LONG);
-                Ok::<_, Error>(Expr { kind, span: end.span })
+        _ => {
+            let addr = match pointer.storage {
+                Storage::Computed(Term::Const(addr)) => format!("{addr:#x}"),
+                _ => "ADDR".into(),
             };
-            return subscripts::choose(
-                self,
-                base,
-                &[Subscript::Range(from.cloned(), to.map(before).transpose()?)],
-            );
+            Err(Error::new(format!("{} is not a pointer", pointer.describe()))
+                .with_hint(format!("say what it points to, as in `*(int*){addr}`")))
         }
-        let (first, count) = self.elements(base)?;
-        let start = self.first_index(from)?;
-        let open = || Error::new("this slice needs an end").with_hint("write it like `[0..4]`");
-        let end = to.map(|to| self.constant(to)).transpose()?.or(count).ok_or_else(open)?;
-        if start >= end || end > count.unwrap_or(u32::MAX.into()) {
-            let error = Error::new(format!(
-                "the slice {start}..{end} is empty, or reaches outside {}",
-                base.describe()
-            ));
-            return Err(error.with_hint("the end is excluded, so `[2..4]` is elements 2 and 3"));
-        }
-        let offset = Term::Const(start.wrapping_mul(first.ty().size));
-        first.part(offset, Type::array_of(first.ty().clone(), Some(end - start)).into())
     }
+}
+
+/// The string that `object` points to, if it is a readable `char *`, and whether it goes on further.
+pub fn text_behind(
+    scope: &Scope,
+    object: &Object,
+    most: u64,
+    env: &dyn Environment,
+) -> Option<(Value, bool)> {
+    let first = matches!(object.ty().kind, Kind::Pointer(_)).then(|| deref(scope, object).ok())??;
+    if !matches!(first.ty().kind, Kind::Char { .. }) {
+        return None;
+    }
+    let byte = |offset| Some(first.read(offset, Field::unsigned(1))?.evaluate(env)? as u8);
+    byte(0)?;
+    let text: Vec<u8> = (0..most).map_while(byte).take_while(|&byte| byte != 0).collect();
+    Some((Value::text(&text), byte(text.len() as u64) != Some(0)))
+}
+
+/// What can follow `.` or `->` after `object`.
+pub fn members_of(scope: &Scope, object: &Object) -> Vec<String> {
+    let is_pointer = matches!(object.ty().kind, Kind::Pointer(_)) || smart_pointer(object).is_some();
+    let record = is_pointer.then(|| deref(scope, object).ok()).flatten();
+    member_names(record.as_ref().unwrap_or(object).ty())
+}
+
+/// The bytes that `hexdump` shows of `object`: those that it points to, or else its own. The length is
+/// 0 where no type gives one.
+pub fn bytes_meant(scope: &Scope, object: &Object, env: &dyn Environment) -> Result<AddrRange> {
+    let own = object.bytes(env).filter(|_| !matches!(object.ty().kind, Kind::Pointer(_)));
+    if let Some((range, _)) = own {
+        return Ok(range);
+    }
+    let pointee = deref(scope, object).ok().filter(|it| !matches!(it.ty().kind, Kind::Char { .. }));
+    let addr = object.scalar()?.0.address(env).ok_or_else(|| {
+        Error::new("the address cannot be read now").with_hint("a pointer on the way may be null")
+    })?;
+    Ok(AddrRange { addr, len: pointee.map_or(0, |it| it.ty().size) })
+}
+
+pub(super) fn member(scope: &Scope, mut base: Object, name: &str) -> Result<Object> {
+    for _ in 0..4 {
+        if matches!(base.ty().kind, Kind::Pointer(_)) {
+            base = deref(scope, &base)?;
+        }
+    }
+    let members = base.ty().visible_members();
+    if let Some(member) = members.iter().find(|it| base.ty().language.is_same_name(&it.name, name)) {
+        return base.member(member);
+    }
+    if let Some(inherited) = member_of_virtual_base(&base, name) {
+        scope.blind_spot(format!(
+            "`{name}` is in a virtual base, which is found only once a constructor has set the vtable pointer."
+        ));
+        return Ok(inherited);
+    }
+    if let Some(pointer) = smart_pointer(&base) {
+        return member(scope, pointer, name);
+    }
+    if let Ok(Some(shared)) = globals::global(scope, &format!("{}::{name}", base.ty().name), None) {
+        return Ok(shared);
+    }
+    let all = member_names(base.ty());
+    let names: Vec<&str> = all.iter().map(String::as_str).collect();
+    let hint = match base.ty().kind {
+        Kind::Record { .. } => did_you_mean(name, &names)
+            .unwrap_or_else(|| format!("its members are {}", names[..names.len().min(24)].join(", "))),
+        Kind::Untyped | Kind::Void | Kind::Incomplete { .. } => {
+            "members need debug information: build with -g, cast the address, or write `NAME+OFFSET/LEN`"
+                .into()
+        }
+        Kind::Array { .. } => "choose an element first, as in `[0]`, or every one with `[*]`".into(),
+        _ => "only structs, unions and classes have members".into(),
+    };
+    Err(Error::new(format!("no member `{name}` in {}", base.describe())).with_hint(hint))
+}
+
+/// The first element of an array or of what a pointer points to, and the count if it is fixed.
+fn elements(scope: &Scope, base: &Object) -> Result<(Object, Option<u64>)> {
+    let (first, count) = match &base.ty().kind {
+        Kind::Array { count, .. } => (deref(scope, base)?, count.filter(|&count| count > 0)),
+        Kind::Pointer(_) => {
+            let pointee = deref(scope, base)?;
+            if let Some(what) = pointee.ty().language.opaque_kind(pointee.ty()) {
+                let error = Error::new(format!("{} is {what}", base.describe()));
+                return Err(
+                    error.with_hint("watch the function that changes it, or a value that it points to")
+                );
+            }
+            if let Some(Ok(inner)) =
+                base.ty().language.indexes_pointee(base.ty()).then(|| elements(scope, &pointee))
+            {
+                return Ok(inner);
+            }
+            (pointee, None)
+        }
+        _ => {
+            let inner = contents(scope, base).ok_or_else(|| {
+                Error::new(format!("{} is not an array", base.describe()))
+                    .with_hint("to watch some of its bytes, write `NAME+OFFSET/LEN`")
+            })?;
+            return match inner.ty().kind {
+                Kind::Pointer(_) => Ok((deref(scope, &inner)?, None)),
+                _ => elements(scope, &inner),
+            };
+        }
+    };
+    if first.ty().size == 0 {
+        return Err(
+            Error::new(format!("the size of {} is unknown", first.describe())).with_hint("cast the pointer")
+        );
+    }
+    Ok((first, count))
+}
+
+pub(super) fn element(scope: &Scope, base: &Object, index: &Expr) -> Result<Object> {
+    if has_bounds(base.ty()) {
+        return subscripts::choose(scope, base, &[Subscript::At(index.clone())]);
+    }
+    let ((first, count), position) = (elements(scope, base)?, expression::index(scope, index)?);
+    if let Some((position, count)) =
+        position.constant().zip(count).filter(|(position, count)| position >= count)
+    {
+        let error = Error::new(format!("index {} is outside {}", position as i64, base.describe()));
+        let hint = format!("the last element is [{}]; for bytes past it write `NAME+OFFSET/LEN`", count - 1);
+        return Err(error.with_hint(hint).at(index.span));
+    }
+    let offset = Term::binary(BinaryOp::Multiply, Number::ADDRESS, position, Term::Const(first.ty().size));
+    first.part(offset, first.layout.clone())
+}
+
+/// The first element of `array`, standing for all. `written` names the array, and `whole` also has the `[*]`.
+pub(super) fn every(scope: &Scope, array: &Object, written: &Expr, whole: &Expr) -> Result<Object> {
+    let (mut element, count) = elements(scope, array)?;
+    let unbounded = || {
+        Error::new(format!("the length of {} is not known", array.describe()))
+            .with_hint("give the elements as a slice, such as `[0..100]`")
+    };
+    let start = written.sliced().unwrap_or(written).span.end;
+    let first = match (array.ty().bounds, &written.kind) {
+        (Some(bounds), _) if bounds.rank > 1 => {
+            let error = Error::new(format!("{} has more than one dimension", array.describe()));
+            return Err(error.with_hint("watch whole columns, or a member of one element"));
+        }
+        (Some(bounds), _) => bounds.first as u64,
+        (_, ExprKind::Slice { from, .. }) => first_index(scope, from.as_deref())?,
+        _ => 0,
+    };
+    let (count, stride) = (count.ok_or_else(unbounded)?, element.ty().size);
+    element
+        .every
+        .push((Span::new(start, whole.span.end), Every { first, count, stride, ..Every::default() }));
+    Ok(element)
+}
+
+pub(super) fn first_index(scope: &Scope, from: Option<&Expr>) -> Result<u64> {
+    from.map_or(Ok(0), |from| expression::constant(scope, from))
+}
+
+pub(super) fn slice(scope: &Scope, base: &Object, from: Option<&Expr>, to: Option<&Expr>) -> Result<Object> {
+    if has_bounds(base.ty()) {
+        let before = |end: &Expr| {
+            let kind = ExprKind::Literal(expression::constant(scope, end)?.wrapping_sub(1), Number::LONG);
+            Ok::<_, Error>(Expr { kind, span: end.span })
+        };
+        return subscripts::choose(
+            scope,
+            base,
+            &[Subscript::Range(from.cloned(), to.map(before).transpose()?)],
+        );
+    }
+    let (first, count) = elements(scope, base)?;
+    let start = first_index(scope, from)?;
+    let open = || Error::new("this slice needs an end").with_hint("write it like `[0..4]`");
+    let end = to.map(|to| expression::constant(scope, to)).transpose()?.or(count).ok_or_else(open)?;
+    if start >= end || end > count.unwrap_or(u32::MAX.into()) {
+        let error =
+            Error::new(format!("the slice {start}..{end} is empty, or reaches outside {}", base.describe()));
+        return Err(error.with_hint("the end is excluded, so `[2..4]` is elements 2 and 3"));
+    }
+    let offset = Term::Const(start.wrapping_mul(first.ty().size));
+    first.part(offset, Type::array_of(first.ty().clone(), Some(end - start)).into())
 }

@@ -1,6 +1,6 @@
 //! `f returns` in a spec: the hooks that pair each call with its return, and the names that are known then.
 
-use super::code::FunctionCopy;
+use super::function_copy::FunctionCopy;
 use super::maker::callable_copies;
 use super::object::fitted;
 use super::parameters::at_return;

@@ -1,6 +1,6 @@
 //! From a spec's text and its object to the pieces of a place, and the words that name their parts.
 
-use super::{Object, Scope};
+use super::{Object, Scope, parts};
 use crate::model::{Error, ErrorKind, Every, Kind, Layout, Naming, Result, Shape, Span};
 use crate::spec::{ExprKind, Spec, Subject};
 
@@ -14,44 +14,40 @@ fn brackets(spec: &Spec, span: Span) -> Span {
     Span::new(span.start + start, span.start + text.rfind(close).map_or(start, |at| at + 1))
 }
 
-impl Scope<'_> {
-    /// `layout` is the place's, which a length in the spec may have made other than the object's.
-    pub(super) fn shape(&self, spec: &Spec, object: &Object, layout: &Layout) -> Result<Shape> {
-        let Subject::Place { expr, offset } = &spec.subject else { return Ok(Shape::default()) };
-        let mut position = expr.span.start;
-        let mut text_up_to = |span: Span| {
-            let text = spec.source.slice(Span::new(position, span.start));
-            position = span.end;
-            text.to_owned()
-        };
-        let named = |(span, every): &(Span, Every)| Every {
-            before: text_up_to(brackets(spec, *span)),
-            ..every.clone()
-        };
-        let every = object.every.iter().map(named).collect();
-        let keeps_elements = match (&object.ty().kind, &layout.ty.kind) {
-            (Kind::Array { element: own, .. }, Kind::Array { element, .. }) => own.size == element.size,
-            _ => false,
-        };
-        let (naming, mut stem) = match &expr.kind {
-            _ if offset.is_some() || spec.len.is_some() && !keeps_elements => {
-                (Naming::Offset(offset.unwrap_or(0)), String::new())
-            }
-            // Its type has the bounds.
-            _ if let Some(base) = expr.sliced().filter(|_| layout.ty.bounds.is_some()) => {
-                (Naming::Typed, text_up_to(brackets(spec, Span::new(base.span.end, expr.span.end))))
-            }
-            ExprKind::Slice { base, from, .. } => (
-                Naming::Slice(self.first_index(from.as_deref())?),
-                text_up_to(brackets(spec, Span::new(base.span.end, expr.span.end))),
-            ),
-            _ => (Naming::Typed, String::new()),
-        };
-        stem += &text_up_to(Span::new(expr.span.end, expr.span.end));
-        let origin = spec.origin().map(|origin| format!("@{origin}")).unwrap_or_default();
-        let shape = Shape { every, stem, naming, origin, ..Shape::default() };
-        check_pieces(&shape, layout).map(|()| shape)
-    }
+/// `layout` is the place's, which a length in the spec may have made other than the object's.
+pub(super) fn shape(scope: &Scope, spec: &Spec, object: &Object, layout: &Layout) -> Result<Shape> {
+    let Subject::Place { expr, offset } = &spec.subject else { return Ok(Shape::default()) };
+    let mut position = expr.span.start;
+    let mut text_up_to = |span: Span| {
+        let text = spec.source.slice(Span::new(position, span.start));
+        position = span.end;
+        text.to_owned()
+    };
+    let named =
+        |(span, every): &(Span, Every)| Every { before: text_up_to(brackets(spec, *span)), ..every.clone() };
+    let every = object.every.iter().map(named).collect();
+    let keeps_elements = match (&object.ty().kind, &layout.ty.kind) {
+        (Kind::Array { element: own, .. }, Kind::Array { element, .. }) => own.size == element.size,
+        _ => false,
+    };
+    let (naming, mut stem) = match &expr.kind {
+        _ if offset.is_some() || spec.len.is_some() && !keeps_elements => {
+            (Naming::Offset(offset.unwrap_or(0)), String::new())
+        }
+        // Its type has the bounds.
+        _ if let Some(base) = expr.sliced().filter(|_| layout.ty.bounds.is_some()) => {
+            (Naming::Typed, text_up_to(brackets(spec, Span::new(base.span.end, expr.span.end))))
+        }
+        ExprKind::Slice { base, from, .. } => (
+            Naming::Slice(parts::first_index(scope, from.as_deref())?),
+            text_up_to(brackets(spec, Span::new(base.span.end, expr.span.end))),
+        ),
+        _ => (Naming::Typed, String::new()),
+    };
+    stem += &text_up_to(Span::new(expr.span.end, expr.span.end));
+    let origin = spec.origin().map(|origin| format!("@{origin}")).unwrap_or_default();
+    let shape = Shape { every, stem, naming, origin, ..Shape::default() };
+    check_pieces(&shape, layout).map(|()| shape)
 }
 
 fn check_pieces(shape: &Shape, layout: &Layout) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Elements and sections of arrays that have bounds of their own, and lie in column order.
 
 use super::object::Storage;
-use super::{Object, Scope};
+use super::{Object, Scope, expression};
 use crate::model::{
     BinaryOp, Bounds, Descriptor, Dimension, Environment, Error, Field, Input, Kind, Result, Term, Type,
 };
@@ -126,13 +126,14 @@ pub(super) fn choose(scope: &Scope, array: &Object, subscripts: &[Subscript]) ->
     let (mut offset, mut ty, mut has_gaps) = (Term::Const(0), element, !is_contiguous);
     for (rank, (subscript, dimension)) in (1..).zip(subscripts.iter().zip(&dimensions)) {
         let bound = |written: &Option<Expr>, own: &Term| match written {
-            Some(written) => checked(Term::Const(scope.constant(written)?), dimension, array, written),
+            Some(written) => {
+                checked(Term::Const(expression::constant(scope, written)?), dimension, array, written)
+            }
             None => Ok(own.clone()),
         };
         let (first, last) = match subscript {
-            Subscript::At(index) => {
-                checked(scope.index(index)?, dimension, array, index).map(|it| (it.clone(), it))?
-            }
+            Subscript::At(index) => checked(expression::index(scope, index)?, dimension, array, index)
+                .map(|it| (it.clone(), it))?,
             Subscript::Range(from, to) => (bound(from, &dimension.lower)?, bound(to, &dimension.upper)?),
         };
         let distance = minus(first.clone(), dimension.lower.clone());

@@ -1,4 +1,4 @@
-use super::{Place, Scope, place};
+use super::{Place, Scope, parts, place};
 use crate::model::{Access, Addr, Bits, Environment, Error, Input, Kind, Moment, Result, SizeSource, Value};
 use crate::spec::{Expression, Spec};
 use crate::symbols::Search;
@@ -280,11 +280,11 @@ fn text_behind_a_pointer_says_whether_it_goes_on() {
     let text = |bytes: &[u8; 8]| {
         let memory =
             AtHit { words: vec![(Addr::new(0x1000), u64::from_le_bytes(*bytes))], ..AtHit::default() };
-        scope.text_behind(&pointer, 200, &memory)
+        parts::text_behind(&scope, &pointer, 200, &memory)
     };
     assert_eq!(text(b"hi\0there"), Some((Value::Text("hi".into()), false)));
     assert_eq!(text(b"unending"), Some((Value::Text("unending".into()), true)));
-    assert_eq!(scope.text_behind(&pointer, 200, &AtHit::default()), None);
+    assert_eq!(parts::text_behind(&scope, &pointer, 200, &AtHit::default()), None);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::{Object, Scope};
 use crate::model::{Error, ErrorKind, Kind, Number, Pointee, Result, SizeSource, Term, Type, TypeHandle};
 use crate::spec::TypeName;
 use crate::symbols::Btf;
-use crate::target::Loaded;
+use crate::target::{Loaded, Program};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -37,24 +37,33 @@ fn builtin(name: &str, word: u64) -> Option<Arc<Type>> {
     Some(Type::new(name, size, kind))
 }
 
-impl Scope<'_> {
-    /// The file that the expression began in, then all of them.
-    fn by_nearness(&self) -> impl Iterator<Item = Loaded> {
-        let near = self.home().into_iter().chain(self.pc.and_then(|pc| self.module_at(pc)));
-        near.chain(self.program.modules.iter().cloned())
+pub(super) struct Types<'a> {
+    program: &'a Program,
+    /// The file that the expression began in, and that of the code in view.
+    near: Vec<Loaded>,
+}
+
+impl<'a> Types<'a> {
+    pub fn new(scope: &Scope<'a>) -> Self {
+        let in_view = scope.pc.and_then(|pc| scope.lookup().module_at(pc));
+        Self { program: scope.program, near: scope.home().into_iter().chain(in_view).collect() }
+    }
+
+    fn by_nearness(&self) -> impl Iterator<Item = &Loaded> {
+        self.near.iter().chain(self.program.modules.iter())
     }
 
     fn btf_tables(&self) -> impl Iterator<Item = Rc<Btf>> {
         self.by_nearness().filter_map(|module| self.program.kernel.as_ref()?.btf(&module.image.name))
     }
 
-    pub(super) fn type_called(&self, keyword: Option<&str>, name: &str) -> Option<(Arc<Type>, SizeSource)> {
-        let dwarf = self.by_nearness().find_map(|module| module.image.debug()?.named_type(keyword, name));
+    pub fn type_called(&self, keyword: Option<&str>, name: &str) -> Option<(Arc<Type>, SizeSource)> {
+        let dwarf = self.by_nearness().find_map(|module| module.image.debug()?.types.named(keyword, name));
         let btf = || self.btf_tables().find_map(|btf| btf.named_type(keyword, name));
         dwarf.map(|ty| (ty, SizeSource::Dwarf)).or_else(|| btf().map(|ty| (ty, SizeSource::Btf)))
     }
 
-    pub(super) fn named_type(&self, written: &TypeName) -> Result<(Arc<Type>, SizeSource)> {
+    pub fn named_type(&self, written: &TypeName) -> Result<(Arc<Type>, SizeSource)> {
         let (keyword, name) = match written.base.split_once(' ') {
             Some((keyword @ ("struct" | "class" | "union" | "enum"), name)) => (Some(keyword), name),
             _ => (None, written.base.as_str()),
@@ -72,17 +81,17 @@ impl Scope<'_> {
     }
 
     /// A type that was only declared, replaced by its definition if any file has it.
-    pub(super) fn completed(&self, ty: &Arc<Type>) -> Arc<Type> {
+    pub fn completed(&self, ty: &Arc<Type>) -> Arc<Type> {
         let Kind::Incomplete { tag } = &ty.kind else { return ty.clone() };
         self.type_called(Some("struct"), tag).map_or_else(|| ty.clone(), |(found, _)| found)
     }
 
-    pub(super) fn pointee(&self, pointee: &Pointee) -> Result<Arc<Type>> {
+    pub fn pointee(&self, pointee: &Pointee) -> Result<Arc<Type>> {
         let ty = match *pointee {
             Pointee::Known(ref ty) => Some(ty.clone()),
             Pointee::Deferred(TypeHandle::Dwarf { image, file, offset }) => (self.by_nearness())
                 .find(|module| module.image.id == image)
-                .and_then(|module| module.image.debug()?.type_at(file, offset)),
+                .and_then(|module| module.image.debug()?.types.at(file, offset)),
             Pointee::Deferred(TypeHandle::Btf { table, id }) => {
                 self.btf_tables().find(|btf| btf.id == table).and_then(|btf| btf.type_of(id))
             }
@@ -92,18 +101,15 @@ impl Scope<'_> {
         Ok(self.completed(&ty.ok_or_else(unreadable)?))
     }
 
-    pub(super) fn enumerator_of_watched(&self, name: &str) -> Option<Object> {
-        self.watched.as_ref()?.ty.enumerator(name).map(enumerator_object)
-    }
-
-    pub(super) fn enumerator(&self, name: &str) -> Option<Object> {
-        let dwarf = self.by_nearness().take(2).find_map(|module| module.image.debug()?.enumerator(name));
+    pub fn enumerator(&self, name: &str) -> Option<Object> {
+        let dwarf =
+            self.by_nearness().take(2).find_map(|module| module.image.debug()?.types.enumerator(name));
         dwarf
             .or_else(|| self.btf_tables().take(2).find_map(|btf| btf.enumerator(name)))
             .map(enumerator_object)
     }
 }
 
-fn enumerator_object((ty, value): (Arc<Type>, i128)) -> Object {
+pub(super) fn enumerator_object((ty, value): (Arc<Type>, i128)) -> Object {
     Object::computed(Term::Const(ty.number().unwrap_or(Number::LONG).wrap(value as u64)), ty)
 }

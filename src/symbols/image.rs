@@ -194,7 +194,7 @@ impl Image {
     /// The language in which a symbol is defined, as far as its mangling or the debug information tells.
     pub fn language_of(&self, entry: &Entry) -> &'static dyn Language {
         let described = || match entry.kind.is_code() {
-            true => self.debug()?.functions_at(entry.addr).pop().map(|function| function.language),
+            true => self.debug()?.functions.at(entry.addr).pop().map(|function| function.language),
             false => self.describe(entry).map(|(ty, _)| ty.language),
         };
         let mangler = language::ALL.into_iter().find(|it| it.source_name(&entry.name, false).is_some());
@@ -207,13 +207,13 @@ impl Image {
 
     /// The type and source file of a variable.
     pub fn describe(&self, entry: &Entry) -> Option<(Arc<Type>, Option<String>)> {
-        let variable = self.debug()?.variable_at(entry)?;
+        let variable = self.debug()?.variables.at(entry)?;
         Some((variable.ty, variable.file))
     }
 
     pub fn source_file(&self, entry: &Entry) -> Option<String> {
         let from_debug = if entry.kind.is_code() {
-            self.debug().and_then(|debug| debug.frames(entry.addr).pop()?.file)
+            self.debug().and_then(|debug| debug.lines.frames(entry.addr).pop()?.file)
         } else {
             self.describe(entry).and_then(|(_, file)| file)
         };
@@ -266,7 +266,7 @@ impl Image {
         let numbered = entry.name.strip_prefix(last).and_then(|rest| rest.strip_prefix('.'));
         let function = numbered
             .filter(|number| number.parse::<u32>().is_ok())
-            .and_then(|_| self.debug()?.variable_at(entry)?.function);
+            .and_then(|_| self.debug()?.variables.at(entry)?.function);
         Some(function.map_or_else(|| name.replace('.', "::"), |function| format!("{function}::{name}")))
     }
 }

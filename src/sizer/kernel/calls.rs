@@ -8,7 +8,7 @@ use crate::model::{
 };
 use crate::sizer::maker::nth;
 use crate::sizer::parameters::kept_from_entry;
-use crate::sizer::{Binding, Object, Place, Scope};
+use crate::sizer::{Binding, Object, Place, Scope, advice, parts};
 use crate::spec::{Expr, ExprKind, Spec, Subject, did_you_mean};
 use crate::symbols::Prototype;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ fn in_register(input: Input, ty: &Arc<Type>) -> Object {
 impl Function {
     /// `None` if no function has that name.
     fn find(scope: &Scope, name: &str, origin: Option<&str>) -> Result<Option<Self>> {
-        let found = scope.only(name, scope.candidates(name, origin)?)?;
+        let found = scope.lookup().only(name, scope.lookup().candidates(name, origin)?)?;
         let Some(found) = found.filter(|found| found.definition.entry.kind.is_code()) else {
             return Ok(None);
         };
@@ -78,7 +78,7 @@ fn last_pointee(scope: &Scope, expr: &Expr) -> Option<Object> {
     };
     let object = scope.object(base).ok()?;
     if matches!(object.ty().kind, Kind::Pointer(_)) {
-        scope.deref(&object).ok()
+        parts::deref(scope, &object).ok()
     } else {
         last_pointee(scope, base)
     }
@@ -101,11 +101,11 @@ impl KernelCall {
         let (name, parameter) = root.rsplit_once("::").unwrap_or((root.trim_end_matches("()"), ""));
         let is_result = spec.maker().is_some();
         // `f::x` can also be a static of that function.
-        if !is_result && !scope.candidates(root, spec.origin())?.is_empty() {
+        if !is_result && !scope.lookup().candidates(root, spec.origin())?.is_empty() {
             return Ok(None);
         }
         let function = Function::find(scope, name, spec.origin())?
-            .ok_or_else(|| scope.unknown_name(name, spec.origin()))?;
+            .ok_or_else(|| advice::unknown_name(scope, name, spec.origin()))?;
         let object = match &function.prototype.result {
             ty if is_result && matches!(ty.kind, Kind::Pointer(_)) => in_register(Input::Object, ty),
             ty if is_result => {
@@ -168,7 +168,7 @@ impl KernelCall {
         let mut hooked = vec![Hooked { pick, ..first }];
         for function in &spec.objects.until {
             let found = Function::find(&scope.clone(), function, None)?;
-            hooked.push(found.ok_or_else(|| scope.unknown_name(function, None))?.into_ender()?);
+            hooked.push(found.ok_or_else(|| advice::unknown_name(scope, function, None))?.into_ender()?);
         }
         if spec.objects.until.is_empty() {
             hooked.push(self.usual_ender(scope, spec)?);
@@ -179,7 +179,7 @@ impl KernelCall {
     /// For an object of a well-known kind.
     fn usual_ender(&self, scope: &Scope, spec: &Spec) -> Result<Hooked> {
         let holder = match &spec.subject {
-            _ if self.is_result => scope.deref(&self.root.1).ok(),
+            _ if self.is_result => parts::deref(scope, &self.root.1).ok(),
             Subject::Place { expr, .. } => last_pointee(scope, expr),
             _ => None,
         };

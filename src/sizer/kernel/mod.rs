@@ -8,7 +8,7 @@ pub(super) use calls::KernelCall;
 pub(super) use sysctl::is_sysctl_folder;
 
 use super::object::Storage;
-use super::{Object, Scope};
+use super::{Object, Scope, advice, expression};
 use crate::model::{Addr, BinaryOp, Error, ErrorKind, Input, Number, Result, SizeSource, Term, Type};
 use crate::spec::{Expr, Finder};
 use crate::target::{Cursor, Kernel, Structures};
@@ -66,7 +66,8 @@ impl<'a> Live<'a> {
 
     /// The variable `symbol`, which is a `struct name`.
     fn variable(&self, symbol: &str, name: &'static str) -> Result<Cursor<'a>> {
-        let addr = self.kernel.symbol(symbol).ok_or_else(|| self.scope.unknown_name(symbol, None))?;
+        let addr =
+            self.kernel.symbol(symbol).ok_or_else(|| advice::unknown_name(self.scope, symbol, None))?;
         self.structures.at(addr, name).ok_or_else(|| unexpected(name))
     }
 
@@ -103,7 +104,7 @@ enum Argument {
 fn argument(scope: &Scope, expr: &Expr) -> Result<Argument> {
     match scope.object(expr)?.storage {
         Storage::Text(text) => Ok(Argument::Text(String::from_utf8_lossy(&text).into())),
-        _ => scope.constant(expr).map(Argument::Number),
+        _ => expression::constant(scope, expr).map(Argument::Number),
     }
 }
 

@@ -140,7 +140,12 @@ impl<'a> Objects<'a> {
             let is_misspelt = error.hint().is_some_and(|hint| hint.starts_with("did you mean"));
             if is_misspelt { error } else { error.with_kind(ErrorKind::UnknownOrigin) }
         })?;
-        self.0.scope.modules(Some(&name))?.into_iter().for_each(|module| self.0.scope.found_in(module));
+        self.0
+            .scope
+            .lookup()
+            .modules(Some(&name))?
+            .into_iter()
+            .for_each(|module| self.0.scope.found_in(module));
         Ok(found)
     }
 

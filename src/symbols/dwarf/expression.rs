@@ -111,7 +111,7 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
             Operation::Not => Term::binary(BinaryOp::BitXor, Number::ADDRESS, stack.pop()?, Term::Const(!0)),
             Operation::Convert { base_type: UnitOffset(0) } => continue,
             Operation::Convert { base_type } => {
-                stack.pop()?.convert(Number::ADDRESS, context.die?.integer_at(base_type)?)
+                stack.pop()?.convert(Number::ADDRESS, integer_at(context.die?, base_type)?)
             }
             Operation::Swap => stack.remove(stack.len().checked_sub(2)?),
             Operation::Pick { index } => stack.iter().rev().nth(index.into())?.clone(),
@@ -186,54 +186,51 @@ fn arithmetic(operation: &Operation<Reader>) -> Option<(BinaryOp, Number)> {
     })
 }
 
-impl Die<'_> {
-    /// The location of a variable that does not depend on a frame or on the program counter.
-    pub fn fixed_location(&self) -> Option<Location> {
-        self.locate(self.value(gimli::DW_AT_location)?.exprloc_value()?, None)
-    }
+/// The location of a variable that does not depend on a frame or on the program counter.
+pub fn fixed_location(die: &Die) -> Option<Location> {
+    locate(die, die.value(gimli::DW_AT_location)?.exprloc_value()?, None)
+}
 
-    /// The type that an expression converts to, if it is an integer that a term can hold.
-    fn integer_at(&self, offset: UnitOffset) -> Option<Number> {
-        self.debug
-            .build_type(&self.debug.die_in(&self.unit, offset.0)?, 0)?
-            .number()
-            .filter(|it| !it.is_float())
-    }
+/// The type that an expression converts to, if it is an integer that a term can hold.
+fn integer_at(die: &Die, offset: UnitOffset) -> Option<Number> {
+    let base = die.units.die_in(&die.unit, offset.0)?;
+    let signed = match base.value(gimli::DW_AT_encoding)? {
+        AttributeValue::Encoding(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char) => true,
+        AttributeValue::Encoding(
+            gimli::DW_ATE_unsigned | gimli::DW_ATE_unsigned_char | gimli::DW_ATE_boolean | gimli::DW_ATE_UTF,
+        ) => false,
+        _ => return None,
+    };
+    let size = base.number(gimli::DW_AT_byte_size).filter(|size| [1, 2, 4, 8].contains(size))?;
+    Some(Number::Int { bits: 8 * size as u8, signed })
+}
 
-    fn locate(&self, expression: Expression<Reader>, frame_base: Option<&Term>) -> Option<Location> {
-        translate(
-            expression,
-            &Context { encoding: self.unit.unit.encoding(), die: Some(self), frame_base },
-            None,
-        )
-    }
+fn locate(die: &Die, expression: Expression<Reader>, frame_base: Option<&Term>) -> Option<Location> {
+    translate(expression, &Context { encoding: die.unit.unit.encoding(), die: Some(die), frame_base }, None)
+}
 
-    /// Each location that `attribute` gives, with the code in which it holds; `None` means everywhere.
-    pub fn locations(
-        &self,
-        attribute: gimli::DwAt,
-        frame_base: Option<&Term>,
-    ) -> Vec<(Option<FileRange>, Location)> {
-        let value = match self.value(attribute) {
-            Some(AttributeValue::Exprloc(expression)) => {
-                return self
-                    .locate(expression, frame_base)
-                    .map(|location| (None, location))
-                    .into_iter()
-                    .collect();
-            }
-            Some(value) => value,
-            None => return Vec::new(),
-        };
-        let lists = self.unit_ref().attr_locations(value).ok().flatten().into_iter();
-        let entries = lists.flat_map(|mut list| std::iter::from_fn(move || list.next().ok()?));
-        let located = entries.filter_map(|entry| {
-            let code = FileRange {
-                start: entry.range.begin,
-                len: entry.range.end.saturating_sub(entry.range.begin),
-            };
-            Some((Some(code), self.locate(entry.data, frame_base)?))
-        });
-        located.collect()
-    }
+/// Each location that `attribute` gives, with the code in which it holds; `None` means everywhere.
+pub fn locations(
+    die: &Die,
+    attribute: gimli::DwAt,
+    frame_base: Option<&Term>,
+) -> Vec<(Option<FileRange>, Location)> {
+    let value = match die.value(attribute) {
+        Some(AttributeValue::Exprloc(expression)) => {
+            return locate(die, expression, frame_base)
+                .map(|location| (None, location))
+                .into_iter()
+                .collect();
+        }
+        Some(value) => value,
+        None => return Vec::new(),
+    };
+    let lists = die.unit_ref().attr_locations(value).ok().flatten().into_iter();
+    let entries = lists.flat_map(|mut list| std::iter::from_fn(move || list.next().ok()?));
+    let located = entries.filter_map(|entry| {
+        let code =
+            FileRange { start: entry.range.begin, len: entry.range.end.saturating_sub(entry.range.begin) };
+        Some((Some(code), locate(die, entry.data, frame_base)?))
+    });
+    located.collect()
 }

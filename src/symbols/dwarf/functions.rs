@@ -1,12 +1,16 @@
 //! Functions as scopes: where they were inlined, and where their variables live.
 
+use super::Location;
 use super::die::Die;
-use super::find::distinct;
-use super::{DebugInfo, Location, MAIN};
+use super::expression::{fixed_location, locations};
+use super::scanner::Scanner;
+use super::types::Types;
+use super::units::{MAIN, Units, distinct};
 use crate::model::{Input, Language, Term, Type};
 use crate::symbols::FileRange;
 use crate::symbols::names;
 use gimli::{DW_TAG_formal_parameter, DW_TAG_inlined_subroutine, DW_TAG_subprogram};
+use std::rc::Rc;
 use std::sync::Arc;
 
 /// One copy of a function's code: out of line, or inlined into another.
@@ -55,7 +59,7 @@ impl Local {
 }
 
 fn frame_base(function: &Die) -> Option<Term> {
-    function.locations(gimli::DW_AT_frame_base, None).pop()?.1.into_term()
+    locations(function, gimli::DW_AT_frame_base, None).pop()?.1.into_term()
 }
 
 fn call_sites<'a>(scope: &Die<'a>) -> Vec<Die<'a>> {
@@ -70,9 +74,18 @@ fn call_sites<'a>(scope: &Die<'a>) -> Vec<Die<'a>> {
     sites
 }
 
-impl DebugInfo {
+pub struct Functions {
+    units: Rc<Units>,
+    types: Rc<Types>,
+}
+
+impl Functions {
+    pub(super) fn new(units: Rc<Units>, types: Rc<Types>) -> Self {
+        Self { units, types }
+    }
+
     /// The functions whose code includes `pc`, innermost first.
-    pub fn functions_at(&self, pc: u64) -> Vec<Function> {
+    pub fn at(&self, pc: u64) -> Vec<Function> {
         let mut functions: Vec<_> = self.around(pc).filter_map(|die| self.function(&die)).collect();
         functions.reverse();
         functions
@@ -94,7 +107,7 @@ impl DebugInfo {
         };
         let site = call_sites(&caller).into_iter().find(returns_here)?;
         let target = site.follow(gimli::DW_AT_call_origin).or(site.follow(gimli::DW_AT_abstract_origin))?;
-        let is_passed = |it: &Die| it.fixed_location() == Some(Location::Register(register));
+        let is_passed = |it: &Die| fixed_location(it) == Some(Location::Register(register));
         let passed = site
             .children()
             .into_iter()
@@ -102,11 +115,11 @@ impl DebugInfo {
             .filter(|_| target.name().as_deref() == Some(callee))?;
         let values = [gimli::DW_AT_call_value, gimli::DW_AT_GNU_call_site_value];
         let base = frame_base(&caller);
-        values.into_iter().find_map(|value| passed.locations(value, base.as_ref()).pop())?.1.into_term()
+        values.into_iter().find_map(|value| locations(&passed, value, base.as_ref()).pop())?.1.into_term()
     }
 
     /// The name of the function at `pc`, unless it has a tail call, by which it may have been entered again.
-    pub fn function_entered_once(&self, pc: u64) -> Option<String> {
+    pub fn name_if_entered_once(&self, pc: u64) -> Option<String> {
         let function = self.around(pc).next()?;
         let is_tail = |site: &Die| {
             site.value(gimli::DW_AT_call_tail_call).or(site.value(gimli::DW_AT_GNU_tail_call)).is_some()
@@ -116,34 +129,20 @@ impl DebugInfo {
 
     /// The function that the source calls the main one, where the symbol `main` is the runtime's.
     pub fn main_function(&self) -> Option<String> {
-        let mut all = self.named("main", &[DW_TAG_subprogram]);
+        let mut all = Scanner(&self.units).named("main", &[DW_TAG_subprogram]);
         all.find(|die| die.value(gimli::DW_AT_main_subprogram).is_some())?.qualified_name()
     }
 
     fn around(&self, pc: u64) -> impl Iterator<Item = Die<'_>> {
-        let code_units = self.code_units.get_or_init(|| {
-            let mut all = Vec::new();
-            for unit in self.units_of(self.file(MAIN)) {
-                let Ok(mut ranges) = unit.dwarf.unit_ranges(&unit.unit) else { continue };
-                while let Ok(Some(range)) = ranges.next() {
-                    all.push((
-                        FileRange { start: range.begin, len: range.end.saturating_sub(range.begin) },
-                        unit.clone(),
-                    ));
-                }
-            }
-            all
-        });
-        let units = code_units.iter().filter(move |(code, _)| code.contains(pc));
-        let units = distinct(units.flat_map(|(_, unit)| self.full_units(unit.clone())));
+        let units = distinct(self.units.with_code_at(pc).flat_map(|unit| self.units.full_units(unit)));
         let entries =
-            units.flat_map(|unit| self.entries(unit, &[DW_TAG_subprogram, DW_TAG_inlined_subroutine]));
+            units.flat_map(|unit| self.units.entries(unit, &[DW_TAG_subprogram, DW_TAG_inlined_subroutine]));
         entries.filter(move |die| die.ranges().iter().any(|code| code.contains(pc)))
     }
 
     /// Every place where the function `name` was inlined.
     pub fn inlined_copies(&self, name: &str) -> Vec<Function> {
-        let abstracts: Vec<Die> = self
+        let abstracts: Vec<Die> = Scanner(&self.units)
             .named(name, &[DW_TAG_subprogram])
             .filter(|die| {
                 die.value(gimli::DW_AT_inline).is_some() || die.ranges().is_empty() && !die.is_declaration()
@@ -152,11 +151,14 @@ impl DebugInfo {
         // With LTO or dwz the copies are in other units, which refer to the original by its offset.
         let mut units: Vec<_> = abstracts.iter().map(|die| die.unit.clone()).collect();
         for die in abstracts.iter().take(8) {
-            units.extend(self.units_with(self.file(MAIN), (die.key().1 as u32).to_le_bytes().to_vec()));
+            units.extend(
+                Scanner(&self.units)
+                    .units_with(self.units.file(MAIN), (die.key().1 as u32).to_le_bytes().to_vec()),
+            );
         }
         let keys: rustc_hash::FxHashSet<_> = abstracts.iter().map(Die::key).collect();
-        let copies =
-            distinct(units.into_iter()).flat_map(|unit| self.entries(unit, &[DW_TAG_inlined_subroutine]));
+        let copies = distinct(units.into_iter())
+            .flat_map(|unit| self.units.entries(unit, &[DW_TAG_inlined_subroutine]));
         copies
             .filter(|die| die.lineage().any(|origin| keys.contains(&origin.key())))
             .filter_map(|die| self.function(&die))
@@ -168,7 +170,7 @@ impl DebugInfo {
         let stated =
             die.value(gimli::DW_AT_entry_pc).and_then(|value| die.unit_ref().attr_address(value).ok()?);
         let entry = stated.unwrap_or(ranges.first()?.start);
-        let result = die.type_entry().and_then(|ty| self.build_type(&ty, 0));
+        let result = die.type_entry().and_then(|ty| self.types.of(&ty));
         let locals = self.locals(die, &[gimli::DW_TAG_lexical_block, gimli::DW_TAG_common_block])?;
         Some(Function { entry, ranges, locals, result, language: die.language() })
     }
@@ -195,7 +197,7 @@ impl DebugInfo {
     }
 
     fn local(&self, die: &Die, scope: &[FileRange], frame_base: Option<&Term>) -> Option<Local> {
-        let mut locations = die.locations(gimli::DW_AT_location, frame_base);
+        let mut locations = locations(die, gimli::DW_AT_location, frame_base);
         let constant = die.value(gimli::DW_AT_const_value);
         let constant =
             constant.and_then(|value| value.udata_value().or(value.sdata_value().map(|v| v as u64)));
@@ -216,7 +218,7 @@ impl DebugInfo {
         Some(Local {
             recovered,
             name: names::last_component(name.trim_start_matches('&')),
-            ty: self.build_type(&ty, 0)?,
+            ty: self.types.of(&ty)?,
             has_escaped,
             is_parameter: die.tag() == DW_TAG_formal_parameter,
             scope: scope.to_vec(),

@@ -1,11 +1,13 @@
 //! From addresses to source lines and inlined frames, and back.
 
-use super::die::{Unit, text};
-use super::{DebugInfo, MAIN};
+use super::die::text;
+use super::units::{MAIN, Unit, Units};
 use crate::symbols::FileRange;
 use crate::symbols::{Reader, names};
 use addr2line::{LookupContinuation, LookupResult};
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 #[derive(Clone, Debug, Default)]
 pub struct SourceFrame {
@@ -16,12 +18,20 @@ pub struct SourceFrame {
     copy: Option<usize>,
 }
 
-impl DebugInfo {
+pub struct Lines {
+    units: Rc<Units>,
+    context: OnceCell<Option<addr2line::Context<Reader>>>,
+}
+
+impl Lines {
+    pub(super) fn new(units: Rc<Units>) -> Self {
+        Self { units, context: OnceCell::new() }
+    }
+
     fn context(&self) -> Option<&addr2line::Context<Reader>> {
-        let build = || self.checked(addr2line::Context::from_arc_dwarf(self.file(MAIN).dwarf.clone()));
-        let indexing =
-            || self.search.activity.during(format!("reading the line tables of {}", self.owner), build);
-        self.lines.get_or_init(indexing).as_ref()
+        let build =
+            || self.units.checked(addr2line::Context::from_arc_dwarf(self.units.file(MAIN).dwarf.clone()));
+        self.context.get_or_init(|| self.units.reading("the line tables", build)).as_ref()
     }
 
     /// The frames at `addr`, innermost first. All but the last are inlined.
@@ -32,15 +42,17 @@ impl DebugInfo {
             match lookup {
                 LookupResult::Output(found) => break found,
                 LookupResult::Load { load, continuation } => {
-                    let skeleton =
-                        self.units_of(self.file(MAIN)).find(|unit| unit.unit.dwo_id == Some(load.dwo_id));
-                    let file = skeleton.and_then(|skeleton| self.split_file(load.dwo_id, &skeleton));
+                    let skeleton = self
+                        .units
+                        .units_of(self.units.file(MAIN))
+                        .find(|unit| unit.unit.dwo_id == Some(load.dwo_id));
+                    let file = skeleton.and_then(|skeleton| self.units.split_file(load.dwo_id, &skeleton));
                     lookup = continuation.resume(file.map(|file| file.dwarf.clone()));
                 }
             }
         };
-        let Some(mut found) = self.checked(found) else { return Vec::new() };
-        let frames = std::iter::from_fn(|| self.checked(found.next())?).map(|frame| SourceFrame {
+        let Some(mut found) = self.units.checked(found) else { return Vec::new() };
+        let frames = std::iter::from_fn(|| self.units.checked(found.next())?).map(|frame| SourceFrame {
             function: frame.function.map(|function| match function.language {
                 Some(gimli::DW_LANG_Go) => text(&function.name),
                 _ => names::readable(&text(&function.name)).into(),
@@ -58,7 +70,7 @@ impl DebugInfo {
             return;
         };
         let mut discarded = None;
-        while let Some(Some((_, row))) = self.checked(rows.next_row()) {
+        while let Some(Some((_, row))) = self.units.checked(rows.next_row()) {
             let skip = *discarded.get_or_insert(row.address() <= 1);
             match row.line() {
                 _ if row.end_sequence() => discarded = None,
@@ -72,9 +84,9 @@ impl DebugInfo {
 
     /// The first line of `file` from `line` on that has code, and where that code starts in each
     /// function or inlined copy. `None` if no unit uses the file; no addresses if it ends earlier.
-    pub fn line_addresses(&self, file: &str, line: u32) -> Option<(u32, Vec<u64>)> {
+    pub fn addresses(&self, file: &str, line: u32) -> Option<(u32, Vec<u64>)> {
         let mut by_line: Option<BTreeMap<u32, Vec<u64>>> = None;
-        for unit in self.units_of(self.file(MAIN)) {
+        for unit in self.units.units_of(self.units.file(MAIN)) {
             let count =
                 unit.unit.line_program.as_ref().map_or(0, |program| program.header().file_names().len());
             let is_wanted =
@@ -108,11 +120,9 @@ impl DebugInfo {
     /// Where the function with this code has set up its frame and stored its parameters. Where its
     /// compiler does not mark each prologue's end, that is its second statement.
     pub fn body_start(&self, code: FileRange, is_marked: bool) -> u64 {
-        let units =
-            self.code_units.get().into_iter().flatten().filter(|(range, _)| range.contains(code.start));
         let (mut marked, mut second) = (None, None);
-        for (_, unit) in units {
-            self.statements(unit, |addr, _, _, prologue_end| {
+        for unit in self.units.with_code_at(code.start) {
+            self.statements(&unit, |addr, _, _, prologue_end| {
                 if code.contains(addr) {
                     marked = marked.or(prologue_end.then_some(addr));
                     second = second.or((addr > code.start).then_some(addr));

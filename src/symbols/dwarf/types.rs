@@ -1,30 +1,69 @@
 //! Builds the type model from DWARF's type entries.
 
-use super::die::Die;
+use super::arrays;
+use super::die::{Die, Key};
+use super::scanner::Scanner;
 use super::type_names::type_name;
-use super::{DebugInfo, arrays};
+use super::units::Units;
 use crate::model::{Kind, Member, Number, Pointee, Term, Type, TypeHandle, Variant, VirtualBase};
-use crate::symbols::Machine;
+use crate::symbols::{Machine, names};
 use gimli::AttributeValue;
 use gimli::constants::*;
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 const MAX_DEPTH: u32 = 64;
 
+pub struct Types {
+    units: Rc<Units>,
+    built: RefCell<FxHashMap<Key, Option<Arc<Type>>>>,
+}
+
 #[allow(non_upper_case_globals)]
-impl DebugInfo {
-    pub fn type_at(&self, file: u32, offset: u64) -> Option<Arc<Type>> {
-        self.build_type(&self.die_at(file, offset)?, 0)
+impl Types {
+    pub(super) fn new(units: Rc<Units>) -> Self {
+        Self { units, built: RefCell::default() }
     }
 
-    pub(super) fn build_type(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
-        if let Some(built) = self.types.borrow().get(&die.key()) {
+    pub(super) fn of(&self, die: &Die) -> Option<Arc<Type>> {
+        self.build_type(die, 0)
+    }
+
+    /// `keyword` is `struct`, `class`, `union` or `enum`, if the user wrote one.
+    pub fn named(&self, keyword: Option<&str>, name: &str) -> Option<Arc<Type>> {
+        Scanner(&self.units).definition_of(keyword, name).and_then(|die| self.build_type(&die, 0))
+    }
+
+    pub fn enumerator(&self, name: &str) -> Option<(Arc<Type>, i128)> {
+        let last = names::last_component(name);
+        let entries = Scanner(&self.units)
+            .units_naming(&last)
+            .flat_map(|unit| self.units.entries(unit, &[gimli::DW_TAG_enumerator]));
+        entries.filter(|die| die.own_name().as_ref() == Some(&last)).find_map(|die| {
+            let parent = die.parent()?;
+            let scoped = parent.qualified_name().map(|scope| format!("{scope}::{last}"));
+            let fits = [scoped, die.qualified_name()]
+                .into_iter()
+                .flatten()
+                .any(|full| names::fit(&full, name).is_some());
+            self.build_type(&parent, 0).filter(|_| fits)?.enumerator(&last)
+        })
+    }
+
+    pub fn at(&self, file: u32, offset: u64) -> Option<Arc<Type>> {
+        self.build_type(&self.units.die_at(file, offset)?, 0)
+    }
+
+    fn build_type(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
+        if let Some(built) = self.built.borrow().get(&die.key()) {
             return built.clone();
         }
         // A type that contains itself finds this, and fails.
-        self.types.borrow_mut().insert(die.key(), None);
+        self.built.borrow_mut().insert(die.key(), None);
         let built = (depth < MAX_DEPTH).then(|| self.build_new(die, depth + 1)).flatten();
-        self.types.borrow_mut().insert(die.key(), built.clone());
+        self.built.borrow_mut().insert(die.key(), built.clone());
         built
     }
 
@@ -56,8 +95,9 @@ impl DebugInfo {
                 return self.inner_type(die, depth);
             }
             DW_TAG_pointer_type | DW_TAG_reference_type | DW_TAG_rvalue_reference_type => {
-                let handle =
-                    |(file, offset)| Pointee::Deferred(TypeHandle::Dwarf { image: self.image, file, offset });
+                let handle = |(file, offset)| {
+                    Pointee::Deferred(TypeHandle::Dwarf { image: self.units.image, file, offset })
+                };
                 let pointee =
                     die.follow(DW_AT_type).map_or(Pointee::Known(Type::void()), |to| handle(to.key()));
                 (size.unwrap_or(word), Kind::Pointer(pointee))
@@ -89,7 +129,9 @@ impl DebugInfo {
         };
         match encoding {
             DW_ATE_boolean => Kind::Bool,
-            DW_ATE_float if name == "long double" && self.machine == Machine::X86_64 => Kind::ExtendedFloat,
+            DW_ATE_float if name == "long double" && self.units.machine == Machine::X86_64 => {
+                Kind::ExtendedFloat
+            }
             DW_ATE_float => Kind::Float,
             DW_ATE_complex_float if let Some(size @ (8 | 16)) = die.number(DW_AT_byte_size) => {
                 let part = Type::of_number(if size == 8 { Number::Float32 } else { Number::Float64 });
@@ -168,7 +210,10 @@ impl DebugInfo {
         let ty = self.inner_type(die, depth)?;
         // C++ compilers describe a class only in the unit that has its key function.
         let Kind::Incomplete { tag } = &ty.kind else { return Some(ty) };
-        self.definition_of(Some("struct"), tag).and_then(|found| self.build_type(&found, depth)).or(Some(ty))
+        Scanner(&self.units)
+            .definition_of(Some("struct"), tag)
+            .and_then(|found| self.build_type(&found, depth))
+            .or(Some(ty))
     }
 
     fn virtual_base(&self, die: &Die, depth: u32) -> Option<VirtualBase> {
