@@ -39,7 +39,8 @@ pub fn run_session(
 ) -> Ending {
     let has_prompt = matches!(script, Script::Prompt(_));
     // Only its parent and its tracer learn a process's status.
-    let reads_status = matches!(&script, Script::Whole(commands) if commands.iter().any(|it| it.source.slice(it.span).contains("$exit")));
+    let names_status = |command: &Command| command.source.slice(command.span).contains("$exit");
+    let reads_status = matches!(&script, Script::Whole(commands) if commands.iter().any(names_status));
     let role = match script {
         Script::Whole(_) => Role::Script,
         Script::Pipe(_) => Role::Pipe,

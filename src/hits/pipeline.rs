@@ -295,6 +295,8 @@ impl Hits {
         let (mut trap, accessor) = (page_writes::trap(write, scene.tasks), page_writes::accessor(write));
         let (unexplained, mut is_neighbour) =
             (page_writes::unexplained(write), write.faulted_bytes().next().is_some() && write.tid.is_some());
+        let is_copy =
+            matches!(&write.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some());
         let mut neighboured = BTreeSet::new();
         for instance in write.instances.iter().filter(|it| it.watch < scene.watches.table().next_id()) {
             let (watch, touched) = (instance.watch, page_writes::touched(write, instance));
@@ -331,7 +333,7 @@ impl Hits {
                         instance.clone(),
                         Some(bytes),
                     );
-                    candidate.has_own_registers = !matches!(&write.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some());
+                    candidate.has_own_registers = !is_copy;
                     self.conclude(candidate, Some(Touch { instance, bytes, contents: &contents }), scene);
                 }
             }

@@ -500,7 +500,8 @@ impl Engine {
         }
         self.crashes.process_ended(pid);
         if self.tasks.first() == Some(pid) && self.tasks.has_processes() && !self.tasks.awaits_processes() {
-            let note = "the process has ended; watching goes on until its children, and any others, have too (Ctrl-C ends it)";
+            let note = "the process has ended; watching goes on until its children, and any others, \
+                        have too (Ctrl-C ends it)";
             self.reporter.output().note(note);
         }
         if self.is_target_gone() {

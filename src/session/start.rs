@@ -100,6 +100,15 @@ fn check_descriptors() -> Result<()> {
     }
 }
 
+fn open_kernel(choice: &Choice, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
+    let (method, can, arming) = (choice.method(), choice.capabilities(), choice.open()?);
+    let machine = Machine::open(images, &options.symbols.kernel_files, kernel_memory(), needs_names)?;
+    let (space, cpus) = (machine.space(), machine.cpus());
+    let mut tasks = Tasks::new(Box::new(machine), false);
+    let spaces = vec![tasks.adopt_kernel(space, &cpus)];
+    Ok(Opened { method, can, arming, tasks, spaces, command: None, cgroup: None, remarks: Vec::new() })
+}
+
 fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
     let selection = match target {
         Target::Attach(id) => Some(Selection::of_ids(&[*id], false)?),
@@ -122,12 +131,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     signals::catch(Signal::SIGCHLD);
     let (method, can) = (choice.method(), choice.capabilities());
     if can.watches_kernel {
-        let arming = choice.open()?;
-        let machine = Machine::open(images, &options.symbols.kernel_files, kernel_memory(), needs_names)?;
-        let (space, cpus) = (machine.space(), machine.cpus());
-        let mut tasks = Tasks::new(Box::new(machine), false);
-        let spaces = vec![tasks.adopt_kernel(space, &cpus)];
-        return Ok(Opened { method, can, arming, tasks, spaces, command: None, cgroup, remarks: Vec::new() });
+        return open_kernel(&choice, needs_names, options, images);
     }
     // Forked first, so that it shares none of what is mapped later.
     let guardian = Guardian::start().map_err(|error| Error::no_task("a helper process", &error))?;

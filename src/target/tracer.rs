@@ -110,6 +110,10 @@ fn is_plain(status: Status) -> bool {
     matches!(status, Status::Event { event: libc::PTRACE_EVENT_STOP, .. })
 }
 
+fn is_job_stop(status: Status) -> bool {
+    matches!(status, Status::Event { event: libc::PTRACE_EVENT_STOP, signal } if signal != libc::SIGTRAP)
+}
+
 fn wait_now(tid: Tid) -> Option<(Tid, Status)> {
     ptrace::wait(tid.0, false).ok().flatten().map(|(tid, status)| (Tid(tid), status))
 }
@@ -289,7 +293,7 @@ impl Tracer {
             }
         };
         let Some(thread) = self.threads.get_mut(&tid) else { return };
-        let job_stopped = matches!(status, Status::Event { event: libc::PTRACE_EVENT_STOP, signal } if signal != libc::SIGTRAP);
+        let job_stopped = is_job_stop(status);
         let signal = if let StopReason::Signal(info) = reason { info.signal } else { 0 };
         thread.state = State::Held { signal, job_stopped };
         thread.exiting |= matches!(reason, StopReason::Exiting { .. });

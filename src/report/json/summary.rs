@@ -61,7 +61,7 @@ fn write_watch(watch: &WatchSummary, texts: &mut FrameTexts, out: &mut impl Writ
 }
 
 pub fn heartbeat_json(time: String, time_ns: u64, totals: &Summary) -> Json {
-    let watch = |it: &WatchSummary| json!({"watch": it.watch, "spec": it.spec, "hits": it.hits, "filtered": it.filtered, "lost": it.lost});
+    let watch = |WatchSummary { watch, spec, hits, filtered, lost, .. }: &WatchSummary| json!({"watch": watch, "spec": spec, "hits": hits, "filtered": filtered, "lost": lost});
     json!({
         "type": "heartbeat", "time": time, "time_ns": time_ns, "hits": totals.hits, "lost": totals.lost,
         "complete": totals.complete, "changes": totals.changes, "threads": totals.threads,

@@ -192,23 +192,16 @@ pub(super) fn begin_call(
             "There is no unwind table to find a call's frame by, so `{label}` was not watched in it"
         ));
     };
-    let mut new = unlocated(scene, (space, watch, site), resolved, Some(owner));
+    let new = unlocated(scene, (space, watch, site), resolved, Some(owner));
     let frame = call_frame(call, address, &registers, scene.around.tasks.space(space).memory());
     if frame.call.moving_stack.is_some() && frame.coroutine.is_none() {
         return missed(format!(
             "A call's stack could not be followed as it moves, so `{label}` was not watched in it"
         ));
     }
-    new.term = in_call(&new.term, (trap.tid, &registers), &frame);
-    new.condition = new.condition.map(|condition| in_call(&condition, (trap.tid, &registers), &frame));
-    let mut new = located(scene, new);
-    if frame.call.starts_unset {
-        new.range = None;
-        new.pointers.truncate(1 + usize::from(frame.coroutine.is_some()));
-    }
     let crowd =
         if frame.coroutine.is_some() { "More calls were in progress" } else { "Recursion went deeper" };
-    new.frame = Some(frame);
+    let new = in_frame(scene, new, (trap.tid, &registers), frame);
 
     let is_last_call = |old: &&Rc<Instance>| {
         (old.watch, old.site) == (watch, site)
@@ -245,4 +238,16 @@ pub(super) fn begin_call(
     let counted = |_| Change::Population { space, watch, change: PopulationChange::Counted(nth) };
     effects.changes.extend(pick.as_ref().map(counted));
     effects
+}
+
+/// `new`, located in the call that the thread has just begun.
+fn in_frame(scene: &mut Scene, mut new: Instance, thread: (Tid, &Registers), frame: CallFrame) -> Instance {
+    new.term = in_call(&new.term, thread, &frame);
+    new.condition = new.condition.map(|condition| in_call(&condition, thread, &frame));
+    let mut new = located(scene, new);
+    if frame.call.starts_unset {
+        new.range = None;
+        new.pointers.truncate(1 + usize::from(frame.coroutine.is_some()));
+    }
+    Instance { frame: Some(frame), ..new }
 }

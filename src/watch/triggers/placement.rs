@@ -3,7 +3,8 @@
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger, module, object, owner};
 use crate::model::{
-    Addr, Context, Error, ErrorKind, GapKind, Hook, Instance, Remark, Result, SizeSource, SpaceId, WatchId,
+    Addr, Context, Error, ErrorKind, GapKind, Hook, Instance, Placed, Remark, Result, SizeSource, SpaceId,
+    WatchId,
 };
 use crate::plan;
 use crate::plan::admission::{self, Claim};
@@ -47,20 +48,11 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         ),
     }
     .map_err(|error| spec.blame(error))?;
-    // A pointer that cannot be followed is read only once, so that must be after the loader has set it.
-    if !libraries_loaded && (place.resolver.is_some() || !can.can_hold() && place.pointer_count() > 0) {
-        return postponed(Placement::Waiting);
-    }
-    if let Some(resolver) = place.resolver {
-        return postponed(Placement::Resolving { resolver, returns_to: None });
-    }
     // Only relocation decides whether a new library's block has a fixed place in every thread.
     let is_fresh = again && place.has_lazy_block;
     let is_relocated = matches!(scene.table.placement(space, watch), Some(Placement::Relocating(_)));
-    if let Some(initializer) =
-        place.home.as_ref().filter(|_| is_fresh && !is_relocated).and_then(Loaded::initializer)
-    {
-        return postponed(Placement::Relocating(initializer));
+    if let Some(placement) = awaited(&place, &can, libraries_loaded, is_fresh && !is_relocated) {
+        return postponed(placement);
     }
 
     let mut remarks = Vec::new();
@@ -83,12 +75,7 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         is_readable,
     ));
     remarks.extend(first_gaps(scene, (space, watch), &place, again));
-    let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
-    let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
-    let release = place.owner.as_ref().map(|owner| (Hook::Release(watch), owner.release));
-    let unload_hooks = unload_hook.into_iter().chain(release).collect();
-    let resolved =
-        Resolved { place: place.into(), placed: Arc::new(placed), in_library, module, unload_hooks };
+    let resolved = resolved(&program, (watch, place), placed, unload_hook);
     let mut instances =
         first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
     // A thread may still have the block of a library that was closed. Its table and its entry tell of the next.
@@ -248,4 +235,34 @@ fn give_up(scene: &Scene, (space, watch): (SpaceId, WatchId), error: Error, is_m
         ];
     }
     effects
+}
+
+/// What must happen first, for a place whose names are known.
+fn awaited(
+    place: &Place,
+    can: &plan::Capabilities,
+    libraries_loaded: bool,
+    needs_relocation: bool,
+) -> Option<Placement> {
+    // A pointer that cannot be followed is read only once, so that must be after the loader has set it.
+    if !libraries_loaded && (place.resolver.is_some() || !can.can_hold() && place.pointer_count() > 0) {
+        return Some(Placement::Waiting);
+    }
+    if let Some(resolver) = place.resolver {
+        return Some(Placement::Resolving { resolver, returns_to: None });
+    }
+    place.home.as_ref().filter(|_| needs_relocation).and_then(Loaded::initializer).map(Placement::Relocating)
+}
+
+fn resolved(
+    program: &Program,
+    (watch, place): (WatchId, Place),
+    placed: Placed,
+    unload_hook: Option<(Hook, Addr)>,
+) -> Resolved {
+    let module = program.kernel.as_ref().and_then(|kernel| module::holding(kernel, &place));
+    let in_library = place.home.is_some() && place.home.as_ref() != program.modules.first();
+    let release = place.owner.as_ref().map(|owner| (Hook::Release(watch), owner.release));
+    let unload_hooks = unload_hook.into_iter().chain(release).collect();
+    Resolved { place: place.into(), placed: Arc::new(placed), in_library, module, unload_hooks }
 }

@@ -44,7 +44,8 @@ pub fn follow(term: &Term, memory: &Memory, kernel: bool) -> (Option<Addr>, Vec<
         pointers.retain(|pointer| Some(pointer.addr) != value(word));
     }
     // Far into an array, the distance from a null pointer looks like an address.
-    let is_from_null = matches!(term.base(), base @ Term::Load { field, .. } if field.len == 8 && !kernel && value(base) == Some(Addr::NULL));
+    let is_pointer = matches!(term.base(), Term::Load { field, .. } if field.len == 8);
+    let is_from_null = is_pointer && !kernel && value(term.base()) == Some(Addr::NULL);
     let addr = addr.filter(|_| !is_from_null);
     let is_plausible = if kernel { Addr::is_in_kernel } else { arch::is_user_address };
     (addr.filter(|&addr| pointers.is_empty() || is_plausible(addr)), pointers)
