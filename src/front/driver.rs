@@ -135,6 +135,7 @@ impl Driver {
 
     /// For a loop that may never let the target run. It waits for a slow reader, and gives what a signal asks.
     pub fn take_request(&mut self) -> Option<Request> {
+        self.session.flush();
         loop {
             let request = self.relay.check(&self.session);
             if request.is_some() || self.session.output().is_closed() || !self.session.wait_for_reader() {
