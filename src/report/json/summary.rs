@@ -32,7 +32,12 @@ fn write_list<W: Write, T>(
 }
 
 fn write_site(site: &Site, texts: &mut FrameTexts, out: &mut impl Write) -> io::Result<()> {
-    begin_object(&json!({"count": site.count, "threads": site.threads, "delta": site.delta}), out)?;
+    let counts = match site.threads {
+        Some(threads) => json!({"count": site.count, "threads": threads, "delta": site.delta}),
+        // An older log comes through a report as it was.
+        None => json!({"count": site.count}),
+    };
+    begin_object(&counts, out)?;
     write_list("stack", site.stack.frames.iter(), out, |frame, out| {
         out.write_all(texts.entry(frame).or_insert_with(|| text_of(&frame_json(frame))).as_bytes())
     })?;
@@ -61,7 +66,10 @@ fn write_watch(watch: &WatchSummary, texts: &mut FrameTexts, out: &mut impl Writ
 }
 
 pub fn heartbeat_json(time: String, time_ns: u64, totals: &Summary) -> Json {
-    let watch = |WatchSummary { watch, spec, hits, filtered, lost, .. }: &WatchSummary| json!({"watch": watch, "spec": spec, "hits": hits, "filtered": filtered, "lost": lost});
+    let watch = |it: &WatchSummary| {
+        let WatchSummary { watch, spec, hits, filtered, lost, .. } = it;
+        json!({"watch": watch, "spec": spec, "hits": hits, "filtered": filtered, "lost": lost})
+    };
     json!({
         "type": "heartbeat", "time": time, "time_ns": time_ns, "hits": totals.hits, "lost": totals.lost,
         "complete": totals.complete, "changes": totals.changes, "threads": totals.threads,

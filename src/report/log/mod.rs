@@ -110,7 +110,7 @@ impl Log {
         }
         if !has_records {
             return Err(Error::new(format!("{name} holds no tripline records")).with_hint(
-                "make a log with `tripline watch --json -o LOG ...`; it must be UTF-8 and not compressed",
+                "make a log with `tripline watch --json -o LOG ...`; it must be UTF-8, and plain or named .gz",
             ));
         }
         log.admit(&damage, name);
