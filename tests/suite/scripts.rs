@@ -64,7 +64,10 @@ fn printf_has_cs_formats_and_keeps_the_targets_text_harmless() {
 fn memory_is_shown_in_hex_and_searched() {
     let ran =
         script("print/x second.fd + 247; hexdump second.name 5; find 0x5eec2e7; print $found == &secret", "");
-    assert_eq!(Vec::from_iter(ran.all("value").iter().map(|it| &it["value"])), [&json!("0xff"), &json!(1)]);
+    assert_eq!(
+        Vec::from_iter(ran.all("value").iter().map(|it| &it["value"])),
+        [&json!("0xff"), &json!(true)]
+    );
     assert_eq!(
         (&ran.one("memory")["bytes"], &ran.one("found")["symbol"]),
         (&json!("6265746100"), &json!("secret"))
@@ -78,7 +81,11 @@ fn registers_are_known_in_conditions_and_at_stops() {
     for method in holding_methods() {
         let text = format!("break square if {first} == 2; run; print n; print $pc > square && $sp != 0");
         let ran = session(method, &text, &[&HUNT.build(), "calls"]);
-        assert_eq!(Vec::from_iter(ran.all("value").iter().map(|it| &it["value"])), [2, 1], "{ran:#?}");
+        assert_eq!(
+            Vec::from_iter(ran.all("value").iter().map(|it| &it["value"])),
+            [&json!(2), &json!(true)],
+            "{ran:#?}"
+        );
     }
     // A script from before there were registers.
     assert_eq!(script("set $sp = 4; print $sp", "").one("value")["value"], 4);

@@ -76,8 +76,9 @@ fn ten_thousand_short_lived_workers_are_covered_in_flat_memory() {
         }
         target.finish();
         assert_eq!(watcher.finish().clean().one("summary")["hits"], 10_000, "{method}");
-        // 128 bytes for each worker would be more.
-        assert!(kilobytes[9] < kilobytes[1] + 1000, "{method}: {kilobytes:?}");
+        // A burst can raise the mark in any round. 64 bytes kept for each worker would raise it in all.
+        let flat_rounds = kilobytes.windows(2).filter(|pair| pair[1] < pair[0] + 64).count();
+        assert!(flat_rounds >= 3 && kilobytes[9] < 40_000, "{method}: {kilobytes:?}");
     }
 }
 
