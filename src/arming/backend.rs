@@ -9,6 +9,9 @@ use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// While it is kept, the free slots of its thread's new children can be trusted.
+pub type Anchor = PerfEvent;
+
 /// The perf events behind one breakpoint in one context.
 pub type Events = Vec<Arc<PerfEvent>>;
 
@@ -97,6 +100,10 @@ pub trait Backend {
     /// `None` if the thread has ended.
     fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
         super::event::free_slots(tid, &[-1])
+    }
+
+    fn anchor(&self, tid: Tid) -> Option<Anchor> {
+        super::event::anchor(tid)
     }
 
     /// Readable when `drain` has something.

@@ -54,6 +54,17 @@ pub fn attributes_of(&Insertion { breakpoint, inherit, .. }: &Insertion) -> Attr
     attributes
 }
 
+/// An event that keeps [`free_slots`] true for the children that `tid` makes while it is open.
+///
+/// Threads that have inherited all of one parent's events swap them at a context switch, but a slot stays
+/// booked to the thread that it was made for. When one of them ends, another then seems to have none.
+/// One event that is not inherited prevents the swap.
+pub fn anchor(tid: Tid) -> Option<PerfEvent> {
+    let mut attributes = perf::dummy();
+    attributes.set_disabled(1);
+    PerfEvent::open(&attributes, tid.0, -1).ok()
+}
+
 /// Finds out by taking them, disabled and only for a moment, on each of one or two `cpus`.
 pub fn free_slots(tid: Tid, cpus: &[i32]) -> Option<FreeSlots> {
     let kinds = std::iter::once(Access::Write).chain(arch::SLOT_RULES.execute_slots.map(|_| Access::Execute));

@@ -17,7 +17,7 @@ mod tests;
 pub mod wide;
 
 pub use backend::{
-    Backend, Collected, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, Stop, Unrecorded,
+    Anchor, Backend, Collected, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, Stop, Unrecorded,
 };
 pub use bpf::{Followed, Uprobes, kernel_memory};
 pub use method::{Choice, Preferences, Trace};
@@ -223,6 +223,12 @@ impl Arming {
     /// `None` if the thread has ended.
     pub fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
         self.stream.as_ref()?.free_slots(tid)
+    }
+
+    /// `None` if the thread has ended, or those that are `held` already take their share of the descriptors.
+    pub fn anchor(&self, tid: Tid, held: usize) -> Option<Anchor> {
+        let has_room = (held as u64) < crate::sys::descriptor_limit() / 256;
+        self.stream.as_ref().filter(|_| has_room)?.anchor(tid)
     }
 
     /// For a thread that has ended or called exec, or a CPU that went offline: nothing need be undone in it.

@@ -160,6 +160,19 @@ fn threads_that_start_during_attach_and_detach_are_counted_once() {
 }
 
 #[test]
+fn threads_that_end_soon_after_attaching_leave_no_other_armed_twice() {
+    // On one CPU they switch to each other, and the kernel swaps their events.
+    let program = ["taskset", "-c", "0", &THREADS.build(), "race", "10"];
+    for method in lossless_methods().repeat(5) {
+        assert_eq!(
+            attach(method, &["owner", "--summary"], &program).0.clean().one("summary")["hits"],
+            640,
+            "{method}"
+        );
+    }
+}
+
+#[test]
 fn storms_of_forks_and_signals_are_counted_right() {
     for method in methods() {
         let forks = watch(method, &["owner"], &[&THREADS.build(), "forks", "200"]).clean();

@@ -5,7 +5,7 @@
 
 use super::Parts;
 use super::programmer::Programmer;
-use crate::arming::{Arming, FreeSlots};
+use crate::arming::{Anchor, Arming, FreeSlots};
 use crate::model::{Context, GapKind, Remark, SpaceId, Tid, WatchId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::{BTreeMap, BTreeSet};
@@ -45,6 +45,8 @@ pub struct Inheritance {
     armed: FxHashMap<SpaceId, Armed>,
     /// Threads that may have been inside `clone` all the while that they were armed.
     may_be_cloning: FxHashSet<Tid>,
+    /// Of those threads, as far as there are descriptors to spare.
+    anchors: FxHashMap<Tid, Anchor>,
     /// Children that may lack their parent's breakpoints.
     doubtful: Vec<(SpaceId, Tid)>,
     /// Families in which a program may have the breakpoints that were meant for the one before it.
@@ -80,8 +82,20 @@ impl Inheritance {
         self.armed.entry(space).or_insert(armed);
         // A thread that came before the end was found by listing, but a process is known only by its record.
         let is_doubtful =
-            if time <= armed.ended_at { space != parent_space } else { self.may_be_cloning.remove(&parent) };
+            if time <= armed.ended_at { space != parent_space } else { self.take_cloning(parent) };
         self.doubtful.extend(is_doubtful.then_some((space, child)));
+    }
+
+    fn take_cloning(&mut self, tid: Tid) -> bool {
+        self.anchors.remove(&tid);
+        self.may_be_cloning.remove(&tid)
+    }
+
+    /// Must come before the thread is armed.
+    fn anchor(&mut self, tid: Tid, arming: &Arming) {
+        if !self.anchors.contains_key(&tid) {
+            self.anchors.extend(arming.anchor(tid, self.anchors.len()).map(|anchor| (tid, anchor)));
+        }
     }
 
     pub fn note_exec(&mut self, time: u64, space: SpaceId) {
@@ -93,7 +107,7 @@ impl Inheritance {
     /// Its events stay open, for the sake of the threads that have inherited them.
     pub fn context_ended(&mut self, space: SpaceId, context: Context, arming: &mut Arming) {
         self.family(space).has_heirs = true;
-        context.tid().inspect(|tid| _ = self.may_be_cloning.remove(tid));
+        context.tid().inspect(|&tid| _ = self.take_cloning(tid));
         arming.bequeath(context, self.root(space));
     }
 
@@ -134,7 +148,8 @@ impl Inheritance {
         for (space, child) in
             std::mem::take(&mut self.doubtful).into_iter().filter(|(space, _)| table.has_space(*space))
         {
-            if !growing.contains_key(&self.root(space)) && !self.settle_doubt(space, child, programmer, parts)
+            if !growing.contains_key(&self.root(space))
+                && !self.has_inherited_all(space, child, programmer, parts)
             {
                 growing.entry(self.root(space)).or_default();
             }
@@ -149,8 +164,8 @@ impl Inheritance {
         }
     }
 
-    /// Tells whether that could be done without starting afresh.
-    fn settle_doubt(
+    /// Otherwise its family must start afresh: by now the slots of its other threads prove nothing.
+    fn has_inherited_all(
         &mut self,
         space: SpaceId,
         child: Tid,
@@ -166,7 +181,7 @@ impl Inheritance {
         let cause =
             format!("A {what} was made just as the watches were armed, and ran for a moment without them");
         programmer.remark(Remark::gap(None, kind, cause).about(format!("{what} {child}")));
-        self.cover_newcomers(space, programmer, parts)
+        false
     }
 
     fn arm_family(
@@ -197,6 +212,9 @@ impl Inheritance {
             }
             let mut is_covered = true;
             for &space in &members {
+                for tid in parts.tasks.contexts(space).iter().filter_map(|context| context.tid()) {
+                    self.anchor(tid, parts.arming);
+                }
                 programmer.arm_space(space, parts);
                 self.note_armed(space, parts);
                 is_covered &= programmer.has_failed() || self.cover_newcomers(space, programmer, parts);
@@ -252,6 +270,7 @@ impl Inheritance {
                     Inherited::Some => return false,
                     Inherited::Nothing => {
                         parts.tasks.make_context(space, tid);
+                        self.anchor(tid, parts.arming);
                         programmer.arm(space, [Context::Thread(tid)], parts);
                         self.may_be_cloning.insert(tid);
                         armed_any = true;

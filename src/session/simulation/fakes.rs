@@ -258,6 +258,10 @@ impl Backend for FakeBackend {
             .collect()
     }
 
+    fn anchor(&self, _: Tid) -> Option<crate::arming::Anchor> {
+        None
+    }
+
     fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
         let world = self.world.borrow();
         world
