@@ -30,8 +30,8 @@ cc -g -O2 -fno-toplevel-reorder -o "$work/overflow" "$work/source/examples/overf
 cc -g -o "$work/server" "$work/source/examples/server.c"
 
 expect '100 -> 1008 in remember' cargo run --locked --example writers -- limit "$work/overflow"
-for start in TRIPLINE_KILLS TRIPLINE_DAEMONS 'cargo test --lib'; do
-    briefly=$(documented docs/benchmarks.md "$start" | sed -E 's/(KILLS|DAEMONS|CASES)=[0-9]+/\1=2/')
+for start in TRIPLINE_KILLS TRIPLINE_DAEMONS TRIPLINE_PROGRAMS 'cargo test --lib'; do
+    briefly=$(documented docs/benchmarks.md "$start" | sed -E 's/(KILLS|DAEMONS|CASES)=[0-9]+/\1=2/; s/PROGRAMS=[0-9]+(.*differential)/PROGRAMS=1\1::c_by_clang/')
     expect 'test result: ok. [1-9]' bash -c "$briefly"
 done
 

@@ -29,9 +29,17 @@ def elements(spec, value, is_fortran, outer=()):
             yield f"{spec}({','.join(map(str, (index, *outer)))})", element
 
 
+def is_symbol(name):
+    """Go's linker calls the bytes of some strings NAME.str, so that name does not mean the member."""
+    try:
+        return name.endswith(".str") and bool(gdb.execute(f"info address {name}", to_string=True))
+    except gdb.error:
+        return False
+
+
 def members(spec, value, is_fortran):
     for field in value.type.strip_typedefs().fields()[:MOST_MEMBERS]:
-        if not hasattr(field, "bitpos") or field.artificial or field.name == "_":
+        if not hasattr(field, "bitpos") or field.artificial or field.name == "_" or is_symbol(f"{spec}.{field.name}"):
             continue
         if field.is_base_class or not field.name:
             yield from members(spec, value[field], is_fortran)
@@ -41,6 +49,9 @@ def members(spec, value, is_fortran):
 
 def places(spec, value, is_fortran, is_bits=False):
     ty = value.type.strip_typedefs()
+    # Go's func is a pointer, as its DWARF size says. gdb takes it for code, of size 1.
+    if ty.code == gdb.TYPE_CODE_FUNC:
+        return
     # tripline shows these as the one value inside them.
     is_wrapper = "atomic" in str(ty).lower()
     place = {"spec": spec}

@@ -95,6 +95,7 @@ fn pasteable(candidates: &[Found]) -> Vec<String> {
         let tails = file.rmatch_indices('/').map(|(slash, _)| &file[slash + 1..]).chain([file.as_str()]);
         let mut forms = vec![name.clone(), found.definition.signature(), format!("{name}@{module}")];
         forms.extend(tails.filter(|tail| !tail.is_empty()).map(|tail| format!("{name}@{tail}")));
+        forms.extend(found.definition.entry.file.iter().map(|unit| format!("{name}@{unit}")));
         forms.push(format!("'{}'", found.definition.entry.name));
         forms
     };

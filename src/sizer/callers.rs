@@ -15,7 +15,7 @@ struct Case {
     when: Term,
     object: Object,
     caller: Caller,
-    /// The end of its entry in a location list, or null.
+    /// Its registers outlast the calls that return to an address before this one.
     end: Addr,
 }
 
@@ -42,7 +42,7 @@ fn cases(scope: &Scope, (module, function): &(Loaded, Function), name: &str, whi
                     let pc = Term::Input(Input::OfCaller(caller, CallerDatum::Pc));
                     let distance = pc.plus(module.live(start).get().wrapping_neg());
                     let when = Term::of_words(BinaryOp::Less, distance, Term::Const(len));
-                    let end = code.map_or(Addr::NULL, |code| module.live(code.end()));
+                    let end = code.map_or(Addr::NULL, |code| module.live(function.kept_until(code)));
                     Case { when, object: object.clone(), caller, end }
                 }));
             }

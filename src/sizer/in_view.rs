@@ -47,7 +47,9 @@ impl<'a> InView<'a> {
     /// Whether the compiler keeps a variable in `register` across the call that is in progress here. It may use
     /// any register for that if it knows the callee.
     pub fn keeps_across_call(&self, register: Input) -> bool {
-        let spans_call = |code: FileRange| code.contains(self.pc) && code.contains(self.pc + 1);
+        let spans_call = |code: FileRange| {
+            code.contains(self.pc) && self.functions.iter().all(|it| self.pc + 1 < it.kept_until(code))
+        };
         let mut locations = self.locals().flat_map(|local| &local.locations);
         locations
             .any(|(code, location)| code.is_some_and(spans_call) && location.inputs().contains(&register))
@@ -72,7 +74,7 @@ impl<'a> InView<'a> {
             matches!(location, Location::Memory(_) | Location::Value(Term::Const(_)))
         };
         if scope.reads_later && !(local.stays_put() && local.locations.iter().all(is_in_frame)) {
-            let own = Function { locals: vec![local.clone()], ..function.clone() };
+            let own = function.with_only(local);
             return Some(callers::variable(scope, &[(module.clone(), own)], name, WhichCall::InView));
         }
         let gone = || {

@@ -114,20 +114,18 @@ impl<'a> Lookup<'a> {
         let modules = self.modules(origin)?;
         let everywhere = || modules.iter().flat_map(|module| self.definitions_in(module, name, false));
         if let Some(file) = origin.filter(|origin| is_source_file(origin)) {
-            let is_in_file = |found: &Found| {
-                // An ELF symbol knows its file's name but not the folder.
-                found.source_file().is_some_and(|path| {
-                    path_ends_with(&path, file) || !path.contains('/') && path_ends_with(file, &path)
-                })
-            };
+            // An ELF symbol knows its file's name but not the folder.
+            let is_meant =
+                |path: &str| path_ends_with(path, file) || !path.contains('/') && path_ends_with(file, path);
             let in_module = |module: &&Loaded| {
-                self.definitions_in(module, name, false).into_iter().filter(is_in_file).collect()
+                let all = self.definitions_in(module, name, false).into_iter();
+                let (declared, mut others): (Vec<_>, Vec<_>) =
+                    all.partition(|it| it.source_file().as_deref().is_some_and(is_meant));
+                // A static from a header belongs to each file that includes it.
+                others.retain(|it| it.definition.entry.file.as_deref().is_some_and(is_meant));
+                if declared.is_empty() { others } else { declared }
             };
-            return Ok(modules
-                .iter()
-                .map(in_module)
-                .find(|found: &Vec<Found>| !found.is_empty())
-                .unwrap_or_default());
+            return Ok(modules.iter().map(in_module).find(|found| !found.is_empty()).unwrap_or_default());
         }
         if self.program.kernel.is_some() || origin.is_some() {
             return Ok(everywhere().collect());

@@ -35,7 +35,13 @@ pub(super) fn referent(scope: &Scope, object: Object) -> Result<Object> {
     if !matches!(object.ty().kind, Kind::Pointer(_)) || !object.ty().language.is_reference(object.ty()) {
         return Ok(object);
     }
-    Ok(Object { is_referent: true, ..deref(scope, &object)? })
+    let referent = deref(scope, &object)?;
+    // A procedure's code is no variable, so what can change is the pointer.
+    Ok(if matches!(referent.ty().kind, Kind::Function) {
+        object
+    } else {
+        Object { is_referent: true, ..referent }
+    })
 }
 
 pub(super) fn deref(scope: &Scope, pointer: &Object) -> Result<Object> {

@@ -9,6 +9,7 @@ module grid
     real :: weights(2)
   end type
   type(probe) :: one, many(0:2)
+  procedure(), pointer :: solver => null()
 contains
   subroutine scale(values, count)
     integer :: values(:), count

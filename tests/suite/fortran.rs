@@ -16,7 +16,9 @@ fn program() -> Option<String> {
 #[test]
 fn an_element_is_named_by_the_bounds_of_the_source() {
     let Some(program) = program() else { return };
-    for (spec, len) in [("row", 16), ("sheet", 24), ("band", 12), ("sheet(:,2)", 12), ("title(2:4)", 3)] {
+    for (spec, len) in
+        [("row", 16), ("sheet", 24), ("band", 12), ("sheet(:,2)", 12), ("title(2:4)", 3), ("solver", 8)]
+    {
         assert_eq!(resolve(&[spec, "--exe", &program])["len"], len, "{spec}");
     }
     let expected = [

@@ -36,6 +36,18 @@ fn a_parameter_that_is_kept_nowhere_is_what_its_caller_passed() {
 }
 
 #[test]
+fn a_static_from_a_header_is_named_by_the_file_that_includes_it() {
+    let scratch = Scratch::new();
+    scratch.write("tally.h", "static int tally;");
+    scratch.write("a.c", "#include \"tally.h\"\nvoid a(void) { tally = 1; }");
+    scratch.write("b.c", "#include \"tally.h\"\nvoid a(void); int main(void) { a(); tally = 2; }");
+    scratch.sh("gcc -g a.c b.c");
+    let program = scratch.path("a.out");
+    watch("auto", &["tally"], &[&program]).refused(&["tally@a.c", "tally@b.c"]);
+    assert_eq!(watch("auto", &["tally@b.c"], &[&program]).clean().each("new"), json!([2]));
+}
+
+#[test]
 fn a_moved_pointer_names_its_writer_and_is_no_hit() {
     let program = LEVELS[0].build();
     let ran = watch("auto", &["chosen->value"], &[&program]).clean();
@@ -125,7 +137,9 @@ fn every_spec_that_a_hint_suggests_resolves() {
         let hint = ran.all("error").first().and_then(|error| error["hint"].as_str()).unwrap_or_default();
         assert!(!hint.contains("VARIABLE.Pool"), "{hint}");
         // The second line of some is about the grammar.
-        for suggested in suggestions(hint.split("\nthe access is").next().unwrap()) {
+        let advice = hint.split("\nthe access is").next().unwrap();
+        // What comes before these words is a type.
+        for suggested in suggestions(advice.rsplit("has such a member").next().unwrap()) {
             // A near name stands for the one word that was mistyped.
             let word = spec.rsplit(['.', ':']).next().unwrap().split('@').next().unwrap();
             let whole =

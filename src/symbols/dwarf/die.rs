@@ -144,10 +144,17 @@ impl<'a> Die<'a> {
         })
     }
 
+    fn root(&self) -> Option<Self> {
+        self.units.die_in(&self.unit, self.units.outline(&self.unit).first()?.offset)
+    }
+
+    pub fn is_from_gcc(&self) -> bool {
+        let producer = |root: Self| root.unit_ref().attr_string(root.value(gimli::DW_AT_producer)?).ok();
+        self.root().and_then(producer).is_some_and(|name| name.bytes().starts_with(b"GNU "))
+    }
+
     pub fn language(&self) -> &'static dyn Language {
-        let root =
-            self.units.outline(&self.unit).first().and_then(|it| self.units.die_in(&self.unit, it.offset));
-        language::numbered(match root.and_then(|root| root.value(gimli::DW_AT_language)) {
+        language::numbered(match self.root().and_then(|root| root.value(gimli::DW_AT_language)) {
             Some(AttributeValue::Language(number)) => Some(number),
             _ => None,
         })

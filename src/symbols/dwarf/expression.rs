@@ -63,6 +63,8 @@ struct Context<'a> {
     encoding: Encoding,
     die: Option<&'a Die<'a>>,
     frame_base: Option<&'a Term>,
+    /// What is left on the stack is the value itself, and not its address.
+    is_value: bool,
 }
 
 /// The value of an expression of the call frame information, which starts with `initial` on its stack.
@@ -71,7 +73,8 @@ pub fn expression_term(
     encoding: Encoding,
     initial: Option<Term>,
 ) -> Option<Term> {
-    translate(expression, &Context { encoding, die: None, frame_base: None }, initial)?.into_term()
+    translate(expression, &Context { encoding, die: None, frame_base: None, is_value: false }, initial)?
+        .into_term()
 }
 
 fn translate(expression: Expression<Reader>, context: &Context, initial: Option<Term>) -> Option<Location> {
@@ -149,7 +152,8 @@ fn translate(expression: Expression<Reader>, context: &Context, initial: Option<
         };
         stack.push(Some(term).filter(|term| term.subterms().len() <= MAX_TERM_SIZE)?);
     }
-    let whole = || result.or_else(|| stack.pop().map(in_memory));
+    let whole =
+        || result.or_else(|| stack.pop().map(if context.is_value { Location::Value } else { in_memory }));
     if pieces.is_empty() { whole() } else { Some(Location::Pieces(pieces)) }
 }
 
@@ -206,7 +210,11 @@ fn integer_at(die: &Die, offset: UnitOffset) -> Option<Number> {
 }
 
 fn locate(die: &Die, expression: Expression<Reader>, frame_base: Option<&Term>) -> Option<Location> {
-    translate(expression, &Context { encoding: die.unit.unit.encoding(), die: Some(die), frame_base }, None)
+    translate(
+        expression,
+        &Context { encoding: die.unit.unit.encoding(), die: Some(die), frame_base, is_value: false },
+        None,
+    )
 }
 
 /// Each location that `attribute` gives, with the code in which it holds; `None` means everywhere.
@@ -233,4 +241,10 @@ pub fn locations(
         Some((Some(code), locate(die, entry.data, frame_base)?))
     });
     located.collect()
+}
+
+/// The value that the expression in `attribute` computes.
+pub fn value(die: &Die, attribute: gimli::DwAt, frame_base: Option<&Term>) -> Option<Term> {
+    let context = Context { encoding: die.unit.unit.encoding(), die: Some(die), frame_base, is_value: true };
+    translate(die.value(attribute)?.exprloc_value()?, &context, None)?.into_term()
 }

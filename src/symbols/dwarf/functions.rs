@@ -2,7 +2,7 @@
 
 use super::Location;
 use super::die::Die;
-use super::expression::{fixed_location, locations};
+use super::expression::{self, fixed_location, locations};
 use super::scanner::Scanner;
 use super::types::Types;
 use super::units::{MAIN, Units, distinct};
@@ -23,6 +23,20 @@ pub struct Function {
     /// `None` if it returns nothing, or the debug information leaves types out.
     pub result: Option<Arc<Type>>,
     pub language: &'static dyn Language,
+    /// gcc ends a location one byte inside a call that clobbers it. Others end it after the call either way.
+    marks_clobbers: bool,
+}
+
+impl Function {
+    /// A location for this `code` is sure to outlast the calls that return to an address before this one.
+    pub fn kept_until(&self, code: FileRange) -> u64 {
+        code.end().wrapping_add(self.marks_clobbers.into())
+    }
+
+    /// The same with only one of its variables.
+    pub fn with_only(&self, local: &Local) -> Self {
+        Self { locals: vec![local.clone()], ..self.clone() }
+    }
 }
 
 #[derive(Clone)]
@@ -115,7 +129,7 @@ impl Functions {
             .filter(|_| target.name().as_deref() == Some(callee))?;
         let values = [gimli::DW_AT_call_value, gimli::DW_AT_GNU_call_site_value];
         let base = frame_base(&caller);
-        values.into_iter().find_map(|value| locations(&passed, value, base.as_ref()).pop())?.1.into_term()
+        values.into_iter().find_map(|name| expression::value(&passed, name, base.as_ref()))
     }
 
     /// The name of the function at `pc`, unless it has a tail call, by which it may have been entered again.
@@ -172,7 +186,14 @@ impl Functions {
         let entry = stated.unwrap_or(ranges.first()?.start);
         let result = die.type_entry().and_then(|ty| self.types.of(&ty));
         let locals = self.locals(die, &[gimli::DW_TAG_lexical_block, gimli::DW_TAG_common_block])?;
-        Some(Function { entry, ranges, locals, result, language: die.language() })
+        Some(Function {
+            entry,
+            ranges,
+            locals,
+            result,
+            language: die.language(),
+            marks_clobbers: die.is_from_gcc(),
+        })
     }
 
     /// The variables of `die`, and of the kinds of `blocks` inside it.
