@@ -81,6 +81,13 @@ fn is_raw(link: &Link) -> bool {
     }
 }
 
+/// Whether its writer meant it as a number, and nothing shows that write to be wrong.
+fn may_be_sound_number(link: &Link) -> bool {
+    link.facts().is_some_and(|facts| {
+        facts.overrun.is_none() && !facts.is_local && is_typed_as_pointer(facts.place.as_ref()) == Some(false)
+    })
+}
+
 /// What makes a write the culprit wherever its value came from.
 pub fn plain_evidence(kind: Kind, link: &Link) -> Option<Evidence> {
     let written = link.written().filter(|it| it.write.allocator().is_none() && !it.is_leftover)?;
@@ -136,7 +143,7 @@ fn evidence_against_copy(
         (Some(false), _) | (_, Some(false)) => Ok(Some(Evidence::OverPointer)),
         _ if is_null => Ok(None),
         _ if facts.is_bulk => Ok(is_raw(source).then_some(Evidence::OverPointer)),
-        (Some(true), None) => Ok(None),
+        (Some(true), None) if !may_be_sound_number(source) => Ok(None),
         _ => Err(Doubt::Ambiguous),
     }
 }

@@ -15,7 +15,7 @@ fn scene(arguments: &[&str]) -> Run {
 
 #[test]
 fn the_planted_bugs_are_found_and_no_innocent_write_is_named() {
-    if !has_time("building 25 programs four times") || !has_tools(&["python3", "clang", "g++", "rustc"]) {
+    if !has_time("building 35 programs four times") || !has_tools(&["python3", "clang", "g++", "rustc"]) {
         return;
     }
     let ran =

@@ -96,6 +96,13 @@ fn a_number_that_is_copied_over_a_pointer_is_blamed_only_if_the_copy_saw_a_numbe
 }
 
 #[test]
+fn a_number_that_never_was_a_pointer_is_not_blamed_for_being_copied_over_one() {
+    let place = typed(Type::new("long", 8, TypeKind::Int { signed: true }), Reach::Pointee);
+    let source = written(vec![write(Facts { place, ..Facts::default() })]);
+    assert_eq!(ruling(&of_copy(Facts { place: pointer(), ..copy() }, source)), (2, Err(Doubt::Ambiguous)));
+}
+
+#[test]
 fn the_allocators_records_are_its_own_until_another_writes_them() {
     let after = |writes| ruling(&chain(Standing::Record, vec![written(writes)])).1;
     assert_eq!(after(vec![write(Facts::default()), by_free()]), Err(Doubt::SoundRecords));
