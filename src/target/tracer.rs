@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 const HOLD_PATIENCE: Duration = Duration::from_millis(500);
 
 const STEP_PATIENCE: Duration = Duration::from_millis(10);
+const MIN_ROUND_STOPS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -73,6 +74,8 @@ pub struct Tracer {
     /// Threads that are about to stop. Asking for one by its id is cheap; asking for any scans them all.
     likely: VecDeque<Tid>,
     last_stopped: Option<Tid>,
+    /// Since every running thread was last asked by its id.
+    stops_since_round: usize,
     /// First stops of threads whose parent has not yet told of them.
     early: FxHashMap<Tid, (Status, Instant)>,
     /// The parent of each child that is inside `vfork`.
@@ -219,11 +222,19 @@ impl Tracer {
     }
 
     fn next_status(&mut self) -> Option<(Tid, Status)> {
+        // Both ways of asking favour the same threads, so one that stops without pause would starve the others.
+        if self.stops_since_round >= self.threads.len().max(MIN_ROUND_STOPS) {
+            self.stops_since_round = 0;
+            self.likely.extend(
+                self.threads.iter().filter(|(_, it)| it.state == State::Running).map(|(&tid, _)| tid),
+            );
+        }
         let next = (self.reported.pop_front())
             .or_else(|| std::iter::from_fn(|| self.likely.pop_front()).find_map(wait_now))
             .or_else(|| wait_now(self.last_stopped.take()?))
             .or_else(|| wait_now(Tid(-1)))?;
         self.last_stopped = Some(next.0);
+        self.stops_since_round += 1;
         Some(next)
     }
 
