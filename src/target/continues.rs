@@ -1,19 +1,24 @@
 //! Keeps a SIGCONT that a process has blocked. Any SIGSTOP makes the kernel discard it, and tripline
 //! holds threads with SIGSTOP, so it must be sent again.
 
-use super::thread;
+use super::{procfs, thread};
+use crate::arch::SystemCall;
 use crate::model::{Pid, Tid};
 use crate::sys::ptrace::{self, Queue};
 use rustc_hash::FxHashMap;
 
-/// The calls by which a program can take a blocked signal, or throw it away.
-const TAKING_CALLS: [i64; 5] = [
-    libc::SYS_rt_sigtimedwait,
-    libc::SYS_read,
-    libc::SYS_readv,
-    libc::SYS_io_uring_enter,
-    libc::SYS_rt_sigaction,
-];
+/// Whether the call may have taken a blocked SIGCONT, or thrown it away.
+fn may_take_it(tid: Tid, call: SystemCall) -> bool {
+    match call.number {
+        libc::SYS_rt_sigtimedwait => call.result == i64::from(libc::SIGCONT),
+        libc::SYS_rt_sigaction => call.arguments[0] as i32 == libc::SIGCONT,
+        libc::SYS_read | libc::SYS_readv => {
+            call.result > 0 && procfs::is_signalfd(tid, call.arguments[0] as i32)
+        }
+        libc::SYS_io_uring_enter => true,
+        _ => false,
+    }
+}
 
 /// Each process that has one pending, with the thread if it was sent to one.
 #[derive(Default)]
@@ -45,9 +50,7 @@ impl PendingContinues {
             _ => return,
         };
         // Otherwise it is missing because another thread has just trapped.
-        if thread::system_call(tid).is_none_or(|call| TAKING_CALLS.contains(&call.number))
-            && !is_queued(tid, queue)
-        {
+        if thread::system_call(tid).is_none_or(|call| may_take_it(tid, call)) && !is_queued(tid, queue) {
             self.forget(pid);
         }
     }

@@ -8,6 +8,7 @@
 #include <sys/epoll.h>
 #include <sys/random.h>
 #include <sys/sendfile.h>
+#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <time.h>
@@ -161,6 +162,27 @@ static void use_signals(void) {
     printf("SIGCONT pending once taken: %d\n", is_pending(SIGCONT));
 }
 
+static void *read_on(void *unused) {
+    int zeros = open("/dev/zero", O_RDONLY);
+    while (read(zeros, &(char){0}, 1) == 1) {}
+    return unused;
+}
+
+static void take_continues(void) {
+    sigaddset(&blocked, SIGCONT);
+    sigprocmask(SIG_BLOCK, &blocked, NULL);
+    pthread_create(&(pthread_t){0}, NULL, read_on, NULL);
+    int signals = signalfd(-1, &blocked, SFD_NONBLOCK), lost = 0, left = 0;
+    for (int i = 0; i < 600; i++) {
+        kill(getpid(), SIGCONT);
+        mark++;
+        lost += read(signals, &(struct signalfd_siginfo){0}, sizeof(struct signalfd_siginfo)) < 0;
+        mark++;
+        left += is_pending(SIGCONT);
+    }
+    printf("lost: %d, left: %d\n", lost, left);
+}
+
 static void control_a_job(void) {
     int ends[2], status;
     if (pipe(ends)) return;
@@ -237,6 +259,7 @@ int main(int argc, char **argv) {
         fflush(stdout);
         control_a_job();
     }
+    SCENE("continued") take_continues();
     SCENE("random") printf("%zd\n", getrandom(bulk, sizeof bulk, 0));
     SCENE("sandboxed") {
         struct sock_filter rules[] = {

@@ -53,6 +53,12 @@ fn calls_timeouts_signals_and_jobs_give_the_same_results_launched_and_attached()
 }
 
 #[test]
+fn a_blocked_sigcont_outlasts_hits_and_other_threads_reads_until_a_signalfd_takes_it() {
+    let ran = watch("ptrace", &["mark", "--summary"], &[&BYSTANDER.build(), "continued"]).clean();
+    assert_eq!(ran.stdout, "lost: 0, left: 0\n");
+}
+
+#[test]
 fn attaching_and_detaching_leaves_blocked_calls_alone() {
     let program = [&BYSTANDER.build(), "blocked", "1500"];
     let expected = plain(&program);

@@ -80,6 +80,11 @@ pub fn tracer_of(tid: Tid) -> Option<Tid> {
     status(tid, "TracerPid")?.parse().ok().filter(|&tracer| tracer != 0).map(Tid)
 }
 
+pub fn is_signalfd(tid: Tid, descriptor: i32) -> bool {
+    std::fs::read_link(format!("/proc/{tid}/fd/{descriptor}"))
+        .is_ok_and(|it| it.as_os_str() == "anon_inode:[signalfd]")
+}
+
 pub fn own_pid() -> Pid {
     Pid(std::process::id() as i32)
 }
