@@ -6,7 +6,7 @@ use crate::model::{Addr, AddrRange, Environment, Input, Registers, Term};
 use crate::symbols::{FileRange, FrameRule, Image, UnwindRow};
 use crate::target::Memory;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use std::cell::RefCell;
 
 const MAX_FRAMES: usize = 512;
@@ -119,11 +119,9 @@ impl Frame<'_> {
         }
     }
 
-    /// The caller's registers, whose `pc` is 0 at the end of the stack.
-    fn caller_by_table(&self, row: &UnwindRow) -> Option<Registers> {
-        let mut caller = *self.registers;
-        caller.general[usize::from(arch::STACK_POINTER)] = self.address?.get();
-        let mut returns_to = arch::LINK_REGISTER.map(|link| caller.general[usize::from(link)]);
+    fn caller_by_table(&self, row: &UnwindRow) -> Option<Caller> {
+        let (mut sp, mut restored) = (self.address?.get(), SmallVec::new());
+        let mut returns_to = arch::LINK_REGISTER.map(|link| self.registers.general[usize::from(link)]);
         for (register, rule) in &row.registers {
             let value = self.value(rule);
             if *register == row.return_register {
@@ -134,35 +132,55 @@ impl Frame<'_> {
                 };
             }
             // In an epilogue, a register whose slot is below the stack pointer is already restored.
-            if let Some(value) = value.filter(|_| usize::from(*register) < arch::REGISTER_NAMES.len()) {
-                caller.general[usize::from(*register)] = value;
+            match value.filter(|_| usize::from(*register) < arch::REGISTER_NAMES.len()) {
+                Some(value) if *register == u16::from(arch::STACK_POINTER) => sp = value,
+                Some(value) => restored.push((*register as u8, value)),
+                None => {}
             }
         }
-        caller.pc = arch::code_address(returns_to?);
-        Some(caller)
+        Some(Caller { pc: arch::code_address(returns_to?), sp, restored })
     }
 
-    fn caller_by_frame_pointer(&self) -> Option<Registers> {
-        let mut caller = *self.registers;
-        let record = caller.addr_in(arch::FRAME_POINTER);
+    fn caller_by_frame_pointer(&self) -> Option<Caller> {
+        let record = self.registers.addr_in(arch::FRAME_POINTER);
         if record.is_null() {
-            return Some(Registers::default());
+            return Some(Caller::default());
         }
-        caller.general[usize::from(arch::FRAME_POINTER)] = self.stack.word(record)?;
-        caller.general[usize::from(arch::STACK_POINTER)] = record.get().checked_add(16)?;
-        caller.pc = arch::code_address(self.stack.word(record + 8)?);
-        Some(caller)
+        let sp = record.get().checked_add(16)?;
+        let restored = smallvec![(arch::FRAME_POINTER, self.stack.word(record)?)];
+        Some(Caller { pc: arch::code_address(self.stack.word(record + 8)?), sp, restored })
     }
 
-    fn interrupted(&self, offset: u64) -> Option<Registers> {
+    fn interrupted(&self, offset: u64) -> Option<Caller> {
         let saved = |index: usize| {
             self.stack.word(arch::stack_pointer(self.registers).wrapping_add(offset + 8 * index as u64))
         };
-        let mut registers = Registers { pc: saved(arch::SIGNAL_LAYOUT.len())?, ..Registers::default() };
+        let mut caller = Caller { pc: saved(arch::SIGNAL_LAYOUT.len())?, ..Caller::default() };
         for (index, &number) in arch::SIGNAL_LAYOUT.iter().enumerate() {
-            registers.general[usize::from(number)] = saved(index)?;
+            match number {
+                arch::STACK_POINTER => caller.sp = saved(index)?,
+                _ => caller.restored.push((number, saved(index)?)),
+            }
         }
-        Some(registers)
+        Some(caller)
+    }
+}
+
+/// How a caller's registers differ from its callee's. Copying them all would cost more than the step does.
+#[derive(Default)]
+struct Caller {
+    /// 0 at the end of the stack.
+    pc: u64,
+    sp: u64,
+    restored: SmallVec<[(u8, u64); 6]>,
+}
+
+impl Caller {
+    fn restore(&self, registers: &mut Registers) {
+        for &(number, value) in &self.restored {
+            registers.general[usize::from(number)] = value;
+        }
+        (registers.pc, registers.general[usize::from(arch::STACK_POINTER)]) = (self.pc, self.sp);
     }
 }
 
@@ -315,16 +333,15 @@ impl Unwinder {
             if caller.pc == 0 {
                 return true;
             }
-            let (from, to) = (arch::stack_pointer(&registers), arch::stack_pointer(&caller));
+            let (from, to) = (arch::stack_pointer(&registers), Addr::new(caller.sp));
             let advances = crosses_signal || to > from || to == from && !is_return;
+            caller.restore(&mut registers);
+            is_return = !crosses_signal;
             // What is not code is no caller: the stack is smashed, or the guess was wrong.
-            if !advances
-                || !self.rules.contains_key(&(caller.pc_addr() - 1))
-                    && !view.mappings.is_code(caller.pc_addr() - 1)
-            {
+            let call = registers.pc_addr() - 1;
+            if !advances || !self.rules.contains_key(&call) && !view.mappings.is_code(call) {
                 break;
             }
-            (registers, is_return) = (caller, !crosses_signal);
         }
         false
     }
