@@ -6,10 +6,14 @@ use crate::model::Pid;
 use crate::sys::{ptrace, spawn};
 use rustc_hash::FxHashSet;
 use std::io::{PipeReader, PipeWriter, Read, Write};
-use std::time::Duration;
+use std::os::unix::process::parent_id;
+use std::time::{Duration, Instant};
 
-/// The kernel releases a dead process's events a little after its descriptors close.
-const VIGIL: (u32, Duration) = (100, Duration::from_millis(10));
+/// Its events can stop a thread until tripline is gone, and closing uprobes takes long. Some are released later still.
+const VIGIL_AFTER_END: Duration = Duration::from_secs(1);
+/// For a tripline that has panicked inside a process that lives on.
+const LONGEST_VIGIL: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(10);
 
 /// Told of processes through a pipe: a pid to guard it, its negative to forget it, 0 to end.
 pub struct Guardian {
@@ -45,6 +49,7 @@ impl Drop for Guardian {
 fn keep_watch(mut pipe: PipeReader) {
     // A name without "tripline" in it survives `pkill tripline`.
     let _ = nix::sys::prctl::set_name(c"trip-guard");
+    let parent = parent_id();
     let (mut guarded, mut message) = (FxHashSet::default(), [0; 4]);
     while pipe.read_exact(&mut message).is_ok() {
         match i32::from_ne_bytes(message) {
@@ -53,7 +58,11 @@ fn keep_watch(mut pipe: PipeReader) {
             negated => guarded.remove(&Pid(-negated)),
         };
     }
-    for _ in 0..VIGIL.0 {
+    let (start, mut parent_seen) = (Instant::now(), Instant::now());
+    while parent_seen.elapsed() < VIGIL_AFTER_END && start.elapsed() < LONGEST_VIGIL {
+        if parent_id() == parent {
+            parent_seen = Instant::now();
+        }
         guarded.retain(|&pid| {
             let thread = procfs::live_thread(pid);
             if thread.is_some_and(|tid| Stat::read(tid).is_ok_and(|stat| stat.state == 'T')) {
@@ -64,6 +73,6 @@ fn keep_watch(mut pipe: PipeReader) {
         if guarded.is_empty() {
             return;
         }
-        std::thread::sleep(VIGIL.1);
+        std::thread::sleep(PAUSE);
     }
 }
