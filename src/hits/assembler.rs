@@ -234,6 +234,10 @@ impl Assembler {
         });
         let history = values.history(&instance, range, space, scene.tasks);
         let mut seen = explain::observe(&trap, &accessor, &breakpoint, range, history.value());
+        let sees_every_write = scene.can.watches_kernel && breakpoint.filter.is_none();
+        if crate::arch::TRAPS_BEFORE_ACCESS && sees_every_write && history.restarts_last_store(&trap, &seen) {
+            return Err(Reason::Repeated);
+        }
         if standing == Standing::Returning {
             seen.access = Access::Read;
             seen.touched = Some(true);

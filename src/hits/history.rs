@@ -39,6 +39,8 @@ pub struct History {
     compared: Option<(Comparison, u64)>,
     /// Each thread's last access to a place of several slots.
     accesses: FxHashMap<Tid, LastAccess>,
+    /// The registers and the old value of the last trap, if that came before a store that changes the place.
+    announced: Option<(Registers, Bytes)>,
     /// How often in a row an exclusive access has trapped.
     exclusives: u32,
 }
@@ -68,6 +70,7 @@ impl History {
 
     /// For when a store may have gone unseen.
     pub fn forget(&mut self) {
+        self.announced = None;
         self.value.forget();
         self.found.forget();
     }
@@ -127,6 +130,15 @@ impl History {
         comparison
     }
 
+    /// Where the trap comes first, an interrupt can get in before the store, which then traps again.
+    /// This holds only if every write to the place traps, and is passed up.
+    pub fn restarts_last_store(&mut self, trap: &Trap, seen: &Observation) -> bool {
+        let changes = seen.old.is_complete() && seen.new.is_complete() && seen.old != seen.new;
+        let now = trap.registers.filter(|_| changes).map(|registers| (registers, seen.old.clone()));
+        let last = std::mem::replace(&mut self.announced, now);
+        last.is_some() && last == self.announced
+    }
+
     /// One access trips every slot that it overlaps, and each reports it with the same registers.
     pub fn repeats_last_access(&mut self, trap: &Trap) -> bool {
         if self.accesses.len() > MAX_REMEMBERED_THREADS {
@@ -165,19 +177,16 @@ mod tests {
     use super::*;
     use crate::model::Access;
 
+    fn store(old: Bytes, new: u8) -> Observation {
+        let (new, source) = (Bytes::known(&[new]), ValueSource::Operand);
+        Observation { access: Access::Write, touched: Some(true), bytes: None, old, new, source }
+    }
+
     fn after_stores(stores: &[(i32, u8)]) -> History {
         let mut history = History::default();
         history.restart_at(Bytes::known(&[0]));
         for &(tid, byte) in stores {
-            let (old, new) = (history.value().clone(), Bytes::known(&[byte]));
-            let seen = Observation {
-                access: Access::Write,
-                touched: Some(true),
-                bytes: None,
-                old,
-                new,
-                source: ValueSource::Operand,
-            };
+            let seen = store(history.value().clone(), byte);
             history.record(Tid(tid), &seen, false);
         }
         history
@@ -198,6 +207,16 @@ mod tests {
         let mut history = after_stores(&[]);
         let found = [false, true, false].map(|in_flight| read(&mut history, 9, in_flight));
         assert_eq!(found, [Suspect, Suspect, Unexplained]);
+    }
+
+    #[test]
+    fn a_store_that_traps_again_before_it_has_changed_anything_is_one_store() {
+        let (mut history, trap) =
+            (History::default(), Trap { registers: Some(Registers::default()), ..Trap::default() });
+        let stores = [(6, 1), (6, 1), (1, 6), (6, 1), (1, 1), (1, 1)];
+        let restarts =
+            stores.map(|(old, new)| history.restarts_last_store(&trap, &store(Bytes::known(&[old]), new)));
+        assert_eq!(restarts, [false, true, false, false, false, false]);
     }
 
     #[test]
