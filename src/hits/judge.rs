@@ -99,6 +99,17 @@ pub struct Judge {
     skipped: u64,
 }
 
+/// The condition, for a change that nobody was seen to make.
+fn holds_without_trap(
+    watched: Watched,
+    instance: &Instance,
+    variables: &Variables,
+    ledger: &Ledger,
+) -> Option<bool> {
+    let callers = &Callers::default();
+    AtAccess { trap: None, watched, instance, live: None, callers, variables, ledger }.holds()
+}
+
 impl Judge {
     pub fn new(filters: Filters) -> Self {
         Self { filters, skipped: 0 }
@@ -198,34 +209,13 @@ impl Judge {
         !self.allows_functions()
             && instance.access().writes()
             && has_changed(&instance.placed.layout, old, new) != Some(false)
-            && AtAccess {
-                trap: None,
-                watched: &whole_values(old, new),
-                instance,
-                live: None,
-                callers: &Callers::default(),
-                variables,
-                ledger,
-            }
-            .holds()
-                != Some(false)
+            && holds_without_trap(&whole_values(old, new), instance, variables, ledger) != Some(false)
     }
 
     /// What to show of bytes of a wide place that changed with no trap, unless its condition rules them out.
     pub fn focus_change(touch: Touch, ledger: &Ledger, variables: &Variables) -> Result<Focus, Reason> {
         let instance = touch.instance;
-        let holds = |watched: Watched| {
-            AtAccess {
-                trap: None,
-                watched,
-                instance,
-                live: None,
-                callers: &Callers::default(),
-                variables,
-                ledger,
-            }
-            .holds()
-        };
+        let holds = |watched: Watched| holds_without_trap(watched, instance, variables, ledger);
         touch.focus(true, instance.condition.as_ref().map(|_| &holds as _))
     }
 
