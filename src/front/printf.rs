@@ -2,24 +2,42 @@
 
 use crate::model::{Error, Number, Record, Result, Value, printable};
 use crate::session::Inspection;
-use crate::spec::{Conversion, Expression, Format};
+use crate::spec::{Conversion, Count, Expression, Format, MAX_WIDTH};
 use crate::sys::format::Padding;
 
-fn padded(text: &str, Conversion { flags, width, precision, .. }: &Conversion) -> String {
+fn count(target: &Inspection, count: &Count) -> Result<i64> {
+    let argument = match count {
+        Count::Written(number) => return Ok(*number as i64),
+        Count::Argument(argument) => argument,
+    };
+    let wrong = || {
+        Error::new(format!("a `*` takes a whole number up to {MAX_WIDTH}"))
+            .with_hint("check the order of the arguments")
+    };
+    let number = target.number(argument).ok().map(u64::cast_signed);
+    number.filter(|it| it.unsigned_abs() <= MAX_WIDTH as u64).ok_or_else(|| argument.blame(wrong()))
+}
+
+fn padded(text: &str, Padding { flags, width, precision }: &Padding) -> String {
     let most = precision.unwrap_or(usize::MAX);
     let text: String = text.chars().take(most).collect();
     if flags.contains('-') { format!("{text:<width$}") } else { format!("{text:>width$}") }
 }
 
 fn convert(target: &Inspection, conversion: &Conversion, argument: &Expression) -> Result<String> {
-    let &Conversion { ref flags, width, precision, bits, letter } = conversion;
+    let &Conversion { ref flags, ref width, ref precision, bits, letter } = conversion;
+    let (width, precision) =
+        (count(target, width)?, precision.as_ref().map(|it| count(target, it)).transpose()?);
+    // As in C, a negative width pads on the right, and a negative precision is none.
+    let flags = &format!("{flags}{}", if width < 0 { "-" } else { "" });
+    let precision = precision.and_then(|it| it.try_into().ok());
+    let padding = Padding { flags, width: width.unsigned_abs() as usize, precision };
     if letter == 's' {
-        return Ok(padded(&target.text(argument)?, conversion));
+        return Ok(padded(&target.text(argument)?, &padding));
     }
     let wrong =
         |what, hint| argument.blame(Error::new(format!("`%{letter}` cannot show {what}")).with_hint(hint));
     let (raw, number) = target.capture(argument)?.constant().ok_or_else(|| wrong("text", "use %s"))?;
-    let padding = Padding { flags, width, precision };
     let Number::Int { bits: own_bits, signed } = number else {
         let float = "fFeEgGaA".contains(letter).then(|| padding.float(letter, number.to_float(raw)));
         return float.ok_or_else(|| wrong("a fraction", "use %f or %g, or cast it"));
@@ -29,9 +47,9 @@ fn convert(target: &Inspection, conversion: &Conversion, argument: &Expression) 
     Ok(match letter {
         'c' => padded(
             &if let Value::Text(text) = Value::text(&[raw as u8]) { text } else { String::new() },
-            conversion,
+            &padding,
         ),
-        'p' => padded(&format!("{raw:#x}"), &Conversion { precision: None, ..conversion.clone() }),
+        'p' => padded(&format!("{raw:#x}"), &Padding { precision: None, ..padding }),
         'd' | 'i' if signed || bits.is_some() || own_bits == 64 => padding.whole_number(letter, cut(true)),
         'd' | 'i' | 'u' | 'o' | 'x' | 'X' => padding.whole_number(letter, cut(false)),
         _ => padding.float(letter, number.to_float(raw)),

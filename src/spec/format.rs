@@ -5,7 +5,7 @@ use super::lexer::Lexer;
 use crate::model::{Error, Result, Source, Span};
 use std::sync::Arc;
 
-const MAX_WIDTH: usize = 4096;
+pub const MAX_WIDTH: usize = 4096;
 const LETTERS: &str = "diuoxXcspfFeEgGaA";
 
 #[derive(Clone, Debug)]
@@ -18,18 +18,26 @@ pub struct Format {
 #[derive(Clone, Debug)]
 pub struct Conversion {
     pub flags: String,
-    pub width: usize,
-    pub precision: Option<usize>,
+    pub width: Count,
+    pub precision: Option<Count>,
     /// What `h` or `hh` cuts a whole number to. Without them its own type decides.
     pub bits: Option<u8>,
     pub letter: char,
 }
 
-/// After `%`.
-fn conversion(format: &mut Lexer) -> Option<Conversion> {
-    let number = |format: &mut Lexer| match format.take_while(|c| c.is_ascii_digit()) {
-        "" => Some(0),
-        digits => digits.parse().ok().filter(|&number| number <= MAX_WIDTH),
+#[derive(Clone, Debug)]
+pub enum Count {
+    Written(usize),
+    /// For `*`.
+    Argument(Expression),
+}
+
+/// After `%`. Each `*` takes one of the `arguments`.
+fn conversion(format: &mut Lexer, arguments: &mut impl Iterator<Item = Expression>) -> Option<Conversion> {
+    let mut number = |format: &mut Lexer| match format.take_while(|c| c.is_ascii_digit() || c == '*') {
+        "" => Some(Count::Written(0)),
+        "*" => arguments.next().map(Count::Argument),
+        digits => digits.parse().ok().filter(|&number| number <= MAX_WIDTH).map(Count::Written),
     };
     let (flags, width) = (format.take_while(|c| "-+ #0".contains(c)).to_owned(), number(format)?);
     let precision = match format.take_while(|c| c == '.') {
@@ -71,10 +79,10 @@ impl Format {
                 before.push('%');
                 continue;
             }
-            let conversion = conversion(&mut format).ok_or_else(|| {
+            let conversion = conversion(&mut format, &mut arguments).ok_or_else(|| {
                 let shown: String = rest.chars().take_while(|c| !c.is_whitespace()).take(8).collect();
                 let hint = format!(
-                    "the letters are {LETTERS}, a width is a number up to {MAX_WIDTH}, and %% is a %"
+                    "the letters are {LETTERS}, a width is a number up to {MAX_WIDTH} or a * with an argument, and %% is a %"
                 );
                 Error::new(format!("`%{shown}` is no conversion")).with_hint(hint).at(written)
             })?;

@@ -12,7 +12,7 @@ mod watch;
 
 pub use command::{COMMANDS, Command, CommandKind, FrameMove, Query, help};
 pub use expr::{Expr, ExprKind, Expression, Finder, Subscript, TypeName, UnaryOp};
-pub use format::{Conversion, Format};
+pub use format::{Conversion, Count, Format, MAX_WIDTH};
 pub use pattern::parse_pattern;
 pub use script::{MAX_SCRIPT_BYTES, parse_duration, parse_script};
 pub use suggest::did_you_mean;

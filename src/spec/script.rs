@@ -4,11 +4,14 @@ use super::command::{Command, CommandKind, FrameMove, Query, unknown_command, wi
 use super::lexer::{Lexer, is_name_part, unquoted};
 use super::options::{WatchOptions, parse_options};
 use super::watch::trimmed;
-use super::{Expression, Format, Spec};
-use crate::model::{Access, Error, ErrorKind, Result, Source, Span};
+use super::{Expr, ExprKind, Expression, Format, Spec};
+use crate::model::{Access, BinaryOp, Error, ErrorKind, Number, Result, Source, Span};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
+
+const UPDATES: [(&str, BinaryOp); 4] =
+    [("+=", BinaryOp::Add), ("-=", BinaryOp::Subtract), ("++", BinaryOp::Add), ("--", BinaryOp::Subtract)];
 
 pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
 const MAX_BLOCK_DEPTH: usize = 32;
@@ -265,8 +268,21 @@ impl Parser<'_> {
             key = Some(Expression::parse_in(self.source, Span::new(start + 1, lexer.position))?);
             lexer.expect("]")?;
         }
-        lexer.expect("=").map_err(|error| error.with_hint(hint))?;
-        let value = Expression::parse_in(self.source, Span::new(lexer.position, arguments.end))?;
+        let target = lexer.since(arguments.start);
+        let rest =
+            |lexer: &Lexer| Expression::parse_in(self.source, Span::new(lexer.position, arguments.end));
+        let Some((token, op)) = UPDATES.into_iter().find(|(token, _)| lexer.eat(token)) else {
+            lexer.expect("=").map_err(|error| error.with_hint(hint))?;
+            return Ok(CommandKind::Set { name, key, value: rest(&lexer)? });
+        };
+        let right = match token.ends_with('=') {
+            true => rest(&lexer)?.root,
+            false if lexer.at_end() => Expr { kind: ExprKind::Literal(1, Number::INT), span: arguments },
+            false => return Err(lexer.unexpected("the end of the command")),
+        };
+        let left = Expression::parse_in(self.source, target)?.root.into();
+        let root = Expr { kind: ExprKind::Binary { op, left, right: right.into() }, span: arguments };
+        let value = Expression { root, source: self.source.clone() };
         Ok(CommandKind::Set { name, key, value })
     }
 

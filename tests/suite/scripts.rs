@@ -43,6 +43,15 @@ fn loops_and_branches_walk_a_list() {
 }
 
 #[test]
+fn a_variable_or_an_entry_is_changed_in_place_and_a_star_takes_an_argument() {
+    let text = r#"set $n = 10; set $n -= 2 + 1; set $n++; set $m["a"] += $n; set $m["a"] --
+                  printf "%*d|%*d|%.*s|\n", 3, $n, -3, $m["a"], 2, second.name"#;
+    assert_eq!(echoes(&script(text, "")), ["  8|7  |be|"]);
+    script("set $n = 1; set $n++ 2", "").refused(&["the end of the command"]);
+    script(r#"printf "%*d", 100000, 1"#, "").refused(&["up to 4096"]);
+}
+
+#[test]
 fn a_block_deletes_its_own_watch() {
     let ran = script("watch secret; break bump { delete $watch }; run", "threads");
     assert_eq!(ran.each("watch"), json!([2]), "{ran:#?}");
