@@ -14,6 +14,8 @@ const VIGIL_AFTER_END: Duration = Duration::from_secs(1);
 /// For a tripline that has panicked inside a process that lives on.
 const LONGEST_VIGIL: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(10);
+/// A tracer that attaches before the guardian looks takes the stop for job control, and keeps it up.
+const LOOKS_AT_A_HELD_PROCESS: u32 = 20;
 
 /// Told of processes through a pipe: a pid to guard it, its negative to forget it, 0 to end.
 pub struct Guardian {
@@ -58,17 +60,25 @@ fn keep_watch(mut pipe: PipeReader) {
             negated => guarded.remove(&Pid(-negated)),
         };
     }
+    keep_vigil(parent, guarded.into_iter().map(|pid| (pid, 0)).collect());
+}
+
+/// Each of the `guarded` comes with the number of looks in a row that found another tracer holding it.
+fn keep_vigil(parent: u32, mut guarded: Vec<(Pid, u32)>) {
     let (start, mut parent_seen) = (Instant::now(), Instant::now());
     while parent_seen.elapsed() < VIGIL_AFTER_END && start.elapsed() < LONGEST_VIGIL {
-        if parent_id() == parent {
+        let is_orphan = parent_id() != parent;
+        if !is_orphan {
             parent_seen = Instant::now();
         }
-        guarded.retain(|&pid| {
-            let thread = procfs::live_thread(pid);
-            if thread.is_some_and(|tid| Stat::read(tid).is_ok_and(|stat| stat.state == 'T')) {
+        guarded.retain_mut(|(pid, looks)| {
+            let Some(thread) = procfs::live_thread(*pid) else { return false };
+            let state = Stat::read(thread).map(|stat| stat.state).ok();
+            *looks = if is_orphan && state == Some('t') { *looks + 1 } else { 0 };
+            if state == Some('T') || *looks == LOOKS_AT_A_HELD_PROCESS {
                 let _ = ptrace::signal_process(pid.0, libc::SIGCONT);
             }
-            thread.is_some()
+            true
         });
         if guarded.is_empty() {
             return;

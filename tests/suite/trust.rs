@@ -1,7 +1,8 @@
 //! Whatever happens to tripline, the target comes to no harm, and the counts stay right.
 
 use crate::support::*;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use std::process::Command;
 use std::time::Duration;
 
@@ -35,6 +36,28 @@ fn kill_9_at_any_moment_neither_kills_nor_stops_the_target() {
         // A stopped target would never read its input, and a killed one has no status 0.
         assert_eq!(target.finish().status, 0, "{method}");
     }
+}
+
+#[test]
+fn a_stop_left_by_kill_9_ends_though_another_tracer_comes_first() {
+    if !has_perf("a safe kill -9") {
+        return;
+    }
+    let (target, arguments) = (Live::gated(&[&HUNT.build(), "lines"]), ["counter", "--trace", "always"]);
+    let first = target.watched("ptrace", &arguments);
+    let guardian = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", first.pid())).unwrap();
+    let signal_guardian = |signal| kill(Pid::from_raw(guardian.trim().parse().unwrap()), signal).unwrap();
+    // The worst order: the guardian is late, and a hit's SIGSTOP arrives with nobody to take it.
+    signal_guardian(Signal::SIGSTOP);
+    first.signal(Signal::SIGKILL);
+    first.finish();
+    target.signal(Signal::SIGSTOP);
+    eventually("the target is stopped", || target.state() == 'T');
+    let second = target.watched("ptrace", &arguments);
+    signal_guardian(Signal::SIGCONT);
+    eventually("the target runs on", || target.state() == 'S');
+    assert_eq!(target.finish().status, 0);
+    assert_eq!(second.finish().all("hit").len(), 1);
 }
 
 #[test]
