@@ -81,9 +81,10 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     }
     // On x86-64 the emulator locks its guest up when a single step also trips a watchpoint, as in `why`.
     let left_out = if is_arm { "" } else { "--skip portable::why" };
+    let kills = std::env::var("TRIPLINE_KILLS").map_or(String::new(), |it| format!("TRIPLINE_KILLS={it}"));
     let init = format!(
         "#!/bin/sh
-         /bin/busybox --install -s /bin; export PATH=/bin; chmod 777 /tmp
+         /bin/busybox --install -s /bin; export PATH=/bin {kills}; chmod 777 /tmp
          mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mount -t securityfs none /sys/kernel/security
          suite() {{ tests --test-threads 1 {left_out} \"$@\"; }}
          as_user() {{ shift; su user -c \"tests --test-threads 1 {left_out} $*\"; }}
@@ -127,6 +128,7 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
 }
 
 const AS_USER: &str = "as_user suite portable::";
+const KILLED: &str = "suite --ignored objects::killed";
 const STOCK: &str = "suite --ignored in_guest::stock";
 
 /// What every stock kernel runs, and `own`. `rest` is what another guest covers too, and runs only
@@ -142,7 +144,7 @@ fn script(own: &[&str], rest: &[&str]) -> String {
 
 #[test]
 fn x86_64_linux_6_1() {
-    boot("amd64", "6.1", false, &script(&[STOCK], &[AS_USER]));
+    boot("amd64", "6.1", false, &script(&[STOCK, KILLED], &[AS_USER]));
 }
 
 #[test]
@@ -151,7 +153,7 @@ fn x86_64_linux_6_12() {
         "amd64",
         "6.12",
         false,
-        &script(&["suite --ignored --nocapture kernel_names::all", AS_USER], &[STOCK]),
+        &script(&["suite --ignored --nocapture kernel_names::all", AS_USER, KILLED], &[STOCK]),
     );
 }
 

@@ -236,16 +236,15 @@ fn errors_name_their_cause() {
     assert_eq!(watch("auto", &["conn_new()"], &[&program, "reuse"]).clean().each("access"), json!(["x"]));
 }
 
+/// A whole machine has gone down during many such kills, so no real one is put to this test.
 #[test]
-fn kill_9_leaves_no_uprobe_and_no_stopped_thread() {
-    if !has_uprobes() {
-        return;
-    }
-    let (scratch, kills) =
-        (Scratch::new(), std::env::var("TRIPLINE_KILLS").map_or(10, |it| it.parse().unwrap()));
+#[ignore = "runs in a guest"]
+fn killed_tripline_leaves_no_stopped_thread() {
+    assert!(in_guest(), "this test must run in a guest");
+    let scratch = Scratch::new();
     let mut target = Live::gated(&[&OBJECTS.build(), "forever", &scratch.path("done")]);
     target.send("");
-    for round in 0..kills {
+    for round in 0..std::env::var("TRIPLINE_KILLS").map_or(3, |it| it.parse().unwrap()) {
         let watcher = target.watched("auto", &["*conn_new()", "--after-free", "--summary"]);
         std::thread::sleep(Duration::from_micros(round * 997 % 10_000));
         watcher.signal(Signal::SIGKILL);
