@@ -241,16 +241,20 @@ fn errors_name_their_cause() {
 #[ignore = "runs in a guest"]
 fn killed_tripline_leaves_no_stopped_thread() {
     assert!(in_guest(), "this test must run in a guest");
-    let scratch = Scratch::new();
-    let mut target = Live::gated(&[&OBJECTS.build(), "forever", &scratch.path("done")]);
-    target.send("");
-    for round in 0..std::env::var("TRIPLINE_KILLS").map_or(3, |it| it.parse().unwrap()) {
-        let watcher = target.watched("auto", &["*conn_new()", "--after-free", "--summary"]);
-        std::thread::sleep(Duration::from_micros(round * 997 % 10_000));
-        watcher.signal(Signal::SIGKILL);
-        watcher.finish();
-        eventually("the target runs on", || "RS".contains(target.state()));
+    let rounds = Vec::from_iter(0..std::env::var("TRIPLINE_KILLS").map_or(3, |it| it.parse().unwrap()));
+    // One target would outlive the time that a test's process is given.
+    for rounds in rounds.chunks(10) {
+        let scratch = Scratch::new();
+        let mut target = Live::gated(&[&OBJECTS.build(), "forever", &scratch.path("done")]);
+        target.send("");
+        for round in rounds {
+            let watcher = target.watched("auto", &["*conn_new()", "--after-free", "--summary"]);
+            std::thread::sleep(Duration::from_micros(round * 997 % 10_000));
+            watcher.signal(Signal::SIGKILL);
+            watcher.finish();
+            eventually("the target runs on", || "RS".contains(target.state()));
+        }
+        scratch.write("done", "");
+        assert_eq!(target.finish().status, 0);
     }
-    scratch.write("done", "");
-    assert_eq!(target.finish().status, 0);
 }
