@@ -1,5 +1,8 @@
 //! A name in a condition or at a stop means what it means in the source there.
 
+use object::read::elf::{FileHeader, Note, ProgramHeader};
+use object::{LittleEndian as LE, elf};
+
 use crate::support::*;
 
 const LEVELS: [Recipe; 2] = [Recipe("in_view.c", "-g -O0"), Recipe("in_view.c", "-g -O2")];
@@ -74,8 +77,21 @@ fn a_core_has_the_wide_registers_and_shared_memory() {
     }
     let (scratch, program) = (Scratch::new(), Recipe("in_view.c", "-g -mavx2").build());
     watch("auto", &["data[1]", "--core-file", &scratch.path("core")], &[&program]).clean();
-    let shown = scratch.sh(&format!("gdb -batch -ex 'p $ymm5.v4_int64' -ex 'p shared[4096]' {program} core"));
-    assert_has(&shown, &["{-1, -1, -1, -1}", "77 'M'"]);
+    let shown = scratch.sh(&format!("gdb -batch -ex 'p $xmm5.v2_int64' -ex 'p shared[4096]' {program} core"));
+    assert_has(&shown, &["{-1, -1}", "77 'M'"]);
+
+    // gdb before 14 cannot read this note from an AMD processor, in the kernel's cores either.
+    let core = std::fs::read(scratch.path("core")).unwrap();
+    let (upper_halves, _) = extended_state(&core)[576..].as_chunks::<16>();
+    assert_eq!(upper_halves[5], [0xff; 16]);
+}
+
+/// The XSAVE area of the first thread in an x86-64 core file.
+fn extended_state(core: &[u8]) -> &[u8] {
+    let segments = elf::FileHeader64::parse(core).unwrap().program_headers(LE, core).unwrap();
+    let notes = segments.iter().find_map(|segment| segment.notes(LE, core).unwrap()).unwrap();
+    let is_wanted = |note: &Note<_>| (note.name(), note.n_type(LE)) == (b"LINUX", elf::NT_X86_XSTATE);
+    notes.map(Result::unwrap).find(is_wanted).unwrap().desc()
 }
 
 /// The specs that the hint of a refusal suggests.
