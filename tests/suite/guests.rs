@@ -81,10 +81,10 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     }
     // On x86-64 the emulator locks its guest up when a single step also trips a watchpoint, as in `why`.
     let left_out = if is_arm { "" } else { "--skip portable::why" };
-    let kills = std::env::var("TRIPLINE_KILLS").map_or(String::new(), |it| format!("TRIPLINE_KILLS={it}"));
+    let kills: u32 = std::env::var("TRIPLINE_KILLS").map_or(3, |it| it.parse().unwrap());
     let init = format!(
         "#!/bin/sh
-         /bin/busybox --install -s /bin; export PATH=/bin {kills}; chmod 777 /tmp
+         /bin/busybox --install -s /bin; export PATH=/bin TRIPLINE_KILLS={kills}; chmod 777 /tmp
          mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mount -t securityfs none /sys/kernel/security
          suite() {{ tests --test-threads 1 {left_out} \"$@\"; }}
          as_user() {{ shift; su user -c \"tests --test-threads 1 {left_out} $*\"; }}
@@ -108,17 +108,20 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     };
     // The emulator translates a program anew at each new address, and is slow to clear pages.
     let quicker = "norandmaps init_on_alloc=0 transparent_hugepage=never";
+    // An emulated round of the kill test takes nearly 2 s.
+    let seconds = 900 + 4 * kills;
     let command = format!(
         "QEMU_MODULE_DIR={cache}/qemu-system-common/usr/lib/x86_64-linux-gnu/qemu \
-         timeout 900 {cache}/qemu-system-{qemu} -L {cache}/qemu-system-data/usr/share/qemu -L {cache}/seabios/usr/share/seabios \
+         timeout {seconds} {cache}/qemu-system-{qemu} -L {cache}/qemu-system-data/usr/share/qemu -L {cache}/seabios/usr/share/seabios \
          -accel tcg,thread=single -smp 2 -m {} -nodefaults -nic none -display none -no-reboot \
          -kernel {cache}/{arch}-{series}/boot/vmlinuz-* -initrd initrd -serial file:console \
          -append 'console={console} quiet panic=-1 {quicker} tripline_guest'",
         if with_debug { 3000 } else { 700 }
     );
-    Command::new("sh").args(["-c", &command]).current_dir(&scratch.0).status().unwrap();
+    let status = Command::new("sh").args(["-c", &command]).current_dir(&scratch.0).status().unwrap();
     let console = String::from_utf8_lossy(&std::fs::read(scratch.path("console")).unwrap()).replace('\r', "");
     println!("{console}");
+    assert_ne!(status.code(), Some(124), "the guest was still running after {seconds} s");
     let passed =
         console.lines().filter(|line| line.starts_with("test result: ok.") && !line.contains(" 0 passed"));
     assert!(
