@@ -5,6 +5,7 @@ mod expr;
 mod format;
 mod lexer;
 mod options;
+mod parser;
 mod pattern;
 mod script;
 mod suggest;

@@ -1,7 +1,8 @@
 //! A watch spec: a place, its suffixes and its condition.
 
-use super::expr::{Expr, ExprKind, Expression, SYSCTL_ROOTS, parse_place};
+use super::expr::{Expr, ExprKind, Expression, SYSCTL_ROOTS};
 use super::lexer::{parse_number, unquoted};
+use super::parser::parse_place;
 use crate::model::{Access, Addr, Error, ErrorKind, Modes, Result, Source, Span};
 use std::fmt;
 use std::sync::Arc;
