@@ -29,7 +29,7 @@ fn warnings(ran: &Run) -> String {
 /// `TRIPLINE_DAEMONS` raises the count for the documented figure.
 #[test]
 fn a_daemons_writes_are_all_seen() {
-    let runs = std::env::var("TRIPLINE_DAEMONS").map_or(10, |count| count.parse().unwrap());
+    let runs = repeats("TRIPLINE_DAEMONS", 10);
     for (method, run) in methods().into_iter().flat_map(|method| (0..runs).map(move |run| (method, run))) {
         let generations = (1 + run % 2).to_string();
         let ran = watch(method, &["total", "--summary"], &[&ELUSIVE.build(), "daemon", &generations]).clean();

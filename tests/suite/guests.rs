@@ -81,7 +81,7 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     }
     // On x86-64 the emulator locks its guest up when a single step also trips a watchpoint, as in `why`.
     let left_out = if is_arm { "" } else { "--skip portable::why" };
-    let kills: u32 = std::env::var("TRIPLINE_KILLS").map_or(3, |it| it.parse().unwrap());
+    let kills = kills_in_guest();
     let init = format!(
         "#!/bin/sh
          /bin/busybox --install -s /bin; export PATH=/bin TRIPLINE_KILLS={kills}; chmod 777 /tmp

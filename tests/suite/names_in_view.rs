@@ -82,7 +82,8 @@ fn a_core_has_the_wide_registers_and_shared_memory() {
 
     // gdb before 14 cannot read this note from an AMD processor, in the kernel's cores either.
     let core = std::fs::read(scratch.path("core")).unwrap();
-    let (upper_halves, _) = extended_state(&core)[576..].as_chunks::<16>();
+    let (legacy_area, header) = (512, 64);
+    let (upper_halves, _) = extended_state(&core)[legacy_area + header..].as_chunks::<16>();
     assert_eq!(upper_halves[5], [0xff; 16]);
 }
 

@@ -241,7 +241,7 @@ fn errors_name_their_cause() {
 #[ignore = "runs in a guest"]
 fn killed_tripline_leaves_no_stopped_thread() {
     assert!(in_guest(), "this test must run in a guest");
-    let rounds = Vec::from_iter(0..std::env::var("TRIPLINE_KILLS").map_or(3, |it| it.parse().unwrap()));
+    let rounds = Vec::from_iter(0..kills_in_guest());
     // One target would outlive the time that a test's process is given.
     for rounds in rounds.chunks(10) {
         let scratch = Scratch::new();

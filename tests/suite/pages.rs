@@ -236,7 +236,7 @@ fn kill_9_leaves_a_protected_process_whole() {
     if !can_protect_pages() {
         return;
     }
-    let kills = std::env::var("TRIPLINE_KILLS").map_or(12, |count| count.parse().unwrap());
+    let kills = repeats("TRIPLINE_KILLS", 12);
     let mut random = Random(15);
     for round in 0..kills {
         let target = Live::gated(&[&WIDE.build(), "hammer"]);

@@ -16,7 +16,7 @@ fn kill_9_at_any_moment_neither_kills_nor_stops_the_target() {
     if !has_perf("a safe kill -9") {
         return;
     }
-    let kills = std::env::var("TRIPLINE_KILLS").map_or(12, |count| count.parse().unwrap());
+    let kills = repeats("TRIPLINE_KILLS", 12);
     let mut random = Random(9);
     for (method, _) in methods().into_iter().flat_map(|method| (0..kills).map(move |round| (method, round))) {
         let target = Live::gated(&[&THREADS.build(), "hammer"]);

@@ -19,6 +19,16 @@ use std::time::{Duration, Instant};
 /// Generous, because guests are emulated. No test measures time.
 pub const PATIENCE: Duration = Duration::from_secs(150);
 
+/// How often a test repeats itself. The environment's `variable` raises that for a documented figure.
+pub fn repeats(variable: &str, usual: u64) -> u64 {
+    std::env::var(variable).map_or(usual, |count| count.parse().unwrap())
+}
+
+/// How often a guest kills tripline while its uprobes are open.
+pub fn kills_in_guest() -> u64 {
+    repeats("TRIPLINE_KILLS", 3)
+}
+
 pub fn in_guest() -> bool {
     std::fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("tripline_guest"))
 }
