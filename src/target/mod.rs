@@ -6,6 +6,7 @@ mod code_changes;
 mod continues;
 mod core_file;
 mod disassembly;
+mod endings;
 mod guardian;
 mod identity;
 mod inferior;

@@ -1,6 +1,7 @@
 //! Real processes as an inferior: what ptrace says while they are traced, and perf's side band always.
 
 use super::cgroup::Cgroup;
+use super::endings::Endings;
 use super::procfs::{self, Mapping};
 use super::sideband::{Sideband, SidebandRecord};
 use super::{
@@ -47,8 +48,7 @@ pub struct Processes {
     kernel: OnceCell<Option<Rc<Kernel>>>,
     /// Each traced child that only the side band has told of so far, with its parent.
     expected: FxHashMap<Tid, Tid>,
-    /// Processes that are not traced, and whose end must be looked for.
-    ending: FxHashSet<Pid>,
+    endings: Endings,
     /// Those that are known to be there without being traced.
     outsiders: FxHashSet<Tid>,
     next_search: u64,
@@ -63,7 +63,7 @@ impl Processes {
             tracer,
             kernel: OnceCell::new(),
             expected: FxHashMap::default(),
-            ending: FxHashSet::default(),
+            endings: Endings::default(),
             outsiders: FxHashSet::default(),
             next_search: 0,
             cgroup: None,
@@ -146,7 +146,7 @@ impl Processes {
             }
             self.sideband.uncover(pid);
         }
-        self.ending.insert(pid);
+        self.endings.poll(pid);
         Ok(self.living_threads(pid))
     }
 
@@ -195,7 +195,13 @@ impl Processes {
         }
     }
 
-    fn event_of(&mut self, record: SidebandRecord) -> Option<TargetEvent> {
+    fn take_records(&mut self, events: &mut Vec<(u64, TargetEvent)>) {
+        for (time, record) in self.sideband.read() {
+            events.extend(self.event_of(time, record).map(|event| (time, event)));
+        }
+    }
+
+    fn event_of(&mut self, time: u64, record: SidebandRecord) -> Option<TargetEvent> {
         match record {
             SidebandRecord::Fork { parent_pid, pid, .. }
                 if pid != parent_pid && !self.options.follows_forks =>
@@ -226,13 +232,15 @@ impl Processes {
             }
             SidebandRecord::Fork { .. } | SidebandRecord::Exec { .. } if !self.options.stays_untraced => None,
             SidebandRecord::Fork { pid, .. } if !self.sideband.is_complete() => {
-                self.ending.insert(pid);
+                self.endings.poll(pid);
                 Some(record.into())
             }
-            SidebandRecord::Exit { pid, tid }
-                if tid == pid.leader() && self.tracer.command() != Some(pid) =>
-            {
-                self.ending.insert(pid);
+            SidebandRecord::Exit { pid, tid } if self.tracer.command() != Some(pid) => {
+                if tid == pid.leader() {
+                    self.endings.leader_exited(pid, time);
+                } else {
+                    self.endings.thread_exited(pid, time);
+                }
                 Some(record.into())
             }
             record => Some(record.into()),
@@ -284,14 +292,20 @@ impl Inferior for Processes {
     }
 
     fn read_records(&mut self, events: &mut Vec<(u64, TargetEvent)>) {
-        for (time, record) in self.sideband.read() {
-            events.extend(self.event_of(record).map(|event| (time, event)));
+        self.take_records(events);
+        // An end goes right after its last record, so that a backlog of workers is never known all at once.
+        let ended = self.endings.newly_ended(self.now());
+        if !ended.is_empty() {
+            self.take_records(events);
+        }
+        for pid in ended {
+            let exited = |time| (time, TargetEvent::ProcessExited { pid, exit: None });
+            events.extend(self.endings.take_time(pid).map(exited));
         }
     }
 
     fn survey(&mut self, events: &mut Vec<TargetEvent>) {
-        let ended = self.ending.extract_if(|&pid| procfs::live_thread(pid).is_none());
-        events.extend(ended.map(|pid| TargetEvent::ProcessExited { pid, exit: None }));
+        events.extend(self.endings.survey().map(|pid| TargetEvent::ProcessExited { pid, exit: None }));
         if let Some(cgroup) = &mut self.cgroup {
             // A traced process's child is told of by its parent.
             let is_outside = |pid: &Pid| procfs::tracer_of(pid.leader()) != Some(procfs::own_tid());
@@ -362,7 +376,7 @@ impl Inferior for Processes {
 
     fn rely_on_tracing(&mut self) {
         self.options.stays_untraced = false;
-        self.ending.retain(|&pid| !self.tracer.traces_process(pid));
+        self.endings.forget(|pid| self.tracer.traces_process(pid));
     }
 
     fn has_loaded_program(&self, pid: Pid) -> bool {

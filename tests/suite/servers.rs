@@ -11,6 +11,12 @@ fn writers(ran: &Run) -> HashSet<String> {
     ran.all("hit").iter().map(|hit| hit["pid"].to_string()).collect()
 }
 
+fn heap_kilobytes(process: &Live) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse().unwrap()
+}
+
 #[test]
 fn several_processes_are_watched_until_the_last_ends() {
     for method in methods() {
@@ -70,9 +76,7 @@ fn ten_thousand_short_lived_workers_are_covered_in_flat_memory() {
             target.send("");
             target.until("made");
             watcher.until("\"heartbeat\"");
-            let status = std::fs::read_to_string(format!("/proc/{}/status", watcher.pid())).unwrap();
-            let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-            kilobytes.push(line.trim().trim_end_matches(" kB").parse::<u64>().unwrap());
+            kilobytes.push(heap_kilobytes(&watcher));
         }
         target.finish();
         assert_eq!(watcher.finish().clean().one("summary")["hits"], 10_000, "{method}");
@@ -80,6 +84,33 @@ fn ten_thousand_short_lived_workers_are_covered_in_flat_memory() {
         let flat_rounds = kilobytes.windows(2).filter(|pair| pair[1] < pair[0] + 64).count();
         assert!(flat_rounds >= 3 && kilobytes[9] < 40_000, "{method}: {kilobytes:?}");
     }
+}
+
+#[test]
+fn workers_that_have_ended_while_tripline_was_behind_are_forgotten_one_by_one() {
+    if !methods().contains(&"bpf") {
+        return;
+    }
+    let mut target = Live::gated(&[&HUNT.build(), "workers", "300"]);
+    let mut command = tripline(&["watch", "counter", "--json", "--method", "bpf", "--children", "--summary"]);
+    let mut watcher = Live::start(command.args(["-p", &target.pid()]).env("TRIPLINE_LOG", "debug"));
+    watcher.until("\"armed\"");
+    watcher.signal(Signal::SIGSTOP);
+    target.send("");
+    target.until("made");
+    // The ends of the last 20 ms are left for later.
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    watcher.signal(Signal::SIGCONT);
+    target.finish();
+    let ran = watcher.finish().clean();
+    assert_eq!(ran.one("summary")["hits"], 300);
+    let step = |line: &str| i32::from(line.contains("Cloned")) - i32::from(line.contains("ProcessExited"));
+    let known = ran.stderr.lines().scan(0, |known, line| {
+        *known += step(line);
+        Some(*known)
+    });
+    let most = known.max().unwrap();
+    assert!((1..30).contains(&most), "{most} workers were known at once");
 }
 
 #[test]
