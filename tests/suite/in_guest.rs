@@ -10,10 +10,20 @@ pub fn sh(script: &str) -> String {
     Scratch::new().sh(script)
 }
 
+/// What a script can wait for, since no fixed time is enough on a busy host. `logged TEXT N` waits for
+/// N lines with TEXT. `caught_up` waits for a few of tripline's rounds, where no record tells of their work.
+const WAITS: &str = r#"
+    count() { grep -c "$1" $LOG; }
+    logged() { until [ $(count "$1") -ge $2 ]; do sleep 0.1; done; }
+    caught_up() { logged '"type":"heartbeat"' $(($(count '"type":"heartbeat"') + 4)); }
+"#;
+
 /// Watches the kernel while a shell script runs. Emulated arm64 sometimes reports an access twice.
 pub fn kernel(method: &str, arguments: &[&str], script: &str) -> Run {
     assert!(in_guest(), "this test must run in a guest");
-    let mut ran = watch(method, &[arguments, &["-k"]].concat(), &["sh", "-c", script]);
+    let heartbeat: &[&str] = if script.contains("caught_up") { &["--heartbeat", "200ms"] } else { &[] };
+    let script = format!("{WAITS}{script}");
+    let mut ran = watch(method, &[arguments, heartbeat, &["-k"]].concat(), &["sh", "-c", &script]);
     if cfg!(target_arch = "aarch64") {
         ran.records.dedup_by(|a, b| {
             a["type"] == "hit" && ["new", "ip", "tid", "addr"].iter().all(|field| a[field] == b[field])
@@ -140,15 +150,16 @@ mod stock {
     #[test]
     #[ignore = "runs in a guest"]
     fn a_large_kernel_place_is_scanned_and_its_next_writer_named() {
-        let script =
-            "hostname first; until grep -q change /tmp/*/log; do sleep 0.2; done; sleep 2; hostname later";
-        let ran = kernel("bpf", &["((struct uts_namespace*)&init_uts_ns)->name"], script);
-        assert_eq!((ran.backends(), &ran.one("summary")["gaps"][0]["kind"]), (vec!["scan"], &json!("scan")));
-        assert_has(&ran.parts("change")[0].to_string(), &["->name.nodename[0..", "first"]);
-        // In the emulated arm64 kernel, the traps of a fourth slot come as those of another.
-        let record = *ran.all(if cfg!(target_arch = "aarch64") { "change" } else { "hit" }).last().unwrap();
-        assert!(
-            record["comm"] == "hostname" || record["new"] == "later" && record["type"] == "change",
+        // Each is one aligned store. The emulator reports any other at the wrong slot.
+        let script = r#"echo 5000 >/proc/sys/kernel/msgmax; logged '"type":"change"' 1
+                        echo 8192 >/proc/sys/kernel/msgmax"#;
+        let whole = "((struct ipc_namespace*)&init_ipc_ns)[0]";
+        let ran = kernel("bpf", &[whole], script);
+        assert_eq!((ran.backends(), &gaps(&ran)[0]), (vec!["scan"], &json!([1, "scan"])), "{ran:#?}");
+        let part = format!("{whole}.msg_ctlmax");
+        assert_eq!(
+            (ran.parts("change"), ran.parts("hit"), ran.each("comm")),
+            (json!([[part, 8192, 5000]]), json!([[part, 5000, 8192]]), json!(["sh"])),
             "{ran:#?}"
         );
     }
@@ -244,7 +255,7 @@ mod stock {
     #[ignore = "runs in a guest"]
     fn a_cpu_that_goes_offline_and_comes_back_is_armed_again() {
         let switch = |state| format!("echo {state} >/sys/devices/system/cpu/cpu1/online");
-        let write = format!("sleep 1; taskset 2 sh -c '{SET_SWAPPINESS}'");
+        let write = format!("caught_up; taskset 2 sh -c '{SET_SWAPPINESS}'");
         let check = |method, script: String| {
             let ran = kernel(method, &["vm_swappiness/4"], &script);
             assert_eq!((ran.each("new"), ran.each("cpu")), (json!([10, 60]), json!([1, 1])), "{ran:#?}");

@@ -68,8 +68,11 @@ mod each {
         let ran =
             run(&["session", "-k", "--json", "-e", &format!("print task({pid})->pid; print sizeof(int)")]);
         assert_eq!(ran.all("value")[0]["value"].to_string(), pid);
-        let ran =
-            kernel("auto", &[&specs[0], &specs[1]], &format!("renice -n 5 -p {pid}; kill {pid}; sleep 2"));
+        let ran = kernel(
+            "auto",
+            &[&specs[0], &specs[1]],
+            &format!("renice -n 5 -p {pid}; kill {pid}; logged disarmed 2"),
+        );
         assert_first_hit(&ran, 1, "renice", [120, 125], "set_user_nice");
         assert_has(&reasons(&ran).join(";"), &[&format!("file 7 of task {pid} is gone")]);
         assert!(reasons(&ran).contains(&format!("task {pid} is gone").as_str()), "{ran:#?}");
@@ -96,7 +99,7 @@ mod each {
     fn a_network_and_a_pci_device_name_their_writers() {
         let specs = ["netdev(\"lo\")->mtu if uid == 0", "pci(\"0000:00:00.0\")->enable_cnt.counter"];
         let script = "ip link set lo mtu 1500; ip link set lo mtu 65536; cd /sys/bus/pci/devices/0000:00:00.0
-                      echo 1 >enable; echo 1 >remove; sleep 1; echo 1 >/sys/bus/pci/rescan";
+                      echo 1 >enable; echo 1 >remove; logged disarmed 1; echo 1 >/sys/bus/pci/rescan";
         let ran = kernel("auto", &specs, script);
         assert_first_hit(&ran, 1, "ip", [65536, 1500], "dev_set_mtu");
         assert_first_hit(&ran, 2, "sh", [0, 1], "enable_store");
@@ -106,14 +109,10 @@ mod each {
     #[test]
     #[ignore = "runs in a guest"]
     fn a_module_is_waited_for_and_dropped_at_unload() {
-        let script = "insmod /tcp_bic.ko; until [ $(grep -c '\"armed' /tmp/log) = 2 ]; do sleep 0.2; done
+        let script = "insmod /tcp_bic.ko; logged '\"armed' 2
                       sysctl -w net.ipv4.tcp_congestion_control=bic net.ipv4.tcp_congestion_control=cubic
-                      echo 500 >/sys/module/tcp_bic/parameters/beta; rmmod tcp_bic; sleep 1";
-        let specs = ["module(\"tcp_bic\")->refcnt.counter", "beta@tcp_bic/4"];
-        let ran =
-            run(&[&["watch", "-k", "--json", "-o", "/tmp/log"], &specs[..], &["--", "sh", "-c", script]]
-                .concat());
-        let ran = Run { records: parse_records(&sh("cat /tmp/log")), ..ran };
+                      echo 500 >/sys/module/tcp_bic/parameters/beta; rmmod tcp_bic; logged disarmed 2";
+        let ran = kernel("auto", &["module(\"tcp_bic\")->refcnt.counter", "beta@tcp_bic/4"], script);
         assert_eq!(ran.all("pending").len(), 2);
         assert_first_hit(&ran, 1, "sysctl", [1, 2], "try_module_get");
         assert_first_hit(&ran, 2, "sh", [819, 500], "kstrtoint");
@@ -124,15 +123,15 @@ mod each {
     #[ignore = "runs in a guest"]
     fn an_argument_or_a_result_is_armed_until_its_object_is_freed() {
         let script =
-            "printf 123 >/tmp/cut; truncate -s 3 /tmp/cut; sleep 2; truncate -s 7 /tmp/cut; rm /tmp/cut
-                      sleep 1; for name in a b c d; do echo another >/tmp/$name; done";
+            "printf 123 >/tmp/cut; truncate -s 3 /tmp/cut; caught_up; truncate -s 7 /tmp/cut; rm /tmp/cut
+                      caught_up; for name in a b c d; do echo another >/tmp/$name; done";
         let spec = "do_truncate::dentry->d_inode->i_size if new > 3";
         let ran = kernel("auto", &[spec, "--until", "__destroy_inode"], script);
         assert_first_hit(&ran, 1, "truncate", [3, 7], "do_truncate");
         assert!(ran.all("hit").iter().all(|hit| hit["new"] == 7), "{ran:#?}");
         assert_has(&gaps(&ran).to_string(), &["object"]);
 
-        let script = "printf slow >/proc/self/comm; exec 5>/tmp/slow; sleep 2; echo abc >&5";
+        let script = "printf slow >/proc/self/comm; exec 5>/tmp/slow; caught_up; echo abc >&5";
         let ran = kernel("auto", &["alloc_empty_file()->f_pos", "--pick", "comm == \"slow\""], script);
         assert_first_hit(&ran, 1, "slow", [0, 4], "ksys_write");
         assert_has(&ran.all("hit")[0]["object"]["born"].to_string(), &["path_openat"]);
@@ -143,7 +142,7 @@ mod each {
     fn a_pointer_is_followed_and_its_move_is_a_gap() {
         sh("mkfifo /tmp/go; mkdir -m 755 /tmp/here /tmp/there");
         let pid = daemon("(cd /tmp/here; read line </tmp/go; cd /tmp/there; exec sleep 600)");
-        let script = "chmod 750 /tmp/here; echo >/tmp/go; sleep 2; chmod 700 /tmp/here /tmp/there; sleep 1";
+        let script = "chmod 750 /tmp/here; echo >/tmp/go; logged '\"armed' 2; chmod 700 /tmp/here /tmp/there";
         let ran = kernel("auto", &[&format!("task({pid})->fs->pwd.dentry->d_inode->i_mode")], script);
         sh(&format!("kill {pid}"));
         assert_eq!(

@@ -134,9 +134,10 @@ pub fn run(arguments: &[&str]) -> Run {
     Run::of(&mut tripline(arguments))
 }
 
-/// `tripline COMMAND ARGUMENTS -- PROGRAM`, with its records in a file.
+/// `tripline COMMAND ARGUMENTS -- PROGRAM`, with its records in the file `$LOG`.
 pub fn launch(mut tripline: Command, arguments: &[&str], program: &[&str]) -> Run {
     let scratch = Scratch::new();
+    tripline.env("LOG", scratch.path("log"));
     let ran = Run::of(
         tripline.args(["--json", "-o", &scratch.path("log")]).args(arguments).arg("--").args(program),
     );
