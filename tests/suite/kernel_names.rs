@@ -131,9 +131,11 @@ mod each {
         assert!(ran.all("hit").iter().all(|hit| hit["new"] == 7), "{ran:#?}");
         assert_has(&gaps(&ran).to_string(), &["object"]);
 
-        let script = "printf slow >/proc/self/comm; exec 5>/tmp/slow; caught_up; echo abc >&5";
+        // The shell has that name for one file only, since its waiting opens more.
+        let script = "exec 6>/proc/self/comm; printf slow >&6; exec 5>/tmp/slow; printf later >&6
+                      caught_up; echo abc >&5";
         let ran = kernel("auto", &["alloc_empty_file()->f_pos", "--pick", "comm == \"slow\""], script);
-        assert_first_hit(&ran, 1, "slow", [0, 4], "ksys_write");
+        assert_first_hit(&ran, 1, "later", [0, 4], "ksys_write");
         assert_has(&ran.all("hit")[0]["object"]["born"].to_string(), &["path_openat"]);
     }
 
