@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 /// Generous, because guests are emulated. No test measures time.
-pub const PATIENCE: Duration = Duration::from_secs(150);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// How often a test repeats itself. The environment's `variable` raises that for a documented figure.
 pub fn repeats(variable: &str, usual: u64) -> u64 {
