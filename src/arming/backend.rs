@@ -146,4 +146,7 @@ pub trait KernelFilter {
 
     /// The place holds `now`, which no trap brought.
     fn restate_value(&mut self, value: ValueId, now: u64);
+
+    /// Unless the filter takes the place to hold `sure`, it passes the next trap up without an old value.
+    fn forget_value_unless(&mut self, value: ValueId, sure: Option<u64>);
 }

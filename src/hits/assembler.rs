@@ -30,6 +30,8 @@ pub struct Candidate {
     pub seen: Observation,
     /// It may have come just after the place had moved away.
     pub may_be_late: bool,
+    /// It came while other breakpoints on the place were still being set.
+    pub is_early: bool,
     /// The trap's registers are those of its instruction, and not of the end of a call that it was part of.
     pub has_own_registers: bool,
     /// What is shown of a place whose hits show parts, once it has been judged.
@@ -72,6 +74,7 @@ impl Candidate {
             accessor,
             seen,
             may_be_late: false,
+            is_early: false,
             has_own_registers: true,
             focus: None,
             returned: None,
@@ -233,6 +236,7 @@ impl Assembler {
             }
         });
         let history = values.history(&instance, range, space, scene.tasks);
+        let is_early = history.prepare_for(&mut trap);
         let mut seen = explain::observe(&trap, &accessor, &breakpoint, range, history.value());
         let sees_every_write = scene.can.watches_kernel && breakpoint.filter.is_none();
         if crate::arch::TRAPS_BEFORE_ACCESS && sees_every_write && history.restarts_last_store(&trap, &seen) {
@@ -253,6 +257,7 @@ impl Assembler {
             accessor,
             seen,
             may_be_late,
+            is_early,
             has_own_registers: true,
             focus: None,
             returned: None,

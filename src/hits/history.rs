@@ -43,6 +43,10 @@ pub struct History {
     announced: Option<(Registers, Bytes)>,
     /// How often in a row an exclusive access has trapped.
     exclusives: u32,
+    /// When the last breakpoint was set, if writers were running until then.
+    armed_at: u64,
+    /// The last trap came before that.
+    was_early: bool,
 }
 
 impl History {
@@ -73,6 +77,30 @@ impl History {
         self.announced = None;
         self.value.forget();
         self.found.forget();
+    }
+
+    /// Writers ran on while the breakpoints were set. By `time` all were, and the place held `memory`.
+    /// Tells whether that is the value that it was started at.
+    pub fn finish_arming(&mut self, time: u64, memory: &Bytes) -> bool {
+        self.armed_at = time;
+        let is_steady = self.value == *memory;
+        if !is_steady {
+            self.forget();
+        }
+        is_steady
+    }
+
+    /// Forgets the value if a writer that was not yet armed can have come between it and this trap.
+    /// Tells whether the trap came during arming.
+    pub fn prepare_for(&mut self, trap: &mut Trap) -> bool {
+        let is_early = trap.time_ns < self.armed_at;
+        if is_early {
+            trap.previous = None;
+        }
+        if std::mem::replace(&mut self.was_early, is_early) || is_early {
+            self.forget();
+        }
+        is_early
     }
 
     pub fn record(&mut self, tid: Tid, seen: &Observation, is_exclusive: bool) {
@@ -217,6 +245,29 @@ mod tests {
         let restarts =
             stores.map(|(old, new)| history.restarts_last_store(&trap, &store(Bytes::known(&[old]), new)));
         assert_eq!(restarts, [false, true, false, false, false, false]);
+    }
+
+    #[test]
+    fn a_write_during_arming_leaves_no_old_value_and_is_no_change() {
+        let mut history = after_stores(&[]);
+        assert!(!history.finish_arming(10, &Bytes::known(&[5])));
+        assert!(!history.value().is_complete());
+        assert_eq!(read(&mut history, 5, false), Explained);
+    }
+
+    #[test]
+    fn a_trap_during_arming_has_no_old_value_and_leaves_none_for_the_next() {
+        for (times, known) in [([11, 12, 13], [true, true, true]), ([9, 11, 12], [false, false, true])] {
+            let mut history = after_stores(&[]);
+            assert!(history.finish_arming(10, &Bytes::known(&[0])));
+            let has_old = times.map(|time_ns| {
+                history.prepare_for(&mut Trap { time_ns, ..Trap::default() });
+                let seen = store(history.value().clone(), 1);
+                history.record(Tid(7), &seen, false);
+                seen.old.is_complete()
+            });
+            assert_eq!(has_old, known);
+        }
     }
 
     #[test]

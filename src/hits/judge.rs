@@ -187,6 +187,10 @@ impl Judge {
         if allowed {
             return Err(Reason::Filtered);
         }
+        // On a hot place there are many of these, and they would bury the first real hit.
+        if candidate.is_early && !is_decided {
+            return Err(Reason::OutOfScope);
+        }
         if self.skipped < self.filters.skip {
             self.skipped += 1;
             return Err(Reason::Filtered);

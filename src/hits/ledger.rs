@@ -18,7 +18,7 @@ pub enum Reason {
     Neighbour,
     /// A write, where the hardware cannot trap on reads alone.
     OtherAccess,
-    /// The place had gone, and its bytes were something else's.
+    /// The place had gone, and its bytes were something else's; or it was still being armed.
     OutOfScope,
     /// tripline itself was reading the place.
     Own,

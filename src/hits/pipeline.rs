@@ -519,6 +519,10 @@ impl Hits {
         }
     }
 
+    pub fn finish_arming(&mut self, scene: &mut Scene) {
+        self.values.finish_arming(scene);
+    }
+
     pub fn note_signal(&mut self, tasks: &mut Tasks, tid: Tid, signal: i32) {
         self.preemptions.note_signal(tasks, tid, signal);
     }

@@ -100,6 +100,8 @@ pub struct Values {
     tracked: FxHashMap<InstanceId, Tracked>,
     /// Each history, and how many instances that have not ended share it.
     histories: FxHashMap<ValueId, (History, usize)>,
+    /// Those whose first value has been read from memory, and whose breakpoints are still to be set.
+    arming: Vec<InstanceId>,
     remarks: Vec<Remark>,
 }
 
@@ -155,9 +157,27 @@ impl Values {
             history.restart_at(if let Cover::Probe { held, .. } = &tracked.instance.cover {
                 held.clone()
             } else {
+                self.arming.extend(inherited.is_none().then_some(id));
                 value
             });
             inherited.into_iter().for_each(|value| history.go_back_to(value));
+        }
+    }
+
+    /// Comes after the breakpoints are set. Writers that are not held may have outdated a first value by then.
+    pub fn finish_arming(&mut self, scene: &mut Scene) {
+        let writers_run = scene.can.inherits() || scene.can.watches_kernel;
+        for id in self.arming.drain(..).filter(|_| writers_run && !scene.can.counts_only) {
+            if let Some(tracked) = self.tracked.get(&id).filter(|tracked| tracked.can_be_checked(scene.can))
+                && let Some(space) = scene.tasks.find_space(tracked.instance.space)
+                && let Some((history, _)) = self.histories.get_mut(&tracked.own_value_id())
+            {
+                let memory = space.memory().bytes(tracked.range);
+                let is_steady = history.finish_arming(scene.tasks.now(), &memory);
+                if let Some((filter, value)) = scene.arming.kernel_filter().zip(tracked.instance.value_id()) {
+                    filter.forget_value_unless(value, memory.word().filter(|_| is_steady));
+                }
+            }
         }
     }
 

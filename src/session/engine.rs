@@ -631,6 +631,7 @@ impl Engine {
             &mut reconciler::Parts { table: watches.table(), planner, tasks, arming },
         );
         let outcome = self.with_reconciler(|reconciler, parts| reconciler.reconcile(must_succeed, parts));
+        self.with_hits(Hits::finish_arming);
         if self.explainers.take_code_changed()
             && let Some(filter) = self.arming.kernel_filter()
         {

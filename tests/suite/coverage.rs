@@ -299,3 +299,21 @@ fn the_debug_log_shows_decisions_on_standard_error_only_when_asked() {
     assert_has(&stderr(Some("loud")), &["TRIPLINE_LOG", "use debug"]);
     assert!(!stderr(None).contains("Cloned"));
 }
+
+#[test]
+fn a_write_just_before_arming_is_not_blamed_on_the_first_hit() {
+    for method in methods() {
+        let mut target = Live::gated(&[&STORES.build(), "count", "1000000000000"]);
+        target.send("");
+        let ran = target.watched(method, &["counter", "-n", "50"]).finish();
+        let steps = Vec::from_iter(
+            ran.all("hit").iter().map(|hit| Some(hit["new"].as_i64()? - hit["old"].as_i64()?)),
+        );
+        assert!(steps.iter().all(|step| step.is_none_or(|it| it == 1)) && steps.len() == 50, "{ran:#?}");
+        let ran = target.watched(method, &["counter if new - old > 1", "--duration", "100ms"]).finish();
+        // The first write after arming has no old value, and neither has the first after a loss.
+        assert!(ran.all("hit").iter().all(|hit| hit["undecided"] == true), "{ran:#?}");
+        assert!(ran.all("hit").len() <= 1 || ran.one("summary")["lost"] != 0, "{ran:#?}");
+        assert_eq!((ran.status, ran.all("change").len()), (0, 0), "{ran:#?}");
+    }
+}

@@ -134,6 +134,12 @@ impl KernelFilter for FilterState {
         value.events.values().filter_map(|own| latest(own)).chain(value.departed.iter().copied()).collect()
     }
 
+    fn forget_value_unless(&mut self, value: ValueId, sure: Option<u64>) {
+        if let Some(value) = self.values.get(&value).filter(|it| sure != Some(it.cell.get(cell::VALUE))) {
+            value.cell.set(cell::VALUE_KNOWN, 0);
+        }
+    }
+
     fn restate_value(&mut self, value: ValueId, now: u64) {
         let Some(value) = self.values.get_mut(&value) else { return };
         value.cell.set(cell::VALUE, now);
