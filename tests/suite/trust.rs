@@ -381,6 +381,9 @@ fn as_root_a_setuid_program_is_watched_or_named_as_a_blind_spot() {
             &["env", &scratch.path("app"), "count"],
         );
         let is_told = ran.one("summary")["blind_spots"].to_string().contains("exec");
-        assert_eq!((ran.all("hit").len(), is_told), if method == "sample" { (0, true) } else { (3, false) });
+        assert_eq!(is_told, method == "sample", "{ran:#?}");
+        // After an exec that is not traced, arming races with the writes. Those that it sees are the last.
+        let seen = if is_told { ran.all("hit").len() } else { 3 };
+        assert_eq!(ran.each("new"), json!([1, 2, 3][3 - seen..]), "{ran:#?}");
     }
 }
