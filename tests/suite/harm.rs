@@ -18,8 +18,7 @@ fn record(ran: &Run, is_traced: bool) -> Vec<&str> {
 }
 
 fn tracer_of(target: &Live) -> String {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", target.pid())).unwrap();
-    status.lines().find_map(|line| line.strip_prefix("TracerPid:")).unwrap().trim().to_owned()
+    target.proc_status("TracerPid")
 }
 
 fn untraced_methods() -> Vec<&'static str> {

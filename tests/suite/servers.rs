@@ -12,9 +12,7 @@ fn writers(ran: &Run) -> HashSet<String> {
 }
 
 fn heap_kilobytes(process: &Live) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse().unwrap()
+    process.proc_status("RssAnon").trim_end_matches(" kB").parse().unwrap()
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 fn is_traced(target: &Live) -> bool {
-    !std::fs::read_to_string(format!("/proc/{}/status", target.pid())).unwrap().contains("TracerPid:\t0\n")
+    target.proc_status("TracerPid") != "0"
 }
 
 /// `TRIPLINE_KILLS` raises the count for the documented figure.

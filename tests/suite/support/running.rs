@@ -218,6 +218,12 @@ impl Live {
         self.child.id().to_string()
     }
 
+    /// A field of its `/proc/PID/status`.
+    pub fn proc_status(&self, field: &str) -> String {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap().trim().to_owned()
+    }
+
     /// Reads output up to a line that has `text`, and gives that line.
     #[track_caller]
     pub fn until(&mut self, text: &str) -> String {
