@@ -1,0 +1,1 @@
+//! Files that tripline writes: none is destroyed unasked, and none shows the target's memory to other users.

@@ -1,0 +1,1 @@
+//! Generated programs that know their own writes, watched under every method and backend.

@@ -1,0 +1,1 @@
+//! Values and conditions when another thread writes the same place at once.

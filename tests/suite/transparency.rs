@@ -1,0 +1,1 @@
+//! A traced program behaves as it does without a tracer.
