@@ -89,15 +89,54 @@ pub fn set_signal_mask(tid: i32, mask: u64) -> nix::Result<()> {
     unsafe { ptrace(libc::PTRACE_SETSIGMASK.into(), tid, 8, &raw const mask as usize) }.map(drop)
 }
 
-/// The number and the arguments of the system call at whose entry a thread is stopped.
-pub fn entered_call(tid: i32) -> Option<(i64, [u64; 6])> {
+/// Where in a system call a thread is stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SyscallStop {
+    Entry {
+        number: i64,
+        arguments: [u64; 6],
+        /// False for a call through the 32-bit interface, such as `int 0x80`, which has other numbers.
+        is_native: bool,
+    },
+    /// The result is a negated error number if the call has failed.
+    Exit { result: i64 },
+}
+
+/// `None` if the thread is at another kind of stop, or has been killed.
+pub fn syscall_stop(tid: i32) -> Option<SyscallStop> {
+    const AUDIT_ARCH_64BIT: u64 = 0x8000_0000;
     let mut info = [0u64; 11];
     let (size, into) = (size_of_val(&info), info.as_mut_ptr() as usize);
     // SAFETY: the kernel writes at most `size` bytes of a `ptrace_syscall_info`.
     unsafe { ptrace(libc::PTRACE_GET_SYSCALL_INFO.into(), tid, size, into) }.ok()?;
-    let [kind, _pc, _sp, number, arguments @ .., _] = info;
-    let is_entry = matches!(kind as u8, libc::PTRACE_SYSCALL_INFO_ENTRY | libc::PTRACE_SYSCALL_INFO_SECCOMP);
-    is_entry.then_some((number as i64, arguments))
+    let [kind_and_arch, _pc, _sp, number_or_result, arguments @ .., _] = info;
+    match kind_and_arch as u8 {
+        libc::PTRACE_SYSCALL_INFO_ENTRY | libc::PTRACE_SYSCALL_INFO_SECCOMP => Some(SyscallStop::Entry {
+            number: number_or_result as i64,
+            arguments,
+            is_native: kind_and_arch >> 32 & AUDIT_ARCH_64BIT != 0,
+        }),
+        libc::PTRACE_SYSCALL_INFO_EXIT => Some(SyscallStop::Exit { result: number_or_result as i64 }),
+        _ => None,
+    }
+}
+
+/// The number and the arguments of the system call at whose entry a thread is stopped.
+pub fn entered_call(tid: i32) -> Option<(i64, [u64; 6])> {
+    match syscall_stop(tid)? {
+        SyscallStop::Entry { number, arguments, .. } => Some((number, arguments)),
+        SyscallStop::Exit { .. } => None,
+    }
+}
+
+/// Whether a stopped thread has syscall user dispatch on. Kernels before 6.4 do not tell.
+pub fn dispatches_syscalls(tid: i32) -> Option<bool> {
+    const GET_SYSCALL_USER_DISPATCH_CONFIG: i64 = 0x4211;
+    let mut config = [0u64; 4];
+    let (size, into) = (size_of_val(&config), config.as_mut_ptr() as usize);
+    // SAFETY: the kernel writes the `size` bytes of a `ptrace_sud_config`, whose first word is the mode.
+    unsafe { ptrace(GET_SYSCALL_USER_DISPATCH_CONFIG, tid, size, into) }.ok()?;
+    Some(config[0] != 0)
 }
 
 /// The area that the kernel updates whenever a stopped thread has been preempted, if it has one.

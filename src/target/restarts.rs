@@ -24,6 +24,8 @@ struct Restarted {
     deadline: Instant,
     /// What it gives when its time is up.
     timed_out: i64,
+    /// The call has failed with EINTR, and is over unless the thread's next stop is for a signal.
+    has_failed: bool,
 }
 
 #[derive(Default)]
@@ -38,7 +40,12 @@ impl Restarts {
     pub fn hide_stop(&mut self, pid: Pid, tid: Tid) {
         let Some(call) = thread::system_call(tid) else { return self.forget(tid) };
         let is_unfinished = [INTERRUPTED, RESTART_UNLESS_HANDLED, NOT_BEGUN].contains(&call.result);
-        if self.calls.get(&tid).is_some_and(|known| !known.call.is_same(&call) || !is_unfinished) {
+        let is_over = |known: &mut Restarted| {
+            std::mem::take(&mut known.has_failed) && call.result == NOT_BEGUN
+                || !known.call.is_same(&call)
+                || !is_unfinished
+        };
+        if self.calls.get_mut(&tid).is_some_and(is_over) {
             self.forget(tid);
         }
         // The descriptor is closed whatever the result, and its number may be another's by now.
@@ -49,7 +56,7 @@ impl Restarts {
             && let Some((timeout, timed_out)) = timeout_of(pid, tid, &call)
             && let Some(deadline) = Instant::now().checked_add(timeout)
         {
-            self.calls.insert(tid, Restarted { call, deadline, timed_out });
+            self.calls.insert(tid, Restarted { call, deadline, timed_out, has_failed: false });
             self.deadlines.insert((deadline, tid));
         }
         match self.calls.get(&tid).filter(|known| known.deadline <= Instant::now()) {
@@ -59,6 +66,12 @@ impl Restarts {
             }
             None => thread::set_call_result(tid, RESTART_UNLESS_HANDLED),
         }
+    }
+
+    /// The thread's call has failed with EINTR for a reason that is not tripline's. If that was an ignored
+    /// signal, the call keeps its deadline. Otherwise the thread's next call is a new one.
+    pub fn forget_unless_signalled(&mut self, tid: Tid) {
+        self.calls.entry(tid).and_modify(|known| known.has_failed = true);
     }
 
     /// Whether the thread must stop at its system calls, for the end of one to be seen.

@@ -10,7 +10,7 @@ use super::restarts::Restarts;
 use super::{Exit, Guardian, Remote, StopReason, TargetEvent, ThreadControl, thread};
 use crate::arch;
 use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
-use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status};
+use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status, SyscallStop};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::ffi::OsString;
@@ -57,8 +57,10 @@ struct Thread {
     wants_step: bool,
     /// It was released for one instruction.
     is_stepping: bool,
-    /// Its last stop was at the entry or the exit of a system call.
-    at_system_call: bool,
+    /// Set if its last stop was at the entry or the exit of a system call.
+    syscall_stop: Option<SyscallStop>,
+    /// tripline has interrupted the thread, which may make its present system call fail with EINTR.
+    was_interrupted: bool,
     /// While this child has not called exec, the thread sleeps in `vfork` and cannot stop.
     vfork_child: Option<Tid>,
     /// A child that is not to be followed, and is let go at its first stop.
@@ -208,7 +210,7 @@ impl Tracer {
     /// Adds the events of the next thread that has stopped or ended, without waiting.
     pub fn poll(&mut self, events: &mut Vec<TargetEvent>) {
         while let Some(tid) = self.restarts.next_overdue() {
-            let _ = ptrace::interrupt(tid.0);
+            self.interrupt(tid);
         }
         let before = events.len();
         while events.len() == before
@@ -251,10 +253,15 @@ impl Tracer {
         let is_first = (self.threads.get(&tid))
             .is_some_and(|thread| matches!(thread.state, State::New | State::Reported { is_first: true }));
         let pid = self.threads.get(&tid).map_or(Pid(tid.0), |thread| thread.pid);
-        let mut was_stepping = false;
+        let syscall_stop = if status == Status::Syscall { ptrace::syscall_stop(tid.0) } else { None };
+        let (mut was_stepping, mut was_interrupted) = (false, false);
         if let Some(thread) = self.threads.get_mut(&tid) {
-            thread.at_system_call = matches!(status, Status::Syscall);
-            thread.call_stops = thread.call_stops.saturating_sub(thread.at_system_call.into());
+            thread.syscall_stop = syscall_stop;
+            thread.call_stops = thread.call_stops.saturating_sub(syscall_stop.is_some().into());
+            // An interrupt that comes before a call's entry still wakes that call.
+            if is_plain(status) || matches!(syscall_stop, Some(SyscallStop::Exit { .. })) {
+                was_interrupted = std::mem::take(&mut thread.was_interrupted);
+            }
             was_stepping = std::mem::take(&mut thread.is_stepping);
         }
         let reason = match status {
@@ -268,7 +275,7 @@ impl Tracer {
             }
             _ if !self.knows(tid) => return self.stranger_stopped(tid, status, events),
             Status::Syscall => {
-                self.restarts.hide_stop(pid, tid);
+                self.hide_syscall_stop(pid, tid, syscall_stop, was_interrupted);
                 self.continues.after_system_call(pid, tid);
                 self.randomness.iter_mut().for_each(|randomness| randomness.at_system_call(pid, tid));
                 StopReason::Held
@@ -315,6 +322,28 @@ impl Tracer {
             guardian.guard(thread.pid, !job_stopped);
         }
         events.push(TargetEvent::Stopped { tid, reason });
+    }
+
+    /// Starts a system call again if it has failed with EINTR only because tripline interrupted the thread.
+    fn hide_syscall_stop(&mut self, pid: Pid, tid: Tid, stop: Option<SyscallStop>, was_interrupted: bool) {
+        if stop != Some(SyscallStop::Exit { result: -i64::from(libc::EINTR) }) {
+            if self.restarts.follows(tid) {
+                self.restarts.hide_stop(pid, tid);
+            }
+        } else if was_interrupted {
+            // The kernel restarts a call only on its way through signal delivery. A second interrupt
+            // sends the thread that way, and the call is dealt with at that stop.
+            self.interrupt(tid);
+        } else {
+            // Either a signal follows, which has a stop of its own, or EINTR is the call's true result.
+            self.restarts.forget_unless_signalled(tid);
+        }
+    }
+
+    /// Asks a thread to stop, and tells whether it still exists.
+    pub fn interrupt(&mut self, tid: Tid) -> bool {
+        self.threads.entry(tid).and_modify(|thread| thread.was_interrupted = true);
+        ptrace::interrupt(tid.0).is_ok()
     }
 
     fn stranger_stopped(&mut self, tid: Tid, status: Status, events: &mut Vec<TargetEvent>) {
@@ -412,7 +441,8 @@ impl Tracer {
             was_signalled: false,
             wants_step: false,
             is_stepping: false,
-            at_system_call: false,
+            syscall_stop: None,
+            was_interrupted: false,
             vfork_child: None,
             unwanted: false,
         };
@@ -487,7 +517,12 @@ impl Tracer {
     }
 
     pub fn is_at_system_call(&self, tid: Tid) -> bool {
-        self.threads.get(&tid).is_some_and(|thread| thread.at_system_call)
+        self.syscall_stop(tid).is_some()
+    }
+
+    /// Where in a system call a thread is held, if its stop has been handed out and it has not been released.
+    pub fn syscall_stop(&self, tid: Tid) -> Option<SyscallStop> {
+        self.threads.get(&tid).filter(|thread| matches!(thread.state, State::Held { .. }))?.syscall_stop
     }
 
     /// Makes a held thread's next release one for a single instruction.
@@ -497,10 +532,10 @@ impl Tracer {
 
     /// The system call that a held thread is about to make.
     pub fn entered_call(&self, tid: Tid) -> Option<(i64, [u64; 6])> {
-        self.threads
-            .get(&tid)
-            .filter(|thread| thread.at_system_call)
-            .and_then(|_| ptrace::entered_call(tid.0))
+        match self.syscall_stop(tid)? {
+            SyscallStop::Entry { number, arguments, .. } => Some((number, arguments)),
+            SyscallStop::Exit { .. } => None,
+        }
     }
 
     /// Lets a thread that was interrupted or stepped, and whose stop was not handed out, run one instruction.
@@ -531,7 +566,10 @@ impl Tracer {
         let held: Vec<Tid> = threads.iter().copied().filter(|&tid| self.hold(tid)).collect();
         let is_usable = |tid: &Tid| match self.threads[tid] {
             Thread { exiting: true, .. } | Thread { vfork_child: Some(_), .. } => false,
-            Thread { state: State::Held { .. }, .. } => true,
+            // A thread at a call's entry would make that call first.
+            Thread { state: State::Held { .. }, syscall_stop, .. } => {
+                !matches!(syscall_stop, Some(SyscallStop::Entry { .. }))
+            }
             _ => self.reported.iter().any(|&(its, status)| its == *tid && is_plain(status)),
         };
         // One that is in the middle of its own code may be in a restartable sequence.
@@ -550,7 +588,7 @@ impl Tracer {
         }
         let mut remote = Remote::begin(tid, signal)?;
         self.swallow_signal(tid);
-        self.threads.entry(tid).and_modify(|thread| thread.at_system_call = false);
+        self.threads.entry(tid).and_modify(|thread| thread.syscall_stop = None);
         let result = work(&mut remote, pid);
         let finished = remote.finish();
         remote.end.into_iter().for_each(|status| self.report_later(tid, status));
@@ -576,7 +614,7 @@ impl ThreadControl for Tracer {
     fn hold(&mut self, tid: Tid) -> bool {
         match self.threads.get(&tid).filter(|thread| thread.vfork_child.is_none()).map(|thread| thread.state)
         {
-            Some(State::Running) if ptrace::interrupt(tid.0).is_ok() => {}
+            Some(State::Running) if self.interrupt(tid) => {}
             Some(State::New | State::TakingSignal) => {}
             _ => {
                 let state = self.threads.get(&tid).map(|thread| thread.state);
@@ -598,7 +636,8 @@ impl ThreadControl for Tracer {
     }
 
     fn interrupt_all(&mut self) {
-        for (&tid, _) in self.threads.iter().filter(|(_, thread)| thread.state == State::Running) {
+        for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.state == State::Running) {
+            thread.was_interrupted = true;
             let _ = ptrace::interrupt(tid.0);
             self.likely.push_back(tid);
         }
@@ -640,10 +679,10 @@ impl ThreadControl for Tracer {
         if !thread.exiting && ptrace::pending_signals(tid.0, Queue::Thread).iter().any(is_owed) {
             let _ = ptrace::resume(tid.0, Resume::Continue, signal);
             thread.state = State::TakingSignal;
-        } else if thread.at_system_call {
+        } else if thread.syscall_stop.is_some() {
             // Detaching wakes a thread as a signal does, so a call that is about to begin would fail with EINTR.
             let _ = ptrace::interrupt(tid.0).and_then(|()| ptrace::resume(tid.0, Resume::Continue, signal));
-            thread.state = State::Running;
+            (thread.state, thread.was_interrupted) = (State::Running, true);
         } else if ptrace::resume(tid.0, Resume::Detach, signal).is_ok() {
             self.remove(tid);
         } else {
@@ -681,7 +720,7 @@ impl ThreadControl for Tracer {
             if Instant::now() > patience {
                 patience += STEP_PATIENCE;
                 if procfs::Stat::read(tid).is_ok_and(|stat| stat.state == 'S') {
-                    self.stalled_step = ptrace::interrupt(tid.0).ok().map(|()| tid);
+                    self.stalled_step = self.interrupt(tid).then_some(tid);
                 }
             }
             std::thread::yield_now();

@@ -9,7 +9,7 @@ use super::write::{PageWrite, Writer, buffer_of};
 use crate::arch;
 use crate::model::{Access, Addr, AddrRange, Error, Patch, Registers, SpaceId, Tid};
 use crate::plan::Store;
-use crate::sys::{monotonic_ns, ptrace};
+use crate::sys::monotonic_ns;
 use crate::target::procfs::{self, Asleep};
 use crate::target::{AddressSpace, ThreadControl, Tracer};
 use std::collections::{BTreeMap, VecDeque};
@@ -121,7 +121,7 @@ impl<'a> Window<'a> {
     }
 
     fn interrupt(&mut self, tid: Tid) {
-        if !self.tracer.has_stopped(tid) && ptrace::interrupt(tid.0).is_ok() {
+        if !self.tracer.has_stopped(tid) && self.tracer.interrupt(tid) {
             self.interrupted.push(tid);
         }
     }
