@@ -115,6 +115,17 @@ pub fn has_file_capabilities(path: &str) -> bool {
     unsafe { libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), std::ptr::null_mut(), 0) > 0 }
 }
 
+/// The protocol of the socket at a path under `/proc/PID/fd`, such as `TCP` or `UNIX-STREAM`.
+pub fn socket_protocol(path: &str) -> Option<String> {
+    let (path, mut name) = (std::ffi::CString::new(path).ok()?, [0u8; 32]);
+    // SAFETY: both strings end in NUL, and the kernel writes at most `name.len()` bytes.
+    let len = unsafe {
+        libc::getxattr(path.as_ptr(), c"system.sockprotoname".as_ptr(), name.as_mut_ptr().cast(), name.len())
+    };
+    let name = std::ffi::CStr::from_bytes_until_nul(name.get(..usize::try_from(len).ok()?)?).ok()?;
+    Some(name.to_string_lossy().into())
+}
+
 /// # Safety
 /// `result` must come from a system call that returns a new descriptor.
 unsafe fn new_descriptor(result: libc::c_long) -> nix::Result<OwnedFd> {

@@ -1,6 +1,7 @@
 //! arm64: traps come before the access, and data and execution have slots of their own.
 
 mod decode;
+pub mod detour;
 mod flow;
 mod registers;
 

@@ -1,6 +1,7 @@
 //! x86-64: data traps come after the access, and four slots serve data and execution alike.
 
 mod decode;
+pub mod detour;
 mod flow;
 mod registers;
 mod stub;

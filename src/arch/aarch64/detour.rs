@@ -1,0 +1,31 @@
+//! Machine code that a traced thread is sent through to make a system call again.
+//!
+//! The code works without a tracer, so the thread comes to no harm if tripline is killed meanwhile.
+//! The caller finds room for the code, and sets the registers with `call_registers`.
+
+use super::GENERAL_WORDS;
+
+/// The instruction that makes a native system call.
+pub const SYSCALL: &[u8] = &[0x01, 0, 0, 0xd4];
+
+/// A call's result has overwritten its first argument by the time of any stop, so no call can be finished.
+pub const FINISH_CALL: Option<&[u8]> = None;
+
+/// Calls `execve` with the path in the fourth argument's register, and exits with 126 if that fails.
+#[rustfmt::skip]
+pub const EXEC_AGAIN: &[u8] = &[
+    0xe0, 0x03, 0x03, 0xaa, // mov x0, x3
+    0xa8, 0x1b, 0x80, 0xd2, // mov x8, SYS_execve
+    0x01, 0x00, 0x00, 0xd4, // svc 0
+    0xc0, 0x0f, 0x80, 0xd2, // mov x0, 126
+    0xc8, 0x0b, 0x80, 0xd2, // mov x8, SYS_exit_group
+    0x01, 0x00, 0x00, 0xd4, // svc 0
+];
+
+/// There is no [`FINISH_CALL`] to pop a frame.
+pub fn frame(_saved: &[u64; GENERAL_WORDS]) -> Vec<u64> {
+    Vec::new()
+}
+
+/// The general registers do not say whether a thread is in a system call.
+pub fn leave_call(_words: &mut [u64; GENERAL_WORDS]) {}

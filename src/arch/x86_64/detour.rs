@@ -1,0 +1,54 @@
+//! Machine code that a traced thread is sent through to make a system call again.
+//!
+//! Each piece works without a tracer, so the thread comes to no harm if tripline is killed meanwhile.
+//! The caller finds room for the code, and sets the registers with `call_registers`.
+
+use super::GENERAL_WORDS;
+use super::registers::ORIG_RAX;
+use crate::arch::registers_from_kernel;
+
+/// The instruction that makes a native system call.
+pub const SYSCALL: &[u8] = &[0x0f, 0x05];
+
+/// Makes the rest of a system call that was cut short, adds what that has moved to the count so far, and
+/// returns to the program as the original call would have. The stack pointer must point to a [`frame`].
+/// The way back is a jump, because a shadow stack would refuse a `ret`.
+#[rustfmt::skip]
+pub const FINISH_CALL: Option<&[u8]> = Some(&[
+    0x0f, 0x05,             // syscall
+    0x48, 0x85, 0xc0,       // test rax, rax
+    0x78, 0x04,             // js past the addition
+    0x48, 0x01, 0x04, 0x24, // add [rsp], rax
+    0x58,                   // pop rax
+    0x5f, 0x5e, 0x5a,       // pop rdi; pop rsi; pop rdx
+    0x41, 0x5a,             // pop r10
+    0x41, 0x58, 0x41, 0x59, // pop r8; pop r9
+    0x59,                   // pop rcx, which a system call leaves holding its return address
+    0x4c, 0x8b, 0x1c, 0x24, // mov r11, [rsp], which a system call leaves holding the flags
+    0x9d,                   // popfq
+    0x5c,                   // pop rsp
+    0x3e, 0xff, 0xe1,       // notrack jmp rcx
+]);
+
+/// Calls `execve` with the path in the fourth argument's register, and exits with 126 if that fails.
+#[rustfmt::skip]
+pub const EXEC_AGAIN: &[u8] = &[
+    0x4c, 0x89, 0xd7,    // mov rdi, r10
+    0xb8, 59, 0, 0, 0,   // mov eax, SYS_execve
+    0x0f, 0x05,          // syscall
+    0xbf, 126, 0, 0, 0,  // mov edi, 126
+    0xb8, 231, 0, 0, 0,  // mov eax, SYS_exit_group
+    0x0f, 0x05,          // syscall
+];
+
+/// The words that [`FINISH_CALL`] pops. `saved` are the registers at the return of the short call.
+pub fn frame(saved: &[u64; GENERAL_WORDS]) -> Vec<u64> {
+    let registers = registers_from_kernel(*saved);
+    let result_and_arguments = [0, 5, 4, 1, 10, 8, 9].map(|number| registers.general[number]);
+    result_and_arguments.into_iter().chain([registers.pc, registers.flags, registers.general[7]]).collect()
+}
+
+/// Marks the thread as being in no system call, so that a later stop does not take the call up again.
+pub fn leave_call(words: &mut [u64; GENERAL_WORDS]) {
+    words[ORIG_RAX] = u64::MAX;
+}
