@@ -189,6 +189,9 @@ pub struct WhyArgs {
     /// Run the command at most N times
     #[arg(long, value_name = "N", default_value_t = 40, value_parser = value_parser!(u32).range(1..))]
     pub runs: u32,
+    /// End a run that takes longer than TIME; without it, each run goes on to its own end
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub timeout: Option<Duration>,
     /// The program to launch, and its arguments
     #[arg(last = true, value_name = "COMMAND", value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
