@@ -1,5 +1,6 @@
 //! What an instruction does to memory, in terms that hold for every processor.
 
+use super::{Arithmetic, MaskedLanes, Update};
 use crate::model::{Addr, AddrRange, Registers, VectorRegisters};
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -33,7 +34,7 @@ pub struct Repeat {
     pub backwards_flag: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct MemoryOperand {
     /// `None` when the registers at the trap no longer tell.
     pub address: Option<AddressForm>,
@@ -42,6 +43,10 @@ pub struct MemoryOperand {
     pub writes: bool,
     /// Where the bytes that are in memory afterwards can be found.
     pub data: Option<Operand>,
+    /// How the new value follows from the old one, where the trap comes after such an instruction.
+    pub update: Option<Update>,
+    /// Given if a mask selects the elements that are accessed.
+    pub lanes: Option<MaskedLanes>,
 }
 
 /// `base + (index << shift) + displacement`, over the registers as they are at the trap.
@@ -62,15 +67,10 @@ pub enum Operand {
         number: u8,
         shift: u8,
     },
+    /// The bytes of a vector register from `offset` on.
     Vector {
         number: u8,
-        shift: u8,
-    },
-    /// A compare-and-swap that has run: the register, if this bit of the flags says it succeeded.
-    #[cfg_attr(target_arch = "aarch64", allow(dead_code))]
-    IfFlag {
-        number: u8,
-        flag: u64,
+        offset: u8,
     },
     /// An atomic that has yet to run, and combines this register with the old value.
     #[cfg_attr(target_arch = "x86_64", allow(dead_code))]
@@ -109,26 +109,58 @@ impl AddressForm {
     }
 }
 
+impl Operand {
+    /// The value of an immediate or of a general register.
+    pub fn general(self, registers: &Registers) -> Option<u64> {
+        match self {
+            Self::Immediate(value) => Some(value),
+            Self::Register { number, shift } => Some(registers.general[usize::from(number)] >> shift),
+            _ => None,
+        }
+    }
+}
+
 impl MemoryOperand {
+    /// All the bytes that the operand names, of which a mask may select only some. A scatter has no
+    /// such range.
     pub fn bytes(&self, registers: &Registers) -> Option<AddrRange> {
-        Some(AddrRange { addr: super::untagged(self.address?.evaluate(registers)), len: self.width })
+        if self.lanes.is_some_and(|lanes| lanes.is_scattered()) {
+            return None;
+        }
+        let addr = self.address?.evaluate(registers).wrapping_add(self.bit_string_offset(registers));
+        Some(AddrRange { addr: super::untagged(addr), len: self.width })
     }
 
-    /// The operand's bytes after the access, as a little-endian number. `old` is the same before it.
+    /// A bit number in a register is signed, and can reach far beyond the operand's address.
+    fn bit_string_offset(&self, registers: &Registers) -> u64 {
+        match self.update {
+            Some(Update::Compute {
+                formula: Arithmetic::SetBit | Arithmetic::ClearBit | Arithmetic::ToggleBit,
+                with: Operand::Register { number, .. },
+            }) => {
+                let spare = 64 - 8 * self.width;
+                let bit = (registers.general[usize::from(number)] << spare) as i64 >> spare;
+                (bit >> 3) as u64 & !(self.width - 1)
+            }
+            _ => 0,
+        }
+    }
+
+    /// The operand's bytes after the access. `old` is what they held before, as a little-endian number.
     pub fn value(
         &self,
         registers: &Registers,
         vectors: Option<&VectorRegisters>,
         old: Option<u64>,
-    ) -> Option<u128> {
+    ) -> Option<SmallVec<[u8; 16]>> {
         let register = |number: Option<u8>| number.map_or(0, |number| registers.general[usize::from(number)]);
         let value = match self.data? {
-            Operand::Vector { number, shift } => return Some(vectors?[usize::from(number)] >> shift),
-            Operand::Immediate(value) => value,
-            Operand::Register { number, shift } => register(Some(number)) >> shift,
-            Operand::IfFlag { number, flag } => {
-                (registers.flags & flag != 0).then(|| register(Some(number)))?
+            Operand::Vector { number, offset } => {
+                return Some(
+                    vectors?.bytes[usize::from(number)][offset.into()..].get(..self.width as usize)?.into(),
+                );
             }
+            general @ (Operand::Immediate(_) | Operand::Register { .. }) => general.general(registers)?,
             Operand::Atomic { number, combine } => {
                 let (old, value, spare) = (old?, register(number), 64 - 8 * self.width.min(8));
                 let rank = |value: u64, signed: bool| value << spare ^ u64::from(signed) << 63;
@@ -144,6 +176,6 @@ impl MemoryOperand {
                 }
             }
         };
-        Some(value.into())
+        Some(value.to_le_bytes().get(..self.width as usize)?.into())
     }
 }

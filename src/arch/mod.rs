@@ -4,16 +4,20 @@
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
 mod instruction;
+mod lanes;
 mod operation;
 mod slots;
+mod update;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
 #[cfg(target_arch = "aarch64")]
 pub use aarch64::*;
 pub use instruction::*;
+pub use lanes::*;
 pub use operation::*;
 pub use slots::SlotRules;
+pub use update::*;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 
@@ -97,7 +101,7 @@ pub fn register_value(
     vectors: impl FnOnce() -> Option<VectorRegisters>,
 ) -> Option<u64> {
     match number.checked_sub(FIRST_VECTOR) {
-        Some(vector) => vectors()?.get(usize::from(vector)).map(|&value| value as u64),
+        Some(vector) => Some(vectors()?.element(vector_with_index(vector)?, 0, 8)),
         None => registers.general.get(usize::from(number)).copied(),
     }
 }

@@ -70,6 +70,7 @@ fn store(width: u64) -> MemoryOperand {
         reads: false,
         writes: true,
         data: Some(Operand::Register { number: DATA, shift: 0 }),
+        ..MemoryOperand::default()
     }
 }
 

@@ -105,18 +105,18 @@ fn value_after(
     let offset = |bytes: AddrRange| bytes.addr.wrapping_offset_from(place.addr) as i64;
     for &(operand, bytes) in operands {
         let known_old = old.word().filter(|_| bytes == Some(place));
-        let value = trap
-            .registers
-            .as_ref()
-            .and_then(|registers| operand.value(registers, trap.vectors.as_deref(), known_old));
-        match (bytes, value) {
+        let value = trap.registers.as_ref().and_then(|registers| match operand.update {
+            Some(update) => Some(
+                update.outcome(operand.width, registers).new?.to_le_bytes()[..operand.width as usize].into(),
+            ),
+            None if operand.lanes.is_some() => None,
+            None => operand.value(registers, trap.vectors.as_deref(), known_old),
+        });
+        match (bytes, value.clone()) {
             // Stepping has shown what really happened, and an exclusive store may have failed.
             _ if !trap.stepped.is_empty() && (value.is_none() || accessor.is_exclusive()) => {}
             (Some(bytes), Some(value)) => {
-                new.overlay(
-                    offset(bytes),
-                    value.to_le_bytes().into_iter().take(bytes.len as usize).map(Some),
-                );
+                new.overlay(offset(bytes), value.into_iter().map(Some));
                 from_operands += bytes.end().min(place.end()) - bytes.addr.max(place.addr);
             }
             _ if in_memory.is_some() || !operand.writes => {}

@@ -68,8 +68,27 @@ impl Registers {
     }
 }
 
-/// The low 16 bytes of each vector register.
-pub type VectorRegisters = [u128; 32];
+/// A thread's vector registers. Bytes that the processor does not have are zero.
+#[derive(Clone, Copy, Debug)]
+pub struct VectorRegisters {
+    pub bytes: [[u8; 64]; 32],
+    /// The mask registers of AVX-512.
+    pub masks: [u64; 8],
+}
+
+impl Default for VectorRegisters {
+    fn default() -> Self {
+        Self { bytes: [[0; 64]; 32], masks: [0; 8] }
+    }
+}
+
+impl VectorRegisters {
+    /// Element `lane` of register `number`, whose elements have `size` bytes each, at most 8.
+    pub fn element(&self, number: u8, lane: u8, size: u8) -> u64 {
+        let bytes = &self.bytes[usize::from(number)][usize::from(lane * size)..][..size.into()];
+        bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
+    }
+}
 
 /// One firing of a breakpoint.
 #[derive(Clone, Debug, Default)]

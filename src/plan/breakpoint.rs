@@ -130,7 +130,7 @@ impl SiteFacts {
         };
         (operand.is_some()
             || !arch::TRAPS_BEFORE_ACCESS
-                && only.data.is_none_or(|data| !matches!(data, Operand::IfFlag { .. })))
+                && !matches!(only.update, Some(arch::Update::CompareExchange { .. })))
         .then_some(Self { verdict, operand, writes: only.writes })
     }
 }

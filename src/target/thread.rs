@@ -29,7 +29,7 @@ pub fn registers(tid: Tid) -> Option<Registers> {
 }
 
 pub fn vectors(tid: Tid) -> Option<VectorRegisters> {
-    float_words(tid).as_ref().map(arch::vectors_from)
+    arch::read_vectors(|set, words| ptrace::read_registers(tid.0, set, words).is_ok())
 }
 
 /// `None` until the C library has set one up.

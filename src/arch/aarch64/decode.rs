@@ -80,7 +80,7 @@ impl Word {
     /// A plain load or store of the register whose number is at bit `data`.
     fn plain(self, address: AddressForm, width: u64, loads: bool, data: u32) -> MemoryOperand {
         let source = match self.register(data) {
-            _ if self.bits(26, 1) == 1 => Operand::Vector { number: self.bits(data, 5) as u8, shift: 0 },
+            _ if self.bits(26, 1) == 1 => Operand::Vector { number: self.bits(data, 5) as u8, offset: 0 },
             Some(number) => Operand::Register { number, shift: 0 },
             None => Operand::Immediate(0),
         };
@@ -90,17 +90,31 @@ impl Word {
             reads: loads,
             writes: !loads,
             data: (!loads).then_some(source),
+            ..MemoryOperand::default()
         }
     }
 
     fn atomic(self, width: u64, data: Option<Operand>) -> Operands {
-        smallvec![MemoryOperand { address: Some(self.based(0)), width, reads: true, writes: true, data }]
+        smallvec![MemoryOperand {
+            address: Some(self.based(0)),
+            width,
+            reads: true,
+            writes: true,
+            data,
+            ..MemoryOperand::default()
+        }]
     }
 
     pub(super) fn operands(self, pc: u64) -> Operands {
         let (size, loads) = (1 << self.bits(30, 2), self.bits(22, 1) == 1);
         let unknown = |width, loads: bool| {
-            smallvec![MemoryOperand { address: None, width, reads: loads, writes: !loads, data: None }]
+            smallvec![MemoryOperand {
+                address: None,
+                width,
+                reads: loads,
+                writes: !loads,
+                ..MemoryOperand::default()
+            }]
         };
         match (self.bits(27, 3), self.bits(26, 1), self.bits(24, 2)) {
             (0b001, 0, 0) => self.ordered(size, loads),
@@ -176,13 +190,7 @@ impl Word {
             (_, _, 0b00) => return self.read_modify_write(width),
             // An authenticated load, whose base is not yet a plain address.
             _ => {
-                return smallvec![MemoryOperand {
-                    address: None,
-                    width,
-                    reads: true,
-                    writes: false,
-                    data: None
-                }];
+                return smallvec![MemoryOperand { width, reads: true, ..MemoryOperand::default() }];
             }
         };
         smallvec![self.plain(address, width, loads, 0)]

@@ -47,8 +47,22 @@ pub const FURTHER_REGISTER_SETS: &[u32] = &[0x401, 0x406];
 /// The register set and the word in it that hold the thread pointer.
 pub const THREAD_POINTER: (u32, usize) = (0x401, 0);
 
-pub fn vectors_from(words: &[u64; FLOAT_WORDS]) -> VectorRegisters {
-    std::array::from_fn(|number| u128::from(words[2 * number]) | u128::from(words[2 * number + 1]) << 64)
+/// Reads a thread's vector registers. `read` fills a buffer from one of ptrace's register sets, and
+/// tells whether the kernel has that set.
+pub fn read_vectors(read: impl Fn(u32, &mut [u64]) -> bool) -> Option<VectorRegisters> {
+    let (mut words, mut vectors) = ([0; FLOAT_WORDS], VectorRegisters::default());
+    if !read(libc::NT_PRFPREG as u32, &mut words) {
+        return None;
+    }
+    for (register, stored) in vectors.bytes.iter_mut().zip(object::bytes_of_slice(&words).chunks(16)) {
+        register[..16].copy_from_slice(stored);
+    }
+    Some(vectors)
+}
+
+/// The vector register whose DWARF number is `index` past [`FIRST_VECTOR`].
+pub fn vector_with_index(index: u16) -> Option<u8> {
+    (index < 32).then_some(index as u8)
 }
 
 /// The members of the kernel's `struct task_struct` that lead to the thread pointer.

@@ -1,15 +1,17 @@
 //! Finds the instruction behind a trap, which the processor reports only by the address after it.
 
+mod lanes;
+mod update;
+
 use super::registers::RESULT_REGISTER;
 use super::{FRAME_POINTER, STACK_POINTER};
-use crate::arch::{AddressForm, Instruction, MemoryOperand, Operand, Repeat};
+use crate::arch::{AddressForm, Arithmetic, Instruction, MemoryOperand, Operand, Repeat, Update};
 use crate::model::Addr;
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Formatter, Instruction as Decoded, InstructionInfo,
     InstructionInfoFactory, IntelFormatter, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
 };
 
-const ZERO_FLAG: u64 = 1 << 6;
 const DIRECTION_FLAG: u64 = 1 << 10;
 
 /// The instructions that may have caused a data trap reported at `pc`, likeliest first: a repeated
@@ -34,16 +36,8 @@ pub fn accessor(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instru
     let falls_through = |decoded: &Decoded| decoded.flow_control() == FlowControl::Next;
     let described = |decoded: Decoded| {
         let first = if aligned { start } else { start.max(pc.saturating_sub(96)) };
-        let addend = || {
-            exchanged_addend(
-                &from(first)
-                    .find(|it| it.next_ip() >= decoded.ip())
-                    .filter(|it| it.next_ip() == decoded.ip())?,
-                &decoded,
-            )
-        };
-        let instruction = describe(&decoded);
-        Instruction { adds: instruction.adds.or_else(addend), ..instruction }
+        let before = from(first).find(|before| before.next_ip() >= decoded.ip());
+        describe(&decoded, before.filter(|before| before.next_ip() == decoded.ip()).as_ref())
     };
     in_progress.into_iter().chain(before.filter(falls_through)).map(described).collect()
 }
@@ -52,7 +46,7 @@ pub fn accessor(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instru
 pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
     let decoded =
         Decoder::with_ip(64, code.get((pc - start) as usize..)?, pc.get(), DecoderOptions::NONE).decode();
-    (!decoded.is_invalid()).then(|| describe(&decoded))
+    (!decoded.is_invalid()).then(|| describe(&decoded, None))
 }
 
 /// The call that returns to `pc`. Its own accesses trap at the first instruction of its callee.
@@ -60,7 +54,8 @@ pub fn first_call_of(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> 
     let pc = pc.get();
     let mut decoder = Decoder::with_ip(64, code, start.get(), DecoderOptions::NONE).into_iter();
     let call = decoder.find(|decoded| decoded.next_ip() >= pc).filter(|decoded| decoded.next_ip() == pc)?;
-    matches!(call.flow_control(), FlowControl::Call | FlowControl::IndirectCall).then(|| describe(&call))
+    matches!(call.flow_control(), FlowControl::Call | FlowControl::IndirectCall)
+        .then(|| describe(&call, None))
 }
 
 /// The first address in `code`, which lies at `start`, from which `register` keeps its value to the
@@ -116,10 +111,12 @@ fn changed_registers(info: &InstructionInfo) -> Vec<u8> {
     written.filter_map(|used| number(used.register())).collect()
 }
 
-fn describe(decoded: &Decoded) -> Instruction {
+/// `before` is the instruction that comes before `decoded` in the code, if that is known.
+fn describe(decoded: &Decoded, before: Option<&Decoded>) -> Instruction {
     let mut factory = InstructionInfoFactory::new();
     let info = factory.info(decoded);
     let changed = changed_registers(info);
+    let update = update::update(decoded, before);
     let operands = info.used_memory().iter().map(|memory| {
         let size = if decoded.is_string_instruction() { decoded.memory_size() } else { memory.memory_size() };
         let width = size.size() as u64;
@@ -129,6 +126,8 @@ fn describe(decoded: &Decoded) -> Instruction {
             reads: !matches!(memory.access(), OpAccess::Write | OpAccess::CondWrite),
             writes: writes(memory.access()),
             data: data(decoded, memory, width),
+            update,
+            lanes: lanes::lanes(decoded, memory),
         }
     });
     Instruction {
@@ -142,32 +141,22 @@ fn describe(decoded: &Decoded) -> Instruction {
         is_masked: !decoded.is_string_instruction()
             && info.used_memory().iter().any(|memory| memory.access() == OpAccess::CondWrite),
         swaps_if_equal: decoded.mnemonic() == Mnemonic::Cmpxchg,
-        adds: addend(decoded).filter(|_| decoded.op0_kind() == OpKind::Memory),
+        adds: update.and_then(|update| addend(update, decoded.memory_size().size())),
     }
 }
 
-/// The constant that is its second operand, as wide as the first and with its sign.
-fn constant(decoded: &Decoded, bytes: usize) -> Option<i64> {
-    let spare = 64usize.checked_sub(8 * bytes).filter(|&spare| spare < 64)?;
-    Some((decoded.try_immediate(1).ok()? << spare) as i64 >> spare)
-}
-
-fn addend(decoded: &Decoded) -> Option<i64> {
-    match decoded.mnemonic() {
-        Mnemonic::Inc => Some(1),
-        Mnemonic::Dec => Some(-1),
-        Mnemonic::Add => constant(decoded, decoded.memory_size().size()),
-        Mnemonic::Sub => constant(decoded, decoded.memory_size().size()).map(i64::wrapping_neg),
-        _ => None,
-    }
-}
-
-/// `xadd` leaves the old value in the register that had its addend, which `before` may have set.
-fn exchanged_addend(before: &Decoded, xadd: &Decoded) -> Option<i64> {
-    let sets_it = xadd.mnemonic() == Mnemonic::Xadd
-        && before.mnemonic() == Mnemonic::Mov
-        && before.op0_register() == xadd.op1_register();
-    sets_it.then(|| constant(before, xadd.memory_size().size()))?
+/// The constant that `update` adds to a number of `width` bytes.
+fn addend(update: Update, width: usize) -> Option<i64> {
+    let added = match update {
+        Update::Compute { formula: Arithmetic::Add, with: Operand::Immediate(added) }
+        | Update::Exchange { formula: Arithmetic::Add, likely: Some(added), .. } => added,
+        Update::Compute { formula: Arithmetic::Subtract, with: Operand::Immediate(taken) } => {
+            taken.wrapping_neg()
+        }
+        _ => return None,
+    };
+    let spare = 64 - 8 * width;
+    Some((added << spare) as i64 >> spare)
 }
 
 fn text(decoded: &Decoded) -> String {
@@ -187,15 +176,16 @@ fn text(decoded: &Decoded) -> String {
 /// The address in terms of the registers as the instruction leaves them.
 fn address(decoded: &Decoded, memory: &UsedMemory, width: u64, changed: &[u8]) -> Option<AddressForm> {
     let usable = |register: Register| register == Register::None || register.is_gpr64();
+    // The indexes of a scatter are in its lanes.
+    let is_scatter = memory.vsib_size() != 0 && writes(memory.access());
     if matches!(memory.segment(), Register::FS | Register::GS)
         || !usable(memory.base())
-        || !usable(memory.index())
+        || !usable(memory.index()) && !is_scatter
     {
         return None;
     }
-    // These take a bit number that can reach far beyond the operand.
-    let bit_test = matches!(decoded.mnemonic(), Mnemonic::Bt | Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc);
-    if width == 0 || bit_test && decoded.op1_kind() == OpKind::Register {
+    // `bt` takes a bit number that can reach far beyond the operand.
+    if width == 0 || decoded.mnemonic() == Mnemonic::Bt && decoded.op1_kind() == OpKind::Register {
         return None;
     }
     let (base, index) = (number(memory.base()), number(memory.index()));
@@ -214,33 +204,46 @@ fn address(decoded: &Decoded, memory: &UsedMemory, width: u64, changed: &[u8]) -
     Some(AddressForm { base, index, shift, narrow_index_signed: None, displacement })
 }
 
+/// An operand that is an immediate or a general register.
+fn general_operand(decoded: &Decoded, index: u32) -> Option<Operand> {
+    if decoded.op_kind(index) != OpKind::Register {
+        return decoded.try_immediate(index).ok().map(Operand::Immediate);
+    }
+    let register = decoded.op_register(index);
+    let is_high = matches!(register, Register::AH | Register::BH | Register::CH | Register::DH);
+    Some(Operand::Register { number: number(register)?, shift: if is_high { 8 } else { 0 } })
+}
+
+/// Where the bytes of a plain load or store are after it. For a masked store, that is the register
+/// whose selected elements it has stored.
 fn data(decoded: &Decoded, memory: &UsedMemory, width: u64) -> Option<Operand> {
     use Mnemonic::*;
-    let operand = |index: u32| match decoded.op_register(index) {
-        _ if decoded.op_kind(index) != OpKind::Register => {
-            decoded.try_immediate(index).ok().map(Operand::Immediate)
-        }
-        register if register.is_xmm() && register.number() < 16 && width <= 16 => {
-            Some(Operand::Vector { number: register.number() as u8, shift: 0 })
-        }
-        register => {
-            let high = matches!(register, Register::AH | Register::BH | Register::CH | Register::DH);
-            Some(Operand::Register { number: number(register)?, shift: if high { 8 } else { 0 } })
-        }
+    let part = |index: u32, offset: u64| match decoded.op_register(index) {
+        register if register.is_vector_register() => Some(Operand::Vector {
+            number: register.number() as u8,
+            offset: (offset % register.size() as u64) as u8,
+        }),
+        _ => general_operand(decoded, index),
     };
+    let operand = |index| part(index, 0);
     let stores = writes(memory.access());
     match decoded.mnemonic() {
-        _ if decoded.op_mask() != Register::None => None,
+        _ if !stores && decoded.op_mask() != Register::None => None,
         Mov | Movnti | Stosb | Stosw | Stosd | Stosq if stores => operand(1),
         Mov | Movzx | Movsx | Movsxd | Pop if !stores => operand(0),
         Movd | Movq | Movss | Movsd | Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu | Movlps
         | Movlpd | Vmovd | Vmovq | Vmovss | Vmovsd | Vmovaps | Vmovups | Vmovapd | Vmovupd | Vmovdqa
-        | Vmovdqu => operand(stores.into()),
+        | Vmovdqu | Vmovdqa32 | Vmovdqa64 | Vmovdqu8 | Vmovdqu16 | Vmovdqu32 | Vmovdqu64 | Vmovlps
+        | Vmovlpd | Movntdq | Movntps | Movntpd | Vmovntdq | Vmovntps | Vmovntpd => operand(stores.into()),
+        Movhps | Movhpd | Vmovhps | Vmovhpd if stores => part(1, 8),
+        Pextrb | Pextrw | Pextrd | Pextrq | Extractps | Vpextrb | Vpextrw | Vpextrd | Vpextrq
+        | Vextractps | Vextractf128 | Vextracti128 => part(1, u64::from(decoded.immediate8()) * width),
+        Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq if stores => operand(2),
+        Maskmovdqu | Vmaskmovdqu | Vcompressps | Vcompresspd | Vpcompressb | Vpcompressw | Vpcompressd
+        | Vpcompressq => operand(1),
+        _ if stores && memory.vsib_size() != 0 => operand(1),
         Push if stores && decoded.op0_register() != Register::RSP => operand(0),
         Call if stores => Some(Operand::Immediate(decoded.next_ip())),
-        Cmpxchg if width > 1 && decoded.op1_register().full_register() != Register::RAX => {
-            Some(Operand::IfFlag { number: number(decoded.op1_register())?, flag: ZERO_FLAG })
-        }
         _ => None,
     }
 }

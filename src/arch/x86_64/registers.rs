@@ -2,6 +2,8 @@
 
 use crate::arch::{FLAGS, PC, SystemCall};
 use crate::model::{Registers, VectorRegisters};
+use std::arch::x86_64::__cpuid_count;
+use std::sync::LazyLock;
 
 const OTHER: u8 = 0xff;
 
@@ -40,9 +42,47 @@ pub const FURTHER_REGISTER_SETS: &[u32] = &[0x202];
 /// The register set and the word in it that hold the thread pointer.
 pub const THREAD_POINTER: (u32, usize) = (1, 21);
 
-pub fn vectors_from(words: &[u64; FLOAT_WORDS]) -> VectorRegisters {
-    let word = |index: usize| u128::from(words[20 + index]);
-    std::array::from_fn(|number| if number < 16 { word(2 * number) | word(2 * number + 1) << 64 } else { 0 })
+/// Reads a thread's vector registers. `read` fills a buffer from one of ptrace's register sets, and
+/// tells whether the kernel has that set.
+pub fn read_vectors(read: impl Fn(u32, &mut [u64]) -> bool) -> Option<VectorRegisters> {
+    const XMM_OFFSET: usize = 160;
+    /// The XSAVE components with the upper halves of ymm0-15, the mask registers, the upper halves of
+    /// zmm0-15, and zmm16-31. CPUID gives their offsets, which differ between makers.
+    static OFFSETS: LazyLock<[usize; 4]> =
+        LazyLock::new(|| [2, 5, 6, 7].map(|component| __cpuid_count(0xd, component).ebx as usize));
+
+    let mut words = [0; 336];
+    let has_xsave = read(FURTHER_REGISTER_SETS[0], &mut words);
+    if !has_xsave && !read(libc::NT_PRFPREG as u32, &mut words[..FLOAT_WORDS]) {
+        return None;
+    }
+    let [ymm, masks, zmm, high_zmm] = if has_xsave { *OFFSETS } else { [0; 4] };
+    let (state, mut vectors) = (object::bytes_of_slice(&words), VectorRegisters::default());
+    for (offset, first_register, part) in
+        [(XMM_OFFSET, 0, 0..16), (ymm, 0, 16..32), (zmm, 0, 32..64), (high_zmm, 16, 0..64)]
+    {
+        // The offset of a component that the processor lacks is zero.
+        if offset != 0 {
+            let stored = state.get(offset..)?.chunks_exact(part.len()).take(16);
+            for (register, stored) in vectors.bytes[first_register..].iter_mut().zip(stored) {
+                register[part.clone()].copy_from_slice(stored);
+            }
+        }
+    }
+    if masks != 0 {
+        vectors.masks = *words.get(masks / 8..)?.first_chunk()?;
+    }
+    Some(vectors)
+}
+
+/// The vector register whose DWARF number is `index` past [`FIRST_VECTOR`]. The x87 registers follow
+/// xmm15, and xmm16 has the number 67.
+pub fn vector_with_index(index: u16) -> Option<u8> {
+    match index {
+        0..16 => Some(index as u8),
+        50..66 => Some(index as u8 - 34),
+        _ => None,
+    }
 }
 
 /// The members of the kernel's `struct task_struct` that lead to it.
