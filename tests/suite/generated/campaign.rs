@@ -71,8 +71,10 @@ fn run_seed(seed: u64, tools: &Tools, tally: &Mutex<Tally>) {
         let kept = format!("{}/generated/{seed}-{index}", env!("CARGO_TARGET_TMPDIR"));
         let mut story =
             format!("seed {seed}, `{}`, {backend}, {variant:?}; kept in {kept}\n", plan.place.spec());
+        let mut told = BTreeSet::new();
         for Fault { kind, detail } in &findings.faults {
-            if tally.faults.entry(*kind).or_default().insert(seed) || story.lines().count() == 1 {
+            tally.faults.entry(*kind).or_default().insert(seed);
+            if told.insert(kind) {
                 writeln!(story, "    {kind:?}: {detail:.600}").unwrap();
             }
         }

@@ -27,6 +27,7 @@ pub enum Kind {
     MissedWrite,
     MissedDifference,
     FalseChange,
+    FalseWarning,
     FalselyComplete,
 }
 
@@ -77,6 +78,7 @@ pub fn check(place: Place, condition: Option<Condition>, truth: &Truth, report: 
     truth.memories.iter().for_each(|memory| add(checker.check_lasting_differences(memory)));
     add(checker.check_counters());
     add(checker.check_completeness());
+    add(checker.check_warning());
     let mut lost = report.lost;
     for index in (0..truth.writes.len()).filter(|&index| truth.writes[index].writer != Writer::Nobody) {
         let way = match checker.account_for(index) {
@@ -453,6 +455,13 @@ impl Checker<'_> {
             }
         };
         (!Possible(known).allows(Some(last[offset]))).then_some(latest)
+    }
+
+    fn check_warning(&self) -> Result<(), Fault> {
+        let was_replaced = self.truth.writes.iter().any(|write| write.writer == Writer::Replacement);
+        demand(was_replaced || !self.report.is_mapped_over, Kind::FalseWarning, || {
+            "a warning says that the place was mapped over, but its pages stayed".to_owned()
+        })
     }
 
     fn check_completeness(&self) -> Result<(), Fault> {

@@ -123,6 +123,7 @@ fn a_hit_or_a_change_without_a_write_fails() {
     assert_eq!(faults_after(copy_of_first(None)), [Kind::FalseHit]);
     assert_eq!(faults_after(copy_of_first(Some(0))), [Kind::RepeatedHit]);
     assert_eq!(faults_after(|case| case.add_change(10, 21)), [Kind::FalseChange]);
+    assert_eq!(faults_after(|case| case.report.is_mapped_over = true), [Kind::FalseWarning]);
     assert_eq!(faults_after(|case| case.add_change(10, 99)), [Kind::WrongValue]);
 }
 

@@ -17,11 +17,13 @@ pub enum Excuse {
     /// No store went through the watched address, so no debug register could fire. The manual gives that as a limit of
     /// every run. A difference that lasts must still be a change.
     NoStore,
+    /// A warning says that other memory has been mapped over the place.
+    MappedOver,
 }
 
 impl Excuse {
     pub fn allows_lasting_difference(self) -> bool {
-        self == Self::ExecGap
+        matches!(self, Self::ExecGap | Self::MappedOver)
     }
 }
 
@@ -31,6 +33,8 @@ pub fn excuse_for(write: &Write, truth: &Truth, report: &Report) -> Option<Excus
         report.has_blind_spot("Accesses by the kernel") || report.has_blind_spot("a system call's write");
     if report.has_gap("process") && !report.is_traced && is_before_arming(write, truth, report) {
         Some(Excuse::ExecGap)
+    } else if report.is_mapped_over && ["map_over", "remap_over"].contains(&write.name) {
+        Some(Excuse::MappedOver)
     } else if report.has_gap("scan") && report.used("scan") {
         Some(Excuse::ScanGap)
     } else if has_registers && write.writer == Writer::Syscall && are_syscalls_unseen {

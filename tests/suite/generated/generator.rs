@@ -57,7 +57,7 @@ fn choose_place(random: &mut Random) -> Place {
 struct Nesting {
     depth: usize,
     is_in_storm: bool,
-    /// A thread that ends hands its children to another, so a thread always waits for its own.
+    /// The steps run in another thread than the one that made the local's call.
     is_in_thread: bool,
 }
 
@@ -189,10 +189,12 @@ impl Generator {
                 self.block("storm", 0, 0, body(Nesting { is_in_storm: true, ..nesting }))
             }
             5 => self.block("vfork", 0, 0, |this| (0..count).for_each(|_| this.store(around.clone()))),
+            // A child has only the thread that forked it, so another thread's call is over there.
+            _ if self.place.home == Home::Local && nesting.is_in_thread => self.sequence(count, nesting),
             _ => {
-                let runs_beside = self.place.home != Home::Shared && !nesting.is_in_thread && self.one_in(2);
+                let runs_beside = self.place.home != Home::Shared && self.one_in(2);
                 self.block("fork", 0, runs_beside.into(), |this| {
-                    this.sequence(count, Nesting { is_in_thread: false, ..nesting });
+                    this.sequence(count, nesting);
                     this.push("checksum", 0..0, 0);
                     if this.one_in(4) {
                         this.exec(nesting);

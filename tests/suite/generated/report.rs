@@ -87,6 +87,8 @@ pub struct Report {
     /// The kind and the detail of each gap.
     pub gaps: Vec<(String, String)>,
     pub blind_spots: Vec<String>,
+    /// A warning says that the place was mapped over.
+    pub is_mapped_over: bool,
 }
 
 fn text(value: &Json) -> String {
@@ -126,6 +128,8 @@ impl Report {
                 .map(|gap| (text(&gap["kind"]), text(&gap["detail"])))
                 .collect(),
             blind_spots: summary["blind_spots"].as_array()?.iter().map(text).collect(),
+            is_mapped_over: all("warning")
+                .any(|warning| text(&warning["message"]).ends_with("was mapped over")),
         })
     }
 
