@@ -1,7 +1,10 @@
-//! Checks on the files that a command line names.
+//! The files that a command line names: which of them are read, and whether an output would destroy one.
 
-use super::args::{Command, ResolveArgs, RunArgs, SymbolsArgs};
-use crate::model::{Error, Result};
+use super::args::{Command, ResolveArgs, RunArgs, SymbolArgs, SymbolsArgs};
+use super::output_file::own_descriptor;
+use crate::front::{FilesInUse, is_same_file};
+use crate::model::{Error, Pid, Result};
+use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -21,28 +24,45 @@ pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(name)).find(is_program)
 }
 
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    match (a.metadata(), b.metadata()) {
-        (Ok(a), Ok(b)) => a.is_file() && (a.dev(), a.ino()) == (b.dev(), b.ino()),
-        _ => std::path::absolute(a).ok() == std::path::absolute(b).ok(),
+/// Refuses a command that would write over a file that is in use, or twice to one file. Returns the
+/// files that a session's `core` must spare, which include the outputs.
+pub fn check_outputs(command: &Command) -> Result<FilesInUse> {
+    let (mut outputs, mut in_use) = (command.outputs(), command.inputs());
+    outputs.retain(|output| own_descriptor(output).is_none());
+    for (index, output) in outputs.iter().enumerate() {
+        in_use.check(output)?;
+        if outputs[..index].iter().any(|other| is_same_file(output, other)) {
+            let message = format!("{} is given for two outputs", output.display());
+            return Err(Error::new(message).with_hint("choose another path"));
+        }
     }
+    // Only a file that exists can be the target's, and a large server's files take a while to list.
+    if outputs.iter().any(|output| output.is_file()) {
+        let of_target = command.files_of_running_target();
+        outputs.iter().try_for_each(|output| of_target.check(output))?;
+    }
+    if let Command::Session(args) = command {
+        match &args.run.output.output {
+            Some(log) if !is_standard(log) => in_use.add(log, "the report"),
+            _ => {}
+        }
+        in_use.add(Path::new("/proc/self/fd/1"), "the file on standard output");
+        in_use.add(Path::new("/proc/self/fd/2"), "the file on standard error");
+    }
+    Ok(in_use)
 }
 
-/// Refuses a command that would write over a file that it reads, or twice to one file.
-pub fn check_outputs(command: &Command) -> Result<()> {
-    let (outputs, inputs) = (command.outputs(), command.inputs());
-    for (index, output) in outputs.iter().enumerate().filter(|(_, output)| !is_standard(output)) {
-        let name = output.display();
-        let message = match inputs.iter().find(|(_, input)| is_same_file(output, input)) {
-            Some((what, _)) => format!("writing {name} would destroy {what}"),
-            None if outputs[..index].iter().any(|other| is_same_file(output, other)) => {
-                format!("{name} is given for two outputs")
-            }
-            None => continue,
-        };
-        return Err(Error::new(message).with_hint("choose another path"));
+fn add_command(in_use: &mut FilesInUse, command: &[OsString]) {
+    let Some((program, arguments)) = command.split_first() else { return };
+    if let Some(program) = find_program(program) {
+        in_use.add(&program, "the program");
     }
-    Ok(())
+    arguments.iter().for_each(|argument| in_use.add_argument(argument));
+}
+
+fn add_symbol_files(in_use: &mut FilesInUse, symbols: &SymbolArgs) {
+    symbols.vmlinux.iter().for_each(|path| in_use.add(path, "the kernel's image"));
+    symbols.kallsyms.iter().for_each(|path| in_use.add(path, "the kernel's symbols"));
 }
 
 impl Command {
@@ -56,37 +76,49 @@ impl Command {
                 vec![&output.output]
             }
             Self::Report(args) => vec![&args.html, &args.folded, &args.trace, &args.output.output],
-            Self::Doctor(_) | Self::Completions { .. } => Vec::new(),
+            Self::Doctor(output) => vec![&output.output],
+            Self::Completions { .. } => Vec::new(),
         };
         paths.into_iter().filter_map(Option::as_deref).collect()
     }
 
-    /// The files that it reads, each with what it is.
-    fn inputs(&self) -> Vec<(&'static str, PathBuf)> {
-        let program = |run: &RunArgs| run.command.first().and_then(find_program);
-        let (program, script, symbols) = match self {
-            Self::Watch(args) => (program(&args.run), None, &args.run.symbols),
-            Self::Session(args) => (program(&args.run), args.script.clone(), &args.run.symbols),
+    /// The files that tripline or the launched command reads.
+    fn inputs(&self) -> FilesInUse {
+        let mut in_use = FilesInUse::default();
+        match self {
+            Self::Watch(args) => {
+                add_command(&mut in_use, &args.run.command);
+                add_symbol_files(&mut in_use, &args.run.symbols);
+            }
+            Self::Session(args) => {
+                args.script.iter().for_each(|script| in_use.add(script, "the script"));
+                add_command(&mut in_use, &args.run.command);
+                add_symbol_files(&mut in_use, &args.run.symbols);
+            }
             Self::Resolve(ResolveArgs { target, .. }) | Self::Symbols(SymbolsArgs { target, .. }) => {
-                (target.exe.clone(), None, &target.symbols)
+                target.exe.iter().for_each(|program| in_use.add(program, "the program"));
+                add_symbol_files(&mut in_use, &target.symbols);
             }
-            Self::Why(args) => {
-                return Vec::from_iter(
-                    args.command.first().and_then(find_program).map(|it| ("the program", it)),
-                );
+            Self::Why(args) => add_command(&mut in_use, &args.command),
+            Self::Report(args) => args.logs.iter().for_each(|log| in_use.add(log, "the log")),
+            Self::Doctor(_) | Self::Completions { .. } => {}
+        }
+        in_use.add_redirected_input();
+        in_use
+    }
+
+    /// The files that the processes of `-p` or `--cgroup` have mapped or open.
+    fn files_of_running_target(&self) -> FilesInUse {
+        let mut in_use = FilesInUse::default();
+        let mut add_run = |run: &RunArgs| run.target(&[]).iter().for_each(|it| in_use.add_attached(it));
+        match self {
+            Self::Watch(args) => add_run(&args.run),
+            Self::Session(args) => add_run(&args.run),
+            Self::Resolve(ResolveArgs { target, .. }) | Self::Symbols(SymbolsArgs { target, .. }) => {
+                target.pid.iter().for_each(|&pid| in_use.add_process(Pid(pid)));
             }
-            Self::Report(args) => {
-                let file = |log: &PathBuf| if is_standard(log) { "/dev/stdin".into() } else { log.clone() };
-                return args.logs.iter().map(|log| ("the log", file(log))).collect();
-            }
-            Self::Doctor(_) | Self::Completions { .. } => return Vec::new(),
-        };
-        let named = [
-            ("the program", program),
-            ("the script", script),
-            ("the kernel's image", symbols.vmlinux.clone()),
-            ("the kernel's symbols", symbols.kallsyms.clone()),
-        ];
-        named.into_iter().filter_map(|(what, path)| Some((what, path?))).collect()
+            Self::Why(_) | Self::Report(_) | Self::Doctor(_) | Self::Completions { .. } => {}
+        }
+        in_use
     }
 }

@@ -3,38 +3,67 @@
 use super::args::SessionArgs;
 use super::files::is_standard;
 use super::prompt::Prompt;
-use crate::front::{Input, Script};
-use crate::model::{Error, ErrorKind, Result, Source, decode_text};
+use crate::front::{FilesInUse, Input, Script};
+use crate::model::{Error, Result, Source, decode_text};
 use crate::session::wake;
-use crate::spec::{MAX_SCRIPT_BYTES, parse_script};
+use crate::spec::{Command, CommandKind, MAX_SCRIPT_BYTES, open_blocks_after, parse_script};
 use std::io::{self, BufRead, IsTerminal, Read};
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
-/// One byte more than a script may have, so that the parser can refuse it.
+/// One byte more than a script may have, so that a longer one is noticed.
 const READ_LIMIT: u64 = MAX_SCRIPT_BYTES as u64 + 1;
 
 /// Gathers lines until every block that they open is closed.
 #[derive(Default)]
-pub struct Lines(String);
+pub struct Lines {
+    text: String,
+    /// How many blocks `text` leaves open, or `None` if a line has an error. Counting them line by
+    /// line spares parsing a long block again at each `}` inside it.
+    open_blocks: Option<usize>,
+}
 
 impl Lines {
     pub fn is_open(&self) -> bool {
-        !self.0.is_empty()
+        !self.text.is_empty()
     }
 
     pub fn add(&mut self, line: &str) -> Option<Arc<Source>> {
-        let may_close = !self.is_open() || line.contains('}') || self.0.len() > MAX_SCRIPT_BYTES;
-        self.0 += line.trim_end_matches('\n');
-        self.0.push('\n');
-        let source = may_close.then(|| Source::unnamed(self.0.clone()))?;
-        let is_unfinished = parse_script(&source).is_err_and(|error| error.kind() == ErrorKind::Unfinished);
-        (!is_unfinished).then(|| self.take())
+        let is_first = !self.is_open();
+        self.text += line.trim_end_matches('\n');
+        self.text.push('\n');
+        if self.text.len() > MAX_SCRIPT_BYTES {
+            return Some(self.take());
+        }
+        if !is_first && line.contains(['{', '}']) {
+            self.open_blocks = self.open_blocks.and_then(|open| open_blocks_after(line, open));
+        }
+        if is_first || line.contains('}') && matches!(self.open_blocks, None | Some(0)) {
+            self.open_blocks = open_blocks_after(&self.text, 0);
+            if matches!(self.open_blocks, None | Some(0)) {
+                return Some(self.take());
+            }
+        }
+        None
     }
 
     pub fn take(&mut self) -> Arc<Source> {
-        Source::unnamed(std::mem::take(&mut self.0))
+        Source::unnamed(std::mem::take(&mut self.text))
     }
+}
+
+/// The text of commands, with each kind of line end as `\n`. `name` says where the bytes came from.
+fn commands_in(bytes: &[u8], name: &str) -> Result<String> {
+    if bytes.len() > MAX_SCRIPT_BYTES {
+        return Err(Error::new(format!("{name} is too long: a script may have at most 1 MiB"))
+            .with_hint("check that this is the right file"));
+    }
+    let text = decode_text(bytes);
+    if text.contains('\0') {
+        return Err(Error::new(format!("{name} has zero bytes, so it is not UTF-8 text"))
+            .with_hint("save it as UTF-8; UTF-16 is read only from a named file with a byte-order mark"));
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Tells whether the session is still there.
@@ -47,10 +76,16 @@ pub fn send(inputs: &SyncSender<Input>, input: Input) -> bool {
 fn read_pipe(inputs: SyncSender<Input>) {
     let (mut lines, mut line) = (Lines::default(), Vec::new());
     while io::stdin().lock().take(READ_LIMIT).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
-        if line.len() as u64 == READ_LIMIT && !line.ends_with(b"\n") {
-            let _ = io::stdin().lock().skip_until(b'\n');
-        }
-        if lines.add(&decode_text(&line)).is_some_and(|source| !send(&inputs, Input::Commands(source))) {
+        let input = match commands_in(&line, "a line of standard input") {
+            Ok(text) => lines.add(&text).map(Input::Commands),
+            // What follows is no command either, and may never end.
+            Err(error) => {
+                lines.take();
+                send(&inputs, Input::Unreadable(error));
+                break;
+            }
+        };
+        if input.is_some_and(|input| !send(&inputs, input)) {
             return;
         }
         line.clear();
@@ -63,7 +98,7 @@ fn read_pipe(inputs: SyncSender<Input>) {
 }
 
 /// A file and `-e` are parsed whole, here, before the target starts.
-pub fn script(args: &SessionArgs) -> Result<(Script, Option<Prompt>)> {
+pub fn script(args: &SessionArgs, in_use: &FilesInUse) -> Result<(Script, Option<Prompt>)> {
     let path = args.script.as_ref().filter(|path| !is_standard(path));
     if path.is_none() && args.commands.is_empty() {
         let (sender, inputs) = sync_channel(16);
@@ -88,14 +123,15 @@ pub fn script(args: &SessionArgs) -> Result<(Script, Option<Prompt>)> {
             return Err(Error::new(format!("{name} is a program, not a script"))
                 .with_hint("the program to watch goes after `--`"));
         }
-        let mut text = decode_text(&bytes);
-        if bytes.len() > MAX_SCRIPT_BYTES {
-            // Decoding may have shortened it, and a script that was cut must not run.
-            text += &" ".repeat(MAX_SCRIPT_BYTES);
-        }
+        let text = commands_in(&bytes, &name)?;
         commands = parse_script(&Arc::new(Source { file: Some(name), text }))?;
     }
     commands
         .extend(parse_script(&Arc::new(Source { file: Some("-e".into()), text: args.commands.join("\n") }))?);
+    for command in commands.iter().flat_map(Command::with_nested) {
+        if let CommandKind::Core(path) = &command.kind {
+            in_use.check(path.as_ref()).map_err(|error| error.at(command.span).within(&command.source))?;
+        }
+    }
     Ok((Script::Whole(commands), None))
 }

@@ -1,22 +1,16 @@
-//! The files of a saved log, read as one: oldest first, unpacked, and with word of how far that has come.
+//! The files of a saved log: puts them oldest first, names those that their numbers show to be
+//! absent, unpacks them, and says how far the reading has come.
 
 use super::files::is_standard;
 use crate::model::{Activity, Error, Result};
+use crate::report::Piece;
+use std::cell::Cell;
 use std::cmp::Reverse;
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
-
-pub struct LogFiles<'a> {
-    files: VecDeque<Box<dyn Read>>,
-    name: &'a str,
-    activity: &'a Activity,
-    /// `None` if some is a pipe, or packed.
-    size: Option<u64>,
-    done: u64,
-}
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 pub fn name_of(paths: &[PathBuf]) -> String {
     let name =
@@ -24,71 +18,97 @@ pub fn name_of(paths: &[PathBuf]) -> String {
     paths.iter().map(name).collect::<Vec<_>>().join(", ")
 }
 
-/// A shell lists `log log.1 log.2` with the newest first. Any other names stay in the order given.
-fn oldest_first(paths: &[PathBuf]) -> Vec<&PathBuf> {
-    let (mut ordered, newest): (Vec<_>, _) = (paths.iter().collect(), paths[0].to_string_lossy());
-    let suffix =
-        |path: &PathBuf| Some(path.to_str()?.strip_prefix(&*newest)?.trim_end_matches(".gz").to_owned());
-    if paths.iter().all(|path| suffix(path).is_some()) {
-        // logrotate counts upwards into the past, or else adds the date.
+/// The name of the current file, if `paths` are that one and others with a suffix, as `log log.1 log.2.gz`.
+fn current_name(paths: &[PathBuf]) -> Option<&str> {
+    let names = paths.iter().map(|path| Some(path.to_str()?.trim_end_matches(".gz")));
+    let names: Vec<&str> = names.collect::<Option<_>>()?;
+    let shortest = *names.iter().min_by_key(|name| name.len())?;
+    // `log.1` is not the current file of `log.10`.
+    let is_rotated = |name: &&str| {
+        name.strip_prefix(shortest).is_some_and(|suffix| !suffix.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    names.iter().all(is_rotated).then_some(shortest)
+}
+
+fn suffix<'a>(path: &'a Path, current: &str) -> &'a str {
+    path.to_str().and_then(|name| name.strip_prefix(current)).unwrap_or_default().trim_end_matches(".gz")
+}
+
+/// How many rotations ago a file with this suffix was the current one. logrotate counts upwards into the past.
+fn age(suffix: &str) -> Option<u16> {
+    if suffix.is_empty() { Some(0) } else { suffix.strip_prefix('.')?.parse().ok() }
+}
+
+/// Opens the files of a log. Rotated files come oldest first, and any others in the order given.
+pub fn open_pieces<'a>(paths: &[PathBuf], name: &'a str, activity: &'a Activity) -> Result<Vec<Piece<'a>>> {
+    let (current, mut ordered) = (current_name(paths), Vec::from_iter(paths));
+    if let Some(current) = current {
+        // A suffix that is no number is a date, which sorts as text.
         ordered.sort_by_key(|path| {
-            let suffix = suffix(path).unwrap_or_default();
-            (
-                suffix.is_empty(),
-                Reverse(suffix.strip_prefix('.').and_then(|it| it.parse::<u16>().ok())),
-                suffix,
-            )
+            let suffix = suffix(path, current);
+            (suffix.is_empty(), Reverse(age(suffix)), suffix)
         });
     }
-    ordered
+    let progress = Rc::new(Progress { name, activity, size: Cell::new(Some(0)), done: Cell::new(0) });
+    let (mut pieces, mut previous_age) = (Vec::new(), None);
+    for path in ordered {
+        if let Some(current) = current {
+            let age = age(suffix(path, current));
+            if let Some((age, previous)) = age.zip(std::mem::replace(&mut previous_age, age))
+                && previous - age > 1
+            {
+                pieces.push(Piece::Absent(format!("{current}.{}", age + 1)));
+            }
+        }
+        pieces.push(Piece::Present(open(path, &progress)?));
+    }
+    Ok(pieces)
 }
 
-impl<'a> LogFiles<'a> {
-    pub fn open(paths: &[PathBuf], name: &'a str, activity: &'a Activity) -> Result<Self> {
-        let mut all = Self { files: VecDeque::new(), name, activity, size: Some(0), done: 0 };
-        for path in oldest_first(paths) {
-            let file = if is_standard(path) {
-                io::stdin().as_fd().try_clone_to_owned().map(File::from)
-            } else {
-                File::open(path)
-            };
-            let file = file.map_err(|error| {
-                Error::new(format!("cannot read {}: {error}", path.display()))
-                    .with_hint("give a log made with --json")
-            })?;
-            let is_packed = path.extension().is_some_and(|extension| extension == "gz");
-            let size = file.metadata().ok().filter(|it| it.is_file() && !is_packed).map(|it| it.len());
-            all.size = all.size.zip(size).map(|(sum, size)| sum + size);
-            // A file that ends in the middle of a line must not take the next one's first record with it.
-            if !all.files.is_empty() {
-                all.files.push_back(Box::new(&b"\n"[..]));
-            }
-            all.files.push_back(if is_packed {
-                Box::new(flate2::read::MultiGzDecoder::new(file))
-            } else {
-                Box::new(file)
-            });
-        }
-        Ok(all)
+fn open<'a>(path: &Path, progress: &Rc<Progress<'a>>) -> Result<Box<dyn Read + 'a>> {
+    let file = if is_standard(path) {
+        io::stdin().as_fd().try_clone_to_owned().map(File::from)
+    } else {
+        File::open(path)
+    };
+    let file = file.map_err(|error| {
+        Error::new(format!("cannot read {}: {error}", path.display()))
+            .with_hint("give a log made with --json")
+    })?;
+    let size = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+    progress.size.set(progress.size.get().zip(size).map(|(sum, size)| sum + size));
+    let file = CountedFile { file, progress: progress.clone() };
+    if path.extension().is_some_and(|extension| extension == "gz") {
+        Ok(Box::new(flate2::read::MultiGzDecoder::new(file)))
+    } else {
+        Ok(Box::new(file))
     }
 }
 
-impl Read for LogFiles<'_> {
+/// How much of all the files has been read.
+struct Progress<'a> {
+    name: &'a str,
+    activity: &'a Activity,
+    /// `None` if one of the files is a pipe.
+    size: Cell<Option<u64>>,
+    done: Cell<u64>,
+}
+
+struct CountedFile<'a> {
+    file: File,
+    progress: Rc<Progress<'a>>,
+}
+
+impl Read for CountedFile<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let progress = match self.size.and_then(|size| (self.done * 100).checked_div(size)) {
+        let Progress { name, activity, size, done } = &*self.progress;
+        let amount = match size.get().and_then(|size| (done.get() * 100).checked_div(size)) {
             Some(percent) => format!("{}%", percent.min(100)),
-            None => format!("{} MB", self.done / 1_000_000),
+            None => format!("{} MB", done.get() / 1_000_000),
         };
-        self.activity.update(format!("reading {}: {progress}", self.name));
-        while let Some(file) = self.files.front_mut() {
-            match file.read(buffer)? {
-                0 => drop(self.files.pop_front()),
-                len => {
-                    self.done += len as u64;
-                    return Ok(len);
-                }
-            }
-        }
-        Ok(0)
+        activity.update(format!("reading {name}: {amount}"));
+        let len = self.file.read(buffer)?;
+        done.set(done.get() + len as u64);
+        Ok(len)
     }
 }

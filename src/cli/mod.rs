@@ -7,6 +7,7 @@ mod input;
 mod job;
 mod log_files;
 mod lookup;
+mod output_file;
 mod printer;
 mod prompt;
 mod report;
@@ -44,11 +45,11 @@ pub fn main() -> ExitCode {
 
 /// Gives the exit status, or an error that came before there was a printer.
 fn run(command: &Command) -> Result<i32> {
-    files::check_outputs(command)?;
+    let in_use = files::check_outputs(command)?;
     match command {
         Command::Watch(args) => watch::watch(args),
         Command::Why(args) => why::why(args),
-        Command::Session(args) => watch::session(args),
+        Command::Session(args) => watch::session(args, in_use),
         Command::Resolve(args) => lookup::resolve(args),
         Command::Symbols(args) => lookup::symbols(args),
         Command::Report(args) => report::report(args),

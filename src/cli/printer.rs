@@ -73,6 +73,22 @@ fn style(choice: ColorChoice, is_terminal: bool) -> Style {
     Style { color: choice == ColorChoice::Always || choice == ColorChoice::Auto && suits }
 }
 
+/// Whether `record` shows that the command has got past its refusals, so that an old report may go.
+/// A command that sends no such record replaces the old report at its end, unless it had an error.
+fn starts_the_report(record: &Record) -> bool {
+    matches!(
+        record,
+        Record::Running
+            | Record::Resolved(_)
+            | Record::Check { .. }
+            | Record::Crash(_)
+            | Record::Origin(_)
+            | Record::Verdict(_)
+            // A failed `assert` is a script's result.
+            | Record::Done { ok: false }
+    )
+}
+
 /// Prints an error when there is no printer.
 pub fn complain(error: &Error) {
     print_alone(&Record::Error(error.clone()));
@@ -161,7 +177,10 @@ impl Printer {
                     Vec::new()
                 }
             };
-            if let Some(Err(error)) = take_reopen_request().then(|| self.file.reopen()) {
+            if !self.file.has_old_contents()
+                && take_reopen_request()
+                && let Err(error) = self.file.reopen()
+            {
                 let warning = Error::new(format!("cannot open {} again: {error}", self.name));
                 warn(
                     &warning
@@ -173,6 +192,9 @@ impl Printer {
                 if let Record::Error(error) = &record {
                     outcome.first_error.get_or_insert(error.kind());
                 }
+                if starts_the_report(&record) {
+                    written = written.and(self.file.replace_old_contents());
+                }
                 written = written.and(self.print(record));
             }
             self.text.write_due(&mut self.buffer);
@@ -180,17 +202,27 @@ impl Printer {
                 && !closed.swap(true, Ordering::SeqCst)
             {
                 wake();
-                if error.kind() != io::ErrorKind::BrokenPipe {
-                    outcome.write_failed = true;
-                    let failure = Error::new(format!("cannot write to {}: {error}", self.name));
-                    complain(
-                        &failure.with_hint("the report is incomplete; make room, or use -o").or_limit(&error),
-                    );
-                }
+                outcome.write_failed = self.complain_of_write(&error);
             }
         }
         self.status.clear();
+        if outcome.first_error.is_none()
+            && !outcome.write_failed
+            && let Err(error) = self.file.replace_old_contents()
+        {
+            outcome.write_failed = self.complain_of_write(&error);
+        }
         outcome
+    }
+
+    /// Returns false, and says nothing, if the reader has merely gone away.
+    fn complain_of_write(&self, error: &io::Error) -> bool {
+        let is_failure = error.kind() != io::ErrorKind::BrokenPipe;
+        if is_failure {
+            let failure = Error::new(format!("cannot write to {}: {error}", self.name));
+            complain(&failure.with_hint("the report is incomplete; make room, or use -o").or_limit(error));
+        }
+        is_failure
     }
 
     fn print(&mut self, record: Record) -> io::Result<()> {
@@ -237,7 +269,9 @@ impl Printer {
         self.flush()?;
         self.status.clear();
         let mut out = BufWriter::with_capacity(WRITE_SIZE, &mut self.file);
-        JsonWriter::stream_summary(summary, &mut out)?;
+        if let Some(json) = &mut self.json {
+            json.stream_summary(summary, &mut out)?;
+        }
         out.flush()
     }
 

@@ -2,13 +2,15 @@
 
 use super::input::{Lines, send};
 use crate::front::Input;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, is_invisible};
 use crate::spec::COMMANDS;
 use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
 use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{CompletionType, Config, Editor, ExternalPrinter};
+use std::fs::DirBuilder;
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel};
 use std::time::Duration;
@@ -73,7 +75,10 @@ impl rustyline::completion::Completer for Completion {
             &self.0,
             Input::Complete { owner: owner(before).map(str::to_owned), prefix: word.to_owned(), reply },
         );
-        Ok((before.len(), names.recv_timeout(Duration::from_secs(5)).unwrap_or_default()))
+        let mut names = names.recv_timeout(Duration::from_secs(5)).unwrap_or_default();
+        // The names come from the target, and rustyline prints them as they are.
+        names.retain(|name| !name.contains(is_invisible));
+        Ok((before.len(), names))
     }
 }
 
@@ -86,8 +91,12 @@ impl rustyline::Helper for Completion {}
 
 fn history_file() -> Option<PathBuf> {
     let home = || Some(PathBuf::from(std::env::var_os("HOME")?).join(".local/state"));
-    let folder = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).or_else(home)?.join("tripline");
-    std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
+    // The XDG specification says to ignore an empty or relative path.
+    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let folder = state.or_else(home).filter(|path| path.is_absolute())?.join("tripline");
+    // rustyline gives the file itself mode 0600.
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
+    Some(folder.join("history"))
 }
 
 fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<Input>, ready: &Receiver<()>) {

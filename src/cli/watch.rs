@@ -6,7 +6,7 @@ use super::job::Verdicts;
 use super::printer::{self, Printer};
 use super::prompt::Prompt;
 use super::{input, job};
-use crate::front::{Action, Script, WatchRequest, run_session, run_watch};
+use crate::front::{Action, FilesInUse, Script, WatchRequest, run_session, run_watch};
 use crate::model::{Error, Result};
 use crate::session::{Filters, Launch, Options, Target};
 use crate::spec::{Expression, ObjectOptions, Spec, parse_pattern};
@@ -29,11 +29,11 @@ pub fn watch(args: &WatchArgs) -> Result<i32> {
     Ok(finished.status(Verdicts { error_exitcode: args.error_exitcode, strict: args.run.strict }))
 }
 
-pub fn session(args: &SessionArgs) -> Result<i32> {
+pub fn session(args: &SessionArgs, in_use: FilesInUse) -> Result<i32> {
     let options = args.run.options();
     let words = Vec::from_iter(args.script.as_ref().map(|path| path.to_string_lossy().into_owned()));
     let target = args.run.target(&words).and_then(|target| Ok((target, args.run.actions(None, false)?.1)));
-    let (start, mut prompt) = match target.and_then(|target| Ok((target, input::script(args)?))) {
+    let (start, mut prompt) = match target.and_then(|target| Ok((target, input::script(args, &in_use)?))) {
         Ok((target, (script, prompt))) => (Ok((target, script)), prompt),
         Err(error) => (Err(error), None),
     };
@@ -45,7 +45,7 @@ pub fn session(args: &SessionArgs) -> Result<i32> {
             // Standard input has the session's commands.
             let nothing = || std::fs::File::open("/dev/null").ok().map(|file| Arc::new(file.into()));
             options.launch.streams[0] = matches!(script, Script::Pipe(_)).then(nothing).flatten();
-            run_session(&target, script, on_crash, options, out)
+            run_session(&target, script, on_crash, in_use, options, out)
         }
         Err(error) => out.refuse(error),
     });
@@ -56,7 +56,7 @@ pub fn session(args: &SessionArgs) -> Result<i32> {
 
 impl RunArgs {
     /// `words` are arguments among which a command may have been put by mistake.
-    fn target(&self, words: &[String]) -> Result<Target> {
+    pub(super) fn target(&self, words: &[String]) -> Result<Target> {
         let pids: Vec<i32> = self.pid.iter().flat_map(|pids| &pids.0).copied().collect();
         match (pids.first(), self.kernel, self.command.is_empty()) {
             _ if let Some(path) = &self.cgroup => Ok(Target::Cgroup(path.clone())),

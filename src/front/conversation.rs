@@ -1,10 +1,12 @@
 //! The `session` command: takes commands from a script, a pipe or a prompt, and gives its status.
 
+use super::cores::CorePaths;
 use super::driver::Driver;
+use super::files_in_use::FilesInUse;
 use super::interpreter::{Interpreter, Leave};
 use super::relay::Role;
 use super::watch::Action;
-use crate::model::{Record, Source};
+use crate::model::{Error, Record, Source};
 use crate::session::{Ending, Options, Output, Target};
 use crate::spec::{Command, parse_script};
 use std::sync::Arc;
@@ -15,6 +17,8 @@ pub enum Input {
     Commands(Arc<Source>),
     /// Ctrl-C at the prompt.
     Interrupt,
+    /// The pipe has brought something that is no text. Nothing more is read from it.
+    Unreadable(Error),
     /// Asks for the names that begin with `prefix`: the program's, or the members of the expression `owner`.
     Complete {
         owner: Option<String>,
@@ -30,10 +34,12 @@ pub enum Script {
     Prompt(Receiver<Input>),
 }
 
+/// No core is written over a file of `in_use`.
 pub fn run_session(
     target: &Target,
     script: Script,
     on_crash: Option<Action>,
+    in_use: FilesInUse,
     options: Options,
     out: Output,
 ) -> Ending {
@@ -54,7 +60,7 @@ pub fn run_session(
     if let Err(error) = traced.and_then(|()| driver.load_libraries(true)) {
         return driver.finish(Some(error));
     }
-    let mut interpreter = Interpreter::new(driver, target, has_prompt);
+    let mut interpreter = Interpreter::new(driver, target, has_prompt, CorePaths::new(in_use));
     let result = interpreter.catch_from_start(on_crash).map_err(Leave::from).and_then(|()| match script {
         Script::Whole(commands) => interpreter.run(&commands),
         Script::Pipe(inputs) | Script::Prompt(inputs) => converse(&mut interpreter, &inputs, has_prompt),
@@ -75,10 +81,12 @@ pub fn run_session(
 /// Runs commands as they arrive. A mistake is reported, and the session goes on.
 fn converse(interpreter: &mut Interpreter, inputs: &Receiver<Input>, has_prompt: bool) -> Result<(), Leave> {
     let mut failed = false;
+    interpreter.say(Record::Running);
     loop {
         interpreter.say(Record::Ready);
         let result = next_input(interpreter, inputs).and_then(|input| match input {
             Some(Input::Commands(source)) => interpreter.run(&parse_script(&source)?).map(|()| true),
+            Some(Input::Unreadable(error)) => Err(error.into()),
             Some(_) => {
                 interpreter.stop("interrupted")?;
                 Ok(true)

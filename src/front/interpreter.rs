@@ -1,5 +1,6 @@
 //! What each command of the session language does, and the blocks that run at hits.
 
+use super::cores::CorePaths;
 use super::driver::{Driver, Outcome};
 use super::position::{Position, Return};
 use super::printf::printf;
@@ -36,6 +37,7 @@ enum OnCrash {
 
 pub struct Interpreter {
     driver: Driver,
+    cores: CorePaths,
     has_prompt: bool,
     is_launched: bool,
     blocks: FxHashMap<WatchId, Rc<[Command]>>,
@@ -53,10 +55,11 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    pub fn new(driver: Driver, target: &Target, has_prompt: bool) -> Self {
+    pub fn new(driver: Driver, target: &Target, has_prompt: bool, cores: CorePaths) -> Self {
         let is_launched = matches!(target, Target::Launch(_));
         Self {
             driver,
+            cores,
             has_prompt,
             is_launched,
             blocks: FxHashMap::default(),
@@ -117,8 +120,10 @@ impl Interpreter {
 
     /// Runs commands that the user gave, and says when each is done.
     pub fn run(&mut self, commands: &[Command]) -> Result<(), Leave> {
-        for map in commands.iter().flat_map(Command::maps) {
-            self.session().script().declare_map(map);
+        for command in commands.iter().flat_map(Command::with_nested) {
+            if let CommandKind::Set { name, key: Some(_), .. } = &command.kind {
+                self.session().script().declare_map(name);
+            }
         }
         for command in commands {
             self.are_loops_over = false;
@@ -229,6 +234,8 @@ impl Interpreter {
             }
             CommandKind::Core(path) => {
                 let tid = self.hold_all()?;
+                let pid = self.session().process_of_held(tid)?;
+                self.cores.check(path.as_ref(), pid)?;
                 self.driver.session().save_core(tid, self.position.crashed(), path.as_ref())?;
             }
             CommandKind::Gdb => {
@@ -399,6 +406,7 @@ impl Interpreter {
             return Ok(());
         }
         self.driver.launch_beside_kernel()?;
+        self.say(Record::Running);
         self.stopped = false;
         let deadline = time.map(|time| Instant::now() + time);
         let result = self.resume(|| deadline.is_some_and(|deadline| Instant::now() >= deadline), goal);
@@ -433,7 +441,8 @@ impl Interpreter {
         let Some(Caught { pid, tid, what }) = self.session().take_caught() else { return Ok(false) };
         match (what, self.on_crash.clone()) {
             (Catch::Crash(crashed), Some(OnCrash::Act(action))) => {
-                self.debug = act(self.session(), &action, (pid, tid), Some(&crashed))?;
+                self.debug =
+                    act(self.driver.session(), &mut self.cores, &action, (pid, tid), Some(&crashed))?;
                 self.debug.map_or(Ok(false), |_| Err(Leave::Exit(0)))
             }
             (Catch::Crash(crashed), on_crash) => {

@@ -1,8 +1,9 @@
 //! The `watch` command: arm, report until the end, and act at the first hit or at a crash if asked.
 
+use super::cores::CorePaths;
 use super::driver::{Driver, Outcome};
 use super::relay::Role;
-use crate::model::{Pid, Result, Tid};
+use crate::model::{Pid, Record, Result, Tid};
 use crate::session::{Catch, Catches, Caught, Crashed, Ending, Options, Output, Session, Target, Watch};
 use crate::spec::{Spec, Subject};
 use std::path::PathBuf;
@@ -58,23 +59,24 @@ fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usi
     driver.session().add(request.specs.iter().map(watch).collect())?;
     driver.load_libraries(false)?;
     driver.launch_beside_kernel()?;
+    driver.session().output().push(Record::Running);
     let deadline = request.duration.map(|duration| Instant::now() + duration);
     // Nothing can bring back a kernel watch that has been taken away.
     let is_over = |session: &Session| {
         deadline.is_some_and(|deadline| Instant::now() >= deadline)
             || session.capabilities().watches_kernel && !session.has_enabled_watch()
     };
-    let mut debug = None;
+    let (mut debug, mut cores) = (None, CorePaths::default());
     while debug.is_none() && matches!(driver.run(is_over)?, Outcome::Hit | Outcome::Caught) {
         let session = driver.session();
         if let Some((halt, action)) = session.take_halt().zip(request.on_hit.as_ref()) {
             // Whatever other threads do until they are held comes after the first hit.
             session.stop_holding(!matches!(action, Action::Core(_)));
-            debug = act(session, action, (Pid(halt.hit.pid), Tid(halt.hit.tid)), None)?;
+            debug = act(session, &mut cores, action, (Pid(halt.hit.pid), Tid(halt.hit.tid)), None)?;
         } else if let Some((Caught { pid, tid, what: Catch::Crash(crashed) }, action)) =
             session.take_caught().zip(request.on_crash.as_ref())
         {
-            debug = act(session, action, (pid, tid), Some(&crashed))?;
+            debug = act(session, &mut cores, action, (pid, tid), Some(&crashed))?;
         }
     }
     Ok(debug)
@@ -83,15 +85,14 @@ fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usi
 /// Gives the process and thread to hand to gdb, if any.
 pub(super) fn act(
     session: &mut Session,
+    cores: &mut CorePaths,
     action: &Action,
     (pid, tid): (Pid, Tid),
     crashed: Option<&Crashed>,
 ) -> Result<Option<(Pid, usize)>> {
     session.interrupt();
     match action {
-        Action::Core(path) => {
-            session.save_core(tid, crashed, &path.clone().unwrap_or_else(|| format!("core.{pid}").into()))?
-        }
+        Action::Core(path) => session.save_core(tid, crashed, &cores.for_action(path.as_deref(), pid)?)?,
         Action::Kill => session.kill()?,
         Action::Gdb => return session.leave_stopped(tid, crashed).map(Some),
         Action::Stop => {

@@ -53,7 +53,7 @@ pub use stack::{Frame, Stack};
 pub use stack_pool::StackPool;
 pub use summary::{PartCount, PartCounts, Site, SiteCounts, Summary, WatchSummary};
 pub use term::{BinaryOp, Caller, CallerDatum, Environment, Field, Input, Moment, Number, Term, WhichCall};
-pub use text::{decode_text, plural, printable, until_nul, without_groups};
+pub use text::{decode_text, is_invisible, plural, printable, until_nul, without_groups};
 pub use trap::{Comm, Method, Paired, Registers, Returned, Trap, VectorRegisters};
 pub use types::{
     Bounds, Descriptor, Dimension, Kind, Layout, Member, Pointee, Type, TypeHandle, Variant, VirtualBase,

@@ -71,6 +71,8 @@ pub enum Record {
     },
     /// All that the last input caused has been said.
     Ready,
+    /// All that can be refused beforehand has passed, and the run starts. An old report may now be replaced.
+    Running,
 }
 
 #[derive(Clone, Debug)]

@@ -1,11 +1,39 @@
-//! Small helpers for sentences.
+//! Helpers for text: escaping what comes from the target, decoding files, and building sentences.
 
 use std::borrow::Cow;
 
-/// `text` with everything that could steer a terminal written as an escape.
+/// Whether `c` can steer a terminal, reorder the text around it, or hide in it.
+///
+/// These are Unicode's controls (C0, DEL and C1), its line and paragraph separators, its annotation
+/// marks, and its `Default_Ignorable_Code_Point`s, which include the bidirectional controls. U+FE0E
+/// and U+FE0F are left out, because they only choose how an emoji looks.
+pub fn is_invisible(c: char) -> bool {
+    c.is_control()
+        || matches!(
+            c as u32,
+            0xad | 0x34f
+                | 0x61c
+                | 0x115f..=0x1160
+                | 0x17b4..=0x17b5
+                | 0x180b..=0x180f
+                | 0x200b..=0x200f
+                | 0x2028..=0x202e
+                | 0x2060..=0x206f
+                | 0x3164
+                | 0xfe00..=0xfe0d
+                | 0xfeff
+                | 0xffa0
+                | 0xfff0..=0xfffb
+                | 0x13430..=0x1343f
+                | 0x1bca0..=0x1bca3
+                | 0x1d173..=0x1d17a
+                | 0xe0000..=0xe0fff
+        )
+}
+
+/// `text` with each [invisible](is_invisible) character written as an escape.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(steers) {
+    if !text.contains(is_invisible) {
         return text.into();
     }
     let mut safe = String::new();
@@ -13,7 +41,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         match c {
             '\n' | '\t' | '\r' => safe.extend(c.escape_default()),
             c if c.is_ascii_control() => safe += &format!("\\x{:02x}", c as u8),
-            c if steers(c) => safe.extend(c.escape_unicode()),
+            c if is_invisible(c) => safe.extend(c.escape_unicode()),
             c => safe.push(c),
         }
     }
@@ -30,18 +58,9 @@ pub fn plural(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// A text file as editors save it: UTF-8 or UTF-16, with or without a byte-order mark, and with
-/// old Macintosh line ends too. Bytes that are not text become U+FFFD.
-pub fn decode_text(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes[2..].as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-    };
-    if text.contains('\n') { text } else { text.replace('\r', "\n") }
+/// Decodes UTF-8, or UTF-16 if a byte-order mark says so. Bytes that are not text become U+FFFD.
+pub fn decode_text(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// `name` without the bracketed groups that `open` and `close` enclose.

@@ -20,10 +20,18 @@ impl LogFlaw {
         blind_spot: "The log has damaged records, which could not be read.",
         reason: "the log has damaged records",
     };
+    pub const PIECE_MISSING: Self = Self {
+        blind_spot: "A piece of the log is missing, so its hits and losses may not be counted.",
+        reason: "a piece of the log is missing",
+    };
+    pub const PIECE_REPEATED: Self = Self {
+        blind_spot: "A piece of the log is there twice, so its hits may be shown twice.",
+        reason: "a piece of the log is there twice",
+    };
 
     fn all_in(summary: &Summary) -> impl Iterator<Item = Self> {
         let is_told = |flaw: &Self| summary.blind_spots.iter().any(|sentence| sentence == flaw.blind_spot);
-        [Self::CUT_OFF, Self::DAMAGED].into_iter().filter(is_told)
+        [Self::CUT_OFF, Self::DAMAGED, Self::PIECE_MISSING, Self::PIECE_REPEATED].into_iter().filter(is_told)
     }
 }
 

@@ -11,7 +11,7 @@ mod trace;
 
 pub use folded::folded_stacks;
 pub use json::JsonWriter;
-pub use log::Log;
+pub use log::{Log, Piece};
 pub use page::page;
 pub use text::{Style, TextWriter, live_table};
 pub use trace::TraceWriter;

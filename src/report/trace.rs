@@ -2,6 +2,7 @@
 //! each number in a watched value is a counter, and what has no thread is an instant across all tracks.
 
 use super::coverage::distinct_gaps;
+use super::json::Escaping;
 use super::log::{Line, Reading, readings};
 use super::stacks::StackCache;
 use crate::model::{Stack, plural};
@@ -58,7 +59,7 @@ fn stack_text(stack: &Stack) -> String {
 
 /// The list of events, and whose and when the next ones are.
 struct Events<W> {
-    out: W,
+    out: Escaping<W>,
     has_begun: bool,
     pid: i64,
     tid: i64,
@@ -90,7 +91,7 @@ impl<W: Write> TraceWriter<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(b"{\"traceEvents\":[")?;
         Ok(Self {
-            events: Events { out, has_begun: false, pid: 0, tid: 0, time_ns: 0 },
+            events: Events { out: Escaping(out), has_begun: false, pid: 0, tid: 0, time_ns: 0 },
             first_pid: 0,
 
             named_threads: FxHashSet::default(),
@@ -166,8 +167,10 @@ impl<W: Write> TraceWriter<W> {
         if numbers.is_empty() { Ok(()) } else { self.events.add('C', None, &line.spec, numbers) }
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
+    /// Ends the trace, and gives its writer back.
+    pub fn finish(mut self) -> io::Result<W> {
         self.events.out.write_all(b"\n]}\n")?;
-        self.events.out.flush()
+        self.events.out.flush()?;
+        Ok(self.events.out.0)
     }
 }

@@ -123,10 +123,9 @@ pub enum CommandKind {
 }
 
 impl Command {
-    /// The names of the maps that it sets, in any of its blocks.
-    pub fn maps(&self) -> Vec<&str> {
+    /// This command, and then every command in its blocks, however deep.
+    pub fn with_nested(&self) -> Vec<&Self> {
         let inside: Vec<&Self> = match &self.kind {
-            CommandKind::Set { name, key: Some(_), .. } => return vec![name],
             CommandKind::Watch { block, .. } | CommandKind::CatchCrash(block) => {
                 block.iter().flat_map(|block| block.iter()).collect()
             }
@@ -134,7 +133,7 @@ impl Command {
             CommandKind::While(_, block) | CommandKind::For { block, .. } => block.iter().collect(),
             _ => Vec::new(),
         };
-        inside.into_iter().flat_map(Self::maps).collect()
+        std::iter::once(self).chain(inside.into_iter().flat_map(Self::with_nested)).collect()
     }
 }
 

@@ -39,9 +39,18 @@ pub fn parse_script(source: &Arc<Source>) -> Result<Vec<Command>> {
             Error::new("a script may be at most 1 MiB long").with_hint("check that this is the right file")
         );
     }
-    let lexer = Lexer::new(&source.text, Span::new(0, source.text.len()));
-    let mut parser = Parser { source, lexer, depth: 0, in_handler: false };
+    let mut parser = Parser::new(source);
     parser.commands(None).map_err(|error| error.within(source))
+}
+
+/// How many blocks are open after `text`, if `open` of them were before it. `None` if it has an error.
+pub fn open_blocks_after(text: &str, open: usize) -> Option<usize> {
+    let source = &Source::unnamed("if 1 {\n".repeat(open) + text);
+    let mut parser = Parser::new(source);
+    match parser.commands(None) {
+        Err(error) if error.kind() != ErrorKind::Unfinished => None,
+        _ => Some(parser.depth),
+    }
 }
 
 struct Parser<'a> {
@@ -52,7 +61,12 @@ struct Parser<'a> {
     in_handler: bool,
 }
 
-impl Parser<'_> {
+impl<'a> Parser<'a> {
+    fn new(source: &'a Arc<Source>) -> Self {
+        let lexer = Lexer::new(&source.text, Span::new(0, source.text.len()));
+        Self { source, lexer, depth: 0, in_handler: false }
+    }
+
     fn skip_to_command(&mut self) {
         loop {
             self.lexer.take_while(|c| c.is_whitespace() || c == ';');
@@ -155,6 +169,12 @@ impl Parser<'_> {
         let name_span = self.lexer.since(start);
         let arguments = self.arguments(matches!(name, "echo" | "core"));
         let span = self.lexer.since(start);
+        // In a string or a file's name, a byte that could not be decoded would change the meaning.
+        if let Some((at, found)) = self.source.slice(span).match_indices(char::REPLACEMENT_CHARACTER).next() {
+            let error =
+                Error::new("this is not valid UTF-8").at(Span::new(start + at, start + at + found.len()));
+            return Err(error.with_hint("save the script as UTF-8, or write the byte as in \"\\xe9\""));
+        }
         let kind =
             self.command_kind(name, arguments).map_err(|error| with_usage(error, name).at(name_span))?;
         Ok(Command { kind, span, source: self.source.clone() })

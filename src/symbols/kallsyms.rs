@@ -2,10 +2,20 @@
 
 use super::{Entry, SymbolKind, SymbolTable, names};
 use crate::model::{Error, Result, SizeSource};
+use rustc_hash::FxHashMap;
+use std::io::{self, Read};
+use std::path::Path;
 
 pub const VMLINUX: &str = "vmlinux";
 /// Across a section boundary, only a gap this small shows that the sections adjoin.
 const ADJOINING: u64 = 4096;
+/// A distribution's kernel with all its modules lists about 20 MB.
+const MAX_FILE_BYTES: u64 = 128 << 20;
+/// A symbol's name has at most 512 bytes, so a listing has a line end well within this many.
+const MAX_LINE_BYTES: u64 = 64 << 10;
+const MAX_BAD_LINES: usize = 100_000;
+const FORMAT_HINT: &str = "give a copy of /proc/kallsyms or a System.map, with lines like \
+                           `ffffffff81000000 T _stext`, in UTF-8 or in UTF-16 with a byte-order mark";
 
 pub struct Kallsyms {
     /// The kernel proper first, then each module.
@@ -34,10 +44,31 @@ impl Line<'_> {
 }
 
 impl Kallsyms {
+    /// Reads a listing, which may come from a pipe. Input that cannot be one is refused early, as it may never end.
+    pub fn read_file(path: &Path) -> io::Result<Vec<u8>> {
+        let (mut file, mut bytes) = (std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1), Vec::new());
+        while let len @ 1.. = (&mut file).take(MAX_LINE_BYTES).read_to_end(&mut bytes)? {
+            if len as u64 == MAX_LINE_BYTES
+                && memchr::memchr2(b'\n', b'\r', &bytes[bytes.len() - len..]).is_none()
+            {
+                return Err(io::Error::other("it has a line of more than 64 KiB"));
+            }
+        }
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(io::Error::other("it is larger than 128 MiB"));
+        }
+        Ok(bytes)
+    }
+
     /// `origin` names the text in errors.
     pub fn parse(text: &str, origin: &str) -> Result<Self> {
         let (mut lines, mut parts, mut bad_lines, mut digits) = (Vec::new(), vec![VMLINUX], Vec::new(), 0);
-        for (index, line) in text.lines().enumerate() {
+        let mut part_numbers = FxHashMap::from_iter([(VMLINUX, 0)]);
+        for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
+            if bad_lines.len() > MAX_BAD_LINES {
+                let message = format!("more than {MAX_BAD_LINES} lines of {origin} are no kernel symbols");
+                return Err(Error::new(message).with_hint(FORMAT_HINT));
+            }
             let mut fields = line.split_ascii_whitespace();
             let (addr, letter, name) = match (fields.next(), fields.next(), fields.next()) {
                 (None | Some("U" | "w"), ..) => continue,
@@ -50,7 +81,7 @@ impl Kallsyms {
             };
             digits = digits.max(addr.len());
             let module = fields.next().map_or(VMLINUX, |module| module.trim_matches(['[', ']']));
-            let part = parts.iter().rposition(|&known| known == module).unwrap_or_else(|| {
+            let part = *part_numbers.entry(module).or_insert_with(|| {
                 parts.push(module);
                 parts.len() - 1
             });
@@ -59,9 +90,7 @@ impl Kallsyms {
             }
         }
         if lines.is_empty() {
-            let hint =
-                "give a copy of /proc/kallsyms or a System.map, with lines like `ffffffff81000000 T _stext`";
-            return Err(Error::new(format!("{origin} holds no kernel symbols")).with_hint(hint));
+            return Err(Error::new(format!("{origin} holds no kernel symbols")).with_hint(FORMAT_HINT));
         }
         if lines.iter().all(|line| line.addr == 0 || line.section() == 'a') {
             let hint = "read kallsyms as root (it takes CAP_SYSLOG), with kernel.kptr_restrict at 0 or 1";

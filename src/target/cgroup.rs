@@ -1,12 +1,18 @@
 //! The processes of a cgroup and of those below it, and which of them are new.
+//!
+//! A threaded cgroup holds threads, and reading its `cgroup.procs` fails. Its members are then the
+//! processes of the threads in `cgroup.threads`. A list that cannot be read is never taken as empty:
+//! the caller gets the failure, and makes an error or a gap of it.
 
 use super::procfs::{self, Stat};
-use crate::model::{Error, Pid, Result};
+use crate::model::{Error, Pid, Result, Tid};
 use rustc_hash::FxHashSet;
+use std::io;
 use std::path::{Path, PathBuf};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const LIST: &str = "cgroup.procs";
+const THREAD_LIST: &str = "cgroup.threads";
 
 pub struct Cgroup {
     folder: PathBuf,
@@ -14,17 +20,36 @@ pub struct Cgroup {
     known: FxHashSet<Pid>,
     /// The others, at the last look.
     seen_once: FxHashSet<Pid>,
+    /// Why the last look may have missed some members.
+    failure: Option<Error>,
 }
 
-fn add_members(folder: &Path, members: &mut FxHashSet<Pid>) {
-    let list = std::fs::read_to_string(folder.join(LIST)).unwrap_or_default();
+fn read_ids(list: &Path) -> io::Result<Vec<i32>> {
+    let text = std::fs::read_to_string(list)?;
     // A process of another pid namespace is listed as 0.
-    members.extend(list.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid > 0).map(Pid));
-    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            add_members(&entry.path(), members);
+    Ok(text.lines().filter_map(|line| line.parse().ok()).filter(|&id| id > 0).collect())
+}
+
+/// The processes of one cgroup, without those below it.
+fn own_members(folder: &Path) -> io::Result<Vec<Pid>> {
+    match read_ids(&folder.join(LIST)) {
+        Ok(pids) => Ok(pids.into_iter().map(Pid).collect()),
+        Err(error) => {
+            let tids = read_ids(&folder.join(THREAD_LIST)).map_err(|_| error)?;
+            Ok(tids.into_iter().filter_map(|tid| procfs::pid_of(Tid(tid))).collect())
         }
     }
+}
+
+fn subfolders(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = std::fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    let is_folder = |entry: &&std::fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+    Ok(entries.iter().filter(is_folder).map(std::fs::DirEntry::path).collect())
+}
+
+/// Whether a failure only means that the cgroup was removed, which the kernel allows once it is empty.
+fn is_removed(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV))
 }
 
 impl Cgroup {
@@ -39,16 +64,31 @@ impl Cgroup {
                     "give a folder under {ROOT}; `cat /proc/PID/cgroup` shows that of a process"
                 ))
             })?;
-        Ok(Self { folder, known: FxHashSet::default(), seen_once: FxHashSet::default() })
+        Ok(Self { folder, known: FxHashSet::default(), seen_once: FxHashSet::default(), failure: None })
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    fn members(&self) -> FxHashSet<Pid> {
-        let mut members = FxHashSet::default();
-        add_members(&self.folder, &mut members);
+    /// Why the last call of [`newcomers`](Self::newcomers) may have missed some, if it may.
+    pub fn take_failure(&mut self) -> Option<Error> {
+        self.failure.take()
+    }
+
+    fn members(&mut self) -> FxHashSet<Pid> {
+        let (mut members, mut folders) = (FxHashSet::default(), vec![self.folder.clone()]);
+        while let Some(folder) = folders.pop() {
+            let listed = own_members(&folder).map(|pids| members.extend(pids));
+            let descended = subfolders(&folder).map(|below| folders.extend(below));
+            if let Err(error) = listed.and(descended)
+                && !is_removed(&error)
+            {
+                let message = format!("cannot list the members of the cgroup {}: {error}", folder.display());
+                self.failure =
+                    Some(Error::new(message).with_hint("run as root, or name the processes with -p"));
+            }
+        }
         members
     }
 
@@ -57,7 +97,9 @@ impl Cgroup {
     pub fn newcomers(&mut self, waits_for_forks: bool, is_ready: impl Fn(Pid) -> bool) -> Vec<Pid> {
         let (members, own, earlier) =
             (self.members(), procfs::own_pid(), std::mem::take(&mut self.seen_once));
-        self.known.retain(|pid| members.contains(pid));
+        if self.failure.is_none() {
+            self.known.retain(|pid| members.contains(pid));
+        }
         let mut new = Vec::new();
         for &pid in members.iter().filter(|pid| !self.known.contains(pid)) {
             let Ok(Stat { parent, .. }) = Stat::read(pid.leader()) else { continue };

@@ -1,17 +1,22 @@
 //! Writes an ELF core file of a process whose threads are all held.
+//!
+//! The core is written under a temporary name with mode 0600, and renamed once it is whole. So it
+//! never inherits the mode or the owner of an old file, and a failure leaves that file as it was.
 
 use super::procfs::{self, Mapping};
 use super::{Memory, thread};
 use crate::arch;
 use crate::model::{AddrRange, Error, Pid, Result, Tid};
 use crate::sys::core_notes::{ProcessInfo, ThreadStatus};
+use nix::unistd::{AccessFlags, access};
 use object::elf::{self, FileHeader64, NoteHeader64, NoteType, ProgramFlags, ProgramHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use tempfile::NamedTempFile;
 
 const HEADER_SIZE: usize = size_of::<FileHeader64<LE>>();
 const PROGRAM_HEADER_SIZE: usize = size_of::<ProgramHeader64<LE>>();
@@ -42,22 +47,35 @@ fn write(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) 
     let notes_at = (HEADER_SIZE + PROGRAM_HEADER_SIZE * usize::from(count)) as u64;
     let mut segments = vec![note_segment(notes_at, notes.len() as u64)];
 
-    // It holds the target's secrets, and the path may be in a folder that others can write.
-    let file = File::options()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .custom_flags(libc::O_NOFOLLOW)
-        .open(path)?;
+    let temporary = temporary_beside(path)?;
+    let file = temporary.as_file();
     let mut offset = (notes_at + notes.len() as u64).next_multiple_of(PAGE);
     for region in &regions {
         segments.push(load_segment(offset, region));
-        copy(memory, AddrRange { addr: region.mapping.range.addr, len: region.saved }, &file, offset)?;
+        copy(memory, AddrRange { addr: region.mapping.range.addr, len: region.saved }, file, offset)?;
         offset += region.saved;
     }
     file.write_all_at(&[bytes_of(&file_header(count)), bytes_of_slice(&segments), &notes].concat(), 0)?;
-    file.set_len(offset)
+    file.set_len(offset)?;
+    temporary.persist(path)?;
+    Ok(())
+}
+
+/// Makes the file that will be renamed to `path`, if what is at `path` now may be replaced.
+fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
+    match path.symlink_metadata() {
+        // The path may be in a folder that others can write.
+        Ok(old) if old.is_symlink() => return Err(io::Error::other("it is a symbolic link")),
+        Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a regular file")),
+        // A rename would ignore that the file is read-only.
+        Ok(_) => access(path, AccessFlags::W_OK)?,
+        Err(_) => {}
+    }
+    let path = std::path::absolute(path)?;
+    tempfile::Builder::new()
+        .prefix("tripline-")
+        .suffix(".partial")
+        .tempfile_in(path.parent().unwrap_or(&path))
 }
 
 fn file_header(segments: u16) -> FileHeader64<LE> {

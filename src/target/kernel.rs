@@ -38,7 +38,8 @@ pub struct Kernel {
 
 fn read_kallsyms(path: &Path, search: &Search) -> Result<Kallsyms> {
     let name = path.display().to_string();
-    let bytes = search.activity.during(format!("reading {name}"), || fs::read(path)).map_err(|error| {
+    let read = || Kallsyms::read_file(path);
+    let bytes = search.activity.during(format!("reading {name}"), read).map_err(|error| {
         Error::new(format!("cannot read {name}: {error}"))
             .with_hint("give a copy of /proc/kallsyms or a System.map")
     })?;

@@ -31,6 +31,9 @@ impl Selection {
     pub fn of_cgroup(path: &Path) -> Result<Self> {
         let mut cgroup = Cgroup::open(path)?;
         let members = cgroup.newcomers(false, |_| true);
+        if let Some(error) = cgroup.take_failure() {
+            return Err(error);
+        }
         Ok(Self { named: Vec::new(), with_descendants: false, cgroup: Some((cgroup, members)) })
     }
 
@@ -40,6 +43,17 @@ impl Selection {
 
     pub(super) fn first_ones(&self) -> Vec<Pid> {
         self.named.iter().chain(self.cgroup.iter().flat_map(|(_, members)| members)).copied().collect()
+    }
+
+    /// Every process that is selected at this moment, with the descendants if those are wanted.
+    pub fn processes(&self) -> Vec<Pid> {
+        let (mut all, mut generation) = (self.first_ones(), self.named.clone());
+        while self.with_descendants && !generation.is_empty() {
+            generation = procfs::children_of(&generation);
+            generation.retain(|pid| !all.contains(pid));
+            all.extend(&generation);
+        }
+        all
     }
 
     /// The one that a method must suit: one that a debugger has, or else any.

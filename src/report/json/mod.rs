@@ -1,14 +1,17 @@
 //! JSON Lines.
 
+mod escape;
 mod object;
 mod summary;
 
+use super::log::RecordCounts;
 use super::stacks::StackCache;
 use super::wall_time;
 use crate::model::{
     AddrRange, Backend, Bytes, Change, Crash, Error, Event, Frame, Gap, HeapObject, Hit, Mode, Move, Origin,
     Placed, Record, Stack, Summary, Symbol, Task, ThreadRow, Value, Verdict, WatchRow,
 };
+pub(super) use escape::Escaping;
 use object::Object;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
@@ -19,6 +22,20 @@ pub const SCHEMA: u64 = 1;
 #[derive(Default)]
 pub struct JsonWriter {
     stacks: StackCache,
+    /// `None` outside a run, as when the summary is that of a report.
+    run: Option<RunSoFar>,
+}
+
+/// What the log has of a run. Its summary repeats this, so that a reader can tell if a piece is missing.
+struct RunSoFar {
+    start_time: String,
+    records: RecordCounts,
+}
+
+/// The `type` of a record that this module has written, which is always the first member.
+fn type_of(record: &[u8]) -> &str {
+    let quoted = record.split(|&byte| byte == b'"').nth(3).unwrap_or_default();
+    str::from_utf8(quoted).unwrap_or_default()
 }
 
 fn hex(addr: impl std::fmt::LowerHex) -> String {
@@ -178,6 +195,10 @@ fn write_json(json: &Json, out: &mut Vec<u8>) {
 
 impl JsonWriter {
     pub fn write(&mut self, record: &Record, out: &mut Vec<u8>) {
+        let start = out.len();
+        if let Record::Event(Event::Start { time, .. }) = record {
+            self.run = Some(RunSoFar { start_time: wall_time(*time), records: RecordCounts::default() });
+        }
         match record {
             Record::Event(event) => self.write_event(event, out),
             other => match self.record_json(other) {
@@ -185,12 +206,16 @@ impl JsonWriter {
                 None => return,
             },
         }
+        if let Some(run) = &mut self.run {
+            run.records.count(type_of(&out[start..]));
+        }
+        escape::escape_from(start, out);
         out.push(b'\n');
     }
 
     /// The same as `write` gives for a summary, without holding it all in memory.
-    pub fn stream_summary(totals: &Summary, out: &mut impl Write) -> io::Result<()> {
-        summary::write_summary(totals, out)?;
+    pub fn stream_summary(&mut self, totals: &Summary, out: &mut impl Write) -> io::Result<()> {
+        summary::write_summary(totals, self.run.take(), &mut Escaping(&mut *out))?;
         out.write_all(b"\n")
     }
 
@@ -210,7 +235,9 @@ impl JsonWriter {
             Event::Lost { watch, count } => json!({"type": "lost", "watch": watch, "count": count}),
             Event::Warning(warning) => problem_json("warning", warning),
             // Writing to a vector cannot fail.
-            Event::Summary(totals) => return summary::write_summary(totals, out).unwrap_or_default(),
+            Event::Summary(totals) => {
+                return summary::write_summary(totals, self.run.take(), out).unwrap_or_default();
+            }
         };
         write_json(&json, out);
     }
@@ -264,7 +291,7 @@ impl JsonWriter {
             }
             Record::Check { name, result } => check_json(name, result),
             Record::Done { ok } => json!({"type": "done", "ok": ok}),
-            Record::Event(_) | Record::Progress(_) | Record::Ready => return None,
+            Record::Event(_) | Record::Progress(_) | Record::Ready | Record::Running => return None,
         })
     }
 

@@ -1,6 +1,6 @@
 //! The summary, which is written as a stream: with all its stacks it can take hundreds of megabytes.
 
-use super::{frame_json, gap_json, text_of};
+use super::{RunSoFar, frame_json, gap_json, text_of};
 use crate::model::{Frame, PartCount, Site, Summary, WatchSummary};
 use rustc_hash::FxHashMap;
 use serde_json::{Value as Json, json};
@@ -79,13 +79,16 @@ pub fn heartbeat_json(time: String, time_ns: u64, totals: &Summary) -> Json {
 }
 
 /// Writes the record without the end of its line.
-pub fn write_summary(summary: &Summary, out: &mut impl Write) -> io::Result<()> {
+pub fn write_summary(summary: &Summary, run: Option<RunSoFar>, out: &mut impl Write) -> io::Result<()> {
     let totals = json!({
         "type": "summary", "hits": summary.hits, "lost": summary.lost, "complete": summary.complete,
         "changes": summary.changes, "threads": summary.threads,
         "gaps": summary.gaps.iter().map(gap_json).collect::<Json>(), "blind_spots": summary.blind_spots,
     });
     begin_object(&totals, out)?;
+    if let Some(RunSoFar { start_time, records }) = run {
+        write!(out, ",\"start_time\":{},\"records\":{}", text_of(&start_time), text_of(&records))?;
+    }
     let mut texts = FrameTexts::default();
     write_list("watches", &summary.watches, out, |watch, out| write_watch(watch, &mut texts, out))?;
     out.write_all(b"}")

@@ -114,8 +114,8 @@ impl History {
     }
 
     /// A summary also knows of hits that `--summary` kept out of the log.
-    pub fn take_totals(&mut self, totals: WatchSummary, gaps_of_run: &[Gap]) {
-        self.gaps = gaps_of_run.iter().filter(|gap| gap.watch == Some(totals.watch)).cloned().collect();
+    pub fn take_totals(&mut self, totals: WatchSummary, gaps: Vec<Gap>) {
+        self.gaps = gaps;
         // Past its limit a summary lacks some parts, which the hits themselves have.
         if totals.other_parts == 0 && !totals.parts.is_empty() || self.logged_hits < totals.hits {
             self.offsets.restart_with(&totals.parts);

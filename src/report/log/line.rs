@@ -84,6 +84,12 @@ pub struct Line<'a> {
     #[serde(borrow)]
     delta: Option<&'a RawValue>,
     pub complete: bool,
+    /// The time of day. In a `start` record it tells one run from another.
+    #[serde(borrow)]
+    pub time: Option<Cow<'a, str>>,
+    /// In a summary: the `time` of its run's `start`, and how many records of each type the run has written.
+    pub start_time: Option<String>,
+    pub records: Option<BTreeMap<String, u64>>,
     gaps: Vec<LoggedGap>,
     pub blind_spots: Vec<String>,
     /// In a summary, its watches; and in each of those, its sites.
@@ -95,6 +101,10 @@ pub struct Line<'a> {
 
 impl<'a> Line<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
+        // Most lines of the target's own output end here, before the costly making of an error.
+        if !text.ends_with('}') {
+            return None;
+        }
         // On standard error, the target's own unfinished line may come before a record.
         let after_noise = || serde_json::from_str(&text[text.find("{\"type\":")?..]).ok();
         serde_json::from_str::<Self>(text).ok().or_else(after_noise).filter(|line| !line.kind.is_empty())

@@ -1,12 +1,15 @@
 //! Reads a saved JSON log, line by line, into totals and a bounded history of each watch.
 
+mod continuity;
 mod history;
 mod line;
+mod lines;
 mod offsets;
 mod reading;
 mod runs;
 mod timeline;
 
+pub use continuity::RecordCounts;
 pub use history::{Happening, History, Moment};
 pub use line::Line;
 pub use offsets::{BUCKETS, Offsets, Row};
@@ -16,17 +19,24 @@ pub use timeline::{Extent, Scale, Series, Timeline};
 use super::coverage::LogFlaw;
 use super::json::SCHEMA;
 use crate::model::{Error, Gap, Record, Result, Site, Stack, Summary, WatchSummary, plural};
+use continuity::Continuity;
 use line::LoggedStacks;
-use std::borrow::Cow;
+use lines::Lines;
+use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
-use std::io::{BufRead, Read};
+use std::io::Read;
 use std::sync::Arc;
 
-const MAX_LINE_BYTES: u64 = 256 << 20;
-/// A summary has all its stacks in one line.
-const MAX_SUMMARY_BYTES: u64 = 4 << 30;
 const MAX_REMARKS: usize = 100;
 const MAX_CHAIN_RECORDS: usize = 10_000;
+
+/// One of the files that a log was rotated into.
+pub enum Piece<'a> {
+    /// The file's bytes, unpacked.
+    Present(Box<dyn Read + 'a>),
+    /// The name of a file that the numbers of the others call for.
+    Absent(String),
+}
 
 #[derive(Default)]
 pub struct Log {
@@ -40,6 +50,9 @@ pub struct Log {
     /// The last value that was shown, which a chain may go on to explain.
     value: Option<Record>,
     stacks: LoggedStacks,
+    continuity: Continuity,
+    /// The sentences of `summary.blind_spots`.
+    blind_spots: FxHashSet<String>,
     runs: u32,
     finished_runs: u32,
     /// Of this run alone.
@@ -50,70 +63,27 @@ pub struct Log {
     gaps_so_far: Vec<Gap>,
 }
 
-/// The lines that held no record.
-#[derive(Default)]
-struct Damage {
-    skipped: u64,
-    first_skipped: Option<u64>,
-    has_broken_record: bool,
-    is_cut: bool,
-}
-
-fn text_of(line: &[u8]) -> Cow<'_, str> {
-    let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii();
-    // The strict check is many times quicker than the lossy one.
-    str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::Borrowed)
-}
-
-fn read_line(input: &mut impl BufRead, bytes: &mut Vec<u8>) -> std::io::Result<()> {
-    bytes.clear();
-    input.take(MAX_LINE_BYTES).read_until(b'\n', bytes)?;
-    if !bytes.ends_with(b"\n") && bytes.starts_with(b"{\"type\":\"summary\"") {
-        input.take(MAX_SUMMARY_BYTES).read_until(b'\n', bytes)?;
-    }
-    Ok(())
-}
-
 impl Log {
-    /// `visit` sees each record as it passes, with its time and its stack.
+    /// Reads `pieces` as one log, the oldest first. `visit` sees each record as it passes, with its
+    /// time and its stack.
     pub fn read(
-        mut input: impl BufRead,
+        pieces: Vec<Piece>,
         name: &str,
         mut visit: impl FnMut(&Line, u64, &Stack) -> Result<()>,
     ) -> Result<Self> {
         let mut log = Self { summary: Summary { complete: true, ..Summary::default() }, ..Self::default() };
-        let (mut bytes, mut has_records, mut damage) = (Vec::new(), false, Damage::default());
-        let unreadable =
-            |error| Error::new(format!("cannot read {name}: {error}")).with_hint("give a log file");
-        for number in 1.. {
-            read_line(&mut input, &mut bytes).map_err(unreadable)?;
-            if bytes.is_empty() {
-                break;
-            }
-            let text = text_of(&bytes);
-            match Line::parse(&text) {
-                Some(line) => {
-                    has_records = true;
-                    let stack = log.stacks.of(&line);
-                    log.take(&line, &stack);
-                    visit(&line, log.time_ns, &stack)?;
-                }
-                None if text.is_empty() => {}
-                None if !bytes.ends_with(b"\n") => damage.is_cut = true,
-                None => {
-                    // The target's own output is no loss, but a damaged record is.
-                    damage.has_broken_record |= text.contains("\"type\"");
-                    damage.skipped += 1;
-                    damage.first_skipped.get_or_insert(number);
-                }
+        let mut lines = Lines::new(name);
+        for piece in pieces {
+            match piece {
+                Piece::Absent(file) => log.continuity.skip_file(file),
+                Piece::Present(input) => lines.read(input, |line| {
+                    let stack = log.stacks.of(line);
+                    log.take(line, &stack);
+                    visit(line, log.time_ns, &stack)
+                })?,
             }
         }
-        if !has_records {
-            return Err(Error::new(format!("{name} holds no tripline records")).with_hint(
-                "make a log with `tripline watch --json -o LOG ...`; it must be UTF-8, and plain or named .gz",
-            ));
-        }
-        log.admit(&damage, name);
+        log.admit(&lines.finish()?, name);
         log.total();
         Ok(log)
     }
@@ -123,7 +93,7 @@ impl Log {
         self.histories.values().any(|history| history.logged_hits == 0 && history.totals.hits > 0)
     }
 
-    fn admit(&mut self, damage: &Damage, name: &str) {
+    fn admit(&mut self, damage: &lines::Damage, name: &str) {
         if let Some(first) = damage.first_skipped {
             let lines = plural(damage.skipped, "line");
             self.warnings.push(Error::new(format!(
@@ -132,6 +102,10 @@ impl Log {
         }
         if damage.has_broken_record {
             self.admit_flaw(&LogFlaw::DAMAGED);
+        }
+        for (flaw, sentence) in std::mem::take(&mut self.continuity).finish() {
+            self.remark(sentence);
+            self.admit_flaw(&flaw);
         }
         if damage.is_cut || self.finished_runs < self.runs.max(1) {
             let how =
@@ -147,7 +121,7 @@ impl Log {
     }
 
     fn add_blind_spot(&mut self, sentence: &str) {
-        if self.summary.blind_spots.iter().all(|known| known != sentence) {
+        if self.blind_spots.insert(sentence.into()) {
             self.summary.blind_spots.push(sentence.into());
         }
     }
@@ -168,9 +142,9 @@ impl Log {
     }
 
     fn take(&mut self, line: &Line, stack: &Arc<Stack>) {
-        // A log that was rotated begins in the middle of a run.
-        if self.runs == 0 && ["hit", "change", "heartbeat", "summary"].contains(&&*line.kind) {
-            self.runs = 1;
+        // A log that was rotated, or has lost a piece, goes on in the middle of a run.
+        if self.continuity.take(line) {
+            self.take_start(0);
         }
         self.time_ns = line.time_ns.unwrap_or(self.time_ns);
         let time_ns = self.time_ns;
@@ -243,6 +217,10 @@ impl Log {
         self.changes = self.changes.max(summary.changes);
         let gaps = summary.gaps();
         self.summary.complete &= summary.complete && gaps.is_empty();
+        let mut gaps_by_watch = BTreeMap::<_, Vec<Gap>>::new();
+        for gap in &gaps {
+            gaps_by_watch.entry(gap.watch).or_default().push(gap.clone());
+        }
         let threads = summary.thread_count();
         self.gaps_so_far.clear();
         self.summary.threads = threads.into_iter().chain(self.summary.threads).reduce(u64::saturating_add);
@@ -277,7 +255,7 @@ impl Log {
                 other_parts,
                 is_silent: false,
             };
-            self.history(line).take_totals(totals, &gaps);
+            self.history(line).take_totals(totals, gaps_by_watch.remove(&Some(watch)).unwrap_or_default());
         }
         self.summary.gaps.extend(gaps);
     }
@@ -290,11 +268,13 @@ impl Log {
 
     fn total(&mut self) {
         self.end_run();
+        let mut sums = runs::Sums::default();
         for history in self.histories.values_mut() {
             history.finish();
             self.summary.hits = self.summary.hits.saturating_add(history.totals.hits);
-            runs::add(&mut self.summary.watches, &history.totals);
+            sums.add(&history.totals);
         }
+        self.summary.watches = sums.into_watches();
         self.summary.counted_only =
             self.summary.hits > 0 && self.summary.watches.iter().all(|watch| watch.sites.is_empty());
     }

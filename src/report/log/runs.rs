@@ -12,11 +12,29 @@ fn identity(site: &Site) -> String {
     format!("{:?}", frames.collect::<Vec<_>>())
 }
 
-/// Adds the totals of a watch in one `run` to those of the same watch in earlier ones, or as a new one.
-pub fn add(watches: &mut Vec<WatchSummary>, run: &WatchSummary) {
-    let Some(sum) = watches.iter_mut().find(|it| (it.watch, &it.spec) == (run.watch, &run.spec)) else {
-        return watches.push(run.clone());
-    };
+/// The totals of each watch over all runs. A watch is the same in two runs if its number and spec are.
+#[derive(Default)]
+pub struct Sums {
+    watches: Vec<WatchSummary>,
+    positions: FxHashMap<(u32, String), usize>,
+}
+
+impl Sums {
+    /// Adds the totals of a watch in one run.
+    pub fn add(&mut self, run: &WatchSummary) {
+        let position = *self.positions.entry((run.watch, run.spec.clone())).or_insert(self.watches.len());
+        match self.watches.get_mut(position) {
+            Some(sum) => add_to(sum, run),
+            None => self.watches.push(run.clone()),
+        }
+    }
+
+    pub fn into_watches(self) -> Vec<WatchSummary> {
+        self.watches
+    }
+}
+
+fn add_to(sum: &mut WatchSummary, run: &WatchSummary) {
     for (total, more) in [
         (&mut sum.hits, run.hits),
         (&mut sum.filtered, run.filtered),

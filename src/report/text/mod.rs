@@ -134,7 +134,7 @@ impl TextWriter {
             Record::Check { name, result: Err(error) } => {
                 diagnostic::render(&format!("{}  {name:15}", style.bad("no")), error, style)
             }
-            Record::Done { .. } | Record::Ready | Record::Progress(_) => String::new(),
+            Record::Done { .. } | Record::Ready | Record::Running | Record::Progress(_) => String::new(),
         }
     }
 
