@@ -30,7 +30,13 @@ pub fn check_outputs(command: &Command) -> Result<FilesInUse> {
     let (mut outputs, mut in_use) = (command.outputs(), command.inputs());
     outputs.retain(|output| own_descriptor(output).is_none());
     for (index, output) in outputs.iter().enumerate() {
-        in_use.check(output)?;
+        match command {
+            // A picture gets the rest of the check when it is begun, after any error in the log.
+            Command::Report(args) if args.output.output.as_deref() != Some(output) => {
+                in_use.check_listed(output)?
+            }
+            _ => in_use.check(output)?,
+        }
         if outputs[..index].iter().any(|other| is_same_file(output, other)) {
             let message = format!("{} is given for two outputs", output.display());
             return Err(Error::new(message).with_hint("choose another path"));
@@ -39,7 +45,7 @@ pub fn check_outputs(command: &Command) -> Result<FilesInUse> {
     // Only a file that exists can be the target's, and a large server's files take a while to list.
     if outputs.iter().any(|output| output.is_file()) {
         let of_target = command.files_of_running_target();
-        outputs.iter().try_for_each(|output| of_target.check(output))?;
+        outputs.iter().try_for_each(|output| of_target.check_listed(output))?;
     }
     if let Command::Session(args) = command {
         match &args.run.output.output {

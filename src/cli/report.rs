@@ -5,6 +5,7 @@ use super::job;
 use super::log_files::{name_of, open_pieces};
 use super::output_file::{Replacement, own_descriptor};
 use super::printer::Printer;
+use crate::front::FilesInUse;
 use crate::model::{Activity, Error, Event, Result};
 use crate::report::{Log, TraceWriter, folded_stacks, page};
 use crate::session::Output;
@@ -15,8 +16,9 @@ const BUFFER_BYTES: usize = 1 << 20;
 
 type Picture = BufWriter<Replacement>;
 
-fn begin_picture(path: &Path) -> io::Result<Picture> {
-    Ok(BufWriter::with_capacity(BUFFER_BYTES, Replacement::begin(path)?))
+fn begin_picture(path: &Path) -> Result<Picture> {
+    FilesInUse::default().check(path)?;
+    Ok(BufWriter::with_capacity(BUFFER_BYTES, writing(path, || Replacement::begin(path))?))
 }
 
 fn writing<T>(path: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
@@ -45,7 +47,7 @@ fn write_all(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result
     ];
     let mut pictures = Vec::from_iter(args.trace.as_ref().zip(trace));
     for (path, text) in texts.into_iter().flatten() {
-        let mut picture = writing(path, || begin_picture(path))?;
+        let mut picture = begin_picture(path)?;
         writing(path, || picture.write_all(text.as_bytes()).and_then(|()| picture.flush()))?;
         pictures.push((path, picture));
     }
@@ -73,10 +75,14 @@ fn read(args: &ReportArgs, name: &str, activity: &Activity) -> Result<(Log, Opti
     // The trace is begun at the first record, so that no file is made for what turns out to be no log.
     let mut trace = None;
     let log = Log::read(pieces, name, |line, time_ns, stack| {
-        writing(path, || match &mut trace {
-            Some(trace) => TraceWriter::write(trace, line, time_ns, stack),
-            None => trace.insert(TraceWriter::new(begin_picture(path)?)?).write(line, time_ns, stack),
-        })
+        let trace = match &mut trace {
+            Some(trace) => trace,
+            None => {
+                let picture = begin_picture(path)?;
+                trace.insert(writing(path, || TraceWriter::new(picture))?)
+            }
+        };
+        writing(path, || TraceWriter::write(trace, line, time_ns, stack))
     })?;
     Ok((log, writing(path, || trace.map(TraceWriter::finish).transpose())?))
 }

@@ -5,6 +5,10 @@ use crate::model::{Error, Result};
 use crate::session::{self, Ending, Options, Output, Session, Stop, Target};
 use nix::unistd::{Whence, lseek};
 use std::io::stdin;
+use std::time::{Duration, Instant};
+
+/// How often a busy script hands its records to the printer, whose waking costs more than a statement.
+const FLUSH_PERIOD: Duration = Duration::from_millis(2);
 
 /// Why [`Driver::run`] has returned.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +33,7 @@ pub struct Driver {
     input_offset: Option<i64>,
     /// Whether a run before a restart was.
     was_incomplete: bool,
+    last_flush: Instant,
 }
 
 impl Driver {
@@ -47,7 +52,15 @@ impl Driver {
             lseek(stdin(), 0, Whence::SeekCur).ok().filter(|_| options.launch.streams[0].is_none());
         let session =
             session::start(target, needs_names, &options, out).map_err(|(error, out)| out.refuse(error))?;
-        Ok(Self { session, relay, target: target.clone(), options, input_offset, was_incomplete: false })
+        Ok(Self {
+            session,
+            relay,
+            target: target.clone(),
+            options,
+            input_offset,
+            was_incomplete: false,
+            last_flush: Instant::now(),
+        })
     }
 
     pub fn session(&mut self) -> &mut Session {
@@ -133,15 +146,22 @@ impl Driver {
         self.relay.set_busy(is_busy);
     }
 
+    pub fn flush_if_due(&mut self) {
+        if self.last_flush.elapsed() >= FLUSH_PERIOD {
+            self.session.flush();
+            self.last_flush = Instant::now();
+        }
+    }
+
     /// For a loop that may never let the target run. It waits for a slow reader, and gives what a signal asks.
     pub fn take_request(&mut self) -> Option<Request> {
-        self.session.flush();
+        self.flush_if_due();
         loop {
             let request = self.relay.check(&self.session);
             if request.is_some() || self.session.output().is_closed() || !self.session.wait_for_reader() {
                 return request.or(self.session.output().is_closed().then_some(Request::End));
             }
-            std::thread::sleep(std::time::Duration::from_millis(2));
+            std::thread::sleep(Duration::from_millis(2));
         }
     }
 

@@ -140,17 +140,27 @@ impl FilesInUse {
         }
     }
 
-    /// Refuses an output that would replace one of the files.
+    /// Refuses an output that would replace one of the files, or an ELF file that is no core.
     pub fn check(&self, output: &Path) -> Result<()> {
-        let identity = Identity::of(output);
-        let what = match self.files.iter().find(|(used, _)| Some(used) == identity.as_ref()) {
-            Some((_, what)) => what,
-            None if is_compiler_output(output) => "a program, a library or a debug file",
-            None => return Ok(()),
-        };
-        let message = format!("writing {} would destroy {what}", output.display());
-        Err(Error::new(message).with_hint("choose another path"))
+        self.check_listed(output)?;
+        if is_compiler_output(output) {
+            return Err(would_destroy(output, "a program, a library or a debug file"));
+        }
+        Ok(())
     }
+
+    /// Refuses only an output that would replace one of the files that were added.
+    pub fn check_listed(&self, output: &Path) -> Result<()> {
+        let identity = Identity::of(output);
+        match self.files.iter().find(|(used, _)| Some(used) == identity.as_ref()) {
+            Some((_, what)) => Err(would_destroy(output, what)),
+            None => Ok(()),
+        }
+    }
+}
+
+fn would_destroy(output: &Path, what: &str) -> Error {
+    Error::new(format!("writing {} would destroy {what}", output.display())).with_hint("choose another path")
 }
 
 /// Whether two paths lead to one regular file, or will once it is created.

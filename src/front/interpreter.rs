@@ -27,6 +27,21 @@ impl From<Error> for Leave {
     }
 }
 
+/// Whether a command only evaluates expressions, and leaves the target and its watches as they are.
+/// The commands in its blocks are judged one by one.
+fn only_computes(command: &CommandKind) -> bool {
+    matches!(
+        command,
+        CommandKind::Set { .. }
+            | CommandKind::If(_)
+            | CommandKind::While(..)
+            | CommandKind::For { .. }
+            | CommandKind::Assert(_)
+            | CommandKind::Stop
+            | CommandKind::Show(Query::Print { .. } | Query::Printf(_) | Query::Hexdump(..) | Query::Echo(_))
+    )
+}
+
 #[derive(Clone)]
 enum OnCrash {
     Stop,
@@ -97,9 +112,11 @@ impl Interpreter {
     /// that starts if the answer cannot be had without.
     fn ask<T>(&mut self, question: impl Fn(&Inspection) -> Result<T>) -> Result<T> {
         let session = self.driver.session();
-        match question(&self.position.inspect(session)) {
+        let answer = question(&self.position.inspect(session));
+        match answer {
             Err(error) if session.can_start_tracing() => {
                 session.start_tracing().map_err(|_| error)?;
+                self.position.forget_view();
                 question(&self.position.inspect(session))
             }
             answer => answer,
@@ -137,7 +154,7 @@ impl Interpreter {
                 }
                 Ok(()) => self.say(Record::Done { ok: true }),
             }
-            self.session().flush();
+            self.driver.flush_if_due();
             if self.driver.gave_up().is_some() || self.session().output().is_closed() {
                 return Err(Leave::Exit(self.driver.gave_up().unwrap_or(0)));
             }
@@ -149,6 +166,7 @@ impl Interpreter {
     /// Passes some time between commands, at most until `has_input`. Tells whether the session should go on.
     pub fn wait(&mut self, mut has_input: impl FnMut() -> bool) -> Result<bool, Leave> {
         self.session().flush();
+        self.position.forget_view();
         if has_input() {
             Ok(true)
         } else if self.stopped || self.session().has_ended() {
@@ -182,7 +200,17 @@ impl Interpreter {
     }
 
     fn execute(&mut self, command: &Command) -> Result<(), Leave> {
-        self.perform(&command.kind).map_err(|leave| match leave {
+        let result = if only_computes(&command.kind) {
+            self.perform(&command.kind)
+        } else {
+            // The command may take long, and may change what an inspection sees.
+            self.session().flush();
+            self.position.forget_view();
+            let result = self.perform(&command.kind);
+            self.position.forget_view();
+            result
+        };
+        result.map_err(|leave| match leave {
             Leave::Failed(error) => Leave::Failed(error.at(command.span).within(&command.source)),
             exit => exit,
         })
@@ -265,6 +293,7 @@ impl Interpreter {
             // It may be a variable of the function that the first thread is in.
             Err(error) if error.kind() == ErrorKind::UnknownName && self.session().can_start_tracing() => {
                 self.session().start_tracing().map_err(|_| error)?;
+                self.position.forget_view();
                 self.add(watch)
             }
             added => added,

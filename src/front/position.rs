@@ -1,9 +1,15 @@
 //! Where a session's commands stand: at which stop of which thread, and in which of its frames.
 
 use crate::model::{Addr, Error, Record, Registers, Result, Stack, Tid, plural};
-use crate::session::{Crashed, Halt, Inspection, LiveFrame, Session};
+use crate::session::{Crashed, Halt, Inspection, LiveFrame, Session, View};
 use crate::spec::FrameMove;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How long a view is used again. Fetching one also takes in new hits, which a loop over `hits(N)`
+/// waits for where the target cannot be held.
+const VIEW_LIFETIME: Duration = Duration::from_millis(2);
 
 /// The default is the first thread, wherever it is.
 #[derive(Default)]
@@ -13,6 +19,8 @@ pub struct Position {
     /// The thread that was caught, with its registers then.
     caught: Option<(Tid, Option<Registers>)>,
     chosen: Option<Chosen>,
+    /// The view that the last statement had, and when it was fetched.
+    view: Option<(Rc<View>, Instant)>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,11 +66,28 @@ impl Position {
         self.caught.map(|(tid, _)| tid).or_else(|| session.current_thread(self.halt())).unwrap_or_default()
     }
 
-    pub fn inspect<'a>(&'a self, session: &'a mut Session) -> Inspection<'a> {
+    pub fn inspect<'a>(&'a mut self, session: &'a mut Session) -> Inspection<'a> {
+        let view = match &self.view {
+            Some((view, fetched)) if fetched.elapsed() < VIEW_LIFETIME => view.clone(),
+            _ => {
+                let view = self.fetch_view(session);
+                self.view = Some((view.clone(), Instant::now()));
+                view
+            }
+        };
+        session.script().inspect_again(view, self.halt())
+    }
+
+    /// Makes the next inspection look at the target afresh.
+    pub fn forget_view(&mut self) {
+        self.view = None;
+    }
+
+    fn fetch_view(&self, session: &mut Session) -> Rc<View> {
         let inspection = session.inspect(self.caught.map(|(tid, _)| tid), self.halt());
         match &self.chosen {
-            Some(chosen) => inspection.in_frame(&chosen.frame, chosen.inlined_hidden),
-            None => inspection,
+            Some(chosen) => inspection.in_frame(&chosen.frame, chosen.inlined_hidden).into_view(),
+            None => inspection.into_view(),
         }
     }
 

@@ -5,11 +5,11 @@ use super::slots::{self, Need};
 use super::{Capabilities, Obstacle, Untraced, Wide};
 use crate::arch;
 use crate::model::{
-    Access, Addr, AddrRange, Error, ErrorKind, Input, Modes, Placed, Remark, Result, SizeSource, WatchId,
-    plural,
+    Access, Addr, AddrRange, Error, ErrorKind, GapKind, Input, Kind, Modes, Placed, Remark, Result,
+    SizeSource, WatchId, plural,
 };
 use crate::sizer::Place;
-use crate::spec::Spec;
+use crate::spec::{Spec, Subject};
 use std::collections::BTreeSet;
 
 const MAX_WIDE_BYTES: u64 = 1 << 30;
@@ -301,17 +301,41 @@ pub fn can_follow_in_kernel(
         && own + place.pointer_count() as u64 <= slots_left(can, others, other_watches)
 }
 
-/// Cuts an estimated size that would crowd out the other watches, and says so. There are
-/// `other_watches` of them, of which those with a place so far are `others`.
+/// Cuts an estimated size that would crowd out the other watches. There are `other_watches` of them,
+/// of which those with a place so far are `others`. The bytes that are cut off may belong to the
+/// variable, so they are a gap.
 pub fn fit_estimate(
     can: &Capabilities,
-    place: &mut Place,
+    (watch, place): (WatchId, &mut Place),
     label: &str,
     others: &[Claim],
     other_watches: usize,
 ) -> Vec<Remark> {
     let free = slots_left(can, others, other_watches);
-    let Some(sentence) = shrink_estimate(place, label, can.rules, free.max(1)) else { return Vec::new() };
-    let warning = Error::new(&sentence).with_hint(format!("if you know its size, give it: `{label}/LEN`"));
-    vec![Remark::Warning(warning), Remark::BlindSpot(sentence)]
+    let Some(cause) = shrink_estimate(place, label, can.rules, free.max(1)) else { return Vec::new() };
+    partly_watched(watch, label, cause)
+}
+
+/// The gap for a symbol whose size nothing tells, not even a next symbol, so that one word is watched.
+pub fn unknown_size(Claim { watch, spec, place, .. }: Claim) -> Vec<Remark> {
+    let is_unknown = place.size_source == SizeSource::Default
+        && place.access != Access::Execute
+        && matches!(spec.subject, Subject::Place { .. })
+        && matches!(place.layout.ty.kind, Kind::Untyped);
+    if !is_unknown {
+        return Vec::new();
+    }
+    let (label, len) = (spec.label(), place.len);
+    partly_watched(
+        watch,
+        label,
+        format!("Only the first {len} bytes of `{label}` are watched; its size is not known"),
+    )
+}
+
+/// `cause` is a sentence without its full stop.
+fn partly_watched(watch: WatchId, label: &str, cause: String) -> Vec<Remark> {
+    let warning =
+        Error::new(format!("{cause}.")).with_hint(format!("if you know its size, give it: `{label}/LEN`"));
+    vec![Remark::Warning(warning), Remark::gap(Some(watch), GapKind::Object, cause)]
 }

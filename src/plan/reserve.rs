@@ -79,7 +79,7 @@ pub fn reservation_of_hooks(lifecycle: &Lifecycle, watch: u32) -> Vec<Need<(u32,
 }
 
 /// A gap is only an upper bound, so one that does not fit in `free` slots is cut to its first word.
-/// Gives the sentence that says so.
+/// Gives the sentence that says so, without its full stop.
 pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u64) -> Option<String> {
     let needs = reservation(place, 0, Modes::USER, true);
     let bytes = needs.iter().find(|need| need.purpose.1 == Role::Data)?.bytes;
@@ -90,7 +90,7 @@ pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u
     (place.len, place.layout) = (len, Type::untyped(len).into());
     Some(format!(
         "Only the first {len} bytes of `{label}` are watched; \
-         the gap to the next symbol allows for up to {gap}."
+         the gap to the next symbol allows for up to {gap}"
     ))
 }
 

@@ -15,12 +15,20 @@ use crate::symbols::Image;
 use crate::target::{Program, procfs};
 use crate::watch::{Fixed, Watch};
 use std::cell::OnceCell;
+use std::rc::Rc;
 
 /// The target at one moment.
 #[derive(Clone)]
 pub struct Inspection<'a> {
     engine: &'a Engine,
     halt: Option<&'a Halt>,
+    view: Rc<View>,
+}
+
+/// What was fetched of a stopped thread to inspect it. Fetching takes many system calls, so a script
+/// keeps its view from one statement to the next, until the target runs.
+#[derive(Clone)]
+pub struct View {
     program: Program,
     tid: Option<Tid>,
     registers: Option<Registers>,
@@ -65,10 +73,8 @@ pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) 
     let space = own_space.or(watches.table().spaces().first().copied());
     let program =
         space.map_or_else(Program::ended, |space| Program { rules, ..tasks.space(space).program() });
-    let inspection = Inspection {
-        engine,
+    let view = View {
         bound: Vec::new(),
-        halt,
         program,
         tid,
         registers,
@@ -80,39 +86,47 @@ pub fn at<'a>(engine: &'a mut Engine, tid: Option<Tid>, halt: Option<&'a Halt>) 
         is_caller: false,
         inlined_hidden: 0,
     };
-    Inspection { bound: inspection.names_of_hit(), ..inspection }
+    let mut inspection = with_view(engine, halt, view.into());
+    let bound = inspection.names_of_hit();
+    Rc::make_mut(&mut inspection.view).bound = bound;
+    inspection
+}
+
+/// The target as an earlier inspection at the same stop saw it, with the script's present variables.
+pub fn with_view<'a>(engine: &'a Engine, halt: Option<&'a Halt>, view: Rc<View>) -> Inspection<'a> {
+    Inspection { engine, halt, view }
 }
 
 impl Environment for Inspection<'_> {
     fn input(&self, input: Input) -> Option<u64> {
-        let stat = || procfs::Stat::read(self.tid?).ok();
+        let stat = || procfs::Stat::read(self.view.tid?).ok();
         match input {
-            Input::Tid => self.tid.map(|tid| tid.0 as u64),
-            Input::Pid => self.engine.tasks.thread_info(self.tid?).map(|thread| thread.pid.0 as u64),
+            Input::Tid => self.view.tid.map(|tid| tid.0 as u64),
+            Input::Pid => self.engine.tasks.thread_info(self.view.tid?).map(|thread| thread.pid.0 as u64),
             Input::Cpu => stat().map(|stat| stat.cpu.into()),
             Input::CommWord(half) => Some(stat()?.comm.word(half)),
-            Input::ThreadPointer => self.thread_pointer,
-            Input::FrameAddress => self.frame.map(Addr::get),
+            Input::ThreadPointer => self.view.thread_pointer,
+            Input::FrameAddress => self.view.frame.map(Addr::get),
             Input::Register(number)
-                if self.is_caller
+                if self.view.is_caller
                     && !arch::PRESERVED.iter().any(|&it| number == u16::from(it))
                     && !InView::of(&self.scope()).is_some_and(|it| it.keeps_across_call(input)) =>
             {
                 None
             }
             Input::Register(number) => {
-                arch::register_value(number, self.registers.as_ref()?, || self.vectors)
+                arch::register_value(number, self.view.registers.as_ref()?, || self.view.vectors)
             }
             Input::OfCaller(mut caller, datum) => {
                 if caller.which == WhichCall::InView {
-                    caller.which = WhichCall::At(self.tid?, self.frame?);
+                    caller.which = WhichCall::At(self.view.tid?, self.view.frame?);
                 }
                 self.callers()?.read(caller, datum)
             }
-            Input::CpuOffset => self.program.kernel.as_ref()?.cpu_offset(0),
+            Input::CpuOffset => self.view.program.kernel.as_ref()?.cpu_offset(0),
             Input::Passed(register) => self.passed(register),
             Input::AtHit(Some(number)) => self.input(Input::Register(number.into())),
-            Input::AtHit(None) => self.registers.map(|registers| registers.pc),
+            Input::AtHit(None) => self.view.registers.map(|registers| registers.pc),
             Input::AtEntry(number) => Some(self.halt?.returned.as_ref()?.at_entry.get(Some(number))),
             Input::LoadBias | Input::Current | Input::Object | Input::Nth => None,
             Input::Variable { index, number } => self.engine.watches.variables().read(index, number),
@@ -121,7 +135,7 @@ impl Environment for Inspection<'_> {
     }
 
     fn load(&self, addr: Addr, len: u8) -> Option<u128> {
-        self.program.memory.number(addr, len)
+        self.view.program.memory.number(addr, len)
     }
 
     fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
@@ -131,7 +145,7 @@ impl Environment for Inspection<'_> {
             return shown.number(offset, len);
         };
         let wanted = AddrRange { addr: *unit + offset, len: len.into() };
-        let mut bytes = self.program.memory.bytes(wanted);
+        let mut bytes = self.view.program.memory.bytes(wanted);
         bytes.overlay(
             part.range.addr.wrapping_offset_from(wanted.addr) as i64,
             shown.as_slice().iter().copied(),
@@ -163,27 +177,32 @@ impl Inspection<'_> {
     /// The same moment as another frame of the thread sees it, without this many of its inlined functions.
     pub fn in_frame(self, frame: &LiveFrame, inlined_hidden: usize) -> Self {
         let LiveFrame { step, registers } = *frame;
-        let mut bound = self.bound;
-        bound.retain(|(name, _)| name.starts_with('$'));
-        Self {
-            bound,
+        let mut view = Rc::unwrap_or_clone(self.view);
+        view.bound.retain(|(name, _)| name.starts_with('$'));
+        let view = View {
             registers: Some(registers),
             frame: step.frame_address,
             is_caller: step.is_return,
             inlined_hidden,
-            ..self
-        }
+            ..view
+        };
+        Self { view: view.into(), ..self }
+    }
+
+    /// For [`ScriptState::inspect_again`](super::ScriptState::inspect_again).
+    pub fn into_view(self) -> Rc<View> {
+        self.view
     }
 
     fn callers(&self) -> Option<&Callers> {
-        let ((space, registers), tid) = self.innermost.zip(self.tid)?;
+        let ((space, registers), tid) = self.view.innermost.zip(self.view.tid)?;
         let unwind = || Explainers::default().live_frames(&self.engine.tasks, space, &registers);
-        Some(self.callers.get_or_init(|| Callers::of_one(tid, unwind())))
+        Some(self.view.callers.get_or_init(|| Callers::of_one(tid, unwind())))
     }
 
     /// What the caller's debug information says that it passed in `register`.
     fn passed(&self, register: u8) -> Option<u64> {
-        let caller = self.callers()?.caller_of(self.frame?)?;
+        let caller = self.callers()?.caller_of(self.view.frame?)?;
         InView::of(&self.scope())?
             .argument(register, caller.step.pc)?
             .evaluate(&self.clone().in_frame(caller, 0))
@@ -191,7 +210,7 @@ impl Inspection<'_> {
 
     fn names_of_hit(&self) -> Vec<Binding> {
         let Some(Halt { hit, returned, .. }) = self.halt else { return Vec::new() };
-        let of_call = returned.as_ref().zip(self.innermost).and_then(|(returned, (space, _))| {
+        let of_call = returned.as_ref().zip(self.view.innermost).and_then(|(returned, (space, _))| {
             let resolved = self.engine.watches.table().resolved(space, WatchId(hit.watch()))?;
             Some(resolved.place.sites.get(returned.site)?.names_at_return.clone())
         });
@@ -201,7 +220,7 @@ impl Inspection<'_> {
     }
 
     fn pc(&self) -> Option<Addr> {
-        self.registers.map(|registers| registers.pc_addr().wrapping_sub(self.is_caller.into()))
+        self.view.registers.map(|registers| registers.pc_addr().wrapping_sub(self.view.is_caller.into()))
     }
 
     fn hits_of(&self, watch: WatchId) -> Option<u64> {
@@ -212,12 +231,12 @@ impl Inspection<'_> {
         let data_hit = self.halt.filter(|halt| halt.hit.access != Access::Execute);
         Scope {
             script: Some(self),
-            bound: &self.bound,
+            bound: &self.view.bound,
             pc: self.pc(),
-            inlined_hidden: self.inlined_hidden,
+            inlined_hidden: self.view.inlined_hidden,
             has_thread: true,
             watched: data_hit.map(|halt| unit_of(&halt.hit.place.layout)),
-            ..Scope::new(&self.program)
+            ..Scope::new(&self.view.program)
         }
     }
 
@@ -277,7 +296,7 @@ impl Inspection<'_> {
                 Error::new(format!("at most {MAX_LEN} bytes are shown")).with_hint("give a smaller length");
             return Err(len.unwrap_or(expr).blame(error));
         }
-        let bytes = self.program.memory.vector(range).ok_or_else(|| {
+        let bytes = self.view.program.memory.vector(range).ok_or_else(|| {
             let error = Error::new(format!(
                 "the {} at {:#x} cannot all be read",
                 plural(range.len, "byte"),
@@ -327,7 +346,7 @@ impl Inspection<'_> {
 
     /// Why `spec` names nothing in this program, if it does not.
     pub fn check(&self, spec: &Spec) -> Result<()> {
-        sizer::place(&Scope::new(&self.program), spec, true).map(drop)
+        sizer::place(&Scope::new(&self.view.program), spec, true).map(drop)
     }
 
     /// The value as a script variable can keep it.
@@ -348,7 +367,8 @@ impl Inspection<'_> {
 
     pub fn holds(&self, condition: &Expression) -> Result<bool> {
         let unreadable = || {
-            Error::new("this cannot be evaluated now").with_hint("a pointer may be null, or a divisor zero")
+            Error::new("this cannot be evaluated now")
+                .with_hint("a pointer may be null, an index past the end, or a divisor zero")
         };
         let truth = self.scope().condition(condition)?.evaluate(self);
         Ok(truth.ok_or_else(|| condition.blame(unreadable()))? != 0)
@@ -356,7 +376,8 @@ impl Inspection<'_> {
 
     /// The program's names that begin so.
     pub fn names_from(&self, prefix: &str) -> Vec<String> {
-        let entries = self.program.modules.iter().flat_map(|module| module.image.own_symbols().entries());
+        let entries =
+            self.view.program.modules.iter().flat_map(|module| module.image.own_symbols().entries());
         let mut names: Vec<String> =
             entries.map(Image::readable_name).filter(|name| name.starts_with(prefix)).collect();
         names.sort_unstable();
@@ -381,20 +402,20 @@ impl Inspection<'_> {
             && place.sites.iter().any(|site| site.condition.iter().chain([&site.addr]).any(is_of_frame))
         {
             let frame = StoppedFrame {
-                tid: self.tid,
-                registers: self.registers.unwrap_or_default(),
-                address: self.frame,
+                tid: self.view.tid,
+                registers: self.view.registers.unwrap_or_default(),
+                address: self.view.frame,
                 call: self.pc().and_then(|pc| sizer::call_at(&scope, pc)),
-                memory: &self.program.memory,
+                memory: &self.view.program.memory,
                 now: self,
             };
             let call = frame.leave(&mut place, spec)?;
             return Ok(Some(Fixed { place: place.into(), call }));
         }
         let is_bound = |kind: &ExprKind| match kind {
-            ExprKind::Name { path, .. } => self.bound.iter().any(|(name, _)| name == path),
+            ExprKind::Name { path, .. } => self.view.bound.iter().any(|(name, _)| name == path),
             ExprKind::ScriptVariable(own) if !spec.at_returns => {
-                self.bound.iter().any(|(name, _)| name.strip_prefix('$') == Some(own))
+                self.view.bound.iter().any(|(name, _)| name.strip_prefix('$') == Some(own))
             }
             _ => false,
         };

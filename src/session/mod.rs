@@ -23,7 +23,7 @@ pub use catch::{Catch, Catches, Caught, Crashed};
 pub use checks::abilities;
 pub use control::{Session, Stop};
 pub use held::HeldThread;
-pub use inspect::{Inspection, Whereabouts};
+pub use inspect::{Inspection, View, Whereabouts};
 pub use lookup::Lookup;
 pub use output::Output;
 pub use script_state::ScriptState;

@@ -1,15 +1,24 @@
 //! A script's maps, and the search that sets its built-in variables.
 
+use super::Halt;
 use super::engine::Engine;
+use super::inspect::{self, Inspection, View};
 use crate::model::{Error, Record, Result, Tid, plural};
 use crate::sizer::Object;
 use crate::target::search;
+use std::rc::Rc;
 
 const MAX_FOUND: usize = 1000;
 
 pub struct ScriptState<'a>(pub(super) &'a mut Engine);
 
-impl ScriptState<'_> {
+impl<'a> ScriptState<'a> {
+    /// Inspects the target through the view of an earlier inspection, which takes no system call.
+    /// The target must not have been resumed since.
+    pub fn inspect_again(self, view: Rc<View>, halt: Option<&'a Halt>) -> Inspection<'a> {
+        inspect::with_view(self.0, halt, view)
+    }
+
     /// Makes an empty map, unless the script has that name already.
     pub fn declare_map(self, name: &str) {
         self.0.watches.variables_mut().declare_map(name);

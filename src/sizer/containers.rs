@@ -2,7 +2,7 @@
 
 use super::object::Storage;
 use super::{Object, Scope};
-use crate::model::language::Elements;
+use crate::model::language::{Elements, Length};
 use crate::model::{BinaryOp, Field, Kind, Term};
 
 fn first_pointer(object: &Object) -> Option<Object> {
@@ -52,4 +52,33 @@ pub(super) fn contents(scope: &Scope, container: &Object) -> Option<Object> {
             Some(Object::computed(start, pointer.ty().clone()))
         }
     }
+}
+
+/// How many elements of `element_size` bytes may be read in a container. `None` for anything that does
+/// not keep its length, such as a pointer.
+pub(super) fn length(container: &Object, element_size: u64) -> Option<Term> {
+    let (ty, language) = (container.ty(), container.ty().language);
+    let at = |path: &[&str]| path.iter().try_fold(container.clone(), |outer, name| outer.named_member(name));
+    let word = |path: &[&str]| Some(at(path)?.scalar().ok()?.0);
+    let start = match language.elements(ty)? {
+        Elements::Within => return None,
+        Elements::Behind(path) => word(path),
+        Elements::OfType(_) => None,
+        // A short string of libc++ has its length in the upper bits of the flag's byte.
+        Elements::WithinOrBehind(_, behind) => {
+            let first_byte = container.read(0, Field::unsigned(1))?;
+            let is_long = Term::of_words(BinaryOp::BitAnd, first_byte.clone(), Term::Const(1));
+            let short = Term::of_words(BinaryOp::ShiftRight, first_byte, Term::Const(1));
+            let long = word(&[behind.split_last()?.1, &["__size_"]].concat())?;
+            return Some(Term::choice(is_long, long, short).plus(1));
+        }
+    };
+    language.lengths().iter().find_map(|length| match *length {
+        Length::Count(path) => word(path),
+        Length::CountBeforeTerminator(path) => Some(word(path)?.plus(1)),
+        Length::End(path) => {
+            let bytes = Term::of_words(BinaryOp::Subtract, word(path)?, start.clone()?);
+            Some(Term::of_words(BinaryOp::Divide, bytes, Term::Const(element_size)))
+        }
+    })
 }

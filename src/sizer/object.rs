@@ -292,7 +292,8 @@ impl Object {
     pub fn value(&self, env: &dyn Environment) -> Result<Value> {
         let unreadable = || {
             Error::new("the value cannot be read now").with_hint(
-                "it may be optimized out, a pointer may be null, or the target may have ended or be running",
+                "it may be optimized out, a pointer may be null, an index may be past the end, \
+                 or the target may have ended or be running",
             )
         };
         self.check_single()?;

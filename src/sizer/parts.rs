@@ -1,6 +1,6 @@
 //! From an object to its members, its elements, or what it points to.
 
-use super::containers::{contents, smart_pointer};
+use super::containers::{contents, length, smart_pointer};
 use super::object::{Object, Storage};
 use super::subscripts::{self, has_bounds};
 use super::{Scope, expression, globals};
@@ -181,6 +181,24 @@ fn elements(scope: &Scope, base: &Object) -> Result<(Object, Option<u64>)> {
     Ok((first, count))
 }
 
+/// `offset`, or a term without a value while the index `last` is past the length of the container `base`.
+///
+/// This holds only where the element is read. As a watch's place it is the address that the language's
+/// operator computes, because `push_back` writes an element before it updates the length, and because
+/// the write of an overrun is what such a watch is meant to find.
+fn within_length(scope: &Scope, base: &Object, element: &Object, last: Term, offset: Term) -> Term {
+    if scope.label.is_some() {
+        return offset;
+    }
+    let is_reference =
+        matches!(base.ty().kind, Kind::Pointer(_)) && base.ty().language.indexes_pointee(base.ty());
+    let pointee = if is_reference { deref(scope, base).ok() } else { None };
+    match length(pointee.as_ref().unwrap_or(base), element.ty().size) {
+        Some(length) => Term::choice(Term::of_words(BinaryOp::Less, last, length), offset, Term::unknown()),
+        None => offset,
+    }
+}
+
 pub(super) fn element(scope: &Scope, base: &Object, index: &Expr) -> Result<Object> {
     if has_bounds(base.ty()) {
         return subscripts::choose(scope, base, &[Subscript::At(index.clone())]);
@@ -193,8 +211,9 @@ pub(super) fn element(scope: &Scope, base: &Object, index: &Expr) -> Result<Obje
         let hint = format!("the last element is [{}]; for bytes past it write `NAME+OFFSET/LEN`", count - 1);
         return Err(error.with_hint(hint).at(index.span));
     }
-    let offset = Term::binary(BinaryOp::Multiply, Number::ADDRESS, position, Term::Const(first.ty().size));
-    first.part(offset, first.layout.clone())
+    let offset =
+        Term::binary(BinaryOp::Multiply, Number::ADDRESS, position.clone(), Term::Const(first.ty().size));
+    first.part(within_length(scope, base, &first, position, offset), first.layout.clone())
 }
 
 /// The first element of `array`, standing for all. `written` names the array, and `whole` also has the `[*]`.
@@ -247,5 +266,6 @@ pub(super) fn slice(scope: &Scope, base: &Object, from: Option<&Expr>, to: Optio
         return Err(error.with_hint("the end is excluded, so `[2..4]` is elements 2 and 3"));
     }
     let offset = Term::Const(start.wrapping_mul(first.ty().size));
+    let offset = within_length(scope, base, &first, Term::Const(end - 1), offset);
     first.part(offset, Type::array_of(first.ty().clone(), Some(end - start)).into())
 }

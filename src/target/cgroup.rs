@@ -78,6 +78,7 @@ impl Cgroup {
 
     fn members(&mut self) -> FxHashSet<Pid> {
         let (mut members, mut folders) = (FxHashSet::default(), vec![self.folder.clone()]);
+        self.failure = None;
         while let Some(folder) = folders.pop() {
             let listed = own_members(&folder).map(|pids| members.extend(pids));
             let descended = subfolders(&folder).map(|below| folders.extend(below));

@@ -3,33 +3,61 @@
 use super::map::Map;
 use crate::model::{Error, Input, Number, Result, Term, WatchId};
 use crate::sizer::{Object, ScriptScope};
+use rustc_hash::FxHashMap;
 
-/// Marks the names that commands set, which a script's own hide. No script can write it.
-const BUILT_IN: char = ' ';
+/// Whose a name is. A script's own name hides a built-in one, which a command such as `find` sets.
+#[derive(Clone, Copy)]
+enum Owner {
+    Script,
+    BuiltIn,
+}
+
+/// Values in the order of their first setting, which is their index in a condition.
+struct Named<T> {
+    values: Vec<T>,
+    /// The index of each name, for each [`Owner`].
+    indexes: [FxHashMap<String, usize>; 2],
+}
+
+impl<T> Default for Named<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), indexes: Default::default() }
+    }
+}
+
+impl<T> Named<T> {
+    fn index_for(&self, owner: Owner, name: &str) -> Option<usize> {
+        self.indexes[owner as usize].get(name).copied()
+    }
+
+    fn index_of(&self, name: &str) -> Option<usize> {
+        self.index_for(Owner::Script, name).or_else(|| self.index_for(Owner::BuiltIn, name))
+    }
+
+    fn has_own(&self, name: &str) -> bool {
+        self.index_for(Owner::Script, name).is_some()
+    }
+
+    fn set(&mut self, owner: Owner, name: &str, value: T) {
+        match self.index_for(owner, name) {
+            Some(index) => self.values[index] = value,
+            None => {
+                self.indexes[owner as usize].insert(name.to_owned(), self.values.len());
+                self.values.push(value);
+            }
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Variables {
-    /// Both in the order of their first setting, which is their index in a condition.
-    all: Vec<(String, Object)>,
-    maps: Vec<(String, Map)>,
-}
-
-/// The script's own, or else the built-in one.
-fn position<T>(named: &[(String, T)], name: &str) -> Option<usize> {
-    let own = named.iter().position(|(known, _)| known == name);
-    own.or_else(|| named.iter().position(|(known, _)| known.strip_prefix(BUILT_IN) == Some(name)))
-}
-
-fn replace<T>(named: &mut Vec<(String, T)>, name: &str, value: T) {
-    match named.iter_mut().find(|(known, _)| known == name) {
-        Some((_, old)) => *old = value,
-        None => named.push((name.to_owned(), value)),
-    }
+    all: Named<Object>,
+    maps: Named<Map>,
 }
 
 impl Variables {
     pub fn set(&mut self, name: &str, value: Object) {
-        replace(&mut self.all, name, value);
+        self.all.set(Owner::Script, name, value);
     }
 
     /// Sets `$found`, `$found_count` and the map `$found_at`.
@@ -38,29 +66,29 @@ impl Variables {
         for (index, &addr) in (0..).zip(addresses) {
             all.set(Object::integer(index), Object::address(addr))?;
         }
-        replace(&mut self.maps, &format!("{BUILT_IN}found_at"), all);
-        self.set(&format!("{BUILT_IN}found"), Object::address(addresses.first().copied().unwrap_or(0)));
-        self.set(&format!("{BUILT_IN}found_count"), Object::integer(addresses.len() as i64));
+        self.maps.set(Owner::BuiltIn, "found_at", all);
+        self.all.set(Owner::BuiltIn, "found", Object::address(addresses.first().copied().unwrap_or(0)));
+        self.all.set(Owner::BuiltIn, "found_count", Object::integer(addresses.len() as i64));
         Ok(())
     }
 
     /// Makes an empty map, unless the script has that name already.
     pub fn declare_map(&mut self, name: &str) {
-        if self.all.iter().all(|(known, _)| known != name) && !self.has_own_map(name) {
-            self.maps.push((name.to_owned(), Map::default()));
+        if !self.all.has_own(name) && !self.has_own_map(name) {
+            self.maps.set(Owner::Script, name, Map::default());
         }
     }
 
     pub fn has_own_map(&self, name: &str) -> bool {
-        self.maps.iter().any(|(known, _)| known == name)
+        self.maps.has_own(name)
     }
 
     pub fn map(&self, name: &str) -> Option<&Map> {
-        Some(&self.maps[self.index_of_map(name)?].1)
+        Some(&self.maps.values[self.index_of_map(name)?])
     }
 
     fn index_of_map(&self, name: &str) -> Option<usize> {
-        position(&self.maps, name).filter(|_| self.all.iter().all(|(known, _)| known != name))
+        if self.all.has_own(name) { None } else { self.maps.index_of(name) }
     }
 
     pub fn set_entry(&mut self, name: &str, key: Object, value: Object) -> Result<()> {
@@ -68,20 +96,20 @@ impl Variables {
             Error::new(format!("`${name}` is no map, and tripline never changes the target's memory"))
                 .with_hint("give the map a name of its own")
         })?;
-        self.maps[index].1.set(key, value)
+        self.maps.values[index].set(key, value)
     }
 
     pub fn read_entry(&self, map: usize, key: u64) -> Option<u64> {
-        self.maps.get(map)?.1.number_at(key)
+        self.maps.values.get(map)?.number_at(key)
     }
 
     fn index_of(&self, name: &str) -> Option<usize> {
-        position(&self.all, name)
+        self.all.index_of(name)
     }
 
     /// A variable's present value as `number`. `None` if that cannot hold it.
     pub fn read(&self, index: usize, number: Number) -> Option<u64> {
-        let (value, own) = self.all.get(index)?.1.constant()?;
+        let (value, own) = self.all.values.get(index)?.constant()?;
         let converted = Term::Const(value).convert(own, number);
         let is_exact = converted.clone().convert(number, own) == Term::Const(value);
         let keeps_sign = own.is_float() || number.is_float() || converted == Term::Const(value);
@@ -116,7 +144,7 @@ struct Names<'a> {
 impl ScriptScope for Names<'_> {
     fn variable(&self, name: &str) -> Option<Object> {
         let index = self.variables.index_of(name)?;
-        let value = &self.variables.all[index].1;
+        let value = &self.variables.all.values[index];
         Some(match value.constant() {
             Some((_, number)) if self.at_each_hit => value.with_value_of(Input::Variable { index, number }),
             _ => value.clone(),
@@ -126,7 +154,7 @@ impl ScriptScope for Names<'_> {
     fn entry(&self, name: &str, key: &Object) -> Option<Result<Object>> {
         let map = self.variables.index_of_map(name)?;
         Some(match key.constant() {
-            Some(_) if !self.at_each_hit => self.variables.maps[map].1.get(key),
+            Some(_) if !self.at_each_hit => self.variables.maps.values[map].get(key),
             _ => key.as_key_of(map),
         })
     }

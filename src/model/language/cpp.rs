@@ -1,6 +1,6 @@
 //! C++, with libstdc++ and libc++.
 
-use super::{Elements, Language, has_path};
+use super::{Elements, Language, Length, has_path};
 use crate::model::Type;
 use gimli::constants::*;
 
@@ -85,6 +85,20 @@ impl Language for Cpp {
 
     fn is_smart_pointer(&self, record: &Type) -> bool {
         matches!(template(&record.name), Some("unique_ptr" | "shared_ptr"))
+    }
+
+    fn lengths(&self) -> &'static [Length] {
+        &[
+            // libstdc++'s vector, string, span and string_view.
+            Length::End(&["_M_impl", "_M_finish"]),
+            Length::CountBeforeTerminator(&["_M_string_length"]),
+            Length::Count(&["_M_extent", "_M_extent_value"]),
+            Length::Count(&["_M_len"]),
+            // libc++'s vector, span and string_view.
+            Length::End(&["__end_"]),
+            Length::Count(&["__size"]),
+            Length::Count(&["__size_"]),
+        ]
     }
 
     fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {

@@ -1,6 +1,6 @@
 //! Go. The runtime's layouts that are used here are the ones that its assembly and its linker rely on.
 
-use super::{Elements, Language, MovingStack, has_path};
+use super::{Elements, Language, Length, MovingStack, has_path};
 use crate::model::{BinaryOp, Term, Type, without_groups};
 use gimli::constants::*;
 
@@ -71,6 +71,10 @@ impl Language for Go {
     }
 
     /// Of a slice or a string.
+    fn lengths(&self) -> &'static [Length] {
+        &[Length::Count(&["len"])]
+    }
+
     fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {
         let has_all = |names: &[&str]| {
             record.visible_members().len() == names.len()

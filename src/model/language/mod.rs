@@ -27,6 +27,16 @@ pub enum Elements<'a> {
     WithinOrBehind(&'static [&'static str], &'static [&'static str]),
 }
 
+/// Where a container keeps its number of elements. Each path is a list of members.
+pub enum Length {
+    /// In the integer at this path.
+    Count(&'static [&'static str]),
+    /// The same, for a string whose terminator may be read too.
+    CountBeforeTerminator(&'static [&'static str]),
+    /// The pointer at this path points past the last element.
+    End(&'static [&'static str]),
+}
+
 /// The control block of a coroutine whose stack moves when it grows. The numbers are offsets in it.
 #[derive(Debug)]
 pub struct MovingStack {
@@ -131,6 +141,12 @@ pub trait Language: Debug + Sync {
 
     fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {
         record.wraps_array().then_some(Elements::Within)
+    }
+
+    /// Where the containers that have their [elements](Self::elements) behind a pointer keep their
+    /// lengths. The first whose path exists in a container applies.
+    fn lengths(&self) -> &'static [Length] {
+        &[]
     }
 
     /// The first index of an array that states none, where arrays have bounds and lie in column order.

@@ -1,6 +1,6 @@
 //! Rust.
 
-use super::{Elements, Language, has_path};
+use super::{Elements, Language, Length, has_path};
 use crate::model::Type;
 use gimli::constants::*;
 
@@ -57,6 +57,11 @@ impl Language for Rust {
 
     fn indexes_pointee(&self, pointer: &Type) -> bool {
         starts_with_any(&pointer.name, &["&", "alloc::boxed::Box<"])
+    }
+
+    fn lengths(&self) -> &'static [Length] {
+        // A `Vec`, a `String` and a slice.
+        &[Length::Count(&["len"]), Length::Count(&["vec", "len"]), Length::Count(&["length"])]
     }
 
     fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {

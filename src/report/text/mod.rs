@@ -21,6 +21,7 @@ use crate::model::{
 };
 use folding::{Fold, Folding, Showing};
 use place::{describe, describe_move, reach, transition};
+use rustc_hash::FxHashSet;
 use stack::{render_stack, stack_in_short};
 use std::time::SystemTime;
 
@@ -36,7 +37,7 @@ pub struct TextWriter {
     /// `None` for the kernel.
     pid: Option<i32>,
     /// The watches whose place has been described in full.
-    described: Vec<u32>,
+    described: FxHashSet<u32>,
     follows_hit: bool,
     /// `printf` has left a line open.
     is_in_line: bool,
@@ -168,7 +169,7 @@ impl TextWriter {
                 )
             }
             Event::Armed(placed) => {
-                self.described.push(placed.watch);
+                self.described.insert(placed.watch);
                 format!(
                     "{gap}watch {}: {}{}",
                     placed.watch,

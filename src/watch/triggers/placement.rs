@@ -55,9 +55,9 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         return postponed(placement);
     }
 
-    let mut remarks = Vec::new();
+    let mut remarks = admission::unknown_size(Claim { watch, spec, place: &place, pinned });
     if place.size_source == SizeSource::Gap {
-        remarks = admission::fit_estimate(&can, &mut place, spec.label(), &others, other_watches);
+        remarks = admission::fit_estimate(&can, (watch, &mut place), spec.label(), &others, other_watches);
     }
     let mut placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
     placed.needs_live_stack = !can.counts_only && program.switches_stacks();
