@@ -27,6 +27,16 @@ impl From<Error> for Leave {
     }
 }
 
+/// Each addition plans the slots of all watches anew, so this many `watch` commands in a row are
+/// added together. Their `armed` records then all come before their `done` records.
+const FEWEST_ADDED_TOGETHER: usize = 32;
+
+/// The watch that a `watch`, `break` or `trace` command asks for.
+fn watch_of(command: &CommandKind) -> Option<Watch> {
+    let &CommandKind::Watch { ref spec, pin, stops, is_silent, .. } = command else { return None };
+    Some(Watch { pin, stops, is_silent, reads_parameters: stops, ..Watch::new((**spec).clone()) })
+}
+
 /// Whether a command only evaluates expressions, and leaves the target and its watches as they are.
 /// The commands in its blocks are judged one by one.
 fn only_computes(command: &CommandKind) -> bool {
@@ -142,25 +152,54 @@ impl Interpreter {
                 self.session().script().declare_map(name);
             }
         }
-        for command in commands {
-            self.are_loops_over = false;
-            self.driver.set_busy(true);
-            let result = self.execute(command);
-            self.driver.set_busy(false);
-            match result {
-                Err(Leave::Failed(_)) => {}
-                Err(Leave::Exit(_)) => {
-                    self.say(Record::Done { ok: !matches!(command.kind, CommandKind::Assert(_)) })
-                }
-                Ok(()) => self.say(Record::Done { ok: true }),
+        let is_watch = |command: &Command| matches!(command.kind, CommandKind::Watch { .. });
+        for group in commands.chunk_by(|a, b| is_watch(a) && is_watch(b)) {
+            if group.len() >= FEWEST_ADDED_TOGETHER && self.add_together(group) {
+                group.iter().for_each(|_| self.say(Record::Done { ok: true }));
+            } else {
+                group.iter().try_for_each(|command| self.run_one(command))?;
             }
-            self.driver.flush_if_due();
-            if self.driver.gave_up().is_some() || self.session().output().is_closed() {
-                return Err(Leave::Exit(self.driver.gave_up().unwrap_or(0)));
-            }
-            result?;
         }
         Ok(())
+    }
+
+    fn run_one(&mut self, command: &Command) -> Result<(), Leave> {
+        self.are_loops_over = false;
+        self.driver.set_busy(true);
+        let result = self.execute(command);
+        self.driver.set_busy(false);
+        match result {
+            Err(Leave::Failed(_)) => {}
+            Err(Leave::Exit(_)) => {
+                self.say(Record::Done { ok: !matches!(command.kind, CommandKind::Assert(_)) })
+            }
+            Ok(()) => self.say(Record::Done { ok: true }),
+        }
+        self.driver.flush_if_due();
+        if self.driver.gave_up().is_some() || self.session().output().is_closed() {
+            return Err(Leave::Exit(self.driver.gave_up().unwrap_or(0)));
+        }
+        result
+    }
+
+    /// Adds the watches of all `commands` in one step, or none of them. Returns false if one is
+    /// refused; the caller then runs the commands one by one, which blames the right line.
+    fn add_together(&mut self, commands: &[Command]) -> bool {
+        self.position.forget_view();
+        self.session().interrupt();
+        let mut watches = Vec::new();
+        for watch in commands.iter().filter_map(|command| watch_of(&command.kind)) {
+            let Ok(fixed) = self.ask(|target| target.fix(&watch)) else { return false };
+            watches.push(Watch { fixed, ..watch });
+        }
+        self.position.forget_view();
+        let Ok(first) = self.session().add(watches) else { return false };
+        for (number, command) in (first.0..).zip(commands) {
+            if let CommandKind::Watch { block: Some(block), .. } = &command.kind {
+                self.blocks.insert(WatchId(number), block.clone());
+            }
+        }
+        true
     }
 
     /// Passes some time between commands, at most until `has_input`. Tells whether the session should go on.
@@ -218,16 +257,9 @@ impl Interpreter {
 
     fn perform(&mut self, command: &CommandKind) -> Result<(), Leave> {
         match command {
-            CommandKind::Watch { spec, pin, stops, is_silent, block } => {
-                let watch = Watch {
-                    pin: *pin,
-                    stops: *stops,
-                    is_silent: *is_silent,
-                    reads_parameters: *stops,
-                    ..Watch::new((**spec).clone())
-                };
-                let number = self.add(watch)?;
-                self.blocks.extend(block.clone().map(|block| (number, block)));
+            CommandKind::Watch { block, .. } => {
+                let number = watch_of(command).map(|watch| self.add(watch)).transpose()?;
+                self.blocks.extend(number.zip(block.clone()));
             }
             CommandKind::Delete(number) => self.existing(number).map(|watch| self.session().delete(watch))?,
             CommandKind::Disable(number) => {

@@ -245,9 +245,7 @@ impl Image {
         // Mangling keeps the last name as it is, except for operators and destructors.
         let key =
             if last.starts_with("operator") { "" } else { last.rsplit(['~', '.']).next().unwrap_or(&last) };
-        let finder = memchr::memmem::Finder::new(key);
-        let candidates =
-            self.symbols().entries().iter().filter(|entry| finder.find(entry.name.as_bytes()).is_some());
+        let candidates = self.symbols().with_name_containing(key).into_iter();
         let mut found: Vec<_> = candidates.filter_map(fitting).collect();
         let best = found.iter().map(|(rank, _)| *rank).min();
         found.retain(|(rank, _)| Some(*rank) == best);

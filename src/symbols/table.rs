@@ -1,6 +1,8 @@
 //! A table of symbols in address order, from an ELF file or from kallsyms.
 
 use crate::model::SizeSource;
+use memchr::memmem::Finder;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +67,28 @@ impl Entry {
 #[derive(Default)]
 pub struct SymbolTable {
     entries: Vec<Entry>,
+    searches: Cell<u32>,
+    joined_names: OnceCell<JoinedNames>,
+}
+
+/// All names in one buffer, which is many times quicker to search than the names one by one.
+struct JoinedNames {
+    /// Each name is followed by a NUL.
+    text: Vec<u8>,
+    /// The offset past each entry's NUL.
+    ends: Vec<usize>,
+}
+
+impl JoinedNames {
+    fn of(entries: &[Entry]) -> Self {
+        let (mut text, mut ends) = (Vec::new(), Vec::with_capacity(entries.len()));
+        for entry in entries {
+            text.extend_from_slice(entry.name.as_bytes());
+            text.push(0);
+            ends.push(text.len());
+        }
+        Self { text, ends }
+    }
 }
 
 impl SymbolTable {
@@ -82,11 +106,31 @@ impl SymbolTable {
             }
             same
         });
-        Self { entries }
+        Self { entries, ..Self::default() }
     }
 
     pub fn entries(&self) -> &[Entry] {
         &self.entries
+    }
+
+    /// The entries whose names contain `part`, in address order.
+    pub fn with_name_containing(&self, part: &str) -> Vec<&Entry> {
+        /// Joining the names costs as much as a few searches, and most runs make fewer than this.
+        const SEARCHES_BEFORE_JOINING: u32 = 16;
+        let finder = Finder::new(part);
+        self.searches.set(self.searches.get().saturating_add(1));
+        if self.searches.get() <= SEARCHES_BEFORE_JOINING || part.is_empty() {
+            return self
+                .entries
+                .iter()
+                .filter(|entry| finder.find(entry.name.as_bytes()).is_some())
+                .collect();
+        }
+        let JoinedNames { text, ends } = self.joined_names.get_or_init(|| JoinedNames::of(&self.entries));
+        let mut indexes: Vec<usize> =
+            finder.find_iter(text).map(|offset| ends.partition_point(|&end| end <= offset)).collect();
+        indexes.dedup();
+        indexes.into_iter().map(|index| &self.entries[index]).collect()
     }
 
     pub fn named(&self, name: &str) -> Option<&Entry> {

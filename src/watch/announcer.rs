@@ -39,9 +39,35 @@ pub struct Announcer {
     widened: FxHashSet<WatchId>,
 }
 
+/// The instance that stands for each watch. One pass over a space finds them for all its watches.
+struct FirstInstances<'a> {
+    table: &'a Table,
+    by_space: FxHashMap<SpaceId, FxHashMap<WatchId, &'a Rc<Instance>>>,
+}
+
+impl<'a> FirstInstances<'a> {
+    /// An instance with an address comes first, then a wide one, then the oldest.
+    fn of(&mut self, space: SpaceId, watch: WatchId) -> Option<&'a Rc<Instance>> {
+        let rank = |instance: &Instance| (instance.range.is_none(), !instance.is_wide(), instance.id);
+        let table = self.table;
+        let by_watch = self.by_space.entry(space).or_insert_with(|| {
+            let mut by_watch = FxHashMap::default();
+            for instance in table.instances(space) {
+                let first: &mut &Rc<Instance> = by_watch.entry(instance.watch).or_insert(instance);
+                if rank(instance) < rank(first) {
+                    *first = instance;
+                }
+            }
+            by_watch
+        });
+        by_watch.get(&watch).copied()
+    }
+}
+
 impl Announcer {
     /// What to say of the changes in `journal`, now that they are armed.
     pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Announcement> {
+        let mut firsts = FirstInstances { table, by_space: FxHashMap::default() };
         let (mut events, mut looked_at, mut armed_at) =
             (Vec::new(), FxHashSet::default(), FxHashSet::default());
         for (index, entry) in journal.iter().enumerate() {
@@ -90,7 +116,7 @@ impl Announcer {
                     _ => true,
                 };
                 events.extend(
-                    self.tell(changed, table, tasks)
+                    self.tell(changed, table, tasks, &mut firsts)
                         .filter(is_new)
                         .map(|told| Announcement { moved, ..told }),
                 );
@@ -125,8 +151,9 @@ impl Announcer {
         (space, watch): (SpaceId, WatchId),
         table: &Table,
         tasks: &Tasks,
+        firsts: &mut FirstInstances<'_>,
     ) -> Option<Announcement> {
-        let (event, instance) = match self.status(space, watch, table, tasks)? {
+        let (event, instance) = match self.status(space, watch, table, tasks, firsts)? {
             Status::Armed(placed, instance) => {
                 self.told.insert(watch, Told::Armed);
                 self.counted.insert(watch);
@@ -141,7 +168,14 @@ impl Announcer {
     }
 
     /// `None` where there is nothing worth saying.
-    fn status(&mut self, space: SpaceId, watch: WatchId, table: &Table, tasks: &Tasks) -> Option<Status> {
+    fn status(
+        &mut self,
+        space: SpaceId,
+        watch: WatchId,
+        table: &Table,
+        tasks: &Tasks,
+        firsts: &mut FirstInstances<'_>,
+    ) -> Option<Status> {
         let resolved = match table.placement(space, watch)? {
             Placement::Waiting if !tasks.space(space).loader().ready || self.told.contains_key(&watch) => {
                 return None;
@@ -159,27 +193,19 @@ impl Announcer {
             }
             Placement::Resolved(resolved) => resolved,
         };
-        let instances = table.instances(space).filter(|instance| instance.watch == watch);
-        Some(
-            match instances
-                .min_by_key(|instance| (instance.range.is_none(), !instance.is_wide(), instance.id))
-            {
-                None => Status::Armed(resolved.placed.clone(), None),
-                Some(first) if first.range.is_some() => {
-                    Status::Armed(first.placed.clone(), Some(first.clone()))
+        Some(match firsts.of(space, watch) {
+            None => Status::Armed(resolved.placed.clone(), None),
+            Some(first) if first.range.is_some() => Status::Armed(first.placed.clone(), Some(first.clone())),
+            Some(_) if resolved.place.uses(Input::ThreadPointer) => {
+                Status::Pending("no thread has used it yet".into())
+            }
+            Some(first) => Status::Pending(match &first.placed.moved {
+                Some(moved) => {
+                    format!("a pointer on the way is null, since {} wrote it", moved.stack.writer(Addr::NULL))
                 }
-                Some(_) if resolved.place.uses(Input::ThreadPointer) => {
-                    Status::Pending("no thread has used it yet".into())
-                }
-                Some(first) => Status::Pending(match &first.placed.moved {
-                    Some(moved) => format!(
-                        "a pointer on the way is null, since {} wrote it",
-                        moved.stack.writer(Addr::NULL)
-                    ),
-                    None => "a pointer on the way is null, or not set yet".into(),
-                }),
-            },
-        )
+                None => "a pointer on the way is null, or not set yet".into(),
+            }),
+        })
     }
 
     pub fn was_ever_armed(&self, watch: WatchId) -> bool {

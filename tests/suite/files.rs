@@ -404,3 +404,13 @@ fn an_element_past_a_containers_length_has_no_value() {
     // `push_back` writes the element before the length takes it in.
     assert_eq!(watch("auto", &["numbers[2] if new == 50"], &[&program]).each("new"), json!([50]));
 }
+
+#[test]
+fn a_suggested_command_is_escaped_and_still_means_the_same() {
+    let (scratch, word) = (Scratch::new(), "two\nlines, it's \\ \u{202e}7");
+    let command = shlex::try_join(["printf", "%s", word]).unwrap();
+    scratch.write("log", format!("{}\n", json!({"type": "verdict", "found": true, "command": command})));
+    let shown = scratch.sh("$TRIPLINE report log | tail -n 1 | tee command");
+    assert!(shown.is_ascii(), "{shown:?}");
+    assert_eq!(scratch.sh("bash command"), word);
+}

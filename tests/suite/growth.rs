@@ -104,3 +104,21 @@ fn places_past_the_limit_are_counted_and_called_so() {
     assert_has(&std::fs::read_to_string(page).unwrap(), &[&format!("250 hits {rest}")]);
     assert_has(&std::fs::read_to_string(folded).unwrap(), &["counter;(other places) 250\n"]);
 }
+
+#[test]
+fn each_of_many_watches_has_its_own_variable_and_its_own_block() {
+    let (scratch, count) = (Scratch::new(), 100);
+    let variables = String::from_iter((0..count).map(|index| format!("char v{index}[{}];\n", index + 1)));
+    scratch.write("many.c", variables + "int main(void) { v0[0] = 1; return 0; }");
+    scratch.sh("gcc -g many.c -o many");
+    let watches = String::from_iter((0..count).map(|index| format!("watch v{index} {{ print {index} }}\n")));
+    let ran = session("auto", &format!("{watches}run"), &[&scratch.path("many")]);
+    for armed in ran.all("armed") {
+        assert_eq!((&armed["len"], &armed["size_source"]), (&armed["watch"], &json!("dwarf")));
+    }
+    let counts = (ran.one("summary")["watches"].as_array().unwrap().len(), ran.all("done").len());
+    assert_eq!((counts, &ran.one("value")["value"]), ((count, count + 1), &json!(0)), "{ran:#?}");
+    let wrong = session("auto", &watches.replace("v40 ", "absent "), &[&scratch.path("many")]);
+    wrong.refused(&["-e:41:", "absent"]);
+    assert_eq!(wrong.all("done").len(), 40);
+}

@@ -9,6 +9,9 @@ use super::units::{MAIN, Unit, Units, distinct};
 use crate::model::{Input, SizeSource, Term, Type};
 use crate::symbols::{Entry, Machine, SymbolKind, names};
 use gimli::Section;
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -29,11 +32,22 @@ pub enum Owner {
 pub struct Variables {
     units: Rc<Units>,
     types: Rc<Types>,
+    index: RefCell<AddressIndex>,
+}
+
+/// The variables of the units that lookups by address have come to so far. With it, thousands of
+/// lookups in one unit decode its entries once.
+#[derive(Default)]
+struct AddressIndex {
+    /// Each unit is parsed once and kept, so its address identifies it.
+    units: FxHashSet<*const Unit>,
+    /// For each address, the unit and offset of each variable that lies there.
+    variables: FxHashMap<Term, SmallVec<[(Rc<Unit>, usize); 1]>>,
 }
 
 impl Variables {
     pub(super) fn new(units: Rc<Units>, types: Rc<Types>) -> Self {
-        Self { units, types }
+        Self { units, types, index: RefCell::default() }
     }
 
     pub fn at(&self, symbol: &Entry) -> Option<Variable> {
@@ -65,12 +79,14 @@ impl Variables {
                 Term::Const(symbol.addr),
             )
         };
-        let is_there =
-            |die: &Die| matches!(fixed_location(die), Some(Location::Memory(addr)) if addr == wanted);
         // Variables of no size, and aliases, share an address; the one of this name is best.
         let mut other = None;
-        for die in units.flat_map(|unit| self.units.entries(unit, &[gimli::DW_TAG_variable])).filter(is_there)
-        {
+        // The scan for more units begins only if those in the index do not have the variable.
+        let more = units.flat_map(|unit| {
+            self.add_to_index(&unit);
+            self.indexed_at(&wanted).into_iter().filter(move |die| Rc::ptr_eq(&die.unit, &unit))
+        });
+        for die in self.indexed_at(&wanted).into_iter().chain(more) {
             let Some(variable) = self.variable(&die) else { continue };
             if die.name().is_some_and(|own| name.ends_with(&own)) {
                 return Some(variable);
@@ -79,6 +95,24 @@ impl Variables {
             other = other.or(is_alias.then_some(variable));
         }
         other
+    }
+
+    fn add_to_index(&self, unit: &Rc<Unit>) {
+        if !self.index.borrow_mut().units.insert(Rc::as_ptr(unit)) {
+            return;
+        }
+        for die in self.units.entries(unit.clone(), &[gimli::DW_TAG_variable]) {
+            if let Some(Location::Memory(addr)) = fixed_location(&die) {
+                let position = (unit.clone(), die.entry.offset().0);
+                self.index.borrow_mut().variables.entry(addr).or_default().push(position);
+            }
+        }
+    }
+
+    fn indexed_at(&self, addr: &Term) -> Vec<Die<'_>> {
+        let index = self.index.borrow();
+        let positions = index.variables.get(addr).into_iter().flatten();
+        positions.filter_map(|(unit, offset)| self.units.die_in(unit, *offset)).collect()
     }
 
     /// The variable `name`, if the compiler has split it up or shrunk it into the symbols at `addresses`.

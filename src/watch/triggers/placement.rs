@@ -33,8 +33,13 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
             _ => return Err(error),
         },
     };
-    let others: Vec<Claim> = claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
-    let other_watches = scene.table.enabled().len().saturating_sub(1);
+    // Listing the other watches for each one of thousands would take quadratic time.
+    let (others, other_watches) = if can.watches_kernel || place.size_source == SizeSource::Gap {
+        let others = claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
+        (others, scene.table.enabled().len().saturating_sub(1))
+    } else {
+        (Vec::new(), 0)
+    };
     let pinned = scene.table.watch(watch).pin
         || can.watches_kernel && !admission::can_follow_in_kernel(&can, &place, &others, other_watches);
     let unload_hook = unload_hook(&program, &place);
