@@ -17,12 +17,15 @@ pub struct Instruction {
     pub moves_stack: bool,
     /// Where the thread is afterwards, unless it is a branch.
     pub next: Option<Addr>,
-    /// It may leave some of its operand's bytes unwritten.
-    pub is_masked: bool,
-    /// A compare-and-swap, with which a lock is tried before the kernel is asked for it.
-    pub swaps_if_equal: bool,
     /// The constant that it adds to its operand in memory.
     pub adds: Option<i64>,
+}
+
+impl Instruction {
+    /// Whether it is a store that may leave some of its operand's bytes unwritten.
+    pub fn is_masked(&self) -> bool {
+        self.operands.iter().any(|operand| operand.writes && operand.lanes.is_some())
+    }
 }
 
 /// A string instruction that traps at each step. Its operands name the element just done.

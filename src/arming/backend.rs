@@ -29,6 +29,10 @@ pub struct Unrecorded {
 }
 
 impl Unrecorded {
+    pub fn total(self) -> u64 {
+        self.lost + self.filtered + self.other_access + self.neighbour + self.counted
+    }
+
     pub fn of_lost(lost: u64) -> Self {
         Self { lost, ..Self::default() }
     }

@@ -14,6 +14,7 @@ mod sample;
 mod sample_format;
 #[cfg(test)]
 mod tests;
+mod unit_costs;
 pub mod wide;
 
 pub use backend::{
@@ -23,6 +24,7 @@ pub use bpf::{Followed, Uprobes, kernel_memory};
 pub use method::{Choice, Preferences, Trace};
 pub use probe::Abilities;
 pub use refusal::Refusal;
+pub use unit_costs::UnitCosts;
 
 use crate::model::{AddrRange, BreakpointId, Context, Error, Purpose, SpaceId, Tid, Trap, WatchId};
 use crate::plan::{Assignment, Response};
@@ -72,6 +74,7 @@ pub struct Arming {
     counts: Counts,
     /// Traps that came with an id that is not known.
     strays: u64,
+    unrecorded_traps: u64,
 }
 
 fn total(events: &Events) -> u64 {
@@ -98,6 +101,7 @@ impl Arming {
             in_flight: FxHashMap::default(),
             counts: Vec::new(),
             strays: 0,
+            unrecorded_traps: 0,
         }
     }
 
@@ -359,9 +363,15 @@ impl Arming {
         if let Some(stream) = &mut self.stream {
             stream.take_counts(&mut self.counts);
         }
+        self.unrecorded_traps += self.counts.iter().map(|(_, counts)| counts.total()).sum::<u64>();
         let known = self.counts.drain(..).map(|(id, counts)| (self.registry.get(id).cloned(), counts));
         let all = known.chain([(None, Unrecorded::of_lost(std::mem::take(&mut self.strays)))]);
         all.filter(|(_, counts)| *counts != Unrecorded::default()).collect()
+    }
+
+    /// How many traps have been counted and not recorded since the last call.
+    pub fn take_unrecorded_traps(&mut self) -> u64 {
+        std::mem::take(&mut self.unrecorded_traps)
     }
 
     /// Lets go of old breakpoints. Between two calls, every trap and count so far must have been taken.

@@ -84,9 +84,7 @@ fn accessor(operand: MemoryOperand, repeat: Option<Repeat>) -> Accessor {
         exclusive: false,
         moves_stack: false,
         next: None,
-        is_masked: false,
         adds: None,
-        swaps_if_equal: false,
     };
     Accessor { instruction: Some(instruction.into()), ..Accessor::default() }
 }

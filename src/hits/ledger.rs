@@ -165,6 +165,12 @@ impl Ledger {
         self.changes
     }
 
+    /// The watch that has had the most traps.
+    pub fn busiest_watch(&self) -> Option<WatchId> {
+        let traps = |account: &Account| account.hits + account.reasons.values().sum::<u64>();
+        self.accounts.iter().max_by_key(|(_, account)| traps(account)).map(|(&watch, _)| watch)
+    }
+
     pub fn hits(&self, watch: WatchId) -> u64 {
         self.accounts.get(&watch).map_or(0, |account| account.hits)
     }

@@ -1,14 +1,15 @@
 //! What a write to protected pages means for each instance on them.
 
 use crate::arch;
-use crate::arming::wide::{PageWrite, Writer};
+use crate::arming::wide::{PageWrite, Writer, page_len};
 use crate::explain::Accessor;
-use crate::model::{AddrRange, Bytes, CallFrame, Contents, Context, Instance, Moment, Pid, SpaceId, Trap};
+use crate::model::{AddrRange, Bytes, CallFrame, Contents, Context, Instance, Moment, Pid, Trap};
 use crate::target::{Memory, Tasks};
-use rustc_hash::FxHashMap;
 
 /// A store no longer than this is one hit for each piece that it touches. A longer write is one hit.
 const MAX_STORE: u64 = 64;
+/// Longer runs of changed pages are reported in pieces, so that reading one takes little memory.
+const LONGEST_CHANGE: u64 = 1 << 20;
 
 /// The pages before and after a write, amid memory as it is.
 pub struct Written<'a> {
@@ -25,15 +26,21 @@ impl Contents for Written<'_> {
             let bytes = if moment == Moment::Old { &patch.old } else { &patch.new };
             Some((shared, &bytes[(shared.addr - patch.addr) as usize..][..shared.len as usize]))
         });
+        let mut forgotten = self.write.unkept.iter().chain(&self.write.altered);
         let mut bytes = match shares.clone().next() {
-            Some((shared, bytes)) if shared == range => return Bytes::known(bytes),
-            _ if moment == Moment::Old && self.write.unkept.is_some_and(|it| it.overlaps(range)) => {
+            Some((shared, bytes)) if shared == range && self.write.uncertain.is_empty() => {
+                return Bytes::known(bytes);
+            }
+            _ if moment == Moment::Old && forgotten.any(|pages| pages.overlaps(range)) => {
                 Bytes::unknown(range.len as usize)
             }
             _ => self.memory.bytes(range),
         };
         for (shared, known) in shares {
             bytes.overlay((shared.addr - range.addr) as i64, known.iter().copied().map(Some));
+        }
+        for uncertain in self.write.uncertain.iter().filter_map(|it| it.intersection(range)) {
+            bytes.overlay((uncertain.addr - range.addr) as i64, (0..uncertain.len).map(|_| None));
         }
         bytes
     }
@@ -43,34 +50,51 @@ impl Contents for Written<'_> {
 pub fn touched(write: &PageWrite, instance: &Instance) -> Vec<AddrRange> {
     let extent = instance.placed.at(instance.range.unwrap_or_default().addr);
     let watched = |bytes| extent.watched_in(bytes);
-    let all = match write.extent {
-        _ if write.tid.is_none() => None,
-        Some(bytes) => watched(bytes).reduce(AddrRange::hull),
-        None => write.changed_runs().chain(write.faulted_bytes()).flat_map(watched).reduce(AddrRange::hull),
-    };
-    match (all, &write.writer) {
-        (Some(bytes), Writer::Program { store, .. })
-            if bytes.len <= MAX_STORE
-                && store.copy_returns_to.is_none()
-                && store.instruction.repeat.is_none() =>
-        {
-            watched(bytes).collect()
+    let hulls: Vec<AddrRange> = match &write.extents {
+        _ if write.tid.is_none() => Vec::new(),
+        Some(extents) => extents.iter().filter_map(|&bytes| watched(bytes).reduce(AddrRange::hull)).collect(),
+        None => {
+            let signs = write.changed_runs().chain(write.faulted_bytes());
+            signs.flat_map(watched).reduce(AddrRange::hull).into_iter().collect()
         }
-        _ => all.into_iter().collect(),
-    }
+    };
+    let is_one_store = matches!(&write.writer, Writer::Program { store, .. } if store.instruction.repeat.is_none())
+        && !write.is_copy();
+    let pieces = |bytes: AddrRange| {
+        if is_one_store && bytes.len <= MAX_STORE { watched(bytes).collect() } else { vec![bytes] }
+    };
+    hulls.into_iter().flat_map(pieces).collect()
 }
 
-/// The runs that changed meanwhile, and not by `write`: a system call can write while a page is open.
-pub fn unexplained(write: &PageWrite) -> Vec<AddrRange> {
-    let outside = |run: AddrRange| match (write.tid, write.extent) {
-        (None, _) => [Some(run), None],
-        (_, None) => [None, None],
-        (_, Some(own)) => [
-            run.intersection(AddrRange::between(run.addr, own.addr)),
-            run.intersection(AddrRange::between(own.end(), run.end())),
-        ],
+/// The runs of `instance` that changed meanwhile, and not by `write`.
+pub fn unexplained(write: &PageWrite, instance: &Instance) -> Vec<AddrRange> {
+    let own = match (write.tid, &write.extents) {
+        (None, _) => &[][..],
+        (_, None) => return Vec::new(),
+        (_, Some(extents)) => extents,
     };
-    write.changed_runs().flat_map(outside).flatten().collect()
+    let mut runs = Vec::new();
+    for mut run in write.changed_runs() {
+        for extent in &own[own.partition_point(|extent| extent.end() <= run.addr)..] {
+            runs.extend(run.intersection(AddrRange::between(run.addr, extent.addr)));
+            run = AddrRange::between(extent.end(), run.end());
+            if run.len == 0 {
+                break;
+            }
+        }
+        runs.extend((run.len > 0).then_some(run));
+    }
+    // A hash shows that a page has changed, and so that the place has only if it fills that page.
+    let (extent, page) = (instance.placed.at(instance.range.unwrap_or_default().addr), page_len());
+    for watched in write.altered.iter().flat_map(|&pages| extent.watched_in(pages)) {
+        let filled =
+            AddrRange::between((watched.addr + (page - 1)).align_down(page), watched.end().align_down(page));
+        let pieces = (0..filled.len).step_by(LONGEST_CHANGE as usize);
+        runs.extend(
+            pieces.map(|at| AddrRange { addr: filled.addr + at, len: LONGEST_CHANGE.min(filled.len - at) }),
+        );
+    }
+    runs
 }
 
 pub fn accessor(write: &PageWrite) -> Accessor {
@@ -106,46 +130,4 @@ pub fn has_left_frame(instance: &Instance, trap: &Trap) -> bool {
             .is_some_and(|by| (1..1 << 20).contains(&by) || by == 0 && arch::LINK_REGISTER.is_none())
     };
     frame.zip(trap.user_context()).is_some_and(has_left)
-}
-
-/// Tells when writes to the neighbours of watched bytes take most of a process's time.
-#[derive(Default)]
-pub struct Crowding(FxHashMap<SpaceId, Period>);
-
-struct Period {
-    began_ns: u64,
-    stalled_ns: u64,
-}
-
-impl Crowding {
-    const PERIOD_NS: u64 = 300_000_000;
-    const LONGEST_STALL_NS: u64 = 10_000_000;
-
-    /// Takes in such a write, which kept tripline busy from `start` to `end`.
-    pub fn is_too_much(&mut self, space: SpaceId, start: u64, end: u64) -> bool {
-        let period = self.0.entry(space).or_insert(Period { began_ns: start, stalled_ns: 0 });
-        // What takes longer is the first look at some debug information.
-        period.stalled_ns += (end - start).min(Self::LONGEST_STALL_NS);
-        let (elapsed, stalled) = (end.saturating_sub(period.began_ns), period.stalled_ns);
-        if elapsed < Self::PERIOD_NS {
-            return false;
-        }
-        self.0.retain(|_, period| period.began_ns + Self::PERIOD_NS > end);
-        // The fault and the thread's waking take about as long again, and are not seen from here.
-        stalled * 4 > elapsed
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_writes_that_fill_a_period_are_too_much() {
-        let crowds = |gap_ns: u64| {
-            let mut crowding = Crowding::default();
-            (0..20_000).any(|nth| crowding.is_too_much(SpaceId(1), nth * gap_ns, nth * gap_ns + 50_000))
-        };
-        assert_eq!([crowds(100_000), crowds(1_000_000)], [true, false]);
-    }
 }

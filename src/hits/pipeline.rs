@@ -5,13 +5,13 @@ use super::changes::changes_in;
 use super::composer::{Composer, Halt, part_of};
 use super::judge::{Certainty, Judge};
 use super::ledger::{Ledger, Reason};
-use super::page_writes::{self, Crowding, Written};
+use super::page_writes::{self, Written};
 use super::preemption::Preemptions;
 use super::touch::{Focus, Observed, Touch};
 use super::values::{Heirs, Unexplained, Values};
 use super::{Filters, Readings, Scene};
 use crate::arch;
-use crate::arming::wide::{Difference, PageWrite, Writer, translated};
+use crate::arming::wide::{Difference, PageWrite, translated};
 use crate::arming::{Firing, Unrecorded};
 use crate::explain::Accessor;
 use crate::model::{
@@ -34,8 +34,8 @@ pub enum Finding {
     Halt(Box<Halt>),
     Remark(Remark),
     Trigger(Trigger),
-    /// Writes to the named neighbour of these instances take most of their process's time.
-    Crowded(Vec<Rc<Instance>>, String),
+    /// A thread has written an unwatched address on the protected page of these instances.
+    NeighbourWrite(Vec<Rc<Instance>>, Addr),
 }
 
 pub struct Hits {
@@ -44,7 +44,6 @@ pub struct Hits {
     judge: Judge,
     ledger: Ledger,
     preemptions: Preemptions,
-    crowding: Crowding,
     namer: ThreadNamer,
     findings: Vec<Finding>,
     /// How many unexplained changes could have been hits.
@@ -88,7 +87,6 @@ impl Hits {
             judge: Judge::new(filters),
             ledger: Ledger::default(),
             preemptions: Preemptions::default(),
-            crowding: Crowding::default(),
             namer: ThreadNamer::default(),
             findings: Vec::new(),
             suspicious_changes: 0,
@@ -293,15 +291,12 @@ impl Hits {
         let Some(space) = scene.tasks.find_space(write.space) else { return };
         let contents = Written { write, memory: space.memory().clone() };
         let (mut trap, accessor) = (page_writes::trap(write, scene.tasks), page_writes::accessor(write));
-        let (unexplained, mut is_neighbour) =
-            (page_writes::unexplained(write), write.faulted_bytes().next().is_some() && write.tid.is_some());
-        let is_copy =
-            matches!(&write.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some());
+        let mut is_neighbour = !write.faults.is_empty() && write.tid.is_some();
         let mut neighboured = BTreeSet::new();
         for instance in write.instances.iter().filter(|it| it.watch < scene.watches.table().next_id()) {
             let (watch, touched) = (instance.watch, page_writes::touched(write, instance));
             let is_over = page_writes::has_left_frame(instance, &trap)
-                || !touched.is_empty()
+                || (!touched.is_empty() || write.tid.is_none())
                     && call_state(instance, &trap, scene.tasks, scene.explainers) != CallState::InProgress;
             self.findings.extend(is_over.then(|| Finding::Trigger(Trigger::CallOver(instance.clone()))));
             // A page can have many objects of one watch.
@@ -333,18 +328,22 @@ impl Hits {
                         instance.clone(),
                         Some(bytes),
                     );
-                    candidate.has_own_registers = !is_copy;
+                    candidate.has_own_registers = !write.is_copy();
                     self.conclude(candidate, Some(Touch { instance, bytes, contents: &contents }), scene);
                 }
             }
             if !is_over {
-                self.add_changes(instance, unexplained.iter().copied(), &contents, false, scene);
+                self.add_changes(
+                    instance,
+                    page_writes::unexplained(write, instance).into_iter(),
+                    &contents,
+                    false,
+                    scene,
+                );
             }
         }
-        if is_neighbour && self.crowding.is_too_much(write.space, write.time_ns, scene.tasks.now()) {
-            let name = scene.explainers.name_data(scene.tasks, write.space, write.faults[0]);
-            let name = name.map_or_else(|| format!("{:#x}", write.faults[0]), |name| format!("`{name}`"));
-            self.findings.push(Finding::Crowded(write.instances.clone(), name));
+        if is_neighbour {
+            self.findings.push(Finding::NeighbourWrite(write.instances.clone(), write.faults[0]));
         }
     }
 

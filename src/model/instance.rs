@@ -73,6 +73,11 @@ impl Instance {
         (self.modes == Modes::KERNEL && self.object.is_none() && offset < HEAD_BYTES).then_some(offset)
     }
 
+    /// Whether any of `bytes` is watched. A place such as `table[*].len` leaves out most of its range.
+    pub fn watches_any(&self, bytes: AddrRange) -> bool {
+        self.range.is_some_and(|range| self.placed.at(range.addr).watched_in(bytes).next().is_some())
+    }
+
     pub fn access(&self) -> Access {
         self.placed.access
     }

@@ -23,6 +23,9 @@ pub struct Summary {
     pub blind_spots: Vec<String>,
     /// The totals of each watch, in the order of their numbers.
     pub watches: Vec<WatchSummary>,
+    /// An estimate of the share of the target's time that tripline took, from 0 to 1. It is not known
+    /// for the kernel.
+    pub overhead: Option<f64>,
     /// How many threads were covered, where tripline can tell.
     pub(crate) threads: Option<u64>,
     pub(crate) cpus: Option<u64>,

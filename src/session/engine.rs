@@ -4,11 +4,12 @@
 
 use super::catch::{Catch, Crashed};
 use super::crashes::Crashes;
+use super::overhead::{Cause, Overhead};
 use super::reconciler::{self, Reconciler};
 use super::reporter::Reporter;
 use super::state::RunState;
 use super::timeline::{Batch, Step, Timeline};
-use crate::arming::wide::WideBackends;
+use crate::arming::wide::{Release, WideBackends};
 use crate::arming::{Arming, Firing};
 use crate::explain::Explainers;
 use crate::hits::{self, Finding, Hits, Readings};
@@ -16,10 +17,9 @@ use crate::model::{
     Activity, Context, Error, Event, GapKind, Hook, Instance, Pid, Purpose, Record, Remark, Result, SpaceId,
     Summary, Tid, Trap, WatchId,
 };
-use crate::plan::{Assignment, Planner, Wide, admission};
+use crate::plan::{Assignment, Planner, admission};
 use crate::target::{Exit, StopReason, TargetEvent, Tasks, Transition};
 use crate::watch::{Announcement, Change, Ending, Surroundings, Trigger, Watches};
-use std::rc::Rc;
 use std::sync::Arc;
 
 const MILLISECOND: u64 = 1_000_000;
@@ -37,11 +37,12 @@ pub struct Engine {
     pub(super) state: RunState,
     pub(super) reporter: Reporter,
     planner: Planner,
-    arming: Arming,
-    wide: WideBackends,
+    pub(super) arming: Arming,
+    pub(super) wide: WideBackends,
     reconciler: Reconciler,
     timeline: Timeline,
     crashes: Crashes,
+    pub(super) overhead: Overhead,
     activity: Activity,
     max_rate: u64,
     /// `None` while a tick is scheduled.
@@ -77,7 +78,7 @@ impl Engine {
         for &space in spaces {
             watches.apply(Change::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
         }
-        let (explainers, wide, reconciler, timeline, crashes) = Default::default();
+        let (explainers, wide, reconciler, timeline, crashes, overhead) = Default::default();
         Self {
             tasks,
             watches,
@@ -91,6 +92,7 @@ impl Engine {
             reconciler,
             timeline,
             crashes,
+            overhead,
             activity,
             max_rate,
             next_tick: Some(0),
@@ -106,7 +108,8 @@ impl Engine {
     }
 
     pub fn summary(&self) -> Summary {
-        self.reporter.summary(&self.hits, self.watches.table(), self.covered())
+        let totals = self.reporter.summary(&self.hits, self.watches.table(), self.covered());
+        Summary { overhead: self.overhead.share(), ..totals }
     }
 
     fn covered(&self) -> u64 {
@@ -126,6 +129,7 @@ impl Engine {
         if !self.state.is_all_stop() && self.next_tick.take_if(|due| *due <= now).is_some() {
             self.timeline.schedule(now, Step::Tick);
         }
+        self.overhead.advance(now, !self.state.is_all_stop());
         self.schedule_wide(now);
         let Batch { firings, step } = self.timeline.next(self.tasks.inferior(), &mut self.arming);
         let mut turn = Turn { had_traps: !firings.is_empty(), ..Turn::default() };
@@ -140,6 +144,7 @@ impl Engine {
         turn.had_stop = stopped.is_some();
         turn.is_busy = step.is_some();
 
+        self.overhead.begin_turn(matches!(step, Some((_, Step::Fault(_)))));
         self.assemble(firings, stopped);
         let mut triggers = self.take_findings();
         if let Some((time, step)) = step {
@@ -149,6 +154,7 @@ impl Engine {
         self.react(triggers);
         self.reconcile_or_note();
         self.release(stopped);
+        self.overhead.end_turn(turn.had_stop, self.tasks.now() - now);
         scan_began.into_iter().for_each(|start| self.wide.end_round(start, self.tasks.now()));
         Turn { is_busy: turn.is_busy || self.timeline.is_busy(now), ..turn }
     }
@@ -178,6 +184,7 @@ impl Engine {
     }
 
     fn assemble(&mut self, mut firings: Vec<Firing>, stopped: Option<(Tid, StopReason)>) {
+        self.overhead.add(Cause::Traps, firings.len() as u64, 0, 0);
         if let Some((tid, reason)) = stopped
             && let Some(space) = self.tasks.space_of_thread(tid)
         {
@@ -190,6 +197,8 @@ impl Engine {
                 self.reconciler.left_unarmed(Context::Thread(tid), &error);
             }
             self.wide.thread_stopped(tid, &mut self.tasks);
+            let cause = self.cause_of_stop(tid, &firings);
+            self.overhead.blame_turn(cause);
         }
         let is_congested = self.is_congested();
         self.with_hits(|hits, scene| {
@@ -225,7 +234,7 @@ impl Engine {
                         .for_each(|at| self.state.offer((trap.pid, trap.tid), Catch::Waypoint(at.into())));
                 }
                 Finding::Trigger(trigger) => triggers.push(trigger),
-                Finding::Crowded(instances, neighbour) => self.relieve(&instances, &neighbour),
+                Finding::NeighbourWrite(instances, addr) => self.overhead.note_neighbour(instances, addr),
             }
         }
         self.wide.take_remarks().into_iter().for_each(|remark| self.remark(remark));
@@ -240,26 +249,6 @@ impl Engine {
         // must end before the new one begins.
         triggers.sort_by_key(|trigger| matches!(trigger, Trigger::Fired { .. }));
         triggers
-    }
-
-    /// A process that was attached to has work to do, and gets its time back. One that was launched stays exact.
-    fn relieve(&mut self, instances: &[Rc<Instance>], neighbour: &str) {
-        let why = format!("writes to {neighbour}, which shares its page, take most of the process's time");
-        for instance in instances {
-            if self.state.was_attached() && self.planner.capabilities().wide == Wide::Auto {
-                self.wide.demote(instance, Error::new(&why).with_hint("use --wide pages"), &self.tasks);
-            } else if self.state.is_first_crowding(instance.watch) {
-                let warning = Error::new(format!(
-                    "watch {}, `{}`, is slow: {why}",
-                    instance.watch, instance.placed.label
-                ));
-                let hint = match instance.object {
-                    Some(_) => "choose fewer objects with --pick",
-                    None => "watch a part on other pages, give it pages of its own, or use --wide scan",
-                };
-                self.remark(Remark::Warning(warning.with_hint(hint)));
-            }
-        }
     }
 
     fn announce(&mut self, mut announcement: Announcement) {
@@ -315,8 +304,11 @@ impl Engine {
         self.arming.uprobes().take_remarks().into_iter().for_each(|remark| self.remark(remark));
         self.arming.sweep();
         self.hits.sweep();
-        self.wide.mend(&mut self.tasks);
+        self.wide.tick(&mut self.tasks);
         self.survey(0);
+        if self.overhead.is_period_over() {
+            self.judge_overhead();
+        }
         self.reporter.tick(self.tasks.now(), &self.hits, self.watches.table(), self.covered());
         // With very many processes, looking at each must not come to take most of the time.
         let end = self.tasks.now();
@@ -335,6 +327,7 @@ impl Engine {
 
     pub fn survey_finally(&mut self) {
         self.scan(|_| true);
+        self.wide.audit_finally(None, &self.tasks);
         self.survey(FINAL_COMPARISONS);
     }
 
@@ -476,6 +469,7 @@ impl Engine {
                 let crashed =
                     self.crashes.at_exit(thread, (signal, is_command), &mut self.tasks, &mut self.explainers);
                 if let Some(space) = ending {
+                    self.wide.audit_finally(Some(space), &self.tasks);
                     self.read_values(&[space], FINAL_COMPARISONS);
                 }
                 self.report_crash(crashed, true);
@@ -562,7 +556,7 @@ impl Engine {
             }
             Transition::ThreadPointerSet(space, context) => Some(Trigger::NewOwner(space, context)),
             Transition::ContextEnded(space, context) => {
-                context.tid().into_iter().for_each(|tid| self.wide.thread_ended(space, tid));
+                context.tid().into_iter().for_each(|tid| self.wide.thread_ended(space, tid, &mut self.tasks));
                 self.with_reconciler(|reconciler, parts| reconciler.context_ended(space, context, parts));
                 Some(Trigger::Direct(Change::DropOwner(space, context)))
             }
@@ -674,8 +668,12 @@ impl Engine {
             self.state.stop_all();
         }
         if let Some((tid, reason)) = stopped {
-            if let StopReason::Exiting { .. } = reason {
-                self.wide.thread_exiting(tid, &mut self.tasks);
+            let release = match reason {
+                StopReason::Exiting { .. } => Release::Exits,
+                _ if self.state.keeps(tid) => Release::StaysHeld,
+                _ => Release::Runs,
+            };
+            if self.wide.before_release(tid, release, &mut self.tasks) {
                 self.take_findings();
             }
             self.state.release_or_keep(tid, reason, self.tasks.threads());
@@ -690,6 +688,7 @@ impl Engine {
     /// Closes the books, once no breakpoint is left and every trap has been read.
     pub fn close(&mut self) {
         self.with_hits(Hits::close);
+        self.judge_overhead();
         self.take_findings();
         self.arming.uprobes().take_remarks().into_iter().for_each(|remark| self.remark(remark));
         self.reporter.tell_of_moves(self.watches.table());

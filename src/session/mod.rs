@@ -9,11 +9,13 @@ mod held;
 mod inspect;
 mod lookup;
 mod output;
+mod overhead;
 mod reconciler;
 mod reporter;
 mod script_state;
 #[cfg(test)]
 mod simulation;
+mod slowdown;
 mod start;
 mod state;
 mod stopped_frame;

@@ -154,6 +154,7 @@ impl Reporter {
             gaps,
             blind_spots: self.coverage.blind_spots(),
             changes: ledger.changes(),
+            overhead: None,
             threads,
             cpus,
             counted_only: self.can.counts_only,

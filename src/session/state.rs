@@ -28,8 +28,6 @@ pub struct RunState {
     command: Option<Pid>,
     command_was_stopped: bool,
     was_attached: bool,
-    /// The watches that the user has been told are slowed by a neighbour.
-    crowded: FxHashSet<WatchId>,
     /// Ctrl-C at the terminal is kept from the target.
     keeps_interrupts: bool,
     exit: Option<Exit>,
@@ -54,7 +52,6 @@ impl RunState {
             command,
             command_was_stopped: false,
             was_attached: command.is_none(),
-            crowded: FxHashSet::default(),
             keeps_interrupts,
             exit: None,
             signalled_at: FxHashMap::default(),
@@ -110,6 +107,11 @@ impl RunState {
         }
     }
 
+    /// Whether a thread is to stay held after its stop.
+    pub fn keeps(&self, tid: Tid) -> bool {
+        self.all_stop || self.ended || self.failure.is_some() || self.at_hit.contains(&tid)
+    }
+
     /// A thread's stop has been handled. It goes on unless something wants it held.
     pub fn release_or_keep(&mut self, tid: Tid, reason: StopReason, threads: &mut dyn ThreadControl) {
         if let StopReason::Signal(SignalInfo { signal: libc::SIGINT, code: libc::SI_KERNEL, .. }) = reason
@@ -117,10 +119,9 @@ impl RunState {
         {
             threads.swallow_signal(tid);
         }
-        let is_wanted = self.all_stop || self.ended || self.failure.is_some() || self.at_hit.contains(&tid);
         // Another thread's exec, and the process's end, wait for one that is exiting.
         let is_caught = || self.caught.iter().any(|caught| caught.tid == tid);
-        if is_wanted && (!matches!(reason, StopReason::Exiting { .. }) || is_caught()) {
+        if self.keeps(tid) && (!matches!(reason, StopReason::Exiting { .. }) || is_caught()) {
             self.held.insert(tid);
         } else {
             self.held.remove(&tid);
@@ -208,10 +209,6 @@ impl RunState {
 
     pub fn was_attached(&self) -> bool {
         self.was_attached
-    }
-
-    pub fn is_first_crowding(&mut self, watch: WatchId) -> bool {
-        self.crowded.insert(watch)
     }
 
     pub fn set_command(&mut self, pid: Pid) {

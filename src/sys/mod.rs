@@ -9,9 +9,10 @@ pub mod format;
 mod mmap;
 pub mod perf;
 pub mod ptrace;
-mod seccomp;
+pub mod seccomp;
 pub mod signals;
 pub mod spawn;
+pub mod syscalls;
 pub mod userfault;
 
 pub use allocator::Allocator;

@@ -2,7 +2,9 @@
 
 use super::new_descriptor;
 use linux_raw_sys::general as abi;
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT};
+use linux_raw_sys::ioctl::{
+    UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
+};
 use nix::errno::Errno;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
@@ -11,11 +13,8 @@ pub const DEVICE: &str = "/dev/userfaultfd";
 pub const NEW_FROM_DEVICE: u64 = (abi::USERFAULTFD_IOC as u64) << 8;
 pub const FLAGS: u64 = (libc::O_CLOEXEC | libc::O_NONBLOCK) as u64;
 
-const NEEDED: u32 = abi::UFFD_FEATURE_PAGEFAULT_FLAG_WP
-    | abi::UFFD_FEATURE_THREAD_ID
-    | abi::UFFD_FEATURE_EXACT_ADDRESS
-    | abi::UFFD_FEATURE_EVENT_REMOVE
-    | abi::UFFD_FEATURE_EVENT_UNMAP;
+const NEEDED: u32 =
+    abi::UFFD_FEATURE_PAGEFAULT_FLAG_WP | abi::UFFD_FEATURE_THREAD_ID | abi::UFFD_FEATURE_EXACT_ADDRESS;
 
 /// What this kernel's userfaultfd can do.
 #[derive(Clone, Copy)]
@@ -46,28 +45,14 @@ impl Features {
         self.0 & u64::from(NEEDED) == u64::from(NEEDED)
     }
 
+    pub fn protects_shared_memory(self) -> bool {
+        self.0 & u64::from(abi::UFFD_FEATURE_WP_HUGETLBFS_SHMEM) != 0
+    }
+
     /// Without this, a page that was never touched cannot be protected.
     pub fn protects_untouched_pages(self) -> bool {
         self.0 & u64::from(abi::UFFD_FEATURE_WP_UNPOPULATED) != 0
     }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Message {
-    /// `thread` is numbered as in its own pid namespace.
-    Fault {
-        thread: i32,
-        addr: u64,
-    },
-    /// The pages are about to be thrown away, as by `MADV_DONTNEED`.
-    Discarded {
-        start: u64,
-        end: u64,
-    },
-    Unmapped {
-        start: u64,
-        end: u64,
-    },
 }
 
 pub struct Userfault(OwnedFd);
@@ -100,8 +85,12 @@ impl Userfault {
         unsafe { self.request(UFFDIO_REGISTER, &mut abi::uffdio_register { range, mode, ioctls: 0 }) }
     }
 
-    /// Taking protection off wakes whoever waits there. It fails with EAGAIN while a change of the mappings
-    /// waits to be read.
+    pub fn unregister(&self, start: u64, len: u64) -> nix::Result<()> {
+        // SAFETY: that is this request's structure.
+        unsafe { self.request(UFFDIO_UNREGISTER, &mut abi::uffdio_range { start, len }) }
+    }
+
+    /// Taking protection off wakes whoever waits there.
     pub fn protect(&self, start: u64, len: u64, on: bool) -> nix::Result<()> {
         let range = abi::uffdio_range { start, len };
         // SAFETY: that is this request's structure.
@@ -114,8 +103,8 @@ impl Userfault {
         unsafe { self.request(UFFDIO_WAKE, &mut abi::uffdio_range { start, len }) }
     }
 
-    /// What is waiting. A thread that has changed the mappings runs on as soon as its message is read.
-    pub fn read(&self) -> Vec<Message> {
+    /// The faults that wait: each one's thread, numbered as in its own pid namespace, and its address.
+    pub fn read(&self) -> Vec<(i32, u64)> {
         let (mut messages, mut batch) = (Vec::new(), [[0; size_of::<abi::uffd_msg>()]; 16]);
         loop {
             let count = nix::unistd::read(&self.0, batch.as_flattened_mut()).unwrap_or(0) / batch[0].len();
@@ -127,19 +116,12 @@ impl Userfault {
     }
 }
 
-fn parse(bytes: &[u8; size_of::<abi::uffd_msg>()]) -> Option<Message> {
+fn parse(bytes: &[u8; size_of::<abi::uffd_msg>()]) -> Option<(i32, u64)> {
     // SAFETY: a message is plain numbers, and so is each member of its union.
     unsafe {
         let abi::uffd_msg { event, arg, .. } = bytes.as_ptr().cast::<abi::uffd_msg>().read_unaligned();
-        let (start, end) = (arg.remove.start, arg.remove.end);
-        match u32::from(event) {
-            abi::UFFD_EVENT_PAGEFAULT => {
-                Some(Message::Fault { thread: arg.pagefault.feat.ptid as i32, addr: arg.pagefault.address })
-            }
-            abi::UFFD_EVENT_REMOVE => Some(Message::Discarded { start, end }),
-            abi::UFFD_EVENT_UNMAP => Some(Message::Unmapped { start, end }),
-            _ => None,
-        }
+        (u32::from(event) == abi::UFFD_EVENT_PAGEFAULT)
+            .then_some((arg.pagefault.feat.ptid as i32, arg.pagefault.address))
     }
 }
 

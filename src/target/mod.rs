@@ -31,6 +31,7 @@ mod selection;
 mod sideband;
 mod space;
 mod structures;
+mod syscall;
 mod tasks;
 mod thread;
 mod tls;
@@ -58,6 +59,7 @@ pub use search::search;
 pub use selection::Selection;
 pub use space::AddressSpace;
 pub use structures::{Cursor, Structures};
+pub use syscall::Syscall;
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
 pub use tracer::Tracer;
 

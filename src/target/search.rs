@@ -3,21 +3,11 @@
 use super::{Memory, procfs};
 use crate::model::{Addr, AddrRange, Tid};
 use crate::sys::page_size;
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 const STEP: u64 = 1 << 20;
 /// How many bytes' pages are asked about at once.
 const SURVEYED: u64 = 1 << 30;
-
-/// Whether each page of `range` is in memory or in swap, by the top two bits of its word in `pagemap`.
-fn touched_pages(pagemap: &File, range: AddrRange) -> io::Result<Vec<bool>> {
-    let page = page_size() as u64;
-    let mut words = vec![0; (range.len / page * 8) as usize];
-    pagemap.read_exact_at(&mut words, range.addr.get() / page * 8)?;
-    Ok(words.as_chunks::<8>().0.iter().map(|word| word[7] >> 6 != 0).collect())
-}
 
 fn pieces(range: AddrRange, len: u64) -> impl Iterator<Item = AddrRange> {
     (0..range.len)
@@ -32,8 +22,7 @@ pub fn search(
     needle: &[u8],
     mut visit: impl FnMut(Vec<Addr>) -> bool,
 ) -> io::Result<()> {
-    let (pagemap, finder) =
-        (File::open(format!("/proc/{tid}/pagemap"))?, memchr::memmem::Finder::new(needle));
+    let (pagemap, finder) = (procfs::Pagemap::open(tid)?, memchr::memmem::Finder::new(needle));
     // Reading a device's memory can change it.
     let is_device = |mapping: &procfs::Mapping| {
         mapping.path.starts_with("/dev")
@@ -43,7 +32,7 @@ pub fn search(
     for mapping in procfs::mappings(tid)?.into_iter().filter(|it| it.writable && !is_device(it)) {
         for region in pieces(mapping.range, SURVEYED) {
             // Runtimes reserve terabytes that they never touch, and reading those would make page tables for them.
-            let touched = mapping.is_anonymous().then(|| touched_pages(&pagemap, region)).transpose()?;
+            let touched = mapping.is_anonymous().then(|| pagemap.touched(region)).transpose()?;
             let mut pages = touched.iter().flat_map(|all| all.chunks(STEP as usize / page_size()));
             for piece in pieces(region, STEP) {
                 let mut found = Vec::new();

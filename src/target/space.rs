@@ -15,7 +15,7 @@ pub struct AddressSpace {
     loader: Loader,
     libraries: LibraryCursor,
     kernel: Option<Rc<Kernel>>,
-    /// Pieces of files that tripline has replaced with anonymous copies. They still count as those files.
+    /// Pieces of files that tripline has replaced with copies. They still count as those files.
     copies: Vec<Mapping>,
 }
 
@@ -82,9 +82,9 @@ impl AddressSpace {
     }
 
     pub(super) fn add_mapping(&mut self, mapping: Mapping) {
-        // A copy is told of as anonymous memory when its permissions change.
+        // A copy is reported as a new mapping when its permissions change.
         let is_copy = |copy: &Mapping| copy.range.overlaps(mapping.range);
-        if mapping.is_anonymous() && self.copies.iter().any(is_copy) {
+        if mapping.is_copy_of_data() && self.copies.iter().any(is_copy) {
             return;
         }
         self.copies.retain(|copy| !is_copy(copy));
@@ -99,7 +99,7 @@ impl AddressSpace {
     /// `all` is what `/proc` shows for `tid`.
     pub(super) fn replace_mappings(&mut self, tid: Tid, all: &[Mapping]) {
         self.backings = Backings::of(all);
-        self.copies.retain(|copy| all.iter().any(|it| it.is_anonymous() && it.range.overlaps(copy.range)));
+        self.copies.retain(|copy| all.iter().any(|it| it.is_copy_of_data() && it.range.overlaps(copy.range)));
         self.copies.iter().for_each(|copy| self.backings.add(copy));
         self.mappings.replace(tid, all);
     }

@@ -49,8 +49,10 @@ struct Thread {
     /// Not while it is being attached to, when nobody could let it go on from there.
     stops_at_exit: bool,
     trace_syscalls: bool,
-    /// How many more times it is to stop at a system call's entry or exit.
-    call_stops: u32,
+    /// It stops at each system call, for the sake of protected pages.
+    follows_syscalls: bool,
+    /// It has been seen to enter a system call, and will stop before it runs any more of the program.
+    is_in_syscall: bool,
     /// It has been given a signal since its last stop, so the kernel may be writing the handler's frame.
     was_signalled: bool,
     /// Its next release is for one instruction, unless it has a signal to take.
@@ -84,6 +86,8 @@ pub struct Tracer {
     vfork_parents: FxHashMap<Tid, Tid>,
     /// The launched command, whose end is reported even when it is not traced.
     command: Option<Pid>,
+    /// Every traced process descends from tripline.
+    has_launched: bool,
     guardian: Option<Guardian>,
     restarts: Restarts,
     continues: PendingContinues,
@@ -113,6 +117,18 @@ fn has_stepped(tid: Tid, status: Status) -> bool {
 /// Whether the stop says nothing but that the thread is stopped.
 fn is_plain(status: Status) -> bool {
     matches!(status, Status::Event { event: libc::PTRACE_EVENT_STOP, .. })
+}
+
+/// Whether the thread goes on with a system call after this stop.
+fn is_inside_syscall(status: Status) -> bool {
+    use libc::{PTRACE_EVENT_CLONE, PTRACE_EVENT_FORK, PTRACE_EVENT_SECCOMP, PTRACE_EVENT_VFORK};
+    matches!(
+        status,
+        Status::Event {
+            event: PTRACE_EVENT_CLONE | PTRACE_EVENT_FORK | PTRACE_EVENT_VFORK | PTRACE_EVENT_SECCOMP,
+            ..
+        }
+    )
 }
 
 fn is_job_stop(status: Status) -> bool {
@@ -146,7 +162,7 @@ impl Tracer {
     pub fn launch(&mut self, command: &[OsString], how: &Launch) -> Result<Pid> {
         let pid = launch(command, how, true)?;
         self.insert(pid, pid.leader(), State::Held { signal: 0, job_stopped: false });
-        self.command = Some(pid);
+        (self.command, self.has_launched) = (Some(pid), true);
         self.randomness = how.tape.clone().map(Randomness::new);
         self.randomness.iter_mut().for_each(|randomness| randomness.program_began(pid));
         Ok(pid)
@@ -257,7 +273,8 @@ impl Tracer {
         let (mut was_stepping, mut was_interrupted) = (false, false);
         if let Some(thread) = self.threads.get_mut(&tid) {
             thread.syscall_stop = syscall_stop;
-            thread.call_stops = thread.call_stops.saturating_sub(syscall_stop.is_some().into());
+            thread.is_in_syscall = matches!(syscall_stop, Some(SyscallStop::Entry { .. }))
+                || thread.is_in_syscall && is_inside_syscall(status);
             // An interrupt that comes before a call's entry still wakes that call.
             if is_plain(status) || matches!(syscall_stop, Some(SyscallStop::Exit { .. })) {
                 was_interrupted = std::mem::take(&mut thread.was_interrupted);
@@ -437,7 +454,8 @@ impl Tracer {
             exiting: false,
             stops_at_exit: false,
             trace_syscalls: false,
-            call_stops: 0,
+            follows_syscalls: false,
+            is_in_syscall: false,
             was_signalled: false,
             wants_step: false,
             is_stepping: false,
@@ -502,13 +520,36 @@ impl Tracer {
         self.threads.get(&tid).is_some_and(|thread| thread.was_signalled)
     }
 
-    /// From its next release on, makes the thread stop at this many system calls, or at more that were asked for.
-    pub fn follow_calls(&mut self, tid: Tid, count: u32) {
-        self.threads.entry(tid).and_modify(|it| it.call_stops = it.call_stops.max(count.saturating_mul(2)));
+    /// Whether the thread has been made, and has yet to come to its first stop.
+    pub fn is_new(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.state == State::New)
     }
 
-    pub fn follows_calls(&self, tid: Tid) -> bool {
-        self.threads.get(&tid).is_some_and(|thread| thread.call_stops > 0)
+    /// From its next release on, makes the thread stop at each system call, or no longer.
+    pub fn follow_syscalls(&mut self, tid: Tid, on: bool) {
+        self.threads.entry(tid).and_modify(|thread| thread.follows_syscalls = on);
+    }
+
+    pub fn follows_syscalls(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.follows_syscalls)
+    }
+
+    /// Whether the thread has entered a system call, and will stop before it runs any more of the program.
+    pub fn is_in_syscall(&self, tid: Tid) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.is_in_syscall)
+    }
+
+    /// For an interrupted thread that is found asleep in a system call.
+    pub fn note_in_syscall(&mut self, tid: Tid) {
+        self.threads.entry(tid).and_modify(|thread| thread.is_in_syscall = true);
+    }
+
+    /// The result of the system call at whose exit a thread is held.
+    pub fn syscall_result(&self, tid: Tid) -> Option<i64> {
+        match self.syscall_stop(tid)? {
+            SyscallStop::Exit { result } => Some(result),
+            SyscallStop::Entry { .. } => None,
+        }
     }
 
     /// From its next release on, every thread stops at each system call.
@@ -577,6 +618,7 @@ impl Tracer {
         let tid = tid.ok_or_else(|| io::Error::other("none of its threads can be stopped now"))?;
         let Thread { pid, state, .. } = self.threads[&tid];
         let signal = if let State::Held { signal, .. } = state { signal } else { 0 };
+        self.threads.entry(tid).and_modify(|it| (it.syscall_stop, it.is_in_syscall) = (None, false));
         if signal == 0 {
             ptrace::interrupt(tid.0).and_then(|()| ptrace::resume(tid.0, Resume::Continue, 0))?;
             let (_, status) = ptrace::wait(tid.0, true)?.ok_or(nix::Error::ESRCH)?;
@@ -586,10 +628,9 @@ impl Tracer {
             }
             self.restarts.hide_stop(pid, tid);
         }
-        let mut remote = Remote::begin(tid, signal)?;
+        let mut remote = Remote::begin(tid, signal, self.has_launched)?;
         self.swallow_signal(tid);
-        self.threads.entry(tid).and_modify(|thread| thread.syscall_stop = None);
-        let result = work(&mut remote, pid);
+        let result = remote.check_dispatch().and_then(|()| work(&mut remote, pid));
         let finished = remote.finish();
         remote.end.into_iter().for_each(|status| self.report_later(tid, status));
         finished.and(result)
@@ -654,7 +695,7 @@ impl ThreadControl for Tracer {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, job_stopped } = thread.state else { return };
         let follows_calls = thread.trace_syscalls
-            || thread.call_stops > 0
+            || thread.follows_syscalls
             || self.follows_all_calls
             || self.randomness.as_ref().is_some_and(|randomness| randomness.follows(thread.pid, tid));
         thread.is_stepping = std::mem::take(&mut thread.wants_step) && signal == 0 && !job_stopped;
@@ -665,6 +706,7 @@ impl ThreadControl for Tracer {
             false => Resume::Continue,
         };
         thread.was_signalled = signal != 0;
+        thread.is_in_syscall &= matches!(how, Resume::ToSyscall);
         // A failure means that it was killed, which a later wait reports.
         thread.stops_at_exit =
             thread.stops_at_exit || ptrace::stop_at_exit(tid.0, self.randomness.is_some()).is_ok();

@@ -32,9 +32,7 @@ pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction>
         moves_stack: false,
         // No store is a branch here, and no other instruction is asked.
         next: Some(pc + 4),
-        is_masked: false,
         adds: None,
-        swaps_if_equal: word.0 & 0x3fa0_7c00 == 0x08a0_7c00,
     })
 }
 

@@ -138,9 +138,6 @@ fn describe(decoded: &Decoded, before: Option<&Decoded>) -> Instruction {
         exclusive: false,
         moves_stack: decoded.stack_pointer_increment() != 0,
         next: (decoded.flow_control() == FlowControl::Next).then(|| Addr::new(decoded.next_ip())),
-        is_masked: !decoded.is_string_instruction()
-            && info.used_memory().iter().any(|memory| memory.access() == OpAccess::CondWrite),
-        swaps_if_equal: decoded.mnemonic() == Mnemonic::Cmpxchg,
         adds: update.and_then(|update| addend(update, decoded.memory_size().size())),
     }
 }

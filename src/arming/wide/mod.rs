@@ -4,7 +4,7 @@ mod pages;
 mod scan;
 mod snapshot;
 
-pub use pages::{Classify, PageWrite, Writer, may_protect};
+pub use pages::{Classify, PageWrite, Release, Writer, may_protect, page_len};
 pub use scan::{Difference, Scanner, translated};
 pub use snapshot::Snapshot;
 
@@ -70,7 +70,7 @@ impl WideBackends {
         match protected {
             Ok(()) if instance.backing.is_some_and(|backing| backing.shared) => {
                 self.remarks.push(Remark::BlindSpot(format!(
-                    "`{}` lies in shared memory: writes by a process that is not watched are not seen.",
+                    "`{}` lies in shared memory: writes by a process that is not watched show only as changes.",
                     instance.placed.label
                 )));
             }
@@ -113,7 +113,8 @@ impl WideBackends {
     }
 
     pub fn end(&mut self, instance: &Rc<Instance>, tasks: &Tasks) {
-        self.pages.remove(instance);
+        let news = self.pages.remove(instance, tasks);
+        self.take_in(news, tasks);
         self.scanner.remove(instance, tasks);
     }
 
@@ -131,7 +132,8 @@ impl WideBackends {
             self.remarks.push(Remark::Warning(warning.with_hint(why.hint().unwrap_or_default())));
             // The copy comes first, so that no write gets past both.
             self.scan(instance, None, (why, true), tasks);
-            self.pages.remove(instance);
+            let news = self.pages.remove(instance, tasks);
+            self.take_in(news, tasks);
             let is_told = |other: &Rc<Instance>| other.watch == watch && other.object.is_some();
             if !instance.is_freed() && !self.demoted.iter().any(is_told) {
                 self.demoted.push(instance.clone());
@@ -197,23 +199,32 @@ impl WideBackends {
         self.take_in(news, tasks);
     }
 
-    /// For a thread at its exit stop, just before it is released.
-    pub fn thread_exiting(&mut self, tid: Tid, tasks: &mut Tasks) {
-        let news = self.pages.thread_exiting(tid, tasks);
+    /// Makes sure that what a held thread does next works as it does unwatched. Tells whether there is news.
+    pub fn before_release(&mut self, tid: Tid, release: Release, tasks: &mut Tasks) -> bool {
+        let news = self.pages.before_release(tid, release, tasks);
+        let has_news = !news.is_empty();
         self.take_in(news, tasks);
+        has_news
     }
 
-    pub fn thread_ended(&mut self, space: SpaceId, tid: Tid) {
-        self.writes.extend(self.pages.forget_thread(space, tid));
+    pub fn thread_ended(&mut self, space: SpaceId, tid: Tid, tasks: &mut Tasks) {
+        let news = self.pages.forget_thread(space, tid, tasks);
+        self.take_in(news, tasks);
     }
 
     pub fn space_ended(&mut self, space: SpaceId) {
         self.pages.forget_space(space);
     }
 
-    /// Protects again what has been mapped anew.
-    pub fn mend(&mut self, tasks: &mut Tasks) {
-        let news = self.pages.mend(tasks);
+    /// Checks some more of the protected pages.
+    pub fn tick(&mut self, tasks: &mut Tasks) {
+        let news = self.pages.tick(tasks);
+        self.take_in(news, tasks);
+    }
+
+    /// Checks all the protected pages of a space that is about to end, or at the end of the run those of all.
+    pub fn audit_finally(&mut self, only: Option<SpaceId>, tasks: &Tasks) {
+        let news = self.pages.audit_finally(only, tasks);
         self.take_in(news, tasks);
     }
 
@@ -224,6 +235,11 @@ impl WideBackends {
                 News::Unsafe(instance, why) => self.demote(&instance, why, tasks),
                 News::Memory(instance, _) if instance.is_freed() => {}
                 News::Memory(instance, what) => self.remarks.push(memory_warning(&instance, what)),
+                News::Missed(instance, cause) => {
+                    self.remarks.push(Remark::gap(Some(instance.watch), GapKind::Scan, cause));
+                }
+                News::HandBack(space, range) => self.pages.hand_back(space, range),
+                News::Remark(remark) => self.remarks.push(remark),
                 News::Late(instance) => {
                     let label = &instance.placed.label;
                     let cause = format!(

@@ -86,6 +86,10 @@ pub fn write_summary(summary: &Summary, run: Option<RunSoFar>, out: &mut impl Wr
         "gaps": summary.gaps.iter().map(gap_json).collect::<Json>(), "blind_spots": summary.blind_spots,
     });
     begin_object(&totals, out)?;
+    // An older log comes through a report as it was.
+    if run.is_some() || summary.overhead.is_some() {
+        write!(out, ",\"overhead\":{}", text_of(&summary.overhead))?;
+    }
     if let Some(RunSoFar { start_time, records }) = run {
         write!(out, ",\"start_time\":{},\"records\":{}", text_of(&start_time), text_of(&records))?;
     }

@@ -84,6 +84,7 @@ pub struct Line<'a> {
     #[serde(borrow)]
     delta: Option<&'a RawValue>,
     pub complete: bool,
+    pub overhead: Option<f64>,
     /// The time of day. In a `start` record it tells one run from another.
     #[serde(borrow)]
     pub time: Option<Cow<'a, str>>,

@@ -213,6 +213,8 @@ impl Log {
 
     fn take_summary(&mut self, summary: &Line) {
         self.finished_runs += 1;
+        // The shares of several runs cannot be added up.
+        self.summary.overhead = if self.finished_runs == 1 { summary.overhead } else { None };
         self.lost = self.lost.max(summary.lost);
         self.changes = self.changes.max(summary.changes);
         let gaps = summary.gaps();

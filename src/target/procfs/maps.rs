@@ -5,8 +5,9 @@
 //! ```
 
 use crate::model::{Addr, AddrRange, Tid};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::io;
+use std::io::{self, BufRead};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -29,6 +30,9 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    /// The name of the memfd behind [such a copy](Self::is_copy_of_data).
+    pub const COPY_NAME: &str = "tripline copy of program data";
+
     pub fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut field = || str::from_utf8(fields.next()?).ok();
@@ -55,6 +59,12 @@ impl Mapping {
         !self.has_file() && !self.shared || self.path.as_os_str() == "/dev/zero"
     }
 
+    /// Whether it is memory that a tripline has put in the place of some of a program's data.
+    pub fn is_copy_of_data(&self) -> bool {
+        let name = self.path.to_str().and_then(|path| path.strip_prefix("/memfd:"));
+        !self.shared && name == Some(Self::COPY_NAME)
+    }
+
     pub fn has_file(&self) -> bool {
         self.file.inode != 0
     }
@@ -63,6 +73,31 @@ impl Mapping {
 /// In address order. A thread that is exiting has none.
 pub fn mappings(tid: Tid) -> io::Result<Vec<Mapping>> {
     parse_all(&std::fs::read(format!("/proc/{tid}/maps"))?)
+}
+
+/// The attributes that `smaps` shows for the mapping at `addr`: each of its `VmFlags`, such as `lo` for
+/// `mlock`, and its protection key unless that is the default.
+pub fn mapping_attributes(tid: Tid, addr: Addr) -> io::Result<BTreeSet<String>> {
+    let (mut is_wanted, mut attributes) = (false, BTreeSet::new());
+    for line in io::BufReader::new(std::fs::File::open(format!("/proc/{tid}/smaps"))?).split(b'\n') {
+        let line = line?;
+        if let Some(mapping) = Mapping::parse(&line) {
+            is_wanted = mapping.range.contains(addr);
+        } else if is_wanted {
+            match String::from_utf8_lossy(&line).split_once(':') {
+                Some(("ProtectionKey", key)) if key.trim() != "0" => {
+                    attributes.insert(format!("protection key {}", key.trim()));
+                }
+                // This is the last line about a mapping.
+                Some(("VmFlags", flags)) => {
+                    attributes.extend(flags.split_whitespace().map(String::from));
+                    return Ok(attributes);
+                }
+                _ => {}
+            }
+        }
+    }
+    Err(io::ErrorKind::NotFound.into())
 }
 
 fn parse_all(text: &[u8]) -> io::Result<Vec<Mapping>> {

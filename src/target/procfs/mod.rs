@@ -1,10 +1,14 @@
 //! The few things that tripline reads from `/proc` and `/sys`.
 
+mod descriptors;
 mod maps;
+mod pagemap;
 mod stat;
 mod syscall;
 
-pub use maps::{FileId, Mapping, mappings};
+pub use descriptors::{file_position, may_have_pinned_pages, memory_file_owner};
+pub use maps::{FileId, Mapping, mapping_attributes, mappings};
+pub use pagemap::Pagemap;
 pub use stat::Stat;
 pub use syscall::{Asleep, SyscallFile};
 
@@ -75,6 +79,11 @@ pub fn innermost_id(tid: Tid) -> Option<i32> {
     status(tid, "NSpid")?.split_ascii_whitespace().next_back()?.parse().ok()
 }
 
+/// The number of a thread's process in its own pid namespace.
+pub fn innermost_pid(tid: Tid) -> Option<i32> {
+    status(tid, "NStgid")?.split_ascii_whitespace().next_back()?.parse().ok()
+}
+
 /// The thread that traces `tid`.
 pub fn tracer_of(tid: Tid) -> Option<Tid> {
     status(tid, "TracerPid")?.parse().ok().filter(|&tracer| tracer != 0).map(Tid)
@@ -127,6 +136,12 @@ pub fn comm(tid: Tid) -> String {
 /// beyond that can be large, and is of no use.
 pub fn main_stack_top(tid: Tid) -> Addr {
     Stat::read(tid).map_or(Addr::NULL, |stat| Addr::new(stat.stack_start + FIRST_FRAME))
+}
+
+/// The CPU time that all the threads of a process have used.
+pub fn cpu_time_ns(pid: Pid) -> Option<u64> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.0)).ok()?;
+    Some(std::time::Duration::from(clock.now().ok()?).as_nanos() as u64)
 }
 
 pub fn is_asleep(tid: Tid) -> bool {

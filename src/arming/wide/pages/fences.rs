@@ -1,7 +1,7 @@
-//! Keeps a thread from running the program's code past a point, without interrupting it.
+//! Stops a thread right after a store, without single-stepping it.
 //!
-//! A *fence* is a breakpoint that sends its thread SIGSTOP. After a store it ends the moment for which a
-//! page is open. After the system call that a thread sleeps in, it holds the thread and leaves the call whole.
+//! A *fence* is a breakpoint after the store that sends its thread SIGSTOP, and so ends the moment for which a
+//! page is open. A single step would raise SIGTRAP, which kills the thread if tripline dies meanwhile.
 
 use crate::arch;
 use crate::arming::event::breakpoint_attributes;
@@ -11,7 +11,7 @@ use crate::target::procfs::{self, Asleep, SyscallFile};
 use rustc_hash::FxHashMap;
 
 /// Where a trap comes before the access, the kernel steps a thread over its breakpoint, and a stop undoes
-/// that. There, threads stop at every system call instead, and are stepped over their stores.
+/// that. There, threads are stepped over their stores instead.
 pub const HAS_FENCES: bool = !arch::TRAPS_BEFORE_ACCESS;
 
 #[derive(Default)]
@@ -20,8 +20,6 @@ struct Thread {
     breakpoint: Option<PerfEvent>,
     /// What its breakpoint is enabled on.
     aim: Option<(Addr, Access)>,
-    /// The call after which it is sure to stop.
-    fenced_in: Option<Asleep>,
 }
 
 #[derive(Default)]
@@ -39,7 +37,12 @@ impl Fences {
         })
     }
 
-    /// The thread that a fault names, among those that have been [looked at](Self::look_at).
+    /// Makes the thread known to [`named`](Self::named).
+    pub fn introduce(&mut self, tid: Tid) {
+        self.thread(tid);
+    }
+
+    /// The thread that a fault names, among those that have been introduced.
     pub fn named(&self, inner_id: i32) -> Option<Tid> {
         self.by_inner_id.get(&inner_id).copied()
     }
@@ -49,10 +52,6 @@ impl Fences {
         let thread = self.thread(tid);
         thread.file = thread.file.take().or_else(|| SyscallFile::open(tid).ok());
         thread.file.as_ref()?.read()
-    }
-
-    pub fn fenced_in(&self, tid: Tid) -> Option<Asleep> {
-        self.threads.get(&tid)?.fenced_in
     }
 
     /// Has the thread stop when it executes, or has written, `addr`.
@@ -74,29 +73,9 @@ impl Fences {
         Ok(())
     }
 
-    /// Tells whether the thread will stop when the call that it sleeps in returns.
-    pub fn raise_after_call(&mut self, tid: Tid, asleep: Asleep) -> bool {
-        // These two return somewhere else.
-        let returns =
-            asleep.call.is_some_and(|(it, _)| ![libc::SYS_rt_sigreturn, libc::SYS_execve].contains(&it));
-        let is_raised = !HAS_FENCES
-            || returns
-                && self.aim(tid, asleep.pc, Access::Execute).is_ok()
-                && self.look_at(tid) == Some(asleep);
-        self.thread(tid).fenced_in = is_raised.then_some(asleep);
-        is_raised
-    }
-
-    /// The thread may not be in the call that it seemed to sleep in.
-    pub fn doubt(&mut self, tid: Tid) {
-        self.threads.entry(tid).and_modify(|thread| thread.fenced_in = None);
-    }
-
-    /// For a thread that has stopped. Its breakpoint waits at `rest` until it is next needed.
-    pub fn lower(&mut self, tid: Tid, rest: Option<Addr>) {
-        self.doubt(tid);
-        if rest.is_none_or(|addr| self.aim(tid, addr, Access::Execute).is_err())
-            && let Some(thread) = self.threads.get_mut(&tid)
+    /// Disables the fence of a thread that has stopped.
+    pub fn lower(&mut self, tid: Tid) {
+        if let Some(thread) = self.threads.get_mut(&tid)
             && thread.aim.take().is_some()
         {
             thread.breakpoint.take_if(|breakpoint| breakpoint.disable().is_err());

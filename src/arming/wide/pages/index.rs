@@ -43,10 +43,6 @@ impl PageIndex {
         self.0.is_empty()
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Rc<Instance>> {
-        self.0.values().flat_map(BTreeMap::values)
-    }
-
     /// Those whose pages overlap `bytes`.
     pub fn on(&self, bytes: AddrRange) -> impl Iterator<Item = &Rc<Instance>> {
         let near = self.0.iter().flat_map(move |(&longest, all)| {

@@ -1,24 +1,35 @@
-//! Which pages of one address space are protected, and for which instances.
+//! Which pages of one address space are write-protected, for which instances, and what they should hold.
+//!
+//! `Protection` owns the userfaultfd and keeps the baseline in step with the set of protected pages. It does
+//! not stop threads: whoever opens pages must first keep the other threads from writing them.
 
+use super::baseline::{Baseline, BaselinePool};
 use super::index::{PageIndex, pages_under};
-use super::setup;
+use super::registry::Registry;
+use super::{data_copy, setup};
 use crate::model::{Addr, AddrRange, Error, Instance, InstanceId, Result, SpaceId};
 use crate::sys::page_size;
-use crate::sys::userfault::{Features, Message, Userfault};
+use crate::sys::userfault::{Features, Userfault};
 use crate::target::procfs::{self, Mapping};
 use crate::target::{Memory, Tasks};
 use nix::errno::Errno;
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+
+/// Every page that a process can have.
+pub const ALL_PAGES: AddrRange = AddrRange { addr: Addr::NULL, len: 1 << 63 };
+
+pub fn page_len() -> u64 {
+    page_size() as u64
+}
 
 pub fn page_of(addr: Addr) -> AddrRange {
     pages_of(AddrRange { addr, len: 1 })
 }
 
 pub fn pages_of(bytes: AddrRange) -> AddrRange {
-    bytes.aligned(page_size() as u64)
+    bytes.aligned(page_len())
 }
 
 pub fn each_page(pages: AddrRange) -> impl Iterator<Item = Addr> {
@@ -37,37 +48,39 @@ pub struct Protection {
     userfault: Userfault,
     features: Features,
     instances: PageIndex,
-    /// Those that are not all mapped, each with the first page that is not.
+    /// The instances that are not all mapped, each with its first page that is not.
     holes: BTreeMap<InstanceId, (Rc<Instance>, Addr)>,
-    /// Whole mappings: to register a part would split one, and `mremap` refuses a range that is split.
-    registered: Vec<AddrRange>,
-    /// Where the program has taken protection off, by discarding pages or unmapping them.
-    undone: Vec<Undone>,
+    registry: Registry,
+    pub baseline: Baseline,
     /// Faults that were read and not answered. Their threads must be woken, to fault again.
     unanswered: Vec<Fault>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Undone {
-    pub pages: AddrRange,
-    pub is_unmapped: bool,
-}
-
-fn check_protectable(mapping: &Mapping, is_of_program: bool) -> Result<()> {
+/// Tells whether the mapping must be replaced with a copy before it can be protected.
+fn needs_copy(mapping: &Mapping, is_of_program: bool) -> Result<bool> {
     let why = match mapping {
-        _ if mapping.is_anonymous() => return Ok(()),
+        _ if mapping.is_anonymous() || mapping.is_copy_of_data() => return Ok(false),
         Mapping { shared: true, .. } => "it lies in a file's shared mapping, which any process can write",
-        Mapping { executable: false, .. } if is_of_program => return Ok(()),
+        Mapping { executable: false, .. } if is_of_program => return Ok(true),
         _ => "it lies in a mapped file",
     };
     Err(Error::new(why).with_hint("watch a part that fits the registers"))
 }
 
+pub fn own_userfault_refusal() -> Error {
+    Error::new("the program has a userfaultfd of its own on that memory")
+}
+
 impl Protection {
-    pub fn open(space: SpaceId, features: Features, tasks: &mut Tasks) -> Result<Self> {
-        let userfault = setup::open(space, features, tasks)?;
-        let (instances, holes, registered, undone, unanswered) = Default::default();
-        Ok(Self { space, userfault, features, instances, holes, registered, undone, unanswered })
+    pub fn open(
+        space: SpaceId,
+        pool: Rc<BaselinePool>,
+        features: Features,
+        tasks: &mut Tasks,
+    ) -> Result<Self> {
+        let (userfault, baseline) = (setup::open(space, features, tasks)?, Baseline::new(pool));
+        let (instances, holes, registry, unanswered) = Default::default();
+        Ok(Self { space, userfault, features, instances, holes, registry, baseline, unanswered })
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -82,29 +95,28 @@ impl Protection {
         self.instances.has(instance)
     }
 
-    pub fn instances_on(&self, pages: AddrRange) -> impl Iterator<Item = &Rc<Instance>> {
-        self.instances.on(pages)
+    /// The instances whose pages overlap `bytes`.
+    pub fn instances_on(&self, bytes: AddrRange) -> impl Iterator<Item = &Rc<Instance>> {
+        self.instances.on(bytes)
     }
 
-    pub fn instances(&self) -> impl Iterator<Item = &Rc<Instance>> {
-        self.instances.all()
-    }
-
-    pub fn protects(&self, addr: Addr) -> bool {
-        self.instances_on(page_of(addr)).next().is_some()
+    pub fn protects_any(&self, bytes: AddrRange) -> bool {
+        self.instances_on(bytes).next().is_some()
     }
 
     /// Protects an instance's pages, or does so again. Tells whether all of them are mapped.
     pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<bool> {
-        let pages = pages_under(instance);
+        let (pages, memory) = (pages_under(instance), tasks.space(self.space).memory().clone());
         self.instances.insert(instance);
         self.holes.remove(&instance.id);
-        let is_registered = self.registered.iter().any(|mapping| mapping.hull(pages) == *mapping);
-        let hole = match is_registered && self.protect_mapped(pages, tasks.space(self.space).memory()).is_ok()
-        {
-            true => None,
-            false => self.register_and_protect(pages, tasks)?,
+        let hole = if self.registry.holds(pages) && self.protect_mapped(pages, &memory).is_ok() {
+            None
+        } else {
+            self.register_and_protect(pages, tasks)?
         };
+        for mapping in self.registry.overlapping(pages) {
+            self.baseline.record(mapping.range.intersection(pages).unwrap_or_default(), mapping, &memory);
+        }
         self.holes.extend(hole.map(|hole| (instance.id, (instance.clone(), hole))));
         self.wake_unanswered();
         Ok(hole.is_none())
@@ -121,37 +133,39 @@ impl Protection {
         let memory = tasks.space(self.space).memory().clone();
         // A read makes the stack grow down to a variable that nothing has touched yet.
         memory.read(pages.addr, &mut [0]);
-        let mut mappings = self.mappings_on(pages, tasks);
+        let (mut mappings, mut to_copy) = (self.mappings_on(pages, tasks), Vec::new());
         for mapping in &mappings {
-            let file = tasks.space(self.space).mappings().holding(mapping.range.addr);
-            check_protectable(mapping, file.is_some())?;
+            if needs_copy(mapping, tasks.space(self.space).mappings().holding(mapping.range.addr).is_some())?
+            {
+                to_copy.push(mapping.clone());
+            }
         }
-        if mappings.iter().any(|mapping| !mapping.is_anonymous()) {
-            for mapping in mappings.iter().filter(|mapping| !mapping.is_anonymous()) {
+        if !to_copy.is_empty() {
+            for mapping in to_copy {
                 let part = mapping.range.intersection(pages).unwrap_or_default();
-                setup::replace_with_copy(self.space, mapping, part, tasks)?;
+                data_copy::replace_with_copy(self.space, &mapping, part, self.features, tasks)?;
             }
             mappings = self.mappings_on(pages, tasks);
         }
+        self.registry.remove(pages);
         let (mut next, mut hole) = (pages.addr, None);
-        for Mapping { range, .. } in mappings {
-            let part = range.intersection(pages).unwrap_or_default();
-            self.userfault
-                .register(range.addr.get(), range.len)
-                .and_then(|()| self.protect_mapped(part, &memory))
-                .map_err(|errno| match errno {
-                    Errno::EBUSY => Error::new("the program has a userfaultfd of its own on that memory"),
-                    _ => Error::new(format!("the kernel will not protect that memory: {}", errno.desc())),
-                })?;
-            self.registered.retain(|known| !known.overlaps(range));
-            self.registered.push(range);
+        for mapping in mappings {
+            let (range, part) = (mapping.range, mapping.range.intersection(pages).unwrap_or_default());
+            let refusal = |errno: Errno| match errno {
+                Errno::EBUSY => own_userfault_refusal(),
+                _ => Error::new(format!("the kernel will not protect that memory: {}", errno.desc())),
+            };
+            self.userfault.register(range.addr.get(), range.len).map_err(refusal)?;
+            self.registry.insert(mapping);
+            self.protect_mapped(part, &memory).map_err(refusal)?;
             hole = hole.or((part.addr > next).then_some(next));
             next = part.end();
         }
         Ok(hole.or((next < pages.end()).then_some(next)))
     }
 
-    fn protect_mapped(&mut self, pages: AddrRange, memory: &Memory) -> nix::Result<()> {
+    /// Protects pages of a registered mapping, whether or not the program has touched them.
+    pub fn protect_mapped(&self, pages: AddrRange, memory: &Memory) -> nix::Result<()> {
         if !self.features.protects_untouched_pages() {
             for page in each_page(pages) {
                 memory.read(page, &mut [0]);
@@ -171,58 +185,69 @@ impl Protection {
         others.sort_unstable();
         let mut next = pages.addr;
         for other in others.into_iter().chain([AddrRange { addr: pages.end(), len: 0 }]) {
-            // A page that this fails for is let go at its next fault.
-            let _ = self.set(AddrRange::between(next, other.addr), false);
+            let unwatched = AddrRange::between(next, other.addr);
+            self.lift(unwatched);
+            self.baseline.forget(unwatched);
             next = next.max(other.end());
         }
         self.wake_unanswered();
     }
 
-    pub fn set(&mut self, pages: AddrRange, protected: bool) -> nix::Result<()> {
-        const PATIENCE: Duration = Duration::from_secs(1);
-        let start = Instant::now();
-        loop {
-            match (pages.len > 0).then(|| self.userfault.protect(pages.addr.get(), pages.len, protected)) {
-                Some(Err(Errno::EAGAIN)) if start.elapsed() < PATIENCE => {
-                    let faults = self.read_faults();
-                    self.unanswered.extend(faults);
-                    std::thread::yield_now();
-                }
-                result => return result.unwrap_or(Ok(())),
-            }
+    /// Takes the protection off `pages`, for as long as the caller wants.
+    pub fn lift(&self, pages: AddrRange) {
+        for mapping in self.registry.overlapping(pages) {
+            // If this fails, the mapping has gone, and its protection with it.
+            let _ = self.set(mapping.range.intersection(pages).unwrap_or_default(), false);
         }
     }
 
-    /// Protects those of `opened` that are still wanted. They are in order.
+    pub fn set(&self, pages: AddrRange, protected: bool) -> nix::Result<()> {
+        if pages.len == 0 {
+            return Ok(());
+        }
+        self.userfault.protect(pages.addr.get(), pages.len, protected)
+    }
+
+    /// Protects those of `opened` that are still watched. They are in order.
     pub fn close(&mut self, opened: impl Iterator<Item = Addr>) {
-        let wanted: Vec<Addr> = opened.filter(|&page| self.protects(page)).collect();
+        let wanted: Vec<Addr> = opened.filter(|&page| self.protects_any(page_of(page))).collect();
         for run in wanted.chunk_by(|&a, &b| page_of(a).end() == b) {
-            let pages = page_of(run[0]).hull(page_of(run[run.len() - 1]));
-            if self.set(pages, true).is_err_and(|errno| errno != Errno::ESRCH) {
-                self.undone.push(Undone { pages, is_unmapped: true });
-            }
+            // The self-check finds a page that this fails for.
+            let _ = self.set(page_of(run[0]).hull(page_of(run[run.len() - 1])), true);
         }
         self.wake_unanswered();
     }
 
-    pub fn read_faults(&mut self) -> Vec<Fault> {
-        let mut faults = Vec::new();
-        for message in self.userfault.read() {
-            let (start, end, is_unmapped) = match message {
-                Message::Fault { thread, addr } => {
-                    faults.push(Fault { thread, addr: crate::arch::untagged(Addr::new(addr)) });
-                    continue;
-                }
-                Message::Discarded { start, end } => (start, end, false),
-                Message::Unmapped { start, end } => (start, end, true),
-            };
-            let pages = AddrRange::between(Addr::new(start), Addr::new(end));
-            self.registered.retain(|known| !is_unmapped || !known.overlaps(pages));
-            if self.instances_on(pages).next().is_some() {
-                self.undone.push(Undone { pages, is_unmapped });
-            }
+    /// The program has unmapped `pages`, or has mapped something else there.
+    pub fn note_replaced(&mut self, pages: AddrRange) {
+        self.registry.remove(pages);
+        self.baseline.forget(pages);
+    }
+
+    /// The program has got new private anonymous memory, and has yet to touch it. If it lies beside a
+    /// registered mapping it is registered too, so that the kernel joins the two as it would have.
+    pub fn note_new_memory(&mut self, pages: AddrRange) {
+        if self.registry.could_join(pages) && self.userfault.register(pages.addr.get(), pages.len).is_ok() {
+            self.registry.insert(Mapping { range: pages, ..Mapping::default() });
         }
-        faults
+    }
+
+    /// The registered mappings that overlap `range`.
+    pub fn registered(&self, range: AddrRange) -> Vec<AddrRange> {
+        self.registry.overlapping(range).map(|mapping| mapping.range).collect()
+    }
+
+    /// Hands back the registered mappings that overlap `range`. No instance may be left on them.
+    pub fn unregister(&mut self, range: AddrRange) {
+        for mapping in self.registered(range) {
+            let _ = self.userfault.unregister(mapping.addr.get(), mapping.len);
+            self.registry.remove(mapping);
+        }
+    }
+
+    pub fn read_faults(&self) -> Vec<Fault> {
+        let faults = self.userfault.read().into_iter();
+        faults.map(|(thread, addr)| Fault { thread, addr: crate::arch::untagged(Addr::new(addr)) }).collect()
     }
 
     /// A fault that was read is not to be answered now.
@@ -237,19 +262,7 @@ impl Protection {
         }
     }
 
-    pub fn is_undone(&self) -> bool {
-        !self.undone.is_empty()
-    }
-
-    pub fn take_undone(&mut self) -> Vec<Undone> {
-        std::mem::take(&mut self.undone)
-    }
-
-    pub fn has_holes(&self) -> bool {
-        !self.holes.is_empty()
-    }
-
-    /// Those that had a hole where something is mapped now.
+    /// The instances that had a hole where something is mapped now.
     pub fn refilled(&self, memory: &Memory) -> Vec<Rc<Instance>> {
         let refilled = self.holes.values().filter(|(_, hole)| memory.read(*hole, &mut [0]));
         refilled.map(|(instance, _)| instance.clone()).collect()

@@ -1,20 +1,17 @@
-//! What only the target itself can do to have its pages protected: make the descriptor, and replace
-//! pages of its files with memory that can be.
+//! Gets a userfaultfd for a process. Only the process itself can make one, so it is made to, and tripline
+//! takes the descriptor over.
 
-use crate::model::{Addr, AddrRange, Error, Pid, Result, SpaceId};
+use crate::model::{Addr, Error, Pid, Result, SpaceId};
+use crate::sys::copy_descriptor;
 use crate::sys::userfault::{self, Features, Userfault};
-use crate::sys::{copy_descriptor, page_size};
-use crate::target::procfs::Mapping;
 use crate::target::{Memory, Remote, Tasks};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use std::io::{self, IoSlice};
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 
-const ANONYMOUS: u64 = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
-const NO_FILE: u64 = u64::MAX;
-
-fn remotely<T>(
+/// Holds every thread of `space`, and has one of them make the system calls that `work` asks for.
+pub fn remotely<T>(
     space: SpaceId,
     tasks: &mut Tasks,
     work: impl FnOnce(&mut Remote, Pid, &Memory) -> io::Result<T>,
@@ -31,7 +28,8 @@ fn remotely<T>(
 pub fn open(space: SpaceId, features: Features, tasks: &mut Tasks) -> Result<Userfault> {
     remotely(space, tasks, |remote, pid, memory| {
         let own = remote.call(libc::SYS_userfaultfd, &[userfault::FLAGS]);
-        let theirs = own.or_else(|_| open_by_device(remote, pid, memory))?;
+        let by_device = |remote: &mut Remote, scratch| open_by_device(remote, pid, scratch, memory);
+        let theirs = own.or_else(|_| remote.with_scratch_page(by_device))?;
         let copy = copy_descriptor(pid.0, theirs as i32);
         remote.call(libc::SYS_close, &[theirs])?;
         Ok(Userfault::new(copy?, features)?)
@@ -39,7 +37,7 @@ pub fn open(space: SpaceId, features: Features, tasks: &mut Tasks) -> Result<Use
 }
 
 /// A process without privilege can make one from the device, if it is handed that.
-fn open_by_device(remote: &mut Remote, pid: Pid, memory: &Memory) -> io::Result<u64> {
+fn open_by_device(remote: &mut Remote, pid: Pid, scratch: Addr, memory: &Memory) -> io::Result<u64> {
     let device =
         std::fs::File::options().read(true).write(true).open(userfault::DEVICE).map_err(|error| {
             io::Error::other(format!(
@@ -47,8 +45,6 @@ fn open_by_device(remote: &mut Remote, pid: Pid, memory: &Memory) -> io::Result<
                 userfault::DEVICE
             ))
         })?;
-    let (len, protection) = (page_size() as u64, (libc::PROT_READ | libc::PROT_WRITE) as u64);
-    let scratch = Addr::new(remote.call(libc::SYS_mmap, &[0, len, protection, ANONYMOUS, NO_FILE, 0])?);
     let mut opened = Vec::new();
     let mut hand_over = || {
         let number = |addr| memory.number(addr, 4).map(|fd| fd as u64).ok_or(nix::Error::EFAULT);
@@ -76,34 +72,5 @@ fn open_by_device(remote: &mut Remote, pid: Pid, memory: &Memory) -> io::Result<
     for fd in opened {
         remote.call(libc::SYS_close, &[fd])?;
     }
-    remote.call(libc::SYS_munmap, &[scratch.get(), len])?;
     result
-}
-
-/// Puts anonymous memory with the same bytes in the place of `pages` of a file's private mapping.
-pub fn replace_with_copy(
-    space: SpaceId,
-    mapping: &Mapping,
-    pages: AddrRange,
-    tasks: &mut Tasks,
-) -> Result<()> {
-    const CHUNK: u64 = 1 << 20;
-    remotely(space, tasks, |remote, _, memory| {
-        let protection = (libc::PROT_READ | if mapping.writable { libc::PROT_WRITE } else { 0 }) as u64;
-        let copy =
-            Addr::new(remote.call(libc::SYS_mmap, &[0, pages.len, protection, ANONYMOUS, NO_FILE, 0])?);
-        let filled = (0..pages.len).step_by(CHUNK as usize).try_for_each(|offset| {
-            let chunk = AddrRange { addr: pages.addr + offset, len: CHUNK.min(pages.len - offset) };
-            remote.write(copy + offset, &memory.vector(chunk).ok_or(nix::Error::EFAULT)?)
-        });
-        // One call puts it in place, so the program never finds its data missing.
-        let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64;
-        let arguments = [copy.get(), pages.len, pages.len, flags, pages.addr.get()];
-        filled.and_then(|()| Ok(remote.call(libc::SYS_mremap, &arguments)?)).inspect_err(|_| {
-            let _ = remote.call(libc::SYS_munmap, &[copy.get(), pages.len]);
-        })
-    })?;
-    let offset = mapping.offset + (pages.addr - mapping.range.addr);
-    tasks.note_copy(space, Mapping { range: pages, offset, ..mapping.clone() });
-    Ok(())
 }

@@ -1,53 +1,66 @@
-//! The `pages` backend in one address space.
+//! The `pages` backend in one address space: adds and removes instances, serves faults, and follows each write
+//! to its thread's stop.
+//!
+//! The same type's other jobs have files of their own: `exclusive` runs the system calls that need a
+//! precaution, and `audit` checks that the protection has held.
 
 use super::News;
-use super::fences::{Fences, HAS_FENCES};
-use super::hazards::{self, SyscallFunction, ThreadRecords};
-use super::protection::{Protection, page_of, pages_of};
-use super::window::{Classify, Window};
+use super::baseline::BaselinePool;
+use super::fences::Fences;
+use super::index::pages_under;
+use super::precaution::{Alone, Situation};
+use super::protection::{ALL_PAGES, Protection, page_of};
+use super::syscalls::Syscalls;
+use super::thread_words::{ThreadRecords, thread_record_refusal};
+use super::window::{Classify, Impasse, Parts, Scatters, Window};
 use super::write::{PageWrite, Writer};
-use crate::arch;
 use crate::model::{AddrRange, Error, Instance, Result, SpaceId, Tid};
+use crate::sys::syscalls::Effect;
 use crate::sys::userfault::Features;
-use crate::target::{Tasks, ThreadControl};
+use crate::target::{Syscall, Tasks};
 use rustc_hash::FxHashMap;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
-/// How many of a thread's next system calls are looked at: after it has tried a lock, in case it asks
-/// the kernel for it; and after memory was unmapped, in case it is mapped again.
-const CALLS_AFTER_LOCK: u32 = 2;
-const CALLS_AFTER_UNMAP: u32 = 16;
-/// After this many harmless calls of `syscall`, a program is no longer stopped there.
-const HARMLESS_CALLS: u32 = 200;
+/// How long threads go on stopping at their system calls after the last page was unprotected. A local's pages
+/// are protected again at its function's next call, and starting to follow interrupts every thread.
+const FOLLOWING_GRACE: Duration = Duration::from_millis(200);
 
 pub struct PagedSpace {
-    id: SpaceId,
-    protection: Protection,
+    pub(super) id: SpaceId,
+    pub(super) protection: Protection,
+    pub(super) syscalls: Syscalls,
     fences: Fences,
+    scatters: Scatters,
     records: ThreadRecords,
-    syscall_function: SyscallFunction,
-    harmless_calls: u32,
     /// The writes whose threads have yet to stop.
-    pending: FxHashMap<Tid, PageWrite>,
+    pub(super) pending: FxHashMap<Tid, PageWrite>,
+    /// The system calls that were to run alone and have fallen asleep. Their pages stay unprotected.
+    pub(super) sleeping_alone: FxHashMap<Tid, Alone>,
+    /// Since when no page has been protected.
+    empty_since: Option<Instant>,
 }
 
 impl PagedSpace {
     /// Leaves every thread held.
-    pub fn open(id: SpaceId, features: Features, tasks: &mut Tasks) -> Result<Self> {
-        let protection = Protection::open(id, features, tasks)?;
-        let (fences, records, pending) = Default::default();
-        let syscall_function =
-            if HAS_FENCES { SyscallFunction::find(tasks.space(id)) } else { SyscallFunction::Unused };
-        let mut space =
-            Self { id, protection, fences, records, syscall_function, harmless_calls: 0, pending };
-        let threads = tasks.threads_of(id);
-        if let Some((_, tracer)) = tasks.space_and_tracer(id) {
-            for tid in threads {
-                space.records.learn(tid, tracer);
-                // It may have been waiting for a lock, and will ask again.
-                tracer.follow_calls(tid, 1);
-            }
+    pub fn open(id: SpaceId, pool: Rc<BaselinePool>, features: Features, tasks: &mut Tasks) -> Result<Self> {
+        let protection = Protection::open(id, pool, features, tasks)?;
+        let (syscalls, fences, scatters, records, pending, sleeping_alone) = Default::default();
+        let empty_since = Some(Instant::now());
+        let mut space = Self {
+            id,
+            protection,
+            syscalls,
+            fences,
+            scatters,
+            records,
+            pending,
+            sleeping_alone,
+            empty_since,
+        };
+        for tid in tasks.threads_of(id) {
+            space.records.learn(tid, tasks.threads());
         }
         Ok(space)
     }
@@ -65,44 +78,66 @@ impl PagedSpace {
         self.pending.values().any(|write| matches!(write.writer, Writer::Program { .. }))
     }
 
-    pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<()> {
-        let is_thread_local =
-            instance.owner.is_some() && instance.frame.is_none() && instance.pointers.is_empty();
-        if is_thread_local || self.records.overlaps(pages_of(instance.range.unwrap_or_default())) {
-            return Err(hazards::thread_record_refusal());
-        }
-        let was_empty = self.protection.is_empty();
-        let is_whole = self.protection.add(instance, tasks).inspect_err(|_| self.remove(instance))?;
-        if !is_whole {
-            self.follow_all(CALLS_AFTER_UNMAP, tasks);
-        } else if was_empty && !HAS_FENCES {
-            // Only a stop makes a thread stop at its calls from then on.
-            tasks.threads_of(self.id).into_iter().for_each(|tid| _ = tasks.threads().hold(tid));
-            self.follow_all(1, tasks);
-        }
-        Ok(())
+    pub(super) fn situation<'a>(&'a self, tasks: &'a Tasks) -> Situation<'a> {
+        Situation { space: self.id, syscalls: &self.syscalls, tasks }
     }
 
-    pub fn remove(&mut self, instance: &Instance) {
+    /// The system calls that the threads are inside now.
+    pub(super) fn calls_in_flight(&self, tasks: &mut Tasks) -> Vec<(Tid, Rc<Syscall>)> {
+        let threads = tasks.threads_of(self.id);
+        let Some((_, tracer)) = tasks.space_and_tracer(self.id) else { return Vec::new() };
+        threads
+            .into_iter()
+            .filter_map(|tid| Some((tid, self.syscalls.in_flight(tid, tracer)?.clone())))
+            .collect()
+    }
+
+    pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<()> {
+        let pages = pages_under(instance);
+        let is_thread_local =
+            instance.owner.is_some() && instance.frame.is_none() && instance.pointers.is_empty();
+        if is_thread_local || self.records.overlaps(pages) {
+            return Err(thread_record_refusal());
+        }
+        let threads = tasks.threads_of(self.id);
+        if let Some((contents, tracer)) = tasks.space_and_tracer(self.id) {
+            self.syscalls.follow(&threads, tracer, contents.memory());
+        }
+        // No precaution was taken for a call that began before these pages were protected.
+        for (tid, call) in self.calls_in_flight(tasks) {
+            let precaution = self.situation(tasks).for_syscall(tid, &call);
+            if let Some(why) = precaution.and_then(|precaution| precaution.refusal_for(pages, tid, &call)) {
+                return Err(why);
+            }
+        }
+        self.empty_since = None;
+        self.protection.add(instance, tasks).map(drop).inspect_err(|_| self.unprotect(instance))
+    }
+
+    /// Checks the instance's pages a last time, and takes their protection off.
+    pub fn remove(&mut self, instance: &Instance, tasks: &Tasks) -> Vec<News> {
+        if !self.has(instance) {
+            return Vec::new();
+        }
+        let news = self.audit(pages_under(instance), tasks);
+        self.unprotect(instance);
+        news
+    }
+
+    pub(super) fn unprotect(&mut self, instance: &Instance) {
         self.protection.remove(instance);
         if self.protection.is_empty() {
             self.fences.close();
+            self.empty_since = Some(Instant::now());
         }
     }
 
-    fn follow_all(&self, calls: u32, tasks: &mut Tasks) {
-        let threads = tasks.threads_of(self.id);
-        if let Some((_, tracer)) = tasks.space_and_tracer(self.id) {
-            threads.into_iter().for_each(|tid| tracer.follow_calls(tid, calls));
-        }
-    }
-
-    fn give_up(&self, pages: AddrRange, why: &Error) -> Vec<News> {
+    pub(super) fn give_up(&self, pages: AddrRange, why: &Error) -> Vec<News> {
         self.protection.instances_on(pages).map(|it| News::Unsafe(it.clone(), why.clone())).collect()
     }
 
     pub fn serve(&mut self, tasks: &mut Tasks, classify: Classify) -> Vec<News> {
-        // The mappings that are still registered tell of their changes, which nobody need be held for.
+        // A fault can come in just before its page's last instance is removed.
         if self.protection.is_empty() {
             for fault in self.protection.read_faults() {
                 let _ = self.protection.set(page_of(fault.addr), false);
@@ -112,155 +147,122 @@ impl PagedSpace {
         self.in_window(tasks, |window| window.serve(classify))
     }
 
-    fn in_window(
+    pub(super) fn in_window(
         &mut self,
         tasks: &mut Tasks,
-        work: impl FnOnce(&mut Window) -> Result<(), super::window::Impasse>,
+        work: impl FnOnce(&mut Window) -> Result<(), Impasse>,
     ) -> Vec<News> {
         let threads = tasks.threads_of(self.id);
-        let Some((contents, tracer)) = tasks.space_and_tracer(self.id) else { return Vec::new() };
+        let Some((space, tracer)) = tasks.space_and_tracer(self.id) else { return Vec::new() };
+        let Self { id, protection, fences, syscalls, scatters, .. } = self;
         let mut window =
-            Window::new((self.id, contents), &threads, (&mut self.protection, &mut self.fences), tracer);
+            Window::new(Parts { id: *id, space, tracer, protection, fences, syscalls, scatters }, &threads);
         let impasse = work(&mut window).err();
-        let writes = window.close();
-        let mut news = impasse.map(|(page, why)| self.give_up(page, &why)).unwrap_or_default();
-        let mut opened = Vec::new();
+        let outcome = window.close();
+        let mut news = self.report_unaccounted(outcome.unaccounted);
+        let cause =
+            "An io_uring or asynchronous I/O could write a page unseen while it was open for another write";
+        news.extend(outcome.exposed.into_iter().map(|instance| News::Missed(instance, cause)));
+        news.extend(self.take_in(outcome.writes));
+        news.extend(impasse.into_iter().flat_map(|(page, why)| self.give_up(page, &why)));
+        news
+    }
+
+    /// Keeps each of `writes` until its thread stops. One without a thread is told of at once.
+    pub(super) fn take_in(&mut self, writes: Vec<PageWrite>) -> Vec<News> {
+        let mut news = Vec::new();
         for write in writes {
             log::trace!("a window has let through {write}");
-            opened.extend(write.patches.iter().map(|patch| (write.tid, patch.addr)));
+            for waiting in self.pending.values_mut().filter(|waiting| waiting.tid != write.tid) {
+                write.changed_runs().for_each(|bytes| waiting.note_other_write(bytes));
+            }
             match write.tid.map(|tid| (tid, self.pending.get_mut(&tid))) {
-                None => news.push(News::Write(write.into())),
+                None => news.extend(Self::without_writer(write)),
                 Some((_, Some(earlier))) => earlier.extend(write),
                 Some((tid, None)) => drop(self.pending.insert(tid, write)),
             }
         }
-        for waiting in self.pending.values_mut().filter(|it| matches!(it.writer, Writer::Kernel(_))) {
-            waiting.sealed.extend(opened.iter().filter(|(tid, _)| *tid != waiting.tid).map(|(_, page)| page));
-        }
-        news.extend(self.redo(tasks));
         news
     }
 
-    /// Protects again what the program has discarded, or mapped something over.
-    fn redo(&mut self, tasks: &mut Tasks) -> Vec<News> {
-        let mut news = Vec::new();
-        for undone in self.protection.take_undone() {
-            for instance in self.protection.instances_on(undone.pages).cloned().collect::<Vec<_>>() {
-                // A freed object whose memory has gone back to the kernel is no more.
-                if undone.is_unmapped && instance.is_freed() {
-                    self.remove(&instance);
-                    continue;
-                }
-                news.push(match self.protection.add(&instance, tasks) {
-                    Err(why) => News::Unsafe(instance, why),
-                    Ok(true) if undone.is_unmapped => News::Memory(instance, "mapped over"),
-                    Ok(true) => News::Memory(instance, "discarded, as by MADV_DONTNEED"),
-                    // The whole address space has gone.
-                    Ok(false) if !tasks.space(self.id).memory().is_unmapped(undone.pages.addr) => continue,
-                    Ok(false) => {
-                        self.follow_all(CALLS_AFTER_UNMAP, tasks);
-                        News::Memory(instance, "unmapped")
-                    }
-                });
-            }
-        }
-        news
-    }
-
-    /// Protects what has been mapped where nothing was, and what was undone outside a window.
-    pub fn mend(&mut self, tasks: &mut Tasks) -> Vec<News> {
-        let mut news = self.redo(tasks);
-        if !self.protection.has_holes() {
-            return news;
-        }
-        let threads = tasks.threads_of(self.id);
-        let Some((contents, tracer)) = tasks.space_and_tracer(self.id) else { return news };
-        // Then the call that mapped it has not returned yet.
-        let is_in_time = threads.iter().all(|&tid| tracer.follows_calls(tid));
-        for instance in self.protection.refilled(contents.memory()) {
-            match self.protection.add(&instance, tasks) {
-                Err(why) => news.push(News::Unsafe(instance, why)),
-                Ok(_) => news.extend((!is_in_time).then_some(News::Late(instance))),
-            }
-        }
-        news
+    /// A write that no traced thread made shows only as changes, so one that changed nothing is a gap.
+    fn without_writer(write: PageWrite) -> Vec<News> {
+        let cause =
+            "Another process or a kernel thread wrote watched bytes, which are known only if they changed";
+        let is_written =
+            |instance: &&Rc<Instance>| write.faulted_bytes().any(|bytes| instance.watches_any(bytes));
+        let missed = write.instances.iter().filter(is_written).map(|it| News::Missed(it.clone(), cause));
+        let missed: Vec<News> = missed.collect();
+        missed.into_iter().chain([News::Write(write.into())]).collect()
     }
 
     pub fn thread_stopped(&mut self, tid: Tid, tasks: &mut Tasks) -> Vec<News> {
-        let mut news = self.mend(tasks);
-        let Some((contents, tracer)) = tasks.space_and_tracer(self.id) else { return news };
-        if let Some(mut write) = self.pending.remove(&tid) {
-            if matches!(&write.writer, Writer::Program { store, .. } if store.instruction.swaps_if_equal) {
-                tracer.follow_calls(tid, CALLS_AFTER_LOCK);
+        let Some((contents, tracer)) = tasks.space_and_tracer(self.id) else { return Vec::new() };
+        let finished = self.syscalls.thread_stopped(tid, tracer, contents.memory());
+        let (result, mut news) = (tracer.syscall_result(tid), Vec::new());
+        // Inside `clone` a thread stops before its call is over.
+        if !tracer.is_in_syscall(tid) || tracer.syscall_stop(tid).is_some() {
+            if let Some(alone) = self.sleeping_alone.remove(&tid) {
+                let call = finished.map(|(call, _)| call);
+                news.extend(self.finish_alone(tid, call.as_ref(), &alone, result, tasks));
+            } else if let Some((call, result)) = finished
+                && let Effect::Remaps(remap) = call.effect
+            {
+                news.extend(self.follow_remap(remap, result, tasks));
             }
-            if let Writer::Kernel(asleep @ None) = &mut write.writer {
-                *asleep = self.fences.look_at(tid);
-            }
-            let has_written = tracer.registers(tid).map(|after| write.complete(after, contents.memory()));
-            log::trace!("at its stop: {write}, which has written: {has_written:?}");
-            write.tid = has_written.and(write.tid);
-            news.extend((has_written != Some(false)).then(|| News::Write(write.into())));
+            news.extend(self.complete_write(tid, result, tasks));
         }
+        let Some((_, tracer)) = tasks.space_and_tracer(self.id) else { return news };
         for pages in self.records.learn(tid, tracer) {
-            news.extend(self.give_up(pages, &hazards::thread_record_refusal()));
+            news.extend(self.give_up(pages, &thread_record_refusal()));
         }
-        if self.protection.is_empty() {
-            return news;
-        }
-        for word in tracer.entered_call(tid).into_iter().flat_map(hazards::futex_words) {
-            news.extend(self.give_up(page_of(word), &hazards::futex_refusal()));
-        }
-        if self.syscall_function == SyscallFunction::Awaited {
-            self.syscall_function = SyscallFunction::find(contents);
-        }
-        match self.syscall_function {
-            SyscallFunction::At(addr) => {
-                if let Some(registers) = tracer.registers(tid).filter(|it| it.pc_addr() == addr) {
-                    let is_futex =
-                        registers.general[usize::from(arch::ARGUMENTS[0])] as i32 == libc::SYS_futex as i32;
-                    tracer.follow_calls(tid, is_futex.into());
-                    self.harmless_calls += 1;
-                    if self.harmless_calls == HARMLESS_CALLS {
-                        self.syscall_function = SyscallFunction::Unused;
-                    }
-                }
-                self.fences.lower(tid, Some(addr));
-            }
-            function => {
-                tracer.follow_calls(tid, (function == SyscallFunction::Awaited || !HAS_FENCES).into());
-                self.fences.lower(tid, None);
-            }
+        self.fences.lower(tid);
+        if self.empty_since.is_some_and(|since| since.elapsed() > FOLLOWING_GRACE) {
+            // Nothing would see the program ask for these mappings for a userfaultfd of its own.
+            self.protection.unregister(ALL_PAGES);
+            self.syscalls.unfollow(tid, tracer);
+        } else {
+            tracer.follow_syscalls(tid, true);
         }
         if tracer.take_stalled_step(tid) {
             let why = Error::new("a thread cannot be stepped over a debug register on a protected page");
-            let everything = AddrRange { len: u64::MAX, ..AddrRange::default() };
-            news.extend(self.give_up(everything, &why.with_hint("use --method bpf, or watch fewer places")));
+            news.extend(self.give_up(ALL_PAGES, &why.with_hint("use --method bpf, or watch fewer places")));
         }
         news
     }
 
-    pub fn thread_exiting(&mut self, tid: Tid, tasks: &mut Tasks) -> Vec<News> {
-        let mut pages = hazards::robust_mutex_pages(tid, tasks.space(self.id).memory());
-        let call = self.fences.look_at(tid).and_then(|asleep| asleep.call);
-        if call.is_some_and(|(number, _)| number == libc::SYS_exit) {
-            pages.extend(hazards::likely_exit_pages(self.protection.instances()));
+    /// Completes the write of a thread that has stopped, if it has one.
+    fn complete_write(&mut self, tid: Tid, result: Option<i64>, tasks: &mut Tasks) -> Vec<News> {
+        // What a device has written for this call goes into the baseline while the call still accounts for it.
+        let pinned = self.pending.get(&tid).map(PageWrite::may_have_pinned).unwrap_or_default();
+        let mut news: Vec<News> = pinned.into_iter().flat_map(|bytes| self.compare(bytes, tasks)).collect();
+        let Some(mut write) = self.pending.remove(&tid) else { return news };
+        let (memory, threads) = tasks.memory_and_threads(self.id);
+        write.registers = threads.registers(tid);
+        let has_written = match (write.registers, &write.writer) {
+            (None, _) => {
+                return news.into_iter().chain(Self::without_writer(write.without_thread())).collect();
+            }
+            (Some(after), Writer::Program { .. }) => write.complete_store(after, || threads.vectors(tid)),
+            (Some(_), Writer::Kernel(_)) => write.complete_in_kernel(result, memory),
+        };
+        log::trace!("at its stop: {write}, which has written: {has_written}");
+        if has_written {
+            news.push(News::Write(write.into()));
         }
-        pages.retain(|&page| self.protection.protects(page));
-        pages.sort_unstable();
-        pages.dedup();
-        if pages.is_empty() {
-            return Vec::new();
-        }
-        self.in_window(tasks, |window| {
-            window.let_exit_run(tid, &pages);
-            Ok(())
-        })
+        news
     }
 
-    /// Gives what it had written, if it never came to its stop.
-    pub fn forget_thread(&mut self, tid: Tid) -> Option<PageWrite> {
+    /// Gives what the thread had written, if it never came to its stop.
+    pub fn forget_thread(&mut self, tid: Tid, tasks: &mut Tasks) -> Vec<News> {
         self.fences.forget(tid);
         self.records.forget(tid);
-        self.pending.remove(&tid).map(|write| PageWrite { tid: None, ..write })
+        self.syscalls.forget(tid);
+        self.scatters.remove(&tid);
+        let alone = self.sleeping_alone.remove(&tid);
+        let mut news =
+            alone.map(|alone| self.finish_alone(tid, None, &alone, None, tasks)).unwrap_or_default();
+        news.extend(self.pending.remove(&tid).map(|write| News::Write(write.without_thread().into())));
+        news
     }
 }

@@ -1,18 +1,24 @@
 //! The moment for which pages are open: every other thread is kept out of the program's code, the write
 //! runs, and the pages are protected again.
 //!
-//! Closing early is always safe, since a thread that has not written yet just faults again.
+//! A thread that is inside a system call is left alone, since it stops at the call's exit anyway. Any other is
+//! interrupted. Their stops are handed out after the window has closed. Closing early is always safe, since a
+//! thread that has not written yet just faults again.
 
+use super::attribution::Attribution;
+use super::baseline::Differences;
 use super::fences::{Fences, HAS_FENCES};
-use super::protection::{Fault, Protection, each_page, page_of, pages_of};
-use super::write::{PageWrite, Writer, buffer_of};
+use super::protection::{Fault, Protection, page_of};
+use super::syscalls::Syscalls;
+use super::write::{PageWrite, Writer};
 use crate::arch;
-use crate::model::{Access, Addr, AddrRange, Error, Patch, Registers, SpaceId, Tid};
+use crate::model::{Access, Addr, AddrRange, Error, Instance, Patch, Registers, SpaceId, Tid};
 use crate::plan::Store;
-use crate::sys::monotonic_ns;
 use crate::target::procfs::{self, Asleep};
 use crate::target::{AddressSpace, ThreadControl, Tracer};
+use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// An interrupted thread runs no more of the program, but may take this long to tell so.
@@ -25,30 +31,45 @@ const MAX_KEPT_BYTES: u64 = 8 << 20;
 const LAST_PAGES: usize = 16;
 const MAX_STEPS: u32 = 100_000;
 
-/// The calls that take protection off, and wait until tripline has read of that.
-const UNDOING_CALLS: [i64; 6] =
-    [libc::SYS_madvise, libc::SYS_munmap, libc::SYS_mremap, libc::SYS_mmap, libc::SYS_brk, libc::SYS_shmdt];
-
 /// Decodes the store at which a thread waits.
 pub type Classify<'a> = &'a mut dyn FnMut(&AddressSpace, &Registers) -> Option<Store>;
 
 /// The page on which a write cannot be let through, and why.
 pub type Impasse = (AddrRange, Error);
 
+/// For each thread that is about to make a scatter store: where it waits, and the bytes that it will write.
+/// The instruction clears its mask as it runs, so the mask must be read at a stop before it.
+pub type Scatters = FxHashMap<Tid, (Asleep, Option<Vec<AddrRange>>)>;
+
+/// What a window works on.
+pub struct Parts<'a> {
+    pub id: SpaceId,
+    pub space: &'a AddressSpace,
+    pub tracer: &'a mut Tracer,
+    pub protection: &'a mut Protection,
+    pub fences: &'a mut Fences,
+    pub syscalls: &'a Syscalls,
+    pub scatters: &'a mut Scatters,
+}
+
+/// What happened in a window.
+pub struct Outcome {
+    pub writes: Vec<PageWrite>,
+    /// How the opened pages differed from their baseline before they were opened.
+    pub unaccounted: Differences,
+    /// The instances on the opened pages, if a call whose outputs are not known has run meanwhile.
+    pub exposed: Vec<Rc<Instance>>,
+}
+
 pub struct Window<'a> {
-    space: (SpaceId, &'a AddressSpace),
-    protection: &'a mut Protection,
-    fences: &'a mut Fences,
-    tracer: &'a mut Tracer,
-    time_ns: u64,
-    /// Those that wait at a fault in the program's code, or seem to.
+    parts: Parts<'a>,
+    /// The threads that wait at a fault in the program's code, or seem to.
     faulted: Vec<(Tid, Asleep)>,
     interrupted: Vec<Tid>,
-    /// Those that sleep in a call which may take protection off.
-    undoing: Vec<Tid>,
-    /// Those that sleep in a call with a known buffer. One may wake, and write an open page with no fault.
-    readers: Vec<(Tid, Asleep, AddrRange)>,
-    writes: Vec<PageWrite>,
+    /// The threads inside a system call that may write anywhere.
+    unpredictable: Vec<Tid>,
+    attribution: Attribution,
+    unaccounted: Differences,
     /// Each open page, with what it held if there was room for that.
     opened: BTreeMap<Addr, Option<Vec<u8>>>,
     /// The pages that are kept beyond that room.
@@ -57,28 +78,11 @@ pub struct Window<'a> {
 
 impl<'a> Window<'a> {
     /// Keeps `threads` from running the program's code, but for those that wait at a fault already.
-    pub fn new(
-        space: (SpaceId, &'a AddressSpace),
-        threads: &[Tid],
-        (protection, fences): (&'a mut Protection, &'a mut Fences),
-        tracer: &'a mut Tracer,
-    ) -> Self {
-        let (faulted, interrupted, undoing, readers, writes, opened, latest) = Default::default();
-        let time_ns = monotonic_ns();
-        let mut window = Self {
-            space,
-            protection,
-            fences,
-            tracer,
-            time_ns,
-            faulted,
-            interrupted,
-            undoing,
-            readers,
-            writes,
-            opened,
-            latest,
-        };
+    pub fn new(parts: Parts<'a>, threads: &[Tid]) -> Self {
+        let (faulted, interrupted, unpredictable, unaccounted, opened, latest) = Default::default();
+        let attribution = Attribution::new(parts.id);
+        let mut window =
+            Self { parts, faulted, interrupted, unpredictable, attribution, unaccounted, opened, latest };
         for &tid in threads {
             window.keep_out(tid);
         }
@@ -86,73 +90,49 @@ impl<'a> Window<'a> {
     }
 
     fn keep_out(&mut self, tid: Tid) {
-        if !self.tracer.is_running(tid) {
+        let Parts { tracer, protection, fences, syscalls, .. } = &mut self.parts;
+        fences.introduce(tid);
+        if !tracer.is_running(tid) {
             return;
         }
-        let known = self.fences.fenced_in(tid);
-        match known.or_else(|| self.fences.look_at(tid)) {
-            // The kernel may be writing a signal frame for it, after which it runs the handler.
-            _ if known.is_none() && self.tracer.was_signalled(tid) => self.interrupt(tid),
-            Some(asleep @ Asleep { call: None, .. }) => self.faulted.push((tid, asleep)),
-            Some(asleep @ Asleep { call: Some((number, arguments)), .. })
-                if known.is_some() || self.fences.raise_after_call(tid, asleep) =>
-            {
-                self.undoing.extend(UNDOING_CALLS.contains(&number).then_some(tid));
-                let buffer = buffer_of(&(number, arguments));
-                let buffer = buffer.filter(|&it| self.protection.instances_on(it).next().is_some());
-                // A thread that has stopped just after a call, or is waking from that, seems to be in it
-                // still. Without a fence, nothing would stop it again.
-                let is_doubtful = known.is_none() && (buffer.is_some() || !HAS_FENCES);
-                if is_doubtful && !(procfs::is_asleep(tid) && self.fences.look_at(tid) == Some(asleep)) {
-                    self.fences.doubt(tid);
-                    self.interrupt(tid);
-                } else {
-                    self.readers.extend(buffer.map(|buffer| (tid, asleep, buffer)));
-                }
-                if number == libc::SYS_madvise && known.is_none() {
-                    self.keep_for_comparing(pages_of(AddrRange {
-                        addr: Addr::new(arguments[0]),
-                        len: arguments[1],
-                    }));
-                }
+        if let Some(call) = syscalls.in_flight(tid, tracer) {
+            if !call.has_known_outputs() && !tracer.has_stopped(tid) {
+                self.unpredictable.push(tid);
+            } else if call.reach().any(|bytes| protection.protects_any(bytes)) && !tracer.has_stopped(tid) {
+                self.attribution.add_call(tid, call);
+            }
+            return;
+        }
+        match fences.look_at(tid) {
+            // After a signal, the fault may be the kernel's, which writes the frame and then runs the handler.
+            Some(asleep @ Asleep { call: None, .. }) if !tracer.was_signalled(tid) => {
+                self.faulted.push((tid, asleep));
             }
             _ => self.interrupt(tid),
         }
     }
 
     fn interrupt(&mut self, tid: Tid) {
-        if !self.tracer.has_stopped(tid) && self.tracer.interrupt(tid) {
+        if !self.parts.tracer.has_stopped(tid) && self.parts.tracer.interrupt(tid) {
             self.interrupted.push(tid);
         }
     }
 
-    /// What these pages hold may change with no fault.
-    fn keep_for_comparing(&mut self, pages: AddrRange) {
-        let watched =
-            self.protection.instances_on(pages).filter_map(|it| pages_of(it.range?).intersection(pages));
-        let pages: Vec<Addr> = watched.flat_map(each_page).collect();
-        if !pages.is_empty() {
-            let index = self.add_writer(None, Writer::Kernel(None));
-            pages.into_iter().for_each(|page| self.note(index, page));
-        }
-    }
-
-    fn add_writer(&mut self, tid: Option<Tid>, writer: Writer) -> usize {
-        self.writes.push(PageWrite::new(self.space.0, tid, writer, self.time_ns));
-        self.writes.len() - 1
-    }
-
-    /// Notes a writer's fault, and what its page holds.
+    /// Notes a writer's fault and what its page holds, and checks that against the baseline.
     fn note(&mut self, writer: usize, addr: Addr) {
         let page = page_of(addr);
-        let faults = &mut self.writes[writer].faults;
+        let faults = &mut self.attribution.writes[writer].faults;
         if !self.opened.contains_key(&page.addr) || !faults.iter().any(|&known| page.contains(known)) {
             faults.push(addr);
         }
         if self.opened.contains_key(&page.addr) {
             return;
         }
-        self.opened.insert(page.addr, self.space.1.memory().vector(page));
+        let old = self.parts.space.memory().vector(page);
+        if let Some(old) = &old {
+            self.parts.protection.baseline.observe(page.addr, old, &mut self.unaccounted);
+        }
+        self.opened.insert(page.addr, old);
         self.latest.extend((self.opened.len() as u64 * page.len > MAX_KEPT_BYTES).then_some(page.addr));
         if self.latest.len() > LAST_PAGES {
             self.opened.extend(self.latest.pop_front().map(|oldest| (oldest, None)));
@@ -161,23 +141,23 @@ impl<'a> Window<'a> {
 
     fn open(&mut self, writer: usize, addr: Addr) {
         self.note(writer, addr);
-        if self.protection.set(page_of(addr), false).is_err() {
-            self.protection.put_off(Fault { thread: 0, addr });
+        if self.parts.protection.set(page_of(addr), false).is_err() {
+            self.parts.protection.put_off(Fault { thread: 0, addr });
         }
     }
 
     /// Lets the kernel's waiting writes through, or else one of the program's.
     pub fn serve(&mut self, classify: Classify) -> Result<(), Impasse> {
-        let faults = self.protection.read_faults();
+        let faults = self.parts.protection.read_faults();
         let at_fault = |fault: &Fault| {
-            let tid = self.fences.named(fault.thread)?;
+            let tid = self.parts.fences.named(fault.thread)?;
             let &(_, asleep) = self.faulted.iter().find(|(faulted, _)| *faulted == tid)?;
             Some((tid, asleep, fault.addr))
         };
         let first = faults.iter().find_map(at_fault);
         let in_kernel = self.hold_all_but(first.map(|(tid, ..)| tid), faults);
         match first {
-            Some((tid, asleep, addr)) if in_kernel.is_empty() && !self.protection.is_undone() => {
+            Some((tid, asleep, addr)) if in_kernel.is_empty() => {
                 self.let_store_run(tid, asleep, addr, classify)
             }
             _ => {
@@ -186,6 +166,14 @@ impl<'a> Window<'a> {
                 Ok(())
             }
         }
+    }
+
+    /// Stops every thread that is not inside a system call. The kernel's waiting writes are let through, since
+    /// their threads cannot stop before that.
+    pub fn stop_all(&mut self) {
+        let faults = self.parts.protection.read_faults();
+        let in_kernel = self.hold_all_but(None, faults);
+        self.let_kernel_write(&in_kernel);
     }
 
     fn let_kernel_write(&mut self, faults: &[Fault]) {
@@ -204,24 +192,24 @@ impl<'a> Window<'a> {
             self.interrupt(tid);
         }
         let (start, mut in_kernel) = (Instant::now(), Vec::new());
+        let Self { interrupted, parts: Parts { tracer, fences, protection, .. }, .. } = self;
         loop {
-            let Self { interrupted, tracer, fences, .. } = self;
             interrupted.retain(|&tid| !tracer.has_stopped(tid));
-            let is_in_call = |fault: &mut Fault| match fences.named(fault.thread) {
+            let is_in_kernel = |fault: &mut Fault| match fences.named(fault.thread) {
                 Some(tid) if interrupted.contains(&tid) => {
                     fences.look_at(tid).is_some_and(|it| it.call.is_some())
                 }
-                Some(tid) => fences.fenced_in(tid).is_some(),
+                Some(tid) => tracer.is_running(tid) && tracer.is_in_syscall(tid) || tracer.is_new(tid),
                 None => true,
             };
-            in_kernel.extend(faults.extract_if(.., is_in_call));
+            in_kernel.extend(faults.extract_if(.., is_in_kernel));
             interrupted
                 .retain(|&tid| !in_kernel.iter().any(|it: &Fault| fences.named(it.thread) == Some(tid)));
             if interrupted.is_empty() || start.elapsed() > INTERRUPT_PATIENCE {
                 break;
             }
             std::thread::yield_now();
-            for fault in self.protection.read_faults() {
+            for fault in protection.read_faults() {
                 // With an interrupt pending, the kernel tries again and again, and the program never does.
                 match faults.iter().position(|known| known.thread == fault.thread) {
                     Some(index) => in_kernel.push(Fault { addr: fault.addr, ..faults.swap_remove(index) }),
@@ -230,21 +218,18 @@ impl<'a> Window<'a> {
                 }
             }
         }
-        for fault in faults
-            .into_iter()
-            .filter(|it| self.interrupted.iter().any(|&tid| self.fences.named(it.thread) == Some(tid)))
-        {
-            self.protection.put_off(fault);
+        for fault in faults {
+            if fences.named(fault.thread).is_some_and(|tid| interrupted.contains(&tid)) {
+                protection.put_off(fault);
+            }
         }
         in_kernel
     }
 
     fn kernel_writer(&mut self, fault: Fault) -> usize {
-        let tid = self.fences.named(fault.thread);
-        let known = self.writes.iter().position(|write| write.tid == tid);
-        known.unwrap_or_else(|| {
-            self.add_writer(tid, Writer::Kernel(tid.and_then(|it| self.fences.fenced_in(it))))
-        })
+        let tid = self.parts.fences.named(fault.thread);
+        let call = tid.and_then(|tid| self.parts.syscalls.in_flight(tid, self.parts.tracer));
+        self.attribution.kernel_writer(tid, call)
     }
 
     fn let_store_run(
@@ -257,57 +242,85 @@ impl<'a> Window<'a> {
         let mut before = Registers { pc: asleep.pc.get(), ..Registers::default() };
         before.general[usize::from(arch::STACK_POINTER)] = asleep.sp.get();
         if !HAS_FENCES {
-            let Some(registers) = self.tracer.hold(tid).then(|| self.tracer.registers(tid)).flatten() else {
+            let tracer = &mut *self.parts.tracer;
+            let Some(registers) = tracer.hold(tid).then(|| tracer.registers(tid)).flatten() else {
                 return Ok(());
             };
             before = registers;
         }
         let store = self.plan(tid, &before, addr, classify).map_err(|why| {
-            self.protection.put_off(Fault { thread: 0, addr });
+            self.parts.protection.put_off(Fault { thread: 0, addr });
             (page_of(addr), why)
         })?;
+        let mut scattered = None;
+        if store.instruction.operands.iter().any(|it| it.lanes.is_some_and(|lanes| lanes.is_scattered())) {
+            match self.parts.scatters.remove(&tid) {
+                Some((at, lanes)) if at == asleep => scattered = lanes,
+                _ => {
+                    self.read_scatter_mask(tid, asleep, &store);
+                    return Ok(());
+                }
+            }
+        }
         let returns_to = store.copy_returns_to;
-        let writer = self.add_writer(Some(tid), Writer::Program { store, before: before.into() });
+        let writer = Writer::Program { store, before: before.into(), scattered };
+        let writer = self.attribution.add_writer(Some(tid), writer);
         self.open(writer, addr);
         if HAS_FENCES {
             self.await_writers(false);
+        } else {
+            self.step_over(tid, returns_to);
         }
-        for _ in (0..MAX_STEPS).take_while(|_| !HAS_FENCES) {
-            if !self.tracer.start_step(tid) {
-                break;
-            }
-            self.await_writers(false);
-            if returns_to.is_none()
-                || self.tracer.registers(tid).is_none_or(|it| Some(it.pc_addr()) == returns_to)
-            {
-                break;
-            }
-        }
-        // Its fence may lie behind a call that has fallen asleep.
+        // The thread has not reached its fence if a copy was cut short.
         self.interrupt(tid);
         Ok(())
+    }
+
+    /// Stops the thread to read its mask. It faults again once it is released.
+    fn read_scatter_mask(&mut self, tid: Tid, asleep: Asleep, store: &Store) {
+        let tracer = &mut *self.parts.tracer;
+        let is_held = tracer.hold(tid);
+        let lanes = || store.instruction.masked_writes(&tracer.registers(tid)?, &tracer.vectors(tid)?);
+        self.parts.scatters.insert(tid, (asleep, if is_held { lanes() } else { None }));
+    }
+
+    /// Steps a held thread over its store, or with `returns_to` through the rest of its copying routine.
+    fn step_over(&mut self, tid: Tid, returns_to: Option<Addr>) {
+        for _ in 0..MAX_STEPS {
+            if !self.parts.tracer.start_step(tid) {
+                return;
+            }
+            self.await_writers(false);
+            let pc = || self.parts.tracer.registers(tid).map(|registers| registers.pc_addr());
+            if returns_to.is_none()
+                || self.parts.tracer.is_running(tid)
+                || pc().is_none_or(|pc| Some(pc) == returns_to)
+            {
+                return;
+            }
+        }
     }
 
     /// Decodes the store, and sets the fence after it.
     fn plan(&mut self, tid: Tid, before: &Registers, addr: Addr, classify: Classify) -> Result<Store, Error> {
         let unknown = || Error::new(format!("the instruction at {:#x} cannot be followed", before.pc));
-        let mut store = classify(self.space.1, before).ok_or_else(unknown)?;
+        let mut store = classify(self.parts.space, before).ok_or_else(unknown)?;
         if store.instruction.exclusive {
             let error = Error::new("a store-exclusive on its page would never succeed");
             return Err(error.with_hint("build with LSE atomics (-march=armv8.1-a)"));
         }
-        // Until a copy reaches watched bytes, it may yet write them with the values that they have.
+        // What a copy writes after its first store is known only by the bytes that change. So it runs as one
+        // write only once it is sure to be a hit of the one place on the page.
         let operands =
-            store.instruction.operands.iter().filter(|it| it.writes && !store.instruction.is_masked);
+            store.instruction.operands.iter().filter(|it| it.writes && !store.instruction.is_masked());
         let bytes = AddrRange { addr, len: operands.map(|operand| operand.width).fold(1, u64::max) };
-        let mut instances = self.protection.instances_on(bytes);
-        let is_hit = instances
-            .any(|it| it.range.is_some_and(|at| it.placed.at(at.addr).watched_in(bytes).next().is_some()));
-        store.copy_returns_to = store.copy_returns_to.filter(|_| is_hit);
+        if !self.parts.protection.instances_on(page_of(addr)).all(|instance| instance.watches_any(bytes)) {
+            store.copy_returns_to = None;
+        }
         let aimed = match store.copy_returns_to.or(store.instruction.next) {
             _ if !HAS_FENCES => Ok(()),
-            Some(next) => self.fences.aim(tid, next, Access::Execute),
-            None if store.instruction.moves_stack => self.fences.aim(tid, addr, Access::Write),
+            Some(next) => self.parts.fences.aim(tid, next, Access::Execute),
+            None if store.instruction.moves_stack => self.parts.fences.aim(tid, addr, Access::Write),
             None => return Err(unknown()),
         };
         match aimed {
@@ -320,104 +333,81 @@ impl<'a> Window<'a> {
         }
     }
 
-    /// Opens what the writers fault on, until each has stopped or sleeps. With `admits_more`, so may others.
+    /// Whether a copy that runs as one write has come to a page with a place that it is not yet a hit of.
+    fn leaves_its_place(&self, writer: usize, addr: Addr) -> bool {
+        let write = &self.attribution.writes[writer];
+        let is_new =
+            |instance: &Rc<Instance>| !instance.range.is_some_and(|it| it.overlaps(page_of(write.faults[0])));
+        write.is_copy() && self.parts.protection.instances_on(page_of(addr)).any(is_new)
+    }
+
+    /// Opens what the writers fault on, until each has stopped or sleeps. With `admits_more`, other system
+    /// calls may write too.
     fn await_writers(&mut self, admits_more: bool) {
         let mut last_news = Instant::now();
         loop {
             let is_late = last_news.elapsed() > FIRST_LOOK;
-            let undoing = self.undoing.iter().copied().filter(|_| self.protection.is_undone());
-            let busy: Vec<Option<Tid>> =
-                self.writes.iter().map(|it| it.tid).chain(undoing.map(Some)).collect();
+            let Parts { tracer, fences, protection, .. } = &mut self.parts;
             let mut sleepers = 0;
-            let is_over = busy.into_iter().all(|tid| match tid {
-                Some(tid) if self.tracer.has_stopped(tid) => true,
+            let is_over = self.attribution.writes.iter().all(|write| match write.tid {
+                Some(tid) if !tracer.is_new(tid) && tracer.has_stopped(tid) => true,
                 _ if !is_late => false,
-                _ => {
+                tid => {
                     sleepers += 1;
-                    tid.is_none_or(|tid| self.fences.look_at(tid).is_some_and(|it| it.call.is_some()))
+                    tid.is_none_or(|tid| fences.look_at(tid).is_some_and(|it| it.call.is_some()))
                 }
             });
             if is_over && sleepers == 0 {
                 return;
             }
-            let faults = self.protection.read_faults();
+            let faults = protection.read_faults();
             if faults.is_empty() && (is_over || last_news.elapsed() > WRITE_PATIENCE) {
                 return;
             }
+            let mut is_cut_short = false;
             for fault in faults {
-                let tid = self.fences.named(fault.thread);
-                let is_fenced = tid.is_none_or(|tid| self.fences.fenced_in(tid).is_some());
-                if admits_more && is_fenced || self.writes.iter().any(|it| it.tid == tid && tid.is_some()) {
+                let tid = self.parts.fences.named(fault.thread);
+                let is_writing = tid.is_some() && self.attribution.writes.iter().any(|it| it.tid == tid);
+                if is_writing || admits_more && tid.is_none_or(|tid| self.parts.tracer.is_in_syscall(tid)) {
                     let writer = self.kernel_writer(fault);
-                    self.open(writer, fault.addr);
-                    last_news = Instant::now();
-                } else {
-                    self.protection.put_off(fault);
+                    if !self.leaves_its_place(writer, fault.addr) {
+                        self.open(writer, fault.addr);
+                        last_news = Instant::now();
+                        continue;
+                    }
+                    is_cut_short = true;
                 }
+                self.parts.protection.put_off(fault);
             }
-            std::thread::yield_now();
-        }
-    }
-
-    /// Has a thread finish its exit with `pages` open: the kernel cannot wait for a page then.
-    pub fn let_exit_run(&mut self, tid: Tid, pages: &[Addr]) {
-        let faults = self.protection.read_faults();
-        let in_kernel = self.hold_all_but(None, faults);
-        self.let_kernel_write(&in_kernel);
-        let writer = self.add_writer(None, Writer::Kernel(None));
-        pages.iter().for_each(|&page| self.open(writer, page));
-        self.tracer.release(tid);
-        let start = Instant::now();
-        while !procfs::is_dead(tid) && start.elapsed() < WRITE_PATIENCE {
+            if is_cut_short {
+                return;
+            }
             std::thread::yield_now();
         }
     }
 
     /// Protects the pages again, and gives what each writer did.
-    pub fn close(mut self) -> Vec<PageWrite> {
-        self.protection.close(self.opened.keys().copied());
-        let mut starts = BTreeMap::<Addr, Vec<(Addr, usize)>>::new();
-        for (index, write) in self.writes.iter().enumerate() {
-            for &addr in &write.faults {
-                starts.entry(page_of(addr).addr).or_default().push((addr, index));
+    pub fn close(self) -> Outcome {
+        let Self { parts: Parts { protection, space, .. }, mut attribution, opened, .. } = self;
+        protection.close(opened.keys().copied());
+        let mut exposed = Vec::new();
+        let has_run =
+            |&tid: &Tid| !procfs::is_asleep(tid) && !attribution.writes.iter().any(|it| it.tid == Some(tid));
+        if !opened.is_empty() && self.unpredictable.iter().any(has_run) {
+            exposed.extend(opened.keys().flat_map(|&page| protection.instances_on(page_of(page))).cloned());
+        }
+        let mut faults = attribution.faults_by_page();
+        for (addr, old) in opened {
+            let (page, faults) = (page_of(addr), faults.remove(&addr).unwrap_or_default());
+            let new = space.memory().vector(page);
+            if let Some(new) = &new {
+                protection.baseline.replace(addr, new);
+            }
+            match old.zip(new) {
+                Some((old, new)) => attribution.share_out(Patch { addr, old, new }, &faults),
+                None => faults.iter().for_each(|&(_, writer)| attribution.writes[writer].note_unkept(page)),
             }
         }
-        for (addr, old) in std::mem::take(&mut self.opened) {
-            let (page, mut starts) = (page_of(addr), starts.remove(&addr).unwrap_or_default());
-            starts.sort_unstable();
-            match old.and_then(|old| Some(Patch { addr, old, new: self.space.1.memory().vector(page)? })) {
-                Some(patch) => self.share_out(patch, &starts),
-                None => starts.iter().for_each(|&(_, writer)| self.writes[writer].note_unkept(page)),
-            }
-        }
-        for write in &mut self.writes {
-            let pages = write.patches.iter().map(Patch::range).chain(write.unkept).reduce(AddrRange::hull);
-            write.instances = self.protection.instances_on(pages.unwrap_or_default()).cloned().collect();
-            write.instances.sort_by_key(|instance| instance.id);
-        }
-        self.writes
-    }
-
-    /// Gives a page's changes to those who made them. `starts` are the writers' faults on it, in order.
-    fn share_out(&mut self, mut patch: Patch, starts: &[(Addr, usize)]) {
-        for (tid, asleep, buffer) in self.readers.clone() {
-            let could_reach = |&(fault, writer): &(Addr, usize)| {
-                self.writes[writer].reach_from(fault).is_some_and(|reach| reach.overlaps(buffer))
-            };
-            if buffer.overlaps(patch.range()) && !starts.iter().any(could_reach) {
-                let known = self.writes.iter().position(|write| write.tid == Some(tid));
-                let reader =
-                    known.unwrap_or_else(|| self.add_writer(Some(tid), Writer::Kernel(Some(asleep))));
-                self.writes[reader].patches.push(patch.take(buffer));
-            }
-        }
-        // System calls that were let through together each have the bytes from their own fault on.
-        let named = starts.iter().skip(1).filter(|&&(_, writer)| self.writes[writer].tid.is_some());
-        for &(from, writer) in named.rev().collect::<Vec<_>>() {
-            self.writes[writer].patches.push(patch.take(AddrRange::between(from, patch.range().end())));
-        }
-        if let Some(&(_, first)) = starts.first() {
-            self.writes[first].patches.push(patch);
-        }
+        Outcome { writes: attribution.finish(protection), unaccounted: self.unaccounted, exposed }
     }
 }

@@ -1,21 +1,28 @@
 //! What one thread did to the pages that were opened for it.
+//!
+//! A write begins in a window, which records its faults and its pages before and after. It is completed at its
+//! thread's next stop, where the registers or the system call's result tell exactly which bytes it wrote.
 
-use super::protection::page_of;
+use super::attribution::outside;
+use super::protection::{Protection, page_of};
 use crate::arch;
-use crate::model::{Addr, AddrRange, Instance, Patch, Registers, SpaceId, Tid};
+use crate::model::{Addr, AddrRange, Instance, Patch, Registers, SpaceId, Tid, VectorRegisters};
 use crate::plan::Store;
-use crate::target::Memory;
-use crate::target::procfs::Asleep;
-use rustc_hash::FxHashSet;
+use crate::target::{Memory, Syscall};
 use std::rc::Rc;
 
 #[derive(Clone)]
 pub enum Writer {
     /// An instruction of the program. With `copy_returns_to`, it stands for the rest of that call too.
-    /// Of the registers before it, the program counter and the stack pointer at least are known.
-    Program { store: Store, before: Box<Registers> },
-    /// The kernel, for this thread: in the system call that it slept in, where that is known.
-    Kernel(Option<Asleep>),
+    Program {
+        store: Store,
+        /// The registers before it, of which the program counter and the stack pointer at least are known.
+        before: Box<Registers>,
+        /// For a scatter: the bytes that its mask selected.
+        scattered: Option<Vec<AddrRange>>,
+    },
+    /// The kernel, for this thread: in this system call, or outside any, as for a signal frame.
+    Kernel(Option<Rc<Syscall>>),
 }
 
 pub struct PageWrite {
@@ -29,106 +36,152 @@ pub struct PageWrite {
     pub faults: Vec<Addr>,
     /// Its pages in order, as far as there was room to keep them.
     pub patches: Vec<Patch>,
-    /// The pages that were opened again for someone else before its thread stopped.
-    pub(super) sealed: FxHashSet<Addr>,
     /// Where it wrote more than there was room to keep.
     pub unkept: Option<AddrRange>,
-    /// Those that had bytes on its pages.
+    /// Pages that are known to have changed, though not from what.
+    pub altered: Vec<AddrRange>,
+    /// Bytes that another thread wrote at the same moment, so that neither value is known.
+    pub uncertain: Vec<AddrRange>,
+    /// The bytes among a system call's outputs that other threads have written since it began to.
+    overwritten: Option<AddrRange>,
+    /// The instances that had bytes on its pages.
     pub instances: Vec<Rc<Instance>>,
     /// The registers by which it is explained.
     pub registers: Option<Registers>,
-    /// The one run of bytes that it wrote, where that is known.
-    pub extent: Option<AddrRange>,
+    /// The runs of bytes that it wrote, in order, where they are known.
+    pub extents: Option<Vec<AddrRange>>,
 }
 
-/// The one buffer that a system call fills from its start, and whose result is the number of bytes.
-pub(super) fn buffer_of(&(number, arguments): &(i64, [u64; 6])) -> Option<AddrRange> {
-    let first = match number {
-        libc::SYS_read | libc::SYS_pread64 | libc::SYS_getdents64 => 1,
-        // With a place for the sender's address, or MSG_TRUNC, the result does not tell all.
-        libc::SYS_recvfrom if arguments[4] == 0 && arguments[3] as i32 & libc::MSG_TRUNC == 0 => 1,
-        libc::SYS_getrandom => 0,
-        _ => return None,
-    };
-    Some(AddrRange { addr: arch::untagged(Addr::new(arguments[first])), len: arguments[first + 1] })
+/// Sorts runs of bytes, and joins those that touch.
+fn joined(mut runs: Vec<AddrRange>) -> Vec<AddrRange> {
+    runs.sort_unstable();
+    runs.dedup_by(|later, earlier| {
+        let touches = later.addr <= earlier.end();
+        if touches {
+            *earlier = earlier.hull(*later);
+        }
+        touches
+    });
+    runs
 }
 
 impl PageWrite {
     pub(super) fn new(space: SpaceId, tid: Option<Tid>, writer: Writer, time_ns: u64) -> Self {
-        let (faults, patches, sealed, instances) = Default::default();
         Self {
             space,
             tid,
             writer,
             time_ns,
-            faults,
-            patches,
-            sealed,
-            instances,
+            faults: Vec::new(),
+            patches: Vec::new(),
             unkept: None,
+            altered: Vec::new(),
+            uncertain: Vec::new(),
+            overwritten: None,
+            instances: Vec::new(),
             registers: None,
-            extent: None,
+            extents: None,
         }
+    }
+
+    /// The same write, of a thread that has ended before it could be looked at.
+    pub(super) fn without_thread(self) -> Self {
+        Self { tid: None, ..self }
     }
 
     pub fn changed_runs(&self) -> impl Iterator<Item = AddrRange> {
         self.patches.iter().flat_map(Patch::changed_runs)
     }
 
-    /// The bytes that are sure to have been written, whether they changed or not.
+    /// The first byte of each fault.
     pub fn faulted_bytes(&self) -> impl Iterator<Item = AddrRange> {
-        let is_sure = match self.writer {
-            Writer::Program { .. } => true,
-            // A futex call faults in order to find its page, and need not write.
-            Writer::Kernel(asleep) => {
-                asleep.and_then(|it| it.call).is_some_and(|(it, _)| it != libc::SYS_futex)
-            }
+        self.faults.iter().map(|&addr| AddrRange { addr, len: 1 })
+    }
+
+    /// Whether it is a whole call of `memcpy`, `memset` or their like.
+    pub fn is_copy(&self) -> bool {
+        matches!(&self.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some())
+    }
+
+    pub(super) fn syscall(&self) -> Option<&Rc<Syscall>> {
+        if let Writer::Kernel(call) = &self.writer { call.as_ref() } else { None }
+    }
+
+    pub(super) fn has_known_outputs(&self) -> bool {
+        self.syscall().is_some_and(|call| call.has_known_outputs())
+    }
+
+    fn has_faulted_on(&self, page: AddrRange) -> bool {
+        self.faults.iter().any(|&fault| page.contains(fault))
+    }
+
+    /// The bytes that a system call has pinned, if it is a direct read: a device fills those later, with no fault.
+    pub(super) fn may_have_pinned(&self) -> Vec<AddrRange> {
+        let Some(faulted) = self.faults.iter().map(|&fault| page_of(fault)).reduce(AddrRange::hull) else {
+            return Vec::new();
         };
-        self.faults.iter().filter(move |_| is_sure).map(|&addr| AddrRange { addr, len: 1 })
+        self.syscall()
+            .iter()
+            .flat_map(|call| call.reach())
+            .filter_map(|it| it.intersection(faulted))
+            .collect()
     }
 
     pub(super) fn note_unkept(&mut self, page: AddrRange) {
         self.unkept = Some(self.unkept.map_or(page, |known| known.hull(page)));
     }
 
-    /// How far it may have written on the page of `fault`, if it is a thread's.
-    pub(super) fn reach_from(&self, fault: Addr) -> Option<AddrRange> {
-        const WIDEST_STORE: u64 = 64;
-        self.tid.map(|_| match &self.writer {
-            Writer::Program { store, .. }
-                if store.copy_returns_to.is_none() && store.instruction.repeat.is_none() =>
-            {
-                let widths = store.instruction.operands.iter().filter(|it| it.writes).map(|it| it.width);
-                AddrRange {
-                    addr: fault,
-                    len: widths.max().filter(|&width| width > 0).unwrap_or(WIDEST_STORE),
-                }
-            }
-            Writer::Kernel(asleep) => {
-                asleep.and_then(|it| buffer_of(&it.call?)).unwrap_or(AddrRange { addr: fault, len: 1 })
-            }
+    /// Another thread has changed `bytes` before this write's own thread has stopped.
+    pub(super) fn note_other_write(&mut self, bytes: AddrRange) {
+        if self.syscall().is_some_and(|call| call.reach().any(|buffer| buffer.overlaps(bytes))) {
+            self.overwritten = Some(self.overwritten.map_or(bytes, |known| known.hull(bytes)));
+        }
+    }
+
+    /// How far a store of the program may have written on the page of `fault`.
+    pub(super) fn store_reach(&self, fault: Addr) -> Option<AddrRange> {
+        let Writer::Program { store, .. } = &self.writer else { return None };
+        let instruction = &store.instruction;
+        let width = instruction.operands.iter().filter(|it| it.writes).map(|it| it.width).max();
+        let is_plain = !self.is_copy() && instruction.repeat.is_none() && !instruction.is_masked();
+        Some(match width {
+            Some(len @ 1..) if is_plain => AddrRange { addr: fault, len },
             _ => page_of(fault),
         })
     }
 
-    /// Takes in more of the same system call, which had slept in between.
-    pub(super) fn extend(&mut self, later: Self) {
-        for patch in later.patches {
-            match self.patches.binary_search_by_key(&patch.addr, |known| known.addr) {
-                Ok(index) if self.patches[index].old == self.patches[index].new => {
-                    self.patches[index] = patch
-                }
-                Ok(index) => {
-                    // Between the two, other threads' writes may have come.
-                    let known = &mut self.patches[index];
-                    for at in (0..patch.old.len()).filter(|&at| patch.old[at] != patch.new[at]) {
-                        (known.old[at], known.new[at]) = (patch.old[at], patch.new[at]);
-                    }
-                }
-                Err(index) => self.patches.insert(index, patch),
+    pub(super) fn find_instances(&mut self, protection: &Protection) {
+        let patched = self.patches.iter().map(Patch::range);
+        let pages = patched.chain(self.unkept).chain(self.altered.iter().chain(&self.uncertain).copied());
+        let pages = joined(pages.collect());
+        self.instances =
+            pages.into_iter().flat_map(|pages| protection.instances_on(pages)).cloned().collect();
+        self.instances.sort_by_key(|instance| instance.id);
+        self.instances.dedup();
+    }
+
+    /// Takes in what the same writer has done to a page, at the same time as its other patches or later.
+    pub(super) fn add_patch(&mut self, later: Patch) {
+        let index = match self.patches.binary_search_by_key(&later.addr, |known| known.addr) {
+            Ok(index) => index,
+            Err(index) => return self.patches.insert(index, later),
+        };
+        // Other threads may have written the page in between. Until this writer has faulted there it has not
+        // begun, so the later bytes are the ones that it will find.
+        let has_begun = self.has_faulted_on(later.range());
+        let known = &mut self.patches[index];
+        for at in 0..later.old.len() {
+            if later.old[at] != later.new[at] || !has_begun && known.old[at] == known.new[at] {
+                (known.old[at], known.new[at]) = (later.old[at], later.new[at]);
             }
         }
+    }
+
+    /// Takes in more of the same system call, from a later window.
+    pub(super) fn extend(&mut self, later: Self) {
+        later.patches.into_iter().for_each(|patch| self.add_patch(patch));
         self.faults.extend(later.faults);
+        self.uncertain = joined([&self.uncertain[..], &later.uncertain].concat());
         later.unkept.into_iter().for_each(|pages| self.note_unkept(pages));
         for instance in later.instances {
             if !self.instances.contains(&instance) {
@@ -137,43 +190,66 @@ impl PageWrite {
         }
     }
 
-    /// Completes it with the registers at its thread's stop. Tells whether it has written at all: a signal
-    /// may have come first.
-    pub(super) fn complete(&mut self, after: Registers, memory: &Memory) -> bool {
-        self.registers = Some(after);
-        let (store, before) = match self.writer.clone() {
-            Writer::Program { store, before } => (store, *before),
-            Writer::Kernel(asleep) => {
-                // A device may have filled the pages after they were protected again.
-                let is_pinned = |page: AddrRange| {
-                    !self.sealed.contains(&page.addr) && self.faults.iter().any(|&it| page.contains(it))
-                };
-                for patch in self.patches.iter_mut().filter(|it| it.old == it.new && is_pinned(it.range())) {
-                    if let Some(now) = memory.vector(patch.range()) {
-                        patch.new = now;
-                    }
-                }
-                let result = after.general[usize::from(arch::RESULT_REGISTER)];
-                let buffer = asleep.and_then(|asleep| buffer_of(&asleep.call?));
-                self.extent = buffer
-                    .filter(|it| (1..=it.len).contains(&result))
-                    .map(|it| AddrRange { len: result, ..it });
-                let is_filled =
-                    self.extent.is_some_and(|it| self.patches.iter().any(|patch| patch.range().overlaps(it)));
-                return is_filled
-                    || self.faulted_bytes().next().is_some()
-                    || self.changed_runs().next().is_some();
+    /// Completes a write of the kernel's at its thread's stop. `result` is that of its system call, if known.
+    /// Tells whether it has written at all: a call also faults to lock or to pin a page.
+    pub(super) fn complete_in_kernel(&mut self, result: Option<i64>, memory: &Memory) -> bool {
+        let has_changed = |write: &Self| write.changed_runs().next().is_some();
+        let Some(call) = self.syscall().cloned() else { return !self.faults.is_empty() || has_changed(self) };
+        if !call.has_known_outputs() {
+            // The call may only have pinned the page, to write it later.
+            let unchanged = self.patches.iter().filter(|patch| patch.old == patch.new);
+            self.uncertain.extend(unchanged.map(Patch::range));
+            return !self.faults.is_empty() || has_changed(self);
+        }
+        let written = call.written(result, memory);
+        let mut extents = written.certainly;
+        for buffer in written.possibly {
+            let signs = self.changed_runs().chain(self.faulted_bytes());
+            extents.extend(signs.filter_map(|sign| sign.intersection(buffer)).reduce(AddrRange::hull));
+        }
+        let mut extents = joined(extents);
+        let opened = self.patches.iter().map(Patch::range).chain(self.unkept);
+        let opened = joined(opened.chain(self.uncertain.iter().copied()).collect());
+        extents.retain(|&extent| opened.iter().any(|pages| pages.overlaps(extent)));
+        self.read_what_devices_wrote(&extents, memory);
+        let has_written = !extents.is_empty() || has_changed(self);
+        self.extents = Some(extents);
+        has_written
+    }
+
+    /// A direct read faults to pin its pages, and a device fills them after they were protected again.
+    fn read_what_devices_wrote(&mut self, extents: &[AddrRange], memory: &Memory) {
+        let mut faulted: Vec<Addr> = self.faults.iter().map(|&fault| page_of(fault).addr).collect();
+        faulted.sort_unstable();
+        let overwritten = self.overwritten.unwrap_or_default();
+        for patch in self.patches.iter_mut().filter(|patch| faulted.binary_search(&patch.addr).is_ok()) {
+            let page = patch.range();
+            let Some(now) = memory.vector(page) else { continue };
+            let on_page = extents.iter().filter_map(|extent| extent.intersection(page));
+            for bytes in on_page.flat_map(|bytes| outside(bytes, overwritten)) {
+                let offsets = (bytes.addr - page.addr) as usize..(bytes.end() - page.addr) as usize;
+                patch.new[offsets.clone()].copy_from_slice(&now[offsets]);
             }
-        };
-        let (instruction, fault) = (&store.instruction, self.faults[0]);
+        }
+    }
+
+    /// Completes a store of the program with the registers at its thread's stop. Tells whether it has written
+    /// at all: a signal may have come first, or a mask may have selected nothing.
+    pub(super) fn complete_store(
+        &mut self,
+        after: Registers,
+        vectors: impl FnOnce() -> Option<VectorRegisters>,
+    ) -> bool {
+        let Writer::Program { store, before, scattered } = self.writer.clone() else { return false };
+        let (instruction, fault, is_copy) = (&store.instruction, self.faults[0], self.is_copy());
         let changed = self.changed_runs().reduce(AddrRange::hull);
         let has_moved = (after.pc, arch::stack_pointer(&after)) != (before.pc, arch::stack_pointer(&before));
+        let of_operand = if arch::TRAPS_BEFORE_ACCESS { &*before } else { &after };
         let operand = instruction.operands.iter().find(|operand| operand.writes && operand.width > 0);
-        let by_registers = operand
-            .and_then(|operand| operand.bytes(if arch::TRAPS_BEFORE_ACCESS { &before } else { &after }));
+        let by_registers = operand.and_then(|operand| operand.bytes(of_operand));
         let first = match (by_registers, operand) {
-            _ if instruction.is_masked => None,
-            (Some(bytes), _) if bytes.contains(fault) && store.copy_returns_to.is_none() => Some(bytes),
+            _ if instruction.is_masked() => None,
+            (Some(bytes), _) if bytes.contains(fault) && !is_copy => Some(bytes),
             // A store that begins in the page before faults at the start of this one.
             (_, Some(operand)) if page_of(fault).addr != fault => {
                 Some(AddrRange { addr: fault, len: operand.width })
@@ -181,24 +257,34 @@ impl PageWrite {
             _ => None,
         };
         let certain = self.faulted_bytes().chain(first).chain(changed).reduce(AddrRange::hull);
-        if store.copy_returns_to.is_some() || arch::TRAPS_BEFORE_ACCESS {
+        if is_copy || arch::TRAPS_BEFORE_ACCESS {
             let mut registers =
-                if arch::TRAPS_BEFORE_ACCESS { before } else { Registers { pc: before.pc, ..after } };
+                if arch::TRAPS_BEFORE_ACCESS { *before } else { Registers { pc: before.pc, ..after } };
             registers.general[usize::from(arch::STACK_POINTER)] = arch::stack_pointer(&before).get();
             self.registers = Some(registers);
         }
-        self.extent = match (instruction.repeat, by_registers) {
+        let mut has_written = has_moved || changed.is_some();
+        self.extents = match (instruction.repeat, by_registers) {
             (Some(repeat), Some(last)) => {
-                let has_begun = has_moved || after.flags & repeat.backwards_flag == 0 && last.end() > fault;
-                return (has_begun || changed.is_some()) && {
-                    self.extent = certain.map(|certain| certain.hull(last));
-                    true
+                // The operand names the element just done by a forward step.
+                let is_backwards = after.flags & repeat.backwards_flag != 0;
+                let last = AddrRange {
+                    addr: last.addr.wrapping_add(if is_backwards { 2 * last.len } else { 0 }),
+                    ..last
                 };
+                has_written |= if is_backwards { last.addr <= fault } else { last.end() > fault };
+                certain.map(|certain| vec![certain.hull(last)])
             }
-            _ if store.copy_returns_to.is_some() => certain,
-            _ => first,
+            _ if is_copy => certain.map(|certain| vec![certain]),
+            // A processor may fault on an element that the mask leaves out, so the fault proves nothing.
+            _ if instruction.is_masked() => {
+                let by_mask = || instruction.masked_writes(of_operand, &vectors()?);
+                let selected = if has_moved { scattered.or_else(by_mask) } else { None };
+                Some(selected.unwrap_or_else(|| self.changed_runs().collect()))
+            }
+            _ => first.map(|first| vec![first]),
         };
-        has_moved || changed.is_some()
+        has_written
     }
 }
 
@@ -206,15 +292,14 @@ impl std::fmt::Display for PageWrite {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.writer {
             Writer::Program { store, .. } => write!(f, "`{}`", store.instruction.text),
-            Writer::Kernel(asleep) => {
-                write!(f, "call {:?}", asleep.and_then(|it| it.call).map(|(number, _)| number))
-            }
+            Writer::Kernel(Some(call)) => write!(f, "{call}"),
+            Writer::Kernel(None) => write!(f, "the kernel"),
         }?;
         let changed = self.changed_runs().reduce(AddrRange::hull);
         write!(
             f,
-            " of {:?}: faults {:?}, changed {changed:?}, extent {:?}",
-            self.tid, self.faults, self.extent
+            " of {:?}: faults {:?}, changed {changed:?}, extents {:?}",
+            self.tid, self.faults, self.extents
         )
     }
 }
