@@ -169,6 +169,8 @@ pub enum TargetEvent {
     },
     /// A process is now among those that are to be watched. It may be followed already.
     Appeared(Pid),
+    /// The cgroup's members could not all be listed, for this reason.
+    Unlisted(String),
     ThreadExited(Tid),
     /// Its last thread has gone. Only a child's or a traced process's end is known.
     ProcessExited {

@@ -311,6 +311,7 @@ impl Inferior for Processes {
             let is_outside = |pid: &Pid| procfs::tracer_of(pid.leader()) != Some(procfs::own_tid());
             let newcomers = cgroup.newcomers(true, procfs::has_loaded_program);
             events.extend(newcomers.into_iter().filter(is_outside).map(TargetEvent::Appeared));
+            events.extend(cgroup.take_failure().map(|error| TargetEvent::Unlisted(error.to_string())));
         }
         let start = self.now();
         if !self.sideband.is_complete() && start >= self.next_search {

@@ -400,6 +400,10 @@ impl Tasks {
                 Vec::new()
             }
             TargetEvent::Appeared(pid) => self.join(pid),
+            TargetEvent::Unlisted(reason) => {
+                let cause = format!("Processes that joined may have gone unwatched: {reason}");
+                vec![Transition::Remark(Remark::gap(None, GapKind::Process, cause))]
+            }
             TargetEvent::ThreadExited(tid) => {
                 self.comms.remove(&tid);
                 self.remove_thread(tid).into_iter().collect()

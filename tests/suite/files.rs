@@ -374,6 +374,19 @@ fn a_threaded_cgroup_has_the_processes_of_its_threads() {
 }
 
 #[test]
+fn a_cgroup_that_cannot_be_listed_later_is_a_gap() {
+    let scratch = Scratch::new();
+    scratch.sh("mkdir -p group spare/cgroup.procs; : >group/cgroup.procs");
+    let arguments = ["watch", "counter", "--json", "--heartbeat", "50ms", "--cgroup", &scratch.path("group")];
+    let mut watcher = Live::start(&mut tripline(&arguments));
+    watcher.until("\"heartbeat\"");
+    scratch.sh("mv spare group/below");
+    watcher.until("cannot list the members");
+    watcher.signal(Signal::SIGINT);
+    assert_eq!(watcher.finish().one("summary")["complete"], false);
+}
+
+#[test]
 fn a_variable_that_is_watched_only_in_part_is_a_gap() {
     let scratch = Scratch::new();
     scratch.write("main.c", "extern volatile char bare[]; int main(void) { bare[100] = 1; return 0; }");
