@@ -71,7 +71,9 @@ impl Budget {
     fn add(&mut self, more: impl IntoIterator<Item = Need<Purpose>>) -> bool {
         let before = self.needs.len();
         self.needs.extend(more);
-        let fits = slots::fits(self.rules, &slots::plan(self.rules, &self.needs));
+        // A wide instance needs nothing, and there may be thousands of them.
+        let fits =
+            self.needs.len() == before || slots::fits(self.rules, &slots::plan(self.rules, &self.needs));
         if !fits {
             self.needs.truncate(before);
         }

@@ -148,7 +148,7 @@ impl Table {
     }
 
     fn end_one(&mut self, instance: &Rc<Instance>, ending: Ending, journal: &mut Vec<Entry>) {
-        self.end(instance.space, instance.owner, |other| *other == **instance, ending, journal);
+        self.end_at_most(1, (instance.space, instance.owner), |other| *other == **instance, ending, journal);
         if let Some(key) = place_in_crowd(instance).filter(|_| self.is_live(instance)) {
             self.spaces.entry(instance.space).and_modify(|space| drop(space.crowd.remove(&key)));
             journal.push(Entry::Ended(instance.clone(), ending));
@@ -291,12 +291,24 @@ impl Table {
         ending: Ending,
         journal: &mut Vec<Entry>,
     ) {
+        self.end_at_most(usize::MAX, (space, owner), is_meant, ending, journal);
+    }
+
+    /// Stops searching after `most` instances, so that ending each of thousands in turn is not quadratic.
+    fn end_at_most(
+        &mut self,
+        most: usize,
+        (space, owner): (SpaceId, Option<Context>),
+        is_meant: impl Fn(&Instance) -> bool,
+        ending: Ending,
+        journal: &mut Vec<Entry>,
+    ) {
         let Some(Space { instances: all, wide, probes, .. }) = self.spaces.get_mut(&space) else { return };
         let orphans =
             probes.extract_if(.., |it| it.owner == owner && it.whole().is_some_and(|it| is_meant(it)));
         journal.extend(orphans.map(|probe| Entry::Ended(probe, ending)));
         let Some(owned) = all.get_mut(&owner) else { return };
-        for instance in owned.extract_if(.., |instance| is_meant(instance)) {
+        for instance in owned.extract_if(.., |instance| is_meant(instance)).take(most) {
             wide.remove(&instance);
             journal.push(Entry::Ended(instance, ending));
         }
