@@ -9,8 +9,8 @@ mkdir -p "$cache"
 tools=(
     binutils-arm-linux-gnueabihf bpftrace chromium clang cpio debuginfod dwz elfutils fish g++ gcc
     gcc-aarch64-linux-gnu gdb gfortran git golang-go libc++-dev libc++abi-dev libc6-dbg libc6-dev-arm64-cross
-    libcap2-bin libclang-rt-dev libjemalloc-dev linux-perf lld llvm make mandoc musl-tools python3 python3-dev
-    python3-jsonschema python3-venv shellcheck strace tmux util-linux valgrind xz-utils zsh
+    libcap2-bin libclang-rt-dev libjemalloc-dev libmimalloc-dev libtcmalloc-minimal4 linux-perf lld llvm make mandoc
+    musl-tools python3 python3-dev python3-jsonschema python3-venv shellcheck strace tmux util-linux valgrind xz-utils zsh
 )
 
 server_libraries=(

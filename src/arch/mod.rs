@@ -62,11 +62,6 @@ pub fn kernel_word(register: Option<u8>) -> usize {
     KERNEL_LAYOUT.iter().position(|&role| role == register.unwrap_or(PC)).unwrap_or(0)
 }
 
-/// Whether `code` starts with arm64's `retaa` or `retab`, on which the kernel puts no uprobe.
-pub fn is_authenticated_return(code: &[u8]) -> bool {
-    cfg!(target_arch = "aarch64") && matches!(code, [0xff, 0x0b | 0x0f, 0x5f, 0xd6, ..])
-}
-
 pub fn stack_pointer(registers: &Registers) -> Addr {
     registers.addr_in(STACK_POINTER)
 }

@@ -1,6 +1,6 @@
 //! Which frames of a stack answer for an access, when a helper made it on their behalf.
 
-use crate::model::{Addr, AddrRange, Frame, Stack};
+use crate::model::{Addr, AddrRange, Frame, OwnCode, Stack};
 use crate::symbols::VMLINUX;
 use std::sync::Arc;
 
@@ -24,18 +24,19 @@ pub fn is_allocator(name: &str) -> bool {
     ALLOCATOR.split_ascii_whitespace().any(|known| known == plain_name(name))
 }
 
-/// Whether the access was made inside `own_code`, or by what is known as an allocator's by its name.
-pub fn works_for_allocator(stack: &Stack, own_code: &[AddrRange]) -> bool {
-    const LIBRARIES: [&str; 3] = ["libjemalloc", "libtcmalloc", "libmimalloc"];
+/// Whether the access was made by the allocator or the pool.
+pub fn works_for_allocator(stack: &Stack, own: &OwnCode) -> bool {
     let frames = &stack.frames.shared()[stack.kernel_frames..];
-    let is_own = |frame: &Arc<Frame>| {
+    let lies_in = |ranges: &[AddrRange], frame: &Frame| {
         // An outer frame's address is the one after its call.
         let code = Addr::new(frame.addr).wrapping_sub((frame.addr != frames[0].addr).into());
-        own_code.iter().any(|own| own.contains(code))
-            || frame.is_in_libc() && frame.function.as_deref().is_some_and(is_allocator)
-            || frame.module.as_ref().is_some_and(|module| LIBRARIES.iter().any(|it| module.starts_with(it)))
+        ranges.iter().any(|range| range.contains(code))
     };
-    frames.iter().any(is_own)
+    // A keeper is found by a heuristic, so it answers only for its own helpers and for a `memset` or the like.
+    let is_inner = |frame: &&Arc<Frame>| lies_in(&own.keepers, frame) || lies_in(&own.helpers, frame);
+    let routines = usize::from(frames.first().is_some_and(|it| !is_inner(&it) && is_string_routine(it)));
+    frames.iter().any(|frame| lies_in(&own.entries, frame))
+        || frames[routines..].iter().take_while(is_inner).any(|frame| lies_in(&own.keepers, frame))
 }
 
 pub fn is_string_routine(frame: &Frame) -> bool {

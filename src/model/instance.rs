@@ -113,6 +113,10 @@ pub struct Call {
     pub starts_unset: bool,
     /// The place is the saved return address, which the call reads as its last act.
     pub is_return_address: bool,
+    /// The place lies in the call's own frame, and not behind a pointer.
+    pub is_in_frame: bool,
+    /// It lies there, and the function takes no address in its frame, so no other thread can be given a pointer to it.
+    pub is_private: bool,
     /// The place is reached through a parameter.
     pub is_of_argument: bool,
     /// The code in which other variables have its bytes.

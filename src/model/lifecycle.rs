@@ -1,6 +1,7 @@
 //! The functions at which objects begin and end, and how their registers name an object.
 
 use super::{Addr, AddrRange, Term};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// All that must be hooked to follow one watch's objects.
@@ -16,8 +17,40 @@ pub struct Lifecycle {
     pub after_free: bool,
     /// No hook holds its thread, so an object can end before tripline has heard that it began.
     pub is_in_kernel: bool,
-    /// Whatever runs inside this code works for the allocator or the pool.
-    pub own_code: Vec<AddrRange>,
+    pub own_code: OwnCode,
+    /// The allocator's functions that have no hook because nothing used them when the watch was placed.
+    pub unhooked: BTreeSet<Box<str>>,
+}
+
+/// The code of the allocator and of the pool, whose accesses to a freed object are no hits.
+#[derive(Clone, Debug, Default)]
+pub struct OwnCode {
+    /// Whatever runs while one of these is on the stack works for the allocator or the pool.
+    pub entries: Vec<AddrRange>,
+    /// The other functions that use the allocator's variables, such as `mallinfo`.
+    pub keepers: Vec<AddrRange>,
+    /// The functions that the keepers call. The program may call these too.
+    pub helpers: Vec<AddrRange>,
+}
+
+/// How to tell a block's size from the arguments of an allocating function whose signature is not known.
+#[derive(Clone, Debug)]
+pub struct SizeGuess {
+    /// The argument registers that the function reads.
+    pub registers: Vec<u8>,
+    /// Of two numbers, one is a count of elements, and not an alignment.
+    pub has_count: bool,
+}
+
+impl SizeGuess {
+    /// A heuristic over `numbers`, the arguments that are no pointers: a count and a size come first, and an
+    /// alignment is seldom larger than the size.
+    pub fn size(&self, numbers: &[u64]) -> u64 {
+        match *numbers {
+            [count, size, ..] if self.has_count => count.saturating_mul(size).max(count),
+            _ => numbers.iter().copied().max().unwrap_or(0),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +82,10 @@ pub struct Hooked {
     pub blocks: Vec<Block>,
     /// It is not known which of `blocks` are arguments at all, so only the first that fits counts.
     pub are_blocks_guessed: bool,
+    /// For `realloc` and its like, which may leave a block where it is: the factors of the new size.
+    pub new_size: Vec<Term>,
+    /// Where this is given, the size in `blocks` is only an upper bound.
+    pub size_guess: Option<SizeGuess>,
     pub pick: Option<Term>,
     pub carrier: Carrier,
     pub rank: Rank,
@@ -83,7 +120,7 @@ pub enum Rank {
     Needed,
     /// It comes after them, and is a gap if it gets none.
     Spare,
-    /// Only libraries call it, for blocks of their own.
+    /// Only the runtime's libraries call it, for blocks of their own, or nothing does so far.
     Unlikely,
 }
 
@@ -102,11 +139,13 @@ pub struct Block {
     pub size: Option<Term>,
     /// Not zero if the memory goes back to the kernel at once.
     pub is_unmapped: Option<Term>,
+    /// The true size is not known, so the objects in these bytes may lie in the block or after it.
+    pub is_uncertain: bool,
 }
 
 impl Block {
     pub fn at(start: Term) -> Self {
-        Self { start, size: None, is_unmapped: None }
+        Self { start, size: None, is_unmapped: None, is_uncertain: false }
     }
 }
 
@@ -114,7 +153,18 @@ impl Hooked {
     /// A hook that a debug register carries, and that is needed.
     pub fn new(name: &str, addr: Addr, duty: Duty, blocks: Vec<Block>) -> Self {
         let (carrier, rank) = (Carrier::Register, Rank::Needed);
-        Self { name: name.into(), addr, duty, blocks, are_blocks_guessed: false, pick: None, carrier, rank }
+        Self {
+            name: name.into(),
+            addr,
+            duty,
+            blocks,
+            are_blocks_guessed: false,
+            new_size: Vec::new(),
+            size_guess: None,
+            pick: None,
+            carrier,
+            rank,
+        }
     }
 
     /// Whether a thread that calls it needs a debug register for the return.

@@ -42,7 +42,9 @@ pub use instance::{
     Backing, Call, CallFrame, Coroutine, Cover, HEAD_BYTES, Hook, Instance, Purpose, ValueId,
 };
 pub use language::Language;
-pub use lifecycle::{Block, Carrier, Census, Duty, Entrance, Exit, Hooked, Lifecycle, Rank};
+pub use lifecycle::{
+    Block, Carrier, Census, Duty, Entrance, Exit, Hooked, Lifecycle, OwnCode, Rank, SizeGuess,
+};
 pub use object::{HeapObject, name_of_block, position_in_block};
 pub use overwrite::{Contents, Patch, changed_runs};
 pub use path::{Holder, Step};

@@ -103,11 +103,15 @@ fn left_out(instance: &Instance) -> Remark {
     Remark::gap(Some(instance.watch), kind, cause)
 }
 
+/// Other threads reach a variable whose address is never taken only through a wild pointer, so that is no gap.
 fn unshared(instance: &Instance) -> Remark {
     let label = &instance.placed.label;
-    Remark::BlindSpot(format!(
-        "There were too few slots to watch every call's `{label}` for accesses by other threads."
-    ))
+    let cause =
+        format!("There were too few slots to watch every call's `{label}` for accesses by other threads");
+    if instance.frame.as_ref().is_some_and(|frame| frame.call.is_private) {
+        return Remark::BlindSpot(cause + ".");
+    }
+    Remark::gap(Some(instance.watch), GapKind::Thread, cause)
 }
 
 pub fn system_calls_unseen(instance: &Instance) -> Remark {

@@ -301,6 +301,7 @@ impl Engine {
         let start = self.tasks.now();
         // A held thread's string instruction goes on when it is released, however late that is.
         self.finish_accesses(|trap| trap.time_ns + TICK / 2 < start && (trap.in_kernel || !trap.held));
+        self.arming.uprobes().check(|_| true);
         self.arming.uprobes().take_remarks().into_iter().for_each(|remark| self.remark(remark));
         self.arming.sweep();
         self.hits.sweep();
@@ -470,6 +471,7 @@ impl Engine {
                     self.crashes.at_exit(thread, (signal, is_command), &mut self.tasks, &mut self.explainers);
                 if let Some(space) = ending {
                     self.wide.audit_finally(Some(space), &self.tasks);
+                    self.arming.uprobes().check(|it| it == space);
                     self.read_values(&[space], FINAL_COMPARISONS);
                 }
                 self.report_crash(crashed, true);
@@ -562,7 +564,7 @@ impl Engine {
             }
             Transition::Mapped { space, range, is_anonymous } => {
                 self.with_hits(|hits, scene| hits.note_mapping(space, range, is_anonymous, scene));
-                None
+                (!is_anonymous).then_some(Trigger::FileMapped(space, range.addr))
             }
             Transition::ModulesChanged { unloaded } => {
                 self.explainers.forget_all();
@@ -642,7 +644,23 @@ impl Engine {
         for space in self.tasks.sweep() {
             self.explainers.forget(space);
         }
-        result
+        result.and_then(|()| self.replace_failed_uprobes(must_succeed))
+    }
+
+    /// Has debug registers take over the hooks whose uprobes do not fire, before any held thread goes on.
+    fn replace_failed_uprobes(&mut self, must_succeed: bool) -> Result<()> {
+        let fallbacks = self.arming.uprobes().take_fallbacks();
+        if fallbacks.is_empty() {
+            return Ok(());
+        }
+        let triggers = fallbacks.into_iter().map(|it| Trigger::UprobeFailed {
+            space: it.space,
+            watch: it.watch,
+            function: it.function,
+            made: it.made,
+        });
+        self.react(triggers.collect());
+        self.reconcile(must_succeed)
     }
 
     /// A refusal is a gap, unless the session is still starting: then it fails.
@@ -690,6 +708,7 @@ impl Engine {
         self.with_hits(Hits::close);
         self.judge_overhead();
         self.take_findings();
+        self.arming.uprobes().check(|_| true);
         self.arming.uprobes().take_remarks().into_iter().for_each(|remark| self.remark(remark));
         self.reporter.tell_of_moves(self.watches.table());
     }

@@ -1,5 +1,8 @@
 //! The functions by which a program's allocator takes blocks back and hands them out, whichever it is.
+//! This module knows the standard ones by name, and leaves it to `allocator_code` to find the rest from those.
 
+use super::allocator_code::AllocatorCode;
+use super::call_graph::CallGraph;
 use crate::arch;
 use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Number, Rank, Term};
 use crate::symbols::{Entry, Image, Relocation, SymbolKind};
@@ -52,13 +55,20 @@ fn plain_name(entry: &Entry) -> String {
     }
 }
 
-/// The size that a call of `name` has asked for, if that is an allocating function.
-pub(super) fn requested_size(name: &str) -> Option<Term> {
+fn at_entry(index: usize) -> Term {
+    Term::Input(Input::AtEntry(arch::ARGUMENTS[index]))
+}
+
+/// The arguments whose product is the size that a call of `name` has asked for, if that is an allocating function.
+fn size_factors(name: &str) -> Vec<Term> {
     let is_new = ["_Znwm", "_Znam", "operator new"].iter().any(|it| name.starts_with(it));
     let listed = ALLOCATORS.iter().find(|(known, _)| *known == without_prefix(name)).map(|(_, it)| *it);
-    let factors = listed.or(is_new.then_some(&[0]))?;
-    let factors = factors.iter().map(|&index| Term::Input(Input::AtEntry(arch::ARGUMENTS[index])));
-    factors.reduce(|a, b| Term::binary(BinaryOp::Multiply, Number::ADDRESS, a, b))
+    listed.or(is_new.then_some(&[0])).unwrap_or_default().iter().copied().map(at_entry).collect()
+}
+
+/// The size that a call of `name` has asked for, if that is an allocating function.
+pub(super) fn requested_size(name: &str) -> Option<Term> {
+    size_factors(name).into_iter().reduce(|a, b| Term::binary(BinaryOp::Multiply, Number::ADDRESS, a, b))
 }
 
 pub(super) fn argument(index: usize) -> Term {
@@ -79,12 +89,12 @@ fn freed_block(name: &str, is_glibc: bool) -> Option<Block> {
     let header = argument(0).plus(8u64.wrapping_neg()).load_word();
     let masked = |mask| Term::binary(BinaryOp::BitAnd, Number::ADDRESS, header.clone(), Term::Const(mask));
     let size = Some(masked(!7).plus(16u64.wrapping_neg()));
-    Some(Block { start: argument(0), size, is_unmapped: Some(masked(IS_MMAPPED)) })
+    Some(Block { size, is_unmapped: Some(masked(IS_MMAPPED)), ..Block::at(argument(0)) })
 }
 
 fn allocated_block(name: &str) -> Option<Block> {
     let start = match name {
-        "posix_memalign" => Term::Input(Input::AtEntry(arch::ARGUMENTS[0])).load_word(),
+        "posix_memalign" => at_entry(0).load_word(),
         _ if name.starts_with("_Zn") && name.ends_with("Pv") => return None,
         _ => Term::Input(Input::Register(arch::RESULT_REGISTER.into())),
     };
@@ -134,7 +144,7 @@ impl Found<'_> {
                     .any(|it| it.contains("__rdl_"))
     }
 
-    /// `None` if nothing calls it.
+    /// `None` if nothing calls it. A library that is loaded later may yet call it by its standard name.
     fn rank(&self, program: &Program) -> Option<Rank> {
         let is_runtime =
             |it: &Loaded| it == self.module || is_cpp_runtime(it) || it.image.name.starts_with("ld-");
@@ -143,7 +153,7 @@ impl Found<'_> {
             "free" | "malloc" => Some(Rank::Spare),
             _ if program.modules.first() == Some(self.module) || !self.entry.exported => Some(Rank::Spare),
             _ if users.iter().any(|it| !is_runtime(it)) => Some(Rank::Spare),
-            _ => (!users.is_empty()).then_some(Rank::Unlikely),
+            _ => (!users.is_empty() || *self.entry.name == self.name).then_some(Rank::Unlikely),
         }
     }
 }
@@ -181,7 +191,8 @@ impl<'a> Allocator<'a> {
         let hook = |function: &Found| {
             let (block, rank) = (block_of(function)?, function.rank(self.program)?);
             let name = Image::readable_name(function.entry);
-            Some(Hooked { rank, ..Hooked::new(&name, function.addr(), duty, vec![block]) })
+            let new_size = if duty == Duty::Ends { size_factors(&function.name) } else { Vec::new() };
+            Some(Hooked { rank, new_size, ..Hooked::new(&name, function.addr(), duty, vec![block]) })
         };
         let mut all: Vec<Hooked> = self.functions.iter().filter_map(hook).collect();
         // Aliases may differ in their arguments, and then only what they have in common holds.
@@ -200,7 +211,60 @@ impl<'a> Allocator<'a> {
         self.hooks(Duty::Ends, |function| freed_block(&function.name, function.is_of_glibc()))
     }
 
+    /// The standard functions that hand out a block.
     pub fn allocators(&self) -> Vec<Hooked> {
         self.hooks(Duty::Allocates, |function| allocated_block(&function.name))
+    }
+
+    /// Hooks on the calls by which an allocator gives memory back to the kernel, or gets the same again. Whoever
+    /// has that address next need not have it from the allocator, so the memory counts as handed out.
+    pub fn kernel_calls(&self) -> Vec<Hooked> {
+        let result = Term::Input(Input::Register(arch::RESULT_REGISTER.into()));
+        let calls = [
+            ("munmap", at_entry(0), at_entry(1)),
+            ("mremap", at_entry(0), at_entry(1)),
+            ("sbrk", result, at_entry(0)),
+        ];
+        let mut hooks = Vec::new();
+        for (name, start, size) in calls {
+            let block = Block { size: Some(size), ..Block::at(start) };
+            // The loader has copies of its own, for its own memory.
+            let users =
+                self.program.modules.iter().filter(|it| it.image.answers_to("libc") || self.lies_in(it));
+            for addr in users.filter_map(|module| module.own_symbol(name)) {
+                hooks.push(Hooked {
+                    rank: Rank::Unlikely,
+                    ..Hooked::new(name, addr, Duty::Allocates, vec![block.clone()])
+                });
+            }
+        }
+        hooks
+    }
+
+    fn lies_in(&self, module: &Loaded) -> bool {
+        self.functions.iter().any(|function| function.module == module)
+    }
+
+    /// The allocator's code in each file that has some. `home` is the file whose code makes the objects.
+    pub fn code(&self, home: Option<&Loaded>) -> Vec<AllocatorCode<'a>> {
+        let Self { program, .. } = *self;
+        let in_module = |module: &'a Loaded| {
+            let own = || self.functions.iter().filter(|function| function.module == module);
+            let allocates = |function: &&Found| allocated_block(&function.name).is_some();
+            let is_used = |prefix: &&str| own().any(|function| function.entry.name.starts_with(prefix));
+            let has_other_code = program.modules.first() == Some(module)
+                || Some(module) == home
+                || module.image.answers_to("libc");
+            AllocatorCode {
+                program,
+                module,
+                graph: CallGraph::new(program, module),
+                allocating: own().filter(allocates).map(Found::addr).collect(),
+                freeing: own().filter(|function| !allocates(function)).map(Found::addr).collect(),
+                prefixes: PREFIXES.into_iter().filter(is_used).collect(),
+                is_whole_file: !has_other_code && own().any(|function| allocates(&function)),
+            }
+        };
+        program.modules.iter().filter(|module| self.lies_in(module)).map(in_module).collect()
     }
 }

@@ -109,12 +109,13 @@ pub(super) fn function_code(
         None => return Ok(None),
         _ => {}
     }
+    copies.retain(FunctionCopy::begins_call);
     let inlined = copies.iter().filter(|copy| copy.inlined.is_some()).count();
     let room = scope.program.rules.execute_slots.unwrap_or(scope.program.rules.data_slots) as usize;
     if copies.len() > room && inlined < copies.len() {
         copies.retain(|copy| copy.inlined.is_none());
-        scope.blind_spot(format!(
-            "`{name}` is also inlined in {inlined} places, too many for the slots; those calls are not seen."
+        scope.misses_calls(format!(
+            "`{name}` is also inlined in {inlined} places, too many for the slots, so those calls were not seen"
         ));
     } else if inlined > 0 {
         scope.note(format!("`{name}` is inlined in {}; each takes a slot", plural(inlined as u64, "place")));

@@ -10,8 +10,14 @@ const MAX_EXITS: usize = 32;
 const MAX_FUNCTIONS: usize = 64;
 const MAX_INSTRUCTION_BYTES: u64 = 16;
 
-/// Whether a uprobe can stand at `addr`. Its thread is held only after that instruction, which
-/// therefore must not be an access that a watch could be waiting for.
+/// Whether the instruction at `addr` is known to do the same under a uprobe.
+fn is_safe(program: &Program, addr: Addr) -> bool {
+    let code = program.module_at(addr).and_then(|it| it.image.elf.as_ref()?.bytes_at(it.linked(addr)));
+    code.is_some_and(arch::is_safe_under_uprobe)
+}
+
+/// Whether a uprobe can stand at a function's entry `addr`. Its thread is held only after that instruction,
+/// which therefore must not be an access that a watch could be waiting for.
 pub(super) fn can_probe(program: &Program, addr: Addr, sees_reads: bool) -> bool {
     let first =
         program.module_at(addr).and_then(|it| Disassembly(it).operations(addr, MAX_INSTRUCTION_BYTES).next());
@@ -20,10 +26,8 @@ pub(super) fn can_probe(program: &Program, addr: Addr, sees_reads: bool) -> bool
         Some(None) => !access.writes,
         _ => !access.writes && !sees_reads,
     };
-    first.is_some_and(|it| {
-        matches!(it.control, Control::Next | Control::Jump(_) | Control::Branch(_) | Control::Call(Some(_)))
-            && it.accesses.iter().all(is_harmless)
-    })
+    is_safe(program, addr)
+        && first.is_some_and(|it| it.control != Control::Return && it.accesses.iter().all(is_harmless))
 }
 
 /// Where to catch the calls of `hooked`. The kernel must step a thread over most instructions under a
@@ -46,7 +50,7 @@ pub(super) fn entrance(program: &Program, hooked: &Hooked, exits: &[Exit]) -> En
             let writes = operation.accesses.iter().any(|it| it.writes);
             match operation.control {
                 _ if is_joined || exits.iter().any(|exit| exit.addr == operation.addr) => return None,
-                Control::Jump(Some(_)) | Control::Call(Some(_)) | Control::Branch(_) => {}
+                Control::Jump(Some(_)) | Control::Branch(_) => {}
                 Control::Next if writes && operation.changes(Cell::General(arch::STACK_POINTER)) => {}
                 Control::Next if !writes => {
                     for Effect { to, formula } in &operation.effects {
@@ -68,7 +72,7 @@ pub(super) fn entrance(program: &Program, hooked: &Hooked, exits: &[Exit]) -> En
         }
         None
     };
-    cheaper().unwrap_or(Entrance { addr: hooked.addr, depth: 0 })
+    cheaper().filter(|it| is_safe(program, it.addr)).unwrap_or(Entrance { addr: hooked.addr, depth: 0 })
 }
 
 /// Whether the stack at `pc` is as a function's caller left it. If not, no jump there is a tail call.
@@ -88,7 +92,7 @@ pub(super) struct Paths<'a> {
     /// A block counts as handed out before it is cleared.
     ends_at_memset: bool,
     pub code: Vec<AddrRange>,
-    /// `None` if some jump may leave for code that is not known.
+    /// `None` if some jump may leave for code that is not known, or some exit cannot have a uprobe.
     pub exits: Option<Vec<Exit>>,
 }
 
@@ -104,7 +108,8 @@ impl<'a> Paths<'a> {
                 }
             }
         }
-        paths.exits.take_if(|exits| exits.len() > MAX_EXITS || exits.iter().any(|exit| exit.addr == entry));
+        let is_unfit = |exit: &Exit| exit.addr == entry || !is_safe(program, exit.addr);
+        paths.exits.take_if(|exits| exits.len() > MAX_EXITS || exits.iter().any(is_unfit));
         paths
     }
 
@@ -119,12 +124,10 @@ impl<'a> Paths<'a> {
         self.code.extend(Some(function.ranges()).filter(|all| all.iter().any(|it| it.contains(addr)))?);
         for exit in function.operations().filter(|it| it.control == Control::Return) {
             self.add_exit(exit.addr, arch::RESULT_REGISTER);
-            let code = module.image.elf.as_ref().and_then(|elf| elf.bytes_at(module.linked(exit.addr)));
-            self.exits.take_if(|_| code.is_some_and(arch::is_authenticated_return));
         }
         let mut targets = Vec::new();
         for jump in function.tail_calls() {
-            match self.target_of(module, jump) {
+            match target_of(self.program, module, jump) {
                 _ if self.ends_at_memset && self.is_to_memset(module, jump) => {
                     self.add_exit(jump.addr, arch::ARGUMENTS[0]);
                 }
@@ -149,23 +152,24 @@ impl<'a> Paths<'a> {
             && (code.callee_name(jump).is_some_and(|name| name == "memset")
                 || code.slot_of(jump).is_some_and(is_own))
     }
+}
 
-    fn target_of(&self, module: &Loaded, jump: &Operation) -> Option<Addr> {
-        let code = Disassembly(module);
-        if let Control::Jump(Some(to)) | Control::Branch(to) = jump.control
-            && !code.is_stub(to)
-        {
-            return Some(to);
-        }
-        // Any other word is a variable, and may lead elsewhere at the next call.
-        let slot = code.slot_of(jump).filter(|&slot| code.lies_in(slot, &[".got", ".got.plt"]))?;
-        let is_bound = |&to: &Addr| self.program.module_at(to).is_some() && !code.is_stub(to);
-        self.program.memory.pointer(slot).filter(is_bound).or_else(|| {
-            let name = code.callee_name(jump)?;
-            let (module, entry) = self.program.modules.iter().find_map(|module| {
-                Some((module, module.image.own_symbols().named(&name).filter(|entry| entry.exported)?))
-            })?;
-            (entry.kind == SymbolKind::Function).then(|| module.live(entry.addr))
-        })
+/// Where a call or a jump in `module` leads, also through the PLT or the GOT.
+pub(super) fn target_of(program: &Program, module: &Loaded, jump: &Operation) -> Option<Addr> {
+    let code = Disassembly(module);
+    if let Control::Call(Some(to)) | Control::Jump(Some(to)) | Control::Branch(to) = jump.control
+        && !code.is_stub(to)
+    {
+        return Some(to);
     }
+    // Any other word is a variable, and may lead elsewhere at the next call.
+    let slot = code.slot_of(jump).filter(|&slot| code.lies_in(slot, &[".got", ".got.plt"]))?;
+    let is_bound = |&to: &Addr| program.module_at(to).is_some() && !code.is_stub(to);
+    program.memory.pointer(slot).filter(is_bound).or_else(|| {
+        let name = code.callee_name(jump)?;
+        let (module, entry) = program.modules.iter().find_map(|module| {
+            Some((module, module.image.own_symbols().named(&name).filter(|entry| entry.exported)?))
+        })?;
+        (entry.kind == SymbolKind::Function).then(|| module.live(entry.addr))
+    })
 }

@@ -1,7 +1,7 @@
 //! One copy of a function's code, and the addresses in it at which its frame and variables are ready.
 
 use super::lookup::Found;
-use crate::arch::{self, Control, Operation};
+use crate::arch::{self, Cell, Control, Effect, Formula, Operation};
 use crate::model::language::MovingStack;
 use crate::model::{Addr, Call, Input, Term};
 use crate::symbols::{FileRange, FrameRule, Function, Location, UnwindRow};
@@ -32,6 +32,11 @@ impl FunctionCopy {
     pub fn moving_stack(&self) -> Option<&'static MovingStack> {
         let of_runtime = self.module.image.runtime().moving_stack()?;
         self.function().map_or(Some(of_runtime), |function| function.language.moving_stack())
+    }
+
+    /// Whether a call begins here. The other copies are the later parts of calls that began in another copy.
+    pub fn begins_call(&self) -> bool {
+        self.inlined.as_ref().is_none_or(|function| !function.continues_call)
     }
 
     pub fn is_ifunc(&self) -> bool {
@@ -107,6 +112,32 @@ impl FunctionCopy {
         term.subterms().into_iter().map(|part| settled(part).unwrap_or(body)).max().unwrap_or(body)
     }
 
+    /// Whether the function around this copy may compute a pointer into its frame.
+    pub fn takes_address_in_frame(&self) -> bool {
+        const STACK: Cell = Cell::General(arch::STACK_POINTER);
+        const FRAME: Cell = Cell::General(arch::FRAME_POINTER);
+        let code = Disassembly(&self.module);
+        let Some(function) = code.part_at(self.addr()).map(|part| code.function_with(part)) else {
+            return true;
+        };
+        let uses = |effect: &Effect, cell| match &effect.formula {
+            Formula::Copy(lane) => lane.cell == cell,
+            Formula::Either(first, second) => first.cell == cell || second.cell == cell,
+            Formula::Mix(lanes) => lanes.iter().any(|lane| lane.cell == cell),
+            Formula::Sum(form) => {
+                [form.base, form.index].into_iter().flatten().any(|it| Cell::General(it) == cell)
+            }
+            Formula::Constant(_) | Formula::Extension { .. } => false,
+        };
+        // The prologue saves the caller's frame pointer before it sets its own.
+        let mut has_frame_pointer = false;
+        function.operations().flat_map(|operation| &operation.effects).any(|effect| {
+            has_frame_pointer |= effect.to.cell == FRAME && uses(effect, STACK);
+            ![STACK, FRAME, Cell::Flags].contains(&effect.to.cell)
+                && (uses(effect, STACK) || has_frame_pointer && uses(effect, FRAME))
+        })
+    }
+
     /// The first address at which every parameter can be read.
     pub fn parameters_ready(&self) -> u64 {
         let locals = self.function().map(|function| function.locals).unwrap_or_default();
@@ -139,6 +170,8 @@ impl FunctionCopy {
             code: code.into_iter().map(|range| self.module.live_range(range)).collect(),
             starts_unset,
             is_return_address: false,
+            is_in_frame: false,
+            is_private: false,
             is_of_argument: false,
             rivals: Vec::new(),
             moving_stack: self.moving_stack(),

@@ -1,18 +1,23 @@
 //! For a place in objects: the hooks that tell when one begins, when it ends, and when its memory is
 //! used again.
 
-use super::allocator::{Allocator, argument};
+use super::allocator::{Allocator, argument, requested_size};
+use super::block_offset::offset_in_block;
 use super::exits::{Paths, can_probe, entrance};
 use super::maker::{Maker, callable_copies, nth};
 use super::{Place, Scope, code, parameters};
+use crate::arch;
 use crate::model::{
     Addr, BinaryOp, Block, Carrier, Duty, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Number, Rank,
     Result, Term,
 };
 use crate::spec::Spec;
+use std::collections::BTreeSet;
 
 /// Without debug information, an object is looked for among this many arguments.
 const GUESSED_ARGUMENTS: usize = 3;
+/// An object whose place in its block is not known is taken to lie at most this far in.
+const MAX_HEADER_BYTES: u64 = 4096;
 
 /// The last `nth` for which `pick` can hold, where its form tells.
 fn last_nth(pick: &Term) -> Option<u64> {
@@ -74,12 +79,6 @@ fn of_results(scope: &Scope, spec: &Spec, maker: &Maker, place: &Place) -> Resul
         let error =
             Error::new("--after-free watches an object's own bytes, and this lies behind a pointer in it");
         return Err(error.with_hint("name the function that makes what it points to"));
-    }
-    if place.pointer_count() > 0 {
-        scope.blind_spot(format!(
-            "The pointers on the way from an object to `{}` are read once, and not followed.",
-            spec.label()
-        ));
     }
     let (hooked, size) = (maker.hooks(scope, spec.objects.pick.as_ref())?, maker.size(scope));
     Ok(Lifecycle { function: maker.name.as_str().into(), hooked, size, ..Lifecycle::default() })
@@ -158,6 +157,7 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
                 .with_hint("name the function that takes an object back with --until")
         };
         enders.first_mut().ok_or_else(no_free)?.rank = Rank::Needed;
+        reach_past_headers(scope, lifecycle, &mut enders);
         lifecycle.hooked.extend(enders);
     }
     if !lifecycle.after_free {
@@ -173,8 +173,14 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
         };
         lifecycle.hooked.extend(makers.map(as_allocator).collect::<Vec<_>>());
     }
+    // The allocator's own functions can be the makers, and then its file is not the program's.
+    let code =
+        allocator.code(scope.home().filter(|_| requested_size(&lifecycle.function).is_none()).as_ref());
     if scope.has_uprobes {
         lifecycle.hooked.extend(allocators);
+        lifecycle.hooked.extend(code.iter().flat_map(|it| it.further_allocators()));
+        lifecycle.hooked.extend(allocator.kernel_calls());
+        lifecycle.unhooked = code.iter().flat_map(|it| it.unused_functions()).collect();
     } else if is_pool {
         scope.blind_spot("Without uprobes, it is not seen when `malloc` hands out a pool's memory.".into());
     } else {
@@ -182,9 +188,37 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
         let hint = "run as root; for a pool, name the function that takes an object back with --until";
         return Err(error.with_kind(ErrorKind::PermissionDenied).with_hint(hint));
     }
-    lifecycle.own_code =
+    lifecycle.own_code.entries =
         own.into_iter().flat_map(|entry| Paths::from(program, entry, &[], true).code).collect();
+    code.iter().for_each(|it| it.add_to(&mut lifecycle.own_code));
     Ok(())
+}
+
+/// Lets the `enders` that do not know a block's size find an object that lies behind a header in it.
+fn reach_past_headers(scope: &Scope, lifecycle: &Lifecycle, enders: &mut [Hooked]) {
+    let mut enders = enders.iter_mut().filter(|ender| ender.blocks[0].size.is_none()).peekable();
+    if enders.peek().is_none() {
+        return;
+    }
+    let result = Term::Input(Input::Register(arch::RESULT_REGISTER.into()));
+    let offset_of = |source: &Hooked| {
+        let returns_in_register = source.duty == Duty::Makes && source.blocks[0].start == result;
+        if returns_in_register { offset_in_block(scope.program, source.addr) } else { None }
+    };
+    let offsets: BTreeSet<Option<u64>> = lifecycle.hooked.iter().map(offset_of).collect();
+    log::debug!("the objects of {} lie at {offsets:?} in their blocks", lifecycle.function);
+    for ender in enders {
+        let start = ender.blocks[0].start.clone();
+        ender.blocks.extend(offsets.iter().filter_map(|offset| match *offset {
+            Some(0) => None,
+            Some(offset) => Some(Block::at(start.clone().plus(offset))),
+            None => Some(Block {
+                size: Some(Term::Const(MAX_HEADER_BYTES)),
+                is_uncertain: true,
+                ..Block::at(start.clone())
+            }),
+        }));
+    }
 }
 
 fn choose_carriers(scope: &Scope, lifecycle: &mut Lifecycle, sees_reads: bool) {
@@ -195,7 +229,7 @@ fn choose_carriers(scope: &Scope, lifecycle: &mut Lifecycle, sees_reads: bool) {
     for each in hooked.iter_mut() {
         each.carrier = if is_probed(each) { Carrier::Uprobe } else { Carrier::Register };
     }
-    hooked.retain(|it| it.carrier == Carrier::Uprobe || it.rank != Rank::Unlikely);
+    hooked.retain(|it| scope.has_uprobes || it.rank != Rank::Unlikely);
     for duty in [Duty::Makes, Duty::Allocates] {
         let peers: Vec<Addr> = hooked.iter().filter(|it| it.duty == duty).map(|it| it.addr).collect();
         let exits_of = |it: &Hooked| {

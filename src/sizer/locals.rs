@@ -44,8 +44,8 @@ pub(super) fn frame_variable(
     }
     match refusal {
         Some(error) if found.is_empty() => return Err(error),
-        Some(_) => scope.blind_spot(format!(
-            "`{function}::{name}` is not in memory in every copy of `{function}`, and is not watched there."
+        Some(_) => scope.misses_calls(format!(
+            "`{function}::{name}` is not in memory in every copy of `{function}`, and was not watched there"
         )),
         None if found.is_empty() && !copies.is_empty() => return Err(no_variable(function, name, known)),
         None => {}
@@ -98,7 +98,10 @@ fn watched_local(
     }
     let hook = if indirect && local.is_parameter { body } else { copy.registers_ready(&home) };
     let rivals = if indirect { Vec::new() } else { code_of_rivals(local, &home, copy) };
+    let is_in_frame = !indirect && !local.has_escaped;
     let call = Call {
+        is_in_frame,
+        is_private: is_in_frame && !copy.takes_address_in_frame(),
         is_of_argument: indirect && local.is_parameter,
         rivals: rivals.into_iter().map(|code| module.live_range(code)).collect(),
         ..copy.call(hook, indirect && !local.is_parameter || local.has_escaped)

@@ -22,8 +22,9 @@ pub(super) struct Maker {
 
 /// The out-of-line copies of a function that is to be hooked. The calls of the others are a gap.
 pub(super) fn callable_copies(scope: &Scope, name: &str, origin: Option<&str>) -> Result<Vec<FunctionCopy>> {
+    let all = code::function_copies(scope, name, origin)?;
     let (inlined, copies): (Vec<_>, Vec<_>) =
-        code::function_copies(scope, name, origin)?.into_iter().partition(|copy| copy.inlined.is_some());
+        all.into_iter().filter(FunctionCopy::begins_call).partition(|copy| copy.inlined.is_some());
     let places = plural(inlined.len() as u64, "place");
     if copies.is_empty() && inlined.is_empty() {
         let not_a_function = || {

@@ -2,6 +2,9 @@
 
 mod advice;
 mod allocator;
+mod allocator_code;
+mod block_offset;
+mod call_graph;
 mod callers;
 mod canary;
 mod code;

@@ -159,6 +159,19 @@ struct Module {
 
 impl Module {
     /// Whether `mapping` takes the place of its code, or of other parts of its file.
+    /// What is left of this code on each side of `mapping`, if that has the same bytes of the same file. An
+    /// `mprotect` of some of its pages is reported as such a mapping.
+    fn parts_beside(&self, mapping: &Mapping) -> impl Iterator<Item = Self> {
+        let (own, new) = (self.mapping.range, mapping.range);
+        let origin = |it: &Mapping| (it.file, it.range.addr.wrapping_sub(it.offset));
+        let is_same = mapping.has_file() && origin(mapping) == origin(&self.mapping);
+        let sides = [(own.addr, new.addr.min(own.end())), (new.end().max(own.addr), own.end())];
+        sides.into_iter().filter(move |(start, end)| is_same && start < end).map(move |(start, end)| {
+            let (range, offset) = (AddrRange::between(start, end), self.mapping.offset + (start - own.addr));
+            Self { mapping: Mapping { range, offset, ..self.mapping.clone() }, loaded: self.loaded.clone() }
+        })
+    }
+
     fn is_replaced_by(&self, mapping: &Mapping) -> bool {
         if self.mapping.file == mapping.file && mapping.has_file() {
             return mapping.executable && self.mapping.range.overlaps(mapping.range);
@@ -254,6 +267,8 @@ impl Mappings {
             for module in replaced {
                 modules.remove(&module.mapping.range.addr);
                 self.changes.push(change_of(&module.mapping));
+                modules
+                    .extend(module.parts_beside(&mapping).map(|part| (part.mapping.range.addr, part.into())));
             }
         }
         if mapping.executable {

@@ -12,6 +12,8 @@ use crate::sizer::Place;
 
 /// Of a deep recursion, only the returns of this many inner calls are offered a register.
 const NEAREST_CALLS: usize = 64;
+/// Of four slots, this many hooks leave one for a return and one for an object or for protecting pages.
+const MAX_HOOKS_AFTER_FALLBACK: usize = 2;
 
 /// What `context` should have armed, or with `None` one that owns nothing. With `shares_calls`, that
 /// includes other threads' calls.
@@ -73,6 +75,7 @@ pub fn demand(
 
 fn unhooked(watch: WatchId, Hooked { name, duty, .. }: &Hooked) -> Remark {
     let effect = match duty {
+        Duty::Makes | Duty::Receives(_) => "some objects may not have been watched",
         Duty::Allocates => "memory may have been watched after it was handed out again",
         _ => "an object may have been watched past the end of its life",
     };
@@ -85,8 +88,8 @@ fn add_entries(
     (space, watch): (SpaceId, WatchId),
     lifecycle: &Lifecycle,
 ) {
-    let (census, live) =
-        table.population(space, watch).map(|it| (it.census(), it.live_count())).unwrap_or_default();
+    let population = table.population(space, watch);
+    let (census, live) = population.map(|it| (it.census(), it.live_count())).unwrap_or_default();
     // The one object that was asked for is worth more than knowing when it goes.
     let is_only_one =
         live == 1 && !lifecycle.after_free && !lifecycle.is_awaited(&lifecycle.hooked[0], census);
@@ -94,11 +97,14 @@ fn add_entries(
         if !lifecycle.is_awaited(hooked, census) {
             continue;
         }
-        demand.keeps_return_slot |= hooked.returns_by_register();
+        let is_unprobed = population.is_some_and(|it| it.unprobed().contains(&function));
+        demand.keeps_return_slot |= hooked.returns_by_register() || is_unprobed && hooked.duty.needs_return();
         let hook = (Hook::Object { watch, function, at_return: false }, hooked.addr);
+        // No room was kept for a hook that was to have a uprobe.
+        let has_room = !is_unprobed || demand.hooks.len() < MAX_HOOKS_AFTER_FALLBACK;
         match hooked.rank {
-            _ if !hooked.enters_by_register() => {}
-            Rank::Needed if !is_only_one => demand.hooks.push(hook),
+            _ if !hooked.enters_by_register() && !is_unprobed => {}
+            Rank::Needed if !is_only_one && has_room => demand.hooks.push(hook),
             _ => demand.spare_hooks.push((hook, Some(unhooked(watch, hooked)))),
         }
         if let Carrier::Kretprobe { .. } = hooked.carrier {

@@ -13,9 +13,21 @@ pub struct Life {
     pub end: Addr,
     /// `None` for one that is only known so as not to be counted twice.
     pub watched: Option<Watched>,
+    /// `realloc` has left it where it was, so a maker may rightly return it again.
+    pub was_resized: bool,
 }
 
 impl Life {
+    /// Where the bytes end that its block must keep for the watch to go on. The place has `len` bytes, and may
+    /// reach past the object on purpose.
+    pub fn end_of_use(&self, len: u64) -> Addr {
+        match &self.watched {
+            Some(Watched { addr: Some(addr), behind: Some(_), .. }) => addr.saturating_add(len),
+            Some(Watched { addr: Some(addr), .. }) => addr.saturating_add(len).min(self.end),
+            _ => self.object.addr + 1,
+        }
+    }
+
     fn behind(&self) -> Option<(Addr, Addr)> {
         Some((self.watched.as_ref()?.behind?, self.object.addr))
     }
@@ -28,6 +40,8 @@ pub struct Watched {
     pub addr: Option<Addr>,
     /// Where the last of those pointers leads, if that is not the object itself.
     pub behind: Option<Addr>,
+    /// The way from the object to the place, if the pointers on it are followed as they change.
+    pub path: Option<Term>,
     pub condition: Option<Term>,
 }
 
@@ -42,6 +56,8 @@ pub struct OpenCall {
     pub frame: Addr,
     /// How many objects had been made when it began.
     pub made: u64,
+    /// For `realloc`: the lives in its block. They have been ended, and go on if the block stays.
+    pub suspended: Rc<[Life]>,
 }
 
 pub enum PopulationChange {
@@ -50,6 +66,8 @@ pub enum PopulationChange {
     /// Adds one that is live or freed, in place of any at its address.
     Set(Life),
     Remove(Addr),
+    /// Debug registers carry the hooks of the function with this index, in place of its uprobes.
+    Unprobed(usize),
     /// Keeps this many of a thread's outer calls, and adds these.
     Calls {
         tid: Tid,
@@ -67,6 +85,8 @@ pub struct Population {
     behind: BTreeSet<(Addr, Addr)>,
     /// Each thread's, from the outermost in.
     calls: BTreeMap<Tid, Vec<OpenCall>>,
+    /// The functions whose uprobes do not fire in this process.
+    unprobed: BTreeSet<usize>,
 }
 
 fn span(lives: &BTreeMap<Addr, Life>) -> AddrRange {
@@ -92,6 +112,7 @@ impl Population {
                 let life = self.live.remove(&addr).or_else(|| self.freed.remove(&addr));
                 life.and_then(|life| life.behind()).inspect(|pair| _ = self.behind.remove(pair));
             }
+            PopulationChange::Unprobed(function) => drop(self.unprobed.insert(function)),
             PopulationChange::Calls { tid, keep, then } => {
                 let mut calls = self.calls.remove(&tid).unwrap_or_default();
                 calls.truncate(keep);
@@ -111,6 +132,10 @@ impl Population {
         let live =
             pointers.map(|&(addr, _)| AddrRange { addr, len: 1 }).fold(span(&self.live), AddrRange::hull);
         Census { made: self.made, live, freed: span(&self.freed) }
+    }
+
+    pub fn unprobed(&self) -> &BTreeSet<usize> {
+        &self.unprobed
     }
 
     pub fn live_count(&self) -> usize {
@@ -148,7 +173,7 @@ mod tests {
     fn life(addr: u64, is_freed: bool) -> Life {
         let (addr, born, freed) = (Addr::new(addr), Arc::default(), is_freed.then(Arc::default));
         let object = HeapObject { nth: 1, addr, size: None, maker: None, born, freed };
-        Life { object: object.into(), end: addr + 24, watched: None }
+        Life { object: object.into(), end: addr + 24, watched: None, was_resized: false }
     }
 
     #[test]

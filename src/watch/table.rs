@@ -50,7 +50,8 @@ struct Space {
     probes: Vec<Rc<Instance>>,
     populations: BTreeMap<WatchId, Population>,
     /// The wide instances in objects, by the object's address. They come by the thousand, and so are
-    /// kept out of all that is gone through to plan a thread's slots.
+    /// kept out of all that is gone through to plan a thread's slots. Those with pointers need slots for
+    /// them, and are not here.
     crowd: BTreeMap<(WatchId, Addr), Rc<Instance>>,
 }
 
@@ -65,7 +66,10 @@ fn index(watch: WatchId) -> usize {
 }
 
 fn place_in_crowd(instance: &Instance) -> Option<(WatchId, Addr)> {
-    Some((instance.watch, instance.object.as_ref().filter(|_| instance.is_wide())?.addr))
+    Some((
+        instance.watch,
+        instance.object.as_ref().filter(|_| instance.is_wide() && instance.pointers.is_empty())?.addr,
+    ))
 }
 
 impl Table {
@@ -105,7 +109,7 @@ impl Table {
             Change::AddSpace { space, loader_hook } => {
                 self.spaces.insert(space, Space { loader_hook, ..Space::default() });
             }
-            Change::CopySpace { parent, child } => self.copy_space(parent, child),
+            Change::CopySpace { parent, child } => self.copy_space(parent, child, journal),
             Change::DropSpace(space) => self.drop_space(space, journal),
             Change::AwaitLibraries(id, awaits) => {
                 if let Some(space) = self.spaces.get_mut(&id).filter(|space| space.awaits_libraries != awaits)
@@ -181,7 +185,9 @@ impl Table {
                 tally.has_picked |= life.watched.is_some();
                 journal.push(Entry::HooksChanged(id));
             }
-            PopulationChange::Remove(_) => journal.push(Entry::HooksChanged(id)),
+            PopulationChange::Remove(_) | PopulationChange::Unprobed(_) => {
+                journal.push(Entry::HooksChanged(id))
+            }
             PopulationChange::Calls { tid, then, .. } => {
                 let makes =
                     |function: usize| lifecycle.is_some_and(|it| it.hooked[function].duty == Duty::Makes);
@@ -212,7 +218,7 @@ impl Table {
         }
     }
 
-    fn copy_space(&mut self, parent: SpaceId, child: SpaceId) {
+    fn copy_space(&mut self, parent: SpaceId, child: SpaceId, journal: &mut Vec<Entry>) {
         let Some(parent) = self.spaces.get(&parent) else { return };
         let copy = Space {
             loader_hook: parent.loader_hook,
@@ -225,6 +231,10 @@ impl Table {
         };
         for (&watch, placement) in &copy.placements {
             self.rows[index(watch)].places += usize::from(placement.resolved().is_some());
+        }
+        // The child needs uprobes of its own, even if it has no object yet.
+        if copy.placements.values().filter_map(Placement::resolved).any(|it| it.place.lifecycle.is_some()) {
+            journal.push(Entry::HooksChanged(child));
         }
         self.spaces.insert(child, copy);
     }

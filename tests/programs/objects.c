@@ -131,6 +131,8 @@ static void bugs(int argc, char **argv) {
     SCENE("grow") {
         struct conn *conn = conn_new(1, "x");
         account(conn, 1);
+        /* With a block behind it, it must move to grow. */
+        kept = malloc(sizeof *conn);
         account(kept = realloc(conn, 4096), 2);
     }
     SCENE("overflow") overflow(conn_new(1, "x"));

@@ -1,13 +1,26 @@
 //! Boots Debian's kernels under QEMU, with no network, and runs this same test binary in them.
 //! Kernel addresses are never watched on the machine that runs the tests.
 
+use crate::hooks::{HOOKS, UPROBE_FORMS};
 use crate::support::*;
 use std::process::Command;
 use std::sync::OnceLock;
 
 const ARM64: &str = "aarch64-unknown-linux-gnu";
-const PROGRAMS: [Recipe; 10] =
-    [HUNT, OBJECTS, FAILURES, WIDE, STORES, STORES_PIE, THREADS, PLACES, OVERFLOW_O0, OVERFLOW_O2];
+const PROGRAMS: [Recipe; 12] = [
+    HOOKS,
+    UPROBE_FORMS,
+    HUNT,
+    OBJECTS,
+    FAILURES,
+    WIDE,
+    STORES,
+    STORES_PIE,
+    THREADS,
+    PLACES,
+    OVERFLOW_O0,
+    OVERFLOW_O2,
+];
 
 /// Where `tests/setup.sh` keeps what it fetches.
 pub fn cache() -> String {
@@ -132,6 +145,7 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
 
 const AS_USER: &str = "as_user suite portable::";
 const KILLED: &str = "suite --ignored objects::killed";
+const UPROBES: &str = "suite --include-ignored hooks::uprobes";
 const STOCK: &str = "suite --ignored in_guest::stock";
 
 /// What every stock kernel runs, and `own`. `rest` is what another guest covers too, and runs only
@@ -142,7 +156,7 @@ fn script(own: &[&str], rest: &[&str]) -> String {
                   echo 2 >/proc/sys/kernel/randomize_va_space
                   suite portable::a_stack portable::an_ifunc
                   suite --ignored in_guest::locked_down";
-    [&["suite portable::"], own, rest, &[common]].concat().join("\n")
+    [&["suite portable::", UPROBES], own, rest, &[common]].concat().join("\n")
 }
 
 #[test]
@@ -172,5 +186,14 @@ fn arm64_linux_6_12() {
 
 #[test]
 fn arm64_linux_6_1_whose_kallsyms_has_no_variables() {
-    boot("arm64", "6.1", false, "suite --ignored in_guest::without_variables");
+    boot("arm64", "6.1", false, &format!("suite --ignored in_guest::without_variables\n{UPROBES}"));
+}
+
+/// For work on the list of instructions that may have a uprobe. The guests above run the same among much else.
+#[test]
+#[ignore = "repeats a part of the other guests"]
+fn only_the_uprobes_on_each_kernel() {
+    for (arch, series) in [("amd64", "6.1"), ("amd64", "6.12"), ("arm64", "6.1"), ("arm64", "6.12")] {
+        boot(arch, series, false, UPROBES);
+    }
 }

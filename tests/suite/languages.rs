@@ -108,7 +108,13 @@ fn go_package_variables() {
     scratch.sh(&format!("HOME=$PWD GOCACHE={}/go go build -o app $SRC/app.go", env!("CARGO_TARGET_TMPDIR")));
     let program = scratch.path("app");
     assert_values(&program, &[("main.counter", json!([5, 10, 15])), ("main.config.depth", json!([3, 3, 3]))]);
-    assert_values(&program, &[("main.marks[2]", json!([6])), ("retry::s.retries", json!([1]))]);
+    assert_values(&program, &[("retry::s.retries", json!([1]))]);
+    // The slice gets its array while the runtime's other threads exist, so that moment is a gap.
+    for method in holding_methods() {
+        let ran = watch(method, &["main.marks[2]"], &[&program]);
+        let gaps = ran.one("summary")["gaps"].as_array().unwrap().iter().map(|gap| gap["kind"].clone());
+        assert_eq!((ran.each("new"), Json::from_iter(gaps)), (json!([6]), json!(["moved"])), "{method}");
+    }
     for method in ["main.(*settings).retry", "main.settings.retry", "retry"] {
         assert_eq!(watch("auto", &[method], &[&program]).clean().accessors(), ["main.(*settings).retry"]);
     }

@@ -4,10 +4,12 @@ mod decode;
 pub mod detour;
 mod flow;
 mod registers;
+mod uprobe;
 
 pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
 pub use flow::{THREAD_BASE, operations};
 pub use registers::*;
+pub use uprobe::{UPROBE_BREAKPOINT, is_safe_under_uprobe};
 
 use super::SlotRules;
 use crate::model::Addr;
@@ -17,6 +19,8 @@ pub const USER_ADDRESS_BITS: u32 = 48;
 pub const ELF_MACHINE: u16 = 183;
 /// The `bp_len` that perf demands for an execute breakpoint.
 pub const EXECUTE_LEN: u64 = 4;
+/// How far below the stack pointer a function may keep data. The kernel puts a signal's frame below that.
+pub const RED_ZONE: u64 = 0;
 pub const TRAPS_BEFORE_ACCESS: bool = true;
 /// Whether a system call's access to a user address fires a trap.
 pub const SEES_KERNEL_ACCESS: bool = false;

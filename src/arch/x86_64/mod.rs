@@ -5,11 +5,13 @@ pub mod detour;
 mod flow;
 mod registers;
 mod stub;
+mod uprobe;
 
 pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
 pub use flow::{THREAD_BASE, operations};
 pub use registers::*;
 pub use stub::{call_registers, call_stub};
+pub use uprobe::{UPROBE_BREAKPOINT, is_safe_under_uprobe};
 
 use super::SlotRules;
 use crate::model::Addr;
@@ -19,6 +21,8 @@ pub const ELF_MACHINE: u16 = 62;
 /// The `bp_len` that perf demands for an execute breakpoint.
 pub const EXECUTE_LEN: u64 = 8;
 pub const USER_ADDRESS_BITS: u32 = 47;
+/// How far below the stack pointer a function may keep data. The kernel puts a signal's frame below that.
+pub const RED_ZONE: u64 = 128;
 pub const TRAPS_BEFORE_ACCESS: bool = false;
 /// Whether a system call's access to a user address fires a trap.
 pub const SEES_KERNEL_ACCESS: bool = true;

@@ -69,11 +69,13 @@ impl Programmer {
     fn set_uprobes(&mut self, space: SpaceId, Parts { table, tasks, arming, .. }: &mut Parts) {
         let followed = |(watch, _)| {
             let lifecycle = table.resolved(space, watch)?.place.lifecycle.as_ref()?;
-            let census = table.population(space, watch).map(|it| it.census()).unwrap_or_default();
-            Some(Followed { watch, lifecycle, census })
+            let population = table.population(space, watch);
+            let census = population.map(|it| it.census()).unwrap_or_default();
+            Some(Followed { watch, lifecycle, census, unprobed: population.map(|it| it.unprobed()) })
         };
         let wanted: Vec<Followed> = table.placements(space).filter_map(followed).collect();
-        for (watch, error) in arming.uprobes().apply(space, tasks.oldest_thread(space), &wanted) {
+        let anchor = tasks.oldest_thread(space).map(|tid| (tid, tasks.space(space).memory()));
+        for (watch, error) in arming.uprobes().apply(space, anchor, &wanted) {
             if self.must_succeed {
                 self.outcome.refusal.get_or_insert(error);
                 continue;

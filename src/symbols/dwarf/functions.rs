@@ -23,6 +23,9 @@ pub struct Function {
     /// `None` if it returns nothing, or the debug information leaves types out.
     pub result: Option<Arc<Type>>,
     pub language: &'static dyn Language,
+    /// True for the body of a function that gcc has split from its head and then inlined into that head again.
+    /// It goes on with the call that the head began, unlike a recursive call that was inlined.
+    pub continues_call: bool,
     /// gcc ends a location one byte inside a call that clobbers it. Others end it after the call either way.
     marks_clobbers: bool,
 }
@@ -74,6 +77,25 @@ impl Local {
 
 fn frame_base(function: &Die) -> Option<Term> {
     locations(function, gimli::DW_AT_frame_base, None).pop()?.1.into_term()
+}
+
+/// No call in the source stands for the body that gcc has split off, so gcc gives the position of the function's
+/// own name as that of the call. All the code of one macro has one position too, so the function must also have
+/// no call of itself.
+fn continues_call(inlined: &Die) -> bool {
+    let call = inlined.number(gimli::DW_AT_call_line).zip(inlined.number(gimli::DW_AT_call_column));
+    let declared = |name| inlined.lineage().find_map(|die| die.number(name));
+    if call.is_none() || declared(gimli::DW_AT_decl_line).zip(declared(gimli::DW_AT_decl_column)) != call {
+        return false;
+    }
+    let origin = |die: &Die| die.lineage().last().map(|it| it.key());
+    let is_same_function = |die: &Die| origin(die) == origin(inlined);
+    let calls_itself = |site: &Die| {
+        let callee = site.follow(gimli::DW_AT_call_origin).or(site.follow(gimli::DW_AT_abstract_origin));
+        callee.is_some_and(|callee| is_same_function(&callee))
+    };
+    let head = std::iter::successors(inlined.parent(), Die::parent).find(is_same_function);
+    head.is_some_and(|head| !call_sites(&head).iter().any(calls_itself))
 }
 
 fn call_sites<'a>(scope: &Die<'a>) -> Vec<Die<'a>> {
@@ -192,6 +214,7 @@ impl Functions {
             locals,
             result,
             language: die.language(),
+            continues_call: continues_call(die),
             marks_clobbers: die.is_from_gcc(),
         })
     }

@@ -5,7 +5,7 @@ use super::at_hook::AtHook;
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger, coroutine};
 use crate::arch;
-use crate::explain::{Explainers, Unwound};
+use crate::explain::{Explainers, LiveFrame, Unwound};
 use crate::model::{
     Addr, Call, CallFrame, Caller, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Tid,
     Trap, WatchId, WhichCall,
@@ -50,13 +50,17 @@ pub fn in_call(term: &Term, (tid, registers): (Tid, &Registers), frame: &CallFra
     })
 }
 
-/// Where the stack cannot be followed far enough to tell, the call counts as in progress.
-fn is_in_progress(address: Addr, call: &Call, unwound: &Unwound) -> bool {
-    match unwound.steps.iter().find(|step| step.frame_address == Some(address)) {
-        // At the entry itself, this is the next call, whose hook has yet to fire.
-        Some(step) => step.pc != call.entry && call.code.iter().any(|code| code.contains(step.code())),
-        None => unwound.truncated && unwound.steps.iter().all(|step| step.frame_address < Some(address)),
-    }
+/// Where the stack cannot be followed far enough to tell, the call counts as in progress. `in_kernel` says that
+/// the innermost frame was interrupted by the kernel, and has not made the access itself.
+fn is_in_progress(address: Addr, call: &Call, unwound: &Unwound, in_kernel: bool) -> bool {
+    let Some(depth) = unwound.steps.iter().position(|step| step.frame_address == Some(address)) else {
+        return unwound.truncated && unwound.steps.iter().all(|step| step.frame_address < Some(address));
+    };
+    let step = unwound.steps[depth];
+    // A thread that traps at the entry has just made the next call, whose hook has yet to fire. But a signal
+    // can interrupt a thread there after its hook has fired, and then the hook does not fire again.
+    let is_next_call = step.pc == call.entry && depth == 0 && !in_kernel;
+    !is_next_call && call.code.iter().any(|code| code.contains(step.code()))
 }
 
 /// Whether the call that `instance` lasts for, if any, was still going on at `trap`.
@@ -77,6 +81,7 @@ pub fn call_state(
                     address,
                     &frame.call,
                     &explainers.unwind_held(tasks, instance.space, &registers),
+                    trap.in_kernel,
                 )
             })
         });
@@ -102,6 +107,7 @@ pub fn call_state(
             frame.address,
             &frame.call,
             &explainers.unwind_held(tasks, instance.space, &registers),
+            trap.in_kernel,
         )
     {
         CallState::InProgress
@@ -110,16 +116,25 @@ pub fn call_state(
     }
 }
 
-/// Whether, at a trap of its own thread, the bytes of `instance` belonged to another variable of its call.
+/// Whether, at a trap of its own thread, the bytes of `instance` were not its variable's. They may belong to
+/// another variable of the call. Or they lie below the stack pointer, before the prologue has made the frame or
+/// after the epilogue has given it up, and there the kernel puts a signal's frame and runs its handler.
 pub fn is_lent(instance: &Instance, trap: &Trap, tasks: &Tasks, explainers: &mut Explainers) -> bool {
-    let frame = instance.frame.as_ref().filter(|it| !it.call.rivals.is_empty());
+    let frame = instance.frame.as_ref().filter(|it| it.call.is_in_frame || !it.call.rivals.is_empty());
     let registers = trap.user_context().filter(|_| instance.owner == Some(Context::Thread(trap.tid)));
     let Some((frame, registers)) = frame.zip(registers) else { return false };
-    let unwound = explainers.unwind_held(tasks, instance.space, registers);
-    unwound.steps.iter().find(|step| step.frame_address == Some(frame.address)).is_some_and(|step| {
-        let accessor = step.pc.wrapping_sub((step.is_return || !arch::TRAPS_BEFORE_ACCESS).into());
-        frame.call.rivals.iter().any(|code| code.contains(accessor))
-    })
+    let (frames, _) = explainers.live_frames(tasks, instance.space, registers);
+    let Some(LiveFrame { step, registers }) =
+        frames.iter().find(|it| it.step.frame_address == Some(frame.address))
+    else {
+        return false;
+    };
+    let lowest = arch::stack_pointer(registers).saturating_sub(arch::RED_ZONE);
+    let is_unallocated = frame.call.is_in_frame
+        && frame.coroutine.is_none()
+        && instance.whole().map_or(instance.range, |whole| whole.range).is_some_and(|it| it.addr < lowest);
+    let accessor = step.pc.wrapping_sub((step.is_return || !arch::TRAPS_BEFORE_ACCESS).into());
+    is_unallocated || frame.call.rivals.iter().any(|code| code.contains(accessor))
 }
 
 pub(super) fn end_call(scene: &Scene, instance: &Rc<Instance>) -> Vec<Change> {
@@ -157,7 +172,7 @@ pub(super) fn entered(
                 Ordering::Greater => {
                     let unwind =
                         || scene.around.explainers.unwind_held(scene.around.tasks, space, &registers);
-                    !is_in_progress(frame.address, &frame.call, unwound.get_or_insert_with(unwind))
+                    !is_in_progress(frame.address, &frame.call, unwound.get_or_insert_with(unwind), false)
                 }
             };
             if is_over {

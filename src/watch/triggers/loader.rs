@@ -1,9 +1,9 @@
 //! Libraries that the dynamic loader loads and unloads.
 
 use super::{Effects, Scene, Trigger};
-use crate::model::{SpaceId, Trap, WatchId};
+use crate::model::{Addr, GapKind, Remark, SpaceId, Trap, WatchId};
 use crate::sizer;
-use crate::symbols::Image;
+use crate::symbols::{Image, Relocation};
 use crate::target::LibraryChange;
 use crate::watch::change::Placement;
 use crate::watch::{Change, Ending};
@@ -24,6 +24,30 @@ pub(super) fn initializes(scene: &Scene, space: SpaceId, watch: WatchId) -> Effe
         then: Vec::from_iter(is_awaited.then_some(Trigger::PlaceAgain { space, watch })),
         ..Effects::default()
     }
+}
+
+/// The gaps for a library at `addr` that has just come, if it calls functions of the allocator that have no hook.
+pub(super) fn check_imports(scene: &Scene, space: SpaceId, addr: Addr) -> Effects {
+    let mut effects = Effects::default();
+    for (watch, placement) in scene.table.placements(space) {
+        let lifecycle = placement.resolved().and_then(|resolved| resolved.place.lifecycle.as_ref());
+        let Some(lifecycle) = lifecycle.filter(|it| !it.unhooked.is_empty()) else { continue };
+        let Some(library) = scene.around.tasks.space(space).mappings().code_at(addr) else { break };
+        // The allocator's own library refers to its functions too.
+        if lifecycle.own_code.entries.iter().any(|code| code.contains(addr)) {
+            continue;
+        }
+        for (_, relocation) in library.image.relocations() {
+            if let Relocation::Address(name) = relocation
+                && lifecycle.unhooked.contains(name.as_str())
+            {
+                let cause = "A library that was loaded later calls a function of the allocator that has no hook, \
+                             so memory may have been watched after it was handed out again";
+                effects.remarks.push(Remark::gap(Some(watch), GapKind::Call, cause).about(name));
+            }
+        }
+    }
+    effects
 }
 
 fn is_any_awaited(scene: &Scene, space: SpaceId, libraries: &[Image]) -> bool {

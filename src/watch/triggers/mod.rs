@@ -23,8 +23,8 @@ use super::population::Life;
 use super::{Change, Table, Variables};
 use crate::explain::Explainers;
 use crate::model::{
-    Activity, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, Returned, SpaceId, Trap,
-    WatchId,
+    Activity, Addr, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, Returned, SpaceId,
+    Trap, WatchId,
 };
 use crate::plan::{Capabilities, Planner};
 use crate::target::{Fork, Tasks};
@@ -54,6 +54,15 @@ pub enum Trigger {
         watch: WatchId,
         life: Life,
     },
+    /// The uprobes of a lifecycle's `function` do not fire in this space. The kernel had counted `made` objects.
+    UprobeFailed {
+        space: SpaceId,
+        watch: WatchId,
+        function: usize,
+        made: u64,
+    },
+    /// A file has been mapped at this address.
+    FileMapped(SpaceId, Addr),
     /// Resolves a watch that is not new: for another program, or another set of libraries.
     PlaceAgain {
         space: SpaceId,
@@ -161,6 +170,10 @@ impl Trigger {
                 frame::begin_call(scene, space, (watch, site), &trap)
             }
             Self::ArmObject { space, watch, life } => object::arm(scene, (space, watch), &life),
+            Self::UprobeFailed { space, watch, function, made } => {
+                object::hook_by_register(scene, (space, watch), function, made)
+            }
+            Self::FileMapped(space, addr) => loader::check_imports(scene, space, addr),
             Self::PlaceAgain { space, watch } => placement::place_again(scene, space, watch),
             Self::CheckRoom { space, watch } => placement::keep_if_it_fits(scene, space, watch),
             Self::NewOwner(space, context) => owner::give_copies(scene, space, context).into(),

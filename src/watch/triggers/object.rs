@@ -2,16 +2,17 @@
 
 use super::at_hook::AtHook;
 use super::open_calls::OpenCalls;
-use super::pointer::{located, unlocated};
+use super::pointer::{follow, located, unlocated};
 use super::{Effects, Scene, Surroundings, Trigger};
+use crate::arch;
 use crate::explain::Accessor;
 use crate::model::{
-    Access, Addr, AddrRange, Cover, Duty, GapKind, HeapObject, Hooked, Lifecycle, Registers, Remark,
-    Returned, SpaceId, Stack, Trap, Value, WatchId,
+    Access, Addr, AddrRange, Context, Cover, Duty, GapKind, HeapObject, Hooked, Instance, InstanceId,
+    Lifecycle, Registers, Remark, Returned, SpaceId, Stack, Trap, Value, WatchId,
 };
 use crate::plan::Wide;
 use crate::sizer::Place;
-use crate::watch::population::{Life, Population, PopulationChange, Watched};
+use crate::watch::population::{Life, OpenCall, Population, PopulationChange, Watched};
 use crate::watch::{Change, Ending, demand};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -38,7 +39,7 @@ pub(super) fn fired(
     if hooked.duty.needs_return() && !at_return {
         return match lifecycle.is_in_kernel {
             true => calls.push(function, &registers),
-            false => calls.entered(scene, function, &registers),
+            false => calls.entered(scene, function, &registers, Vec::new()),
         };
     }
     let (call, effects) = match at_return && trap.paired.is_none() {
@@ -50,7 +51,22 @@ pub(super) fn fired(
     let mut event = Event { scene, space, watch, place, lifecycle, hooked, population, trap, effects };
     match (hooked.duty, trap.paired.as_deref(), call) {
         (Duty::Receives(site), ..) => event.received(site, &registers),
-        (Duty::Ends, ..) => event.ended(&registers),
+        (Duty::Ends, _, Some(call)) => event.resized(call, &registers),
+        (Duty::Ends, ..) if at_return => {}
+        (Duty::Ends, ..) => {
+            let ended = event.ended(&registers);
+            if !ended.is_empty() && !hooked.new_size.is_empty() {
+                let Effects { changes, remarks, .. } =
+                    calls.entered(event.scene, function, &registers, ended);
+                event.effects.changes.extend(changes);
+                event.effects.remarks.extend(remarks);
+                event.effects.then.extend(make_room_for_hook(
+                    event.scene,
+                    space,
+                    Some(Context::Thread(trap.tid)),
+                ));
+            }
+        }
         (Duty::Allocates, Some(paired), _) => event.allocated(&paired.at_entry),
         (Duty::Allocates, _, Some(call)) => event.allocated(&call.at_entry),
         (Duty::Makes, Some(paired), _) => {
@@ -137,10 +153,14 @@ impl Event<'_, '_, '_> {
     }
 
     fn allocated(&mut self, at_entry: &Registers) {
-        let blocks = &self.hooked.blocks;
-        if let Some(block) = self.at_hook(Some(at_entry)).block(&blocks[0]) {
-            self.hand_out(block);
+        let (hooked, at) = (self.hooked, self.at_hook(Some(at_entry)));
+        let Some(mut block) = at.block(&hooked.blocks[0]) else { return };
+        if let Some(guess) = &hooked.size_guess {
+            let arguments = guess.registers.iter().map(|&register| at_entry.addr_in(register));
+            let numbers = Vec::from_iter(arguments.filter(|&it| at.memory.is_unmapped(it)).map(Addr::get));
+            block.len = guess.size(&numbers).clamp(1, block.len);
         }
+        self.hand_out(block);
     }
 
     /// `nth` is given if the kernel counts. Up to `made_before`, objects are older than this call.
@@ -155,10 +175,12 @@ impl Event<'_, '_, '_> {
                 return;
             }
             let Lifecycle { function, .. } = self.lifecycle;
-            self.effects.remarks.push(Remark::BlindSpot(format!(
-                "`{function}` returned an object again whose life had not ended. If it comes from a pool, \
-                 --until tells when it goes back."
-            )));
+            if !known.was_resized {
+                self.effects.remarks.push(Remark::BlindSpot(format!(
+                    "`{function}` returned an object again whose life had not ended. If it comes from a pool, \
+                     --until tells when it goes back."
+                )));
+            }
             self.forget(block.addr);
         }
         let size = result.size.as_ref().map(|_| block.len).or(self.lifecycle.size);
@@ -196,13 +218,18 @@ impl Event<'_, '_, '_> {
     ) -> Option<Life> {
         let (HeapObject { nth, addr, size, .. }, place, pick) =
             (&object, self.place, self.hooked.pick.as_ref());
+        let follows_pointers = self.hooked.duty == Duty::Makes
+            && place.pointer_count() > 0
+            && !self.lifecycle.is_in_kernel
+            && !self.scene.table.watch(self.watch).pin;
         let (at, template) =
             (AtHook { frame, nth: *nth, object: *addr, ..self.at_hook(at_entry) }, place.sites.get(site)?);
         let is_picked = at.picks(pick);
+        let path = follows_pointers.then(|| at.settled(&template.addr));
         let place_at = at.address(&template.addr);
         let behind = at.address(template.addr.base()).filter(|it| it != addr);
         let condition = template.condition.as_ref().map(|condition| at.settled(condition));
-        let watched = Watched { site, addr: place_at, behind, condition };
+        let watched = Watched { site, addr: place_at, behind, path, condition };
         let inside = place_at.filter(|_| size.is_none() && behind.is_none());
         let end = inside.map_or(*addr + size.unwrap_or(0), |it| it.saturating_add(place.len)).max(*addr + 1);
         self.change(PopulationChange::Counted(*nth));
@@ -213,21 +240,38 @@ impl Event<'_, '_, '_> {
         }
         let watched = (is_picked == Some(true)).then_some(watched);
         let born = if watched.is_some() { self.stack(at_entry) } else { object.born.clone() };
-        Some(Life { object: HeapObject { born, ..object }.into(), end, watched })
+        Some(Life { object: HeapObject { born, ..object }.into(), end, watched, was_resized: false })
     }
 
-    fn ended(&mut self, registers: &Registers) {
+    /// Ends the lives in the blocks that the call is given, and returns them.
+    fn ended(&mut self, registers: &Registers) -> Vec<Life> {
         let (hooked, population) = (self.hooked, self.population);
-        let (at, mut ending) = (self.at_hook(None), Vec::<(&Life, bool)>::new());
+        let (at, mut ending, mut is_in_doubt) =
+            (self.at_hook(None), Vec::<(&Life, AddrRange, bool)>::new(), false);
         for block in &hooked.blocks {
             if hooked.are_blocks_guessed && !ending.is_empty() {
                 break;
             }
-            let lives = at.block(block).into_iter().flat_map(|bytes| population.live_in(bytes));
+            let Some(bytes) = at.block(block) else { continue };
+            if block.is_uncertain {
+                is_in_doubt |= population.live_in(bytes).any(|life| bytes.contains(life.object.addr));
+                continue;
+            }
             let stays = || block.is_unmapped.as_ref().is_none_or(|it| it.evaluate(&at) == Some(0));
-            ending.extend(lives.map(|life| (life, stays())));
+            ending.extend(population.live_in(bytes).map(|life| (life, bytes, stays())));
         }
-        for (life, stays_mapped) in ending {
+        if is_in_doubt && ending.is_empty() {
+            let cause = format!(
+                "It is not known where in its block an object of `{}` lies, so one may have been watched after \
+                 `{}` was given that block",
+                self.lifecycle.function, hooked.name
+            );
+            self.effects.remarks.push(Remark::gap(Some(self.watch), GapKind::Call, cause));
+        }
+        for &(life, block, stays_mapped) in &ending {
+            if !block.contains(life.object.addr) && self.await_new_pointer(life) {
+                continue;
+            }
             self.forget(life.object.addr);
             if self.lifecycle.after_free && stays_mapped && life.watched.is_some() {
                 let object = HeapObject {
@@ -235,6 +279,50 @@ impl Event<'_, '_, '_> {
                     ..HeapObject::clone(&life.object)
                 };
                 self.set(Life { object: object.into(), ..life.clone() });
+            }
+        }
+        ending.into_iter().map(|(life, ..)| life.clone()).collect()
+    }
+
+    /// The block that the object's pointer leads to is being freed. If that pointer is followed, the place has no
+    /// address until the pointer is written, and this returns true.
+    fn await_new_pointer(&mut self, life: &Life) -> bool {
+        let instance = self.scene.table.in_object(self.space, self.watch, life.object.addr);
+        let Some(old) = instance.filter(|it| !it.pointers.is_empty()) else { return false };
+        let instance =
+            Instance { id: InstanceId::fresh(), range: None, backing: None, ..Instance::clone(old) };
+        self.effects.changes.extend([
+            Change::End(old.clone(), Ending::Left { at_ns: self.trap.time_ns }),
+            Change::Begin { instance, heir_of: None },
+        ]);
+        true
+    }
+
+    /// A `realloc` has returned. The lives in its block go on if it has failed, or has left them where they were.
+    fn resized(&mut self, call: &OpenCall, registers: &Registers) {
+        let (hooked, at) = (self.hooked, self.at_hook(Some(&call.at_entry)));
+        let factors: Vec<u64> = hooked.new_size.iter().filter_map(|term| term.evaluate(&at)).collect();
+        let size = factors.iter().fold(1, |product: u64, &factor| product.saturating_mul(factor));
+        let (old, new) =
+            (call.at_entry.addr_in(arch::ARGUMENTS[0]), registers.addr_in(arch::RESULT_REGISTER));
+        // A null result for a size of 0 means that the block was freed.
+        let has_failed = new.is_null() && size != 0;
+        let new_end = arch::untagged(new).saturating_add(size);
+        for life in call.suspended.iter() {
+            let addr = life.object.addr;
+            let has_stayed = new == old && life.end_of_use(self.place.len) <= new_end;
+            // A maker that has passed this very result on may have been heard of first.
+            let is_replaced =
+                self.population.live_at(addr).is_some_and(|it| it.object.nth != life.object.nth);
+            if (has_failed || has_stayed) && !is_replaced {
+                let mut life = Life { was_resized: true, ..life.clone() };
+                let is_sized_by_call = self.lifecycle.size.is_none() && life.object.size.is_some();
+                if has_stayed && is_sized_by_call && addr == arch::untagged(new) {
+                    life.object = HeapObject { size: Some(size), ..HeapObject::clone(&life.object) }.into();
+                    life.end = new_end;
+                }
+                self.forget(addr);
+                self.set(life);
             }
         }
     }
@@ -249,27 +337,78 @@ pub(super) fn arm(scene: &mut Scene, (space, watch): (SpaceId, WatchId), life: &
     else {
         return Effects::default();
     };
-    let missed = |why: &str| {
-        let cause = format!("`{}` was not watched in some objects, as {why}", resolved.placed.label);
-        let gap =
-            Remark::gap(Some(watch), GapKind::Object, cause).about(format!("object {}", life.object.nth));
-        Effects { remarks: vec![gap], ..Effects::default() }
+    let label = &resolved.placed.label;
+    let gap =
+        |cause| Remark::gap(Some(watch), GapKind::Object, cause).about(format!("object {}", life.object.nth));
+    let missed = |why: &str| Effects {
+        remarks: vec![gap(format!("`{label}` was not watched in some objects, as {why}"))],
+        ..Effects::default()
     };
+    let has_slots = |instance: &Instance| {
+        planner.has_slots_for(
+            &demand(table, space, None, false, planner),
+            &table.wanted(&Rc::new(instance.clone())),
+        )
+    };
+    let mut model = unlocated(scene, (space, watch, watched.site), resolved, None);
+    (model.condition, model.object) = (watched.condition.clone(), Some(life.object.clone()));
+    let mut remarks = Vec::new();
+    if let Some(path) = &watched.path {
+        let mut following = Instance { term: path.clone(), ..model.clone() };
+        Arc::make_mut(&mut following.placed).pinned = false;
+        let instance = located(scene, following);
+        if has_slots(&instance) {
+            return vec![Change::Begin { instance, heir_of: None }].into();
+        }
+        remarks.push(gap(format!(
+            "No slot was left for the pointers on the way to `{label}`, so they were read only once"
+        )));
+    }
     let Some(addr) = watched.addr else {
         return missed("a pointer on the way was null");
     };
-    let mut model = unlocated(scene, (space, watch, watched.site), resolved, None);
-    (model.term, model.condition, model.object) =
-        (addr.into(), watched.condition.clone(), Some(life.object.clone()));
-    let mut instance = located(scene, model);
-    let wanted = table.wanted(&Rc::new(instance.clone()));
-    if !instance.is_wide() && !planner.has_slots_for(&demand(table, space, None, false, planner), &wanted) {
+    let mut instance = located(scene, Instance { term: addr.into(), ..model });
+    if !instance.is_wide() && !has_slots(&instance) {
         if scene.can().wide == Wide::Off || !instance.placed.can_go_wide() {
             return missed("no slot was left");
         }
         instance.cover = Cover::Wide;
     }
-    vec![Change::Begin { instance, heir_of: None }].into()
+    Effects { changes: vec![Change::Begin { instance, heir_of: None }], remarks, ..Effects::default() }
+}
+
+/// A pointer in an object has moved its place to that of `new`, which now ends with another block.
+pub(super) fn moved(scene: &Scene, new: &Instance) -> Option<Change> {
+    let (space, watch) = (new.space, new.watch);
+    let mut life = scene.table.population(space, watch)?.live_at(new.object.as_ref()?.addr)?.clone();
+    let watched = life.watched.as_mut()?;
+    watched.addr = new.range.map(|range| range.addr);
+    watched.behind = follow(new.term.base(), scene.around.tasks.space(space).memory(), false).0;
+    Some(Change::Population { space, watch, change: PopulationChange::Set(life) })
+}
+
+/// Has debug registers carry the hooks of `function`, and makes room for them. The objects are counted on
+/// from `made`.
+pub(super) fn hook_by_register(
+    scene: &Scene,
+    (space, watch): (SpaceId, WatchId),
+    function: usize,
+    made: u64,
+) -> Effects {
+    let mut changes = vec![PopulationChange::Unprobed(function)];
+    if made > 0 {
+        changes.push(PopulationChange::Counted(made));
+    }
+    Effects {
+        changes: changes.into_iter().map(|change| Change::Population { space, watch, change }).collect(),
+        then: Vec::from_iter(make_room_for_hook(scene, space, None)),
+        ..Effects::default()
+    }
+}
+
+/// The trigger that makes instances wide if `owner` has too few slots for a new hook beside them.
+fn make_room_for_hook(scene: &Scene, space: SpaceId, owner: Option<Context>) -> Option<Trigger> {
+    (scene.can().wide != Wide::Off).then(|| Trigger::MakeRoom(space, [owner].into()))
 }
 
 /// Whether the program of `space` has run any code of its own, and so may have made objects.

@@ -4,7 +4,7 @@
 use super::{Effects, Scene};
 use crate::arch;
 use crate::model::{Addr, Context, Duty, GapKind, Lifecycle, Registers, Remark, SpaceId, Tid, WatchId};
-use crate::watch::population::{OpenCall, PopulationChange};
+use crate::watch::population::{Life, OpenCall, PopulationChange};
 use crate::watch::{Change, demand};
 
 /// A frame that lies further away is on another stack.
@@ -36,13 +36,26 @@ impl<'a> OpenCalls<'a> {
         self.lifecycle.hooked[function].duty
     }
 
-    /// The thread is at the first instruction of `function`.
-    pub fn entered(&self, scene: &Scene, function: usize, registers: &Registers) -> Effects {
+    /// The thread is at the first instruction of `function`. `suspended` is kept with the call.
+    pub fn entered(
+        &self,
+        scene: &Scene,
+        function: usize,
+        registers: &Registers,
+        suspended: Vec<Life>,
+    ) -> Effects {
         let (sp, memory) = (arch::stack_pointer(registers), scene.around.tasks.space(self.space).memory());
         let in_register = arch::LINK_REGISTER.map(|link| registers.general[usize::from(link)]);
         let Some(returns_to) = in_register.or_else(|| memory.word(sp)) else { return Effects::default() };
         let (returns_to, frame) = (Addr::new(arch::code_address(returns_to)), sp + arch::CALL_PUSHES);
-        let call = OpenCall { function, at_entry: (*registers).into(), returns_to, frame, made: self.made };
+        let call = OpenCall {
+            function,
+            at_entry: (*registers).into(),
+            returns_to,
+            frame,
+            made: self.made,
+            suspended: suspended.into(),
+        };
         // After a tail call, one return is that of two functions.
         let goes_on =
             |old: &OpenCall| old.returns_to == returns_to && self.duty(old.function) != self.duty(function);
@@ -74,7 +87,14 @@ impl<'a> OpenCalls<'a> {
     /// For the kernel, where every call returns, and a kretprobe tells of that.
     pub fn push(&self, function: usize, registers: &Registers) -> Effects {
         let (at_entry, made) = ((*registers).into(), self.made);
-        let call = OpenCall { function, at_entry, returns_to: Addr::NULL, frame: Addr::NULL, made };
+        let call = OpenCall {
+            function,
+            at_entry,
+            returns_to: Addr::NULL,
+            frame: Addr::NULL,
+            made,
+            suspended: [].into(),
+        };
         vec![self.change(self.calls.len(), vec![call])].into()
     }
 

@@ -1,7 +1,7 @@
 //! Follows a place's pointers to an address, and again whenever one of them is written.
 
 use super::frame::{CallState, call_state, end_call};
-use super::{Effects, Scene};
+use super::{Effects, Scene, object};
 use crate::arch;
 use crate::explain::Accessor;
 use crate::model::{
@@ -131,7 +131,9 @@ pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Eff
     // Another thread's write of a pointer may have been handled first.
     let is_successor = |other: &&Rc<Instance>| {
         let frame = |instance: &Instance| instance.frame.as_ref().map(|frame| frame.address);
-        (other.watch, other.site, frame(other)) == (old.watch, old.site, frame(old))
+        let object = |instance: &Instance| instance.object.as_ref().map(|object| object.nth);
+        (other.watch, other.site, frame(other), object(other))
+            == (old.watch, old.site, frame(old), object(old))
     };
     let Some(old) = scene.table.owned_by(old.space, old.owner).iter().find(is_successor) else {
         return Effects::default();
@@ -154,16 +156,25 @@ pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Eff
             old.placed.label
         );
         effects.remarks.extend(new.range.map(|_| Remark::gap(Some(old.watch), GapKind::Moved, cause)));
-    } else if old.owner.is_none() && new.range.is_some() && scene.around.tasks.contexts(old.space).len() > 1 {
-        effects.remarks.push(Remark::BlindSpot(format!(
-            "When `{}` moves, the thread that moved it is held, but another can touch it before it is armed.",
+    } else if old.owner.is_none()
+        && new.range.is_some()
+        && new.range != old.range
+        && scene.around.tasks.contexts(old.space).len() > 1
+    {
+        // The trap comes after the store, and by then every other thread can use the new pointer.
+        let cause = format!(
+            "Other threads could run when `{}` moved, until its new place was armed",
             old.placed.label
-        )));
+        );
+        effects.remarks.push(Remark::gap(Some(old.watch), GapKind::Moved, cause));
     }
     if new.range != old.range && old.owner.is_none() && trap.held {
         Arc::make_mut(&mut new.placed).moved = Some(describe_move(scene, (old, &new), trap).into());
     }
     let ending = if new.range == old.range { Ending::Released } else { Ending::Left { at_ns: trap.time_ns } };
-    effects.changes = vec![Change::End(old.clone(), ending), Change::Begin { instance: new, heir_of: None }];
+    effects.changes.extend(object::moved(scene, &new));
+    effects
+        .changes
+        .extend([Change::End(old.clone(), ending), Change::Begin { instance: new, heir_of: None }]);
     effects
 }

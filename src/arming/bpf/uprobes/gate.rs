@@ -1,11 +1,16 @@
 //! One watch's uprobes in one process, and the words that their programs go by.
+//!
+//! A gate trusts a uprobe only while its breakpoint instruction is seen in the process's memory. The kernel
+//! reports success where it has put none: in code that is writable, shared or in huge pages. The program can
+//! also take one away later, by patching its code or by dropping the page. The gate then gives that function
+//! up, and tells its caller, who has debug registers take over.
 
 use super::super::heirs::pid_namespace;
 use super::probe::{Interfaces, Probe};
 use super::program::{self, Setting, gate};
-use crate::model::{Carrier, Census, Error, Hooked, Lifecycle, Result, Tid};
+use crate::model::{Carrier, Census, Duty, Error, Hooked, Lifecycle, Result, Tid};
 use crate::sys::bpf::SharedArray;
-use crate::target::procfs;
+use crate::target::{Memory, procfs};
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
@@ -36,17 +41,19 @@ pub struct Gate {
     pub anchor: Tid,
     words: SharedArray,
     shared: Shared,
-    /// `None` for a function whose uprobes were refused.
+    memory: Memory,
+    /// `None` for a function that has been given up.
     probes: BTreeMap<usize, Option<Probes>>,
     first_nth: u64,
+    given_up: Vec<GivenUp>,
 }
 
-fn cannot_hook(hooked: &Hooked, cause: &Error) -> Error {
-    let hint =
-        cause.hint().unwrap_or("name another function, or run as a plain user, who gets debug registers");
-    Error::new(format!("no uprobe can be put on `{}`: {cause}", hooked.name))
-        .with_kind(cause.kind())
-        .with_hint(hint)
+/// A function that cannot be hooked with uprobes in this process.
+pub struct GivenUp {
+    /// Its index in the lifecycle.
+    pub function: usize,
+    /// True if its uprobes had been in place, so that calls may have gone unseen since they were lost.
+    pub was_trusted: bool,
 }
 
 impl Gate {
@@ -54,12 +61,13 @@ impl Gate {
     pub fn new(
         id: u32,
         lifecycle: Rc<Lifecycle>,
-        anchor: Tid,
+        (anchor, memory): (Tid, Memory),
         made: u64,
         shared: Shared,
     ) -> std::io::Result<Self> {
         let words = SharedArray::create(8 * (gate::IS_OPEN + lifecycle.hooked.len()), 1)?;
-        let gate = Self { id, lifecycle, anchor, words, shared, probes: BTreeMap::new(), first_nth: made };
+        let (probes, given_up) = Default::default();
+        let gate = Self { id, lifecycle, anchor, words, shared, memory, probes, first_nth: made, given_up };
         gate.word(gate::MADE).store(made, SeqCst);
         Ok(gate)
     }
@@ -85,32 +93,70 @@ impl Gate {
     pub fn move_to(&mut self, anchor: Tid) {
         self.anchor = anchor;
         // Until they are closed their programs run, and would see each call a second time.
-        for probes in std::mem::take(&mut self.probes).values_mut().flatten() {
-            probes.0.clear();
-        }
+        self.probes.retain(|_, probes| probes.take().map(|mut probes| probes.0.clear()).is_none());
     }
 
-    /// Opens the uprobes that are awaited now, and gives why some could not be.
-    pub fn follow(&mut self, census: Census) -> Vec<Error> {
+    pub fn take_given_up(&mut self) -> Vec<GivenUp> {
+        std::mem::take(&mut self.given_up)
+    }
+
+    /// Opens the uprobes that are awaited now, except those of the functions that `is_unprobed` names.
+    pub fn follow(&mut self, census: Census, is_unprobed: &dyn Fn(usize) -> bool) {
         for (index, span) in [(gate::LIVE, census.live), (gate::FREED, census.freed)] {
             // Whichever two values a program reads, they take in what both spans have.
             self.word(index).store(span.addr.get(), SeqCst);
             self.word(index + 1).store(span.end().get(), SeqCst);
         }
-        let (lifecycle, mut refusals) = (self.lifecycle.clone(), Vec::new());
-        for (function, hooked) in lifecycle.hooked.iter().enumerate().filter(|(_, it)| it.has_uprobe()) {
+        // This runs for each object. The allocating functions are many, and are left to the periodic check.
+        self.check(|hooked| hooked.duty != Duty::Allocates);
+        let lifecycle = self.lifecycle.clone();
+        for (function, hooked) in lifecycle.hooked.iter().enumerate() {
+            if !hooked.has_uprobe() || is_unprobed(function) {
+                continue;
+            }
             let is_awaited = lifecycle.is_awaited(hooked, census);
             if is_awaited && !self.probes.contains_key(&function) {
-                let probes = self.open(function, hooked).map_err(|error| refusals.push(error));
-                self.probes.insert(function, probes.ok());
+                match self.open(function, hooked) {
+                    Ok(probes) => drop(self.probes.insert(function, Some(probes))),
+                    Err(error) => {
+                        log::debug!("no uprobe can be put on {}: {error}", hooked.name);
+                        self.give_up(function, false);
+                    }
+                }
             }
-            self.word(gate::IS_OPEN + function).store(is_awaited.into(), SeqCst);
+            let is_probed = matches!(self.probes.get(&function), Some(Some(_)));
+            self.word(gate::IS_OPEN + function).store((is_awaited && is_probed).into(), SeqCst);
             // While more objects can come, they would soon be opened again.
-            if !is_awaited && !lifecycle.is_awaited(&lifecycle.hooked[0], census) {
+            if is_probed && !is_awaited && !lifecycle.is_awaited(&lifecycle.hooked[0], census) {
                 self.probes.remove(&function);
             }
         }
-        refusals
+    }
+
+    /// Gives up each function that `is_meant` and that has lost a breakpoint instruction.
+    pub fn check(&mut self, is_meant: impl Fn(&Hooked) -> bool) {
+        let has_lost_one = |(&function, probes): (&usize, &Option<Probes>)| {
+            let probes = &probes.as_ref()?.0;
+            let is_lost = is_meant(&self.lifecycle.hooked[function])
+                && probes.iter().any(|probe| probe.is_missing_from(&self.memory));
+            is_lost.then_some(function)
+        };
+        for function in self.probes.iter().filter_map(has_lost_one).collect::<Vec<_>>() {
+            self.give_up(function, self.word(gate::IS_OPEN + function).load(SeqCst) != 0);
+        }
+    }
+
+    /// Objects are counted in one place, so the copies of a maker are given up together.
+    fn give_up(&mut self, failed: usize, was_trusted: bool) {
+        let lifecycle = self.lifecycle.clone();
+        let is_maker = |function: usize| lifecycle.hooked[function].duty == Duty::Makes;
+        for function in 0..lifecycle.hooked.len() {
+            if function == failed || is_maker(function) && is_maker(failed) {
+                self.word(gate::IS_OPEN + function).store(0, SeqCst);
+                self.probes.insert(function, None);
+                self.given_up.push(GivenUp { function, was_trusted: was_trusted && function == failed });
+            }
+        }
     }
 
     fn open(&self, function: usize, hooked: &Hooked) -> Result<Probes> {
@@ -129,10 +175,15 @@ impl Gate {
         let mut probes = Probes(Vec::new());
         for exit in exits.iter().copied().map(Some).chain([None]) {
             let code = program::emit(setting, function, hooked, exit);
-            match interfaces.open(&code, exit.map_or(entrance, |exit| exit.addr), self.anchor, &mappings) {
+            let addr = exit.map_or(entrance, |exit| exit.addr);
+            match interfaces.open(&code, addr, (self.anchor, &self.memory), &mappings) {
+                Ok(probe) if probe.is_missing_from(&self.memory) => {
+                    probe.close_later();
+                    return Err(Error::new("the kernel has put no breakpoint in its code"));
+                }
                 Ok(probe) => probes.0.push(probe),
                 Err(_) if procfs::is_dead(self.anchor) => break,
-                Err(error) => return Err(cannot_hook(hooked, &error)),
+                Err(error) => return Err(error),
             }
         }
         Ok(probes)

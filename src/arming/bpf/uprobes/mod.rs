@@ -2,6 +2,8 @@
 //! copy of its code, and takes it out when tripline is gone, however that ends.
 //!
 //! A thread is held just after the instruction under the uprobe, with the registers from before it recorded.
+//! Where a uprobe turns out not to fire, this module reports a [`Fallback`], and leaves it to its caller to
+//! have debug registers carry that hook.
 
 mod gate;
 mod probe;
@@ -17,12 +19,12 @@ use crate::model::{
 use crate::plan::{Assignment, Breakpoint, Response};
 use crate::sys::bpf::{self, RingBuffer};
 use crate::sys::monotonic_ns;
-use crate::target::{ThreadNamer, Words, procfs};
-use gate::{Gate, Shared};
+use crate::target::{Memory, ThreadNamer, Words, procfs};
+use gate::{Gate, GivenUp, Shared};
 use probe::Interfaces;
 use program::call;
 use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
 
@@ -35,6 +37,18 @@ pub struct Followed<'a> {
     pub watch: WatchId,
     pub lifecycle: &'a Rc<Lifecycle>,
     pub census: Census,
+    /// The functions that debug registers have taken over, if there is a record of any.
+    pub unprobed: Option<&'a BTreeSet<usize>>,
+}
+
+/// A function whose uprobes do not fire in one process.
+pub struct Fallback {
+    pub space: SpaceId,
+    pub watch: WatchId,
+    /// Its index in the lifecycle.
+    pub function: usize,
+    /// How many objects the kernel had counted.
+    pub made: u64,
 }
 
 struct Maps {
@@ -92,6 +106,7 @@ pub struct Uprobes {
     inner_ids: FxHashMap<Tid, i32>,
     namer: ThreadNamer,
     remarks: Vec<Remark>,
+    fallbacks: Vec<Fallback>,
 }
 
 impl Uprobes {
@@ -106,11 +121,12 @@ impl Uprobes {
             .map(|(&(_, watch), gate)| (watch, gate))
     }
 
-    /// Makes these the only watches with uprobes in `space`, which has the thread `anchor`. Gives the refusals.
+    /// Makes these the only watches with uprobes in `space`, which has the thread `anchor` and that memory.
+    /// Gives the errors of those that can have none at all.
     pub fn apply(
         &mut self,
         space: SpaceId,
-        anchor: Option<Tid>,
+        anchor: Option<(Tid, &Memory)>,
         wanted: &[Followed],
     ) -> Vec<(WatchId, Error)> {
         let is_stale = |&(watch, gate): &(WatchId, &Gate)| {
@@ -121,14 +137,18 @@ impl Uprobes {
         }
         let mut refusals = Vec::new();
         for followed in wanted.iter().filter(|it| it.lifecycle.hooked.iter().any(Hooked::has_uprobe)) {
-            let errors =
-                anchor.map(|anchor| self.follow(space, anchor, followed).unwrap_or_else(|error| vec![error]));
-            refusals.extend(errors.into_iter().flatten().map(|error| (followed.watch, error)));
+            let error = anchor.and_then(|anchor| self.follow(space, anchor, followed).err());
+            refusals.extend(error.map(|error| (followed.watch, error)));
         }
         refusals
     }
 
-    fn follow(&mut self, space: SpaceId, anchor: Tid, followed: &Followed) -> Result<Vec<Error>> {
+    fn follow(
+        &mut self,
+        space: SpaceId,
+        (anchor, memory): (Tid, &Memory),
+        followed: &Followed,
+    ) -> Result<()> {
         let (key, failed) = ((space, followed.watch), |error| setup_failure("BPF maps", &error));
         let gate = match self.gates.remove(&key) {
             Some(gate) => gate,
@@ -137,14 +157,47 @@ impl Uprobes {
                 let (shared, made) =
                     (self.maps.insert(maps).shared, self.inherited.remove(&key).unwrap_or(0));
                 self.gates_made += 1;
-                Gate::new(self.gates_made, followed.lifecycle.clone(), anchor, made, shared)
+                Gate::new(self.gates_made, followed.lifecycle.clone(), (anchor, memory.clone()), made, shared)
                     .map_err(failed)?
             }
         };
-        Ok(self.gates.entry(key).or_insert(gate).follow(followed.census))
+        let is_unprobed = |function| followed.unprobed.is_some_and(|all| all.contains(&function));
+        self.gates.entry(key).or_insert(gate).follow(followed.census, &is_unprobed);
+        self.note_given_up(key);
+        Ok(())
+    }
+
+    fn note_given_up(&mut self, (space, watch): (SpaceId, WatchId)) {
+        let Some(gate) = self.gates.get_mut(&(space, watch)) else { return };
+        for GivenUp { function, was_trusted } in gate.take_given_up() {
+            if was_trusted {
+                let name = &gate.lifecycle.hooked[function].name;
+                let cause = format!(
+                    "The program replaced the code of `{name}`, and with it a uprobe, so some calls may not \
+                     have been seen"
+                );
+                self.remarks.push(Remark::gap(Some(watch), GapKind::Call, cause));
+            }
+            self.fallbacks.push(Fallback { space, watch, function, made: gate.made() });
+        }
+    }
+
+    /// Makes sure that the uprobes in the spaces that `is_meant` are still in place.
+    pub fn check(&mut self, is_meant: impl Fn(SpaceId) -> bool) {
+        for key in self.gates.keys().copied().filter(|&(space, _)| is_meant(space)).collect::<Vec<_>>() {
+            self.gates.entry(key).and_modify(|gate| gate.check(|_| true));
+            self.note_given_up(key);
+        }
+    }
+
+    /// The functions that have been given up since the last call.
+    pub fn take_fallbacks(&mut self) -> Vec<Fallback> {
+        std::mem::take(&mut self.fallbacks)
     }
 
     fn close(&mut self, key: (SpaceId, WatchId)) {
+        self.gates.entry(key).and_modify(|gate| gate.check(|_| true));
+        self.note_given_up(key);
         let Some(gate) = self.gates.remove(&key) else { return };
         let (totals, (calls, made)) = (self.totals.entry(key.1).or_default(), gate.totals());
         *totals = (totals.0 + calls, totals.1 + made);

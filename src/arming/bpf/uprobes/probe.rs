@@ -2,13 +2,17 @@
 
 use super::super::program::trivial;
 use super::super::support::refusal;
-use crate::model::{Addr, Error, Result, Tid};
+use crate::arch::{self, UPROBE_BREAKPOINT};
+use crate::model::{Addr, AddrRange, Error, Result, Tid};
 use crate::sys::bpf::{self, ProgramKind};
 use crate::sys::perf::PerfEvent;
+use crate::target::Memory;
 use crate::target::procfs::{self, Mapping};
 use nix::errno::Errno;
 use std::ffi::CString;
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
 /// What this kernel has.
 #[derive(Clone, Copy)]
@@ -28,11 +32,29 @@ fn has_working_links() -> bool {
 }
 
 pub struct Probe {
+    addr: Addr,
     _link: OwnedFd,
     _event: Option<PerfEvent>,
 }
 
+/// Whether the process still has the instruction that the file at `path` has at `offset`, with or without
+/// another uprobe on it. The kernel runs the file's instruction, and so would undo a patch.
+fn is_as_in_file(path: &str, offset: u64, addr: Addr, memory: &Memory) -> Option<bool> {
+    let mut bytes = [0; 16];
+    let len = File::open(path).and_then(|file| file.read_at(&mut bytes, offset)).ok()?;
+    let in_file = &bytes[..arch::operations(&bytes[..len], addr).next()?.len.into()];
+    let live = memory.vector(AddrRange { addr, len: in_file.len() as u64 })?;
+    Some(in_file.ends_with(live.strip_prefix(UPROBE_BREAKPOINT).unwrap_or(&live)))
+}
+
 impl Probe {
+    /// Whether the process has other code than the breakpoint instruction there. Code that is unmapped, or
+    /// whose process has ended, cannot run unseen.
+    pub fn is_missing_from(&self, memory: &Memory) -> bool {
+        let mut live = [0; UPROBE_BREAKPOINT.len()];
+        memory.read(self.addr, &mut live) && live != UPROBE_BREAKPOINT
+    }
+
     /// Closing waits for every CPU several times, and no thread of the target should.
     pub fn close_later(self) {
         // Without a thread, it is closed here.
@@ -46,25 +68,42 @@ impl Interfaces {
     }
 
     /// Runs `code` at `addr` in the process of `anchor`, which has these mappings.
-    pub fn open(self, code: &[u64], addr: Addr, anchor: Tid, mappings: &[Mapping]) -> Result<Probe> {
+    pub fn open(
+        self,
+        code: &[u64],
+        addr: Addr,
+        (anchor, memory): (Tid, &Memory),
+        mappings: &[Mapping],
+    ) -> Result<Probe> {
         let mapping = mappings.iter().find(|it| it.range.contains(addr) && it.has_file());
-        let Mapping { range, offset, .. } = mapping.ok_or_else(|| Error::new("it lies in no file"))?;
+        let Mapping { range, offset, writable, .. } =
+            mapping.ok_or_else(|| Error::new("it lies in no file"))?;
+        // A breakpoint may be there already, for another process or watch. A program that is about to patch
+        // its code must not meet more of them.
+        if *writable {
+            return Err(Error::new("its code is writable"));
+        }
         // This is the very file that is mapped, even if it was deleted or lies in a container.
         let path = format!("/proc/{anchor}/map_files/{:x}-{:x}", range.addr, range.end());
-        let (path, offset) = (CString::new(path).unwrap_or_default(), offset + (addr - range.addr));
+        let offset = offset + (addr - range.addr);
+        if is_as_in_file(&path, offset, addr, memory) != Some(true) {
+            return Err(Error::new("its code is not as in its file"));
+        }
+        let path = CString::new(path).unwrap_or_default();
         let is_linked = self.has_links && procfs::pid_of(anchor).is_some_and(|pid| pid.leader() == anchor);
         let kind = if is_linked { ProgramKind::Uprobe } else { ProgramKind::Kprobe };
         let program = bpf::load_program(kind, code).map_err(|(errno, log)| refusal(errno, &log))?;
         let open = || {
             if is_linked {
                 return Ok(Probe {
+                    addr,
                     _link: bpf::link_uprobe(program.as_fd(), &path, offset, anchor.0)?,
                     _event: None,
                 });
             }
             let event = PerfEvent::open_uprobe(self.event_kind, &path, offset, anchor.0)?;
-            Ok(Probe { _link: bpf::attach(program.as_fd(), event.as_fd(), 0)?, _event: Some(event) })
+            Ok(Probe { addr, _link: bpf::attach(program.as_fd(), event.as_fd(), 0)?, _event: Some(event) })
         };
-        open().map_err(|errno: Errno| Error::new(errno.desc()).or_limit(&errno.into()))
+        open().map_err(|errno: Errno| Error::new(errno.desc()))
     }
 }

@@ -1,0 +1,166 @@
+//! The rest of an allocator, beyond the functions that every allocator has: the code that may touch freed
+//! blocks, and the further functions that hand blocks out. Both are found from the machine code, starting at
+//! the standard functions, because each allocator has its own and most files are stripped.
+//!
+//! A library that exports an allocator is taken to be nothing else. In the C library and in the program
+//! itself, a heuristic tells the allocator from its neighbours: a function is the allocator's if it uses a
+//! static variable that the standard functions change. That finds glibc's `mallinfo` and `malloc_trim` by their
+//! use of `main_arena`.
+
+use super::call_graph::{CallGraph, Node};
+use crate::arch;
+use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Number, OwnCode, Rank, SizeGuess, Term};
+use crate::symbols::{Entry, Image, Relocation, SymbolKind};
+use crate::target::{Loaded, Program};
+use rustc_hash::FxHashSet;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+/// The allocator's variables are looked for this many calls deep. Deeper down comes code that others share.
+const DEPTH_OF_STATE: usize = 2;
+/// A function reaches the allocator's inner code within this many calls, if at all.
+const DEPTH_OF_WRAPPERS: usize = 6;
+/// A linker keeps an object file's code together, so the allocator lies this close to its standard functions.
+const NEIGHBOURHOOD_BYTES: u64 = 64 << 10;
+/// In a program with more code than this, it takes too long to find out which functions are used.
+const MAX_SCANNED_BYTES: u64 = 4 << 20;
+
+/// The part of the allocator that lies in one file.
+pub(super) struct AllocatorCode<'a> {
+    pub program: &'a Program,
+    pub module: &'a Loaded,
+    pub graph: CallGraph<'a>,
+    /// The standard functions that hand out a block, and those that only take one back.
+    pub allocating: BTreeSet<Addr>,
+    pub freeing: BTreeSet<Addr>,
+    /// What some of their names begin with, such as `mi_`.
+    pub prefixes: BTreeSet<&'static str>,
+    /// True for a library that holds the allocator alone.
+    pub is_whole_file: bool,
+}
+
+impl AllocatorCode<'_> {
+    fn standard(&self) -> BTreeSet<Addr> {
+        &self.allocating | &self.freeing
+    }
+
+    fn functions(&self) -> impl Iterator<Item = &Entry> {
+        self.module.image.own_symbols().entries().iter().filter(|it| it.kind == SymbolKind::Function)
+    }
+
+    fn has_prefix(&self, entry: &Entry) -> bool {
+        self.prefixes
+            .iter()
+            .any(|prefix| entry.name.trim_start_matches('_').starts_with(prefix.trim_start_matches('_')))
+    }
+
+    /// Whether a function may be the program's own. That can use the allocator's variables too, say to print how
+    /// much is in use, and its accesses must still be hits.
+    fn may_be_programs(&self, node: &Node) -> bool {
+        let image = &self.module.image;
+        match image.debug() {
+            _ if image.answers_to("libc") => false,
+            Some(debug) => !debug.functions.at(self.module.linked(node.code.addr)).is_empty(),
+            None => image.own_symbols().named("main_arena").is_none(),
+        }
+    }
+
+    /// Adds the code in this file that may touch freed blocks.
+    pub fn add_to(&self, own: &mut OwnCode) {
+        if self.is_whole_file {
+            return own.entries.push(self.module.extent());
+        }
+        let (graph, standard) = (&self.graph, self.standard());
+        let core = graph.reached_from(standard.clone(), DEPTH_OF_STATE);
+        let changed = core.iter().flat_map(|node| &node.written_or_taken).copied();
+        let state: BTreeSet<Addr> = changed.filter(|&addr| graph.is_variable(addr)).collect();
+        let mut keepers: Vec<Rc<Node>> = graph.near(&standard, NEIGHBOURHOOD_BYTES);
+        keepers.retain(|node| {
+            !(state.is_disjoint(&node.written_or_taken) && state.is_disjoint(&node.read))
+                && !self.may_be_programs(node)
+        });
+        let family = self.functions().filter(|entry| self.has_prefix(entry));
+        keepers.extend(family.filter_map(|entry| graph.node(self.module.live(entry.addr))));
+        for node in &keepers {
+            log::trace!("the allocator has code at {:#x}", self.module.linked(node.code.addr));
+        }
+        let helpers = graph.reached_from(keepers.iter().map(|node| node.code.addr), DEPTH_OF_WRAPPERS);
+        own.keepers.extend(keepers.iter().map(|node| node.code));
+        own.helpers.extend(helpers.iter().map(|node| node.code));
+    }
+
+    /// The allocator's functions that other code calls. The C library has none beside the standard ones: all
+    /// else in it, such as `strdup`, gets its blocks from those.
+    fn used_functions(&self) -> Vec<&Entry> {
+        if self.is_whole_file {
+            let others = self.program.modules.iter().filter(|module| *module != self.module);
+            let imported: FxHashSet<&str> = others
+                .flat_map(|module| module.image.relocations())
+                .filter_map(|(_, it)| if let Relocation::Address(name) = it { Some(&**name) } else { None })
+                .collect();
+            return self.functions().filter(|it| it.exported && imported.contains(&*it.name)).collect();
+        }
+        let (mut family, others): (Vec<&Entry>, Vec<&Entry>) =
+            self.functions().partition(|it| self.has_prefix(it));
+        if !family.is_empty() && others.iter().map(|it| it.size).sum::<u64>() <= MAX_SCANNED_BYTES {
+            let callers =
+                Vec::from_iter(others.iter().filter_map(|it| self.graph.node(self.module.live(it.addr))));
+            let used: FxHashSet<&Addr> =
+                callers.iter().flat_map(|it| it.targets.iter().chain(&it.written_or_taken)).collect();
+            family.retain(|entry| used.contains(&self.module.live(entry.addr)));
+        }
+        family.retain(|entry| !entry.name.contains('.'));
+        family
+    }
+
+    /// The functions of an allocator's library that no file imports so far, and that therefore get no hook.
+    pub fn unused_functions(&self) -> Vec<Box<str>> {
+        if !self.is_whole_file {
+            return Vec::new();
+        }
+        let mut known = self.standard();
+        known.extend(self.used_functions().iter().map(|entry| self.module.live(entry.addr)));
+        let unused = self.functions().filter(|it| it.exported && !known.contains(&self.module.live(it.addr)));
+        unused.map(|entry| entry.name.clone()).collect()
+    }
+
+    /// Hooks for the functions that hand out blocks and have no standard name. Such a function is known by
+    /// reaching code that the standard allocating functions use and the freeing ones do not.
+    pub fn further_allocators(&self) -> Vec<Hooked> {
+        let (mut used, standard) = (self.used_functions(), self.standard());
+        used.retain(|entry| !standard.contains(&self.module.live(entry.addr)));
+        used.dedup_by_key(|entry| entry.addr);
+        if used.is_empty() {
+            return Vec::new();
+        }
+        let reached = |entries: BTreeSet<Addr>, depth| -> BTreeSet<Addr> {
+            self.graph.reached_from(entries, depth).iter().map(|node| node.code.addr).collect()
+        };
+        let allocating = &reached(self.allocating.clone(), 1) - &reached(self.freeing.clone(), 3);
+        used.retain(|it| {
+            !reached([self.module.live(it.addr)].into(), DEPTH_OF_WRAPPERS).is_disjoint(&allocating)
+        });
+        used.into_iter().map(|entry| self.hook(entry)).collect()
+    }
+
+    fn hook(&self, entry: &Entry) -> Hooked {
+        const MAX_SIZE_BITS: u64 = 32;
+        let (name, addr) = (Image::readable_name(entry), self.module.live(entry.addr));
+        let registers = self.graph.arguments_read(addr);
+        // The kernel needs only a size that is not too small: the product of the arguments that are no pointers.
+        let op = |op, left, right| Term::binary(op, Number::ADDRESS, left, right);
+        let factor = |&register: &u8| {
+            let value = Term::Input(Input::AtEntry(register));
+            let is_small = op(BinaryOp::Less, value.clone(), Term::Const(1 << MAX_SIZE_BITS));
+            op(BinaryOp::Multiply, value, is_small).plus(1)
+        };
+        let size = registers.iter().map(factor).reduce(|a, b| op(BinaryOp::Multiply, a, b));
+        let block = Block { size, ..Block::at(Term::Input(Input::Register(arch::RESULT_REGISTER.into()))) };
+        let has_count = name.contains("calloc") || !name.contains("align");
+        Hooked {
+            rank: Rank::Spare,
+            size_guess: Some(SizeGuess { registers, has_count }),
+            ..Hooked::new(&name, addr, Duty::Allocates, vec![block])
+        }
+    }
+}
