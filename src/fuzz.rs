@@ -1,7 +1,7 @@
 //! A fuzzer for every parser of outside text.
 
 use crate::model::{Error, Record, Source};
-use crate::report::{Log, TextWriter, TraceWriter, folded_stacks, page};
+use crate::report::{Log, Piece, TextWriter, TraceWriter, folded_stacks, page};
 use crate::spec::{Spec, parse_script};
 use crate::symbols::{Btf, Kallsyms};
 use crate::testing::seeded;
@@ -139,7 +139,7 @@ proptest! {
     fn fuzz_logs(bytes in mutated(vec![LOG.to_vec()])) {
         let mut trace = Vec::new();
         let mut writer = TraceWriter::new(&mut trace).unwrap();
-        let read = Log::read(&bytes[..], "sample", |line, time_ns, stack| {
+        let read = Log::read(vec![Piece::Present(Box::new(&bytes[..]))], "sample", |line, time_ns, stack| {
             writer.write(line, time_ns, stack).unwrap();
             Ok(())
         });
