@@ -16,6 +16,8 @@ const PERIOD_NS: u64 = 250_000_000;
 /// long waits are not: they come from the first look at some debug information, or from a busy machine.
 const SLOWDOWN_EVENTS: u64 = 1000;
 const SLOWDOWN_NS: u64 = 5_000_000_000;
+/// The signal that holds a thread takes an interrupt, which costs about as much as the trap itself.
+const TRAPS_IN_A_HELD_TRAP: u64 = 2;
 /// Measuring the unit costs takes a few milliseconds, which is more than fewer events than this can cost.
 const EVENTS_WORTH_MEASURING: u64 = 300;
 
@@ -28,7 +30,7 @@ pub enum Cause {
     HeldTraps(WatchId),
     PointerMoves(WatchId),
     /// Calls of a function whose local is watched, or that makes or frees objects.
-    Calls(Option<WatchId>),
+    Calls(WatchId),
     PageWrites,
     /// Writes to unwatched bytes of a protected page.
     NeighbourWrites,
@@ -45,9 +47,9 @@ struct Tally {
 }
 
 impl Tally {
-    /// A stop for a trap is one event.
+    /// A stop for a trap is one event, though it is charged as [`TRAPS_IN_A_HELD_TRAP`] traps.
     fn events(&self) -> u64 {
-        if self.stops > 0 { self.stops } else { self.traps }
+        self.stops + self.traps.saturating_sub(TRAPS_IN_A_HELD_TRAP * self.stops)
     }
 }
 
@@ -146,8 +148,7 @@ impl Overhead {
                 self.add(cause, 0, 1, window_ns + duration_ns);
             }
             Some(cause @ (Cause::Syscalls | Cause::Tracing)) => self.add(cause, 0, 1, duration_ns),
-            // The signal that holds a thread takes an interrupt, which costs about as much as the trap.
-            Some(cause) => self.add(cause, 2, 1, duration_ns),
+            Some(cause) => self.add(cause, TRAPS_IN_A_HELD_TRAP, 1, duration_ns),
         }
     }
 
@@ -232,7 +233,7 @@ impl Slowdown {
                 "use --pin to keep the first address".to_owned(),
             ),
             Cause::Calls(watch) => (
-                format!("the functions that {} follows are called {rate} times a second", name(watch)),
+                format!("the functions that {} follows trap {rate} times a second", name(Some(watch))),
                 "name a function that is called less often, or choose objects with --pick 'nth == N'"
                     .to_owned(),
             ),

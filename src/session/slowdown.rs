@@ -18,7 +18,7 @@ impl Engine {
             Some(Purpose::Watch(instance)) => Cause::HeldTraps(instance.watch),
             Some(Purpose::Pointer(instance)) => Cause::PointerMoves(instance.watch),
             Some(Purpose::Hook(Hook::Entry { watch, .. } | Hook::Object { watch, .. })) => {
-                Cause::Calls(Some(*watch))
+                Cause::Calls(*watch)
             }
             Some(Purpose::Hook(_)) => Cause::Tracing,
             None if self.overhead.awaits_page_write() => Cause::PageWrites,
@@ -42,6 +42,9 @@ impl Engine {
         }
         let traps = self.arming.take_unrecorded_traps();
         self.overhead.add(Cause::Traps, traps, 0, 0);
+        for (watch, traps) in self.arming.uprobes().take_traps() {
+            self.overhead.add(Cause::Calls(watch), traps, 0, 0);
+        }
         let processes = self.tasks.followed_processes().into_iter().take(MAX_TIMED_PROCESSES);
         let cpu_ns = processes.filter_map(procfs::cpu_time_ns).sum();
         let Some(slowdown) = self.overhead.end_period(cpu_ns, UnitCosts::measure) else { return };

@@ -85,6 +85,10 @@ impl Gate {
         (self.word(gate::CALLS).load(SeqCst), self.made() - self.first_nth)
     }
 
+    pub fn take_traps(&self) -> u64 {
+        self.word(gate::TRAPS).swap(0, SeqCst)
+    }
+
     pub fn take_lost(&self) -> u64 {
         self.word(gate::LOST).swap(0, SeqCst)
     }

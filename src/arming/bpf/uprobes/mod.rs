@@ -107,6 +107,8 @@ pub struct Uprobes {
     namer: ThreadNamer,
     remarks: Vec<Remark>,
     fallbacks: Vec<Fallback>,
+    /// The traps of gates that were closed before they were asked for them.
+    closed_traps: Vec<(WatchId, u64)>,
 }
 
 impl Uprobes {
@@ -199,6 +201,7 @@ impl Uprobes {
         self.gates.entry(key).and_modify(|gate| gate.check(|_| true));
         self.note_given_up(key);
         let Some(gate) = self.gates.remove(&key) else { return };
+        self.closed_traps.push((key.1, gate.take_traps()));
         let (totals, (calls, made)) = (self.totals.entry(key.1).or_default(), gate.totals());
         *totals = (totals.0 + calls, totals.1 + made);
         self.remarks.extend(losses(key.1, &gate));
@@ -260,6 +263,12 @@ impl Uprobes {
     pub fn totals(&self, watch: WatchId) -> (u64, u64) {
         let open = self.gates.iter().filter(|((_, its), _)| *its == watch).map(|(_, gate)| gate.totals());
         open.chain(self.totals.get(&watch).copied()).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1))
+    }
+
+    /// How often each watch's uprobes have fired since the last call, once for each process.
+    pub fn take_traps(&mut self) -> Vec<(WatchId, u64)> {
+        let open = self.gates.iter().map(|(&(_, watch), gate)| (watch, gate.take_traps()));
+        open.chain(self.closed_traps.drain(..)).collect()
     }
 
     /// The gaps since the last call.

@@ -22,8 +22,10 @@ pub mod gate {
     /// Each is a start and an end.
     pub const LIVE: usize = 5;
     pub const FREED: usize = 7;
+    /// How often any of the uprobes has fired.
+    pub const TRAPS: usize = 9;
     /// From here on, whether each function's programs are to do anything.
-    pub const IS_OPEN: usize = 9;
+    pub const IS_OPEN: usize = 10;
 }
 
 /// What is kept of a call from its entry to its exit, under its gate, its duty and its stack pointer.
@@ -113,6 +115,7 @@ impl Emitter<'_> {
         let (asm, Setting { gate, namespace: (device, inode), pid, .. }, done) =
             (&mut self.asm, self.setting, self.done);
         asm.set(CONTEXT, R1).set(R0, 0).lookup(gate, done).set(CELL, R0);
+        asm.set(R0, 1).atomic_add(CELL, word(gate::TRAPS), R0);
         asm.load(R0, CELL, word(gate::IS_OPEN + self.function as usize)).jump_if(R0, Equal, 0, done);
         asm.store(FRAME, THREAD, 0).store(FRAME, NTH, 0);
         asm.constant(R1, device).constant(R2, inode).address(R3, FRAME, THREAD).set(R4, 8);
