@@ -59,7 +59,7 @@ fn stop_ns() -> Option<u64> {
         loop {
             match ptrace::wait(child, false).ok()? {
                 Some((_, status)) => return Some(status),
-                None => std::thread::yield_now(),
+                None => crate::sys::spin_once(),
             }
         }
     };

@@ -340,7 +340,7 @@ impl Session {
                 signals::mute_child_stops(true);
             } else if !last.is_busy && self.engine.tasks.now() - last_stop < SPIN_NS {
                 // The thread may be waiting for this very CPU.
-                std::thread::yield_now();
+                crate::sys::spin_once();
             } else if !last.is_busy {
                 self.flush();
                 self.engine.wait(last.had_traps);

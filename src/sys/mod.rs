@@ -12,11 +12,13 @@ pub mod ptrace;
 pub mod seccomp;
 pub mod signals;
 pub mod spawn;
+mod spin;
 pub mod syscalls;
 pub mod userfault;
 
 pub use allocator::Allocator;
 pub use mmap::{Blob, SharedWords};
+pub use spin::spin_once;
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};

@@ -669,7 +669,7 @@ impl ThreadControl for Tracer {
                     self.report_later(tid, status);
                     return true;
                 }
-                Ok(None) => std::thread::yield_now(),
+                Ok(None) => crate::sys::spin_once(),
                 Err(_) => break,
             }
         }
@@ -765,7 +765,7 @@ impl ThreadControl for Tracer {
                     self.stalled_step = self.interrupt(tid).then_some(tid);
                 }
             }
-            std::thread::yield_now();
+            crate::sys::spin_once();
             status = ptrace::wait(tid.0, false);
         }
         let Ok(Some((_, status))) = status else { return false };

@@ -47,7 +47,7 @@ fn await_thread(tid: Tid, sleep_patience: Duration, mut is_done: impl FnMut() ->
         {
             return false;
         }
-        std::thread::yield_now();
+        crate::sys::spin_once();
     }
     true
 }

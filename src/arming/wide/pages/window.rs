@@ -208,7 +208,7 @@ impl<'a> Window<'a> {
             if interrupted.is_empty() || start.elapsed() > INTERRUPT_PATIENCE {
                 break;
             }
-            std::thread::yield_now();
+            crate::sys::spin_once();
             for fault in protection.read_faults() {
                 // With an interrupt pending, the kernel tries again and again, and the program never does.
                 match faults.iter().position(|known| known.thread == fault.thread) {
@@ -382,7 +382,7 @@ impl<'a> Window<'a> {
             if is_cut_short {
                 return;
             }
-            std::thread::yield_now();
+            crate::sys::spin_once();
         }
     }
 
