@@ -212,7 +212,7 @@ fn logs(scratch: &Scratch, flags: &str) -> [Vec<String>; 2] {
         .unwrap()
         .as_object_mut()
         .unwrap()
-        .retain(|key, _| key != "records" && key != "start_time");
+        .retain(|key, _| !key.ends_with("records") && key != "start_time");
     [records, older].map(|records| records.iter().map(|record| format!("{record}\n")).collect())
 }
 
@@ -330,6 +330,8 @@ fn a_file_is_decoded_by_its_byte_order_mark_and_never_by_a_guess() {
     run_script(&utf16("echo a\n")).refused(&["zero bytes", "byte-order mark"]);
     run_script(b"\nprint \"caf\xe9\"").refused(&["script:2:11", "not valid UTF-8"]);
 
+    scratch.write("log", "{\"type\":\"hit\",\"watch\":\"1\"}\n");
+    run(&["report", &scratch.path("log")]).refused(&["line 1 is damaged: invalid type: string"]);
     scratch.write("log", utf16(&format!("\u{feff}{}", logs(&scratch, "")[0].concat())));
     assert_has(&verdict(&scratch, "log"), &["7 hits", "none lost"]);
 }

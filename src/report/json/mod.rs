@@ -32,12 +32,6 @@ struct RunSoFar {
     records: RecordCounts,
 }
 
-/// The `type` of a record that this module has written, which is always the first member.
-fn type_of(record: &[u8]) -> &str {
-    let quoted = record.split(|&byte| byte == b'"').nth(3).unwrap_or_default();
-    str::from_utf8(quoted).unwrap_or_default()
-}
-
 fn hex(addr: impl std::fmt::LowerHex) -> String {
     format!("{addr:#x}")
 }
@@ -207,7 +201,7 @@ impl JsonWriter {
             },
         }
         if let Some(run) = &mut self.run {
-            run.records.count(type_of(&out[start..]));
+            run.records.count(matches!(record, Record::Event(Event::Hit(_))));
         }
         escape::escape_from(start, out);
         out.push(b'\n');

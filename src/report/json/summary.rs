@@ -91,7 +91,8 @@ pub fn write_summary(summary: &Summary, run: Option<RunSoFar>, out: &mut impl Wr
         write!(out, ",\"overhead\":{}", text_of(&summary.overhead))?;
     }
     if let Some(RunSoFar { start_time, records }) = run {
-        write!(out, ",\"start_time\":{},\"records\":{}", text_of(&start_time), text_of(&records))?;
+        write!(out, ",\"start_time\":{}", text_of(&start_time))?;
+        write!(out, ",\"records\":{},\"hit_records\":{}", records.all, records.hits)?;
     }
     let mut texts = FrameTexts::default();
     write_list("watches", &summary.watches, out, |watch, out| write_watch(watch, &mut texts, out))?;

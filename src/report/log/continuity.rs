@@ -1,6 +1,6 @@
 //! Checks that a log has every record of its runs, however it was rotated, copied or joined.
 //!
-//! A run's summary repeats the time of its `start` record, and counts the run's records by type.
+//! A run's summary repeats the time of its `start` record, and counts the run's records and hits.
 //! Comparing those with what was read finds any piece that is missing or doubled inside a run.
 //! Whole runs can only be missed between two files, and the caller tells of that from their names.
 //!
@@ -12,29 +12,20 @@ use super::Line;
 use crate::model::plural;
 use crate::report::coverage::LogFlaw;
 use rustc_hash::FxHashMap;
-use serde::Serialize;
-use std::collections::BTreeMap;
 
 /// The records that come only between a run's `start` and its summary.
 const INSIDE_A_RUN: [&str; 7] = ["hit", "change", "lost", "armed", "pending", "disarmed", "heartbeat"];
-/// tripline has about 25 types. Any more are the target's own JSON.
-const MAX_TYPES: usize = 1000;
 
-/// How many records there are of each type.
-#[derive(Default, Serialize)]
-pub struct RecordCounts(BTreeMap<String, u64>);
+#[derive(Clone, Copy, Default)]
+pub struct RecordCounts {
+    pub all: u64,
+    pub hits: u64,
+}
 
 impl RecordCounts {
-    pub fn count(&mut self, kind: &str) {
-        if let Some(count) = self.0.get_mut(kind) {
-            *count += 1;
-        } else if self.0.len() < MAX_TYPES {
-            self.0.insert(kind.to_owned(), 1);
-        }
-    }
-
-    fn of(&self, kind: &str) -> u64 {
-        self.0.get(kind).copied().unwrap_or(0)
+    pub fn count(&mut self, is_hit: bool) {
+        self.all += 1;
+        self.hits += u64::from(is_hit);
     }
 }
 
@@ -76,7 +67,7 @@ impl Continuity {
             let run = self.run.take().unwrap_or_default();
             self.compare(&run, line);
         } else if let Some(run) = &mut self.run {
-            run.records.count(kind);
+            run.records.count(kind == "hit");
             if kind == "hit" {
                 *run.hits_by_watch.entry(line.watch.unwrap_or(0)).or_default() += 1;
             }
@@ -107,18 +98,15 @@ impl Continuity {
 
     fn compare(&mut self, run: &OpenRun, summary: &Line) {
         let known = self.flaws.len();
-        match &summary.records {
+        match summary.records {
             Some(_) if run.start_time != summary.start_time => {
                 self.missing("the log has the summary of a run whose start is not in it".into());
             }
-            Some(written) => {
-                for (kind, &count) in written {
-                    // The target's own output may look like a record of any other type.
-                    if kind == "hit" || run.records.of(kind) < count {
-                        self.compare_count(run.records.of(kind), count, &format!("`{kind}` record"));
-                    }
-                }
+            Some(_) if run.records.hits != summary.hit_records => {
+                self.compare_count(run.records.hits, summary.hit_records, "hit");
             }
+            // More than were written is no flaw, because the target's own output may look like records.
+            Some(written) => self.compare_count(run.records.all.min(written), written, "record"),
             None => {
                 for watch in &summary.watches {
                     if let Some(&read) = run.hits_by_watch.get(&watch.watch.unwrap_or(0)) {

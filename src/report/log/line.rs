@@ -88,9 +88,10 @@ pub struct Line<'a> {
     /// The time of day. In a `start` record it tells one run from another.
     #[serde(borrow)]
     pub time: Option<Cow<'a, str>>,
-    /// In a summary: the `time` of its run's `start`, and how many records of each type the run has written.
+    /// In a summary: the `time` of its run's `start`, and how many records and hits the run has written.
     pub start_time: Option<String>,
-    pub records: Option<BTreeMap<String, u64>>,
+    pub records: Option<u64>,
+    pub hit_records: u64,
     gaps: Vec<LoggedGap>,
     pub blind_spots: Vec<String>,
     /// In a summary, its watches; and in each of those, its sites.
@@ -109,6 +110,12 @@ impl<'a> Line<'a> {
         // On standard error, the target's own unfinished line may come before a record.
         let after_noise = || serde_json::from_str(&text[text.find("{\"type\":")?..]).ok();
         serde_json::from_str::<Self>(text).ok().or_else(after_noise).filter(|line| !line.kind.is_empty())
+    }
+
+    /// Why `text` is no record.
+    pub fn error_in(text: &'a str) -> Option<String> {
+        let error = serde_json::from_str::<Self>(text).err()?;
+        Some(error.to_string().replace(" at line 1 column ", " at column "))
     }
 
     /// For a hit or a change that shows a part: the offset in its place, and the length, of all that was written.

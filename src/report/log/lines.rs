@@ -21,7 +21,8 @@ const MAX_SUMMARY_BYTES: u64 = 4 << 30;
 pub struct Damage {
     pub skipped: u64,
     pub first_skipped: Option<u64>,
-    pub has_broken_record: bool,
+    /// Which line is the first that looks like a record and is none, and why.
+    pub broken_record: Option<String>,
     pub is_cut: bool,
 }
 
@@ -103,18 +104,22 @@ impl<'a> Lines<'a> {
     }
 
     fn skip(&mut self, text: &str, has_line_end: bool) {
-        if !has_line_end {
+        if !has_line_end && self.has_records {
             self.damage.is_cut = true;
             return;
         }
         // The target's own output is no loss, but a damaged record is.
-        self.damage.has_broken_record |= text.contains("\"type\"");
+        if self.damage.broken_record.is_none() && text.contains("\"type\"") {
+            let why = Line::error_in(text).unwrap_or_else(|| "it has no type".into());
+            self.damage.broken_record = Some(format!("line {} is damaged: {why}", self.lines_read));
+        }
         self.damage.skipped += 1;
         self.damage.first_skipped.get_or_insert(self.lines_read);
     }
 
     fn no_records(&self, how_far: &str) -> Error {
-        Error::new(format!("{} holds no tripline records{how_far}", self.name)).with_hint(
+        let why = self.damage.broken_record.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
+        Error::new(format!("{} holds no tripline records{how_far}{why}", self.name)).with_hint(
             "make a log with `tripline watch --json -o LOG ...`; it must have one record on each line, \
              be UTF-8 or have a byte-order mark, and be plain or named .gz",
         )

@@ -100,7 +100,8 @@ impl Log {
                 "skipped {lines} of {name} without a record; the first is line {first}"
             )));
         }
-        if damage.has_broken_record {
+        if let Some(why) = &damage.broken_record {
+            self.warnings.push(Error::new(format!("in {name}, {why}")));
             self.admit_flaw(&LogFlaw::DAMAGED);
         }
         for (flaw, sentence) in std::mem::take(&mut self.continuity).finish() {
