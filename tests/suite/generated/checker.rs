@@ -239,6 +239,10 @@ impl Checker<'_> {
             .find(|write| Some(write.step) == *step && write.writer != Writer::Nobody);
         let Some(write) = write.filter(|write| write.offsets().any(|offset| values.span.contains(&offset)))
         else {
+            // A processor may trap on the lanes that a mask leaves out, and only a held thread shows its mask.
+            if hit.is_undecided && hit.doubts_mask && step.is_some() {
+                return Ok(());
+            }
             let detail = format!("step {step:?} did not write there, but has a hit in {function}: {values}");
             return Err(Fault { kind: Kind::FalseHit, detail });
         };

@@ -52,6 +52,7 @@ impl Case {
                 function: format!("op_{name}"),
                 is_in_kernel: writer == Writer::Syscall,
                 is_undecided: false,
+                doubts_mask: false,
                 values: values(old, new),
             });
         }

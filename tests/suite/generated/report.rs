@@ -72,6 +72,8 @@ pub struct Hit {
     pub function: String,
     pub is_in_kernel: bool,
     pub is_undecided: bool,
+    /// Its note says that a mask may have left the place out.
+    pub doubts_mask: bool,
     pub values: Values,
 }
 
@@ -113,6 +115,7 @@ impl Report {
             function: text(&record["stack"][0]["function"]),
             is_in_kernel: record["mode"] == "kernel",
             is_undecided: record["undecided"] == true,
+            doubts_mask: text(&record["note"]).contains("mask"),
             values: Values::of(record, place),
         };
         Some(Self {
