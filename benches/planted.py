@@ -1,8 +1,11 @@
 #!/usr/bin/env python3
 """Runs `tripline why`, valgrind and AddressSanitizer on the planted bugs in tests/programs/bugs.
 
-A tool is right if it names the marked line as the bad write. Arguments choose bugs by name; --alone
-leaves the other tools out. It fails if `why` names a wrong culprit, or the right one for under 90%.
+A tool is right if it names the marked line as the bad write. In a program without a mark, no write is at
+fault, and any culprit is wrong. Arguments choose bugs by name; --alone leaves the other tools out.
+
+It fails if `why` names a wrong culprit, or gives no verdict. The rules of `why` were fitted to these
+bugs, so the counts show a regression, and say nothing about how often `why` is right on other programs.
 """
 
 import json
@@ -50,7 +53,7 @@ def timed(command: list[str]) -> tuple[str, float]:
 def why(program: str, place: str) -> Outcome:
     _, seconds = timed([TRIPLINE, "why", "--json", "-o", "log", "--", program])
     records = [json.loads(line) for line in Path("log").read_text().splitlines()]
-    verdict = "none"
+    verdict = "none" if records[-1]["type"] == "verdict" and any(it["type"] == "crash" for it in records) else "failed"
     for culprit in (record for record in records if record.get("culprit")):
         own = (f"{Path(frame.get('file') or '').name}:{frame.get('line')}" for frame in culprit["stack"])
         verdict = "right" if next((it for it in own if it.startswith(place.split(":")[0])), None) == place else "wrong"
@@ -64,9 +67,14 @@ def peer(command: list[str], place: str) -> Outcome:
     return Outcome("right" if any(re.search(rf"{re.escape(place)}\b", it) for it in stacks) else "none", seconds)
 
 
+def marked_place(source: Path) -> str:
+    """The file and line of the bad write. Without one the line is 0, which no frame has."""
+    lines = enumerate(source.read_text().splitlines(), 1)
+    return f"{source.name}:{next((number for number, text in lines if '@culprit' in text), 0)}"
+
+
 def try_bug(source: Path, results: dict[str, list[Outcome]]) -> None:
-    line = next(number for number, text in enumerate(source.read_text().splitlines(), 1) if "@culprit" in text)
-    place = f"{source.name}:{line}"
+    place = marked_place(source)
     for compiler in COMPILERS[source.suffix]:
         for level in LEVELS:
             program = build(source, compiler, level, [])
@@ -79,7 +87,7 @@ def try_bug(source: Path, results: dict[str, list[Outcome]]) -> None:
             own = outcomes["tripline why"]
             cells = "".join(f"{it.verdict:>7}{it.seconds:6.2f} s" for it in outcomes.values())
             print(f"{source.name:14}{compiler:8}-O{level}{own.runs:3} runs{cells}", flush=True)
-            if own.verdict != "right" or "--reasons" in sys.argv:
+            if own.verdict in ("wrong", "failed") or "--reasons" in sys.argv:
                 print(f"    {own.reason}")
             for tool, outcome in outcomes.items():
                 results.setdefault(tool, []).append(outcome)
@@ -89,8 +97,7 @@ def long_run() -> None:
     """The program computes for about a second before its one bad write."""
     source = ROOT / "tests/programs/computes.c"
     program = build(source, "gcc", "2", [])
-    line = next(number for number, text in enumerate(source.read_text().splitlines(), 1) if "@culprit" in text)
-    alone, own = timed([program])[1], why(program, f"{source.name}:{line}")
+    alone, own = timed([program])[1], why(program, marked_place(source))
     valgrind = timed(["valgrind", "-q", program])[1]
     print(f"a program of {alone:.2f} s: {own.verdict} in {own.runs} runs and {own.seconds:.1f} s, ", end="")
     print(f"{own.seconds / valgrind:.2f} x one run under valgrind")
@@ -115,7 +122,7 @@ def main() -> None:
         print(f"{tool:18}{right} of {len(outcomes)} right, {wrong} wrong; ", end="")
         print(f"median {seconds:.2f} s and {statistics.median(runs):g} runs, at most {max(runs)}")
     verdicts = [it.verdict for it in results["tripline why"]]
-    sys.exit("wrong" in verdicts or verdicts.count("right") < 0.9 * len(verdicts))
+    sys.exit("wrong" in verdicts or "failed" in verdicts)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<Request> {
         expr: args.expr.as_deref().map(Expression::parse).transpose()?,
         at: args.at.as_deref().map(location).transpose()?,
         max_runs: args.runs,
+        timeout: args.timeout,
         symbols,
     })
 }

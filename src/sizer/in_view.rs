@@ -14,6 +14,8 @@ pub struct Variable {
     pub ty: Arc<Type>,
     /// `None` if it is not in memory.
     pub addr: Option<Addr>,
+    /// The DWARF number of the register that its value comes from, if it is not in memory.
+    pub register: Option<u16>,
     /// For a pointer: where it points, and to what type.
     pub target: Option<(Addr, Arc<Type>)>,
 }
@@ -104,6 +106,7 @@ impl<'a> InView<'a> {
                 name: local.name.clone(),
                 ty: object.ty().clone(),
                 addr: object.bytes(env).map(|(range, _)| range.addr),
+                register: object.register(),
                 target: target.map(|(range, layout)| (range.addr, layout.ty)),
             })
         };

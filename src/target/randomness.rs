@@ -1,5 +1,8 @@
 //! Gives each run of a command the random bytes that the first one got: those of `AT_RANDOM`, of
 //! `getrandom`, and of reading `/dev/urandom` or `/dev/random`.
+//!
+//! The first run stops at every system call, and a later one only until it has had all its recorded bytes. A
+//! seccomp filter would be cheaper, but cannot be removed: the filtered calls would fail once tripline has detached.
 
 use super::{procfs, thread};
 use crate::arch;
@@ -11,8 +14,8 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-/// Other calls are followed only in a process that has a random device open.
-pub const REPORTED_CALLS: &[i64] = &[libc::SYS_getrandom, libc::SYS_openat, arch::OPEN];
+/// No call is reported by a seccomp filter, for the reason above.
+pub const REPORTED_CALLS: &[i64] = &[];
 /// Of each thread. Past this it gets fresh bytes.
 const MAX_TAPE_BYTES: usize = 64 << 20;
 const AT_RANDOM_BYTES: usize = 16;
@@ -47,6 +50,7 @@ enum Call {
 
 #[derive(Default)]
 struct Thread {
+    pid: Option<Pid>,
     descent: Descent,
     children: u32,
     position: usize,
@@ -56,6 +60,8 @@ struct Thread {
 /// One run's use of the tape.
 pub struct Randomness {
     tape: Tape,
+    /// True in the first run, which finds the tape empty.
+    is_recording: bool,
     threads: FxHashMap<Tid, Thread>,
     starts: FxHashMap<PathBuf, u32>,
     /// The descriptors on which each process has a random device open.
@@ -85,7 +91,8 @@ fn names_random_device(tid: Tid, path: u64) -> bool {
 impl Randomness {
     pub fn new(tape: Tape) -> Self {
         let (threads, starts, devices) = Default::default();
-        Self { tape, threads, starts, devices }
+        let is_recording = tape.0.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
+        Self { tape, is_recording, threads, starts, devices }
     }
 
     /// `pid` is at the first instruction of a program.
@@ -95,7 +102,11 @@ impl Randomness {
         *start += 1;
         self.threads.insert(
             tid,
-            Thread { descent: Descent { program, ordinals: vec![*start] }, ..Thread::default() },
+            Thread {
+                pid: Some(pid),
+                descent: Descent { program, ordinals: vec![*start] },
+                ..Thread::default()
+            },
         );
         self.devices.insert(pid, open_devices(tid));
         procfs::auxiliary_value(tid, libc::AT_RANDOM).and_then(|addr| self.play(tid, addr, AT_RANDOM_BYTES));
@@ -106,7 +117,7 @@ impl Randomness {
         parent.children += 1;
         let mut descent = parent.descent.clone();
         descent.ordinals.push(parent.children);
-        self.threads.insert(child, Thread { descent, ..Thread::default() });
+        self.threads.insert(child, Thread { pid: Some(pid), descent, ..Thread::default() });
         self.devices.insert(pid, self.devices.get(&parent_pid).cloned().unwrap_or_default());
     }
 
@@ -115,9 +126,14 @@ impl Randomness {
     }
 
     /// Whether the thread must stop at its next system call's entry or exit.
-    pub fn follows(&self, pid: Pid, tid: Tid) -> bool {
-        self.threads.get(&tid).is_some_and(|thread| thread.call.is_some())
-            || self.devices.get(&pid).is_some_and(|devices| !devices.is_empty())
+    /// Any thread may open the device that another one reads, so all of a process's threads are followed alike.
+    pub fn follows(&self, pid: Pid, _: Tid) -> bool {
+        let has_bytes_left = |thread: &Thread| {
+            let tracks = self.tape.0.lock().unwrap_or_else(PoisonError::into_inner);
+            tracks.get(&thread.descent).is_some_and(|track| thread.position < track.len())
+        };
+        self.is_recording
+            || self.threads.values().filter(|thread| thread.pid == Some(pid)).any(has_bytes_left)
     }
 
     /// For a thread that is stopped at a system call's entry or exit.
@@ -138,7 +154,7 @@ impl Randomness {
         thread.call = match number {
             libc::SYS_getrandom => Some(Call::Fills(first)),
             libc::SYS_read | libc::SYS_pread64 => devices.contains(&first).then_some(Call::Fills(second)),
-            _ if REPORTED_CALLS.contains(&number) => {
+            _ if number == libc::SYS_openat || number == arch::OPEN => {
                 let path = if number == libc::SYS_openat { second } else { first };
                 names_random_device(tid, path).then_some(Call::ChangesDescriptors)
             }

@@ -8,14 +8,14 @@ use super::symptom::{Kind, Symptom};
 use super::targets::Target;
 use super::write::{Facts, Write};
 
-/// How far back a link is followed that can only be the culprit by plain evidence.
+/// How far back a link is followed that does not hold the bad value itself.
 const MAX_SIDE_DEPTH: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
-    /// It holds the bad value, so whoever put that there is the culprit, unless it was only copied.
+    /// It seems to hold the bad value. That is a heuristic, which only decides what is followed first.
     Bad,
-    /// It is a record of the allocator's, which only the allocator may write.
+    /// The allocator has read it as one of its own records.
     Record,
     /// It has had a part in the failure, and may well be sound.
     Side,
@@ -59,6 +59,8 @@ impl Link {
 #[derive(Clone)]
 pub struct Chain {
     pub kind: Kind,
+    /// The first link is the memory that `why EXPR` has asked about.
+    pub is_of_asked_bytes: bool,
     pub links: Vec<Link>,
 }
 
@@ -96,7 +98,8 @@ impl Chain {
             };
             Link { lead: lead.clone(), parent: None, standing, finding: None, is_expanded: false }
         };
-        Self { kind: symptom.kind, links: symptom.leads.iter().map(link).collect() }
+        let is_of_asked_bytes = symptom.layout.is_some();
+        Self { kind: symptom.kind, is_of_asked_bytes, links: symptom.leads.iter().map(link).collect() }
     }
 
     /// From the symptom's load to link `last`.
@@ -171,7 +174,7 @@ fn before_updates(written: &Written, lead: &Lead, is_exact: bool) -> Option<Find
     while !is_exact && earlier.pop_if(|write| updaters.contains(&write.pc)).is_some() {}
     match earlier.pop() {
         Some(write) if is_exact && lead.load.value.as_ref().is_some_and(|value| *value != write.new) => None,
-        Some(write) => Some(Finding::Written(Written { write, earlier, is_leftover: false }.into())),
+        Some(write) => Some(Finding::Written(Written::new(write, earlier).into())),
         None => Some(Finding::Unwritten).filter(|_| !is_exact),
     }
 }

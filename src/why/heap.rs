@@ -39,9 +39,10 @@ pub fn block_at(memory: &Memory, mapping: &Mapping, addr: Addr) -> Option<AddrRa
     };
     let heap =
         (offset < MAX_WALK_BYTES).then(|| memory.vector(AddrRange { addr: start, len: offset + 1 }))??;
-    // The records hold sizes too, of the whole heap. The first chunk's size has the flags 5.
-    let is_first =
-        |&chunk: &usize| starts.end == 1 || heap.get(chunk + 8).is_some_and(|flags| flags & 15 == 5);
+    // The first chunk's size has the flag PREV_INUSE, and in a thread's heap NON_MAIN_ARENA too. That tells it
+    // from the sizes in the records, and from the header of another allocator that uses `sbrk`.
+    let flags = if starts.end == 1 { 1 } else { 5 };
+    let is_first = |&chunk: &usize| heap.get(chunk + 8).is_some_and(|size| size & 15 == flags);
     let (at, len) = starts
         .clone()
         .step_by(ALIGNMENT)

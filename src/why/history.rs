@@ -1,5 +1,6 @@
 //! The writes to some bytes in one run, and which of them a load has read. It is pure.
 
+use super::runtime::site;
 use super::write::Write;
 use crate::model::Addr;
 use rustc_hash::FxHashMap;
@@ -35,6 +36,22 @@ pub struct Written {
     pub earlier: Vec<Write>,
     /// Their heap block has been freed and handed out again since.
     pub is_leftover: bool,
+    /// Where their block was freed, if it was still in glibc's tcache at the write.
+    pub freed_at: Option<String>,
+}
+
+impl Written {
+    pub fn new(write: Write, earlier: Vec<Write>) -> Self {
+        Self { write, earlier, is_leftover: false, freed_at: None }
+    }
+
+    /// False if the write has left the bytes as they were, as a masked vector store does that only passes over
+    /// them. Stores in a row by one line count as one, because those of memcpy overlap.
+    pub fn has_changed_bytes(&self) -> bool {
+        let own_site = site(&self.write.stack);
+        let same_line = self.earlier.iter().rev().take_while(|write| site(&write.stack) == own_site);
+        same_line.chain([&self.write]).any(|write| write.old != write.new)
+    }
 }
 
 impl History {
@@ -103,7 +120,7 @@ impl History {
         before.truncate(before.iter().rposition(matters).map_or(0, |last| last + 1));
         match before.pop() {
             _ if !is_explained => Finding::Unexplained,
-            Some(write) => Finding::Written(Written { write, earlier: before, is_leftover: false }.into()),
+            Some(write) => Finding::Written(Written::new(write, before).into()),
             None => Finding::Unwritten,
         }
     }

@@ -2,54 +2,62 @@
 
 use super::Request;
 use super::chain::{Chain, Standing};
-use super::history::{Finding, History};
-use super::judge::{Evidence, judge, plain_evidence};
+use super::history::{Finding, History, Written};
+use super::judge::{proof, proven};
+use super::path::little_endian;
 use super::probe::{Findings, Mark, Plan};
 use super::rewind::Start;
 use super::runner::{Runner, Setback};
+use super::runtime::site;
 use super::stepper::Stepping;
-use super::symptom::Symptom;
+use super::symptom::{Kind, Symptom};
 use super::targets::{Target, too_few_registers};
 use super::watching::Wanted;
 use super::wording::{Story, name_of};
 use crate::model::{Addr, AddrRange, Record, Result, Stack};
-use crate::session::Output;
 
 /// How many runs may go to seeing how one value was made.
 const MAX_STEPPED_RUNS: usize = 4;
-/// Runs for a chain of one link, and for each further link, within which links on the side are looked at too.
-const RUNS_FOR_CHAIN: (u32, u32) = (4, 2);
-/// The same while there is no culprit.
-const RUNS_WITHOUT_CULPRIT: u32 = 8;
+/// Links that do not hold the bad value are looked at only within this many runs. `why EXPR` has an answer without them.
+const RUNS_FOR_SIDE_LINKS: u32 = 8;
+const RUNS_FOR_SIDE_LINKS_OF_VALUE: u32 = 4;
 
-struct Hunt<'a> {
-    runner: Runner<'a>,
+struct Hunt<'a, 'b> {
+    runner: &'b mut Runner<'a>,
     symptom: Symptom,
     chain: Chain,
 }
 
 /// The records to show, of which the last is the verdict.
-pub fn hunt(request: &Request, out: &mut Output) -> Result<Vec<Record>> {
-    let mut runner = Runner::new(request, out);
+pub fn hunt(request: &Request, runner: &mut Runner) -> Result<Vec<Record>> {
     let symptom = match runner.first() {
         Ok(symptom) => symptom,
         Err(Setback::Failed(error)) => return Err(error),
         Err(setback) => return Ok(vec![super::wording::setback(request, &setback, runner.runs())]),
     };
+    // After `--at` the program may run for long, so the user gets the value before the wait.
+    let mut records = Vec::new();
+    if request.at.is_some() {
+        runner.show(symptom.record.clone());
+    } else {
+        records.push(symptom.record.clone());
+    }
     let mut hunt = Hunt { chain: Chain::of(&symptom), runner, symptom };
     let setback = match hunt.pursue() {
         Err(Setback::Failed(error)) => return Err(error),
         ended => ended.err(),
     };
-    Ok(Story { request, runner: &hunt.runner, symptom: &hunt.symptom, chain: &hunt.chain }.records(setback))
+    let story = Story { request, runner: hunt.runner, symptom: &hunt.symptom, chain: &hunt.chain };
+    records.extend(story.records(setback));
+    Ok(records)
 }
 
 fn return_addresses(stack: Option<&Stack>) -> Vec<Addr> {
     stack.iter().flat_map(|stack| stack.frames.iter()).map(|frame| Addr::new(frame.addr)).collect()
 }
 
-/// The word of a block that glibc sets when it is freed, and clears when it is handed out again.
-fn free_mark(block: AddrRange) -> AddrRange {
+/// glibc's tcache key: the word of a block that `free` sets, and `malloc` clears when it hands the block out.
+fn tcache_key(block: AddrRange) -> AddrRange {
     AddrRange { addr: block.addr + 8, len: 8 }
 }
 
@@ -59,7 +67,19 @@ fn is_handed_out_since(history: &History, sequence: u64) -> bool {
     calls.any(|name| name.ends_with("alloc"))
 }
 
-impl Hunt<'_> {
+/// Where the block was freed, if it was in the tcache at the write: one call of `free` has set its link, which are
+/// the written bytes, and its key, whose history is `key`; and no `malloc` has cleared the key since.
+fn freed_at(key: &History, written: &Written) -> Option<String> {
+    let keyed = key.writes().rfind(|write| write.sequence < written.write.sequence)?;
+    let linked = written.earlier.iter().rfind(|write| write.allocator().is_some())?;
+    // In the other bins that word is a pointer, which `malloc` leaves as it is. The key is a random number.
+    let is_key = little_endian(&keyed.new) >> crate::arch::USER_ADDRESS_BITS != 0;
+    let is_free = |write: &super::write::Write| write.allocator().as_deref() == Some("free");
+    let is_one_call = is_free(keyed) && is_free(linked) && keyed.sequence.abs_diff(linked.sequence) <= 2;
+    (is_key && is_one_call).then(|| site(linked.stack()))
+}
+
+impl Hunt<'_, '_> {
     fn pursue(&mut self) -> Result<(), Setback> {
         self.step_to_symptom()?;
         while let Some(index) = self.next_link() {
@@ -72,20 +92,16 @@ impl Hunt<'_> {
     }
 
     fn next_link(&self) -> Option<usize> {
-        let (ruling, links) = (judge(&self.chain), &self.chain.links);
-        let is_plain = |index: &usize| plain_evidence(self.chain.kind, &links[*index]).is_some();
-        if let Some(&culprit) = ruling.line.last().filter(|it| is_plain(it)) {
-            return Some(culprit).filter(|_| !links[culprit].is_expanded);
+        if proven(&self.chain).is_some() {
+            return None;
         }
-        let allowance = match ruling.outcome {
-            Ok(Evidence::First) => RUNS_FOR_CHAIN.0 + RUNS_FOR_CHAIN.1 * (ruling.line.len() as u32 - 1),
-            Ok(_) => 0,
-            Err(_) => RUNS_WITHOUT_CULPRIT,
-        };
+        let links = &self.chain.links;
+        let allowance =
+            if self.chain.kind == Kind::Value { RUNS_FOR_SIDE_LINKS_OF_VALUE } else { RUNS_FOR_SIDE_LINKS };
         let is_worth_it = |&index: &usize| {
             let link = &links[index];
             !link.is_expanded
-                && (link.standing != Standing::Side
+                && (link.standing == Standing::Bad
                     || link.finding.is_some()
                     || self.runner.trusted_runs() < allowance)
         };
@@ -126,7 +142,7 @@ impl Hunt<'_> {
             return Err(too_few_registers().into());
         }
         let witness =
-            links[first].lead.block.map(free_mark).filter(|_| links[first].standing == Standing::Bad);
+            links[first].lead.block.map(tcache_key).filter(|_| links[first].standing != Standing::Side);
         let witness = witness.filter(|&range| !range.overlaps(links[first].lead.load.range) && fits(range));
         let asked: Vec<usize> = [first]
             .into_iter()
@@ -173,6 +189,7 @@ impl Hunt<'_> {
                 (&mut finding, findings.histories.get(asked.len()).filter(|_| index == asked[0]))
             {
                 written.is_leftover = is_handed_out_since(block, written.write.sequence);
+                written.freed_at = freed_at(block, written);
             }
             log::debug!(
                 "{:x?}: {} writes, the last {:#x?}",
@@ -188,19 +205,17 @@ impl Hunt<'_> {
     fn follow(&mut self, index: usize) -> Result<(), Setback> {
         let link = &self.chain.links[index];
         let (mark, name) = (self.mark_of(index), name_of(link));
-        let is_plain = plain_evidence(self.chain.kind, link).is_some();
         let needs_sources = match (link.standing, link.write().and_then(|write| write.allocator())) {
             (Standing::Bad, allocator) => allocator.is_none_or(|name| name.starts_with("realloc")),
             (standing, allocator) => standing == Standing::Record && allocator.is_some(),
         };
-        if mark.is_some() && link.facts().is_none() && (needs_sources || is_plain) {
+        if mark.is_some() && link.facts().is_none() && (needs_sources || link.standing == Standing::Record) {
             let plan = Plan { mark: mark.clone(), ..Plan::default() };
             let (_, findings) = self.runner.again(&plan, &format!("stopping at the last write to {name}"))?;
             self.take_facts(index, findings);
         }
         let link = &self.chain.links[index];
-        if let Some(facts) =
-            link.facts().filter(|_| needs_sources && plain_evidence(self.chain.kind, link).is_none())
+        if let Some(facts) = link.facts().filter(|_| needs_sources && proof(self.chain.kind, link).is_none())
         {
             let (starts, through) = (facts.starts.clone(), return_addresses(Some(&facts.stack)));
             self.step(
@@ -213,7 +228,7 @@ impl Hunt<'_> {
                 },
             )?;
         }
-        if plain_evidence(self.chain.kind, &self.chain.links[index]).is_some() {
+        if proof(self.chain.kind, &self.chain.links[index]).is_some() {
             self.chain.links[index].is_expanded = true;
         } else {
             self.chain.expand(index);

@@ -2,7 +2,7 @@
 //!
 //! The code before the symptom tells which bytes it came from (`rewind`, `slice`; and `stepper` where the
 //! code alone cannot). A run with watches tells who wrote those (`watching`), and the same begins for that
-//! write. `hunt` decides what to ask next, and `judge` which link is the culprit.
+//! write. `hunt` decides what to ask next, and `judge` whether some link is proven wrong.
 
 mod chain;
 mod code;
@@ -13,8 +13,11 @@ mod hunt;
 mod judge;
 mod lead;
 mod naming;
+mod overrun;
 mod path;
+mod pointer;
 mod probe;
+mod remains;
 mod rewind;
 mod run;
 mod runner;
@@ -32,7 +35,9 @@ mod write;
 use crate::model::{Record, plural};
 use crate::session::{Ending, Output, SymbolOptions};
 use crate::spec::{Expression, Spec};
+use runner::Runner;
 use std::ffi::OsString;
+use std::time::Duration;
 
 pub struct Request {
     pub command: Vec<OsString>,
@@ -40,6 +45,8 @@ pub struct Request {
     pub expr: Option<Expression>,
     pub at: Option<Spec>,
     pub max_runs: u32,
+    /// A run that takes longer is ended. Without it, every run goes on to its own end.
+    pub timeout: Option<Duration>,
     pub symbols: SymbolOptions,
 }
 
@@ -48,12 +55,18 @@ pub fn run_why(request: &Request, mut out: Output) -> Ending {
     out.note(format!(
         "tripline: the command will run several times, at most {most}, with its side effects each time"
     ));
-    match hunt::hunt(request, &mut out) {
+    let mut runner = Runner::new(request, &mut out);
+    let ending = match hunt::hunt(request, &mut runner) {
         Ok(records) => {
             let found = matches!(records.last(), Some(Record::Verdict(verdict)) if verdict.found);
-            records.into_iter().for_each(|record| out.push(record));
+            records.into_iter().for_each(|record| runner.show(record));
             Ending { status: Some((!found).into()), ..Ending::default() }
         }
-        Err(error) => out.refuse(error),
-    }
+        Err(error) => {
+            runner.show(Record::Error(error));
+            Ending { failed: true, ..Ending::default() }
+        }
+    };
+    runner.finish();
+    ending
 }

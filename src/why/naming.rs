@@ -1,4 +1,4 @@
-//! Names bytes by the object that they lie in, and sees when a write has run off an array to reach them.
+//! Names bytes by the object that they lie in.
 
 use crate::model::{Addr, AddrRange, Kind, Type};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub enum Reach {
 }
 
 impl Reach {
-    fn is_pointee(self) -> bool {
+    pub fn is_pointee(self) -> bool {
         matches!(self, Self::Pointee | Self::CallersPointee)
     }
 }
@@ -39,35 +39,31 @@ pub struct Place {
     /// They are, or lie in, an array of characters.
     pub is_text: bool,
     pub reach: Reach,
-    /// The array of characters that the member before them is, as "name (char[16])".
-    pub follows: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Overrun {
-    /// Such as "past the end of name (char[16])".
-    pub words: String,
-    /// Otherwise it could also be a copy of a whole struct that begins with that array.
-    pub is_certain: bool,
 }
 
 /// One member or element on the way down to a byte.
-struct Level {
+pub struct Level {
     path: String,
-    range: AddrRange,
-    ty: Arc<Type>,
+    pub range: AddrRange,
+    pub ty: Arc<Type>,
+    /// Another member has the same byte, as in a union.
+    pub is_overlaid: bool,
+    /// No member follows it in its struct. That holds for the whole object and for an element too.
+    pub is_last: bool,
+}
+
+impl Level {
+    pub fn is_array(&self) -> bool {
+        matches!(self.ty.kind, Kind::Array { .. })
+    }
+}
+
+fn is_empty_class(ty: &Type) -> bool {
+    matches!(ty.kind, Kind::Record { .. }) && ty.size <= 1 && ty.visible_members().is_empty()
 }
 
 fn is_text(ty: &Type) -> bool {
     matches!(&ty.kind, Kind::Array { element, .. } if element.size == 1)
-}
-
-fn is_array(level: &&Level) -> bool {
-    matches!(level.ty.kind, Kind::Array { .. })
-}
-
-fn without_indexes(path: &str) -> String {
-    path.split(['[', ']']).step_by(2).collect()
 }
 
 impl Object {
@@ -81,34 +77,44 @@ impl Object {
     }
 
     /// From the whole object down to the smallest part that holds `addr`.
-    fn levels(&self, addr: Addr) -> Vec<Level> {
+    pub fn levels(&self, addr: Addr) -> Vec<Level> {
         let whole = self.ty.clone().filter(|_| self.range.contains(addr));
-        let inside = |Level { path, range, ty }: &Level| {
+        let inside = |Level { path, range, ty, .. }: &Level| {
             let offset = addr - range.addr;
+            let (mut is_overlaid, mut is_last) = (false, true);
             let (step, start, ty) = match &ty.kind {
                 Kind::Array { element, .. } => {
                     let index = offset.checked_div(element.size)?;
                     (format!("[{index}]"), index * element.size, element.clone())
                 }
                 _ => {
-                    let mut members = ty.visible_members().into_iter();
-                    let member =
-                        members.find(|it| (it.offset..it.offset + it.layout.byte_len()).contains(&offset))?;
-                    (format!(".{}", member.name), member.offset, member.layout.ty)
+                    let mut members = ty.visible_members();
+                    // An empty class of C++ shares its byte with a real member.
+                    members.retain(|member| !is_empty_class(&member.layout.ty));
+                    let mut holders = members
+                        .iter()
+                        .filter(|it| (it.offset..it.offset + it.layout.byte_len()).contains(&offset));
+                    let member = holders.next()?;
+                    is_overlaid = holders.next().is_some();
+                    is_last = members.iter().all(|other| other.offset <= member.offset);
+                    (format!(".{}", member.name), member.offset, member.layout.ty.clone())
                 }
             };
             Some(Level {
                 path: format!("{path}{step}"),
                 range: AddrRange { addr: range.addr + start, len: ty.size },
                 ty,
+                is_overlaid,
+                is_last,
             })
         };
-        std::iter::successors(whole.map(|ty| Level { path: String::new(), range: self.range, ty }), inside)
-            .collect()
+        let outermost =
+            |ty| Level { path: String::new(), range: self.range, ty, is_overlaid: false, is_last: true };
+        std::iter::successors(whole.map(outermost), inside).collect()
     }
 
     /// An array as its function's source calls it.
-    fn describe(&self, array: &Level) -> String {
+    pub fn describe(&self, array: &Level) -> String {
         let name = self.called(&array.path);
         format!("{} ({})", name.rsplit(['.', '>']).next().unwrap_or(&name), array.ty.name)
     }
@@ -126,49 +132,12 @@ impl Object {
             (_, 0) => self.called(path),
             (_, offset) => format!("{}+{offset}", self.called(path)),
         };
-        // Padding may lie between the two.
-        let before = (1..=8)
-            .map(|back| self.levels(range.addr.saturating_sub(back)))
-            .find(|it| it.last().is_some_and(|it| it.ty.number().is_some()));
-        let follows =
-            before.iter().flatten().rfind(|level| is_text(&level.ty) && !level.range.contains(range.addr));
         Place {
             name,
             ty: holder.filter(|level| level.range == range).map(|level| level.ty.clone()),
             is_text: levels.iter().any(|level| is_text(&level.ty)),
             reach: self.reach,
-            follows: follows.map(|array| self.describe(array)),
         }
-    }
-
-    /// For a write that began at `start`, in this object, and has reached `addr`. One that `is_sweep` has
-    /// written all between. Any other was indexed, and a compiler may index one array from the start of another.
-    pub fn overrun(&self, start: Addr, addr: Addr, is_sweep: bool) -> Option<Overrun> {
-        let (from, to) = (self.levels(start), self.levels(addr));
-        let side = if addr < start { "before the start" } else { "past the end" };
-        let overrun = |what, is_certain| Some(Overrun { words: format!("{side} of {what}"), is_certain });
-        let Some(array) = from.iter().rfind(is_array).filter(|array| !array.range.contains(addr)) else {
-            let has_left = is_sweep && !self.reach.is_pointee() && !self.range.contains(addr);
-            return overrun(format!("{} ({} bytes)", self.name, self.range.len), true).filter(|_| has_left);
-        };
-        let same_member = to
-            .last()
-            .zip(from.last())
-            .is_some_and(|(a, b)| without_indexes(&a.path) == without_indexes(&b.path));
-        let into_sibling = to.iter().rfind(is_array).is_some_and(|other| !other.range.contains(start));
-        if !is_sweep && (same_member || into_sibling) {
-            return None;
-        }
-        let may_be_whole = |level: &Level| {
-            level.range.addr == start && (level.range.contains(addr) || self.reach.is_pointee())
-        };
-        let begins_struct = from.iter().take_while(|level| level.path != array.path).any(may_be_whole);
-        overrun(self.describe(array), !(begins_struct && (is_sweep || array.ty.size == 0)))
-    }
-
-    /// Whether `addr` lies in an array.
-    pub fn has_array_at(&self, addr: Addr) -> bool {
-        self.ty.is_none() || self.levels(addr).iter().any(|level| is_array(&level))
     }
 }
 
@@ -204,33 +173,9 @@ mod tests {
     }
 
     #[test]
-    fn a_place_knows_the_text_before_it() {
+    fn bytes_are_named_by_their_member_or_their_part_of_a_text() {
         let place = |offset, len| cache().place(AddrRange { addr: at(offset), len });
-        assert_eq!(
-            (place(56, 8).name, place(56, 8).follows),
-            ("cache[1].head".into(), Some("name (char[16])".into()))
-        );
-        assert_eq!((place(32, 8).follows, place(24, 4).follows), (Some("tag (char[4])".into()), None));
+        assert_eq!((place(56, 8).name, place(56, 8).is_text), ("cache[1].head".into(), false));
         assert_eq!((place(8, 8).name, place(8, 8).is_text), ("cache[0].name[8..16]".into(), true));
-    }
-
-    #[test]
-    fn an_overrun_is_told_from_a_whole_copy_and_from_an_index_over_structs() {
-        let certainty =
-            |start, addr, is_sweep| cache().overrun(at(start), at(addr), is_sweep).map(|it| it.is_certain);
-        assert_eq!(cache().overrun(at(24), at(32), true).unwrap().words, "past the end of tag (char[4])");
-        assert_eq!(
-            [certainty(24, 32, true), certainty(0, 16, true), certainty(0, 16, false)],
-            [Some(true), Some(false), Some(true)]
-        );
-        assert_eq!(
-            [
-                certainty(0, 8, true),
-                certainty(0, 40, false),
-                certainty(16, 56, false),
-                certainty(0, 24, false)
-            ],
-            [None; 4]
-        );
     }
 }

@@ -131,7 +131,8 @@ impl Step {
         (to.len <= 8).then(|| low_bytes(value, to.len))
     }
 
-    fn changes(&self, number: u8) -> bool {
+    /// Whether the register may differ afterwards.
+    pub fn changes(&self, number: u8) -> bool {
         let is_kept = arch::PRESERVED.contains(&number) || arch::THREAD_BASE == Some(number);
         match self.fate {
             Fate::Skipped => !is_kept,

@@ -61,12 +61,14 @@ pub struct Probe<'a> {
 impl<'a> Probe<'a> {
     pub fn new(plan: &'a Plan, decoded: &'a Decoded) -> Self {
         let mark = plan.mark.iter().map(|mark| Wanted { target: mark.target, value: Some(Vec::new()) });
+        let wanted: Vec<Wanted> = plan.wanted.iter().cloned().chain(mark).collect();
+        let watched = wanted.iter().map(|wanted| wanted.target.range).collect();
         Self {
             plan,
             decoded,
             targets: None,
-            recorder: Recorder::new(plan.wanted.iter().cloned().chain(mark).collect(), decoded),
-            stepper: Stepper::new(plan.stepping.clone(), decoded),
+            recorder: Recorder::new(wanted, decoded),
+            stepper: Stepper::new(plan.stepping.clone(), watched, decoded),
             findings: FxHashMap::default(),
             system_calls: FxHashMap::default(),
         }

@@ -1,9 +1,11 @@
-//! One run of the command, from its launch until nothing of it is left.
+//! One run of the command, from its launch until it has given its answer or cannot give one. The caller
+//! then detaches, and lets the command run to its end (see `remains`).
 
 use super::Request;
 use super::code::Decoded;
 use super::failure::{Failure, Signature};
 use super::probe::{Findings, Plan, Probe};
+use super::remains::{IDLE_BACKGROUND, LOOK_INTERVAL};
 use super::symptom::Symptom;
 use crate::model::{Error, ErrorKind, Pid, Result, Tid, WatchId};
 use crate::session::{Catch, Catches, Caught, Session, Stop, Watch};
@@ -11,13 +13,10 @@ use crate::target::procfs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// How long the rest of a command gets to tidy up after the failure.
-const AFTERMATH: Duration = Duration::from_secs(1);
-/// How long what a command has left behind may be idle before it is taken to be waiting for ever.
-const IDLE_LEFTOVERS: Duration = Duration::from_secs(2);
-const LOOK_INTERVAL: Duration = Duration::from_millis(20);
-/// What each stop adds to the time that a run may take, up to this many stops.
+/// What each stop adds to the time that a run is expected to take, up to this many stops.
 const STOP_ALLOWANCE: (Duration, u32) = (Duration::from_micros(150), 400_000);
+/// A run that is late after this many stops is late because of them.
+const MANY_STOPS: u32 = 50_000;
 
 /// What a run has shown at its failure.
 pub struct Shown {
@@ -32,7 +31,10 @@ pub enum End {
     Failed(Box<Shown>),
     /// With what has happened instead.
     Passed(String),
-    TimedOut {
+    /// The time of `--timeout` has passed.
+    TimedOut,
+    /// The watches stop the program so often that they are given up.
+    TooSlow {
         stops: u32,
     },
     Interrupted,
@@ -43,7 +45,7 @@ pub struct Run<'a> {
     request: &'a Request,
     decoded: &'a Decoded,
     probe: Probe<'a>,
-    /// The program that failed in the first run, and how long this one may take. `None` in the first.
+    /// The program that failed in the first run, and how long this one is expected to take at most. `None` in the first.
     again: Option<(&'a Path, Duration)>,
     at: Option<WatchId>,
     /// Why no program so far has had the location of `--at`, unless one has.
@@ -77,15 +79,20 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// `is_interrupted` is asked all the time.
-    pub fn drive_to_end(
+    /// `is_interrupted` is asked every few milliseconds, and is told whether the run takes far longer than
+    /// the first one did. `deadline` is that of `--timeout`.
+    pub fn drive_to_answer(
         mut self,
         follows_calls: bool,
-        mut is_interrupted: impl FnMut() -> bool,
+        deadline: Option<Instant>,
+        mut is_interrupted: impl FnMut(bool) -> bool,
     ) -> Result<End> {
         self.session.catch(Catches { crashes: true, processes: true, system_calls: follows_calls })?;
         self.session.finish_starting();
-        self.session.command().map_or(Ok(()), |pid| self.program_began(pid))?;
+        if let Err(error) = self.session.command().map_or(Ok(()), |pid| self.program_began(pid)) {
+            // The command has yet to run its first instruction, so nothing is left half done.
+            return self.session.kill().and(Err(error));
+        }
         let (start, mut next_look, mut idle) = (Instant::now(), Instant::now(), Duration::ZERO);
         loop {
             let stop = self.session.resume(|_| Instant::now() >= next_look)?;
@@ -103,16 +110,19 @@ impl<'a> Run<'a> {
             }
             next_look = Instant::now() + LOOK_INTERVAL;
             let allowance = STOP_ALLOWANCE.0 * self.stops.min(STOP_ALLOWANCE.1);
-            if is_interrupted() {
+            let is_late = self.again.is_some_and(|(_, expected)| start.elapsed() > expected + allowance);
+            if is_late && self.stops >= MANY_STOPS {
+                return Ok(End::TooSlow { stops: self.stops });
+            } else if is_interrupted(is_late) {
                 return Ok(End::Interrupted);
-            } else if self.again.is_some_and(|(_, limit)| start.elapsed() > limit + allowance) {
-                return Ok(End::TimedOut { stops: self.stops });
+            } else if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(End::TimedOut);
             } else if self.session.command().is_none()
                 && self.session.threads().iter().all(|&(_, tid)| procfs::is_asleep(tid))
             {
                 idle += LOOK_INTERVAL;
             }
-            if idle > IDLE_LEFTOVERS {
+            if idle > IDLE_BACKGROUND {
                 return self.passed();
             }
         }
@@ -207,23 +217,6 @@ impl<'a> Run<'a> {
     }
 
     fn fail(&mut self, failure: &Failure) -> Result<End> {
-        let shown = self.show(failure)?;
-        let is_first = self.again.is_none();
-        // A later run's crash needs no core file.
-        if !is_first && failure.crashed.is_some() {
-            let _ = crate::sys::ptrace::signal_process(failure.pid.0, libc::SIGKILL);
-        }
-        if is_first || !shown.is_of_command {
-            self.session.catch(Catches::default())?;
-            self.session.clear_waypoints();
-            self.session.stop_holding(true);
-            let end = Instant::now() + AFTERMATH;
-            while self.session.resume(|session| session.command().is_none() || Instant::now() > end)?
-                == Stop::Caught
-            {
-                self.session.take_caught();
-            }
-        }
-        Ok(End::Failed(shown.into()))
+        Ok(End::Failed(self.show(failure)?.into()))
     }
 }

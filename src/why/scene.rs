@@ -3,12 +3,14 @@
 use super::code::{Code, Decoded};
 use super::heap;
 use super::lead::{Lead, Owner};
-use super::naming::{Object, Overrun, Place, Reach};
+use super::naming::{Object, Place, Reach};
+use super::overrun::{Layouts, Stretch};
 use super::path::{Fate, Known, Path, Step, little_endian};
+use super::pointer::{self, Stage};
 use super::rewind::{Rewinder, Trail};
 use super::runtime;
 use super::slice::{Load, Role, Seed};
-use crate::arch::{self, Operation};
+use crate::arch;
 use crate::explain;
 use crate::model::{Addr, AddrRange, Kind, Registers, SizeSource, Stack};
 use crate::session::{HeldThread, LiveFrame, Whereabouts};
@@ -23,7 +25,6 @@ use std::sync::Arc;
 /// In how many frames of the program's own the variables are looked at.
 const FRAMES_IN_VIEW: usize = 6;
 const MAX_SIDE_LEADS: usize = 3;
-const MAX_OVERRUN_BYTES: u64 = 16 << 20;
 const RED_ZONE: u64 = 128;
 
 pub struct Scene<'a> {
@@ -33,10 +34,10 @@ pub struct Scene<'a> {
     is_truncated: bool,
     thread_pointer: Option<u64>,
     mappings: Vec<Mapping>,
-    /// Of the innermost frame first.
-    variables: Vec<Variable>,
-    /// How many of them that frame has.
-    own_variables: usize,
+    /// Each with the index of its frame, and those of the innermost frame first.
+    variables: Vec<(usize, Variable)>,
+    /// The index of the innermost frame that is the program's own.
+    own_frame: usize,
     /// What was stepped just before, oldest first.
     trace: &'a [Rc<Step>],
 }
@@ -50,30 +51,22 @@ impl<'a> Scene<'a> {
         trace: &'a [Rc<Step>],
     ) -> Self {
         let (frames, is_truncated) = thread.frames(registers);
-        let is_own = |frame: &&LiveFrame| {
+        let is_own = |&index: &usize| {
             thread
                 .space()
                 .mappings()
-                .code_at(frame.step.code())
+                .code_at(frames[index].step.code())
                 .is_some_and(|it| !it.image.answers_to("libc"))
         };
-        let own: Vec<LiveFrame> = frames.iter().filter(is_own).take(FRAMES_IN_VIEW).copied().collect();
-        let by_frame: Vec<_> = own.iter().map(|frame| thread.inspect(frame).variables()).collect();
-        let own_variables = by_frame.first().map_or(0, Vec::len);
-        let variables = by_frame.into_iter().flatten().collect();
+        let own: Vec<usize> = (0..frames.len()).filter(is_own).take(FRAMES_IN_VIEW).collect();
+        let of_frame = |&index: &usize| {
+            thread.inspect(&frames[index]).variables().into_iter().map(move |variable| (index, variable))
+        };
+        let (variables, own_frame) =
+            (own.iter().flat_map(of_frame).collect(), own.first().copied().unwrap_or(0));
         let (thread_pointer, mappings) =
             (thread.thread_pointer(), procfs::mappings(thread.tid()).unwrap_or_default());
-        Self {
-            thread,
-            decoded,
-            frames,
-            is_truncated,
-            thread_pointer,
-            mappings,
-            variables,
-            own_variables,
-            trace,
-        }
+        Self { thread, decoded, frames, is_truncated, thread_pointer, mappings, variables, own_frame, trace }
     }
 
     pub fn code(&self) -> Code<'_> {
@@ -108,12 +101,30 @@ impl<'a> Scene<'a> {
         bytes.len() == 8 && self.has_memory_at(Addr::new(little_endian(bytes)))
     }
 
-    /// The variable that points to `addr`.
-    pub fn pointer_called(&self, addr: Addr) -> Option<&str> {
-        self.variables
-            .iter()
-            .find(|it| it.target.as_ref().is_some_and(|(to, _)| *to == addr))
-            .map(|it| &*it.name)
+    /// The variables, each with its frame, from which the pointer was derived that step `index` of `path` finds
+    /// in `register`.
+    fn sources_of(&self, path: &Path, (index, register): (usize, u8)) -> Vec<&(usize, Variable)> {
+        let stages = pointer::lineage(path, index, register);
+        let is_source = |(frame, variable): &&(usize, Variable)| {
+            if let Some(addr) = variable.addr {
+                return stages.contains(&Stage::Loaded(addr));
+            }
+            let step = match frame {
+                0 => Some(0),
+                _ => pointer::call_returning_to(path, self.frames[*frame].step.pc),
+            };
+            let holder = variable.register.filter(|&number| number < arch::FIRST_VECTOR);
+            step.zip(holder).is_some_and(|(step, holder)| {
+                pointer::lineage(path, step, holder as u8).iter().any(|stage| stages.contains(stage))
+            })
+        };
+        self.variables.iter().filter(|(_, variable)| variable.target.is_some()).filter(is_source).collect()
+    }
+
+    /// The name of the variable whose value, `addr`, the newest step of `path` finds in `register`.
+    pub fn pointer_called(&self, path: &Path, register: u8, addr: Addr) -> Option<&str> {
+        let mut sources = self.sources_of(path, (0, register)).into_iter().map(|(_, variable)| variable);
+        sources.find(|it| it.target.as_ref().is_some_and(|(to, _)| *to == addr)).map(|it| &*it.name)
     }
 
     /// The stack with `pc` as its first address. A function that has left by a tail call is put back.
@@ -169,11 +180,14 @@ impl<'a> Scene<'a> {
         Rewinder { code: self.code(), frames: &self.frames, seeds, follows_spills }.trail(path)
     }
 
-    /// The arguments that frame `index` has passed to its callee, as far as its code tells.
-    pub fn arguments_from(&self, index: usize) -> Option<(Rc<Operation>, Known)> {
-        let call = self.call_in(index)?;
-        let path = self.trail(call, Known::default(), &[], false).path;
-        Some((path.steps()[0].operation.clone(), path.steps()[0].before))
+    /// The way to the entry of the function that frame `index` is in. Its newest step has the function's
+    /// arguments, as far as the code of the callers tells.
+    pub fn path_to_entry(&self, index: usize) -> Option<Path> {
+        let entry = self.code().function_at(self.frames.get(index)?.step.code())?.entry;
+        let newest = Step::new(self.code().operation_at(entry)?, Fate::Pending, Known::default());
+        let rewinder =
+            Rewinder { code: self.code(), frames: &self.frames[index..], seeds: &[], follows_spills: false };
+        Some(rewinder.trail(Path::new(newest, Known::default())).path)
     }
 
     fn global_at(&self, addr: Addr) -> Option<Object> {
@@ -188,39 +202,49 @@ impl<'a> Scene<'a> {
         Some(Object { name: Image::readable_name(entry), range, ty, reach: Reach::Global })
     }
 
-    /// The best that is known of what lies at `addr`. An arena says less than a pointer into it.
-    fn object_at(&self, addr: Addr) -> Option<Object> {
-        let object = |variable: &Variable, start, ty: &Arc<crate::model::Type>, reach| {
-            let range = AddrRange { addr: start, len: ty.size };
-            range.contains(addr).then(|| Object {
+    /// The global and the local variables that hold `addr`.
+    fn variables_at(&self, addr: Addr) -> impl Iterator<Item = Object> {
+        let locals = self.variables.iter().filter_map(|(_, variable)| {
+            let range = AddrRange { addr: variable.addr?, len: variable.ty.size };
+            Some(Object {
                 name: variable.name.clone(),
                 range,
-                ty: Some(ty.clone()),
-                reach,
+                ty: Some(variable.ty.clone()),
+                reach: Reach::Local,
             })
-        };
-        let local = || self.variables.iter().find_map(|it| object(it, it.addr?, &it.ty, Reach::Local));
-        let pointees = self.variables.iter().enumerate().filter_map(|(index, it)| {
-            let (start, ty) = it.target.as_ref().filter(|(_, ty)| ty.size > 1)?;
-            object(
-                it,
-                *start,
-                ty,
-                if index < self.own_variables { Reach::Pointee } else { Reach::CallersPointee },
-            )
         });
-        let pointee = pointees.min_by_key(|it| std::cmp::Reverse(it.range.len));
-        let is_record = pointee
-            .as_ref()
-            .and_then(|it| it.ty.as_ref())
-            .is_some_and(|ty| matches!(ty.kind, Kind::Record { .. }));
+        self.global_at(addr).into_iter().chain(locals.filter(move |local| local.range.contains(addr)))
+    }
+
+    /// What a variable of some frame points to, if that holds `addr`.
+    fn pointee_at(&self, (frame, variable): &(usize, Variable), addr: Addr) -> Option<Object> {
+        let (start, ty) = variable.target.as_ref().filter(|(_, ty)| ty.size > 1)?;
+        let range = AddrRange { addr: *start, len: ty.size };
+        let reach = if *frame == self.own_frame { Reach::Pointee } else { Reach::CallersPointee };
+        range.contains(addr).then(|| Object {
+            name: variable.name.clone(),
+            range,
+            ty: Some(ty.clone()),
+            reach,
+        })
+    }
+
+    /// The best name for what lies at `addr`. An arena says less than a pointer into it, and a caller's pointer,
+    /// which is more often stale, says less than one of the function itself.
+    fn object_at(&self, addr: Addr) -> Option<Object> {
+        let pointees = self.variables.iter().filter_map(|variable| self.pointee_at(variable, addr));
+        let is_struct = |it: &Object| it.ty.as_ref().is_some_and(|ty| matches!(ty.kind, Kind::Record { .. }));
+        let pointee = pointees.min_by_key(|it| {
+            (!(it.reach == Reach::Pointee && is_struct(it)), std::cmp::Reverse(it.range.len))
+        });
+        let is_record = pointee.as_ref().is_some_and(is_struct);
         let is_arena = |own: &Object| {
             is_record
                 && pointee
                     .as_ref()
                     .is_some_and(|it| own.place(it.range).is_text && own.place(it.range).ty.is_none())
         };
-        self.global_at(addr).or_else(local).filter(|own| !is_arena(own)).or(pointee)
+        self.variables_at(addr).next().filter(|own| !is_arena(own)).or(pointee)
     }
 
     pub fn place(&self, range: AddrRange) -> Option<Place> {
@@ -239,34 +263,46 @@ impl<'a> Scene<'a> {
         heap::block_at(self.memory(), self.mapping(addr)?, addr)
     }
 
-    /// For a write that began at `start` and has reached `addr`: by a sweep, or else by an index.
-    pub fn overrun(&self, start: Addr, addr: Addr, is_sweep: bool) -> Option<Overrun> {
-        if start.abs_diff(addr) > MAX_OVERRUN_BYTES {
-            return None;
-        }
-        // An index may count from an element or two before its array.
-        let is_near_its_array = |own: Object| {
-            !own.range.contains(start)
-                && own.range.addr.wrapping_offset_from(start) <= 16
-                && own.has_array_at(addr)
-                && own.range.len > 16
+    /// The words for the write if it is proven to be an overrun. `pointer` is the step of `path` and the register
+    /// that its start came from.
+    pub fn overrun(&self, stretch: Stretch, path: &Path, pointer: Option<(usize, u8)>) -> Option<String> {
+        let sources = pointer.map(|pointer| self.sources_of(path, pointer)).unwrap_or_default();
+        let may_be_untyped_view = |variable: &Variable| match &variable.target {
+            Some((addr, ty)) => *addr == stretch.start && !matches!(ty.kind, Kind::Record { .. }),
+            None => matches!(variable.ty.kind, Kind::Pointer(_)),
         };
-        if !is_sweep && self.object_at(addr).is_some_and(is_near_its_array) {
-            return None;
-        }
-        let of_block = || {
-            let block =
-                self.block_at(start).filter(|it| addr >= it.end() && (is_sweep || it.addr == start))?;
-            Some(Overrun {
-                words: format!("past the end of {}", crate::model::name_of_block(Some(block.len), None)),
-                is_certain: true,
-            })
-        };
-        let of_object = self.object_at(start).and_then(|object| object.overrun(start, addr, is_sweep));
-        match of_object {
-            Some(overrun) if !overrun.is_certain => Some(of_block().unwrap_or(overrun)),
-            _ => of_object.or_else(of_block),
-        }
+        let own: Vec<_> = self.variables.iter().filter(|(frame, _)| *frame == 0).collect();
+        let points_to_start =
+            |it: &Variable| it.target.as_ref().is_some_and(|(addr, _)| *addr == stretch.start);
+        stretch.overrun(&Layouts {
+            is_start_named: sources.iter().any(|(_, variable)| points_to_start(variable)),
+            pointees: sources
+                .into_iter()
+                .filter_map(|source| self.pointee_at(source, stretch.start))
+                .collect(),
+            variables: self.variables_at(stretch.start).collect(),
+            block: self.block_at(stretch.start),
+            victim: self.object_at(stretch.reached.addr),
+            has_untyped_view: own.is_empty() || own.iter().any(|(_, variable)| may_be_untyped_view(variable)),
+        })
+    }
+
+    /// Whether `addr` lies in the size field of one of glibc's chunks, which follows the block before it.
+    pub fn is_chunk_size(&self, addr: Addr) -> bool {
+        let field = addr.wrapping_sub(addr.misalignment(8));
+        field.misalignment(16) == 8
+            && self.block_at(field.wrapping_sub(1)).is_some_and(|block| block.end() == field)
+    }
+
+    /// Whether a call in progress has saved its return address at `addr`.
+    pub fn holds_return_address(&self, addr: Addr) -> bool {
+        self.frames.iter().any(|frame| match arch::LINK_REGISTER {
+            None => frame.step.frame_address == Some(addr.wrapping_add(8)),
+            // The frame pointer points to a record of the caller's frame pointer and the return address.
+            Some(_) => {
+                frame.registers.general[usize::from(arch::FRAME_POINTER)].wrapping_add(8) == addr.get()
+            }
+        })
     }
 
     pub fn owner_of(&self, addr: Addr) -> Option<Owner> {

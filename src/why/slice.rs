@@ -307,52 +307,5 @@ impl<'a> Slicer<'a> {
     }
 }
 
-/// Where the address of the newest step's store starts from, if an index other than 0 leads on from there.
-pub fn indexed_from(path: &Path, access: u8) -> Option<Addr> {
-    let steps = path.steps();
-    let maker = |from: usize, number: u8| {
-        let cell = Cell::General(number);
-        let (index, step) = steps
-            .iter()
-            .enumerate()
-            .skip(from + 1)
-            .find(|(_, it)| it.operation.changes(cell) || it.is_opaque())?;
-        let effect =
-            step.operation.effects.iter().find(|it| it.to == Lane::general(number) && !step.is_opaque())?;
-        match effect.formula {
-            Formula::Sum(form) => Some((index, form)),
-            Formula::Copy(Lane { cell: Cell::General(from), .. }) => {
-                Some((index, AddressForm { base: Some(from), ..Default::default() }))
-            }
-            _ => None,
-        }
-    };
-    let (mut at, mut form, mut added) = (0, steps[0].operation.accesses[usize::from(access)].address?, 0u64);
-    loop {
-        added = added.wrapping_add(form.displacement);
-        let value = |register: Option<u8>| register.map_or(Some(0), |number| steps[at].before.get(number));
-        let (base, index) = (value(form.base)?, value(form.index)?);
-        // Of two registers the larger is the pointer. A lone one is an index if the constant is.
-        let (pointer, count, counter) = match form.index {
-            Some(_) if form.shift == 0 && index as i64 > base as i64 => (index, base, form.base),
-            Some(_) => (base, index, form.index),
-            None if base < form.displacement && (form.displacement as i64) > 0 => (0, base, form.base),
-            None => {
-                (at, form) = maker(at, form.base?)?;
-                continue;
-            }
-        };
-        // Without optimizing, gcc adds a member's offset to the index.
-        let folded = match counter.and_then(|number| maker(at, number)) {
-            Some((_, AddressForm { base: Some(_), index: None, displacement, .. })) if form.shift > 0 => {
-                displacement
-            }
-            _ => 0,
-        };
-        return (count != folded)
-            .then(|| Addr::new(pointer.wrapping_add(added).wrapping_add(folded << form.shift)));
-    }
-}
-
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use super::code::{Code, Decoded};
 use super::path::{Fate, Known, Step};
 use super::rewind::Start;
 use crate::arch::{self, Control};
-use crate::model::{Addr, Pid, Registers, Tid};
+use crate::model::{Addr, AddrRange, Pid, Registers, Tid};
 use crate::session::HeldThread;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -33,6 +33,8 @@ struct Call {
     returns_to: Addr,
     stack_pointer: Addr,
     may_skip: bool,
+    /// True if the thread runs only this one instruction, so that a call is entered and not skipped.
+    is_one_instruction: bool,
 }
 
 /// Some steps of one thread, without a break.
@@ -58,6 +60,8 @@ struct Process {
 
 pub struct Stepper<'a> {
     plan: Stepping,
+    /// The bytes that the run has watches on.
+    watched: Vec<AddrRange>,
     decoded: &'a Decoded,
     processes: FxHashMap<Pid, Process>,
     cost: usize,
@@ -94,6 +98,7 @@ impl Burst {
                 returns_to: operation.next(),
                 stack_pointer: sp,
                 may_skip,
+                is_one_instruction: false,
             });
         }
         self.steps.push(step.into());
@@ -101,8 +106,10 @@ impl Burst {
             && self.frame_address.is_none_or(|top| sp <= top)
     }
 
-    /// What is not worth stepping through: a long call, a system call, or a string instruction.
-    fn next_skip(&self) -> Option<Call> {
+    /// What is not worth stepping through: a long call, a system call, or a string instruction. A store
+    /// to `watched` bytes is not stepped either, but run to a waypoint: QEMU's emulation of x86-64 locks up
+    /// when one instruction ends a single step and trips a watchpoint.
+    fn next_skip(&self, watched: &[AddrRange]) -> Option<Call> {
         let (index, last) = (self.steps.len() - 1, self.steps.last()?);
         let is_long = |call: &&Call| call.may_skip && index - call.index > MAX_STEPS_IN_CALL;
         let whole = Call {
@@ -110,11 +117,27 @@ impl Burst {
             returns_to: last.operation.next(),
             stack_pointer: last.before.stack_pointer()?,
             may_skip: true,
+            is_one_instruction: false,
         };
-        self.calls.iter().find(is_long).copied().or(last.is_opaque().then_some(whole))
+        let skip = self.calls.iter().find(is_long).copied().or(last.is_opaque().then_some(whole));
+        let is_watched = |bytes: AddrRange| watched.iter().any(|range| range.overlaps(bytes));
+        let trips_watch = last.stores().filter_map(|(_, bytes)| bytes).any(is_watched);
+        if skip.is_some() || !trips_watch || arch::TRAPS_BEFORE_ACCESS {
+            return skip;
+        }
+        let next = match last.operation.control {
+            Control::Call(Some(callee)) => callee,
+            Control::Call(None) => Addr::new(last.value(*last.operation.subject.first()?)?),
+            _ => last.operation.next(),
+        };
+        // A push or a call lowers the stack pointer, so any value of it will do at the waypoint.
+        Some(Call { returns_to: next, stack_pointer: Addr::NULL, is_one_instruction: true, ..whole })
     }
 
     fn end_skip(&mut self, call: Call) {
+        if call.is_one_instruction {
+            return;
+        }
         self.steps.truncate(call.index + 1);
         self.calls.retain(|other| other.index < call.index);
         self.last_start = self.last_start.min(call.index);
@@ -125,8 +148,8 @@ impl Burst {
 }
 
 impl<'a> Stepper<'a> {
-    pub fn new(plan: Stepping, decoded: &'a Decoded) -> Self {
-        Self { plan, decoded, processes: FxHashMap::default(), cost: 0 }
+    pub fn new(plan: Stepping, watched: Vec<AddrRange>, decoded: &'a Decoded) -> Self {
+        Self { plan, watched, decoded, processes: FxHashMap::default(), cost: 0 }
     }
 
     /// Its starts, and where the first thread that runs freely is to be stepped again.
@@ -210,7 +233,7 @@ impl<'a> Stepper<'a> {
             process.burst = None;
             return;
         }
-        burst.skipping = burst.next_skip();
+        burst.skipping = burst.next_skip(&self.watched);
         match burst.skipping {
             Some(_) => self.cost += SKIP_COST,
             None => thread.step(),

@@ -8,6 +8,8 @@ use std::fs::File;
 use std::io::{self, IsTerminal, PipeReader, PipeWriter, Write, stderr, stdin, stdout};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -32,7 +34,11 @@ enum Input {
     Recorded(Arc<Mutex<Recording>>),
 }
 
-pub struct Streams(Input);
+pub struct Streams {
+    input: Input,
+    /// The reading ends of the pipes and terminals that take the later runs' output.
+    drains: Vec<File>,
+}
 
 /// One run's streams. Its input is fed for as long as this lives.
 pub struct RunStreams {
@@ -66,7 +72,7 @@ impl Recording {
         let len = nix::unistd::read(stdin(), &mut piece).unwrap_or(0);
         self.pieces.extend((len > 0).then(|| piece[..len].into()));
         self.bytes += len;
-        self.has_ended = len == 0 || self.bytes > MAX_INPUT_BYTES;
+        self.has_ended = len == 0;
     }
 }
 
@@ -84,6 +90,10 @@ fn feed(recording: &Mutex<Recording>, (unread, mut pipe): (PipeReader, PipeWrite
             known.read_on();
         }
         let (piece, has_ended) = (known.pieces.get(next).cloned(), known.has_ended);
+        // Input that is too long to be given again still reaches this run, but is not kept.
+        if known.bytes > MAX_INPUT_BYTES && piece.is_some() {
+            known.pieces[next] = Arc::default();
+        }
         drop(known);
         match piece {
             Some(piece) if pipe.write_all(&piece).is_ok() => (next, pause) = (next + 1, Duration::ZERO),
@@ -97,7 +107,14 @@ fn feed(recording: &Mutex<Recording>, (unread, mut pipe): (PipeReader, PipeWrite
     }
 }
 
-fn sink_like(real: BorrowedFd) -> io::Result<OwnedFd> {
+/// Whether some process can still write to the pipe or terminal that `drain` reads.
+fn has_writer(drain: &File) -> bool {
+    let mut polled = [PollFd::new(drain.as_fd(), PollFlags::empty())];
+    poll(&mut polled, 0u8) == Ok(0)
+}
+
+/// An output of the same kind as `real`. If a thread has to read it, its reading end is added to `drains`.
+fn sink_like(real: BorrowedFd, drains: &mut Vec<File>) -> io::Result<OwnedFd> {
     let (far_end, sink) = if real.is_terminal() {
         nix::pty::openpty(None, None).map(|pty| (pty.master, pty.slave))?
     } else if is_stream(real) {
@@ -109,35 +126,49 @@ fn sink_like(real: BorrowedFd) -> io::Result<OwnedFd> {
     };
     // The copies are closed at exec, as a new terminal's own descriptors are not.
     let (mut far_end, sink) = (File::from(far_end.try_clone()?), sink.try_clone()?);
+    drains.push(far_end.try_clone()?);
     std::thread::Builder::new().spawn(move || io::copy(&mut far_end, &mut io::sink()))?;
     Ok(sink)
 }
 
 impl Streams {
     pub fn of_this_process() -> Self {
-        Self(match lseek(stdin(), 0, Whence::SeekCur) {
+        let input = match lseek(stdin(), 0, Whence::SeekCur) {
             _ if is_stream(stdin().as_fd()) => Input::Recorded(Arc::default()),
             Ok(offset) => Input::File { offset },
             Err(_) => Input::Inherited,
-        })
+        };
+        Self { input, drains: Vec::new() }
+    }
+
+    /// Has `cat` read the output of the background processes that later runs have left. Without a reader they
+    /// would die of SIGPIPE once tripline has gone. Each `cat` ends with its last writer.
+    pub fn hand_over(self) {
+        for drain in self.drains.into_iter().filter(has_writer) {
+            let mut cat = Command::new("cat");
+            cat.stdin(drain).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+            if let Err(error) = cat.spawn() {
+                log::warn!("cannot run cat to take the output of a background process: {error}");
+            }
+        }
     }
 
     pub fn is_input_too_long(&self) -> bool {
-        matches!(&self.0, Input::Recorded(recording) if lock(recording).bytes > MAX_INPUT_BYTES)
+        matches!(&self.input, Input::Recorded(recording) if lock(recording).bytes > MAX_INPUT_BYTES)
     }
 
     /// Whether the command has been given any input.
     pub fn had_input(&self) -> bool {
-        match &self.0 {
+        match &self.input {
             Input::Inherited => false,
             Input::File { offset } => lseek(stdin(), 0, Whence::SeekCur) != Ok(*offset),
             Input::Recorded(recording) => lock(recording).bytes > 0,
         }
     }
 
-    pub fn for_run(&self, is_shown: bool) -> io::Result<RunStreams> {
+    pub fn for_run(&mut self, is_shown: bool) -> io::Result<RunStreams> {
         let (feeding, mut descriptors) = (Arc::new(()), [None, None, None]);
-        match &self.0 {
+        match &self.input {
             Input::Inherited => {}
             Input::File { offset } => drop(lseek(stdin(), *offset, Whence::SeekSet)?),
             Input::Recorded(recording) => {
@@ -146,9 +177,10 @@ impl Streams {
                 std::thread::Builder::new().spawn(move || feed(&recording, pipe, &run))?;
             }
         }
+        self.drains.retain(has_writer);
         if !is_shown {
-            descriptors[1] = Some(sink_like(stdout().as_fd())?.into());
-            descriptors[2] = Some(sink_like(stderr().as_fd())?.into());
+            descriptors[1] = Some(sink_like(stdout().as_fd(), &mut self.drains)?.into());
+            descriptors[2] = Some(sink_like(stderr().as_fd(), &mut self.drains)?.into());
         }
         Ok(RunStreams { descriptors, _feeding: feeding })
     }

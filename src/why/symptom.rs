@@ -200,24 +200,31 @@ fn bad_access(scene: &Scene, step: Step, index: u8) -> Option<Cause> {
     let (access, bytes) = (step.operation.accesses[usize::from(index)], step.access(index)?);
     let form = access.address?;
     let is_mapped = scene.has_memory_at(bytes.addr);
-    if step.before.stack_pointer().is_some_and(|sp| sp.abs_diff(bytes.addr) < 4096) {
+    // A read there may come of a damaged stack pointer, and a write above a sound one of an overrun.
+    let is_at_stack_end =
+        |sp: Addr| sp.abs_diff(bytes.addr) < 4096 && (bytes.addr < sp || !scene.has_memory_at(sp));
+    if access.writes && step.before.stack_pointer().is_some_and(is_at_stack_end) {
         return Some(Cause {
             kind: Kind::Other,
             words: ": the stack is used up".into(),
             trail: Trail::of_nothing(),
         });
     }
-    let (verb, base) =
-        (if access.writes { "writing" } else { "reading" }, form.base.and_then(|it| step.before.get(it)));
-    let words = match base.and_then(|base| Some((scene.pointer_called(Addr::new(base))?, base))) {
+    let registers = form.base.into_iter().chain(form.index).filter(|&it| Some(it) != arch::THREAD_BASE);
+    let seeds: Vec<Seed> = registers.map(|number| Seed::Input(Lane::general(number))).collect();
+    let (verb, before) = (if access.writes { "writing" } else { "reading" }, step.before);
+    let trail = follow(scene, step, &seeds);
+    let named_base = form.base.and_then(|register| {
+        let base = before.get(register)?;
+        Some((scene.pointer_called(&trail.path, register, Addr::new(base))?, base))
+    });
+    let words = match named_base {
         Some((name, base)) if bytes.addr.get().abs_diff(base) < 4096 => {
             format!(", {verb} through `{name}`, which is {base:#x}")
         }
         _ => format!(", {verb} at {:#x}", bytes.addr),
     };
-    let registers = form.base.into_iter().chain(form.index).filter(|&it| Some(it) != arch::THREAD_BASE);
-    let seeds: Vec<Seed> = registers.map(|number| Seed::Input(Lane::general(number))).collect();
-    Some(Cause { kind: Kind::Access { is_mapped }, words, trail: follow(scene, step, &seeds) })
+    Some(Cause { kind: Kind::Access { is_mapped }, words, trail })
 }
 
 fn bad_jump(scene: &Scene, step: Step) -> Option<Cause> {
@@ -274,8 +281,12 @@ fn lost_jump(scene: &Scene) -> Option<Cause> {
 fn abort(scene: &mut Scene) -> Option<Cause> {
     let (mut decider, mut is_in_runtime) = (None, true);
     for (index, frame) in scene.frames().to_vec().into_iter().enumerate() {
-        is_in_runtime &=
-            scene.stack_at(frame.step).frames.iter().next_back().is_some_and(runtime::is_runtime);
+        let named = scene.stack_at(frame.step);
+        // A sanitizer tests its own flags before it aborts, and those say nothing about the program.
+        if is_in_runtime && named.frames.iter().any(runtime::is_sanitizer) {
+            return None;
+        }
+        is_in_runtime &= named.frames.iter().next_back().is_some_and(runtime::is_runtime);
         let Some(function) = scene.code().function_at(frame.step.code()) else { break };
         // A helper of the program's own may print a message first.
         if !function.can_return() && (is_in_runtime || decider == Some(index) && !function.has_branch()) {

@@ -8,7 +8,7 @@ use super::scene::Scene;
 use super::targets::Target;
 use super::write::{Facts, Write};
 use crate::arch;
-use crate::model::{Addr, Pid, Registers};
+use crate::model::{Addr, AddrRange, Pid, Registers};
 use crate::session::{Halt, HeldThread};
 use crate::target::Memory;
 use rustc_hash::FxHashMap;
@@ -45,6 +45,17 @@ pub struct Recorder<'a> {
 /// Memory that is not mapped yet will begin as zeros.
 pub fn contents(memory: &Memory, target: Target) -> Vec<u8> {
     memory.vector(target.range).unwrap_or_else(|| vec![0; target.range.len as usize])
+}
+
+/// For a system call that fills one buffer and returns the count: the bytes that it has written, and the length
+/// that it was given. What any other call has written is not known, only that the bytes changed meanwhile.
+fn filled_buffer((number, arguments): (i64, [u64; 6]), result: u64) -> Option<(AddrRange, u64)> {
+    let (buffer, len) = match number {
+        libc::SYS_read | libc::SYS_pread64 | libc::SYS_recvfrom => (arguments[1], arguments[2]),
+        libc::SYS_getrandom | libc::SYS_getcwd => (arguments[0], arguments[1]),
+        _ => return None,
+    };
+    (result as i64 > 0).then(|| (AddrRange { addr: Addr::new(buffer), len: result.min(len) }, len))
 }
 
 /// Whether the thread is on the owner's stack, and that call is not in progress.
@@ -190,12 +201,11 @@ impl<'a> Recorder<'a> {
             ..Write::default()
         };
         let Some(write) = self.numbered(pid, index, write) else { return };
-        let buffers: Vec<u64> = arguments.into_iter().filter(reaches).collect();
         let facts = Facts::of_system_call(
             &mut Scene::new(thread, &registers, self.decoded, &[]),
             &write,
             target.range,
-            &buffers,
+            filled_buffer((number, arguments), result),
         );
         self.keep((pid, false), index, &Write { facts: Some(facts.into()), ..write }, usize::MAX);
     }

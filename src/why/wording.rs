@@ -3,9 +3,9 @@
 use super::Request;
 use super::chain::{Chain, Link, Standing};
 use super::history::Finding;
-use super::judge::{Doubt, Evidence, judge, plain_evidence};
+use super::judge::{ChainEnd, Evidence, judge, provenance};
 use super::runner::{Runner, Setback};
-use super::runtime::site;
+use super::runtime::{is_sanitizer, site};
 use super::symptom::{Kind, Symptom};
 use super::write::Write;
 use crate::model::{Bytes, Layout, Mode, Origin, Record, Type, Value, Verdict, plural, position_in_block};
@@ -23,14 +23,20 @@ pub fn name_of(link: &Link) -> String {
     }
 }
 
-/// Such as "strcpy in set_name (user.c:12)".
+/// Such as "by strcpy in set_name (user.c:12)". No watchpoint sees the kernel's writes, so of those it is only
+/// known during which system call the bytes changed.
 fn writer(write: &Write) -> String {
     let routine = write.allocator().or_else(|| write.facts.as_ref()?.routine.clone());
+    let in_sanitizer = write.stack().frames.first().is_some_and(is_sanitizer);
+    let routine = if in_sanitizer { Some("the sanitizer".into()) } else { routine };
+    let site = site(write.stack());
+    // A stack that is all the library's has no frame of the program to name.
+    let routine = routine.filter(|routine| !site.starts_with(&format!("{routine} ")));
     match (routine, write.by_system_call) {
-        (Some(routine), true) => format!("a system call of {routine} in {}", site(write.stack())),
-        (None, true) => format!("a system call in {}", site(write.stack())),
-        (Some(routine), false) => format!("{routine} in {}", site(write.stack())),
-        (None, false) => site(write.stack()),
+        (Some(routine), true) => format!("during a system call of {routine} in {site}"),
+        (None, true) => format!("during a system call in {site}"),
+        (Some(routine), false) => format!("by {routine} in {site}"),
+        (None, false) => format!("by {site}"),
     }
 }
 
@@ -47,10 +53,18 @@ pub fn setback(request: &Request, setback: &Setback, runs: u32) -> Record {
                 Some("to explain a wrong value, name it: `tripline why EXPR -- COMMAND`"),
             ),
         },
+        Setback::TimedOut => {
+            let awaited = match (&request.at, &request.expr) {
+                (Some(at), _) => format!("got to {}", at.text()),
+                (None, Some(_)) => "crashed or exited".into(),
+                (None, None) => "crashed".into(),
+            };
+            (format!("--timeout ended the command before it {awaited}"), Some("give it more time"))
+        }
         Setback::OutOfRuns => ("out of runs before the end of the chain".into(), Some("raise --runs")),
         Setback::NotRepeatable { unlike, timeouts } => {
             let slow = if *timeouts > 0 {
-                format!(", and {timeouts} of those were ended for taking too long")
+                format!(", and {timeouts} of those were ended by --timeout for taking too long")
             } else {
                 String::new()
             };
@@ -63,7 +77,7 @@ pub fn setback(request: &Request, setback: &Setback, runs: u32) -> Record {
             )
         }
         Setback::TooSlow { stops } => (
-            format!("what had to be watched is used too often: a run was ended after {stops} stops"),
+            format!("what had to be watched is used too often: watching was given up after {stops} stops"),
             Some("give the command a smaller job that still fails"),
         ),
         Setback::Incomplete(why) => (format!("a run could not be watched completely. {why}"), None),
@@ -79,25 +93,26 @@ pub struct Story<'a> {
 }
 
 impl Story<'_> {
+    /// The links, and then the verdict. `ended_by` is what has kept the chain from being followed further.
     pub fn records(&self, ended_by: Option<Setback>) -> Vec<Record> {
-        let (ruling, links) = (judge(self.chain), &self.chain.links);
+        let (ruling, links, runs) = (judge(self.chain), &self.chain.links, self.runner.runs());
         let shown: Vec<usize> =
             ruling.line.iter().copied().filter(|&index| links[index].finding.is_some()).collect();
+        let origin = |&index: &usize| {
+            let evidence = if shown.last() == Some(&index) { ruling.outcome.as_ref().ok() } else { None };
+            Record::Origin(self.origin(index, evidence).into())
+        };
         let last = ruling.line.last().map(|&index| &links[index]);
-        let (mut records, runs) = (vec![self.symptom.record.clone()], self.runner.runs());
-        // Without plain evidence, a ruling stands only if every link that could overturn it was followed.
-        let is_open = links.iter().any(|link| link.standing != Standing::Side && !link.is_expanded);
-        let stands = ended_by.is_none()
-            || !is_open
-            || last.is_some_and(|it| plain_evidence(self.chain.kind, it).is_some());
-        let evidence = ruling.outcome.as_ref().ok().filter(|_| stands);
-        for (position, &index) in shown.iter().enumerate() {
-            let evidence = evidence.filter(|_| position + 1 == shown.len());
-            records.push(Record::Origin(self.origin(index, evidence).into()));
-        }
-        records.push(match (evidence.zip(last), ended_by, ruling.outcome.clone()) {
-            (Some((evidence, link)), ..) => {
-                let (command, hint) = self.command(link);
+        let verdict = match (&ruling.outcome, last, ended_by) {
+            (Ok(evidence), Some(link), ended_by) => {
+                let (command, needs) = self.command(link);
+                let mut hints = Vec::new();
+                if *evidence == Evidence::LastWrite {
+                    hints.extend(self.sources_of_asked_bytes());
+                    hints.extend(ended_by.map(|_| "its value could not be followed further back".into()));
+                }
+                hints.extend(needs);
+                let hint = (!hints.is_empty()).then(|| hints.join("; "));
                 Record::Verdict(Verdict {
                     found: true,
                     reason: self.accusation(link, evidence),
@@ -106,13 +121,22 @@ impl Story<'_> {
                     command,
                 })
             }
-            (_, Some(ended_by), _) => setback(self.request, &ended_by, runs),
-            (.., outcome) => {
-                let (reason, hint) = self.doubt(outcome.err().unwrap_or(Doubt::Unasked), last);
+            (_, _, Some(ended_by)) => setback(self.request, &ended_by, runs),
+            (outcome, ..) => {
+                let end = outcome.clone().err().unwrap_or(ChainEnd::Unasked);
+                let (reason, hint) = self.without_proof(end, last, !shown.is_empty());
                 Record::Verdict(Verdict { found: false, reason, runs, hint, command: None })
             }
-        });
-        records
+        };
+        shown.iter().map(origin).chain([verdict]).collect()
+    }
+
+    /// The copies that came before the last write to EXPR, if there were any.
+    fn sources_of_asked_bytes(&self) -> Option<String> {
+        let is_known = |&index: &usize| self.chain.links[index].finding.is_some();
+        let line: Vec<usize> = provenance(self.chain).0.into_iter().filter(is_known).collect();
+        let accounts: Vec<String> = line.iter().map(|&index| self.account(index)).collect();
+        (line.len() > 1).then(|| format!("where the value came from: {}", accounts.join("; ")))
     }
 
     fn layout(&self, link: &Link) -> Layout {
@@ -157,126 +181,97 @@ impl Story<'_> {
         let name = name_of(link);
         let Some(write) = link.write() else {
             return match (&link.finding, link.lead.owner) {
-                (Some(Finding::Unexplained), _) => format!("{name} was changed, and not by this program"),
+                (Some(Finding::Unexplained), _) => format!("{name} was changed by a write that was not seen"),
                 (_, Some(_)) => format!("nothing wrote {name} in this call of its function"),
-                _ => format!("nothing wrote {name}"),
+                _ => format!("nothing wrote {name} until then"),
             };
         };
-        let source = links.iter().find(|other| other.parent == Some(index)).map(name_of);
-        match (link.facts().and_then(|facts| facts.original()), source) {
-            _ if write.allocator().is_some() => {
-                format!("{name} was written by {}, as the allocator's own work", writer(write))
-            }
-            (Some(_), Some(source)) => format!("{name} was copied from {source} by {}", writer(write)),
-            (None, Some(source)) => format!("{name} was worked out from {source} by {}", writer(write)),
-            _ => format!("{name} was written by {}", writer(write)),
+        let sources: Vec<String> =
+            links.iter().filter(|other| other.parent == Some(index)).map(name_of).collect();
+        let (by, from) = (writer(write), sources.join(" and "));
+        if write.allocator().is_some() {
+            format!("{name} was written {by}, as the allocator's own work")
+        } else if sources.is_empty() {
+            format!("{name} was set to {} {by}", self.value(link, Some(&write.new)).0)
+        } else if link.facts().is_some_and(|facts| facts.original().is_some()) {
+            format!("{name} was copied from {from} {by}")
+        } else {
+            format!("{name} was worked out from {from} {by}")
         }
     }
 
     fn accusation(&self, link: &Link, evidence: &Evidence) -> String {
-        let Some(written) = link.written() else { return String::new() };
-        let (write, by) = (&written.write, writer(&written.write));
-        let is_control = link.parent.is_none() && link.standing == Standing::Bad;
+        let Some(write) = link.write() else { return String::new() };
+        let is_symptom = link.parent.is_none() && link.standing == Standing::Bad;
         let name = match self.chain.kind {
-            Kind::Canary if is_control => "the stack protector's canary".into(),
-            Kind::Return if is_control => "the return address".into(),
+            Kind::Canary if is_symptom => "the stack protector's canary".into(),
+            Kind::Return if is_symptom && link.facts().is_some_and(|facts| facts.hits_return_address) => {
+                "the return address".into()
+            }
             _ => name_of(link),
         };
-        let freed = written
-            .earlier
-            .iter()
-            .rev()
-            .find(|it| it.allocator().is_some())
-            .filter(|it| it.allocator().as_deref() == Some("free"));
+        let by = writer(write);
         match evidence {
-            Evidence::Overrun(words) => format!("{name} was overwritten by {by}, {words}"),
-            Evidence::OverRecord => match freed.filter(|_| link.lead.block.is_some()) {
-                Some(free) => format!(
-                    "{name} was overwritten by {by}, in a block that {} had freed",
-                    site(free.stack())
-                ),
-                None => format!("{name} was overwritten by {by}, outside every block that was handed out"),
-            },
-            Evidence::OverControl => format!("{name} was overwritten by {by}"),
-            Evidence::BehindText(array) => {
-                format!("{name} was overwritten by {by}, with bytes that run on behind {array}")
+            Evidence::Overrun(words) => format!("{name} was overwritten {by}, {words}"),
+            Evidence::OverChunkSize => {
+                format!("{name} was overwritten {by}, outside every block that was handed out")
             }
-            Evidence::OverPointer => {
-                format!("{name} held a pointer until {by} copied something else over it")
+            Evidence::OverFreeBlock(site) => {
+                format!("{name} was overwritten {by}, in a block that {site} had freed")
             }
-            Evidence::First => {
-                let value = self.value(link, Some(&write.new)).0;
-                format!("{name} was set to {value} by {by}, which is where that value first appears")
+            Evidence::OverCanary | Evidence::OverReturnAddress => format!("{name} was overwritten {by}"),
+            Evidence::LastWrite => {
+                let name = self.request.expr.as_ref().map_or(name, |expr| expr.text().to_owned());
+                format!("{name} was last written {by}")
             }
         }
     }
 
-    fn doubt(&self, doubt: Doubt, link: Option<&Link>) -> (String, Option<String>) {
+    /// The reason and the hint for a chain without a culprit. Both say only what was seen, never what is likely.
+    fn without_proof(&self, end: ChainEnd, link: Option<&Link>, has_links: bool) -> (String, Option<String>) {
         let name = link.map(name_of).unwrap_or_default();
-        let by = link.and_then(Link::write).map(writer).unwrap_or_default();
-        let other_value = "ask about a variable that looks wrong, with `tripline why EXPR`";
-        let (reason, hint) = match doubt {
-            Doubt::NoSuspect => (self.no_suspect(), other_value),
-            Doubt::Unasked => ("the chain could not be followed to its end".into(), "raise --runs"),
-            Doubt::Unwritten => (
-                format!("nothing wrote {name}: it still has its first value, so it may never have been set"),
-                "",
-            ),
-            Doubt::Unexplained => {
-                (format!("{name} was changed by another program, a device or a mapped file"), "")
+        let detail = match end {
+            ChainEnd::NoSuspect => self.no_suspect(),
+            ChainEnd::Unasked => Some(format!("{name} could not be followed further")),
+            ChainEnd::Unwritten => Some(format!("nothing wrote {name} until then")),
+            ChainEnd::Unexplained => Some(format!(
+                "no instruction of the program was seen to write {name}, and no watchpoint sees the kernel, \
+                 a device or another process"
+            )),
+            ChainEnd::Leftover => {
+                Some(format!("after the last write to {name}, its block was freed and handed out again"))
             }
-            Doubt::Allocator if by.starts_with("free") => {
-                (format!("{name} was read after its block was freed, by {by}"), "")
+            ChainEnd::NotUnderstood => {
+                Some(format!("what was written to {name} could not be followed further"))
             }
-            Doubt::Allocator => (format!("nothing wrote {name} after its block was handed out, by {by}"), ""),
-            Doubt::Leftover => (
-                format!(
-                    "nothing wrote {name} after its block was handed out: the value is left from an earlier use"
-                ),
-                "",
-            ),
-            Doubt::NotUnderstood => (
-                format!("the chain breaks at {by}: where its value came from could not be followed"),
-                other_value,
-            ),
-            Doubt::Local => {
-                let from = link.and_then(Link::facts).and_then(|facts| facts.constant_site.clone());
-                (
-                    from.map_or(format!("{name} only holds what {by} has worked out"), |it| {
-                        format!("{name} only holds a constant from {it}")
-                    }),
-                    other_value,
-                )
-            }
-            Doubt::Dangling => (
-                format!(
-                    "{name} pointed to memory when {by} set it, and that has been freed or unmapped since"
-                ),
-                "",
-            ),
-            Doubt::Ambiguous => ("more than one of these writes could be the bad one".into(), other_value),
-            Doubt::SoundRecords => (
-                "only the allocator wrote its records, so a block was probably freed twice, or was never one"
-                    .into(),
-                "",
-            ),
+            ChainEnd::Origin | ChainEnd::Records => None,
         };
-        (reason, (!hint.is_empty()).then(|| hint.into()))
+        let shown = match self.chain.kind {
+            _ if !has_links => None,
+            Kind::Heap => Some("where the values came from that the allocator read"),
+            // That test may be the abort path's own, and have nothing to do with the cause.
+            Kind::Test => Some("where the value came from that was tested last before the signal"),
+            _ if end == ChainEnd::NoSuspect => Some("where the values came from that were read on the way"),
+            _ => Some("where the value came from"),
+        };
+        let mut parts = vec!["no write is proven wrong".to_owned()];
+        parts.extend(shown.map(|shown| format!("the chain shows {shown}")));
+        parts.extend(detail);
+        let hint = "to see who last wrote a variable that looks wrong, run `tripline why EXPR -- COMMAND`";
+        (parts.join("; "), self.request.expr.is_none().then(|| hint.into()))
     }
 
-    fn no_suspect(&self) -> String {
+    fn no_suspect(&self) -> Option<String> {
         let Symptom { kind, trail, constant_site, leads, .. } = self.symptom;
+        let has_value_load = leads.iter().any(|lead| lead.load.role == super::slice::Role::Value);
         match (kind, trail.blocked_at, constant_site) {
-            (Kind::Other, ..) => "no value in memory leads to this signal".into(),
+            (Kind::Other, ..) => Some("this kind of failure is not followed back to a value".into()),
             (_, Some(pc), _) => {
-                format!("the value could not be followed back past the instruction at {pc:#x}")
+                Some(format!("the value could not be followed back past the instruction at {pc:#x}"))
             }
-            _ if !trail.is_whole() => "the way to the failure could not be followed".into(),
-            (.., Some(site)) if leads.iter().all(|lead| lead.load.role != super::slice::Role::Value) => {
-                format!("the value was never in memory: it was made in {site}")
-            }
-            _ => "what the failure has read from memory looks sound, so the mistake is in how it was used"
-                .into(),
+            _ if !trail.is_whole() => Some("the way to the failure could not be followed".into()),
+            (.., Some(site)) if !has_value_load => Some(format!("the value was made in {site}")),
+            _ => None,
         }
     }
 

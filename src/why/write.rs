@@ -1,19 +1,21 @@
 //! One write, and what a look at its thread shows: who made it, from what, and whether it ran off an array.
 
 use super::lead::Lead;
-use super::naming::{Overrun, Place};
-use super::path::{Fate, Known, Path, Step};
+use super::naming::Place;
+use super::overrun::{Manner, Stretch};
+use super::path::{Fate, Known, Step};
+use super::pointer;
 use super::rewind::Trail;
-use super::runtime;
+use super::runtime::{self, Filler};
 use super::scene::Scene;
-use super::slice::{Role, Seed, indexed_from, is_in_frame};
+use super::slice::{Role, Seed, is_in_frame};
 use crate::arch::{self, Cell, Operation};
 use crate::model::{Addr, AddrRange, Stack};
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// Stores this close together, to bytes that touch, are one copy that the compiler has inlined.
-const NEAR_STEPS: usize = 6;
+/// The longest string that is read to check a copy of it.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Write {
@@ -42,17 +44,14 @@ pub struct Facts {
     pub place: Option<Place>,
     /// The file in which `watch` finds that place by its name.
     pub home: Option<String>,
-    pub overrun: Option<Overrun>,
-    /// It is one of many stores that fill or copy a block.
-    pub is_bulk: bool,
-    /// It has set only some of the watched bytes.
-    pub is_partial: bool,
-    /// It is to a variable of the function itself.
-    pub is_local: bool,
-    /// Where the constant that it stores was made, if that is in another function.
-    pub constant_site: Option<String>,
-    pub replaces_pointer: bool,
-    pub stores_pointer: bool,
+    /// Words such as "past the end of name (char[16])", if it is proven to be an overrun.
+    pub overrun: Option<String>,
+    /// The bytes belong to a call that is in progress on the writer's own stack.
+    pub is_in_live_frame: bool,
+    /// The program has made it, to the size field of one of glibc's chunks.
+    pub hits_chunk_size: bool,
+    /// It has gone through a pointer to where a call in progress keeps its return address.
+    pub hits_return_address: bool,
     /// What the value was made from.
     pub sources: Vec<Lead>,
     /// Empty if those are all the sources.
@@ -88,19 +87,36 @@ impl Facts {
             routine: routine(scene, &stack),
             stack,
             place,
-            replaces_pointer: scene.is_pointer(&write.old),
-            stores_pointer: scene.is_pointer(&write.new),
+            is_in_live_frame: scene.owner_of(range.addr).is_some(),
             ..Self::default()
         }
     }
 
-    /// For a thread that has just left a system call with these arguments.
-    pub fn of_system_call(scene: &mut Scene, write: &Write, range: AddrRange, arguments: &[u64]) -> Self {
-        let start = arguments.iter().copied().map(Addr::new).filter(|&it| it < range.end()).max();
-        let overrun = start
-            .filter(|&start| start < range.addr)
-            .and_then(|start| scene.overrun(start, range.addr, true));
-        Self { overrun, is_bulk: true, is_understood: true, ..Self::of_any(scene, write, range) }
+    /// For a thread that has just left a system call. `filled` is the buffer that the call is known to have
+    /// written, and the length that the program gave for it.
+    pub fn of_system_call(
+        scene: &mut Scene,
+        write: &Write,
+        range: AddrRange,
+        filled: Option<(AddrRange, u64)>,
+    ) -> Self {
+        let mut facts = Self { is_understood: true, ..Self::of_any(scene, write, range) };
+        let Some((buffer, len)) = filled else { return facts };
+        let Some(reached) = buffer.intersection(range) else { return facts };
+        let stretch = Stretch {
+            start: buffer.addr,
+            reached,
+            manner: Manner::Block { len: Some(len), is_literal: false },
+        };
+        let path = path_into_library(scene).unwrap_or_default();
+        let is_buffer = |&register: &u8| {
+            path.steps().first().is_some_and(|step| step.before.get(register) == Some(buffer.addr.get()))
+        };
+        let argument = arch::ARGUMENTS.into_iter().find(is_buffer);
+        facts.overrun = scene.overrun(stretch, &path, argument.map(|register| (0, register)));
+        facts.hits_chunk_size = scene.is_chunk_size(reached.addr);
+        facts.hits_return_address = scene.holds_return_address(range.addr);
+        facts
     }
 
     /// For a thread that has just made the store, which has left it these registers.
@@ -109,7 +125,7 @@ impl Facts {
         let Some(operation) = scene.code().operation_at(write.pc) else { return facts };
         let in_allocator =
             write.allocator().is_some() || facts.routine.as_deref().is_some_and(runtime::is_allocator);
-        facts.is_bulk = operation.is_string || facts.routine.is_some() && !in_allocator;
+        let filler = facts.routine.as_deref().and_then(Filler::named);
         let trail = match operation.is_string {
             true => string_trail(&operation, &after, range, write),
             false => scene.trail(
@@ -123,26 +139,26 @@ impl Facts {
         let store = newest.and_then(|step| {
             step.stores().find_map(|(index, it)| Some((index, it.filter(|it| it.overlaps(range))?)))
         });
-        let mut start = None;
-        if let Some((step, (access, bytes))) = newest.zip(store) {
-            facts.is_partial = bytes.intersection(range) != Some(range);
-            facts.is_local = is_in_frame(step, access) && !facts.is_bulk;
-            start = indexed_from(&trail.path, access).filter(|_| !facts.is_bulk).map(|start| (start, false));
-            let first = first_of_sweep(&trail.path, bytes);
-            facts.is_bulk |= first < range.addr;
+        let reached = store.and_then(|(_, bytes)| bytes.intersection(range)).unwrap_or(range);
+        let own_store = newest.zip(store);
+        // The C library's other functions write where their own logic says, which is not known here.
+        if !in_allocator && (facts.routine.is_none() || filler.is_some()) {
+            facts.overrun = match filler {
+                Some(filler) => overrun_by_routine(scene, filler, (&trail, &after), reached),
+                None => store.and_then(|(access, bytes)| {
+                    let pointer::Indexing { start, is_scaled, pointer } =
+                        pointer::indexing(&trail.path, access)?;
+                    let manner = Manner::Index { width: bytes.len, is_scaled };
+                    scene.overrun(Stretch { start, reached, manner }, &trail.path, pointer)
+                }),
+            };
+            facts.hits_chunk_size = scene.is_chunk_size(reached.addr);
+            // A call, a prologue and a retpoline write a return address by the stack pointer.
+            facts.hits_return_address = scene.holds_return_address(range.addr)
+                && !own_store.is_some_and(|(step, (access, _))| is_in_frame(step, access));
         }
-        let start = start
-            .or_else(|| Some((destination(scene, &after, range).filter(|_| facts.routine.is_some())?, true)));
-        let reached = store.and_then(|(_, bytes)| bytes.intersection(range)).unwrap_or(range).addr;
-        facts.overrun = start
-            .filter(|_| !in_allocator)
-            .and_then(|(start, is_sweep)| scene.overrun(start, reached, is_sweep));
         facts.sources = scene.leads(&trail, in_allocator);
         facts.sources.retain(|lead| lead.load.role == Role::Value);
-        let entry = |pc| scene.code().function_at(pc).map(|function| function.entry);
-        let elsewhere = trail.slice.constants.first().copied().filter(|&pc| entry(pc) != entry(write.pc));
-        let step = |pc| crate::explain::Step { pc, is_return: false, frame_address: None };
-        facts.constant_site = elsewhere.map(|pc| runtime::site(&scene.stack_at(step(pc))));
         Self { is_understood: trail.is_whole(), starts: trail.starts, ..facts }
     }
 }
@@ -159,13 +175,13 @@ fn own_frame(scene: &mut Scene) -> Option<usize> {
 }
 
 /// The call or the tail call by which the program has entered the C library.
-fn entry_to_library(scene: &mut Scene) -> Option<(usize, Rc<Operation>, bool)> {
+fn entry_to_library(scene: &mut Scene) -> Option<Rc<Operation>> {
     let index = own_frame(scene)?;
     let (code, frames) = (scene.code(), scene.frames());
     let call = code.call_before(frames[index].step.pc)?;
     match &code.tail_calls_between(&call, code.function_at(frames[index - 1].step.code())?.entry)[..] {
-        [] => Some((index, call, true)),
-        [jump] => Some((index, jump.clone(), false)),
+        [] => Some(call),
+        [jump] => Some(jump.clone()),
         _ => None,
     }
 }
@@ -173,7 +189,7 @@ fn entry_to_library(scene: &mut Scene) -> Option<(usize, Rc<Operation>, bool)> {
 /// The name by which the program has called the function of the C library that the thread is in.
 pub fn routine(scene: &mut Scene, stack: &Stack) -> Option<String> {
     own_frame(scene)?;
-    let called = entry_to_library(scene).and_then(|(_, call, _)| scene.code().callee_name(&call));
+    let called = entry_to_library(scene).and_then(|call| scene.code().callee_name(&call));
     let outermost = || {
         runtime::split(stack)
             .1
@@ -185,30 +201,60 @@ pub fn routine(scene: &mut Scene, stack: &Stack) -> Option<String> {
     Some(runtime::plain_name(&name).trim_start_matches("isoc99_").trim_start_matches("isoc23_").to_owned())
 }
 
-/// The buffer that a function of the C library is filling: its first argument, which the string functions return.
-fn destination(scene: &mut Scene, now: &Known, range: AddrRange) -> Option<Addr> {
-    let entry = entry_to_library(scene);
-    let passed = entry
-        .as_ref()
-        .filter(|(.., is_call)| *is_call)
-        .and_then(|(index, ..)| scene.arguments_from(*index)?.1.get(arch::ARGUMENTS[0]));
-    let is_direct = own_frame(scene) == Some(1);
-    let held =
-        [arch::RESULT_REGISTER, arch::ARGUMENTS[0]].map(|number| now.get(number).filter(|_| is_direct));
-    let is_before = |&start: &Addr| {
-        start <= range.addr && scene.mapping(start).is_some() && range.addr - start < 16 << 20
-    };
-    [passed].into_iter().chain(held).flatten().map(Addr::new).find(is_before)
+/// The way by which the program has entered the function of the C library that the thread is in.
+fn path_into_library(scene: &mut Scene) -> Option<super::path::Path> {
+    let outermost = own_frame(scene)? - 1;
+    scene.path_to_entry(outermost)
 }
 
-/// Where the stores that lead up to `bytes` without a gap begin.
-fn first_of_sweep(path: &Path, bytes: AddrRange) -> Addr {
-    let stores =
-        path.steps().iter().skip(1).take(NEAR_STEPS).flat_map(|step| step.stores().filter_map(|(_, it)| it));
-    // Neighbouring members are set one after another too, but not with vectors.
-    stores
-        .filter(|it| it.len >= 16)
-        .fold(bytes.addr, |first, it| if it.addr < first && it.end() >= first { it.addr } else { first })
+/// For a store by a function of the C library that fills its first argument. `trail` is that of the stored
+/// value, and `after` has the registers.
+fn overrun_by_routine(
+    scene: &mut Scene,
+    filler: Filler,
+    (trail, after): (&Trail, &Known),
+    reached: AddrRange,
+) -> Option<String> {
+    let path = path_into_library(scene).unwrap_or_default();
+    let argument = |index: usize| path.steps().first()?.before.get(arch::ARGUMENTS[index]);
+    let is_leaf = own_frame(scene) == Some(1);
+    let result = if filler.returns_buffer && is_leaf { after.get(arch::RESULT_REGISTER) } else { None };
+    // sprintf and fgets also write memory of their own, such as a FILE. A store from deeper in the library is
+    // to the buffer only if text leads from there to the watched bytes.
+    let holds_text = |start: Addr| {
+        let len = reached.addr - start;
+        let bytes = (len <= MAX_TEXT_BYTES).then(|| scene.memory().vector(AddrRange { addr: start, len }));
+        bytes.flatten().is_some_and(|bytes| !bytes.contains(&0))
+    };
+    let is_start = |&start: &Addr| start <= reached.addr && scene.mapping(start).is_some();
+    let passed = argument(0).map(Addr::new).filter(is_start);
+    let start = match result.map(Addr::new).filter(is_start) {
+        Some(result) => result,
+        None => passed.filter(|&start| is_leaf || holds_text(start))?,
+    };
+    let manner = match filler.length_argument {
+        None => Manner::Text,
+        Some(index) => {
+            // A length that does not reach the watched bytes was read too late.
+            let len = argument(index).filter(|&len| len > reached.addr - start);
+            Manner::Block { len, is_literal: copies_literal(scene, trail, reached.addr - start) }
+        }
+    };
+    scene.overrun(Stretch { start, reached, manner }, &path, Some((0, arch::ARGUMENTS[0])))
+}
+
+/// Whether the stored bytes, and the `before` bytes that precede their source, are read-only text.
+fn copies_literal(scene: &Scene, trail: &Trail, before: u64) -> bool {
+    let mut values = trail.slice.loads.iter().filter(|load| load.role == Role::Value);
+    let (Some(source), None) = (values.next(), values.next()) else { return false };
+    let text = AddrRange { addr: source.range.addr.wrapping_sub(before), len: before + source.range.len };
+    source.is_copy
+        && before <= MAX_TEXT_BYTES
+        && scene.mapping(source.range.addr).is_some_and(|mapping| !mapping.writable)
+        && scene
+            .memory()
+            .vector(text)
+            .is_some_and(|bytes| bytes.iter().all(|byte| (b' '..=b'~').contains(byte)))
 }
 
 /// A string instruction's two pointers stay the same distance apart.

@@ -9,13 +9,22 @@ fn assert_blames(ran: &Run, function: &str) {
     assert!(functions(ran.culprit()).iter().take(3).any(|it| it.ends_with(function)), "{ran:#?}");
 }
 
+/// Asserts that nobody is blamed, and that the chain shows a write by `function`.
+#[track_caller]
+fn assert_only_shows(ran: &Run, function: &str) {
+    ran.unexplained(&["where the value came from"]);
+    let is_its = |link: &&Json| link["stack"].is_array() && functions(link).contains(&function);
+    assert!(ran.all("origin").iter().any(is_its), "{ran:#?}");
+}
+
 fn scene(arguments: &[&str]) -> Run {
     why(&[], &[&[&*FAILURES.build()], arguments].concat())
 }
 
 #[test]
-fn the_planted_bugs_are_found_and_no_innocent_write_is_named() {
-    if !has_time("building 35 programs four times") || !has_tools(&["python3", "clang", "g++", "rustc"]) {
+fn no_innocent_write_is_named_in_any_build_of_the_planted_bugs() {
+    if !has_time("building the planted bugs four times") || !has_tools(&["python3", "clang", "g++", "rustc"])
+    {
         return;
     }
     let ran =
@@ -26,7 +35,7 @@ fn the_planted_bugs_are_found_and_no_innocent_write_is_named() {
 #[test]
 fn each_kind_of_symptom_leads_to_the_marked_line() {
     for name in
-        ["member", "chunk", "top", "freed", "canary", "assert", "callback", "return", "syscall", "child"]
+        ["member", "chunk", "top", "freed", "canary", "assert", "callback", "return", "request", "negative"]
     {
         let file = &*format!("bugs/{name}.c").leak();
         let ran = why(&[], &[&Recipe(file, "-g -O2 -w -fstack-protector-strong").build()]);
@@ -34,6 +43,80 @@ fn each_kind_of_symptom_leads_to_the_marked_line() {
         assert_eq!(own.unwrap()["line"], line_of(file, "culprit"), "{ran:#?}");
         assert!(ran.one("verdict")["runs"].as_u64().unwrap() <= 4, "{ran:#?}");
     }
+}
+
+#[test]
+fn correct_code_that_looks_like_an_overrun_is_not_blamed() {
+    let scenes = "reused pooled cleared copied bytewise wordwise received by_offset trailing overlaid scanned \
+                  biased freed_twice freed_inside biased_block suspended unchecked";
+    for flags in ["-g -O0 -w -fstack-protector-strong", "-g -O2 -w -fstack-protector-strong"] {
+        let program = Recipe("innocent.c", flags).build();
+        for name in scenes.split(' ') {
+            let ran = why(&[], &[&program, name]);
+            ran.unexplained(&["no write is proven wrong"]);
+            assert!(ran.all("origin").iter().any(|link| link["stack"].is_array()), "{name}: {ran:#?}");
+        }
+    }
+}
+
+#[test]
+fn the_write_where_a_bad_value_first_appears_is_only_a_link() {
+    assert_only_shows(&why(&[], &[&Recipe("bugs/child.c", "-g -O2 -w").build()]), "retire");
+    assert_only_shows(
+        &why(&[], &[&Recipe("bugs/returned.c", "-g -O0 -w -fstack-protector-strong").build()]),
+        "greet",
+    );
+}
+
+#[test]
+fn a_run_goes_on_to_its_end_after_its_answer_and_after_a_mistake_in_the_question() {
+    let (scratch, program) = (Scratch::new(), Recipe("saves.c", "-g -O2").build());
+    scratch.write("notes", "kept\n");
+    let ran = why(&["total", "--at", "save"], &[&program, &scratch.path("notes")]);
+    assert_has(ran.culprit()["note"].as_str().unwrap(), &["total was last written by count"]);
+    assert_eq!(scratch.sh("cat notes"), "kept\n");
+    why(&["totl", "--at", "save"], &[&program, &scratch.path("notes")]).refused(&["totl"]);
+    assert_eq!(scratch.sh("cat notes"), "kept\n");
+}
+
+#[test]
+fn the_answer_comes_before_the_wait_and_ctrl_c_lets_the_program_tidy_up() {
+    let (scratch, program) = (Scratch::new(), Recipe("saves.c", "-g -O2").build());
+    let notes = scratch.path("notes");
+    scratch.write("notes", "kept\n");
+    let question = ["why", "--json", "-o", "-", "total", "--at", "save", "--", &program, &notes, "waits"];
+    let mut live = Live::start(&mut tripline(&question));
+    live.until("waiting for the command to end");
+    live.signal(Signal::SIGINT);
+    let ran = live.finish();
+    ran.unexplained(&["interrupted"]);
+    assert_eq!((&ran.one("value")["value"], &*scratch.sh("cat notes")), (&json!(5), "kept\n"));
+}
+
+#[test]
+fn the_rest_of_a_script_runs_in_every_run_and_sees_the_true_signal() {
+    let scratch = Scratch::new();
+    let script = format!("{} crash; s=$?; sleep 1.2; echo $s >>{}", FAILURES.build(), scratch.path("ends"));
+    let ran = why(&[], &["sh", "-c", &script]);
+    assert_blames(&ran, "set_name");
+    assert_eq!(scratch.sh("cat ends"), "139\n".repeat(ran.one("verdict")["runs"].as_u64().unwrap() as usize));
+}
+
+#[test]
+fn a_background_process_outlives_why_and_can_still_write_its_output() {
+    let scratch = Scratch::new();
+    // Only a later run starts it, because the first run's output is this test's own pipe.
+    let script = format!(
+        "cd {}; if [ -e again ] && mkfifo go; then (read line <go; echo output && echo lived >result) & fi
+         touch again; {} crash",
+        scratch.path(""),
+        FAILURES.build()
+    );
+    assert_blames(&why(&[], &["sh", "-c", &script]), "set_name");
+    scratch.sh("timeout 60 sh -c 'echo >go'");
+    eventually("the process to write", || {
+        std::fs::read(scratch.path("result")).is_ok_and(|it| it == b"lived\n")
+    });
 }
 
 #[test]
@@ -70,14 +153,12 @@ fn a_crash_counts_in_a_thread_a_child_a_handler_and_the_server_of_a_script() {
     }
     let scratch = Scratch::new();
     let script = format!(
-        "cd {}; rm -f in; mkfifo in; sleep 1000 & echo $! >>left
+        "cd {}; rm -f in; mkfifo in
          {} server in & printf 'ok\\nAAAAAAAAAAAAAAAAAAAA' >in; wait $!",
         scratch.path(""),
         FAILURES.build()
     );
     assert_blames(&why(&[], &["sh", "-c", &script]), "set_name");
-    let left = scratch.sh("cat left");
-    assert!(left.lines().count() > 1 && left.lines().all(|pid| "XZ".contains(state_of(pid))), "{left}");
 }
 
 #[test]
@@ -89,7 +170,7 @@ fn later_runs_get_the_same_input_and_random_bytes() {
         assert_has(&scratch.sh(&command), &["\"found\":true", "set_name"]);
     }
     let random = scene(&["random"]);
-    assert_blames(&random, "spoil");
+    assert_only_shows(&random, "spoil");
     assert!(random.all("note").iter().all(|it| !it.to_string().contains("differently")), "{random:#?}");
 }
 
@@ -101,7 +182,9 @@ fn only_a_run_that_fails_alike_is_trusted() {
     once.unexplained(&["not repeatable", "4 of 4"]);
     assert_eq!((&once.one("verdict")["runs"], &once.one("crash")["signal"]), (&json!(5), &json!("SIGSEGV")));
     why(&["--runs", "1"], &[&program, "crash"]).unexplained(&["out of runs"]);
-    why(&["--runs", "2"], &[&program, "hangs", &scratch.path("hangs")]).unexplained(&["taking too long"]);
+    let hangs = [&*program, "hangs", &scratch.path("hangs")];
+    why(&["--runs", "2", "--timeout", "5s"], &hangs).unexplained(&["ended by --timeout"]);
+    why(&["--timeout", "100ms"], &hangs).unexplained(&["--timeout ended the command before it crashed"]);
 }
 
 #[test]
@@ -169,12 +252,14 @@ fn mistakes_in_the_question_are_its_own_failures() {
 #[test]
 fn it_needs_no_privilege_no_perf_and_no_debug_information() {
     let scratch = Scratch::new();
-    scratch.sh("gcc -O2 -s $SRC/failures.c -o stripped; gcc $SRC/sandbox.c -o sandbox");
-    let plain = launch(as_nobody(&scratch, &["why"]), &[], &["./stripped", "crash"]);
-    let confined =
-        launch(behind(&[&scratch.path("sandbox")], &["why"]), &[], &[&scratch.path("stripped"), "crash"]);
+    scratch.sh("gcc -O2 -s $SRC/bugs/top.c -o stripped; gcc $SRC/sandbox.c -o sandbox");
+    let plain = launch(as_nobody(&scratch, &["why"]), &[], &["./stripped"]);
+    let confined = launch(behind(&[&scratch.path("sandbox")], &["why"]), &[], &[&scratch.path("stripped")]);
     for ran in [plain, confined] {
-        assert_has(ran.culprit()["note"].as_str().unwrap(), &["strcpy in "]);
+        assert_has(
+            ran.culprit()["note"].as_str().unwrap(),
+            &["memset in ", "past the end of a 40-byte block"],
+        );
     }
 }
 
@@ -188,7 +273,7 @@ fn an_extension_that_damages_python_is_found() {
     let start = format!("import sys; sys.path[0] = {:?}; from extension import *", scratch.0);
     let python = |code: &str| why(&[], &["/usr/bin/python3", "-c", &format!("{start}\n{code}")]);
     assert_blames(&python("hold({'a': 1}); label('x' * 21); print(held())"), "label");
-    assert_blames(
+    assert_only_shows(
         &python("rows = {str(i): [i] for i in range(999)}; stamp(rows['77']); print(rows)"),
         "stamp",
     );

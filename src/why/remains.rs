@@ -1,0 +1,115 @@
+//! The rest of a run: the processes that go on, no longer traced, after the run has given its answer.
+//!
+//! A program that is stopped halfway may leave a file empty or a lock taken, so `why` waits until the
+//! command ends by itself, and only `--timeout` or Ctrl-C ends it sooner. Background processes that outlive
+//! the command are waited for while they work, so that two runs do not overlap, and are then left running.
+
+use super::streams::RunStreams;
+use crate::model::{Pid, plural};
+use crate::sys::ptrace::{self, Resume, Status};
+use crate::target::procfs;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+/// A heuristic: background processes that have slept this long after the command's end are daemons.
+pub const IDLE_BACKGROUND: Duration = Duration::from_secs(2);
+/// The longest time between two looks at the processes.
+pub const LOOK_INTERVAL: Duration = Duration::from_millis(20);
+/// How long a process gets to tidy up between SIGTERM and SIGKILL, and to die of the latter.
+const GRACE: Duration = Duration::from_secs(1);
+/// After this long a wait, the user is told what `why` is waiting for.
+const SILENT_WAIT: Duration = Duration::from_secs(3);
+
+pub const HOW_TO_END: &str = "only Ctrl-C or --timeout ends a run early";
+
+pub struct Remains {
+    /// `None` once the command itself has ended.
+    command: Option<Pid>,
+    processes: BTreeSet<Pid>,
+    /// When `--timeout` ends the run.
+    deadline: Option<Instant>,
+    /// The run's input is fed for as long as this lives.
+    _streams: RunStreams,
+}
+
+impl Remains {
+    pub fn new(
+        command: Option<Pid>,
+        processes: impl IntoIterator<Item = Pid>,
+        deadline: Option<Instant>,
+        streams: RunStreams,
+    ) -> Self {
+        let processes = processes.into_iter().chain(command).collect();
+        Self { command, processes, deadline, _streams: streams }
+    }
+
+    /// Returns when the run is over. `tell` gets the notes for the user.
+    pub fn wait(mut self, is_interrupted: impl Fn() -> bool, mut tell: impl FnMut(String)) {
+        let (mut pause, mut idle) = (Duration::from_micros(100), Duration::ZERO);
+        let mut tell_at = Some(Instant::now() + SILENT_WAIT);
+        while self.has_processes() {
+            if is_interrupted() {
+                return self.cut_short();
+            }
+            if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                tell("the run is ended by --timeout".into());
+                return self.cut_short();
+            }
+            if self.command.is_none() && self.are_all_asleep() {
+                idle += pause;
+            }
+            if idle > IDLE_BACKGROUND {
+                let pids: Vec<String> = self.processes.iter().map(Pid::to_string).collect();
+                let tasks = plural(pids.len() as u64, "background task");
+                return tell(format!("the command has ended, and left {tasks} running: {}", pids.join(", ")));
+            }
+            if tell_at.take_if(|due| Instant::now() >= *due).is_some() {
+                tell(format!("this run has given its answer; waiting for the command to end ({HOW_TO_END})"));
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(LOOK_INTERVAL);
+        }
+    }
+
+    /// Forgets the processes that have ended, and adds the children of the others.
+    fn has_processes(&mut self) -> bool {
+        while let Ok(Some((tid, status))) = ptrace::wait(-1, false) {
+            // A thread that could not stop when the others were detached is still traced. For any
+            // other thread the request fails, and does no harm.
+            let _ = match status {
+                Status::Exited(_) | Status::Killed(_) => {
+                    self.command.take_if(|command| command.0 == tid);
+                    Ok(())
+                }
+                Status::Signal(signal) => ptrace::resume(tid, Resume::Detach, signal),
+                Status::Syscall | Status::Event { .. } => ptrace::resume(tid, Resume::Detach, 0),
+            };
+        }
+        let children: Vec<Pid> = self.threads().flat_map(procfs::children).collect();
+        self.processes.extend(children);
+        self.processes.retain(|&pid| procfs::live_thread(pid).is_some());
+        self.command.take_if(|command| !self.processes.contains(command));
+        !self.processes.is_empty()
+    }
+
+    fn threads(&self) -> impl Iterator<Item = crate::model::Tid> {
+        self.processes.iter().flat_map(|&pid| procfs::threads(pid).unwrap_or_default())
+    }
+
+    fn are_all_asleep(&self) -> bool {
+        self.threads().all(|tid| procfs::is_asleep(tid) || procfs::is_dead(tid))
+    }
+
+    /// Asks every process to end, and kills those that do not.
+    fn cut_short(mut self) {
+        for signal in [libc::SIGTERM, libc::SIGKILL] {
+            let (give_up, mut signalled) = (Instant::now() + GRACE, BTreeSet::new());
+            while self.has_processes() && Instant::now() < give_up {
+                for &pid in self.processes.iter().filter(|&&pid| signalled.insert(pid)) {
+                    let _ = ptrace::signal_process(pid.0, signal);
+                }
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+    }
+}
