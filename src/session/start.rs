@@ -194,10 +194,7 @@ fn adopt_all(
             &threads[threads.partition_point(|it| it.0 < pid)..threads.partition_point(|it| it.0 <= pid)];
         let tids: Vec<Tid> = own.iter().map(|&(_, tid)| tid).collect();
         match if run_on { adopt_running(tasks, pid, tids) } else { adopt(tasks, pid, &tids, at_exec) } {
-            Ok((space, side_effects)) => {
-                spaces.push(space);
-                remarks.extend(side_effects);
-            }
+            Ok(space) => spaces.push(space),
             Err(error) if required.contains(&pid) => return Err(error),
             Err(error) => remarks.extend(Selection::left_out(pid, &error)),
         }
@@ -206,7 +203,7 @@ fn adopt_all(
 }
 
 /// Nothing holds this process, so it may be in the middle of an exec, without threads or a program.
-fn adopt_running(tasks: &mut Tasks, pid: Pid, mut tids: Vec<Tid>) -> Result<(SpaceId, Vec<Remark>)> {
+fn adopt_running(tasks: &mut Tasks, pid: Pid, mut tids: Vec<Tid>) -> Result<SpaceId> {
     const ATTEMPTS: u32 = 200;
     for _ in 0..ATTEMPTS {
         if tasks.inferior().has_loaded_program(pid) {
@@ -224,7 +221,7 @@ fn adopt_running(tasks: &mut Tasks, pid: Pid, mut tids: Vec<Tid>) -> Result<(Spa
     adopt(tasks, pid, &tids, false)
 }
 
-fn adopt(tasks: &mut Tasks, pid: Pid, tids: &[Tid], at_exec: bool) -> Result<(SpaceId, Vec<Remark>)> {
+fn adopt(tasks: &mut Tasks, pid: Pid, tids: &[Tid], at_exec: bool) -> Result<SpaceId> {
     if tids.is_empty() {
         let error = Error::new(format!("process {pid} has ended"));
         return Err(error.with_kind(ErrorKind::NoSuchProcess).with_hint("check the pid"));

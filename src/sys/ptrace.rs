@@ -29,6 +29,13 @@ pub struct SignalInfo {
 }
 
 impl SignalInfo {
+    /// The child whose end this SIGCHLD tells of, by its number in the receiver's pid namespace.
+    pub fn ended_child(&self) -> Option<i32> {
+        let has_ended = matches!(self.code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED);
+        // `si_pid` lies where a fault has its address.
+        (self.signal == libc::SIGCHLD && has_ended).then_some(self.addr as i32)
+    }
+
     fn from_words(words: &[u64; 16]) -> Self {
         Self { signal: words[0] as i32, code: words[1] as i32, addr: words[2] }
     }
@@ -76,6 +83,22 @@ pub fn suspend_seccomp(tid: i32) -> nix::Result<()> {
     let options = OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP;
     // SAFETY: no pointer is involved.
     unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, options as usize) }.map(drop)
+}
+
+/// The seccomp filters of a stopped thread. Reading them takes CAP_SYS_ADMIN, and no filter of one's own.
+pub fn seccomp_filters(tid: i32) -> Option<Vec<Vec<libc::sock_filter>>> {
+    const GET_FILTER: i64 = 0x420c;
+    let mut filters = Vec::new();
+    loop {
+        let mut steps = vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
+        // SAFETY: the kernel writes one filter, and none is longer than `steps`.
+        match unsafe { ptrace(GET_FILTER, tid, filters.len(), steps.as_mut_ptr() as usize) } {
+            Ok(len) => steps.truncate(len as usize),
+            Err(Errno::ENOENT) => return Some(filters),
+            Err(_) => return None,
+        }
+        filters.push(steps);
+    }
 }
 
 pub fn signal_mask(tid: i32) -> nix::Result<u64> {

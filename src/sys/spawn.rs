@@ -139,6 +139,28 @@ impl GatedChild {
     }
 }
 
+/// Whether this process's seccomp filters allow `restart_syscall`. A child tries, as a filter may kill for it.
+pub fn may_call_restart_syscall() -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    fn try_it(_: PipeReader) {
+        // A process that is not dumpable leaves no core file.
+        let _ = nix::sys::prctl::set_dumpable(false);
+        // The child may have inherited the record of an interrupted call, which a sleep clears.
+        std::thread::sleep(std::time::Duration::from_nanos(1));
+        // SAFETY: neither call takes a pointer. With nothing to restart, the first fails with EINTR.
+        unsafe {
+            let result = Errno::result(libc::syscall(libc::SYS_restart_syscall));
+            libc::_exit(i32::from(!matches!(result, Ok(_) | Err(Errno::EINTR))));
+        }
+    }
+    *ANSWER.get_or_init(|| {
+        let child = io::pipe().and_then(|(input, _)| fork_helper(input, try_it));
+        child.is_ok_and(|pid| {
+            super::ptrace::wait(pid, true) == Ok(Some((pid, super::ptrace::Status::Exited(0))))
+        })
+    })
+}
+
 /// Runs `job` in a child that has a session of its own and no descriptor but `input`.
 pub fn fork_helper(input: PipeReader, job: fn(PipeReader)) -> io::Result<i32> {
     // SAFETY: the child uses only system calls and the allocator, which the C library keeps

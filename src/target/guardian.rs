@@ -1,6 +1,10 @@
 //! A helper process that outlives tripline. Threads are held with SIGSTOP, so if tripline is killed
 //! at the wrong moment a target stops for good. The guardian then continues it.
+//!
+//! Debug registers that were set through ptrace outlive their tracer, and their next hit kills the target
+//! with SIGTRAP. The guardian clears them. It is too late for a hit in the moment before it has done so.
 
+use super::Tracer;
 use super::procfs::{self, Stat};
 use crate::model::Pid;
 use crate::sys::{ptrace, spawn};
@@ -17,11 +21,16 @@ const PAUSE: Duration = Duration::from_millis(10);
 /// A tracer that attaches before the guardian looks takes the stop for job control, and keeps it up.
 const LOOKS_AT_A_HELD_PROCESS: u32 = 20;
 
+/// Marks a message as being about debug registers. No pid is this large.
+const DEBUG_REGISTERS: i32 = 1 << 30;
+/// The pipe closes a moment before the kernel lets tripline's threads go.
+const WAIT_FOR_RELEASE: Duration = Duration::from_secs(2);
+
 /// Told of processes through a pipe: a pid to guard it, its negative to forget it, 0 to end.
 pub struct Guardian {
     pid: Pid,
     pipe: PipeWriter,
-    guarded: FxHashSet<Pid>,
+    guarded: FxHashSet<i32>,
 }
 
 impl Guardian {
@@ -32,9 +41,18 @@ impl Guardian {
 
     /// A process that its own job control has stopped is not guarded, so that it stays stopped.
     pub fn guard(&mut self, pid: Pid, guarded: bool) {
-        let changed = if guarded { self.guarded.insert(pid) } else { self.guarded.remove(&pid) };
+        self.tell(pid.0, guarded);
+    }
+
+    /// Says whether the process may have debug registers that were set through ptrace.
+    pub fn guard_debug_registers(&mut self, pid: Pid, guarded: bool) {
+        self.tell(pid.0 | DEBUG_REGISTERS, guarded);
+    }
+
+    fn tell(&mut self, message: i32, guarded: bool) {
+        let changed = if guarded { self.guarded.insert(message) } else { self.guarded.remove(&message) };
         if changed {
-            let _ = self.pipe.write_all(&if guarded { pid.0 } else { -pid.0 }.to_ne_bytes());
+            let _ = self.pipe.write_all(&if guarded { message } else { -message }.to_ne_bytes());
         }
     }
 }
@@ -56,11 +74,25 @@ fn keep_watch(mut pipe: PipeReader) {
     while pipe.read_exact(&mut message).is_ok() {
         match i32::from_ne_bytes(message) {
             0 => return,
-            pid @ 1.. => guarded.insert(Pid(pid)),
-            negated => guarded.remove(&Pid(-negated)),
+            pid @ 1.. => guarded.insert(pid),
+            negated => guarded.remove(&-negated),
         };
     }
-    keep_vigil(parent, guarded.into_iter().map(|pid| (pid, 0)).collect());
+    let (armed, held): (Vec<i32>, Vec<i32>) = guarded.into_iter().partition(|pid| pid & DEBUG_REGISTERS != 0);
+    clear_debug_registers(armed.into_iter().map(|pid| Pid(pid & !DEBUG_REGISTERS)));
+    keep_vigil(parent, held.into_iter().map(|pid| (Pid(pid), 0)).collect());
+}
+
+fn clear_debug_registers(processes: impl Iterator<Item = Pid>) {
+    let start = Instant::now();
+    for pid in processes {
+        let is_traced = || procfs::live_thread(pid).and_then(procfs::tracer_of).is_some();
+        while is_traced() && start.elapsed() < WAIT_FOR_RELEASE {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        // Yama may forbid it, and there is nobody left to tell.
+        let _ = Tracer::rescue(pid);
+    }
 }
 
 /// Each of the `guarded` comes with the number of looks in a row that found another tracer holding it.

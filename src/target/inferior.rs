@@ -2,7 +2,7 @@
 
 use super::procfs::Mapping;
 use super::{AddressSpace, Kernel, Memory, Tracer};
-use crate::model::{Addr, Comm, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters};
+use crate::model::{Addr, Comm, Pid, Registers, Result, Tid, Trap, VectorRegisters};
 use crate::sys::ptrace::SignalInfo;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
@@ -74,10 +74,8 @@ pub trait Inferior {
     /// The kernel's names, for frames in it.
     fn kernel(&self) -> Option<Rc<Kernel>>;
 
-    /// The ways in which the program of `pid` behaves differently because it is traced.
-    fn side_effects(&self, _pid: Pid, _space: &AddressSpace, _at_exec: bool) -> Vec<Error> {
-        Vec::new()
-    }
+    /// `pid` runs the program of `space`, which may need more of its tracer than others do.
+    fn note_program(&mut self, _pid: Pid, _space: &AddressSpace) {}
 
     /// Whether `trap` came from tripline's own reading of watched memory.
     fn is_own_read(&self, _trap: &Trap) -> bool {
@@ -177,6 +175,12 @@ pub enum TargetEvent {
         pid: Pid,
         exit: Option<Exit>,
     },
+    /// The process runs on without tripline. Its threads have just been said to have exited, and are held until
+    /// [`Tracer::confirm_let_go`] is called.
+    LetGo {
+        pid: Pid,
+        reason: LetGoReason,
+    },
     /// A thread or process was made in a way that tripline cannot follow.
     Escaped {
         pid: Pid,
@@ -199,6 +203,15 @@ pub enum TargetEvent {
     ModulesChanged {
         unloaded: Vec<String>,
     },
+}
+
+/// Why a process cannot do its work while tripline traces it.
+#[derive(Clone, Copy, Debug)]
+pub enum LetGoReason {
+    /// Its new program is set-user-ID or set-group-ID, or has file capabilities.
+    Privileges,
+    /// One of the watched programs wants to trace it.
+    OtherTracer,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -28,37 +28,42 @@ pub fn process_of(id: i32) -> Result<Pid> {
     }
 }
 
-/// The kernel does not honour setuid for a program that an ordinary user traces.
-pub fn lost_identity(tid: Tid) -> Option<Error> {
-    let file = std::fs::metadata(format!("/proc/{tid}/exe")).ok()?;
-    let effective = |field| procfs::status(tid, field)?.split('\t').nth(1)?.parse::<u32>().ok();
-    let denied = file.mode() & libc::S_ISUID != 0 && effective("Uid") != Some(file.uid())
-        || file.mode() & 0o2010 == 0o2010 && effective("Gid") != Some(file.gid());
-    denied.then(|| without_privileges(tid, "is setuid or setgid"))?
+/// Why the program that `tid` has just started lacks privileges that it would have untraced. The kernel grants
+/// none to a program that an ordinary user traces.
+pub fn lacks_privileges(tid: Tid) -> Option<&'static str> {
+    let what = unused_privileges(tid)?;
+    (procfs::status(tid, "NoNewPrivs").as_deref() != Some("1")).then_some(what)
 }
 
-/// Nor does it grant such a program the capabilities of its file.
-pub fn lost_capabilities(tid: Tid) -> Option<Error> {
-    let has_none =
-        || procfs::status(tid, "CapPrm").is_some_and(|mask| mask.bytes().all(|digit| digit == b'0'));
-    let denied = has_file_capabilities(&format!("/proc/{tid}/exe")) && has_none();
-    denied.then(|| without_privileges(tid, "has file capabilities"))?
-}
-
-/// `None` where the program would not get them unwatched either.
-fn without_privileges(tid: Tid, what: &str) -> Option<Error> {
+/// What the program's file would grant, and the process does not have.
+fn unused_privileges(tid: Tid) -> Option<&'static str> {
     let path = format!("/proc/{tid}/exe");
-    if statvfs(path.as_str()).is_ok_and(|filesystem| filesystem.flags().contains(FsFlags::ST_NOSUID)) {
+    let file = std::fs::metadata(&path).ok()?;
+    let effective = |field| procfs::status(tid, field)?.split('\t').nth(1)?.parse::<u32>().ok();
+    let has_no_capability =
+        || procfs::status(tid, "CapPrm").is_some_and(|mask| mask.bytes().all(|digit| digit == b'0'));
+    let what = if file.mode() & libc::S_ISUID != 0 && effective("Uid") != Some(file.uid())
+        || file.mode() & 0o2010 == 0o2010 && effective("Gid") != Some(file.gid())
+    {
+        "is setuid or setgid"
+    } else if has_file_capabilities(&path) && has_no_capability() {
+        "has file capabilities"
+    } else {
         return None;
-    }
-    let name = std::fs::read_link(path).ok()?;
+    };
+    let is_nosuid =
+        statvfs(path.as_str()).is_ok_and(|filesystem| filesystem.flags().contains(FsFlags::ST_NOSUID));
+    (!is_nosuid).then_some(what)
+}
+
+/// The error for a program that would run without its privileges. A run that `is_repeated` has a seccomp filter
+/// of tripline's, so there it is tripline that has set `no_new_privs`.
+pub fn privilege_refusal(tid: Tid, is_repeated: bool) -> Option<Error> {
+    let what = if is_repeated { unused_privileges(tid) } else { lacks_privileges(tid) }?;
+    let name = procfs::program(tid)?;
     let error =
         Error::new(format!("{} {what}, and does not get its privileges while it is watched", name.display()));
-    Some(
-        error
-            .with_kind(ErrorKind::PermissionDenied)
-            .with_hint("run tripline as root; for a child process, --no-follow-forks leaves it alone"),
-    )
+    Some(error.with_kind(ErrorKind::PermissionDenied).with_hint("run tripline as root"))
 }
 
 /// Why `tid` could not be seized.
@@ -89,20 +94,38 @@ pub(super) fn trace_refusal(tid: Tid, errno: Errno) -> Error {
     }
 }
 
-/// LeakSanitizer traces its own process at exit, and ends it with an error if another tracer is there.
-pub fn broken_leak_check(pid: Pid, executable: &Loaded) -> Option<Error> {
-    let is_runtime = |library: &String| library.starts_with("libasan.") || library.starts_with("liblsan.");
-    let has_it = executable.image.elf.as_ref()?.needed.iter().any(is_runtime)
-        || executable.own_symbol("__lsan_do_leak_check").is_some();
-    let is_off = || {
-        let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        memchr::memmem::find(&environment, b"detect_leaks=0").is_some()
+/// What a program is likely to call `ptrace` for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PtraceUse {
+    /// LeakSanitizer, which is part of AddressSanitizer, stops the program's threads to look for leaks.
+    LeakCheck,
+    Debugger,
+}
+
+/// A heuristic that goes by what the executable links. It misses a call from a library, or a raw system call.
+pub fn ptrace_use(pid: Pid, executable: &Loaded) -> Option<PtraceUse> {
+    let elf = executable.image.elf.as_ref()?;
+    let has = |bytes: &[u8], text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+    let section_has = |name: &str, text: &str| {
+        let contents =
+            elf.section_range(name).and_then(|range| elf.bytes_at(range.start)?.get(..range.len as usize));
+        contents.is_some_and(|bytes| has(bytes, text))
     };
-    (has_it && !is_off()).then(|| {
-        Error::new(format!(
-            "{} has LeakSanitizer, which fails at exit in a traced program",
-            executable.image.name
-        ))
-        .with_hint("set ASAN_OPTIONS=detect_leaks=0, or use --method sample")
-    })
+    let is_runtime =
+        |name: &[u8]| ["libasan.", "liblsan.", "libclang_rt.asan"].iter().any(|stem| has(name, stem));
+    let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let mut variables = environment.split(|&byte| byte == 0);
+    // A runtime that is linked in starts from `.preinit_array`, which few other programs have.
+    let has_sanitizer = elf.needed.iter().any(|library| is_runtime(library.as_bytes()))
+        || variables.any(|variable| variable.starts_with(b"LD_PRELOAD=") && is_runtime(variable))
+        || elf.stored_size(".preinit_array") > 0 && section_has(".rodata", "LeakSanitizer");
+    let is_off = has(&environment, "detect_leaks=0") && !has(&environment, "detect_leaks=1");
+    if has_sanitizer && !is_off {
+        return Some(PtraceUse::LeakCheck);
+    }
+    // AddressSanitizer has a `ptrace` of its own, which wraps the C library's.
+    let links_ptrace = !has_sanitizer
+        && (section_has(".dynstr", "\0ptrace\0")
+            || ["ptrace", "syscall.ptrace"].iter().any(|name| executable.own_symbol(name).is_some()));
+    links_ptrace.then_some(PtraceUse::Debugger)
 }

@@ -8,7 +8,7 @@ use super::{
     AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, Selection, StopReason, TargetEvent,
     ThreadControl, Tracer, process,
 };
-use crate::model::{Comm, Error, Pid, Remark, Result, Tid};
+use crate::model::{Comm, Pid, Remark, Result, Tid};
 use crate::sys::{monotonic_ns, signals};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::OnceCell;
@@ -51,6 +51,10 @@ pub struct Processes {
     endings: Endings,
     /// Those that are known to be there without being traced.
     outsiders: FxHashSet<Tid>,
+    /// Without perf, the children of a launched command's processes whose SIGCHLD has yet to be seen.
+    known_children: Option<FxHashSet<Pid>>,
+    /// The command is one of several runs that get the same random bytes.
+    is_repeated: bool,
     next_search: u64,
     cgroup: Option<Cgroup>,
 }
@@ -65,6 +69,8 @@ impl Processes {
             expected: FxHashMap::default(),
             endings: Endings::default(),
             outsiders: FxHashSet::default(),
+            known_children: None,
+            is_repeated: false,
             next_search: 0,
             cgroup: None,
         }
@@ -74,6 +80,8 @@ impl Processes {
     pub fn launch(&mut self, command: &[OsString], how: &super::Launch) -> Result<Pid> {
         let pid = self.tracer.launch(command, how)?;
         self.cover(pid, &[pid.leader()]);
+        self.is_repeated = how.tape.is_some();
+        self.known_children = (!self.options.has_perf && self.options.follows_forks).then(FxHashSet::default);
         Ok(pid)
     }
 
@@ -219,6 +227,7 @@ impl Processes {
                     return None;
                 }
                 if self.options.stays_untraced {
+                    self.await_end(parent_pid, pid);
                     return Some(record.into());
                 }
                 self.outsiders.insert(child).then_some(TargetEvent::Escaped { pid, tid: child })
@@ -231,8 +240,8 @@ impl Processes {
                 None
             }
             SidebandRecord::Fork { .. } | SidebandRecord::Exec { .. } if !self.options.stays_untraced => None,
-            SidebandRecord::Fork { pid, .. } if !self.sideband.is_complete() => {
-                self.endings.poll(pid);
+            SidebandRecord::Fork { parent_pid, pid, .. } => {
+                self.await_end(parent_pid, pid);
                 Some(record.into())
             }
             SidebandRecord::Exit { pid, tid } if self.tracer.command() != Some(pid) => {
@@ -244,6 +253,35 @@ impl Processes {
                 Some(record.into())
             }
             record => Some(record.into()),
+        }
+    }
+
+    /// The exit of an untraced child may have no record: a child that is forked while the side band is being
+    /// opened inherits it for some CPUs only. So the child is also looked at, until a record comes.
+    fn await_end(&mut self, parent_pid: Pid, pid: Pid) {
+        if pid != parent_pid {
+            self.endings.poll(pid);
+        }
+    }
+
+    /// Without the side band, a child that was made with CLONE_UNTRACED may have ended before any search for
+    /// it. The SIGCHLD that its parent gets still names it.
+    fn unknown_child(&mut self, event: &TargetEvent) -> Option<TargetEvent> {
+        let known = self.known_children.as_mut()?;
+        match *event {
+            TargetEvent::Cloned { parent_pid, pid, .. } if pid != parent_pid => {
+                known.insert(pid);
+                None
+            }
+            TargetEvent::Stopped { tid, reason: StopReason::Signal(info) } => {
+                let child = Pid(info.ended_child()?);
+                // In a nested pid namespace the child has another number.
+                let is_unknown = !known.remove(&child)
+                    && procfs::innermost_id(tid) == Some(tid.0)
+                    && self.outsiders.insert(child.leader());
+                is_unknown.then_some(TargetEvent::Escaped { pid: child, tid: child.leader() })
+            }
+            _ => None,
         }
     }
 
@@ -289,6 +327,17 @@ impl Inferior for Processes {
             }
             _ => {}
         }
+        for index in first..events.len() {
+            if let TargetEvent::LetGo { pid, .. } = events[index] {
+                self.outsiders.extend(procfs::threads(pid).unwrap_or_default());
+                // The end of the launched command comes with its status, as that is tripline's own child.
+                if self.tracer.command() != Some(pid) {
+                    self.endings.poll(pid);
+                }
+            }
+            let escaped = self.unknown_child(&events[index]);
+            events.extend(escaped);
+        }
     }
 
     fn read_records(&mut self, events: &mut Vec<(u64, TargetEvent)>) {
@@ -325,8 +374,9 @@ impl Inferior for Processes {
     }
 
     fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
-        if let Some(refusal) =
-            (at_exec && self.tracer.knows(tid)).then(|| process::lost_identity(tid)).flatten()
+        if let Some(refusal) = (at_exec && self.tracer.knows(tid))
+            .then(|| process::privilege_refusal(tid, self.is_repeated))
+            .flatten()
         {
             return Err(refusal);
         }
@@ -394,17 +444,14 @@ impl Inferior for Processes {
         self.kernel.get_or_init(|| open().ok().map(Rc::new)).clone()
     }
 
-    fn side_effects(&self, pid: Pid, space: &AddressSpace, at_exec: bool) -> Vec<Error> {
-        let mut effects = Vec::new();
-        if at_exec && self.tracer.traces_process(pid) {
-            effects.extend(process::lost_capabilities(pid.leader()));
-        }
+    fn note_program(&mut self, pid: Pid, space: &AddressSpace) {
         if !self.options.stays_untraced
+            && self.tracer.traces_process(pid)
             && let Some(executable) = space.mappings().holding(space.loader().entry)
+            && let Some(ptrace_use) = process::ptrace_use(pid, executable)
         {
-            effects.extend(process::broken_leak_check(pid, executable));
+            self.tracer.expect_ptrace(pid, ptrace_use);
         }
-        effects
     }
 
     fn threads(&mut self) -> &mut dyn ThreadControl {

@@ -1,5 +1,6 @@
 //! Who there is: processes, threads, CPUs and address spaces, as the inferior's events tell of them.
 
+use super::inferior::LetGoReason;
 use super::{AddressSpace, Inferior, Memory, Selection, StopReason, TargetEvent, ThreadControl};
 use crate::model::{Addr, AddrRange, Comm, Context, GapKind, Pid, Remark, Result, SpaceId, Tid};
 use rustc_hash::FxHashMap;
@@ -134,11 +135,11 @@ impl Tasks {
         self.inferior.now()
     }
 
-    /// Takes in a process that was launched or attached to, and says how tracing changes it.
-    pub fn adopt(&mut self, pid: Pid, tids: &[Tid], at_exec: bool) -> Result<(SpaceId, Vec<Remark>)> {
+    /// Takes in a process that was launched or attached to.
+    pub fn adopt(&mut self, pid: Pid, tids: &[Tid], at_exec: bool) -> Result<SpaceId> {
         let tid = tids.first().copied().unwrap_or(pid.leader());
         let contents = self.inferior.open_space(tid, at_exec)?;
-        let side_effects = self.inferior.side_effects(pid, &contents, at_exec);
+        self.inferior.note_program(pid, &contents);
         let (space, mappings) = (self.add_space(contents), self.inferior.mappings(tid).unwrap_or_default());
         self.first.get_or_insert(pid);
         self.add_process(pid, space, true);
@@ -151,7 +152,7 @@ impl Tasks {
                 self.comm(pid, tid);
             }
         }
-        Ok((space, side_effects.into_iter().map(Remark::Warning).collect()))
+        Ok(space)
     }
 
     pub fn adopt_kernel(&mut self, contents: AddressSpace, cpus: &[u32]) -> SpaceId {
@@ -185,6 +186,7 @@ impl Tasks {
         for threads in self.threads().traced().chunk_by(|a, b| a.0 == b.0) {
             let (pid, first) = threads[0];
             let Some(&Process { space, .. }) = self.processes.get(&pid) else { continue };
+            self.inferior.note_program(pid, &self.spaces[&space].contents);
             let mappings = self.inferior.mappings(first).unwrap_or_default();
             for &(_, tid) in threads {
                 let info = ThreadInfo { pid, stack_top: self.threads().stack_top(tid, &mappings) };
@@ -198,6 +200,12 @@ impl Tasks {
     /// Whether the space's program has been left for another.
     pub fn is_in_exec(&self, space: SpaceId) -> bool {
         self.spaces[&space].processes.iter().all(|pid| self.processes[pid].in_exec)
+    }
+
+    /// Whether the processes of a space are all dead, though no event has told of that yet.
+    pub fn has_died(&self, space: SpaceId) -> bool {
+        let processes = &self.spaces[&space].processes;
+        !processes.is_empty() && processes.iter().all(|&pid| self.inferior.living_threads(pid).is_empty())
     }
 
     pub fn find_space_of(&self, pid: Pid) -> Option<SpaceId> {
@@ -409,6 +417,7 @@ impl Tasks {
                 self.remove_thread(tid).into_iter().collect()
             }
             TargetEvent::ProcessExited { pid, .. } => self.remove_process(pid),
+            TargetEvent::LetGo { pid, reason } => self.let_go(pid, reason),
             TargetEvent::Escaped { pid, tid } => vec![Transition::Remark(escaped(pid, tid))],
             TargetEvent::Renamed { tid, comm } => {
                 self.comms.insert(tid, comm);
@@ -524,18 +533,39 @@ impl Tasks {
         transitions
     }
 
+    fn let_go(&mut self, pid: Pid, reason: LetGoReason) -> Vec<Transition> {
+        let cause = match reason {
+            LetGoReason::Privileges => {
+                "A setuid, setgid or file-capability program gets its privileges only if it is not traced, \
+                 so it and its children were not watched"
+            }
+            LetGoReason::OtherTracer => {
+                "A process was handed over to another tracer, and from then on it and its new children were \
+                 not watched"
+            }
+        };
+        let name = self.inferior.comm(pid.leader()).unwrap_or_default().text();
+        let gap = Remark::gap(None, GapKind::Process, cause).about(format!("process {pid}, `{name}`"));
+        if let Some(tracer) = self.threads().tracer() {
+            tracer.confirm_let_go(pid);
+        }
+        let mut transitions = self.remove_process(pid);
+        transitions.push(Transition::Remark(gap));
+        transitions
+    }
+
     fn join(&mut self, pid: Pid) -> Vec<Transition> {
         let cause = "A process joined the cgroup, and ran unwatched until it was armed";
         let gap = Remark::gap(None, GapKind::Process, cause).about(format!("process {pid}"));
         let mut transitions = self.remove_process(pid);
         // It may have only just called exec, so its libraries are not taken for granted.
         let remarks = match self.inferior.join(pid).and_then(|tids| self.adopt(pid, &tids, true)) {
-            Ok((space, side_effects)) => {
+            Ok(space) => {
                 self.catch_up_on_loader(space);
                 transitions.push(Transition::Joined(space));
                 let is_loading = self.inherits && !self.space(space).loader().ready;
                 transitions.extend(is_loading.then_some(Transition::AwaitsProgram(pid)));
-                side_effects
+                Vec::new()
             }
             Err(error) => Vec::from_iter(Selection::left_out(pid, &error)),
         };
@@ -572,7 +602,7 @@ impl Tasks {
         // The thread goes on, and is not counted again.
         let threads_seen = self.threads_seen;
         let (new, remarks) = match self.adopt(pid, tids, true) {
-            Ok((space, side_effects)) => (Some(space), side_effects),
+            Ok(space) => (Some(space), Vec::new()),
             // It has ended meanwhile, and its exec is a gap already.
             Err(_) if self.inherits && self.inferior.living_threads(pid).is_empty() => (None, Vec::new()),
             Err(error) => {

@@ -1,8 +1,23 @@
 //! Holds and releases threads through ptrace, passing their signals and job control on unchanged.
+//!
+//! The submodules keep a program from behaving differently because it is traced. Each owns its state, hears
+//! of the stops that concern it, and says which threads must stop at their system calls.
+
+mod debuggers;
+mod descriptor;
+pub(super) mod filters;
+mod handover;
+mod leak_check;
+pub(super) mod rest;
+mod short_calls;
+mod stubs;
+mod trap_signal;
+mod withheld;
 
 use super::continues::PendingContinues;
+use super::inferior::LetGoReason;
 use super::launch::{Launch, launch};
-use super::process::trace_refusal;
+use super::process::{lacks_privileges, trace_refusal};
 use super::procfs::{self, Mapping};
 use super::randomness::Randomness;
 use super::reaper::while_reaping;
@@ -10,8 +25,11 @@ use super::restarts::Restarts;
 use super::{Exit, Guardian, Remote, StopReason, TargetEvent, ThreadControl, thread};
 use crate::arch;
 use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
+use crate::sys::debug_registers;
 use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status, SyscallStop};
 use rustc_hash::FxHashMap;
+use short_calls::Departure;
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::io;
@@ -65,7 +83,9 @@ struct Thread {
     was_interrupted: bool,
     /// While this child has not called exec, the thread sleeps in `vfork` and cannot stop.
     vfork_child: Option<Tid>,
-    /// A child that is not to be followed, and is let go at its first stop.
+    /// The thread's present stop may have cut a blocking system call short.
+    may_be_cut_short: bool,
+    /// The thread is not to be followed, and is let go at its next stop.
     unwanted: bool,
 }
 
@@ -91,6 +111,15 @@ pub struct Tracer {
     guardian: Option<Guardian>,
     restarts: Restarts,
     continues: PendingContinues,
+    short_calls: short_calls::ShortCalls,
+    /// A held thread whose registers were read, and showed it outside any system call. This spares each hit
+    /// a second look at them.
+    outside_call: Cell<Option<Tid>>,
+    debuggers: debuggers::Debuggers,
+    leak_checks: leak_check::LeakChecks,
+    handovers: Vec<handover::Handover>,
+    withheld: withheld::Withheld,
+    trap_signal: trap_signal::TrapSignal,
     randomness: Option<Randomness>,
     /// Every thread stops at each system call.
     follows_all_calls: bool,
@@ -164,8 +193,46 @@ impl Tracer {
         self.insert(pid, pid.leader(), State::Held { signal: 0, job_stopped: false });
         (self.command, self.has_launched) = (Some(pid), true);
         self.randomness = how.tape.clone().map(Randomness::new);
-        self.randomness.iter_mut().for_each(|randomness| randomness.program_began(pid));
+        self.short_calls.leaves_random_reads = self.randomness.is_some();
+        self.short_calls.filters = filters::Filters::of_command(pid.leader());
+        self.restarts.filters = self.short_calls.filters;
+        self.program_began(pid);
         Ok(pid)
+    }
+
+    /// Takes tripline's breakpoints out of a process whose tracer has died, and lets the process go again.
+    pub fn rescue(pid: Pid) -> Result<()> {
+        let mut tracer = Self { owns_debug_registers: true, ..Self::default() };
+        // A thread that is made from now on starts with empty debug registers.
+        let seized = tracer.seize_threads(pid);
+        tracer.threads_of(pid).into_iter().for_each(|tid| tracer.give_up(tid, false));
+        let start = Instant::now();
+        while !tracer.traced().is_empty() && start.elapsed() < HOLD_PATIENCE * 4 {
+            tracer.poll(&mut Vec::new());
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        seized.map(drop)
+    }
+
+    /// `pid` is stopped at the first instruction of a program.
+    fn program_began(&mut self, pid: Pid) {
+        self.randomness.iter_mut().for_each(|randomness| randomness.program_began(pid));
+        if self.owns_debug_registers {
+            self.trap_signal.process_began(pid, true);
+        }
+    }
+
+    /// Has a program that the kernel has denied its privileges start again untraced, and tells whether it will.
+    fn restart_with_privileges(&mut self, tid: Tid) -> bool {
+        // A run that is given random bytes has a seccomp filter that needs its tracer.
+        let will_restart = self.randomness.is_none()
+            && lacks_privileges(tid).is_some()
+            && handover::exec_again(tid).is_some();
+        if will_restart && let Some(thread) = self.threads.get_mut(&tid) {
+            thread.state = State::Held { signal: 0, job_stopped: false };
+            self.hand_over(Pid(tid.0), LetGoReason::Privileges, None);
+        }
+        will_restart
     }
 
     /// Seizes the threads of `pid` that are not traced yet, and tells whether there may be more.
@@ -173,6 +240,9 @@ impl Tracer {
         let mut tids =
             procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
         self.forget_replaced_leader(pid);
+        if self.owns_debug_registers && !self.traces_process(pid) {
+            self.trap_signal.process_began(pid, false);
+        }
         tids.retain(|tid| !self.threads.contains_key(tid));
         let mut must_look_again = false;
         let seize_one = |tid| {
@@ -229,6 +299,10 @@ impl Tracer {
             self.interrupt(tid);
         }
         let before = events.len();
+        self.advance_handovers(events);
+        events.extend(
+            self.withheld.take_report().map(|tid| TargetEvent::Stopped { tid, reason: StopReason::Held }),
+        );
         while events.len() == before
             && let Some((tid, status)) = self.next_status()
         {
@@ -281,12 +355,18 @@ impl Tracer {
             }
             was_stepping = std::mem::take(&mut thread.is_stepping);
         }
+        let may_be_cut_short = self.may_be_cut_short(tid, status, syscall_stop, was_interrupted);
         let reason = match status {
             Status::Exited(code) => return self.ended(tid, Exit::Code(code), events),
             Status::Killed(signal) => return self.ended(tid, Exit::Signal(signal), events),
             Status::Event { event: libc::PTRACE_EVENT_EXEC, .. } => {
-                self.program_replaced(tid);
-                self.randomness.iter_mut().for_each(|randomness| randomness.program_began(Pid(tid.0)));
+                if self.program_replaced(tid) {
+                    return self.detach(tid);
+                }
+                if self.restart_with_privileges(tid) {
+                    return self.advance_handovers(events);
+                }
+                self.program_began(Pid(tid.0));
                 events.push(TargetEvent::Exec { pid: Pid(tid.0), traced: true });
                 StopReason::Held
             }
@@ -330,6 +410,8 @@ impl Tracer {
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let job_stopped = is_job_stop(status);
         let signal = if let StopReason::Signal(info) = reason { info.signal } else { 0 };
+        thread.may_be_cut_short =
+            may_be_cut_short && matches!(reason, StopReason::Held | StopReason::Signal(_));
         thread.state = State::Held { signal, job_stopped };
         thread.exiting |= matches!(reason, StopReason::Exiting { .. });
         if thread.unwanted {
@@ -338,13 +420,59 @@ impl Tracer {
         if let (Some(guardian), StopReason::Held | StopReason::JobControl) = (&mut self.guardian, reason) {
             guardian.guard(thread.pid, !job_stopped);
         }
+        if self.owns_debug_registers {
+            self.trap_signal.note_stop((pid, tid), reason, syscall_stop);
+        }
+        self.look_for_ptrace((pid, tid), reason, syscall_stop);
         events.push(TargetEvent::Stopped { tid, reason });
+    }
+
+    /// Tells whether a stop may have woken a blocking call. A thread that was finishing one is put back first.
+    fn may_be_cut_short(
+        &mut self,
+        tid: Tid,
+        status: Status,
+        stop: Option<SyscallStop>,
+        was_interrupted: bool,
+    ) -> bool {
+        self.outside_call.set(None);
+        match stop {
+            Some(SyscallStop::Entry { .. }) => false,
+            // A signal that has woken the call has a stop of its own, right after this one.
+            Some(SyscallStop::Exit { .. }) => self.short_calls.put_back(tid) || was_interrupted,
+            None => {
+                self.short_calls.put_back(tid);
+                is_plain(status) || matches!(status, Status::Signal(_))
+            }
+        }
+    }
+
+    /// Has a held thread that is about to go on finish the call that its stop has cut short, if there is one.
+    fn finish_short_call(&mut self, tid: Tid, is_detaching: bool) {
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        let State::Held { signal, job_stopped } = thread.state else { return };
+        let may_be_cut_short =
+            std::mem::take(&mut thread.may_be_cut_short) && self.outside_call.get() != Some(tid);
+        if may_be_cut_short && !job_stopped && !thread.wants_step {
+            self.short_calls.carry_on(thread.pid, tid, Departure { signal, is_detaching });
+        } else if !self.short_calls.follows(tid) {
+            self.short_calls.forget(tid);
+        }
+    }
+
+    /// The kernel leaves debug registers set when their tracer goes.
+    fn clear_debug_registers(&self, tid: Tid) {
+        if self.owns_debug_registers {
+            // A failure means that the thread was killed.
+            let _ = debug_registers::set(tid.0, &[]);
+        }
     }
 
     /// Starts a system call again if it has failed with EINTR only because tripline interrupted the thread.
     fn hide_syscall_stop(&mut self, pid: Pid, tid: Tid, stop: Option<SyscallStop>, was_interrupted: bool) {
         if stop != Some(SyscallStop::Exit { result: -i64::from(libc::EINTR) }) {
-            if self.restarts.follows(tid) {
+            // This may be the only stop of a sleep that the kernel is about to restart.
+            if self.restarts.follows(tid) || was_interrupted {
                 self.restarts.hide_stop(pid, tid);
             }
         } else if was_interrupted {
@@ -386,12 +514,15 @@ impl Tracer {
         }
     }
 
-    /// The thread that called exec now has its leader's id.
-    fn program_replaced(&mut self, leader: Tid) {
+    /// The thread that called exec now has its leader's id. Tells whether it was about to be let go.
+    fn program_replaced(&mut self, leader: Tid) -> bool {
         let former = ptrace::event_message(leader.0).map_or(leader, |former| Tid(former as i32));
+        let was_unwanted = self.threads.get(&former).is_some_and(|thread| thread.unwanted);
         self.remove(former);
         self.remove(leader);
-        self.insert(Pid(leader.0), leader, State::Running);
+        self.insert(Pid(leader.0), leader, State::Held { signal: 0, job_stopped: false });
+        self.threads.entry(leader).and_modify(|thread| thread.unwanted = was_unwanted);
+        was_unwanted
     }
 
     fn signal_stop(&mut self, pid: Pid, tid: Tid) -> StopReason {
@@ -402,6 +533,10 @@ impl Tracer {
         }
         if is_debug_trap(&info) && self.owns_debug_registers {
             return StopReason::DebugTrap(info);
+        }
+        if info.signal == libc::SIGTRAP && info.code <= 0 && self.trap_signal.is_ignored(pid, tid) {
+            self.restarts.hide_stop(pid, tid);
+            return StopReason::Held;
         }
         let stops = [libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&info.signal);
         if stops || info.signal == libc::SIGCONT {
@@ -420,7 +555,15 @@ impl Tracer {
         let parent_pid = self.threads.get(&parent)?.pid;
         let pid = [parent_pid, Pid(child.0)].into_iter().find(|pid| ptrace::is_thread_of(pid.0, child.0))?;
         let shares_memory = pid == parent_pid || ptrace::share_memory(parent.0, child.0).unwrap_or(is_vfork);
-        let unwanted = pid != parent_pid && !self.follows_forks;
+        let checks_leaks = self.debuggers.cloned((parent_pid, parent), (pid, child));
+        if checks_leaks {
+            self.leak_checks.add(child);
+        }
+        if self.owns_debug_registers {
+            self.trap_signal.cloned(parent_pid, (pid, child));
+        }
+        let unwanted =
+            self.threads[&parent].unwanted || pid != parent_pid && !self.follows_forks && !checks_leaks;
         if is_vfork {
             self.threads.get_mut(&parent)?.vfork_child = Some(child);
             self.vfork_parents.insert(child, parent);
@@ -462,6 +605,7 @@ impl Tracer {
             syscall_stop: None,
             was_interrupted: false,
             vfork_child: None,
+            may_be_cut_short: false,
             unwanted: false,
         };
         self.threads.insert(tid, thread);
@@ -469,6 +613,7 @@ impl Tracer {
         *count += 1;
         if let (Some(guardian), 1) = (&mut self.guardian, *count) {
             guardian.guard(pid, true);
+            guardian.guard_debug_registers(pid, self.owns_debug_registers);
         }
     }
 
@@ -479,14 +624,23 @@ impl Tracer {
             parent.vfork_child.take_if(|child| *child == tid);
         }
         let pid = self.threads.remove(&tid)?.pid;
-        self.restarts.forget(tid);
+        self.restarts.forget_thread(tid);
+        self.short_calls.forget(tid);
+        self.debuggers.forget_thread(tid);
+        self.trap_signal.forget_thread(tid);
+        self.withheld.remove(tid);
+        self.leak_checks.remove(tid).into_iter().for_each(|attached| self.stop_withholding(attached));
         self.randomness.iter_mut().for_each(|randomness| randomness.forget(tid));
         let count = self.processes.get_mut(&pid)?;
         *count -= 1;
         if *count == 0 {
             self.processes.remove(&pid);
             self.continues.forget(pid);
-            self.guardian.as_mut()?.guard(pid, false);
+            self.debuggers.forget_process(pid);
+            self.trap_signal.forget_process(pid);
+            let guardian = self.guardian.as_mut()?;
+            guardian.guard(pid, false);
+            guardian.guard_debug_registers(pid, false);
         }
         Some(pid)
     }
@@ -677,6 +831,7 @@ impl ThreadControl for Tracer {
     }
 
     fn interrupt_all(&mut self) {
+        self.withheld.interrupt_all();
         for (&tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.state == State::Running) {
             thread.was_interrupted = true;
             let _ = ptrace::interrupt(tid.0);
@@ -688,15 +843,24 @@ impl ThreadControl for Tracer {
         let is_settled = |thread: &Thread| {
             matches!(thread.state, State::Held { .. } | State::Leaving) || thread.vfork_child.is_some()
         };
-        self.reported.is_empty() && self.threads.values().all(is_settled)
+        self.reported.is_empty() && !self.withheld.has_report() && self.threads.values().all(is_settled)
     }
 
     fn release(&mut self, tid: Tid) {
+        let is_held = self.threads.get(&tid).is_some_and(|thread| matches!(thread.state, State::Held { .. }));
+        if !is_held || self.withheld.defers_release(tid) {
+            return;
+        }
+        self.repair_trap_signal(tid);
+        self.finish_short_call(tid, false);
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, job_stopped } = thread.state else { return };
         let follows_calls = thread.trace_syscalls
             || thread.follows_syscalls
             || self.follows_all_calls
+            || self.short_calls.follows(tid)
+            || self.debuggers.follows(thread.pid, tid)
+            || self.trap_signal.follows(tid)
             || self.randomness.as_ref().is_some_and(|randomness| randomness.follows(thread.pid, tid));
         thread.is_stepping = std::mem::take(&mut thread.wants_step) && signal == 0 && !job_stopped;
         let how = match follows_calls || self.restarts.follows(tid) || self.continues.follows(thread.pid) {
@@ -715,6 +879,11 @@ impl ThreadControl for Tracer {
     }
 
     fn detach(&mut self, tid: Tid) {
+        self.withheld.remove(tid);
+        self.repair_trap_signal(tid);
+        if self.threads.get(&tid).is_some_and(|thread| thread.unwanted) {
+            self.clear_debug_registers(tid);
+        }
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let State::Held { signal, .. } = thread.state else { return };
         let is_owed = |info: &SignalInfo| is_ours(info) || self.owns_debug_registers && is_debug_trap(info);
@@ -725,10 +894,13 @@ impl ThreadControl for Tracer {
             // Detaching wakes a thread as a signal does, so a call that is about to begin would fail with EINTR.
             let _ = ptrace::interrupt(tid.0).and_then(|()| ptrace::resume(tid.0, Resume::Continue, signal));
             (thread.state, thread.was_interrupted) = (State::Running, true);
-        } else if ptrace::resume(tid.0, Resume::Detach, signal).is_ok() {
-            self.remove(tid);
         } else {
-            thread.state = State::Running;
+            self.finish_short_call(tid, true);
+            if ptrace::resume(tid.0, Resume::Detach, signal).is_ok() {
+                self.remove(tid);
+            } else {
+                self.threads.entry(tid).and_modify(|thread| thread.state = State::Running);
+            }
         }
     }
 
@@ -787,7 +959,11 @@ impl ThreadControl for Tracer {
     }
 
     fn registers(&self, tid: Tid) -> Option<Registers> {
-        thread::registers(tid)
+        let words = thread::general_words(tid)?;
+        if arch::system_call(&words).is_none() {
+            self.outside_call.set(Some(tid));
+        }
+        Some(arch::registers_from_kernel(words))
     }
 
     fn vectors(&self, tid: Tid) -> Option<VectorRegisters> {

@@ -125,17 +125,20 @@ impl Watches {
             around.tasks.lose_track_of_loader(space);
         }
         for &watch in watches {
-            let mut refusals = Vec::new();
+            let (mut refusals, mut of_the_dead) = (Vec::new(), Vec::new());
             for &space in &spaces {
                 match triggers::place(&mut self.scene(around), space, watch, false) {
                     Ok(effects) => {
                         effects.changes.into_iter().for_each(|change| self.apply(change));
                         remarks.extend(effects.remarks);
                     }
+                    // A process that has ended makes no more accesses, so nothing of it is missed.
+                    Err(error) if around.tasks.has_died(space) => of_the_dead.push(error),
                     Err(error) => refusals.push(error),
                 }
             }
-            if refusals.len() == spaces.len().max(1) {
+            if refusals.len() + of_the_dead.len() == spaces.len().max(1) {
+                refusals.append(&mut of_the_dead);
                 return Err(refusals.swap_remove(0));
             }
             remarks.extend(refusals.into_iter().filter_map(|error| self.missed(watch, &error)));

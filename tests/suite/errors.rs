@@ -218,26 +218,8 @@ fn a_plain_user_can_watch_and_is_told_what_is_missing() {
             return;
         }
         scratch.sh("cp stores capable; setcap cap_net_raw+ep capable");
-        for command in [&["./capable", "count"][..], &["env", "./capable", "count"]] {
-            let ran = launch(as_nobody(&scratch, &["watch"]), &["counter@capable"], command).clean();
-            assert_has(ran.one("warning")["message"].as_str().unwrap(), &["file capabilities"]);
-        }
-    }
-}
-
-#[test]
-fn a_leak_check_that_tracing_would_break_is_named_with_fixes_that_work() {
-    if !can_sample() || !has_limit(Resource::RLIMIT_AS, 1 << 45) || !can_compile("gcc", "-fsanitize=address")
-    {
-        return;
-    }
-    let program = Recipe("pointers.c", "-g -fsanitize=address").build();
-    let warning = watch("auto", &["object"], &[&program]).one("warning").to_string();
-    assert_has(&warning, &["LeakSanitizer", "detect_leaks=0", "--method sample"]);
-    let mut without_check = tripline(&["watch"]);
-    without_check.env("ASAN_OPTIONS", "detect_leaks=0");
-    for ran in [launch(without_check, &["object"], &[&program]), watch("sample", &["object"], &[&program])] {
-        assert_eq!((ran.all("warning").len(), ran.clean().all("hit").len()), (0, 3));
+        launch(as_nobody(&scratch, &["watch"]), &["counter"], &["./capable", "count"])
+            .refused(&["file capabilities"]);
     }
 }
 

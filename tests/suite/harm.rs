@@ -12,9 +12,8 @@ fn plain(program: &[&str]) -> Run {
     ran
 }
 
-/// The program's record. Under ptrace, a call that has moved part of its data may come back short.
-fn record(ran: &Run, is_traced: bool) -> Vec<&str> {
-    ran.stdout.lines().filter(|&line| line != "ready" && !(is_traced && line.starts_with("long_"))).collect()
+fn record(ran: &Run) -> Vec<&str> {
+    ran.stdout.lines().filter(|&line| line != "ready").collect()
 }
 
 fn tracer_of(target: &Live) -> String {
@@ -45,7 +44,7 @@ fn calls_timeouts_signals_and_jobs_give_the_same_results_launched_and_attached()
             [(&launched, &launched, traces_launched), (&attached, &target, must_trace)]
         {
             assert_eq!(watcher.one("start")["traced"], is_traced, "{method} {trace}");
-            assert_eq!(record(target, is_traced), record(&expected, is_traced), "{method} {trace}");
+            assert_eq!(record(target), record(&expected), "{method} {trace}");
             assert_eq!(watcher.all("hit").len(), 24, "{method} {trace}: {watcher:#?}");
         }
     }
@@ -67,7 +66,7 @@ fn attaching_and_detaching_leaves_blocked_calls_alone() {
         assert_eq!(tracer_of(&target) != "0", is_traced, "{method}");
         watcher.signal(Signal::SIGINT);
         watcher.finish().clean();
-        assert_eq!(record(&target.finish(), is_traced), record(&expected, is_traced), "{method}");
+        assert_eq!(record(&target.finish()), record(&expected), "{method}");
     }
 }
 
