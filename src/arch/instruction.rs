@@ -48,6 +48,9 @@ pub struct MemoryOperand {
     pub data: Option<Operand>,
     /// How the new value follows from the old one, where the trap comes after such an instruction.
     pub update: Option<Update>,
+    /// For a string instruction that does one step: the bit of the flags that makes it step down. `address` is
+    /// that of a step up.
+    pub backwards_flag: u64,
     /// Given if a mask selects the elements that are accessed.
     pub lanes: Option<MaskedLanes>,
 }
@@ -131,6 +134,8 @@ impl MemoryOperand {
             return None;
         }
         let addr = self.address?.evaluate(registers).wrapping_add(self.bit_string_offset(registers));
+        let addr =
+            if registers.flags & self.backwards_flag == 0 { addr } else { addr.wrapping_add(2 * self.width) };
         Some(AddrRange { addr: super::untagged(addr), len: self.width })
     }
 

@@ -6,6 +6,7 @@
 
 use super::{Instruction, MemoryOperand};
 use crate::model::{AddrRange, Registers, VectorRegisters};
+use std::ops::RangeInclusive;
 
 /// How a memory operand is divided into elements, and what selects among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +17,8 @@ pub struct MaskedLanes {
     pub size: u8,
     pub mask: Mask,
     pub placement: Placement,
+    /// A general register that holds the mask too.
+    pub mask_copy: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +85,12 @@ impl MemoryOperand {
         self.lanes_among(u64::MAX, registers, vectors)
     }
 
+    /// Like [`selected_lanes`](Self::selected_lanes), for when only the general registers are known.
+    pub fn lanes_by_mask_copy(&self, registers: &Registers) -> Option<Vec<(u8, AddrRange)>> {
+        let selected = registers.general[usize::from(self.lanes?.mask_copy?)];
+        self.lanes_among(selected, registers, &VectorRegisters::default())
+    }
+
     fn lanes_among(
         &self,
         selected: u64,
@@ -107,6 +116,11 @@ impl MemoryOperand {
 }
 
 impl Instruction {
+    /// Whether a mask selects the elements that it reads or writes.
+    pub fn has_lanes(&self) -> bool {
+        self.operands.iter().any(|operand| operand.lanes.is_some())
+    }
+
     /// The runs of bytes that a masked store writes, sorted by address. The list is empty if the mask
     /// selects nothing. The result is `None` for any other instruction, and if the registers do not tell.
     ///
@@ -125,3 +139,9 @@ impl Instruction {
         Some(runs)
     }
 }
+
+/// A byte that every masked instruction of one encoding has, and how many bytes before its end that can be:
+/// the EVEX prefix, the long VEX prefix, and the opcode of `maskmovdqu`. Other code has these bytes there too,
+/// so they tell only that an instruction may be masked.
+pub const SIGNS_OF_A_MASK: &[(u8, RangeInclusive<i16>)] =
+    if cfg!(target_arch = "x86_64") { &[(0x62, 6..=12), (0xc4, 5..=10), (0xf7, 2..=2)] } else { &[] };

@@ -62,6 +62,11 @@ pub fn kernel_word(register: Option<u8>) -> usize {
     KERNEL_LAYOUT.iter().position(|&role| role == register.unwrap_or(PC)).unwrap_or(0)
 }
 
+/// Which word of `pt_regs` holds the flags.
+pub fn kernel_flags_word() -> usize {
+    kernel_word(Some(FLAGS))
+}
+
 pub fn stack_pointer(registers: &Registers) -> Addr {
     registers.addr_in(STACK_POINTER)
 }

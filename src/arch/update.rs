@@ -13,6 +13,7 @@ use std::ops::RangeInclusive;
 pub const PARITY_FLAG: u64 = 1 << 2;
 pub const ZERO_FLAG: u64 = 1 << 6;
 pub const SIGN_FLAG: u64 = 1 << 7;
+const CARRY_FLAG: u64 = 1;
 const OVERFLOW_FLAG: u64 = 1 << 11;
 
 /// What an instruction computes from the old value and a second operand.
@@ -67,6 +68,8 @@ pub struct Outcome {
     is_guess: bool,
     /// The flags register, if its zero, sign and parity flags describe the new value.
     flags: Option<u64>,
+    /// For `bts`, `btr` and `btc`: the mask of their bit, and whether it was set before.
+    tested_bit: Option<(u64, bool)>,
 }
 
 impl Arithmetic {
@@ -138,6 +141,11 @@ impl Update {
         let sets_flags = match *self {
             Self::Compute { formula, with } => {
                 outcome.formula = read(with, width).map(|with| (formula, with));
+                if let Some((Arithmetic::SetBit | Arithmetic::ClearBit | Arithmetic::ToggleBit, bit)) =
+                    outcome.formula
+                {
+                    outcome.tested_bit = Some((1 << (bit % (8 * width)), registers.flags & CARRY_FLAG != 0));
+                }
                 outcome.formula.is_some_and(|(_, with)| formula.sets_flags(with, width))
             }
             Self::Exchange { formula, old, likely } => {
@@ -206,6 +214,7 @@ impl Outcome {
         let computes =
             |(formula, with): (Arithmetic, u64)| new == formula.apply(old as u64, with, self.width()).into();
         self.old.is_none_or(|known| known == old)
+            && self.tested_bit.is_none_or(|(bit, was_set)| (old as u64 & bit != 0) == was_set)
             && self.allows_new(new)
             && self.certain_formula().is_none_or(computes)
     }
@@ -218,6 +227,8 @@ impl Outcome {
         match self.certain_formula() {
             Some((Arithmetic::Add | Arithmetic::Subtract | Arithmetic::Xor, with)) => Some(with != 0),
             Some((Arithmetic::Not | Arithmetic::ToggleBit, _)) => Some(true),
+            Some((Arithmetic::SetBit, _)) => Some(!self.tested_bit?.1),
+            Some((Arithmetic::ClearBit, _)) => Some(self.tested_bit?.1),
             _ if self.old.is_some_and(|old| !self.allows_new(old)) => Some(true),
             _ => None,
         }

@@ -28,6 +28,8 @@ const MAX_WAITING: usize = 3000;
 struct Reader {
     rings: Vec<Ring>,
     ring_size: usize,
+    /// When the latest pass over the rings began. A ring may still hold any sample that is later.
+    collected_at: u64,
     /// For each event: its breakpoint, and how many samples it has given.
     sources: FxHashMap<u64, (BreakpointId, u64)>,
     waiting: VecDeque<Trap>,
@@ -39,10 +41,10 @@ struct Reader {
 impl Reader {
     fn collect(&mut self) {
         let before = self.waiting.len();
+        self.collected_at = monotonic_ns();
         for ring in &mut self.rings {
-            let (mut bytes, mut last, mut lost) = (0, None, false);
+            let (mut last, mut lost) = (None, false);
             ring.drain(|kind, misc, body| {
-                bytes += body.len() + 8;
                 lost |= kind == abi::PERF_RECORD_LOST;
                 if let Some((id, mut trap)) = parse_full(kind, misc, body)
                     && let Some((breakpoint, received)) = self.sources.get_mut(&id)
@@ -55,7 +57,7 @@ impl Reader {
                 }
             });
             // The kernel tells of a loss only at that ring's next sample, too late for the other rings' traps.
-            if bytes + STACK_BYTES as usize + 2048 > self.ring_size {
+            if ring.take_peak() + STACK_BYTES as usize + 2048 > self.ring_size {
                 self.full_times.push((last.unwrap_or(0), monotonic_ns()));
                 self.overflowed = true;
             }
@@ -174,10 +176,13 @@ impl Backend for Sampler {
         // A later sample may be in one ring while an earlier one is still being written to another.
         let horizon = self.horizon.take().unwrap_or_else(monotonic_ns);
         let mut reader = self.reader();
-        if reader.waiting.len() <= limit {
-            reader.collect();
-        }
         while traps.len() < limit {
+            let collected_at = reader.collected_at;
+            if collected_at <= horizon
+                && reader.waiting.front().is_none_or(|trap| trap.time_ns >= collected_at)
+            {
+                reader.collect();
+            }
             let Some(mut trap) = reader.waiting.pop_front_if(|trap| trap.time_ns <= horizon) else {
                 return false;
             };

@@ -27,6 +27,27 @@ impl Accessor {
     pub fn is_exclusive(&self) -> bool {
         self.instruction.as_ref().is_some_and(|instruction| instruction.exclusive)
     }
+
+    pub fn has_lanes(&self) -> bool {
+        self.instruction.as_ref().is_some_and(|instruction| instruction.has_lanes())
+    }
+
+    /// A sentence for a vector load that reaches beyond `place`. Routines like `strlen` load whole vectors, and
+    /// ignore the bytes that are not their string's. A load that starts inside the place is suspect only if it
+    /// is aligned, as those of a loop are.
+    pub fn note_on_vector_load(&self, trap: &Trap, place: AddrRange, label: &str) -> Option<String> {
+        let (instruction, registers) = (self.instruction.as_ref()?, trap.registers.as_ref()?);
+        let load = instruction.operands.iter().find(|it| it.reads && it.width >= 16 && it.lanes.is_none())?;
+        let bytes = load.bytes(registers)?;
+        let may_pass_over =
+            bytes.addr < place.addr || bytes.end() > place.end() && bytes.addr.misalignment(bytes.len) == 0;
+        may_pass_over.then(|| {
+            format!(
+                "this {}-byte vector load also covers other data, and may only have passed over {label}",
+                bytes.len
+            )
+        })
+    }
 }
 
 /// Code around `pc`: the bytes, their address, and whether an instruction starts there.

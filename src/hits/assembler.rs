@@ -1,13 +1,18 @@
 //! Works out what a trap did to its place, and joins the traps of one access.
 
 use super::Scene;
+use super::company::company;
 use super::ledger::Reason;
+use super::races::{Company, Ruling};
 use super::touch::Focus;
-use super::values::{Values, counts_after};
+use super::values::{Unexplained, Values, counts_after};
+use super::waiting::Waiting;
 use crate::arch;
 use crate::explain::{self, Accessor, Observation};
-use crate::model::{Access, AddrRange, Instance, Returned, SpaceId, Stack, Trap, ValueSource};
-use crate::plan::{Breakpoint, Response};
+use crate::model::{
+    Access, AddrRange, Bytes, GapKind, Instance, Remark, Returned, SpaceId, Stack, Trap, ValueId, ValueSource,
+};
+use crate::plan::{Breakpoint, MAX_TRAP_DELAY_NS, Response, SiteFacts};
 use crate::watch::{CallState, call_state, is_lent};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -28,6 +33,12 @@ pub struct Candidate {
     pub space: SpaceId,
     pub accessor: Accessor,
     pub seen: Observation,
+    /// The memory that it is an access to, if its values come from a trap.
+    pub value: Option<ValueId>,
+    /// A later trap of another thread may yet put its values in doubt.
+    pub awaits_rivals: bool,
+    /// It has only the values that its registers prove.
+    pub is_doubted: bool,
     /// It may have come just after the place had moved away.
     pub may_be_late: bool,
     /// It came while other breakpoints on the place were still being set.
@@ -62,8 +73,7 @@ impl Candidate {
             value: None,
             loads: Vec::new(),
         };
-        let (old, new) = Default::default();
-        let seen = Observation { access, touched: Some(true), bytes, old, new, source };
+        let seen = Observation::without_values(access, bytes, source);
         Self {
             trap,
             breakpoint: breakpoint.into(),
@@ -73,6 +83,9 @@ impl Candidate {
             space,
             accessor,
             seen,
+            value: None,
+            awaits_rivals: false,
+            is_doubted: false,
             may_be_late: false,
             is_early: false,
             has_own_registers: true,
@@ -103,9 +116,21 @@ impl Candidate {
         stack.get_or_insert_with(make).clone()
     }
 
+    /// Drops the values that another thread may have had a part in.
+    pub fn doubt(&mut self) {
+        self.seen.keep_only_proven();
+        self.is_doubted = true;
+    }
+
     /// Takes over the beginning of the access from the candidate of its earlier traps.
     fn continue_from(&mut self, first: Self) {
         self.seen.old = first.seen.old;
+        self.awaits_rivals |= first.awaits_rivals;
+        let (span, earlier) = (&self.seen.proof.span, &first.seen.proof.span);
+        self.seen.proof.span = span.start.min(earlier.start)..span.end.max(earlier.end);
+        if first.is_doubted || self.is_doubted {
+            self.doubt();
+        }
         self.seen.touched = self.seen.touched.or(first.seen.touched);
         self.seen.bytes = self.seen.bytes.zip(first.seen.bytes).map(|(last, first)| last.hull(first));
         self.stack = first.stack;
@@ -118,7 +143,12 @@ impl Candidate {
     fn has_missed(&self, scene: &Scene) -> bool {
         match self.seen.touched {
             Some(true) => false,
-            Some(false) => self.breakpoint.reaches_beyond(self.range) || arch::TRAPS_BEFORE_ACCESS,
+            // A processor may trap on an element that the mask leaves out.
+            Some(false) => {
+                self.breakpoint.reaches_beyond(self.range)
+                    || arch::TRAPS_BEFORE_ACCESS
+                    || self.accessor.has_lanes()
+            }
             // Emulators can leave an earlier trap's bit set in the status register, beside that of a real one.
             None => {
                 self.accessor.instruction.is_none()
@@ -182,8 +212,25 @@ fn fetch_vectors(trap: &mut Trap, accessor: &Accessor, scene: &mut Scene) {
     let uses_vector = accessor.instruction.as_ref().is_some_and(|instruction| {
         instruction.operands.iter().any(|operand| matches!(operand.data, Some(arch::Operand::Vector { .. })))
     });
-    if uses_vector && trap.held && !trap.in_kernel && trap.vectors.is_none() {
-        trap.vectors = scene.tasks.threads().vectors(trap.tid).map(Box::new);
+    if (uses_vector || accessor.has_lanes()) && trap.held && !trap.in_kernel && trap.vectors.is_none() {
+        // The record of a trap can be read before its thread has reached the stop.
+        let threads = scene.tasks.threads();
+        trap.vectors = threads.hold(trap.tid).then(|| threads.vectors(trap.tid)).flatten().map(Box::new);
+    }
+}
+
+/// Tells the kernel's program whether to hold a thread at this instruction, which it must do only for a mask.
+fn teach_holding(trap: &Trap, accessor: &Accessor, breakpoint: &Breakpoint, scene: &mut Scene) {
+    if breakpoint.response != Response::Hold
+        && (trap.held || accessor.has_lanes())
+        && let Some((filter, registers)) = scene.arming.kernel_filter().zip(trap.registers)
+    {
+        filter.learn(
+            trap.breakpoint,
+            breakpoint,
+            registers.pc_addr(),
+            SiteFacts::passing_up(accessor.has_lanes()),
+        );
     }
 }
 
@@ -199,14 +246,18 @@ pub fn is_stack_traffic(trap: &Trap, accessor: &Accessor, instance: &Instance, p
 pub struct Assembler {
     /// Accesses whose instruction or copy may trap again.
     unfinished: Vec<Candidate>,
-    finished: Vec<Candidate>,
+    finished: Waiting,
+    /// Writes that did not trap, and that the instruction of a later trap has shown.
+    unseen_writes: Vec<Unexplained>,
 }
 
 impl Assembler {
     /// Takes in a trap. `Ok` means that it has begun a candidate of its own.
     pub fn add(&mut self, sighting: Sighting, values: &mut Values, scene: &mut Scene) -> Result<(), Reason> {
         let Sighting { mut trap, breakpoint, instance, process, standing } = sighting;
-        let range = instance.range.filter(|_| standing != Standing::Gone).ok_or(Reason::OutOfScope)?;
+        let (Some(range), false) = (instance.range, standing == Standing::Gone) else {
+            return Err(Reason::OutOfScope);
+        };
         let space = scene.tasks.kernel_space().unwrap_or(process);
         let accessor = match standing {
             Standing::Lent => {
@@ -226,6 +277,7 @@ impl Assembler {
             return Err(Reason::Merged);
         }
         fetch_vectors(&mut trap, &accessor, scene);
+        teach_holding(&trap, &accessor, &breakpoint, scene);
         self.finish(|earlier| {
             if earlier.trap.tid == trap.tid {
                 !explain::continues((&earlier.trap, &earlier.accessor), (&trap, &accessor))
@@ -235,7 +287,8 @@ impl Assembler {
                     && earlier.trap.time_ns + COPY_PAUSE_NS < trap.time_ns
             }
         });
-        let history = values.history(&instance, range, space, scene.tasks);
+        let value = values.id_of(&instance, range, space, scene.tasks);
+        let history = values.history_of(value, range);
         let is_early = history.prepare_for(&mut trap);
         let mut seen = explain::observe(&trap, &accessor, &breakpoint, range, history.value());
         let sees_every_write = scene.can.watches_kernel && breakpoint.filter.is_none();
@@ -246,8 +299,10 @@ impl Assembler {
             seen.access = Access::Read;
             seen.touched = Some(true);
         }
+        let last = if trap.after_loss { None } else { trap.previous.clone() }
+            .unwrap_or_else(|| history.value().clone());
         let may_be_late = standing == Standing::Perhaps;
-        let candidate = Candidate {
+        let mut candidate = Candidate {
             trap,
             breakpoint,
             instance,
@@ -256,6 +311,9 @@ impl Assembler {
             space,
             accessor,
             seen,
+            value: Some(value),
+            awaits_rivals: false,
+            is_doubted: false,
             may_be_late,
             is_early,
             has_own_registers: true,
@@ -266,8 +324,62 @@ impl Assembler {
         if candidate.has_missed(scene) {
             return Err(Reason::Neighbour);
         }
-        history.record(candidate.trap.tid, &candidate.seen, candidate.accessor.is_exclusive());
+        history.count_exclusive(candidate.accessor.is_exclusive());
+        if candidate.seen.access != Access::Execute {
+            self.check_values(&mut candidate, (value, last), values, scene);
+        }
         self.join(candidate, scene)
+    }
+
+    /// Enters an access in the history of `value`, which was `last` before it, and drops the values that a race
+    /// puts in doubt: its own, and those of the accesses that wait.
+    fn check_values(
+        &mut self,
+        candidate: &mut Candidate,
+        (value, last): (ValueId, Bytes),
+        values: &mut Values,
+        scene: &mut Scene,
+    ) {
+        let range = candidate.range;
+        let at_stake = values.history_of(value, range).races().bytes_at_stake(&candidate.seen.proof.span);
+        let at_stake = AddrRange::of_offsets(range.addr, Some(at_stake)).unwrap_or(range);
+        let company = company(candidate, at_stake, values, scene);
+        let Candidate { trap, seen, instance, .. } = candidate;
+        let ruling = values.history_of(value, range).record(trap, seen, company);
+        candidate.awaits_rivals = company.0 == Company::Unknown;
+        match ruling {
+            Ruling::Alone
+                if last.difference(&seen.old).is_some()
+                    && !trap.in_kernel
+                    && values.is_checked(instance, scene.can) =>
+            {
+                let unseen = Unexplained { instance: instance.clone(), old: last, new: seen.old.clone() };
+                self.unseen_writes.push(unseen);
+            }
+            Ruling::Alone | Ruling::Plausible => {}
+            Ruling::Doubted => candidate.doubt(),
+            Ruling::Raced { since_ns } => {
+                let assumed_ns = trap.dropped.assumed_ns;
+                if seen.proof.is_contradicted
+                    && (1..=trap.dropped.rival_ns).contains(&assumed_ns)
+                    && assumed_ns + MAX_TRAP_DELAY_NS > trap.time_ns
+                {
+                    let cause = "A write was filtered by its old value just as a second thread began to write the \
+                                 place, so it may have been a hit";
+                    values.remark(Remark::gap(Some(instance.watch), GapKind::Thread, cause));
+                }
+                candidate.doubt();
+                self.finished.doubt_before(candidate, since_ns);
+                for other in self.unfinished.iter_mut().filter(|it| it.value == Some(value)) {
+                    other.doubt();
+                }
+            }
+        }
+        // The code of its stack may be unloaded while it waits.
+        if candidate.awaits_rivals {
+            candidate.stack(scene);
+            candidate.trap.stack = Vec::new();
+        }
     }
 
     /// Joins `candidate` to the earlier traps of its access, and finishes it unless more may come.
@@ -295,15 +407,26 @@ impl Assembler {
 
     /// Finishes the accesses for which `is_over` says that no further trap will come.
     pub fn finish(&mut self, is_over: impl Fn(&Candidate) -> bool) {
-        self.finished.extend(self.unfinished.extract_if(.., |candidate| is_over(candidate)));
+        for candidate in self.unfinished.extract_if(.., |candidate| is_over(candidate)) {
+            self.finished.push(candidate);
+        }
+    }
+
+    /// Ends the wait of the finished accesses, up to the last one for which `is_due` holds.
+    pub fn release_through(&mut self, is_due: impl Fn(&Candidate) -> bool) {
+        self.finished.release_through(is_due);
+    }
+
+    pub fn take_unseen_writes(&mut self) -> Vec<Unexplained> {
+        std::mem::take(&mut self.unseen_writes)
     }
 
     pub fn is_assembling(&self, instance: &Instance) -> bool {
         self.unfinished.iter().any(|candidate| candidate.instance.watch == instance.watch)
     }
 
-    /// The oldest access that is finished.
+    /// The oldest access that is finished, and waits for no other thread's trap.
     pub fn next_finished(&mut self) -> Option<Candidate> {
-        (!self.finished.is_empty()).then(|| self.finished.remove(0))
+        self.finished.pop()
     }
 }

@@ -11,6 +11,11 @@ use crate::model::{
 };
 use std::sync::Arc;
 
+const RACED: &str =
+    "another thread may have written these bytes at the same time, so not all values are known";
+const UNKNOWN_MASK: &str =
+    "the mask of this vector instruction was not observed, and may have left these bytes out";
+
 /// A thread that is held at a hit of a watch that stops.
 pub struct Halt {
     pub hit: Hit,
@@ -69,6 +74,7 @@ impl Composer {
             focus,
             has_own_registers,
             returned,
+            is_doubted,
             ..
         } = candidate;
         let range = instance.whole().and_then(|whole| whole.range).unwrap_or(range);
@@ -82,8 +88,19 @@ impl Composer {
         let first_byte = focus.as_ref().map_or(touched.addr.max(range.addr), |focus| focus.first);
         let position = instance.object.as_ref().filter(|_| !instance.placed.pinned);
         let position = position.and_then(|object| object.position_of(first_byte));
-        let note =
-            position.into_iter().chain(note.filter(|_| seen.access.writes())).reduce(|a, b| a + "; " + &b);
+        let note = match seen.access {
+            _ if seen.proof.has_unknown_mask && seen.touched.is_none() => Some(UNKNOWN_MASK.into()),
+            Access::Read => accessor.note_on_vector_load(&trap, range, &instance.placed.label),
+            Access::Execute => None,
+            _ => note,
+        };
+        let is_raced =
+            is_doubted && seen.access.writes() && !(seen.old.is_complete() && seen.new.is_complete());
+        let note = position
+            .into_iter()
+            .chain(note)
+            .chain(is_raced.then(|| RACED.into()))
+            .reduce(|a, b| a + "; " + &b);
         let (part, written, unit) = match focus {
             Some(Focus { part, written, unit, old, new, .. }) => {
                 (seen.old, seen.new) = (old, new);

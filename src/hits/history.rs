@@ -1,5 +1,6 @@
 //! What is remembered of one place between its traps.
 
+use super::races::{Company, Races, Ruling, may_change};
 use crate::explain::Observation;
 use crate::model::{Addr, BreakpointId, Bytes, Registers, Tid, Trap, ValueSource};
 use rustc_hash::FxHashMap;
@@ -31,7 +32,7 @@ pub struct History {
     value: Bytes,
     /// What memory held when it was last found to be quiet.
     found: Bytes,
-    /// Each thread's latest store since then. Between threads, traps may come in any order.
+    /// The latest store since then. After a race that is each thread's latest, since their order is unknown.
     stores: FxHashMap<Tid, Bytes>,
     /// Counts traps, so that a comparison can tell whether any came in between.
     traps: u64,
@@ -47,6 +48,7 @@ pub struct History {
     armed_at: u64,
     /// The last trap came before that.
     was_early: bool,
+    races: Races,
 }
 
 impl History {
@@ -103,15 +105,62 @@ impl History {
         is_early
     }
 
-    pub fn record(&mut self, tid: Tid, seen: &Observation, is_exclusive: bool) {
+    pub fn races(&self) -> &Races {
+        &self.races
+    }
+
+    /// Takes in an access, and rules on its values. `company` and `is_exact` are as for [`Races::rule`].
+    /// The values in `seen` are corrected, but it is left to the caller to drop those that are in doubt.
+    pub fn record(
+        &mut self,
+        trap: &Trap,
+        seen: &mut Observation,
+        (company, is_exact): (Company, bool),
+    ) -> Ruling {
         self.traps += 1;
-        if seen.access.writes() || seen.source != ValueSource::None {
-            self.value = seen.new.clone();
+        let is_overtaken = self.races.is_overtaken(trap, &seen.proof.span);
+        let ruling = self.races.rule(trap, seen, company, is_exact);
+        if ruling != Ruling::Alone || company != Company::Absent {
+            seen.ignore_memory_elsewhere();
+        }
+        if ruling == Ruling::Alone
+            && (seen.proof.is_contradicted || seen.proof.differs_elsewhere)
+            && !trap.in_kernel
+        {
+            seen.correct_for_unseen_write();
         }
         if seen.access.writes() {
-            self.stores.insert(tid, seen.new.clone());
+            if matches!(ruling, Ruling::Alone | Ruling::Plausible) {
+                self.stores.clear();
+            }
+            self.stores.insert(trap.tid, seen.new.clone());
         }
+        let span = seen.proof.span.clone();
+        match (ruling, &seen.proof.memory) {
+            (Ruling::Alone | Ruling::Plausible, _)
+                if seen.access.writes() || seen.source != ValueSource::None =>
+            {
+                self.value = seen.new.clone();
+            }
+            _ if is_overtaken || !may_change(seen) && !is_exact => {}
+            // The next trap is checked against this reading, whoever has written it.
+            (_, Some(memory)) => {
+                self.value.overlay(span.start as i64, memory.as_slice()[span].iter().copied())
+            }
+            (_, None) => self.value.overlay(span.start as i64, span.map(|_| None)),
+        }
+        ruling
+    }
+
+    pub fn count_exclusive(&mut self, is_exclusive: bool) {
         self.exclusives = if is_exclusive { self.exclusives + 1 } else { 0 };
+    }
+
+    /// Whether the traps so far account for `memory`. `kept_back` is as for [`compare`](Self::compare).
+    pub fn explains(&self, memory: &Bytes, kept_back: &[Bytes]) -> bool {
+        // A known value that was found in memory is outdated by any store.
+        let found = Some(&self.found).filter(|found| self.stores.is_empty() || !found.is_complete());
+        is_explained(memory, self.stores.values().chain(found).chain(kept_back))
     }
 
     /// Takes in traps that were only counted. If any was lost, memory may hold anything.
@@ -136,14 +185,13 @@ impl History {
         if self.traps != traps_before {
             return Comparison::Explained;
         }
-        // A known value that was found in memory is outdated by any store.
-        let found = Some(&self.found).filter(|found| self.stores.is_empty() || !found.is_complete());
-        let comparison = if is_explained(memory, self.stores.values().chain(found).chain(kept_back)) {
+        let comparison = if self.explains(memory, kept_back) {
             // The threads' stores may be forgotten only when no older one can still be reported.
             let is_unsettled = !self.stores.is_empty() || !self.found.is_complete();
             if last == Some(Comparison::Explained) && is_unsettled && !in_flight() {
                 self.found = memory.clone();
                 self.stores.clear();
+                self.races.settle();
                 if !self.value.is_complete() {
                     self.value = memory.clone();
                 }
@@ -207,15 +255,23 @@ mod tests {
 
     fn store(old: Bytes, new: u8) -> Observation {
         let (new, source) = (Bytes::known(&[new]), ValueSource::Operand);
-        Observation { access: Access::Write, touched: Some(true), bytes: None, old, new, source }
+        Observation { old, new, ..Observation::without_values(Access::Write, None, source) }
+    }
+
+    fn record(history: &mut History, tid: i32, seen: &mut Observation, company: Company) {
+        history.record(&Trap { tid: Tid(tid), ..Trap::default() }, seen, (company, true));
     }
 
     fn after_stores(stores: &[(i32, u8)]) -> History {
+        after_stores_in(Company::InFlight, stores)
+    }
+
+    fn after_stores_in(company: Company, stores: &[(i32, u8)]) -> History {
         let mut history = History::default();
         history.restart_at(Bytes::known(&[0]));
         for &(tid, byte) in stores {
-            let seen = store(history.value().clone(), byte);
-            history.record(Tid(tid), &seen, false);
+            let mut seen = store(Bytes::unknown(1), byte);
+            record(&mut history, tid, &mut seen, company);
         }
         history
     }
@@ -228,6 +284,13 @@ mod tests {
     fn any_threads_last_store_explains_memory_but_the_value_before_them_does_not() {
         let found = [1, 2, 0].map(|byte| read(&mut after_stores(&[(7, 1), (8, 2)]), byte, false));
         assert_eq!(found, [Explained, Explained, Suspect]);
+    }
+
+    #[test]
+    fn of_stores_in_a_known_order_only_the_last_explains_memory() {
+        let found =
+            [1, 2].map(|byte| read(&mut after_stores_in(Company::Idle, &[(7, 1), (8, 2)]), byte, false));
+        assert_eq!(found, [Suspect, Explained]);
     }
 
     #[test]
@@ -262,8 +325,8 @@ mod tests {
             assert!(history.finish_arming(10, &Bytes::known(&[0])));
             let has_old = times.map(|time_ns| {
                 history.prepare_for(&mut Trap { time_ns, ..Trap::default() });
-                let seen = store(history.value().clone(), 1);
-                history.record(Tid(7), &seen, false);
+                let mut seen = store(history.value().clone(), 1);
+                record(&mut history, 7, &mut seen, Company::Absent);
                 seen.old.is_complete()
             });
             assert_eq!(has_old, known);

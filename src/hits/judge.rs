@@ -10,6 +10,7 @@ use crate::model::{Access, Addr, Bytes, Environment, Frame, Input, Instance, Mom
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, ThreadControl};
 use crate::watch::Variables;
+use std::ops::RangeInclusive;
 
 /// The filters that hold for every watch.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +30,8 @@ struct AtAccess<'a> {
     /// `None` for a change that no trap explains.
     trap: Option<&'a Trap>,
     watched: Watched<'a>,
+    /// The access, and the offset in its place of what `old` and `new` stand for.
+    seen: Option<(&'a Observation, u64)>,
     instance: &'a Instance,
     /// Only if the thread is held; otherwise they have moved on.
     live: Option<(&'a Memory, &'a dyn ThreadControl)>,
@@ -74,6 +77,15 @@ impl Environment for AtAccess<'_> {
     fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
         (self.watched)(moment, offset, len)
     }
+
+    fn knows_ranges(&self) -> bool {
+        self.seen.is_some()
+    }
+
+    fn watched_range(&self, moment: Moment, offset: u64, len: u8) -> Option<RangeInclusive<i64>> {
+        let (seen, unit) = self.seen?;
+        seen.proof.range(moment, unit.wrapping_add(offset), len)
+    }
 }
 
 impl AtAccess<'_> {
@@ -107,7 +119,7 @@ fn holds_without_trap(
     ledger: &Ledger,
 ) -> Option<bool> {
     let callers = &Callers::default();
-    AtAccess { trap: None, watched, instance, live: None, callers, variables, ledger }.holds()
+    AtAccess { trap: None, watched, seen: None, instance, live: None, callers, variables, ledger }.holds()
 }
 
 impl Judge {
@@ -165,8 +177,10 @@ impl Judge {
         });
         let (memory, threads) = scene.tasks.memory_and_threads(candidate.space);
         let (live, variables) = (trap.held.then_some((memory, &*threads)), scene.watches.variables());
+        let (proof, seen) =
+            (&candidate.seen.proof, unit_offset(candidate, touch).map(|unit| (&candidate.seen, unit)));
         let holds = |watched: Watched| {
-            AtAccess { trap: Some(trap), watched, instance, live, callers, variables, ledger }.holds()
+            AtAccess { trap: Some(trap), watched, seen, instance, live, callers, variables, ledger }.holds()
         };
         let focus = touch
             .map(|it| it.focus(must_change, instance.condition.as_ref().map(|_| &holds as _)))
@@ -174,7 +188,12 @@ impl Judge {
         let is_decided = match &focus {
             Some(focus) => focus.is_sure,
             None => {
-                let changed = if must_change { has_changed(layout, old, new) } else { Some(true) };
+                let changed = match (must_change, proof.changes()) {
+                    (false, _) => Some(true),
+                    // The instruction may have changed other bits than a bit-field's.
+                    (_, Some(changes)) if !changes || layout.bits.is_none() => Some(changes),
+                    _ => has_changed(layout, old, new),
+                };
                 if layout.bits.is_some() && changed == Some(false) {
                     return Err(Reason::Neighbour);
                 }
@@ -195,7 +214,8 @@ impl Judge {
             self.skipped += 1;
             return Err(Reason::Filtered);
         }
-        let is_ambiguous = touched.is_none() && candidate.breakpoint.reaches_beyond(candidate.range);
+        let is_ambiguous = touched.is_none()
+            && (proof.has_unknown_mask || candidate.breakpoint.reaches_beyond(candidate.range));
         let is_sure = is_decided && !is_ambiguous && !candidate.may_be_late;
         candidate.focus = focus;
         Ok(if is_sure { Certainty::Sure } else { Certainty::Undecided })
@@ -238,6 +258,15 @@ impl Judge {
             false => (stack.frames.iter().any(|frame| is_named(frame, &self.filters.allow_callers)), false),
         }
     }
+}
+
+/// The offset in the candidate's place of what `old` and `new` stand for, unless it has touched several elements.
+fn unit_offset(candidate: &Candidate, touch: Option<Touch>) -> Option<u64> {
+    let Some(touch) = touch else { return Some(0) };
+    let extent = touch.extent();
+    let mut units = extent.units_in(touch.bytes);
+    let first = units.next()?;
+    units.next().is_none().then(|| first.addr.wrapping_offset_from(candidate.range.addr))
 }
 
 /// Whether it is an access to a freed object by the allocator or the pool, whose memory that is.

@@ -2,6 +2,7 @@
 
 mod assembler;
 mod changes;
+mod company;
 mod composer;
 mod coverage;
 mod history;
@@ -10,8 +11,11 @@ mod ledger;
 mod page_writes;
 mod pipeline;
 mod preemption;
+mod races;
+mod system_calls;
 mod touch;
 mod values;
+mod waiting;
 
 pub use composer::Halt;
 pub use coverage::Coverage;

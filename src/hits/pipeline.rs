@@ -7,6 +7,7 @@ use super::judge::{Certainty, Judge};
 use super::ledger::{Ledger, Reason};
 use super::page_writes::{self, Written};
 use super::preemption::Preemptions;
+use super::system_calls::SystemCalls;
 use super::touch::{Focus, Observed, Touch};
 use super::values::{Heirs, Unexplained, Values};
 use super::{Filters, Readings, Scene};
@@ -15,11 +16,11 @@ use crate::arming::wide::{Difference, PageWrite, translated};
 use crate::arming::{Firing, Unrecorded};
 use crate::explain::Accessor;
 use crate::model::{
-    Access, Addr, AddrRange, Bytes, Change, Contents, Error, Event, GapKind, Instance, Moment, Purpose,
-    Remark, SpaceId, Tid, Trap, ValueId, WatchId,
+    Access, Addr, AddrRange, Bytes, Change, Contents, Context, Error, Event, GapKind, Instance, Moment,
+    Purpose, Remark, SpaceId, Tid, Trap, ValueId, WatchId,
 };
-use crate::plan::{Assignment, Capabilities};
-use crate::target::{Tasks, ThreadNamer};
+use crate::plan::Assignment;
+use crate::target::{StopReason, Tasks, ThreadNamer};
 use crate::watch::{self, CallState, Ending, Entry, Return, Trigger, call_state};
 use smallvec::SmallVec;
 use std::collections::BTreeSet;
@@ -41,6 +42,10 @@ pub enum Finding {
 pub struct Hits {
     assembler: Assembler,
     values: Values,
+    system_calls: SystemCalls,
+    /// Changes that were found as their instances ended, each with whether a tick has passed since. A trap of
+    /// another thread that has yet to be read may still explain one.
+    last_changes: Vec<(Unexplained, bool)>,
     judge: Judge,
     ledger: Ledger,
     preemptions: Preemptions,
@@ -74,7 +79,28 @@ fn observed<'a>(
         scanner.restate(value, whole, range.addr, &now);
         scanner.last_seen(value, whole)
     });
-    Observed { addr: range.addr, old, new, around }
+    Observed { addr: range.addr, old, new, around, overwritten: range }
+}
+
+/// Whether an instance that has just ended still has its memory, in a process that tripline holds: its pointer has
+/// moved or was written again, its object is about to be freed, or the user has removed its watch.
+fn outlives_its_watching(instance: &Instance, ending: Ending, journal: &[Entry], scene: &Scene) -> bool {
+    let takes_over = |entry: &Entry| {
+        matches!(entry, Entry::Began { instance: next, .. }
+            if (next.watch, next.space, next.owner, next.range) == (instance.watch, instance.space, instance.owner, instance.range))
+    };
+    let has_threads =
+        scene.tasks.find_space(instance.space).is_some() && !scene.tasks.contexts(instance.space).is_empty();
+    scene.can.can_hold()
+        && has_threads
+        && instance.whole().is_none()
+        && match ending {
+            Ending::Left { .. } => true,
+            Ending::Released => {
+                !scene.watches.table().is_enabled(instance.watch) || journal.iter().any(takes_over)
+            }
+            Ending::Returned => false,
+        }
 }
 
 impl Hits {
@@ -83,6 +109,8 @@ impl Hits {
         Self {
             assembler: Assembler::default(),
             values: Values::default(),
+            system_calls: SystemCalls::default(),
+            last_changes: Vec::new(),
             composer: Composer::new(start_ns, filters.depth),
             judge: Judge::new(filters),
             ledger: Ledger::default(),
@@ -140,6 +168,7 @@ impl Hits {
         while let Some((instance, standing)) = instances.next() {
             let watch = instance.watch;
             self.ledger.enter(watch);
+            self.last_changes.retain(|(change, _)| change.instance != instance);
             if let Some(reason) = excuse {
                 self.ledger.end_as(watch, reason);
             } else if is_congested && !scene.watches.table().watch(watch).stops {
@@ -154,6 +183,9 @@ impl Hits {
                     scene,
                 );
             }
+        }
+        if !hooks.is_empty() {
+            self.release_hits(scene);
         }
         self.findings.extend(hooks.into_iter().map(Finding::Trigger));
     }
@@ -218,6 +250,9 @@ impl Hits {
         if let Err(reason) = self.assembler.add(sighting, &mut self.values, scene) {
             self.ledger.end_as(instance.watch, reason);
         }
+        for unseen in self.assembler.take_unseen_writes() {
+            self.add_unexplained(unseen, scene);
+        }
         self.judge_finished(scene);
         if let Some(range) = instance.range.filter(|_| arch::TRAPS_BEFORE_ACCESS) {
             let space = scene.tasks.kernel_space().unwrap_or(space);
@@ -252,7 +287,44 @@ impl Hits {
     /// Judges the accesses for which `is_over` says that no further trap will come.
     pub fn finish_accesses(&mut self, is_over: impl Fn(&Trap) -> bool, scene: &mut Scene) {
         self.assembler.finish(|candidate| is_over(&candidate.trap));
+        self.assembler.release_through(|candidate| is_over(&candidate.trap));
         self.judge_finished(scene);
+    }
+
+    /// Judges the accesses that are waiting for other threads' traps, so that what comes next follows them.
+    pub fn release_hits(&mut self, scene: &mut Scene) {
+        self.assembler.release_through(|_| true);
+        self.judge_finished(scene);
+    }
+
+    /// Comes after the traps that the thread has made on its way to this stop.
+    pub fn thread_stopped(&mut self, tid: Tid, reason: StopReason, scene: &mut Scene) {
+        // Its system call is over, or it would not have stopped.
+        self.assembler.finish(|candidate| candidate.trap.tid == tid && candidate.trap.in_kernel);
+        self.assembler.release_through(|candidate| candidate.trap.tid == tid && candidate.trap.held);
+        self.judge_finished(scene);
+        let found = self.system_calls.thread_stopped(tid, &mut self.values, scene);
+        for change in found.changes {
+            self.add_unexplained(change, scene);
+        }
+        self.findings.extend(found.ended.into_iter().map(|it| Finding::Trigger(Trigger::CallOver(it))));
+        if let (StopReason::Exiting { .. }, Some(space)) = (reason, scene.tasks.space_of_thread(tid)) {
+            for thread_local in scene.watches.table().owned_by(space, Some(Context::Thread(tid))) {
+                self.compare_before_end(thread_local, scene);
+            }
+        }
+    }
+
+    fn compare_before_end(&mut self, instance: &Rc<Instance>, scene: &mut Scene) {
+        if self.has_enough() || self.assembler.is_assembling(instance) {
+            return;
+        }
+        let Some(change) = self.values.compare_before_end(instance, scene) else { return };
+        if instance.owner.is_some() || scene.tasks.contexts(instance.space).len() == 1 {
+            self.add_unexplained(change, scene);
+        } else {
+            self.last_changes.push((change, false));
+        }
     }
 
     fn judge_finished(&mut self, scene: &mut Scene) {
@@ -263,8 +335,11 @@ impl Hits {
                 continue;
             }
             let (old, new) = (candidate.seen.old.clone(), candidate.seen.new.clone());
-            let observed = observed(&instance, candidate.space, (&old, &new), scene);
+            let mut observed = observed(&instance, candidate.space, (&old, &new), scene);
             let whole = instance.whole().unwrap_or(&instance);
+            if candidate.seen.access.writes() {
+                observed.overwritten = candidate.seen.proof.reach.or(whole.range).unwrap_or_default();
+            }
             let touch = Touch { instance: whole, bytes: candidate.touched(), contents: &observed };
             self.conclude(candidate, Some(touch), scene);
         }
@@ -279,6 +354,7 @@ impl Hits {
 
     /// Takes in what the wide backends have seen. `is_congested` is as for [`add`](Self::add).
     pub fn take_wide(&mut self, is_congested: bool, scene: &mut Scene) {
+        self.release_hits(scene);
         for write in scene.wide.take_writes() {
             self.add_page_write(&write, is_congested, scene);
         }
@@ -447,6 +523,7 @@ impl Hits {
     pub fn thread_ended(&mut self, tid: Tid, scene: &mut Scene) {
         self.finish_accesses(|trap| trap.tid == tid, scene);
         self.ledger.thread_ended(tid);
+        self.system_calls.thread_ended(tid);
     }
 
     fn forget_values(&mut self, scene: &mut Scene) {
@@ -503,18 +580,29 @@ impl Hits {
         }
     }
 
-    /// Keeps up with the table.
-    pub fn follow(&mut self, journal: &[Entry], tasks: &Tasks, can: &Capabilities) {
+    /// Keeps up with the table. This comes before the breakpoints are changed.
+    pub fn follow(&mut self, journal: &[Entry], scene: &mut Scene) {
         let heirs = Heirs {
-            have_run: can.inherits(),
-            may_be_filtered: can.filters,
+            have_run: scene.can.inherits(),
+            may_be_filtered: scene.can.filters,
             allows_functions: self.judge.allows_functions(),
         };
         for entry in journal {
-            self.values.follow(entry, tasks, heirs);
-            if let Entry::Retracted(watch) = entry {
-                self.ledger.forget(*watch);
+            match entry {
+                Entry::Began { instance, .. } => self.system_calls.began(instance, scene),
+                Entry::Ended(instance, ending) => {
+                    self.release_hits(scene);
+                    if outlives_its_watching(instance, *ending, journal, scene) {
+                        self.compare_before_end(instance, scene);
+                    }
+                }
+                Entry::Retracted(watch) => {
+                    self.ledger.forget(*watch);
+                    self.last_changes.retain(|(change, _)| change.instance.watch != *watch);
+                }
+                _ => {}
             }
+            self.values.follow(entry, scene.tasks, heirs);
         }
     }
 
@@ -555,35 +643,52 @@ impl Hits {
         self.take_counts(scene);
         let (unexplained, suspect) =
             self.values.compare(readings, scene, |it| stops_wait || self.assembler.is_assembling(it));
-        for Unexplained { instance, old, new } in
-            unexplained.into_iter().filter(|it| !is_given_back(&it.instance, &it.new))
-        {
-            let range = instance.range.unwrap_or_default();
-            let changed = AddrRange::of_offsets(range.addr, old.difference(&new));
-            if instance.whole().is_some() || instance.placed.shows_parts() {
-                let observed = observed(&instance, instance.space, (&old, &new), scene);
-                let whole = instance.whole().unwrap_or(&instance);
-                let changed = self.add_changes(whole, changed.into_iter(), &observed, whole.is_wide(), scene);
-                if whole.is_wide() {
-                    self.probe(&changed, std::slice::from_ref(whole), &observed, scene);
-                }
-                continue;
-            }
-            self.suspicious_changes +=
-                u64::from(self.judge.could_be_hit(&instance, (&old, &new), &self.ledger, scene));
-            let part = part_of(&instance, range, changed.unwrap_or(range));
-            self.tell_of_change(Change { part, ..self.composer.change(&instance, old, new, scene) });
+        for change in unexplained {
+            self.release_hits(scene);
+            self.add_unexplained(change, scene);
         }
         suspect
     }
 
-    pub fn sweep(&mut self) {
+    fn add_unexplained(&mut self, Unexplained { instance, old, new }: Unexplained, scene: &mut Scene) {
+        if is_given_back(&instance, &new) || self.has_enough() {
+            return;
+        }
+        let range = instance.range.unwrap_or_default();
+        let changed = AddrRange::of_offsets(range.addr, old.difference(&new));
+        if instance.whole().is_some() || instance.placed.shows_parts() {
+            let observed = observed(&instance, instance.space, (&old, &new), scene);
+            let whole = instance.whole().unwrap_or(&instance);
+            let changed = self.add_changes(whole, changed.into_iter(), &observed, whole.is_wide(), scene);
+            if whole.is_wide() {
+                self.probe(&changed, std::slice::from_ref(whole), &observed, scene);
+            }
+            return;
+        }
+        self.suspicious_changes +=
+            u64::from(self.judge.could_be_hit(&instance, (&old, &new), &self.ledger, scene));
+        let part = part_of(&instance, range, changed.unwrap_or(range));
+        self.tell_of_change(Change { part, ..self.composer.change(&instance, old, new, scene) });
+    }
+
+    /// Does what is due a few times a second. Every trap from before the previous call has been added.
+    pub fn tick(&mut self, scene: &mut Scene) {
+        for (change, has_waited) in std::mem::take(&mut self.last_changes) {
+            if has_waited {
+                self.add_unexplained(change, scene);
+            } else {
+                self.last_changes.push((change, true));
+            }
+        }
         self.values.sweep();
     }
 
     /// Closes the books, once no breakpoint is left.
     pub fn close(&mut self, scene: &mut Scene) {
         self.finish_accesses(|_| true, scene);
+        for (change, _) in std::mem::take(&mut self.last_changes) {
+            self.add_unexplained(change, scene);
+        }
         self.take_counts(scene);
         for (watch, count) in self.ledger.take_open() {
             debug_assert_eq!(count, 0, "traps of watch {watch} ended nowhere");

@@ -44,12 +44,17 @@ pub struct Observed<'a> {
     pub old: &'a Bytes,
     pub new: &'a Bytes,
     pub around: Option<Snapshot>,
+    /// The bytes around it that the same access may have written, and whose new values are not known.
+    pub overwritten: AddrRange,
 }
 
 impl Contents for Observed<'_> {
     fn bytes(&self, moment: Moment, range: AddrRange) -> Bytes {
         let mut bytes =
             self.around.as_ref().map_or_else(|| Bytes::unknown(range.len as usize), |it| it.bytes(range));
+        if let (Moment::New, Some(stale)) = (moment, self.overwritten.intersection(range)) {
+            bytes.overlay((stale.addr - range.addr) as i64, (0..stale.len).map(|_| None));
+        }
         let seen = if moment == Moment::Old { self.old } else { self.new };
         bytes.overlay(self.addr.wrapping_offset_from(range.addr) as i64, seen.as_slice().iter().copied());
         bytes

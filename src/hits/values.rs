@@ -186,8 +186,7 @@ impl Values {
         self.tracked.get(&instance.id).map_or(Some(Ending::Returned), |tracked| tracked.ending)
     }
 
-    /// The history of an instance's bytes in `space`. That is not the instance's own where a child has
-    /// inherited its parent's breakpoints.
+    /// The history of an instance's bytes in `space`.
     pub fn history(
         &mut self,
         instance: &Instance,
@@ -195,6 +194,12 @@ impl Values {
         space: SpaceId,
         tasks: &Tasks,
     ) -> &mut History {
+        self.history_of(self.id_of(instance, range, space, tasks), range)
+    }
+
+    /// The memory behind an instance's bytes in `space`. That is not the instance's own where a child has
+    /// inherited its parent's breakpoints.
+    pub fn id_of(&self, instance: &Instance, range: AddrRange, space: SpaceId, tasks: &Tasks) -> ValueId {
         let mut backing = self.tracked.get(&instance.id).map_or(instance.backing, |tracked| tracked.backing);
         // Since the fork, either of the two may have mapped something else there.
         if space != instance.space
@@ -203,16 +208,78 @@ impl Values {
         {
             backing = there;
         }
+        ValueId::of(instance.watch, space, range.addr, backing)
+    }
+
+    pub fn history_of(&mut self, value: ValueId, range: AddrRange) -> &mut History {
         let unknown = || {
             let mut history = History::default();
             history.restart_at(Bytes::unknown(range.len as usize));
             (history, 0)
         };
-        &mut self
-            .histories
-            .entry(ValueId::of(instance.watch, space, range.addr, backing))
-            .or_insert_with(unknown)
-            .0
+        &mut self.histories.entry(value).or_insert_with(unknown).0
+    }
+
+    /// The live spaces in which `value` is watched.
+    pub fn spaces_with(&self, value: ValueId, tasks: &Tasks) -> Vec<SpaceId> {
+        spaces_with(&self.tracked, value, tasks)
+    }
+
+    /// Whether a difference between the instance's memory and its traps is a change to report.
+    pub fn is_checked(&self, instance: &Instance, can: &Capabilities) -> bool {
+        self.tracked.get(&instance.id).is_some_and(|tracked| tracked.can_be_checked(can))
+    }
+
+    pub fn remark(&mut self, remark: Remark) {
+        self.remarks.push(remark);
+    }
+
+    /// Compares a local with `old`, which it held when its history had this count of `traps`.
+    pub fn compare_local(
+        &mut self,
+        instance: Rc<Instance>,
+        old: Bytes,
+        traps: u64,
+        scene: &Scene,
+    ) -> Option<Unexplained> {
+        let range = instance.range?;
+        let new = scene.tasks.find_space(instance.space)?.memory().bytes(range);
+        old.difference(&new)?;
+        let value = self.id_of(&instance, range, instance.space, scene.tasks);
+        if is_in_flight(&self.tracked, &instance, value, scene) {
+            return None;
+        }
+        let history = self.history_of(value, range);
+        if history.traps() != traps && history.explains(&new, &[]) {
+            return None;
+        }
+        let old = if history.traps() == traps { old } else { history.value().clone() };
+        history.restart_at(new.clone());
+        Some(Unexplained { instance, old, new })
+    }
+
+    /// Takes a last look at an instance that is about to go, while its breakpoints are still set. The result is
+    /// a change, unless a trap on the instance arrives that was made before this call.
+    pub fn compare_before_end(&mut self, instance: &Rc<Instance>, scene: &mut Scene) -> Option<Unexplained> {
+        let tracked = self.tracked.get(&instance.id)?;
+        // After a new mapping, the bytes that are there now were never the instance's.
+        if !tracked.can_be_checked(scene.can) || tracked.was_remapped || scene.can.counts_only {
+            return None;
+        }
+        let (value, new) =
+            (tracked.own_value_id(), scene.tasks.find_space(instance.space)?.memory().bytes(tracked.range));
+        let (history, _) = self.histories.get(&value)?;
+        if !new.is_complete() || history.explains(&new, &kept_back(instance, value, scene)) {
+            return None;
+        }
+        scene.arming.synchronize(instance.watch);
+        let kept_back = kept_back(instance, value, scene);
+        if history.explains(&new, &kept_back) || is_in_flight(&self.tracked, instance, value, scene) {
+            return None;
+        }
+        let old = kept_back.into_iter().next().unwrap_or_else(|| history.value().clone());
+        self.histories.get_mut(&value)?.0.restart_at(new.clone());
+        Some(Unexplained { instance: instance.clone(), old, new })
     }
 
     /// For when a store to any place may have gone unseen.
@@ -311,10 +378,7 @@ impl Values {
         for reading in readings.0 {
             let Reading { instance, value, memory, traps_before } = &reading;
             let filter_key = instance.value_id().unwrap_or(*value);
-            let latest = scene.arming.kernel_filter().map(|filter| filter.latest_values(filter_key));
-            let len = memory.as_slice().len().min(8);
-            let kept_back: Vec<Bytes> =
-                latest.iter().flatten().map(|word| Bytes::known(&word.to_le_bytes()[..len])).collect();
+            let kept_back = kept_back(instance, *value, scene);
             let Some((history, _)) = self.histories.get_mut(value) else { continue };
             let in_flight =
                 || is_assembling(instance) || is_in_flight(&self.tracked, instance, *value, scene);
@@ -371,6 +435,24 @@ fn identity(backing: Option<Backing>) -> Option<impl PartialEq> {
     backing.map(|it| (it.inode, it.offset, it.shared))
 }
 
+/// Each thread's latest store to the place, by the kernel's filter, which may have dropped its trap.
+fn kept_back(instance: &Instance, value: ValueId, scene: &mut Scene) -> Vec<Bytes> {
+    let (key, len) = (instance.value_id().unwrap_or(value), instance.range.unwrap_or_default().len.min(8));
+    let latest = scene.arming.kernel_filter().map(|filter| filter.latest_values(key));
+    latest.iter().flatten().map(|word| Bytes::known(&word.to_le_bytes()[..len as usize])).collect()
+}
+
+fn spaces_with(tracked: &FxHashMap<InstanceId, Tracked>, value: ValueId, tasks: &Tasks) -> Vec<SpaceId> {
+    let mut spaces: Vec<SpaceId> = match value {
+        ValueId::Private { space, .. } => vec![space],
+        ValueId::Shared { .. } => {
+            tracked.values().filter(|it| it.own_value_id() == value).map(|it| it.instance.space).collect()
+        }
+    };
+    spaces.retain(|&space| tasks.find_space(space).is_some());
+    spaces
+}
+
 /// Whether a thread has trapped on these bytes, in any process that has them, and has yet to stop.
 fn is_in_flight(
     tracked: &FxHashMap<InstanceId, Tracked>,
@@ -378,21 +460,15 @@ fn is_in_flight(
     value: ValueId,
     scene: &Scene,
 ) -> bool {
-    let spaces: Vec<SpaceId> = match value {
-        ValueId::Private { space, .. } => vec![space],
-        ValueId::Shared { .. } => {
-            tracked.values().filter(|it| it.own_value_id() == value).map(|it| it.instance.space).collect()
-        }
-    };
     let is_on_it = |context: &Context| {
         let mut purposes = scene.arming.in_flight(*context).flat_map(|assignment| assignment.purposes.iter());
         purposes.any(|purpose: &Purpose| purpose.watched().is_some_and(|other| other.watch == instance.watch))
     };
     match instance.owner {
-        Some(owner) => is_on_it(&owner),
-        None => spaces
+        // Any thread may write a local.
+        Some(owner) if instance.frame.is_none() => is_on_it(&owner),
+        _ => spaces_with(tracked, value, scene.tasks)
             .into_iter()
-            .filter(|&space| scene.tasks.find_space(space).is_some())
             .any(|space| scene.tasks.contexts(space).iter().any(is_on_it)),
     }
 }

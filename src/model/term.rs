@@ -1,7 +1,10 @@
 //! Typed expressions with every name resolved. A term is a place's address or a condition;
 //! tripline evaluates it here, and the BPF emitter translates the same tree for the kernel.
 
+mod range;
+
 use super::{Addr, AddrRange, Bits, Tid, WatchId};
+use std::ops::RangeInclusive;
 
 /// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -269,6 +272,14 @@ pub trait Environment {
     fn watched(&self, _moment: Moment, _offset: u64, _len: u8) -> Option<u128> {
         None
     }
+    /// Whether [`watched_range`](Self::watched_range) is worth asking.
+    fn knows_ranges(&self) -> bool {
+        false
+    }
+    /// The range of those bytes as a signed number, where their value is not known.
+    fn watched_range(&self, _moment: Moment, _offset: u64, _len: u8) -> Option<RangeInclusive<i64>> {
+        None
+    }
 }
 
 struct Nothing;
@@ -377,11 +388,28 @@ impl Term {
                 if right == settles { right } else { left.and(right) }
             }
             Self::Binary { op, number, left, right } => {
-                op.apply(*number, left.evaluate(env)?, right.evaluate(env)?)
+                let values = left.evaluate(env).and_then(|left| Some((left, right.evaluate(env)?)));
+                match values {
+                    Some((left, right)) => op.apply(*number, left, right),
+                    None if op.compares() && env.knows_ranges() => {
+                        range::compare(*op, *number, [left, right], env).map(u64::from)
+                    }
+                    None => None,
+                }
             }
             Self::Entry { map, key } => env.entry(*map, key.evaluate(env)?),
             Self::Choice(terms) => terms[if terms[0].evaluate(env)? != 0 { 1 } else { 2 }].evaluate(env),
         }
+    }
+
+    /// Whether this condition is false whenever `new`, a signed number of `len` bytes, is in `range`.
+    pub fn is_false_for(&self, len: u8, range: RangeInclusive<i64>) -> bool {
+        self.evaluate(&range::OnlyNew { len, range }) == Some(0)
+    }
+
+    /// Whether it reads the watched place as it was at that moment.
+    pub fn reads_watched(&self, wanted: Moment) -> bool {
+        self.subterms().iter().any(|term| matches!(term, Self::Watched { moment, .. } if *moment == wanted))
     }
 
     /// Every subterm, inner ones first.

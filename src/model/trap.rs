@@ -118,6 +118,7 @@ pub struct Trap {
     pub stepped: SmallVec<[u8; 32]>,
     /// The value before this hit, where a filter in the kernel tracks it across hits that it drops.
     pub previous: Option<Bytes>,
+    pub dropped: DroppedTraps,
     /// Memory that the condition needs, read at the trap: address and the bytes there.
     pub loads: SmallVec<[(Addr, u64); 2]>,
     /// The thread cannot run until tripline lets it, so its memory is still as it was.
@@ -125,6 +126,18 @@ pub struct Trap {
     /// Hits were lost just before this one.
     pub after_loss: bool,
     pub paired: Option<Box<Paired>>,
+}
+
+/// What a filter in the kernel remembers of the traps on a place, most of which tripline never sees.
+/// Each is the time of the latest such trap, or zero.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DroppedTraps {
+    /// A trap of another thread.
+    pub rival_ns: u64,
+    /// A trap at which memory contradicted the instruction.
+    pub raced_ns: u64,
+    /// A trap that was dropped for its old value, on the assumption that its thread was the only writer.
+    pub assumed_ns: u64,
 }
 
 /// For a function's exit: what the kernel has kept of that call.

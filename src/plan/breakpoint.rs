@@ -1,9 +1,12 @@
 //! A breakpoint as the arming layer takes it, and the part of a watch's filtering that the kernel can do.
 
-use crate::arch::{self, AddressForm, Instruction, Operand};
+use crate::arch::{self, AddressForm, Arithmetic, Instruction, Operand, Update};
 use crate::model::{Access, Addr, AddrRange, BinaryOp, Field, Input, Modes, Number, Purpose, Term, ValueId};
 use std::rc::Rc;
 
+/// The longest that a trap is taken to follow its access, on a thread that is not held. It is a heuristic: the
+/// usual delay is microseconds, but a hypervisor can take the CPU away in between.
+pub const MAX_TRAP_DELAY_NS: u64 = 10_000_000;
 /// How many values a condition may read from memory without holding the thread.
 pub const MAX_CAPTURED_LOADS: usize = 12;
 /// The same with those that tell who a task was.
@@ -99,10 +102,19 @@ pub struct SiteFacts {
     /// Where it stores or loads, how many bytes, and their source. Without it, memory is read.
     pub operand: Option<(AddressForm, u64, Operand)>,
     pub writes: bool,
+    /// What combines the source in `operand` with the old value, to give the new one.
+    pub arithmetic: Option<Arithmetic>,
+    /// The instruction updates the whole place, and its zero and sign flags describe the result.
+    /// The source in `operand` is then not the new value.
+    pub sets_flags: bool,
+    /// Only the thread's vector registers tell what the instruction did, so it must be held.
+    pub holds: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
+    /// tripline must see each of its traps.
+    Unknown = 0,
     Judge = 1,
     /// `--allow` names its function.
     Allowed = 2,
@@ -111,27 +123,54 @@ pub enum Verdict {
 }
 
 impl SiteFacts {
+    /// For an instruction whose traps are all passed up.
+    pub fn passing_up(holds: bool) -> Self {
+        Self {
+            verdict: Verdict::Unknown,
+            operand: None,
+            writes: true,
+            arithmetic: None,
+            sets_flags: false,
+            holds,
+        }
+    }
+
     /// `None` for an instruction whose hits tripline must see, such as one that repeats.
     pub fn of(instruction: &Instruction, breakpoint: &Breakpoint, verdict: Verdict) -> Option<Self> {
+        let mut facts = Self { verdict, writes: false, ..Self::passing_up(false) };
         if breakpoint.access == Access::Execute {
-            return Some(Self { verdict, operand: None, writes: false });
+            return Some(facts);
         }
         let mut relevant =
             instruction.operands.iter().filter(|operand| operand.writes || breakpoint.access.reads());
-        let only = relevant.next().filter(|_| relevant.next().is_none() && instruction.repeat.is_none())?;
-        let operand = match (only.address, only.data) {
-            (Some(address), Some(data @ (Operand::Immediate(_) | Operand::Register { .. })))
-                if address.narrow_index_signed.is_none()
-                    && (breakpoint.capture.len..=8).contains(&only.width) =>
+        let only = relevant.next()?;
+        if relevant.next().is_some() || instruction.repeat.is_some() || only.lanes.is_some() {
+            return None;
+        }
+        facts.writes = only.writes;
+        let address = only.address.filter(|address| address.narrow_index_signed.is_none());
+        let is_whole = only.width == breakpoint.capture.len;
+        match (address, only.data, only.update) {
+            (Some(address), Some(data @ (Operand::Immediate(_) | Operand::Register { .. })), _)
+                if (breakpoint.capture.len..=8).contains(&only.width) =>
             {
-                Some((address, only.width, data))
+                facts.operand = Some((address, only.width, data));
             }
-            _ => None,
-        };
-        (operand.is_some()
-            || !arch::TRAPS_BEFORE_ACCESS
-                && !matches!(only.update, Some(arch::Update::CompareExchange { .. })))
-        .then_some(Self { verdict, operand, writes: only.writes })
+            (Some(address), _, Some(Update::Compute { formula, with })) if is_whole => {
+                use Arithmetic::*;
+                if matches!(formula, Add | Subtract | And | Or | Xor | Negate) {
+                    (facts.operand, facts.arithmetic) = (Some((address, only.width, with)), Some(formula));
+                    facts.sets_flags = true;
+                }
+            }
+            (Some(address), _, Some(Update::Exchange { formula: Arithmetic::Add, old, .. })) if is_whole => {
+                (facts.operand, facts.sets_flags) = (Some((address, only.width, old)), true);
+            }
+            (_, _, Some(Update::CompareExchange { .. })) => return None,
+            _ if arch::TRAPS_BEFORE_ACCESS => return None,
+            _ => {}
+        }
+        Some(facts)
     }
 }
 

@@ -8,7 +8,9 @@ mod planner;
 mod reserve;
 mod slots;
 
-pub use breakpoint::{Assignment, Breakpoint, Filter, Response, SiteFacts, Store, Verdict, runs_in_kernel};
+pub use breakpoint::{
+    Assignment, Breakpoint, Filter, MAX_TRAP_DELAY_NS, Response, SiteFacts, Store, Verdict, runs_in_kernel,
+};
 pub use capabilities::{Capabilities, Obstacle, Untraced, Wide};
 pub use planner::{Demand, MAX_SHARING_THREADS, Planner, Wanted, system_calls_unseen};
 pub use reserve::{describe, shrink_estimate, too_large};

@@ -449,6 +449,7 @@ impl Session {
         self.settle(|engine| engine.tasks.threads().all_held());
         self.catch_up();
         self.engine.finish_accesses(|trap| trap.in_kernel);
+        self.engine.release_hits();
     }
 
     /// Every thread that can be held, with its process.

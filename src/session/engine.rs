@@ -205,9 +205,8 @@ impl Engine {
             for firing in firings {
                 hits.add(firing, is_congested, scene);
             }
-            // Its system call is over, or it would not have stopped.
-            if let Some((tid, _)) = stopped {
-                hits.finish_accesses(|trap| trap.tid == tid && trap.in_kernel, scene);
+            if let Some((tid, reason)) = stopped {
+                hits.thread_stopped(tid, reason, scene);
             }
         });
     }
@@ -278,11 +277,17 @@ impl Engine {
         self.take_findings();
     }
 
+    /// Reports the hits that were waiting for other threads' traps, once every thread is held.
+    pub fn release_hits(&mut self) {
+        self.with_hits(Hits::release_hits);
+        self.take_findings();
+    }
+
     fn take_step(&mut self, time: u64, step: Step) -> Vec<Trigger> {
         match step {
             Step::Target(event) => return self.follow_target(time, event),
             Step::Throttled(assignments) => return self.cool_off(&assignments),
-            Step::Tick => self.tick(),
+            Step::Tick => self.tick(time),
             Step::Compare { readings, retries } => self.compare(time, readings, retries),
             Step::AwaitProgram { pid, waited_ns } => return self.await_program(pid, waited_ns),
             Step::Fault(space) => {
@@ -297,15 +302,16 @@ impl Engine {
         Vec::new()
     }
 
-    fn tick(&mut self) {
+    /// Every trap up to `time` has been assembled.
+    fn tick(&mut self, time: u64) {
         let start = self.tasks.now();
         // A held thread's string instruction goes on when it is released, however late that is.
-        self.finish_accesses(|trap| trap.time_ns + TICK / 2 < start && (trap.in_kernel || !trap.held));
+        self.finish_accesses(|trap| trap.time_ns + TICK / 2 < time && (trap.in_kernel || !trap.held));
         self.arming.uprobes().check(|_| true);
         self.arming.uprobes().take_remarks().into_iter().for_each(|remark| self.remark(remark));
         self.arming.sweep();
-        self.hits.sweep();
         self.wide.tick(&mut self.tasks);
+        self.with_hits(Hits::tick);
         self.survey(0);
         if self.overhead.is_period_over() {
             self.judge_overhead();
@@ -618,7 +624,7 @@ impl Engine {
     /// cannot be set is a gap; or if it `must_succeed`, the error.
     pub fn reconcile(&mut self, must_succeed: bool) -> Result<()> {
         let journal = self.watches.take_journal();
-        self.hits.follow(&journal, &self.tasks, self.planner.capabilities());
+        self.with_hits(|hits, scene| hits.follow(&journal, scene));
         self.reconciler.follow(&journal, &self.tasks);
         let Self { watches, planner, tasks, arming, wide, .. } = self;
         Reconciler::follow_wide(

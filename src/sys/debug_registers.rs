@@ -43,10 +43,15 @@ mod x86_64 {
 
     /// Which of `settings` fired since the last call, as a bit mask.
     pub fn fired(tid: i32, _settings: &[Setting], _info: SignalInfo) -> u32 {
+        unreported(tid).and_then(|mask| write(tid, 6, 0).ok().map(|()| mask)).unwrap_or(0)
+    }
+
+    /// What the next call of [`fired`] will give, or `None` if the thread is not stopped.
+    pub fn unreported(tid: i32) -> Option<u32> {
         let mut status = 0u64;
         // SAFETY: the raw system call writes one word through the pointer.
         let read = unsafe { ptrace(libc::PTRACE_PEEKUSER.into(), tid, FIRST + 48, &raw mut status as usize) };
-        read.and_then(|_| write(tid, 6, 0)).map_or(0, |()| status as u32 & 0xf)
+        read.ok().map(|_| status as u32 & 0xf)
     }
 }
 
@@ -61,6 +66,11 @@ mod aarch64 {
 
     const BREAKPOINTS: u32 = 0x402;
     const WATCHPOINTS: u32 = 0x403;
+
+    /// A trap comes before its access here, so no access is made that has yet to be reported.
+    pub fn unreported(_tid: i32) -> Option<u32> {
+        Some(0)
+    }
 
     /// Replaces all of a stopped thread's settings.
     pub fn set(tid: i32, settings: &[Setting]) -> nix::Result<()> {

@@ -148,6 +148,7 @@ pub struct Ring {
     size: usize,
     /// Holds a record that wraps around the ring's end.
     joined: Vec<u8>,
+    peak: u64,
 }
 
 impl Ring {
@@ -162,6 +163,7 @@ impl Ring {
             start,
             size,
             joined: Vec::new(),
+            peak: 0,
         })
     }
 
@@ -186,8 +188,15 @@ impl Ring {
                 record = &self.joined;
             }
             visit(header as u32, (header >> 32) as u16, &record[8..]);
+            self.memory.word(Self::TAIL).store(tail + len as u64, Ordering::Release);
+            // The reader may have been stopped since it took the head, while the kernel wrote on.
+            self.peak = self.peak.max(self.memory.word(Self::HEAD).load(Ordering::Acquire) - tail);
             tail += len as u64;
-            self.memory.word(Self::TAIL).store(tail, Ordering::Release);
         }
+    }
+
+    /// The most bytes that the ring has held at once, up to the last drain and since the last call.
+    pub fn take_peak(&mut self) -> usize {
+        std::mem::take(&mut self.peak) as usize
     }
 }

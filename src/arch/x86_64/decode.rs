@@ -37,7 +37,14 @@ pub fn accessor(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instru
     let described = |decoded: Decoded| {
         let first = if aligned { start } else { start.max(pc.saturating_sub(96)) };
         let before = from(first).find(|before| before.next_ip() >= decoded.ip());
-        describe(&decoded, before.filter(|before| before.next_ip() == decoded.ip()).as_ref())
+        let before = before.filter(|before| before.next_ip() == decoded.ip());
+        let mut instruction = describe(&decoded, before.as_ref());
+        if let Some((before, after)) = before.zip(from(pc).next()) {
+            for lanes in instruction.operands.iter_mut().filter_map(|operand| operand.lanes.as_mut()) {
+                lanes.mask_copy = lanes::mask_copy(&before, &decoded, &after, *lanes);
+            }
+        }
+        instruction
     };
     in_progress.into_iter().chain(before.filter(falls_through)).map(described).collect()
 }
@@ -127,6 +134,11 @@ fn describe(decoded: &Decoded, before: Option<&Decoded>) -> Instruction {
             writes: writes(memory.access()),
             data: data(decoded, memory, width),
             update,
+            backwards_flag: if decoded.is_string_instruction() && !is_repeated(decoded) {
+                DIRECTION_FLAG
+            } else {
+                0
+            },
             lanes: lanes::lanes(decoded, memory),
         }
     });
@@ -190,7 +202,7 @@ fn address(decoded: &Decoded, memory: &UsedMemory, width: u64, changed: &[u8]) -
     let moved = match base {
         _ if is_changed(index) => return None,
         _ if !is_changed(base) => 0,
-        _ if is_repeated(decoded) => width,
+        _ if decoded.is_string_instruction() => width,
         Some(STACK_POINTER) if decoded.stack_pointer_increment() != 0 => {
             decoded.stack_pointer_increment() as u64
         }

@@ -5,7 +5,7 @@ use super::layout::{cell, site};
 use crate::arch::{self, Operand};
 use crate::arming::KernelFilter;
 use crate::model::{Addr, AddrRange, BreakpointId, Context, Result, ValueId};
-use crate::plan::{Breakpoint, SiteFacts};
+use crate::plan::{Breakpoint, MAX_TRAP_DELAY_NS, SiteFacts, Verdict};
 use crate::sys::bpf::SharedArray;
 use crate::target::Memory;
 use rustc_hash::FxHashMap;
@@ -29,6 +29,41 @@ pub struct FilterState {
     sites: SharedArray,
     learned: Vec<usize>,
     values: FxHashMap<ValueId, Value>,
+}
+
+impl Value {
+    /// Tells the programs whether another thread can write the place. That is not known of CPUs, nor of threads
+    /// that inherit their events.
+    fn count_threads(&self) {
+        let mut threads = self.events.keys().map(|(context, _)| context.tid());
+        let count = match threads.next().flatten() {
+            Some(first) if threads.all(|other| other == Some(first)) => 1,
+            Some(_) => 2,
+            None => 0,
+        };
+        self.cell.set(cell::THREADS, count);
+    }
+}
+
+/// The word `site::DETAILS` for an instruction.
+fn details(facts: &SiteFacts, breakpoint: &Breakpoint) -> u64 {
+    let mut details = site::IS_KNOWN | facts.arithmetic.map_or(0, site::arithmetic);
+    if facts.holds {
+        details |= site::HOLDS;
+    }
+    if facts.sets_flags {
+        details |= site::UPDATES;
+        let (len, condition) =
+            (breakpoint.capture.len, breakpoint.filter.as_ref().and_then(|it| it.condition.as_ref()));
+        for flags in [0, arch::ZERO_FLAG, arch::SIGN_FLAG] {
+            if condition
+                .is_some_and(|condition| condition.is_false_for(len as u8, arch::range_by_flags(flags, len)))
+            {
+                details |= site::FALSE_BY_FLAGS << (flags / arch::ZERO_FLAG);
+            }
+        }
+    }
+    details as u64
 }
 
 fn latest(event: &Cell) -> Option<u64> {
@@ -64,7 +99,9 @@ impl FilterState {
 
     pub fn join(&mut self, value: ValueId, cell: Rc<Cell>, event: (Context, BreakpointId), own: Rc<Cell>) {
         let new = || Value { cell, events: FxHashMap::default(), departed: VecDeque::new() };
-        self.values.entry(value).or_insert_with(new).events.insert(event, own);
+        let value = self.values.entry(value).or_insert_with(new);
+        value.events.insert(event, own);
+        value.count_threads();
     }
 
     pub fn leave(&mut self, id: ValueId, event: (Context, BreakpointId)) {
@@ -73,6 +110,7 @@ impl FilterState {
             value.departed.push_front(last);
             value.departed.truncate(REMEMBERED_DEPARTURES);
         }
+        value.count_threads();
         if value.events.is_empty() {
             self.values.remove(&id);
         }
@@ -83,7 +121,11 @@ impl KernelFilter for FilterState {
     fn learn(&mut self, id: BreakpointId, breakpoint: &Breakpoint, pc: Addr, facts: SiteFacts) {
         let index = site::index(pc, id);
         let field = |field| self.sites.words.word(index * site::BYTES / 8 + field);
-        if (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst)) == (pc.get(), id.0.into()) {
+        let is_there =
+            (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst)) == (pc.get(), id.0.into());
+        let has_verdict =
+            || field(site::SMALL).load(SeqCst).to_le_bytes()[site::VERDICT] != Verdict::Unknown as u8;
+        if is_there && (facts.verdict == Verdict::Unknown || has_verdict()) {
             return;
         }
         let word =
@@ -116,6 +158,7 @@ impl KernelFilter for FilterState {
             (site::SMALL, u64::from_le_bytes(bytes)),
             (site::DISPLACEMENT, displacement),
             (site::IMMEDIATE, immediate),
+            (site::DETAILS, details(&facts, breakpoint)),
             (site::PC, pc.get()),
         ];
         for (index, value) in fields {
@@ -131,6 +174,13 @@ impl KernelFilter for FilterState {
 
     fn latest_values(&self, value: ValueId) -> Vec<u64> {
         let Some(value) = self.values.get(&value) else { return Vec::new() };
+        // With no other thread's trap near it, the latest trap's reading has outdated all earlier ones.
+        let is_last_known = !arch::TRAPS_BEFORE_ACCESS
+            && value.cell.get(cell::VALUE_KNOWN) != 0
+            && value.cell.get(cell::RIVAL_AT) + MAX_TRAP_DELAY_NS < value.cell.get(cell::WRITTEN_AT);
+        if is_last_known {
+            return vec![value.cell.get(cell::VALUE)];
+        }
         value.events.values().filter_map(|own| latest(own)).chain(value.departed.iter().copied()).collect()
     }
 

@@ -28,6 +28,17 @@ pub mod cell {
     // The cell that the events of a filtered place share.
     pub const VALUE: usize = 1;
     pub const VALUE_KNOWN: usize = 2;
+    /// 1 if only one thread can write the place, 2 if more can, and 0 if they cannot be counted.
+    pub const THREADS: usize = 3;
+    /// The thread or CPU of the latest trap, and its time.
+    pub const WRITER: usize = 4;
+    pub const WRITTEN_AT: usize = 5;
+    /// The time of the latest trap that was passed up for its own sake.
+    pub const PASSED_AT: usize = 6;
+    /// These three are those of `DroppedTraps`.
+    pub const RIVAL_AT: usize = 7;
+    pub const RACED_AT: usize = 8;
+    pub const ASSUMED_AT: usize = 9;
 
     // Cell 0.
     pub const ALL_LOSSES: usize = 0;
@@ -49,6 +60,21 @@ pub mod site {
     pub const DISPLACEMENT: usize = 2;
     pub const IMMEDIATE: usize = 3;
     pub const SMALL: usize = 4;
+    pub const DETAILS: usize = 5;
+
+    // The bits of `DETAILS`.
+    pub const ARITHMETIC: i32 = 0xff;
+    /// The instruction is a read-modify-write, so its source register is not the new value.
+    pub const UPDATES: i32 = 1 << 8;
+    pub const IS_KNOWN: i32 = 1 << 9;
+    pub const HOLDS: i32 = 1 << 10;
+    /// The first of four bits, for each value of the sign and zero flags. The condition is false if it is set.
+    pub const FALSE_BY_FLAGS: i32 = 1 << 12;
+
+    /// What stands for `arithmetic` in `DETAILS`. Zero stands for none.
+    pub fn arithmetic(arithmetic: crate::arch::Arithmetic) -> i32 {
+        arithmetic as i32 + 1
+    }
 
     // The bytes of `SMALL`. Registers are given as words of the record's copy.
     pub const VERDICT: usize = 0;
@@ -89,8 +115,10 @@ pub mod record {
     pub const COMM: usize = 9;
     /// Zero unless the kernel is watched.
     pub const CURRENT: usize = 11;
+    /// With a filter: the three times of `DroppedTraps`.
+    pub const DROPPED: usize = 12;
     /// Followed by a zero, which stands for "no register".
-    pub const REGISTERS: usize = 12;
+    pub const REGISTERS: usize = 15;
     pub const CAPTURE: usize = REGISTERS + KERNEL_WORDS + 1;
 
     pub const HAS_MEMORY: i32 = 1;
@@ -99,6 +127,7 @@ pub mod record {
     pub const HAS_FILTER: i32 = 8;
     pub const HELD: i32 = 16;
     pub const IN_KERNEL: i32 = 32;
+    pub const HAS_DROPPED: i32 = 64;
     /// Shifted by the number of the load.
     pub const HAS_LOAD: i32 = 256;
 }
@@ -121,6 +150,10 @@ pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
     (trap.held, trap.in_kernel) = (flags & record::HELD != 0, flags & record::IN_KERNEL != 0);
     trap.comm = Some(Comm::new([words.next()?, words.next()?].map(u64::to_le_bytes).as_flattened()));
     trap.current = Some(Addr::new(words.next()?)).filter(|task| !task.is_null());
+    let dropped = (words.next()?, words.next()?, words.next()?);
+    if flags & record::HAS_DROPPED != 0 {
+        (trap.dropped.rival_ns, trap.dropped.raced_ns, trap.dropped.assumed_ns) = dropped;
+    }
     trap.registers = Some(arch::registers_from_kernel(words.take(arch::KERNEL_WORDS)));
     words.next()?;
     let (memory, rest) = words.0.split_at_checked(captured.next_multiple_of(8))?;

@@ -1,16 +1,18 @@
 //! Generates the program that runs at each trap: find the value, filter, copy the stack, record.
 
-use super::assembler::Alu::{Add, And, Left, Multiply, Or, Right, Subtract, Xor};
-use super::assembler::Test::{Above, AnyBit, AtLeast, AtMost, Equal, GreaterOrEqual, NotEqual};
+mod value;
+
+use super::assembler::Alu::{Add, And, Or, Right, Subtract, Xor};
+use super::assembler::Test::{Above, AnyBit, AtMost, Equal, GreaterOrEqual, NotEqual};
 use super::assembler::{
-    Assembler, CELL, CONTEXT, FRAME, Helper, Label, R0, R1, R2, R3, R4, R5, RECORD, Register, SPARE, word,
+    Assembler, CELL, CONTEXT, FRAME, Helper, Label, R0, R1, R2, R3, R4, RECORD, SPARE, word,
 };
 use super::condition::{Leaves, Translator};
 use super::heirs::Heirs;
 use super::layout::{RING_BYTES, cell, record, site};
 use crate::arch::{self, KERNEL_WORDS};
-use crate::model::{Field, Input, Term};
-use crate::plan::{Filter, Verdict};
+use crate::model::{Field, Input, Moment, Term};
+use crate::plan::{Filter, MAX_TRAP_DELAY_NS, Verdict};
 
 /// Variables on the program's stack.
 const VERDICT: i16 = -16;
@@ -19,6 +21,17 @@ const MUST_HOLD: i16 = -32;
 const USER_SP: i16 = -40;
 /// Not zero in a child process that has inherited the program, and whose values its filter does not keep.
 const IS_CHILD: i16 = -48;
+/// The instruction's word `site::DETAILS`, or zero, and its source operand.
+const DETAILS: i16 = -456;
+const OPERAND: i16 = -464;
+/// Those of the record's flags `HAS_OLD` and `HAS_NEW` whose values the filter may rely on.
+const SURE: i16 = -472;
+/// The record's flags while the filter runs.
+const ALL_FLAGS: i16 = -480;
+/// Not zero if memory contradicts the instruction, or is unchanged just after another thread's trap.
+const IS_SUSPECT: i16 = -488;
+/// The end of a copy of the 16 bytes of code before the trap's address.
+const CODE_END: i16 = -488;
 
 /// All that a program depends on. Breakpoints of one shape share a program.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -147,6 +160,9 @@ impl Emitter<'_> {
         }
         asm.store(RECORD, word(record::REGISTERS + KERNEL_WORDS), 0).store(RECORD, word(record::FLAGS), 0);
         asm.store(FRAME, VERDICT, 0).store(FRAME, WRITES, 1);
+        for variable in [DETAILS, OPERAND, SURE, IS_SUSPECT] {
+            asm.store(FRAME, variable, 0);
+        }
         if let Some(heirs) = self.shape.heirs {
             self.identify_heir(heirs);
         }
@@ -170,121 +186,6 @@ impl Emitter<'_> {
     fn skip_in_child(&mut self, to: Label) {
         if self.shape.heirs.is_some() {
             self.asm.load(R0, FRAME, IS_CHILD).jump_if(R0, NotEqual, 0, to);
-        }
-    }
-
-    /// Loads into `destination` the register that a byte of the site in `R0` names.
-    fn site_register(&mut self, destination: Register, byte: usize, invalid: Label) {
-        self.asm.load_byte(R5, R0, word(site::SMALL) + byte as i16).jump_if(
-            R5,
-            Above,
-            KERNEL_WORDS as i32,
-            invalid,
-        );
-        self.asm.alu(Left, R5, 3).set(destination, RECORD).alu(Add, destination, R5).load(
-            destination,
-            destination,
-            word(record::REGISTERS),
-        );
-    }
-
-    /// Looks the instruction up, and takes the new value from its operand if that covers the place.
-    fn consult_site(&mut self) {
-        let [unknown, without_operand] = [(); 2].map(|()| self.asm.label());
-        let small = |byte: usize| word(site::SMALL) + byte as i16;
-        let asm = &mut self.asm;
-        asm.load(R0, CELL, word(cell::BREAKPOINT))
-            .alu(Left, R0, 32)
-            .load(R1, RECORD, register_word(None))
-            .alu(Add, R0, R1);
-        asm.constant(R1, site::MIXER)
-            .alu(Multiply, R0, R1)
-            .alu(Right, R0, 64 - site::INDEX_BITS as i32)
-            .lookup(self.maps.sites, unknown);
-        asm.load(R1, R0, word(site::PC))
-            .load(R2, RECORD, register_word(None))
-            .jump_if(R1, NotEqual, R2, unknown);
-        asm.load(R1, R0, word(site::BREAKPOINT))
-            .load(R2, CELL, word(cell::BREAKPOINT))
-            .jump_if(R1, NotEqual, R2, unknown);
-        asm.load_byte(R1, R0, small(site::WRITES)).store(FRAME, WRITES, R1).set(R3, 0);
-        asm.load_byte(R4, R0, small(site::POSITIONS)).jump_if(R4, Equal, 0, without_operand);
-        self.site_register(R1, site::BASE, unknown);
-        self.site_register(R2, site::INDEX, unknown);
-        let asm = &mut self.asm;
-        asm.load_byte(R5, R0, small(site::SCALE)).alu(And, R5, 63).alu(Left, R2, R5).alu(Add, R1, R2);
-        asm.load(R2, R0, word(site::DISPLACEMENT)).alu(Add, R1, R2);
-        asm.load(R2, CELL, word(cell::ADDRESS)).alu(Subtract, R2, R1).jump_if(R2, AtLeast, R4, unknown);
-        self.site_register(R1, site::SOURCE, unknown);
-        let (asm, spare_bits) = (&mut self.asm, (64 - 8 * self.shape.capture_len as i32) % 64);
-        asm.load(R5, R0, word(site::IMMEDIATE)).alu(Or, R1, R5);
-        asm.load_byte(R5, R0, small(site::SOURCE_SHIFT))
-            .alu(Left, R2, 3)
-            .alu(Add, R2, R5)
-            .alu(And, R2, 63)
-            .alu(Right, R1, R2);
-        asm.alu(Left, R1, spare_bits)
-            .alu(Right, R1, spare_bits)
-            .store(RECORD, word(record::NEW), R1)
-            .set(R3, record::HAS_NEW);
-        asm.place(without_operand).load_byte(R4, R0, small(site::VERDICT));
-        // If tripline replaced the entry meanwhile, none of this holds.
-        asm.load(R1, R0, word(site::PC))
-            .load(R2, RECORD, register_word(None))
-            .jump_if(R1, NotEqual, R2, unknown);
-        asm.store(FRAME, VERDICT, R4).store(RECORD, word(record::FLAGS), R3).place(unknown);
-    }
-
-    fn find_value(&mut self) {
-        let Shape { capture_len: len, traps_reads, ref filter, .. } = *self.shape;
-        if len <= 8 && (filter.is_some() || traps_reads) {
-            self.consult_site();
-        }
-        if len == 0 {
-            return;
-        }
-        let read = self.asm.label();
-        let (value, flag) = if arch::TRAPS_BEFORE_ACCESS {
-            (record::OLD, record::HAS_OLD)
-        } else {
-            self.asm.load(R0, RECORD, word(record::FLAGS)).jump_if(R0, AnyBit, record::HAS_NEW, read);
-            (record::NEW, record::HAS_NEW)
-        };
-        self.asm.load(R3, CELL, word(cell::ADDRESS));
-        self.read(record::CAPTURE, len, read);
-        self.flag(record::HAS_MEMORY | flag)
-            .load(R0, RECORD, word(record::CAPTURE))
-            .store(RECORD, word(value), R0)
-            .place(read);
-        if filter.is_some() {
-            let kept = self.asm.label();
-            self.skip_in_child(kept);
-            self.keep_value();
-            self.asm.place(kept);
-        }
-    }
-
-    fn keep_value(&mut self) {
-        self.asm.load(R0, RECORD, word(record::NEW)).store(CELL, word(cell::LATEST), R0);
-        if !arch::TRAPS_BEFORE_ACCESS {
-            // tripline never sees the hits that are dropped, so `old` is kept here.
-            let asm = &mut self.asm;
-            asm.load(R1, SPARE, word(cell::VALUE)).store(RECORD, word(record::OLD), R1).store(
-                SPARE,
-                word(cell::VALUE),
-                R0,
-            );
-            asm.load(R2, RECORD, word(record::FLAGS)).load(R1, SPARE, word(cell::VALUE_KNOWN)).alu(
-                Multiply,
-                R1,
-                record::HAS_OLD,
-            );
-            asm.alu(Or, R1, R2).alu(Or, R1, record::HAS_FILTER).store(RECORD, word(record::FLAGS), R1);
-            asm.alu(And, R2, record::HAS_NEW).alu(Right, R2, record::HAS_NEW.ilog2() as i32).store(
-                SPARE,
-                word(cell::VALUE_KNOWN),
-                R2,
-            );
         }
     }
 
@@ -323,25 +224,47 @@ impl Emitter<'_> {
         }
     }
 
-    fn filter(&mut self, filter: &Filter) {
-        let [pass, filtered, compared, other_access, neighbour] = [(); 5].map(|()| self.asm.label());
-        self.skip_in_child(pass);
+    /// Drops the trap if its instruction's flags alone make the condition false.
+    fn filter_by_flags(&mut self, filtered: Label) {
         let asm = &mut self.asm;
-        asm.load(R4, FRAME, VERDICT).jump_if(R4, Equal, 0, pass).jump_if(
-            R4,
-            Equal,
-            Verdict::Ignored as i32,
-            other_access,
-        );
+        asm.load(R0, RECORD, word(record::REGISTERS + arch::kernel_flags_word()));
+        asm.alu(Right, R0, arch::ZERO_FLAG.ilog2() as i32).alu(And, R0, 3);
+        asm.load(R1, FRAME, DETAILS).alu(Right, R1, R0).jump_if(R1, AnyBit, site::FALSE_BY_FLAGS, filtered);
+    }
+
+    fn filter(&mut self, filter: &Filter) {
+        let [pass, passed, filtered, compared, other_access, neighbour] = [(); 6].map(|()| self.asm.label());
+        let (has_values, both) = (self.shape.capture_len > 0, record::HAS_OLD | record::HAS_NEW);
+        self.skip_in_child(passed);
+        // The rest of the filter sees only the values that are sure. tripline gets them all.
+        let asm = &mut self.asm;
+        asm.load(R0, RECORD, word(record::FLAGS)).store(FRAME, ALL_FLAGS, R0);
+        asm.load(R1, FRAME, SURE).alu(Or, R1, !both).alu(And, R0, R1).store(RECORD, word(record::FLAGS), R0);
+        asm.load(R4, FRAME, VERDICT).jump_if(R4, Equal, Verdict::Unknown as i32, pass);
+        asm.jump_if(R4, Equal, Verdict::Ignored as i32, other_access);
+        if filter.own_bits.is_none() {
+            asm.jump_if(R4, Equal, Verdict::Allowed as i32, filtered);
+            self.filter_by_flags(filtered);
+        }
+        let asm = &mut self.asm;
         if filter.changed_only || filter.own_bits.is_some() {
-            let both = record::HAS_OLD | record::HAS_NEW;
+            // Without both values a bit-field may not have been touched. Otherwise the condition can still decide.
+            let undecided = if filter.own_bits.is_some() { pass } else { compared };
             asm.load(R0, FRAME, WRITES).jump_if(R0, Equal, 0, compared);
-            asm.load(R0, RECORD, word(record::FLAGS)).alu(And, R0, both).jump_if(R0, NotEqual, both, pass);
+            asm.load(R0, RECORD, word(record::FLAGS))
+                .alu(And, R0, both)
+                .jump_if(R0, NotEqual, both, undecided);
             asm.load(R0, RECORD, word(record::OLD)).load(R1, RECORD, word(record::NEW)).alu(Xor, R0, R1);
             asm.constant(R1, filter.own_bits.unwrap_or(u64::MAX)).alu(And, R0, R1);
             asm.jump_if(R0, Equal, 0, if filter.own_bits.is_some() { neighbour } else { filtered });
         }
         asm.place(compared).jump_if(R4, Equal, Verdict::Allowed as i32, filtered);
+        // A load was captured at whatever address the values gave, sure or not.
+        for (moment, flag) in [(Moment::Old, record::HAS_OLD), (Moment::New, record::HAS_NEW)] {
+            if self.shape.loads.iter().any(|(addr, _)| addr.reads_watched(moment)) {
+                asm.load(R0, RECORD, word(record::FLAGS)).alu(And, R0, flag).jump_if(R0, Equal, 0, pass);
+            }
+        }
         match &filter.condition {
             Some(condition) => {
                 self.translate(condition, pass);
@@ -352,16 +275,69 @@ impl Emitter<'_> {
         // The verifier refuses code that nothing leads to.
         let mut reasons = vec![(filtered, cell::FILTERED), (other_access, cell::OTHER_ACCESS)];
         reasons.extend(filter.own_bits.map(|_| (neighbour, cell::NEIGHBOUR)));
+        let as_evidence = self.asm.label();
         for (label, counter) in reasons {
-            self.asm.place(label).update(Add, CELL, word(counter), 1).jump(self.done);
+            self.asm.place(label);
+            if has_values {
+                self.weigh_dropping(filter, as_evidence);
+            }
+            self.asm.update(Add, CELL, word(counter), 1).jump(self.done);
         }
-        self.asm.place(pass);
+        let asm = self.asm.place(pass);
+        if has_values {
+            asm.load(R0, RECORD, word(record::TIME))
+                .store(SPARE, word(cell::PASSED_AT), R0)
+                .place(as_evidence);
+            for (index, field) in [cell::RIVAL_AT, cell::RACED_AT, cell::ASSUMED_AT].into_iter().enumerate() {
+                asm.load(R0, SPARE, word(field)).store(RECORD, word(record::DROPPED + index), R0);
+            }
+            asm.update(Or, FRAME, ALL_FLAGS, record::HAS_DROPPED);
+        }
+        asm.load(R0, FRAME, ALL_FLAGS).store(RECORD, word(record::FLAGS), R0).place(passed);
+    }
+
+    /// Comes before a trap is dropped. Goes to `as_evidence` instead if the trap may show tripline that the values
+    /// of a recent hit, or those of a recent drop, came from a race.
+    fn weigh_dropping(&mut self, filter: &Filter, as_evidence: Label) {
+        let [harmless, done] = [(); 2].map(|()| self.asm.label());
+        self.asm.load(R0, FRAME, IS_SUSPECT).jump_if(R0, Equal, 0, harmless);
+        self.jump_if_recent(cell::PASSED_AT, MAX_TRAP_DELAY_NS as i32, as_evidence);
+        self.jump_if_recent(cell::ASSUMED_AT, MAX_TRAP_DELAY_NS as i32, as_evidence);
+        let asm = self.asm.place(harmless);
+        let reads_old =
+            filter.condition.as_ref().is_some_and(|condition| condition.reads_watched(Moment::Old));
+        if reads_old || filter.changed_only || filter.own_bits.is_some() {
+            asm.load(R0, SPARE, word(cell::THREADS)).jump_if(R0, NotEqual, 0, done);
+            asm.load(R0, FRAME, SURE).alu(And, R0, record::HAS_OLD).jump_if(R0, Equal, 0, done);
+            asm.load(R0, FRAME, DETAILS).jump_if(R0, AnyBit, site::UPDATES, done);
+            asm.load(R0, RECORD, word(record::TIME)).store(SPARE, word(cell::ASSUMED_AT), R0);
+        }
+        asm.place(done);
+    }
+
+    /// Goes to `hold` if the instruction is masked, since only a held thread's mask can be read. An instruction that
+    /// tripline has yet to decode is judged by the bytes before the trap's address.
+    fn jump_if_masked(&mut self, hold: Label) {
+        let (asm, code) = (&mut self.asm, 16);
+        let unmasked = asm.label();
+        asm.load(R0, FRAME, DETAILS).jump_if(R0, AnyBit, site::HOLDS, hold);
+        asm.jump_if(R0, AnyBit, site::IS_KNOWN, unmasked);
+        asm.load(R3, RECORD, register_word(None)).alu(Subtract, R3, i32::from(code));
+        asm.address(R1, FRAME, CODE_END - code).set(R2, i32::from(code)).call(Helper::ReadUser);
+        for (byte, distances) in arch::SIGNS_OF_A_MASK {
+            for distance in distances.clone() {
+                asm.load_byte(R0, FRAME, CODE_END - distance).jump_if(R0, Equal, i32::from(*byte), hold);
+            }
+        }
+        asm.place(unmasked);
     }
 
     fn record(&mut self) {
         let [in_user, output] = [(); 2].map(|()| self.asm.label());
         let (asm, shape) = (&mut self.asm, self.shape);
-        asm.call(Helper::Time).store(RECORD, word(record::TIME), R0);
+        if shape.capture_len == 0 {
+            asm.call(Helper::Time).store(RECORD, word(record::TIME), R0);
+        }
         asm.load(R0, CELL, word(cell::BREAKPOINT)).store(RECORD, word(record::BREAKPOINT), R0);
         asm.constant(R0, shape.capture_len | (shape.loads.len() as u64) << 32).store(
             RECORD,
@@ -453,7 +429,7 @@ impl Emitter<'_> {
     }
 
     fn output(&mut self) {
-        let [hold, write] = [(); 2].map(|()| self.asm.label());
+        let [hold, hold_if_attended, write] = [(); 3].map(|()| self.asm.label());
         let (maps, done) = (self.maps, self.done);
         self.asm.set(R0, 0).lookup(maps.cells, done).set(CONTEXT, R0);
         self.asm.load(R0, CONTEXT, word(cell::ALL_LOSSES)).store(RECORD, word(record::ALL_LOSSES), R0);
@@ -464,13 +440,18 @@ impl Emitter<'_> {
                 asm.load(R0, RECORD, word(record::FLAGS)).jump_if(R0, AnyBit, record::IN_KERNEL, write);
             }
             asm.load(R0, FRAME, MUST_HOLD).jump_if(R0, NotEqual, 0, hold);
+            if self.shape.capture_len > 0 {
+                self.jump_if_masked(hold_if_attended);
+            }
+            let asm = &mut self.asm;
             asm.map(R1, maps.ring).set(R2, 0).call(Helper::RingQuery).jump_if(
                 R0,
                 AtMost,
                 (RING_BYTES / 4 * 3) as i32,
                 write,
             );
-            asm.load(R0, RECORD, word(record::TIME))
+            asm.place(hold_if_attended)
+                .load(R0, RECORD, word(record::TIME))
                 .load(R1, CONTEXT, word(cell::HEARTBEAT))
                 .jump_if(R0, Above, R1, write);
             asm.place(hold).set(R1, libc::SIGSTOP).call(Helper::SignalThread).jump_if(R0, NotEqual, 0, write);

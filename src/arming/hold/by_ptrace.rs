@@ -9,7 +9,7 @@ use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::debug_registers::{self, Setting};
 use crate::sys::ptrace::SignalInfo;
-use crate::target::{StopReason, ThreadControl, ThreadNamer};
+use crate::target::{StopReason, ThreadControl, ThreadNamer, procfs};
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -136,9 +136,27 @@ impl Backend for ByPtrace {
     }
 
     fn in_flight(&self, context: Context) -> Vec<BreakpointId> {
-        let thread = context.tid().and_then(|tid| self.threads.get(&tid));
-        thread.iter().flat_map(|thread| &thread.late).map(|fired| fired.trap.breakpoint).collect()
+        let Some((tid, thread)) = context.tid().and_then(|tid| Some((tid, self.threads.get(&tid)?))) else {
+            return Vec::new();
+        };
+        let mask = if thread.committed.is_empty() { 0 } else { unreported(tid) };
+        let fired = thread.committed.iter().enumerate().filter(|(index, _)| mask >> index & 1 == 1);
+        fired.map(|(_, (id, _))| *id).chain(thread.late.iter().map(|fired| fired.trap.breakpoint)).collect()
     }
+}
+
+/// A bit for each debug register that may have fired, and that has not been collected. A thread that has yet
+/// to stop for its trap has a SIGTRAP pending, which does not tell the register.
+fn unreported(tid: Tid) -> u32 {
+    if let Some(mask) = debug_registers::unreported(tid.0) {
+        return mask;
+    }
+    let pending = procfs::status(tid, "SigPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    if pending.is_some_and(|pending| pending >> (libc::SIGTRAP - 1) & 1 == 1) {
+        return u32::MAX;
+    }
+    // The thread may have taken the signal and stopped meanwhile.
+    debug_registers::unreported(tid.0).unwrap_or(0)
 }
 
 /// A thread that was killed meanwhile needs no breakpoints.

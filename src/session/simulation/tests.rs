@@ -44,8 +44,11 @@ fn command() -> impl Strategy<Value = Command> {
     ]
 }
 
+/// The value that the hit's store wrote. The hit's own may be unknown, so the fake gives it as the CPU too.
 fn value_of(hit: &Hit) -> u64 {
-    hit.new.word().expect("the fake backend always gives the value")
+    let stored = hit.cpu.into();
+    assert!(hit.new.word().is_none_or(|new| new == stored), "{hit:?} has the value of another store");
+    stored
 }
 
 /// The stores that the user was promised to hear of.
@@ -74,7 +77,11 @@ fn check(Outcome { world, promises, hits, summary }: &Outcome) {
                 own[..index].iter().all(|earlier| value_of(earlier) != store.value),
                 "{store:?} is two hits"
             );
-            assert!(!promise.request.only_odd || store.value % 2 == 1, "{store:?} passed the condition");
+            let is_undecided = hit.undecided && !hit.new.is_complete();
+            assert!(
+                !promise.request.only_odd || store.value % 2 == 1 || is_undecided,
+                "{store:?} passed the condition"
+            );
         }
         let is_inside_gap = |store: &Store| store.excuse.is_some() && !summary.gaps.is_empty();
         let unreported =

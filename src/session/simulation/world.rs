@@ -221,8 +221,8 @@ impl World {
         if addr != POINTER {
             self.stores.push(Store { tid, addr, value, pointee, excuse: *excuse });
         }
-        let trap =
-            Trap { time_ns, pid: *pid, tid, memory: value.to_le_bytes()[..].into(), ..Trap::default() };
+        let memory = value.to_le_bytes()[..].into();
+        let trap = Trap { time_ns, pid: *pid, tid, cpu: value as u32, memory, ..Trap::default() };
         for Installed { id, holds, .. } in
             breakpoints.clone().into_iter().filter(|it| it.breakpoint.slot.contains(Addr::new(addr)))
         {

@@ -1,10 +1,13 @@
 //! Translates DWARF's stack-machine expressions into terms.
 
+mod typed;
+
 use super::die::Die;
-use crate::model::{BinaryOp, Field, Input, Number, Term};
+use crate::model::{Field, Input, Term};
 use crate::symbols::FileRange;
 use crate::symbols::Reader;
-use gimli::{AttributeValue, Encoding, Expression, Operation, UnitOffset};
+use gimli::{AttributeValue, Encoding, Expression, Operation};
+use typed::{Typed, base_type};
 
 /// Real expressions have a handful of operations; `dup` can double a term at each one.
 const MAX_TERM_SIZE: usize = 64;
@@ -78,83 +81,99 @@ pub fn expression_term(
 }
 
 fn translate(expression: Expression<Reader>, context: &Context, initial: Option<Term>) -> Option<Location> {
-    let mut stack: Vec<Term> = initial.into_iter().collect();
+    let mut stack: Vec<Typed> = initial.into_iter().map(Typed::from).collect();
     let mut operations = expression.operations(context.encoding);
     let (mut result, mut pieces) = (None, Vec::new());
     while let Some(operation) = operations.next().ok()? {
-        let term = match operation {
+        match operation {
             Operation::Piece { size_in_bits, bit_offset: None | Some(0) } if size_in_bits % 8 == 0 => {
-                pieces.push((size_in_bits / 8, result.take().or_else(|| stack.pop().map(in_memory))));
-                continue;
+                let location = result.take().or_else(|| stack.pop().map(|addr| in_memory(addr.term)));
+                pieces.push((size_in_bits / 8, location));
             }
             _ if result.is_some() => return None,
-            Operation::Address { address } => Term::Input(Input::LoadBias).plus(address),
-            Operation::AddressIndex { index } => {
-                Term::Input(Input::LoadBias).plus(context.die?.unit_ref().address(index).ok()?)
-            }
-            Operation::ConstantIndex { index } => Term::Const(context.die?.unit_ref().address(index).ok()?),
-            Operation::UnsignedConstant { value } => Term::Const(value),
-            Operation::SignedConstant { value } => Term::Const(value as u64),
-            Operation::RegisterOffset { register, offset, .. } => {
-                Term::Input(Input::Register(register.0)).plus(offset as u64)
-            }
-            Operation::FrameOffset { offset } => context.frame_base?.clone().plus(offset as u64),
-            Operation::EntryValue { expression } => match translate(Expression(expression), context, None)? {
-                Location::Register(number) => Term::Input(Input::Passed(number.try_into().ok()?)),
-                _ => return None,
-            },
-            Operation::PushObjectAddress => Term::Input(Input::Object),
-            Operation::CallFrameCFA => Term::Input(Input::FrameAddress),
-            Operation::TLS => Term::Input(Input::ThreadPointer).plus(as_linked(stack.pop()?).constant()?),
-            Operation::PlusConstant { value } => stack.pop()?.plus(value),
-            Operation::Deref { size: size @ (1 | 2 | 4 | 8), .. } => {
-                Term::Load { addr: as_linked(stack.pop()?).into(), field: Field::unsigned(size) }
-            }
-            Operation::Neg => Term::binary(BinaryOp::Subtract, Number::ADDRESS, Term::Const(0), stack.pop()?),
-            Operation::Not => Term::binary(BinaryOp::BitXor, Number::ADDRESS, stack.pop()?, Term::Const(!0)),
-            Operation::Convert { base_type: UnitOffset(0) } => continue,
-            Operation::Convert { base_type } => {
-                stack.pop()?.convert(Number::ADDRESS, integer_at(context.die?, base_type)?)
-            }
-            Operation::Swap => stack.remove(stack.len().checked_sub(2)?),
-            Operation::Pick { index } => stack.iter().rev().nth(index.into())?.clone(),
-            Operation::Drop => {
-                stack.pop()?;
-                continue;
-            }
-            Operation::Register { register } => {
-                result = Some(Location::Register(register.0));
-                continue;
-            }
+            Operation::Register { register } => result = Some(Location::Register(register.0)),
+            Operation::StackValue => result = Some(Location::Value(stack.pop()?.term)),
             Operation::ImplicitValue { data } => {
-                let words = data.bytes().chunks(8).map(|chunk| {
-                    let word = chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
-                    (chunk.len() as u64, Some(Location::Value(Term::Const(word))))
-                });
-                let mut words: Vec<_> = words.collect();
+                let word = |chunk: &[u8]| (chunk.len() as u64, Some(Location::Value(little_endian(chunk))));
+                let mut words: Vec<_> = data.bytes().chunks(8).map(word).collect();
                 result = if words.len() == 1 { words.remove(0).1 } else { Some(Location::Pieces(words)) };
-                continue;
             }
-            Operation::Nop => continue,
+            Operation::Nop => {}
+            Operation::Drop => _ = stack.pop()?,
             Operation::Rot => {
                 let (top, below) = (stack.pop()?, stack.len().checked_sub(2)?);
                 stack.insert(below, top);
-                continue;
-            }
-            Operation::StackValue => {
-                result = Some(Location::Value(stack.pop()?));
-                continue;
             }
             other => {
-                let ((op, number), right) = (arithmetic(&other)?, stack.pop()?);
-                Term::binary(op, number, stack.pop()?, right)
+                let value = pushed_by(other, &mut stack, context)?;
+                if value.term.subterms().len() > MAX_TERM_SIZE {
+                    return None;
+                }
+                stack.push(value);
             }
-        };
-        stack.push(Some(term).filter(|term| term.subterms().len() <= MAX_TERM_SIZE)?);
+        }
     }
-    let whole =
-        || result.or_else(|| stack.pop().map(if context.is_value { Location::Value } else { in_memory }));
+    let locate = if context.is_value { Location::Value } else { in_memory };
+    let whole = || result.or_else(|| Some(locate(stack.pop()?.term)));
     if pieces.is_empty() { whole() } else { Some(Location::Pieces(pieces)) }
+}
+
+/// The value that `operation` pushes, after it has taken its operands from `stack`.
+fn pushed_by(operation: Operation<Reader>, stack: &mut Vec<Typed>, context: &Context) -> Option<Typed> {
+    let ty = |offset| base_type(context.die, offset);
+    Some(match operation {
+        Operation::Address { address } => Term::Input(Input::LoadBias).plus(address).into(),
+        Operation::AddressIndex { index } => {
+            Term::Input(Input::LoadBias).plus(context.die?.unit_ref().address(index).ok()?).into()
+        }
+        Operation::ConstantIndex { index } => {
+            Term::Const(context.die?.unit_ref().address(index).ok()?).into()
+        }
+        Operation::UnsignedConstant { value } => Term::Const(value).into(),
+        Operation::SignedConstant { value } => Term::Const(value as u64).into(),
+        Operation::TypedLiteral { base_type, value } => {
+            Typed::from_bits(little_endian(value.bytes()), ty(base_type)?)
+        }
+        Operation::RegisterOffset { register, offset, base_type } => {
+            Typed::from_bits(Term::Input(Input::Register(register.0)).plus(offset as u64), ty(base_type)?)
+        }
+        Operation::FrameOffset { offset } => context.frame_base?.clone().plus(offset as u64).into(),
+        Operation::EntryValue { expression } => {
+            let mut inner = Expression(expression).operations(context.encoding);
+            let (register, ty) = match (inner.next().ok()??, inner.next().ok()?) {
+                (Operation::Register { register }, None) => (register, None),
+                (Operation::RegisterOffset { register, offset: 0, base_type }, None) => {
+                    (register, ty(base_type)?)
+                }
+                _ => return None,
+            };
+            Typed::from_bits(Term::Input(Input::Passed(register.0.try_into().ok()?)), ty)
+        }
+        Operation::PushObjectAddress => Term::Input(Input::Object).into(),
+        Operation::CallFrameCFA => Term::Input(Input::FrameAddress).into(),
+        Operation::TLS => {
+            Term::Input(Input::ThreadPointer).plus(as_linked(stack.pop()?.term).constant()?).into()
+        }
+        Operation::Deref { size: size @ (1 | 2 | 4 | 8), base_type, .. } => {
+            let bits = Term::Load { addr: as_linked(stack.pop()?.term).into(), field: Field::unsigned(size) };
+            Typed::from_bits(bits, ty(base_type)?)
+        }
+        Operation::Convert { base_type } => stack.pop()?.convert(ty(base_type)?),
+        Operation::Reinterpret { base_type } => Typed::from_bits(stack.pop()?.term, ty(base_type)?),
+        Operation::Swap => stack.remove(stack.len().checked_sub(2)?),
+        Operation::Pick { index } => stack.iter().rev().nth(index.into())?.clone(),
+        Operation::Neg | Operation::Not | Operation::Abs | Operation::PlusConstant { .. } => {
+            stack.pop()?.unary(&operation)?
+        }
+        _ => {
+            let right = stack.pop()?;
+            Typed::binary(&operation, stack.pop()?, right)?
+        }
+    })
+}
+
+fn little_endian(bytes: &[u8]) -> Term {
+    Term::Const(bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)))
 }
 
 /// An address as a link-time constant, if it depends on nothing else.
@@ -167,46 +186,9 @@ fn in_memory(addr: Term) -> Location {
     Location::Memory(as_linked(addr))
 }
 
-fn arithmetic(operation: &Operation<Reader>) -> Option<(BinaryOp, Number)> {
-    Some(match operation {
-        Operation::Plus => (BinaryOp::Add, Number::ADDRESS),
-        Operation::Minus => (BinaryOp::Subtract, Number::ADDRESS),
-        Operation::Mul => (BinaryOp::Multiply, Number::ADDRESS),
-        Operation::And => (BinaryOp::BitAnd, Number::ADDRESS),
-        Operation::Or => (BinaryOp::BitOr, Number::ADDRESS),
-        Operation::Xor => (BinaryOp::BitXor, Number::ADDRESS),
-        Operation::Shl => (BinaryOp::ShiftLeft, Number::ADDRESS),
-        Operation::Shr => (BinaryOp::ShiftRight, Number::ADDRESS),
-        Operation::Shra => (BinaryOp::ShiftRight, Number::LONG),
-        Operation::Ge => (BinaryOp::GreaterOrEqual, Number::LONG),
-        Operation::Gt => (BinaryOp::Greater, Number::LONG),
-        Operation::Le => (BinaryOp::LessOrEqual, Number::LONG),
-        Operation::Lt => (BinaryOp::Less, Number::LONG),
-        Operation::Eq => (BinaryOp::Equal, Number::LONG),
-        Operation::Ne => (BinaryOp::NotEqual, Number::LONG),
-        Operation::Div => (BinaryOp::Divide, Number::LONG),
-        Operation::Mod => (BinaryOp::Remainder, Number::ADDRESS),
-        _ => return None,
-    })
-}
-
 /// The location of a variable that does not depend on a frame or on the program counter.
 pub fn fixed_location(die: &Die) -> Option<Location> {
     locate(die, die.value(gimli::DW_AT_location)?.exprloc_value()?, None)
-}
-
-/// The type that an expression converts to, if it is an integer that a term can hold.
-fn integer_at(die: &Die, offset: UnitOffset) -> Option<Number> {
-    let base = die.units.die_in(&die.unit, offset.0)?;
-    let signed = match base.value(gimli::DW_AT_encoding)? {
-        AttributeValue::Encoding(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char) => true,
-        AttributeValue::Encoding(
-            gimli::DW_ATE_unsigned | gimli::DW_ATE_unsigned_char | gimli::DW_ATE_boolean | gimli::DW_ATE_UTF,
-        ) => false,
-        _ => return None,
-    };
-    let size = base.number(gimli::DW_AT_byte_size).filter(|size| [1, 2, 4, 8].contains(size))?;
-    Some(Number::Int { bits: 8 * size as u8, signed })
 }
 
 fn locate(die: &Die, expression: Expression<Reader>, frame_base: Option<&Term>) -> Option<Location> {

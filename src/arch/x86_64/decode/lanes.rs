@@ -1,6 +1,6 @@
 //! Finds the mask and the elements of a masked vector access.
 
-use super::writes;
+use super::{number, writes};
 use crate::arch::{Mask, MaskedLanes, Placement};
 use iced_x86::{Instruction as Decoded, Mnemonic, Register, UsedMemory};
 
@@ -37,5 +37,20 @@ pub fn lanes(decoded: &Decoded, memory: &UsedMemory) -> Option<MaskedLanes> {
         }
         _ => (memory.memory_size().size().checked_div(size)?, Placement::InPlace),
     };
-    Some(MaskedLanes { count: count as u8, size: size as u8, mask, placement })
+    Some(MaskedLanes { count: count as u8, size: size as u8, mask, placement, mask_copy: None })
+}
+
+/// The general register that has the mask of `decoded`, where `before` has just copied it from there and `after`
+/// ends the function, so that no loop leads back past the copy. That is how glibc's `memset` stores a short run.
+pub fn mask_copy(before: &Decoded, decoded: &Decoded, after: &Decoded, lanes: MaskedLanes) -> Option<u8> {
+    let copied_bits = match before.mnemonic() {
+        Mnemonic::Kmovb => 8,
+        Mnemonic::Kmovw => 16,
+        Mnemonic::Kmovd => 32,
+        Mnemonic::Kmovq => 64,
+        _ => return None,
+    };
+    let is_its_mask = before.op0_register() == decoded.op_mask() && lanes.count <= copied_bits;
+    let is_last = matches!(after.mnemonic(), Mnemonic::Ret | Mnemonic::Vzeroupper);
+    if is_its_mask && is_last && !lanes.is_scattered() { number(before.op1_register()) } else { None }
 }

@@ -18,6 +18,7 @@ fn operands_are_read_from_the_registers_after_the_instruction() {
     let at = |addr, len| Some(AddrRange { addr: Addr::new(addr), len });
     assert_eq!(access(&[0x90, 0x88, 0x63, 0x08]), (at(0x4408, 1), Some(0x11)), "mov [rbx+8], ah");
     assert_eq!(access(&[0xc7, 0x05, 1, 0, 0, 0, 7, 0, 0, 0]), (at(0x100b, 4), Some(7)), "mov [rip+1], 7");
+    assert_eq!(access(&[0xab]), (at(0x65fc, 4), Some(0x1100)), "stosd has moved rdi on");
     assert_eq!(access(&[0x53]), (at(0x8800, 8), Some(0x4400)), "push rbx");
     assert_eq!(access(&[0x48, 0x8b, 0x00]), (None, Some(0x1100)), "mov rax, [rax] has lost its address");
     assert_eq!(access(&[0x87, 0x03]), (at(0x4400, 4), None), "xchg [rbx], eax has lost its value");
