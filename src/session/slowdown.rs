@@ -71,7 +71,7 @@ impl Engine {
         let Some(first) = instances.first().filter(|it| self.tasks.find_space(it.space).is_some()) else {
             return;
         };
-        let name = self.explainers.name_data(&mut self.tasks, first.space, addr);
+        let name = self.explainers.name_data(&self.tasks, first.space, addr);
         let name = name.map_or_else(|| format!("{addr:#x}"), |name| format!("`{name}`"));
         if self.state.was_attached() && self.planner().capabilities().wide == Wide::Auto {
             let why = format!("writes to {name}, which shares its page, take most of the process's time");

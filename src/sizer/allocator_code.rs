@@ -76,8 +76,8 @@ impl AllocatorCode<'_> {
         let state: BTreeSet<Addr> = changed.filter(|&addr| graph.is_variable(addr)).collect();
         let mut keepers: Vec<Rc<Node>> = graph.near(&standard, NEIGHBOURHOOD_BYTES);
         keepers.retain(|node| {
-            !(state.is_disjoint(&node.written_or_taken) && state.is_disjoint(&node.read))
-                && !self.may_be_programs(node)
+            let uses_state = !state.is_disjoint(&node.written_or_taken) || !state.is_disjoint(&node.read);
+            uses_state && !self.may_be_programs(node)
         });
         let family = self.functions().filter(|entry| self.has_prefix(entry));
         keepers.extend(family.filter_map(|entry| graph.node(self.module.live(entry.addr))));

@@ -177,7 +177,8 @@ fn bounded_array(object: &Object, levels: &[Level]) -> Option<usize> {
     let is_trailing = levels[..=depth].iter().all(|level| level.is_last);
     let ends_inner_struct = matches!(&levels[..=depth], [.., outer, inner, array]
         if array.is_last && array.range.addr > inner.range.addr && !inner.is_array() && !outer.is_array());
-    (!is_stub && !ends_inner_struct && !(is_trailing && object.reach.is_pointee())).then_some(depth)
+    let may_have_more_room = is_stub || ends_inner_struct || (is_trailing && object.reach.is_pointee());
+    if may_have_more_room { None } else { Some(depth) }
 }
 
 #[cfg(test)]

@@ -99,7 +99,7 @@ impl Simulation {
             None,
         );
         let mut tasks = Tasks::new(Box::new(FakeTarget(world.clone())), inherits);
-        let (space, remarks) = tasks.adopt(FIRST, &[FIRST.leader()], true).unwrap();
+        let space = tasks.adopt(FIRST, &[FIRST.leader()], true).unwrap();
         let opened = Opened {
             method,
             can,
@@ -108,7 +108,7 @@ impl Simulation {
             spaces: vec![space],
             command: Some(FIRST),
             cgroup: None,
-            remarks,
+            remarks: Vec::new(),
         };
         let (out, records, _) = Output::channel();
         let mut session = assemble(opened, Search::default(), &Options::default(), out);

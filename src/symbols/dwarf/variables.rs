@@ -42,8 +42,10 @@ struct AddressIndex {
     /// Each unit is parsed once and kept, so its address identifies it.
     units: FxHashSet<*const Unit>,
     /// For each address, the unit and offset of each variable that lies there.
-    variables: FxHashMap<Term, SmallVec<[(Rc<Unit>, usize); 1]>>,
+    variables: FxHashMap<Term, SmallVec<[EntryInUnit; 1]>>,
 }
+
+type EntryInUnit = (Rc<Unit>, usize);
 
 impl Variables {
     pub(super) fn new(units: Rc<Units>, types: Rc<Types>) -> Self {

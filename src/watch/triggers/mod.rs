@@ -31,7 +31,6 @@ use crate::target::{Fork, Tasks};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-#[expect(clippy::large_enum_variant, reason = "few exist at a time, and only for a moment")]
 pub enum Trigger {
     /// A breakpoint that is there for tripline's own sake has fired in this space.
     Fired {

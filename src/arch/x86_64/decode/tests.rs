@@ -44,7 +44,8 @@ fn a_masked_store_writes_the_elements_that_its_mask_selects() {
         let runs = last_of(code).masked_writes(&registers, &vectors)?;
         Some(runs.iter().map(|run| (run.addr.get() as i64 - 0x5000, run.len)).collect::<Vec<_>>())
     };
-    let cases: [(&str, &[u8], &[(i64, u64)]); 8] = [
+    type Runs = &'static [(i64, u64)];
+    let cases: [(&str, &[u8], Runs); 8] = [
         ("vpmaskmovd [rdi], ymm1, ymm0", &[0xc4, 0xe2, 0x75, 0x8e, 0x07], &[(4, 8), (20, 4)]),
         ("vmaskmovpd [rdi], xmm1, xmm0", &[0xc4, 0xe2, 0x71, 0x2f, 0x07], &[(0, 8)]),
         ("maskmovdqu xmm0, xmm1", &[0x66, 0x0f, 0xf7, 0xc1], &[(7, 1), (11, 1)]),

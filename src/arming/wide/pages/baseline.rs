@@ -40,8 +40,10 @@ pub struct BaselinePool {
     /// Each whole copy of a page holds a clone of this.
     copies: Rc<()>,
     /// The records of shared memory, by file and offset. Every process that maps a page has the same record.
-    shared: RefCell<FxHashMap<(FileId, u64), Weak<RefCell<Record>>>>,
+    shared: RefCell<FxHashMap<(FileId, u64), SharedRecord>>,
 }
+
+type SharedRecord = Weak<RefCell<Record>>;
 
 impl BaselinePool {
     fn record_of(&self, bytes: &[u8]) -> Record {
