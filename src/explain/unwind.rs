@@ -4,7 +4,7 @@ use super::{KnownCode, View};
 use crate::arch;
 use crate::model::{Addr, AddrRange, Environment, Input, Registers, Term};
 use crate::symbols::{FileRange, FrameRule, Image, UnwindRow};
-use crate::target::Memory;
+use crate::target::{Loaded, Memory};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 use std::cell::RefCell;
@@ -198,6 +198,20 @@ fn row_at_entry() -> UnwindRow {
     }
 }
 
+/// The unwind row for a thread that has just run past the end of its function's table. glibc ends the tables of
+/// `clone` and of the signal trampoline at their system call, because the stack may be another one afterwards.
+/// For a thread that is inside that system call, the last row still holds.
+fn row_just_before(module: &Loaded, step: Step) -> Option<UnwindRow> {
+    const MAX_BYTES_PAST_TABLE: u64 = 12;
+    if step.is_return {
+        return None;
+    }
+    let function_at = |addr| module.symbol_at(addr).map(|symbol| symbol.addr);
+    let earlier = (1..=MAX_BYTES_PAST_TABLE).map(|distance| step.pc.wrapping_sub(distance));
+    let mut in_function = earlier.take_while(|&addr| function_at(addr) == function_at(step.pc));
+    in_function.find_map(|addr| module.image.unwind_row(module.linked(addr)))
+}
+
 fn find_rule(view: View, step: Step) -> Rule {
     let Some(module) = view.mappings.code_at(step.code()) else {
         return Rule { how: How::FramePointer, before_switch: Vec::new(), outermost: false };
@@ -207,6 +221,7 @@ fn find_rule(view: View, step: Step) -> Rule {
         .or_else(|| module.image.unwind_row(module.linked(step.code())).map(How::Table));
     let is_at_entry = || module.symbol_at(step.code()).is_some_and(|it| module.live(it.addr) == step.code());
     let how = how.or_else(|| is_at_entry().then(|| How::Table(row_at_entry())));
+    let how = how.or_else(|| row_just_before(module, step).map(How::Table));
     let is_library = module.image.elf.as_ref().is_some_and(|elf| elf.soname.is_some());
     let outermost = !is_library
         && module

@@ -107,6 +107,11 @@ impl Observation {
         Self { access, touched: Some(true), bytes, old, new, source, proof }
     }
 
+    /// Whether a mask that could not be read may have left the place out. Only a change of its value rules that out.
+    pub fn is_mask_in_doubt(&self) -> bool {
+        self.proof.has_unknown_mask && self.old.difference(&self.new).is_none()
+    }
+
     /// Makes unknown whatever rests on memory, or on the order of the traps, in the bytes that were reached.
     pub fn keep_only_proven(&mut self) {
         let (proof, start) = (&self.proof, self.proof.span.start as i64);

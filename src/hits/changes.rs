@@ -36,10 +36,11 @@ pub fn changes_in(
             last.written = Some(last.written.unwrap_or(last.part.range).hull(bytes));
             continue;
         }
-        match Judge::focus_change(Touch { instance, bytes, contents }, ledger, variables) {
+        let touch = Touch { instance, bytes, runs: &[], contents };
+        match Judge::focus_change(touch, ledger, variables) {
             Ok(focus) => found.push(focus),
             // Bytes between two that changed are no change of their own.
-            Err(Reason::Filtered) if (Touch { instance, bytes, contents }).focus(true, None).is_ok() => {
+            Err(Reason::Filtered) if touch.focus(true, None).is_ok() => {
                 ledger.add(instance.watch, Reason::Filtered, 1);
             }
             Err(_) => {}

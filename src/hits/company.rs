@@ -24,9 +24,7 @@ pub fn company(
     if scene.can.watches_kernel || is_shared && !is_held {
         return (Company::Unknown, false);
     }
-    if !is_shared
-        && scene.tasks.find_space(access.space).is_none_or(|_| scene.tasks.contexts(access.space).len() <= 1)
-    {
+    if !is_shared && !scene.tasks.has_several_threads(access.space) {
         return (Company::Absent, is_held);
     }
     if !is_held {

@@ -89,7 +89,7 @@ impl Composer {
         let position = instance.object.as_ref().filter(|_| !instance.placed.pinned);
         let position = position.and_then(|object| object.position_of(first_byte));
         let note = match seen.access {
-            _ if seen.proof.has_unknown_mask && seen.touched.is_none() => Some(UNKNOWN_MASK.into()),
+            _ if seen.is_mask_in_doubt() => Some(UNKNOWN_MASK.into()),
             Access::Read => accessor.note_on_vector_load(&trap, range, &instance.placed.label),
             Access::Execute => None,
             _ => note,

@@ -214,8 +214,8 @@ impl Judge {
             self.skipped += 1;
             return Err(Reason::Filtered);
         }
-        let is_ambiguous = touched.is_none()
-            && (proof.has_unknown_mask || candidate.breakpoint.reaches_beyond(candidate.range));
+        let is_ambiguous = candidate.seen.is_mask_in_doubt()
+            || touched.is_none() && candidate.breakpoint.reaches_beyond(candidate.range);
         let is_sure = is_decided && !is_ambiguous && !candidate.may_be_late;
         candidate.focus = focus;
         Ok(if is_sure { Certainty::Sure } else { Certainty::Undecided })

@@ -52,6 +52,9 @@ pub fn touched(write: &PageWrite, instance: &Instance) -> Vec<AddrRange> {
     let watched = |bytes| extent.watched_in(bytes);
     let hulls: Vec<AddrRange> = match &write.extents {
         _ if write.tid.is_none() => Vec::new(),
+        Some(runs) if !write.masked_runs().is_empty() => {
+            return runs.iter().flat_map(|&run| watched(run)).reduce(AddrRange::hull).into_iter().collect();
+        }
         Some(extents) => extents.iter().filter_map(|&bytes| watched(bytes).reduce(AddrRange::hull)).collect(),
         None => {
             let signs = write.changed_runs().chain(write.faulted_bytes());

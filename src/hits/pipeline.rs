@@ -64,7 +64,7 @@ fn is_given_back(instance: &Instance, new: &Bytes) -> bool {
 /// What a slot on `instance` has seen in `space`. A probe's place takes that in, so as not to find it again.
 fn observed<'a>(
     instance: &Instance,
-    space: SpaceId,
+    (space, time_ns): (SpaceId, u64),
     (old, new): (&'a Bytes, &'a Bytes),
     scene: &mut Scene,
 ) -> Observed<'a> {
@@ -77,7 +77,7 @@ fn observed<'a>(
             scene.tasks.find_space(space)?.memory().bytes(range)
         };
         scanner.restate(value, whole, range.addr, &now);
-        scanner.last_seen(value, whole)
+        scanner.last_seen(value, whole, time_ns)
     });
     Observed { addr: range.addr, old, new, around, overwritten: range }
 }
@@ -320,7 +320,7 @@ impl Hits {
             return;
         }
         let Some(change) = self.values.compare_before_end(instance, scene) else { return };
-        if instance.owner.is_some() || scene.tasks.contexts(instance.space).len() == 1 {
+        if instance.owner.is_some() || !scene.tasks.has_several_threads(instance.space) {
             self.add_unexplained(change, scene);
         } else {
             self.last_changes.push((change, false));
@@ -335,12 +335,13 @@ impl Hits {
                 continue;
             }
             let (old, new) = (candidate.seen.old.clone(), candidate.seen.new.clone());
-            let mut observed = observed(&instance, candidate.space, (&old, &new), scene);
+            let mut observed =
+                observed(&instance, (candidate.space, candidate.trap.time_ns), (&old, &new), scene);
             let whole = instance.whole().unwrap_or(&instance);
             if candidate.seen.access.writes() {
                 observed.overwritten = candidate.seen.proof.reach.or(whole.range).unwrap_or_default();
             }
-            let touch = Touch { instance: whole, bytes: candidate.touched(), contents: &observed };
+            let touch = Touch { instance: whole, bytes: candidate.touched(), runs: &[], contents: &observed };
             self.conclude(candidate, Some(touch), scene);
         }
     }
@@ -405,7 +406,8 @@ impl Hits {
                         Some(bytes),
                     );
                     candidate.has_own_registers = !write.is_copy();
-                    self.conclude(candidate, Some(Touch { instance, bytes, contents: &contents }), scene);
+                    let touch = Touch { instance, bytes, runs: write.masked_runs(), contents: &contents };
+                    self.conclude(candidate, Some(touch), scene);
                 }
             }
             if !is_over {
@@ -657,7 +659,7 @@ impl Hits {
         let range = instance.range.unwrap_or_default();
         let changed = AddrRange::of_offsets(range.addr, old.difference(&new));
         if instance.whole().is_some() || instance.placed.shows_parts() {
-            let observed = observed(&instance, instance.space, (&old, &new), scene);
+            let observed = observed(&instance, (instance.space, u64::MAX), (&old, &new), scene);
             let whole = instance.whole().unwrap_or(&instance);
             let changed = self.add_changes(whole, changed.into_iter(), &observed, whole.is_wide(), scene);
             if whole.is_wide() {

@@ -14,11 +14,9 @@
 
 use crate::explain::Observation;
 use crate::model::{Access, Moment, Tid, Trap};
-use crate::plan::MAX_TRAP_DELAY_NS;
+use crate::plan::{MAX_TRAP_DELAY_NS, USUAL_TRAP_DELAY_NS};
 use std::ops::Range;
 
-/// Accesses this close together may have overlapped, on a place where no race has been seen of late.
-const USUAL_TRAP_DELAY_NS: u64 = 200_000;
 /// After a race the threads may go on in step, each reading the other's next value. Accesses are
 /// doubted for this long afterwards, even if memory agrees with them.
 const DOUBT_NS: u64 = 1_000_000;
@@ -172,7 +170,8 @@ impl Races {
         if is_exact {
             return false;
         }
-        let is_wary = self.raced_within(&proof.span, now, WARINESS_NS);
+        // Without a reading of memory, nothing would show that two traps have come in the wrong order.
+        let is_wary = proof.memory.is_none() || self.raced_within(&proof.span, now, WARINESS_NS);
         let delay = if is_wary { MAX_TRAP_DELAY_NS } else { USUAL_TRAP_DELAY_NS };
         let is_near = |write: &&Write| {
             write.tid != trap.tid
@@ -224,5 +223,4 @@ fn is_within(time: u64, now: u64, period: u64) -> bool {
 }
 
 #[cfg(test)]
-#[cfg(target_arch = "x86_64")]
 mod tests;

@@ -6,6 +6,7 @@
 
 use super::Scene;
 use super::values::{Unexplained, Values};
+use crate::arch;
 use crate::model::{Bytes, Context, Instance, Tid, Trap};
 use crate::plan::Capabilities;
 use crate::watch::{CallState, call_state, is_lent};
@@ -82,10 +83,16 @@ impl SystemCalls {
         if threads.tracer().is_none_or(|tracer| tracer.entered_call(tid).is_none()) {
             return found;
         }
-        let at_call =
-            Trap { tid, in_kernel: true, user_registers: threads.registers(tid), ..Trap::default() };
+        let Some(registers) = threads.registers(tid) else { return found };
+        let at_call = Trap { tid, in_kernel: true, user_registers: Some(registers), ..Trap::default() };
+        // Without an unwind table for the innermost frame, as in musl's system calls, the callers are a guess.
+        let can_unwind = scene.explainers.frame_address(scene.tasks, space, &registers).is_some();
         for instance in locals {
-            if call_state(instance, &at_call, scene.tasks, scene.explainers) != CallState::InProgress {
+            let is_above_stack_pointer =
+                instance.frame.as_ref().is_some_and(|frame| frame.address > arch::stack_pointer(&registers));
+            if (can_unwind || !is_above_stack_pointer)
+                && call_state(instance, &at_call, scene.tasks, scene.explainers) != CallState::InProgress
+            {
                 found.ended.push(instance.clone());
             } else if !is_lent(instance, &at_call, scene.tasks, scene.explainers) {
                 let range = instance.range.unwrap_or_default();

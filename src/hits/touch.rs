@@ -14,6 +14,8 @@ pub type Condition<'a> = &'a dyn Fn(Watched) -> Option<bool>;
 pub struct Touch<'a> {
     pub instance: &'a Instance,
     pub bytes: AddrRange,
+    /// The runs that a masked store has written, in order. It is empty if all of `bytes` were touched.
+    pub runs: &'a [AddrRange],
     pub contents: &'a dyn Contents,
 }
 
@@ -91,13 +93,17 @@ impl Touch<'_> {
     /// The first unit that meets `condition`, or without one the first that has changed.
     pub fn focus(&self, must_change: bool, condition: Option<Condition>) -> Result<Focus, Reason> {
         let (extent, is_bit_field) = (self.extent(), self.instance.placed.layout.bits.is_some());
-        let units: Box<dyn Iterator<Item = AddrRange>> = match condition {
-            Some(_) => Box::new(extent.units_in(self.bytes)),
-            None => Box::new(extent.watched_in(self.bytes)),
+        let whole = [self.bytes];
+        let runs = if self.runs.is_empty() { &whole } else { self.runs };
+        let runs = runs.iter().filter_map(|run| run.intersection(self.bytes));
+        let with_run = |run| move |unit| (unit, run);
+        let units: Box<dyn Iterator<Item = (AddrRange, AddrRange)>> = match condition {
+            Some(_) => Box::new(runs.flat_map(|run| extent.units_in(run).map(with_run(run)))),
+            None => Box::new(runs.flat_map(|run| extent.watched_in(run).map(with_run(run)))),
         };
         let (mut best, mut reason) = (None::<((bool, bool), _, _)>, Reason::Neighbour);
-        for unit in units {
-            let touched = unit.intersection(self.bytes).unwrap_or(unit);
+        for (unit, run) in units {
+            let touched = unit.intersection(run).unwrap_or(unit);
             let change = self.first_change(touched);
             if must_change && change == Some(None) {
                 reason = if is_bit_field { reason } else { Reason::Filtered };

@@ -7,6 +7,8 @@ use std::rc::Rc;
 /// The longest that a trap is taken to follow its access, on a thread that is not held. It is a heuristic: the
 /// usual delay is microseconds, but a hypervisor can take the CPU away in between.
 pub const MAX_TRAP_DELAY_NS: u64 = 10_000_000;
+/// The longest that a trap follows its access when nothing takes the CPU away.
+pub const USUAL_TRAP_DELAY_NS: u64 = 200_000;
 /// How many values a condition may read from memory without holding the thread.
 pub const MAX_CAPTURED_LOADS: usize = 12;
 /// The same with those that tell who a task was.

@@ -347,7 +347,11 @@ impl Engine {
                 .filter(|it| it.whole().is_some_and(|it| **it == *instance));
             own.filter_map(|probe| probe.range).collect()
         };
-        self.wide.scanner().compare(is_meant, probed, &self.tasks);
+        let has_trap_in_flight = |instance: &Instance| {
+            let mut threads = self.tasks.threads_of(instance.space).into_iter();
+            threads.any(|tid| self.arming.in_flight(Context::Thread(tid)).next().is_some())
+        };
+        self.wide.scanner().compare(is_meant, probed, has_trap_in_flight, &self.tasks);
     }
 
     fn read_values(&mut self, spaces: &[SpaceId], retries: u32) {

@@ -278,6 +278,12 @@ impl Tasks {
         processes.flat_map(|pid| &self.processes[pid].threads).copied().collect()
     }
 
+    /// Whether more than one thread runs in the space. That counts the threads that have inherited their breakpoints.
+    pub fn has_several_threads(&self, space: SpaceId) -> bool {
+        let processes = self.spaces.get(&space).into_iter().flat_map(|space| &space.processes);
+        processes.map(|pid| self.processes[pid].threads.len()).sum::<usize>() > 1
+    }
+
     /// Whether every other thread of the space has passed its exit stop.
     pub fn is_last_thread(&self, space: SpaceId, tid: Tid) -> bool {
         let mut others =

@@ -247,6 +247,7 @@ static void writes(int argc, char **argv) {
         struct pollfd *entry = (void *)&zeroed[200];
         SHOW(pipe(ends) || write(ends[1], (char[12]){0}, 12) != 12);
         SHOW(readv(ends[0], (struct iovec[]){{(void *)&zeroed[90], 4}, {(void *)&zeroed[110], 99}}, 2));
+        dup2(ends[0], entry->fd);
         SHOW(poll(entry, 1, 0));
     }
     SCENE("busy_neighbour") {

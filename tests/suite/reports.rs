@@ -345,7 +345,8 @@ fn in_a_browser_the_page_shows_its_parts_and_the_targets_text_stays_text() {
     let hit = json!({"type": "hit", "watch": 9, "new": {markup: markup}, "note": markup});
     let armed = json!({"type": "armed", "watch": 9, "type_name": markup});
     let warning = json!({"type": "warning", "message": markup});
-    scratch.write("log", format!("{log}{armed}\n{hit}\n{warning}\n"));
+    let (records, summary) = log.trim_end().rsplit_once('\n').unwrap();
+    scratch.write("log", format!("{records}\n{armed}\n{hit}\n{warning}\n{summary}\n"));
     let sandbox = if is_root() { "--no-sandbox" } else { "" };
     let document = scratch.sh(&format!(
         "$TRIPLINE report log --html page.html >/dev/null

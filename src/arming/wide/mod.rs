@@ -65,6 +65,8 @@ impl WideBackends {
         let protected = match (standing, can.protects_pages()) {
             (Some(why), _) => Err((why, true)),
             (None, Err(obstacle)) => Err((obstacle.into(), false)),
+            // A process whose last thread has ended writes nothing more.
+            (None, Ok(())) if tasks.threads_of(instance.space).is_empty() => return,
             (None, Ok(())) => self.pages.add(instance, tasks).map_err(|why| (why, false)),
         };
         match protected {

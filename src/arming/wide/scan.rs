@@ -2,6 +2,7 @@
 
 use super::snapshot::Snapshot;
 use crate::model::{Addr, AddrRange, Bytes, Contents, Instance, Moment, ValueId};
+use crate::plan::USUAL_TRAP_DELAY_NS;
 use crate::target::Tasks;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -30,6 +31,8 @@ struct Scanned {
     /// How long its last reading took.
     cost_ns: u64,
     was_whole: bool,
+    /// The snapshot may already hold the writes of traps up to this time.
+    ahead_until_ns: u64,
 }
 
 impl Scanned {
@@ -86,8 +89,13 @@ impl Scanner {
         let snapshot =
             inherited.filter(|it| it.instances[0].range == instance.range).map(|it| it.snapshot.clone());
         let snapshot = snapshot.unwrap_or_else(|| Snapshot::unread(range));
-        let mut scanned =
-            Scanned { instances: vec![instance.clone()], snapshot, cost_ns: 0, was_whole: false };
+        let mut scanned = Scanned {
+            instances: vec![instance.clone()],
+            snapshot,
+            cost_ns: 0,
+            was_whole: false,
+            ahead_until_ns: 0,
+        };
         scanned.refresh(&[], tasks);
         self.places.insert(value, scanned);
         if self.places.len() == 1 {
@@ -122,11 +130,13 @@ impl Scanner {
         }
     }
 
-    /// Compares the places for which `is_meant` holds, but for the bytes that `probed` gives.
+    /// Compares the places for which `is_meant` holds, but for the bytes that `probed` gives. `has_trap_in_flight`
+    /// tells whether a thread has trapped on an instance and has yet to stop, which is when its trap gets a time.
     pub fn compare(
         &mut self,
         is_meant: impl Fn(&Instance) -> bool,
         probed: impl Fn(&Instance) -> Vec<AddrRange>,
+        has_trap_in_flight: impl Fn(&Instance) -> bool,
         tasks: &Tasks,
     ) {
         let before = self.found.len();
@@ -139,15 +149,22 @@ impl Scanner {
             };
             let kept: Vec<AddrRange> = scanned.instances.iter().flat_map(in_first).collect();
             let (difference, is_unmapped) = scanned.compare(&kept, tasks);
+            scanned.ahead_until_ns = match difference {
+                Some(_) if scanned.instances.iter().any(|it| has_trap_in_flight(it)) => u64::MAX - 1,
+                Some(_) => tasks.now() + USUAL_TRAP_DELAY_NS,
+                None => scanned.ahead_until_ns.min(tasks.now()),
+            };
             self.unmapped.extend(is_unmapped.then(|| scanned.instances[0].clone()));
             self.found.extend(difference);
         }
         self.found[before..].sort_by_key(|difference| difference.instances[0].id);
     }
 
-    /// What the bytes of `value` were last seen to hold, by the addresses of `seen_by`.
-    pub fn last_seen(&self, value: ValueId, seen_by: &Instance) -> Option<Snapshot> {
-        let mut snapshot = self.places.get(&value)?.snapshot.clone();
+    /// What the bytes of `value` were last seen to hold, by the addresses of `seen_by`. It is `None` if they may
+    /// have been seen after the write that trapped at `trap_ns`.
+    pub fn last_seen(&self, value: ValueId, seen_by: &Instance, trap_ns: u64) -> Option<Snapshot> {
+        let scanned = self.places.get(&value).filter(|scanned| scanned.ahead_until_ns < trap_ns)?;
+        let mut snapshot = scanned.snapshot.clone();
         snapshot.move_to(seen_by.range?.addr);
         Some(snapshot)
     }

@@ -1,5 +1,7 @@
 //! Orders of writes and traps that real threads produce only by chance.
 
+#![cfg(target_arch = "x86_64")]
+
 use super::Company::{self, *};
 use super::Ruling::{self, *};
 use crate::arch::{self, SIGN_FLAG};

@@ -150,12 +150,22 @@ impl Checker<'_> {
     }
 
     /// Whether tripline can be unaware of a write. Under `scan`, a hit sees only the bytes in its debug register.
+    /// Without tracing, a child of `vfork` cannot be told from one of `fork`, so its hits are not its parent's.
     fn can_be_unseen(&self, index: usize) -> bool {
         match self.excuses[index] {
+            _ if self.truth.writes[index].is_in_vfork && !self.report.is_traced => true,
             Some(Excuse::ScanGap) => true,
             Some(_) => self.hits[index].is_empty(),
             None => false,
         }
+    }
+
+    /// Whether a write has stored the value that the write before it had left at `offset`.
+    fn repeats_value(&self, index: usize, offset: usize) -> bool {
+        let after = |write: &Write| write.at(offset).unwrap().after;
+        let write = &self.truth.writes[index];
+        let earlier = self.writes_to(write.memory, offset).find(|&(other, _)| other < index);
+        earlier.is_some_and(|(_, earlier)| after(write).is_some() && after(earlier) == after(write))
     }
 
     /// The values that the writes other than `own` can have left in a byte during the time of `own`.
@@ -167,7 +177,9 @@ impl Checker<'_> {
                 continue;
             }
             values.push(write.at(offset).unwrap().after);
-            if write.time.end < own.time.start && (view == View::Program || !self.can_be_unseen(index)) {
+            // A write that leaves the byte as it was need not show tripline an earlier one that it has missed.
+            let is_seen = || !self.can_be_unseen(index) && !self.repeats_value(index, offset);
+            if write.time.end < own.time.start && (view == View::Program || is_seen()) {
                 overwritten_before = overwritten_before.max(Some(write.time.start));
             }
         }
@@ -331,7 +343,10 @@ impl Checker<'_> {
     fn account_for(&self, index: usize) -> Result<String, Fault> {
         let (write, hits) = (&self.truth.writes[index], &self.hits[index]);
         let is_one_store = write.writer == Writer::Instruction;
-        demand(!is_one_store || hits.len() <= 1, Kind::RepeatedHit, || {
+        // Under `scan`, a store that covers several debug registers is a hit for the part in each.
+        let is_split =
+            self.report.used("scan") && hits.windows(2).all(|it| it[0].values.span != it[1].values.span);
+        demand(!is_one_store || hits.len() <= 1 || is_split, Kind::RepeatedHit, || {
             format!("{write} has {} hits", hits.len())
         })?;
         let changed = self.changed_by(write);
@@ -419,9 +434,16 @@ impl Checker<'_> {
                 values.span.contains(&offset) && values.new_at(offset).is_none_or(|new| new == byte)
             };
             if let Some(write) = self.unseen_last_write(memory, last, offset) {
-                demand(self.report.changes.iter().any(is_told), Kind::MissedDifference, || {
-                    format!("no change tells that byte {offset} ends as {byte:02x}, after {write}")
-                })?;
+                let shows_it = |hit: &&Hit| hit.values.new_at(offset) == Some(byte);
+                let is_in_later_hit = self.histories[&memory.id].iter().any(|&index| {
+                    self.truth.writes[index].time.end > write.time.start
+                        && self.hits[index].iter().any(shows_it)
+                });
+                demand(
+                    is_in_later_hit || self.report.changes.iter().any(is_told),
+                    Kind::MissedDifference,
+                    || format!("no change tells that byte {offset} ends as {byte:02x}, after {write}"),
+                )?;
             }
         }
         Ok(())
@@ -435,7 +457,18 @@ impl Checker<'_> {
         let is_unseen = |index: usize, write: &Write| {
             write.memory == memory.id && self.excuses[index].is_some() && !self.is_hit_at(index, offset)
         };
-        if !is_unseen(index, latest) || self.excuses[index]?.allows_lasting_difference() {
+        let mut unseen =
+            self.writes_to(memory.id, offset).take_while(|&(index, write)| is_unseen(index, write));
+        if !is_unseen(index, latest)
+            || unseen.any(|(index, _)| self.excuses[index].is_some_and(Excuse::allows_lasting_difference))
+        {
+            return None;
+        }
+        // `sample` reads no memory at a trap, so a store whose value it does not know explains any bytes.
+        let has_unknown_value = |hit: &&Hit| hit.values.old.is_none() || hit.values.new.is_none();
+        if self.report.is_sampled
+            && self.histories[&memory.id].iter().any(|&index| self.hits[index].iter().any(has_unknown_value))
+        {
             return None;
         }
         let after = |(_, write): (usize, &Write)| write.at(offset).unwrap().after;

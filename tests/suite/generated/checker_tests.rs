@@ -39,6 +39,7 @@ impl Case {
                 pid,
                 tid,
                 memory: 1,
+                is_in_vfork: false,
                 time,
                 offset: 0,
                 bytes,

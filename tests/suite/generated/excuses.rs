@@ -17,13 +17,15 @@ pub enum Excuse {
     /// No store went through the watched address, so no debug register could fire. The manual gives that as a limit of
     /// every run. A difference that lasts must still be a change.
     NoStore,
+    /// The same for a local, which is gone when its call returns, and so cannot be compared.
+    NoStoreToLocal,
     /// A warning says that other memory has been mapped over the place.
     MappedOver,
 }
 
 impl Excuse {
     pub fn allows_lasting_difference(self) -> bool {
-        matches!(self, Self::ExecGap | Self::MappedOver)
+        matches!(self, Self::ExecGap | Self::MappedOver | Self::NoStoreToLocal)
     }
 }
 
@@ -33,14 +35,15 @@ pub fn excuse_for(write: &Write, truth: &Truth, report: &Report) -> Option<Excus
         report.has_blind_spot("Accesses by the kernel") || report.has_blind_spot("a system call's write");
     if report.has_gap("process") && !report.is_traced && is_before_arming(write, truth, report) {
         Some(Excuse::ExecGap)
-    } else if report.is_mapped_over && ["map_over", "remap_over"].contains(&write.name) {
+    } else if report.is_mapped_over && ["map_over", "remap_over", "remap_away"].contains(&write.name) {
         Some(Excuse::MappedOver)
     } else if report.has_gap("scan") && report.used("scan") {
         Some(Excuse::ScanGap)
     } else if has_registers && write.writer == Writer::Syscall && are_syscalls_unseen {
         Some(Excuse::SyscallsUnseen)
     } else if has_registers && matches!(write.writer, Writer::Alias | Writer::Replacement) {
-        Some(Excuse::NoStore)
+        let ends_with_call = matches!(truth.memory(write.memory).end, Some((Cause::Call, _)));
+        Some(if ends_with_call { Excuse::NoStoreToLocal } else { Excuse::NoStore })
     } else if report.has_blind_spot("by other threads") && is_by_another_thread(write, truth) {
         Some(Excuse::OtherThreadsUnseen)
     } else {

@@ -30,7 +30,6 @@ mod variant;
 use crate::support::repeats;
 
 #[test]
-#[ignore = "tripline does not pass it yet"]
 fn generated_programs_run_as_unwatched_and_every_write_is_accounted_for() {
     let first = repeats("TRIPLINE_FIRST_SEED", 0);
     let tally = campaign::run_seeds(first..first + repeats("TRIPLINE_SEEDS", 16));

@@ -136,6 +136,16 @@ pub struct Plan {
     pub steps: Vec<Step>,
 }
 
+impl Plan {
+    /// Whether the step with this index is run by a child of `vfork`.
+    pub fn is_in_vfork(&self, index: usize) -> bool {
+        self.steps[..index]
+            .iter()
+            .enumerate()
+            .any(|(at, step)| step.name == "vfork" && index <= at + step.body)
+    }
+}
+
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let home = format!("{:?}", self.place.home).to_lowercase();

@@ -84,6 +84,7 @@ pub struct Report {
     pub lost: u64,
     pub is_complete: bool,
     pub is_traced: bool,
+    pub is_sampled: bool,
     /// The backend of each `armed` record.
     pub backends: Vec<String>,
     /// The kind and the detail of each gap.
@@ -124,6 +125,7 @@ impl Report {
             lost: summary["lost"].as_u64()?,
             is_complete: summary["complete"] == true,
             is_traced: all("start").next()?["traced"] == true,
+            is_sampled: all("start").next()?["method"] == "sample",
             backends: all("armed").map(|armed| text(&armed["backend"])).collect(),
             gaps: summary["gaps"]
                 .as_array()?

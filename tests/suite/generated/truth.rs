@@ -55,6 +55,8 @@ pub struct Write {
     pub bytes: Vec<Option<Stored>>,
     /// For an atomic addition whose values the thread could not know: its race and its addend.
     pub counts: Option<(Race, u64)>,
+    /// A child of `vfork` made it, in its parent's memory.
+    pub is_in_vfork: bool,
 }
 
 impl Write {
@@ -170,6 +172,7 @@ impl Truth {
                 offset: shared.start - place.start,
                 bytes,
                 counts: step.race.zip(addend),
+                is_in_vfork: plan.is_in_vfork(index as usize),
             });
         }
     }

@@ -103,6 +103,14 @@ impl PageWrite {
         matches!(&self.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some())
     }
 
+    /// The runs of bytes that a masked store has written. It is empty for any other write.
+    pub fn masked_runs(&self) -> &[AddrRange] {
+        match (&self.writer, &self.extents) {
+            (Writer::Program { store, .. }, Some(runs)) if store.instruction.is_masked() => runs,
+            _ => &[],
+        }
+    }
+
     pub(super) fn syscall(&self) -> Option<&Rc<Syscall>> {
         if let Writer::Kernel(call) = &self.writer { call.as_ref() } else { None }
     }
@@ -280,7 +288,7 @@ impl PageWrite {
             _ if instruction.is_masked() => {
                 let by_mask = || instruction.masked_writes(of_operand, &vectors()?);
                 let selected = if has_moved { scattered.or_else(by_mask) } else { None };
-                Some(selected.unwrap_or_else(|| self.changed_runs().collect()))
+                Some(joined(selected.unwrap_or_else(|| self.changed_runs().collect())))
             }
             _ => first.map(|first| vec![first]),
         };
