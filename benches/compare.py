@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -263,7 +262,7 @@ def wide_writes() -> None:
 
 def wide() -> None:
     wide_writes()
-    program = ["./wide", "elsewhere", str(500 * MILLION)]
+    program = ["./wide", "computes", str(1000 * MILLION)]
     backends = {name: watch("db.page", "--wide", name, "--", *program) for name in ("pages", "scan")}
     seconds = timed({"alone": program, **backends})
     for name in backends:
@@ -281,6 +280,32 @@ def arming_cost(program: Command, spec: str, backend: str) -> Cost:
         assert target.stdout is not None
         target.stdout.readline()
         return measure(watch(spec, "--wide", backend, "--duration", "0", "-p", str(target.pid)))
+
+
+def checks() -> None:
+    """What it costs to keep a target from harm, and a report from being wrong."""
+    calls = MILLION // 50
+    syscalls = ["./wide", "syscalls", str(calls)]
+    seconds = timed(
+        {
+            "strace": ["strace", "-f", "-o", "/dev/null", *syscalls],
+            "pages": watch("db.page", "--", *syscalls),
+            "registers": watch("db.reads", "--", *syscalls),
+        }
+    )
+    for name, cost in seconds.items():
+        print(f"a system call under {name}: {cost / calls * 1e6:.2f} us, {cost / seconds['strace']:.3f} x strace")
+    for method, writes in (("bpf", MILLION // 10), ("ptrace", MILLION // 100)):
+        command = watch("slots[7]", "--method", method, "--", "./wide")
+        alone, in_company = timed({scene: [*command, scene, str(writes)] for scene in ("hits", "in_company")}).values()
+        print(f"a hit under {method} that is checked for a race: {in_company / alone:.2f} x one of a lone thread")
+    program = ["./wide", "computes", str(4000 * MILLION)]
+    for spec in ("db.page", "big"):
+        shares = []
+        for _ in range(ROUNDS):
+            own = own_cpu_seconds(watch(spec, "--wide", "pages", "--", *program))
+            shares.append(own / float(Path("seconds").read_text()))
+        print(f"tripline's CPU time while pages checks {spec}: {statistics.median(shares):.3f} x the program's time")
 
 
 def objects() -> None:
@@ -306,8 +331,8 @@ def objects() -> None:
 
 
 def main() -> None:
-    sections: list[Callable[[], None]] = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide, objects]
-    for tool in ("perf", "gdb", "bpftrace"):
+    sections = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide, checks, objects]
+    for tool in ("perf", "gdb", "bpftrace", "strace"):
         if shutil.which(tool) is None:
             sys.exit(f"{tool} is not installed")
     subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)

@@ -340,6 +340,11 @@ impl Hits {
             let whole = instance.whole().unwrap_or(&instance);
             if candidate.seen.access.writes() {
                 observed.overwritten = candidate.seen.proof.reach.or(whole.range).unwrap_or_default();
+                if let (Some(value), true) =
+                    (whole.value_id(), observed.overwritten.hull(candidate.range) != candidate.range)
+                {
+                    scene.wide.scanner().note_wide_write(value, candidate.trap.time_ns);
+                }
             }
             let touch = Touch { instance: whole, bytes: candidate.touched(), runs: &[], contents: &observed };
             self.conclude(candidate, Some(touch), scene);

@@ -23,6 +23,9 @@ const DOUBT_NS: u64 = 1_000_000;
 /// For this long after a race, accesses are taken to overlap if they are within the longest delay.
 const WARINESS_NS: u64 = 10 * MAX_TRAP_DELAY_NS;
 
+/// The longest that a thread is taken to wait at its trap before tripline looks at it, on a busy machine.
+const MAX_HOLD_DELAY_NS: u64 = 1_000_000_000;
+
 /// What is known of the other threads that can write a place, at one trap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Company {
@@ -71,6 +74,9 @@ pub struct Races {
     latest: Option<(Range<usize>, u64)>,
     /// The bytes on which a held thread has found a write in flight, until one finds none.
     contested: Option<Range<usize>>,
+    /// The thread and the time of the latest write that was recorded while other threads ran, as a system call's is.
+    /// Its reading of memory may have had the write of a thread in it that was still waiting to be looked at.
+    latest_recorded: Option<(Tid, u64)>,
 }
 
 pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -119,7 +125,17 @@ impl Races {
         }
         let has_rival =
             self.writes.iter().any(|write| write.tid != trap.tid && !(is_exact && write.is_exact));
-        let ruling = if company == Company::InFlight || was_contested {
+        let may_have_been_read = is_exact
+            && may_change(seen)
+            && seen.proof.is_unchanged
+            && !seen.proof.gives(Moment::Old)
+            && self
+                .latest_recorded
+                .is_some_and(|(tid, time)| tid != trap.tid && time + MAX_HOLD_DELAY_NS > now);
+        if company == Company::Unknown {
+            self.latest_recorded = Some((trap.tid, now));
+        }
+        let ruling = if company == Company::InFlight || was_contested || may_have_been_read {
             Ruling::Doubted
         } else if matches!(company, Company::Absent | Company::Idle)
             && !has_rival

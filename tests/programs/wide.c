@@ -28,6 +28,7 @@ __thread volatile char own[20000];
 long rounds, *filled;
 
 static void pause_ms(long milliseconds) { usleep(milliseconds * 1000); }
+static void *sleep_for_ever(void *unused) { return pause(), NULL; }
 
 /* Gives a comparison time to come. A test with a gate ends the wait itself, once it has seen what it waits for. */
 static void await_scan(void) {
@@ -299,6 +300,12 @@ int main(int argc, char **argv) {
     SCENE("hits") for (long i = 0; i < count; i++) slots[7] = i;
     SCENE("neighbours") for (long i = 0; i < count; i++) db.reads = i;
     SCENE("elsewhere") for (long i = 0; i < count; i++) a = db.page[i % 8192] + (i % 4096 ? 0 : getppid());
+    SCENE("computes") for (long i = 0; i < count; i++) a = db.page[i % 8192];
+    SCENE("syscalls") for (long i = 0; i < count; i++) getppid();
+    SCENE("in_company") {
+        pthread_create(&(pthread_t){0}, NULL, sleep_for_ever, NULL);
+        for (long i = 0; i < count; i++) slots[7] = i;
+    }
     if (getenv("TIMED")) fprintf(fopen(getenv("TIMED"), "w"), "%f\n", now() - start);
     return 0;
 }

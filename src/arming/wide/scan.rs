@@ -176,6 +176,14 @@ impl Scanner {
         }
     }
 
+    /// A write that trapped at `time_ns` has reached beyond its probe. Its traps on other probes must not take
+    /// what this one has restated for old bytes.
+    pub fn note_wide_write(&mut self, value: ValueId, time_ns: u64) {
+        if let Some(scanned) = self.places.get_mut(&value) {
+            scanned.ahead_until_ns = scanned.ahead_until_ns.max(time_ns + USUAL_TRAP_DELAY_NS);
+        }
+    }
+
     pub fn has_differences(&self) -> bool {
         !self.found.is_empty()
     }

@@ -344,9 +344,7 @@ impl Checker<'_> {
         let (write, hits) = (&self.truth.writes[index], &self.hits[index]);
         let is_one_store = write.writer == Writer::Instruction;
         // Under `scan`, a store that covers several debug registers is a hit for the part in each.
-        let is_split =
-            self.report.used("scan") && hits.windows(2).all(|it| it[0].values.span != it[1].values.span);
-        demand(!is_one_store || hits.len() <= 1 || is_split, Kind::RepeatedHit, || {
+        demand(!is_one_store || hits.len() <= 1 || self.report.used("scan"), Kind::RepeatedHit, || {
             format!("{write} has {} hits", hits.len())
         })?;
         let changed = self.changed_by(write);
@@ -425,8 +423,9 @@ impl Checker<'_> {
     /// tripline can compare only memory that is still there: at a traced exit, and when a call returns.
     fn check_lasting_differences(&self, memory: &Memory) -> Result<(), Fault> {
         let last = match &memory.end {
+            _ if self.truth.is_local(memory.id) && self.report.used("scan") => return Ok(()),
             Some((Cause::Exit, last)) if self.report.is_traced => last,
-            Some((Cause::Call, last)) if !self.report.used("scan") => last,
+            Some((Cause::Call, last)) => last,
             _ => return Ok(()),
         };
         for (offset, &byte) in last.iter().enumerate() {

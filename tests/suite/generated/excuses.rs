@@ -42,8 +42,7 @@ pub fn excuse_for(write: &Write, truth: &Truth, report: &Report) -> Option<Excus
     } else if has_registers && write.writer == Writer::Syscall && are_syscalls_unseen {
         Some(Excuse::SyscallsUnseen)
     } else if has_registers && matches!(write.writer, Writer::Alias | Writer::Replacement) {
-        let ends_with_call = matches!(truth.memory(write.memory).end, Some((Cause::Call, _)));
-        Some(if ends_with_call { Excuse::NoStoreToLocal } else { Excuse::NoStore })
+        Some(if truth.is_local(write.memory) { Excuse::NoStoreToLocal } else { Excuse::NoStore })
     } else if report.has_blind_spot("by other threads") && is_by_another_thread(write, truth) {
         Some(Excuse::OtherThreadsUnseen)
     } else {
@@ -53,15 +52,11 @@ pub fn excuse_for(write: &Write, truth: &Truth, report: &Report) -> Option<Excus
 
 /// Whether `write` came after an exec, and before its thread's first hit since then.
 fn is_before_arming(write: &Write, truth: &Truth, report: &Report) -> bool {
-    let mut memory = truth.memory(write.memory);
-    while let Some(parent) = memory.parent {
-        memory = truth.memory(parent);
-    }
     let is_earlier = |other: &&Write| {
         (other.memory, other.tid) == (write.memory, write.tid) && other.time.end < write.time.start
     };
     let is_hit = |other: &Write| report.hits.iter().any(|hit| hit.step == Some(other.step));
-    memory.cause == Cause::Exec && !truth.writes.iter().filter(is_earlier).any(is_hit)
+    truth.origin(write.memory) == Cause::Exec && !truth.writes.iter().filter(is_earlier).any(is_hit)
 }
 
 /// A call's first write is always by the thread that made the call.

@@ -181,6 +181,16 @@ impl Truth {
         self.memories.iter().find(|memory| memory.id == id).unwrap()
     }
 
+    /// How the memory began that this one is, or has been copied from.
+    pub fn origin(&self, id: u64) -> Cause {
+        let memory = self.memory(id);
+        memory.parent.map_or(memory.cause, |parent| self.origin(parent))
+    }
+
+    pub fn is_local(&self, id: u64) -> bool {
+        self.origin(id) == Cause::Call
+    }
+
     /// The indices of the writes that made a memory's bytes: those that it inherited, and then its own.
     pub fn history(&self, id: u64) -> Vec<usize> {
         let mut history = self.memory(id).parent.map(|parent| self.history(parent)).unwrap_or_default();
