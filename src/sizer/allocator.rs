@@ -3,55 +3,16 @@
 
 use super::allocator_code::AllocatorCode;
 use super::call_graph::CallGraph;
+use super::runtimes::{self, FAMILY_PREFIXES, glibc, without_family_prefix};
 use crate::arch;
 use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Number, Rank, Term};
 use crate::symbols::{Entry, Image, Relocation, SymbolKind};
 use crate::target::{Disassembly, Loaded, Program};
 
-/// Each with the argument that has the block's size, if one does. The block is the first.
-const ENDERS: [(&str, Option<usize>); 11] = [
-    ("free", None),
-    ("__rust_dealloc", Some(1)),
-    ("realloc", None),
-    ("__rust_realloc", Some(1)),
-    ("free_sized", Some(1)),
-    ("free_aligned_sized", Some(2)),
-    ("sdallocx", Some(1)),
-    ("dallocx", None),
-    ("rallocx", None),
-    ("reallocarray", None),
-    ("free_size", Some(1)),
-];
-
-/// Each with the arguments whose product is the block's size.
-const ALLOCATORS: [(&str, &[usize]); 14] = [
-    ("malloc", &[0]),
-    ("calloc", &[0, 1]),
-    ("realloc", &[1]),
-    ("reallocarray", &[1, 2]),
-    ("aligned_alloc", &[1]),
-    ("memalign", &[1]),
-    ("posix_memalign", &[2]),
-    ("valloc", &[0]),
-    ("pvalloc", &[0]),
-    ("mallocx", &[0]),
-    ("rallocx", &[1]),
-    ("__rust_alloc", &[0]),
-    ("__rust_alloc_zeroed", &[0]),
-    ("__rust_realloc", &[3]),
-];
-
-/// What jemalloc, mimalloc and tcmalloc put before those names when they stand beside the C library's.
-const PREFIXES: [&str; 5] = ["__rustc::", "_rjem_", "je_", "mi_", "tc_"];
-
-fn without_prefix(name: &str) -> &str {
-    PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
-}
-
 fn plain_name(entry: &Entry) -> String {
     match entry.name.contains("__rust_") {
-        true => without_prefix(&Image::readable_name(entry)).into(),
-        false => without_prefix(&entry.name).into(),
+        true => without_family_prefix(&Image::readable_name(entry)).into(),
+        false => without_family_prefix(&entry.name).into(),
     }
 }
 
@@ -61,9 +22,7 @@ fn at_entry(index: usize) -> Term {
 
 /// The arguments whose product is the size that a call of `name` has asked for, if that is an allocating function.
 fn size_factors(name: &str) -> Vec<Term> {
-    let is_new = ["_Znwm", "_Znam", "operator new"].iter().any(|it| name.starts_with(it));
-    let listed = ALLOCATORS.iter().find(|(known, _)| *known == without_prefix(name)).map(|(_, it)| *it);
-    listed.or(is_new.then_some(&[0])).unwrap_or_default().iter().copied().map(at_entry).collect()
+    runtimes::size_arguments(name).iter().copied().map(at_entry).collect()
 }
 
 /// The size that a call of `name` has asked for, if that is an allocating function.
@@ -77,32 +36,25 @@ pub(super) fn argument(index: usize) -> Term {
 
 /// The block that a call of `name` gives back, if that is a freeing function.
 fn freed_block(name: &str, is_glibc: bool) -> Option<Block> {
-    let operator = ["_ZdlPv", "_ZdaPv"].iter().find_map(|it| name.strip_prefix(it));
-    let of_operator =
-        operator.filter(|rest| !rest.starts_with("S_")).map(|it| it.starts_with('m').then_some(1));
-    let size = ENDERS.iter().find(|(known, _)| *known == name).map(|&(_, size)| size).or(of_operator)?;
-    if !is_glibc {
-        return Some(Block { size: size.map(argument), ..Block::at(argument(0)) });
-    }
-    // The word before a block has its chunk's size, and three flags.
-    const IS_MMAPPED: u64 = 2;
-    let header = argument(0).plus(8u64.wrapping_neg()).load_word();
-    let masked = |mask| Term::binary(BinaryOp::BitAnd, Number::ADDRESS, header.clone(), Term::Const(mask));
-    let size = Some(masked(!7).plus(16u64.wrapping_neg()));
-    Some(Block { size, is_unmapped: Some(masked(IS_MMAPPED)), ..Block::at(argument(0)) })
+    let size = runtimes::freed_size_argument(name)?.map(argument);
+    Some(if is_glibc {
+        glibc::block_with_header(argument(0))
+    } else {
+        Block { size, ..Block::at(argument(0)) }
+    })
 }
 
 fn allocated_block(name: &str) -> Option<Block> {
     let start = match name {
         "posix_memalign" => at_entry(0).load_word(),
-        _ if name.starts_with("_Zn") && name.ends_with("Pv") => return None,
+        _ if runtimes::is_placement_new(name) => return None,
         _ => Term::Input(Input::Register(arch::RESULT_REGISTER.into())),
     };
     Some(Block { size: Some(requested_size(name)?), ..Block::at(start) })
 }
 
 fn is_cpp_runtime(module: &Loaded) -> bool {
-    ["libstdc++", "libc++"].iter().any(|name| module.image.name.starts_with(name))
+    runtimes::is_cpp_library(&module.image.name)
 }
 
 fn imports(module: &Loaded, name: &str) -> bool {
@@ -261,7 +213,7 @@ impl<'a> Allocator<'a> {
                 graph: CallGraph::new(program, module),
                 allocating: own().filter(allocates).map(Found::addr).collect(),
                 freeing: own().filter(|function| !allocates(function)).map(Found::addr).collect(),
-                prefixes: PREFIXES.into_iter().filter(is_used).collect(),
+                prefixes: FAMILY_PREFIXES.into_iter().filter(is_used).collect(),
                 is_whole_file: !has_other_code && own().any(|function| allocates(&function)),
             }
         };

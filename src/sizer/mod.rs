@@ -30,6 +30,7 @@ mod parts;
 mod place;
 mod placing;
 mod returns;
+pub mod runtimes;
 mod script;
 mod shape;
 mod subscripts;
