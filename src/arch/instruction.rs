@@ -1,134 +1,80 @@
-//! What an instruction does to memory, in terms that hold for every processor.
+//! The trap's view of an instruction: which bytes it accesses and which value it leaves there, in terms that
+//! hold for every processor.
+//!
+//! An instruction is decoded once, and its [`MemoryOperand`]s are then evaluated against the registers of
+//! each trap. Those are the registers after the instruction on x86-64, and before it on arm64. Whatever the
+//! registers cannot tell is `None`, and callers must then read memory or report the value as unknown.
 
-use super::{Arithmetic, MaskedLanes, Update};
+use super::{AddressForm, Arithmetic, MaskedLanes, Operand, Update, sign_extended, value_or_zero};
 use crate::model::{Addr, AddrRange, Registers, VectorRegisters};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
+/// An instruction that may access memory.
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub addr: Addr,
+    /// The disassembly, as reports show it.
     pub text: Arc<str>,
     pub operands: SmallVec<[MemoryOperand; 2]>,
     pub repeat: Option<Repeat>,
-    /// A load-exclusive or store-exclusive, which a trap makes fail.
+    /// True for an arm64 load-exclusive or store-exclusive. A trap between the two makes the store fail.
     pub exclusive: bool,
-    /// A push or pop, which touches stack memory that no variable owns at that moment.
+    /// True for a push, pop, call or return. Such an instruction touches stack memory that no variable owns
+    /// at that moment.
     pub moves_stack: bool,
-    /// Where the thread is afterwards, unless it is a branch.
+    /// The address at which the thread continues, or `None` if the instruction is a branch.
     pub next: Option<Addr>,
-    /// The constant that it adds to its operand in memory.
+    /// The constant that the instruction adds to its operand in memory, if that is what it does.
     pub adds: Option<i64>,
 }
 
 impl Instruction {
-    /// Whether it is a store that may leave some of its operand's bytes unwritten.
+    /// Whether this is a masked store, which may leave some of its operand's bytes unwritten.
     pub fn is_masked(&self) -> bool {
         self.operands.iter().any(|operand| operand.writes && operand.lanes.is_some())
     }
 }
 
-/// A string instruction that traps at each step. Its operands name the element just done.
+/// Describes an x86 string instruction with a `rep` prefix, which can trap after each step. The operands of
+/// such an instruction name the element that it has just done.
 #[derive(Clone, Copy, Debug)]
 pub struct Repeat {
     /// The register that counts the steps still to do.
     pub counter: u8,
-    /// The bit of the flags that makes it run towards lower addresses.
+    /// The bit of the flags register that makes the instruction run towards lower addresses.
     pub backwards_flag: u64,
 }
 
+/// A single access of an instruction to memory.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MemoryOperand {
-    /// `None` when the registers at the trap no longer tell.
+    /// The address in terms of the registers at the trap. It is `None` if they do not tell, as after
+    /// `mov rax, [rax]`.
     pub address: Option<AddressForm>,
+    /// The size in bytes, or 0 if it is not fixed, as for `xsave`.
     pub width: u64,
     pub reads: bool,
     pub writes: bool,
-    /// Where the bytes that are in memory afterwards can be found.
+    /// The register or immediate that holds the same bytes as memory does after the access.
     pub data: Option<Operand>,
-    /// How the new value follows from the old one, where the trap comes after such an instruction.
+    /// For a read-modify-write instruction on x86-64, how the new value follows from the old one.
     pub update: Option<Update>,
-    /// For a string instruction that does one step: the bit of the flags that makes it step down. `address` is
-    /// that of a step up.
+    /// For a string instruction without `rep`, the bit of the flags register that makes it step down, and
+    /// otherwise 0. `address` assumes a step up.
     pub backwards_flag: u64,
-    /// Given if a mask selects the elements that are accessed.
+    /// The mask and the elements of an access that touches only the elements that a mask selects.
     pub lanes: Option<MaskedLanes>,
 }
 
-/// `base + (index << shift) + displacement`, over the registers as they are at the trap.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct AddressForm {
-    pub base: Option<u8>,
-    pub index: Option<u8>,
-    pub shift: u8,
-    /// Only the low half of the index counts, extended with its sign or without.
-    pub narrow_index_signed: Option<bool>,
-    pub displacement: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operand {
-    Immediate(u64),
-    Register {
-        number: u8,
-        shift: u8,
-    },
-    /// The bytes of a vector register from `offset` on.
-    Vector {
-        number: u8,
-        offset: u8,
-    },
-    /// An atomic that has yet to run, and combines this register with the old value.
-    #[cfg_attr(target_arch = "x86_64", allow(dead_code))]
-    Atomic {
-        number: Option<u8>,
-        combine: Combine,
-    },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(target_arch = "x86_64", allow(dead_code))]
-pub enum Combine {
-    Add,
-    Clear,
-    Toggle,
-    Set,
-    Max {
-        signed: bool,
-    },
-    Min {
-        signed: bool,
-    },
-    /// Store only if the old value equals this register.
-    IfEqual(Option<u8>),
-}
-
-impl AddressForm {
-    pub fn evaluate(self, registers: &Registers) -> Addr {
-        let value = |number: Option<u8>| number.map_or(0, |number| registers.general[usize::from(number)]);
-        let index = match self.narrow_index_signed {
-            Some(true) => value(self.index) as i32 as u64,
-            Some(false) => value(self.index) as u32 as u64,
-            None => value(self.index),
-        };
-        Addr::new(value(self.base)).wrapping_add(index << self.shift).wrapping_add(self.displacement)
-    }
-}
-
-impl Operand {
-    /// The value of an immediate or of a general register.
-    pub fn general(self, registers: &Registers) -> Option<u64> {
-        match self {
-            Self::Immediate(value) => Some(value),
-            Self::Register { number, shift } => Some(registers.general[usize::from(number)] >> shift),
-            _ => None,
-        }
-    }
-}
-
 impl MemoryOperand {
-    /// All the bytes that the operand names, of which a mask may select only some. A scatter has no
-    /// such range.
+    /// An access of which only the place and the direction are known.
+    pub(super) fn new(address: Option<AddressForm>, width: u64, reads: bool, writes: bool) -> Self {
+        Self { address, width, reads, writes, ..Self::default() }
+    }
+
+    /// All the bytes that the operand names, of which a mask may select only some. The result is `None` for
+    /// a scatter, which has no single range, and if the address is not known.
     pub fn bytes(&self, registers: &Registers) -> Option<AddrRange> {
         if self.lanes.is_some_and(|lanes| lanes.is_scattered()) {
             return None;
@@ -139,49 +85,37 @@ impl MemoryOperand {
         Some(AddrRange { addr: super::untagged(addr), len: self.width })
     }
 
-    /// A bit number in a register is signed, and can reach far beyond the operand's address.
+    /// The distance from the operand's address to the word that `bts`, `btr` or `btc` changes. A bit number
+    /// in a register is signed, and can reach far beyond that address.
     fn bit_string_offset(&self, registers: &Registers) -> u64 {
         match self.update {
             Some(Update::Compute {
                 formula: Arithmetic::SetBit | Arithmetic::ClearBit | Arithmetic::ToggleBit,
                 with: Operand::Register { number, .. },
             }) => {
-                let spare = 64 - 8 * self.width;
-                let bit = (registers.general[usize::from(number)] << spare) as i64 >> spare;
+                let bit = sign_extended(registers.general[usize::from(number)], self.width);
                 (bit >> 3) as u64 & !(self.width - 1)
             }
             _ => 0,
         }
     }
 
-    /// The operand's bytes after the access. `old` is what they held before, as a little-endian number.
+    /// The operand's bytes after the access, if the registers tell. Only an arm64 atomic needs `old`, which
+    /// is the value from before the access as a little-endian number.
     pub fn value(
         &self,
         registers: &Registers,
         vectors: Option<&VectorRegisters>,
         old: Option<u64>,
     ) -> Option<SmallVec<[u8; 16]>> {
-        let register = |number: Option<u8>| number.map_or(0, |number| registers.general[usize::from(number)]);
         let value = match self.data? {
             Operand::Vector { number, offset } => {
-                return Some(
-                    vectors?.bytes[usize::from(number)][offset.into()..].get(..self.width as usize)?.into(),
-                );
+                let stored = &vectors?.bytes[usize::from(number)][offset.into()..];
+                return Some(stored.get(..self.width as usize)?.into());
             }
             general @ (Operand::Immediate(_) | Operand::Register { .. }) => general.general(registers)?,
             Operand::Atomic { number, combine } => {
-                let (old, value, spare) = (old?, register(number), 64 - 8 * self.width.min(8));
-                let rank = |value: u64, signed: bool| value << spare ^ u64::from(signed) << 63;
-                match combine {
-                    Combine::Add => old.wrapping_add(value),
-                    Combine::Clear => old & !value,
-                    Combine::Toggle => old ^ value,
-                    Combine::Set => old | value,
-                    Combine::Max { signed } => std::cmp::max_by_key(old, value, |&v| rank(v, signed)),
-                    Combine::Min { signed } => std::cmp::min_by_key(old, value, |&v| rank(v, signed)),
-                    Combine::IfEqual(expected) if register(expected) << spare == old << spare => value,
-                    Combine::IfEqual(_) => old,
-                }
+                combine.apply(old?, value_or_zero(number, registers), self.width, registers)
             }
         };
         Some(value.to_le_bytes().get(..self.width as usize)?.into())

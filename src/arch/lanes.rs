@@ -1,40 +1,44 @@
 //! Vector accesses that touch only some of their elements: masked loads and stores, compressing
-//! stores, and scatters.
+//! stores, and scatters. A *lane* here is one element of the vector.
 //!
 //! The decoder says where an instruction keeps its mask and its indexes. This module works out the
 //! touched bytes from the vector registers. Callers must read those from a stopped thread.
+#![cfg_attr(target_arch = "aarch64", allow(dead_code))]
 
 use super::{Instruction, MemoryOperand};
 use crate::model::{AddrRange, Registers, VectorRegisters};
 use std::ops::RangeInclusive;
 
+/// The index and the bytes of each of some elements, in the order of the elements.
+type LaneBytes = Vec<(u8, AddrRange)>;
+
 /// How a memory operand is divided into elements, and what selects among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
 pub struct MaskedLanes {
+    /// The number of elements.
     pub count: u8,
     /// The size of one element in bytes.
     pub size: u8,
     pub mask: Mask,
-    pub placement: Placement,
-    /// A general register that holds the mask too.
+    pub placement: LanePlacement,
+    /// A general register that holds a copy of the mask. With it, the vector registers need not be read.
     pub mask_copy: Option<u8>,
 }
 
+/// Where an instruction keeps the mask that selects its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
 pub enum Mask {
     /// The sign bit of each element of this vector register, as in AVX's `vmaskmovps`.
     SignBits(u8),
-    /// One bit for each element in this AVX-512 mask register.
+    /// This AVX-512 mask register, which has one bit for each element.
     Bits(u8),
     /// The mask is in a register that tripline does not read, as for MMX's `maskmovq`.
     Unreadable,
 }
 
+/// Where the selected elements lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
-pub enum Placement {
+pub enum LanePlacement {
     /// Each element has its own position in the operand.
     InPlace,
     /// The selected elements are packed together at the operand's start.
@@ -45,10 +49,10 @@ pub enum Placement {
 
 impl MaskedLanes {
     pub fn is_scattered(&self) -> bool {
-        matches!(self.placement, Placement::Scattered { .. })
+        matches!(self.placement, LanePlacement::Scattered { .. })
     }
 
-    /// One bit for each element that the mask selects.
+    /// The mask as a bit set, in which bit N selects element N.
     fn selected(&self, vectors: &VectorRegisters) -> Option<u64> {
         match self.mask {
             Mask::Bits(number) => Some(vectors.masks[usize::from(number)]),
@@ -63,30 +67,22 @@ impl MaskedLanes {
 }
 
 impl MemoryOperand {
-    /// The number and the bytes of each element that the mask selects, in the order of the elements.
-    /// The result is `None` if the operand has no lanes, or if the registers do not tell.
+    /// The elements that the mask selects. The result is `None` if the operand has no mask, or if the
+    /// registers do not tell.
     ///
     /// A scatter clears each mask bit when it has stored that element, so its mask selects only the
     /// elements that are still to be stored. Every other mask is the same before and after.
-    pub fn selected_lanes(
-        &self,
-        registers: &Registers,
-        vectors: &VectorRegisters,
-    ) -> Option<Vec<(u8, AddrRange)>> {
+    pub fn selected_lanes(&self, registers: &Registers, vectors: &VectorRegisters) -> Option<LaneBytes> {
         self.lanes_among(self.lanes?.selected(vectors)?, registers, vectors)
     }
 
     /// Like [`selected_lanes`](Self::selected_lanes), as if the mask selected every element.
-    pub fn all_lanes(
-        &self,
-        registers: &Registers,
-        vectors: &VectorRegisters,
-    ) -> Option<Vec<(u8, AddrRange)>> {
+    pub fn all_lanes(&self, registers: &Registers, vectors: &VectorRegisters) -> Option<LaneBytes> {
         self.lanes_among(u64::MAX, registers, vectors)
     }
 
     /// Like [`selected_lanes`](Self::selected_lanes), for when only the general registers are known.
-    pub fn lanes_by_mask_copy(&self, registers: &Registers) -> Option<Vec<(u8, AddrRange)>> {
+    pub fn lanes_by_mask_copy(&self, registers: &Registers) -> Option<LaneBytes> {
         let selected = registers.general[usize::from(self.lanes?.mask_copy?)];
         self.lanes_among(selected, registers, &VectorRegisters::default())
     }
@@ -96,17 +92,16 @@ impl MemoryOperand {
         selected: u64,
         registers: &Registers,
         vectors: &VectorRegisters,
-    ) -> Option<Vec<(u8, AddrRange)>> {
+    ) -> Option<LaneBytes> {
         let (lanes, start) = (self.lanes?, self.address?.evaluate(registers));
         let len = u64::from(lanes.size);
         let locate = |(rank, lane): (usize, u8)| {
             let offset = match lanes.placement {
-                Placement::InPlace => u64::from(lane) * len,
-                Placement::Compressed => rank as u64 * len,
-                Placement::Scattered { indexes, index_size, shift } => {
-                    let spare = 64 - 8 * u32::from(index_size);
-                    let index = vectors.element(indexes, lane, index_size) << spare;
-                    ((index as i64 >> spare) as u64) << shift
+                LanePlacement::InPlace => u64::from(lane) * len,
+                LanePlacement::Compressed => rank as u64 * len,
+                LanePlacement::Scattered { indexes, index_size, shift } => {
+                    let index = vectors.element(indexes, lane, index_size);
+                    (super::sign_extended(index, index_size.into()) as u64) << shift
                 }
             };
             (lane, AddrRange { addr: start.wrapping_add(offset), len })
@@ -116,7 +111,7 @@ impl MemoryOperand {
 }
 
 impl Instruction {
-    /// Whether a mask selects the elements that it reads or writes.
+    /// Whether a mask selects the elements that the instruction reads or writes.
     pub fn has_lanes(&self) -> bool {
         self.operands.iter().any(|operand| operand.lanes.is_some())
     }
@@ -140,8 +135,9 @@ impl Instruction {
     }
 }
 
-/// A byte that every masked instruction of one encoding has, and how many bytes before its end that can be:
-/// the EVEX prefix, the long VEX prefix, and the opcode of `maskmovdqu`. Other code has these bytes there too,
-/// so they tell only that an instruction may be masked.
+/// A heuristic for the BPF program, which cannot decode instructions. Each entry is a byte that every masked
+/// instruction of one encoding contains, and how far before the instruction's end that byte can be. The
+/// bytes are the EVEX prefix, the three-byte VEX prefix, and the opcode of `maskmovdqu`. Other code can have
+/// them at the same distance, so a match only means that the instruction may be masked.
 pub const SIGNS_OF_A_MASK: &[(u8, RangeInclusive<i16>)] =
     if cfg!(target_arch = "x86_64") { &[(0x62, 6..=12), (0xc4, 5..=10), (0xf7, 2..=2)] } else { &[] };

@@ -1,125 +1,106 @@
-//! Where each result of an instruction comes from, in terms that hold for every processor.
+//! The data-flow view of an instruction: where each of its results comes from, in terms that hold for every
+//! processor.
+//!
+//! An [`Operation`] lists each register or memory operand that the instruction writes, with a [`Formula`]
+//! over the values from before the instruction. Moves and sums are exact. Any other result is only known to
+//! depend on some inputs. An operation does not include what a called function or a syscall changes, so an
+//! analysis must apply the calling convention itself.
 
-use super::AddressForm;
+use super::{AddressForm, Cell, Lane, MemoryOperand};
 use crate::model::Addr;
 use smallvec::SmallVec;
 
-/// Something that holds a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Cell {
-    /// By DWARF number.
-    General(u8),
-    Vector(u8),
-    Flags,
-    /// The operation's access with this index.
-    Memory(u8),
-}
-
-/// Some bytes of a cell.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Lane {
-    pub cell: Cell,
-    pub offset: u8,
-    pub len: u8,
-}
-
 pub type Lanes = SmallVec<[Lane; 3]>;
 
+/// How an instruction computes one result from the values before it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Formula {
     Constant(u64),
     Copy(Lane),
-    /// One of two, by a condition.
+    /// A conditional move, which gives one of the two lanes.
     Either(Lane, Lane),
+    /// A sum of registers and a constant, as `lea` and `add` compute.
     Sum(AddressForm),
-    /// Zeros, or copies of the sign, above a narrower result.
+    /// The upper bytes of a widened result: copies of its sign bit, or zeros.
     Extension {
         signed: bool,
     },
-    /// Worked out from these. With none, it is not known from what.
+    /// Some other function of these lanes. An empty list means that the inputs are not known.
     Mix(Lanes),
 }
 
+/// A single result of an instruction.
 #[derive(Clone, Debug)]
-pub struct Effect {
+pub struct CellWrite {
     pub to: Lane,
     pub formula: Formula,
 }
 
+pub use CellWrite as Effect; // ALIAS
+
+/// A memory operand, reduced to what data-flow analysis needs.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryAccess {
-    /// Over the registers before the instruction.
+    /// The address in terms of the registers before the instruction, or `None` if it has no such form.
     pub address: Option<AddressForm>,
+    /// The size in bytes, clamped to the range from 1 to 64.
     pub width: u8,
     pub reads: bool,
     pub writes: bool,
 }
 
+/// Where execution goes after an instruction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Control {
     #[default]
     Next,
-    /// Each with its target, unless that is computed.
+    /// An unconditional jump. The target is `None` if it is computed.
     Jump(Option<Addr>),
+    /// A function call. The target is `None` if it is computed.
     Call(Option<Addr>),
+    /// A conditional jump.
     Branch(Addr),
     Return,
     SystemCall,
-    /// It raises a signal.
+    /// An instruction that raises a signal, such as `ud2` or `brk`.
     Trap,
 }
 
+/// An instruction, reduced to its data flow and its control flow.
 #[derive(Clone, Debug, Default)]
 pub struct Operation {
     pub addr: Addr,
     pub len: u8,
     pub accesses: SmallVec<[MemoryAccess; 2]>,
-    pub effects: SmallVec<[Effect; 3]>,
+    pub effects: SmallVec<[CellWrite; 3]>,
     pub control: Control,
-    /// What a branch tests, where a computed jump goes, or a divisor.
+    /// The inputs that decide whether and where execution goes on: the condition of a branch, the target of
+    /// a computed jump, call or return, or the divisor of a division.
     pub subject: Lanes,
-    /// It fills or copies a block, and moves its pointers along together.
+    /// True for an x86 string instruction, such as `movsb`, which advances its pointer registers together.
     pub is_string: bool,
 }
 
-impl Lane {
-    pub const FLAGS: Self = Self::low(Cell::Flags, 1);
-
-    pub const fn low(cell: Cell, len: u8) -> Self {
-        Self { cell, offset: 0, len }
-    }
-
-    pub const fn general(number: u8) -> Self {
-        Self::low(Cell::General(number), 8)
-    }
-
-    pub fn end(self) -> u8 {
-        self.offset + self.len
-    }
-
-    /// `len` of its bytes, from `offset` on.
-    pub fn part(self, offset: u8, len: u8) -> Self {
-        Self { offset: self.offset + offset, len, ..self }
-    }
-
-    pub fn intersection(self, other: Self) -> Option<Self> {
-        let (offset, end) = (self.offset.max(other.offset), self.end().min(other.end()));
-        (self.cell == other.cell && offset < end).then(|| Self { offset, len: end - offset, ..self })
+impl From<&MemoryOperand> for MemoryAccess {
+    fn from(&MemoryOperand { address, width, reads, writes, .. }: &MemoryOperand) -> Self {
+        Self { address, width: width.clamp(1, 64) as u8, reads, writes }
     }
 }
 
 impl Formula {
     /// A general register plus a constant.
     pub fn offset(register: u8, displacement: u64) -> Self {
-        Self::Sum(AddressForm { base: Some(register), displacement, ..AddressForm::default() })
+        Self::Sum(AddressForm::displaced(Some(register), displacement))
     }
 }
 
 impl Operation {
+    /// The address of the instruction that follows in memory.
     pub fn next(&self) -> Addr {
         self.addr.wrapping_add(self.len.into())
     }
 
+    /// Whether execution can reach [`next`](Self::next) from here. A call is assumed to return.
     pub fn falls_through(&self) -> bool {
         !matches!(self.control, Control::Jump(_) | Control::Return | Control::Trap)
     }
@@ -129,10 +110,10 @@ impl Operation {
     }
 
     pub(super) fn set(&mut self, to: Lane, formula: Formula) {
-        self.effects.push(Effect { to, formula });
+        self.effects.push(CellWrite { to, formula });
     }
 
-    /// Sets `to`, and fills its cell from there up to `size`.
+    /// Sets `to`, and extends the result over the rest of the first `size` bytes of its cell.
     pub(super) fn set_extended(&mut self, to: Lane, formula: Formula, size: u8, signed: bool) {
         self.set(to, formula);
         if size > to.end() {

@@ -1,28 +1,34 @@
-//! Which runs of bytes one debug register can cover. Files of another architecture can be
-//! resolved on any host, so these rules are data and not part of the host's folder.
+//! Which runs of bytes a debug register can cover, and how many registers a place needs.
+//!
+//! A *slot* is one hardware debug register. tripline can resolve a spec against a file of any architecture on
+//! any host, so these rules are data, and are not in the host's folder.
 
 use crate::model::{Addr, AddrRange};
 
+/// The number of debug registers of an architecture, and their limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotRules {
     pub data_slots: u64,
-    /// `None` where execution draws on the data slots.
+    /// The number of slots for execute breakpoints, or `None` if they use the data slots.
     pub execute_slots: Option<u64>,
-    /// A slot is any run of bytes inside one word, and not only an aligned power of two.
+    /// True if a slot can cover any run of bytes inside one word. Otherwise the run must be an aligned power
+    /// of two.
     pub any_run: bool,
+    /// The most bytes that one slot covers.
     pub word: u64,
+    /// True if a slot can trap on reads without also trapping on writes.
     pub read_only: bool,
 }
 
 impl SlotRules {
     pub const X86_64: Self =
         Self { data_slots: 4, execute_slots: None, any_run: false, word: 8, read_only: false };
-    /// The counts are those of most cores; on the machine itself they are measured.
+    /// The slot counts are those of most cores. For a live target, tripline measures the real counts.
     pub const AARCH64: Self =
         Self { data_slots: 4, execute_slots: Some(6), any_run: true, word: 8, read_only: true };
     pub const ARM: Self = Self { word: 4, any_run: false, ..Self::AARCH64 };
 
-    /// The fewest slots that cover exactly these bytes, in address order.
+    /// Splits `bytes` into the fewest slots that cover exactly those bytes, in address order.
     pub fn cover(self, bytes: AddrRange) -> impl Iterator<Item = AddrRange> {
         let mut addr = bytes.addr;
         std::iter::from_fn(move || {
@@ -34,7 +40,7 @@ impl SlotRules {
         })
     }
 
-    /// How many slots [`cover`](Self::cover) gives, without walking through a huge place.
+    /// The number of slots that [`cover`](Self::cover) yields. It takes constant time even for a huge range.
     pub fn count(self, bytes: AddrRange) -> u64 {
         let len = bytes.end() - bytes.addr;
         let whole_words = (len / self.word).saturating_sub(2);
@@ -44,7 +50,6 @@ impl SlotRules {
 
     /// The most bytes from `addr` on that `slots` slots can cover.
     pub fn reach(self, addr: Addr, slots: u64) -> u64 {
-        let lengths = (1..=slots * self.word).rev();
-        lengths.into_iter().find(|&len| self.count(AddrRange { addr, len }) <= slots).unwrap_or(0)
+        (1..=slots * self.word).rfind(|&len| self.count(AddrRange { addr, len }) <= slots).unwrap_or(0)
     }
 }

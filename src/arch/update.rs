@@ -1,11 +1,11 @@
-//! Instructions that read a number from memory and write another back, on a processor that traps
-//! after the access.
+//! Read-modify-write instructions on x86-64, where the trap comes after the access.
 //!
 //! By the time of the trap another thread may have written the same bytes, so memory proves nothing.
-//! The thread's own registers and flags do. This module turns them into an [`Outcome`]: all that is
+//! The thread's own registers and flags do. This module turns them into [`UpdateEvidence`]: all that is
 //! certain about the value before and after. Comparing that with memory is left to the callers.
+#![cfg_attr(target_arch = "aarch64", allow(dead_code))]
 
-use super::Operand;
+use super::{Operand, sign_extended};
 use crate::model::Registers;
 use std::ops::RangeInclusive;
 
@@ -18,7 +18,6 @@ const OVERFLOW_FLAG: u64 = 1 << 11;
 
 /// What an instruction computes from the old value and a second operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
 pub enum Arithmetic {
     Add,
     Subtract,
@@ -39,10 +38,10 @@ pub enum Arithmetic {
     Replace,
 }
 
+/// A read-modify-write instruction, classed by what its registers and flags still show afterwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
 pub enum Update {
-    /// The second operand is still there after the instruction.
+    /// An instruction such as `add`, whose second operand is unchanged afterwards.
     Compute { formula: Arithmetic, with: Operand },
     /// `xchg` and `xadd` leave the old value in the register that held their second operand.
     /// `likely` is the constant that the instruction before put there. It is a heuristic, since a jump
@@ -57,20 +56,24 @@ pub enum Update {
 
 /// All that an instruction's registers and flags say about what it did to a number in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Outcome {
+pub struct UpdateEvidence {
     /// The number's width in bytes.
     width: u8,
+    /// The value before the instruction, if that is certain.
     pub old: Option<u128>,
+    /// The value after the instruction, if that is certain.
     pub new: Option<u128>,
     /// The new value is this formula of the old one, with this second operand.
     formula: Option<(Arithmetic, u64)>,
-    /// The second operand of the formula is only likely.
+    /// True if the second operand of `formula` is only the heuristic `likely` of [`Update::Exchange`].
     is_guess: bool,
     /// The flags register, if its zero, sign and parity flags describe the new value.
     flags: Option<u64>,
     /// For `bts`, `btr` and `btc`: the mask of their bit, and whether it was set before.
     tested_bit: Option<(u64, bool)>,
 }
+
+pub use UpdateEvidence as Outcome; // ALIAS
 
 impl Arithmetic {
     /// Whether the zero, sign and parity flags describe the result. A shift by zero leaves them alone.
@@ -82,6 +85,7 @@ impl Arithmetic {
         }
     }
 
+    /// The result for an operand of `width` bytes that held `old`.
     fn apply(self, old: u64, with: u64, width: u64) -> u64 {
         let (bits, count) = (8 * width as u32, shift_count(with, width));
         let (bit, turn) = (1 << (with % u64::from(bits)), count % bits);
@@ -96,7 +100,7 @@ impl Arithmetic {
             Self::Not => !old,
             Self::ShiftLeft => old << count,
             Self::ShiftRight => old >> count,
-            Self::ShiftRightSigned => (signed(old, width) >> count) as u64,
+            Self::ShiftRightSigned => (sign_extended(old, width) >> count) as u64,
             Self::RotateLeft => rotated_left(turn),
             Self::RotateRight => rotated_left(bits - turn),
             Self::SetBit => old | bit,
@@ -107,7 +111,7 @@ impl Arithmetic {
         truncated(result, width)
     }
 
-    /// The formula that undoes this one, if one does.
+    /// The formula that undoes this one, or `None` if this one loses information.
     fn inverse(self) -> Option<Self> {
         match self {
             Self::Add => Some(Self::Subtract),
@@ -120,6 +124,7 @@ impl Arithmetic {
     }
 }
 
+/// The processor uses only the low 6 bits of a shift count for a 64-bit operand, and the low 5 otherwise.
 fn shift_count(with: u64, width: u64) -> u32 {
     with as u32 & if width == 8 { 63 } else { 31 }
 }
@@ -128,29 +133,25 @@ fn truncated(value: u64, width: u64) -> u64 {
     value & u64::MAX >> (64 - 8 * width)
 }
 
-fn signed(value: u64, width: u64) -> i64 {
-    let spare = 64 - 8 * width;
-    (value << spare) as i64 >> spare
-}
-
 impl Update {
-    /// `registers` are those after the instruction, whose memory operand has `width` bytes.
-    pub fn outcome(&self, width: u64, registers: &Registers) -> Outcome {
-        let read = |operand: Operand, width| operand.general(registers).map(|it| truncated(it, width));
-        let mut outcome = Outcome { width: width as u8, ..Outcome::default() };
+    /// Collects the evidence in `registers`, which are those after the instruction. Its memory operand has
+    /// `width` bytes.
+    pub fn outcome(&self, width: u64, registers: &Registers) -> UpdateEvidence {
+        let read = |operand: Operand, width| operand.general(registers).map(|value| truncated(value, width));
+        let mut evidence = UpdateEvidence { width: width as u8, ..UpdateEvidence::default() };
         let sets_flags = match *self {
             Self::Compute { formula, with } => {
-                outcome.formula = read(with, width).map(|with| (formula, with));
+                evidence.formula = read(with, width).map(|with| (formula, with));
                 if let Some((Arithmetic::SetBit | Arithmetic::ClearBit | Arithmetic::ToggleBit, bit)) =
-                    outcome.formula
+                    evidence.formula
                 {
-                    outcome.tested_bit = Some((1 << (bit % (8 * width)), registers.flags & CARRY_FLAG != 0));
+                    evidence.tested_bit = Some((1 << (bit % (8 * width)), registers.flags & CARRY_FLAG != 0));
                 }
-                outcome.formula.is_some_and(|(_, with)| formula.sets_flags(with, width))
+                evidence.formula.is_some_and(|(_, with)| formula.sets_flags(with, width))
             }
             Self::Exchange { formula, old, likely } => {
-                outcome.old = read(old, width).map(u128::from);
-                (outcome.formula, outcome.is_guess) = (likely.map(|with| (formula, with)), true);
+                evidence.old = read(old, width).map(u128::from);
+                (evidence.formula, evidence.is_guess) = (likely.map(|with| (formula, with)), true);
                 formula == Arithmetic::Add
             }
             Self::CompareExchange { old, new } => {
@@ -160,24 +161,24 @@ impl Update {
                         u128::from(read(high, width / 2)?) << (4 * width) | u128::from(read(low, width / 2)?),
                     ),
                 };
-                outcome.old = join(old);
-                outcome.new = if registers.flags & ZERO_FLAG != 0 { join(new) } else { outcome.old };
+                evidence.old = join(old);
+                evidence.new = if registers.flags & ZERO_FLAG != 0 { join(new) } else { evidence.old };
                 false
             }
             Self::WithCarry => true,
         };
         if sets_flags {
-            outcome.flags = Some(registers.flags);
+            evidence.flags = Some(registers.flags);
             if registers.flags & ZERO_FLAG != 0 {
-                outcome.new = Some(0);
-                outcome.old = outcome.old.or(outcome.old_for(0));
+                evidence.new = Some(0);
+                evidence.old = evidence.old.or(evidence.old_for(0));
             }
         }
-        outcome
+        evidence
     }
 }
 
-impl Outcome {
+impl UpdateEvidence {
     fn width(&self) -> u64 {
         self.width.into()
     }
@@ -186,7 +187,7 @@ impl Outcome {
         if self.is_guess { None } else { self.formula }
     }
 
-    /// The value that the instruction should have made of `old`.
+    /// The value that the instruction should have made of `old`. The result may rest on a guessed operand.
     pub fn expected_from(&self, old: u128) -> Option<u128> {
         let computed =
             |(formula, with): (Arithmetic, u64)| formula.apply(old as u64, with, self.width()).into();
@@ -203,7 +204,7 @@ impl Outcome {
     pub fn allows_new(&self, new: u128) -> bool {
         let agrees = |flags: u64| {
             (flags & ZERO_FLAG != 0) == (new == 0)
-                && (flags & SIGN_FLAG != 0) == (signed(new as u64, self.width()) < 0)
+                && (flags & SIGN_FLAG != 0) == (sign_extended(new as u64, self.width()) < 0)
                 && (flags & PARITY_FLAG != 0) == (new as u8).count_ones().is_multiple_of(2)
         };
         self.new.is_none_or(|known| known == new) && self.flags.is_none_or(agrees)
@@ -219,7 +220,7 @@ impl Outcome {
             && self.certain_formula().is_none_or(computes)
     }
 
-    /// Whether the value has changed, where that is certain without the values.
+    /// Whether the instruction changed the value, or `None` if that cannot be told without reading memory.
     pub fn changes(&self) -> Option<bool> {
         if let Some((old, new)) = self.old.zip(self.new) {
             return Some(old != new);
@@ -244,8 +245,8 @@ impl Outcome {
         let (new, width) = (self.new_range()?, self.width());
         let added = match self.certain_formula()? {
             _ if self.flags? & OVERFLOW_FLAG != 0 => return None,
-            (Arithmetic::Add, with) => i128::from(signed(with, width)),
-            (Arithmetic::Subtract, with) => -i128::from(signed(with, width)),
+            (Arithmetic::Add, with) => i128::from(sign_extended(with, width)),
+            (Arithmetic::Subtract, with) => -i128::from(sign_extended(with, width)),
             _ => return None,
         };
         let most = i128::from(i64::MAX >> (64 - 8 * width));

@@ -1,14 +1,15 @@
-//! Machine code that a traced thread is sent through to make a system call again.
+//! Machine code that a traced thread is sent through to make a syscall again.
 //!
 //! The code works without a tracer, so the thread comes to no harm if tripline is killed meanwhile.
 //! The caller finds room for the code, and sets the registers with `call_registers`.
 
-use super::GENERAL_WORDS;
+use crate::arch::GeneralSet;
 
-/// The instruction that makes a native system call.
+/// The instruction that makes a native syscall.
 pub const SYSCALL: &[u8] = &[0x01, 0, 0, 0xd4];
 
-/// A call's result has overwritten its first argument by the time of any stop, so no call can be finished.
+/// On x86-64, the code that finishes a syscall that was cut short. There is none here, because a syscall's
+/// result has overwritten its first argument by the time that the thread stops.
 pub const FINISH_CALL: Option<&[u8]> = None;
 
 /// Calls `execve` with the path in the fourth argument's register, and exits with 126 if that fails.
@@ -22,10 +23,10 @@ pub const EXEC_AGAIN: &[u8] = &[
     0x01, 0x00, 0x00, 0xd4, // svc 0
 ];
 
-/// There is no [`FINISH_CALL`] to pop a frame.
-pub fn frame(_saved: &[u64; GENERAL_WORDS]) -> Vec<u64> {
+/// Returns no words, because there is no [`FINISH_CALL`] to pop them.
+pub fn frame(_saved: &GeneralSet) -> Vec<u64> {
     Vec::new()
 }
 
-/// The general registers do not say whether a thread is in a system call.
-pub fn leave_call(_words: &mut [u64; GENERAL_WORDS]) {}
+/// Does nothing, because the general registers do not say whether a thread is in a syscall.
+pub fn leave_call(_words: &mut GeneralSet) {}

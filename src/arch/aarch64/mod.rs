@@ -1,8 +1,13 @@
-//! arm64: traps come before the access, and data and execution have slots of their own.
+//! arm64 with the AAPCS64 ABI. A data trap comes before the access, and data and execute breakpoints have
+//! separate debug registers.
+//!
+//! This file has the constants and the layout of thread-local storage (TLS), which is "variant I": the blocks
+//! lie above the thread pointer, which is `tpidr_el0`. The folder `x86_64` exports the same names.
 
 mod decode;
 pub mod detour;
 mod flow;
+mod operands;
 mod registers;
 mod uprobe;
 
@@ -11,73 +16,67 @@ pub use flow::{THREAD_BASE, operations};
 pub use registers::*;
 pub use uprobe::{UPROBE_BREAKPOINT, is_safe_under_uprobe};
 
-use super::SlotRules;
+use super::{GeneralSet, SlotRules};
 use crate::model::Addr;
 
 pub const SLOT_RULES: SlotRules = SlotRules::AARCH64;
+/// The number of bits in a user address, unless the process asks for 52-bit addresses.
 pub const USER_ADDRESS_BITS: u32 = 48;
+/// The `e_machine` of the ELF files whose code this folder can decode.
 pub const ELF_MACHINE: u16 = 183;
 /// The `bp_len` that perf demands for an execute breakpoint.
 pub const EXECUTE_LEN: u64 = 4;
 /// How far below the stack pointer a function may keep data. The kernel puts a signal's frame below that.
 pub const RED_ZONE: u64 = 0;
+/// Whether a data trap comes before the instruction runs, and not after it.
 pub const TRAPS_BEFORE_ACCESS: bool = true;
-/// Whether a system call's access to a user address fires a trap.
+/// Whether a syscall's access to a user address fires a trap.
 pub const SEES_KERNEL_ACCESS: bool = false;
 
-/// How far the C library's record of a thread reaches below its thread pointer, and above.
+/// How many bytes the C library's thread descriptor (`struct pthread`) reaches below the thread pointer, and
+/// how many above it.
 pub const THREAD_RECORD: (u64, u64) = (2048, 16);
 
-/// Where the stack protector's word lies from the thread pointer, unless it is in `__stack_chk_guard`.
+/// The offset of the stack protector's canary from the thread pointer, or `None` if the canary is in the
+/// global `__stack_chk_guard`.
 pub const THREAD_CANARY: Option<u64> = None;
 
-/// A system call. No branch leads back from it without a register to spare.
-pub fn call_stub(_saved: &[u64; GENERAL_WORDS], _mask: u64) -> Vec<u8> {
-    const SVC: u32 = 0xd400_0001;
-    SVC.to_le_bytes().to_vec()
+/// The stub from which a stopped thread makes a syscall on tripline's behalf. It is the bare instruction,
+/// with no code that returns to the program if tripline dies, because a far branch would need a spare
+/// register.
+pub fn call_stub(_saved: &GeneralSet, _mask: u64) -> Vec<u8> {
+    detour::SYSCALL.to_vec()
 }
 
-/// The registers with which a thread makes this call from the stub at `stub`.
-pub fn call_registers(
-    saved: &[u64; GENERAL_WORDS],
-    stub: Addr,
-    number: i64,
-    arguments: &[u64],
-) -> [u64; GENERAL_WORDS] {
-    let mut words = *saved;
-    words[..arguments.len()].copy_from_slice(arguments);
-    words[8] = number as u64;
-    words[super::kernel_word(None)] = stub.get();
-    words
-}
-
-/// The distance from the thread pointer to a thread-local block of the executable.
+/// The offset of the executable's TLS block from the thread pointer. The arguments are the address, size and
+/// alignment of its `PT_TLS` segment. The block follows a thread control block of 16 bytes.
 pub fn executable_tls_offset(addr: u64, _size: u64, align: u64) -> u64 {
     16 + addr.wrapping_sub(16) % align.max(1)
 }
 
-/// The distance from the thread pointer to a library's block, from glibc's `l_tls_offset`.
+/// The offset of a library's TLS block from the thread pointer, given glibc's `l_tls_offset` for the library.
 pub fn library_tls_offset(stated: u64) -> u64 {
     stated
 }
 
-/// The distance from the thread pointer to the word that points to the thread's table of blocks.
+/// The offset from the thread pointer of the pointer to the dynamic thread vector (DTV), which lists the
+/// thread's TLS blocks.
 pub fn tls_table_offset(musl: bool) -> u64 {
     if musl { 8u64.wrapping_neg() } else { 0 }
 }
 
-/// A data address without the bits that the processor ignores.
+/// A data address without the tag in its top byte, which the processor ignores (top-byte ignore, TBI).
 pub fn untagged(addr: Addr) -> Addr {
     Addr::new(((addr.get() << 8) as i64 >> 8) as u64)
 }
 
-/// A return address without its signature.
+/// A return address without its pointer-authentication code (PAC).
 pub fn code_address(addr: u64) -> u64 {
     addr << 16 >> 16
 }
 
-/// Whether `code` begins the stub that returns from a signal handler, and if so where the
-/// interrupted registers lie above the stack pointer, in the order of [`SIGNAL_LAYOUT`].
+/// Recognizes the trampoline that calls `rt_sigreturn` at the start of `code`. Returns the offset from the
+/// stack pointer of the interrupted registers, which are in the order of [`SIGNAL_LAYOUT`].
 pub fn signal_context_offset(code: &[u8]) -> Option<u64> {
     code.starts_with(&[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]).then_some(312)
 }

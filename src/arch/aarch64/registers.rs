@@ -1,9 +1,12 @@
-//! Register numbers, and the layouts in which the kernel hands registers over.
+//! arm64's registers: their DWARF numbers, their roles in the AAPCS64 ABI and in a syscall, and the layouts
+//! in which the kernel hands them over.
+//!
+//! The DWARF number of `xN` is N, and that of the stack pointer is 31.
 
-use crate::arch::{FLAGS, PC};
+use crate::arch::{FLAGS, GeneralSet, PC, SystemCall};
 use crate::model::{Registers, VectorRegisters};
 
-/// By DWARF number.
+/// The names of the general registers, indexed by DWARF number.
 pub const REGISTER_NAMES: [&str; 32] = [
     "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
     "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30",
@@ -12,18 +15,24 @@ pub const REGISTER_NAMES: [&str; 32] = [
 pub const PC_NAME: &str = "pc";
 pub const STACK_POINTER: u8 = 31;
 pub const FRAME_POINTER: u8 = 29;
+/// The registers that hold a function's first integer arguments.
 pub const ARGUMENTS: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
-/// The register that says at a function's entry where a result in memory is to go.
+/// The register that holds, at a function's entry, the address for a result that is returned in memory.
 pub const RESULT_ADDRESS: u8 = 8;
 pub const RESULT_REGISTER: u8 = 0;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = Some(30);
-/// The registers that a call leaves as they were.
+/// The callee-saved registers, which a function call leaves as they were.
 pub const PRESERVED: &[u8] = &[19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 31];
 /// The DWARF number of the first vector register.
 pub const FIRST_VECTOR: u16 = 64;
 
-/// Every layout here is the registers in order, then the program counter, then the flags.
+/// The registers that hold the number and the arguments of a syscall.
+pub(in crate::arch) const SYSCALL_NUMBER: u8 = 8;
+pub(in crate::arch) const SYSCALL_ARGUMENTS: [u8; 6] = [0, 1, 2, 3, 4, 5];
+
+/// The first `N` words of the one layout that the kernel uses: the general registers in order, then the
+/// program counter, then the flags.
 const fn in_order<const N: usize>() -> [u8; N] {
     let (mut layout, mut index) = ([FLAGS; N], 0);
     while index < N && index <= 32 {
@@ -35,6 +44,7 @@ const fn in_order<const N: usize>() -> [u8; N] {
 
 pub(in crate::arch) const KERNEL_LAYOUT: [u8; 34] = in_order();
 pub(in crate::arch) const SAMPLE_LAYOUT: [u8; 33] = in_order();
+/// perf's `sample_regs_user` or `sample_regs_intr` mask for the general registers and the program counter.
 pub const SAMPLE_MASK: u64 = (1 << 33) - 1;
 /// The registers that a signal frame saves, by DWARF number; the program counter follows them.
 pub const SIGNAL_LAYOUT: [u8; 32] = in_order();
@@ -42,9 +52,10 @@ pub const SIGNAL_LAYOUT: [u8; 32] = in_order();
 /// The sizes of ptrace's general and floating-point sets, in words.
 pub const GENERAL_WORDS: usize = 34;
 pub const FLOAT_WORDS: usize = 66;
-/// For a core file: NT_ARM_TLS, and NT_ARM_PAC_MASK, which strips return addresses of their signatures.
+/// The further register sets that a core file needs: `NT_ARM_TLS`, and `NT_ARM_PAC_MASK`, with which a
+/// debugger strips the pointer-authentication code from return addresses.
 pub const FURTHER_REGISTER_SETS: &[u32] = &[0x401, 0x406];
-/// The register set and the word in it that hold the thread pointer.
+/// The ptrace register set that holds the thread pointer, and the index of its word there.
 pub const THREAD_POINTER: (u32, usize) = (0x401, 0);
 
 /// Reads a thread's vector registers. `read` fills a buffer from one of ptrace's register sets, and
@@ -65,29 +76,26 @@ pub fn vector_with_index(index: u16) -> Option<u8> {
     (index < 32).then_some(index as u8)
 }
 
-/// The members of the kernel's `struct task_struct` that lead to the thread pointer.
+/// The path of members from the kernel's `struct task_struct` to the thread pointer.
 pub const THREAD_POINTER_IN_TASK: &[&str] = &["thread", "uw", "tp_value"];
 
-/// A call's result has overwritten its first argument, so none can be started again.
-pub fn system_call(_: &[u64; GENERAL_WORDS]) -> Option<crate::arch::SystemCall> {
+/// Always `None`. A syscall's result overwrites its first argument, so the registers of a stopped thread are
+/// not enough to make the syscall again.
+pub fn system_call(_: &GeneralSet) -> Option<SystemCall> {
     None
 }
 
-pub fn set_call_result(words: &mut [u64; GENERAL_WORDS], result: i64) {
-    words[0] = result as u64;
-}
-
-/// System calls that the libc crate does not name on every processor.
+/// The numbers of syscalls that the libc crate does not name on every processor.
 pub const EPOLL_WAIT: Option<i64> = None;
 pub const OPEN: i64 = libc::SYS_openat;
 pub const SENDFILE: i64 = 71;
 
-/// The kernel's copies to user memory give no traps here, so there is nothing to merge.
+/// Always false. The kernel's copies to user memory do not trap here, so there are no traps to merge.
 pub fn continues_copy(_last: &Registers, _next: &Registers) -> bool {
     false
 }
 
-/// A thread is stepped past a breakpoint at once, so it is never found waiting at one.
+/// Always false. A thread is stepped past an execute breakpoint at once, so it is never found waiting at one.
 pub fn has_taken_breakpoint(_: &Registers) -> bool {
     false
 }

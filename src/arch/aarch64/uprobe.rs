@@ -11,8 +11,8 @@
 //! A plain `ret` is on the list. A kernel that simulates it without popping the guarded control stack cannot
 //! be configured to have both that stack and uprobes.
 //!
-//! The guests run every form on the list with a uprobe and without, and compare the results. That test
-//! includes this file, which therefore uses nothing else of the crate.
+//! `tests/suite/hooks/forms.rs` runs every form on the list with and without a uprobe, and compares the
+//! results. That test includes this file, which therefore must not use anything else of the crate.
 
 /// What the kernel puts in place of a probed instruction: `brk #5`.
 pub const UPROBE_BREAKPOINT: &[u8] = &0xd420_00a0u32.to_le_bytes();
@@ -26,7 +26,7 @@ pub const SAFE_FORMS: [(u32, u32); 19] = [
     (0x7e00_0000, 0x3600_0000), // tbz, tbnz
     (0xffff_ffff, 0xd65f_03c0), // ret
     (0x1f00_0000, 0x1000_0000), // adr, adrp
-    // It steps these.
+    // The kernel steps these.
     (0xffff_ffff, 0xd503_201f), // nop
     (0xffff_ff3f, 0xd503_241f), // bti
     (0xffff_ffbf, 0xd503_233f), // paciasp, pacibsp

@@ -1,81 +1,72 @@
-//! Finds the instruction behind a trap, which the processor reports only by the address after it.
+//! Finds the instruction that caused a data trap, and describes it as an [`Instruction`].
+//!
+//! The processor reports only the address after the instruction, and x86 code cannot be decoded backwards. So
+//! this module decodes forwards from an earlier address. It then takes the operands from `operands.rs`, and
+//! restates them in terms of the registers that the instruction has left behind. Callers supply the code, and
+//! must check a candidate against the watched bytes.
 
 mod lanes;
 mod update;
 
-use super::registers::RESULT_REGISTER;
-use super::{FRAME_POINTER, STACK_POINTER};
-use crate::arch::{AddressForm, Arithmetic, Instruction, MemoryOperand, Operand, Repeat, Update};
+use super::operands::{self, THREAD_BASE, decode, is_vector_move, lane_of, number, value_operand};
+use super::{FRAME_POINTER, RESULT_REGISTER, STACK_POINTER};
+use crate::arch::{AddressForm, Arithmetic, Cell, Instruction, MemoryOperand, Operand, Repeat, Update};
 use crate::model::Addr;
 use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Formatter, Instruction as Decoded, InstructionInfo,
-    InstructionInfoFactory, IntelFormatter, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
+    FlowControl, Formatter, Instruction as Decoded, InstructionInfo, InstructionInfoFactory, IntelFormatter,
+    Mnemonic, OpKind, Register, UsedMemory,
 };
 
 const DIRECTION_FLAG: u64 = 1 << 10;
+/// How many bytes before a trap decoding starts, where no start of an instruction is known.
+const LOOK_BACK: u64 = 96;
 
-/// The instructions that may have caused a data trap reported at `pc`, likeliest first: a repeated
-/// one still in progress there, then the one that ends there.
+/// The instructions that may have caused a data trap reported at `pc`, likeliest first: a `rep` instruction
+/// that is still in progress at `pc`, and then the instruction that ends at `pc`.
 ///
-/// `code` lies at `start` and runs past `pc`. If `aligned`, an instruction begins at `start`.
+/// `code` lies at the address `start` and runs past `pc`. `aligned` says that an instruction begins at
+/// `start`. Without that, the search is a heuristic: decoding from a wrong byte usually falls into step with
+/// the real instructions within a few of them, so the farthest start that ends an instruction at `pc` is
+/// taken.
 pub fn accessor(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instruction> {
     let (start, pc) = (start.get(), pc.get());
-    let from = |addr: u64| {
-        let code = code.get(addr.wrapping_sub(start) as usize..).unwrap_or_default();
-        Decoder::with_ip(64, code, addr, DecoderOptions::NONE).into_iter()
+    let from = |addr: u64| decode(code.get(addr.wrapping_sub(start) as usize..).unwrap_or_default(), addr);
+    let ending_at = |end: u64, first: u64| {
+        from(first).find(|decoded| decoded.next_ip() >= end).filter(|decoded| decoded.next_ip() == end)
     };
-    let ending_at_pc = |addr| {
-        from(addr)
-            .take_while(|decoded| decoded.ip() < pc)
-            .find(|decoded| decoded.next_ip() == pc && !decoded.is_invalid())
-    };
-    // Decoding falls into step within a few instructions, so the farthest start is the best guess.
-    let before = (aligned.then(|| ending_at_pc(start)).flatten())
-        .or_else(|| (start.max(pc.saturating_sub(96))..pc).find_map(ending_at_pc));
-    let in_progress = from(pc).next().filter(is_repeated);
-    let falls_through = |decoded: &Decoded| decoded.flow_control() == FlowControl::Next;
-    let described = |decoded: Decoded| {
-        let first = if aligned { start } else { start.max(pc.saturating_sub(96)) };
-        let before = from(first).find(|before| before.next_ip() >= decoded.ip());
-        let before = before.filter(|before| before.next_ip() == decoded.ip());
-        let mut instruction = describe(&decoded, before.as_ref());
-        if let Some((before, after)) = before.zip(from(pc).next()) {
-            for lanes in instruction.operands.iter_mut().filter_map(|operand| operand.lanes.as_mut()) {
-                lanes.mask_copy = lanes::mask_copy(&before, &decoded, &after, *lanes);
-            }
-        }
-        instruction
-    };
-    in_progress.into_iter().chain(before.filter(falls_through)).map(described).collect()
+    let farthest = start.max(pc.saturating_sub(LOOK_BACK));
+    let first = if aligned { start } else { farthest };
+    let mut starts = std::iter::once(first).chain(farthest..pc);
+    let finished = starts.find_map(|addr| ending_at(pc, addr).filter(|decoded| !decoded.is_invalid()));
+    let (at_pc, falls_through) = (from(pc).next(), |last: &Decoded| last.flow_control() == FlowControl::Next);
+    let candidates = at_pc.filter(is_repeated).into_iter().chain(finished.filter(falls_through));
+    candidates.map(|decoded| describe(&decoded, ending_at(decoded.ip(), first), at_pc)).collect()
 }
 
-/// The instruction at `pc`, in `code` that lies at `start`.
+/// The instruction at `pc`, in `code` that lies at the address `start`.
 pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
-    let decoded =
-        Decoder::with_ip(64, code.get((pc - start) as usize..)?, pc.get(), DecoderOptions::NONE).decode();
-    (!decoded.is_invalid()).then(|| describe(&decoded, None))
+    let decoded = decode(code.get((pc - start) as usize..)?, pc.get()).next()?;
+    (!decoded.is_invalid()).then(|| describe(&decoded, None, None))
 }
 
-/// The call that returns to `pc`. Its own accesses trap at the first instruction of its callee.
+/// The call instruction that returns to `pc`, in `code` that begins with an instruction at the address
+/// `start`. A trap on a call's own access, such as its push, is reported at the first instruction of the
+/// callee.
 pub fn first_call_of(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
-    let pc = pc.get();
-    let mut decoder = Decoder::with_ip(64, code, start.get(), DecoderOptions::NONE).into_iter();
-    let call = decoder.find(|decoded| decoded.next_ip() >= pc).filter(|decoded| decoded.next_ip() == pc)?;
-    matches!(call.flow_control(), FlowControl::Call | FlowControl::IndirectCall)
-        .then(|| describe(&call, None))
+    let last = decode(code, start.get()).find(|decoded| decoded.next_ip() >= pc.get())?;
+    let is_call = matches!(last.flow_control(), FlowControl::Call | FlowControl::IndirectCall);
+    (is_call && last.next_ip() == pc.get()).then(|| describe(&last, None, None))
 }
 
-/// The first address in `code`, which lies at `start`, from which `register` keeps its value to the
-/// end. `None` unless the code runs straight through.
+/// The first address from which `register` keeps its value until the end of `code`, which lies at `start`.
+/// The result is `None` if the code has a jump or a return, or a call that may change the register.
 pub fn settled_from(code: &[u8], start: u64, register: u8) -> Option<u64> {
     let (mut factory, mut settled) = (InstructionInfoFactory::new(), start);
-    for decoded in Decoder::with_ip(64, code, start, DecoderOptions::NONE) {
+    for decoded in decode(code, start) {
         match decoded.flow_control() {
-            FlowControl::Next if changed_registers(factory.info(&decoded)).contains(&register) => {
-                settled = decoded.next_ip()
-            }
+            FlowControl::Next if changes(factory.info(&decoded), register) => settled = decoded.next_ip(),
             FlowControl::Next => {}
-            // A call leaves the registers that a frame is based on as they were.
+            // A call preserves the stack pointer and the frame pointer.
             FlowControl::Call | FlowControl::IndirectCall
                 if [STACK_POINTER, FRAME_POINTER].contains(&register) => {}
             _ => return None,
@@ -84,10 +75,11 @@ pub fn settled_from(code: &[u8], start: u64, register: u8) -> Option<u64> {
     Some(settled)
 }
 
-/// For a function that only returns the thread pointer plus a constant, that constant.
+/// Recognizes a function that only returns the thread pointer plus a constant, as musl's `__errno_location`
+/// does, and returns that constant.
 pub fn thread_offset_returned(code: &[u8]) -> Option<u64> {
     let mut offset = None;
-    for decoded in Decoder::new(64, code, DecoderOptions::NONE).into_iter().take(8) {
+    for decoded in decode(code, 0).take(8) {
         let to_result = number(decoded.op0_register()) == Some(RESULT_REGISTER);
         match decoded.mnemonic() {
             Mnemonic::Mov if to_result && decoded.memory_segment() == Register::FS => offset = Some(0),
@@ -100,46 +92,34 @@ pub fn thread_offset_returned(code: &[u8]) -> Option<u64> {
     None
 }
 
+/// Whether this is a string instruction with a `rep` or `repne` prefix.
 fn is_repeated(decoded: &Decoded) -> bool {
     decoded.is_string_instruction() && (decoded.has_rep_prefix() || decoded.has_repne_prefix())
 }
 
-pub(super) fn number(register: Register) -> Option<u8> {
-    const BY_ENCODING: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
-    register.is_gpr().then(|| BY_ENCODING[register.full_register().number()])
+fn changes(info: &InstructionInfo, register: u8) -> bool {
+    operands::written_registers(info).any(|written| written.cell == Cell::General(register))
 }
 
-pub(super) fn writes(access: OpAccess) -> bool {
-    matches!(access, OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite)
-}
-
-fn changed_registers(info: &InstructionInfo) -> Vec<u8> {
-    let written = info.used_registers().iter().filter(|used| writes(used.access()));
-    written.filter_map(|used| number(used.register())).collect()
-}
-
-/// `before` is the instruction that comes before `decoded` in the code, if that is known.
-fn describe(decoded: &Decoded, before: Option<&Decoded>) -> Instruction {
+/// `before` and `after` are the instructions around `decoded` in the code, where they are known.
+fn describe(decoded: &Decoded, before: Option<Decoded>, after: Option<Decoded>) -> Instruction {
     let mut factory = InstructionInfoFactory::new();
     let info = factory.info(decoded);
-    let changed = changed_registers(info);
-    let update = update::update(decoded, before);
+    let update = update::update(decoded, before.as_ref());
+    let is_single_step = decoded.is_string_instruction() && !is_repeated(decoded);
     let operands = info.used_memory().iter().map(|memory| {
-        let size = if decoded.is_string_instruction() { decoded.memory_size() } else { memory.memory_size() };
-        let width = size.size() as u64;
+        let lowered = operands::memory_operand(decoded, memory);
+        let mut lanes = lanes::lanes(decoded, memory, lowered.writes);
+        if let (Some(lanes), Some(before), Some(after)) = (&mut lanes, &before, &after) {
+            lanes.mask_copy = lanes::mask_copy(before, decoded, after, *lanes);
+        }
         MemoryOperand {
-            address: address(decoded, memory, width, &changed),
-            width,
-            reads: !matches!(memory.access(), OpAccess::Write | OpAccess::CondWrite),
-            writes: writes(memory.access()),
-            data: data(decoded, memory, width),
+            address: address_after(decoded, info, memory, &lowered),
+            data: data(decoded, memory, &lowered),
             update,
-            backwards_flag: if decoded.is_string_instruction() && !is_repeated(decoded) {
-                DIRECTION_FLAG
-            } else {
-                0
-            },
-            lanes: lanes::lanes(decoded, memory),
+            backwards_flag: if is_single_step { DIRECTION_FLAG } else { 0 },
+            lanes,
+            ..lowered
         }
     });
     Instruction {
@@ -154,7 +134,7 @@ fn describe(decoded: &Decoded, before: Option<&Decoded>) -> Instruction {
     }
 }
 
-/// The constant that `update` adds to a number of `width` bytes.
+/// The constant that `update` adds to a number of `width` bytes. For `xadd` it is the likely one.
 fn addend(update: Update, width: usize) -> Option<i64> {
     let added = match update {
         Update::Compute { formula: Arithmetic::Add, with: Operand::Immediate(added) }
@@ -164,10 +144,10 @@ fn addend(update: Update, width: usize) -> Option<i64> {
         }
         _ => return None,
     };
-    let spare = 64 - 8 * width;
-    Some((added << spare) as i64 >> spare)
+    Some(crate::arch::sign_extended(added, width as u64))
 }
 
+/// The disassembly in Intel syntax, with numbers written as gdb writes them.
 fn text(decoded: &Decoded) -> String {
     let mut formatter = IntelFormatter::new();
     let options = formatter.options_mut();
@@ -182,71 +162,53 @@ fn text(decoded: &Decoded) -> String {
     text
 }
 
-/// The address in terms of the registers as the instruction leaves them.
-fn address(decoded: &Decoded, memory: &UsedMemory, width: u64, changed: &[u8]) -> Option<AddressForm> {
-    let usable = |register: Register| register == Register::None || register.is_gpr64();
-    // The indexes of a scatter are in its lanes.
-    let is_scatter = memory.vsib_size() != 0 && writes(memory.access());
-    if matches!(memory.segment(), Register::FS | Register::GS)
-        || !usable(memory.base())
-        || !usable(memory.index()) && !is_scatter
-    {
-        return None;
-    }
+/// Restates the address of `lowered` in terms of the registers that the instruction leaves. The result is
+/// `None` if those do not tell the address.
+fn address_after(
+    decoded: &Decoded,
+    info: &InstructionInfo,
+    memory: &UsedMemory,
+    lowered: &MemoryOperand,
+) -> Option<AddressForm> {
+    // The vector index of a scatter is described by the operand's `lanes`, and is left out here.
+    let is_scatter = memory.vsib_size() != 0 && lowered.writes;
+    let form = if is_scatter { operands::address(memory, Register::None) } else { lowered.address }?;
     // `bt` takes a bit number that can reach far beyond the operand.
-    if width == 0 || decoded.mnemonic() == Mnemonic::Bt && decoded.op1_kind() == OpKind::Register {
+    let is_bit_string = decoded.mnemonic() == Mnemonic::Bt && decoded.op1_kind() == OpKind::Register;
+    let is_changed = |register: Option<u8>| register.is_some_and(|register| changes(info, register));
+    // A trap's registers do not include the thread pointer.
+    if form.base == THREAD_BASE || lowered.width == 0 || is_bit_string || is_changed(form.index) {
         return None;
     }
-    let (base, index) = (number(memory.base()), number(memory.index()));
-    let is_changed = |register: Option<u8>| register.is_some_and(|register| changed.contains(&register));
-    let moved = match base {
-        _ if is_changed(index) => return None,
-        _ if !is_changed(base) => 0,
-        _ if decoded.is_string_instruction() => width,
-        Some(STACK_POINTER) if decoded.stack_pointer_increment() != 0 => {
-            decoded.stack_pointer_increment() as u64
-        }
+    let moved = match (form.base, decoded.stack_pointer_increment()) {
+        _ if !is_changed(form.base) => 0,
+        _ if decoded.is_string_instruction() => lowered.width,
+        (Some(STACK_POINTER), increment) if increment != 0 => increment as u64,
         _ => return None,
     };
-    let (shift, displacement) =
-        (memory.scale().trailing_zeros() as u8, memory.displacement().wrapping_sub(moved));
-    Some(AddressForm { base, index, shift, narrow_index_signed: None, displacement })
+    Some(AddressForm { displacement: form.displacement.wrapping_sub(moved), ..form })
 }
 
-/// An operand that is an immediate or a general register.
-fn general_operand(decoded: &Decoded, index: u32) -> Option<Operand> {
-    if decoded.op_kind(index) != OpKind::Register {
-        return decoded.try_immediate(index).ok().map(Operand::Immediate);
-    }
-    let register = decoded.op_register(index);
-    let is_high = matches!(register, Register::AH | Register::BH | Register::CH | Register::DH);
-    Some(Operand::Register { number: number(register)?, shift: if is_high { 8 } else { 0 } })
-}
-
-/// Where the bytes of a plain load or store are after it. For a masked store, that is the register
-/// whose selected elements it has stored.
-fn data(decoded: &Decoded, memory: &UsedMemory, width: u64) -> Option<Operand> {
+/// The register or immediate that holds the bytes of a plain load or store after it. For a masked store, that
+/// is the register whose selected elements were stored.
+fn data(decoded: &Decoded, memory: &UsedMemory, lowered: &MemoryOperand) -> Option<Operand> {
     use Mnemonic::*;
-    let part = |index: u32, offset: u64| match decoded.op_register(index) {
-        register if register.is_vector_register() => Some(Operand::Vector {
-            number: register.number() as u8,
-            offset: (offset % register.size() as u64) as u8,
-        }),
-        _ => general_operand(decoded, index),
+    let (stores, width) = (lowered.writes, lowered.width);
+    let operand = |index| value_operand(decoded, index);
+    let stored_from = |offset: u64| {
+        let source = lane_of(decoded.op1_register())?;
+        source.part((offset % u64::from(source.len)) as u8, width as u8).operand()
     };
-    let operand = |index| part(index, 0);
-    let stores = writes(memory.access());
     match decoded.mnemonic() {
         _ if !stores && decoded.op_mask() != Register::None => None,
         Mov | Movnti | Stosb | Stosw | Stosd | Stosq if stores => operand(1),
         Mov | Movzx | Movsx | Movsxd | Pop if !stores => operand(0),
-        Movd | Movq | Movss | Movsd | Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu | Movlps
-        | Movlpd | Vmovd | Vmovq | Vmovss | Vmovsd | Vmovaps | Vmovups | Vmovapd | Vmovupd | Vmovdqa
-        | Vmovdqu | Vmovdqa32 | Vmovdqa64 | Vmovdqu8 | Vmovdqu16 | Vmovdqu32 | Vmovdqu64 | Vmovlps
-        | Vmovlpd | Movntdq | Movntps | Movntpd | Vmovntdq | Vmovntps | Vmovntpd => operand(stores.into()),
-        Movhps | Movhpd | Vmovhps | Vmovhpd if stores => part(1, 8),
+        mnemonic if is_vector_move(mnemonic) => operand(stores.into()),
+        Movd | Movq | Movss | Movsd | Movlps | Movlpd | Vmovd | Vmovq | Vmovss | Vmovsd | Vmovlps
+        | Vmovlpd | Movntpd | Vmovntps | Vmovntpd => operand(stores.into()),
+        Movhps | Movhpd | Vmovhps | Vmovhpd if stores => stored_from(8),
         Pextrb | Pextrw | Pextrd | Pextrq | Extractps | Vpextrb | Vpextrw | Vpextrd | Vpextrq
-        | Vextractps | Vextractf128 | Vextracti128 => part(1, u64::from(decoded.immediate8()) * width),
+        | Vextractps | Vextractf128 | Vextracti128 => stored_from(u64::from(decoded.immediate8()) * width),
         Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq if stores => operand(2),
         Maskmovdqu | Vmaskmovdqu | Vcompressps | Vcompresspd | Vpcompressb | Vpcompressw | Vpcompressd
         | Vpcompressq => operand(1),

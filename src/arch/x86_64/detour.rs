@@ -1,18 +1,17 @@
-//! Machine code that a traced thread is sent through to make a system call again.
+//! Machine code that a traced thread is sent through to make a syscall again.
 //!
 //! Each piece works without a tracer, so the thread comes to no harm if tripline is killed meanwhile.
 //! The caller finds room for the code, and sets the registers with `call_registers`.
 
-use super::GENERAL_WORDS;
-use super::registers::ORIG_RAX;
-use crate::arch::registers_from_kernel;
+use super::registers::{ORIG_RAX, RESULT_REGISTER, STACK_POINTER, SYSCALL_ARGUMENTS};
+use crate::arch::{FLAGS, GeneralSet, PC, kernel_word};
 
-/// The instruction that makes a native system call.
+/// The instruction that makes a native syscall.
 pub const SYSCALL: &[u8] = &[0x0f, 0x05];
 
-/// Makes the rest of a system call that was cut short, adds what that has moved to the count so far, and
-/// returns to the program as the original call would have. The stack pointer must point to a [`frame`].
-/// The way back is a jump, because a shadow stack would refuse a `ret`.
+/// Finishes a syscall that was cut short. The code makes the syscall for the remaining bytes, adds the result
+/// to the count so far, and returns to the program as the original syscall would have. The stack pointer must
+/// point to a [`frame`]. The code returns by a jump, because a shadow stack would refuse a `ret`.
 #[rustfmt::skip]
 pub const FINISH_CALL: Option<&[u8]> = Some(&[
     0x0f, 0x05,             // syscall
@@ -23,8 +22,8 @@ pub const FINISH_CALL: Option<&[u8]> = Some(&[
     0x5f, 0x5e, 0x5a,       // pop rdi; pop rsi; pop rdx
     0x41, 0x5a,             // pop r10
     0x41, 0x58, 0x41, 0x59, // pop r8; pop r9
-    0x59,                   // pop rcx, which a system call leaves holding its return address
-    0x4c, 0x8b, 0x1c, 0x24, // mov r11, [rsp], which a system call leaves holding the flags
+    0x59,                   // pop rcx, which a syscall leaves holding its return address
+    0x4c, 0x8b, 0x1c, 0x24, // mov r11, [rsp], which a syscall leaves holding the flags
     0x9d,                   // popfq
     0x5c,                   // pop rsp
     0x3e, 0xff, 0xe1,       // notrack jmp rcx
@@ -41,14 +40,14 @@ pub const EXEC_AGAIN: &[u8] = &[
     0x0f, 0x05,          // syscall
 ];
 
-/// The words that [`FINISH_CALL`] pops. `saved` are the registers at the return of the short call.
-pub fn frame(saved: &[u64; GENERAL_WORDS]) -> Vec<u64> {
-    let registers = registers_from_kernel(*saved);
-    let result_and_arguments = [0, 5, 4, 1, 10, 8, 9].map(|number| registers.general[number]);
-    result_and_arguments.into_iter().chain([registers.pc, registers.flags, registers.general[7]]).collect()
+/// The words that [`FINISH_CALL`] pops. `saved` are the registers at the exit of the syscall that was cut
+/// short.
+pub fn frame(saved: &GeneralSet) -> Vec<u64> {
+    let popped = [RESULT_REGISTER].into_iter().chain(SYSCALL_ARGUMENTS).chain([PC, FLAGS, STACK_POINTER]);
+    popped.map(|register| saved[kernel_word(Some(register))]).collect()
 }
 
-/// Marks the thread as being in no system call, so that a later stop does not take the call up again.
-pub fn leave_call(words: &mut [u64; GENERAL_WORDS]) {
+/// Marks the thread as being in no syscall, so that the kernel does not restart one when the thread resumes.
+pub fn leave_call(words: &mut GeneralSet) {
     words[ORIG_RAX] = u64::MAX;
 }

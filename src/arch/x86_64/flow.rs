@@ -1,83 +1,43 @@
-//! Decodes instructions into operations. Moves are exact to the byte; the rest mix their inputs.
+//! Derives the data flow of x86-64 instructions, as [`Operation`]s, from the operands that `operands.rs`
+//! lowers.
+//!
+//! Moves, the common shuffles, stack instructions and simple sums get exact formulas. Every other result that
+//! iced-x86 reports becomes a [`Formula::Mix`] of all the instruction's inputs. An AVX-512 mask on a move is
+//! ignored.
 
-use super::decode::{number, writes};
+use super::operands::{self, is_vector_move, lane_of, number, reads};
 use super::{FRAME_POINTER, RESULT_REGISTER, STACK_POINTER};
 use crate::arch::{AddressForm, Cell, Control, Formula, Lane, Lanes, MemoryAccess, Operation};
 use crate::model::Addr;
 use iced_x86::{
-    Decoder, DecoderOptions, EncodingKind, FlowControl, Instruction as Decoded, InstructionInfo,
-    InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register, UsedMemory,
+    EncodingKind, FlowControl, Instruction as Decoded, InstructionInfo, InstructionInfoFactory, Mnemonic,
+    OpKind, Register,
 };
 
-/// A number that no general register has. In an address it stands for the thread pointer.
-pub const THREAD_BASE: Option<u8> = Some(31);
+/// The size of the widest vector register.
 const VECTOR_BYTES: u8 = 64;
 
-/// The operations of `code`, which lies at `start`, up to the first bytes that are none.
+/// The operations of `code`, which lies at the address `start`. They end at the first invalid instruction.
 pub fn operations(code: &[u8], start: Addr) -> impl Iterator<Item = Operation> {
     let mut factory = InstructionInfoFactory::new();
-    let decoder = Decoder::with_ip(64, code, start.get(), DecoderOptions::NONE).into_iter();
-    decoder.take_while(|decoded| !decoded.is_invalid()).map(move |decoded| {
-        Builder { decoded: &decoded, info: factory.info(&decoded), operation: Operation::default() }.build()
+    operands::decode(code, start.get()).take_while(|decoded| !decoded.is_invalid()).map(move |decoded| {
+        let (decoded, info) = (&decoded, factory.info(&decoded));
+        FlowBuilder { decoded, info, operation: Operation::default() }.build()
     })
 }
 
-fn reads(access: OpAccess) -> bool {
-    !matches!(access, OpAccess::None | OpAccess::Write | OpAccess::CondWrite | OpAccess::NoMemAccess)
-}
-
-fn lane_of(register: Register) -> Option<Lane> {
-    let is_high = matches!(register, Register::AH | Register::BH | Register::CH | Register::DH);
-    let cell = match number(register) {
-        Some(number) => Cell::General(number),
-        None if register.is_vector_register() => Cell::Vector(register.number() as u8),
-        None if register.is_k() => Cell::Vector(32 + register.number() as u8),
-        None => return None,
-    };
-    Some(Lane { cell, offset: is_high.into(), len: register.size() as u8 })
-}
-
-fn form(base: Register, index: Register, scale: u32, displacement: u64) -> Option<AddressForm> {
-    let part = |register| if register == Register::None { Some(None) } else { number(register).map(Some) };
-    let shift = scale.trailing_zeros() as u8;
-    Some(AddressForm {
-        base: part(base)?,
-        index: part(index)?,
-        shift,
-        narrow_index_signed: None,
-        displacement,
-    })
-}
-
-fn address(memory: &UsedMemory) -> Option<AddressForm> {
-    let form = form(memory.base(), memory.index(), memory.scale(), memory.displacement())?;
-    match (memory.segment(), form.base, form.index) {
-        (Register::FS, None, _) => Some(AddressForm { base: THREAD_BASE, ..form }),
-        (Register::FS, base, None) => Some(AddressForm { base: THREAD_BASE, index: base, shift: 0, ..form }),
-        (Register::FS | Register::GS, ..) => None,
-        _ => Some(form).filter(|_| !memory.base().is_gpr32() && !memory.index().is_gpr32()),
-    }
-}
-
-struct Builder<'a> {
+/// Fills in the operation of one instruction. Each method that handles a family of instructions returns
+/// `None` if the instruction is not in that family.
+struct FlowBuilder<'a> {
     decoded: &'a Decoded,
     info: &'a InstructionInfo,
     operation: Operation,
 }
 
-impl Builder<'_> {
+impl FlowBuilder<'_> {
     fn build(mut self) -> Operation {
         let decoded = self.decoded;
-        let access = |memory: &UsedMemory| {
-            let size =
-                if decoded.is_string_instruction() { decoded.memory_size() } else { memory.memory_size() };
-            MemoryAccess {
-                address: address(memory),
-                width: size.size().clamp(1, VECTOR_BYTES.into()) as u8,
-                reads: reads(memory.access()),
-                writes: writes(memory.access()),
-            }
-        };
+        let access = |memory| MemoryAccess::from(&operands::memory_operand(decoded, memory));
         self.operation.accesses = self.info.used_memory().iter().map(access).collect();
         (self.operation.addr, self.operation.len) = (Addr::new(decoded.ip()), decoded.len() as u8);
         self.operation.is_string = decoded.is_string_instruction();
@@ -112,12 +72,16 @@ impl Builder<'_> {
         };
     }
 
+    /// The first memory operand that the instruction writes if `written` is true, and otherwise the first
+    /// that it reads.
     fn memory(&self, written: bool) -> Option<Lane> {
         let mut accesses = self.operation.accesses.iter().zip(0..);
-        let (access, index) = accesses.find(|(it, _)| if written { it.writes } else { it.reads })?;
+        let (access, index) =
+            accesses.find(|(access, _)| if written { access.writes } else { access.reads })?;
         Some(Lane::low(Cell::Memory(index), access.width))
     }
 
+    /// The explicit operand with this index, unless it is an immediate.
     fn operand(&self, index: u32, written: bool) -> Option<Lane> {
         match self.decoded.op_kind(index) {
             _ if index >= self.decoded.op_count() || self.decoded.try_immediate(index).is_ok() => None,
@@ -130,23 +94,24 @@ impl Builder<'_> {
         self.operand(index, false)
     }
 
-    /// Sets the low `len` bytes of the first operand. A narrower result is extended over the operand.
+    /// Sets the low `len` bytes of the first operand, and extends a narrower result over the whole operand.
     fn result(&mut self, len: u8, formula: Formula, signed: bool) -> Option<()> {
         let to = self.operand(0, true)?;
         self.operation.set_extended(to.part(0, len.min(to.len)), formula, to.end(), signed);
-        match to.cell {
-            Cell::General(_) if to.len == 4 => {
-                self.operation.set(to.part(4, 4), Formula::Extension { signed: false })
-            }
-            Cell::Vector(_) if to.len < VECTOR_BYTES && self.decoded.encoding() != EncodingKind::Legacy => {
-                self.operation
-                    .set(to.part(to.len, VECTOR_BYTES - to.len), Formula::Extension { signed: false });
-            }
-            _ => {}
+        // Writing 32 bits of a general register clears the rest of it, and so does any write of a vector
+        // register by a VEX or EVEX instruction.
+        let cleared = match to.cell {
+            Cell::General(_) if to.len == 4 => 4,
+            Cell::Vector(_) if self.decoded.encoding() != EncodingKind::Legacy => VECTOR_BYTES - to.len,
+            _ => 0,
+        };
+        if cleared > 0 {
+            self.operation.set(to.part(to.len, cleared), Formula::Extension { signed: false });
         }
         Some(())
     }
 
+    /// Copies at most `most` bytes of the last operand to the first.
     fn copy(&mut self, most: u8, signed: bool) -> Option<()> {
         if let Ok(value) = self.decoded.try_immediate(1) {
             return self.result(most, Formula::Constant(value), false);
@@ -166,10 +131,10 @@ impl Builder<'_> {
             Movsd if is_of_registers => self.lanes(&[(0, self.source(1)?.part(0, 8))]),
             Movq | Vmovq | Movsd | Vmovsd => self.copy(8, false),
             Movsx | Movsxd => self.copy(8, true),
-            Mov | Movzx | Movnti | Movsb | Movsw | Movsq | Stosb | Stosw | Stosd | Stosq | Movaps
-            | Movups | Movapd | Movupd | Movdqa | Movdqu | Lddqu | Movntdq | Movntps | Vmovaps | Vmovups
-            | Vmovapd | Vmovupd | Vmovdqa | Vmovdqu | Vmovntdq | Vmovdqa32 | Vmovdqa64 | Vmovdqu8
-            | Vmovdqu16 | Vmovdqu32 | Vmovdqu64 => self.copy(VECTOR_BYTES, false),
+            mnemonic if is_vector_move(mnemonic) => self.copy(VECTOR_BYTES, false),
+            Mov | Movzx | Movnti | Movsb | Movsw | Movsq | Stosb | Stosw | Stosd | Stosq | Lddqu => {
+                self.copy(VECTOR_BYTES, false)
+            }
             Cdqe => {
                 let low = Lane::general(RESULT_REGISTER).part(0, 4);
                 self.operation.set_extended(low, Formula::Copy(low), 8, true);
@@ -179,6 +144,7 @@ impl Builder<'_> {
                 self.operation.set(self.operand(1, true)?, Formula::Copy(self.source(0)?));
                 self.copy(8, false)
             }
+            // This is `cmovcc`.
             _ if decoded.condition_code() != iced_x86::ConditionCode::None && decoded.op_count() == 2 => {
                 self.result(8, Formula::Either(self.source(0)?, self.source(1)?), false)
             }
@@ -195,7 +161,8 @@ impl Builder<'_> {
         Some(())
     }
 
-    /// How compilers put two neighbouring members into one register, and take them out.
+    /// Handles the shuffles with which compilers pack neighbouring struct members into one XMM register, and
+    /// unpack them again.
     fn shuffles(&mut self) -> Option<()> {
         use Mnemonic::*;
         let (decoded, count) = (self.decoded, self.decoded.op_count());
@@ -260,53 +227,50 @@ impl Builder<'_> {
             }
             Pcmpeqd | Vpcmpeqd if is_with_itself => Formula::Constant(u64::MAX),
             Lea if decoded.is_ip_rel_memory_operand() => Formula::Constant(decoded.ip_rel_memory_address()),
-            Lea => Formula::Sum(form(
-                decoded.memory_base(),
-                decoded.memory_index(),
-                decoded.memory_index_scale(),
-                decoded.memory_displacement64(),
-            )?),
-            _ if decoded.op0_register().size() < 4 => return None,
-            Add if other.is_some() => {
-                Formula::Sum(AddressForm { base: Some(own?), index: other, ..Default::default() })
+            Lea => {
+                let (base, index) = (decoded.memory_base(), decoded.memory_index());
+                let (scale, displacement) = (decoded.memory_index_scale(), decoded.memory_displacement64());
+                Formula::Sum(operands::sum(base, index, scale, displacement)?)
             }
+            _ if decoded.op0_register().size() < 4 => return None,
+            Add if other.is_some() => Formula::Sum(AddressForm::indexed(Some(own?), other, 0)),
             Add => Formula::offset(own?, constant?),
             Sub => Formula::offset(own?, constant?.wrapping_neg()),
             Inc => Formula::offset(own?, 1),
             Dec => Formula::offset(own?, u64::MAX),
-            Shl => Formula::Sum(AddressForm {
-                index: Some(own?),
-                shift: constant? as u8 % 64,
-                ..Default::default()
-            }),
+            Shl => Formula::Sum(AddressForm::indexed(None, Some(own?), constant? as u8 % 64)),
             _ => return None,
         };
         self.result(VECTOR_BYTES, formula, false)
     }
 
-    /// All that it reads, but for the registers that only give an address.
+    /// Everything that the instruction reads, except for registers that only form an address.
     fn inputs(&self) -> Lanes {
         let decoded = self.decoded;
         let is_data = |register: Register| {
-            let is_it = |other: Register| other.full_register() == register.full_register();
-            (0..decoded.op_count()).any(|index| is_it(decoded.op_register(index)))
-                || !self.info.used_memory().iter().any(|memory| is_it(memory.base()) || is_it(memory.index()))
+            let overlaps = |other: Register| other.full_register() == register.full_register();
+            (0..decoded.op_count()).any(|index| overlaps(decoded.op_register(index)))
+                || !self
+                    .info
+                    .used_memory()
+                    .iter()
+                    .any(|memory| overlaps(memory.base()) || overlaps(memory.index()))
         };
-        let used =
-            self.info.used_registers().iter().filter(|it| reads(it.access()) && is_data(it.register()));
-        let mut inputs: Lanes = used.filter_map(|it| lane_of(it.register())).collect();
-        inputs.extend(
-            self.memory(false).into_iter().chain((decoded.rflags_read() != 0).then_some(Lane::FLAGS)),
-        );
+        let read = self.info.used_registers().iter().filter(|used| reads(used.access()));
+        let registers = read.map(|used| used.register()).filter(|&register| is_data(register));
+        let mut inputs: Lanes = registers.filter_map(lane_of).chain(self.memory(false)).collect();
+        if decoded.rflags_read() != 0 {
+            inputs.push(Lane::FLAGS);
+        }
         inputs.dedup();
         inputs
     }
 
+    /// Gives every result that has no formula yet a mix of all the inputs.
     fn mix_the_rest(&mut self) {
-        let written = self.info.used_registers().iter().filter(|used| writes(used.access()));
         let flags = (self.decoded.rflags_modified() != 0).then_some(Lane::FLAGS);
         let inputs = self.inputs();
-        for to in written.filter_map(|used| lane_of(used.register())).chain(self.memory(true)).chain(flags) {
+        for to in operands::written_registers(self.info).chain(self.memory(true)).chain(flags) {
             if !self.operation.changes(to.cell) {
                 self.operation.set(to, Formula::Mix(inputs.clone()));
             }

@@ -11,8 +11,8 @@
 //! - `call`. Its emulation pushes no return address on a shadow stack, so the next `ret` faults.
 //! - Long `nop`s, which later kernels rewrite into a call that overwrites the red zone.
 //!
-//! The guests run every form on the list with a uprobe and without, and compare the results. That test
-//! includes this file, which therefore uses nothing else of the crate.
+//! `tests/suite/hooks/forms.rs` runs every form on the list with and without a uprobe, and compares the
+//! results. That test includes this file, which therefore must not use anything else of the crate.
 
 /// What the kernel puts at the start of a probed instruction: `int3`.
 pub const UPROBE_BREAKPOINT: &[u8] = &[0xcc];
@@ -28,7 +28,7 @@ pub fn is_safe_under_uprobe(code: &[u8]) -> bool {
         // The kernel emulates these: `nop`, the push of a register, and direct jumps.
         [0x90, ..] | [0x50..=0x57, ..] | [0x41, 0x50..=0x57, ..] => true,
         [0xe9 | 0xeb | 0x70..=0x7f, ..] | [0x0f, 0x80..=0x8f, ..] => true,
-        // It steps all the others. These are `ret`, and the jump through a word of the GOT.
+        // The kernel steps all the others. The first are `ret`, and the jump through a word of the GOT.
         [0xc3, ..] | [REP | BND, 0xc3, ..] | [0xff, 0x25, ..] | [BND, 0xff, 0x25, ..] => true,
         // A load of a thread-local word.
         [FS, 0x48 | 0x4c, 0x8b, ..] => true,

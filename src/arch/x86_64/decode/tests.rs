@@ -1,8 +1,9 @@
 use super::*;
-use crate::arch::{Outcome, SIGN_FLAG, ZERO_FLAG};
+use crate::arch::{SIGN_FLAG, UpdateEvidence, ZERO_FLAG};
 use crate::model::{AddrRange, Registers, VectorRegisters};
 
-/// The bytes and the value of the last instruction's access, with register N holding 0x1100 times N + 1.
+/// The bytes and the value that the last instruction of `code` accesses, when general register N holds
+/// `0x1100 * (N + 1)` after it.
 fn access(code: &[u8]) -> (Option<AddrRange>, Option<u64>) {
     let registers = Registers {
         general: std::array::from_fn(|number| 0x1100 * (number as u64 + 1)),
@@ -65,8 +66,8 @@ fn a_masked_store_writes_the_elements_that_its_mask_selects() {
     assert_eq!(written(&[0xc5, 0xfe, 0x7f, 0x07]), None, "vmovdqu [rdi], ymm0 has no mask");
 }
 
-/// The outcome of the last instruction, which has left 5 in rax, 9 in rcx and these flags.
-fn outcome(code: &[u8], flags: u64) -> Outcome {
+/// The evidence of the last instruction of `code`, when it has left 5 in rax, 9 in rcx, and these flags.
+fn outcome(code: &[u8], flags: u64) -> UpdateEvidence {
     let mut registers = Registers { flags, ..Registers::default() };
     (registers.general[0], registers.general[2]) = (5, 9);
     let operand = last_of(code).operands[0];
@@ -75,7 +76,7 @@ fn outcome(code: &[u8], flags: u64) -> Outcome {
 
 #[test]
 fn registers_and_flags_tell_what_a_read_modify_write_did() {
-    let values = |outcome: Outcome| (outcome.old, outcome.new);
+    let values = |outcome: UpdateEvidence| (outcome.old, outcome.new);
     let (lock_sub_100, cmpxchg_ecx) = ([0xf0, 0x83, 0x2b, 100], [0xf0, 0x0f, 0xb1, 0x0b]);
     assert_eq!(values(outcome(&lock_sub_100, ZERO_FLAG)), (Some(100), Some(0)));
     let overdrawn = outcome(&lock_sub_100, SIGN_FLAG);

@@ -1,16 +1,18 @@
-//! Describes the instructions that read a number from memory and write another back.
+//! Classifies x86-64's read-modify-write instructions, such as `add [mem], 1` and `cmpxchg`, by what their
+//! registers and flags show afterwards. Evaluating them at a trap is left to [`Update::outcome`].
 
-use super::general_operand;
+use crate::arch::x86_64::operands::value_operand;
 use crate::arch::{Arithmetic, Operand, Update};
 use iced_x86::{Instruction as Decoded, Mnemonic, OpKind};
 
-/// `before` is the instruction that comes before `decoded` in the code, if that is known.
+/// Returns `None` unless `decoded` is a known read-modify-write instruction on memory. `before` is the
+/// instruction that precedes it in the code, if that is known.
 pub fn update(decoded: &Decoded, before: Option<&Decoded>) -> Option<Update> {
     use Mnemonic::*;
     if decoded.op0_kind() != OpKind::Memory {
         return None;
     }
-    let second = || general_operand(decoded, 1);
+    let second = || value_operand(decoded, 1);
     let compute = |formula| Some(Update::Compute { formula, with: second()? });
     let unary = |formula| Some(Update::Compute { formula, with: Operand::Immediate(1) });
     let exchange = |formula| {
@@ -50,7 +52,7 @@ pub fn update(decoded: &Decoded, before: Option<&Decoded>) -> Option<Update> {
 /// The constant that `before` puts in the register that is `decoded`'s second operand.
 fn constant_put_in_second_operand(before: &Decoded, decoded: &Decoded) -> Option<u64> {
     let (set, used) = (before.op0_register(), decoded.op1_register());
-    let is_low_part = matches!(general_operand(decoded, 1)?, Operand::Register { shift: 0, .. });
+    let is_low_part = matches!(value_operand(decoded, 1)?, Operand::Register { shift: 0, .. });
     // Writing 32 bits of a register clears the upper half.
     let covers = set == used || is_low_part && set.size() >= 4 && set.full_register() == used.full_register();
     match before.mnemonic() {
