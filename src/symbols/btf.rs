@@ -1,4 +1,10 @@
-//! BTF, the kernel's compact type information: every struct's layout, and its per-CPU variables.
+//! Reads BTF, the kernel's compact type information. It has the layout of every struct, the prototypes of
+//! functions, and the types of per-CPU variables.
+//!
+//! The format is described in the kernel's `Documentation/bpf/btf.rst`. Parsing only finds where each record
+//! starts. A [`Type`] is built when it is asked for, and is then cached. The type behind a pointer is not
+//! built: callers pass its [`TypeHandle`] back to [`Btf::type_of`]. BTF gives no addresses, so callers take
+//! those from kallsyms.
 
 use crate::model::{Error, Kind, Member, Pointee, Result, Type, TypeHandle, until_nul};
 use rustc_hash::FxHashMap;
@@ -7,6 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+// The kinds of record, which the kernel calls `BTF_KIND_*`.
 const INT: u32 = 1;
 const POINTER: u32 = 2;
 const ARRAY: u32 = 3;
@@ -26,35 +33,47 @@ const FLOAT: u32 = 16;
 const DECLARATION_TAG: u32 = 17;
 const TYPE_TAG: u32 = 18;
 const ENUM64: u32 = 19;
+/// The deepest nesting of types that is followed. It keeps a damaged file from overflowing the stack.
 const MAX_DEPTH: u32 = 48;
+const MAGIC_AND_VERSION: [u8; 3] = [0x9f, 0xeb, 1];
 
+/// The BTF of the kernel proper, or the split BTF of one module.
 pub struct Btf {
+    /// A number that is unique in this process, by which a [`TypeHandle`] refers to this table.
     pub id: u32,
-    /// A module's table continues the numbering and the strings of the kernel's.
+    /// For a module, the kernel's table. A module's type IDs and string offsets continue the kernel's.
     base: Option<Rc<Btf>>,
+    /// The type section.
     words: Vec<u32>,
     /// Where each type's record starts in `words`, and where the last one ends.
     starts: Vec<usize>,
     strings: Vec<u8>,
+    /// The types built so far, by ID. `None` marks a type that is being built or cannot be built.
     built: RefCell<FxHashMap<u32, Option<Arc<Type>>>>,
 }
 
+/// A kernel function's parameters, with their names, and its result.
 pub struct Prototype {
     pub parameters: Vec<(String, Arc<Type>)>,
     pub result: Arc<Type>,
 }
 
+/// The kernel's `struct btf_type`, and the words that follow it.
 #[derive(Clone, Copy)]
-struct Record<'a> {
+struct TypeRecord<'a> {
+    /// The offset of the name among the strings.
     name: u32,
     kind: u32,
+    /// The `kind_flag`. It marks a struct with bit-fields, a signed enum, or a declaration of a union.
     flag: bool,
-    /// A size or a type, by kind.
+    /// A size in bytes or the ID of another type, depending on the kind.
     operand: u32,
     extra: &'a [u32],
 }
 
 impl Btf {
+    /// Parses a file from `/sys/kernel/btf` or a `.BTF` section. A module's table needs the kernel's as
+    /// `base`.
     pub fn parse(bytes: &[u8], base: Option<Rc<Self>>) -> Result<Self> {
         Self::try_parse(bytes, base).ok_or_else(|| Error::new("it is not BTF, or is damaged"))
     }
@@ -63,7 +82,11 @@ impl Btf {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         let header =
             |index: usize| Some(u32::from_le_bytes(*bytes.get(index * 4..)?.first_chunk()?) as usize);
-        let body = bytes.get(header(1)?..).filter(|_| bytes.starts_with(&[0x9f, 0xeb, 1]))?;
+        if !bytes.starts_with(&MAGIC_AND_VERSION) {
+            return None;
+        }
+        // The header has its own length in word 1, and the offset and length of each section after that.
+        let body = bytes.get(header(1)?..)?;
         let part = |index: usize| body.get(header(index)?..)?.get(..header(index + 1)?);
         let words: Vec<u32> = part(2)?.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect();
         let mut starts = vec![0];
@@ -88,11 +111,11 @@ impl Btf {
         self.base.as_ref().map_or(1, |base| base.starts.len() as u32)
     }
 
-    fn record(&self, id: u32) -> Option<Record<'_>> {
+    fn record(&self, id: u32) -> Option<TypeRecord<'_>> {
         let Some(index) = id.checked_sub(self.first_id()) else { return self.base.as_ref()?.record(id) };
         let words = &self.words[*self.starts.get(index as usize)?..*self.starts.get(index as usize + 1)?];
         let (name, info, operand) = (words[0], words[1], words[2]);
-        Some(Record { name, kind: info >> 24 & 0x1f, flag: info >> 31 == 1, operand, extra: &words[3..] })
+        Some(TypeRecord { name, kind: info >> 24 & 0x1f, flag: info >> 31 == 1, operand, extra: &words[3..] })
     }
 
     fn string(&self, offset: u32) -> &str {
@@ -104,48 +127,53 @@ impl Btf {
         str::from_utf8(until_nul(bytes)).unwrap_or_default()
     }
 
-    fn own_records(&self) -> impl Iterator<Item = (u32, Record<'_>)> {
+    /// The records of this table with their IDs, leaving out those of the base table.
+    fn own_records(&self) -> impl Iterator<Item = (u32, TypeRecord<'_>)> {
         (self.first_id()..).map_while(|id| Some((id, self.record(id)?)))
     }
 
+    /// The first of this table's own records that has this name and one of these kinds.
+    fn find(&self, kinds: &[u32], name: &str) -> Option<(u32, TypeRecord<'_>)> {
+        self.own_records()
+            .find(|(_, record)| kinds.contains(&record.kind) && self.string(record.name) == name)
+    }
+
+    /// The type of a variable. Most kernels describe only their per-CPU variables.
     pub fn variable(&self, name: &str) -> Option<Arc<Type>> {
-        let (_, record) =
-            self.own_records().find(|(_, r)| r.kind == VARIABLE && self.string(r.name) == name)?;
-        self.type_of(record.operand)
+        self.type_of(self.find(&[VARIABLE], name)?.1.operand)
     }
 
     pub fn function(&self, name: &str) -> Option<Prototype> {
-        let (_, function) =
-            self.own_records().find(|(_, r)| r.kind == FUNCTION && self.string(r.name) == name)?;
+        let (_, function) = self.find(&[FUNCTION], name)?;
         let prototype = self.record(function.operand).filter(|record| record.kind == PROTOTYPE)?;
         let parameter = |words: &[u32]| Some((self.string(words[0]).to_owned(), self.type_of(words[1])?));
         let parameters = prototype.extra.chunks(2).map(parameter).collect::<Option<_>>()?;
         Some(Prototype { parameters, result: self.type_of(prototype.operand)? })
     }
 
-    /// `keyword` is `struct`, `union` or `enum`, if the user wrote one.
+    /// Looks up a type by name. `keyword` is `struct`, `union` or `enum`, if the user wrote one.
     pub fn named_type(&self, keyword: Option<&str>, name: &str) -> Option<Arc<Type>> {
         let kinds: &[u32] = match keyword {
             Some("enum") => &[ENUM, ENUM64],
             Some(_) => &[STRUCT, UNION],
             None => &[TYPEDEF, STRUCT, UNION, ENUM, ENUM64, INT, FLOAT],
         };
-        let (id, _) =
-            self.own_records().find(|(_, r)| kinds.contains(&r.kind) && self.string(r.name) == name)?;
-        self.type_of(id)
+        self.type_of(self.find(kinds, name)?.0)
     }
 
+    /// The enum that has an enumerator of this name, and the enumerator's value.
     pub fn enumerator(&self, name: &str) -> Option<(Arc<Type>, i128)> {
-        let enums = self.own_records().filter(|(_, record)| matches!(record.kind, ENUM | ENUM64));
-        enums.into_iter().find_map(|(id, _)| self.type_of(id)?.enumerator(name))
+        let mut enums = self.own_records().filter(|(_, record)| matches!(record.kind, ENUM | ENUM64));
+        enums.find_map(|(id, _)| self.type_of(id)?.enumerator(name))
     }
 
     pub fn type_of(&self, id: u32) -> Option<Arc<Type>> {
         self.build(id, 0)
     }
 
+    /// The name of a type as C writes it, without qualifiers.
     fn name_of(&self, id: u32, depth: u32) -> String {
-        let Some(record) = self.record(id).filter(|_| depth < MAX_DEPTH) else { return "void".to_owned() };
+        let (Some(record), 0..MAX_DEPTH) = (self.record(id), depth) else { return "void".to_owned() };
         let name = Some(self.string(record.name)).filter(|name| !name.is_empty()).unwrap_or("{...}");
         let inner = || self.name_of(record.operand, depth + 1);
         match record.kind {
@@ -168,16 +196,18 @@ impl Btf {
         if let Some(built) = self.built.borrow().get(&id) {
             return built.clone();
         }
-        // A type that contains itself finds this, and fails.
+        // The mark makes a type that contains itself fail, where it would otherwise recurse without end.
         self.built.borrow_mut().insert(id, None);
-        let built = self.build_new(id, self.record(id).filter(|_| depth < MAX_DEPTH)?, depth + 1);
+        let built = if depth < MAX_DEPTH { self.build_new(id, self.record(id)?, depth + 1) } else { None };
         self.built.borrow_mut().insert(id, built.clone());
         built
     }
 
-    fn build_new(&self, id: u32, record: Record, depth: u32) -> Option<Arc<Type>> {
+    fn build_new(&self, id: u32, record: TypeRecord, depth: u32) -> Option<Arc<Type>> {
         let (name, size) = (self.name_of(id, 0), u64::from(record.operand));
         let (size, kind) = match record.kind {
+            // The top byte of an integer's extra word has the bits `BTF_INT_SIGNED` (1) and `BTF_INT_BOOL`
+            // (4).
             INT if record.extra[0] >> 24 & 4 != 0 => (size, Kind::Bool),
             INT if name == "char" => (size, Kind::Char { signed: record.extra[0] >> 24 & 1 != 0 }),
             INT => (size, Kind::Int { signed: record.extra[0] >> 24 & 1 != 0 }),

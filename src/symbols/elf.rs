@@ -1,6 +1,10 @@
-//! One ELF file: its segments, sections, symbols and relocations.
+//! Reads one little-endian ELF file, of any architecture: its segments, sections, symbols and relocations.
+//!
+//! The `object` crate does the parsing. An [`Elf`] keeps the bytes and a few facts from the headers, and
+//! parses the section table again for each query, so it borrows nothing. It caches no answers; `Image` does
+//! that. The message of an error here is a clause about "it", and callers put the file's name in front.
 
-use super::{Entry, FileRange, Reader, SymbolKind, names, reader};
+use super::{FileRange, Reader, SymbolEntry, SymbolKind, names, reader};
 use crate::model::{Error, Result, SizeSource};
 use crate::sys::Blob;
 use object::read::elf::{Dyn, ElfFile, FileHeader, NoteIterator, ProgramHeader};
@@ -10,47 +14,57 @@ use object::{
 };
 use std::rc::Rc;
 
+/// The architecture that a file was built for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Machine {
+pub enum ElfMachine {
     X86_64,
     Aarch64,
     Arm,
     Other,
 }
 
+/// A `PT_LOAD` or `PT_TLS` segment.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
+    /// The segment's link-time addresses.
     pub memory: FileRange,
+    /// The offsets of the segment's bytes in the file.
     pub file: FileRange,
     pub align: u64,
     pub executable: bool,
 }
 
-/// A word that the loader fills in.
+/// What the dynamic loader puts at the address of a relocation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Relocation {
-    /// With the address of this symbol.
+    /// The address of this symbol (`GLOB_DAT` or `JUMP_SLOT`).
     Address(String),
-    /// With what the resolver at this address returns.
+    /// The result of the ifunc resolver at this address (`IRELATIVE`).
     Indirect(u64),
-    /// The variable here is a copy of a library's.
+    /// The initial value of a library's variable, which then lives in the executable (`COPY`).
     Copy,
-    /// With the distance from the thread pointer to this offset in the file's own thread-local block.
+    /// The offset from the thread pointer of this offset in the file's own TLS block (`TPOFF64` or
+    /// `TLS_TPREL`).
     ThreadOffset(u64),
 }
 
 #[derive(Clone)]
 pub struct Elf {
     data: Blob,
-    pub machine: Machine,
+    pub machine: ElfMachine,
+    /// The raw `e_machine`.
     pub number: u16,
+    /// The size of an address in bytes.
     pub word: u64,
+    /// The `PT_LOAD` segments.
     pub segments: Vec<Segment>,
     pub tls: Option<Segment>,
     pub soname: Option<String>,
+    /// The libraries that the file names in `DT_NEEDED`.
     pub needed: Vec<String>,
     pub build_id: Option<Vec<u8>>,
-    /// Where a kernel module's sections were put, by section index.
+    /// For a kernel module, the address at which each section was loaded, by section index. It is 0 for a
+    /// section whose address is not known.
     section_addresses: Vec<u64>,
 }
 
@@ -61,10 +75,8 @@ fn lossy(bytes: &[u8]) -> String {
 /// The GNU build ID in a run of ELF notes.
 pub fn build_id_in_notes(notes: &[u8]) -> Option<Vec<u8>> {
     let notes = NoteIterator::<elf::FileHeader64<LittleEndian>>::new(LittleEndian, 4, notes).ok()?;
-    let id = notes
-        .map_while(|note| note.ok())
-        .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LittleEndian) == elf::NT_GNU_BUILD_ID)?;
-    Some(id.desc().to_vec())
+    let mut gnu = notes.map_while(|note| note.ok()).filter(|note| note.name() == elf::ELF_NOTE_GNU);
+    Some(gnu.find(|note| note.n_type(LittleEndian) == elf::NT_GNU_BUILD_ID)?.desc().to_vec())
 }
 
 impl Elf {
@@ -80,10 +92,10 @@ impl Elf {
         let mut elf = Self {
             data: data.clone(),
             machine: match file.architecture() {
-                Architecture::X86_64 => Machine::X86_64,
-                Architecture::Aarch64 => Machine::Aarch64,
-                Architecture::Arm => Machine::Arm,
-                _ => Machine::Other,
+                Architecture::X86_64 => ElfMachine::X86_64,
+                Architecture::Aarch64 => ElfMachine::Aarch64,
+                Architecture::Arm => ElfMachine::Arm,
+                _ => ElfMachine::Other,
             },
             number: u16::from_le_bytes([data[18], data[19]]),
             word: if file.is_64() { 8 } else { 4 },
@@ -105,15 +117,10 @@ impl Elf {
     fn read_headers<H: FileHeader<Endian = Endianness>>(&mut self, file: &ElfFile<H>) {
         let (endian, data) = (file.endian(), file.data());
         for header in file.elf_program_headers() {
+            let range = |start: H::Word, len: H::Word| FileRange { start: start.into(), len: len.into() };
             let segment = Segment {
-                memory: FileRange {
-                    start: header.p_vaddr(endian).into(),
-                    len: header.p_memsz(endian).into(),
-                },
-                file: FileRange {
-                    start: header.p_offset(endian).into(),
-                    len: header.p_filesz(endian).into(),
-                },
+                memory: range(header.p_vaddr(endian), header.p_memsz(endian)),
+                file: range(header.p_offset(endian), header.p_filesz(endian)),
                 align: header.p_align(endian).into(),
                 executable: header.p_flags(endian).contains(elf::PF_X),
             };
@@ -155,18 +162,20 @@ impl Elf {
         contents.get((addr - segment.memory.start) as usize..)
     }
 
+    /// The link-time addresses of a section.
     pub fn section_range(&self, name: &str) -> Option<FileRange> {
         let file = self.file()?;
         file.section_by_name(name).map(|section| FileRange { start: section.address(), len: section.size() })
     }
 
-    /// The size of a section's contents in the file; 0 if it has none.
+    /// The number of bytes that a section takes in the file, which is 0 if it is missing or has no contents.
     pub fn stored_size(&self, name: &str) -> u64 {
         let size = |file: File| Some(file.section_by_name(name)?.file_range()?.1);
         self.file().and_then(size).unwrap_or(0)
     }
 
-    /// A section's contents, inflated and relocated. A missing section is empty.
+    /// A section's contents, decompressed, and relocated if the file is an object file such as a kernel
+    /// module. A missing section is empty.
     pub(super) fn section(&self, name: &str) -> Result<Reader> {
         let damaged =
             |why: &dyn std::fmt::Display| Error::new(format!("its section {name} is damaged ({why})"));
@@ -179,14 +188,18 @@ impl Elf {
             let start = range.offset as usize;
             return Ok(reader(self.data.clone()).range(start..start + stored.data.len()));
         }
+        // Decompression allocates the stated size, so a damaged header must not be believed.
         if range.uncompressed_size > range.compressed_size.saturating_mul(2000).clamp(1 << 20, 16 << 30) {
             return Err(damaged(&"its stated size is impossible"));
         }
         let mut bytes = stored.decompress().map_err(|error| damaged(&error))?.into_owned();
-        for (offset, relocation) in section.relocations().filter(|_| relocatable) {
+        if !relocatable {
+            return Ok(reader(bytes));
+        }
+        for (offset, relocation) in section.relocations() {
             let RelocationTarget::Symbol(index) = relocation.target() else { continue };
             let Ok(symbol) = file.symbol_by_index(index) else { continue };
-            let value = self.placed(&symbol).wrapping_add_signed(relocation.addend()).to_le_bytes();
+            let value = self.address_of(&symbol).wrapping_add_signed(relocation.addend()).to_le_bytes();
             let len = usize::from(relocation.size() / 8).min(8);
             if let Some(field) = bytes.get_mut(offset as usize..).and_then(|rest| rest.get_mut(..len)) {
                 field.copy_from_slice(&value[..len]);
@@ -195,12 +208,14 @@ impl Elf {
         Ok(reader(bytes))
     }
 
-    fn placed(&self, symbol: &object::Symbol) -> u64 {
+    /// A symbol's address, which in a kernel module includes the address of its section.
+    fn address_of(&self, symbol: &object::Symbol) -> u64 {
         let base = symbol.section_index().and_then(|index| self.section_addresses.get(index.0));
         symbol.address().wrapping_add(base.copied().unwrap_or(0))
     }
 
-    /// Gives a kernel module's sections the addresses that its loaded symbols imply.
+    /// Works out where a kernel module's sections were loaded. `address_of` gives a symbol's address in the
+    /// running kernel.
     pub fn place_sections(&mut self, address_of: impl Fn(&str) -> Option<u64>) {
         let Some(file) = self.file() else { return };
         let mut addresses = vec![0; file.sections().count() + 1];
@@ -214,6 +229,7 @@ impl Elf {
         self.section_addresses = addresses;
     }
 
+    /// The name and the CRC-32 of the separate debug file, from `.gnu_debuglink`.
     pub fn debug_link(&self) -> Option<(String, u32)> {
         self.file()?.gnu_debuglink().ok()?.map(|(name, crc)| (lossy(name), crc))
     }
@@ -223,7 +239,8 @@ impl Elf {
         self.file()?.gnu_debugaltlink().ok()?.map(|(path, id)| (lossy(path), id.to_vec()))
     }
 
-    pub fn symbols(&self) -> Vec<Entry> {
+    /// The defined symbols of `.symtab` and `.dynsym`, unsorted. A symbol may appear in both.
+    pub fn symbols(&self) -> Vec<SymbolEntry> {
         let Some(file) = self.file() else { return Vec::new() };
         let superseded = match &file {
             File::Elf32(file) => superseded_versions(file),
@@ -231,21 +248,21 @@ impl Elf {
             _ => Vec::new(),
         };
         let per_cpu = file.section_by_name(".data..percpu").map(|section| section.index());
-        // Each entry with the end of its section, which bounds the gap.
-        let mut found: Vec<(Entry, u64)> = Vec::new();
+        // Each symbol is paired with the end of its section, which bounds an estimate of its size.
+        let mut found: Vec<(SymbolEntry, u64)> = Vec::new();
         let mut source: Option<Rc<str>> = None;
-        let all = file.symbols().map(|s| (s, false)).chain(file.dynamic_symbols().map(|s| (s, true)));
+        let own = file.symbols().map(|symbol| (symbol, false));
+        let all = own.chain(file.dynamic_symbols().map(|symbol| (symbol, true)));
         for (symbol, dynamic) in all {
             let (Ok(name), SymbolFlags::Elf { st_info, .. }) = (symbol.name(), symbol.flags()) else {
                 continue;
             };
+            // An `STT_FILE` symbol names the source of the local symbols that follow it.
             if st_info.st_type() == elf::STT_FILE {
                 source = (!name.is_empty()).then(|| name.into());
             }
-            let Some(section) = symbol.section_index().and_then(|index| file.section_by_index(index).ok())
-            else {
-                continue;
-            };
+            let section = symbol.section_index().and_then(|index| file.section_by_index(index).ok());
+            let Some(section) = section else { continue };
             let base = self.section_addresses.get(section.index().0).copied();
             let kind = match st_info.st_type() {
                 elf::STT_SECTION => continue,
@@ -258,27 +275,28 @@ impl Elf {
                 _ if section.address() == 0 && file.kind() != ObjectKind::Relocatable => continue,
                 _ => SymbolKind::Data,
             };
-            let thumb = u64::from(self.machine == Machine::Arm && kind.is_code());
+            // On 32-bit ARM, the lowest bit of a function's address marks Thumb code.
+            let thumb = u64::from(self.machine == ElfMachine::Arm && kind.is_code());
+            // In `.symtab`, `name@@VERSION` is the default version and `name@VERSION` an older one.
             let (name, version) = name.split_once('@').unwrap_or((name, "@"));
-            let entry = Entry {
-                name: name.into(),
-                addr: self.placed(&symbol) & !thumb,
-                size: symbol.size(),
-                size_source: SizeSource::Elf,
-                kind,
+            let addr = self.address_of(&symbol) & !thumb;
+            let entry = SymbolEntry {
                 global: symbol.is_global(),
                 weak: symbol.is_weak(),
                 exported: dynamic && symbol.is_global(),
                 superseded: !version.starts_with('@')
                     || dynamic && superseded.get(symbol.index().0) == Some(&true),
-                file: source.clone().filter(|_| symbol.is_local() && !dynamic),
+                file: if symbol.is_local() && !dynamic { source.clone() } else { None },
+                ..SymbolEntry::local(name, kind, addr, symbol.size(), SizeSource::Elf)
             };
             found.push((entry, base.unwrap_or(section.address()).wrapping_add(section.size())));
         }
         estimate_sizes(found)
     }
 
+    /// The dynamic relocations of the kinds in [`Relocation`], each with the address that it fills in.
     pub fn relocations(&self) -> Vec<(u64, Relocation)> {
+        use ElfMachine::{Aarch64, Arm, X86_64};
         let Some(file) = self.file() else { return Vec::new() };
         let symbols = file.dynamic_symbol_table();
         let describe = |(addr, relocation): (u64, object::Relocation)| {
@@ -289,14 +307,12 @@ impl Elf {
             };
             let addend = relocation.addend() as u64;
             let described = match (self.machine, r_type.0) {
-                (Machine::X86_64, 5) | (Machine::Aarch64, 1024) | (Machine::Arm, 20) => Relocation::Copy,
-                (Machine::X86_64, 37) | (Machine::Aarch64, 1032) => Relocation::Indirect(addend),
-                (Machine::X86_64, 6 | 7) | (Machine::Aarch64, 1025 | 1026) => {
+                (X86_64, 5) | (Aarch64, 1024) | (Arm, 20) => Relocation::Copy,
+                (X86_64, 37) | (Aarch64, 1032) => Relocation::Indirect(addend),
+                (X86_64, 6 | 7) | (Aarch64, 1025 | 1026) => {
                     Relocation::Address(symbol?.name().ok()?.to_owned())
                 }
-                (Machine::X86_64, 18) | (Machine::Aarch64, 1030) if symbol.is_none() => {
-                    Relocation::ThreadOffset(addend)
-                }
+                (X86_64, 18) | (Aarch64, 1030) if symbol.is_none() => Relocation::ThreadOffset(addend),
                 _ => return None,
             };
             Some((addr, described))
@@ -305,22 +321,20 @@ impl Elf {
     }
 }
 
-/// For each dynamic symbol, whether it is a version that new programs do not get.
+/// For each dynamic symbol, whether its version is hidden, so that newly linked programs do not get it.
 fn superseded_versions<H: FileHeader<Endian = Endianness>>(file: &ElfFile<H>) -> Vec<bool> {
-    let versions = file.elf_section_table().gnu_versym(file.endian(), file.data()).ok().flatten();
-    versions
-        .map_or(&[][..], |(versions, _)| versions)
-        .iter()
-        .map(|v| v.0.get(file.endian()).is_hidden())
-        .collect()
+    let table = file.elf_section_table().gnu_versym(file.endian(), file.data());
+    let Ok(Some((versions, _))) = table else { return Vec::new() };
+    versions.iter().map(|version| version.0.get(file.endian()).is_hidden()).collect()
 }
 
-/// Gives each symbol without a size the gap to the next greater address in its section.
-fn estimate_sizes(found: Vec<(Entry, u64)>) -> Vec<Entry> {
+/// Gives each symbol without a size the gap to the next greater address in its section. This is a heuristic
+/// for symbols from assembly code and linker scripts. Padding makes the estimate too large.
+fn estimate_sizes(found: Vec<(SymbolEntry, u64)>) -> Vec<SymbolEntry> {
     let placed = found.iter().filter(|(entry, _)| entry.kind != SymbolKind::ThreadLocal);
     let mut addresses: Vec<u64> = placed.map(|(entry, _)| entry.addr).collect();
     addresses.sort_unstable();
-    let estimate = |(mut entry, section_end): (Entry, u64)| {
+    let estimate = |(mut entry, section_end): (SymbolEntry, u64)| {
         if entry.size == 0 {
             let next = addresses.get(addresses.partition_point(|&addr| addr <= entry.addr));
             let end = next.map_or(section_end, |&next| next.min(section_end));

@@ -1,9 +1,14 @@
-//! An executable, a library or a part of the kernel, with all that is known about it.
-//! Addresses here are link-time addresses. Everything is read on first use.
+//! One executable, library or part of the kernel, with everything that files say about it.
+//!
+//! An [`Image`] joins the ELF file with its separate debug file, and reads symbols, DWARF, unwind tables and
+//! relocations when each is first needed. It also matches a name that the user wrote against its symbols.
+//! Addresses are link-time addresses, so one image serves every process that maps the file. Where the file is
+//! loaded is the caller's concern.
 
 use super::cfi::UnwindTables;
+use super::dwarf::ImageIdentity;
 use super::names::{self, Fit};
-use super::{DebugInfo, Elf, Entry, Relocation, Search, SymbolKind, SymbolTable, UnwindRow};
+use super::{DebugInfo, Elf, Relocation, Search, SymbolEntry, SymbolKind, SymbolTable, UnwindRow};
 use crate::model::{Error, Language, Type, language};
 use std::cell::OnceCell;
 use std::io::Read;
@@ -11,28 +16,35 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+/// The most bytes that a `.gnu_debugdata` section may unpack to.
 const MAX_MINI_DEBUG_INFO: u64 = 256 << 20;
 
+#[derive(Default)]
 pub struct Image {
+    /// A number that is unique in this process, by which a type handle refers to this image.
     pub id: u32,
+    /// The file's name without its folder, or the name of the kernel's part.
     pub name: String,
     pub path: PathBuf,
     /// `None` for a part of the kernel that only kallsyms describes.
     pub elf: Option<Elf>,
     pub search: Search,
-    companion: OnceCell<Option<(Elf, PathBuf)>>,
+    separate_debug_file: OnceCell<Option<(Elf, PathBuf)>>,
+    /// The symbols in the file itself.
     own_symbols: OnceCell<SymbolTable>,
+    /// For a stripped file, its own symbols together with those of its debug file or its MiniDebugInfo.
     symbols: OnceCell<Option<SymbolTable>>,
     debug: OnceCell<Option<DebugInfo>>,
     unwind: OnceCell<UnwindTables>,
+    /// The unwind tables of the debug file, for code that the file's own tables do not cover.
     debug_unwind: OnceCell<UnwindTables>,
     relocations: OnceCell<Vec<(u64, Relocation)>>,
 }
 
-/// A symbol that answers to a name.
+/// A symbol that matches a name that the user wrote.
 #[derive(Clone)]
 pub struct Definition {
-    pub entry: Entry,
+    pub entry: SymbolEntry,
     /// The full name, as it can be written in a spec.
     pub name: String,
 }
@@ -40,36 +52,25 @@ pub struct Definition {
 impl Image {
     pub fn new(name: impl Into<String>, path: &Path, elf: Option<Elf>, search: &Search) -> Self {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
-        Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            name: name.into(),
-            path: path.to_owned(),
-            elf,
-            search: search.clone(),
-            companion: OnceCell::new(),
-            own_symbols: OnceCell::new(),
-            symbols: OnceCell::new(),
-            debug: OnceCell::new(),
-            unwind: OnceCell::new(),
-            debug_unwind: OnceCell::new(),
-            relocations: OnceCell::new(),
-        }
+        let (id, name) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), name.into());
+        Self { id, name, path: path.to_owned(), elf, search: search.clone(), ..Self::default() }
     }
 
     pub fn of_file(path: &Path, elf: Elf, search: &Search) -> Self {
         Self::new(path.file_name().unwrap_or_default().to_string_lossy(), path, Some(elf), search)
     }
 
+    /// An image without a file, for a part of the kernel that only kallsyms describes.
     pub fn of_symbols(name: &str, symbols: SymbolTable, search: &Search) -> Self {
         Self { own_symbols: symbols.into(), ..Self::new(name, name.as_ref(), None, search) }
     }
 
-    /// Whether `origin`, the text after `@`, means this file. A library's version may be left out.
+    /// Whether `origin`, the text after `@` in a spec, means this file. A library's version may be left out.
     pub fn answers_to(&self, origin: &str) -> bool {
         if origin.contains('/') {
             let real = std::fs::canonicalize(origin);
             return names::path_ends_with(&self.path.to_string_lossy(), origin)
-                || real.is_ok_and(|p| p == self.path);
+                || real.is_ok_and(|real| real == self.path);
         }
         let soname = self.elf.as_ref().and_then(|elf| elf.soname.as_deref());
         let is_version = |rest: &str| {
@@ -80,28 +81,31 @@ impl Image {
         };
         let fits =
             |name: &str| name.strip_prefix(origin).is_some_and(|rest| rest.is_empty() || is_version(rest));
-        // musl's loader is its C library; the kernel writes a module's dashes as underscores.
+        // musl's loader is also its C library, and the kernel writes the dashes of a module's name as
+        // underscores.
         [Some(self.name.as_str()), soname].into_iter().flatten().any(fits)
             || origin == "libc" && self.name.starts_with("ld-musl")
             || self.name == origin.trim_end_matches(".ko").replace('-', "_")
     }
 
-    /// The file with the DWARF: this one, or a separate one.
+    /// The file that has the DWARF, which is either the image's own or a separate debug file.
     fn debug_file(&self) -> Option<(&Elf, &Path)> {
         let elf = self.elf.as_ref()?;
         if elf.stored_size(".debug_info") > 0 {
             return Some((elf, &self.path));
         }
-        let companion = self.companion.get_or_init(|| self.search.companion(elf, &self.path, &self.name));
-        companion.as_ref().map(|(elf, path)| (elf, path.as_path()))
+        let search = || self.search.separate_debug_file(elf, &self.path, &self.name);
+        self.separate_debug_file.get_or_init(search).as_ref().map(|(elf, path)| (elf, path.as_path()))
     }
 
-    /// The symbols of this file alone, which never takes a search for debug files.
+    /// The symbols of this file alone. Unlike [`symbols`](Self::symbols), this never searches for a debug
+    /// file.
     pub fn own_symbols(&self) -> &SymbolTable {
         self.own_symbols
             .get_or_init(|| SymbolTable::new(self.elf.as_ref().map(Elf::symbols).unwrap_or_default()))
     }
 
+    /// All known symbols, including those that were stripped to a debug file or to MiniDebugInfo.
     pub fn symbols(&self) -> &SymbolTable {
         let with_stripped = || {
             let elf = self.elf.as_ref().filter(|elf| elf.stored_size(".symtab") == 0)?;
@@ -112,7 +116,8 @@ impl Image {
         self.symbols.get_or_init(with_stripped).as_ref().unwrap_or_else(|| self.own_symbols())
     }
 
-    fn mini_debug_symbols(&self, elf: &Elf) -> Option<Vec<Entry>> {
+    /// The symbols in `.gnu_debugdata` (MiniDebugInfo), which is an xz-compressed ELF file.
+    fn mini_debug_symbols(&self, elf: &Elf) -> Option<Vec<SymbolEntry>> {
         let packed = elf.section(".gnu_debugdata").ok().filter(|packed| !packed.bytes().is_empty())?;
         let mut bytes = Vec::new();
         let unpacker =
@@ -120,17 +125,22 @@ impl Image {
         let unpacked = unpacker.take(MAX_MINI_DEBUG_INFO).read_to_end(&mut bytes).ok();
         let symbols = unpacked.and_then(|_| Elf::parse(bytes.into()).ok()).map(|mini| mini.symbols());
         if symbols.is_none() {
+            let warning =
+                Error::new(format!("the MiniDebugInfo of {} is damaged and is not used", self.name));
             self.search
-                .warn(Error::new(format!("the MiniDebugInfo of {} is damaged and is not used", self.name)));
+                .warn(warning.with_hint("reinstall the file; until then some functions have no names"));
         }
         symbols
     }
 
+    /// The image's DWARF, or `None` if it has none. DWARF that cannot be loaded gets one warning.
     pub fn debug(&self) -> Option<&DebugInfo> {
         let load = || {
             let (file, path) = self.debug_file()?;
             let loading = format!("reading the debug information of {}", self.name);
-            let loaded = self.search.activity.during(loading, || DebugInfo::load(self, file, path));
+            let (name, search) = (self.name.clone(), self.search.clone());
+            let image = ImageIdentity { id: self.id, name, path: self.path.clone(), search };
+            let loaded = self.search.activity.during(loading, || DebugInfo::load(image, file, path));
             let unusable = |error: &Error| {
                 let warning =
                     Error::new(format!("the debug information of {} is not used: {error}", self.name));
@@ -143,9 +153,10 @@ impl Image {
         self.debug.get_or_init(load).as_ref()
     }
 
-    /// The name of the debug file that this file asks for and that was not found.
+    /// The name in the file's `.gnu_debuglink`, if no debug file was found.
     pub fn missing_debug_file(&self) -> Option<String> {
-        self.elf.as_ref()?.debug_link().filter(|_| self.debug_file().is_none()).map(|(name, _)| name)
+        let (name, _) = self.elf.as_ref()?.debug_link()?;
+        if self.debug_file().is_none() { Some(name) } else { None }
     }
 
     pub fn unwind_row(&self, addr: u64) -> Option<UnwindRow> {
@@ -156,15 +167,18 @@ impl Image {
         })
     }
 
+    /// The dynamic relocations that tripline understands, each with the address that it fills in.
     pub fn relocations(&self) -> &[(u64, Relocation)] {
         self.relocations.get_or_init(|| self.elf.as_ref().map(Elf::relocations).unwrap_or_default())
     }
 
+    /// Whether the file has no `.symtab`, and no debug information was found for it.
     pub fn is_stripped(&self) -> bool {
         self.elf.as_ref().is_some_and(|elf| elf.stored_size(".symtab") == 0) && self.debug_file().is_none()
     }
 
-    /// A quick test that spares the search for a library's debug file.
+    /// Whether the file may export a symbol that `wanted` names. The test is quick and can err towards true.
+    /// It saves searching for the debug file of every library.
     pub fn may_export(&self, wanted: &str) -> bool {
         let last = names::last_component(wanted);
         let is_mangled = |name: &str| name.contains('.') || names::readable(name) != name;
@@ -172,46 +186,51 @@ impl Image {
         self.own_symbols().entries().iter().any(|entry| entry.exported && may_be(&entry.name))
     }
 
-    /// Whether describing this many variables, at one scan of the DWARF each, is quick.
+    /// Whether finding the types of this many variables would be quick. This is a heuristic: each variable
+    /// may cost one scan of `.debug_info`, and 2 GiB of scanning in all counts as quick.
     pub fn can_describe(&self, variables: usize) -> bool {
         let size = self.debug_file().map_or(0, |(file, _)| file.stored_size(".debug_info"));
         size.saturating_mul(variables as u64) < 2 << 30
     }
 
-    /// The language whose runtime it has. Most have none that shows, and count as C.
+    /// The language whose runtime is linked into the file, judged by a section that only that runtime has.
+    /// Most languages have no such section, and count as C.
     pub fn runtime(&self) -> &'static dyn Language {
         let has = |section| self.elf.as_ref().is_some_and(|elf| elf.stored_size(section) > 0);
-        language::ALL.into_iter().find(|it| it.runtime_section().is_some_and(has)).unwrap_or(&language::C)
+        let is_linked = |language: &&dyn Language| language.runtime_section().is_some_and(has);
+        language::ALL.into_iter().find(is_linked).unwrap_or(&language::C)
     }
 
-    /// Whether any of its symbols shows that some of it is in `language`.
+    /// Whether a symbol or a needed library shows that some of the file is written in `language`.
     pub fn may_have(&self, language: &dyn Language) -> bool {
-        let needs_it = |elf: &Elf| elf.needed.iter().any(|library| language.is_sign(library));
-        self.elf.as_ref().is_some_and(needs_it)
-            || self.own_symbols().entries().iter().any(|it| language.is_sign(&it.name))
+        let needs_runtime = |elf: &Elf| elf.needed.iter().any(|library| language.is_sign(library));
+        self.elf.as_ref().is_some_and(needs_runtime)
+            || self.own_symbols().entries().iter().any(|entry| language.is_sign(&entry.name))
     }
 
     /// The language in which a symbol is defined, as far as its mangling or the debug information tells.
-    pub fn language_of(&self, entry: &Entry) -> &'static dyn Language {
-        let described = || match entry.kind.is_code() {
-            true => self.debug()?.functions.at(entry.addr).pop().map(|function| function.language),
-            false => self.describe(entry).map(|(ty, _)| ty.language),
+    pub fn language_of(&self, entry: &SymbolEntry) -> &'static dyn Language {
+        let described = || match entry.kind {
+            kind if kind.is_code() => Some(self.debug()?.functions.at(entry.addr).pop()?.language),
+            _ => Some(self.describe(entry)?.0.language),
         };
-        let mangler = language::ALL.into_iter().find(|it| it.source_name(&entry.name, false).is_some());
-        mangler.or_else(described).unwrap_or(&language::C)
+        let demangles = |language: &&dyn Language| language.source_name(&entry.name, false).is_some();
+        language::ALL.into_iter().find(demangles).or_else(described).unwrap_or(&language::C)
     }
 
-    pub fn readable_name(entry: &Entry) -> String {
+    /// The symbol's name as the source writes it.
+    pub fn readable_name(entry: &SymbolEntry) -> String {
         names::readable(&entry.name).into()
     }
 
-    /// The type and source file of a variable.
-    pub fn describe(&self, entry: &Entry) -> Option<(Arc<Type>, Option<String>)> {
+    /// The type and the source file of a variable, from DWARF.
+    pub fn describe(&self, entry: &SymbolEntry) -> Option<(Arc<Type>, Option<String>)> {
         let variable = self.debug()?.variables.at(entry)?;
         Some((variable.ty, variable.file))
     }
 
-    pub fn source_file(&self, entry: &Entry) -> Option<String> {
+    /// The source file that defines a symbol, from DWARF or else from the symbol table.
+    pub fn source_file(&self, entry: &SymbolEntry) -> Option<String> {
         let from_debug = if entry.kind.is_code() {
             self.debug().and_then(|debug| debug.lines.frames(entry.addr).pop()?.file)
         } else {
@@ -220,29 +239,32 @@ impl Image {
         from_debug.or_else(|| entry.file.as_deref().map(str::to_owned))
     }
 
-    /// The symbols that `wanted` fits best, one for each address.
+    /// The symbols that match the name `wanted` best, one for each address. An exact match hides partial
+    /// ones, and the default version of a symbol hides its older versions.
     pub fn definitions(&self, wanted: &str) -> Vec<Definition> {
         let last = names::last_component(wanted);
         let runtime = self.runtime();
         let dots_are_plain = wanted.contains('.') || runtime.has_packages();
-        let fitting = |entry: &Entry| {
-            let name = self.full_name(entry, &last, dots_are_plain)?;
-            let overload = || names::with_parameters(&entry.name).filter(|_| wanted.contains('('));
-            let in_package = runtime.is_short_for(&name, wanted);
+        let fitting = |entry: &SymbolEntry| {
+            let name = self.full_name(entry, &last, dots_are_plain);
             let fit = if &*entry.name == wanted {
                 Fit::Exact
             } else if names::is_fragment(&entry.name) || entry.name.starts_with("__GI_") {
+                // The cold part of a function and glibc's internal aliases match only by their raw names.
                 return None;
             } else {
-                names::fit(&overload().unwrap_or(name.clone()), wanted)
-                    .or(in_package.then_some(Fit::Partial))?
+                let signature = if wanted.contains('(') { names::with_parameters(&entry.name) } else { None };
+                match names::fit(signature.as_ref().unwrap_or(&name), wanted) {
+                    None if runtime.is_short_for(&name, wanted) => Fit::Partial,
+                    fit => fit?,
+                }
             };
             if fit != Fit::Exact && names::is_generated(&entry.name) {
                 return None;
             }
             Some(((fit, entry.superseded), Definition { entry: entry.clone(), name }))
         };
-        // Mangling keeps the last name as it is, except for operators and destructors.
+        // A mangled name contains the last component literally, except for operators and destructors.
         let key =
             if last.starts_with("operator") { "" } else { last.rsplit(['~', '.']).next().unwrap_or(&last) };
         let candidates = self.symbols().with_name_containing(key).into_iter();
@@ -254,23 +276,26 @@ impl Image {
         found.into_iter().map(|(_, definition)| definition).collect()
     }
 
-    /// The qualified name of `entry`. C compilers mark a function's static in their own ways:
-    /// gcc as `calls.0`, and clang as `parse.calls`.
-    fn full_name(&self, entry: &Entry, last: &str, dots_are_plain: bool) -> Option<String> {
+    /// The qualified name of `entry`, such as `parse::calls` for a static variable of a function. gcc names
+    /// that symbol `calls.0`, and clang names it `parse.calls`. With `dots_are_plain`, a dot is an ordinary
+    /// part of a name, as in Go.
+    fn full_name(&self, entry: &SymbolEntry, last: &str, dots_are_plain: bool) -> String {
         let name = names::readable(&entry.name);
         if dots_are_plain || !matches!(entry.kind, SymbolKind::Data | SymbolKind::ThreadLocal) {
-            return Some(name.into());
+            return name.into();
         }
-        let numbered = entry.name.strip_prefix(last).and_then(|rest| rest.strip_prefix('.'));
-        let function = numbered
-            .filter(|number| number.parse::<u32>().is_ok())
-            .and_then(|_| self.debug()?.variables.at(entry)?.function);
-        Some(function.map_or_else(|| name.replace('.', "::"), |function| format!("{function}::{name}")))
+        let suffix = entry.name.strip_prefix(last).and_then(|rest| rest.strip_prefix('.'));
+        if suffix.is_some_and(|number| number.parse::<u32>().is_ok())
+            && let Some(function) = self.debug().and_then(|debug| debug.variables.at(entry)?.function)
+        {
+            return format!("{function}::{name}");
+        }
+        name.replace('.', "::")
     }
 }
 
 impl Definition {
-    /// The name with what tells it from a C++ overload.
+    /// The name with its parameter types, which tell C++ overloads apart.
     pub fn signature(&self) -> String {
         names::with_parameters(&self.entry.name).unwrap_or_else(|| self.name.clone())
     }

@@ -1,14 +1,19 @@
-//! `/proc/kallsyms` and `System.map`: names and addresses, from which sizes can only be estimated.
+//! Parses a listing of kernel symbols: `/proc/kallsyms`, a copy of it, or a `System.map`.
+//!
+//! Each line has an address, a type letter as `nm` prints it, a name, and perhaps a module. A listing has no
+//! sizes, so each symbol's size is estimated as the gap to the next symbol. That is a heuristic: padding and
+//! unnamed data make it too large. Callers decode the text and report the lines that could not be read.
 
-use super::{Entry, SymbolKind, SymbolTable, names};
+use super::{SymbolEntry, SymbolKind, SymbolTable, names};
 use crate::model::{Error, Result, SizeSource};
 use rustc_hash::FxHashMap;
 use std::io::{self, Read};
 use std::path::Path;
 
+/// The name of the kernel proper, as opposed to its modules.
 pub const VMLINUX: &str = "vmlinux";
-/// Across a section boundary, only a gap this small shows that the sections adjoin.
-const ADJOINING: u64 = 4096;
+/// The next symbol bounds a symbol of another section only if it is at most this far away.
+const MAX_GAP_BETWEEN_SECTIONS: u64 = 4096;
 /// A distribution's kernel with all its modules lists about 20 MB.
 const MAX_FILE_BYTES: u64 = 128 << 20;
 /// A symbol's name has at most 512 bytes, so a listing has a line end well within this many.
@@ -18,22 +23,24 @@ const FORMAT_HINT: &str = "give a copy of /proc/kallsyms or a System.map, with l
                            `ffffffff81000000 T _stext`, in UTF-8 or in UTF-16 with a byte-order mark";
 
 pub struct Kallsyms {
-    /// The kernel proper first, then each module.
+    /// The name and the symbols of the kernel proper, and then of each module.
     pub parts: Vec<(String, SymbolTable)>,
-    /// 4 for a 32-bit kernel.
+    /// The size of an address in bytes, judged by the number of digits in the listing.
     pub word: u64,
-    /// The numbers of the lines that could not be read.
+    /// The numbers of the lines that could not be read, counted from 1.
     pub bad_lines: Vec<usize>,
 }
 
-struct Line<'a> {
+struct ListedSymbol<'a> {
     addr: u64,
     letter: char,
     name: &'a str,
+    /// The index in [`Kallsyms::parts`] of the kernel proper or the module that has the symbol.
     part: usize,
 }
 
-impl Line<'_> {
+impl ListedSymbol<'_> {
+    /// The type letter reduced to the kind of section, such as `t` for text and `d` for data.
     fn section(&self) -> char {
         match self.letter.to_ascii_lowercase() {
             'w' => 't',
@@ -44,7 +51,8 @@ impl Line<'_> {
 }
 
 impl Kallsyms {
-    /// Reads a listing, which may come from a pipe. Input that cannot be one is refused early, as it may never end.
+    /// Reads a listing, which may come from a pipe. Input that cannot be a listing is refused early, because
+    /// it may never end.
     pub fn read_file(path: &Path) -> io::Result<Vec<u8>> {
         let (mut file, mut bytes) = (std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1), Vec::new());
         while let len @ 1.. = (&mut file).take(MAX_LINE_BYTES).read_to_end(&mut bytes)? {
@@ -60,7 +68,7 @@ impl Kallsyms {
         Ok(bytes)
     }
 
-    /// `origin` names the text in errors.
+    /// Parses a listing. `origin` is the name by which errors refer to the text.
     pub fn parse(text: &str, origin: &str) -> Result<Self> {
         let (mut lines, mut parts, mut bad_lines, mut digits) = (Vec::new(), vec![VMLINUX], Vec::new(), 0);
         let mut part_numbers = FxHashMap::from_iter([(VMLINUX, 0)]);
@@ -71,6 +79,7 @@ impl Kallsyms {
             }
             let mut fields = line.split_ascii_whitespace();
             let (addr, letter, name) = match (fields.next(), fields.next(), fields.next()) {
+                // `nm` prints no address for an undefined symbol, so such a line starts with its letter.
                 (None | Some("U" | "w"), ..) => continue,
                 (Some(addr), Some(letter), Some(name)) if letter.len() == 1 => (addr, letter, name),
                 _ => ("", "", ""),
@@ -86,7 +95,7 @@ impl Kallsyms {
                 parts.len() - 1
             });
             if !names::is_marker(name) && !matches!(letter, 'U' | 'N' | 'n') {
-                lines.push(Line { addr: number, letter, name, part });
+                lines.push(ListedSymbol { addr: number, letter, name, part });
             }
         }
         if lines.is_empty() {
@@ -107,8 +116,9 @@ impl Kallsyms {
     }
 }
 
-/// One entry for each line; none for the padding before a function, which is only a boundary.
-fn entries<'a>(lines: &'a [Line]) -> impl Iterator<Item = Option<Entry>> + 'a {
+/// Makes a symbol of each of `lines`, which are sorted by address. The padding before a function (`__pfx_`
+/// and `__cfi_`) gives `None`, because it only bounds the symbol before it.
+fn entries<'a>(lines: &'a [ListedSymbol]) -> impl Iterator<Item = Option<SymbolEntry>> + 'a {
     let marker = |name| lines.iter().find(|line| line.name == name).map(|line| line.addr);
     let per_cpu = marker("__per_cpu_start").unwrap_or(0)..marker("__per_cpu_end").unwrap_or(0);
     let text_start = marker("_stext").or(marker("_text")).unwrap_or(0);
@@ -117,33 +127,29 @@ fn entries<'a>(lines: &'a [Line]) -> impl Iterator<Item = Option<Entry>> + 'a {
             return None;
         }
         let rest = &lines[lines.partition_point(|other| other.addr <= line.addr)..];
-        let mut aliases = rest.iter().take_while(|next| next.addr == rest[0].addr);
-        let bounds = |next: &&Line| {
+        let mut at_next_address = rest.iter().take_while(|next| next.addr == rest[0].addr);
+        let bounds = |next: &&ListedSymbol| {
             let gap = next.addr - line.addr;
-            next.part == line.part && (gap <= ADJOINING || next.section() == line.section() && gap < 1 << 30)
+            next.part == line.part
+                && (gap <= MAX_GAP_BETWEEN_SECTIONS || next.section() == line.section() && gap < 1 << 30)
         };
-        let gap = aliases.find(bounds).map(|next| next.addr - line.addr);
-        // A module's per-CPU variables are offsets too, beyond those of the kernel proper.
+        let gap = at_next_address.find(bounds).map(|next| next.addr - line.addr);
+        // Where per-CPU symbols are offsets from 0, those of a module lie beyond `__per_cpu_end` but far
+        // below the kernel's code.
         let is_offset =
             line.part != 0 && per_cpu.start == 0 && per_cpu.end > 0 && line.addr < text_start >> 1;
         let kind = match line.section() {
             _ if per_cpu.contains(&line.addr) || is_offset => SymbolKind::PerCpu,
-            // Where they are addresses, only their letter tells them from a module's other variables.
+            // Where per-CPU symbols are addresses, only the letter tells a module's from its other variables.
             'a' if line.part != 0 && per_cpu.start != 0 && line.addr >= per_cpu.end => SymbolKind::PerCpu,
             't' => SymbolKind::Function,
             _ => SymbolKind::Data,
         };
-        Some(Entry {
-            name: line.name.into(),
-            addr: line.addr,
-            size: gap.unwrap_or(0),
-            size_source: if gap.is_some() { SizeSource::Gap } else { SizeSource::Default },
-            kind,
+        let size_source = if gap.is_some() { SizeSource::Gap } else { SizeSource::Default };
+        Some(SymbolEntry {
             global: line.letter.is_ascii_uppercase(),
             weak: matches!(line.letter, 'w' | 'W' | 'v' | 'V'),
-            exported: false,
-            superseded: false,
-            file: None,
+            ..SymbolEntry::local(line.name, kind, line.addr, gap.unwrap_or(0), size_source)
         })
     })
 }

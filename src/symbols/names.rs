@@ -1,31 +1,39 @@
-//! Symbol names as programmers write them: demangled, without hashes and compiler suffixes.
+//! Converts between the raw names of symbols and the names that programmers write.
+//!
+//! A raw name may be mangled, and may carry a hash or a compiler's suffix such as `.isra.0`. Demangling is
+//! left to each `Language`. This module strips the rest, and decides whether a name that the user wrote
+//! matches a qualified one. It also compares and tidies the paths of source files, without looking at the
+//! file system.
 
 use crate::model::{language, without_groups};
 use std::borrow::Cow;
 
-/// What compilers append, after a dot, to the names of copies and parts of a function or variable.
+/// The words that compilers append, after a dot, to the names of clones and parts of a function or variable.
 const SUFFIXES: [&str; 9] =
     ["llvm", "lto_priv", "constprop", "isra", "part", "cold", "localalias", "__uniq", "specialized"];
 
-/// libstdc++ adds this to the names of what has a `std::string` in its type. Nobody writes it.
+/// libstdc++ adds this tag to a name whose type involves `std::string`. Programmers do not write it.
 const ABI_TAG: &str = "[abi:cxx11]";
 
-/// ARM mapping symbols and assembler-local labels, which are neither names nor boundaries.
+/// Whether `name` is an ARM mapping symbol such as `$d`, or a label that is local to the assembler. Such a
+/// symbol neither names an object nor marks the end of one.
 pub fn is_marker(name: &str) -> bool {
     let mapping = name.starts_with('$') && matches!(name.as_bytes().get(1), Some(b'a' | b'd' | b't' | b'x'));
     name.is_empty() || mapping || name.starts_with(".L") || name.starts_with("L0\u{1}") || name == "L0"
 }
 
-/// Whether this names the middle of a function, which no call enters.
+/// Whether `raw` names the cold part of a function, such as `parse.cold`, which no call enters.
 pub fn is_fragment(raw: &str) -> bool {
     raw.split('.').skip(1).any(|piece| piece == "cold")
 }
 
-/// Whether a compiler made this for something else, whose name is only part of its own.
+/// Whether the compiler generated this symbol for something else, whose name it contains. A C++ guard
+/// variable is an example.
 pub fn is_generated(raw: &str) -> bool {
     language::ALL.iter().any(|language| language.is_generated(raw))
 }
 
+/// Cuts `raw` at the first dot that is followed by a number or by one of [`SUFFIXES`].
 pub fn without_suffixes(raw: &str) -> &str {
     let is_suffix = |piece: &str| SUFFIXES.contains(&piece) || piece.bytes().all(|b| b.is_ascii_digit());
     let piece_after = |dot: usize| raw[dot + 1..].split('.').next().unwrap_or_default();
@@ -57,7 +65,7 @@ pub fn last_component(name: &str) -> String {
     bare.rsplit("::").next().unwrap_or_default().to_owned()
 }
 
-/// How well what the user wrote fits a qualified name.
+/// How well a name that the user wrote matches a qualified name. The better match sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fit {
     Exact,
@@ -65,6 +73,8 @@ pub enum Fit {
     Partial,
 }
 
+/// Matches `wanted`, which the user wrote, against a demangled name. Spaces, anonymous namespaces and the ABI
+/// tag never count, and parameter lists count only if `wanted` has one.
 pub fn fit(qualified: &str, wanted: &str) -> Option<Fit> {
     let squeeze =
         |name: &str| name.replace("(anonymous namespace)::", "").replace(ABI_TAG, "").replace(' ', "");
@@ -92,7 +102,7 @@ pub fn path_ends_with(path: &str, tail: &str) -> bool {
     path.strip_suffix(tail).is_some_and(|head| head.is_empty() || head.ends_with('/'))
 }
 
-/// `path` without its `.` and `..` steps.
+/// Resolves the `.` and `..` components of `path` as text, without following symbolic links.
 pub fn tidy_path(path: &str) -> String {
     let mut steps: Vec<&str> = Vec::new();
     for step in path.split('/') {

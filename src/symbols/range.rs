@@ -1,6 +1,6 @@
-//! Runs of bytes as a file states them.
+//! A range of link-time addresses or file offsets, kept distinct from an address range in the running target.
 
-/// A run of link-time addresses or of file offsets. Neither is an address in the running target.
+/// A range of link-time addresses or of file offsets. Its numbers come from a file, so its end saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileRange {
     pub start: u64,
@@ -8,6 +8,11 @@ pub struct FileRange {
 }
 
 impl FileRange {
+    /// The range from `start` up to `end`, which is empty if they are in the wrong order.
+    pub(super) fn between(start: u64, end: u64) -> Self {
+        Self { start, len: end.saturating_sub(start) }
+    }
+
     pub fn end(self) -> u64 {
         self.start.saturating_add(self.len)
     }
@@ -20,9 +25,8 @@ impl FileRange {
         self.start < other.end() && other.start < self.end()
     }
 
-    /// The smallest run that holds both.
+    /// The smallest range that contains both ranges.
     pub fn hull(self, other: Self) -> Self {
-        let start = self.start.min(other.start);
-        Self { start, len: self.end().max(other.end()) - start }
+        Self::between(self.start.min(other.start), self.end().max(other.end()))
     }
 }

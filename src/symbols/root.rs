@@ -1,5 +1,9 @@
-//! Opens files that the target names, without trusting it: never outside its root, never a
-//! device or a pipe.
+//! Opens files that the target names, without trusting the target.
+//!
+//! A process in a container or a chroot can make its paths lead anywhere, and tripline may run as root. So a
+//! path is resolved inside the process's own root directory. It is first opened with `O_PATH`, which has no
+//! side effects, and is opened for reading only if it is a regular file, never a device or a pipe. Callers
+//! must still check that it is the right file, by its inode or its build ID.
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
@@ -11,14 +15,17 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+/// The flags that find a file without opening it for I/O.
 const LOCATE: OFlag = OFlag::O_PATH.union(OFlag::O_CLOEXEC);
 
-/// The directory that a process sees as `/`. The default is tripline's own.
+/// The directory that a process sees as `/`, with that directory's path as tripline sees it. The default is
+/// tripline's own root.
 #[derive(Clone, Default)]
 pub struct Root(Option<Rc<(OwnedFd, PathBuf)>>);
 
 impl Root {
-    /// Stays usable after the process has ended. `None` if it cannot be found.
+    /// The root of a process, or `None` if `/proc` does not show it. The result stays usable after the
+    /// process has ended.
     pub fn of_process(pid: i32) -> Option<Self> {
         let root = open(format!("/proc/{pid}/root").as_str(), LOCATE, Mode::empty()).ok()?;
         let (theirs, ours) = (fstat(&root).ok()?, nix::sys::stat::stat("/").ok()?);
@@ -30,10 +37,12 @@ impl Root {
         Some(Self((!same).then(|| (root, outside).into())))
     }
 
+    /// Whether this is tripline's own root, in tripline's own mount namespace.
     pub fn is_own(&self) -> bool {
         self.0.is_none()
     }
 
+    /// Opens a regular file that is not empty, for reading.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let located = match self.0.as_deref() {
             Some((root, outside)) => {

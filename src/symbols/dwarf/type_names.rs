@@ -1,10 +1,15 @@
-//! Spells a type as its language does.
+//! Spells the name of a DWARF type for display.
+//!
+//! A named type has its name from the DWARF. Pointers, arrays and functions mostly have none, so their names
+//! are composed in C's style. This module reads entries only and builds no types, so it can follow pointers
+//! cheaply.
 
 use super::die::Die;
 use crate::model::Type;
 use gimli::constants::*;
 
-/// The type as its language writes it. This follows pointers by name only, so it builds nothing.
+/// The name of the type `die`. `depth` is 0 for the outermost type, whose `const` is left out. Deeply nested
+/// types are cut short.
 #[allow(non_upper_case_globals)]
 pub fn type_name(die: &Die, depth: u32) -> String {
     let inner = || match die.follow(DW_AT_type) {
@@ -38,7 +43,7 @@ pub fn type_name(die: &Die, depth: u32) -> String {
     }
 }
 
-/// `declarator` goes between the result and the parameters.
+/// The name of a function type. `declarator` goes between the result and the parameters, as `(*)` does.
 fn function_name(die: &Die, declarator: &str, depth: u32) -> String {
     let type_of = |die: &Die| die.follow(DW_AT_type).map(|ty| type_name(&ty, depth + 1));
     let parameters = die.children().into_iter().take(12).map(|child| type_of(&child).unwrap_or("...".into()));
@@ -46,7 +51,7 @@ fn function_name(die: &Die, declarator: &str, depth: u32) -> String {
     format!("{result} {declarator}({})", parameters.collect::<Vec<_>>().join(", "))
 }
 
-/// gcc's spellings, as people write them.
+/// Translates gcc's names for integer types, such as `long unsigned int`, to the usual ones.
 fn plain_integer_name(name: &str) -> &str {
     match name {
         "short int" => "short",

@@ -1,12 +1,16 @@
-//! Builds the type model from DWARF's type entries.
+//! Builds the model's [`Type`]s from DWARF's type entries.
+//!
+//! A type is built when it is asked for, together with the types of its members and elements, and is then
+//! cached. The type behind a pointer is not built, since pointers lead to most of a program's types. It gets
+//! a [`TypeHandle`], which callers pass back to [`DwarfTypes::at`]. Qualifiers such as `const` are dropped.
 
 use super::arrays;
-use super::die::{Die, Key};
-use super::scanner::Scanner;
+use super::die::{Die, DieKey, integer};
+use super::expression::{expression_term, with_loads_as};
 use super::type_names::type_name;
 use super::units::Units;
 use crate::model::{Kind, Member, Number, Pointee, Term, Type, TypeHandle, Variant, VirtualBase};
-use crate::symbols::{Machine, names};
+use crate::symbols::{ElfMachine, names};
 use gimli::AttributeValue;
 use gimli::constants::*;
 use rustc_hash::FxHashMap;
@@ -14,15 +18,18 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// The deepest nesting of types that is followed. It keeps a damaged file from overflowing the stack.
 const MAX_DEPTH: u32 = 64;
 
-pub struct Types {
+/// Looks up and builds the types of one image.
+pub struct DwarfTypes {
     units: Rc<Units>,
-    built: RefCell<FxHashMap<Key, Option<Arc<Type>>>>,
+    /// The types built so far. `None` marks a type that is being built or cannot be built.
+    built: RefCell<FxHashMap<DieKey, Option<Arc<Type>>>>,
 }
 
 #[allow(non_upper_case_globals)]
-impl Types {
+impl DwarfTypes {
     pub(super) fn new(units: Rc<Units>) -> Self {
         Self { units, built: RefCell::default() }
     }
@@ -31,27 +38,27 @@ impl Types {
         self.build_type(die, 0)
     }
 
-    /// `keyword` is `struct`, `class`, `union` or `enum`, if the user wrote one.
+    /// Looks up a type by name. `keyword` is `struct`, `class`, `union` or `enum`, if the user wrote one.
     pub fn named(&self, keyword: Option<&str>, name: &str) -> Option<Arc<Type>> {
-        Scanner(&self.units).definition_of(keyword, name).and_then(|die| self.build_type(&die, 0))
+        self.units.definition_of(keyword, name).and_then(|die| self.build_type(&die, 0))
     }
 
+    /// The enum that has an enumerator of this name, and the enumerator's value. The name may be qualified
+    /// with or without the enum's own name.
     pub fn enumerator(&self, name: &str) -> Option<(Arc<Type>, i128)> {
         let last = names::last_component(name);
-        let entries = Scanner(&self.units)
-            .units_naming(&last)
-            .flat_map(|unit| self.units.entries(unit, &[gimli::DW_TAG_enumerator]));
+        let units = self.units.units_naming(&last);
+        let entries = units.flat_map(|unit| self.units.entries(unit, &[DW_TAG_enumerator]));
         entries.filter(|die| die.own_name().as_ref() == Some(&last)).find_map(|die| {
             let parent = die.parent()?;
             let scoped = parent.qualified_name().map(|scope| format!("{scope}::{last}"));
-            let fits = [scoped, die.qualified_name()]
-                .into_iter()
-                .flatten()
-                .any(|full| names::fit(&full, name).is_some());
-            self.build_type(&parent, 0).filter(|_| fits)?.enumerator(&last)
+            let fits =
+                scoped.iter().chain(&die.qualified_name()).any(|full| names::fit(full, name).is_some());
+            if fits { self.of(&parent)?.enumerator(&last) } else { None }
         })
     }
 
+    /// The type that a [`TypeHandle::Dwarf`] with this file index and offset refers to.
     pub fn at(&self, file: u32, offset: u64) -> Option<Arc<Type>> {
         self.build_type(&self.units.die_at(file, offset)?, 0)
     }
@@ -60,13 +67,14 @@ impl Types {
         if let Some(built) = self.built.borrow().get(&die.key()) {
             return built.clone();
         }
-        // A type that contains itself finds this, and fails.
+        // The mark makes a type that contains itself fail, where it would otherwise recurse without end.
         self.built.borrow_mut().insert(die.key(), None);
-        let built = (depth < MAX_DEPTH).then(|| self.build_new(die, depth + 1)).flatten();
+        let built = if depth < MAX_DEPTH { self.build_new(die, depth + 1) } else { None };
         self.built.borrow_mut().insert(die.key(), built.clone());
         built
     }
 
+    /// The type that the entry's `DW_AT_type` names, which is `void` if there is no such attribute.
     fn inner_type(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
         match die.value(DW_AT_type) {
             Some(_) => self.build_type(&die.follow(DW_AT_type)?, depth),
@@ -84,7 +92,8 @@ impl Types {
             DW_TAG_base_type => (size?, self.base_kind(die, &name)),
             DW_TAG_typedef => {
                 let inner = self.inner_type(die, depth)?;
-                // These are character types in name only: an array of them is no text.
+                // Types such as `uint8_t` are typedefs of `char`, but hold numbers and not text. As a
+                // heuristic, they are recognized by name.
                 let numeric = name.contains("int8") || name.ends_with("u8") || name.ends_with("s8");
                 match inner.kind {
                     Kind::Char { signed } if numeric => (1, Kind::Int { signed }),
@@ -96,7 +105,7 @@ impl Types {
             }
             DW_TAG_pointer_type | DW_TAG_reference_type | DW_TAG_rvalue_reference_type => {
                 let handle = |(file, offset)| {
-                    Pointee::Deferred(TypeHandle::Dwarf { image: self.units.image, file, offset })
+                    Pointee::Deferred(TypeHandle::Dwarf { image: self.units.image.id, file, offset })
                 };
                 let pointee =
                     die.follow(DW_AT_type).map_or(Pointee::Known(Type::void()), |to| handle(to.key()));
@@ -111,6 +120,7 @@ impl Types {
                 (size?, self.record_kind(die, &name, depth)?)
             }
             DW_TAG_enumeration_type => self.enumeration(die, size, depth)?,
+            // A function type that has a size is a pointer, as Go's `func` values are.
             DW_TAG_subroutine_type if size.is_some() => (size?, Kind::Pointer(Pointee::Known(Type::void()))),
             DW_TAG_subroutine_type => (0, Kind::Function),
             DW_TAG_ptr_to_member_type => {
@@ -129,7 +139,7 @@ impl Types {
         };
         match encoding {
             DW_ATE_boolean => Kind::Bool,
-            DW_ATE_float if name == "long double" && self.units.machine == Machine::X86_64 => {
+            DW_ATE_float if name == "long double" && self.units.machine == ElfMachine::X86_64 => {
                 Kind::ExtendedFloat
             }
             DW_ATE_float => Kind::Float,
@@ -148,15 +158,10 @@ impl Types {
     fn enumeration(&self, die: &Die, size: Option<u64>, depth: u32) -> Option<(u64, Kind)> {
         let underlying = self.inner_type(die, depth)?;
         let size = size.unwrap_or(underlying.size);
-        let values = die.children().into_iter().filter_map(|child| {
-            let value = child.value(DW_AT_const_value)?;
-            Some((
-                child.own_name()?,
-                value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from))?,
-            ))
-        });
-        let mut names: Vec<(String, i128)> = values.collect();
-        let signed = underlying.number().map_or(names.iter().any(|(_, value)| *value < 0), |n| n.is_signed());
+        let enumerator = |child: &Die| Some((child.own_name()?, integer(&child.value(DW_AT_const_value)?)?));
+        let mut names: Vec<(String, i128)> = die.children().iter().filter_map(enumerator).collect();
+        let signed = underlying.number().map_or(names.iter().any(|(_, value)| *value < 0), Number::is_signed);
+        // The forms `DW_FORM_data1` to `DW_FORM_data8` have no sign, so a negative value needs extending.
         if signed && (1..=8).contains(&size) {
             let spare = 128 - 8 * size;
             for (_, value) in &mut names {
@@ -166,6 +171,8 @@ impl Types {
         Some((size, Kind::Enum { signed, names }))
     }
 
+    /// The kind of a struct, class or union. An entry with a variant part is a tagged union, such as a Rust
+    /// enum. A wrapper that its language calls transparent takes the kind of its only member.
     fn record_kind(&self, die: &Die, name: &str, depth: u32) -> Option<Kind> {
         let children = die.children();
         if let Some(part) = children.iter().find(|child| child.tag() == DW_TAG_variant_part) {
@@ -173,68 +180,56 @@ impl Types {
             let tag_len = tag.as_ref().map_or(8, |tag| tag.layout.byte_len().clamp(1, 8));
             let variant = |variant: &Die| {
                 let member = self.member(variant.children().first()?, depth)?;
-                Some(Variant {
-                    tag: discriminant(variant).map(|it| it & u64::MAX >> (64 - 8 * tag_len)),
-                    member,
-                })
+                let tag = discriminant(variant).map(|value| value & u64::MAX >> (64 - 8 * tag_len));
+                Some(Variant { tag, member })
             };
-            let variants = part
-                .children()
-                .iter()
-                .filter(|child| child.tag() == DW_TAG_variant)
-                .filter_map(variant)
-                .collect();
+            let entries = part.children().into_iter().filter(|child| child.tag() == DW_TAG_variant);
+            let variants = entries.filter_map(|entry| variant(&entry)).collect();
             return Some(Kind::Variants { tag, variants });
         }
-        let stored =
-            children.iter().filter(|child| matches!(child.tag(), DW_TAG_member | DW_TAG_inheritance));
-        let members: Vec<Member> =
-            stored.filter(|c| !c.is_declaration()).filter_map(|c| self.member(c, depth)).collect();
+        // A static member is only a declaration, and takes no room in the object.
+        let is_stored = |child: &&Die| {
+            matches!(child.tag(), DW_TAG_member | DW_TAG_inheritance) && !child.is_declaration()
+        };
+        let members =
+            Vec::from_iter(children.iter().filter(is_stored).filter_map(|child| self.member(child, depth)));
         let mut sized = members.iter().filter(|member| member.layout.ty.size > 0);
-        match (sized.next(), sized.next()) {
-            (Some(only), None)
-                if die.language().is_transparent(name)
-                    && Some(only.layout.ty.size) == die.number(DW_AT_byte_size) =>
-            {
-                Some(if die.language().holds_truth(name) { Kind::Bool } else { only.layout.ty.kind.clone() })
-            }
-            _ => {
-                let bases = children.iter().filter(|child| child.tag() == DW_TAG_inheritance);
-                let virtual_bases = bases.filter_map(|base| self.virtual_base(base, depth)).collect();
-                Some(Kind::Record { members, virtual_bases })
-            }
+        if let (Some(only), None) = (sized.next(), sized.next())
+            && die.language().is_transparent(name)
+            && Some(only.layout.ty.size) == die.number(DW_AT_byte_size)
+        {
+            let is_bool = die.language().holds_truth(name);
+            return Some(if is_bool { Kind::Bool } else { only.layout.ty.kind.clone() });
         }
+        let bases = children.iter().filter(|child| child.tag() == DW_TAG_inheritance);
+        let virtual_bases = bases.filter_map(|base| self.virtual_base(base, depth)).collect();
+        Some(Kind::Record { members, virtual_bases })
     }
 
     fn member_type(&self, die: &Die, depth: u32) -> Option<Arc<Type>> {
         let ty = self.inner_type(die, depth)?;
         // C++ compilers describe a class only in the unit that has its key function.
         let Kind::Incomplete { tag } = &ty.kind else { return Some(ty) };
-        Scanner(&self.units)
-            .definition_of(Some("struct"), tag)
-            .and_then(|found| self.build_type(&found, depth))
-            .or(Some(ty))
+        let definition = self.units.definition_of(Some("struct"), tag);
+        definition.and_then(|found| self.build_type(&found, depth)).or(Some(ty))
     }
 
+    /// Describes a C++ virtual base. Its location expression loads the vtable pointer from the object, and
+    /// then the base's offset from an entry of the vtable.
     fn virtual_base(&self, die: &Die, depth: u32) -> Option<VirtualBase> {
         let offset = member_offset(die)?;
         let [(holder, _), (entry, _)] = offset.loads()[..] else { return None };
-        let entry = entry.replaced(&|term| matches!(term, Term::Load { .. }).then_some(Term::Const(0)));
-        Some(VirtualBase {
-            ty: self.member_type(die, depth)?,
-            holder: holder.constant()?,
-            entry: entry.constant()?,
-        })
+        let (holder, entry) = (holder.constant()?, with_loads_as(entry, 0).constant()?);
+        Some(VirtualBase { ty: self.member_type(die, depth)?, holder, entry })
     }
 
-    /// `None` for a virtual base, which has no fixed place.
+    /// Describes a data member or a base class. The result is `None` for a virtual base, which has no fixed
+    /// offset.
     fn member(&self, die: &Die, depth: u32) -> Option<Member> {
         let (byte_offset, ty) = (member_offset(die)?.constant()?, self.member_type(die, depth)?);
         let width = die.number(DW_AT_bit_size).unwrap_or(0);
-        let from_top =
-            die.value(DW_AT_bit_offset).and_then(|v| v.udata_value().or(v.sdata_value().map(|v| v as u64)));
-        let within = match from_top {
-            // Before DWARF 4's form, bits were counted from the top of the storage unit.
+        let within = match die.bits(DW_AT_bit_offset) {
+            // `DW_AT_bit_offset`, the form before DWARF 4, counts from the top bit of the storage unit.
             Some(from_top) => {
                 let storage = die.number(DW_AT_byte_size).unwrap_or(ty.size);
                 storage.wrapping_mul(8).wrapping_sub(from_top).wrapping_sub(width)
@@ -250,7 +245,7 @@ impl Types {
 fn member_offset(die: &Die) -> Option<Term> {
     match die.value(DW_AT_data_member_location) {
         Some(AttributeValue::Exprloc(expression)) => {
-            super::expression_term(expression, die.unit.unit.encoding(), Some(Term::Const(0)))
+            expression_term(expression, die.unit.unit.encoding(), Some(Term::Const(0)))
         }
         Some(value) => value.udata_value().map(Term::Const),
         None => Some(Term::Const(0)),
@@ -262,6 +257,6 @@ fn discriminant(variant: &Die) -> Option<u64> {
     match variant.value(DW_AT_discr_value)? {
         AttributeValue::Block(bytes) => bytes.bytes().first_chunk().copied().map(u64::from_le_bytes),
         AttributeValue::Data16(wide) => Some(wide as u64),
-        value => value.udata_value().or(value.sdata_value().map(i64::cast_unsigned)),
+        value => Some(integer(&value)? as u64),
     }
 }

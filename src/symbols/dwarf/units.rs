@@ -1,8 +1,13 @@
-//! The files that hold one image's DWARF, and their units, each parsed when it is first needed.
+//! The files that hold one image's DWARF, and the units in them.
+//!
+//! DWARF may be spread over a main file, a supplement that dwz has made, and a `.dwo` file or a part of a
+//! `.dwp` package for each split unit. Each file gets an index here, so a file index and an offset identify
+//! any entry. A split file is loaded, and a unit is parsed, when it is first needed; both are then kept.
+//! Damage gets one warning, and lookups go on with what can be read.
 
-use super::die::{self, Die, text};
+use super::die::{Die, text};
 use crate::model::{Error, Result};
-use crate::symbols::{Elf, FileRange, Image, Machine, Reader, Search, names, reader};
+use crate::symbols::{Elf, ElfMachine, FileRange, Reader, Search, names, reader};
 use crate::sys::Blob;
 use gimli::{DwTag, Dwarf, DwarfPackage, DwoId, SectionId, UnitHeader, UnitOffset};
 use rustc_hash::FxHashMap;
@@ -11,67 +16,90 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// The index of the file that has the image's own `.debug_info`.
 pub const MAIN: u32 = 0;
+/// The index of dwz's supplement. The file is empty if there is no supplement.
 pub const SUPPLEMENT: u32 = 1;
 
-/// Marks an offset as one into `.debug_types`.
+/// This bit marks an offset as one into `.debug_types`, and not into `.debug_info`.
 const IN_TYPES: u64 = 1 << 63;
 
-pub struct File {
+/// The image that the DWARF describes, as far as it is needed to find further files and to word warnings.
+pub struct ImageIdentity {
+    pub id: u32,
+    pub name: String,
+    pub path: PathBuf,
+    pub search: Search,
+}
+
+/// A set of DWARF sections.
+pub struct DwarfFile {
     pub index: u32,
     pub dwarf: Arc<Dwarf<Reader>>,
+    /// For a split file, the skeleton unit in the main file that refers to it.
     skeleton: Option<Rc<Unit>>,
     headers: OnceCell<Vec<(u64, UnitHeader<Reader>)>>,
+    /// The units parsed so far, by offset. `None` marks a damaged unit.
     units: RefCell<FxHashMap<u64, Option<Rc<Unit>>>>,
 }
 
-impl File {
-    pub fn new(index: u32, dwarf: Arc<Dwarf<Reader>>, skeleton: Option<Rc<Unit>>) -> Rc<Self> {
+impl DwarfFile {
+    fn new(index: u32, dwarf: Arc<Dwarf<Reader>>, skeleton: Option<Rc<Unit>>) -> Rc<Self> {
         Rc::new(Self { index, dwarf, skeleton, headers: OnceCell::new(), units: RefCell::default() })
     }
 }
 
+/// A parsed compilation unit or type unit.
 pub struct Unit {
+    /// The index of the unit's file.
     pub file: u32,
+    /// The offset of the unit in its file.
     pub start: u64,
     pub dwarf: Arc<Dwarf<Reader>>,
     pub unit: gimli::Unit<Reader>,
-    /// For a split unit, the half that has the line table.
+    /// For a split unit, its skeleton in the main file, which has the line table.
     pub skeleton: Option<Rc<Unit>>,
-    outline: OnceCell<Vec<Node>>,
+    outline: OnceCell<Vec<OutlineNode>>,
 }
 
-/// An entry's place in its unit's tree.
+/// An entry in a unit's *outline*, which lists all the unit's entries in order, without their attributes.
+/// DWARF has no link from an entry to its parent, and the outline supplies one.
 #[derive(Clone, Copy)]
-pub struct Node {
+pub struct OutlineNode {
     pub offset: usize,
     pub tag: DwTag,
+    /// The index of the parent in the outline.
     pub parent: Option<u32>,
 }
 
 impl Unit {
+    /// The full path of the source file with this index in the unit's line table.
     pub fn file_path(&self, index: u64) -> Option<String> {
         let header = self.unit.line_program.as_ref()?.header();
         let string = |value| self.dwarf.attr_string(&self.unit, value).ok().as_ref().map(text);
         let file = header.file(index)?;
-        let mut path = std::path::PathBuf::from(self.unit.comp_dir.as_ref().map(text).unwrap_or_default());
-        path.extend(file.directory(header).filter(|_| file.directory_index() != 0).and_then(string));
+        let mut path = PathBuf::from(self.unit.comp_dir.as_ref().map(text).unwrap_or_default());
+        // Directory 0 is the compilation directory, which the path already has.
+        if file.directory_index() != 0 {
+            path.extend(file.directory(header).and_then(string));
+        }
         path.push(string(file.path_name())?);
         Some(names::tidy_path(&path.to_string_lossy()))
     }
 }
 
+/// All the DWARF files and units of one image.
 pub struct Units {
-    pub image: u32,
-    pub machine: Machine,
-    owner: String,
-    owner_path: PathBuf,
-    search: Search,
-    mapped: Blob,
+    pub image: ImageIdentity,
+    pub machine: ElfMachine,
+    /// The bytes of the main file. Long reads release its pages, to bound tripline's resident memory.
+    pub mapped: Blob,
     /// The main file, dwz's supplement (empty if there is none), then each `.dwo` that was needed.
-    files: RefCell<Vec<Rc<File>>>,
-    splits: RefCell<FxHashMap<DwoId, Option<Rc<File>>>>,
+    files: RefCell<Vec<Rc<DwarfFile>>>,
+    /// The split files looked for so far. `None` marks a missing one.
+    splits: RefCell<FxHashMap<DwoId, Option<Rc<DwarfFile>>>>,
     package: OnceCell<Option<DwarfPackage<Reader>>>,
+    /// The address ranges of the main file's units.
     by_code: OnceCell<Vec<(FileRange, Rc<Unit>)>>,
     damage_reported: Cell<bool>,
 }
@@ -83,11 +111,11 @@ fn load_sections(elf: &Elf, split: bool) -> Result<Dwarf<Reader>> {
 fn load_section(elf: &Elf, id: SectionId, split: bool) -> Result<Reader> {
     let unused = matches!(id, SectionId::DebugMacinfo | SectionId::DebugMacro | SectionId::DebugNames);
     let name = if split { id.dwo_name() } else { Some(id.name()) };
-    name.filter(|_| !unused).map_or_else(|| Ok(reader(Vec::new())), |name| elf.section(name))
+    if let (Some(name), false) = (name, unused) { elf.section(name) } else { Ok(reader(Vec::new())) }
 }
 
 impl Units {
-    pub fn load(image: &Image, file: &Elf, path: &Path) -> Result<Self> {
+    pub fn load(image: ImageIdentity, file: &Elf, path: &Path) -> Result<Self> {
         let mut main = load_sections(file, false)?;
         if let Some(supplement) = image.search.supplement(file, path, &image.name) {
             main.set_sup(load_sections(&supplement, false)?);
@@ -96,14 +124,12 @@ impl Units {
             Some(supplement) => supplement,
             None => Dwarf::load(|_| Ok::<_, Error>(reader(Vec::new())))?.into(),
         };
+        let files = [(MAIN, main.into()), (SUPPLEMENT, supplement)];
         Ok(Self {
-            image: image.id,
-            owner: image.name.clone(),
-            owner_path: image.path.clone(),
+            image,
             machine: file.machine,
-            search: image.search.clone(),
             mapped: file.bytes().clone(),
-            files: vec![File::new(MAIN, main.into(), None), File::new(SUPPLEMENT, supplement, None)].into(),
+            files: RefCell::new(files.map(|(index, dwarf)| DwarfFile::new(index, dwarf, None)).into()),
             splits: RefCell::default(),
             package: OnceCell::new(),
             by_code: OnceCell::new(),
@@ -111,23 +137,24 @@ impl Units {
         })
     }
 
-    pub fn file(&self, index: u32) -> Rc<File> {
+    pub fn file(&self, index: u32) -> Rc<DwarfFile> {
         self.files.borrow()[index as usize].clone()
     }
 
-    /// Passes a result on, and warns once if the information turns out to be damaged.
+    /// Turns gimli's result into an option. The first error gets a warning that the DWARF is damaged.
     pub fn checked<T>(&self, result: gimli::Result<T>) -> Option<T> {
         if let Err(error) = &result
             && !self.damage_reported.replace(true)
         {
-            let warning = Error::new(format!("the debug information of {} is damaged ({error})", self.owner));
-            self.search.warn(warning.with_hint("rebuild or reinstall it; some types and lines are missing"));
+            let ImageIdentity { name, search, .. } = &self.image;
+            let warning = Error::new(format!("the debug information of {name} is damaged ({error})"));
+            search.warn(warning.with_hint("rebuild or reinstall it; some types and lines are missing"));
         }
         result.ok()
     }
 
-    /// The split-off half of a skeleton unit, from a `.dwp` package or a `.dwo` file.
-    pub fn split_file(&self, id: DwoId, skeleton: &Rc<Unit>) -> Option<Rc<File>> {
+    /// The split DWARF that a skeleton unit refers to, from a `.dwp` package or else from a `.dwo` file.
+    pub fn split_file(&self, id: DwoId, skeleton: &Rc<Unit>) -> Option<Rc<DwarfFile>> {
         if let Some(known) = self.splits.borrow().get(&id) {
             return known.clone();
         }
@@ -135,7 +162,7 @@ impl Units {
         let packaged = self.package().and_then(|package| package.find_cu(id, &parent).ok().flatten());
         let file = packaged.or_else(|| self.load_dwo(id, skeleton, &parent)).map(|dwarf| {
             let mut files = self.files.borrow_mut();
-            let file = File::new(files.len() as u32, dwarf.into(), Some(skeleton.clone()));
+            let file = DwarfFile::new(files.len() as u32, dwarf.into(), Some(skeleton.clone()));
             files.push(file.clone());
             file
         });
@@ -145,52 +172,40 @@ impl Units {
 
     fn package(&self) -> Option<&DwarfPackage<Reader>> {
         let load = || {
-            let path = PathBuf::from(format!("{}.dwp", self.owner_path.display()));
-            let candidates = self.search.split_candidates(&path, &self.owner_path);
-            let (elf, _) = self.search.first_match(candidates, &self.owner, |_| true)?;
+            let path = PathBuf::from(format!("{}.dwp", self.image.path.display()));
+            let candidates = self.image.search.split_candidates(&path, &self.image.path);
+            let (elf, _) = self.image.search.first_match(candidates, &self.image.name, |_| true)?;
             DwarfPackage::load(|id| load_section(&elf, id, true), reader(Vec::new())).ok()
         };
         self.package.get_or_init(load).as_ref()
     }
 
     fn load_dwo(&self, id: DwoId, skeleton: &Unit, parent: &Dwarf<Reader>) -> Option<Dwarf<Reader>> {
-        let name = die::text(&parent.attr_string(&skeleton.unit, skeleton.unit.dwo_name().ok()??).ok()?);
-        let path = Path::new(&skeleton.unit.comp_dir.as_ref().map(die::text).unwrap_or_default()).join(name);
+        let name = text(&parent.attr_string(&skeleton.unit, skeleton.unit.dwo_name().ok()??).ok()?);
+        let path = Path::new(&skeleton.unit.comp_dir.as_ref().map(text).unwrap_or_default()).join(name);
         let load = |elf: &Elf| {
             let mut dwarf = load_sections(elf, true).ok()?;
             dwarf.make_dwo(parent);
             let mut headers = dwarf.units().map_while(Result::ok);
-            headers
-                .any(|header| dwarf.unit(header).is_ok_and(|unit| unit.dwo_id == Some(id)))
-                .then_some(dwarf)
+            let has_unit = headers.any(|header| dwarf.unit(header).is_ok_and(|unit| unit.dwo_id == Some(id)));
+            if has_unit { Some(dwarf) } else { None }
         };
-        let candidates = self.search.split_candidates(&path, &self.owner_path);
-        let found = self.search.first_match(candidates, &self.owner, |elf| load(elf).is_some());
+        let candidates = self.image.search.split_candidates(&path, &self.image.path);
+        let found = self.image.search.first_match(candidates, &self.image.name, |elf| load(elf).is_some());
         if found.is_none() {
-            self.search.warn_missing(&path.to_string_lossy(), &self.owner);
+            self.image.search.warn_missing(&path.to_string_lossy(), &self.image.name);
         }
         load(&found?.0)
-    }
-
-    /// Gives back the memory that reading the mapped file has taken.
-    pub fn release_pages(&self) {
-        self.mapped.release_pages();
-    }
-
-    /// Tells the user that `what` is being read, if `work` takes long.
-    pub fn reading<T>(&self, what: &str, work: impl FnOnce() -> T) -> T {
-        self.search.activity.during(format!("reading {what} of {}", self.owner), work)
     }
 
     /// The units of the main file that have code at `pc`.
     pub fn with_code_at(&self, pc: u64) -> impl Iterator<Item = Rc<Unit>> {
         let by_code = self.by_code.get_or_init(|| {
             let mut all = Vec::new();
-            for unit in self.units_of(self.file(MAIN)) {
+            for unit in self.main_units() {
                 let Ok(mut ranges) = unit.dwarf.unit_ranges(&unit.unit) else { continue };
                 while let Ok(Some(range)) = ranges.next() {
-                    let code = FileRange { start: range.begin, len: range.end.saturating_sub(range.begin) };
-                    all.push((code, unit.clone()));
+                    all.push((FileRange::between(range.begin, range.end), unit.clone()));
                 }
             }
             all
@@ -198,12 +213,13 @@ impl Units {
         by_code.iter().filter(move |(code, _)| code.contains(pc)).map(|(_, unit)| unit.clone())
     }
 
-    /// Each unit's offset and header, in order.
-    pub fn headers<'f>(&self, file: &'f File) -> &'f [(u64, UnitHeader<Reader>)] {
+    /// The offset and the header of each unit of `file`, in order.
+    pub fn headers<'f>(&self, file: &'f DwarfFile) -> &'f [(u64, UnitHeader<Reader>)] {
         file.headers.get_or_init(|| {
             let mut headers = Vec::new();
             for header in file.dwarf.units().map_while(|header| self.checked(header)) {
                 headers.push((header.offset().0 as u64, header));
+                // Reading each header makes pages resident, which adds up in a large file.
                 if headers.len() % 256 == 0 {
                     self.mapped.release_pages();
                 }
@@ -214,7 +230,7 @@ impl Units {
         })
     }
 
-    pub fn unit_containing(&self, file: &File, offset: u64) -> Option<Rc<Unit>> {
+    pub fn unit_containing(&self, file: &DwarfFile, offset: u64) -> Option<Rc<Unit>> {
         let headers = self.headers(file);
         let (start, header) = headers[..headers.partition_point(|&(start, _)| start <= offset)].last()?;
         let parse = || {
@@ -222,47 +238,43 @@ impl Units {
             if let Some(skeleton) = &file.skeleton {
                 unit.copy_relocated_attributes(&skeleton.unit);
             }
-            let (dwarf, skeleton) = (file.dwarf.clone(), file.skeleton.clone());
-            Some(Rc::new(Unit {
-                file: file.index,
-                start: *start,
-                dwarf,
-                unit,
-                skeleton,
-                outline: OnceCell::new(),
-            }))
+            let (dwarf, skeleton, outline) = (file.dwarf.clone(), file.skeleton.clone(), OnceCell::new());
+            Some(Rc::new(Unit { file: file.index, start: *start, dwarf, unit, skeleton, outline }))
         };
         file.units.borrow_mut().entry(*start).or_insert_with(parse).clone()
     }
 
-    pub fn units_of(&self, file: Rc<File>) -> impl Iterator<Item = Rc<Unit>> {
+    pub fn units_of(&self, file: Rc<DwarfFile>) -> impl Iterator<Item = Rc<Unit>> {
         (0..self.headers(&file).len())
-            .filter_map(move |i| self.unit_containing(&file, self.headers(&file)[i].0))
+            .filter_map(move |index| self.unit_containing(&file, self.headers(&file)[index].0))
     }
 
-    /// The units that hold what `unit` describes: itself, or those of its `.dwo` file.
+    pub fn main_units(&self) -> impl Iterator<Item = Rc<Unit>> {
+        self.units_of(self.file(MAIN))
+    }
+
+    /// The units that have the entries of `unit`. For a skeleton those are the units of its split file, and
+    /// otherwise it is `unit` itself.
     pub fn full_units(&self, unit: Rc<Unit>) -> Vec<Rc<Unit>> {
-        match unit.unit.dwo_id.filter(|_| unit.file == MAIN) {
-            Some(id) => self.split_file(id, &unit).into_iter().flat_map(|file| self.units_of(file)).collect(),
-            None => vec![unit],
-        }
+        let (Some(id), MAIN) = (unit.unit.dwo_id, unit.file) else { return vec![unit] };
+        self.split_file(id, &unit).into_iter().flat_map(|file| self.units_of(file)).collect()
     }
 
+    /// The entry at `offset` from the start of the file with this index.
     pub fn die_at(&self, file: u32, offset: u64) -> Option<Die<'_>> {
         let unit = self.unit_containing(&self.file(file), offset)?;
         self.die_in(&unit, (offset - unit.start) as usize)
     }
 
+    /// The entry at `offset` from the start of `unit`.
     pub fn die_in(&self, unit: &Rc<Unit>, offset: usize) -> Option<Die<'_>> {
-        Some(Die {
-            units: self,
-            entry: self.checked(unit.unit.entry(UnitOffset(offset)))?,
-            unit: unit.clone(),
-        })
+        let entry = self.checked(unit.unit.entry(UnitOffset(offset)))?;
+        Some(Die { units: self, entry, unit: unit.clone() })
     }
 
-    pub fn outline<'u>(&self, unit: &'u Unit) -> &'u [Node] {
-        let read = |nodes: &mut Vec<Node>| {
+    /// The outline of `unit`, which is read on first use. For a damaged unit it ends at the damage.
+    pub fn outline<'u>(&self, unit: &'u Unit) -> &'u [OutlineNode] {
+        let read = |nodes: &mut Vec<OutlineNode>| {
             let (mut entries, mut parents) = (unit.unit.entries_raw(None)?, Vec::new());
             while !entries.is_empty() {
                 let offset = entries.next_offset().0;
@@ -271,8 +283,10 @@ impl Units {
                     continue;
                 };
                 entries.skip_attributes(abbreviation.attributes())?;
-                nodes.push(Node { offset, tag: abbreviation.tag(), parent: parents.last().copied() });
-                parents.extend(abbreviation.has_children().then_some(nodes.len() as u32 - 1));
+                nodes.push(OutlineNode { offset, tag: abbreviation.tag(), parent: parents.last().copied() });
+                if abbreviation.has_children() {
+                    parents.push(nodes.len() as u32 - 1);
+                }
             }
             Ok(())
         };
@@ -292,6 +306,7 @@ impl Units {
     }
 }
 
+/// Drops the repeats from `units`, lazily and in order.
 pub fn distinct(units: impl Iterator<Item = Rc<Unit>>) -> impl Iterator<Item = Rc<Unit>> {
     let mut seen = rustc_hash::FxHashSet::default();
     units.filter(move |unit| seen.insert(Rc::as_ptr(unit)))

@@ -12,14 +12,15 @@ use gimli::{AttributeValue, Operation, UnitOffset};
 /// A base type, or `None` for the generic type.
 pub type BaseType = Option<Number>;
 
+/// A value on the stack.
 #[derive(Clone)]
-pub struct Typed {
+pub struct TypedTerm {
     pub term: Term,
     pub ty: BaseType,
 }
 
-/// The type at `offset` in the unit of `die`. The outer `None` is for one that a term cannot hold, such as
-/// `long double` or `__int128`.
+/// The base type at `offset` in the unit of `die`. The outer `None` is for a type that a term cannot hold,
+/// such as `long double` or `__int128`.
 pub fn base_type(die: Option<&Die>, offset: UnitOffset) -> Option<BaseType> {
     if offset.0 == 0 {
         return Some(None);
@@ -51,19 +52,19 @@ fn integer_like(ty: BaseType, signed: bool) -> Number {
     Number::Int { bits, signed }
 }
 
-impl From<Term> for Typed {
+impl From<Term> for TypedTerm {
     fn from(term: Term) -> Self {
         Self { term, ty: None }
     }
 }
 
-impl Typed {
+impl TypedTerm {
     /// The value of type `ty` that is in the low bits of `bits`.
     pub fn from_bits(bits: Term, ty: BaseType) -> Self {
         Self { term: bits.convert(Number::ADDRESS, integer_like(ty, ty.is_some_and(Number::is_signed))), ty }
     }
 
-    /// The same number in another type.
+    /// Converts the number to another type, as `DW_OP_convert` does.
     pub fn convert(self, ty: BaseType) -> Self {
         match (self.ty, ty) {
             (None | Some(Number::Int { .. }), None) => self.term.into(),
@@ -80,6 +81,7 @@ impl Typed {
         self.ty.is_some_and(Number::is_float)
     }
 
+    /// Applies a bitwise operation to the bits of the value, whatever its type.
     fn with_constant(&self, op: BinaryOp, constant: u64) -> Self {
         let bits = Term::of_words(op, self.term.clone(), Term::Const(constant));
         Self::from_bits(bits, self.ty)
@@ -122,7 +124,8 @@ impl Typed {
                 return None;
             }
         }
-        // clang mixes converted values with generic ones, and means generic arithmetic.
+        // DWARF requires equal types, but clang mixes converted values with generic ones and means generic
+        // arithmetic.
         let ty = if is_shift || left.ty == right.ty { left.ty } else { None };
         let number = match operation {
             Operation::Shr | Operation::Shra => integer_like(ty, matches!(operation, Operation::Shra)),
