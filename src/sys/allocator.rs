@@ -1,11 +1,16 @@
-//! The command's allocator: the system's, but running out of memory is an error that names the limit.
+//! The global allocator of the `tripline` binary.
+//!
+//! It passes every request to the system's allocator. When one fails, Rust would abort with no advice. This
+//! allocator instead prints an error that names the limit that was reached, and exits with status 125.
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use std::alloc::{GlobalAlloc, Layout, System};
 
-/// For `#[global_allocator]` in the binary alone. A program that uses the library keeps its own.
-pub struct Allocator;
+/// The system's allocator, except that running out of memory prints an error and exits. It is meant for
+/// `#[global_allocator]` in the binary alone. A program that uses the library keeps its own allocator.
+pub struct CommandLineAllocator;
 
+/// Returns `memory`, or ends the process if it is null.
 fn checked(memory: *mut u8) -> *mut u8 {
     if !memory.is_null() {
         return memory;
@@ -18,8 +23,8 @@ fn checked(memory: *mut u8) -> *mut u8 {
     } else {
         "error: the machine is out of memory\n  hint: free some, or watch with --count\n"
     };
-    // SAFETY: the message is as long as stated, and neither call allocates. The target is let go as
-    // after a SIGKILL.
+    // SAFETY: the message is as long as stated, and neither function allocates. No clean-up runs, so the
+    // target is released in the same way as if tripline had been killed.
     unsafe {
         libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
         libc::_exit(125)
@@ -27,24 +32,24 @@ fn checked(memory: *mut u8) -> *mut u8 {
 }
 
 // SAFETY: every request is passed on to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Allocator {
+unsafe impl GlobalAlloc for CommandLineAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises are the ones needed.
+        // SAFETY: the caller upholds this method's contract, which is the same for `System`.
         checked(unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: as above.
+        // SAFETY: the caller upholds this method's contract, which is the same for `System`.
         checked(unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: as above.
+        // SAFETY: the caller upholds this method's contract, which is the same for `System`.
         checked(unsafe { System.realloc(memory, layout, size) })
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: the caller upholds this method's contract, which is the same for `System`.
         unsafe { System.dealloc(memory, layout) }
     }
 }

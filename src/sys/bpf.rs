@@ -1,4 +1,9 @@
-//! The `bpf` system call: maps, programs, links and the ring buffer.
+//! Wraps the `bpf` syscall: maps, programs, links and the ring buffer.
+//!
+//! Each command has a struct here for its member of `union bpf_attr` in `linux/bpf.h`, with the kernel's
+//! field names. A struct stops after the last field that tripline uses, and the kernel takes the rest as
+//! zero. Closing the descriptor of a link detaches its program. Callers assemble the programs and parse the
+//! records.
 
 use super::{SharedWords, new_descriptor, page_size};
 use nix::errno::Errno;
@@ -7,27 +12,37 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
+// The values of `enum bpf_cmd`.
+const MAP_CREATE: i32 = 0;
+const PROG_LOAD: i32 = 5;
+const PROG_TEST_RUN: i32 = 10;
+const LINK_CREATE: i32 = 28;
+// The values of `enum bpf_map_type`.
 const MAP_HASH: u32 = 1;
 const MAP_ARRAY: u32 = 2;
 const MAP_PER_CPU_ARRAY: u32 = 6;
 const MAP_RING: u32 = 27;
+/// The map flag `BPF_F_MMAPABLE`.
 const MMAPABLE: u32 = 1 << 10;
+// `BPF_PERF_EVENT` and `BPF_TRACE_UPROBE_MULTI` of `enum bpf_attach_type`.
 const ATTACH_PERF_EVENT: u32 = 41;
 const ATTACH_UPROBE: u32 = 48;
 
+/// What a program will be attached to.
 #[derive(Clone, Copy)]
 pub enum ProgramKind {
+    /// A perf event such as a hardware breakpoint, through [`attach`].
     PerfEvent,
-    /// For a kprobe or a uprobe that is a perf event.
+    /// A kprobe or a uprobe that was opened as a perf event, through [`attach`].
     Kprobe,
-    /// For [`link_uprobe`].
+    /// A uprobe without a perf event, through [`link_uprobe`].
     Uprobe,
-    /// Runs on demand, through [`run_program`].
+    /// Nothing. The program runs on demand, through [`run_program`].
     RawTracepoint,
 }
 
 impl ProgramKind {
-    /// The program's type, and how it will be attached where the kernel must know that.
+    /// The program's `bpf_prog_type`, and its expected attach type where the kernel must know that.
     fn numbers(self) -> (u32, u32) {
         match self {
             Self::PerfEvent => (7, 0),
@@ -38,17 +53,14 @@ impl ProgramKind {
     }
 }
 
-/// A command's member of `union bpf_attr`, as far as it is used; the kernel takes the rest as zero.
-/// None may have implicit padding, which the kernel would read.
-trait Request: Sized {
-    const COMMAND: i32;
-
-    /// # Safety
-    /// Every address in the request must be valid for what the command does with it.
-    unsafe fn send(&mut self) -> libc::c_long {
-        // SAFETY: the request is as long as stated; the caller vouches for the addresses in it.
-        unsafe { libc::syscall(libc::SYS_bpf, Self::COMMAND, std::ptr::from_mut(self), size_of::<Self>()) }
-    }
+/// Makes the `bpf` syscall.
+///
+/// # Safety
+/// `T` must be the struct for `command`, with no implicit padding, which the kernel would read. Every address
+/// in `request` must be valid for what the command does with it.
+unsafe fn bpf<T>(command: i32, request: &mut T) -> libc::c_long {
+    // SAFETY: the request is as long as stated, and the caller vouches for its contents.
+    unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(request), size_of::<T>()) }
 }
 
 #[repr(C)]
@@ -58,10 +70,6 @@ struct MapCreate {
     value_size: u32,
     max_entries: u32,
     map_flags: u32,
-}
-
-impl Request for MapCreate {
-    const COMMAND: i32 = 0;
 }
 
 #[derive(Default)]
@@ -81,11 +89,8 @@ struct ProgLoad {
     expected_attach_type: u32,
 }
 
-impl Request for ProgLoad {
-    const COMMAND: i32 = 5;
-}
-
-/// The kernel writes its results here whatever the stated size, so every such field is included.
+/// The kernel writes its results to this struct whatever its stated size, so every field for a result is
+/// included.
 #[derive(Default)]
 #[repr(C)]
 struct ProgTestRun {
@@ -102,10 +107,6 @@ struct ProgTestRun {
     ctx_in: u64,
 }
 
-impl Request for ProgTestRun {
-    const COMMAND: i32 = 10;
-}
-
 #[repr(C)]
 struct LinkCreate {
     prog_fd: u32,
@@ -113,10 +114,6 @@ struct LinkCreate {
     attach_type: u32,
     flags: u32,
     bpf_cookie: u64,
-}
-
-impl Request for LinkCreate {
-    const COMMAND: i32 = 28;
 }
 
 #[derive(Default)]
@@ -136,11 +133,7 @@ struct UprobeLinkCreate {
     unused: u32,
 }
 
-impl Request for UprobeLinkCreate {
-    const COMMAND: i32 = 28;
-}
-
-// Each size is the sum of the fields' sizes.
+// Each size is the sum of the fields' sizes, which shows that no struct has implicit padding.
 const _: () = {
     assert!(size_of::<MapCreate>() == 20);
     assert!(size_of::<ProgLoad>() == 72);
@@ -153,14 +146,10 @@ fn number(fd: BorrowedFd) -> u32 {
     fd.as_raw_fd() as u32
 }
 
-fn create_map(kind: u32, value_size: usize, entries: usize, flags: u32) -> nix::Result<OwnedFd> {
-    create_keyed_map(kind, if kind == MAP_RING { 0 } else { 4 }, value_size, entries, flags)
-}
-
-fn create_keyed_map(
+/// Creates a map whose keys and values have these sizes in bytes.
+fn create_map(
     kind: u32,
-    key_size: usize,
-    value_size: usize,
+    [key_size, value_size]: [usize; 2],
     entries: usize,
     flags: u32,
 ) -> nix::Result<OwnedFd> {
@@ -172,20 +161,20 @@ fn create_keyed_map(
         map_flags: flags,
     };
     // SAFETY: the request holds no address, and the command returns a new descriptor.
-    unsafe { new_descriptor(request.send()) }
+    unsafe { new_descriptor(bpf(MAP_CREATE, &mut request)) }
 }
 
-/// One buffer of `size` bytes for each CPU.
+/// Creates a map with one buffer of `size` bytes for each CPU.
 pub fn per_cpu_buffer(size: usize) -> nix::Result<OwnedFd> {
-    create_map(MAP_PER_CPU_ARRAY, size, 1, 0)
+    create_map(MAP_PER_CPU_ARRAY, [4, size], 1, 0)
 }
 
-/// A hash table that only programs use. All its memory is taken now.
+/// Creates a hash map that only programs use. The kernel allocates all its memory at once.
 pub fn hash_table(key_size: usize, value_size: usize, entries: usize) -> nix::Result<OwnedFd> {
-    create_keyed_map(MAP_HASH, key_size, value_size, entries, 0)
+    create_map(MAP_HASH, [key_size, value_size], entries, 0)
 }
 
-/// An array map that is read and written in place, with no system call.
+/// An array map that tripline reads and writes through a mapping, with no syscall.
 pub struct SharedArray {
     pub fd: OwnedFd,
     pub words: SharedWords,
@@ -193,13 +182,13 @@ pub struct SharedArray {
 
 impl SharedArray {
     pub fn create(entry_size: usize, entries: usize) -> io::Result<Self> {
-        let fd = create_map(MAP_ARRAY, entry_size, entries, MMAPABLE)?;
+        let fd = create_map(MAP_ARRAY, [4, entry_size], entries, MMAPABLE)?;
         let words = SharedWords::map(fd.as_fd(), 0, entry_size * entries, true)?;
         Ok(Self { fd, words })
     }
 }
 
-/// Loads a program. A refusal comes with the end of the verifier's log.
+/// Loads a program. If the kernel refuses it, the error has the last line of the verifier's log.
 pub fn load_program(kind: ProgramKind, code: &[u64]) -> Result<OwnedFd, (Errno, String)> {
     // The helpers that read memory and stacks are open only to GPL-compatible programs.
     let licence = c"Dual MIT/GPL";
@@ -216,9 +205,10 @@ pub fn load_program(kind: ProgramKind, code: &[u64]) -> Result<OwnedFd, (Errno, 
             prog_name: *b"tripline\0\0\0\0\0\0\0\0",
             ..ProgLoad::default()
         };
-        // SAFETY: code, licence and log outlive the call and are as long as stated.
-        unsafe { new_descriptor(request.send()) }
+        // SAFETY: code, licence and log outlive the syscall and are as long as stated.
+        unsafe { new_descriptor(bpf(PROG_LOAD, &mut request)) }
     };
+    // Logging slows the verifier, so only a program that was refused is loaded again with a log.
     load(&mut []).map_err(|errno| {
         let mut log = vec![0; 4 << 20];
         drop(load(&mut log));
@@ -228,7 +218,8 @@ pub fn load_program(kind: ProgramKind, code: &[u64]) -> Result<OwnedFd, (Errno, 
     })
 }
 
-/// Runs `program` at each overflow of `event` for as long as the returned link is open.
+/// Runs `program` at each overflow of `event` for as long as the returned link is open. The program can read
+/// `cookie` with `bpf_get_attach_cookie`.
 pub fn attach(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> nix::Result<OwnedFd> {
     let mut request = LinkCreate {
         prog_fd: number(program),
@@ -238,7 +229,7 @@ pub fn attach(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> nix::Resul
         bpf_cookie: cookie,
     };
     // SAFETY: the request holds no address, and the command returns a new descriptor.
-    unsafe { new_descriptor(request.send()) }
+    unsafe { new_descriptor(bpf(LINK_CREATE, &mut request)) }
 }
 
 /// Runs `program` whenever the process `pid` reaches `offset` in the file `path`, for as long as the
@@ -253,8 +244,8 @@ pub fn link_uprobe(program: BorrowedFd, path: &CStr, offset: u64, pid: i32) -> n
         pid,
         ..UprobeLinkCreate::default()
     };
-    // SAFETY: the path and the one offset outlive the call, which returns a new descriptor.
-    unsafe { new_descriptor(request.send()) }
+    // SAFETY: the path and the one offset outlive the syscall, which returns a new descriptor.
+    unsafe { new_descriptor(bpf(LINK_CREATE, &mut request)) }
 }
 
 /// Runs a raw tracepoint program once, with `arguments` as its context, and gives its result.
@@ -266,22 +257,25 @@ pub fn run_program(program: BorrowedFd, arguments: &[u64]) -> nix::Result<i32> {
         ..ProgTestRun::default()
     };
     // SAFETY: the kernel only reads `arguments`, which is as long as stated.
-    Errno::result(unsafe { request.send() })?;
+    Errno::result(unsafe { bpf(PROG_TEST_RUN, &mut request) })?;
     Ok(request.retval as i32)
 }
 
+/// A `BPF_MAP_TYPE_RINGBUF`, to which programs on all CPUs write and from which tripline reads.
 pub struct RingBuffer {
     pub fd: OwnedFd,
+    /// The page whose first word is the consumer's position.
     consumer: SharedWords,
-    /// The producer's page, then the data twice over, so that no record wraps.
+    /// The page with the producer's position, followed by the data mapped twice, so that no record wraps.
     producer: SharedWords,
     page: usize,
     size: usize,
 }
 
 impl RingBuffer {
+    /// `size` must be a power of two, and at least one page.
     pub fn create(size: usize) -> io::Result<Self> {
-        let (fd, page) = (create_map(MAP_RING, 0, size, 0)?, page_size());
+        let (fd, page) = (create_map(MAP_RING, [0, 0], size, 0)?, page_size());
         let consumer = SharedWords::map(fd.as_fd(), 0, page, true)?;
         let producer = SharedWords::map(fd.as_fd(), page, page + 2 * size, false)?;
         Ok(Self { fd, consumer, producer, page, size })
@@ -295,8 +289,10 @@ impl RingBuffer {
     /// Takes the oldest record before `end` out of the ring and hands it to `read`.
     pub fn take<T>(&mut self, end: u64, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
         const BUSY: u32 = 1 << 31;
-        let position =
-            Some(self.consumer.word(0).load(Ordering::Relaxed)).filter(|&position| position < end)?;
+        let position = self.consumer.word(0).load(Ordering::Relaxed);
+        if position >= end {
+            return None;
+        }
         let offset = self.page + position as usize % self.size;
         let len = loop {
             // A program that has reserved a record finishes it without sleeping, so this is brief.

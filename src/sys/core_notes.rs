@@ -1,28 +1,35 @@
-//! The kernel's structures in the notes of a 64-bit core file, from `linux/elfcore.h`.
+//! The structures in the `NT_PRPSINFO` and `NT_PRSTATUS` notes of a 64-bit core file, from `linux/elfcore.h`.
+//!
+//! They are here because viewing a struct as bytes needs an `unsafe impl`. Only the fields that a debugger
+//! needs are filled in, and the rest are zero. Writing the core file is left to the caller.
 
 use object::Pod;
+
+/// The four process IDs that both notes have.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct ProcessIds {
+    pid: i32,
+    parent: i32,
+    group: i32,
+    session: i32,
+}
 
 /// `struct elf_prpsinfo`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ProcessInfo {
-    state: u8,
-    state_letter: u8,
-    zombie: u8,
-    nice: i8,
-    padding: u32,
+    /// `pr_state`, `pr_sname`, `pr_zomb` and `pr_nice`, and four bytes of padding.
+    state: [u8; 8],
     flags: u64,
     uid: u32,
     gid: u32,
-    pid: i32,
-    parent: i32,
-    group: i32,
-    session: i32,
+    ids: ProcessIds,
     name: [u8; 16],
     arguments: [u8; 80],
 }
 
-/// As much of `text` as leaves room for a NUL.
+/// Copies as much of `text` as leaves room for a NUL, and fills the rest with NULs.
 fn terminated<const N: usize>(text: impl IntoIterator<Item = u8>) -> [u8; N] {
     let mut text = text.into_iter().take(N - 1);
     std::array::from_fn(|_| text.next().unwrap_or(0))
@@ -31,22 +38,9 @@ fn terminated<const N: usize>(text: impl IntoIterator<Item = u8>) -> [u8; N] {
 impl ProcessInfo {
     /// Each argument in `command_line` ends in a NUL.
     pub fn new(pid: i32, name: &str, command_line: &[u8]) -> Self {
-        Self {
-            state: 0,
-            state_letter: 0,
-            zombie: 0,
-            nice: 0,
-            padding: 0,
-            flags: 0,
-            uid: 0,
-            gid: 0,
-            pid,
-            parent: 0,
-            group: 0,
-            session: 0,
-            name: terminated(name.bytes()),
-            arguments: terminated(command_line.iter().map(|&byte| if byte == 0 { b' ' } else { byte })),
-        }
+        let (ids, name) = (ProcessIds { pid, ..ProcessIds::default() }, terminated(name.bytes()));
+        let arguments = terminated(command_line.iter().map(|&byte| if byte == 0 { b' ' } else { byte }));
+        Self { state: [0; 8], flags: 0, uid: 0, gid: 0, ids, name, arguments }
     }
 }
 
@@ -61,10 +55,8 @@ struct CommonStatus {
     padding: u16,
     pending_signals: u64,
     blocked_signals: u64,
-    tid: i32,
-    parent: i32,
-    group: i32,
-    session: i32,
+    /// Here `pid` is the ID of the thread.
+    ids: ProcessIds,
     user_time: [i64; 2],
     system_time: [i64; 2],
     children_user_time: [i64; 2],
@@ -83,14 +75,15 @@ pub struct ThreadStatus<const N: usize> {
 
 impl<const N: usize> ThreadStatus<N> {
     pub fn new(tid: i32, signal: i32, registers: [u64; N]) -> Self {
-        let common = CommonStatus { tid, current_signal: signal as i16, ..CommonStatus::default() };
+        let ids = ProcessIds { pid: tid, ..ProcessIds::default() };
+        let common = CommonStatus { ids, current_signal: signal as i16, ..CommonStatus::default() };
         Self { common, registers, has_floats: 1, padding: 0 }
     }
 }
 
 const _: () = assert!(size_of::<ProcessInfo>() == 136 && size_of::<ThreadStatus<0>>() == 120);
 
-// SAFETY: it is `repr(C)`, holds only integers, and has no implicit padding.
+// SAFETY: the struct is `repr(C)`, holds only integers, and has no implicit padding.
 unsafe impl Pod for ProcessInfo {}
-// SAFETY: it is `repr(C)`, holds only integers, and has no implicit padding for any `N`.
+// SAFETY: the struct is `repr(C)`, holds only integers, and has no implicit padding for any `N`.
 unsafe impl<const N: usize> Pod for ThreadStatus<N> {}

@@ -1,22 +1,26 @@
-//! The C library's formatting of one number.
+//! Formats one number with the C library's `snprintf`, so that a script's `printf` gives exactly C's output.
+//!
+//! The format string is rebuilt here from checked parts, so the user's text never reaches `snprintf`. Callers
+//! parse the conversion, and must bound its width and precision, which size the buffer.
 
 use std::ffi::CString;
 
-/// What comes between `%` and the letter.
+/// The part of a printf conversion between the `%` and the letter.
 pub struct Padding<'a> {
     pub flags: &'a str,
+    /// The minimum width, or 0 for none.
     pub width: usize,
     pub precision: Option<usize>,
 }
 
 impl Padding<'_> {
-    /// Whatever it is given, the format has exactly one conversion, whose last characters are `ending`.
+    /// Calls `write` with a buffer and a format. Whatever the fields hold, the format has exactly one
+    /// conversion, which ends with `ending`.
     fn format(&self, ending: &str, write: impl FnOnce(&mut [u8], &CString) -> i32) -> String {
         /// The digits of the largest double, with room to spare.
         const DIGITS: usize = 400;
         let flags: String = self.flags.chars().filter(|&flag| "-+ #0".contains(flag)).collect();
-        let width =
-            Some(self.width).filter(|&width| width > 0).map(|width| width.to_string()).unwrap_or_default();
+        let width = if self.width > 0 { self.width.to_string() } else { String::new() };
         let precision = self.precision.map(|digits| format!(".{digits}")).unwrap_or_default();
         let format = CString::new(format!("%{flags}{width}{precision}{ending}")).unwrap_or_default();
         let mut text = vec![0; self.width + self.precision.unwrap_or(0) + DIGITS];
@@ -25,7 +29,7 @@ impl Padding<'_> {
         String::from_utf8_lossy(&text).into()
     }
 
-    /// By `%u`, `%o`, `%x` or `%X`, and by `%d` for any other letter.
+    /// Formats an integer with `%u`, `%o`, `%x` or `%X`. Any other letter is taken as `%d`.
     pub fn whole_number(&self, letter: char, value: u64) -> String {
         self.format(&format!("ll{}", if "uoxX".contains(letter) { letter } else { 'd' }), |text, format| {
             // SAFETY: the format takes one `long long`, and no more than the buffer's length is written.
@@ -33,7 +37,8 @@ impl Padding<'_> {
         })
     }
 
-    /// By `%e`, `%g`, `%a` or a capital, and by `%f` for any other letter.
+    /// Formats a double with `%e`, `%f`, `%g`, `%a` or one of their capitals. Any other letter is taken as
+    /// `%f`.
     pub fn float(&self, letter: char, value: f64) -> String {
         self.format(&if "FeEgGaA".contains(letter) { letter } else { 'f' }.to_string(), |text, format| {
             // SAFETY: the format takes one `double`, and no more than the buffer's length is written.

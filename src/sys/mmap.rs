@@ -1,4 +1,7 @@
-//! Memory shared with the kernel, and files mapped for reading.
+//! Memory mappings: files that are mapped for reading, and memory that is shared with the kernel.
+//!
+//! [`Blob`] lets parsed ELF and DWARF data own its bytes. [`SharedWords`] gives atomic access to perf's and
+//! BPF's ring buffers and to BPF arrays. The memory ordering that each of those needs is left to the caller.
 
 use memmap2::{Mmap, MmapOptions, MmapRaw, UncheckedAdvice};
 use std::fs::File;
@@ -7,7 +10,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-/// Bytes that never move and are cheap to share: a mapped file, or a section that was inflated.
+/// Bytes that never move and are cheap to clone: a mapped file, or a section that was decompressed.
 #[derive(Clone, Debug)]
 pub enum Blob {
     Mapped(Arc<Mmap>),
@@ -52,7 +55,7 @@ unsafe impl gimli::StableDeref for Blob {}
 // SAFETY: a clone shares that same `Arc`.
 unsafe impl gimli::CloneStableDeref for Blob {}
 
-/// A mapping that the kernel reads and writes while we do.
+/// A mapping that the kernel and tripline read and write at the same time.
 pub struct SharedWords(MmapRaw);
 
 impl SharedWords {
@@ -63,6 +66,7 @@ impl SharedWords {
         if writable { options.map_raw(fd) } else { options.map_raw_read_only(fd) }.map(Self)
     }
 
+    /// The 64-bit word with this index. Panics if the index is outside the mapping.
     pub fn word(&self, index: usize) -> &AtomicU64 {
         assert!(index < self.0.len() / 8);
         // SAFETY: in bounds, aligned because mappings start on a page, and alive as long as `self`.

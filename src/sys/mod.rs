@@ -1,4 +1,9 @@
-//! Thin safe wrappers over the kernel's interfaces. All of the crate's `unsafe` is in here.
+//! Thin safe wrappers over the kernel's interfaces. All of the crate's `unsafe` code is in this folder, and
+//! each block states why it is sound.
+//!
+//! Each submodule wraps one interface, and this file has the single syscalls that belong to none of them. The
+//! wrappers take plain numbers and return the kernel's `errno`. Policy, and the wording of errors for the
+//! user, are left to the callers.
 #![allow(unsafe_code)]
 
 mod allocator;
@@ -16,7 +21,7 @@ mod spin;
 pub mod syscalls;
 pub mod userfault;
 
-pub use allocator::Allocator;
+pub use allocator::CommandLineAllocator as Allocator; // ALIAS
 pub use mmap::{Blob, SharedWords};
 pub use spin::spin_once;
 
@@ -25,39 +30,43 @@ use nix::sys::resource::{Resource, getrlimit};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::LazyLock;
 
-/// Nanoseconds on the clock that perf and BPF stamp traps with: the monotonic one, without the
-/// offset that a time namespace gives it.
+/// The time in nanoseconds on the clock with which perf and BPF stamp traps. That is `CLOCK_MONOTONIC`
+/// without the offset that a time namespace adds to it.
 pub fn monotonic_ns() -> u64 {
     static OFFSET: LazyLock<i64> = LazyLock::new(|| {
-        std::fs::read_to_string("/proc/self/timens_offsets")
-            .ok()
-            .and_then(|text| monotonic_offset(&text))
-            .unwrap_or(0)
+        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+        monotonic_offset(&offsets).unwrap_or(0)
     });
     let time = nix::time::clock_gettime(nix::time::ClockId::CLOCK_MONOTONIC);
     time.map_or(0, |time| (time.tv_sec() * 1_000_000_000 + time.tv_nsec() - *OFFSET) as u64)
 }
 
-/// Reads a line of seconds and nanoseconds, such as `monotonic -100 0`.
+/// Parses the line of `timens_offsets` that has the clock's seconds and nanoseconds, such as
+/// `monotonic -100 0`.
 fn monotonic_offset(offsets: &str) -> Option<i64> {
     let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic"))?;
     let mut numbers = line.split_whitespace().map(|number| number.parse::<i64>().ok());
     Some(numbers.next()?? * 1_000_000_000 + numbers.next()??)
 }
 
-/// Lets a descriptor be kept for long, unless it is one of the last few. Those are for files that
-/// are open only for a moment, without which no thread could be named or released.
+/// Approves a descriptor that will stay open for long, or closes it and fails with `EMFILE`.
+///
+/// The last few descriptors under `RLIMIT_NOFILE` are kept free for files that are open only for a moment,
+/// such as those in `/proc`. A thread that cannot be armed for lack of descriptors can then still be named
+/// and released.
 pub fn keep(fd: OwnedFd) -> nix::Result<OwnedFd> {
     const SPARE: u64 = 6;
     // The kernel gives out the lowest number that is free.
     if fd.as_raw_fd() as u64 + SPARE < descriptor_limit() { Ok(fd) } else { Err(Errno::EMFILE) }
 }
 
+/// The soft limit on open files.
 pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
 }
 
-/// Whether two slots on the same bytes both report an access. QEMU's emulation reports only the first.
+/// Whether two debug registers on the same bytes both report an access. QEMU's x86 emulator (TCG) reports
+/// only the first, and is recognized by its hypervisor signature.
 pub fn overlapping_slots_report() -> bool {
     #[cfg(target_arch = "x86_64")]
     {
@@ -75,21 +84,17 @@ pub fn page_size() -> usize {
     nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize
 }
 
-/// One of another process's descriptors, for this process.
+/// Duplicates the descriptor `fd` of the process `pid` into this process, with `pidfd_getfd`.
 pub fn copy_descriptor(pid: i32, fd: i32) -> nix::Result<OwnedFd> {
-    // SAFETY: no pointer is involved, and both calls return new descriptors.
+    // SAFETY: no pointer is involved, and both syscalls return new descriptors.
     unsafe {
         let process = new_descriptor(libc::syscall(libc::SYS_pidfd_open, i64::from(pid), 0i64))?;
-        new_descriptor(libc::syscall(
-            libc::SYS_pidfd_getfd,
-            i64::from(process.as_raw_fd()),
-            i64::from(fd),
-            0i64,
-        ))
+        let pidfd = i64::from(process.as_raw_fd());
+        new_descriptor(libc::syscall(libc::SYS_pidfd_getfd, pidfd, i64::from(fd), 0i64))
     }
 }
 
-/// The head of a thread's list of robust mutexes, if it has one.
+/// The address of the head of a thread's robust futex list, if the thread has registered one.
 pub fn robust_list(tid: i32) -> Option<u64> {
     let (mut head, mut len) = (0u64, 0usize);
     // SAFETY: the kernel writes one word through each pointer.
@@ -98,12 +103,13 @@ pub fn robust_list(tid: i32) -> Option<u64> {
     (result == 0 && head != 0).then_some(head)
 }
 
-/// `SO_RCVTIMEO` or `SO_SNDTIMEO` of another process's descriptor, if that is a socket that has one.
+/// The timeout of another process's socket, where `option` is `SO_RCVTIMEO` or `SO_SNDTIMEO`. The result is
+/// `None` if the descriptor is not a socket or has no timeout.
 pub fn socket_timeout(pid: i32, fd: i32, option: i32) -> Option<std::time::Duration> {
     let (mut time, mut len) =
         (libc::timeval { tv_sec: 0, tv_usec: 0 }, size_of::<libc::timeval>() as libc::socklen_t);
     let copy = copy_descriptor(pid, fd).ok()?;
-    // SAFETY: it writes at most `len` bytes.
+    // SAFETY: the kernel writes at most `len` bytes.
     let result = unsafe {
         libc::getsockopt(copy.as_raw_fd(), libc::SOL_SOCKET, option, (&raw mut time).cast(), &mut len)
     };
@@ -129,8 +135,10 @@ pub fn socket_protocol(path: &str) -> Option<String> {
     Some(name.to_string_lossy().into())
 }
 
+/// Takes ownership of the descriptor that a syscall has returned, subject to [`keep`].
+///
 /// # Safety
-/// `result` must come from a system call that returns a new descriptor.
+/// `result` must come from a syscall that returns a new descriptor.
 unsafe fn new_descriptor(result: libc::c_long) -> nix::Result<OwnedFd> {
     // SAFETY: the caller vouches that nothing else owns the descriptor.
     Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) }).and_then(keep)

@@ -1,4 +1,10 @@
-//! Signals sent to tripline, turned into flags and a wake-up of the event loop.
+//! Catches the signals that are sent to tripline itself, and wakes the event loop for them.
+//!
+//! The handler only sets a bit and writes to an eventfd. The loop sleeps on that eventfd in [`sleep`], and
+//! asks what has arrived with [`take`]. What a signal means is left to the callers. The dispositions that
+//! tripline started with are recorded, so that a launched command gets the same ones.
+//!
+//! Each set of signals below is a bit mask, in which bit N stands for signal N.
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -9,10 +15,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 static WAKER: OnceLock<Option<EventFd>> = OnceLock::new();
+/// The signals that have arrived and have not been taken.
 static RECEIVED: AtomicU64 = AtomicU64::new(0);
 static TIMES_CAUGHT: [AtomicU64; 32] = [const { AtomicU64::new(0) }; 32];
+/// The signals in `RECEIVED` that the kernel sent, as it does for a terminal.
 static FROM_TERMINAL: AtomicU64 = AtomicU64::new(0);
-/// The signals whose disposition this process changed, and those that it found ignored.
+/// The signals whose disposition this process has changed. Rust's runtime changes that of SIGPIPE.
 static CHANGED: AtomicU64 = AtomicU64::new(1 << libc::SIGPIPE);
 static IGNORED_AT_START: AtomicU64 = AtomicU64::new(0);
 
@@ -44,29 +52,28 @@ extern "C" fn on_signal(signal: i32, info: *mut libc::siginfo_t, _: *mut libc::c
     nix::errno::Errno::set_raw(errno);
 }
 
+/// The eventfd that wakes the loop, which is created on first use.
 fn waker() -> Option<BorrowedFd<'static>> {
     let create = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).ok();
     WAKER.get_or_init(create).as_ref().map(AsFd::as_fd)
 }
 
+/// Ends the current or the next [`sleep`]. Any thread and any signal handler may call this.
 pub fn wake() {
     if let Some(Some(waker)) = WAKER.get() {
-        // SAFETY: eight readable bytes; `write` is safe in a signal handler.
+        // SAFETY: the pointer is to eight readable bytes, and `write` is async-signal-safe.
         unsafe { libc::write(waker.as_fd().as_raw_fd(), [1u64].as_ptr().cast(), 8) };
     }
 }
 
-/// Sleeps until a caught signal, a call of [`wake`], input on `also`, or the time.
+/// Sleeps until a signal is caught, [`wake`] is called, a descriptor in `also` has input, or the time is up.
 pub fn sleep(also: &[BorrowedFd], milliseconds: u8) {
-    // A stop that came while they were muted would not end the sleep, so the caller must look again.
+    // A child that stopped while SIGCHLD was muted would not end the sleep, so the caller must look again.
     if mute_child_stops(false) {
         return;
     }
-    let mut sources: Vec<_> = waker()
-        .into_iter()
-        .chain(also.iter().copied())
-        .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-        .collect();
+    let descriptors = waker().into_iter().chain(also.iter().copied());
+    let mut sources: Vec<_> = descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
     let _ = poll(&mut sources, milliseconds);
     if let Some(Some(waker)) = WAKER.get() {
         let _ = waker.read();
@@ -83,10 +90,12 @@ fn set_handler_with(signal: Signal, handler: SigHandler, flags: SaFlags) {
         unsafe { sigaction(signal, &SigAction::new(handler, flags | SaFlags::SA_RESTART, SigSet::empty())) };
 }
 
+/// Whether tripline's parent had set `signal` to be ignored, as `nohup` does with SIGHUP.
 pub fn ignored_at_start(signal: Signal) -> bool {
     IGNORED_AT_START.load(SeqCst) >> signal as i32 & 1 == 1
 }
 
+/// Installs the handler for `signal`.
 pub fn catch(signal: Signal) {
     waker();
     CHANGED.fetch_or(1 << signal as i32, SeqCst);
@@ -100,20 +109,22 @@ pub enum Sender {
     Process,
 }
 
-/// Whether [`take`] would give it.
+/// Whether `signal` has arrived and has not been taken.
 pub fn has_come(signal: Signal) -> bool {
     RECEIVED.load(SeqCst) >> signal as i32 & 1 == 1
 }
 
-/// Who sent `signal`, if it came since the last call.
+/// If `signal` has arrived since the last call, clears it and returns who sent it.
 pub fn take(signal: Signal) -> Option<Sender> {
+    if !has_come(signal) {
+        return None;
+    }
     let bit = 1 << signal as i32;
-    has_come(signal).then(|| {
-        RECEIVED.fetch_and(!bit, SeqCst);
-        if FROM_TERMINAL.fetch_and(!bit, SeqCst) & bit != 0 { Sender::Terminal } else { Sender::Process }
-    })
+    RECEIVED.fetch_and(!bit, SeqCst);
+    Some(if FROM_TERMINAL.fetch_and(!bit, SeqCst) & bit != 0 { Sender::Terminal } else { Sender::Process })
 }
 
+/// How often `signal` has arrived since the process started. [`take`] does not reset the count.
 pub fn times_caught(signal: Signal) -> u64 {
     TIMES_CAUGHT[signal as usize].load(SeqCst)
 }
@@ -125,15 +136,15 @@ pub fn stop_self(signal: Signal) {
     catch(signal);
 }
 
-/// Puts back the dispositions that this process was started with. Safe after `fork`.
+/// Restores the dispositions that this process started with. This is safe in a child after `fork`.
 pub(super) fn restore_original() {
     for signal in Signal::iterator().filter(|&signal| CHANGED.load(SeqCst) >> signal as i32 & 1 == 1) {
         set_handler(signal, if ignored_at_start(signal) { SigHandler::SigIgn } else { SigHandler::SigDfl });
     }
 }
 
-/// While the event loop polls for stops, a SIGCHLD for each would only slow both sides. Tells
-/// whether this changed anything.
+/// Turns off, or on again, the SIGCHLD that the kernel sends when a child or a tracee stops. While the event
+/// loop polls for stops, a signal for each would only slow both sides. Returns whether the setting changed.
 pub fn mute_child_stops(muted: bool) -> bool {
     static MUTED: AtomicBool = AtomicBool::new(false);
     let changed = MUTED.swap(muted, SeqCst) != muted;

@@ -1,5 +1,12 @@
-//! Starts things: a command that waits to be traced before it execs, a detached helper, a thread.
+//! Starts processes and threads: the command that is to be traced, detached helpers, and urgent threads.
+//!
+//! The command is forked as a [`GatedChild`], which waits on a pipe before it calls `exec`. The caller
+//! attaches to it meanwhile, so that no instruction of the command runs unwatched. The child first undoes
+//! tripline's own changes to signal dispositions and resource limits. Reaping any of these children is left
+//! to the caller, except for the children that only test a syscall.
 
+use super::ptrace::{self, Status};
+use super::seccomp::SeccompFilter;
 use nix::errno::Errno;
 use nix::sys::personality::{self, Persona};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -12,7 +19,8 @@ use std::sync::OnceLock;
 const RAISED_LIMITS: [Resource; 2] = [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK];
 static ORIGINAL_LIMITS: OnceLock<[Option<(u64, u64)>; 2]> = OnceLock::new();
 
-/// Raises the soft limits on descriptors and locked memory to the hard ones, for this process only.
+/// Raises the soft limits on descriptors and locked memory to the hard limits. A launched command gets the
+/// original limits back.
 pub fn raise_limits() {
     ORIGINAL_LIMITS.get_or_init(|| {
         RAISED_LIMITS.map(|resource| {
@@ -21,26 +29,29 @@ pub fn raise_limits() {
     });
 }
 
-/// Starts a thread for short, punctual work. Where this user may, it gets the highest priority:
-/// a target with many busy threads would otherwise keep it waiting for a CPU just when it is needed.
+/// Starts a thread for short work that must be on time. The thread gets the highest priority if this user may
+/// set that, because a target with many busy threads would otherwise keep it waiting for a CPU.
 pub fn urgent_thread(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     let urgent = || {
-        // SAFETY: takes integers only. On Linux, 0 means the calling thread alone.
+        // SAFETY: the syscall takes only integers. On Linux, 0 means the calling thread alone.
         unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
         work();
     };
     std::thread::Builder::new().spawn(urgent).map(drop)
 }
 
-/// Whom a child runs as.
-pub struct Account {
+/// The user as whom a child runs, with the environment that the child gets.
+pub struct UserAccount {
     pub uid: Uid,
     pub gid: Gid,
     pub groups: Vec<Gid>,
     pub environment: Vec<CString>,
 }
 
-impl Account {
+pub use UserAccount as Account; // ALIAS
+
+impl UserAccount {
+    /// Makes this process run as the user, unless it does so already.
     fn assume(&self) -> nix::Result<()> {
         if (self.uid, self.uid) == (Uid::current(), Uid::effective()) {
             return Ok(());
@@ -49,7 +60,7 @@ impl Account {
     }
 }
 
-/// As `execvp` takes them.
+/// A null-terminated array of pointers to `strings`, as `execvp` takes.
 fn pointers(strings: &[CString]) -> Vec<*const libc::c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }
@@ -57,35 +68,39 @@ fn pointers(strings: &[CString]) -> Vec<*const libc::c_char> {
 /// How a child differs from this process.
 #[derive(Default)]
 pub struct ChildSetup<'a> {
-    /// Standard input, output and error.
+    /// Replacements for standard input, output and error. `None` inherits tripline's.
     pub streams: [Option<BorrowedFd<'a>>; 3],
     pub no_aslr: bool,
-    pub account: Option<&'a Account>,
-    /// System calls that stop it for its tracer.
+    pub account: Option<&'a UserAccount>,
+    /// The syscalls at which a seccomp filter stops the child for its tracer.
     pub reported_calls: &'a [i64],
 }
 
-/// What a child could not do.
+/// The step at which a child failed before its command could run.
 pub enum ChildFailure {
     Exec(Errno),
     NoAslr(Errno),
     Account(Errno),
 }
 
-/// A forked child that has not called `exec` yet. It exits if this is dropped first.
+/// A forked child that has not called `exec` yet. The child exits if this value is dropped before
+/// [`release`](Self::release).
 pub struct GatedChild {
     pub pid: i32,
+    /// The child waits for one byte on this pipe.
     gate: PipeWriter,
+    /// The child writes the failed step and its `errno` to this pipe. A successful `exec` closes it.
     failure: PipeReader,
 }
 
 impl GatedChild {
     pub fn fork(command: &[CString], setup: &ChildSetup) -> io::Result<Self> {
-        let program = command.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let (arguments, environment) = (pointers(command), setup.account.map(|it| pointers(&it.environment)));
-        let filter = super::seccomp::Filter::reporting(setup.reported_calls);
+        let program = command.first().ok_or(io::ErrorKind::InvalidInput)?.as_ptr();
+        let (arguments, environment) =
+            (pointers(command), setup.account.map(|account| pointers(&account.environment)));
+        let filter = SeccompFilter::reporting(setup.reported_calls);
         let ((mut wait, gate), (failure, mut report)) = (io::pipe()?, io::pipe()?);
-        // SAFETY: up to `exec` the child makes only system calls, and allocates nothing.
+        // SAFETY: up to `exec` the child makes only syscalls, and allocates nothing.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             return Ok(Self { pid: child.as_raw(), gate, failure });
         }
@@ -94,7 +109,8 @@ impl GatedChild {
         for (resource, limits) in RAISED_LIMITS.iter().zip(ORIGINAL_LIMITS.get().into_iter().flatten()) {
             let _ = limits.map(|(soft, hard)| setrlimit(*resource, soft, hard));
         }
-        // SAFETY: takes integers only. Under Yama it lets a gdb that tripline starts attach.
+        // SAFETY: the syscall takes only integers. Under Yama it lets a gdb that tripline starts
+        // attach to the command.
         unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::getppid() as libc::c_ulong, 0, 0, 0) };
         let [input, output, errors] = setup.streams;
         let _ = input.map(nix::unistd::dup2_stdin);
@@ -104,18 +120,16 @@ impl GatedChild {
         if wait.read_exact(&mut [0]).is_ok() {
             let (step, errno) = if let Some(Err(errno)) = setup.no_aslr.then(fix_layout) {
                 (1, errno)
-            } else if let Some(Err(errno)) = setup.account.map(Account::assume) {
+            } else if let Some(Err(errno)) = setup.account.map(UserAccount::assume) {
                 (2, errno)
             } else {
-                // Without it the calls go unreported, and the command still runs.
-                let _ = filter.as_ref().map(super::seccomp::Filter::install);
-                // SAFETY: all point to NUL-terminated strings, and each list ends with a null.
+                // If the filter cannot be installed, the syscalls go unreported, and the command still runs.
+                let _ = filter.as_ref().map(SeccompFilter::install);
+                // SAFETY: the pointers are to NUL-terminated strings, and each list ends with a null.
                 unsafe {
                     match &environment {
-                        Some(variables) => {
-                            libc::execvpe(program.as_ptr(), arguments.as_ptr(), variables.as_ptr())
-                        }
-                        None => libc::execvp(program.as_ptr(), arguments.as_ptr()),
+                        Some(variables) => libc::execvpe(program, arguments.as_ptr(), variables.as_ptr()),
+                        None => libc::execvp(program, arguments.as_ptr()),
                     }
                 };
                 (0, Errno::last())
@@ -126,11 +140,12 @@ impl GatedChild {
         unsafe { libc::_exit(127) }
     }
 
+    /// Lets the child go on to `exec`.
     pub fn release(&mut self) -> io::Result<()> {
         self.gate.write_all(&[1])
     }
 
-    /// Blocks until the child has called `exec` or ended.
+    /// Blocks until the child has called `exec` or has ended, and returns the step that failed, if one did.
     pub fn failure(mut self) -> Option<ChildFailure> {
         let mut bytes = [0; 2];
         self.failure.read_exact(&mut bytes).ok()?;
@@ -139,31 +154,37 @@ impl GatedChild {
     }
 }
 
-/// Whether this process's seccomp filters allow `restart_syscall`. A child tries, as a filter may kill for it.
+/// Whether this process's seccomp filters allow `restart_syscall`. A child makes the test, because a filter
+/// may kill the process that tries.
 pub fn may_call_restart_syscall() -> bool {
     static ANSWER: OnceLock<bool> = OnceLock::new();
-    fn try_it(_: PipeReader) {
+    fn try_restart(_: PipeReader) {
         // A process that is not dumpable leaves no core file.
         let _ = nix::sys::prctl::set_dumpable(false);
-        // The child may have inherited the record of an interrupted call, which a sleep clears.
+        // The child may have inherited the record of an interrupted syscall, which a sleep clears.
         std::thread::sleep(std::time::Duration::from_nanos(1));
-        // SAFETY: neither call takes a pointer. With nothing to restart, the first fails with EINTR.
+        // SAFETY: neither syscall takes a pointer. With nothing to restart, the first fails with EINTR.
         unsafe {
             let result = Errno::result(libc::syscall(libc::SYS_restart_syscall));
             libc::_exit(i32::from(!matches!(result, Ok(_) | Err(Errno::EINTR))));
         }
     }
     *ANSWER.get_or_init(|| {
-        let child = io::pipe().and_then(|(input, _)| fork_helper(input, try_it));
-        child.is_ok_and(|pid| {
-            super::ptrace::wait(pid, true) == Ok(Some((pid, super::ptrace::Status::Exited(0))))
-        })
+        let child = io::pipe().and_then(|(input, _)| fork_helper(input, try_restart));
+        child.is_ok_and(exits_with_success)
     })
 }
 
-/// Runs `job` in a child that has a session of its own and no descriptor but `input`.
+/// Reaps the child `pid`, and returns whether it exited with status 0.
+pub(super) fn exits_with_success(pid: i32) -> bool {
+    ptrace::wait(pid, true) == Ok(Some((pid, Status::Exited(0))))
+}
+
+/// Runs `job` in a child process, and returns the child's pid. The child has its own session, blocks all
+/// signals, and has no descriptor but `input`, so that it outlives tripline and keeps none of tripline's
+/// files open.
 pub fn fork_helper(input: PipeReader, job: fn(PipeReader)) -> io::Result<i32> {
-    // SAFETY: the child uses only system calls and the allocator, which the C library keeps
+    // SAFETY: the child uses only syscalls and the allocator, which the C library keeps
     // usable across `fork`.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
         return Ok(child.as_raw());
@@ -177,6 +198,7 @@ pub fn fork_helper(input: PipeReader, job: fn(PipeReader)) -> io::Result<i32> {
             libc::close(fd);
         }
         if libc::syscall(libc::SYS_close_range, i64::from(kept + 1), i64::from(i32::MAX), 0i64) != 0 {
+            // `close_range` needs Linux 5.9.
             for fd in kept + 1..1024 {
                 libc::close(fd);
             }
