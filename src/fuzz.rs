@@ -1,4 +1,8 @@
-//! A fuzzer for every parser of outside text.
+//! Fuzzes the parsers of outside input: specs, scripts, kallsyms, BTF and logs.
+//!
+//! Each test mutates a valid sample, and checks that the parser either succeeds with a sane result or returns an
+//! error that can be printed. It must never panic. The seed is fixed, and `PROPTEST_CASES` makes the tests run
+//! longer.
 
 use crate::model::{Error, Record, Source};
 use crate::report::{Log, Piece, TextWriter, TraceWriter, folded_stacks, page};
@@ -7,7 +11,8 @@ use crate::symbols::{Btf, Kallsyms};
 use crate::testing::seeded;
 use proptest::prelude::*;
 
-/// One of `samples`, with some pieces replaced by other pieces of it or by awkward text.
+/// Generates one of `samples` with a few short runs replaced: by awkward text, by a repeated byte, or by another
+/// part of the sample.
 fn mutated(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     const AWKWARD: [&str; 16] = [
         "",
@@ -48,19 +53,20 @@ fn mutated(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
+/// As [`mutated`], for text.
 fn texts(samples: &[&str]) -> impl Strategy<Value = String> + use<> {
     mutated(samples.iter().map(|text| text.as_bytes().to_vec()).collect())
         .prop_map(|bytes| String::from_utf8_lossy(&bytes).into())
 }
 
-/// An error must be printable, caret and all.
+/// Checks that an error can be printed, including the caret under its span.
 fn assert_explained(error: Error) {
     let mut text = Vec::new();
     TextWriter::default().write(&Record::Error(error), &mut text);
     assert!(text.len() > "error: \n".len());
 }
 
-/// `int`, a struct with a bit-field and a pointer to itself, an array, an enum, and a variable.
+/// A BTF blob with `int`, a struct with a bit-field and a pointer to itself, an array, an enum, and a variable.
 fn sample_btf() -> Vec<u8> {
     let types: [&[u32]; 6] = [
         &[1, 1 << 24, 4, 1 << 24 | 32],

@@ -1,7 +1,10 @@
-//! Lists the names that can be watched.
+//! Lists the symbols that can be watched, for `tripline symbols`.
+//!
+//! A size comes from the symbol table. Finding a variable's type takes a scan of the DWARF, so that is done only
+//! when the pattern leaves few variables in a module.
 
-use super::lookup::Found;
-use super::{Scope, globals};
+use super::evaluator::{Scope, variable_type};
+use super::lookup::LoadedSymbol;
 use crate::model::Symbol;
 use crate::symbols::{Definition, Image};
 use crate::target::Program;
@@ -11,22 +14,21 @@ pub fn list_symbols(program: &Program, pattern: Option<&glob::Pattern>) -> Vec<S
     let scope = Scope::new(program);
     let mut symbols = Vec::new();
     for module in &program.modules {
-        // Sizing one variable takes a scan of the DWARF, which only pays for a few.
-        let fitting =
-            module.image.symbols().entries().iter().filter(|entry| !entry.superseded).filter_map(|entry| {
-                let name = Image::readable_name(entry);
-                let forms = [name.as_str(), &entry.name, name.rsplit("::").next().unwrap_or_default()];
-                let fits = pattern.is_none_or(|pattern| forms.iter().any(|form| pattern.matches(form)));
-                fits.then_some((entry, name))
-            });
-        let fitting: Vec<_> = fitting.collect();
+        let entries = module.image.symbols().entries().iter().filter(|entry| !entry.superseded);
+        let named = entries.map(|entry| (entry, Image::readable_name(entry)));
+        let fitting = Vec::from_iter(named.filter(|(entry, name)| {
+            let forms = [name.as_str(), &entry.name, name.rsplit("::").next().unwrap_or_default()];
+            pattern.is_none_or(|pattern| forms.iter().any(|form| pattern.matches(form)))
+        }));
         let affordable =
             module.image.can_describe(fitting.iter().filter(|(entry, _)| !entry.kind.is_code()).count());
         for (entry, name) in fitting {
-            let found =
-                Found { module: module.clone(), definition: Definition { entry: entry.clone(), name } };
+            let found = LoadedSymbol {
+                module: module.clone(),
+                definition: Definition { entry: entry.clone(), name },
+            };
             let detailed = affordable && !entry.kind.is_code();
-            let typed = detailed.then(|| globals::variable_type(&scope, &found)).flatten();
+            let typed = if detailed { variable_type(&scope, &found) } else { None };
             let (len, size_source) =
                 typed.map_or((entry.size, entry.size_source), |(ty, source)| (ty.size, source));
             symbols.push(Symbol {

@@ -1,66 +1,87 @@
-//! What must be armed for a spec.
+//! [`Place`], the sizer's result: everything that must be armed for one spec.
+//!
+//! A place has one or more *sites*, each with its own address. The address is a term. Each load in it is a pointer
+//! that can move the place, and gets a debug register that holds the thread. Its inputs (thread pointer, frame
+//! address, CPU offset, object) are filled in for each thread, call, CPU or object. Conditions are the same kind
+//! of term, evaluated by `model` and translated by `arming/bpf`.
+//!
+//! A spec with `[*]` names many *pieces*, one in each element of an array.
 
-use super::Binding;
-use super::code::is_instruction_aligned;
-use super::kernel::Owner;
+use super::evaluator::{Binding, KernelOwner};
+use crate::arch;
 use crate::model::{
     Access, Addr, Call, Error, Input, Layout, Lifecycle, Result, Shape, SizeSource, Term, Type,
 };
 use crate::target::Loaded;
 use std::rc::Rc;
 
+/// The bytes or instructions that a spec names, in one program.
 #[derive(Clone)]
 pub struct Place {
     pub access: Access,
-    /// From the first piece to the end of the last.
+    /// The length of each site. If one site stands for many pieces, it reaches from the first piece to the end of
+    /// the last.
     pub len: u64,
+    /// The type of the place, or of one piece.
     pub layout: Layout,
+    /// How the pieces repeat, and how their parts are named in reports.
     pub shape: Shape,
     pub size_source: SizeSource,
-    /// One for a variable; one for each copy of a function, or of a function's variable; one for each
-    /// piece, if they are few enough to have a slot each.
-    pub sites: Vec<Site>,
-    /// Instead of sites: an IFUNC resolver whose answer must be awaited.
+    /// A variable has one site. A function, or a function's variable, has one for each copy of the function.
+    /// Pieces have one each if they are few enough for the debug registers.
+    pub sites: Vec<PlaceSite>,
+    /// For a GNU IFUNC that is not resolved yet, its resolver. There are no sites until that has returned.
     pub resolver: Option<Addr>,
-    /// It lies in a block of thread-local variables that each thread gets at its first use.
+    /// The place lies in a TLS block that each thread gets only at its first use.
     pub has_lazy_block: bool,
-    /// The file whose unloading ends the place.
+    /// The module whose unloading ends the place.
     pub home: Option<Loaded>,
+    /// Remarks for the user that do not affect what the watch covers.
     pub notes: Vec<String>,
+    /// Sentences that name accesses which the watch cannot see.
     pub blind_spots: Vec<String>,
     /// Why some calls cannot be followed, each without its full stop.
     pub missed_calls: Vec<String>,
-    /// For a place in objects: where they begin and end.
+    /// For a place in heap or kernel objects, the hooks that tell when an object begins and ends. For `f returns`,
+    /// the hooks on `f`.
     pub lifecycle: Option<Rc<Lifecycle>>,
-    pub owner: Option<Owner>,
-    /// For the kernel: what must be read at each trap to tell who the task was.
+    /// The kernel object whose freeing ends the place.
+    pub owner: Option<KernelOwner>,
+    /// For a kernel watch, the terms that the BPF program reads at each trap to tell which task made it. By the
+    /// time that tripline looks, the task may be gone.
     pub identity: Rc<[Term]>,
 }
 
+/// One address of a place, with the condition as it reads there.
 #[derive(Clone)]
-pub struct Site {
-    /// Each load in it is a pointer that can move the place.
+pub struct PlaceSite {
+    /// The address. Each load in it is a pointer that can move the place.
     pub addr: Term,
     pub condition: Option<Term>,
+    /// For a place that exists only during calls of a function, those calls.
     pub call: Option<Call>,
-    /// Which of those calls count.
+    /// The `--pick` condition that chooses among those calls.
     pub pick: Option<Term>,
-    /// For a function's returns: `$retval`, and then its parameters.
+    /// For `f returns`, the names that are known at a return: `$retval`, and then the parameters.
     pub names_at_return: Rc<[Binding]>,
 }
 
-impl Site {
+impl PlaceSite {
     pub(super) fn new(addr: Term, call: Option<Call>) -> Self {
         Self { addr, condition: None, call, pick: None, names_at_return: Rc::default() }
     }
 }
 
 impl Place {
-    pub(super) fn new(access: Access, layout: Layout, size_source: SizeSource, sites: Vec<Site>) -> Self {
-        let len = layout.byte_len();
+    pub(super) fn new(
+        access: Access,
+        layout: Layout,
+        size_source: SizeSource,
+        sites: Vec<PlaceSite>,
+    ) -> Self {
         Self {
             access,
-            len,
+            len: layout.byte_len(),
             layout,
             shape: Shape::default(),
             size_source,
@@ -77,23 +98,28 @@ impl Place {
         }
     }
 
+    /// An execute watch on each of `addresses`. Where instructions have a fixed length, each must be aligned.
     pub(super) fn of_code(addresses: Vec<Addr>) -> Result<Self> {
-        if !addresses.iter().copied().all(is_instruction_aligned) {
+        if arch::TRAPS_BEFORE_ACCESS && addresses.iter().any(|addr| addr.misalignment(arch::EXECUTE_LEN) != 0)
+        {
             return Err(Error::new("no instruction starts at this address").with_hint("use a multiple of 4"));
         }
-        let sites = addresses.into_iter().map(|addr| Site::new(addr.into(), None));
+        let sites = addresses.into_iter().map(|addr| PlaceSite::new(addr.into(), None));
         Ok(Self::new(Access::Execute, Type::untyped(1).into(), SizeSource::Default, sites.collect()))
     }
 
-    /// Makes it all the pieces of `shape`, of which it was the first.
+    /// Extends a place that is the first piece of `shape` to all the pieces. Each piece gets a site of its own if
+    /// there are at most `slots`, and if the place exists once and not for each thread, call, CPU or object.
     pub(super) fn repeat(&mut self, shape: Shape, slots: u64) {
         let count = shape.count();
         let has_copies = self.is_in_frames()
-            || [Input::ThreadPointer, Input::CpuOffset, Input::Object].into_iter().any(|it| self.uses(it));
+            || [Input::ThreadPointer, Input::CpuOffset, Input::Object]
+                .into_iter()
+                .any(|input| self.uses(input));
         if (2..=slots).contains(&count) && !has_copies {
             let first = self.sites.remove(0);
             let piece =
-                |index| Site { addr: first.addr.clone().plus(shape.offset_of(index)), ..first.clone() };
+                |index| PlaceSite { addr: first.addr.clone().plus(shape.offset_of(index)), ..first.clone() };
             self.sites = (0..count).map(piece).collect();
         }
         self.shape = shape;
@@ -106,17 +132,18 @@ impl Place {
         self.layout.byte_len().saturating_add(self.shape.offset_of(self.shape.count() - 1))
     }
 
-    /// Makes one site stand for all the pieces, where each had its own.
+    /// Replaces the sites of the pieces by one site that stands for them all.
     pub fn join_pieces(&mut self) {
         self.sites.truncate(1);
         self.len = self.span();
     }
 
-    /// The pieces that one of its sites stands for.
+    /// The pieces that the site with this index stands for.
     pub fn shape_of(&self, site: usize) -> Shape {
         if self.has_piece_sites() { self.shape.only(site as u64) } else { self.shape.clone() }
     }
 
+    /// Whether each piece has a site of its own.
     pub fn has_piece_sites(&self) -> bool {
         self.sites.len() > 1
             && !self.shape.every.is_empty()
@@ -124,7 +151,7 @@ impl Place {
             && self.lifecycle.is_none()
     }
 
-    /// The one address of a place that never moves.
+    /// The address of the first site, if it never moves.
     pub fn fixed_addr(&self) -> Option<Addr> {
         self.sites.first()?.addr.constant_address()
     }
@@ -133,15 +160,17 @@ impl Place {
         self.sites.iter().any(|site| site.addr.uses(|used| used == input))
     }
 
-    /// Whether it lies in objects, which a function makes or is given.
+    /// Whether the place lies in objects that a function returns or is given.
     pub fn is_in_objects(&self) -> bool {
         self.lifecycle.is_some() && self.sites.iter().all(|site| site.names_at_return.is_empty())
     }
 
+    /// Whether the place exists only during calls of a function.
     pub fn is_in_frames(&self) -> bool {
         self.sites.iter().any(|site| site.call.is_some())
     }
 
+    /// How many pointers must be watched to follow one site, at most.
     pub fn pointer_count(&self) -> usize {
         self.sites.iter().map(|site| site.addr.pointers().len()).max().unwrap_or(0)
     }

@@ -1,4 +1,6 @@
-use super::{Place, Scope, parts, place};
+//! Tests of the sizer and the evaluator, on a small C program that is compiled but not run.
+
+use super::{Place, Scope, place, text_behind};
 use crate::model::{Access, Addr, Bits, Environment, Error, Input, Kind, Moment, Result, SizeSource, Value};
 use crate::spec::{Expression, Spec};
 use crate::symbols::Search;
@@ -40,7 +42,7 @@ fn refusal(program: &Program, spec: &str) -> Error {
     sized(program, spec).err().unwrap_or_else(|| panic!("`{spec}` was accepted"))
 }
 
-/// Thread 7, called `worker`, at a hit.
+/// A fake environment for terms: thread 7, called `worker`, at a hit.
 #[derive(Default)]
 struct AtHit {
     words: Vec<(Addr, u64)>,
@@ -73,12 +75,13 @@ impl Environment for AtHit {
     }
 }
 
-/// `None` if the spec's condition cannot be decided.
+/// Whether the spec's condition holds at `hit`, or `None` if it cannot be decided.
 fn holds(program: &Program, spec: &str, hit: &AtHit) -> Option<bool> {
     let place = sized(program, spec).unwrap();
     place.sites[0].condition.as_ref().unwrap().evaluate(hit).map(|truth| truth == 1)
 }
 
+/// Each of `parts` is a spec with its expected offset in `state`, its length, and its type's name.
 #[track_caller]
 fn assert_parts_of_state(source: SizeSource, parts: &[(&str, u64, u64, Option<&str>)]) {
     let program = program();
@@ -280,11 +283,11 @@ fn text_behind_a_pointer_says_whether_it_goes_on() {
     let text = |bytes: &[u8; 8]| {
         let memory =
             AtHit { words: vec![(Addr::new(0x1000), u64::from_le_bytes(*bytes))], ..AtHit::default() };
-        parts::text_behind(&scope, &pointer, 200, &memory)
+        text_behind(&scope, &pointer, 200, &memory)
     };
     assert_eq!(text(b"hi\0there"), Some((Value::Text("hi".into()), false)));
     assert_eq!(text(b"unending"), Some((Value::Text("unending".into()), true)));
-    assert_eq!(parts::text_behind(&scope, &pointer, 200, &AtHit::default()), None);
+    assert_eq!(text_behind(&scope, &pointer, 200, &AtHit::default()), None);
 }
 
 #[test]

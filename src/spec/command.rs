@@ -1,4 +1,7 @@
-//! The commands of the session language, and their help.
+//! The commands of the session language: their parsed form, and their help text.
+//!
+//! `script` parses a command and `front/interpreter.rs` runs it. A new command needs a row in [`COMMANDS`], which
+//! `help`, completion and the hints for errors all read.
 
 use super::{Expression, Format, Spec, did_you_mean};
 use crate::model::{Error, Result, Source, Span};
@@ -6,6 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// The help for one command.
 pub struct Usage {
     pub name: &'static str,
     arguments: &'static str,
@@ -22,25 +26,26 @@ const fn usage(
     Usage { name, arguments, what, example }
 }
 
+/// Every command, in the order in which `help` lists them.
 #[rustfmt::skip]
 pub const COMMANDS: [Usage; 36] = [
-    usage("watch", "[OPTION]... SPEC [{ ... }]", "stop at a hit; or run the block with the thread held, then go on",
+    usage("watch", "[OPTION]... SPEC [{ ... }]", "stop at each hit; with a block, run it with the thread held and go on",
           "watch limit if new > 100 { print names }"),
-    usage("break", "FUNCTION [returns] [{ ... }]", "the same for a call or its return, with its arguments in view",
+    usage("break", "FUNCTION [returns] [{ ... }]", "like watch, for a function's call or return, with its arguments in view",
           "break conn_new returns if fd == 7 { print $retval }"),
     usage("trace", "[OPTION]... SPEC", "report hits and never stop", "trace --pick 'nth == 3' conn_new()->refs"),
     usage("catch", "crash [{ ... }]", "stop at a crash, or run the block, with the crashing thread held",
           "catch crash { backtrace; core crash.core }"),
     usage("list", "", "show the watches", "watch limit; list"),
     usage("delete", "N", "remove a watch", "break main { delete $watch }"),
-    usage("disable", "N", "keep a watch but free its slots", "disable 1"),
+    usage("disable", "N", "keep a watch but free its debug registers", "disable 1"),
     usage("enable", "N", "arm a disabled watch again", "break serve { enable 1 }"),
-    usage("continue", "[TIME]", "run until a stop, the target's end, or the time", "continue 200ms"),
+    usage("continue", "[TIME]", "run until a watch stops the target, the target ends, or TIME has passed", "continue 200ms"),
     usage("run", "[TIME]", "the same as continue", "watch limit; run"),
     usage("finish", "", "run until the chosen frame returns", "up; finish"),
     usage("restart", "", "launch the command again, with the watches kept", "restart; run"),
-    usage("silent", "", "first in a block: do not report the hit", "watch refs { silent; set $n = $n + 1 }"),
-    usage("stop", "", "in a block: stay stopped afterwards", "watch refs { if new < 0 { stop } }"),
+    usage("silent", "", "as the first command of a block, keep the hit from being reported", "watch refs { silent; set $n = $n + 1 }"),
+    usage("stop", "", "in a block, leave the target stopped when the block ends", "watch refs { if new < 0 { stop } }"),
     usage("print", "EXPR", "show a value; print/x shows it in hex", "print/x conn->flags"),
     usage("printf", "\"FORMAT\", EXPR...", "print with C's formats", "printf \"%s has %d\\n\", conn->name, conn->refs"),
     usage("hexdump", "EXPR [LEN]", "show the bytes of a variable, or those at an address", "hexdump conn->buffer 32"),
@@ -48,8 +53,8 @@ pub const COMMANDS: [Usage; 36] = [
           "find 0xdeadbeef; watch *(int*)$found"),
     usage("backtrace", "", "show the stopped thread's stack", "break close { backtrace }"),
     usage("frame", "[N]", "choose the frame that names refer to; 0 is the innermost", "frame 2; print request"),
-    usage("up", "[N]", "choose its caller, or the frame N further out", "up 2"),
-    usage("down", "[N]", "choose the frame that it has called, or the one N further in", "down"),
+    usage("up", "[N]", "choose the chosen frame's caller, or the frame N further out", "up 2"),
+    usage("down", "[N]", "choose the chosen frame's callee, or the frame N further in", "down"),
     usage("registers", "", "show the stopped thread's registers; each is also $NAME", "registers; print $sp"),
     usage("threads", "", "show every thread and where it is", "continue 1s; threads"),
     usage("echo", "TEXT", "print the text", "echo the limit has changed"),
@@ -70,6 +75,7 @@ pub const COMMANDS: [Usage; 36] = [
     usage("help", "[COMMAND]", "list the commands, or show one with an example", "help break"),
 ];
 
+/// One parsed command, with its position in the script.
 #[derive(Clone, Debug)]
 pub struct Command {
     pub kind: CommandKind,
@@ -77,14 +83,17 @@ pub struct Command {
     pub source: Arc<Source>,
 }
 
+/// What a command does, with its arguments.
 #[derive(Clone, Debug)]
 pub enum CommandKind {
-    /// `watch`, `break` or `trace`; only the last does not stop.
+    /// `watch`, `break` or `trace`.
     Watch {
         spec: Box<Spec>,
+        /// `--pin` was given.
         pin: bool,
+        /// False only for `trace`.
         stops: bool,
-        /// Its block begins with `silent`.
+        /// The block began with `silent`.
         is_silent: bool,
         block: Option<Rc<[Command]>>,
     },
@@ -99,13 +108,13 @@ pub enum CommandKind {
     Frame(FrameMove, Option<Expression>),
     Stop,
     Show(Query),
-    /// With a key, it sets an entry of a map.
+    /// `set $name = value`, or with a key, `set $name[key] = value`.
     Set {
         name: String,
         key: Option<Expression>,
         value: Expression,
     },
-    /// The first block whose condition holds, or that has none.
+    /// The branches of `if`, `else if` and `else`. The first whose condition holds, or that has none, is run.
     If(Vec<(Option<Expression>, Vec<Command>)>),
     While(Expression, Vec<Command>),
     For {
@@ -126,8 +135,8 @@ impl Command {
     /// This command, and then every command in its blocks, however deep.
     pub fn with_nested(&self) -> Vec<&Self> {
         let inside: Vec<&Self> = match &self.kind {
-            CommandKind::Watch { block, .. } | CommandKind::CatchCrash(block) => {
-                block.iter().flat_map(|block| block.iter()).collect()
+            CommandKind::Watch { block: Some(block), .. } | CommandKind::CatchCrash(Some(block)) => {
+                block.iter().collect()
             }
             CommandKind::If(branches) => branches.iter().flat_map(|(_, block)| block).collect(),
             CommandKind::While(_, block) | CommandKind::For { block, .. } => block.iter().collect(),
@@ -137,6 +146,7 @@ impl Command {
     }
 }
 
+/// How `frame`, `up` and `down` read their number.
 #[derive(Clone, Copy, Debug)]
 pub enum FrameMove {
     To,
@@ -158,6 +168,7 @@ pub enum Query {
     Help(Option<String>),
 }
 
+/// The error for a name that is no command. The hint knows the gdb commands that people try first.
 pub(super) fn unknown_command(name: &str) -> Error {
     const OF_GDB: [&str; 7] = ["step", "s", "next", "n", "stepi", "until", "call"];
     let hint = match name {
@@ -165,26 +176,26 @@ pub(super) fn unknown_command(name: &str) -> Error {
         "x" => Some("`hexdump` shows memory".into()),
         "info" => Some("`list`, `threads` and `registers` show those".into()),
         "rwatch" | "awatch" => Some("write `watch NAME:r` for reads, or `watch NAME:rw`".into()),
-        _ => did_you_mean(name, COMMANDS.map(|it| it.name)),
+        _ => did_you_mean(name, COMMANDS.map(|usage| usage.name)),
     };
     Error::new(format!("there is no command `{name}`"))
         .with_hint(hint.unwrap_or_else(|| "`help` lists the commands".into()))
 }
 
-/// Gives an error in the command `name` that has no fix of its own the command's form as one.
+/// Gives an error in the command `name` that command's syntax as a hint, unless it has a hint already.
 pub(super) fn with_usage(error: Error, name: &str) -> Error {
-    match COMMANDS.iter().find(|it| it.name == name).filter(|_| error.hint().is_none()) {
-        Some(Usage { arguments, .. }) => error.with_hint(format!("write `{name} {arguments}`")),
-        None => error,
+    match (COMMANDS.iter().find(|usage| usage.name == name), error.hint()) {
+        (Some(Usage { arguments, .. }), None) => error.with_hint(format!("write `{name} {arguments}`")),
+        _ => error,
     }
 }
 
-/// A line on every command, or the line on `topic` and an example.
+/// The text of `help`: one line for every command, or the line for `topic` with an example.
 pub fn help(topic: Option<&str>) -> Result<String> {
     let line =
         |Usage { name, arguments, what, .. }: &Usage| format!("{:36}{what}", format!("{name} {arguments}"));
     let Some(topic) = topic else { return Ok(COMMANDS.each_ref().map(line).join("\n")) };
-    let usage = COMMANDS.iter().find(|it| Some(it.name) == topic.split('/').next());
+    let usage = COMMANDS.iter().find(|usage| Some(usage.name) == topic.split('/').next());
     let usage = usage.ok_or_else(|| unknown_command(topic))?;
     let has_options = usage.arguments.contains("OPTION");
     let options =

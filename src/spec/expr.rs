@@ -1,10 +1,13 @@
-//! The tree of an expression, which places, conditions and `print` share.
+//! The syntax tree of an expression, which places, conditions and `print` share.
+//!
+//! The tree records only what was written. What a name means, and whether `a.b` is a member or one symbol, is left
+//! to the sizer's evaluator.
 
-use super::parser::{parse_many, parse_one};
+use super::parser::{Separator, parse_many, parse_one};
 use crate::model::{BinaryOp, Error, Number, Result, Source, Span};
 use std::sync::Arc;
 
-/// The folders of /proc/sys.
+/// The top-level directories of /proc/sys.
 pub(super) const SYSCTL_ROOTS: [&str; 9] =
     ["abi", "crypto", "debug", "dev", "fs", "kernel", "net", "user", "vm"];
 
@@ -15,6 +18,7 @@ pub struct Expression {
     pub source: Arc<Source>,
 }
 
+/// One node of the tree.
 #[derive(Clone, Debug)]
 pub struct Expr {
     pub kind: ExprKind,
@@ -23,17 +27,22 @@ pub struct Expr {
 
 #[derive(Clone, Debug)]
 pub enum ExprKind {
+    /// A number or a character, as its bits and its C type.
     Literal(u64, Number),
+    /// A string literal, with its escapes undone.
     Text(Vec<u8>),
-    /// `global` is a leading `::`. `origin` is an `@WHERE` inside a condition.
+    /// A name, perhaps qualified. `global` is a leading `::` or quotes. `origin` is an `@WHERE` inside a
+    /// condition.
     Name {
         path: String,
         global: bool,
         origin: Option<String>,
     },
+    /// `$name`, without its `$`.
     ScriptVariable(String),
+    /// `hits(N)`, the number of hits of watch N.
     Hits(Box<Expr>),
-    /// Something of the kernel's by the name that people know, such as `task(1)`.
+    /// A call of a finder, such as `task(1)`.
     Find {
         finder: Finder,
         arguments: Vec<Expr>,
@@ -54,6 +63,7 @@ pub enum ExprKind {
         base: Box<Expr>,
         index: Box<Expr>,
     },
+    /// `base[from..to]`, which excludes `to`.
     Slice {
         base: Box<Expr>,
         from: Option<Box<Expr>>,
@@ -83,10 +93,11 @@ pub enum ExprKind {
     },
 }
 
+/// One of Fortran's subscripts.
 #[derive(Clone, Debug)]
 pub enum Subscript {
     At(Expr),
-    /// Both ends are included.
+    /// `from:to`, which includes both ends.
     Range(Option<Expr>, Option<Expr>),
 }
 
@@ -99,6 +110,7 @@ impl Subscript {
     }
 }
 
+/// A built-in function that finds something in the running kernel by the name or number that people know it by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finder {
     Sysctl,
@@ -110,6 +122,7 @@ pub enum Finder {
     Pci,
 }
 
+/// Each finder's name, with the parenthesis that must follow it.
 pub(super) const FINDERS: [(&str, Finder); 7] = [
     ("sysctl(", Finder::Sysctl),
     ("task(", Finder::Task),
@@ -127,13 +140,13 @@ impl Finder {
 }
 
 impl Expr {
-    /// `sysctl("name")`, for a name that was written bare at `span`.
+    /// The tree for `sysctl("name")`, for a name that was written bare at `span`.
     pub fn sysctl(name: &str, span: Span) -> Self {
         let arguments = vec![Self { kind: ExprKind::Text(name.into()), span }];
         Self { kind: ExprKind::Find { finder: Finder::Sysctl, arguments }, span }
     }
 
-    /// `a.b.c` as its first name and the members after it.
+    /// Splits `a.b.c` into what it starts with and the members after that.
     pub fn dotted(&self) -> (&Self, Vec<&str>) {
         let ExprKind::Member { base, name, arrow: false } = &self.kind else { return (self, Vec::new()) };
         let (root, mut members) = base.dotted();
@@ -141,60 +154,57 @@ impl Expr {
         (root, members)
     }
 
-    /// It as one dotted name, such as Go's `main.counter`, if it is nothing else.
+    /// The expression as one dotted name, such as Go's `main.counter`, if it has only names and dots.
     pub fn as_name(&self) -> Option<String> {
         let (Self { kind: ExprKind::Name { path, .. }, .. }, members) = self.dotted() else { return None };
         Some(members.iter().fold(path.clone(), |name, member| format!("{name}.{member}")))
     }
 
-    /// For a slice or a section: the array that it is of.
+    /// The array that a slice or a Fortran section is taken from. `None` for any other expression.
     pub fn sliced(&self) -> Option<&Self> {
         match &self.kind {
             ExprKind::Slice { base, .. } => Some(base),
             ExprKind::Subscripts { base, subscripts } => {
-                subscripts.iter().any(|it| matches!(it, Subscript::Range(..))).then_some(base)
+                subscripts.iter().any(|subscript| matches!(subscript, Subscript::Range(..))).then_some(base)
             }
             _ => None,
         }
     }
 
-    /// The name that it starts from.
-    pub fn root_name(&self) -> Option<&str> {
+    /// The operand that a member, a subscript, a cast or a unary operator is applied to.
+    fn base(&self) -> Option<&Self> {
         match &self.kind {
-            ExprKind::Name { path, .. } => Some(path),
             ExprKind::Member { base, .. }
             | ExprKind::Index { base, .. }
             | ExprKind::Slice { base, .. }
             | ExprKind::Subscripts { base, .. }
             | ExprKind::ContainerOf { pointer: base, .. }
-            | ExprKind::Every { base } => base.root_name(),
-            ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => operand.root_name(),
+            | ExprKind::Every { base } => Some(base),
+            ExprKind::Cast { operand, .. } | ExprKind::Unary { operand, .. } => Some(operand),
             _ => None,
         }
     }
 
-    /// Whether `wanted` holds for this or for any part of it.
+    /// The name that the expression starts from, such as `a` in `*a.b[2]`.
+    pub fn root_name(&self) -> Option<&str> {
+        if let ExprKind::Name { path, .. } = &self.kind { Some(path) } else { self.base()?.root_name() }
+    }
+
+    /// Whether `wanted` holds for this node or for any node below it.
     pub fn contains(&self, wanted: &impl Fn(&ExprKind) -> bool) -> bool {
-        let parts = match &self.kind {
-            ExprKind::Find { arguments, .. } => {
-                return wanted(&self.kind) || arguments.iter().any(|argument| argument.contains(wanted));
-            }
+        let parts: Vec<&Self> = match &self.kind {
+            ExprKind::Find { arguments, .. } => arguments.iter().collect(),
             ExprKind::Subscripts { base, subscripts } => {
-                let mut parts = subscripts.iter().flat_map(Subscript::parts).flatten().chain([&**base]);
-                return wanted(&self.kind) || parts.any(|part| part.contains(wanted));
+                subscripts.iter().flat_map(Subscript::parts).flatten().chain([&**base]).collect()
             }
-            ExprKind::Hits(inner)
-            | ExprKind::SizeOf(inner)
-            | ExprKind::ContainerOf { pointer: inner, .. }
-            | ExprKind::Member { base: inner, .. }
-            | ExprKind::Every { base: inner }
-            | ExprKind::Cast { operand: inner, .. }
-            | ExprKind::Unary { operand: inner, .. } => vec![inner],
             ExprKind::Index { base: left, index: right } | ExprKind::Binary { left, right, .. } => {
                 vec![left, right]
             }
-            ExprKind::Slice { base, from, to } => std::iter::once(base).chain(from).chain(to).collect(),
-            _ => Vec::new(),
+            ExprKind::Slice { base, from, to } => {
+                [base].into_iter().chain(from).chain(to).map(Box::as_ref).collect()
+            }
+            ExprKind::Hits(inner) | ExprKind::SizeOf(inner) => vec![inner],
+            _ => Vec::from_iter(self.base()),
         };
         wanted(&self.kind) || parts.into_iter().any(|part| part.contains(wanted))
     }
@@ -209,12 +219,14 @@ pub enum UnaryOp {
     Complement,
 }
 
+/// A type as it is written in a cast, in `sizeof` or in `container_of`.
 #[derive(Clone, Debug)]
 pub struct TypeName {
-    /// Without qualifiers: `unsigned long`, `struct conn`, `ns::Pool`.
+    /// The name without qualifiers, such as `unsigned long`, `struct conn` or `ns::Pool`.
     pub base: String,
+    /// How many `*` follow the name.
     pub pointers: usize,
-    /// For a pointer to an array of that, as in `char(*)[4]`: its dimensions.
+    /// For a pointer to an array, as in `char(*)[4]`, the array's dimensions.
     pub counts: Vec<u64>,
     pub span: Span,
 }
@@ -229,12 +241,12 @@ impl Expression {
         Ok(Self { root, source: source.clone() })
     }
 
-    pub(super) fn parse_list(source: &Arc<Source>, span: Span, needs_commas: bool) -> Result<Vec<Self>> {
-        let roots = parse_many(&source.text, span, needs_commas)?;
+    pub(super) fn parse_list(source: &Arc<Source>, span: Span, separator: Separator) -> Result<Vec<Self>> {
+        let roots = parse_many(&source.text, span, separator)?;
         Ok(roots.into_iter().map(|root| Self { root, source: source.clone() }).collect())
     }
 
-    /// Makes `error` point into this expression.
+    /// Makes `error` point at this expression, unless it already points at a part of it.
     pub fn blame(&self, error: Error) -> Error {
         error.at(self.root.span).within(&self.source)
     }

@@ -1,4 +1,7 @@
-//! The options that come before the spec in a session's `watch` and `trace`.
+//! Parses the options that come before the spec in a script's `watch`, `break` and `trace`.
+//!
+//! They mean the same as the command-line flags with those names. No shell has split them up, so quotes are
+//! handled here.
 
 use super::lexer::Lexer;
 use super::{Expression, ObjectOptions, did_you_mean};
@@ -8,12 +11,12 @@ use std::sync::Arc;
 const OPTIONS: [&str; 4] = ["--pin", "--pick", "--until", "--after-free"];
 
 #[derive(Default)]
-pub(super) struct WatchOptions {
+pub(super) struct CommandOptions {
     pub pin: bool,
     pub objects: ObjectOptions,
 }
 
-/// An option's value: what is in quotes or parentheses, or else a word.
+/// Consumes an option's value, which is a quoted text, a group in parentheses, or else one word.
 fn value(lexer: &mut Lexer, option: &str) -> Result<Span> {
     lexer.eat("=");
     let start = lexer.skip_space();
@@ -31,9 +34,9 @@ fn value(lexer: &mut Lexer, option: &str) -> Result<Span> {
     Ok(lexer.since(start))
 }
 
-/// The options at the start of `arguments`, and the rest.
-pub(super) fn parse_options(source: &Arc<Source>, arguments: Span) -> Result<(WatchOptions, Span)> {
-    let (mut lexer, mut options) = (Lexer::new(&source.text, arguments), WatchOptions::default());
+/// Parses the options at the start of `arguments`, and returns them with the span of what follows.
+pub(super) fn parse_options(source: &Arc<Source>, arguments: Span) -> Result<(CommandOptions, Span)> {
+    let (mut lexer, mut options) = (Lexer::new(&source.text, arguments), CommandOptions::default());
     while lexer.sees("--") {
         let start = lexer.skip_space();
         match lexer.take_while(|c| c == '-' || c.is_ascii_alphabetic()) {

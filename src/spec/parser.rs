@@ -1,13 +1,18 @@
-//! The C-like expression grammar that places, conditions and `print` share.
+//! A recursive-descent parser for the C-like expressions that places, conditions and `print` share.
+//!
+//! Beyond C, it accepts slices, `[*]`, Fortran's subscripts and `%`, and the qualified names of C++, Rust and Go.
+//! The top level of a spec's place has no binary operators, so there `<`, `/` and `(` can be part of a name, as in
+//! `Box<int>::f(int)::x`. Type names are not known yet, so a cast is recognized by its form.
 
 use super::expr::{Expr, ExprKind, FINDERS, Finder, SYSCTL_ROOTS, Subscript, TypeName, UnaryOp};
 use super::lexer::{Lexer, is_name_part, is_name_start, parse_number};
 use crate::model::{BinaryOp, Error, Number, Result, Span};
 
+/// These limits bound the recursion of the parser, and of everything that walks the tree later.
 const MAX_DEPTH: usize = 48;
 const MAX_NODES: usize = 256;
 
-/// Each operator with how tightly it binds. Longer spellings come before their prefixes.
+/// Each binary operator with how tightly it binds. Longer spellings come before their prefixes.
 const OPERATORS: [(&str, BinaryOp, u8); 18] = [
     ("||", BinaryOp::Or, 1),
     ("&&", BinaryOp::And, 2),
@@ -42,9 +47,16 @@ const TYPE_WORDS: [&str; 13] = [
     "enum", "class",
 ];
 
-/// One expression that fills `span`.
+/// What separates the expressions of a list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Separator {
+    Comma,
+    CommaOrSpace,
+}
+
+/// Parses one expression that fills `span`.
 pub(super) fn parse_one(text: &str, span: Span) -> Result<Expr> {
-    let mut parser = Parser::new(text, span, false);
+    let mut parser = ExpressionParser::new(text, span);
     let root = parser.binary(0)?;
     if parser.lexer.sees("=") {
         return Err(parser.lexer.unexpected("an operator").with_hint("compare with `==`"));
@@ -52,35 +64,32 @@ pub(super) fn parse_one(text: &str, span: Span) -> Result<Expr> {
     if parser.lexer.at_end() { Ok(root) } else { Err(parser.lexer.unexpected("an operator")) }
 }
 
-/// One or more, with commas between them or, unless it `needs_commas`, only space.
-pub(super) fn parse_many(text: &str, span: Span, needs_commas: bool) -> Result<Vec<Expr>> {
-    let (mut parser, mut all) = (Parser::new(text, span, false), Vec::new());
+/// Parses a list of one or more expressions that fills `span`.
+pub(super) fn parse_many(text: &str, span: Span, separator: Separator) -> Result<Vec<Expr>> {
+    let (mut parser, mut all) = (ExpressionParser::new(text, span), Vec::new());
     loop {
         all.push(parser.binary(0)?);
         if parser.lexer.at_end() {
             return Ok(all);
         }
-        if !parser.lexer.eat(",") && needs_commas {
+        if !parser.lexer.eat(",") && separator == Separator::Comma {
             return Err(parser.lexer.unexpected("an operator or a comma"));
         }
     }
 }
 
-/// A place and the byte offset written after it.
+/// Parses a spec's place, and the byte offset that may follow it, as in `buf+16`.
 pub(super) fn parse_place(text: &str, span: Span) -> Result<(Expr, Option<i64>)> {
-    let mut parser = Parser::new(text, span, true);
+    let mut parser = ExpressionParser { in_place: true, ..ExpressionParser::new(text, span) };
     let place = parser.unary()?;
     let lexer = &mut parser.lexer;
-    let sign = [("+", 1), ("-", -1)].into_iter().find(|(sign, _)| lexer.eat(sign));
-    let offset = match sign {
-        Some((_, sign)) => {
-            let start = lexer.skip_space();
-            let number = parse_number(lexer.take_while(is_name_part)).and_then(|n| i64::try_from(n).ok());
-            let error = || Error::new("expected a byte offset here").with_hint("write it like `buf+16/4`");
-            Some(sign * number.ok_or_else(|| error().at(lexer.since(start)))?)
-        }
-        None => None,
-    };
+    let mut offset = None;
+    if let Some((_, sign)) = [("+", 1), ("-", -1)].into_iter().find(|(sign, _)| lexer.eat(sign)) {
+        let start = lexer.skip_space();
+        let number = parse_number(lexer.take_while(is_name_part)).and_then(|n| i64::try_from(n).ok());
+        let error = || Error::new("expected a byte offset here").with_hint("write it like `buf+16/4`");
+        offset = Some(sign * number.ok_or_else(|| error().at(lexer.since(start)))?);
+    }
     if !lexer.at_end() {
         let hint = "a spec reads PLACE[@WHERE][/LEN][:ACCESS][:MODS] [if CONDITION]";
         return Err(lexer.unexpected("the end of the place").with_hint(hint));
@@ -88,17 +97,17 @@ pub(super) fn parse_place(text: &str, span: Span) -> Result<(Expr, Option<i64>)>
     Ok((place, offset))
 }
 
-struct Parser<'a> {
+struct ExpressionParser<'a> {
     lexer: Lexer<'a>,
-    /// A place has no operators, so `<`, `/` and `(` after a name belong to the name.
+    /// The cursor is at the top level of a place, where `<`, `/` and `(` after a name belong to the name.
     in_place: bool,
     depth: usize,
     nodes: usize,
 }
 
-impl<'a> Parser<'a> {
-    fn new(text: &'a str, span: Span, in_place: bool) -> Self {
-        Self { lexer: Lexer::new(text, span), in_place, depth: 0, nodes: 0 }
+impl<'a> ExpressionParser<'a> {
+    fn new(text: &'a str, span: Span) -> Self {
+        Self { lexer: Lexer::new(text, span), in_place: false, depth: 0, nodes: 0 }
     }
 
     fn node(&mut self, kind: ExprKind, start: usize) -> Result<Expr> {
@@ -111,10 +120,11 @@ impl<'a> Parser<'a> {
         Ok(Expr { kind, span })
     }
 
-    fn binary(&mut self, looser_than: u8) -> Result<Expr> {
+    /// Parses operands joined by operators that bind more tightly than `min_binding`.
+    fn binary(&mut self, min_binding: u8) -> Result<Expr> {
         let mut left = self.unary()?;
         while let Some(&(token, op, binding)) = OPERATORS.iter().find(|(token, ..)| self.lexer.sees(token))
-            && binding > looser_than
+            && binding > min_binding
         {
             self.lexer.eat(token);
             let (start, right) = (left.span.start, self.binary(binding)?.into());
@@ -143,33 +153,32 @@ impl<'a> Parser<'a> {
         expr
     }
 
-    /// Consumes `(TYPE)` if that is what follows. Typedef names are not known yet, so a lone name
+    /// Consumes `(TYPE)` if that is what follows. Typedef names are not known yet, so as a heuristic a lone name
     /// counts as a type only when an operand comes next.
     fn cast_prefix(&mut self) -> Option<TypeName> {
         let inside = self.lexer.bracketed('(', ')')?;
         let (start, after) = (self.lexer.position, self.lexer.rest()[inside.len()..].trim_start());
         let ty = type_name(&inside[1..inside.len() - 1], start + 1)?;
         let operand_next = after.starts_with(|c| is_name_part(c) || "('".contains(c));
-        if !is_certain(&ty) && !operand_next {
+        if !is_surely_a_type(&ty) && !operand_next {
             return None;
         }
         self.lexer.position += inside.len();
         Some(ty)
     }
 
-    /// After `sizeof`. A lone name may be a type's too, which the sizer finds out.
+    /// Parses what follows `sizeof`. A lone name may also be a typedef, which the evaluator finds out.
     fn size_of(&mut self) -> Result<ExprKind> {
         let (inside, start) = (self.lexer.bracketed('(', ')').unwrap_or("()"), self.lexer.position);
-        if let Some(ty) = type_name(&inside[1..inside.len() - 1], start + 1).filter(is_certain) {
+        if let Some(ty) = type_name(&inside[1..inside.len() - 1], start + 1).filter(is_surely_a_type) {
             self.lexer.position += inside.len();
             return Ok(ExprKind::SizeOfType(ty));
         }
         self.lexer.expect("(")?;
-        let operand = self.enclosed()?;
-        self.lexer.expect(")").map(|()| ExprKind::SizeOf(operand))
+        self.closed_by(")").map(ExprKind::SizeOf)
     }
 
-    /// After `container_of(`.
+    /// Parses what follows `container_of(`.
     fn container_of(&mut self) -> Result<ExprKind> {
         let usage = |error: Error| error.with_hint("write it like `container_of(p, struct conn, link)`");
         let pointer = self.enclosed()?;
@@ -183,7 +192,8 @@ impl<'a> Parser<'a> {
         self.lexer.expect(")").map_err(usage).map(|()| ExprKind::ContainerOf { pointer, ty, member })
     }
 
-    /// In a place, `task(int)` and `task()` are a program's own function.
+    /// Consumes a finder's name and its `(`. In a place, `task(int)` and `task()` name a function of the program
+    /// instead, so there the first argument must be a literal or a script variable.
     fn finder(&mut self) -> Option<Finder> {
         let is_called = |arguments: &str| match arguments.trim_start().chars().next() {
             Some('0'..='9' | '"' | '$') => true,
@@ -196,6 +206,7 @@ impl<'a> Parser<'a> {
         Some(finder)
     }
 
+    /// Parses a finder's arguments and the closing `)`.
     fn arguments(&mut self) -> Result<Vec<Expr>> {
         let mut arguments = vec![*self.enclosed()?];
         while self.lexer.eat(",") {
@@ -209,15 +220,17 @@ impl<'a> Parser<'a> {
         loop {
             let start = expr.span.start;
             let arrow = self.lexer.eat("->");
-            // Elsewhere than in a place, only the types tell `%` from a remainder.
+            // Outside a place, only the types can tell Fortran's `%` from a remainder, so the evaluator decides.
             let is_member = arrow
                 || !self.lexer.sees("..") && self.lexer.eat(".")
                 || self.in_place && self.lexer.eat("%");
             let kind = if is_member {
                 let name = self.member_name()?;
-                match expr.as_name().filter(|_| !arrow && self.lexer.rest().starts_with("::")) {
-                    Some(package) => self.name_after(format!("{package}.{name}"))?,
-                    None => ExprKind::Member { name, base: expr.into(), arrow },
+                match expr.as_name() {
+                    Some(package) if !arrow && self.lexer.rest().starts_with("::") => {
+                        self.name_after(format!("{package}.{name}"))?
+                    }
+                    _ => ExprKind::Member { name, base: expr.into(), arrow },
                 }
             } else if self.lexer.position == expr.span.end && self.lexer.eat("(") {
                 ExprKind::Subscripts { base: expr.into(), subscripts: self.subscripts()? }
@@ -230,7 +243,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// After `(`.
+    /// Parses Fortran's subscripts, after the `(`.
     fn subscripts(&mut self) -> Result<Vec<Subscript>> {
         let mut all = Vec::new();
         while all.is_empty() || self.lexer.eat(",") {
@@ -244,21 +257,23 @@ impl<'a> Parser<'a> {
         self.lexer.expect(")").map(|()| all)
     }
 
-    /// `::variable` after a function whose name has dots.
+    /// Parses `::variable` after a function whose name has dots, as in Go's `main.run::count`.
     fn name_after(&mut self, function: String) -> Result<ExprKind> {
         self.lexer.expect("::")?;
         let path = format!("{function}::{}", self.member_name()?);
         Ok(ExprKind::Name { path, global: false, origin: None })
     }
 
-    /// The folders of a Go package's path, such as `example.com/tools/`, which a name follows.
+    /// Consumes the directories of a Go package's import path, such as `example.com/tools/`, if a name follows
+    /// them.
     fn package_folders(&mut self) -> &'a str {
         let rest = self.lexer.rest();
         let run = rest.split(|c| !is_name_part(c) && !"./-".contains(c)).next().unwrap_or_default();
         let is_last = |&(at, _): &(usize, &str)| run[at + 1..].starts_with(is_name_start);
         let end = run.rmatch_indices('/').find(is_last).map_or(0, |(at, _)| at + 1);
         // The package's own folder may have a hyphen too.
-        let package = run[end..].split_once('.').and_then(|(name, _)| name.rfind('-')).filter(|_| end > 0);
+        let package =
+            if end > 0 { run[end..].split_once('.').and_then(|(name, _)| name.rfind('-')) } else { None };
         let folders = &run[..end + package.map_or(0, |at| at + 1)];
         self.lexer.position += folders.len();
         folders
@@ -277,6 +292,7 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Parses an expression inside brackets, where all operators are allowed even in a place.
     fn enclosed(&mut self) -> Result<Box<Expr>> {
         let outer = std::mem::replace(&mut self.in_place, false);
         let expr = self.binary(0);
@@ -284,32 +300,31 @@ impl<'a> Parser<'a> {
         expr.map(Box::new)
     }
 
+    /// Parses an expression and the bracket that closes it.
+    fn closed_by(&mut self, bracket: &str) -> Result<Box<Expr>> {
+        let expr = self.enclosed()?;
+        self.lexer.expect(bracket).map(|()| expr)
+    }
+
+    /// Parses an index, a slice or `*`, after the `[`.
     fn subscript(&mut self, base: Box<Expr>) -> Result<ExprKind> {
-        if self.lexer.rest().trim_start().strip_prefix('*').is_some_and(|it| it.trim_start().starts_with(']'))
-        {
+        if self.lexer.sees("*") && self.lexer.rest()[1..].trim_start().starts_with(']') {
             self.lexer.eat("*");
             return self.lexer.expect("]").map(|()| ExprKind::Every { base });
         }
         let from = if self.lexer.sees("..") { None } else { Some(self.enclosed()?) };
-        let kind = match (from, self.lexer.eat("..")) {
-            (Some(index), false) => ExprKind::Index { base, index },
-            (from, _) => {
-                let to = if self.lexer.sees("]") { None } else { Some(self.enclosed()?) };
-                ExprKind::Slice { base, from, to }
-            }
-        };
-        self.lexer.expect("]")?;
-        Ok(kind)
+        match (from, self.lexer.eat("..")) {
+            (Some(index), false) => self.lexer.expect("]").map(|()| ExprKind::Index { base, index }),
+            (from, _) if self.lexer.eat("]") => Ok(ExprKind::Slice { base, from, to: None }),
+            (from, _) => Ok(ExprKind::Slice { base, from, to: Some(self.closed_by("]")?) }),
+        }
     }
 
     fn primary(&mut self) -> Result<Expr> {
         let start = self.lexer.skip_space();
         let kind = match self.lexer.rest().chars().next() {
-            Some('(') if !self.lexer.sees("(anonymous namespace)") => {
-                self.lexer.eat("(");
-                let inner = self.enclosed()?;
-                self.lexer.expect(")")?;
-                inner.kind
+            Some('(') if !self.lexer.sees("(anonymous namespace)") && self.lexer.eat("(") => {
+                self.closed_by(")")?.kind
             }
             Some('"') => ExprKind::Text(self.lexer.quoted('"')?),
             Some('\'') => match self.lexer.quoted('\'')? {
@@ -320,11 +335,7 @@ impl<'a> Parser<'a> {
             },
             Some('$') => ExprKind::ScriptVariable(self.lexer.take_while(is_name_part)[1..].to_owned()),
             Some('0'..='9') => self.number()?,
-            _ if !self.in_place && self.lexer.eat("hits(") => {
-                let watch = self.enclosed()?;
-                self.lexer.expect(")")?;
-                ExprKind::Hits(watch)
-            }
+            _ if !self.in_place && self.lexer.eat("hits(") => ExprKind::Hits(self.closed_by(")")?),
             _ if self.lexer.sees("sizeof(") && self.lexer.eat("sizeof") => self.size_of()?,
             _ if self.lexer.eat("container_of(") => self.container_of()?,
             _ if let Some(finder) = self.finder() => ExprKind::Find { finder, arguments: self.arguments()? },
@@ -333,6 +344,7 @@ impl<'a> Parser<'a> {
         self.node(kind, start)
     }
 
+    /// Parses a qualified name with its template arguments and parameter lists, and an `@WHERE` after it.
     fn name(&mut self) -> Result<ExprKind> {
         let global = self.lexer.eat("::");
         let is_path = self.in_place
@@ -344,11 +356,8 @@ impl<'a> Parser<'a> {
                 continue;
             }
             if !self.lexer.rest().starts_with(|c| is_name_start(c) || c == '~' && !path.is_empty()) {
-                return Err(self.lexer.unexpected(if self.in_place {
-                    "a name"
-                } else {
-                    "a name or a number"
-                }));
+                let wanted = if self.in_place { "a name" } else { "a name or a number" };
+                return Err(self.lexer.unexpected(wanted));
             }
             let in_place = self.in_place;
             path += self.lexer.take_while(|c| is_name_part(c) || c == '~' || in_place && c == '/');
@@ -367,8 +376,8 @@ impl<'a> Parser<'a> {
             self.lexer.position += 2;
             path += "::";
         }
-        let origin = (self.lexer.rest().starts_with('@') && self.lexer.eat("@"))
-            .then(|| self.lexer.take_while(|c| is_name_part(c) || c == '.').to_owned());
+        let has_origin = self.lexer.rest().starts_with('@') && self.lexer.eat("@");
+        let origin = has_origin.then(|| self.lexer.take_while(|c| is_name_part(c) || c == '.').to_owned());
         Ok(ExprKind::Name { path, global, origin })
     }
 
@@ -397,7 +406,8 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// Whether the `group` after a name cannot be a function's parameters.
+/// Whether the parenthesized `group` after a name must be Fortran's subscripts, and cannot be a function's
+/// parameter types. `after` is the text that follows the group.
 fn are_subscripts(group: &str, after: &str) -> bool {
     let inside = group.strip_prefix('(').map(str::trim_start);
     let has_range = |inside: &str| inside.replace("::", "").contains(':');
@@ -415,7 +425,8 @@ fn float_literal(text: &str) -> Option<ExprKind> {
     })
 }
 
-/// Typed as C types it: the first of int, unsigned (hex only), long and unsigned long that holds it.
+/// Parses an integer, and types it as C does: the first of int, unsigned (hex only), long and unsigned long that
+/// holds it.
 fn integer_literal(text: &str) -> Option<ExprKind> {
     let digits = text.trim_end_matches(['u', 'l']);
     let suffix = &text[digits.len()..];
@@ -432,7 +443,7 @@ fn integer_literal(text: &str) -> Option<ExprKind> {
     Some(ExprKind::Literal(value, Number::Int { bits, signed }))
 }
 
-/// `text`, which begins at `start`, if it has the form of a type.
+/// Parses `text`, which begins at offset `start` in the source, if it has the form of a type.
 fn type_name(text: &str, start: usize) -> Option<TypeName> {
     let (element, dimensions) = text.split_once("(*)").unwrap_or((text, ""));
     let count =
@@ -444,15 +455,15 @@ fn type_name(text: &str, start: usize) -> Option<TypeName> {
     let pointers = words.iter().rev().take_while(|&&word| word == "*").count();
     words.truncate(words.len() - pointers);
     let base = words.join(" ");
-    let plain = base.split('<').next().filter(|_| base.ends_with('>')).unwrap_or(&base);
+    let plain = if base.ends_with('>') { base.split('<').next()? } else { &base };
     let well_formed =
         plain.starts_with(is_name_start) && plain.chars().all(|c| is_name_part(c) || " :.".contains(c));
     (well_formed && pointers + counts.len() <= 8 && counts.is_empty() == (element == text))
         .then(|| TypeName { base, pointers, counts, span: Span::new(start, start + text.len()) })
 }
 
-/// Whether `name` could not also be a variable's.
-fn is_certain(name: &TypeName) -> bool {
+/// Whether `name` could not also be a variable's name.
+fn is_surely_a_type(name: &TypeName) -> bool {
     name.pointers > 0
         || !name.counts.is_empty()
         || name.base.split(' ').next().is_some_and(|word| TYPE_WORDS.contains(&word))

@@ -1,4 +1,4 @@
-//! Globs that match names.
+//! Parses the shell-style globs with which flags and `tripline symbols` match names.
 
 use crate::model::{Error, ErrorKind, Result};
 

@@ -1,8 +1,13 @@
 //! Parses the session language: commands, and blocks of them.
+//!
+//! A command ends at a line break, a `;`, a `#` comment or a brace. The parser first finds that end, skipping
+//! quoted text, and then hands the arguments to the parser for specs, expressions or formats. A whole script is
+//! parsed before any of it runs, so a syntax error comes before the target starts.
 
 use super::command::{Command, CommandKind, FrameMove, Query, unknown_command, with_usage};
 use super::lexer::{Lexer, is_name_part, unquoted};
-use super::options::{WatchOptions, parse_options};
+use super::options::{CommandOptions, parse_options};
+use super::parser::Separator;
 use super::watch::trimmed;
 use super::{Expr, ExprKind, Expression, Format, Spec};
 use crate::model::{Access, BinaryOp, Error, ErrorKind, Number, Result, Source, Span};
@@ -10,13 +15,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// The compound assignments of `set`, each with the operator that it applies.
 const UPDATES: [(&str, BinaryOp); 4] =
     [("+=", BinaryOp::Add), ("-=", BinaryOp::Subtract), ("++", BinaryOp::Add), ("--", BinaryOp::Subtract)];
 
 pub const MAX_SCRIPT_BYTES: usize = 1 << 20;
 const MAX_BLOCK_DEPTH: usize = 32;
 
-/// A time such as `2`, `1.5s`, `200ms`, `5m` or `1h`. A bare number counts seconds.
+/// Parses a time such as `2`, `1.5s`, `200ms`, `5m` or `1h`. A bare number counts seconds.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let unit = match unit {
@@ -33,35 +39,36 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     })
 }
 
+/// Parses a whole script. If a block is left open, the error's kind is `Unfinished`.
 pub fn parse_script(source: &Arc<Source>) -> Result<Vec<Command>> {
     if source.text.len() > MAX_SCRIPT_BYTES {
-        return Err(
-            Error::new("a script may be at most 1 MiB long").with_hint("check that this is the right file")
-        );
+        let error = Error::new("a script may be at most 1 MiB long");
+        return Err(error.with_hint("check that this is the right file"));
     }
-    let mut parser = Parser::new(source);
-    parser.commands(None).map_err(|error| error.within(source))
+    ScriptParser::new(source).commands(None).map_err(|error| error.within(source))
 }
 
-/// How many blocks are open after `text`, if `open` of them were before it. `None` if it has an error.
+/// How many blocks are open after `text`, if `open` of them were open before it. `None` if `text` has an error.
+/// This lets a reader of lines know when a command is complete.
 pub fn open_blocks_after(text: &str, open: usize) -> Option<usize> {
     let source = &Source::unnamed("if 1 {\n".repeat(open) + text);
-    let mut parser = Parser::new(source);
+    let mut parser = ScriptParser::new(source);
     match parser.commands(None) {
         Err(error) if error.kind() != ErrorKind::Unfinished => None,
         _ => Some(parser.depth),
     }
 }
 
-struct Parser<'a> {
+struct ScriptParser<'a> {
     source: &'a Arc<Source>,
     lexer: Lexer<'a>,
+    /// How many blocks are open.
     depth: usize,
-    /// Inside the block of a `watch`, `break` or `catch`.
+    /// The cursor is in a *handler*: the block of a `watch`, `break` or `catch`.
     in_handler: bool,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> ScriptParser<'a> {
     fn new(source: &'a Arc<Source>) -> Self {
         let lexer = Lexer::new(&source.text, Span::new(0, source.text.len()));
         Self { source, lexer, depth: 0, in_handler: false }
@@ -77,7 +84,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Commands up to the `}` that closes `opening`, or to the end of the input.
+    /// Parses commands up to the `}` that closes `opening`, or to the end of the input.
     fn commands(&mut self, opening: Option<Span>) -> Result<Vec<Command>> {
         let mut commands = Vec::new();
         loop {
@@ -95,6 +102,8 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Parses a block, if one opens on this line. If `is_silent` is given, the block may begin with `silent`, and
+    /// `is_silent` is set to whether it does.
     fn block(&mut self, is_silent: Option<&mut bool>) -> Result<Option<Vec<Command>>> {
         self.lexer.take_while(|c| c.is_whitespace() && c != '\n');
         if !self.lexer.rest().starts_with('{') {
@@ -109,21 +118,15 @@ impl<'a> Parser<'a> {
         }
         if let Some(is_silent) = is_silent {
             self.skip_to_command();
-            let after = self
-                .lexer
-                .rest()
-                .strip_prefix("silent")
-                .map(|rest| rest.trim_start_matches([' ', '\t', '\r']));
-            *is_silent = after
-                .is_some_and(|after| after.starts_with(['\n', ';', '#', '}']) || after.is_empty())
-                && self.lexer.eat("silent");
+            let word = self.lexer.rest().split(['\n', ';', '#', '}']).next().unwrap_or_default();
+            *is_silent = word.trim_end_matches([' ', '\t', '\r']) == "silent" && self.lexer.eat("silent");
         }
         let commands = self.commands(Some(opening))?;
         self.depth -= 1;
         Ok(Some(commands))
     }
 
-    /// The block that runs at a hit or a crash, if there is one. `is_silent` is given where it can be.
+    /// Parses the block that runs at a hit or a crash, if there is one.
     fn handler(&mut self, is_silent: Option<&mut bool>) -> Result<Option<Rc<[Command]>>> {
         let outer = std::mem::replace(&mut self.in_handler, true);
         let block = self.block(is_silent)?;
@@ -136,8 +139,10 @@ impl<'a> Parser<'a> {
         self.block(None)?.ok_or_else(|| error.at(Span::new(after.end, after.end)))
     }
 
-    /// The rest of the command. In free text an apostrophe is no quote.
-    fn arguments(&mut self, free_text: bool) -> Span {
+    /// Consumes the rest of a command. `echo` and `core` take free text, in which an apostrophe is not a quote and
+    /// `{` does not open a block.
+    fn arguments(&mut self, command: &str) -> Span {
+        let free_text = matches!(command, "echo" | "core");
         let (start, rest) = (self.lexer.position, self.lexer.rest());
         let ends = |&(_, c): &(usize, char)| "\n;#}".contains(c) || c == '{' && !free_text;
         let end = if free_text && !rest.trim_start_matches([' ', '\t']).starts_with('"') {
@@ -149,6 +154,7 @@ impl<'a> Parser<'a> {
         trimmed(self.source, Span::new(start, self.lexer.position))
     }
 
+    /// The text at `span`. If it is one quoted string, its quotes and escapes are undone.
     fn free_text(&self, span: Span) -> Result<String> {
         let mut lexer = Lexer::new(&self.source.text, span);
         if lexer.sees("\"") {
@@ -167,12 +173,12 @@ impl<'a> Parser<'a> {
             return Err(self.lexer.unexpected("a command").with_hint("`help` lists the commands"));
         }
         let name_span = self.lexer.since(start);
-        let arguments = self.arguments(matches!(name, "echo" | "core"));
+        let arguments = self.arguments(name);
         let span = self.lexer.since(start);
         // In a string or a file's name, a byte that could not be decoded would change the meaning.
         if let Some((at, found)) = self.source.slice(span).match_indices(char::REPLACEMENT_CHARACTER).next() {
-            let error =
-                Error::new("this is not valid UTF-8").at(Span::new(start + at, start + at + found.len()));
+            let error = Error::new("this text is not valid UTF-8")
+                .at(Span::new(start + at, start + at + found.len()));
             return Err(error.with_hint("save the script as UTF-8, or write the byte as in \"\\xe9\""));
         }
         let kind =
@@ -184,12 +190,9 @@ impl<'a> Parser<'a> {
         let text = self.source.slice(arguments);
         let expression = || Expression::parse_in(self.source, arguments);
         let optional = || (!text.is_empty()).then(expression).transpose();
-        let bare = |kind| match text {
-            "" => Ok(kind),
-            _ => {
-                Err(Error::new(format!("`{name}` takes no arguments")).with_hint("remove them").at(arguments))
-            }
-        };
+        let unwanted =
+            || Error::new(format!("`{name}` takes no arguments")).with_hint("remove them").at(arguments);
+        let bare = |kind| if text.is_empty() { Ok(kind) } else { Err(unwanted()) };
         match name {
             "watch" | "trace" | "break" | "b" => self.watch(name, arguments),
             "list" => bare(CommandKind::Show(Query::List)),
@@ -201,9 +204,9 @@ impl<'a> Parser<'a> {
                 Err(Error::new(format!("`{name}` cannot be used inside a watch's block")).with_hint(hint))
             }
             "continue" | "run" | "c" if text.is_empty() => Ok(CommandKind::Continue(None)),
-            "continue" | "run" | "c" => parse_duration(text)
-                .map(|time| CommandKind::Continue(Some(time)))
-                .map_err(|e| e.at(arguments)),
+            "continue" | "run" | "c" => {
+                Ok(CommandKind::Continue(Some(parse_duration(text).map_err(|error| error.at(arguments))?)))
+            }
             "catch" if text == "crash" => self.handler(None).map(CommandKind::CatchCrash),
             "catch" => Err(Error::new("only a crash can be caught").at(arguments)),
             "finish" => bare(CommandKind::Finish),
@@ -213,16 +216,17 @@ impl<'a> Parser<'a> {
             "down" => Ok(CommandKind::Frame(FrameMove::Down, optional()?)),
             "stop" => bare(CommandKind::Stop),
             "silent" => {
-                let error =
-                    Error::new("`silent` must be the first command in the block of a `watch` or `break`");
-                Err(error.with_hint("move it there"))
+                let cause = "`silent` must be the first command in the block of a `watch` or `break`";
+                Err(Error::new(cause).with_hint("move it there"))
             }
             "print" | "p" => self.print(arguments).map(CommandKind::Show),
             "printf" => Format::parse(self.source, arguments).map(Query::Printf).map(CommandKind::Show),
-            "hexdump" => match &Expression::parse_list(self.source, arguments, false)?[..] {
-                [_, _, spare, ..] => Err(spare.blame(Error::new("this is one argument too many"))),
-                all => Ok(CommandKind::Show(Query::Hexdump(all[0].clone(), all.get(1).cloned()))),
-            },
+            "hexdump" => {
+                match &Expression::parse_list(self.source, arguments, Separator::CommaOrSpace)?[..] {
+                    [_, _, spare, ..] => Err(spare.blame(Error::new("this is one argument too many"))),
+                    all => Ok(CommandKind::Show(Query::Hexdump(all[0].clone(), all.get(1).cloned()))),
+                }
+            }
             "find" => expression().map(CommandKind::Find),
             "while" => Ok(CommandKind::While(expression()?, self.required_block(arguments)?)),
             "for" => self.iteration(arguments),
@@ -247,7 +251,7 @@ impl<'a> Parser<'a> {
     }
 
     fn watch(&mut self, name: &str, arguments: Span) -> Result<CommandKind> {
-        let (WatchOptions { pin, objects }, rest) = parse_options(self.source, arguments)?;
+        let (CommandOptions { pin, objects }, rest) = parse_options(self.source, arguments)?;
         let mut spec = Spec { objects, ..Spec::parse_in(self.source, rest)? };
         if name.starts_with('b') {
             spec.access.get_or_insert(Access::Execute);
@@ -267,12 +271,11 @@ impl<'a> Parser<'a> {
             let error = Error::new("the only format of `print` is /x").with_hint("`printf` has C's others");
             return Err(error.at(lexer.since(arguments.start)));
         }
-        Ok(Query::Print {
-            expr: Expression::parse_in(self.source, Span::new(lexer.position, arguments.end))?,
-            in_hex,
-        })
+        let expr = Expression::parse_in(self.source, Span::new(lexer.position, arguments.end))?;
+        Ok(Query::Print { expr, in_hex })
     }
 
+    /// Parses the arguments of `set`. `$a += b` and `$a++` become `$a = $a + b` and `$a = $a + 1`.
     fn assignment(&self, arguments: Span) -> Result<CommandKind> {
         let mut lexer = Lexer::new(&self.source.text, arguments);
         let hint = "write `set $name = EXPR`; tripline never changes the target's variables";
@@ -302,15 +305,15 @@ impl<'a> Parser<'a> {
         };
         let left = Expression::parse_in(self.source, target)?.root.into();
         let root = Expr { kind: ExprKind::Binary { op, left, right: right.into() }, span: arguments };
-        let value = Expression { root, source: self.source.clone() };
-        Ok(CommandKind::Set { name, key, value })
+        Ok(CommandKind::Set { name, key, value: Expression { root, source: self.source.clone() } })
     }
 
+    /// Parses `if` with all of its `else` branches.
     fn conditional(&mut self, mut arguments: Span) -> Result<CommandKind> {
         let mut branches = Vec::new();
         loop {
-            branches
-                .push((Some(Expression::parse_in(self.source, arguments)?), self.required_block(arguments)?));
+            let condition = Expression::parse_in(self.source, arguments)?;
+            branches.push((Some(condition), self.required_block(arguments)?));
             let start = self.lexer.position;
             if !self.lexer.eat("else") {
                 return Ok(CommandKind::If(branches));
@@ -320,10 +323,11 @@ impl<'a> Parser<'a> {
                 return Ok(CommandKind::If(branches));
             }
             self.lexer.eat("if");
-            arguments = self.arguments(false);
+            arguments = self.arguments("if");
         }
     }
 
+    /// Parses `for $key in $map { ... }`.
     fn iteration(&mut self, arguments: Span) -> Result<CommandKind> {
         let mut lexer = Lexer::new(&self.source.text, arguments);
         let key = variable(&mut lexer)?;
@@ -336,7 +340,7 @@ impl<'a> Parser<'a> {
     }
 }
 
-/// `$name`, less its `$`.
+/// Consumes `$name`, and returns the name without its `$`.
 fn variable(lexer: &mut Lexer) -> Result<String> {
     lexer.expect("$")?;
     match lexer.take_while(is_name_part) {

@@ -1,28 +1,26 @@
-//! Finds what a misspelt name was meant to be.
+//! Suggests what a misspelt name was meant to be.
 
-/// The known names that `wanted` is most likely a misspelling of, best first.
-fn near_names<S: AsRef<str>>(wanted: &str, known: impl IntoIterator<Item = S>) -> Vec<String> {
+use std::collections::BTreeSet;
+
+/// A hint such as "did you mean `a` or `b`?", with up to three of the `known` names, the most similar first.
+///
+/// This is a heuristic. It allows about one edit for every three characters, and three at most, where swapping two
+/// neighbours is one edit. A qualified name also matches by its last part.
+pub fn did_you_mean<S: AsRef<str>>(wanted: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
     let allowed = (wanted.len() / 3).clamp(1, 3).min(wanted.len().saturating_sub(1));
-    let mut near: Vec<(usize, String)> = Vec::new();
+    let distance = |form: &str| match form {
+        _ if form.len().abs_diff(wanted.len()) > allowed => usize::MAX,
+        _ if form.eq_ignore_ascii_case(wanted) => 0,
+        _ => strsim::osa_distance(form, wanted),
+    };
+    let mut near = BTreeSet::new();
     for name in known {
         let name = name.as_ref();
-        let last = name.rsplit("::").next().unwrap_or(name);
-        let distance = [name, last]
-            .into_iter()
-            .filter(|form| form.len().abs_diff(wanted.len()) <= allowed)
-            .map(
-                |form| if form.eq_ignore_ascii_case(wanted) { 0 } else { strsim::osa_distance(form, wanted) },
-            )
-            .min();
-        near.extend(distance.filter(|&d| d <= allowed && name != wanted).map(|d| (d, name.to_owned())));
+        let edits = distance(name).min(name.rsplit("::").next().map_or(usize::MAX, distance));
+        if edits <= allowed && name != wanted {
+            near.insert((edits, name.to_owned()));
+        }
     }
-    near.sort();
-    near.dedup();
-    near.into_iter().take(3).map(|(_, name)| name).collect()
-}
-
-/// "did you mean `a` or `b`?", if anything is near.
-pub fn did_you_mean<S: AsRef<str>>(wanted: &str, known: impl IntoIterator<Item = S>) -> Option<String> {
-    let near = near_names(wanted, known);
-    (!near.is_empty()).then(|| format!("did you mean `{}`?", near.join("` or `")))
+    let best: Vec<String> = near.into_iter().take(3).map(|(_, name)| name).collect();
+    (!best.is_empty()).then(|| format!("did you mean `{}`?", best.join("` or `")))
 }

@@ -1,4 +1,8 @@
-//! A watch spec: a place, its suffixes and its condition.
+//! Parses a watch spec: `PLACE[@WHERE][/LEN][:ACCESS][:MODS] [returns] [if CONDITION]`.
+//!
+//! The syntax extends perf's `mem:ADDR/LEN:ACCESS`. A place can itself contain `:` and `/`, so the condition and
+//! the suffixes are taken off from the right, and what is left is parsed as an address, a source line or an
+//! expression.
 
 use super::expr::{Expr, ExprKind, Expression, SYSCTL_ROOTS};
 use super::lexer::{parse_number, unquoted};
@@ -14,19 +18,23 @@ const MAX_SPEC_BYTES: usize = 4096;
 pub struct Spec {
     pub(crate) source: Arc<Source>,
     pub(crate) span: Span,
+    /// What is watched: the spec without its suffixes and condition.
     pub(crate) subject: Subject,
     pub(crate) subject_span: Span,
+    /// What follows `@`, which names a module or a source file.
     pub(crate) origin: Option<(String, Span)>,
     pub(crate) len: Option<u64>,
     pub(crate) access: Option<Access>,
+    /// perf's modifiers `:u` and `:k`.
     pub(crate) modes: Option<Modes>,
     pub(crate) condition: Option<Expression>,
     pub(crate) objects: ObjectOptions,
-    /// It is a function, whose returns are meant.
+    /// The spec is `FUNCTION returns`, so its hits are that function's returns.
     pub(crate) at_returns: bool,
 }
 
-/// Which objects a spec is about, and for which part of their lives.
+/// For a place in objects, such as `conn_new()->refs`: which objects are watched, and for which part of their
+/// lives.
 #[derive(Clone, Debug, Default)]
 pub struct ObjectOptions {
     pub pick: Option<Expression>,
@@ -35,17 +43,17 @@ pub struct ObjectOptions {
 }
 
 impl ObjectOptions {
-    /// One of those that are given, by its flag.
+    /// The flag of one option that is given, for an error that refuses them all.
     pub fn any_flag(&self) -> Option<&'static str> {
-        let all = [
-            ("--after-free", self.after_free),
-            ("--until", !self.until.is_empty()),
-            ("--pick", self.pick.is_some()),
-        ];
-        all.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+        match self {
+            Self { after_free: true, .. } => Some("--after-free"),
+            Self { until, .. } if !until.is_empty() => Some("--until"),
+            Self { pick, .. } => pick.as_ref().and(Some("--pick")),
+        }
     }
 }
 
+/// What a spec watches. In `Place`, `offset` is the byte offset after the expression, as in `buf+16`.
 #[derive(Clone, Debug)]
 pub enum Subject {
     Address(Addr),
@@ -80,27 +88,34 @@ impl Spec {
         self
     }
 
-    /// The name that the place starts from, unless that is all of it.
+    /// The name that the place starts from, unless that name is the whole place.
     fn inner_root(&self) -> Option<&str> {
         let Subject::Place { expr, .. } = &self.subject else { return None };
-        expr.root_name().filter(|_| !matches!(expr.kind, ExprKind::Name { .. }))
+        if matches!(expr.kind, ExprKind::Name { .. }) { None } else { expr.root_name() }
     }
 
-    /// For a place in a function's results: the call as it is written, such as `conn_new()`.
+    /// For a place in a function's results, the call as it is written, such as `conn_new()`.
     pub(crate) fn maker(&self) -> Option<&str> {
         self.inner_root().filter(|name| name.ends_with(')'))
     }
 
     /// The function whose results or arguments are watched beyond its calls.
     pub(crate) fn object_function(&self) -> Option<&str> {
-        let outlives_call = !self.objects.until.is_empty() || self.objects.after_free;
-        let receiver = || Some(self.inner_root().filter(|_| outlives_call)?.rsplit_once("::")?.0);
-        self.maker().map(|call| call.strip_suffix("()").unwrap_or(call)).or_else(receiver)
+        match self.maker() {
+            Some(call) => Some(call.strip_suffix("()").unwrap_or(call)),
+            None if self.objects.until.is_empty() && !self.objects.after_free => None,
+            None => Some(self.inner_root()?.rsplit_once("::")?.0),
+        }
     }
 
-    /// Whether it has the form of a place in a function's results or arguments.
+    /// Whether the spec has the form of a place in a function's results or arguments.
     pub(crate) fn may_name_objects(&self) -> bool {
-        self.maker().is_some() || self.inner_root().is_some_and(|name| name.contains("::"))
+        self.object_root().is_some()
+    }
+
+    /// The `f()` or `f::p` that the place starts from, if it has one of those forms.
+    pub(crate) fn object_root(&self) -> Option<&str> {
+        self.inner_root().filter(|name| name.ends_with(')') || name.contains("::"))
     }
 
     pub(super) fn parse_in(source: &Arc<Source>, span: Span) -> Result<Self> {
@@ -117,16 +132,22 @@ impl Spec {
         self.source.slice(self.subject_span)
     }
 
+    /// The byte offset after the place, as in `buf+16`.
+    pub(crate) fn offset(&self) -> Option<i64> {
+        if let Subject::Place { offset, .. } = self.subject { offset } else { None }
+    }
+
     /// What follows `@`.
     pub(crate) fn origin(&self) -> Option<&str> {
         self.origin.as_ref().map(|(origin, _)| origin.as_str())
     }
 
+    /// Whether the spec's access, if it gives one, allows an execute watch.
     pub(crate) fn may_execute(&self) -> bool {
         self.access.is_none_or(|access| access == Access::Execute)
     }
 
-    /// Makes `error` point into this spec.
+    /// Makes `error` point at this spec's subject, unless it already points at a part of the spec.
     pub(crate) fn blame(&self, error: Error) -> Error {
         error.at(self.subject_span).within(&self.source)
     }
@@ -139,6 +160,7 @@ impl fmt::Display for Spec {
     }
 }
 
+/// Narrows `span` to leave out leading and trailing whitespace.
 pub(super) fn trimmed(source: &Source, span: Span) -> Span {
     let text = source.slice(span);
     let start = span.start + text.len() - text.trim_start().len();
@@ -151,7 +173,8 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
         return Err(error.with_hint("shorten it").at(Span::new(whole.start, whole.start)));
     }
     let (mut rest, condition) = split_condition(source, whole)?;
-    let function = source.slice(rest).strip_suffix("returns").filter(|it| it.ends_with(char::is_whitespace));
+    let function =
+        source.slice(rest).strip_suffix("returns").filter(|head| head.ends_with(char::is_whitespace));
     if let Some(function) = function {
         rest.end = rest.start + function.trim_end().len();
     }
@@ -205,7 +228,7 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
     })
 }
 
-/// A sysctl whose name is no expression: a path, or a dotted name with a hyphen or a slash in it.
+/// Parses a sysctl whose name is not an expression: a path, or a dotted name with a hyphen or a slash in it.
 fn sysctl_at(source: &Source, span: Span) -> Option<(Expr, Option<i64>)> {
     let name = source.slice(span);
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
@@ -213,14 +236,12 @@ fn sysctl_at(source: &Source, span: Span) -> Option<(Expr, Option<i64>)> {
     (is_plain && (has_root || name.starts_with("/proc/sys/"))).then(|| (Expr::sysctl(name, span), None))
 }
 
+/// Splits a spec at its first unquoted word `if`, and parses the condition after it.
 fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Expression>)> {
     let text = source.slice(whole);
+    let ends_word = |after: &str| after.chars().next().is_none_or(|c| c.is_whitespace() || c == '(');
     let starts_condition = |&(at, c): &(usize, char)| {
-        let after = text[at + c.len_utf8()..].strip_prefix("if");
-        c.is_whitespace()
-            && after.is_some_and(|after| {
-                after.is_empty() || after.starts_with(|c: char| c.is_whitespace() || c == '(')
-            })
+        c.is_whitespace() && text[at + c.len_utf8()..].strip_prefix("if").is_some_and(ends_word)
     };
     let Some((at, space)) = unquoted(text).find(starts_condition) else { return Ok((whole, None)) };
     let condition = Span::new(whole.start + at + space.len_utf8() + 2, whole.end);
@@ -228,7 +249,8 @@ fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Ex
     Ok((head, Some(Expression::parse_in(source, condition)?)))
 }
 
-/// Other tools write `file.c:name` and `function:name`.
+/// Adds a hint for `file.c:name` and `function:name`, which other tools accept and which look like a bad access
+/// here.
 fn with_scope_hint(error: Error, scope: &str, name: &str) -> Error {
     if name.len() < 2 || name.chars().all(|c| "rwxukhp".contains(c)) {
         error
@@ -239,13 +261,15 @@ fn with_scope_hint(error: Error, scope: &str, name: &str) -> Error {
     }
 }
 
-/// Takes suffixes off a spec, from the right.
+/// Takes the suffixes off a spec, from the right. `rest` is what is left.
 struct Suffixes<'a> {
     source: &'a Source,
     rest: Span,
 }
 
 impl Suffixes<'_> {
+    /// Takes off the text after the last `separator`, if `wanted` accepts it. A separator in quotes or brackets,
+    /// or the `::` of a qualified name, does not begin a suffix.
     fn take(&mut self, separator: char, wanted: impl Fn(&str) -> bool) -> Option<Span> {
         let text = self.source.slice(self.rest);
         let (at, _) = unquoted(text).filter(|&(_, c)| c == separator).last()?;
@@ -260,6 +284,7 @@ impl Suffixes<'_> {
         Some(span)
     }
 
+    /// Takes off `:ACCESS` and `:MODS`. perf's modifiers `h` and `p` are accepted and ignored.
     fn access_and_modes(&mut self) -> Result<(Option<Access>, Option<Modes>)> {
         let letters = |text: &str| text.chars().all(|c| c.is_ascii_alphabetic());
         let modes = self.take(':', |text| !text.is_empty() && text.chars().all(|c| "ukhp".contains(c)));
@@ -285,7 +310,8 @@ impl Suffixes<'_> {
     }
 
     fn len(&mut self) -> Result<Option<(u64, Span)>> {
-        // Paths have slashes too, so anything with a dot or a line number is not a length.
+        // A path has slashes too, so a length must be a plain number after `@`, and elsewhere must not be followed
+        // by a line number or an origin.
         let in_path = self.source.slice(self.rest).contains('@');
         let is_len = |text: &str| match text.trim().chars().next() {
             Some('0'..='9' | '-') if in_path => parse_number(text).is_some(),

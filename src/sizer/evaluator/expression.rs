@@ -1,63 +1,92 @@
-//! Gives an expression its object, from those of its operands.
+//! Walks an expression's tree, and gives each node an object made from those of its operands.
+//!
+//! The parser does not know the program's types or symbols, so some syntax is ambiguous until here: `a.b` may be a
+//! member, a Go symbol or a sysctl; `a%b` a remainder or a Fortran component; and `a(1)` a function or an element.
+//! This file settles those. Each error gets the span of the innermost node that failed.
 
-use super::names::named;
+use super::grid::has_bounds;
+use super::kernel::{self, FinderArgument};
 use super::object::{Object, Storage};
-use super::operators::unary;
-use super::{Scope, kernel, names, operators, parts, script, subscripts};
+use super::scope::Scope;
+use super::{callers, names, operators, parts, subscripts};
 use crate::model::{BinaryOp, Error, Kind, Number, Result, Span, Term, Type};
-use crate::spec::{Expr, ExprKind, Finder, Subscript, TypeName, UnaryOp};
+use crate::spec::{Expr, ExprKind, Expression, Finder, Subscript, TypeName, UnaryOp};
 
-/// A dotted name in the running kernel that begins as a sysctl's, and is no variable's member.
+impl Scope<'_> {
+    /// Evaluates `expr`.
+    pub fn object(&self, expr: &Expr) -> Result<Object> {
+        object_in(self, expr, None, None)
+    }
+
+    /// Evaluates `condition` to a term that is 1 while it holds.
+    pub fn condition(&self, condition: &Expression) -> Result<Term> {
+        let truth = self.object(&condition.root).and_then(|object| object.truth());
+        truth.map_err(|error| condition.blame(error))
+    }
+}
+
+/// Evaluates a name. If nothing has that name, two more readings are tried.
+fn named(scope: &Scope, name: &str, global: bool, origin: Option<&str>) -> Result<Object> {
+    if let Some(object) = names::named(scope, name, global, origin)? {
+        return Ok(object);
+    }
+    // In a place, `a(n)` is parsed as one name: a function with its parameter types. It may be an element of `a`.
+    if let Ok(Expression { root, .. }) = Expression::parse(name)
+        && matches!(root.kind, ExprKind::Subscripts { .. })
+        && let Ok(element) = object_in(scope, &root, origin, None)
+    {
+        return Ok(element);
+    }
+    callers::named(scope, name, origin).unwrap_or_else(|| Err(names::unknown(scope, name, origin)))
+}
+
+/// The expression as a sysctl's name: in the running kernel, a dotted name that begins with a directory of
+/// /proc/sys and is not a variable's member.
 fn sysctl_name(scope: &Scope, expr: &Expr) -> Option<String> {
-    let name = expr.as_name().filter(|_| scope.program.kernel.as_ref().is_some_and(|kernel| kernel.live))?;
-    let (first, members) = expr.dotted();
-    let is_member = || {
-        let outermost = scope.object(first);
-        members.iter().fold(outermost, |outer, member| parts::member(scope, outer?, member)).is_ok()
-    };
-    (kernel::is_sysctl_folder(name.split('.').next()?) && !is_member()).then_some(name)
+    scope.program.kernel.as_ref().filter(|kernel| kernel.live)?;
+    let (name, (first, members)) = (expr.as_name()?, expr.dotted());
+    let as_member =
+        || members.iter().fold(scope.object(first), |outer, name| parts::member(scope, outer?, name));
+    (kernel::is_sysctl_folder(name.split('.').next()?) && as_member().is_err()).then_some(name)
 }
 
 fn size_of_type(ty: &Type) -> Result<Object> {
-    let unknown =
-        || Error::new(format!("the size of `{}` is not known", ty.name)).with_hint("write the number");
-    Some(ty.size)
-        .filter(|&size| size > 0)
-        .map(|it| Object::number(Term::Const(it), Number::ADDRESS))
-        .ok_or_else(unknown)
+    match ty.size {
+        0 => Err(Error::new(format!("the size of `{}` is not known", ty.name)).with_hint("write the number")),
+        size => Ok(Object::number(Term::Const(size), Number::ADDRESS)),
+    }
 }
 
+/// Evaluates `sizeof(operand)`. A lone name that is no variable may be a typedef.
 fn size_of(scope: &Scope, operand: &Expr) -> Result<Object> {
-    let as_type = |error| {
-        let written = operand.as_name().map(|base| TypeName {
-            base,
-            pointers: 0,
-            counts: Vec::new(),
-            span: operand.span,
-        });
-        written.and_then(|ty| scope.types().named_type(&ty).ok()).map(|(ty, _)| ty).ok_or(error)
-    };
-    size_of_type(&*scope.clone().object(operand).map(|object| object.ty().clone()).or_else(as_type)?)
+    match (scope.clone().object(operand), operand.as_name()) {
+        (Err(error), Some(base)) => {
+            let written = TypeName { base, pointers: 0, counts: Vec::new(), span: operand.span };
+            size_of_type(&scope.types().named_type(&written).or(Err(error))?.0)
+        }
+        (object, _) => size_of_type(object?.ty()),
+    }
 }
 
 fn container_of(scope: &Scope, pointer: &Object, ty: &TypeName, member: &str) -> Result<Object> {
     let (ty, size_source) = scope.types().named_type(ty)?;
     let at_null = Object::at(Term::Const(0), ty.clone(), size_source);
     let part = member.split('.').try_fold(at_null, |outer, name| parts::member(scope, outer, name))?;
-    let offset = if let Storage::Memory(addr) = part.storage { addr.constant() } else { None };
-    let offset = offset.ok_or_else(|| {
+    let offset = part.memory_address().and_then(Term::constant).ok_or_else(|| {
         Error::new(format!("`{member}` lies behind a pointer, and not in `{}`", ty.name))
             .with_hint("name a member")
     })?;
     let addr = pointer.scalar()?.0.plus(offset.wrapping_neg());
-    Ok(Object { size_source, ..Object::computed(addr, Type::pointer_to(ty)) })
+    Ok(Object::computed(addr, Type::pointer_to(ty)).sized_by(size_source))
 }
 
+/// Whether `%` selects a member of this type, as in Fortran.
 fn has_components(ty: &Type) -> bool {
     ty.language.has_percent_members() && matches!(ty.kind, Kind::Record { .. })
 }
 
-/// `-a%b` as `-(a%b)`, and the like, where `%` names a component and was parsed as a remainder.
+/// Rewrites `(-a)%b` as `-(a%b)`, and likewise after a cast, `*` or `/`, if `a` has components. The parser took
+/// `%` for a remainder, which binds less tightly. `None` if nothing needs to change.
 fn regrouped(scope: &Scope, expr: &Expr) -> Option<Expr> {
     let ExprKind::Binary { op: BinaryOp::Remainder, left, right } = &expr.kind else { return None };
     let mut whole = regrouped(scope, left).unwrap_or_else(|| (**left).clone());
@@ -83,52 +112,71 @@ fn regrouped(scope: &Scope, expr: &Expr) -> Option<Expr> {
     Some(whole)
 }
 
-/// A program's own array that is called like one of the kernel's finders, as in `task(2)`.
+/// The program's own Fortran array, if it has one with a finder's name, as in `task(2)`.
 fn own_array(scope: &Scope, finder: Finder, origin: Option<&str>) -> Option<Object> {
-    let found =
-        scope.program.kernel.is_none().then(|| named(&scope.clone(), finder.name(), false, origin).ok())?;
-    found.filter(|array| subscripts::has_bounds(array.ty()))
+    if scope.program.kernel.is_some() {
+        return None;
+    }
+    names::named(&scope.clone(), finder.name(), false, origin).ok()?.filter(|array| has_bounds(array.ty()))
 }
 
-/// `origin` is the spec's `@WHERE`; `local` stands in for the first name, when that is `f::x`.
-pub(super) fn object_in(
-    scope: &Scope,
-    expr: &Expr,
-    origin: Option<&str>,
-    local: Option<&Object>,
-) -> Result<Object> {
+fn finder_argument(scope: &Scope, expr: &Expr) -> Result<FinderArgument> {
+    match scope.object(expr)?.storage {
+        Storage::Text(text) => Ok(FinderArgument::Text(String::from_utf8_lossy(&text).into())),
+        _ => constant(scope, expr).map(FinderArgument::Number),
+    }
+}
+
+/// Evaluates `base[key]`, if `base` is one of the script's maps.
+fn map_entry(scope: &Scope, base: &Expr, key: &Expr) -> Option<Result<Object>> {
+    let ExprKind::ScriptVariable(map) = &base.kind else { return None };
+    if !names::is_map(scope, map) {
+        return None;
+    }
+    match with_thread(scope, key) {
+        Ok(object) => Some(scope.script?.entry(map, &object)?.map_err(|error| error.at(key.span))),
+        failed => Some(failed),
+    }
+}
+
+/// Evaluates a subscript or an argument, in which `tid`, enumerators and the like are visible even inside a place.
+fn with_thread(scope: &Scope, expr: &Expr) -> Result<Object> {
+    Scope { has_thread: true, ..scope.clone() }.object(expr)
+}
+
+/// Evaluates `expr`. `origin` is the spec's `@WHERE`. If `local` is given, it stands in for the name that the
+/// expression starts from, as for `f::x` in one copy of `f`.
+pub fn object_in(scope: &Scope, expr: &Expr, origin: Option<&str>, local: Option<&Object>) -> Result<Object> {
     let inner = |expr: &Expr| object_in(scope, expr, origin, local);
+    let as_global = || if local.is_none() { names::dotted_global(scope, expr, origin) } else { None };
     let result = match &expr.kind {
         ExprKind::Literal(value, number) => Ok(Object::number(Term::Const(*value), *number)),
         ExprKind::Text(text) => Ok(Object::characters(Storage::Text(text.clone()), text.len() as u64)),
-        ExprKind::Name { path, global, origin: own } => match local {
-            Some(local) => Ok(local.clone()),
-            None => named(scope, path, *global, own.as_deref().or(origin)),
-        },
-        ExprKind::ScriptVariable(name) => script::variable(scope, name),
+        ExprKind::Name { .. } if let Some(local) = local => Ok(local.clone()),
+        ExprKind::Name { path, global, origin: own } => {
+            named(scope, path, *global, own.as_deref().or(origin))
+        }
+        ExprKind::ScriptVariable(name) => names::script_variable(scope, name),
         ExprKind::Hits(watch) => constant(scope, watch).and_then(|watch| {
-            let hits = scope.script.and_then(|script| script.hits(watch));
             let missing =
                 || Error::new(format!("there is no watch {watch}")).with_hint("`list` shows the watches");
-            hits.ok_or_else(missing)
+            scope.script.and_then(|script| script.hits(watch)).ok_or_else(missing)
         }),
         ExprKind::Find { finder, arguments } if let Some(array) = own_array(scope, *finder, origin) => {
-            subscripts::choose(scope, &array, &Vec::from_iter(arguments.iter().cloned().map(Subscript::At)))
+            let indexes: Vec<_> = arguments.iter().cloned().map(Subscript::At).collect();
+            subscripts::apply(scope, &array, &indexes)
         }
-        ExprKind::Find { finder, arguments } => kernel::find(scope, *finder, arguments),
+        ExprKind::Find { finder, arguments } => {
+            kernel::find(scope, *finder, arguments.iter().map(|expr| finder_argument(scope, expr)))
+        }
         ExprKind::SizeOf(operand) => size_of(scope, operand),
         ExprKind::SizeOfType(ty) => scope.types().named_type(ty).and_then(|(ty, _)| size_of_type(&ty)),
         ExprKind::ContainerOf { pointer, ty, member } => container_of(scope, &inner(pointer)?, ty, member),
         ExprKind::Member { .. } if let Some(name) = sysctl_name(scope, expr) => {
             scope.object(&Expr::sysctl(&name, expr.span))
         }
-        ExprKind::Member { .. }
-            if local.is_none()
-                && let Some(object) = names::dotted_global(scope, expr, origin) =>
-        {
-            object
-        }
-        // gcc's name for a vtable pointer has a dot in it.
+        ExprKind::Member { .. } if let Some(global) = as_global() => global,
+        // gcc's name for a vtable pointer, `_vptr.Class`, has a dot in it.
         ExprKind::Member { base, name: class, .. }
             if let ExprKind::Member { base, name, .. } = &base.kind
                 && name == "_vptr" =>
@@ -136,21 +184,23 @@ pub(super) fn object_in(
             parts::member(scope, inner(base)?, &format!("_vptr.{class}"))
         }
         ExprKind::Member { base, name, .. } => {
-            let is_slice = base.sliced().is_some();
-            let base = if is_slice { parts::every(scope, &inner(base)?, base, base)? } else { inner(base)? };
-            parts::member(scope, base, name)
-                .map_err(|error| error.at(Span::new(expr.span.end - name.len(), expr.span.end)))
+            let (mut record, span) = (inner(base)?, Span::new(expr.span.end - name.len(), expr.span.end));
+            // A member of a slice means that member of every element in the slice.
+            if base.sliced().is_some() {
+                record = subscripts::every(scope, &record, base, base)?;
+            }
+            parts::member(scope, record, name).map_err(|error| error.at(span))
         }
-        ExprKind::Subscripts { base, subscripts } => subscripts::choose(scope, &inner(base)?, subscripts),
-        ExprKind::Every { base } => parts::every(scope, &inner(base)?, base, expr),
-        ExprKind::Index { base, index } if let Some(entry) = script::entry(scope, base, index) => entry,
-        ExprKind::Index { base, index } => parts::element(scope, &inner(base)?, index),
+        ExprKind::Subscripts { base, subscripts } => subscripts::apply(scope, &inner(base)?, subscripts),
+        ExprKind::Every { base } => subscripts::every(scope, &inner(base)?, base, expr),
+        ExprKind::Index { base, index } if let Some(entry) = map_entry(scope, base, index) => entry,
+        ExprKind::Index { base, index } => subscripts::element(scope, &inner(base)?, index),
         ExprKind::Slice { base, from, to } => {
-            parts::slice(scope, &inner(base)?, from.as_deref(), to.as_deref())
+            subscripts::slice(scope, &inner(base)?, from.as_deref(), to.as_deref())
         }
         ExprKind::Cast { ty, operand } => cast(scope, ty, &inner(operand)?),
         ExprKind::Unary { op: UnaryOp::Deref, operand } => parts::deref(scope, &inner(operand)?),
-        ExprKind::Unary { op, operand } => unary(&inner(operand)?, *op),
+        ExprKind::Unary { op, operand } => operators::unary(&inner(operand)?, *op),
         ExprKind::Binary { .. } if let Some(expr) = regrouped(scope, expr) => inner(&expr),
         ExprKind::Binary { op, left, right } => match (inner(left)?, right.root_name()) {
             (record, Some(name)) if *op == BinaryOp::Remainder && has_components(record.ty()) => {
@@ -162,38 +212,35 @@ pub(super) fn object_in(
     result.and_then(|object| parts::referent(scope, object)).map_err(|error| error.at(expr.span))
 }
 
-/// A subscript, which may be a variable.
-pub(super) fn index(scope: &Scope, index: &Expr) -> Result<Term> {
-    match (Scope { has_thread: true, ..scope.clone() }).object(index)?.scalar()? {
-        (_, number) if number.is_float() => {
-            Err(Error::new("an index must be a whole number").with_hint("cast it to `long`").at(index.span))
-        }
-        (position, _) => Ok(position),
-    }
+/// Evaluates a subscript, which may be a variable.
+pub fn index(scope: &Scope, index: &Expr) -> Result<Term> {
+    let (position, number) = with_thread(scope, index)?.scalar()?;
+    let error = || Error::new("an index must be a whole number").with_hint("cast it to `long`");
+    if number.is_float() { Err(error().at(index.span)) } else { Ok(position) }
 }
 
-pub(super) fn constant(scope: &Scope, expr: &Expr) -> Result<u64> {
-    let (term, number) =
-        Scope { has_thread: true, ..scope.clone() }.object(expr)?.scalar().map_err(|e| e.at(expr.span))?;
-    let error =
-        || Error::new("this must be a whole number that is known in advance").with_hint("write a number");
-    term.constant().filter(|_| !number.is_float()).ok_or_else(|| error().at(expr.span))
+/// Evaluates an expression that must be a constant whole number.
+pub fn constant(scope: &Scope, expr: &Expr) -> Result<u64> {
+    let (term, number) = with_thread(scope, expr)?.scalar().map_err(|error| error.at(expr.span))?;
+    let (Some(value), false) = (term.constant(), number.is_float()) else {
+        let error = Error::new("this value must be a whole number that is known in advance");
+        return Err(error.with_hint("write a number").at(expr.span));
+    };
+    Ok(value)
 }
 
 fn cast(scope: &Scope, written: &TypeName, operand: &Object) -> Result<Object> {
     let (ty, size_source) = scope.types().named_type(written)?;
     let Some(to) = ty.number() else {
-        let hint = format!("cast the address instead: `*({}*)&NAME`", written.base);
-        return Err(Error::new(format!("a value cannot be converted to `{}`", ty.name))
-            .with_hint(hint)
-            .at(written.span));
+        let error = Error::new(format!("a value cannot be converted to `{}`", ty.name)).at(written.span);
+        return Err(error.with_hint(format!("cast the address instead: `*({}*)&NAME`", written.base)));
     };
     // Bytes without a type have no value to convert; the cast says what they are.
     if matches!(operand.ty().kind, Kind::Untyped) && (operand.ty().size >= ty.size || scope.watched.is_none())
     {
-        return Ok(Object { size_source, ..operand.part(Term::Const(0), ty.into())? });
+        return Ok(operand.part(Term::Const(0), ty.into())?.sized_by(size_source));
     }
     let (value, from) =
         if matches!(ty.kind, Kind::Bool) { (operand.truth()?, Number::INT) } else { operand.scalar()? };
-    Ok(Object { size_source, ..Object::computed(value.convert(from, to), ty) })
+    Ok(Object::computed(value.convert(from, to), ty).sized_by(size_source))
 }

@@ -1,36 +1,56 @@
-//! From a location in the debug information to an object, with the addresses of the process.
+//! Turns a DWARF location into an object with run-time addresses.
+//!
+//! A location uses link-time addresses, registers and the *frame address* (DWARF's CFA). This file adds the load
+//! bias and the TLS block, and converts between the frame address and the register that it is based on. Choosing
+//! the location that holds at a program counter is left to the callers.
 
-use super::object::{Storage, fitted};
-use super::{Object, Scope, globals};
-use crate::model::{Addr, Input, Kind, Layout, Result, SizeSource, Term, Type};
+use super::object::{Object, Storage, with_input};
+use super::scope::Scope;
+use crate::model::{Addr, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type};
 use crate::symbols::{FrameRule, Local, Location};
 use crate::target::Loaded;
 use std::sync::Arc;
 
-/// `term` with the frame address written as a register plus an offset, as it is at `pc`.
-pub(super) fn by_registers(term: &Term, module: &Loaded, pc: Addr) -> Term {
-    let Some(FrameRule::RegisterPlus(register, offset)) =
-        module.image.unwind_row(module.linked(pc)).map(|row| row.frame_address)
-    else {
-        return term.clone();
+/// The register that the frame address is based on at the link-time `pc`, and the offset from it.
+fn frame_rule(module: &Loaded, pc: u64) -> Option<(Input, u64)> {
+    let FrameRule::RegisterPlus(register, offset) = module.image.unwind_row(pc)?.frame_address else {
+        return None;
     };
-    let address = Term::Input(Input::Register(register)).plus(offset as u64);
-    term.replaced(&|term| (*term == Term::Input(Input::FrameAddress)).then(|| address.clone()))
+    Some((Input::Register(register), offset as u64))
 }
 
-/// The reverse, for the register that the frame address is based on at the link-time `pc`.
-pub(super) fn by_frame_address(term: &Term, module: &Loaded, pc: u64) -> Term {
-    let Some(FrameRule::RegisterPlus(register, offset)) =
-        module.image.unwind_row(pc).map(|row| row.frame_address)
-    else {
-        return term.clone();
-    };
-    let value = Term::Input(Input::FrameAddress).plus(offset.wrapping_neg() as u64);
-    term.replaced(&|term| (*term == Term::Input(Input::Register(register))).then(|| value.clone()))
+/// Rewrites the frame address in `term` as a register plus an offset, as it is at `pc`.
+pub fn by_registers(term: &Term, module: &Loaded, pc: Addr) -> Term {
+    let Some((register, offset)) = frame_rule(module, module.linked(pc)) else { return term.clone() };
+    with_input(term, Input::FrameAddress, &Term::Input(register).plus(offset))
 }
 
-/// A term of the debug information of `module`, with its addresses as they are in the process.
-pub(super) fn relocated(term: &Term, module: &Loaded) -> Term {
+/// The reverse of [`by_registers`], at the link-time `pc`. The result stays valid when that register changes.
+pub fn by_frame_address(term: &Term, module: &Loaded, pc: u64) -> Term {
+    let Some((register, offset)) = frame_rule(module, pc) else { return term.clone() };
+    with_input(term, register, &Term::Input(Input::FrameAddress).plus(offset.wrapping_neg()))
+}
+
+/// The address of the thread-local variable `name`, which lies at `offset` in the TLS block of `module`.
+pub fn thread_local(scope: &Scope, module: &Loaded, offset: u64, name: &str) -> Result<Term> {
+    let Some(loader) = &scope.program.loader else {
+        return Ok(Term::Input(Input::ThreadPointer).plus(offset));
+    };
+    if !loader.ready {
+        return Err(Error::new(format!("`{name}` has no address before the loader has run"))
+            .with_kind(ErrorKind::UnknownName));
+    }
+    let unknown = || {
+        Error::new(format!("cannot tell where {} keeps the thread-local `{name}`", module.image.name))
+            .with_hint("this needs glibc 2.34 or later, or musl; watch one thread's copy by its address")
+    };
+    let block = scope.program.tls_block(module).ok_or_else(unknown)?;
+    scope.findings.borrow_mut().has_lazy_block |= !loader.musl && !block.loads().is_empty();
+    Ok(block.plus(offset))
+}
+
+/// Replaces the link-time addresses in a term from the debug information of `module` by run-time ones.
+pub fn relocated(term: &Term, module: &Loaded) -> Term {
     term.replaced(&|term| match term {
         Term::Load { addr, field } => {
             Some(Term::Load { addr: Term::from(module.live(addr.constant()?)).into(), field: *field })
@@ -43,56 +63,49 @@ pub(super) fn relocated(term: &Term, module: &Loaded) -> Term {
 /// The offset and size of each number in a value of type `ty` at `offset`.
 fn numbers_in(ty: &Type, offset: u64) -> Vec<(u64, u64)> {
     match &ty.kind {
-        Kind::Record { .. } => {
-            ty.visible_members().iter().flat_map(|it| numbers_in(&it.layout.ty, offset + it.offset)).collect()
-        }
+        Kind::Record { .. } => ty
+            .visible_members()
+            .iter()
+            .flat_map(|member| numbers_in(&member.layout.ty, offset + member.offset))
+            .collect(),
         Kind::Array { element, .. } if element.size == ty.size => numbers_in(element, offset),
         _ => Vec::from_iter((ty.size > 0).then_some((offset, ty.size))),
     }
 }
 
-/// `pieces` with the padding of `ty` put back between them. None is left if they do not fit its members.
-fn with_padding(pieces: Vec<(u64, Option<Storage>)>, ty: &Type) -> Vec<(u64, Option<Storage>)> {
+/// Puts the padding of `ty` back between `pieces`, for a compiler that leaves it out of the location. If the
+/// pieces do not match the members, the result is empty, so the value counts as optimized out and is not misread.
+fn with_padding(pieces: Vec<(u64, Option<Storage>)>, ty: &Type) -> Storage {
+    if !ty.language.may_omit_padding() || pieces.iter().map(|&(len, _)| len).sum::<u64>() >= ty.size {
+        return Storage::Pieces(pieces);
+    }
     let (numbers, mut padded, mut end) = (numbers_in(ty, 0), Vec::new(), 0);
-    if numbers.iter().map(|it| it.1).eq(pieces.iter().map(|it| it.0)) {
+    if numbers.iter().map(|&(_, size)| size).eq(pieces.iter().map(|&(len, _)| len)) {
         for ((offset, size), piece) in numbers.into_iter().zip(pieces) {
             padded.extend([(offset.saturating_sub(end), None), piece]);
             end = offset + size;
         }
     }
-    padded
+    Storage::Pieces(padded)
 }
 
-pub(super) fn local_object(
-    scope: &Scope,
-    local: &Local,
-    location: &Location,
-    module: &Loaded,
-) -> Result<Object> {
-    located(scope, &local.name, &local.ty, location, module)
+/// The object for a function's variable at one of its locations.
+pub fn local_object(scope: &Scope, local: &Local, at: &Location, module: &Loaded) -> Result<Object> {
+    located(scope, &local.name, &local.ty, at, module)
 }
 
-/// The variable `name`, wherever the debug information of `module` says that it is.
-pub(super) fn located(
-    scope: &Scope,
-    name: &str,
-    ty: &Arc<Type>,
-    location: &Location,
-    module: &Loaded,
-) -> Result<Object> {
+/// The object for the variable `name`, at a location from the debug information of `module`.
+pub fn located(scope: &Scope, name: &str, ty: &Arc<Type>, at: &Location, module: &Loaded) -> Result<Object> {
     let ty = scope.types().completed(ty);
-    if let Some((addr, values)) = location.as_flag().filter(|_| ty.number().is_some()) {
+    if let (Some((addr, values)), Some(_)) = (at.as_flag(), ty.number()) {
         scope.note(format!("the compiler keeps `{name}` as one byte, since it has only two values"));
         let layout = Layout { flag: Some(values), ..ty.into() };
         return Ok(Object::new(layout, Storage::Memory(module.live(addr).into()), SizeSource::Dwarf));
     }
-    Ok(match storage(scope, name, location, module)? {
-        Storage::Computed(value) => Object::computed(fitted(value, &ty), ty),
-        Storage::Pieces(pieces)
-            if ty.language.may_omit_padding() && pieces.iter().map(|it| it.0).sum::<u64>() < ty.size =>
-        {
-            let storage = Storage::Pieces(with_padding(pieces, &ty));
-            Object::new(ty.into(), storage, SizeSource::Dwarf)
+    Ok(match storage(scope, name, at, module)? {
+        Storage::Computed(value) => Object::in_register(value, ty),
+        Storage::Pieces(pieces) => {
+            Object::new(ty.clone().into(), with_padding(pieces, &ty), SizeSource::Dwarf)
         }
         storage => Object::new(ty.into(), storage, SizeSource::Dwarf),
     })
@@ -103,14 +116,14 @@ fn storage(scope: &Scope, name: &str, location: &Location, module: &Loaded) -> R
         Location::Memory(Term::Const(addr)) => Storage::Memory(module.live(*addr).into()),
         Location::Memory(addr) if addr.uses(|input| input == Input::ThreadPointer) => {
             let offset = addr.replaced(&|term| matches!(term, Term::Input(_)).then_some(Term::Const(0)));
-            Storage::Memory(globals::thread_local(scope, module, offset.constant().unwrap_or(0), name)?)
+            Storage::Memory(thread_local(scope, module, offset.constant().unwrap_or(0), name)?)
         }
         Location::Memory(addr) => Storage::Memory(relocated(addr, module)),
         Location::Register(number) => Storage::Computed(Term::Input(Input::Register(*number))),
         Location::Value(value) => Storage::Computed(relocated(value, module)),
         Location::Pieces(pieces) => {
             let piece = |(len, location): &(u64, Option<Location>)| {
-                (*len, location.as_ref().and_then(|it| storage(scope, name, it, module).ok()))
+                (*len, location.as_ref().and_then(|piece| storage(scope, name, piece, module).ok()))
             };
             Storage::Pieces(pieces.iter().map(piece).collect())
         }

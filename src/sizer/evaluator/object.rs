@@ -1,41 +1,47 @@
-//! A part of an expression with its type and its whereabouts, and how to read it.
+//! [`Object`], the result of evaluating an expression: a type, and where its bytes are.
+//!
+//! The word is meant as in the C standard, and has nothing to do with heap objects. Most methods only build terms.
+//! Those that take an [`Environment`] evaluate the terms, and so read the target at that moment.
 
 use crate::model::{
     AddrRange, BinaryOp, Environment, Error, Every, Field, Input, Kind, Layout, Member, Moment, Number,
-    Result, SizeSource, Span, Term, Type, Value,
+    Result, SizeSource, Span, Term, Type,
 };
 use std::sync::Arc;
 
-/// The most that `print` reads.
-const MAX_PRINTED_BYTES: u64 = 64 << 10;
-
+/// A typed value or variable, or a part of one.
 #[derive(Clone, Debug)]
 pub struct Object {
-    pub(super) layout: Layout,
-    pub(super) storage: Storage,
-    pub(super) size_source: SizeSource,
-    /// It was named by a reference.
+    pub(in crate::sizer) layout: Layout,
+    pub(in crate::sizer) storage: Storage,
+    /// Where the type's size came from, for reports.
+    pub(in crate::sizer) size_source: SizeSource,
+    /// The expression named a reference, and this object is what the reference refers to.
     pub(super) is_referent: bool,
-    /// It stands for one in each element of these arrays, and is the first. Each has its subscript's span.
-    pub(super) every: Vec<(Span, Every)>,
+    /// One entry for each `[*]` in the expression, with the subscript's span. If there are any, the object is the
+    /// one in the first element, and stands for those in all elements.
+    pub(in crate::sizer) every: Vec<(Span, Every)>,
 }
 
+/// Where an object's bytes are.
 #[derive(Clone, Debug)]
-pub(super) enum Storage {
-    /// At this address.
+pub enum Storage {
+    /// In the target's memory, at this address.
     Memory(Term),
-    /// This far into `old` or `new`.
+    /// At this offset in the watched place's `old` or `new` value.
     Watched(Moment, u64),
-    /// Nowhere: this is its value.
+    /// Not stored anywhere that has an address. The term is the value itself, such as a register or a sum.
     Computed(Term),
-    /// Split up. Each piece has its length, and no storage if it is optimized out.
+    /// Split up by the compiler (`DW_OP_piece`). Each piece has its length, and no storage if it is optimized out.
     Pieces(Vec<(u64, Option<Storage>)>),
+    /// A string literal, or a string held by a script variable.
     Text(Vec<u8>),
+    /// The thread's name, which is 16 bytes long.
     Comm,
 }
 
-/// The low bytes of a register, as a value of type `ty`.
-pub(super) fn fitted(value: Term, ty: &Type) -> Term {
+/// Converts the low bytes of a register to a value of type `ty`.
+fn fitted(value: Term, ty: &Type) -> Term {
     match ty.number() {
         Some(Number::Float32) => value.convert(Number::ADDRESS, Number::Int { bits: 32, signed: false }),
         Some(number) if !number.is_float() => value.convert(Number::ADDRESS, number),
@@ -43,22 +49,33 @@ pub(super) fn fitted(value: Term, ty: &Type) -> Term {
     }
 }
 
+/// Shifts `word` so that its byte at `offset` becomes the lowest.
+fn from_byte(word: &Term, offset: u64) -> Term {
+    Term::of_words(BinaryOp::ShiftRight, word.clone(), Term::Const(8 * offset))
+}
+
+/// Replaces `input` by `value` throughout `term`.
+pub fn with_input(term: &Term, input: Input, value: &Term) -> Term {
+    term.replaced(&|part| (*part == Term::Input(input)).then(|| value.clone()))
+}
+
+/// The hint for anything that the compiler has optimized out.
+pub const LESS_OPTIMIZATION: &str = "build with -O0 or -Og";
+
 impl Storage {
-    /// Where the `len` bytes at `offset` are, for what may not be in memory.
+    /// The storage of the `len` bytes at `offset`. `None` if those bytes are optimized out or cannot be taken
+    /// apart.
     fn narrowed(&self, offset: u64, len: u64) -> Option<Self> {
         let end = offset.checked_add(len)?;
         match self {
             Self::Memory(addr) => Some(Self::Memory(addr.clone().plus(offset))),
-            Self::Computed(value) if offset < 8 && end <= 8 => {
-                let bits = Term::Const(8 * offset);
-                Some(Self::Computed(Term::binary(BinaryOp::ShiftRight, Number::ADDRESS, value.clone(), bits)))
-            }
+            Self::Computed(value) if offset < 8 && end <= 8 => Some(Self::Computed(from_byte(value, offset))),
             Self::Pieces(pieces) => {
                 let (mut inside, mut start) = (Vec::new(), 0u64);
                 for (size, storage) in pieces {
                     let (from, to) = (offset.max(start), end.min(start.saturating_add(*size)));
                     if from < to {
-                        let part = storage.as_ref().and_then(|it| it.narrowed(from - start, to - from));
+                        let part = storage.as_ref().and_then(|piece| piece.narrowed(from - start, to - from));
                         inside.push((to - from, part));
                     }
                     start = start.saturating_add(*size);
@@ -75,20 +92,33 @@ impl Storage {
 }
 
 impl Object {
-    pub(super) fn new(layout: Layout, storage: Storage, size_source: SizeSource) -> Self {
+    pub fn new(layout: Layout, storage: Storage, size_source: SizeSource) -> Self {
         Self { layout, storage, size_source, is_referent: false, every: Vec::new() }
     }
 
-    pub(super) fn at(addr: Term, ty: Arc<Type>, size_source: SizeSource) -> Self {
+    pub fn at(addr: Term, ty: Arc<Type>, size_source: SizeSource) -> Self {
         Self::new(ty.into(), Storage::Memory(addr), size_source)
     }
 
-    pub(super) fn computed(value: Term, ty: Arc<Type>) -> Self {
+    pub fn computed(value: Term, ty: Arc<Type>) -> Self {
         Self::new(ty.into(), Storage::Computed(value), SizeSource::Dwarf)
     }
 
-    pub(super) fn number(value: Term, number: Number) -> Self {
+    pub fn number(value: Term, number: Number) -> Self {
         Self::computed(value, Type::of_number(number))
+    }
+
+    /// A value of type `ty` that lies in the low bytes of the register-sized `value`.
+    pub fn in_register(value: Term, ty: Arc<Type>) -> Self {
+        Self::computed(fitted(value, &ty), ty)
+    }
+
+    pub fn boolean(value: Term) -> Self {
+        Self::computed(value, Type::new("bool", 1, Kind::Bool))
+    }
+
+    pub fn sized_by(self, size_source: SizeSource) -> Self {
+        Self { size_source, ..self }
     }
 
     pub fn integer(value: i64) -> Self {
@@ -99,12 +129,12 @@ impl Object {
         Self::computed(Term::Const(addr), Type::pointer_to(Type::void()))
     }
 
-    /// The characters of text that is known now.
+    /// The bytes of a string literal, or of a script variable's string.
     pub fn text(&self) -> Option<&[u8]> {
         if let Storage::Text(text) = &self.storage { Some(text) } else { None }
     }
 
-    /// The entry for it in the script's map with this index, as that will be at each hit.
+    /// The entry with this key in the script's map number `map`, as a term that is read at each hit.
     pub fn as_key_of(&self, map: usize) -> Result<Self> {
         match self.scalar() {
             Ok((key, number)) if !number.is_float() && self.ty().number().is_some() => {
@@ -115,7 +145,7 @@ impl Object {
         }
     }
 
-    /// The same bytes, with every whole number in them shown as an address is.
+    /// The same bytes, with every whole number in them shown in hexadecimal.
     pub fn in_hex(self) -> Self {
         match self.storage {
             Storage::Text(_) => self,
@@ -123,7 +153,7 @@ impl Object {
         }
     }
 
-    /// The value and kind of a number that is known now.
+    /// The value and the kind of number, if the object is a constant.
     pub fn constant(&self) -> Option<(u64, Number)> {
         let Storage::Computed(Term::Const(value)) = self.storage else { return None };
         Some((value, self.ty().number()?))
@@ -134,24 +164,40 @@ impl Object {
         Self::computed(Term::Input(input), self.ty().clone())
     }
 
-    pub(super) fn characters(storage: Storage, len: u64) -> Self {
+    /// An array of `len` chars.
+    pub fn characters(storage: Storage, len: u64) -> Self {
         let ty = Type::array_of(Type::new("char", 1, Kind::Char { signed: false }), Some(len));
         Self::new(ty.into(), storage, SizeSource::Explicit)
     }
 
-    pub(super) fn ty(&self) -> &Arc<Type> {
+    pub fn ty(&self) -> &Arc<Type> {
         &self.layout.ty
     }
 
-    pub(super) fn describe(&self) -> String {
+    pub fn is_pointer(&self) -> bool {
+        matches!(self.ty().kind, Kind::Pointer(_))
+    }
+
+    /// The object's own address, if it is in memory.
+    pub fn memory_address(&self) -> Option<&Term> {
+        if let Storage::Memory(addr) = &self.storage { Some(addr) } else { None }
+    }
+
+    /// The present value of the byte at `offset`.
+    pub fn byte_at(&self, offset: u64, env: &dyn Environment) -> Option<u8> {
+        Some(self.read(offset, Field::unsigned(1))?.evaluate(env)? as u8)
+    }
+
+    /// The type as it is named in a message.
+    pub fn describe(&self) -> String {
         match self.ty().kind {
             Kind::Untyped => format!("{} bytes without a type", self.ty().size),
             _ => format!("`{}`", self.ty().name),
         }
     }
 
-    /// The bytes at `offset`, read as `field`.
-    pub(super) fn read(&self, offset: u64, field: Field) -> Option<Term> {
+    /// A term for the bytes at `offset`, read as `field`. `None` if the storage cannot be read that way.
+    pub fn read(&self, offset: u64, field: Field) -> Option<Term> {
         match &self.storage {
             _ if !self.every.is_empty() => None,
             Storage::Memory(addr) => Some(Term::Load { addr: addr.clone().plus(offset).into(), field }),
@@ -167,16 +213,14 @@ impl Object {
             },
             Storage::Comm if offset < 16 => {
                 let word = Term::Input(Input::CommWord(offset as u8 / 8));
-                let shifted =
-                    Term::binary(BinaryOp::ShiftRight, Number::ADDRESS, word, Term::Const(offset % 8 * 8));
-                Some(shifted.convert(Number::ADDRESS, field.extraction().1))
+                Some(from_byte(&word, offset % 8).convert(Number::ADDRESS, field.extraction().1))
             }
             _ => None,
         }
     }
 
-    /// A part of this object, `offset` bytes in.
-    pub(super) fn part(&self, offset: Term, layout: Layout) -> Result<Self> {
+    /// The part of this object that begins `offset` bytes in and has this layout.
+    pub fn part(&self, offset: Term, layout: Layout) -> Result<Self> {
         let storage = match (&self.storage, offset.constant()) {
             (Storage::Memory(addr), _) => Storage::Memory(addr.clone().plus_term(offset)),
             (Storage::Watched(moment, start), Some(offset)) => {
@@ -192,157 +236,96 @@ impl Object {
                 }
             }
             (Storage::Pieces(_), Some(_)) => {
-                return Err(Error::new("this part is optimized out").with_hint("build with -O0 or -Og"));
+                return Err(Error::new("this part is optimized out").with_hint(LESS_OPTIMIZATION));
             }
             _ => {
-                let error = Error::new("this is not in memory, so a part of it cannot be taken this way");
-                return Err(error.with_hint("use a variable that is in memory, or a constant index"));
+                let cause = "this value is not in memory, so a part of it cannot be taken this way";
+                let hint = "use a variable that is in memory, or a constant index";
+                return Err(Error::new(cause).with_hint(hint));
             }
         };
         Ok(Self { every: self.every.clone(), ..Self::new(layout, storage, self.size_source) })
     }
 
-    /// The value as a number. An array or a function stands for its address.
-    pub(super) fn scalar(&self) -> Result<(Term, Number)> {
+    /// The value as a number. As in C, an array or a function stands for its address.
+    pub fn scalar(&self) -> Result<(Term, Number)> {
         self.check_single()?;
         let value = match (&self.storage, &self.ty().kind, self.ty().number()) {
             (Storage::Memory(addr), Kind::Array { .. } | Kind::Function, _) => {
                 Some((addr.clone(), Number::ADDRESS))
             }
             (Storage::Computed(value), _, Some(number)) => Some((value.clone(), number)),
+            // The compiler has shrunk a variable with only two values to a byte that is 0 or 1.
             (_, _, Some(number)) if let Some([unset, set]) = self.layout.flag => {
                 let step = Term::Const(set.wrapping_sub(unset));
-                let scaled = |byte| Term::binary(BinaryOp::Multiply, Number::ADDRESS, byte, step).plus(unset);
+                let scaled = |byte| Term::of_words(BinaryOp::Multiply, byte, step).plus(unset);
                 self.read(0, Field::unsigned(1)).map(|byte| (fitted(scaled(byte), self.ty()), number))
             }
             (_, _, Some(number)) => {
-                let field = Field {
-                    len: self.layout.byte_len() as u8,
-                    bits: self.layout.bits,
-                    signed: number.is_signed(),
-                    is_unwatched: false,
-                };
+                let (len, bits) = (self.layout.byte_len() as u8, self.layout.bits);
+                let field = Field { bits, signed: number.is_signed(), ..Field::unsigned(len) };
                 // C widens a narrow bit-field to int, whatever its declared sign.
-                let number =
-                    if self.layout.bits.is_some_and(|bits| bits.width < 32) { Number::INT } else { number };
+                let number = if bits.is_some_and(|bits| bits.width < 32) { Number::INT } else { number };
                 self.read(0, field).map(|value| (value, number))
             }
             _ => None,
         };
-        value.ok_or_else(|| {
-            if matches!(self.storage, Storage::Pieces(_)) && self.ty().number().is_some() {
-                return Error::new("this is partly optimized out").with_hint("build with -O0 or -Og");
-            }
-            let hint = match self.ty().kind {
-                Kind::Record { .. } => "use one of its members, as in `new.len`",
-                Kind::Array { .. } => {
-                    "use one of its elements, or compare text with a string in double quotes"
-                }
-                _ => "watch a part that is 1, 2, 4 or 8 bytes long, or cast it",
-            };
-            Error::new(format!("{} cannot be used as a number", self.describe())).with_hint(hint)
+        value.ok_or_else(|| self.not_a_number())
+    }
+
+    fn not_a_number(&self) -> Error {
+        if matches!(self.storage, Storage::Pieces(_)) && self.ty().number().is_some() {
+            return Error::new("this value is partly optimized out").with_hint(LESS_OPTIMIZATION);
+        }
+        let hint = match self.ty().kind {
+            Kind::Record { .. } => "use one of its members, as in `new.len`",
+            Kind::Array { .. } => "use one of its elements, or compare text with a string in double quotes",
+            _ => "watch a part that is 1, 2, 4 or 8 bytes long, or cast it",
+        };
+        Error::new(format!("{} cannot be used as a number", self.describe())).with_hint(hint)
+    }
+
+    /// A term that is 1 if the value is not zero, and otherwise 0.
+    pub fn truth(&self) -> Result<Term> {
+        let (value, number) = self.scalar()?;
+        let is_truth = |op: BinaryOp| op.compares() || matches!(op, BinaryOp::And | BinaryOp::Or);
+        Ok(match value {
+            Term::Binary { op, .. } if is_truth(op) => value,
+            _ => Term::binary(BinaryOp::NotEqual, number, value, Term::Const(0)),
         })
     }
 
-    /// 1 if the value is not zero, otherwise 0.
-    pub(super) fn truth(&self) -> Result<Term> {
-        Ok(match self.scalar()? {
-            (value @ Term::Binary { op, .. }, _)
-                if op.compares() || matches!(op, BinaryOp::And | BinaryOp::Or) =>
-            {
-                value
-            }
-            (value, number) => Term::binary(BinaryOp::NotEqual, number, value, Term::Const(0)),
-        })
-    }
-
-    /// Refuses to use what `[*]` gives as one value.
-    pub(super) fn check_single(&self) -> Result<()> {
+    /// Fails if the object comes from `[*]`, and so has no single value.
+    pub fn check_single(&self) -> Result<()> {
         let Some(&(span, _)) = self.every.last() else { return Ok(()) };
         let hint = "such a place can be watched, but not read or followed as a pointer; choose one element";
-        Err(Error::new("this stands for many elements, and has no one value").with_hint(hint).at(span))
+        Err(Error::new("this expression stands for many elements, and has no one value")
+            .with_hint(hint)
+            .at(span))
     }
 
-    pub(super) fn member(&self, member: &Member) -> Result<Self> {
+    pub fn member(&self, member: &Member) -> Result<Self> {
         self.part(Term::Const(member.offset), member.layout.clone())
     }
 
-    pub(super) fn named_member(&self, name: &str) -> Option<Self> {
+    pub fn named_member(&self, name: &str) -> Option<Self> {
         self.member(self.ty().visible_members().iter().find(|member| member.name == name)?).ok()
     }
 
-    /// Where it is now, if that is in memory.
+    /// The object's present address range and its layout, if it is in memory.
     pub fn bytes(&self, env: &dyn Environment) -> Option<(AddrRange, Layout)> {
-        let Storage::Memory(addr) = &self.storage else { return None };
-        Some((AddrRange { addr: addr.address(env)?, len: self.layout.byte_len() }, self.layout.clone()))
+        let addr = self.memory_address()?.address(env)?;
+        Some((AddrRange { addr, len: self.layout.byte_len() }, self.layout.clone()))
     }
 
-    /// The one register that its value comes from, if there is one.
+    /// The DWARF number of the register that the value is computed from, if that register is its only input.
     pub fn register(&self) -> Option<u16> {
         let Storage::Computed(value) = &self.storage else { return None };
         let mut inputs =
-            value.subterms().into_iter().filter(|it| matches!(it, Term::Input(_) | Term::Load { .. }));
+            value.subterms().into_iter().filter(|part| matches!(part, Term::Input(_) | Term::Load { .. }));
         match (inputs.next()?, inputs.next()) {
             (Term::Input(Input::Register(number)), None) => Some(*number),
             _ => None,
-        }
-    }
-
-    /// The object as it is now, for `print`.
-    pub fn value(&self, env: &dyn Environment) -> Result<Value> {
-        let unreadable = || {
-            Error::new("the value cannot be read now").with_hint(
-                "it may be optimized out, a pointer may be null, an index may be past the end, \
-                 or the target may have ended or be running",
-            )
-        };
-        self.check_single()?;
-        if let Kind::Described(_) = self.ty().kind {
-            return super::subscripts::as_it_is_now(self, env)?.value(env);
-        }
-        let len = self.layout.byte_len();
-        let bytes: Vec<Option<u8>> = match &self.storage {
-            Storage::Text(text) => return Ok(Value::text(text)),
-            Storage::Memory(addr) if matches!(self.ty().kind, Kind::Function) => {
-                return addr.evaluate(env).map(Value::Pointer).ok_or_else(unreadable);
-            }
-            Storage::Computed(term) => {
-                term.evaluate(env).ok_or_else(unreadable)?.to_le_bytes().map(Some).to_vec()
-            }
-            _ if len > MAX_PRINTED_BYTES => {
-                let error =
-                    Error::new(format!("this is {len} bytes, and at most {MAX_PRINTED_BYTES} are printed"));
-                return Err(error.with_hint("print a member, or a slice such as `[0..16]`"));
-            }
-            _ => (0..len)
-                .map(|offset| Some(self.read(offset, Field::unsigned(1))?.evaluate(env)? as u8))
-                .collect(),
-        };
-        Some(Value::decode(&self.layout, &bytes))
-            .filter(|value| *value != Value::Unknown)
-            .ok_or_else(unreadable)
-    }
-
-    /// For an array of `unsigned char`, which may be data and no text: the bytes after its first zero that
-    /// are not zero, each with its index.
-    pub fn bytes_after_text(&self, env: &dyn Environment) -> Vec<(u64, u8)> {
-        let Kind::Array { element, .. } = &self.ty().kind else { return Vec::new() };
-        let is_data = matches!(element.kind, Kind::Char { signed: false }) && element.name != "char";
-        let byte = |index| Some((index, self.read(index, Field::unsigned(1))?.evaluate(env)? as u8));
-        let bytes = (0..if is_data { self.ty().size } else { 0 }).map_while(byte);
-        bytes.skip_while(|&(_, byte)| byte != 0).filter(|&(_, byte)| byte != 0).collect()
-    }
-
-    /// The object's present value as a constant, for a script variable.
-    pub fn captured(self, env: &dyn Environment) -> Result<Self> {
-        let is_array = matches!(self.ty().kind, Kind::Array { .. });
-        match self.value(env)? {
-            Value::Text(text) => Ok(Self::characters(Storage::Text(text.clone().into()), text.len() as u64)),
-            _ if is_array => {
-                Err(Error::new("a script variable cannot hold an array")
-                    .with_hint("store its address with `&`"))
-            }
-            _ => Ok(Self::computed(Term::Const(self.scalar()?.0.evaluate(env).unwrap_or(0)), self.layout.ty)),
         }
     }
 }

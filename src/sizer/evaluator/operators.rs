@@ -1,14 +1,17 @@
-//! C's operators and conversions, checked against the operands' types.
+//! C's unary and binary operators, with the usual arithmetic conversions and pointer arithmetic.
+//!
+//! Operands are checked against their types here, so a mistake is reported before the target runs. Beyond C, `==`
+//! and `!=` compare a char array or pointer with a string literal.
 
-use super::object::Storage;
-use super::{Object, Scope};
+use super::object::{Object, Storage};
+use super::scope::Scope;
 use crate::model::{BinaryOp, Error, Field, Kind, Number, Result, Term, Type};
 use crate::spec::UnaryOp;
 
 const MAX_COMPARED_TEXT: usize = 64;
 
-/// The type in which C does arithmetic on these two.
-fn common(a: Number, b: Number) -> Number {
+/// The type in which C does arithmetic on two operands, by the usual arithmetic conversions.
+fn common_type(a: Number, b: Number) -> Number {
     let promoted = |number| match number {
         Number::Int { bits: ..32, .. } => Number::INT,
         other => other,
@@ -22,33 +25,31 @@ fn common(a: Number, b: Number) -> Number {
     }
 }
 
-fn boolean(value: Term) -> Object {
-    Object::computed(value, Type::new("bool", 1, Kind::Bool))
-}
-
-pub(super) fn unary(operand: &Object, op: UnaryOp) -> Result<Object> {
+pub fn unary(operand: &Object, op: UnaryOp) -> Result<Object> {
     operand.check_single()?;
     if op == UnaryOp::AddressOf {
         let (Storage::Memory(addr), None) = (&operand.storage, operand.layout.bits) else {
-            return Err(Error::new("this has no address").with_hint("only variables in memory have one"));
+            return Err(
+                Error::new("this value has no address").with_hint("only variables in memory have one")
+            );
         };
-        return Ok(Object {
-            size_source: operand.size_source,
-            ..Object::computed(addr.clone(), Type::pointer_to(operand.ty().clone()))
-        });
+        let pointer = Object::computed(addr.clone(), Type::pointer_to(operand.ty().clone()));
+        return Ok(pointer.sized_by(operand.size_source));
     }
     if op == UnaryOp::Not {
-        return Ok(boolean(Term::binary(BinaryOp::BitXor, Number::INT, operand.truth()?, Term::Const(1))));
+        return Ok(Object::boolean(Term::binary(
+            BinaryOp::BitXor,
+            Number::INT,
+            operand.truth()?,
+            Term::Const(1),
+        )));
     }
     let (value, number) = operand.scalar()?;
-    let number = common(number, number);
+    let number = common_type(number, number);
     let result = match (op, number) {
-        (UnaryOp::Negate, Number::Float32) => {
-            Term::binary(BinaryOp::BitXor, Number::ADDRESS, value, Term::Const(1 << 31))
-        }
-        (UnaryOp::Negate, Number::Float64) => {
-            Term::binary(BinaryOp::BitXor, Number::ADDRESS, value, Term::Const(1 << 63))
-        }
+        // A float is negated by flipping its sign bit.
+        (UnaryOp::Negate, Number::Float32) => Term::of_words(BinaryOp::BitXor, value, Term::Const(1 << 31)),
+        (UnaryOp::Negate, Number::Float64) => Term::of_words(BinaryOp::BitXor, value, Term::Const(1 << 63)),
         (UnaryOp::Negate, _) => Term::binary(BinaryOp::Subtract, number, Term::Const(0), value),
         (_, Number::Int { .. }) => Term::binary(BinaryOp::BitXor, number, value, Term::Const(u64::MAX)),
         _ => return Err(needs_integers()),
@@ -60,24 +61,27 @@ fn needs_integers() -> Error {
     Error::new("this operator needs whole numbers").with_hint("cast the floating-point value to `long` first")
 }
 
-pub(super) fn binary(scope: &Scope, op: BinaryOp, left: Object, right: Object) -> Result<Object> {
+pub fn binary(scope: &Scope, op: BinaryOp, left: Object, right: Object) -> Result<Object> {
     use BinaryOp::*;
     match (&left.storage, &right.storage) {
         _ if matches!(op, And | Or) => {
-            return Ok(boolean(Term::binary(op, Number::INT, left.truth()?, right.truth()?)));
+            return Ok(Object::boolean(Term::binary(op, Number::INT, left.truth()?, right.truth()?)));
         }
         (_, Storage::Text(text)) => return compare_text(scope, op, &left, text),
         (Storage::Text(text), _) => return compare_text(scope, op, &right, text),
         // In C, `2 + p` is `p + 2`.
-        _ if op == Add && stride(scope, &left)?.is_none() && stride(scope, &right)?.is_some() => {
+        _ if op == Add && element_type(scope, &left)?.is_none() && element_type(scope, &right)?.is_some() => {
             return binary(scope, op, right, left);
         }
         _ => {}
     }
     let ((a, a_type), (b, b_type)) = (left.scalar()?, right.scalar()?);
-    let number =
-        if matches!(op, ShiftLeft | ShiftRight) { common(a_type, a_type) } else { common(a_type, b_type) };
-    let has_pointer = [&left, &right].iter().any(|side| matches!(side.ty().kind, Kind::Pointer(_)));
+    let number = if matches!(op, ShiftLeft | ShiftRight) {
+        common_type(a_type, a_type)
+    } else {
+        common_type(a_type, b_type)
+    };
+    let has_pointer = left.is_pointer() || right.is_pointer();
     let takes_floats = op.compares() || matches!(op, Add | Subtract | Multiply | Divide);
     if (a_type.is_float() || b_type.is_float()) && (has_pointer || !takes_floats) {
         return Err(needs_integers());
@@ -85,24 +89,21 @@ pub(super) fn binary(scope: &Scope, op: BinaryOp, left: Object, right: Object) -
     if matches!(op, Divide | Remainder) && !number.is_float() && b.constant() == Some(0) {
         return Err(Error::new("this divides by zero").with_hint("change the divisor"));
     }
-    if let (Add | Subtract, Some(element)) = (op, stride(scope, &left)?) {
+    if let (Add | Subtract, Some(element)) = (op, element_type(scope, &left)?) {
         let size = Term::Const(element.size.max(1));
-        if stride(scope, &right)?.is_some() {
+        if element_type(scope, &right)?.is_some() {
             let distance = Term::binary(op, Number::LONG, a, b);
             return Ok(Object::number(Term::binary(Divide, Number::LONG, distance, size), Number::LONG));
         }
-        let moved = Term::binary(op, Number::ADDRESS, a, Term::binary(Multiply, Number::ADDRESS, b, size));
-        return Ok(Object {
-            size_source: left.size_source,
-            ..Object::computed(moved, Type::pointer_to(element))
-        });
+        let moved = Term::of_words(op, a, Term::of_words(Multiply, b, size));
+        return Ok(Object::computed(moved, Type::pointer_to(element)).sized_by(left.size_source));
     }
     let result = Term::binary(op, number, a.convert(a_type, number), b.convert(b_type, number));
-    Ok(if op.compares() { boolean(result) } else { Object::number(result, number) })
+    Ok(if op.compares() { Object::boolean(result) } else { Object::number(result, number) })
 }
 
-/// What a pointer or array steps over.
-fn stride(scope: &Scope, object: &Object) -> Result<Option<std::sync::Arc<Type>>> {
+/// The type that a pointer or an array steps over. `None` for any other object.
+fn element_type(scope: &Scope, object: &Object) -> Result<Option<std::sync::Arc<Type>>> {
     match &object.ty().kind {
         Kind::Pointer(pointee) => scope.types().pointee(pointee).map(Some),
         Kind::Array { element, .. } => Ok(Some(element.clone())),
@@ -110,43 +111,35 @@ fn stride(scope: &Scope, object: &Object) -> Result<Option<std::sync::Arc<Type>>
     }
 }
 
-/// Compares up to the first NUL, as `strcmp` does.
+/// Compares `other` with a string literal up to the first NUL, as `strcmp` does. The comparison is unrolled into
+/// one test for each 8 bytes, because a term has no loops.
 fn compare_text(scope: &Scope, op: BinaryOp, other: &Object, text: &[u8]) -> Result<Object> {
-    let is_text = stride(scope, other)?.is_some_and(|element| element.size == 1)
+    let is_text = element_type(scope, other)?.is_some_and(|element| element.size == 1)
         || matches!(other.ty().kind, Kind::Untyped);
     if !is_text || !matches!(op, BinaryOp::Equal | BinaryOp::NotEqual) || text.len() > MAX_COMPARED_TEXT {
-        let hint = format!(
-            "text of up to {MAX_COMPARED_TEXT} bytes can be compared \
-             with a char array or pointer, by == or !="
-        );
-        return Err(Error::new(format!("a string cannot be used with {} like this", other.describe()))
-            .with_hint(hint));
+        let error = Error::new(format!("a string cannot be used with {} like this", other.describe()));
+        return Err(error.with_hint(format!("text of up to {MAX_COMPARED_TEXT} bytes can be compared with a char array or pointer, by == or !=")));
     }
-    let (characters, room) = match (&other.storage, &other.ty().kind) {
+    let (characters, capacity) = match (&other.storage, &other.ty().kind) {
         (Storage::Text(own), _) => {
-            return Ok(boolean(Term::Const(((own == text) == (op == BinaryOp::Equal)).into())));
+            return Ok(Object::boolean(Term::Const(((own == text) == (op == BinaryOp::Equal)).into())));
         }
         (_, Kind::Pointer(_)) => (Object::at(other.scalar()?.0, Type::void(), other.size_source), usize::MAX),
         _ => (other.clone(), other.ty().size as usize),
     };
-    if text.len() > room {
-        return Err(
-            Error::new(format!("this string is longer than {}", other.describe())).with_hint("shorten it")
-        );
+    if text.len() > capacity {
+        let error = Error::new(format!("this string is longer than {}", other.describe()));
+        return Err(error.with_hint("shorten it"));
     }
-    let wanted: Vec<u8> = text.iter().copied().chain([0]).take(room).collect();
+    let wanted: Vec<u8> = text.iter().copied().chain([0]).take(capacity).collect();
+    let unreadable = || Error::new("this text is not in memory").with_hint("compare it as a number");
     let mut equal = Term::Const(1);
     for (index, chunk) in wanted.chunks(8).enumerate() {
         let word = chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-        let found = characters.read(index as u64 * 8, Field::unsigned(chunk.len() as u8));
-        let found = found
-            .ok_or_else(|| Error::new("this text is not in memory").with_hint("compare it as a number"))?;
-        equal = Term::binary(
-            BinaryOp::And,
-            Number::INT,
-            equal,
-            Term::binary(BinaryOp::Equal, Number::ADDRESS, found, Term::Const(word)),
-        );
+        let found =
+            characters.read(index as u64 * 8, Field::unsigned(chunk.len() as u8)).ok_or_else(unreadable)?;
+        let same = Term::of_words(BinaryOp::Equal, found, Term::Const(word));
+        equal = Term::binary(BinaryOp::And, Number::INT, equal, same);
     }
-    Ok(boolean(Term::binary(op, Number::INT, equal, Term::Const(1))))
+    Ok(Object::boolean(Term::binary(op, Number::INT, equal, Term::Const(1))))
 }

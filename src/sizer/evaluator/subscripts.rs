@@ -1,145 +1,206 @@
-//! Elements and sections of arrays that have bounds of their own, and lie in column order.
+//! Applies subscripts: `a[i]`, the slice `a[i..j]`, `a[*]`, and Fortran's `a(i, j:k)`.
+//!
+//! The base may be an array, a pointer, or a standard container that `containers` can see through. A constant
+//! subscript is checked against the bounds that the type gives. A variable subscript becomes part of the address
+//! term. Subscripts are expressions themselves, so this file and `expression` call each other.
 
-use super::object::Storage;
-use super::{Object, Scope, expression};
+use super::containers::{contents, length};
+use super::expression::{constant, index};
+use super::grid::{Grid, has_bounds};
+use super::object::{Object, Storage};
+use super::parts::{deref, pointee};
+use super::scope::Scope;
 use crate::model::{
-    BinaryOp, Bounds, Descriptor, Dimension, Environment, Error, Field, Input, Kind, Result, Term, Type,
+    BinaryOp, Bounds, Dimension, Error, Every, Field, Kind, Number, Result, Span, Term, Type,
 };
-use crate::spec::{Expr, Subscript};
-use std::sync::Arc;
+use crate::spec::{Expr, ExprKind, Subscript};
 
-/// An array's elements, wherever they are.
-struct Grid {
-    element: Arc<Type>,
-    /// In the order of the subscripts.
-    dimensions: Vec<Dimension>,
-    /// Bytes that begin with the first element.
-    start: Object,
-    /// Whether a range of the first subscript is one run of bytes.
-    is_contiguous: bool,
-}
-
-/// Whether `ty` takes subscripts in parentheses.
-pub(super) fn has_bounds(ty: &Type) -> bool {
-    ty.bounds.is_some() || matches!(ty.kind, Kind::Described(_))
-}
-
-fn minus(left: Term, right: Term) -> Term {
-    Term::of_words(BinaryOp::Subtract, left, right)
-}
-
-impl Grid {
-    fn of(array: &Object) -> Result<Self> {
-        if let (Kind::Described(descriptor), Storage::Memory(addr)) = (&array.ty().kind, &array.storage) {
-            return Ok(Self::described(descriptor, addr, array));
+/// The first element of an array, a container or a pointer's target, and the number of elements if the type fixes
+/// it.
+fn elements(scope: &Scope, base: &Object) -> Result<(Object, Option<u64>)> {
+    let (first, count) = match &base.ty().kind {
+        Kind::Array { count, .. } => (deref(scope, base)?, count.filter(|&count| count > 0)),
+        Kind::Pointer(_) => {
+            let target = deref(scope, base)?;
+            if let Some(what) = target.ty().language.opaque_kind(target.ty()) {
+                let hint = "watch the function that changes it, or a value that it points to";
+                return Err(Error::new(format!("{} is {what}", base.describe())).with_hint(hint));
+            }
+            if base.ty().language.indexes_pointee(base.ty())
+                && let Ok(inner) = elements(scope, &target)
+            {
+                return Ok(inner);
+            }
+            (target, None)
         }
-        let (mut dimensions, mut element) = (Vec::new(), array.ty().clone());
-        for _ in 0..array.ty().bounds.map_or(0, |bounds| bounds.rank) {
-            let (Kind::Array { element: inner, count }, Some(Bounds { first, .. })) =
-                (&element.kind, element.bounds)
-            else {
-                break;
+        _ => {
+            let inner = contents(scope, base).ok_or_else(|| {
+                Error::new(format!("{} is not an array", base.describe()))
+                    .with_hint("to watch some of its bytes, write `NAME+OFFSET/LEN`")
+            })?;
+            return if inner.is_pointer() {
+                Ok((deref(scope, &inner)?, None))
+            } else {
+                elements(scope, &inner)
             };
-            let last = |count| Term::Const((first as u64).wrapping_add(count).wrapping_sub(1));
-            let upper = count.map_or_else(Term::unknown, last);
-            dimensions.insert(
-                0,
-                Dimension { lower: Term::Const(first as u64), upper, stride: Term::Const(inner.size) },
-            );
-            element = inner.clone();
         }
-        if dimensions.is_empty() || dimensions.iter().any(|it| it.stride == Term::Const(0)) {
-            let hint = match array.ty().kind {
-                Kind::Function => "tripline never calls a function of the target",
-                _ if dimensions.is_empty() && array.ty().size > 0 => {
-                    "outside Fortran, an element is written `a[2]`"
-                }
-                _ => "watch it by the name that its owner has for it, or as `NAME+OFFSET/LEN`",
-            };
-            let error =
-                Error::new(format!("the elements of {} cannot be found by subscripts", array.describe()));
-            return Err(error.with_hint(hint));
-        }
-        Ok(Self { element, dimensions, start: array.clone(), is_contiguous: true })
+    };
+    if first.ty().size == 0 {
+        let error = Error::new(format!("the size of {} is unknown", first.describe()));
+        return Err(error.with_hint("cast the pointer"));
     }
+    Ok((first, count))
+}
 
-    fn described(descriptor: &Descriptor, addr: &Term, array: &Object) -> Self {
-        let here =
-            |term: &Term| term.replaced(&|it| (*it == Term::Input(Input::Object)).then(|| addr.clone()));
-        let dimension = |it: &Dimension| Dimension {
-            lower: here(&it.lower),
-            upper: here(&it.upper),
-            stride: here(&it.stride),
+/// Guards `offset`, so that it has no value while the index `last` is past the length of the container `base`.
+///
+/// The guard applies only where the element is read. A watched place gets the address that the language's own
+/// operator would compute, because `push_back` writes an element before it updates the length, and because an
+/// overrun is what such a watch is meant to find.
+fn within_length(scope: &Scope, base: &Object, element: &Object, last: Term, offset: Term) -> Term {
+    if scope.label.is_some() {
+        return offset;
+    }
+    let target = if base.ty().language.indexes_pointee(base.ty()) { pointee(scope, base) } else { None };
+    match length(target.as_ref().unwrap_or(base), element.ty().size) {
+        Some(length) => Term::choice(Term::of_words(BinaryOp::Less, last, length), offset, Term::unknown()),
+        None => offset,
+    }
+}
+
+/// Evaluates `base[written]`.
+pub fn element(scope: &Scope, base: &Object, written: &Expr) -> Result<Object> {
+    if has_bounds(base.ty()) {
+        return apply(scope, base, &[Subscript::At(written.clone())]);
+    }
+    let ((first, count), position) = (elements(scope, base)?, index(scope, written)?);
+    if let (Some(position), Some(count)) = (position.constant(), count)
+        && position >= count
+    {
+        let error = Error::new(format!("index {} is outside {}", position as i64, base.describe()));
+        let hint = format!("the last element is [{}]; for bytes past it write `NAME+OFFSET/LEN`", count - 1);
+        return Err(error.with_hint(hint).at(written.span));
+    }
+    let offset = Term::of_words(BinaryOp::Multiply, position.clone(), Term::Const(first.ty().size));
+    first.part(within_length(scope, base, &first, position, offset), first.layout.clone())
+}
+
+/// Evaluates `array[*]`, as the first element with a record of how it repeats. `written` is the expression for the
+/// array, and `whole` also includes the `[*]`.
+pub fn every(scope: &Scope, array: &Object, written: &Expr, whole: &Expr) -> Result<Object> {
+    let (mut element, count) = elements(scope, array)?;
+    let start = written.sliced().unwrap_or(written).span.end;
+    let first = match (array.ty().bounds, &written.kind) {
+        (Some(bounds), _) if bounds.rank > 1 => {
+            let error = Error::new(format!("{} has more than one dimension", array.describe()));
+            return Err(error.with_hint("watch whole columns, or a member of one element"));
+        }
+        (Some(bounds), _) => bounds.first as u64,
+        (_, ExprKind::Slice { from, .. }) => first_index(scope, from.as_deref())?,
+        _ => 0,
+    };
+    let Some(count) = count else {
+        let error = Error::new(format!("the length of {} is not known", array.describe()));
+        return Err(error.with_hint("give the elements as a slice, such as `[0..100]`"));
+    };
+    let every = Every { first, count, stride: element.ty().size, ..Every::default() };
+    element.every.push((Span::new(start, whole.span.end), every));
+    Ok(element)
+}
+
+/// The index at which a slice begins.
+pub fn first_index(scope: &Scope, from: Option<&Expr>) -> Result<u64> {
+    from.map_or(Ok(0), |from| constant(scope, from))
+}
+
+/// Evaluates `base[from..to]`, which excludes `to`.
+pub fn slice(scope: &Scope, base: &Object, from: Option<&Expr>, to: Option<&Expr>) -> Result<Object> {
+    if has_bounds(base.ty()) {
+        let before = |end: &Expr| {
+            let kind = ExprKind::Literal(constant(scope, end)?.wrapping_sub(1), Number::LONG);
+            Ok::<_, Error>(Expr { kind, span: end.span })
         };
-        let start = Object::at(here(&descriptor.data), Type::void(), array.size_source);
-        Self {
-            element: descriptor.element.clone(),
-            dimensions: descriptor.dimensions.iter().map(dimension).collect(),
-            start: Object { every: array.every.clone(), ..start },
-            is_contiguous: descriptor.is_allocatable,
-        }
+        let range = Subscript::Range(from.cloned(), to.map(before).transpose()?);
+        return apply(scope, base, &[range]);
     }
+    let (first, count) = elements(scope, base)?;
+    let start = first_index(scope, from)?;
+    let open = || Error::new("this slice needs an end").with_hint("write it like `[0..4]`");
+    let end = to.map(|to| constant(scope, to)).transpose()?.or(count).ok_or_else(open)?;
+    if start >= end || end > count.unwrap_or(u32::MAX.into()) {
+        let cause = format!("the slice {start}..{end} is empty, or reaches outside {}", base.describe());
+        return Err(Error::new(cause).with_hint("the end is excluded, so `[2..4]` is elements 2 and 3"));
+    }
+    let offset = Term::Const(start.wrapping_mul(first.ty().size));
+    let offset = within_length(scope, base, &first, Term::Const(end - 1), offset);
+    first.part(offset, Type::array_of(first.ty().clone(), Some(end - start)).into())
 }
 
-/// `offset` with only so many words of the descriptor at `addr` watched as there are slots for: the first and
-/// the last, of which one is written last. In a frame, the call's hook needs those slots.
-fn with_few_pointers(offset: &Term, addr: &Term) -> (Term, bool) {
+/// Marks most loads from the descriptor at `addr` in `offset` as unwatched.
+///
+/// Each watched load takes a debug register, and a descriptor has more words than there are registers. Of a
+/// descriptor at a fixed address, the first and last words stay watched, since one of them is written last. Of any
+/// other, none does: in a frame, the call's hook needs those registers.
+fn with_few_pointers(scope: &Scope, offset: &Term, addr: &Term) -> Term {
     let own = addr.loads();
     let mut words: Vec<&Term> =
-        offset.loads().into_iter().filter(|it| !own.contains(it)).map(|it| it.0).collect();
-    let position = |word: &Term| word.replaced(&|it| (it == addr).then_some(Term::Const(0))).constant();
+        offset.loads().into_iter().filter(|load| !own.contains(load)).map(|load| load.0).collect();
+    let position = |word: &Term| word.replaced(&|part| (part == addr).then_some(Term::Const(0))).constant();
     words.retain(|word| position(word).is_some());
     words.sort_by_key(|word| position(word));
     let is_fixed = addr.constant().is_some();
     let unwatched =
         if is_fixed { words.get(1..words.len().saturating_sub(1)).unwrap_or_default() } else { &words };
-    let marked = offset.replaced(&|term| match term {
+    if !unwatched.is_empty() {
+        scope.blind_spot("An array's bounds are read again only when the address of its elements is set.");
+    }
+    offset.replaced(&|term| match term {
         Term::Load { addr, field } if unwatched.contains(&&**addr) => {
             Some(Term::Load { addr: addr.clone(), field: Field { is_unwatched: true, ..*field } })
         }
         _ => None,
-    });
-    (marked, !unwatched.is_empty())
+    })
 }
 
-fn checked(index: Term, dimension: &Dimension, array: &Object, written: &Expr) -> Result<Term> {
+/// Returns `position`, unless it is a constant that lies outside constant bounds.
+fn checked(position: Term, dimension: &Dimension, array: &Object, written: &Expr) -> Result<Term> {
     let [at, lower, upper] =
-        [&index, &dimension.lower, &dimension.upper].map(|it| it.constant().map(u64::cast_signed));
+        [&position, &dimension.lower, &dimension.upper].map(|term| term.constant().map(u64::cast_signed));
     match at {
         Some(at) if lower.is_some_and(|lower| at < lower) || upper.is_some_and(|upper| at > upper) => {
             let error = Error::new(format!("subscript {at} is outside {}", array.describe()));
             Err(error.with_hint("for bytes outside it, write `NAME+OFFSET/LEN`").at(written.span))
         }
-        _ => Ok(index),
+        _ => Ok(position),
     }
 }
 
-/// The element, or the section, of `array` that `subscripts` choose.
-pub(super) fn choose(scope: &Scope, array: &Object, subscripts: &[Subscript]) -> Result<Object> {
+/// Evaluates `array(subscripts)`. A section must be one run of bytes, since a place has no holes.
+pub fn apply(scope: &Scope, array: &Object, subscripts: &[Subscript]) -> Result<Object> {
     let Grid { element, dimensions, start, is_contiguous } = Grid::of(array)?;
     if subscripts.len() != dimensions.len() {
         let example = vec!["1"; dimensions.len()].join(",");
         let error = Error::new(format!("{} has rank {}", array.describe(), dimensions.len()));
         return Err(error.with_hint(format!("give all its subscripts at once, as in `NAME({example})`")));
     }
-    let is_section = subscripts.iter().any(|it| matches!(it, Subscript::Range(..)));
+    let is_section = subscripts.iter().any(|subscript| matches!(subscript, Subscript::Range(..)));
     let (mut offset, mut ty, mut has_gaps) = (Term::Const(0), element, !is_contiguous);
     for (rank, (subscript, dimension)) in (1..).zip(subscripts.iter().zip(&dimensions)) {
         let bound = |written: &Option<Expr>, own: &Term| match written {
-            Some(written) => {
-                checked(Term::Const(expression::constant(scope, written)?), dimension, array, written)
-            }
+            Some(written) => checked(Term::Const(constant(scope, written)?), dimension, array, written),
             None => Ok(own.clone()),
         };
         let (first, last) = match subscript {
-            Subscript::At(index) => checked(expression::index(scope, index)?, dimension, array, index)
-                .map(|it| (it.clone(), it))?,
+            Subscript::At(written) => {
+                let at = checked(index(scope, written)?, dimension, array, written)?;
+                (at.clone(), at)
+            }
             Subscript::Range(from, to) => (bound(from, &dimension.lower)?, bound(to, &dimension.upper)?),
         };
-        let distance = minus(first.clone(), dimension.lower.clone());
+        let distance = Term::of_words(BinaryOp::Subtract, first.clone(), dimension.lower.clone());
         offset = offset.plus_term(Term::of_words(BinaryOp::Multiply, distance, dimension.stride.clone()));
         if is_section {
-            let bounds = first.constant().zip(last.constant()).map(|(a, b)| (a as i64, b as i64));
+            let bounds = first.constant().zip(last.constant()).map(|(from, to)| (from as i64, to as i64));
             let Some((from, to)) = bounds.filter(|(from, to)| from <= to) else {
                 let error = Error::new("this section is empty, or its bounds are known only at run time");
                 return Err(error.with_hint("give both as numbers, as in `(1:100)`"));
@@ -149,41 +210,13 @@ pub(super) fn choose(scope: &Scope, array: &Object, subscripts: &[Subscript]) ->
                 return Err(error.with_hint("take whole columns, a part of one column, or one element"));
             }
             has_gaps |= (&first, &last) != (&dimension.lower, &dimension.upper);
-            ty = Type::bounded(
-                array.ty().language,
-                ty,
-                Bounds { first: from, rank },
-                Some(to.abs_diff(from).saturating_add(1)),
-            );
+            let count = to.abs_diff(from).saturating_add(1);
+            ty = Type::bounded(array.ty().language, ty, Bounds { first: from, rank }, Some(count));
         }
     }
     if let (Kind::Described(_), Storage::Memory(addr)) = (&array.ty().kind, &array.storage) {
         array.check_single()?;
-        let has_unwatched;
-        (offset, has_unwatched) = with_few_pointers(&offset, addr);
-        if has_unwatched {
-            scope.blind_spot(
-                "An array's bounds are read again only when the address of its elements is set.".into(),
-            );
-        }
+        offset = with_few_pointers(scope, &offset, addr);
     }
     start.part(offset, ty.into())
-}
-
-/// All the elements of an array with a descriptor, by the bounds that it has now.
-pub(super) fn as_it_is_now(array: &Object, env: &dyn Environment) -> Result<Object> {
-    let Grid { element, dimensions, start, .. } = Grid::of(array)?;
-    let is_allocated = start.bytes(env).is_some_and(|(bytes, _)| !bytes.addr.is_null());
-    let wrap = |inner: Arc<Type>, (index, it): (usize, &Dimension)| {
-        let (first, last) = (it.lower.evaluate(env)? as i64, it.upper.evaluate(env)? as i64);
-        let count = last.saturating_sub(first).saturating_add(1).max(0) as u64;
-        (is_allocated && it.stride.evaluate(env)? == inner.size).then(|| {
-            Type::bounded(array.ty().language, inner, Bounds { first, rank: index + 1 }, Some(count))
-        })
-    };
-    let ty = dimensions.iter().enumerate().try_fold(element, wrap).ok_or_else(|| {
-        Error::new("this array is not allocated, or its elements are not next to each other")
-            .with_hint("print one element")
-    })?;
-    start.part(Term::Const(0), ty.into())
 }

@@ -7,16 +7,16 @@
 //! static variable that the standard functions change. That finds glibc's `mallinfo` and `malloc_trim` by their
 //! use of `main_arena`.
 
-use super::call_graph::{CallGraph, Node};
-use crate::arch;
-use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Number, OwnCode, Rank, SizeGuess, Term};
+use super::call_graph::{CallGraph, FunctionNode};
+use super::parameters::RESULT;
+use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, OwnCode, Rank, SizeGuess, Term};
 use crate::symbols::{Entry, Image, Relocation, SymbolKind};
 use crate::target::{Loaded, Program};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-/// The allocator's variables are looked for this many calls deep. Deeper down comes code that others share.
+/// The allocator's variables are looked for this many calls deep. Deeper code is shared with others.
 const DEPTH_OF_STATE: usize = 2;
 /// A function reaches the allocator's inner code within this many calls, if at all.
 const DEPTH_OF_WRAPPERS: usize = 6;
@@ -25,15 +25,21 @@ const NEIGHBOURHOOD_BYTES: u64 = 64 << 10;
 /// In a program with more code than this, it takes too long to find out which functions are used.
 const MAX_SCANNED_BYTES: u64 = 4 << 20;
 
+/// The function symbols that `module` defines.
+pub fn functions_of(module: &Loaded) -> impl Iterator<Item = &Entry> {
+    module.image.own_symbols().entries().iter().filter(|entry| entry.kind == SymbolKind::Function)
+}
+
 /// The part of the allocator that lies in one file.
-pub(super) struct AllocatorCode<'a> {
+pub struct AllocatorCode<'a> {
     pub program: &'a Program,
     pub module: &'a Loaded,
     pub graph: CallGraph<'a>,
-    /// The standard functions that hand out a block, and those that only take one back.
+    /// The standard functions that hand out a block.
     pub allocating: BTreeSet<Addr>,
+    /// The standard functions that only take a block back.
     pub freeing: BTreeSet<Addr>,
-    /// What some of their names begin with, such as `mi_`.
+    /// The family prefixes that the standard functions have here, such as `mi_`.
     pub prefixes: BTreeSet<&'static str>,
     /// True for a library that holds the allocator alone.
     pub is_whole_file: bool,
@@ -44,19 +50,18 @@ impl AllocatorCode<'_> {
         &self.allocating | &self.freeing
     }
 
-    fn functions(&self) -> impl Iterator<Item = &Entry> {
-        self.module.image.own_symbols().entries().iter().filter(|it| it.kind == SymbolKind::Function)
+    fn addr(&self, function: &Entry) -> Addr {
+        self.module.live(function.addr)
     }
 
     fn has_prefix(&self, entry: &Entry) -> bool {
-        self.prefixes
-            .iter()
-            .any(|prefix| entry.name.trim_start_matches('_').starts_with(prefix.trim_start_matches('_')))
+        let name = entry.name.trim_start_matches('_');
+        self.prefixes.iter().any(|prefix| name.starts_with(prefix.trim_start_matches('_')))
     }
 
-    /// Whether a function may be the program's own. That can use the allocator's variables too, say to print how
-    /// much is in use, and its accesses must still be hits.
-    fn may_be_programs(&self, node: &Node) -> bool {
+    /// Whether a function may be the program's own. Such a function can use the allocator's variables too, say to
+    /// print how much is in use, and its accesses must still be hits.
+    fn may_be_programs(&self, node: &FunctionNode) -> bool {
         let image = &self.module.image;
         match image.debug() {
             _ if image.answers_to("libc") => false,
@@ -65,7 +70,8 @@ impl AllocatorCode<'_> {
         }
     }
 
-    /// Adds the code in this file that may touch freed blocks.
+    /// Adds the code in this module that may touch freed blocks: the *keepers*, which use the allocator's
+    /// variables or have its prefix, and the *helpers* that they call.
     pub fn add_to(&self, own: &mut OwnCode) {
         if self.is_whole_file {
             return own.entries.push(self.module.extent());
@@ -74,13 +80,13 @@ impl AllocatorCode<'_> {
         let core = graph.reached_from(standard.clone(), DEPTH_OF_STATE);
         let changed = core.iter().flat_map(|node| &node.written_or_taken).copied();
         let state: BTreeSet<Addr> = changed.filter(|&addr| graph.is_variable(addr)).collect();
-        let mut keepers: Vec<Rc<Node>> = graph.near(&standard, NEIGHBOURHOOD_BYTES);
+        let mut keepers: Vec<Rc<FunctionNode>> = graph.near(&standard, NEIGHBOURHOOD_BYTES);
         keepers.retain(|node| {
             let uses_state = !state.is_disjoint(&node.written_or_taken) || !state.is_disjoint(&node.read);
             uses_state && !self.may_be_programs(node)
         });
-        let family = self.functions().filter(|entry| self.has_prefix(entry));
-        keepers.extend(family.filter_map(|entry| graph.node(self.module.live(entry.addr))));
+        let family = functions_of(self.module).filter(|entry| self.has_prefix(entry));
+        keepers.extend(family.filter_map(|entry| graph.node(self.addr(entry))));
         for node in &keepers {
             log::trace!("the allocator has code at {:#x}", self.module.linked(node.code.addr));
         }
@@ -96,18 +102,21 @@ impl AllocatorCode<'_> {
             let others = self.program.modules.iter().filter(|module| *module != self.module);
             let imported: FxHashSet<&str> = others
                 .flat_map(|module| module.image.relocations())
-                .filter_map(|(_, it)| if let Relocation::Address(name) = it { Some(&**name) } else { None })
+                .filter_map(
+                    |(_, target)| if let Relocation::Address(name) = target { Some(&**name) } else { None },
+                )
                 .collect();
-            return self.functions().filter(|it| it.exported && imported.contains(&*it.name)).collect();
+            return functions_of(self.module)
+                .filter(|entry| entry.exported && imported.contains(&*entry.name))
+                .collect();
         }
         let (mut family, others): (Vec<&Entry>, Vec<&Entry>) =
-            self.functions().partition(|it| self.has_prefix(it));
-        if !family.is_empty() && others.iter().map(|it| it.size).sum::<u64>() <= MAX_SCANNED_BYTES {
-            let callers =
-                Vec::from_iter(others.iter().filter_map(|it| self.graph.node(self.module.live(it.addr))));
+            functions_of(self.module).partition(|entry| self.has_prefix(entry));
+        if !family.is_empty() && others.iter().map(|entry| entry.size).sum::<u64>() <= MAX_SCANNED_BYTES {
+            let callers = Vec::from_iter(others.iter().filter_map(|entry| self.graph.node(self.addr(entry))));
             let used: FxHashSet<&Addr> =
-                callers.iter().flat_map(|it| it.targets.iter().chain(&it.written_or_taken)).collect();
-            family.retain(|entry| used.contains(&self.module.live(entry.addr)));
+                callers.iter().flat_map(|node| node.targets.iter().chain(&node.written_or_taken)).collect();
+            family.retain(|entry| used.contains(&self.addr(entry)));
         }
         family.retain(|entry| !entry.name.contains('.'));
         family
@@ -119,16 +128,17 @@ impl AllocatorCode<'_> {
             return Vec::new();
         }
         let mut known = self.standard();
-        known.extend(self.used_functions().iter().map(|entry| self.module.live(entry.addr)));
-        let unused = self.functions().filter(|it| it.exported && !known.contains(&self.module.live(it.addr)));
+        known.extend(self.used_functions().iter().map(|entry| self.addr(entry)));
+        let unused =
+            functions_of(self.module).filter(|entry| entry.exported && !known.contains(&self.addr(entry)));
         unused.map(|entry| entry.name.clone()).collect()
     }
 
-    /// Hooks for the functions that hand out blocks and have no standard name. Such a function is known by
-    /// reaching code that the standard allocating functions use and the freeing ones do not.
+    /// Hooks for the functions that hand out blocks and have no standard name. The heuristic is that such a
+    /// function reaches code which the standard allocating functions use and the freeing ones do not.
     pub fn further_allocators(&self) -> Vec<Hooked> {
         let (mut used, standard) = (self.used_functions(), self.standard());
-        used.retain(|entry| !standard.contains(&self.module.live(entry.addr)));
+        used.retain(|entry| !standard.contains(&self.addr(entry)));
         used.dedup_by_key(|entry| entry.addr);
         if used.is_empty() {
             return Vec::new();
@@ -137,30 +147,28 @@ impl AllocatorCode<'_> {
             self.graph.reached_from(entries, depth).iter().map(|node| node.code.addr).collect()
         };
         let allocating = &reached(self.allocating.clone(), 1) - &reached(self.freeing.clone(), 3);
-        used.retain(|it| {
-            !reached([self.module.live(it.addr)].into(), DEPTH_OF_WRAPPERS).is_disjoint(&allocating)
-        });
+        used.retain(|entry| !reached([self.addr(entry)].into(), DEPTH_OF_WRAPPERS).is_disjoint(&allocating));
         used.into_iter().map(|entry| self.hook(entry)).collect()
     }
 
+    /// A hook on an allocating function whose signature is not known.
     fn hook(&self, entry: &Entry) -> Hooked {
         const MAX_SIZE_BITS: u64 = 32;
-        let (name, addr) = (Image::readable_name(entry), self.module.live(entry.addr));
+        let (name, addr) = (Image::readable_name(entry), self.addr(entry));
         let registers = self.graph.arguments_read(addr);
         // The kernel needs only a size that is not too small: the product of the arguments that are no pointers.
-        let op = |op, left, right| Term::binary(op, Number::ADDRESS, left, right);
+
+        // The BPF program needs only a size that is not too small. It takes the product of the arguments, each
+        // plus one, and leaves out those that are large enough to be pointers.
         let factor = |&register: &u8| {
             let value = Term::Input(Input::AtEntry(register));
-            let is_small = op(BinaryOp::Less, value.clone(), Term::Const(1 << MAX_SIZE_BITS));
-            op(BinaryOp::Multiply, value, is_small).plus(1)
+            let is_small = Term::of_words(BinaryOp::Less, value.clone(), Term::Const(1 << MAX_SIZE_BITS));
+            Term::of_words(BinaryOp::Multiply, value, is_small).plus(1)
         };
-        let size = registers.iter().map(factor).reduce(|a, b| op(BinaryOp::Multiply, a, b));
-        let block = Block { size, ..Block::at(Term::Input(Input::Register(arch::RESULT_REGISTER.into()))) };
+        let size = registers.iter().map(factor).reduce(|a, b| Term::of_words(BinaryOp::Multiply, a, b));
+        let block = Block { size, ..Block::at(RESULT) };
         let has_count = name.contains("calloc") || !name.contains("align");
-        Hooked {
-            rank: Rank::Spare,
-            size_guess: Some(SizeGuess { registers, has_count }),
-            ..Hooked::new(&name, addr, Duty::Allocates, vec![block])
-        }
+        let size_guess = Some(SizeGuess { registers, has_count });
+        Hooked { rank: Rank::Spare, size_guess, ..Hooked::new(&name, addr, Duty::Allocates, vec![block]) }
     }
 }

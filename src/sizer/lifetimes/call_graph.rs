@@ -4,9 +4,10 @@
 //! Functions are found by the unwind tables, so this works on stripped files too. Calls through a pointer are
 //! not followed. The callers draw conclusions about an allocator from these facts.
 
-use super::exits::target_of;
+use super::exits::{instruction_at, target_of};
 use crate::arch::{self, AddressForm, Cell, Control, Formula, Operation};
 use crate::model::{Addr, AddrRange};
+use crate::sizer::lookup::cells_read;
 use crate::target::{Disassembly, Loaded, Program};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
@@ -17,30 +18,32 @@ use std::rc::Rc;
 const MAX_FUNCTIONS: usize = 1000;
 /// The search for a function's arguments stops after this many instructions.
 const MAX_INSTRUCTIONS: usize = 2000;
-const MAX_INSTRUCTION_BYTES: u64 = 16;
+
 const PAGE_BYTES: u64 = 4096;
 
 /// A function, or a part that the compiler has moved out of one.
-pub(super) struct Node {
+pub struct FunctionNode {
     pub code: AddrRange,
-    /// Where its calls and its jumps to other code lead, within the file.
+    /// Where the function's calls and its jumps to other code lead, within the module.
     pub targets: BTreeSet<Addr>,
-    /// The fixed addresses that it writes to or computes, and those that it only reads.
+    /// The fixed addresses that the function writes to or computes.
     pub written_or_taken: BTreeSet<Addr>,
+    /// The fixed addresses that the function reads.
     pub read: BTreeSet<Addr>,
     /// False for a function such as `abort`.
     pub can_return: bool,
 }
 
-pub(super) struct CallGraph<'a> {
+/// The functions of one module, each decoded when it is first asked for.
+pub struct CallGraph<'a> {
     program: &'a Program,
     module: &'a Loaded,
-    nodes: RefCell<FxHashMap<Addr, Rc<Node>>>,
+    nodes: RefCell<FxHashMap<Addr, Rc<FunctionNode>>>,
 }
 
-impl Node {
-    /// `constants` has the registers that earlier instructions have loaded with an address, as arm64 does with
-    /// the page of a variable.
+impl FunctionNode {
+    /// Records the fixed addresses that `operation` uses. `constants` has the registers that earlier instructions
+    /// have loaded with an address, as arm64 does with the page of a variable.
     fn note_addresses(&mut self, operation: &Operation, constants: &mut FxHashMap<u8, u64>) {
         let fixed = |form: &AddressForm| {
             let base = form.base.map_or(Some(0), |base| constants.get(&base).copied())?;
@@ -68,26 +71,16 @@ impl Node {
     }
 }
 
-/// The general registers whose values `operation` uses. A push is no use: compilers push any register at all
-/// to align the stack.
-fn registers_read(operation: &Operation) -> Vec<u8> {
-    let is_push = operation.changes(Cell::General(arch::STACK_POINTER));
-    let (mut lanes, mut forms) = (operation.subject.to_vec(), Vec::new());
-    for effect in operation.effects.iter().filter(|_| !is_push) {
-        match &effect.formula {
-            Formula::Copy(lane) => lanes.push(*lane),
-            Formula::Either(first, second) => lanes.extend([*first, *second]),
-            Formula::Mix(inputs) => lanes.extend(inputs),
-            Formula::Sum(form) => forms.push(*form),
-            Formula::Constant(_) | Formula::Extension { .. } => {}
-        }
+/// The registers and memory operands whose values `operation` uses. A push does not count, because compilers push
+/// an arbitrary register to align the stack.
+fn cells_used(operation: &Operation) -> Vec<Cell> {
+    let mut cells: Vec<Cell> = operation.subject.iter().map(|lane| lane.cell).collect();
+    if !operation.changes(Cell::General(arch::STACK_POINTER)) {
+        cells.extend(operation.effects.iter().flat_map(|effect| cells_read(&effect.formula)));
     }
-    forms.extend(operation.accesses.iter().filter_map(|access| access.address));
-    let of_lanes = lanes.iter().filter_map(|lane| match lane.cell {
-        Cell::General(number) => Some(number),
-        _ => None,
-    });
-    of_lanes.chain(forms.iter().flat_map(|form| form.base.into_iter().chain(form.index))).collect()
+    let addresses = operation.accesses.iter().filter_map(|access| access.address);
+    cells.extend(addresses.flat_map(|form| cells_read(&Formula::Sum(form))));
+    cells
 }
 
 impl<'a> CallGraph<'a> {
@@ -101,7 +94,7 @@ impl<'a> CallGraph<'a> {
     }
 
     /// The function that has code at `addr`.
-    pub fn node(&self, addr: Addr) -> Option<Rc<Node>> {
+    pub fn node(&self, addr: Addr) -> Option<Rc<FunctionNode>> {
         let disassembly = Disassembly(self.module);
         let code = self.module.live_range(disassembly.part_at(addr)?);
         if !code.contains(addr) || disassembly.is_stub(addr) {
@@ -110,9 +103,9 @@ impl<'a> CallGraph<'a> {
         Some(self.nodes.borrow_mut().entry(code.addr).or_insert_with(|| self.decode(code).into()).clone())
     }
 
-    fn decode(&self, code: AddrRange) -> Node {
+    fn decode(&self, code: AddrRange) -> FunctionNode {
         let (targets, written_or_taken, read, mut constants) = Default::default();
-        let mut node = Node { code, targets, written_or_taken, read, can_return: false };
+        let mut node = FunctionNode { code, targets, written_or_taken, read, can_return: false };
         for operation in Disassembly(self.module).operations(code.addr, code.len) {
             node.note_addresses(&operation, &mut constants);
             match operation.control {
@@ -131,7 +124,11 @@ impl<'a> CallGraph<'a> {
 
     /// The functions at `entries`, and those that they reach by at most `depth` calls. The functions that never
     /// return are left out: they report errors, with code that the whole program shares.
-    pub fn reached_from(&self, entries: impl IntoIterator<Item = Addr>, depth: usize) -> Vec<Rc<Node>> {
+    pub fn reached_from(
+        &self,
+        entries: impl IntoIterator<Item = Addr>,
+        depth: usize,
+    ) -> Vec<Rc<FunctionNode>> {
         let (mut reached, mut seen, mut next) = (Vec::new(), FxHashSet::default(), Vec::from_iter(entries));
         for _ in 0..=depth {
             for node in std::mem::take(&mut next).into_iter().filter_map(|addr| self.node(addr)) {
@@ -145,7 +142,7 @@ impl<'a> CallGraph<'a> {
     }
 
     /// The functions that lie within `distance` bytes of one of `addresses`.
-    pub fn near(&self, addresses: &BTreeSet<Addr>, distance: u64) -> Vec<Rc<Node>> {
+    pub fn near(&self, addresses: &BTreeSet<Addr>, distance: u64) -> Vec<Rc<FunctionNode>> {
         let (mut nodes, mut cursor) = (Vec::new(), self.module.extent().addr);
         for addr in addresses {
             cursor = cursor.max(addr.saturating_sub(distance));
@@ -172,12 +169,10 @@ impl<'a> CallGraph<'a> {
             if intact.is_empty() || seen.len() >= MAX_INSTRUCTIONS || !seen.insert((pc, intact.clone())) {
                 continue;
             }
-            let Some(operation) = Disassembly(self.module).operations(pc, MAX_INSTRUCTION_BYTES).next()
-            else {
-                continue;
-            };
+            let Some(operation) = instruction_at(self.module, pc) else { continue };
             if !matches!(operation.control, Control::Call(_)) {
-                read.extend(registers_read(&operation).into_iter().filter(|it| intact.contains(it)));
+                let used = cells_used(&operation);
+                read.extend(intact.iter().copied().filter(|&number| used.contains(&Cell::General(number))));
                 intact.retain(|&number| !operation.changes(Cell::General(number)));
             }
             if matches!(operation.control, Control::Call(_) | Control::Jump(_) | Control::Branch(_)) {

@@ -1,20 +1,28 @@
-//! Which definition a name means, by the loader's rules.
+//! Chooses the definition that a symbol name means, by the dynamic loader's rules.
+//!
+//! The executable comes first, then each library's exported symbols in load order, and private symbols of
+//! libraries only as a last resort. An origin narrows the search to one module or source file. In the kernel, all
+//! modules rank alike.
 
-use super::Scope;
 use super::advice::ambiguous;
-use crate::model::{Addr, Error, ErrorKind, Language, Result, language};
+use crate::model::{Addr, Error, ErrorKind, Result, language};
 use crate::spec::{Spec, did_you_mean};
-use crate::symbols::{Definition, Image, path_ends_with};
+use crate::symbols::{Definition, Entry, Image, path_ends_with};
 use crate::target::{Loaded, Program};
 
+/// A symbol's definition, with the loaded module that holds it.
 #[derive(Clone)]
-pub(super) struct Found {
+pub struct LoadedSymbol {
     pub module: Loaded,
     pub definition: Definition,
 }
 
-impl Found {
-    /// An address, or the offset of a thread-local or per-CPU variable.
+impl LoadedSymbol {
+    pub fn entry(&self) -> &Entry {
+        &self.definition.entry
+    }
+
+    /// The run-time address, or the offset of a thread-local or per-CPU variable.
     pub fn value(&self) -> u64 {
         self.module.value_of(&self.definition.entry)
     }
@@ -28,35 +36,43 @@ impl Found {
     }
 }
 
+/// Whether `origin` names a source file and not a module. The extension decides.
 fn is_source_file(origin: &str) -> bool {
-    let is_known = |extension| language::ALL.iter().any(|it| it.extensions().contains(&extension));
+    let is_known =
+        |extension| language::ALL.iter().any(|language| language.extensions().contains(&extension));
     origin.rsplit_once('.').is_some_and(|(_, extension)| is_known(extension))
 }
 
-/// Whether the spec's `@WHERE` allows this file.
+/// Whether the spec's `@WHERE` allows its place to lie in `image`.
 pub fn may_lie_in(spec: &Spec, image: &Image) -> bool {
     spec.origin().is_none_or(|origin| is_source_file(origin) || image.answers_to(origin))
 }
 
+/// The program whose symbols are searched, and the circumstances of the search.
 #[derive(Clone, Copy)]
-pub(super) struct Lookup<'a> {
-    program: &'a Program,
-    pc: Option<Addr>,
-    is_incidental: bool,
+pub struct SymbolLookup<'a> {
+    pub program: &'a Program,
+    /// The code in view, whose source file decides between several statics of one name.
+    pub pc: Option<Addr>,
+    /// The name is being tried in a program that it was probably not meant for. Private symbols of libraries are
+    /// then ignored, and no time is spent on hints.
+    pub is_incidental: bool,
+    /// The place as the user wrote it, for hints that repeat it.
+    pub label: Option<&'a str>,
 }
 
-impl<'a> Lookup<'a> {
-    pub fn new(scope: &Scope<'a>) -> Self {
-        Self { program: scope.program, pc: scope.pc, is_incidental: scope.is_incidental }
+impl<'a> SymbolLookup<'a> {
+    /// Whether the dynamic loader has yet to map the program's libraries.
+    pub fn is_loading(&self) -> bool {
+        self.program.loader.as_ref().is_some_and(|loader| !loader.ready)
     }
 
-    /// The modules that `origin` allows: all of them, unless it names some.
+    /// The modules that `origin` allows: all of them, unless it names a module.
     pub fn modules(&self, origin: Option<&str>) -> Result<Vec<&'a Loaded>> {
         let all = &self.program.modules;
         let Some(origin) = origin.filter(|origin| !is_source_file(origin)) else {
-            // Until the libraries are there, a name must not fall to the loader's private copy.
-            let is_loading = self.program.loader.as_ref().is_some_and(|loader| !loader.ready);
-            return Ok(all.iter().take(if is_loading { 1 } else { usize::MAX }).collect());
+            // Until the libraries are mapped, a name must not resolve to the loader's private copy of it.
+            return Ok(all.iter().take(if self.is_loading() { 1 } else { usize::MAX }).collect());
         };
         let named: Vec<_> = all.iter().filter(|module| module.image.answers_to(origin)).collect();
         if !named.is_empty() {
@@ -69,21 +85,27 @@ impl<'a> Lookup<'a> {
         Err(error.with_hint(did_you_mean(origin, &names).unwrap_or_else(loaded)))
     }
 
-    fn definitions_in(&self, module: &Loaded, name: &str, exported_only: bool) -> Vec<Found> {
-        let mut found = self.spelled_so(module, name, exported_only);
-        for language in language::ALL.into_iter().filter(|_| self.program.kernel.is_none()) {
-            let is_its = |it: &dyn Language| it.numbers() == language.numbers();
+    /// The definitions of `name` in one module. If the exact name has none, each language's own spellings of it
+    /// are tried, and count only for symbols of that language.
+    fn definitions_in(&self, module: &Loaded, name: &str, exported_only: bool) -> Vec<LoadedSymbol> {
+        let mut found = self.with_exact_name(module, name, exported_only);
+        if self.program.kernel.is_some() {
+            return found;
+        }
+        for language in language::ALL {
             for spelling in &language.spellings(name) {
                 if found.is_empty() && module.image.may_have(language) {
-                    found = self.spelled_so(module, spelling, exported_only);
-                    found.retain(|it| is_its(it.module.image.language_of(&it.definition.entry)));
+                    found = self.with_exact_name(module, spelling, exported_only);
+                    found.retain(|symbol| {
+                        symbol.module.image.language_of(symbol.entry()).numbers() == language.numbers()
+                    });
                 }
             }
         }
         found
     }
 
-    fn spelled_so(&self, module: &Loaded, name: &str, exported_only: bool) -> Vec<Found> {
+    fn with_exact_name(&self, module: &Loaded, name: &str, exported_only: bool) -> Vec<LoadedSymbol> {
         if exported_only && !module.image.may_export(name) {
             return Vec::new();
         }
@@ -100,29 +122,28 @@ impl<'a> Lookup<'a> {
             && self.program.modules.first() == Some(&module)
         {
             let described =
-                module.image.debug().map(|debug| debug.variables.entries_named(name)).unwrap_or_default();
-            definitions.extend(
-                described.into_iter().map(|entry| Definition { name: entry.name.to_string(), entry }),
-            );
+                module.image.debug().into_iter().flat_map(|debug| debug.variables.entries_named(name));
+            definitions.extend(described.map(|entry| Definition { name: entry.name.to_string(), entry }));
         }
-        let definitions = definitions.into_iter().filter(|d| d.entry.exported || !exported_only);
-        definitions.map(|definition| Found { module: module.clone(), definition }).collect()
+        let definitions =
+            definitions.into_iter().filter(|definition| definition.entry.exported || !exported_only);
+        definitions.map(|definition| LoadedSymbol { module: module.clone(), definition }).collect()
     }
 
-    /// The definitions that `name` can mean, after the executable's and then the loader's choice.
-    pub fn candidates(&self, name: &str, origin: Option<&str>) -> Result<Vec<Found>> {
+    /// The definitions that `name` can mean. Several are left only if precedence does not decide between them.
+    pub fn candidates(&self, name: &str, origin: Option<&str>) -> Result<Vec<LoadedSymbol>> {
         let modules = self.modules(origin)?;
         let everywhere = || modules.iter().flat_map(|module| self.definitions_in(module, name, false));
         if let Some(file) = origin.filter(|origin| is_source_file(origin)) {
-            // An ELF symbol knows its file's name but not the folder.
+            // An ELF symbol table records a source file's name but not its directory.
             let is_meant =
                 |path: &str| path_ends_with(path, file) || !path.contains('/') && path_ends_with(file, path);
             let in_module = |module: &&Loaded| {
                 let all = self.definitions_in(module, name, false).into_iter();
                 let (declared, mut others): (Vec<_>, Vec<_>) =
-                    all.partition(|it| it.source_file().as_deref().is_some_and(is_meant));
+                    all.partition(|symbol| symbol.source_file().as_deref().is_some_and(is_meant));
                 // A static from a header belongs to each file that includes it.
-                others.retain(|it| it.definition.entry.file.as_deref().is_some_and(is_meant));
+                others.retain(|symbol| symbol.entry().file.as_deref().is_some_and(is_meant));
                 if declared.is_empty() { others } else { declared }
             };
             return Ok(modules.iter().map(in_module).find(|found| !found.is_empty()).unwrap_or_default());
@@ -132,21 +153,26 @@ impl<'a> Lookup<'a> {
         }
         let mut by_precedence =
             modules.iter().enumerate().map(|(index, module)| self.definitions_in(module, name, index > 0));
-        Ok(by_precedence
-            .find(|found| !found.is_empty())
-            .unwrap_or_else(|| everywhere().take(if self.is_incidental { 0 } else { usize::MAX }).collect()))
+        Ok(match by_precedence.find(|found| !found.is_empty()) {
+            Some(found) => found,
+            None if self.is_incidental => Vec::new(),
+            None => everywhere().collect(),
+        })
     }
 
-    pub fn only(&self, name: &str, mut candidates: Vec<Found>) -> Result<Option<Found>> {
-        // In a function, a name means that of its own source file.
-        if let Some(file) = self.pc.filter(|_| candidates.len() > 1).and_then(|pc| self.source_file_at(pc))
-            && let Some(near) = candidates.iter().find(|found| found.source_file().as_ref() == Some(&file))
-        {
-            return Ok(Some(near.clone()));
+    /// Picks the one candidate that is meant, or fails with a list of unambiguous spellings.
+    pub fn only(&self, name: &str, mut candidates: Vec<LoadedSymbol>) -> Result<Option<LoadedSymbol>> {
+        if candidates.len() <= 1 {
+            return Ok(candidates.pop());
         }
-        if candidates.len() > 1 { Err(ambiguous(name, &candidates)) } else { Ok(candidates.pop()) }
+        // Inside a function, a name means the definition in that function's source file.
+        let file = self.pc.and_then(|pc| self.source_file_at(pc));
+        let near =
+            file.and_then(|file| candidates.iter().find(|found| found.source_file().as_ref() == Some(&file)));
+        near.cloned().map(Some).ok_or_else(|| ambiguous(name, &candidates))
     }
 
+    /// The module that has code at `pc`.
     pub fn module_at(&self, pc: Addr) -> Option<Loaded> {
         match &self.program.kernel {
             Some(kernel) => kernel.holding(pc, true),

@@ -1,23 +1,86 @@
-//! One copy of a function's code, and the addresses in it at which its frame and variables are ready.
+//! Finds the copies of a function, and the addresses in a copy at which its frame and variables are ready.
+//!
+//! An optimizing compiler turns one function into several *copies*: the out-of-line one, specialized clones such
+//! as `f.isra.0`, and one for each place where it is inlined. The answers come from the line table, the unwind
+//! table and the machine code.
 
-use super::lookup::Found;
+use super::advice::ambiguous;
+use super::definitions::{LoadedSymbol, SymbolLookup};
 use crate::arch::{self, Cell, Control, Effect, Formula, Operation};
 use crate::model::language::MovingStack;
-use crate::model::{Addr, Call, Input, Term};
-use crate::symbols::{FileRange, FrameRule, Function, Location, UnwindRow};
+use crate::model::{Addr, Call, Input, Result, Term, Type};
+use crate::symbols::{FileRange, FrameRule, Function, Local, Location, SymbolKind, UnwindRow};
 use crate::target::{Disassembly, Loaded};
 use std::rc::Rc;
+use std::sync::Arc;
 
-/// Of one function's unwind table.
+/// At most this many rows of one function's unwind table are read.
 const MAX_ROWS: usize = 1000;
 
 /// One copy of a function. Addresses are link-time addresses.
-pub(super) struct FunctionCopy {
+pub struct FunctionCopy {
     pub module: Loaded,
     pub entry: u64,
+    /// The length of an out-of-line copy's code, or 0 if that is not known.
     pub size: u64,
+    /// For an inlined copy, its entry in the debug information.
     pub inlined: Option<Function>,
-    pub ifunc: Option<Found>,
+    /// For a GNU IFUNC, its symbol. The copy is then only the resolver.
+    pub ifunc: Option<LoadedSymbol>,
+}
+
+impl SymbolLookup<'_> {
+    /// The out-of-line copies of the function `name`, then the inlined ones. Empty if `name` is not a function.
+    pub fn function_copies(&self, name: &str, origin: Option<&str>) -> Result<Vec<FunctionCopy>> {
+        let (symbols, variables): (Vec<_>, Vec<_>) =
+            self.candidates(name, origin)?.into_iter().partition(|symbol| symbol.entry().kind.is_code());
+        ensure_one_function(name, &symbols)?;
+        let module = match (symbols.first(), self.modules(origin)?.first()) {
+            (Some(symbol), _) => &symbol.module,
+            (None, Some(&first)) if variables.is_empty() => first,
+            _ => return Ok(Vec::new()),
+        };
+        let out_of_line = |symbol: &LoadedSymbol| FunctionCopy {
+            ifunc: (symbol.entry().kind == SymbolKind::Ifunc).then(|| symbol.clone()),
+            ..FunctionCopy::at(symbol.module.clone(), symbol.entry().addr, symbol.entry().size)
+        };
+        let mut copies: Vec<FunctionCopy> = symbols.iter().map(out_of_line).collect();
+        if let Some(debug) = module.image.debug()
+            && copies.iter().all(|copy| copy.ifunc.is_none())
+        {
+            for function in debug.functions.inlined_copies(name) {
+                if !copies.iter().any(|copy| copy.entry == function.entry) {
+                    let copy = FunctionCopy::at(module.clone(), function.entry, 0);
+                    copies.push(FunctionCopy { inlined: Some(function), ..copy });
+                }
+            }
+        }
+        // gcc splits a function into an inlined head and a `.part` that the head calls. Only the head counts.
+        if copies.len() > 1 {
+            let parts = symbols.iter().map(LoadedSymbol::entry).filter(|entry| entry.name.contains(".part."));
+            copies.retain(|copy| !parts.clone().any(|part| part.addr == copy.entry));
+        }
+        Ok(copies)
+    }
+
+    /// The function that is meant in `written::x`. There `main` is the function that the source calls so, and not
+    /// the entry point that a language's runtime supplies.
+    pub fn function_meant(&self, written: &str) -> String {
+        let own_main = || self.program.modules.first()?.image.debug()?.functions.main_function();
+        if written == "main" { own_main() } else { None }.unwrap_or_else(|| written.to_owned())
+    }
+}
+
+/// Fails if `symbols` are different functions. A compiler's clones, and a constructor's variants, are one function.
+fn ensure_one_function(name: &str, symbols: &[LoadedSymbol]) -> Result<()> {
+    let identity =
+        |found: &LoadedSymbol| (found.module.image.id, found.definition.signature(), found.source_file());
+    let mut distinct = symbols.to_vec();
+    if distinct.len() > 1 {
+        distinct.sort_by_cached_key(identity);
+        distinct.dedup_by_key(|symbol| identity(symbol));
+    }
+    if distinct.len() > 1 { Err(ambiguous(name, &distinct)) } else { Ok(()) }
 }
 
 impl FunctionCopy {
@@ -25,49 +88,59 @@ impl FunctionCopy {
         Self { module, entry, size, inlined: None, ifunc: None }
     }
 
+    /// The copy's entry in the debug information.
     pub fn function(&self) -> Option<Function> {
         self.inlined.clone().or_else(|| self.module.image.debug()?.functions.at(self.entry).pop())
     }
 
+    /// How the function's stack is moved when it grows, as a goroutine's is. `None` for an ordinary stack.
     pub fn moving_stack(&self) -> Option<&'static MovingStack> {
         let of_runtime = self.module.image.runtime().moving_stack()?;
         self.function().map_or(Some(of_runtime), |function| function.language.moving_stack())
     }
 
-    /// Whether a call begins here. The other copies are the later parts of calls that began in another copy.
+    /// Whether a call begins in this copy. The other copies are later parts of calls that began elsewhere.
     pub fn begins_call(&self) -> bool {
         self.inlined.as_ref().is_none_or(|function| !function.continues_call)
     }
 
-    pub fn is_ifunc(&self) -> bool {
-        self.ifunc.is_some()
+    /// The parameters and local variables. There are none without debug information.
+    pub fn locals(&self) -> Vec<Local> {
+        self.function().map(|function| function.locals).unwrap_or_default()
+    }
+
+    /// The return type, or `None` if the debug information does not tell. A function that is described with neither
+    /// a result nor variables may have been built with line tables only, so it is not taken to return `void`.
+    pub fn result_type(&self) -> Option<Arc<Type>> {
+        let function = self.function()?;
+        function.result.or_else(|| (!function.locals.is_empty()).then(Type::void))
     }
 
     pub fn addr(&self) -> Addr {
         self.module.live(self.entry)
     }
 
-    /// Where the frame is set up and the parameters are in it.
+    /// The end of the prologue, where the frame is set up and the parameters are stored in it.
     pub fn body_start(&self) -> u64 {
-        let function = self.inlined.is_none().then(|| self.function()).flatten();
+        let (None, Some(debug)) = (&self.inlined, self.module.image.debug()) else { return self.entry };
+        let Some(function) = self.function() else { return self.entry };
         let code = FileRange { start: self.entry, len: self.size };
-        let found = self.module.image.debug().zip(function);
-        found.map_or(self.entry, |(debug, it)| {
-            debug.lines.body_start(code, it.language.marks_every_prologue())
-        })
+        debug.lines.body_start(code, function.language.marks_every_prologue())
     }
 
-    /// An address at which the frame exists. A function may begin with a quick way out that needs none.
-    pub fn with_frame(&self) -> u64 {
+    /// An address at which the frame exists. A shrink-wrapped function begins with a quick exit that needs no
+    /// frame, so its body starts with the unwind rule of its entry. The heuristic then is to take the longest
+    /// stretch of code that has another rule.
+    pub fn pc_with_frame(&self) -> u64 {
         let (image, body) = (&self.module.image, self.body_start());
         let rule = |row: &UnwindRow| match row.frame_address {
             FrameRule::RegisterPlus(register, offset) => Some((register, offset)),
             _ => None,
         };
         let longest = image.unwind_row(body).and_then(|at_body| {
-            let first = image.unwind_row(at_body.function.start).filter(|it| rule(it) == rule(&at_body))?;
+            let first = image.unwind_row(at_body.function.start).filter(|row| rule(row) == rule(&at_body))?;
             let next = |row: &UnwindRow| {
-                image.unwind_row(row.code.end()).filter(|it| it.function.start == row.function.start)
+                image.unwind_row(row.code.end()).filter(|next| next.function.start == row.function.start)
             };
             let rows = std::iter::successors(Some(first), next).take(MAX_ROWS);
             rows.filter(|row| rule(row) != rule(&at_body)).max_by_key(|row| row.code.len)
@@ -75,20 +148,21 @@ impl FunctionCopy {
         longest.map_or(body, |row| row.code.start)
     }
 
-    /// For an inlined loop that is entered in its middle: the one jump that leads there.
+    /// For an inlined loop that is entered in its middle, the one jump that leads into it. A breakpoint on the
+    /// copy's first instruction would fire once for each turn of the loop, and not once for each call.
     pub fn jump_into(&self) -> Option<u64> {
         let (own, code) = (self.inlined.as_ref()?, Disassembly(&self.module));
-        let is_own = |addr| own.ranges.iter().any(|it| it.contains(self.module.linked(addr)));
+        let is_own = |addr| own.ranges.iter().any(|range| range.contains(self.module.linked(addr)));
         let function = code.function_with(code.part_at(self.addr())?);
-        let first = function.operations().find(|it| it.addr == self.addr())?;
+        let first = function.operations().find(|operation| operation.addr == self.addr())?;
         let before = function.predecessors(first.addr, &|_| true);
         let is_padding = matches!(first.control, Control::Next) && first.effects.is_empty();
-        if before.iter().any(|it| !is_own(it.addr)) || before.is_empty() && !is_padding {
+        if before.iter().any(|source| !is_own(source.addr)) || before.is_empty() && !is_padding {
             return None;
         }
-        let enters = |it: &&Rc<Operation>| {
-            !is_own(it.addr)
-                && matches!(it.control, Control::Jump(Some(to)) | Control::Branch(to) if is_own(to))
+        let enters = |jump: &&Rc<Operation>| {
+            !is_own(jump.addr)
+                && matches!(jump.control, Control::Jump(Some(to)) | Control::Branch(to) if is_own(to))
         };
         match function.operations().filter(enters).collect::<Vec<_>>()[..] {
             [only] if matches!(only.control, Control::Jump(_)) => Some(self.module.linked(only.addr)),
@@ -96,8 +170,8 @@ impl FunctionCopy {
         }
     }
 
-    /// The first address at which the registers in `term` are as the body has them. In optimized code
-    /// that can be well before the body's first line, with stores in between.
+    /// The first address at which the registers in `term` have the values that they have in the body. In optimized
+    /// code that can be well before the body's first line, with stores in between.
     pub fn registers_ready(&self, term: &Term) -> u64 {
         let body = self.body_start();
         let elf = self.module.image.elf.as_ref().filter(|elf| elf.number == arch::ELF_MACHINE);
@@ -120,15 +194,7 @@ impl FunctionCopy {
         let Some(function) = code.part_at(self.addr()).map(|part| code.function_with(part)) else {
             return true;
         };
-        let uses = |effect: &Effect, cell| match &effect.formula {
-            Formula::Copy(lane) => lane.cell == cell,
-            Formula::Either(first, second) => first.cell == cell || second.cell == cell,
-            Formula::Mix(lanes) => lanes.iter().any(|lane| lane.cell == cell),
-            Formula::Sum(form) => {
-                [form.base, form.index].into_iter().flatten().any(|it| Cell::General(it) == cell)
-            }
-            Formula::Constant(_) | Formula::Extension { .. } => false,
-        };
+        let uses = |effect: &Effect, cell| cells_read(&effect.formula).contains(&cell);
         // The prologue saves the caller's frame pointer before it sets its own.
         let mut has_frame_pointer = false;
         function.operations().flat_map(|operation| &operation.effects).any(|effect| {
@@ -140,14 +206,13 @@ impl FunctionCopy {
 
     /// The first address at which every parameter can be read.
     pub fn parameters_ready(&self) -> u64 {
-        let locals = self.function().map(|function| function.locals).unwrap_or_default();
-        let mut locations =
-            locals.iter().filter(|local| local.is_parameter).flat_map(|local| &local.locations);
+        let parameters = self.locals().into_iter().filter(|local| local.is_parameter);
+        let mut locations = parameters.flat_map(|local| local.locations);
         let stored_by_prologue = locations.any(|location| matches!(location, (None, Location::Memory(_))));
         if stored_by_prologue { self.body_start() } else { self.entry }
     }
 
-    /// The first address at which the return address is on the stack, and its offset in the frame.
+    /// The first address at which the return address is on the stack, and its offset from the frame address (CFA).
     pub fn return_address_save(&self) -> Option<(u64, i64)> {
         (self.entry..self.entry + self.size.clamp(1, 512)).find_map(|pc| {
             let row = self.module.image.unwind_row(pc)?;
@@ -158,17 +223,17 @@ impl FunctionCopy {
         })
     }
 
-    pub fn call(&self, hook: u64, starts_unset: bool) -> Call {
+    /// Describes the calls of this copy, for a place that comes into being at the address `hook`.
+    pub fn call(&self, hook: u64) -> Call {
         // An inlined function's variables are in the frame of the function around it.
         let outer = self.module.image.debug().and_then(|debug| debug.functions.at(self.entry).pop());
-        let code = outer
-            .as_ref()
-            .map_or(vec![FileRange { start: self.entry, len: self.size }], |outer| outer.ranges.clone());
+        let own = || (self.entry, vec![FileRange { start: self.entry, len: self.size }]);
+        let (entry, code) = outer.map_or_else(own, |outer| (outer.entry, outer.ranges));
         Call {
             hook: self.module.live(hook),
-            entry: self.module.live(outer.map_or(self.entry, |outer| outer.entry)),
+            entry: self.module.live(entry),
             code: code.into_iter().map(|range| self.module.live_range(range)).collect(),
-            starts_unset,
+            starts_unset: false,
             is_return_address: false,
             is_in_frame: false,
             is_private: false,
@@ -176,5 +241,16 @@ impl FunctionCopy {
             rivals: Vec::new(),
             moving_stack: self.moving_stack(),
         }
+    }
+}
+
+/// The registers and memory operands whose values `formula` uses.
+pub fn cells_read(formula: &Formula) -> Vec<Cell> {
+    match formula {
+        Formula::Copy(lane) => vec![lane.cell],
+        Formula::Either(first, second) => vec![first.cell, second.cell],
+        Formula::Mix(lanes) => lanes.iter().map(|lane| lane.cell).collect(),
+        Formula::Sum(form) => form.base.into_iter().chain(form.index).map(Cell::General).collect(),
+        Formula::Constant(_) | Formula::Extension { .. } => Vec::new(),
     }
 }

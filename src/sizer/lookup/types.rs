@@ -1,14 +1,16 @@
-//! Finds types and enumerators by name, and follows the pointers that types leave unread.
+//! Finds types and enumerators by name, in DWARF and then in the kernel's BTF.
+//!
+//! The type behind a pointer is read only when the pointer is followed, and a struct may be only declared in the
+//! module at hand. This file resolves both, searching the nearest modules first.
 
-use super::{Object, Scope};
-use crate::model::{Error, ErrorKind, Kind, Number, Pointee, Result, SizeSource, Term, Type, TypeHandle};
+use crate::model::{Error, ErrorKind, Kind, Pointee, Result, SizeSource, Type, TypeHandle};
 use crate::spec::TypeName;
 use crate::symbols::Btf;
 use crate::target::{Loaded, Program};
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// C's own types, and the fixed-width ones that need no debug information to be understood.
+/// C's own types and the fixed-width integers, which need no debug information. `word` is the size of a `long`.
 fn builtin(name: &str, word: u64) -> Option<Arc<Type>> {
     let words: Vec<&str> = name.split(' ').collect();
     let has = |word| words.contains(&word);
@@ -37,18 +39,13 @@ fn builtin(name: &str, word: u64) -> Option<Arc<Type>> {
     Some(Type::new(name, size, kind))
 }
 
-pub(super) struct Types<'a> {
-    program: &'a Program,
-    /// The file that the expression began in, and that of the code in view.
-    near: Vec<Loaded>,
+pub struct TypeLookup<'a> {
+    pub program: &'a Program,
+    /// The modules to search first: the one that defines the expression's first name, and the one in view.
+    pub near: Vec<Loaded>,
 }
 
-impl<'a> Types<'a> {
-    pub fn new(scope: &Scope<'a>) -> Self {
-        let in_view = scope.pc.and_then(|pc| scope.lookup().module_at(pc));
-        Self { program: scope.program, near: scope.home().into_iter().chain(in_view).collect() }
-    }
-
+impl TypeLookup<'_> {
     fn by_nearness(&self) -> impl Iterator<Item = &Loaded> {
         self.near.iter().chain(self.program.modules.iter())
     }
@@ -57,12 +54,14 @@ impl<'a> Types<'a> {
         self.by_nearness().filter_map(|module| self.program.kernel.as_ref()?.btf(&module.image.name))
     }
 
+    /// The type with this name. `keyword` is `struct`, `class`, `union` or `enum`, if one was written.
     pub fn type_called(&self, keyword: Option<&str>, name: &str) -> Option<(Arc<Type>, SizeSource)> {
         let dwarf = self.by_nearness().find_map(|module| module.image.debug()?.types.named(keyword, name));
         let btf = || self.btf_tables().find_map(|btf| btf.named_type(keyword, name));
         dwarf.map(|ty| (ty, SizeSource::Dwarf)).or_else(|| btf().map(|ty| (ty, SizeSource::Btf)))
     }
 
+    /// The type that a cast or `sizeof` spells out, with its pointers and array dimensions.
     pub fn named_type(&self, written: &TypeName) -> Result<(Arc<Type>, SizeSource)> {
         let (keyword, name) = match written.base.split_once(' ') {
             Some((keyword @ ("struct" | "class" | "union" | "enum"), name)) => (Some(keyword), name),
@@ -80,12 +79,13 @@ impl<'a> Types<'a> {
         Ok((if written.counts.is_empty() { array } else { Type::pointer_to(array) }, source))
     }
 
-    /// A type that was only declared, replaced by its definition if any file has it.
+    /// Replaces a type that is only declared by its definition, if any module has one.
     pub fn completed(&self, ty: &Arc<Type>) -> Arc<Type> {
         let Kind::Incomplete { tag } = &ty.kind else { return ty.clone() };
         self.type_called(Some("struct"), tag).map_or_else(|| ty.clone(), |(found, _)| found)
     }
 
+    /// The complete type that a pointer points to.
     pub fn pointee(&self, pointee: &Pointee) -> Result<Arc<Type>> {
         let ty = match *pointee {
             Pointee::Known(ref ty) => Some(ty.clone()),
@@ -101,15 +101,10 @@ impl<'a> Types<'a> {
         Ok(self.completed(&ty.ok_or_else(unreadable)?))
     }
 
-    pub fn enumerator(&self, name: &str) -> Option<Object> {
+    /// An enumerator's type and value. Only the two nearest modules are searched.
+    pub fn enumerator(&self, name: &str) -> Option<(Arc<Type>, i128)> {
         let dwarf =
             self.by_nearness().take(2).find_map(|module| module.image.debug()?.types.enumerator(name));
-        dwarf
-            .or_else(|| self.btf_tables().take(2).find_map(|btf| btf.enumerator(name)))
-            .map(enumerator_object)
+        dwarf.or_else(|| self.btf_tables().take(2).find_map(|btf| btf.enumerator(name)))
     }
-}
-
-pub(super) fn enumerator_object((ty, value): (Arc<Type>, i128)) -> Object {
-    Object::computed(Term::Const(ty.number().unwrap_or(Number::LONG).wrap(value as u64)), ty)
 }

@@ -1,10 +1,13 @@
-//! `f::canary`: the word that the stack protector keeps in each call of a function.
+//! Places `f::canary`: the word that the stack protector keeps in each frame of a function.
+//!
+//! Debug information does not describe the canary, so it is found in the machine code. The function is read from
+//! its start, without following jumps, until the guard value is stored. That value comes from the thread control
+//! block or from `__stack_chk_guard`. This is a heuristic that fits the prologues of gcc and clang.
 
-use super::Object;
-use super::function_copy::FunctionCopy;
-use super::located::by_frame_address;
 use crate::arch::{self, AddressForm, Cell, Formula, Operation};
 use crate::model::{Addr, Call, Error, Input, Number, Result, SizeSource, Term, Type};
+use crate::sizer::evaluator::{Object, by_frame_address};
+use crate::sizer::lookup::FunctionCopy;
 use crate::symbols::{Image, Relocation};
 use rustc_hash::FxHashMap;
 
@@ -18,46 +21,47 @@ enum Held {
     Canary,
 }
 
-/// Follows the canary from where it is kept to where it is stored. Addresses are link-time addresses.
-struct Tracker<'a> {
+/// Follows the guard value through the registers until it is stored. Addresses are link-time addresses.
+struct CanaryTracker<'a> {
     image: &'a Image,
     registers: FxHashMap<u8, Held>,
 }
 
-impl Tracker<'_> {
+impl CanaryTracker<'_> {
+    /// What the address `form` comes to, if its base register is known.
     fn sum(&self, form: AddressForm) -> Option<Held> {
         let base = form.base.map_or(Some(Held::Number(0)), |base| self.registers.get(&base).copied());
-        match (base.filter(|_| form.index.is_none())?, form.displacement) {
+        match (base?, form.displacement) {
+            _ if form.index.is_some() => None,
             (Held::Number(base), displacement) => {
                 let addr = base.wrapping_add(displacement);
-                let is_guard =
-                    self.image.own_symbols().containing(addr).is_some_and(|it| it.name.starts_with(GUARD));
+                let is_guard = self
+                    .image
+                    .own_symbols()
+                    .containing(addr)
+                    .is_some_and(|symbol| symbol.name.starts_with(GUARD));
                 Some(if is_guard { Held::GuardAddress } else { Held::Number(addr) })
             }
-            (held, displacement) => Some(held).filter(|_| displacement == 0),
+            (held, 0) => Some(held),
+            _ => None,
         }
     }
 
+    /// What a load from the address `form` gives.
     fn loaded(&self, form: AddressForm) -> Option<Held> {
         if form.base == arch::THREAD_BASE && Some(form.displacement) == arch::THREAD_CANARY {
             return Some(Held::Canary);
         }
-        let leads_to_guard = |addr, (at, relocation): &(u64, Relocation)| {
-            *at == addr && matches!(relocation, Relocation::Address(name) if name == GUARD)
-        };
+        let is_got_entry =
+            |addr| self.image.relocations().contains(&(addr, Relocation::Address(GUARD.into())));
         match self.sum(form)? {
             Held::GuardAddress => Some(Held::Canary),
-            Held::Number(addr) => self
-                .image
-                .relocations()
-                .iter()
-                .any(|it| leads_to_guard(addr, it))
-                .then_some(Held::GuardAddress),
-            Held::Canary => None,
+            Held::Number(addr) if is_got_entry(addr) => Some(Held::GuardAddress),
+            _ => None,
         }
     }
 
-    /// Gives where the canary goes, if `operation` stores it.
+    /// Applies one instruction. Returns the address that it stores to, if it stores the canary.
     fn run(&mut self, operation: &Operation) -> Option<AddressForm> {
         let form = |index: u8| operation.accesses[usize::from(index)].address;
         for effect in &operation.effects {
@@ -82,25 +86,25 @@ impl Tracker<'_> {
     }
 }
 
-/// The place is watched from the instruction after its set-up on.
+/// The canary of one copy. Its hook is the instruction after the store, so that the set-up is not a hit.
 fn canary(copy: &FunctionCopy) -> Option<(Call, Object)> {
     let image = &*copy.module.image;
     let code = image.elf.as_ref().filter(|elf| elf.number == arch::ELF_MACHINE)?.bytes_at(copy.entry)?;
-    let mut tracker = Tracker { image, registers: FxHashMap::default() };
+    let mut tracker = CanaryTracker { image, registers: FxHashMap::default() };
     let (form, hook) = arch::operations(code.get(..copy.size as usize)?, Addr::new(copy.entry))
         .find_map(|operation| Some((tracker.run(&operation)?, operation.next().get())))?;
     let addr = Term::Input(Input::Register(form.base?.into())).plus(form.displacement);
     let (addr, ty) = (by_frame_address(&addr, &copy.module, hook), Type::of_number(Number::ADDRESS));
-    Some((copy.call(hook, false), Object::at(addr, ty, SizeSource::Default)))
+    Some((copy.call(hook), Object::at(addr, ty, SizeSource::Default)))
 }
 
-pub(super) fn canaries(function: &str, copies: &[FunctionCopy]) -> Result<Vec<(Call, Object)>> {
+/// The canary in each of the `copies` of `function` that has one.
+pub fn canaries(function: &str, copies: &[FunctionCopy]) -> Result<Vec<(Call, Object)>> {
     let found: Vec<_> = copies.iter().filter_map(canary).collect();
     if found.is_empty() {
         let error = Error::new(format!("`{function}` has no stack protector, or is inlined"));
-        return Err(
-            error.with_hint(format!("build with -fstack-protector-all, or watch `{function}::return`"))
-        );
+        let hint = format!("build with -fstack-protector-all, or watch `{function}::return`");
+        return Err(error.with_hint(hint));
     }
     Ok(found)
 }

@@ -1,44 +1,39 @@
-//! Finds the implementation that a GNU IFUNC has chosen in a process.
+//! Finds the implementation that a GNU IFUNC, such as `memcpy`, has chosen in a process.
+//!
+//! An IFUNC's symbol is only its resolver, which runs once. tripline never calls a function of the target, so it
+//! takes the resolver's answer from a return that it has seen, or from a GOT entry that the loader has filled in.
 
-use super::Scope;
-use super::code::Code;
-use super::lookup::Found;
 use crate::model::{Addr, Error};
+use crate::sizer::evaluator::Scope;
+use crate::sizer::lookup::LoadedSymbol;
 use crate::symbols::{Image, Relocation};
 use crate::target::Loaded;
 
-pub(super) fn implementation(scope: &Scope, ifunc: &Found) -> Code {
+/// The address to watch for `ifunc`, or `None` until its resolver has returned. Without a process, this is the
+/// resolver's own address, with a warning.
+pub fn implementation(scope: &Scope, ifunc: &LoadedSymbol) -> Option<Addr> {
     let (name, resolver) = (&ifunc.definition.name, ifunc.addr());
     if !scope.program.is_process() {
-        let warning = Error::new(format!(
-            "`{name}` is a GNU IFUNC: this address is only its resolver, \
-             which picks an implementation at run time"
-        ));
-        ifunc
-            .module
-            .image
-            .search
-            .warn(warning.with_hint("resolve it with -p PID to get the one that a process uses"));
-        return Code::At(vec![resolver]);
+        let what = "this address is only its resolver, which picks an implementation at run time";
+        let warning = Error::new(format!("`{name}` is a GNU IFUNC: {what}"));
+        let hint = "resolve it with -p PID to get the one that a process uses";
+        ifunc.module.image.search.warn(warning.with_hint(hint));
+        return Some(resolver);
     }
     let seen = scope.resolved_ifuncs.iter().find(|(known, _)| *known == resolver).map(|&(_, chosen)| chosen);
-    let Some(chosen) = seen.or_else(|| bound_implementation(scope, ifunc)) else {
-        return Code::Unresolved(resolver);
-    };
-    let symbol = scope
-        .lookup()
-        .module_at(chosen)
-        .and_then(|module| module.symbol_at(chosen).map(Image::readable_name));
-    let chosen_name = symbol.unwrap_or_else(|| format!("the code at {chosen:#x}"));
+    let chosen = seen.or_else(|| bound_implementation(scope, ifunc))?;
+    let module = scope.lookup().module_at(chosen);
+    let symbol = module.and_then(|module| module.symbol_at(chosen).map(Image::readable_name));
+    let used = symbol.unwrap_or_else(|| format!("the code at {chosen:#x}"));
     scope.note(format!(
-        "`{name}` is a GNU IFUNC, and this process uses {chosen_name}; `{name}::resolver` is the resolver"
+        "`{name}` is a GNU IFUNC, and this process uses {used}; `{name}::resolver` is the resolver"
     ));
-    Code::At(vec![chosen])
+    Some(chosen)
 }
 
-/// The resolver's answer, where the loader has already stored it.
-fn bound_implementation(scope: &Scope, ifunc: &Found) -> Option<Addr> {
-    let entry = &ifunc.definition.entry;
+/// The resolver's answer, if the loader has already stored it in a GOT entry.
+fn bound_implementation(scope: &Scope, ifunc: &LoadedSymbol) -> Option<Addr> {
+    let entry = ifunc.entry();
     let bound = |module: &Loaded, wanted: &Relocation| {
         let slots = module.image.relocations().iter().filter(|(_, relocation)| relocation == wanted);
         slots.filter_map(|(addr, _)| scope.program.memory.pointer(module.live(*addr))).find(|&target| {

@@ -1,20 +1,19 @@
-//! `f returns` in a spec: the hooks that pair each call with its return, and the names that are known then.
+//! Places `f returns`: a watch whose hits are a function's returns.
+//!
+//! The place has a site for each copy of the function, and a lifecycle whose hooks pair each call with its return.
+//! The result and the parameters, as they were at entry, are bound for the condition and the script.
 
-use super::function_copy::FunctionCopy;
-use super::maker::callable_copies;
-use super::object::fitted;
-use super::parameters::at_return;
-use super::{Binding, Object, Place, Scope};
 use crate::arch;
-use crate::model::{
-    Access, Duty, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Number, Result, Term, Type,
-};
+use crate::model::{Duty, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Number, Result, Term, Type};
+use crate::sizer::evaluator::{Object, Scope};
+use crate::sizer::lifetimes::{callable_copies, parameters_at_return};
+use crate::sizer::lookup::FunctionCopy;
+use crate::sizer::place::Place;
 use crate::spec::{Spec, Subject};
 
-/// Without debug information, it is whatever the register has.
+/// The function's result, `$retval`. Without debug information it is the result register, as a `long`.
 fn result(copy: &FunctionCopy, name: &str) -> Result<Object> {
-    let described = copy.function().filter(|it| it.result.is_some() || !it.locals.is_empty());
-    let ty = described.map_or(Type::of_number(Number::LONG), |it| it.result.unwrap_or_else(Type::void));
+    let ty = copy.result_type().unwrap_or_else(|| Type::of_number(Number::LONG));
     let register = match (ty.number(), &ty.kind) {
         (Some(number), _) if number.is_float() => arch::FIRST_VECTOR,
         (Some(_), _) => arch::RESULT_REGISTER.into(),
@@ -26,20 +25,18 @@ fn result(copy: &FunctionCopy, name: &str) -> Result<Object> {
             return Err(error.with_hint("look at the caller's variable, on its next line"));
         }
     };
-    Ok(Object::computed(fitted(Term::Input(Input::Register(register)), &ty), ty))
+    Ok(Object::in_register(Term::Input(Input::Register(register)), ty))
 }
 
-/// It has one site for each copy of the function.
-pub(super) fn place(scope: &Scope, spec: &Spec) -> Result<Place> {
+/// The place for a spec that ends in `returns`.
+pub fn place(scope: &Scope, spec: &Spec) -> Result<Place> {
+    let is_bare = spec.may_execute() && spec.objects.any_flag().is_none();
     let name = match &spec.subject {
-        Subject::Place { expr, offset: None } if spec.access.is_none_or(|it| it == Access::Execute) => {
-            expr.as_name()
-        }
+        Subject::Place { expr, offset: None } if is_bare => expr.as_name(),
         _ => None,
     };
-    let name = name.filter(|_| spec.objects.any_flag().is_none()).ok_or_else(|| {
-        Error::new("only a function returns").with_hint("write its name alone before `returns`")
-    })?;
+    let error = || Error::new("only a function returns").with_hint("write its name alone before `returns`");
+    let name = name.ok_or_else(error)?;
     if scope.program.kernel.is_some() {
         let error = Error::new("the kernel cannot be held at a return").with_kind(ErrorKind::Unsupported);
         return Err(error.with_hint(format!("to watch what it returns, write `{name}()->MEMBER`")));
@@ -47,9 +44,8 @@ pub(super) fn place(scope: &Scope, spec: &Spec) -> Result<Place> {
     let copies = callable_copies(scope, name.strip_suffix("()").unwrap_or(&name), spec.origin())?;
     let mut place = Place::of_code(copies.iter().map(FunctionCopy::addr).collect())?;
     for (site, copy) in place.sites.iter_mut().zip(&copies) {
-        let names: Vec<Binding> =
-            std::iter::once(("$retval".into(), result(copy, &name))).chain(at_return(scope, copy)).collect();
-        site.names_at_return = names.into();
+        let retval = ("$retval".into(), result(copy, &name));
+        site.names_at_return = [retval].into_iter().chain(parameters_at_return(scope, copy)).collect();
     }
     let hooked =
         copies.iter().map(|copy| Hooked::new(&name, copy.addr(), Duty::Returns, Vec::new())).collect();

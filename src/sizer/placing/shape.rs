@@ -1,12 +1,16 @@
-//! From a spec's text and its object to the pieces of a place, and the words that name their parts.
+//! Works out a place's [`Shape`]: how its pieces repeat, and the text from which reports name a part.
+//!
+//! A hit on `rows[*].len` is reported as `rows[7].len`. So the spec's text is cut at each `[*]` or slice, and the
+//! shape keeps the text between the cuts.
 
-use super::{Object, Scope, parts};
 use crate::model::{Error, ErrorKind, Every, Kind, Layout, Naming, Result, Shape, Span};
+use crate::sizer::evaluator::{Object, Scope, first_index};
 use crate::spec::{ExprKind, Spec, Subject};
 
+/// The most pieces that one spec may name.
 pub const MAX_PLACES: u64 = 100_000;
 
-/// `span`, less any parentheses around the subscripts in it.
+/// Narrows `span` to the subscripts in it, from the first opening bracket to the last closing one.
 fn brackets(spec: &Spec, span: Span) -> Span {
     let text = spec.source.slice(span);
     let start = text.find(['[', '(']).unwrap_or(0);
@@ -14,8 +18,9 @@ fn brackets(spec: &Spec, span: Span) -> Span {
     Span::new(span.start + start, span.start + text.rfind(close).map_or(start, |at| at + 1))
 }
 
-/// `layout` is the place's, which a length in the spec may have made other than the object's.
-pub(super) fn shape(scope: &Scope, spec: &Spec, object: &Object, layout: &Layout) -> Result<Shape> {
+/// The shape of the place for `object`. `layout` is the place's, which differs from the object's if the spec gives
+/// a length.
+pub fn shape(scope: &Scope, spec: &Spec, object: &Object, layout: &Layout) -> Result<Shape> {
     let Subject::Place { expr, offset } = &spec.subject else { return Ok(Shape::default()) };
     let mut position = expr.span.start;
     let mut text_up_to = |span: Span| {
@@ -34,12 +39,14 @@ pub(super) fn shape(scope: &Scope, spec: &Spec, object: &Object, layout: &Layout
         _ if offset.is_some() || spec.len.is_some() && !keeps_elements => {
             (Naming::Offset(offset.unwrap_or(0)), String::new())
         }
-        // Its type has the bounds.
-        _ if let Some(base) = expr.sliced().filter(|_| layout.ty.bounds.is_some()) => {
+        // A Fortran section has its bounds in its type, so the type can name its elements.
+        _ if let Some(base) = expr.sliced()
+            && layout.ty.bounds.is_some() =>
+        {
             (Naming::Typed, text_up_to(brackets(spec, Span::new(base.span.end, expr.span.end))))
         }
         ExprKind::Slice { base, from, .. } => (
-            Naming::Slice(parts::first_index(scope, from.as_deref())?),
+            Naming::Slice(first_index(scope, from.as_deref())?),
             text_up_to(brackets(spec, Span::new(base.span.end, expr.span.end))),
         ),
         _ => (Naming::Typed, String::new()),
@@ -50,6 +57,7 @@ pub(super) fn shape(scope: &Scope, spec: &Spec, object: &Object, layout: &Layout
     check_pieces(&shape, layout).map(|()| shape)
 }
 
+/// Fails if there are too many pieces, or if they overlap.
 fn check_pieces(shape: &Shape, layout: &Layout) -> Result<()> {
     let count = shape.count();
     if count > MAX_PLACES {

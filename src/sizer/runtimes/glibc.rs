@@ -34,7 +34,7 @@ fn walk(heap: &[u8], mut chunk: usize, offset: usize) -> Option<(usize, usize)> 
     loop {
         let size = (u64::from_le_bytes(*heap.get(chunk + 8..)?.first_chunk()?) & SIZE_MASK) as usize;
         let is_sound =
-            (2 * HEADER_BYTES..=MAX_WALK_BYTES as usize).contains(&size) && size % HEADER_BYTES == 0;
+            (2 * HEADER_BYTES..=MAX_WALK_BYTES as usize).contains(&size) && size.is_multiple_of(HEADER_BYTES);
         if !is_sound || offset < chunk + HEADER_BYTES {
             return None;
         }

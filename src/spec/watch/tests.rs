@@ -1,3 +1,5 @@
+//! Tests of the spec parser, including that a spec prints as it was written.
+
 use super::*;
 use crate::testing::seeded;
 use proptest::prelude::*;

@@ -1,6 +1,9 @@
-//! Finds a task, a file, an inode, a device or a module in the kernel's own lists.
+//! Finds a task, an open file, an inode, a device or a module in the running kernel's own lists.
+//!
+//! The lists are read without their locks, so a walk can fail while they change. Pids and device names are those
+//! of tripline's own namespaces.
 
-use super::{Live, unexpected};
+use super::live::{LiveKernel, unexpected};
 use crate::model::{Error, ErrorKind, Result, Tid};
 use crate::spec::did_you_mean;
 use crate::target::{Cursor, procfs};
@@ -8,12 +11,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+/// A hint lists at most this many names.
 const MAX_LISTED: usize = 12;
-/// PCI numbers its buses with one byte in each domain, and no machine has this many.
+/// Bounds the walk of the PCI buses. No machine has this many.
 const MAX_BUSES: usize = 1 << 16;
 
-/// The error for a `name` that is none of `known`, with the nearest of those, or else the first few.
-pub(super) fn no_such(what: &str, name: &str, mut known: Vec<String>) -> Error {
+/// The error for a `name` that is not among `known`. Its hint has the most similar names, or else the first few.
+pub fn no_such(what: &str, name: &str, mut known: Vec<String>) -> Error {
     known.sort();
     known.dedup();
     let listed = || match known.len() {
@@ -30,7 +34,8 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> {
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
 }
 
-/// The one of `all` whose member `path` is `name`.
+/// Finds the item of `all` whose member `path` holds the string `name`. `what` names the kind of item in the
+/// error.
 fn named<'a>(
     what: &str,
     all: impl Iterator<Item = Cursor<'a>>,
@@ -38,9 +43,9 @@ fn named<'a>(
     name: &str,
 ) -> Result<Cursor<'a>> {
     let mut known = Vec::new();
-    for each in all {
-        match each.get(path).and_then(|it| it.text()) {
-            Some(own) if own == name => return Ok(each),
+    for item in all {
+        match item.get(path).and_then(|field| field.text()) {
+            Some(own) if own == name => return Ok(item),
             own => known.extend(own),
         }
     }
@@ -56,33 +61,29 @@ fn no_task(pid: u64) -> Error {
         .with_hint(format!("the nearest are {}; `pidof NAME` finds one", near.collect::<Vec<_>>().join(", ")))
 }
 
-/// The number of `task` in the pid namespace that has this inode number.
-fn number_in(task: &Cursor, namespace: u64) -> Option<u64> {
+/// The pid of `task` in the pid namespace that has this inode number.
+fn pid_in(task: &Cursor, namespace: u64) -> Option<u64> {
     let pid = task.get("thread_pid")?.follow()?;
-    let mut numbers =
+    let mut upids =
         (0..=pid.get("level")?.number()?.min(32)).filter_map(|level| pid.get("numbers")?.element(level));
-    numbers
-        .find(|it| it.get("ns.ns.inum").and_then(|inum| inum.number()) == Some(namespace))?
-        .get("nr")?
-        .number()
+    let is_wanted = |upid: &Cursor| upid.get("ns.ns.inum").and_then(|inum| inum.number()) == Some(namespace);
+    upids.find(is_wanted)?.get("nr")?.number()
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Objects<'a>(pub Live<'a>);
-
-impl<'a> Objects<'a> {
-    /// `id` is as tripline's pid namespace numbers it.
+impl<'a> LiveKernel<'a> {
+    /// The `task_struct` of the thread `id`, as tripline's pid namespace numbers it.
     pub fn task(self, id: u64) -> Result<Cursor<'a>> {
         const ATTEMPTS: usize = 5;
-        let first = self.0.variable("init_task", "task_struct")?;
+        let first = self.variable("init_task", "task_struct")?;
         let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
         let walk = |pid: u64| {
             let mut processes = first.get("tasks")?.list("task_struct", "tasks");
-            let process = processes.find(|it| number_in(it, namespace) == Some(pid))?;
+            let process = processes.find(|task| pid_in(task, namespace) == Some(pid))?;
             let mut threads = process.get("signal.thread_head")?.list("task_struct", "thread_node");
-            threads.find(|it| number_in(it, namespace) == Some(id))
+            threads.find(|thread| pid_in(thread, namespace) == Some(id))
         };
-        // A task that ends while the list is walked takes the way to the rest with it.
+        // If a task exits while the walk is passing through it, the rest of the list is lost, so the walk is
+        // retried.
         for _ in 0..ATTEMPTS {
             let pid =
                 i32::try_from(id).ok().and_then(|tid| procfs::pid_of(Tid(tid))).ok_or_else(|| no_task(id))?;
@@ -97,22 +98,29 @@ impl<'a> Objects<'a> {
         self.task(procfs::own_tid().0 as u64)
     }
 
+    /// The `struct file` that task `pid` has open as `fd`.
     pub fn file(self, pid: u64, fd: u64) -> Result<Cursor<'a>> {
-        let table = self.task(pid)?.get("files.fdt");
-        let open =
-            table.filter(|it| it.get("max_fds").and_then(|most| most.number()).is_some_and(|most| fd < most));
-        open.and_then(|table| table.get("fd")?.element(fd)?.follow()).ok_or_else(|| {
+        let task = self.task(pid)?;
+        let open = || {
+            let table = task.get("files.fdt")?;
+            if fd < table.get("max_fds")?.number()? { table.get("fd")?.element(fd)?.follow() } else { None }
+        };
+        open().ok_or_else(|| {
             let known = names_in(format!("/proc/{pid}/fd").as_ref()).collect();
             no_such(&format!("file that task {pid} has open as"), &fd.to_string(), known)
         })
     }
 
-    /// tripline does not keep it open, which would keep its file system from being unmounted.
+    /// The inode of `path`, found by opening the path and looking the descriptor up in tripline's own task. The
+    /// descriptor is closed again, since it would keep the file system from being unmounted.
     pub fn inode(self, path: &str) -> Result<Cursor<'a>> {
         let opened = std::fs::File::options().read(true).custom_flags(libc::O_PATH).open(path);
         let opened = opened.map_err(|error| {
-            let missing =
-                Path::new(path).ancestors().take_while(|it| !it.exists()).last().unwrap_or(path.as_ref());
+            let missing = Path::new(path)
+                .ancestors()
+                .take_while(|prefix| !prefix.exists())
+                .last()
+                .unwrap_or(path.as_ref());
             let folder = missing.parent().unwrap_or("/".as_ref());
             let listed = if folder.as_os_str().is_empty() { ".".as_ref() } else { folder };
             let known = names_in(listed).map(|name| folder.join(name).to_string_lossy().into_owned());
@@ -125,39 +133,35 @@ impl<'a> Objects<'a> {
         file.get("f_inode").and_then(|inode| inode.follow()).ok_or_else(|| unexpected("file"))
     }
 
-    /// In tripline's network namespace.
+    /// The `net_device` with this name in tripline's network namespace.
     pub fn netdev(self, name: &str) -> Result<Cursor<'a>> {
         let devices =
             self.own_task()?.get("nsproxy.net_ns.dev_base_head").ok_or_else(|| unexpected("net"))?;
         named("network device", devices.list("net_device", "dev_list"), "name", name)
     }
 
+    /// The `struct module` of a loaded module.
     pub fn module(self, name: &str) -> Result<Cursor<'a>> {
-        let (all, name) =
-            (self.0.variable("modules", "list_head")?, name.trim_end_matches(".ko").replace('-', "_"));
+        let all = self.variable("modules", "list_head")?;
+        let name = name.trim_end_matches(".ko").replace('-', "_");
         let found = named("loaded module", all.list("module", "list"), "name", &name).map_err(|error| {
-            // A name that is near no loaded module's may be that of one which is yet to come.
+            // A name that resembles no loaded module's may belong to a module that is loaded later.
             let is_misspelt = error.hint().is_some_and(|hint| hint.starts_with("did you mean"));
             if is_misspelt { error } else { error.with_kind(ErrorKind::UnknownOrigin) }
         })?;
-        self.0
-            .scope
-            .lookup()
-            .modules(Some(&name))?
-            .into_iter()
-            .for_each(|module| self.0.scope.found_in(module));
+        self.scope.lookup().modules(Some(&name))?.first().inspect(|module| self.scope.found_in(module));
         Ok(found)
     }
 
-    /// The domain may be left out, as `lspci` does.
+    /// The `pci_dev` at an address such as `0000:00:01.0`. The domain may be left out, as `lspci` does.
     pub fn pci(self, name: &str) -> Result<Cursor<'a>> {
         let mut buses: Vec<_> =
-            self.0.variable("pci_root_buses", "list_head")?.list("pci_bus", "node").collect();
+            self.variable("pci_root_buses", "list_head")?.list("pci_bus", "node").collect();
         let mut devices = Vec::new();
         for _ in 0..MAX_BUSES {
             let Some(bus) = buses.pop() else { break };
-            devices.extend(bus.get("devices").iter().flat_map(|it| it.list("pci_dev", "bus_list")));
-            buses.extend(bus.get("children").iter().flat_map(|it| it.list("pci_bus", "node")));
+            devices.extend(bus.get("devices").iter().flat_map(|head| head.list("pci_dev", "bus_list")));
+            buses.extend(bus.get("children").iter().flat_map(|head| head.list("pci_bus", "node")));
         }
         let domain = if name.matches(':').count() == 1 { "0000:" } else { "" };
         named("PCI device", devices.into_iter(), "dev.kobj.name", &format!("{domain}{}", name.to_lowercase()))

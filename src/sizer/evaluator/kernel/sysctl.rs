@@ -1,9 +1,13 @@
-//! From a sysctl's name to the variable behind it, through the kernel's own trees of tables.
+//! Finds the variable behind a sysctl, through the kernel's own red-black trees of `ctl_table`s.
+//!
+//! A table entry gives a data pointer, a length and a handler. Its pointer and length are trusted only for the
+//! kernel's stock handlers, such as `proc_dointvec`. Any other handler may keep the value elsewhere or in another
+//! form, so there the bytes must be what the file in /proc/sys shows, or the sysctl is refused.
 
-use super::objects::{Objects, no_such};
-use super::{Live, unexpected};
+use super::live::{LiveKernel, unexpected};
+use super::objects::no_such;
 use crate::model::{Addr, AddrRange, Error, ErrorKind, Kind, Number, Result, SizeSource, Type, until_nul};
-use crate::sizer::Object;
+use crate::sizer::evaluator::object::Object;
 use crate::symbols::VMLINUX;
 use crate::target::Cursor;
 use nix::sched::{CloneFlags, setns};
@@ -12,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 const ROOT: &str = "/proc/sys";
-/// The sets of tables that a task has of its own. A kernel has only some of them.
+/// The paths from a `task_struct` to the `ctl_table_set`s of its namespaces. A kernel has only some of them.
 const SETS: [&str; 5] = [
     "nsproxy.net_ns.sysctls",
     "nsproxy.ipc_ns.ipc_set",
@@ -20,10 +24,12 @@ const SETS: [&str; 5] = [
     "nsproxy.pid_ns_for_children.set",
     "real_cred.user_ns.set",
 ];
+/// Bounds the walk of a tree, which may be changing while it is read.
 const MAX_NODES: usize = 100_000;
+const MAX_VALUE_BYTES: u64 = 1 << 20;
 
-/// The handlers that keep a plain array, each with the size and the sign of its elements.
-const PLAIN: [(&str, u64, bool); 4] = [
+/// The name prefixes of the handlers that keep a plain array, each with the size and signedness of its elements.
+const STOCK_HANDLERS: [(&str, u64, bool); 4] = [
     ("proc_dointvec", 4, true),
     ("proc_douintvec", 4, false),
     ("proc_dou8vec", 1, false),
@@ -35,30 +41,31 @@ pub fn is_sysctl_folder(first: &str) -> bool {
     Path::new(ROOT).join(first).is_dir()
 }
 
-/// As for sysctl(8), a slash in a dotted name stands for a dot, as in a VLAN's `eth0/100`.
+/// Splits a sysctl's name or path into its components. As for sysctl(8), the first separator decides which it is,
+/// and a slash in a dotted name stands for a dot, as in a VLAN's `eth0/100`.
 fn steps_of(name: &str) -> Vec<String> {
-    match name
-        .strip_prefix(ROOT)
-        .or(name.find(['.', '/']).filter(|&at| name[at..].starts_with('/')).map(|_| name))
-    {
-        Some(path) => path.split('/').filter(|step| !step.is_empty()).map(str::to_owned).collect(),
-        None => name.split('.').map(|step| step.replace('/', ".")).collect(),
+    let is_path = name.split('.').next().is_some_and(|first| first.contains('/'));
+    if !is_path {
+        return name.split('.').map(|step| step.replace('/', ".")).collect();
     }
+    let path = name.strip_prefix(ROOT).unwrap_or(name);
+    path.split('/').filter(|step| !step.is_empty()).map(str::to_owned).collect()
 }
 
 fn dotted(steps: &[String]) -> String {
     steps.iter().map(|step| step.replace('.', "/")).collect::<Vec<_>>().join(".")
 }
 
-/// One name in a folder: a `struct ctl_table`, and the header that it was registered with.
-struct Entry<'a> {
+/// One name in a sysctl directory: a `struct ctl_table`, and the `ctl_table_header` that it was registered with.
+struct SysctlEntry<'a> {
     name: String,
     table: Cursor<'a>,
     header: Cursor<'a>,
 }
 
-impl<'a> Entry<'a> {
-    /// A header has one node for each entry of its table, in the same order.
+impl<'a> SysctlEntry<'a> {
+    /// The entry for a node of a directory's tree. A header has one node for each entry of its table, in the same
+    /// order.
     fn of(node: &Cursor<'a>) -> Option<Self> {
         let node = node.container("ctl_node", "node")?;
         let header = node.get("header")?.follow()?;
@@ -67,19 +74,20 @@ impl<'a> Entry<'a> {
         Some(Self { name: table.get("procname")?.text()?, table, header })
     }
 
+    /// The file type in the entry's mode, such as `S_IFDIR`.
     fn kind(&self) -> Option<u32> {
         Some(self.table.get("mode")?.number()? as u32 & libc::S_IFMT)
     }
 
     fn as_folder(&self) -> Option<Cursor<'a>> {
-        self.header.container("ctl_dir", "header").filter(|_| self.kind() == Some(libc::S_IFDIR))
+        if self.kind()? == libc::S_IFDIR { self.header.container("ctl_dir", "header") } else { None }
     }
 }
 
-fn entry_in<'a>(folder: &Cursor<'a>, name: &str) -> Option<Entry<'a>> {
+fn entry_in<'a>(folder: &Cursor<'a>, name: &str) -> Option<SysctlEntry<'a>> {
     let mut node = folder.get("root.rb_node")?.follow()?;
     for _ in 0..MAX_NODES {
-        let entry = Entry::of(&node)?;
+        let entry = SysctlEntry::of(&node)?;
         node = match name.cmp(&entry.name) {
             Ordering::Equal => return Some(entry),
             Ordering::Less => node.get("rb_left")?.follow()?,
@@ -91,8 +99,10 @@ fn entry_in<'a>(folder: &Cursor<'a>, name: &str) -> Option<Entry<'a>> {
 
 fn names_in(folder: &Cursor) -> Vec<String> {
     let (mut waiting, mut names) = (Vec::from_iter(folder.get("root.rb_node")), Vec::new());
-    while let Some(link) = waiting.pop().filter(|_| names.len() < MAX_NODES) {
-        if let Some((entry, node)) = link.follow().and_then(|node| Some((Entry::of(&node)?, node))) {
+    while names.len() < MAX_NODES
+        && let Some(link) = waiting.pop()
+    {
+        if let Some((entry, node)) = link.follow().and_then(|node| Some((SysctlEntry::of(&node)?, node))) {
             names.push(entry.name);
             waiting.extend(["rb_left", "rb_right"].into_iter().filter_map(|side| node.get(side)));
         }
@@ -100,17 +110,19 @@ fn names_in(folder: &Cursor) -> Vec<String> {
     names
 }
 
-/// The entry at `steps`, in whichever of the sets' `folders` has it. The others have a link there, or nothing.
-fn walk<'a>(mut folders: Vec<Cursor<'a>>, steps: &[String]) -> Result<Entry<'a>> {
+/// Follows `steps` from the root `folders` of all the sets at once. One set has the entry, and the others have a
+/// link there or nothing.
+fn walk<'a>(mut folders: Vec<Cursor<'a>>, steps: &[String]) -> Result<SysctlEntry<'a>> {
     for (depth, step) in steps.iter().enumerate() {
-        let mut found: Vec<Entry> = folders.iter().filter_map(|folder| entry_in(folder, step)).collect();
+        let mut found: Vec<SysctlEntry> =
+            folders.iter().filter_map(|folder| entry_in(folder, step)).collect();
         found.retain(|entry| entry.kind() != Some(libc::S_IFLNK));
         if found.is_empty() {
             let in_full = |name| dotted(&[&steps[..depth], &[name]].concat());
             let known = folders.iter().flat_map(names_in).map(in_full).collect();
             return Err(no_such("sysctl", &dotted(&steps[..=depth]), known));
         }
-        folders = found.iter().filter_map(Entry::as_folder).collect();
+        folders = found.iter().filter_map(SysctlEntry::as_folder).collect();
         if folders.is_empty() && depth + 1 == steps.len() {
             return Ok(found.swap_remove(0));
         }
@@ -120,7 +132,7 @@ fn walk<'a>(mut folders: Vec<Cursor<'a>>, steps: &[String]) -> Result<Entry<'a>>
         .with_hint(inside.hint().unwrap_or_default()))
 }
 
-/// What the sysctl's file says, in the namespaces of `pid`.
+/// The contents of the sysctl's file, as seen in the namespaces of `pid`.
 fn shown(steps: &[String], pid: Option<u64>) -> Option<String> {
     let path: PathBuf = std::iter::once(ROOT).chain(steps.iter().map(String::as_str)).collect();
     let read = move || {
@@ -129,10 +141,11 @@ fn shown(steps: &[String], pid: Option<u64>) -> Option<String> {
         }
         std::fs::read_to_string(path).ok()
     };
-    // Only that thread changes its namespaces.
+    // `setns` changes the calling thread for good, so it is done in a thread that then ends.
     std::thread::Builder::new().spawn(read).ok()?.join().ok()?
 }
 
+/// An integer type of `size` bytes, or an array of them if `len` has room for several.
 fn numbers(size: u64, signed: bool, len: u64) -> Option<Arc<Type>> {
     let element = match size {
         1 | 2 => {
@@ -152,54 +165,64 @@ fn characters(len: u64) -> Arc<Type> {
     Type::array_of(Type::new("char", 1, Kind::Char { signed: true }), Some(len))
 }
 
-/// The type by which `bytes` are what the file shows, if there is one.
-fn type_that_explains(bytes: &[u8], shown: &str) -> Option<Arc<Type>> {
-    let len = bytes.len() as u64;
-    let values: Option<Vec<i128>> = shown.split_whitespace().map(|word| word.parse().ok()).collect();
-    let as_numbers = values.filter(|values| !values.is_empty()).and_then(|values| {
-        let size = Some(bytes.len() / values.len())
-            .filter(|size| (1..=8).contains(size) && size * values.len() == bytes.len())?;
+/// A heuristic for a handler that is not a stock one: the type under which `bytes` read as what the file shows. It
+/// tries equally sized integers, then a string, and can be fooled by bytes that match by chance.
+fn matching_type(bytes: &[u8], shown: &str) -> Option<Arc<Type>> {
+    let (len, text) = (bytes.len() as u64, until_nul(bytes));
+    let as_numbers = || {
+        let values: Vec<i128> =
+            shown.split_whitespace().map(|word| word.parse().ok()).collect::<Option<_>>()?;
+        let size = bytes.len().checked_div(values.len())?;
         let holds = |(stored, value): (&[u8], &i128)| *stored == value.to_le_bytes()[..size];
+        let fits = (1..=8).contains(&size) && size * values.len() == bytes.len();
         let signed = size == 4 || values.iter().any(|&value| value < 0);
-        bytes.chunks(size).zip(&values).all(holds).then(|| numbers(size as u64, signed, len))?
-    });
-    let is_text = len > 8
-        && !until_nul(bytes).is_empty()
-        && until_nul(bytes) == shown.trim_end_matches('\n').as_bytes();
-    as_numbers.or_else(|| is_text.then(|| characters(len)))
+        if fits && bytes.chunks(size).zip(&values).all(holds) {
+            numbers(size as u64, signed, len)
+        } else {
+            None
+        }
+    };
+    let is_text = len > 8 && !text.is_empty() && text == shown.trim_end_matches('\n').as_bytes();
+    as_numbers().or_else(|| is_text.then(|| characters(len)))
 }
 
-/// The tables of the host's names point into the first namespace, whichever one is meant.
-fn in_own_uts(live: Live, task: &Cursor, data: Addr, name: &str) -> Result<Addr> {
+/// Moves `data` into the UTS namespace of `task`. The tables for `kernel.hostname` and its like always point into
+/// the initial namespace.
+fn in_own_uts(live: LiveKernel, task: &Cursor, data: Addr, name: &str) -> Result<Addr> {
     let first = live.variable("init_uts_ns", "uts_namespace")?;
-    let own = task.get("nsproxy.uts_ns").and_then(|it| it.follow()).ok_or_else(|| unexpected("nsproxy"))?;
+    let own = task
+        .get("nsproxy.uts_ns")
+        .and_then(|pointer| pointer.follow())
+        .ok_or_else(|| unexpected("nsproxy"))?;
     if own.addr != first.addr {
         live.lasts_as_long_as(&own, format!("the namespace of {name}"));
     }
     Ok(own.addr.wrapping_add(data.wrapping_offset_from(first.addr)))
 }
 
-/// The sysctl `name`, in tripline's namespaces or in those of `pid`.
-pub(super) fn find(live: Live, name: &str, pid: Option<u64>) -> Result<Object> {
-    let task = pid.map_or_else(|| Objects(live).own_task(), |pid| Objects(live).task(pid))?;
+/// The variable behind the sysctl `name`, in tripline's namespaces or in those of `pid`.
+pub fn find(live: LiveKernel, name: &str, pid: Option<u64>) -> Result<Object> {
+    let task = pid.map_or_else(|| live.own_task(), |pid| live.task(pid))?;
     let common = live.variable("sysctl_table_root", "ctl_table_root")?.get("default_set");
     let sets = SETS.iter().filter_map(|set| task.get(set)).chain(common);
     let steps = steps_of(name);
-    let (Entry { table, header, .. }, name) =
+    let (SysctlEntry { table, header, .. }, name) =
         (walk(sets.filter_map(|set| set.get("dir")).collect(), &steps)?, dotted(&steps));
     let pointer = |member| table.get(member)?.pointer();
     let handler = pointer("proc_handler")
-        .and_then(|it| Some(live.kernel.holding(it, false)?.symbol_at(it)?.name.to_string()));
+        .and_then(|code| Some(live.kernel.holding(code, false)?.symbol_at(code)?.name.to_string()));
     let (handler, len) =
-        (handler.unwrap_or_default(), table.get("maxlen").and_then(|it| it.number()).unwrap_or(0));
+        (handler.unwrap_or_default(), table.get("maxlen").and_then(|maxlen| maxlen.number()).unwrap_or(0));
     let refusal = |why: &str| {
         Error::new(format!("`{name}` has no plain variable: its handler, `{handler}`, {why}"))
             .with_kind(ErrorKind::Unsupported)
             .with_hint(format!("to see who uses it, watch the handler: `{handler}`"))
     };
-    let data = pointer("data").filter(|_| (1..1 << 20).contains(&len));
-    let mut data = data.ok_or_else(|| refusal("keeps the value in a way of its own"))?;
-    let plain = PLAIN.iter().find(|(prefix, ..)| handler.starts_with(prefix) && !handler.contains("_bpf_"));
+    let (Some(mut data), 1..MAX_VALUE_BYTES) = (pointer("data"), len) else {
+        return Err(refusal("keeps the value in a way of its own"));
+    };
+    let plain =
+        STOCK_HANDLERS.iter().find(|(prefix, ..)| handler.starts_with(prefix) && !handler.contains("_bpf_"));
     let ty = match (handler.as_str(), plain) {
         ("proc_do_uts_string", _) => {
             data = in_own_uts(live, &task, data, &name)?;
@@ -211,7 +234,7 @@ pub(super) fn find(live: Live, name: &str, pid: Option<u64>) -> Result<Object> {
         _ => {
             let shown = shown(&steps, pid).ok_or_else(|| refusal("shows no value to check its table by"))?;
             let bytes = live.kernel.memory.vector(AddrRange { addr: data, len });
-            bytes.and_then(|bytes| type_that_explains(&bytes, &shown))
+            bytes.and_then(|bytes| matching_type(&bytes, &shown))
         }
     };
     let ty = ty.ok_or_else(|| refusal("shows something other than the bytes in its table"))?;
@@ -242,7 +265,7 @@ mod tests {
 
     #[test]
     fn bytes_have_a_type_only_if_they_are_what_the_file_shows() {
-        let name = |bytes: &[u8], shown| type_that_explains(bytes, shown).map(|ty| ty.name.clone());
+        let name = |bytes: &[u8], shown| matching_type(bytes, shown).map(|ty| ty.name.clone());
         assert_eq!(name(&[1, 0, 0, 0, 255, 255, 255, 255], "1\t-1\n").unwrap(), "int[2]");
         assert_eq!(name(&[7], "7\n").unwrap(), "u8");
         assert_eq!(name(b"cubic\0\0\0\0\0", "cubic\n").unwrap(), "char[10]");
