@@ -52,7 +52,7 @@ pub struct Place {
     pub identity: Rc<[Term]>,
 }
 
-/// One address of a place, with the condition as it reads there.
+/// A single address of a place, with the condition as it reads there.
 #[derive(Clone)]
 pub struct PlaceSite {
     /// The address. Each load in it is a pointer that can move the place.
@@ -73,18 +73,13 @@ impl PlaceSite {
 }
 
 impl Place {
-    pub(super) fn new(
-        access: Access,
-        layout: Layout,
-        size_source: SizeSource,
-        sites: Vec<PlaceSite>,
-    ) -> Self {
+    pub(super) fn new(access: Access, layout: Layout, source: SizeSource, sites: Vec<PlaceSite>) -> Self {
         Self {
             access,
             len: layout.byte_len(),
             layout,
             shape: Shape::default(),
-            size_source,
+            size_source: source,
             sites,
             resolver: None,
             has_lazy_block: false,
@@ -100,8 +95,8 @@ impl Place {
 
     /// An execute watch on each of `addresses`. Where instructions have a fixed length, each must be aligned.
     pub(super) fn of_code(addresses: Vec<Addr>) -> Result<Self> {
-        if arch::TRAPS_BEFORE_ACCESS && addresses.iter().any(|addr| addr.misalignment(arch::EXECUTE_LEN) != 0)
-        {
+        let is_misaligned = |addr: &Addr| addr.misalignment(arch::EXECUTE_LEN) != 0;
+        if arch::TRAPS_BEFORE_ACCESS && addresses.iter().any(is_misaligned) {
             return Err(Error::new("no instruction starts at this address").with_hint("use a multiple of 4"));
         }
         let sites = addresses.into_iter().map(|addr| PlaceSite::new(addr.into(), None));
@@ -112,10 +107,8 @@ impl Place {
     /// there are at most `slots`, and if the place exists once and not for each thread, call, CPU or object.
     pub(super) fn repeat(&mut self, shape: Shape, slots: u64) {
         let count = shape.count();
-        let has_copies = self.is_in_frames()
-            || [Input::ThreadPointer, Input::CpuOffset, Input::Object]
-                .into_iter()
-                .any(|input| self.uses(input));
+        let per_copy = [Input::ThreadPointer, Input::CpuOffset, Input::Object];
+        let has_copies = self.is_in_frames() || per_copy.into_iter().any(|input| self.uses(input));
         if (2..=slots).contains(&count) && !has_copies {
             let first = self.sites.remove(0);
             let piece =

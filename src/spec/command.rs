@@ -53,8 +53,8 @@ pub const COMMANDS: [Usage; 36] = [
           "find 0xdeadbeef; watch *(int*)$found"),
     usage("backtrace", "", "show the stopped thread's stack", "break close { backtrace }"),
     usage("frame", "[N]", "choose the frame that names refer to; 0 is the innermost", "frame 2; print request"),
-    usage("up", "[N]", "choose the chosen frame's caller, or the frame N further out", "up 2"),
-    usage("down", "[N]", "choose the chosen frame's callee, or the frame N further in", "down"),
+    usage("up", "[N]", "move to the chosen frame's caller, or the frame N further out", "up 2"),
+    usage("down", "[N]", "move to the chosen frame's callee, or the frame N further in", "down"),
     usage("registers", "", "show the stopped thread's registers; each is also $NAME", "registers; print $sp"),
     usage("threads", "", "show every thread and where it is", "continue 1s; threads"),
     usage("echo", "TEXT", "print the text", "echo the limit has changed"),
@@ -75,7 +75,7 @@ pub const COMMANDS: [Usage; 36] = [
     usage("help", "[COMMAND]", "list the commands, or show one with an example", "help break"),
 ];
 
-/// One parsed command, with its position in the script.
+/// A parsed command, with its position in the script.
 #[derive(Clone, Debug)]
 pub struct Command {
     pub kind: CommandKind,

@@ -18,7 +18,7 @@ pub struct Expression {
     pub source: Arc<Source>,
 }
 
-/// One node of the tree.
+/// A node of the tree.
 #[derive(Clone, Debug)]
 pub struct Expr {
     pub kind: ExprKind,
@@ -93,7 +93,7 @@ pub enum ExprKind {
     },
 }
 
-/// One of Fortran's subscripts.
+/// A Fortran subscript.
 #[derive(Clone, Debug)]
 pub enum Subscript {
     At(Expr),

@@ -21,7 +21,7 @@ pub struct Format {
     pub last_text: String,
 }
 
-/// One conversion, such as `%-8.3lx`.
+/// A conversion, such as `%-8.3lx`.
 #[derive(Clone, Debug)]
 pub struct Conversion {
     pub flags: String,

@@ -17,10 +17,10 @@ use crate::target::Loaded;
 /// A variable with more locations than this is treated as optimized out.
 const MAX_CASES: usize = 200;
 
-/// One copy of a function, with the module that holds it.
+/// A copy of a function, with the module that holds it.
 type LoadedFunction = (Loaded, Function);
 
-/// One location of a variable, which holds while the term `when` is true.
+/// A location of a variable, which holds while the term `when` is true.
 struct LocationCase {
     when: Term,
     object: Object,

@@ -9,7 +9,7 @@ use super::object::Object;
 use super::scope::Scope;
 use crate::arch;
 use crate::model::{Addr, Error, Input, Kind, Number, Result, SizeSource, Term, Type};
-use crate::sizer::lookup::LoadedSymbol;
+use crate::sizer::lookup::{LoadedSymbol, imports};
 use crate::spec::did_you_mean;
 use crate::symbols::{Relocation, SymbolKind};
 
@@ -43,12 +43,8 @@ pub fn global(scope: &Scope, name: &str, origin: Option<&str>) -> Result<Option<
 /// The GOT entry through which the executable reaches a library's function or variable.
 fn got_entry(scope: &Scope, name: &str) -> Result<Object> {
     let module = scope.program.modules.first().ok_or_else(|| scope.lookup().unknown_name(name, None))?;
-    let entries = module.image.relocations().iter().filter_map(|(addr, relocation)| match relocation {
-        Relocation::Address(symbol) => Some((*addr, symbol)),
-        _ => None,
-    });
-    let (addr, _) = entries.clone().find(|(_, symbol)| *symbol == name).ok_or_else(|| {
-        let hint = did_you_mean(name, entries.map(|(_, symbol)| symbol));
+    let (addr, _) = imports(module).find(|(_, symbol)| *symbol == name).ok_or_else(|| {
+        let hint = did_you_mean(name, imports(module).map(|(_, symbol)| symbol));
         Error::new(format!("the GOT of {} has no entry for `{name}`", module.image.name))
             .with_hint(hint.unwrap_or("it has one for each function of a library that it calls".into()))
     })?;

@@ -6,7 +6,7 @@
 
 use super::object::{Object, Storage, with_input};
 use super::scope::Scope;
-use crate::model::{Addr, Error, ErrorKind, Input, Kind, Layout, Result, SizeSource, Term, Type};
+use crate::model::{Addr, Error, ErrorKind, Input, Kind, Layout, Member, Result, SizeSource, Term, Type};
 use crate::symbols::{FrameRule, Local, Location};
 use crate::target::Loaded;
 use std::sync::Arc;
@@ -62,12 +62,9 @@ pub fn relocated(term: &Term, module: &Loaded) -> Term {
 
 /// The offset and size of each number in a value of type `ty` at `offset`.
 fn numbers_in(ty: &Type, offset: u64) -> Vec<(u64, u64)> {
+    let of_member = |member: Member| numbers_in(&member.layout.ty, offset + member.offset);
     match &ty.kind {
-        Kind::Record { .. } => ty
-            .visible_members()
-            .iter()
-            .flat_map(|member| numbers_in(&member.layout.ty, offset + member.offset))
-            .collect(),
+        Kind::Record { .. } => ty.visible_members().into_iter().flat_map(of_member).collect(),
         Kind::Array { element, .. } if element.size == ty.size => numbers_in(element, offset),
         _ => Vec::from_iter((ty.size > 0).then_some((offset, ty.size))),
     }
@@ -102,13 +99,12 @@ pub fn located(scope: &Scope, name: &str, ty: &Arc<Type>, at: &Location, module:
         let layout = Layout { flag: Some(values), ..ty.into() };
         return Ok(Object::new(layout, Storage::Memory(module.live(addr).into()), SizeSource::Dwarf));
     }
-    Ok(match storage(scope, name, at, module)? {
-        Storage::Computed(value) => Object::in_register(value, ty),
-        Storage::Pieces(pieces) => {
-            Object::new(ty.clone().into(), with_padding(pieces, &ty), SizeSource::Dwarf)
-        }
-        storage => Object::new(ty.into(), storage, SizeSource::Dwarf),
-    })
+    let storage = match storage(scope, name, at, module)? {
+        Storage::Computed(value) => return Ok(Object::in_register(value, ty)),
+        Storage::Pieces(pieces) => with_padding(pieces, &ty),
+        storage => storage,
+    };
+    Ok(Object::new(ty.into(), storage, SizeSource::Dwarf))
 }
 
 fn storage(scope: &Scope, name: &str, location: &Location, module: &Loaded) -> Result<Storage> {

@@ -1,8 +1,9 @@
 //! Resolves a name in an expression.
 //!
 //! The order is: names that the scope binds, such as `retval`; reserved words, such as `new` and `tid`; variables
-//! in view; globals; enumerators. A leading `::` or an `@WHERE` skips to the globals. Names that begin with `$`
-//! are script variables, values that a stop provides, or registers.
+//! in view; globals; enumerators. A leading `::` skips to the globals, and an `@WHERE` skips the reserved words
+//! and the variables in view. Names that begin with `$` are script variables, values that a stop provides, or
+//! registers.
 
 use super::in_view::InView;
 use super::object::{Object, Storage};

@@ -18,7 +18,7 @@ pub struct Object {
     pub(in crate::sizer) size_source: SizeSource,
     /// The expression named a reference, and this object is what the reference refers to.
     pub(super) is_referent: bool,
-    /// One entry for each `[*]` in the expression, with the subscript's span. If there are any, the object is the
+    /// An entry for each `[*]` in the expression, with the subscript's span. If there are any, the object is the
     /// one in the first element, and stands for those in all elements.
     pub(in crate::sizer) every: Vec<(Span, Every)>,
 }

@@ -29,20 +29,15 @@ pub fn unary(operand: &Object, op: UnaryOp) -> Result<Object> {
     operand.check_single()?;
     if op == UnaryOp::AddressOf {
         let (Storage::Memory(addr), None) = (&operand.storage, operand.layout.bits) else {
-            return Err(
-                Error::new("this value has no address").with_hint("only variables in memory have one")
-            );
+            let error = Error::new("this value has no address");
+            return Err(error.with_hint("only variables in memory have one"));
         };
         let pointer = Object::computed(addr.clone(), Type::pointer_to(operand.ty().clone()));
         return Ok(pointer.sized_by(operand.size_source));
     }
     if op == UnaryOp::Not {
-        return Ok(Object::boolean(Term::binary(
-            BinaryOp::BitXor,
-            Number::INT,
-            operand.truth()?,
-            Term::Const(1),
-        )));
+        let negated = Term::binary(BinaryOp::BitXor, Number::INT, operand.truth()?, Term::Const(1));
+        return Ok(Object::boolean(negated));
     }
     let (value, number) = operand.scalar()?;
     let number = common_type(number, number);

@@ -10,7 +10,7 @@ use super::scope::Scope;
 use crate::model::{AddrRange, Environment, Error, Field, Kind, Result, SizeSource, Term, Type, Value};
 use crate::spec::did_you_mean;
 
-/// `a.b` follows at max_len this many pointers from `a`.
+/// `a.b` follows at most this many pointers from `a`.
 const MAX_IMPLICIT_DEREFS: usize = 4;
 
 /// Finds a member of a virtual base class, whose offset is read from the vtable at run time.

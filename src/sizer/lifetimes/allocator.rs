@@ -9,8 +9,9 @@ use super::call_graph::CallGraph;
 use super::parameters::{RESULT, argument};
 use crate::arch;
 use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Rank, Term};
+use crate::sizer::lookup::imports;
 use crate::sizer::runtimes::{self, FAMILY_PREFIXES, glibc, is_cpp_library, without_family_prefix};
-use crate::symbols::{Entry, Image, Relocation};
+use crate::symbols::{Entry, Image};
 use crate::target::{Disassembly, Loaded, Program};
 
 /// A function's name without its allocator's prefix. Only Rust's allocator shims are demangled, since C++'s
@@ -45,7 +46,7 @@ fn allocated_block(name: &str) -> Option<Block> {
     Some(Block { size: Some(requested_size(name)?), ..Block::at(start) })
 }
 
-/// One of the allocator's standard functions, as the loader binds it.
+/// A standard function of the allocator, as the loader binds it.
 struct AllocatorFunction<'a> {
     module: &'a Loaded,
     entry: &'a Entry,
@@ -93,9 +94,8 @@ impl AllocatorFunction<'_> {
         let is_runtime = |user: &Loaded| {
             user == self.module || is_cpp_library(&user.image.name) || user.image.name.starts_with("ld-")
         };
-        let import = Relocation::Address(self.entry.name.to_string());
-        let imports = |user: &&Loaded| user.image.relocations().iter().any(|(_, target)| *target == import);
-        let users: Vec<_> = program.modules.iter().filter(imports).collect();
+        let is_user = |user: &&Loaded| imports(user).any(|(_, name)| *name == *self.entry.name);
+        let users: Vec<_> = program.modules.iter().filter(is_user).collect();
         match self.name.as_str() {
             "free" | "malloc" => Some(Rank::Spare),
             _ if program.modules.first() == Some(self.module) || !self.entry.exported => Some(Rank::Spare),

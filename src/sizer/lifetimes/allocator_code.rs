@@ -1,4 +1,4 @@
-//! The rest of an allocator, beyond the functions that every allocator has: the code that may touch freed
+//! Finds the rest of an allocator, beyond the functions that every allocator has: the code that may touch freed
 //! blocks, and the further functions that hand blocks out. Both are found from the machine code, starting at
 //! the standard functions, because each allocator has its own and most files are stripped.
 //!
@@ -10,7 +10,8 @@
 use super::call_graph::{CallGraph, FunctionNode};
 use super::parameters::RESULT;
 use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, OwnCode, Rank, SizeGuess, Term};
-use crate::symbols::{Entry, Image, Relocation, SymbolKind};
+use crate::sizer::lookup::imports;
+use crate::symbols::{Entry, Image, SymbolKind};
 use crate::target::{Loaded, Program};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeSet;
@@ -100,15 +101,9 @@ impl AllocatorCode<'_> {
     fn used_functions(&self) -> Vec<&Entry> {
         if self.is_whole_file {
             let others = self.program.modules.iter().filter(|module| *module != self.module);
-            let imported: FxHashSet<&str> = others
-                .flat_map(|module| module.image.relocations())
-                .filter_map(
-                    |(_, target)| if let Relocation::Address(name) = target { Some(&**name) } else { None },
-                )
-                .collect();
-            return functions_of(self.module)
-                .filter(|entry| entry.exported && imported.contains(&*entry.name))
-                .collect();
+            let imported: FxHashSet<&str> = others.flat_map(imports).map(|(_, name)| name).collect();
+            let is_imported = |entry: &&Entry| entry.exported && imported.contains(&*entry.name);
+            return functions_of(self.module).filter(is_imported).collect();
         }
         let (mut family, others): (Vec<&Entry>, Vec<&Entry>) =
             functions_of(self.module).partition(|entry| self.has_prefix(entry));
@@ -156,7 +151,6 @@ impl AllocatorCode<'_> {
         const MAX_SIZE_BITS: u64 = 32;
         let (name, addr) = (Image::readable_name(entry), self.addr(entry));
         let registers = self.graph.arguments_read(addr);
-        // The kernel needs only a size that is not too small: the product of the arguments that are no pointers.
 
         // The BPF program needs only a size that is not too small. It takes the product of the arguments, each
         // plus one, and leaves out those that are large enough to be pointers.

@@ -1,8 +1,8 @@
-//! What one file's machine code says of its functions: whom each calls, which static variables it changes, and
-//! which arguments it reads.
+//! Reads from a module's machine code what each function calls, which static variables it uses, and which
+//! arguments it reads.
 //!
-//! Functions are found by the unwind tables, so this works on stripped files too. Calls through a pointer are
-//! not followed. The callers draw conclusions about an allocator from these facts.
+//! Functions are found by the unwind tables, so this works on stripped files too. Calls through a pointer are not
+//! followed. Drawing conclusions about an allocator from these facts is left to `allocator_code`.
 
 use super::exits::{instruction_at, target_of};
 use crate::arch::{self, AddressForm, Cell, Control, Formula, Operation};

@@ -22,8 +22,8 @@ pub fn instruction_at(module: &Loaded, addr: Addr) -> Option<Operation> {
 
 /// Whether the instruction at `addr` is known to behave the same under a uprobe.
 fn is_safe(program: &Program, addr: Addr) -> bool {
-    let code =
-        program.module_at(addr).and_then(|module| module.image.elf.as_ref()?.bytes_at(module.linked(addr)));
+    let Some(module) = program.module_at(addr) else { return false };
+    let code = module.image.elf.as_ref().and_then(|elf| elf.bytes_at(module.linked(addr)));
     code.is_some_and(arch::is_safe_under_uprobe)
 }
 
@@ -37,9 +37,9 @@ pub fn can_probe(program: &Program, addr: Addr, sees_reads: bool) -> bool {
         Some(None) => !access.writes,
         _ => !access.writes && !sees_reads,
     };
-    is_safe(program, addr)
-        && first
-            .is_some_and(|first| first.control != Control::Return && first.accesses.iter().all(is_harmless))
+    let is_fit =
+        |first: Operation| first.control != Control::Return && first.accesses.iter().all(is_harmless);
+    is_safe(program, addr) && first.is_some_and(is_fit)
 }
 
 /// Where to put the uprobe that catches the calls of `hooked`. The kernel must single-step most instructions under
@@ -147,9 +147,9 @@ impl<'a> Paths<'a> {
                 _ if self.duty == Duty::Allocates && self.is_to_memset(module, jump) => {
                     self.add_exit(jump.addr, arch::ARGUMENTS[0]);
                 }
-                Some(target) => targets.extend(Some(target).filter(|target| !self.others.contains(target))),
+                Some(target) if !self.others.contains(&target) => targets.push(target),
                 None if may_have_no_frame(module, jump.addr) => self.exits = None,
-                None => {}
+                _ => {}
             }
         }
         Some(targets)

@@ -24,7 +24,7 @@ pub struct Maker {
     copies: Vec<FunctionCopy>,
     /// The type of the raw pointer in the result.
     pointer: Arc<Type>,
-    /// That pointer's value when the function returns.
+    /// The raw pointer's value when the function returns.
     result: Term,
 }
 

@@ -83,27 +83,23 @@ fn entry_location(copy: &FunctionCopy, local: &Local, spills: &FxHashMap<u64, u8
 
 /// The parameters in their order, for a hook at the function's entry. There are none without debug information.
 pub fn parameters_at_entry(scope: &Scope, copy: &FunctionCopy) -> Vec<Binding> {
-    let (locals, spills) = (copy.locals(), spills(copy));
+    let spills = spills(copy);
     let bind = |local: &Local| {
         let missing = || {
             Error::new(format!("`{}` does not come in a general register, so it cannot be used", local.name))
                 .with_hint("use another parameter, `nth`, or a member of `retval`")
         };
         let location = entry_location(copy, local, &spills).ok_or_else(missing);
-        (
-            local.name.clone(),
-            location.and_then(|location| local_object(scope, local, &location, &copy.module)),
-        )
+        let object = location.and_then(|location| local_object(scope, local, &location, &copy.module));
+        (local.name.clone(), object)
     };
-    locals.iter().filter(|local| local.is_parameter).map(bind).collect()
+    copy.locals().iter().filter(|local| local.is_parameter).map(bind).collect()
 }
 
 /// The parameters with the values that they had at entry, for a hook at the function's return.
 pub fn parameters_at_return(scope: &Scope, copy: &FunctionCopy) -> Vec<Binding> {
-    parameters_at_entry(scope, copy)
-        .into_iter()
-        .map(|(name, object)| (name, object.map(kept_from_entry)))
-        .collect()
+    let at_entry = parameters_at_entry(scope, copy).into_iter();
+    at_entry.map(|(name, object)| (name, object.map(kept_from_entry))).collect()
 }
 
 /// Rewrites a parameter to read the registers that were saved at the call's entry.

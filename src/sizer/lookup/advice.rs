@@ -8,6 +8,7 @@ use crate::model::{Error, ErrorKind};
 use crate::spec::did_you_mean;
 use crate::symbols::{DebugInfo, Image, Owner};
 use crate::target::Loaded;
+use std::collections::BTreeSet;
 
 /// A common name is declared in thousands of places, and a hint needs only a few.
 const MAX_OWNERS: usize = 64;
@@ -34,10 +35,10 @@ impl SymbolLookup<'_> {
         }
         let stripped = modules.first().filter(|first| program.kernel.is_none() && first.image.is_stripped());
         let mut hints = Vec::from_iter(self.likely_cause(name, origin, &modules));
-        hints.extend(stripped.map(|first| {
+        if let Some(first) = stripped {
             let (file, fix) = (&first.image.name, "install its debug package, or give --debug-dir");
-            format!("{file} is stripped, so only exported names are known; {fix}")
-        }));
+            hints.push(format!("{file} is stripped, so only exported names are known; {fix}"));
+        }
         if origin.is_none() && program.is_process() {
             let (what, place) = ("a library or program that is loaded later", self.label.unwrap_or(name));
             hints.push(format!("to wait for {what}, write `{place}@libNAME` or `{place}@PROGRAM`"));
@@ -74,19 +75,17 @@ impl SymbolLookup<'_> {
 /// A hint for a name that has no symbol but is in the debug information: as a variable that was optimized away, as
 /// a local, or as a member.
 fn other_meaning(debug: &DebugInfo, name: &str) -> Option<String> {
-    let (mut locals, mut record) = (Vec::new(), None);
+    let (mut locals, mut record) = (BTreeSet::new(), None);
     for owner in debug.variables.owners_of(name).take(MAX_OWNERS) {
         match owner {
             Owner::File => {
                 return Some("the compiler optimized it away; make it volatile, or build with -O0".into());
             }
-            Owner::Function(function) => locals.push(format!("`{function}::{name}`")),
+            Owner::Function(function) => _ = locals.insert(format!("`{function}::{name}`")),
             Owner::Record(owner) => record = record.max(Some(owner)),
         }
     }
-    locals.sort();
-    locals.dedup();
-    locals.truncate(4);
+    let locals = Vec::from_iter(locals.into_iter().take(4));
     if !locals.is_empty() {
         return Some(format!("a function's variable is named with its function: {}", locals.join(" or ")));
     }

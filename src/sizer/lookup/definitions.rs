@@ -7,7 +7,7 @@
 use super::advice::ambiguous;
 use crate::model::{Addr, Error, ErrorKind, Result, language};
 use crate::spec::{Spec, did_you_mean};
-use crate::symbols::{Definition, Entry, Image, path_ends_with};
+use crate::symbols::{Definition, Entry, Image, Relocation, path_ends_with};
 use crate::target::{Loaded, Program};
 
 /// A symbol's definition, with the loaded module that holds it.
@@ -46,6 +46,14 @@ fn is_source_file(origin: &str) -> bool {
 /// Whether the spec's `@WHERE` allows its place to lie in `image`.
 pub fn may_lie_in(spec: &Spec, image: &Image) -> bool {
     spec.origin().is_none_or(|origin| is_source_file(origin) || image.answers_to(origin))
+}
+
+/// The symbols that the loader binds for `module`, each with the link-time address of the word that it fills in.
+pub fn imports(module: &Loaded) -> impl Iterator<Item = (u64, &str)> {
+    module.image.relocations().iter().filter_map(|(addr, relocation)| match relocation {
+        Relocation::Address(name) => Some((*addr, name.as_str())),
+        _ => None,
+    })
 }
 
 /// The program whose symbols are searched, and the circumstances of the search.

@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// At most this many rows of one function's unwind table are read.
 const MAX_ROWS: usize = 1000;
 
-/// One copy of a function. Addresses are link-time addresses.
+/// A copy of a function. Addresses are link-time addresses.
 pub struct FunctionCopy {
     pub module: Loaded,
     pub entry: u64,
@@ -67,7 +67,8 @@ impl SymbolLookup<'_> {
     /// the entry point that a language's runtime supplies.
     pub fn function_meant(&self, written: &str) -> String {
         let own_main = || self.program.modules.first()?.image.debug()?.functions.main_function();
-        if written == "main" { own_main() } else { None }.unwrap_or_else(|| written.to_owned())
+        let meant = if written == "main" { own_main() } else { None };
+        meant.unwrap_or_else(|| written.to_owned())
     }
 }
 
@@ -148,8 +149,8 @@ impl FunctionCopy {
         longest.map_or(body, |row| row.code.start)
     }
 
-    /// For an inlined loop that is entered in its middle, the one jump that leads into it. A breakpoint on the
-    /// copy's first instruction would fire once for each turn of the loop, and not once for each call.
+    /// For an inlined loop that is entered in its middle, the one jump that leads into it. A call passes that jump
+    /// once, but may pass the copy's first instruction many times or never.
     pub fn jump_into(&self) -> Option<u64> {
         let (own, code) = (self.inlined.as_ref()?, Disassembly(&self.module));
         let is_own = |addr| own.ranges.iter().any(|range| range.contains(self.module.linked(addr)));
@@ -191,13 +192,11 @@ impl FunctionCopy {
         const STACK: Cell = Cell::General(arch::STACK_POINTER);
         const FRAME: Cell = Cell::General(arch::FRAME_POINTER);
         let code = Disassembly(&self.module);
-        let Some(function) = code.part_at(self.addr()).map(|part| code.function_with(part)) else {
-            return true;
-        };
+        let Some(part) = code.part_at(self.addr()) else { return true };
         let uses = |effect: &Effect, cell| cells_read(&effect.formula).contains(&cell);
         // The prologue saves the caller's frame pointer before it sets its own.
         let mut has_frame_pointer = false;
-        function.operations().flat_map(|operation| &operation.effects).any(|effect| {
+        code.function_with(part).operations().flat_map(|operation| &operation.effects).any(|effect| {
             has_frame_pointer |= effect.to.cell == FRAME && uses(effect, STACK);
             ![STACK, FRAME, Cell::Flags].contains(&effect.to.cell)
                 && (uses(effect, STACK) || has_frame_pointer && uses(effect, FRAME))

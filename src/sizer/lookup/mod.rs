@@ -8,6 +8,6 @@ mod definitions;
 mod function_copy;
 mod types;
 
-pub use definitions::{LoadedSymbol, SymbolLookup, may_lie_in};
+pub use definitions::{LoadedSymbol, SymbolLookup, imports, may_lie_in};
 pub use function_copy::{FunctionCopy, cells_read};
 pub use types::TypeLookup;

@@ -35,11 +35,8 @@ impl CanaryTracker<'_> {
             _ if form.index.is_some() => None,
             (Held::Number(base), displacement) => {
                 let addr = base.wrapping_add(displacement);
-                let is_guard = self
-                    .image
-                    .own_symbols()
-                    .containing(addr)
-                    .is_some_and(|symbol| symbol.name.starts_with(GUARD));
+                let symbol = self.image.own_symbols().containing(addr);
+                let is_guard = symbol.is_some_and(|symbol| symbol.name.starts_with(GUARD));
                 Some(if is_guard { Held::GuardAddress } else { Held::Number(addr) })
             }
             (held, 0) => Some(held),

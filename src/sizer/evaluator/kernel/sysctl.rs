@@ -56,7 +56,7 @@ fn dotted(steps: &[String]) -> String {
     steps.iter().map(|step| step.replace('.', "/")).collect::<Vec<_>>().join(".")
 }
 
-/// One name in a sysctl directory: a `struct ctl_table`, and the `ctl_table_header` that it was registered with.
+/// A name in a sysctl directory: a `struct ctl_table`, and the `ctl_table_header` that it was registered with.
 struct SysctlEntry<'a> {
     name: String,
     table: Cursor<'a>,
