@@ -74,7 +74,7 @@ impl Kallsyms {
         let mut part_numbers = FxHashMap::from_iter([(VMLINUX, 0)]);
         for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
             if bad_lines.len() > MAX_BAD_LINES {
-                let message = format!("more than {MAX_BAD_LINES} lines of {origin} are no kernel symbols");
+                let message = format!("more than {MAX_BAD_LINES} lines of {origin} are not kernel symbols");
                 return Err(Error::new(message).with_hint(FORMAT_HINT));
             }
             let mut fields = line.split_ascii_whitespace();

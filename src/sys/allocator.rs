@@ -1,6 +1,6 @@
 //! The global allocator of the `tripline` binary.
 //!
-//! It passes every request to the system's allocator. When one fails, Rust would abort with no advice. This
+//! Every request goes to the system's allocator. When one fails, Rust would abort with no advice. This
 //! allocator instead prints an error that names the limit that was reached, and exits with status 125.
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
