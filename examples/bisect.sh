@@ -1,6 +1,6 @@
 #!/bin/sh
-# Makes a small history in which one commit adds a stray writer of `balance`, and has
-# `git bisect run` find that commit. It prints the commit's subject.
+# Creates a small git history in which one commit adds a stray writer of `balance`, has
+# `git bisect run` find that commit with tripline, and prints the commit's subject.
 set -eu
 repository=$(mktemp -d)
 trap 'rm -rf "$repository"' EXIT
@@ -26,7 +26,7 @@ END
     git commit -q -m "$subject"
 done
 
-# A hit gives 1, which means "bad". If tripline itself fails it gives 125, which means "skip".
+# After a hit tripline exits with 1, which git reads as "bad". If tripline itself fails, it exits with 125, for "skip".
 git bisect start HEAD HEAD~7 >/dev/null
 git bisect run sh -c 'cc -g -o bank bank.c && tripline watch balance --allow deposit --error-exitcode 1 -- ./bank' >/dev/null 2>&1
 git log -1 --format=%s refs/bisect/bad

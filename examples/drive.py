@@ -16,12 +16,12 @@ session = subprocess.Popen(
 
 
 def ask(line: str) -> dict[str, Any]:
-    """Sends one command, and gives its last record of each type."""
+    """Sends one command, and returns the last record of each type in its answer."""
     assert session.stdin and session.stdout
     print(line, file=session.stdin, flush=True)
     records: dict[str, Any] = {}
     for text in session.stdout:
-        # The program shares this output, so not every line is a record.
+        # The watched program writes to the same pipe, so not every line is a record.
         if text.startswith('{"type"'):
             record = json.loads(text)
             records[record["type"]] = record

@@ -1,4 +1,4 @@
-/* Every request takes a reference to its session, and should give it back. Some sessions are never freed. */
+/* Every request takes a reference to its session, and should give it back. One path forgets to. */
 #include <stdio.h>
 
 struct session {

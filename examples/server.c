@@ -1,4 +1,4 @@
-/* Dies in lookup(), long after set_name() has written too much. */
+/* This program crashes in lookup(), long after set_name() has overrun cache.name. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-/* `parse` crashes as it returns, and by then the stack no longer shows who is to blame. */
+/* `parse` crashes as it returns, and by then the stack no longer shows who overwrote its return address. */
 #include <stddef.h>
 
 static void pad(long *fields, size_t count) {

@@ -1,4 +1,4 @@
-/* A store of records in one 64 KiB arena. Somewhere in it, a record gets a byte that nobody put there. */
+/* This program keeps 1,000 records in one 64 KiB arena. A stray write corrupts one byte of one record. */
 #include <stdio.h>
 #include <string.h>
 

@@ -1,4 +1,6 @@
-//! Uses the library to list who writes a place: `cargo run --example writers -- SPEC COMMAND...`.
+//! Uses the library to launch a command, and print each write to a watched place with the function that made it.
+//!
+//! Run it as `cargo run --example writers -- SPEC COMMAND...`.
 
 use tripline::{Event, Spec, Target, Watcher};
 
