@@ -1,13 +1,19 @@
 //! What every format says of a run that is not complete: its gaps, and the reasons.
+//!
+//! A *gap* is something that was to be watched and was not, and it makes a run incomplete. A *blind spot* is
+//! a sentence on anything that could have happened unseen. The text, the page and the trace all take their
+//! words from here, so that none of them can call a run complete when another does not.
 
+use super::grouped;
 use crate::model::{Gap, Summary, plural};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use std::collections::BTreeSet;
 
-/// What can be wrong with a saved log. It is kept among the blind spots, so that a report of a
-/// report still has it.
+/// Something that is wrong with a saved log. The summary keeps it as a blind spot, and it is recognized there
+/// by its sentence, so that a report of a report still has it. The sentences must therefore never change.
 pub struct LogFlaw {
     pub blind_spot: &'static str,
+    /// The flaw's words in the line that starts with "incomplete:".
     reason: &'static str,
 }
 
@@ -29,13 +35,14 @@ impl LogFlaw {
         reason: "a piece of the log is there twice",
     };
 
+    /// The flaws that are among a summary's blind spots.
     fn all_in(summary: &Summary) -> impl Iterator<Item = Self> {
-        let is_told = |flaw: &Self| summary.blind_spots.iter().any(|sentence| sentence == flaw.blind_spot);
-        [Self::CUT_OFF, Self::DAMAGED, Self::PIECE_MISSING, Self::PIECE_REPEATED].into_iter().filter(is_told)
+        let all = [Self::CUT_OFF, Self::DAMAGED, Self::PIECE_MISSING, Self::PIECE_REPEATED];
+        all.into_iter().filter(|flaw| summary.blind_spots.iter().any(|sentence| sentence == flaw.blind_spot))
     }
 }
 
-/// One gap, with all the watches that have it.
+/// A gap, with all the watches that have it.
 pub struct SharedGap<'a> {
     pub kind: &'a str,
     pub detail: &'a str,
@@ -43,7 +50,7 @@ pub struct SharedGap<'a> {
 }
 
 impl SharedGap<'_> {
-    /// The detail after its watches, as in "watches 1, 2: ...".
+    /// The gap's detail, after the numbers of its watches, as in "watches 1, 2: ...".
     pub fn sentence(&self) -> String {
         let numbers: Vec<String> = self.watches.iter().map(u32::to_string).collect();
         match &numbers[..] {
@@ -54,27 +61,16 @@ impl SharedGap<'_> {
     }
 }
 
-/// In the order in which they first come.
+/// Merges the gaps that differ only in their watch, and keeps the order in which they first come.
 pub fn distinct_gaps(gaps: &[Gap]) -> Vec<SharedGap<'_>> {
-    let (mut distinct, mut indexes) = (Vec::new(), FxHashMap::default());
-    for Gap { watch, kind, detail } in gaps {
-        let index = *indexes.entry((kind, detail)).or_insert(distinct.len());
-        if index == distinct.len() {
-            distinct.push(SharedGap { kind: kind.name(), detail, watches: BTreeSet::new() });
-        }
-        distinct[index].watches.extend(watch);
-    }
-    distinct
+    let groups = grouped(gaps.iter().map(|gap| ((gap.kind.name(), gap.detail.as_str()), gap.watch)));
+    let numbers = |watches: Vec<Option<u32>>| watches.into_iter().flatten().collect();
+    groups.into_iter().map(|((kind, detail), of)| SharedGap { kind, detail, watches: numbers(of) }).collect()
 }
 
-/// "2 gaps", unless there are none.
-pub fn count_gaps<'a>(gaps: impl IntoIterator<Item = &'a SharedGap<'a>>) -> Option<String> {
-    Some(gaps.into_iter().count() as u64).filter(|&count| count > 0).map(|count| plural(count, "gap"))
-}
-
-/// The same, of one watch's gaps.
-pub fn count_gaps_of(watch: u32, gaps: &[SharedGap]) -> Option<String> {
-    count_gaps(gaps.iter().filter(|gap| gap.watches.contains(&watch)))
+/// How many distinct gaps there are, such as "2 gaps". Returns `None` if there are none.
+pub fn count_gaps(gaps: &[Gap]) -> Option<String> {
+    if gaps.is_empty() { None } else { Some(plural(distinct_gaps(gaps).len() as u64, "gap")) }
 }
 
 /// The blind spots that do not repeat a gap.
@@ -83,20 +79,24 @@ pub fn other_blind_spots(summary: &Summary) -> impl Iterator<Item = &str> {
     summary.blind_spots.iter().map(String::as_str).filter(move |sentence| !details.contains(sentence))
 }
 
-/// Whether `lost` tells the whole loss. Nothing is counted in a gap, or in what a log lacks.
+/// Whether `lost` counts everything that was missed. Nothing is counted during a gap, or in what a log lacks.
 pub fn is_loss_known(summary: &Summary) -> bool {
     summary.gaps.is_empty() && LogFlaw::all_in(summary).next().is_none()
 }
 
-/// As in "3 traps lost, 2 gaps"; `None` for a complete run.
+/// The reasons, such as "3 traps lost, 2 gaps". Returns `None` for a complete run.
 pub fn why_incomplete(summary: &Summary) -> Option<String> {
     if summary.complete {
         return None;
     }
     let mut reasons = Vec::new();
-    reasons.extend((summary.lost > 0).then(|| format!("{} lost", plural(summary.lost, "trap"))));
-    reasons.extend((summary.changes > 0).then(|| plural(summary.changes, "unexplained change")));
-    reasons.extend(count_gaps(&distinct_gaps(&summary.gaps)));
+    if summary.lost > 0 {
+        reasons.push(plural(summary.lost, "trap") + " lost");
+    }
+    if summary.changes > 0 {
+        reasons.push(plural(summary.changes, "unexplained change"));
+    }
+    reasons.extend(count_gaps(&summary.gaps));
     reasons.extend(LogFlaw::all_in(summary).map(|flaw| flaw.reason.to_owned()));
     Some(if reasons.is_empty() { "the log does not say why".into() } else { reasons.join(", ") })
 }

@@ -1,9 +1,10 @@
-//! Folded stacks, which flame graph tools read.
+//! Writes a summary as folded stacks, the input format of `flamegraph.pl`, inferno and speedscope.
 
-use crate::model::{Summary, printable};
+use crate::model::{Frame, Summary, printable};
 use std::collections::BTreeMap;
 
-/// One line for each stack: the watch, the frames from the outermost in, and the count.
+/// Gives one line for each stack: the watch's spec and the frames from the outermost in, joined by `;`, and
+/// then the count. Hits without a stack get a line of their own, so that the counts add up to the total.
 pub fn folded_stacks(summary: &Summary) -> String {
     let mut counts = BTreeMap::<String, u64>::new();
     for watch in &summary.watches {
@@ -14,7 +15,7 @@ pub fn folded_stacks(summary: &Summary) -> String {
             *total = total.saturating_add(count);
         };
         for site in &watch.sites {
-            add(site.stack.frames.iter().rev().map(crate::model::Frame::name).collect(), site.count);
+            add(site.stack.frames.iter().rev().map(Frame::name).collect(), site.count);
         }
         add(vec!["(other places)".into()], watch.other_sites);
         add(vec!["(no stack)".into()], watch.without_stack());

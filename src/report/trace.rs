@@ -1,88 +1,86 @@
-//! A trace in Chrome's JSON format, which Perfetto opens. A hit is an instant on its thread's track,
-//! each number in a watched value is a counter, and what has no thread is an instant across all tracks.
+//! Writes a log as a trace in Chrome's Trace Event format, which Perfetto opens.
+//!
+//! A hit is an instant event on its thread's track, and each number in a watched value is a counter. What has
+//! no thread, such as a loss or a gap, is an instant event across all tracks. The trace is written as the log
+//! is read, so the caller passes in each record in turn.
 
 use super::coverage::distinct_gaps;
+use super::format::{AccessRecord, LogRecord};
 use super::json::Escaping;
-use super::log::{Line, Reading, readings};
+use super::log::{Scalar, restore, scalars};
 use super::stacks::StackCache;
-use crate::model::{Stack, plural};
+use crate::model::{Frame, Stack, plural};
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 use serde_json::json;
-use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-/// Each event carries its own copy of the stack, and Perfetto loads the whole file into a browser.
+/// Stacks are cut to this many frames, because each event carries its own copy of its stack, and Perfetto
+/// loads the whole file into a browser.
 const MAX_FRAMES: usize = 16;
 
+/// The format's `ph` (phase) and `s` (scope) for one kind of event.
+type EventKind = (char, Option<char>);
+const THREAD_INSTANT: EventKind = ('i', Some('t'));
+const GLOBAL_INSTANT: EventKind = ('i', Some('g'));
+const COUNTER: EventKind = ('C', None);
+const METADATA: EventKind = ('M', None);
+
+/// An event, with the format's own field names. `ts` is its time in microseconds.
 #[derive(Serialize)]
 struct TraceEvent<'a, A> {
-    #[serde(rename = "ph")]
-    phase: char,
-    /// Of an instant: its thread, or everything.
-    #[serde(rename = "s", skip_serializing_if = "Option::is_none")]
-    scope: Option<char>,
+    ph: char,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    s: Option<char>,
     name: &'a str,
     pid: i64,
     tid: i64,
-    #[serde(rename = "ts")]
-    microseconds: f64,
+    ts: f64,
     args: A,
 }
 
+/// What Perfetto shows for a selected hit or change.
 #[derive(Serialize)]
-struct Details<'a> {
+struct AccessArgs<'a> {
     old: Option<&'a str>,
     new: Option<&'a str>,
     #[serde(skip_serializing_if = "str::is_empty")]
     stack: &'a str,
 }
 
-impl<'a> Details<'a> {
-    fn of(line: &Line<'a>, stack: &'a str) -> Self {
-        Self { old: line.old.map(RawValue::get), new: line.new.map(RawValue::get), stack }
-    }
-}
-
 fn stack_text(stack: &Stack) -> String {
     let frames = stack.frames.iter().take(MAX_FRAMES);
     let mut lines: Vec<_> = frames.map(|frame| format!("{} {}", frame.name(), frame.location())).collect();
-    if stack.frames.len() > MAX_FRAMES {
-        lines.push(format!(
-            "... and {} in the log",
-            plural((stack.frames.len() - MAX_FRAMES) as u64, "more frame")
-        ));
+    if let omitted @ 1.. = stack.frames.len().saturating_sub(MAX_FRAMES) {
+        lines.push(format!("... and {} in the log", plural(omitted as u64, "more frame")));
     }
     lines.join("\n")
 }
 
-/// The list of events, and whose and when the next ones are.
-struct Events<W> {
+/// The JSON list of events. The events that are added next get its `pid`, `tid` and `time_ns`.
+struct EventList<W> {
     out: Escaping<W>,
-    has_begun: bool,
+    /// What comes before the next event: a newline at first, and from then on a comma too.
+    separator: &'static [u8],
     pid: i64,
     tid: i64,
     time_ns: u64,
 }
 
-impl<W: Write> Events<W> {
-    fn add(&mut self, phase: char, scope: Option<char>, name: &str, args: impl Serialize) -> io::Result<()> {
-        let is_first = !std::mem::replace(&mut self.has_begun, true);
-        self.out.write_all(if is_first { b"\n" } else { b",\n" })?;
-        let (pid, tid, microseconds) = (self.pid, self.tid, self.time_ns as f64 / 1e3);
-        Ok(serde_json::to_writer(
-            &mut self.out,
-            &TraceEvent { phase, scope, name, pid, tid, microseconds, args },
-        )?)
+impl<W: Write> EventList<W> {
+    fn add(&mut self, (ph, s): EventKind, name: &str, args: impl Serialize) -> io::Result<()> {
+        self.out.write_all(std::mem::replace(&mut self.separator, b",\n"))?;
+        let (pid, tid, ts) = (self.pid, self.tid, self.time_ns as f64 / 1e3);
+        Ok(serde_json::to_writer(&mut self.out, &TraceEvent { ph, s, name, pid, tid, ts, args })?)
     }
 }
 
+/// Writes one trace. It is valid JSON only after [`finish`](Self::finish).
 pub struct TraceWriter<W> {
-    events: Events<W>,
-    /// The target, for records that name no process.
+    events: EventList<W>,
+    /// The target's process, for records that name none. It is 0 for the kernel.
     first_pid: i64,
-
     named_threads: FxHashSet<i64>,
     stacks: StackCache,
 }
@@ -90,81 +88,70 @@ pub struct TraceWriter<W> {
 impl<W: Write> TraceWriter<W> {
     pub fn new(mut out: W) -> io::Result<Self> {
         out.write_all(b"{\"traceEvents\":[")?;
-        Ok(Self {
-            events: Events { out: Escaping(out), has_begun: false, pid: 0, tid: 0, time_ns: 0 },
-            first_pid: 0,
-
-            named_threads: FxHashSet::default(),
-            stacks: StackCache::default(),
-        })
+        let events = EventList { out: Escaping(out), separator: b"\n", pid: 0, tid: 0, time_ns: 0 };
+        Ok(Self { events, first_pid: 0, named_threads: FxHashSet::default(), stacks: StackCache::default() })
     }
 
-    pub fn write(&mut self, line: &Line, time_ns: u64, stack: &Stack) -> io::Result<()> {
+    /// Adds the events for one record, whose time and stack the log's reader has worked out.
+    pub fn write(&mut self, record: &LogRecord, time_ns: u64, stack: &Stack) -> io::Result<()> {
         let events = &mut self.events;
-        (events.pid, events.tid, events.time_ns) = (line.pid.unwrap_or(self.first_pid), line.tid, time_ns);
-        match &*line.kind {
-            "start" => {
-                self.first_pid = line.pid.unwrap_or(0);
-                Ok(())
+        (events.pid, events.tid, events.time_ns) = (self.first_pid, 0, time_ns);
+        match record {
+            LogRecord::Start(start) => self.first_pid = start.pid.unwrap_or(0),
+            LogRecord::Hit(hit) => self.hit(hit, stack)?,
+            LogRecord::Change(change) => {
+                let args = AccessArgs { old: change.old.text(), new: change.new.text(), stack: "" };
+                events.add(GLOBAL_INSTANT, &format!("{}: unexplained change", change.spec), args)?;
+                self.counters(change)?;
             }
-            "hit" => self.hit(line, stack),
-            "change" => {
-                events.add(
-                    'i',
-                    Some('g'),
-                    &format!("{}: unexplained change", line.spec),
-                    Details::of(line, ""),
-                )?;
-                self.counters(line)
+            LogRecord::Lost(lost) => {
+                let name = plural(lost.count, "trap") + " lost";
+                events.add(GLOBAL_INSTANT, &name, json!({"watch": lost.watch}))?;
             }
-            "lost" => events.add(
-                'i',
-                Some('g'),
-                &format!("{} lost", plural(line.count, "trap")),
-                json!({"watch": line.watch}),
-            ),
-            "crash" => events.add('i', Some('g'), &line.signal, json!({"stack": stack_text(stack)})),
-            "summary" => self.gaps(line),
-            _ => Ok(()),
+            LogRecord::Crash(crash) => {
+                (events.pid, events.tid) = (crash.pid.unwrap_or(self.first_pid), crash.tid);
+                events.add(GLOBAL_INSTANT, &crash.signal, json!({"stack": stack_text(stack)}))?;
+            }
+            // A gap has no time, so each comes at the end of its run.
+            LogRecord::Summary(summary) => {
+                for gap in distinct_gaps(&Vec::from_iter(summary.gaps.iter().map(restore::gap))) {
+                    let args = json!({"watches": gap.watches, "detail": gap.detail});
+                    events.add(GLOBAL_INSTANT, &format!("gap in this run: {}", gap.kind), args)?;
+                }
+            }
+            _ => {}
         }
+        Ok(())
     }
 
-    /// A gap has no time, so each comes at the end of its run.
-    fn gaps(&mut self, summary: &Line) -> io::Result<()> {
-        distinct_gaps(&summary.gaps()).iter().try_for_each(|gap| {
-            let details = json!({"watches": gap.watches, "detail": gap.detail});
-            self.events.add('i', Some('g'), &format!("gap in this run: {}", gap.kind), details)
-        })
-    }
-
-    fn hit(&mut self, hit: &Line, stack: &Stack) -> io::Result<()> {
-        let events = &mut self.events;
-        if self.named_threads.insert(hit.tid) {
-            events.add('M', None, "thread_name", json!({"name": hit.comm}))?;
-            if events.pid == hit.tid {
-                events.add('M', None, "process_name", json!({"name": hit.comm}))?;
+    fn hit(&mut self, hit: &AccessRecord, stack: &Stack) -> io::Result<()> {
+        let (events, comm) = (&mut self.events, hit.comm.as_deref().unwrap_or_default());
+        (events.pid, events.tid) = (hit.pid.unwrap_or(self.first_pid), hit.tid.unwrap_or(0));
+        if self.named_threads.insert(events.tid) {
+            events.add(METADATA, "thread_name", json!({"name": comm}))?;
+            if events.pid == events.tid {
+                events.add(METADATA, "process_name", json!({"name": comm}))?;
             }
         }
-        let name = format!(
-            "{}: {}",
-            hit.spec,
-            stack.frames.first().map(crate::model::Frame::name).unwrap_or_default()
-        );
-        events.add('i', Some('t'), &name, Details::of(hit, self.stacks.get(stack, || stack_text(stack))))?;
+        let name = format!("{}: {}", hit.spec, stack.frames.first().map(Frame::name).unwrap_or_default());
+        let stack = self.stacks.get(stack, || stack_text(stack));
+        events.add(THREAD_INSTANT, &name, AccessArgs { old: hit.old.text(), new: hit.new.text(), stack })?;
         self.counters(hit)
     }
 
-    fn counters(&mut self, line: &Line) -> io::Result<()> {
-        let number = |(path, reading): (String, Reading)| {
-            let Reading::Number(number) = reading else { return None };
-            Some((if path.is_empty() { "value".into() } else { path }, number))
-        };
-        let numbers: BTreeMap<String, f64> = readings(line.new).into_iter().filter_map(number).collect();
-        // A kernel variable is one variable, whichever process writes it.
+    /// Adds one counter event with every number in the new value.
+    fn counters(&mut self, access: &AccessRecord) -> io::Result<()> {
+        let mut numbers = BTreeMap::new();
+        for (path, scalar) in scalars(access.new.text()) {
+            if let Scalar::Number(number) = scalar {
+                numbers.insert(if path.is_empty() { "value".into() } else { path }, number);
+            }
+        }
+        // A counter belongs to a process, and a kernel variable is one variable whichever process writes it.
         if self.first_pid == 0 {
             self.events.pid = 0;
         }
-        if numbers.is_empty() { Ok(()) } else { self.events.add('C', None, &line.spec, numbers) }
+        if numbers.is_empty() { Ok(()) } else { self.events.add(COUNTER, &access.spec, numbers) }
     }
 
     /// Ends the trace, and gives its writer back.

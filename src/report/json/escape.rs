@@ -7,6 +7,7 @@
 use crate::model::is_invisible;
 use std::io::{self, Write};
 
+/// serde_json has escaped the control characters below DEL, so only a byte from DEL up can need more.
 const DELETE: u8 = 0x7f;
 
 fn needs_no_escape(json: &[u8]) -> bool {
@@ -14,6 +15,7 @@ fn needs_no_escape(json: &[u8]) -> bool {
     json.iter().copied().max() < Some(DELETE)
 }
 
+/// The same JSON text, with each invisible character as `\uXXXX`, or as a surrogate pair of them.
 fn escaped(json: &[u8]) -> Vec<u8> {
     let mut text = String::with_capacity(json.len());
     for c in String::from_utf8_lossy(json).chars() {

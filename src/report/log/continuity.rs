@@ -8,26 +8,10 @@
 //! watch's total. A watch without any is taken to be from `--summary`, `--count` or `silent`. One
 //! with too few counts as a missing piece, though `--last` leaves the same.
 
-use super::Line;
 use crate::model::plural;
 use crate::report::coverage::LogFlaw;
+use crate::report::format::{LogRecord, RecordCounts, TotalsRecord};
 use rustc_hash::FxHashMap;
-
-/// The records that come only between a run's `start` and its summary.
-const INSIDE_A_RUN: [&str; 7] = ["hit", "change", "lost", "armed", "pending", "disarmed", "heartbeat"];
-
-#[derive(Clone, Copy, Default)]
-pub struct RecordCounts {
-    pub all: u64,
-    pub hits: u64,
-}
-
-impl RecordCounts {
-    pub fn count(&mut self, is_hit: bool) {
-        self.all += 1;
-        self.hits += u64::from(is_hit);
-    }
-}
 
 /// What has been read of a run whose summary has not come yet.
 #[derive(Default)]
@@ -35,10 +19,11 @@ struct OpenRun {
     start_time: Option<String>,
     records: RecordCounts,
     hits_by_watch: FxHashMap<u32, u64>,
-    /// A file that should have come during this run.
+    /// The name of a rotated file that should have come during this run, and was not given.
     absent_file: Option<String>,
 }
 
+/// Follows the records of a log, and collects the flaws that their order and counts show.
 #[derive(Default)]
 pub struct Continuity {
     run: Option<OpenRun>,
@@ -47,32 +32,35 @@ pub struct Continuity {
 }
 
 impl Continuity {
-    /// Takes the next record. Returns true if it is the first of a run whose `start` is not there.
-    pub fn take(&mut self, line: &Line) -> bool {
-        let kind = &*line.kind;
-        if kind == "start" {
-            self.abandon_run();
-            self.run =
-                Some(OpenRun { start_time: line.time.as_deref().map(str::to_owned), ..OpenRun::default() });
-        }
-        let is_headless = self.run.is_none() && (kind == "summary" || INSIDE_A_RUN.contains(&kind));
-        // A summary alone is what `report --json` writes, and its counts tell if there should be more.
-        if is_headless {
-            self.run = Some(OpenRun::default());
-            if kind != "summary" {
+    /// Takes in the next record. Returns true if it is the first of a run whose `start` is not in the log.
+    pub fn add(&mut self, record: &LogRecord) -> bool {
+        use LogRecord::{Armed, Change, Disarmed, Heartbeat, Hit, Lost, Pending, Start, Summary};
+        // These records come only after a run's `start`.
+        let is_event = matches!(record, Hit(_) | Change(_) | Lost(_) | Armed(_) | Pending(_) | Disarmed(_));
+        let lacks_start = self.run.is_none() && (is_event || matches!(record, Heartbeat(_) | Summary(_)));
+        match record {
+            Start(start) => {
+                self.abandon_run();
+                self.run = Some(OpenRun { start_time: start.time.clone(), ..OpenRun::default() });
+            }
+            // A summary alone is what `report --json` writes. Its counts tell if there should be more.
+            Summary(summary) => {
+                let run = self.run.take().unwrap_or_default();
+                self.compare(&run, summary);
+            }
+            _ if lacks_start => {
+                self.run = Some(OpenRun::default());
                 self.missing("the log has records of a run whose start is not in it".into());
             }
+            _ => {}
         }
-        if kind == "summary" {
-            let run = self.run.take().unwrap_or_default();
-            self.compare(&run, line);
-        } else if let Some(run) = &mut self.run {
-            run.records.count(kind == "hit");
-            if kind == "hit" {
-                *run.hits_by_watch.entry(line.watch.unwrap_or(0)).or_default() += 1;
+        if let Some(run) = &mut self.run {
+            run.records.count(record);
+            if let Hit(hit) = record {
+                *run.hits_by_watch.entry(hit.watch.unwrap_or(0)).or_default() += 1;
             }
         }
-        is_headless
+        lacks_start
     }
 
     /// Notes that the file `name` should have come next.
@@ -84,27 +72,27 @@ impl Continuity {
         }
     }
 
-    /// A run that is still open has no summary, which the caller reports.
+    /// Returns the flaws. A run that is still open has no summary, which is left to the caller to report.
     pub fn finish(mut self) -> Vec<(LogFlaw, String)> {
         self.abandon_run();
         self.flaws
     }
 
+    /// Closes a run that has no summary, so nothing can show that a file which it lacks was empty.
     fn abandon_run(&mut self) {
         if let Some(name) = self.run.take().and_then(|run| run.absent_file) {
             self.missing_file(&name);
         }
     }
 
-    fn compare(&mut self, run: &OpenRun, summary: &Line) {
-        let known = self.flaws.len();
+    /// Compares what was read of a run with what its summary says was written.
+    fn compare(&mut self, run: &OpenRun, summary: &TotalsRecord) {
+        let (known, hits) = (self.flaws.len(), summary.hit_records.unwrap_or(0));
         match summary.records {
             Some(_) if run.start_time != summary.start_time => {
                 self.missing("the log has the summary of a run whose start is not in it".into());
             }
-            Some(_) if run.records.hits != summary.hit_records => {
-                self.compare_count(run.records.hits, summary.hit_records, "hit");
-            }
+            Some(_) if run.records.hits != hits => self.compare_count(run.records.hits, hits, "hit"),
             // More than were written is no flaw, because the target's own output may look like records.
             Some(written) => self.compare_count(run.records.all.min(written), written, "record"),
             None => {
@@ -124,8 +112,8 @@ impl Continuity {
     fn compare_count(&mut self, read: u64, expected: u64, noun: &str) {
         if read != expected {
             let flaw = if read < expected { LogFlaw::PIECE_MISSING } else { LogFlaw::PIECE_REPEATED };
-            self.flaws
-                .push((flaw, format!("a summary counts {}, and the log has {read}", plural(expected, noun))));
+            let sentence = format!("a summary counts {}, and the log has {read}", plural(expected, noun));
+            self.flaws.push((flaw, sentence));
         }
     }
 

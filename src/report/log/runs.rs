@@ -1,40 +1,29 @@
-//! Adds up the runs of a log that was appended to.
+//! Adds up the runs of a log that was appended to, so that each watch has one set of totals.
+//!
+//! Addresses differ from run to run, so stacks are matched by their functions, lines and file offsets.
 
-use crate::model::{Site, WatchSummary};
+use crate::model::{PartCount, Site, WatchSummary};
+use crate::report::grouped;
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 
-/// Without its addresses, which differ from run to run.
-fn identity(site: &Site) -> String {
-    let frames = site.stack.frames.iter().map(|it| {
-        (&it.function, &it.file, it.line, &it.module, it.offset.or(it.function.is_none().then_some(it.addr)))
+/// A key that is equal for the same stack in two runs. A frame's address is used only if nothing else names
+/// it.
+fn site_key(site: &Site) -> String {
+    let frames = site.stack.frames.iter().map(|frame| {
+        let addr = if frame.function.is_none() { Some(frame.addr) } else { None };
+        (&frame.function, &frame.file, frame.line, &frame.module, frame.offset.or(addr))
     });
     format!("{:?}", frames.collect::<Vec<_>>())
 }
 
-/// The totals of each watch over all runs. A watch is the same in two runs if its number and spec are.
-#[derive(Default)]
-pub struct Sums {
-    watches: Vec<WatchSummary>,
-    positions: FxHashMap<(u32, String), usize>,
+/// The totals of each watch over all runs. A watch is the same in two runs if its number and its spec are.
+pub fn add_up<'a>(runs: impl Iterator<Item = &'a WatchSummary>) -> Vec<WatchSummary> {
+    let watches = grouped(runs.map(|run| ((run.watch, &run.spec), run)));
+    watches.iter().map(|(_, runs)| runs[1..].iter().copied().fold(runs[0].clone(), plus_run)).collect()
 }
 
-impl Sums {
-    /// Adds the totals of a watch in one run.
-    pub fn add(&mut self, run: &WatchSummary) {
-        let position = *self.positions.entry((run.watch, run.spec.clone())).or_insert(self.watches.len());
-        match self.watches.get_mut(position) {
-            Some(sum) => add_to(sum, run),
-            None => self.watches.push(run.clone()),
-        }
-    }
-
-    pub fn into_watches(self) -> Vec<WatchSummary> {
-        self.watches
-    }
-}
-
-fn add_to(sum: &mut WatchSummary, run: &WatchSummary) {
+fn plus_run(mut sum: WatchSummary, run: &WatchSummary) -> WatchSummary {
     for (total, more) in [
         (&mut sum.hits, run.hits),
         (&mut sum.filtered, run.filtered),
@@ -44,21 +33,24 @@ fn add_to(sum: &mut WatchSummary, run: &WatchSummary) {
     ] {
         *total = total.saturating_add(more);
     }
-    merge(&mut sum.dismissed, &run.dismissed, |it| it.0.clone(), |a, b| a.1 = a.1.saturating_add(b.1));
-    merge(&mut sum.sites, &run.sites, identity, Site::absorb);
+    merge(&mut sum.dismissed, &run.dismissed, |(reason, _)| reason.clone(), add_count);
+    merge(&mut sum.sites, &run.sites, site_key, Site::absorb);
     sum.sites.sort_by_key(|site| Reverse(site.count));
-    merge(
-        &mut sum.parts,
-        &run.parts,
-        |it| it.part.to_string(),
-        |a, b| {
-            (a.hits, a.changes) = (a.hits.saturating_add(b.hits), a.changes.saturating_add(b.changes));
-            merge(&mut a.writers, &b.writers, |it| it.0.to_string(), |a, b| a.1 = a.1.saturating_add(b.1));
-        },
-    );
+    merge(&mut sum.parts, &run.parts, |part| part.part.to_string(), add_part);
     sum.parts.sort_by_key(|part| part.offset);
+    sum
 }
 
+fn add_part(sum: &mut PartCount, run: &PartCount) {
+    (sum.hits, sum.changes) = (sum.hits.saturating_add(run.hits), sum.changes.saturating_add(run.changes));
+    merge(&mut sum.writers, &run.writers, |(writer, _)| writer.to_string(), add_count);
+}
+
+fn add_count<K>((_, sum): &mut (K, u64), (_, count): &(K, u64)) {
+    *sum = sum.saturating_add(*count);
+}
+
+/// Adds each item of `more` to the item of `sum` that has the same key, or else appends it.
 fn merge<T: Clone>(sum: &mut Vec<T>, more: &[T], key: impl Fn(&T) -> String, absorb: impl Fn(&mut T, &T)) {
     let positions: FxHashMap<String, usize> = sum.iter().map(&key).zip(0..).collect();
     for item in more {

@@ -1,27 +1,22 @@
-//! What `why` has found, from the symptom to the culprit.
+//! The page's section on what `why` has found: the symptom, each link of the chain, and the verdict.
 
-use super::{escaped, frame_list, omitted};
+use super::{details, escaped, frame_list, omitted};
 use crate::model::{Record, Stack, plural};
 
 const MAX_RECORDS: usize = 200;
 
+/// A heading, which opens to show its stack if it has one.
 fn block(heading: &str, stack: Option<&Stack>, is_open: bool) -> String {
-    match stack {
-        Some(stack) => {
-            let open = if is_open { " open" } else { "" };
-            format!("<details{open}><summary>{heading}</summary>{}</details>", frame_list(stack))
-        }
-        None => format!("<p>{heading}</p>"),
-    }
+    stack.map_or_else(|| format!("<p>{heading}</p>"), |stack| details(heading, &frame_list(stack), is_open))
 }
 
+/// A record of a chain. The stacks of the crash and of the culprit are open when the page loads.
 fn item(record: &Record) -> String {
     match record {
-        Record::Crash(crash) => block(
-            &format!("<b class=bad>Crash:</b> {}", escaped(crash.note.as_deref().unwrap_or_default())),
-            crash.stack.as_deref(),
-            true,
-        ),
+        Record::Crash(crash) => {
+            let note = escaped(crash.note.as_deref().unwrap_or_default());
+            block(&format!("<b class=bad>Crash:</b> {note}"), crash.stack.as_deref(), true)
+        }
         Record::Value { expr, value, .. } => {
             format!("<p><code>{}</code></p>", escaped(&format!("{expr} = {value}")))
         }
@@ -30,8 +25,8 @@ fn item(record: &Record) -> String {
             block(&format!("{mark}{}", escaped(&origin.note)), origin.stack.as_deref(), origin.culprit)
         }
         Record::Verdict(verdict) if verdict.found => {
-            let command =
-                verdict.command.as_ref().map(|it| format!(" To stop there: <code>{}</code>", escaped(it)));
+            let command = verdict.command.as_deref().map(escaped);
+            let command = command.map(|command| format!(" To stop there: <code>{command}</code>"));
             format!("<p>Found in {}.{}</p>", plural(verdict.runs.into(), "run"), command.unwrap_or_default())
         }
         Record::Verdict(verdict) => format!("<p><b>No culprit:</b> {}</p>", escaped(&verdict.reason)),
@@ -39,6 +34,7 @@ fn item(record: &Record) -> String {
     }
 }
 
+/// The section, or nothing for a log without records of `why`.
 pub fn section(records: &[Record]) -> String {
     let items: String = records.iter().take(MAX_RECORDS).map(item).collect();
     let rest = omitted("p", records.len(), MAX_RECORDS, "more record");

@@ -1,30 +1,37 @@
-//! A watch's timeline as SVG: one chart for each scalar of its value, or else one of its hits.
+//! Draws a watch's timeline as SVG: one chart for each scalar of its value, or else one chart of its hits.
+//!
+//! The line is a step function with a vertical stroke over each column's range, so that a value which lasted
+//! only an instant still shows. Coloured marks show where traps were lost, and changes that no hit explains.
 
-use super::{escaped, seconds};
+use super::{aside, escaped, seconds, svg};
 use crate::model::plural;
-use crate::report::log::{Extent, Scale, Series, Timeline};
+use crate::report::log::{ScalarSeries, Scale, ValueRange, ValueTimeline};
 
-/// The plot's area within a picture that is 900 wide.
+/// The left edge, width and top edge of the plot, within a picture that is 900 units wide.
 const LEFT: f64 = 150.0;
 const WIDTH: f64 = 740.0;
 const TOP: f64 = 12.0;
-/// With no more values than this, each gets a dot.
+/// A chart with no more points than this gets a dot on each, which shows its value under the mouse.
 const MAX_DOTS: usize = 100;
 const MAX_LABEL_CHARS: usize = 18;
 
+/// The chart of one scalar.
 struct Chart<'a> {
-    timeline: &'a Timeline,
+    timeline: &'a ValueTimeline,
     scale: &'a Scale,
-    points: Vec<(usize, Extent)>,
-    range: Extent,
+    /// The index and the range of each column that has a value.
+    points: Vec<(usize, ValueRange)>,
+    /// The range over all columns.
+    range: ValueRange,
     height: f64,
 }
 
 impl<'a> Chart<'a> {
-    fn new(timeline: &'a Timeline, series: &'a Series, height: f64) -> Option<Self> {
+    /// Returns `None` for a series without any value.
+    fn new(timeline: &'a ValueTimeline, series: &'a ScalarSeries, height: f64) -> Option<Self> {
         let columns = series.columns.iter().enumerate();
-        let points: Vec<_> = columns.filter_map(|(index, extent)| Some((index, (*extent)?))).collect();
-        let range = points.iter().map(|&(_, extent)| extent).reduce(Extent::then)?;
+        let points: Vec<_> = columns.filter_map(|(index, range)| Some((index, (*range)?))).collect();
+        let range = points.iter().map(|&(_, range)| range).reduce(ValueRange::merge)?;
         Some(Self { timeline, scale: &series.scale, points, range, height })
     }
 
@@ -39,18 +46,18 @@ impl<'a> Chart<'a> {
             Scale::Addresses(Some(lowest)) if self.range.least == 0.0 => (*lowest as f64, 0.75),
             _ => (self.range.least, 1.0),
         };
-        // Halved, the distance between any two floats is finite.
+        // The numbers are halved so that the distance between any two of them is finite.
         let [low, high, value] = [least, self.range.greatest, value].map(|number| number / 2.0);
         TOP + self.height * share * if high > low { (high - value) / (high - low) } else { 0.5 }
     }
 
+    /// The label for a position on the scale.
     fn name_of(&self, value: f64) -> String {
         match self.scale {
             Scale::Words(words) => words.get(value as usize).cloned().unwrap_or_default(),
             // A float holds a user address exactly, and rounds a kernel one.
-            Scale::Addresses(_) => {
-                format!("{}{:#x}", if value < 2f64.powi(53) { "" } else { "~" }, value as u64)
-            }
+            Scale::Addresses(_) if value < 2f64.powi(53) => format!("{:#x}", value as u64),
+            Scale::Addresses(_) => format!("~{:#x}", value as u64),
             Scale::Numbers if value.to_string().len() <= 13 => value.to_string(),
             Scale::Numbers => format!("{value:.5e}"),
         }
@@ -58,25 +65,23 @@ impl<'a> Chart<'a> {
 
     fn line(&self) -> String {
         let mut path = String::new();
-        for &(column, extent) in &self.points {
-            let [least, greatest, last] =
-                [extent.least, extent.greatest, extent.last].map(|value| self.y(value));
-            let x = self.x(column);
+        for &(column, range) in &self.points {
+            let (x, last) = (self.x(column), self.y(range.last));
             path += &if path.is_empty() { format!("M{x:.1} {last:.1}") } else { format!("H{x:.1}") };
-            path += &format!("V{least:.1}V{greatest:.1}V{last:.1}");
+            path += &format!("V{:.1}V{:.1}V{last:.1}", self.y(range.least), self.y(range.greatest));
         }
         format!("<path class=value d=\"{path}\"/>")
     }
 
     fn dots(&self) -> String {
-        let dot = |&(column, Extent { last, .. }): &(usize, Extent)| {
+        let dot = |&(column, ValueRange { last, .. }): &(usize, ValueRange)| {
             let (x, y, title) = (self.x(column), self.y(last), escaped(&self.name_of(last)));
             format!("<circle cx={x:.1} cy={y:.1} r=3><title>{title}</title></circle>")
         };
-        self.points.iter().filter(|_| self.points.len() <= MAX_DOTS).map(dot).collect()
+        if self.points.len() <= MAX_DOTS { self.points.iter().map(dot).collect() } else { String::new() }
     }
 
-    /// Where traps were lost, and where the value changed with no hit.
+    /// A vertical mark on each column in which traps were lost, or the value changed with no hit.
     fn marks(&self) -> String {
         let mut marks = String::new();
         for (index, column) in self.timeline.columns.iter().enumerate() {
@@ -116,32 +121,29 @@ impl<'a> Chart<'a> {
 
     fn svg(&self, title: &str) -> String {
         let (height, parts) = (self.height, [self.marks(), self.line(), self.dots(), self.labels()].concat());
-        format!(
-            "<svg viewBox=\"0 0 900 {}\" role=img aria-label=\"{title}\">\
-             <rect x={LEFT} y={TOP} width={WIDTH} height={height} />{parts}</svg>",
-            height + TOP + 28.0
-        )
+        let frame = format!("<rect x={LEFT} y={TOP} width={WIDTH} height={height} />");
+        svg(height + TOP + 28.0, title, &(frame + &parts))
     }
 }
 
-fn hit_counts(timeline: &Timeline) -> Series {
-    let columns = timeline
-        .columns
-        .iter()
-        .map(|column| Some(Extent { least: 0.0, greatest: column.hits as f64, last: 0.0 }));
-    Series { path: String::new(), scale: Scale::Numbers, columns: columns.collect(), unplotted: 0 }
+/// A series with a bar for each column's count of hits, for a watch that has no values to draw.
+fn hit_counts(timeline: &ValueTimeline) -> ScalarSeries {
+    let bar = |hits: u64| Some(ValueRange { least: 0.0, greatest: hits as f64, last: 0.0 });
+    let columns = timeline.columns.iter().map(|column| bar(column.hits)).collect();
+    ScalarSeries { path: String::new(), scale: Scale::Numbers, columns, unplotted: 0 }
 }
 
-fn varies(series: &Series) -> bool {
-    let range = series.columns.iter().flatten().copied().reduce(Extent::then);
+fn varies(series: &ScalarSeries) -> bool {
+    let range = series.columns.iter().flatten().copied().reduce(ValueRange::merge);
     series.unplotted > 0 || range.is_some_and(|range| range.least < range.greatest)
 }
 
-pub fn charts(timeline: &Timeline) -> String {
+/// All the charts of a watch. Scalars that kept one value are left out, unless all of them did.
+pub fn charts(timeline: &ValueTimeline) -> String {
     if timeline.columns.is_empty() {
         return String::new();
     }
-    let mut plotted: Vec<&Series> = timeline.series.iter().collect();
+    let mut plotted: Vec<&ScalarSeries> = timeline.series.iter().collect();
     let (steady, hits) = (plotted.iter().filter(|series| !varies(series)).count(), hit_counts(timeline));
     let title = if plotted.is_empty() { "Hits over time" } else { "Value over time" };
     let mut html = format!("<h3>{title}</h3>");
@@ -149,24 +151,18 @@ pub fn charts(timeline: &Timeline) -> String {
         plotted.push(&hits);
     } else if (1..plotted.len()).contains(&steady) {
         plotted.retain(|series| varies(series));
-        html +=
-            &format!("<p class=faint>Not shown: {} that kept one value.</p>", plural(steady as u64, "part"));
+        html += &aside("Not shown:", steady as u64, "part", " that kept one value");
     }
     for series in &plotted {
         let is_tall = plotted.len() == 1 || matches!(&series.scale, Scale::Words(words) if words.len() > 5);
         if !series.path.is_empty() {
             html += &format!("<h4><code>{}</code></h4>", escaped(&series.path));
         }
-        html.extend(
-            Chart::new(timeline, series, if is_tall { 190.0 } else { 80.0 }).map(|chart| chart.svg(title)),
-        );
-        if series.unplotted > 0 {
-            html += &format!("<p class=faint>Not on this scale: {}.</p>", plural(series.unplotted, "value"));
-        }
+        let height = if is_tall { 190.0 } else { 80.0 };
+        html.extend(Chart::new(timeline, series, height).map(|chart| chart.svg(title)));
+        html += &aside("Not on this scale:", series.unplotted, "value", "");
     }
-    if timeline.columns.iter().any(|column| column.lost > 0 || column.changes > 0) {
-        html +=
-            "<p class=faint>Red marks where traps were lost, and amber a change that no hit explains.</p>";
-    }
-    html
+    let has_marks = timeline.columns.iter().any(|column| column.lost > 0 || column.changes > 0);
+    let key = "<p class=faint>Red marks where traps were lost, and amber a change that no hit explains.</p>";
+    if has_marks { html + key } else { html }
 }

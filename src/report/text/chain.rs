@@ -1,39 +1,31 @@
-//! The chain of writes that `why` has found, and its verdict.
+//! The text of what `why` has found: the chain of writes from the symptom back to the culprit, and the
+//! verdict.
 
-use super::stack::render_stack;
-use super::{INDENT, Style};
+use super::stack::render_code;
+use super::style::{INDENT, Style};
 use crate::model::{Origin, Verdict, is_invisible, plural, printable};
 
-/// A link is one line. Only the culprit has its values and its stack too.
+/// A link of the chain, as one line. Only the culprit is shown with its values and its stack too.
 pub fn origin(origin: &Origin, style: Style) -> String {
     let note = printable(&origin.note);
     if !origin.culprit {
         return format!("{}  {note}\n", if origin.depth == 1 { "\n" } else { "" });
     }
-    let mut text = format!("\n{} {note}\n", style.bad("culprit:"));
     let (range, (old, _), (new, _)) = (origin.range, &origin.old, &origin.new);
     let place = origin.symbol.clone().unwrap_or_else(|| format!("{:#x}/{}", range.addr, range.len));
-    text += &format!("{INDENT}{}: {old} -> {}\n", style.strong(&place), style.value(&new.to_string()));
-    text.extend(origin.instruction.as_ref().map(|it| format!("{INDENT}{}\n", style.faint(it))));
-    text.extend(origin.stack.as_ref().map(|stack| render_stack(stack, INDENT, style)));
-    text
+    let values = format!("{}: {old} -> {}", style.strong(&place), style.value(&new.to_string()));
+    let code = render_code(origin.instruction.as_deref(), origin.stack.as_deref(), style);
+    format!("\n{} {note}\n{INDENT}{values}\n{code}", style.bad("culprit:"))
 }
 
+/// The last lines of `why`: whether it found a culprit, and what to do next.
 pub fn verdict(verdict: &Verdict, style: Style) -> String {
     let runs = plural(verdict.runs.into(), "run");
-    let mut text = match verdict.found {
-        true => format!("\nFound in {runs}.\n"),
-        false => format!(
-            "\n{} {}\n",
-            style.doubtful(&format!("no culprit after {runs}:")),
-            printable(&verdict.reason)
-        ),
-    };
+    let failure = style.doubtful(&format!("no culprit after {runs}:")) + " " + &printable(&verdict.reason);
+    let mut text = if verdict.found { format!("\nFound in {runs}.\n") } else { format!("\n{failure}\n") };
     text.extend(verdict.hint.as_ref().map(|hint| format!("hint: {}\n", printable(hint))));
-    text.extend(
-        verdict.command.as_ref().map(|it| format!("To stop there:\n{INDENT}{}\n", printable_command(it))),
-    );
-    text
+    let command = verdict.command.as_deref().map(printable_command);
+    text + &command.map(|command| format!("To stop there:\n{INDENT}{command}\n")).unwrap_or_default()
 }
 
 /// A shell command that is safe to show, and still means the same when it is pasted. A word with an
@@ -48,6 +40,7 @@ fn printable_command(command: &str) -> String {
     words.iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
+/// A character as it is written inside `$'...'`, with an octal escape for each byte where one is needed.
 fn escaped_for_shell(c: char) -> String {
     if is_invisible(c) || c == '\\' || c == '\'' {
         c.encode_utf8(&mut [0; 4]).bytes().map(|byte| format!("\\{byte:03o}")).collect()

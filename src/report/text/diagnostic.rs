@@ -1,11 +1,13 @@
-//! Errors and warnings, with a caret under the fault.
+//! The text of errors and warnings: the message, the user's own line with carets under the fault, and the
+//! hint.
 
-use super::Style;
+use super::style::Style;
 use crate::model::{Error, Source, Span, printable};
 
-/// How much of a long line is shown on each side of the fault.
+/// How many characters of a long line are shown on each side of the fault, and of the fault itself.
 const CONTEXT: usize = 60;
 
+/// The line of `source` that holds `span`, with carets under the span, and its position if it is from a file.
 fn excerpt(source: &Source, span: Span, style: Style) -> String {
     let shown = |text: &str| printable(&text.replace('\t', " ")).into_owned();
     let before = shown(source.slice(Span::new(0, span.start)).rsplit('\n').next().unwrap_or_default());
@@ -16,15 +18,12 @@ fn excerpt(source: &Source, span: Span, style: Style) -> String {
     let [fault, after] = [fault, after].map(|text| shown(text).chars().take(CONTEXT).collect::<String>());
     let (line, column) = source.position(span);
     let header = source.file.as_ref().map(|file| format!("  --> {}:{line}:{column}\n", printable(file)));
-    let carets = style.bad(&"^".repeat(fault.chars().count().max(1)));
-    format!(
-        "{}    {before}{fault}{after}\n    {}{carets}\n",
-        header.unwrap_or_default(),
-        " ".repeat(before.chars().count())
-    )
+    let (margin, carets) = (" ".repeat(before.chars().count()), "^".repeat(fault.chars().count().max(1)));
+    header.unwrap_or_default() + &format!("    {before}{fault}{after}\n    {margin}{}\n", style.bad(&carets))
 }
 
-/// `label` is already styled.
+/// `label`, such as "error:", is already styled. A line of the hint that starts with a space continues the
+/// one before.
 pub(super) fn render(label: &str, error: &Error, style: Style) -> String {
     let mut text = format!("{label} {}\n", printable(error.message()));
     text.extend(error.location().map(|(source, span)| excerpt(source, span, style)));

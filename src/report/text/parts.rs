@@ -1,7 +1,11 @@
-//! The summary of a large place: which parts each writer wrote, and which were written most.
+//! The summary's rows for a large place: which parts each writer wrote, and which parts were written most.
+//!
+//! A *part* is the smallest member or element that holds the bytes of a write. A *writer* is a function and
+//! line.
 
-use super::Style;
+use super::style::Style;
 use crate::model::{PartCount, WatchSummary, plural, printable};
+use crate::report::grouped;
 use std::cmp::Reverse;
 
 /// The text shows this many writers and parts for each watch; JSON has them all.
@@ -9,36 +13,35 @@ const MAX_WRITERS: usize = 200;
 const MAX_PARTS: usize = 10;
 const NOT_NAMED: &str = "changes, writer not known";
 
-/// Each writer of a part with its count, and the changes as one more.
+/// Each writer of a part with its count. Unexplained changes count as one more writer.
 fn writers_of(part: &PartCount) -> impl Iterator<Item = (&str, u64)> {
     let named = part.writers.iter().map(|(writer, hits)| (&**writer, *hits));
-    named.chain((part.changes > 0).then_some((NOT_NAMED, part.changes)))
+    named.chain(if part.changes > 0 { Some((NOT_NAMED, part.changes)) } else { None })
 }
 
 fn row(count: u64, name: &str, rest: &str, style: Style) -> String {
-    format!("{}  {}  {}\n", style.strong(&format!("{count:>10}")), style.function(name), printable(rest))
+    format!("{}  {}  {}\n", style.count(count), style.function(name), printable(rest))
+}
+
+/// The line that says how many of `all` rows the `limit` has left out, if any.
+fn omitted(all: usize, limit: usize, noun: &str, advice: &str) -> Option<String> {
+    let rest = all.checked_sub(limit).filter(|&rest| rest > 0)?;
+    Some(format!("{:12}and {}{advice}\n", "", plural(rest as u64, noun)))
 }
 
 fn by_writer(parts: &[PartCount], style: Style) -> String {
-    let mut writers = Vec::<(&str, u64, Vec<&str>)>::new();
-    let mut indexes = rustc_hash::FxHashMap::default();
-    for part in parts {
-        for (writer, count) in writers_of(part) {
-            let index = *indexes.entry(writer).or_insert(writers.len());
-            writers.extend((index == writers.len()).then_some((writer, 0, Vec::new())));
-            writers[index].1 = writers[index].1.saturating_add(count);
-            writers[index].2.push(&part.part);
-        }
-    }
-    writers.sort_by_key(|&(_, count, _)| Reverse(count));
-    let describe = |(writer, count, parts): &(&str, u64, Vec<&str>)| match parts[..] {
-        [first, _, _, .., last] => {
-            row(*count, writer, &format!("{} parts, from {first} to {last}", parts.len()), style)
-        }
-        _ => row(*count, writer, &parts.join(", "), style),
+    let writes = parts.iter().flat_map(|part| writers_of(part).map(|(by, count)| (by, (&*part.part, count))));
+    let total = |parts: &[(&str, u64)]| parts.iter().map(|&(_, count)| count).fold(0, u64::saturating_add);
+    let mut writers = grouped(writes);
+    writers.sort_by_cached_key(|(_, parts)| Reverse(total(parts)));
+    let describe = |(writer, parts): &(&str, Vec<(&str, u64)>)| {
+        let names = match &Vec::from_iter(parts.iter().map(|&(part, _)| part))[..] {
+            all @ [first, _, _, .., last] => format!("{} parts, from {first} to {last}", all.len()),
+            few => few.join(", "),
+        };
+        row(total(parts), writer, &names, style)
     };
-    let rest = writers.len().saturating_sub(MAX_WRITERS) as u64;
-    let rest = (rest > 0).then(|| format!("{:12}and {}\n", "", plural(rest, "more writer")));
+    let rest = omitted(writers.len(), MAX_WRITERS, "more writer", "");
     writers.iter().take(MAX_WRITERS).map(describe).chain(rest).collect()
 }
 
@@ -47,15 +50,14 @@ fn by_part(parts: &[PartCount], style: Style) -> String {
     let mut busiest: Vec<&PartCount> = parts.iter().collect();
     busiest.sort_by_key(|part| Reverse(total(part)));
     let describe = |part: &&PartCount| {
-        let writers: Vec<String> =
-            writers_of(part).map(|(writer, count)| format!("{writer} ({count})")).collect();
+        let writers = Vec::from_iter(writers_of(part).map(|(writer, count)| format!("{writer} ({count})")));
         row(total(part), &part.part, &writers.join(", "), style)
     };
-    let rest = parts.len().saturating_sub(MAX_PARTS) as u64;
-    let rest = (rest > 0).then(|| format!("{:12}and {} (--json has them)\n", "", plural(rest, "more part")));
+    let rest = omitted(parts.len(), MAX_PARTS, "more part", " (--json has them)");
     busiest.iter().take(MAX_PARTS).map(describe).chain(rest).collect()
 }
 
+/// Both tables for a watch, or nothing if its hits have the values of the whole place.
 pub fn part_rows(watch: &WatchSummary, style: Style) -> String {
     if watch.parts.is_empty() {
         return String::new();

@@ -1,11 +1,13 @@
-//! A place: what and where it is, and how its value changed.
+//! The text for a place, which is the memory that a watch covers: what and where it is, and how its value
+//! changed.
 
-use super::Style;
+use super::style::Style;
 use crate::model::{
     Access, Addr, AddrRange, Backend, Bytes, Kind, Layout, Move, Placed, SizeSource, Step, Value, plural,
     printable,
 };
 
+/// A place's type, size, address and access, and what covers it, in one line. Its notes follow.
 pub fn describe(placed: &Placed, style: Style) -> String {
     let source = match placed.size_source {
         SizeSource::Explicit => "as given",
@@ -34,13 +36,11 @@ pub fn describe(placed: &Placed, style: Style) -> String {
         Access::Write => format!("{ty}{size}{at} ({source}), writes"),
         Access::ReadWrite => format!("{ty}{size}{at} ({source}), reads and writes"),
     };
+    let (needed, available) = (placed.slots_needed, placed.slots_available);
     let slots = match placed.backend {
-        Some(Backend::Registers) => format!("{} of {} slots", placed.slots_needed, placed.slots_available),
+        Some(Backend::Registers) => format!("{needed} of {available} slots"),
         Some(backend) => format!("by {}", backend.name()),
-        None => format!(
-            "too large for the registers: needs {} slots of {}",
-            placed.slots_needed, placed.slots_available
-        ),
+        None => format!("too large for the registers: needs {needed} slots of {available}"),
     };
     let pointers = match placed.pointer_slots.len() as u64 {
         0 if placed.pinned => ", pinned".into(),
@@ -51,7 +51,8 @@ pub fn describe(placed: &Placed, style: Style) -> String {
     format!("{}  {}, {slots}{pointers}\n{notes}", style.strong(&placed.spec), printable(&what))
 }
 
-/// Who has moved a place by writing its pointer, and what the place was and is. Nothing for one that has not moved.
+/// Says who has moved a place by writing its pointer, and the place's value before and after. The text is
+/// empty for a place that has not moved.
 pub fn describe_move(placed: &Placed, style: Style) -> String {
     let Some(Move { tid, stack, old, new, .. }) = placed.moved.as_deref() else { return String::new() };
     let [old, new] = [old, new].map(|bytes| Value::decode(&placed.layout, bytes.as_slice()));
@@ -60,22 +61,21 @@ pub fn describe_move(placed: &Placed, style: Style) -> String {
         (Value::Unknown, _) => format!("; it is {new}"),
         _ => format!("; it was {old}, and is {new}"),
     };
-    let line = format!("its pointer was written by {} in thread {tid}{values}", stack.writer(Addr::NULL));
-    format!("    {}\n", style.faint(&line))
+    style.detail(&format!("its pointer was written by {} in thread {tid}{values}", stack.writer(Addr::NULL)))
 }
 
-/// The offset of the first byte that is known to differ, and the bytes from there to the last such, in hex.
+/// The offset of the first byte that is known to differ, and the old and new bytes from there to the last
+/// such byte, in hex.
 fn raw_difference(old: &Bytes, new: &Bytes) -> Option<(usize, String, String)> {
     let range = old.difference(new)?;
-    let hex = |bytes: &[Option<u8>]| {
-        let pairs =
-            bytes[range.clone()].iter().map(|byte| byte.map_or("??".into(), |byte| format!("{byte:02x}")));
-        pairs.collect::<Vec<_>>().join(" ")
-    };
-    Some((range.start, hex(old.as_slice()), hex(new.as_slice())))
+    let digits = |byte: &Option<u8>| byte.map_or("??".into(), |byte| format!("{byte:02x}"));
+    let hex = |bytes: &Bytes| Vec::from_iter(bytes.as_slice()[range.clone()].iter().map(digits)).join(" ");
+    Some((range.start, hex(old), hex(new)))
 }
 
-/// `label` with a `path` into it. An element of a slice goes by its index in the array.
+/// Joins a place's `label` and a `path` into its value, as the source language would write them. An element
+/// of a slice such as `a[2..4]`, or of a Fortran section such as `a(2:4)`, is named by its index in the whole
+/// array.
 fn within(label: &str, path: &str) -> String {
     let element = || {
         let (array, slice) = label.strip_suffix(']')?.rsplit_once('[')?;
@@ -85,7 +85,7 @@ fn within(label: &str, path: &str) -> String {
     };
     let in_section = || {
         let (array, subscripts) = label.strip_suffix(')')?.rsplit_once('(')?;
-        (subscripts.contains(':') && path.starts_with('(')).then(|| format!("{array}{path}"))
+        if subscripts.contains(':') && path.starts_with('(') { Some(format!("{array}{path}")) } else { None }
     };
     element().or_else(in_section).unwrap_or_else(|| match (label.strip_prefix('*'), path.strip_prefix('.')) {
         (Some(pointer), Some(member)) if !pointer.starts_with(['*', '(']) => format!("{pointer}->{member}"),
@@ -94,47 +94,41 @@ fn within(label: &str, path: &str) -> String {
     })
 }
 
-/// How far a write has reached, of which only a part is shown. The place is at `addr`.
-pub fn reach(placed: &Placed, addr: Addr, written: AddrRange) -> String {
-    let [first, last] =
-        [written.addr, written.end() - 1].map(|at| placed.at(addr).part(AddrRange { addr: at, len: 1 }).spec);
+/// The length and the first and last parts of a write that covers more than the part shown. The place is at
+/// `addr`.
+pub fn describe_span(placed: &Placed, addr: Addr, written: AddrRange) -> String {
+    let part_at = |at| placed.at(addr).part(AddrRange { addr: at, len: 1 }).spec;
+    let (first, last) = (part_at(written.addr), part_at(written.end() - 1));
     format!("{}, from {first} to {last}", plural(written.len, "byte"))
 }
 
-/// `label: old -> new`; for an aggregate, only the members that changed.
-pub fn transition(label: &str, layout: &Layout, old: &Bytes, new: &Bytes, style: Style) -> String {
-    let raw = || raw_difference(old, new).filter(|_| layout.bits.is_none());
-    let [old, new] = [old, new].map(|bytes| Value::decode(layout, bytes.as_slice()));
-    let is_words = matches!(new, Value::Words(_));
-    let shown = |value: &Value| match value {
-        // Without a type, a large number is most likely an address or a set of flags.
-        Value::Unsigned(word)
-            if matches!(layout.ty.kind, Kind::Untyped) && (is_words || *word >> 32 != 0) && *word > 9 =>
-        {
-            format!("{word:#x} ({word})")
-        }
-        other => other.to_string(),
+/// Gives `label: old -> new`. For a struct or an array, only the members or elements that changed are listed.
+pub fn transition(label: &str, layout: &Layout, before: &Bytes, after: &Bytes, style: Style) -> String {
+    let [old, new] = [before, after].map(|bytes| Value::decode(layout, bytes.as_slice()));
+    // A heuristic: without a type, a number past 32 bits is most likely an address or a set of flags, and so
+    // is any word of a longer place. Such a number is shown in hex too, unless it is one digit either way.
+    let hex_from = if matches!(new, Value::Words(_)) { 10 } else { 1 << 32 };
+    let shown = |value: &Value| match (value, &layout.ty.kind) {
+        (&Value::Unsigned(word), Kind::Untyped) if word >= hex_from => format!("{word:#x} ({word})"),
+        _ => value.to_string(),
     };
     let step = |(path, old, new): (Vec<Step>, &Value, &Value)| {
         let name = within(label, &layout.ty.spell(&path));
         format!("{}: {} -> {}", style.strong(&name), shown(old), style.value(&shown(new)))
     };
-    let is_aggregate = matches!(new, Value::Record(_) | Value::List(_) | Value::Words(_));
-    match old.differences(&new) {
-        // Padding, a virtual base, or what lies past a string's end.
-        same if same.is_empty()
-            && let Some((offset, old, new)) = raw() =>
-        {
-            format!(
-                "{}: bytes {old} -> {}",
-                style.strong(&within(label, &format!("+{offset}"))),
-                style.value(&new)
-            )
-        }
-        same if same.is_empty() && is_aggregate => {
-            format!("{}: written, with no change", style.strong(label))
-        }
-        same if same.is_empty() => step((Vec::new(), &old, &new)),
-        differences => differences.into_iter().map(step).collect::<Vec<_>>().join(", "),
+    let differences = old.differences(&new);
+    if !differences.is_empty() {
+        differences.into_iter().map(step).collect::<Vec<_>>().join(", ")
+    } else if layout.bits.is_none()
+        && let Some((offset, old, new)) = raw_difference(before, after)
+    {
+        // The write changed bytes that the value does not show: padding, a virtual base, or those past a
+        // string's end.
+        let name = within(label, &format!("+{offset}"));
+        format!("{}: bytes {old} -> {}", style.strong(&name), style.value(&new))
+    } else if matches!(new, Value::Record(_) | Value::List(_) | Value::Words(_)) {
+        format!("{}: written, with no change", style.strong(label))
+    } else {
+        step((Vec::new(), &old, &new))
     }
 }

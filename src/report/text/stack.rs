@@ -1,36 +1,25 @@
-//! A stack in columns.
+//! Lays a stack out as text: in aligned columns of function, location and source line, or in one short line.
 
-use super::Style;
+use super::style::{INDENT, Style};
 use crate::model::{Frame, Stack, printable};
 
-/// Longer names push their own line's columns out, and not those of the whole stack.
-const MAX_NAME_WIDTH: usize = 40;
+/// A longer name or location pushes out the columns of its own line, and not those of the whole stack.
+const MAX_COLUMN_WIDTH: usize = 40;
 
+/// Gives one line for each frame, innermost first.
 pub fn render_stack(stack: &Stack, indent: &str, style: Style) -> String {
-    let width = |text: fn(&Frame) -> String| {
-        stack
-            .frames
-            .iter()
-            .map(|frame| text(frame).chars().count())
-            .filter(|&len| len <= MAX_NAME_WIDTH)
-            .max()
-            .unwrap_or(0)
-    };
-    let (name_width, location_width, mut text) =
-        (width(crate::model::Frame::name), width(crate::model::Frame::location), String::new());
+    let [name_width, location_width] = [Frame::name, Frame::location].map(|column| {
+        let widths = stack.frames.iter().map(|frame| column(frame).chars().count());
+        widths.filter(|&width| width <= MAX_COLUMN_WIDTH).max().unwrap_or(0)
+    });
+    let mut text = String::new();
     for (index, frame) in stack.frames.iter().enumerate() {
-        let source =
-            stack.source_line.as_ref().filter(|(at, _)| *at == index).map(|(_, line)| printable(line));
-        let columns = [
-            style.function(&format!("{:name_width$}", frame.name())),
-            format!("{:location_width$}", printable(&frame.location())),
-            [frame.inlined.then(|| style.faint("(inlined)")), source.map(Into::into)]
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(" "),
-        ];
-        text += &format!("{indent}{}\n", columns.join("  ").trim_end());
+        let name = style.function(&format!("{:name_width$}", frame.name()));
+        let inlined = if frame.inlined { style.faint("(inlined)") + " " } else { String::new() };
+        let source = stack.source_line.as_ref().filter(|(at, _)| *at == index);
+        let source = source.map(|(_, line)| printable(line)).unwrap_or_default();
+        let columns = format!("{name}  {:location_width$}  {inlined}{source}", printable(&frame.location()));
+        text += &format!("{indent}{}\n", columns.trim_end());
     }
     if stack.truncated {
         text += &format!("{indent}{}\n", style.faint("... (the outer frames could not be found)"));
@@ -38,13 +27,19 @@ pub fn render_stack(stack: &Stack, indent: &str, style: Style) -> String {
     text
 }
 
-/// One frame, with its number.
-pub fn render_frame(stack: &Stack, number: usize, style: Style) -> String {
-    let whole = render_stack(stack, "", style);
-    format!("frame {number}: {}\n", whole.lines().nth(number).unwrap_or_default())
+/// An instruction and its stack, as far as they are known, indented under a heading.
+pub fn render_code(instruction: Option<&str>, stack: Option<&Stack>, style: Style) -> String {
+    let instruction = instruction.map(|instruction| style.detail(instruction));
+    instruction.into_iter().chain(stack.map(|stack| render_stack(stack, INDENT, style))).collect()
 }
 
-/// Its first few frames in one line, with the line of the first. It is not yet safe for a terminal.
+/// A frame with its number, in the columns that it has in the whole stack.
+pub fn render_frame(stack: &Stack, number: usize, style: Style) -> String {
+    format!("frame {number}: {}\n", render_stack(stack, "", style).lines().nth(number).unwrap_or_default())
+}
+
+/// The innermost `frames` frames in one line, such as `bump a.c:7 < main`. The caller must make the result
+/// safe for a terminal.
 pub fn stack_in_short(stack: &Stack, frames: usize) -> String {
     let Some(first) = stack.frames.first() else { return "(no stack)".into() };
     let callers = stack.frames.iter().take(frames).skip(1).map(|frame| format!(" < {}", frame.name()));

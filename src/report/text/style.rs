@@ -1,19 +1,24 @@
-//! Colour, where it is wanted. Whatever passes through here is made safe for a terminal.
+//! Colours text with ANSI escape sequences, where colour is wanted.
+//!
+//! Each method also passes its text through `printable`, with or without colour, so the result is safe for a
+//! terminal. Text that has been styled must therefore not be styled again.
 
 use crate::model::printable;
 
+/// The indentation of the lines under a heading.
+pub const INDENT: &str = "    ";
+
+/// Whether text is coloured. The methods name what the text is, and not its colour.
 #[derive(Clone, Copy, Default)]
 pub struct Style {
     pub color: bool,
 }
 
 impl Style {
+    /// `code` is the parameter of an SGR (Select Graphic Rendition) sequence.
     fn paint(self, code: &str, text: &str) -> String {
-        if self.color && !text.is_empty() {
-            format!("\x1b[{code}m{}\x1b[0m", printable(text))
-        } else {
-            printable(text).into()
-        }
+        let text = printable(text);
+        if self.color && !text.is_empty() { format!("\x1b[{code}m{text}\x1b[0m") } else { text.into() }
     }
 
     pub(super) fn strong(self, text: &str) -> String {
@@ -38,5 +43,20 @@ impl Style {
 
     pub(super) fn function(self, text: &str) -> String {
         self.paint("36", text)
+    }
+
+    /// An indented, faint line under a heading.
+    pub(super) fn detail(self, text: &str) -> String {
+        format!("{INDENT}{}\n", self.faint(text))
+    }
+
+    /// An indented line that starts with "note:".
+    pub(super) fn note(self, text: &str) -> String {
+        format!("{INDENT}{} {}\n", self.doubtful("note:"), printable(text))
+    }
+
+    /// The first column of a row in the summary. With the two spaces after it, it is 12 characters wide.
+    pub(super) fn count(self, count: u64) -> String {
+        self.strong(&format!("{count:>10}"))
     }
 }

@@ -1,106 +1,108 @@
-//! The closing summary, and its live form: who accessed each watch, how often, and what was missed.
+//! The closing summary, and the live table of `--summary`: who accessed each watch, how often, and what was
+//! missed.
+//!
+//! The summary has a block for each watch, with its busiest stacks first. The totals come last, with the
+//! blind spots and gaps, because the end of the output is what stays on a terminal.
 
-use super::Style;
 use super::folding::Folding;
 use super::parts::part_rows;
 use super::stack::{render_stack, stack_in_short};
-use crate::model::{Site, Summary, WatchSummary, plural, printable};
-use crate::report::coverage::{
-    SharedGap, count_gaps, count_gaps_of, distinct_gaps, is_loss_known, other_blind_spots, why_incomplete,
-};
-use crate::report::stacks::{Accessor, by_accessor, places_past_limit};
+use super::style::Style;
+use crate::model::{Frame, Site, Summary, WatchSummary, plural, printable};
+use crate::report::coverage::{self, SharedGap, count_gaps, distinct_gaps};
+use crate::report::stacks::{AccessorGroup, by_accessor, places_past_limit};
 
-/// The text shows this many stacks for each watch; JSON has them all.
+/// The text shows this many whole stacks for each watch. JSON has them all.
 const MAX_SITES: usize = 20;
+/// The other stacks are grouped by their innermost frame, and this many groups are shown.
 const MAX_OTHER_ACCESSORS: usize = 200;
+/// As wide as the column of counts and the spaces after it.
+const MARGIN: &str = "            ";
 
 fn watch_heading(watch: &WatchSummary, gaps: &[SharedGap], counted_only: bool, style: Style) -> String {
-    let mut counts = vec![plural(watch.hits, if counted_only { "trap" } else { "hit" })];
-    counts.extend((watch.filtered > 0).then(|| format!("{} filtered out", watch.filtered)));
-    counts.extend((watch.lost > 0).then(|| format!("{} lost", watch.lost)));
-    counts.extend(count_gaps_of(watch.watch, gaps));
-    format!("watch {}: {}  {}\n", watch.watch, style.strong(&watch.spec), counts.join(", "))
+    let mut counts = plural(watch.hits, if counted_only { "trap" } else { "hit" });
+    let gaps = gaps.iter().filter(|gap| gap.watches.contains(&watch.watch)).count() as u64;
+    let noun = if gaps == 1 { "gap" } else { "gaps" };
+    let others = [(watch.filtered, "filtered out"), (watch.lost, "lost"), (gaps, noun)];
+    let nonzero = others.iter().filter(|(count, _)| *count > 0);
+    counts.extend(nonzero.map(|(count, what)| format!(", {count} {what}")));
+    format!("watch {}: {}  {counts}\n", watch.watch, style.strong(&watch.spec))
 }
 
-/// Such as "net +3, in 2 threads". What says nothing is left out.
+/// What a site's hits came to, such as "net +3, in 2 threads". No change and one thread are left unsaid.
 fn effect(site: &Site) -> Option<String> {
     let delta = site.delta.filter(|&delta| delta != 0).map(|delta| format!("net {delta:+}"));
     let threads = site.threads.filter(|&threads| threads > 1).map(|threads| format!("in {threads} threads"));
-    delta.into_iter().chain(threads).reduce(|a, b| a + ", " + &b)
+    delta.into_iter().chain(threads).reduce(|first, second| first + ", " + &second)
 }
 
+/// A site in one line, without a newline, for a terminal that has shown its stack before.
 fn short_row(site: &Site, folding: &Folding, style: Style) -> String {
     let number = folding.number_of(&site.stack).map(|number| format!("stack {number}: ")).unwrap_or_default();
-    let (count, effect) =
-        (style.strong(&format!("{:>10}", site.count)), effect(site).map(|it| format!("  ({it})")));
-    format!(
-        "{count}  {number}{}{}\n",
-        style.function(&stack_in_short(&site.stack, 4)),
-        effect.unwrap_or_default()
-    )
+    let effect = effect(site).map(|effect| format!("  ({effect})")).unwrap_or_default();
+    let frames = style.function(&stack_in_short(&site.stack, 4));
+    format!("{}  {number}{frames}{effect}", style.count(site.count))
 }
 
-/// The end of a terminal is what is seen, so the writers that are likeliest to be at fault come there once more.
+/// Repeats the rarest accessors at the end of a terminal's summary, where they are seen.
+///
+/// This is a heuristic: a stray write is usually rare beside the intended ones. An accessor is listed if it
+/// has at most a tenth of the busiest one's hits, so a faulty writer that is also busy is not. With three
+/// stacks or fewer the whole summary is in view, and nothing is repeated.
 fn rarest_rows(summary: &Summary, folding: &Folding, style: Style) -> String {
-    const RAREST: usize = 5;
-    let watches = summary.watches.iter().filter(|watch| !watch.is_silent);
-    let mut accessors: Vec<_> = watches
-        .flat_map(|it| by_accessor(&it.sites).into_iter().map(|accessor| (accessor, it.watch)))
-        .collect();
-    let (busiest, stacks) = accessors
-        .iter()
-        .fold((0, 0), |(most, stacks), (it, _)| (it.count.max(most), stacks + it.sites.len()));
-    accessors.retain(|(accessor, _)| accessor.count <= busiest / 10 && stacks > 3);
-    accessors.sort_by_key(|(accessor, _)| accessor.count);
-    let row = |(accessor, watch): &(Accessor, u32)| {
-        let site = Site { count: accessor.count, threads: None, delta: None, ..accessor.sites[0].clone() };
+    const MAX_ROWS: usize = 5;
+    let mut groups = Vec::new();
+    for watch in summary.watches.iter().filter(|watch| !watch.is_silent) {
+        groups.extend(by_accessor(&watch.sites).into_iter().map(|group| (group, watch.watch)));
+    }
+    let busiest = groups.iter().map(|(group, _)| group.count).max().unwrap_or(0);
+    let stacks: usize = groups.iter().map(|(group, _)| group.sites.len()).sum();
+    groups.retain(|(group, _)| group.count <= busiest / 10 && stacks > 3);
+    groups.sort_by_key(|(group, _)| group.count);
+    let row = |(group, watch): &(AccessorGroup, u32)| {
+        let site = Site { count: group.count, threads: None, delta: None, ..group.sites[0].clone() };
         format!("{}  (watch {watch})\n", short_row(&site, folding, style).trim_end())
     };
-    let rows: String = accessors.iter().take(RAREST).map(row).collect();
+    let rows: String = groups.iter().take(MAX_ROWS).map(row).collect();
     if rows.is_empty() { rows } else { format!("{}\n{rows}\n", style.strong("rarest:")) }
 }
 
+/// The rows for a watch's stacks. Their counts add up to the watch's hits.
 fn site_rows(watch: &WatchSummary, folding: Option<&Folding>, style: Style) -> String {
     let mut text = String::new();
     let (busiest, others) = watch.sites.split_at(watch.sites.len().min(MAX_SITES));
-    for site @ Site { count, stack, .. } in busiest {
-        if let Some(folding) = folding.filter(|folding| folding.number_of(stack).is_some()) {
-            text += &short_row(site, folding, style);
+    for site in busiest {
+        if let Some(folding) = folding.filter(|folding| folding.number_of(&site.stack).is_some()) {
+            text += &(short_row(site, folding, style) + "\n");
             continue;
         }
-        let frames = render_stack(stack, &" ".repeat(12), style);
-        text += &format!(
-            "{}  {}",
-            style.strong(&format!("{count:>10}")),
-            frames.get(12..).unwrap_or("(no stack)\n")
-        );
-        text.extend(
-            effect(site).filter(|_| watch.hits > 1).map(|it| format!("{:12}{}\n", "", style.value(&it))),
-        );
+        let (count, frames) = (style.count(site.count), render_stack(&site.stack, MARGIN, style));
+        text += &format!("{count}  {}", frames.strip_prefix(MARGIN).unwrap_or("(no stack)\n"));
+        if watch.hits > 1 {
+            text.extend(effect(site).map(|effect| format!("{MARGIN}{}\n", style.value(&effect))));
+        }
     }
-    let accessors = by_accessor(others);
-    let (listed, unlisted) = accessors.split_at(accessors.len().min(MAX_OTHER_ACCESSORS));
+    let groups = by_accessor(others);
+    let (listed, unlisted) = groups.split_at(groups.len().min(MAX_OTHER_ACCESSORS));
     if !listed.is_empty() {
-        let stacks = plural(others.len() as u64, "more stack");
-        text += &format!(
-            "{:12}{}\n",
-            "",
-            style.faint(&format!("{stacks}, by innermost frame (--json has them whole):"))
-        );
+        let heading = plural(others.len() as u64, "more stack") + ", by innermost frame";
+        text += &format!("{MARGIN}{}\n", style.faint(&(heading + " (--json has them whole):")));
     }
-    for accessor in listed {
-        let (count, function) =
-            (style.strong(&format!("{:>10}", accessor.count)), style.function(&accessor.function));
-        text += format!("{count}  {function}  {}", printable(&accessor.location)).trim_end();
-        text.push('\n');
+    for AccessorGroup { function, location, count, .. } in listed {
+        let row = format!("{}  {}  {}", style.count(*count), style.function(function), printable(location));
+        text += &format!("{}\n", row.trim_end());
     }
-    let rest =
-        unlisted.iter().fold(watch.without_stack(), |rest, accessor| rest.saturating_add(accessor.count));
-    text.extend((rest > 0).then(|| format!("{rest:>10}  from other places\n")));
-    text.extend(places_past_limit(watch).map(|places| format!("{:>10}  {places}\n", watch.other_sites)));
+    let rest = unlisted.iter().map(|group| group.count).fold(watch.without_stack(), u64::saturating_add);
+    if rest > 0 {
+        text += &format!("{rest:>10}  from other places\n");
+    }
+    if watch.other_sites > 0 {
+        text += &format!("{:>10}  {}\n", watch.other_sites, places_past_limit(watch));
+    }
     text
 }
 
+/// The totals in one line, such as "7 hits from 2 places, none lost, 1 thread covered".
 pub fn totals_line(summary: &Summary, style: Style) -> String {
     let places = summary.watches.iter().map(|watch| watch.sites.len() as u64).sum();
     let more_than = if summary.watches.iter().any(|watch| watch.other_sites > 0) { "more than " } else { "" };
@@ -109,70 +111,64 @@ pub fn totals_line(summary: &Summary, style: Style) -> String {
         0 => "0 hits".into(),
         hits => format!("{} from {more_than}{}", plural(hits, "hit"), plural(places, "place")),
     }];
-    totals.extend(match summary.lost {
-        0 => is_loss_known(summary).then(|| "none lost".into()),
-        lost => Some(style.bad(&format!("{} lost", plural(lost, "trap")))),
-    });
-    totals.extend(
-        (summary.changes > 0).then(|| style.doubtful(&plural(summary.changes, "unexplained change"))),
-    );
-    totals.extend(count_gaps(&distinct_gaps(&summary.gaps)).map(|count| style.bad(&count)));
+    if summary.lost > 0 {
+        totals.push(style.bad(&format!("{} lost", plural(summary.lost, "trap"))));
+    } else if coverage::is_loss_known(summary) {
+        totals.push("none lost".into());
+    }
+    if summary.changes > 0 {
+        totals.push(style.doubtful(&plural(summary.changes, "unexplained change")));
+    }
+    totals.extend(count_gaps(&summary.gaps).map(|count| style.bad(&count)));
     totals.extend(summary.threads.map(|threads| format!("{} covered", plural(threads, "thread"))));
     totals.extend(summary.cpus.map(|cpus| format!("{} covered", plural(cpus, "CPU"))));
     totals.join(", ") + "\n"
 }
 
+/// The whole summary. Without `with_sites` it has no stacks. `folding` knows which stacks have been shown.
 pub fn render(summary: &Summary, with_sites: bool, folding: Option<&Folding>, style: Style) -> String {
-    let gaps = distinct_gaps(&summary.gaps);
-    let is_plain = (!with_sites || summary.hits == 0)
-        && summary.watches.len() == 1
-        && summary.watches[0].filtered == 0
-        && summary.watches[0].parts.len() <= 1;
-    let mut text = "\n".to_owned();
-    for watch in summary.watches.iter().filter(|_| !is_plain) {
+    let (gaps, mut text) = (distinct_gaps(&summary.gaps), "\n".to_owned());
+    let watches = match &summary.watches[..] {
+        // The block of a lone watch is left out if it would only repeat the totals.
+        [only] if (!with_sites || summary.hits == 0) && only.filtered == 0 && only.parts.len() <= 1 => &[],
+        all => all,
+    };
+    for watch in watches {
         text += &watch_heading(watch, &gaps, summary.counted_only, style);
-        text.extend(
-            (with_sites && !summary.counted_only && !watch.is_silent)
-                .then(|| site_rows(watch, folding, style)),
-        );
-        text += &part_rows(watch, style);
-        text.push('\n');
+        if with_sites && !summary.counted_only && !watch.is_silent {
+            text += &site_rows(watch, folding, style);
+        }
+        text += &(part_rows(watch, style) + "\n");
     }
     text.extend(folding.map(|folding| rarest_rows(summary, folding, style)));
     text += &totals_line(summary, style);
     let line = |label: String, sentence: &str| format!("{label} {}\n", printable(sentence));
-    text.extend(other_blind_spots(summary).map(|sentence| line(style.doubtful("blind spot:"), sentence)));
+    text.extend(coverage::other_blind_spots(summary).map(|spot| line(style.doubtful("blind spot:"), spot)));
     text.extend(gaps.iter().map(|gap| line(style.bad("gap:"), &gap.sentence())));
-    text.extend(why_incomplete(summary).map(|why| line(style.bad("incomplete:"), &why)));
+    text.extend(coverage::why_incomplete(summary).map(|why| line(style.bad("incomplete:"), &why)));
     text
 }
 
-/// `earlier` is an older summary and its age in seconds, from which rates are worked out.
+/// The live table, in at most `rows` lines: a header, and the busiest sites of all watches. `earlier` is an
+/// older summary and its age in seconds, from which the rates are worked out.
 pub fn live_table(summary: &Summary, earlier: Option<(&Summary, f64)>, rows: usize) -> Vec<String> {
-    let mut sites: Vec<_> =
-        summary.watches.iter().flat_map(|watch| watch.sites.iter().map(move |site| (watch, site))).collect();
+    fn sites_of(summary: &Summary) -> impl Iterator<Item = (&WatchSummary, &Site)> {
+        summary.watches.iter().flat_map(|watch| watch.sites.iter().map(move |site| (watch, site)))
+    }
+    let mut sites: Vec<_> = sites_of(summary).collect();
     sites.sort_by_key(|(_, site)| std::cmp::Reverse(site.count));
     let row = |(watch, site): (&WatchSummary, &Site)| {
         let rate = earlier.map_or(0.0, |(earlier, age)| {
-            let before =
-                earlier.watches.iter().filter(|old| old.watch == watch.watch).flat_map(|old| &old.sites);
-            (site.count
-                - before.filter(|old| old.stack.id == site.stack.id).map(|old| old.count).sum::<u64>())
-                as f64
-                / age
+            let same = sites_of(earlier)
+                .filter(|(of, old)| of.watch == watch.watch && old.stack.id == site.stack.id);
+            (site.count - same.map(|(_, old)| old.count).sum::<u64>()) as f64 / age
         });
-        let callers: Vec<String> = site.stack.frames.iter().take(4).map(crate::model::Frame::name).collect();
-        let at = site.stack.frames.first().map(crate::model::Frame::location).unwrap_or_default();
-        printable(&format!("{:>10} {rate:>9.0}  {}  {at}  {}", site.count, watch.spec, callers.join(" < ")))
-            .into_owned()
+        let callers = Vec::from_iter(site.stack.frames.iter().take(4).map(Frame::name)).join(" < ");
+        let at = site.stack.frames.first().map(Frame::location).unwrap_or_default();
+        printable(&format!("{:>10} {rate:>9.0}  {}  {at}  {callers}", site.count, watch.spec)).into_owned()
     };
-    let mut header = format!(
-        "{:>10} {:>9}  {} so far, {} lost",
-        "hits",
-        "per sec",
-        plural(summary.hits, "hit"),
-        summary.lost
-    );
-    header.extend(count_gaps(&distinct_gaps(&summary.gaps)).map(|count| format!(", {count}")));
+    let (hits, lost) = (plural(summary.hits, "hit"), summary.lost);
+    let gaps = count_gaps(&summary.gaps).map(|count| format!(", {count}")).unwrap_or_default();
+    let header = format!("{:>10} {:>9}  {hits} so far, {lost} lost{gaps}", "hits", "per sec");
     std::iter::once(header).chain(sites.into_iter().map(row)).take(rows).collect()
 }

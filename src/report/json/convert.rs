@@ -1,0 +1,272 @@
+//! Converts the model's records to the log's. The results borrow from the model, and nothing large is
+//! formatted until the caller serializes them.
+
+use crate::model::{
+    Addr, Backend, Bytes, Crash, Error, Event, Gap, Hit, Move, Origin, PartCount, Placed, Record, Site,
+    Stack, Summary, Symbol, ThreadRow, Value, Verdict, WatchRow, WatchSummary,
+};
+use crate::report::format::*;
+use crate::report::wall_time;
+use std::borrow::Cow;
+
+/// Converts what a hit and a change have in common. The model gives both the same names, and no shared type.
+macro_rules! access {
+    ($access:ident) => {
+        AccessRecord {
+            watch: Some($access.watch()),
+            spec: $access.spec().into(),
+            time_ns: Some($access.time_ns),
+            time: $access.wall_time.map(wall_time),
+            addr: Address(Some($access.addr.get())),
+            part: $access.part().into(),
+            part_addr: Address(Some($access.part_addr())),
+            written_addr: $access.written.map(|range| Address(Some(range.addr.get()))),
+            written_len: $access.written.map(|range| range.len),
+            old: value($access.old_value()),
+            new: value($access.new_value()),
+            old_bytes: bytes(&$access.old),
+            new_bytes: bytes(&$access.new),
+            ..AccessRecord::default()
+        }
+    };
+}
+
+/// Returns `None` for a record that is only meant for a terminal, and for a summary, which [`summary`]
+/// converts.
+pub fn record<'a>(record: &'a Record, stacks: &'a StackTexts) -> Option<LogRecord<'a>> {
+    Some(match record {
+        Record::Event(event) => return self::event(event, stacks),
+        Record::Resolved(place) => LogRecord::Resolved(placed(place)),
+        Record::Symbol(Symbol { name, addr, len, size_source, kind, module, file }) => {
+            let (addr, size_source, file) = (Address(Some(*addr)), size_source.name(), file.as_deref());
+            LogRecord::Symbol { name, addr, len: *len, size_source, kind, module, file }
+        }
+        Record::Error(error) => LogRecord::Error(problem(error)),
+        Record::Note(message) => LogRecord::Note { message },
+        Record::Echo(text) => LogRecord::Echo { text, unfinished: false },
+        Record::Printed { text, .. } => match text.strip_suffix('\n') {
+            Some(text) => LogRecord::Echo { text, unfinished: false },
+            None => LogRecord::Echo { text, unfinished: true },
+        },
+        Record::Memory { expr, addr, bytes } => {
+            let digits = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+            LogRecord::Memory { expr, addr: Address(Some(addr.get())), len: bytes.len(), bytes: digits }
+        }
+        Record::Found { addr, symbol, part } => {
+            let addr = Address(Some(addr.get()));
+            LogRecord::Found { addr, symbol: symbol.as_deref(), part: part.as_deref() }
+        }
+        Record::Heartbeat { time, time_ns, totals } => {
+            let (time, time_ns) = (Some(wall_time(*time)), Some(*time_ns));
+            LogRecord::Heartbeat(TotalsRecord { time, time_ns, ..counts(totals) })
+        }
+        Record::Value { expr, value: shown, .. } => {
+            LogRecord::Value(ValueRecord { expr: expr.clone(), value: value(shown.clone()) })
+        }
+        Record::Watches(rows) => LogRecord::Watches { watches: rows.iter().map(watch_row).collect() },
+        Record::Backtrace { tid, comm, stack } => {
+            LogRecord::Backtrace { tid: *tid, comm, stack: StackJson::Uncached(stack) }
+        }
+        Record::Threads(rows) => LogRecord::Threads { threads: rows.iter().map(thread_row).collect() },
+        Record::Registers(all) => LogRecord::Registers {
+            registers: all.iter().map(|(name, word)| (*name, format!("{word:#x}"))).collect(),
+        },
+        Record::Crash(death) => LogRecord::Crash(crash(death, stacks)),
+        Record::Origin(link) => LogRecord::Origin(origin(link)),
+        Record::Verdict(verdict) => {
+            let Verdict { found, reason, runs, hint, command } = verdict.clone();
+            LogRecord::Verdict(VerdictRecord { found, reason, runs, hint, command })
+        }
+        Record::Frame { number, stack } => {
+            LogRecord::Frame { number: *number, frame: stack.frames.iter().nth(*number).map(FrameJson::from) }
+        }
+        Record::Check { name, result } => match result {
+            Ok(message) => LogRecord::Check { name, ok: true, message, hint: None },
+            Err(error) => LogRecord::Check { name, ok: false, message: error.message(), hint: error.hint() },
+        },
+        Record::Done { ok } => LogRecord::Done { ok: *ok },
+        Record::Progress(_) | Record::Ready | Record::Running => return None,
+    })
+}
+
+fn event<'a>(event: &'a Event, stacks: &'a StackTexts) -> Option<LogRecord<'a>> {
+    let state = |watch: &u32, reason: &str| StateRecord { watch: Some(*watch), reason: reason.into() };
+    Some(match event {
+        Event::Hit(access) => hit(access, stacks),
+        Event::Change(change) => LogRecord::Change(access!(change)),
+        &Event::Start { method, pid, ref pids, ref cgroup, traced, time } => {
+            let (method, pid, time) = (method.name(), pid.map(i64::from), Some(wall_time(time)));
+            let cgroup = cgroup.as_ref().map(|path| path.to_string_lossy());
+            LogRecord::Start(StartRecord { schema: SCHEMA, method, pid, traced, pids, cgroup, time })
+        }
+        Event::Armed(place) => LogRecord::Armed(placed(place)),
+        Event::Pending { watch, reason } => LogRecord::Pending(state(watch, reason)),
+        Event::Disarmed { watch, reason } => LogRecord::Disarmed(state(watch, reason)),
+        &Event::Lost { watch, count } => LogRecord::Lost(LostRecord { watch, count }),
+        Event::Warning(warning) => LogRecord::Warning(problem(warning)),
+        Event::Summary(_) => return None,
+    })
+}
+
+fn value<'a>(value: Value) -> Lazy<'a, ValueJson> {
+    Lazy::Model(ValueJson(value))
+}
+
+/// The bytes of a hit or a change. An execution watch has none, which is written as `null`.
+fn bytes(bytes: &Bytes) -> Lazy<'_, HexBytes<'_>> {
+    if bytes.as_slice().is_empty() { Lazy::Null } else { Lazy::Model(HexBytes(bytes)) }
+}
+
+fn uncached(stack: &Stack) -> Lazy<'_, StackJson<'_>> {
+    Lazy::Model(StackJson::Uncached(stack))
+}
+
+fn placed(placed: &Placed) -> PlacedRecord<'_> {
+    let slot = |addr: Option<Addr>, len| SlotJson { addr: Address(addr.map(Addr::get)), len };
+    let decoded = |bytes: &Bytes| value(Value::decode(&placed.layout, bytes.as_slice()));
+    PlacedRecord {
+        watch: Some(placed.watch),
+        spec: Cow::from(&placed.spec),
+        addr: Address(placed.addr()),
+        len: placed.len,
+        access: placed.access.letters().into(),
+        size_source: placed.size_source.name(),
+        type_name: placed.type_name().map(Cow::from),
+        slots: placed.slots.iter().map(|range| slot(Some(range.addr), range.len)).collect(),
+        pointer_slots: placed.pointer_slots.iter().map(|&(addr, len)| slot(addr, len)).collect(),
+        slots_needed: placed.slots_needed,
+        fits: placed.fits(),
+        pinned: placed.pinned,
+        scope: placed.scope.as_deref(),
+        notes: &placed.notes,
+        backend: placed.backend.map(Backend::name),
+        places: placed.shape.count(),
+        moved: placed.moved.as_deref().map(|&Move { pid, tid, ref stack, ref old, ref new }| {
+            let (old, new) = (decoded(old), decoded(new));
+            MoveJson { pid, tid, old, new, stack: uncached(stack) }
+        }),
+    }
+}
+
+fn hit<'a>(hit: &'a Hit, stacks: &'a StackTexts) -> LogRecord<'a> {
+    let cached = |stack| Lazy::Model(StackJson::Whole(stack, stacks));
+    LogRecord::Hit(AccessRecord {
+        pid: Some(hit.pid.into()),
+        tid: Some(hit.tid.into()),
+        comm: Some(hit.comm().into()),
+        cpu: Some(hit.cpu),
+
+        symbol: Some(hit.symbol()),
+        access: Some(hit.access.letters()),
+        mode: Some(hit.mode().name()),
+        value_source: Some(hit.value_source.name()),
+        ip: Some(Address(hit.ip())),
+        insn: Some(hit.instruction()),
+        undecided: Some(hit.undecided),
+        stack: Some(cached(&hit.stack)),
+        stack_truncated: if hit.stack.truncated { Some(true) } else { None },
+        retval: hit.result.as_deref().cloned().map(ValueJson),
+        note: hit.note().map(Cow::from),
+        uid: hit.task().map(|task| task.uid),
+        ppid: hit.task().map(|task| task.ppid),
+        parent: hit.task().map(|task| &*task.parent),
+        cgroup: hit.task().map(|task| task.cgroup.as_deref()),
+        object: hit.object().map(|object| {
+            let (born, freed) = (cached(&object.born), object.freed.as_deref().map_or(Lazy::Null, cached));
+            ObjectJson { nth: object.nth, addr: Address(Some(object.addr())), size: object.size, born, freed }
+        }),
+        ..access!(hit)
+    })
+}
+
+fn problem(error: &Error) -> ProblemRecord<'_> {
+    let location = error.location().map(|(source, span)| {
+        let (line, column) = source.position(span);
+        LocationJson { file: source.file.clone(), line, column }
+    });
+    ProblemRecord { message: error.message().into(), hint: error.hint().map(Cow::from), location }
+}
+
+fn crash<'a>(crash: &'a Crash, stacks: &'a StackTexts) -> CrashRecord<'a> {
+    CrashRecord {
+        signal: crash.signal.clone(),
+        pid: Some(crash.pid.into()),
+        tid: crash.tid.into(),
+        ip: Address(crash.ip.map(Addr::get)),
+        insn: crash.instruction.as_deref().map(Cow::from),
+        fault_addr: Address(crash.fault_addr.map(Addr::get)),
+        note: crash.note.clone(),
+        stack: crash.stack.as_deref().map_or(Lazy::Null, uncached),
+        last_writes: crash.last_writes.iter().map(|write| hit(write, stacks)).collect(),
+    }
+}
+
+fn origin(origin: &Origin) -> OriginRecord<'_> {
+    OriginRecord {
+        depth: origin.depth,
+        addr: Address(Some(origin.range.addr.get())),
+        len: origin.range.len,
+        symbol: origin.symbol.clone(),
+        old: value(origin.old.0.clone()),
+        new: value(origin.new.0.clone()),
+        old_bytes: Lazy::Model(HexBytes(&origin.old.1)),
+        new_bytes: Lazy::Model(HexBytes(&origin.new.1)),
+        insn: origin.instruction.as_deref().map(Cow::from),
+        mode: origin.mode.map(|mode| mode.name().into()),
+        note: Some(origin.note.clone()),
+        culprit: origin.culprit,
+        stack: origin.stack.as_deref().map_or(Lazy::Null, uncached),
+    }
+}
+
+fn watch_row(&WatchRow { watch, ref spec, enabled, hits }: &WatchRow) -> WatchRowJson<'_> {
+    WatchRowJson { watch, spec: spec.into(), enabled, hits }
+}
+
+fn thread_row(&ThreadRow { pid, tid, ref comm, current, ref stack }: &ThreadRow) -> ThreadRowJson<'_> {
+    ThreadRowJson { pid, tid, comm: comm.into(), current, stack: uncached(stack) }
+}
+
+fn gap(gap: &Gap) -> GapJson {
+    GapJson { watch: gap.watch, kind: gap.kind.name().into(), detail: gap.detail.clone() }
+}
+
+fn watch_counts(totals: &WatchSummary) -> WatchTotalsJson<'_> {
+    let &WatchSummary { watch, ref spec, hits, filtered, lost, .. } = totals;
+    WatchTotalsJson { watch: Some(watch), spec: spec.into(), hits, filtered, lost, ..Default::default() }
+}
+
+/// The fields that a heartbeat and a summary share.
+fn counts(summary: &Summary) -> TotalsRecord<'_> {
+    let &Summary { hits, lost, complete, changes, threads, .. } = summary;
+    let gaps = summary.gaps.iter().map(gap).collect();
+    let watches = summary.watches.iter().map(watch_counts).collect();
+    TotalsRecord { hits, lost, complete, changes, threads, gaps, watches, ..TotalsRecord::default() }
+}
+
+/// A summary, without the fields that describe its run. What an older log lacks is left out here too, so
+/// that such a summary comes through `tripline report --json` as it was.
+pub fn summary<'a>(summary: &'a Summary, frames: &'a FrameTexts) -> TotalsRecord<'a> {
+    let site = |&Site { count, ref stack, threads, delta }: &'a Site| {
+        let stack = Lazy::Model(StackJson::ByFrame(stack, frames));
+        SiteJson { count, threads, delta: threads.and(Some(delta)), stack }
+    };
+    let (blind_spots, overhead) = (Some(Cow::from(&summary.blind_spots)), summary.overhead.map(Some));
+    let mut totals = TotalsRecord { blind_spots, overhead, ..counts(summary) };
+    for (logged, watch) in totals.watches.iter_mut().zip(&summary.watches) {
+        let dismissed = watch.dismissed.iter().filter(|(_, count)| *count > 0);
+        logged.dismissed = Some(CountsByReason(dismissed.cloned().collect()));
+        logged.sites = Some(watch.sites.iter().map(site).collect());
+        logged.other_sites = Some(watch.other_sites);
+        if !watch.parts.is_empty() {
+            logged.parts = Some(watch.parts.iter().map(part).collect());
+            logged.other_parts = Some(watch.other_parts);
+        }
+    }
+    totals
+}
+
+fn part(&PartCount { ref part, offset, len, hits, changes, ref writers }: &PartCount) -> PartJson<'_> {
+    let writers = writers.iter().map(|&(ref by, hits)| WriterJson { writer: by[..].into(), hits }).collect();
+    PartJson { part: Cow::Borrowed(part), offset, len, hits, changes, writers }
+}

@@ -1,0 +1,72 @@
+//! Converts the log's records back to the model's, so that a report is printed by the same code as a live
+//! run.
+//!
+//! Only totals and the records of `why` are restored. A hit is not, because the log lacks its place's type.
+
+use super::stacks::LoggedStacks;
+use crate::model::{
+    Addr, AddrRange, Crash, Gap, GapKind, Mode, Origin, PartCount, Site, Stack, WatchSummary,
+};
+use crate::report::format::{CrashRecord, GapJson, OriginRecord, PartJson, SiteJson, WatchTotalsJson};
+use std::sync::Arc;
+
+/// A crash that `why` has reported. `stack` is the record's own stack, already parsed.
+pub fn crash(crash: &CrashRecord, stack: &Arc<Stack>) -> Box<Crash> {
+    Box::new(Crash {
+        signal: crash.signal.clone(),
+        pid: crash.pid.unwrap_or(0) as i32,
+        tid: crash.tid as i32,
+        ip: crash.ip.0.map(Addr::new),
+        instruction: crash.insn.as_deref().map(Arc::from),
+        fault_addr: crash.fault_addr.0.map(Addr::new),
+        stack: crash.stack.text().map(|_| stack.clone()),
+        last_writes: Vec::new(),
+        note: crash.note.clone(),
+    })
+}
+
+/// A link of a chain. `stack` is the record's own stack, already parsed.
+pub fn origin(origin: &OriginRecord, stack: &Arc<Stack>) -> Box<Origin> {
+    Box::new(Origin {
+        depth: origin.depth,
+        range: AddrRange { addr: Addr::new(origin.addr.0.unwrap_or(0)), len: origin.len },
+        symbol: origin.symbol.clone(),
+        old: (origin.old.to_value(), origin.old_bytes.to_bytes()),
+        new: (origin.new.to_value(), origin.new_bytes.to_bytes()),
+        instruction: origin.insn.as_deref().map(Arc::from),
+        mode: [Mode::User, Mode::Kernel].into_iter().find(|mode| Some(mode.name()) == origin.mode.as_deref()),
+        stack: origin.stack.text().map(|_| stack.clone()),
+        note: origin.note.clone().unwrap_or_default(),
+        culprit: origin.culprit,
+    })
+}
+
+pub fn gap(gap: &GapJson) -> Gap {
+    Gap { watch: gap.watch, kind: GapKind::named(&gap.kind), detail: gap.detail.clone() }
+}
+
+/// The totals of one watch in a summary.
+pub fn watch_totals(totals: &WatchTotalsJson, stacks: &mut LoggedStacks) -> WatchSummary {
+    let site = |site: &SiteJson| {
+        let stack = stacks.parse(site.stack.text());
+        Site { count: site.count, stack, threads: site.threads, delta: site.delta.flatten() }
+    };
+    WatchSummary {
+        watch: totals.watch.unwrap_or(0),
+        spec: totals.spec.to_string(),
+        hits: totals.hits,
+        filtered: totals.filtered,
+        lost: totals.lost,
+        dismissed: totals.dismissed.clone().unwrap_or_default().0,
+        sites: totals.sites.iter().flatten().map(site).collect(),
+        other_sites: totals.other_sites.unwrap_or(0),
+        parts: totals.parts.iter().flatten().map(part).collect(),
+        other_parts: totals.other_parts.unwrap_or(0),
+        is_silent: false,
+    }
+}
+
+fn part(&PartJson { ref part, offset, len, hits, changes, ref writers }: &PartJson) -> PartCount {
+    let writers = writers.iter().map(|entry| (Arc::from(&*entry.writer), entry.hits)).collect();
+    PartCount { part: Arc::from(&**part), offset, len, hits, changes, writers }
+}
