@@ -15,7 +15,8 @@
 //! ```
 //!
 //! [`WatchOptions`] has the command line's filters, and a [`StopHandle`] ends a watch from another
-//! thread. No hits means no access only if the [`Summary`] is complete, and its blind spots do not apply:
+//! thread. A run without hits proves that there was no access only if its [`Summary`] is complete,
+//! and none of the summary's blind spots applies:
 //!
 //! ```no_run
 //! use tripline::{Event, Spec, Target, WatchOptions, Watcher};

@@ -1,4 +1,4 @@
-//! The `tripline` command.
+//! The `tripline` command. The work is done in the library; this file only picks the allocator and calls it.
 
 #[global_allocator]
 static ALLOCATOR: tripline::CommandLineAllocator = tripline::CommandLineAllocator;

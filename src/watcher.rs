@@ -1,4 +1,9 @@
-//! The library's way in: resolve a spec, or watch a target and iterate over what happens.
+//! The library's entry points: resolve a spec, or watch a target and iterate over what happens.
+//!
+//! A [`Watcher`] runs the same code as `tripline watch`, on a thread of its own, because ptrace requests must
+//! all come from the thread that attached. That thread sends batches of records through a channel. The
+//! iterator passes on the events and errors among them, and drops the records that only the command line
+//! prints.
 
 mod options;
 
@@ -27,7 +32,7 @@ impl Spec {
 
 /// A running watch. Iterate over it for its events; the last is [`Event::Summary`].
 ///
-/// It works on a thread of its own, installs a handler for `SIGCHLD`, and raises this process's soft
+/// The watcher works on a thread of its own, installs a handler for `SIGCHLD`, and raises this process's soft
 /// limits on open files and locked memory. Dropping it removes the watches and lets the target run on.
 pub struct Watcher {
     records: std::iter::Flatten<std::sync::mpsc::IntoIter<Vec<Record>>>,
@@ -36,13 +41,13 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// Starts watching `specs` in `target`, by `method` or else the best one that is permitted.
-    /// A failure to start comes as the first error from the iterator.
+    /// Starts watching `specs` in `target`. Hits are captured by `method`, or else by the best method that is
+    /// permitted. If watching cannot start, the iterator gives the reason as its first error.
     pub fn start(target: Target, specs: impl IntoIterator<Item = Spec>, method: Option<Method>) -> Self {
         Self::start_with(target, specs, method.into_iter().fold(WatchOptions::new(), WatchOptions::method))
     }
 
-    /// The same as [`start`](Self::start), with filters and limits.
+    /// Starts watching as [`start`](Self::start) does, with the filters and limits of `options`.
     pub fn start_with(target: Target, specs: impl IntoIterator<Item = Spec>, options: WatchOptions) -> Self {
         let (request, options) = options.into_request(target, specs);
         let (out, records, closed) = Output::channel();
@@ -50,24 +55,23 @@ impl Watcher {
             let ending = run_watch(&request, options, out);
             ending.child.map(wait_for_child).or(ending.status)
         });
-        Self {
-            records: records.into_iter().flatten(),
-            stop_handle: StopHandle { closed },
-            thread: Some(thread),
-        }
+        let stop_handle = StopHandle { closed };
+        Self { records: records.into_iter().flatten(), stop_handle, thread: Some(thread) }
     }
 
-    /// Removes the watches and lets the target run on. The events that remain still come.
+    /// Removes the watches and lets the target run on. The iterator still gives the remaining events and the
+    /// summary.
     pub fn stop(&self) {
         self.stop_handle.stop();
     }
 
-    /// A way for another thread to stop this watcher, even while it waits in `next`.
+    /// Returns a handle with which another thread can stop this watcher, even while it waits in `next`.
     pub fn stop_handle(&self) -> StopHandle {
         self.stop_handle.clone()
     }
 
-    /// Ends watching, waits for a launched command, and gives its status as a shell would.
+    /// Stops watching, discards the remaining events, and waits for a launched command to end. Returns that
+    /// command's exit status as a shell would give it, or `None` if there is none.
     pub fn finish(mut self) -> Option<i32> {
         self.stop();
         self.records.by_ref().for_each(drop);
@@ -90,11 +94,12 @@ impl Iterator for Watcher {
 impl Drop for Watcher {
     fn drop(&mut self) {
         self.stop();
+        // The channel closes when the watching thread is done, so this waits until the watches are removed.
         self.records.by_ref().for_each(drop);
     }
 }
 
-/// Stops one [`Watcher`] from any thread. Dropping it does nothing.
+/// Stops one [`Watcher`] from any thread. Dropping the handle does nothing.
 #[derive(Clone, Debug)]
 pub struct StopHandle {
     closed: Arc<AtomicBool>,

@@ -1,14 +1,21 @@
-//! The flags. Their doc comments are the text of `--help`.
+//! The subcommands and their flags, declared for clap.
+//!
+//! The doc comments of the fields and variants are the text of `--help`. Each is one paragraph, because clap
+//! would print a second one in a much longer layout. clap checks the values and the conflicts that are
+//! declared here. Checks that need more than the flags, such as whether gdb is installed, are left to
+//! `commands`.
 
+use crate::front::Action;
 use crate::model::Method;
 use crate::session::{KernelFiles, Options, SymbolOptions, Trace, Wide};
 use crate::spec::parse_duration;
-use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueEnum, ValueHint, value_parser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueHint, value_parser};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// The options that look at single hits.
+/// The flags that look at single hits, and so conflict with `--count`.
 const NEED_HITS: [&str; 11] = [
     "allow_caller",
     "last",
@@ -70,126 +77,112 @@ Examples:
 )]
 pub struct Cli {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: CliCommand,
 }
 
 #[derive(Subcommand)]
-pub enum Command {
-    /// Report each access to a variable or function, with value and stack
+pub enum CliCommand {
+    /// Report each access to a variable or function, with its value and its stack
     #[command(after_help = SPEC_HELP)]
     #[command(override_usage = "tripline watch [OPTIONS] <SPEC>... (-- COMMAND [ARG]... | -p PID | -k)")]
     Watch(Box<WatchArgs>),
-    /// Go from a crash, or a wrong value, to the write that caused it
+    /// Trace a crash or a wrong value back to the write that caused it
     #[command(after_help = WHY_HELP)]
     #[command(override_usage = "tripline why [OPTIONS] [EXPR] -- COMMAND [ARG]...")]
     Why(WhyArgs),
-    /// Show a spec's address, size, type and slots, and arm nothing
+    /// Show a spec's address, size, type and debug registers, without watching it
     #[command(override_usage = "tripline resolve [OPTIONS] <SPEC>... (--exe FILE | -p PID | -k)")]
     Resolve(ResolveArgs),
-    /// List what can be watched
+    /// List the variables and functions that can be watched
     #[command(override_usage = "tripline symbols [OPTIONS] [GLOB] (--exe FILE | -p PID | -k)")]
     Symbols(SymbolsArgs),
     /// Manage watches from a script, a pipe or a prompt
     #[command(after_help = SESSION_HELP)]
     #[command(override_usage = "tripline session [OPTIONS] [SCRIPT] (-- COMMAND [ARG]... | -p PID | -k)")]
     Session(SessionArgs),
-    /// Summarize a saved --json log, or turn it into a page, a flame graph or a trace
+    /// Summarize a saved --json log, or turn it into a web page, a flame graph or a trace
     Report(ReportArgs),
-    /// Test what works on this machine, and say how to mend the rest
+    /// Test which methods work on this machine, and say how to enable the others
     Doctor(OutputArgs),
     /// Print a completion script for a shell
     Completions {
-        /// The shell
+        /// The shell that the script is for
         shell: clap_complete::Shell,
     },
 }
 
 #[derive(Args)]
 pub struct WatchArgs {
-    /// What to watch
+    /// The variables, addresses or functions to watch; the syntax is under "Specs" below
     #[arg(required = true, value_name = "SPEC")]
     pub specs: Vec<String>,
-    /// Report only hits for which COND holds, for each spec without a condition of its own
+    /// Report only the hits for which COND is true; a spec's own `if` takes its place
     #[arg(long = "if", value_name = "COND", allow_hyphen_values = true, display_order = 3)]
     pub condition: Option<String>,
     /// Drop writes that leave the value as it was
     #[arg(long, help_heading = "Filters")]
     pub changed: bool,
-    /// Drop hits made by functions that match GLOB (repeatable)
+    /// Drop the hits that are made by a function whose name matches GLOB (repeatable)
     #[arg(long, value_name = "GLOB", help_heading = "Filters")]
     pub allow: Vec<String>,
-    /// Drop hits with a function that matches GLOB anywhere in their stack (repeatable)
+    /// Drop the hits that have a function matching GLOB anywhere in their stack (repeatable)
     #[arg(long, value_name = "GLOB", help_heading = "Filters")]
     pub allow_caller: Vec<String>,
     /// Drop the first N hits
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true, help_heading = "Filters")]
     pub skip: u64,
-    /// Watch only the objects for which COND holds, over `nth`, `retval` and the function's parameters
+    /// Watch only the objects for which COND is true; it can use `nth`, `retval` and the function's
+    /// parameters
     #[arg(long, value_name = "COND", allow_hyphen_values = true, help_heading = "Objects")]
     pub pick: Option<String>,
-    /// End an object's life when FUNCTION is called with it, and not at `free` (repeatable)
+    /// Treat a call of FUNCTION with an object as the end of its life, in place of `free` (repeatable)
     #[arg(long, value_name = "FUNCTION", help_heading = "Objects")]
     pub until: Vec<String>,
-    /// Watch each object from the end of its life until its memory is handed out again
+    /// Watch each object for use after free: from the end of its life until its memory is allocated again
     #[arg(long, help_heading = "Objects")]
     pub after_free: bool,
-    /// End after N hits; the target runs on
+    /// Stop watching after N hits, and let the target run on
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     #[arg(help_heading = "Ending")]
     pub max_hits: Option<u64>,
-    /// End after TIME, such as 500ms or 10s; the target runs on
+    /// Stop watching after TIME, such as 500ms or 10s, and let the target run on
     #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Ending")]
     pub duration: Option<Duration>,
-    /// Act at the first hit, with the thread held right after the access
-    #[arg(long, value_name = "ACTION", display_order = 5)]
-    pub on_hit: Option<OnHit>,
-    /// Exit with N after a hit, or a change that could have been one
+    /// Take this action at the first hit, while the thread is stopped right after the access
+    #[arg(long, value_name = "ACTION", value_parser = one_of(&ACTIONS), display_order = 5)]
+    pub on_hit: Option<Action>,
+    /// Exit with status N if there was a hit, or an unexplained change that could have been one
     #[arg(long, value_name = "N", help_heading = "Ending")]
     pub error_exitcode: Option<u8>,
-    /// Show no single hits, only who made them and how often
+    /// Show only the summary of who made the hits and how often, and not each hit
     #[arg(long, display_order = 4)]
     pub summary: bool,
-    /// Show only the last N hits, at the end
+    /// Show only the last N hits, when watching ends
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
     #[arg(conflicts_with = "summary", help_heading = "Output")]
     pub last: Option<u32>,
-    /// Only count traps, at their bare cost
+    /// Only count the traps, with no values or stacks, which is the cheapest way to watch
     #[arg(long, help_heading = "Output", conflicts_with_all = NEED_HITS)]
     pub count: bool,
-    /// Keep the first address of a place behind a pointer
+    /// Keep watching the first address of a place behind a pointer, and do not follow the pointer
     #[arg(long, help_heading = "Target")]
     pub pin: bool,
     #[command(flatten)]
     pub run: RunArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum OnHit {
-    Stop,
-    Core,
-    Gdb,
-    Kill,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum OnCrash {
-    Stop,
-    Core,
-    Gdb,
-}
-
 #[derive(Args)]
 pub struct WhyArgs {
-    /// The variable whose value is to be explained; without it, the crash is
+    /// The variable or expression whose value is to be explained; without it, the crash is explained
     #[arg(value_name = "EXPR")]
     pub expr: Option<String>,
-    /// Explain EXPR at the first arrival at this function or file:line, which may have an `if`
+    /// Explain EXPR when the program first reaches LOCATION, a function or file:line with an optional `if`
     #[arg(long, value_name = "LOCATION", requires = "expr")]
     pub at: Option<String>,
     /// Run the command at most N times
     #[arg(long, value_name = "N", default_value_t = 40, value_parser = value_parser!(u32).range(1..))]
     pub runs: u32,
-    /// End a run that takes longer than TIME; without it, each run goes on to its own end
+    /// End a run of the command that takes longer than TIME; by default, each run goes on to its own end
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
     /// The program to launch, and its arguments
@@ -205,10 +198,10 @@ pub struct WhyArgs {
 
 #[derive(Args)]
 pub struct SessionArgs {
-    /// A file of commands; without it or -e, they come from standard input
+    /// A file of session commands; without SCRIPT or -e, the commands come from standard input
     #[arg(value_hint = ValueHint::FilePath)]
     pub script: Option<PathBuf>,
-    /// A command to run, after those of SCRIPT (repeatable)
+    /// Run this session command, after those of SCRIPT (repeatable)
     #[arg(short = 'e', long = "eval", value_name = "COMMAND")]
     pub commands: Vec<String>,
     #[command(flatten)]
@@ -217,16 +210,16 @@ pub struct SessionArgs {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// Attach to this running process, or to several: 1,2,3
+    /// Attach to the running process with this id, or to several, as in 1,2,3
     #[arg(short, long, value_parser = pids, display_order = 1)]
     pub pid: Vec<Pids>,
-    /// Watch the kernel on all CPUs; with a COMMAND, for as long as that runs
+    /// Watch the kernel's memory on all CPUs; with a COMMAND, watch for as long as that command runs
     #[arg(short, long, display_order = 2)]
     pub kernel: bool,
-    /// With -p, watch the descendants that run already too
+    /// With -p, also watch the descendants that are already running
     #[arg(long, requires = "pid", conflicts_with = "no_follow_forks", help_heading = "Target")]
     pub children: bool,
-    /// Watch every process in this cgroup, now and later
+    /// Watch every process in this cgroup, including those that join it later
     #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath, help_heading = "Target")]
     #[arg(conflicts_with_all = ["pid", "kernel", "command", "no_follow_forks"])]
     pub cgroup: Option<PathBuf>,
@@ -236,45 +229,46 @@ pub struct RunArgs {
     /// The program to launch, and its arguments
     #[arg(last = true, value_name = "COMMAND", value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
-    /// Launch the command with the same addresses in every run
+    /// Launch the command without address space randomization (ASLR), so its addresses are the same each run
     #[arg(long, requires = "command", conflicts_with = "kernel", help_heading = "Target")]
     pub no_aslr: bool,
-    /// Leave child processes alone
+    /// Do not watch the child processes that the target forks
     #[arg(long, help_heading = "Target")]
     pub no_follow_forks: bool,
-    /// How hits are captured
-    #[arg(long, default_value = "auto", help_heading = "Method")]
+    /// Capture hits with this method; auto takes the best one that is permitted
+    #[arg(long, default_value = "auto", value_parser = one_of(&METHODS), help_heading = "Method")]
     pub method: MethodChoice,
-    /// Whether the target is under ptrace; auto leaves a running process alone until a watch needs it
-    #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Method")]
-    pub trace: TraceChoice,
-    /// What takes the places that do not fit the debug registers; auto is pages where permitted, or else scan
-    #[arg(long, value_name = "HOW", default_value = "auto", help_heading = "Method")]
-    pub wide: WideChoice,
-    /// Act at a crash, with the thread held before it dies
-    #[arg(long, value_name = "ACTION", help_heading = "Ending")]
-    pub on_crash: Option<OnCrash>,
-    /// Where the action `core` writes [default: core.PID]
+    /// When to put the target under ptrace; auto traces a running process only once a watch needs that
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = one_of(&TRACE), help_heading = "Method")]
+    pub trace: Trace,
+    /// How to watch a place that does not fit the debug registers; auto is pages where permitted, or else
+    /// scan
+    #[arg(long, value_name = "HOW", default_value = "auto", value_parser = one_of(&WIDE), help_heading = "Method")]
+    pub wide: Wide,
+    /// Take this action at a crash, while the thread is stopped and before the process dies
+    #[arg(long, value_name = "ACTION", value_parser = one_of(&ACTIONS[..3]), help_heading = "Ending")]
+    pub on_crash: Option<Action>,
+    /// Write the core dump of the action `core` to PATH [default: core.PID]
     #[arg(long, value_name = "PATH", help_heading = "Ending")]
     pub core_file: Option<PathBuf>,
-    /// Exit with 125 if anything was lost, unexplained or left unwatched
+    /// Exit with status 125 if a trap was lost, a change was unexplained, or anything went unwatched
     #[arg(long, help_heading = "Ending")]
     pub strict: bool,
-    /// Disarm a kernel watch past N hits a second; 0 means never
+    /// Disarm a kernel watch that has more than N hits a second; 0 means no limit
     #[arg(long, value_name = "N", default_value_t = Options::DEFAULT_MAX_RATE, help_heading = "Method")]
     pub max_rate: u64,
     /// Keep at most N frames of each stack
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = "Output")]
     pub depth: Option<u32>,
-    /// On a terminal too, show every hit with its stack
+    /// Show every hit with its stack even on a terminal, where repeated hits are otherwise folded
     #[arg(long, help_heading = "Output")]
     pub no_fold: bool,
     #[command(flatten)]
     pub output: OutputArgs,
-    /// Add to the file of -o; SIGUSR1 opens it again
+    /// Append to the file of -o instead of replacing it; SIGUSR1 reopens the file, for log rotation
     #[arg(long, requires = "output", help_heading = "Running for long")]
     pub append: bool,
-    /// Give the counts so far every TIME
+    /// Report the counts so far once every TIME
     #[arg(long, value_name = "TIME", value_parser = period, help_heading = "Running for long")]
     pub heartbeat: Option<Duration>,
     /// Give each hit its date and time, in UTC
@@ -284,70 +278,42 @@ pub struct RunArgs {
     pub symbols: SymbolArgs,
 }
 
+/// The process ids in one `-p`.
 #[derive(Clone)]
 pub struct Pids(pub Vec<i32>);
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum MethodChoice {
-    Auto,
-    Bpf,
-    Ptrace,
-    Sample,
-}
+/// `None` stands for `auto`. The alias hides the `Option` from clap, which would take it for an optional
+/// flag.
+type MethodChoice = Option<Method>;
 
-impl MethodChoice {
-    pub fn chosen(self) -> Option<Method> {
-        match self {
-            Self::Auto => None,
-            Self::Bpf => Some(Method::Bpf),
-            Self::Ptrace => Some(Method::Ptrace),
-            Self::Sample => Some(Method::Sample),
-        }
-    }
-}
+static METHODS: [(&str, MethodChoice); 4] = [
+    ("auto", None),
+    ("bpf", Some(Method::Bpf)),
+    ("ptrace", Some(Method::Ptrace)),
+    ("sample", Some(Method::Sample)),
+];
+static TRACE: [(&str, Trace); 3] =
+    [("auto", Trace::Auto), ("always", Trace::Always), ("never", Trace::Never)];
+static WIDE: [(&str, Wide); 4] =
+    [("auto", Wide::Auto), ("pages", Wide::Pages), ("scan", Wide::Scan), ("off", Wide::Off)];
+/// `--on-crash` takes all but the last. The core's path is filled in later, from `--core-file`.
+static ACTIONS: [(&str, Action); 4] =
+    [("stop", Action::Stop), ("core", Action::Core(None)), ("gdb", Action::Gdb), ("kill", Action::Kill)];
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum TraceChoice {
-    Auto,
-    Always,
-    Never,
-}
-
-impl From<TraceChoice> for Trace {
-    fn from(choice: TraceChoice) -> Self {
-        match choice {
-            TraceChoice::Auto => Self::Auto,
-            TraceChoice::Always => Self::Always,
-            TraceChoice::Never => Self::Never,
-        }
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum WideChoice {
-    Auto,
-    Pages,
-    Scan,
-    Off,
-}
-
-impl From<WideChoice> for Wide {
-    fn from(choice: WideChoice) -> Self {
-        match choice {
-            WideChoice::Auto => Self::Auto,
-            WideChoice::Pages => Self::Pages,
-            WideChoice::Scan => Self::Scan,
-            WideChoice::Off => Self::Off,
-        }
-    }
+/// Parses a flag that takes one of a few words, which `--help` and the completions list.
+fn one_of<T: Clone + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.iter().map(|&(word, _)| word)).try_map(move |given| {
+        let choice = choices.iter().find(|(word, _)| *word == given);
+        choice.map(|(_, value)| value.clone()).ok_or("it is not one of the possible values")
+    })
 }
 
 #[derive(Args)]
 pub struct OutputArgs {
-    /// Write JSON Lines
+    /// Write JSON Lines instead of text
     #[arg(long, help_heading = "Output")]
     pub json: bool,
-    /// Write to FILE; `-` is standard output
+    /// Write the report to FILE; `-` is standard output
     #[arg(short, long, value_name = "FILE", help_heading = "Output")]
     pub output: Option<PathBuf>,
     /// When to use colour
@@ -361,10 +327,10 @@ pub struct SymbolArgs {
     #[arg(long, value_name = "DIR", value_parser = folder, value_hint = ValueHint::DirPath)]
     #[arg(help_heading = "Symbols")]
     pub debug_dir: Vec<PathBuf>,
-    /// The kernel's image with debug information
+    /// Read the kernel's debug information from this vmlinux image
     #[arg(long, value_name = "FILE", help_heading = "Symbols")]
     pub vmlinux: Option<PathBuf>,
-    /// A saved /proc/kallsyms or a System.map
+    /// Read the kernel's symbols from a saved /proc/kallsyms or a System.map
     #[arg(long, value_name = "FILE", help_heading = "Symbols")]
     pub kallsyms: Option<PathBuf>,
 }
@@ -379,13 +345,13 @@ impl SymbolArgs {
 #[derive(Args)]
 #[command(group = ArgGroup::new("target").args(["exe", "pid", "kernel"]))]
 pub struct LookupTarget {
-    /// An executable or library, at its link-time addresses
+    /// Look in this executable or library, and show link-time addresses
     #[arg(long, value_name = "FILE", help_heading = "Target")]
     pub exe: Option<PathBuf>,
-    /// A running process
+    /// Look in the running process with this id
     #[arg(short, long, value_parser = pid, help_heading = "Target")]
     pub pid: Option<i32>,
-    /// The running kernel; with --kallsyms or --vmlinux, those files alone
+    /// Look in the running kernel; with --kallsyms or --vmlinux, look only in those files
     #[arg(short, long, help_heading = "Target")]
     pub kernel: bool,
     #[command(flatten)]
@@ -394,10 +360,10 @@ pub struct LookupTarget {
 
 #[derive(Args)]
 pub struct ResolveArgs {
-    /// What to resolve, as for `watch`
+    /// The specs to resolve, written as for `tripline watch`
     #[arg(required = true, value_name = "SPEC")]
     pub specs: Vec<String>,
-    /// Plan without the slots that follow pointers
+    /// Leave out the debug registers that would follow pointers, as `watch --pin` does
     #[arg(long)]
     pub pin: bool,
     #[command(flatten)]
@@ -408,7 +374,7 @@ pub struct ResolveArgs {
 
 #[derive(Args)]
 pub struct SymbolsArgs {
-    /// List only the names that match, such as 'conn_*'
+    /// List only the names that match GLOB, such as 'conn_*'
     pub glob: Option<String>,
     #[command(flatten)]
     pub target: LookupTarget,
@@ -421,13 +387,13 @@ pub struct ReportArgs {
     /// A log made with --json, or the files that it was rotated into; `-` is standard input
     #[arg(required = true, value_name = "LOG")]
     pub logs: Vec<PathBuf>,
-    /// Write one self-contained web page
+    /// Write a self-contained web page to FILE
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
-    /// Write folded stacks, for a flame graph
+    /// Write folded stacks to FILE, for a flame graph
     #[arg(long, value_name = "FILE")]
     pub folded: Option<PathBuf>,
-    /// Write a trace that Perfetto opens
+    /// Write a trace to FILE in Chrome's JSON format, which Perfetto opens
     #[arg(long, value_name = "FILE", visible_alias = "perfetto")]
     pub trace: Option<PathBuf>,
     #[command(flatten)]
@@ -438,13 +404,15 @@ fn pid(text: &str) -> Result<i32, &'static str> {
     text.parse().ok().filter(|&pid| pid > 0).ok_or("give one process id; `pidof NAME` finds it")
 }
 
-/// `pidof` puts spaces between them, and `pgrep` newlines.
+/// Parses a list of process ids. Whitespace separates them as commas do, since `pidof` prints spaces between
+/// them, and `pgrep` newlines.
 fn pids(text: &str) -> Result<Pids, &'static str> {
     let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
     let all = words.map(pid).collect::<Result<Vec<_>, _>>().ok().filter(|all| !all.is_empty());
     all.map(Pids).ok_or("give process ids, with commas between them; `pidof NAME` finds them")
 }
 
+/// Parses the interval of `--heartbeat`.
 fn period(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|time| time.as_millis() >= 50).ok_or("give 50ms or more".into())
 }

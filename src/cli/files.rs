@@ -1,14 +1,18 @@
-//! The files that a command line names: which of them are read, and whether an output would destroy one.
+//! Refuses a command line whose output would destroy a file that is in use.
+//!
+//! This module knows which flags name inputs and which name outputs. `front::FilesInUse` does the comparing.
+//! The check is made before anything is opened for writing. A path such as `/dev/stdout` is exempt, because
+//! the shell has opened that file already.
 
-use super::args::{Command, ResolveArgs, RunArgs, SymbolArgs, SymbolsArgs};
-use super::output_file::own_descriptor;
+use super::args::{CliCommand, ResolveArgs, RunArgs, SymbolArgs, SymbolsArgs};
+use super::output::file::own_descriptor;
 use crate::front::{FilesInUse, is_same_file};
 use crate::model::{Error, Pid, Result};
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Whether `path` stands for standard input or output.
+/// Whether `path` is `-`, which stands for standard input or standard output.
 pub fn is_standard(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
@@ -24,15 +28,16 @@ pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(name)).find(is_program)
 }
 
-/// Refuses a command that would write over a file that is in use, or twice to one file. Returns the
-/// files that a session's `core` must spare, which include the outputs.
-pub fn check_outputs(command: &Command) -> Result<FilesInUse> {
+/// Refuses a command that would write over a file that is in use, or twice to one file. Returns the files
+/// that a session's `core` command must not write over, which include the session's own outputs.
+pub fn check_outputs(command: &CliCommand) -> Result<FilesInUse> {
     let (mut outputs, mut in_use) = (command.outputs(), command.inputs());
     outputs.retain(|output| own_descriptor(output).is_none());
     for (index, output) in outputs.iter().enumerate() {
         match command {
-            // A picture gets the rest of the check when it is begun, after any error in the log.
-            Command::Report(args) if args.output.output.as_deref() != Some(output) => {
+            // A picture's path gets the check for an ELF file when the picture is begun, so an error in the
+            // log comes first.
+            CliCommand::Report(args) if args.output.output.as_deref() != Some(output) => {
                 in_use.check_listed(output)?
             }
             _ => in_use.check(output)?,
@@ -47,22 +52,23 @@ pub fn check_outputs(command: &Command) -> Result<FilesInUse> {
         let of_target = command.files_of_running_target();
         outputs.iter().try_for_each(|output| of_target.check_listed(output))?;
     }
-    if let Command::Session(args) = command {
-        match &args.run.output.output {
-            Some(log) if !is_standard(log) => in_use.add(log, "the report"),
-            _ => {}
-        }
+    if let CliCommand::Session(args) = command {
+        args.run
+            .output
+            .output
+            .iter()
+            .filter(|log| !is_standard(log))
+            .for_each(|log| in_use.add(log, "the report"));
         in_use.add(Path::new("/proc/self/fd/1"), "the file on standard output");
         in_use.add(Path::new("/proc/self/fd/2"), "the file on standard error");
     }
     Ok(in_use)
 }
 
+/// Adds the program that is to be launched, and the files that its arguments name.
 fn add_command(in_use: &mut FilesInUse, command: &[OsString]) {
     let Some((program, arguments)) = command.split_first() else { return };
-    if let Some(program) = find_program(program) {
-        in_use.add(&program, "the program");
-    }
+    find_program(program).iter().for_each(|program| in_use.add(program, "the program"));
     arguments.iter().for_each(|argument| in_use.add_argument(argument));
 }
 
@@ -71,8 +77,8 @@ fn add_symbol_files(in_use: &mut FilesInUse, symbols: &SymbolArgs) {
     symbols.kallsyms.iter().for_each(|path| in_use.add(path, "the kernel's symbols"));
 }
 
-impl Command {
-    /// The files that it writes.
+impl CliCommand {
+    /// The files that the command writes.
     fn outputs(&self) -> Vec<&Path> {
         let paths = match self {
             Self::Watch(args) => vec![&args.run.output.output, &args.run.core_file],
@@ -116,7 +122,7 @@ impl Command {
     /// The files that the processes of `-p` or `--cgroup` have mapped or open.
     fn files_of_running_target(&self) -> FilesInUse {
         let mut in_use = FilesInUse::default();
-        let mut add_run = |run: &RunArgs| run.target(&[]).iter().for_each(|it| in_use.add_attached(it));
+        let mut add_run = |run: &RunArgs| run.target(&[]).iter().for_each(|of| in_use.add_attached(of));
         match self {
             Self::Watch(args) => add_run(&args.run),
             Self::Session(args) => add_run(&args.run),

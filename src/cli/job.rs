@@ -1,7 +1,10 @@
-//! Runs a command's work beside its printer, and sees it through to an exit status.
+//! Runs a subcommand's work, its *job*, beside the printer, and works out the exit status.
+//!
+//! The job runs on the calling thread, and sends records through an [`Output`]. The printer runs on a thread
+//! of its own, so that a slow reader does not stall the event loop. Handing over to gdb, and waiting for a
+//! launched command, come only after everything has been printed.
 
-use super::FAILED;
-use super::printer::{self, Printer};
+use super::output::printer::{PrintOutcome, Printer, complain};
 use crate::front::{insistent_ending, wait_for_child};
 use crate::model::{Error, ErrorKind, Pid, Result};
 use crate::session::{Ending, Output};
@@ -11,32 +14,37 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+/// The exit status when tripline itself has failed. `git bisect run` reads 125 as "skip this commit".
+pub const FAILED: i32 = 125;
+/// How long an output may refuse more bytes before it counts as stalled.
 const READER_PATIENCE: Duration = Duration::from_millis(250);
 
-/// What the user wants the exit status to say of the run itself.
+/// The flags by which the run's findings decide the exit status.
 #[derive(Clone, Copy, Default)]
-pub struct Verdicts {
-    /// The status if anything was found.
+pub struct ExitRules {
+    /// The status if there was a hit, or a change that could have been one.
     pub error_exitcode: Option<u8>,
-    /// A run that is not complete is a failure.
+    /// Whether a run that is not complete is a failure.
     pub strict: bool,
 }
 
+/// A job that has ended, and whose records have been printed.
 pub struct Finished {
     ending: Ending,
-    printed: printer::Outcome,
+    printed: PrintOutcome,
 }
 
-/// Runs `job` on this thread while another prints its records.
+/// Runs `job` on this thread while another prints its records, and waits for the printing to end. If nobody
+/// reads the output and tripline is told to end a second time, this function exits the process.
 pub fn run(printer: Printer, job: impl FnOnce(Output) -> Ending) -> Finished {
     let (mut out, records, closed) = Output::channel();
     if printer.writes_regular_file() {
         out.feed_file();
     }
     let (sinks, (sender, outcome)) = (printer.sinks(), mpsc::channel());
-    let crashed = || printer::Outcome { write_failed: true, first_error: None };
+    let crashed = || PrintOutcome { write_failed: true, first_error: None };
     if let Err(error) = thread::Builder::new().spawn(move || sender.send(printer.run(&records, &closed))) {
-        printer::complain(&Error::no_task("a thread", &error));
+        complain(&Error::no_task("a thread", &error));
         return Finished { ending: Ending::default(), printed: crashed() };
     }
     let ending = job(out);
@@ -45,11 +53,13 @@ pub fn run(printer: Printer, job: impl FnOnce(Output) -> Ending) -> Finished {
             Err(RecvTimeoutError::Timeout) => {}
             printed => return Finished { ending, printed: printed.unwrap_or_else(|_| crashed()) },
         }
-        // After one signal a pager may still want the summary.
-        if let Some(status) = insistent_ending().filter(|_| sinks.iter().any(is_stalled)) {
+        // One signal is not enough to give up, because a pager may still want the summary after Ctrl-C.
+        if let Some(status) = insistent_ending()
+            && sinks.iter().any(is_stalled)
+        {
             if !is_stalled(&std::io::stderr()) {
                 let error = Error::new("nobody reads the report, so its end is lost");
-                printer::complain(&error.with_hint("read the pipe, or use -o"));
+                complain(&error.with_hint("read the pipe, or use -o"));
             }
             std::process::exit(status);
         }
@@ -61,17 +71,19 @@ fn is_stalled(sink: &impl AsFd) -> bool {
     poll(&mut [PollFd::new(sink.as_fd(), PollFlags::POLLOUT)], patience) == Ok(0)
 }
 
-/// For a job that watches nothing. Any error that it gives or reports is a failure.
+/// Runs a job that watches nothing, and returns its exit status. Any error that it returns or reports is a
+/// failure.
 pub fn answer(printer: Printer, job: impl FnOnce(&mut Output) -> Result<()>) -> i32 {
     let mut finished =
         run(printer, |mut out| job(&mut out).map_or_else(|error| out.refuse(error), |()| Ending::default()));
     finished.ending.failed |= finished.printed.first_error.is_some();
-    finished.status(Verdicts::default())
+    finished.status(ExitRules::default())
 }
 
 impl Finished {
-    /// Hands over to gdb if that was asked for, and waits for a command that still runs.
-    pub fn status(self, verdicts: Verdicts) -> i32 {
+    /// Hands over to gdb if that was asked for, waits for a launched command that still runs, and returns the
+    /// exit status. As in a shell, 127 is a command that was not found, and 126 one that could not be run.
+    pub fn status(self, rules: ExitRules) -> i32 {
         let Self { ending, printed } = self;
         let debugged = ending.debug.is_none_or(|(pid, thread)| hand_to_gdb(pid, thread));
         let status = ending.child.map(wait_for_child).or(ending.status);
@@ -79,28 +91,28 @@ impl Finished {
             Some(ErrorKind::CommandNotFound) => 127,
             Some(ErrorKind::CommandNotRunnable) => 126,
             _ if ending.failed || printed.write_failed || !debugged => FAILED,
-            _ => match verdicts.error_exitcode {
-                Some(code) if ending.findings > 0 => code.into(),
-                _ if verdicts.strict && ending.incomplete => FAILED,
-                _ => status.unwrap_or(0),
-            },
+            _ if ending.findings > 0
+                && let Some(code) = rules.error_exitcode =>
+            {
+                code.into()
+            }
+            _ if rules.strict && ending.incomplete => FAILED,
+            _ => status.unwrap_or(0),
         }
     }
 }
 
-/// Runs gdb on a process that was left stopped. Tells whether gdb could be started.
+/// Runs gdb on a process that was left stopped, and selects gdb's `thread`. Returns whether gdb could be
+/// started.
 fn hand_to_gdb(pid: Pid, thread: usize) -> bool {
     // Once gdb holds the threads, SIGCONT ends the stop without letting them run.
-    let commands = [
-        "handle SIGCONT nostop noprint".into(),
-        format!("shell kill -CONT {pid}"),
-        format!("thread {thread}"),
-    ];
+    let (resume, select) = (format!("shell kill -CONT {pid}"), format!("thread {thread}"));
+    let commands = ["handle SIGCONT nostop noprint", &resume, &select];
     let mut gdb = std::process::Command::new("gdb");
-    gdb.args(["-q", "-p", &pid.to_string()]).args(commands.iter().flat_map(|command| ["-ex", command]));
+    gdb.args(["-q", "-p", &pid.to_string()]).args(commands.into_iter().flat_map(|command| ["-ex", command]));
     let unavailable = |error: &std::io::Error| {
         let hint = format!("process {pid} is stopped; `kill -CONT {pid}` lets it go on");
-        printer::complain(&Error::new(format!("cannot run gdb: {error}")).with_hint(hint));
+        complain(&Error::new(format!("cannot run gdb: {error}")).with_hint(hint));
     };
     gdb.status().inspect_err(unavailable).is_ok()
 }

@@ -1,33 +1,29 @@
-//! The command line: flags in, exit status out. The only layer that prints.
+//! The `tripline` command: it takes flags, and gives an exit status. This is the only layer that prints.
+//!
+//! `args` declares the flags, and `files` refuses a command line that would write over one of its own inputs.
+//! A subcommand in `commands` then runs as a `job`, which sends records to the printer in `output`. What a
+//! subcommand reads beyond its flags comes through `input`.
 
 mod args;
-mod doctor;
+mod commands;
 mod files;
 mod input;
 mod job;
-mod log_files;
-mod lookup;
-mod output_file;
-mod printer;
-mod prompt;
-mod report;
-mod sink;
-mod status;
-mod watch;
-mod why;
+mod output;
 
 use crate::model::{Error, Result, printable};
-use args::{Cli, Command};
+use args::{Cli, CliCommand};
 use clap::{CommandFactory, Parser};
+use commands::{doctor, lookup, report, watch, why};
+use job::FAILED;
+use output::printer;
 use std::io::Write;
 use std::process::ExitCode;
 
-/// tripline itself failed. `git bisect run` reads this as "skip".
-const FAILED: i32 = 125;
-
 /// Runs the `tripline` command with this process's arguments.
 pub fn main() -> ExitCode {
-    // Kept from clap, which would offer even a hidden command in completions.
+    // The argument of `doctor`'s child is kept from clap, which would offer even a hidden subcommand in
+    // completions.
     if std::env::args_os().nth(1).is_some_and(|first| first == doctor::TARGET_COMMAND) {
         return doctor::be_the_target();
     }
@@ -43,18 +39,18 @@ pub fn main() -> ExitCode {
     ExitCode::from(status as u8)
 }
 
-/// Gives the exit status, or an error that came before there was a printer.
-fn run(command: &Command) -> Result<i32> {
+/// Runs a subcommand. Returns its exit status, or an error that came before there was a printer to show it.
+fn run(command: &CliCommand) -> Result<i32> {
     let in_use = files::check_outputs(command)?;
     match command {
-        Command::Watch(args) => watch::watch(args),
-        Command::Why(args) => why::why(args),
-        Command::Session(args) => watch::session(args, in_use),
-        Command::Resolve(args) => lookup::resolve(args),
-        Command::Symbols(args) => lookup::symbols(args),
-        Command::Report(args) => report::report(args),
-        Command::Doctor(output) => doctor::doctor(output),
-        Command::Completions { shell } => {
+        CliCommand::Watch(args) => watch::watch(args),
+        CliCommand::Why(args) => why::why(args),
+        CliCommand::Session(args) => watch::session(args, in_use),
+        CliCommand::Resolve(args) => lookup::resolve(args),
+        CliCommand::Symbols(args) => lookup::symbols(args),
+        CliCommand::Report(args) => report::report(args),
+        CliCommand::Doctor(output) => doctor::doctor(output),
+        CliCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command(), "tripline", &mut script);
             Ok(std::io::stdout().write_all(&script).map_or(FAILED, |()| 0))
@@ -66,7 +62,8 @@ fn run(command: &Command) -> Result<i32> {
 fn start_logging() {
     let Ok(level) = std::env::var("TRIPLINE_LOG") else { return };
     let Ok(level) = level.parse() else {
-        let error = Error::new(format!("TRIPLINE_LOG is `{level}`, which is no level, so nothing is logged"));
+        let error =
+            Error::new(format!("TRIPLINE_LOG is `{level}`, which is not a log level, so nothing is logged"));
         return printer::warn(&error.with_hint("use debug or trace"));
     };
     env_logger::Builder::new()

@@ -1,4 +1,7 @@
-//! The flags of `tripline watch`, for the library.
+//! The flags of `tripline watch` as a builder, for the library's users.
+//!
+//! Conditions and globs are parsed when they are set, so a syntax error comes before anything starts. Names
+//! are looked up only once there is a target.
 
 use crate::front::WatchRequest;
 use crate::model::{Error, ErrorKind, Method};
@@ -8,7 +11,7 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Longer than any run, and short enough to add to the clock.
+/// A longer duration is cut to this, about 136 years, so that adding it to the clock cannot overflow.
 const LONGEST_DURATION: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// How a [`Watcher`](super::Watcher) captures hits, which it reports, and when it ends.
@@ -29,7 +32,7 @@ pub struct WatchOptions {
 }
 
 impl WatchOptions {
-    /// Every hit, by the best method that is permitted, until the target ends.
+    /// Returns options that report every hit, by the best method that is permitted, until the target ends.
     pub fn new() -> Self {
         Self::default()
     }
@@ -39,19 +42,19 @@ impl WatchOptions {
         Self { method: Some(method), ..self }
     }
 
-    /// Whether the target is under ptrace, as `--trace` says.
+    /// Sets when the target is put under ptrace (`--trace`).
     pub fn trace(self, trace: Trace) -> Self {
         Self { trace, ..self }
     }
 
-    /// What takes the places that do not fit the debug registers (`--wide`).
+    /// Sets how a place that does not fit the debug registers is watched (`--wide`).
     pub fn wide(self, wide: Wide) -> Self {
         Self { wide, ..self }
     }
 
-    /// Reports only hits for which `condition` holds, for each spec without one of its own (`--if`).
+    /// Reports only the hits for which `condition` is true (`--if`). A spec's own condition takes its place.
     ///
-    /// Fails with [`ErrorKind::Syntax`] if it is not well formed. Its names are looked up later.
+    /// Fails with [`ErrorKind::Syntax`] if the condition is not well formed. Its names are looked up later.
     pub fn condition(self, condition: &str) -> Result<Self, Error> {
         let condition = Expression::parse(condition).map_err(|error| error.with_kind(ErrorKind::Syntax))?;
         Ok(Self { condition: Some(condition), ..self })
@@ -62,17 +65,19 @@ impl WatchOptions {
         Self { filters: Filters { changed_only, ..self.filters }, ..self }
     }
 
-    /// Drops hits made by functions that match `glob`, such as `state_*` (`--allow`). Each call adds one.
+    /// Drops the hits made by functions that match `glob`, such as `state_*` (`--allow`). Each call adds a
+    /// glob.
     ///
-    /// Fails with [`ErrorKind::Syntax`] if it is not well formed.
+    /// Fails with [`ErrorKind::Syntax`] if the glob is not well formed.
     pub fn allow(mut self, glob: &str) -> Result<Self, Error> {
         self.filters.allow.push(parse_pattern(glob)?);
         Ok(self)
     }
 
-    /// Drops hits with a function that matches `glob` anywhere in their stack (`--allow-caller`). Each call adds one.
+    /// Drops the hits that have a function matching `glob` anywhere in their stack (`--allow-caller`). Each
+    /// call adds a glob.
     ///
-    /// Fails with [`ErrorKind::Syntax`] if it is not well formed.
+    /// Fails with [`ErrorKind::Syntax`] if the glob is not well formed.
     pub fn allow_caller(mut self, glob: &str) -> Result<Self, Error> {
         self.filters.allow_callers.push(parse_pattern(glob)?);
         Ok(self)
@@ -83,37 +88,39 @@ impl WatchOptions {
         Self { filters: Filters { skip: count, ..self.filters }, ..self }
     }
 
-    /// Ends after `count` hits, and lets the target run on (`--max-hits`).
+    /// Stops watching after `count` hits, and lets the target run on (`--max-hits`).
     pub fn max_hits(self, count: NonZeroU64) -> Self {
         Self { filters: Filters { max_hits: Some(count.get()), ..self.filters }, ..self }
     }
 
-    /// Ends after this long, and lets the target run on (`--duration`).
+    /// Stops watching after `duration`, and lets the target run on (`--duration`).
     pub fn duration(self, duration: Duration) -> Self {
         Self { duration: Some(duration.min(LONGEST_DURATION)), ..self }
     }
 
-    /// Keeps the first address of a place behind a pointer (`--pin`).
+    /// Keeps watching the first address of a place behind a pointer, and does not follow the pointer
+    /// (`--pin`).
     pub fn pin(self, pin: bool) -> Self {
         Self { pin, ..self }
     }
 
-    /// Whether child processes are watched too, as they are by default (`--no-follow-forks`).
+    /// Sets whether child processes are watched too, as they are by default (`--no-follow-forks`).
     pub fn follow_forks(self, follow_forks: bool) -> Self {
         Self { follow_forks: Some(follow_forks), ..self }
     }
 
-    /// Looks for separate debug files in `folder` too (`--debug-dir`). Each call adds one.
+    /// Looks for separate debug files in `folder` too (`--debug-dir`). Each call adds a folder.
     pub fn debug_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.debug_dirs.push(folder.into());
         self
     }
 
-    /// Disarms a kernel watch past this many hits a second; 0 means never (`--max-rate`).
+    /// Disarms a kernel watch that has more hits a second than this; 0 means no limit (`--max-rate`).
     pub fn max_rate(self, hits_per_second: u64) -> Self {
         Self { max_rate: Some(hits_per_second), ..self }
     }
 
+    /// Splits the options into what `run_watch` takes: the request, and the options of the session.
     pub(super) fn into_request(
         self,
         target: Target,
@@ -122,14 +129,8 @@ impl WatchOptions {
         let with_condition =
             |spec: Spec| Spec { condition: spec.condition.or_else(|| self.condition.clone()), ..spec };
         let specs = specs.into_iter().map(with_condition).collect();
-        let request = WatchRequest {
-            target,
-            specs,
-            pin: self.pin,
-            duration: self.duration,
-            on_hit: None,
-            on_crash: None,
-        };
+        let Self { pin, duration, .. } = self;
+        let request = WatchRequest { target, specs, pin, duration, on_hit: None, on_crash: None };
         let defaults = Options::default();
         let options = Options {
             method: self.method,

@@ -1,13 +1,16 @@
-//! `resolve` and `symbols`.
+//! `tripline resolve` and `tripline symbols`, which look names up in a file, a process or the kernel.
+//!
+//! Both only read: nothing is armed, and a running process is not stopped.
 
-use super::args::{LookupTarget, OutputArgs, ResolveArgs, SymbolsArgs};
-use super::files::find_program;
-use super::job;
-use super::printer::Printer;
+use crate::cli::args::{LookupTarget, OutputArgs, ResolveArgs, SymbolsArgs};
+use crate::cli::files::find_program;
+use crate::cli::job;
+use crate::cli::output::printer::{Destination, Printer};
 use crate::model::{Error, Event, Record, Result};
 use crate::session::{Lookup, Output, SymbolOptions};
 use crate::spec::{Spec, parse_pattern};
 
+/// Resolves each spec. One that fails is reported, and the rest are still resolved.
 pub fn resolve(args: &ResolveArgs) -> Result<i32> {
     look_up(&args.target, &args.output, |lookup, out| {
         for (text, number) in args.specs.iter().zip(1..) {
@@ -28,13 +31,12 @@ pub fn symbols(args: &SymbolsArgs) -> Result<i32> {
             };
             out.event(Event::Warning(Error::new("no symbol matches").with_hint(hint)));
         }
-        for symbol in symbols {
-            out.push(Record::Symbol(symbol));
-        }
+        symbols.into_iter().for_each(|symbol| out.push(Record::Symbol(symbol)));
         Ok(())
     })
 }
 
+/// Opens the target. `--exe` takes a path, so a bare name that is on the `PATH` gets its path as a hint.
 fn open(target: &LookupTarget, symbols: &SymbolOptions) -> Result<Lookup> {
     match (&target.exe, target.pid) {
         (Some(path), _) => Lookup::of_file(path, symbols).map_err(|error| match find_program(path) {
@@ -48,20 +50,19 @@ fn open(target: &LookupTarget, symbols: &SymbolOptions) -> Result<Lookup> {
     }
 }
 
+/// Runs `ask` on the target as a job, and then reports the warnings that came up while symbols were read.
 fn look_up(
     target: &LookupTarget,
     output: &OutputArgs,
     ask: impl FnOnce(&Lookup, &mut Output) -> Result<()>,
 ) -> Result<i32> {
     let symbols = target.symbols.options();
-    Ok(job::answer(Printer::open(output, false, &symbols.activity, None)?, |out| {
+    Ok(job::answer(Printer::open(output, Destination::Stdout, &symbols.activity)?, |out| {
         let lookup = open(target, &symbols)?;
         let asked = ask(&lookup, out);
         let mut warnings = lookup.take_warnings();
         warnings.dedup_by(|a, b| a.message() == b.message());
-        for warning in warnings {
-            out.event(Event::Warning(warning));
-        }
+        warnings.into_iter().for_each(|warning| out.event(Event::Warning(warning)));
         asked
     }))
 }

@@ -1,10 +1,13 @@
-//! `report`: reads a log once, and writes the table and whichever pictures were asked for.
+//! `tripline report`: reads a saved log once, and writes its summary and whichever pictures were asked for.
+//!
+//! A *picture* is the file of `--html`, `--folded` or `--trace`. The trace has an event for each hit, so it
+//! is written while the log is read. The other two are made from the totals afterwards.
 
-use super::args::ReportArgs;
-use super::job;
-use super::log_files::{name_of, open_pieces};
-use super::output_file::{Replacement, own_descriptor};
-use super::printer::Printer;
+use crate::cli::args::ReportArgs;
+use crate::cli::input::log_files::{name_of, open_pieces};
+use crate::cli::job;
+use crate::cli::output::file::{Replacement, own_descriptor};
+use crate::cli::output::printer::{Destination, Printer};
 use crate::front::FilesInUse;
 use crate::model::{Activity, Error, Event, Result};
 use crate::report::{Log, TraceWriter, folded_stacks, page};
@@ -16,11 +19,13 @@ const BUFFER_BYTES: usize = 1 << 20;
 
 type Picture = BufWriter<Replacement>;
 
+/// Starts the new contents of `path`, unless that is a program, a library or a debug file.
 fn begin_picture(path: &Path) -> Result<Picture> {
     FilesInUse::default().check(path)?;
     Ok(BufWriter::with_capacity(BUFFER_BYTES, writing(path, || Replacement::begin(path))?))
 }
 
+/// Runs `work`, and names `path` in its error.
 fn writing<T>(path: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
     work().map_err(|error| {
         Error::new(format!("cannot write {}: {error}", path.display())).with_hint("choose another path")
@@ -29,9 +34,8 @@ fn writing<T>(path: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
 
 pub fn report(args: &ReportArgs) -> Result<i32> {
     let activity = Activity::default();
-    Ok(job::answer(Printer::open(&args.output, false, &activity, None)?, |out| {
-        write_all(args, &activity, out)
-    }))
+    let printer = Printer::open(&args.output, Destination::Stdout, &activity)?;
+    Ok(job::answer(printer, |out| write_all(args, &activity, out)))
 }
 
 fn write_all(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result<()> {
@@ -56,14 +60,15 @@ fn write_all(args: &ReportArgs, activity: &Activity, out: &mut Output) -> Result
         writing(path, || picture.into_inner()?.commit())?;
     }
     let has_totals = !log.has_only_chains();
-    for warning in log.warnings {
-        out.event(Event::Warning(warning));
-    }
+    log.warnings.into_iter().for_each(|warning| out.event(Event::Warning(warning)));
+    // A picture on standard output must be alone there, so the summary is printed only if it goes elsewhere.
     let is_stdout = |path: &PathBuf| own_descriptor(path) == Some(libc::STDOUT_FILENO);
     let is_stdout_taken = [&args.html, &args.folded, &args.trace].into_iter().flatten().any(is_stdout);
     if !is_stdout_taken || args.output.output.as_ref().is_some_and(|path| !is_stdout(path)) {
         log.chains.into_iter().for_each(|record| out.push(record));
-        has_totals.then(|| out.event(Event::Summary(log.summary)));
+        if has_totals {
+            out.event(Event::Summary(log.summary));
+        }
     }
     Ok(())
 }
@@ -74,7 +79,7 @@ fn read(args: &ReportArgs, name: &str, activity: &Activity) -> Result<(Log, Opti
     let Some(path) = &args.trace else { return Ok((Log::read(pieces, name, |_, _, _| Ok(()))?, None)) };
     // The trace is begun at the first record, so that no file is made for what turns out to be no log.
     let mut trace = None;
-    let log = Log::read(pieces, name, |line, time_ns, stack| {
+    let log = Log::read(pieces, name, |record, time_ns, stack| {
         let trace = match &mut trace {
             Some(trace) => trace,
             None => {
@@ -82,7 +87,7 @@ fn read(args: &ReportArgs, name: &str, activity: &Activity) -> Result<(Log, Opti
                 trace.insert(writing(path, || TraceWriter::new(picture))?)
             }
         };
-        writing(path, || TraceWriter::write(trace, line, time_ns, stack))
+        writing(path, || TraceWriter::write(trace, record, time_ns, stack))
     })?;
     Ok((log, writing(path, || trace.map(TraceWriter::finish).transpose())?))
 }

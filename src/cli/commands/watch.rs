@@ -1,11 +1,15 @@
-//! `watch` and `session`: from their flags to a request.
+//! `tripline watch` and `tripline session`: turns their flags into a target, options and a request for
+//! `crate::front`.
+//!
+//! The printer is opened before a faulty flag, spec or script is reported, so that under `--json` the error
+//! is a record like any other.
 
-use super::args::{self, RunArgs, SessionArgs, WatchArgs};
-use super::files::find_program;
-use super::job::Verdicts;
-use super::printer::{self, Printer};
-use super::prompt::Prompt;
-use super::{input, job};
+use crate::cli::args::{RunArgs, SessionArgs, WatchArgs};
+use crate::cli::files::find_program;
+use crate::cli::input::prompt::Prompt;
+use crate::cli::input::script;
+use crate::cli::job::{self, ExitRules};
+use crate::cli::output::printer::Printer;
 use crate::front::{Action, FilesInUse, Script, WatchRequest, run_session, run_watch};
 use crate::model::{Error, Result};
 use crate::session::{Filters, Launch, Options, Target};
@@ -13,27 +17,27 @@ use crate::spec::{Expression, ObjectOptions, Spec, parse_pattern};
 use std::sync::Arc;
 
 pub fn watch(args: &WatchArgs) -> Result<i32> {
-    let (options, launches) = (args.run.options(), !args.run.command.is_empty());
+    let options = args.run.options();
     let printer = Printer::for_run(&args.run, &options.symbols.activity, None)?;
     let options = Options {
         count_only: args.count,
         last_hits: args.last.map(|count| count as usize),
         each_hit: !args.summary && !args.count,
-        live_totals: args.summary && printer::is_terminal(&args.run.output, launches),
+        live_totals: args.summary && printer.writes_text_to_terminal(),
         ..options
     };
     let finished = job::run(printer, |out| match (request(args), filters(args, &options.filters)) {
         (Ok(request), Ok(filters)) => run_watch(&request, Options { filters, ..options }, out),
         (Err(error), _) | (_, Err(error)) => out.refuse(error),
     });
-    Ok(finished.status(Verdicts { error_exitcode: args.error_exitcode, strict: args.run.strict }))
+    Ok(finished.status(ExitRules { error_exitcode: args.error_exitcode, strict: args.run.strict }))
 }
 
 pub fn session(args: &SessionArgs, in_use: FilesInUse) -> Result<i32> {
     let options = args.run.options();
     let words = Vec::from_iter(args.script.as_ref().map(|path| path.to_string_lossy().into_owned()));
-    let target = args.run.target(&words).and_then(|target| Ok((target, args.run.actions(None, false)?.1)));
-    let (start, mut prompt) = match target.and_then(|target| Ok((target, input::script(args, &in_use)?))) {
+    let target = args.run.target(&words).and_then(|target| Ok((target, args.run.actions(None)?.1)));
+    let (start, mut prompt) = match target.and_then(|target| Ok((target, script::open(args, &in_use)?))) {
         Ok((target, (script, prompt))) => (Ok((target, script)), prompt),
         Err(error) => (Err(error), None),
     };
@@ -42,21 +46,24 @@ pub fn session(args: &SessionArgs, in_use: FilesInUse) -> Result<i32> {
     let finished = job::run(printer, |out| match start {
         Ok(((target, on_crash), script)) => {
             let mut options = options;
-            // Standard input has the session's commands.
-            let nothing = || std::fs::File::open("/dev/null").ok().map(|file| Arc::new(file.into()));
-            options.launch.streams[0] = matches!(script, Script::Pipe(_)).then(nothing).flatten();
+            if matches!(script, Script::Pipe(_)) {
+                // Standard input has the session's commands, which a launched command must not consume.
+                options.launch.streams[0] =
+                    std::fs::File::open("/dev/null").ok().map(|file| Arc::new(file.into()));
+            }
             run_session(&target, script, on_crash, in_use, options, out)
         }
         Err(error) => out.refuse(error),
     });
-    // gdb needs the terminal as it was.
+    // Dropping the prompt takes the terminal out of raw mode, before gdb may be given it.
     drop(prompt);
-    Ok(finished.status(Verdicts { error_exitcode: None, strict: args.run.strict }))
+    Ok(finished.status(ExitRules { error_exitcode: None, strict: args.run.strict }))
 }
 
 impl RunArgs {
-    /// `words` are arguments among which a command may have been put by mistake.
-    pub(super) fn target(&self, words: &[String]) -> Result<Target> {
+    /// The one target that the flags name. `words` are the positional arguments among which the user may have
+    /// put a command without `--`, and serve only for the hint.
+    pub(in crate::cli) fn target(&self, words: &[String]) -> Result<Target> {
         let pids: Vec<i32> = self.pid.iter().flat_map(|pids| &pids.0).copied().collect();
         match (pids.first(), self.kernel, self.command.is_empty()) {
             _ if let Some(path) = &self.cgroup => Ok(Target::Cgroup(path.clone())),
@@ -75,40 +82,34 @@ impl RunArgs {
         }
     }
 
-    /// What to do at a hit and at a crash. `--core-file` alone asks for a core at a hit, if that `can_be`.
-    fn actions(&self, on_hit: Option<args::OnHit>, can_be: bool) -> Result<(Option<Action>, Option<Action>)> {
-        let core = || Action::Core(self.core_file.clone());
-        let on_crash = self.on_crash.map(|action| match action {
-            args::OnCrash::Stop => Action::Stop,
-            args::OnCrash::Core => core(),
-            args::OnCrash::Gdb => Action::Gdb,
-        });
-        let on_hit = match on_hit {
-            None => (can_be && self.core_file.is_some() && on_crash != Some(core())).then(core),
-            Some(args::OnHit::Stop) => Some(Action::Stop),
-            Some(args::OnHit::Core) => Some(core()),
-            Some(args::OnHit::Gdb) => Some(Action::Gdb),
-            Some(args::OnHit::Kill) => Some(Action::Kill),
-        };
-        let flag_with = |action| {
-            [("--on-hit", &on_hit), ("--on-crash", &on_crash)].into_iter().find(|it| *it.1 == action)
-        };
-        if self.core_file.is_some() && flag_with(Some(core())).is_none() {
+    /// What to do at a hit and at a crash, with the path of `--core-file` filled in. Refuses `--core-file`
+    /// without a core to write, and `gdb` where it is not installed.
+    fn actions(&self, on_hit: Option<Action>) -> Result<(Option<Action>, Option<Action>)> {
+        let flags = [("--on-hit", on_hit), ("--on-crash", self.on_crash.clone())];
+        let flag_for = |wanted| flags.iter().find(|(_, action)| action.as_ref() == Some(wanted));
+        if self.core_file.is_some() && flag_for(&Action::Core(None)).is_none() {
             let error = Error::new("--core-file goes with `--on-hit core` or `--on-crash core`");
             return Err(error.with_hint("leave one of them out"));
         }
-        match flag_with(Some(Action::Gdb)).filter(|_| find_program("gdb").is_none()) {
-            Some((flag, _)) => Err(Error::new(format!("`{flag} gdb` needs gdb, which is not on the PATH"))
-                .with_hint(format!("install it, or use `{flag} core`"))),
-            None => Ok((on_hit, on_crash)),
+        if let Some((flag, _)) = flag_for(&Action::Gdb)
+            && find_program("gdb").is_none()
+        {
+            let error = Error::new(format!("`{flag} gdb` needs gdb, which is not on the PATH"));
+            return Err(error.with_hint(format!("install it, or use `{flag} core`")));
         }
+        let with_path = |(_, action)| match action {
+            Some(Action::Core(_)) => Some(Action::Core(self.core_file.clone())),
+            other => other,
+        };
+        Ok(flags.map(with_path).into())
     }
 
+    /// The options that `watch` and `session` share.
     fn options(&self) -> Options {
         Options {
-            method: self.method.chosen(),
-            trace: self.trace.into(),
-            wide: self.wide.into(),
+            method: self.method,
+            trace: self.trace,
+            wide: self.wide,
             symbols: self.symbols.options(),
             follow_forks: !self.no_follow_forks,
             max_rate: self.max_rate,
@@ -136,10 +137,14 @@ fn filters(args: &WatchArgs, of_run: &Filters) -> Result<Filters> {
 
 fn request(args: &WatchArgs) -> Result<WatchRequest> {
     let (target, specs) = (args.run.target(&args.specs[1..])?, specs(args)?);
-    let (on_hit, on_crash) = args.run.actions(args.on_hit, true)?;
+    // `--core-file` asks for a core at the first hit, unless it names the core of `--on-crash core`.
+    let wants_core = args.run.core_file.is_some() && args.run.on_crash != Some(Action::Core(None));
+    let implied = if wants_core { Some(Action::Core(None)) } else { None };
+    let (on_hit, on_crash) = args.run.actions(args.on_hit.clone().or(implied))?;
     Ok(WatchRequest { target, specs, pin: args.pin, duration: args.duration, on_hit, on_crash })
 }
 
+/// Parses the specs, and gives each the condition of `--if` and the flags for objects where they apply.
 fn specs(args: &WatchArgs) -> Result<Vec<Spec>> {
     if let Some([place, _]) = args.specs.windows(2).find(|pair| pair[1] == "if") {
         return Err(Error::new("a spec and its condition must be one argument")
@@ -158,9 +163,10 @@ fn specs(args: &WatchArgs) -> Result<Vec<Spec>> {
     let mut specs = args.specs.iter().map(parse).collect::<Result<Vec<Spec>>>()?;
     let pick = args.pick.as_deref().map(Expression::parse).transpose()?;
     let objects = ObjectOptions { pick, until: args.until.clone(), after_free: args.after_free };
-    // If none can take the options, the first is refused for them.
-    let is_any_meant = specs.iter().any(Spec::may_name_objects);
-    for spec in specs.iter_mut().filter(|spec| spec.may_name_objects() || !is_any_meant) {
+    // The flags for objects go to the specs that can name objects. If none can, all specs get the flags, so
+    // that the first is refused for them and they are not silently ignored.
+    let has_objects = specs.iter().any(Spec::may_name_objects);
+    for spec in specs.iter_mut().filter(|spec| spec.may_name_objects() || !has_objects) {
         spec.objects = objects.clone();
     }
     Ok(specs)

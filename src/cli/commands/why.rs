@@ -1,8 +1,10 @@
-//! `why`: from its flags to a request.
+//! `tripline why`: checks its flags, and passes them as a request to `crate::why`, which runs the command and
+//! explains.
 
-use super::args::WhyArgs;
-use super::job::{self, Verdicts};
-use super::printer::Printer;
+use crate::cli::args::WhyArgs;
+use crate::cli::files::find_program;
+use crate::cli::job::{self, ExitRules};
+use crate::cli::output::printer::{Destination, Printer};
 use crate::model::{Access, Error, Result};
 use crate::session::SymbolOptions;
 use crate::spec::{Expression, Spec};
@@ -10,29 +12,28 @@ use crate::why::{Request, run_why};
 
 pub fn why(args: &WhyArgs) -> Result<i32> {
     let symbols = SymbolOptions { debug_dirs: args.debug_dir.clone(), ..SymbolOptions::default() };
-    let printer = Printer::open(&args.output, true, &symbols.activity, None)?;
+    let printer = Printer::open(&args.output, Destination::Stderr, &symbols.activity)?;
     let finished = job::run(printer, |out| match request(args, symbols) {
         Ok(request) => run_why(&request, out),
         Err(error) => out.refuse(error),
     });
-    // A command that cannot be started is `why`'s own failure too.
-    Ok(finished.status(Verdicts::default()).min(super::FAILED))
+    // `why` reports a command that cannot be started as its own failure, and not with a shell's 126 or 127.
+    Ok(finished.status(ExitRules::default()).min(job::FAILED))
 }
 
 fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<Request> {
     if args.command.is_empty() {
-        let command = args.expr.as_deref().filter(|word| super::files::find_program(word).is_some());
-        return Err(Error::new("there is no command to run").with_hint(format!(
-            "put `--` before it, as in `tripline why -- {}`",
-            command.unwrap_or("./server")
-        )));
+        // A command without `--` before it has been parsed as EXPR.
+        let meant = args.expr.as_deref().filter(|word| find_program(word).is_some()).unwrap_or("./server");
+        let hint = format!("put `--` before it, as in `tripline why -- {meant}`");
+        return Err(Error::new("there is no command to run").with_hint(hint));
     }
     let location = |text: &str| {
         let mut spec = Spec::parse(text)?;
         if *spec.access.get_or_insert(Access::Execute) != Access::Execute {
-            return Err(spec.blame(
-                Error::new("--at takes a place in the code").with_hint("give a function or file:line"),
-            ));
+            let error =
+                Error::new("--at takes a place in the code").with_hint("give a function or file:line");
+            return Err(spec.blame(error));
         }
         Ok(spec)
     };

@@ -1,40 +1,49 @@
-//! The files of a saved log: puts them oldest first, names those that their numbers show to be
-//! absent, unpacks them, and says how far the reading has come.
+//! Opens the files of a saved log for `tripline report`.
+//!
+//! A log may have been rotated into several files, as `log log.1 log.2.gz`. This module puts them oldest
+//! first, names any that the numbering shows to be missing, decompresses them, and reports how far the
+//! reading has come. It goes by the names alone. Whether the contents fit together is checked by the log's
+//! reader.
 
-use super::files::is_standard;
+use crate::cli::files::is_standard;
 use crate::model::{Activity, Error, Result};
 use crate::report::Piece;
 use std::cell::Cell;
 use std::cmp::Reverse;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+/// What messages call the log that consists of `paths`.
 pub fn name_of(paths: &[PathBuf]) -> String {
     let name =
         |path: &PathBuf| if is_standard(path) { "standard input".into() } else { path.display().to_string() };
     paths.iter().map(name).collect::<Vec<_>>().join(", ")
 }
 
-/// The name of the current file, if `paths` are that one and others with a suffix, as `log log.1 log.2.gz`.
+/// The name of the newest file, if `paths` are that file and others that add a suffix to its name.
+///
+/// This is a heuristic for logrotate's naming. Files that do not follow it are read in the order given.
 fn current_name(paths: &[PathBuf]) -> Option<&str> {
     let names = paths.iter().map(|path| Some(path.to_str()?.trim_end_matches(".gz")));
     let names: Vec<&str> = names.collect::<Option<_>>()?;
     let shortest = *names.iter().min_by_key(|name| name.len())?;
-    // `log.1` is not the current file of `log.10`.
+    // `log.10` is not a rotation of `log.1`.
     let is_rotated = |name: &&str| {
         name.strip_prefix(shortest).is_some_and(|suffix| !suffix.starts_with(|c: char| c.is_ascii_digit()))
     };
-    names.iter().all(is_rotated).then_some(shortest)
+    if names.iter().all(is_rotated) { Some(shortest) } else { None }
 }
 
+/// What rotation has added to the `current` name, apart from `.gz`.
 fn suffix<'a>(path: &'a Path, current: &str) -> &'a str {
     path.to_str().and_then(|name| name.strip_prefix(current)).unwrap_or_default().trim_end_matches(".gz")
 }
 
-/// How many rotations ago a file with this suffix was the current one. logrotate counts upwards into the past.
+/// How many rotations ago a file with this suffix was the current one. logrotate counts upwards into the
+/// past.
 fn age(suffix: &str) -> Option<u16> {
     if suffix.is_empty() { Some(0) } else { suffix.strip_prefix('.')?.parse().ok() }
 }
@@ -66,34 +75,28 @@ pub fn open_pieces<'a>(paths: &[PathBuf], name: &'a str, activity: &'a Activity)
 }
 
 fn open<'a>(path: &Path, progress: &Rc<Progress<'a>>) -> Result<Box<dyn Read + 'a>> {
-    let file = if is_standard(path) {
-        io::stdin().as_fd().try_clone_to_owned().map(File::from)
-    } else {
-        File::open(path)
-    };
-    let file = file.map_err(|error| {
-        Error::new(format!("cannot read {}: {error}", path.display()))
-            .with_hint("give a log made with --json")
+    let stdin = || io::stdin().as_fd().try_clone_to_owned().map(File::from);
+    let file = if is_standard(path) { stdin() } else { File::open(path) }.map_err(|error| {
+        let error = Error::new(format!("cannot read {}: {error}", path.display()));
+        error.with_hint("give a log made with --json")
     })?;
-    let size = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+    let size = file.metadata().ok().filter(Metadata::is_file).map(|metadata| metadata.len());
     progress.size.set(progress.size.get().zip(size).map(|(sum, size)| sum + size));
     let file = CountedFile { file, progress: progress.clone() };
-    if path.extension().is_some_and(|extension| extension == "gz") {
-        Ok(Box::new(flate2::read::MultiGzDecoder::new(file)))
-    } else {
-        Ok(Box::new(file))
-    }
+    let is_gzip = path.extension().is_some_and(|extension| extension == "gz");
+    Ok(if is_gzip { Box::new(flate2::read::MultiGzDecoder::new(file)) } else { Box::new(file) })
 }
 
 /// How much of all the files has been read.
 struct Progress<'a> {
     name: &'a str,
     activity: &'a Activity,
-    /// `None` if one of the files is a pipe.
+    /// The total size of the files as they are on disk. It is `None` if one of them is a pipe.
     size: Cell<Option<u64>>,
     done: Cell<u64>,
 }
 
+/// A file that updates the progress line as it is read.
 struct CountedFile<'a> {
     file: File,
     progress: Rc<Progress<'a>>,

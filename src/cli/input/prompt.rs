@@ -1,13 +1,17 @@
-//! The interactive prompt: editing, history and completion, with hits printed above it.
+//! The interactive prompt of `tripline session`: line editing, history and completion, by rustyline.
+//!
+//! A thread reads lines and sends them to the session. It shows the next prompt only once the printer has
+//! said, through the [`Screen`], that the last command's output is complete. Hits that come while a line is
+//! being edited are printed above the prompt.
 
-use super::input::{Lines, send};
+use super::script::{CommandBuffer, send};
 use crate::front::Input;
 use crate::model::{Error, Result, is_invisible};
 use crate::spec::COMMANDS;
 use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
 use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
-use rustyline::{CompletionType, Config, Editor, ExternalPrinter};
+use rustyline::{Behavior, CompletionType, Config, Editor, ExternalPrinter};
 use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -15,13 +19,14 @@ use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel};
 use std::time::Duration;
 
-/// The printer's side of the prompt.
+/// The printer's handle on the terminal that the prompt is using.
 pub struct Screen {
     above_prompt: Option<Box<dyn ExternalPrinter + Send>>,
     ready: Sender<()>,
 }
 
 impl Screen {
+    /// Prints whole lines without disturbing the line that is being edited.
     pub fn print(&mut self, text: &[u8]) -> io::Result<()> {
         match &mut self.above_prompt {
             Some(printer) => printer.print(String::from_utf8_lossy(text).into()).map_err(io::Error::other),
@@ -29,18 +34,22 @@ impl Screen {
         }
     }
 
-    /// Everything that the last line caused has been printed.
+    /// Lets the next prompt appear, because everything that the last line caused has been printed.
     pub fn ready(&self) {
         let _ = self.ready.send(());
     }
 }
 
+/// A running prompt. Dropping it restores the terminal's modes.
 pub struct Prompt {
     screen: Option<Screen>,
     terminal: Option<Termios>,
 }
 
-/// The expression before the `.` or `->` that ends `text`, if one does.
+/// The expression before the `.` or `->` that ends `text`, whose members are to be completed.
+///
+/// This is a heuristic that scans backwards over names, member operators and balanced brackets, because an
+/// unfinished line cannot be parsed. A wrong guess only gives the wrong completions, or none.
 fn owner(text: &str) -> Option<&str> {
     let text = text.strip_suffix('.').or_else(|| text.strip_suffix("->"))?;
     let mut depth = 0;
@@ -52,6 +61,7 @@ fn owner(text: &str) -> Option<&str> {
     Some(text.char_indices().rev().find(is_before).map_or(text, |(at, c)| &text[at + c.len_utf8()..]))
 }
 
+/// Completes the names of commands by itself, and asks the session for the target's names.
 struct Completion(SyncSender<Input>);
 
 impl rustyline::completion::Completer for Completion {
@@ -64,19 +74,17 @@ impl rustyline::completion::Completer for Completion {
         _: &rustyline::Context,
     ) -> rustyline::Result<(usize, Vec<String>)> {
         let before = line[..cursor].trim_end_matches(|c: char| c.is_alphanumeric() || "_:".contains(c));
-        let (word, context) =
-            (&line[before.len()..cursor], before.rsplit([';', '{']).next().unwrap_or_default().trim());
+        let word = &line[before.len()..cursor];
+        let context = before.rsplit([';', '{']).next().unwrap_or_default().trim();
         if context.is_empty() || context == "help" {
-            let names = COMMANDS.iter().map(|it| it.name).filter(|name| name.starts_with(word));
+            let names = COMMANDS.iter().map(|command| command.name).filter(|name| name.starts_with(word));
             return Ok((before.len(), names.map(|name| format!("{name} ")).collect()));
         }
         let (reply, names) = channel();
-        send(
-            &self.0,
-            Input::Complete { owner: owner(before).map(str::to_owned), prefix: word.to_owned(), reply },
-        );
+        let owner = owner(before).map(str::to_owned);
+        send(&self.0, Input::Complete { owner, prefix: word.to_owned(), reply });
         let mut names = names.recv_timeout(Duration::from_secs(5)).unwrap_or_default();
-        // The names come from the target, and rustyline prints them as they are.
+        // The names come from the target, and rustyline would print a control character in them as it is.
         names.retain(|name| !name.contains(is_invisible));
         Ok((before.len(), names))
     }
@@ -89,6 +97,7 @@ impl rustyline::highlight::Highlighter for Completion {}
 impl rustyline::validate::Validator for Completion {}
 impl rustyline::Helper for Completion {}
 
+/// The path of the history file, whose folder is created if need be. Without one, no history is saved.
 fn history_file() -> Option<PathBuf> {
     let home = || Some(PathBuf::from(std::env::var_os("HOME")?).join(".local/state"));
     // The XDG specification says to ignore an empty or relative path.
@@ -99,12 +108,13 @@ fn history_file() -> Option<PathBuf> {
     Some(folder.join("history"))
 }
 
+/// The prompt's thread. It ends at the end of input, or when the session has ended.
 fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<Input>, ready: &Receiver<()>) {
-    let (history, mut lines) = (history_file(), Lines::default());
+    let (history, mut lines) = (history_file(), CommandBuffer::default());
     if let Some(path) = &history {
         let _ = editor.load_history(path);
     }
-    // While a command runs, the terminal is the target's.
+    // While a command runs the terminal is the target's, so nothing is read until the printer is `ready`.
     while lines.is_open() || ready.recv().is_ok() {
         let input = match editor.readline(if lines.is_open() { "         > " } else { "(tripline) " }) {
             Ok(line) => {
@@ -130,16 +140,14 @@ fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<I
 }
 
 impl Prompt {
+    /// Starts the prompt's thread, which sends each command to `inputs`.
     pub fn start(inputs: SyncSender<Input>) -> Result<Self> {
-        let config = Config::builder()
-            .completion_type(CompletionType::List)
-            .behavior(rustyline::Behavior::PreferTerm)
-            .build();
+        let config = Config::builder().completion_type(CompletionType::List).behavior(Behavior::PreferTerm);
         let failed = |error| {
             Error::new(format!("cannot set up the prompt: {error}"))
                 .with_hint("give commands with -e, or in a script")
         };
-        let mut editor = Editor::with_config(config).map_err(failed)?;
+        let mut editor = Editor::with_config(config.build()).map_err(failed)?;
         editor.set_helper(Some(Completion(inputs.clone())));
         let above_prompt = editor.create_external_printer().ok().map(|printer| Box::new(printer) as Box<_>);
         let (ready, readiness) = channel();
@@ -147,6 +155,7 @@ impl Prompt {
         Ok(Self { screen: Some(Screen { above_prompt, ready }), terminal: tcgetattr(io::stdin()).ok() })
     }
 
+    /// Gives the screen to the printer. Later calls return `None`.
     pub fn take_screen(&mut self) -> Option<Screen> {
         self.screen.take()
     }

@@ -14,10 +14,10 @@ use tempfile::TempPath;
 
 const OWNER_ONLY: u32 = 0o600;
 
-/// The descriptor of tripline's own that `path` stands for, as `-`, `/dev/stderr` and `/dev/fd/3` do.
+/// Which of tripline's own descriptors `path` stands for, as `-`, `/dev/stderr` and `/dev/fd/3` do.
 /// The shell has opened such a file, and has decided with `>` or `>>` whether to empty it.
 pub fn own_descriptor(path: &Path) -> Option<i32> {
-    if super::files::is_standard(path) {
+    if crate::cli::files::is_standard(path) {
         return Some(libc::STDOUT_FILENO);
     }
     let folder = Path::new("/proc/self/fd").canonicalize().ok()?;
@@ -42,6 +42,7 @@ pub struct Replacement {
 }
 
 impl Replacement {
+    /// Starts the new contents. They go to a temporary file beside `path` if that has old contents to keep.
     pub fn begin(path: &Path) -> io::Result<Self> {
         // Opening the path first lets the kernel judge its permissions and its symbolic links.
         let file = open(path)?;
@@ -62,6 +63,7 @@ impl Replacement {
         Ok(Self { file, rename: Some((temporary, path)) })
     }
 
+    /// Puts the new contents in the old file's place, atomically.
     pub fn commit(self) -> io::Result<()> {
         self.rename.map_or(Ok(()), |(temporary, path)| Ok(temporary.persist(path)?))
     }

@@ -1,10 +1,18 @@
-//! The thread that formats records and writes them, so that neither slows the event loop.
+//! The printer, which formats records and writes them on a thread of its own, so that neither slows the event
+//! loop.
+//!
+//! The report goes to one [`Sink`], as text or as JSON. Errors and warnings go to standard error as text too,
+//! wherever the report goes.
+//!
+//! An old report stays until the run starts. The printer holds its output back until `Record::Running`, or
+//! another record that shows the command was not refused, so a mistyped command destroys nothing. An output
+//! that is also an input has been refused before this, by `cli::files`.
 
-use super::args::{OutputArgs, RunArgs};
-use super::files::is_standard;
-use super::prompt::Screen;
-use super::sink::Sink;
+use super::sink::{OldContents, Sink};
 use super::status::StatusArea;
+use crate::cli::args::{OutputArgs, RunArgs};
+use crate::cli::files::is_standard;
+use crate::cli::input::prompt::Screen;
 use crate::front::{catch_reopen_requests, take_reopen_request};
 use crate::model::{Activity, Error, ErrorKind, Event, Record, Result, Summary};
 use crate::report::{JsonWriter, Style, TextWriter};
@@ -16,56 +24,47 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
+/// The buffer is written out when it reaches this size, and at the end of each batch.
 const WRITE_SIZE: usize = 256 << 10;
 /// Work that takes less than this shows no progress line.
 const PROGRESS_DELAY: Duration = Duration::from_millis(300);
 
+/// What the printer has seen that bears on the exit status.
 #[derive(Default)]
-pub struct Outcome {
+pub struct PrintOutcome {
     pub first_error: Option<ErrorKind>,
-    /// Not set by a reader that has merely gone away.
+    /// Whether the report could not be written. A reader that has merely gone away, as `head` does, is no
+    /// failure.
     pub write_failed: bool,
 }
 
+/// Where the report goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Destination {
+pub enum Destination {
     Stdout,
     Stderr,
     File,
 }
 
+/// Prints the records of one subcommand.
 pub struct Printer {
     file: Sink,
+    /// What errors call the sink.
     name: String,
     destination: Destination,
+    /// `None` if the report is text.
     json: Option<JsonWriter>,
     text: TextWriter,
-    /// For problems, which belong on standard error wherever the report goes.
+    /// Formats errors and warnings for standard error, which may have colour when the report has none.
     problems: TextWriter,
+    /// The terminal of a session's prompt, if there is one.
     screen: Option<Screen>,
     activity: Activity,
     status: StatusArea,
     buffer: Vec<u8>,
 }
 
-fn destination(output: &OutputArgs, to_stderr: bool) -> Destination {
-    match &output.output {
-        Some(path) if is_standard(path) => Destination::Stdout,
-        Some(_) => Destination::File,
-        None if to_stderr => Destination::Stderr,
-        None => Destination::Stdout,
-    }
-}
-
-/// Whether the report is text on a terminal.
-pub fn is_terminal(output: &OutputArgs, to_stderr: bool) -> bool {
-    let destination = destination(output, to_stderr);
-    !output.json
-        && io::stderr().is_terminal()
-        && (destination == Destination::Stderr
-            || destination == Destination::Stdout && io::stdout().is_terminal())
-}
-
+/// Decides on colour. `auto` follows the conventions of `NO_COLOR` and `TERM=dumb`.
 fn style(choice: ColorChoice, is_terminal: bool) -> Style {
     let is_set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let suits =
@@ -89,11 +88,12 @@ fn starts_the_report(record: &Record) -> bool {
     )
 }
 
-/// Prints an error when there is no printer.
+/// Prints an error straight to standard error, for when there is no printer or it cannot write.
 pub fn complain(error: &Error) {
     print_alone(&Record::Error(error.clone()));
 }
 
+/// Prints a warning straight to standard error.
 pub fn warn(warning: &Error) {
     print_alone(&Record::Event(Event::Warning(warning.clone())));
 }
@@ -105,20 +105,18 @@ fn print_alone(record: &Record) {
 }
 
 impl Printer {
-    pub fn open(
-        output: &OutputArgs,
-        to_stderr: bool,
-        activity: &Activity,
-        screen: Option<Screen>,
-    ) -> Result<Self> {
-        Self::open_with(output, (to_stderr, false), activity, screen)
+    /// Opens the output that the flags ask for. Without `-o`, the report goes to the `default` stream.
+    pub fn open(output: &OutputArgs, default: Destination, activity: &Activity) -> Result<Self> {
+        Self::open_with(output, default, OldContents::Replace, activity)
     }
 
-    /// For `watch` and `session`, which may run for long.
+    /// Opens the output of `watch` or `session`, which may run for long enough to have their log rotated.
     pub fn for_run(run: &RunArgs, activity: &Activity, screen: Option<Screen>) -> Result<Self> {
         catch_reopen_requests();
-        let mut printer =
-            Self::open_with(&run.output, (!run.command.is_empty(), run.append), activity, screen)?;
+        // A launched command keeps standard output to itself.
+        let default = if run.command.is_empty() { Destination::Stdout } else { Destination::Stderr };
+        let old = if run.append { OldContents::Keep } else { OldContents::Replace };
+        let mut printer = Self { screen, ..Self::open_with(&run.output, default, old, activity)? };
         if printer.file.is_terminal() && !run.no_fold {
             printer.text = TextWriter::folding(style(run.output.color, true));
         }
@@ -127,15 +125,18 @@ impl Printer {
 
     fn open_with(
         output: &OutputArgs,
-        (to_stderr, appends): (bool, bool),
+        default: Destination,
+        old: OldContents,
         activity: &Activity,
-        screen: Option<Screen>,
     ) -> Result<Self> {
-        let destination = destination(output, to_stderr);
-        let (file, name) = match (destination, &output.output) {
-            (Destination::File, Some(path)) => (Sink::open(path, appends), path.display().to_string()),
-            (Destination::Stderr, _) => (Sink::of_stream(io::stderr()), "standard error".into()),
-            _ => (Sink::of_stream(io::stdout()), "standard output".into()),
+        let (destination, file, name) = match &output.output {
+            Some(path) if !is_standard(path) => {
+                (Destination::File, Sink::open(path, old), path.display().to_string())
+            }
+            None if default == Destination::Stderr => {
+                (default, Sink::of_stream(io::stderr()), "standard error".into())
+            }
+            _ => (Destination::Stdout, Sink::of_stream(io::stdout()), "standard output".into()),
         };
         let file = file.map_err(|error| {
             Error::new(format!("cannot write to {name}: {error}")).with_hint("choose another place with -o")
@@ -143,18 +144,24 @@ impl Printer {
         Ok(Self {
             text: TextWriter::new(style(output.color, file.is_terminal())),
             problems: TextWriter::new(style(output.color, io::stderr().is_terminal())),
-            json: output.json.then(JsonWriter::default),
+            json: if output.json { Some(JsonWriter::default()) } else { None },
             file,
             name,
             destination,
-            screen,
+            screen: None,
             activity: activity.clone(),
             status: StatusArea::default(),
             buffer: Vec::new(),
         })
     }
 
-    /// What it may block on.
+    /// Whether the report is text on a standard stream that is a terminal, where a live table can go with it.
+    pub fn writes_text_to_terminal(&self) -> bool {
+        let is_on_terminal = self.destination != Destination::File && self.file.is_terminal();
+        self.json.is_none() && is_on_terminal && io::stderr().is_terminal()
+    }
+
+    /// Duplicates of the descriptors that the printer may block on, so that another thread can poll them.
     pub fn sinks(&self) -> Vec<OwnedFd> {
         [self.file.as_fd(), io::stderr().as_fd()].iter().flat_map(|fd| fd.try_clone_to_owned()).collect()
     }
@@ -163,29 +170,27 @@ impl Printer {
         self.file.is_regular()
     }
 
-    /// Prints until the records end. After a failed write it asks the session to end, and only
-    /// problems are still shown.
-    pub fn run(mut self, records: &Receiver<Vec<Record>>, closed: &AtomicBool) -> Outcome {
-        let mut outcome = Outcome::default();
+    /// Prints batches of records until their sender is dropped. After a failed write it sets `closed`, which
+    /// asks the session to end, and only errors and warnings are still shown.
+    pub fn run(mut self, records: &Receiver<Vec<Record>>, closed: &AtomicBool) -> PrintOutcome {
+        let mut outcome = PrintOutcome::default();
         let shows_progress = io::stderr().is_terminal() && self.screen.is_none();
         loop {
             let batch = match records.recv_timeout(PROGRESS_DELAY) {
                 Ok(batch) => batch,
                 Err(RecvTimeoutError::Disconnected) => break,
                 Err(RecvTimeoutError::Timeout) => {
-                    self.status.show_activity(self.activity.current().filter(|_| shows_progress));
+                    self.status.show_activity(if shows_progress { self.activity.current() } else { None });
                     Vec::new()
                 }
             };
+            // A SIGUSR1 that comes while output is held back stays pending until the report has started.
             if !self.file.has_old_contents()
                 && take_reopen_request()
                 && let Err(error) = self.file.reopen()
             {
-                let warning = Error::new(format!("cannot open {} again: {error}", self.name));
-                warn(
-                    &warning
-                        .with_hint("the report goes on in the old file; mend that, and send SIGUSR1 again"),
-                );
+                let hint = "the report goes on in the old file; fix the cause, and send SIGUSR1 again";
+                warn(&Error::new(format!("cannot open {} again: {error}", self.name)).with_hint(hint));
             }
             let mut written = Ok(());
             for record in batch {
@@ -215,7 +220,8 @@ impl Printer {
         outcome
     }
 
-    /// Returns false, and says nothing, if the reader has merely gone away.
+    /// Reports a failed write, and returns true. If the reader has merely gone away, it says nothing and
+    /// returns false.
     fn complain_of_write(&self, error: &io::Error) -> bool {
         let is_failure = error.kind() != io::ErrorKind::BrokenPipe;
         if is_failure {
@@ -227,16 +233,14 @@ impl Printer {
 
     fn print(&mut self, record: Record) -> io::Result<()> {
         let is_problem = matches!(record, Record::Error(_) | Record::Event(Event::Warning(_)));
-        let mut result = Ok(());
-        if is_problem
-            && self.destination != Destination::Stderr
-            && !(self.screen.is_some() && self.file.is_terminal())
-        {
+        let (mut result, is_on_screen) = (Ok(()), self.screen.is_some() && self.file.is_terminal());
+        if is_problem && self.destination != Destination::Stderr && !is_on_screen {
             let mut text = Vec::new();
             self.problems.write(&record, &mut text);
             result = self.flush();
             self.status.clear();
             let _ = io::stderr().write_all(&text);
+            // A file or a JSON log gets the problem too. Text on standard output would often show it twice.
             if self.destination == Destination::Stdout && self.json.is_none() {
                 return result;
             }
@@ -253,11 +257,10 @@ impl Printer {
                     screen.ready();
                 }
             }
-            // The prompt's screen takes only whole lines.
-            (Record::Event(Event::Summary(summary)), Some(_))
-                if self.screen.is_none() || !self.file.is_terminal() =>
-            {
-                result = self.stream_summary(&summary);
+            // A JSON summary can be huge, so it is streamed, except to the prompt's screen, which takes only
+            // whole lines.
+            (Record::Event(Event::Summary(summary)), Some(_)) if !is_on_screen => {
+                result = self.stream_summary(&summary)
             }
             (record, Some(json)) => json.write(&record, &mut self.buffer),
             (record, None) => self.text.write(&record, &mut self.buffer),
@@ -280,9 +283,9 @@ impl Printer {
             return Ok(());
         }
         self.status.clear();
-        let result = match self.screen.as_mut().filter(|_| self.file.is_terminal()) {
-            Some(screen) => screen.print(&self.buffer),
-            None => self.file.write_all(&self.buffer),
+        let result = match &mut self.screen {
+            Some(screen) if self.file.is_terminal() => screen.print(&self.buffer),
+            _ => self.file.write_all(&self.buffer),
         };
         self.buffer.clear();
         result

@@ -4,16 +4,24 @@
 //! written before that is held in memory. A run that is refused therefore leaves the file whole.
 //! The file may be moved away or emptied at any time, as logrotate does.
 
-use super::output_file;
+use super::file::{open, own_descriptor};
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// A script that prints this much before it lets its target run has started all the same.
+/// At most this much is held back. A script that prints more before it lets its target run counts as started.
 const MAX_HELD_BYTES: usize = 16 << 20;
 
+/// What becomes of the contents that a file already has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OldContents {
+    Replace,
+    Keep,
+}
+
+/// An open output. It does no buffering of its own once the old contents are gone.
 pub struct Sink {
     file: File,
     /// `None` for a descriptor that tripline has inherited.
@@ -25,57 +33,54 @@ pub struct Sink {
 
 impl Sink {
     fn new(file: File, path: Option<&Path>) -> Self {
-        Self {
-            is_regular: file.metadata().is_ok_and(|it| it.is_file()),
-            file,
-            path: path.map(Path::to_owned),
-            held: None,
-        }
+        let is_regular = file.metadata().is_ok_and(|metadata| metadata.is_file());
+        Self { file, path: path.map(Path::to_owned), is_regular, held: None }
     }
 
     pub fn of_stream(stream: impl AsFd) -> io::Result<Self> {
         Ok(Self::new(stream.as_fd().try_clone_to_owned()?.into(), None))
     }
 
-    /// Unless the sink `appends`, it is going to replace the file's contents.
-    pub fn open(path: &Path, appends: bool) -> io::Result<Self> {
-        let file = output_file::open(path)?;
-        if output_file::own_descriptor(path).is_some() {
+    /// Opens or creates the file at `path`. Its old contents are not touched yet.
+    pub fn open(path: &Path, old: OldContents) -> io::Result<Self> {
+        let file = open(path)?;
+        if own_descriptor(path).is_some() {
             return Ok(Self::new(file, None));
         }
         let mut sink = Self::new(file, Some(path));
         let (len, mut last) = (if sink.is_regular { sink.file.metadata()?.len() } else { 0 }, [b'\n']);
-        if len > 0 && !appends {
+        if len > 0 && old == OldContents::Replace {
             sink.held = Some(Vec::new());
         } else if len > 0
-            && File::open(path).and_then(|it| it.read_exact_at(&mut last, len - 1)).is_ok()
+            && File::open(path).and_then(|file| file.read_exact_at(&mut last, len - 1)).is_ok()
             && last != [b'\n']
         {
-            // A run that was killed may have left half a line.
+            // A run that was killed may have left half a line, which must not swallow this run's first
+            // record.
             sink.file.write_all(b"\n")?;
         }
         Ok(sink)
     }
 
+    /// Whether the file still has old contents that are to be replaced.
     pub fn has_old_contents(&self) -> bool {
         self.held.is_some()
     }
 
     /// Empties the file and writes what was held back. Later calls do nothing.
     pub fn replace_old_contents(&mut self) -> io::Result<()> {
-        if let Some(held) = &self.held {
-            self.file.set_len(0)?;
-            let written = self.file.write_all(held);
-            self.held = None;
-            return written;
-        }
-        Ok(())
+        let Some(held) = &self.held else { return Ok(()) };
+        self.file.set_len(0)?;
+        let written = self.file.write_all(held);
+        self.held = None;
+        written
     }
 
-    /// Goes on in whatever file has its path now. After a failure it goes on in the old one.
+    /// Opens the path again, after log rotation has moved the file away. After a failure the old file stays
+    /// in use.
     pub fn reopen(&mut self) -> io::Result<()> {
-        if let Some(path) = self.path.clone().filter(|_| self.is_regular) {
-            *self = Self::open(&path, true)?;
+        if let (true, Some(path)) = (self.is_regular, self.path.clone()) {
+            *self = Self::open(&path, OldContents::Keep)?;
         }
         Ok(())
     }
@@ -102,11 +107,10 @@ impl Write for Sink {
             Some(_) => self.replace_old_contents()?,
             None => {}
         }
-        // What a shell's `>` has opened does not append, and a write past its end would leave zeros before it.
-        if self.is_regular
-            && self.path.is_none()
-            && self.file.stream_position()? > self.file.metadata()?.len()
-        {
+        // A shell's `>` opens without `O_APPEND`. If the file has been emptied since, a write at the old
+        // offset would leave zeros before it.
+        let is_redirected = self.is_regular && self.path.is_none();
+        if is_redirected && self.file.stream_position()? > self.file.metadata()?.len() {
             self.file.seek(SeekFrom::End(0))?;
         }
         self.file.write(bytes)

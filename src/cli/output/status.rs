@@ -1,4 +1,8 @@
-//! The passing lines at the bottom of the terminal: the live table, or what slow work is going on.
+//! The lines that come and go at the bottom of the terminal: the live table of `--summary`, or a progress
+//! line.
+//!
+//! They are drawn on standard error, and erased by moving the cursor up. The caller must therefore clear them
+//! before it writes anything else to the terminal.
 
 use crate::model::{Summary, printable};
 use crate::report::live_table;
@@ -7,13 +11,16 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 const TABLE_ROWS: usize = 12;
+/// The table's rates are measured over about this long, and it is redrawn at most five times in that time.
 const RATE_WINDOW: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct StatusArea {
     /// How many lines are on the terminal.
     drawn: usize,
+    /// The totals that were drawn during the last window, oldest first.
     totals: VecDeque<(Instant, Summary)>,
+    /// When the progress line appeared.
     busy_since: Option<Instant>,
 }
 
@@ -23,6 +30,7 @@ impl StatusArea {
         self.draw(&[]);
     }
 
+    /// Shows what slow work is going on and for how long, or clears the area if there is none.
     pub fn show_activity(&mut self, activity: Option<String>) {
         let Some(what) = activity else { return self.clear() };
         let seconds = self.busy_since.get_or_insert_with(Instant::now).elapsed().as_secs();
@@ -42,7 +50,8 @@ impl StatusArea {
         self.totals.push_back((Instant::now(), totals));
     }
 
-    /// Replaces what was drawn. Wrapping is off, so each line takes one row.
+    /// Replaces what was drawn. Autowrap (DECAWM) is turned off for each line, so that it takes exactly one
+    /// row.
     fn draw(&mut self, lines: &[String]) {
         let mut text = if self.drawn > 0 { format!("\x1b[{}F\x1b[J", self.drawn) } else { String::new() };
         text.extend(lines.iter().map(|line| format!("\x1b[?7l{line}\x1b[?7h\n")));

@@ -1,0 +1,9 @@
+//! Where the command line's output goes.
+//!
+//! The `printer` formats records on its own thread, and writes them to a `sink`, which is a stream or a file.
+//! `status` draws the lines that come and go at the bottom of a terminal. `file` opens output files safely.
+
+pub mod file;
+pub mod printer;
+mod sink;
+mod status;
