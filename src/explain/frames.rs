@@ -1,4 +1,7 @@
 //! Names the addresses of a stack: functions, inlined frames, files and lines.
+//!
+//! Each address is named once, and stacks share its frames through the `StackPool`. Whole stacks are cached too, so
+//! a hit from a known stack costs one lookup. The caller unwinds the stack, and drops the cache when code changes.
 
 use super::{Accessor, CACHE_LIMIT, KnownCode, Unwound, View};
 use crate::arch;
@@ -11,31 +14,34 @@ use std::cell::OnceCell;
 use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
-/// Every thread has these frames. Their lines are not worth inflating the C library's debug file for.
+/// Every thread has some of these frames. Their lines are not worth decompressing the C library's debug file for.
 const START_UP: [&str; 8] =
     ["start_thread", "clone", "clone3", "__clone", "__clone3", "thread_start", "_start", "__restore_rt"];
+/// A source line is looked for only this far into its file.
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
 const MAX_LINE_CHARS: usize = 160;
-/// Stacks may be deep, so their addresses have a limit of their own.
+/// The most addresses in all cached stacks together. Stacks may be deep, so a limit on their number is not enough.
 const STACKED_ADDRESS_LIMIT: usize = 1_500_000;
 
-/// An address as it is shown, and the address of the code that it stands for.
+/// An address as it is shown, and the address by which its line is looked up. For a return address, the second is
+/// one less, so that it lies in the call instruction.
 pub(super) type Address = (Addr, Addr);
 
-/// What one address is called.
-struct Named {
-    /// More than one where functions were inlined.
+/// The names of one address of code.
+struct NamedAddress {
+    /// Innermost first. There are several where functions were inlined.
     frames: Vec<Arc<Frame>>,
-    /// The first of them whose source is at hand, and the text of its line.
+    /// The index of the first frame whose source file can be read, and the text of its line.
     source_line: OnceCell<Option<(usize, String)>>,
 }
 
+/// The frames at one address of `module`, innermost first. There is always at least one.
 pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
     let Some(module) = module else { return vec![Frame { addr: shown.get(), ..Frame::default() }] };
     let symbol = module.symbol_at(code).filter(|entry| entry.kind.is_code()).map(Image::readable_name);
     let is_start_up =
         symbol.as_deref().is_some_and(|name| START_UP.contains(&name) || name.starts_with("__libc_start_"));
-    let debug = (!is_start_up).then(|| module.image.debug()).flatten();
+    let debug = if is_start_up { None } else { module.image.debug() };
     let mut source = debug.map(|debug| debug.lines.frames(module.linked(code))).unwrap_or_default();
     if source.is_empty() {
         source.push(SourceFrame::default());
@@ -43,10 +49,14 @@ pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<
     let outer = source.len() - 1;
     let frame = |(index, SourceFrame { function, file, line, .. })| {
         // Without a linkage name DWARF has only the last part of a name, and the symbol has it all.
-        let is_fuller = |symbol: &&String| {
+        let is_fuller = |symbol: &str| {
             function.as_ref().is_none_or(|name: &String| symbol.ends_with(&format!("::{name}")))
         };
-        let function = symbol.as_ref().filter(|_| index == outer).filter(is_fuller).cloned().or(function);
+        let function = if index == outer && symbol.as_deref().is_some_and(is_fuller) {
+            symbol.clone()
+        } else {
+            function
+        };
         Frame {
             function,
             file,
@@ -60,25 +70,22 @@ pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<
     source.into_iter().enumerate().map(frame).collect()
 }
 
+/// The text of the frame's line, if its source file has an absolute path and can be read inside the target's root.
 fn source_line(module: &Loaded, frame: &Frame) -> Option<String> {
-    let file = module
-        .image
-        .search
-        .root
-        .open(frame.file.as_ref().filter(|path| path.starts_with('/'))?.as_ref())
-        .ok()?;
-    let line = BufReader::new(file.take(MAX_SOURCE_BYTES))
-        .split(b'\n')
-        .nth(frame.line?.checked_sub(1)? as usize)?
-        .ok()?;
+    let path = frame.file.as_ref().filter(|path| path.starts_with('/'))?;
+    let file = module.image.search.root.open(path.as_ref()).ok()?;
+    let mut lines = BufReader::new(file.take(MAX_SOURCE_BYTES)).split(b'\n');
+    let line = lines.nth(frame.line?.checked_sub(1)? as usize)?.ok()?;
     Some(String::from_utf8_lossy(&line).trim().replace('\t', " ").chars().take(MAX_LINE_CHARS).collect())
 }
 
 #[derive(Default)]
 pub(super) struct StackNamer {
     known_code: KnownCode,
-    names: FxHashMap<Address, Named>,
+    names: FxHashMap<Address, NamedAddress>,
+    /// The key is the addresses of the stack's code, followed by whether the stack is truncated.
     stacks: FxHashMap<Vec<u64>, Arc<Stack>>,
+    /// The total length of the keys of `stacks`.
     stacked_addresses: usize,
 }
 
@@ -87,12 +94,14 @@ impl StackNamer {
         &self.known_code
     }
 
+    /// Empties the cache of stacks if it has grown too large.
     pub fn trim(&mut self) {
         if self.stacks.len() > CACHE_LIMIT || self.stacked_addresses > STACKED_ADDRESS_LIMIT {
             (self.stacks, self.stacked_addresses) = Default::default();
         }
     }
 
+    /// Names a stack whose first `kernel_addresses` addresses are the kernel's.
     fn name(
         &mut self,
         view: View,
@@ -110,7 +119,7 @@ impl StackNamer {
             let named = self.names.entry(address).or_insert_with(|| {
                 self.known_code.insert(address.1);
                 let frames = frames_at(module().as_ref(), address).into_iter().map(|frame| pool.frame(frame));
-                Named { frames: frames.collect(), source_line: OnceCell::new() }
+                NamedAddress { frames: frames.collect(), source_line: OnceCell::new() }
             });
             if stack.source_line.is_none() {
                 let found = named.source_line.get_or_init(|| {
@@ -127,8 +136,8 @@ impl StackNamer {
         Stack { frames: frames.into(), ..stack }
     }
 
-    /// The stack of a hit, with the accessing instruction as its first address. `at_trap` says that
-    /// the trap's own address is that instruction, and not the one after it.
+    /// The stack of a hit: the kernel's frames if it trapped there, and then those of `user`. The first address is
+    /// the accessing instruction. `at_trap` says that the trap's own address is that instruction, and not the next.
     pub fn stack(
         &mut self,
         view: View,
@@ -138,13 +147,16 @@ impl StackNamer {
         at_trap: bool,
         user: &Unwound,
     ) -> Arc<Stack> {
-        let kernel =
-            trap.kernel_stack.iter().filter(|_| trap.in_kernel).map(|&addr| (addr, addr.wrapping_sub(1)));
-        let mut addresses: SmallVec<[Address; 64]> = kernel.collect();
+        let kernel = if trap.in_kernel { &trap.kernel_stack[..] } else { &[] };
+        let mut addresses: SmallVec<[Address; 64]> =
+            kernel.iter().map(|&addr| (addr, addr.wrapping_sub(1))).collect();
         let kernel_addresses = addresses.len();
+        // A call that has trapped on its push has already entered the callee, whose frame is left out.
         addresses.extend(user.steps.iter().skip(accessor.is_call.into()).map(|step| (step.pc, step.code())));
-        if let Some(entry) =
-            addresses.get_mut(kernel_addresses).filter(|_| trap.in_kernel && !arch::TRAPS_BEFORE_ACCESS)
+        // The first user address follows the syscall instruction, whose line is the one to show.
+        if trap.in_kernel
+            && !arch::TRAPS_BEFORE_ACCESS
+            && let Some(entry) = addresses.get_mut(kernel_addresses)
         {
             entry.1 = entry.0.wrapping_sub(1);
         }

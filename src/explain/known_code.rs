@@ -1,4 +1,5 @@
-//! Which code a cache was worked out from, so that it is dropped when that code changes.
+//! The addresses of code that a cache was worked out from, so that the cache is dropped only when that code
+//! changes, and not whenever a library is loaded.
 
 use crate::model::{Addr, AddrRange};
 use std::collections::BTreeSet;
@@ -15,6 +16,7 @@ impl KnownCode {
         self.0.len()
     }
 
+    /// Whether a change to the code in `range` may concern the cache.
     pub fn has_any_in(&self, range: AddrRange) -> bool {
         // A trap's address may be just past the instruction that it stands for.
         self.0.range(range.addr..).next().is_some_and(|&addr| addr <= range.end())

@@ -1,5 +1,9 @@
-//! From a trap to what happened: the instruction, the values and the stack.
-//! Decoding, unwinding rules and names are worked out once for each address.
+//! Explains a trap: which instruction made the access, with which values, from which stack, and to which variable.
+//!
+//! [`Explainers`] is the way in. It keeps an `Explainer` for each address space, whose caches work out the
+//! decoding, the unwinding rule and the names of an address only once. What is cached about code is dropped only
+//! when that code changes, or when a cache has grown too large. Nothing here decides whether a trap is a hit;
+//! `hits` does.
 
 mod accessor;
 mod blame;
@@ -8,7 +12,7 @@ mod data;
 mod explainers;
 mod frames;
 mod known_code;
-mod overflow;
+
 mod repeat;
 mod store;
 #[cfg(test)]
@@ -17,11 +21,14 @@ mod unwind;
 mod value;
 
 pub use accessor::Accessor;
-pub use blame::{is_allocator, is_string_routine, plain_name, responsible_frames, works_for_allocator};
+pub use blame::{responsible_frames, works_for_allocator};
 pub use callers::Callers;
+pub use data::object::{NamedBytes, NamedObject, ObjectKind};
+pub use data::overrun::{NearbyObjects, WriteMethod, WriteSpan};
 pub use explainers::Explainers;
 pub use repeat::{continues, more_to_come};
-pub use unwind::{LiveFrame, Step, Unwound};
+pub use unwind::FrameStep as Step; // ALIAS
+pub use unwind::{FrameStep, LiveFrame, Unwound};
 pub use value::{Observation, observe};
 
 use crate::model::Addr;
@@ -30,47 +37,49 @@ use known_code::KnownCode;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
-/// Past this many entries a cache starts afresh, so that memory stays flat.
+/// Past this many entries, a cache of stacks or of data starts afresh, so that tripline's memory stays flat.
 const CACHE_LIMIT: usize = 20_000;
+/// Past this many addresses of code in one cache, all the caches of an address space start afresh.
 const KNOWN_CODE_LIMIT: usize = 100_000;
 
-/// The address space of a hit.
+/// Read access to the address space of a hit.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub mappings: &'a Mappings,
     pub memory: &'a Memory,
-    /// Given for a hit in the kernel.
+    /// The kernel's symbols, for a hit in the kernel.
     pub kernel: Option<&'a Kernel>,
 }
 
-/// What has been worked out for one address space.
+/// The caches of one address space.
 #[derive(Default)]
 struct Explainer {
-    /// How many changes of the mappings it has followed.
+    /// The number of changes to the mappings that the caches have been checked against.
     changes_seen: u64,
     accessors: accessor::Accessors,
     stores: store::Stores,
     unwinder: unwind::Unwinder,
     namer: frames::StackNamer,
-    overflows: overflow::Overflows,
+    overflows: data::overflow::OverflowNotes,
+    /// The symbol at each address of data, as `name+8`.
     symbols: FxHashMap<Addr, Option<Arc<str>>>,
 }
 
 impl Explainer {
-    /// Forgets what a change of the mappings may have made wrong, and tells whether there was one.
+    /// Drops what the latest changes to the mappings may have made wrong. Returns whether there were any changes.
     fn follow(&mut self, mappings: &Mappings) -> bool {
         let changes = mappings.changes();
         let changed = self.changes_seen != changes.count();
         if changed {
-            let unseen = changes.since(self.changes_seen);
             let is_known = |range| self.known_code().iter().any(|code| code.has_any_in(range));
-            match unseen.filter(|unseen| !unseen.clone().any(|change| is_known(change.range))) {
-                Some(mut elsewhere) => {
-                    if elsewhere.any(|change| change.of_file) {
+            match changes.since(self.changes_seen) {
+                Some(mut unseen) if !unseen.clone().any(|change| is_known(change.range)) => {
+                    if unseen.any(|change| change.of_file) {
                         self.forget_data();
                     }
                 }
-                None => *self = Self::default(),
+                // Some known code has changed, or the list of changes does not go back far enough to tell.
+                _ => *self = Self::default(),
             }
             self.changes_seen = changes.count();
         }

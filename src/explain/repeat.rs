@@ -1,10 +1,15 @@
-//! Follows one access through its many traps: a string instruction, or a copy in the kernel.
+//! Follows one access through its many traps.
+//!
+//! A string instruction such as `rep movsb`, or a copy loop in the kernel, may trap on the same watch several
+//! times. These functions tell from the registers which traps belong together, and whether more will come. The
+//! caller merges them into one hit.
 
 use super::Accessor;
 use crate::arch::{self, Instruction, MemoryOperand};
 use crate::model::{Access, AddrRange, Registers, Trap};
 
-/// The operand of a string instruction that has most lately passed over `slot`, and how far beyond it is.
+/// The operand of a string instruction that has most recently passed over `slot`, and how many bytes it has gone on
+/// since the first byte of the slot that it met. `None` for any other instruction.
 pub(super) fn passing_operand(
     instruction: &Instruction,
     registers: &Registers,
@@ -41,22 +46,23 @@ pub fn more_to_come(accessor: &Accessor, trap: &Trap, place: AddrRange, access: 
     inside().unwrap_or(false)
 }
 
-/// Whether `next` is a later trap of the string instruction, or of the kernel's copy, that gave `last`.
+/// Whether `next` is a later trap of the same string instruction, or the same copy in the kernel, as `last`.
 pub fn continues(last: (&Trap, &Accessor), next: (&Trap, &Accessor)) -> bool {
     let ((last, last_accessor), (next, next_accessor)) = (last, next);
     let (Some(before), Some(after)) = (&last.registers, &next.registers) else { return false };
-    let same_call = last.user_registers == next.user_registers
+    let is_same_syscall = last.user_registers == next.user_registers
         && last.kernel_stack.get(1..) == next.kernel_stack.get(1..);
     match (&last_accessor.instruction, &next_accessor.instruction) {
         _ if last.tid != next.tid || last.in_kernel != next.in_kernel => false,
+        // One step of the instruction has hit two slots.
         _ if before == after && last.breakpoint != next.breakpoint => true,
         (Some(first), Some(second)) if first.addr == second.addr && first.repeat.is_some() => {
-            let left = |registers: &Registers| {
+            let remaining = |registers: &Registers| {
                 first.repeat.map(|repeat| registers.general[usize::from(repeat.counter)])
             };
-            left(after) < left(before)
-                && (!last.in_kernel || same_call && arch::continues_copy(before, after))
+            remaining(after) < remaining(before)
+                && (!last.in_kernel || is_same_syscall && arch::continues_copy(before, after))
         }
-        _ => last.in_kernel && same_call && arch::continues_copy(before, after),
+        _ => last.in_kernel && is_same_syscall && arch::continues_copy(before, after),
     }
 }

@@ -1,29 +1,34 @@
-//! What a thread was about to do when it faulted on a protected page.
+//! Decodes the store that a thread was about to make when it faulted on a protected page.
+//!
+//! If the store is part of a routine such as `memcpy`, the routine's return address is found too, so that the
+//! `pages` backend can treat the whole copy as one write. Each instruction is decoded once.
 
 use super::accessor::code_around;
-use super::blame::is_string_routine;
 use super::frames::frames_at;
 use super::unwind::Unwinder;
 use super::{KnownCode, View};
 use crate::arch::{self, Instruction};
 use crate::model::{Addr, Registers};
 use crate::plan::Store;
+use crate::sizer::runtimes::is_string_routine;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// No routine that copies has a larger frame.
+/// A heuristic: no copying routine has a larger frame, so a frame address further up the stack is not believed.
 const MAX_FRAME: u64 = 512;
+/// The counterparts of `memmove` and `memset` in Go's runtime.
 const GO_COPIES: [&str; 2] = ["runtime.memmove", "runtime.memclrNoHeapPointers"];
 
-/// Whether it is one of the stores of `memcpy`, `memset` or their like.
+/// Whether the instruction is one of the stores of `memcpy`, `memset` or a similar routine.
 fn is_in_copy(view: View, instruction: &Instruction) -> bool {
     let pc = instruction.addr;
     let Some(frame) = frames_at(view.mappings.code_at(pc), (pc, pc)).pop() else { return false };
     match frame.function.as_deref() {
         Some(name) => GO_COPIES.contains(&name) || is_string_routine(&frame),
-        // Other functions of the C library have no names either, but seldom store vectors.
+        // A heuristic for a libc without its debug file: its other unnamed functions seldom store vectors.
         None => {
-            is_string_routine(&frame) && instruction.operands.iter().any(|it| it.writes && it.width >= 16)
+            is_string_routine(&frame)
+                && instruction.operands.iter().any(|operand| operand.writes && operand.width >= 16)
         }
     }
 }
@@ -31,7 +36,7 @@ fn is_in_copy(view: View, instruction: &Instruction) -> bool {
 #[derive(Default)]
 pub(super) struct Stores {
     known_code: KnownCode,
-    /// Those that have faulted, and whether each is part of a copying routine.
+    /// Each instruction that has faulted, and whether it is part of a copying routine.
     stores: FxHashMap<Addr, Option<(Rc<Instruction>, bool)>>,
 }
 
@@ -40,7 +45,8 @@ impl Stores {
         &self.known_code
     }
 
-    /// `registers` need have no more than the program counter, the stack pointer and any link register.
+    /// The store at the thread's program counter. Of `registers`, only that, the stack pointer and any link
+    /// register need be filled in.
     pub fn find(&mut self, view: View, registers: &Registers, unwinder: &mut Unwinder) -> Option<Store> {
         let (pc, sp) = (registers.pc_addr(), arch::stack_pointer(registers));
         let decode = || {
@@ -51,7 +57,7 @@ impl Stores {
             Some((Rc::new(instruction), is_in_copy))
         };
         let (instruction, is_in_copy) = self.stores.entry(pc).or_insert_with(decode).clone()?;
-        let frame = is_in_copy.then(|| unwinder.frame_address(view, registers)).flatten();
+        let frame = if is_in_copy { unwinder.frame_address(view, registers) } else { None };
         let returns_to =
             frame.and_then(|frame| match (arch::LINK_REGISTER, frame.checked_offset_from(sp)?) {
                 (None, 8..=MAX_FRAME) => view.memory.pointer(frame - 8),

@@ -94,12 +94,12 @@ fn written(trap: &Trap, operand: MemoryOperand, place: AddrRange) -> Observation
     observe(trap, &accessor(operand, None), &breakpoint(Access::Write), place, &Bytes::known(&[9; 4]))
 }
 
-struct Process {
+struct FakeProcess {
     mappings: Mappings,
     memory: Memory,
 }
 
-impl Process {
+impl FakeProcess {
     /// A page of code without a file at `CODE`, and memory of `bytes` at `start`.
     fn anonymous(start: Addr, bytes: Vec<u8>) -> Self {
         let images = Images::new(Search::new(&[], Default::default()));
@@ -346,7 +346,7 @@ mod unwinding {
     /// Offsets into the code, and whether the stack is cut short. The trap has `copied` of the words.
     fn unwound(words: &[u64], copied: usize, is_held: bool) -> (Vec<u64>, bool) {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-        let process = Process::anonymous(STACK, bytes.clone());
+        let process = FakeProcess::anonymous(STACK, bytes.clone());
         let registers =
             registers(CODE + 0x10, &[(arch::STACK_POINTER, STACK.get()), (arch::FRAME_POINTER, STACK.get())]);
         let unwound =
@@ -392,7 +392,7 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
     } else {
         ([0x90; 4], &[0x89, 0x37], 2)
     };
-    let process = Process::anonymous(CODE, [&nops.repeat(32), store, &nops.repeat(8)].concat());
+    let process = FakeProcess::anonymous(CODE, [&nops.repeat(32), store, &nops.repeat(8)].concat());
     let mut explainer = Explainer::default();
     let mut storing_at = |addr: Addr| {
         let registers = registers(CODE + 128 + trap_offset, &[(arch::ARGUMENTS[0], addr.get())]);
@@ -412,7 +412,7 @@ fn the_accessor_is_decoded_from_live_code_if_it_reaches_the_slot() {
 
 #[test]
 fn what_was_learned_is_forgotten_only_when_its_own_mapping_changes() {
-    let (mut process, mut explainer) = (Process::anonymous(Addr::NULL, Vec::new()), Explainer::default());
+    let (mut process, mut explainer) = (FakeProcess::anonymous(Addr::NULL, Vec::new()), Explainer::default());
     assert_eq!([(); 2].map(|()| explainer.follow(&process.mappings)), [true, false]);
     explainer.unwinder.unwind(process.view(), &registers(CODE, &[]), &[], false);
     assert_eq!(explainer.unwinder.known_code().len(), 1);
@@ -431,14 +431,14 @@ mod names {
 
     #[test]
     fn data_is_named_by_its_symbol_and_offset() {
-        let (process, [config]) = Process::of(SOURCE, ["config"]);
+        let (process, [config]) = FakeProcess::of(SOURCE, ["config"]);
         let names = [config, config + 20, STACK].map(|addr| symbol_name(process.view(), addr));
         assert_eq!(names, [Some("config".into()), Some("config+20".into()), None]);
     }
 
     #[test]
     fn a_stack_is_unwound_by_its_table_ends_at_main_and_is_shared() {
-        let (process, [leaf, main]) = Process::of(SOURCE, ["leaf", "main"]);
+        let (process, [leaf, main]) = FakeProcess::of(SOURCE, ["leaf", "main"]);
         // At a function's entry the return address is in the link register, or else on top of the stack.
         let returns_to = (main + 4).get();
         let mut values = vec![(arch::STACK_POINTER, STACK.get())];
@@ -458,7 +458,7 @@ mod names {
 
     #[test]
     fn a_store_indexed_out_of_an_array_is_an_overflow() {
-        let (process, [config]) = Process::of(SOURCE, ["config"]);
+        let (process, [config]) = FakeProcess::of(SOURCE, ["config"]);
         let form = AddressForm { base: Some(BASE), index: Some(INDEX), shift: 2, ..AddressForm::default() };
         let accessor = accessor(MemoryOperand { address: Some(form), ..store(4) }, None);
         let note = |origin: Addr, index: i64| {

@@ -1,4 +1,9 @@
-//! Walks a user stack by call frame information, and by frame pointers where there is none.
+//! Unwinds a user stack by DWARF call frame information (CFI), and by frame pointers where there is none.
+//!
+//! The rule for leaving a frame is looked up once for each address. Memory comes from the copy of the stack that
+//! was made at the trap, and from the live process only if the thread is held. The walk ends at `main`, at the end
+//! of the stack, or where a return address leads to no code; in the last case the stack is marked as truncated. The
+//! caller names the addresses.
 
 use super::{KnownCode, View};
 use crate::arch;
@@ -11,56 +16,74 @@ use std::cell::RefCell;
 
 const MAX_FRAMES: usize = 512;
 const PAGE: u64 = 4096;
-/// Nothing of interest lies beyond these, and naming the C library's start-up code is slow.
+/// The walk ends at these functions of an executable. Nothing of interest lies beyond them, and naming the C
+/// library's start-up code is slow.
 const OUTERMOST: [&str; 4] = ["main", "runtime.goexit", "runtime.goexit.abi0", "runtime.mstart.abi0"];
 
+/// One frame of an unwound stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct FrameStep {
     pub pc: Addr,
-    /// `pc` is a return address, so the code that it stands for is just before it.
+    /// `pc` is a return address, so the frame's own instruction is the call just before it.
     pub is_return: bool,
+    /// The canonical frame address (CFA). `None` for a frame that was not unwound by CFI.
     pub frame_address: Option<Addr>,
 }
 
-impl Step {
+impl FrameStep {
+    /// The frame that is about to run the instruction at `pc`.
+    pub fn at(pc: Addr) -> Self {
+        Self { pc, is_return: false, frame_address: None }
+    }
+
+    /// An address inside the instruction that the frame is running.
     pub fn code(self) -> Addr {
         self.pc.wrapping_sub(self.is_return.into())
     }
 }
 
-/// A frame with the registers that it will go on with. In a caller, only the preserved ones mean anything.
+/// A frame with the registers that it will go on with. In a caller, only the callee-saved ones are right.
 #[derive(Clone, Copy)]
 pub struct LiveFrame {
-    pub step: Step,
+    pub step: FrameStep,
     pub registers: Registers,
 }
 
+/// The frames of a stack, innermost first.
 #[derive(Default)]
 pub struct Unwound {
-    pub steps: SmallVec<[Step; 32]>,
+    pub steps: SmallVec<[FrameStep; 32]>,
+    /// The outer frames could not be found.
     pub truncated: bool,
 }
 
-/// How to leave the frame at one address.
-struct Rule {
-    how: How,
-    /// For a function that has called on another stack: its stack pointer on its own.
+/// How to get from the frame at one address to its caller.
+struct UnwindRule {
+    method: UnwindMethod,
+    /// For a function that has switched stacks before its call, as Go's runtime does: terms for its stack pointer
+    /// before the switch. The first that has a value is right.
     before_switch: Vec<Term>,
+    /// The frame has no caller that is worth finding.
     outermost: bool,
 }
 
-enum How {
+enum UnwindMethod {
+    /// By a row of the CFI table.
     Table(UnwindRow),
-    /// The kernel saved the interrupted registers this far above the stack pointer.
+    /// The frame is a signal trampoline. The kernel saved the interrupted registers this far above the stack
+    /// pointer.
     SignalReturn(u64),
     FramePointer,
 }
 
-/// The bytes copied at the trap; and beyond them live memory, if the thread is held.
+/// The stack as the unwinder reads it: the bytes that were copied at the trap, and beyond them live memory, if the
+/// thread is held.
 struct StackMemory<'a> {
+    /// The address of `copied`.
     start: Addr,
     copied: &'a [u8],
     live: Option<&'a Memory>,
+    /// The page of live memory that was read last, with its address.
     page: RefCell<(Addr, Vec<u8>)>,
 }
 
@@ -85,13 +108,15 @@ impl<'a> StackMemory<'a> {
     }
 }
 
-struct Frame<'a> {
+/// What the rules of one frame are evaluated against.
+struct FrameState<'a> {
     registers: &'a Registers,
+    /// The canonical frame address, once it is known.
     address: Option<Addr>,
     stack: &'a StackMemory<'a>,
 }
 
-impl Environment for Frame<'_> {
+impl Environment for FrameState<'_> {
     fn input(&self, input: Input) -> Option<u64> {
         match input {
             Input::Register(number) if usize::from(number) < arch::REGISTER_NAMES.len() => {
@@ -107,7 +132,7 @@ impl Environment for Frame<'_> {
     }
 }
 
-impl Frame<'_> {
+impl FrameState<'_> {
     fn value(&self, rule: &FrameRule) -> Option<u64> {
         match rule {
             FrameRule::Undefined => None,
@@ -119,7 +144,7 @@ impl Frame<'_> {
         }
     }
 
-    fn caller_by_table(&self, row: &UnwindRow) -> Option<Caller> {
+    fn caller_by_table(&self, row: &UnwindRow) -> Option<CallerRegisters> {
         let (mut sp, mut restored) = (self.address?.get(), SmallVec::new());
         let mut returns_to = arch::LINK_REGISTER.map(|link| self.registers.general[usize::from(link)]);
         for (register, rule) in &row.registers {
@@ -131,31 +156,36 @@ impl Frame<'_> {
                     value.filter(|&addr| addr != 0)
                 };
             }
-            // In an epilogue, a register whose slot is below the stack pointer is already restored.
-            match value.filter(|_| usize::from(*register) < arch::REGISTER_NAMES.len()) {
+            // A register without a value is left alone. In an epilogue, one whose slot lies below the stack
+            // pointer, and so outside the copy, has already been restored.
+            match value {
+                _ if usize::from(*register) >= arch::REGISTER_NAMES.len() => {}
                 Some(value) if *register == u16::from(arch::STACK_POINTER) => sp = value,
                 Some(value) => restored.push((*register as u8, value)),
                 None => {}
             }
         }
-        Some(Caller { pc: arch::code_address(returns_to?), sp, restored })
+        Some(CallerRegisters { pc: arch::code_address(returns_to?), sp, restored })
     }
 
-    fn caller_by_frame_pointer(&self) -> Option<Caller> {
+    /// The frame pointer points to the caller's frame pointer, which the return address follows.
+    fn caller_by_frame_pointer(&self) -> Option<CallerRegisters> {
         let record = self.registers.addr_in(arch::FRAME_POINTER);
         if record.is_null() {
-            return Some(Caller::default());
+            return Some(CallerRegisters::default());
         }
         let sp = record.get().checked_add(16)?;
         let restored = smallvec![(arch::FRAME_POINTER, self.stack.word(record)?)];
-        Some(Caller { pc: arch::code_address(self.stack.word(record + 8)?), sp, restored })
+        Some(CallerRegisters { pc: arch::code_address(self.stack.word(record + 8)?), sp, restored })
     }
 
-    fn interrupted(&self, offset: u64) -> Option<Caller> {
+    /// The registers that a signal has interrupted, from the context that lies `offset` above the stack pointer.
+    fn interrupted(&self, offset: u64) -> Option<CallerRegisters> {
         let saved = |index: usize| {
             self.stack.word(arch::stack_pointer(self.registers).wrapping_add(offset + 8 * index as u64))
         };
-        let mut caller = Caller { pc: saved(arch::SIGNAL_LAYOUT.len())?, ..Caller::default() };
+        let mut caller =
+            CallerRegisters { pc: saved(arch::SIGNAL_LAYOUT.len())?, ..CallerRegisters::default() };
         for (index, &number) in arch::SIGNAL_LAYOUT.iter().enumerate() {
             match number {
                 arch::STACK_POINTER => caller.sp = saved(index)?,
@@ -168,14 +198,14 @@ impl Frame<'_> {
 
 /// How a caller's registers differ from its callee's. Copying them all would cost more than the step does.
 #[derive(Default)]
-struct Caller {
-    /// 0 at the end of the stack.
+struct CallerRegisters {
+    /// The return address, which is 0 at the end of the stack.
     pc: u64,
     sp: u64,
     restored: SmallVec<[(u8, u64); 6]>,
 }
 
-impl Caller {
+impl CallerRegisters {
     fn restore(&self, registers: &mut Registers) {
         for &(number, value) in &self.restored {
             registers.general[usize::from(number)] = value;
@@ -184,7 +214,7 @@ impl Caller {
     }
 }
 
-/// What holds at the first instruction of every function, and so of one that has no unwind table.
+/// The CFI row that holds at the first instruction of every function, also of one that has no table.
 fn row_at_entry() -> UnwindRow {
     let return_register = arch::LINK_REGISTER.map_or(arch::REGISTER_NAMES.len() as u16, u16::from);
     let pushed = arch::CALL_PUSHES as i64;
@@ -201,7 +231,7 @@ fn row_at_entry() -> UnwindRow {
 /// The unwind row for a thread that has just run past the end of its function's table. glibc ends the tables of
 /// `clone` and of the signal trampoline at their system call, because the stack may be another one afterwards.
 /// For a thread that is inside that system call, the last row still holds.
-fn row_just_before(module: &Loaded, step: Step) -> Option<UnwindRow> {
+fn row_just_before(module: &Loaded, step: FrameStep) -> Option<UnwindRow> {
     const MAX_BYTES_PAST_TABLE: u64 = 12;
     if step.is_return {
         return None;
@@ -212,38 +242,47 @@ fn row_just_before(module: &Loaded, step: Step) -> Option<UnwindRow> {
     in_function.find_map(|addr| module.image.unwind_row(module.linked(addr)))
 }
 
-fn find_rule(view: View, step: Step) -> Rule {
+/// Tries in turn: a signal trampoline's code, the CFI row, the rule for a function's entry, the row just before,
+/// and the frame pointer.
+fn find_rule(view: View, step: FrameStep) -> UnwindRule {
     let Some(module) = view.mappings.code_at(step.code()) else {
-        return Rule { how: How::FramePointer, before_switch: Vec::new(), outermost: false };
+        return UnwindRule {
+            method: UnwindMethod::FramePointer,
+            before_switch: Vec::new(),
+            outermost: false,
+        };
     };
-    let code = module.image.elf.as_ref().and_then(|elf| elf.bytes_at(module.linked(step.pc)));
-    let how = (code.and_then(arch::signal_context_offset).map(How::SignalReturn))
-        .or_else(|| module.image.unwind_row(module.linked(step.code())).map(How::Table));
-    let is_at_entry = || module.symbol_at(step.code()).is_some_and(|it| module.live(it.addr) == step.code());
-    let how = how.or_else(|| is_at_entry().then(|| How::Table(row_at_entry())));
-    let how = how.or_else(|| row_just_before(module, step).map(How::Table));
-    let is_library = module.image.elf.as_ref().is_some_and(|elf| elf.soname.is_some());
-    let outermost = !is_library
-        && module
-            .symbol_at(step.code())
-            .is_some_and(|entry| OUTERMOST.contains(&Image::readable_name(entry).as_str()));
-    // No call comes before a function's first instruction: a coroutine was started with this return address.
-    let starts_function = || {
-        module
-            .image
-            .unwind_row(module.linked(step.pc))
-            .is_some_and(|row| row.function.start == module.linked(step.pc))
+    let (image, symbol, linked_pc) = (&module.image, module.symbol_at(step.code()), module.linked(step.pc));
+    let code = image.elf.as_ref().and_then(|elf| elf.bytes_at(linked_pc));
+    let method = if let Some(offset) = code.and_then(arch::signal_context_offset) {
+        UnwindMethod::SignalReturn(offset)
+    } else if let Some(row) = image.unwind_row(module.linked(step.code())) {
+        UnwindMethod::Table(row)
+    } else if symbol.is_some_and(|symbol| module.live(symbol.addr) == step.code()) {
+        UnwindMethod::Table(row_at_entry())
+    } else {
+        row_just_before(module, step).map_or(UnwindMethod::FramePointer, UnwindMethod::Table)
     };
-    let outermost = outermost || how.is_none() && step.is_return && starts_function();
-    let stack_pointer = Term::Input(Input::Register(arch::STACK_POINTER.into()));
-    let symbol = (step.is_return && !is_library).then(|| module.symbol_at(step.code())).flatten();
-    let before_switch = symbol
-        .map_or_else(Vec::new, |it| module.image.runtime().stacks_before_switch(&it.name, &stack_pointer));
-    Rule { how: how.unwrap_or(How::FramePointer), before_switch, outermost }
+    // No call comes before a function's first instruction, so a coroutine was started with this return address.
+    let mut outermost = matches!(method, UnwindMethod::FramePointer)
+        && step.is_return
+        && image.unwind_row(linked_pc).is_some_and(|row| row.function.start == linked_pc);
+    let mut before_switch = Vec::new();
+    let is_library = image.elf.as_ref().is_some_and(|elf| elf.soname.is_some());
+    if !is_library && let Some(symbol) = symbol {
+        outermost |= OUTERMOST.contains(&Image::readable_name(symbol).as_str());
+        if step.is_return {
+            let stack_pointer = Term::Input(Input::Register(arch::STACK_POINTER.into()));
+            before_switch = image.runtime().stacks_before_switch(&symbol.name, &stack_pointer);
+        }
+    }
+    UnwindRule { method, before_switch, outermost }
 }
 
-/// The caller's registers, for a thread whose call has led to no code. `None` if a return has led there.
-fn caller_of_nothing(view: View, registers: &Registers) -> Option<Registers> {
+/// The caller's registers, for a thread that is where there is no code because it has called a bad pointer. `None`
+/// if it has returned there instead. Telling the two apart is a heuristic: a return leaves its target in the link
+/// register, or just below the stack pointer.
+fn caller_of_bad_call(view: View, registers: &Registers) -> Option<Registers> {
     let (mut caller, sp) = (*registers, arch::stack_pointer(registers));
     let (returns_to, last_return) = match arch::LINK_REGISTER {
         Some(link) => (registers.addr_in(link), Some(registers.addr_in(link))),
@@ -265,7 +304,7 @@ fn caller_of_nothing(view: View, registers: &Registers) -> Option<Registers> {
 #[derive(Default)]
 pub(super) struct Unwinder {
     known_code: KnownCode,
-    rules: FxHashMap<Addr, Rule>,
+    rules: FxHashMap<Addr, UnwindRule>,
 }
 
 impl Unwinder {
@@ -273,7 +312,7 @@ impl Unwinder {
         &self.known_code
     }
 
-    fn rule(&mut self, view: View, step: Step) -> &Rule {
+    fn rule(&mut self, view: View, step: FrameStep) -> &UnwindRule {
         self.rules.entry(step.code()).or_insert_with(|| {
             self.known_code.insert(step.code());
             find_rule(view, step)
@@ -282,15 +321,15 @@ impl Unwinder {
 
     /// The canonical frame address of a held thread's innermost frame.
     pub fn frame_address(&mut self, view: View, registers: &Registers) -> Option<Addr> {
-        let step = Step { pc: registers.pc_addr(), is_return: false, frame_address: None };
-        let How::Table(row) = &self.rule(view, step).how else {
+        let UnwindMethod::Table(row) = &self.rule(view, FrameStep::at(registers.pc_addr())).method else {
             return None;
         };
         let stack = StackMemory::new(Addr::NULL, &[], Some(view.memory));
-        Frame { registers, address: None, stack: &stack }.value(&row.frame_address).map(Addr::new)
+        FrameState { registers, address: None, stack: &stack }.value(&row.frame_address).map(Addr::new)
     }
 
-    /// `copied` is the stack from the stack pointer up. With `live`, memory is as it was at the trap.
+    /// Unwinds the stack of a trap. `copied` is the stack from the stack pointer up. With `live`, the thread is
+    /// held, so that the rest can be read from memory.
     pub fn unwind(&mut self, view: View, registers: &Registers, copied: &[u8], live: bool) -> Unwound {
         let stack = StackMemory::new(arch::stack_pointer(registers), copied, live.then_some(view.memory));
         let mut steps = SmallVec::new();
@@ -304,9 +343,8 @@ impl Unwinder {
         let (stack, mut frames) = (StackMemory::new(Addr::NULL, &[], Some(view.memory)), Vec::new());
         let mut start = (*registers, false);
         if !view.mappings.is_code(registers.pc_addr()) {
-            let step = Step { pc: registers.pc_addr(), is_return: false, frame_address: None };
-            frames.push(LiveFrame { step, registers: *registers });
-            let Some(caller) = caller_of_nothing(view, registers) else { return (frames, true) };
+            frames.push(LiveFrame { step: FrameStep::at(registers.pc_addr()), registers: *registers });
+            let Some(caller) = caller_of_bad_call(view, registers) else { return (frames, true) };
             start = (caller, true);
         }
         let is_whole =
@@ -314,45 +352,51 @@ impl Unwinder {
         (frames, !is_whole)
     }
 
-    /// Tells whether it got to the outermost frame.
+    /// Visits each frame from `registers` outwards. Returns whether it got to the outermost frame.
     fn walk(
         &mut self,
         view: View,
         (mut registers, mut is_return): (Registers, bool),
         stack: &StackMemory,
-        mut visit: impl FnMut(Step, &Registers),
+        mut visit: impl FnMut(FrameStep, &Registers),
     ) -> bool {
         for _ in 0..MAX_FRAMES {
-            let mut step = Step { pc: registers.pc_addr(), is_return, frame_address: None };
+            let mut step = FrameStep { pc: registers.pc_addr(), is_return, frame_address: None };
             let rule = self.rule(view, step);
             if !rule.before_switch.is_empty() {
-                let frame = Frame { registers: &registers, address: None, stack };
+                let frame = FrameState { registers: &registers, address: None, stack };
                 let Some(sp) = rule.before_switch.iter().find_map(|term| term.evaluate(&frame)) else {
                     visit(step, &registers);
                     break;
                 };
                 registers.general[usize::from(arch::STACK_POINTER)] = sp;
             }
-            let mut frame = Frame { registers: &registers, address: None, stack };
-            let (caller, crosses_signal) = match &rule.how {
-                How::Table(row) => {
+            let mut frame = FrameState { registers: &registers, address: None, stack };
+            let (caller, crosses_signal) = match &rule.method {
+                UnwindMethod::Table(row) => {
                     frame.address = frame.value(&row.frame_address).map(Addr::new);
                     (frame.caller_by_table(row), row.signal_frame)
                 }
-                How::SignalReturn(offset) => (frame.interrupted(*offset), true),
-                How::FramePointer => (frame.caller_by_frame_pointer(), false),
+                UnwindMethod::SignalReturn(offset) => (frame.interrupted(*offset), true),
+                UnwindMethod::FramePointer => (frame.caller_by_frame_pointer(), false),
             };
             (step.frame_address, step.is_return) = (frame.address, is_return && !crosses_signal);
             visit(step, &registers);
-            let Some(caller) = caller.filter(|_| !rule.outermost) else { return rule.outermost };
+            if rule.outermost {
+                return true;
+            }
+            let Some(caller) = caller else { return false };
             if caller.pc == 0 {
                 return true;
             }
             let (from, to) = (arch::stack_pointer(&registers), Addr::new(caller.sp));
+            // The stack pointer must rise, so that the walk ends. A leaf may have no frame, and a signal may switch
+            // stacks.
             let advances = crosses_signal || to > from || to == from && !is_return;
             caller.restore(&mut registers);
             is_return = !crosses_signal;
-            // What is not code is no caller: the stack is smashed, or the guess was wrong.
+            // A return address that follows no code means that the stack is smashed, or that there was no frame
+            // pointer.
             let call = registers.pc_addr() - 1;
             if !advances || !self.rules.contains_key(&call) && !view.mappings.is_code(call) {
                 break;

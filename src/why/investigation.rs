@@ -1,39 +1,45 @@
 //! Decides what each run is to find out, until there is a culprit or nothing more to ask.
+//!
+//! The first run gives the symptom. Each link of the chain then needs up to three kinds of run: one that watches
+//! its bytes to find the last write, one that stops at that write to gather its facts, and some that single-step to
+//! the write to see what its value was made from. Each is left out if its answer is known or does not matter. The
+//! most suspect link goes first.
 
-use super::Request;
-use super::chain::{Chain, Standing};
-use super::history::{Finding, History, Written};
-use super::judge::{proof, proven};
-use super::path::little_endian;
-use super::probe::{Findings, Mark, Plan};
-use super::rewind::Start;
-use super::runner::{Runner, Setback};
-use super::runtime::site;
-use super::stepper::Stepping;
-use super::symptom::{Kind, Symptom};
-use super::targets::{Target, too_few_registers};
-use super::watching::Wanted;
-use super::wording::{Story, name_of};
-use crate::model::{Addr, AddrRange, Record, Result, Stack};
+use super::proofs::chain::{Chain, Link, Suspicion};
+use super::proofs::history::LastWrite;
+use super::proofs::judge::{proof, proven};
+use super::proofs::read::WatchedBytes;
+use super::proofs::site::site;
+use super::proofs::symptom::{Symptom, SymptomKind};
+use super::proofs::tcache::{freed_by, is_handed_out_since, tcache_key};
+use super::proofs::trail::StepStart;
+use super::proofs::write::SeenWrite;
+use super::questions::question::{Answers, Question, Setback, Stepping, WantedWatch, WatchRole, WriteId};
+use super::questions::runner::Runner;
+use super::request::WhyRequest;
+use super::words::links::{Narrator, name_of};
+use super::words::setback::verdict_of_setback;
+use crate::model::{Addr, Error, Record, Result, Stack};
 
-/// How many runs may go to seeing how one value was made.
+/// The most runs that single-step to see how one value was made.
 const MAX_STEPPED_RUNS: usize = 4;
-/// Links that do not hold the bad value are looked at only within this many runs. `why EXPR` has an answer without them.
-const RUNS_FOR_SIDE_LINKS: u32 = 8;
-const RUNS_FOR_SIDE_LINKS_OF_VALUE: u32 = 4;
+/// Links that do not hold the bad value are watched only within this many runs.
+const RUNS_FOR_INCIDENTAL_LINKS: u32 = 8;
+/// The same limit for `why EXPR`, which has an answer without those links.
+const RUNS_FOR_INCIDENTAL_LINKS_OF_VALUE: u32 = 4;
 
-struct Hunt<'a, 'b> {
+struct Investigation<'a, 'b> {
     runner: &'b mut Runner<'a>,
     symptom: Symptom,
     chain: Chain,
 }
 
-/// The records to show, of which the last is the verdict.
-pub fn hunt(request: &Request, runner: &mut Runner) -> Result<Vec<Record>> {
+/// Runs the whole investigation. Returns the records to show, of which the last is the verdict.
+pub fn investigate(request: &WhyRequest, runner: &mut Runner) -> Result<Vec<Record>> {
     let symptom = match runner.first() {
         Ok(symptom) => symptom,
         Err(Setback::Failed(error)) => return Err(error),
-        Err(setback) => return Ok(vec![super::wording::setback(request, &setback, runner.runs())]),
+        Err(setback) => return Ok(vec![verdict_of_setback(request, &setback, runner.summary().runs)]),
     };
     // After `--at` the program may run for long, so the user gets the value before the wait.
     let mut records = Vec::new();
@@ -42,13 +48,13 @@ pub fn hunt(request: &Request, runner: &mut Runner) -> Result<Vec<Record>> {
     } else {
         records.push(symptom.record.clone());
     }
-    let mut hunt = Hunt { chain: Chain::of(&symptom), runner, symptom };
-    let setback = match hunt.pursue() {
+    let mut investigation = Investigation { chain: Chain::of(&symptom), runner, symptom };
+    let setback = match investigation.follow_links() {
         Err(Setback::Failed(error)) => return Err(error),
         ended => ended.err(),
     };
-    let story = Story { request, runner: hunt.runner, symptom: &hunt.symptom, chain: &hunt.chain };
-    records.extend(story.records(setback));
+    let Investigation { runner, symptom, chain } = &investigation;
+    records.extend(Narrator { request, runs: &runner.summary(), symptom, chain }.records(setback));
     Ok(records)
 }
 
@@ -56,34 +62,16 @@ fn return_addresses(stack: Option<&Stack>) -> Vec<Addr> {
     stack.iter().flat_map(|stack| stack.frames.iter()).map(|frame| Addr::new(frame.addr)).collect()
 }
 
-/// glibc's tcache key: the word of a block that `free` sets, and `malloc` clears when it hands the block out.
-fn tcache_key(block: AddrRange) -> AddrRange {
-    AddrRange { addr: block.addr + 8, len: 8 }
+fn too_few_registers() -> Error {
+    Error::new("there are too few debug registers for this value")
+        .with_hint("ask about a smaller part, or give --at a place that is not inlined so often")
 }
 
-fn is_handed_out_since(history: &History, sequence: u64) -> bool {
-    let later = history.writes().filter(|write| write.sequence > sequence);
-    let mut calls = later.filter_map(|write| write.allocator()).skip_while(|name| name != "free");
-    calls.any(|name| name.ends_with("alloc"))
-}
-
-/// Where the block was freed, if it was in the tcache at the write: one call of `free` has set its link, which are
-/// the written bytes, and its key, whose history is `key`; and no `malloc` has cleared the key since.
-fn freed_at(key: &History, written: &Written) -> Option<String> {
-    let keyed = key.writes().rfind(|write| write.sequence < written.write.sequence)?;
-    let linked = written.earlier.iter().rfind(|write| write.allocator().is_some())?;
-    // In the other bins that word is a pointer, which `malloc` leaves as it is. The key is a random number.
-    let is_key = little_endian(&keyed.new) >> crate::arch::USER_ADDRESS_BITS != 0;
-    let is_free = |write: &super::write::Write| write.allocator().as_deref() == Some("free");
-    let is_one_call = is_free(keyed) && is_free(linked) && keyed.sequence.abs_diff(linked.sequence) <= 2;
-    (is_key && is_one_call).then(|| site(linked.stack()))
-}
-
-impl Hunt<'_, '_> {
-    fn pursue(&mut self) -> Result<(), Setback> {
+impl Investigation<'_, '_> {
+    fn follow_links(&mut self) -> Result<(), Setback> {
         self.step_to_symptom()?;
         while let Some(index) = self.next_link() {
-            match self.chain.links[index].finding {
+            match self.chain.links[index].last_write {
                 None => self.watch(index)?,
                 Some(_) => self.follow(index)?,
             }
@@ -91,142 +79,152 @@ impl Hunt<'_, '_> {
         Ok(())
     }
 
+    /// The link to work on next. A link whose write is known goes before one that needs a run to find it.
     fn next_link(&self) -> Option<usize> {
         if proven(&self.chain).is_some() {
             return None;
         }
         let links = &self.chain.links;
-        let allowance =
-            if self.chain.kind == Kind::Value { RUNS_FOR_SIDE_LINKS_OF_VALUE } else { RUNS_FOR_SIDE_LINKS };
+        let allowance = if self.chain.kind == SymptomKind::Value {
+            RUNS_FOR_INCIDENTAL_LINKS_OF_VALUE
+        } else {
+            RUNS_FOR_INCIDENTAL_LINKS
+        };
         let is_worth_it = |&index: &usize| {
             let link = &links[index];
             !link.is_expanded
-                && (link.standing == Standing::Bad
-                    || link.finding.is_some()
+                && (link.suspicion == Suspicion::BadValue
+                    || link.last_write.is_some()
                     || self.runner.trusted_runs() < allowance)
         };
         (0..links.len())
             .filter(is_worth_it)
-            .min_by_key(|&index| (links[index].finding.is_none(), links[index].standing))
+            .min_by_key(|&index| (links[index].last_write.is_none(), links[index].suspicion))
     }
 
-    fn mark_of(&self, index: usize) -> Option<Mark> {
+    fn write_id(&self, index: usize) -> Option<WriteId> {
         let link = &self.chain.links[index];
-        link.write().map(|write| Mark {
-            target: link.target(),
-            pc: write.pc,
-            new: write.new.clone(),
-            ordinal: write.ordinal,
-        })
+        let write = link.write()?;
+        Some(WriteId { bytes: link.bytes(), pc: write.pc, new: write.new.clone(), ordinal: write.ordinal })
     }
 
-    /// The data registers that a run to `mark` has left.
-    fn free_slots(&self, mark: Option<&Mark>) -> u64 {
+    /// The number of debug registers for data that are left in a run that has to find the write `moment`.
+    fn free_slots(&self, moment: Option<&WriteId>) -> u64 {
         let rules = self.runner.rules();
-        rules.data_slots.saturating_sub(mark.map_or(0, |mark| rules.count(mark.target.range)))
+        rules.data_slots.saturating_sub(moment.map_or(0, |moment| rules.count(moment.bytes.range)))
     }
 
-    /// Watches link `first`, and as many as fit of the others that were read before the same moment.
+    /// Finds the last write of link `first`. The same run watches the tcache key of its heap block, and its
+    /// siblings, as far as the debug registers allow.
     fn watch(&mut self, first: usize) -> Result<(), Setback> {
         let (links, rules) = (&self.chain.links, self.runner.rules());
-        let mark = links[first].parent.and_then(|parent| self.mark_of(parent));
-        let mut others: Vec<usize> = (0..links.len())
-            .filter(|&it| {
-                it != first && links[it].parent == links[first].parent && links[it].finding.is_none()
-            })
-            .collect();
-        others.sort_by_key(|&index| links[index].standing);
-        let mut free = self.free_slots(mark.as_ref());
+        let link = &links[first];
+        let moment = link.parent.and_then(|parent| self.write_id(parent));
+        let mut free = self.free_slots(moment.as_ref());
+        // Takes the registers for a range, if that many are left.
         let mut fits = |range| free.checked_sub(rules.count(range)).map(|left| free = left).is_some();
-        if !fits(links[first].lead.load.range) {
+        if !fits(link.read.load.range) {
             return Err(too_few_registers().into());
         }
-        let witness =
-            links[first].lead.block.map(tcache_key).filter(|_| links[first].standing != Standing::Side);
-        let witness = witness.filter(|&range| !range.overlaps(links[first].lead.load.range) && fits(range));
-        let asked: Vec<usize> = [first]
-            .into_iter()
-            .chain(others.into_iter().filter(|&it| fits(links[it].lead.load.range)))
-            .collect();
-        let wanted = asked.iter().map(|&index| Wanted {
-            target: links[index].target(),
-            value: links[index].lead.load.value.clone(),
+        let key = link.read.block.map(tcache_key).filter(|&key| {
+            link.suspicion != Suspicion::Incidental && !key.overlaps(link.read.load.range) && fits(key)
         });
-        let beside =
-            witness.map(|range| Wanted { target: Target { range, owner: None }, value: Some(Vec::new()) });
-        let needed = asked.iter().filter(|&&index| links[index].standing != Standing::Side).count();
-        let mut plan = Plan { mark, wanted: wanted.chain(beside).collect(), needed, ..Plan::default() };
+        let is_open_sibling = |&index: &usize| {
+            index != first && links[index].parent == link.parent && links[index].last_write.is_none()
+        };
+        let mut asked: Vec<usize> = (0..links.len()).filter(is_open_sibling).collect();
+        asked.sort_by_key(|&index| links[index].suspicion);
+        asked.retain(|&index| fits(links[index].read.load.range));
+        asked.insert(0, first);
+
+        let of_link = |link: &Link| WantedWatch {
+            bytes: link.bytes(),
+            value: link.read.load.value.clone(),
+            role: if link.suspicion == Suspicion::Incidental {
+                WatchRole::Optional
+            } else {
+                WatchRole::Required
+            },
+        };
+        let of_key = key
+            .map(|range| WantedWatch::auxiliary(WatchedBytes { range, owner: None }, WatchRole::TcacheKey));
+        let watches = asked.iter().map(|&index| of_link(&links[index])).chain(of_key).collect();
+        let mut question = Question { moment, watches, ..Question::default() };
         let names: Vec<String> = asked.iter().map(|&index| name_of(&links[index])).collect();
-        let (_, findings) = self.runner.again(&plan, &format!("watching {}", names.join(", ")))?;
-        self.take_findings(&asked, &findings);
-        if asked
-            .iter()
-            .take(needed.max(1))
-            .any(|&index| matches!(self.chain.links[index].finding, Some(Finding::Unexplained)))
-        {
-            plan.follows_calls = true;
-            let (_, findings) = self.runner.again(&plan, "checking each system call for the write")?;
-            self.take_findings(&asked, &findings);
+        let (_, answers) = self.runner.again(&question, &format!("watching {}", names.join(", ")))?;
+        self.take_histories(&asked, &answers);
+
+        // No watchpoint sees the kernel's writes, so a value that no write explains gets one more run.
+        let needs_syscalls = |&index: &usize| {
+            let link = &self.chain.links[index];
+            (index == first || link.suspicion != Suspicion::Incidental)
+                && matches!(link.last_write, Some(LastWrite::Unexplained))
+        };
+        if asked.iter().any(needs_syscalls) {
+            question.checks_syscalls = true;
+            let (_, answers) = self.runner.again(&question, "checking each system call for the write")?;
+            self.take_histories(&asked, &answers);
         }
         Ok(())
     }
 
-    /// After the histories of `asked` comes that of the first one's block, if it was watched.
-    fn take_findings(&mut self, asked: &[usize], findings: &Findings) {
+    /// Sets the last write of each link in `asked`. A link whose watch was given up is not followed further.
+    fn take_histories(&mut self, asked: &[usize], answers: &Answers) {
         let bits = self.symptom.layout.as_ref().and_then(|layout| layout.bits);
-        for (&index, found) in asked.iter().zip(&findings.histories) {
+        for (&index, found) in asked.iter().zip(&answers.histories) {
             let link = &mut self.chain.links[index];
             let Some((history, now)) = found else {
                 link.is_expanded = true;
                 continue;
             };
-            let mask = bits
-                .filter(|_| link.parent.is_none())
-                .map(|it| (((1u128 << it.width) - 1) << it.shift).to_le_bytes()[..now.len()].to_vec());
-            let load = &link.lead.load;
-            let mut finding = history.finding(load.value.as_deref(), load.later_stores, now, mask.as_deref());
-            if let (Finding::Written(written), Some(Some((block, _)))) =
-                (&mut finding, findings.histories.get(asked.len()).filter(|_| index == asked[0]))
+            let mask = match (bits, link.parent) {
+                (Some(bits), None) => Some((((1u128 << bits.width) - 1) << bits.shift).to_le_bytes()),
+                _ => None,
+            };
+            let (load, mask) = (&link.read.load, mask.as_ref().map(|mask| &mask[..now.len()]));
+            let mut last_write = history.last_write(load.value.as_deref(), load.later_stores, now, mask);
+            if index == asked[0]
+                && let (LastWrite::Written(written), Some(key)) = (&mut last_write, &answers.tcache_key)
             {
-                written.is_leftover = is_handed_out_since(block, written.write.sequence);
-                written.freed_at = freed_at(block, written);
+                written.is_leftover = is_handed_out_since(key, &written.write);
+                written.freed_at = freed_by(key, written).map(|stack| site(&stack));
             }
-            log::debug!(
-                "{:x?}: {} writes, the last {:#x?}",
-                link.lead,
-                history.count(),
-                history.writes().next_back().map(|it| (it.pc, &it.facts))
-            );
-            link.finding = Some(finding);
+            let last = history.writes().next_back().map(|write| (write.pc, &write.facts));
+            log::debug!("{:x?}: {} writes, the last {last:#x?}", link.read, history.count());
+            link.last_write = Some(last_write);
         }
     }
 
-    /// Finds out what the write of link `index` was made from, where that matters and is not known yet.
+    /// Finds out what the write of link `index` was made from, where that matters and is not known yet, and expands
+    /// the link.
     fn follow(&mut self, index: usize) -> Result<(), Setback> {
         let link = &self.chain.links[index];
-        let (mark, name) = (self.mark_of(index), name_of(link));
-        let needs_sources = match (link.standing, link.write().and_then(|write| write.allocator())) {
-            (Standing::Bad, allocator) => allocator.is_none_or(|name| name.starts_with("realloc")),
-            (standing, allocator) => standing == Standing::Record && allocator.is_some(),
+        let (moment, name) = (self.write_id(index), name_of(link));
+        let is_by_allocator = link.write().is_some_and(|write| write.allocator().is_some());
+        let needs_sources = match link.suspicion {
+            Suspicion::BadValue => !is_by_allocator || link.write().is_some_and(SeenWrite::is_by_realloc),
+            Suspicion::Metadata => is_by_allocator,
+            Suspicion::Incidental => false,
         };
-        if mark.is_some() && link.facts().is_none() && (needs_sources || link.standing == Standing::Record) {
-            let plan = Plan { mark: mark.clone(), ..Plan::default() };
-            let (_, findings) = self.runner.again(&plan, &format!("stopping at the last write to {name}"))?;
-            self.take_facts(index, findings);
+        if moment.is_some()
+            && link.facts().is_none()
+            && (needs_sources || link.suspicion == Suspicion::Metadata)
+        {
+            let question = Question { moment: moment.clone(), ..Question::default() };
+            let (_, answers) =
+                self.runner.again(&question, &format!("stopping at the last write to {name}"))?;
+            self.take_facts(index, answers);
         }
         let link = &self.chain.links[index];
-        if let Some(facts) = link.facts().filter(|_| needs_sources && proof(self.chain.kind, link).is_none())
+        if needs_sources
+            && proof(self.chain.kind, link).is_none()
+            && let Some(facts) = link.facts()
         {
-            let (starts, through) = (facts.starts.clone(), return_addresses(Some(&facts.stack)));
-            self.step(
-                mark,
-                (starts, through),
-                &format!("stepping to the write to {name}"),
-                |hunt, _, findings| {
-                    hunt.take_facts(index, findings);
-                    hunt.chain.links[index].facts().map(|facts| facts.starts.clone()).unwrap_or_default()
-                },
-            )?;
+            let known = (facts.starts.clone(), return_addresses(Some(&facts.stack)));
+            self.step(moment, known, &format!("stepping to the write to {name}"), |this, _, answers| {
+                this.take_facts(index, answers);
+                this.chain.links[index].facts().map(|facts| facts.starts.clone()).unwrap_or_default()
+            })?;
         }
         if proof(self.chain.kind, &self.chain.links[index]).is_some() {
             self.chain.links[index].is_expanded = true;
@@ -236,60 +234,69 @@ impl Hunt<'_, '_> {
         Ok(())
     }
 
-    fn take_facts(&mut self, index: usize, findings: Findings) {
-        if let Some(Finding::Written(written)) = &mut self.chain.links[index].finding {
-            log::debug!("{:#x?}", findings.facts);
-            written.write.facts = findings.facts.map(Into::into).or(written.write.facts.take());
+    fn take_facts(&mut self, index: usize, answers: Answers) {
+        if let Some(LastWrite::Written(written)) = &mut self.chain.links[index].last_write {
+            log::debug!("{:#x?}", answers.facts);
+            written.write.facts = answers.facts.map(Into::into).or(written.write.facts.take());
         }
     }
 
+    /// Single-steps to the failure, if the code alone does not tell which loads led to it.
     fn step_to_symptom(&mut self) -> Result<(), Setback> {
         let stack =
             if let Record::Crash(crash) = &self.symptom.record { crash.stack.as_deref() } else { None };
         let known = (self.symptom.trail.starts.clone(), return_addresses(stack));
         log::debug!("{:x?}", self.symptom.trail.slice);
-        self.step(None, known, "stepping to the failure", |hunt, symptom, _| {
+        self.step(None, known, "stepping to the failure", |investigation, symptom, _| {
             log::debug!("{:x?}", symptom.trail.slice);
             // The first run's record has the process that the user has seen.
-            hunt.symptom = Symptom { record: hunt.symptom.record.clone(), ..symptom };
-            hunt.chain = Chain::of(&hunt.symptom);
-            hunt.symptom.trail.starts.clone()
+            investigation.symptom = Symptom { record: investigation.symptom.record.clone(), ..symptom };
+            investigation.chain = Chain::of(&investigation.symptom);
+            investigation.symptom.trail.starts.clone()
         })
     }
 
-    /// Steps to the moment from `starts`, and from further back for as long as `take` gives new ones.
+    /// Asks for runs that single-step from `starts` to `moment`, or to the failure if that is `None`. `through` has
+    /// the return addresses of the calls that are in progress there. `take` gets each run's answers, and returns
+    /// the starts that are still needed, which may lie further back.
     fn step(
         &mut self,
-        mark: Option<Mark>,
-        (mut starts, through): (Vec<Start>, Vec<Addr>),
+        moment: Option<WriteId>,
+        (mut starts, through): (Vec<StepStart>, Vec<Addr>),
         purpose: &str,
-        mut take: impl FnMut(&mut Self, Symptom, Findings) -> Vec<Start>,
+        mut take: impl FnMut(&mut Self, Symptom, Answers) -> Vec<StepStart>,
     ) -> Result<(), Setback> {
-        // One more register is for running on through a long call.
+        // One debug register is kept for the breakpoint after a call that is skipped.
         let slots =
-            self.runner.rules().execute_slots.unwrap_or(self.free_slots(mark.as_ref())).saturating_sub(1)
+            self.runner.rules().execute_slots.unwrap_or(self.free_slots(moment.as_ref())).saturating_sub(1)
                 as usize;
         let (mut tried, mut counted) = (Vec::<Stepping>::new(), None);
-        while let Some((&entry, sites)) =
-            starts.split_last().filter(|_| tried.len() < MAX_STEPPED_RUNS && slots > 0)
+        while tried.len() < MAX_STEPPED_RUNS
+            && slots > 0
+            && let Some((&entry, sites)) = starts.split_last()
         {
+            // The nearest starts are tried first, and then the function's entry with as many of them as fit.
             let with_entry = sites.iter().copied().take(slots - 1).chain([entry]).collect();
             let choices =
-                [sites.to_vec(), with_entry].into_iter().filter(|it| (1..=slots).contains(&it.len()));
+                [sites.to_vec(), with_entry].into_iter().filter(|starts| (1..=slots).contains(&starts.len()));
             let fresh =
                 choices.map(|starts| Stepping { starts, through: through.clone(), skipped_arrivals: 0 });
-            let Some(stepping) = counted.take().into_iter().chain(fresh).find(|it| !tried.contains(it))
+            let Some(stepping) =
+                counted.take().into_iter().chain(fresh).find(|stepping| !tried.contains(stepping))
             else {
                 break;
             };
             tried.push(stepping.clone());
             log::debug!("stepping from {:x?}, after {} arrivals", stepping.starts, stepping.skipped_arrivals);
-            let plan = Plan { mark: mark.clone(), stepping, ..Plan::default() };
-            let (symptom, findings) = self.runner.again(&plan, purpose)?;
-            let arrivals = findings.unstepped_arrivals.filter(|_| plan.stepping.skipped_arrivals == 0);
-            counted =
-                arrivals.map(|all| Stepping { skipped_arrivals: all.saturating_sub(1), ..plan.stepping });
-            starts = take(self, symptom, findings);
+            let question = Question { moment: moment.clone(), stepping, ..Question::default() };
+            let (symptom, answers) = self.runner.again(&question, purpose)?;
+            // If the run could only count its arrivals at the starts, the next one steps from the last of them.
+            if question.stepping.skipped_arrivals == 0
+                && let Some(all) = answers.unstepped_arrivals
+            {
+                counted = Some(Stepping { skipped_arrivals: all.saturating_sub(1), ..question.stepping });
+            }
+            starts = take(self, symptom, answers);
         }
         Ok(())
     }

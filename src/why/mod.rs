@@ -1,62 +1,38 @@
-//! `why`: from a crash, or a wrong value, back to the write that caused it, by running the command again.
+//! `tripline why`: follows a crash, or a wrong value, back to the write that caused it.
 //!
-//! The code before the symptom tells which bytes it came from (`rewind`, `slice`; and `stepper` where the
-//! code alone cannot). A run with watches tells who wrote those (`watching`), and the same begins for that
-//! write. `hunt` decides what to ask next, and `judge` whether some link is proven wrong.
+//! The code before the failure tells which bytes the bad value was loaded from. Another run of the command, with a
+//! watchpoint on those bytes, tells who wrote them last. The same is then asked of the value that was written,
+//! which builds a *chain* of links from the failure backwards. A link is named as the *culprit* only if its write
+//! is proven wrong.
+//!
+//! - `questions` runs the command, and answers one question with each run.
+//! - `proofs` holds the facts that the runs have given, and the pure reasoning over them.
+//! - `words` turns the result into records for the user.
+//! - `investigation` joins the three: it decides what to ask next.
 
-mod chain;
-mod code;
-mod failure;
-mod heap;
-mod history;
-mod hunt;
-mod judge;
-mod lead;
-mod naming;
-mod overrun;
-mod path;
-mod pointer;
-mod probe;
-mod remains;
-mod rewind;
-mod run;
-mod runner;
-mod runtime;
-mod scene;
-mod slice;
-mod stepper;
-mod streams;
-mod symptom;
-mod targets;
-mod watching;
-mod wording;
-mod write;
+mod investigation;
+mod proofs;
+mod questions;
+mod request;
+mod words;
+
+pub use request::WhyRequest;
+pub use request::WhyRequest as Request; // ALIAS
 
 use crate::model::{Record, plural};
-use crate::session::{Ending, Output, SymbolOptions};
-use crate::spec::{Expression, Spec};
-use runner::Runner;
-use std::ffi::OsString;
-use std::time::Duration;
+use crate::session::{Ending, Output};
+use investigation::investigate;
+use questions::runner::Runner;
 
-pub struct Request {
-    pub command: Vec<OsString>,
-    /// The value to explain. Without one it is the crash.
-    pub expr: Option<Expression>,
-    pub at: Option<Spec>,
-    pub max_runs: u32,
-    /// A run that takes longer is ended. Without it, every run goes on to its own end.
-    pub timeout: Option<Duration>,
-    pub symbols: SymbolOptions,
-}
-
-pub fn run_why(request: &Request, mut out: Output) -> Ending {
+/// Investigates the request and sends the records to `out`. The status is 0 if the verdict names a write, and 1 if
+/// it does not. Returns once the last run of the command has ended.
+pub fn run_why(request: &WhyRequest, mut out: Output) -> Ending {
     let most = plural(request.max_runs.into(), "time");
     out.note(format!(
         "tripline: the command will run several times, at most {most}, with its side effects each time"
     ));
     let mut runner = Runner::new(request, &mut out);
-    let ending = match hunt::hunt(request, &mut runner) {
+    let ending = match investigate(request, &mut runner) {
         Ok(records) => {
             let found = matches!(records.last(), Some(Record::Verdict(verdict)) if verdict.found);
             records.into_iter().for_each(|record| runner.show(record));

@@ -1,11 +1,19 @@
-//! Names data addresses.
+//! Names addresses of data, and tells when a write has run off the end of an array.
+//!
+//! The functions here name an address by the global symbol that holds it. `object` names the members and elements
+//! of any variable, `overrun` is the one test for an overrun, and `overflow` applies that test to a hit.
+
+pub mod object;
+pub mod overflow;
+pub mod overrun;
 
 use super::View;
 use crate::model::Addr;
 use crate::symbols::{Entry, Image};
 use crate::target::Loaded;
 
-pub(super) fn variable_at(view: View, addr: Addr) -> Option<(Loaded, Entry)> {
+/// The symbol that holds `addr`, and the executable, library or kernel module that it belongs to.
+fn variable_at(view: View, addr: Addr) -> Option<(Loaded, Entry)> {
     let module = if addr.is_in_kernel() {
         view.kernel?.holding(addr, true)?
     } else {
@@ -25,7 +33,7 @@ pub fn symbol_name(view: View, addr: Addr) -> Option<String> {
     })
 }
 
-/// The same with the member or element, as `name.len`, where the variable has a type.
+/// The symbol that holds `addr` with its member or element, as `name.len`. Without a type, it is [`symbol_name`].
 pub fn part_name(view: View, addr: Addr) -> Option<String> {
     let (module, entry) = variable_at(view, addr)?;
     let Some((ty, _)) = module.image.describe(&entry) else { return symbol_name(view, addr) };

@@ -1,74 +1,126 @@
-//! Names bytes by the object that they lie in.
+//! Names some bytes by the variable, member or element that they lie in.
+//!
+//! The caller finds the object, which may be a global, a local or what a pointer points to. Its type is walked down
+//! to the bytes one part at a time, and the path is spelled in the type's own language.
 
-use crate::model::{Addr, AddrRange, Kind, Type};
+use crate::model::{Addr, AddrRange, Kind, Layout, SizeSource, Step, Type};
+use crate::symbols::{Entry, Image};
+use crate::target::Loaded;
 use std::sync::Arc;
 
 /// A variable, or what a pointer points to.
 #[derive(Clone)]
-pub struct Object {
+pub struct NamedObject {
     pub name: String,
     pub range: AddrRange,
     /// `None` without debug information.
     pub ty: Option<Arc<Type>>,
-    pub reach: Reach,
+    pub kind: ObjectKind,
 }
 
+/// How an object was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    /// Its name is a spec for `watch`.
+pub enum ObjectKind {
+    /// A global variable, whose name is a spec for `watch`.
     Global,
     Local,
-    /// The name is the pointer's, and more of the same may follow the object.
+    /// What a pointer of the running function points to. The object has the pointer's name, and may be the first
+    /// element of an array.
     Pointee,
-    /// The same for a pointer that only a caller has, and that may be stale.
+    /// What a pointer points to that only a caller has, and that may be stale.
     CallersPointee,
 }
 
-impl Reach {
+impl ObjectKind {
     pub fn is_pointee(self) -> bool {
         matches!(self, Self::Pointee | Self::CallersPointee)
     }
 }
 
-/// The part of an object that holds some bytes.
+/// Some bytes, named as a part of an object.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct NamedBytes {
     pub name: String,
-    /// `None` if they are not all of a member or an element.
+    /// `None` unless the bytes are exactly one variable, member or element.
     pub ty: Option<Arc<Type>>,
-    /// They are, or lie in, an array of characters.
+    /// The bytes are, or lie in, an array of characters.
     pub is_text: bool,
-    pub reach: Reach,
+    pub kind: ObjectKind,
 }
 
-/// One member or element on the way down to a byte.
-pub struct Level {
-    path: String,
+/// The object itself, or one member or element, on the way down to a byte.
+pub(super) struct Level {
+    /// The steps from the whole object to this level.
+    pub path: Vec<Step>,
     pub range: AddrRange,
     pub ty: Arc<Type>,
-    /// Another member has the same byte, as in a union.
+    /// Another member holds the same byte, as in a union.
     pub is_overlaid: bool,
-    /// No member follows it in its struct. That holds for the whole object and for an element too.
+    /// No member follows this one in its struct. That also holds for the whole object and for an element.
     pub is_last: bool,
 }
 
-impl Level {
-    pub fn is_array(&self) -> bool {
-        matches!(self.ty.kind, Kind::Array { .. })
+// ALIAS: begin
+/// The member or element of `ty` that holds the byte at `offset`, with its offset.
+fn part_holding(ty: &Type, offset: u64) -> Option<(Step, u64, Layout)> {
+    if let Kind::Array { element, .. } = &ty.kind {
+        let index = offset.checked_div(element.size)?;
+        return Some((Step::Index(index), index * element.size, element.clone().into()));
     }
+    let holds = |member: &crate::model::Member| {
+        !is_empty_class(&member.layout.ty)
+            && (member.offset..member.offset + member.layout.byte_len()).contains(&offset)
+    };
+    let member = ty.visible_members().into_iter().find(holds)?;
+    Some((Step::Member(member.name), member.offset, member.layout))
 }
 
 fn is_empty_class(ty: &Type) -> bool {
     matches!(ty.kind, Kind::Record { .. }) && ty.size <= 1 && ty.visible_members().is_empty()
 }
+// ALIAS: end
 
-fn is_text(ty: &Type) -> bool {
-    matches!(&ty.kind, Kind::Array { element, .. } if element.size == 1)
+impl Level {
+    /// The member or element of this level that holds `addr`.
+    fn inner(&self, addr: Addr) -> Option<Self> {
+        let offset = addr - self.range.addr;
+        let (step, start, Layout { ty, .. }) = part_holding(&self.ty, offset)?;
+        let mut members = self.ty.visible_members();
+        members.retain(|member| !is_empty_class(&member.layout.ty));
+        let holders =
+            members.iter().filter(|member| offset.wrapping_sub(member.offset) < member.layout.byte_len());
+        Some(Self {
+            path: self.path.iter().cloned().chain([step]).collect(),
+            range: AddrRange { addr: self.range.addr + start, len: ty.size },
+            ty,
+            is_overlaid: holders.count() > 1,
+            is_last: members.iter().all(|other| other.offset <= start),
+        })
+    }
+
+    pub fn is_array(&self) -> bool {
+        matches!(self.ty.kind, Kind::Array { .. })
+    }
+
+    fn is_text(&self) -> bool {
+        matches!(&self.ty.kind, Kind::Array { element, .. } if element.size == 1)
+    }
 }
 
-impl Object {
-    fn called(&self, path: &str) -> String {
-        match (self.reach.is_pointee(), path.strip_prefix('.')) {
+impl NamedObject {
+    /// The global variable of a symbol. `None` for code, and for a symbol whose size is only a guess.
+    pub fn global(module: &Loaded, entry: &Entry, ty: Option<Arc<Type>>) -> Option<Self> {
+        if entry.kind.is_code() || entry.size_source != SizeSource::Elf {
+            return None;
+        }
+        let range = AddrRange { addr: module.live(entry.addr), len: entry.size };
+        Some(Self { name: Image::readable_name(entry), range, ty, kind: ObjectKind::Global })
+    }
+
+    /// The expression for the part at the end of `path`.
+    pub(super) fn name_of(&self, path: &[Step]) -> String {
+        let path = self.ty.as_ref().map(|ty| ty.spell(path)).unwrap_or_default();
+        match (self.kind.is_pointee(), path.strip_prefix('.')) {
             (true, Some(member)) => format!("{}->{member}", self.name),
             (true, None) if path.is_empty() => format!("*{}", self.name),
             (true, None) => format!("(*{}){path}", self.name),
@@ -76,67 +128,36 @@ impl Object {
         }
     }
 
-    /// From the whole object down to the smallest part that holds `addr`.
-    pub fn levels(&self, addr: Addr) -> Vec<Level> {
-        let whole = self.ty.clone().filter(|_| self.range.contains(addr));
-        let inside = |Level { path, range, ty, .. }: &Level| {
-            let offset = addr - range.addr;
-            let (mut is_overlaid, mut is_last) = (false, true);
-            let (step, start, ty) = match &ty.kind {
-                Kind::Array { element, .. } => {
-                    let index = offset.checked_div(element.size)?;
-                    (format!("[{index}]"), index * element.size, element.clone())
-                }
-                _ => {
-                    let mut members = ty.visible_members();
-                    // An empty class of C++ shares its byte with a real member.
-                    members.retain(|member| !is_empty_class(&member.layout.ty));
-                    let mut holders = members
-                        .iter()
-                        .filter(|it| (it.offset..it.offset + it.layout.byte_len()).contains(&offset));
-                    let member = holders.next()?;
-                    is_overlaid = holders.next().is_some();
-                    is_last = members.iter().all(|other| other.offset <= member.offset);
-                    (format!(".{}", member.name), member.offset, member.layout.ty.clone())
-                }
-            };
-            Some(Level {
-                path: format!("{path}{step}"),
-                range: AddrRange { addr: range.addr + start, len: ty.size },
-                ty,
-                is_overlaid,
-                is_last,
-            })
-        };
-        let outermost =
-            |ty| Level { path: String::new(), range: self.range, ty, is_overlaid: false, is_last: true };
-        std::iter::successors(whole.map(outermost), inside).collect()
+    /// The levels from the whole object down to the smallest part that holds `addr`. Empty if the object has no
+    /// type, or does not hold `addr`.
+    pub(super) fn levels(&self, addr: Addr) -> Vec<Level> {
+        let (Some(ty), true) = (self.ty.clone(), self.range.contains(addr)) else { return Vec::new() };
+        let whole = Level { path: Vec::new(), range: self.range, ty, is_overlaid: false, is_last: true };
+        std::iter::successors(Some(whole), |level| level.inner(addr)).collect()
     }
 
-    /// An array as its function's source calls it.
-    pub fn describe(&self, array: &Level) -> String {
-        let name = self.called(&array.path);
-        format!("{} ({})", name.rsplit(['.', '>']).next().unwrap_or(&name), array.ty.name)
+    /// An array by the last part of its name and its type, such as "name (char[16])".
+    pub(super) fn describe(&self, array: &Level) -> String {
+        let name = self.name_of(&array.path);
+        format!("{} ({})", name.rsplit(['.', '>', '%']).next().unwrap_or(&name), array.ty.name)
     }
 
-    pub fn place(&self, range: AddrRange) -> Place {
+    /// Names the bytes at `range`, which begin in the object, by the smallest part that holds them all.
+    pub fn place(&self, range: AddrRange) -> NamedBytes {
         let levels = self.levels(range.addr);
         let holder = levels.iter().rfind(|level| level.range.intersection(range) == Some(range));
-        let (path, start) = holder.map_or(("", self.range.addr), |level| (&level.path, level.range.addr));
-        let name = match (holder.map(|level| &level.ty.kind), range.addr - start) {
-            (Some(Kind::Array { element, .. }), offset)
-                if element.size == 1 && range.len < holder.map_or(0, |it| it.range.len) =>
-            {
-                format!("{}[{offset}..{}]", self.called(path), offset + range.len)
-            }
-            (_, 0) => self.called(path),
-            (_, offset) => format!("{}+{offset}", self.called(path)),
-        };
-        Place {
-            name,
+        let mut path = holder.map(|level| level.path.clone()).unwrap_or_default();
+        let mut offset = range.addr - holder.map_or(self.range.addr, |level| level.range.addr);
+        if holder.is_some_and(|level| level.is_text() && range.len < level.range.len) {
+            path.push(Step::Range(offset, offset + range.len));
+            offset = 0;
+        }
+        let name = self.name_of(&path);
+        NamedBytes {
+            name: if offset == 0 { name } else { format!("{name}+{offset}") },
             ty: holder.filter(|level| level.range == range).map(|level| level.ty.clone()),
-            is_text: levels.iter().any(|level| is_text(&level.ty)),
-            reach: self.reach,
+            is_text: levels.iter().any(Level::is_text),
+            kind: self.kind,
         }
     }
 }
@@ -147,7 +168,7 @@ mod tests {
     use crate::model::Member;
 
     /// `struct { char name[16]; void *head; char tag[4]; long len; } cache[2]` at 0x1000.
-    fn cache() -> Object {
+    fn cache() -> NamedObject {
         let text = |len| Type::array_of(Type::new("char", 1, Kind::Char { signed: true }), Some(len));
         let member = |name: &str, offset: u64, ty| Member::at_bit(name.into(), 8 * offset, 0, ty);
         let members = vec![
@@ -160,11 +181,11 @@ mod tests {
             Type::new("struct c", 40, Kind::Record { members, virtual_bases: vec![] }),
             Some(2),
         );
-        Object {
+        NamedObject {
             name: "cache".into(),
             range: AddrRange { addr: at(0), len: 80 },
             ty: Some(ty),
-            reach: Reach::Global,
+            kind: ObjectKind::Global,
         }
     }
 

@@ -1,108 +1,127 @@
-//! The tree of links that has been found so far, from the symptom's own loads backwards.
+//! The *chain*: a tree of links from the symptom backwards.
+//!
+//! A *link* is some bytes that were read on the way to the failure, with the last write to them once a run has
+//! found it. The symptom's own loads are the roots, and a link's children are the loads that its write was made
+//! from. The caller runs the command to fill in each link's write, and then calls [`Chain::expand`].
 
-use super::history::{Finding, Written};
-use super::lead::Lead;
+use super::history::{FoundWrite, LastWrite};
 use super::path::little_endian;
-use super::slice::Role;
-use super::symptom::{Kind, Symptom};
-use super::targets::Target;
-use super::write::{Facts, Write};
+use super::read::{MemoryRead, WatchedBytes};
+use super::slice::LoadRole;
+use super::symptom::{Symptom, SymptomKind};
+use super::write::{SeenWrite, WriteFacts};
+use crate::explain::NamedBytes;
 
-/// How far back a link is followed that does not hold the bad value itself.
-const MAX_SIDE_DEPTH: usize = 5;
+/// The most links from a root to an [incidental](Suspicion::Incidental) link.
+const MAX_INCIDENTAL_DEPTH: usize = 5;
 
+/// How likely a link is to be what is wrong, most likely first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
-    /// It seems to hold the bad value. That is a heuristic, which only decides what is followed first.
-    Bad,
-    /// The allocator has read it as one of its own records.
-    Record,
-    /// It has had a part in the failure, and may well be sound.
-    Side,
+pub enum Suspicion {
+    /// The bytes seem to hold the bad value. This is a heuristic, which decides what is followed first and which
+    /// links are shown.
+    BadValue,
+    /// The allocator has read the bytes as its own metadata.
+    Metadata,
+    /// The bytes have had a part in the failure, but may well be sound.
+    Incidental,
 }
 
 #[derive(Clone)]
 pub struct Link {
-    pub lead: Lead,
-    /// The link whose write has read it. `None` if the symptom has.
+    pub read: MemoryRead,
+    /// The link whose write was made from these bytes. `None` if the symptom has read them.
     pub parent: Option<usize>,
-    pub standing: Standing,
-    /// `None` until a run has watched it.
-    pub finding: Option<Finding>,
-    /// What its write was made from has been added, or need not be.
+    pub suspicion: Suspicion,
+    /// `None` until a run has watched the bytes.
+    pub last_write: Option<LastWrite>,
+    /// The link's children have been added, or need not be.
     pub is_expanded: bool,
 }
 
 impl Link {
-    pub fn target(&self) -> Target {
-        Target { range: self.lead.load.range, owner: self.lead.owner }
+    pub fn new(read: MemoryRead, parent: Option<usize>, suspicion: Suspicion) -> Self {
+        Self { read, parent, suspicion, last_write: None, is_expanded: false }
     }
 
-    pub fn written(&self) -> Option<&Written> {
-        if let Some(Finding::Written(written)) = &self.finding { Some(written) } else { None }
+    /// Whether the symptom itself has read the bad value from these bytes.
+    pub fn is_bad_root(&self) -> bool {
+        self.parent.is_none() && self.suspicion == Suspicion::BadValue
     }
 
-    pub fn write(&self) -> Option<&Write> {
+    pub fn bytes(&self) -> WatchedBytes {
+        WatchedBytes { range: self.read.load.range, owner: self.read.owner }
+    }
+
+    pub fn written(&self) -> Option<&FoundWrite> {
+        if let Some(LastWrite::Written(written)) = &self.last_write { Some(written) } else { None }
+    }
+
+    pub fn write(&self) -> Option<&SeenWrite> {
         self.written().map(|written| &written.write)
     }
 
-    pub fn facts(&self) -> Option<&Facts> {
+    pub fn facts(&self) -> Option<&WriteFacts> {
         self.write()?.facts.as_deref()
     }
 
-    /// As its writer knows it, or else as its reader does.
-    pub fn place(&self) -> Option<&super::naming::Place> {
-        self.facts().and_then(|facts| facts.place.as_ref()).or(self.lead.place.as_ref())
+    /// The name of the bytes as their writer knows them, or else as their reader does.
+    pub fn place(&self) -> Option<&NamedBytes> {
+        self.facts().and_then(|facts| facts.place.as_ref()).or(self.read.place.as_ref())
     }
 }
 
 #[derive(Clone)]
 pub struct Chain {
-    pub kind: Kind,
-    /// The first link is the memory that `why EXPR` has asked about.
+    pub kind: SymptomKind,
+    /// True if the first link is the memory that `why EXPR` has asked about.
     pub is_of_asked_bytes: bool,
     pub links: Vec<Link>,
 }
 
-/// Whether the symptom's load can be what is wrong.
-fn is_suspect(symptom: &Symptom, lead: &Lead) -> bool {
-    let values = || symptom.leads.iter().filter(|it| it.load.role == Role::Value);
-    let (is_word, slice) = (lead.load.range.len == 8, &symptom.trail.slice);
+/// A heuristic: whether one of the symptom's loads may hold the bad value. It goes by the load's size and by
+/// whether its value is a valid pointer, so it can be wrong either way.
+fn is_suspect(symptom: &Symptom, read: &MemoryRead) -> bool {
+    let values = || symptom.reads.iter().filter(|other| other.load.role == LoadRole::Value);
+    let (is_word, slice) = (read.load.range.len == 8, &symptom.trail.slice);
     let is_aligned =
-        || lead.load.value.as_deref().is_some_and(|value| little_endian(value).is_multiple_of(16));
-    lead.load.role == Role::Value
+        || read.load.value.as_deref().is_some_and(|value| little_endian(value).is_multiple_of(16));
+    read.load.role == LoadRole::Value
         && symptom.trail.is_whole()
         && match symptom.kind {
-            Kind::Access { is_mapped } if lead.points_somewhere => is_mapped && values().count() == 1,
-            // Beside a sound pointer it is an index. Otherwise the pointer is what is bad.
-            Kind::Access { .. } => {
-                is_word || values().all(|it| it.load.range.len != 8 || it.points_somewhere)
+            SymptomKind::Access { is_mapped } if read.points_somewhere => is_mapped && values().count() == 1,
+            // A narrow load is a bad index only beside a sound pointer. Otherwise the pointer is what is bad.
+            SymptomKind::Access { .. } => {
+                is_word || values().all(|other| other.load.range.len != 8 || other.points_somewhere)
             }
-            Kind::Heap => {
+            // The program has passed the allocator one pointer, and no block can begin there.
+            SymptomKind::Heap => {
                 is_word
-                    && !(lead.points_somewhere && is_aligned())
-                    && values().filter(|it| !it.is_metadata).count() == 1
+                    && !(read.points_somewhere && is_aligned())
+                    && values().filter(|other| !other.is_metadata).count() == 1
             }
-            Kind::Test => !slice.has_counter,
+            // A counter that has reached its limit says nothing against the limit.
+            SymptomKind::Test => !slice.has_counter,
             _ => true,
         }
 }
 
 impl Chain {
+    /// The chain with only its roots, none of which has been watched.
     pub fn of(symptom: &Symptom) -> Self {
-        let link = |lead: &Lead| {
-            let standing = match lead.is_metadata {
-                true => Standing::Record,
-                false if is_suspect(symptom, lead) => Standing::Bad,
-                false => Standing::Side,
+        let link = |read: &MemoryRead| {
+            let suspicion = match read.is_metadata {
+                true => Suspicion::Metadata,
+                false if is_suspect(symptom, read) => Suspicion::BadValue,
+                false => Suspicion::Incidental,
             };
-            Link { lead: lead.clone(), parent: None, standing, finding: None, is_expanded: false }
+            Link::new(read.clone(), None, suspicion)
         };
         let is_of_asked_bytes = symptom.layout.is_some();
-        Self { kind: symptom.kind, is_of_asked_bytes, links: symptom.leads.iter().map(link).collect() }
+        Self { kind: symptom.kind, is_of_asked_bytes, links: symptom.reads.iter().map(link).collect() }
     }
 
-    /// From the symptom's load to link `last`.
+    /// The indexes of the links from a root down to link `last`.
     pub fn line_to(&self, last: usize) -> Vec<usize> {
         let mut line: Vec<usize> =
             std::iter::successors(Some(last), |&index| self.links[index].parent).collect();
@@ -110,71 +129,66 @@ impl Chain {
         line
     }
 
-    /// From `root` on, for as long as the next link has the same standing.
+    /// The indexes of `root` and its descendants, for as long as each has a child that is as suspect as `root`.
     pub fn line_from(&self, root: usize) -> Vec<usize> {
         let next = |&parent: &usize| {
             self.links
                 .iter()
-                .position(|link| link.parent == Some(parent) && link.standing == self.links[root].standing)
+                .position(|link| link.parent == Some(parent) && link.suspicion == self.links[root].suspicion)
         };
         std::iter::successors(Some(root), next).collect()
     }
 
-    pub fn roots(&self, standing: Standing) -> impl Iterator<Item = usize> {
+    pub fn roots(&self, suspicion: Suspicion) -> impl Iterator<Item = usize> {
         (0..self.links.len()).filter(move |&index| {
-            self.links[index].parent.is_none() && self.links[index].standing == standing
+            self.links[index].parent.is_none() && self.links[index].suspicion == suspicion
         })
     }
 
-    /// Adds what the write of link `index` was made from.
+    /// Adds the loads that the write of link `index` was made from, as its children.
     pub fn expand(&mut self, index: usize) {
         self.links[index].is_expanded = true;
         let link = self.links[index].clone();
-        let Some((written, facts)) = link.written().zip(link.facts()).filter(|(it, _)| !it.is_leftover)
-        else {
+        let Some((written, facts)) = link.written().zip(link.facts()) else { return };
+        if written.is_leftover {
             return;
-        };
+        }
         let allocator = written.write.allocator();
         // Moving a block is the one thing that the allocator does to a program's data.
-        let is_move = allocator.as_deref().is_some_and(|name| name.starts_with("realloc"))
-            && facts.original().is_some();
+        let is_move = written.write.is_by_realloc() && facts.original().is_some();
         for source in &facts.sources {
-            let standing = match (link.standing, &allocator) {
-                (Standing::Record, Some(_)) if source.is_metadata => Standing::Record,
-                (Standing::Record, _) => continue,
+            let suspicion = match (link.suspicion, &allocator) {
+                (Suspicion::Metadata, Some(_)) if source.is_metadata => Suspicion::Metadata,
+                (Suspicion::Metadata, _) => continue,
                 (_, Some(_)) if !is_move => continue,
-                (Standing::Bad, _) if facts.original().is_some() => Standing::Bad,
-                _ if self.line_to(index).len() >= MAX_SIDE_DEPTH => continue,
-                _ => Standing::Side,
+                (Suspicion::BadValue, _) if facts.original().is_some() => Suspicion::BadValue,
+                _ if self.line_to(index).len() >= MAX_INCIDENTAL_DEPTH => continue,
+                _ => Suspicion::Incidental,
             };
-            let mut child = Link {
-                lead: source.clone(),
-                parent: Some(index),
-                standing,
-                finding: None,
-                is_expanded: false,
-            };
-            if source.load.range == link.lead.load.range {
-                child.finding = before_updates(written, &child.lead, standing == Standing::Bad);
+            let mut child = Link::new(source.clone(), Some(index), suspicion);
+            if source.load.range == link.read.load.range {
+                child.last_write = before_updates(written, &child.read, suspicion == Suspicion::BadValue);
             }
             self.links.push(child);
         }
     }
 }
 
-/// The write before one that has only updated the same bytes, which their history has already. Unless
-/// `is_exact`, earlier updates of the same kind are passed over.
-fn before_updates(written: &Written, lead: &Lead, is_exact: bool) -> Option<Finding> {
-    let updates = |write: &&Write| {
-        write.facts.as_ref().is_some_and(|it| it.sources.iter().any(|it| it.load.range == lead.load.range))
+/// For a write that has only updated its bytes, as `n += 1` does: the write before it. That is in the same history,
+/// so it needs no further run. `read` is the update's own load. Unless `is_exact`, earlier updates by the same
+/// instructions are passed over. `None` if the history does not tell.
+fn before_updates(written: &FoundWrite, read: &MemoryRead, is_exact: bool) -> Option<LastWrite> {
+    let updates = |write: &&SeenWrite| {
+        write.facts.iter().flat_map(|facts| &facts.sources).any(|source| source.load.range == read.load.range)
     };
     let updaters: Vec<_> =
         written.earlier.iter().chain([&written.write]).filter(updates).map(|write| write.pc).collect();
     let mut earlier = written.earlier.clone();
     while !is_exact && earlier.pop_if(|write| updaters.contains(&write.pc)).is_some() {}
     match earlier.pop() {
-        Some(write) if is_exact && lead.load.value.as_ref().is_some_and(|value| *value != write.new) => None,
-        Some(write) => Some(Finding::Written(Written::new(write, earlier).into())),
-        None => Some(Finding::Unwritten).filter(|_| !is_exact),
+        Some(write) if is_exact && read.load.value.as_ref().is_some_and(|value| *value != write.new) => None,
+        Some(write) => Some(LastWrite::Written(FoundWrite::new(write, earlier).into())),
+        None if is_exact => None,
+        None => Some(LastWrite::Unwritten),
     }
 }

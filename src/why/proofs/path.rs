@@ -1,27 +1,29 @@
 //! The last instructions that a thread ran, newest first, with as much of its registers as is known.
+//!
+//! A step of a path was either seen by single-stepping, with all its registers, or inferred from the code. For
+//! inferred steps, [`CodePath::inferred`] propagates register values backwards and forwards through the
+//! instructions' effects, and rules the path out if they contradict each other. The caller proposes the paths.
 
 use crate::arch::{self, AddressForm, Cell, Control, Formula, Lane, Operation};
 use crate::model::{Addr, AddrRange, Registers};
 use smallvec::SmallVec;
 use std::rc::Rc;
 
-/// The general registers, by DWARF number.
+/// The general registers by DWARF number, each `None` if its value is not known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Known(pub [Option<u64>; 32]);
+pub struct KnownRegisters(pub [Option<u64>; 32]);
 
-impl Known {
+impl KnownRegisters {
+    /// All of `registers`, with the thread pointer in the slot that `arch` has for it.
     pub fn all(registers: &Registers, thread_pointer: Option<u64>) -> Self {
         let mut known = Self(registers.general.map(Some));
         arch::THREAD_BASE.inspect(|&base| known.0[usize::from(base)] = thread_pointer);
         known
     }
 
-    /// What a call leaves as it was.
+    /// Only the callee-saved registers and the thread pointer, which a call leaves as they were.
     pub fn preserved(self) -> Self {
-        let is_kept = |number: usize| {
-            arch::PRESERVED.iter().chain(&arch::THREAD_BASE).any(|&it| number == usize::from(it))
-        };
-        Self(std::array::from_fn(|number| self.0[number].filter(|_| is_kept(number))))
+        Self(std::array::from_fn(|number| if is_preserved(number as u8) { self.0[number] } else { None }))
     }
 
     pub fn get(&self, number: u8) -> Option<u64> {
@@ -32,6 +34,7 @@ impl Known {
         self.get(arch::STACK_POINTER).map(Addr::new)
     }
 
+    /// The address that `form` gives, if its registers are known.
     pub fn evaluate(&self, form: AddressForm) -> Option<Addr> {
         let mut registers = Registers::default();
         for number in form.base.into_iter().chain(form.index) {
@@ -40,51 +43,59 @@ impl Known {
         Some(form.evaluate(&registers))
     }
 
-    /// Tells whether `value` agrees with what was known.
+    /// Sets the register if it was unknown. Returns false if `value` contradicts what was known.
     fn learn(&mut self, number: u8, value: Option<u64>) -> bool {
         value.is_none_or(|value| *self.0[usize::from(number)].get_or_insert(value) == value)
     }
 }
 
+/// How much of a step's instruction has been executed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Execution {
     Ran,
     /// A call that has returned, and whose inside is not in the path.
     Skipped,
-    /// It is the newest, and has faulted or has yet to run.
+    /// The step is the newest, and its instruction has faulted or has yet to run.
     Pending,
 }
 
+/// One execution of one instruction.
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct PathStep {
     pub operation: Rc<Operation>,
-    pub fate: Fate,
-    pub before: Known,
-    /// What each of its accesses has read.
+    pub execution: Execution,
+    pub before: KnownRegisters,
+    /// For each of the instruction's memory accesses, the bytes that it has read.
     pub found: SmallVec<[Option<Vec<u8>>; 2]>,
-    /// It was stepped, and not worked out.
+    /// True if the step was seen by single-stepping, and false if it was inferred from the code.
     pub was_seen: bool,
+}
+
+fn is_preserved(register: u8) -> bool {
+    arch::PRESERVED.contains(&register) || arch::THREAD_BASE == Some(register)
 }
 
 fn low_bytes(value: u64, len: u8) -> u64 {
     if len >= 8 { value } else { value & ((1 << (8 * len)) - 1) }
 }
 
+/// The number in the first 8 bytes at most.
 pub fn little_endian(bytes: &[u8]) -> u64 {
     bytes.iter().take(8).rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 
-impl Step {
-    pub fn new(operation: Rc<Operation>, fate: Fate, before: Known) -> Self {
+impl PathStep {
+    pub fn new(operation: Rc<Operation>, execution: Execution, before: KnownRegisters) -> Self {
         Self {
             found: SmallVec::from_elem(None, operation.accesses.len()),
             operation,
-            fate,
+            execution,
             before,
             was_seen: false,
         }
     }
 
+    /// The bytes of memory access `index`, if the registers of its address are known.
     pub fn access(&self, index: u8) -> Option<AddrRange> {
         let access = self.operation.accesses[usize::from(index)];
         Some(AddrRange {
@@ -93,20 +104,25 @@ impl Step {
         })
     }
 
-    /// The index and the bytes of each of its stores.
+    /// For each store that the step has made: the index of the access, and its bytes if they are known.
     pub fn stores(&self) -> impl Iterator<Item = (u8, Option<AddrRange>)> {
-        let written =
-            self.operation.accesses.iter().zip(0..).filter(|(it, _)| it.writes && self.fate == Fate::Ran);
+        let written = self
+            .operation
+            .accesses
+            .iter()
+            .zip(0..)
+            .filter(|(access, _)| access.writes && self.execution == Execution::Ran);
         written.map(|(_, index)| (index, self.access(index)))
     }
 
-    /// Whether it may have written memory that its accesses do not name.
+    /// Whether the step may have written memory that its accesses do not name, as a skipped call, a syscall and a
+    /// string instruction may.
     pub fn is_opaque(&self) -> bool {
         let is_vague = self.operation.is_string || self.operation.control == Control::SystemCall;
-        self.fate == Fate::Skipped || self.fate == Fate::Ran && is_vague
+        self.execution == Execution::Skipped || self.execution == Execution::Ran && is_vague
     }
 
-    /// The value of an input.
+    /// The value that the instruction has found in `lane`.
     pub fn value(&self, lane: Lane) -> Option<u64> {
         match lane.cell {
             Cell::General(number) => {
@@ -120,7 +136,7 @@ impl Step {
         }
     }
 
-    /// The value of a result of up to 8 bytes.
+    /// The value that `formula` puts into `to`, if the inputs are known and it has at most 8 bytes.
     pub fn result(&self, to: Lane, formula: &Formula) -> Option<u64> {
         let value = match formula {
             Formula::Constant(value) => *value,
@@ -131,23 +147,23 @@ impl Step {
         (to.len <= 8).then(|| low_bytes(value, to.len))
     }
 
-    /// Whether the register may differ afterwards.
+    /// Whether the step may change the register.
     pub fn changes(&self, number: u8) -> bool {
-        let is_kept = arch::PRESERVED.contains(&number) || arch::THREAD_BASE == Some(number);
-        match self.fate {
-            Fate::Skipped => !is_kept,
-            _ if self.operation.control == Control::SystemCall => !is_kept,
-            _ => self.operation.changes(Cell::General(number)),
+        if self.execution == Execution::Skipped || self.operation.control == Control::SystemCall {
+            return !is_preserved(number);
         }
+        self.operation.changes(Cell::General(number))
     }
 
-    /// A register afterwards, where the inputs give it.
+    /// The value of a register after the step, if the inputs give it.
     fn outcome(&self, number: u8) -> Option<u64> {
         if !self.changes(number) {
             return self.before.get(number);
         }
-        let mut effects = self.operation.effects.iter().filter(|it| it.to.cell == Cell::General(number));
-        let first = effects.next().filter(|first| first.to.offset == 0 && self.fate == Fate::Ran)?;
+        let mut effects =
+            self.operation.effects.iter().filter(|effect| effect.to.cell == Cell::General(number));
+        let first =
+            effects.next().filter(|first| first.to.offset == 0 && self.execution == Execution::Ran)?;
         let (mut value, mut len) = (self.result(first.to, &first.formula)?, first.to.len);
         for effect in effects {
             let Formula::Extension { signed } = effect.formula else { return None };
@@ -158,13 +174,16 @@ impl Step {
         (len == 8).then_some(value)
     }
 
-    /// Works out the registers before it from those after. Tells whether the two agree.
-    fn undo(&mut self, after: &Known) -> bool {
+    /// Infers the registers before the step from those after it. Returns false if the two contradict each other.
+    fn undo(&mut self, after: &KnownRegisters) -> bool {
         let mut agrees = true;
         for number in 0..32 {
             agrees &= self.changes(number) || self.before.learn(number, after.get(number));
         }
-        for effect in self.operation.clone().effects.iter().filter(|_| self.fate == Fate::Ran) {
+        if self.execution != Execution::Ran {
+            return agrees;
+        }
+        for effect in &self.operation.effects {
             let Lane { cell: Cell::General(to), len: 8, .. } = effect.to else { continue };
             let (from, added) = match effect.formula {
                 Formula::Copy(Lane { cell: Cell::General(from), .. }) => (from, 0),
@@ -178,12 +197,14 @@ impl Step {
         agrees
     }
 
-    /// What a load has read, from the register that it went to.
-    fn recall_load(&mut self, after: &Known) {
-        for effect in self.operation.clone().effects.iter().filter(|_| self.fate == Fate::Ran) {
+    /// Infers what a load has read from the register that it was loaded into.
+    fn infer_load(&mut self, after: &KnownRegisters) {
+        for effect in &self.operation.effects {
             if let (Cell::General(to), Formula::Copy(Lane { cell: Cell::Memory(index), len, .. })) =
                 (effect.to.cell, &effect.formula)
-                && let Some(value) = after.get(to).filter(|_| effect.to.offset == 0)
+                && self.execution == Execution::Ran
+                && effect.to.offset == 0
+                && let Some(value) = after.get(to)
             {
                 self.found[usize::from(*index)]
                     .get_or_insert_with(|| value.to_le_bytes()[..usize::from(*len)].into());
@@ -192,69 +213,75 @@ impl Step {
     }
 }
 
+/// Reads the process's memory as it is at the end of a path.
 pub type ReadMemory<'a> = &'a dyn Fn(AddrRange) -> Option<Vec<u8>>;
 
+/// Steps are indexed from the newest, which is 0. Only the default path is empty.
 #[derive(Clone, Default)]
-pub struct Path {
-    steps: Vec<Rc<Step>>,
+pub struct CodePath {
+    steps: Vec<Rc<PathStep>>,
     /// The registers after the newest step, if that has run.
-    end: Known,
+    end: KnownRegisters,
 }
 
-impl Path {
-    pub fn new(newest: Step, end: Known) -> Self {
+impl CodePath {
+    pub fn new(newest: PathStep, end: KnownRegisters) -> Self {
         Self { steps: vec![newest.into()], end }
     }
 
-    pub fn steps(&self) -> &[Rc<Step>] {
+    pub fn steps(&self) -> &[Rc<PathStep>] {
         &self.steps
     }
 
-    pub fn oldest(&self) -> &Step {
+    pub fn oldest(&self) -> &PathStep {
         &self.steps[self.steps.len() - 1]
     }
 
-    pub fn add_older(&mut self, step: impl Into<Rc<Step>>) {
+    pub fn add_older(&mut self, step: impl Into<Rc<PathStep>>) {
         self.steps.push(step.into());
     }
 
     /// The registers after step `index`.
-    pub fn after(&self, index: usize) -> &Known {
+    pub fn after(&self, index: usize) -> &KnownRegisters {
         index.checked_sub(1).map_or(&self.end, |newer| &self.steps[newer].before)
     }
 
-    /// How many stores to `range` there are from step `index` on.
+    /// The number of stores to `range` by step `index` and the newer steps.
     pub fn stores_since(&self, index: usize, range: AddrRange) -> usize {
-        let touches = |step: &&Rc<Step>| step.stores().any(|(_, it)| it.is_some_and(|it| it.overlaps(range)));
+        let touches = |step: &&Rc<PathStep>| {
+            step.stores().any(|(_, bytes)| bytes.is_some_and(|bytes| bytes.overlaps(range)))
+        };
         self.steps[..=index].iter().filter(touches).count()
     }
 
-    /// The same path with all that follows from its registers, and from `memory` as it is at its end.
-    /// `None` if the registers show that the thread cannot have come this way.
+    /// The same path with all the values that follow from its registers and from `memory`. `None` if the registers
+    /// show that the thread cannot have come this way.
     pub fn inferred(&self, memory: ReadMemory) -> Option<Self> {
         let mut path = self.clone();
-        if !(path.pass(None) && path.pass(None)) {
+        if !(path.propagate(None) && path.propagate(None)) {
             return None;
         }
         // Memory may have changed since, so it is never a reason to rule a path out.
-        path.pass(Some(memory));
-        path.pass(Some(memory));
+        path.propagate(Some(memory));
+        path.propagate(Some(memory));
         Some(path)
     }
 
-    /// Backwards, then forwards. Tells whether all agreed.
-    fn pass(&mut self, memory: Option<ReadMemory>) -> bool {
-        let worked_out: Vec<usize> =
+    /// Propagates values backwards along the path, and then forwards. Returns false on a contradiction.
+    fn propagate(&mut self, memory: Option<ReadMemory>) -> bool {
+        let inferred: Vec<usize> =
             (0..self.steps.len()).filter(|&index| !self.steps[index].was_seen).collect();
         let mut agrees = true;
-        for &index in worked_out.iter().filter(|&&index| index > 0 || self.end != Known::default()) {
+        for &index in inferred.iter().filter(|&&index| index > 0 || self.end != KnownRegisters::default()) {
             let after = *self.after(index);
             let step = Rc::make_mut(&mut self.steps[index]);
             agrees &= step.undo(&after);
-            step.recall_load(&after);
+            step.infer_load(&after);
         }
-        for &index in worked_out.iter().rev() {
-            memory.inspect(|memory| self.read_loads(index, memory));
+        for &index in inferred.iter().rev() {
+            if let Some(memory) = memory {
+                self.read_loads(index, memory);
+            }
             if index > 0 && !self.steps[index - 1].was_seen {
                 let step = self.steps[index].clone();
                 let after = &mut Rc::make_mut(&mut self.steps[index - 1]).before;
@@ -266,6 +293,8 @@ impl Path {
         agrees
     }
 
+    /// Fills in what step `index` has loaded, where no newer step is known to have changed that memory or is
+    /// opaque.
     fn read_loads(&mut self, index: usize, memory: ReadMemory) {
         let step = self.steps[index].clone();
         for (access, number) in step.operation.accesses.iter().zip(0..) {

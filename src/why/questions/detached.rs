@@ -1,8 +1,9 @@
-//! The rest of a run: the processes that go on, no longer traced, after the run has given its answer.
+//! The rest of a run: the processes that go on untraced after the run has given its answer.
 //!
-//! A program that is stopped halfway may leave a file empty or a lock taken, so `why` waits until the
-//! command ends by itself, and only `--timeout` or Ctrl-C ends it sooner. Background processes that outlive
-//! the command are waited for while they work, so that two runs do not overlap, and are then left running.
+//! A program that is stopped halfway may leave a file empty or a lock taken. So `why` waits until the command ends
+//! by itself, and only `--timeout` or Ctrl-C ends it sooner. Background processes that outlive the command are
+//! waited for while they work, so that two runs do not overlap, and are then left running. The processes are
+//! followed by polling `/proc`.
 
 use super::streams::RunStreams;
 use crate::model::{Pid, plural};
@@ -11,18 +12,20 @@ use crate::target::procfs;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-/// A heuristic: background processes that have slept this long after the command's end are daemons.
+/// A heuristic: background processes that have slept this long after the command's end are taken to be daemons. One
+/// that is only waiting for a timer may overlap with the next run.
 pub const IDLE_BACKGROUND: Duration = Duration::from_secs(2);
-/// The longest time between two looks at the processes.
-pub const LOOK_INTERVAL: Duration = Duration::from_millis(20);
-/// How long a process gets to tidy up between SIGTERM and SIGKILL, and to die of the latter.
+/// The longest time between two checks of the processes.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// How long a process gets to tidy up after SIGTERM, and then to die of SIGKILL.
 const GRACE: Duration = Duration::from_secs(1);
 /// After this long a wait, the user is told what `why` is waiting for.
 const SILENT_WAIT: Duration = Duration::from_secs(3);
 
+/// The advice in each note that says that `why` is waiting.
 pub const HOW_TO_END: &str = "only Ctrl-C or --timeout ends a run early";
 
-pub struct Remains {
+pub struct DetachedRun {
     /// `None` once the command itself has ended.
     command: Option<Pid>,
     processes: BTreeSet<Pid>,
@@ -32,7 +35,7 @@ pub struct Remains {
     _streams: RunStreams,
 }
 
-impl Remains {
+impl DetachedRun {
     pub fn new(
         command: Option<Pid>,
         processes: impl IntoIterator<Item = Pid>,
@@ -43,17 +46,17 @@ impl Remains {
         Self { command, processes, deadline, _streams: streams }
     }
 
-    /// Returns when the run is over. `tell` gets the notes for the user.
+    /// Returns when the processes have ended, were ended, or are left running. `tell` gets the notes for the user.
     pub fn wait(mut self, is_interrupted: impl Fn() -> bool, mut tell: impl FnMut(String)) {
         let (mut pause, mut idle) = (Duration::from_micros(100), Duration::ZERO);
         let mut tell_at = Some(Instant::now() + SILENT_WAIT);
-        while self.has_processes() {
+        while self.refresh() {
             if is_interrupted() {
-                return self.cut_short();
+                return self.terminate();
             }
             if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 tell("the run is ended by --timeout".into());
-                return self.cut_short();
+                return self.terminate();
             }
             if self.command.is_none() && self.are_all_asleep() {
                 idle += pause;
@@ -67,12 +70,13 @@ impl Remains {
                 tell(format!("this run has given its answer; waiting for the command to end ({HOW_TO_END})"));
             }
             std::thread::sleep(pause);
-            pause = (pause * 2).min(LOOK_INTERVAL);
+            pause = (pause * 2).min(POLL_INTERVAL);
         }
     }
 
-    /// Forgets the processes that have ended, and adds the children of the others.
-    fn has_processes(&mut self) -> bool {
+    /// Reaps and forgets the processes that have ended, and adds the children of the others. Returns whether any
+    /// are left.
+    fn refresh(&mut self) -> bool {
         while let Ok(Some((tid, status))) = ptrace::wait(-1, false) {
             // A thread that could not stop when the others were detached is still traced. For any
             // other thread the request fails, and does no harm.
@@ -100,11 +104,11 @@ impl Remains {
         self.threads().all(|tid| procfs::is_asleep(tid) || procfs::is_dead(tid))
     }
 
-    /// Asks every process to end, and kills those that do not.
-    fn cut_short(mut self) {
+    /// Sends SIGTERM to every process, and SIGKILL to those that outlast [`GRACE`].
+    fn terminate(mut self) {
         for signal in [libc::SIGTERM, libc::SIGKILL] {
             let (give_up, mut signalled) = (Instant::now() + GRACE, BTreeSet::new());
-            while self.has_processes() && Instant::now() < give_up {
+            while self.refresh() && Instant::now() < give_up {
                 for &pid in self.processes.iter().filter(|&&pid| signalled.insert(pid)) {
                     let _ = ptrace::signal_process(pid.0, signal);
                 }

@@ -1,110 +1,118 @@
-//! What a run is waited for: a crash, the arrival at `--at`, or the end. And whether two runs have failed alike.
+//! Reads the symptom from a thread that is held at the failure, and tells whether two runs have failed alike.
+//!
+//! For `why EXPR` the "failure" need not be one: it is wherever the expression is evaluated. The caller decides
+//! which stop of a run that is.
 
-use super::Request;
-use super::code::Decoded;
-use super::path::Step;
-use super::scene::Scene;
-use super::symptom::Symptom;
-use crate::model::{Error, Pid, Record, Registers, Result, Tid};
-use crate::session::{Crashed, Session, Whereabouts};
+use super::stopped::inspector::ThreadInspector;
+use super::stopped::symptom::{symptom_of_crash, symptom_of_value};
+use super::stopped::thread::StoppedThread;
+use crate::explain::LiveFrame;
+use crate::model::{Error, ErrorKind, Record, Registers, Result};
+use crate::session::{Crashed, Whereabouts};
 use crate::spec::Expression;
-use crate::target::procfs;
+use crate::why::WhyRequest;
+use crate::why::proofs::path::PathStep;
+use crate::why::proofs::symptom::Symptom;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-/// What the registers can hold.
+/// The most bytes that the debug registers can watch at once.
 const MAX_VALUE_BYTES: u64 = 32;
 
-/// A thread that is held at a failure.
-pub struct Failure {
-    pub pid: Pid,
-    pub tid: Tid,
-    pub crashed: Option<Box<Crashed>>,
-    /// At an arrival, as its hit has them.
-    pub registers: Option<Registers>,
+/// Where the failing thread is held.
+pub enum Failure {
+    Crash(Box<Crashed>),
+    /// At the location of `--at`, with the registers as the hit has them.
+    Arrival(Option<Box<Registers>>),
+    /// At the exit of its process.
+    Exit,
 }
 
 /// Equal for runs that have failed in the same way.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Signature {
+    /// The executable of the failing process.
     pub program: PathBuf,
     details: String,
 }
 
-fn ended() -> Error {
+fn killed() -> Error {
     Error::new("the process was killed while it was being looked at")
 }
 
 impl Failure {
-    /// `trace` has the steps that led to it, if they were seen.
+    fn crashed(&self) -> Option<&Crashed> {
+        if let Self::Crash(crashed) = self { Some(crashed) } else { None }
+    }
+
+    /// `thread` is `None` if it has died. `trace` has the instructions that were stepped before the failure.
     pub fn symptom(
         &self,
-        session: &mut Session,
-        request: &Request,
-        decoded: &Decoded,
-        trace: &[Rc<Step>],
+        thread: Option<StoppedThread>,
+        request: &WhyRequest,
+        trace: &[Rc<PathStep>],
     ) -> Result<Symptom> {
-        let mut thread = session.held(self.tid).ok_or_else(ended)?;
-        let (frames, _) = thread.frames(&self.registers.unwrap_or(thread.registers()));
-        let frames =
-            &frames[self.crashed.as_ref().map_or(0, |crashed| crashed.frame).min(frames.len() - 1)..];
+        let mut thread = thread.ok_or_else(killed)?;
+        let at_arrival = if let Self::Arrival(registers) = self { registers.as_deref() } else { None };
+        let (frames, _) = thread.frames(at_arrival.unwrap_or(&thread.registers()));
+        // The frames of a signal handler that has raised the signal again are left out.
+        let frames = &frames[self.crashed().map_or(0, |crashed| crashed.frame).min(frames.len() - 1)..];
         let Some(expr) = &request.expr else {
-            let crashed = self.crashed.as_ref().ok_or_else(ended)?;
-            return Ok(Symptom::of_crash(
-                &mut Scene::new(thread, &frames[0].registers, decoded, trace),
-                crashed,
-            ));
+            let inspector = &mut ThreadInspector::new(thread, &frames[0].registers, trace);
+            return Ok(symptom_of_crash(inspector, self.crashed().ok_or_else(killed)?));
         };
-        // At a crash or at the end, the innermost frames are often the C library's.
-        let in_view = if self.registers.is_some() { &frames[..1] } else { frames };
-        let mut answers = in_view.iter().enumerate().map(|(index, frame)| {
-            let inspection = thread.inspect(frame);
-            Ok((inspection.print(expr, false)?, (index, checked(expr, inspection.whereabouts(expr)?)?)))
-        });
-        let first: Result<_> = answers.next().ok_or_else(ended)?;
-        let (record, whereabouts) = first.or_else(|error| answers.find(is_final).unwrap_or(Err(error)))?;
-        Ok(Symptom::of_value(
-            &mut Scene::new(thread, &frames[0].registers, decoded, trace),
-            record,
-            whereabouts,
-        ))
+        // At a crash or an exit, the innermost frames are often the C library's, so the outer ones are asked too.
+        let in_view = if at_arrival.is_some() { &frames[..1] } else { frames };
+        let (index, (record, whereabouts)) = evaluate_innermost(&mut thread, in_view, expr)?;
+        let inspector = &mut ThreadInspector::new(thread, &frames[0].registers, trace);
+        Ok(symptom_of_value(inspector, record, index, whereabouts))
     }
 
-    /// `symptom` must come from the code alone, as in the first run.
-    pub fn signature(&self, symptom: &Symptom) -> Signature {
-        let places: Vec<_> = symptom
-            .leads
-            .iter()
-            .map(|lead| lead.load.range)
-            .filter(|_| symptom.trail.is_whole())
-            .take(1)
-            .collect();
+    /// Two runs are alike if they have the same crash and stack, or the same value, and the first load of the
+    /// symptom is from the same address. `symptom` must come from the code alone, as in the first run.
+    pub fn signature(&self, symptom: &Symptom, program: PathBuf) -> Signature {
+        let first_read = if symptom.trail.is_whole() { symptom.reads.first() } else { None };
+        let range = first_read.map(|read| read.load.range);
         let details = match &symptom.record {
             Record::Crash(crash) => {
-                let addresses: Vec<u64> =
-                    crash.stack.iter().flat_map(|it| it.frames.iter()).map(|it| it.addr).collect();
-                format!("{:?}", (&crash.note, crash.ip, crash.fault_addr, addresses, places))
+                let frames = crash.stack.iter().flat_map(|stack| stack.frames.iter());
+                let addresses: Vec<u64> = frames.map(|frame| frame.addr).collect();
+                format!("{:?}", (&crash.note, crash.ip, crash.fault_addr, addresses, range))
             }
-            value => format!("{:?}", (value, self.crashed.as_ref().map(|it| it.crash.ip), places)),
+            value => format!("{:?}", (value, self.crashed().map(|crashed| crashed.crash.ip), range)),
         };
-        Signature { program: procfs::program(self.tid).unwrap_or_default(), details }
+        Signature { program, details }
     }
 }
 
-/// Whether a frame further out need not be asked.
-fn is_final<T>(answer: &Result<T>) -> bool {
-    !matches!(answer, Err(error) if error.kind() == crate::model::ErrorKind::UnknownName)
+/// Evaluates `expr` in the innermost of `frames` that can, and gives that frame's index too. Past the first frame,
+/// only an unknown name is a reason to go further out.
+fn evaluate_innermost(
+    thread: &mut StoppedThread,
+    frames: &[LiveFrame],
+    expr: &Expression,
+) -> Result<(usize, (Record, Whereabouts))> {
+    let mut results =
+        frames.iter().enumerate().map(|(index, frame)| Ok((index, evaluate(thread, frame, expr)?)));
+    let is_final =
+        |result: &Result<_>| !matches!(result, Err(error) if error.kind() == ErrorKind::UnknownName);
+    let first = results.next().ok_or_else(killed)?;
+    first.or_else(|error| results.find(is_final).unwrap_or(Err(error)))
 }
 
-fn checked(expr: &Expression, whereabouts: Whereabouts) -> Result<Whereabouts> {
-    match whereabouts {
-        Whereabouts::Memory(range, _) if !(1..=MAX_VALUE_BYTES).contains(&range.len) => {
-            let error = Error::new(format!(
-                "this is {} bytes, and `why` follows at most {MAX_VALUE_BYTES}",
-                range.len
-            ));
-            Err(expr.blame(error.with_hint("ask about a member, an element, or a slice such as `[0..8]`")))
-        }
-        fitting => Ok(fitting),
+/// The record that shows the value, and where the value is. Fails if it is too large to watch.
+fn evaluate(
+    thread: &mut StoppedThread,
+    frame: &LiveFrame,
+    expr: &Expression,
+) -> Result<(Record, Whereabouts)> {
+    let (record, whereabouts) = (thread.print(frame, expr)?, thread.whereabouts(frame, expr)?);
+    if let Whereabouts::Memory(range, _) = &whereabouts
+        && !(1..=MAX_VALUE_BYTES).contains(&range.len)
+    {
+        let message = format!("this is {} bytes, and `why` follows at most {MAX_VALUE_BYTES}", range.len);
+        let hint = "ask about a member, an element, or a slice such as `[0..8]`";
+        return Err(expr.blame(Error::new(message).with_hint(hint)));
     }
+    Ok((record, whereabouts))
 }

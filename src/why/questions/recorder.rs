@@ -1,55 +1,46 @@
-//! Records the writes to each target in one run, for each process that runs the failing program.
+//! Records the writes to the watched bytes in one run, with a history for each process that runs the failing
+//! program.
+//!
+//! A store comes from a watchpoint's hit. The kernel's writes trip no watchpoint, so they are found by comparing
+//! the bytes after a syscall. Gathering a write's facts at once spares a run if that write turns out to matter, so
+//! the recorder does it for promising writes, within a budget of time. The caller sets the watchpoints.
 
-use super::code::Decoded;
-use super::history::History;
-use super::lead::Owner;
-use super::path::{Known, Step};
-use super::scene::Scene;
-use super::targets::Target;
-use super::write::{Facts, Write};
+use super::question::WantedWatch;
+use super::stopped::inspector::ThreadInspector;
+use super::stopped::thread::StoppedThread;
+use super::stopped::write_facts::{facts_of_store, facts_of_syscall};
 use crate::arch;
-use crate::model::{Addr, AddrRange, Pid, Registers};
-use crate::session::{Halt, HeldThread};
-use crate::target::Memory;
+use crate::model::{Addr, AddrRange, Hit, Pid, Registers};
+use crate::why::proofs::history::WriteHistory;
+use crate::why::proofs::path::{KnownRegisters, PathStep};
+use crate::why::proofs::write::{SeenWrite, WriteFacts};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// How long one run may spend on looking at writes that may turn out not to matter: those of the value that
-/// is asked about, and as long again for the others.
-const LOOKING_TIME: Duration = Duration::from_millis(200);
-const MAX_STACK_BYTES: u64 = 8 << 20;
-/// These give memory its first contents.
-const MAPPING_CALLS: [i64; 5] =
+/// How long one run may spend on the facts of writes that may be the sought ones. It may spend as long again on
+/// other writes.
+const FACTS_BUDGET: Duration = Duration::from_millis(200);
+/// The syscalls that give memory its first contents, which is no write.
+const MAPPING_SYSCALLS: [i64; 5] =
     [libc::SYS_mmap, libc::SYS_mremap, libc::SYS_munmap, libc::SYS_brk, libc::SYS_shmat];
-/// These write through pointers that are not their arguments.
-const SCATTERING_CALLS: [i64; 5] =
+/// The syscalls that write through pointers which are not among their arguments.
+const SCATTERING_SYSCALLS: [i64; 5] =
     [libc::SYS_readv, libc::SYS_preadv, libc::SYS_preadv2, libc::SYS_recvmsg, libc::SYS_recvmmsg];
 
-#[derive(Clone)]
-pub struct Wanted {
-    pub target: Target,
-    pub value: Option<Vec<u8>>,
-}
-
-pub struct Recorder<'a> {
-    wanted: Vec<Wanted>,
-    decoded: &'a Decoded,
-    /// One for each of `wanted`. A forked child shares its parent's until either writes.
-    histories: FxHashMap<Pid, Vec<Rc<History>>>,
+pub struct WriteRecorder {
+    requests: Vec<WantedWatch>,
+    /// For each process, a history for each of `requests`. A forked child shares its parent's until either writes.
+    histories: FxHashMap<Pid, Vec<Rc<WriteHistory>>>,
+    /// The number of writes so far, to any of the watched bytes.
     sequence: u64,
-    /// On other writes, and on those of the wanted value.
+    /// The time spent on facts, indexed by whether the write [may be the sought one](WantedWatch::may_seek).
     spent: [Duration; 2],
 }
 
-/// Memory that is not mapped yet will begin as zeros.
-pub fn contents(memory: &Memory, target: Target) -> Vec<u8> {
-    memory.vector(target.range).unwrap_or_else(|| vec![0; target.range.len as usize])
-}
-
-/// For a system call that fills one buffer and returns the count: the bytes that it has written, and the length
-/// that it was given. What any other call has written is not known, only that the bytes changed meanwhile.
-fn filled_buffer((number, arguments): (i64, [u64; 6]), result: u64) -> Option<(AddrRange, u64)> {
+/// For a syscall that fills one buffer and returns the count: the bytes that it has written, and the length that it
+/// was given. Of any other syscall it is only known that the bytes changed meanwhile.
+fn filled_buffer(number: i64, arguments: [u64; 6], result: u64) -> Option<(AddrRange, u64)> {
     let (buffer, len) = match number {
         libc::SYS_read | libc::SYS_pread64 | libc::SYS_recvfrom => (arguments[1], arguments[2]),
         libc::SYS_getrandom | libc::SYS_getcwd => (arguments[0], arguments[1]),
@@ -58,155 +49,160 @@ fn filled_buffer((number, arguments): (i64, [u64; 6]), result: u64) -> Option<(A
     (result as i64 > 0).then(|| (AddrRange { addr: Addr::new(buffer), len: result.min(len) }, len))
 }
 
-/// Whether the thread is on the owner's stack, and that call is not in progress.
-pub fn is_stray(thread: &mut HeldThread, registers: &Registers, owner: Owner, decoded: &Decoded) -> bool {
-    let (frames, is_truncated) = thread.frames(registers);
-    let code = super::code::Code { decoded, space: thread.space() };
-    match frames.iter().find(|frame| frame.step.frame_address >= Some(owner.frame_address)) {
-        _ if arch::stack_pointer(registers).abs_diff(owner.frame_address) > MAX_STACK_BYTES => false,
-        Some(frame) if frame.step.frame_address == Some(owner.frame_address) => {
-            code.function_at(frame.step.code()).is_some_and(|function| function.entry != owner.entry)
-        }
-        // The stack of another thread lies wholly to one side.
-        Some(_) => thread.stack_holds(owner.frame_address),
-        None => !is_truncated && thread.stack_holds(owner.frame_address),
-    }
+/// A heuristic: whether a syscall can have written `range`, so that a change which something else made meanwhile is
+/// not put down to it. Each argument counts as a buffer of `result` bytes, and of at least 1 KiB.
+fn may_have_written(number: i64, arguments: [u64; 6], result: u64, range: AddrRange) -> bool {
+    let reaches = |&start: &u64| {
+        let buffer = start..start.saturating_add(result.clamp(1024, 1 << 31));
+        buffer.contains(&(range.end().get() - 1)) || range.contains(Addr::new(start))
+    };
+    SCATTERING_SYSCALLS.contains(&number) || arguments.iter().any(reaches)
 }
 
-impl<'a> Recorder<'a> {
-    pub fn new(wanted: Vec<Wanted>, decoded: &'a Decoded) -> Self {
-        Self { wanted, decoded, histories: FxHashMap::default(), sequence: 0, spent: Default::default() }
+impl WriteRecorder {
+    pub fn new(requests: Vec<WantedWatch>) -> Self {
+        Self { requests, histories: FxHashMap::default(), sequence: 0, spent: Default::default() }
     }
 
-    pub fn target(&self, index: usize) -> Target {
-        self.wanted[index].target
+    pub fn requests(&self) -> &[WantedWatch] {
+        &self.requests
     }
 
-    pub fn begin(&mut self, pid: Pid, memory: &Memory) {
-        let first = |wanted: &Wanted| Rc::new(History::beginning_with(contents(memory, wanted.target)));
-        self.histories.insert(pid, self.wanted.iter().map(first).collect());
+    /// Begins the histories of `pid` with what its memory holds.
+    pub fn add_process(&mut self, pid: Pid, thread: &StoppedThread) {
+        let begin = |request: &WantedWatch| {
+            Rc::new(WriteHistory::beginning_with(thread.contents(request.bytes.range)))
+        };
+        self.histories.insert(pid, self.requests.iter().map(begin).collect());
     }
 
     pub fn fork(&mut self, parent: Pid, child: Pid) {
-        self.histories.extend(self.histories.get(&parent).cloned().map(|all| (child, all)));
+        if let Some(histories) = self.histories.get(&parent) {
+            self.histories.insert(child, histories.clone());
+        }
     }
 
-    pub fn forget(&mut self, pid: Pid) {
+    pub fn remove_process(&mut self, pid: Pid) {
         self.histories.remove(&pid);
     }
 
-    pub fn histories(&self, pid: Pid) -> &[Rc<History>] {
+    /// A history for each request, or none if `pid` does not run the failing program.
+    pub fn histories(&self, pid: Pid) -> &[Rc<WriteHistory>] {
         self.histories.get(&pid).map_or(&[], Vec::as_slice)
     }
 
-    pub fn begin_again(&mut self, pid: Pid, index: usize, memory: &Memory) {
-        let bytes = contents(memory, self.target(index));
-        if let Some(all) = self.histories.get_mut(&pid) {
-            Rc::make_mut(&mut all[index]).begin_again(bytes);
+    /// Forgets the writes to watch `index`, whose bytes belong to something new.
+    pub fn begin_again(&mut self, pid: Pid, index: usize, thread: &StoppedThread) {
+        if let Some(histories) = self.histories.get_mut(&pid) {
+            Rc::make_mut(&mut histories[index])
+                .begin_again(thread.contents(self.requests[index].bytes.range));
         }
     }
 
-    /// Numbers a write, which then needs only to be [kept](Self::keep).
-    fn numbered(&mut self, pid: Pid, index: usize, write: Write) -> Option<Write> {
+    /// Counts a write, and fills in its numbers and its old value. That does not add it to a history.
+    fn numbered(&mut self, pid: Pid, index: usize, write: SeenWrite) -> Option<SeenWrite> {
         let history = Rc::make_mut(&mut self.histories.get_mut(&pid)?[index]);
         let (ordinal, ordinal_of_value) = history.number(write.pc, &write.new);
         self.sequence += 1;
-        Some(Write { ordinal, ordinal_of_value, sequence: self.sequence, ..write })
+        Some(SeenWrite {
+            old: history.current().into(),
+            ordinal,
+            ordinal_of_value,
+            sequence: self.sequence,
+            ..write
+        })
     }
 
-    /// Other processes see a write to memory that they share.
-    pub fn keep(&mut self, (pid, is_shared): (Pid, bool), index: usize, write: &Write, width: usize) {
-        for (_, all) in self.histories.iter_mut().filter(|(other, _)| **other == pid || is_shared) {
-            Rc::make_mut(&mut all[index]).add(write.clone(), width);
-        }
-    }
-
-    /// The write of a hit, without its facts.
-    pub fn write_of(&mut self, index: usize, halt: &Halt, memory: &Memory) -> Option<Write> {
-        let (hit, pid) = (&halt.hit, Pid(halt.hit.pid));
-        let write = Write {
-            old: self.histories(pid).get(index)?.current().into(),
-            new: hit.new_bytes().unwrap_or_else(|| contents(memory, self.target(index))),
+    /// The numbered write of a hit, without its facts. `None` if the process has no histories.
+    pub fn write_of_hit(&mut self, index: usize, hit: &Hit, thread: &StoppedThread) -> Option<SeenWrite> {
+        let write = SeenWrite {
+            new: hit.new_bytes().unwrap_or_else(|| thread.contents(self.requests[index].bytes.range)),
             pc: hit.ip.unwrap_or_default(),
             instruction: hit.instruction.clone(),
             stack: hit.stack.clone(),
-            ..Write::default()
+            ..SeenWrite::default()
         };
-        self.numbered(pid, index, write)
+        self.numbered(Pid(hit.pid), index, write)
     }
 
-    /// Whether a write is worth a look now, which spares a run if it turns out to matter.
-    pub fn is_promising(&self, pid: Pid, index: usize, write: &Write) -> bool {
-        let is_wanted = self.wanted[index].value.as_ref().is_none_or(|value| *value == write.new);
-        let is_new_writer =
-            self.histories(pid)[index].writes().next_back().is_none_or(|last| last.pc != write.pc);
-        (is_wanted || is_new_writer) && self.spent[usize::from(is_wanted)] < LOOKING_TIME
-    }
-
-    /// For a thread that is held just after `write`, with `registers` as its hit has them.
-    pub fn look(
+    /// Adds a store from [`Self::write_of_hit`] to the history of `pid`, or to all if the memory is shared.
+    pub fn record_store(
         &mut self,
-        mut thread: HeldThread,
+        pid: Pid,
+        thread: StoppedThread,
         registers: &Registers,
         index: usize,
-        write: &Write,
-        trace: &[Rc<Step>],
-    ) -> Facts {
-        let (start, Wanted { target, value }) = (Instant::now(), &self.wanted[index]);
-        let after = Known::all(&thread.registers(), thread.thread_pointer());
-        let facts = Facts::of_store(
-            &mut Scene::new(thread, registers, self.decoded, trace),
-            write,
-            target.range,
-            after,
-        );
-        // The first look also reads the debug information.
-        self.spent[usize::from(value.as_ref().is_none_or(|it| *it == write.new))] +=
-            start.elapsed().min(LOOKING_TIME / 8);
+        mut write: SeenWrite,
+    ) {
+        let is_shared = thread.is_shared(self.requests[index].bytes.range.addr);
+        let width = match thread.code().operation_at(write.pc) {
+            Some(operation) if !operation.is_string => {
+                let stores = operation.accesses.iter().filter(|access| access.writes);
+                stores.map(|store| usize::from(store.width)).sum()
+            }
+            _ => usize::MAX,
+        };
+        if self.is_promising(pid, index, &write) {
+            write.facts = Some(self.gather_facts(thread, registers, index, &write, &[]).into());
+        }
+        for (_, histories) in self.histories.iter_mut().filter(|(other, _)| **other == pid || is_shared) {
+            Rc::make_mut(&mut histories[index]).add(write.clone(), width);
+        }
+    }
+
+    /// A heuristic: a write's facts are worth gathering if it has the sought value, or if it is the first of a
+    /// series by one instruction. A wrong guess costs only time, or one more run.
+    fn is_promising(&self, pid: Pid, index: usize, write: &SeenWrite) -> bool {
+        let is_sought = self.requests[index].may_seek(write);
+        let is_new_writer =
+            self.histories(pid)[index].writes().next_back().is_none_or(|last| last.pc != write.pc);
+        (is_sought || is_new_writer) && self.spent[usize::from(is_sought)] < FACTS_BUDGET
+    }
+
+    /// The facts of `write`, for a thread that is held just after it. `registers` are as the hit has them, and
+    /// `trace` has the instructions that were stepped before it.
+    pub fn gather_facts(
+        &mut self,
+        mut thread: StoppedThread,
+        registers: &Registers,
+        index: usize,
+        write: &SeenWrite,
+        trace: &[Rc<PathStep>],
+    ) -> WriteFacts {
+        let (start, request) = (Instant::now(), &self.requests[index]);
+        let after = KnownRegisters::all(&thread.registers(), thread.thread_pointer());
+        let inspector = &mut ThreadInspector::new(thread, registers, trace);
+        let facts = facts_of_store(inspector, write, request.bytes.range, after);
+        // The first write also pays for reading the debug information, which must not use up the budget.
+        self.spent[usize::from(request.may_seek(write))] += start.elapsed().min(FACTS_BUDGET / 8);
         facts
     }
 
-    /// For a thread that is held at the end of a system call.
-    pub fn after_system_call(
+    /// For a thread that is held at the exit of a syscall: records a write if the syscall has changed the bytes.
+    pub fn after_syscall(
         &mut self,
         pid: Pid,
-        mut thread: HeldThread,
+        mut thread: StoppedThread,
         index: usize,
         (number, arguments): (i64, [u64; 6]),
     ) {
-        let (target, registers) = (self.target(index), thread.registers());
-        let Some(old) = self.histories(pid).get(index).map(|history| history.current().to_vec()) else {
+        let (range, registers) = (self.requests[index].bytes.range, thread.registers());
+        let (new, result) = (thread.contents(range), registers.general[usize::from(arch::RESULT_REGISTER)]);
+        if self.histories(pid).get(index).is_none_or(|history| history.current() == new) {
             return;
-        };
-        let new = contents(thread.space().memory(), target);
-        let result = registers.general[usize::from(arch::RESULT_REGISTER)];
-        let reaches = |&start: &u64| {
-            (start..start.saturating_add(result.clamp(1024, 1 << 31)))
-                .contains(&(target.range.end().get() - 1))
-                || target.range.contains(Addr::new(start))
-        };
-        if new == old {
-            return;
-        } else if MAPPING_CALLS.contains(&number) {
-            return self.begin_again(pid, index, thread.space().memory());
-        } else if !(SCATTERING_CALLS.contains(&number) || arguments.iter().any(reaches)) {
+        } else if MAPPING_SYSCALLS.contains(&number) {
+            return self.begin_again(pid, index, &thread);
+        } else if !may_have_written(number, arguments, result, range) {
             return;
         }
-        let write = Write {
-            old,
-            new,
-            pc: registers.pc_addr(),
-            stack: thread.backtrace(),
-            by_system_call: true,
-            ..Write::default()
-        };
-        let Some(write) = self.numbered(pid, index, write) else { return };
-        let facts = Facts::of_system_call(
-            &mut Scene::new(thread, &registers, self.decoded, &[]),
-            &write,
-            target.range,
-            filled_buffer((number, arguments), result),
-        );
-        self.keep((pid, false), index, &Write { facts: Some(facts.into()), ..write }, usize::MAX);
+        let (pc, stack) = (registers.pc_addr(), thread.backtrace());
+        let write = SeenWrite { new, pc, stack, by_syscall: true, ..SeenWrite::default() };
+        let Some(mut write) = self.numbered(pid, index, write) else { return };
+        let inspector = &mut ThreadInspector::new(thread, &registers, &[]);
+        let filled = filled_buffer(number, arguments, result);
+        write.facts = Some(facts_of_syscall(inspector, &write, range, filled).into());
+        if let Some(histories) = self.histories.get_mut(&pid) {
+            Rc::make_mut(&mut histories[index]).add(write, usize::MAX);
+        }
     }
 }

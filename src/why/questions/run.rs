@@ -1,35 +1,49 @@
-//! One run of the command, from its launch until it has given its answer or cannot give one. The caller
-//! then detaches, and lets the command run to its end (see `remains`).
+//! Drives one run of the command, from its launch until it has given its answer or cannot give one.
+//!
+//! The run waits for the *failure*: the arrival at `--at` if that was given, and otherwise a crash or, for `why
+//! EXPR`, the exit. Every other stop goes to the [`Observer`]. The caller then detaches, and lets the command run
+//! to its end.
 
-use super::Request;
-use super::code::Decoded;
+use super::detached::{IDLE_BACKGROUND, POLL_INTERVAL};
 use super::failure::{Failure, Signature};
-use super::probe::{Findings, Plan, Probe};
-use super::remains::{IDLE_BACKGROUND, LOOK_INTERVAL};
-use super::symptom::Symptom;
-use crate::model::{Error, ErrorKind, Pid, Result, Tid, WatchId};
-use crate::session::{Catch, Catches, Caught, Session, Stop, Watch};
-use crate::target::procfs;
-use std::path::Path;
+use super::live::{LiveRun, RunEvent};
+use super::observer::Observer;
+use super::question::{Answers, Question};
+use crate::model::{Error, ErrorKind, Pid, Record, Result, Tid, WatchId};
+use crate::session::{Catch, Caught, Halt};
+use crate::why::WhyRequest;
+use crate::why::proofs::symptom::Symptom;
 use std::time::{Duration, Instant};
 
-/// What each stop adds to the time that a run is expected to take, up to this many stops.
-const STOP_ALLOWANCE: (Duration, u32) = (Duration::from_micros(150), 400_000);
-/// A run that is late after this many stops is late because of them.
+/// What each stop adds to the time that a run is expected to take, for up to [`MAX_ALLOWED_STOPS`] stops.
+const TIME_PER_STOP: Duration = Duration::from_micros(150);
+const MAX_ALLOWED_STOPS: u32 = 400_000;
+/// A heuristic: a run that is late after this many stops is late because of them, and is given up.
 const MANY_STOPS: u32 = 50_000;
 
+/// What is kept of the first run.
+pub struct FirstRun {
+    pub signature: Signature,
+    /// A later run that takes longer than this, apart from its stops, is late.
+    pub late_after: Duration,
+    /// The process that failed is the launched one, and not a descendant.
+    pub is_of_command: bool,
+    pub had_input: bool,
+}
+
 /// What a run has shown at its failure.
-pub struct Shown {
+pub struct FailedRun {
     pub signature: Signature,
     pub symptom: Symptom,
-    /// `None` if the run has not passed its mark.
-    pub findings: Option<Findings>,
+    /// `None` if the failing process has not passed the question's moment.
+    pub answers: Option<Answers>,
+    /// The process that failed is the launched one, and not a descendant.
     pub is_of_command: bool,
 }
 
-pub enum End {
-    Failed(Box<Shown>),
-    /// With what has happened instead.
+pub enum RunEnd {
+    Failed(Box<FailedRun>),
+    /// The run did not fail. The text says what happened instead.
     Passed(String),
     /// The time of `--timeout` has passed.
     TimedOut,
@@ -40,183 +54,186 @@ pub enum End {
     Interrupted,
 }
 
-pub struct Run<'a> {
-    session: &'a mut Session,
-    request: &'a Request,
-    decoded: &'a Decoded,
-    probe: Probe<'a>,
-    /// The program that failed in the first run, and how long this one is expected to take at most. `None` in the first.
-    again: Option<(&'a Path, Duration)>,
+/// Whether the run's programs have the location of `--at`. A location that no program has is the user's mistake,
+/// which must not be reported as a location that was never reached.
+enum LocationCheck {
+    Unchecked,
+    Missing(Error),
+    Found,
+}
+
+pub struct Run<'a, 'b> {
+    live: &'a mut LiveRun<'b>,
+    request: &'a WhyRequest,
+    question: &'a Question,
+    observer: Observer<'a>,
+    /// `None` in the first run.
+    first: Option<&'a FirstRun>,
+    /// The watch on the location of `--at`.
     at: Option<WatchId>,
-    /// Why no program so far has had the location of `--at`, unless one has.
-    unknown_location: Option<Error>,
-    has_seen_location: bool,
-    /// The value at the last exit that had it, or why the first did not.
-    at_exit: Option<Result<Shown>>,
+    location: LocationCheck,
+    /// For `why EXPR`: the value at the best exit so far, or why no exit has had it.
+    at_exit: Option<Result<FailedRun>>,
     stops: u32,
 }
 
-impl<'a> Run<'a> {
+impl<'a, 'b> Run<'a, 'b> {
     pub fn new(
-        session: &'a mut Session,
-        request: &'a Request,
-        decoded: &'a Decoded,
-        plan: &'a Plan,
-        again: Option<(&'a Path, Duration)>,
+        live: &'a mut LiveRun<'b>,
+        request: &'a WhyRequest,
+        question: &'a Question,
+        first: Option<&'a FirstRun>,
     ) -> Self {
-        let probe = Probe::new(plan, decoded);
-        Self {
-            session,
-            request,
-            decoded,
-            probe,
-            again,
-            at: None,
-            unknown_location: None,
-            has_seen_location: false,
-            at_exit: None,
-            stops: 0,
-        }
+        let (observer, location) = (Observer::new(question), LocationCheck::Unchecked);
+        Self { live, request, question, observer, first, at: None, location, at_exit: None, stops: 0 }
     }
 
-    /// `is_interrupted` is asked every few milliseconds, and is told whether the run takes far longer than
-    /// the first one did. `deadline` is that of `--timeout`.
+    /// Resumes the run until it fails, ends, reaches the `deadline` of `--timeout`, or is given up.
+    ///
+    /// Every [`POLL_INTERVAL`], `check_in` gets the session's notices and whether the run is late. It returns true
+    /// to interrupt the run. A run that is only late is never ended here.
     pub fn drive_to_answer(
         mut self,
-        follows_calls: bool,
         deadline: Option<Instant>,
-        mut is_interrupted: impl FnMut(bool) -> bool,
-    ) -> Result<End> {
-        self.session.catch(Catches { crashes: true, processes: true, system_calls: follows_calls })?;
-        self.session.finish_starting();
-        if let Err(error) = self.session.command().map_or(Ok(()), |pid| self.program_began(pid)) {
+        mut check_in: impl FnMut(Vec<Record>, bool) -> bool,
+    ) -> Result<RunEnd> {
+        self.live.begin(self.question.checks_syscalls)?;
+        if let Err(error) = self.live.command().map_or(Ok(()), |pid| self.program_began(pid)) {
             // The command has yet to run its first instruction, so nothing is left half done.
-            return self.session.kill().and(Err(error));
+            return self.live.kill().and(Err(error));
         }
-        let (start, mut next_look, mut idle) = (Instant::now(), Instant::now(), Duration::ZERO);
+        let (start, mut next_poll, mut idle) = (Instant::now(), Instant::now(), Duration::ZERO);
         loop {
-            let stop = self.session.resume(|_| Instant::now() >= next_look)?;
-            self.stops += u32::from(matches!(stop, Stop::Hit | Stop::Caught));
-            let end = match stop {
-                Stop::Hit => self.take_hits()?,
-                Stop::Caught => self.take_caught()?,
-                Stop::Ended => return self.passed(),
-                Stop::JobControl | Stop::Requested => None,
+            let event = self.live.resume(next_poll)?;
+            self.stops += u32::from(matches!(event, RunEvent::Hits(_) | RunEvent::Caught(_)));
+            let end = match event {
+                RunEvent::Hits(halts) => self.take_hits(halts)?,
+                RunEvent::Caught(caught) => self.take_caught(caught)?,
+                RunEvent::Ended => return self.ended(),
+                RunEvent::Nothing => None,
             };
             if let Some(end) = end {
                 return Ok(end);
-            } else if Instant::now() < next_look {
+            } else if Instant::now() < next_poll {
                 continue;
             }
-            next_look = Instant::now() + LOOK_INTERVAL;
-            let allowance = STOP_ALLOWANCE.0 * self.stops.min(STOP_ALLOWANCE.1);
-            let is_late = self.again.is_some_and(|(_, expected)| start.elapsed() > expected + allowance);
+            next_poll = Instant::now() + POLL_INTERVAL;
+            let allowance = TIME_PER_STOP * self.stops.min(MAX_ALLOWED_STOPS);
+            let is_late = self.first.is_some_and(|first| start.elapsed() > first.late_after + allowance);
             if is_late && self.stops >= MANY_STOPS {
-                return Ok(End::TooSlow { stops: self.stops });
-            } else if is_interrupted(is_late) {
-                return Ok(End::Interrupted);
+                return Ok(RunEnd::TooSlow { stops: self.stops });
+            } else if check_in(self.live.take_notices(), is_late) {
+                return Ok(RunEnd::Interrupted);
             } else if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Ok(End::TimedOut);
-            } else if self.session.command().is_none()
-                && self.session.threads().iter().all(|&(_, tid)| procfs::is_asleep(tid))
-            {
-                idle += LOOK_INTERVAL;
+                return Ok(RunEnd::TimedOut);
+            } else if self.live.has_only_sleepers() {
+                idle += POLL_INTERVAL;
             }
             if idle > IDLE_BACKGROUND {
-                return self.passed();
+                return self.ended();
             }
         }
     }
 
+    /// `pid` is at the first instruction of a program. A later run observes only the program that failed in the
+    /// first.
     fn program_began(&mut self, pid: Pid) -> Result<()> {
-        self.probe.end(pid);
-        let program = self.again.map(|(program, _)| program);
-        if program.is_some() && program != procfs::program(pid.leader()).as_deref() {
+        self.observer.remove_process(pid);
+        let program = self.first.map(|first| &*first.signature.program);
+        if program.is_some() && program != self.live.program_of(pid.leader()).as_deref() {
             return Ok(());
         }
-        if let Some(spec) = self.request.at.clone().filter(|_| self.at.is_none()) {
-            let watch = Watch { stops: true, reads_parameters: true, ..Watch::new(spec) };
-            match self.session.add(vec![watch]) {
-                Err(error) if error.kind() == ErrorKind::UnknownName => self.unknown_location = Some(error),
+        if self.at.is_none()
+            && let Some(spec) = &self.request.at
+        {
+            match self.live.watch_arrivals(spec) {
+                // A program that this one starts may have the location.
+                Err(error) if error.kind() == ErrorKind::UnknownName => {
+                    self.location = LocationCheck::Missing(error)
+                }
                 added => self.at = Some(added?),
             }
         }
-        program.map_or(Ok(()), |program| self.probe.begin(self.session, pid, program))
+        program.map_or(Ok(()), |program| self.observer.add_process(self.live, pid, program))
     }
 
-    fn take_hits(&mut self) -> Result<Option<End>> {
-        let halts = std::iter::from_fn(|| self.session.take_halt());
+    fn take_hits(&mut self, halts: Vec<Halt>) -> Result<Option<RunEnd>> {
         let (arrivals, writes): (Vec<_>, Vec<_>) =
-            halts.partition(|halt| Some(WatchId(halt.hit.place.watch)) == self.at);
-        self.probe.hits(self.session, writes)?;
+            halts.into_iter().partition(|halt| Some(WatchId(halt.hit.place.watch)) == self.at);
+        self.observer.take_hits(self.live, writes)?;
         let Some(halt) = arrivals.first() else { return Ok(None) };
-        let (pid, tid) = (Pid(halt.hit.pid), Tid(halt.hit.tid));
-        self.fail(&Failure { pid, tid, crashed: None, registers: halt.registers }).map(Some)
+        let failed = self.examine(
+            Pid(halt.hit.pid),
+            Tid(halt.hit.tid),
+            &Failure::Arrival(halt.registers.map(Box::new)),
+        )?;
+        Ok(Some(RunEnd::Failed(failed.into())))
     }
 
-    fn take_caught(&mut self) -> Result<Option<End>> {
-        let Some(Caught { pid, tid, what }) = self.session.take_caught() else { return Ok(None) };
+    fn take_caught(&mut self, Caught { pid, tid, what }: Caught) -> Result<Option<RunEnd>> {
         match what {
             Catch::Crash(crashed) if self.request.at.is_some() => {
                 self.check_location(tid);
-                let instead = format!("it died of {} first", crashed.crash.signal);
-                return self.unknown_location.take().map_or(Ok(Some(End::Passed(instead))), Err);
+                return self.passed(format!("it died of {} first", crashed.crash.signal)).map(Some);
             }
             Catch::Crash(crashed) => {
-                return self.fail(&Failure { pid, tid, crashed: Some(crashed), registers: None }).map(Some);
+                return Ok(Some(RunEnd::Failed(self.examine(pid, tid, &Failure::Crash(crashed))?.into())));
             }
             Catch::Exec => self.program_began(pid)?,
             Catch::Exit if self.request.at.is_some() => self.check_location(tid),
             Catch::Exit if self.request.expr.is_some() => {
-                let shown = self.show(&Failure { pid, tid, crashed: None, registers: None });
-                let is_better = |known: &Result<Shown>| match &shown {
+                // The launched process's value is best, and then the latest. Of errors, an unknown name says least.
+                let failed = self.examine(pid, tid, &Failure::Exit);
+                let is_better = |known: &Result<FailedRun>| match &failed {
                     Ok(_) => !known.as_ref().is_ok_and(|known| known.is_of_command),
                     Err(error) => known.is_err() && error.kind() != ErrorKind::UnknownName,
                 };
                 if self.at_exit.as_ref().is_none_or(is_better) {
-                    self.at_exit = Some(shown);
+                    self.at_exit = Some(failed);
                 }
             }
-            what => self.probe.caught(self.session, Caught { pid, tid, what })?,
+            what => self.observer.take_caught(self.live, Caught { pid, tid, what })?,
         }
         Ok(None)
     }
 
-    /// A location that no program has had is a mistake, and not one that was never reached.
+    /// Looks for the location of `--at` in a program that is about to end, when it has loaded all its libraries.
     fn check_location(&mut self, tid: Tid) {
-        let Some((spec, mut thread)) = self.request.at.as_ref().zip(self.session.held(tid)) else { return };
-        let (frames, _) = thread.frames(&thread.registers());
-        match thread.inspect(&frames[0]).check(spec) {
-            Err(error) if !self.has_seen_location => drop(self.unknown_location.get_or_insert(error)),
-            Err(_) => {}
-            Ok(()) => (self.has_seen_location, self.unknown_location) = (true, None),
+        let Some((spec, mut thread)) = self.request.at.as_ref().zip(self.live.stopped(tid)) else { return };
+        match (thread.check(spec), &self.location) {
+            (Ok(()), _) => self.location = LocationCheck::Found,
+            (Err(error), LocationCheck::Unchecked) => self.location = LocationCheck::Missing(error),
+            (Err(_), _) => {}
         }
     }
 
-    fn passed(self) -> Result<End> {
-        let instead = self
-            .session
-            .exit_status()
-            .map_or("it ended".into(), |status| format!("it ended with status {status}"));
-        match (self.at_exit, self.unknown_location) {
-            (Some(shown), _) => shown.map(|shown| End::Failed(shown.into())),
-            (_, Some(error)) => Err(error),
-            _ => Ok(End::Passed(instead)),
+    /// The end of a run that has not failed, unless the reason is that the location of `--at` does not exist.
+    fn passed(&mut self, instead: String) -> Result<RunEnd> {
+        match std::mem::replace(&mut self.location, LocationCheck::Unchecked) {
+            LocationCheck::Missing(error) => Err(error),
+            _ => Ok(RunEnd::Passed(instead)),
         }
     }
 
-    fn show(&mut self, failure: &Failure) -> Result<Shown> {
-        let (pid, tid) = (failure.pid, failure.tid);
-        let mut symptom = failure.symptom(self.session, self.request, self.decoded, &[])?;
-        let (signature, trace) = (failure.signature(&symptom), self.probe.stepper().trace(pid, tid, true));
+    /// The result of a run whose processes have all ended, or gone to sleep in the background.
+    fn ended(mut self) -> Result<RunEnd> {
+        match (self.at_exit.take(), self.live.exit_status()) {
+            (Some(failed), _) => Ok(RunEnd::Failed(failed?.into())),
+            (None, Some(status)) => self.passed(format!("it ended with status {status}")),
+            (None, None) => self.passed("it ended".into()),
+        }
+    }
+
+    /// Reads the symptom and the answers from the thread that is held at the failure.
+    fn examine(&mut self, pid: Pid, tid: Tid, failure: &Failure) -> Result<FailedRun> {
+        // The signature comes from the code alone, because the first run has no stepped instructions.
+        let mut symptom = failure.symptom(self.live.stopped(tid), self.request, &[])?;
+        let signature = failure.signature(&symptom, self.live.program_of(tid).unwrap_or_default());
+        let trace = self.observer.trace_to_failure(pid, tid);
         if !trace.is_empty() {
-            symptom = failure.symptom(self.session, self.request, self.decoded, trace)?;
+            symptom = failure.symptom(self.live.stopped(tid), self.request, trace)?;
         }
-        let findings = self.probe.findings(self.session, (pid, tid));
-        Ok(Shown { signature, symptom, findings, is_of_command: self.session.command() == Some(pid) })
-    }
-
-    fn fail(&mut self, failure: &Failure) -> Result<End> {
-        Ok(End::Failed(self.show(failure)?.into()))
+        let answers = self.observer.answers(self.live, pid, tid);
+        Ok(FailedRun { signature, symptom, answers, is_of_command: self.live.command() == Some(pid) })
     }
 }

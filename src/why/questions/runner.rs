@@ -1,79 +1,47 @@
-//! Runs the command again and again with the same layout, input and random bytes, and trusts only a
-//! run that fails as the first did.
+//! Runs the command again and again with the same address layout, input and random bytes, and trusts only a run
+//! that fails as the first did. A run that does not is said to *diverge*, and its question is asked again.
 //!
-//! A run is traced only until it has answered. The next run, or [`Runner::finish`], waits for its end.
+//! A run is traced only until it has answered. The next run, or [`Runner::finish`], waits for its end, so that two
+//! runs never overlap. The caller decides what to ask.
 
-use super::Request;
-use super::code::Decoded;
-use super::failure::Signature;
-use super::probe::{Findings, Plan};
-use super::remains::{HOW_TO_END, Remains};
-use super::run::{End, Run};
+use super::detached::{DetachedRun, HOW_TO_END};
+use super::live::LiveRun;
+use super::question::{Answers, Question, RunsSummary, Setback};
+use super::run::{FirstRun, Run, RunEnd};
+use super::stopped::code::FunctionCache;
 use super::streams::{MAX_INPUT_BYTES, Streams};
-use super::symptom::Symptom;
 use crate::arch::SlotRules;
-use crate::model::{Error, Event, Method, Record, Result};
-use crate::session::{self, Launch, Options, Output, Target, Wide};
+use crate::model::{Error, Record, Result};
+use crate::session::Output;
 use crate::sys::signals;
 use crate::target::{Images, Tape};
+use crate::why::WhyRequest;
+use crate::why::proofs::symptom::Symptom;
 use nix::sys::signal::Signal;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-const ENDING: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
-/// A later run is late once it has taken this many times as long as the first, and this much longer.
-const LATE: (u32, Duration) = (10, Duration::from_secs(3));
+const INTERRUPTING_SIGNALS: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
+/// A heuristic: a later run is late once it has taken this many times as long as the first, plus [`LATE_MARGIN`].
+const LATE_FACTOR: u32 = 10;
+const LATE_MARGIN: Duration = Duration::from_secs(3);
 /// After `--timeout` has ended this many runs before their answer, no more are tried.
 const MAX_TIMEOUTS: u32 = 3;
 
-/// Why the hunt ends before its time.
-pub enum Setback {
-    Failed(Error),
-    Interrupted,
-    /// With what the first run did instead.
-    NoFailure(String),
-    /// `--timeout` has ended the first run before it failed.
-    TimedOut,
-    OutOfRuns,
-    /// In so many of the later runs.
-    NotRepeatable {
-        unlike: u32,
-        timeouts: u32,
-    },
-    TooSlow {
-        stops: u32,
-    },
-    /// Some write may have been missed, for this reason.
-    Incomplete(String),
-}
-
-impl From<Error> for Setback {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-struct First {
-    signature: Signature,
-    late_after: Duration,
-    is_of_command: bool,
-    had_input: bool,
-}
-
 pub struct Runner<'a> {
-    request: &'a Request,
+    request: &'a WhyRequest,
     out: &'a mut Output,
     images: Images,
-    decoded: Decoded,
+    functions: FunctionCache,
     streams: Streams,
+    /// The random bytes that the first run was given.
     tape: Tape,
-    first: Option<First>,
+    first: Option<FirstRun>,
     /// What still runs of the latest run.
-    remains: Option<Remains>,
-    /// What is left of the registers beside those of `--at`.
+    detached: Option<DetachedRun>,
+    /// The debug registers that are left beside those of `--at`.
     rules: SlotRules,
     runs: u32,
-    unlike: u32,
+    diverged: u32,
     timeouts: u32,
 }
 
@@ -83,83 +51,80 @@ fn input_too_long() -> Error {
 }
 
 fn is_interrupted() -> bool {
-    ENDING.into_iter().any(|signal| signals::times_caught(signal) > 0)
+    INTERRUPTING_SIGNALS.into_iter().any(|signal| signals::times_caught(signal) > 0)
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(request: &'a Request, out: &'a mut Output) -> Self {
-        let is_meant = |&signal: &Signal| signal != Signal::SIGHUP || !signals::ignored_at_start(signal);
-        ENDING.into_iter().filter(is_meant).for_each(signals::catch);
+    /// Also begins to catch SIGINT and SIGTERM, and SIGHUP unless that was ignored, as under `nohup`.
+    pub fn new(request: &'a WhyRequest, out: &'a mut Output) -> Self {
+        let is_wanted = |&signal: &Signal| signal != Signal::SIGHUP || !signals::ignored_at_start(signal);
+        INTERRUPTING_SIGNALS.into_iter().filter(is_wanted).for_each(signals::catch);
         Self {
             request,
             out,
             images: request.symbols.images(),
-            decoded: Decoded::default(),
+            functions: FunctionCache::default(),
             streams: Streams::of_this_process(),
             tape: Tape::default(),
             first: None,
-            remains: None,
+            detached: None,
             rules: crate::arch::SLOT_RULES,
             runs: 0,
-            unlike: 0,
+            diverged: 0,
             timeouts: 0,
         }
     }
 
-    pub fn runs(&self) -> u32 {
-        self.runs
-    }
-
+    /// The number of runs that have not diverged.
     pub fn trusted_runs(&self) -> u32 {
-        self.runs - self.unlike
+        self.runs - self.diverged
     }
 
+    /// The debug registers that a question may use.
     pub fn rules(&self) -> SlotRules {
         self.rules
     }
 
-    pub fn is_of_command(&self) -> bool {
-        self.first.as_ref().is_some_and(|first| first.is_of_command)
-    }
-
-    pub fn program(&self) -> Option<&Path> {
-        self.first.as_ref().map(|first| &*first.signature.program)
-    }
-
-    pub fn had_input(&self) -> bool {
-        self.first.as_ref().is_some_and(|first| first.had_input)
-    }
-
-    /// Whether the runs may owe their likeness to the random bytes that they were given.
-    pub fn has_helped(&self) -> bool {
-        self.unlike > 0 || self.program().is_some_and(|program| self.tape.has_fed(program))
-    }
-
-    pub fn first(&mut self) -> Result<Symptom, Setback> {
-        let start = Instant::now();
-        match self.run(&Plan::default())? {
-            End::Failed(shown) => {
-                let (signature, late_after) = (shown.signature, start.elapsed() * LATE.0 + LATE.1);
-                let had_input = self.streams.had_input();
-                self.first =
-                    Some(First { signature, late_after, is_of_command: shown.is_of_command, had_input });
-                Ok(shown.symptom)
-            }
-            End::Passed(instead) => Err(Setback::NoFailure(instead)),
-            End::TimedOut => Err(Setback::TimedOut),
-            End::Interrupted | End::TooSlow { .. } => Err(Setback::Interrupted),
+    pub fn summary(&self) -> RunsSummary {
+        let first = self.first.as_ref();
+        let replayed_random_bytes = first.is_some_and(|first| self.tape.has_fed(&first.signature.program));
+        RunsSummary {
+            runs: self.runs,
+            command_program: first
+                .filter(|first| first.is_of_command)
+                .map(|first| first.signature.program.clone()),
+            had_input: first.is_some_and(|first| first.had_input),
+            addresses_may_vary: self.diverged > 0 || replayed_random_bytes,
         }
     }
 
-    /// Runs until one fails as the first did. `purpose` is for the user.
-    pub fn again(&mut self, plan: &Plan, purpose: &str) -> Result<(Symptom, Findings), Setback> {
-        let unlike_before = self.unlike;
+    /// Makes the first run, whose output the user sees and whose failure the later runs must repeat.
+    pub fn first(&mut self) -> Result<Symptom, Setback> {
+        let start = Instant::now();
+        match self.run(&Question::default())? {
+            RunEnd::Failed(failed) => {
+                self.first = Some(FirstRun {
+                    signature: failed.signature,
+                    late_after: start.elapsed() * LATE_FACTOR + LATE_MARGIN,
+                    is_of_command: failed.is_of_command,
+                    had_input: self.streams.had_input(),
+                });
+                Ok(failed.symptom)
+            }
+            RunEnd::Passed(instead) => Err(Setback::NoFailure(instead)),
+            RunEnd::TimedOut => Err(Setback::TimedOut),
+            RunEnd::Interrupted | RunEnd::TooSlow { .. } => Err(Setback::Interrupted),
+        }
+    }
+
+    /// Makes runs until one answers `question` and fails as the first did. `purpose` is shown to the user.
+    pub fn again(&mut self, question: &Question, purpose: &str) -> Result<(Symptom, Answers), Setback> {
+        let diverged_before = self.diverged;
         while self.runs < self.request.max_runs && self.timeouts < MAX_TIMEOUTS {
-            let out = &mut *self.out;
-            if let Some(remains) = self.remains.take() {
-                remains.wait(is_interrupted, |note| {
-                    out.note(note);
-                    out.flush();
+            if let Some(detached) = self.detached.take() {
+                detached.wait(is_interrupted, |note| {
+                    self.out.note(note);
+                    self.out.flush();
                 });
             }
             if is_interrupted() || self.out.is_closed() {
@@ -167,45 +132,47 @@ impl<'a> Runner<'a> {
             } else if self.streams.is_input_too_long() {
                 return Err(input_too_long().into());
             }
-            let retry = if self.unlike > unlike_before { "the last run went differently; " } else { "" };
+            let retry = if self.diverged > diverged_before { "the last run went differently; " } else { "" };
             self.out.note(format!("run {}: {retry}{purpose}", self.runs + 1));
             let activity = self.request.symbols.activity.clone();
-            match activity.during(format!("run {}", self.runs + 1), || self.run(plan))? {
-                End::Failed(shown)
-                    if self.first.as_ref().is_some_and(|first| first.signature == shown.signature)
-                        && shown.findings.is_some() =>
-                {
-                    return Ok((shown.symptom, shown.findings.unwrap_or_default()));
+            match activity.during(format!("run {}", self.runs + 1), || self.run(question))? {
+                RunEnd::Failed(failed) => {
+                    let is_alike =
+                        self.first.as_ref().is_some_and(|first| first.signature == failed.signature);
+                    if is_alike && let Some(answers) = failed.answers {
+                        return Ok((failed.symptom, answers));
+                    }
+                    log::debug!("another failure: {:?}", failed.signature);
                 }
-                End::Failed(shown) => log::debug!("another failure: {:?}", shown.signature),
-                End::Passed(instead) => log::debug!("no failure: {instead}"),
-                End::Interrupted => return Err(Setback::Interrupted),
-                End::TooSlow { stops } => return Err(Setback::TooSlow { stops }),
-                End::TimedOut => self.timeouts += 1,
+                RunEnd::Passed(instead) => log::debug!("no failure: {instead}"),
+                RunEnd::Interrupted => return Err(Setback::Interrupted),
+                RunEnd::TooSlow { stops } => return Err(Setback::TooSlow { stops }),
+                RunEnd::TimedOut => self.timeouts += 1,
             }
-            self.unlike += 1;
+            self.diverged += 1;
         }
-        Err(match self.unlike - unlike_before {
-            0 => Setback::OutOfRuns,
-            _ => Setback::NotRepeatable { unlike: self.unlike, timeouts: self.timeouts },
-        })
+        if self.diverged == diverged_before {
+            return Err(Setback::OutOfRuns);
+        }
+        Err(Setback::NotRepeatable { diverged: self.diverged, timeouts: self.timeouts })
     }
 
-    /// Shows `record` now, since the wait for a run's end may be long.
+    /// Shows `record` at once, since the wait for a run's end may be long.
     pub fn show(&mut self, record: Record) {
         self.out.push(record);
         self.out.flush();
     }
 
-    /// Waits for the end of the last run. No note is given, because the verdict is the last record.
+    /// Waits for the end of the last run. No note is given, because the verdict has to be the last record.
     pub fn finish(mut self) {
-        if let Some(remains) = self.remains.take() {
-            remains.wait(is_interrupted, drop);
+        if let Some(detached) = self.detached.take() {
+            detached.wait(is_interrupted, drop);
         }
         self.streams.hand_over();
     }
 
-    fn run(&mut self, plan: &Plan) -> Result<End, Setback> {
+    /// Makes one run, and detaches from it as soon as it has answered or cannot answer.
+    fn run(&mut self, question: &Question) -> Result<RunEnd, Setback> {
         self.runs += 1;
         self.out.flush();
         let is_first = self.first.is_none();
@@ -214,65 +181,33 @@ impl<'a> Runner<'a> {
             .streams
             .for_run(is_first)
             .map_err(|error| Error::no_task("the command's streams", &error))?;
-        let options = Options {
-            method: Some(Method::Ptrace),
-            wide: Wide::Off,
-            symbols: self.request.symbols.clone(),
-            each_hit: false,
-            keeps_interrupts: true,
-            launch: Launch {
-                streams: streams.descriptors.clone(),
-                no_aslr: true,
-                tape: Some(self.tape.clone()),
-                user: None,
-            },
-            ..Options::default()
-        };
-        let ((inner, records, _), target) = (Output::channel(), Target::Launch(self.request.command.clone()));
-        let mut session = session::start_with(self.images.clone(), &target, false, &options, inner)
-            .map_err(|(error, _)| error)?;
-        self.rules = if is_first { session.capabilities().rules } else { self.rules };
-        let (mut flaw, out, rules) = (None, &mut *self.out, &mut self.rules);
-        let (mut at_slots, mut has_told) = (0, false);
-        let mut take_records = |is_late: bool| {
-            for record in records.try_iter().flatten() {
-                match record {
-                    Record::Event(Event::Armed(placed)) if is_first => at_slots = placed.slots_needed,
-                    Record::Event(Event::Start { .. } | Event::Warning(_)) if is_first => out.push(record),
-                    Record::Event(Event::Summary(summary)) => {
-                        let gap =
-                            summary.gaps.into_iter().find(|gap| gap.watch.is_some()).map(|gap| gap.detail);
-                        flaw = gap.or((summary.lost > 0).then(|| "Some traps were lost.".into()));
-                    }
-                    _ => {}
-                }
+        let mut live = LiveRun::launch(self.request, &streams, &self.tape, &self.images, &self.functions)?;
+        let (mut rules, mut has_said_late) = (live.slot_rules(), false);
+        let mut check_in = |notices: Vec<Record>, is_late: bool| {
+            // The later runs would only repeat the first one's notices.
+            if is_first {
+                notices.into_iter().for_each(|notice| self.out.push(notice));
             }
-            if is_late && !std::mem::replace(&mut has_told, true) {
-                out.note(format!("this run takes far longer than the first; waiting ({HOW_TO_END})"));
+            if is_late && !std::mem::replace(&mut has_said_late, true) {
+                self.out.note(format!("this run takes far longer than the first; waiting ({HOW_TO_END})"));
             }
-            out.flush();
-            out.is_closed() || is_interrupted()
+            self.out.flush();
+            self.out.is_closed() || is_interrupted()
         };
-        session.flush();
-        take_records(false);
-        let again = self.first.as_ref().map(|first| (&*first.signature.program, first.late_after));
-        let end = Run::new(&mut session, self.request, &self.decoded, plan, again).drive_to_answer(
-            plan.follows_calls,
-            deadline,
-            &mut take_records,
-        );
-        // With every thread held, no process can be made that the list would miss.
-        session.interrupt();
-        let processes: Vec<_> = session.threads().into_iter().map(|(pid, _)| pid).collect();
-        take_records(false);
-        let command = session.finish(None).child;
-        drop(session);
-        take_records(false);
-        self.remains = Some(Remains::new(command, processes, deadline, streams));
-        let shared = rules.execute_slots.as_mut().unwrap_or(&mut rules.data_slots);
-        *shared = shared.saturating_sub(at_slots);
-        match (end?, flaw) {
-            (End::Failed(_), Some(flaw)) if !is_first => Err(Setback::Incomplete(flaw)),
+        check_in(live.take_notices(), false);
+        let run = Run::new(&mut live, self.request, question, self.first.as_ref());
+        let end = run.drive_to_answer(deadline, &mut check_in);
+        let (detached, report) = live.detach(streams, deadline);
+        check_in(report.notices, false);
+        self.detached = Some(detached);
+        if is_first {
+            // The first run's only watch is that of `--at`. On x86-64 it shares the registers for data.
+            let slots = rules.execute_slots.as_mut().unwrap_or(&mut rules.data_slots);
+            *slots = slots.saturating_sub(report.armed_slots);
+            self.rules = rules;
+        }
+        match (end?, report.gap) {
+            (RunEnd::Failed(_), Some(gap)) if !is_first => Err(Setback::Incomplete(gap)),
             (end, _) => Ok(end),
         }
     }

@@ -1,99 +1,101 @@
-//! Steps a thread from each arrival at a start, in case this is the one that leads to the moment.
-//! When that has cost too much, it only counts the arrivals, and the next run steps from the last ones.
+//! Single-steps a thread to the question's moment, where the code alone does not tell which path it takes.
+//!
+//! Which arrival at a start leads to the moment is not known beforehand, so the thread is stepped from each one,
+//! and the latest trace is kept. Long calls on the way are *skipped*: the thread runs freely to a waypoint at their
+//! return address. When the run's budget of steps is used up, the stepper only counts the arrivals, and the caller
+//! can have the next run step from the last of them. The caller also sets the [waypoints](Stepper::waypoints).
 
-use super::code::{Code, Decoded};
-use super::path::{Fate, Known, Step};
-use super::rewind::Start;
+use super::question::Stepping;
+use super::stopped::thread::StoppedThread;
 use crate::arch::{self, Control};
 use crate::model::{Addr, AddrRange, Pid, Registers, Tid};
-use crate::session::HeldThread;
+use crate::why::proofs::path::{Execution, KnownRegisters, PathStep};
+use crate::why::proofs::trail::StepStart;
+
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// In one run, after one start, and in a call that is only on the way.
+/// The budget of one run.
 const MAX_STEPS: usize = 20_000;
+/// A trace that has not reached the moment this many steps after its latest start is abandoned.
 const MAX_STEPS_AFTER_START: usize = 15_000;
+/// A call that has taken this many steps is skipped, unless the moment may lie inside it.
 const MAX_STEPS_IN_CALL: usize = 300;
 /// What it costs to run on to a waypoint, in steps.
 const SKIP_COST: usize = 10;
 
-#[derive(Clone, Default, PartialEq)]
-pub struct Stepping {
-    pub starts: Vec<Start>,
-    /// The return addresses of the calls that are in progress at the moment.
-    pub through: Vec<Addr>,
-    /// How many arrivals are only counted.
-    pub skipped_arrivals: u64,
-}
-
+/// A stretch that the thread can run freely: a call in progress, or a single instruction.
 #[derive(Clone, Copy)]
-struct Call {
-    /// Of its step.
+struct Skippable {
+    /// The index of its step in the trace.
     index: usize,
     returns_to: Addr,
+    /// The stack pointer before the call. At the waypoint, a lower one means that a recursive call has returned.
     stack_pointer: Addr,
     may_skip: bool,
     /// True if the thread runs only this one instruction, so that a call is entered and not skipped.
     is_one_instruction: bool,
 }
 
-/// Some steps of one thread, without a break.
-struct Burst {
+/// The steps of one thread from a start on, oldest first.
+#[derive(Default)]
+struct StepTrace {
     tid: Tid,
-    steps: Vec<Rc<Step>>,
+    steps: Vec<Rc<PathStep>>,
+    /// The index of the step at the latest arrival at a start.
     last_start: usize,
+    /// The canonical frame address of the start's call. The trace is abandoned when that call returns.
     frame_address: Option<Addr>,
-    calls: Vec<Call>,
-    /// It runs freely until this has returned.
-    skipping: Option<Call>,
-    /// It has gone to take a signal.
+    /// The calls in progress that began in this trace, outermost first.
+    calls: Vec<Skippable>,
+    /// The thread runs freely until this has returned.
+    skipping: Option<Skippable>,
+    /// The thread has left the trace to take a signal.
     is_diverted: bool,
 }
 
 #[derive(Default)]
-struct Process {
+struct SteppedProcess {
+    /// How often the process has got to a start.
     arrivals: u64,
-    /// An arrival was not stepped from, for what stepping had cost.
-    has_saved: bool,
-    burst: Option<Burst>,
+    /// Some arrival was not stepped from, or not to its end, because the budget was used up.
+    has_unstepped_arrivals: bool,
+    trace: Option<StepTrace>,
 }
 
-pub struct Stepper<'a> {
-    plan: Stepping,
+pub struct Stepper {
+    stepping: Stepping,
     /// The bytes that the run has watches on.
     watched: Vec<AddrRange>,
-    decoded: &'a Decoded,
-    processes: FxHashMap<Pid, Process>,
+    processes: FxHashMap<Pid, SteppedProcess>,
+    /// How much of the budget has been used.
     cost: usize,
 }
 
-impl Burst {
-    /// Takes in the registers of one more stop. Tells whether the thread can be followed further.
-    fn record(
-        &mut self,
-        thread: &mut HeldThread,
-        registers: &Registers,
-        plan: &Stepping,
-        decoded: &Decoded,
-    ) -> bool {
+impl StepTrace {
+    /// Adds the instruction that the thread is about to run. Returns false if the trace is to be abandoned.
+    fn record(&mut self, thread: &mut StoppedThread, registers: &Registers, stepping: &Stepping) -> bool {
         let (pc, sp) = (registers.pc_addr(), arch::stack_pointer(registers));
-        let before = Known::all(registers, thread.thread_pointer());
+        let before = KnownRegisters::all(registers, thread.thread_pointer());
         if self.steps.last().is_some_and(|last| (last.operation.addr, last.before) == (pc, before)) {
             return true;
         }
         self.calls
             .retain(|call| sp < call.stack_pointer || sp == call.stack_pointer && pc != call.returns_to);
-        let code = Code { decoded, space: thread.space() };
-        let Some(operation) = code.operation_at(pc) else { return true };
-        let mut step = Step { was_seen: true, ..Step::new(operation.clone(), Fate::Ran, before) };
+        let Some(operation) = thread.code().operation_at(pc) else { return true };
+        let mut step =
+            PathStep { was_seen: true, ..PathStep::new(operation.clone(), Execution::Ran, before) };
         for (access, index) in operation.accesses.iter().zip(0..) {
-            let bytes = step.access(index).filter(|_| access.reads);
-            step.found[usize::from(index)] = bytes.and_then(|bytes| thread.space().memory().vector(bytes));
+            if access.reads
+                && let Some(bytes) = step.access(index)
+            {
+                step.found[usize::from(index)] = thread.memory().vector(bytes);
+            }
         }
         if let Control::Call(_) = operation.control {
-            let may_skip =
-                !plan.through.contains(&operation.next()) && plan.starts.iter().all(|start| start.pc != pc);
-            self.calls.push(Call {
+            let may_skip = !stepping.through.contains(&operation.next())
+                && stepping.starts.iter().all(|start| start.pc != pc);
+            self.calls.push(Skippable {
                 index: self.steps.len(),
                 returns_to: operation.next(),
                 stack_pointer: sp,
@@ -106,13 +108,13 @@ impl Burst {
             && self.frame_address.is_none_or(|top| sp <= top)
     }
 
-    /// What is not worth stepping through: a long call, a system call, or a string instruction. A store
-    /// to `watched` bytes is not stepped either, but run to a waypoint: QEMU's emulation of x86-64 locks up
-    /// when one instruction ends a single step and trips a watchpoint.
-    fn next_skip(&self, watched: &[AddrRange]) -> Option<Call> {
+    /// What to run freely instead of stepping, if anything: a long call, a syscall, or a string instruction. A
+    /// store to `watched` bytes is run to a waypoint too, because QEMU's emulation of x86-64 locks up when one
+    /// instruction ends a single step and trips a watchpoint.
+    fn next_skip(&self, watched: &[AddrRange]) -> Option<Skippable> {
         let (index, last) = (self.steps.len() - 1, self.steps.last()?);
-        let is_long = |call: &&Call| call.may_skip && index - call.index > MAX_STEPS_IN_CALL;
-        let whole = Call {
+        let is_long = |call: &&Skippable| call.may_skip && index - call.index > MAX_STEPS_IN_CALL;
+        let whole = Skippable {
             index,
             returns_to: last.operation.next(),
             stack_pointer: last.before.stack_pointer()?,
@@ -131,10 +133,11 @@ impl Burst {
             _ => last.operation.next(),
         };
         // A push or a call lowers the stack pointer, so any value of it will do at the waypoint.
-        Some(Call { returns_to: next, stack_pointer: Addr::NULL, is_one_instruction: true, ..whole })
+        Some(Skippable { returns_to: next, stack_pointer: Addr::NULL, is_one_instruction: true, ..whole })
     }
 
-    fn end_skip(&mut self, call: Call) {
+    /// Drops the steps inside a call that was skipped, which the trace only has in part.
+    fn end_skip(&mut self, call: Skippable) {
         if call.is_one_instruction {
             return;
         }
@@ -142,106 +145,108 @@ impl Burst {
         self.calls.retain(|other| other.index < call.index);
         self.last_start = self.last_start.min(call.index);
         if let Control::Call(_) = self.steps[call.index].operation.control {
-            Rc::make_mut(&mut self.steps[call.index]).fate = Fate::Skipped;
+            Rc::make_mut(&mut self.steps[call.index]).execution = Execution::Skipped;
         }
     }
 }
 
-impl<'a> Stepper<'a> {
-    pub fn new(plan: Stepping, watched: Vec<AddrRange>, decoded: &'a Decoded) -> Self {
-        Self { plan, watched, decoded, processes: FxHashMap::default(), cost: 0 }
+impl Stepper {
+    pub fn new(stepping: Stepping, watched: Vec<AddrRange>) -> Self {
+        Self { stepping, watched, processes: FxHashMap::default(), cost: 0 }
     }
 
-    /// Its starts, and where the first thread that runs freely is to be stepped again.
+    /// The starts, and the address at which the first thread that runs freely is to be stepped again.
     pub fn waypoints(&self) -> Vec<Addr> {
-        let skips = self.processes.values().filter_map(|process| process.burst.as_ref()?.skipping);
-        self.plan
-            .starts
-            .iter()
-            .map(|start| start.pc)
-            .chain(skips.map(|call| call.returns_to).take(1))
-            .collect()
+        let skips = self.processes.values().filter_map(|process| process.trace.as_ref()?.skipping);
+        let starts = self.stepping.starts.iter().map(|start| start.pc);
+        starts.chain(skips.map(|call| call.returns_to).take(1)).collect()
     }
 
+    /// Steps no more in this run.
     pub fn stop(&mut self) {
-        (self.plan.starts, self.processes) = Default::default();
+        (self.stepping.starts, self.processes) = Default::default();
     }
 
-    /// The steps that have led `tid` to where it is, or with `at_crash` to its signal.
-    pub fn trace(&self, pid: Pid, tid: Tid, at_crash: bool) -> &[Rc<Step>] {
-        let burst = self.processes.get(&pid).and_then(|process| process.burst.as_ref());
-        burst.filter(|it| it.tid == tid && (at_crash || !it.is_diverted)).map_or(&[], |burst| &burst.steps)
+    /// The steps that have led `tid` to where it is. With `at_failure`, a trace that ends in a signal counts too.
+    pub fn trace(&self, pid: Pid, tid: Tid, at_failure: bool) -> &[Rc<PathStep>] {
+        let trace = self.processes.get(&pid).and_then(|process| process.trace.as_ref());
+        trace
+            .filter(|trace| trace.tid == tid && (at_failure || !trace.is_diverted))
+            .map_or(&[], |trace| &trace.steps)
     }
 
-    /// How many arrivals there were, if some were not stepped from.
+    /// The number of all arrivals, if the budget did not last for them.
     pub fn unstepped_arrivals(&self, pid: Pid) -> Option<u64> {
-        self.processes.get(&pid).filter(|process| process.has_saved).map(|process| process.arrivals)
+        self.processes
+            .get(&pid)
+            .filter(|process| process.has_unstepped_arrivals)
+            .map(|process| process.arrivals)
     }
 
-    pub fn arrived(&mut self, pid: Pid, mut thread: HeldThread, registers: &Registers) {
+    /// Takes a thread that has got to a waypoint with `registers`. It begins a trace there, or goes on with one.
+    pub fn arrived(&mut self, pid: Pid, mut thread: StoppedThread, registers: &Registers) {
         let (tid, pc, sp) = (thread.tid(), registers.pc_addr(), arch::stack_pointer(registers));
-        let is_here = |start: &&Start| match (start.stack_pointer, start.frame_address) {
+        let is_here = |start: &&StepStart| match (start.stack_pointer, start.frame_address) {
             _ if start.pc != pc => false,
             (Some(expected), _) => expected == sp,
             (None, expected) => expected.is_none() || expected == thread.frame_address(registers),
         };
         let (start, process) =
-            (self.plan.starts.iter().find(is_here), self.processes.entry(pid).or_default());
+            (self.stepping.starts.iter().find(is_here), self.processes.entry(pid).or_default());
         process.arrivals += u64::from(start.is_some());
-        let is_allowed = process.arrivals > self.plan.skipped_arrivals && self.cost < MAX_STEPS;
-        match (&mut process.burst, start) {
-            (Some(burst), _) if burst.tid == tid && !burst.is_diverted => {
-                match burst.skipping.take_if(|call| call.returns_to == pc && sp >= call.stack_pointer) {
-                    Some(call) => burst.end_skip(call),
-                    None if burst.skipping.is_some() => return,
+        let is_allowed = process.arrivals > self.stepping.skipped_arrivals && self.cost < MAX_STEPS;
+        match (&mut process.trace, start) {
+            (Some(trace), _) if trace.tid == tid && !trace.is_diverted => {
+                match trace.skipping.take_if(|call| call.returns_to == pc && sp >= call.stack_pointer) {
+                    Some(call) => trace.end_skip(call),
+                    None if trace.skipping.is_some() => return,
                     None => {}
                 }
-                burst.last_start = if start.is_some() { burst.steps.len() } else { burst.last_start };
+                if start.is_some() {
+                    trace.last_start = trace.steps.len();
+                }
             }
-            (burst, Some(&Start { frame_address, .. })) if is_allowed => {
-                let (steps, calls) = Default::default();
-                *burst = Some(Burst {
-                    tid,
-                    steps,
-                    last_start: 0,
-                    frame_address,
-                    calls,
-                    skipping: None,
-                    is_diverted: false,
-                });
+            (trace, Some(&StepStart { frame_address, .. })) if is_allowed => {
+                *trace = Some(StepTrace { tid, frame_address, ..StepTrace::default() });
             }
-            (burst, Some(_)) => return (*burst, process.has_saved) = (None, self.cost >= MAX_STEPS),
+            (trace, Some(_)) => {
+                (*trace, process.has_unstepped_arrivals) = (None, self.cost >= MAX_STEPS);
+                return;
+            }
             _ => return,
         }
-        // Where the trap comes before the instruction, the thread is past it by now.
-        if let Some(burst) = &mut process.burst {
-            burst.record(&mut thread, registers, &self.plan, self.decoded);
+        // On a processor that traps before the access, the thread has already been stepped past the waypoint.
+        if let Some(trace) = &mut process.trace {
+            trace.record(&mut thread, registers, &self.stepping);
         }
         self.stepped(pid, thread);
     }
 
-    /// Takes in where the thread is, and has it go on.
-    pub fn stepped(&mut self, pid: Pid, mut thread: HeldThread) {
+    /// Records where the thread is, and has it step again or run on to a waypoint.
+    pub fn stepped(&mut self, pid: Pid, mut thread: StoppedThread) {
         let (registers, Some(process)) = (thread.registers(), self.processes.get_mut(&pid)) else { return };
-        let Some(burst) = process.burst.as_mut().filter(|it| it.tid == thread.tid() && it.skipping.is_none())
+        let Some(trace) =
+            process.trace.as_mut().filter(|trace| trace.tid == thread.tid() && trace.skipping.is_none())
         else {
             return;
         };
         self.cost += 1;
-        if !burst.record(&mut thread, &registers, &self.plan, self.decoded) || self.cost >= MAX_STEPS {
-            process.has_saved |= self.cost >= MAX_STEPS;
-            process.burst = None;
+        if !trace.record(&mut thread, &registers, &self.stepping) || self.cost >= MAX_STEPS {
+            process.has_unstepped_arrivals |= self.cost >= MAX_STEPS;
+            process.trace = None;
             return;
         }
-        burst.skipping = burst.next_skip(&self.watched);
-        match burst.skipping {
+        trace.skipping = trace.next_skip(&self.watched);
+        match trace.skipping {
             Some(_) => self.cost += SKIP_COST,
             None => thread.step(),
         }
     }
 
+    /// Notes that the stepped thread of `pid` has gone to take a signal.
     pub fn diverted(&mut self, pid: Pid) {
-        let burst = self.processes.get_mut(&pid).and_then(|process| process.burst.as_mut());
-        burst.into_iter().for_each(|burst| burst.is_diverted = true);
+        if let Some(trace) = self.processes.get_mut(&pid).and_then(|process| process.trace.as_mut()) {
+            trace.is_diverted = true;
+        }
     }
 }

@@ -1,5 +1,9 @@
-//! The standard streams of each run: the same input for all, and for the later ones an output that
-//! nobody sees. That is of the same kind as the real one, since the C library sizes its buffers by kind.
+//! The standard streams of each run: the same input for all runs, and for the later ones an output that nobody
+//! sees.
+//!
+//! A file on standard input is rewound for each run. What comes from a pipe, a socket or a terminal is recorded,
+//! and a thread feeds it to each run through a pipe. A hidden output is of the same kind as the real one (terminal,
+//! pipe or file), because the C library sizes its buffers by kind, which would move everything on the heap.
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -13,40 +17,43 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+/// The most input that is recorded. Longer input still reaches the current run, but no later run can be made.
 pub const MAX_INPUT_BYTES: usize = 1 << 30;
-/// What a pipe holds, so that each piece arrives whole.
+/// The default capacity of a pipe, so that each piece arrives whole.
 const PIECE_BYTES: usize = 64 << 10;
 
 /// What has come from a pipe, a socket or a terminal, in the pieces in which it came.
 #[derive(Default)]
-struct Recording {
+struct RecordedInput {
     pieces: Vec<Arc<[u8]>>,
     bytes: usize,
     has_ended: bool,
 }
 
-enum Input {
-    /// A device, or nothing.
+enum InputSource {
+    /// Standard input is closed or cannot seek, and is passed on as it is.
     Inherited,
+    /// A file or a device that can seek, with the offset that it had at the start.
     File {
         offset: i64,
     },
-    Recorded(Arc<Mutex<Recording>>),
+    Recorded(Arc<Mutex<RecordedInput>>),
 }
 
 pub struct Streams {
-    input: Input,
+    input: InputSource,
     /// The reading ends of the pipes and terminals that take the later runs' output.
     drains: Vec<File>,
 }
 
-/// One run's streams. Its input is fed for as long as this lives.
+/// One run's streams. Its input is fed for as long as this value lives.
 pub struct RunStreams {
+    /// Standard input, output and error. `None` leaves a stream as tripline's own.
     pub descriptors: [Option<Arc<OwnedFd>>; 3],
     _feeding: Arc<()>,
 }
 
-fn lock(recording: &Mutex<Recording>) -> MutexGuard<'_, Recording> {
+fn lock(recording: &Mutex<RecordedInput>) -> MutexGuard<'_, RecordedInput> {
     recording.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -62,22 +69,26 @@ fn is_readable(fd: BorrowedFd, milliseconds: u8) -> bool {
     poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], milliseconds).is_ok_and(|ready| ready > 0)
 }
 
-impl Recording {
-    /// Takes in what has come by now.
-    fn read_on(&mut self) {
+impl RecordedInput {
+    /// Records one more piece of tripline's standard input, if one is ready. It never blocks.
+    fn read_more(&mut self) {
         if self.has_ended || !is_readable(stdin().as_fd(), 0) {
             return;
         }
         let mut piece = vec![0; PIECE_BYTES];
         let len = nix::unistd::read(stdin(), &mut piece).unwrap_or(0);
-        self.pieces.extend((len > 0).then(|| piece[..len].into()));
+        if len > 0 {
+            self.pieces.push(piece[..len].into());
+        }
         self.bytes += len;
         self.has_ended = len == 0;
     }
 }
 
-/// Each piece waits until the one before it has been read, so that every run's reads give the same.
-fn feed(recording: &Mutex<Recording>, (unread, mut pipe): (PipeReader, PipeWriter), run: &Weak<()>) {
+/// Writes the recording to a run's pipe, and records more when the run has read it all. Each piece waits until the
+/// one before it has been read, so that the reads of every run return the same. `unread` is the pipe's reading end,
+/// which shows whether it is empty. Returns at the end of the input, or once `run` is dropped.
+fn feed(recording: &Mutex<RecordedInput>, (unread, mut pipe): (PipeReader, PipeWriter), run: &Weak<()>) {
     let (mut next, mut pause) = (0, Duration::ZERO);
     while run.strong_count() > 0 {
         if is_readable(unread.as_fd(), 0) {
@@ -87,7 +98,7 @@ fn feed(recording: &Mutex<Recording>, (unread, mut pipe): (PipeReader, PipeWrite
         }
         let mut known = lock(recording);
         if next == known.pieces.len() {
-            known.read_on();
+            known.read_more();
         }
         let (piece, has_ended) = (known.pieces.get(next).cloned(), known.has_ended);
         // Input that is too long to be given again still reaches this run, but is not kept.
@@ -113,7 +124,8 @@ fn has_writer(drain: &File) -> bool {
     poll(&mut polled, 0u8) == Ok(0)
 }
 
-/// An output of the same kind as `real`. If a thread has to read it, its reading end is added to `drains`.
+/// An output of the same kind as `real` that discards what it gets. If a thread has to read it, its reading end is
+/// added to `drains`.
 fn sink_like(real: BorrowedFd, drains: &mut Vec<File>) -> io::Result<OwnedFd> {
     let (far_end, sink) = if real.is_terminal() {
         nix::pty::openpty(None, None).map(|pty| (pty.master, pty.slave))?
@@ -124,7 +136,7 @@ fn sink_like(real: BorrowedFd, drains: &mut Vec<File>) -> io::Result<OwnedFd> {
     } else {
         return Ok(File::options().write(true).open("/dev/null")?.into());
     };
-    // The copies are closed at exec, as a new terminal's own descriptors are not.
+    // The duplicates are close-on-exec, which the descriptors from `openpty` are not.
     let (mut far_end, sink) = (File::from(far_end.try_clone()?), sink.try_clone()?);
     drains.push(far_end.try_clone()?);
     std::thread::Builder::new().spawn(move || io::copy(&mut far_end, &mut io::sink()))?;
@@ -134,9 +146,9 @@ fn sink_like(real: BorrowedFd, drains: &mut Vec<File>) -> io::Result<OwnedFd> {
 impl Streams {
     pub fn of_this_process() -> Self {
         let input = match lseek(stdin(), 0, Whence::SeekCur) {
-            _ if is_stream(stdin().as_fd()) => Input::Recorded(Arc::default()),
-            Ok(offset) => Input::File { offset },
-            Err(_) => Input::Inherited,
+            _ if is_stream(stdin().as_fd()) => InputSource::Recorded(Arc::default()),
+            Ok(offset) => InputSource::File { offset },
+            Err(_) => InputSource::Inherited,
         };
         Self { input, drains: Vec::new() }
     }
@@ -154,24 +166,25 @@ impl Streams {
     }
 
     pub fn is_input_too_long(&self) -> bool {
-        matches!(&self.input, Input::Recorded(recording) if lock(recording).bytes > MAX_INPUT_BYTES)
+        matches!(&self.input, InputSource::Recorded(recording) if lock(recording).bytes > MAX_INPUT_BYTES)
     }
 
     /// Whether the command has been given any input.
     pub fn had_input(&self) -> bool {
         match &self.input {
-            Input::Inherited => false,
-            Input::File { offset } => lseek(stdin(), 0, Whence::SeekCur) != Ok(*offset),
-            Input::Recorded(recording) => lock(recording).bytes > 0,
+            InputSource::Inherited => false,
+            InputSource::File { offset } => lseek(stdin(), 0, Whence::SeekCur) != Ok(*offset),
+            InputSource::Recorded(recording) => lock(recording).bytes > 0,
         }
     }
 
+    /// The streams for the next run. Its output goes to the user only if `is_shown`.
     pub fn for_run(&mut self, is_shown: bool) -> io::Result<RunStreams> {
         let (feeding, mut descriptors) = (Arc::new(()), [None, None, None]);
         match &self.input {
-            Input::Inherited => {}
-            Input::File { offset } => drop(lseek(stdin(), *offset, Whence::SeekSet)?),
-            Input::Recorded(recording) => {
+            InputSource::Inherited => {}
+            InputSource::File { offset } => drop(lseek(stdin(), *offset, Whence::SeekSet)?),
+            InputSource::Recorded(recording) => {
                 let (pipe, recording, run) = (io::pipe()?, recording.clone(), Arc::downgrade(&feeding));
                 descriptors[0] = Some(Arc::new(pipe.0.try_clone()?.into()));
                 std::thread::Builder::new().spawn(move || feed(&recording, pipe, &run))?;

@@ -1,75 +1,100 @@
-//! The debug registers of one run: a watch for each target, and the waypoints of those that wait for a call.
+//! The debug registers of one run: a watchpoint for each range of watched bytes, and the waypoints.
+//!
+//! Bytes on a stack are written all the time by calls that have nothing to do with the failure. Their watchpoint is
+//! therefore off until a waypoint at the entry of their [owning call](OwningCall) is reached. Each process has one
+//! list of waypoints, so the stepper's are merged in here. The caller tells which call has begun, and which writes
+//! came from outside it.
 
-use super::lead::Owner;
-use crate::model::{Addr, AddrRange, Error, Pid, Result, WatchId};
-use crate::session::{Session, Watch};
-use crate::spec::Spec;
+use super::live::LiveRun;
+use super::stopped::thread::StoppedThread;
+use crate::arch;
+use crate::model::{Addr, Pid, Registers, Result, WatchId};
+use crate::why::proofs::read::{OwningCall, WatchedBytes};
 use std::collections::BTreeSet;
 use std::path::Path;
 
-/// After this many writes by other calls, bytes on a stack wait for their own function again.
-const MAX_STRAYS: u32 = 50;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub range: AddrRange,
-    pub owner: Option<Owner>,
-}
+/// After this many *stray* writes, which are made while the owning call is not in progress, a watchpoint is turned
+/// off again until the owner's next call.
+const MAX_STRAY_WRITES: u32 = 50;
+/// A heuristic: a thread whose stack pointer is further than this from a frame is on another stack.
+const MAX_STACK_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    /// For its owner's next call. Bytes on a stack are written all the time by others.
-    Waiting,
-    Watched {
-        strays: u32,
-    },
-    Dropped,
+enum WatchpointState {
+    AwaitingCall,
+    Watched { stray_writes: u32 },
+    GivenUp,
+}
+
+struct Watchpoint {
+    id: WatchId,
+    owner: Option<OwningCall>,
+    state: WatchpointState,
+}
+
+impl Watchpoint {
+    fn awaited_call(&self) -> Option<OwningCall> {
+        if self.state == WatchpointState::AwaitingCall { self.owner } else { None }
+    }
 }
 
 #[derive(Default)]
-pub struct Targets {
-    all: Vec<(Target, WatchId, State)>,
+pub struct Watchpoints {
+    all: Vec<Watchpoint>,
+    /// The processes that run the failing program.
     processes: BTreeSet<Pid>,
-    /// The stepper's.
-    other_waypoints: Vec<Addr>,
+    stepper_waypoints: Vec<Addr>,
 }
 
-impl Targets {
-    /// Watches `targets` in every process that runs `program`, of which there is one now.
-    pub fn arm(session: &mut Session, targets: &[Target], program: &Path) -> Result<Self> {
-        let mut all = Vec::new();
-        for &target in targets {
-            let spec = Spec::parse(&format!("mem:{:#x}/{}:w:u", target.range.addr, target.range.len))?;
-            let watch = session.add(vec![Watch {
-                stops: true,
-                program: Some(program.into()),
-                ..Watch::new(spec)
-            }])?;
-            target.owner.inspect(|_| session.disable(watch));
-            all.push((
-                target,
-                watch,
-                if target.owner.is_some() { State::Waiting } else { State::Watched { strays: 0 } },
-            ));
+/// Whether the thread is on the stack of `owner`, while that call is not in progress.
+pub fn is_outside_call(thread: &mut StoppedThread, registers: &Registers, owner: OwningCall) -> bool {
+    let (frames, is_truncated) = thread.frames(registers);
+    match frames.iter().find(|frame| frame.step.frame_address >= Some(owner.frame_address)) {
+        _ if arch::stack_pointer(registers).abs_diff(owner.frame_address) > MAX_STACK_BYTES => false,
+        Some(frame) if frame.step.frame_address == Some(owner.frame_address) => {
+            thread.code().function_at(frame.step.code()).is_some_and(|function| function.entry != owner.entry)
         }
-        Ok(Self { all, ..Self::default() })
+        // No frame has the owner's address. That is also so for another thread, whose stack lies wholly to one
+        // side.
+        Some(_) => thread.stack_holds(owner.frame_address),
+        None => !is_truncated && thread.stack_holds(owner.frame_address),
+    }
+}
+
+impl Watchpoints {
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
     }
 
-    pub fn index_of(&self, watch: WatchId) -> Option<usize> {
-        self.all.iter().position(|(_, its, state)| *its == watch && *state != State::Dropped)
+    /// Watches `bytes` in every process that runs `program`, of which there must be one. They get the next index.
+    pub fn add(&mut self, live: &mut LiveRun, bytes: WatchedBytes, program: &Path) -> Result<()> {
+        let id = live.watch_writes(bytes.range, program)?;
+        let mut state = WatchpointState::Watched { stray_writes: 0 };
+        if bytes.owner.is_some() {
+            live.disable(id);
+            state = WatchpointState::AwaitingCall;
+        }
+        self.all.push(Watchpoint { id, owner: bytes.owner, state });
+        Ok(())
+    }
+
+    /// `None` if the watch is not one of these, or was given up.
+    pub fn index_of(&self, id: WatchId) -> Option<usize> {
+        self.all.iter().position(|point| point.id == id && point.state != WatchpointState::GivenUp)
     }
 
     pub fn is_watched(&self, index: usize) -> bool {
-        matches!(self.all[index].2, State::Watched { .. })
+        self.all.get(index).is_some_and(|point| matches!(point.state, WatchpointState::Watched { .. }))
     }
 
-    pub fn is_dropped(&self, index: usize) -> bool {
-        self.all[index].2 == State::Dropped
+    /// Also true if the failing program never began, so that nothing was watched.
+    pub fn is_given_up(&self, index: usize) -> bool {
+        self.all.get(index).is_none_or(|point| point.state == WatchpointState::GivenUp)
     }
 
-    pub fn add_process(&mut self, session: &mut Session, pid: Pid) -> Result<()> {
+    pub fn add_process(&mut self, live: &mut LiveRun, pid: Pid) -> Result<()> {
         self.processes.insert(pid);
-        session.set_waypoints(pid, self.waypoints())
+        live.set_waypoints(pid, self.waypoints())
     }
 
     pub fn remove_process(&mut self, pid: Pid) {
@@ -84,63 +109,65 @@ impl Targets {
         self.processes.iter().copied()
     }
 
+    fn awaited_entries(&self) -> impl Iterator<Item = Addr> {
+        self.all.iter().filter_map(Watchpoint::awaited_call).map(|call| call.entry)
+    }
+
     fn waypoints(&self) -> Vec<Addr> {
-        let waiting = self.all.iter().filter(|(.., state)| *state == State::Waiting);
-        let entries = waiting.filter_map(|(target, ..)| target.owner).map(|owner| owner.entry);
-        entries.chain(self.other_waypoints.iter().copied()).collect::<BTreeSet<_>>().into_iter().collect()
+        let distinct: BTreeSet<Addr> =
+            self.awaited_entries().chain(self.stepper_waypoints.iter().copied()).collect();
+        distinct.into_iter().collect()
     }
 
-    fn renew_waypoints(&self, session: &mut Session) -> Result<()> {
-        self.processes.iter().try_for_each(|&pid| session.set_waypoints(pid, self.waypoints()))
+    fn renew_waypoints(&self, live: &mut LiveRun) -> Result<()> {
+        self.processes.iter().try_for_each(|&pid| live.set_waypoints(pid, self.waypoints()))
     }
 
-    pub fn set_other_waypoints(&mut self, session: &mut Session, addresses: Vec<Addr>) -> Result<()> {
-        if self.other_waypoints == addresses {
+    pub fn set_stepper_waypoints(&mut self, live: &mut LiveRun, addresses: Vec<Addr>) -> Result<()> {
+        if self.stepper_waypoints == addresses {
             return Ok(());
         }
-        self.other_waypoints = addresses;
-        self.renew_waypoints(session)
+        self.stepper_waypoints = addresses;
+        self.renew_waypoints(live)
     }
 
-    /// Whether some target waits for the function that begins at `pc`.
+    /// Whether some watchpoint waits for a call of the function that begins at `pc`.
     pub fn awaits(&self, pc: Addr) -> bool {
-        self.all.iter().any(|(target, _, state)| {
-            *state == State::Waiting && target.owner.is_some_and(|it| it.entry == pc)
-        })
+        self.awaited_entries().any(|entry| entry == pc)
     }
 
-    /// A call has begun. Gives the targets that are watched from now on.
-    pub fn open(&mut self, session: &mut Session, owner: Owner) -> Result<Vec<usize>> {
-        let is_its =
-            |&index: &usize| self.all[index].2 == State::Waiting && self.all[index].0.owner == Some(owner);
-        let opened: Vec<usize> = (0..self.all.len()).filter(is_its).collect();
-        opened.iter().for_each(|&index| self.all[index].2 = State::Watched { strays: 0 });
-        self.renew_waypoints(session)?;
-        opened.iter().try_for_each(|&index| session.enable(self.all[index].1)).map(|()| opened)
-    }
-
-    /// Some other call has written the target's bytes.
-    pub fn note_stray(&mut self, session: &mut Session, index: usize) -> Result<()> {
-        let (_, watch, state) = &mut self.all[index];
-        match state {
-            State::Watched { strays } if *strays < MAX_STRAYS => *strays += 1,
-            _ => {
-                *state = State::Waiting;
-                session.disable(*watch);
-                return self.renew_waypoints(session);
-            }
+    /// Turns on the watchpoints that have waited for `call`, and returns their indexes.
+    pub fn begin_call(&mut self, live: &mut LiveRun, call: OwningCall) -> Result<Vec<usize>> {
+        let begun: Vec<usize> =
+            (0..self.all.len()).filter(|&index| self.all[index].awaited_call() == Some(call)).collect();
+        for &index in &begun {
+            self.all[index].state = WatchpointState::Watched { stray_writes: 0 };
         }
-        Ok(())
+        // The waypoint goes first, because the watchpoint may need its debug register.
+        self.renew_waypoints(live)?;
+        begun.iter().try_for_each(|&index| live.enable(self.all[index].id))?;
+        Ok(begun)
     }
 
-    pub fn drop_target(&mut self, session: &mut Session, index: usize) -> Result<()> {
-        self.all[index].2 = State::Dropped;
-        session.disable(self.all[index].1);
-        self.renew_waypoints(session)
+    /// Counts a write that was made while the owning call was not in progress.
+    pub fn note_stray_write(&mut self, live: &mut LiveRun, index: usize) -> Result<()> {
+        if let WatchpointState::Watched { stray_writes } = &mut self.all[index].state
+            && *stray_writes < MAX_STRAY_WRITES
+        {
+            *stray_writes += 1;
+            return Ok(());
+        }
+        self.turn_off(live, index, WatchpointState::AwaitingCall)
     }
-}
 
-pub fn too_few_registers() -> Error {
-    Error::new("there are too few debug registers for this value")
-        .with_hint("ask about a smaller part, or give --at a place that is not inlined so often")
+    /// Turns a watchpoint off for the rest of the run.
+    pub fn give_up(&mut self, live: &mut LiveRun, index: usize) -> Result<()> {
+        self.turn_off(live, index, WatchpointState::GivenUp)
+    }
+
+    fn turn_off(&mut self, live: &mut LiveRun, index: usize, state: WatchpointState) -> Result<()> {
+        self.all[index].state = state;
+        live.disable(self.all[index].id);
+        self.renew_waypoints(live)
+    }
 }

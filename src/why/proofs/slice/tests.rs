@@ -1,8 +1,9 @@
+//! Tests of the backward slice, on made-up operations that hold for every processor.
 use super::*;
 use crate::arch::{Effect, MemoryAccess, Operation};
-use crate::why::path::Known;
+use crate::why::proofs::path::KnownRegisters;
 
-/// No processor has a stack or frame pointer, or a result, in these.
+/// Two registers that no processor uses for its stack pointer, its frame pointer or a result.
 const A: u8 = 2;
 const B: u8 = 3;
 const WORD: Lane = Lane::low(Cell::Memory(0), 8);
@@ -32,22 +33,26 @@ fn control(control: Control, subject: u8) -> Operation {
     Operation { control, subject: [Lane::general(subject)].into_iter().collect(), ..Operation::default() }
 }
 
-/// The operations have run in this order, with 0x1000 in every register.
-fn slice_of(operations: Vec<Operation>, seed: Seed, follows_spills: bool) -> Slice {
-    let known = Known([Some(0x1000); 32]);
-    let mut path = Path::new(Step::new(Operation::default().into(), Fate::Pending, known), Known::default());
+/// Slices a path on which the operations have run in this order, with 0x1000 in every register.
+fn slice_of(operations: Vec<Operation>, criterion: Criterion, follows_spills: bool) -> Slice {
+    let known = KnownRegisters([Some(0x1000); 32]);
+    let mut path = CodePath::new(
+        PathStep::new(Operation::default().into(), Execution::Pending, known),
+        KnownRegisters::default(),
+    );
     for operation in operations.into_iter().rev() {
-        let fate = if operation.control == Control::Call(None) { Fate::Skipped } else { Fate::Ran };
-        path.add_older(Step::new(operation.into(), fate, known));
+        let execution =
+            if operation.control == Control::Call(None) { Execution::Skipped } else { Execution::Ran };
+        path.add_older(PathStep::new(operation.into(), execution, known));
     }
-    slice(&path, &[seed], follows_spills)
+    slice(&path, &[criterion], follows_spills)
 }
 
 fn sources_of(register: u8, operations: Vec<Operation>) -> Slice {
-    slice_of(operations, Seed::Input(Lane::general(register)), true)
+    slice_of(operations, Criterion::Input(Lane::general(register)), true)
 }
 
-fn loads(slice: &Slice) -> Vec<(u64, Role, bool)> {
+fn loads(slice: &Slice) -> Vec<(u64, LoadRole, bool)> {
     slice.loads.iter().map(|load| (load.range.addr.get(), load.role, load.is_copy)).collect()
 }
 
@@ -57,8 +62,8 @@ fn a_value_goes_back_through_moves_to_its_last_load_and_that_loads_pointer() {
         A,
         vec![load(A, None, 8), load(B, None, 16), load(B, Some(B), 24), copy(A, B), load(B, None, 32)],
     );
-    assert_eq!(loads(&slice), [(0x1018, Role::Value, true), (16, Role::Address, false)]);
-    assert_eq!(slice.obstacles, []);
+    assert_eq!(loads(&slice), [(0x1018, LoadRole::Value, true), (16, LoadRole::Address, false)]);
+    assert_eq!(slice.dead_ends, []);
 }
 
 #[test]
@@ -67,7 +72,7 @@ fn a_sum_is_no_copy_of_either_part() {
     let mut found =
         loads(&sources_of(A, vec![load(A, None, 8), load(B, None, 16), operation(Lane::general(A), sum)]));
     found.sort();
-    assert_eq!(found, [(8, Role::Value, false), (16, Role::Value, false)]);
+    assert_eq!(found, [(8, LoadRole::Value, false), (16, LoadRole::Value, false)]);
 }
 
 #[test]
@@ -89,11 +94,11 @@ fn a_spill_is_seen_through_unless_a_call_may_have_changed_it() {
 #[test]
 fn what_the_path_does_not_show_is_an_obstacle_and_no_guess() {
     let returned = sources_of(0, vec![load(0, None, 8), control(Control::Call(None), B)]);
-    assert_eq!((loads(&returned), returned.obstacles), (vec![], vec![Obstacle::Call(1)]));
-    assert_eq!(sources_of(A, vec![copy(A, B)]).obstacles, [Obstacle::Start]);
+    assert_eq!((loads(&returned), returned.dead_ends), (vec![], vec![DeadEnd::Call(1)]));
+    assert_eq!(sources_of(A, vec![copy(A, B)]).dead_ends, [DeadEnd::Start]);
     assert_eq!(
-        sources_of(A, vec![operation(Lane::general(A), Formula::Mix([].into_iter().collect()))]).obstacles,
-        [Obstacle::Instruction(1)]
+        sources_of(A, vec![operation(Lane::general(A), Formula::Mix([].into_iter().collect()))]).dead_ends,
+        [DeadEnd::Instruction(1)]
     );
 }
 
@@ -101,6 +106,6 @@ fn what_the_path_does_not_show_is_an_obstacle_and_no_guess() {
 fn a_decision_comes_from_the_last_branch_and_the_one_before_only_guards() {
     let branch = |register| control(Control::Branch(Addr::NULL), register);
     let slice =
-        slice_of(vec![load(A, None, 8), load(B, None, 16), branch(A), branch(B)], Seed::Decision, false);
-    assert_eq!(loads(&slice), [(16, Role::Value, false), (8, Role::Guard, false)]);
+        slice_of(vec![load(A, None, 8), load(B, None, 16), branch(A), branch(B)], Criterion::Decision, false);
+    assert_eq!(loads(&slice), [(16, LoadRole::Value, false), (8, LoadRole::Guard, false)]);
 }

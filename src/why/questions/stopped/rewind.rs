@@ -1,133 +1,137 @@
-//! Works out from the code alone how a thread has come to an instruction. Where every way that it
-//! can have come gives the same loads, no run is needed to see which it was.
+//! Works out from the code alone how a thread has come to an instruction, and so where a value came from.
+//!
+//! The rewinder extends a path backwards along the control flow graph, and out through the calls on the stack.
+//! Where an instruction has several predecessors, it tries each as a *route* of its own, and drops those that the
+//! registers contradict. If all routes give the same loads, no run is needed to see which one was taken. Otherwise
+//! the trail says where to single-step from, and the caller may ask for such a run.
 
-use super::code::Code;
-use super::path::{Fate, Known, Path, Step};
-use super::runtime;
-use super::slice::{Load, Obstacle, Role, Seed, Slice, slice};
+use super::code::ProcessCode;
 use crate::arch::{self, Control, Operation};
-use crate::model::{Addr, AddrRange};
-use crate::session::LiveFrame;
+use crate::explain::LiveFrame;
+use crate::model::Addr;
+use crate::sizer::runtimes;
+use crate::why::proofs::path::{CodePath, Execution, KnownRegisters, PathStep};
+use crate::why::proofs::slice::{Criterion, DeadEnd, Load, Slice, slice};
+use crate::why::proofs::trail::{StepStart, Trail};
 use std::rc::Rc;
 
-const MAX_PATHS: usize = 64;
-/// How many steps are worked out, at most and without need.
+/// The most routes that are tried for one value.
+const MAX_ROUTES: usize = 64;
+/// A route is not extended once it has this many inferred steps.
 const MAX_STEPS: usize = 400;
-const SPARE_STEPS: usize = 80;
+/// While there is only one predecessor, a route is extended by up to this many steps before it is sliced again.
+const MAX_STRAIGHT_STEPS: usize = 80;
 
-/// An instruction from which stepping would show what the code does not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Start {
-    pub pc: Addr,
-    pub stack_pointer: Option<Addr>,
-    /// Once the stack pointer is past this, the frame that mattered has returned.
-    pub frame_address: Option<Addr>,
-}
-
-/// Where a value came from.
+/// One candidate for the path that the thread has taken.
 #[derive(Clone)]
-pub struct Trail {
-    /// If there are `starts`, it has only the loads that every way has.
-    pub slice: Slice,
-    /// Empty if the slice is all there is to know. The last is a function's entry, which every way passes.
-    pub starts: Vec<Start>,
-    /// The instruction that stands in the way, if some does.
-    pub blocked_at: Option<Addr>,
-    /// As far back as there is only one way.
-    pub path: Path,
-}
-
-#[derive(Clone)]
-struct Way {
-    path: Path,
-    /// The frame that has called the function of its oldest step.
+struct Route {
+    path: CodePath,
+    /// The index of the frame that has called the function of the path's oldest step.
     caller: Option<usize>,
-    /// That function was reached by a tail call which the path has passed already.
-    has_hopped: bool,
-    worked_out: usize,
+    /// The path has already gone back through a tail call since it last left a frame.
+    has_passed_tail_call: bool,
+    /// The number of the path's oldest steps that were inferred from the code.
+    inferred_steps: usize,
 }
 
 pub struct Rewinder<'a> {
-    pub code: Code<'a>,
+    pub code: ProcessCode<'a>,
+    /// The thread's frames, innermost first.
     pub frames: &'a [LiveFrame],
-    pub seeds: &'a [Seed],
+    /// The values to follow.
+    pub criteria: &'a [Criterion],
+    /// Values are followed through the slots of stack frames.
     pub follows_spills: bool,
 }
 
 impl Rewinder<'_> {
-    pub fn trail(&self, path: Path) -> Trail {
-        let mut waiting = vec![self.straight_back(Way {
+    /// Extends `path` backwards until the slice is whole on every route, or a limit is reached.
+    pub fn trail(&self, path: CodePath) -> Trail {
+        let route = Route {
             caller: self.caller_of(path.oldest()),
             path,
-            has_hopped: false,
-            worked_out: 0,
-        })];
+            has_passed_tail_call: false,
+            inferred_steps: 0,
+        };
+        let mut waiting = vec![self.straight_back(route)];
         let (first, mut ends, mut tried) = (waiting[0].path.clone(), Vec::new(), 0);
-        while let Some(way) = waiting.pop() {
-            let Some((path, slice)) = self.slice_of(&way.path) else { continue };
-            let needs_more =
-                slice.obstacles.iter().any(|it| matches!(it, Obstacle::Start | Obstacle::Address(_)));
-            let earlier =
-                if needs_more && way.worked_out < MAX_STEPS { self.earlier(&way) } else { Vec::new() };
+        while let Some(route) = waiting.pop() {
+            let Some((path, slice)) = self.slice_of(&route.path) else { continue };
+            let needs_more = slice
+                .dead_ends
+                .iter()
+                .any(|dead_end| matches!(dead_end, DeadEnd::Start | DeadEnd::Address(_)));
+            let earlier = if needs_more && route.inferred_steps < MAX_STEPS {
+                self.earlier(&route)
+            } else {
+                Vec::new()
+            };
             tried += earlier.len();
-            if way.has_circled() && slice.obstacles.iter().all(|it| *it == Obstacle::Start) && needs_more {
+            // A route that only goes round a loop again adds nothing to those that leave the loop.
+            if route.has_circled()
+                && slice.dead_ends.iter().all(|dead_end| *dead_end == DeadEnd::Start)
+                && needs_more
+            {
                 continue;
-            } else if earlier.is_empty() || tried > MAX_PATHS || way.has_circled() {
+            } else if earlier.is_empty() || tried > MAX_ROUTES || route.has_circled() {
                 ends.push((path, slice));
             } else {
-                waiting.splice(..0, earlier.into_iter().map(|way| self.straight_back(way)));
+                waiting.splice(..0, earlier.into_iter().map(|route| self.straight_back(route)));
             }
         }
-        let path = first.inferred(&|range| self.code.space.memory().vector(range)).unwrap_or(first);
+        let path = first.inferred(&|range| self.code.memory.vector(range)).unwrap_or(first);
         self.conclude(path, &ends)
     }
 
-    fn slice_of(&self, path: &Path) -> Option<(Path, Slice)> {
-        let path = path.inferred(&|range| self.code.space.memory().vector(range))?;
-        let mut slice = slice(&path, self.seeds, self.follows_spills);
-        // A new block is no copy of anything.
-        slice.obstacles.retain(|obstacle| {
-            let Obstacle::Call(index) = *obstacle else { return true };
+    /// The path with its inferred values, and its slice. `None` if the thread cannot have come that way.
+    fn slice_of(&self, path: &CodePath) -> Option<(CodePath, Slice)> {
+        let path = path.inferred(&|range| self.code.memory.vector(range))?;
+        let mut slice = slice(&path, self.criteria, self.follows_spills);
+        // The address that `malloc` returns comes from no earlier value, so it counts as a constant.
+        slice.dead_ends.retain(|dead_end| {
+            let DeadEnd::Call(index) = *dead_end else { return true };
             let call = &path.steps()[index].operation;
-            let is_new = self.code.callee_name(call).is_some_and(|name| runtime::makes_blocks(&name));
-            slice.constants.extend(is_new.then_some(call.addr));
+            let is_new = self.code.callee_name(call).is_some_and(|name| runtimes::makes_blocks(&name));
+            if is_new {
+                slice.constants.push(call.addr);
+            }
             !is_new
         });
         Some((path, slice))
     }
 
-    fn conclude(&self, path: Path, ends: &[(Path, Slice)]) -> Trail {
+    /// Merges the slices of all routes. `path` is the part that the routes share. Where the routes differ or are
+    /// blocked, each gives a start: the oldest of its steps that matters.
+    fn conclude(&self, path: CodePath, ends: &[(CodePath, Slice)]) -> Trail {
         let is_in_all = |load: &Load| {
-            ends.iter()
-                .all(|(_, other)| other.loads.iter().any(|it| (it.range, it.role) == (load.range, load.role)))
+            ends.iter().all(|(_, other)| {
+                other.loads.iter().any(|same| (same.range, same.role) == (load.range, load.role))
+            })
         };
-        let agree = |(_, slice): &(Path, Slice)| {
-            slice.obstacles.is_empty()
-                && slice.loads.iter().all(|load| load.role != Role::Value || is_in_all(load))
-        };
+        let agree =
+            |(_, slice): &(CodePath, Slice)| slice.dead_ends.is_empty() && slice.value_loads().all(is_in_all);
         let mut slice = ends.first().map(|(_, slice)| slice.clone()).unwrap_or_default();
         slice.loads.retain(is_in_all);
         for (_, other) in ends {
             slice.has_counter |= other.has_counter;
             for load in &mut slice.loads {
-                let same = other.loads.iter().filter(|it| it.range == load.range).take(1);
-                same.for_each(|it| {
-                    (load.is_copy, load.later_stores) =
-                        (load.is_copy && it.is_copy, load.later_stores.min(it.later_stores))
-                });
+                if let Some(same) = other.loads.iter().find(|same| same.range == load.range) {
+                    load.is_copy &= same.is_copy;
+                    load.later_stores = load.later_stores.min(same.later_stores);
+                }
             }
         }
         if !ends.is_empty() && ends.iter().all(agree) {
             return Trail { slice, starts: Vec::new(), blocked_at: None, path };
         }
-        let (mut starts, mut blocked_at) = (Vec::<Start>::new(), None);
+        let (mut starts, mut blocked_at) = (Vec::<StepStart>::new(), None);
         for (path, slice) in ends {
-            let stuck = slice.obstacles.iter().map(|obstacle| match *obstacle {
-                Obstacle::Start => path.steps().len() - 1,
-                Obstacle::Call(index) | Obstacle::Address(index) | Obstacle::Instruction(index) => index,
+            let stuck = slice.dead_ends.iter().map(|dead_end| match *dead_end {
+                DeadEnd::Start => path.steps().len() - 1,
+                DeadEnd::Call(index) | DeadEnd::Address(index) | DeadEnd::Instruction(index) => index,
             });
             let loaded = |load: &Load| path.steps().iter().position(|step| step.operation.addr == load.pc);
-            let loads = slice.loads.iter().filter(|load| load.role == Role::Value).filter_map(loaded);
+            let loads = slice.value_loads().filter_map(loaded);
             blocked_at = blocked_at.or(stuck.clone().next().map(|index| path.steps()[index].operation.addr));
             let earliest = &path.steps()[stuck.chain(loads).max().unwrap_or(path.steps().len() - 1)];
             if starts.iter().all(|start| start.pc != earliest.operation.addr) {
@@ -138,99 +142,100 @@ impl Rewinder<'_> {
         Trail { slice, starts, blocked_at, path }
     }
 
-    fn start(&self, pc: Addr, stack_pointer: Option<Addr>) -> Start {
+    /// The start at `pc`, in the call that has this stack pointer there.
+    fn start(&self, pc: Addr, stack_pointer: Option<Addr>) -> StepStart {
         let mut addresses = self.frames.iter().filter_map(|frame| frame.step.frame_address);
-        Start { pc, stack_pointer, frame_address: stack_pointer.and_then(|sp| addresses.find(|&it| it > sp)) }
+        StepStart {
+            pc,
+            stack_pointer,
+            frame_address: stack_pointer.and_then(|sp| addresses.find(|&top| top > sp)),
+        }
     }
 
     /// The entry of the outermost function that any of `starts` is in.
-    fn entry_before(&self, starts: &[Start], path: &Path) -> Start {
+    fn entry_before(&self, starts: &[StepStart], path: &CodePath) -> StepStart {
         let own = self.start(path.oldest().operation.addr, path.oldest().before.stack_pointer());
         let outermost =
             starts.iter().copied().chain([own]).max_by_key(|start| start.frame_address).unwrap_or(own);
         let entry = self.code.function_at(outermost.pc).map_or(outermost.pc, |function| function.entry);
-        Start { pc: entry, stack_pointer: None, ..outermost }
+        StepStart { pc: entry, stack_pointer: None, ..outermost }
     }
 
-    fn caller_of(&self, step: &Step) -> Option<usize> {
+    /// The index of the frame that has called the function which `step` is in.
+    fn caller_of(&self, step: &PathStep) -> Option<usize> {
         let entry = |pc| self.code.function_at(pc).map(|function| function.entry);
-        let is_its = |frame: &LiveFrame| {
+        let holds_step = |frame: &LiveFrame| {
             entry(frame.step.code()) == entry(step.operation.addr)
                 && frame.step.frame_address.zip(step.before.stack_pointer()).is_none_or(|(top, sp)| top >= sp)
         };
-        self.frames.iter().position(is_its).map(|index| index + 1)
+        self.frames.iter().position(holds_step).map(|index| index + 1)
     }
 
-    fn straight_back(&self, mut way: Way) -> Way {
-        let limit = way.worked_out + SPARE_STEPS;
-        while way.worked_out < limit
-            && !way.has_circled()
-            && let Ok([only]) = <[Way; 1]>::try_from(self.earlier(&way))
+    /// Extends a route for as long as its oldest step has only one predecessor.
+    fn straight_back(&self, mut route: Route) -> Route {
+        let limit = route.inferred_steps + MAX_STRAIGHT_STEPS;
+        while route.inferred_steps < limit
+            && !route.has_circled()
+            && let Ok([only]) = <[Route; 1]>::try_from(self.earlier(&route))
         {
-            way = only;
+            route = only;
         }
-        way
+        route
     }
 
-    /// The way with one more step, for each instruction that can have come before it.
-    fn earlier(&self, way: &Way) -> Vec<Way> {
-        let pc = way.path.oldest().operation.addr;
+    /// The route with one more step, once for each instruction that can have come before it.
+    fn earlier(&self, route: &Route) -> Vec<Route> {
+        let pc = route.path.oldest().operation.addr;
         let Some(function) = self.code.function_at(pc) else { return Vec::new() };
-        let with = |operation: Rc<Operation>, fate, before| {
-            let mut way = Way { worked_out: way.worked_out + 1, ..way.clone() };
-            way.path.add_older(Step::new(operation, fate, before));
-            way
+        let with = |operation: Rc<Operation>, execution, before| {
+            let mut route = Route { inferred_steps: route.inferred_steps + 1, ..route.clone() };
+            route.path.add_older(PathStep::new(operation, execution, before));
+            route
         };
-        let fate =
-            |it: &Operation| if matches!(it.control, Control::Call(_)) { Fate::Skipped } else { Fate::Ran };
+        let execution = |operation: &Operation| {
+            if matches!(operation.control, Control::Call(_)) { Execution::Skipped } else { Execution::Ran }
+        };
         let inside = function.predecessors(pc, &|call| self.code.returns(call));
-        let mut ways: Vec<Way> =
-            inside.into_iter().map(|it| with(it.clone(), fate(&it), Known::default())).collect();
+        let mut routes: Vec<Route> = inside
+            .into_iter()
+            .map(|operation| with(operation.clone(), execution(&operation), KnownRegisters::default()))
+            .collect();
         if pc != function.entry {
-            return ways;
+            return routes;
         }
-        let caller = way.caller.and_then(|index| self.frames.get(index)).filter(|frame| frame.step.is_return);
+        let caller =
+            route.caller.and_then(|index| self.frames.get(index)).filter(|frame| frame.step.is_return);
         let Some((frame, call)) =
             caller.and_then(|frame| Some((frame, self.code.call_before(frame.step.pc)?)))
         else {
-            // Some way leads out of sight, so the others prove nothing.
+            // The caller is not known, so the routes that stay inside the function prove nothing.
             return Vec::new();
         };
-        let jumps = if way.has_hopped { Vec::new() } else { self.code.tail_calls_between(&call, pc) };
+        let jumps =
+            if route.has_passed_tail_call { Vec::new() } else { self.code.tail_calls_between(&call, pc) };
         if jumps.is_empty() {
-            let thread_pointer = arch::THREAD_BASE.and_then(|base| way.path.steps()[0].before.get(base));
-            let out = with(call, Fate::Ran, Known::all(&frame.registers, thread_pointer).preserved());
-            ways.push(Way { caller: way.caller.map(|index| index + 1), has_hopped: false, ..out });
+            let thread_pointer = arch::THREAD_BASE.and_then(|base| route.path.steps()[0].before.get(base));
+            let out =
+                with(call, Execution::Ran, KnownRegisters::all(&frame.registers, thread_pointer).preserved());
+            routes.push(Route {
+                caller: route.caller.map(|index| index + 1),
+                has_passed_tail_call: false,
+                ..out
+            });
         }
-        ways.extend(
-            jumps.into_iter().map(|jump| Way { has_hopped: true, ..with(jump, Fate::Ran, Known::default()) }),
-        );
-        ways
+        routes.extend(jumps.into_iter().map(|jump| Route {
+            has_passed_tail_call: true,
+            ..with(jump, Execution::Ran, KnownRegisters::default())
+        }));
+        routes
     }
 }
 
-impl Way {
-    /// Whether it has been round a loop twice, so that another round would show nothing new.
+impl Route {
+    /// Whether the route has been round a loop twice, so that another round would show nothing new.
     fn has_circled(&self) -> bool {
         let (steps, oldest) = (self.path.steps(), self.path.oldest().operation.addr);
-        steps[steps.len() - self.worked_out..].iter().filter(|step| step.operation.addr == oldest).count() > 2
-    }
-}
-
-impl Trail {
-    /// For a value that needs no instruction to tell where it is.
-    pub fn of_bytes(range: AddrRange, value: Option<Vec<u8>>) -> Self {
-        let (pc, stack_pointer) = Default::default();
-        let load =
-            Load { range, value, role: Role::Value, is_copy: true, pc, stack_pointer, later_stores: 0 };
-        Self { slice: Slice { loads: vec![load], ..Slice::default() }, ..Self::of_nothing() }
-    }
-
-    pub fn of_nothing() -> Self {
-        Self { slice: Slice::default(), starts: Vec::new(), blocked_at: None, path: Path::default() }
-    }
-
-    pub fn is_whole(&self) -> bool {
-        self.starts.is_empty() && self.blocked_at.is_none()
+        steps[steps.len() - self.inferred_steps..].iter().filter(|step| step.operation.addr == oldest).count()
+            > 2
     }
 }

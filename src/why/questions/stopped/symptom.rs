@@ -1,222 +1,199 @@
-//! From a failure to the values that it came of: a bad address, a bad jump, or the test before an abort.
+//! Reads the symptom from the failing thread: what kind of failure it is, and which values led to it.
+//!
+//! For a fault, those are the registers of the bad address or the target of the bad jump. For an abort, it is the
+//! value that was tested last before the program called into the runtime. The kind decides only what is followed
+//! and how it is worded; a culprit still needs a proof.
 
-use super::lead::Lead;
-use super::path::{Fate, Known, Step, little_endian};
-use super::rewind::Trail;
-use super::runtime;
-use super::scene::Scene;
-use super::slice::{Load, Role, Seed};
+use super::inspector::ThreadInspector;
+use super::write_facts::library_routine;
 use crate::arch::{self, Cell, Control, Lane};
-use crate::explain;
-use crate::model::{Addr, AddrRange, Crash, Layout, Record};
+use crate::explain::FrameStep;
+use crate::model::{Addr, AddrRange, Crash, Record};
 use crate::session::{Crashed, Whereabouts};
+use crate::sizer::runtimes;
+use crate::why::proofs::path::{Execution, KnownRegisters, PathStep, little_endian};
+use crate::why::proofs::read::MemoryRead;
+use crate::why::proofs::site::{allocator_in, site};
+use crate::why::proofs::slice::{Criterion, Load, LoadRole};
+use crate::why::proofs::symptom::{Symptom, SymptomKind};
+use crate::why::proofs::trail::Trail;
 
-/// How far below the stack pointer a return address may have been, where it is not popped by the return.
+/// With a link register: how many words below the stack pointer are searched for the return address that a
+/// function's epilogue has loaded.
 const MAX_FRAME_WORDS: u64 = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// A load or store. `is_mapped` says that there is memory, and it does not allow that.
-    Access {
-        is_mapped: bool,
-    },
-    Jump,
-    Return,
-    Canary,
-    /// The allocator has aborted or faulted.
-    Heap,
-    /// Some test has failed.
-    Test,
-    /// The user has asked for it.
-    Value,
-    /// No value is at fault.
-    Other,
-}
-
-#[derive(Clone)]
-pub struct Symptom {
-    pub kind: Kind,
-    pub record: Record,
-    pub trail: Trail,
-    pub leads: Vec<Lead>,
-    /// The place of a constant that is all there is to the value.
-    pub constant_site: Option<String>,
-    /// For a value that was asked for.
-    pub layout: Option<Layout>,
-}
-
-struct Cause {
-    kind: Kind,
+/// What the failing instruction shows.
+#[derive(Default)]
+struct Diagnosis {
+    kind: SymptomKind,
+    /// The end of the crash's note, such as ", reading at 0x10".
     words: String,
     trail: Trail,
 }
 
-impl Symptom {
-    pub fn of_crash(scene: &mut Scene, crashed: &Crashed) -> Self {
-        let pc = scene.frames().first().map_or(Addr::NULL, |frame| frame.step.pc);
-        let stack = scene.stack(pc);
-        let allocator = runtime::allocator_in(&stack);
-        let cause = if crashed.is_fault { fault(scene, crashed) } else { abort(scene) };
-        let Cause { mut kind, words, trail } =
-            cause.unwrap_or(Cause { kind: Kind::Other, words: String::new(), trail: Trail::of_nothing() });
-        let mut leads = scene.leads(&trail, allocator.is_some());
-        if allocator.is_some() && kind != Kind::Other {
-            kind = Kind::Heap;
-            leads.extend(sizes_beside(scene, &leads));
+/// The symptom of a thread that is about to die of a signal.
+pub fn symptom_of_crash(inspector: &mut ThreadInspector, crashed: &Crashed) -> Symptom {
+    let pc = inspector.frames().first().map_or(Addr::NULL, |frame| frame.step.pc);
+    let stack = inspector.stack(pc);
+    let mut helper = allocator_in(&stack);
+    let diagnosis = if crashed.is_fault { fault(inspector, crashed) } else { abort(inspector) };
+    let Diagnosis { mut kind, words, trail } = diagnosis.unwrap_or_default();
+    let mut reads = inspector.reads(&trail, helper.is_some());
+    if helper.is_some() && kind != SymptomKind::Other {
+        kind = SymptomKind::Heap;
+        reads.extend(sizes_beside(inspector, &reads));
+    }
+    if helper.is_none() && crashed.is_fault {
+        helper = library_routine(inspector, &stack);
+    }
+    let is_outside_code = stack.frames.first().is_some_and(|frame| frame.module.is_none());
+    let location = match helper {
+        _ if is_outside_code && stack.frames.len() > 1 => {
+            format!(" in {}", site(&inspector.stack_at(inspector.frames()[1].step)))
         }
-        let helper = allocator.or_else(|| crashed.is_fault.then(|| super::write::routine(scene, &stack))?);
-        let (signal, site) = (&crashed.crash.signal, runtime::site(&stack));
-        let note = match helper {
-            _ if kind == Kind::Return
-                && stack.frames.len() == 1
-                && stack.frames.iter().all(|it| it.module.is_none()) =>
-            {
-                format!("{signal}{words}")
-            }
-            _ if stack.frames.first().is_some_and(|it| it.module.is_none()) && stack.frames.len() > 1 => {
-                format!("{signal} in {}{words}", runtime::site(&scene.stack_at(scene.frames()[1].step)))
-            }
-            Some(helper) => format!("{signal} in {helper}, called from {site}{words}"),
-            None => format!("{signal} in {site}{words}"),
-        };
-        let record = Record::Crash(
-            Crash { note: Some(note), last_writes: Vec::new(), ..crashed.crash.clone() }.into(),
-        );
-        Self { kind, record, constant_site: constant_site(scene, &trail), trail, leads, layout: None }
-    }
+        // After a bad return, nothing tells which function it was.
+        _ if is_outside_code && kind == SymptomKind::Return => String::new(),
+        Some(helper) => format!(" in {helper}, called from {}", site(&stack)),
+        None => format!(" in {}", site(&stack)),
+    };
+    let note = Some(format!("{}{location}{words}", crashed.crash.signal));
+    let record = Record::Crash(Crash { note, last_writes: Vec::new(), ..crashed.crash.clone() }.into());
+    Symptom { kind, record, constant_site: constant_site(inspector, &trail), trail, reads, layout: None }
+}
 
-    /// `record` shows the value, which is at `whereabouts` in frame `index`.
-    pub fn of_value(scene: &mut Scene, record: Record, (index, whereabouts): (usize, Whereabouts)) -> Self {
-        let (trail, layout) = match whereabouts {
-            Whereabouts::Memory(range, layout) => {
-                (Trail::of_bytes(range, scene.memory().vector(range)), Some(layout))
-            }
-            Whereabouts::Register(number) => {
-                let cell = number
-                    .checked_sub(arch::FIRST_VECTOR)
-                    .map_or(Cell::General(number as u8), |it| Cell::Vector(it as u8));
-                let newest = if index == 0 { pending(scene) } else { scene.call_in(index) };
-                (
-                    newest.map_or_else(Trail::of_nothing, |it| {
-                        follow(scene, it, &[Seed::Input(Lane::low(cell, 8))])
-                    }),
-                    None,
-                )
-            }
-        };
-        let mut leads = scene.leads(&trail, false);
-        leads.extend(
-            trail
-                .slice
-                .loads
-                .first()
-                .filter(|_| leads.is_empty() && layout.is_some())
-                .map(|it| scene.lead(it.clone(), false)),
-        );
-        Self { kind: Kind::Value, record, constant_site: constant_site(scene, &trail), trail, leads, layout }
+/// The symptom of `why EXPR`. `record` shows the value, which is at `whereabouts` in frame `index`.
+pub fn symptom_of_value(
+    inspector: &mut ThreadInspector,
+    record: Record,
+    index: usize,
+    whereabouts: Whereabouts,
+) -> Symptom {
+    let (trail, layout) = match whereabouts {
+        Whereabouts::Memory(range, layout) => {
+            (Trail::of_bytes(range, inspector.memory().vector(range)), Some(layout))
+        }
+        Whereabouts::Register(number) => {
+            let cell = match number.checked_sub(arch::FIRST_VECTOR) {
+                Some(vector) => Cell::Vector(vector as u8),
+                None => Cell::General(number as u8),
+            };
+            let newest = if index == 0 { pending(inspector) } else { inspector.call_in(index) };
+            let trail = newest.map(|step| follow(inspector, step, &[Criterion::Input(Lane::low(cell, 8))]));
+            (trail.unwrap_or_default(), None)
+        }
+    };
+    let mut reads = inspector.reads(&trail, false);
+    // The bytes that the user has asked about are a link even if they are read-only.
+    if reads.is_empty() && layout.is_some() {
+        reads.push(inspector.read_of(trail.slice.loads[0].clone(), false));
+    }
+    Symptom {
+        kind: SymptomKind::Value,
+        record,
+        constant_site: constant_site(inspector, &trail),
+        trail,
+        reads,
+        layout,
     }
 }
 
-fn constant_site(scene: &mut Scene, trail: &Trail) -> Option<String> {
+fn constant_site(inspector: &mut ThreadInspector, trail: &Trail) -> Option<String> {
     let pc = *trail.slice.constants.first()?;
-    Some(runtime::site(&scene.stack_at(explain::Step { pc, is_return: false, frame_address: None })))
+    Some(site(&inspector.stack_at(FrameStep::at(pc))))
 }
 
-/// A chunk's size says how the word before it is read, so it may be the one that is damaged.
-fn sizes_beside(scene: &Scene, leads: &[Lead]) -> Vec<Lead> {
-    let size_of = |lead: &Lead| {
-        let addr = match &lead.load.value {
-            _ if lead.load.role != Role::Value => return None,
-            _ if lead.is_metadata => lead.load.range.addr + 8,
-            Some(pointer) if lead.points_somewhere => Addr::new(little_endian(pointer)).wrapping_sub(8),
+/// The size fields of the glibc chunks that the allocator was working on: after a `prev_size` word that it has
+/// read, or before a block that it was given. A chunk's size says how its other words are read, so the size may be
+/// what is damaged.
+fn sizes_beside(inspector: &ThreadInspector, reads: &[MemoryRead]) -> Vec<MemoryRead> {
+    let size_of = |read: &MemoryRead| {
+        let addr = match &read.load.value {
+            _ if read.load.role != LoadRole::Value => return None,
+            _ if read.is_metadata => read.load.range.addr + 8,
+            Some(pointer) if read.points_somewhere => Addr::new(little_endian(pointer)).wrapping_sub(8),
             _ => return None,
         };
         let range = AddrRange { addr, len: 8 };
         let is_new =
-            addr.misalignment(16) == 8 && leads.iter().all(|other| !other.load.range.overlaps(range));
-        let load = Load {
-            range,
-            value: scene.memory().vector(range),
-            role: Role::Address,
-            later_stores: 0,
-            ..lead.load.clone()
-        };
-        is_new.then(|| Lead { is_metadata: true, ..scene.lead(load, false) })
+            addr.misalignment(16) == 8 && reads.iter().all(|other| !other.load.range.overlaps(range));
+        let value = inspector.memory().vector(range);
+        let load = Load { range, value, role: LoadRole::Address, later_stores: 0, ..read.load.clone() };
+        is_new.then(|| MemoryRead { is_metadata: true, ..inspector.read_of(load, false) })
     };
-    leads.iter().filter_map(size_of).collect()
+    reads.iter().filter_map(size_of).collect()
 }
 
-/// The instruction that the innermost frame is at.
-fn pending(scene: &Scene) -> Option<Step> {
-    let registers = scene.frames().first()?.registers;
-    Some(Step::new(scene.code().operation_at(registers.pc_addr())?, Fate::Pending, scene.known(&registers)))
+/// The instruction that the innermost frame is about to run. `None` if there is no code there.
+fn pending(inspector: &ThreadInspector) -> Option<PathStep> {
+    let registers = inspector.frames().first()?.registers;
+    Some(PathStep::new(
+        inspector.code().operation_at(registers.pc_addr())?,
+        Execution::Pending,
+        inspector.known(&registers),
+    ))
 }
 
-/// A constant that the function has put into its own variable is worth naming as a write.
-fn follow(scene: &Scene, newest: Step, seeds: &[Seed]) -> Trail {
-    let trail = scene.trail(newest.clone(), Known::default(), seeds, true);
-    let is_constant = trail.is_whole() && trail.slice.loads.iter().all(|load| load.role != Role::Value);
+/// The trail of a value, through the slots of stack frames. If that ends at nothing but a constant, the trail stops
+/// at the slot instead, because the write of that constant is worth showing as a link.
+fn follow(inspector: &ThreadInspector, newest: PathStep, criteria: &[Criterion]) -> Trail {
+    let trail = inspector.trail(newest.clone(), KnownRegisters::default(), criteria, true);
+    let is_constant = trail.is_whole() && trail.slice.value_loads().next().is_none();
     if is_constant && trail.slice.has_spill && !trail.slice.has_counter {
-        scene.trail(newest, Known::default(), seeds, false)
+        inspector.trail(newest, KnownRegisters::default(), criteria, false)
     } else {
         trail
     }
 }
 
-fn fault(scene: &Scene, crashed: &Crashed) -> Option<Cause> {
-    let Some(step) = pending(scene) else { return lost_jump(scene) };
+/// Diagnoses a signal that the processor has raised.
+fn fault(inspector: &ThreadInspector, crashed: &Crashed) -> Option<Diagnosis> {
+    let Some(step) = pending(inspector) else { return jump_to_nowhere(inspector) };
     let (operation, fault_addr) = (step.operation.clone(), crashed.crash.fault_addr);
-    let inputs = |lanes: &[Lane]| lanes.iter().copied().map(Seed::Input).collect::<Vec<_>>();
     if crashed.signal == libc::SIGFPE && !operation.subject.is_empty() {
-        return Some(Cause {
-            kind: Kind::Test,
-            words: ", in a division".into(),
-            trail: follow(scene, step, &inputs(&operation.subject)),
-        });
+        let operands: Vec<Criterion> = operation.subject.iter().copied().map(Criterion::Input).collect();
+        let trail = follow(inspector, step, &operands);
+        return Some(Diagnosis { kind: SymptomKind::Test, words: ", in a division".into(), trail });
     }
     if operation.control == Control::Trap {
-        return Some(Cause {
-            kind: Kind::Test,
-            words: ", at a trap".into(),
-            trail: follow(scene, step, &[Seed::Decision]),
-        });
+        let trail = follow(inspector, step, &[Criterion::Decision]);
+        return Some(Diagnosis { kind: SymptomKind::Test, words: ", at a trap".into(), trail });
     }
     let is_bad = |&index: &u8| {
         step.access(index).is_some_and(|bytes| match fault_addr {
             Some(addr) => bytes.contains(arch::untagged(addr)),
-            None => scene.mapping(bytes.addr).is_none(),
+            None => inspector.mapping(bytes.addr).is_none(),
         })
     };
-    let indexes = 0..operation.accesses.len() as u8;
+
     let is_jump = matches!(operation.control, Control::Return | Control::Call(None) | Control::Jump(None));
-    // With no other sign, the access needs an alignment that it does not have.
-    match indexes.clone().find(is_bad).or(indexes.take(1).next().filter(|_| !is_jump)) {
-        Some(index) => bad_access(scene, step, index),
-        None => bad_jump(scene, step),
+    match (0..operation.accesses.len() as u8).find(is_bad) {
+        Some(index) => bad_access(inspector, step, index),
+        // With no other sign, the access needs an alignment that it does not have.
+        None if !is_jump && !operation.accesses.is_empty() => bad_access(inspector, step, 0),
+        None => bad_jump(inspector, step),
     }
 }
 
-fn bad_access(scene: &Scene, step: Step, index: u8) -> Option<Cause> {
+/// Diagnoses a fault of the memory access with this `index`.
+fn bad_access(inspector: &ThreadInspector, step: PathStep, index: u8) -> Option<Diagnosis> {
     let (access, bytes) = (step.operation.accesses[usize::from(index)], step.access(index)?);
     let form = access.address?;
-    let is_mapped = scene.has_memory_at(bytes.addr);
-    // A read there may come of a damaged stack pointer, and a write above a sound one of an overrun.
+    let is_mapped = inspector.has_memory_at(bytes.addr);
+    // A heuristic for a stack overflow: a write within a page of the stack pointer. A read there may come of a
+    // damaged stack pointer, and a write above a sound stack pointer may be an overrun.
     let is_at_stack_end =
-        |sp: Addr| sp.abs_diff(bytes.addr) < 4096 && (bytes.addr < sp || !scene.has_memory_at(sp));
+        |sp: Addr| sp.abs_diff(bytes.addr) < 4096 && (bytes.addr < sp || !inspector.has_memory_at(sp));
     if access.writes && step.before.stack_pointer().is_some_and(is_at_stack_end) {
-        return Some(Cause {
-            kind: Kind::Other,
-            words: ": the stack is used up".into(),
-            trail: Trail::of_nothing(),
-        });
+        return Some(Diagnosis { words: ": the stack is used up".into(), ..Diagnosis::default() });
     }
-    let registers = form.base.into_iter().chain(form.index).filter(|&it| Some(it) != arch::THREAD_BASE);
-    let seeds: Vec<Seed> = registers.map(|number| Seed::Input(Lane::general(number))).collect();
+    let registers =
+        form.base.into_iter().chain(form.index).filter(|&register| Some(register) != arch::THREAD_BASE);
+    let criteria: Vec<Criterion> = registers.map(|number| Criterion::Input(Lane::general(number))).collect();
     let (verb, before) = (if access.writes { "writing" } else { "reading" }, step.before);
-    let trail = follow(scene, step, &seeds);
+    let trail = follow(inspector, step, &criteria);
     let named_base = form.base.and_then(|register| {
         let base = before.get(register)?;
-        Some((scene.pointer_called(&trail.path, register, Addr::new(base))?, base))
+        Some((inspector.name_of_pointer(&trail.path, register, Addr::new(base))?, base))
     });
     let words = match named_base {
         Some((name, base)) if bytes.addr.get().abs_diff(base) < 4096 => {
@@ -224,88 +201,98 @@ fn bad_access(scene: &Scene, step: Step, index: u8) -> Option<Cause> {
         }
         _ => format!(", {verb} at {:#x}", bytes.addr),
     };
-    Some(Cause { kind: Kind::Access { is_mapped }, words, trail })
+    Some(Diagnosis { kind: SymptomKind::Access { is_mapped }, words, trail })
 }
 
-fn bad_jump(scene: &Scene, step: Step) -> Option<Cause> {
+/// Diagnoses an indirect call, an indirect jump or a return whose target is bad.
+fn bad_jump(inspector: &ThreadInspector, step: PathStep) -> Option<Diagnosis> {
     let (operation, is_return) = (step.operation.clone(), step.operation.control == Control::Return);
-    let seeds = [Seed::Input(*operation.subject.first()?)];
+    let criteria = [Criterion::Input(*operation.subject.first()?)];
     let trail = if is_return {
-        scene.trail(step, Known::default(), &seeds, false)
+        inspector.trail(step, KnownRegisters::default(), &criteria, false)
     } else {
-        follow(scene, step, &seeds)
+        follow(inspector, step, &criteria)
     };
     let target = trail.path.steps()[0]
         .value(operation.subject[0])
-        .map_or("a bad address".into(), |it| format!("{it:#x}"));
-    let (kind, verb) = if is_return { (Kind::Return, "returning to") } else { (Kind::Jump, "calling") };
-    Some(Cause { kind, words: format!(", {verb} {target}"), trail })
+        .map_or("a bad address".into(), |addr| format!("{addr:#x}"));
+    let (kind, verb) =
+        if is_return { (SymptomKind::Return, "returning to") } else { (SymptomKind::Jump, "calling") };
+    Some(Diagnosis { kind, words: format!(", {verb} {target}"), trail })
 }
 
-/// The thread is where there is no code.
-fn lost_jump(scene: &Scene) -> Option<Cause> {
-    let registers = scene.frames().first()?.registers;
-    let Some(call) = scene.call_in(1) else {
+/// Diagnoses a thread that is where there is no code, by finding the call, the tail call or the return that led
+/// there.
+fn jump_to_nowhere(inspector: &ThreadInspector) -> Option<Diagnosis> {
+    let registers = inspector.frames().first()?.registers;
+    let Some(call) = inspector.call_in(1) else {
         let words = if arch::LINK_REGISTER.is_some() { MAX_FRAME_WORDS } else { 1 };
         let mut below = (1..=words).map(|back| arch::stack_pointer(&registers).wrapping_sub(8 * back));
         let addr = below.find(|&addr| {
-            scene.memory().word(addr).map(arch::code_address) == Some(arch::code_address(registers.pc))
+            inspector.memory().word(addr).map(arch::code_address) == Some(arch::code_address(registers.pc))
         })?;
         let range = AddrRange { addr, len: 8 };
-        let trail = Trail::of_bytes(range, scene.memory().vector(range));
-        return Some(Cause {
-            kind: Kind::Return,
-            words: format!(" after a return to {:#x}", registers.pc),
-            trail,
-        });
+        let trail = Trail::of_bytes(range, inspector.memory().vector(range));
+        let words = format!(" after a return to {:#x}", registers.pc);
+        return Some(Diagnosis { kind: SymptomKind::Return, words, trail });
     };
-    let now = scene.known(&registers);
-    let jumps = scene.code().tail_calls_between(&call.operation, registers.pc_addr());
+    let now = inspector.known(&registers);
+    let jumps = inspector.code().tail_calls_between(&call.operation, registers.pc_addr());
     let at_jump = jumps
         .into_iter()
-        .filter(|it| it.control == Control::Jump(None))
-        .map(|it| Step::new(it, Fate::Pending, now));
+        .filter(|jump| jump.control == Control::Jump(None))
+        .map(|jump| PathStep::new(jump, Execution::Pending, now));
     let mut before = now;
     before.0[usize::from(arch::STACK_POINTER)] = call.before.get(arch::STACK_POINTER);
-    let goes_there = |step: &Step| {
+    let goes_there = |step: &PathStep| {
         let target = step.operation.subject.first().and_then(|&lane| match lane.cell {
-            Cell::Memory(index) => scene.memory().word(step.access(index)?.addr),
+            Cell::Memory(index) => inspector.memory().word(step.access(index)?.addr),
             _ => step.value(lane),
         });
         target == Some(registers.pc)
     };
-    bad_jump(scene, at_jump.chain([Step { before, ..call }]).find(goes_there)?)
+    bad_jump(inspector, at_jump.chain([PathStep { before, ..call }]).find(goes_there)?)
 }
 
-/// The frames of the runtime that never return come first, and the test is in the one after them.
-fn abort(scene: &mut Scene) -> Option<Cause> {
-    let (mut decider, mut is_in_runtime) = (None, true);
-    for (index, frame) in scene.frames().to_vec().into_iter().enumerate() {
-        let named = scene.stack_at(frame.step);
+/// Diagnoses a signal that the program has raised itself. The innermost frames are functions of the runtime that
+/// never return, and the failed test is taken to be the last branch in the frame outside them.
+fn abort(inspector: &mut ThreadInspector) -> Option<Diagnosis> {
+    let (mut testing_frame, mut is_in_runtime) = (None, true);
+    for (index, frame) in inspector.frames().to_vec().into_iter().enumerate() {
+        let named = inspector.stack_at(frame.step);
         // A sanitizer tests its own flags before it aborts, and those say nothing about the program.
-        if is_in_runtime && named.frames.iter().any(runtime::is_sanitizer) {
+        if is_in_runtime && named.frames.iter().any(runtimes::is_sanitizer) {
             return None;
         }
-        is_in_runtime &= named.frames.iter().next_back().is_some_and(runtime::is_runtime);
-        let Some(function) = scene.code().function_at(frame.step.code()) else { break };
-        // A helper of the program's own may print a message first.
-        if !function.can_return() && (is_in_runtime || decider == Some(index) && !function.has_branch()) {
-            decider = Some(index + 1);
+        is_in_runtime &= named.frames.iter().next_back().is_some_and(runtimes::is_runtime);
+        let Some(function) = inspector.code().function_at(frame.step.code()) else { break };
+        // A helper of the program's own that has no branch, such as a `die` that prints a message, tests nothing.
+        if !function.can_return() && (is_in_runtime || testing_frame == Some(index) && !function.has_branch())
+        {
+            testing_frame = Some(index + 1);
         } else if !is_in_runtime {
             break;
         }
     }
-    let call = scene.call_in(decider?)?;
-    let message = scene.abort_message().filter(|it| !it.is_empty());
-    let is_canary = scene.code().callee_name(&call.operation).is_some_and(|it| it.contains("stack_chk_fail"))
-        || message.as_ref().is_some_and(|it| it.contains("stack smashing"));
+    let call = inspector.call_in(testing_frame?)?;
+    let message = inspector.abort_message().filter(|text| !text.is_empty());
+    let is_canary =
+        inspector.code().callee_name(&call.operation).is_some_and(|name| name.contains("stack_chk_fail"))
+            || message.as_ref().is_some_and(|text| text.contains("stack smashing"));
     let words = message
-        .map(|it| format!(": {}", it.find("Assertion").map_or(&*it, |at| &it[at..])))
+        .map(|text| format!(": {}", text.find("Assertion").map_or(&*text, |at| &text[at..])))
         .unwrap_or_default();
     if !is_canary {
-        return Some(Cause { kind: Kind::Test, words, trail: follow(scene, call, &[Seed::Decision]) });
+        return Some(Diagnosis {
+            kind: SymptomKind::Test,
+            words,
+            trail: follow(inspector, call, &[Criterion::Decision]),
+        });
     }
-    let mut trail = scene.trail(call, Known::default(), &[Seed::Decision], false);
-    trail.slice.loads.retain(|load| load.role == Role::Value && scene.owner_of(load.range.addr).is_some());
-    Some(Cause { kind: Kind::Canary, words, trail })
+    let mut trail = inspector.trail(call, KnownRegisters::default(), &[Criterion::Decision], false);
+    trail
+        .slice
+        .loads
+        .retain(|load| load.role == LoadRole::Value && inspector.owner_of(load.range.addr).is_some());
+    Some(Diagnosis { kind: SymptomKind::Canary, words, trail })
 }

@@ -1,0 +1,23 @@
+//! The facts that runs have given, and the reasoning over them. Nothing here touches a process, so all of it can be
+//! tested with made-up facts.
+//!
+//! - `path`, `slice`, `trail` and `pointer` reason about the last instructions of one thread. `arch` gives them
+//!   each instruction as an `Operation`, which is the same for every processor.
+//! - `write`, `history` and `tcache` reason about the writes that one run has seen.
+//! - `symptom`, `read` and `chain` hold what is known so far, and `judge` decides whether that proves a write
+//!   wrong.
+//!
+//! The test for an overrun is in `explain`, because `tripline watch` uses it too.
+
+pub mod chain;
+pub mod history;
+pub mod judge;
+pub mod path;
+pub mod pointer;
+pub mod read;
+pub mod site;
+pub mod slice;
+pub mod symptom;
+pub mod tcache;
+pub mod trail;
+pub mod write;

@@ -1,0 +1,41 @@
+//! The *symptom* is where the chain begins: a crash, or the value that the user has asked about, with the loads
+//! that led to it. `questions::stopped::symptom` reads it from the failing thread.
+
+use super::read::MemoryRead;
+use super::trail::Trail;
+use crate::model::{Layout, Record};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SymptomKind {
+    /// A load or store has faulted. With `is_mapped`, there is memory at the address, but it forbids the access.
+    Access { is_mapped: bool },
+    /// An indirect call or jump has gone to a bad address.
+    Jump,
+    /// A return has gone to a bad address.
+    Return,
+    /// The stack protector has found its canary changed.
+    Canary,
+    /// The allocator has aborted or faulted.
+    Heap,
+    /// A check has failed: an assertion, a branch to a trap instruction, or a division.
+    Test,
+    /// The user has asked about a value with `why EXPR`.
+    Value,
+    /// No value is at fault, as when the stack is used up.
+    #[default]
+    Other,
+}
+
+#[derive(Clone)]
+pub struct Symptom {
+    pub kind: SymptomKind,
+    /// The record that shows the crash or the value to the user.
+    pub record: Record,
+    pub trail: Trail,
+    /// The loads that become the chain's first links.
+    pub reads: Vec<MemoryRead>,
+    /// The function and line of the first constant that went into the value.
+    pub constant_site: Option<String>,
+    /// How to decode the value that the user has asked about, if it lies in memory.
+    pub layout: Option<Layout>,
+}

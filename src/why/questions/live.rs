@@ -1,0 +1,191 @@
+//! The live processes of one run: launches the command, sets its watchpoints and breakpoints, and resumes it.
+//!
+//! This is the only file of `why` that uses a `Session`. Every run gets a session of its own, under ptrace, with
+//! address space randomization off. A *waypoint* is a breakpoint that holds a thread for the caller and is no hit.
+//! The caller decides what to watch, and looks at a held thread through [`StoppedThread`].
+
+use super::detached::DetachedRun;
+use super::stopped::code::FunctionCache;
+use super::stopped::thread::StoppedThread;
+use super::streams::RunStreams;
+use crate::arch::SlotRules;
+use crate::model::{Addr, AddrRange, Event, Method, Pid, Record, Result, Tid, WatchId};
+use crate::session::{
+    self, Catches, Caught, Halt, Launch, Options, Output, Session, Stop, Target, Watch, Wide,
+};
+use crate::spec::Spec;
+use crate::target::{Images, Tape, procfs};
+use crate::why::WhyRequest;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+/// Why [`LiveRun::resume`] has returned.
+pub enum RunEvent {
+    /// Threads are held at these hits.
+    Hits(Vec<Halt>),
+    Caught(Caught),
+    /// Every traced process has ended.
+    Ended,
+    /// The time is up, or something has happened that needs no answer.
+    Nothing,
+}
+
+/// What the session's own records have said about a run.
+#[derive(Default)]
+pub struct RunReport {
+    /// The start event and the warnings that the caller has yet to take.
+    pub notices: Vec<Record>,
+    /// The number of debug registers that the most recently armed watch needs.
+    pub armed_slots: u64,
+    /// Why some write may have been missed. It is known only after detaching.
+    pub gap: Option<String>,
+}
+
+impl RunReport {
+    fn read(&mut self, records: &Receiver<Vec<Record>>) {
+        for record in records.try_iter().flatten() {
+            match record {
+                Record::Event(Event::Armed(placed)) => self.armed_slots = placed.slots_needed,
+                Record::Event(Event::Start { .. } | Event::Warning(_)) => self.notices.push(record),
+                Record::Event(Event::Summary(summary)) => {
+                    let gap = summary.gaps.into_iter().find(|gap| gap.watch.is_some()).map(|gap| gap.detail);
+                    self.gap = gap.or((summary.lost > 0).then(|| "Some traps were lost.".into()));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+pub struct LiveRun<'a> {
+    session: Session,
+    records: Receiver<Vec<Record>>,
+    report: RunReport,
+    functions: &'a FunctionCache,
+}
+
+impl<'a> LiveRun<'a> {
+    /// Launches the command, and holds it before its first instruction. `tape` records the first run's random bytes
+    /// and gives them to the later runs.
+    pub fn launch(
+        request: &WhyRequest,
+        streams: &RunStreams,
+        tape: &Tape,
+        images: &Images,
+        functions: &'a FunctionCache,
+    ) -> Result<Self> {
+        let launch = Launch {
+            streams: streams.descriptors.clone(),
+            no_aslr: true,
+            tape: Some(tape.clone()),
+            user: None,
+        };
+        let options = Options {
+            method: Some(Method::Ptrace),
+            wide: Wide::Off,
+            symbols: request.symbols.clone(),
+            each_hit: false,
+            keeps_interrupts: true,
+            launch,
+            ..Options::default()
+        };
+        let ((out, records, _), target) = (Output::channel(), Target::Launch(request.command.clone()));
+        let mut session =
+            session::start_with(images.clone(), &target, false, &options, out).map_err(|(error, _)| error)?;
+        session.flush();
+        Ok(Self { session, records, report: RunReport::default(), functions })
+    }
+
+    /// Makes crashes, forks, execs and exits hold their thread, and with `stops_at_syscalls` syscalls too.
+    pub fn begin(&mut self, stops_at_syscalls: bool) -> Result<()> {
+        self.session.catch(Catches { crashes: true, processes: true, system_calls: stops_at_syscalls })?;
+        self.session.finish_starting();
+        Ok(())
+    }
+
+    pub fn slot_rules(&self) -> SlotRules {
+        self.session.capabilities().rules
+    }
+
+    /// Takes the start event and the warnings so far. Call it often, because the session's channel is bounded.
+    pub fn take_notices(&mut self) -> Vec<Record> {
+        self.report.read(&self.records);
+        std::mem::take(&mut self.report.notices)
+    }
+
+    /// Lets every thread run until one is held, or until `deadline`.
+    pub fn resume(&mut self, deadline: Instant) -> Result<RunEvent> {
+        Ok(match self.session.resume(|_| Instant::now() >= deadline)? {
+            Stop::Hit => RunEvent::Hits(std::iter::from_fn(|| self.session.take_halt()).collect()),
+            Stop::Caught => self.session.take_caught().map_or(RunEvent::Nothing, RunEvent::Caught),
+            Stop::Ended => RunEvent::Ended,
+            Stop::JobControl | Stop::Requested => RunEvent::Nothing,
+        })
+    }
+
+    /// `None` if the thread has died.
+    pub fn stopped(&mut self, tid: Tid) -> Option<StoppedThread<'_>> {
+        Some(StoppedThread::new(self.session.held(tid)?, self.functions))
+    }
+
+    /// Holds a thread after each user-mode write to `range`, in every process that runs `program`.
+    pub fn watch_writes(&mut self, range: AddrRange, program: &Path) -> Result<WatchId> {
+        let spec = Spec::parse(&format!("mem:{:#x}/{}:w:u", range.addr, range.len))?;
+        self.session.add(vec![Watch { stops: true, program: Some(program.into()), ..Watch::new(spec) }])
+    }
+
+    /// Holds a thread when it gets to `location`, at a point where the function's parameters can be read.
+    pub fn watch_arrivals(&mut self, location: &Spec) -> Result<WatchId> {
+        self.session.add(vec![Watch { stops: true, reads_parameters: true, ..Watch::new(location.clone()) }])
+    }
+
+    pub fn enable(&mut self, watch: WatchId) -> Result<()> {
+        self.session.enable(watch)
+    }
+
+    pub fn disable(&mut self, watch: WatchId) {
+        self.session.disable(watch);
+    }
+
+    /// Replaces the waypoints of one process.
+    pub fn set_waypoints(&mut self, pid: Pid, addresses: Vec<Addr>) -> Result<()> {
+        self.session.set_waypoints(pid, addresses)
+    }
+
+    /// The launched process. `None` once it has ended.
+    pub fn command(&self) -> Option<Pid> {
+        self.session.command()
+    }
+
+    pub fn exit_status(&self) -> Option<i32> {
+        self.session.exit_status()
+    }
+
+    /// The executable that a thread runs.
+    pub fn program_of(&self, tid: Tid) -> Option<PathBuf> {
+        procfs::program(tid)
+    }
+
+    /// Whether the command has ended, and all the processes that it has left are asleep.
+    pub fn has_only_sleepers(&mut self) -> bool {
+        self.command().is_none() && self.session.threads().iter().all(|&(_, tid)| procfs::is_asleep(tid))
+    }
+
+    pub fn kill(&mut self) -> Result<()> {
+        self.session.kill()
+    }
+
+    /// Stops tracing, and lets the processes go on. `deadline` is that of `--timeout`.
+    pub fn detach(self, streams: RunStreams, deadline: Option<Instant>) -> (DetachedRun, RunReport) {
+        let Self { mut session, records, mut report, .. } = self;
+        // With every thread held, no process can be made that the list would miss.
+        session.interrupt();
+        let processes: Vec<_> = session.threads().into_iter().map(|(pid, _)| pid).collect();
+        report.read(&records);
+        let command = session.finish(None).child;
+        drop(session);
+        report.read(&records);
+        (DetachedRun::new(command, processes, deadline, streams), report)
+    }
+}

@@ -1,0 +1,24 @@
+//! Puts questions to runs of the command.
+//!
+//! Each run answers one [`Question`](question::Question), and counts only if it fails as the first run did.
+//!
+//! - `runner` starts the runs with the same input (`streams`), and lets each go on to its own end (`detached`).
+//! - `run` drives one run until it fails, and `failure` tells whether two runs have failed alike.
+//! - `observer` answers the question meanwhile, with `watchpoints`, `recorder` and `stepper`.
+//! - `stopped` looks at a thread while it is held.
+//!
+//! Only two files reach the process through `session`: `live` runs and watches it, and `stopped::thread` reads a
+//! held thread.
+
+mod detached;
+mod failure;
+mod live;
+mod observer;
+pub mod question;
+mod recorder;
+mod run;
+pub mod runner;
+mod stepper;
+mod stopped;
+mod streams;
+mod watchpoints;

@@ -1,0 +1,146 @@
+//! The words and values for one link of the chain: what its bytes are called, who wrote them, and from what. Each
+//! link that is shown becomes one `Origin` record.
+
+use crate::model::{Bytes, Layout, Mode, Origin, Type, Value, position_in_block};
+use crate::sizer::runtimes::is_sanitizer;
+use crate::why::WhyRequest;
+use crate::why::proofs::chain::{Chain, Link, Suspicion};
+use crate::why::proofs::history::LastWrite;
+use crate::why::proofs::judge::Evidence;
+use crate::why::proofs::site::{program_frame, site};
+use crate::why::proofs::symptom::{Symptom, SymptomKind};
+use crate::why::proofs::write::SeenWrite;
+use crate::why::questions::question::RunsSummary;
+
+/// The name of the link's variable, or else its address.
+pub fn name_of(link: &Link) -> String {
+    let addr = link.read.load.range.addr;
+    match (link.place(), link.read.block) {
+        _ if link.suspicion == Suspicion::Metadata => format!("the allocator's word at {addr:#x}"),
+        (Some(place), _) => place.name.clone(),
+        (None, Some(block)) => {
+            let offset = addr.wrapping_offset_from(block.addr) as i64;
+            format!("{addr:#x} ({})", position_in_block(offset, Some(block.len), None))
+        }
+        (None, None) => format!("{addr:#x}"),
+    }
+}
+
+/// Words such as "by strcpy in set_name (user.c:12)". No watchpoint sees the kernel's writes, so for those the
+/// words only say during which system call the bytes changed.
+fn writer(write: &SeenWrite) -> String {
+    let stack = write.stack();
+    let routine = if stack.frames.first().is_some_and(is_sanitizer) {
+        Some("the sanitizer".into())
+    } else {
+        write.allocator().or_else(|| write.facts.as_ref()?.routine.clone())
+    };
+    // If the whole stack is the library's, the site may be the routine itself, which is then named only once.
+    let routine = routine.filter(|routine| program_frame(stack).is_none_or(|frame| frame.name() != *routine));
+    let site = site(stack);
+    match (routine, write.by_syscall) {
+        (Some(routine), true) => format!("during a system call of {routine} in {site}"),
+        (None, true) => format!("during a system call in {site}"),
+        (Some(routine), false) => format!("by {routine} in {site}"),
+        (None, false) => format!("by {site}"),
+    }
+}
+
+/// Everything that the words for a finished investigation are made from.
+pub struct Narrator<'a> {
+    pub request: &'a WhyRequest,
+    pub runs: &'a RunsSummary,
+    pub symptom: &'a Symptom,
+    pub chain: &'a Chain,
+}
+
+impl Narrator<'_> {
+    /// How to decode the link's bytes. Without a type, a word that led to a crash is shown as an address.
+    pub(super) fn layout(&self, link: &Link) -> Layout {
+        if link.is_bad_root()
+            && let Some(asked) = &self.symptom.layout
+        {
+            return asked.clone();
+        }
+        let own =
+            [link.read.place.as_ref(), link.place()].into_iter().flatten().find_map(|place| place.ty.clone());
+        let len = link.read.load.range.len;
+        let is_address = len == 8 && !matches!(self.chain.kind, SymptomKind::Test | SymptomKind::Value);
+        own.unwrap_or_else(|| if is_address { Type::pointer_to(Type::void()) } else { Type::untyped(len) })
+            .into()
+    }
+
+    pub(super) fn value(&self, link: &Link, bytes: Option<&[u8]>) -> (Value, Bytes) {
+        let bytes = bytes.map_or_else(|| Bytes::unknown(link.read.load.range.len as usize), Bytes::known);
+        (Value::decode(&self.layout(link), bytes.as_slice()), bytes)
+    }
+
+    /// The record for link `index`, which is the culprit if there is `evidence`.
+    pub(super) fn origin(&self, index: usize, evidence: Option<&Evidence>) -> Origin {
+        let link = &self.chain.links[index];
+        let (write, load) = (link.write(), &link.read.load);
+        let place = if link.suspicion == Suspicion::Metadata { None } else { link.place() };
+        Origin {
+            depth: self.chain.line_to(index).len() as u32,
+            range: load.range,
+            symbol: place.map(|place| place.name.clone()),
+            old: self.value(link, write.map(|write| &*write.old)),
+            new: self.value(link, write.map(|write| &*write.new).or(load.value.as_deref())),
+            instruction: write.and_then(|write| write.instruction.clone()),
+            mode: write.map(|write| if write.by_syscall { Mode::Kernel } else { Mode::User }),
+            stack: write.map(|write| write.stack().clone()),
+            note: evidence.map_or_else(|| self.account(index), |evidence| self.accusation(link, evidence)),
+            culprit: evidence.is_some(),
+        }
+    }
+
+    /// The sentence for a link that is not the culprit.
+    pub(super) fn account(&self, index: usize) -> String {
+        let (link, links) = (&self.chain.links[index], &self.chain.links);
+        let name = name_of(link);
+        let Some(write) = link.write() else {
+            return match (&link.last_write, link.read.owner) {
+                (Some(LastWrite::Unexplained), _) => {
+                    format!("{name} was changed by a write that was not seen")
+                }
+                (_, Some(_)) => format!("nothing wrote {name} in this call of its function"),
+                _ => format!("nothing wrote {name} until then"),
+            };
+        };
+        let sources: Vec<String> =
+            links.iter().filter(|other| other.parent == Some(index)).map(name_of).collect();
+        let (by, from) = (writer(write), sources.join(" and "));
+        if write.allocator().is_some() {
+            format!("{name} was written {by}, as the allocator's own work")
+        } else if sources.is_empty() {
+            format!("{name} was set to {} {by}", self.value(link, Some(&write.new)).0)
+        } else if link.facts().is_some_and(|facts| facts.original().is_some()) {
+            format!("{name} was copied from {from} {by}")
+        } else {
+            format!("{name} was worked out from {from} {by}")
+        }
+    }
+
+    /// The sentence for the culprit.
+    pub(super) fn accusation(&self, link: &Link, evidence: &Evidence) -> String {
+        let Some(write) = link.write() else { return String::new() };
+        let hits_return_address = link.facts().is_some_and(|facts| facts.hits_return_address);
+        let name = match self.chain.kind {
+            SymptomKind::Canary if link.is_bad_root() => "the stack protector's canary".into(),
+            SymptomKind::Return if link.is_bad_root() && hits_return_address => "the return address".into(),
+            _ => name_of(link),
+        };
+        let by = writer(write);
+        let overwritten = format!("{name} was overwritten {by}");
+        match evidence {
+            Evidence::Overrun(words) => format!("{overwritten}, {words}"),
+            Evidence::OverChunkSize => format!("{overwritten}, outside every block that was handed out"),
+            Evidence::OverFreeBlock(site) => format!("{overwritten}, in a block that {site} had freed"),
+            Evidence::OverCanary | Evidence::OverReturnAddress => overwritten,
+            Evidence::LastWrite => {
+                let name = self.request.expr.as_ref().map_or(name, |expr| expr.text().to_owned());
+                format!("{name} was last written {by}")
+            }
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Turns the chain and its judgement into records for the user.
+//!
+//! `links` says what happened to each link, `verdict` says what follows from them, `command` builds the `tripline
+//! watch` command that stops at the culprit, and `setback` explains an investigation that was cut short. The words
+//! state only what was seen, never what is likely. Nothing here decides who is at fault.
+
+mod command;
+pub mod links;
+pub mod setback;
+pub mod verdict;
