@@ -5,21 +5,16 @@
 //! the write to see what its value was made from. Each is left out if its answer is known or does not matter. The
 //! most suspect link goes first.
 
-use super::proofs::chain::{Chain, Link, Suspicion};
-use super::proofs::history::LastWrite;
-use super::proofs::judge::{proof, proven};
-use super::proofs::read::WatchedBytes;
-use super::proofs::site::site;
-use super::proofs::symptom::{Symptom, SymptomKind};
-use super::proofs::tcache::{freed_by, is_handed_out_since, tcache_key};
-use super::proofs::trail::StepStart;
-use super::proofs::write::SeenWrite;
 use super::questions::question::{Answers, Question, Setback, Stepping, WantedWatch, WatchRole, WriteId};
 use super::questions::runner::Runner;
 use super::request::WhyRequest;
 use super::words::links::{Narrator, name_of};
 use super::words::setback::verdict_of_setback;
 use crate::model::{Addr, Error, Record, Result, Stack};
+use crate::why::proofs::{
+    Chain, LastWrite, Link, SeenWrite, StepStart, Suspicion, Symptom, SymptomKind, WatchedBytes, freed_by,
+    is_handed_out_since, proof, proven, site, tcache_key,
+};
 
 /// The most runs that single-step to see how one value was made.
 const MAX_STEPPED_RUNS: usize = 4;
@@ -85,11 +80,9 @@ impl Investigation<'_, '_> {
             return None;
         }
         let links = &self.chain.links;
-        let allowance = if self.chain.kind == SymptomKind::Value {
-            RUNS_FOR_INCIDENTAL_LINKS_OF_VALUE
-        } else {
-            RUNS_FOR_INCIDENTAL_LINKS
-        };
+        let is_of_value = self.chain.kind == SymptomKind::Value;
+        let allowance =
+            if is_of_value { RUNS_FOR_INCIDENTAL_LINKS_OF_VALUE } else { RUNS_FOR_INCIDENTAL_LINKS };
         let is_worth_it = |&index: &usize| {
             let link = &links[index];
             !link.is_expanded
@@ -126,9 +119,8 @@ impl Investigation<'_, '_> {
         if !fits(link.read.load.range) {
             return Err(too_few_registers().into());
         }
-        let key = link.read.block.map(tcache_key).filter(|&key| {
-            link.suspicion != Suspicion::Incidental && !key.overlaps(link.read.load.range) && fits(key)
-        });
+        let key = link.read.block.map(tcache_key);
+        let key = key.filter(|&key| link.is_suspect() && !key.overlaps(link.read.load.range) && fits(key));
         let is_open_sibling = |&index: &usize| {
             index != first && links[index].parent == link.parent && links[index].last_write.is_none()
         };
@@ -140,11 +132,7 @@ impl Investigation<'_, '_> {
         let of_link = |link: &Link| WantedWatch {
             bytes: link.bytes(),
             value: link.read.load.value.clone(),
-            role: if link.suspicion == Suspicion::Incidental {
-                WatchRole::Optional
-            } else {
-                WatchRole::Required
-            },
+            role: if link.is_suspect() { WatchRole::Required } else { WatchRole::Optional },
         };
         let of_key = key
             .map(|range| WantedWatch::auxiliary(WatchedBytes { range, owner: None }, WatchRole::TcacheKey));
@@ -157,8 +145,7 @@ impl Investigation<'_, '_> {
         // No watchpoint sees the kernel's writes, so a value that no write explains gets one more run.
         let needs_syscalls = |&index: &usize| {
             let link = &self.chain.links[index];
-            (index == first || link.suspicion != Suspicion::Incidental)
-                && matches!(link.last_write, Some(LastWrite::Unexplained))
+            (index == first || link.is_suspect()) && matches!(link.last_write, Some(LastWrite::Unexplained))
         };
         if asked.iter().any(needs_syscalls) {
             question.checks_syscalls = true;
@@ -206,10 +193,8 @@ impl Investigation<'_, '_> {
             Suspicion::Metadata => is_by_allocator,
             Suspicion::Incidental => false,
         };
-        if moment.is_some()
-            && link.facts().is_none()
-            && (needs_sources || link.suspicion == Suspicion::Metadata)
-        {
+        let needs_facts = needs_sources || link.suspicion == Suspicion::Metadata;
+        if needs_facts && moment.is_some() && link.facts().is_none() {
             let question = Question { moment: moment.clone(), ..Question::default() };
             let (_, answers) =
                 self.runner.again(&question, &format!("stopping at the last write to {name}"))?;
@@ -267,9 +252,8 @@ impl Investigation<'_, '_> {
         mut take: impl FnMut(&mut Self, Symptom, Answers) -> Vec<StepStart>,
     ) -> Result<(), Setback> {
         // One debug register is kept for the breakpoint after a call that is skipped.
-        let slots =
-            self.runner.rules().execute_slots.unwrap_or(self.free_slots(moment.as_ref())).saturating_sub(1)
-                as usize;
+        let slots = self.runner.rules().execute_slots.unwrap_or(self.free_slots(moment.as_ref()));
+        let slots = slots.saturating_sub(1) as usize;
         let (mut tried, mut counted) = (Vec::<Stepping>::new(), None);
         while tried.len() < MAX_STEPPED_RUNS
             && slots > 0
@@ -281,11 +265,8 @@ impl Investigation<'_, '_> {
                 [sites.to_vec(), with_entry].into_iter().filter(|starts| (1..=slots).contains(&starts.len()));
             let fresh =
                 choices.map(|starts| Stepping { starts, through: through.clone(), skipped_arrivals: 0 });
-            let Some(stepping) =
-                counted.take().into_iter().chain(fresh).find(|stepping| !tried.contains(stepping))
-            else {
-                break;
-            };
+            let mut candidates = counted.take().into_iter().chain(fresh);
+            let Some(stepping) = candidates.find(|stepping| !tried.contains(stepping)) else { break };
             tried.push(stepping.clone());
             log::debug!("stepping from {:x?}, after {} arrivals", stepping.starts, stepping.skipped_arrivals);
             let question = Question { moment: moment.clone(), stepping, ..Question::default() };

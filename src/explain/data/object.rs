@@ -3,9 +3,7 @@
 //! The caller finds the object, which may be a global, a local or what a pointer points to. Its type is walked down
 //! to the bytes one part at a time, and the path is spelled in the type's own language.
 
-use crate::model::{Addr, AddrRange, Kind, Layout, SizeSource, Step, Type};
-use crate::symbols::{Entry, Image};
-use crate::target::Loaded;
+use crate::model::{Addr, AddrRange, Kind, Layout, Step, Type};
 use std::sync::Arc;
 
 /// A variable, or what a pointer points to.
@@ -108,15 +106,6 @@ impl Level {
 }
 
 impl NamedObject {
-    /// The global variable of a symbol. `None` for code, and for a symbol whose size is only a guess.
-    pub fn global(module: &Loaded, entry: &Entry, ty: Option<Arc<Type>>) -> Option<Self> {
-        if entry.kind.is_code() || entry.size_source != SizeSource::Elf {
-            return None;
-        }
-        let range = AddrRange { addr: module.live(entry.addr), len: entry.size };
-        Some(Self { name: Image::readable_name(entry), range, ty, kind: ObjectKind::Global })
-    }
-
     /// The expression for the part at the end of `path`.
     pub(super) fn name_of(&self, path: &[Step]) -> String {
         let path = self.ty.as_ref().map(|ty| ty.spell(path)).unwrap_or_default();

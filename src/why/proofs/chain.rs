@@ -4,12 +4,10 @@
 //! found it. The symptom's own loads are the roots, and a link's children are the loads that its write was made
 //! from. The caller runs the command to fill in each link's write, and then calls [`Chain::expand`].
 
-use super::history::{FoundWrite, LastWrite};
-use super::path::little_endian;
-use super::read::{MemoryRead, WatchedBytes};
-use super::slice::LoadRole;
-use super::symptom::{Symptom, SymptomKind};
-use super::write::{SeenWrite, WriteFacts};
+use super::{
+    FoundWrite, LastWrite, LoadRole, MemoryRead, SeenWrite, Symptom, SymptomKind, WatchedBytes, WriteFacts,
+    little_endian,
+};
 use crate::explain::NamedBytes;
 
 /// The most links from a root to an [incidental](Suspicion::Incidental) link.
@@ -49,6 +47,11 @@ impl Link {
         self.parent.is_none() && self.suspicion == Suspicion::BadValue
     }
 
+    /// Whether the link is more than incidental.
+    pub fn is_suspect(&self) -> bool {
+        self.suspicion != Suspicion::Incidental
+    }
+
     pub fn bytes(&self) -> WatchedBytes {
         WatchedBytes { range: self.read.load.range, owner: self.read.owner }
     }
@@ -81,7 +84,7 @@ pub struct Chain {
 
 /// A heuristic: whether one of the symptom's loads may hold the bad value. It goes by the load's size and by
 /// whether its value is a valid pointer, so it can be wrong either way.
-fn is_suspect(symptom: &Symptom, read: &MemoryRead) -> bool {
+fn may_hold_bad_value(symptom: &Symptom, read: &MemoryRead) -> bool {
     let values = || symptom.reads.iter().filter(|other| other.load.role == LoadRole::Value);
     let (is_word, slice) = (read.load.range.len == 8, &symptom.trail.slice);
     let is_aligned =
@@ -112,7 +115,7 @@ impl Chain {
         let link = |read: &MemoryRead| {
             let suspicion = match read.is_metadata {
                 true => Suspicion::Metadata,
-                false if is_suspect(symptom, read) => Suspicion::BadValue,
+                false if may_hold_bad_value(symptom, read) => Suspicion::BadValue,
                 false => Suspicion::Incidental,
             };
             Link::new(read.clone(), None, suspicion)

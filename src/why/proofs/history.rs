@@ -4,8 +4,7 @@
 //! if the bytes hold a value that the recorded writes cannot have left, the answer is [`LastWrite::Unexplained`]
 //! and no writer is named. The caller adds the writes in the order in which they happened.
 
-use super::site::program_frame;
-use super::write::SeenWrite;
+use super::{SeenWrite, program_frame};
 use crate::model::Addr;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;

@@ -5,9 +5,7 @@
 //! writer may be a block's next owner, a constructor or a list's terminator. Without evidence, the judgement has
 //! the links that the value came from, and says why they end.
 
-use super::chain::{Chain, Link, Suspicion};
-use super::history::LastWrite;
-use super::symptom::SymptomKind;
+use super::{Chain, LastWrite, Link, Suspicion, SymptomKind};
 
 /// Why a write is the answer.
 #[derive(Clone, Debug, PartialEq, Eq)]

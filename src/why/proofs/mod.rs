@@ -9,15 +9,28 @@
 //!
 //! The test for an overrun is in `explain`, because `tripline watch` uses it too.
 
-pub mod chain;
-pub mod history;
-pub mod judge;
-pub mod path;
-pub mod pointer;
-pub mod read;
-pub mod site;
-pub mod slice;
-pub mod symptom;
-pub mod tcache;
-pub mod trail;
-pub mod write;
+mod chain;
+mod history;
+mod judge;
+mod path;
+mod pointer;
+mod read;
+mod site;
+mod slice;
+mod symptom;
+mod tcache;
+mod trail;
+mod write;
+
+pub use chain::*;
+pub use history::*;
+pub use judge::*;
+pub use path::*;
+pub use pointer::*;
+pub use read::*;
+pub use site::*;
+pub use slice::*;
+pub use symptom::*;
+pub use tcache::*;
+pub use trail::*;
+pub use write::*;

@@ -4,7 +4,7 @@
 //! inferred steps, [`CodePath::inferred`] propagates register values backwards and forwards through the
 //! instructions' effects, and rules the path out if they contradict each other. The caller proposes the paths.
 
-use crate::arch::{self, AddressForm, Cell, Control, Formula, Lane, Operation};
+use crate::arch::{self, AddressForm, Cell, Control, Effect, Formula, Lane, Operation};
 use crate::model::{Addr, AddrRange, Registers};
 use smallvec::SmallVec;
 use std::rc::Rc;
@@ -14,6 +14,8 @@ use std::rc::Rc;
 pub struct KnownRegisters(pub [Option<u64>; 32]);
 
 impl KnownRegisters {
+    pub const NONE: Self = Self([None; 32]);
+
     /// All of `registers`, with the thread pointer in the slot that `arch` has for it.
     pub fn all(registers: &Registers, thread_pointer: Option<u64>) -> Self {
         let mut known = Self(registers.general.map(Some));
@@ -86,33 +88,37 @@ pub fn little_endian(bytes: &[u8]) -> u64 {
 
 impl PathStep {
     pub fn new(operation: Rc<Operation>, execution: Execution, before: KnownRegisters) -> Self {
-        Self {
-            found: SmallVec::from_elem(None, operation.accesses.len()),
-            operation,
-            execution,
-            before,
-            was_seen: false,
-        }
+        let found = SmallVec::from_elem(None, operation.accesses.len());
+        Self { operation, execution, before, found, was_seen: false }
     }
 
     /// The bytes of memory access `index`, if the registers of its address are known.
     pub fn access(&self, index: u8) -> Option<AddrRange> {
         let access = self.operation.accesses[usize::from(index)];
-        Some(AddrRange {
-            addr: arch::untagged(self.before.evaluate(access.address?)?),
-            len: access.width.into(),
-        })
+        let addr = arch::untagged(self.before.evaluate(access.address?)?);
+        Some(AddrRange { addr, len: access.width.into() })
     }
 
     /// For each store that the step has made: the index of the access, and its bytes if they are known.
     pub fn stores(&self) -> impl Iterator<Item = (u8, Option<AddrRange>)> {
-        let written = self
-            .operation
-            .accesses
-            .iter()
-            .zip(0..)
-            .filter(|(access, _)| access.writes && self.execution == Execution::Ran);
-        written.map(|(_, index)| (index, self.access(index)))
+        let accesses = self.operation.accesses.iter().zip(0..);
+        let stores = accesses.filter(|(access, _)| access.writes && self.execution == Execution::Ran);
+        stores.map(|(_, index)| (index, self.access(index)))
+    }
+
+    /// The index and the bytes of the step's first store that is known to overlap `range`.
+    pub fn store_to(&self, range: AddrRange) -> Option<(u8, AddrRange)> {
+        self.stores().find_map(|(index, bytes)| Some((index, bytes.filter(|bytes| bytes.overlaps(range))?)))
+    }
+
+    /// The instruction's effects on one register or memory operand, in order.
+    pub fn effects_on(&self, cell: Cell) -> impl Iterator<Item = &Effect> {
+        self.operation.effects.iter().filter(move |effect| effect.to.cell == cell)
+    }
+
+    /// The bytes that the step has read from a lane of memory.
+    pub fn loaded(&self, access: u8, lane: Lane) -> Option<&[u8]> {
+        self.found[usize::from(access)].as_ref()?.get(lane.offset.into()..lane.end().into())
     }
 
     /// Whether the step may have written memory that its accesses do not name, as a skipped call, a syscall and a
@@ -128,10 +134,7 @@ impl PathStep {
             Cell::General(number) => {
                 Some(low_bytes(self.before.get(number)?.checked_shr(8 * u32::from(lane.offset))?, lane.len))
             }
-            Cell::Memory(index) => self.found[usize::from(index)]
-                .as_ref()?
-                .get(lane.offset.into()..lane.end().into())
-                .map(little_endian),
+            Cell::Memory(access) => self.loaded(access, lane).map(little_endian),
             _ => None,
         }
     }
@@ -160,10 +163,9 @@ impl PathStep {
         if !self.changes(number) {
             return self.before.get(number);
         }
-        let mut effects =
-            self.operation.effects.iter().filter(|effect| effect.to.cell == Cell::General(number));
-        let first =
-            effects.next().filter(|first| first.to.offset == 0 && self.execution == Execution::Ran)?;
+        let (mut effects, has_run) =
+            (self.effects_on(Cell::General(number)), self.execution == Execution::Ran);
+        let first = effects.next().filter(|first| has_run && first.to.offset == 0)?;
         let (mut value, mut len) = (self.result(first.to, &first.formula)?, first.to.len);
         for effect in effects {
             let Formula::Extension { signed } = effect.formula else { return None };
@@ -174,7 +176,8 @@ impl PathStep {
         (len == 8).then_some(value)
     }
 
-    /// Infers the registers before the step from those after it. Returns false if the two contradict each other.
+    /// Infers the registers before the step, and what it has loaded, from the registers after it. Returns false if
+    /// they contradict what was known.
     fn undo(&mut self, after: &KnownRegisters) -> bool {
         let mut agrees = true;
         for number in 0..32 {
@@ -184,32 +187,23 @@ impl PathStep {
             return agrees;
         }
         for effect in &self.operation.effects {
-            let Lane { cell: Cell::General(to), len: 8, .. } = effect.to else { continue };
-            let (from, added) = match effect.formula {
-                Formula::Copy(Lane { cell: Cell::General(from), .. }) => (from, 0),
-                Formula::Sum(AddressForm { base: Some(from), index: None, displacement, .. }) => {
-                    (from, displacement)
+            let Lane { cell: Cell::General(to), offset: 0, len } = effect.to else { continue };
+            let Some(value) = after.get(to) else { continue };
+            match effect.formula {
+                Formula::Copy(Lane { cell: Cell::General(from), .. }) if len == 8 => {
+                    agrees &= self.before.learn(from, Some(value));
                 }
-                _ => continue,
-            };
-            agrees &= self.before.learn(from, after.get(to).map(|value| value.wrapping_sub(added)));
-        }
-        agrees
-    }
-
-    /// Infers what a load has read from the register that it was loaded into.
-    fn infer_load(&mut self, after: &KnownRegisters) {
-        for effect in &self.operation.effects {
-            if let (Cell::General(to), Formula::Copy(Lane { cell: Cell::Memory(index), len, .. })) =
-                (effect.to.cell, &effect.formula)
-                && self.execution == Execution::Ran
-                && effect.to.offset == 0
-                && let Some(value) = after.get(to)
-            {
-                self.found[usize::from(*index)]
-                    .get_or_insert_with(|| value.to_le_bytes()[..usize::from(*len)].into());
+                Formula::Sum(AddressForm { base: Some(from), index: None, displacement, .. }) if len == 8 => {
+                    agrees &= self.before.learn(from, Some(value.wrapping_sub(displacement)));
+                }
+                Formula::Copy(Lane { cell: Cell::Memory(access), len, .. }) => {
+                    self.found[usize::from(access)]
+                        .get_or_insert_with(|| value.to_le_bytes()[..len.into()].into());
+                }
+                _ => {}
             }
         }
+        agrees
     }
 }
 
@@ -248,10 +242,7 @@ impl CodePath {
 
     /// The number of stores to `range` by step `index` and the newer steps.
     pub fn stores_since(&self, index: usize, range: AddrRange) -> usize {
-        let touches = |step: &&Rc<PathStep>| {
-            step.stores().any(|(_, bytes)| bytes.is_some_and(|bytes| bytes.overlaps(range)))
-        };
-        self.steps[..=index].iter().filter(touches).count()
+        self.steps[..=index].iter().filter_map(|step| step.store_to(range)).count()
     }
 
     /// The same path with all the values that follow from its registers and from `memory`. `None` if the registers
@@ -272,11 +263,9 @@ impl CodePath {
         let inferred: Vec<usize> =
             (0..self.steps.len()).filter(|&index| !self.steps[index].was_seen).collect();
         let mut agrees = true;
-        for &index in inferred.iter().filter(|&&index| index > 0 || self.end != KnownRegisters::default()) {
+        for &index in inferred.iter().filter(|&&index| index > 0 || self.end != KnownRegisters::NONE) {
             let after = *self.after(index);
-            let step = Rc::make_mut(&mut self.steps[index]);
-            agrees &= step.undo(&after);
-            step.infer_load(&after);
+            agrees &= Rc::make_mut(&mut self.steps[index]).undo(&after);
         }
         for &index in inferred.iter().rev() {
             if let Some(memory) = memory {

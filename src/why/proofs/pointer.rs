@@ -1,11 +1,10 @@
 //! Traces a pointer backwards along a path, to tell which variables it was derived from, and how it was indexed.
 //!
-//! It is not enough that a variable holds the same address. The variable may be a stale pointer to a block that has
+//! A variable that only holds the same address does not count, since it may be a stale pointer to a block that has
 //! a new owner, and its type then says nothing about the bytes. Only copies and pointer arithmetic are followed
 //! here; `slice` answers the wider question of which loads a value came from.
 
-use super::path::{CodePath, Execution, PathStep};
-use super::slice::is_in_frame;
+use super::{CodePath, Execution, PathStep, is_in_frame};
 use crate::arch::{self, AddressForm, Cell, Formula, Lane};
 use crate::model::Addr;
 use std::rc::Rc;
@@ -71,7 +70,7 @@ fn spilled_from(path: &CodePath, load: usize, access: u8) -> Option<(usize, u8)>
     let slot = loader.access(access)?;
     for (index, step) in path.steps().iter().enumerate().skip(load + 1) {
         let Some((store, _)) = step.stores().find(|(_, bytes)| *bytes == Some(slot)) else { continue };
-        let effect = step.operation.effects.iter().find(|effect| effect.to.cell == Cell::Memory(store))?;
+        let effect = step.effects_on(Cell::Memory(store)).next()?;
         let Formula::Copy(Lane { cell: Cell::General(from), .. }) = effect.formula else { return None };
         return Some((index, from));
     }
@@ -103,9 +102,7 @@ pub fn indexing(path: &CodePath, access: u8) -> Option<Indexing> {
         let cell = Cell::General(number);
         let mut older = steps.iter().enumerate().skip(from + 1);
         let (index, step) = older.find(|(_, step)| step.operation.changes(cell) || step.is_opaque())?;
-        let effect =
-            step.operation.effects.iter().find(|effect| effect.to.cell == cell && !step.is_opaque())?;
-        Some((index, effect))
+        if step.is_opaque() { None } else { Some((index, step.effects_on(cell).next()?)) }
     };
     let sum_in = |from: usize, number: u8| {
         let (index, effect) =

@@ -1,7 +1,7 @@
 //! A load that had a part in the failure, with what was known about its bytes when they were read. Each link of the
 //! chain begins as one of these, and a later run finds the write that it has read.
 
-use super::slice::Load;
+use super::Load;
 use crate::explain::NamedBytes;
 use crate::model::{Addr, AddrRange};
 

@@ -4,7 +4,7 @@
 //! finds the step that last set those bytes, and goes on with that step's inputs. Where the path does not tell, it
 //! records a [`DeadEnd`] and never guesses; the caller may then try again with a longer path.
 
-use super::path::{CodePath, Execution, PathStep, little_endian};
+use super::{CodePath, Execution, PathStep, little_endian};
 use crate::arch::{self, AddressForm, Cell, Control, Formula, Lane};
 use crate::model::{Addr, AddrRange};
 use rustc_hash::FxHashSet;
@@ -46,7 +46,7 @@ pub struct Load {
     /// Only moves lie between the load and the value.
     pub is_copy: bool,
     pub pc: Addr,
-    pub stack_pointer: Option<Addr>,
+
     /// The number of stores to the same bytes that the path has from the load on.
     pub later_stores: usize,
 }
@@ -107,11 +107,8 @@ pub fn slice(path: &CodePath, criteria: &[Criterion], follows_spills: bool) -> S
     let (wanted, seen, slice) = Default::default();
     let mut slicer = Slicer { path, follows_spills, wanted, seen, slice };
     let flow = |role| Flow { role, is_copy: role == LoadRole::Value, is_counted: false };
-    let mut branches = path
-        .steps()
-        .iter()
-        .enumerate()
-        .filter(|(_, step)| matches!(step.operation.control, Control::Branch(_)));
+    let steps = path.steps().iter().enumerate();
+    let mut branches = steps.filter(|(_, step)| matches!(step.operation.control, Control::Branch(_)));
     for criterion in criteria {
         match *criterion {
             Criterion::Input(lane) => slicer.want(0, lane, flow(LoadRole::Value)),
@@ -139,6 +136,13 @@ pub fn is_in_frame(step: &PathStep, access: u8) -> bool {
     }
 }
 
+/// The low `len` bytes of each register of an address, apart from the thread pointer, which no load gives.
+pub fn address_lanes(form: AddressForm, len: u8) -> impl Iterator<Item = Lane> {
+    let registers =
+        form.base.into_iter().chain(form.index).filter(|&number| Some(number) != arch::THREAD_BASE);
+    registers.map(move |number| Lane::low(Cell::General(number), len))
+}
+
 fn is_frame_base(step: &PathStep, number: u8) -> bool {
     let depth = || step.before.get(number)?.checked_sub(step.before.get(arch::STACK_POINTER)?);
     number == arch::STACK_POINTER
@@ -161,15 +165,9 @@ impl<'a> Slicer<'a> {
         lanes.iter().for_each(|&lane| self.want(index, lane, Flow { is_copy: false, ..flow }));
     }
 
-    /// Wants the low `len` bytes of each register of an address, apart from the thread pointer.
+    /// Wants the registers that an address or a sum is made of.
     fn want_parts_of(&mut self, index: usize, form: AddressForm, len: u8, flow: Flow) {
-        let registers =
-            form.base.into_iter().chain(form.index).filter(|&register| Some(register) != arch::THREAD_BASE);
-        self.want_all(
-            index,
-            &registers.map(|register| Lane::low(Cell::General(register), len)).collect::<Vec<_>>(),
-            flow,
-        );
+        address_lanes(form, len).for_each(|lane| self.want_all(index, &[lane], flow));
     }
 
     fn run(&mut self) {
@@ -254,10 +252,12 @@ impl<'a> Slicer<'a> {
     fn chosen(&self, index: usize, to: Lane, both: [Lane; 2]) -> Option<Lane> {
         let Cell::General(number) = to.cell else { return None };
         let result = little_endian(&self.path.after(index).get(number)?.to_le_bytes()[..to.len.into()]);
-        let mut possible = both
-            .into_iter()
-            .filter(|&input| self.step(index).value(input).is_none_or(|value| value == result));
-        possible.next().filter(|_| possible.next().is_none())
+        let may_be = |input| self.step(index).value(input).is_none_or(|value| value == result);
+        match both.map(may_be) {
+            [true, false] => Some(both[0]),
+            [false, true] => Some(both[1]),
+            _ => None,
+        }
     }
 
     /// Follows what step `index` has stored to `range`.
@@ -265,11 +265,8 @@ impl<'a> Slicer<'a> {
         let step = self.step(index);
         let inside = |(access, whole): (u8, Option<AddrRange>)| {
             let part = whole?.intersection(range)?;
-            Some(Lane {
-                cell: Cell::Memory(access),
-                offset: (part.addr - whole?.addr) as u8,
-                len: part.len as u8,
-            })
+            let offset = (part.addr - whole?.addr) as u8;
+            Some(Lane { cell: Cell::Memory(access), offset, len: part.len as u8 })
         };
         let lanes: Vec<Lane> = step.stores().filter_map(inside).collect();
         if lanes.is_empty() {
@@ -285,8 +282,7 @@ impl<'a> Slicer<'a> {
         let step = self.step(index);
         let Some(whole) = step.access(access) else { return self.dead_end(DeadEnd::Address(index), flow) };
         let range = AddrRange { addr: whole.addr + u64::from(lane.offset), len: lane.len.into() };
-        let found = step.found[usize::from(access)].as_ref();
-        let value = found.and_then(|bytes| bytes.get(lane.offset.into()..lane.end().into())).map(Vec::from);
+        let value = step.loaded(access, lane).map(Vec::from);
         if self.follows_spills
             && is_in_frame(step, access)
             && let Some(spill) = self.spill_of(index, range, value.as_deref())
@@ -306,7 +302,7 @@ impl<'a> Slicer<'a> {
                 role: flow.role,
                 is_copy: flow.is_copy,
                 pc: step.operation.addr,
-                stack_pointer: step.before.stack_pointer(),
+
                 later_stores: self.path.stores_since(index, range),
             }),
         }
@@ -318,13 +314,8 @@ impl<'a> Slicer<'a> {
         let mut may_be_overwritten = false;
         for (index, step) in self.path.steps().iter().enumerate().skip(load + 1) {
             may_be_overwritten |= step.is_opaque() || step.stores().any(|(_, bytes)| bytes.is_none());
-            let Some((access, Some(whole))) =
-                step.stores().find(|(_, bytes)| bytes.is_some_and(|bytes| bytes.overlaps(range)))
-            else {
-                continue;
-            };
-            let effect =
-                step.operation.effects.iter().find(|effect| effect.to.cell == Cell::Memory(access))?;
+            let Some((access, whole)) = step.store_to(range) else { continue };
+            let effect = step.effects_on(Cell::Memory(access)).next()?;
             let stored = if whole == range { step.result(effect.to, &effect.formula) } else { None };
             let agrees = stored.zip(value).map(|(stored, value)| stored == little_endian(value));
             let is_whole = whole.intersection(range) == Some(range) && is_in_frame(step, access);

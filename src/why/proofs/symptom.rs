@@ -1,8 +1,7 @@
 //! The *symptom* is where the chain begins: a crash, or the value that the user has asked about, with the loads
 //! that led to it. `questions::stopped::symptom` reads it from the failing thread.
 
-use super::read::MemoryRead;
-use super::trail::Trail;
+use super::{MemoryRead, Trail};
 use crate::model::{Layout, Record};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

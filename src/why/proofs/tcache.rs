@@ -4,9 +4,7 @@
 //! clears it when it hands the block out. The caller watches that word beside the bytes that it asks about. Where
 //! the key shows nothing, as with another allocator, nothing is concluded.
 
-use super::history::{FoundWrite, WriteHistory};
-use super::path::little_endian;
-use super::write::SeenWrite;
+use super::{FoundWrite, SeenWrite, WriteHistory, little_endian};
 use crate::model::{AddrRange, Stack};
 use std::sync::Arc;
 

@@ -1,8 +1,7 @@
 //! Where a value came from, as far as the code and the stepped instructions show, and where a later run would have
 //! to begin single-stepping to show the rest. `questions::stopped::rewind` works it out.
 
-use super::path::CodePath;
-use super::slice::{Load, LoadRole, Slice};
+use super::{CodePath, Load, LoadRole, Slice};
 use crate::model::{Addr, AddrRange};
 
 /// An instruction from which single-stepping would show what the code alone does not.
@@ -31,9 +30,8 @@ pub struct Trail {
 impl Trail {
     /// The trail of a value that is known to be a copy of the bytes at `range`, without a look at any instruction.
     pub fn of_bytes(range: AddrRange, value: Option<Vec<u8>>) -> Self {
-        let (pc, stack_pointer) = Default::default();
         let load =
-            Load { range, value, role: LoadRole::Value, is_copy: true, pc, stack_pointer, later_stores: 0 };
+            Load { range, value, role: LoadRole::Value, is_copy: true, pc: Addr::NULL, later_stores: 0 };
         Self { slice: Slice { loads: vec![load], ..Slice::default() }, ..Self::default() }
     }
 

@@ -3,9 +3,7 @@
 //! Every write gets a [`SeenWrite`], which is cheap. [`WriteFacts`] take milliseconds, so a run gathers them only
 //! for writes that are likely to matter; for any other, a later run has to stop at the write.
 
-use super::read::MemoryRead;
-use super::site::allocator_in;
-use super::trail::StepStart;
+use super::{MemoryRead, StepStart, allocator_in};
 use crate::explain::NamedBytes;
 use crate::model::{Addr, Stack};
 use crate::sizer::runtimes::is_allocator;

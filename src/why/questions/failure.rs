@@ -11,8 +11,7 @@ use crate::model::{Error, ErrorKind, Record, Registers, Result};
 use crate::session::{Crashed, Whereabouts};
 use crate::spec::Expression;
 use crate::why::WhyRequest;
-use crate::why::proofs::path::PathStep;
-use crate::why::proofs::symptom::Symptom;
+use crate::why::proofs::{PathStep, Symptom};
 use std::path::PathBuf;
 use std::rc::Rc;
 

@@ -4,10 +4,7 @@
 //! writes to some bytes up to that moment, or for the instructions that led to it.
 
 use crate::model::{Addr, Error};
-use crate::why::proofs::history::WriteHistory;
-use crate::why::proofs::read::WatchedBytes;
-use crate::why::proofs::trail::StepStart;
-use crate::why::proofs::write::{SeenWrite, WriteFacts};
+use crate::why::proofs::{SeenWrite, StepStart, WatchedBytes, WriteFacts, WriteHistory};
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -23,13 +20,13 @@ pub struct WriteId {
 /// Why a run watches some bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WatchRole {
-    /// The run is made to find their last write.
+    /// The run is made to find the last write to the bytes.
     Required,
-    /// They only use a debug register that was left over, and are given up if they are written very often.
+    /// The watch only uses a debug register that was left over, and is given up if it is hit very often.
     Optional,
-    /// They are glibc's tcache key in the block of the first watched bytes, and may be given up likewise.
+    /// The bytes are glibc's tcache key in the block of the first watch. They may be given up likewise.
     TcacheKey,
-    /// One write to them is the question's moment.
+    /// The question's moment is a write to the bytes.
     Moment,
 }
 
@@ -91,13 +88,14 @@ pub struct Answers {
     pub unstepped_arrivals: Option<u64>,
 }
 
-/// Why a question got no answer. Any of these ends the investigation.
+/// Why a run gave no answer. The runner tries again after a later run's `NoFailure` or `TimedOut`; any setback that
+/// it returns ends the investigation.
 pub enum Setback {
     Failed(Error),
     Interrupted,
-    /// The first run did not fail. The text says what it did instead.
+    /// The run did not fail. The text says what it did instead.
     NoFailure(String),
-    /// `--timeout` has ended the first run before it failed.
+    /// `--timeout` has ended the run before it failed.
     TimedOut,
     OutOfRuns,
     /// `diverged` later runs did not fail as the first did, and `--timeout` ended `timeouts` of those.

@@ -8,11 +8,11 @@ use super::detached::{IDLE_BACKGROUND, POLL_INTERVAL};
 use super::failure::{Failure, Signature};
 use super::live::{LiveRun, RunEvent};
 use super::observer::Observer;
-use super::question::{Answers, Question};
+use super::question::{Answers, Question, Setback};
 use crate::model::{Error, ErrorKind, Pid, Record, Result, Tid, WatchId};
 use crate::session::{Catch, Caught, Halt};
 use crate::why::WhyRequest;
-use crate::why::proofs::symptom::Symptom;
+use crate::why::proofs::Symptom;
 use std::time::{Duration, Instant};
 
 /// What each stop adds to the time that a run is expected to take, for up to [`MAX_ALLOWED_STOPS`] stops.
@@ -39,19 +39,6 @@ pub struct FailedRun {
     pub answers: Option<Answers>,
     /// The process that failed is the launched one, and not a descendant.
     pub is_of_command: bool,
-}
-
-pub enum RunEnd {
-    Failed(Box<FailedRun>),
-    /// The run did not fail. The text says what happened instead.
-    Passed(String),
-    /// The time of `--timeout` has passed.
-    TimedOut,
-    /// The watches stop the program so often that they are given up.
-    TooSlow {
-        stops: u32,
-    },
-    Interrupted,
 }
 
 /// Whether the run's programs have the location of `--at`. A location that no program has is the user's mistake,
@@ -96,24 +83,25 @@ impl<'a, 'b> Run<'a, 'b> {
         mut self,
         deadline: Option<Instant>,
         mut check_in: impl FnMut(Vec<Record>, bool) -> bool,
-    ) -> Result<RunEnd> {
+    ) -> Result<FailedRun, Setback> {
         self.live.begin(self.question.checks_syscalls)?;
         if let Err(error) = self.live.command().map_or(Ok(()), |pid| self.program_began(pid)) {
             // The command has yet to run its first instruction, so nothing is left half done.
-            return self.live.kill().and(Err(error));
+            self.live.kill()?;
+            return Err(error.into());
         }
         let (start, mut next_poll, mut idle) = (Instant::now(), Instant::now(), Duration::ZERO);
         loop {
             let event = self.live.resume(next_poll)?;
             self.stops += u32::from(matches!(event, RunEvent::Hits(_) | RunEvent::Caught(_)));
-            let end = match event {
+            let failed = match event {
                 RunEvent::Hits(halts) => self.take_hits(halts)?,
                 RunEvent::Caught(caught) => self.take_caught(caught)?,
                 RunEvent::Ended => return self.ended(),
                 RunEvent::Nothing => None,
             };
-            if let Some(end) = end {
-                return Ok(end);
+            if let Some(failed) = failed {
+                return Ok(failed);
             } else if Instant::now() < next_poll {
                 continue;
             }
@@ -121,11 +109,11 @@ impl<'a, 'b> Run<'a, 'b> {
             let allowance = TIME_PER_STOP * self.stops.min(MAX_ALLOWED_STOPS);
             let is_late = self.first.is_some_and(|first| start.elapsed() > first.late_after + allowance);
             if is_late && self.stops >= MANY_STOPS {
-                return Ok(RunEnd::TooSlow { stops: self.stops });
+                return Err(Setback::TooSlow { stops: self.stops });
             } else if check_in(self.live.take_notices(), is_late) {
-                return Ok(RunEnd::Interrupted);
+                return Err(Setback::Interrupted);
             } else if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Ok(RunEnd::TimedOut);
+                return Err(Setback::TimedOut);
             } else if self.live.has_only_sleepers() {
                 idle += POLL_INTERVAL;
             }
@@ -157,28 +145,22 @@ impl<'a, 'b> Run<'a, 'b> {
         program.map_or(Ok(()), |program| self.observer.add_process(self.live, pid, program))
     }
 
-    fn take_hits(&mut self, halts: Vec<Halt>) -> Result<Option<RunEnd>> {
+    fn take_hits(&mut self, halts: Vec<Halt>) -> Result<Option<FailedRun>> {
         let (arrivals, writes): (Vec<_>, Vec<_>) =
             halts.into_iter().partition(|halt| Some(WatchId(halt.hit.place.watch)) == self.at);
         self.observer.take_hits(self.live, writes)?;
         let Some(halt) = arrivals.first() else { return Ok(None) };
-        let failed = self.examine(
-            Pid(halt.hit.pid),
-            Tid(halt.hit.tid),
-            &Failure::Arrival(halt.registers.map(Box::new)),
-        )?;
-        Ok(Some(RunEnd::Failed(failed.into())))
+        let arrival = Failure::Arrival(halt.registers.map(Box::new));
+        self.examine(Pid(halt.hit.pid), Tid(halt.hit.tid), &arrival).map(Some)
     }
 
-    fn take_caught(&mut self, Caught { pid, tid, what }: Caught) -> Result<Option<RunEnd>> {
+    fn take_caught(&mut self, Caught { pid, tid, what }: Caught) -> Result<Option<FailedRun>, Setback> {
         match what {
             Catch::Crash(crashed) if self.request.at.is_some() => {
                 self.check_location(tid);
-                return self.passed(format!("it died of {} first", crashed.crash.signal)).map(Some);
+                return Err(self.no_failure(format!("it died of {} first", crashed.crash.signal)));
             }
-            Catch::Crash(crashed) => {
-                return Ok(Some(RunEnd::Failed(self.examine(pid, tid, &Failure::Crash(crashed))?.into())));
-            }
+            Catch::Crash(crashed) => return Ok(Some(self.examine(pid, tid, &Failure::Crash(crashed))?)),
             Catch::Exec => self.program_began(pid)?,
             Catch::Exit if self.request.at.is_some() => self.check_location(tid),
             Catch::Exit if self.request.expr.is_some() => {
@@ -207,20 +189,20 @@ impl<'a, 'b> Run<'a, 'b> {
         }
     }
 
-    /// The end of a run that has not failed, unless the reason is that the location of `--at` does not exist.
-    fn passed(&mut self, instead: String) -> Result<RunEnd> {
+    /// The setback of a run that has not failed. It is an error if the location of `--at` does not exist.
+    fn no_failure(&mut self, instead: String) -> Setback {
         match std::mem::replace(&mut self.location, LocationCheck::Unchecked) {
-            LocationCheck::Missing(error) => Err(error),
-            _ => Ok(RunEnd::Passed(instead)),
+            LocationCheck::Missing(error) => error.into(),
+            _ => Setback::NoFailure(instead),
         }
     }
 
     /// The result of a run whose processes have all ended, or gone to sleep in the background.
-    fn ended(mut self) -> Result<RunEnd> {
+    fn ended(mut self) -> Result<FailedRun, Setback> {
         match (self.at_exit.take(), self.live.exit_status()) {
-            (Some(failed), _) => Ok(RunEnd::Failed(failed?.into())),
-            (None, Some(status)) => self.passed(format!("it ended with status {status}")),
-            (None, None) => self.passed("it ended".into()),
+            (Some(failed), _) => Ok(failed?),
+            (None, Some(status)) => Err(self.no_failure(format!("it ended with status {status}"))),
+            (None, None) => Err(self.no_failure("it ended".into())),
         }
     }
 

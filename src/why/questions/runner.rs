@@ -7,7 +7,7 @@
 use super::detached::{DetachedRun, HOW_TO_END};
 use super::live::LiveRun;
 use super::question::{Answers, Question, RunsSummary, Setback};
-use super::run::{FirstRun, Run, RunEnd};
+use super::run::{FailedRun, FirstRun, Run};
 use super::stopped::code::FunctionCache;
 use super::streams::{MAX_INPUT_BYTES, Streams};
 use crate::arch::SlotRules;
@@ -16,7 +16,7 @@ use crate::session::Output;
 use crate::sys::signals;
 use crate::target::{Images, Tape};
 use crate::why::WhyRequest;
-use crate::why::proofs::symptom::Symptom;
+use crate::why::proofs::Symptom;
 use nix::sys::signal::Signal;
 use std::time::{Duration, Instant};
 
@@ -88,11 +88,10 @@ impl<'a> Runner<'a> {
     pub fn summary(&self) -> RunsSummary {
         let first = self.first.as_ref();
         let replayed_random_bytes = first.is_some_and(|first| self.tape.has_fed(&first.signature.program));
+        let of_command = first.filter(|first| first.is_of_command);
         RunsSummary {
             runs: self.runs,
-            command_program: first
-                .filter(|first| first.is_of_command)
-                .map(|first| first.signature.program.clone()),
+            command_program: of_command.map(|first| first.signature.program.clone()),
             had_input: first.is_some_and(|first| first.had_input),
             addresses_may_vary: self.diverged > 0 || replayed_random_bytes,
         }
@@ -101,20 +100,10 @@ impl<'a> Runner<'a> {
     /// Makes the first run, whose output the user sees and whose failure the later runs must repeat.
     pub fn first(&mut self) -> Result<Symptom, Setback> {
         let start = Instant::now();
-        match self.run(&Question::default())? {
-            RunEnd::Failed(failed) => {
-                self.first = Some(FirstRun {
-                    signature: failed.signature,
-                    late_after: start.elapsed() * LATE_FACTOR + LATE_MARGIN,
-                    is_of_command: failed.is_of_command,
-                    had_input: self.streams.had_input(),
-                });
-                Ok(failed.symptom)
-            }
-            RunEnd::Passed(instead) => Err(Setback::NoFailure(instead)),
-            RunEnd::TimedOut => Err(Setback::TimedOut),
-            RunEnd::Interrupted | RunEnd::TooSlow { .. } => Err(Setback::Interrupted),
-        }
+        let FailedRun { signature, symptom, is_of_command, .. } = self.run(&Question::default())?;
+        let (late_after, had_input) = (start.elapsed() * LATE_FACTOR + LATE_MARGIN, self.streams.had_input());
+        self.first = Some(FirstRun { signature, late_after, is_of_command, had_input });
+        Ok(symptom)
     }
 
     /// Makes runs until one answers `question` and fails as the first did. `purpose` is shown to the user.
@@ -135,19 +124,16 @@ impl<'a> Runner<'a> {
             let retry = if self.diverged > diverged_before { "the last run went differently; " } else { "" };
             self.out.note(format!("run {}: {retry}{purpose}", self.runs + 1));
             let activity = self.request.symbols.activity.clone();
-            match activity.during(format!("run {}", self.runs + 1), || self.run(question))? {
-                RunEnd::Failed(failed) => {
-                    let is_alike =
-                        self.first.as_ref().is_some_and(|first| first.signature == failed.signature);
-                    if is_alike && let Some(answers) = failed.answers {
-                        return Ok((failed.symptom, answers));
-                    }
-                    log::debug!("another failure: {:?}", failed.signature);
+            match activity.during(format!("run {}", self.runs + 1), || self.run(question)) {
+                Ok(FailedRun { signature, symptom, answers: Some(answers), .. })
+                    if self.first.as_ref().is_some_and(|first| first.signature == signature) =>
+                {
+                    return Ok((symptom, answers));
                 }
-                RunEnd::Passed(instead) => log::debug!("no failure: {instead}"),
-                RunEnd::Interrupted => return Err(Setback::Interrupted),
-                RunEnd::TooSlow { stops } => return Err(Setback::TooSlow { stops }),
-                RunEnd::TimedOut => self.timeouts += 1,
+                Ok(failed) => log::debug!("another failure: {:?}", failed.signature),
+                Err(Setback::NoFailure(instead)) => log::debug!("no failure: {instead}"),
+                Err(Setback::TimedOut) => self.timeouts += 1,
+                Err(setback) => return Err(setback),
             }
             self.diverged += 1;
         }
@@ -172,15 +158,13 @@ impl<'a> Runner<'a> {
     }
 
     /// Makes one run, and detaches from it as soon as it has answered or cannot answer.
-    fn run(&mut self, question: &Question) -> Result<RunEnd, Setback> {
+    fn run(&mut self, question: &Question) -> Result<FailedRun, Setback> {
         self.runs += 1;
         self.out.flush();
         let is_first = self.first.is_none();
         let deadline = self.request.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let streams = self
-            .streams
-            .for_run(is_first)
-            .map_err(|error| Error::no_task("the command's streams", &error))?;
+        let no_streams = |error| Error::no_task("the command's streams", &error);
+        let streams = self.streams.for_run(is_first).map_err(no_streams)?;
         let mut live = LiveRun::launch(self.request, &streams, &self.tape, &self.images, &self.functions)?;
         let (mut rules, mut has_said_late) = (live.slot_rules(), false);
         let mut check_in = |notices: Vec<Record>, is_late: bool| {
@@ -207,8 +191,8 @@ impl<'a> Runner<'a> {
             self.rules = rules;
         }
         match (end?, report.gap) {
-            (RunEnd::Failed(_), Some(gap)) if !is_first => Err(Setback::Incomplete(gap)),
-            (end, _) => Ok(end),
+            (_, Some(gap)) if !is_first => Err(Setback::Incomplete(gap)),
+            (failed, _) => Ok(failed),
         }
     }
 }

@@ -9,9 +9,7 @@ use super::question::Stepping;
 use super::stopped::thread::StoppedThread;
 use crate::arch::{self, Control};
 use crate::model::{Addr, AddrRange, Pid, Registers, Tid};
-use crate::why::proofs::path::{Execution, KnownRegisters, PathStep};
-use crate::why::proofs::trail::StepStart;
-
+use crate::why::proofs::{Execution, KnownRegisters, PathStep, StepStart};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
@@ -122,8 +120,7 @@ impl StepTrace {
             is_one_instruction: false,
         };
         let skip = self.calls.iter().find(is_long).copied().or(last.is_opaque().then_some(whole));
-        let is_watched = |bytes: AddrRange| watched.iter().any(|range| range.overlaps(bytes));
-        let trips_watch = last.stores().filter_map(|(_, bytes)| bytes).any(is_watched);
+        let trips_watch = watched.iter().any(|&range| last.store_to(range).is_some());
         if skip.is_some() || !trips_watch || arch::TRAPS_BEFORE_ACCESS {
             return skip;
         }
@@ -169,18 +166,16 @@ impl Stepper {
 
     /// The steps that have led `tid` to where it is. With `at_failure`, a trace that ends in a signal counts too.
     pub fn trace(&self, pid: Pid, tid: Tid, at_failure: bool) -> &[Rc<PathStep>] {
-        let trace = self.processes.get(&pid).and_then(|process| process.trace.as_ref());
-        trace
-            .filter(|trace| trace.tid == tid && (at_failure || !trace.is_diverted))
-            .map_or(&[], |trace| &trace.steps)
+        match self.processes.get(&pid).and_then(|process| process.trace.as_ref()) {
+            Some(trace) if trace.tid == tid && (at_failure || !trace.is_diverted) => &trace.steps,
+            _ => &[],
+        }
     }
 
     /// The number of all arrivals, if the budget did not last for them.
     pub fn unstepped_arrivals(&self, pid: Pid) -> Option<u64> {
-        self.processes
-            .get(&pid)
-            .filter(|process| process.has_unstepped_arrivals)
-            .map(|process| process.arrivals)
+        let process = self.processes.get(&pid)?;
+        process.has_unstepped_arrivals.then_some(process.arrivals)
     }
 
     /// Takes a thread that has got to a waypoint with `registers`. It begins a trace there, or goes on with one.
@@ -225,11 +220,8 @@ impl Stepper {
     /// Records where the thread is, and has it step again or run on to a waypoint.
     pub fn stepped(&mut self, pid: Pid, mut thread: StoppedThread) {
         let (registers, Some(process)) = (thread.registers(), self.processes.get_mut(&pid)) else { return };
-        let Some(trace) =
-            process.trace.as_mut().filter(|trace| trace.tid == thread.tid() && trace.skipping.is_none())
-        else {
-            return;
-        };
+        let is_stepped = |trace: &&mut StepTrace| trace.tid == thread.tid() && trace.skipping.is_none();
+        let Some(trace) = process.trace.as_mut().filter(is_stepped) else { return };
         self.cost += 1;
         if !trace.record(&mut thread, &registers, &self.stepping) || self.cost >= MAX_STEPS {
             process.has_unstepped_arrivals |= self.cost >= MAX_STEPS;

@@ -9,7 +9,7 @@ use super::live::LiveRun;
 use super::stopped::thread::StoppedThread;
 use crate::arch;
 use crate::model::{Addr, Pid, Registers, Result, WatchId};
-use crate::why::proofs::read::{OwningCall, WatchedBytes};
+use crate::why::proofs::{OwningCall, WatchedBytes};
 use std::collections::BTreeSet;
 use std::path::Path;
 

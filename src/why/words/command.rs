@@ -5,9 +5,7 @@
 
 use super::links::Narrator;
 use crate::model::Value;
-use crate::why::proofs::chain::Link;
-use crate::why::proofs::path::little_endian;
-use crate::why::proofs::write::SeenWrite;
+use crate::why::proofs::{Link, SeenWrite, little_endian};
 
 impl Narrator<'_> {
     /// The command for the write of `link`, and a hint that says what it needs or why there is none.

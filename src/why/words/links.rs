@@ -4,12 +4,9 @@
 use crate::model::{Bytes, Layout, Mode, Origin, Type, Value, position_in_block};
 use crate::sizer::runtimes::is_sanitizer;
 use crate::why::WhyRequest;
-use crate::why::proofs::chain::{Chain, Link, Suspicion};
-use crate::why::proofs::history::LastWrite;
-use crate::why::proofs::judge::Evidence;
-use crate::why::proofs::site::{program_frame, site};
-use crate::why::proofs::symptom::{Symptom, SymptomKind};
-use crate::why::proofs::write::SeenWrite;
+use crate::why::proofs::{
+    Chain, Evidence, LastWrite, Link, SeenWrite, Suspicion, Symptom, SymptomKind, program_frame, site,
+};
 use crate::why::questions::question::RunsSummary;
 
 /// The name of the link's variable, or else its address.

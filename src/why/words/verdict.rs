@@ -4,10 +4,9 @@
 use super::links::{Narrator, name_of};
 use super::setback::verdict_of_setback;
 use crate::model::{Record, Verdict};
-use crate::why::proofs::chain::Link;
-use crate::why::proofs::judge::{ChainEnd, Evidence, Judgement, judge, provenance};
-use crate::why::proofs::slice::LoadRole;
-use crate::why::proofs::symptom::{Symptom, SymptomKind};
+use crate::why::proofs::{
+    ChainEnd, Evidence, Judgement, Link, LoadRole, Symptom, SymptomKind, judge, provenance,
+};
 use crate::why::questions::question::Setback;
 
 impl Narrator<'_> {

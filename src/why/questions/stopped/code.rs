@@ -6,7 +6,7 @@
 use crate::arch::{self, Control, Operation};
 use crate::model::{Addr, AddrRange};
 use crate::sizer::runtimes;
-use crate::target::{Disassembly, Function, Loaded, Mappings, Memory};
+use crate::target::{Disassembly, Function, Mappings, Memory};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -25,13 +25,9 @@ pub struct ProcessCode<'a> {
 }
 
 impl ProcessCode<'_> {
-    fn module(&self, pc: Addr) -> Option<&Loaded> {
-        self.modules.code_at(pc)
-    }
-
     /// The function that holds `pc`. `None` for code without a file, or whose extent is not known.
     pub fn function_at(&self, pc: Addr) -> Option<Rc<Function>> {
-        let module = self.module(pc)?;
+        let module = self.modules.code_at(pc)?;
         let part = Disassembly(module).part_at(pc)?;
         let mut known = self.functions.0.borrow_mut();
         let decode = || Rc::new(Disassembly(module).function_with(part));
@@ -57,21 +53,23 @@ impl ProcessCode<'_> {
 
     /// Whether `addr` lies in a PLT stub.
     fn is_stub(&self, addr: Addr) -> bool {
-        self.module(addr).is_some_and(|module| Disassembly(module).is_stub(addr))
+        self.modules.code_at(addr).is_some_and(|module| Disassembly(module).is_stub(addr))
     }
 
     /// The name of the function that a call or a jump goes to, also through a PLT stub.
     pub fn callee_name(&self, call: &Operation) -> Option<String> {
-        Disassembly(self.module(call.addr)?).callee_name(call)
+        Disassembly(self.modules.code_at(call.addr)?).callee_name(call)
+    }
+
+    /// The function that `call` goes to, unless the call is indirect or goes through a PLT stub.
+    fn direct_callee(&self, call: &Operation) -> Option<Rc<Function>> {
+        let Control::Call(Some(to)) = call.control else { return None };
+        if self.is_stub(to) { None } else { self.function_at(to) }
     }
 
     /// False if the callee is known never to return, by its code or by its name.
     pub fn returns(&self, call: &Operation) -> bool {
-        let own = match call.control {
-            Control::Call(Some(to)) if !self.is_stub(to) => self.function_at(to),
-            _ => None,
-        };
-        own.is_none_or(|callee| callee.can_return())
+        self.direct_callee(call).is_none_or(|callee| callee.can_return())
             && !self.callee_name(call).is_some_and(|name| runtimes::never_returns(&name))
     }
 
@@ -79,16 +77,10 @@ impl ProcessCode<'_> {
     /// `call` leads there directly, or if its target is not known. If no jump seems to lead there, all are
     /// returned.
     pub fn tail_calls_between(&self, call: &Operation, callee: Addr) -> Vec<Rc<Operation>> {
-        let called = match call.control {
-            Control::Call(Some(to)) if to != callee && !self.is_stub(to) => self.function_at(to),
-            _ => None,
-        };
-        let is_elsewhere = self.module(call.addr) != self.module(callee);
-        let all: Vec<_> = called
-            .iter()
-            .filter(|function| function.entry != callee)
-            .flat_map(|function| function.tail_calls().cloned())
-            .collect();
+        let is_direct = call.control == Control::Call(Some(callee));
+        let called = self.direct_callee(call).filter(|function| !is_direct && function.entry != callee);
+        let is_elsewhere = self.modules.code_at(call.addr) != self.modules.code_at(callee);
+        let all: Vec<_> = called.iter().flat_map(|function| function.tail_calls().cloned()).collect();
         let may_lead_there = |jump: &&Rc<Operation>| match jump.control {
             Control::Jump(Some(to)) | Control::Branch(to) => to == callee || is_elsewhere && self.is_stub(to),
             _ => true,

@@ -10,19 +10,17 @@ use super::rewind::Rewinder;
 use super::thread::StoppedThread;
 use crate::arch;
 use crate::explain::{FrameStep, LiveFrame, NamedBytes, NamedObject, NearbyObjects, ObjectKind, WriteSpan};
-use crate::model::{Addr, AddrRange, Kind, Registers, Stack};
+use crate::model::{Addr, AddrRange, Kind, Registers, SizeSource, Stack};
 use crate::session::Whereabouts;
 use crate::sizer::Variable;
 use crate::sizer::runtimes::{self, glibc};
 use crate::spec::Expression;
-use crate::why::proofs::path::{CodePath, Execution, KnownRegisters, PathStep, little_endian};
-use crate::why::proofs::pointer::{PointerStage, call_returning_to, lineage};
-use crate::why::proofs::read::{MemoryRead, OwningCall};
-use crate::why::proofs::slice::{Criterion, Load, LoadRole};
-use crate::why::proofs::trail::Trail;
-
-use crate::target::Memory;
-use crate::target::procfs::Mapping;
+use crate::symbols::{Entry, Image};
+use crate::target::{Memory, procfs::Mapping};
+use crate::why::proofs::{
+    CodePath, Criterion, Execution, KnownRegisters, Load, LoadRole, MemoryRead, OwningCall, PathStep,
+    PointerStage, Trail, call_returning_to, lineage, little_endian,
+};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -35,7 +33,8 @@ const RED_ZONE: u64 = 128;
 
 pub struct ThreadInspector<'a> {
     thread: StoppedThread<'a>,
-    frames: Vec<LiveFrame>,
+    /// Innermost first. There is always at least one.
+    pub frames: Vec<LiveFrame>,
     is_truncated: bool,
     thread_pointer: Option<u64>,
     mappings: Vec<Mapping>,
@@ -45,6 +44,10 @@ pub struct ThreadInspector<'a> {
     own_frame: usize,
     /// The instructions that were single-stepped just before the stop, oldest first.
     trace: &'a [Rc<PathStep>],
+}
+
+fn points_to(variable: &Variable, addr: Addr) -> bool {
+    variable.target.as_ref().is_some_and(|(target, _)| *target == addr)
 }
 
 impl<'a> ThreadInspector<'a> {
@@ -73,10 +76,6 @@ impl<'a> ThreadInspector<'a> {
         self.thread.memory()
     }
 
-    pub fn frames(&self) -> &[LiveFrame] {
-        &self.frames
-    }
-
     /// `registers` together with this thread's thread pointer.
     pub fn known(&self, registers: &Registers) -> KnownRegisters {
         KnownRegisters::all(registers, self.thread_pointer)
@@ -92,10 +91,6 @@ impl<'a> ThreadInspector<'a> {
     /// space that is only reserved.
     pub fn has_memory_at(&self, addr: Addr) -> bool {
         self.mapping(addr).is_some_and(|mapping| mapping.writable || mapping.has_file())
-    }
-
-    fn is_pointer(&self, bytes: &[u8]) -> bool {
-        bytes.len() == 8 && self.has_memory_at(Addr::new(little_endian(bytes)))
     }
 
     /// The pointer variables, each with its frame, from which the value was derived that step `index` of `path`
@@ -121,22 +116,16 @@ impl<'a> ThreadInspector<'a> {
     /// The name of the pointer variable whose value, `addr`, the newest step of `path` finds in `register`.
     pub fn name_of_pointer(&self, path: &CodePath, register: u8, addr: Addr) -> Option<&str> {
         let mut sources = self.sources_of(path, (0, register)).into_iter().map(|(_, variable)| variable);
-        sources
-            .find(|source| source.target.as_ref().is_some_and(|(to, _)| *to == addr))
-            .map(|source| &*source.name)
+        Some(&sources.find(|source| points_to(source, addr))?.name)
     }
 
     /// The thread's stack, with `pc` as its first address. A function that has left by a tail call is put back, at
     /// its jump if only one is possible and otherwise at its entry.
     pub fn stack(&mut self, pc: Addr) -> Arc<Stack> {
-        let (code, mut steps) = (self.code(), Vec::new());
-        for (index, frame) in self.frames.iter().enumerate() {
-            if index == 0 {
-                steps.push(FrameStep { pc, ..frame.step });
-                continue;
-            }
+        let (code, mut steps) = (self.code(), vec![FrameStep { pc, ..self.frames[0].step }]);
+        for (inner, frame) in self.frames.iter().zip(&self.frames[1..]) {
             if frame.step.is_return
-                && let Some(callee) = code.function_at(self.frames[index - 1].step.code())
+                && let Some(callee) = code.function_at(inner.step.code())
                 && let Some(call) = code.call_before(frame.step.pc)
             {
                 let left_at = match &code.tail_calls_between(&call, callee.entry)[..] {
@@ -173,48 +162,40 @@ impl<'a> ThreadInspector<'a> {
         follows_spills: bool,
     ) -> Trail {
         let is_newest = |step: &Rc<PathStep>| {
+            let mut registers = newest.before.0.iter().zip(step.before.0);
             step.operation.addr == newest.operation.addr
-                && (0..32).all(|number| {
-                    newest.before.get(number).is_none_or(|known| step.before.get(number) == Some(known))
-                })
+                && registers.all(|(&known, seen)| known.is_none() || known == seen)
         };
         let is_recent =
             |index: &usize| newest.execution == Execution::Pending || index + 2 >= self.trace.len();
-        let path = match self.trace.iter().rposition(is_newest).filter(is_recent) {
-            Some(index) => {
-                let mut path = CodePath::new(
-                    PathStep { execution: newest.execution, ..PathStep::clone(&self.trace[index]) },
-                    end,
-                );
-                self.trace[..index].iter().rev().for_each(|step| path.add_older(step.clone()));
-                path
-            }
-            None => CodePath::new(newest, end),
+        let (newest, older) = match self.trace.iter().rposition(is_newest).filter(is_recent) {
+            Some(at) => (PathStep { execution: newest.execution, ..PathStep::clone(&self.trace[at]) }, at),
+            None => (newest, 0),
         };
+        let mut path = CodePath::new(newest, end);
+        self.trace[..older].iter().rev().for_each(|step| path.add_older(step.clone()));
         Rewinder { code: self.code(), frames: &self.frames, criteria, follows_spills }.trail(path)
     }
 
     /// The path to the entry of the function that frame `index` is in. Its newest step has the function's
     /// arguments, as far as the code of the callers tells.
     pub fn path_to_entry(&self, index: usize) -> Option<CodePath> {
-        let entry = self.code().function_at(self.frames.get(index)?.step.code())?.entry;
-        let newest =
-            PathStep::new(self.code().operation_at(entry)?, Execution::Pending, KnownRegisters::default());
-        let rewinder = Rewinder {
-            code: self.code(),
-            frames: &self.frames[index..],
-            criteria: &[],
-            follows_spills: false,
-        };
-        Some(rewinder.trail(CodePath::new(newest, KnownRegisters::default())).path)
+        let (code, frames) = (self.code(), self.frames.get(index..)?);
+        let entry = code.function_at(frames.first()?.step.code())?.entry;
+        let newest = PathStep::new(code.operation_at(entry)?, Execution::Pending, KnownRegisters::NONE);
+        let rewinder = Rewinder { code, frames, criteria: &[], follows_spills: false };
+        Some(rewinder.trail(CodePath::new(newest, KnownRegisters::NONE)).path)
     }
 
     /// The global variable that holds `addr`. libc's get no type, which would need its debug file.
     fn global_at(&self, addr: Addr) -> Option<NamedObject> {
         let module = self.thread.modules().holding(addr)?;
-        let entry = module.symbol_at(addr)?;
+        let is_sized_data = |entry: &&Entry| !entry.kind.is_code() && entry.size_source == SizeSource::Elf;
+        let entry = module.symbol_at(addr).filter(is_sized_data)?;
         let described = if module.image.answers_to("libc") { None } else { module.image.describe(entry) };
-        NamedObject::global(module, entry, described.map(|(ty, _)| ty))
+        let (name, ty) = (Image::readable_name(entry), described.map(|(ty, _)| ty));
+        let range = AddrRange { addr: module.live(entry.addr), len: entry.size };
+        Some(NamedObject { name, range, ty, kind: ObjectKind::Global })
     }
 
     /// The global and the local variables that hold `addr`.
@@ -285,10 +266,9 @@ impl<'a> ThreadInspector<'a> {
             None => matches!(variable.ty.kind, Kind::Pointer(_)),
         };
         let own: Vec<_> = self.variables.iter().filter(|(frame, _)| *frame == 0).collect();
-        let points_to_start =
-            |variable: &Variable| variable.target.as_ref().is_some_and(|(addr, _)| *addr == span.start);
+
         span.overrun(&NearbyObjects {
-            is_start_named: sources.iter().any(|(_, variable)| points_to_start(variable)),
+            is_start_named: sources.iter().any(|(_, variable)| points_to(variable, span.start)),
             pointees: sources.into_iter().filter_map(|source| self.pointee_at(source, span.start)).collect(),
             variables: self.variables_at(span.start).collect(),
             block: self.block_at(span.start),
@@ -309,9 +289,7 @@ impl<'a> ThreadInspector<'a> {
         self.frames.iter().any(|frame| match arch::LINK_REGISTER {
             None => frame.step.frame_address == Some(addr.wrapping_add(8)),
             // The frame pointer points to a record of the caller's frame pointer and the return address.
-            Some(_) => {
-                frame.registers.general[usize::from(arch::FRAME_POINTER)].wrapping_add(8) == addr.get()
-            }
+            Some(_) => frame.registers.addr_in(arch::FRAME_POINTER).wrapping_add(8) == addr,
         })
     }
 
@@ -339,11 +317,12 @@ impl<'a> ThreadInspector<'a> {
 
     /// A load with what this thread knows about its bytes. `in_allocator` says that the thread is in the allocator.
     pub fn read_of(&self, load: Load, in_allocator: bool) -> MemoryRead {
+        let word = load.value.as_deref().filter(|value| value.len() == 8);
         MemoryRead {
             place: self.place(load.range),
             owner: self.owner_of(load.range.addr),
             block: self.block_at(load.range.addr),
-            points_somewhere: load.value.as_ref().is_some_and(|value| self.is_pointer(value)),
+            points_somewhere: word.is_some_and(|word| self.has_memory_at(Addr::new(little_endian(word)))),
             is_metadata: in_allocator && load.role == LoadRole::Value && self.is_allocator_code(load.pc),
             load,
         }
@@ -361,11 +340,9 @@ impl<'a> ThreadInspector<'a> {
         };
         let (main, side): (Vec<_>, Vec<_>) =
             trail.slice.loads.iter().filter(is_variable).partition(|load| load.role == LoadRole::Value);
-        let side = side
-            .into_iter()
-            .filter(|load| !in_allocator || !self.is_allocator_code(load.pc))
-            .take(MAX_INCIDENTAL_READS);
-        main.into_iter().chain(side).map(|load| self.read_of(load.clone(), in_allocator)).collect()
+        let side = side.into_iter().filter(|load| !in_allocator || !self.is_allocator_code(load.pc));
+        let kept = main.into_iter().chain(side.take(MAX_INCIDENTAL_READS));
+        kept.map(|load| self.read_of(load.clone(), in_allocator)).collect()
     }
 
     /// The message that glibc printed before it aborted. `__abort_msg` points to a 4-byte size, followed by the

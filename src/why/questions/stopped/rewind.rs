@@ -10,9 +10,9 @@ use crate::arch::{self, Control, Operation};
 use crate::explain::LiveFrame;
 use crate::model::Addr;
 use crate::sizer::runtimes;
-use crate::why::proofs::path::{CodePath, Execution, KnownRegisters, PathStep};
-use crate::why::proofs::slice::{Criterion, DeadEnd, Load, Slice, slice};
-use crate::why::proofs::trail::{StepStart, Trail};
+use crate::why::proofs::{
+    CodePath, Criterion, DeadEnd, Execution, KnownRegisters, Load, PathStep, Slice, StepStart, Trail, slice,
+};
 use std::rc::Rc;
 
 /// The most routes that are tried for one value.
@@ -47,31 +47,19 @@ pub struct Rewinder<'a> {
 impl Rewinder<'_> {
     /// Extends `path` backwards until the slice is whole on every route, or a limit is reached.
     pub fn trail(&self, path: CodePath) -> Trail {
-        let route = Route {
-            caller: self.caller_of(path.oldest()),
-            path,
-            has_passed_tail_call: false,
-            inferred_steps: 0,
-        };
+        let caller = self.caller_of(path.oldest());
+        let route = Route { path, caller, has_passed_tail_call: false, inferred_steps: 0 };
         let mut waiting = vec![self.straight_back(route)];
         let (first, mut ends, mut tried) = (waiting[0].path.clone(), Vec::new(), 0);
         while let Some(route) = waiting.pop() {
             let Some((path, slice)) = self.slice_of(&route.path) else { continue };
-            let needs_more = slice
-                .dead_ends
-                .iter()
-                .any(|dead_end| matches!(dead_end, DeadEnd::Start | DeadEnd::Address(_)));
-            let earlier = if needs_more && route.inferred_steps < MAX_STEPS {
-                self.earlier(&route)
-            } else {
-                Vec::new()
-            };
+            let longer_helps = |end: &DeadEnd| matches!(end, DeadEnd::Start | DeadEnd::Address(_));
+            let needs_more = slice.dead_ends.iter().any(longer_helps);
+            let may_extend = needs_more && route.inferred_steps < MAX_STEPS;
+            let earlier = if may_extend { self.earlier(&route) } else { Vec::new() };
             tried += earlier.len();
             // A route that only goes round a loop again adds nothing to those that leave the loop.
-            if route.has_circled()
-                && slice.dead_ends.iter().all(|dead_end| *dead_end == DeadEnd::Start)
-                && needs_more
-            {
+            if needs_more && route.has_circled() && slice.dead_ends.iter().all(|end| *end == DeadEnd::Start) {
                 continue;
             } else if earlier.is_empty() || tried > MAX_ROUTES || route.has_circled() {
                 ends.push((path, slice));
@@ -145,11 +133,8 @@ impl Rewinder<'_> {
     /// The start at `pc`, in the call that has this stack pointer there.
     fn start(&self, pc: Addr, stack_pointer: Option<Addr>) -> StepStart {
         let mut addresses = self.frames.iter().filter_map(|frame| frame.step.frame_address);
-        StepStart {
-            pc,
-            stack_pointer,
-            frame_address: stack_pointer.and_then(|sp| addresses.find(|&top| top > sp)),
-        }
+        let frame_address = stack_pointer.and_then(|sp| addresses.find(|&top| top > sp));
+        StepStart { pc, stack_pointer, frame_address }
     }
 
     /// The entry of the outermost function that any of `starts` is in.
@@ -187,46 +172,34 @@ impl Rewinder<'_> {
     fn earlier(&self, route: &Route) -> Vec<Route> {
         let pc = route.path.oldest().operation.addr;
         let Some(function) = self.code.function_at(pc) else { return Vec::new() };
-        let with = |operation: Rc<Operation>, execution, before| {
+        let after = |operation: Rc<Operation>, execution, before| {
             let mut route = Route { inferred_steps: route.inferred_steps + 1, ..route.clone() };
             route.path.add_older(PathStep::new(operation, execution, before));
             route
         };
-        let execution = |operation: &Operation| {
-            if matches!(operation.control, Control::Call(_)) { Execution::Skipped } else { Execution::Ran }
-        };
-        let inside = function.predecessors(pc, &|call| self.code.returns(call));
-        let mut routes: Vec<Route> = inside
-            .into_iter()
-            .map(|operation| with(operation.clone(), execution(&operation), KnownRegisters::default()))
-            .collect();
+        let mut routes = Vec::new();
+        for operation in function.predecessors(pc, &|call| self.code.returns(call)) {
+            let is_call = matches!(operation.control, Control::Call(_));
+            let execution = if is_call { Execution::Skipped } else { Execution::Ran };
+            routes.push(after(operation.clone(), execution, KnownRegisters::NONE));
+        }
         if pc != function.entry {
             return routes;
         }
-        let caller =
-            route.caller.and_then(|index| self.frames.get(index)).filter(|frame| frame.step.is_return);
-        let Some((frame, call)) =
-            caller.and_then(|frame| Some((frame, self.code.call_before(frame.step.pc)?)))
-        else {
-            // The caller is not known, so the routes that stay inside the function prove nothing.
-            return Vec::new();
-        };
-        let jumps =
-            if route.has_passed_tail_call { Vec::new() } else { self.code.tail_calls_between(&call, pc) };
-        if jumps.is_empty() {
+        // If the caller is not known, the routes that stay inside the function prove nothing.
+        let caller = route.caller.and_then(|index| self.frames.get(index));
+        let Some(frame) = caller.filter(|frame| frame.step.is_return) else { return Vec::new() };
+        let Some(call) = self.code.call_before(frame.step.pc) else { return Vec::new() };
+        let jumps = self.code.tail_calls_between(&call, pc);
+        if route.has_passed_tail_call || jumps.is_empty() {
             let thread_pointer = arch::THREAD_BASE.and_then(|base| route.path.steps()[0].before.get(base));
-            let out =
-                with(call, Execution::Ran, KnownRegisters::all(&frame.registers, thread_pointer).preserved());
-            routes.push(Route {
-                caller: route.caller.map(|index| index + 1),
-                has_passed_tail_call: false,
-                ..out
-            });
+            let before = KnownRegisters::all(&frame.registers, thread_pointer).preserved();
+            let caller = route.caller.map(|index| index + 1);
+            routes.push(Route { caller, has_passed_tail_call: false, ..after(call, Execution::Ran, before) });
+        } else {
+            let by_jump = jumps.into_iter().map(|jump| after(jump, Execution::Ran, KnownRegisters::NONE));
+            routes.extend(by_jump.map(|route| Route { has_passed_tail_call: true, ..route }));
         }
-        routes.extend(jumps.into_iter().map(|jump| Route {
-            has_passed_tail_call: true,
-            ..with(jump, Execution::Ran, KnownRegisters::default())
-        }));
         routes
     }
 }
@@ -234,8 +207,7 @@ impl Rewinder<'_> {
 impl Route {
     /// Whether the route has been round a loop twice, so that another round would show nothing new.
     fn has_circled(&self) -> bool {
-        let (steps, oldest) = (self.path.steps(), self.path.oldest().operation.addr);
-        steps[steps.len() - self.inferred_steps..].iter().filter(|step| step.operation.addr == oldest).count()
-            > 2
+        let (steps, oldest) = (self.path.steps().iter().rev(), self.path.oldest().operation.addr);
+        steps.take(self.inferred_steps).filter(|step| step.operation.addr == oldest).count() > 2
     }
 }

@@ -11,12 +11,10 @@ use crate::explain::FrameStep;
 use crate::model::{Addr, AddrRange, Crash, Record};
 use crate::session::{Crashed, Whereabouts};
 use crate::sizer::runtimes;
-use crate::why::proofs::path::{Execution, KnownRegisters, PathStep, little_endian};
-use crate::why::proofs::read::MemoryRead;
-use crate::why::proofs::site::{allocator_in, site};
-use crate::why::proofs::slice::{Criterion, Load, LoadRole};
-use crate::why::proofs::symptom::{Symptom, SymptomKind};
-use crate::why::proofs::trail::Trail;
+use crate::why::proofs::{
+    Criterion, Execution, KnownRegisters, Load, LoadRole, MemoryRead, PathStep, Symptom, SymptomKind, Trail,
+    address_lanes, allocator_in, little_endian, site,
+};
 
 /// With a link register: how many words below the stack pointer are searched for the return address that a
 /// function's epilogue has loaded.
@@ -33,8 +31,7 @@ struct Diagnosis {
 
 /// The symptom of a thread that is about to die of a signal.
 pub fn symptom_of_crash(inspector: &mut ThreadInspector, crashed: &Crashed) -> Symptom {
-    let pc = inspector.frames().first().map_or(Addr::NULL, |frame| frame.step.pc);
-    let stack = inspector.stack(pc);
+    let stack = inspector.stack(inspector.frames[0].step.pc);
     let mut helper = allocator_in(&stack);
     let diagnosis = if crashed.is_fault { fault(inspector, crashed) } else { abort(inspector) };
     let Diagnosis { mut kind, words, trail } = diagnosis.unwrap_or_default();
@@ -49,7 +46,7 @@ pub fn symptom_of_crash(inspector: &mut ThreadInspector, crashed: &Crashed) -> S
     let is_outside_code = stack.frames.first().is_some_and(|frame| frame.module.is_none());
     let location = match helper {
         _ if is_outside_code && stack.frames.len() > 1 => {
-            format!(" in {}", site(&inspector.stack_at(inspector.frames()[1].step)))
+            format!(" in {}", site(&inspector.stack_at(inspector.frames[1].step)))
         }
         // After a bad return, nothing tells which function it was.
         _ if is_outside_code && kind == SymptomKind::Return => String::new(),
@@ -87,14 +84,8 @@ pub fn symptom_of_value(
     if reads.is_empty() && layout.is_some() {
         reads.push(inspector.read_of(trail.slice.loads[0].clone(), false));
     }
-    Symptom {
-        kind: SymptomKind::Value,
-        record,
-        constant_site: constant_site(inspector, &trail),
-        trail,
-        reads,
-        layout,
-    }
+    let constant_site = constant_site(inspector, &trail);
+    Symptom { kind: SymptomKind::Value, record, trail, reads, constant_site, layout }
 }
 
 fn constant_site(inspector: &mut ThreadInspector, trail: &Trail) -> Option<String> {
@@ -125,21 +116,18 @@ fn sizes_beside(inspector: &ThreadInspector, reads: &[MemoryRead]) -> Vec<Memory
 
 /// The instruction that the innermost frame is about to run. `None` if there is no code there.
 fn pending(inspector: &ThreadInspector) -> Option<PathStep> {
-    let registers = inspector.frames().first()?.registers;
-    Some(PathStep::new(
-        inspector.code().operation_at(registers.pc_addr())?,
-        Execution::Pending,
-        inspector.known(&registers),
-    ))
+    let registers = &inspector.frames[0].registers;
+    let operation = inspector.code().operation_at(registers.pc_addr())?;
+    Some(PathStep::new(operation, Execution::Pending, inspector.known(registers)))
 }
 
 /// The trail of a value, through the slots of stack frames. If that ends at nothing but a constant, the trail stops
 /// at the slot instead, because the write of that constant is worth showing as a link.
 fn follow(inspector: &ThreadInspector, newest: PathStep, criteria: &[Criterion]) -> Trail {
-    let trail = inspector.trail(newest.clone(), KnownRegisters::default(), criteria, true);
+    let trail = inspector.trail(newest.clone(), KnownRegisters::NONE, criteria, true);
     let is_constant = trail.is_whole() && trail.slice.value_loads().next().is_none();
     if is_constant && trail.slice.has_spill && !trail.slice.has_counter {
-        inspector.trail(newest, KnownRegisters::default(), criteria, false)
+        inspector.trail(newest, KnownRegisters::NONE, criteria, false)
     } else {
         trail
     }
@@ -186,9 +174,7 @@ fn bad_access(inspector: &ThreadInspector, step: PathStep, index: u8) -> Option<
     if access.writes && step.before.stack_pointer().is_some_and(is_at_stack_end) {
         return Some(Diagnosis { words: ": the stack is used up".into(), ..Diagnosis::default() });
     }
-    let registers =
-        form.base.into_iter().chain(form.index).filter(|&register| Some(register) != arch::THREAD_BASE);
-    let criteria: Vec<Criterion> = registers.map(|number| Criterion::Input(Lane::general(number))).collect();
+    let criteria: Vec<Criterion> = address_lanes(form, 8).map(Criterion::Input).collect();
     let (verb, before) = (if access.writes { "writing" } else { "reading" }, step.before);
     let trail = follow(inspector, step, &criteria);
     let named_base = form.base.and_then(|register| {
@@ -209,13 +195,12 @@ fn bad_jump(inspector: &ThreadInspector, step: PathStep) -> Option<Diagnosis> {
     let (operation, is_return) = (step.operation.clone(), step.operation.control == Control::Return);
     let criteria = [Criterion::Input(*operation.subject.first()?)];
     let trail = if is_return {
-        inspector.trail(step, KnownRegisters::default(), &criteria, false)
+        inspector.trail(step, KnownRegisters::NONE, &criteria, false)
     } else {
         follow(inspector, step, &criteria)
     };
-    let target = trail.path.steps()[0]
-        .value(operation.subject[0])
-        .map_or("a bad address".into(), |addr| format!("{addr:#x}"));
+    let target = trail.path.steps()[0].value(operation.subject[0]);
+    let target = target.map_or("a bad address".into(), |addr| format!("{addr:#x}"));
     let (kind, verb) =
         if is_return { (SymptomKind::Return, "returning to") } else { (SymptomKind::Jump, "calling") };
     Some(Diagnosis { kind, words: format!(", {verb} {target}"), trail })
@@ -224,7 +209,7 @@ fn bad_jump(inspector: &ThreadInspector, step: PathStep) -> Option<Diagnosis> {
 /// Diagnoses a thread that is where there is no code, by finding the call, the tail call or the return that led
 /// there.
 fn jump_to_nowhere(inspector: &ThreadInspector) -> Option<Diagnosis> {
-    let registers = inspector.frames().first()?.registers;
+    let registers = inspector.frames[0].registers;
     let Some(call) = inspector.call_in(1) else {
         let words = if arch::LINK_REGISTER.is_some() { MAX_FRAME_WORDS } else { 1 };
         let mut below = (1..=words).map(|back| arch::stack_pointer(&registers).wrapping_sub(8 * back));
@@ -238,10 +223,8 @@ fn jump_to_nowhere(inspector: &ThreadInspector) -> Option<Diagnosis> {
     };
     let now = inspector.known(&registers);
     let jumps = inspector.code().tail_calls_between(&call.operation, registers.pc_addr());
-    let at_jump = jumps
-        .into_iter()
-        .filter(|jump| jump.control == Control::Jump(None))
-        .map(|jump| PathStep::new(jump, Execution::Pending, now));
+    let indirect = jumps.into_iter().filter(|jump| jump.control == Control::Jump(None));
+    let at_jump = indirect.map(|jump| PathStep::new(jump, Execution::Pending, now));
     let mut before = now;
     before.0[usize::from(arch::STACK_POINTER)] = call.before.get(arch::STACK_POINTER);
     let goes_there = |step: &PathStep| {
@@ -258,7 +241,7 @@ fn jump_to_nowhere(inspector: &ThreadInspector) -> Option<Diagnosis> {
 /// never return, and the failed test is taken to be the last branch in the frame outside them.
 fn abort(inspector: &mut ThreadInspector) -> Option<Diagnosis> {
     let (mut testing_frame, mut is_in_runtime) = (None, true);
-    for (index, frame) in inspector.frames().to_vec().into_iter().enumerate() {
+    for (index, frame) in inspector.frames.clone().into_iter().enumerate() {
         let named = inspector.stack_at(frame.step);
         // A sanitizer tests its own flags before it aborts, and those say nothing about the program.
         if is_in_runtime && named.frames.iter().any(runtimes::is_sanitizer) {
@@ -275,24 +258,19 @@ fn abort(inspector: &mut ThreadInspector) -> Option<Diagnosis> {
         }
     }
     let call = inspector.call_in(testing_frame?)?;
-    let message = inspector.abort_message().filter(|text| !text.is_empty());
-    let is_canary =
-        inspector.code().callee_name(&call.operation).is_some_and(|name| name.contains("stack_chk_fail"))
-            || message.as_ref().is_some_and(|text| text.contains("stack smashing"));
-    let words = message
-        .map(|text| format!(": {}", text.find("Assertion").map_or(&*text, |at| &text[at..])))
-        .unwrap_or_default();
-    if !is_canary {
-        return Some(Diagnosis {
-            kind: SymptomKind::Test,
-            words,
-            trail: follow(inspector, call, &[Criterion::Decision]),
-        });
+    let (message, callee) = (inspector.abort_message(), inspector.code().callee_name(&call.operation));
+    let (message, callee) = (message.unwrap_or_default(), callee.unwrap_or_default());
+    // Before "Assertion", glibc prints the program, file and function, which the note has already.
+    let shown = &message[message.find("Assertion").unwrap_or(0)..];
+    let words = if shown.is_empty() { String::new() } else { format!(": {shown}") };
+    if !callee.contains("stack_chk_fail") && !message.contains("stack smashing") {
+        let trail = follow(inspector, call, &[Criterion::Decision]);
+        return Some(Diagnosis { kind: SymptomKind::Test, words, trail });
     }
-    let mut trail = inspector.trail(call, KnownRegisters::default(), &[Criterion::Decision], false);
-    trail
-        .slice
-        .loads
-        .retain(|load| load.role == LoadRole::Value && inspector.owner_of(load.range.addr).is_some());
+    // Of the two words that the stack protector has compared, the one in the frame is the canary.
+    let mut trail = inspector.trail(call, KnownRegisters::NONE, &[Criterion::Decision], false);
+    let is_canary =
+        |load: &Load| load.role == LoadRole::Value && inspector.owner_of(load.range.addr).is_some();
+    trail.slice.loads.retain(is_canary);
     Some(Diagnosis { kind: SymptomKind::Canary, words, trail })
 }

@@ -10,12 +10,10 @@ use crate::arch::{self, Cell, Operation};
 use crate::explain::{WriteMethod, WriteSpan};
 use crate::model::{Addr, AddrRange, Frame, Stack};
 use crate::sizer::runtimes::{self, BufferFiller};
-use crate::why::proofs::path::{CodePath, Execution, KnownRegisters, PathStep};
-use crate::why::proofs::pointer::{Indexing, indexing};
-use crate::why::proofs::site::runtime_frames;
-use crate::why::proofs::slice::{Criterion, LoadRole, is_in_frame};
-use crate::why::proofs::trail::Trail;
-use crate::why::proofs::write::{SeenWrite, WriteFacts};
+use crate::why::proofs::{
+    CodePath, Criterion, Execution, Indexing, KnownRegisters, LoadRole, PathStep, SeenWrite, Trail,
+    WriteFacts, indexing, is_in_frame, runtime_frames,
+};
 use std::rc::Rc;
 
 /// The longest string that is read to check a copy of it.
@@ -72,13 +70,11 @@ pub fn facts_of_store(
     let trail = if operation.is_string {
         string_trail(&operation, &after, range, write)
     } else {
-        let step = PathStep::new(operation, Execution::Ran, KnownRegisters::default());
+        let step = PathStep::new(operation, Execution::Ran, KnownRegisters::NONE);
         inspector.trail(step, after, &[Criterion::Stored(range)], true)
     };
     let newest = trail.path.steps().first();
-    let mut stores = newest.into_iter().flat_map(|step| step.stores());
-    let store =
-        stores.find_map(|(access, bytes)| Some((access, bytes.filter(|bytes| bytes.overlaps(range))?)));
+    let store = newest.and_then(|step| step.store_to(range));
     let reached = store.and_then(|(_, bytes)| bytes.intersection(range)).unwrap_or(range);
     // The C library's other functions write where their own logic says, which is not known here.
     if !in_allocator && (facts.routine.is_none() || filler.is_some()) {
@@ -103,7 +99,7 @@ pub fn facts_of_store(
 /// The index of the program's frame that has called into the C library. `None` if the thread is not in there.
 fn calling_frame(inspector: &mut ThreadInspector) -> Option<usize> {
     let is_library = |frame: &Frame| frame.is_in_libc() || runtimes::is_string_routine(frame);
-    let steps: Vec<_> = inspector.frames().iter().map(|frame| frame.step).collect();
+    let steps: Vec<_> = inspector.frames.iter().map(|frame| frame.step).collect();
     let is_own = |step| !inspector.stack_at(step).frames.iter().next_back().is_some_and(is_library);
     steps.into_iter().position(is_own).filter(|&index| index > 0)
 }
@@ -111,7 +107,7 @@ fn calling_frame(inspector: &mut ThreadInspector) -> Option<usize> {
 /// The call or the tail call by which the program has entered the C library.
 fn entry_to_library(inspector: &mut ThreadInspector) -> Option<Rc<Operation>> {
     let index = calling_frame(inspector)?;
-    let (code, frames) = (inspector.code(), inspector.frames());
+    let (code, frames) = (inspector.code(), &inspector.frames);
     let call = code.call_before(frames[index].step.pc)?;
     match &code.tail_calls_between(&call, code.function_at(frames[index - 1].step.code())?.entry)[..] {
         [] => Some(call),
