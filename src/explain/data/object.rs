@@ -125,7 +125,7 @@ impl NamedObject {
         std::iter::successors(Some(whole), |level| level.inner(addr)).collect()
     }
 
-    /// An array by the last part of its name and its type, such as "name (char[16])".
+    /// An array by the last part of its name and its type, such as `name (char[16])`.
     pub(super) fn describe(&self, array: &Level) -> String {
         let name = self.name_of(&array.path);
         format!("{} ({})", name.rsplit(['.', '>', '%']).next().unwrap_or(&name), array.ty.name)

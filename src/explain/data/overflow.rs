@@ -1,4 +1,4 @@
-//! The note on a hit whose store has run off a global array, such as "overflow: this store is to names\[8\]".
+//! The note on a hit whose store has run off a global array, such as `overflow: this store is to names[8]`.
 //!
 //! A hit has only the store's own operands to go by. If one of them is the start of an array, the test in `overrun`
 //! decides whether the store has left it. The writer's variables are not read, so locals and heap blocks get no

@@ -61,7 +61,7 @@ enum Opinion {
 }
 
 impl WriteSpan {
-    /// Words such as "past the end of name (char[16])", if the write is proven to be an overrun.
+    /// Words such as `past the end of name (char[16])`, if the write is proven to be an overrun.
     pub fn overrun(&self, nearby: &NearbyObjects) -> Option<String> {
         let addr = self.reached.addr;
         if self.start.abs_diff(addr) > MAX_OVERRUN_BYTES {

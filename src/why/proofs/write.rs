@@ -39,7 +39,7 @@ pub struct WriteFacts {
     pub place: Option<NamedBytes>,
     /// The executable or library in which `tripline watch` finds `place` by its name.
     pub home: Option<String>,
-    /// Words such as "past the end of name (char[16])", if the write is proven to be an overrun.
+    /// Words such as `past the end of name (char[16])`, if the write is proven to be an overrun.
     pub overrun: Option<String>,
     /// The bytes belong to a call that is in progress on the writer's own stack.
     pub is_in_live_frame: bool,

@@ -55,7 +55,7 @@ fn is_interrupted() -> bool {
 }
 
 impl<'a> Runner<'a> {
-    /// Also begins to catch SIGINT and SIGTERM, and SIGHUP unless that was ignored, as under `nohup`.
+    /// Begins to catch SIGINT and SIGTERM, and SIGHUP unless that was ignored, as under `nohup`.
     pub fn new(request: &'a WhyRequest, out: &'a mut Output) -> Self {
         let is_wanted = |&signal: &Signal| signal != Signal::SIGHUP || !signals::ignored_at_start(signal);
         INTERRUPTING_SIGNALS.into_iter().filter(is_wanted).for_each(signals::catch);

@@ -87,7 +87,7 @@ impl Watchpoints {
         self.all.get(index).is_some_and(|point| matches!(point.state, WatchpointState::Watched { .. }))
     }
 
-    /// Also true if the failing program never began, so that nothing was watched.
+    /// Whether the watchpoint was given up, or was never set because the failing program never began.
     pub fn is_given_up(&self, index: usize) -> bool {
         self.all.get(index).is_none_or(|point| point.state == WatchpointState::GivenUp)
     }
