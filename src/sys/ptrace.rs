@@ -1,4 +1,8 @@
-//! `ptrace` and `waitpid` with plain signal numbers: nix knows no real-time signals and no `LISTEN`.
+//! Wraps `ptrace`, `waitpid` and the syscalls that send signals.
+//!
+//! The nix crate knows neither real-time signals nor `PTRACE_LISTEN`, so these wrappers use plain signal
+//! numbers. Threads are attached with `PTRACE_SEIZE`. Apart from [`seize`] and [`interrupt`], a request needs
+//! its thread to be stopped, and fails with ESRCH if it is not. Keeping track of that is left to the caller.
 
 use nix::errno::Errno;
 
@@ -7,33 +11,60 @@ pub type RegisterSet = u32;
 pub const GENERAL_REGISTERS: RegisterSet = 1;
 pub const FLOAT_REGISTERS: RegisterSet = 2;
 
+/// A decoded status of `waitpid`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
+    /// The thread has exited with this code.
     Exited(i32),
+    /// This signal has killed the thread.
     Killed(i32),
-    /// A signal is about to be delivered; or, if the child is not traced, has stopped it.
+    /// This signal is about to be delivered. If the child is not traced, the signal has stopped it.
     Signal(i32),
+    /// The thread is at a syscall's entry or exit, which [`syscall_stop`] tells apart.
     Syscall,
-    Event {
-        event: i32,
-        signal: i32,
-    },
+    /// The thread is at one of the `PTRACE_EVENT_*` stops.
+    Event { event: i32, signal: i32 },
 }
 
+impl Status {
+    /// Whether this is a `PTRACE_EVENT_STOP`: an interrupt, a new thread's first stop, or a group stop.
+    pub fn is_event_stop(self) -> bool {
+        matches!(self, Self::Event { event: libc::PTRACE_EVENT_STOP, .. })
+    }
+
+    /// Whether job control has stopped the thread.
+    pub fn is_group_stop(self) -> bool {
+        matches!(self, Self::Event { event: libc::PTRACE_EVENT_STOP, signal } if signal != libc::SIGTRAP)
+    }
+}
+
+/// The parts of a `siginfo_t` that tripline uses.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SignalInfo {
     pub signal: i32,
+    /// `si_code`, which is positive if the kernel has raised the signal.
     pub code: i32,
-    /// For a fault, the address.
+    /// `si_addr`, which for a fault is the faulting address.
     pub addr: u64,
 }
 
 impl SignalInfo {
-    /// The child whose end this SIGCHLD tells of, by its number in the receiver's pid namespace.
+    /// If this is a SIGCHLD for a child that has ended: that child's pid in the receiver's pid namespace.
     pub fn ended_child(&self) -> Option<i32> {
         let has_ended = matches!(self.code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED);
         // `si_pid` lies where a fault has its address.
         (self.signal == libc::SIGCHLD && has_ended).then_some(self.addr as i32)
+    }
+
+    /// Whether this is a SIGSTOP that a perf event or a BPF program has sent for a breakpoint. Nothing else
+    /// makes the kernel itself send that signal.
+    pub fn is_breakpoint_stop(&self) -> bool {
+        self.signal == libc::SIGSTOP && (self.code > 0 || self.code == libc::SI_SIGIO)
+    }
+
+    /// Whether this is the SIGTRAP of a debug register that was set through ptrace.
+    pub fn is_debug_trap(&self) -> bool {
+        self.signal == libc::SIGTRAP && self.code == libc::TRAP_HWBKPT
     }
 
     fn from_words(words: &[u64; 16]) -> Self {
@@ -41,12 +72,13 @@ impl SignalInfo {
     }
 }
 
-#[derive(Clone, Copy)]
+/// The requests that resume a stopped thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Resume {
     Continue = libc::PTRACE_CONT as isize,
     ToSyscall = libc::PTRACE_SYSCALL as isize,
     Step = libc::PTRACE_SINGLESTEP as isize,
-    /// Stay in the group stop, but report its end.
+    /// Leaves the thread in its group stop, and has the end of that stop reported.
     Listen = libc::PTRACE_LISTEN as isize,
     Detach = libc::PTRACE_DETACH as isize,
 }
@@ -58,34 +90,38 @@ pub(super) unsafe fn ptrace(request: i64, tid: i32, addr: usize, data: usize) ->
     Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, request, i64::from(tid), addr, data) })
 }
 
+/// Follows new threads, forks and execs, and marks syscall stops apart from a plain SIGTRAP.
 const OPTIONS: i32 = libc::PTRACE_O_TRACECLONE
     | libc::PTRACE_O_TRACEFORK
     | libc::PTRACE_O_TRACEVFORK
     | libc::PTRACE_O_TRACEEXEC
     | libc::PTRACE_O_TRACESYSGOOD;
 
-/// The thread will not stop at its exit until [`stop_at_exit`].
+/// Attaches to a thread without stopping it. The thread does not stop at its exit until [`stop_at_exit`].
 pub fn seize(tid: i32) -> nix::Result<()> {
     // SAFETY: no pointer is involved.
     unsafe { ptrace(libc::PTRACE_SEIZE.into(), tid, 0, OPTIONS as usize) }.map(drop)
 }
 
-/// For a stopped thread. If it `is_disposable` it dies with tripline, and stops where a seccomp filter asks.
+/// Sets the usual [`OPTIONS`] and `more`, in the place of those that the thread had.
+fn set_options(tid: i32, more: i32) -> nix::Result<()> {
+    // SAFETY: no pointer is involved.
+    unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, (OPTIONS | more) as usize) }.map(drop)
+}
+
+/// Makes the thread stop at its exit. If it `is_disposable`, it also dies with tripline, and stops wherever a
+/// seccomp filter asks for a tracer.
 pub fn stop_at_exit(tid: i32, is_disposable: bool) -> nix::Result<()> {
     let more = if is_disposable { libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACESECCOMP } else { 0 };
-    let options = OPTIONS | libc::PTRACE_O_TRACEEXIT | more;
-    // SAFETY: no pointer is involved.
-    unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, options as usize) }.map(drop)
+    set_options(tid, libc::PTRACE_O_TRACEEXIT | more)
 }
 
-/// Lets a stopped thread's calls past its seccomp filter, until its options are next set.
+/// Lets the thread's syscalls past its seccomp filters, until its options are next set.
 pub fn suspend_seccomp(tid: i32) -> nix::Result<()> {
-    let options = OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP;
-    // SAFETY: no pointer is involved.
-    unsafe { ptrace(libc::PTRACE_SETOPTIONS.into(), tid, 0, options as usize) }.map(drop)
+    set_options(tid, libc::PTRACE_O_SUSPEND_SECCOMP)
 }
 
-/// The seccomp filters of a stopped thread. Reading them takes CAP_SYS_ADMIN, and no filter of one's own.
+/// The thread's seccomp filters. Reading them takes CAP_SYS_ADMIN, and a tracer that has no filter itself.
 pub fn seccomp_filters(tid: i32) -> Option<Vec<Vec<libc::sock_filter>>> {
     const GET_FILTER: i64 = 0x420c;
     let mut filters = Vec::new();
@@ -101,6 +137,7 @@ pub fn seccomp_filters(tid: i32) -> Option<Vec<Vec<libc::sock_filter>>> {
     }
 }
 
+/// The signals that the thread blocks. Bit 0 stands for signal 1.
 pub fn signal_mask(tid: i32) -> nix::Result<u64> {
     let mut mask = 0u64;
     // SAFETY: the kernel writes 8 bytes through the pointer.
@@ -118,14 +155,14 @@ pub enum SyscallStop {
     Entry {
         number: i64,
         arguments: [u64; 6],
-        /// False for a call through the 32-bit interface, such as `int 0x80`, which has other numbers.
+        /// False for a syscall through the 32-bit interface, such as `int 0x80`, which has other numbers.
         is_native: bool,
     },
-    /// The result is a negated error number if the call has failed.
+    /// The result is a negated error number if the syscall has failed.
     Exit { result: i64 },
 }
 
-/// `None` if the thread is at another kind of stop, or has been killed.
+/// Decodes a syscall stop. Returns `None` if the thread is at another kind of stop, or has been killed.
 pub fn syscall_stop(tid: i32) -> Option<SyscallStop> {
     const AUDIT_ARCH_64BIT: u64 = 0x8000_0000;
     let mut info = [0u64; 11];
@@ -144,12 +181,10 @@ pub fn syscall_stop(tid: i32) -> Option<SyscallStop> {
     }
 }
 
-/// The number and the arguments of the system call at whose entry a thread is stopped.
-pub fn entered_call(tid: i32) -> Option<(i64, [u64; 6])> {
-    match syscall_stop(tid)? {
-        SyscallStop::Entry { number, arguments, .. } => Some((number, arguments)),
-        SyscallStop::Exit { .. } => None,
-    }
+/// Whether the stop with this `status` is the end of a single step.
+pub fn has_stepped(tid: i32, status: Status) -> bool {
+    status == Status::Signal(libc::SIGTRAP)
+        && signal_info(tid).is_ok_and(|info| info.code == libc::TRAP_TRACE || info.code == 0)
 }
 
 /// Whether a stopped thread has syscall user dispatch on. Kernels before 6.4 do not tell.
@@ -162,7 +197,7 @@ pub fn dispatches_syscalls(tid: i32) -> Option<bool> {
     Some(config[0] != 0)
 }
 
-/// The area that the kernel updates whenever a stopped thread has been preempted, if it has one.
+/// The address of the thread's `struct rseq`, if it has one. The kernel writes that after each preemption.
 pub fn rseq_area(tid: i32) -> Option<u64> {
     const GET_RSEQ_CONFIGURATION: i64 = 0x420f;
     let mut area = 0u64;
@@ -181,12 +216,14 @@ pub fn resume(tid: i32, how: Resume, signal: i32) -> nix::Result<()> {
     unsafe { ptrace(how as i64, tid, 0, signal as usize) }.map(drop)
 }
 
+/// The detail of a `PTRACE_EVENT_*` stop: a new child's ID, the former ID at an exec, or the exit status.
 pub fn event_message(tid: i32) -> nix::Result<u64> {
     let mut message = 0u64;
     // SAFETY: the kernel writes one word through the pointer.
     unsafe { ptrace(libc::PTRACE_GETEVENTMSG.into(), tid, 0, &raw mut message as usize) }.map(|_| message)
 }
 
+/// The signal that the thread has stopped for.
 pub fn signal_info(tid: i32) -> nix::Result<SignalInfo> {
     let mut words = [0u64; 16];
     // SAFETY: `words` has the 128 bytes of a `siginfo_t`.
@@ -194,12 +231,14 @@ pub fn signal_info(tid: i32) -> nix::Result<SignalInfo> {
     Ok(SignalInfo::from_words(&words))
 }
 
+/// A queue of pending signals: a thread's own, or the one that its process shares.
 #[derive(Clone, Copy)]
 pub enum Queue {
     Thread = 0,
     Process = 1,
 }
 
+/// The signals in one of the thread's queues, which stay pending.
 pub fn pending_signals(tid: i32, queue: Queue) -> Vec<SignalInfo> {
     let mut pending = Vec::new();
     loop {
@@ -230,7 +269,8 @@ pub fn write_registers(tid: i32, set: RegisterSet, words: &[u64]) -> nix::Result
     unsafe { ptrace(libc::PTRACE_SETREGSET.into(), tid, set as usize, &raw mut vector as usize) }.map(drop)
 }
 
-/// The next change in `tid`, or with -1 in any child or tracee of the calling thread.
+/// Takes the next status of `tid`, or with -1 of any child or tracee of the calling thread. Without `block`,
+/// returns `None` if there is none yet.
 pub fn wait(tid: i32, block: bool) -> nix::Result<Option<(i32, Status)>> {
     wait_with(tid, libc::__WALL | libc::__WNOTHREAD | libc::WUNTRACED | if block { 0 } else { libc::WNOHANG })
 }
@@ -260,6 +300,7 @@ fn wait_with(tid: i32, flags: i32) -> nix::Result<Option<(i32, Status)>> {
     Ok(Some((tid, status)))
 }
 
+/// Sends a signal to one process. A pid that `kill` would take for a group of processes is refused.
 pub fn signal_process(pid: i32, signal: i32) -> nix::Result<()> {
     if pid <= 0 {
         return Err(Errno::ESRCH);
@@ -280,7 +321,7 @@ pub fn is_thread_of(pid: i32, tid: i32) -> bool {
     signal_thread(pid, tid, 0) != Err(Errno::ESRCH)
 }
 
-/// Whether two tasks have one address space; `None` where the kernel will not say.
+/// Whether two tasks share an address space, or `None` if the kernel lacks or refuses `kcmp`.
 pub fn share_memory(a: i32, b: i32) -> Option<bool> {
     const KCMP_VM: i64 = 1;
     // SAFETY: no pointer is involved.

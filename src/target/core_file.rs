@@ -3,11 +3,13 @@
 //! The core is written under a temporary name with mode 0600, and renamed once it is whole. So it
 //! never inherits the mode or the owner of an old file, and a failure leaves that file as it was.
 
+use super::Memory;
 use super::procfs::{self, Mapping};
-use super::{Memory, thread};
+use super::tracer::registers;
 use crate::arch;
 use crate::model::{AddrRange, Error, Pid, Result, Tid};
 use crate::sys::core_notes::{ProcessInfo, ThreadStatus};
+use crate::sys::ptrace::FLOAT_REGISTERS;
 use nix::unistd::{AccessFlags, access};
 use object::elf::{self, FileHeader64, NoteHeader64, NoteType, ProgramFlags, ProgramHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
@@ -194,14 +196,14 @@ fn notes(pid: Pid, signal: i32, tids: &[Tid], regions: &[Region]) -> io::Result<
     let command_line = fs::read(format!("/proc/{}/cmdline", tids[0]))?;
     add(elf::NT_PRPSINFO, bytes_of(&ProcessInfo::new(pid.0, &procfs::comm(pid.leader()), &command_line)));
     for &tid in tids {
-        let Some(general) = thread::general_words(tid) else { continue };
+        let Some(general) = registers::general_words(tid) else { continue };
         let signal = if tid == tids[0] { signal } else { 0 };
         add(elf::NT_PRSTATUS, bytes_of(&ThreadStatus::new(tid.0, signal, general)));
-        if let Some(words) = thread::float_words(tid) {
+        if let Some(words) = registers::set_words::<{ arch::FLOAT_WORDS }>(tid, FLOAT_REGISTERS) {
             add(elf::NT_PRFPREG, bytes_of_slice(&words));
         }
         for &set in arch::FURTHER_REGISTER_SETS {
-            thread::register_set(tid, set).inspect(|bytes| add(NoteType(set), bytes));
+            registers::set_bytes(tid, set).inspect(|bytes| add(NoteType(set), bytes));
         }
     }
     add(elf::NT_AUXV, &fs::read(format!("/proc/{}/auxv", tids[0]))?);

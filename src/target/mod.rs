@@ -1,84 +1,50 @@
-//! The thing being watched, processes or the kernel: who there is, their mappings and their memory.
+//! The thing being watched, which is some processes or the kernel: its threads, mappings and memory.
+//!
+//! The rest of tripline reaches the target through two traits. [`Inferior`] reports what happens as
+//! [`TargetEvent`]s, and [`ThreadControl`] stops and resumes threads. [`Tasks`] keeps the list of processes,
+//! threads and address spaces from those events alone, so it works the same on a real target and on a fake.
+//! A new kind of target implements the two traits.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `tasks` | Which processes, threads, CPUs and address spaces exist |
+//! | `space` | One address space: its mappings, its loaded files and its dynamic loader |
+//! | `syscalls` | What each syscall does, and the events at which a thread enters and leaves one |
+//! | `processes` | The [`Inferior`] for live processes |
+//! | `kernel` | The kernel's symbols and structures, and the [`Inferior`] for the running kernel |
+//! | `tracer` | The [`ThreadControl`] that uses ptrace |
+//! | [`procfs`] | Readers for the files of `/proc` and `/sys` |
+//!
+//! Nothing here knows about watches or breakpoints.
 
-mod backings;
-mod cgroup;
-mod code_changes;
-mod continues;
+mod aliases; // ALIAS
 mod core_file;
-mod disassembly;
-mod endings;
-mod guardian;
-mod identity;
+mod event;
 mod inferior;
 mod kernel;
-mod launch;
-mod libraries;
-mod loader;
-mod machine;
-mod mappings;
 mod memory;
-mod namer;
-mod process;
 mod processes;
 pub mod procfs;
-mod program;
-mod randomness;
-mod reaper;
-mod remote;
-mod restarts;
-mod search;
-mod selection;
 mod sideband;
 mod space;
-mod structures;
-mod syscall;
+mod syscalls;
 mod tasks;
-mod thread;
-mod tls;
+mod thread_control;
 mod tracer;
+mod words;
 
 pub use core_file::write_core;
-pub use disassembly::{Disassembly, Function};
-pub use guardian::Guardian;
-pub use identity::Identity;
-pub use inferior::{Exit, Inferior, StopReason, TargetEvent, ThreadControl};
-pub use kernel::{Kernel, KernelFiles};
-pub use launch::Launch;
-pub use libraries::LibraryChange;
-pub use loader::Loader;
-pub use machine::Machine;
-pub use mappings::{Images, Mappings};
+pub use event::{Exit, StopReason, TargetEvent};
+pub use inferior::Inferior;
+pub use kernel::{Cursor, Identity, Kernel, KernelFiles, Machine, Structures};
 pub use memory::Memory;
-pub use namer::ThreadNamer;
-pub use process::process_of;
-pub use processes::{Attached, ProcessOptions, Processes};
-pub use program::{Loaded, Program};
-pub use randomness::Tape;
-pub use remote::Remote;
-pub use search::search;
-pub use selection::Selection;
-pub use space::AddressSpace;
-pub use structures::{Cursor, Structures};
-pub use syscall::Syscall;
+pub use processes::{Attached, ProcessOptions, Processes, Selection, process_of};
+pub use procfs::{Activity, Asleep, FileId, Mapping, ThreadNamer};
+pub use space::{
+    AddressSpace, Disassembly, Function, Images, LibraryChange, Loaded, Mappings, Program, search,
+};
+pub use syscalls::{Footprint, Remap, Syscall, SyscallEffect, SyscallEvent, SyscallReason};
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
-pub use tracer::Tracer;
-
-/// Reads the little-endian words of a kernel record one after another.
-pub struct Words<'a>(pub &'a [u8]);
-
-impl Words<'_> {
-    /// The next word as its low and high halves.
-    pub fn pair(&mut self) -> Option<(i32, i32)> {
-        self.next().map(|word| (word as i32, (word >> 32) as i32))
-    }
-}
-
-impl Iterator for Words<'_> {
-    type Item = u64;
-
-    fn next(&mut self) -> Option<u64> {
-        let (word, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
-        Some(u64::from_le_bytes(*word))
-    }
-}
+pub use thread_control::{RunPhase, ThreadControl};
+pub use tracer::{Guardian, Launch, Remote, Tape, Tracer};
+pub use words::Words;

@@ -1,13 +1,13 @@
 //! The running kernel as an inferior: its CPUs and modules, and every process, to name its frames.
 
-use super::procfs::{self, Mapping};
-use super::sideband::{Sideband, SidebandRecord};
-use super::{
-    AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, TargetEvent, ThreadControl, Tracer,
-};
 use crate::model::{Comm, Error, Pid, Result, Tid, Trap};
 use crate::sys::perf::{self, PerfEvent};
 use crate::sys::{monotonic_ns, signals};
+use crate::target::procfs::{self, Mapping};
+use crate::target::sideband::{Sideband, SidebandRecord};
+use crate::target::{
+    AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, TargetEvent, ThreadControl, Tracer,
+};
 use perf_event_open_sys::bindings as abi;
 use std::cell::RefCell;
 use std::collections::btree_map::Entry;
@@ -189,5 +189,9 @@ impl Inferior for Machine {
 
     fn threads(&mut self) -> &mut dyn ThreadControl {
         &mut self.tracer
+    }
+
+    fn threads_ref(&self) -> &dyn ThreadControl {
+        &self.tracer
     }
 }

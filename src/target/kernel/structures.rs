@@ -1,8 +1,8 @@
 //! Reads the running kernel's structures by their members' names, with the layout that its BTF gives.
 
-use super::Memory;
 use crate::model::{Addr, AddrRange, Field, Kind, Pointee, Term, Type, TypeHandle, until_nul};
 use crate::symbols::Btf;
+use crate::target::Memory;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -60,7 +60,8 @@ impl Structures {
         }
     }
 
-    /// The address and the type of what `path` names in the `struct name` at `base`. Pointers on the way are followed.
+    /// The address and the type of what `path` names in the `struct name` at `base`. Pointers on the way are
+    /// followed.
     pub fn locate(&self, base: Term, name: &'static str, path: &str) -> Option<(Term, Arc<Type>)> {
         path.split('.').try_fold((base, self.named(name)?), |(addr, ty), member| {
             let (addr, ty) =

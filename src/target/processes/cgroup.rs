@@ -4,8 +4,8 @@
 //! processes of the threads in `cgroup.threads`. A list that cannot be read is never taken as empty:
 //! the caller gets the failure, and makes an error or a gap of it.
 
-use super::procfs::{self, Stat};
 use crate::model::{Error, Pid, Result, Tid};
+use crate::target::procfs::{self, Stat};
 use rustc_hash::FxHashSet;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -93,8 +93,8 @@ impl Cgroup {
         members
     }
 
-    /// Those that were not there at the last call and are `ready`, in order. With `waits_for_forks`, a member's
-    /// child is left to the next call: by then the record of its fork has come, if one does.
+    /// Those that were not there at the last call and are `ready`, in order. With `waits_for_forks`, a
+    /// member's child is left to the next call: by then the record of its fork has come, if one does.
     pub fn newcomers(&mut self, waits_for_forks: bool, is_ready: impl Fn(Pid) -> bool) -> Vec<Pid> {
         let (members, own, earlier) =
             (self.members(), procfs::own_pid(), std::mem::take(&mut self.seen_once));

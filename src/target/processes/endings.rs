@@ -1,7 +1,8 @@
-//! Finds the ends of processes that are not traced. No record tells of one: a leader can exit before its threads.
+//! Finds the ends of processes that are not traced. No record tells of one: a leader can exit before its
+//! threads.
 
-use super::procfs;
 use crate::model::Pid;
+use crate::target::procfs;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A thread's exit is recorded before it is dead. This is ample for the rest of the way.
@@ -35,7 +36,8 @@ impl Endings {
         self.polled.retain(|&pid| !is_meant(pid));
     }
 
-    /// The leaderless that have ended. Once the records are read again, [`take_time`](Self::take_time) tells when.
+    /// The leaderless that have ended. Once the records are read again, [`take_time`](Self::take_time) tells
+    /// when.
     pub fn newly_ended(&mut self, now: u64) -> Vec<Pid> {
         let due = self.leaderless.iter().filter(|(_, latest)| **latest + DYING_NS <= now);
         let (ended, living): (Vec<Pid>, _) = due.map(|(&pid, _)| pid).partition(|&pid| has_ended(pid));

@@ -1,15 +1,20 @@
 //! Real processes as an inferior: what ptrace says while they are traced, and perf's side band always.
 
-use super::cgroup::Cgroup;
-use super::endings::Endings;
+mod cgroup;
+mod endings;
+mod selection;
+
+pub use selection::{Selection, process_of};
+
 use super::procfs::{self, Mapping};
 use super::sideband::{Sideband, SidebandRecord};
-use super::{
-    AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, Selection, StopReason, TargetEvent,
-    ThreadControl, Tracer, process,
-};
+use super::tracer::permissions;
+use super::{AddressSpace, Images, Inferior, Kernel, KernelFiles, Memory, StopReason, TargetEvent};
+use super::{ThreadControl, Tracer};
 use crate::model::{Comm, Pid, Remark, Result, Tid};
 use crate::sys::{monotonic_ns, signals};
+use cgroup::Cgroup;
+use endings::Endings;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::OnceCell;
 use std::ffi::OsString;
@@ -160,8 +165,7 @@ impl Processes {
 
     /// Opens the side band on each thread that no record says has inherited it, until none turns up.
     fn cover_process(&mut self, pid: Pid) -> Result<()> {
-        let mut listed =
-            procfs::threads(pid).map_err(|error| super::space::unreadable(pid.leader(), &error))?;
+        let mut listed = procfs::threads(pid).map_err(|error| procfs::unreadable(pid.leader(), &error))?;
         let mut covered: FxHashSet<Tid> = listed.iter().copied().collect();
         for _ in 0..LISTING_ATTEMPTS {
             self.cover(pid, &listed);
@@ -222,7 +226,7 @@ impl Processes {
                 if self.tracer.knows(child) {
                     return None;
                 }
-                if procfs::tracer_of(child) == Some(procfs::own_tid()) {
+                if procfs::is_own_tracee(child) {
                     self.expected.insert(child, parent);
                     return None;
                 }
@@ -299,7 +303,7 @@ impl Processes {
         for (pid, tid) in found {
             let is_outside = !self.tracer.knows(tid)
                 && !self.outsiders.contains(&tid)
-                && procfs::tracer_of(tid) != Some(procfs::own_tid())
+                && !procfs::is_own_tracee(tid)
                 && !procfs::is_dead(tid);
             if is_outside {
                 self.outsiders.insert(tid);
@@ -357,7 +361,7 @@ impl Inferior for Processes {
         events.extend(self.endings.survey().map(|pid| TargetEvent::ProcessExited { pid, exit: None }));
         if let Some(cgroup) = &mut self.cgroup {
             // A traced process's child is told of by its parent.
-            let is_outside = |pid: &Pid| procfs::tracer_of(pid.leader()) != Some(procfs::own_tid());
+            let is_outside = |pid: &Pid| !procfs::is_own_tracee(pid.leader());
             let newcomers = cgroup.newcomers(true, procfs::has_loaded_program);
             events.extend(newcomers.into_iter().filter(is_outside).map(TargetEvent::Appeared));
             events.extend(cgroup.take_failure().map(|error| TargetEvent::Unlisted(error.to_string())));
@@ -375,7 +379,7 @@ impl Inferior for Processes {
 
     fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
         if let Some(refusal) = (at_exec && self.tracer.knows(tid))
-            .then(|| process::privilege_refusal(tid, self.is_repeated))
+            .then(|| permissions::privilege_refusal(tid, self.is_repeated))
             .flatten()
         {
             return Err(refusal);
@@ -388,7 +392,7 @@ impl Inferior for Processes {
     }
 
     fn open_memory(&self, tid: Tid) -> Result<Memory> {
-        Memory::of_thread(tid).map_err(|error| super::space::unreadable(tid, &error))
+        Memory::of_thread(tid).map_err(|error| procfs::unreadable(tid, &error))
     }
 
     fn mappings(&self, tid: Tid) -> Option<Vec<Mapping>> {
@@ -448,7 +452,7 @@ impl Inferior for Processes {
         if !self.options.stays_untraced
             && self.tracer.traces_process(pid)
             && let Some(executable) = space.mappings().holding(space.loader().entry)
-            && let Some(ptrace_use) = process::ptrace_use(pid, executable)
+            && let Some(ptrace_use) = permissions::ptrace_use(pid, executable)
         {
             self.tracer.expect_ptrace(pid, ptrace_use);
         }
@@ -456,5 +460,9 @@ impl Inferior for Processes {
 
     fn threads(&mut self) -> &mut dyn ThreadControl {
         &mut self.tracer
+    }
+
+    fn threads_ref(&self) -> &dyn ThreadControl {
+        &self.tracer
     }
 }

@@ -1,9 +1,30 @@
 //! Which running processes are to be watched.
 
 use super::cgroup::Cgroup;
-use super::{process_of, procfs};
-use crate::model::{Error, ErrorKind, GapKind, Pid, Remark, Result, plural};
+use crate::model::{Error, ErrorKind, GapKind, Pid, Remark, Result, Tid, plural};
+use crate::target::procfs;
 use std::path::{Path, PathBuf};
+
+/// The running process that `id` belongs to, which may be the ID of any of its threads.
+pub fn process_of(id: i32) -> Result<Pid> {
+    // During an exec by another thread, a listing can show only the dead leader, so there are several looks.
+    const LOOKS: u64 = 10;
+    let is_alive = |&pid: &Pid| {
+        let mut pauses = (0..LOOKS).map(|look| std::thread::sleep(std::time::Duration::from_millis(look)));
+        pauses.any(|()| procfs::live_thread(pid).is_some())
+    };
+    match procfs::pid_of(Tid(id)).filter(is_alive) {
+        None => {
+            let error = Error::new(format!("there is no running process {id}"));
+            Err(error.with_kind(ErrorKind::NoSuchProcess).with_hint("check the pid"))
+        }
+        Some(pid) if pid == procfs::own_pid() => {
+            let error = Error::new("tripline cannot watch its own process");
+            Err(error.with_kind(ErrorKind::Unsupported).with_hint("give another pid"))
+        }
+        Some(pid) => Ok(pid),
+    }
+}
 
 pub struct Selection {
     /// Those that the user has named, each once.

@@ -23,10 +23,14 @@ pub fn memory_file_owner(tid: Tid, descriptor: i32) -> Option<Pid> {
     }
 }
 
+/// A field of a descriptor's `fdinfo` file, such as `flags`.
+pub fn descriptor_info(tid: Tid, descriptor: i32, name: &str) -> Option<String> {
+    super::field(&format!("/proc/{tid}/fdinfo/{descriptor}"), name)
+}
+
 /// The offset at which the next `read` or `write` of a descriptor begins.
 pub fn file_position(tid: Tid, descriptor: i32) -> Option<u64> {
-    let info = super::read(&format!("/proc/{tid}/fdinfo/{descriptor}"))?;
-    info.lines().next()?.strip_prefix("pos:")?.trim().parse().ok()
+    descriptor_info(tid, descriptor, "pos")?.parse().ok()
 }
 
 /// Names something in the thread's process that may have pinned its pages, so that the kernel or a device

@@ -56,13 +56,18 @@ impl Mapping {
 
     /// Whether it starts as zeros. The kernel gives shared anonymous memory a file of that name.
     pub fn is_anonymous(&self) -> bool {
-        !self.has_file() && !self.shared || self.path.as_os_str() == "/dev/zero"
+        !self.has_file() && !self.shared || self.is_named("/dev/zero")
     }
 
     /// Whether it is memory that a tripline has put in the place of some of a program's data.
     pub fn is_copy_of_data(&self) -> bool {
         let name = self.path.to_str().and_then(|path| path.strip_prefix("/memfd:"));
         !self.shared && name == Some(Self::COPY_NAME)
+    }
+
+    /// Whether the path is exactly `name`, which is for the kernel's own names, such as `[stack]`.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.path.as_os_str() == name
     }
 
     pub fn has_file(&self) -> bool {

@@ -2,17 +2,19 @@
 
 mod descriptors;
 mod maps;
+mod namer;
 mod pagemap;
 mod stat;
 mod syscall;
 
-pub use descriptors::{file_position, may_have_pinned_pages, memory_file_owner};
+pub use descriptors::{descriptor_info, file_position, may_have_pinned_pages, memory_file_owner};
 pub use maps::{FileId, Mapping, mapping_attributes, mappings};
+pub use namer::ThreadNamer;
 pub use pagemap::Pagemap;
 pub use stat::Stat;
 pub use syscall::{Asleep, SyscallFile};
 
-use crate::model::{Addr, Pid, Tid};
+use crate::model::{Addr, Error, ErrorKind, Pid, Tid};
 use std::{fs, io};
 
 pub const CAP_SYS_ADMIN: u32 = 21;
@@ -30,6 +32,19 @@ fn malformed(file: &str, line: &[u8]) -> io::Error {
 /// Whether a failure only means that the thread has gone.
 pub fn is_gone(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH))
+}
+
+/// The error for a process whose files in `/proc` cannot be opened.
+pub fn unreadable(tid: Tid, error: &std::io::Error) -> Error {
+    let (kind, hint) = match error.raw_os_error() {
+        Some(libc::EMFILE) => (ErrorKind::LimitReached, "raise the limit on open files with `ulimit -n`"),
+        Some(libc::ENOENT | libc::ESRCH) => (ErrorKind::NoSuchProcess, "it has ended"),
+        _ => (
+            ErrorKind::PermissionDenied,
+            "it is another user's, setuid, unreadable or a kernel thread; run tripline as root",
+        ),
+    };
+    Error::new(format!("cannot read the memory of process {tid}: {error}")).with_kind(kind).with_hint(hint)
 }
 
 /// A thread's name may be any bytes, so these files are not always UTF-8.
@@ -64,10 +79,40 @@ pub fn children_of(parents: &[Pid]) -> Vec<Pid> {
     all.filter(|&pid| is_child(&pid) && pid != own_pid() && live_thread(pid).is_some()).collect()
 }
 
-/// A field of a thread's `status` file, whose lines are like `TracerPid:\t0`.
-pub fn status(tid: Tid, field: &str) -> Option<String> {
-    let text = read(&format!("/proc/{tid}/status"))?;
-    text.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+/// The value of a field in a file whose lines are like `TracerPid:\t0`.
+fn field(path: &str, name: &str) -> Option<String> {
+    read(path)?.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+/// A field of a thread's `status` file.
+pub fn status(tid: Tid, name: &str) -> Option<String> {
+    field(&format!("/proc/{tid}/status"), name)
+}
+
+/// A field of the `status` file that is a hexadecimal set of signals or capabilities, such as `SigIgn`.
+pub fn status_mask(tid: Tid, name: &str) -> Option<u64> {
+    u64::from_str_radix(&status(tid, name)?, 16).ok()
+}
+
+/// Whether the thread has a seccomp filter, or is in seccomp's strict mode.
+pub fn uses_seccomp(tid: Tid) -> bool {
+    status(tid, "Seccomp").is_some_and(|mode| mode != "0")
+}
+
+/// How many seccomp filters the thread has. Kernels before 5.9 do not tell.
+pub fn seccomp_filter_count(tid: Tid) -> Option<u32> {
+    status(tid, "Seccomp_filters")?.parse().ok()
+}
+
+/// The thread's memory, opened for writing too. A write through this file ignores a private mapping's
+/// permissions.
+pub fn writable_memory(tid: Tid) -> io::Result<fs::File> {
+    fs::File::options().read(true).write(true).open(format!("/proc/{tid}/mem"))
+}
+
+/// Whether the calling thread is the tracer of `tid`.
+pub fn is_own_tracee(tid: Tid) -> bool {
+    tracer_of(tid) == Some(own_tid())
 }
 
 pub fn pid_of(tid: Tid) -> Option<Pid> {
@@ -107,7 +152,7 @@ pub fn own_status(field: &str) -> Option<String> {
 }
 
 pub fn has_capability(capability: u32) -> bool {
-    let mask = own_status("CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    let mask = status_mask(own_pid().leader(), "CapEff");
     // Capabilities inside a user namespace count for nothing with perf and BPF.
     let initial_namespace = read("/proc/self/uid_map").is_none_or(|map| map.contains("4294967295"));
     initial_namespace && mask.is_some_and(|mask| mask >> capability & 1 == 1)
@@ -121,10 +166,8 @@ pub fn program(tid: Tid) -> Option<std::path::PathBuf> {
 
 /// Whether the thread's process neither handles nor ignores `signal`.
 pub fn has_default_action(tid: Tid, signal: i32) -> bool {
-    let mask = |field| u64::from_str_radix(&status(tid, field)?, 16).ok();
-    mask("SigCgt")
-        .zip(mask("SigIgn"))
-        .is_some_and(|(caught, ignored)| (caught | ignored) >> (signal - 1) & 1 == 0)
+    let masks = status_mask(tid, "SigCgt").zip(status_mask(tid, "SigIgn"));
+    masks.is_some_and(|(caught, ignored)| (caught | ignored) >> (signal - 1) & 1 == 0)
 }
 
 /// A thread's name, or nothing if it has gone.
@@ -144,13 +187,41 @@ pub fn cpu_time_ns(pid: Pid) -> Option<u64> {
     Some(std::time::Duration::from(clock.now().ok()?).as_nanos() as u64)
 }
 
-pub fn is_asleep(tid: Tid) -> bool {
-    Stat::read(tid).is_ok_and(|stat| matches!(stat.state, 'S' | 'D'))
+/// A thread's state in the scheduler, as `ps` shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// The thread is runnable or stopped, or its state cannot be read.
+    Awake,
+    /// State `S`: the thread waits, and a signal would wake it.
+    Sleeping,
+    /// State `D`: the thread waits, and an ordinary signal would not wake it.
+    Uninterruptible,
+    /// The thread is a zombie, or has gone.
+    Dead,
 }
 
-/// A thread that cannot be looked at counts as alive.
+impl Activity {
+    pub fn is_asleep(self) -> bool {
+        matches!(self, Self::Sleeping | Self::Uninterruptible)
+    }
+}
+
+pub fn activity(tid: Tid) -> Activity {
+    match Stat::read(tid).map(|stat| stat.state) {
+        Ok('S') => Activity::Sleeping,
+        Ok('D') => Activity::Uninterruptible,
+        Ok('Z' | 'X') => Activity::Dead,
+        Err(error) if is_gone(&error) => Activity::Dead,
+        _ => Activity::Awake,
+    }
+}
+
+pub fn is_asleep(tid: Tid) -> bool {
+    activity(tid).is_asleep()
+}
+
 pub fn is_dead(tid: Tid) -> bool {
-    Stat::read(tid).map_or_else(|error| is_gone(&error), |stat| matches!(stat.state, 'Z' | 'X'))
+    activity(tid) == Activity::Dead
 }
 
 /// A thread of `pid` that still has the process's memory. The first one may have exited.
@@ -161,7 +232,8 @@ pub fn live_thread(pid: Pid) -> Option<Tid> {
     threads(pid).ok()?.into_iter().find(|&tid| !is_dead(tid))
 }
 
-/// The auxiliary vector is the last thing that an exec fills in. Where it cannot be read, waiting would not help.
+/// The auxiliary vector is the last thing that an exec fills in. Where it cannot be read, waiting would not
+/// help.
 pub fn has_loaded_program(pid: Pid) -> bool {
     fs::read(format!("/proc/{pid}/auxv")).map_or(true, |words| words.iter().any(|&byte| byte != 0))
 }

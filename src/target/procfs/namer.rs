@@ -1,6 +1,6 @@
 //! Reads the name and the CPU of held threads, which tend to be the same one many times over.
 
-use super::procfs::Stat;
+use super::Stat;
 use crate::model::{Tid, Trap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;

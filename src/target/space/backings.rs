@@ -1,7 +1,7 @@
 //! What lies behind a process's addresses, so that shared memory is known wherever it is mapped.
 
-use super::procfs::Mapping;
 use crate::model::{Addr, AddrRange, Backing};
+use crate::target::Mapping;
 use std::collections::BTreeMap;
 
 /// By start address: the end, and the backing of the start. Private anonymous memory is left out.

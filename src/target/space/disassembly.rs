@@ -130,7 +130,8 @@ impl<'a> Disassembly<'a> {
         self.lies_in(addr, &[".plt", ".plt.sec", ".plt.got", ".iplt"])
     }
 
-    /// The word that a call or a jump takes its target from, itself or in a stub, if that has a fixed address.
+    /// The word that a call or a jump takes its target from, itself or in a stub, if that has a fixed
+    /// address.
     pub fn slot_of(self, call: &Operation) -> Option<Addr> {
         let operations = match call.control {
             Control::Call(Some(to)) | Control::Jump(Some(to)) | Control::Branch(to) => {

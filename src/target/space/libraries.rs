@@ -2,8 +2,9 @@
 //! same however many libraries there are. It needs no records from perf.
 
 use super::loader::{LinkMap, ListState};
-use super::{Loader, Mappings, Memory};
+use super::{Loader, Mappings};
 use crate::symbols::Image;
+use crate::target::Memory;
 
 /// What a call of the loader's hook stands for.
 pub enum LibraryChange {

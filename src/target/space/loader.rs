@@ -1,8 +1,9 @@
 //! The dynamic loader's interface for debuggers: its list of libraries, and the function that it
 //! calls when the list changes.
 
-use super::{Loaded, Mappings, Memory, procfs};
+use super::{Loaded, Mappings};
 use crate::model::{Addr, Tid, until_nul};
+use crate::target::{Memory, procfs};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;

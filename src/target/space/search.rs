@@ -1,8 +1,8 @@
 //! Looks for bytes in a process's writable memory.
 
-use super::{Memory, procfs};
 use crate::model::{Addr, AddrRange, Tid};
 use crate::sys::page_size;
+use crate::target::{Memory, procfs};
 use std::io;
 
 const STEP: u64 = 1 << 20;
@@ -15,7 +15,8 @@ fn pieces(range: AddrRange, len: u64) -> impl Iterator<Item = AddrRange> {
         .map(move |at| AddrRange { addr: range.addr + at, len: len.min(range.len - at) })
 }
 
-/// Calls `visit` with the addresses of `needle` in each piece of memory, from the lowest on, until that returns false.
+/// Calls `visit` with the addresses of `needle` in each piece of memory, from the lowest on, until that
+/// returns false.
 pub fn search(
     tid: Tid,
     memory: &Memory,
@@ -31,7 +32,8 @@ pub fn search(
     };
     for mapping in procfs::mappings(tid)?.into_iter().filter(|it| it.writable && !is_device(it)) {
         for region in pieces(mapping.range, SURVEYED) {
-            // Runtimes reserve terabytes that they never touch, and reading those would make page tables for them.
+            // Runtimes reserve terabytes that they never touch, and reading those would make page tables for
+            // them.
             let touched = mapping.is_anonymous().then(|| pagemap.touched(region)).transpose()?;
             let mut pages = touched.iter().flat_map(|all| all.chunks(STEP as usize / page_size()));
             for piece in pieces(region, STEP) {

@@ -1,81 +1,64 @@
-//! The one table of what each system call does to its caller's memory.
+//! The one table of what each syscall does to its caller's memory.
 //!
-//! [`effect`] maps a call's number and arguments to the bytes that the call writes, or to the way in which it
-//! changes mappings. The table is an allow-list: a call, `ioctl` or `prctl` that it does not name is
-//! [`Effect::Unknown`], and its caller must assume the worst. The table reads no memory. Following the
-//! pointers in an `iovec` or a `msghdr` is left to `target::Syscall`.
+//! [`effect`] maps a syscall's number and arguments to the bytes that it writes, or to the way in which it
+//! changes mappings. The table is an allow-list: a syscall, `ioctl` or `prctl` that it does not name is
+//! [`SyscallEffect::Unknown`], and whoever asked must assume the worst. The table reads no memory. Following
+//! the pointers in an `iovec` or a `msghdr` is left to [`Footprint`](super::Footprint).
+//!
+//! The letters `a` to `f` stand for the six arguments, in the order of the syscall's manual page.
 
 // The kernel's own names for the numbers begin with two underscores.
 #![allow(non_upper_case_globals)]
 
+use crate::sys::syscalls::Legacy;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl;
 
 /// What a system call does to the memory of the process that makes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Effect {
-    /// The call writes these outputs and nothing else, and it waits if a page is write-protected.
-    Writes(Vec<Output>),
-    /// The call waits in the same way, but its arguments do not say where it writes.
+pub enum SyscallEffect {
+    /// The syscall writes these outputs and nothing else, and it waits if a page is write-protected.
+    Writes(Vec<SyscallOutput>),
+    /// The syscall waits in the same way, but its arguments do not say where it writes.
     WritesAnywhere,
     /// The kernel changes this futex word, and fails with EFAULT if its page is write-protected.
     WritesFutex(u64),
-    /// The call writes to a descriptor, which may be some process's `/proc/PID/mem`. Without an
+    /// The syscall writes to a descriptor, which may be some process's `/proc/PID/mem`. Without an
     /// `offset` it writes at the descriptor's position.
-    WritesFile {
-        descriptor: i32,
-        offset: Option<u64>,
-        most_bytes: u64,
-        outputs: Vec<Output>,
-    },
+    WritesFile { descriptor: i32, offset: Option<u64>, most_bytes: u64, outputs: Vec<SyscallOutput> },
     /// `process_vm_writev`, whose `output` is in the memory of process `pid`.
-    WritesProcess {
-        pid: i32,
-        output: Output,
-    },
-    /// The call may discard, move or rearrange the pages of a range, as `MADV_DONTNEED` does.
-    ChangesPages {
-        addr: u64,
-        len: u64,
-    },
-    /// The call maps or unmaps memory.
+    WritesProcess { pid: i32, output: SyscallOutput },
+    /// The syscall may discard, move or rearrange the pages of a range, as `MADV_DONTNEED` does.
+    ChangesPages { addr: u64, len: u64 },
+    /// The syscall maps or unmaps memory.
     Remaps(Remap),
     /// `clone` or `clone3`, which write as their flags say.
     Clones,
-    /// The call replaces the program. The kernel marks the thread's robust mutexes as abandoned.
+    /// The syscall replaces the program. The kernel marks the thread's robust mutexes as abandoned.
     Execs,
     /// `UFFDIO_REGISTER`, with the address of its argument. A mapping can have only one userfaultfd.
     RegistersUserfault(u64),
+    /// The table does not list the syscall, so it may do anything.
     Unknown,
 }
 
+/// A syscall that changes the mappings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remap {
-    /// `mmap`. With `MAP_FIXED` it replaces whatever is at that address.
-    Map {
-        fixed_at: Option<u64>,
-        len: u64,
-        is_private_anonymous: bool,
-    },
-    Unmap {
-        addr: u64,
-        len: u64,
-    },
-    /// `mremap`.
-    Move {
-        addr: u64,
-        len: u64,
-        new_len: u64,
-        fixed_at: Option<u64>,
-    },
+    /// `mmap`. With `MAP_FIXED` it replaces whatever is at `fixed_at`.
+    Map { fixed_at: Option<u64>, len: u64, is_private_anonymous: bool },
+    /// `munmap`.
+    Unmap { addr: u64, len: u64 },
+    /// `mremap`. With `MREMAP_FIXED` it replaces whatever is at `fixed_at`.
+    Move { addr: u64, len: u64, new_len: u64, fixed_at: Option<u64> },
     /// `brk`, with the new end of the heap.
     SetBreak(u64),
 }
 
 /// Some bytes that a system call writes. An output at address 0 is one that the caller has left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Output {
-    /// All these bytes, if the call's result is at least `least_result`.
+pub enum SyscallOutput {
+    /// All these bytes, if the syscall's result is at least `least_result`.
     Whole { addr: u64, len: u64, least_result: i64 },
     /// As many elements of `unit` bytes as the result says, up to `capacity` elements.
     Counted { addr: u64, capacity: u64, unit: u64 },
@@ -93,9 +76,6 @@ pub enum Output {
     Possibly { addr: u64, len: u64 },
 }
 
-/// Which argument of `clone` points to the child's thread id.
-pub const CLONE_CHILD_TID_ARGUMENT: usize = if cfg!(target_arch = "x86_64") { 3 } else { 4 };
-
 const INT: u64 = 4;
 const LONG: u64 = 8;
 const TIMESPEC: u64 = size_of::<__kernel_timespec>() as u64;
@@ -104,25 +84,26 @@ const RUSAGE: u64 = size_of::<rusage>() as u64;
 const SIGINFO: u64 = size_of::<siginfo_t>() as u64;
 const STAT: u64 = size_of::<stat>() as u64;
 const SIGSET: u64 = 8;
+/// An upper bound for the bytes of one `writev`: the kernel moves less than 2 GiB in a syscall.
 const LONGEST_WRITE: u64 = 1 << 31;
 /// The bound for a structure whose size depends on a command or on the kernel's version.
 const ANY_STRUCT: u64 = 512;
 
-fn whole(addr: u64, len: u64) -> Output {
-    Output::Whole { addr, len, least_result: 0 }
+fn whole(addr: u64, len: u64) -> SyscallOutput {
+    SyscallOutput::Whole { addr, len, least_result: 0 }
 }
 
-/// For a call whose result of 0 means that it had nothing to report.
-fn if_positive(addr: u64, len: u64) -> Output {
-    Output::Whole { addr, len, least_result: 1 }
+/// An output of a syscall whose result of 0 means that it had nothing to report.
+fn if_positive(addr: u64, len: u64) -> SyscallOutput {
+    SyscallOutput::Whole { addr, len, least_result: 1 }
 }
 
-fn bytes(addr: u64, capacity: u64) -> Output {
-    Output::Counted { addr, capacity, unit: 1 }
+fn bytes(addr: u64, capacity: u64) -> SyscallOutput {
+    SyscallOutput::Counted { addr, capacity, unit: 1 }
 }
 
-fn possibly(addr: u64, len: u64) -> Output {
-    Output::Possibly { addr, len }
+fn possibly(addr: u64, len: u64) -> SyscallOutput {
+    SyscallOutput::Possibly { addr, len }
 }
 
 /// An argument of type `int`, of whose register only the low half counts.
@@ -130,26 +111,27 @@ fn int(argument: u64) -> u64 {
     u64::from(argument as u32)
 }
 
-/// What the call with this native number does.
-pub fn effect(number: i64, arguments: [u64; 6]) -> Effect {
+/// What the syscall with this native number does.
+pub fn effect(number: i64, arguments: [u64; 6]) -> SyscallEffect {
     let Ok(number) = u32::try_from(number) else {
-        // A tracer or a seccomp filter skips a call by giving it the number -1.
-        return if number == -1 { Effect::Writes(Vec::new()) } else { Effect::Unknown };
+        // A tracer or a seccomp filter skips a syscall by giving it the number -1.
+        return if number == -1 { SyscallEffect::Writes(Vec::new()) } else { SyscallEffect::Unknown };
     };
-    if WRITE_NOTHING.contains(&number) || LEGACY_WRITE_NOTHING.contains(&number) {
-        return Effect::Writes(Vec::new());
+    if WRITE_NOTHING.contains(&number) {
+        return SyscallEffect::Writes(Vec::new());
     }
     let outputs = file_outputs(number, arguments)
         .or_else(|| socket_outputs(number, arguments))
         .or_else(|| process_outputs(number, arguments))
         .or_else(|| time_and_signal_outputs(number, arguments))
         .or_else(|| legacy_outputs(number, arguments));
-    outputs.map_or_else(|| special_effect(number, arguments), Effect::Writes)
+    outputs.map_or_else(|| special_effect(number, arguments), SyscallEffect::Writes)
 }
 
-fn special_effect(number: u32, arguments: [u64; 6]) -> Effect {
+/// The effects that are more than a list of outputs.
+fn special_effect(number: u32, arguments: [u64; 6]) -> SyscallEffect {
     let [a, b, c, d, e, _] = arguments;
-    let writes_file = |offset, most_bytes, outputs| Effect::WritesFile {
+    let writes_file = |offset, most_bytes, outputs| SyscallEffect::WritesFile {
         descriptor: a as i32,
         offset,
         most_bytes,
@@ -161,55 +143,65 @@ fn special_effect(number: u32, arguments: [u64; 6]) -> Effect {
         __NR_writev => writes_file(None, LONGEST_WRITE, Vec::new()),
         __NR_pwritev | __NR_pwritev2 => writes_file((d as i64 != -1).then_some(d), LONGEST_WRITE, Vec::new()),
         __NR_sendfile => writes_file(None, d, vec![possibly(c, LONG)]),
-        __NR_process_vm_writev => {
-            Effect::WritesProcess { pid: a as i32, output: Output::Vectors { addr: d, count: e } }
-        }
+        __NR_process_vm_writev => SyscallEffect::WritesProcess {
+            pid: a as i32,
+            output: SyscallOutput::Vectors { addr: d, count: e },
+        },
         __NR_futex => futex_effect(b as u32 & FUTEX_CMD_MASK as u32, a, e),
-        __NR_ioctl if b as u32 == ioctl::UFFDIO_REGISTER => Effect::RegistersUserfault(c),
-        __NR_io_uring_enter | __NR_io_submit | __NR_vmsplice => Effect::WritesAnywhere,
-        __NR_madvise if HARMLESS_ADVICE.contains(&(c as u32)) => Effect::Writes(Vec::new()),
-        __NR_madvise | __NR_mbind => Effect::ChangesPages { addr: a, len: b },
-        __NR_mmap => Effect::Remaps(Remap::Map {
+        __NR_ioctl if b as u32 == ioctl::UFFDIO_REGISTER => SyscallEffect::RegistersUserfault(c),
+        __NR_io_uring_enter | __NR_io_submit | __NR_vmsplice => SyscallEffect::WritesAnywhere,
+        __NR_madvise if HARMLESS_ADVICE.contains(&(c as u32)) => SyscallEffect::Writes(Vec::new()),
+        __NR_madvise | __NR_mbind => SyscallEffect::ChangesPages { addr: a, len: b },
+        __NR_mmap => SyscallEffect::Remaps(Remap::Map {
             fixed_at: (d as u32 & MAP_FIXED != 0).then_some(a),
             len: b,
             is_private_anonymous: d as u32 & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE | MAP_ANONYMOUS,
         }),
-        __NR_munmap => Effect::Remaps(Remap::Unmap { addr: a, len: b }),
+        __NR_munmap => SyscallEffect::Remaps(Remap::Unmap { addr: a, len: b }),
         __NR_mremap => {
             let fixed_at = (d as u32 & MREMAP_FIXED != 0).then_some(e);
-            Effect::Remaps(Remap::Move { addr: a, len: b, new_len: c, fixed_at })
+            SyscallEffect::Remaps(Remap::Move { addr: a, len: b, new_len: c, fixed_at })
         }
-        __NR_brk => Effect::Remaps(Remap::SetBreak(a)),
-        __NR_shmat if c as i32 & libc::SHM_REMAP == 0 => Effect::Writes(Vec::new()),
-        __NR_clone | __NR_clone3 => Effect::Clones,
-        __NR_execve | __NR_execveat => Effect::Execs,
+        __NR_brk => SyscallEffect::Remaps(Remap::SetBreak(a)),
+        __NR_shmat if c as i32 & libc::SHM_REMAP == 0 => SyscallEffect::Writes(Vec::new()),
+        __NR_clone | __NR_clone3 => SyscallEffect::Clones,
+        __NR_execve | __NR_execveat => SyscallEffect::Execs,
         // The registers still hold the arguments of the interrupted `poll`, `nanosleep` or `clock_nanosleep`.
         __NR_restart_syscall => {
             let poll_results = if b < 1 << 20 { b * size_of::<pollfd>() as u64 } else { 0 };
-            Effect::Writes(vec![possibly(a, poll_results), possibly(b, TIMESPEC), possibly(d, TIMESPEC)])
+            SyscallEffect::Writes(vec![
+                possibly(a, poll_results),
+                possibly(b, TIMESPEC),
+                possibly(d, TIMESPEC),
+            ])
         }
-        _ => Effect::Unknown,
+        _ => SyscallEffect::Unknown,
     }
 }
 
-fn futex_effect(command: u32, first_word: u64, second_word: u64) -> Effect {
+fn futex_effect(command: u32, first_word: u64, second_word: u64) -> SyscallEffect {
     match command {
         FUTEX_WAIT | FUTEX_WAKE | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAIT_BITSET
-        | FUTEX_WAKE_BITSET => Effect::Writes(Vec::new()),
+        | FUTEX_WAKE_BITSET => SyscallEffect::Writes(Vec::new()),
         FUTEX_LOCK_PI | FUTEX_LOCK_PI2 | FUTEX_TRYLOCK_PI | FUTEX_UNLOCK_PI => {
-            Effect::WritesFutex(first_word)
+            SyscallEffect::WritesFutex(first_word)
         }
-        FUTEX_WAKE_OP | FUTEX_WAIT_REQUEUE_PI | FUTEX_CMP_REQUEUE_PI => Effect::WritesFutex(second_word),
-        _ => Effect::Unknown,
+        FUTEX_WAKE_OP | FUTEX_WAIT_REQUEUE_PI | FUTEX_CMP_REQUEUE_PI => {
+            SyscallEffect::WritesFutex(second_word)
+        }
+        _ => SyscallEffect::Unknown,
     }
 }
 
-fn file_outputs(number: u32, [a, b, c, d, e, f]: [u64; 6]) -> Option<Vec<Output>> {
-    let events =
-        |addr, most| Output::Counted { addr, capacity: int(most), unit: size_of::<epoll_event>() as u64 };
+fn file_outputs(number: u32, [a, b, c, d, e, _]: [u64; 6]) -> Option<Vec<SyscallOutput>> {
+    let events = |addr, most| SyscallOutput::Counted {
+        addr,
+        capacity: int(most),
+        unit: size_of::<epoll_event>() as u64,
+    };
     Some(match number {
         __NR_read | __NR_pread64 => vec![bytes(b, c)],
-        __NR_readv | __NR_preadv | __NR_preadv2 => vec![Output::Vectors { addr: b, count: c }],
+        __NR_readv | __NR_preadv | __NR_preadv2 => vec![SyscallOutput::Vectors { addr: b, count: c }],
         __NR_getdents64 => vec![bytes(b, int(c))],
         __NR_readlinkat => vec![bytes(c, int(d))],
         __NR_getcwd | __NR_getrandom => vec![bytes(a, b)],
@@ -223,14 +215,17 @@ fn file_outputs(number: u32, [a, b, c, d, e, f]: [u64; 6]) -> Option<Vec<Output>
         __NR_pipe2 => vec![whole(a, 2 * INT)],
         __NR_name_to_handle_at => vec![possibly(c, ANY_STRUCT), possibly(d, LONG)],
         __NR_cachestat => vec![whole(c, 5 * LONG)],
-        __NR_ppoll => vec![Output::PollResults { addr: a, count: int(b) }, possibly(c, TIMESPEC)],
-        __NR_pselect6 => select_outputs([a, b, c, d, e, f]),
+        __NR_ppoll => vec![SyscallOutput::PollResults { addr: a, count: int(b) }, possibly(c, TIMESPEC)],
+        __NR_pselect6 => {
+            let set = |addr| whole(addr, int(a).div_ceil(64) * LONG);
+            vec![set(b), set(c), set(d), possibly(e, TIMESPEC)]
+        }
         __NR_epoll_pwait | __NR_epoll_pwait2 => vec![events(b, c)],
         __NR_fcntl => fcntl_outputs(b as u32, c)?,
         __NR_ioctl => ioctl_outputs(b as u32, c)?,
         __NR_io_setup => vec![whole(b, LONG)],
         __NR_io_getevents | __NR_io_pgetevents => {
-            vec![Output::Counted { addr: d, capacity: c, unit: 4 * LONG }]
+            vec![SyscallOutput::Counted { addr: d, capacity: c, unit: 4 * LONG }]
         }
         __NR_io_uring_setup => vec![whole(b, 120)],
         // Registering buffers (0, 15 and 16) pins their pages for writing, and writes nothing.
@@ -240,12 +235,7 @@ fn file_outputs(number: u32, [a, b, c, d, e, f]: [u64; 6]) -> Option<Vec<Output>
     })
 }
 
-fn select_outputs([count, read, write, except, timeout, _]: [u64; 6]) -> Vec<Output> {
-    let set = |addr| whole(addr, int(count).div_ceil(64) * LONG);
-    vec![set(read), set(write), set(except), possibly(timeout, TIMESPEC)]
-}
-
-fn fcntl_outputs(command: u32, argument: u64) -> Option<Vec<Output>> {
+fn fcntl_outputs(command: u32, argument: u64) -> Option<Vec<SyscallOutput>> {
     Some(match command {
         F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD | F_GETFL | F_SETFL | F_SETLK | F_SETLKW
         | F_OFD_SETLK | F_OFD_SETLKW | F_SETOWN | F_GETOWN | F_SETOWN_EX | F_SETSIG | F_GETSIG
@@ -258,7 +248,7 @@ fn fcntl_outputs(command: u32, argument: u64) -> Option<Vec<Output>> {
 }
 
 /// Only the requests of terminals, sockets and plain files are known. A driver can do anything.
-fn ioctl_outputs(request: u32, argument: u64) -> Option<Vec<Output>> {
+fn ioctl_outputs(request: u32, argument: u64) -> Option<Vec<SyscallOutput>> {
     use ioctl::*;
     Some(match request {
         FIONBIO | FIOCLEX | FIONCLEX | FIOASYNC | FICLONE | TCSETS | TCSETSW | TCSETSF | TCSETS2
@@ -276,24 +266,24 @@ fn ioctl_outputs(request: u32, argument: u64) -> Option<Vec<Output>> {
     })
 }
 
-fn socket_outputs(number: u32, [_, b, c, d, e, f]: [u64; 6]) -> Option<Vec<Output>> {
+fn socket_outputs(number: u32, [_, b, c, d, e, f]: [u64; 6]) -> Option<Vec<SyscallOutput>> {
     Some(match number {
         __NR_accept | __NR_accept4 | __NR_getsockname | __NR_getpeername => {
-            vec![Output::SizedByWord { addr: b, size_at: c }]
+            vec![SyscallOutput::SizedByWord { addr: b, size_at: c }]
         }
         __NR_socketpair => vec![whole(d, 2 * INT)],
-        __NR_getsockopt => vec![Output::SizedByWord { addr: d, size_at: e }],
+        __NR_getsockopt => vec![SyscallOutput::SizedByWord { addr: d, size_at: e }],
         __NR_recvfrom => {
             // With MSG_TRUNC, TCP counts bytes that it throws away.
             let data = if d as i32 & libc::MSG_TRUNC == 0 { bytes(b, c) } else { possibly(b, c) };
-            vec![data, Output::SizedByWord { addr: e, size_at: f }]
+            vec![data, SyscallOutput::SizedByWord { addr: e, size_at: f }]
         }
-        __NR_recvmsg => vec![Output::Message { header: b }],
-        __NR_recvmmsg => vec![Output::Messages { headers: b, count: int(c) }, possibly(e, TIMESPEC)],
+        __NR_recvmsg => vec![SyscallOutput::Message { header: b }],
+        __NR_recvmmsg => vec![SyscallOutput::Messages { headers: b, count: int(c) }, possibly(e, TIMESPEC)],
         __NR_sendmmsg => {
             let (size, offset) =
                 (size_of::<libc::mmsghdr>() as u64, std::mem::offset_of!(libc::mmsghdr, msg_len));
-            let sent_len = |index: u64| Output::Whole {
+            let sent_len = |index: u64| SyscallOutput::Whole {
                 addr: b.wrapping_add(index * size + offset as u64),
                 len: INT,
                 least_result: index as i64 + 1,
@@ -310,7 +300,7 @@ fn socket_outputs(number: u32, [_, b, c, d, e, f]: [u64; 6]) -> Option<Vec<Outpu
     })
 }
 
-fn process_outputs(number: u32, [a, b, c, d, e, _]: [u64; 6]) -> Option<Vec<Output>> {
+fn process_outputs(number: u32, [a, b, c, d, e, _]: [u64; 6]) -> Option<Vec<SyscallOutput>> {
     Some(match number {
         __NR_wait4 => vec![if_positive(b, INT), if_positive(d, RUSAGE)],
         // Only the signal, error and code, and then the pid, uid and status are filled in.
@@ -322,7 +312,7 @@ fn process_outputs(number: u32, [a, b, c, d, e, _]: [u64; 6]) -> Option<Vec<Outp
         __NR_uname => vec![whole(a, size_of::<libc::utsname>() as u64)],
         __NR_sysinfo => vec![whole(a, size_of::<libc::sysinfo>() as u64)],
         __NR_getresuid | __NR_getresgid => vec![whole(a, INT), whole(b, INT), whole(c, INT)],
-        __NR_getgroups => vec![Output::Counted { addr: b, capacity: int(a), unit: INT }],
+        __NR_getgroups => vec![SyscallOutput::Counted { addr: b, capacity: int(a), unit: INT }],
         __NR_capget => vec![possibly(a, INT), possibly(b, 6 * INT)],
         __NR_getcpu => vec![whole(a, INT), whole(b, INT)],
         __NR_sched_getaffinity => vec![bytes(c, int(b))],
@@ -331,8 +321,8 @@ fn process_outputs(number: u32, [a, b, c, d, e, _]: [u64; 6]) -> Option<Vec<Outp
         __NR_sched_rr_get_interval => vec![whole(b, TIMESPEC)],
         __NR_get_robust_list => vec![whole(b, LONG), whole(c, LONG)],
         __NR_get_mempolicy => vec![whole(a, INT), possibly(b, c.div_ceil(64) * LONG)],
-        __NR_mincore => vec![whole(c, b.div_ceil(super::page_size() as u64))],
-        __NR_process_vm_readv => vec![Output::Vectors { addr: b, count: c }],
+        __NR_mincore => vec![whole(c, b.div_ceil(crate::sys::page_size() as u64))],
+        __NR_process_vm_readv => vec![SyscallOutput::Vectors { addr: b, count: c }],
         __NR_rseq => vec![possibly(a, int(b))],
         __NR_syslog => vec![possibly(b, int(c))],
         __NR_prctl => prctl_outputs(a as i32, b)?,
@@ -340,7 +330,7 @@ fn process_outputs(number: u32, [a, b, c, d, e, _]: [u64; 6]) -> Option<Vec<Outp
     })
 }
 
-fn prctl_outputs(option: i32, argument: u64) -> Option<Vec<Output>> {
+fn prctl_outputs(option: i32, argument: u64) -> Option<Vec<SyscallOutput>> {
     use libc::*;
     const NAME_LEN: u64 = 16;
     Some(match option {
@@ -373,7 +363,7 @@ fn prctl_outputs(option: i32, argument: u64) -> Option<Vec<Output>> {
     })
 }
 
-fn time_and_signal_outputs(number: u32, [a, b, c, d, ..]: [u64; 6]) -> Option<Vec<Output>> {
+fn time_and_signal_outputs(number: u32, [a, b, c, d, ..]: [u64; 6]) -> Option<Vec<SyscallOutput>> {
     Some(match number {
         __NR_clock_gettime | __NR_clock_getres => vec![whole(b, TIMESPEC)],
         __NR_gettimeofday => vec![whole(a, TIMESPEC), whole(b, 2 * INT)],
@@ -396,43 +386,23 @@ fn time_and_signal_outputs(number: u32, [a, b, c, d, ..]: [u64; 6]) -> Option<Ve
     })
 }
 
-/// The older calls that x86-64 has and newer processors do not.
-#[cfg(target_arch = "x86_64")]
-fn legacy_outputs(number: u32, arguments: [u64; 6]) -> Option<Vec<Output>> {
+/// The outputs of the older syscalls that only x86-64 has.
+fn legacy_outputs(number: u32, arguments: [u64; 6]) -> Option<Vec<SyscallOutput>> {
     const ARCH_SET_GS: u64 = 0x1001;
     const ARCH_SET_FS: u64 = 0x1002;
     let [a, b, c, ..] = arguments;
-    Some(match number {
-        __NR_stat | __NR_lstat => vec![whole(b, STAT)],
-        __NR_poll => vec![Output::PollResults { addr: a, count: int(b) }],
-        __NR_select => select_outputs(arguments),
-        __NR_epoll_wait => file_outputs(__NR_epoll_pwait, arguments)?,
-        __NR_pipe => vec![whole(a, 2 * INT)],
-        __NR_getdents | __NR_readlink => vec![bytes(b, int(c))],
-        __NR_time => vec![whole(a, LONG)],
-        __NR_arch_prctl if a == ARCH_SET_GS || a == ARCH_SET_FS => Vec::new(),
-        __NR_arch_prctl => vec![possibly(b, LONG)],
-        _ => return None,
+    Some(match Legacy::of(number)? {
+        Legacy::Like(modern) => file_outputs(modern, arguments)?,
+        Legacy::Poll => vec![SyscallOutput::PollResults { addr: a, count: int(b) }],
+        Legacy::ReadLink => vec![bytes(b, int(c))],
+        Legacy::Time => vec![whole(a, LONG)],
+        Legacy::ArchPrctl if a != ARCH_SET_GS && a != ARCH_SET_FS => vec![possibly(b, LONG)],
+        Legacy::ArchPrctl | Legacy::WritesNothing => Vec::new(),
     })
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-fn legacy_outputs(_number: u32, _arguments: [u64; 6]) -> Option<Vec<Output>> {
-    None
-}
-
-#[cfg(target_arch = "x86_64")]
-#[rustfmt::skip]
-const LEGACY_WRITE_NOTHING: &[u32] = &[
-    __NR_open, __NR_creat, __NR_access, __NR_dup2, __NR_pause, __NR_alarm, __NR_fork, __NR_vfork, __NR_rename,
-    __NR_mkdir, __NR_rmdir, __NR_link, __NR_unlink, __NR_symlink, __NR_chmod, __NR_chown, __NR_lchown, __NR_mknod,
-    __NR_getpgrp, __NR_utime, __NR_utimes, __NR_futimesat, __NR_epoll_create, __NR_inotify_init, __NR_signalfd,
-    __NR_eventfd,
-];
-#[cfg(not(target_arch = "x86_64"))]
-const LEGACY_WRITE_NOTHING: &[u32] = &[];
-
-/// `mlock` and `MADV_POPULATE_WRITE` fault pages in as if to write them, and write nothing.
+/// The syscalls that write nothing in their caller's memory. `mlock` is among them: it faults pages in as if
+/// to write them, but changes no byte.
 #[rustfmt::skip]
 const WRITE_NOTHING: &[u32] = &[
     // Files
@@ -470,7 +440,8 @@ const WRITE_NOTHING: &[u32] = &[
     __NR_settimeofday,
 ];
 
-/// Advice that changes no byte and no page's protection.
+/// The advice of `madvise` that changes no byte and no page's protection. `MADV_POPULATE_WRITE` faults pages
+/// in as `mlock` does.
 #[rustfmt::skip]
 const HARMLESS_ADVICE: &[u32] = &[
     MADV_NORMAL, MADV_RANDOM, MADV_SEQUENTIAL, MADV_WILLNEED, MADV_DONTFORK, MADV_DOFORK, MADV_MERGEABLE,
@@ -485,9 +456,9 @@ mod tests {
     #[test]
     fn only_the_futex_commands_that_write_have_a_word() {
         let futex = |command: u32| effect(libc::SYS_futex, [0x10, command.into(), 0, 0, 0x20, 0]);
-        assert_eq!(futex(FUTEX_LOCK_PI | FUTEX_PRIVATE_FLAG), Effect::WritesFutex(0x10));
-        assert_eq!(futex(FUTEX_WAKE_OP), Effect::WritesFutex(0x20));
-        assert_eq!(futex(FUTEX_WAIT), Effect::Writes(Vec::new()));
+        assert_eq!(futex(FUTEX_LOCK_PI | FUTEX_PRIVATE_FLAG), SyscallEffect::WritesFutex(0x10));
+        assert_eq!(futex(FUTEX_WAKE_OP), SyscallEffect::WritesFutex(0x20));
+        assert_eq!(futex(FUTEX_WAIT), SyscallEffect::Writes(Vec::new()));
     }
 
     #[test]
@@ -496,7 +467,7 @@ mod tests {
         for (number, command) in
             [(9999, 0), (libc::SYS_ioctl, KVM_RUN), (libc::SYS_futex, 77), (libc::SYS_fcntl, 7777)]
         {
-            assert_eq!(effect(number, [3, command, 0, 0, 0, 0]), Effect::Unknown, "{number}");
+            assert_eq!(effect(number, [3, command, 0, 0, 0, 0]), SyscallEffect::Unknown, "{number}");
         }
     }
 }

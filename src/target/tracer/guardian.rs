@@ -1,45 +1,57 @@
-//! A helper process that outlives tripline. Threads are held with SIGSTOP, so if tripline is killed
-//! at the wrong moment a target stops for good. The guardian then continues it.
+//! The guardian: a helper process, `trip-guard`, that rescues the target if tripline is killed.
+//!
+//! Threads are held with SIGSTOP, which a perf event or a BPF program sends and the tracer swallows. SIGTRAP
+//! would be the usual choice, but it can be blocked, and kills the target if the tracer dies. SIGSTOP only
+//! leaves the target stopped, and the guardian then continues it.
 //!
 //! Debug registers that were set through ptrace outlive their tracer, and their next hit kills the target
-//! with SIGTRAP. The guardian clears them. It is too late for a hit in the moment before it has done so.
+//! with SIGTRAP. The guardian clears them, but is too late for a hit in the moment before it has done so.
+//!
+//! The guardian learns of tripline's death when their pipe closes. The tracer must tell it which processes to
+//! guard.
 
 use super::Tracer;
-use super::procfs::{self, Stat};
 use crate::model::Pid;
 use crate::sys::{ptrace, spawn};
+use crate::target::procfs::{self, Stat};
 use rustc_hash::FxHashSet;
 use std::io::{PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::parent_id;
 use std::time::{Duration, Instant};
 
-/// Its events can stop a thread until tripline is gone, and closing uprobes takes long. Some are released later still.
-const VIGIL_AFTER_END: Duration = Duration::from_secs(1);
-/// For a tripline that has panicked inside a process that lives on.
-const LONGEST_VIGIL: Duration = Duration::from_secs(60);
+/// How long the guardian goes on after tripline has ended. tripline's perf events can stop a thread until
+/// they are released. That takes long for uprobes, and some are released only after the process has gone.
+const WATCH_AFTER_END: Duration = Duration::from_secs(1);
+/// The limit if tripline's process never ends, as when the library has panicked in a program that lives on.
+const LONGEST_WATCH: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(10);
-/// A tracer that attaches before the guardian looks takes the stop for job control, and keeps it up.
+/// After so many looks in a row, a process that another tracer holds is continued too. A tracer that attaches
+/// before the guardian looks takes tripline's SIGSTOP for job control, and keeps the process stopped.
 const LOOKS_AT_A_HELD_PROCESS: u32 = 20;
 
 /// Marks a message as being about debug registers. No pid is this large.
 const DEBUG_REGISTERS: i32 = 1 << 30;
-/// The pipe closes a moment before the kernel lets tripline's threads go.
+/// How long to wait for the kernel to detach tripline's tracees, which it does a moment after the pipe
+/// closes.
 const WAIT_FOR_RELEASE: Duration = Duration::from_secs(2);
 
-/// Told of processes through a pipe: a pid to guard it, its negative to forget it, 0 to end.
+/// tripline's handle on the guardian. Each message on the pipe is an `i32`: a pid to guard, a negated pid to
+/// stop guarding, or 0 to exit.
 pub struct Guardian {
     pid: Pid,
     pipe: PipeWriter,
+    /// The messages that are in force, so that only changes are sent.
     guarded: FxHashSet<i32>,
 }
 
 impl Guardian {
     pub fn start() -> std::io::Result<Self> {
         let (reader, pipe) = std::io::pipe()?;
-        Ok(Self { pid: Pid(spawn::fork_helper(reader, keep_watch)?), pipe, guarded: FxHashSet::default() })
+        Ok(Self { pid: Pid(spawn::fork_helper(reader, run_guardian)?), pipe, guarded: FxHashSet::default() })
     }
 
-    /// A process that its own job control has stopped is not guarded, so that it stays stopped.
+    /// Says whether the process is to be continued if tripline dies. A process that its own job control has
+    /// stopped must not be guarded, so that it stays stopped.
     pub fn guard(&mut self, pid: Pid, guarded: bool) {
         self.tell(pid.0, guarded);
     }
@@ -66,7 +78,8 @@ impl Drop for Guardian {
     }
 }
 
-fn keep_watch(mut pipe: PipeReader) {
+/// The guardian's main function.
+fn run_guardian(mut pipe: PipeReader) {
     // A name without "tripline" in it survives `pkill tripline`.
     let _ = nix::sys::prctl::set_name(c"trip-guard");
     let parent = parent_id();
@@ -80,7 +93,7 @@ fn keep_watch(mut pipe: PipeReader) {
     }
     let (armed, held): (Vec<i32>, Vec<i32>) = guarded.into_iter().partition(|pid| pid & DEBUG_REGISTERS != 0);
     clear_debug_registers(armed.into_iter().map(|pid| Pid(pid & !DEBUG_REGISTERS)));
-    keep_vigil(parent, held.into_iter().map(|pid| (Pid(pid), 0)).collect());
+    continue_stopped(parent, held.into_iter().map(|pid| (Pid(pid), 0)).collect());
 }
 
 fn clear_debug_registers(processes: impl Iterator<Item = Pid>) {
@@ -95,10 +108,11 @@ fn clear_debug_registers(processes: impl Iterator<Item = Pid>) {
     }
 }
 
-/// Each of the `guarded` comes with the number of looks in a row that found another tracer holding it.
-fn keep_vigil(parent: u32, mut guarded: Vec<(Pid, u32)>) {
+/// Sends SIGCONT to each guarded process whenever it is found stopped. Each comes with the number of looks in
+/// a row that found another tracer holding it.
+fn continue_stopped(parent: u32, mut guarded: Vec<(Pid, u32)>) {
     let (start, mut parent_seen) = (Instant::now(), Instant::now());
-    while parent_seen.elapsed() < VIGIL_AFTER_END && start.elapsed() < LONGEST_VIGIL {
+    while parent_seen.elapsed() < WATCH_AFTER_END && start.elapsed() < LONGEST_WATCH {
         let is_orphan = parent_id() != parent;
         if !is_orphan {
             parent_seen = Instant::now();

@@ -1,15 +1,19 @@
-//! Lets one process go for good while the others stay traced, because it cannot do its work under a tracer.
+//! Detaches from one process for good, while the others stay traced, because it cannot do its work under a
+//! tracer.
 //!
-//! The order matters, as a breakpoint that fires without a tracer would stop or kill the process. All its
-//! threads are stopped, and their last hits are handed out. Then the engine is told, and takes its
-//! breakpoints away. Only after that are the threads detached, and whoever wanted to trace them goes on.
+//! The order matters, as a breakpoint that fires without a tracer would stop or kill the process. First all
+//! its threads are stopped, and their last hits are reported. Then the engine is told, and removes its
+//! breakpoints. Only after that are the threads detached, and whoever wanted to trace them is resumed. Each
+//! poll advances a handover by at most one [`HandoverStage`].
 
-use super::{State, Tracer, stubs};
+use super::remote::stubs;
+use super::tracee::TraceeState;
+use super::{Tracer, registers};
 use crate::arch::{self, detour};
 use crate::model::{Addr, Pid, Tid};
-use crate::sys::ptrace::{self, GENERAL_REGISTERS, Resume};
-use crate::target::inferior::LetGoReason;
-use crate::target::{Memory, TargetEvent, ThreadControl, procfs, thread};
+use crate::sys::ptrace::{self, Resume};
+use crate::target::event::LetGoReason;
+use crate::target::{Memory, TargetEvent, ThreadControl, procfs};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::{Duration, Instant};
@@ -18,25 +22,37 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
-enum Stage {
-    /// The last stops of the process are being handed out.
+enum HandoverStage {
+    /// The last stops of the process are being reported.
     Stopping(LetGoReason),
     /// The engine has been sent [`TargetEvent::LetGo`].
     Announced,
-    /// The engine has taken that event.
+    /// The engine has answered that event, and has removed its breakpoints.
     Disarmed,
+    /// The threads have been detaching since this time.
     Detaching(Instant),
 }
 
 pub struct Handover {
     pid: Pid,
-    /// The threads that wait at the entry of `ptrace` for this process to be free. One may be its own.
+    /// The threads that wait at the entry of `ptrace` for this process to be free. One may be of the process
+    /// itself.
     callers: Vec<Tid>,
-    stage: Stage,
+    stage: HandoverStage,
+}
+
+impl Handover {
+    /// Notes that the engine has answered [`TargetEvent::LetGo`] for `pid`, if that is this handover's
+    /// process.
+    pub fn confirm(&mut self, pid: Pid) {
+        if self.pid == pid {
+            self.stage = HandoverStage::Disarmed;
+        }
+    }
 }
 
 impl Tracer {
-    /// Begins to let `pid` go. Until that is done, `caller` stays at the stop where it is.
+    /// Begins a handover of `pid`. Until that is complete, `caller` stays stopped.
     pub(super) fn hand_over(&mut self, pid: Pid, reason: LetGoReason, caller: Option<Tid>) {
         caller.into_iter().for_each(|tid| self.withheld.add(tid));
         if let Some(handover) = self.handovers.iter_mut().find(|handover| handover.pid == pid) {
@@ -47,18 +63,8 @@ impl Tracer {
                 self.withheld.add(tid);
             }
         }
-        self.handovers.push(Handover {
-            pid,
-            callers: Vec::from_iter(caller),
-            stage: Stage::Stopping(reason),
-        });
-    }
-
-    /// The engine has taken [`TargetEvent::LetGo`], and will have removed the breakpoints by the next poll.
-    pub fn confirm_let_go(&mut self, pid: Pid) {
-        for handover in self.handovers.iter_mut().filter(|handover| handover.pid == pid) {
-            handover.stage = Stage::Disarmed;
-        }
+        let (callers, stage) = (Vec::from_iter(caller), HandoverStage::Stopping(reason));
+        self.handovers.push(Handover { pid, callers, stage });
     }
 
     pub(super) fn advance_handovers(&mut self, events: &mut Vec<TargetEvent>) {
@@ -69,29 +75,29 @@ impl Tracer {
         }
     }
 
-    /// Tells whether the handover is complete.
-    fn advance(
-        &mut self,
-        Handover { pid, callers, stage }: &mut Handover,
-        events: &mut Vec<TargetEvent>,
-    ) -> bool {
+    /// Takes the handover's next step, and returns whether it is complete.
+    fn advance(&mut self, handover: &mut Handover, events: &mut Vec<TargetEvent>) -> bool {
+        let Handover { pid, callers, stage } = handover;
         let threads = self.threads_of(*pid);
         match *stage {
-            Stage::Stopping(_) if self.reported.iter().any(|(tid, _)| threads.contains(tid)) => {}
+            HandoverStage::Stopping(_) if self.waits.queued.iter().any(|(tid, _)| threads.contains(tid)) => {}
             // The process has ended meanwhile.
-            Stage::Stopping(_) if threads.is_empty() => *stage = Stage::Detaching(Instant::now()),
-            Stage::Stopping(reason) => {
+            HandoverStage::Stopping(_) if threads.is_empty() => {
+                *stage = HandoverStage::Detaching(Instant::now())
+            }
+            HandoverStage::Stopping(reason) => {
                 events.extend(threads.into_iter().map(TargetEvent::ThreadExited));
                 events.push(TargetEvent::LetGo { pid: *pid, reason });
-                *stage = Stage::Announced;
+                *stage = HandoverStage::Announced;
             }
-            Stage::Announced => {}
-            Stage::Disarmed => {
-                threads.into_iter().for_each(|tid| self.give_up(tid, callers.contains(&tid)));
-                *stage = Stage::Detaching(Instant::now());
+            HandoverStage::Announced => {}
+            HandoverStage::Disarmed => {
+                threads.into_iter().for_each(|tid| self.detach_soon(tid, callers.contains(&tid)));
+                *stage = HandoverStage::Detaching(Instant::now());
             }
-            Stage::Detaching(since) => {
-                let is_free = threads.iter().all(|tid| self.threads[tid].state == State::Leaving);
+            HandoverStage::Detaching(since) => {
+                let is_free =
+                    threads.iter().all(|&tid| self.tracees.state(tid) == Some(TraceeState::Leaving));
                 if is_free || since.elapsed() > PATIENCE {
                     callers.iter().for_each(|&tid| self.stop_withholding(tid));
                     return true;
@@ -101,40 +107,33 @@ impl Tracer {
         false
     }
 
-    /// Detaches a thread now, or at its next stop. One that `calls_ptrace` must not begin that call traced.
-    pub(super) fn give_up(&mut self, tid: Tid, calls_ptrace: bool) {
-        let Some(thread) = self.threads.get_mut(&tid) else { return };
-        thread.unwanted = true;
-        match thread.state {
-            State::Held { .. } if calls_ptrace => {
+    /// Detaches a thread now, or at its next stop. A thread that `calls_ptrace` is held at the entry of that
+    /// syscall, and must be detached right there so that it does not make the syscall traced.
+    pub(super) fn detach_soon(&mut self, tid: Tid, calls_ptrace: bool) {
+        let Some(tracee) = self.tracees.get_mut(tid) else { return };
+        tracee.is_unwanted = true;
+        match tracee.state {
+            TraceeState::Held { .. } if calls_ptrace => {
                 self.clear_debug_registers(tid);
                 if ptrace::resume(tid.0, Resume::Detach, 0).is_ok() {
                     self.remove(tid);
                 }
             }
-            State::Held { .. } => self.detach(tid),
-            State::Running => drop(self.interrupt(tid)),
+            TraceeState::Held { .. } => self.detach(tid),
+            TraceeState::Running => drop(self.interrupt(tid)),
             _ => {}
         }
-    }
-
-    pub(super) fn stop_withholding(&mut self, tid: Tid) {
-        if self.withheld.remove(tid) {
-            self.release(tid);
-        }
-    }
-
-    pub(super) fn threads_of(&self, pid: Pid) -> Vec<Tid> {
-        self.threads.iter().filter(|(_, thread)| thread.pid == pid).map(|(&tid, _)| tid).collect()
     }
 }
 
 /// Sets up a thread that is at its program's first instruction to call `execve` again, with the same
-/// arguments and environment. Once the thread is detached, that call grants what the first has withheld.
+/// arguments and environment. Once the thread is detached, that exec grants the privileges that the first
+/// withheld.
 pub fn exec_again(tid: Tid) -> Option<()> {
-    let saved = thread::general_words(tid)?;
+    let saved = registers::general_words(tid)?;
     let sp = arch::stack_pointer(&arch::registers_from_kernel(saved));
-    let (reader, memory) = (Memory::of_thread(tid).ok()?, stubs::writable_memory(tid)?);
+    let (reader, memory) = (Memory::of_thread(tid).ok()?, procfs::writable_memory(tid).ok()?);
+    // A new program's stack holds `argc`, then `argv` with its null, and then the environment.
     let arguments = sp + 8;
     let environment = arguments + (reader.word(sp)? + 1) * 8;
     let path = match original_path(tid, &memory) {
@@ -147,12 +146,13 @@ pub fn exec_again(tid: Tid) -> Option<()> {
     };
     let stub = stubs::install(&memory, &procfs::mappings(tid).ok()?, detour::EXEC_AGAIN)?;
     let arguments = [path, arguments, environment, path].map(Addr::get);
-    let registers = arch::call_registers(&saved, stub, libc::SYS_execve, &arguments);
-    ptrace::write_registers(tid.0, GENERAL_REGISTERS, &registers).ok()
+    registers::write_general_words(tid, &arch::call_registers(&saved, stub, libc::SYS_execve, &arguments))
+        .ok()
 }
 
-/// The path that was given to `execve`, which decides the name of the process. It is of no use if it names a
-/// script, or a descriptor that has been closed since.
+/// The address of the path that was given to `execve`, which decides the name of the process. Returns `None`
+/// if the path does not lead to the executable, as for a script or for a descriptor that has been closed
+/// since.
 fn original_path(tid: Tid, memory: &std::fs::File) -> Option<Addr> {
     let addr = procfs::auxiliary_value(tid, libc::AT_EXECFN)?;
     let mut bytes = vec![0; libc::PATH_MAX as usize];
@@ -163,5 +163,9 @@ fn original_path(tid: Tid, memory: &std::fs::File) -> Option<Addr> {
     let identity = |path: &[u8]| {
         std::fs::metadata(std::ffi::OsStr::from_bytes(path)).ok().map(|file| (file.dev(), file.ino()))
     };
-    (identity(&named)? == identity(format!("/proc/{tid}/exe").as_bytes())?).then_some(Addr::new(addr))
+    if identity(&named)? == identity(format!("/proc/{tid}/exe").as_bytes())? {
+        Some(Addr::new(addr))
+    } else {
+        None
+    }
 }

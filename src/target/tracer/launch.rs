@@ -1,7 +1,10 @@
-//! Starts a command, and says why it could not be.
+//! Starts a command, traced or not, and explains why that has failed.
+//!
+//! The child is forked first and waits at a gate, so that it can be seized before it calls exec. Recording
+//! the new thread, and releasing it, is left to the tracer.
 
-use super::process::trace_refusal;
-use super::randomness::{self, Tape};
+use super::permissions::trace_refusal;
+use super::transparency::Tape;
 use crate::model::{Error, ErrorKind, Pid, Result, Tid};
 use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::spawn::{Account, ChildFailure, ChildSetup, GatedChild};
@@ -12,19 +15,20 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-/// How a command is started. By default it gets all that tripline itself has.
+/// How a command is started. By default it inherits everything from tripline.
 #[derive(Clone, Default)]
 pub struct Launch {
-    /// Standard input, output and error.
+    /// Replacements for standard input, output and error.
     pub streams: [Option<Arc<OwnedFd>>; 3],
+    /// Whether to turn address space layout randomization off.
     pub no_aslr: bool,
-    /// The name or the number of the user to run it as.
+    /// The name or the number of the user to run the command as.
     pub user: Option<String>,
-    /// Makes it one of several runs that get the same random bytes. Such a run dies with tripline.
+    /// Makes this one of several runs that get the same random bytes. Such a run dies with tripline.
     pub tape: Option<Tape>,
 }
 
-/// The user's groups, and this process's environment with that user's name and home.
+/// Looks a user up by name or number. The environment is tripline's, with that user's name and home.
 fn account_of(name: &str) -> Result<Account> {
     let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
     let user = User::from_name(name).ok().flatten().or_else(by_number).ok_or_else(|| {
@@ -45,7 +49,8 @@ fn account_of(name: &str) -> Result<Account> {
     })
 }
 
-/// Gives its pid. If `traced`, it is seized and stopped at its first instruction.
+/// Starts `command`, and returns its pid. If `traced`, the command is seized and stopped at its first
+/// instruction.
 pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
     let name = command.first().map(|name| name.to_string_lossy()).unwrap_or_default();
     let failed = |error: &dyn std::fmt::Display| Error::new(format!("cannot start {name}: {error}"));
@@ -56,9 +61,10 @@ pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
         account: account.as_ref(),
         streams: how.streams.each_ref().map(|stream| stream.as_ref().map(AsFd::as_fd)),
         no_aslr: how.no_aslr,
-        reported_calls: if how.tape.is_some() { randomness::REPORTED_CALLS } else { &[] },
+        ..ChildSetup::default()
     };
-    let mut child = GatedChild::fork(&arguments.map_err(|e| failed(&e))?, &setup).map_err(|e| failed(&e))?;
+    let mut child = GatedChild::fork(&arguments.map_err(|error| failed(&error))?, &setup)
+        .map_err(|error| failed(&error))?;
     let pid = child.pid;
     if traced && let Err(errno) = ptrace::seize(pid) {
         drop(child);
@@ -67,12 +73,10 @@ pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
     }
     child.release().map_err(|error| failed(&error))?;
     let started = !traced || run_to_exec(pid);
-    let Some(failure) = child.failure() else {
-        return if started {
-            Ok(Pid(pid))
-        } else {
-            Err(failed(&"it was killed before its first instruction"))
-        };
+    let failure = match child.failure() {
+        Some(failure) => failure,
+        None if started => return Ok(Pid(pid)),
+        None => return Err(failed(&"it was killed before its first instruction")),
     };
     let _ = ptrace::wait(pid, true);
     Err(match failure {
@@ -97,7 +101,7 @@ pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
     })
 }
 
-/// Tells whether the child got that far.
+/// Resumes the child until its exec stop. Returns false if the child has ended instead.
 fn run_to_exec(pid: i32) -> bool {
     loop {
         let signal = match ptrace::wait(pid, true) {

@@ -1,47 +1,31 @@
-//! Whether a process can be watched as it would run unwatched.
+//! Tells whether a process can be traced, and whether it would still work as it does untraced.
+//!
+//! Three things can stand in the way: the kernel refuses the attach, it withholds a program's privileges
+//! because of the tracer, or the program needs ptrace itself. This file only finds the cause, and words the
+//! error. What to do about it is left to the callers.
 
-use super::{Loaded, procfs};
-use crate::model::{Error, ErrorKind, Pid, Result, Tid};
+use crate::model::{Error, ErrorKind, Pid, Tid};
 use crate::sys::has_file_capabilities;
+use crate::target::{Loaded, procfs};
 use nix::errno::Errno;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use std::os::unix::fs::MetadataExt;
 
-/// The process that `id` belongs to, which may be given by any of its threads.
-pub fn process_of(id: i32) -> Result<Pid> {
-    // During an exec by another thread, a listing can show only the dead leader.
-    const LOOKS: u64 = 10;
-    let is_alive = |&pid: &Pid| {
-        let mut pauses = (0..LOOKS).map(|look| std::thread::sleep(std::time::Duration::from_millis(look)));
-        pauses.any(|()| procfs::live_thread(pid).is_some())
-    };
-    match procfs::pid_of(Tid(id)).filter(is_alive) {
-        None => {
-            let error = Error::new(format!("there is no running process {id}"));
-            Err(error.with_kind(ErrorKind::NoSuchProcess).with_hint("check the pid"))
-        }
-        Some(pid) if pid == procfs::own_pid() => {
-            let error = Error::new("tripline cannot watch its own process");
-            Err(error.with_kind(ErrorKind::Unsupported).with_hint("give another pid"))
-        }
-        Some(pid) => Ok(pid),
-    }
-}
-
-/// Why the program that `tid` has just started lacks privileges that it would have untraced. The kernel grants
-/// none to a program that an ordinary user traces.
+/// If tracing has cost the program that `tid` has just started its privileges, says what kind they are. The
+/// kernel grants none to a program that an ordinary user traces. Under `no_new_privs` it grants none anyway.
 pub fn lacks_privileges(tid: Tid) -> Option<&'static str> {
     let what = unused_privileges(tid)?;
-    (procfs::status(tid, "NoNewPrivs").as_deref() != Some("1")).then_some(what)
+    if procfs::status(tid, "NoNewPrivs").as_deref() == Some("1") { None } else { Some(what) }
 }
 
-/// What the program's file would grant, and the process does not have.
+/// If the program's file would grant privileges that the process lacks, says what kind, as in "is setuid".
 fn unused_privileges(tid: Tid) -> Option<&'static str> {
     let path = format!("/proc/{tid}/exe");
     let file = std::fs::metadata(&path).ok()?;
     let effective = |field| procfs::status(tid, field)?.split('\t').nth(1)?.parse::<u32>().ok();
     let has_no_capability =
         || procfs::status(tid, "CapPrm").is_some_and(|mask| mask.bytes().all(|digit| digit == b'0'));
+    // The set-group-ID bit (0o2000) counts only together with the group's execute bit (0o10).
     let what = if file.mode() & libc::S_ISUID != 0 && effective("Uid") != Some(file.uid())
         || file.mode() & 0o2010 == 0o2010 && effective("Gid") != Some(file.gid())
     {
@@ -53,11 +37,11 @@ fn unused_privileges(tid: Tid) -> Option<&'static str> {
     };
     let is_nosuid =
         statvfs(path.as_str()).is_ok_and(|filesystem| filesystem.flags().contains(FsFlags::ST_NOSUID));
-    (!is_nosuid).then_some(what)
+    if is_nosuid { None } else { Some(what) }
 }
 
-/// The error for a program that would run without its privileges. A run that `is_repeated` has a seccomp filter
-/// of tripline's, so there it is tripline that has set `no_new_privs`.
+/// The error for a program that would run without its privileges, if it would. A run that `is_repeated` with
+/// recorded random bytes is refused even under `no_new_privs`.
 pub fn privilege_refusal(tid: Tid, is_repeated: bool) -> Option<Error> {
     let what = if is_repeated { unused_privileges(tid) } else { lacks_privileges(tid) }?;
     let name = procfs::program(tid)?;
@@ -66,7 +50,7 @@ pub fn privilege_refusal(tid: Tid, is_repeated: bool) -> Option<Error> {
     Some(error.with_kind(ErrorKind::PermissionDenied).with_hint("run tripline as root"))
 }
 
-/// Why `tid` could not be seized.
+/// Explains why `PTRACE_SEIZE` has failed for `tid`, by the likeliest cause.
 pub(super) fn trace_refusal(tid: Tid, errno: Errno) -> Error {
     let failed = |why: String, hint: &str| {
         Error::new(format!("cannot trace process {tid}: {why}"))
@@ -99,10 +83,13 @@ pub(super) fn trace_refusal(tid: Tid, errno: Errno) -> Error {
 pub enum PtraceUse {
     /// LeakSanitizer, which is part of AddressSanitizer, stops the program's threads to look for leaks.
     LeakCheck,
+    /// Any other use, as by a debugger or a crash reporter.
     Debugger,
 }
 
-/// A heuristic that goes by what the executable links. It misses a call from a library, or a raw system call.
+/// Guesses whether the program will call `ptrace`. This is a heuristic that goes by what the executable
+/// links, so that other programs need not stop at every syscall. It misses a call from a library, and a raw
+/// syscall.
 pub fn ptrace_use(pid: Pid, executable: &Loaded) -> Option<PtraceUse> {
     let elf = executable.image.elf.as_ref()?;
     let has = |bytes: &[u8], text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
@@ -127,5 +114,5 @@ pub fn ptrace_use(pid: Pid, executable: &Loaded) -> Option<PtraceUse> {
     let links_ptrace = !has_sanitizer
         && (section_has(".dynstr", "\0ptrace\0")
             || ["ptrace", "syscall.ptrace"].iter().any(|name| executable.own_symbol(name).is_some()));
-    links_ptrace.then_some(PtraceUse::Debugger)
+    if links_ptrace { Some(PtraceUse::Debugger) } else { None }
 }

@@ -1,51 +1,58 @@
-//! The registers of a thread that is stopped under ptrace.
+//! Reads and writes the registers of a thread that is stopped under ptrace.
+//!
+//! The `*_words` functions use the kernel's own layout of a register set, which `arch` interprets. Every
+//! function returns `None` if the thread is not stopped, or has been killed.
 
 use crate::arch;
-use crate::model::{Registers, Tid, VectorRegisters};
-use crate::sys::ptrace::{self, FLOAT_REGISTERS, GENERAL_REGISTERS};
+use crate::model::{Registers, Tid};
+use crate::sys::ptrace::{self, GENERAL_REGISTERS, RegisterSet};
 
-fn read<const N: usize>(tid: Tid, set: u32) -> Option<[u64; N]> {
+/// The general registers, in the order of the kernel's `struct user_regs_struct`.
+pub type GeneralSet = [u64; arch::GENERAL_WORDS];
+
+pub fn set_words<const N: usize>(tid: Tid, set: RegisterSet) -> Option<[u64; N]> {
     let mut words = [0; N];
     ptrace::read_registers(tid.0, set, &mut words).ok().map(|_| words)
 }
 
-pub(super) fn general_words(tid: Tid) -> Option<[u64; arch::GENERAL_WORDS]> {
-    read(tid, GENERAL_REGISTERS)
+pub fn general_words(tid: Tid) -> Option<GeneralSet> {
+    set_words(tid, GENERAL_REGISTERS)
 }
 
-pub(super) fn float_words(tid: Tid) -> Option<[u64; arch::FLOAT_WORDS]> {
-    read(tid, FLOAT_REGISTERS)
+pub fn write_general_words(tid: Tid, words: &GeneralSet) -> nix::Result<()> {
+    ptrace::write_registers(tid.0, GENERAL_REGISTERS, words)
 }
 
-/// A set whose length depends on the processor, as it is in a core file.
-pub(super) fn register_set(tid: Tid, set: u32) -> Option<Vec<u8>> {
+/// A register set whose length depends on the processor, in the form that it has in a core file.
+pub fn set_bytes(tid: Tid, set: RegisterSet) -> Option<Vec<u8>> {
     let mut words = vec![0; 4096];
     let len = ptrace::read_registers(tid.0, set, &mut words).ok()?;
     Some(object::bytes_of_slice(&words)[..len].to_vec())
 }
 
-pub fn registers(tid: Tid) -> Option<Registers> {
+pub fn general(tid: Tid) -> Option<Registers> {
     general_words(tid).map(arch::registers_from_kernel)
 }
 
-pub fn vectors(tid: Tid) -> Option<VectorRegisters> {
-    arch::read_vectors(|set, words| ptrace::read_registers(tid.0, set, words).is_ok())
-}
-
-/// `None` until the C library has set one up.
+/// The thread pointer, or `None` until the C library has set one up.
 pub fn thread_pointer(tid: Tid) -> Option<u64> {
     let (set, index) = arch::THREAD_POINTER;
-    read::<{ arch::GENERAL_WORDS }>(tid, set).map(|words| words[index]).filter(|&pointer| pointer != 0)
+    set_words::<{ arch::GENERAL_WORDS }>(tid, set).map(|words| words[index]).filter(|&pointer| pointer != 0)
 }
 
-pub(super) fn system_call(tid: Tid) -> Option<arch::SystemCall> {
+/// The syscall that the thread is entering or leaving. Unlike a `SyscallEvent`, this is known at any stop.
+pub fn syscall(tid: Tid) -> Option<arch::SystemCall> {
     arch::system_call(&general_words(tid)?)
 }
 
-/// Does nothing to a thread that has been killed meanwhile.
-pub(super) fn set_call_result(tid: Tid, result: i64) {
+/// Changes the general registers. Does nothing to a thread that has been killed, which a later wait reports.
+pub fn change(tid: Tid, change: impl FnOnce(&mut GeneralSet)) {
     if let Some(mut words) = general_words(tid) {
-        arch::set_call_result(&mut words, result);
-        let _ = ptrace::write_registers(tid.0, GENERAL_REGISTERS, &words);
+        change(&mut words);
+        let _ = write_general_words(tid, &words);
     }
+}
+
+pub fn set_syscall_result(tid: Tid, result: i64) {
+    change(tid, |words| arch::set_call_result(words, result));
 }

@@ -1,14 +1,18 @@
-//! Threads that the tracer keeps stopped for a purpose of its own, though the engine may have released them.
+//! The threads that the tracer keeps stopped for a purpose of its own.
+//!
+//! Such a thread is *withheld*: the engine may release it and take it to be running, but it is resumed only
+//! when the tracer is done with it. Handovers and leak checks withhold threads. Resuming is left to the
+//! tracer.
 
 use crate::model::Tid;
 use rustc_hash::FxHashMap;
 
 #[derive(Default)]
 pub struct Withheld {
-    /// Each thread, with whether the engine has released it and takes it to be running.
+    /// Each withheld thread, with whether the engine has released it.
     threads: FxHashMap<Tid, bool>,
-    /// Threads whose stop must be handed out once more.
-    to_report: Vec<Tid>,
+    /// The threads whose stop must be reported once more.
+    pub to_report: Vec<Tid>,
 }
 
 impl Withheld {
@@ -16,28 +20,23 @@ impl Withheld {
         self.threads.entry(tid).or_default();
     }
 
-    /// Notes that the engine releases the thread, and tells whether that must wait.
+    /// Notes that the engine releases the thread. Returns true if the thread must stay stopped.
     pub fn defers_release(&mut self, tid: Tid) -> bool {
         self.threads.get_mut(&tid).map(|is_released| *is_released = true).is_some()
     }
 
-    /// Withholds the thread no longer, and tells whether its release is due.
+    /// Stops withholding the thread. Returns true if the engine has released it, so that it must be resumed.
     pub fn remove(&mut self, tid: Tid) -> bool {
         self.threads.remove(&tid).unwrap_or(false)
     }
 
-    /// The engine wants every thread stopped, and waits for a stop of each that it has released.
+    /// Notes that the engine wants every thread stopped, and will wait for a stop of each that it has
+    /// released.
     pub fn interrupt_all(&mut self) {
         for (&tid, is_released) in &mut self.threads {
-            self.to_report.extend(std::mem::take(is_released).then_some(tid));
+            if std::mem::take(is_released) {
+                self.to_report.push(tid);
+            }
         }
-    }
-
-    pub fn has_report(&self) -> bool {
-        !self.to_report.is_empty()
-    }
-
-    pub fn take_report(&mut self) -> Option<Tid> {
-        self.to_report.pop()
     }
 }

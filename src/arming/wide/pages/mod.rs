@@ -1,139 +1,116 @@
-//! The `pages` backend: userfaultfd's write protection, which is gone the moment that tripline is.
+//! The `pages` backend, which catches writes to any amount of memory by write-protecting its pages.
 //!
-//! A write to a protected page waits until tripline opens a `window` for it. Threads stop at every system call,
-//! so that a call that cannot wait gets a `precaution` first. An `audit` checks that no write got past both.
-//! `Pages` passes each event on to the address space that it is about, and leaves judging the writes to `hits`.
+//! A write to a protected page waits until tripline opens a `window` for it. Some syscalls cannot wait for a
+//! page, so threads stop at every syscall, and such a syscall gets one of the `precautions` first. An `audit`
+//! checks that no write has got past both.
+//!
+//! [`Pages`] passes each event on to the address space that it is about, and returns [`News`]. The caller
+//! must report every stop to [`Pages::thread_stopped`], and call [`Pages::before_release`] before the thread
+//! goes on. Judging which writes are hits is left to `hits`.
+//!
+//! The logic reaches the outside only through [`Tasks`] and [`WriteProtection`], so a simulation can run it.
 
-mod attribution;
 mod audit;
-mod baseline;
-mod data_copy;
-mod exclusive;
-mod fences;
-mod index;
-mod precaution;
+mod geometry;
+mod interface;
+mod linux;
+mod news;
+mod precautions;
 mod protection;
-mod registry;
-mod setup;
 mod space;
-mod syscalls;
-mod thread_words;
 mod window;
 mod write;
 
-pub use exclusive::Release;
-pub use protection::page_len;
+pub use geometry::page_len;
+#[cfg(test)]
+#[allow(unused_imports)] // ALIAS
+pub use interface::PageFault;
+pub use interface::WriteProtection;
+pub use linux::may_protect;
+pub use news::News;
+pub use precautions::Release;
 pub use window::Classify;
 pub use write::{PageWrite, Writer};
 
-use crate::model::{Addr, AddrRange, Error, Instance, Remark, Result, SpaceId, Tid};
-use crate::plan::Obstacle;
-use crate::sys::userfault::Features;
+use crate::model::{Addr, AddrRange, Instance, Result, SpaceId, Tid};
 use crate::target::Tasks;
-use baseline::BaselinePool;
-use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use protection::BaselinePool;
 use space::PagedSpace;
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
-/// Whether this user can protect a traced process's pages on this kernel.
-pub fn may_protect(has_perf: bool) -> Result<(), Obstacle> {
-    let (why, fix) = match Features::probe() {
-        Ok(features) if !features.protects() => {
-            ("this kernel cannot protect pages from writes", "use Linux 5.18 or later, or 6.10 on arm64")
-        }
-        Ok(_) if has_perf => return Ok(()),
-        Ok(_) => ("protecting pages takes perf's breakpoints, which this user may not have", "run as root"),
-        Err(Errno::ENOSYS) => {
-            ("this kernel or sandbox has no userfaultfd", "use a kernel with CONFIG_USERFAULTFD")
-        }
-        Err(_) => (
-            "this user may not use userfaultfd",
-            "run as root, or with CAP_SYS_PTRACE or access to /dev/userfaultfd",
-        ),
-    };
-    Err(Obstacle { why, fix })
-}
-
-/// What the backend has to tell.
-pub enum News {
-    Write(Box<PageWrite>),
-    /// Its pages cannot stay protected.
-    Unsafe(Rc<Instance>, Error),
-    /// What has become of its memory.
-    Memory(Rc<Instance>, &'static str),
-    /// Its memory was mapped a while before it was protected.
-    Late(Rc<Instance>),
-    /// Some of its writes were not seen one by one, for this cause.
-    Missed(Rc<Instance>, &'static str),
-    /// The program wants the mappings in this range for its own userfaultfd, once their instances are off them.
-    HandBack(SpaceId, AddrRange),
-    Remark(Remark),
-}
-
-#[derive(Default)]
 pub struct Pages {
-    /// Each space that has been set up, or why it could not be.
+    system: Rc<dyn WriteProtection>,
+    /// Each space that has been set up, or the reason why that has failed.
     spaces: BTreeMap<SpaceId, Result<PagedSpace>>,
-    /// All their descriptors.
-    waiting: Option<Epoll>,
     baselines: Rc<BaselinePool>,
-    /// Where the self-check goes on at the next tick.
+    /// Where the audit goes on at the next tick.
     audit_from: Option<(SpaceId, Addr)>,
 }
 
+/// The backend for live processes.
+impl Default for Pages {
+    fn default() -> Self {
+        Self::new(Box::<linux::LinuxProtection>::default())
+    }
+}
+
 impl Pages {
-    fn open(&mut self, id: SpaceId, tasks: &mut Tasks) -> Result<PagedSpace> {
-        let failed =
-            |errno: Errno| Error::new(format!("pages cannot be protected: {errno}")).or_limit(&errno.into());
-        let space = PagedSpace::open(id, self.baselines.clone(), Features::probe().map_err(failed)?, tasks)?;
-        let waiting = self.waiting.take().map_or_else(|| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC), Ok);
-        let event = EpollEvent::new(EpollFlags::EPOLLIN, id.0.into());
-        self.waiting.insert(waiting.map_err(failed)?).add(space.fd(), event).map_err(failed)?;
-        Ok(space)
+    pub fn new(system: Box<dyn WriteProtection>) -> Self {
+        Self { system: system.into(), spaces: BTreeMap::new(), baselines: Rc::default(), audit_from: None }
     }
 
     fn space(&mut self, id: SpaceId) -> Option<&mut PagedSpace> {
         self.spaces.get_mut(&id)?.as_mut().ok()
     }
 
+    /// Protects an instance's pages. On failure the instance is not watched, and the caller can scan it
+    /// instead.
     pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<()> {
-        let id = instance.space;
-        let known = self.spaces.remove(&id).unwrap_or_else(|| self.open(id, tasks));
-        self.spaces.entry(id).or_insert(known).as_mut().map_err(|why| why.clone())?.add(instance, tasks)
+        let open = || PagedSpace::open(instance.space, self.system.clone(), self.baselines.clone(), tasks);
+        self.spaces
+            .entry(instance.space)
+            .or_insert_with(open)
+            .as_mut()
+            .map_err(|why| why.clone())?
+            .add(instance, tasks)
     }
 
     pub fn has(&self, instance: &Instance) -> bool {
-        self.spaces.get(&instance.space).is_some_and(|space| space.as_ref().is_ok_and(|it| it.has(instance)))
+        matches!(self.spaces.get(&instance.space), Some(Ok(space)) if space.protection.has(instance))
     }
 
+    /// Audits an instance's pages a last time, and unprotects those that no other instance needs.
     pub fn remove(&mut self, instance: &Instance, tasks: &Tasks) -> Vec<News> {
         self.space(instance.space).map(|space| space.remove(instance, tasks)).unwrap_or_default()
     }
 
+    /// Answers [`News::HandBack`]: unregisters the mappings that overlap `range`.
     pub fn hand_back(&mut self, id: SpaceId, range: AddrRange) {
         self.space(id).into_iter().for_each(|space| space.protection.unregister(range));
     }
 
+    /// A descriptor that is readable when [`next_fault`](Self::next_fault) may return something.
     pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
-        self.waiting.as_ref().map(|epoll| epoll.0.as_fd())
+        self.system.readiness()
     }
 
-    /// A store is told of before the next one in its space runs, so that it is judged by the memory that it left.
+    /// A space in which a write waits to be [served](Self::serve). A space has to wait while one of its
+    /// stores has not been reported yet, so that each store is judged by the memory that it left.
     pub fn next_fault(&self) -> Option<SpaceId> {
-        let mut events = [EpollEvent::empty()];
-        self.waiting.as_ref()?.wait(&mut events, 0u8).ok().filter(|&count| count > 0)?;
-        let id = SpaceId(events[0].data() as u32);
-        self.spaces.get(&id)?.as_ref().is_ok_and(|space| !space.awaits_stop()).then_some(id)
+        self.system
+            .next_fault()
+            .filter(|id| matches!(self.spaces.get(id), Some(Ok(space)) if !space.awaits_stop()))
     }
 
+    /// Lets one store of the program through, or the kernel's waiting writes. A thread's write is reported at
+    /// its next stop.
     pub fn serve(&mut self, id: SpaceId, tasks: &mut Tasks, classify: Classify) -> Vec<News> {
         self.space(id).map(|space| space.serve(tasks, classify)).unwrap_or_default()
     }
 
+    /// Takes in a stop that has been reported, and completes the thread's write if it has one.
     pub fn thread_stopped(&mut self, tid: Tid, tasks: &mut Tasks) -> Vec<News> {
         let space = tasks.space_of_thread(tid).and_then(|id| self.space(id));
         space.map(|space| space.thread_stopped(tid, tasks)).unwrap_or_default()
@@ -143,23 +120,24 @@ impl Pages {
     pub fn before_release(&mut self, tid: Tid, release: Release, tasks: &mut Tasks) -> Vec<News> {
         let Some(own) = tasks.space_of_thread(tid) else { return Vec::new() };
         let Some(space) = self.space(own) else { return Vec::new() };
-        let memory_file = space.entered_call(tid, tasks).and_then(|call| call.memory_file);
+        let memory_file = space.syscalls.at_entry(tid, tasks).and_then(|footprint| footprint.memory_file);
         match memory_file.and_then(|(pid, bytes)| Some((tasks.find_space_of(pid)?, bytes))) {
-            Some((other, bytes)) if other != own => {
-                self.space(other).map(|other| other.let_stranger_write(tid, bytes, tasks)).unwrap_or_default()
-            }
+            Some((other, bytes)) if other != own => self
+                .space(other)
+                .map(|other| other.let_other_process_write(tid, bytes, tasks))
+                .unwrap_or_default(),
             _ => space.before_release(tid, release, tasks),
         }
     }
 
-    /// Goes on with the self-check for a moment, and protects what has been mapped where nothing was.
+    /// Audits some more pages, and protects memory that has appeared under an instance without a syscall.
     pub fn tick(&mut self, tasks: &mut Tasks) -> Vec<News> {
-        const BUDGET: Duration = Duration::from_micros(500);
+        const BUDGET_NS: u64 = 500_000;
         const PAGES_AT_ONCE: usize = 64;
         let mut news: Vec<News> =
-            self.spaces.values_mut().flatten().flat_map(|it| it.fill_holes(tasks)).collect();
-        let start = Instant::now();
-        while start.elapsed() < BUDGET {
+            self.spaces.values_mut().flatten().flat_map(|space| space.fill_holes(tasks)).collect();
+        let start = tasks.now();
+        while tasks.now() - start < BUDGET_NS {
             let (first, from) = self.audit_from.unwrap_or((SpaceId(0), Addr::NULL));
             let Some((&id, space)) = self.spaces.range_mut(first..).next() else {
                 self.audit_from = None;
@@ -177,7 +155,7 @@ impl Pages {
         news
     }
 
-    /// Checks all the pages of one address space, or of every one.
+    /// Audits all the pages of one address space, or with `None` those of every space.
     pub fn audit_finally(&mut self, only: Option<SpaceId>, tasks: &Tasks) -> Vec<News> {
         match only {
             Some(id) => self.space(id).map(|space| space.audit_finally(tasks)).unwrap_or_default(),
@@ -185,11 +163,12 @@ impl Pages {
         }
     }
 
+    /// Forgets a thread that has ended, and reports its write if it never came to its stop.
     pub fn forget_thread(&mut self, id: SpaceId, tid: Tid, tasks: &mut Tasks) -> Vec<News> {
         self.space(id).map(|space| space.forget_thread(tid, tasks)).unwrap_or_default()
     }
 
-    /// Closing its descriptor takes all protection off, and wakes whoever waits.
+    /// Forgets a space, which takes all its protection off and wakes the writers that wait.
     pub fn forget_space(&mut self, id: SpaceId) {
         self.spaces.remove(&id);
     }

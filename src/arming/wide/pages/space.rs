@@ -1,97 +1,74 @@
-//! The `pages` backend in one address space: adds and removes instances, serves faults, and follows each write
-//! to its thread's stop.
+//! The `pages` backend in one address space: adds and removes instances, serves faults, and follows each
+//! write to its thread's stop.
 //!
-//! The same type's other jobs have files of their own: `exclusive` runs the system calls that need a
-//! precaution, and `audit` checks that the protection has held.
+//! The other jobs of [`PagedSpace`] have files of their own: `precautions::exclusive` runs the syscalls that
+//! need a precaution, and `audit` checks that the protection has held.
 
-use super::News;
-use super::baseline::BaselinePool;
-use super::fences::Fences;
-use super::index::pages_under;
-use super::precaution::{Alone, Situation};
-use super::protection::{ALL_PAGES, Protection, page_of};
-use super::syscalls::Syscalls;
-use super::thread_words::{ThreadRecords, thread_record_refusal};
-use super::window::{Classify, Impasse, Parts, Scatters, Window};
+use super::geometry::{ALL_PAGES, page_of, pages_under};
+use super::interface::WriteProtection;
+use super::news::News;
+use super::precautions::{Alone, Situation, SyscallLog, ThreadRecords, thread_record_refusal};
+use super::protection::{BaselinePool, Protection};
+use super::window::{Classify, Impasse, Window, WindowHistory};
 use super::write::{PageWrite, Writer};
 use crate::model::{AddrRange, Error, Instance, Result, SpaceId, Tid};
-use crate::sys::syscalls::Effect;
-use crate::sys::userfault::Features;
-use crate::target::{Syscall, Tasks};
+use crate::target::{Footprint, SyscallEffect, SyscallEvent, SyscallReason, Tasks};
 use rustc_hash::FxHashMap;
-use std::os::fd::BorrowedFd;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
-/// How long threads go on stopping at their system calls after the last page was unprotected. A local's pages
+/// How long threads go on stopping at their syscalls after the last page was unprotected. A local's pages
 /// are protected again at its function's next call, and starting to follow interrupts every thread.
-const FOLLOWING_GRACE: Duration = Duration::from_millis(200);
+const FOLLOWING_GRACE_NS: u64 = 200_000_000;
 
 pub struct PagedSpace {
     pub(super) id: SpaceId,
     pub(super) protection: Protection,
-    pub(super) syscalls: Syscalls,
-    fences: Fences,
-    scatters: Scatters,
+    pub(super) syscalls: SyscallLog,
+    history: WindowHistory,
     records: ThreadRecords,
     /// The writes whose threads have yet to stop.
     pub(super) pending: FxHashMap<Tid, PageWrite>,
-    /// The system calls that were to run alone and have fallen asleep. Their pages stay unprotected.
+    /// The syscalls that were to run alone and have fallen asleep. Their pages stay unprotected until they
+    /// end.
     pub(super) sleeping_alone: FxHashMap<Tid, Alone>,
-    /// Since when no page has been protected.
-    empty_since: Option<Instant>,
+    /// The time since which no page has been protected.
+    empty_since: Option<u64>,
 }
 
 impl PagedSpace {
-    /// Leaves every thread held.
-    pub fn open(id: SpaceId, pool: Rc<BaselinePool>, features: Features, tasks: &mut Tasks) -> Result<Self> {
-        let protection = Protection::open(id, pool, features, tasks)?;
-        let (syscalls, fences, scatters, records, pending, sleeping_alone) = Default::default();
-        let empty_since = Some(Instant::now());
-        let mut space = Self {
-            id,
-            protection,
-            syscalls,
-            fences,
-            scatters,
-            records,
-            pending,
-            sleeping_alone,
-            empty_since,
-        };
+    /// Sets a space up for protection. This may leave every thread held, with its stop queued.
+    pub fn open(
+        id: SpaceId,
+        system: Rc<dyn WriteProtection>,
+        pool: Rc<BaselinePool>,
+        tasks: &mut Tasks,
+    ) -> Result<Self> {
+        system.open(id, tasks)?;
+        let mut records = ThreadRecords::default();
         for tid in tasks.threads_of(id) {
-            space.records.learn(tid, tasks.threads());
+            records.learn(tid, tasks.threads_ref(), &*system);
         }
-        Ok(space)
+        let (protection, empty_since) = (Protection::new(id, system, pool), Some(tasks.now()));
+        let (syscalls, history, pending, sleeping_alone) = Default::default();
+        Ok(Self { id, protection, syscalls, history, records, pending, sleeping_alone, empty_since })
     }
 
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        self.protection.fd()
-    }
-
-    pub fn has(&self, instance: &Instance) -> bool {
-        self.protection.has(instance)
-    }
-
-    /// Whether a store of the program has run, and has yet to be told of.
+    /// Whether a store of the program has run, and has not been reported yet.
     pub fn awaits_stop(&self) -> bool {
         self.pending.values().any(|write| matches!(write.writer, Writer::Program { .. }))
     }
 
     pub(super) fn situation<'a>(&'a self, tasks: &'a Tasks) -> Situation<'a> {
-        Situation { space: self.id, syscalls: &self.syscalls, tasks }
+        Situation { protection: &self.protection, syscalls: &self.syscalls, tasks }
     }
 
-    /// The system calls that the threads are inside now.
-    pub(super) fn calls_in_flight(&self, tasks: &mut Tasks) -> Vec<(Tid, Rc<Syscall>)> {
-        let threads = tasks.threads_of(self.id);
-        let Some((_, tracer)) = tasks.space_and_tracer(self.id) else { return Vec::new() };
-        threads
-            .into_iter()
-            .filter_map(|tid| Some((tid, self.syscalls.in_flight(tid, tracer)?.clone())))
-            .collect()
+    /// The syscalls that the threads are inside now.
+    pub(super) fn syscalls_in_flight(&self, tasks: &Tasks) -> Vec<(Tid, Rc<Footprint>)> {
+        let threads = tasks.threads_of(self.id).into_iter();
+        threads.filter_map(|tid| Some((tid, self.syscalls.in_flight(tid, tasks)?.clone()))).collect()
     }
 
+    /// Protects an instance's pages, unless something that is known already rules that out.
     pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<()> {
         let pages = pages_under(instance);
         let is_thread_local =
@@ -99,41 +76,46 @@ impl PagedSpace {
         if is_thread_local || self.records.overlaps(pages) {
             return Err(thread_record_refusal());
         }
-        let threads = tasks.threads_of(self.id);
-        if let Some((contents, tracer)) = tasks.space_and_tracer(self.id) {
-            self.syscalls.follow(&threads, tracer, contents.memory());
-        }
-        // No precaution was taken for a call that began before these pages were protected.
-        for (tid, call) in self.calls_in_flight(tasks) {
-            let precaution = self.situation(tasks).for_syscall(tid, &call);
-            if let Some(why) = precaution.and_then(|precaution| precaution.refusal_for(pages, tid, &call)) {
+        self.syscalls.follow(self.id, tasks);
+        // No precaution was taken for a syscall that began before these pages were protected.
+        for (tid, syscall) in self.syscalls_in_flight(tasks) {
+            let precaution = self.situation(tasks).for_syscall(tid, &syscall);
+            if let Some(why) = precaution.and_then(|precaution| precaution.refusal_for(pages, tid, &syscall))
+            {
                 return Err(why);
             }
         }
         self.empty_since = None;
-        self.protection.add(instance, tasks).map(drop).inspect_err(|_| self.unprotect(instance))
+        self.protection.add(instance, tasks).map(drop).inspect_err(|_| self.unprotect(instance, tasks))
     }
 
     /// Checks the instance's pages a last time, and takes their protection off.
     pub fn remove(&mut self, instance: &Instance, tasks: &Tasks) -> Vec<News> {
-        if !self.has(instance) {
+        if !self.protection.has(instance) {
             return Vec::new();
         }
         let news = self.audit(pages_under(instance), tasks);
-        self.unprotect(instance);
+        self.unprotect(instance, tasks);
         news
     }
 
-    pub(super) fn unprotect(&mut self, instance: &Instance) {
+    pub(super) fn unprotect(&mut self, instance: &Instance, tasks: &Tasks) {
         self.protection.remove(instance);
         if self.protection.is_empty() {
-            self.fences.close();
-            self.empty_since = Some(Instant::now());
+            // The fences give their debug registers back.
+            for tid in tasks.threads_of(self.id) {
+                self.protection.system.forget_thread(self.id, tid);
+            }
+            self.empty_since = Some(tasks.now());
         }
     }
 
+    /// Reports that the instances on `pages` cannot stay protected.
     pub(super) fn give_up(&self, pages: AddrRange, why: &Error) -> Vec<News> {
-        self.protection.instances_on(pages).map(|it| News::Unsafe(it.clone(), why.clone())).collect()
+        self.protection
+            .instances_on(pages)
+            .map(|instance| News::Unsafe(instance.clone(), why.clone()))
+            .collect()
     }
 
     pub fn serve(&mut self, tasks: &mut Tasks, classify: Classify) -> Vec<News> {
@@ -147,19 +129,20 @@ impl PagedSpace {
         self.in_window(tasks, |window| window.serve(classify))
     }
 
+    /// Opens a window, does `work` in it, and closes it. The writes in it wait in `pending` for their
+    /// threads' stops.
     pub(super) fn in_window(
         &mut self,
         tasks: &mut Tasks,
         work: impl FnOnce(&mut Window) -> Result<(), Impasse>,
     ) -> Vec<News> {
-        let threads = tasks.threads_of(self.id);
-        let Some((space, tracer)) = tasks.space_and_tracer(self.id) else { return Vec::new() };
-        let Self { id, protection, fences, syscalls, scatters, .. } = self;
-        let mut window =
-            Window::new(Parts { id: *id, space, tracer, protection, fences, syscalls, scatters }, &threads);
+        if tasks.find_space(self.id).is_none() {
+            return Vec::new();
+        }
+        let mut window = Window::new(tasks, &mut self.protection, &self.syscalls, &mut self.history);
         let impasse = work(&mut window).err();
         let outcome = window.close();
-        let mut news = self.report_unaccounted(outcome.unaccounted);
+        let mut news = self.report_unaccounted(outcome.unaccounted, tasks);
         let cause =
             "An io_uring or asynchronous I/O could write a page unseen while it was open for another write";
         news.extend(outcome.exposed.into_iter().map(|instance| News::Missed(instance, cause)));
@@ -168,7 +151,7 @@ impl PagedSpace {
         news
     }
 
-    /// Keeps each of `writes` until its thread stops. One without a thread is told of at once.
+    /// Keeps each of `writes` until its thread stops. A write without a thread is reported at once.
     pub(super) fn take_in(&mut self, writes: Vec<PageWrite>) -> Vec<News> {
         let mut news = Vec::new();
         for write in writes {
@@ -189,42 +172,38 @@ impl PagedSpace {
     fn without_writer(write: PageWrite) -> Vec<News> {
         let cause =
             "Another process or a kernel thread wrote watched bytes, which are known only if they changed";
-        let is_written =
-            |instance: &&Rc<Instance>| write.faulted_bytes().any(|bytes| instance.watches_any(bytes));
-        let missed = write.instances.iter().filter(is_written).map(|it| News::Missed(it.clone(), cause));
-        let missed: Vec<News> = missed.collect();
-        missed.into_iter().chain([News::Write(write.into())]).collect()
+        let faulted: Vec<AddrRange> = write.faulted_bytes().collect();
+        News::unattributed(write, &faulted, cause)
     }
 
     pub fn thread_stopped(&mut self, tid: Tid, tasks: &mut Tasks) -> Vec<News> {
-        let Some((contents, tracer)) = tasks.space_and_tracer(self.id) else { return Vec::new() };
-        let finished = self.syscalls.thread_stopped(tid, tracer, contents.memory());
-        let (result, mut news) = (tracer.syscall_result(tid), Vec::new());
-        // Inside `clone` a thread stops before its call is over.
-        if !tracer.is_in_syscall(tid) || tracer.syscall_stop(tid).is_some() {
+        let finished = self.syscalls.thread_stopped(self.id, tid, tasks);
+        let event = tasks.threads().syscall_event(tid);
+        let (result, mut news) = (event.and_then(SyscallEvent::result), Vec::new());
+        // Inside `clone` a thread stops before its syscall is over.
+        if event.is_some() || tasks.threads().syscall_in_flight(tid).is_none() {
             if let Some(alone) = self.sleeping_alone.remove(&tid) {
-                let call = finished.map(|(call, _)| call);
-                news.extend(self.finish_alone(tid, call.as_ref(), &alone, result, tasks));
-            } else if let Some((call, result)) = finished
-                && let Effect::Remaps(remap) = call.effect
+                let syscall = finished.map(|(syscall, _)| syscall);
+                news.extend(self.finish_alone(tid, syscall.as_ref(), &alone, result, tasks));
+            } else if let Some((syscall, result)) = finished
+                && let SyscallEffect::Remaps(remap) = syscall.effect
             {
                 news.extend(self.follow_remap(remap, result, tasks));
             }
             news.extend(self.complete_write(tid, result, tasks));
         }
-        let Some((_, tracer)) = tasks.space_and_tracer(self.id) else { return news };
-        for pages in self.records.learn(tid, tracer) {
+        for pages in self.records.learn(tid, tasks.threads_ref(), &*self.protection.system) {
             news.extend(self.give_up(pages, &thread_record_refusal()));
         }
-        self.fences.lower(tid);
-        if self.empty_since.is_some_and(|since| since.elapsed() > FOLLOWING_GRACE) {
+        let _ = self.protection.system.set_fence(self.id, tid, None);
+        let is_idle = self.empty_since.is_some_and(|since| tasks.now() - since > FOLLOWING_GRACE_NS);
+        tasks.threads().set_syscall_stops(SyscallReason::ProtectedPages(tid), !is_idle);
+        if is_idle {
             // Nothing would see the program ask for these mappings for a userfaultfd of its own.
             self.protection.unregister(ALL_PAGES);
-            self.syscalls.unfollow(tid, tracer);
-        } else {
-            tracer.follow_syscalls(tid, true);
+            self.syscalls.lose_track(tid);
         }
-        if tracer.take_stalled_step(tid) {
+        if tasks.threads().take_stalled_step(tid) {
             let why = Error::new("a thread cannot be stepped over a debug register on a protected page");
             news.extend(self.give_up(ALL_PAGES, &why.with_hint("use --method bpf, or watch fewer places")));
         }
@@ -233,7 +212,8 @@ impl PagedSpace {
 
     /// Completes the write of a thread that has stopped, if it has one.
     fn complete_write(&mut self, tid: Tid, result: Option<i64>, tasks: &mut Tasks) -> Vec<News> {
-        // What a device has written for this call goes into the baseline while the call still accounts for it.
+        // What a device has written for this syscall goes into the baseline while the syscall still accounts
+        // for it.
         let pinned = self.pending.get(&tid).map(PageWrite::may_have_pinned).unwrap_or_default();
         let mut news: Vec<News> = pinned.into_iter().flat_map(|bytes| self.compare(bytes, tasks)).collect();
         let Some(mut write) = self.pending.remove(&tid) else { return news };
@@ -241,7 +221,8 @@ impl PagedSpace {
         write.registers = threads.registers(tid);
         let has_written = match (write.registers, &write.writer) {
             (None, _) => {
-                return news.into_iter().chain(Self::without_writer(write.without_thread())).collect();
+                news.extend(Self::without_writer(write.without_thread()));
+                return news;
             }
             (Some(after), Writer::Program { .. }) => write.complete_store(after, || threads.vectors(tid)),
             (Some(_), Writer::Kernel(_)) => write.complete_in_kernel(result, memory),
@@ -253,12 +234,13 @@ impl PagedSpace {
         news
     }
 
-    /// Gives what the thread had written, if it never came to its stop.
+    /// Forgets a thread that has ended, and reports its write if it never came to its stop.
     pub fn forget_thread(&mut self, tid: Tid, tasks: &mut Tasks) -> Vec<News> {
-        self.fences.forget(tid);
+        self.protection.system.forget_thread(self.id, tid);
+        self.history.fault_ids.forget(tid);
         self.records.forget(tid);
         self.syscalls.forget(tid);
-        self.scatters.remove(&tid);
+        self.history.scatters.remove(&tid);
         let alone = self.sleeping_alone.remove(&tid);
         let mut news =
             alone.map(|alone| self.finish_alone(tid, None, &alone, None, tasks)).unwrap_or_default();

@@ -1,54 +1,59 @@
-//! What one thread did to the pages that were opened for it.
+//! What one writer did to the pages that were opened for it.
 //!
-//! A write begins in a window, which records its faults and its pages before and after. It is completed at its
-//! thread's next stop, where the registers or the system call's result tell exactly which bytes it wrote.
+//! A write begins in a window, which records its faults, and its pages before and after. It is completed at
+//! its thread's next stop, where the registers or the syscall's result tell exactly which bytes it wrote.
+//! Deciding which of those bytes are hits is left to `hits`.
 
-use super::attribution::outside;
-use super::protection::{Protection, page_of};
+use super::geometry::{outside, page_of};
+use super::protection::Protection;
 use crate::arch;
 use crate::model::{Addr, AddrRange, Instance, Patch, Registers, SpaceId, Tid, VectorRegisters};
 use crate::plan::Store;
-use crate::target::{Memory, Syscall};
+use crate::target::{Footprint, Memory};
 use std::rc::Rc;
 
 #[derive(Clone)]
 pub enum Writer {
-    /// An instruction of the program. With `copy_returns_to`, it stands for the rest of that call too.
+    /// An instruction of the program. If the store has `copy_returns_to`, it stands for the rest of that call
+    /// of `memcpy` or a similar routine too.
     Program {
         store: Store,
-        /// The registers before it, of which the program counter and the stack pointer at least are known.
+        /// The registers before the store. At least the program counter and the stack pointer are known.
         before: Box<Registers>,
-        /// For a scatter: the bytes that its mask selected.
+        /// For a scatter store: the bytes that its mask selected.
         scattered: Option<Vec<AddrRange>>,
     },
-    /// The kernel, for this thread: in this system call, or outside any, as for a signal frame.
-    Kernel(Option<Rc<Syscall>>),
+    /// The kernel, on behalf of the thread: in this syscall, or outside any, as when it writes a signal
+    /// frame.
+    Kernel(Option<Rc<Footprint>>),
 }
 
 pub struct PageWrite {
     pub space: SpaceId,
-    /// `None` where tripline does not know the thread, or it has ended: then there are only changes.
+    /// The writer's thread. This is `None` if tripline does not know the thread or it has ended, and then
+    /// only the changes are known.
     pub tid: Option<Tid>,
     pub writer: Writer,
-    /// When tripline began to deal with it.
+    /// When tripline began to deal with the write.
     pub time_ns: u64,
-    /// Where it faulted, once for each page.
+    /// The address of the first fault on each page.
     pub faults: Vec<Addr>,
-    /// Its pages in order, as far as there was room to keep them.
+    /// The written pages before and after, in address order, as far as there was room to keep them.
     pub patches: Vec<Patch>,
-    /// Where it wrote more than there was room to keep.
+    /// A range that covers the written pages for which there was no room.
     pub unkept: Option<AddrRange>,
-    /// Pages that are known to have changed, though not from what.
+    /// Pages that are known to have changed, though their old bytes are not known.
     pub altered: Vec<AddrRange>,
     /// Bytes that another thread wrote at the same moment, so that neither value is known.
     pub uncertain: Vec<AddrRange>,
-    /// The bytes among a system call's outputs that other threads have written since it began to.
+    /// A range that covers what other threads have written to a syscall's buffers since its first write.
     overwritten: Option<AddrRange>,
-    /// The instances that had bytes on its pages.
+    /// The instances that had bytes on the written pages.
     pub instances: Vec<Rc<Instance>>,
-    /// The registers by which it is explained.
+    /// The registers from which the write's instruction and stack are explained.
     pub registers: Option<Registers>,
-    /// The runs of bytes that it wrote, in order, where they are known.
+    /// The runs of bytes that were written, changed or not, in address order. This is `None` if they are not
+    /// known.
     pub extents: Option<Vec<AddrRange>>,
 }
 
@@ -89,6 +94,7 @@ impl PageWrite {
         Self { tid: None, ..self }
     }
 
+    /// The runs of bytes whose values have changed.
     pub fn changed_runs(&self) -> impl Iterator<Item = AddrRange> {
         self.patches.iter().flat_map(Patch::changed_runs)
     }
@@ -98,12 +104,12 @@ impl PageWrite {
         self.faults.iter().map(|&addr| AddrRange { addr, len: 1 })
     }
 
-    /// Whether it is a whole call of `memcpy`, `memset` or their like.
+    /// Whether the write is a whole call of `memcpy`, `memset` or a similar routine.
     pub fn is_copy(&self) -> bool {
         matches!(&self.writer, Writer::Program { store, .. } if store.copy_returns_to.is_some())
     }
 
-    /// The runs of bytes that a masked store has written. It is empty for any other write.
+    /// The runs of bytes that a masked store has written, or nothing for any other write.
     pub fn masked_runs(&self) -> &[AddrRange] {
         match (&self.writer, &self.extents) {
             (Writer::Program { store, .. }, Some(runs)) if store.instruction.is_masked() => runs,
@@ -111,37 +117,35 @@ impl PageWrite {
         }
     }
 
-    pub(super) fn syscall(&self) -> Option<&Rc<Syscall>> {
-        if let Writer::Kernel(call) = &self.writer { call.as_ref() } else { None }
+    pub(super) fn syscall(&self) -> Option<&Rc<Footprint>> {
+        if let Writer::Kernel(syscall) = &self.writer { syscall.as_ref() } else { None }
     }
 
     pub(super) fn has_known_outputs(&self) -> bool {
-        self.syscall().is_some_and(|call| call.has_known_outputs())
+        self.syscall().is_some_and(|syscall| syscall.has_known_outputs())
     }
 
     fn has_faulted_on(&self, page: AddrRange) -> bool {
         self.faults.iter().any(|&fault| page.contains(fault))
     }
 
-    /// The bytes that a system call has pinned, if it is a direct read: a device fills those later, with no fault.
+    /// The bytes that a syscall has pinned if it is a direct read (`O_DIRECT`). A device fills those later,
+    /// without a fault.
     pub(super) fn may_have_pinned(&self) -> Vec<AddrRange> {
         let Some(faulted) = self.faults.iter().map(|&fault| page_of(fault)).reduce(AddrRange::hull) else {
             return Vec::new();
         };
-        self.syscall()
-            .iter()
-            .flat_map(|call| call.reach())
-            .filter_map(|it| it.intersection(faulted))
-            .collect()
+        let buffers = self.syscall().into_iter().flat_map(|syscall| syscall.reach());
+        buffers.filter_map(|buffer| buffer.intersection(faulted)).collect()
     }
 
     pub(super) fn note_unkept(&mut self, page: AddrRange) {
         self.unkept = Some(self.unkept.map_or(page, |known| known.hull(page)));
     }
 
-    /// Another thread has changed `bytes` before this write's own thread has stopped.
+    /// Says that another thread has changed `bytes` before this write's own thread has stopped.
     pub(super) fn note_other_write(&mut self, bytes: AddrRange) {
-        if self.syscall().is_some_and(|call| call.reach().any(|buffer| buffer.overlaps(bytes))) {
+        if self.syscall().is_some_and(|syscall| syscall.reach().any(|buffer| buffer.overlaps(bytes))) {
             self.overwritten = Some(self.overwritten.map_or(bytes, |known| known.hull(bytes)));
         }
     }
@@ -150,7 +154,8 @@ impl PageWrite {
     pub(super) fn store_reach(&self, fault: Addr) -> Option<AddrRange> {
         let Writer::Program { store, .. } = &self.writer else { return None };
         let instruction = &store.instruction;
-        let width = instruction.operands.iter().filter(|it| it.writes).map(|it| it.width).max();
+        let width =
+            instruction.operands.iter().filter(|operand| operand.writes).map(|operand| operand.width).max();
         let is_plain = !self.is_copy() && instruction.repeat.is_none() && !instruction.is_masked();
         Some(match width {
             Some(len @ 1..) if is_plain => AddrRange { addr: fault, len },
@@ -185,7 +190,7 @@ impl PageWrite {
         }
     }
 
-    /// Takes in more of the same system call, from a later window.
+    /// Takes in more of the same syscall, from a later window.
     pub(super) fn extend(&mut self, later: Self) {
         later.patches.into_iter().for_each(|patch| self.add_patch(patch));
         self.faults.extend(later.faults);
@@ -198,18 +203,20 @@ impl PageWrite {
         }
     }
 
-    /// Completes a write of the kernel's at its thread's stop. `result` is that of its system call, if known.
-    /// Tells whether it has written at all: a call also faults to lock or to pin a page.
+    /// Completes a write of the kernel's at its thread's stop. `result` is that of the syscall, if known.
+    /// Returns whether anything was written, since a syscall also faults to lock or to pin a page.
     pub(super) fn complete_in_kernel(&mut self, result: Option<i64>, memory: &Memory) -> bool {
         let has_changed = |write: &Self| write.changed_runs().next().is_some();
-        let Some(call) = self.syscall().cloned() else { return !self.faults.is_empty() || has_changed(self) };
-        if !call.has_known_outputs() {
-            // The call may only have pinned the page, to write it later.
+        let Some(syscall) = self.syscall().cloned() else {
+            return !self.faults.is_empty() || has_changed(self);
+        };
+        if !syscall.has_known_outputs() {
+            // The syscall may only have pinned the page, to write it later.
             let unchanged = self.patches.iter().filter(|patch| patch.old == patch.new);
             self.uncertain.extend(unchanged.map(Patch::range));
             return !self.faults.is_empty() || has_changed(self);
         }
-        let written = call.written(result, memory);
+        let written = syscall.written(result, memory);
         let mut extents = written.certainly;
         for buffer in written.possibly {
             let signs = self.changed_runs().chain(self.faulted_bytes());
@@ -225,7 +232,8 @@ impl PageWrite {
         has_written
     }
 
-    /// A direct read faults to pin its pages, and a device fills them after they were protected again.
+    /// Reads the new bytes of `extents` again. A direct read faults to pin its pages, and a device fills them
+    /// after they were protected again.
     fn read_what_devices_wrote(&mut self, extents: &[AddrRange], memory: &Memory) {
         let mut faulted: Vec<Addr> = self.faults.iter().map(|&fault| page_of(fault).addr).collect();
         faulted.sort_unstable();
@@ -241,8 +249,8 @@ impl PageWrite {
         }
     }
 
-    /// Completes a store of the program with the registers at its thread's stop. Tells whether it has written
-    /// at all: a signal may have come first, or a mask may have selected nothing.
+    /// Completes a store of the program with the registers at its thread's stop. Returns whether the store
+    /// has run, since a signal may have come first.
     pub(super) fn complete_store(
         &mut self,
         after: Registers,
@@ -255,6 +263,7 @@ impl PageWrite {
         let of_operand = if arch::TRAPS_BEFORE_ACCESS { &*before } else { &after };
         let operand = instruction.operands.iter().find(|operand| operand.writes && operand.width > 0);
         let by_registers = operand.and_then(|operand| operand.bytes(of_operand));
+        // The bytes of the store that faulted, where they can be told.
         let first = match (by_registers, operand) {
             _ if instruction.is_masked() => None,
             (Some(bytes), _) if bytes.contains(fault) && !is_copy => Some(bytes),
@@ -274,7 +283,8 @@ impl PageWrite {
         let mut has_written = has_moved || changed.is_some();
         self.extents = match (instruction.repeat, by_registers) {
             (Some(repeat), Some(last)) => {
-                // The operand names the element just done by a forward step.
+                // For a string instruction, the operand names the element just written if the direction is
+                // forwards.
                 let is_backwards = after.flags & repeat.backwards_flag != 0;
                 let last = AddrRange {
                     addr: last.addr.wrapping_add(if is_backwards { 2 * last.len } else { 0 }),
@@ -300,14 +310,11 @@ impl std::fmt::Display for PageWrite {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.writer {
             Writer::Program { store, .. } => write!(f, "`{}`", store.instruction.text),
-            Writer::Kernel(Some(call)) => write!(f, "{call}"),
+            Writer::Kernel(Some(footprint)) => write!(f, "{}", footprint.syscall),
             Writer::Kernel(None) => write!(f, "the kernel"),
         }?;
         let changed = self.changed_runs().reduce(AddrRange::hull);
-        write!(
-            f,
-            " of {:?}: faults {:?}, changed {changed:?}, extents {:?}",
-            self.tid, self.faults, self.extents
-        )
+        let Self { tid, faults, extents, .. } = self;
+        write!(f, " of {tid:?}: faults {faults:?}, changed {changed:?}, extents {extents:?}")
     }
 }

@@ -1,26 +1,16 @@
-//! Keeps a SIGCONT that a process has blocked. Any SIGSTOP makes the kernel discard it, and tripline
-//! holds threads with SIGSTOP, so it must be sent again.
+//! Preserves a SIGCONT that a process has blocked.
+//!
+//! Any SIGSTOP makes the kernel discard a pending SIGCONT, and tripline holds threads with SIGSTOP. So a
+//! pending SIGCONT is remembered, and sent again after each hold. The process stops at its syscalls
+//! meanwhile, so that tripline sees it take the signal with `sigwait` or a signalfd.
 
-use super::{procfs, thread};
-use crate::arch::SystemCall;
 use crate::model::{Pid, Tid};
 use crate::sys::ptrace::{self, Queue};
+use crate::target::syscalls::blocking::may_take_signal;
+use crate::target::tracer::registers;
 use rustc_hash::FxHashMap;
 
-/// Whether the call may have taken a blocked SIGCONT, or thrown it away.
-fn may_take_it(tid: Tid, call: SystemCall) -> bool {
-    match call.number {
-        libc::SYS_rt_sigtimedwait => call.result == i64::from(libc::SIGCONT),
-        libc::SYS_rt_sigaction => call.arguments[0] as i32 == libc::SIGCONT,
-        libc::SYS_read | libc::SYS_readv => {
-            call.result > 0 && procfs::is_signalfd(tid, call.arguments[0] as i32)
-        }
-        libc::SYS_io_uring_enter => true,
-        _ => false,
-    }
-}
-
-/// Each process that has one pending, with the thread if it was sent to one.
+/// The processes that have a SIGCONT pending, each with the thread if the signal was sent to one thread.
 #[derive(Default)]
 pub struct PendingContinues(FxHashMap<Pid, Option<Tid>>);
 
@@ -29,8 +19,8 @@ fn is_queued(tid: Tid, queue: Queue) -> bool {
 }
 
 impl PendingContinues {
-    /// Looks for one, at the stop that the sending of SIGCONT gives every traced thread.
-    pub fn look(&mut self, pid: Pid, tid: Tid) {
+    /// Looks for a pending SIGCONT. Sending one gives every traced thread a stop, at which this is called.
+    pub fn look_for_pending(&mut self, pid: Pid, tid: Tid) {
         if is_queued(tid, Queue::Process) {
             self.0.insert(pid, None);
         } else if is_queued(tid, Queue::Thread) {
@@ -43,21 +33,24 @@ impl PendingContinues {
         self.0.contains_key(&pid)
     }
 
-    pub fn after_system_call(&mut self, pid: Pid, tid: Tid) {
+    /// Forgets the signal if the thread's syscall has taken it.
+    pub fn at_syscall(&mut self, pid: Pid, tid: Tid) {
         let queue = match self.0.get(&pid) {
             Some(None) => Queue::Process,
             Some(&Some(owner)) if owner == tid => Queue::Thread,
             _ => return,
         };
-        // Otherwise it is missing because another thread has just trapped.
-        if thread::system_call(tid).is_none_or(|call| may_take_it(tid, call)) && !is_queued(tid, queue) {
+        // If no syscall has taken the signal, it is missing because another thread has just been held.
+        let may_be_taken =
+            registers::syscall(tid).is_none_or(|syscall| may_take_signal(tid, &syscall, libc::SIGCONT));
+        if may_be_taken && !is_queued(tid, queue) {
             self.forget(pid);
         }
     }
 
-    /// A SIGSTOP of tripline's has reached the process.
+    /// Sends the signal again, after a SIGSTOP of tripline's has reached the process.
     pub fn restore(&self, pid: Pid) {
-        // It may have ended.
+        // The process may have ended.
         let _ = match self.0.get(&pid) {
             Some(None) => ptrace::signal_process(pid.0, libc::SIGCONT),
             Some(Some(tid)) => ptrace::signal_thread(pid.0, tid.0, libc::SIGCONT),
@@ -65,7 +58,7 @@ impl PendingContinues {
         };
     }
 
-    /// It was delivered, or a stop signal of the process's own has discarded it.
+    /// Says that the signal was delivered, or that a stop signal of the process's own has discarded it.
     pub fn forget(&mut self, pid: Pid) {
         self.0.remove(&pid);
     }

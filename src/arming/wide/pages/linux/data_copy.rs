@@ -9,7 +9,6 @@
 
 use super::setup::remotely;
 use crate::model::{Addr, AddrRange, Error, Pid, Result, SpaceId, Tid};
-use crate::sys::userfault::Features;
 use crate::sys::{copy_descriptor, page_size};
 use crate::target::procfs::{self, Mapping};
 use crate::target::{Memory, Remote, Tasks};
@@ -39,19 +38,20 @@ fn refusal(why: impl std::fmt::Display) -> Error {
         .with_hint("watch a part that fits the registers, or launch the program under tripline")
 }
 
-/// Puts a copy in the place of `pages`, which lie in `mapping`, a private mapping of a loaded file.
+/// Puts a copy in the place of `pages`, which lie in `mapping`, a private mapping of a loaded file. The
+/// space's threads are left held.
 pub fn replace_with_copy(
     space: SpaceId,
     mapping: &Mapping,
     pages: AddrRange,
-    features: Features,
+    can_protect_memfd: bool,
     tasks: &mut Tasks,
 ) -> Result<()> {
-    if !features.protects_shared_memory() {
+    if !can_protect_memfd {
         return Err(refusal("this kernel cannot protect such a copy").with_hint("use Linux 5.19 or later"));
     }
     let threads = tasks.threads_of(space);
-    // A thread that stays inside a system call may have the pages pinned, as a direct read does.
+    // A thread that stays inside a syscall may have the pages pinned, as a direct read does.
     let held: Vec<Tid> = threads.iter().copied().filter(|&tid| tasks.threads().hold(tid)).collect();
     if let Some(busy) = threads.iter().find(|&&tid| !held.contains(&tid) && !procfs::is_dead(tid)) {
         return Err(refusal(format_args!("thread {busy} cannot be stopped for that")));
@@ -76,32 +76,33 @@ pub fn replace_with_copy(
     remotely(space, tasks, |remote, pid, memory| {
         let copy = AddrRange { addr: map_memfd(remote, pid, original, pages.len)?, len: pages.len };
         let placed = make_alike(remote, tid, (pages, copy), memory).and_then(|()| {
-            // One call puts the copy in place, so the program never finds its data missing.
+            // One syscall puts the copy in place, so the program never finds its data missing.
             let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64;
             Ok(remote
-                .call(libc::SYS_mremap, &[copy.addr.get(), copy.len, copy.len, flags, pages.addr.get()])?)
+                .syscall(libc::SYS_mremap, &[copy.addr.get(), copy.len, copy.len, flags, pages.addr.get()])?)
         });
-        placed.inspect_err(|_| _ = remote.call(libc::SYS_munmap, &[copy.addr.get(), copy.len]))
+        placed.inspect_err(|_| _ = remote.syscall(libc::SYS_munmap, &[copy.addr.get(), copy.len]))
     })?;
     tasks.note_copy(space, Mapping { range: pages, offset, ..mapping.clone() });
     Ok(())
 }
 
-/// Has the process map `len` bytes of a new memfd that begins with `contents`. It keeps no descriptor.
+/// Has the process map `len` bytes of a new memfd that begins with `contents`, and returns their address. The
+/// process keeps no descriptor.
 fn map_memfd(remote: &mut Remote, pid: Pid, contents: &[u8], len: u64) -> io::Result<Addr> {
     let descriptor = remote.with_scratch_page(|remote, name| {
         remote.write(name, Mapping::COPY_NAME.as_bytes())?;
-        Ok(remote.call(libc::SYS_memfd_create, &[name.get(), libc::MFD_CLOEXEC.into()])?)
+        Ok(remote.syscall(libc::SYS_memfd_create, &[name.get(), libc::MFD_CLOEXEC.into()])?)
     })?;
     let mut fill_and_map = || {
         let file = File::from(copy_descriptor(pid.0, descriptor as i32)?);
         file.set_len(len)?;
         file.write_all_at(contents, 0)?;
         let arguments = [0, len, READ_WRITE, libc::MAP_PRIVATE as u64, descriptor, 0];
-        Ok(Addr::new(remote.call(libc::SYS_mmap, &arguments)?))
+        Ok(Addr::new(remote.syscall(libc::SYS_mmap, &arguments)?))
     };
     let mapped = fill_and_map();
-    remote.call(libc::SYS_close, &[descriptor])?;
+    remote.syscall(libc::SYS_close, &[descriptor])?;
     mapped
 }
 
@@ -123,7 +124,7 @@ fn make_alike(
         Ok(attributes)
     };
     let wanted = attributes_at(pages.addr)?;
-    let mut apply = |number, value: u64| remote.call(number, &[copy.addr.get(), copy.len, value]);
+    let mut apply = |number, value: u64| remote.syscall(number, &[copy.addr.get(), copy.len, value]);
     for (_, advice) in ADVICE.iter().filter(|(flag, _)| wanted.contains(*flag)) {
         apply(libc::SYS_madvise, *advice as u64)?;
     }

@@ -1,71 +1,77 @@
-//! Carries out the precautions of `precaution`: above all, running one system call while the other threads
-//! are kept out of the program's code.
+//! Carries out the precautions of `rules`. Above all, it runs one syscall while the other threads are kept
+//! out of the program's code.
 //!
-//! The call runs inside one step of the loop: the other threads are stopped, the pages are unprotected if need
-//! be, the thread is released and waited for, and the pages are protected and compared. A call that falls asleep
-//! cannot hold the others up, so its places go over to `scan`. In a process with one thread, the call is simply
-//! finished at its exit stop.
+//! The syscall runs inside one step of the engine's loop: the other threads are stopped, the pages are
+//! unprotected if need be, the thread is released and waited for, and the pages are protected and compared. A
+//! syscall that falls asleep must not hold the others up, so its instances go over to `scan`. In a process
+//! with one thread, such a syscall is simply finished at its exit stop.
 
-use super::News;
-use super::attribution::Attribution;
-use super::baseline::Differences;
-use super::precaution::{Alone, Precaution, long_call_refusal};
-use super::protection::{ALL_PAGES, each_page, own_userfault_refusal, page_of, pages_of};
-use super::space::PagedSpace;
-use super::write::Writer;
+use super::rules::{Alone, Precaution, long_syscall_refusal};
+use crate::arming::wide::pages::geometry::{ALL_PAGES, each_page, page_of, pages_of};
+use crate::arming::wide::pages::news::News;
+use crate::arming::wide::pages::protection::{Differences, own_userfault_refusal};
+use crate::arming::wide::pages::space::PagedSpace;
+use crate::arming::wide::pages::window::attribution::Attribution;
+use crate::arming::wide::pages::write::Writer;
 use crate::model::{Addr, AddrRange, Patch, Remark, Tid};
-use crate::sys::ptrace::{self, SyscallStop};
-use crate::sys::syscalls::{Effect, Remap};
-use crate::target::procfs::{self, Stat};
-use crate::target::{Syscall, Tasks, ThreadControl};
+use crate::target::{Activity, Footprint, Remap, Syscall, SyscallEffect, Tasks, ThreadControl};
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
-/// How long the other threads wait for a call that sleeps, and for one that keeps running.
-const SLEEP_PATIENCE: Duration = Duration::from_millis(20);
-const RUN_PATIENCE: Duration = Duration::from_secs(2);
-/// The pages of so many bytes of other threads' buffers are attributed exactly. The rest are only compared.
+/// How long the other threads wait for a syscall that sleeps.
+const SLEEP_PATIENCE_NS: u64 = 20_000_000;
+/// How long they wait for one that keeps running.
+const RUN_PATIENCE_NS: u64 = 2_000_000_000;
+/// Up to so many bytes of each buffer of a syscall in flight are attributed exactly. The rest are only
+/// compared.
 const MAX_ATTRIBUTED_BYTES: u64 = 8 << 20;
 
 /// What is about to happen to a held thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Release {
+    /// The thread is about to be released.
     Runs,
-    /// The session wants it to stay stopped.
+    /// The session wants the thread to stay stopped.
     StaysHeld,
-    /// It is at its exit stop.
+    /// The thread is at its exit stop.
     Exits,
 }
 
-/// Waits until `is_done`, and tells whether that came before the thread had slept or run for too long.
-fn await_thread(tid: Tid, sleep_patience: Duration, mut is_done: impl FnMut() -> bool) -> bool {
-    let start = Instant::now();
-    while !is_done() {
-        let waited = start.elapsed();
-        if waited > RUN_PATIENCE || waited > sleep_patience && Stat::read(tid).is_ok_and(|it| it.state == 'S')
-        {
-            return false;
-        }
-        crate::sys::spin_once();
-    }
-    true
-}
-
 impl PagedSpace {
+    /// Releases a held thread, and waits until `is_done`. Returns false if the thread has slept for longer
+    /// than `sleep_patience_ns` or run for too long before that.
+    fn release_until(
+        &self,
+        tid: Tid,
+        sleep_patience_ns: u64,
+        tasks: &mut Tasks,
+        is_done: impl Fn(&mut dyn ThreadControl) -> bool,
+    ) -> bool {
+        tasks.threads().release(tid);
+        let start = tasks.now();
+        while !is_done(tasks.threads()) {
+            let waited = tasks.now() - start;
+            if waited > RUN_PATIENCE_NS
+                || waited > sleep_patience_ns && tasks.threads().activity(tid) == Activity::Sleeping
+            {
+                return false;
+            }
+            self.protection.system.pause();
+        }
+        true
+    }
+
     /// Takes the precaution that a held thread's next action needs, if it needs one.
     pub fn before_release(&mut self, tid: Tid, release: Release, tasks: &mut Tasks) -> Vec<News> {
         if release == Release::Exits {
             return self.let_exit(tid, tasks);
         }
-        let Some(call) = self.entered_call(tid, tasks) else { return Vec::new() };
+        let Some(syscall) = self.syscalls.at_entry(tid, tasks) else { return Vec::new() };
         // The program's memory is about to go, unless another process shares it.
-        let mut news = if call.effect == Effect::Execs && self.is_only_process(tid, tasks) {
-            self.audit(ALL_PAGES, tasks)
-        } else {
-            Vec::new()
-        };
-        match self.situation(tasks).for_syscall(tid, &call).filter(|it| it.applies(&self.protection)) {
+        let ends_space = syscall.effect == SyscallEffect::Execs && self.is_only_process(tid, tasks);
+        let mut news = if ends_space { self.audit(ALL_PAGES, tasks) } else { Vec::new() };
+        let precaution = self.situation(tasks).for_syscall(tid, &syscall);
+        match precaution.filter(|precaution| precaution.applies(&self.protection)) {
             None => {}
             Some(Precaution::GiveUp(pages, why)) => news.extend(self.give_up(pages, &why)),
             Some(Precaution::HandBack(range)) => {
@@ -75,17 +81,10 @@ impl PagedSpace {
                 news.push(News::HandBack(self.id, range));
             }
             Some(Precaution::RunAlone(alone)) => {
-                news.extend(self.run_alone(tid, &call, alone, release, tasks))
+                news.extend(self.run_alone(tid, &syscall, alone, release, tasks))
             }
         }
         news
-    }
-
-    /// The call at whose entry a thread is held.
-    pub fn entered_call(&self, tid: Tid, tasks: &mut Tasks) -> Option<Rc<Syscall>> {
-        let (_, tracer) = tasks.space_and_tracer(self.id)?;
-        tracer.entered_call(tid)?;
-        self.syscalls.in_flight(tid, tracer).cloned()
     }
 
     fn is_only_process(&self, tid: Tid, tasks: &Tasks) -> bool {
@@ -93,8 +92,8 @@ impl PagedSpace {
         tasks.threads_of(self.id).into_iter().all(|other| pid_of(other) == pid_of(tid))
     }
 
-    /// Stops the other threads, checks `checked` so that nothing earlier is blamed on what comes now, and
-    /// takes the protection off what `alone` needs unprotected.
+    /// Stops the other threads, audits `checked` so that no earlier write is blamed on what comes now, and
+    /// unprotects the pages that `alone` needs unprotected.
     fn prepare(&mut self, alone: &Alone, checked: &[AddrRange], tasks: &mut Tasks) -> Vec<News> {
         let mut news = self.in_window(tasks, |window| {
             window.stop_all();
@@ -109,33 +108,29 @@ impl PagedSpace {
         news
     }
 
+    /// Runs the syscall at whose entry a thread is held, while the other threads are stopped.
     fn run_alone(
         &mut self,
         tid: Tid,
-        call: &Rc<Syscall>,
+        syscall: &Rc<Footprint>,
         alone: Alone,
         release: Release,
         tasks: &mut Tasks,
     ) -> Vec<News> {
         let mut news = self.prepare(&alone, alone.pages(), tasks);
-        let has_company = tasks.threads_of(self.id) != [tid];
-        let Some((_, tracer)) = tasks.space_and_tracer(self.id) else { return news };
-        tracer.release(tid);
-        let patience = if has_company { SLEEP_PATIENCE } else { Duration::ZERO };
-        if await_thread(tid, patience, || tracer.has_stopped(tid)) {
-            let result = match ptrace::syscall_stop(tid.0) {
-                Some(SyscallStop::Exit { result }) => Some(result),
-                _ => None,
-            };
+        let has_other_threads = tasks.threads_of(self.id) != [tid];
+        let patience = if has_other_threads { SLEEP_PATIENCE_NS } else { 0 };
+        if self.release_until(tid, patience, tasks, |threads| threads.has_stopped(tid)) {
+            let result = tasks.threads().queued_syscall_result(tid);
             self.syscalls.finished_early(tid);
-            news.extend(self.finish_alone(tid, Some(call), &alone, result, tasks));
+            news.extend(self.finish_alone(tid, Some(syscall), &alone, result, tasks));
             return news;
         }
         if release == Release::StaysHeld {
-            tracer.interrupt(tid);
+            tasks.threads().interrupt(tid);
         }
-        if has_company {
-            let why = long_call_refusal(tid, call);
+        if has_other_threads {
+            let why = long_syscall_refusal(tid, syscall);
             news.extend(alone.pages().iter().flat_map(|&pages| self.give_up(pages, &why)));
         }
         self.sleeping_alone.insert(tid, alone);
@@ -143,17 +138,14 @@ impl PagedSpace {
     }
 
     /// Lets a thread of another process write `bytes` of this one through `/proc/PID/mem`.
-    pub fn let_stranger_write(&mut self, tid: Tid, bytes: AddrRange, tasks: &mut Tasks) -> Vec<News> {
+    pub fn let_other_process_write(&mut self, tid: Tid, bytes: AddrRange, tasks: &mut Tasks) -> Vec<News> {
         let pages = pages_of(bytes);
         if !self.protection.protects_any(pages) {
             return Vec::new();
         }
         let alone = Alone::Unprotected { pages: vec![pages], is_writer: false };
         let mut news = self.prepare(&alone, &[pages], tasks);
-        if let Some((_, tracer)) = tasks.space_and_tracer(self.id) {
-            tracer.release(tid);
-            await_thread(tid, RUN_PATIENCE, || tracer.has_stopped(tid));
-        }
+        self.release_until(tid, RUN_PATIENCE_NS, tasks, |threads| threads.has_stopped(tid));
         news.extend(self.finish_alone(tid, None, &alone, None, tasks));
         let cause = "Another process wrote watched bytes through /proc/PID/mem, so only changes are known";
         let written = self.protection.instances_on(pages).filter(|instance| instance.watches_any(bytes));
@@ -166,27 +158,27 @@ impl PagedSpace {
         if self.protection.is_empty() {
             return Vec::new();
         }
-        let spares_siblings = tasks.space_and_tracer(self.id).is_some_and(|(_, it)| it.exits_alone(tid));
+        let spares_siblings = tasks.threads().exits_alone(tid);
         let precaution = self.situation(tasks).for_leaving(tid, spares_siblings);
         let (true, Precaution::RunAlone(alone)) = (precaution.applies(&self.protection), precaution) else {
             return Vec::new();
         };
-        // Where the thread-id word is not known, comparing everything at each exit would take too long.
-        // If the word is a watched one, the self-check finds its change.
+        // Where the `clear_child_tid` word is not known, comparing everything at each exit would take too
+        // long. If the word is a watched one, the audit finds its change.
         let compared = if alone.pages() == [ALL_PAGES] { &[] } else { alone.pages() };
         let mut news = self.prepare(&alone, compared, tasks);
-        tasks.threads().release(tid);
-        await_thread(tid, RUN_PATIENCE, || procfs::is_dead(tid));
+        self.release_until(tid, RUN_PATIENCE_NS, tasks, |threads| threads.activity(tid) == Activity::Dead);
         news.extend(self.protect_again(alone.pages(), tasks));
         news.extend(self.attribute_changes(compared, None, tasks));
         news
     }
 
-    /// Protects and compares the pages of a call that has run alone. `result` is `None` where it was not seen.
-    pub(super) fn finish_alone(
+    /// Protects and compares the pages of a syscall that has run alone. `result` is `None` where it was not
+    /// seen.
+    pub fn finish_alone(
         &mut self,
         tid: Tid,
-        call: Option<&Rc<Syscall>>,
+        syscall: Option<&Rc<Footprint>>,
         alone: &Alone,
         result: Option<i64>,
         tasks: &mut Tasks,
@@ -199,87 +191,87 @@ impl PagedSpace {
                 result.map(|result| self.follow_remap(remap, result, tasks)).unwrap_or_default()
             }
             Alone::Unprotected { ref pages, is_writer } => {
-                let writer = if is_writer { call.map(|call| (tid, call)) } else { None };
+                let writer = if is_writer { syscall.map(|syscall| (tid, syscall)) } else { None };
                 let mut news = self.protect_again(pages, tasks);
                 news.extend(self.attribute_changes(pages, writer, tasks));
-                if let Some(call) = call.filter(|call| call.effect == Effect::Unknown) {
-                    news.extend(self.remark_on_unknown_call(tid, call));
+                if let Some(syscall) = syscall.filter(|syscall| syscall.effect == SyscallEffect::Unknown) {
+                    news.extend(self.remark_on_unknown_syscall(tid, syscall.syscall));
                 }
                 news
             }
         }
     }
 
+    /// Protects the watched ones among `pages` again, after they were unprotected for a syscall.
     fn protect_again(&mut self, pages: &[AddrRange], tasks: &mut Tasks) -> Vec<News> {
         let memory = tasks.space(self.id).memory().clone();
         let runs = pages.iter().flat_map(|&pages| self.protection.baseline.runs(pages));
         let has_failed = |&run: &AddrRange| {
             self.protection.protect_mapped(run, &memory).is_err_and(|errno| errno != nix::Error::ESRCH)
         };
-        // A call that the table does not know may have changed the mappings.
+        // A syscall that the table does not know may have changed the mappings.
         let remapped: Vec<AddrRange> = runs.filter(has_failed).collect();
         remapped.into_iter().flat_map(|run| self.replace_pages(run, tasks)).collect()
     }
 
-    /// Finds what was written to `pages` while they were unprotected, and by whom: by a system call that has
+    /// Finds what was written to `pages` while they were unprotected, and by whom: by a syscall that has
     /// its outputs there, or else by `writer`.
     fn attribute_changes(
         &mut self,
         pages: &[AddrRange],
-        writer: Option<(Tid, &Rc<Syscall>)>,
+        writer: Option<(Tid, &Rc<Footprint>)>,
         tasks: &mut Tasks,
     ) -> Vec<News> {
-        let mut attribution = Attribution::new(self.id);
-        let others = self.calls_in_flight(tasks);
-        let others = others
-            .iter()
-            .map(|(tid, call)| (*tid, call))
-            .filter(|&(tid, _)| Some(tid) != writer.map(|it| it.0));
-        for (tid, call) in writer.into_iter().chain(others) {
-            if call.reach().any(|bytes| self.protection.protects_any(bytes)) {
-                attribution.add_call(tid, call);
+        let (mut attribution, mut others) =
+            (Attribution::new(self.id, tasks.now()), self.syscalls_in_flight(tasks));
+        others.retain(|&(other, _)| writer.is_none_or(|(tid, _)| tid != other));
+        let others = others.iter().map(|(tid, syscall)| (*tid, syscall));
+        for (tid, syscall) in writer.into_iter().chain(others) {
+            if syscall.reach().any(|bytes| self.protection.protects_any(bytes)) {
+                attribution.add_syscall(tid, syscall);
             }
         }
-        // A call can write its outputs with the values that they have, so it needs its pages, changed or not.
-        let buffers = attribution
-            .calls_reach()
-            .map(|bytes| AddrRange { len: bytes.len.min(MAX_ATTRIBUTED_BYTES), ..bytes });
+        // A syscall can write its outputs with the values that they have, so it needs its pages, changed or
+        // not.
+        let pages_to_attribute =
+            |bytes: AddrRange| pages_of(AddrRange { len: bytes.len.min(MAX_ATTRIBUTED_BYTES), ..bytes });
+        let buffers = attribution.syscall_buffers().map(pages_to_attribute);
         let buffers: Vec<AddrRange> =
-            buffers.flat_map(|bytes| self.protection.baseline.runs(pages_of(bytes))).collect();
+            buffers.flat_map(|pages| self.protection.baseline.runs(pages)).collect();
         let (memory, mut differences) = (tasks.space(self.id).memory(), Differences::default());
         for &pages in pages.iter().chain(&buffers) {
             self.protection.baseline.compare(pages, memory, &mut differences);
         }
         let mut patches: BTreeMap<Addr, Patch> =
-            differences.patches.into_iter().map(|it| (it.addr, it)).collect();
+            differences.patches.into_iter().map(|patch| (patch.addr, patch)).collect();
         let is_altered = |&page: &Addr| differences.altered.iter().any(|altered| altered.contains(page));
         for page in buffers.into_iter().flat_map(each_page).filter(|page| !is_altered(page)) {
             if let (false, Some(bytes)) = (patches.contains_key(&page), memory.vector(page_of(page))) {
                 patches.insert(page, Patch { addr: page, old: bytes.clone(), new: bytes });
             }
         }
-        let unknown_call = writer.filter(|(_, call)| !call.has_known_outputs());
+        let unknown_call = writer.filter(|(_, syscall)| !syscall.has_known_outputs());
         let owner = unknown_call
-            .map(|(tid, call)| attribution.add_writer(Some(tid), Writer::Kernel(Some(call.clone()))));
+            .map(|(tid, syscall)| attribution.add_writer(Some(tid), Writer::Kernel(Some(syscall.clone()))));
         for (page, patch) in patches {
-            attribution.share_out(patch, owner.map(|owner| (page, owner)).as_slice());
+            attribution.share_out(patch, owner.map(|owner| (page, owner)).as_slice(), tasks.threads_ref());
         }
         let mut news = self.take_in(attribution.finish(&self.protection));
-        news.extend(
-            self.report_unaccounted(Differences { patches: Vec::new(), altered: differences.altered }),
-        );
+        let unattributed = Differences { patches: Vec::new(), altered: differences.altered };
+        news.extend(self.report_unaccounted(unattributed, tasks));
         news
     }
 
-    /// Comparing does not show a write that leaves the bytes as they were.
-    fn remark_on_unknown_call(&self, tid: Tid, call: &Syscall) -> Vec<News> {
+    /// Reports what may have been missed around a syscall that the table does not know. Comparing does not
+    /// show a write that leaves the bytes as they were.
+    fn remark_on_unknown_syscall(&self, tid: Tid, syscall: Syscall) -> Vec<News> {
         let blind_spot = format!(
-            "Protected pages were only compared around {call}, which tripline does not know, so a write of it \
+            "Protected pages were only compared around {syscall}, which tripline does not know, so a write of it \
              that changes nothing is not seen."
         );
         let mut news = vec![News::Remark(Remark::BlindSpot(blind_spot))];
         let cause = "A system call that tripline does not know was given a pointer into the place, and changed nothing";
-        for argument in call.arguments {
+        for argument in syscall.arguments {
             let byte = AddrRange { addr: crate::arch::untagged(Addr::new(argument)), len: 1 };
             for instance in self.protection.instances_on(byte).filter(|instance| instance.watches_any(byte)) {
                 let mut changes = self.pending.get(&tid).into_iter().flat_map(|write| write.changed_runs());
@@ -291,8 +283,8 @@ impl PagedSpace {
         news
     }
 
-    /// Keeps up with a finished call that has mapped or unmapped memory.
-    pub(super) fn follow_remap(&mut self, remap: Remap, result: i64, tasks: &mut Tasks) -> Vec<News> {
+    /// Keeps up with a finished syscall that has mapped or unmapped memory.
+    pub fn follow_remap(&mut self, remap: Remap, result: i64, tasks: &mut Tasks) -> Vec<News> {
         let remapped = self.syscalls.finish_remap(remap, result);
         let news = remapped.replaced.into_iter().flat_map(|pages| self.replace_pages(pages, tasks)).collect();
         if let Some(pages) = remapped.new_memory.filter(|&pages| self.protection.registered(pages).is_empty())
@@ -308,9 +300,9 @@ impl PagedSpace {
         self.protection.note_replaced(pages);
         let mut news = Vec::new();
         for instance in self.protection.instances_on(pages).cloned().collect::<Vec<_>>() {
-            // A freed object whose memory has gone back to the kernel is no more.
+            // A freed object whose memory has gone back to the kernel needs no more watching.
             if instance.is_freed() {
-                self.unprotect(&instance);
+                self.unprotect(&instance, tasks);
                 continue;
             }
             match self.protection.add(&instance, tasks) {

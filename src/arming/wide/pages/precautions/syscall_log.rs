@@ -1,35 +1,33 @@
-//! The system calls of one address space's threads, while it has protected pages.
+//! Follows the syscalls of one address space's threads, while it has protected pages.
 //!
-//! Every thread stops at the entry and the exit of every call. That is the only way to act before a call that
-//! cannot wait for a protected page, and it also keeps a thread that is inside a call from reaching the
-//! program's code unseen. `Syscalls` records which call each thread is in. What to do about a call is decided
-//! in `precaution`.
+//! Every thread stops at the entry and the exit of every syscall. That is the only way to act before a
+//! syscall that cannot wait for a protected page, and it also keeps a thread that is inside one from reaching
+//! the program's code unseen. [`SyscallLog`] keeps the footprint of each thread's syscall, and what only
+//! syscalls tell: the end of the heap, and each thread's `clear_child_tid` word. What to do about a syscall
+//! is decided in `rules`.
 
-use super::protection::pages_of;
-use crate::model::{Addr, AddrRange, Tid};
-use crate::sys::ptrace::{self, SyscallStop};
-use crate::sys::syscalls::{Effect, Remap};
-use crate::target::procfs::{self, SyscallFile};
-use crate::target::{Memory, Syscall, ThreadControl, Tracer};
+use crate::arming::wide::pages::geometry::pages_of;
+use crate::model::{Addr, AddrRange, SpaceId, Tid};
+use crate::target::{Footprint, Remap, SyscallEffect, SyscallEvent, SyscallReason, Tasks};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 #[derive(Default)]
-pub struct Syscalls {
-    /// Each thread's latest call. The tracer knows whether the thread is still inside it.
-    latest: FxHashMap<Tid, Rc<Syscall>>,
+pub struct SyscallLog {
+    /// Each thread's latest syscall. The tracer knows whether the thread is still inside it.
+    latest: FxHashMap<Tid, Rc<Footprint>>,
     /// The word that the kernel clears when a thread ends, or null, where tripline has seen it being set.
     tid_words: FxHashMap<Tid, Addr>,
     /// The end of the heap, where it is known.
     program_break: Option<Addr>,
 }
 
-/// How a finished call has changed the mappings.
+/// How a finished syscall has changed the mappings.
 #[derive(Default)]
 pub struct Remapped {
     /// The pages that are unmapped now, or hold something else.
     pub replaced: Vec<AddrRange>,
-    /// Those among them that are new private anonymous memory.
+    /// The pages among those that are new private anonymous memory.
     pub new_memory: Option<AddrRange>,
 }
 
@@ -43,29 +41,28 @@ fn pages_between(from: Addr, to: Addr) -> AddrRange {
     AddrRange::between(boundary(from), boundary(to))
 }
 
-impl Syscalls {
-    /// Has `threads` stop at their system calls from now on. One that is running is interrupted for that.
-    pub fn follow(&mut self, threads: &[Tid], tracer: &mut Tracer, memory: &Memory) {
-        for &tid in threads {
-            if tracer.follows_syscalls(tid) {
+impl SyscallLog {
+    /// Has the threads of `space` stop at their syscalls from now on. A running thread is interrupted for
+    /// that.
+    pub fn follow(&mut self, space: SpaceId, tasks: &mut Tasks) {
+        for tid in tasks.threads_of(space) {
+            let ((memory, threads), reason) =
+                (tasks.memory_and_threads(space), SyscallReason::ProtectedPages(tid));
+            if threads.wants_syscall_stops(reason) {
                 continue;
             }
-            tracer.follow_syscalls(tid, true);
-            if tracer.hold(tid) {
-                self.thread_stopped(tid, tracer, memory);
-            } else if tracer.interrupt(tid)
-                && let Some(call) = SyscallFile::open(tid).ok().and_then(|file| file.read()?.call)
-            {
-                // It sleeps in a call that cannot be interrupted, and will stop as soon as that returns.
-                self.latest.insert(tid, Syscall::enter(tid, call, true, memory).into());
-                tracer.note_in_syscall(tid);
+            threads.set_syscall_stops(reason, true);
+            if threads.hold(tid) {
+                self.thread_stopped(space, tid, tasks);
+            } else if let Some(syscall) = threads.interrupt_in_syscall(tid) {
+                self.latest.insert(tid, threads.footprint(tid, syscall, memory).into());
             }
         }
     }
 
-    /// Lets a stopped thread run without stopping at its calls. What only calls tell is unknown from then on.
-    pub fn unfollow(&mut self, tid: Tid, tracer: &mut Tracer) {
-        tracer.follow_syscalls(tid, false);
+    /// Says that a thread will run without stopping at its syscalls, so that what they tell is unknown from
+    /// then on.
+    pub fn lose_track(&mut self, tid: Tid) {
         self.forget(tid);
         self.program_break = None;
     }
@@ -75,50 +72,60 @@ impl Syscalls {
         self.tid_words.remove(&tid);
     }
 
-    /// The call that a thread has entered and has yet to be seen leaving.
-    pub fn in_flight(&self, tid: Tid, tracer: &Tracer) -> Option<&Rc<Syscall>> {
-        if tracer.is_in_syscall(tid) { self.latest.get(&tid) } else { None }
+    /// The syscall that a thread has entered, and has not been seen to leave.
+    pub fn in_flight(&self, tid: Tid, tasks: &Tasks) -> Option<&Rc<Footprint>> {
+        tasks.threads_ref().syscall_in_flight(tid)?;
+        self.latest.get(&tid)
     }
 
-    /// Takes in a thread's stop. If that is the exit of a call, gives the call and its result.
+    /// The syscall at whose entry a thread is held.
+    pub fn at_entry(&self, tid: Tid, tasks: &Tasks) -> Option<Rc<Footprint>> {
+        tasks.threads_ref().syscall_event(tid)?.entry()?;
+        self.in_flight(tid, tasks).cloned()
+    }
+
+    /// Takes in a thread's stop. If that is the exit of a syscall, returns the syscall and its result.
     pub fn thread_stopped(
         &mut self,
+        space: SpaceId,
         tid: Tid,
-        tracer: &Tracer,
-        memory: &Memory,
-    ) -> Option<(Rc<Syscall>, i64)> {
-        match tracer.syscall_stop(tid) {
-            Some(SyscallStop::Entry { number, arguments, is_native }) => {
-                let goes_on = |call: &Rc<Syscall>| call.arguments == arguments;
-                if number == libc::SYS_restart_syscall && self.latest.get(&tid).is_some_and(goes_on) {
+        tasks: &Tasks,
+    ) -> Option<(Rc<Footprint>, i64)> {
+        let threads = tasks.threads_ref();
+        match threads.syscall_event(tid) {
+            Some(SyscallEvent::Exit { result, .. }) => return Some((self.latest.get(&tid)?.clone(), result)),
+            Some(SyscallEvent::Entry(syscall)) => {
+                // `restart_syscall` continues the interrupted syscall, whose footprint is more exact.
+                let is_continued = |latest: &Rc<Footprint>| latest.syscall.arguments == syscall.arguments;
+                if syscall.number == libc::SYS_restart_syscall
+                    && self.latest.get(&tid).is_some_and(is_continued)
+                {
                     return None;
                 }
-                let call = Syscall::enter(tid, (number, arguments), is_native, memory);
-                if is_native && number == libc::SYS_set_tid_address {
-                    self.tid_words.insert(tid, Addr::new(arguments[0]));
+                let footprint = threads.footprint(tid, syscall, tasks.space(space).memory());
+                if syscall.is(libc::SYS_set_tid_address) {
+                    self.tid_words.insert(tid, Addr::new(syscall.arguments[0]));
                 }
-                if matches!(call.effect, Effect::Remaps(Remap::SetBreak(_))) && self.program_break.is_none() {
-                    let mappings = procfs::mappings(tid).unwrap_or_default();
-                    let heap = mappings.iter().rfind(|mapping| mapping.path.as_os_str() == "[heap]");
+                if matches!(footprint.effect, SyscallEffect::Remaps(Remap::SetBreak(_)))
+                    && self.program_break.is_none()
+                {
+                    let mappings = tasks.inferior_ref().mappings(tid).unwrap_or_default();
+                    let heap = mappings.iter().rfind(|mapping| mapping.is_named("[heap]"));
                     self.program_break = heap.map(|heap| heap.range.end());
                 }
-                self.latest.insert(tid, call.into());
-                None
+                self.latest.insert(tid, footprint.into());
             }
-            Some(SyscallStop::Exit { result }) => Some((self.latest.get(&tid)?.clone(), result)),
             None => {
                 // Inside a `clone` or a `vfork`, the stop that names the child comes before the child runs.
-                let call = self.in_flight(tid, tracer).filter(|call| call.effect == Effect::Clones)?;
-                let (word, child) = (call.child_tid_word, Tid(ptrace::event_message(tid.0).ok()? as i32));
-                if tracer.knows(child) && ptrace::share_memory(tid.0, child.0) != Some(false) {
-                    self.tid_words.insert(child, word);
-                }
-                None
+                let clone =
+                    self.in_flight(tid, tasks).filter(|syscall| syscall.effect == SyscallEffect::Clones)?;
+                self.tid_words.insert(threads.child_in_same_space(tid)?, clone.child_tid_word);
             }
         }
+        None
     }
 
-    /// A call's end has been dealt with before its exit stop was handed out.
+    /// Says that a syscall's end has been dealt with before its exit stop was reported.
     pub fn finished_early(&mut self, tid: Tid) {
         self.latest.remove(&tid);
     }
@@ -128,7 +135,7 @@ impl Syscalls {
         self.tid_words.get(&tid).copied()
     }
 
-    /// The pages that are mapped now, and that a call may unmap or replace.
+    /// The pages that are mapped now, and that a syscall may unmap or replace.
     pub fn may_replace(&self, remap: Remap) -> Vec<AddrRange> {
         match remap {
             Remap::Map { fixed_at, len, .. } => fixed_at.map(|addr| pages(addr, len)).into_iter().collect(),
@@ -144,15 +151,17 @@ impl Syscalls {
         }
     }
 
-    /// What a call has done to the mappings, by its result.
+    /// What a finished syscall has done to the mappings, going by its result.
     pub fn finish_remap(&mut self, remap: Remap, result: i64) -> Remapped {
         let Ok(result) = u64::try_from(result) else { return Remapped::default() };
         let (replaced, new_memory) = match remap {
             Remap::Map { len, is_private_anonymous, .. } => {
-                (vec![pages(result, len)], is_private_anonymous.then_some(pages(result, len)))
+                let mapped = pages(result, len);
+                (vec![mapped], if is_private_anonymous { Some(mapped) } else { None })
             }
             Remap::Unmap { addr, len } => (vec![pages(addr, len)], None),
-            // Resized in place. What it has grown by belongs to the same mapping.
+            // The mapping was resized in place. What it has grown by is part of it, and so is registered
+            // already.
             Remap::Move { addr, len, new_len, .. } if result == addr => {
                 let (shorter, longer) = (pages(addr, len.min(new_len)), pages(addr, len.max(new_len)));
                 (vec![AddrRange::between(shorter.end(), longer.end())], None)
@@ -179,7 +188,8 @@ mod tests {
     #[test]
     fn only_whole_pages_past_the_heaps_end_are_replaced() {
         let page = crate::sys::page_size() as u64;
-        let mut syscalls = Syscalls { program_break: Some(Addr::new(5 * page + 8)), ..Syscalls::default() };
+        let mut syscalls =
+            SyscallLog { program_break: Some(Addr::new(5 * page + 8)), ..SyscallLog::default() };
         let mut set_break = |end: u64| syscalls.finish_remap(Remap::SetBreak(end), end as i64);
         assert!(set_break(5 * page + 16).replaced.is_empty());
         let shrunk = set_break(3 * page + 8);

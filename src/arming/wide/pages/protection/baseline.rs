@@ -1,15 +1,14 @@
-//! What each protected page should hold, going by the writes that tripline has let through.
+//! The *baseline*: what each protected page should hold, going by the writes that tripline has let through.
 //!
-//! Protection can fail without a word: the kernel drops it when it reclaims a page, and a device, an io_uring
-//! or another process writes past it. Comparing memory with this baseline finds every such write that left a
+//! Protection can fail silently: the kernel drops it when it reclaims a page, and a device, an io_uring or
+//! another process writes past it. Comparing memory with the baseline finds every such write that left a
 //! difference, whatever made it. A few pages are kept whole, so that a change has its old value. Of the rest
 //! only a hash is kept. When to compare, and what a difference means, is left to the callers.
 
-use super::protection::{each_page, page_of};
+use crate::arming::wide::pages::geometry::{each_page, page_of};
 use crate::model::{Addr, AddrRange, Patch};
 use crate::sys::page_size;
-use crate::target::Memory;
-use crate::target::procfs::{FileId, Mapping};
+use crate::target::{FileId, Mapping, Memory};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -22,11 +21,13 @@ const MAX_COPIED_BYTES: usize = 4 << 20;
 const MAX_PATCHES: usize = 1024;
 const PAGES_PER_READ: u64 = 64;
 
-enum Record {
+/// What is kept of one page.
+enum PageRecord {
     /// The page could not be read, as a guard page cannot.
     Unread,
     Zeros,
-    /// The token counts the copy towards the limit.
+    /// The whole page. The token is a clone of [`BaselinePool::copies`], and counts the copy towards the
+    /// limit.
     Copy {
         bytes: Box<[u8]>,
         _token: Rc<()>,
@@ -37,22 +38,22 @@ enum Record {
 /// What the baselines of all address spaces have in common.
 #[derive(Default)]
 pub struct BaselinePool {
-    /// Each whole copy of a page holds a clone of this.
+    /// Each whole copy of a page holds a clone of this, so its reference count is the number of copies.
     copies: Rc<()>,
     /// The records of shared memory, by file and offset. Every process that maps a page has the same record.
     shared: RefCell<FxHashMap<(FileId, u64), SharedRecord>>,
 }
 
-type SharedRecord = Weak<RefCell<Record>>;
+type SharedRecord = Weak<RefCell<PageRecord>>;
 
 impl BaselinePool {
-    fn record_of(&self, bytes: &[u8]) -> Record {
+    fn record_of(&self, bytes: &[u8]) -> PageRecord {
         if is_zeros(bytes) {
-            Record::Zeros
+            PageRecord::Zeros
         } else if Rc::strong_count(&self.copies) * bytes.len() <= MAX_COPIED_BYTES {
-            Record::Copy { bytes: bytes.into(), _token: self.copies.clone() }
+            PageRecord::Copy { bytes: bytes.into(), _token: self.copies.clone() }
         } else {
-            Record::Hash(XxHash64::oneshot(0, bytes))
+            PageRecord::Hash(XxHash64::oneshot(0, bytes))
         }
     }
 }
@@ -64,6 +65,7 @@ fn is_zeros(bytes: &[u8]) -> bool {
 /// The pages in which memory differed from the baseline, in address order.
 #[derive(Default)]
 pub struct Differences {
+    /// The changed pages with their old and new bytes.
     pub patches: Vec<Patch>,
     /// Pages that have changed, and whose old bytes are not known.
     pub altered: Vec<AddrRange>,
@@ -91,7 +93,7 @@ fn read_pages(memory: &Memory, pages: AddrRange, mut visit: impl FnMut(Addr, Opt
         let is_whole = memory.read(chunk.addr, buffer);
         for (page, bytes) in each_page(chunk).zip(buffer.chunks_mut(page_size())) {
             let is_read = is_whole || memory.read(page, bytes);
-            visit(page, is_read.then_some(bytes));
+            visit(page, if is_read { Some(bytes) } else { None });
         }
     }
 }
@@ -99,7 +101,7 @@ fn read_pages(memory: &Memory, pages: AddrRange, mut visit: impl FnMut(Addr, Opt
 /// The baseline of one address space. It has a record for each page that is mapped and protected.
 pub struct Baseline {
     pool: Rc<BaselinePool>,
-    records: BTreeMap<Addr, Rc<RefCell<Record>>>,
+    records: BTreeMap<Addr, Rc<RefCell<PageRecord>>>,
 }
 
 impl Baseline {
@@ -107,7 +109,8 @@ impl Baseline {
         Self { pool, records: BTreeMap::new() }
     }
 
-    /// Reads those of `pages` that have no record yet. They lie in `mapping`, and are protected already.
+    /// Records those of `pages` that have no record yet. They must lie in `mapping`, and be protected
+    /// already.
     pub fn record(&mut self, pages: AddrRange, mapping: &Mapping, memory: &Memory) {
         // A place shares its first and last page with other data, so a hash would not tell whose bytes have
         // changed. Those pages are recorded first, to get whole copies while there is room.
@@ -118,7 +121,8 @@ impl Baseline {
             }
             read_pages(memory, part, |page, bytes| {
                 let Self { pool, records } = self;
-                let fresh = || Rc::new(RefCell::new(bytes.map_or(Record::Unread, |it| pool.record_of(it))));
+                let fresh =
+                    || Rc::new(RefCell::new(bytes.map_or(PageRecord::Unread, |bytes| pool.record_of(bytes))));
                 records.entry(page).or_insert_with(|| {
                     if !mapping.shared {
                         return fresh();
@@ -160,18 +164,18 @@ impl Baseline {
         let Some(mut record) = self.records.get(&page).map(|record| record.borrow_mut()) else { return };
         let page = page_of(page);
         match &mut *record {
-            Record::Copy { bytes: copy, .. } => {
+            PageRecord::Copy { bytes: copy, .. } => {
                 if **copy != *bytes {
                     differences.add(page, Some(copy.to_vec()), bytes);
                     copy.copy_from_slice(bytes);
                 }
                 return;
             }
-            Record::Zeros if is_zeros(bytes) => return,
-            Record::Hash(hash) if *hash == XxHash64::oneshot(0, bytes) => return,
-            Record::Zeros => differences.add(page, Some(vec![0; bytes.len()]), bytes),
-            Record::Hash(_) => differences.add(page, None, bytes),
-            Record::Unread => {}
+            PageRecord::Zeros if is_zeros(bytes) => return,
+            PageRecord::Hash(hash) if *hash == XxHash64::oneshot(0, bytes) => return,
+            PageRecord::Zeros => differences.add(page, Some(vec![0; bytes.len()]), bytes),
+            PageRecord::Hash(_) => differences.add(page, None, bytes),
+            PageRecord::Unread => {}
         }
         *record = self.pool.record_of(bytes);
     }
@@ -180,12 +184,12 @@ impl Baseline {
     pub fn replace(&mut self, page: Addr, bytes: &[u8]) {
         let Some(mut record) = self.records.get(&page).map(|record| record.borrow_mut()) else { return };
         match &mut *record {
-            Record::Copy { bytes: copy, .. } => copy.copy_from_slice(bytes),
+            PageRecord::Copy { bytes: copy, .. } => copy.copy_from_slice(bytes),
             other => *other = self.pool.record_of(bytes),
         }
     }
 
-    /// Compares the recorded ones among `pages` with memory, which then becomes their baseline.
+    /// Compares the recorded ones among `pages` with memory, and makes what it finds their baseline.
     pub fn compare(&mut self, pages: AddrRange, memory: &Memory, differences: &mut Differences) {
         for run in self.runs(pages).collect::<Vec<_>>() {
             read_pages(memory, run, |page, bytes| {

@@ -1,6 +1,9 @@
-//! Finds the instances on some pages, however many there are elsewhere.
+//! Finds the instances on some pages quickly, however many there are elsewhere.
+//!
+//! Instances can overlap, so one map sorted by address would not tell how far back to search. They are
+//! therefore grouped by length, and within a group no instance can reach further than the group's longest.
 
-use super::protection::pages_of;
+use crate::arming::wide::pages::geometry::pages_under;
 use crate::model::{Addr, AddrRange, Instance, InstanceId};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -11,10 +14,7 @@ type Key = (Addr, InstanceId);
 #[derive(Default)]
 pub struct PageIndex(BTreeMap<u64, BTreeMap<Key, Rc<Instance>>>);
 
-pub fn pages_under(instance: &Instance) -> AddrRange {
-    pages_of(instance.range.unwrap_or_default())
-}
-
+/// The instance's group, and its key there.
 fn position(instance: &Instance) -> (u64, Key) {
     let pages = pages_under(instance);
     (pages.len.next_power_of_two(), (pages.addr, instance.id))
@@ -26,7 +26,7 @@ impl PageIndex {
         self.0.entry(class).or_default().insert(key, instance.clone());
     }
 
-    /// Tells whether it was there.
+    /// Returns whether the instance was in the index.
     pub fn remove(&mut self, instance: &Instance) -> bool {
         let (class, key) = position(instance);
         let was_there = self.0.get_mut(&class).is_some_and(|all| all.remove(&key).is_some());
@@ -43,7 +43,7 @@ impl PageIndex {
         self.0.is_empty()
     }
 
-    /// Those whose pages overlap `bytes`.
+    /// The instances whose pages overlap `bytes`.
     pub fn on(&self, bytes: AddrRange) -> impl Iterator<Item = &Rc<Instance>> {
         let near = self.0.iter().flat_map(move |(&longest, all)| {
             let from = (bytes.addr.saturating_sub(longest - 1), InstanceId::FIRST);

@@ -1,62 +1,41 @@
-//! Which pages of one address space are write-protected, for which instances, and what they should hold.
+//! Keeps track of which pages of one address space are write-protected, and for which instances.
 //!
-//! `Protection` owns the userfaultfd and keeps the baseline in step with the set of protected pages. It does
-//! not stop threads: whoever opens pages must first keep the other threads from writing them.
+//! [`Protection`] makes the requests that protect and unprotect pages, and keeps the baseline in step with
+//! the set of protected pages. It does not stop threads: whoever unprotects a page must first keep the other
+//! threads from writing it.
 
-use super::baseline::{Baseline, BaselinePool};
-use super::index::{PageIndex, pages_under};
-use super::registry::Registry;
-use super::{data_copy, setup};
+mod baseline;
+mod index;
+mod registry;
+
+pub use baseline::{BaselinePool, Differences};
+
+use super::geometry::{each_page, page_of, pages_under};
+use super::interface::{PageFault, WriteProtection};
 use crate::model::{Addr, AddrRange, Error, Instance, InstanceId, Result, SpaceId};
-use crate::sys::page_size;
-use crate::sys::userfault::{Features, Userfault};
-use crate::target::procfs::{self, Mapping};
-use crate::target::{Memory, Tasks};
+use crate::target::{Mapping, Memory, Tasks};
+use baseline::Baseline;
+use index::PageIndex;
 use nix::errno::Errno;
+use registry::RegisteredMappings;
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 
-/// Every page that a process can have.
-pub const ALL_PAGES: AddrRange = AddrRange { addr: Addr::NULL, len: 1 << 63 };
-
-pub fn page_len() -> u64 {
-    page_size() as u64
-}
-
-pub fn page_of(addr: Addr) -> AddrRange {
-    pages_of(AddrRange { addr, len: 1 })
-}
-
-pub fn pages_of(bytes: AddrRange) -> AddrRange {
-    bytes.aligned(page_len())
-}
-
-pub fn each_page(pages: AddrRange) -> impl Iterator<Item = Addr> {
-    (0..pages.len).step_by(page_size()).map(move |offset| pages.addr + offset)
-}
-
-/// A write that waits. The thread is numbered as in its own pid namespace.
-#[derive(Clone, Copy)]
-pub struct Fault {
-    pub thread: i32,
-    pub addr: Addr,
-}
-
+/// Dropping this takes all the protection off.
 pub struct Protection {
-    space: SpaceId,
-    userfault: Userfault,
-    features: Features,
+    pub space: SpaceId,
+    pub system: Rc<dyn WriteProtection>,
     instances: PageIndex,
-    /// The instances that are not all mapped, each with its first page that is not.
+    /// The instances whose pages are not all mapped, each with its first unmapped page.
     holes: BTreeMap<InstanceId, (Rc<Instance>, Addr)>,
-    registry: Registry,
+    registry: RegisteredMappings,
     pub baseline: Baseline,
-    /// Faults that were read and not answered. Their threads must be woken, to fault again.
-    unanswered: Vec<Fault>,
+    /// The addresses of faults that were read and not answered. Their writers must be woken, to fault again.
+    unanswered: Vec<Addr>,
 }
 
-/// Tells whether the mapping must be replaced with a copy before it can be protected.
+/// Whether the mapping must be replaced with a copy before it can be protected. Fails if it cannot be
+/// protected at all. `is_of_program` says that it belongs to the executable or to a library.
 fn needs_copy(mapping: &Mapping, is_of_program: bool) -> Result<bool> {
     let why = match mapping {
         _ if mapping.is_anonymous() || mapping.is_copy_of_data() => return Ok(false),
@@ -71,20 +50,17 @@ pub fn own_userfault_refusal() -> Error {
     Error::new("the program has a userfaultfd of its own on that memory")
 }
 
-impl Protection {
-    pub fn open(
-        space: SpaceId,
-        pool: Rc<BaselinePool>,
-        features: Features,
-        tasks: &mut Tasks,
-    ) -> Result<Self> {
-        let (userfault, baseline) = (setup::open(space, features, tasks)?, Baseline::new(pool));
-        let (instances, holes, registry, unanswered) = Default::default();
-        Ok(Self { space, userfault, features, instances, holes, registry, baseline, unanswered })
+impl Drop for Protection {
+    fn drop(&mut self) {
+        self.system.close(self.space);
     }
+}
 
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        self.userfault.as_fd()
+impl Protection {
+    /// `system` must have opened `space`.
+    pub fn new(space: SpaceId, system: Rc<dyn WriteProtection>, pool: Rc<BaselinePool>) -> Self {
+        let (instances, holes, registry, unanswered) = Default::default();
+        Self { space, system, instances, holes, registry, baseline: Baseline::new(pool), unanswered }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -104,7 +80,7 @@ impl Protection {
         self.instances_on(bytes).next().is_some()
     }
 
-    /// Protects an instance's pages, or does so again. Tells whether all of them are mapped.
+    /// Protects an instance's pages, or does so again. Returns whether all of them are mapped.
     pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<bool> {
         let (pages, memory) = (pages_under(instance), tasks.space(self.space).memory().clone());
         self.instances.insert(instance);
@@ -123,50 +99,54 @@ impl Protection {
     }
 
     fn mappings_on(&self, pages: AddrRange, tasks: &Tasks) -> Vec<Mapping> {
-        let mut lists = tasks.threads_of(self.space).into_iter().filter_map(|tid| procfs::mappings(tid).ok());
-        let all = lists.find(|all| !all.is_empty()).unwrap_or_default();
-        all.into_iter().filter(|mapping| mapping.range.overlaps(pages)).collect()
+        let all = tasks.threads_of(self.space).into_iter().find_map(|tid| tasks.inferior_ref().mappings(tid));
+        all.into_iter().flatten().filter(|mapping| mapping.range.overlaps(pages)).collect()
     }
 
-    /// Gives the first page that is not mapped.
+    /// Protects the mapped ones among `pages`, and returns the first page that is not mapped.
+    ///
+    /// Whole mappings are registered, though only the watched pages are protected. Registering a part would
+    /// split the mapping, and then the program's own `mremap` of it would fail.
     fn register_and_protect(&mut self, pages: AddrRange, tasks: &mut Tasks) -> Result<Option<Addr>> {
         let memory = tasks.space(self.space).memory().clone();
         // A read makes the stack grow down to a variable that nothing has touched yet.
         memory.read(pages.addr, &mut [0]);
         let (mut mappings, mut to_copy) = (self.mappings_on(pages, tasks), Vec::new());
         for mapping in &mappings {
-            if needs_copy(mapping, tasks.space(self.space).mappings().holding(mapping.range.addr).is_some())?
-            {
+            let is_of_program = tasks.space(self.space).mappings().holding(mapping.range.addr).is_some();
+            if needs_copy(mapping, is_of_program)? {
                 to_copy.push(mapping.clone());
             }
         }
         if !to_copy.is_empty() {
             for mapping in to_copy {
                 let part = mapping.range.intersection(pages).unwrap_or_default();
-                data_copy::replace_with_copy(self.space, &mapping, part, self.features, tasks)?;
+                self.system.replace_with_copy(self.space, &mapping, part, tasks)?;
             }
             mappings = self.mappings_on(pages, tasks);
         }
         self.registry.remove(pages);
-        let (mut next, mut hole) = (pages.addr, None);
+        // The end of the pages that are mapped without a break from the first on.
+        let mut mapped_end = pages.addr;
         for mapping in mappings {
             let (range, part) = (mapping.range, mapping.range.intersection(pages).unwrap_or_default());
             let refusal = |errno: Errno| match errno {
                 Errno::EBUSY => own_userfault_refusal(),
                 _ => Error::new(format!("the kernel will not protect that memory: {}", errno.desc())),
             };
-            self.userfault.register(range.addr.get(), range.len).map_err(refusal)?;
+            self.system.register(self.space, range).map_err(refusal)?;
             self.registry.insert(mapping);
             self.protect_mapped(part, &memory).map_err(refusal)?;
-            hole = hole.or((part.addr > next).then_some(next));
-            next = part.end();
+            if part.addr <= mapped_end {
+                mapped_end = part.end();
+            }
         }
-        Ok(hole.or((next < pages.end()).then_some(next)))
+        Ok(if mapped_end < pages.end() { Some(mapped_end) } else { None })
     }
 
     /// Protects pages of a registered mapping, whether or not the program has touched them.
     pub fn protect_mapped(&self, pages: AddrRange, memory: &Memory) -> nix::Result<()> {
-        if !self.features.protects_untouched_pages() {
+        if !self.system.protects_untouched_pages(self.space) {
             for page in each_page(pages) {
                 memory.read(page, &mut [0]);
             }
@@ -174,6 +154,7 @@ impl Protection {
         self.set(pages, true)
     }
 
+    /// Forgets an instance, and unprotects those of its pages that no other instance is on.
     pub fn remove(&mut self, instance: &Instance) {
         if !self.instances.remove(instance) {
             return;
@@ -181,7 +162,7 @@ impl Protection {
         self.holes.remove(&instance.id);
         let pages = pages_under(instance);
         let mut others: Vec<AddrRange> =
-            self.instances.on(pages).filter_map(|it| pages_under(it).intersection(pages)).collect();
+            self.instances.on(pages).filter_map(|other| pages_under(other).intersection(pages)).collect();
         others.sort_unstable();
         let mut next = pages.addr;
         for other in others.into_iter().chain([AddrRange { addr: pages.end(), len: 0 }]) {
@@ -193,7 +174,7 @@ impl Protection {
         self.wake_unanswered();
     }
 
-    /// Takes the protection off `pages`, for as long as the caller wants.
+    /// Unprotects the registered ones among `pages`, until the caller protects them again.
     pub fn lift(&self, pages: AddrRange) {
         for mapping in self.registry.overlapping(pages) {
             // If this fails, the mapping has gone, and its protection with it.
@@ -201,33 +182,34 @@ impl Protection {
         }
     }
 
+    /// Turns the protection of `pages` on or off. They must all be registered.
     pub fn set(&self, pages: AddrRange, protected: bool) -> nix::Result<()> {
         if pages.len == 0 {
             return Ok(());
         }
-        self.userfault.protect(pages.addr.get(), pages.len, protected)
+        self.system.set_protected(self.space, pages, protected)
     }
 
-    /// Protects those of `opened` that are still watched. They are in order.
+    /// Protects again those of the `opened` pages that are still watched. They must be in address order.
     pub fn close(&mut self, opened: impl Iterator<Item = Addr>) {
         let wanted: Vec<Addr> = opened.filter(|&page| self.protects_any(page_of(page))).collect();
         for run in wanted.chunk_by(|&a, &b| page_of(a).end() == b) {
-            // The self-check finds a page that this fails for.
+            // If this fails for a page, the audit finds that.
             let _ = self.set(page_of(run[0]).hull(page_of(run[run.len() - 1])), true);
         }
         self.wake_unanswered();
     }
 
-    /// The program has unmapped `pages`, or has mapped something else there.
+    /// Says that the program has unmapped `pages`, or has mapped something else there.
     pub fn note_replaced(&mut self, pages: AddrRange) {
         self.registry.remove(pages);
         self.baseline.forget(pages);
     }
 
-    /// The program has got new private anonymous memory, and has yet to touch it. If it lies beside a
-    /// registered mapping it is registered too, so that the kernel joins the two as it would have.
+    /// Says that the program has got new private anonymous memory, and has not touched it yet. If it lies
+    /// beside a registered mapping it is registered too, so that the kernel merges the two as it would have.
     pub fn note_new_memory(&mut self, pages: AddrRange) {
-        if self.registry.could_join(pages) && self.userfault.register(pages.addr.get(), pages.len).is_ok() {
+        if self.registry.could_join(pages) && self.system.register(self.space, pages).is_ok() {
             self.registry.insert(Mapping { range: pages, ..Mapping::default() });
         }
     }
@@ -237,32 +219,30 @@ impl Protection {
         self.registry.overlapping(range).map(|mapping| mapping.range).collect()
     }
 
-    /// Hands back the registered mappings that overlap `range`. No instance may be left on them.
+    /// Unregisters the mappings that overlap `range`. No instance may be left on them.
     pub fn unregister(&mut self, range: AddrRange) {
         for mapping in self.registered(range) {
-            let _ = self.userfault.unregister(mapping.addr.get(), mapping.len);
+            self.system.unregister(self.space, mapping);
             self.registry.remove(mapping);
         }
     }
 
-    pub fn read_faults(&self) -> Vec<Fault> {
-        let faults = self.userfault.read().into_iter();
-        faults.map(|(thread, addr)| Fault { thread, addr: crate::arch::untagged(Addr::new(addr)) }).collect()
+    pub fn read_faults(&self) -> Vec<PageFault> {
+        self.system.read_faults(self.space)
     }
 
-    /// A fault that was read is not to be answered now.
-    pub fn put_off(&mut self, fault: Fault) {
-        self.unanswered.push(fault);
+    /// Leaves a fault at `addr` unanswered. Its writer is woken when pages are next protected or removed.
+    pub fn put_off(&mut self, addr: Addr) {
+        self.unanswered.push(addr);
     }
 
-    pub fn wake_unanswered(&mut self) {
-        for page in self.unanswered.drain(..).map(|fault| page_of(fault.addr)) {
-            // Only a range that is not one of a process's is refused.
-            let _ = self.userfault.wake(page.addr.get(), page.len);
+    fn wake_unanswered(&mut self) {
+        for addr in self.unanswered.drain(..) {
+            self.system.wake(self.space, page_of(addr));
         }
     }
 
-    /// The instances that had a hole where something is mapped now.
+    /// The instances whose first unmapped page is mapped now.
     pub fn refilled(&self, memory: &Memory) -> Vec<Rc<Instance>> {
         let refilled = self.holes.values().filter(|(_, hole)| memory.read(*hole, &mut [0]));
         refilled.map(|(instance, _)| instance.clone()).collect()

@@ -1,54 +1,52 @@
-//! Decides who made each change to pages that were open to several writers at once.
+//! Decides who has made each change to pages that were open to several writers at once.
 //!
-//! While a page is open, only one thread runs the program's code. But a thread that is inside a system call
-//! can write the page too, and it does not fault. The table of system calls says where each such call may
-//! write, so the changes there are that call's. The rest go to the writers that faulted.
+//! While a page is open, only one thread runs the program's code. But a thread that is inside a syscall can
+//! write the page too, and does not fault. The syscall's footprint says where it may write, so the changes
+//! there are that syscall's. The rest go to the writers that faulted. The caller supplies each page's bytes
+//! before and after.
 
-use super::protection::{Protection, page_of};
-use super::write::{PageWrite, Writer};
+use crate::arming::wide::pages::geometry::{outside, page_of};
+use crate::arming::wide::pages::protection::Protection;
+use crate::arming::wide::pages::write::{PageWrite, Writer};
 use crate::model::{Addr, AddrRange, Patch, SpaceId, Tid};
-use crate::target::{Syscall, procfs};
+use crate::target::{Footprint, ThreadControl};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 pub struct Attribution {
     space: SpaceId,
     time_ns: u64,
+    /// One entry for each writer. The other methods name a writer by its index here.
     pub writes: Vec<PageWrite>,
-    /// The system calls under way whose outputs lie on protected pages.
-    calls: Vec<(Tid, Rc<Syscall>)>,
-}
-
-/// The parts of `whole` before and after `hole`.
-pub fn outside(whole: AddrRange, hole: AddrRange) -> impl Iterator<Item = AddrRange> {
-    let sides = [AddrRange::between(whole.addr, hole.addr), AddrRange::between(hole.end(), whole.end())];
-    sides.into_iter().filter_map(move |side| side.intersection(whole))
+    /// The syscalls under way whose outputs lie on protected pages.
+    syscalls: Vec<(Tid, Rc<Footprint>)>,
 }
 
 impl Attribution {
-    pub fn new(space: SpaceId) -> Self {
-        Self { space, time_ns: crate::sys::monotonic_ns(), writes: Vec::new(), calls: Vec::new() }
+    pub fn new(space: SpaceId, time_ns: u64) -> Self {
+        Self { space, time_ns, writes: Vec::new(), syscalls: Vec::new() }
     }
 
-    /// Notes a system call that may write an open page without a fault.
-    pub fn add_call(&mut self, tid: Tid, call: &Rc<Syscall>) {
-        self.calls.push((tid, call.clone()));
+    /// Notes a syscall that may write an open page without a fault.
+    pub fn add_syscall(&mut self, tid: Tid, syscall: &Rc<Footprint>) {
+        self.syscalls.push((tid, syscall.clone()));
     }
 
-    pub fn calls_reach(&self) -> impl Iterator<Item = AddrRange> {
-        self.calls.iter().flat_map(|(_, call)| call.reach())
+    /// All the bytes that the noted syscalls may write.
+    pub fn syscall_buffers(&self) -> impl Iterator<Item = AddrRange> {
+        self.syscalls.iter().flat_map(|(_, syscall)| syscall.reach())
     }
 
-    /// Gives the index of the new writer in `writes`.
+    /// Adds a writer, and returns its index.
     pub fn add_writer(&mut self, tid: Option<Tid>, writer: Writer) -> usize {
         self.writes.push(PageWrite::new(self.space, tid, writer, self.time_ns));
         self.writes.len() - 1
     }
 
     /// The index of the thread's write, which is added as the kernel's if it has none yet.
-    pub fn kernel_writer(&mut self, tid: Option<Tid>, call: Option<&Rc<Syscall>>) -> usize {
+    pub fn kernel_writer(&mut self, tid: Option<Tid>, syscall: Option<&Rc<Footprint>>) -> usize {
         let known = self.writes.iter().position(|write| write.tid == tid);
-        known.unwrap_or_else(|| self.add_writer(tid, Writer::Kernel(call.cloned())))
+        known.unwrap_or_else(|| self.add_writer(tid, Writer::Kernel(syscall.cloned())))
     }
 
     /// For each page, the faults on it in address order, each with the index of its writer.
@@ -63,30 +61,32 @@ impl Attribution {
         by_page
     }
 
-    /// Gives one page's changes to those who made them. `starts` says where each writer began on the page.
-    pub fn share_out(&mut self, mut patch: Patch, starts: &[(Addr, usize)]) {
+    /// Gives one page's changes to those who made them. `starts` has the address at which each writer began
+    /// on the page, in order, with the writer's index.
+    pub fn share_out(&mut self, mut patch: Patch, starts: &[(Addr, usize)], threads: &dyn ThreadControl) {
         let page = patch.range();
         let reach_of_store =
             |&(fault, writer): &(Addr, usize)| Some((writer, self.writes[writer].store_reach(fault)?));
         let store = starts.iter().find_map(reach_of_store);
         let has_faulted = |tid| starts.iter().any(|&(_, writer)| self.writes[writer].tid == Some(tid));
-        let mut calls = self.calls.clone();
-        calls.retain(|(_, call)| call.reach().any(|buffer| buffer.overlaps(page)));
-        // Of two calls with the same buffer, one that sleeps is the less likely to have written it.
-        if calls.len() > 1 {
-            calls.sort_by_cached_key(|&(tid, _)| (!has_faulted(tid), procfs::is_asleep(tid)));
+        let mut syscalls = self.syscalls.clone();
+        syscalls.retain(|(_, syscall)| syscall.reach().any(|buffer| buffer.overlaps(page)));
+        // A heuristic for two syscalls with the same buffer: the writer is the one that faulted, or else the
+        // one that is awake. It can be wrong if both have run.
+        if syscalls.len() > 1 {
+            syscalls.sort_by_cached_key(|&(tid, _)| (!has_faulted(tid), threads.activity(tid).is_asleep()));
         }
-        for (tid, call) in calls {
-            let writer = self.kernel_writer(Some(tid), Some(&call));
-            for buffer in call.reach().filter_map(|buffer| buffer.intersection(page)) {
+        for (tid, syscall) in syscalls {
+            let writer = self.kernel_writer(Some(tid), Some(&syscall));
+            for buffer in syscall.reach().filter_map(|buffer| buffer.intersection(page)) {
                 let shared = store.and_then(|(index, reach)| Some((index, reach.intersection(buffer)?)));
                 let Some((store_index, contested)) = shared else {
                     self.writes[writer].add_patch(patch.take(buffer));
                     continue;
                 };
                 outside(buffer, contested).for_each(|part| self.writes[writer].add_patch(patch.take(part)));
-                // If the call has run too, nothing tells which of the two wrote those bytes last.
-                if !procfs::is_asleep(tid) {
+                // If the syscall has run too, nothing tells which of the two wrote those bytes last.
+                if !threads.activity(tid).is_asleep() {
                     self.writes[writer].uncertain.push(contested);
                     self.writes[store_index].uncertain.push(contested);
                 }
@@ -110,7 +110,7 @@ impl Attribution {
         }
     }
 
-    /// Gives what each writer did, with the instances on its pages.
+    /// Returns what each writer did, with the instances on its pages.
     pub fn finish(mut self, protection: &Protection) -> Vec<PageWrite> {
         self.writes.iter_mut().for_each(|write| write.find_instances(protection));
         self.writes

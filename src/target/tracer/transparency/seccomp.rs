@@ -1,7 +1,8 @@
-//! Tells whether a thread's seccomp filters would let through a system call that only tracing brings about.
+//! Tells whether a thread's seccomp filters would allow a syscall that only tracing brings about.
 //!
-//! With CAP_SYS_ADMIN the filters can be read, and are then run on the call as the kernel would run them.
-//! Otherwise only the filters that a launched command has inherited from tripline are known.
+//! With CAP_SYS_ADMIN the filters can be read, and are then run on the syscall as the kernel would run them.
+//! Otherwise only the filters that a launched command has inherited from tripline are known, and any other
+//! filter is taken to refuse.
 
 use crate::arch::{self, SystemCall};
 use crate::model::Tid;
@@ -10,77 +11,78 @@ use crate::target::procfs;
 use libc::sock_filter;
 
 #[derive(Clone, Copy, Default)]
-pub struct Filters {
+pub struct SeccompFilters {
     /// How many filters the launched command had at its first instruction.
     inherited: Option<u32>,
 }
 
-enum Verdict {
+enum FilterVerdict {
     Allowed,
-    /// The thread has no filter but tripline's own, and those cannot be read.
+    /// The thread has no filter but those that tripline has too, and they cannot be read.
     AsForTripline,
     MayBeRefused,
 }
 
-fn filter_count(tid: Tid) -> Option<u32> {
-    procfs::status(tid, "Seccomp_filters")?.parse().ok()
-}
-
-impl Filters {
-    /// `tid` is a launched command that has not run yet.
+impl SeccompFilters {
+    /// Notes the filters of `tid`, which is a launched command that has not run yet.
     pub fn of_command(tid: Tid) -> Self {
-        Self { inherited: filter_count(tid) }
+        Self { inherited: procfs::seccomp_filter_count(tid) }
     }
 
-    /// Whether a stopped thread may make `call`, which differs from one that it has just made only in its
+    /// Whether a stopped thread may make `syscall`, which differs from one that it has just made only in its
     /// buffers and in the address that it is made from.
-    pub fn allow_rest(self, tid: Tid, call: &SystemCall) -> bool {
-        // Syscall user dispatch goes by that address. Where the kernel does not tell, it takes a handler.
+    pub fn allow_remainder(self, tid: Tid, syscall: &SystemCall) -> bool {
+        // Syscall user dispatch goes by that address. If the kernel does not tell whether dispatch is on, a
+        // program that leaves SIGSYS at its default action is taken not to use it.
         let may_dispatch = ptrace::dispatches_syscalls(tid.0)
             .unwrap_or_else(|| !procfs::has_default_action(tid, libc::SIGSYS));
         // A filter that was made before the program was loaded cannot go by the program's addresses.
-        !may_dispatch && !matches!(self.verdict(tid, call), Verdict::MayBeRefused)
+        !may_dispatch && !matches!(self.verdict(tid, syscall), FilterVerdict::MayBeRefused)
     }
 
-    /// Whether a stopped thread may go on with the interrupted `call` through `restart_syscall`.
-    pub fn allow_restart(self, tid: Tid, call: &SystemCall) -> bool {
-        match self.verdict(tid, &SystemCall { number: libc::SYS_restart_syscall, ..*call }) {
-            Verdict::Allowed => true,
-            Verdict::AsForTripline => spawn::may_call_restart_syscall(),
-            Verdict::MayBeRefused => false,
+    /// Whether a stopped thread may go on with the interrupted `syscall` through `restart_syscall`.
+    pub fn allow_restart(self, tid: Tid, syscall: &SystemCall) -> bool {
+        match self.verdict(tid, &SystemCall { number: libc::SYS_restart_syscall, ..*syscall }) {
+            FilterVerdict::Allowed => true,
+            FilterVerdict::AsForTripline => spawn::may_call_restart_syscall(),
+            FilterVerdict::MayBeRefused => false,
         }
     }
 
-    fn verdict(self, tid: Tid, call: &SystemCall) -> Verdict {
-        if procfs::status(tid, "Seccomp").is_none_or(|mode| mode == "0") {
-            return Verdict::Allowed;
+    fn verdict(self, tid: Tid, syscall: &SystemCall) -> FilterVerdict {
+        if !procfs::uses_seccomp(tid) {
+            return FilterVerdict::Allowed;
         }
-        let data = seccomp_data(call);
+        let data = seccomp_data(syscall);
         let allows = |filter: &Vec<sock_filter>| {
             let action = run(filter, &data).map(|answer| answer & libc::SECCOMP_RET_ACTION_FULL);
             matches!(action, Some(libc::SECCOMP_RET_ALLOW | libc::SECCOMP_RET_LOG))
         };
         match ptrace::seccomp_filters(tid.0) {
-            Some(filters) if filters.iter().all(allows) => Verdict::Allowed,
-            None if self.inherited.is_some_and(|count| count > 0 && filter_count(tid) == Some(count)) => {
-                Verdict::AsForTripline
+            Some(filters) if filters.iter().all(allows) => FilterVerdict::Allowed,
+            None if self
+                .inherited
+                .is_some_and(|count| count > 0 && procfs::seccomp_filter_count(tid) == Some(count)) =>
+            {
+                FilterVerdict::AsForTripline
             }
-            _ => Verdict::MayBeRefused,
+            _ => FilterVerdict::MayBeRefused,
         }
     }
 }
 
 /// The kernel's `struct seccomp_data`, as the 32-bit words that a filter loads.
-fn seccomp_data(call: &SystemCall) -> Vec<u32> {
+fn seccomp_data(syscall: &SystemCall) -> Vec<u32> {
     const LITTLE_ENDIAN_64_BIT: u32 = 0xc000_0000;
-    let wide = std::iter::once(call.site.0.get()).chain(call.arguments);
-    [call.number as u32, u32::from(arch::ELF_MACHINE) | LITTLE_ENDIAN_64_BIT]
+    let wide = std::iter::once(syscall.site.0.get()).chain(syscall.arguments);
+    [syscall.number as u32, u32::from(arch::ELF_MACHINE) | LITTLE_ENDIAN_64_BIT]
         .into_iter()
         .chain(wide.flat_map(|word| [word as u32, (word >> 32) as u32]))
         .collect()
 }
 
-/// Runs a classic BPF program, and gives its answer. Jumps only go forward, so the program ends.
+/// Runs a classic BPF program, and returns its answer, or `None` if it does something that is not known here.
+/// `a` and `x` are the accumulator and the index register. Jumps only go forward, so the program ends.
 fn run(filter: &[sock_filter], data: &[u32]) -> Option<u32> {
     let (mut a, mut x, mut scratch, mut next) = (0u32, 0u32, [0u32; 16], 0);
     loop {
