@@ -1,7 +1,11 @@
-//! Writes an ELF core file of a process whose threads are all held.
+//! Writes an ELF core file of a process, whose threads the caller must all hold.
 //!
-//! The core is written under a temporary name with mode 0600, and renamed once it is whole. So it
-//! never inherits the mode or the owner of an old file, and a failure leaves that file as it was.
+//! The file has the layout of the kernel's own cores: one note segment with the registers and the mapped
+//! files, and one load segment for each mapping. Pages that a debugger can read from the mapped files are
+//! left out.
+//!
+//! The core is written under a temporary name with mode 0600, and renamed once it is whole. So it never
+//! inherits the mode or the owner of an old file, and a failure leaves that file as it was.
 
 use super::Memory;
 use super::procfs::{self, Mapping};
@@ -25,14 +29,17 @@ const PROGRAM_HEADER_SIZE: usize = size_of::<ProgramHeader64<LE>>();
 const NOTE_ALIGN: usize = 4;
 const PAGE: u64 = 4096;
 
+/// One mapping of the process, which becomes one load segment.
 struct Region {
     mapping: Mapping,
     flags: ProgramFlags,
-    /// How much of it goes into the file; a debugger reads the rest from the mapped files.
+    /// How many bytes from the mapping's start go into the file. A debugger reads the rest from the mapped
+    /// file.
     saved: u64,
 }
 
-/// A debugger takes the first of `tids` as the current thread, and `signal` as what stopped it.
+/// Writes the core. A debugger takes the first of `tids` as the current thread, and `signal` as what stopped
+/// it.
 pub fn write_core(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) -> Result<()> {
     write(path, (pid, signal), tids, memory).map_err(|error| {
         Error::new(format!("cannot write the core file {}: {error}", path.display()))
@@ -47,13 +54,13 @@ fn write(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) 
     let notes = notes(pid, signal, tids, &regions)?;
     let count = u16::try_from(regions.len() + 1).map_err(|_| io::Error::other("it has too many mappings"))?;
     let notes_at = (HEADER_SIZE + PROGRAM_HEADER_SIZE * usize::from(count)) as u64;
-    let mut segments = vec![note_segment(notes_at, notes.len() as u64)];
+    let mut segments = vec![segment(notes_at, notes.len() as u64, None)];
 
     let temporary = temporary_beside(path)?;
     let file = temporary.as_file();
     let mut offset = (notes_at + notes.len() as u64).next_multiple_of(PAGE);
     for region in &regions {
-        segments.push(load_segment(offset, region));
+        segments.push(segment(offset, region.saved, Some(region)));
         copy(memory, AddrRange { addr: region.mapping.range.addr, len: region.saved }, file, offset)?;
         offset += region.saved;
     }
@@ -74,10 +81,8 @@ fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
         Err(_) => {}
     }
     let path = std::path::absolute(path)?;
-    tempfile::Builder::new()
-        .prefix("tripline-")
-        .suffix(".partial")
-        .tempfile_in(path.parent().unwrap_or(&path))
+    let folder = path.parent().unwrap_or(&path);
+    tempfile::Builder::new().prefix("tripline-").suffix(".partial").tempfile_in(folder)
 }
 
 fn file_header(segments: u16) -> FileHeader64<LE> {
@@ -107,33 +112,25 @@ fn file_header(segments: u16) -> FileHeader64<LE> {
     }
 }
 
-fn note_segment(offset: u64, len: u64) -> ProgramHeader64<LE> {
+/// A program header for the bytes `offset..offset + len` of the file. A load segment has a `region`.
+fn segment(offset: u64, len: u64, region: Option<&Region>) -> ProgramHeader64<LE> {
+    let (kind, flags, range, align) = match region {
+        Some(region) => (elf::PT_LOAD, region.flags, region.mapping.range, PAGE),
+        None => (elf::PT_NOTE, ProgramFlags::default(), AddrRange::default(), NOTE_ALIGN as u64),
+    };
     ProgramHeader64 {
-        p_type: U32::new(LE, elf::PT_NOTE),
-        p_flags: U32::default(),
+        p_type: U32::new(LE, kind),
+        p_flags: U32::new(LE, flags),
         p_offset: U64::new(LE, offset),
-        p_vaddr: U64::default(),
+        p_vaddr: U64::new(LE, range.addr.get()),
         p_paddr: U64::default(),
         p_filesz: U64::new(LE, len),
-        p_memsz: U64::default(),
-        p_align: U64::new(LE, NOTE_ALIGN as u64),
+        p_memsz: U64::new(LE, range.len),
+        p_align: U64::new(LE, align),
     }
 }
 
-fn load_segment(offset: u64, Region { mapping, flags, saved }: &Region) -> ProgramHeader64<LE> {
-    ProgramHeader64 {
-        p_type: U32::new(LE, elf::PT_LOAD),
-        p_flags: U32::new(LE, *flags),
-        p_offset: U64::new(LE, offset),
-        p_vaddr: U64::new(LE, mapping.range.addr.get()),
-        p_paddr: U64::default(),
-        p_filesz: U64::new(LE, *saved),
-        p_memsz: U64::new(LE, mapping.range.len),
-        p_align: U64::new(LE, PAGE),
-    }
-}
-
-/// Leaves holes for what is zero or unreadable.
+/// Copies `range` into the file at `offset`, and leaves holes for what is zero or unreadable.
 fn copy(memory: &Memory, range: AddrRange, file: &File, offset: u64) -> io::Result<()> {
     const STEP: u64 = 256 * PAGE;
     for done in (0..range.len).step_by(STEP as usize) {
@@ -142,12 +139,8 @@ fn copy(memory: &Memory, range: AddrRange, file: &File, offset: u64) -> io::Resu
             Some(bytes) if bytes.iter().any(|&byte| byte != 0) => file.write_all_at(&bytes, offset + done)?,
             None if part.len > PAGE => {
                 for page in (0..part.len).step_by(PAGE as usize) {
-                    copy(
-                        memory,
-                        AddrRange { addr: part.addr + page, len: PAGE },
-                        file,
-                        offset + done + page,
-                    )?;
+                    let one_page = AddrRange { addr: part.addr + page, len: PAGE };
+                    copy(memory, one_page, file, offset + done + page)?;
                 }
             }
             _ => {}
@@ -156,6 +149,8 @@ fn copy(memory: &Memory, range: AddrRange, file: &File, offset: u64) -> io::Resu
     Ok(())
 }
 
+/// Decides from `smaps` how much of each mapping is saved. A mapping with pages of its own is saved whole.
+/// One that is marked `MADV_DONTDUMP` (`dd`), or is a device's memory (`io`), is left out.
 fn regions(tid: Tid) -> io::Result<Vec<Region>> {
     let mut regions: Vec<Region> = Vec::new();
     for line in fs::read(format!("/proc/{tid}/smaps"))?.split(|&byte| byte == b'\n') {
@@ -169,14 +164,11 @@ fn regions(tid: Tid) -> io::Result<Vec<Region>> {
                 // Shared memory and a deleted file are nowhere else for a debugger to read.
                 let is_nameless = mapping.shared && !mapping.path.is_file();
                 let whole = (permissions.contains('w') || is_nameless) && mapping.has_file()
-                    || mapping.path == Path::new("[vdso]");
+                    || mapping.is_named("[vdso]");
                 // A file's first page has its build ID.
                 let first_page = if mapping.has_file() && mapping.offset == 0 { PAGE } else { 0 };
-                regions.push(Region {
-                    flags,
-                    saved: if whole { mapping.range.len } else { first_page },
-                    mapping,
-                });
+                let saved = if whole { mapping.range.len } else { first_page };
+                regions.push(Region { mapping, flags, saved });
             }
             (_, Some(last), ["Anonymous:" | "Swap:", size, ..]) if *size != "0" => {
                 last.saved = last.mapping.range.len
@@ -227,10 +219,11 @@ fn note(kind: NoteType, body: &[u8]) -> Vec<u8> {
     note
 }
 
-/// A count and the page size, then where each file is mapped, then their paths.
+/// The body of the `NT_FILE` note: a count and the page size, then where each file is mapped, then their
+/// paths.
 fn file_table(regions: &[Region]) -> Vec<u8> {
     let files: Vec<&Mapping> =
-        regions.iter().map(|region| &region.mapping).filter(|m| m.has_file()).collect();
+        regions.iter().map(|region| &region.mapping).filter(|mapping| mapping.has_file()).collect();
     let mut words = vec![files.len() as u64, PAGE];
     words.extend(
         files.iter().flat_map(|file| [file.range.addr.get(), file.range.end().get(), file.offset / PAGE]),

@@ -27,7 +27,7 @@ pub enum TargetEvent {
     ThreadExited(Tid),
     /// The last thread of the process has ended. `exit` is known only for a traced process, and for a child
     /// of tripline's.
-    ProcessExited { pid: Pid, exit: Option<Exit> },
+    ProcessExited { pid: Pid, exit: Option<ProcessExit> },
     /// The process will run on without tripline. Its threads have just been reported as exited, and are held
     /// until [`confirm_let_go`](super::ThreadControl::confirm_let_go) is called.
     LetGo { pid: Pid, reason: LetGoReason },
@@ -77,12 +77,12 @@ pub enum StopReason {
 
 /// How a process has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
+pub enum ProcessExit {
     Code(i32),
     Signal(i32),
 }
 
-impl Exit {
+impl ProcessExit {
     /// The exit status as a shell shows it in `$?`.
     pub fn status(self) -> i32 {
         match self {

@@ -1,4 +1,8 @@
 //! Reads the target's memory.
+//!
+//! [`Memory`] wraps a function that reads bytes, so the same type serves a process, the kernel and a fake.
+//! Nothing is cached, and a read either fills its whole buffer or fails. Holding the threads, so that the
+//! bytes do not change meanwhile, is left to the caller.
 
 use crate::arch;
 use crate::model::{Addr, AddrRange, Bytes, Tid};
@@ -11,34 +15,38 @@ use std::rc::Rc;
 
 /// What came of a read.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Read {
+enum ReadOutcome {
     Done,
     /// Nothing is mapped there.
     Unmapped,
-    /// Or the whole address space has gone.
+    /// The read has failed for another reason, as when the whole address space has gone.
     Failed,
 }
 
-type Reader = dyn Fn(Addr, &mut [u8]) -> Read;
+type Reader = dyn Fn(Addr, &mut [u8]) -> ReadOutcome;
 
-/// The default reads nothing, as for a program that is only a file.
+/// The memory of one address space. In the default one every read fails, as for a program that is only a
+/// file.
 #[derive(Clone, Default)]
 pub struct Memory(Option<Rc<Reader>>);
 
 impl Memory {
-    /// `read` tells whether anything was there.
+    /// Memory that is read by `read`, which returns false if nothing is mapped there.
     pub fn new(read: impl Fn(Addr, &mut [u8]) -> bool + 'static) -> Self {
-        Self(Some(Rc::new(move |addr, bytes| if read(addr, bytes) { Read::Done } else { Read::Unmapped })))
+        Self(Some(Rc::new(
+            move |addr, bytes| if read(addr, bytes) { ReadOutcome::Done } else { ReadOutcome::Unmapped },
+        )))
     }
 
-    /// Stays tied to the thread's present address space, whatever the thread does later.
+    /// The memory of the thread's present address space, through `/proc/TID/mem`. It stays tied to that
+    /// space, even if the thread exits or calls exec.
     pub fn of_thread(tid: Tid) -> std::io::Result<Self> {
         let file = File::from(crate::sys::keep(File::open(format!("/proc/{tid}/mem"))?.into())?);
         Ok(Self(Some(Rc::new(move |addr, bytes| {
             match file.read_exact_at(bytes, arch::untagged(addr).get()) {
-                Ok(()) => Read::Done,
-                Err(error) if error.raw_os_error() == Some(libc::EIO) => Read::Unmapped,
-                Err(_) => Read::Failed,
+                Ok(()) => ReadOutcome::Done,
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => ReadOutcome::Unmapped,
+                Err(_) => ReadOutcome::Failed,
             }
         }))))
     }
@@ -55,7 +63,7 @@ impl Memory {
         let segment = |entry| {
             let (header, _) = object::from_bytes::<ProgramHeader64<LE>>(entry).ok()?;
             let range = AddrRange { addr: Addr::new(header.p_vaddr.get(LE)), len: header.p_filesz.get(LE) };
-            (header.p_type.get(LE) == PT_LOAD).then_some((range, header.p_offset.get(LE)))
+            if header.p_type.get(LE) == PT_LOAD { Some((range, header.p_offset.get(LE))) } else { None }
         };
         let segments: Vec<_> = table.take(header.e_phnum.get(LE).into()).filter_map(segment).collect();
         Some(Self::new(move |addr, bytes| {
@@ -66,11 +74,11 @@ impl Memory {
         }))
     }
 
-    /// The same memory, with each read made through `around`.
+    /// The same memory, with each read made inside a call of `around`, which must call its argument once.
     pub fn observed(self, around: impl Fn(&mut dyn FnMut()) + 'static) -> Self {
         let Some(inner) = self.0 else { return self };
         Self(Some(Rc::new(move |addr, bytes| {
-            let mut result = Read::Failed;
+            let mut result = ReadOutcome::Failed;
             around(&mut || result = inner(addr, bytes));
             result
         })))
@@ -78,30 +86,33 @@ impl Memory {
 
     /// Whether the address space is still there, and has nothing at `addr`.
     pub fn is_unmapped(&self, addr: Addr) -> bool {
-        self.0.as_ref().is_some_and(|read| read(addr, &mut [0]) == Read::Unmapped)
+        self.0.as_ref().is_some_and(|read| read(addr, &mut [0]) == ReadOutcome::Unmapped)
     }
 
+    /// Whether there is any memory to read, which is false for the default.
     pub fn is_readable(&self) -> bool {
         self.0.is_some()
     }
 
+    /// Fills `bytes` from `addr`, and returns whether all of them could be read.
     pub fn read(&self, addr: Addr, bytes: &mut [u8]) -> bool {
-        self.0.as_ref().is_some_and(|read| read(addr, bytes) == Read::Done)
+        self.0.as_ref().is_some_and(|read| read(addr, bytes) == ReadOutcome::Done)
     }
 
     pub fn vector(&self, range: AddrRange) -> Option<Vec<u8>> {
         let mut bytes = vec![0; range.len as usize];
-        self.read(range.addr, &mut bytes).then_some(bytes)
+        if self.read(range.addr, &mut bytes) { Some(bytes) } else { None }
     }
 
+    /// The bytes of `range`, which are all unknown if any cannot be read.
     pub fn bytes(&self, range: AddrRange) -> Bytes {
         self.vector(range).map_or_else(|| Bytes::unknown(range.len as usize), |bytes| Bytes::known(&bytes))
     }
 
-    /// Up to 16 bytes as a little-endian number.
+    /// Reads up to 16 bytes as a little-endian number.
     pub fn number(&self, addr: Addr, len: u8) -> Option<u128> {
         let mut bytes = [0; 16];
-        self.read(addr, bytes.get_mut(..len.into())?).then(|| u128::from_le_bytes(bytes))
+        if self.read(addr, bytes.get_mut(..len.into())?) { Some(u128::from_le_bytes(bytes)) } else { None }
     }
 
     pub fn word(&self, addr: Addr) -> Option<u64> {

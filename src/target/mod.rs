@@ -33,18 +33,20 @@ mod thread_control;
 mod tracer;
 mod words;
 
+pub use ProcessExit as Exit; // ALIAS
+pub use TaskIdentity as Identity;
 pub use core_file::write_core;
-pub use event::{Exit, StopReason, TargetEvent};
+pub use event::{ProcessExit, StopReason, TargetEvent};
 pub use inferior::Inferior;
-pub use kernel::{Cursor, Identity, Kernel, KernelFiles, Machine, Structures};
+pub use kernel::{Cursor, Kernel, KernelFiles, Machine, Structures, TaskIdentity};
 pub use memory::Memory;
 pub use processes::{Attached, ProcessOptions, Processes, Selection, process_of};
-pub use procfs::{Activity, Asleep, FileId, Mapping, ThreadNamer};
+pub use procfs::{Asleep, FileId, Mapping, ThreadActivity, ThreadNamer};
 pub use space::{
-    AddressSpace, Disassembly, Function, Images, LibraryChange, Loaded, Mappings, Program, search,
+    AddressSpace, Disassembly, Function, Images, LibraryChange, Loaded, MappingSet, Mappings, Program, search,
 };
 pub use syscalls::{Footprint, Remap, Syscall, SyscallEffect, SyscallEvent, SyscallReason};
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
 pub use thread_control::{RunPhase, ThreadControl};
 pub use tracer::{Guardian, Launch, Remote, Tape, Tracer};
-pub use words::Words;
+pub use words::Words; // ALIAS

@@ -1,5 +1,12 @@
-//! perf's side band: the kernel's running account of mappings, forks, execs and exits. Traps are
-//! explained some time after they happen, and this tells what was mapped at that time.
+//! Reads perf's *side band*: the kernel's running record of mappings, forks, execs and exits.
+//!
+//! A trap is explained some time after it happened. The side band has the same clock as the traps, so a frame
+//! can be named by what was mapped at that time. It is also the only source of events for a process that is
+//! not traced.
+//!
+//! Each CPU has one ring, to which the events of all followed threads write. A record is translated into the
+//! [`TargetEvent`] that it means for an untraced process. Dropping what ptrace reports too is left to the
+//! caller.
 
 use super::procfs::{self, FileId, Mapping};
 use super::{TargetEvent, Words};
@@ -9,67 +16,26 @@ use crate::sys::perf::{self, Attributes, PerfEvent, Ring};
 use perf_event_open_sys::bindings as abi;
 use std::collections::BTreeMap;
 
-/// Where the records are only a help, threads times CPUs may not take more descriptors than this.
+/// The limit on perf events, one for each thread and CPU, where the side band is not essential.
 const MAX_EVENTS: usize = 256;
 
-#[derive(Debug)]
-pub enum SidebandRecord {
-    Mmap {
-        pid: Pid,
-        mapping: Mapping,
-    },
-    /// A new thread; or, if `pid` is not `parent_pid`, a new process.
-    Fork {
-        parent_pid: Pid,
-        parent: Tid,
-        pid: Pid,
-        child: Tid,
-    },
-    Comm {
-        tid: Tid,
-        comm: Comm,
-    },
-    /// It follows the [`Comm`](Self::Comm) that names the new program.
-    Exec {
-        pid: Pid,
-    },
-    Exit {
-        pid: Pid,
-        tid: Tid,
-    },
-    Lost,
-}
-
-/// What a record means where nothing is traced.
-impl From<SidebandRecord> for TargetEvent {
-    fn from(record: SidebandRecord) -> Self {
-        match record {
-            SidebandRecord::Mmap { pid, mapping } => Self::Mapped { pid, mapping },
-            SidebandRecord::Fork { parent_pid, parent, pid, child } => Self::Cloned {
-                parent_pid,
-                parent,
-                pid,
-                child,
-                shares_memory: pid == parent_pid,
-                traced: false,
-            },
-            SidebandRecord::Comm { tid, comm } => Self::Renamed { tid, comm },
-            SidebandRecord::Exec { pid } => Self::Exec { pid, traced: false },
-            SidebandRecord::Exit { tid, .. } => Self::ThreadExited(tid),
-            SidebandRecord::Lost => Self::RecordsLost,
-        }
-    }
+pub struct SidebandRecord {
+    pub time: u64,
+    /// The process that the event is about, or 0 for [`TargetEvent::RecordsLost`].
+    pub pid: Pid,
+    pub event: TargetEvent,
 }
 
 #[derive(Default)]
 pub struct Sideband {
     /// Each CPU's ring, and the event that it belongs to.
     rings: BTreeMap<u32, (Ring, PerfEvent)>,
-    /// The events that write to them, each with the process that it was opened on and its CPU.
+    /// The events that write to the rings, each with the process that it was opened on and its CPU.
     events: Vec<(Pid, u32, PerfEvent)>,
+    /// False once a thread or a CPU could not be followed. A side band that is not in use is incomplete.
     complete: bool,
-    /// Taken from the rings, and not yet handed out.
-    waiting: Vec<(u64, SidebandRecord)>,
+    /// The records that have been taken from the rings, and not returned yet.
+    waiting: Vec<SidebandRecord>,
 }
 
 fn attributes() -> Attributes {
@@ -85,13 +51,14 @@ fn attributes() -> Attributes {
 }
 
 impl Sideband {
-    /// One that follows nothing yet.
+    /// A side band that follows nothing yet. The default one is for a user without perf, and is never
+    /// complete.
     pub fn new() -> Self {
         Self { complete: true, ..Self::default() }
     }
 
-    /// Follows these threads and all that descend from them. Unless it is `essential`, it leaves
-    /// out those that would take too many descriptors.
+    /// Follows these threads and all that descend from them. Threads that would take too many descriptors are
+    /// left out. If the side band is `essential`, it may take half of all descriptors.
     pub fn cover_threads(&mut self, pid: Pid, tids: &[Tid], essential: bool) {
         let (cpus, mut attributes) = (procfs::present_cpus(), attributes());
         let descriptors = if essential { crate::sys::descriptor_limit() as usize / 2 } else { MAX_EVENTS };
@@ -107,7 +74,7 @@ impl Sideband {
             let Some((_, owner)) = self.rings.get(&cpu) else { continue };
             for tid in tids.iter().take(room) {
                 match PerfEvent::open(&attributes, tid.0, cpu as i32)
-                    .and_then(|it| it.redirect_to(owner).map(|()| it))
+                    .and_then(|event| event.redirect_to(owner).map(|()| event))
                 {
                     Ok(event) => self.events.push((pid, cpu, event)),
                     Err(errno) => self.complete &= errno == nix::Error::ESRCH,
@@ -116,8 +83,9 @@ impl Sideband {
         }
     }
 
+    /// Closes the events that were opened on the threads of `pid`.
     pub fn uncover(&mut self, pid: Pid) {
-        self.events.retain(|(its, ..)| *its != pid);
+        self.events.retain(|(opened_on, ..)| *opened_on != pid);
     }
 
     /// Closes the events that nothing can write to any more.
@@ -134,6 +102,7 @@ impl Sideband {
         sideband
     }
 
+    /// Follows everything that runs on a CPU, with a new ring. A CPU that was offline has lost its event.
     pub fn cover_cpu(&mut self, cpu: u32) {
         self.drain();
         self.rings.remove(&cpu);
@@ -156,17 +125,21 @@ impl Sideband {
     /// The new threads and processes in the records that have yet to be [read](Self::read).
     pub fn children_so_far(&mut self) -> impl Iterator<Item = Tid> {
         self.drain();
-        self.waiting.iter().filter_map(|(_, record)| match record {
-            SidebandRecord::Fork { child, .. } => Some(*child),
+        self.waiting.iter().filter_map(|record| match record.event {
+            TargetEvent::Cloned { child, .. } => Some(child),
             _ => None,
         })
     }
 
-    /// Whether on some CPU every thread of `pid` that was followed has gone, and left no heir.
-    pub fn is_deaf_to(&self, pid: Pid) -> bool {
-        let is_heard =
-            |cpu: &u32| self.events.iter().any(|it| (it.0, it.1) == (pid, *cpu) && !it.2.has_ended());
-        self.complete && !self.rings.keys().all(is_heard)
+    /// Whether, on some CPU, every event that was opened on `pid` has ended together with all its inherited
+    /// copies.
+    pub fn has_lost_track_of(&self, pid: Pid) -> bool {
+        let is_covered = |&cpu: &u32| {
+            self.events
+                .iter()
+                .any(|(own_pid, own_cpu, event)| (*own_pid, *own_cpu) == (pid, cpu) && !event.has_ended())
+        };
+        self.complete && !self.rings.keys().all(is_covered)
     }
 
     /// Whether nothing had to be left out.
@@ -174,26 +147,25 @@ impl Sideband {
         self.complete
     }
 
-    /// What the kernel has written since the last call, in the order of time.
-    pub fn read(&mut self) -> Vec<(u64, SidebandRecord)> {
+    /// The records that the kernel has written since the last call, in the order of time.
+    pub fn read(&mut self) -> Vec<SidebandRecord> {
         self.drain();
         let mut records = std::mem::take(&mut self.waiting);
         if !records.is_empty() {
             let now = monotonic_ns();
-            records.sort_by_key(|&(time, _)| time);
-            for (time, _) in &mut records {
-                *time = now.min(*time);
-            }
+            records.sort_by_key(|record| record.time);
+            records.iter_mut().for_each(|record| record.time = now.min(record.time));
         }
         records
     }
 }
 
-/// The layouts are those of perf_event_open(2), each with the time as its last word.
-fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<impl Iterator<Item = (u64, SidebandRecord)>> {
+/// Translates one record. The layouts are those of perf_event_open(2), each with the time as its last word.
+/// An exec gives two events: the new name, and then the exec.
+fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<impl Iterator<Item = SidebandRecord>> {
     let (body, time) = body.split_last_chunk()?;
     let (mut words, time, mut exec) = (Words(body), u64::from_le_bytes(*time), None);
-    let record = match kind {
+    let (pid, event) = match kind {
         abi::PERF_RECORD_MMAP2 => {
             let ((pid, _), addr, len, offset) = (words.pair()?, words.next()?, words.next()?, words.next()?);
             let (device, inode, _generation) = (words.next()?, words.next()?, words.next()?);
@@ -208,27 +180,24 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<impl Iterator<Item = (u64,
                 file: FileId { device: device.rotate_left(32), inode },
                 path: Mapping::path_from(until_nul(words.0)),
             };
-            SidebandRecord::Mmap { pid: Pid(pid), mapping }
+            (Pid(pid), TargetEvent::Mapped { pid: Pid(pid), mapping })
         }
-        abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT => {
-            let ((pid, parent_pid), (tid, parent)) = (words.pair()?, words.pair()?);
-            let (pid, tid) = (Pid(pid), Tid(tid));
-            match kind {
-                abi::PERF_RECORD_EXIT => SidebandRecord::Exit { pid, tid },
-                _ => {
-                    SidebandRecord::Fork { parent_pid: Pid(parent_pid), parent: Tid(parent), pid, child: tid }
-                }
-            }
+        abi::PERF_RECORD_FORK => {
+            let ((pid, parent_pid), (child, parent)) = (words.pair()?, words.pair()?);
+            let ([pid, parent_pid], [child, parent]) = ([pid, parent_pid].map(Pid), [child, parent].map(Tid));
+            let shares_memory = pid == parent_pid;
+            (pid, TargetEvent::Cloned { parent_pid, parent, pid, child, shares_memory, traced: false })
         }
+        abi::PERF_RECORD_EXIT => (Pid(words.pair()?.0), TargetEvent::ThreadExited(Tid(words.pair()?.0))),
         abi::PERF_RECORD_COMM => {
             let (pid, tid) = words.pair()?;
             if u32::from(misc) & abi::PERF_RECORD_MISC_COMM_EXEC != 0 {
-                exec = Some(SidebandRecord::Exec { pid: Pid(pid) });
+                exec = Some(TargetEvent::Exec { pid: Pid(pid), traced: false });
             }
-            SidebandRecord::Comm { tid: Tid(tid), comm: Comm::new(until_nul(words.0)) }
+            (Pid(pid), TargetEvent::Renamed { tid: Tid(tid), comm: Comm::new(until_nul(words.0)) })
         }
-        abi::PERF_RECORD_LOST => SidebandRecord::Lost,
+        abi::PERF_RECORD_LOST => (Pid(0), TargetEvent::RecordsLost),
         _ => return None,
     };
-    Some(std::iter::once(record).chain(exec).map(move |record| (time, record)))
+    Some(std::iter::once(event).chain(exec).map(move |event| SidebandRecord { time, pid, event }))
 }

@@ -8,7 +8,9 @@
 //! A thread that is not traced is never held, and has no registers. The defaults describe a target whose
 //! threads make no syscalls and cannot be stepped, so a fake or a replay implements only what it has.
 
-use super::{Activity, Footprint, Launch, Mapping, Memory, Remote, Syscall, SyscallEvent, SyscallReason};
+use super::{
+    Footprint, Launch, Mapping, Memory, Remote, Syscall, SyscallEvent, SyscallReason, ThreadActivity,
+};
 use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
 use std::io;
 
@@ -167,8 +169,8 @@ pub trait ThreadControl {
     }
 
     /// What the scheduler says of the thread at this moment.
-    fn activity(&self, _tid: Tid) -> Activity {
-        Activity::Awake
+    fn activity(&self, _tid: Tid) -> ThreadActivity {
+        ThreadActivity::Awake
     }
 
     /// Whether a thread at its exit stop has called `exit`, which leaves the other threads alive.

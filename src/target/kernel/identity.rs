@@ -1,4 +1,8 @@
-//! Who a task is, as terms that are read at its trap: by the time that tripline looks, it may have gone.
+//! Says which task has made a hit in the kernel: its user, its parent and its cgroup.
+//!
+//! By the time that tripline looks, the task may have gone. So these facts are terms, which the BPF program
+//! evaluates at the trap. The caller passes [`TaskIdentity::terms`] to that program, and each trap to
+//! [`TaskIdentity::of`].
 
 use super::Structures;
 use crate::model::{Addr, Comm, Environment, Input, Task, Term, Trap};
@@ -8,20 +12,23 @@ use std::cell::RefCell;
 const MAX_CGROUP_DEPTH: usize = 256;
 const REMEMBERED_CGROUPS: usize = 10_000;
 
-pub struct Identity {
+pub struct TaskIdentity {
     pub uid: Term,
     pub ppid: Term,
+    /// The two words of the parent's name.
     parent: [Term; 2],
-    /// The cgroup's `kernfs_node`, and the number by which that is told from a later one at its address.
+    /// The cgroup's `kernfs_node`, and the ID that tells that node from a later one at the same address.
     cgroup: Option<[Term; 2]>,
+    /// A cache of cgroup paths by ID.
     paths: RefCell<FxHashMap<u64, String>>,
 }
 
+/// Evaluates terms with the words that the BPF program loaded at a trap.
 struct AtTrap<'a>(&'a Trap);
 
 impl Environment for AtTrap<'_> {
     fn input(&self, input: Input) -> Option<u64> {
-        self.0.current.filter(|_| input == Input::Current).map(Addr::get)
+        if input == Input::Current { self.0.current.map(Addr::get) } else { None }
     }
 
     fn load(&self, addr: Addr, _: u8) -> Option<u128> {
@@ -29,6 +36,7 @@ impl Environment for AtTrap<'_> {
     }
 }
 
+/// The path of the cgroup whose `kernfs_node` is at `node`, or `None` if that node no longer has this `id`.
 fn cgroup_path(structures: &Structures, node: Addr, id: u64) -> Option<String> {
     let node = structures.at(node, "kernfs_node")?;
     let parent = |node: &super::Cursor<'_>| node.get("parent").or_else(|| node.get("__parent"))?.pointer();
@@ -37,10 +45,11 @@ fn cgroup_path(structures: &Structures, node: Addr, id: u64) -> Option<String> {
     let below_root = upwards.take(MAX_CGROUP_DEPTH).filter(|node| parent(node).is_some());
     let mut names = below_root.map(|node| node.get("name")?.text()).collect::<Option<Vec<_>>>()?;
     names.reverse();
-    (node.get("id")?.number()? == id).then(|| format!("/{}", names.join("/")))
+    if node.get("id")?.number()? == id { Some(format!("/{}", names.join("/"))) } else { None }
 }
 
-impl Identity {
+impl TaskIdentity {
+    /// Builds the terms, or returns `None` if the kernel's `task_struct` lacks a member that they need.
     pub fn find(structures: &Structures) -> Option<Self> {
         let current = || Term::Input(Input::Current);
         let value = |path| structures.value(current(), "task_struct", path);
@@ -54,17 +63,13 @@ impl Identity {
         })
     }
 
-    /// What must be read at a trap.
+    /// The terms that must be evaluated at a trap.
     pub fn terms(&self) -> Vec<Term> {
-        [&self.uid, &self.ppid]
-            .into_iter()
-            .chain(&self.parent)
-            .chain(self.cgroup.iter().flatten())
-            .cloned()
-            .collect()
+        let always = [&self.uid, &self.ppid].into_iter().chain(&self.parent);
+        always.chain(self.cgroup.iter().flatten()).cloned().collect()
     }
 
-    /// `None` if that was not read.
+    /// The task that has made `trap`, or `None` if the terms were not evaluated there.
     pub fn of(&self, trap: &Trap, structures: &Structures) -> Option<Task> {
         let value = |term: &Term| term.evaluate(&AtTrap(trap));
         let name = [value(&self.parent[0])?, value(&self.parent[1])?].map(u64::to_le_bytes);

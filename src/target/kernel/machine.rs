@@ -1,4 +1,8 @@
-//! The running kernel as an inferior: its CPUs and modules, and every process, to name its frames.
+//! The running kernel as an [`Inferior`].
+//!
+//! The contexts of a kernel watch are the CPUs. Polling finds the CPUs and the modules that come and go. The
+//! side band of every CPU reports all processes, which are followed only to name the user frames of their
+//! hits. No thread is ever held.
 
 use crate::model::{Comm, Error, Pid, Result, Tid, Trap};
 use crate::sys::perf::{self, PerfEvent};
@@ -16,10 +20,11 @@ use std::ops::RangeInclusive;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
+/// How many of tripline's latest reads of kernel memory are remembered, to recognize their traps.
 const REMEMBERED_READS: usize = 4096;
 
-/// An event that does nothing but keep time. A CPU that goes offline drops it with all its others,
-/// so it tells of that even if the CPU is back before anyone looks.
+/// A perf event that only counts time on one CPU. A CPU that goes offline stops it together with its
+/// breakpoints, so the sentinel shows that even if the CPU is back before anyone looks.
 struct Sentinel {
     event: PerfEvent,
     time_enabled: u64,
@@ -32,7 +37,8 @@ impl Sentinel {
         PerfEvent::open(&attributes, -1, cpu as i32).map(|event| Self { event, time_enabled: 0 })
     }
 
-    /// Its time must move between two looks, since it may have stopped anywhere after the last one.
+    /// Whether the event still counts. Its time must move between two reads now, since it may have stopped at
+    /// any moment after the previous call.
     fn is_running(&mut self) -> bool {
         let looks = [(); 2].map(|()| self.event.time_enabled().unwrap_or(0));
         let mut is_running = looks[1] > looks[0];
@@ -49,12 +55,13 @@ impl Sentinel {
 pub struct Machine {
     images: Images,
     kernel: Rc<Kernel>,
-    /// Traces nothing, and only waits for the command that runs beside the watch.
+    /// A tracer that traces nothing, and only waits for the command that runs beside the watch.
     tracer: Tracer,
     sideband: Sideband,
     cpus: BTreeMap<u32, Option<Sentinel>>,
+    /// The name and the address of each module, as of the last survey.
     modules: Vec<(String, String)>,
-    /// When tripline was reading the kernel's memory, oldest first.
+    /// The spans of time in which tripline was reading the kernel's memory, oldest first.
     own_reads: Rc<RefCell<VecDeque<RangeInclusive<u64>>>>,
     own_comm: Option<Comm>,
 }
@@ -130,13 +137,12 @@ impl Inferior for Machine {
     }
 
     fn read_records(&mut self, events: &mut Vec<(u64, TargetEvent)>) {
-        for (time, record) in self.sideband.read() {
-            let ended = match record {
-                SidebandRecord::Exit { pid, tid } if tid == pid.leader() => Some(pid),
-                _ => None,
-            };
-            events.push((time, record.into()));
-            events.extend(ended.map(|pid| (time, TargetEvent::ProcessExited { pid, exit: None })));
+        for SidebandRecord { time, pid, event } in self.sideband.read() {
+            let is_leaders_exit = matches!(event, TargetEvent::ThreadExited(tid) if tid == pid.leader());
+            events.push((time, event));
+            if is_leaders_exit {
+                events.push((time, TargetEvent::ProcessExited { pid, exit: None }));
+            }
         }
     }
 

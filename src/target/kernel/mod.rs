@@ -1,7 +1,7 @@
 //! The kernel as a target.
 //!
 //! [`Kernel`] has the kernel's symbols and types, which also name the kernel frames of a process's hits.
-//! [`Structures`] reads its data structures by BTF, and [`Identity`] says which task has made a hit.
+//! [`Structures`] reads its data structures by BTF, and [`TaskIdentity`] says which task has made a hit.
 //! [`Machine`] is the [`Inferior`](super::Inferior) for a watch on the running kernel. Arming the CPUs is
 //! left to `arming`.
 
@@ -10,7 +10,7 @@ mod machine;
 mod structures;
 mod symbols;
 
-pub use identity::Identity;
+pub use identity::TaskIdentity;
 pub use machine::Machine;
 pub use structures::{Cursor, Structures};
 pub use symbols::{Kernel, KernelFiles};

@@ -1,4 +1,9 @@
-//! Reads the running kernel's structures by their members' names, with the layout that its BTF gives.
+//! Reads the running kernel's structures by the names of their members.
+//!
+//! The layouts come from the kernel's BTF, so no offset is fixed in tripline. A [`Cursor`] walks the
+//! structures now, and [`Structures::locate`] builds a term that a BPF program can evaluate at a trap. No
+//! lock is taken, so the caller must expect a structure to change or vanish under it. Every failure is
+//! `None`.
 
 use crate::model::{Addr, AddrRange, Field, Kind, Pointee, Term, Type, TypeHandle, until_nul};
 use crate::symbols::Btf;
@@ -8,7 +13,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// Nothing is locked while it is read, so a list may lead anywhere, and in a circle.
+/// The most entries that are read of one list. A list that changes meanwhile may lead anywhere, or in a
+/// circle.
 const MAX_LIST: usize = 1 << 20;
 const MAX_TEXT: u64 = 4096;
 
@@ -18,7 +24,7 @@ pub struct Structures {
     named: RefCell<FxHashMap<&'static str, Option<Arc<Type>>>>,
 }
 
-/// Something in the kernel's memory, with its type.
+/// An object in the kernel's memory, with its type.
 #[derive(Clone)]
 pub struct Cursor<'a> {
     structures: &'a Structures,
@@ -31,7 +37,8 @@ fn member_of(ty: &Type, name: &str) -> Option<(u64, Arc<Type>)> {
     let Kind::Record { members, .. } = &ty.kind else { return None };
     members.iter().find_map(|member| match member.name.as_str() {
         "" => member_of(&member.layout.ty, name).map(|(offset, ty)| (member.offset + offset, ty)),
-        own => (own == name).then(|| (member.offset, member.layout.ty.clone())),
+        own if own == name => Some((member.offset, member.layout.ty.clone())),
+        _ => None,
     })
 }
 
@@ -40,12 +47,10 @@ impl Structures {
         Self { btf, memory, named: RefCell::default() }
     }
 
+    /// The type `struct name`.
     pub fn named(&self, name: &'static str) -> Option<Arc<Type>> {
-        self.named
-            .borrow_mut()
-            .entry(name)
-            .or_insert_with(|| self.btf.named_type(Some("struct"), name))
-            .clone()
+        let find = || self.btf.named_type(Some("struct"), name);
+        self.named.borrow_mut().entry(name).or_insert_with(find).clone()
     }
 
     /// The `struct name` at `addr`.
@@ -70,7 +75,7 @@ impl Structures {
         })
     }
 
-    /// The same for the value there, which is a number or a pointer.
+    /// As [`locate`](Self::locate), but for the value of that member, which must be a number or a pointer.
     pub fn value(&self, base: Term, name: &'static str, path: &str) -> Option<Term> {
         let (addr, ty) = self.locate(base, name, path)?;
         let field = Field { signed: ty.number()?.is_signed(), ..Field::unsigned(ty.size as u8) };
@@ -79,24 +84,21 @@ impl Structures {
 }
 
 impl<'a> Cursor<'a> {
-    /// What it points to, unless that is null.
+    /// The object that this pointer points to, unless the pointer is null.
     pub fn follow(&self) -> Option<Self> {
         Some(Self { addr: self.pointer()?, ty: self.structures.pointee(&self.ty)?, ..*self })
     }
 
-    /// A member, or one of a member, as in `nsproxy.net_ns`. Pointers on the way are followed.
+    /// A member, or a member of a member, as in `nsproxy.net_ns`. Pointers on the way are followed.
     pub fn get(&self, path: &str) -> Option<Self> {
         path.split('.').try_fold(self.clone(), |outer, member| {
             let outer = if matches!(outer.ty.kind, Kind::Pointer(_)) { outer.follow()? } else { outer };
-            member_of(&outer.ty, member).map(|(offset, ty)| Self {
-                addr: outer.addr.wrapping_add(offset),
-                ty,
-                ..outer
-            })
+            let (offset, ty) = member_of(&outer.ty, member)?;
+            Some(Self { addr: outer.addr.wrapping_add(offset), ty, ..outer })
         })
     }
 
-    /// An element of an array, or of what it points to.
+    /// An element of this array, or of the array that this pointer points to.
     pub fn element(&self, index: u64) -> Option<Self> {
         let first = match &self.ty.kind {
             Kind::Array { element, .. } => Self { ty: element.clone(), ..*self },
@@ -105,13 +107,14 @@ impl<'a> Cursor<'a> {
         Some(Self { addr: first.addr.wrapping_add(index.checked_mul(first.ty.size)?), ..first })
     }
 
-    /// The `struct name` of which it is the member `path`.
+    /// The `struct name` that has this object as its member `path`, like the kernel's `container_of`.
     pub fn container(&self, name: &'static str, path: &str) -> Option<Self> {
         let offset = self.structures.at(Addr::NULL, name)?.get(path)?.addr.get();
         self.structures.at(self.addr.wrapping_sub(offset), name)
     }
 
-    /// For a `struct list_head`: each `struct name` that is linked to it by the member `path`.
+    /// For a `struct list_head`: each `struct name` that is linked to it by the member `path`, like the
+    /// kernel's `list_for_each_entry`.
     pub fn list(&self, name: &'static str, path: &'a str) -> impl Iterator<Item = Self> + use<'a> {
         let (head, next) = (self.addr, |link: &Self| link.get("next")?.follow());
         let links = std::iter::successors(next(self), next).take_while(move |link| link.addr != head);
@@ -122,6 +125,7 @@ impl<'a> Cursor<'a> {
         Some(self.ty.number()?.wrap(self.structures.memory.number(self.addr, self.ty.size as u8)? as u64))
     }
 
+    /// The value of this pointer, unless it is null.
     pub fn pointer(&self) -> Option<Addr> {
         self.number().map(Addr::new).filter(|addr| !addr.is_null())
     }

@@ -1,6 +1,10 @@
-//! The kernel as a target: kallsyms, improved by a vmlinux, module debug files and BTF where they exist.
+//! The kernel's symbols and types.
+//!
+//! kallsyms gives the names and addresses of the kernel proper and of each module. A vmlinux or a module's
+//! debug file adds sizes, types and source lines, and is looked for only when it is first needed. BTF gives
+//! types where there is no such file. Parsing these formats is left to `symbols`.
 
-use super::{Identity, Structures};
+use super::{Structures, TaskIdentity};
 use crate::model::{Addr, Error, Result, decode_text, plural};
 use crate::symbols::{Btf, Elf, Image, Kallsyms, Root, Search, SymbolTable, VMLINUX, build_id_in_notes};
 use crate::target::{Loaded, Memory, procfs};
@@ -18,7 +22,9 @@ pub struct KernelFiles {
     pub vmlinux: Option<PathBuf>,
 }
 
-struct Part {
+/// The kernel proper, or one module.
+struct KernelPart {
+    /// The part as kallsyms lists it.
     listed: Loaded,
     /// The same part read from its debug file.
     detailed: OnceCell<Option<Loaded>>,
@@ -27,14 +33,15 @@ struct Part {
 
 pub struct Kernel {
     /// The kernel proper, then the modules.
-    parts: RefCell<Vec<Rc<Part>>>,
+    parts: RefCell<Vec<Rc<KernelPart>>>,
     /// Whether this is the running kernel, and not saved files.
     pub live: bool,
+    /// The size of a pointer in bytes.
     pub word: u64,
     pub memory: Memory,
     search: Search,
     structures: OnceCell<Option<Structures>>,
-    identity: OnceCell<Option<Identity>>,
+    identity: OnceCell<Option<TaskIdentity>>,
 }
 
 fn read_kallsyms(path: &Path, search: &Search) -> Result<Kallsyms> {
@@ -54,6 +61,7 @@ fn read_kallsyms(path: &Path, search: &Search) -> Result<Kallsyms> {
     Ok(parsed)
 }
 
+/// Explains why `/proc/kallsyms` shows only zeros.
 fn hidden_addresses() -> Error {
     match procfs::sysctl("kernel.kptr_restrict") {
         Some(2) => Error::new("every address in /proc/kallsyms is zero, because kernel.kptr_restrict is 2")
@@ -76,7 +84,7 @@ fn build_id(notes: &str) -> Option<Vec<u8>> {
     build_id_in_notes(&fs::read(notes).ok()?)
 }
 
-impl Part {
+impl KernelPart {
     fn new(name: &str, symbols: SymbolTable, search: &Search) -> Rc<Self> {
         let listed = Loaded { image: Image::of_symbols(name, symbols, search).into(), bias: 0 };
         Rc::new(Self { listed, detailed: OnceCell::new(), btf: OnceCell::new() })
@@ -88,8 +96,9 @@ impl Part {
 }
 
 impl Kernel {
-    /// With `live`, the files must describe the running kernel; without, they stand alone.
-    /// `names_optional` lets raw addresses be watched where kallsyms hides its own.
+    /// Reads the kernel's symbols. With `live`, the files must describe the running kernel, and otherwise
+    /// they stand alone. With `names_optional`, a kallsyms that hides its addresses is only a warning, so
+    /// that raw addresses can still be watched.
     pub fn open(
         files: &KernelFiles,
         live: bool,
@@ -97,30 +106,25 @@ impl Kernel {
         memory: Memory,
         search: &Search,
     ) -> Result<Self> {
-        let listing = files.kallsyms.as_deref().or(live.then_some(KALLSYMS.as_ref()));
+        let listing = files.kallsyms.as_deref().or(if live { Some(KALLSYMS.as_ref()) } else { None });
         let nothing =
             || Kallsyms { parts: vec![(VMLINUX.into(), SymbolTable::default())], word: 8, bad_lines: vec![] };
         let kallsyms = match listing.map(|path| read_kallsyms(path, search)).transpose() {
             Err(error) if names_optional && files.kallsyms.is_none() => {
-                search.warn(
-                    Error::new(format!("kernel frames have no names: {error}"))
-                        .with_hint(error.hint().unwrap_or("")),
-                );
+                let warning = Error::new(format!("kernel frames have no names: {error}"));
+                search.warn(warning.with_hint(error.hint().unwrap_or("")));
                 nothing()
             }
             result => result?.unwrap_or_else(nothing),
         };
-        let parts =
-            kallsyms.parts.into_iter().map(|(name, symbols)| Part::new(&name, symbols, search)).collect();
-        let kernel = Self {
-            parts: RefCell::new(parts),
-            live,
-            word: kallsyms.word,
-            memory,
-            search: search.clone(),
-            structures: OnceCell::new(),
-            identity: OnceCell::new(),
-        };
+        let parts = kallsyms
+            .parts
+            .into_iter()
+            .map(|(name, symbols)| KernelPart::new(&name, symbols, search))
+            .collect();
+        let (parts, search, (structures, identity)) =
+            (RefCell::new(parts), search.clone(), Default::default());
+        let kernel = Self { parts, live, word: kallsyms.word, memory, search, structures, identity };
         if live && files.kallsyms.is_some() {
             kernel.check_listing()?;
         }
@@ -131,12 +135,13 @@ impl Kernel {
                 return Err(Error::new(message).with_hint(format!("give the vmlinux of {}", release())));
             }
             let proper = kernel.proper();
-            proper.detailed.get_or_init(|| Some(kernel.slid(elf, path, &proper)));
+            proper.detailed.get_or_init(|| Some(kernel.relocated(elf, path, &proper)));
         }
         Ok(kernel)
     }
 
-    /// Arming the addresses of another boot would watch the wrong memory without any sign.
+    /// Checks that the given kallsyms is from this boot. Arming the addresses of another boot would watch the
+    /// wrong memory without any sign.
     fn check_listing(&self) -> Result<()> {
         let Ok(running) = read_kallsyms(KALLSYMS.as_ref(), &self.search) else { return Ok(()) };
         if running.parts[0].1.named("_stext").map(|entry| Addr::new(entry.addr))
@@ -148,19 +153,23 @@ impl Kernel {
             .with_hint("leave --kallsyms out, or give --vmlinux, whose addresses tripline can adjust"))
     }
 
-    fn proper(&self) -> Rc<Part> {
+    fn proper(&self) -> Rc<KernelPart> {
         self.parts.borrow()[0].clone()
     }
 
-    fn slid(&self, elf: Elf, path: &Path, proper: &Part) -> Loaded {
+    /// A vmlinux, moved by the KASLR offset that kallsyms shows.
+    fn relocated(&self, elf: Elf, path: &Path, proper: &KernelPart) -> Loaded {
         let linked = Loaded { image: Image::new(VMLINUX, path, Some(elf), &self.search).into(), bias: 0 };
         let slide =
             |name| Some(proper.listed.own_symbol(name)?.wrapping_offset_from(linked.own_symbol(name)?));
         Loaded { bias: slide("_stext").or_else(|| slide("_text")).unwrap_or(0), ..linked.clone() }
     }
 
-    fn find_vmlinux(&self, proper: &Part) -> Option<Loaded> {
-        proper.listed.own_symbol("_stext").filter(|_| self.live)?;
+    /// Looks for the running kernel's vmlinux by its build ID, and then where distributions put it.
+    fn find_vmlinux(&self, proper: &KernelPart) -> Option<Loaded> {
+        if !self.live || proper.listed.own_symbol("_stext").is_none() {
+            return None;
+        }
         let (id, release) = (build_id("/sys/kernel/notes")?, release());
         let mut candidates = self.search.by_build_id(&id);
         for path in
@@ -172,12 +181,15 @@ impl Kernel {
         candidates.extend(own.map(|path| (Root::default(), path.into())));
         let (elf, path) =
             self.search.first_match(candidates, "the kernel", |elf| elf.build_id.as_ref() == Some(&id))?;
-        Some(self.slid(elf, &path, proper))
+        Some(self.relocated(elf, &path, proper))
     }
 
-    fn find_module_file(&self, part: &Part) -> Option<Loaded> {
+    /// Looks for a loaded module's debug file. Its sections are placed by the symbols whose names are unique
+    /// in kallsyms.
+    fn find_module_file(&self, part: &KernelPart) -> Option<Loaded> {
         let name = part.name();
-        let id = build_id(&format!("/sys/module/{name}/notes/.note.gnu.build-id")).filter(|_| self.live)?;
+        let notes = format!("/sys/module/{name}/notes/.note.gnu.build-id");
+        let id = if self.live { build_id(&notes)? } else { return None };
         let mut candidates = self.search.by_build_id(&id);
         let file = format!("{}.ko*", name.replace('_', "[_-]"));
         for (root, dir) in self.search.in_debug_dirs(format!("lib/modules/{}", release()).as_ref()) {
@@ -195,13 +207,14 @@ impl Kernel {
         Some(Loaded { image: Image::new(name, &path, Some(elf), &self.search).into(), bias: 0 })
     }
 
-    fn best(&self, part: &Part) -> Loaded {
+    /// The part as its debug file describes it, or else as kallsyms does.
+    fn best(&self, part: &KernelPart) -> Loaded {
         let find =
             || if part.name() == VMLINUX { self.find_vmlinux(part) } else { self.find_module_file(part) };
         part.detailed.get_or_init(find).as_ref().unwrap_or(&part.listed).clone()
     }
 
-    /// The kernel proper at its best, and the modules as kallsyms lists them.
+    /// The kernel proper, with its vmlinux if there is one, and then the modules as kallsyms lists them.
     pub fn modules(&self) -> Vec<Loaded> {
         let parts = self.parts.borrow();
         std::iter::once(self.best(&parts[0]))
@@ -214,7 +227,7 @@ impl Kernel {
         self.part(&module.image.name).map_or_else(|| module.clone(), |part| self.best(&part))
     }
 
-    fn part(&self, name: &str) -> Option<Rc<Part>> {
+    fn part(&self, name: &str) -> Option<Rc<KernelPart>> {
         self.parts.borrow().iter().find(|part| part.name() == name).cloned()
     }
 
@@ -228,13 +241,15 @@ impl Kernel {
         }
     }
 
-    /// Whether kallsyms lists variables, which takes CONFIG_KALLSYMS_ALL.
+    /// Whether kallsyms lists variables, which takes CONFIG_KALLSYMS_ALL. As a heuristic, a list that has
+    /// `start_kernel` and lacks `init_task` has only functions.
     pub fn lists_variables(&self) -> bool {
         let proper = self.proper();
         let symbols = proper.listed.image.symbols();
         symbols.named("init_task").is_some() || symbols.named("start_kernel").is_none()
     }
 
+    /// The BTF of a module or of the kernel proper, for the running kernel only.
     pub fn btf(&self, module: &str) -> Option<Rc<Btf>> {
         let load = || {
             let bytes = fs::read(format!("/sys/kernel/btf/{module}")).ok()?;
@@ -244,19 +259,19 @@ impl Kernel {
             };
             Btf::parse(&bytes, base).inspect_err(unusable).ok().map(Rc::new)
         };
-        self.part(module).filter(|_| self.live)?.btf.get_or_init(load).clone()
+        if self.live { self.part(module)?.btf.get_or_init(load).clone() } else { None }
     }
 
-    /// `None` without BTF, or where the kernel's memory cannot be read.
+    /// A reader of the kernel's structures, or `None` without BTF or where the kernel's memory cannot be
+    /// read.
     pub fn structures(&self) -> Option<&Structures> {
-        let open = || {
-            Some(Structures::new(self.memory.is_readable().then(|| self.btf(VMLINUX))??, self.memory.clone()))
-        };
+        let btf = || if self.memory.is_readable() { self.btf(VMLINUX) } else { None };
+        let open = || Some(Structures::new(btf()?, self.memory.clone()));
         self.structures.get_or_init(open).as_ref()
     }
 
-    pub fn identity(&self) -> Option<&Identity> {
-        self.identity.get_or_init(|| Identity::find(self.structures()?)).as_ref()
+    pub fn identity(&self) -> Option<&TaskIdentity> {
+        self.identity.get_or_init(|| TaskIdentity::find(self.structures()?)).as_ref()
     }
 
     /// A symbol of the kernel proper.
@@ -275,12 +290,12 @@ impl Kernel {
         self.memory.word(self.modules()[0].own_symbol("__per_cpu_offset")? + u64::from(cpu) * 8)
     }
 
-    /// The loaded modules with their addresses. It differs after any load or unload.
+    /// The name and the address of each loaded module. The list differs after any load or unload.
     pub fn module_list() -> Vec<(String, String)> {
         let text = fs::read_to_string("/proc/modules").unwrap_or_default();
-        let entry = |line: &str| {
-            let fields: Vec<_> = line.split(' ').collect();
-            (*fields.get(4)? == "Live").then_some((fields[0].to_owned(), (*fields.get(5)?).to_owned()))
+        let entry = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+            [name, _size, _users, _dependents, "Live", addr, ..] => Some((name.into(), addr.into())),
+            _ => None,
         };
         text.lines().filter_map(entry).collect()
     }
@@ -290,9 +305,10 @@ impl Kernel {
         let Ok(kallsyms) = read_kallsyms(KALLSYMS.as_ref(), &self.search) else { return };
         let first = |symbols: &SymbolTable| symbols.entries().first().map(|entry| entry.addr);
         let parts = kallsyms.parts.into_iter().map(|(name, symbols)| {
-            let unmoved =
-                |part: &Rc<Part>| name == VMLINUX || first(part.listed.image.symbols()) == first(&symbols);
-            self.part(&name).filter(unmoved).unwrap_or_else(|| Part::new(&name, symbols, &self.search))
+            let unmoved = |part: &Rc<KernelPart>| {
+                name == VMLINUX || first(part.listed.image.symbols()) == first(&symbols)
+            };
+            self.part(&name).filter(unmoved).unwrap_or_else(|| KernelPart::new(&name, symbols, &self.search))
         });
         let parts = parts.collect();
         self.parts.replace(parts);

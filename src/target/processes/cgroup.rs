@@ -1,8 +1,11 @@
-//! The processes of a cgroup and of those below it, and which of them are new.
+//! Lists the processes of a cgroup and of those below it, and tells which of them are new.
 //!
-//! A threaded cgroup holds threads, and reading its `cgroup.procs` fails. Its members are then the
-//! processes of the threads in `cgroup.threads`. A list that cannot be read is never taken as empty:
-//! the caller gets the failure, and makes an error or a gap of it.
+//! The kernel tells nobody when a process is moved into a cgroup, so the caller must poll. Children need no
+//! polling: they are followed from their parents.
+//!
+//! A threaded cgroup holds threads, and reading its `cgroup.procs` fails. Its members are then the processes
+//! of the threads in `cgroup.threads`. A list that cannot be read is never taken as empty: the caller gets
+//! the failure, and makes an error or a gap of it.
 
 use crate::model::{Error, Pid, Result, Tid};
 use crate::target::procfs::{self, Stat};
@@ -16,9 +19,9 @@ const THREAD_LIST: &str = "cgroup.threads";
 
 pub struct Cgroup {
     folder: PathBuf,
-    /// The members that have been handed out.
+    /// The members that have been returned as newcomers.
     known: FxHashSet<Pid>,
-    /// The others, at the last look.
+    /// The members that the last look found and held back.
     seen_once: FxHashSet<Pid>,
     /// Why the last look may have missed some members.
     failure: Option<Error>,
@@ -53,7 +56,7 @@ fn is_removed(error: &io::Error) -> bool {
 }
 
 impl Cgroup {
-    /// `path` is its folder, or its path in the hierarchy as `/proc/PID/cgroup` shows that.
+    /// Opens a cgroup by its folder, or by its path in the hierarchy as `/proc/PID/cgroup` shows that.
     pub fn open(path: &Path) -> Result<Self> {
         let folders = [path.to_owned(), Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path))];
         let folder = folders
@@ -71,7 +74,7 @@ impl Cgroup {
         &self.folder
     }
 
-    /// Why the last call of [`newcomers`](Self::newcomers) may have missed some, if it may.
+    /// Why the last call of [`newcomers`](Self::newcomers) may have missed some members, if it may.
     pub fn take_failure(&mut self) -> Option<Error> {
         self.failure.take()
     }
@@ -93,8 +96,9 @@ impl Cgroup {
         members
     }
 
-    /// Those that were not there at the last call and are `ready`, in order. With `waits_for_forks`, a
-    /// member's child is left to the next call: by then the record of its fork has come, if one does.
+    /// The members that have not been returned before and are ready, sorted by pid. tripline and its children
+    /// are left out. With `waits_for_forks`, a member's child is left to the next call: by then the record of
+    /// its fork has come, if one does.
     pub fn newcomers(&mut self, waits_for_forks: bool, is_ready: impl Fn(Pid) -> bool) -> Vec<Pid> {
         let (members, own, earlier) =
             (self.members(), procfs::own_pid(), std::mem::take(&mut self.seen_once));

@@ -1,7 +1,14 @@
-//! Real processes as an inferior: what ptrace says while they are traced, and perf's side band always.
+//! Live processes as an [`Inferior`].
+//!
+//! Events come from two sources: from ptrace while the processes are traced, and from perf's side band
+//! wherever perf is allowed. For a traced process, ptrace is the authority on forks, execs and exits, and the
+//! side band adds mappings and names. An untraced process has only the side band, and `/proc` to confirm its
+//! end. [`Processes`] merges the two, so that each thing that happens is reported once. Keeping the list of
+//! threads is left to [`Tasks`](super::Tasks).
 
 mod cgroup;
 mod endings;
+mod outsiders;
 mod selection;
 
 pub use selection::{Selection, process_of};
@@ -22,25 +29,28 @@ use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+/// How long an attach waits without progress for a thread to be seized or to stop.
 const ATTACH_PATIENCE: Duration = Duration::from_secs(3);
+/// How often the threads of an untraced process are listed again while new ones keep appearing.
 const LISTING_ATTEMPTS: usize = 50;
 
 pub struct ProcessOptions {
     pub images: Images,
     pub kernel_files: KernelFiles,
+    /// Opens the kernel's memory, which is done only if a kernel frame has to be named.
     pub open_kernel_memory: fn() -> Memory,
     pub follows_forks: bool,
     pub has_perf: bool,
-    /// The threads are let go once they are armed, and need not be held even for that.
+    /// Whether the threads run untraced once they are armed. An attach then does not hold them at all.
     pub stays_untraced: bool,
 }
 
-/// The processes that are there at the start.
+/// The processes that an attach has found.
 #[derive(Default)]
 pub struct Attached {
-    /// Those that the user has named.
+    /// The processes that the user has named.
     pub required: Vec<Pid>,
-    /// Of all of them.
+    /// The threads of all the processes, named or not.
     pub threads: Vec<(Pid, Tid)>,
     pub remarks: Vec<Remark>,
 }
@@ -49,34 +59,30 @@ pub struct Processes {
     options: ProcessOptions,
     tracer: Tracer,
     sideband: Sideband,
-    /// Opened at the first trap in a system call.
+    /// The kernel's symbols, which are read at the first trap in a syscall.
     kernel: OnceCell<Option<Rc<Kernel>>>,
-    /// Each traced child that only the side band has told of so far, with its parent.
+    /// Each traced child that only the side band has reported so far, with its parent.
     expected: FxHashMap<Tid, Tid>,
     endings: Endings,
-    /// Those that are known to be there without being traced.
-    outsiders: FxHashSet<Tid>,
-    /// Without perf, the children of a launched command's processes whose SIGCHLD has yet to be seen.
-    known_children: Option<FxHashSet<Pid>>,
-    /// The command is one of several runs that get the same random bytes.
+    outsiders: outsiders::Outsiders,
+    /// Whether the command is one of several runs that get the same random bytes.
     is_repeated: bool,
-    next_search: u64,
     cgroup: Option<Cgroup>,
 }
 
 impl Processes {
     pub fn new(tracer: Tracer, options: ProcessOptions) -> Self {
+        let sideband = if options.has_perf { Sideband::new() } else { Sideband::default() };
+        let (kernel, expected, endings, outsiders) = Default::default();
         Self {
-            sideband: if options.has_perf { Sideband::new() } else { Sideband::default() },
             options,
             tracer,
-            kernel: OnceCell::new(),
-            expected: FxHashMap::default(),
-            endings: Endings::default(),
-            outsiders: FxHashSet::default(),
-            known_children: None,
+            sideband,
+            kernel,
+            expected,
+            endings,
+            outsiders,
             is_repeated: false,
-            next_search: 0,
             cgroup: None,
         }
     }
@@ -86,32 +92,31 @@ impl Processes {
         let pid = self.tracer.launch(command, how)?;
         self.cover(pid, &[pid.leader()]);
         self.is_repeated = how.tape.is_some();
-        self.known_children = (!self.options.has_perf && self.options.follows_forks).then(FxHashSet::default);
+        if !self.options.has_perf && self.options.follows_forks {
+            self.outsiders.traced_children = Some(FxHashSet::default());
+        }
         Ok(pid)
     }
 
-    /// Unless they are to stay untraced, the threads are held, and come with those of any child that was
-    /// forked meanwhile.
+    /// Attaches to the selected processes. Unless they are to stay untraced, their threads are left held, and
+    /// so are those of any child that was forked meanwhile. Only a failure for a named process is an error.
     pub fn attach(&mut self, selection: Selection) -> Result<Attached> {
         let mut attached =
             Attached { remarks: selection.remarks(self.options.follows_forks), ..Attached::default() };
-        let (mut generation, mut seen) = (selection.first_ones(), FxHashSet::default());
+        let (mut generation, mut seen) = (selection.initial_processes(), FxHashSet::default());
         while !generation.is_empty() {
             generation.retain(|&pid| seen.insert(pid));
             for &pid in &generation {
-                // One that was forked a moment ago comes with its parent.
-                if self.options.follows_forks
-                    && self.sideband.children_so_far().any(|child| child == pid.leader())
-                {
+                // A child that was forked a moment ago is reported by the record of its fork.
+                let is_just_forked = |child| child == pid.leader();
+                if self.options.follows_forks && self.sideband.children_so_far().any(is_just_forked) {
                     continue;
                 }
                 let is_named = selection.named.contains(&pid);
-                attached.required.extend(is_named.then_some(pid));
-                match if self.options.stays_untraced {
-                    self.listen_to(pid)
-                } else {
-                    self.seize(pid).map(|()| Vec::new())
-                } {
+                if is_named {
+                    attached.required.push(pid);
+                }
+                match if self.options.stays_untraced { self.listen_to(pid) } else { self.seize(pid) } {
                     Ok(tids) => attached.threads.extend(tids.into_iter().map(|tid| (pid, tid))),
                     Err(error) if is_named => return Err(error),
                     Err(error) => attached.remarks.extend(Selection::left_out(pid, &error)),
@@ -130,7 +135,9 @@ impl Processes {
         Ok(attached)
     }
 
-    fn seize(&mut self, pid: Pid) -> Result<()> {
+    /// Seizes and holds every thread of `pid`. No thread is returned, because more can come and go until the
+    /// whole attach is over, when the tracer has the list.
+    fn seize(&mut self, pid: Pid) -> Result<Vec<Tid>> {
         // A thread that was being made while its parent was seized shows up only in a later listing.
         let start = Instant::now();
         while self.tracer.seize_threads(pid)?
@@ -140,21 +147,24 @@ impl Processes {
         {
             self.hold_all(pid);
         }
-        Ok(())
+        Ok(Vec::new())
     }
 
+    /// Opens the side band on held threads. If it is incomplete, notes which children they have already, so
+    /// that a search does not take those for outsiders.
     fn cover_held(&mut self, pid: Pid, tids: &[Tid]) {
         self.cover(pid, tids);
         if !self.sideband.is_complete() {
-            self.outsiders.extend(tids.iter().flat_map(|&tid| procfs::children(tid)).map(Pid::leader));
+            self.outsiders.known.extend(tids.iter().flat_map(|&tid| procfs::children(tid)).map(Pid::leader));
         }
     }
 
+    /// Follows a process through the side band alone, and returns its threads.
     fn listen_to(&mut self, pid: Pid) -> Result<Vec<Tid>> {
         // A thread that calls exec takes its leader's number, and so can pass for one that is covered.
         for _ in 0..LISTING_ATTEMPTS {
             self.cover_process(pid)?;
-            if !self.sideband.is_deaf_to(pid) {
+            if !self.sideband.has_lost_track_of(pid) {
                 break;
             }
             self.sideband.uncover(pid);
@@ -163,7 +173,8 @@ impl Processes {
         Ok(self.living_threads(pid))
     }
 
-    /// Opens the side band on each thread that no record says has inherited it, until none turns up.
+    /// Opens the side band on each thread that is not known to have inherited it, until no new thread turns
+    /// up.
     fn cover_process(&mut self, pid: Pid) -> Result<()> {
         let mut listed = procfs::threads(pid).map_err(|error| procfs::unreadable(pid.leader(), &error))?;
         let mut covered: FxHashSet<Tid> = listed.iter().copied().collect();
@@ -179,6 +190,7 @@ impl Processes {
         Ok(())
     }
 
+    /// Stops every traced thread during an attach. The stops are consumed here, and the threads stay held.
     fn hold_all(&mut self, pid: Pid) {
         self.tracer.interrupt_all();
         let (mut events, mut last_news) = (Vec::new(), Instant::now());
@@ -208,108 +220,51 @@ impl Processes {
     }
 
     fn take_records(&mut self, events: &mut Vec<(u64, TargetEvent)>) {
-        for (time, record) in self.sideband.read() {
-            events.extend(self.event_of(time, record).map(|event| (time, event)));
+        for record in self.sideband.read() {
+            let time = record.time;
+            events.extend(self.event_of(record).map(|event| (time, event)));
         }
     }
 
-    fn event_of(&mut self, time: u64, record: SidebandRecord) -> Option<TargetEvent> {
-        match record {
-            SidebandRecord::Fork { parent_pid, pid, .. }
-                if pid != parent_pid && !self.options.follows_forks =>
-            {
-                None
-            }
-            SidebandRecord::Fork { parent_pid, parent, pid, child }
-                if self.tracer.traces_process(parent_pid) =>
-            {
-                if self.tracer.knows(child) {
+    /// The event that a record stands for, or `None` if ptrace reports it or it is about an unwanted child.
+    fn event_of(&mut self, SidebandRecord { time, pid, event }: SidebandRecord) -> Option<TargetEvent> {
+        let is_traced = !self.options.stays_untraced;
+        match event {
+            TargetEvent::Cloned { parent_pid, parent, child, .. } => {
+                let is_parent_traced = self.tracer.traces_process(parent_pid);
+                if pid != parent_pid && !self.options.follows_forks
+                    || is_parent_traced && self.tracer.knows(child)
+                {
                     return None;
                 }
-                if procfs::is_own_tracee(child) {
+                if is_parent_traced && procfs::is_own_tracee(child) {
                     self.expected.insert(child, parent);
                     return None;
                 }
-                if self.options.stays_untraced {
-                    self.await_end(parent_pid, pid);
-                    return Some(record.into());
+                if is_traced {
+                    return if is_parent_traced { self.outsiders.report(pid, child) } else { None };
                 }
-                self.outsiders.insert(child).then_some(TargetEvent::Escaped { pid, tid: child })
-            }
-            SidebandRecord::Exec { pid } if self.tracer.traces_process(pid) => {
-                Some(TargetEvent::ExecBegan(pid))
-            }
-            SidebandRecord::Exit { tid, .. } if !self.options.stays_untraced => {
-                self.outsiders.remove(&tid);
-                None
-            }
-            SidebandRecord::Fork { .. } | SidebandRecord::Exec { .. } if !self.options.stays_untraced => None,
-            SidebandRecord::Fork { parent_pid, pid, .. } => {
-                self.await_end(parent_pid, pid);
-                Some(record.into())
-            }
-            SidebandRecord::Exit { pid, tid } if self.tracer.command() != Some(pid) => {
-                if tid == pid.leader() {
-                    self.endings.leader_exited(pid, time);
-                } else {
-                    self.endings.thread_exited(pid, time);
+                // The exit of an untraced child may have no record: a child that is forked while the side
+                // band is being opened inherits it for some CPUs only. So the child is also polled, until a
+                // record comes.
+                if pid != parent_pid {
+                    self.endings.poll(pid);
                 }
-                Some(record.into())
             }
-            record => Some(record.into()),
-        }
-    }
-
-    /// The exit of an untraced child may have no record: a child that is forked while the side band is being
-    /// opened inherits it for some CPUs only. So the child is also looked at, until a record comes.
-    fn await_end(&mut self, parent_pid: Pid, pid: Pid) {
-        if pid != parent_pid {
-            self.endings.poll(pid);
-        }
-    }
-
-    /// Without the side band, a child that was made with CLONE_UNTRACED may have ended before any search for
-    /// it. The SIGCHLD that its parent gets still names it.
-    fn unknown_child(&mut self, event: &TargetEvent) -> Option<TargetEvent> {
-        let known = self.known_children.as_mut()?;
-        match *event {
-            TargetEvent::Cloned { parent_pid, pid, .. } if pid != parent_pid => {
-                known.insert(pid);
-                None
+            TargetEvent::Exec { .. } if self.tracer.traces_process(pid) => {
+                return Some(TargetEvent::ExecBegan(pid));
             }
-            TargetEvent::Stopped { tid, reason: StopReason::Signal(info) } => {
-                let child = Pid(info.ended_child()?);
-                // In a nested pid namespace the child has another number.
-                let is_unknown = !known.remove(&child)
-                    && procfs::innermost_id(tid) == Some(tid.0)
-                    && self.outsiders.insert(child.leader());
-                is_unknown.then_some(TargetEvent::Escaped { pid: child, tid: child.leader() })
+            TargetEvent::Exec { .. } if is_traced => return None,
+            TargetEvent::ThreadExited(tid) if is_traced => {
+                self.outsiders.known.remove(&tid);
+                return None;
             }
-            _ => None,
-        }
-    }
-
-    /// Without the side band, only `/proc` shows a child that was made with CLONE_UNTRACED.
-    fn search_for_outsiders(&mut self, events: &mut Vec<TargetEvent>) {
-        let mut found = Vec::new();
-        for threads in self.tracer.traced().chunk_by(|a, b| a.0 == b.0) {
-            let pid = threads[0].0;
-            found.extend(procfs::threads(pid).unwrap_or_default().into_iter().map(|tid| (pid, tid)));
-            if self.options.follows_forks {
-                let children = threads.iter().flat_map(|&(_, tid)| procfs::children(tid));
-                found.extend(children.map(|child| (child, child.leader())));
+            TargetEvent::ThreadExited(tid) if self.tracer.command() != Some(pid) => {
+                self.endings.thread_exited(pid, tid, time)
             }
+            _ => {}
         }
-        for (pid, tid) in found {
-            let is_outside = !self.tracer.knows(tid)
-                && !self.outsiders.contains(&tid)
-                && !procfs::is_own_tracee(tid)
-                && !procfs::is_dead(tid);
-            if is_outside {
-                self.outsiders.insert(tid);
-                events.push(TargetEvent::Escaped { pid, tid });
-            }
-        }
+        Some(event)
     }
 }
 
@@ -323,7 +278,7 @@ impl Inferior for Processes {
         self.tracer.poll(events);
         match events.get(first) {
             Some(TargetEvent::Cloned { child, .. }) => drop(self.expected.remove(child)),
-            // A parent that is killed inside `fork` never tells of its child.
+            // A parent that is killed inside `fork` never reports its child, so the child is adopted here.
             Some(&TargetEvent::Stopped { tid, reason: StopReason::Exiting { .. } }) => {
                 for (child, _) in self.expected.extract_if(|_, parent| *parent == tid) {
                     events.splice(first..first, self.tracer.adopt_child(tid, child, false));
@@ -333,20 +288,21 @@ impl Inferior for Processes {
         }
         for index in first..events.len() {
             if let TargetEvent::LetGo { pid, .. } = events[index] {
-                self.outsiders.extend(procfs::threads(pid).unwrap_or_default());
+                self.outsiders.known.extend(procfs::threads(pid).unwrap_or_default());
                 // The end of the launched command comes with its status, as that is tripline's own child.
                 if self.tracer.command() != Some(pid) {
                     self.endings.poll(pid);
                 }
             }
-            let escaped = self.unknown_child(&events[index]);
+            let escaped = self.outsiders.find_in(&events[index]);
             events.extend(escaped);
         }
     }
 
     fn read_records(&mut self, events: &mut Vec<(u64, TargetEvent)>) {
         self.take_records(events);
-        // An end goes right after its last record, so that a backlog of workers is never known all at once.
+        // The end of an untraced process is stamped with the time of its last exit record. If ends waited for
+        // a tick instead, the dead would make ticks slower and so rarer, and would pile up.
         let ended = self.endings.newly_ended(self.now());
         if !ended.is_empty() {
             self.take_records(events);
@@ -360,16 +316,14 @@ impl Inferior for Processes {
     fn survey(&mut self, events: &mut Vec<TargetEvent>) {
         events.extend(self.endings.survey().map(|pid| TargetEvent::ProcessExited { pid, exit: None }));
         if let Some(cgroup) = &mut self.cgroup {
-            // A traced process's child is told of by its parent.
+            // A traced process's child is reported by its parent's stop.
             let is_outside = |pid: &Pid| !procfs::is_own_tracee(pid.leader());
             let newcomers = cgroup.newcomers(true, procfs::has_loaded_program);
             events.extend(newcomers.into_iter().filter(is_outside).map(TargetEvent::Appeared));
             events.extend(cgroup.take_failure().map(|error| TargetEvent::Unlisted(error.to_string())));
         }
-        let start = self.now();
-        if !self.sideband.is_complete() && start >= self.next_search {
-            self.search_for_outsiders(events);
-            self.next_search = start + (self.now() - start) * 100;
+        if !self.sideband.is_complete() {
+            self.outsiders.search(&self.tracer, self.options.follows_forks, events);
         }
     }
 
@@ -378,9 +332,9 @@ impl Inferior for Processes {
     }
 
     fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
-        if let Some(refusal) = (at_exec && self.tracer.knows(tid))
-            .then(|| permissions::privilege_refusal(tid, self.is_repeated))
-            .flatten()
+        if at_exec
+            && self.tracer.knows(tid)
+            && let Some(refusal) = permissions::privilege_refusal(tid, self.is_repeated)
         {
             return Err(refusal);
         }

@@ -1,4 +1,8 @@
-//! Which running processes are to be watched.
+//! Says which running processes are to be watched: some that are named, perhaps with their descendants, or
+//! the members of a cgroup.
+//!
+//! A [`Selection`] checks the user's choice before anything is attached to, and words the remarks about what
+//! it leaves out. Attaching is left to [`Processes::attach`](super::Processes::attach).
 
 use super::cgroup::Cgroup;
 use crate::model::{Error, ErrorKind, GapKind, Pid, Remark, Result, Tid, plural};
@@ -27,24 +31,26 @@ pub fn process_of(id: i32) -> Result<Pid> {
 }
 
 pub struct Selection {
-    /// Those that the user has named, each once.
+    /// The processes that the user has named, each once.
     pub(super) named: Vec<Pid>,
     pub(super) with_descendants: bool,
-    /// With its members at first.
+    /// The cgroup, with the members that it had when it was opened.
     pub(super) cgroup: Option<(Cgroup, Vec<Pid>)>,
 }
 
 impl Selection {
-    /// A process may be given by any of its threads.
+    /// Selects processes by ID. A process may be given by the ID of any of its threads.
     pub fn of_ids(ids: &[i32], with_descendants: bool) -> Result<Self> {
         let mut named = Vec::new();
         for &id in ids {
-            named.extend(Some(process_of(id)?).filter(|pid| !named.contains(pid)));
+            let pid = process_of(id)?;
+            if !named.contains(&pid) {
+                named.push(pid);
+            }
         }
         if named.is_empty() {
-            return Err(Error::new("no process was given")
-                .with_kind(ErrorKind::NoSuchProcess)
-                .with_hint("give a pid"));
+            let error = Error::new("no process was given").with_kind(ErrorKind::NoSuchProcess);
+            return Err(error.with_hint("give a pid"));
         }
         Ok(Self { named, with_descendants, cgroup: None })
     }
@@ -62,13 +68,14 @@ impl Selection {
         self.cgroup.as_ref().map(|(cgroup, _)| cgroup.folder().to_owned())
     }
 
-    pub(super) fn first_ones(&self) -> Vec<Pid> {
+    /// The named processes and the cgroup's first members, without descendants.
+    pub(super) fn initial_processes(&self) -> Vec<Pid> {
         self.named.iter().chain(self.cgroup.iter().flat_map(|(_, members)| members)).copied().collect()
     }
 
     /// Every process that is selected at this moment, with the descendants if those are wanted.
     pub fn processes(&self) -> Vec<Pid> {
-        let (mut all, mut generation) = (self.first_ones(), self.named.clone());
+        let (mut all, mut generation) = (self.initial_processes(), self.named.clone());
         while self.with_descendants && !generation.is_empty() {
             generation = procfs::children_of(&generation);
             generation.retain(|pid| !all.contains(pid));
@@ -77,31 +84,30 @@ impl Selection {
         all
     }
 
-    /// The one that a method must suit: one that a debugger has, or else any.
+    /// The process by which the method of watching must be chosen: one that a debugger traces, or else any.
     pub fn least_free(&self) -> Pid {
-        let all = self.first_ones();
+        let all = self.initial_processes();
         let taken = all.iter().find(|pid| procfs::tracer_of(pid.leader()).is_some());
         taken.or(all.first()).copied().unwrap_or_else(procfs::own_pid)
     }
 
-    /// The gap for a process that is meant and not named, unless it has merely ended.
+    /// The gap for a selected process that could not be attached to, unless the process has merely ended.
     pub fn left_out(pid: Pid, error: &Error) -> Option<Remark> {
         let gap = || Remark::gap(None, GapKind::Process, "A process could not be attached to").about(error);
         procfs::live_thread(pid).map(|_| gap())
     }
 
-    /// What lies outside it, though the user may think otherwise.
+    /// Tells the user what is not watched although they may expect it to be.
     pub(super) fn remarks(&self, follows_forks: bool) -> Vec<Remark> {
         if self.cgroup.is_some() {
             let sentence =
                 "A process that is moved into the cgroup, and ends within 50 ms, can go unnoticed.";
             return vec![Remark::BlindSpot(sentence.into())];
         }
-        let mut children = if follows_forks && !self.with_descendants {
-            procfs::children_of(&self.named)
-        } else {
-            Vec::new()
-        };
+        if !follows_forks || self.with_descendants {
+            return Vec::new();
+        }
+        let mut children = procfs::children_of(&self.named);
         children.retain(|pid| !self.named.contains(pid));
         let Some(first) = children.first() else { return Vec::new() };
         let (count, name) = (plural(children.len() as u64, "worker"), procfs::comm(first.leader()));

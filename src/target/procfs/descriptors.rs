@@ -34,9 +34,9 @@ pub fn file_position(tid: Tid, descriptor: i32) -> Option<u64> {
 }
 
 /// Names something in the thread's process that may have pinned its pages, so that the kernel or a device
-/// writes them directly. No thread of the process may be inside a system call.
+/// writes them directly. No thread of the process may be inside a syscall.
 ///
-/// The kernel does not say which pages are pinned. But a pin that outlasts a system call belongs to an open
+/// The kernel does not say which pages are pinned. But a pin that outlasts a syscall belongs to an open
 /// file or to an asynchronous-I/O context, so only kinds of file that never pin for writing are accepted.
 pub fn may_have_pinned_pages(tid: Tid) -> Option<String> {
     if super::status(tid, "VmPin").is_some_and(|size| size != "0 kB") {
@@ -53,6 +53,7 @@ pub fn may_have_pinned_pages(tid: Tid) -> Option<String> {
     Some(fs::read_link(link).ok()?.to_string_lossy().into())
 }
 
+/// Whether the open file behind this link in `/proc/PID/fd` is of a kind that never pins its user's pages.
 fn never_pins(link: &Path) -> bool {
     const EVENT_FILES: [&str; 6] =
         ["[eventfd]", "[eventpoll]", "[timerfd]", "[signalfd]", "[pidfd]", "inotify"];

@@ -1,4 +1,5 @@
-//! A process's `maps` file: range, permissions, offset, device, inode and path.
+//! Parses a process's `maps` file. Each line has a range, permissions, an offset, a device, an inode and a
+//! path:
 //!
 //! ```text
 //! 7f2c8a400000-7f2c8a426000 r-xp 00026000 fe:01 1835049    /usr/lib/libc.so.6
@@ -13,19 +14,22 @@ use std::path::PathBuf;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FileId {
+    /// The major number in the high half, and the minor in the low.
     pub device: u64,
-    /// 0 for private anonymous memory.
+    /// The inode, or 0 for private anonymous memory.
     pub inode: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mapping {
     pub range: AddrRange,
+    /// The offset in the file of the mapping's first byte.
     pub offset: u64,
     pub writable: bool,
     pub executable: bool,
     pub shared: bool,
     pub file: FileId,
+    /// The file's path as the process sees it, or a name of the kernel's such as `[heap]`, or nothing.
     pub path: PathBuf,
 }
 
@@ -33,6 +37,7 @@ impl Mapping {
     /// The name of the memfd behind [such a copy](Self::is_copy_of_data).
     pub const COPY_NAME: &str = "tripline copy of program data";
 
+    /// Parses one line. Returns `None` for any other line, such as a field of `smaps`.
     pub fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut field = || str::from_utf8(fields.next()?).ok();
@@ -50,16 +55,19 @@ impl Mapping {
         })
     }
 
+    /// A path as `/proc` shows it, without the mark of a deleted file.
     pub fn path_from(bytes: &[u8]) -> PathBuf {
         OsStr::from_bytes(bytes.strip_suffix(b" (deleted)").unwrap_or(bytes)).into()
     }
 
-    /// Whether it starts as zeros. The kernel gives shared anonymous memory a file of that name.
+    /// Whether the memory starts as zeros. The kernel shows shared anonymous memory as a mapping of
+    /// `/dev/zero`.
     pub fn is_anonymous(&self) -> bool {
-        !self.has_file() && !self.shared || self.is_named("/dev/zero")
+        !self.has_backing() || self.is_named("/dev/zero")
     }
 
-    /// Whether it is memory that a tripline has put in the place of some of a program's data.
+    /// Whether this is a copy that the `pages` backend of some tripline has put in the place of a program's
+    /// data.
     pub fn is_copy_of_data(&self) -> bool {
         let name = self.path.to_str().and_then(|path| path.strip_prefix("/memfd:"));
         !self.shared && name == Some(Self::COPY_NAME)
@@ -70,12 +78,30 @@ impl Mapping {
         self.path.as_os_str() == name
     }
 
+    /// Whether a file or shared memory lies behind the mapping.
+    pub fn has_backing(&self) -> bool {
+        self.has_file() || self.shared
+    }
+
+    /// The parts of the mapping before and after `hole`, each with its own offset.
+    pub fn parts_outside(&self, hole: AddrRange) -> impl Iterator<Item = Self> {
+        let (start, end) = (self.range.addr, self.range.end());
+        let sides =
+            [AddrRange::between(start, hole.addr.min(end)), AddrRange::between(hole.end().max(start), end)];
+        let part = move |range: AddrRange| Self {
+            range,
+            offset: self.offset + (range.addr - start),
+            ..self.clone()
+        };
+        sides.into_iter().filter(|side| side.len > 0).map(part)
+    }
+
     pub fn has_file(&self) -> bool {
         self.file.inode != 0
     }
 }
 
-/// In address order. A thread that is exiting has none.
+/// The thread's mappings in address order. A thread that is exiting has none.
 pub fn mappings(tid: Tid) -> io::Result<Vec<Mapping>> {
     parse_all(&std::fs::read(format!("/proc/{tid}/maps"))?)
 }

@@ -1,4 +1,8 @@
-//! The few things that tripline reads from `/proc` and `/sys`.
+//! Reads the files of `/proc` and `/sys` that tripline needs.
+//!
+//! Each function reads its file afresh, and the thread may have changed or gone by the time that it returns.
+//! Most treat a file that cannot be read like a missing thread, and return `None` or nothing. IDs are those
+//! of tripline's own pid namespace, unless a function says otherwise.
 
 mod descriptors;
 mod maps;
@@ -21,7 +25,7 @@ pub const CAP_SYS_ADMIN: u32 = 21;
 pub const CAP_SYSLOG: u32 = 34;
 pub const CAP_PERFMON: u32 = 38;
 
-/// Enough for what a thread's first frame has above its stack pointer.
+/// How many bytes above a thread's first stack pointer are taken to belong to its first frame.
 pub const FIRST_FRAME: u64 = 64;
 
 fn malformed(file: &str, line: &[u8]) -> io::Error {
@@ -47,7 +51,7 @@ pub fn unreadable(tid: Tid, error: &std::io::Error) -> Error {
     Error::new(format!("cannot read the memory of process {tid}: {error}")).with_kind(kind).with_hint(hint)
 }
 
-/// A thread's name may be any bytes, so these files are not always UTF-8.
+/// Reads a file as text. A thread's name may be any bytes, so these files are not always UTF-8.
 fn read(path: &str) -> Option<String> {
     fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into())
 }
@@ -58,7 +62,8 @@ fn numbered(folder: &str) -> io::Result<Vec<i32>> {
     Ok(names?.iter().filter_map(|name| name.to_str()?.parse().ok()).collect())
 }
 
-/// In the kernel's order, which is the order of creation. A process that has gone has none.
+/// The threads of a process in the kernel's order, which is that of their creation. A process that has gone
+/// has none.
 pub fn threads(pid: Pid) -> io::Result<Vec<Tid>> {
     match numbered(&format!("/proc/{pid}/task")) {
         Err(error) if is_gone(&error) => Ok(Vec::new()),
@@ -66,13 +71,14 @@ pub fn threads(pid: Pid) -> io::Result<Vec<Tid>> {
     }
 }
 
-/// The processes that a thread has made. Not every kernel lists them.
+/// The child processes that a thread has created. A kernel without CONFIG_PROC_CHILDREN lists none.
 pub fn children(tid: Tid) -> Vec<Pid> {
     let list = read(&format!("/proc/{tid}/task/{tid}/children")).unwrap_or_default();
     list.split_ascii_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid).collect()
 }
 
-/// The living processes whose parent is one of `parents`, less tripline.
+/// The living processes whose parent is one of `parents`, other than tripline. This reads every process's
+/// `stat`.
 pub fn children_of(parents: &[Pid]) -> Vec<Pid> {
     let is_child = |pid: &Pid| Stat::read(pid.leader()).is_ok_and(|stat| parents.contains(&stat.parent));
     let all = numbered("/proc").unwrap_or_default().into_iter().map(Pid);
@@ -115,6 +121,7 @@ pub fn is_own_tracee(tid: Tid) -> bool {
     tracer_of(tid) == Some(own_tid())
 }
 
+/// The process that a thread belongs to.
 pub fn pid_of(tid: Tid) -> Option<Pid> {
     status(tid, "Tgid")?.parse().ok().map(Pid)
 }
@@ -151,6 +158,7 @@ pub fn own_status(field: &str) -> Option<String> {
     status(own_pid().leader(), field)
 }
 
+/// Whether tripline has a capability in the initial user namespace.
 pub fn has_capability(capability: u32) -> bool {
     let mask = status_mask(own_pid().leader(), "CapEff");
     // Capabilities inside a user namespace count for nothing with perf and BPF.
@@ -170,7 +178,7 @@ pub fn has_default_action(tid: Tid, signal: i32) -> bool {
     masks.is_some_and(|(caught, ignored)| (caught | ignored) >> (signal - 1) & 1 == 0)
 }
 
-/// A thread's name, or nothing if it has gone.
+/// A thread's name, or an empty string if the thread has gone.
 pub fn comm(tid: Tid) -> String {
     Stat::read(tid).map(|stat| stat.comm.text()).unwrap_or_default()
 }
@@ -189,7 +197,7 @@ pub fn cpu_time_ns(pid: Pid) -> Option<u64> {
 
 /// A thread's state in the scheduler, as `ps` shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
+pub enum ThreadActivity {
     /// The thread is runnable or stopped, or its state cannot be read.
     Awake,
     /// State `S`: the thread waits, and a signal would wake it.
@@ -200,19 +208,19 @@ pub enum Activity {
     Dead,
 }
 
-impl Activity {
+impl ThreadActivity {
     pub fn is_asleep(self) -> bool {
         matches!(self, Self::Sleeping | Self::Uninterruptible)
     }
 }
 
-pub fn activity(tid: Tid) -> Activity {
+pub fn activity(tid: Tid) -> ThreadActivity {
     match Stat::read(tid).map(|stat| stat.state) {
-        Ok('S') => Activity::Sleeping,
-        Ok('D') => Activity::Uninterruptible,
-        Ok('Z' | 'X') => Activity::Dead,
-        Err(error) if is_gone(&error) => Activity::Dead,
-        _ => Activity::Awake,
+        Ok('S') => ThreadActivity::Sleeping,
+        Ok('D') => ThreadActivity::Uninterruptible,
+        Ok('Z' | 'X') => ThreadActivity::Dead,
+        Err(error) if is_gone(&error) => ThreadActivity::Dead,
+        _ => ThreadActivity::Awake,
     }
 }
 
@@ -220,11 +228,12 @@ pub fn is_asleep(tid: Tid) -> bool {
     activity(tid).is_asleep()
 }
 
+/// Whether the thread is a zombie or has gone. A thread that may not be inspected counts as alive.
 pub fn is_dead(tid: Tid) -> bool {
-    activity(tid) == Activity::Dead
+    activity(tid) == ThreadActivity::Dead
 }
 
-/// A thread of `pid` that still has the process's memory. The first one may have exited.
+/// A thread of `pid` that is not dead, preferably the leader, which may have exited before the others.
 pub fn live_thread(pid: Pid) -> Option<Tid> {
     if !is_dead(pid.leader()) {
         return Some(pid.leader());
@@ -232,19 +241,20 @@ pub fn live_thread(pid: Pid) -> Option<Tid> {
     threads(pid).ok()?.into_iter().find(|&tid| !is_dead(tid))
 }
 
-/// The auxiliary vector is the last thing that an exec fills in. Where it cannot be read, waiting would not
-/// help.
+/// Whether an exec has finished loading its program, of which the auxiliary vector is the last step. If that
+/// cannot be read the answer is true, because waiting would not help.
 pub fn has_loaded_program(pid: Pid) -> bool {
     fs::read(format!("/proc/{pid}/auxv")).map_or(true, |words| words.iter().any(|&byte| byte != 0))
 }
 
+/// An entry of the auxiliary vector, such as `AT_ENTRY`.
 pub fn auxiliary_value(tid: Tid, key: u64) -> Option<u64> {
     let bytes = fs::read(format!("/proc/{tid}/auxv")).ok()?;
-    let words: Vec<u64> = super::Words(&bytes).collect();
+    let words: Vec<u64> = crate::target::Words(&bytes).collect();
     words.as_chunks().0.iter().find(|[known, _]| *known == key).map(|[_, value]| *value)
 }
 
-/// `name` is dotted, as sysctl writes it.
+/// The value of a numeric sysctl. `name` is dotted, as in `kernel.kptr_restrict`.
 pub fn sysctl(name: &str) -> Option<i64> {
     read(&format!("/proc/sys/{}", name.replace('.', "/")))?.trim().parse().ok()
 }
@@ -254,6 +264,7 @@ pub fn event_kind(name: &str) -> Option<u32> {
     std::fs::read_to_string(format!("/sys/bus/event_source/devices/{name}/type")).ok()?.trim().parse().ok()
 }
 
+/// Whether kernel lockdown forbids reading the kernel's memory.
 pub fn is_locked_down() -> bool {
     read("/sys/kernel/security/lockdown").is_some_and(|modes| modes.contains("[confidentiality]"))
 }
@@ -262,11 +273,12 @@ pub fn online_cpus() -> Vec<u32> {
     cpus("online")
 }
 
-/// Also those that are offline now, and may come back.
+/// The CPUs that exist, including those that are offline now and may come back.
 pub fn present_cpus() -> Vec<u32> {
     cpus("present")
 }
 
+/// The CPUs that can ever exist in this boot.
 pub fn possible_cpus() -> Vec<u32> {
     cpus("possible")
 }
@@ -281,7 +293,7 @@ fn cpus(set: &str) -> Vec<u32> {
         .unwrap_or_else(configured)
 }
 
-/// A list such as `0-3,8`.
+/// Parses a list such as `0-3,8`.
 fn parse_cpus(list: &str) -> Option<Vec<u32>> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));

@@ -1,11 +1,14 @@
-//! Reads the name and the CPU of held threads, which tend to be the same one many times over.
+//! Fills in the thread's name and CPU for a trap that was taken from a held thread.
+//!
+//! Both come from the thread's `stat` file. The same thread tends to trap many times in a row, so its file is
+//! kept open.
 
 use super::Stat;
 use crate::model::{Tid, Trap};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-/// The `stat` file of the thread that was named last.
+/// Keeps the `stat` file of the thread that was named last.
 #[derive(Default)]
 pub struct ThreadNamer(Option<(Tid, File)>);
 

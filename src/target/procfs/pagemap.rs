@@ -1,4 +1,7 @@
-//! A process's `pagemap` file, which has one word of flags for each page of its address space.
+//! Reads a process's `pagemap` file, which has one word of flags for each page of its address space.
+//!
+//! The bits are those of the kernel's Documentation/admin-guide/mm/pagemap.rst. Every range must be whole
+//! pages.
 
 use crate::model::{AddrRange, Tid};
 use crate::sys::page_size;

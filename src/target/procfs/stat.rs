@@ -1,4 +1,4 @@
-//! A thread's `stat` file. proc_pid_stat(5) numbers its fields from 1:
+//! Parses a thread's `stat` file. proc_pid_stat(5) numbers its fields from 1:
 //!
 //! ```text
 //! 4182 (a (b) c) S 1 4182 4182 0 -1 4194304 ...
@@ -14,9 +14,12 @@ const PROCESSOR: usize = 39;
 
 pub struct Stat {
     pub comm: Comm,
+    /// The letter that `ps` shows, such as `S` for sleeping, `T` for stopped and `t` for stopped by a tracer.
     pub state: char,
     pub parent: Pid,
+    /// The stack pointer with which the process began.
     pub stack_start: u64,
+    /// The CPU on which the thread last ran.
     pub cpu: u32,
 }
 

@@ -1,8 +1,10 @@
-//! One address space, a process's or the kernel's: what is mapped in it, and its memory.
+//! One address space, of a process or of the kernel: what is mapped in it, and its memory.
+//!
+//! An [`AddressSpace`] does not watch the target itself. [`Tasks`](crate::target::Tasks) tells it of each new
+//! mapping, and of each call of the dynamic loader's hook.
 
-use super::backings::Backings;
 use super::libraries::{LibraryChange, LibraryCursor};
-use super::{Images, Loader, Mappings, Program};
+use super::{Images, Loader, MappingSet, Mappings, Program};
 use crate::arch;
 use crate::model::{Addr, Backing, Error, ErrorKind, Result, Tid};
 use crate::target::procfs::{self, unreadable};
@@ -10,13 +12,16 @@ use crate::target::{Kernel, Mapping, Memory};
 use std::rc::Rc;
 
 pub struct AddressSpace {
+    /// The executable mappings, with the files that they belong to.
     mappings: Mappings,
-    backings: Backings,
+    /// The mappings of files and of shared memory.
+    backings: MappingSet,
     memory: Memory,
     loader: Loader,
     libraries: LibraryCursor,
     kernel: Option<Rc<Kernel>>,
-    /// Pieces of files that tripline has replaced with copies. They still count as those files.
+    /// The pieces of files that the `pages` backend has replaced with copies. They still count as those
+    /// files.
     copies: Vec<Mapping>,
 }
 
@@ -28,7 +33,8 @@ impl AddressSpace {
         Self { mappings, backings, memory, loader, libraries, kernel: None, copies }
     }
 
-    /// The address space of a process, seen through its thread `tid`.
+    /// Opens the address space of a process through its thread `tid`. With `at_exec`, its libraries may not
+    /// be loaded yet.
     pub fn open(images: &Images, tid: Tid, at_exec: bool) -> Result<Self> {
         let mut space =
             Self::bare(images, tid, Memory::of_thread(tid).map_err(|error| unreadable(tid, &error))?);
@@ -66,13 +72,14 @@ impl AddressSpace {
         &self.loader
     }
 
-    /// `None` for a process's space.
+    /// The kernel, if this is the kernel's space.
     pub fn kernel(&self) -> Option<&Rc<Kernel>> {
         self.kernel.as_ref()
     }
 
+    /// The file or the shared memory behind `addr`, or `None` for private anonymous memory.
     pub fn backing(&self, addr: Addr) -> Option<Backing> {
-        self.backings.at(addr)
+        self.backings.backing(addr)
     }
 
     pub fn program(&self) -> Program {
@@ -89,7 +96,11 @@ impl AddressSpace {
             return;
         }
         self.copies.retain(|copy| !is_copy(copy));
-        self.backings.add(&mapping);
+        if mapping.has_backing() {
+            self.backings.insert(&mapping)
+        } else {
+            self.backings.remove(mapping.range)
+        }
         self.mappings.add(mapping);
     }
 
@@ -99,9 +110,13 @@ impl AddressSpace {
 
     /// `all` is what `/proc` shows for `tid`.
     pub(in crate::target) fn replace_mappings(&mut self, tid: Tid, all: &[Mapping]) {
-        self.backings = Backings::of(all);
-        self.copies.retain(|copy| all.iter().any(|it| it.is_copy_of_data() && it.range.overlaps(copy.range)));
-        self.copies.iter().for_each(|copy| self.backings.add(copy));
+        let is_mapped =
+            |copy: &Mapping| all.iter().any(|now| now.is_copy_of_data() && now.range.overlaps(copy.range));
+        self.copies.retain(is_mapped);
+        self.backings = MappingSet::default();
+        for mapping in all.iter().chain(&self.copies).filter(|mapping| mapping.has_backing()) {
+            self.backings.insert(mapping);
+        }
         self.mappings.replace(tid, all);
     }
 

@@ -1,4 +1,8 @@
-//! Where code has lately come or gone, so that what is known of other addresses can be kept.
+//! A short log of where code has been mapped or unmapped.
+//!
+//! What is cached about code, such as the names of frames, needs to go only when that code changes. A cache
+//! remembers the [count](CodeChanges::count) that it has seen, and asks for the changes since. If those are
+//! forgotten, it must drop everything.
 
 use crate::model::AddrRange;
 use std::collections::VecDeque;
@@ -8,7 +12,7 @@ const REMEMBERED: usize = 256;
 #[derive(Clone, Copy)]
 pub struct CodeChange {
     pub range: AddrRange,
-    /// A file also gives names to data outside `range`.
+    /// Whether the code belongs to a file, which also gives names to data outside `range`.
     pub of_file: bool,
 }
 
@@ -27,11 +31,12 @@ impl CodeChanges {
         self.count += 1;
     }
 
+    /// How many changes there have ever been.
     pub fn count(&self) -> u64 {
         self.count
     }
 
-    /// The changes after the first `count`. `None` if some of them are forgotten.
+    /// The changes after the first `count`, or `None` if some of them are forgotten.
     pub fn since(&self, count: u64) -> Option<impl Iterator<Item = &CodeChange> + Clone> {
         let missed = usize::try_from(self.count.checked_sub(count)?).ok()?;
         Some(self.latest.range(self.latest.len().checked_sub(missed)?..))

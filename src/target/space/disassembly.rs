@@ -1,4 +1,8 @@
-//! A loaded file's functions, decoded: which instruction can come before which, and what a call calls.
+//! Decodes a loaded file's functions, to tell which instruction can come before which, and what a call calls.
+//!
+//! The code is read from the file and not from memory. A function's bounds come from its unwind table entry,
+//! or else from its symbol. `arch` turns the instructions into [`Operation`]s, which are the same for every
+//! processor. The targets of indirect jumps are not known.
 
 use super::Loaded;
 use crate::arch::{self, Cell, Control, Formula, Operation};
@@ -9,18 +13,21 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+/// The size of one PLT stub.
 const STUB_BYTES: u64 = 16;
 
-/// A function with the parts of it that the compiler has moved away.
+/// A function's instructions, with those of the `.cold` part that the compiler has moved away.
 pub struct Function {
     pub entry: Addr,
     operations: BTreeMap<Addr, Rc<Operation>>,
+    /// For each address, the function's direct jumps and branches that lead there.
     jumps_to: FxHashMap<Addr, Vec<Rc<Operation>>>,
 }
 
 impl Function {
     pub fn new(entry: Addr, operations: impl Iterator<Item = Operation>) -> Self {
-        let operations: BTreeMap<_, _> = operations.map(|it| (it.addr, Rc::new(it))).collect();
+        let operations: BTreeMap<_, _> =
+            operations.map(|operation| (operation.addr, Rc::new(operation))).collect();
         let mut jumps_to: FxHashMap<_, Vec<_>> = FxHashMap::default();
         for operation in operations.values() {
             if let Control::Jump(Some(target)) | Control::Branch(target) = operation.control {
@@ -34,18 +41,20 @@ impl Function {
         self.operations.values()
     }
 
-    /// Its code, in runs without a break.
+    /// The function's code, as runs of bytes without a break.
     pub fn ranges(&self) -> Vec<AddrRange> {
         let all: Vec<_> = self.operations().collect();
         let runs = all.chunk_by(|a, b| a.next() == b.addr);
         runs.map(|run| AddrRange::between(run[0].addr, run[run.len() - 1].next())).collect()
     }
 
+    /// The instruction that lies right before `addr`.
     pub fn ending_at(&self, addr: Addr) -> Option<&Rc<Operation>> {
-        self.operations.range(..addr).next_back().map(|(_, it)| it).filter(|it| it.next() == addr)
+        self.operations.range(..addr).next_back().map(|(_, last)| last).filter(|last| last.next() == addr)
     }
 
-    /// The jumps that may leave it for another function.
+    /// The jumps that may leave the function for another. Every indirect jump counts, though it may be a
+    /// `switch`.
     pub fn tail_calls(&self) -> impl Iterator<Item = &Rc<Operation>> {
         self.operations.values().filter(|operation| match operation.control {
             Control::Jump(Some(target)) | Control::Branch(target) => !self.operations.contains_key(&target),
@@ -54,14 +63,16 @@ impl Function {
     }
 
     pub fn can_return(&self) -> bool {
-        self.operations.values().any(|it| it.control == Control::Return) || self.tail_calls().next().is_some()
+        self.operations.values().any(|operation| operation.control == Control::Return)
+            || self.tail_calls().next().is_some()
     }
 
     pub fn has_branch(&self) -> bool {
-        self.operations.values().any(|it| matches!(it.control, Control::Branch(_)))
+        self.operations.values().any(|operation| matches!(operation.control, Control::Branch(_)))
     }
 
-    /// The instructions of its own that can come just before the one at `pc`.
+    /// The function's own instructions that can run just before the one at `pc`. `returns` tells whether a
+    /// call returns.
     pub fn predecessors(&self, pc: Addr, returns: &dyn Fn(&Operation) -> bool) -> Vec<Rc<Operation>> {
         let is_live = |operation: &&Rc<Operation>| match operation.control {
             Control::Call(_) => returns(operation),
@@ -71,18 +82,19 @@ impl Function {
             }
             _ => operation.falls_through(),
         };
-        let before = self.ending_at(pc).filter(|_| pc != self.entry).filter(is_live);
+        let before = if pc == self.entry { None } else { self.ending_at(pc).filter(is_live) };
         before.into_iter().chain(self.jumps_to.get(&pc).into_iter().flatten()).cloned().collect()
     }
 }
 
-/// The entry and the parts of the function that has `own` as a part.
+/// The entry and the parts of the function that has `own` as a part. As a heuristic, `f` and `f.cold` are
+/// paired by name, preferably from the same source file.
 fn parts_of(image: &Image, own: FileRange) -> (u64, Vec<FileRange>) {
     fn stem(entry: &Entry) -> &str {
         entry.name.split(".cold").next().unwrap_or_default()
     }
     let symbols = image.symbols();
-    let Some(symbol) = symbols.containing(own.start).filter(|it| it.addr == own.start) else {
+    let Some(symbol) = symbols.containing(own.start).filter(|symbol| symbol.addr == own.start) else {
         return (own.start, vec![own]);
     };
     let is_cold = |entry: &Entry| stem(entry).len() < entry.name.len();
@@ -93,11 +105,12 @@ fn parts_of(image: &Image, own: FileRange) -> (u64, Vec<FileRange>) {
     };
     let mut others: Vec<&Entry> = symbols.entries().iter().filter(is_other_part).collect();
     others.sort_by_key(|other| other.file != symbol.file);
-    let entry = others.first().filter(|_| is_cold(symbol)).map_or(own.start, |hot| hot.addr);
-    (entry, others.iter().take(1).map(|it| FileRange { start: it.addr, len: it.size }).chain([own]).collect())
+    let Some(other) = others.first() else { return (own.start, vec![own]) };
+    let entry = if is_cold(symbol) { other.addr } else { own.start };
+    (entry, vec![FileRange { start: other.addr, len: other.size }, own])
 }
 
-/// The code as the file has it, without any debugger's breakpoints.
+/// A file's code as the file has it, without any debugger's breakpoints.
 #[derive(Clone, Copy)]
 pub struct Disassembly<'a>(pub &'a Loaded);
 
@@ -111,10 +124,12 @@ impl<'a> Disassembly<'a> {
 
     /// The function, or the part of one, that has code at `pc`.
     pub fn part_at(self, pc: Addr) -> Option<FileRange> {
-        let by_symbol = || self.0.symbol_at(pc).map(|it| FileRange { start: it.addr, len: it.size });
+        let by_symbol =
+            || self.0.symbol_at(pc).map(|symbol| FileRange { start: symbol.addr, len: symbol.size });
         self.0.image.unwind_row(self.0.linked(pc)).map(|row| row.function).or_else(by_symbol)
     }
 
+    /// Decodes the whole function that `part` belongs to.
     pub fn function_with(self, part: FileRange) -> Function {
         let (entry, parts) = parts_of(&self.0.image, part);
         let operations = |part: FileRange| self.operations(self.0.live(part.start), part.len);
@@ -123,31 +138,38 @@ impl<'a> Disassembly<'a> {
 
     pub fn lies_in(self, addr: Addr, sections: &[&str]) -> bool {
         let range = |name: &&str| self.0.image.elf.as_ref()?.section_range(name);
-        sections.iter().filter_map(range).any(|it| it.contains(self.0.linked(addr)))
+        sections.iter().filter_map(range).any(|section| section.contains(self.0.linked(addr)))
     }
 
+    /// Whether `addr` lies in the procedure linkage table (PLT).
     pub fn is_stub(self, addr: Addr) -> bool {
         self.lies_in(addr, &[".plt", ".plt.sec", ".plt.got", ".iplt"])
     }
 
-    /// The word that a call or a jump takes its target from, itself or in a stub, if that has a fixed
-    /// address.
+    /// The address of the word, usually in the GOT, from which a call or a jump takes its target, itself or
+    /// in a PLT stub. Returns `None` if that address is not fixed.
     pub fn slot_of(self, call: &Operation) -> Option<Addr> {
-        let operations = match call.control {
-            Control::Call(Some(to)) | Control::Jump(Some(to)) | Control::Branch(to) => {
-                self.is_stub(to).then(|| self.operations(to, STUB_BYTES).collect())?
-            }
-            _ => vec![call.clone()],
-        };
+        let operations =
+            match call.control {
+                Control::Call(Some(to)) | Control::Jump(Some(to)) | Control::Branch(to) => {
+                    if self.is_stub(to) { self.operations(to, STUB_BYTES).collect() } else { return None }
+                }
+                _ => vec![call.clone()],
+            };
+        // On arm64 a stub first puts the slot's page in a register, with `adrp`.
         let mut page = None;
         operations.iter().find_map(|operation| {
             if let Some((Cell::General(_), Formula::Constant(addr))) =
-                operation.effects.first().map(|it| (it.to.cell, &it.formula))
+                operation.effects.first().map(|effect| (effect.to.cell, &effect.formula))
             {
                 page = Some(*addr);
             }
-            let form = operation.accesses.iter().find(|it| it.reads)?.address?;
-            let base = form.base.map_or(Some(0), |_| page).filter(|_| form.index.is_none())?;
+            let form = operation.accesses.iter().find(|access| access.reads)?.address?;
+            let base = match (form.base, form.index) {
+                (None, None) => 0,
+                (Some(_), None) => page?,
+                (_, Some(_)) => return None,
+            };
             Some(Addr::new(base.wrapping_add(form.displacement)))
         })
     }

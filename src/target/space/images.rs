@@ -1,3 +1,10 @@
+//! Opens the file behind a mapping, and shares what was parsed among all processes.
+//!
+//! The target is not trusted. A path that it names is opened inside its root, and is used only if the inode
+//! or the build ID shows it to be the mapped file. If the file has been deleted or replaced, `/proc/PID/exe`
+//! or `/proc/PID/map_files` may still lead to it. A file that cannot be opened only gives no names, and a
+//! warning.
+
 use crate::model::{Addr, AddrRange, Error, Tid};
 use crate::symbols::{Elf, FileRange, Image, Root, Search};
 use crate::sys::Blob;
@@ -7,44 +14,40 @@ use std::cell::RefCell;
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 
-/// Enough for the headers and the build ID.
+/// How many bytes from a file's start are compared with memory. They usually hold the headers and the build
+/// ID.
 const COMPARED_BYTES: u64 = 1024;
 
-/// Every file that was opened, so that processes share what was parsed.
+/// Every file that has been opened, by device and inode. Clones share the same cache.
 #[derive(Clone)]
 pub struct Images {
     pub search: Search,
-    opened: Rc<RefCell<FxHashMap<procfs::FileId, Opened>>>,
+    opened: Rc<RefCell<FxHashMap<procfs::FileId, CachedImage>>>,
 }
 
 #[derive(Clone)]
-struct Opened {
+struct CachedImage {
     image: Rc<Image>,
-    /// `cp` over a file keeps its inode, and changes only this.
+    /// The version that was parsed. `cp` over a file keeps its inode, and changes only this.
     version: Option<Version>,
 }
 
 /// A file's length and the time of its last change.
 type Version = (u64, i64, i64);
 
-/// `None` if the path no longer leads to the mapped file.
+/// The version of the mapped file, or `None` if its path no longer leads to it.
 fn version_of(mapping: &Mapping, root: &Root) -> Option<Version> {
-    let file = root.open(&mapping.path).ok()?.metadata().ok().filter(|it| it.ino() == mapping.file.inode)?;
+    let file =
+        root.open(&mapping.path).ok()?.metadata().ok().filter(|file| file.ino() == mapping.file.inode)?;
     Some((file.len(), file.mtime(), file.mtime_nsec()))
 }
 
-/// What is added to the link-time addresses of `elf`, if `mapping` is of its code.
+/// The load bias of `elf`, if `mapping` holds some of its code.
 pub(super) fn bias_of(elf: &Elf, Mapping { range, offset, .. }: &Mapping) -> Option<u64> {
     let mapped = FileRange { start: *offset, len: range.len };
-    let segment = elf.segments.iter().find(|it| it.executable && it.file.overlaps(mapped))?;
-    Some(
-        range
-            .addr
-            .wrapping_sub(*offset)
-            .wrapping_add(segment.file.start)
-            .get()
-            .wrapping_sub(segment.memory.start),
-    )
+    let segment = elf.segments.iter().find(|segment| segment.executable && segment.file.overlaps(mapped))?;
+    let live_start = range.addr.wrapping_sub(*offset).wrapping_add(segment.file.start);
+    Some(live_start.get().wrapping_sub(segment.memory.start))
 }
 
 /// Whether memory has the file's headers and build ID, which are at its start.
@@ -64,7 +67,7 @@ fn same_build(mapping: &Mapping, tid: Tid, root: &Root) -> Option<Blob> {
     };
     let is_same = elf.build_id.as_ref().is_some_and(id_in_start)
         && is_in_memory(&elf, bias_of(&elf, mapping)?, &Memory::of_thread(tid).ok()?);
-    is_same.then(|| elf.bytes().clone())
+    if is_same { Some(elf.bytes().clone()) } else { None }
 }
 
 impl Images {
@@ -72,6 +75,7 @@ impl Images {
         Self { search, opened: Rc::default() }
     }
 
+    /// The parsed file behind a mapping of `tid`, or `None` if that is not ELF or cannot be opened.
     pub(super) fn open(&self, mapping: &Mapping, tid: Tid, root: &Root) -> Option<Rc<Image>> {
         let version = version_of(mapping, root);
         let known = self.opened.borrow().get(&mapping.file).cloned();
@@ -87,44 +91,43 @@ impl Images {
         };
         let elf = Elf::parse(data).inspect_err(unreadable).ok()?;
         let image = Rc::new(Image::of_file(&mapping.path, elf, &self.search.in_root(root.clone())));
-        self.opened.borrow_mut().insert(mapping.file, Opened { image: image.clone(), version });
+        self.opened.borrow_mut().insert(mapping.file, CachedImage { image: image.clone(), version });
         Some(image)
     }
 
-    /// The very file that is mapped, though its path may now name another or none.
+    /// Maps the very file that the target has mapped, though its path may now name another or none.
     fn map_file(&self, mapping: &Mapping, tid: Tid, root: &Root) -> Option<Blob> {
         let by_range = format!("/proc/{tid}/map_files/{:x}-{:x}", mapping.range.addr, mapping.range.end());
         let links = [format!("/proc/{tid}/exe"), by_range];
         let by_link = links.iter().map(|link| Root::default().open(link.as_ref()));
-        let mut file = None;
         for opened in std::iter::once(root.open(&mapping.path)).chain(by_link) {
-            match opened {
-                Ok(it) if it.metadata().is_ok_and(|metadata| metadata.ino() == mapping.file.inode) => {
-                    file = Some(it);
-                    break;
+            let mapped = match opened {
+                Ok(file) if file.metadata().is_ok_and(|file| file.ino() == mapping.file.inode) => {
+                    Blob::map(&file)
                 }
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                     return self.out_of_reach(mapping, &error);
                 }
-                _ => {}
-            }
+                _ => continue,
+            };
+            return match mapped {
+                Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => {
+                    self.out_of_reach(mapping, &error)
+                }
+                mapped => mapped.ok(),
+            };
         }
-        if let Some(same) = file.is_none().then(|| same_build(mapping, tid, root)).flatten() {
-            return Some(same);
-        }
-        if file.is_none()
-            && !mapping.path.starts_with("/dev")
-            && !mapping.path.to_string_lossy().starts_with("/memfd:")
-        {
+        let same = same_build(mapping, tid, root);
+        let never_had_path =
+            mapping.path.starts_with("/dev") || mapping.path.to_string_lossy().starts_with("/memfd:");
+        if same.is_none() && !never_had_path {
             let message = format!("{} was deleted or replaced, so it gives no names", mapping.path.display());
             self.search.warn(Error::new(message).with_hint("run as root, which can still open it"));
         }
-        match Blob::map(&file?) {
-            Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => self.out_of_reach(mapping, &error),
-            mapped => mapped.ok(),
-        }
+        same
     }
 
+    /// Warns that a limit of tripline's keeps a file from being read.
     fn out_of_reach(&self, mapping: &Mapping, cause: &std::io::Error) -> Option<Blob> {
         let error =
             Error::new(format!("cannot read {}, so it gives no names: {cause}", mapping.path.display()));
@@ -133,7 +136,7 @@ impl Images {
     }
 }
 
-/// Every process of this kernel has the same vDSO.
+/// A copy of tripline's own vDSO, which is the same in every 64-bit process of this kernel.
 fn own_vdso() -> Option<Blob> {
     let tid = procfs::own_tid();
     let mapping = procfs::mappings(tid).ok()?.into_iter().find(|mapping| mapping.is_named("[vdso]"))?;

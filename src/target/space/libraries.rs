@@ -1,5 +1,8 @@
-//! Follows the loader's list from one call of its hook to the next, so that a `dlopen` costs the
-//! same however many libraries there are. It needs no records from perf.
+//! Follows the dynamic loader's list of libraries from one call of its hook to the next.
+//!
+//! A `dlopen` appends to the list, so only the entries after the last known one are read, and it costs the
+//! same however many libraries there are. This needs no records from perf. After any other change, such as a
+//! `dlclose`, the caller must read all the mappings again.
 
 use super::loader::{LinkMap, ListState};
 use super::{Loader, Mappings};
@@ -10,9 +13,9 @@ use crate::target::Memory;
 pub enum LibraryChange {
     /// The list is in the middle of a change.
     Unfinished,
-    /// These have come, and none has gone.
+    /// These libraries have been loaded, and none has been unloaded.
     Added(Vec<Image>),
-    /// Any may have come or gone.
+    /// Any library may have been loaded or unloaded.
     Unknown,
 }
 
@@ -25,6 +28,7 @@ pub(super) struct LibraryCursor {
 }
 
 impl LibraryCursor {
+    /// Reads the list's state at one call of the hook.
     pub fn advance(&mut self, loader: &Loader, mappings: &Mappings, memory: &Memory) -> LibraryChange {
         match loader.list_state(memory) {
             ListState::Adding => self.is_adding = true,

@@ -1,5 +1,8 @@
-//! The dynamic loader's interface for debuggers: its list of libraries, and the function that it
-//! calls when the list changes.
+//! Reads the dynamic loader's interface for debuggers: `struct r_debug` with its list of `struct link_map`,
+//! and the *hook*, `_dl_debug_state`, which the loader calls before and after it changes the list.
+//!
+//! glibc and musl are both understood. The list is in the target's memory, which is not trusted, so every
+//! walk is bounded. Setting a breakpoint on the hook is left to the caller.
 
 use super::{Loaded, Mappings};
 use crate::model::{Addr, Tid, until_nul};
@@ -23,9 +26,10 @@ const MAX_NAMESPACES: usize = 16;
 /// What the loader is doing to its list.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ListState {
+    /// The list is consistent, and can be read.
     Whole,
     Adding,
-    /// Removing from it, or yet to make it.
+    /// The loader is removing entries, is changing another namespace's list, or has not made the list yet.
     Other,
 }
 
@@ -47,7 +51,7 @@ impl LinkMap {
         std::iter::successors(Some(self), |map| map.pointer(NEXT_MAP, memory).map(Self)).take(MAX_LIBRARIES)
     }
 
-    /// Whether the entry before it still leads to it.
+    /// Whether the previous entry still leads to this one.
     pub fn is_linked(self, memory: &Memory) -> bool {
         let previous = self.pointer(PREVIOUS_MAP, memory).map(Self);
         previous.and_then(|previous| previous.pointer(NEXT_MAP, memory)) == Some(self.0)
@@ -65,7 +69,9 @@ impl LinkMap {
         while name.len() < libc::PATH_MAX as usize {
             let (at, mut piece) = (start.wrapping_add(name.len() as u64), [0; PIECE]);
             let piece = &mut piece[at.get() as usize % PIECE..];
-            memory.read(at, piece).then_some(())?;
+            if !memory.read(at, piece) {
+                return None;
+            }
             name.extend_from_slice(until_nul(piece));
             if piece.contains(&0) {
                 return Some(OsStr::from_bytes(&name).into());
@@ -84,12 +90,13 @@ pub struct Loader {
     /// The address of `r_debug`, or with musl of a pointer to it.
     pub debug: Addr,
     pub musl: bool,
-    /// The libraries that the executable needs are loaded and relocated.
+    /// Whether the libraries that the executable needs are loaded and relocated.
     pub ready: bool,
 }
 
 impl Loader {
-    /// `at_exec` says that the process has yet to run its first instruction.
+    /// Finds the loader through the auxiliary vector. `at_exec` says that the process has not run its first
+    /// instruction yet.
     pub fn find(tid: Tid, mappings: &Mappings, at_exec: bool) -> Self {
         let entry = procfs::auxiliary_value(tid, libc::AT_ENTRY).map_or(Addr::NULL, Addr::new);
         let base = procfs::auxiliary_value(tid, libc::AT_BASE).filter(|&base| base != 0).map(Addr::new);
@@ -120,7 +127,9 @@ impl Loader {
             memory.number(*record, 4).filter(|&version| version >= 2)?;
             memory.pointer(record.wrapping_add(NEXT_NAMESPACE)).filter(|addr| !addr.is_null())
         };
-        std::iter::successors((!self.musl).then_some(self.debug), next).skip(1).take(MAX_NAMESPACES)
+        std::iter::successors(if self.musl { None } else { Some(self.debug) }, next)
+            .skip(1)
+            .take(MAX_NAMESPACES)
     }
 
     pub(super) fn first_map(&self, memory: &Memory) -> Option<LinkMap> {

@@ -1,4 +1,9 @@
-//! Which files a process has loaded, and where.
+//! Keeps track of which files a process has loaded, and where.
+//!
+//! Only executable mappings are kept, and a file's data is found from its code. The list follows perf's side
+//! band, in time order with the traps, so a frame is named by what was mapped at its time. No record tells of
+//! `munmap`: a mapping stays until another replaces it, or until the caller reads the whole list again. A
+//! file is opened only when something in it needs a name.
 
 use super::code_changes::{CodeChange, CodeChanges};
 use super::images::{bias_of, is_in_memory};
@@ -13,7 +18,8 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::rc::Rc;
 
-/// A library's code lies in a few mappings at most. A JIT's file may lie in thousands, but has no data.
+/// How many neighbouring mappings of one file are considered. As a heuristic, a library's code lies in a few
+/// mappings at most. A JIT's file may lie in thousands, but has no data to find.
 const MAX_PIECES: usize = 8;
 /// An executable mapping. Its file is opened when something in it needs a name.
 struct Module {
@@ -22,20 +28,20 @@ struct Module {
 }
 
 impl Module {
-    /// Whether `mapping` takes the place of its code, or of other parts of its file.
     /// What is left of this code on each side of `mapping`, if that has the same bytes of the same file. An
     /// `mprotect` of some of its pages is reported as such a mapping.
-    fn parts_beside(&self, mapping: &Mapping) -> impl Iterator<Item = Self> {
-        let (own, new) = (self.mapping.range, mapping.range);
-        let origin = |it: &Mapping| (it.file, it.range.addr.wrapping_sub(it.offset));
-        let is_same = mapping.has_file() && origin(mapping) == origin(&self.mapping);
-        let sides = [(own.addr, new.addr.min(own.end())), (new.end().max(own.addr), own.end())];
-        sides.into_iter().filter(move |(start, end)| is_same && start < end).map(move |(start, end)| {
-            let (range, offset) = (AddrRange::between(start, end), self.mapping.offset + (start - own.addr));
-            Self { mapping: Mapping { range, offset, ..self.mapping.clone() }, loaded: self.loaded.clone() }
-        })
+    fn parts_beside(&self, mapping: &Mapping) -> Vec<Self> {
+        let origin = |mapping: &Mapping| (mapping.file, mapping.range.addr.wrapping_sub(mapping.offset));
+        if !mapping.has_file() || origin(mapping) != origin(&self.mapping) {
+            return Vec::new();
+        }
+        self.mapping
+            .parts_outside(mapping.range)
+            .map(|mapping| Self { mapping, loaded: self.loaded.clone() })
+            .collect()
     }
 
+    /// Whether `mapping` takes the place of this code, or of other parts of its file.
     fn is_replaced_by(&self, mapping: &Mapping) -> bool {
         if self.mapping.file == mapping.file && mapping.has_file() {
             return mapping.executable && self.mapping.range.overlaps(mapping.range);
@@ -53,7 +59,7 @@ fn change_of(mapping: &Mapping) -> CodeChange {
     CodeChange { range: mapping.range, of_file: may_give_names(mapping) }
 }
 
-/// By start address. They never overlap.
+/// Modules by their start address. They never overlap.
 type Modules = BTreeMap<Addr, Rc<Module>>;
 
 /// The modules in `range`, and those of the nearest file on each side, whose data may reach into it.
@@ -75,7 +81,8 @@ pub struct Mappings {
     /// A thread through which `/proc` shows this address space.
     tid: Tid,
     files: Modules,
-    /// Code made at run time. It is kept apart so that any amount of it leaves the files quick to find.
+    /// The code that was generated at run time. It is kept apart so that any amount of it leaves the files
+    /// quick to find.
     anonymous: Modules,
     changes: CodeChanges,
 }
@@ -110,7 +117,7 @@ impl Mappings {
         }
     }
 
-    /// Takes in one `mmap`, which replaces whatever was there.
+    /// Takes in one new mapping, which replaces whatever was there.
     pub fn add(&mut self, mapping: Mapping) {
         if self.module_at(mapping.range.addr).is_some_and(|module| module.mapping == mapping) {
             return;
@@ -131,8 +138,9 @@ impl Mappings {
             for module in replaced {
                 modules.remove(&module.mapping.range.addr);
                 self.changes.push(change_of(&module.mapping));
-                modules
-                    .extend(module.parts_beside(&mapping).map(|part| (part.mapping.range.addr, part.into())));
+                for part in module.parts_beside(&mapping) {
+                    modules.insert(part.mapping.range.addr, part.into());
+                }
             }
         }
         if mapping.executable {
@@ -142,8 +150,8 @@ impl Mappings {
         }
     }
 
-    /// The library that the loader has just opened as `name` and moved by `bias`, found without the
-    /// list of mappings. `None` if that name does not lead to what is in memory.
+    /// Opens the library that the loader has just loaded as `name` with this `bias`, without the list of
+    /// mappings. Returns `None` if that name does not lead to what is in memory.
     pub(super) fn library_named(&self, name: &Path, bias: u64, memory: &Memory) -> Option<Image> {
         let file = if name.is_absolute() {
             self.root.open(name)
@@ -153,13 +161,18 @@ impl Mappings {
         let file = file.ok()?;
         let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
         let elf = Elf::parse(Blob::map(&file).ok()?).ok()?;
-        is_in_memory(&elf, bias, memory).then(|| Image::of_file(&path, elf, &self.images.search))
+        if is_in_memory(&elf, bias, memory) {
+            Some(Image::of_file(&path, elf, &self.images.search))
+        } else {
+            None
+        }
     }
 
     fn load<'a>(&self, module: &'a Module) -> Option<&'a Loaded> {
         let load = || {
             let is_file = may_give_names(&module.mapping);
-            let image = is_file.then(|| self.images.open(&module.mapping, self.tid, &self.root))??;
+            let image =
+                if is_file { self.images.open(&module.mapping, self.tid, &self.root)? } else { return None };
             let bias = bias_of(image.elf.as_ref()?, &module.mapping)?;
             Some(Loaded { image, bias })
         };
@@ -169,14 +182,16 @@ impl Mappings {
     fn module_at(&self, addr: Addr) -> Option<&Module> {
         [&self.files, &self.anonymous].into_iter().find_map(|modules| {
             let (_, module) = modules.range(..=addr).next_back()?;
-            module.mapping.range.contains(addr).then_some(&**module)
+            Some(&**module).filter(|module| module.mapping.range.contains(addr))
         })
     }
 
+    /// Whether `addr` lies in an executable mapping.
     pub fn is_code(&self, addr: Addr) -> bool {
         self.module_at(addr).is_some()
     }
 
+    /// The file whose code lies at `addr`.
     pub fn code_at(&self, addr: Addr) -> Option<&Loaded> {
         self.load(self.module_at(addr)?)
     }
@@ -187,7 +202,8 @@ impl Mappings {
         neighbours.filter_map(|(_, module)| self.load(module)).find(|loaded| loaded.extent().contains(addr))
     }
 
-    /// The name of a loaded file that is not for the processor with this ELF number.
+    /// The name of the lowest loaded file, which is normally the executable, if that is not 64-bit code for
+    /// the processor with this ELF number.
     pub fn any_foreign(&self, machine: u16) -> Option<String> {
         let is_foreign = |loaded: &Loaded| {
             loaded.image.elf.as_ref().is_some_and(|elf| elf.number != machine || elf.word != 8)
@@ -195,7 +211,7 @@ impl Mappings {
         self.all().into_iter().next_back().filter(is_foreign).map(|loaded| loaded.image.name.clone())
     }
 
-    /// Every loaded file, from the highest address down: roughly the order of loading.
+    /// Every loaded file, from the highest address down, which is roughly the order of loading.
     pub fn all(&self) -> Vec<Loaded> {
         let files = self.files.values().rev().filter(|module| module.mapping.has_file());
         let mut all: Vec<Loaded> = files.filter_map(|module| self.load(module)).cloned().collect();

@@ -6,13 +6,13 @@
 //! [`Tasks`](super::Tasks).
 
 mod address_space;
-mod backings;
 mod code_changes;
 mod disassembly;
 mod images;
 mod libraries;
 mod loaded;
 mod loader;
+mod mapping_set;
 mod mappings;
 mod program;
 mod search;
@@ -24,6 +24,7 @@ pub use images::Images;
 pub use libraries::LibraryChange;
 pub use loaded::Loaded;
 pub use loader::Loader;
+pub use mapping_set::MappingSet;
 pub use mappings::Mappings;
 pub use program::Program;
 pub use search::search;

@@ -1,4 +1,8 @@
-//! A program as the sizer sees it: files at their addresses, whether it runs or not.
+//! A snapshot of a program: its files at their addresses, and its memory.
+//!
+//! The sizer resolves names against a [`Program`], and need not know whether that is a running process, a
+//! file on disk or the kernel. The snapshot does not follow later changes, so the caller takes a new one
+//! after a library is loaded.
 
 use super::{Loaded, Loader, Mappings};
 use crate::arch::{self, SlotRules};
@@ -14,12 +18,15 @@ pub struct Program {
     /// The executable or the kernel proper first, then the others in the loader's order.
     pub modules: Vec<Loaded>,
     pub memory: Memory,
+    /// The dynamic loader's state, for a running process only.
     pub loader: Option<Loader>,
     pub kernel: Option<Rc<Kernel>>,
+    /// What the debug registers of the program's processor can watch.
     pub rules: SlotRules,
 }
 
 impl Program {
+    /// A program that is only a file, at its link-time addresses.
     pub fn of_file(path: &Path, search: &Search) -> Result<Self> {
         let elf = Search::open_elf(path)?;
         let rules = rules_of(elf.machine);
@@ -36,29 +43,16 @@ impl Program {
         modules.sort_by_cached_key(|module| {
             let extent = module.extent();
             let within = positions.range(extent.addr..).take_while(|&(&dynamic, _)| extent.contains(dynamic));
-            (
-                !extent.contains(loader.entry),
-                within.map(|(_, &position)| position).min().unwrap_or(usize::MAX),
-            )
+            let position = within.map(|(_, &position)| position).min().unwrap_or(usize::MAX);
+            (!extent.contains(loader.entry), position)
         });
-        Self {
-            modules,
-            memory: memory.clone(),
-            loader: Some(loader.clone()),
-            kernel: None,
-            rules: arch::SLOT_RULES,
-        }
+        Self { modules, memory: memory.clone(), loader: Some(loader.clone()), ..Self::ended() }
     }
 
     /// What is left when a process has ended: no names and no memory.
     pub fn ended() -> Self {
-        Self {
-            modules: Vec::new(),
-            memory: Memory::default(),
-            loader: None,
-            kernel: None,
-            rules: arch::SLOT_RULES,
-        }
+        let (modules, memory) = Default::default();
+        Self { modules, memory, loader: None, kernel: None, rules: arch::SLOT_RULES }
     }
 
     pub fn of_kernel(kernel: &Rc<Kernel>) -> Self {
@@ -71,7 +65,8 @@ impl Program {
         Self { modules, memory: kernel.memory.clone(), loader: None, kernel: Some(kernel.clone()), rules }
     }
 
-    /// Whether `module` is the executable or one of the libraries that it needs, which never unload.
+    /// Whether `module` is the executable or one of the libraries that it needs, directly or not. Those are
+    /// never unloaded.
     pub fn is_permanent(&self, module: &Loaded) -> bool {
         let mut permanent: Vec<&Loaded> = self.modules.iter().take(1).collect();
         let mut next = 0;
@@ -87,12 +82,12 @@ impl Program {
         permanent.contains(&module)
     }
 
-    /// Whether some of its code runs on another stack than its callers.
+    /// Whether the executable has runtime functions that run on another stack than their callers, as Go's do.
     pub fn switches_stacks(&self) -> bool {
         self.modules.first().is_some_and(|Loaded { image, .. }| {
             let runtime = image.runtime();
             runtime.moving_stack().is_some()
-                && image.symbols().entries().iter().any(|it| runtime.switches_stacks(&it.name))
+                && image.symbols().entries().iter().any(|symbol| runtime.switches_stacks(&symbol.name))
         })
     }
 

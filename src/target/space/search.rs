@@ -1,13 +1,16 @@
-//! Looks for bytes in a process's writable memory.
+//! Searches a process's writable memory for some bytes.
+//!
+//! Memory is read a piece at a time, so the caller can give up between two pieces. Holding the threads is
+//! left to the caller.
 
 use crate::model::{Addr, AddrRange, Tid};
 use crate::sys::page_size;
 use crate::target::{Memory, procfs};
 use std::io;
 
-const STEP: u64 = 1 << 20;
-/// How many bytes' pages are asked about at once.
-const SURVEYED: u64 = 1 << 30;
+const PIECE_BYTES: u64 = 1 << 20;
+/// How many bytes' worth of `pagemap` entries are read at once.
+const SURVEYED_BYTES: u64 = 1 << 30;
 
 fn pieces(range: AddrRange, len: u64) -> impl Iterator<Item = AddrRange> {
     (0..range.len)
@@ -15,8 +18,8 @@ fn pieces(range: AddrRange, len: u64) -> impl Iterator<Item = AddrRange> {
         .map(move |at| AddrRange { addr: range.addr + at, len: len.min(range.len - at) })
 }
 
-/// Calls `visit` with the addresses of `needle` in each piece of memory, from the lowest on, until that
-/// returns false.
+/// Calls `visit` with the addresses of `needle` in each piece of memory, from the lowest piece on, until
+/// `visit` returns false.
 pub fn search(
     tid: Tid,
     memory: &Memory,
@@ -30,21 +33,23 @@ pub fn search(
             && !mapping.path.starts_with("/dev/shm")
             && !mapping.path.starts_with("/dev/zero")
     };
-    for mapping in procfs::mappings(tid)?.into_iter().filter(|it| it.writable && !is_device(it)) {
-        for region in pieces(mapping.range, SURVEYED) {
+    for mapping in
+        procfs::mappings(tid)?.into_iter().filter(|mapping| mapping.writable && !is_device(mapping))
+    {
+        for region in pieces(mapping.range, SURVEYED_BYTES) {
             // Runtimes reserve terabytes that they never touch, and reading those would make page tables for
             // them.
-            let touched = mapping.is_anonymous().then(|| pagemap.touched(region)).transpose()?;
-            let mut pages = touched.iter().flat_map(|all| all.chunks(STEP as usize / page_size()));
-            for piece in pieces(region, STEP) {
+            let touched = if mapping.is_anonymous() { pagemap.touched(region)? } else { Vec::new() };
+            let mut pages = touched.chunks(PIECE_BYTES as usize / page_size());
+            for piece in pieces(region, PIECE_BYTES) {
                 let mut found = Vec::new();
                 if pages.next().is_none_or(|pages| pages.contains(&true)) {
+                    // A match may reach into the next piece.
                     let longer = AddrRange { len: piece.len + needle.len() as u64 - 1, ..piece };
                     let bytes = memory.vector(longer).or_else(|| memory.vector(piece)).unwrap_or_default();
                     let next = |from: usize| Some(from + finder.find(bytes.get(from..)?)?);
-                    found.extend(
-                        std::iter::successors(next(0), |&at| next(at + 1)).map(|at| piece.addr + at as u64),
-                    );
+                    let offsets = std::iter::successors(next(0), |&at| next(at + 1));
+                    found.extend(offsets.map(|at| piece.addr + at as u64));
                 }
                 if !visit(found) {
                     return Ok(());

@@ -11,7 +11,7 @@ use crate::sys::debug_registers;
 use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status, SyscallStop};
 use crate::target::procfs::{self, SyscallFile};
 use crate::target::thread_control::RemoteWork;
-use crate::target::{Activity, Footprint, Mapping, Memory, RunPhase, ThreadControl};
+use crate::target::{Footprint, Mapping, Memory, RunPhase, ThreadActivity, ThreadControl};
 use crate::target::{Syscall, SyscallEvent, SyscallReason};
 use std::ffi::OsString;
 use std::io;
@@ -22,7 +22,7 @@ const STEP_PATIENCE: Duration = Duration::from_millis(10);
 
 /// The syscall in which a thread sleeps or is stopped, according to `/proc`.
 fn sleeping_syscall(tid: Tid) -> Option<Syscall> {
-    let (number, arguments) = SyscallFile::open(tid).ok()?.read()?.call?;
+    let (number, arguments) = SyscallFile::open(tid).ok()?.read()?.syscall?;
     Some(Syscall::native(number, arguments))
 }
 
@@ -243,7 +243,7 @@ impl ThreadControl for Tracer {
             // The instruction may be waiting for a page that tripline itself has protected.
             if Instant::now() > next_check {
                 next_check += STEP_PATIENCE;
-                if self.activity(tid) == Activity::Sleeping {
+                if self.activity(tid) == ThreadActivity::Sleeping {
                     self.stalled_step = if self.interrupt(tid) { Some(tid) } else { None };
                 }
             }
@@ -356,7 +356,7 @@ impl ThreadControl for Tracer {
         }
     }
 
-    fn activity(&self, tid: Tid) -> Activity {
+    fn activity(&self, tid: Tid) -> ThreadActivity {
         procfs::activity(tid)
     }
 

@@ -11,7 +11,7 @@ use crate::model::{Pid, Tid};
 use crate::sys::ptrace::{self, Resume, Status};
 use crate::target::event::LetGoReason;
 use crate::target::syscalls::blocking::INTERRUPTED;
-use crate::target::{Exit, StopReason, SyscallEvent, TargetEvent, ThreadControl, procfs};
+use crate::target::{ProcessExit, StopReason, SyscallEvent, TargetEvent, ThreadControl, procfs};
 use libc::{PTRACE_EVENT_CLONE, PTRACE_EVENT_FORK, PTRACE_EVENT_SECCOMP, PTRACE_EVENT_VFORK};
 use std::time::Instant;
 
@@ -83,8 +83,8 @@ impl Tracer {
         let stop = self.take_circumstances(tid, status);
         let may_be_cut_short = self.may_be_cut_short(tid, status, stop);
         let reason = match status {
-            Status::Exited(code) => return self.ended(tid, Exit::Code(code), events),
-            Status::Killed(signal) => return self.ended(tid, Exit::Signal(signal), events),
+            Status::Exited(code) => return self.ended(tid, ProcessExit::Code(code), events),
+            Status::Killed(signal) => return self.ended(tid, ProcessExit::Signal(signal), events),
             Status::Event { event: libc::PTRACE_EVENT_EXEC, .. } => {
                 if self.take_over_leader(tid) {
                     return self.detach(tid);
@@ -223,7 +223,7 @@ impl Tracer {
         }
     }
 
-    fn ended(&mut self, tid: Tid, exit: Exit, events: &mut Vec<TargetEvent>) {
+    fn ended(&mut self, tid: Tid, exit: ProcessExit, events: &mut Vec<TargetEvent>) {
         self.unclaimed.remove(&tid);
         let traced = self.remove(tid);
         if traced.is_some() {

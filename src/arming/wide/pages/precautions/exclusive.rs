@@ -14,7 +14,7 @@ use crate::arming::wide::pages::space::PagedSpace;
 use crate::arming::wide::pages::window::attribution::Attribution;
 use crate::arming::wide::pages::write::Writer;
 use crate::model::{Addr, AddrRange, Patch, Remark, Tid};
-use crate::target::{Activity, Footprint, Remap, Syscall, SyscallEffect, Tasks, ThreadControl};
+use crate::target::{Footprint, Remap, Syscall, SyscallEffect, Tasks, ThreadActivity, ThreadControl};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -52,7 +52,7 @@ impl PagedSpace {
         while !is_done(tasks.threads()) {
             let waited = tasks.now() - start;
             if waited > RUN_PATIENCE_NS
-                || waited > sleep_patience_ns && tasks.threads().activity(tid) == Activity::Sleeping
+                || waited > sleep_patience_ns && tasks.threads().activity(tid) == ThreadActivity::Sleeping
             {
                 return false;
             }
@@ -167,7 +167,9 @@ impl PagedSpace {
         // long. If the word is a watched one, the audit finds its change.
         let compared = if alone.pages() == [ALL_PAGES] { &[] } else { alone.pages() };
         let mut news = self.prepare(&alone, compared, tasks);
-        self.release_until(tid, RUN_PATIENCE_NS, tasks, |threads| threads.activity(tid) == Activity::Dead);
+        self.release_until(tid, RUN_PATIENCE_NS, tasks, |threads| {
+            threads.activity(tid) == ThreadActivity::Dead
+        });
         news.extend(self.protect_again(alone.pages(), tasks));
         news.extend(self.attribute_changes(compared, None, tasks));
         news

@@ -6,18 +6,17 @@
 
 mod baseline;
 mod index;
-mod registry;
 
 pub use baseline::{BaselinePool, Differences};
 
 use super::geometry::{each_page, page_of, pages_under};
 use super::interface::{PageFault, WriteProtection};
 use crate::model::{Addr, AddrRange, Error, Instance, InstanceId, Result, SpaceId};
-use crate::target::{Mapping, Memory, Tasks};
+use crate::target::{Mapping, MappingSet, Memory, Tasks};
 use baseline::Baseline;
 use index::PageIndex;
 use nix::errno::Errno;
-use registry::RegisteredMappings;
+
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -28,7 +27,11 @@ pub struct Protection {
     instances: PageIndex,
     /// The instances whose pages are not all mapped, each with its first unmapped page.
     holes: BTreeMap<InstanceId, (Rc<Instance>, Addr)>,
-    registry: RegisteredMappings,
+    /// The mappings that are registered with tripline's userfaultfd. Registering is a flag on a mapping, and
+    /// the kernel merges two neighbouring mappings only if their flags are equal. A program's `mremap` fails
+    /// on a range that is not one mapping, so registering must neither split a mapping nor keep two from
+    /// being merged.
+    registry: MappingSet,
     pub baseline: Baseline,
     /// The addresses of faults that were read and not answered. Their writers must be woken, to fault again.
     unanswered: Vec<Addr>,
@@ -135,7 +138,7 @@ impl Protection {
                 _ => Error::new(format!("the kernel will not protect that memory: {}", errno.desc())),
             };
             self.system.register(self.space, range).map_err(refusal)?;
-            self.registry.insert(mapping);
+            self.registry.insert(&mapping);
             self.protect_mapped(part, &memory).map_err(refusal)?;
             if part.addr <= mapped_end {
                 mapped_end = part.end();
@@ -210,7 +213,7 @@ impl Protection {
     /// beside a registered mapping it is registered too, so that the kernel merges the two as it would have.
     pub fn note_new_memory(&mut self, pages: AddrRange) {
         if self.registry.could_join(pages) && self.system.register(self.space, pages).is_ok() {
-            self.registry.insert(Mapping { range: pages, ..Mapping::default() });
+            self.registry.insert(&Mapping { range: pages, ..Mapping::default() });
         }
     }
 

@@ -139,7 +139,7 @@ impl<'a> Window<'a> {
         match self.waits_at(tid) {
             // After a signal, the fault may be the kernel's, which writes the frame and then runs the
             // handler.
-            Some(asleep @ Asleep { call: None, .. }) if phase != RunPhase::Signalled => {
+            Some(asleep @ Asleep { syscall: None, .. }) if phase != RunPhase::Signalled => {
                 self.faulted.push((tid, asleep))
             }
             _ => self.interrupt(tid),
@@ -151,7 +151,7 @@ impl<'a> Window<'a> {
     }
 
     fn sleeps_in_syscall(&self, tid: Tid) -> bool {
-        self.waits_at(tid).is_some_and(|asleep| asleep.call.is_some())
+        self.waits_at(tid).is_some_and(|asleep| asleep.syscall.is_some())
     }
 
     fn thread_of(&self, fault: PageFault) -> Option<Tid> {
