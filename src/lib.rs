@@ -72,5 +72,5 @@ pub use plan::Wide;
 pub use session::Target;
 pub use spec::Spec;
 #[doc(hidden)]
-pub use sys::Allocator as CommandLineAllocator;
+pub use sys::CommandLineAllocator;
 pub use watcher::{StopHandle, WatchOptions, Watcher};

@@ -139,5 +139,5 @@ impl Instruction {
 /// instruction of one encoding contains, and how far before the instruction's end that byte can be. The
 /// bytes are the EVEX prefix, the three-byte VEX prefix, and the opcode of `maskmovdqu`. Other code can have
 /// them at the same distance, so a match only means that the instruction may be masked.
-pub const SIGNS_OF_A_MASK: &[(u8, RangeInclusive<i16>)] =
+pub const MASKED_ENCODING_BYTES: &[(u8, RangeInclusive<i16>)] =
     if cfg!(target_arch = "x86_64") { &[(0x62, 6..=12), (0xc4, 5..=10), (0xf7, 2..=2)] } else { &[] };

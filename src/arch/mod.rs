@@ -126,11 +126,11 @@ pub fn register_value(
 
 /// The registers with which a thread makes the syscall `number` from the code at `stub`. All other registers
 /// keep their values from `saved`.
-pub fn call_registers(saved: &GeneralSet, stub: Addr, number: i64, arguments: &[u64]) -> GeneralSet {
+pub fn syscall_registers(saved: &GeneralSet, stub: Addr, number: i64, arguments: &[u64]) -> GeneralSet {
     let mut words = *saved;
     words[kernel_word(None)] = stub.get();
     words[kernel_word(Some(SYSCALL_NUMBER))] = number as u64;
-    detour::leave_call(&mut words);
+    detour::leave_syscall(&mut words);
     for (&register, &argument) in SYSCALL_ARGUMENTS.iter().zip(arguments) {
         words[kernel_word(Some(register))] = argument;
     }
@@ -138,7 +138,7 @@ pub fn call_registers(saved: &GeneralSet, stub: Addr, number: i64, arguments: &[
 }
 
 /// Sets the result that a thread sees when it leaves its syscall.
-pub fn set_call_result(words: &mut GeneralSet, result: i64) {
+pub fn set_syscall_result(words: &mut GeneralSet, result: i64) {
     words[kernel_word(Some(RESULT_REGISTER))] = result as u64;
 }
 

@@ -36,8 +36,6 @@ pub struct CellWrite {
     pub formula: Formula,
 }
 
-pub use CellWrite as Effect; // ALIAS
-
 /// A memory operand, reduced to what data-flow analysis needs.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryAccess {

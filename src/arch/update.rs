@@ -73,8 +73,6 @@ pub struct UpdateEvidence {
     tested_bit: Option<(u64, bool)>,
 }
 
-pub use UpdateEvidence as Outcome; // ALIAS
-
 impl Arithmetic {
     /// Whether the zero, sign and parity flags describe the result. A shift by zero leaves them alone.
     pub fn sets_flags(self, with: u64, width: u64) -> bool {

@@ -1,9 +1,12 @@
 //! Picks a method, and turns it into backends and capabilities. Nothing past here asks which it was.
 
-use super::{Abilities, Arming, Backend, Inherit, Uprobes, bpf, counter, hold, probe, sample};
+use super::bpf::Uprobes;
+use super::source::WideSource;
+use super::wide::{PageSource, Pages};
+use super::{Abilities, Arming, Backend, Inherit, Sources, bpf, counter, hold, probe, sample};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Method, Pid, Result};
-use crate::plan::{Capabilities, Obstacle, Untraced, Wide};
+use crate::plan::{Capabilities, Obstacle, TargetKind, Untraced, Wide};
 use crate::target::procfs;
 
 /// Whether the target is under ptrace.
@@ -112,8 +115,11 @@ impl Choice {
         let (method, Preferences { watches_kernel, counts_only, .. }) = (self.method, self.asked);
         Capabilities {
             rules: self.abilities.rules,
-            watches_kernel,
-            untraced: self.untraced,
+            target: if watches_kernel {
+                TargetKind::Kernel
+            } else {
+                self.untraced.map_or(TargetKind::Traced, TargetKind::Untraced)
+            },
             streams: method != Method::Ptrace || self.counts_in_kernel(),
             filters: method == Method::Bpf && !counts_only,
             counts_only,
@@ -148,7 +154,7 @@ impl Choice {
         self.asked.counts_only && self.has_perf()
     }
 
-    pub fn open(&self) -> Result<Arming> {
+    pub fn open(&self) -> Result<Sources> {
         let Preferences { watches_kernel, follows_forks, max_rate, .. } = self.asked;
         let inherit = self
             .untraced
@@ -168,6 +174,7 @@ impl Choice {
         };
         let guard =
             (watches_kernel && max_rate > 0).then(|| super::RateGuard::start(max_rate)).transpose()?;
-        Ok(Arming::new(stream, hold, inherit, guard))
+        let exact: Vec<Box<dyn WideSource>> = vec![Box::new(PageSource::new(Pages::default()))];
+        Ok(Sources::new(Arming::new(stream, hold, inherit, guard), Box::<Uprobes>::default(), exact))
     }
 }

@@ -1,4 +1,8 @@
-//! Puts breakpoints into debug registers, through one backend or another, and hands back their traps.
+//! The ways to see what the target does: debug registers, uprobes, protected pages and scanning.
+//!
+//! [`Sources`] owns them all, and each ends in an [`Observation`]. The debug registers are set by [`Arming`], through
+//! one [`Backend`] or another. [`Choice`] decides which of these a session gets. Which breakpoints are wanted is left
+//! to `plan`, and what an observation means is left to `hits`.
 
 mod backend;
 mod bpf;
@@ -12,19 +16,28 @@ mod refusal;
 mod registry;
 mod sample;
 mod sample_format;
+mod source;
+mod sources;
 #[cfg(test)]
 mod tests;
 mod unit_costs;
-pub mod wide;
+mod wide;
 
 pub use backend::{
     Anchor, Backend, Collected, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, Stop, Unrecorded,
 };
-pub use bpf::{Followed, Uprobes, kernel_memory};
+#[cfg(test)]
+pub use bpf::Uprobes;
+pub use bpf::kernel_memory;
 pub use method::{Choice, Preferences, Trace};
 pub use probe::Abilities;
 pub use refusal::Refusal;
+pub use source::{
+    Firing, Observation, Report, SeenWrite, SlotDifference, WantedHooks, WideDifference, WrittenInstance,
+};
+pub use sources::{SourceView, Sources};
 pub use unit_costs::UnitCosts;
+pub use wide::{Release, Snapshot, translated};
 
 use crate::model::{AddrRange, BreakpointId, Context, Error, Purpose, SpaceId, Tid, Trap, WatchId};
 use crate::plan::{Assignment, Response};
@@ -33,13 +46,6 @@ use guard::RateGuard;
 use registry::Registry;
 use rustc_hash::FxHashMap;
 use std::os::fd::BorrowedFd;
-
-/// A trap, with what its breakpoint was for.
-#[derive(Clone)]
-pub struct Firing {
-    pub trap: Trap,
-    pub assignment: Assignment,
-}
 
 /// What [`Arming::apply`] could not do.
 #[derive(Default)]
@@ -62,7 +68,6 @@ pub struct Arming {
     /// For those that hold it.
     hold: Box<dyn Backend>,
     guard: Option<RateGuard>,
-    uprobes: Uprobes,
     registry: Registry,
     inserted: FxHashMap<Context, Vec<Inserted>>,
     /// Who gets the breakpoints that let their thread run.
@@ -93,7 +98,6 @@ impl Arming {
             stream,
             hold,
             guard,
-            uprobes: Uprobes::default(),
             registry: Registry::default(),
             inserted: FxHashMap::default(),
             inherit,
@@ -387,10 +391,6 @@ impl Arming {
 
     pub fn readiness(&self) -> Option<BorrowedFd<'_>> {
         self.stream.as_ref()?.readiness()
-    }
-
-    pub fn uprobes(&mut self) -> &mut Uprobes {
-        &mut self.uprobes
     }
 
     pub fn kernel_filter(&mut self) -> Option<&mut dyn KernelFilter> {

@@ -3,7 +3,7 @@
 use super::event::{breakpoint_attributes, breakpoint_type};
 use crate::arch::{self, SlotRules};
 use crate::model::{Access, Addr, AddrRange, Error, ErrorKind, Modes, Result};
-use crate::sys::debug_registers::{self, Setting};
+use crate::sys::debug_registers::{self, DebugRegister};
 use crate::sys::perf::PerfEvent;
 use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::spawn;
@@ -134,7 +134,7 @@ pub fn test_debug_registers() -> Result<()> {
         let AddrRange { addr, len } = scratch_slot();
         debug_registers::set(
             child,
-            &[Setting { addr: addr.get(), len, kind: breakpoint_type(Access::Write) }],
+            &[DebugRegister { addr: addr.get(), len, kind: breakpoint_type(Access::Write) }],
         )?;
         let _ = gate.write(&[1]);
         ptrace::resume(child, Resume::Continue, 0).and_then(|()| ptrace::wait(child, true))

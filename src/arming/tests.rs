@@ -85,7 +85,8 @@ impl Bench {
             };
             Assignment {
                 breakpoint: breakpoint.into(),
-                purposes: [Purpose::Hook(Hook::Entry { watch: WatchId(watch), site })].into(),
+                purposes: [Purpose::Hook(Hook::Entry { watch: WatchId { row: watch, number: watch }, site })]
+                    .into(),
             }
         };
         let wanted: Vec<Assignment> = wanted.iter().map(assignment).collect();
@@ -110,7 +111,7 @@ impl Bench {
         let (mut firings, _) =
             self.arming.collect((Tid(7), StopReason::Held), &Memory::default(), &mut Tracer::default());
         self.arming.drain(&mut firings, 10);
-        firings.iter().map(|firing| firing.assignment.purposes[0].watch().unwrap().0).collect()
+        firings.iter().map(|firing| firing.assignment.purposes[0].watch().unwrap().number).collect()
     }
 }
 

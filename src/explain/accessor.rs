@@ -1,7 +1,7 @@
 //! Which instruction made the access.
 
 use super::repeat::passing_operand;
-use super::{KnownCode, View};
+use super::{KnownCode, SpaceView};
 use crate::arch::{self, Instruction, MemoryOperand};
 use crate::model::{Access, Addr, AddrRange, Registers, Trap};
 use crate::plan::Breakpoint;
@@ -24,6 +24,12 @@ pub struct Accessor {
 }
 
 impl Accessor {
+    /// For a write whose instruction is known without a trap. It is `None` for a write by the kernel.
+    pub fn of_store(instruction: Option<Rc<Instruction>>) -> Self {
+        let is_call = instruction.as_ref().is_some_and(|instruction| instruction.next.is_none());
+        Self { instruction, is_call, elsewhere: None }
+    }
+
     pub fn is_exclusive(&self) -> bool {
         self.instruction.as_ref().is_some_and(|instruction| instruction.exclusive)
     }
@@ -51,7 +57,7 @@ impl Accessor {
 }
 
 /// Code around `pc`: the bytes, their address, and whether an instruction starts there.
-pub(super) fn code_around(view: View, pc: Addr) -> Option<(Vec<u8>, Addr, bool)> {
+pub(super) fn code_around(view: SpaceView, pc: Addr) -> Option<(Vec<u8>, Addr, bool)> {
     let kernel = view.kernel.filter(|_| pc.is_in_kernel());
     let module = match kernel {
         Some(kernel) => kernel.holding(pc, false),
@@ -120,7 +126,7 @@ impl Accessors {
         &self.known_code
     }
 
-    pub fn find(&mut self, view: View, trap: &Trap, breakpoint: &Breakpoint) -> Accessor {
+    pub fn find(&mut self, view: SpaceView, trap: &Trap, breakpoint: &Breakpoint) -> Accessor {
         let Some(pc) =
             trap.registers.map(|registers| registers.pc_addr()).or(trap.kernel_stack.first().copied())
         else {
@@ -133,7 +139,7 @@ impl Accessors {
             let found = if executes {
                 arch::instruction_at(&code, start, pc).into_iter().collect()
             } else {
-                arch::accessor(&code, start, aligned, pc)
+                arch::trap_candidates(&code, start, aligned, pc)
             };
             found.into_iter().map(Rc::new).collect()
         };
@@ -167,7 +173,7 @@ impl Accessors {
         let call = self.calls.entry(returns_to).or_insert_with(|| {
             self.known_code.insert(returns_to);
             let (code, start, _) = code_around(view, returns_to - 1)?;
-            arch::first_call_of(&code, start, returns_to).map(Rc::new)
+            arch::call_returning_to(&code, start, returns_to).map(Rc::new)
         });
         let instruction = call.clone().filter(|call| likelihood(call).is_some());
         Accessor { is_call: instruction.is_some(), instruction, elsewhere }

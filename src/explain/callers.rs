@@ -4,10 +4,9 @@
 //! that it needs are unwound once, before it is evaluated, and other threads are held for that. The caller
 //! evaluates the condition, and releases the threads.
 
-use super::{Explainers, LiveFrame};
+use super::{LiveFrame, TargetView};
 use crate::arch;
 use crate::model::{Addr, Caller, CallerDatum, Input, Registers, SpaceId, Term, Tid, WhichCall};
-use crate::target::Tasks;
 
 /// A held thread's frames, and whether the outer ones could not be found.
 type Frames = (Vec<LiveFrame>, bool);
@@ -30,23 +29,20 @@ impl Callers {
         condition: &Term,
         (own, registers): (Tid, &Registers),
         space: SpaceId,
-        (tasks, explainers): (&mut Tasks, &mut Explainers),
+        target: &mut TargetView,
     ) -> Self {
         let mut callers = Self::default();
         for term in condition.subterms() {
             let Term::Input(Input::OfCaller(Caller { which, .. }, _)) = term else { continue };
             if callers.threads.is_empty() {
-                callers = Self::of_one(own, explainers.live_frames(tasks, space, registers));
+                callers = Self::of_one(own, target.explain(space).live_frames(registers));
             }
             if let &WhichCall::At(tid, _) = which
                 && callers.threads.iter().all(|(known, _)| *known != tid)
             {
-                let is_there = tasks.space_of_thread(tid) == Some(space);
-                let frames = if is_there
-                    && tasks.threads().hold(tid)
-                    && let Some(registers) = tasks.threads().registers(tid)
-                {
-                    explainers.live_frames(tasks, space, &registers)
+                let is_there = target.space_of_thread(tid) == Some(space);
+                let frames = if is_there && let Some(registers) = target.stop_and_read_registers(tid) {
+                    target.explain(space).live_frames(&registers)
                 } else {
                     // A thread that has gone has no calls, and those of one that cannot be held are not known.
                     (Vec::new(), is_there)

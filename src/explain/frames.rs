@@ -3,7 +3,7 @@
 //! Each address is named once, and stacks share its frames through the `StackPool`. Whole stacks are cached too, so
 //! a hit from a known stack costs one lookup. The caller unwinds the stack, and drops the cache when code changes.
 
-use super::{Accessor, CACHE_LIMIT, KnownCode, Unwound, View};
+use super::{Accessor, CACHE_LIMIT, KnownCode, SpaceView, Unwound};
 use crate::arch;
 use crate::model::{Addr, Frame, Stack, StackPool, Trap};
 use crate::symbols::{Image, SourceFrame};
@@ -104,7 +104,7 @@ impl StackNamer {
     /// Names a stack whose first `kernel_addresses` addresses are the kernel's.
     fn name(
         &mut self,
-        view: View,
+        view: SpaceView,
         pool: &mut StackPool,
         addresses: &[Address],
         kernel_addresses: usize,
@@ -140,7 +140,7 @@ impl StackNamer {
     /// the accessing instruction. `at_trap` says that the trap's own address is that instruction, and not the next.
     pub fn stack(
         &mut self,
-        view: View,
+        view: SpaceView,
         pool: &mut StackPool,
         trap: &Trap,
         accessor: &Accessor,

@@ -14,7 +14,9 @@ mod frames;
 mod known_code;
 
 mod repeat;
+mod stopped_view;
 mod store;
+mod target_view;
 #[cfg(test)]
 mod tests;
 mod unwind;
@@ -27,9 +29,10 @@ pub use data::object::{NamedBytes, NamedObject, ObjectKind};
 pub use data::overrun::{NearbyObjects, WriteMethod, WriteSpan};
 pub use explainers::Explainers;
 pub use repeat::{continues, more_to_come};
-pub use unwind::FrameStep as Step; // ALIAS
+pub use stopped_view::StoppedView;
+pub use target_view::TargetView;
 pub use unwind::{FrameStep, LiveFrame, Unwound};
-pub use value::{Observation, observe};
+pub use value::{AccessValues, observe};
 
 use crate::model::Addr;
 use crate::target::{Kernel, Mappings, Memory};
@@ -44,7 +47,7 @@ const KNOWN_CODE_LIMIT: usize = 100_000;
 
 /// Read access to the address space of a hit.
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub struct SpaceView<'a> {
     pub mappings: &'a Mappings,
     pub memory: &'a Memory,
     /// The kernel's symbols, for a hit in the kernel.

@@ -6,21 +6,19 @@
 use super::accessor::code_around;
 use super::frames::frames_at;
 use super::unwind::Unwinder;
-use super::{KnownCode, View};
+use super::{KnownCode, SpaceView};
 use crate::arch::{self, Instruction};
 use crate::model::{Addr, Registers};
 use crate::plan::Store;
-use crate::sizer::runtimes::is_string_routine;
+use crate::sizer::runtimes::{GO_COPIES, is_string_routine};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// A heuristic: no copying routine has a larger frame, so a frame address further up the stack is not believed.
 const MAX_FRAME: u64 = 512;
-/// The counterparts of `memmove` and `memset` in Go's runtime.
-const GO_COPIES: [&str; 2] = ["runtime.memmove", "runtime.memclrNoHeapPointers"];
 
 /// Whether the instruction is one of the stores of `memcpy`, `memset` or a similar routine.
-fn is_in_copy(view: View, instruction: &Instruction) -> bool {
+fn is_in_copy(view: SpaceView, instruction: &Instruction) -> bool {
     let pc = instruction.addr;
     let Some(frame) = frames_at(view.mappings.code_at(pc), (pc, pc)).pop() else { return false };
     match frame.function.as_deref() {
@@ -47,7 +45,7 @@ impl Stores {
 
     /// The store at the thread's program counter. Of `registers`, only that, the stack pointer and any link
     /// register need be filled in.
-    pub fn find(&mut self, view: View, registers: &Registers, unwinder: &mut Unwinder) -> Option<Store> {
+    pub fn find(&mut self, view: SpaceView, registers: &Registers, unwinder: &mut Unwinder) -> Option<Store> {
         let (pc, sp) = (registers.pc_addr(), arch::stack_pointer(registers));
         let decode = || {
             self.known_code.insert(pc);

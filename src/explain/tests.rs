@@ -1,7 +1,7 @@
 //! Instructions are made up where possible, so that the cases hold on every processor.
 
 use super::data::symbol_name;
-use super::{Accessor, Explainer, Observation, View};
+use super::{AccessValues, Accessor, Explainer, SpaceView};
 use super::{continues, more_to_come, observe, responsible_frames};
 use crate::arch::{self, AddressForm, Instruction, MemoryOperand, Operand, Repeat};
 use crate::model::{
@@ -90,7 +90,7 @@ fn accessor(operand: MemoryOperand, repeat: Option<Repeat>) -> Accessor {
 }
 
 /// A watch for writes to `place`, whose four bytes were all 9.
-fn written(trap: &Trap, operand: MemoryOperand, place: AddrRange) -> Observation {
+fn written(trap: &Trap, operand: MemoryOperand, place: AddrRange) -> AccessValues {
     observe(trap, &accessor(operand, None), &breakpoint(Access::Write), place, &Bytes::known(&[9; 4]))
 }
 
@@ -136,8 +136,8 @@ impl FakeProcess {
         })
     }
 
-    fn view(&self) -> View<'_> {
-        View { mappings: &self.mappings, memory: &self.memory, kernel: None }
+    fn view(&self) -> SpaceView<'_> {
+        SpaceView { mappings: &self.mappings, memory: &self.memory, kernel: None }
     }
 }
 

@@ -5,7 +5,7 @@
 //! of the stack, or where a return address leads to no code; in the last case the stack is marked as truncated. The
 //! caller names the addresses.
 
-use super::{KnownCode, View};
+use super::{KnownCode, SpaceView};
 use crate::arch;
 use crate::model::{Addr, AddrRange, Environment, Input, Registers, Term};
 use crate::symbols::{FileRange, FrameRule, Image, UnwindRow};
@@ -244,7 +244,7 @@ fn row_just_before(module: &Loaded, step: FrameStep) -> Option<UnwindRow> {
 
 /// Tries in turn: a signal trampoline's code, the CFI row, the rule for a function's entry, the row just before,
 /// and the frame pointer.
-fn find_rule(view: View, step: FrameStep) -> UnwindRule {
+fn find_rule(view: SpaceView, step: FrameStep) -> UnwindRule {
     let Some(module) = view.mappings.code_at(step.code()) else {
         return UnwindRule {
             method: UnwindMethod::FramePointer,
@@ -282,7 +282,7 @@ fn find_rule(view: View, step: FrameStep) -> UnwindRule {
 /// The caller's registers, for a thread that is where there is no code because it has called a bad pointer. `None`
 /// if it has returned there instead. Telling the two apart is a heuristic: a return leaves its target in the link
 /// register, or just below the stack pointer.
-fn caller_of_bad_call(view: View, registers: &Registers) -> Option<Registers> {
+fn caller_of_bad_call(view: SpaceView, registers: &Registers) -> Option<Registers> {
     let (mut caller, sp) = (*registers, arch::stack_pointer(registers));
     let (returns_to, last_return) = match arch::LINK_REGISTER {
         Some(link) => (registers.addr_in(link), Some(registers.addr_in(link))),
@@ -297,7 +297,7 @@ fn caller_of_bad_call(view: View, registers: &Registers) -> Option<Registers> {
     let has_returned =
         last_return == Some(registers.pc_addr()) && (registers.pc != 0 || returns_to.is_null());
     let follows_call =
-        arch::LINK_REGISTER.is_some() || arch::first_call_of(&code, start, caller.pc_addr()).is_some();
+        arch::LINK_REGISTER.is_some() || arch::call_returning_to(&code, start, caller.pc_addr()).is_some();
     (follows_call && !has_returned && view.mappings.is_code(caller.pc_addr())).then_some(caller)
 }
 
@@ -312,7 +312,7 @@ impl Unwinder {
         &self.known_code
     }
 
-    fn rule(&mut self, view: View, step: FrameStep) -> &UnwindRule {
+    fn rule(&mut self, view: SpaceView, step: FrameStep) -> &UnwindRule {
         self.rules.entry(step.code()).or_insert_with(|| {
             self.known_code.insert(step.code());
             find_rule(view, step)
@@ -320,7 +320,7 @@ impl Unwinder {
     }
 
     /// The canonical frame address of a held thread's innermost frame.
-    pub fn frame_address(&mut self, view: View, registers: &Registers) -> Option<Addr> {
+    pub fn frame_address(&mut self, view: SpaceView, registers: &Registers) -> Option<Addr> {
         let UnwindMethod::Table(row) = &self.rule(view, FrameStep::at(registers.pc_addr())).method else {
             return None;
         };
@@ -330,7 +330,7 @@ impl Unwinder {
 
     /// Unwinds the stack of a trap. `copied` is the stack from the stack pointer up. With `live`, the thread is
     /// held, so that the rest can be read from memory.
-    pub fn unwind(&mut self, view: View, registers: &Registers, copied: &[u8], live: bool) -> Unwound {
+    pub fn unwind(&mut self, view: SpaceView, registers: &Registers, copied: &[u8], live: bool) -> Unwound {
         let stack = StackMemory::new(arch::stack_pointer(registers), copied, live.then_some(view.memory));
         let mut steps = SmallVec::new();
         let is_whole = self.walk(view, (*registers, false), &stack, |step, _| steps.push(step));
@@ -339,7 +339,7 @@ impl Unwinder {
 
     /// The frames of a held thread, and whether the outer ones could not be found. Where a bad call has led
     /// to no code, its caller comes next.
-    pub fn live_frames(&mut self, view: View, registers: &Registers) -> (Vec<LiveFrame>, bool) {
+    pub fn live_frames(&mut self, view: SpaceView, registers: &Registers) -> (Vec<LiveFrame>, bool) {
         let (stack, mut frames) = (StackMemory::new(Addr::NULL, &[], Some(view.memory)), Vec::new());
         let mut start = (*registers, false);
         if !view.mappings.is_code(registers.pc_addr()) {
@@ -355,7 +355,7 @@ impl Unwinder {
     /// Visits each frame from `registers` outwards. Returns whether it got to the outermost frame.
     fn walk(
         &mut self,
-        view: View,
+        view: SpaceView,
         (mut registers, mut is_return): (Registers, bool),
         stack: &StackMemory,
         mut visit: impl FnMut(FrameStep, &Registers),

@@ -1,20 +1,20 @@
 //! What an access did to a place: which bytes it reached, and their values before and after.
 //!
 //! There are two sources. The thread's registers and flags are certain, but often say only a part.
-//! Memory is read at the trap, and by then another thread may have written it. An [`Observation`]
+//! Memory is read at the trap, and by then another thread may have written it. [`AccessValues`]
 //! has the values that hold if no other thread did, and beside them the [`Proof`], which holds in
 //! any case. The caller decides whether another thread may have interfered, and then calls
-//! [`Observation::keep_only_proven`].
+//! [`AccessValues::keep_only_proven`].
 
 use super::Accessor;
 use super::repeat::passing_operand;
-use crate::arch::{self, MemoryOperand, Operand, Outcome};
+use crate::arch::{self, MemoryOperand, Operand, UpdateEvidence};
 use crate::model::{Access, Addr, AddrRange, Bytes, Moment, Registers, Trap, ValueSource};
 use crate::plan::Breakpoint;
 use smallvec::SmallVec;
 use std::ops::{Range, RangeInclusive};
 
-pub struct Observation {
+pub struct AccessValues {
     pub access: Access,
     /// Whether the instruction reached the place, and not only a neighbour in the same slot.
     pub touched: Option<bool>,
@@ -37,7 +37,7 @@ pub struct Proof {
     old: Bytes,
     new: Bytes,
     /// For a read-modify-write of a number that lies wholly in the place. That number is the span.
-    outcome: Option<Outcome>,
+    outcome: Option<UpdateEvidence>,
     /// The place as it was read after the access.
     pub memory: Option<Bytes>,
     /// Memory, or the value last observed, is not what the instruction can have left or found.
@@ -100,7 +100,7 @@ impl Proof {
     }
 }
 
-impl Observation {
+impl AccessValues {
     /// For an access whose values are not in a trap.
     pub fn without_values(access: Access, bytes: Option<AddrRange>, source: ValueSource) -> Self {
         let (old, new, proof) = Default::default();
@@ -171,9 +171,9 @@ pub fn observe(
     breakpoint: &Breakpoint,
     place: AddrRange,
     last: &Bytes,
-) -> Observation {
+) -> AccessValues {
     if breakpoint.access == Access::Execute {
-        return Observation::without_values(Access::Execute, None, ValueSource::None);
+        return AccessValues::without_values(Access::Execute, None, ValueSource::None);
     }
     let captured = |bytes: &[u8]| {
         bytes
@@ -225,7 +225,7 @@ pub fn observe(
         new.forget();
     }
     let touched = reach.touched.or(changed.then_some(true));
-    Observation { access, touched, bytes, old, new, source, proof }
+    AccessValues { access, touched, bytes, old, new, source, proof }
 }
 
 /// Copies the known bytes of `known` into `bytes`, and tells how many there were.

@@ -98,7 +98,7 @@ impl Driver {
         let next = session::start(&self.target, false, &self.options, out).map_err(|(error, _)| error)?;
         let mut earlier = std::mem::replace(&mut self.session, next);
         self.load_libraries(true)?;
-        self.session.succeed(&mut earlier);
+        self.session.watches().take_over_from(&mut earlier);
         Ok(())
     }
 
@@ -109,7 +109,7 @@ impl Driver {
 
     /// Runs a launched program until its libraries are loaded, if `always` or if some watch needs them.
     pub fn load_libraries(&mut self, always: bool) -> Result<()> {
-        if self.session.await_libraries(always)? {
+        if self.session.watches().await_libraries(always)? {
             // A hit in the loader that stops is handed out later, when the caller runs the target.
             self.run(|session| !session.is_loading())?;
         }
@@ -158,7 +158,10 @@ impl Driver {
         self.flush_if_due();
         loop {
             let request = self.relay.check(&self.session);
-            if request.is_some() || self.session.output().is_closed() || !self.session.wait_for_reader() {
+            if request.is_some()
+                || self.session.output().is_closed()
+                || !self.session.output().wait_for_reader()
+            {
                 return request.or(self.session.output().is_closed().then_some(Request::End));
             }
             std::thread::sleep(Duration::from_millis(2));

@@ -7,7 +7,7 @@ use super::printf::printf;
 use super::relay::{Request, is_signalled};
 use super::watch::{Action, act};
 use crate::arch;
-use crate::model::{Error, ErrorKind, Pid, Record, Result, ThreadRow, Tid, WatchId};
+use crate::model::{Error, ErrorKind, Pid, Record, Result, ThreadRow, Tid};
 use crate::session::{Catch, Catches, Caught, Inspection, Session, Target, Watch};
 use crate::spec::{Command, CommandKind, Expression, FrameMove, Query, help};
 use crate::target::procfs;
@@ -65,7 +65,7 @@ pub struct Interpreter {
     cores: CorePaths,
     has_prompt: bool,
     is_launched: bool,
-    blocks: FxHashMap<WatchId, Rc<[Command]>>,
+    blocks: FxHashMap<u32, Rc<[Command]>>,
     /// `None` while crashes are not caught.
     on_crash: Option<OnCrash>,
     /// Where the target is stopped, or which stop's block is running.
@@ -139,7 +139,12 @@ impl Interpreter {
 
     pub fn names_from(&mut self, owner: Option<&str>, prefix: &str) -> Vec<String> {
         let session = self.driver.session();
-        let target = if self.stopped { self.position.inspect(session) } else { session.inspect_names() };
+        let target = if self.stopped {
+            self.position.inspect(session)
+        } else {
+            let names = session.script().snapshot(None, None);
+            session.script().inspect(names.into(), None)
+        };
         let Some(owner) = owner else { return target.names_from(prefix) };
         let members = Expression::parse(owner).map(|owner| target.members_of(&owner)).unwrap_or_default();
         members.into_iter().filter(|member| member.starts_with(prefix)).collect()
@@ -193,10 +198,10 @@ impl Interpreter {
             watches.push(Watch { fixed, ..watch });
         }
         self.position.forget_view();
-        let Ok(first) = self.session().add(watches) else { return false };
-        for (number, command) in (first.0..).zip(commands) {
+        let Ok(first) = self.session().watches().add(watches) else { return false };
+        for (number, command) in (first..).zip(commands) {
             if let CommandKind::Watch { block: Some(block), .. } = &command.kind {
-                self.blocks.insert(WatchId(number), block.clone());
+                self.blocks.insert(number, block.clone());
             }
         }
         true
@@ -261,12 +266,14 @@ impl Interpreter {
                 let number = watch_of(command).map(|watch| self.add(watch)).transpose()?;
                 self.blocks.extend(number.zip(block.clone()));
             }
-            CommandKind::Delete(number) => self.existing(number).map(|watch| self.session().delete(watch))?,
+            CommandKind::Delete(number) => {
+                self.number(number).and_then(|number| self.session().watches().delete(number))?
+            }
             CommandKind::Disable(number) => {
-                self.existing(number).map(|watch| self.session().disable(watch))?
+                self.number(number).and_then(|number| self.session().watches().disable(number))?
             }
             CommandKind::Enable(number) => {
-                self.existing(number).and_then(|watch| self.session().enable(watch))?
+                self.number(number).and_then(|number| self.session().watches().enable(number))?
             }
             CommandKind::CatchCrash(block) => {
                 self.catch_crashes(block.clone().map_or(OnCrash::Stop, OnCrash::Run))?
@@ -275,8 +282,7 @@ impl Interpreter {
             CommandKind::Finish => self.finish()?,
             CommandKind::Restart => self.restart()?,
             CommandKind::Frame(how, count) => {
-                let count =
-                    count.as_ref().map(|count| self.ask(|target| target.number(count))).transpose()?;
+                let count = count.as_ref().map(|count| self.number(count)).transpose()?;
                 self.choose_frame(*how, count)?;
             }
             CommandKind::Stop => self.stop_requested = true,
@@ -290,11 +296,11 @@ impl Interpreter {
             CommandKind::Assert(condition) => self.assert(condition)?,
             CommandKind::Exit(None) => return Err(Leave::Exit(0)),
             CommandKind::Exit(Some(status)) => {
-                return Err(Leave::Exit(self.ask(|target| target.number(status))? as i32));
+                return Err(Leave::Exit(self.number(status)? as i32));
             }
             CommandKind::Core(path) => {
                 let tid = self.hold_all()?;
-                let pid = self.session().process_of_held(tid)?;
+                let pid = self.session().stopped(tid)?.pid();
                 self.cores.check(path.as_ref(), pid)?;
                 self.driver.session().save_core(tid, self.position.crashed(), path.as_ref())?;
             }
@@ -318,10 +324,10 @@ impl Interpreter {
         Ok(())
     }
 
-    fn add(&mut self, watch: Watch) -> Result<WatchId> {
+    fn add(&mut self, watch: Watch) -> Result<u32> {
         self.session().interrupt();
         let fixed = self.ask(|target| target.fix(&watch))?;
-        match self.session().add(vec![Watch { fixed, ..watch.clone() }]) {
+        match self.session().watches().add(vec![Watch { fixed, ..watch.clone() }]) {
             // It may be a variable of the function that the first thread is in.
             Err(error) if error.kind() == ErrorKind::UnknownName && self.session().can_start_tracing() => {
                 self.session().start_tracing().map_err(|_| error)?;
@@ -336,7 +342,7 @@ impl Interpreter {
         let value = self.ask(|target| target.capture(value))?;
         match key.map(|key| self.ask(|target| target.capture(key))).transpose()? {
             Some(key) => self.session().script().set_entry(name, key, value),
-            None => self.session().set_variable(name, value),
+            None => self.session().watches().set_variable(name, value),
         }
     }
 
@@ -351,7 +357,7 @@ impl Interpreter {
 
     fn iterate(&mut self, variable: &str, map: &str, block: &[Command]) -> Result<(), Leave> {
         for key in self.session().script().keys(map)? {
-            self.session().set_variable(variable, key)?;
+            self.session().watches().set_variable(variable, key)?;
             if !self.turn(block)? {
                 break;
             }
@@ -366,14 +372,8 @@ impl Interpreter {
         self.heed_signals()
     }
 
-    /// The watch that the user named.
-    fn existing(&mut self, number: &Expression) -> Result<WatchId> {
-        let number = self.ask(|target| target.number(number))?;
-        let row = self.session().watches().into_iter().find(|row| u64::from(row.watch) == number);
-        let missing = || {
-            Error::new(format!("there is no watch {}", number as i64)).with_hint("`list` shows the watches")
-        };
-        row.map(|row| WatchId(row.watch)).ok_or_else(missing)
+    fn number(&mut self, expr: &Expression) -> Result<u64> {
+        self.ask(|target| target.number(expr))
     }
 
     fn assert(&mut self, condition: &Expression) -> Result<(), Leave> {
@@ -400,7 +400,7 @@ impl Interpreter {
             }
             Query::Registers => {
                 let tid = self.hold_all()?;
-                let registers = self.session().registers(tid)?;
+                let registers = self.session().stopped(tid)?.registers();
                 let general = arch::REGISTER_NAMES.into_iter().zip(registers.general);
                 Record::Registers(
                     general.chain([(arch::PC_NAME, registers.pc), ("flags", registers.flags)]).collect(),
@@ -408,23 +408,20 @@ impl Interpreter {
             }
             Query::Threads => {
                 let (current, session) = (self.hold_all()?, self.session());
-                session.registers(current)?;
+                session.stopped(current)?;
                 let threads = session.threads();
                 let row = |(pid, tid): (Pid, Tid)| ThreadRow {
                     pid: pid.0,
                     tid: tid.0,
                     comm: procfs::comm(tid),
                     current: tid == current,
-                    stack: session.backtrace(tid).unwrap_or_default(),
+                    stack: session.stopped(tid).map(|mut thread| thread.backtrace()).unwrap_or_default(),
                 };
                 Record::Threads(threads.into_iter().map(row).collect())
             }
             Query::Echo(text) => Record::Echo(text.clone()),
             Query::Help(topic) => Record::Echo(help(topic.as_deref())?),
-            Query::List => {
-                self.session().catch_up();
-                Record::Watches(self.session().watches())
-            }
+            Query::List => Record::Watches(self.session().watches().list()),
         })
     }
 
@@ -447,7 +444,7 @@ impl Interpreter {
     fn finish(&mut self) -> Result<(), Leave> {
         self.hold_all()?;
         let goal = self.position.return_point(self.driver.session())?;
-        let pid = self.session().process_of_held(goal.tid)?;
+        let pid = self.session().stopped(goal.tid)?.pid();
         self.session().set_waypoints(pid, vec![goal.addr])?;
         let result = self.proceed(None, Some(goal));
         self.session().clear_waypoints();
@@ -535,7 +532,7 @@ impl Interpreter {
             match self.driver.run(|_| reached())? {
                 Outcome::Hit => {
                     self.position = Position::at_hit(self.session().take_halt());
-                    let watch = self.position.halt().map(|halt| WatchId(halt.hit.place.watch));
+                    let watch = self.position.halt().map(|halt| halt.hit.watch());
                     if self.handle("hit", watch.and_then(|watch| self.blocks.get(&watch).cloned()))? {
                         return Ok(());
                     }

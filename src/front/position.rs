@@ -1,7 +1,7 @@
 //! Where a session's commands stand: at which stop of which thread, and in which of its frames.
 
 use crate::model::{Addr, Error, Record, Registers, Result, Stack, Tid, plural};
-use crate::session::{Crashed, Halt, Inspection, LiveFrame, Session, View};
+use crate::session::{Crashed, Halt, Inspection, LiveFrame, Session, ThreadSnapshot};
 use crate::spec::FrameMove;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct Position {
     caught: Option<(Tid, Option<Registers>)>,
     chosen: Option<Chosen>,
     /// The view that the last statement had, and when it was fetched.
-    view: Option<(Rc<View>, Instant)>,
+    view: Option<(Rc<ThreadSnapshot>, Instant)>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,7 +63,12 @@ impl Position {
     }
 
     pub fn thread(&self, session: &mut Session) -> Tid {
-        self.caught.map(|(tid, _)| tid).or_else(|| session.current_thread(self.halt())).unwrap_or_default()
+        self.stopped_thread().or_else(|| session.first_thread()).unwrap_or_default()
+    }
+
+    /// The thread that has stopped by itself, if one has.
+    fn stopped_thread(&self) -> Option<Tid> {
+        self.caught.map(|(tid, _)| tid).or(self.halt().map(|halt| Tid(halt.hit.tid)))
     }
 
     pub fn inspect<'a>(&'a mut self, session: &'a mut Session) -> Inspection<'a> {
@@ -75,7 +80,7 @@ impl Position {
                 view
             }
         };
-        session.script().inspect_again(view, self.halt())
+        session.script().inspect(view, self.halt())
     }
 
     /// Makes the next inspection look at the target afresh.
@@ -83,11 +88,16 @@ impl Position {
         self.view = None;
     }
 
-    fn fetch_view(&self, session: &mut Session) -> Rc<View> {
-        let inspection = session.inspect(self.caught.map(|(tid, _)| tid), self.halt());
+    fn fetch_view(&self, session: &mut Session) -> Rc<ThreadSnapshot> {
+        // At a hit the other threads run on, so that a block does not cost each of them a stop.
+        if self.halt.is_none() {
+            session.interrupt();
+        }
+        let tid = self.stopped_thread().or_else(|| session.first_thread());
+        let snapshot = session.script().snapshot(tid, self.halt());
         match &self.chosen {
-            Some(chosen) => inspection.in_frame(&chosen.frame, chosen.inlined_hidden).into_view(),
-            None => inspection.into_view(),
+            Some(chosen) => snapshot.in_frame(&chosen.frame, chosen.inlined_hidden).into(),
+            None => snapshot.into(),
         }
     }
 
@@ -98,10 +108,9 @@ impl Position {
 
     fn frames(&self, session: &mut Session) -> Result<(Vec<LiveFrame>, Arc<Stack>)> {
         let tid = self.thread(session);
-        let now = session.registers(tid)?;
+        let mut thread = session.stopped(tid)?;
         let then = self.halt().and_then(|halt| halt.registers).or(self.caught.and_then(|(_, at)| at));
-        let Some(mut thread) = session.held(tid) else { return Ok(Default::default()) };
-        let (frames, truncated) = thread.frames(&then.unwrap_or(now));
+        let (frames, truncated) = thread.frames(&then.unwrap_or(thread.registers()));
         let stack = thread.name_steps(frames.iter().map(|frame| frame.step), truncated);
         Ok((frames, self.halt().map_or(stack, |halt| halt.hit.stack.clone())))
     }

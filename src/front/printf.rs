@@ -2,13 +2,13 @@
 
 use crate::model::{Error, Number, Record, Result, Value, printable};
 use crate::session::Inspection;
-use crate::spec::{Conversion, Count, Expression, Format, MAX_WIDTH};
+use crate::spec::{Conversion, Expression, Format, FormatCount, MAX_WIDTH};
 use crate::sys::format::Padding;
 
-fn count(target: &Inspection, count: &Count) -> Result<i64> {
+fn count(target: &Inspection, count: &FormatCount) -> Result<i64> {
     let argument = match count {
-        Count::Written(number) => return Ok(*number as i64),
-        Count::Argument(argument) => argument,
+        FormatCount::Written(number) => return Ok(*number as i64),
+        FormatCount::Argument(argument) => argument,
     };
     let wrong = || {
         Error::new(format!("a `*` takes a whole number up to {MAX_WIDTH}"))

@@ -136,7 +136,7 @@ pub fn insistent_ending() -> Option<i32> {
 
 /// Whether a signal waits that would interrupt or end the session.
 pub fn is_signalled() -> bool {
-    ENDING.into_iter().any(signals::has_come)
+    ENDING.into_iter().any(signals::is_pending)
 }
 
 /// From now on SIGUSR1 asks for the log to be opened again.

@@ -56,7 +56,7 @@ fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usi
     if request.on_crash.is_some() {
         driver.session().catch(Catches { crashes: true, ..Catches::default() })?;
     }
-    driver.session().add(request.specs.iter().map(watch).collect())?;
+    driver.session().watches().add(request.specs.iter().map(watch).collect())?;
     driver.load_libraries(false)?;
     driver.launch_beside_kernel()?;
     driver.session().output().push(Record::Running);
@@ -64,14 +64,14 @@ fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usi
     // Nothing can bring back a kernel watch that has been taken away.
     let is_over = |session: &Session| {
         deadline.is_some_and(|deadline| Instant::now() >= deadline)
-            || session.capabilities().watches_kernel && !session.has_enabled_watch()
+            || session.capabilities().watches_kernel() && !session.has_enabled_watch()
     };
     let (mut debug, mut cores) = (None, CorePaths::default());
     while debug.is_none() && matches!(driver.run(is_over)?, Outcome::Hit | Outcome::Caught) {
         let session = driver.session();
         if let Some((halt, action)) = session.take_halt().zip(request.on_hit.as_ref()) {
             // Whatever other threads do until they are held comes after the first hit.
-            session.stop_holding(!matches!(action, Action::Core(_)));
+            session.watches().stop_holding(!matches!(action, Action::Core(_)));
             debug = act(session, &mut cores, action, (Pid(halt.hit.pid), Tid(halt.hit.tid)), None)?;
         } else if let Some((Caught { pid, tid, what: Catch::Crash(crashed) }, action)) =
             session.take_caught().zip(request.on_crash.as_ref())

@@ -25,7 +25,7 @@ impl Series {
             (Some(first), 0) => format!("{}: {first}.", self.cause),
             (Some(first), more) => format!("{}: {first}; and {more} more.", self.cause),
         };
-        Gap { watch: self.watch.map(|watch| watch.0), kind: self.kind.clone(), detail }
+        Gap { watch: self.watch.map(|watch| watch.number), kind: self.kind.clone(), detail }
     }
 }
 
@@ -79,21 +79,17 @@ impl Coverage {
         }
     }
 
-    /// For a watch that was refused after all, and whose number will be used again.
-    pub fn forget(&mut self, watch: WatchId) {
-        self.gaps.retain(|series| series.watch != Some(watch));
+    /// The gaps of no watch, and of the watches for which `counts` holds.
+    pub fn gaps(&self, counts: impl Fn(WatchId) -> bool) -> Vec<Gap> {
+        self.gaps.iter().filter(|series| series.watch.is_none_or(&counts)).map(Series::gap).collect()
     }
 
-    pub fn gaps(&self) -> Vec<Gap> {
-        self.gaps.iter().map(Series::gap).collect()
-    }
-
-    /// With a sentence for each gap.
-    pub fn blind_spots(&self) -> Vec<String> {
+    /// The blind spots, followed by the sentence of each of `gaps`.
+    pub fn blind_spots(&self, gaps: &[Gap]) -> Vec<String> {
         let mut sentences = self.blind_spots.clone();
-        for Gap { detail, .. } in self.gaps() {
-            if !sentences.contains(&detail) {
-                sentences.push(detail);
+        for Gap { detail, .. } in gaps {
+            if !sentences.contains(detail) {
+                sentences.push(detail.clone());
             }
         }
         sentences
@@ -104,17 +100,20 @@ impl Coverage {
 mod tests {
     use super::*;
 
+    fn id(number: u32) -> WatchId {
+        WatchId { row: number - 1, number }
+    }
+
     #[test]
     fn gaps_with_one_cause_are_one_for_each_watch_and_one_sentence() {
         let mut coverage = Coverage::default();
         for thread in 7..10 {
-            coverage.take_in(Remark::gap(None, GapKind::Thread, "Unarmed").about(thread), || {
-                vec![WatchId(1), WatchId(3)]
-            });
+            coverage
+                .take_in(Remark::gap(None, GapKind::Thread, "Unarmed").about(thread), || vec![id(1), id(3)]);
         }
-        let watches: Vec<_> = coverage.gaps().iter().map(|gap| gap.watch).collect();
+        let watches: Vec<_> = coverage.gaps(|_| true).iter().map(|gap| gap.watch).collect();
         assert_eq!(
-            (watches, coverage.blind_spots()),
+            (watches, coverage.blind_spots(&coverage.gaps(|_| true))),
             (vec![Some(1), Some(3)], vec!["Unarmed: 7; and 2 more.".into()])
         );
     }
@@ -123,11 +122,11 @@ mod tests {
     fn past_the_limit_a_watch_still_gets_a_gap() {
         let mut coverage = Coverage::default();
         for cause in 0..3 * MAX_SENTENCES {
-            coverage.take_in(Remark::gap(Some(WatchId(1)), GapKind::Process, cause.to_string()), Vec::new);
+            coverage.take_in(Remark::gap(Some(id(1)), GapKind::Process, cause.to_string()), Vec::new);
         }
-        coverage.take_in(Remark::gap(Some(WatchId(2)), GapKind::Call, "Late"), Vec::new);
+        coverage.take_in(Remark::gap(Some(id(2)), GapKind::Call, "Late"), Vec::new);
         assert_eq!(
-            (coverage.gaps().len(), coverage.gaps().pop().unwrap().watch),
+            (coverage.gaps(|_| true).len(), coverage.gaps(|_| true).pop().unwrap().watch),
             (MAX_SENTENCES + 2, Some(2))
         );
     }

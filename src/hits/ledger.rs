@@ -66,6 +66,7 @@ pub struct Ledger {
     /// Traps, where one may be in the accounts of several watches, or of none.
     lost: u64,
     changes: u64,
+    suspicious_changes: u64,
 }
 
 /// The offset and the length of all that was written, in a place that begins at `origin`.
@@ -133,11 +134,12 @@ impl Ledger {
         self.lost += traps;
     }
 
-    pub fn add_change(&mut self, change: &Change) {
+    pub fn add_change(&mut self, watch: WatchId, change: &Change, could_be_hit: bool) {
         self.changes += 1;
+        self.suspicious_changes += u64::from(could_be_hit);
         if let Some(part) = change.part.as_ref().filter(|_| change.place.shows_parts()) {
             let span = span(part, change.written, change.addr - change.place.shape.distance_from_first);
-            self.account(WatchId(change.place.watch)).parts.count(&part.spec, span, None);
+            self.account(watch).parts.count(&part.spec, span, None);
         }
     }
 
@@ -146,11 +148,6 @@ impl Ledger {
         let open =
             self.accounts.iter_mut().map(|(&watch, account)| (watch, std::mem::take(&mut account.open)));
         open.filter(|&(_, count)| count > 0).collect()
-    }
-
-    /// For a watch that was refused after all, and whose number will be used again.
-    pub fn forget(&mut self, watch: WatchId) {
-        self.accounts.remove(&watch);
     }
 
     pub fn reported(&self) -> u64 {
@@ -163,6 +160,16 @@ impl Ledger {
 
     pub fn changes(&self) -> u64 {
         self.changes
+    }
+
+    /// How many of the changes could have been hits, had their writers been seen.
+    pub fn suspicious_changes(&self) -> u64 {
+        self.suspicious_changes
+    }
+
+    /// The hits of the watch that the user knows by this number. A refused watch may have had it before.
+    pub fn hits_of_number(&self, number: u32) -> u64 {
+        self.accounts.iter().rfind(|(watch, _)| watch.number == number).map_or(0, |(_, account)| account.hits)
     }
 
     /// The watch that has had the most traps.
@@ -187,7 +194,7 @@ impl Ledger {
         let named =
             account.reasons.iter().filter_map(|(reason, &count)| Some((reason.name()?.to_owned(), count)));
         let mut summary = WatchSummary {
-            watch: watch.0,
+            watch: watch.number,
             spec: spec.to_owned(),
             hits: account.hits,
             filtered: count(Reason::Filtered),

@@ -1,41 +1,25 @@
-//! From traps to hits: merging, values, filters, and the ledger in which every trap ends.
+//! From observations to hits.
+//!
+//! Whatever a source has seen comes in through [`Hits::observe`], and passes three stages:
+//!
+//! 1. `traps` works out what a trap did to its place, and joins the traps of one access.
+//! 2. `values` remembers what each place holds. That gives `old`, and shows the writes that did not trap.
+//! 3. `verdicts` applies conditions and filters, and makes the record that the user sees.
+//!
+//! Every access ends in the [`Ledger`], as a hit or under a counted reason. This module reads the target through
+//! [`Views`], and changes nothing: what it wants done, it puts in the [`Outbox`].
 
-mod assembler;
-mod changes;
-mod company;
-mod composer;
 mod coverage;
-mod history;
-mod judge;
+mod intake;
 mod ledger;
-mod page_writes;
-mod pipeline;
-mod preemption;
-mod races;
-mod system_calls;
-mod touch;
+mod outbox;
+mod traps;
 mod values;
-mod waiting;
+mod verdicts;
 
-pub use composer::Halt;
 pub use coverage::Coverage;
-pub use judge::Filters;
-pub use pipeline::{Finding, Hits};
-pub use values::Readings;
-
-use crate::arming::Arming;
-use crate::arming::wide::WideBackends;
-use crate::explain::Explainers;
-use crate::plan::Capabilities;
-use crate::target::Tasks;
-use crate::watch::Watches;
-
-/// What making a hit needs of the rest of the engine.
-pub struct Scene<'a> {
-    pub can: &'a Capabilities,
-    pub tasks: &'a mut Tasks,
-    pub explainers: &'a mut Explainers,
-    pub arming: &'a mut Arming,
-    pub wide: &'a mut WideBackends,
-    pub watches: &'a Watches,
-}
+pub use intake::Hits;
+pub use ledger::Ledger;
+pub use outbox::{Message, Outbox, Views};
+pub use values::{Locals, Readings, Values};
+pub use verdicts::{Filters, Halt};

@@ -30,9 +30,20 @@ impl Context {
     }
 }
 
-/// A watch's number, as the user sees it. The first is 1.
+/// A watch. No id is used twice, so what is left over of a refused watch cannot pass for a later one's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct WatchId(pub u32);
+pub struct WatchId {
+    /// The watch's row in the table.
+    pub row: u32,
+    /// The number that the user sees. The first is 1, and a watch that is refused leaves its number to the next.
+    pub number: u32,
+}
+
+impl fmt::Display for WatchId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.number.fmt(f)
+    }
+}
 
 /// An address space. A process gets a new one at each exec.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -65,7 +76,7 @@ macro_rules! display_as_number {
     )*};
 }
 
-display_as_number!(Pid, Tid, WatchId, SpaceId);
+display_as_number!(Pid, Tid, SpaceId);
 
 impl fmt::Display for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

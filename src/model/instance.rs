@@ -2,8 +2,8 @@
 
 use super::language::MovingStack;
 use super::{
-    Access, Addr, AddrRange, BinaryOp, Bytes, Context, HeapObject, InstanceId, Modes, Placed, SpaceId, Term,
-    WatchId,
+    Access, Addr, AddrRange, BinaryOp, Bytes, Context, Error, HeapObject, InstanceId, Modes, Placed, Remark,
+    SpaceId, Term, Tid, WatchId,
 };
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
@@ -23,9 +23,7 @@ pub struct Instance {
     pub space: SpaceId,
     /// Which copy of a function it is in.
     pub site: usize,
-    pub owner: Option<Context>,
-    pub frame: Option<CallFrame>,
-    pub object: Option<Arc<HeapObject>>,
+    pub lifetime: Lifetime,
     /// Its address, with the owner's inputs filled in, so that only pointers are left to read.
     pub term: Term,
     pub condition: Option<Term>,
@@ -36,6 +34,19 @@ pub struct Instance {
     pub backing: Option<Backing>,
     pub placed: Arc<Placed>,
     pub cover: Cover,
+}
+
+/// What an instance's bytes belong to, and so how long the instance lasts.
+#[derive(Clone, Debug)]
+pub enum Lifetime {
+    /// The address space, as a global variable does.
+    Space,
+    /// One thread or CPU, as its copy of a thread-local or per-CPU variable does.
+    Context(Context),
+    /// One function call of this thread, as a local variable does.
+    Call(Tid, CallFrame),
+    /// One object that a function has made.
+    Object(Arc<HeapObject>),
 }
 
 /// How an instance's own bytes are watched. The pointers on the way to it always have slots.
@@ -53,13 +64,30 @@ pub enum Cover {
 }
 
 impl Instance {
+    /// The thread or CPU that the bytes belong to. It is `None` if they are everyone's.
+    pub fn owner(&self) -> Option<Context> {
+        match self.lifetime {
+            Lifetime::Context(context) => Some(context),
+            Lifetime::Call(tid, _) => Some(Context::Thread(tid)),
+            Lifetime::Space | Lifetime::Object(_) => None,
+        }
+    }
+
+    pub fn frame(&self) -> Option<&CallFrame> {
+        if let Lifetime::Call(_, frame) = &self.lifetime { Some(frame) } else { None }
+    }
+
+    pub fn object(&self) -> Option<&Arc<HeapObject>> {
+        if let Lifetime::Object(object) = &self.lifetime { Some(object) } else { None }
+    }
+
     pub fn is_wide(&self) -> bool {
         matches!(self.cover, Cover::Wide)
     }
 
     /// Whether it lies in an object whose life has ended.
     pub fn is_freed(&self) -> bool {
-        self.object.as_ref().is_some_and(|object| object.freed.is_some())
+        self.object().is_some_and(|object| object.freed.is_some())
     }
 
     /// The instance that this is a probe of.
@@ -70,12 +98,25 @@ impl Instance {
     /// For a probe that stays on the first bytes of a place in the kernel: its offset there.
     pub fn offset_in_head(&self) -> Option<u64> {
         let offset = self.range?.addr.checked_offset_from(self.whole()?.range?.addr)?;
-        (self.modes == Modes::KERNEL && self.object.is_none() && offset < HEAD_BYTES).then_some(offset)
+        (self.modes == Modes::KERNEL && self.object().is_none() && offset < HEAD_BYTES).then_some(offset)
     }
 
     /// Whether any of `bytes` is watched. A place such as `table[*].len` leaves out most of its range.
     pub fn watches_any(&self, bytes: AddrRange) -> bool {
         self.range.is_some_and(|range| self.placed.at(range.addr).watched_in(bytes).next().is_some())
+    }
+
+    /// The warning that the instance's memory was `what`, such as "unmapped". There is none for a freed object, whose
+    /// allocator may do as it likes with the memory.
+    pub fn memory_warning(&self, what: &str) -> Option<Remark> {
+        if self.is_freed() {
+            return None;
+        }
+        let warning =
+            Error::new(format!("the memory of watch {}, `{}`, was {what}", self.watch, self.placed.label));
+        Some(Remark::Warning(
+            warning.with_hint("the watch stays at that address, whatever comes to lie there"),
+        ))
     }
 
     pub fn access(&self) -> Access {

@@ -39,7 +39,7 @@ pub use gap::{Gap, GapKind};
 pub use hit::{Change, Hit, Mode, Task, ValueSource};
 pub use ids::{BreakpointId, Context, InstanceId, Pid, SpaceId, Tid, WatchId};
 pub use instance::{
-    Backing, Call, CallFrame, Coroutine, Cover, HEAD_BYTES, Hook, Instance, Purpose, ValueId,
+    Backing, Call, CallFrame, Coroutine, Cover, HEAD_BYTES, Hook, Instance, Lifetime, Purpose, ValueId,
 };
 pub use language::Language;
 pub use lifecycle::{

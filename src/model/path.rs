@@ -1,6 +1,6 @@
 //! The way from a value down to a part of it.
 
-use super::{Kind, Type};
+use super::{Kind, Layout, Type};
 use std::fmt;
 use std::sync::Arc;
 
@@ -38,7 +38,9 @@ impl Holder {
     /// The smallest one that holds `len` bytes at `offset` in a value of type `ty`.
     pub fn of(ty: &Arc<Type>, offset: u64, len: u64) -> Self {
         let mut holder = Self { path: Vec::new(), offset: 0, ty: ty.clone() };
-        while let Some((step, start, inner)) = holder.step(offset - holder.offset, len) {
+        while let Some((step, start, Layout { ty: inner, bits: None, .. })) =
+            holder.ty.part_holding(offset - holder.offset, len)
+        {
             let is_last = matches!(step, Step::Range(..));
             holder.path.push(step);
             (holder.offset, holder.ty) = (holder.offset + start, inner);
@@ -48,20 +50,30 @@ impl Holder {
         }
         holder
     }
+}
 
-    fn step(&self, offset: u64, len: u64) -> Option<(Step, u64, Arc<Type>)> {
-        let Kind::Array { element, .. } = &self.ty.kind else {
+impl Type {
+    /// The member, element or slice that holds `len` bytes at `offset` in a value of this type, with its own offset.
+    /// A bit-field is chosen only where no other member holds the bytes.
+    pub fn part_holding(&self, offset: u64, len: u64) -> Option<(Step, u64, Layout)> {
+        let Kind::Array { element, .. } = &self.kind else {
             let holds = |start: u64, size: u64| start <= offset && offset - start + len <= size;
-            let mut members = self.ty.visible_members().into_iter();
-            let member =
-                members.find(|it| it.layout.bits.is_none() && holds(it.offset, it.layout.ty.size))?;
-            return Some((Step::Member(member.name), member.offset, member.layout.ty));
+            let mut members = self.visible_members();
+            members.retain(|member| holds(member.offset, member.layout.byte_len()));
+            members.retain(|member| !member.layout.ty.is_empty_class());
+            let member = members.into_iter().min_by_key(|member| member.layout.bits.is_some())?;
+            return Some((Step::Member(member.name), member.offset, member.layout));
         };
         let size = element.size.max(1);
         let (from, to) = (offset / size, (offset + len).div_ceil(size));
         Some(match to - from {
-            1 => (Step::Index(from), from * size, element.clone()),
-            count => (Step::Range(from, to), from * size, self.ty.slice(element, from, count)),
+            1 => (Step::Index(from), from * size, element.clone().into()),
+            count => (Step::Range(from, to), from * size, self.slice(element, from, count).into()),
         })
+    }
+
+    /// Whether this is an empty class of C++, which shares its one byte with a real member.
+    pub fn is_empty_class(&self) -> bool {
+        matches!(self.kind, Kind::Record { .. }) && self.size <= 1 && self.visible_members().is_empty()
     }
 }

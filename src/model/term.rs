@@ -3,7 +3,7 @@
 
 mod range;
 
-use super::{Addr, AddrRange, Bits, Tid, WatchId};
+use super::{Addr, AddrRange, Bits, Tid};
 use std::ops::RangeInclusive;
 
 /// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
@@ -142,7 +142,7 @@ pub enum Input {
         number: Number,
     },
     /// How many hits a watch has had so far.
-    Hits(WatchId),
+    Hits(u32),
 }
 
 impl Input {

@@ -1,5 +1,6 @@
 //! Whether a watch can be had with these capabilities and slots, and what it will not see.
 
+use super::TargetKind;
 use super::reserve::{Role, reservation, reservation_of_hooks, shrink_estimate, too_large};
 use super::slots::{self, Need};
 use super::{Capabilities, Obstacle, Untraced, Wide};
@@ -35,28 +36,32 @@ fn unsupported(message: impl Into<String>, hint: &str) -> Error {
 
 /// Who keeps threads from being held, and what to do about it.
 fn why_none_is_held(can: &Capabilities) -> (&'static str, &'static str) {
-    match can.untraced {
-        Some(Untraced::Forbidden) => ("--trace never", "use --trace auto"),
-        Some(Untraced::Taken) => ("beside another debugger, tripline", "detach that debugger first"),
-        Some(Untraced::NotNeeded) => ("after an exec, a process that is not traced", "use --trace always"),
-        Some(Untraced::Sampling) | None => ("--method sample", "use --method bpf or ptrace"),
+    match can.target {
+        TargetKind::Untraced(Untraced::Forbidden) => ("--trace never", "use --trace auto"),
+        TargetKind::Untraced(Untraced::Taken) => {
+            ("beside another debugger, tripline", "detach that debugger first")
+        }
+        TargetKind::Untraced(Untraced::NotNeeded) => {
+            ("after an exec, a process that is not traced", "use --trace always")
+        }
+        _ => ("--method sample", "use --method bpf or ptrace"),
     }
 }
 
 /// Refuses what can be refused before any name is looked up.
 pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()> {
     let refusal = match spec.modes {
-        _ if stops && can.watches_kernel => {
+        _ if stops && can.watches_kernel() => {
             unsupported("the kernel cannot be stopped at a hit", "use `trace`, or leave --on-hit out")
         }
         _ if stops && !can.can_hold() => {
             let (who, fix) = why_none_is_held(can);
             unsupported(format!("{who} cannot hold a thread at a hit"), &format!("{fix}, or `trace`"))
         }
-        Some(Modes { kernel: false, .. }) if can.watches_kernel => {
+        Some(Modes { kernel: false, .. }) if can.watches_kernel() => {
             unsupported("user code never touches kernel memory, so `:u` would see nothing", "leave it out")
         }
-        Some(Modes { kernel: true, .. }) if !can.watches_kernel && !can.sees_system_calls => unsupported(
+        Some(Modes { kernel: true, .. }) if !can.watches_kernel() && !can.sees_system_calls => unsupported(
             format!("`:k` asks for the kernel's accesses, but {WHY_NO_SYSTEM_CALLS}"),
             "leave it out; an unseen write then shows as a change",
         ),
@@ -67,7 +72,8 @@ pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()>
 
 /// Refuses `--wide pages` where that cannot be had, even by tracing.
 pub fn check_wide(can: &Capabilities) -> Result<()> {
-    let traced = Capabilities { untraced: can.untraced.filter(|_| !can.can_start_tracing()), ..*can };
+    let traced =
+        if can.can_start_tracing() { Capabilities { target: TargetKind::Traced, ..*can } } else { *can };
     match traced.protects_pages() {
         Err(Obstacle { why, fix }) if can.wide == Wide::Pages => Err(unsupported(
             format!("pages cannot be protected: {why}"),
@@ -117,7 +123,9 @@ pub fn check_in_process(
             "a pointer that may move (--pin keeps its present target)"
         }
         // Where tracing is not to be had, that is only a blind spot.
-        _ if may_unload && matches!(can.untraced, Some(Untraced::Forbidden | Untraced::NotNeeded)) => {
+        _ if may_unload
+            && matches!(can.target, TargetKind::Untraced(Untraced::Forbidden | Untraced::NotNeeded)) =>
+        {
             "a library that was loaded with dlopen, and may be unloaded"
         }
         _ => return Ok(()),
@@ -153,7 +161,7 @@ pub fn check_in_kernel(
 /// Refuses to wait for the file that `missing` names, where its coming would go unnoticed.
 pub fn check_waiting(can: &Capabilities, missing: Error) -> Result<()> {
     match missing {
-        _ if can.can_hold() || can.watches_kernel => Ok(()),
+        _ if can.can_hold() || can.watches_kernel() => Ok(()),
         error => {
             let (who, fix) = why_none_is_held(can);
             Err(error.with_hint(format!("{who} cannot wait for a library or a program; {fix}")))
@@ -163,7 +171,7 @@ pub fn check_waiting(can: &Capabilities, missing: Error) -> Result<()> {
 
 /// The error for a command that needs a held thread, where there is none.
 pub fn no_held_thread(can: &Capabilities) -> Error {
-    if can.watches_kernel {
+    if can.watches_kernel() {
         unsupported("the kernel cannot be stopped, so it has no current thread", "hits show their stacks")
     } else {
         let (who, fix) = why_none_is_held(can);
@@ -195,7 +203,7 @@ pub fn blind_spots(
     if place.uses(Input::CpuOffset) {
         sentences.push(format!("Each copy of `{label}` is watched only on its own CPU."));
     }
-    if can.watches_kernel && place.pointer_count() > 0 && place.lifecycle.is_none() {
+    if can.watches_kernel() && place.pointer_count() > 0 && place.lifecycle.is_none() {
         sentences.push(match pinned {
             true => {
                 format!("The pointers on the way to `{label}` were read once: a move or a free is not seen.")
@@ -203,7 +211,7 @@ pub fn blind_spots(
             false => format!("If what `{label}` lies in is freed while its pointer stays, that is not seen."),
         });
     }
-    if can.watches_kernel && is_data && !is_readable {
+    if can.watches_kernel() && is_data && !is_readable {
         sentences.push("Kernel memory cannot be read here, as under lockdown, so values are unknown.".into());
     }
     sentences.into_iter().chain(place.blind_spots.clone()).map(Remark::BlindSpot).collect()
@@ -211,8 +219,8 @@ pub fn blind_spots(
 
 fn reservations(can: &Capabilities, claims: &[Claim]) -> Vec<Need<(u32, Role)>> {
     let of_claim = |&Claim { watch, spec, place, pinned }: &Claim| match &place.lifecycle {
-        Some(lifecycle) => reservation_of_hooks(lifecycle, watch.0),
-        None => reservation(place, watch.0, can.modes(place.access, spec.modes), pinned),
+        Some(lifecycle) => reservation_of_hooks(lifecycle, watch.number),
+        None => reservation(place, watch.number, can.modes(place.access, spec.modes), pinned),
     };
     claims
         .iter()
@@ -230,7 +238,7 @@ pub fn check_room(can: &Capabilities, claims: &[Claim], waits: bool) -> Result<(
     /// More bytes than this never fit, however they lie.
     const HOPELESS: u64 = 256;
     let flexible: BTreeSet<u32> =
-        claims.iter().filter(|claim| can_go_wide(can, claim.place)).map(|claim| claim.watch.0).collect();
+        claims.iter().filter(|claim| can_go_wide(can, claim.place)).map(|claim| claim.watch.number).collect();
     let mut needs = reservations(can, claims);
     let bytes = needs.iter().fold(0, |sum: u64, need| sum.saturating_add(need.bytes.len));
     if (flexible.is_empty() || bytes <= HOPELESS)
@@ -264,8 +272,10 @@ fn check_slots(
         return Ok(());
     }
     let share = |&Claim { watch, spec, place, .. }: &Claim| {
-        let count =
-            planned.iter().filter(|slot| slot.purposes.iter().any(|(whose, _)| *whose == watch.0)).count();
+        let count = planned
+            .iter()
+            .filter(|slot| slot.purposes.iter().any(|(whose, _)| *whose == watch.number))
+            .count();
         let len = match place.access {
             Access::Execute => String::new(),
             _ => format!(" ({})", plural(place.len, "byte")),

@@ -3,6 +3,18 @@
 use crate::arch::SlotRules;
 use crate::model::{Access, Modes};
 
+/// What is being watched, as far as that decides how breakpoints get into it and whether a thread can be held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetKind {
+    /// Processes under ptrace. Each thread has breakpoints of its own, and can be held at a trap.
+    Traced,
+    /// Processes that run without a tracer. New threads and children inherit their parent's breakpoints.
+    Untraced(Untraced),
+    /// The kernel. Each CPU has breakpoints, and nothing is ever held.
+    Kernel,
+}
+
+/// Why the processes are not traced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Untraced {
     /// No watch has needed a held thread so far. Tracing starts when one does.
@@ -41,10 +53,7 @@ pub struct Obstacle {
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
     pub rules: SlotRules,
-    /// The target is the kernel, and not processes.
-    pub watches_kernel: bool,
-    /// Why the processes are not traced, if they are not.
-    pub untraced: Option<Untraced>,
+    pub target: TargetKind,
     /// A trap can be recorded while its thread runs on, and so can be lost.
     pub streams: bool,
     /// The kernel can drop traps by a condition, and read what a condition needs.
@@ -63,38 +72,46 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    pub fn watches_kernel(&self) -> bool {
+        self.target == TargetKind::Kernel
+    }
+
     /// Whether a thread can be held at a trap.
     pub fn can_hold(&self) -> bool {
-        !self.watches_kernel && self.untraced.is_none()
+        self.target == TargetKind::Traced
     }
 
     /// Whether a hook's traps are heard of: in the kernel a moment later, and otherwise with the thread held.
     pub fn hears_hooks(&self) -> bool {
-        self.can_hold() || self.watches_kernel && !self.counts_only
+        self.can_hold() || self.watches_kernel() && !self.counts_only
     }
 
     /// Whether new threads and processes get their parent's breakpoints from the kernel.
     pub fn inherits(&self) -> bool {
-        self.untraced.is_some()
+        matches!(self.target, TargetKind::Untraced(_))
     }
 
     pub fn can_start_tracing(&self) -> bool {
-        self.untraced == Some(Untraced::NotNeeded)
+        self.target == TargetKind::Untraced(Untraced::NotNeeded)
     }
 
     /// Whether what does not fit the registers has its pages protected.
     pub fn protects_pages(&self) -> Result<(), Obstacle> {
-        let (why, fix) = match self.untraced {
-            _ if self.watches_kernel => {
-                ("the kernel's own pages cannot be protected", "watch a smaller part")
-            }
+        let (why, fix) = match self.target {
+            TargetKind::Kernel => ("the kernel's own pages cannot be protected", "watch a smaller part"),
             _ if matches!(self.wide, Wide::Scan | Wide::Off) => ("--wide asks for it", "use --wide auto"),
             _ if self.may_protect.is_err() => return self.may_protect,
-            None => return Ok(()),
-            Some(Untraced::Forbidden) => ("with --trace never, no thread is held", "use --trace auto"),
-            Some(Untraced::Sampling) => ("--method sample holds no thread", "use --method bpf or ptrace"),
-            Some(Untraced::Taken) => ("another debugger has the process", "detach that debugger first"),
-            Some(Untraced::NotNeeded) => ("the process is not traced", "use --trace always"),
+            TargetKind::Traced => return Ok(()),
+            TargetKind::Untraced(Untraced::Forbidden) => {
+                ("with --trace never, no thread is held", "use --trace auto")
+            }
+            TargetKind::Untraced(Untraced::Sampling) => {
+                ("--method sample holds no thread", "use --method bpf or ptrace")
+            }
+            TargetKind::Untraced(Untraced::Taken) => {
+                ("another debugger has the process", "detach that debugger first")
+            }
+            TargetKind::Untraced(Untraced::NotNeeded) => ("the process is not traced", "use --trace always"),
         };
         Err(Obstacle { why, fix })
     }
@@ -102,7 +119,7 @@ impl Capabilities {
     /// Every privilege level in which an access of this kind can be seen.
     pub fn widest_modes(&self, access: Access) -> Modes {
         match access {
-            _ if self.watches_kernel => Modes::KERNEL,
+            _ if self.watches_kernel() => Modes::KERNEL,
             Access::Execute => Modes::USER,
             _ => Modes { user: true, kernel: self.sees_system_calls },
         }
@@ -111,7 +128,7 @@ impl Capabilities {
     /// The levels in which a watch counts, if its spec asks for `asked`.
     pub fn modes(&self, access: Access, asked: Option<Modes>) -> Modes {
         asked
-            .filter(|_| access != Access::Execute || self.watches_kernel)
+            .filter(|_| access != Access::Execute || self.watches_kernel())
             .unwrap_or(self.widest_modes(access))
     }
 

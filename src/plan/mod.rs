@@ -12,6 +12,6 @@ pub use breakpoint::{
     Assignment, Breakpoint, Filter, MAX_TRAP_DELAY_NS, Response, SiteFacts, Store, USUAL_TRAP_DELAY_NS,
     Verdict, runs_in_kernel,
 };
-pub use capabilities::{Capabilities, Obstacle, Untraced, Wide};
+pub use capabilities::{Capabilities, Obstacle, TargetKind, Untraced, Wide};
 pub use planner::{Demand, MAX_SHARING_THREADS, Planner, Wanted, system_calls_unseen};
 pub use reserve::{describe, shrink_estimate, too_large};

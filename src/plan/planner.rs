@@ -1,5 +1,6 @@
 //! Works out the breakpoints of one thread or CPU, and what must go without when slots are short.
 
+use super::TargetKind;
 use super::breakpoint::{MAX_CAPTURED_LOADS, capturable, runs_in_kernel};
 use super::slots::{self, Need, Planned};
 use super::{Assignment, Breakpoint, Capabilities, Filter, Response, Wide};
@@ -97,7 +98,7 @@ fn merge_twins(all: Vec<Planned<Purpose>>) -> Vec<Planned<Purpose>> {
 }
 
 fn left_out(instance: &Instance) -> Remark {
-    let kind = if instance.frame.is_some() { GapKind::Call } else { GapKind::Object };
+    let kind = if instance.frame().is_some() { GapKind::Call } else { GapKind::Object };
     let label = &instance.placed.label;
     let cause = format!("`{label}` at times needed more slots than were free, and was not watched then");
     Remark::gap(Some(instance.watch), kind, cause)
@@ -108,7 +109,7 @@ fn unshared(instance: &Instance) -> Remark {
     let label = &instance.placed.label;
     let cause =
         format!("There were too few slots to watch every call's `{label}` for accesses by other threads");
-    if instance.frame.as_ref().is_some_and(|frame| frame.call.is_private) {
+    if instance.frame().is_some_and(|frame| frame.call.is_private) {
         return Remark::BlindSpot(cause + ".");
     }
     Remark::gap(Some(instance.watch), GapKind::Thread, cause)
@@ -146,7 +147,7 @@ impl Planner {
 
     /// The same planner for a target that is traced.
     pub fn traced(self) -> Self {
-        Self { can: Capabilities { untraced: None, ..self.can }, ..self }
+        Self { can: Capabilities { target: TargetKind::Traced, ..self.can }, ..self }
     }
 
     pub fn plan(&self, demand: &Demand) -> Plan {
@@ -177,9 +178,11 @@ impl Planner {
         }
         let unwatched: Vec<&Wanted> = match &demand.others {
             Some(others) => others.iter().filter(|wanted| !budget.add(self.needs_of(wanted))).collect(),
-            None => {
-                demand.own.iter().filter(|it| it.instance.frame.is_some() && !it.instance.is_wide()).collect()
-            }
+            None => demand
+                .own
+                .iter()
+                .filter(|it| it.instance.frame().is_some() && !it.instance.is_wide())
+                .collect(),
         };
         omissions.extend(unwatched.into_iter().map(|wanted| unshared(&wanted.instance)));
         let in_slots = demand.own.iter().filter(|wanted| !wanted.instance.is_wide());
@@ -205,7 +208,7 @@ impl Planner {
             bytes: AddrRange { addr, len: 1 },
             access: Access::Execute,
             modes: self.can.widest_modes(Access::Execute),
-            holds: !self.can.watches_kernel,
+            holds: !self.can.watches_kernel(),
             shareable: true,
         }
     }
@@ -282,14 +285,14 @@ impl Planner {
     /// Whether a wide instance is worth a slot. A probe would seldom come before a call is over, and an
     /// object is better off with that slot for itself.
     pub fn keeps_slot_for(&self, instance: &Instance) -> bool {
-        instance.frame.is_none() && instance.object.is_none() || self.can.protects_pages().is_ok()
+        instance.frame().is_none() && instance.object().is_none() || self.can.protects_pages().is_ok()
     }
 
     /// Fixed places first, then those that move, then the objects, then the calls.
     fn by_priority(all: &[Wanted]) -> Vec<&Wanted> {
         let mut sorted: Vec<&Wanted> = all.iter().collect();
         sorted.sort_by_key(|Wanted { instance, .. }| {
-            (instance.frame.is_some(), instance.object.is_some(), !instance.pointers.is_empty())
+            (instance.frame().is_some(), instance.object().is_some(), !instance.pointers.is_empty())
         });
         sorted
     }
@@ -301,7 +304,7 @@ impl Planner {
             bytes,
             access: Access::Write,
             modes: self.can.widest_modes(Access::Write),
-            holds: !self.can.watches_kernel,
+            holds: !self.can.watches_kernel(),
             shareable,
         };
         let data = instance.range.filter(|_| !instance.is_wide()).map(|bytes| {
@@ -348,7 +351,7 @@ impl Planner {
                 || !loads.iter().all(capturable)
                 || condition.uses(|input| !input.is_of_script() && !runs_in_kernel(&Term::Input(input), 0))
         });
-        instance.frame.is_some() || reads_live || *stops && !self.stops_in_kernel(instance)
+        instance.frame().is_some() || reads_live || *stops && !self.stops_in_kernel(instance)
     }
 
     /// Whether the kernel can filter, and stop the thread only for what passes.

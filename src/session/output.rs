@@ -87,7 +87,7 @@ impl Output {
     }
 
     /// Gives a slow reader time. Tells whether it is still behind.
-    pub(super) fn wait_for_reader(&mut self) -> bool {
+    pub fn wait_for_reader(&mut self) -> bool {
         // Waking the reader for each record would cost more than the record does.
         if self.batch.len() >= MAX_BATCH / 4 {
             self.flush();

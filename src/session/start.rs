@@ -1,13 +1,10 @@
 //! The beginning of a session: choosing a method, launching or attaching, and putting the parts together.
 
-use super::engine::{Engine, Setup};
-use super::reporter::Reporter;
-use super::state::RunState;
+use super::engine::{Engine, Reporter, RunState, Setup};
 use super::{Options, Output, Session, Target};
-use crate::arming::{Arming, Choice, Preferences, kernel_memory};
-use crate::hits::Hits;
+use crate::arming::{Choice, Preferences, Sources, kernel_memory};
 use crate::model::{Error, ErrorKind, Event, GapKind, Method, Pid, Remark, Result, SpaceId, Tid};
-use crate::plan::{Capabilities, Planner};
+use crate::plan::Capabilities;
 use crate::symbols::Search;
 use crate::sys::signals;
 use crate::target::{
@@ -21,7 +18,7 @@ use std::time::SystemTime;
 pub struct Opened {
     pub method: Method,
     pub can: Capabilities,
-    pub arming: Arming,
+    pub sources: Sources,
     pub tasks: Tasks,
     pub spaces: Vec<SpaceId>,
     /// The process, if it was launched.
@@ -57,7 +54,7 @@ pub fn start_with(
 }
 
 pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Output) -> Session {
-    let Opened { method, can, arming, mut tasks, spaces, command, cgroup, remarks } = opened;
+    let Opened { method, can, sources, mut tasks, spaces, command, cgroup, remarks } = opened;
     log::debug!("method {}: {can:?}", method.name());
     let mut pids: Vec<i32> = tasks.followed_processes().iter().map(|pid| pid.0).collect();
     pids.sort_by_key(|&pid| (Some(Pid(pid)) != tasks.first(), pid));
@@ -73,13 +70,14 @@ pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Outp
     let Options { max_rate, ref filters, .. } = *options;
     let held = tasks.threads().traced().into_iter().map(|(_, tid)| tid);
     let setup = Setup {
-        planner: Planner::new(can, filters.changed_only, !filters.allow.is_empty()),
-        hits: Hits::new(filters.clone(), start_ns),
+        filters: filters.clone(),
+        can,
+        start_ns,
         state: RunState::new(command, held, options.keeps_interrupts),
         reporter: Reporter::new(out, search, can, options, (start_ns, time)),
         activity: options.symbols.activity.clone(),
         tasks,
-        arming,
+        sources,
         max_rate,
     };
     let mut engine = Engine::new(setup, &spaces);
@@ -101,12 +99,12 @@ fn check_descriptors() -> Result<()> {
 }
 
 fn open_kernel(choice: &Choice, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
-    let (method, can, arming) = (choice.method(), choice.capabilities(), choice.open()?);
+    let (method, can, sources) = (choice.method(), choice.capabilities(), choice.open()?);
     let machine = Machine::open(images, &options.symbols.kernel_files, kernel_memory(), needs_names)?;
     let (space, cpus) = (machine.space(), machine.cpus());
     let mut tasks = Tasks::new(Box::new(machine), false);
     let spaces = vec![tasks.adopt_kernel(space, &cpus)];
-    Ok(Opened { method, can, arming, tasks, spaces, command: None, cgroup: None, remarks: Vec::new() })
+    Ok(Opened { method, can, sources, tasks, spaces, command: None, cgroup: None, remarks: Vec::new() })
 }
 
 fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
@@ -130,12 +128,12 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     check_descriptors()?;
     signals::catch(Signal::SIGCHLD);
     let (method, can) = (choice.method(), choice.capabilities());
-    if can.watches_kernel {
+    if can.watches_kernel() {
         return open_kernel(&choice, needs_names, options, images);
     }
     // Forked first, so that it shares none of what is mapped later.
     let guardian = Guardian::start().map_err(|error| Error::no_task("a helper process", &error))?;
-    let arming = choice.open()?;
+    let sources = choice.open()?;
     let mut processes = Processes::new(
         Tracer::new(guardian, options.follow_forks, choice.holds_by_ptrace()),
         ProcessOptions {
@@ -169,7 +167,7 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
                     "perf could not tell of new children and execs, for lack of locked memory or descriptors";
                 remarks.push(Remark::gap(None, GapKind::Process, cause));
             }
-            Ok(Opened { method, can, arming, tasks, spaces, command, cgroup, remarks })
+            Ok(Opened { method, can, sources, tasks, spaces, command, cgroup, remarks })
         }
         Err(error) => {
             tasks.threads().abandon(command);

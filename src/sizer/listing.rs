@@ -20,8 +20,9 @@ pub fn list_symbols(program: &Program, pattern: Option<&glob::Pattern>) -> Vec<S
             let forms = [name.as_str(), &entry.name, name.rsplit("::").next().unwrap_or_default()];
             pattern.is_none_or(|pattern| forms.iter().any(|form| pattern.matches(form)))
         }));
-        let affordable =
-            module.image.can_describe(fitting.iter().filter(|(entry, _)| !entry.kind.is_code()).count());
+        let affordable = module
+            .image
+            .is_quick_to_describe(fitting.iter().filter(|(entry, _)| !entry.kind.is_code()).count());
         for (entry, name) in fitting {
             let found = LoadedSymbol {
                 module: module.clone(),

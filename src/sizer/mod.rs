@@ -25,8 +25,6 @@ pub mod runtimes;
 #[cfg(test)]
 mod tests;
 
-pub use evaluator::FrameVariable as Variable; // ALIAS
-#[allow(unused_imports)] // ALIAS
 pub use evaluator::FrameVariable;
 pub use evaluator::{
     Binding, InView, Object, Scope, ScriptScope, bytes_meant, members_of, register, text_behind,

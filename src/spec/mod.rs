@@ -20,8 +20,6 @@ mod watch;
 
 pub use command::{COMMANDS, Command, CommandKind, FrameMove, Query, help};
 pub use expr::{Expr, ExprKind, Expression, Finder, Subscript, TypeName, UnaryOp};
-pub use format::FormatCount as Count; // ALIAS
-#[allow(unused_imports)] // ALIAS
 pub use format::FormatCount;
 pub use format::{Conversion, Format, MAX_WIDTH};
 pub use pattern::parse_pattern;

@@ -67,6 +67,28 @@ impl Spec {
         Self::parse_in(&Source::unnamed(text), Span::new(0, text.len()))
     }
 
+    /// The spec `mem:ADDR/LEN:w:u`: the writes to `range` that are made in user mode.
+    pub(crate) fn of_user_writes(range: crate::model::AddrRange) -> Self {
+        let text = format!("mem:{:#x}/{}:w:u", range.addr, range.len);
+        let span = Span::new(0, text.len());
+        let (origin, condition, objects, at_returns) = Default::default();
+        let (len, access, modes) = (Some(range.len), Some(Access::Write), Some(Modes::USER));
+        let (source, subject) = (Source::unnamed(&text), Subject::Address(range.addr));
+        Self {
+            source,
+            span,
+            subject,
+            subject_span: span,
+            origin,
+            len,
+            access,
+            modes,
+            condition,
+            objects,
+            at_returns,
+        }
+    }
+
     /// As `--pick`: watches only the objects for which `condition` holds.
     pub fn pick(mut self, condition: &str) -> Result<Self> {
         let parsed = Expression::parse(condition).map_err(|error| error.with_kind(ErrorKind::Syntax));

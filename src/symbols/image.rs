@@ -188,7 +188,7 @@ impl Image {
 
     /// Whether finding the types of this many variables would be quick. This is a heuristic: each variable
     /// may cost one scan of `.debug_info`, and 2 GiB of scanning in all counts as quick.
-    pub fn can_describe(&self, variables: usize) -> bool {
+    pub fn is_quick_to_describe(&self, variables: usize) -> bool {
         let size = self.debug_file().map_or(0, |(file, _)| file.stored_size(".debug_info"));
         size.saturating_mul(variables as u64) < 2 << 30
     }

@@ -31,11 +31,6 @@ pub use root::Root;
 pub use search::Search;
 pub use table::{SymbolEntry, SymbolKind, SymbolTable};
 
-pub use ElfMachine as Machine; // ALIAS
-pub use FunctionScope as Function; // ALIAS
-pub use NameOwner as Owner; // ALIAS
-pub use SymbolEntry as Entry; // ALIAS
-
 use crate::sys::Blob;
 
 /// gimli's view of a section. The view shares ownership of the bytes, so parsed DWARF borrows nothing.

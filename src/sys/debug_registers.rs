@@ -13,7 +13,6 @@ pub struct DebugRegister {
     pub kind: u32,
 }
 
-pub use DebugRegister as Setting; // ALIAS
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 

@@ -21,7 +21,7 @@ mod spin;
 pub mod syscalls;
 pub mod userfault;
 
-pub use allocator::CommandLineAllocator as Allocator; // ALIAS
+pub use allocator::CommandLineAllocator;
 pub use mmap::{Blob, SharedWords};
 pub use spin::spin_once;
 
@@ -54,7 +54,7 @@ fn monotonic_offset(offsets: &str) -> Option<i64> {
 /// The last few descriptors under `RLIMIT_NOFILE` are kept free for files that are open only for a moment,
 /// such as those in `/proc`. A thread that cannot be armed for lack of descriptors can then still be named
 /// and released.
-pub fn keep(fd: OwnedFd) -> nix::Result<OwnedFd> {
+pub fn keep_descriptor(fd: OwnedFd) -> nix::Result<OwnedFd> {
     const SPARE: u64 = 6;
     // The kernel gives out the lowest number that is free.
     if fd.as_raw_fd() as u64 + SPARE < descriptor_limit() { Ok(fd) } else { Err(Errno::EMFILE) }
@@ -135,11 +135,11 @@ pub fn socket_protocol(path: &str) -> Option<String> {
     Some(name.to_string_lossy().into())
 }
 
-/// Takes ownership of the descriptor that a syscall has returned, subject to [`keep`].
+/// Takes ownership of the descriptor that a syscall has returned, subject to [`keep_descriptor`].
 ///
 /// # Safety
 /// `result` must come from a syscall that returns a new descriptor.
 unsafe fn new_descriptor(result: libc::c_long) -> nix::Result<OwnedFd> {
     // SAFETY: the caller vouches that nothing else owns the descriptor.
-    Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) }).and_then(keep)
+    Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) }).and_then(keep_descriptor)
 }

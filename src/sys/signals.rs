@@ -110,13 +110,13 @@ pub enum Sender {
 }
 
 /// Whether `signal` has arrived and has not been taken.
-pub fn has_come(signal: Signal) -> bool {
+pub fn is_pending(signal: Signal) -> bool {
     RECEIVED.load(SeqCst) >> signal as i32 & 1 == 1
 }
 
 /// If `signal` has arrived since the last call, clears it and returns who sent it.
 pub fn take(signal: Signal) -> Option<Sender> {
-    if !has_come(signal) {
+    if !is_pending(signal) {
         return None;
     }
     let bit = 1 << signal as i32;

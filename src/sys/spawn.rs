@@ -48,8 +48,6 @@ pub struct UserAccount {
     pub environment: Vec<CString>,
 }
 
-pub use UserAccount as Account; // ALIAS
-
 impl UserAccount {
     /// Makes this process run as the user, unless it does so already.
     fn assume(&self) -> nix::Result<()> {
@@ -73,7 +71,7 @@ pub struct ChildSetup<'a> {
     pub no_aslr: bool,
     pub account: Option<&'a UserAccount>,
     /// The syscalls at which a seccomp filter stops the child for its tracer.
-    pub reported_calls: &'a [i64],
+    pub reported_syscalls: &'a [i64],
 }
 
 /// The step at which a child failed before its command could run.
@@ -98,7 +96,7 @@ impl GatedChild {
         let program = command.first().ok_or(io::ErrorKind::InvalidInput)?.as_ptr();
         let (arguments, environment) =
             (pointers(command), setup.account.map(|account| pointers(&account.environment)));
-        let filter = SeccompFilter::reporting(setup.reported_calls);
+        let filter = SeccompFilter::reporting(setup.reported_syscalls);
         let ((mut wait, gate), (failure, mut report)) = (io::pipe()?, io::pipe()?);
         // SAFETY: up to `exec` the child makes only syscalls, and allocates nothing.
         if let ForkResult::Parent { child } = unsafe { fork() }? {

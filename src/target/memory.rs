@@ -41,7 +41,7 @@ impl Memory {
     /// The memory of the thread's present address space, through `/proc/TID/mem`. It stays tied to that
     /// space, even if the thread exits or calls exec.
     pub fn of_thread(tid: Tid) -> std::io::Result<Self> {
-        let file = File::from(crate::sys::keep(File::open(format!("/proc/{tid}/mem"))?.into())?);
+        let file = File::from(crate::sys::keep_descriptor(File::open(format!("/proc/{tid}/mem"))?.into())?);
         Ok(Self(Some(Rc::new(move |addr, bytes| {
             match file.read_exact_at(bytes, arch::untagged(addr).get()) {
                 Ok(()) => ReadOutcome::Done,

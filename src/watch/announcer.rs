@@ -74,34 +74,29 @@ impl Announcer {
             let changed = match entry {
                 Entry::Placed(space, watch) => (*space, *watch),
                 Entry::Began { instance, .. } if instance.whole().is_some() => continue,
-                Entry::Began { instance, .. } if instance.object.is_some() => {
+                Entry::Began { instance, .. } if instance.object().is_some() => {
                     events.extend(self.tell_of_object(instance, table));
                     continue;
                 }
                 // A pointer has moved, the slots were given up, or a thread has the first copy.
                 Entry::Began { instance, heir_of: None }
-                    if instance.owner.is_none()
+                    if instance.owner().is_none()
                         && (Self::has_moved(instance, &journal[..index])
                             || Self::has_widened(instance, &journal[..index]))
-                        || instance.frame.is_none() && !self.counted.contains(&instance.watch) =>
+                        || instance.frame().is_none() && !self.counted.contains(&instance.watch) =>
                 {
                     (instance.space, instance.watch)
                 }
                 Entry::Disarmed { watch, reason } => {
                     self.counted.insert(*watch);
                     if self.told.insert(*watch, Told::Disarmed) != Some(Told::Disarmed) {
-                        let event = Event::Disarmed { watch: watch.0, reason: reason.clone() };
+                        let event = Event::Disarmed { watch: watch.number, reason: reason.clone() };
                         events.push(Announcement { event, moved: None, instance: None });
                     }
                     continue;
                 }
                 Entry::Enabled(watch) => {
                     self.told.remove(watch);
-                    continue;
-                }
-                Entry::Retracted(watch) => {
-                    self.told.remove(watch);
-                    self.counted.remove(watch);
                     continue;
                 }
                 _ => continue,
@@ -162,7 +157,7 @@ impl Announcer {
             Status::Pending(_) if self.told.insert(watch, Told::Pending) == Some(Told::Pending) => {
                 return None;
             }
-            Status::Pending(reason) => (Event::Pending { watch: watch.0, reason }, None),
+            Status::Pending(reason) => (Event::Pending { watch: watch.number, reason }, None),
         };
         Some(Announcement { event, moved: None, instance })
     }

@@ -149,5 +149,4 @@ pub enum Entry {
         watch: WatchId,
         reason: String,
     },
-    Retracted(WatchId),
 }

@@ -63,11 +63,12 @@ pub fn demand(
         .iter()
         .chain(context.into_iter().flat_map(|it| table.owned_by(space, Some(it))));
     demand.keeps_slot = table.wide_kinds(space).any(|instance| planner.keeps_slot_for(instance));
-    let probes = table.probes(space).iter().filter(|probe| probe.owner.is_none() || probe.owner == context);
+    let probes =
+        table.probes(space).iter().filter(|probe| probe.owner().is_none() || probe.owner() == context);
     demand.probes = probes.map(|probe| table.wanted(probe)).collect();
     demand.own = own.map(|instance| table.wanted(instance)).collect();
     if shares_calls {
-        let others = table.instances(space).filter(|it| it.frame.is_some() && it.owner != context);
+        let others = table.instances(space).filter(|it| it.frame().is_some() && it.owner() != context);
         demand.others = Some(others.map(|instance| table.wanted(instance)).collect());
     }
     demand

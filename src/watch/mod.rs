@@ -17,7 +17,8 @@ pub use demand::demand;
 pub use request::{Fixed, Watch};
 pub use table::Table;
 pub use triggers::{
-    CallState, Return, Surroundings, Trigger, call_frame, call_state, follow, in_call, is_lent,
+    CallState, Return, Surroundings, Trigger, call_frame, call_state, follow, has_left_frame, in_call,
+    is_lent,
 };
 pub use variables::Variables;
-pub use watches::Watches;
+pub use watches::{Reaction, Watches};

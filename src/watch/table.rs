@@ -14,6 +14,8 @@ enum State {
     Enabled,
     Disabled,
     Deleted,
+    /// The watch could not be armed when it was added, and the user has no number for it.
+    Refused,
 }
 
 struct Row {
@@ -58,17 +60,19 @@ struct Space {
 #[derive(Default)]
 pub struct Table {
     rows: Vec<Row>,
+    /// The watches that were not refused, in the order of their numbers.
+    numbered: Vec<WatchId>,
     spaces: BTreeMap<SpaceId, Space>,
 }
 
 fn index(watch: WatchId) -> usize {
-    watch.0 as usize - 1
+    watch.row as usize
 }
 
 fn place_in_crowd(instance: &Instance) -> Option<(WatchId, Addr)> {
     Some((
         instance.watch,
-        instance.object.as_ref().filter(|_| instance.is_wide() && instance.pointers.is_empty())?.addr,
+        instance.object().filter(|_| instance.is_wide() && instance.pointers.is_empty())?.addr,
     ))
 }
 
@@ -78,14 +82,14 @@ impl Table {
         match change {
             Change::Add(watch) => {
                 let (state, tally) = (State::Enabled, Tally::default());
+                self.numbered.push(self.next_id());
                 self.rows.push(Row { watch: *watch, state, places: 0, in_library: None, tally });
             }
             Change::Retract(first) => {
-                for watch in self.watches().filter(|&watch| watch >= first).collect::<Vec<_>>() {
+                for watch in self.numbered.split_off(first.number as usize - 1) {
                     self.disable(watch, Ending::Returned, journal);
-                    journal.push(Entry::Retracted(watch));
+                    self.rows[index(watch)].state = State::Refused;
                 }
-                self.rows.truncate(index(first));
             }
             Change::Enable(watch) => {
                 self.rows[index(watch)].state = State::Enabled;
@@ -146,13 +150,19 @@ impl Table {
             space.crowd.insert(key, instance.clone());
         } else {
             space.wide.extend(instance.is_wide().then(|| instance.clone()));
-            space.instances.entry(instance.owner).or_default().push(instance.clone());
+            space.instances.entry(instance.owner()).or_default().push(instance.clone());
         }
         journal.push(Entry::Began { instance, heir_of });
     }
 
     fn end_one(&mut self, instance: &Rc<Instance>, ending: Ending, journal: &mut Vec<Entry>) {
-        self.end_at_most(1, (instance.space, instance.owner), |other| *other == **instance, ending, journal);
+        self.end_at_most(
+            1,
+            (instance.space, instance.owner()),
+            |other| *other == **instance,
+            ending,
+            journal,
+        );
         if let Some(key) = place_in_crowd(instance).filter(|_| self.is_live(instance)) {
             self.spaces.entry(instance.space).and_modify(|space| drop(space.crowd.remove(&key)));
             journal.push(Entry::Ended(instance.clone(), ending));
@@ -315,7 +325,7 @@ impl Table {
     ) {
         let Some(Space { instances: all, wide, probes, .. }) = self.spaces.get_mut(&space) else { return };
         let orphans =
-            probes.extract_if(.., |it| it.owner == owner && it.whole().is_some_and(|it| is_meant(it)));
+            probes.extract_if(.., |it| it.owner() == owner && it.whole().is_some_and(|it| is_meant(it)));
         journal.extend(orphans.map(|probe| Entry::Ended(probe, ending)));
         let Some(owned) = all.get_mut(&owner) else { return };
         for instance in owned.extract_if(.., |instance| is_meant(instance)).take(most) {
@@ -328,8 +338,16 @@ impl Table {
     }
 
     /// Every watch that there has been, deleted ones too.
-    pub fn watches(&self) -> impl Iterator<Item = WatchId> + use<> {
-        (1..=self.rows.len() as u32).map(WatchId)
+    pub fn watches(&self) -> impl Iterator<Item = WatchId> {
+        self.numbered.iter().copied()
+    }
+
+    pub fn with_number(&self, number: u32) -> Option<WatchId> {
+        self.numbered.get((number as usize).checked_sub(1)?).copied()
+    }
+
+    pub fn was_refused(&self, watch: WatchId) -> bool {
+        self.rows[index(watch)].state == State::Refused
     }
 
     pub fn enabled(&self) -> Vec<WatchId> {
@@ -337,7 +355,7 @@ impl Table {
     }
 
     pub fn next_id(&self) -> WatchId {
-        WatchId(self.rows.len() as u32 + 1)
+        WatchId { row: self.rows.len() as u32, number: self.numbered.len() as u32 + 1 }
     }
 
     pub fn watch(&self, watch: WatchId) -> &Watch {
@@ -345,7 +363,7 @@ impl Table {
     }
 
     pub fn is_enabled(&self, watch: WatchId) -> bool {
-        self.rows.get(index(watch)).is_some_and(|row| row.state == State::Enabled)
+        self.rows[index(watch)].state == State::Enabled
     }
 
     pub fn is_deleted(&self, watch: WatchId) -> bool {
@@ -417,7 +435,7 @@ impl Table {
     /// The watch's instance in the object at `addr`.
     pub fn in_object(&self, space: SpaceId, watch: WatchId, addr: Addr) -> Option<&Rc<Instance>> {
         let is_in_it =
-            |it: &&Rc<Instance>| it.watch == watch && it.object.as_ref().is_some_and(|it| it.addr == addr);
+            |it: &&Rc<Instance>| it.watch == watch && it.object().is_some_and(|it| it.addr == addr);
         self.spaces
             .get(&space)?
             .crowd
@@ -440,7 +458,7 @@ impl Table {
     pub fn is_live(&self, instance: &Rc<Instance>) -> bool {
         match place_in_crowd(instance) {
             Some((watch, addr)) => self.in_object(instance.space, watch, addr) == Some(instance),
-            None => self.owned_by(instance.space, instance.owner).contains(instance),
+            None => self.owned_by(instance.space, instance.owner()).contains(instance),
         }
     }
 

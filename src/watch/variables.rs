@@ -1,7 +1,7 @@
 //! A script's variables, which its watches' conditions read at each hit.
 
 use super::map::Map;
-use crate::model::{Error, Input, Number, Result, Term, WatchId};
+use crate::model::{Error, Input, Number, Result, Term};
 use crate::sizer::{Object, ScriptScope};
 use rustc_hash::FxHashMap;
 
@@ -125,19 +125,19 @@ impl Variables {
     }
 
     /// The variables as they are now. `hits` has each watch's count.
-    pub fn now<'a>(&'a self, hits: &'a dyn Fn(WatchId) -> Option<u64>) -> impl ScriptScope {
+    pub fn now<'a>(&'a self, hits: &'a dyn Fn(u32) -> Option<u64>) -> impl ScriptScope {
         Names { variables: self, hits, at_each_hit: false }
     }
 
     /// The same as they will be at each hit.
-    pub fn at_each_hit<'a>(&'a self, hits: &'a dyn Fn(WatchId) -> Option<u64>) -> impl ScriptScope {
+    pub fn at_each_hit<'a>(&'a self, hits: &'a dyn Fn(u32) -> Option<u64>) -> impl ScriptScope {
         Names { variables: self, hits, at_each_hit: true }
     }
 }
 
 struct Names<'a> {
     variables: &'a Variables,
-    hits: &'a dyn Fn(WatchId) -> Option<u64>,
+    hits: &'a dyn Fn(u32) -> Option<u64>,
     at_each_hit: bool,
 }
 
@@ -160,7 +160,7 @@ impl ScriptScope for Names<'_> {
     }
 
     fn hits(&self, watch: u64) -> Option<Object> {
-        let watch = WatchId(u32::try_from(watch).ok().filter(|&number| number > 0)?);
+        let watch = u32::try_from(watch).ok()?;
         let count = Object::integer((self.hits)(watch)? as i64);
         Some(if self.at_each_hit { count.with_value_of(Input::Hits(watch)) } else { count })
     }

@@ -63,7 +63,7 @@ impl Watches {
                 match entry {
                     // A wide instance has a slot kept for it in every thread.
                     Entry::Began { instance, .. } if instance.whole().is_none() => {
-                        let owner = instance.owner.filter(|_| !instance.is_wide());
+                        let owner = instance.owner().filter(|_| !instance.is_wide());
                         grown.entry(instance.space).or_default().insert(owner);
                     }
                     Entry::Placed(space, _) => drop(grown.entry(*space).or_default().insert(None)),
@@ -101,7 +101,7 @@ impl Watches {
         around: &mut Surroundings,
     ) -> Result<Vec<Remark>> {
         let (spaces, mut remarks) = (self.table.spaces(), Vec::new());
-        if spaces.is_empty() && !around.tasks.awaits_processes() {
+        if spaces.is_empty() && !around.target.awaits_processes() {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
@@ -119,10 +119,10 @@ impl Watches {
         }
         for &space in &spaces {
             if !around.starting && !self.table.needs_loader(space) {
-                around.tasks.catch_up_on_loader(space);
+                around.target.catch_up_on_loader(space);
             }
-            around.tasks.refresh_mappings(space);
-            around.tasks.lose_track_of_loader(space);
+            around.target.refresh_mappings(space);
+            around.target.lose_track_of_loader(space);
         }
         for &watch in watches {
             let (mut refusals, mut of_the_dead) = (Vec::new(), Vec::new());
@@ -133,7 +133,7 @@ impl Watches {
                         remarks.extend(effects.remarks);
                     }
                     // A process that has ended makes no more accesses, so nothing of it is missed.
-                    Err(error) if around.tasks.has_died(space) => of_the_dead.push(error),
+                    Err(error) if around.target.has_died(space) => of_the_dead.push(error),
                     Err(error) => refusals.push(error),
                 }
             }
@@ -163,7 +163,7 @@ impl Watches {
         self.table.apply(Change::Add(watch.into()), unheard);
         let disable = Change::Disable { watch: id, reason: None, ending: Ending::Released };
         self.table.apply(if is_deleted { Change::Delete(id) } else { disable }, unheard);
-        self.dormant = id.0;
+        self.dormant = id.number;
     }
 
     pub fn take_variables(&mut self, earlier: &mut Self) {
@@ -220,12 +220,12 @@ impl Watches {
     /// An error for each watch whose 0 hits mean nothing. `in_kernel` is as for `without_objects`.
     pub fn never_armed(&self, in_kernel: impl Fn(WatchId) -> (u64, u64)) -> Vec<Error> {
         let armed =
-            self.table.watches().filter(|&it| it.0 > self.dormant && self.announcer.was_ever_armed(it));
+            self.table.watches().filter(|&it| it.number > self.dormant && self.announcer.was_ever_armed(it));
         let empty = armed.filter_map(|watch| self.without_objects(watch, in_kernel(watch)));
         let unarmed = self
             .table
             .watches()
-            .filter(|&watch| watch.0 > self.dormant && !self.announcer.was_ever_armed(watch));
+            .filter(|&watch| watch.number > self.dormant && !self.announcer.was_ever_armed(watch));
         let error = |watch| {
             let spec = self.table.watch(watch).spec.text();
             Error::new(format!("watch {watch} was never armed: `{spec}` did not come to have an address"))

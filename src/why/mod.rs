@@ -17,7 +17,6 @@ mod request;
 mod words;
 
 pub use request::WhyRequest;
-pub use request::WhyRequest as Request; // ALIAS
 
 use crate::model::{Record, plural};
 use crate::session::{Ending, Output};

@@ -10,7 +10,7 @@ use crate::model::Addr;
 use yaxpeax_arch::{Decoder, U8Reader};
 
 /// The instructions that may have caused a data trap reported at `pc`. On arm64 that is only the one at `pc`.
-pub fn accessor(code: &[u8], start: Addr, _aligned: bool, pc: Addr) -> Vec<Instruction> {
+pub fn trap_candidates(code: &[u8], start: Addr, _aligned: bool, pc: Addr) -> Vec<Instruction> {
     instruction_at(code, start, pc).into_iter().collect()
 }
 
@@ -34,7 +34,7 @@ pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction>
 }
 
 /// Always `None`. An arm64 call instruction touches no memory, so it never causes a data trap.
-pub fn first_call_of(_code: &[u8], _start: Addr, _pc: Addr) -> Option<Instruction> {
+pub fn call_returning_to(_code: &[u8], _start: Addr, _pc: Addr) -> Option<Instruction> {
     None
 }
 

@@ -1,7 +1,7 @@
 //! Machine code that a traced thread is sent through to make a syscall again.
 //!
 //! The code works without a tracer, so the thread comes to no harm if tripline is killed meanwhile.
-//! The caller finds room for the code, and sets the registers with `call_registers`.
+//! The caller finds room for the code, and sets the registers with `syscall_registers`.
 
 use crate::arch::GeneralSet;
 
@@ -10,7 +10,7 @@ pub const SYSCALL: &[u8] = &[0x01, 0, 0, 0xd4];
 
 /// On x86-64, the code that finishes a syscall that was cut short. There is none here, because a syscall's
 /// result has overwritten its first argument by the time that the thread stops.
-pub const FINISH_CALL: Option<&[u8]> = None;
+pub const FINISH_SYSCALL: Option<&[u8]> = None;
 
 /// Calls `execve` with the path in the fourth argument's register, and exits with 126 if that fails.
 #[rustfmt::skip]
@@ -23,10 +23,10 @@ pub const EXEC_AGAIN: &[u8] = &[
     0x01, 0x00, 0x00, 0xd4, // svc 0
 ];
 
-/// Returns no words, because there is no [`FINISH_CALL`] to pop them.
+/// Returns no words, because there is no [`FINISH_SYSCALL`] to pop them.
 pub fn frame(_saved: &GeneralSet) -> Vec<u64> {
     Vec::new()
 }
 
 /// Does nothing, because the general registers do not say whether a thread is in a syscall.
-pub fn leave_call(_words: &mut GeneralSet) {}
+pub fn leave_syscall(_words: &mut GeneralSet) {}

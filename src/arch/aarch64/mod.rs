@@ -11,7 +11,7 @@ mod operands;
 mod registers;
 mod uprobe;
 
-pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
+pub use decode::{call_returning_to, instruction_at, settled_from, thread_offset_returned, trap_candidates};
 pub use flow::{THREAD_BASE, operations};
 pub use registers::*;
 pub use uprobe::{UPROBE_BREAKPOINT, is_safe_under_uprobe};
@@ -44,7 +44,7 @@ pub const THREAD_CANARY: Option<u64> = None;
 /// The stub from which a stopped thread makes a syscall on tripline's behalf. It is the bare instruction,
 /// with no code that returns to the program if tripline dies, because a far branch would need a spare
 /// register.
-pub fn call_stub(_saved: &GeneralSet, _mask: u64) -> Vec<u8> {
+pub fn syscall_stub(_saved: &GeneralSet, _mask: u64) -> Vec<u8> {
     detour::SYSCALL.to_vec()
 }
 

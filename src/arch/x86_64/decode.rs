@@ -28,7 +28,7 @@ const LOOK_BACK: u64 = 96;
 /// `start`. Without that, the search is a heuristic: decoding from a wrong byte usually falls into step with
 /// the real instructions within a few of them, so the farthest start that ends an instruction at `pc` is
 /// taken.
-pub fn accessor(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instruction> {
+pub fn trap_candidates(code: &[u8], start: Addr, aligned: bool, pc: Addr) -> Vec<Instruction> {
     let (start, pc) = (start.get(), pc.get());
     let from = |addr: u64| decode(code.get(addr.wrapping_sub(start) as usize..).unwrap_or_default(), addr);
     let ending_at = |end: u64, first: u64| {
@@ -52,7 +52,7 @@ pub fn instruction_at(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction>
 /// The call instruction that returns to `pc`, in `code` that begins with an instruction at the address
 /// `start`. A trap on a call's own access, such as its push, is reported at the first instruction of the
 /// callee.
-pub fn first_call_of(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
+pub fn call_returning_to(code: &[u8], start: Addr, pc: Addr) -> Option<Instruction> {
     let last = decode(code, start.get()).find(|decoded| decoded.next_ip() >= pc.get())?;
     let is_call = matches!(last.flow_control(), FlowControl::Call | FlowControl::IndirectCall);
     (is_call && last.next_ip() == pc.get()).then(|| describe(&last, None, None))

@@ -1,7 +1,7 @@
 //! Machine code that a traced thread is sent through to make a syscall again.
 //!
 //! Each piece works without a tracer, so the thread comes to no harm if tripline is killed meanwhile.
-//! The caller finds room for the code, and sets the registers with `call_registers`.
+//! The caller finds room for the code, and sets the registers with `syscall_registers`.
 
 use super::registers::{ORIG_RAX, RESULT_REGISTER, STACK_POINTER, SYSCALL_ARGUMENTS};
 use crate::arch::{FLAGS, GeneralSet, PC, kernel_word};
@@ -13,7 +13,7 @@ pub const SYSCALL: &[u8] = &[0x0f, 0x05];
 /// to the count so far, and returns to the program as the original syscall would have. The stack pointer must
 /// point to a [`frame`]. The code returns by a jump, because a shadow stack would refuse a `ret`.
 #[rustfmt::skip]
-pub const FINISH_CALL: Option<&[u8]> = Some(&[
+pub const FINISH_SYSCALL: Option<&[u8]> = Some(&[
     0x0f, 0x05,             // syscall
     0x48, 0x85, 0xc0,       // test rax, rax
     0x78, 0x04,             // js past the addition
@@ -40,7 +40,7 @@ pub const EXEC_AGAIN: &[u8] = &[
     0x0f, 0x05,          // syscall
 ];
 
-/// The words that [`FINISH_CALL`] pops. `saved` are the registers at the exit of the syscall that was cut
+/// The words that [`FINISH_SYSCALL`] pops. `saved` are the registers at the exit of the syscall that was cut
 /// short.
 pub fn frame(saved: &GeneralSet) -> Vec<u64> {
     let popped = [RESULT_REGISTER].into_iter().chain(SYSCALL_ARGUMENTS).chain([PC, FLAGS, STACK_POINTER]);
@@ -48,6 +48,6 @@ pub fn frame(saved: &GeneralSet) -> Vec<u64> {
 }
 
 /// Marks the thread as being in no syscall, so that the kernel does not restart one when the thread resumes.
-pub fn leave_call(words: &mut GeneralSet) {
+pub fn leave_syscall(words: &mut GeneralSet) {
     words[ORIG_RAX] = u64::MAX;
 }

@@ -13,11 +13,11 @@ mod registers;
 mod stub;
 mod uprobe;
 
-pub use decode::{accessor, first_call_of, instruction_at, settled_from, thread_offset_returned};
+pub use decode::{call_returning_to, instruction_at, settled_from, thread_offset_returned, trap_candidates};
 pub use flow::operations;
 pub use operands::THREAD_BASE;
 pub use registers::*;
-pub use stub::call_stub;
+pub use stub::syscall_stub;
 pub use uprobe::{UPROBE_BREAKPOINT, is_safe_under_uprobe};
 
 use super::SlotRules;

@@ -2,7 +2,7 @@
 //!
 //! Normally tripline stops the thread after the syscall and restores its registers. If tripline dies
 //! meanwhile, the thread runs on through the stub, which restores its signal mask and its registers and jumps
-//! back to where it was. The caller finds room for the stub and sets the registers with `call_registers`.
+//! back to where it was. The caller finds room for the stub and sets the registers with `syscall_registers`.
 
 use super::detour::SYSCALL;
 use super::operands::DWARF_NUMBERS;
@@ -20,7 +20,7 @@ fn load(code: &mut Vec<u8>, register: u8, value: u64) {
 
 /// Assembles a `syscall` instruction, followed by the code that returns to the registers `saved` and the
 /// signal mask `mask`.
-pub fn call_stub(saved: &GeneralSet, mask: u64) -> Vec<u8> {
+pub fn syscall_stub(saved: &GeneralSet, mask: u64) -> Vec<u8> {
     let mut registers = registers_from_kernel(*saved);
     // The kernel would have restarted a syscall that was interrupted with ERESTARTSYS, ERESTARTNOINTR or
     // ERESTARTNOHAND (512 to 514), or with ERESTART_RESTARTBLOCK (516). The stub does the same.

@@ -15,7 +15,7 @@ mod uprobes;
 pub use heirs::can_name_threads_of;
 pub use memory::kernel_memory;
 pub use support::probe;
-pub use uprobes::{Followed, Uprobes};
+pub use uprobes::Uprobes;
 
 use super::backend::{Backend, Counts, Events, Insertion, KernelFilter, Unrecorded};
 use super::event::{attributes_of, open_on};

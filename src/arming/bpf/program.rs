@@ -324,7 +324,7 @@ impl Emitter<'_> {
         asm.jump_if(R0, AnyBit, site::IS_KNOWN, unmasked);
         asm.load(R3, RECORD, register_word(None)).alu(Subtract, R3, i32::from(code));
         asm.address(R1, FRAME, CODE_END - code).set(R2, i32::from(code)).call(Helper::ReadUser);
-        for (byte, distances) in arch::SIGNS_OF_A_MASK {
+        for (byte, distances) in arch::MASKED_ENCODING_BYTES {
             for distance in distances.clone() {
                 asm.load_byte(R0, FRAME, CODE_END - distance).jump_if(R0, Equal, i32::from(*byte), hold);
             }

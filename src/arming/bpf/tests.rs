@@ -17,7 +17,7 @@ fn a_program_that_the_kernel_refuses_leaks_no_cell() {
         // More than a record can hold, so the verifier refuses the program.
         capture: AddrRange { len: 31_900, ..slot },
         filter: Some(Filter { condition: Some(Term::Const(1)), changed_only: false, own_bits: None }),
-        value: Some(ValueId::of(WatchId(1), SpaceId(1), slot.addr, None)),
+        value: Some(ValueId::of(WatchId { row: 0, number: 1 }, SpaceId(1), slot.addr, None)),
         loads: Vec::new(),
         is_kretprobe: false,
     });

@@ -7,7 +7,7 @@ use crate::arming::event::breakpoint_type;
 use crate::arming::refusal::Refusal;
 use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
-use crate::sys::debug_registers::{self, Setting};
+use crate::sys::debug_registers::{self, DebugRegister};
 use crate::sys::ptrace::SignalInfo;
 use crate::target::{StopReason, ThreadControl, ThreadNamer, procfs};
 use nix::errno::Errno;
@@ -16,8 +16,8 @@ use std::rc::Rc;
 
 type Breakpoints = Vec<(BreakpointId, Rc<Breakpoint>)>;
 
-fn settings(breakpoints: &Breakpoints) -> Vec<Setting> {
-    let setting = |breakpoint: &Breakpoint| Setting {
+fn settings(breakpoints: &Breakpoints) -> Vec<DebugRegister> {
+    let setting = |breakpoint: &Breakpoint| DebugRegister {
         addr: breakpoint.slot.addr.get(),
         len: breakpoint.slot.len,
         kind: breakpoint_type(breakpoint.access),

@@ -1,7 +1,12 @@
 //! The `scan` backend: keeps a copy of each place, and compares it with memory from time to time.
+//!
+//! Scanning takes any instance, as the last resort. It cannot see a write that is undone between two comparisons, or
+//! name a writer, so each scanned watch has a gap. The caller puts *probes*, which are spare debug registers, on the
+//! bytes that were found changed, and keeps the [`Copies`] up to date with what those see.
 
 use super::snapshot::Snapshot;
-use crate::model::{Addr, AddrRange, Bytes, Contents, Instance, Moment, ValueId};
+use crate::arming::source::{Observation, Report, Reports, WideDifference};
+use crate::model::{Addr, AddrRange, Bytes, Error, GapKind, Instance, Remark, ValueId, WatchId};
 use crate::plan::USUAL_TRAP_DELAY_NS;
 use crate::target::Tasks;
 use rustc_hash::FxHashMap;
@@ -11,126 +16,193 @@ const SHORTEST_PERIOD_NS: u64 = 100_000_000;
 /// Comparing takes no more than one part in this many of the time.
 const SHARE: u64 = 10;
 
-/// A place as it was, and as it has been found.
-pub struct Difference {
-    /// Several where memory is shared. The addresses are the first one's.
-    pub instances: Vec<Rc<Instance>>,
-    pub old: Snapshot,
-    pub new: Snapshot,
-}
-
-impl Contents for Difference {
-    fn bytes(&self, moment: Moment, range: AddrRange) -> Bytes {
-        if moment == Moment::Old { &self.old } else { &self.new }.bytes(range)
-    }
-}
-
-struct Scanned {
+/// One place. It has an instance in each process that shares its memory.
+struct ScannedPlace {
     instances: Vec<Rc<Instance>>,
     snapshot: Snapshot,
-    /// How long its last reading took.
+    /// How long the last reading of the place took.
     cost_ns: u64,
-    was_whole: bool,
+    was_readable: bool,
     /// The snapshot may already hold the writes of traps up to this time.
     ahead_until_ns: u64,
 }
 
-impl Scanned {
-    /// What has changed outside `kept`, and whether some of it has ceased to be readable.
-    fn compare(&mut self, kept: &[AddrRange], tasks: &Tasks) -> (Option<Difference>, bool) {
-        let old = self.snapshot.clone();
-        let is_unmapped = self.refresh(kept, tasks);
-        let has_changed = old.changes(&self.snapshot).next().is_some();
-        let difference = || Difference { instances: self.instances.clone(), old, new: self.snapshot.clone() };
-        (has_changed.then(difference), is_unmapped)
-    }
-
-    /// Tells whether some of it has ceased to be readable.
-    fn refresh(&mut self, kept: &[AddrRange], tasks: &Tasks) -> bool {
+impl ScannedPlace {
+    /// Reads the place again, except for `probed`. Returns true if some of it has just been unmapped.
+    fn refresh(&mut self, probed: &[AddrRange], tasks: &Tasks) -> bool {
         let (start, first) = (tasks.now(), &self.instances[0]);
         let Some(memory) = tasks.find_space(first.space).map(|space| space.memory()) else { return false };
-        let is_whole = self.snapshot.refresh(memory, kept);
+        let is_readable = self.snapshot.refresh(memory, probed);
         self.cost_ns = tasks.now() - start;
-        let ends = first.range.iter().flat_map(|range| [range.addr, range.end() - 1]);
-        std::mem::replace(&mut self.was_whole, is_whole)
-            && !is_whole
-            && ends.into_iter().any(|it| memory.is_unmapped(it))
+        let mut ends = first.range.iter().flat_map(|range| [range.addr, range.end() - 1]);
+        std::mem::replace(&mut self.was_readable, is_readable)
+            && !is_readable
+            && ends.any(|end| memory.is_unmapped(end))
+    }
+
+    /// How the snapshot differs from `old`, if it does.
+    fn difference_from(&self, old: Snapshot) -> Option<WideDifference> {
+        old.changes(&self.snapshot).next()?;
+        Some(WideDifference { instances: self.instances.clone(), old, new: self.snapshot.clone() })
+    }
+}
+
+/// `addr` in `from`, as an address in `to`, which has the same bytes.
+pub fn translated(addr: Addr, from: &Instance, to: &Instance) -> Addr {
+    to.range
+        .unwrap_or_default()
+        .addr
+        .wrapping_add(addr.wrapping_offset_from(from.range.unwrap_or_default().addr))
+}
+
+/// What each scanned place was last seen to hold.
+#[derive(Default)]
+pub struct Copies(FxHashMap<ValueId, ScannedPlace>);
+
+impl Copies {
+    /// The copy of `value`, by the addresses of `seen_by`. This is `None` if the copy may have been read after the
+    /// write that trapped at `trap_ns`.
+    pub fn last_seen(&self, value: ValueId, seen_by: &Instance, trap_ns: u64) -> Option<Snapshot> {
+        let mut snapshot =
+            self.0.get(&value).filter(|place| place.ahead_until_ns < trap_ns)?.snapshot.clone();
+        snapshot.move_to(seen_by.range?.addr);
+        Some(snapshot)
+    }
+
+    /// A probe has seen that `addr` in `seen_by` now holds `bytes`.
+    pub fn restate(&mut self, value: ValueId, seen_by: &Instance, addr: Addr, bytes: &Bytes) {
+        if let Some(place) = self.0.get_mut(&value) {
+            place.snapshot.restate(translated(addr, seen_by, &place.instances[0]), bytes);
+        }
+    }
+
+    /// A write that trapped at `time_ns` has reached beyond its probe. Its traps on other probes must not take
+    /// what this one has restated for old bytes.
+    pub fn note_wide_write(&mut self, value: ValueId, time_ns: u64) {
+        if let Some(place) = self.0.get_mut(&value) {
+            place.ahead_until_ns = place.ahead_until_ns.max(time_ns + USUAL_TRAP_DELAY_NS);
+        }
+    }
+
+    fn place_of(&mut self, instance: &Instance) -> Option<&mut ScannedPlace> {
+        self.0.get_mut(&instance.value_id()?)
     }
 }
 
 #[derive(Default)]
 pub struct Scanner {
-    places: FxHashMap<ValueId, Scanned>,
-    found: Vec<Difference>,
-    unmapped: Vec<Rc<Instance>>,
+    pub copies: Copies,
+    /// Why each watch's instances are scanned.
+    reasons: FxHashMap<WatchId, Error>,
     due_ns: u64,
     /// What the last round cost besides reading: telling of changes, and moving probes.
     overhead_ns: u64,
+    /// The period that the user was last told of.
+    told_period_ns: u64,
 }
 
-fn offset_in(instance: &Instance, addr: Addr) -> u64 {
-    addr.wrapping_offset_from(instance.range.unwrap_or_default().addr)
-}
-
-/// `addr` in `from`, as an address in `to`, which has the same bytes.
-pub fn translated(addr: Addr, from: &Instance, to: &Instance) -> Addr {
-    to.range.unwrap_or_default().addr.wrapping_add(offset_in(from, addr))
+fn how_often(period_ns: u64) -> String {
+    match period_ns as f64 / 1e9 {
+        seconds if seconds < 0.6 => format!("{:.0} times a second", 1.0 / seconds),
+        seconds => format!("every {seconds:.1} s"),
+    }
 }
 
 impl Scanner {
-    /// With `heir_of`, it is a forked child's copy of that value.
-    pub fn add(&mut self, instance: &Rc<Instance>, heir_of: Option<ValueId>, tasks: &Tasks) {
+    /// Scans an instance, because of `why`. With `heir_of`, it is a forked child's copy of that value.
+    pub fn add(
+        &mut self,
+        instance: &Rc<Instance>,
+        heir_of: Option<ValueId>,
+        why: Error,
+        tasks: &Tasks,
+        out: &mut Reports,
+    ) {
+        let watch = instance.watch;
+        log::debug!("watch {watch} is scanned: {why}");
+        if let Some(object) = instance.object() {
+            let fate = if instance.is_freed() { "were not watched" } else { "were only compared" };
+            let gap = Remark::gap(
+                Some(watch),
+                GapKind::Object,
+                format!("Some objects had no slot, and {fate}, as {why}"),
+            );
+            out.push(Report::Remark(gap.about(format!("object {}", object.nth))));
+        }
+        // In a freed object, comparing cannot tell the allocator's writes from the program's.
+        if instance.is_freed() {
+            return;
+        }
+        self.take_copy(instance, heir_of, tasks);
+        if self.reasons.insert(watch, why.clone()).is_none_or(|known| known.message() != why.message()) {
+            self.told_period_ns = self.period_ns();
+            let rate = how_often(self.told_period_ns);
+            let cause =
+                format!("The bytes were only compared, {rate}, so a writer can have gone unnamed: {why}");
+            out.push(Report::Remark(Remark::gap(Some(watch), GapKind::Scan, cause)));
+        }
+    }
+
+    fn take_copy(&mut self, instance: &Rc<Instance>, heir_of: Option<ValueId>, tasks: &Tasks) {
         let Some((value, range)) = instance.value_id().zip(instance.range) else { return };
-        if let Some(scanned) = self.places.get_mut(&value) {
-            scanned.instances.push(instance.clone());
+        if let Some(place) = self.copies.place_of(instance) {
+            place.instances.push(instance.clone());
             return self.renew(instance, tasks);
         }
-        let inherited = heir_of.and_then(|parent| self.places.get(&parent));
-        let snapshot =
-            inherited.filter(|it| it.instances[0].range == instance.range).map(|it| it.snapshot.clone());
-        let snapshot = snapshot.unwrap_or_else(|| Snapshot::unread(range));
-        let mut scanned = Scanned {
-            instances: vec![instance.clone()],
-            snapshot,
-            cost_ns: 0,
-            was_whole: false,
-            ahead_until_ns: 0,
+        // Starting from the parent's snapshot lets the two share their memory.
+        let snapshot = match heir_of.and_then(|parent| self.copies.0.get(&parent)) {
+            Some(parent) if parent.instances[0].range == instance.range => parent.snapshot.clone(),
+            _ => Snapshot::unread(range),
         };
-        scanned.refresh(&[], tasks);
-        self.places.insert(value, scanned);
-        if self.places.len() == 1 {
+        let instances = vec![instance.clone()];
+        let mut place =
+            ScannedPlace { instances, snapshot, cost_ns: 0, was_readable: false, ahead_until_ns: 0 };
+        place.refresh(&[], tasks);
+        self.copies.0.insert(value, place);
+        if self.copies.0.len() == 1 {
             self.due_ns = tasks.now() + self.period_ns();
         }
     }
 
     /// A new call's variable starts from what its frame holds.
     pub fn renew(&mut self, instance: &Instance, tasks: &Tasks) {
-        let scanned = instance.value_id().and_then(|value| self.places.get_mut(&value));
-        if let Some(scanned) = scanned.filter(|_| instance.frame.is_some()) {
-            scanned.refresh(&[], tasks);
+        if let (Some(place), Some(_)) = (self.copies.place_of(instance), instance.frame()) {
+            place.refresh(&[], tasks);
         }
     }
 
-    pub fn has(&self, instance: &Instance) -> bool {
-        let scanned = instance.value_id().and_then(|value| self.places.get(&value));
-        scanned.is_some_and(|scanned| scanned.instances.iter().any(|it| **it == *instance))
+    /// Why the instance is scanned. This is `None` if it is not.
+    pub fn reason_for(&self, instance: &Instance) -> Option<Error> {
+        self.copies.0.get(&instance.value_id()?)?.instances.iter().find(|scanned| ***scanned == *instance)?;
+        self.reasons.get(&instance.watch).cloned()
     }
 
-    /// It is compared a last time, unless it was a call's or a thread's: those bytes are another's by now.
-    pub fn remove(&mut self, instance: &Rc<Instance>, tasks: &Tasks) {
-        let Some(value) = instance.value_id().filter(|_| self.has(instance)) else { return };
-        if instance.owner.is_none() && self.places[&value].instances.len() == 1 {
-            self.found.extend(self.places.get_mut(&value).and_then(|scanned| scanned.compare(&[], tasks).0));
+    /// The notes for the `armed` record of a place that is scanned because of `why`.
+    pub fn notes(&self, why: &Error) -> impl Iterator<Item = String> {
+        let rate = how_often(self.period_ns());
+        let limit = format!("compared {rate}, so a writer is named only if it comes again: {why}");
+        std::iter::once(limit).chain(why.hint().map(|fix| format!("to see every write: {fix}")))
+    }
+
+    /// Compares the instance a last time, unless it was a call's or a thread's: those bytes are another's by now.
+    pub fn remove(&mut self, instance: &Rc<Instance>, tasks: &Tasks, out: &mut Reports) {
+        let Some(place) = self.copies.place_of(instance).filter(|place| place.instances.contains(instance))
+        else {
+            return;
+        };
+        if instance.owner().is_none() && place.instances.len() == 1 {
+            let old = place.snapshot.clone();
+            place.refresh(&[], tasks);
+            out.extend(place.difference_from(old).map(Observation::WideDifference).map(Report::Observed));
         }
-        let Some(scanned) = self.places.get_mut(&value) else { return };
-        scanned.instances.retain(|other| other != instance);
-        match scanned.instances.first().and_then(|heir| heir.range) {
-            Some(range) => scanned.snapshot.move_to(range.addr),
-            None => drop(self.places.remove(&value)),
+        place.instances.retain(|other| other != instance);
+        match place.instances.first().and_then(|heir| heir.range) {
+            Some(range) => place.snapshot.move_to(range.addr),
+            None => drop(instance.value_id().and_then(|value| self.copies.0.remove(&value))),
         }
     }
 
-    /// Compares the places for which `is_meant` holds, but for the bytes that `probed` gives. `has_trap_in_flight`
+    /// Compares the places for which `is_meant` holds, except for the bytes that `probed` gives. `has_trap_in_flight`
     /// tells whether a thread has trapped on an instance and has yet to stop, which is when its trap gets a time.
     pub fn compare(
         &mut self,
@@ -138,80 +210,62 @@ impl Scanner {
         probed: impl Fn(&Instance) -> Vec<AddrRange>,
         has_trap_in_flight: impl Fn(&Instance) -> bool,
         tasks: &Tasks,
+        out: &mut Reports,
     ) {
-        let before = self.found.len();
-        for scanned in self.places.values_mut().filter(|it| it.instances.iter().any(|it| is_meant(it))) {
-            let first = &scanned.instances[0];
-            let in_first = |instance: &Rc<Instance>| {
-                let moved =
-                    |bytes: AddrRange| AddrRange { addr: translated(bytes.addr, instance, first), ..bytes };
-                probed(instance).into_iter().map(moved).collect::<Vec<_>>()
-            };
-            let kept: Vec<AddrRange> = scanned.instances.iter().flat_map(in_first).collect();
-            let (difference, is_unmapped) = scanned.compare(&kept, tasks);
-            scanned.ahead_until_ns = match difference {
-                Some(_) if scanned.instances.iter().any(|it| has_trap_in_flight(it)) => u64::MAX - 1,
+        let mut differences = Vec::new();
+        for place in
+            self.copies.0.values_mut().filter(|place| place.instances.iter().any(|each| is_meant(each)))
+        {
+            let first = place.instances[0].clone();
+            let mut left_out = Vec::new();
+            for instance in &place.instances {
+                let in_first =
+                    |bytes: AddrRange| AddrRange { addr: translated(bytes.addr, instance, &first), ..bytes };
+                left_out.extend(probed(instance).into_iter().map(in_first));
+            }
+            let old = place.snapshot.clone();
+            if place.refresh(&left_out, tasks) {
+                out.extend(first.memory_warning("unmapped").map(Report::Remark));
+            }
+            let difference = place.difference_from(old);
+            place.ahead_until_ns = match difference {
+                Some(_) if place.instances.iter().any(|instance| has_trap_in_flight(instance)) => {
+                    u64::MAX - 1
+                }
                 Some(_) => tasks.now() + USUAL_TRAP_DELAY_NS,
-                None => scanned.ahead_until_ns.min(tasks.now()),
+                None => place.ahead_until_ns.min(tasks.now()),
             };
-            self.unmapped.extend(is_unmapped.then(|| scanned.instances[0].clone()));
-            self.found.extend(difference);
+            differences.extend(difference);
         }
-        self.found[before..].sort_by_key(|difference| difference.instances[0].id);
-    }
-
-    /// What the bytes of `value` were last seen to hold, by the addresses of `seen_by`. It is `None` if they may
-    /// have been seen after the write that trapped at `trap_ns`.
-    pub fn last_seen(&self, value: ValueId, seen_by: &Instance, trap_ns: u64) -> Option<Snapshot> {
-        let scanned = self.places.get(&value).filter(|scanned| scanned.ahead_until_ns < trap_ns)?;
-        let mut snapshot = scanned.snapshot.clone();
-        snapshot.move_to(seen_by.range?.addr);
-        Some(snapshot)
-    }
-
-    /// A probe has seen that `addr` in `seen_by` now holds `bytes`.
-    pub fn restate(&mut self, value: ValueId, seen_by: &Instance, addr: Addr, bytes: &Bytes) {
-        if let Some(scanned) = self.places.get_mut(&value) {
-            scanned.snapshot.restate(translated(addr, seen_by, &scanned.instances[0]), bytes);
-        }
-    }
-
-    /// A write that trapped at `time_ns` has reached beyond its probe. Its traps on other probes must not take
-    /// what this one has restated for old bytes.
-    pub fn note_wide_write(&mut self, value: ValueId, time_ns: u64) {
-        if let Some(scanned) = self.places.get_mut(&value) {
-            scanned.ahead_until_ns = scanned.ahead_until_ns.max(time_ns + USUAL_TRAP_DELAY_NS);
-        }
-    }
-
-    pub fn has_differences(&self) -> bool {
-        !self.found.is_empty()
-    }
-
-    pub fn take_differences(&mut self) -> Vec<Difference> {
-        std::mem::take(&mut self.found)
-    }
-
-    pub fn take_unmapped(&mut self) -> Vec<Rc<Instance>> {
-        std::mem::take(&mut self.unmapped)
+        differences.sort_by_key(|difference| difference.instances[0].id);
+        out.extend(differences.into_iter().map(Observation::WideDifference).map(Report::Observed));
     }
 
     fn reading_ns(&self) -> u64 {
-        self.places.values().map(|scanned| scanned.cost_ns).sum()
+        self.copies.0.values().map(|place| place.cost_ns).sum()
     }
 
-    pub fn period_ns(&self) -> u64 {
+    fn period_ns(&self) -> u64 {
         SHORTEST_PERIOD_NS.max((self.reading_ns() + self.overhead_ns) * SHARE)
     }
 
-    /// When to compare next, if there is anything to.
+    /// When to compare next, if there is anything to compare.
     pub fn due_ns(&self) -> Option<u64> {
-        (!self.places.is_empty()).then_some(self.due_ns)
+        (!self.copies.0.is_empty()).then_some(self.due_ns)
     }
 
-    /// A round, with all that followed from it, has taken from `start` to `end`.
-    pub fn end_round(&mut self, start: u64, end: u64) {
+    /// Plans the next round, after one that has taken from `start` to `end` with all that followed from it.
+    /// The user is told when rounds have become much rarer.
+    pub fn end_round(&mut self, start: u64, end: u64, out: &mut Reports) {
         self.overhead_ns = (end - start).saturating_sub(self.reading_ns());
-        self.due_ns = self.due_ns.max(start.saturating_sub(SHORTEST_PERIOD_NS / 2)) + self.period_ns();
+        let period_ns = self.period_ns();
+        self.due_ns = self.due_ns.max(start.saturating_sub(SHORTEST_PERIOD_NS / 2)) + period_ns;
+        if period_ns > 3 * self.told_period_ns {
+            self.told_period_ns = period_ns;
+            let cause =
+                format!("To keep its cost down, comparing was at times done only {}", how_often(period_ns));
+            let gap = |&watch| Report::Remark(Remark::gap(Some(watch), GapKind::Scan, cause.clone()));
+            out.extend(self.reasons.keys().map(gap));
+        }
     }
 }

@@ -8,7 +8,7 @@ use crate::cli::output::printer::{Destination, Printer};
 use crate::model::{Access, Error, Result};
 use crate::session::SymbolOptions;
 use crate::spec::{Expression, Spec};
-use crate::why::{Request, run_why};
+use crate::why::{WhyRequest, run_why};
 
 pub fn why(args: &WhyArgs) -> Result<i32> {
     let symbols = SymbolOptions { debug_dirs: args.debug_dir.clone(), ..SymbolOptions::default() };
@@ -21,7 +21,7 @@ pub fn why(args: &WhyArgs) -> Result<i32> {
     Ok(finished.status(ExitRules::default()).min(job::FAILED))
 }
 
-fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<Request> {
+fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<WhyRequest> {
     if args.command.is_empty() {
         // A command without `--` before it has been parsed as EXPR.
         let meant = args.expr.as_deref().filter(|word| find_program(word).is_some()).unwrap_or("./server");
@@ -37,7 +37,7 @@ fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<Request> {
         }
         Ok(spec)
     };
-    Ok(Request {
+    Ok(WhyRequest {
         command: args.command.clone(),
         expr: args.expr.as_deref().map(Expression::parse).transpose()?,
         at: args.at.as_deref().map(location).transpose()?,

@@ -7,13 +7,13 @@ pub mod object;
 pub mod overflow;
 pub mod overrun;
 
-use super::View;
+use super::SpaceView;
 use crate::model::Addr;
-use crate::symbols::{Entry, Image};
+use crate::symbols::{Image, SymbolEntry};
 use crate::target::Loaded;
 
 /// The symbol that holds `addr`, and the executable, library or kernel module that it belongs to.
-fn variable_at(view: View, addr: Addr) -> Option<(Loaded, Entry)> {
+fn variable_at(view: SpaceView, addr: Addr) -> Option<(Loaded, SymbolEntry)> {
     let module = if addr.is_in_kernel() {
         view.kernel?.holding(addr, true)?
     } else {
@@ -24,7 +24,7 @@ fn variable_at(view: View, addr: Addr) -> Option<(Loaded, Entry)> {
 }
 
 /// The symbol that holds `addr`, as `name` or `name+8`.
-pub fn symbol_name(view: View, addr: Addr) -> Option<String> {
+pub fn symbol_name(view: SpaceView, addr: Addr) -> Option<String> {
     let (module, entry) = variable_at(view, addr)?;
     let name = Image::readable_name(&entry);
     Some(match module.linked(addr) - entry.addr {
@@ -34,7 +34,7 @@ pub fn symbol_name(view: View, addr: Addr) -> Option<String> {
 }
 
 /// The symbol that holds `addr` with its member or element, as `name.len`. Without a type, it is [`symbol_name`].
-pub fn part_name(view: View, addr: Addr) -> Option<String> {
+pub fn part_name(view: SpaceView, addr: Addr) -> Option<String> {
     let (module, entry) = variable_at(view, addr)?;
     let Some((ty, _)) = module.image.describe(&entry) else { return symbol_name(view, addr) };
     Some(Image::readable_name(&entry) + &ty.path_to(module.linked(addr) - entry.addr))

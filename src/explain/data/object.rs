@@ -58,33 +58,13 @@ pub(super) struct Level {
     pub is_last: bool,
 }
 
-// ALIAS: begin
-/// The member or element of `ty` that holds the byte at `offset`, with its offset.
-fn part_holding(ty: &Type, offset: u64) -> Option<(Step, u64, Layout)> {
-    if let Kind::Array { element, .. } = &ty.kind {
-        let index = offset.checked_div(element.size)?;
-        return Some((Step::Index(index), index * element.size, element.clone().into()));
-    }
-    let holds = |member: &crate::model::Member| {
-        !is_empty_class(&member.layout.ty)
-            && (member.offset..member.offset + member.layout.byte_len()).contains(&offset)
-    };
-    let member = ty.visible_members().into_iter().find(holds)?;
-    Some((Step::Member(member.name), member.offset, member.layout))
-}
-
-fn is_empty_class(ty: &Type) -> bool {
-    matches!(ty.kind, Kind::Record { .. }) && ty.size <= 1 && ty.visible_members().is_empty()
-}
-// ALIAS: end
-
 impl Level {
     /// The member or element of this level that holds `addr`.
     fn inner(&self, addr: Addr) -> Option<Self> {
         let offset = addr - self.range.addr;
-        let (step, start, Layout { ty, .. }) = part_holding(&self.ty, offset)?;
+        let (step, start, Layout { ty, .. }) = self.ty.part_holding(offset, 1)?;
         let mut members = self.ty.visible_members();
-        members.retain(|member| !is_empty_class(&member.layout.ty));
+        members.retain(|member| !member.layout.ty.is_empty_class());
         let holders =
             members.iter().filter(|member| offset.wrapping_sub(member.offset) < member.layout.byte_len());
         Some(Self {

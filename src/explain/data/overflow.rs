@@ -8,7 +8,7 @@
 use super::object::{NamedObject, ObjectKind};
 use super::overrun::{NearbyObjects, WriteMethod, WriteSpan};
 use super::variable_at;
-use crate::explain::{Accessor, View};
+use crate::explain::{Accessor, SpaceView};
 use crate::model::{Addr, AddrRange, Kind, Trap, Type};
 use crate::symbols::Image;
 use rustc_hash::FxHashMap;
@@ -25,7 +25,7 @@ struct GlobalAt {
 }
 
 /// `None` unless a global variable with a known type holds `addr`.
-fn global_at(view: View, addr: Addr) -> Option<GlobalAt> {
+fn global_at(view: SpaceView, addr: Addr) -> Option<GlobalAt> {
     let (module, entry) = variable_at(view, addr).filter(|(_, entry)| !entry.kind.is_code())?;
     let (ty, _) = module.image.describe(&entry)?;
     let range = AddrRange { addr: module.live(entry.addr), len: ty.size };
@@ -52,7 +52,7 @@ impl OverflowNotes {
         self.globals.len()
     }
 
-    fn global(&mut self, view: View, addr: Addr) -> Option<&GlobalAt> {
+    fn global(&mut self, view: SpaceView, addr: Addr) -> Option<&GlobalAt> {
         self.globals.entry(addr).or_insert_with(|| global_at(view, addr)).as_ref()
     }
 
@@ -60,7 +60,7 @@ impl OverflowNotes {
     /// start of some other array.
     pub fn note(
         &mut self,
-        view: View,
+        view: SpaceView,
         trap: &Trap,
         accessor: &Accessor,
         place: AddrRange,
@@ -86,7 +86,13 @@ impl OverflowNotes {
             .find_map(|start| self.note_from(view, WriteSpan { start, reached, method }, place, label))
     }
 
-    fn note_from(&mut self, view: View, span: WriteSpan, place: AddrRange, label: &str) -> Option<String> {
+    fn note_from(
+        &mut self,
+        view: SpaceView,
+        span: WriteSpan,
+        place: AddrRange,
+        label: &str,
+    ) -> Option<String> {
         let global = self.global(view, span.start)?;
         let (name, bytes, ty) = global.array.as_ref().filter(|(_, bytes, _)| !bytes.overlaps(place))?.clone();
         let variables = vec![global.variable.clone()];

@@ -7,9 +7,9 @@ mod world;
 use super::start::{Opened, assemble};
 use super::{Options, Output, Session, Stop, Watch};
 use crate::arch::SlotRules;
-use crate::arming::{Arming, Backend, Inherit};
-use crate::model::{Event, Hit, Method, Record, Summary, WatchId};
-use crate::plan::{Capabilities, Untraced};
+use crate::arming::{Arming, Backend, Inherit, Sources, Uprobes};
+use crate::model::{Event, Hit, Method, Record, Summary};
+use crate::plan::{Capabilities, TargetKind, Untraced};
 use crate::spec::Spec;
 use crate::symbols::Search;
 use crate::target::Tasks;
@@ -79,8 +79,7 @@ impl Simulation {
         let (inherits, streams) = (untraced.is_some(), method != Method::Ptrace);
         let can = Capabilities {
             rules: SlotRules::X86_64,
-            watches_kernel: false,
-            untraced,
+            target: untraced.map_or(TargetKind::Traced, TargetKind::Untraced),
             streams,
             filters: false,
             counts_only: false,
@@ -103,7 +102,7 @@ impl Simulation {
         let opened = Opened {
             method,
             can,
-            arming,
+            sources: Sources::new(arming, Box::<Uprobes>::default(), Vec::new()),
             tasks,
             spaces: vec![space],
             command: Some(FIRST),
@@ -138,7 +137,7 @@ impl Simulation {
         let (before, count) = (self.stores(), self.promises.len());
         let pick =
             |number: usize| number.checked_rem(count).filter(|&index| !self.promises[index].is_deleted);
-        let id = |index: usize| WatchId(index as u32 + 1);
+        let id = |index: usize| index as u64 + 1;
         match command {
             Command::Add(request) => {
                 let place = match request.place {
@@ -147,7 +146,12 @@ impl Simulation {
                 };
                 let spec =
                     Spec::parse(&(place + if request.only_odd { " if new % 2 == 1" } else { "" })).unwrap();
-                if self.session.add(vec![Watch { stops: request.stops, ..Watch::new(spec) }]).is_ok() {
+                if self
+                    .session
+                    .watches()
+                    .add(vec![Watch { stops: request.stops, ..Watch::new(spec) }])
+                    .is_ok()
+                {
                     let spans = std::iter::once(self.stores()..usize::MAX).collect();
                     self.promises.push(Promise { request, spans, is_deleted: false });
                 }
@@ -156,7 +160,7 @@ impl Simulation {
                 let Some(index) = pick(number).filter(|&index| !self.promises[index].is_enabled()) else {
                     return;
                 };
-                if self.session.enable(id(index)).is_ok() {
+                if self.session.watches().enable(id(index)).is_ok() {
                     let from = self.stores();
                     self.promises[index].spans.push(from..usize::MAX);
                 }
@@ -167,9 +171,9 @@ impl Simulation {
                 promise.is_deleted = matches!(command, Command::Delete(_));
                 promise.spans.iter_mut().for_each(|span| span.end = span.end.min(before));
                 if promise.is_deleted {
-                    self.session.delete(id(index))
+                    self.session.watches().delete(id(index)).unwrap()
                 } else {
-                    self.session.disable(id(index))
+                    self.session.watches().disable(id(index)).unwrap()
                 }
             }
             Command::Interrupt => self.session.interrupt(),

@@ -11,14 +11,14 @@ use super::located::local_object;
 use super::object::{LESS_OPTIMIZATION, Object};
 use super::scope::Scope;
 use crate::model::{Addr, BinaryOp, Caller, CallerDatum, Error, Input, Result, SizeSource, Term, WhichCall};
-use crate::symbols::{FileRange, Function};
+use crate::symbols::{FileRange, FunctionScope};
 use crate::target::Loaded;
 
 /// A variable with more locations than this is treated as optimized out.
 const MAX_CASES: usize = 200;
 
 /// A copy of a function, with the module that holds it.
-type LoadedFunction = (Loaded, Function);
+type LoadedFunction = (Loaded, FunctionScope);
 
 /// A location of a variable, which holds while the term `when` is true.
 struct LocationCase {

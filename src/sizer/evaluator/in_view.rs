@@ -9,7 +9,7 @@ use super::object::{LESS_OPTIMIZATION, Object};
 use super::parts::{deref, pointee};
 use super::scope::Scope;
 use crate::model::{Addr, Environment, Error, Input, Result, Term, Type, WhichCall};
-use crate::symbols::{FileRange, Function, Local, Location};
+use crate::symbols::{FileRange, FunctionScope, Local, Location};
 use crate::target::Loaded;
 use std::sync::Arc;
 
@@ -37,7 +37,7 @@ pub struct InView<'a> {
     /// The program counter as a link-time address.
     pc: u64,
     /// The function at `pc` and those inlined into it there, the innermost first.
-    functions: Vec<Function>,
+    functions: Vec<FunctionScope>,
 }
 
 impl<'a> InView<'a> {
@@ -87,7 +87,7 @@ impl<'a> InView<'a> {
         let is_in_frame = |(_, location): &(_, Location)| {
             matches!(location, Location::Memory(_) | Location::Value(Term::Const(_)))
         };
-        if scope.reads_later && !(local.stays_put() && local.locations.iter().all(is_in_frame)) {
+        if scope.reads_later && !(local.has_fixed_location() && local.locations.iter().all(is_in_frame)) {
             let own = function.with_only(local);
             return Some(callers::variable(scope, &[(module.clone(), own)], name, WhichCall::InView));
         }

@@ -11,12 +11,12 @@ use crate::arch;
 use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Rank, Term};
 use crate::sizer::lookup::imports;
 use crate::sizer::runtimes::{self, FAMILY_PREFIXES, glibc, is_cpp_library, without_family_prefix};
-use crate::symbols::{Entry, Image};
+use crate::symbols::{Image, SymbolEntry};
 use crate::target::{Disassembly, Loaded, Program};
 
 /// A function's name without its allocator's prefix. Only Rust's allocator shims are demangled, since C++'s
 /// operators are matched by their mangled names.
-fn standard_name(entry: &Entry) -> String {
+fn standard_name(entry: &SymbolEntry) -> String {
     let demangled = entry.name.contains("__rust_").then(|| Image::readable_name(entry));
     without_family_prefix(demangled.as_deref().unwrap_or(&entry.name)).into()
 }
@@ -49,7 +49,7 @@ fn allocated_block(name: &str) -> Option<Block> {
 /// A standard function of the allocator, as the loader binds it.
 struct AllocatorFunction<'a> {
     module: &'a Loaded,
-    entry: &'a Entry,
+    entry: &'a SymbolEntry,
     name: String,
 }
 
@@ -117,7 +117,7 @@ impl<'a> ProcessAllocator<'a> {
         let mut functions = Vec::<AllocatorFunction>::new();
         for (index, module) in program.modules.iter().enumerate() {
             let sees_private = (index == 0 || Some(module) == home) && !module.image.answers_to("libc");
-            let is_visible = |entry: &&Entry| !entry.superseded && (entry.exported || sees_private);
+            let is_visible = |entry: &&SymbolEntry| !entry.superseded && (entry.exported || sees_private);
             for entry in functions_of(module).filter(is_visible) {
                 let name = standard_name(entry);
                 let is_known =

@@ -11,7 +11,7 @@ use super::call_graph::{CallGraph, FunctionNode};
 use super::parameters::RESULT;
 use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, OwnCode, Rank, SizeGuess, Term};
 use crate::sizer::lookup::imports;
-use crate::symbols::{Entry, Image, SymbolKind};
+use crate::symbols::{Image, SymbolEntry, SymbolKind};
 use crate::target::{Loaded, Program};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeSet;
@@ -27,7 +27,7 @@ const NEIGHBOURHOOD_BYTES: u64 = 64 << 10;
 const MAX_SCANNED_BYTES: u64 = 4 << 20;
 
 /// The function symbols that `module` defines.
-pub fn functions_of(module: &Loaded) -> impl Iterator<Item = &Entry> {
+pub fn functions_of(module: &Loaded) -> impl Iterator<Item = &SymbolEntry> {
     module.image.own_symbols().entries().iter().filter(|entry| entry.kind == SymbolKind::Function)
 }
 
@@ -51,11 +51,11 @@ impl AllocatorCode<'_> {
         &self.allocating | &self.freeing
     }
 
-    fn addr(&self, function: &Entry) -> Addr {
+    fn addr(&self, function: &SymbolEntry) -> Addr {
         self.module.live(function.addr)
     }
 
-    fn has_prefix(&self, entry: &Entry) -> bool {
+    fn has_prefix(&self, entry: &SymbolEntry) -> bool {
         let name = entry.name.trim_start_matches('_');
         self.prefixes.iter().any(|prefix| name.starts_with(prefix.trim_start_matches('_')))
     }
@@ -98,14 +98,14 @@ impl AllocatorCode<'_> {
 
     /// The allocator's functions that other code calls. The C library has none beside the standard ones: all
     /// else in it, such as `strdup`, gets its blocks from those.
-    fn used_functions(&self) -> Vec<&Entry> {
+    fn used_functions(&self) -> Vec<&SymbolEntry> {
         if self.is_whole_file {
             let others = self.program.modules.iter().filter(|module| *module != self.module);
             let imported: FxHashSet<&str> = others.flat_map(imports).map(|(_, name)| name).collect();
-            let is_imported = |entry: &&Entry| entry.exported && imported.contains(&*entry.name);
+            let is_imported = |entry: &&SymbolEntry| entry.exported && imported.contains(&*entry.name);
             return functions_of(self.module).filter(is_imported).collect();
         }
-        let (mut family, others): (Vec<&Entry>, Vec<&Entry>) =
+        let (mut family, others): (Vec<&SymbolEntry>, Vec<&SymbolEntry>) =
             functions_of(self.module).partition(|entry| self.has_prefix(entry));
         if !family.is_empty() && others.iter().map(|entry| entry.size).sum::<u64>() <= MAX_SCANNED_BYTES {
             let callers = Vec::from_iter(others.iter().filter_map(|entry| self.graph.node(self.addr(entry))));
@@ -147,7 +147,7 @@ impl AllocatorCode<'_> {
     }
 
     /// A hook on an allocating function whose signature is not known.
-    fn hook(&self, entry: &Entry) -> Hooked {
+    fn hook(&self, entry: &SymbolEntry) -> Hooked {
         const MAX_SIZE_BITS: u64 = 32;
         let (name, addr) = (Image::readable_name(entry), self.addr(entry));
         let registers = self.graph.arguments_read(addr);

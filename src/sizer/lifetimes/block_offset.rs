@@ -6,7 +6,7 @@
 
 use super::allocator::requested_size;
 use super::exits::target_of;
-use crate::arch::{self, Cell, Control, Effect, Formula, Lane, Operation};
+use crate::arch::{self, Cell, CellWrite, Control, Formula, Lane, Operation};
 use crate::model::Addr;
 use crate::symbols::Image;
 use crate::target::{Disassembly, Loaded, Program};
@@ -51,7 +51,7 @@ impl PointerLocation {
     fn before(self, operation: &Operation) -> Option<Vec<(Self, u64)>> {
         let copied =
             |lane: &Lane| if lane.len == 8 { Some((Self::of(operation, lane.cell)?, 0)) } else { None };
-        let writes_here = |effect: &&Effect| Self::of(operation, effect.to.cell) == Some(self);
+        let writes_here = |effect: &&CellWrite| Self::of(operation, effect.to.cell) == Some(self);
         let Some(effect) = operation.effects.iter().find(writes_here) else { return Some(vec![(self, 0)]) };
         match &effect.formula {
             Formula::Constant(0) => Some(Vec::new()),

@@ -5,7 +5,7 @@
 //! and a return is paired with its call by the stack pointer and the return address. Where the exits are not all
 //! known, the caller falls back to a debug register at the return address.
 
-use crate::arch::{self, Cell, Control, Effect, Formula, Operation};
+use crate::arch::{self, Cell, CellWrite, Control, Formula, Operation};
 use crate::model::{Addr, AddrRange, Duty, Entrance, Exit, Hooked, Input};
 use crate::symbols::{FrameRule, Relocation, SymbolKind};
 use crate::target::{Disassembly, Loaded, Program};
@@ -70,7 +70,7 @@ fn first_emulated(program: &Program, hooked: &Hooked, exits: &[Exit]) -> Option<
             Control::Next if !writes => {}
             _ => return None,
         }
-        for Effect { to, formula } in &operation.effects {
+        for CellWrite { to, formula } in &operation.effects {
             match (to.cell, formula) {
                 (STACK, Formula::Sum(form))
                     if form.base == Some(arch::STACK_POINTER) && form.index.is_none() =>

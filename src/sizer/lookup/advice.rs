@@ -6,7 +6,7 @@
 use super::definitions::{LoadedSymbol, SymbolLookup};
 use crate::model::{Error, ErrorKind};
 use crate::spec::did_you_mean;
-use crate::symbols::{DebugInfo, Image, Owner};
+use crate::symbols::{DebugInfo, Image, NameOwner};
 use crate::target::Loaded;
 use std::collections::BTreeSet;
 
@@ -78,11 +78,11 @@ fn other_meaning(debug: &DebugInfo, name: &str) -> Option<String> {
     let (mut locals, mut record) = (BTreeSet::new(), None);
     for owner in debug.variables.owners_of(name).take(MAX_OWNERS) {
         match owner {
-            Owner::File => {
+            NameOwner::File => {
                 return Some("the compiler optimized it away; make it volatile, or build with -O0".into());
             }
-            Owner::Function(function) => _ = locals.insert(format!("`{function}::{name}`")),
-            Owner::Record(owner) => record = record.max(Some(owner)),
+            NameOwner::Function(function) => _ = locals.insert(format!("`{function}::{name}`")),
+            NameOwner::Record(owner) => record = record.max(Some(owner)),
         }
     }
     let locals = Vec::from_iter(locals.into_iter().take(4));

@@ -7,7 +7,7 @@
 use super::advice::ambiguous;
 use crate::model::{Addr, Error, ErrorKind, Result, language};
 use crate::spec::{Spec, did_you_mean};
-use crate::symbols::{Definition, Entry, Image, Relocation, path_ends_with};
+use crate::symbols::{Definition, Image, Relocation, SymbolEntry, path_ends_with};
 use crate::target::{Loaded, Program};
 
 /// A symbol's definition, with the loaded module that holds it.
@@ -18,7 +18,7 @@ pub struct LoadedSymbol {
 }
 
 impl LoadedSymbol {
-    pub fn entry(&self) -> &Entry {
+    pub fn entry(&self) -> &SymbolEntry {
         &self.definition.entry
     }
 

@@ -6,10 +6,10 @@
 
 use super::advice::ambiguous;
 use super::definitions::{LoadedSymbol, SymbolLookup};
-use crate::arch::{self, Cell, Control, Effect, Formula, Operation};
+use crate::arch::{self, Cell, CellWrite, Control, Formula, Operation};
 use crate::model::language::MovingStack;
 use crate::model::{Addr, Call, Input, Result, Term, Type};
-use crate::symbols::{FileRange, FrameRule, Function, Local, Location, SymbolKind, UnwindRow};
+use crate::symbols::{FileRange, FrameRule, FunctionScope, Local, Location, SymbolKind, UnwindRow};
 use crate::target::{Disassembly, Loaded};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub struct FunctionCopy {
     /// The length of an out-of-line copy's code, or 0 if that is not known.
     pub size: u64,
     /// For an inlined copy, its entry in the debug information.
-    pub inlined: Option<Function>,
+    pub inlined: Option<FunctionScope>,
     /// For a GNU IFUNC, its symbol. The copy is then only the resolver.
     pub ifunc: Option<LoadedSymbol>,
 }
@@ -90,7 +90,7 @@ impl FunctionCopy {
     }
 
     /// The copy's entry in the debug information.
-    pub fn function(&self) -> Option<Function> {
+    pub fn function(&self) -> Option<FunctionScope> {
         self.inlined.clone().or_else(|| self.module.image.debug()?.functions.at(self.entry).pop())
     }
 
@@ -193,7 +193,7 @@ impl FunctionCopy {
         const FRAME: Cell = Cell::General(arch::FRAME_POINTER);
         let code = Disassembly(&self.module);
         let Some(part) = code.part_at(self.addr()) else { return true };
-        let uses = |effect: &Effect, cell| cells_read(&effect.formula).contains(&cell);
+        let uses = |effect: &CellWrite, cell| cells_read(&effect.formula).contains(&cell);
         // The prologue saves the caller's frame pointer before it sets its own.
         let mut has_frame_pointer = false;
         code.function_with(part).operations().flat_map(|operation| &operation.effects).any(|effect| {

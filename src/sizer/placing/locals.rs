@@ -96,7 +96,7 @@ fn no_variable(function: &str, name: &str, copies: &[FunctionCopy]) -> Error {
 /// The hook and the object for one variable in one copy of a function.
 fn watched_local(scope: &Scope, copy: &FunctionCopy, local: &Local, role: LocalRole) -> Result<InCall> {
     let (name, module, body) = (&local.name, &copy.module, copy.body_start());
-    let (home, everywhere) = (home_of(local, copy), local.stays_put());
+    let (home, everywhere) = (home_of(local, copy), local.has_fixed_location());
     let is_pointer = role == LocalRole::Pointer;
     let is_of_argument = is_pointer && local.is_parameter;
     if is_of_argument

@@ -21,6 +21,11 @@ const ABORT_PATH: &str = "raise gsignal abort pthread_kill assert_fail libc_mess
     stack_chk_fail fortify_fail chk_fail rust_";
 const RUNTIME_NAMESPACES: &str = "std:: core:: alloc:: <std:: <core:: <alloc:: __gnu_cxx:: __cxxabiv1::";
 
+/// The shared libraries that provide `malloc`.
+pub const ALLOCATOR_LIBRARIES: [&str; 3] = ["libc", "libjemalloc", "libtcmalloc"];
+/// The counterparts of `memmove` and `memset` in Go's runtime.
+pub const GO_COPIES: [&str; 2] = ["runtime.memmove", "runtime.memclrNoHeapPointers"];
+
 fn is_among(name: &str, list: &str) -> bool {
     list.split(' ').any(|known| known == name)
 }

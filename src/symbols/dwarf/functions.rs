@@ -73,7 +73,7 @@ impl Local {
     }
 
     /// Whether the variable's location is the same throughout its function.
-    pub fn stays_put(&self) -> bool {
+    pub fn has_fixed_location(&self) -> bool {
         self.locations.iter().all(|(code, _)| code.is_none())
     }
 

@@ -28,7 +28,7 @@ pub struct SyscallFile(File);
 
 impl SyscallFile {
     pub fn open(tid: Tid) -> std::io::Result<Self> {
-        Ok(Self(crate::sys::keep(File::open(format!("/proc/{tid}/syscall"))?.into())?.into()))
+        Ok(Self(crate::sys::keep_descriptor(File::open(format!("/proc/{tid}/syscall"))?.into())?.into()))
     }
 
     /// Returns `None` if the thread is running, or has gone.

@@ -7,7 +7,7 @@
 use super::Loaded;
 use crate::arch::{self, Cell, Control, Formula, Operation};
 use crate::model::{Addr, AddrRange};
-use crate::symbols::{Entry, FileRange, Image, Relocation};
+use crate::symbols::{FileRange, Image, Relocation, SymbolEntry};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -90,20 +90,20 @@ impl Function {
 /// The entry and the parts of the function that has `own` as a part. As a heuristic, `f` and `f.cold` are
 /// paired by name, preferably from the same source file.
 fn parts_of(image: &Image, own: FileRange) -> (u64, Vec<FileRange>) {
-    fn stem(entry: &Entry) -> &str {
+    fn stem(entry: &SymbolEntry) -> &str {
         entry.name.split(".cold").next().unwrap_or_default()
     }
     let symbols = image.symbols();
     let Some(symbol) = symbols.containing(own.start).filter(|symbol| symbol.addr == own.start) else {
         return (own.start, vec![own]);
     };
-    let is_cold = |entry: &Entry| stem(entry).len() < entry.name.len();
-    let is_other_part = |other: &&Entry| {
+    let is_cold = |entry: &SymbolEntry| stem(entry).len() < entry.name.len();
+    let is_other_part = |other: &&SymbolEntry| {
         other.name.starts_with(stem(symbol))
             && stem(other) == stem(symbol)
             && is_cold(other) != is_cold(symbol)
     };
-    let mut others: Vec<&Entry> = symbols.entries().iter().filter(is_other_part).collect();
+    let mut others: Vec<&SymbolEntry> = symbols.entries().iter().filter(is_other_part).collect();
     others.sort_by_key(|other| other.file != symbol.file);
     let Some(other) = others.first() else { return (own.start, vec![own]) };
     let entry = if is_cold(symbol) { other.addr } else { own.start };

@@ -7,7 +7,7 @@
 use super::{Loaded, Loader, Mappings};
 use crate::arch::{self, SlotRules};
 use crate::model::{Addr, Result};
-use crate::symbols::{Image, Machine, Search};
+use crate::symbols::{Image, ElfMachine, Search};
 use crate::target::{Kernel, Memory};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -101,10 +101,10 @@ impl Program {
     }
 }
 
-fn rules_of(machine: Machine) -> SlotRules {
+fn rules_of(machine: ElfMachine) -> SlotRules {
     match machine {
-        Machine::Aarch64 => SlotRules::AARCH64,
-        Machine::Arm => SlotRules::ARM,
-        Machine::X86_64 | Machine::Other => SlotRules::X86_64,
+        ElfMachine::Aarch64 => SlotRules::AARCH64,
+        ElfMachine::Arm => SlotRules::ARM,
+        ElfMachine::X86_64 | ElfMachine::Other => SlotRules::X86_64,
     }
 }

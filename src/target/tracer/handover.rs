@@ -146,7 +146,7 @@ pub fn exec_again(tid: Tid) -> Option<()> {
     };
     let stub = stubs::install(&memory, &procfs::mappings(tid).ok()?, detour::EXEC_AGAIN)?;
     let arguments = [path, arguments, environment, path].map(Addr::get);
-    registers::write_general_words(tid, &arch::call_registers(&saved, stub, libc::SYS_execve, &arguments))
+    registers::write_general_words(tid, &arch::syscall_registers(&saved, stub, libc::SYS_execve, &arguments))
         .ok()
 }
 

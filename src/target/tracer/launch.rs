@@ -7,7 +7,7 @@ use super::permissions::trace_refusal;
 use super::transparency::Tape;
 use crate::model::{Error, ErrorKind, Pid, Result, Tid};
 use crate::sys::ptrace::{self, Resume, Status};
-use crate::sys::spawn::{Account, ChildFailure, ChildSetup, GatedChild};
+use crate::sys::spawn::{UserAccount, ChildFailure, ChildSetup, GatedChild};
 use nix::errno::Errno;
 use nix::unistd::{Uid, User, getgrouplist};
 use std::ffi::{CString, OsString};
@@ -29,7 +29,7 @@ pub struct Launch {
 }
 
 /// Looks a user up by name or number. The environment is tripline's, with that user's name and home.
-fn account_of(name: &str) -> Result<Account> {
+fn account_of(name: &str) -> Result<UserAccount> {
     let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
     let user = User::from_name(name).ok().flatten().or_else(by_number).ok_or_else(|| {
         Error::new(format!("there is no user `{name}`")).with_hint("`getent passwd` lists the users")
@@ -41,7 +41,7 @@ fn account_of(name: &str) -> Result<Account> {
     let joined = |(name, value): (&OsString, &OsString)| {
         CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok()
     };
-    Ok(Account {
+    Ok(UserAccount {
         uid: user.uid,
         gid: user.gid,
         groups: groups.unwrap_or_else(|| vec![user.gid]),

@@ -54,5 +54,5 @@ pub fn change(tid: Tid, change: impl FnOnce(&mut GeneralSet)) {
 }
 
 pub fn set_syscall_result(tid: Tid, result: i64) {
-    change(tid, |words| arch::set_call_result(words, result));
+    change(tid, |words| arch::set_syscall_result(words, result));
 }

@@ -5,12 +5,12 @@ use super::at_hook::AtHook;
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger, coroutine};
 use crate::arch;
-use crate::explain::{Explainers, LiveFrame, Unwound};
+use crate::explain::{LiveFrame, TargetView, Unwound};
 use crate::model::{
-    Addr, Call, CallFrame, Caller, Context, GapKind, Input, Instance, Registers, Remark, SpaceId, Term, Tid,
-    Trap, WatchId, WhichCall,
+    Addr, Call, CallFrame, Caller, Context, GapKind, Input, Instance, Lifetime, Registers, Remark, SpaceId,
+    Term, Tid, Trap, WatchId, WhichCall,
 };
-use crate::target::{Memory, Tasks};
+use crate::target::Memory;
 use crate::watch::population::PopulationChange;
 use crate::watch::{Change, Ending, demand};
 use std::cmp::Ordering;
@@ -64,38 +64,30 @@ fn is_in_progress(address: Addr, call: &Call, unwound: &Unwound, in_kernel: bool
 }
 
 /// Whether the call that `instance` lasts for, if any, was still going on at `trap`.
-pub fn call_state(
-    instance: &Instance,
-    trap: &Trap,
-    tasks: &mut Tasks,
-    explainers: &mut Explainers,
-) -> CallState {
-    let (Some(frame), Some(Context::Thread(owner))) = (&instance.frame, instance.owner) else {
+pub fn call_state(instance: &Instance, trap: &Trap, target: &mut TargetView) -> CallState {
+    let (Some(frame), Some(Context::Thread(owner))) = (instance.frame(), instance.owner()) else {
         return CallState::InProgress;
     };
     if let Some(coroutine) = frame.coroutine {
-        let memory = tasks.space(instance.space).memory();
+        let memory = &target.space(instance.space).memory().clone();
         let is_there = coroutine::frame_address(coroutine, memory).is_some_and(|address| {
             coroutine::registers(coroutine, trap.user_context(), memory).is_none_or(|registers| {
                 is_in_progress(
                     address,
                     &frame.call,
-                    &explainers.unwind_held(tasks, instance.space, &registers),
+                    &target.explain(instance.space).unwind_held(&registers),
                     trap.in_kernel,
                 )
             })
         });
         return if is_there { CallState::InProgress } else { CallState::Over };
     }
-    let registers = if owner == trap.tid {
-        trap.user_context().copied()
-    } else {
-        tasks.threads().hold(owner);
-        tasks.threads().registers(owner)
-    };
+    let registers =
+        if owner == trap.tid { trap.user_context().copied() } else { target.stop_and_read_registers(owner) };
     let Some(registers) = registers else { return CallState::InProgress };
     let has_returned = || {
-        let saved = instance.range.and_then(|range| tasks.space(instance.space).memory().pointer(range.addr));
+        let saved =
+            instance.range.and_then(|range| target.space(instance.space).memory().pointer(range.addr));
         arch::stack_pointer(&registers) == frame.address && saved == Some(registers.pc_addr())
     };
     // An owner that was released from its hook may not have had a CPU since.
@@ -106,7 +98,7 @@ pub fn call_state(
         || is_in_progress(
             frame.address,
             &frame.call,
-            &explainers.unwind_held(tasks, instance.space, &registers),
+            &target.explain(instance.space).unwind_held(&registers),
             trap.in_kernel,
         )
     {
@@ -116,14 +108,24 @@ pub fn call_state(
     }
 }
 
+/// Whether the stack of the trap's thread has shrunk past the call that `instance` lasts for. This needs no
+/// unwinding. It is a heuristic in that a stack pointer over 1 MiB higher is taken to be on another stack.
+pub fn has_left_frame(instance: &Instance, trap: &Trap) -> bool {
+    let (Some(frame), Some(registers)) = (instance.frame(), trap.user_context()) else { return false };
+    let Some(by) = arch::stack_pointer(registers).checked_offset_from(frame.address) else { return false };
+    // With a link register, a function's first and last instructions have the stack pointer at the frame address.
+    let is_above = (1..1 << 20).contains(&by) || by == 0 && arch::LINK_REGISTER.is_none();
+    is_above && frame.coroutine.is_none() && instance.owner() == Some(Context::Thread(trap.tid))
+}
+
 /// Whether, at a trap of its own thread, the bytes of `instance` were not its variable's. They may belong to
 /// another variable of the call. Or they lie below the stack pointer, before the prologue has made the frame or
 /// after the epilogue has given it up, and there the kernel puts a signal's frame and runs its handler.
-pub fn is_lent(instance: &Instance, trap: &Trap, tasks: &Tasks, explainers: &mut Explainers) -> bool {
-    let frame = instance.frame.as_ref().filter(|it| it.call.is_in_frame || !it.call.rivals.is_empty());
-    let registers = trap.user_context().filter(|_| instance.owner == Some(Context::Thread(trap.tid)));
+pub fn is_lent(instance: &Instance, trap: &Trap, target: &mut TargetView) -> bool {
+    let frame = instance.frame().filter(|it| it.call.is_in_frame || !it.call.rivals.is_empty());
+    let registers = trap.user_context().filter(|_| instance.owner() == Some(Context::Thread(trap.tid)));
     let Some((frame, registers)) = frame.zip(registers) else { return false };
-    let (frames, _) = explainers.live_frames(tasks, instance.space, registers);
+    let (frames, _) = target.explain(instance.space).live_frames(registers);
     let Some(LiveFrame { step, registers }) =
         frames.iter().find(|it| it.step.frame_address == Some(frame.address))
     else {
@@ -158,20 +160,18 @@ pub(super) fn entered(
 ) -> Effects {
     let (mut effects, mut unwound) = (Effects::default(), None);
     if let Some(registers) = trap.registers
-        && let Some(address) = scene.around.explainers.frame_address(scene.around.tasks, space, &registers)
+        && let Some(address) = scene.around.target.explain(space).frame_address(&registers)
     {
         for instance in scene.table.owned_by(space, Some(Context::Thread(trap.tid))) {
-            let Some(frame) = &instance.frame else { continue };
+            let Some(frame) = instance.frame() else { continue };
             let is_over = match frame.address.cmp(&address) {
                 _ if frame.coroutine.is_some() => {
-                    call_state(instance, &trap, scene.around.tasks, scene.around.explainers)
-                        == CallState::Over
+                    call_state(instance, &trap, &mut scene.around.target) == CallState::Over
                 }
                 Ordering::Less => true,
                 Ordering::Equal => false,
                 Ordering::Greater => {
-                    let unwind =
-                        || scene.around.explainers.unwind_held(scene.around.tasks, space, &registers);
+                    let unwind = || scene.around.target.explain(space).unwind_held(&registers);
                     !is_in_progress(frame.address, &frame.call, unwound.get_or_insert_with(unwind), false)
                 }
             };
@@ -202,13 +202,13 @@ pub(super) fn begin_call(
         remarks: vec![Remark::gap(Some(watch), GapKind::Call, cause)],
         ..Effects::default()
     };
-    let Some(address) = scene.around.explainers.frame_address(scene.around.tasks, space, &registers) else {
+    let Some(address) = scene.around.target.explain(space).frame_address(&registers) else {
         return missed(format!(
             "There is no unwind table to find a call's frame by, so `{label}` was not watched in it"
         ));
     };
-    let new = unlocated(scene, (space, watch, site), resolved, Some(owner));
-    let frame = call_frame(call, address, &registers, scene.around.tasks.space(space).memory());
+    let new = unlocated(scene, (space, watch, site), resolved, Lifetime::Context(owner));
+    let frame = call_frame(call, address, &registers, scene.around.target.space(space).memory());
     if frame.call.moving_stack.is_some() && frame.coroutine.is_none() {
         return missed(format!(
             "A call's stack could not be followed as it moves, so `{label}` was not watched in it"
@@ -219,13 +219,12 @@ pub(super) fn begin_call(
     let new = in_frame(scene, new, (trap.tid, &registers), frame);
 
     let is_last_call = |old: &&Rc<Instance>| {
-        (old.watch, old.site) == (watch, site)
-            && old.frame.as_ref().is_some_and(|frame| frame.address == address)
+        (old.watch, old.site) == (watch, site) && old.frame().is_some_and(|frame| frame.address == address)
     };
     let (begin, pick) =
         (|instance| Change::Begin { instance, heir_of: None }, &resolved.place.sites[site].pick);
     let nth = table.population(space, watch).map_or(0, |population| population.census().made) + 1;
-    let (memory, threads) = scene.around.tasks.memory_and_threads(space);
+    let (memory, threads) = scene.around.target.memory_and_threads(space);
     let at = AtHook { frame: Some(address), nth, ..AtHook::new(trap, (memory, threads)) };
     let mut effects: Effects = match table.owned_by(space, Some(owner)).iter().find(is_last_call) {
         // A call for which that cannot be told is watched.
@@ -264,5 +263,5 @@ fn in_frame(scene: &mut Scene, mut new: Instance, thread: (Tid, &Registers), fra
         new.range = None;
         new.pointers.truncate(1 + usize::from(frame.coroutine.is_some()));
     }
-    Instance { frame: Some(frame), ..new }
+    Instance { lifetime: Lifetime::Call(thread.0, frame), ..new }
 }

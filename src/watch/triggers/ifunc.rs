@@ -15,7 +15,7 @@ pub(super) fn resolver_called(scene: &Scene, space: SpaceId, watch: WatchId, tra
     let Some((resolver, registers)) = resolving(scene, space, watch, trap) else { return Effects::default() };
     let returns_to = match arch::LINK_REGISTER {
         Some(link) => Some(registers.addr_in(link)),
-        None => scene.around.tasks.space(space).memory().pointer(arch::stack_pointer(&registers)),
+        None => scene.around.target.space(space).memory().pointer(arch::stack_pointer(&registers)),
     };
     vec![Change::Place { space, watch, placement: Placement::Resolving { resolver, returns_to } }].into()
 }

@@ -9,7 +9,7 @@ use crate::watch::change::Placement;
 use crate::watch::{Change, Ending};
 
 pub(super) fn reports(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects {
-    match scene.around.tasks.follow_loader(space) {
+    match scene.around.target.follow_loader(space) {
         LibraryChange::Unfinished => Effects::default(),
         LibraryChange::Added(libraries) if !is_any_awaited(scene, space, &libraries) => {
             vec![Change::AwaitLibraries(space, false)].into()
@@ -32,7 +32,7 @@ pub(super) fn check_imports(scene: &Scene, space: SpaceId, addr: Addr) -> Effect
     for (watch, placement) in scene.table.placements(space) {
         let lifecycle = placement.resolved().and_then(|resolved| resolved.place.lifecycle.as_ref());
         let Some(lifecycle) = lifecycle.filter(|it| !it.unhooked.is_empty()) else { continue };
-        let Some(library) = scene.around.tasks.space(space).mappings().code_at(addr) else { break };
+        let Some(library) = scene.around.target.space(space).mappings().code_at(addr) else { break };
         // The allocator's own library refers to its functions too.
         if lifecycle.own_code.entries.iter().any(|code| code.contains(addr)) {
             continue;
@@ -59,7 +59,7 @@ fn is_any_awaited(scene: &Scene, space: SpaceId, libraries: &[Image]) -> bool {
 
 /// Tries again what waits, and what lay in a library that is gone.
 fn review(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects {
-    let tasks = &mut *scene.around.tasks;
+    let tasks = &mut scene.around.target;
     tasks.refresh_mappings(space);
     let loaded = tasks.space(space).mappings().all();
     let mut effects = Effects::from(vec![Change::AwaitLibraries(space, false)]);

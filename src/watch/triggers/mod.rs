@@ -15,19 +15,19 @@ mod pointer;
 mod process;
 mod wide;
 
-pub use frame::{CallState, call_frame, call_state, in_call, is_lent};
+pub use frame::{CallState, call_frame, call_state, has_left_frame, in_call, is_lent};
 pub use placement::{check_room, place};
 pub use pointer::follow;
 
 use super::population::Life;
 use super::{Change, Table, Variables};
-use crate::explain::Explainers;
+use crate::explain::TargetView;
 use crate::model::{
     Activity, Addr, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, Returned, SpaceId,
     Trap, WatchId,
 };
 use crate::plan::{Capabilities, Planner};
-use crate::target::{Fork, Tasks};
+use crate::target::Fork;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
@@ -100,8 +100,7 @@ pub enum Trigger {
 
 /// What triggers need of the rest of the engine.
 pub struct Surroundings<'a> {
-    pub tasks: &'a mut Tasks,
-    pub explainers: &'a mut Explainers,
+    pub target: TargetView<'a>,
     pub planner: &'a Planner,
     pub activity: &'a Activity,
     /// How many hits each watch has had.

@@ -25,7 +25,7 @@ pub(super) fn unload_hook(kernel: &Kernel) -> Option<(Hook, Addr)> {
 /// The hook's first argument is the module's own record, which lies in its memory.
 pub(super) fn unloading(scene: &mut Scene, trap: &Trap) -> Effects {
     let record = trap.registers.map(|registers| registers.addr_in(arch::ARGUMENTS[0]));
-    let module = record.and_then(|addr| scene.around.tasks.inferior().kernel()?.holding(addr, false));
+    let module = record.and_then(|addr| scene.around.target.inferior().kernel()?.holding(addr, false));
     unloaded(scene, &Vec::from_iter(module.map(|module| module.image.name.clone())), trap.time_ns).into()
 }
 
@@ -44,7 +44,7 @@ pub(super) fn releasing(scene: &Scene, space: SpaceId, watch: WatchId, trap: &Tr
 /// Ends the watches in the modules that have gone, and tries again those that wait for one.
 pub(super) fn changed(scene: &Scene, gone: &[String], at_ns: u64) -> Effects {
     let mut effects = Effects::from(unloaded(scene, gone, at_ns));
-    if let Some(space) = scene.around.tasks.kernel_space() {
+    if let Some(space) = scene.around.target.kernel_space() {
         let waiting =
             scene.table.placements(space).filter(|(_, placement)| matches!(placement, Placement::Waiting));
         effects.then.extend(waiting.map(|(watch, _)| Trigger::PlaceAgain { space, watch }));
@@ -54,7 +54,7 @@ pub(super) fn changed(scene: &Scene, gone: &[String], at_ns: u64) -> Effects {
 
 fn unloaded(scene: &Scene, names: &[String], at_ns: u64) -> Vec<Change> {
     let placements =
-        scene.around.tasks.kernel_space().into_iter().flat_map(|space| scene.table.placements(space));
+        scene.around.target.kernel_space().into_iter().flat_map(|space| scene.table.placements(space));
     let lost = placements.filter_map(|(watch, placement)| {
         let module = placement.resolved()?.module.as_ref().filter(|module| names.contains(module))?;
         let reason = Some(format!("the module {module} was unloaded"));

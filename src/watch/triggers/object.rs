@@ -3,12 +3,12 @@
 use super::at_hook::AtHook;
 use super::open_calls::OpenCalls;
 use super::pointer::{follow, located, unlocated};
-use super::{Effects, Scene, Surroundings, Trigger};
+use super::{Effects, Scene, Trigger};
 use crate::arch;
 use crate::explain::Accessor;
 use crate::model::{
     Access, Addr, AddrRange, Context, Cover, Duty, GapKind, HeapObject, Hooked, Instance, InstanceId,
-    Lifecycle, Registers, Remark, Returned, SpaceId, Stack, Trap, Value, WatchId,
+    Lifecycle, Lifetime, Registers, Remark, Returned, SpaceId, Stack, Trap, Value, WatchId,
 };
 use crate::plan::Wide;
 use crate::sizer::Place;
@@ -95,7 +95,7 @@ struct Event<'s, 'a, 'b> {
 
 impl Event<'_, '_, '_> {
     fn at_hook<'r>(&'r mut self, at_entry: Option<&'r Registers>) -> AtHook<'r> {
-        let (memory, threads) = self.scene.around.tasks.memory_and_threads(self.space);
+        let (memory, threads) = self.scene.around.target.memory_and_threads(self.space);
         AtHook { at_entry, ..AtHook::new(self.trap, (memory, threads)) }
     }
 
@@ -104,15 +104,15 @@ impl Event<'_, '_, '_> {
     }
 
     fn stack(&mut self, registers: Option<&Registers>) -> Arc<Stack> {
-        let Surroundings { tasks, explainers, .. } = self.scene.around;
+        let target = &mut self.scene.around.target;
         match registers.filter(|_| !self.trap.in_kernel) {
             Some(registers) => {
-                tasks.catch_up_on_mappings(self.space);
-                explainers.backtrace(tasks, self.space, registers)
+                target.catch_up_on_mappings(self.space);
+                target.explain(self.space).backtrace(registers)
             }
             None => {
-                let process = tasks.space_of(self.trap.pid);
-                explainers.stack(tasks, process, self.trap, &Accessor::default(), Access::Execute)
+                let process = target.space_of(self.trap.pid);
+                target.stack(process, self.trap, &Accessor::default(), Access::Execute)
             }
         }
     }
@@ -143,7 +143,7 @@ impl Event<'_, '_, '_> {
     /// The call of the function's copy `site` has returned to `addr`.
     fn returned(&mut self, site: usize, at_entry: &Registers, addr: Addr) {
         let Some(resolved) = self.scene.table.resolved(self.space, self.watch) else { return };
-        let mut instance = unlocated(self.scene, (self.space, self.watch, site), resolved, None);
+        let mut instance = unlocated(self.scene, (self.space, self.watch, site), resolved, Lifetime::Space);
         let (names, trap) = (self.place.sites[site].names_at_return.clone(), self.trap.clone());
         let at = self.at_hook(Some(at_entry));
         instance.range = Some(AddrRange { addr, len: 1 });
@@ -194,7 +194,7 @@ impl Event<'_, '_, '_> {
     fn received(&mut self, site: usize, registers: &Registers) {
         let around = &mut *self.scene.around;
         let frame = (!self.trap.in_kernel)
-            .then(|| around.explainers.frame_address(around.tasks, self.space, registers))
+            .then(|| around.target.explain(self.space).frame_address(registers))
             .flatten();
         let (argument, made) = (&self.hooked.blocks[0], self.population.census().made);
         let Some(AddrRange { addr, .. }) = (AtHook { frame, ..self.at_hook(None) }).block(argument) else {
@@ -350,8 +350,9 @@ pub(super) fn arm(scene: &mut Scene, (space, watch): (SpaceId, WatchId), life: &
             &table.wanted(&Rc::new(instance.clone())),
         )
     };
-    let mut model = unlocated(scene, (space, watch, watched.site), resolved, None);
-    (model.condition, model.object) = (watched.condition.clone(), Some(life.object.clone()));
+    let mut model =
+        unlocated(scene, (space, watch, watched.site), resolved, Lifetime::Object(life.object.clone()));
+    model.condition = watched.condition.clone();
     let mut remarks = Vec::new();
     if let Some(path) = &watched.path {
         let mut following = Instance { term: path.clone(), ..model.clone() };
@@ -380,10 +381,10 @@ pub(super) fn arm(scene: &mut Scene, (space, watch): (SpaceId, WatchId), life: &
 /// A pointer in an object has moved its place to that of `new`, which now ends with another block.
 pub(super) fn moved(scene: &Scene, new: &Instance) -> Option<Change> {
     let (space, watch) = (new.space, new.watch);
-    let mut life = scene.table.population(space, watch)?.live_at(new.object.as_ref()?.addr)?.clone();
+    let mut life = scene.table.population(space, watch)?.live_at(new.object()?.addr)?.clone();
     let watched = life.watched.as_mut()?;
     watched.addr = new.range.map(|range| range.addr);
-    watched.behind = follow(new.term.base(), scene.around.tasks.space(space).memory(), false).0;
+    watched.behind = follow(new.term.base(), scene.around.target.space(space).memory(), false).0;
     Some(Change::Population { space, watch, change: PopulationChange::Set(life) })
 }
 
@@ -413,17 +414,12 @@ fn make_room_for_hook(scene: &Scene, space: SpaceId, owner: Option<Context>) -> 
 
 /// Whether the program of `space` has run any code of its own, and so may have made objects.
 pub(super) fn has_begun(scene: &mut Scene, space: SpaceId) -> bool {
-    let tasks = &mut *scene.around.tasks;
-    let [tid] = tasks.threads_of(space)[..] else { return true };
-    let Some(registers) = tasks.threads().registers(tid) else { return true };
-    let contents = tasks.space(space);
+    let target = &mut scene.around.target;
+    let [tid] = target.threads_of(space)[..] else { return true };
+    let Some(registers) = target.threads().registers(tid) else { return true };
+    let steps = target.explain(space).unwind_held(&registers).steps;
+    let contents = target.space(space);
     let loader = contents.loader().hook.and_then(|hook| contents.mappings().code_at(hook));
     let is_starting = |pc| pc == contents.loader().entry || loader.is_some_and(|it| it.extent().contains(pc));
-    !scene
-        .around
-        .explainers
-        .unwind_held(tasks, space, &registers)
-        .steps
-        .iter()
-        .all(|step| is_starting(step.pc))
+    !steps.iter().all(|step| is_starting(step.pc))
 }

@@ -44,7 +44,7 @@ impl<'a> OpenCalls<'a> {
         registers: &Registers,
         suspended: Vec<Life>,
     ) -> Effects {
-        let (sp, memory) = (arch::stack_pointer(registers), scene.around.tasks.space(self.space).memory());
+        let (sp, memory) = (arch::stack_pointer(registers), scene.around.target.space(self.space).memory());
         let in_register = arch::LINK_REGISTER.map(|link| registers.general[usize::from(link)]);
         let Some(returns_to) = in_register.or_else(|| memory.word(sp)) else { return Effects::default() };
         let (returns_to, frame) = (Addr::new(arch::code_address(returns_to)), sp + arch::CALL_PUSHES);
@@ -69,7 +69,7 @@ impl<'a> OpenCalls<'a> {
         function: usize,
         now: &Registers,
     ) -> (Option<&'a OpenCall>, Effects) {
-        let (sp, memory) = (arch::stack_pointer(now), scene.around.tasks.space(self.space).memory());
+        let (sp, memory) = (arch::stack_pointer(now), scene.around.target.space(self.space).memory());
         let is_meant = |call: &OpenCall| (call.function, call.returns_to) == (function, now.pc_addr());
         // The same place is also reached by a jump, after a call that never returned.
         let has_returned = |call: &&OpenCall| {

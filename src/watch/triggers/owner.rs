@@ -2,7 +2,7 @@
 
 use super::Scene;
 use super::pointer::{located, unlocated};
-use crate::model::{Context, Input, Instance, SpaceId, Term, WatchId};
+use crate::model::{Context, Input, Instance, Lifetime, SpaceId, Term, WatchId};
 use crate::sizer::Place;
 use crate::watch::Change;
 use crate::watch::change::Resolved;
@@ -20,8 +20,8 @@ pub(super) fn copy_of(
     resolved: &Resolved,
     owner: Context,
 ) -> Option<Instance> {
-    let base = scene.around.tasks.base_of(owner)?;
-    let mut copy = unlocated(scene, (space, watch, 0), resolved, Some(owner));
+    let base = scene.around.target.base_of(owner)?;
+    let mut copy = unlocated(scene, (space, watch, 0), resolved, Lifetime::Context(owner));
     copy.term = copy.term.replaced(&|term| matches!(term, Term::Input(_)).then_some(Term::Const(base)));
     Some(located(scene, copy))
 }

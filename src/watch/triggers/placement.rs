@@ -3,7 +3,7 @@
 use super::pointer::{located, unlocated};
 use super::{Effects, Scene, Trigger, module, object, owner};
 use crate::model::{
-    Addr, Context, Error, ErrorKind, GapKind, Hook, Instance, Placed, Remark, Result, SizeSource, SpaceId,
+    Addr, Error, ErrorKind, GapKind, Hook, Instance, Lifetime, Placed, Remark, Result, SizeSource, SpaceId,
     WatchId,
 };
 use crate::plan;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// `again` says that the watch is not new, and this is another program or another set of libraries.
 pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> Result<Effects> {
     let (spec, can) = (&scene.table.watch(watch).spec, *scene.can());
-    let contents = scene.around.tasks.space(space);
+    let contents = scene.around.target.space(space);
     let (program, libraries_loaded) =
         (Program { rules: can.rules, ..contents.program() }, contents.loader().ready);
     let postponed = |placement| Ok(vec![Change::Place { space, watch, placement }].into());
@@ -34,14 +34,14 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         },
     };
     // Listing the other watches for each one of thousands would take quadratic time.
-    let (others, other_watches) = if can.watches_kernel || place.size_source == SizeSource::Gap {
+    let (others, other_watches) = if can.watches_kernel() || place.size_source == SizeSource::Gap {
         let others = claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
         (others, scene.table.enabled().len().saturating_sub(1))
     } else {
         (Vec::new(), 0)
     };
     let pinned = scene.table.watch(watch).pin
-        || can.watches_kernel && !admission::can_follow_in_kernel(&can, &place, &others, other_watches);
+        || can.watches_kernel() && !admission::can_follow_in_kernel(&can, &place, &others, other_watches);
     let unload_hook = unload_hook(&program, &place);
     match &program.kernel {
         Some(kernel) => admission::check_in_kernel(&can, &place, || kernel.cpu_offset(0).is_some()),
@@ -64,7 +64,7 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
     if place.size_source == SizeSource::Gap {
         remarks = admission::fit_estimate(&can, (watch, &mut place), spec.label(), &others, other_watches);
     }
-    let mut placed = plan::describe(&place, spec, watch.0, can.rules, pinned, place.fixed_addr());
+    let mut placed = plan::describe(&place, spec, watch.number, can.rules, pinned, place.fixed_addr());
     placed.needs_live_stack = !can.counts_only && program.switches_stacks();
     admission::check_size(&can, &placed, spec)?;
     let is_readable = program.memory.is_readable();
@@ -84,7 +84,7 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
     let mut instances =
         first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
     // A thread may still have the block of a library that was closed. Its table and its entry tell of the next.
-    for copy in instances.iter_mut().filter(|it| is_fresh && it.frame.is_none()) {
+    for copy in instances.iter_mut().filter(|it| is_fresh && it.frame().is_none()) {
         copy.range = None;
         copy.pointers.truncate(2);
     }
@@ -108,7 +108,7 @@ fn first_gaps(
             "The objects that were made before the watch was armed were not watched",
         ));
     }
-    if again && scene.can().watches_kernel {
+    if again && scene.can().watches_kernel() {
         gaps.push(gap(GapKind::Object, "The module was armed a moment after it had been loaded and set up"));
     }
     gaps
@@ -126,7 +126,7 @@ fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), ag
     if let Some(fixed) = &request.fixed {
         return Ok(Place::clone(&fixed.place));
     }
-    let hits = |other: WatchId| (other < scene.table.next_id()).then(|| (scene.around.hits)(other));
+    let hits = |number| scene.table.with_number(number).map(scene.around.hits);
     let (now, at_hits) = (scene.variables.now(&hits), scene.variables.at_each_hit(&hits));
     let scope = Scope {
         script: Some(&now),
@@ -159,26 +159,25 @@ fn first_instances(
 ) -> Result<Vec<Instance>> {
     let (place, mut instances) = (&resolved.place, Vec::new());
     if let Some((tid, frame)) = scene.table.watch(watch).fixed.as_ref().and_then(|fixed| fixed.call.clone()) {
-        if scene.around.tasks.space_of_thread(tid) != Some(space) {
+        if scene.around.target.space_of_thread(tid) != Some(space) {
             return Err(Error::new("the call that this variable belongs to has ended")
                 .with_hint("watch it anew at a stop"));
         }
-        let mut instance = unlocated(scene, (space, watch, 0), resolved, Some(Context::Thread(tid)));
-        instance.frame = Some(frame);
+        let instance = unlocated(scene, (space, watch, 0), resolved, Lifetime::Call(tid, frame));
         instances.push(located(scene, instance));
     } else if owner::has_copies(place) {
-        for context in scene.around.tasks.contexts(space).clone() {
+        for context in scene.around.target.contexts(space).clone() {
             instances.extend(owner::copy_of(scene, (space, watch), resolved, context));
         }
     } else if !place.is_in_frames() && place.lifecycle.is_none() {
         for site in 0..place.sites.len() {
-            let instance = unlocated(scene, (space, watch, site), resolved, None);
+            let instance = unlocated(scene, (space, watch, site), resolved, Lifetime::Space);
             instances.push(located(scene, instance));
         }
     }
-    let is_readable = scene.around.tasks.space(space).memory().is_readable();
+    let is_readable = scene.around.target.space(space).memory().is_readable();
     let is_followed =
-        scene.can().can_hold() || scene.can().watches_kernel && is_readable && !resolved.placed.pinned;
+        scene.can().can_hold() || scene.can().watches_kernel() && is_readable && !resolved.placed.pinned;
     if !is_followed && instances.iter().any(|instance| instance.range.is_none()) {
         let why = if is_readable { "is null now" } else { "cannot be read, as under lockdown" };
         let error = Error::new(format!("a pointer on the way {why}, and here pointers cannot be followed"));
@@ -200,7 +199,7 @@ fn claims<'a>(scene: &Scene<'a, '_>, space: SpaceId) -> Vec<Claim<'a>> {
 pub fn check_room(scene: &Scene, space: SpaceId) -> Result<()> {
     let waits = scene.table.needs_loader(space)
         || scene.table.placements(space).any(|(_, it)| it.resolved().is_none());
-    admission::check_room(scene.can(), &claims(scene, space), waits && !scene.can().watches_kernel)
+    admission::check_room(scene.can(), &claims(scene, space), waits && !scene.can().watches_kernel())
 }
 
 pub(super) fn place_again(scene: &mut Scene, space: SpaceId, watch: WatchId) -> Effects {

@@ -5,8 +5,8 @@ use super::{Effects, Scene, object};
 use crate::arch;
 use crate::explain::Accessor;
 use crate::model::{
-    Access, Addr, AddrRange, Context, Cover, Environment, GapKind, Input, Instance, InstanceId, Move, Remark,
-    SpaceId, Term, Trap, WatchId,
+    Access, Addr, AddrRange, Cover, Environment, GapKind, Input, Instance, InstanceId, Lifetime, Move,
+    Remark, SpaceId, Term, Trap, WatchId,
 };
 use crate::target::{AddressSpace, Memory};
 use crate::watch::change::Resolved;
@@ -63,7 +63,7 @@ pub(super) fn unlocated(
     scene: &Scene,
     (space, watch, site): (SpaceId, WatchId, usize),
     resolved: &Resolved,
-    owner: Option<Context>,
+    lifetime: Lifetime,
 ) -> Instance {
     let (place, mut placed) = (&resolved.place, resolved.placed.clone());
     if place.has_piece_sites() {
@@ -76,9 +76,7 @@ pub(super) fn unlocated(
         watch,
         space,
         site,
-        owner,
-        frame: None,
-        object: None,
+        lifetime,
         term: place.sites[site].addr.clone(),
         condition: place.sites[site].condition.clone(),
         modes: scene.can().modes(place.access, scene.table.watch(watch).spec.modes),
@@ -92,14 +90,14 @@ pub(super) fn unlocated(
 
 /// A new instance like `model`, at the address that its term leads to now.
 pub(super) fn located(scene: &mut Scene, model: Instance) -> Instance {
-    let space = scene.around.tasks.space(model.space);
+    let space = scene.around.target.space(model.space);
     let (addr, pointers) = follow(&model.term, space.memory(), space.kernel().is_some());
     let addr = addr.filter(|&addr| !is_unrelocated(addr, &pointers, space));
     let range = addr.map(|addr| AddrRange { addr, len: model.placed.len });
     if !pointers.is_empty() && range.is_some() && range != model.range {
-        scene.around.tasks.catch_up_on_mappings(model.space);
+        scene.around.target.catch_up_on_mappings(model.space);
     }
-    let backing = addr.and_then(|addr| scene.around.tasks.space(model.space).backing(addr));
+    let backing = addr.and_then(|addr| scene.around.target.space(model.space).backing(addr));
     let mut instance = Instance { id: InstanceId::fresh(), range, pointers, backing, ..model };
     if let Some(addr) = addr
         && instance.placed.pinned
@@ -117,11 +115,10 @@ pub(super) fn located(scene: &mut Scene, model: Instance) -> Instance {
 }
 
 fn describe_move(scene: &mut Scene, (old, new): (&Instance, &Instance), trap: &Trap) -> Move {
-    let (tasks, explainers) = (&mut *scene.around.tasks, &mut *scene.around.explainers);
-    let stack = explainers.stack(tasks, old.space, trap, &Accessor::default(), Access::Write);
+    let stack = scene.around.target.stack(old.space, trap, &Accessor::default(), Access::Write);
     let value = |it: &Instance| {
         let range = it.range.filter(|_| !it.placed.shows_parts());
-        range.map(|range| tasks.space(it.space).memory().bytes(range)).unwrap_or_default()
+        range.map(|range| scene.around.target.space(it.space).memory().bytes(range)).unwrap_or_default()
     };
     Move { pid: trap.pid.0, tid: trap.tid.0, stack, old: value(old), new: value(new) }
 }
@@ -130,19 +127,17 @@ fn describe_move(scene: &mut Scene, (old, new): (&Instance, &Instance), trap: &T
 pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Effects {
     // Another thread's write of a pointer may have been handled first.
     let is_successor = |other: &&Rc<Instance>| {
-        let frame = |instance: &Instance| instance.frame.as_ref().map(|frame| frame.address);
-        let object = |instance: &Instance| instance.object.as_ref().map(|object| object.nth);
+        let frame = |instance: &Instance| instance.frame().map(|frame| frame.address);
+        let object = |instance: &Instance| instance.object().map(|object| object.nth);
         (other.watch, other.site, frame(other), object(other))
             == (old.watch, old.site, frame(old), object(old))
     };
-    let Some(old) = scene.table.owned_by(old.space, old.owner).iter().find(is_successor) else {
+    let Some(old) = scene.table.owned_by(old.space, old.owner()).iter().find(is_successor) else {
         return Effects::default();
     };
     // While a stack is being moved, nothing can be told of its frames.
-    let may_be_moving = old.frame.as_ref().is_some_and(|frame| frame.coroutine.is_some());
-    if !may_be_moving
-        && call_state(old, trap, scene.around.tasks, scene.around.explainers) != CallState::InProgress
-    {
+    let may_be_moving = old.frame().is_some_and(|frame| frame.coroutine.is_some());
+    if !may_be_moving && call_state(old, trap, &mut scene.around.target) != CallState::InProgress {
         return end_call(scene, old).into();
     }
     let mut new = located(scene, Instance::clone(old));
@@ -150,16 +145,16 @@ pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Eff
         return Effects::default();
     }
     let mut effects = Effects::default();
-    if scene.can().watches_kernel {
+    if scene.can().watches_kernel() {
         let cause = format!(
             "The kernel runs on when `{}` moves, so its new place was armed a moment later",
             old.placed.label
         );
         effects.remarks.extend(new.range.map(|_| Remark::gap(Some(old.watch), GapKind::Moved, cause)));
-    } else if old.owner.is_none()
+    } else if old.owner().is_none()
         && new.range.is_some()
         && new.range != old.range
-        && scene.around.tasks.contexts(old.space).len() > 1
+        && scene.around.target.contexts(old.space).len() > 1
     {
         // The trap comes after the store, and by then every other thread can use the new pointer.
         let cause = format!(
@@ -168,7 +163,7 @@ pub(super) fn written(scene: &mut Scene, old: &Rc<Instance>, trap: &Trap) -> Eff
         );
         effects.remarks.push(Remark::gap(Some(old.watch), GapKind::Moved, cause));
     }
-    if new.range != old.range && old.owner.is_none() && trap.held {
+    if new.range != old.range && old.owner().is_none() && trap.held {
         Arc::make_mut(&mut new.placed).moved = Some(describe_move(scene, (old, &new), trap).into());
     }
     let ending = if new.range == old.range { Ending::Released } else { Ending::Left { at_ns: trap.time_ns } };

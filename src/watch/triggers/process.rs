@@ -2,7 +2,7 @@
 
 use super::pointer::located;
 use super::{Effects, Scene, Trigger};
-use crate::model::{Context, Instance, InstanceId, SpaceId, Tid, WatchId};
+use crate::model::{Context, Instance, InstanceId, Lifetime, SpaceId, Tid, WatchId};
 use crate::spec::Subject;
 use crate::watch::population::PopulationChange;
 use crate::watch::{Change, Ending};
@@ -16,17 +16,21 @@ pub(super) fn forked(
     let (table, mut changes) = (scene.table, vec![Change::CopySpace { parent, child }]);
     let inherited =
         || table.owned_by(parent, None).iter().chain(table.owned_by(parent, Some(Context::Thread(from))));
-    let is_held = !scene.can().inherits() && scene.around.tasks.space(child).memory().is_readable();
+    let is_held = !scene.can().inherits() && scene.around.target.space(child).memory().is_readable();
     for original in inherited().chain(table.crowd(parent)) {
         let mut instance = Instance {
             id: InstanceId::fresh(),
             space: child,
-            owner: original.owner.map(|_| Context::Thread(to)),
-            backing: original.range.and_then(|range| scene.around.tasks.space(child).backing(range.addr)),
+            lifetime: match &original.lifetime {
+                Lifetime::Context(_) => Lifetime::Context(Context::Thread(to)),
+                Lifetime::Call(_, frame) => Lifetime::Call(to, frame.clone()),
+                shared => shared.clone(),
+            },
+            backing: original.range.and_then(|range| scene.around.target.space(child).backing(range.addr)),
             ..Instance::clone(original)
         };
         // Another thread may have moved a pointer just before the fork, or just after.
-        if instance.frame.is_none() && is_held {
+        if instance.frame().is_none() && is_held {
             instance = located(scene, instance);
         }
         changes.push(Change::Begin { instance, heir_of: original.value_id() });
@@ -44,7 +48,7 @@ pub(super) fn forked(
 
 /// Takes in a space, with the enabled watches that are `wanted` there.
 pub(super) fn joined(scene: &Scene, space: SpaceId, wanted: impl Fn(WatchId) -> bool) -> Effects {
-    let loader_hook = scene.around.tasks.space(space).loader().hook.filter(|_| scene.can().can_hold());
+    let loader_hook = scene.around.target.space(space).loader().hook.filter(|_| scene.can().can_hold());
     let watches = scene.table.enabled().into_iter().filter(|&watch| wanted(watch));
     Effects {
         changes: vec![Change::AddSpace { space, loader_hook }],
@@ -57,7 +61,7 @@ pub(super) fn program_replaced(scene: &Scene, old: SpaceId, new: Option<SpaceId>
     let mut effects =
         new.map(|space| joined(scene, space, |watch| survives(scene, watch, old, space))).unwrap_or_default();
     // After `vfork` the old space lives on in the parent.
-    if scene.around.tasks.has_ended(old) {
+    if scene.around.target.has_ended(old) {
         for (watch, _) in scene.table.placements(old).filter(|(_, placement)| placement.resolved().is_some())
         {
             let reason = Some(format!("the process now runs {name}"));
@@ -74,7 +78,7 @@ pub(super) fn program_replaced(scene: &Scene, old: SpaceId, new: Option<SpaceId>
 
 /// An address means nothing in a new program, unless the old one was only a wrapper, or is the same.
 fn survives(scene: &Scene, watch: WatchId, old: SpaceId, new: SpaceId) -> bool {
-    let (request, tasks) = (scene.table.watch(watch), &*scene.around.tasks);
+    let (request, tasks) = (scene.table.watch(watch), &scene.around.target);
     let executable = |id| tasks.space(id).program().modules.first().map(|module| module.image.id);
     match request.spec.subject {
         _ if request.fixed.is_some() => false,

@@ -21,11 +21,11 @@ pub(super) fn make_room(scene: &Scene, space: SpaceId, owners: &BTreeSet<Option<
         [Change::End(old, Ending::Released), Change::Begin { instance, heir_of: None }]
     };
     let misfits = match owners.contains(&None) {
-        true => overflow(&table.instances(space).map(|instance| instance.owner).collect()),
+        true => overflow(&table.instances(space).map(|instance| instance.owner()).collect()),
         false => overflow(owners),
     };
     let mut changes: Vec<Change> = misfits.into_iter().flat_map(widen).collect();
-    if scene.can().watches_kernel && !scene.can().counts_only {
+    if scene.can().watches_kernel() && !scene.can().counts_only {
         changes.extend(table.owned_by(space, None).iter().flat_map(|whole| probe_head(scene, whole)));
     }
     changes
@@ -37,7 +37,7 @@ fn probe_head(scene: &Scene, whole: &Rc<Instance>) -> Vec<Change> {
     let is_bare = whole.is_wide() && !scene.table.probes(whole.space).iter().any(is_own);
     let Some(range) = whole.range.filter(|_| is_bare) else { return Vec::new() };
     let head = AddrRange { len: whole.placed.layout.byte_len().min(HEAD_BYTES), ..range };
-    let (memory, rules) = (scene.around.tasks.space(whole.space).memory(), scene.can().rules);
+    let (memory, rules) = (scene.around.target.space(whole.space).memory(), scene.can().rules);
     let slots = rules.cover(head).take(rules.data_slots as usize - 1);
     slots.flat_map(|bytes| probe(scene, whole.clone(), bytes, memory.bytes(bytes))).collect()
 }
@@ -52,7 +52,7 @@ pub(super) fn probe(scene: &Scene, whole: Rc<Instance>, bytes: AddrRange, held: 
         term: bytes.addr.into(),
         range: Some(bytes),
         pointers: Vec::new(),
-        backing: scene.around.tasks.space(whole.space).backing(bytes.addr),
+        backing: scene.around.target.space(whole.space).backing(bytes.addr),
         cover: Cover::Probe { whole: whole.clone(), held },
         ..Instance::clone(&whole)
     };

@@ -4,7 +4,7 @@
 //! inferred steps, [`CodePath::inferred`] propagates register values backwards and forwards through the
 //! instructions' effects, and rules the path out if they contradict each other. The caller proposes the paths.
 
-use crate::arch::{self, AddressForm, Cell, Control, Effect, Formula, Lane, Operation};
+use crate::arch::{self, AddressForm, Cell, CellWrite, Control, Formula, Lane, Operation};
 use crate::model::{Addr, AddrRange, Registers};
 use smallvec::SmallVec;
 use std::rc::Rc;
@@ -112,7 +112,7 @@ impl PathStep {
     }
 
     /// The instruction's effects on one register or memory operand, in order.
-    pub fn effects_on(&self, cell: Cell) -> impl Iterator<Item = &Effect> {
+    pub fn effects_on(&self, cell: Cell) -> impl Iterator<Item = &CellWrite> {
         self.operation.effects.iter().filter(move |effect| effect.to.cell == cell)
     }
 

@@ -53,7 +53,8 @@ impl Failure {
     ) -> Result<Symptom> {
         let mut thread = thread.ok_or_else(killed)?;
         let at_arrival = if let Self::Arrival(registers) = self { registers.as_deref() } else { None };
-        let (frames, _) = thread.frames(at_arrival.unwrap_or(&thread.registers()));
+        let registers = at_arrival.copied().unwrap_or(thread.registers());
+        let (frames, _) = thread.frames(&registers);
         // The frames of a signal handler that has raised the signal again are left out.
         let frames = &frames[self.crashed().map_or(0, |crashed| crashed.frame).min(frames.len() - 1)..];
         let Some(expr) = &request.expr else {

@@ -9,7 +9,7 @@ use super::stopped::code::FunctionCache;
 use super::stopped::thread::StoppedThread;
 use super::streams::RunStreams;
 use crate::arch::SlotRules;
-use crate::model::{Addr, AddrRange, Event, Method, Pid, Record, Result, Tid, WatchId};
+use crate::model::{Addr, AddrRange, Event, Method, Pid, Record, Result, Tid};
 use crate::session::{
     self, Catches, Caught, Halt, Launch, Options, Output, Session, Stop, Target, Watch, Wide,
 };
@@ -31,37 +31,27 @@ pub enum RunEvent {
     Nothing,
 }
 
-/// What the session's own records have said about a run.
-#[derive(Default)]
+/// What is known of a run once it is no longer traced.
 pub struct RunReport {
     /// The start event and the warnings that the caller has yet to take.
     pub notices: Vec<Record>,
-    /// The number of debug registers that the most recently armed watch needs.
+    /// The number of debug registers that the watch of the latest hit needs.
     pub armed_slots: u64,
-    /// Why some write may have been missed. It is known only after detaching.
+    /// Why some write may have been missed.
     pub gap: Option<String>,
 }
 
-impl RunReport {
-    fn read(&mut self, records: &Receiver<Vec<Record>>) {
-        for record in records.try_iter().flatten() {
-            match record {
-                Record::Event(Event::Armed(placed)) => self.armed_slots = placed.slots_needed,
-                Record::Event(Event::Start { .. } | Event::Warning(_)) => self.notices.push(record),
-                Record::Event(Event::Summary(summary)) => {
-                    let gap = summary.gaps.into_iter().find(|gap| gap.watch.is_some()).map(|gap| gap.detail);
-                    self.gap = gap.or((summary.lost > 0).then(|| "Some traps were lost.".into()));
-                }
-                _ => {}
-            }
-        }
-    }
+/// Of the session's records, only those are for the user.
+fn notices(records: &Receiver<Vec<Record>>) -> Vec<Record> {
+    let is_notice =
+        |record: &Record| matches!(record, Record::Event(Event::Start { .. } | Event::Warning(_)));
+    records.try_iter().flatten().filter(is_notice).collect()
 }
 
 pub struct LiveRun<'a> {
     session: Session,
     records: Receiver<Vec<Record>>,
-    report: RunReport,
+    armed_slots: u64,
     functions: &'a FunctionCache,
 }
 
@@ -94,7 +84,7 @@ impl<'a> LiveRun<'a> {
         let mut session =
             session::start_with(images.clone(), &target, false, &options, out).map_err(|(error, _)| error)?;
         session.flush();
-        Ok(Self { session, records, report: RunReport::default(), functions })
+        Ok(Self { session, records, armed_slots: 0, functions })
     }
 
     /// Makes crashes, forks, execs and exits hold their thread, and with `stops_at_syscalls` syscalls too.
@@ -110,14 +100,17 @@ impl<'a> LiveRun<'a> {
 
     /// Takes the start event and the warnings so far. Call it often, because the session's channel is bounded.
     pub fn take_notices(&mut self) -> Vec<Record> {
-        self.report.read(&self.records);
-        std::mem::take(&mut self.report.notices)
+        notices(&self.records)
     }
 
     /// Lets every thread run until one is held, or until `deadline`.
     pub fn resume(&mut self, deadline: Instant) -> Result<RunEvent> {
         Ok(match self.session.resume(|_| Instant::now() >= deadline)? {
-            Stop::Hit => RunEvent::Hits(std::iter::from_fn(|| self.session.take_halt()).collect()),
+            Stop::Hit => {
+                let halts: Vec<Halt> = std::iter::from_fn(|| self.session.take_halt()).collect();
+                self.armed_slots = halts[0].hit.place.slots_needed;
+                RunEvent::Hits(halts)
+            }
             Stop::Caught => self.session.take_caught().map_or(RunEvent::Nothing, RunEvent::Caught),
             Stop::Ended => RunEvent::Ended,
             Stop::JobControl | Stop::Requested => RunEvent::Nothing,
@@ -126,26 +119,39 @@ impl<'a> LiveRun<'a> {
 
     /// `None` if the thread has died.
     pub fn stopped(&mut self, tid: Tid) -> Option<StoppedThread<'_>> {
-        Some(StoppedThread::new(self.session.held(tid)?, self.functions))
+        Some(StoppedThread::new(self.session.stopped(tid).ok()?, self.functions))
     }
 
     /// Holds a thread after each user-mode write to `range`, in every process that runs `program`.
-    pub fn watch_writes(&mut self, range: AddrRange, program: &Path) -> Result<WatchId> {
-        let spec = Spec::parse(&format!("mem:{:#x}/{}:w:u", range.addr, range.len))?;
-        self.session.add(vec![Watch { stops: true, program: Some(program.into()), ..Watch::new(spec) }])
+    pub fn watch_writes(&mut self, range: AddrRange, program: &Path) -> Result<u32> {
+        let spec = Spec::of_user_writes(range);
+        self.session.watches().add(vec![Watch {
+            stops: true,
+            program: Some(program.into()),
+            ..Watch::new(spec)
+        }])
     }
 
     /// Holds a thread when it gets to `location`, at a point where the function's parameters can be read.
-    pub fn watch_arrivals(&mut self, location: &Spec) -> Result<WatchId> {
-        self.session.add(vec![Watch { stops: true, reads_parameters: true, ..Watch::new(location.clone()) }])
+    pub fn watch_arrivals(&mut self, location: &Spec) -> Result<u32> {
+        self.session.watches().add(vec![Watch {
+            stops: true,
+            reads_parameters: true,
+            ..Watch::new(location.clone())
+        }])
     }
 
-    pub fn enable(&mut self, watch: WatchId) -> Result<()> {
-        self.session.enable(watch)
+    pub fn enable(&mut self, watch: u32) -> Result<()> {
+        self.session.watches().enable(watch.into())
     }
 
-    pub fn disable(&mut self, watch: WatchId) {
-        self.session.disable(watch);
+    pub fn disable(&mut self, watch: u32) -> Result<()> {
+        self.session.watches().disable(watch.into())
+    }
+
+    /// When the run is resumed, the thread runs one instruction at most, and is caught again.
+    pub fn step(&mut self, tid: Tid) {
+        self.session.step(tid);
     }
 
     /// Replaces the waypoints of one process.
@@ -178,14 +184,17 @@ impl<'a> LiveRun<'a> {
 
     /// Stops tracing, and lets the processes go on. `deadline` is that of `--timeout`.
     pub fn detach(self, streams: RunStreams, deadline: Option<Instant>) -> (DetachedRun, RunReport) {
-        let Self { mut session, records, mut report, .. } = self;
+        let Self { mut session, records, armed_slots, .. } = self;
         // With every thread held, no process can be made that the list would miss.
         session.interrupt();
         let processes: Vec<_> = session.threads().into_iter().map(|(pid, _)| pid).collect();
-        report.read(&records);
-        let command = session.finish(None).child;
+        let mut taken = notices(&records);
+        let (command, summary) = (session.finish(None).child, session.summary());
         drop(session);
-        report.read(&records);
+        taken.extend(notices(&records));
+        let gap = summary.gaps.into_iter().find(|gap| gap.watch.is_some()).map(|gap| gap.detail);
+        let gap = gap.or((summary.lost > 0).then(|| "Some traps were lost.".into()));
+        let report = RunReport { notices: taken, armed_slots, gap };
         (DetachedRun::new(command, processes, deadline, streams), report)
     }
 }

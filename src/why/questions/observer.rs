@@ -12,7 +12,7 @@ use super::recorder::WriteRecorder;
 use super::stepper::Stepper;
 use super::stopped::thread::StoppedThread;
 use super::watchpoints::{Watchpoints, is_outside_call};
-use crate::model::{Pid, Registers, Result, Tid, WatchId};
+use crate::model::{Pid, Registers, Result, Tid};
 use crate::session::{Catch, Caught, Halt};
 use crate::why::proofs::{OwningCall, PathStep};
 use rustc_hash::FxHashMap;
@@ -88,11 +88,13 @@ impl<'a> Observer<'a> {
             }
             Catch::Waypoint(registers) => {
                 self.begin_call(live, (pid, tid), &registers)?;
-                if let Some(thread) = live.stopped(tid) {
-                    self.stepper.arrived(pid, thread, &registers);
+                if live.stopped(tid).is_some_and(|thread| self.stepper.arrived(pid, thread, &registers)) {
+                    live.step(tid);
                 }
             }
-            Catch::Stepped if let Some(thread) = live.stopped(tid) => self.stepper.stepped(pid, thread),
+            Catch::Stepped if live.stopped(tid).is_some_and(|thread| self.stepper.stepped(pid, thread)) => {
+                live.step(tid)
+            }
             Catch::Diverted => self.stepper.diverted(pid),
             Catch::SystemCall(Some(syscall)) => drop(self.syscalls.insert(tid, syscall)),
             Catch::SystemCall(None) if let Some(syscall) = self.syscalls.remove(&tid) => {
@@ -139,7 +141,7 @@ impl<'a> Observer<'a> {
 
     fn take_hit(&mut self, live: &mut LiveRun, halt: &Halt) -> Result<()> {
         let (pid, tid) = (Pid(halt.hit.pid), Tid(halt.hit.tid));
-        let Some(index) = self.watchpoints.index_of(WatchId(halt.hit.place.watch)) else { return Ok(()) };
+        let Some(index) = self.watchpoints.index_of(halt.hit.watch()) else { return Ok(()) };
         let Some(mut thread) = live.stopped(tid) else { return Ok(()) };
         let WantedWatch { bytes, role, .. } = self.recorder.requests()[index];
         let registers = halt.registers.unwrap_or(thread.registers());

@@ -9,7 +9,7 @@ use super::failure::{Failure, Signature};
 use super::live::{LiveRun, RunEvent};
 use super::observer::Observer;
 use super::question::{Answers, Question, Setback};
-use crate::model::{Error, ErrorKind, Pid, Record, Result, Tid, WatchId};
+use crate::model::{Error, ErrorKind, Pid, Record, Result, Tid};
 use crate::session::{Catch, Caught, Halt};
 use crate::why::WhyRequest;
 use crate::why::proofs::Symptom;
@@ -57,7 +57,7 @@ pub struct Run<'a, 'b> {
     /// `None` in the first run.
     first: Option<&'a FirstRun>,
     /// The watch on the location of `--at`.
-    at: Option<WatchId>,
+    at: Option<u32>,
     location: LocationCheck,
     /// For `why EXPR`: the value at the best exit so far, or why no exit has had it.
     at_exit: Option<Result<FailedRun>>,
@@ -147,7 +147,7 @@ impl<'a, 'b> Run<'a, 'b> {
 
     fn take_hits(&mut self, halts: Vec<Halt>) -> Result<Option<FailedRun>> {
         let (arrivals, writes): (Vec<_>, Vec<_>) =
-            halts.into_iter().partition(|halt| Some(WatchId(halt.hit.place.watch)) == self.at);
+            halts.into_iter().partition(|halt| Some(halt.hit.watch()) == self.at);
         self.observer.take_hits(self.live, writes)?;
         let Some(halt) = arrivals.first() else { return Ok(None) };
         let arrival = Failure::Arrival(halt.registers.map(Box::new));

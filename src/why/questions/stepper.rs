@@ -179,7 +179,8 @@ impl Stepper {
     }
 
     /// Takes a thread that has got to a waypoint with `registers`. It begins a trace there, or goes on with one.
-    pub fn arrived(&mut self, pid: Pid, mut thread: StoppedThread, registers: &Registers) {
+    /// Returns true if the thread is to step.
+    pub fn arrived(&mut self, pid: Pid, mut thread: StoppedThread, registers: &Registers) -> bool {
         let (tid, pc, sp) = (thread.tid(), registers.pc_addr(), arch::stack_pointer(registers));
         let is_here = |start: &&StepStart| match (start.stack_pointer, start.frame_address) {
             _ if start.pc != pc => false,
@@ -194,7 +195,7 @@ impl Stepper {
             (Some(trace), _) if trace.tid == tid && !trace.is_diverted => {
                 match trace.skipping.take_if(|call| call.returns_to == pc && sp >= call.stack_pointer) {
                     Some(call) => trace.end_skip(call),
-                    None if trace.skipping.is_some() => return,
+                    None if trace.skipping.is_some() => return false,
                     None => {}
                 }
                 if start.is_some() {
@@ -206,33 +207,35 @@ impl Stepper {
             }
             (trace, Some(_)) => {
                 (*trace, process.has_unstepped_arrivals) = (None, self.cost >= MAX_STEPS);
-                return;
+                return false;
             }
-            _ => return,
+            _ => return false,
         }
         // On a processor that traps before the access, the thread has already been stepped past the waypoint.
         if let Some(trace) = &mut process.trace {
             trace.record(&mut thread, registers, &self.stepping);
         }
-        self.stepped(pid, thread);
+        self.stepped(pid, thread)
     }
 
-    /// Records where the thread is, and has it step again or run on to a waypoint.
-    pub fn stepped(&mut self, pid: Pid, mut thread: StoppedThread) {
-        let (registers, Some(process)) = (thread.registers(), self.processes.get_mut(&pid)) else { return };
+    /// Records where the thread is, and returns true if it is to step again. Otherwise it runs on to a waypoint.
+    pub fn stepped(&mut self, pid: Pid, mut thread: StoppedThread) -> bool {
+        let (registers, Some(process)) = (thread.registers(), self.processes.get_mut(&pid)) else {
+            return false;
+        };
         let is_stepped = |trace: &&mut StepTrace| trace.tid == thread.tid() && trace.skipping.is_none();
-        let Some(trace) = process.trace.as_mut().filter(is_stepped) else { return };
+        let Some(trace) = process.trace.as_mut().filter(is_stepped) else { return false };
         self.cost += 1;
         if !trace.record(&mut thread, &registers, &self.stepping) || self.cost >= MAX_STEPS {
             process.has_unstepped_arrivals |= self.cost >= MAX_STEPS;
             process.trace = None;
-            return;
+            return false;
         }
         trace.skipping = trace.next_skip(&self.watched);
-        match trace.skipping {
-            Some(_) => self.cost += SKIP_COST,
-            None => thread.step(),
+        if trace.skipping.is_some() {
+            self.cost += SKIP_COST;
         }
+        trace.skipping.is_none()
     }
 
     /// Notes that the stepped thread of `pid` has gone to take a signal.

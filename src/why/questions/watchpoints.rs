@@ -8,7 +8,7 @@
 use super::live::LiveRun;
 use super::stopped::thread::StoppedThread;
 use crate::arch;
-use crate::model::{Addr, Pid, Registers, Result, WatchId};
+use crate::model::{Addr, Pid, Registers, Result};
 use crate::why::proofs::{OwningCall, WatchedBytes};
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -27,7 +27,7 @@ enum WatchpointState {
 }
 
 struct Watchpoint {
-    id: WatchId,
+    id: u32,
     owner: Option<OwningCall>,
     state: WatchpointState,
 }
@@ -71,7 +71,7 @@ impl Watchpoints {
         let id = live.watch_writes(bytes.range, program)?;
         let mut state = WatchpointState::Watched { stray_writes: 0 };
         if bytes.owner.is_some() {
-            live.disable(id);
+            live.disable(id)?;
             state = WatchpointState::AwaitingCall;
         }
         self.all.push(Watchpoint { id, owner: bytes.owner, state });
@@ -79,7 +79,7 @@ impl Watchpoints {
     }
 
     /// `None` if the watch is not one of these, or was given up.
-    pub fn index_of(&self, id: WatchId) -> Option<usize> {
+    pub fn index_of(&self, id: u32) -> Option<usize> {
         self.all.iter().position(|point| point.id == id && point.state != WatchpointState::GivenUp)
     }
 
@@ -167,7 +167,7 @@ impl Watchpoints {
 
     fn turn_off(&mut self, live: &mut LiveRun, index: usize, state: WatchpointState) -> Result<()> {
         self.all[index].state = state;
-        live.disable(self.all[index].id);
+        live.disable(self.all[index].id)?;
         self.renew_waypoints(live)
     }
 }

@@ -10,7 +10,7 @@ fn access(code: &[u8]) -> (Option<AddrRange>, Option<u64>) {
         ..Registers::default()
     };
     let operand =
-        accessor(code, Addr::new(0x1000), true, Addr::new(0x1000) + code.len() as u64)[0].operands[0];
+        trap_candidates(code, Addr::new(0x1000), true, Addr::new(0x1000) + code.len() as u64)[0].operands[0];
     (operand.bytes(&registers), operand.data.and_then(|data| data.general(&registers)))
 }
 
@@ -26,7 +26,7 @@ fn operands_are_read_from_the_registers_after_the_instruction() {
 }
 
 fn last_of(code: &[u8]) -> Instruction {
-    accessor(code, Addr::new(0x1000), true, Addr::new(0x1000) + code.len() as u64).remove(0)
+    trap_candidates(code, Addr::new(0x1000), true, Addr::new(0x1000) + code.len() as u64).remove(0)
 }
 
 #[test]

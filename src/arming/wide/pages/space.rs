@@ -72,7 +72,7 @@ impl PagedSpace {
     pub fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<()> {
         let pages = pages_under(instance);
         let is_thread_local =
-            instance.owner.is_some() && instance.frame.is_none() && instance.pointers.is_empty();
+            instance.owner().is_some() && instance.frame().is_none() && instance.pointers.is_empty();
         if is_thread_local || self.records.overlaps(pages) {
             return Err(thread_record_refusal());
         }

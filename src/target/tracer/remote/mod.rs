@@ -82,7 +82,7 @@ impl Remote {
         }
         let memory = procfs::writable_memory(tid)?;
         let (saved, mask) = (registers::general_words(tid).ok_or(Errno::ESRCH)?, ptrace::signal_mask(tid.0)?);
-        let code = arch::call_stub(&saved, mask);
+        let code = arch::syscall_stub(&saved, mask);
         let stub = stubs::find_room(&memory, &procfs::mappings(tid)?, code.len())
             .ok_or_else(|| io::Error::other("its code has no unused bytes to make a syscall from"))?;
         let seccomp = get_past_seccomp(tid, is_descendant)?;
@@ -134,7 +134,7 @@ impl Remote {
 
     /// Sets the registers so that the thread makes this syscall from the stub when it is resumed.
     fn prepare(&self, number: i64, arguments: &[u64]) -> nix::Result<()> {
-        let words = arch::call_registers(&self.saved, self.stub, number, arguments);
+        let words = arch::syscall_registers(&self.saved, self.stub, number, arguments);
         registers::write_general_words(self.tid, &words)
     }
 

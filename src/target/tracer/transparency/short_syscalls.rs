@@ -108,13 +108,13 @@ impl ShortSyscalls {
             _ => return false,
         };
         if result > 0 {
-            arch::set_call_result(&mut syscall.saved, original.result + result);
+            arch::set_syscall_result(&mut syscall.saved, original.result + result);
             syscall.deadline = None;
         }
         let is_unfinished = result > 0
             || blocking::was_woken(result) && syscall.deadline.is_none_or(|end| Instant::now() < end);
         if !is_unfinished {
-            detour::leave_call(&mut syscall.saved);
+            detour::leave_syscall(&mut syscall.saved);
         }
         // A failure means that the thread was killed, which a later wait reports.
         let _ = registers::write_general_words(tid, &syscall.saved);
@@ -146,7 +146,7 @@ impl ShortSyscalls {
         syscall: &SystemCall,
         takes_signal: impl FnOnce() -> bool,
     ) -> Option<Addr> {
-        let (code, (pc, sp)) = (detour::FINISH_CALL?, syscall.site);
+        let (code, (pc, sp)) = (detour::FINISH_SYSCALL?, syscall.site);
         if self.leaves_random_reads
             && Syscall::native(syscall.number, syscall.arguments).plain_read().is_some()
         {
@@ -173,7 +173,7 @@ impl ShortSyscalls {
         }
         memory.write_all_at(object::bytes_of_slice(&words), frame.get()).ok()?;
         // Up to this one step the thread is unchanged, and after it the thread needs no tracer.
-        let mut in_stub = arch::call_registers(saved, stub, syscall.number, &remainder.arguments);
+        let mut in_stub = arch::syscall_registers(saved, stub, syscall.number, &remainder.arguments);
         in_stub[arch::kernel_word(Some(arch::STACK_POINTER))] = frame.get();
         registers::write_general_words(tid, &in_stub).ok().map(|()| stub)
     }

@@ -1,6 +1,6 @@
 //! Tests of the backward slice, on made-up operations that hold for every processor.
 use super::*;
-use crate::arch::{Effect, MemoryAccess, Operation};
+use crate::arch::{CellWrite, MemoryAccess, Operation};
 use crate::why::proofs::path::KnownRegisters;
 
 /// Two registers that no processor uses for its stack pointer, its frame pointer or a result.
@@ -9,7 +9,7 @@ const B: u8 = 3;
 const WORD: Lane = Lane::low(Cell::Memory(0), 8);
 
 fn operation(to: Lane, formula: Formula) -> Operation {
-    Operation { effects: [Effect { to, formula }].into_iter().collect(), ..Operation::default() }
+    Operation { effects: [CellWrite { to, formula }].into_iter().collect(), ..Operation::default() }
 }
 
 fn accessing(base: Option<u8>, displacement: u64, operation: Operation) -> Operation {

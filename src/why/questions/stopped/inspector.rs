@@ -12,10 +12,10 @@ use crate::arch;
 use crate::explain::{FrameStep, LiveFrame, NamedBytes, NamedObject, NearbyObjects, ObjectKind, WriteSpan};
 use crate::model::{Addr, AddrRange, Kind, Registers, SizeSource, Stack};
 use crate::session::Whereabouts;
-use crate::sizer::Variable;
+use crate::sizer::FrameVariable;
 use crate::sizer::runtimes::{self, glibc};
 use crate::spec::Expression;
-use crate::symbols::{Entry, Image};
+use crate::symbols::{Image, SymbolEntry};
 use crate::target::{Memory, procfs::Mapping};
 use crate::why::proofs::{
     CodePath, Criterion, Execution, KnownRegisters, Load, LoadRole, MemoryRead, OwningCall, PathStep,
@@ -39,14 +39,14 @@ pub struct ThreadInspector<'a> {
     thread_pointer: Option<u64>,
     mappings: Vec<Mapping>,
     /// Each variable with the index of its frame, innermost frame first.
-    variables: Vec<(usize, Variable)>,
+    variables: Vec<(usize, FrameVariable)>,
     /// The index of the innermost frame outside libc.
     own_frame: usize,
     /// The instructions that were single-stepped just before the stop, oldest first.
     trace: &'a [Rc<PathStep>],
 }
 
-fn points_to(variable: &Variable, addr: Addr) -> bool {
+fn points_to(variable: &FrameVariable, addr: Addr) -> bool {
     variable.target.as_ref().is_some_and(|(target, _)| *target == addr)
 }
 
@@ -95,9 +95,9 @@ impl<'a> ThreadInspector<'a> {
 
     /// The pointer variables, each with its frame, from which the value was derived that step `index` of `path`
     /// finds in `register`.
-    fn sources_of(&self, path: &CodePath, (index, register): (usize, u8)) -> Vec<&(usize, Variable)> {
+    fn sources_of(&self, path: &CodePath, (index, register): (usize, u8)) -> Vec<&(usize, FrameVariable)> {
         let stages = lineage(path, index, register);
-        let is_source = |(frame, variable): &&(usize, Variable)| {
+        let is_source = |(frame, variable): &&(usize, FrameVariable)| {
             if let Some(addr) = variable.addr {
                 return stages.contains(&PointerStage::Loaded(addr));
             }
@@ -190,7 +190,8 @@ impl<'a> ThreadInspector<'a> {
     /// The global variable that holds `addr`. libc's get no type, which would need its debug file.
     fn global_at(&self, addr: Addr) -> Option<NamedObject> {
         let module = self.thread.modules().holding(addr)?;
-        let is_sized_data = |entry: &&Entry| !entry.kind.is_code() && entry.size_source == SizeSource::Elf;
+        let is_sized_data =
+            |entry: &&SymbolEntry| !entry.kind.is_code() && entry.size_source == SizeSource::Elf;
         let entry = module.symbol_at(addr).filter(is_sized_data)?;
         let described = if module.image.answers_to("libc") { None } else { module.image.describe(entry) };
         let (name, ty) = (Image::readable_name(entry), described.map(|(ty, _)| ty));
@@ -209,7 +210,7 @@ impl<'a> ThreadInspector<'a> {
     }
 
     /// The object that a variable points to, if it holds `addr`. A `char *` or `void *` tells of no object.
-    fn pointee_at(&self, (frame, variable): &(usize, Variable), addr: Addr) -> Option<NamedObject> {
+    fn pointee_at(&self, (frame, variable): &(usize, FrameVariable), addr: Addr) -> Option<NamedObject> {
         let (start, ty) = variable.target.as_ref().filter(|(_, ty)| ty.size > 1)?;
         let range = AddrRange { addr: *start, len: ty.size };
         let kind = if *frame == self.own_frame { ObjectKind::Pointee } else { ObjectKind::CallersPointee };
@@ -261,7 +262,7 @@ impl<'a> ThreadInspector<'a> {
     /// that the write's start came from.
     pub fn overrun(&self, span: WriteSpan, path: &CodePath, pointer: Option<(usize, u8)>) -> Option<String> {
         let sources = pointer.map(|pointer| self.sources_of(path, pointer)).unwrap_or_default();
-        let may_be_untyped_view = |variable: &Variable| match &variable.target {
+        let may_be_untyped_view = |variable: &FrameVariable| match &variable.target {
             Some((addr, ty)) => *addr == span.start && !matches!(ty.kind, Kind::Record { .. }),
             None => matches!(variable.ty.kind, Kind::Pointer(_)),
         };
@@ -310,7 +311,7 @@ impl<'a> ThreadInspector<'a> {
     /// Whether `pc` lies in a library that has an allocator, or in a function with an allocator's name.
     fn is_allocator_code(&self, pc: Addr) -> bool {
         self.thread.modules().code_at(pc).is_some_and(|module| {
-            ["libc", "libjemalloc", "libtcmalloc"].iter().any(|library| module.image.answers_to(library))
+            runtimes::ALLOCATOR_LIBRARIES.iter().any(|library| module.image.answers_to(library))
                 || module.symbol_at(pc).is_some_and(|symbol| runtimes::is_allocator(&symbol.name))
         })
     }

@@ -1,0 +1,92 @@
+//! What a source has seen of the target: an access, a difference or a hook.
+//!
+//! Every way of watching ends in an [`Observation`], and `Hits::observe` is the one place that takes them in.
+//! An observation only states facts. Whether it is a hit is decided there, in the same way for every source.
+
+use crate::arch::Instruction;
+use crate::arming::{Snapshot, Unrecorded};
+use crate::model::{Addr, AddrRange, Bytes, Contents, Hook, Instance, Moment, Returned, SpaceId, Trap};
+use crate::plan::Assignment;
+use std::rc::Rc;
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "traps come by the million, and a box would cost each an allocation"
+)]
+pub enum Observation {
+    /// A debug register has fired: on watched bytes, on a pointer that leads to them, or on a hook.
+    Trap(Firing),
+    /// Traps that were only counted, with what their breakpoint was for if that is known.
+    Counts(Option<Assignment>, Unrecorded),
+    /// A write was seen whole, with the bytes before and after it.
+    Write(Box<SeenWrite>),
+    /// A function has returned under a watch on its returns. The instance lies where the return has led.
+    Return(Box<(Instance, Trap, Returned)>),
+    /// A hook that needs no debug register has fired in this space.
+    Hook(SpaceId, Hook, Rc<Trap>),
+    /// Comparing has found a wide place changed.
+    WideDifference(WideDifference),
+    /// The bytes under debug registers have changed with no trap.
+    SlotDifference(SlotDifference),
+}
+
+/// A trap, with what its breakpoint was for.
+#[derive(Clone)]
+pub struct Firing {
+    pub trap: Trap,
+    pub assignment: Assignment,
+}
+
+/// One instruction's, copying routine's or system call's write to some wide instances, or beside them.
+pub struct SeenWrite {
+    /// The writer's thread and registers. Without them the write can show only as changes.
+    pub trap: Option<Trap>,
+    /// This is `None` for a write by the kernel.
+    pub instruction: Option<Rc<Instruction>>,
+    /// True if the write is a whole call of `memcpy` or its like, so that the registers are those at its end.
+    pub is_copy: bool,
+    /// The runs that a masked store has written, in order. It is empty for any other write.
+    pub masked_runs: Vec<AddrRange>,
+    /// An address that was written, if the write has cost the thread a fault.
+    pub fault: Option<Addr>,
+    pub contents: Box<dyn Contents>,
+    pub instances: Vec<WrittenInstance>,
+}
+
+/// What a [`SeenWrite`] has done to one instance. Both lists are empty if only a neighbour was written.
+pub struct WrittenInstance {
+    pub instance: Rc<Instance>,
+    /// Each of these runs is one access by the writer.
+    pub written: Vec<AddrRange>,
+    /// These runs have changed meanwhile, and not by the writer.
+    pub changed: Vec<AddrRange>,
+}
+
+/// A wide place as it was at the previous comparison, and as it is now.
+pub struct WideDifference {
+    /// There are several where memory is shared. The addresses are those of the first.
+    pub instances: Vec<Rc<Instance>>,
+    pub old: Snapshot,
+    pub new: Snapshot,
+}
+
+/// An instance's bytes as its traps account for them, and as they were found.
+pub struct SlotDifference {
+    pub instance: Rc<Instance>,
+    pub old: Bytes,
+    pub new: Bytes,
+    /// True if another thread may have trapped on the instance, and that trap has yet to be read.
+    pub awaits_traps: bool,
+}
+
+impl SlotDifference {
+    pub fn new(instance: &Rc<Instance>, old: Bytes, new: Bytes) -> Self {
+        Self { instance: instance.clone(), old, new, awaits_traps: false }
+    }
+}
+
+impl Contents for WideDifference {
+    fn bytes(&self, moment: Moment, range: AddrRange) -> Bytes {
+        if moment == Moment::Old { &self.old } else { &self.new }.bytes(range)
+    }
+}

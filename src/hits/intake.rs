@@ -1,0 +1,445 @@
+//! The one intake for observations, whichever source has made them.
+//!
+//! [`Hits::observe`] opens an entry in the ledger for each watch that an observation may concern. It closes the entry
+//! at once if the observation is plainly no access to the watched place, and otherwise passes it on: a trap to the
+//! assembler, and anything else straight to [`Verdicts`]. The caller must hand in observations in the order of time,
+//! and must say when a thread stops or ends, since that finishes the thread's open accesses.
+
+use super::ledger::{Ledger, Reason};
+use super::outbox::{Message, Views};
+use super::traps::{Assembler, Candidate, Preemptions, Presence, TrapOnInstance, is_stack_traffic};
+use super::values::Values;
+use super::verdicts::{Filters, Touch, Verdicts};
+use crate::arch;
+use crate::arming::{
+    Firing, Observation, SeenWrite, SlotDifference, Unrecorded, WideDifference, WrittenInstance,
+};
+use crate::explain::Accessor;
+use crate::model::{Access, Error, GapKind, Instance, Purpose, Remark, SpaceId, Tid, Trap};
+use crate::plan::Assignment;
+use crate::target::ThreadNamer;
+use crate::watch::{CallState, Change, Ending, Trigger, call_state, has_left_frame, is_lent};
+use smallvec::SmallVec;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+/// An exclusive store fails whenever it traps, so this many in a row mean that the thread is stuck.
+const LIVELOCK_TRAPS: u32 = 200;
+
+pub struct Hits {
+    assembler: Assembler,
+    verdicts: Verdicts,
+    preemptions: Preemptions,
+    namer: ThreadNamer,
+    /// The differences that a trap may still explain, each with whether a tick has passed since it was found.
+    unconfirmed: Vec<(SlotDifference, bool)>,
+    /// True while the reader is so far behind that hits which hold no thread are counted as lost.
+    is_congested: bool,
+}
+
+impl Hits {
+    /// Hits are timed from `start_ns`.
+    pub fn new(filters: Filters, start_ns: u64) -> Self {
+        let (assembler, preemptions, namer, unconfirmed, is_congested) = Default::default();
+        Self {
+            assembler,
+            verdicts: Verdicts::new(filters, start_ns),
+            preemptions,
+            namer,
+            unconfirmed,
+            is_congested,
+        }
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.verdicts.ledger
+    }
+
+    /// Whether as many hits were reported as the user asked for.
+    pub fn has_enough(&self) -> bool {
+        self.verdicts.has_enough()
+    }
+
+    /// No further hit is reported.
+    pub fn stop_reporting(&mut self) {
+        self.verdicts.stop_reporting();
+    }
+
+    pub fn set_congested(&mut self, is_congested: bool) {
+        self.is_congested = is_congested;
+    }
+
+    /// Whether an access to the instance's watch has trapped, and may trap again before it is over.
+    pub fn is_assembling(&self, instance: &Instance) -> bool {
+        self.assembler.is_assembling(instance)
+    }
+
+    /// Whether some finished access is waiting for other threads' traps.
+    pub fn has_waiting(&self) -> bool {
+        self.assembler.has_waiting()
+    }
+
+    /// Takes in one observation. Its hits, changes and triggers go to the outbox, now or once the access is over.
+    pub fn observe(&mut self, observation: Observation, values: &mut Values, views: &mut Views) {
+        // Only a trap waits for other threads' traps. Everything else is reported after those that wait.
+        if !matches!(observation, Observation::Trap(_) | Observation::Counts(..)) {
+            self.release_waiting(views);
+        }
+        match observation {
+            Observation::Trap(firing) => self.take_trap(firing, values, views),
+            Observation::Counts(assignment, counts) => {
+                self.take_counts(assignment.as_ref(), counts, values, views)
+            }
+            Observation::Write(write) => self.take_write(&write, views),
+            Observation::Return(at_return) => {
+                let (instance, mut trap, returned) = *at_return;
+                self.verdicts.ledger.enter(instance.watch);
+                trap.comm = trap.comm.or_else(|| views.target.comm(trap.pid, trap.tid));
+                let mut candidate = Candidate::without_slot(trap, Accessor::default(), instance.into(), None);
+                candidate.returned = Some(returned.into());
+                self.verdicts.conclude(candidate, None, views);
+            }
+            Observation::Hook(space, hook, trap) => {
+                views.outbox.push(Message::Trigger(Trigger::Fired {
+                    space,
+                    purpose: Purpose::Hook(hook),
+                    trap,
+                }));
+            }
+            Observation::WideDifference(difference) => self.take_wide_difference(&difference, views),
+            Observation::SlotDifference(difference) if difference.awaits_traps => {
+                self.unconfirmed.push((difference, false));
+            }
+            Observation::SlotDifference(difference) => {
+                self.verdicts.report_slot_difference(difference, views)
+            }
+        }
+    }
+
+    fn take_trap(&mut self, Firing { mut trap, assignment }: Firing, values: &mut Values, views: &mut Views) {
+        if trap.after_loss {
+            self.forget_values(values, views);
+        }
+        let process = views.target.space_of(trap.pid);
+        trap.comm = trap.comm.or_else(|| views.target.comm(trap.pid, trap.tid));
+        let dismissal = self.reason_to_dismiss(&trap, &assignment, process, views);
+        let mut instances =
+            accessed_instances(&trap, &assignment, dismissal.is_none(), values, views).into_iter();
+        let space = views.target.kernel_space().unwrap_or(process);
+        let own_purposes = assignment.purposes.iter().filter(|purpose| purpose.watched().is_none());
+        let triggers: Vec<Message> = own_purposes
+            .map(|purpose| {
+                Message::Trigger(Trigger::Fired {
+                    space,
+                    purpose: purpose.clone(),
+                    trap: trap.clone().into(),
+                })
+            })
+            .collect();
+        while let Some((instance, presence)) = instances.next() {
+            let watch = instance.watch;
+            self.verdicts.ledger.enter(watch);
+            self.unconfirmed.retain(|(difference, _)| difference.instance != instance);
+            if let Some(reason) = dismissal {
+                self.verdicts.ledger.end_as(watch, reason);
+            } else if self.loses_hit_of(&instance, views) {
+                self.forget_values(values, views);
+            } else {
+                // A trap carries a copy of the stack, so the last watch takes it and does not clone it.
+                let trap = if instances.len() > 0 { trap.clone() } else { std::mem::take(&mut trap) };
+                let breakpoint = assignment.breakpoint.clone();
+                self.assemble(
+                    TrapOnInstance { trap, breakpoint, instance, process, presence },
+                    values,
+                    views,
+                );
+            }
+        }
+        if !triggers.is_empty() {
+            self.release_waiting(views);
+            views.outbox.extend(triggers);
+        }
+    }
+
+    /// Why a trap is no hit of any watch. This is `None` if it may be one.
+    fn reason_to_dismiss(
+        &mut self,
+        trap: &Trap,
+        assignment: &Assignment,
+        process: SpaceId,
+        views: &mut Views,
+    ) -> Option<Reason> {
+        let access = assignment.breakpoint.access;
+        if self.has_enough() {
+            Some(Reason::AfterLimit)
+        } else if access == Access::Execute && self.preemptions.is_resumption(&views.target, process, trap) {
+            Some(Reason::Repeated)
+        } else if access.reads() && views.target.inferior().is_own_read(trap) {
+            Some(Reason::Own)
+        } else {
+            None
+        }
+    }
+
+    /// Ends an open entry as lost if the reader is too far behind for it, and tells whether it did.
+    fn loses_hit_of(&mut self, instance: &Instance, views: &mut Views) -> bool {
+        let is_lost = self.is_congested && !views.watches.table().watch(instance.watch).stops;
+        if is_lost {
+            self.verdicts.ledger.end_as(instance.watch, Reason::Lost);
+            self.verdicts.report_loss(Some(instance.watch), 1, views);
+        }
+        is_lost
+    }
+
+    fn assemble(&mut self, trap: TrapOnInstance, values: &mut Values, views: &mut Views) {
+        let (instance, process) = (trap.instance.clone(), trap.process);
+        if let Err(reason) = self.assembler.add(trap, values, views) {
+            self.verdicts.ledger.end_as(instance.watch, reason);
+        }
+        if let Some(difference) = self.assembler.take_unseen_write() {
+            self.verdicts.report_slot_difference(difference, views);
+        }
+        self.judge_finished(views);
+        if arch::TRAPS_BEFORE_ACCESS
+            && let Some(range) = instance.range
+        {
+            let space = views.target.kernel_space().unwrap_or(process);
+            if values.history(&instance, range, space, &views.target).exclusives_in_a_row() == LIVELOCK_TRAPS
+            {
+                break_livelock(&instance, views);
+            }
+        }
+    }
+
+    fn take_counts(
+        &mut self,
+        assignment: Option<&Assignment>,
+        counts: Unrecorded,
+        values: &mut Values,
+        views: &mut Views,
+    ) {
+        let purposes = assignment.iter().flat_map(|assignment| assignment.purposes.iter());
+        let mut instances: Vec<_> = purposes.filter_map(Purpose::watched).collect();
+        instances.retain(|instance| !views.watches.table().was_refused(instance.watch));
+        instances.sort_by_key(|instance| instance.watch);
+        instances.dedup_by_key(|instance| instance.watch);
+        let Unrecorded { lost, filtered, other_access, neighbour, counted } = counts;
+        let by_reason = [
+            (Reason::Lost, lost),
+            (Reason::Filtered, filtered),
+            (Reason::OtherAccess, other_access),
+            (Reason::Neighbour, neighbour),
+        ];
+        for instance in &instances {
+            for (reason, count) in by_reason {
+                self.verdicts.ledger.add(instance.watch, reason, count);
+            }
+            self.verdicts.ledger.add_counted(instance.watch, counted);
+            values.note_unrecorded(
+                instance,
+                lost + filtered + other_access + neighbour,
+                lost > 0,
+                &views.target,
+            );
+        }
+        match instances[..] {
+            // The breakpoint is a hook, and one that has fired at all has done its work.
+            [] if assignment.is_some() => {}
+            [only] => self.verdicts.report_loss(Some(only.watch), lost, views),
+            _ => self.verdicts.report_loss(None, lost, views),
+        }
+    }
+
+    fn take_write(&mut self, write: &SeenWrite, views: &mut Views) {
+        let has_writer = write.trap.is_some();
+        let mut trap = write.trap.clone().unwrap_or_default();
+        let accessor = Accessor::of_store(write.instruction.clone());
+        // A page can hold many objects of one watch, and a write beside them counts once.
+        let mut object_watches = BTreeSet::new();
+        for WrittenInstance { instance, written, changed } in &write.instances {
+            let watch = instance.watch;
+            if views.watches.table().was_refused(watch) {
+                continue;
+            }
+            // Unwinding is slow, so it is left out for a write that is plainly a neighbour's.
+            let is_beside = written.is_empty() && has_writer;
+            let is_over = has_left_frame(instance, &trap)
+                || !is_beside && call_state(instance, &trap, &mut views.target) != CallState::InProgress;
+            if (instance.object().is_none() || object_watches.insert(watch)) && is_beside {
+                self.verdicts.ledger.add(watch, Reason::Neighbour, 1);
+            }
+            let is_anothers = is_over || !written.is_empty() && is_lent(instance, &trap, &mut views.target);
+            let modes = views.watches.table().watch(watch).spec.modes;
+            for &bytes in written {
+                self.verdicts.ledger.enter(watch);
+                if is_anothers || is_stack_traffic(&trap, &accessor, instance, bytes) {
+                    self.verdicts.ledger.end_as(watch, Reason::OutOfScope);
+                } else if modes.is_some_and(|modes| if trap.in_kernel { !modes.kernel } else { !modes.user })
+                {
+                    self.verdicts.ledger.end_as(watch, Reason::OtherAccess);
+                } else if !self.loses_hit_of(instance, views) {
+                    self.namer.name(&mut trap);
+                    let mut candidate = Candidate::without_slot(
+                        trap.clone(),
+                        accessor.clone(),
+                        instance.clone(),
+                        Some(bytes),
+                    );
+                    candidate.has_own_registers = !write.is_copy;
+                    let touch =
+                        Touch { instance, bytes, runs: &write.masked_runs, contents: &*write.contents };
+                    self.verdicts.conclude(candidate, Some(touch), views);
+                }
+            }
+            if is_over {
+                views.end_call(instance);
+            } else {
+                self.verdicts.report_changes(
+                    instance,
+                    changed.iter().copied(),
+                    &*write.contents,
+                    false,
+                    views,
+                );
+            }
+        }
+        if let (Some(addr), true) =
+            (write.fault, has_writer && write.instances.iter().all(|each| each.written.is_empty()))
+        {
+            let instances = write.instances.iter().map(|each| each.instance.clone()).collect();
+            views.outbox.push(Message::NeighbourWrite(instances, addr));
+        }
+    }
+
+    fn take_wide_difference(&mut self, difference: &WideDifference, views: &mut Views) {
+        let first = &difference.instances[0];
+        if views.watches.table().was_refused(first.watch) {
+            return;
+        }
+        if call_state(first, &Trap::default(), &mut views.target) == CallState::InProgress {
+            let runs = difference.old.changes(&difference.new);
+            self.verdicts.report_scanned(&difference.instances, runs, difference, views);
+        } else {
+            views.end_call(first);
+        }
+    }
+
+    fn judge_finished(&mut self, views: &mut Views) {
+        while let Some(candidate) = self.assembler.next_finished() {
+            self.verdicts.conclude_trapped(candidate, views);
+        }
+    }
+
+    /// Judges the accesses for which `is_over` says that no further trap will come.
+    pub fn finish_accesses(&mut self, is_over: impl Fn(&Trap) -> bool, views: &mut Views) {
+        self.assembler.finish(|candidate| is_over(&candidate.trap));
+        self.assembler.release_through(|candidate| is_over(&candidate.trap));
+        self.judge_finished(views);
+    }
+
+    /// Judges the accesses that are waiting for other threads' traps, so that what is reported next follows them.
+    pub fn release_waiting(&mut self, views: &mut Views) {
+        self.assembler.release_through(|_| true);
+        self.judge_finished(views);
+    }
+
+    /// A write may have gone unseen, so no value is carried past this point.
+    fn forget_values(&mut self, values: &mut Values, views: &mut Views) {
+        self.finish_accesses(|_| true, views);
+        values.forget_all();
+    }
+
+    /// Must come after the traps that the thread has made on its way to this stop.
+    pub fn thread_stopped(&mut self, tid: Tid, views: &mut Views) {
+        // The thread's syscall is over, or it would not have stopped.
+        self.assembler.finish(|candidate| candidate.trap.tid == tid && candidate.trap.in_kernel);
+        self.assembler.release_through(|candidate| candidate.trap.tid == tid && candidate.trap.held);
+        self.judge_finished(views);
+    }
+
+    /// A held thread is about to get `signal`.
+    pub fn note_signal(&mut self, tid: Tid, signal: i32, views: &mut Views) {
+        self.preemptions.note_signal(&mut views.target, tid, signal);
+    }
+
+    /// Judges what the thread has left unfinished. Its id may be another thread's from now on.
+    pub fn thread_ended(&mut self, tid: Tid, views: &mut Views) {
+        self.finish_accesses(|trap| trap.tid == tid, views);
+        self.verdicts.ledger.thread_ended(tid);
+    }
+
+    /// Reports the differences that no trap has explained. Every trap from before the previous tick must be in.
+    pub fn tick(&mut self, views: &mut Views) {
+        for (difference, has_waited) in std::mem::take(&mut self.unconfirmed) {
+            if has_waited {
+                self.verdicts.report_slot_difference(difference, views);
+            } else {
+                self.unconfirmed.push((difference, true));
+            }
+        }
+    }
+
+    /// Closes the ledger, once no breakpoint is left and every trap is in. An entry that is still open is a loss.
+    pub fn close(&mut self, views: &mut Views) {
+        self.finish_accesses(|_| true, views);
+        for (difference, _) in std::mem::take(&mut self.unconfirmed) {
+            self.verdicts.report_slot_difference(difference, views);
+        }
+        for (watch, count) in self.verdicts.ledger.take_open() {
+            debug_assert_eq!(count, 0, "traps of watch {watch} ended nowhere");
+            self.verdicts.ledger.add(watch, Reason::Lost, count);
+            self.verdicts.report_loss(Some(watch), count, views);
+        }
+    }
+}
+
+/// The instances that a trap is entered for. Several calls can have the same bytes under one watch, and then only
+/// one of them is chosen: if possible, one that is still in progress. Without `is_judged`, no stack is unwound.
+fn accessed_instances(
+    trap: &Trap,
+    assignment: &Assignment,
+    is_judged: bool,
+    values: &Values,
+    views: &mut Views,
+) -> SmallVec<[(Rc<Instance>, Presence); 2]> {
+    let mut chosen = SmallVec::<[(Rc<Instance>, Presence); 2]>::new();
+    for instance in assignment.purposes.iter().filter_map(Purpose::watched) {
+        let is_twin = |other: &Instance| {
+            (other.watch, other.range, &other.condition)
+                == (instance.watch, instance.range, &instance.condition)
+        };
+        let twin = chosen.iter().position(|(other, _)| is_twin(other));
+        let has_live_twin =
+            twin.is_some_and(|index| !matches!(chosen[index].1, Presence::Gone | Presence::Lent));
+        if has_live_twin || views.watches.table().was_refused(instance.watch) {
+            continue;
+        }
+        let presence = if is_judged {
+            Presence::of(instance, trap, &assignment.breakpoint, values, &mut views.target)
+        } else {
+            Presence::There
+        };
+        if instance.frame().is_some() && matches!(presence, Presence::Gone | Presence::Returning) {
+            views.end_call(instance);
+        }
+        match twin {
+            Some(index) => chosen[index] = (instance.clone(), presence),
+            None => chosen.push((instance.clone(), presence)),
+        }
+    }
+    chosen
+}
+
+/// Disables a watch that keeps a thread in its load-exclusive and store-exclusive loop for ever.
+fn break_livelock(instance: &Instance, views: &mut Views) {
+    let (watch, why) =
+        (instance.watch, "a load-exclusive and store-exclusive pair cannot succeed while it is watched");
+    let warning = Error::new(format!("watch {watch} made a thread loop: {why}"));
+    views.remark([
+        Remark::Warning(warning.with_hint("build with LSE atomics (-march=armv8.1-a)")),
+        Remark::gap(Some(watch), GapKind::Disarmed, format!("The watch was removed early: {why}")),
+    ]);
+    let removal =
+        Change::Disable { watch, reason: Some(format!("livelock: {why}")), ending: Ending::Returned };
+    views.outbox.push(Message::Trigger(Trigger::Direct(removal)));
+}

@@ -1,0 +1,74 @@
+//! How the steps of the loop talk to each other: they read through [`Views`], and write only to the [`Outbox`].
+//!
+//! No step calls another. The engine drains the outbox in one place, and hands each message to the part that it is
+//! for. So whatever a step produces is acted on, whoever has run that step.
+
+use super::Halt;
+use crate::arming::{Observation, Report, SourceView};
+use crate::explain::TargetView;
+use crate::model::{Addr, Event, Instance, Remark, Tid};
+use crate::plan::Capabilities;
+use crate::watch::{Announcement, Trigger, Watches};
+use std::rc::Rc;
+
+pub type Outbox = Vec<Message>;
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "traps come by the million, and a box would cost each an allocation"
+)]
+pub enum Message {
+    /// Something to take through [`Hits::observe`](super::Hits::observe).
+    Observed(Observation),
+    /// A record for the user.
+    Event(Event),
+    /// A watch was armed, moved or disarmed.
+    Announced(Announcement),
+    /// A warning, a gap or a blind spot.
+    Remark(Remark),
+    /// A thread must stay held at this hit.
+    Halt(Box<Halt>),
+    /// The watch table may have to change.
+    Trigger(Trigger),
+    /// A thread has written this unwatched address, on the protected page of these instances.
+    NeighbourWrite(Vec<Rc<Instance>>, Addr),
+    /// The thread must stop at each syscall from now on, or with `false` need not any more.
+    StopAtSyscalls(Tid, bool),
+}
+
+impl From<Report> for Message {
+    fn from(report: Report) -> Self {
+        match report {
+            Report::Observed(observation) => Self::Observed(observation),
+            Report::Remark(remark) => Self::Remark(remark),
+            Report::GaveUp(instance, _) | Report::Demoted(instance) => {
+                let event = Event::Armed(instance.placed.clone());
+                Self::Announced(Announcement { event, moved: None, instance: Some(instance) })
+            }
+            Report::HookFailed { space, watch, function, made } => {
+                Self::Trigger(Trigger::UprobeFailed { space, watch, function, made })
+            }
+        }
+    }
+}
+
+/// What a step can see of the rest of the engine, and its one way out. Nothing here can resume a thread, set a
+/// breakpoint or change the table.
+pub struct Views<'a> {
+    pub can: &'a Capabilities,
+    pub target: TargetView<'a>,
+    pub sources: SourceView<'a>,
+    pub watches: &'a Watches,
+    pub outbox: &'a mut Outbox,
+}
+
+impl Views<'_> {
+    pub(super) fn remark(&mut self, remarks: impl IntoIterator<Item = Remark>) {
+        self.outbox.extend(remarks.into_iter().map(Message::Remark));
+    }
+
+    /// Says that the call which `instance` lasts for has returned, so that the table drops the instance.
+    pub(super) fn end_call(&mut self, instance: &Rc<Instance>) {
+        self.outbox.push(Message::Trigger(Trigger::CallOver(instance.clone())));
+    }
+}

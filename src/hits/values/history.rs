@@ -1,0 +1,342 @@
+//! What is remembered of one place between its traps.
+
+use super::races::{Company, Races, Ruling, may_change};
+use crate::explain::AccessValues;
+use crate::model::{Addr, BreakpointId, Bytes, Registers, Tid, Trap, ValueSource};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+const MAX_REMEMBERED_THREADS: usize = 4096;
+
+#[derive(Default)]
+struct LastAccess {
+    registers: Option<Registers>,
+    kernel_pc: Addr,
+    reported_by: SmallVec<[BreakpointId; 4]>,
+}
+
+/// How a reading of memory compares with the traps so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comparison {
+    /// Traps explain it, or came in between so that it tells nothing.
+    Explained,
+    /// They do not, but the store's trap may not have been recorded yet.
+    Suspect,
+    /// They did not at the last reading either, and none has come since.
+    Unexplained,
+}
+
+#[derive(Default)]
+pub struct History {
+    /// The last value observed.
+    value: Bytes,
+    /// What memory held when it was last found to be quiet.
+    found: Bytes,
+    /// The latest store since then. After a race that is each thread's latest, since their order is unknown.
+    stores: FxHashMap<Tid, Bytes>,
+    /// Counts traps, so that a comparison can tell whether any came in between.
+    traps: u64,
+    /// The last comparison, and the count of traps at it.
+    compared: Option<(Comparison, u64)>,
+    /// Each thread's last access to a place of several slots.
+    accesses: FxHashMap<Tid, LastAccess>,
+    /// The registers and the old value of the last trap, if that came before a store that changes the place.
+    announced: Option<(Registers, Bytes)>,
+    /// How often in a row an exclusive access has trapped.
+    exclusives: u32,
+    /// When the last breakpoint was set, if writers were running until then.
+    armed_at: u64,
+    /// The last trap came before that.
+    was_early: bool,
+    races: Races,
+}
+
+impl History {
+    /// Starts again from `value`, which no trap brought.
+    pub fn restart_at(&mut self, value: Bytes) {
+        *self = Self { found: value.clone(), value, traps: self.traps + 1, ..Self::default() };
+    }
+
+    /// For a place that held `value` before the traps that are still to come.
+    pub fn go_back_to(&mut self, value: Bytes) {
+        self.value = value;
+    }
+
+    pub fn value(&self) -> &Bytes {
+        &self.value
+    }
+
+    pub fn traps(&self) -> u64 {
+        self.traps
+    }
+
+    pub fn exclusives_in_a_row(&self) -> u32 {
+        self.exclusives
+    }
+
+    /// For when a store may have gone unseen.
+    pub fn forget(&mut self) {
+        self.announced = None;
+        self.value.forget();
+        self.found.forget();
+    }
+
+    /// Writers ran on while the breakpoints were set. By `time` all were, and the place held `memory`.
+    /// Tells whether that is the value that it was started at.
+    pub fn finish_arming(&mut self, time: u64, memory: &Bytes) -> bool {
+        self.armed_at = time;
+        let is_steady = self.value == *memory;
+        if !is_steady {
+            self.forget();
+        }
+        is_steady
+    }
+
+    /// Forgets the value if a writer that was not yet armed can have come between it and this trap.
+    /// Tells whether the trap came during arming.
+    pub fn prepare_for(&mut self, trap: &mut Trap) -> bool {
+        let is_early = trap.time_ns < self.armed_at;
+        if is_early {
+            trap.previous = None;
+        }
+        if std::mem::replace(&mut self.was_early, is_early) || is_early {
+            self.forget();
+        }
+        is_early
+    }
+
+    pub fn races(&self) -> &Races {
+        &self.races
+    }
+
+    /// Takes in an access, and rules on its values. `company` and `is_exact` are as for [`Races::rule`].
+    /// The values in `seen` are corrected, but it is left to the caller to drop those that are in doubt.
+    pub fn record(
+        &mut self,
+        trap: &Trap,
+        seen: &mut AccessValues,
+        (company, is_exact): (Company, bool),
+    ) -> Ruling {
+        self.traps += 1;
+        let is_overtaken = self.races.is_overtaken(trap, &seen.proof.span);
+        let ruling = self.races.rule(trap, seen, company, is_exact);
+        if ruling != Ruling::Alone || company != Company::Absent {
+            seen.ignore_memory_elsewhere();
+        }
+        if ruling == Ruling::Alone
+            && (seen.proof.is_contradicted || seen.proof.differs_elsewhere)
+            && !trap.in_kernel
+        {
+            seen.correct_for_unseen_write();
+        }
+        if seen.access.writes() {
+            if matches!(ruling, Ruling::Alone | Ruling::Plausible) {
+                self.stores.clear();
+            }
+            self.stores.insert(trap.tid, seen.new.clone());
+        }
+        let span = seen.proof.span.clone();
+        match (ruling, &seen.proof.memory) {
+            (Ruling::Alone | Ruling::Plausible, _)
+                if seen.access.writes() || seen.source != ValueSource::None =>
+            {
+                self.value = seen.new.clone();
+            }
+            _ if is_overtaken || !may_change(seen) && !is_exact => {}
+            // The next trap is checked against this reading, whoever has written it.
+            (_, Some(memory)) => {
+                self.value.overlay(span.start as i64, memory.as_slice()[span].iter().copied())
+            }
+            (_, None) => self.value.overlay(span.start as i64, span.map(|_| None)),
+        }
+        ruling
+    }
+
+    pub fn count_exclusive(&mut self, is_exclusive: bool) {
+        self.exclusives = if is_exclusive { self.exclusives + 1 } else { 0 };
+    }
+
+    /// Whether the traps so far account for `memory`. `kept_back` is as for [`compare`](Self::compare).
+    pub fn explains(&self, memory: &Bytes, kept_back: &[Bytes]) -> bool {
+        // A known value that was found in memory is outdated by any store.
+        let found = Some(&self.found).filter(|found| self.stores.is_empty() || !found.is_complete());
+        is_explained(memory, self.stores.values().chain(found).chain(kept_back))
+    }
+
+    /// Takes in traps that were only counted. If any was lost, memory may hold anything.
+    pub fn record_unseen(&mut self, traps: u64, any_lost: bool) {
+        self.traps += traps;
+        if any_lost {
+            self.found.forget();
+        }
+    }
+
+    /// `memory` was read when there had been `traps_before`. `kept_back` are stores that the kernel's
+    /// filter may have dropped, and `in_flight` tells whether a trap is on its way.
+    pub fn compare(
+        &mut self,
+        memory: &Bytes,
+        traps_before: u64,
+        kept_back: &[Bytes],
+        in_flight: impl Fn() -> bool,
+    ) -> Comparison {
+        let last =
+            self.compared.take().filter(|&(_, traps)| traps == self.traps).map(|(comparison, _)| comparison);
+        if self.traps != traps_before {
+            return Comparison::Explained;
+        }
+        let comparison = if self.explains(memory, kept_back) {
+            // The threads' stores may be forgotten only when no older one can still be reported.
+            let is_unsettled = !self.stores.is_empty() || !self.found.is_complete();
+            if last == Some(Comparison::Explained) && is_unsettled && !in_flight() {
+                self.found = memory.clone();
+                self.stores.clear();
+                self.races.settle();
+                if !self.value.is_complete() {
+                    self.value = memory.clone();
+                }
+            }
+            Comparison::Explained
+        } else if last == Some(Comparison::Suspect) && !in_flight() {
+            Comparison::Unexplained
+        } else {
+            Comparison::Suspect
+        };
+        self.compared = Some((comparison, self.traps));
+        comparison
+    }
+
+    /// Where the trap comes first, an interrupt can get in before the store, which then traps again.
+    /// This holds only if every write to the place traps, and is passed up.
+    pub fn restarts_last_store(&mut self, trap: &Trap, seen: &AccessValues) -> bool {
+        let changes = seen.old.is_complete() && seen.new.is_complete() && seen.old != seen.new;
+        let now = trap.registers.filter(|_| changes).map(|registers| (registers, seen.old.clone()));
+        let last = std::mem::replace(&mut self.announced, now);
+        last.is_some() && last == self.announced
+    }
+
+    /// One access trips every slot that it overlaps, and each reports it with the same registers.
+    pub fn repeats_last_access(&mut self, trap: &Trap) -> bool {
+        if self.accesses.len() > MAX_REMEMBERED_THREADS {
+            self.accesses.clear();
+        }
+        let (last, kernel_pc) = (
+            self.accesses.entry(trap.tid).or_default(),
+            trap.kernel_stack.first().copied().unwrap_or(Addr::NULL),
+        );
+        let is_repeat = last.registers == trap.registers
+            && last.kernel_pc == kernel_pc
+            && !last.reported_by.contains(&trap.breakpoint);
+        if !is_repeat {
+            *last = LastAccess { registers: trap.registers, kernel_pc, reported_by: SmallVec::new() };
+        }
+        last.reported_by.push(trap.breakpoint);
+        is_repeat
+    }
+}
+
+/// Whether each byte of `memory` is what some thread last left there, or may have.
+fn is_explained<'a>(memory: &Bytes, stores: impl Iterator<Item = &'a Bytes> + Clone) -> bool {
+    let may_have_left = |store: &Bytes, index: usize, byte| {
+        store.as_slice().get(index).is_none_or(|&stored| stored.is_none() || stored == byte)
+    };
+    memory
+        .as_slice()
+        .iter()
+        .enumerate()
+        .all(|(index, &byte)| stores.clone().any(|it| may_have_left(it, index, byte)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Comparison::*;
+    use super::*;
+    use crate::model::Access;
+
+    fn store(old: Bytes, new: u8) -> AccessValues {
+        let (new, source) = (Bytes::known(&[new]), ValueSource::Operand);
+        AccessValues { old, new, ..AccessValues::without_values(Access::Write, None, source) }
+    }
+
+    fn record(history: &mut History, tid: i32, seen: &mut AccessValues, company: Company) {
+        history.record(&Trap { tid: Tid(tid), ..Trap::default() }, seen, (company, true));
+    }
+
+    fn after_stores(stores: &[(i32, u8)]) -> History {
+        after_stores_in(Company::InFlight, stores)
+    }
+
+    fn after_stores_in(company: Company, stores: &[(i32, u8)]) -> History {
+        let mut history = History::default();
+        history.restart_at(Bytes::known(&[0]));
+        for &(tid, byte) in stores {
+            let mut seen = store(Bytes::unknown(1), byte);
+            record(&mut history, tid, &mut seen, company);
+        }
+        history
+    }
+
+    fn read(history: &mut History, byte: u8, in_flight: bool) -> Comparison {
+        history.compare(&Bytes::known(&[byte]), history.traps(), &[], || in_flight)
+    }
+
+    #[test]
+    fn any_threads_last_store_explains_memory_but_the_value_before_them_does_not() {
+        let found = [1, 2, 0].map(|byte| read(&mut after_stores(&[(7, 1), (8, 2)]), byte, false));
+        assert_eq!(found, [Explained, Explained, Suspect]);
+    }
+
+    #[test]
+    fn of_stores_in_a_known_order_only_the_last_explains_memory() {
+        let found =
+            [1, 2].map(|byte| read(&mut after_stores_in(Company::Idle, &[(7, 1), (8, 2)]), byte, false));
+        assert_eq!(found, [Suspect, Explained]);
+    }
+
+    #[test]
+    fn a_change_needs_two_readings_and_no_trap_on_its_way() {
+        let mut history = after_stores(&[]);
+        let found = [false, true, false].map(|in_flight| read(&mut history, 9, in_flight));
+        assert_eq!(found, [Suspect, Suspect, Unexplained]);
+    }
+
+    #[test]
+    fn a_store_that_traps_again_before_it_has_changed_anything_is_one_store() {
+        let (mut history, trap) =
+            (History::default(), Trap { registers: Some(Registers::default()), ..Trap::default() });
+        let stores = [(6, 1), (6, 1), (1, 6), (6, 1), (1, 1), (1, 1)];
+        let restarts =
+            stores.map(|(old, new)| history.restarts_last_store(&trap, &store(Bytes::known(&[old]), new)));
+        assert_eq!(restarts, [false, true, false, false, false, false]);
+    }
+
+    #[test]
+    fn a_write_during_arming_leaves_no_old_value_and_is_no_change() {
+        let mut history = after_stores(&[]);
+        assert!(!history.finish_arming(10, &Bytes::known(&[5])));
+        assert!(!history.value().is_complete());
+        assert_eq!(read(&mut history, 5, false), Explained);
+    }
+
+    #[test]
+    fn a_trap_during_arming_has_no_old_value_and_leaves_none_for_the_next() {
+        for (times, known) in [([11, 12, 13], [true, true, true]), ([9, 11, 12], [false, false, true])] {
+            let mut history = after_stores(&[]);
+            assert!(history.finish_arming(10, &Bytes::known(&[0])));
+            let has_old = times.map(|time_ns| {
+                history.prepare_for(&mut Trap { time_ns, ..Trap::default() });
+                let mut seen = store(history.value().clone(), 1);
+                record(&mut history, 7, &mut seen, Company::Absent);
+                seen.old.is_complete()
+            });
+            assert_eq!(has_old, known);
+        }
+    }
+
+    #[test]
+    fn a_loss_explains_anything() {
+        let mut history = after_stores(&[(7, 1)]);
+        history.record_unseen(1, true);
+        assert_eq!(read(&mut history, 9, false), Explained);
+    }
+}

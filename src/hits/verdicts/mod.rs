@@ -1,0 +1,222 @@
+//! The last stage of a hit: is the access reported, and as what?
+//!
+//! [`Verdicts`] asks the judge about each finished access, has the composer make its record, and enters the result
+//! in the ledger. It does the same for bytes that changed with no access seen. Opening an access's entry in the
+//! ledger is left to the caller.
+
+mod changes;
+mod composer;
+mod judge;
+mod touch;
+
+pub use composer::Halt;
+pub use judge::Filters;
+pub use touch::{Focus, Touch};
+
+use super::ledger::Ledger;
+use super::outbox::{Message, Views};
+use super::traps::Candidate;
+use crate::arming::{SlotDifference, translated};
+use crate::model::{
+    Addr, AddrRange, Bytes, Change, Contents, Event, Instance, Moment, SpaceId, ValueId, WatchId,
+};
+use crate::watch::Trigger;
+use composer::{Composer, part_of};
+use judge::Judge;
+use std::rc::Rc;
+use touch::SlotContents;
+
+pub struct Verdicts {
+    pub ledger: Ledger,
+    judge: Judge,
+    composer: Composer,
+}
+
+impl Verdicts {
+    /// Hits are timed from `start_ns`.
+    pub fn new(filters: Filters, start_ns: u64) -> Self {
+        Self {
+            ledger: Ledger::default(),
+            composer: Composer::new(start_ns, filters.depth),
+            judge: Judge::new(filters),
+        }
+    }
+
+    pub fn has_enough(&self) -> bool {
+        self.judge.has_enough(&self.ledger)
+    }
+
+    pub fn stop_reporting(&mut self) {
+        self.judge.limit_to(self.ledger.reported());
+    }
+
+    /// Judges an access that a debug register has seen. In a large place, it is judged by the part that it touched.
+    pub fn conclude_trapped(&mut self, candidate: Candidate, views: &mut Views) {
+        let instance = candidate.instance.clone();
+        if instance.whole().is_none() && !instance.placed.shows_parts() {
+            return self.conclude(candidate, None, views);
+        }
+        let (old, new, time_ns) =
+            (candidate.seen.old.clone(), candidate.seen.new.clone(), candidate.trap.time_ns);
+        let mut contents = slot_contents(&instance, (candidate.space, time_ns), (&old, &new), views);
+        let whole = instance.whole().unwrap_or(&instance);
+        if candidate.seen.access.writes() {
+            contents.overwritten = candidate.seen.proof.reach.or(whole.range).unwrap_or_default();
+            if let Some(value) = whole.value_id()
+                && contents.overwritten.hull(candidate.range) != candidate.range
+            {
+                views.sources.copies().note_wide_write(value, time_ns);
+            }
+        }
+        let touch = Touch { instance: whole, bytes: candidate.touched(), runs: &[], contents: &contents };
+        self.conclude(candidate, Some(touch), views);
+    }
+
+    /// Ends the candidate's entry in the ledger, as a hit or under the judge's reason.
+    pub fn conclude(&mut self, mut candidate: Candidate, touch: Option<Touch>, views: &mut Views) {
+        let (watch, table) = (candidate.instance.watch, views.watches.table());
+        let certainty = match self.judge.judge(&mut candidate, touch, &self.ledger, views) {
+            Ok(certainty) => certainty,
+            Err(reason) => return self.ledger.end_as(watch, reason),
+        };
+        let mut halt = self.composer.halt(candidate, certainty, &mut views.target);
+        halt.hit.number = self.ledger.reported() + 1;
+        let mut hit = if table.is_enabled(watch) && table.watch(watch).stops {
+            let hit = halt.hit.clone();
+            views.outbox.push(Message::Halt(halt.into()));
+            hit
+        } else {
+            halt.hit
+        };
+        self.composer.shorten(&mut hit);
+        self.ledger.end_as_hit(watch, &hit);
+        if !table.watch(watch).is_silent {
+            views.outbox.push(Message::Event(Event::Hit(hit)));
+        }
+    }
+
+    /// Without `watch`, the lost traps were of several watches, or of none that is known.
+    pub fn report_loss(&mut self, watch: Option<WatchId>, count: u64, views: &mut Views) {
+        if count > 0 {
+            self.ledger.add_to_all_lost(count);
+            views.outbox.push(Message::Event(Event::Lost { watch: watch.map(|watch| watch.number), count }));
+        }
+    }
+
+    pub fn report_slot_difference(
+        &mut self,
+        SlotDifference { instance, old, new, .. }: SlotDifference,
+        views: &mut Views,
+    ) {
+        if is_given_back(&instance, &new)
+            || self.has_enough()
+            || views.watches.table().was_refused(instance.watch)
+        {
+            return;
+        }
+        let range = instance.range.unwrap_or_default();
+        let changed = AddrRange::of_offsets(range.addr, old.difference(&new));
+        if instance.whole().is_none() && !instance.placed.shows_parts() {
+            let could_be_hit =
+                self.judge.could_be_hit(&instance, (&old, &new), &self.ledger, views.watches.variables());
+            let part = part_of(&instance, range, changed.unwrap_or(range));
+            let change = Change { part, ..self.composer.change(&instance, old, new, views.target.now()) };
+            return self.report_change(instance.watch, change, could_be_hit, views);
+        }
+        let contents = slot_contents(&instance, (instance.space, u64::MAX), (&old, &new), views);
+        let whole = instance.whole().unwrap_or(&instance);
+        if whole.is_wide() {
+            self.report_scanned(std::slice::from_ref(whole), changed.into_iter(), &contents, views);
+        } else {
+            self.report_changes(whole, changed.into_iter(), &contents, false, views);
+        }
+    }
+
+    /// Reports the changes in a scanned place, and asks for a probe on each, so that its next writer is named.
+    /// `instances` share the place, and the addresses are those of the first.
+    pub fn report_scanned(
+        &mut self,
+        instances: &[Rc<Instance>],
+        runs: impl Iterator<Item = AddrRange>,
+        contents: &dyn Contents,
+        views: &mut Views,
+    ) {
+        let (first, rules) = (&instances[0], views.can.rules);
+        let changed = self.report_changes(first, runs, contents, true, views);
+        let extent = first.placed.at(first.range.unwrap_or_default().addr);
+        let most = if views.can.counts_only { 0 } else { rules.data_slots as usize };
+        // The probe that is asked for last is the one that stays longest.
+        for &addr in changed.iter().take(most).rev() {
+            let word = AddrRange { addr, len: 1 }.aligned(rules.word).intersection(extent.piece_at(addr));
+            let Some(slot) = word.and_then(|word| rules.cover(word).find(|slot| slot.contains(addr))) else {
+                continue;
+            };
+            for whole in instances {
+                let bytes = AddrRange { addr: translated(slot.addr, first, whole), ..slot };
+                let held = contents.bytes(Moment::New, slot);
+                views.outbox.push(Message::Trigger(Trigger::Changed { whole: whole.clone(), bytes, held }));
+            }
+        }
+    }
+
+    /// Reports the changes in `runs` of a large place, and returns the first changed byte of each.
+    pub fn report_changes(
+        &mut self,
+        instance: &Instance,
+        runs: impl Iterator<Item = AddrRange>,
+        contents: &dyn Contents,
+        is_scanned: bool,
+        views: &mut Views,
+    ) -> Vec<Addr> {
+        if self.has_enough() {
+            return Vec::new();
+        }
+        let runs = runs.filter(|&run| !is_given_back(instance, &contents.bytes(Moment::New, run)));
+        let found =
+            changes::changes_in(instance, runs, contents, views.watches.variables(), &mut self.ledger);
+        let could_be_hit = !self.judge.allows_functions() && instance.access().writes();
+        let report = |Focus { part, written, first, old, new, .. }| {
+            let change = self.composer.change(instance, old, new, views.target.now());
+            self.report_change(
+                instance.watch,
+                Change { part: Some(part), written, is_scanned, ..change },
+                could_be_hit,
+                views,
+            );
+            first
+        };
+        found.into_iter().map(report).collect()
+    }
+
+    fn report_change(&mut self, watch: WatchId, change: Change, could_be_hit: bool, views: &mut Views) {
+        self.ledger.add_change(watch, &change, could_be_hit);
+        views.outbox.push(Message::Event(Event::Change(change)));
+    }
+}
+
+/// Whether a change is only that the allocator has given a freed object's page back to the kernel.
+fn is_given_back(instance: &Instance, new: &Bytes) -> bool {
+    instance.is_freed() && new.as_slice().iter().all(|&byte| byte == Some(0))
+}
+
+/// What a debug register on `instance` has seen in `space`. If the instance is a probe, the copy that `scan` keeps
+/// of its place takes in the new bytes, so that the next comparison does not report them again.
+fn slot_contents<'a>(
+    instance: &Instance,
+    (space, time_ns): (SpaceId, u64),
+    (old, new): (&'a Bytes, &'a Bytes),
+    views: &mut Views,
+) -> SlotContents<'a> {
+    let (range, copies) = (instance.range.unwrap_or_default(), views.sources.copies());
+    let around = instance.whole().and_then(|whole| {
+        let value = ValueId::of(whole.watch, space, whole.range?.addr, whole.backing);
+        let now = if new.is_complete() {
+            new.clone()
+        } else {
+            views.target.find_space(space)?.memory().bytes(range)
+        };
+        copies.restate(value, whole, range.addr, &now);
+        copies.last_seen(value, whole, time_ns)
+    });
+    SlotContents { addr: range.addr, old, new, around, overwritten: range }
+}

@@ -1,0 +1,179 @@
+//! The loop's own appointments on the timeline: the tick, comparing memory, and serving a source.
+//!
+//! An appointment is handled only when every trap from before its time has been. That is what lets a comparison
+//! tell a write that did not trap from one whose trap is merely late.
+
+use super::Engine;
+use super::timeline::Step;
+use crate::hits::{Message, Readings};
+use crate::model::{GapKind, Hook, Instance, Pid, Purpose, Remark, SpaceId, Trap, WatchId};
+use crate::plan::Assignment;
+use crate::watch::{Change, Ending, Trigger};
+
+const MILLISECOND: u64 = 1_000_000;
+const TICK_NS: u64 = 50 * MILLISECOND;
+/// The time between two comparisons of one reading. It is long enough for a store's trap to have been recorded.
+const TRAP_DELAY_NS: u64 = 3 * MILLISECOND;
+/// How often a last reading is compared again, while a trap may still explain it.
+const FINAL_COMPARISONS: u32 = 20;
+
+impl Engine {
+    /// Puts on the timeline what has become due. Nothing is compared while the user holds the target.
+    pub(super) fn make_appointments(&mut self, now: u64) {
+        let is_running = !self.state.is_all_stop();
+        if is_running && self.next_tick_ns.take_if(|due| *due <= now).is_some() {
+            self.timeline.schedule(now, Step::Tick);
+        }
+        if self.timeline.has(|step| matches!(step, Step::Serve(_) | Step::Scan)) {
+            return;
+        }
+        if is_running && self.sources.next_scan_ns().is_some_and(|due| due <= now) {
+            self.timeline.schedule(now, Step::Scan);
+        } else if let Some(space) = self.sources.waiting_space() {
+            self.timeline.schedule(now, Step::Serve(space));
+        }
+    }
+
+    pub(super) fn schedule(&mut self, step: Step) {
+        self.timeline.schedule(self.tasks.now(), step);
+    }
+
+    pub(super) fn take_step(&mut self, time: u64, step: Step) {
+        match step {
+            Step::Target(event) => self.follow_target(time, event),
+            Step::Throttled(assignments) => self.disable_throttled(&assignments),
+            Step::Tick => self.tick(time),
+            Step::Compare { readings, retries } => self.compare(time, readings, retries),
+            Step::AwaitProgram { pid, waited_ns } => self.await_program(pid, waited_ns),
+            Step::Serve(space) => {
+                let Self { sources, tasks, explainers, .. } = self;
+                sources.tell_all(|source, out| {
+                    source.serve(
+                        space,
+                        tasks,
+                        &mut |contents, registers| explainers.open(space, contents).store(registers),
+                        out,
+                    );
+                });
+            }
+            Step::Scan => self.scan(|_| true),
+            Step::Barrier => {}
+        }
+    }
+
+    /// Does what is due a few times a second. Every trap up to `time` has been observed.
+    fn tick(&mut self, time: u64) {
+        let start = self.tasks.now();
+        // A held thread's string instruction goes on when the thread is released, however late that is.
+        self.finish_accesses(|trap| trap.time_ns + TICK_NS / 2 < time && (trap.in_kernel || !trap.held));
+        self.sources.registers.sweep();
+        self.sources.tell_all(|source, out| source.tick(&mut self.tasks, out));
+        self.with_views(|hits, _, _, views| hits.tick(views));
+        self.values.sweep();
+        self.survey(0);
+        if self.overhead.is_period_over() {
+            self.judge_overhead();
+        }
+        self.deliver();
+        self.reporter.tick(self.tasks.now(), self.hits.ledger(), self.watches.table(), self.contexts_armed());
+        // With very many processes, looking at each must not come to take most of the time.
+        let end = self.tasks.now();
+        self.next_tick_ns = Some(end + TICK_NS.max((end - start) * 20));
+    }
+
+    /// Looks for what no event tells of: processes that have ended or appeared, and writes that did not trap.
+    fn survey(&mut self, retries: u32) {
+        let mut events = Vec::new();
+        self.tasks.inferior().survey(&mut events);
+        for event in events {
+            self.schedule(Step::Target(event));
+        }
+        self.read_values(&self.watches.table().spaces(), retries);
+    }
+
+    /// Takes a last look at every place in a space that is about to end, or with `None` in all at the run's end.
+    pub(super) fn compare_finally(&mut self, only: Option<SpaceId>) {
+        self.scan(|instance| only.is_none_or(|space| instance.space == space));
+        self.sources.tell_all(|source, out| source.check_finally(only, &self.tasks, out));
+        match only {
+            Some(space) => self.read_values(&[space], FINAL_COMPARISONS),
+            None => self.survey(FINAL_COMPARISONS),
+        }
+    }
+
+    /// Compares the scanned instances for which `is_meant` holds. The bytes under probes are left to their traps.
+    pub(super) fn scan(&mut self, is_meant: impl Fn(&Instance) -> bool) {
+        let probed = |instance: &Instance| {
+            let probes = self.watches.table().probes(instance.space).iter();
+            let own = probes.filter(|probe| probe.whole().is_some_and(|whole| **whole == *instance));
+            own.filter_map(|probe| probe.range).collect()
+        };
+        self.sources.scan(is_meant, probed, &self.tasks);
+    }
+
+    fn read_values(&mut self, spaces: &[SpaceId], retries: u32) {
+        // No values are kept up in either case.
+        if self.can().counts_only || self.hits.has_enough() {
+            return;
+        }
+        let readings = self.with_views(|_, values, _, views| values.read(spaces, views));
+        if !readings.is_empty() {
+            self.schedule(Step::Compare { readings, retries });
+        }
+    }
+
+    fn compare(&mut self, time: u64, readings: Readings, retries: u32) {
+        self.post_counts();
+        self.deliver();
+        // A thread that has stopped for a trap may have yet to be heard.
+        let stops_wait = !self.timeline.has_heard_all_by(time);
+        let suspect = self.with_views(|hits, values, _, views| {
+            values.compare(readings, views, |instance| stops_wait || hits.is_assembling(instance))
+        });
+        if retries > 0 && !suspect.is_empty() {
+            let again = Step::Compare { readings: suspect, retries: retries - 1 };
+            self.timeline.schedule(self.tasks.now() + TRAP_DELAY_NS, again);
+        }
+    }
+
+    /// Nothing holds an untraced process at its exec or at its loader, so it is looked at, less and less often.
+    fn await_program(&mut self, pid: Pid, waited_ns: u64) {
+        let now = self.tasks.now();
+        for transition in self.tasks.adopt_new_program(pid) {
+            self.follow_transition(now, transition);
+        }
+        let Some(space) = self.tasks.find_space_of(pid) else { return };
+        let is_in_exec = self.tasks.is_in_exec(space);
+        if !is_in_exec && self.tasks.space(space).loader().ready {
+            return;
+        }
+        let delay = waited_ns.clamp(MILLISECOND / 4, TICK_NS);
+        self.timeline.schedule(now + delay, Step::AwaitProgram { pid, waited_ns: waited_ns + delay });
+        if !is_in_exec {
+            let trap = Trap { time_ns: now, ..Trap::default() }.into();
+            self.post_trigger(Trigger::Fired { space, purpose: Purpose::Hook(Hook::Loader), trap });
+        }
+    }
+
+    /// Disables the watches whose breakpoints the rate guard has switched off.
+    fn disable_throttled(&mut self, throttled: &[Assignment]) {
+        let purposes = throttled.iter().flat_map(|assignment| assignment.purposes.iter());
+        let mut watches: Vec<WatchId> = purposes.filter_map(Purpose::watch).collect();
+        watches.retain(|&watch| self.watches.table().is_enabled(watch));
+        watches.sort_unstable();
+        watches.dedup();
+        let rate = self.max_rate;
+        for watch in watches {
+            let cause = format!("The watch disarmed itself when its rate passed {rate} hits a second");
+            self.outbox.push(Message::Remark(Remark::gap(Some(watch), GapKind::Disarmed, cause)));
+            let reason = format!(
+                "its rate passed {rate} hits a second, which slows the whole machine; --max-rate sets the limit"
+            );
+            self.post_trigger(Trigger::Direct(Change::Disable {
+                watch,
+                reason: Some(reason),
+                ending: Ending::Released,
+            }));
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! The event loop. The [`Engine`] owns the parts of a session, and hands the results of each to the next.
+//!
+//! One [`turn`](Engine::turn) does these steps, in this order:
+//!
+//! 1. The `timeline` gives the next traps, and the one event that has followed them.
+//! 2. The traps become hits (`deliver.rs`).
+//! 3. The event is followed: one of the target's (`target_events.rs`), or one of the loop's own (`appointments.rs`).
+//! 4. Triggers change the watch table, and the breakpoints are brought in line with it (`table_changes.rs`).
+//! 5. The thread that has stopped is released, unless someone wants it held.
+//!
+//! No step calls another. Each puts its results in the outbox, and [`deliver`](Engine::deliver) is the one place
+//! that drains it. A trigger that comes too late for step 4 waits for the next turn. Deciding for how long to
+//! turn is left to `driving.rs` and to the session.
+
+mod appointments;
+mod crashes;
+mod deliver;
+mod driving;
+mod overhead;
+mod reconciler;
+mod reporter;
+mod slowdown;
+mod state;
+mod table_changes;
+mod target_events;
+mod timeline;
+
+pub use reporter::Reporter;
+pub use state::RunState;
+
+use super::Output;
+use crate::arming::{Firing, Observation, Release, Sources};
+use crate::explain::{Explainers, StoppedView, TargetView};
+use crate::hits::{Filters, Hits, Ledger, Locals, Message, Outbox, Values};
+use crate::model::{Activity, Context, SpaceId, Summary, Tid};
+use crate::plan::{Capabilities, Planner};
+use crate::target::{StopReason, TargetEvent, Tasks, ThreadControl};
+use crate::watch::{Change, Trigger, Watches};
+use crashes::Crashes;
+use overhead::{Cause, Overhead};
+use reconciler::Reconciler;
+use timeline::{Batch, Step, Timeline};
+
+pub struct Engine {
+    tasks: Tasks,
+    explainers: Explainers,
+    sources: Sources,
+    timeline: Timeline,
+    hits: Hits,
+    values: Values,
+    locals: Locals,
+    watches: Watches,
+    planner: Planner,
+    reconciler: Reconciler,
+    state: RunState,
+    reporter: Reporter,
+    crashes: Crashes,
+    overhead: Overhead,
+    outbox: Outbox,
+    /// The messages that are being delivered, with the next one last.
+    backlog: Vec<Message>,
+    /// The triggers that have been delivered, and have yet to run.
+    triggers: Vec<Trigger>,
+    activity: Activity,
+    max_rate: u64,
+    /// This is `None` while a tick is on the timeline.
+    next_tick_ns: Option<u64>,
+}
+
+/// What a turn had to do.
+#[derive(Clone, Copy, Default)]
+pub struct Turn {
+    pub had_traps: bool,
+    pub had_stop: bool,
+    /// True if there is more to do at once.
+    pub is_busy: bool,
+}
+
+/// What an engine is made from.
+pub struct Setup {
+    pub tasks: Tasks,
+    pub can: Capabilities,
+    pub sources: Sources,
+    pub filters: Filters,
+    pub state: RunState,
+    pub reporter: Reporter,
+    pub activity: Activity,
+    pub max_rate: u64,
+    /// Hits are timed from this moment.
+    pub start_ns: u64,
+}
+
+impl Engine {
+    /// Watches can be placed in `spaces`.
+    pub fn new(setup: Setup, spaces: &[SpaceId]) -> Self {
+        let Setup { tasks, can, sources, filters, state, reporter, activity, max_rate, start_ns } = setup;
+        let mut watches = Watches::default();
+        for &space in spaces {
+            watches.apply(Change::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
+        }
+        let (explainers, timeline, locals, reconciler, crashes, overhead, outbox, backlog, triggers) =
+            Default::default();
+        Self {
+            planner: Planner::new(can, filters.changed_only, !filters.allow.is_empty()),
+            values: Values::new(filters.allows_functions()),
+            hits: Hits::new(filters, start_ns),
+            next_tick_ns: Some(0),
+            tasks,
+            explainers,
+            sources,
+            timeline,
+            locals,
+            watches,
+            reconciler,
+            state,
+            reporter,
+            crashes,
+            overhead,
+            outbox,
+            backlog,
+            triggers,
+            activity,
+            max_rate,
+        }
+    }
+
+    /// Handles the next traps and at most one other event. It never waits.
+    pub fn turn(&mut self) -> Turn {
+        let now = self.tasks.now();
+        self.overhead.advance(now, !self.state.is_all_stop());
+        self.make_appointments(now);
+        let Batch { mut firings, step } =
+            self.timeline.next(self.tasks.inferior(), &mut self.sources.registers);
+        if firings.is_empty() && step.is_none() && self.triggers.is_empty() {
+            return Turn { is_busy: self.timeline.is_busy(now), ..Turn::default() };
+        }
+        let stopped = match step {
+            Some((_, Step::Target(TargetEvent::Stopped { tid, reason }))) => Some((tid, reason)),
+            _ => None,
+        };
+        let turn =
+            Turn { had_traps: !firings.is_empty(), had_stop: stopped.is_some(), is_busy: step.is_some() };
+        let scan_began = matches!(step, Some((_, Step::Scan))).then(|| self.tasks.now());
+        self.overhead.begin_turn(matches!(step, Some((_, Step::Serve(_)))));
+        self.overhead.add(Cause::Traps, firings.len() as u64, 0, 0);
+        self.hits.set_congested(
+            self.planner.capabilities().streams && self.reporter.output().is_stalled_too_long(),
+        );
+
+        if let Some((tid, reason)) = stopped {
+            self.collect_at_stop(tid, reason, &mut firings);
+        }
+        for firing in firings {
+            if firing.trap.after_loss {
+                self.post_counts();
+            }
+            self.outbox.push(Message::Observed(Observation::Trap(firing)));
+        }
+        self.deliver();
+        if let Some((time, step)) = step {
+            self.take_step(time, step);
+        }
+        self.update();
+        self.release(stopped);
+
+        self.overhead.end_turn(turn.had_stop, self.tasks.now() - now);
+        if let Some(start) = scan_began {
+            self.sources.end_scan_round(start, self.tasks.now());
+        }
+        Turn { is_busy: turn.is_busy || self.timeline.is_busy(now), ..turn }
+    }
+
+    /// Asks the sources what a thread has done on its way to a stop. Its traps are added to `firings`.
+    fn collect_at_stop(&mut self, tid: Tid, reason: StopReason, firings: &mut Vec<Firing>) {
+        let Some(space) = self.tasks.space_of_thread(tid) else { return };
+        let (memory, threads) = self.tasks.memory_and_threads(space);
+        let (collected, failure) = self.sources.registers.collect((tid, reason), memory, threads);
+        firings.extend(collected);
+        if let Some(error) = failure {
+            self.reconciler.left_unarmed(Context::Thread(tid), &error);
+        }
+        self.sources.tell_all(|source, out| source.thread_stopped(tid, &mut self.tasks, out));
+        let cause = self.cause_of_stop(tid, firings);
+        self.overhead.blame_turn(cause);
+    }
+
+    fn release(&mut self, stopped: Option<(Tid, StopReason)>) {
+        if self.hits.has_enough() {
+            self.state.end();
+        }
+        if self.state.is_starting() && !self.is_loading() {
+            self.state.stop_all();
+        }
+        let Some((tid, reason)) = stopped else { return };
+        let release = match reason {
+            StopReason::Exiting { .. } => Release::Exits,
+            _ if self.state.keeps(tid) => Release::StaysHeld,
+            _ => Release::Runs,
+        };
+        self.sources.tell_all(|source, out| source.before_release(tid, release, &mut self.tasks, out));
+        // A write that this brings to light may be a hit that holds the thread.
+        self.deliver();
+        self.state.release_or_keep(tid, reason, self.tasks.threads());
+    }
+
+    /// Sleeps until there may be something to do. While traps stream in, waking for each would cost the target an
+    /// interrupt, so with `batches` they are left to gather.
+    pub fn wait(&mut self, batches: bool) {
+        let milliseconds = if batches || !self.timeline.is_idle() { 1 } else { 10 };
+        self.tasks.inferior().wait(&self.sources.readiness(!batches), milliseconds);
+    }
+
+    pub fn can(&self) -> &Capabilities {
+        self.planner.capabilities()
+    }
+
+    pub fn tasks(&self) -> &Tasks {
+        &self.tasks
+    }
+
+    pub fn target(&mut self) -> TargetView<'_> {
+        TargetView::new(&mut self.tasks, &mut self.explainers)
+    }
+
+    /// This is `None` unless the thread is held.
+    pub fn stopped(&mut self, tid: Tid) -> Option<StoppedView<'_>> {
+        let is_loader_hooked = self.watches.table().needs_loader(self.tasks.space_of_thread(tid)?);
+        self.target().into_stopped(tid, is_loader_hooked)
+    }
+
+    pub fn threads(&mut self) -> &mut dyn ThreadControl {
+        self.tasks.threads()
+    }
+
+    pub fn watches(&self) -> &Watches {
+        &self.watches
+    }
+
+    /// A change that is made through this is armed by the next [`update`](Self::update) or [`arm`](Self::arm).
+    pub fn watches_mut(&mut self) -> &mut Watches {
+        &mut self.watches
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        self.hits.ledger()
+    }
+
+    pub fn state(&self) -> &RunState {
+        &self.state
+    }
+
+    pub fn state_mut(&mut self) -> &mut RunState {
+        &mut self.state
+    }
+
+    pub fn activity(&self) -> &Activity {
+        &self.activity
+    }
+
+    pub fn output(&mut self) -> &mut Output {
+        self.reporter.output()
+    }
+
+    pub fn flush(&mut self) {
+        self.reporter.flush();
+    }
+
+    /// Whether some watched program's libraries have yet to be loaded.
+    pub fn is_loading(&self) -> bool {
+        self.watches.table().spaces().into_iter().any(|space| !self.tasks.space(space).loader().ready)
+    }
+
+    pub fn summary(&self) -> Summary {
+        let totals = self.reporter.summary(self.ledger(), self.watches.table(), self.contexts_armed());
+        Summary { overhead: self.overhead.share(), ..totals }
+    }
+
+    /// How many threads or CPUs have had all their breakpoints.
+    fn contexts_armed(&self) -> u64 {
+        self.tasks.contexts_seen().saturating_sub(self.reconciler.contexts_refused())
+    }
+}

@@ -1,0 +1,366 @@
+//! Evaluates a session's expressions in a stopped thread, with its hit and the script's variables.
+//!
+//! An [`Inspection`] changes nothing. It pairs a [`ThreadSnapshot`] with memory as it is now, so the target must
+//! not run while one is in use. Holding the thread is left to the caller.
+
+mod script_state;
+mod snapshot;
+mod stopped_frame;
+
+pub use script_state::ScriptState;
+pub use snapshot::ThreadSnapshot;
+
+use super::Halt;
+use crate::arch;
+use crate::explain::{Callers, Explainers, LiveFrame, StoppedView};
+use crate::hits::Ledger;
+use crate::model::{
+    Access, Addr, AddrRange, Environment, Error, Input, Layout, Moment, Number, Record, Result, Term, Value,
+    WhichCall, plural, unit_of,
+};
+use crate::sizer::{self, FrameVariable, InView, Object, Scope, ScriptScope};
+use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
+use crate::symbols::Image;
+use crate::target::{Tasks, procfs};
+use crate::watch::{Fixed, Variables, Watch, Watches};
+use std::rc::Rc;
+use stopped_frame::{StoppedFrame, is_of_frame};
+
+/// The target at one moment.
+#[derive(Clone)]
+pub struct Inspection<'a> {
+    tasks: &'a Tasks,
+    view: Rc<ThreadSnapshot>,
+    halt: Option<&'a Halt>,
+    /// This is `None` outside a session.
+    script: Option<ScriptFacts<'a>>,
+}
+
+/// What `$NAME`, `hits(N)` and `$exit` are read from.
+#[derive(Clone, Copy)]
+struct ScriptFacts<'a> {
+    watches: &'a Watches,
+    ledger: &'a Ledger,
+    exit_status: Option<i32>,
+}
+
+/// Where the value of an expression is.
+pub enum Whereabouts {
+    Memory(AddrRange, Layout),
+    /// By DWARF number.
+    Register(u16),
+}
+
+impl Environment for Inspection<'_> {
+    fn input(&self, input: Input) -> Option<u64> {
+        let stat = || procfs::Stat::read(self.view.tid?).ok();
+        match input {
+            Input::Tid => self.view.tid.map(|tid| tid.0 as u64),
+            Input::Pid => self.tasks.thread_info(self.view.tid?).map(|thread| thread.pid.0 as u64),
+            Input::Cpu => stat().map(|stat| stat.cpu.into()),
+            Input::CommWord(half) => Some(stat()?.comm.word(half)),
+            Input::ThreadPointer => self.view.thread_pointer,
+            Input::FrameAddress => self.view.frame.map(Addr::get),
+            Input::Register(number)
+                if self.view.is_caller
+                    && !arch::PRESERVED.iter().any(|&it| number == u16::from(it))
+                    && !InView::of(&self.scope()).is_some_and(|it| it.keeps_across_call(input)) =>
+            {
+                None
+            }
+            Input::Register(number) => {
+                arch::register_value(number, self.view.registers.as_ref()?, || self.view.vectors)
+            }
+            Input::OfCaller(mut caller, datum) => {
+                if caller.which == WhichCall::InView {
+                    caller.which = WhichCall::At(self.view.tid?, self.view.frame?);
+                }
+                self.callers()?.read(caller, datum)
+            }
+            Input::CpuOffset => self.view.program.kernel.as_ref()?.cpu_offset(0),
+            Input::Passed(register) => self.passed(register),
+            Input::AtHit(Some(number)) => self.input(Input::Register(number.into())),
+            Input::AtHit(None) => self.view.registers.map(|registers| registers.pc),
+            Input::AtEntry(number) => Some(self.halt?.returned.as_ref()?.at_entry.get(Some(number))),
+            Input::LoadBias | Input::Current | Input::Object | Input::Nth => None,
+            Input::Variable { index, number } => self.script_variables()?.read(index, number),
+            Input::Hits(watch) => self.hits_of(watch),
+        }
+    }
+
+    fn load(&self, addr: Addr, len: u8) -> Option<u128> {
+        self.view.program.memory.number(addr, len)
+    }
+
+    fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
+        let Halt { hit, unit, .. } = self.halt?;
+        let shown = if moment == Moment::Old { &hit.old } else { &hit.new };
+        let Some(part) = hit.part.as_ref().filter(|_| hit.place.shows_parts()) else {
+            return shown.number(offset, len);
+        };
+        let wanted = AddrRange { addr: *unit + offset, len: len.into() };
+        let mut bytes = self.view.program.memory.bytes(wanted);
+        bytes.overlay(
+            part.range.addr.wrapping_offset_from(wanted.addr) as i64,
+            shown.as_slice().iter().copied(),
+        );
+        bytes.number(0, len)
+    }
+}
+
+impl ScriptScope for Inspection<'_> {
+    fn variable(&self, name: &str) -> Option<Object> {
+        match self.script.and_then(|script| script.exit_status) {
+            Some(status) if name == "exit" => Some(Object::integer(status.into())),
+            _ => (self.script_variables().and_then(|variables| variables.now(&|_| None).variable(name)))
+                .or_else(|| sizer::register(name, |it| self.input(Input::AtHit(it)).map(Term::Const))),
+        }
+    }
+
+    fn entry(&self, map: &str, key: &Object) -> Option<Result<Object>> {
+        let map = self.script_variables()?.map(map)?;
+        Some(key.clone().captured(self).and_then(|key| map.get(&key)))
+    }
+
+    fn hits(&self, watch: u64) -> Option<Object> {
+        self.script_variables()?.now(&|number| self.hits_of(number)).hits(watch)
+    }
+}
+
+impl<'a> Inspection<'a> {
+    /// The program's names and values in one frame of a held thread.
+    pub fn in_frame(thread: &'a mut StoppedView, frame: &LiveFrame) -> Self {
+        let view = ThreadSnapshot::of_thread(thread, thread.registers()).in_frame(frame, 0).into();
+        Self { tasks: thread.tasks(), view, halt: None, script: None }
+    }
+
+    fn callers(&self) -> Option<&Callers> {
+        let ((space, registers), tid) = self.view.innermost.zip(self.view.tid)?;
+        let unwind = || Explainers::default().open(space, self.tasks.space(space)).live_frames(&registers);
+        Some(self.view.callers.get_or_init(|| Callers::of_one(tid, unwind())))
+    }
+
+    /// What the caller's debug information says that it passed in `register`.
+    fn passed(&self, register: u8) -> Option<u64> {
+        let caller = self.callers()?.caller_of(self.view.frame?)?;
+        let in_caller =
+            Self { view: ThreadSnapshot::clone(&self.view).in_frame(caller, 0).into(), ..self.clone() };
+        InView::of(&self.scope())?.argument(register, caller.step.pc)?.evaluate(&in_caller)
+    }
+
+    fn pc(&self) -> Option<Addr> {
+        self.view.registers.map(|registers| registers.pc_addr().wrapping_sub(self.view.is_caller.into()))
+    }
+
+    fn script_variables(&self) -> Option<&Variables> {
+        Some(self.script?.watches.variables())
+    }
+
+    fn hits_of(&self, number: u32) -> Option<u64> {
+        let ScriptFacts { watches, ledger, .. } = self.script?;
+        Some(ledger.hits(watches.table().with_number(number)?))
+    }
+
+    fn scope(&self) -> Scope<'_> {
+        let data_hit = self.halt.filter(|halt| halt.hit.access != Access::Execute);
+        Scope {
+            script: Some(self),
+            bound: &self.view.bound,
+            pc: self.pc(),
+            inlined_hidden: self.view.inlined_hidden,
+            has_thread: true,
+            watched: data_hit.map(|halt| unit_of(&halt.hit.place.layout)),
+            ..Scope::new(&self.view.program)
+        }
+    }
+
+    fn evaluate<T>(&self, expr: &Expression, read: impl FnOnce(&Scope, Object) -> Result<T>) -> Result<T> {
+        let scope = self.scope();
+        scope.object(&expr.root).and_then(|object| read(&scope, object)).map_err(|error| expr.blame(error))
+    }
+
+    /// The answer to `print`.
+    pub fn print(&self, expr: &Expression, in_hex: bool) -> Result<Record> {
+        const MAX_SHOWN: u64 = 200;
+        let written = expr.text().to_owned();
+        let shown = |object: &Object| if in_hex { object.clone().in_hex() } else { object.clone() };
+        if let ExprKind::ScriptVariable(name) = &expr.root.kind
+            && let Some(map) = self.script_variables().and_then(|variables| variables.map(name))
+        {
+            let entry = |(key, value): &(Object, Object)| {
+                let key = match shown(key).value(self)? {
+                    Value::Text(text) => text,
+                    other => other.to_string(),
+                };
+                Ok((key, shown(value).value(self)?))
+            };
+            let value = Value::Record(map.entries().map(entry).collect::<Result<_>>()?);
+            return Ok(Record::Value { expr: written, value, text: None, after_text: Vec::new() });
+        }
+        self.evaluate(expr, |scope, object| {
+            let object = shown(&object);
+            let (value, text) = (object.value(self)?, sizer::text_behind(scope, &object, MAX_SHOWN, self));
+            Ok(Record::Value { expr: written, value, text, after_text: object.bytes_after_text(self) })
+        })
+    }
+
+    /// What `%s` makes of it: a string, the text that it points to, or an enumerator's name.
+    pub fn text(&self, expr: &Expression) -> Result<String> {
+        const MAX_SHOWN: u64 = 64 << 10;
+        self.evaluate(expr, |scope, object| {
+            match (object.value(self)?, sizer::text_behind(scope, &object, MAX_SHOWN, self)) {
+                (_, Some((Value::Text(text), is_cut))) => Ok(text + if is_cut { "..." } else { "" }),
+                (Value::Text(text) | Value::Name(text), _) => Ok(text),
+                (Value::Pointer(0), _) => Ok("(null)".into()),
+                _ => Err(Error::new("this is no text that can be read")
+                    .with_hint("use %d or %p, or cast it to `char*`")),
+            }
+        })
+    }
+
+    /// The answer to `hexdump`.
+    pub fn hexdump(&self, expr: &Expression, len: Option<&Expression>) -> Result<Record> {
+        const DEFAULT_LEN: u64 = 64;
+        const MAX_LEN: u64 = 1 << 20;
+        let mut range = self.evaluate(expr, |scope, object| sizer::bytes_meant(scope, &object, self))?;
+        let own_len = if range.len == 0 { DEFAULT_LEN } else { range.len };
+        range.len = len.map_or(Ok(own_len), |len| self.number(len))?;
+        if range.len > MAX_LEN {
+            let error =
+                Error::new(format!("at most {MAX_LEN} bytes are shown")).with_hint("give a smaller length");
+            return Err(len.unwrap_or(expr).blame(error));
+        }
+        let bytes = self.view.program.memory.vector(range).ok_or_else(|| {
+            let error = Error::new(format!(
+                "the {} at {:#x} cannot all be read",
+                plural(range.len, "byte"),
+                range.addr
+            ));
+            expr.blame(error.with_hint("check the address, or give a smaller length"))
+        })?;
+        Ok(Record::Memory { expr: expr.text().to_owned(), addr: range.addr, bytes })
+    }
+
+    /// The bytes that stand for its value in memory.
+    pub fn representation(&self, expr: &Expression) -> Result<Vec<u8>> {
+        let object = self.capture(expr)?;
+        let bytes = match object.constant() {
+            Some((bits, Number::Int { bits: width, .. })) => {
+                bits.to_le_bytes()[..usize::from(width / 8)].to_vec()
+            }
+            Some((bits, number)) => {
+                bits.to_le_bytes()[..if number == Number::Float32 { 4 } else { 8 }].to_vec()
+            }
+            None => object.text().unwrap_or_default().to_vec(),
+        };
+        let empty =
+            || expr.blame(Error::new("there is nothing to look for").with_hint("give a number or a string"));
+        Some(bytes).filter(|bytes| !bytes.is_empty()).ok_or_else(empty)
+    }
+
+    pub fn members_of(&self, expr: &Expression) -> Vec<String> {
+        self.evaluate(expr, |scope, object| Ok(sizer::members_of(scope, &object))).unwrap_or_default()
+    }
+
+    pub fn whereabouts(&self, expr: &Expression) -> Result<Whereabouts> {
+        self.evaluate(expr, |_, object| {
+            object.value(self)?;
+            let in_memory = object.bytes(self).map(|(range, layout)| Whereabouts::Memory(range, layout));
+            in_memory.or(object.register().map(Whereabouts::Register)).ok_or_else(|| {
+                Error::new("this is a computed value, so nothing has written it")
+                    .with_hint("name a variable, or a part of one")
+            })
+        })
+    }
+
+    /// The function's own variables, and what its pointers point to.
+    pub fn variables(&self) -> Vec<FrameVariable> {
+        InView::of(&self.scope()).map(|it| it.variables(self)).unwrap_or_default()
+    }
+
+    /// Why `spec` names nothing in this program, if it does not.
+    pub fn check(&self, spec: &Spec) -> Result<()> {
+        sizer::place(&Scope::new(&self.view.program), spec, true).map(drop)
+    }
+
+    /// The value as a script variable can keep it.
+    pub fn capture(&self, expr: &Expression) -> Result<Object> {
+        self.evaluate(expr, |_, object| object.captured(self))
+    }
+
+    pub fn number(&self, expr: &Expression) -> Result<u64> {
+        self.evaluate(expr, |_, object| match object.value(self)? {
+            Value::Signed(number) => Ok(number as u64),
+            Value::Unsigned(number) => Ok(number as u64),
+            Value::Bool(truth) => Ok(truth.into()),
+            _ => {
+                Err(Error::new("expected a whole number here").with_hint("`list` shows the watches' numbers"))
+            }
+        })
+    }
+
+    pub fn holds(&self, condition: &Expression) -> Result<bool> {
+        let unreadable = || {
+            Error::new("this cannot be evaluated now")
+                .with_hint("a pointer may be null, an index past the end, or a divisor zero")
+        };
+        let truth = self.scope().condition(condition)?.evaluate(self);
+        Ok(truth.ok_or_else(|| condition.blame(unreadable()))? != 0)
+    }
+
+    /// The program's names that begin so.
+    pub fn names_from(&self, prefix: &str) -> Vec<String> {
+        let entries =
+            self.view.program.modules.iter().flat_map(|module| module.image.own_symbols().entries());
+        let mut names: Vec<String> =
+            entries.map(Image::readable_name).filter(|name| name.starts_with(prefix)).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    /// The place of a watch that names variables of the stopped function, or finds its address
+    /// through the script's. Any other watch can be resolved at any time.
+    pub fn fix(&self, watch: &Watch) -> Result<Option<Fixed>> {
+        let (spec, hits) = (&watch.spec, |watch| self.hits_of(watch));
+        let Some(variables) = self.script_variables() else { return Ok(None) };
+        let at_hits = variables.at_each_hit(&hits);
+        let scope =
+            Scope { has_thread: false, watched: None, script_at_hits: Some(&at_hits), ..self.scope() };
+        if spec.maker().is_some() || spec.objects.any_flag().is_some() {
+            return Ok(None);
+        }
+        // What is wrong with a spec is said when it is placed in the usual way.
+        let Ok(mut place) = sizer::place(&scope, spec, watch.reads_parameters) else { return Ok(None) };
+        let is_data = place.access != Access::Execute && !place.is_in_frames();
+        if is_data
+            && place.sites.iter().any(|site| site.condition.iter().chain([&site.addr]).any(is_of_frame))
+        {
+            let frame = StoppedFrame {
+                tid: self.view.tid,
+                registers: self.view.registers.unwrap_or_default(),
+                address: self.view.frame,
+                call: self.pc().and_then(|pc| sizer::call_at(&scope, pc)),
+                memory: &self.view.program.memory,
+                now: self,
+            };
+            let call = frame.leave(&mut place, spec)?;
+            return Ok(Some(Fixed { place: place.into(), call }));
+        }
+        let is_bound = |kind: &ExprKind| match kind {
+            ExprKind::Name { path, .. } => self.view.bound.iter().any(|(name, _)| name == path),
+            ExprKind::ScriptVariable(own) if !spec.at_returns => {
+                self.view.bound.iter().any(|(name, _)| name.strip_prefix('$') == Some(own))
+            }
+            _ => false,
+        };
+        let is_of_script = |expr: &Expr| names_script(expr) || expr.contains(&is_bound);
+        let is_scripted = matches!(&spec.subject, Subject::Place { expr, .. } if is_of_script(expr))
+            || spec.condition.as_ref().is_some_and(|it| it.root.contains(&is_bound));
+        Ok(is_scripted.then(|| Fixed { place: place.into(), call: None }))
+    }
+}
+
+fn names_script(expr: &Expr) -> bool {
+    expr.contains(&|kind| matches!(kind, ExprKind::ScriptVariable(_) | ExprKind::Hits(_)))
+}

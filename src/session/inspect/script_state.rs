@@ -1,0 +1,119 @@
+//! A script's side of a session: inspecting with its variables, its maps, and the search that sets `$found`.
+
+use super::{Inspection, ScriptFacts, ThreadSnapshot};
+use crate::model::{Error, Record, Result, Tid, plural};
+use crate::session::Halt;
+use crate::session::engine::Engine;
+use crate::sizer::{Binding, Object};
+use crate::target::{Program, search};
+use std::rc::Rc;
+
+const MAX_FOUND: usize = 1000;
+
+pub struct ScriptState<'a> {
+    engine: &'a mut Engine,
+}
+
+impl<'a> ScriptState<'a> {
+    pub(in crate::session) fn new(engine: &'a mut Engine) -> Self {
+        Self { engine }
+    }
+
+    /// Fetches what the thread `tid` sees, at its `halt` if it has one. Without a thread, or if that cannot be held,
+    /// only the program's own names are in view.
+    pub fn snapshot(self, tid: Option<Tid>, halt: Option<&Halt>) -> ThreadSnapshot {
+        // Where the trap comes before the instruction, the thread has since been stepped past it.
+        let (at_hit, rules) = (halt.and_then(|halt| halt.registers), self.engine.can().rules);
+        let held = tid.filter(|&tid| self.engine.target().stop(tid));
+        let mut snapshot = if let Some(mut thread) = held.and_then(|tid| self.engine.stopped(tid)) {
+            let registers = at_hit.unwrap_or(thread.registers());
+            ThreadSnapshot::of_thread(&mut thread, registers)
+        } else {
+            let space = self.engine.watches().table().spaces().first().copied();
+            let program =
+                space.map_or_else(Program::ended, |space| self.engine.tasks().space(space).program());
+            ThreadSnapshot::of_program(program, tid, at_hit)
+        };
+        snapshot.program.rules = rules;
+        let Some(Halt { hit, returned, .. }) = halt else { return snapshot };
+        let of_call = returned.as_ref().zip(snapshot.innermost).and_then(|(returned, (space, _))| {
+            let table = self.engine.watches().table();
+            let resolved = table.resolved(space, table.with_number(hit.watch())?)?;
+            Some(resolved.place.sites.get(returned.site)?.names_at_return.clone())
+        });
+        let inspection = self.inspect(snapshot.into(), halt);
+        let now = |(name, object): &Binding| {
+            (name.clone(), object.clone().and_then(|object| object.captured(&inspection)))
+        };
+        let own = ("$watch".to_owned(), Ok(Object::integer(hit.watch().into())));
+        let bound = of_call.unwrap_or_default().iter().map(now).chain([own]).collect();
+        ThreadSnapshot { bound, ..Rc::unwrap_or_clone(inspection.view) }
+    }
+
+    /// Inspects the target through a snapshot, with the script's variables as they are now. This takes no syscall.
+    /// The target must not have been resumed since the snapshot was fetched.
+    pub fn inspect<'b>(self, view: Rc<ThreadSnapshot>, halt: Option<&'b Halt>) -> Inspection<'b>
+    where
+        'a: 'b,
+    {
+        let engine = &*self.engine;
+        let exit_status = engine.state().exit().map(|exit| exit.status());
+        let script = ScriptFacts { watches: engine.watches(), ledger: engine.ledger(), exit_status };
+        Inspection { tasks: engine.tasks(), view, halt, script: Some(script) }
+    }
+
+    /// Makes an empty map, unless the script has that name already.
+    pub fn declare_map(self, name: &str) {
+        self.engine.watches_mut().variables_mut().declare_map(name);
+    }
+
+    pub fn set_entry(self, map: &str, key: Object, value: Object) -> Result<()> {
+        self.engine.watches_mut().variables_mut().set_entry(map, key, value)
+    }
+
+    /// In their order.
+    pub fn keys(self, map: &str) -> Result<Vec<Object>> {
+        let missing = || {
+            Error::new(format!("`${map}` is no map")).with_hint(format!("`set ${map}[KEY] = ...` makes one"))
+        };
+        let map = self.engine.watches().variables().map(map).ok_or_else(missing)?;
+        Ok(map.entries().map(|(key, _)| key.clone()).collect())
+    }
+
+    /// Reports where `needle` lies in the process of `tid`, for as long as `goes_on`.
+    pub fn find(self, tid: Tid, needle: &[u8], goes_on: impl Fn() -> bool) -> Result<()> {
+        let activity = self.engine.activity().clone();
+        let mut target = self.engine.target();
+        let space = target.space_of_thread(tid).ok_or_else(|| {
+            Error::new("there is no process whose memory could be searched")
+                .with_hint("search at a stop of a program")
+        })?;
+        target.refresh_mappings(space);
+        let (mut found, mut is_whole) = (Vec::new(), true);
+        let look = || {
+            search(tid, target.space(space).memory(), needle, |more| {
+                found.extend(more);
+                is_whole = found.len() <= MAX_FOUND && goes_on();
+                is_whole
+            })
+        };
+        activity.during("searching memory".into(), look).map_err(|error| {
+            Error::new(format!("cannot search the memory of process {tid}: {error}"))
+                .with_hint("it may have ended")
+        })?;
+        found.truncate(MAX_FOUND);
+        for &addr in &found {
+            let mut target = self.engine.target();
+            let names = target.explain(space);
+            let (symbol, part) = (names.name_symbol(addr), names.name_data(addr));
+            self.engine.output().push(Record::Found { addr, symbol, part });
+        }
+        let count = plural(found.len() as u64, "place");
+        let rest = if is_whole { "" } else { ", and the search stopped there; there may be more" };
+        self.engine.output().note(format!("found in {count}{rest}"));
+        self.engine
+            .watches_mut()
+            .variables_mut()
+            .set_found(&Vec::from_iter(found.iter().map(|addr| addr.get())))
+    }
+}
