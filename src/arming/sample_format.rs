@@ -1,9 +1,10 @@
 //! What is asked of perf for each sample, and how its answer is read.
 
 use crate::arch;
+use crate::model::Words;
 use crate::model::{Addr, Pid, Registers, Tid, Trap};
 use crate::sys::perf::Attributes;
-use crate::target::{Words, procfs};
+use crate::target::procfs;
 use perf_event_open_sys::bindings as abi;
 
 pub const STACK_BYTES: u32 = 16 << 10;

@@ -3,9 +3,9 @@
 use super::repeat::passing_operand;
 use super::{KnownCode, SpaceView};
 use crate::arch::{self, Instruction, MemoryOperand};
+use crate::model::Words;
 use crate::model::{Access, Addr, AddrRange, Registers, Trap};
 use crate::plan::Breakpoint;
-use crate::target::Words;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 

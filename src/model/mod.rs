@@ -27,6 +27,7 @@ mod text;
 mod trap;
 mod types;
 mod value;
+mod words;
 
 pub use access::{Access, AddrRange, Bits, Modes, SizeSource};
 pub use activity::Activity;
@@ -61,3 +62,4 @@ pub use types::{
     Bounds, Descriptor, Dimension, Kind, Layout, Member, Pointee, Type, TypeHandle, Variant, VirtualBase,
 };
 pub use value::Value;
+pub use words::Words;

@@ -1,6 +1,7 @@
 //! What, apart from a hit, can hold a thread for the session's caller.
 
 use crate::model::{Crash, Pid, Registers, Tid};
+use crate::target::SyscallEvent;
 
 /// The kinds that the caller wants. Waypoints and steps are asked for one by one.
 #[derive(Clone, Copy, Default)]
@@ -8,7 +9,7 @@ pub struct Catches {
     pub crashes: bool,
     /// Forks, execs and exits.
     pub processes: bool,
-    pub system_calls: bool,
+    pub syscalls: bool,
 }
 
 pub struct Caught {
@@ -25,8 +26,8 @@ pub enum Catch {
     Exec,
     /// It takes its process with it.
     Exit,
-    /// With the number and the arguments at the entry, and without at the exit.
-    SystemCall(Option<(i64, [u64; 6])>),
+    /// The thread is at the entry or the exit of a syscall.
+    Syscall(SyscallEvent),
     /// It has got to a waypoint, with these registers.
     Waypoint(Box<Registers>),
     /// It was released for one instruction, and has run it or has yet to.

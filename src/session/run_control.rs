@@ -9,6 +9,7 @@ use super::{Catches, Caught, Ending, Halt, Launch, Output, StoppedView, WatchSet
 use crate::model::{Addr, Error, Event, Pid, Record, Result, Summary, Tid};
 use crate::plan::{Capabilities, admission};
 use crate::sys::signals;
+use crate::target::SyscallReason;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -215,16 +216,14 @@ impl Session {
         if !self.capabilities().can_hold() {
             return Err(admission::no_held_thread(self.capabilities()));
         }
-        if let Some(tracer) = self.engine.threads().tracer().filter(|_| catches.system_calls) {
-            tracer.follow_all_calls();
-        }
+        self.engine.threads().set_syscall_stops(SyscallReason::Catchpoint, catches.syscalls);
         self.engine.state_mut().set_catches(catches);
         Ok(())
     }
 
     /// At the next [`resume`](Self::resume), the held thread runs one instruction at most, and is caught again.
     pub fn step(&mut self, tid: Tid) {
-        self.engine.threads().tracer().into_iter().for_each(|tracer| tracer.step_at_release(tid));
+        self.engine.threads().step_at_release(tid);
         self.engine.state_mut().await_step(tid);
     }
 

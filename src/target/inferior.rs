@@ -85,7 +85,5 @@ pub trait Inferior {
     fn threads(&mut self) -> &mut dyn ThreadControl;
 
     /// The same as [`threads`](Self::threads), for a caller that only reads.
-    fn threads_ref(&self) -> &dyn ThreadControl {
-        unreachable!("the simulation has yet to implement this") // ALIAS
-    }
+    fn threads_ref(&self) -> &dyn ThreadControl;
 }

@@ -17,7 +17,6 @@
 //!
 //! Nothing here knows about watches or breakpoints.
 
-mod aliases; // ALIAS
 mod core_file;
 mod event;
 mod inferior;
@@ -31,10 +30,7 @@ mod syscalls;
 mod tasks;
 mod thread_control;
 mod tracer;
-mod words;
 
-pub use ProcessExit as Exit; // ALIAS
-pub use TaskIdentity as Identity;
 pub use core_file::write_core;
 pub use event::{ProcessExit, StopReason, TargetEvent};
 pub use inferior::Inferior;
@@ -49,4 +45,3 @@ pub use syscalls::{Footprint, Remap, Syscall, SyscallEffect, SyscallEvent, Sysca
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
 pub use thread_control::{RunPhase, ThreadControl};
 pub use tracer::{Guardian, Launch, Remote, Tape, Tracer};
-pub use words::Words; // ALIAS

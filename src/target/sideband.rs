@@ -8,8 +8,9 @@
 //! [`TargetEvent`] that it means for an untraced process. Dropping what ptrace reports too is left to the
 //! caller.
 
+use super::TargetEvent;
 use super::procfs::{self, FileId, Mapping};
-use super::{TargetEvent, Words};
+use crate::model::Words;
 use crate::model::{Addr, AddrRange, Comm, Pid, Tid, until_nul};
 use crate::sys::monotonic_ns;
 use crate::sys::perf::{self, Attributes, PerfEvent, Ring};

@@ -159,7 +159,6 @@ pub trait ThreadControl {
     // The state of a thread.
 
     /// Whether the threads run on real processors, so that the time they spend stopped can be measured.
-    #[allow(dead_code)] // ALIAS
     fn is_live(&self) -> bool {
         false
     }
@@ -190,14 +189,4 @@ pub trait ThreadControl {
     /// An address above which a held thread has no frame. `mappings` are those of its process, or empty if
     /// the thread has not run yet.
     fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr;
-
-    // ALIAS
-    fn trace_syscalls(&mut self, tid: Tid, on: bool) {
-        self.set_syscall_stops(SyscallReason::LocalVariables(tid), on);
-    }
-
-    // ALIAS
-    fn tracer(&mut self) -> Option<&mut super::Tracer> {
-        None
-    }
 }

@@ -1,8 +1,8 @@
 //! The memory that programs and tripline share. Fields are word indexes unless they say otherwise.
 
 use crate::arch;
+use crate::model::Words;
 use crate::model::{Addr, BreakpointId, Bytes, Comm, Pid, Tid, Trap};
-use crate::target::Words;
 
 pub const RING_BYTES: usize = 16 << 20;
 

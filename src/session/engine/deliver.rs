@@ -7,6 +7,7 @@ use crate::explain::TargetView;
 use crate::hits::{Hits, Locals, Message, Values, Views};
 use crate::model::{Event, Hook, Purpose, Remark, Trap};
 use crate::session::Catch;
+use crate::target::SyscallReason;
 use crate::watch::{Announcement, Trigger};
 use std::sync::Arc;
 
@@ -52,7 +53,9 @@ impl Engine {
             }
             Message::Trigger(trigger) => self.triggers.push(trigger),
             Message::NeighbourWrite(instances, addr) => self.overhead.note_neighbour(instances, addr),
-            Message::StopAtSyscalls(tid, stops) => self.tasks.threads().trace_syscalls(tid, stops),
+            Message::StopAtSyscalls(tid, stops) => {
+                self.tasks.threads().set_syscall_stops(SyscallReason::LocalVariables(tid), stops)
+            }
         }
     }
 

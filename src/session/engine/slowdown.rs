@@ -5,7 +5,7 @@ use super::overhead::{Cause, Slowdown};
 use crate::arming::{Firing, UnitCosts};
 use crate::model::{Error, Hook, Purpose, Remark, Tid, WatchId};
 use crate::plan::Wide;
-use crate::target::procfs;
+use crate::target::{SyscallReason, procfs};
 
 /// The CPU time of more processes than this is not asked for.
 const MAX_TIMED_PROCESSES: usize = 64;
@@ -13,6 +13,9 @@ const MAX_TIMED_PROCESSES: usize = 64;
 impl Engine {
     /// Why a thread has stopped. `firings` has the traps that it was held for.
     pub(super) fn cause_of_stop(&mut self, tid: Tid, firings: &[Firing]) -> Cause {
+        let threads = self.tasks.threads_ref();
+        let is_syscall_under_pages = threads.wants_syscall_stops(SyscallReason::ProtectedPages(tid))
+            && threads.syscall_event(tid).is_some();
         let held = firings.iter().filter(|firing| firing.trap.held && firing.trap.tid == tid);
         match held.flat_map(|firing| firing.assignment.purposes.iter()).next() {
             Some(Purpose::Watch(instance)) => Cause::HeldTraps(instance.watch),
@@ -22,14 +25,7 @@ impl Engine {
             }
             Some(Purpose::Hook(_)) => Cause::Tracing,
             None if self.overhead.awaits_page_write() => Cause::PageWrites,
-            None if self
-                .tasks
-                .threads()
-                .tracer()
-                .is_some_and(|it| it.follows_syscalls(tid) && it.is_at_system_call(tid)) =>
-            {
-                Cause::Syscalls
-            }
+            None if is_syscall_under_pages => Cause::Syscalls,
             None => Cause::Tracing,
         }
     }
@@ -37,7 +33,7 @@ impl Engine {
     /// Ends a period of the overhead's measurement, and deals with a slowdown in it.
     pub(super) fn judge_overhead(&mut self) {
         // A kernel watch slows every process a little, and `--max-rate` guards against more.
-        if self.can().watches_kernel() || self.tasks.threads().tracer().is_none() {
+        if self.can().watches_kernel() || !self.tasks.threads().is_live() {
             return;
         }
         let traps = self.sources.registers.take_unrecorded_traps();

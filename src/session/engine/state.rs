@@ -4,7 +4,7 @@ use crate::hits::Halt;
 use crate::model::{Error, Pid, Tid, WatchId};
 use crate::session::{Catch, Catches, Caught};
 use crate::sys::ptrace::SignalInfo;
-use crate::target::{Exit, StopReason, ThreadControl};
+use crate::target::{ProcessExit, StopReason, ThreadControl};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 
@@ -30,7 +30,7 @@ pub struct RunState {
     was_attached: bool,
     /// Ctrl-C at the terminal is kept from the target.
     keeps_interrupts: bool,
-    exit: Option<Exit>,
+    exit: Option<ProcessExit>,
     /// The watches that were enabled when the target was let go for good. This is `None` until then.
     enabled_at_detach: Option<Vec<WatchId>>,
     /// When each signal last went to a traced thread.
@@ -155,10 +155,6 @@ impl RunState {
         self.stepping.remove(&tid);
     }
 
-    pub fn catches(&self) -> Catches {
-        self.catches
-    }
-
     /// What was caught and has yet to be handed out stays.
     pub fn set_catches(&mut self, catches: Catches) {
         self.catches = catches;
@@ -174,7 +170,7 @@ impl RunState {
         let is_wanted = match what {
             Catch::Crash(_) => self.catches.crashes,
             Catch::Fork(_) | Catch::Exec | Catch::Exit => self.catches.processes,
-            Catch::SystemCall(_) => self.catches.system_calls,
+            Catch::Syscall(_) => self.catches.syscalls,
             Catch::Waypoint(_) => true,
             Catch::Stepped | Catch::Diverted => self.stepping.remove(&tid),
         };
@@ -228,12 +224,12 @@ impl RunState {
         self.command = Some(pid);
     }
 
-    pub fn exit(&self) -> Option<Exit> {
+    pub fn exit(&self) -> Option<ProcessExit> {
         self.exit
     }
 
     /// The launched command, or the process that was attached to, has ended.
-    pub fn set_exit(&mut self, exit: Exit) {
+    pub fn set_exit(&mut self, exit: ProcessExit) {
         self.command = None;
         self.exit = Some(exit);
     }

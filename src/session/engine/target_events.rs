@@ -8,7 +8,7 @@ use super::timeline::Step;
 use crate::hits::Message;
 use crate::model::{Context, Pid, Record, Tid};
 use crate::session::{Catch, Crashed};
-use crate::target::{Exit, StopReason, TargetEvent, Transition};
+use crate::target::{ProcessExit, StopReason, SyscallEvent, TargetEvent, Transition};
 use crate::watch::{Change, Trigger};
 
 impl Engine {
@@ -54,8 +54,8 @@ impl Engine {
     fn thread_stopped(&mut self, tid: Tid, reason: StopReason) {
         let pid = self.tasks.thread_info(tid).map_or(Pid(tid.0), |thread| thread.pid);
         let (thread, is_command) = ((pid, tid), self.state.command() == Some(pid));
-        let enters_syscall =
-            self.tasks.threads().tracer().is_some_and(|tracer| tracer.entered_call(tid).is_some());
+        let syscall = self.tasks.threads().syscall_event(tid);
+        let enters_syscall = matches!(syscall, Some(SyscallEvent::Entry(_)));
         self.with_views(|hits, values, locals, views| {
             hits.thread_stopped(tid, views);
             locals.thread_stopped(tid, enters_syscall, values, views);
@@ -64,11 +64,7 @@ impl Engine {
             matches!(reason, StopReason::Signal(_) | StopReason::JobControl | StopReason::Exiting { .. });
         self.state.offer(thread, if is_diverted { Catch::Diverted } else { Catch::Stepped });
         match reason {
-            StopReason::Held if self.state.catches().system_calls => {
-                if let Some(tracer) = self.tasks.threads().tracer().filter(|it| it.is_at_system_call(tid)) {
-                    self.state.offer(thread, Catch::SystemCall(tracer.entered_call(tid)));
-                }
-            }
+            StopReason::Held if let Some(event) = syscall => self.state.offer(thread, Catch::Syscall(event)),
             StopReason::Signal(info) => {
                 self.state.note_signal(info.signal, self.tasks.now());
                 self.with_views(|hits, _, _, views| hits.note_signal(tid, info.signal, views));
@@ -104,11 +100,11 @@ impl Engine {
         }
     }
 
-    fn process_exited(&mut self, pid: Pid, exit: Option<Exit>) {
+    fn process_exited(&mut self, pid: Pid, exit: Option<ProcessExit>) {
         let (is_command, is_first) = (self.state.command() == Some(pid), self.tasks.first() == Some(pid));
         if let (Some(exit), true) = (exit, is_command || is_first) {
             // An untraced command has had no stop at which its crash could be seen.
-            if let (Exit::Signal(signal), true) = (exit, is_command && self.can().inherits()) {
+            if let (ProcessExit::Signal(signal), true) = (exit, is_command && self.can().inherits()) {
                 let crashed = self.with_crashes(|crashes, target| {
                     crashes.at_exit((pid, pid.leader()), (Some(signal), true), target)
                 });

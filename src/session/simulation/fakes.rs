@@ -8,7 +8,7 @@ use crate::model::{
 use crate::symbols::Search;
 use crate::target::procfs::Mapping;
 use crate::target::{
-    AddressSpace, Exit, Images, Inferior, Kernel, Memory, StopReason, TargetEvent, ThreadControl,
+    AddressSpace, Images, Inferior, Kernel, Memory, ProcessExit, StopReason, TargetEvent, ThreadControl,
 };
 use nix::errno::Errno;
 use std::cell::RefCell;
@@ -53,10 +53,10 @@ impl Inferior for FakeTarget {
 
     fn survey(&mut self, events: &mut Vec<TargetEvent>) {
         let ended = std::mem::take(&mut self.0.borrow_mut().ended).into_iter();
-        events.extend(
-            ended
-                .map(|pid| TargetEvent::ProcessExited { pid, exit: (pid == FIRST).then_some(Exit::Code(0)) }),
-        );
+        events.extend(ended.map(|pid| TargetEvent::ProcessExited {
+            pid,
+            exit: (pid == FIRST).then_some(ProcessExit::Code(0)),
+        }));
     }
 
     fn wait(&mut self, _: &[BorrowedFd], milliseconds: u8) {
@@ -114,6 +114,10 @@ impl Inferior for FakeTarget {
     }
 
     fn threads(&mut self) -> &mut dyn ThreadControl {
+        self
+    }
+
+    fn threads_ref(&self) -> &dyn ThreadControl {
         self
     }
 }
@@ -177,8 +181,6 @@ impl ThreadControl for FakeTarget {
     fn step(&mut self, _: Tid) -> bool {
         false
     }
-
-    fn trace_syscalls(&mut self, _: Tid, _: bool) {}
 
     fn swallow_signal(&mut self, _: Tid) {}
 

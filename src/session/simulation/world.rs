@@ -4,7 +4,7 @@
 use crate::model::{Addr, AddrRange, BreakpointId, Context, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::target::procfs::{FileId, Mapping};
-use crate::target::{Exit, StopReason, TargetEvent};
+use crate::target::{ProcessExit, StopReason, TargetEvent};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
@@ -390,7 +390,7 @@ impl World {
         } else {
             thread.traced = false;
             if !self.threads.values().any(|other| other.pid == pid && other.traced) {
-                news.push(TargetEvent::ProcessExited { pid, exit: Some(Exit::Code(0)) });
+                news.push(TargetEvent::ProcessExited { pid, exit: Some(ProcessExit::Code(0)) });
             }
         }
         news

@@ -20,7 +20,7 @@ use super::lifetimes::{KernelCall, Maker, add_lifecycle};
 use super::place::Place;
 use crate::model::{Access, Error, ErrorKind, Input, Result, SizeSource, Term, unit_of};
 use crate::spec::{Expression, Spec};
-use crate::target::Identity;
+use crate::target::TaskIdentity;
 
 /// Sizes `spec`. With `reads_parameters`, an execute watch on a function is put where its parameters can be read,
 /// which may be after the prologue.
@@ -51,7 +51,7 @@ pub fn place(scope: &Scope, spec: &Spec, reads_parameters: bool) -> Result<Place
     (place.missed_calls, place.owner) = (findings.missed_calls, findings.owner);
     place.has_lazy_block = findings.has_lazy_block;
     if let Some(kernel) = &scope.program.kernel {
-        place.identity = kernel.identity().map(Identity::terms).unwrap_or_default().into();
+        place.identity = kernel.identity().map(TaskIdentity::terms).unwrap_or_default().into();
         // A computed pointer claims DWARF as the source of its size. In a kernel without DWARF, the source was
         // BTF.
         let has_dwarf =

@@ -1,5 +1,4 @@
 //! Tells the program's own stack frames from those of the libraries and runtimes that work for it.
-#![allow(dead_code)] // ALIAS
 
 use super::allocators::is_cpp_library;
 use crate::model::Frame;

@@ -47,7 +47,6 @@ fn walk(heap: &[u8], mut chunk: usize, offset: usize) -> Option<(usize, usize)> 
 }
 
 /// The usable bytes of the block at `addr`, which lies in `mapping`. They may be a few more than were requested.
-#[allow(dead_code)] // ALIAS
 pub fn block_at(memory: &Memory, mapping: &Mapping, addr: Addr) -> Option<AddrRange> {
     let (start, offset) = (mapping.range.addr, addr - mapping.range.addr);
     // The first chunk is recognized by its flags. They tell it from the sizes in the arena's records, and from the

@@ -10,5 +10,4 @@ mod frames;
 pub mod glibc;
 
 pub use allocators::*;
-#[allow(unused_imports)] // ALIAS
 pub use frames::*;

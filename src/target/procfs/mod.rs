@@ -250,7 +250,7 @@ pub fn has_loaded_program(pid: Pid) -> bool {
 /// An entry of the auxiliary vector, such as `AT_ENTRY`.
 pub fn auxiliary_value(tid: Tid, key: u64) -> Option<u64> {
     let bytes = fs::read(format!("/proc/{tid}/auxv")).ok()?;
-    let words: Vec<u64> = crate::target::Words(&bytes).collect();
+    let words: Vec<u64> = crate::model::Words(&bytes).collect();
     words.as_chunks().0.iter().find(|[known, _]| *known == key).map(|[_, value]| *value)
 }
 

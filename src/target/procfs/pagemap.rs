@@ -34,6 +34,6 @@ impl Pagemap {
         let page = page_size() as u64;
         let mut words = vec![0; (pages.len / page * 8) as usize];
         self.0.read_exact_at(&mut words, pages.addr.get() / page * 8)?;
-        Ok(crate::target::Words(&words).map(|word| word & flags != 0).collect())
+        Ok(crate::model::Words(&words).map(|word| word & flags != 0).collect())
     }
 }

@@ -7,7 +7,7 @@
 use super::{Loaded, Loader, Mappings};
 use crate::arch::{self, SlotRules};
 use crate::model::{Addr, Result};
-use crate::symbols::{Image, ElfMachine, Search};
+use crate::symbols::{ElfMachine, Image, Search};
 use crate::target::{Kernel, Memory};
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -7,9 +7,10 @@
 use super::Syscall;
 use super::table::{SyscallEffect, SyscallOutput};
 use crate::arch;
+use crate::model::Words;
 use crate::model::{Addr, AddrRange, Pid, Tid};
 use crate::sys::syscalls::CLONE_CHILD_TID_ARGUMENT;
-use crate::target::{Memory, Words, procfs};
+use crate::target::{Memory, procfs};
 use std::mem::offset_of;
 
 /// The kernel refuses more `iovec`s, and takes no more messages, in one syscall.

@@ -7,8 +7,9 @@
 use super::blocking::IO_PGETEVENTS;
 use super::descriptor::{FileKind, blocking_kind};
 use crate::arch::SystemCall;
+use crate::model::Words;
 use crate::model::{Addr, AddrRange, Pid, Tid};
-use crate::target::{Memory, Words};
+use crate::target::Memory;
 use FileKind::{Endless, MessageSocket, Pipe, Regular, StreamSocket, Terminal};
 
 /// The kernel's `MAX_RW_COUNT`: no syscall moves more bytes.

@@ -388,9 +388,4 @@ impl ThreadControl for Tracer {
             None => sp + procfs::FIRST_FRAME,
         }
     }
-
-    // ALIAS
-    fn tracer(&mut self) -> Option<&mut Tracer> {
-        Some(self)
-    }
 }

@@ -7,7 +7,7 @@ use super::permissions::trace_refusal;
 use super::transparency::Tape;
 use crate::model::{Error, ErrorKind, Pid, Result, Tid};
 use crate::sys::ptrace::{self, Resume, Status};
-use crate::sys::spawn::{UserAccount, ChildFailure, ChildSetup, GatedChild};
+use crate::sys::spawn::{ChildFailure, ChildSetup, GatedChild, UserAccount};
 use nix::errno::Errno;
 use nix::unistd::{Uid, User, getgrouplist};
 use std::ffi::{CString, OsString};

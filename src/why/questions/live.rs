@@ -89,7 +89,7 @@ impl<'a> LiveRun<'a> {
 
     /// Makes crashes, forks, execs and exits hold their thread, and with `stops_at_syscalls` syscalls too.
     pub fn begin(&mut self, stops_at_syscalls: bool) -> Result<()> {
-        self.session.catch(Catches { crashes: true, processes: true, system_calls: stops_at_syscalls })?;
+        self.session.catch(Catches { crashes: true, processes: true, syscalls: stops_at_syscalls })?;
         self.session.finish_starting();
         Ok(())
     }

@@ -14,6 +14,7 @@ use super::stopped::thread::StoppedThread;
 use super::watchpoints::{Watchpoints, is_outside_call};
 use crate::model::{Pid, Registers, Result, Tid};
 use crate::session::{Catch, Caught, Halt};
+use crate::target::SyscallEvent;
 use crate::why::proofs::{OwningCall, PathStep};
 use rustc_hash::FxHashMap;
 use std::path::Path;
@@ -30,8 +31,6 @@ pub struct Observer<'a> {
     stepper: Stepper,
     /// The answers of each process that has passed the write that is the moment.
     answers: FxHashMap<Pid, Answers>,
-    /// The number and arguments of the syscall that each thread is in.
-    syscalls: FxHashMap<Tid, (i64, [u64; 6])>,
 }
 
 impl<'a> Observer<'a> {
@@ -46,7 +45,6 @@ impl<'a> Observer<'a> {
             recorder: WriteRecorder::new(requests),
             stepper: Stepper::new(question.stepping.clone(), watched),
             answers: FxHashMap::default(),
-            syscalls: FxHashMap::default(),
         }
     }
 
@@ -96,13 +94,12 @@ impl<'a> Observer<'a> {
                 live.step(tid)
             }
             Catch::Diverted => self.stepper.diverted(pid),
-            Catch::SystemCall(Some(syscall)) => drop(self.syscalls.insert(tid, syscall)),
-            Catch::SystemCall(None) if let Some(syscall) = self.syscalls.remove(&tid) => {
+            Catch::Syscall(SyscallEvent::Exit { syscall: Some(syscall), result }) => {
                 for index in 0..self.question.watches.len() {
                     if self.watchpoints.is_watched(index)
                         && let Some(thread) = live.stopped(tid)
                     {
-                        self.recorder.after_syscall(pid, thread, index, syscall);
+                        self.recorder.after_syscall(pid, thread, index, (syscall, result));
                     }
                 }
             }

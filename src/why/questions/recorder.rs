@@ -9,8 +9,8 @@ use super::question::WantedWatch;
 use super::stopped::inspector::ThreadInspector;
 use super::stopped::thread::StoppedThread;
 use super::stopped::write_facts::{facts_of_store, facts_of_syscall};
-use crate::arch;
-use crate::model::{Addr, AddrRange, Hit, Pid, Registers};
+use crate::model::{Hit, Pid, Registers};
+use crate::target::{Footprint, Syscall, SyscallEffect};
 use crate::why::proofs::{KnownRegisters, PathStep, SeenWrite, WriteFacts, WriteHistory};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -19,12 +19,6 @@ use std::time::{Duration, Instant};
 /// How long one run may spend on the facts of writes that may be the sought ones. It may spend as long again on
 /// other writes.
 const FACTS_BUDGET: Duration = Duration::from_millis(200);
-/// The syscalls that give memory its first contents, which is no write.
-const MAPPING_SYSCALLS: [i64; 5] =
-    [libc::SYS_mmap, libc::SYS_mremap, libc::SYS_munmap, libc::SYS_brk, libc::SYS_shmat];
-/// The syscalls that write through pointers which are not among their arguments.
-const SCATTERING_SYSCALLS: [i64; 5] =
-    [libc::SYS_readv, libc::SYS_preadv, libc::SYS_preadv2, libc::SYS_recvmsg, libc::SYS_recvmmsg];
 
 pub struct WriteRecorder {
     requests: Vec<WantedWatch>,
@@ -34,27 +28,6 @@ pub struct WriteRecorder {
     sequence: u64,
     /// The time spent on facts, indexed by whether the write [may be the sought one](WantedWatch::may_seek).
     spent: [Duration; 2],
-}
-
-/// For a syscall that fills one buffer and returns the count: the bytes that it has written, and the length that it
-/// was given. Of any other syscall it is only known that the bytes changed meanwhile.
-fn filled_buffer(number: i64, arguments: [u64; 6], result: u64) -> Option<(AddrRange, u64)> {
-    let (buffer, len) = match number {
-        libc::SYS_read | libc::SYS_pread64 | libc::SYS_recvfrom => (arguments[1], arguments[2]),
-        libc::SYS_getrandom | libc::SYS_getcwd => (arguments[0], arguments[1]),
-        _ => return None,
-    };
-    (result as i64 > 0).then(|| (AddrRange { addr: Addr::new(buffer), len: result.min(len) }, len))
-}
-
-/// A heuristic: whether a syscall can have written `range`, so that a change which something else made meanwhile is
-/// not put down to it. Each argument counts as a buffer of `result` bytes, and of at least 1 KiB.
-fn may_have_written(number: i64, arguments: [u64; 6], result: u64, range: AddrRange) -> bool {
-    let reaches = |&start: &u64| {
-        let buffer = start..start.saturating_add(result.clamp(1024, 1 << 31));
-        buffer.contains(&(range.end().get() - 1)) || range.contains(Addr::new(start))
-    };
-    SCATTERING_SYSCALLS.contains(&number) || arguments.iter().any(reaches)
 }
 
 impl WriteRecorder {
@@ -182,22 +155,28 @@ impl WriteRecorder {
         pid: Pid,
         mut thread: StoppedThread,
         index: usize,
-        (number, arguments): (i64, [u64; 6]),
+        (syscall, result): (Syscall, i64),
     ) {
         let (range, registers) = (self.requests[index].bytes.range, thread.registers());
-        let (new, result) = (thread.contents(range), registers.general[usize::from(arch::RESULT_REGISTER)]);
+        let new = thread.contents(range);
         if self.histories(pid).get(index).is_none_or(|history| history.current() == new) {
             return;
-        } else if MAPPING_SYSCALLS.contains(&number) {
+        }
+        let footprint = Footprint::new(syscall, thread.memory());
+        let buffer = footprint.reach().find(|buffer| buffer.overlaps(range));
+        // Giving memory its first contents is no write. A change outside the syscall's buffers is another's.
+        if matches!(footprint.effect, SyscallEffect::Remaps(_)) || syscall.is(libc::SYS_shmat) {
             return self.begin_again(pid, index, &thread);
-        } else if !may_have_written(number, arguments, result, range) {
+        } else if buffer.is_none() && footprint.has_known_outputs() {
             return;
         }
+        let written = footprint.written(Some(result), thread.memory()).certainly;
+        let filled =
+            written.into_iter().find(|bytes| bytes.overlaps(range)).zip(buffer.map(|buffer| buffer.len));
         let (pc, stack) = (registers.pc_addr(), thread.backtrace());
         let write = SeenWrite { new, pc, stack, by_syscall: true, ..SeenWrite::default() };
         let Some(mut write) = self.numbered(pid, index, write) else { return };
         let inspector = &mut ThreadInspector::new(thread, &registers, &[]);
-        let filled = filled_buffer(number, arguments, result);
         write.facts = Some(facts_of_syscall(inspector, &write, range, filled).into());
         if let Some(histories) = self.histories.get_mut(&pid) {
             Rc::make_mut(&mut histories[index]).add(write, usize::MAX);

@@ -23,7 +23,6 @@ mod write;
 
 pub use geometry::page_len;
 #[cfg(test)]
-#[allow(unused_imports)] // ALIAS
 pub use interface::PageFault;
 pub use interface::WriteProtection;
 pub use linux::may_protect;
