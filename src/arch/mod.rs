@@ -143,7 +143,7 @@ pub fn set_syscall_result(words: &mut GeneralSet, result: i64) {
 }
 
 /// The words of ptrace's `NT_PRSTATUS` register set.
-type GeneralSet = [u64; GENERAL_WORDS];
+pub type GeneralSet = [u64; GENERAL_WORDS];
 
 /// A syscall, as the registers of a thread that is stopped in it describe it.
 #[derive(Clone, Copy)]

@@ -53,12 +53,9 @@ pub fn check_outputs(command: &CliCommand) -> Result<FilesInUse> {
         outputs.iter().try_for_each(|output| of_target.check_listed(output))?;
     }
     if let CliCommand::Session(args) = command {
-        args.run
-            .output
-            .output
-            .iter()
-            .filter(|log| !is_standard(log))
-            .for_each(|log| in_use.add(log, "the report"));
+        if let Some(log) = args.run.output.output.as_ref().filter(|log| !is_standard(log)) {
+            in_use.add(log, "the report");
+        }
         in_use.add(Path::new("/proc/self/fd/1"), "the file on standard output");
         in_use.add(Path::new("/proc/self/fd/2"), "the file on standard error");
     }

@@ -1,9 +1,12 @@
-//! What, apart from a hit, can hold a thread for the session's caller.
+//! The events, other than hits, at which a thread can be held for the session's caller.
+//!
+//! They are like gdb's catchpoints. The caller chooses them with [`Session::catch`](super::Session::catch), and takes
+//! each with [`Session::take_caught`](super::Session::take_caught). Only a traced thread can be caught.
 
 use crate::model::{Crash, Pid, Registers, Tid};
 use crate::target::SyscallEvent;
 
-/// The kinds that the caller wants. Waypoints and steps are asked for one by one.
+/// The kinds of catch that the caller wants. Waypoints and steps are asked for one by one.
 #[derive(Clone, Copy, Default)]
 pub struct Catches {
     pub crashes: bool,
@@ -12,27 +15,29 @@ pub struct Catches {
     pub syscalls: bool,
 }
 
+/// A thread that is held for a catch.
 pub struct Caught {
     pub pid: Pid,
     pub tid: Tid,
     pub what: Catch,
 }
 
+/// What a thread was caught at.
 pub enum Catch {
     Crash(Box<Crashed>),
     /// The thread has made this process, which has yet to run.
     Fork(Pid),
-    /// It is at the first instruction of a new program.
+    /// The thread is at the first instruction of a new program.
     Exec,
-    /// It takes its process with it.
+    /// The thread is exiting, and its process ends with it.
     Exit,
     /// The thread is at the entry or the exit of a syscall.
     Syscall(SyscallEvent),
-    /// It has got to a waypoint, with these registers.
+    /// The thread has come to a *waypoint*, a breakpoint of the caller's that is no watch, with these registers.
     Waypoint(Box<Registers>),
-    /// It was released for one instruction, and has run it or has yet to.
+    /// The thread was released for one instruction, and has stopped again, whether or not it has run that.
     Stepped,
-    /// It was released for one instruction, and has a signal to take first.
+    /// The thread was released for one instruction, and has stopped for a signal, job control or its exit.
     Diverted,
 }
 
@@ -40,8 +45,8 @@ pub enum Catch {
 pub struct Crashed {
     pub crash: Crash,
     pub signal: i32,
-    /// The processor raised it, so it comes again if the instruction is run again.
+    /// True if the processor has raised the signal, which then comes again if the instruction is run again.
     pub is_fault: bool,
-    /// Which of the thread's frames had the fault. Those before it are a handler's.
+    /// The index of the frame that had the fault. The frames before it are a signal handler's.
     pub frame: usize,
 }

@@ -1,4 +1,6 @@
-//! What `doctor` asks of this machine, beyond its test of each method.
+//! Finds out what this user can do on this machine, for `doctor`.
+//!
+//! Nothing is watched here. Testing each method on a real process is left to the caller.
 
 use super::{Lookup, SymbolOptions};
 use crate::arch;
@@ -6,7 +8,7 @@ use crate::arming::{Abilities, kernel_memory};
 use crate::model::{Error, Result};
 use crate::target::procfs;
 
-/// What this user can do here, each with a sentence on it or the reason why not.
+/// Each ability by name, with a sentence about it or the reason why it is lacking.
 pub fn abilities() -> Vec<(&'static str, Result<String>)> {
     let abilities = match Abilities::probe() {
         Ok(abilities) => abilities,
@@ -20,14 +22,15 @@ pub fn abilities() -> Vec<(&'static str, Result<String>)> {
     let names = Lookup::of_kernel(&SymbolOptions::default()).and_then(|lookup| lookup.kernel_names());
     vec![
         ("perf", abilities.perf.clone().map(|()| format!("breakpoint events fire; {slots}"))),
-        ("system calls", system_calls(&abilities)),
+        ("system calls", syscall_accesses(&abilities)),
         ("kernel watches", abilities.kernel().map(|()| "permitted".into())),
         ("kernel names", names),
         ("kernel values", kernel_values(&abilities)),
     ]
 }
 
-fn system_calls(abilities: &Abilities) -> Result<String> {
+/// Whether the kernel's accesses to a process's memory, in syscalls, can trap.
+fn syscall_accesses(abilities: &Abilities) -> Result<String> {
     if !arch::SEES_KERNEL_ACCESS {
         Err(Error::new("this processor's kernel does not report their accesses")
             .with_hint("they show as changes"))

@@ -1,4 +1,6 @@
 //! Hands a held process to another tool: as a core file, or stopped for gdb to attach to.
+//!
+//! Starting gdb is left to the caller, which must first write out the session's records.
 
 use super::{Crashed, Session};
 use crate::model::{Pid, Result, Tid};
@@ -6,9 +8,10 @@ use crate::target::{procfs, write_core};
 use std::path::Path;
 
 impl Session {
-    /// Saves the process of `tid`, which may have `crashed`. Every thread must be held.
+    /// Writes a core file of the process of `tid`, with the signal of its crash if it has `crashed`. Every thread
+    /// must be held.
     pub fn save_core(&mut self, tid: Tid, crashed: Option<&Crashed>, path: &Path) -> Result<()> {
-        let (threads, activity) = (self.threads(), self.engine.activity().clone());
+        let (threads, activity) = (self.threads(), self.engine.activity.clone());
         let thread = self.stopped(tid)?;
         // gdb takes the first thread of a core for the current one.
         let others = threads.into_iter().filter(|&(pid, other)| pid == thread.pid() && other != tid);

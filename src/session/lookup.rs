@@ -1,4 +1,7 @@
-//! Answers about a program that arm nothing: `resolve` and `symbols`.
+//! Answers the questions about a program that arm nothing: `resolve` and `symbols`.
+//!
+//! A [`Lookup`] opens a file, a running process or the kernel, and asks the sizer and the planner what a watch would
+//! do. A process is read without being stopped or traced. Printing the answers and the warnings is left to the caller.
 
 use super::SymbolOptions;
 use crate::arming::kernel_memory;
@@ -35,7 +38,7 @@ impl Lookup {
         })
     }
 
-    /// The running kernel, unless files are given.
+    /// Opens the running kernel, or the saved files of one if the options give any.
     pub fn of_kernel(options: &SymbolOptions) -> Result<Self> {
         let files = &options.kernel_files;
         let live = files.kallsyms.is_none() && files.vmlinux.is_none();
@@ -45,47 +48,43 @@ impl Lookup {
         })
     }
 
+    /// Describes how `spec` would be watched, as the watch with this `number`.
     pub fn resolve(&self, spec: &Spec, number: u32, pin: bool) -> Result<Placed> {
-        let (program, kernel) = (&self.program, self.program.kernel.is_some());
+        let (program, rules, kernel) = (&self.program, self.program.rules, self.program.kernel.is_some());
         let looking = format!("looking up {}", spec.label());
         let mut place =
             self.search.activity.during(looking, || sizer::place(&Scope::new(program), spec, false))?;
         place.notes.extend(place.blind_spots.clone());
-        place.notes.extend(
-            place
-                .resolver
-                .map(|_| "it is a GNU IFUNC whose implementation this process has not chosen yet".into()),
-        );
+        if place.resolver.is_some() {
+            place.notes.push("it is a GNU IFUNC whose implementation this process has not chosen yet".into());
+        }
         // A file's thread-local and per-CPU variables are shown by their symbol's value.
         let is_base = |term: &Term| {
             matches!(term, Term::Input(Input::CpuOffset))
                 || !program.is_process() && *term == Term::Input(Input::ThreadPointer)
         };
-        let term = place
-            .sites
-            .first()
-            .map(|site| site.addr.replaced(&|term| is_base(term).then_some(Term::Const(0))));
+        let without_base = |term: &Term| if is_base(term) { Some(Term::Const(0)) } else { None };
+        let term = place.sites.first().map(|site| site.addr.replaced(&without_base));
         let addr = term.and_then(|term| follow(&term, &program.memory, kernel).0);
-        let mut placed = plan::describe(&place, spec, number, program.rules, pin, addr);
+        let mut placed = plan::describe(&place, spec, number, rules, pin, addr);
         if !placed.fits() && placed.access != Access::Execute {
-            let shrunk =
-                plan::shrink_estimate(&mut place, spec.label(), program.rules, program.rules.data_slots);
+            let shrunk = plan::shrink_estimate(&mut place, spec.label(), rules, rules.data_slots);
+            if placed.can_go_wide() {
+                placed.notes.push("`watch` protects its pages, or compares it".into());
+            }
             let advice =
                 shrunk.map(|_| format!("`watch` takes the first {} bytes of this estimate", place.len));
             placed
                 .notes
-                .extend(placed.can_go_wide().then(|| "`watch` protects its pages, or compares it".into()));
-            placed.notes.extend(
-                advice.or_else(|| plan::too_large(&placed, spec, program.rules).hint().map(str::to_owned)),
-            );
+                .extend(advice.or_else(|| plan::too_large(&placed, spec, rules).hint().map(str::to_owned)));
         }
         Ok(placed)
     }
 
+    /// The symbols that can be watched, or only those whose whole name matches `pattern`.
     pub fn symbols(&self, pattern: Option<&glob::Pattern>) -> Vec<Symbol> {
-        self.search
-            .activity
-            .during("listing the symbols".into(), || sizer::list_symbols(&self.program, pattern))
+        let list = || sizer::list_symbols(&self.program, pattern);
+        self.search.activity.during("listing the symbols".into(), list)
     }
 
     /// How well the kernel's variables can be named and sized, for a lookup of the kernel.
@@ -100,6 +99,7 @@ impl Lookup {
         }
     }
 
+    /// The warnings about debug files since the last call.
     pub fn take_warnings(&self) -> Vec<Error> {
         self.search.take_warnings()
     }

@@ -1,4 +1,7 @@
 //! What a session is asked to do, and how it has ended.
+//!
+//! These types are plain data. The command line and the library fill them in, and checking them against the machine
+//! is left to `start`.
 
 use crate::arming::Trace;
 use crate::hits::Filters;
@@ -45,32 +48,39 @@ impl SymbolOptions {
     }
 }
 
+/// How a session watches and reports.
 #[derive(Clone)]
 pub struct Options {
+    /// The method, or `None` for the best one that works here.
     pub method: Option<Method>,
     pub trace: Trace,
     pub wide: Wide,
     pub symbols: SymbolOptions,
     pub follow_forks: bool,
     pub filters: Filters,
+    /// Whether traps are only counted, without values or stacks.
     pub count_only: bool,
-    /// Whether each hit is a record, or only part of the summary.
+    /// Whether each hit is sent as a record, and is not only part of the summary.
     pub each_hit: bool,
-    /// Of those, only this many are, at the end.
+    /// If set, only this many of the latest hits are sent, at the end.
     pub last_hits: Option<usize>,
+    /// Whether the totals so far are sent a few times a second.
     pub live_totals: bool,
+    /// Whether hits carry the time of day.
     pub timestamps: bool,
+    /// The time between two heartbeat records.
     pub heartbeat: Option<Duration>,
+    /// The rate, in hits a second, at which a kernel watch disarms itself.
     pub max_rate: u64,
-    /// Whether this is a command that answers to Ctrl-C and job control, and not a library's guest.
+    /// Whether tripline answers Ctrl-C and job control. As a library it leaves signals to its host program.
     pub owns_signals: bool,
-    /// Ctrl-C at the terminal is for the caller, and does not reach a traced target.
+    /// Whether Ctrl-C at the terminal is kept for the caller, and does not reach a traced target.
     pub keeps_interrupts: bool,
     pub launch: Launch,
 }
 
 impl Options {
-    /// Above the timer's rate, and below what saturates an emulated machine.
+    /// A rate above that of the kernel's timer, and below what saturates an emulated machine.
     pub const DEFAULT_MAX_RATE: u64 = 2000;
 }
 
@@ -100,13 +110,13 @@ impl Default for Options {
 /// How a session ended, and what is left to do once its output is written.
 #[derive(Debug, Default)]
 pub struct Ending {
-    /// Hits, and unexplained changes that could have been hits.
+    /// The number of hits, and of unexplained changes that could have been hits.
     pub findings: u64,
-    /// There was a loss, a change or a gap.
+    /// True if there was a loss, an unexplained change or a gap.
     pub incomplete: bool,
-    /// tripline itself failed.
+    /// True if tripline itself has failed.
     pub failed: bool,
-    /// From a script's `exit` or `assert`, or from the launched command's end.
+    /// The exit status from a script's `exit` or `assert`, or from the launched command's end.
     pub status: Option<i32>,
     /// A launched command that still runs.
     pub child: Option<Pid>,

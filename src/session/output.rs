@@ -1,4 +1,8 @@
-//! Hands records to whoever prints them, in batches, without ever blocking the event loop.
+//! Hands records to the thread that prints them, in batches, over a bounded channel.
+//!
+//! Sending never blocks. If the reader falls behind, the loop waits for it in [`Output::wait_for_reader`]: for 250 ms
+//! with a pipe or a terminal, and for 5 s with a file. What happens after that is left to the caller: `bpf` and
+//! `sample` count further hits as lost, and `ptrace` lets the target wait.
 
 use super::Ending;
 use crate::model::{Error, Event, Record};
@@ -14,30 +18,26 @@ const READER_PATIENCE: Duration = Duration::from_millis(250);
 /// A pipe may never be read again, but a busy disk catches up.
 const FILE_PATIENCE: Duration = Duration::from_secs(5);
 
+/// The sending end of a session's records.
 pub struct Output {
     sender: SyncSender<Vec<Record>>,
     batch: Vec<Record>,
+    /// When the channel was first found full, if it has been full ever since.
     stalled_since: Option<Instant>,
     patience: Duration,
-    /// Set when the reader has gone, or wants the session to end.
+    /// True once the reader has gone, or wants the session to end.
     closed: Arc<AtomicBool>,
 }
 
 impl Output {
-    /// The output, its other end, and the flag that ends the session.
+    /// A new output, its receiving end, and the flag by which the reader ends the session.
     pub fn channel() -> (Self, Receiver<Vec<Record>>, Arc<AtomicBool>) {
         let ((sender, receiver), closed) = (sync_channel(BATCHES_IN_FLIGHT), Arc::<AtomicBool>::default());
-        let out = Self {
-            sender,
-            batch: Vec::new(),
-            stalled_since: None,
-            patience: READER_PATIENCE,
-            closed: closed.clone(),
-        };
-        (out, receiver, closed)
+        let (batch, patience) = (Vec::new(), READER_PATIENCE);
+        (Self { sender, batch, stalled_since: None, patience, closed: closed.clone() }, receiver, closed)
     }
 
-    /// Another way to the same reader. What this one has gathered so far goes first.
+    /// Another output to the same reader, which takes over the records that this one has not sent yet.
     pub fn successor(&mut self) -> Self {
         let (sender, batch) = (self.sender.clone(), std::mem::take(&mut self.batch));
         Self { sender, batch, stalled_since: None, patience: self.patience, closed: self.closed.clone() }
@@ -56,7 +56,7 @@ impl Output {
         self.push(Record::Note(note.into()));
     }
 
-    /// Gives up with `error`, before anything was started.
+    /// Sends `error`, for a session that could not be started.
     pub fn refuse(mut self, error: Error) -> Ending {
         self.push(Record::Error(error));
         Ending { failed: true, ..Ending::default() }
@@ -66,7 +66,8 @@ impl Output {
         self.push(Record::Event(event));
     }
 
-    /// In the `start` record, if that has not gone out yet.
+    /// Says that the target is traced now: in the `start` record if that has not been sent yet, or else in a
+    /// note.
     pub(super) fn tell_of_tracing(&mut self) {
         match self.batch.first_mut() {
             Some(Record::Event(Event::Start { traced, .. })) => *traced = true,
@@ -74,19 +75,19 @@ impl Output {
         }
     }
 
-    /// Adds to the loss just told of, if nothing has been said since.
+    /// Reports lost traps. Losses of one watch with no other record between them become one record.
     pub(super) fn lost(&mut self, watch: Option<u32>, count: u64) {
-        let recent = self.batch.iter_mut().rev().map_while(|record| match record {
+        let mut recent = self.batch.iter_mut().rev().map_while(|record| match record {
             Record::Event(Event::Lost { watch, count }) => Some((*watch, count)),
             _ => None,
         });
-        match recent.into_iter().find(|(told, _)| *told == watch) {
-            Some((_, told)) => *told += count,
+        match recent.find(|(other, _)| *other == watch) {
+            Some((_, total)) => *total += count,
             None => self.event(Event::Lost { watch, count }),
         }
     }
 
-    /// Gives a slow reader time. Tells whether it is still behind.
+    /// Waits for a reader that is behind, within the limits above. Returns true if it is still behind.
     pub fn wait_for_reader(&mut self) -> bool {
         // Waking the reader for each record would cost more than the record does.
         if self.batch.len() >= MAX_BATCH / 4 {
@@ -99,6 +100,7 @@ impl Output {
         self.is_stalled()
     }
 
+    /// Sends the records so far, or keeps them if the channel is full.
     pub fn flush(&mut self) {
         if self.batch.is_empty() {
             return;

@@ -32,27 +32,24 @@ pub enum Stop {
     Ended,
 }
 
-/// One target under watch. All of ptrace happens on the thread that owns this.
+/// One target under watch. All ptrace requests are made by the thread that owns the session.
 pub struct Session {
     pub(super) engine: Engine,
-    has_summed_up: bool,
+    /// True once the summary has been sent.
+    pub(super) has_summed_up: bool,
 }
 
 impl Session {
-    pub(super) fn new(engine: Engine) -> Self {
-        Self { engine, has_summed_up: false }
-    }
-
     pub fn watches(&mut self) -> WatchSet<'_> {
-        WatchSet::new(&mut self.engine)
+        WatchSet { engine: &mut self.engine }
     }
 
     /// Evaluates expressions, and keeps a script's variables.
     pub fn script(&mut self) -> ScriptState<'_> {
-        ScriptState::new(&mut self.engine)
+        ScriptState { engine: &mut self.engine }
     }
 
-    /// The view of a thread. It fails with the reason if the thread is not held.
+    /// The view of a held thread, or the reason why the thread is not held.
     pub fn stopped(&mut self, tid: Tid) -> Result<StoppedView<'_>> {
         let (can, has_ended) = (*self.capabilities(), self.has_ended());
         self.engine.stopped(tid).ok_or_else(|| {
@@ -64,35 +61,38 @@ impl Session {
         })
     }
 
+    /// What the method can do on this target.
     pub fn capabilities(&self) -> &Capabilities {
         self.engine.can()
     }
 
-    /// For the caller's own records, which go out in order with the session's.
+    /// The output, for the caller's own records, which go out in order with the session's.
     pub fn output(&mut self) -> &mut Output {
         self.engine.output()
     }
 
+    /// Sends the records so far to their reader.
     pub fn flush(&mut self) {
         self.engine.flush();
     }
 
     /// The launched command, until it ends.
     pub fn command(&self) -> Option<Pid> {
-        self.engine.state().command()
+        self.engine.state.command
     }
 
+    /// The exit status of the launched command or the first attached process, as a shell shows it.
     pub fn exit_status(&self) -> Option<i32> {
-        self.engine.state().exit().map(|exit| exit.status())
+        self.engine.state.exit.map(|exit| exit.status())
     }
 
     pub fn has_ended(&self) -> bool {
-        self.engine.state().has_ended()
+        self.engine.state.has_ended
     }
 
     /// Whether the target has been let go for good.
     pub fn is_detached(&self) -> bool {
-        self.engine.state().enabled_at_detach().is_some()
+        self.engine.state.enabled_at_detach.is_some()
     }
 
     /// Whether some watched program's libraries have yet to be loaded.
@@ -101,12 +101,12 @@ impl Session {
     }
 
     pub fn has_enabled_watch(&self) -> bool {
-        !self.engine.watches().table().enabled().is_empty()
+        !self.engine.watches.table().enabled().is_empty()
     }
 
     /// How long ago a traced thread last got `signal`.
     pub fn since_signal(&self, signal: i32) -> Option<Duration> {
-        Some(Duration::from_nanos(self.engine.tasks().now() - self.engine.state().signalled_at(signal)?))
+        Some(Duration::from_nanos(self.engine.tasks().now() - self.engine.state.signalled_at.get(&signal)?))
     }
 
     /// Every thread that can be held, with its process.
@@ -129,16 +129,16 @@ impl Session {
         self.engine.start_tracing()
     }
 
-    /// From now on, a watch that cannot be armed in some process is a gap and not a failure.
+    /// Ends the start. From now on, a watch that cannot be armed in some process is a gap and not a failure.
     pub fn finish_starting(&mut self) {
-        self.engine.state_mut().finish_starting();
+        self.engine.state.is_starting = false;
     }
 
     /// Starts the command for whose duration the kernel is watched.
     pub fn launch_beside_kernel(&mut self, command: &[OsString], how: &Launch) -> Result<()> {
         self.flush();
         let pid = self.engine.threads().spawn(command, how)?;
-        self.engine.state_mut().set_command(pid);
+        self.engine.state.command = Some(pid);
         Ok(())
     }
 
@@ -150,7 +150,7 @@ impl Session {
     /// that the session cannot go on.
     pub fn resume(&mut self, mut until: impl FnMut(&Self) -> bool) -> Result<Stop> {
         // Threads that inherit their breakpoints need no tracing once those are in place.
-        if self.capabilities().inherits() && !self.engine.state().is_starting() {
+        if self.capabilities().inherits() && !self.engine.state.is_starting {
             self.engine.detach_threads();
         }
         self.engine.release_all();
@@ -185,46 +185,49 @@ impl Session {
         if self.output().is_closed() {
             self.end();
         }
-        let state = self.engine.state_mut();
-        state.take_failure().map_or(Ok(()), Err)?;
-        Ok(if state.has_halt() {
+        let state = &mut self.engine.state;
+        state.failure.take().map_or(Ok(()), Err)?;
+        Ok(if !state.halts.is_empty() {
             Some(Stop::Hit)
-        } else if state.has_caught() {
+        } else if !state.caught.is_empty() {
             Some(Stop::Caught)
-        } else if state.has_ended() {
+        } else if state.has_ended {
             Some(Stop::Ended)
         } else if is_requested {
             Some(Stop::Requested)
+        } else if std::mem::take(&mut state.has_job_stop) {
+            Some(Stop::JobControl)
         } else {
-            state.take_job_stop().then_some(Stop::JobControl)
+            None
         })
     }
 
     /// The oldest hit that holds its thread. The thread stays held until the next [`resume`](Self::resume).
     pub fn take_halt(&mut self) -> Option<Halt> {
-        self.engine.state_mut().take_halt()
+        self.engine.state.halts.pop_front()
     }
 
     /// The oldest thread that was caught. It stays held until the next [`resume`](Self::resume).
     pub fn take_caught(&mut self) -> Option<Caught> {
-        self.engine.state_mut().take_caught()
+        self.engine.state.caught.pop_front()
     }
 
-    /// Chooses what else holds a thread. That needs the target traced, which starts if it may.
+    /// Chooses the events, other than hits, that hold a thread. The target must be traced for that, so tracing
+    /// starts if it may.
     pub fn catch(&mut self, catches: Catches) -> Result<()> {
         self.start_tracing()?;
         if !self.capabilities().can_hold() {
             return Err(admission::no_held_thread(self.capabilities()));
         }
         self.engine.threads().set_syscall_stops(SyscallReason::Catchpoint, catches.syscalls);
-        self.engine.state_mut().set_catches(catches);
+        self.engine.state.catches = catches;
         Ok(())
     }
 
-    /// At the next [`resume`](Self::resume), the held thread runs one instruction at most, and is caught again.
+    /// Has a held thread run at most one instruction at the next [`resume`](Self::resume), and be caught again.
     pub fn step(&mut self, tid: Tid) {
         self.engine.threads().step_at_release(tid);
-        self.engine.state_mut().await_step(tid);
+        self.engine.state.stepping.insert(tid);
     }
 
     /// Has each thread of a process caught at these addresses, and at no others. Each takes a debug register.
@@ -237,7 +240,7 @@ impl Session {
         self.engine.clear_waypoints();
     }
 
-    /// Waits a moment with the target as it is.
+    /// Handles events or waits for a moment, without releasing any thread.
     pub fn idle(&mut self) {
         if !self.engine.turn().is_busy {
             self.engine.wait(false);
@@ -251,7 +254,7 @@ impl Session {
 
     /// Makes the next [`resume`](Self::resume) say that the session has ended.
     pub fn end(&mut self) {
-        self.engine.state_mut().end();
+        self.engine.state.has_ended = true;
     }
 
     /// Kills every process that is followed, and waits until they are gone.
@@ -277,7 +280,7 @@ impl Session {
 
     /// Ends the session, and sends its summary. A command that was launched and never got to run is killed.
     pub fn finish(&mut self, failure: Option<Error>) -> Ending {
-        let never_ran = self.engine.state().is_starting() && failure.is_some();
+        let never_ran = self.engine.state.is_starting && failure.is_some();
         if never_ran && self.command().is_some() {
             self.engine.kill();
         }

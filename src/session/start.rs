@@ -1,51 +1,40 @@
-//! The beginning of a session: choosing a method, launching or attaching, and putting the parts together.
+//! Begins a session: chooses a method, launches or attaches, and puts the parts together.
+//!
+//! `open` does all that touches the operating system, and gives an [`Opened`]. [`assemble`] makes a session of any
+//! such target, so a fake or a replay needs only its own way to open. The session has no watches yet: adding them, and
+//! resuming the target, is left to the caller.
 
-use super::engine::{Engine, Reporter, RunState, Setup};
+pub use super::engine::Opened;
+
+use super::engine::{Engine, Reporter};
 use super::{Options, Output, Session, Target};
-use crate::arming::{Choice, Preferences, Sources, kernel_memory};
-use crate::model::{Error, ErrorKind, Event, GapKind, Method, Pid, Remark, Result, SpaceId, Tid};
-use crate::plan::Capabilities;
+use crate::arming::{Choice, Preferences, kernel_memory};
+use crate::model::{Error, ErrorKind, Event, GapKind, Pid, Remark, Result, SpaceId, Tid};
 use crate::symbols::Search;
 use crate::sys::signals;
 use crate::target::{
     Attached, Guardian, Images, Machine, ProcessOptions, Processes, Selection, Tasks, Tracer,
 };
 use nix::sys::signal::Signal;
-use std::path::PathBuf;
 use std::time::SystemTime;
 
-/// A target whose threads are all held, and the means to arm it.
-pub struct Opened {
-    pub method: Method,
-    pub can: Capabilities,
-    pub sources: Sources,
-    pub tasks: Tasks,
-    pub spaces: Vec<SpaceId>,
-    /// The process, if it was launched.
-    pub command: Option<Pid>,
-    pub cgroup: Option<PathBuf>,
-    pub remarks: Vec<Remark>,
-}
+/// A new session, or the reason why there is none, with the output that was meant for it.
+type Started = Result<Session, (Error, Output)>;
 
 /// Launches or attaches, and leaves every thread held. `needs_names` is false when only raw
-/// addresses will be watched. A failure gives the output back.
-pub fn start(
-    target: &Target,
-    needs_names: bool,
-    options: &Options,
-    out: Output,
-) -> Result<Session, (Error, Output)> {
+/// addresses will be watched.
+pub fn start(target: &Target, needs_names: bool, options: &Options, out: Output) -> Started {
     start_with(options.symbols.images(), target, needs_names, options, out)
 }
 
-/// The same, with the files that other sessions have parsed already.
+/// Like [`start`], with the files that other sessions have parsed already.
 pub fn start_with(
     images: Images,
     target: &Target,
     needs_names: bool,
     options: &Options,
     out: Output,
-) -> Result<Session, (Error, Output)> {
+) -> Started {
     let search = images.search.clone();
     match open(target, needs_names, options, images) {
         Ok(opened) => Ok(assemble(opened, search, options, out)),
@@ -53,49 +42,26 @@ pub fn start_with(
     }
 }
 
+/// Makes a session of an opened target, and sends its `start` record.
 pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Output) -> Session {
-    let Opened { method, can, sources, mut tasks, spaces, command, cgroup, remarks } = opened;
+    let Opened { method, can, ref tasks, ref cgroup, .. } = opened;
     log::debug!("method {}: {can:?}", method.name());
     let mut pids: Vec<i32> = tasks.followed_processes().iter().map(|pid| pid.0).collect();
     pids.sort_by_key(|&pid| (Some(Pid(pid)) != tasks.first(), pid));
-    let (start_ns, time) = (tasks.now(), SystemTime::now());
-    out.event(Event::Start {
-        method,
-        pid: pids.first().copied(),
-        pids,
-        cgroup,
-        traced: can.can_hold(),
-        time,
-    });
-    let Options { max_rate, ref filters, .. } = *options;
-    let held = tasks.threads().traced().into_iter().map(|(_, tid)| tid);
-    let setup = Setup {
-        filters: filters.clone(),
-        can,
-        start_ns,
-        state: RunState::new(command, held, options.keeps_interrupts),
-        reporter: Reporter::new(out, search, can, options, (start_ns, time)),
-        activity: options.symbols.activity.clone(),
-        tasks,
-        sources,
-        max_rate,
-    };
-    let mut engine = Engine::new(setup, &spaces);
-    remarks.into_iter().for_each(|remark| engine.remark(remark));
-    Session::new(engine)
+    let (start_ns, time, pid) = (tasks.now(), SystemTime::now(), pids.first().copied());
+    out.event(Event::Start { method, pid, pids, cgroup: cgroup.clone(), traced: can.can_hold(), time });
+    let reporter = Reporter::new(out, search, can, options.clone(), (start_ns, time));
+    Session { engine: Engine::new(opened, reporter, options, start_ns), has_summed_up: false }
 }
 
-/// With fewer, whatever happened to be opened last would fail, each in its own words.
+/// Refuses a very low limit on open files. Otherwise whatever happened to be opened last would fail, with an
+/// error that does not name the cause.
 fn check_descriptors() -> Result<()> {
     const FEWEST: u64 = 32;
-    match crate::sys::descriptor_limit() {
-        FEWEST.. => Ok(()),
-        limit => Err(Error::new(format!(
-            "the limit on open files is {limit}, and a watch needs at least {FEWEST}"
-        ))
-        .with_kind(ErrorKind::LimitReached)
-        .with_hint("raise it with `ulimit -n`")),
-    }
+    let limit @ ..FEWEST = crate::sys::descriptor_limit() else { return Ok(()) };
+    let error =
+        Error::new(format!("the limit on open files is {limit}, and a watch needs at least {FEWEST}"));
+    Err(error.with_kind(ErrorKind::LimitReached).with_hint("raise it with `ulimit -n`"))
 }
 
 fn open_kernel(choice: &Choice, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
@@ -107,6 +73,8 @@ fn open_kernel(choice: &Choice, needs_names: bool, options: &Options, images: Im
     Ok(Opened { method, can, sources, tasks, spaces, command: None, cgroup: None, remarks: Vec::new() })
 }
 
+/// Chooses a method, and launches or attaches. If that fails halfway, the target is let go unharmed, and a
+/// launched command is killed.
 fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
     let selection = match target {
         Target::Attach(id) => Some(Selection::of_ids(&[*id], false)?),
@@ -131,67 +99,62 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
     if can.watches_kernel() {
         return open_kernel(&choice, needs_names, options, images);
     }
-    // Forked first, so that it shares none of what is mapped later.
+    // The guardian is forked first, so that it shares none of what is mapped later.
     let guardian = Guardian::start().map_err(|error| Error::no_task("a helper process", &error))?;
     let sources = choice.open()?;
-    let mut processes = Processes::new(
-        Tracer::new(guardian, options.follow_forks, choice.holds_by_ptrace()),
-        ProcessOptions {
-            images,
-            kernel_files: options.symbols.kernel_files.clone(),
-            open_kernel_memory: kernel_memory,
-            follows_forks: options.follow_forks,
-            has_perf: choice.has_perf(),
-            stays_untraced: can.inherits(),
-        },
-    );
+    let tracer = Tracer::new(guardian, options.follow_forks, choice.holds_by_ptrace());
+    let process_options = ProcessOptions {
+        images,
+        kernel_files: options.symbols.kernel_files.clone(),
+        open_kernel_memory: kernel_memory,
+        follows_forks: options.follow_forks,
+        has_perf: choice.has_perf(),
+        stays_untraced: can.inherits(),
+    };
+    let mut processes = Processes::new(tracer, process_options);
     let (command, attached) = match (target, selection) {
         (_, Some(selection)) => (None, processes.attach(selection)),
         (Target::Launch(command), _) => {
             let pid = processes.launch(command, &options.launch)?;
-            (
-                Some(pid),
-                Ok(Attached { required: vec![pid], threads: vec![(pid, pid.leader())], remarks: Vec::new() }),
-            )
+            let threads = vec![(pid, pid.leader())];
+            (Some(pid), Ok(Attached { required: vec![pid], threads, remarks: Vec::new() }))
         }
         _ => (None, Ok(Attached::default())),
     };
     let mut tasks = Tasks::new(Box::new(processes), can.inherits());
-    let adopted = attached
-        .and_then(|it| adopt_all(&mut tasks, it, command.is_some(), command.is_none() && can.inherits()));
-    match adopted {
-        Ok((spaces, mut remarks)) => {
-            remarks.extend(choice.warning().filter(|_| options.launch.tape.is_none()).map(Remark::Warning));
-            if can.inherits() && !tasks.inferior().reports_mappings() {
-                let cause =
-                    "perf could not tell of new children and execs, for lack of locked memory or descriptors";
-                remarks.push(Remark::gap(None, GapKind::Process, cause));
-            }
-            Ok(Opened { method, can, sources, tasks, spaces, command, cgroup, remarks })
-        }
-        Err(error) => {
-            tasks.threads().abandon(command);
-            Err(error)
-        }
+    let adopted = attached.and_then(|attached| adopt_all(&mut tasks, attached, command, can.inherits()));
+    let (spaces, mut remarks) = adopted.inspect_err(|_| tasks.threads().abandon(command))?;
+    // A run with a tape is one of the repeated runs of `why`, which gets no warning about the method.
+    if options.launch.tape.is_none() {
+        remarks.extend(choice.warning().map(Remark::Warning));
     }
+    if can.inherits() && !tasks.inferior().reports_mappings() {
+        let cause = "perf could not tell of new children and execs, for lack of locked memory or descriptors";
+        remarks.push(Remark::gap(None, GapKind::Process, cause));
+    }
+    Ok(Opened { method, can, sources, tasks, spaces, command, cgroup, remarks })
 }
 
-/// Any but the required processes is only a gap if it cannot be watched. Unless they are held, they `run_on`.
+/// Takes in the processes, and returns their spaces. A process that cannot be watched is an error if it is
+/// required, and a gap otherwise. `command` is the process if it was launched.
 fn adopt_all(
     tasks: &mut Tasks,
     Attached { required, mut threads, mut remarks }: Attached,
-    at_exec: bool,
-    run_on: bool,
+    command: Option<Pid>,
+    stays_untraced: bool,
 ) -> Result<(Vec<SpaceId>, Vec<Remark>)> {
+    let (at_exec, is_running) = (command.is_some(), command.is_none() && stays_untraced);
     threads.sort_unstable();
     let others =
         threads.chunk_by(|a, b| a.0 == b.0).map(|same| same[0].0).filter(|pid| !required.contains(pid));
     let mut spaces = Vec::new();
     for pid in required.iter().copied().chain(others) {
-        let own =
-            &threads[threads.partition_point(|it| it.0 < pid)..threads.partition_point(|it| it.0 <= pid)];
-        let tids: Vec<Tid> = own.iter().map(|&(_, tid)| tid).collect();
-        match if run_on { adopt_running(tasks, pid, tids) } else { adopt(tasks, pid, &tids, at_exec) } {
+        let first = threads.partition_point(|&(owner, _)| owner < pid);
+        let tids =
+            threads[first..].iter().take_while(|&&(owner, _)| owner == pid).map(|&(_, tid)| tid).collect();
+        let adopted =
+            if is_running { adopt_running(tasks, pid, tids) } else { adopt(tasks, pid, &tids, at_exec) };
+        match adopted {
             Ok(space) => spaces.push(space),
             Err(error) if required.contains(&pid) => return Err(error),
             Err(error) => remarks.extend(Selection::left_out(pid, &error)),
@@ -200,7 +163,8 @@ fn adopt_all(
     Ok((spaces, remarks))
 }
 
-/// Nothing holds this process, so it may be in the middle of an exec, without threads or a program.
+/// Takes in a process that is not held. It may be in the middle of an exec, without threads or a program, so a
+/// failure is retried for about 200 ms.
 fn adopt_running(tasks: &mut Tasks, pid: Pid, mut tids: Vec<Tid>) -> Result<SpaceId> {
     const ATTEMPTS: u32 = 200;
     for _ in 0..ATTEMPTS {

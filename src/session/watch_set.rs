@@ -4,7 +4,7 @@
 //! the old breakpoints and the new. A change either takes effect in every process or is taken back.
 
 use super::Session;
-use super::engine::Engine;
+use super::engine::{Engine, disabling};
 use crate::model::{Error, ErrorKind, Event, GapKind, Remark, Result, WatchId, WatchRow};
 use crate::sizer::Object;
 use crate::watch::{Change, Ending, Table, Watch};
@@ -12,21 +12,18 @@ use crate::watch::{Change, Ending, Table, Watch};
 /// An untraced process that execs this often while its watches are being armed is traced instead.
 const EXECS_TO_OUTLAST: usize = 20;
 
+/// The interface to a session's watches.
 pub struct WatchSet<'a> {
-    engine: &'a mut Engine,
+    pub(super) engine: &'a mut Engine,
 }
 
-impl<'a> WatchSet<'a> {
-    pub(super) fn new(engine: &'a mut Engine) -> Self {
-        Self { engine }
-    }
-
+impl WatchSet<'_> {
     fn table(&self) -> &Table {
-        self.engine.watches().table()
+        self.engine.watches.table()
     }
 
     fn apply(&mut self, change: Change) {
-        self.engine.watches_mut().apply(change);
+        self.engine.watches.apply(change);
     }
 
     /// The watch with this number, unless it was deleted.
@@ -62,6 +59,7 @@ impl<'a> WatchSet<'a> {
         Ok(first.number)
     }
 
+    /// Arms a watch that was disabled. If that fails, the watch stays disabled.
     pub fn enable(&mut self, number: u64) -> Result<()> {
         let watch = self.find(number)?;
         self.engine.interrupt();
@@ -69,19 +67,15 @@ impl<'a> WatchSet<'a> {
             return Ok(());
         }
         self.apply(Change::Enable(watch));
-        let disable = Change::Disable { watch, reason: None, ending: Ending::Released };
-        self.arm(&[watch]).inspect_err(|_| self.engine.change(disable))
+        self.arm(&[watch]).inspect_err(|_| self.engine.change(disabling(watch, None)))
     }
 
     /// Frees a watch's debug registers everywhere. The hits that it has already had are reported first.
     pub fn disable(&mut self, number: u64) -> Result<()> {
-        self.remove(number, |watch| Change::Disable {
-            watch,
-            reason: Some("disabled".into()),
-            ending: Ending::Released,
-        })
+        self.remove(number, |watch| disabling(watch, Some("disabled".into())))
     }
 
+    /// Removes a watch for good. Its hits stay in the summary.
     pub fn delete(&mut self, number: u64) -> Result<()> {
         self.remove(number, Change::Delete)
     }
@@ -91,13 +85,13 @@ impl<'a> WatchSet<'a> {
         self.engine.interrupt();
         self.engine.finish_accesses(|_| true);
         self.engine.change(change(watch));
-        self.engine.state_mut().drop_halts(Some(watch));
+        self.engine.state.drop_halts(Some(watch));
         Ok(())
     }
 
     /// Arms enabled watches. If they need a traced target, tracing starts for them.
     fn arm(&mut self, watches: &[WatchId]) -> Result<()> {
-        if self.engine.state().enabled_at_detach().is_some() {
+        if self.engine.state.enabled_at_detach.is_some() {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
@@ -135,31 +129,28 @@ impl<'a> WatchSet<'a> {
         result
     }
 
-    /// From now on no hit holds its thread. With `is_last`, no further hit is reported either.
+    /// Has no hit hold its thread from now on. With `is_last`, no further hit is reported either.
     pub fn stop_holding(&mut self, is_last: bool) {
         if is_last {
             self.engine.stop_reporting();
         }
         self.engine.interrupt();
-        self.engine.state_mut().drop_halts(None);
+        self.engine.state.drop_halts(None);
         self.engine.change(Change::StopHolding);
     }
 
     /// Sets a script variable. Conditions see its new value from now on, and are compiled anew if its type changes.
     pub fn set_variable(&mut self, name: &str, value: Object) -> Result<()> {
-        if self.engine.watches().variables().has_own_map(name) {
-            return Err(
-                Error::new(format!("`${name}` is a map")).with_hint("give a key, or choose another name")
-            );
+        if self.engine.watches.variables().has_own_map(name) {
+            let error = Error::new(format!("`${name}` is a map"));
+            return Err(error.with_hint("give a key, or choose another name"));
         }
-        for watch in self.engine.watches_mut().set_variable(name, value) {
+        for watch in self.engine.watches.set_variable(name, value) {
             let table = self.table();
             if table.watch(watch).fixed.is_some() {
-                let error = Error::new(format!(
-                    "the condition of watch {watch} cannot follow `${name}` to this value"
-                ));
-                return Err(error
-                    .with_hint("give the variable its widest type before the watch is made, with a cast"));
+                let cause = format!("the condition of watch {watch} cannot follow `${name}` to this value");
+                let hint = "give the variable its widest type before the watch is made, with a cast";
+                return Err(Error::new(cause).with_hint(hint));
             }
             let has_call =
                 |space| table.instances(space).any(|each| each.watch == watch && each.frame().is_some());
@@ -179,9 +170,8 @@ impl<'a> WatchSet<'a> {
     /// watch needs them. Returns true if the session must be resumed for that.
     pub fn await_libraries(&mut self, always: bool) -> Result<bool> {
         let spaces = self.table().spaces();
-        if !self.engine.is_loading()
-            || !always && !spaces.iter().any(|&space| self.table().needs_loader(space))
-        {
+        let is_wanted = always || spaces.iter().any(|&space| self.table().needs_loader(space));
+        if !is_wanted || !self.engine.is_loading() {
             return Ok(false);
         }
         for space in spaces {
@@ -193,21 +183,20 @@ impl<'a> WatchSet<'a> {
     /// Takes over the variables of an `earlier` session, and its watches with their numbers. A watch that was
     /// enabled to the end and cannot be armed here is disabled, with a warning.
     pub fn take_over_from(&mut self, earlier: &mut Session) {
-        self.engine.watches_mut().take_variables(earlier.engine.watches_mut());
-        let table = earlier.engine.watches().table();
+        self.engine.watches.take_variables(&mut earlier.engine.watches);
+        let table = earlier.engine.watches.table();
         for watch in table.watches() {
-            self.engine.watches_mut().add_dormant(table.watch(watch).clone(), table.is_deleted(watch));
+            self.engine.watches.add_dormant(table.watch(watch).clone(), table.is_deleted(watch));
         }
-        for &watch in earlier.engine.state().enabled_at_detach().unwrap_or_default() {
+        for &watch in earlier.engine.state.enabled_at_detach.iter().flatten() {
             let armed = match table.watch(watch).fixed {
                 Some(_) => Err(Error::new("its address was taken at a stop").with_hint("watch it anew")),
                 None => self.enable(watch.number.into()),
             };
             if let Err(error) = armed {
                 let warning = Error::new(format!("watch {watch} is disabled: {error}"));
-                self.engine
-                    .output()
-                    .event(Event::Warning(warning.with_hint(error.hint().unwrap_or_default())));
+                let hint = error.hint().unwrap_or_default();
+                self.engine.output().event(Event::Warning(warning.with_hint(hint)));
             }
         }
     }

@@ -143,7 +143,7 @@ fn a_cast_sizes_an_address_with_no_files_at_all() {
         ("*((int*)0x1000 - 1)", 0xffc, 4),
     ];
     for (spec, addr, len) in cases {
-        let place = sized(&Program::ended(), spec).unwrap();
+        let place = sized(&Program::default(), spec).unwrap();
         assert_eq!(
             (place.fixed_addr(), place.len, place.access),
             (Some(Addr::new(addr)), len, Access::Write),
@@ -154,7 +154,7 @@ fn a_cast_sizes_an_address_with_no_files_at_all() {
 
 #[test]
 fn a_raw_address_has_perfs_defaults() {
-    let place = sized(&Program::ended(), "mem:0x1000").unwrap();
+    let place = sized(&Program::default(), "mem:0x1000").unwrap();
     assert_eq!((place.len, place.access, place.size_source), (4, Access::ReadWrite, SizeSource::Default));
 }
 
@@ -222,7 +222,7 @@ fn arithmetic_follows_cs_conversions() {
         ("(int*)32 + 2", Value::Pointer(40)),
         ("(int*)32 - (int*)48", Value::Signed(-4)),
     ];
-    let program = Program::ended();
+    let program = Program::default();
     for (text, value) in cases {
         let object = Scope::new(&program).object(&Expression::parse(text).unwrap().root).unwrap();
         assert_eq!(object.value(&AtHit::default()).unwrap(), value, "{text}");
@@ -277,7 +277,7 @@ fn a_condition_is_undecided_only_if_the_unknown_part_matters() {
 
 #[test]
 fn text_behind_a_pointer_says_whether_it_goes_on() {
-    let program = Program::ended();
+    let program = Program::default();
     let scope = Scope::new(&program);
     let pointer = scope.object(&Expression::parse("(char*)0x1000").unwrap().root).unwrap();
     let text = |bytes: &[u8; 8]| {

@@ -22,5 +22,5 @@ pub fn did_you_mean<S: AsRef<str>>(wanted: &str, known: impl IntoIterator<Item =
         }
     }
     let best: Vec<String> = near.into_iter().take(3).map(|(_, name)| name).collect();
-    (!best.is_empty()).then(|| format!("did you mean `{}`?", best.join("` or `")))
+    if best.is_empty() { None } else { Some(format!("did you mean `{}`?", best.join("` or `"))) }
 }

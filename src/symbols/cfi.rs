@@ -5,7 +5,7 @@
 //! a row. Applying the rules to a thread's registers and stack is left to the unwinder.
 
 use super::dwarf::expression_term;
-use super::{Elf, ElfMachine, FileRange, Reader};
+use super::{Elf, ElfBytes, ElfMachine, FileRange};
 use crate::model::{Input, Term};
 use gimli::{BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, RegisterRule, UnwindSection};
 use std::cell::OnceCell;
@@ -46,9 +46,9 @@ pub struct UnwindRow {
 pub struct UnwindTables {
     bases: BaseAddresses,
     /// `.eh_frame_hdr`, which usually has a table for binary search in `.eh_frame`.
-    header: Option<gimli::ParsedEhFrameHdr<Reader>>,
-    eh_frame: FrameSection<EhFrame<Reader>>,
-    debug_frame: FrameSection<DebugFrame<Reader>>,
+    header: Option<gimli::ParsedEhFrameHdr<ElfBytes>>,
+    eh_frame: FrameSection<EhFrame<ElfBytes>>,
+    debug_frame: FrameSection<DebugFrame<ElfBytes>>,
 }
 
 struct FrameSection<S> {
@@ -94,7 +94,7 @@ impl UnwindTables {
     }
 }
 
-impl<S: UnwindSection<Reader>> FrameSection<S> {
+impl<S: UnwindSection<ElfBytes>> FrameSection<S> {
     fn row(&self, bases: &BaseAddresses, addr: u64) -> Option<UnwindRow> {
         let index = self.index.get_or_init(|| {
             let (mut index, mut entries) = (Vec::new(), self.section.entries(bases));
@@ -114,10 +114,10 @@ impl<S: UnwindSection<Reader>> FrameSection<S> {
     }
 }
 
-fn read_row<S: UnwindSection<Reader>>(
+fn read_row<S: UnwindSection<ElfBytes>>(
     section: &S,
     bases: &BaseAddresses,
-    entry: &gimli::FrameDescriptionEntry<Reader>,
+    entry: &gimli::FrameDescriptionEntry<ElfBytes>,
     addr: u64,
 ) -> Option<UnwindRow> {
     let mut context = gimli::UnwindContext::new();

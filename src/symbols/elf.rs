@@ -4,7 +4,7 @@
 //! parses the section table again for each query, so it borrows nothing. It caches no answers; `Image` does
 //! that. The message of an error here is a clause about "it", and callers put the file's name in front.
 
-use super::{FileRange, Reader, SymbolEntry, SymbolKind, names, reader};
+use super::{ElfBytes, FileRange, SymbolEntry, SymbolKind, names, reader};
 use crate::model::{Error, Result, SizeSource};
 use crate::sys::Blob;
 use object::read::elf::{Dyn, ElfFile, FileHeader, NoteIterator, ProgramHeader};
@@ -176,7 +176,7 @@ impl Elf {
 
     /// A section's contents, decompressed, and relocated if the file is an object file such as a kernel
     /// module. A missing section is empty.
-    pub(super) fn section(&self, name: &str) -> Result<Reader> {
+    pub(super) fn section(&self, name: &str) -> Result<ElfBytes> {
         let damaged =
             |why: &dyn std::fmt::Display| Error::new(format!("its section {name} is damaged ({why})"));
         let Some(file) = self.file() else { return Ok(reader(Vec::new())) };

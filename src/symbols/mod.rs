@@ -34,8 +34,8 @@ pub use table::{SymbolEntry, SymbolKind, SymbolTable};
 use crate::sys::Blob;
 
 /// gimli's view of a section. The view shares ownership of the bytes, so parsed DWARF borrows nothing.
-type Reader = gimli::EndianReader<gimli::LittleEndian, Blob>;
+type ElfBytes = gimli::EndianReader<gimli::LittleEndian, Blob>;
 
-fn reader(bytes: impl Into<Blob>) -> Reader {
-    Reader::new(bytes.into(), gimli::LittleEndian)
+fn reader(bytes: impl Into<Blob>) -> ElfBytes {
+    ElfBytes::new(bytes.into(), gimli::LittleEndian)
 }

@@ -100,7 +100,7 @@ pub fn robust_list(tid: i32) -> Option<u64> {
     // SAFETY: the kernel writes one word through each pointer.
     let result =
         unsafe { libc::syscall(libc::SYS_get_robust_list, i64::from(tid), &raw mut head, &raw mut len) };
-    (result == 0 && head != 0).then_some(head)
+    if result == 0 && head != 0 { Some(head) } else { None }
 }
 
 /// The timeout of another process's socket, where `option` is `SO_RCVTIMEO` or `SO_SNDTIMEO`. The result is
@@ -114,7 +114,7 @@ pub fn socket_timeout(pid: i32, fd: i32, option: i32) -> Option<std::time::Durat
         libc::getsockopt(copy.as_raw_fd(), libc::SOL_SOCKET, option, (&raw mut time).cast(), &mut len)
     };
     let timeout = std::time::Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    (result == 0 && !timeout.is_zero()).then_some(timeout)
+    if result == 0 && !timeout.is_zero() { Some(timeout) } else { None }
 }
 
 /// Whether a program's file grants it capabilities.

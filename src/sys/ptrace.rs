@@ -53,7 +53,7 @@ impl SignalInfo {
     pub fn ended_child(&self) -> Option<i32> {
         let has_ended = matches!(self.code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED);
         // `si_pid` lies where a fault has its address.
-        (self.signal == libc::SIGCHLD && has_ended).then_some(self.addr as i32)
+        if self.signal == libc::SIGCHLD && has_ended { Some(self.addr as i32) } else { None }
     }
 
     /// Whether this is a SIGSTOP that a perf event or a BPF program has sent for a breakpoint. Nothing else
@@ -149,7 +149,7 @@ pub fn set_signal_mask(tid: i32, mask: u64) -> nix::Result<()> {
     unsafe { ptrace(libc::PTRACE_SETSIGMASK.into(), tid, 8, &raw const mask as usize) }.map(drop)
 }
 
-/// Where in a system call a thread is stopped.
+/// Where in a syscall a thread is stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyscallStop {
     Entry {
@@ -203,7 +203,7 @@ pub fn rseq_area(tid: i32) -> Option<u64> {
     let mut area = 0u64;
     // SAFETY: the kernel writes at most 8 bytes, which are the first member of the answer.
     unsafe { ptrace(GET_RSEQ_CONFIGURATION, tid, 8, &raw mut area as usize) }.ok()?;
-    (area != 0).then_some(area)
+    if area == 0 { None } else { Some(area) }
 }
 
 pub fn interrupt(tid: i32) -> nix::Result<()> {
@@ -326,5 +326,5 @@ pub fn share_memory(a: i32, b: i32) -> Option<bool> {
     const KCMP_VM: i64 = 1;
     // SAFETY: no pointer is involved.
     let order = unsafe { libc::syscall(libc::SYS_kcmp, i64::from(a), i64::from(b), KCMP_VM, 0i64, 0i64) };
-    (order >= 0).then_some(order == 0)
+    if order < 0 { None } else { Some(order == 0) }
 }

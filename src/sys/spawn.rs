@@ -6,7 +6,6 @@
 //! to the caller, except for the children that only test a syscall.
 
 use super::ptrace::{self, Status};
-use super::seccomp::SeccompFilter;
 use nix::errno::Errno;
 use nix::sys::personality::{self, Persona};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -64,14 +63,11 @@ fn pointers(strings: &[CString]) -> Vec<*const libc::c_char> {
 }
 
 /// How a child differs from this process.
-#[derive(Default)]
 pub struct ChildSetup<'a> {
     /// Replacements for standard input, output and error. `None` inherits tripline's.
     pub streams: [Option<BorrowedFd<'a>>; 3],
     pub no_aslr: bool,
     pub account: Option<&'a UserAccount>,
-    /// The syscalls at which a seccomp filter stops the child for its tracer.
-    pub reported_syscalls: &'a [i64],
 }
 
 /// The step at which a child failed before its command could run.
@@ -96,7 +92,6 @@ impl GatedChild {
         let program = command.first().ok_or(io::ErrorKind::InvalidInput)?.as_ptr();
         let (arguments, environment) =
             (pointers(command), setup.account.map(|account| pointers(&account.environment)));
-        let filter = SeccompFilter::reporting(setup.reported_syscalls);
         let ((mut wait, gate), (failure, mut report)) = (io::pipe()?, io::pipe()?);
         // SAFETY: up to `exec` the child makes only syscalls, and allocates nothing.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
@@ -116,13 +111,13 @@ impl GatedChild {
         let _ = errors.map(nix::unistd::dup2_stderr);
         let fix_layout = || personality::set(personality::get()? | Persona::ADDR_NO_RANDOMIZE);
         if wait.read_exact(&mut [0]).is_ok() {
-            let (step, errno) = if let Some(Err(errno)) = setup.no_aslr.then(fix_layout) {
+            let (step, errno) = if setup.no_aslr
+                && let Err(errno) = fix_layout()
+            {
                 (1, errno)
             } else if let Some(Err(errno)) = setup.account.map(UserAccount::assume) {
                 (2, errno)
             } else {
-                // If the filter cannot be installed, the syscalls go unreported, and the command still runs.
-                let _ = filter.as_ref().map(SeccompFilter::install);
                 // SAFETY: the pointers are to NUL-terminated strings, and each list ends with a null.
                 unsafe {
                     match &environment {

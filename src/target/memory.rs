@@ -5,7 +5,7 @@
 //! bytes do not change meanwhile, is left to the caller.
 
 use crate::arch;
-use crate::model::{Addr, AddrRange, Bytes, Tid};
+use crate::model::{Addr, AddrRange, Bytes, Tid, until_nul};
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, PT_LOAD, ProgramHeader64};
 use object::read::elf::FileHeader;
@@ -23,12 +23,12 @@ enum ReadOutcome {
     Failed,
 }
 
-type Reader = dyn Fn(Addr, &mut [u8]) -> ReadOutcome;
+type ReadFunction = dyn Fn(Addr, &mut [u8]) -> ReadOutcome;
 
 /// The memory of one address space. In the default one every read fails, as for a program that is only a
 /// file.
 #[derive(Clone, Default)]
-pub struct Memory(Option<Rc<Reader>>);
+pub struct Memory(Option<Rc<ReadFunction>>);
 
 impl Memory {
     /// Memory that is read by `read`, which returns false if nothing is mapped there.
@@ -107,6 +107,17 @@ impl Memory {
     /// The bytes of `range`, which are all unknown if any cannot be read.
     pub fn bytes(&self, range: AddrRange) -> Bytes {
         self.vector(range).map_or_else(|| Bytes::unknown(range.len as usize), |bytes| Bytes::known(&bytes))
+    }
+
+    /// The NUL-terminated string at `addr`, without its NUL, and cut off after about `PATH_MAX` bytes. It is read in
+    /// aligned pieces of `piece` bytes, which never reach into the next page, as that may not be mapped.
+    pub fn c_string(&self, addr: Addr, piece: u64) -> Option<Vec<u8>> {
+        let mut text = Vec::new();
+        while !text.contains(&0) && text.len() < libc::PATH_MAX as usize {
+            let addr = addr.wrapping_add(text.len() as u64);
+            text.extend(self.vector(AddrRange { addr, len: piece - addr.misalignment(piece) })?);
+        }
+        Some(until_nul(&text).to_vec())
     }
 
     /// Reads up to 16 bytes as a little-endian number.

@@ -12,7 +12,7 @@ use super::words::links::{Narrator, name_of};
 use super::words::setback::verdict_of_setback;
 use crate::model::{Addr, Error, Record, Result, Stack};
 use crate::why::proofs::{
-    Chain, LastWrite, Link, SeenWrite, StepStart, Suspicion, Symptom, SymptomKind, WatchedBytes, freed_by,
+    Chain, LastWrite, Link, PastWrite, StepStart, Suspicion, Symptom, SymptomKind, WatchedBytes, freed_by,
     is_handed_out_since, proof, proven, site, tcache_key,
 };
 
@@ -189,7 +189,7 @@ impl Investigation<'_, '_> {
         let (moment, name) = (self.write_id(index), name_of(link));
         let is_by_allocator = link.write().is_some_and(|write| write.allocator().is_some());
         let needs_sources = match link.suspicion {
-            Suspicion::BadValue => !is_by_allocator || link.write().is_some_and(SeenWrite::is_by_realloc),
+            Suspicion::BadValue => !is_by_allocator || link.write().is_some_and(PastWrite::is_by_realloc),
             Suspicion::Metadata => is_by_allocator,
             Suspicion::Incidental => false,
         };

@@ -49,13 +49,13 @@ fn hex_text(prefix: &[u8], digits: impl Iterator<Item = u8>) -> SmallVec<[u8; 12
 /// An address as a string such as `"0x401136"`, since many JSON parsers round numbers past 2^53.
 /// `None` is written as `null`. A string that is no address is read as `None`.
 #[derive(Clone, Copy, Default)]
-pub struct Address(pub Option<u64>);
+pub struct HexAddr(pub Option<u64>);
 
 pub fn parse_address(text: &str) -> Option<u64> {
     u64::from_str_radix(text.strip_prefix("0x")?, 16).ok()
 }
 
-impl Serialize for Address {
+impl Serialize for HexAddr {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Some(addr) = self.0 else { return serializer.serialize_none() };
         let digits = (0..=addr.max(1).ilog2() / 4).rev().map(|digit| (addr >> (4 * digit)) as u8);
@@ -63,7 +63,7 @@ impl Serialize for Address {
     }
 }
 
-impl<'de> Deserialize<'de> for Address {
+impl<'de> Deserialize<'de> for HexAddr {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         // serde borrows a `Cow` only where it is a field's whole type, so not inside an `Option`.
         #[derive(Deserialize)]
@@ -157,15 +157,15 @@ pub struct FrameJson<'a> {
     file: Option<Cow<'a, str>>,
     line: Option<u32>,
     module: Option<Cow<'a, str>>,
-    addr: Address,
+    addr: HexAddr,
     inlined: bool,
-    offset: Address,
+    offset: HexAddr,
 }
 
 impl<'a> From<&'a Frame> for FrameJson<'a> {
     fn from(&Frame { ref function, ref file, line, ref module, addr, inlined, offset }: &'a Frame) -> Self {
         let [function, file, module] = [function, file, module].map(|name| name.as_deref().map(Cow::from));
-        Self { function, file, line, module, addr: Address(Some(addr)), inlined, offset: Address(offset) }
+        Self { function, file, line, module, addr: HexAddr(Some(addr)), inlined, offset: HexAddr(offset) }
     }
 }
 

@@ -46,14 +46,14 @@ pub enum LogRecord<'a> {
     Verdict(VerdictRecord),
     Value(ValueRecord<'a>),
     Symbol {
-        name: &'a str, addr: Address, len: u64, size_source: &'a str,
+        name: &'a str, addr: HexAddr, len: u64, size_source: &'a str,
         kind: &'a str, module: &'a str, file: Option<&'a str>,
     },
     Note { message: &'a str },
     /// `unfinished` marks the text of a `printf` that does not end in a newline.
     Echo { text: &'a str, #[serde(skip_serializing_if = "std::ops::Not::not")] unfinished: bool },
-    Memory { expr: &'a str, addr: Address, len: usize, bytes: String },
-    Found { addr: Address, symbol: Option<&'a str>, part: Option<&'a str> },
+    Memory { expr: &'a str, addr: HexAddr, len: usize, bytes: String },
+    Found { addr: HexAddr, symbol: Option<&'a str>, part: Option<&'a str> },
     Watches { watches: Vec<WatchRowJson<'a>> },
     Backtrace { tid: i32, comm: &'a str, stack: StackJson<'a> },
     Threads { threads: Vec<ThreadRowJson<'a>> },

@@ -4,7 +4,7 @@
 //! `Option`s here, because the reader accepts a log that lacks them. A field that is marked
 //! `skip_deserializing` is of no use to a report, so the reader passes over it whatever it holds.
 
-use super::fields::{Address, HexBytes, Lazy, StackJson, ValueJson};
+use super::fields::{HexAddr, HexBytes, Lazy, StackJson, ValueJson};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -66,7 +66,7 @@ json_objects! {
     struct PlacedRecord<'a> {
         watch: Option<u32>,
         spec: Cow<'a, str>,
-        addr: Address,
+        addr: HexAddr,
         len: u64,
         access: Cow<'a, str>,
         #[serde(skip_deserializing)] size_source: &'a str,
@@ -85,7 +85,7 @@ json_objects! {
     }
 
     /// The bytes that one debug register watches.
-    struct SlotJson { addr: Address, len: u64, }
+    struct SlotJson { addr: HexAddr, len: u64, }
 
     /// The write to a followed pointer that has moved a place.
     struct MoveJson<'a> {
@@ -112,11 +112,11 @@ json_objects! {
         tid?: Option<i64>,
         comm?: Option<Cow<'a, str>>,
         #[serde(skip_deserializing)] cpu?: Option<u32>,
-        addr: Address,
+        addr: HexAddr,
         #[serde(skip_deserializing)] symbol?: Option<Option<&'a str>>,
         #[serde(borrow)] part: Cow<'a, str>,
-        part_addr: Address,
-        written_addr?: Option<Address>,
+        part_addr: HexAddr,
+        written_addr?: Option<HexAddr>,
         written_len?: Option<u64>,
         #[serde(skip_deserializing)] access?: Option<&'a str>,
         #[serde(skip_deserializing)] mode?: Option<&'a str>,
@@ -125,7 +125,7 @@ json_objects! {
         old_bytes: Lazy<'a, HexBytes<'a>>,
         new_bytes: Lazy<'a, HexBytes<'a>>,
         #[serde(skip_deserializing)] value_source?: Option<&'a str>,
-        #[serde(skip_deserializing)] ip?: Option<Address>,
+        #[serde(skip_deserializing)] ip?: Option<HexAddr>,
         #[serde(skip_deserializing)] insn?: Option<Option<&'a str>>,
         #[serde(skip_deserializing)] undecided?: Option<bool>,
         stack?: Option<Lazy<'a, StackJson<'a>>>,
@@ -142,7 +142,7 @@ json_objects! {
     /// The heap object that a hit lies in, with the stacks that made and freed it.
     struct ObjectJson<'a> {
         nth: u64,
-        addr: Address,
+        addr: HexAddr,
         size: Option<u64>,
         #[serde(borrow)] born: Lazy<'a, StackJson<'a>>,
         freed: Lazy<'a, StackJson<'a>>,
@@ -221,9 +221,9 @@ json_objects! {
         signal: String,
         pid: Option<i64>,
         tid: i64,
-        ip: Address,
+        ip: HexAddr,
         insn: Option<Cow<'a, str>>,
-        fault_addr: Address,
+        fault_addr: HexAddr,
         /// Only `why` writes a note, which makes the crash the start of a chain.
         note: Option<String>,
         #[serde(borrow)] stack: Lazy<'a, StackJson<'a>>,
@@ -234,7 +234,7 @@ json_objects! {
     /// `origin`: one link of the chain that `why` has found.
     struct OriginRecord<'a> {
         depth: u32,
-        addr: Address,
+        addr: HexAddr,
         len: u64,
         symbol: Option<String>,
         #[serde(borrow)] old: Lazy<'a, ValueJson>,

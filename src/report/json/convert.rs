@@ -17,10 +17,10 @@ macro_rules! access {
             spec: $access.spec().into(),
             time_ns: Some($access.time_ns),
             time: $access.wall_time.map(wall_time),
-            addr: Address(Some($access.addr.get())),
+            addr: HexAddr(Some($access.addr.get())),
             part: $access.part().into(),
-            part_addr: Address(Some($access.part_addr())),
-            written_addr: $access.written.map(|range| Address(Some(range.addr.get()))),
+            part_addr: HexAddr(Some($access.part_addr())),
+            written_addr: $access.written.map(|range| HexAddr(Some(range.addr.get()))),
             written_len: $access.written.map(|range| range.len),
             old: value($access.old_value()),
             new: value($access.new_value()),
@@ -38,7 +38,7 @@ pub fn record<'a>(record: &'a Record, stacks: &'a StackTexts) -> Option<LogRecor
         Record::Event(event) => return self::event(event, stacks),
         Record::Resolved(place) => LogRecord::Resolved(placed(place)),
         Record::Symbol(Symbol { name, addr, len, size_source, kind, module, file }) => {
-            let (addr, size_source, file) = (Address(Some(*addr)), size_source.name(), file.as_deref());
+            let (addr, size_source, file) = (HexAddr(Some(*addr)), size_source.name(), file.as_deref());
             LogRecord::Symbol { name, addr, len: *len, size_source, kind, module, file }
         }
         Record::Error(error) => LogRecord::Error(problem(error)),
@@ -50,10 +50,10 @@ pub fn record<'a>(record: &'a Record, stacks: &'a StackTexts) -> Option<LogRecor
         },
         Record::Memory { expr, addr, bytes } => {
             let digits = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-            LogRecord::Memory { expr, addr: Address(Some(addr.get())), len: bytes.len(), bytes: digits }
+            LogRecord::Memory { expr, addr: HexAddr(Some(addr.get())), len: bytes.len(), bytes: digits }
         }
         Record::Found { addr, symbol, part } => {
-            let addr = Address(Some(addr.get()));
+            let addr = HexAddr(Some(addr.get()));
             LogRecord::Found { addr, symbol: symbol.as_deref(), part: part.as_deref() }
         }
         Record::Heartbeat { time, time_ns, totals } => {
@@ -122,12 +122,12 @@ fn uncached(stack: &Stack) -> Lazy<'_, StackJson<'_>> {
 }
 
 fn placed(placed: &Placed) -> PlacedRecord<'_> {
-    let slot = |addr: Option<Addr>, len| SlotJson { addr: Address(addr.map(Addr::get)), len };
+    let slot = |addr: Option<Addr>, len| SlotJson { addr: HexAddr(addr.map(Addr::get)), len };
     let decoded = |bytes: &Bytes| value(Value::decode(&placed.layout, bytes.as_slice()));
     PlacedRecord {
         watch: Some(placed.watch),
         spec: Cow::from(&placed.spec),
-        addr: Address(placed.addr()),
+        addr: HexAddr(placed.addr()),
         len: placed.len,
         access: placed.access.letters().into(),
         size_source: placed.size_source.name(),
@@ -160,7 +160,7 @@ fn hit<'a>(hit: &'a Hit, stacks: &'a StackTexts) -> LogRecord<'a> {
         access: Some(hit.access.letters()),
         mode: Some(hit.mode().name()),
         value_source: Some(hit.value_source.name()),
-        ip: Some(Address(hit.ip())),
+        ip: Some(HexAddr(hit.ip())),
         insn: Some(hit.instruction()),
         undecided: Some(hit.undecided),
         stack: Some(cached(&hit.stack)),
@@ -173,7 +173,7 @@ fn hit<'a>(hit: &'a Hit, stacks: &'a StackTexts) -> LogRecord<'a> {
         cgroup: hit.task().map(|task| task.cgroup.as_deref()),
         object: hit.object().map(|object| {
             let (born, freed) = (cached(&object.born), object.freed.as_deref().map_or(Lazy::Null, cached));
-            ObjectJson { nth: object.nth, addr: Address(Some(object.addr())), size: object.size, born, freed }
+            ObjectJson { nth: object.nth, addr: HexAddr(Some(object.addr())), size: object.size, born, freed }
         }),
         ..access!(hit)
     })
@@ -192,9 +192,9 @@ fn crash<'a>(crash: &'a Crash, stacks: &'a StackTexts) -> CrashRecord<'a> {
         signal: crash.signal.clone(),
         pid: Some(crash.pid.into()),
         tid: crash.tid.into(),
-        ip: Address(crash.ip.map(Addr::get)),
+        ip: HexAddr(crash.ip.map(Addr::get)),
         insn: crash.instruction.as_deref().map(Cow::from),
-        fault_addr: Address(crash.fault_addr.map(Addr::get)),
+        fault_addr: HexAddr(crash.fault_addr.map(Addr::get)),
         note: crash.note.clone(),
         stack: crash.stack.as_deref().map_or(Lazy::Null, uncached),
         last_writes: crash.last_writes.iter().map(|write| hit(write, stacks)).collect(),
@@ -204,7 +204,7 @@ fn crash<'a>(crash: &'a Crash, stacks: &'a StackTexts) -> CrashRecord<'a> {
 fn origin(origin: &Origin) -> OriginRecord<'_> {
     OriginRecord {
         depth: origin.depth,
-        addr: Address(Some(origin.range.addr.get())),
+        addr: HexAddr(Some(origin.range.addr.get())),
         len: origin.range.len,
         symbol: origin.symbol.clone(),
         old: value(origin.old.0.clone()),

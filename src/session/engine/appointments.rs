@@ -1,14 +1,14 @@
 //! The loop's own appointments on the timeline: the tick, comparing memory, and serving a source.
 //!
 //! An appointment is handled only when every trap from before its time has been. That is what lets a comparison
-//! tell a write that did not trap from one whose trap is merely late.
+//! tell a write that did not trap from one whose trap is merely late. Keeping that order is left to the timeline.
 
-use super::Engine;
-use super::timeline::Step;
+use super::timeline::Scheduled;
+use super::{Engine, disabling};
 use crate::hits::{Message, Readings};
 use crate::model::{GapKind, Hook, Instance, Pid, Purpose, Remark, SpaceId, Trap, WatchId};
 use crate::plan::Assignment;
-use crate::watch::{Change, Ending, Trigger};
+use crate::watch::Trigger;
 
 const MILLISECOND: u64 = 1_000_000;
 const TICK_NS: u64 = 50 * MILLISECOND;
@@ -20,44 +20,44 @@ const FINAL_COMPARISONS: u32 = 20;
 impl Engine {
     /// Puts on the timeline what has become due. Nothing is compared while the user holds the target.
     pub(super) fn make_appointments(&mut self, now: u64) {
-        let is_running = !self.state.is_all_stop();
+        let is_running = !self.state.is_all_stop;
         if is_running && self.next_tick_ns.take_if(|due| *due <= now).is_some() {
-            self.timeline.schedule(now, Step::Tick);
+            self.timeline.schedule(now, Scheduled::Tick);
         }
-        if self.timeline.has(|step| matches!(step, Step::Serve(_) | Step::Scan)) {
+        if self.timeline.has(|step| matches!(step, Scheduled::Serve(_) | Scheduled::Scan)) {
             return;
         }
         if is_running && self.sources.next_scan_ns().is_some_and(|due| due <= now) {
-            self.timeline.schedule(now, Step::Scan);
+            self.timeline.schedule(now, Scheduled::Scan);
         } else if let Some(space) = self.sources.waiting_space() {
-            self.timeline.schedule(now, Step::Serve(space));
+            self.timeline.schedule(now, Scheduled::Serve(space));
         }
     }
 
-    pub(super) fn schedule(&mut self, step: Step) {
+    /// Puts something on the timeline, after all that has happened up to now.
+    pub(super) fn schedule(&mut self, step: Scheduled) {
         self.timeline.schedule(self.tasks.now(), step);
     }
 
-    pub(super) fn take_step(&mut self, time: u64, step: Step) {
+    /// Handles one entry of the timeline, which was due at `time`.
+    pub(super) fn handle(&mut self, time: u64, step: Scheduled) {
         match step {
-            Step::Target(event) => self.follow_target(time, event),
-            Step::Throttled(assignments) => self.disable_throttled(&assignments),
-            Step::Tick => self.tick(time),
-            Step::Compare { readings, retries } => self.compare(time, readings, retries),
-            Step::AwaitProgram { pid, waited_ns } => self.await_program(pid, waited_ns),
-            Step::Serve(space) => {
-                let Self { sources, tasks, explainers, .. } = self;
-                sources.tell_all(|source, out| {
-                    source.serve(
-                        space,
-                        tasks,
-                        &mut |contents, registers| explainers.open(space, contents).store(registers),
-                        out,
-                    );
-                });
-            }
-            Step::Scan => self.scan(|_| true),
-            Step::Barrier => {}
+            Scheduled::Target(event) => self.follow_target(time, event),
+            Scheduled::Throttled(assignments) => self.disable_throttled(&assignments),
+            Scheduled::Tick => self.tick(time),
+            Scheduled::Compare { readings, retries } => self.compare(time, readings, retries),
+            Scheduled::AwaitProgram { pid, waited_ns } => self.await_program(pid, waited_ns),
+            Scheduled::Serve(space) => self.sources.tell_all(|source, out| {
+                let explainers = &mut self.explainers;
+                source.serve(
+                    space,
+                    &mut self.tasks,
+                    &mut |contents, registers| explainers.open(space, contents).store(registers),
+                    out,
+                );
+            }),
+            Scheduled::Scan => self.scan(|_| true),
+            Scheduled::Barrier => {}
         }
     }
 
@@ -86,12 +86,13 @@ impl Engine {
         let mut events = Vec::new();
         self.tasks.inferior().survey(&mut events);
         for event in events {
-            self.schedule(Step::Target(event));
+            self.schedule(Scheduled::Target(event));
         }
         self.read_values(&self.watches.table().spaces(), retries);
     }
 
-    /// Takes a last look at every place in a space that is about to end, or with `None` in all at the run's end.
+    /// Compares every place a last time, in a space that is about to end, or with `None` in all spaces at the end
+    /// of the run.
     pub(super) fn compare_finally(&mut self, only: Option<SpaceId>) {
         self.scan(|instance| only.is_none_or(|space| instance.space == space));
         self.sources.tell_all(|source, out| source.check_finally(only, &self.tasks, out));
@@ -111,32 +112,37 @@ impl Engine {
         self.sources.scan(is_meant, probed, &self.tasks);
     }
 
+    /// Reads the watched bytes now, and schedules their comparison for when the traps up to now have been
+    /// handled.
     fn read_values(&mut self, spaces: &[SpaceId], retries: u32) {
-        // No values are kept up in either case.
+        // Values are not tracked when traps are only counted, or after the last hit.
         if self.can().counts_only || self.hits.has_enough() {
             return;
         }
         let readings = self.with_views(|_, values, _, views| values.read(spaces, views));
         if !readings.is_empty() {
-            self.schedule(Step::Compare { readings, retries });
+            self.schedule(Scheduled::Compare { readings, retries });
         }
     }
 
+    /// Reports the changes in `readings` that no trap explains. Those that a trap may still explain are compared
+    /// again, up to `retries` times.
     fn compare(&mut self, time: u64, readings: Readings, retries: u32) {
         self.post_counts();
         self.deliver();
-        // A thread that has stopped for a trap may have yet to be heard.
-        let stops_wait = !self.timeline.has_heard_all_by(time);
+        // A thread that has stopped for a trap may not have been handled yet.
+        let stops_wait = !self.timeline.has_given_all_stops_by(time);
         let suspect = self.with_views(|hits, values, _, views| {
             values.compare(readings, views, |instance| stops_wait || hits.is_assembling(instance))
         });
         if retries > 0 && !suspect.is_empty() {
-            let again = Step::Compare { readings: suspect, retries: retries - 1 };
+            let again = Scheduled::Compare { readings: suspect, retries: retries - 1 };
             self.timeline.schedule(self.tasks.now() + TRAP_DELAY_NS, again);
         }
     }
 
-    /// Nothing holds an untraced process at its exec or at its loader, so it is looked at, less and less often.
+    /// Polls an untraced process that has called exec, until its program and its libraries are loaded. Nothing
+    /// holds such a process at either moment. The pauses double, up to one tick.
     fn await_program(&mut self, pid: Pid, waited_ns: u64) {
         let now = self.tasks.now();
         for transition in self.tasks.adopt_new_program(pid) {
@@ -148,7 +154,7 @@ impl Engine {
             return;
         }
         let delay = waited_ns.clamp(MILLISECOND / 4, TICK_NS);
-        self.timeline.schedule(now + delay, Step::AwaitProgram { pid, waited_ns: waited_ns + delay });
+        self.timeline.schedule(now + delay, Scheduled::AwaitProgram { pid, waited_ns: waited_ns + delay });
         if !is_in_exec {
             let trap = Trap { time_ns: now, ..Trap::default() }.into();
             self.post_trigger(Trigger::Fired { space, purpose: Purpose::Hook(Hook::Loader), trap });
@@ -169,11 +175,7 @@ impl Engine {
             let reason = format!(
                 "its rate passed {rate} hits a second, which slows the whole machine; --max-rate sets the limit"
             );
-            self.post_trigger(Trigger::Direct(Change::Disable {
-                watch,
-                reason: Some(reason),
-                ending: Ending::Released,
-            }));
+            self.post_change(disabling(watch, Some(reason)));
         }
     }
 }

@@ -1,4 +1,9 @@
 //! Tells a crash from a signal that the program handles and survives.
+//!
+//! A signal such as SIGSEGV is a crash at once if it has its default action. If a handler takes a fault, the fault is
+//! remembered, since runtimes handle faults on purpose. Should the thread then die or exit with that fault still on its
+//! stack, the crash is put at the fault and not in the handler. Each process has one crash at most. Reporting it is
+//! left to the caller.
 
 use crate::explain::TargetView;
 use crate::model::{Addr, Crash, Pid, Tid};
@@ -9,14 +14,15 @@ use nix::sys::signal::Signal;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 const FAULTS: [i32; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP];
-/// How a program is asked to end.
+/// The signals by which a program is asked to end, which are never a crash.
 const REQUESTS: [i32; 5] = [libc::SIGKILL, libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGPIPE];
 
+/// Whether the processor has raised the signal, and no process has sent it.
 fn is_fault(info: SignalInfo) -> bool {
     FAULTS.contains(&info.signal) && info.code > 0
 }
 
-/// Whether it is a sign of a bug, wherever it comes.
+/// Whether dying of this signal is a sign of a bug, in any process.
 fn is_crash_signal(signal: i32) -> bool {
     FAULTS.contains(&signal) || [libc::SIGABRT, libc::SIGSYS].contains(&signal)
 }
@@ -27,42 +33,47 @@ pub struct Crashes {
     handled: FxHashMap<Tid, (SignalInfo, Addr)>,
     /// The thread of each process that got a signal last.
     last_signalled: FxHashMap<Pid, Tid>,
+    /// The processes whose crash has been returned.
     reported: FxHashSet<Pid>,
 }
 
+/// A thread with its process.
+type ThreadIds = (Pid, Tid);
+
 impl Crashes {
-    /// For a thread that is about to take a signal.
+    /// The crash, if the thread is about to take a signal that will kill it.
     pub fn at_signal(
         &mut self,
-        (pid, tid): (Pid, Tid),
+        (pid, tid): ThreadIds,
         info: SignalInfo,
-        mut target: TargetView,
+        mut view: TargetView,
     ) -> Option<Crashed> {
         self.last_signalled.insert(pid, tid);
         if !is_crash_signal(info.signal) {
             return None;
         }
         if procfs::has_default_action(tid, info.signal) {
-            return self.describe((pid, tid), Some(info), target);
+            return self.describe((pid, tid), Some(info), view);
         }
         if is_fault(info) {
-            self.handled.insert(tid, (info, target.threads().registers(tid)?.pc_addr()));
+            self.handled.insert(tid, (info, view.threads().registers(tid)?.pc_addr()));
         }
         None
     }
 
-    /// For a thread at its end. Of signals that are no sign of a bug, only the command's own are worth a word.
+    /// The crash, if the exiting thread has had one. `signal` is the one that it dies of. A signal that is no
+    /// sign of a bug counts only if the process `is_command`, the one that was launched.
     pub fn at_exit(
         &mut self,
-        (pid, tid): (Pid, Tid),
+        (pid, tid): ThreadIds,
         (signal, is_command): (Option<i32>, bool),
         target: TargetView,
     ) -> Option<Crashed> {
-        let is_its_own = self.last_signalled.get(&pid).map_or(tid == pid.leader(), |&last| last == tid);
+        let took_the_signal = self.last_signalled.get(&pid).map_or(tid == pid.leader(), |&last| last == tid);
         let crashed = match signal {
             // A handler may end the process itself.
             None if self.handled.contains_key(&tid) => self.describe((pid, tid), None, target),
-            Some(signal) if is_its_own && (is_command || is_crash_signal(signal)) => {
+            Some(signal) if took_the_signal && (is_command || is_crash_signal(signal)) => {
                 self.describe((pid, tid), Some(SignalInfo { signal, ..SignalInfo::default() }), target)
             }
             _ => None,
@@ -76,33 +87,38 @@ impl Crashes {
         self.reported.remove(&pid);
     }
 
-    /// The first crash of a process. Without `last`, only a fault whose handler has not returned is one.
+    /// Describes a crash, unless the process has had one. `last` is the fatal signal. Without one, only a fault
+    /// whose handler has not returned is a crash.
     fn describe(
         &mut self,
-        (pid, tid): (Pid, Tid),
+        (pid, tid): ThreadIds,
         last: Option<SignalInfo>,
-        target: TargetView,
+        view: TargetView,
     ) -> Option<Crashed> {
         if self.reported.contains(&pid) || last.is_some_and(|info| REQUESTS.contains(&info.signal)) {
             return None;
         }
-        let mut held = target.into_stopped(tid, true);
+        let mut held = view.into_stopped(tid, true);
         let frames = held.as_mut().map(|thread| thread.frames(&thread.registers()).0).unwrap_or_default();
-        let unmended = self.handled.get(&tid).and_then(|&(info, pc)| {
-            let frame = frames.iter().position(|it| it.step.pc == pc && !it.step.is_return)?;
-            // A signal that the handler has raised comes once that has returned.
-            Some((info, frame)).filter(|_| frame > 0 || last.is_some_and(|last| !is_fault(last)))
+        let unresolved_fault = self.handled.get(&tid).and_then(|&(info, pc)| {
+            let frame = frames.iter().position(|frame| frame.step.pc == pc && !frame.step.is_return)?;
+            // A signal that the handler has raised comes once the handler has returned.
+            if frame > 0 || last.is_some_and(|last| !is_fault(last)) { Some((info, frame)) } else { None }
         });
-        let (info, frame) = unmended.or(last.map(|info| (info, 0)))?;
-        let (signal, ip) = (last.unwrap_or(info).signal, frames.get(frame).map(|it| it.step.pc));
+        let (info, frame) = unresolved_fault.or(last.map(|info| (info, 0)))?;
+        let (signal, ip) = (last.unwrap_or(info).signal, frames.get(frame).map(|frame| frame.step.pc));
         let crash = Crash {
             signal: Signal::try_from(signal).ok()?.as_str().into(),
             pid: pid.0,
             tid: tid.0,
             ip,
             instruction: held.as_mut().zip(ip).and_then(|(thread, ip)| thread.explain().instruction_text(ip)),
-            // An address that the processor cannot even form is not passed on.
-            fault_addr: (is_fault(info) && info.code != libc::SI_KERNEL).then(|| Addr::new(info.addr)),
+            // The kernel gives no address for a general protection fault, as for a non-canonical pointer.
+            fault_addr: if is_fault(info) && info.code != libc::SI_KERNEL {
+                Some(Addr::new(info.addr))
+            } else {
+                None
+            },
             stack: held.map(|mut thread| thread.backtrace()),
             ..Crash::default()
         };

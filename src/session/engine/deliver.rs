@@ -1,4 +1,7 @@
 //! Drains the outbox: the one place where a step's results reach the other parts of the engine.
+//!
+//! An observation goes to `hits`, a record to the reporter, and a halt or a catch to the run state. Triggers are only
+//! gathered, and running them is left to `table_changes.rs`.
 
 use super::Engine;
 use super::overhead::Cause;
@@ -8,7 +11,7 @@ use crate::hits::{Hits, Locals, Message, Values, Views};
 use crate::model::{Event, Hook, Purpose, Remark, Trap};
 use crate::session::Catch;
 use crate::target::SyscallReason;
-use crate::watch::{Announcement, Trigger};
+use crate::watch::{Announcement, Change, Trigger};
 use std::sync::Arc;
 
 impl Engine {
@@ -31,7 +34,7 @@ impl Engine {
         match message {
             Message::Observed(observation) => {
                 if let Observation::Hook(_, Hook::Object { watch, .. }, _) = observation {
-                    self.overhead.blame_turn(Cause::Calls(watch));
+                    self.overhead.turn = Some(Cause::Calls(watch));
                 }
                 self.with_views(|hits, values, _, views| hits.observe(observation, values, views));
             }
@@ -59,7 +62,8 @@ impl Engine {
         }
     }
 
-    /// Only the sources know which of them has a wide place, so that is filled in here.
+    /// Reports a change in a watch's state. Only the sources know which of them has a wide place, so that is
+    /// filled in here.
     fn announce(&mut self, mut announcement: Announcement) {
         let Announcement { event, instance, .. } = &mut announcement;
         if let Event::Armed(placed) = event
@@ -77,24 +81,23 @@ impl Engine {
     ) -> T {
         let Self { planner, tasks, explainers, sources, watches, outbox, hits, values, locals, .. } = self;
         let (target, sources) = (TargetView::new(tasks, explainers), sources.view());
-        step(
-            hits,
-            values,
-            locals,
-            &mut Views { can: planner.capabilities(), target, sources, watches, outbox },
-        )
+        let mut views = Views { can: planner.capabilities(), target, sources, watches, outbox };
+        step(hits, values, locals, &mut views)
     }
 
     pub(super) fn post_trigger(&mut self, trigger: Trigger) {
         self.outbox.push(Message::Trigger(trigger));
     }
 
+    pub(super) fn post_change(&mut self, change: Change) {
+        self.post_trigger(Trigger::Direct(change));
+    }
+
     /// Posts the traps that the backends have counted without handing them out.
     pub(super) fn post_counts(&mut self) {
-        let counts = self.sources.registers.take_counts().into_iter();
-        self.outbox.extend(
-            counts.map(|(assignment, counts)| Message::Observed(Observation::Counts(assignment, counts))),
-        );
+        for (assignment, counts) in self.sources.registers.take_counts() {
+            self.outbox.push(Message::Observed(Observation::Counts(assignment, counts)));
+        }
     }
 
     /// Reports a warning, a gap or a blind spot.

@@ -1,13 +1,13 @@
 //! Turns the loop until the target is in some state: all held, traced, disarmed, detached or dead.
 //!
 //! Each of these keeps handling events meanwhile, so no hit is lost on the way. None waits for ever, because a
-//! thread in an uninterruptible sleep may never stop.
+//! thread in an uninterruptible sleep may never stop. Running the target until the next hit is left to run control.
 
-use super::timeline::Step;
-use super::{Engine, Reconciler};
+use super::timeline::Scheduled;
+use super::{Engine, Reconciler, disabling};
 use crate::model::Result;
 use crate::target::TargetEvent;
-use crate::watch::{Change, Ending, Trigger};
+use crate::watch::Change;
 
 /// How long a thread may take to stop.
 const PATIENCE_NS: u64 = 3_000_000_000;
@@ -20,7 +20,7 @@ impl Engine {
             self.output().wait_for_reader();
             let turn = self.turn();
             let stops_wait =
-                self.timeline.has(|step| matches!(step, Step::Target(TargetEvent::Stopped { .. })));
+                self.timeline.has(|step| matches!(step, Scheduled::Target(TargetEvent::Stopped { .. })));
             if turn.had_stop {
                 last_stop_ns = self.tasks.now();
             } else if !stops_wait && is_reached(self) || self.tasks.now() - last_stop_ns > PATIENCE_NS {
@@ -33,8 +33,8 @@ impl Engine {
 
     /// Reports all that has happened up to now.
     pub fn catch_up(&mut self) {
-        self.schedule(Step::Barrier);
-        while self.timeline.has(|step| matches!(step, Step::Barrier)) {
+        self.schedule(Scheduled::Barrier);
+        while self.timeline.has(|step| matches!(step, Scheduled::Barrier)) {
             self.output().wait_for_reader();
             self.turn();
         }
@@ -42,7 +42,7 @@ impl Engine {
 
     /// Holds every thread that can be held, and reports all that they have done.
     pub fn interrupt(&mut self) {
-        self.state.stop_all();
+        self.state.is_all_stop = true;
         self.threads().interrupt_all();
         self.turn_until(|engine| engine.threads().all_held());
         self.catch_up();
@@ -51,21 +51,21 @@ impl Engine {
         self.deliver();
     }
 
-    /// Releases every thread whose hit or catch has been handed out.
+    /// Releases every thread but those whose halt or catch has yet to be taken.
     pub fn release_all(&mut self) {
         self.state.resume(self.tasks.threads());
     }
 
-    /// No further hit is reported.
+    /// Reports no further hit.
     pub fn stop_reporting(&mut self) {
         self.hits.stop_reporting();
     }
 
-    /// Waits for the end of any exec that an untraced process is in, and tells whether there was one.
+    /// Waits for the end of any exec that an untraced process is in, and returns whether there was one.
     pub fn outlast_exec(&mut self) -> bool {
         let before = self.watches.table().spaces();
         let is_in_exec =
-            |engine: &Self| engine.timeline.has(|step| matches!(step, Step::AwaitProgram { .. }));
+            |engine: &Self| engine.timeline.has(|step| matches!(step, Scheduled::AwaitProgram { .. }));
         // The kernel tells of an exec only once it has torn the old program down, which takes a while.
         self.turn_until(|engine| {
             let processes = engine.tasks.followed_processes();
@@ -79,7 +79,7 @@ impl Engine {
 
     /// Whether the target is not traced so far, and may be.
     pub fn can_start_tracing(&self) -> bool {
-        self.can().can_start_tracing() && !self.state.has_ended()
+        self.can().can_start_tracing() && !self.state.has_ended
     }
 
     /// Traces the target from now on, if it is not and may be, and leaves it held. Each thread then has
@@ -112,40 +112,37 @@ impl Engine {
         let mut killed = Vec::new();
         // One of the processes may be in the middle of a fork, so this is done until none is left.
         let mut kill_all = |engine: &mut Self| {
-            for pid in engine.tasks.followed_processes().into_iter().chain(engine.state.command()) {
+            for pid in engine.tasks.followed_processes().into_iter().chain(engine.state.command) {
                 if !killed.contains(&pid) {
                     engine.threads().signal(pid, libc::SIGKILL);
                     killed.push(pid);
                 }
             }
             engine.release_all();
-            !engine.tasks.has_processes() && engine.state.command().is_none()
+            !engine.tasks.has_processes() && engine.state.command.is_none()
         };
         kill_all(self);
         self.turn_until(kill_all);
-        self.state.end();
+        self.state.has_ended = true;
     }
 
     /// Removes every watch for good, after a last look at its value, and closes the ledger. The threads stay held.
     pub fn disarm(&mut self) {
-        if self.state.enabled_at_detach().is_some() {
+        if self.state.enabled_at_detach.is_some() {
             return;
         }
-        self.state.detach(self.watches.table().enabled());
+        self.state.enabled_at_detach = Some(self.watches.table().enabled());
+        self.state.stop_catching();
         self.interrupt();
         self.finish_accesses(|_| true);
         self.compare_finally(None);
         self.catch_up();
-        self.turn_until(|engine| !engine.timeline.has(|step| matches!(step, Step::Compare { .. })));
+        self.turn_until(|engine| !engine.timeline.has(|step| matches!(step, Scheduled::Compare { .. })));
         for watch in self.watches.table().enabled() {
-            self.post_trigger(Trigger::Direct(Change::Disable {
-                watch,
-                reason: None,
-                ending: Ending::Released,
-            }));
+            self.post_change(disabling(watch, None));
         }
         for space in self.watches.table().spaces() {
-            self.post_trigger(Trigger::Direct(Change::AwaitLibraries(space, false)));
+            self.post_change(Change::AwaitLibraries(space, false));
         }
         self.clear_waypoints();
         // A trap that comes while its breakpoint is being removed is still reported.

@@ -26,22 +26,30 @@ mod target_events;
 mod timeline;
 
 pub use reporter::Reporter;
-pub use state::RunState;
+pub use table_changes::disabling;
 
-use super::Output;
+use super::{Options, Output};
 use crate::arming::{Firing, Observation, Release, Sources};
 use crate::explain::{Explainers, StoppedView, TargetView};
-use crate::hits::{Filters, Hits, Ledger, Locals, Message, Outbox, Values};
-use crate::model::{Activity, Context, SpaceId, Summary, Tid};
+use crate::hits::{Hits, Ledger, Locals, Message, Outbox, Values};
+use crate::model::{Activity, Context, Method, Pid, Remark, SpaceId, Summary, Tid};
 use crate::plan::{Capabilities, Planner};
 use crate::target::{StopReason, TargetEvent, Tasks, ThreadControl};
 use crate::watch::{Change, Trigger, Watches};
 use crashes::Crashes;
 use overhead::{Cause, Overhead};
-use reconciler::Reconciler;
-use timeline::{Batch, Step, Timeline};
+use reconciler::{ArmingAccount, Reconciler};
+use state::RunState;
+use std::path::PathBuf;
+use timeline::{Batch, Scheduled, Timeline};
 
+/// The parts of a session. The three public ones have interfaces of their own, which the session uses directly.
 pub struct Engine {
+    /// A change that is made here is armed by the next [`update`](Self::update) or [`arm`](Self::arm).
+    pub watches: Watches,
+    pub state: RunState,
+    /// Tells the user what tripline is busy with.
+    pub activity: Activity,
     tasks: Tasks,
     explainers: Explainers,
     sources: Sources,
@@ -49,10 +57,9 @@ pub struct Engine {
     hits: Hits,
     values: Values,
     locals: Locals,
-    watches: Watches,
     planner: Planner,
     reconciler: Reconciler,
-    state: RunState,
+    account: ArmingAccount,
     reporter: Reporter,
     crashes: Crashes,
     overhead: Overhead,
@@ -61,9 +68,9 @@ pub struct Engine {
     backlog: Vec<Message>,
     /// The triggers that have been delivered, and have yet to run.
     triggers: Vec<Trigger>,
-    activity: Activity,
+    /// The most hits a second that a kernel watch may have.
     max_rate: u64,
-    /// This is `None` while a tick is on the timeline.
+    /// When the next tick is due, or `None` while one is on the timeline.
     next_tick_ns: Option<u64>,
 }
 
@@ -76,58 +83,61 @@ pub struct Turn {
     pub is_busy: bool,
 }
 
-/// What an engine is made from.
-pub struct Setup {
-    pub tasks: Tasks,
+/// A target whose threads are all held, and the means to arm it.
+pub struct Opened {
+    pub method: Method,
     pub can: Capabilities,
     pub sources: Sources,
-    pub filters: Filters,
-    pub state: RunState,
-    pub reporter: Reporter,
-    pub activity: Activity,
-    pub max_rate: u64,
-    /// Hits are timed from this moment.
-    pub start_ns: u64,
+    pub tasks: Tasks,
+    /// The address spaces in which watches can be placed.
+    pub spaces: Vec<SpaceId>,
+    /// The process, if it was launched.
+    pub command: Option<Pid>,
+    pub cgroup: Option<PathBuf>,
+    /// The warnings and gaps that opening the target has given rise to.
+    pub remarks: Vec<Remark>,
 }
 
 impl Engine {
-    /// Watches can be placed in `spaces`.
-    pub fn new(setup: Setup, spaces: &[SpaceId]) -> Self {
-        let Setup { tasks, can, sources, filters, state, reporter, activity, max_rate, start_ns } = setup;
-        let mut watches = Watches::default();
-        for &space in spaces {
+    /// An engine without watches, whose threads stay held. Hits are timed from `start_ns`.
+    pub fn new(opened: Opened, reporter: Reporter, options: &Options, start_ns: u64) -> Self {
+        let Opened { can, sources, mut tasks, spaces, command, remarks, .. } = opened;
+        let (mut watches, filters) = (Watches::default(), &options.filters);
+        for space in spaces {
             watches.apply(Change::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
         }
-        let (explainers, timeline, locals, reconciler, crashes, overhead, outbox, backlog, triggers) =
-            Default::default();
-        Self {
-            planner: Planner::new(can, filters.changed_only, !filters.allow.is_empty()),
-            values: Values::new(filters.allows_functions()),
-            hits: Hits::new(filters, start_ns),
-            next_tick_ns: Some(0),
-            tasks,
-            explainers,
-            sources,
-            timeline,
-            locals,
+        let held = tasks.threads().traced().into_iter().map(|(_, tid)| tid);
+        let mut engine = Self {
             watches,
-            reconciler,
-            state,
+            state: RunState::new(command, held, options.keeps_interrupts),
+            activity: options.symbols.activity.clone(),
+            tasks,
+            explainers: Explainers::default(),
+            sources,
+            timeline: Timeline::default(),
+            hits: Hits::new(filters.clone(), start_ns),
+            values: Values::new(filters.allows_functions()),
+            locals: Locals::default(),
+            planner: Planner::new(can, filters.changed_only, !filters.allow.is_empty()),
+            reconciler: Reconciler::default(),
+            account: ArmingAccount::default(),
             reporter,
-            crashes,
-            overhead,
-            outbox,
-            backlog,
-            triggers,
-            activity,
-            max_rate,
-        }
+            crashes: Crashes::default(),
+            overhead: Overhead::default(),
+            outbox: remarks.into_iter().map(Message::Remark).collect(),
+            backlog: Vec::new(),
+            triggers: Vec::new(),
+            max_rate: options.max_rate,
+            next_tick_ns: Some(0),
+        };
+        engine.deliver();
+        engine
     }
 
-    /// Handles the next traps and at most one other event. It never waits.
+    /// Handles the next traps and at most one other event, without ever waiting.
     pub fn turn(&mut self) -> Turn {
         let now = self.tasks.now();
-        self.overhead.advance(now, !self.state.is_all_stop());
+        self.overhead.advance(now, !self.state.is_all_stop);
         self.make_appointments(now);
         let Batch { mut firings, step } =
             self.timeline.next(self.tasks.inferior(), &mut self.sources.registers);
@@ -135,17 +145,16 @@ impl Engine {
             return Turn { is_busy: self.timeline.is_busy(now), ..Turn::default() };
         }
         let stopped = match step {
-            Some((_, Step::Target(TargetEvent::Stopped { tid, reason }))) => Some((tid, reason)),
+            Some((_, Scheduled::Target(TargetEvent::Stopped { tid, reason }))) => Some((tid, reason)),
             _ => None,
         };
         let turn =
             Turn { had_traps: !firings.is_empty(), had_stop: stopped.is_some(), is_busy: step.is_some() };
-        let scan_began = matches!(step, Some((_, Step::Scan))).then(|| self.tasks.now());
-        self.overhead.begin_turn(matches!(step, Some((_, Step::Serve(_)))));
+        let scan_began = if let Some((_, Scheduled::Scan)) = step { Some(self.tasks.now()) } else { None };
+        self.overhead.turn =
+            if let Some((_, Scheduled::Serve(_))) = step { Some(Cause::PageWrites) } else { None };
         self.overhead.add(Cause::Traps, firings.len() as u64, 0, 0);
-        self.hits.set_congested(
-            self.planner.capabilities().streams && self.reporter.output().is_stalled_too_long(),
-        );
+        self.hits.set_congested(self.can().streams && self.reporter.out.is_stalled_too_long());
 
         if let Some((tid, reason)) = stopped {
             self.collect_at_stop(tid, reason, &mut firings);
@@ -158,7 +167,7 @@ impl Engine {
         }
         self.deliver();
         if let Some((time, step)) = step {
-            self.take_step(time, step);
+            self.handle(time, step);
         }
         self.update();
         self.release(stopped);
@@ -177,19 +186,19 @@ impl Engine {
         let (collected, failure) = self.sources.registers.collect((tid, reason), memory, threads);
         firings.extend(collected);
         if let Some(error) = failure {
-            self.reconciler.left_unarmed(Context::Thread(tid), &error);
+            self.account.left_unarmed(Context::Thread(tid), None, &error);
         }
         self.sources.tell_all(|source, out| source.thread_stopped(tid, &mut self.tasks, out));
-        let cause = self.cause_of_stop(tid, firings);
-        self.overhead.blame_turn(cause);
+        self.overhead.turn = Some(self.cause_of_stop(tid, firings));
     }
 
+    /// Ends a turn: releases the thread that has `stopped`, unless the run state keeps it.
     fn release(&mut self, stopped: Option<(Tid, StopReason)>) {
         if self.hits.has_enough() {
-            self.state.end();
+            self.state.has_ended = true;
         }
-        if self.state.is_starting() && !self.is_loading() {
-            self.state.stop_all();
+        if self.state.is_starting && !self.is_loading() {
+            self.state.is_all_stop = true;
         }
         let Some((tid, reason)) = stopped else { return };
         let release = match reason {
@@ -210,6 +219,7 @@ impl Engine {
         self.tasks.inferior().wait(&self.sources.readiness(!batches), milliseconds);
     }
 
+    /// What the method can do on this target.
     pub fn can(&self) -> &Capabilities {
         self.planner.capabilities()
     }
@@ -218,11 +228,12 @@ impl Engine {
         &self.tasks
     }
 
+    /// A view of the target that cannot change it.
     pub fn target(&mut self) -> TargetView<'_> {
         TargetView::new(&mut self.tasks, &mut self.explainers)
     }
 
-    /// This is `None` unless the thread is held.
+    /// The view of a thread, or `None` unless the thread is held.
     pub fn stopped(&mut self, tid: Tid) -> Option<StoppedView<'_>> {
         let is_loader_hooked = self.watches.table().needs_loader(self.tasks.space_of_thread(tid)?);
         self.target().into_stopped(tid, is_loader_hooked)
@@ -232,35 +243,15 @@ impl Engine {
         self.tasks.threads()
     }
 
-    pub fn watches(&self) -> &Watches {
-        &self.watches
-    }
-
-    /// A change that is made through this is armed by the next [`update`](Self::update) or [`arm`](Self::arm).
-    pub fn watches_mut(&mut self) -> &mut Watches {
-        &mut self.watches
-    }
-
     pub fn ledger(&self) -> &Ledger {
         self.hits.ledger()
     }
 
-    pub fn state(&self) -> &RunState {
-        &self.state
-    }
-
-    pub fn state_mut(&mut self) -> &mut RunState {
-        &mut self.state
-    }
-
-    pub fn activity(&self) -> &Activity {
-        &self.activity
-    }
-
     pub fn output(&mut self) -> &mut Output {
-        self.reporter.output()
+        &mut self.reporter.out
     }
 
+    /// Sends the records so far to their reader.
     pub fn flush(&mut self) {
         self.reporter.flush();
     }
@@ -270,6 +261,7 @@ impl Engine {
         self.watches.table().spaces().into_iter().any(|space| !self.tasks.space(space).loader().ready)
     }
 
+    /// The totals so far.
     pub fn summary(&self) -> Summary {
         let totals = self.reporter.summary(self.ledger(), self.watches.table(), self.contexts_armed());
         Summary { overhead: self.overhead.share(), ..totals }
@@ -277,6 +269,6 @@ impl Engine {
 
     /// How many threads or CPUs have had all their breakpoints.
     fn contexts_armed(&self) -> u64 {
-        self.tasks.contexts_seen().saturating_sub(self.reconciler.contexts_refused())
+        self.tasks.contexts_seen().saturating_sub(self.account.contexts_refused)
     }
 }

@@ -12,8 +12,9 @@ use std::rc::Rc;
 
 /// The share is judged over periods of this length, so that a warning comes early in a long run.
 const PERIOD_NS: u64 = 250_000_000;
-/// Slow periods in a row are a slowdown once they have had this many events, or have lasted this long. A few
-/// long waits are not: they come from the first look at some debug information, or from a busy machine.
+/// Slow periods in a row are a slowdown once they have had this many events, or have lasted this long. This is a
+/// heuristic: a few long waits tend to come from the first look at some debug information, or from a busy
+/// machine, and the user could do nothing about them.
 const SLOWDOWN_EVENTS: u64 = 1000;
 const SLOWDOWN_NS: u64 = 5_000_000_000;
 /// The signal that holds a thread takes an interrupt, which costs about as much as the trap itself.
@@ -28,26 +29,30 @@ pub enum Cause {
     Traps,
     /// Traps at which the thread is held.
     HeldTraps(WatchId),
+    /// Writes to a pointer that the watch follows.
     PointerMoves(WatchId),
     /// Calls of a function whose local is watched, or that makes or frees objects.
     Calls(WatchId),
+    /// Writes to watched bytes of a protected page.
     PageWrites,
     /// Writes to unwatched bytes of a protected page.
     NeighbourWrites,
+    /// The stops at syscalls while pages are protected.
     Syscalls,
     /// Signals, new threads and processes, and libraries.
     Tracing,
 }
 
+/// What one cause has cost: its traps and stops, and the time for which threads waited for tripline.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct Charges {
     traps: u64,
     stops: u64,
     waited_ns: u64,
 }
 
-impl Tally {
-    /// A stop for a trap is one event, though it is charged as [`TRAPS_IN_A_HELD_TRAP`] traps.
+impl Charges {
+    /// The number of events. A stop for a trap is one, though it is charged as [`TRAPS_IN_A_HELD_TRAP`] traps.
     fn events(&self) -> u64 {
         self.stops + self.traps.saturating_sub(TRAPS_IN_A_HELD_TRAP * self.stops)
     }
@@ -56,7 +61,7 @@ impl Tally {
 /// What has happened in some stretch of time.
 #[derive(Default)]
 struct Stretch {
-    tallies: FxHashMap<Cause, Tally>,
+    by_cause: FxHashMap<Cause, Charges>,
     /// For how long the target was let run.
     running_ns: u64,
     /// The target's time, which is more than that if several of its threads were busy.
@@ -64,17 +69,15 @@ struct Stretch {
 }
 
 impl Stretch {
-    fn add(&mut self, cause: Cause, Tally { traps, stops, waited_ns }: Tally) {
-        let sum = self.tallies.entry(cause).or_default();
-        *sum = Tally {
-            traps: sum.traps + traps,
-            stops: sum.stops + stops,
-            waited_ns: sum.waited_ns + waited_ns,
-        };
+    fn add(&mut self, cause: Cause, Charges { traps, stops, waited_ns }: Charges) {
+        let sum = self.by_cause.entry(cause).or_default();
+        sum.traps += traps;
+        sum.stops += stops;
+        sum.waited_ns += waited_ns;
     }
 
-    fn sum(&self, of: impl Fn(&Tally) -> u64) -> u64 {
-        self.tallies.values().map(of).sum()
+    fn sum(&self, of: impl Fn(&Charges) -> u64) -> u64 {
+        self.by_cause.values().map(of).sum()
     }
 }
 
@@ -102,41 +105,34 @@ pub struct Overhead {
     /// The latest write to a neighbour: the instances on its page, and its address.
     pub neighbour: Option<(Vec<Rc<Instance>>, Addr)>,
     has_warned: bool,
-    /// What the present turn is for, if a thread waits for it.
-    turn: Option<Cause>,
-    /// How long the window took whose write has yet to be judged as a hit or a neighbour's.
-    window_ns: Option<u64>,
+    /// Why the thread that the present turn deals with has stopped, if a thread waits for this turn.
+    pub turn: Option<Cause>,
+    /// How long it took to open a protected page for a write, until the thread's stop after that write is
+    /// handled.
+    pub window_ns: Option<u64>,
 }
 
 impl Overhead {
-    /// Called at each turn. Time counts only while the target `is_running`, and not while the user holds it.
+    /// Moves the clock on, at each turn. Time counts only while the target `is_running`, and not while the user
+    /// holds it.
     pub fn advance(&mut self, now: u64, is_running: bool) {
         self.period.running_ns += self.running_at.map_or(0, |since| now.saturating_sub(since));
-        self.running_at = is_running.then_some(now);
+        self.running_at = if is_running { Some(now) } else { None };
     }
 
     pub fn add(&mut self, cause: Cause, traps: u64, stops: u64, waited_ns: u64) {
         if traps + stops > 0 {
-            self.period.add(cause, Tally { traps, stops, waited_ns });
+            self.period.add(cause, Charges { traps, stops, waited_ns });
             self.events += traps + stops;
         }
     }
 
-    /// With `serves_fault`, the turn opens a protected page.
-    pub fn begin_turn(&mut self, serves_fault: bool) {
-        self.turn = serves_fault.then_some(Cause::PageWrites);
-    }
-
-    /// Says why the thread that this turn deals with has stopped.
-    pub fn blame_turn(&mut self, cause: Cause) {
-        self.turn = Some(cause);
-    }
-
-    /// The write that this turn deals with was to `addr`, beside `instances`.
+    /// Notes that the write of this turn was to the unwatched `addr`, on a page of `instances`.
     pub fn note_neighbour(&mut self, instances: Vec<Rc<Instance>>, addr: Addr) {
         (self.turn, self.neighbour) = (Some(Cause::NeighbourWrites), Some((instances, addr)));
     }
 
+    /// Charges a turn that took `duration_ns` to its cause.
     pub fn end_turn(&mut self, had_stop: bool, duration_ns: u64) {
         match self.turn.take() {
             None => {}
@@ -152,11 +148,6 @@ impl Overhead {
         }
     }
 
-    /// Whether a window has let a write through whose thread has yet to be heard.
-    pub fn awaits_page_write(&self) -> bool {
-        self.window_ns.is_some()
-    }
-
     pub fn is_period_over(&self) -> bool {
         self.period.running_ns >= PERIOD_NS
     }
@@ -167,96 +158,96 @@ impl Overhead {
             self.unit_costs = Some(measure());
         }
         let UnitCosts { trap_ns, stop_ns } = self.unit_costs.unwrap_or_default();
-        let cost_ns = |tally: &Tally| tally.traps * trap_ns + tally.stops * stop_ns + tally.waited_ns;
+        let cost_ns =
+            |charges: &Charges| charges.traps * trap_ns + charges.stops * stop_ns + charges.waited_ns;
         let period = std::mem::take(&mut self.period);
         // A trap's cost is part of the target's CPU time. A thread that waits for tripline uses none.
         let used_ns = self.cpu_ns.replace(cpu_ns).map_or(0, |before| cpu_ns.saturating_sub(before));
-        let target_ns = period.running_ns.max(used_ns + period.sum(|tally| tally.waited_ns));
+        let target_ns = period.running_ns.max(used_ns + period.sum(|charges| charges.waited_ns));
         let taken_ns = period.sum(cost_ns).min(target_ns);
         self.totals_ns = (self.totals_ns.0 + taken_ns, self.totals_ns.1 + target_ns);
         if taken_ns * 2 <= target_ns {
             self.slow = Stretch::default();
             return None;
         }
-        period.tallies.into_iter().for_each(|(cause, tally)| self.slow.add(cause, tally));
+        period.by_cause.into_iter().for_each(|(cause, charges)| self.slow.add(cause, charges));
         self.slow.running_ns += period.running_ns;
         self.slow.target_ns += target_ns;
-        let has_lasted = |slow: &Stretch| {
-            slow.running_ns >= SLOWDOWN_NS
-                || slow.running_ns >= PERIOD_NS && slow.sum(Tally::events) >= SLOWDOWN_EVENTS
-        };
-        if !has_lasted(&self.slow) {
+        let is_busy = self.slow.running_ns >= PERIOD_NS && self.slow.sum(Charges::events) >= SLOWDOWN_EVENTS;
+        if !is_busy && self.slow.running_ns < SLOWDOWN_NS {
             return None;
         }
         let slow = std::mem::take(&mut self.slow);
-        let (&cause, tally) = slow.tallies.iter().max_by_key(|(_, tally)| cost_ns(tally))?;
+        let (&cause, charges) = slow.by_cause.iter().max_by_key(|(_, charges)| cost_ns(charges))?;
         Some(Slowdown {
             share: slow.sum(cost_ns) as f64 / slow.target_ns as f64,
             cause,
-            rate: (tally.events() as f64 * 1e9 / slow.running_ns as f64) as u64,
+            rate: (charges.events() as f64 * 1e9 / slow.running_ns as f64) as u64,
         })
     }
 
     /// The share of the target's time that tripline has taken in the finished periods, if the target has run.
     pub fn share(&self) -> Option<f64> {
         let (taken_ns, target_ns) = self.totals_ns;
-        (target_ns > 0).then(|| (taken_ns as f64 / target_ns as f64 * 1000.0).round() / 1000.0)
+        if target_ns == 0 {
+            None
+        } else {
+            Some((taken_ns as f64 / target_ns as f64 * 1000.0).round() / 1000.0)
+        }
     }
 
-    /// True the first time only.
-    pub fn take_turn_to_warn(&mut self) -> bool {
+    /// Returns true at the first call only, so that the user is warned once.
+    pub fn is_first_warning(&mut self) -> bool {
         !std::mem::replace(&mut self.has_warned, true)
     }
 }
 
 impl Slowdown {
-    /// `name` gives a watch as the user knows it, and for `None` the one with the most traps.
+    /// The warning for the user, with its fix. `name` gives a watch as the user knows it, and for `None` the one
+    /// with the most traps.
     pub fn warning(&self, name: impl Fn(Option<WatchId>) -> String) -> Error {
         const LESS_OFTEN: &str =
             "watch a place that is written less often, or only for a while, with --duration or -n";
         const SCAN: &str =
             "use --wide scan, which costs the target nothing, or watch a part that fits the registers";
         let rate = self.rate;
+        let no_holding = format!(
+            "`trace` and `watch` hold no thread under --method bpf (as root) or sample; or {LESS_OFTEN}"
+        );
         let (why, hint) = match self.cause {
             Cause::Traps => (
                 format!("{} traps {rate} times a second, and a condition does not spare a trap", name(None)),
-                LESS_OFTEN.to_owned(),
+                LESS_OFTEN,
             ),
-            Cause::HeldTraps(watch) => (
-                format!("{} holds a thread {rate} times a second", name(Some(watch))),
-                format!(
-                    "`trace` and `watch` hold no thread under --method bpf (as root) or sample; or {LESS_OFTEN}"
-                ),
-            ),
+            Cause::HeldTraps(watch) => {
+                (format!("{} holds a thread {rate} times a second", name(Some(watch))), &*no_holding)
+            }
             Cause::PointerMoves(watch) => (
                 format!("a pointer on the way to {} is written {rate} times a second", name(Some(watch))),
-                "use --pin to keep the first address".to_owned(),
+                "use --pin to keep the first address",
             ),
             Cause::Calls(watch) => (
                 format!("the functions that {} follows trap {rate} times a second", name(Some(watch))),
-                "name a function that is called less often, or choose objects with --pick 'nth == N'"
-                    .to_owned(),
+                "name a function that is called less often, or choose objects with --pick 'nth == N'",
             ),
             Cause::PageWrites | Cause::NeighbourWrites => {
-                (format!("protected pages are written {rate} times a second"), SCAN.to_owned())
+                (format!("protected pages are written {rate} times a second"), SCAN)
             }
             Cause::Syscalls => (
                 format!("while pages are protected, it stops for each of {} system calls a second", rate / 2),
-                SCAN.to_owned(),
+                SCAN,
             ),
             Cause::Tracing => (
                 format!("it stops {rate} times a second for signals, new threads and new processes"),
-                "use --trace never, if no watch needs a held thread, or --no-follow-forks".to_owned(),
+                "use --trace never, if no watch needs a held thread, or --no-follow-forks",
             ),
         };
         Error::new(format!("{}: {why}", self.headline())).with_hint(hint)
     }
 
     pub fn headline(&self) -> String {
-        format!(
-            "the target is slow, since tripline takes about {:.0}% of its time",
-            (self.share * 100.0).min(99.0)
-        )
+        let percent = (self.share * 100.0).min(99.0);
+        format!("the target is slow, since tripline takes about {percent:.0}% of its time")
     }
 }
 
@@ -283,7 +274,7 @@ mod tests {
     fn only_more_than_half_of_the_targets_time_is_a_slowdown() {
         let (slowdown, share) = period(25 * MICROSECOND, 0);
         assert_eq!(
-            (slowdown.map(|it| (it.cause, it.rate / 1000)), share),
+            (slowdown.map(|slow| (slow.cause, slow.rate / 1000)), share),
             (Some((Cause::Syscalls, 40)), Some(0.8))
         );
         let (slowdown, share) = period(100 * MICROSECOND, 0);

@@ -1,4 +1,7 @@
-//! Turns what the engine finds into records: hits, warnings, a crash, and the summary.
+//! Turns what the engine finds into records: hits, warnings, heartbeats and the summary.
+//!
+//! The options that choose what is sent are applied here, such as `--summary` and `--last`. Every hit has been counted
+//! in the ledger before, so they never change a total. Formatting the records is left to their reader.
 
 use crate::hits::{Coverage, Ledger};
 use crate::model::{Change, Event, Hit, Record, Remark, Summary, WatchId, WatchSummary};
@@ -10,22 +13,20 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, SystemTime};
 
 pub struct Reporter {
-    out: Output,
+    pub out: Output,
     coverage: Coverage,
-    /// It gathers warnings about debug files as they are opened.
+    /// The search for debug files, which gathers warnings as it opens them.
     search: Search,
     can: Capabilities,
-    each_hit: bool,
-    live_totals: bool,
-    /// How often each watch has followed its pointer, where that is not told each time.
+    options: Options,
+    /// How often each watch has followed its pointer, where the moves are not reported one by one.
     moves: BTreeMap<WatchId, u64>,
-    /// With how many are kept for the end.
-    last_hits: Option<(VecDeque<Hit>, usize)>,
-    timestamps: bool,
-    /// When watching began, on the clock of traps and on the wall's.
+    /// The latest hits, which `--last` keeps for the end.
+    last_hits: VecDeque<Hit>,
+    /// When watching began, on the clock of traps and on the wall clock.
     start: (u64, SystemTime),
-    /// The time between two, and that of the next from the start.
-    heartbeat: Option<(Duration, Duration)>,
+    /// How long after the start the next heartbeat is due.
+    next_heartbeat: Duration,
 }
 
 impl Reporter {
@@ -33,50 +34,40 @@ impl Reporter {
         out: Output,
         search: Search,
         can: Capabilities,
-        options: &Options,
+        options: Options,
         start: (u64, SystemTime),
     ) -> Self {
-        let Options { each_hit, live_totals, timestamps, .. } = *options;
-        Self {
-            out,
-            coverage: Coverage::default(),
-            search,
-            can,
-            each_hit,
-            live_totals,
-            moves: BTreeMap::new(),
-            last_hits: options.last_hits.map(|most| (VecDeque::new(), most)),
-            timestamps,
-            start,
-            heartbeat: options.heartbeat.map(|period| (period, period)),
-        }
+        let (coverage, moves, last_hits) = Default::default();
+        let next_heartbeat = options.heartbeat.unwrap_or_default();
+        Self { out, coverage, search, can, options, moves, last_hits, start, next_heartbeat }
     }
 
-    pub fn output(&mut self) -> &mut Output {
-        &mut self.out
-    }
-
+    /// Sends an event, unless it is a hit that is only counted or is kept for the end.
     pub fn event(&mut self, mut event: Event) {
         if let Event::Hit(Hit { time_ns, wall_time, .. }) | Event::Change(Change { time_ns, wall_time, .. }) =
             &mut event
+            && self.options.timestamps
         {
-            *wall_time = self.timestamps.then(|| self.start.1 + Duration::from_nanos(*time_ns));
+            *wall_time = Some(self.start.1 + Duration::from_nanos(*time_ns));
         }
         match event {
-            Event::Hit(_) if !self.each_hit => {}
-            Event::Hit(hit) if let Some((kept, most)) = &mut self.last_hits => {
-                kept.push_back(hit);
-                kept.drain(..kept.len().saturating_sub(*most));
+            Event::Hit(_) if !self.options.each_hit => {}
+            Event::Hit(hit) if let Some(most) = self.options.last_hits => {
+                self.last_hits.push_back(hit);
+                self.last_hits.drain(..self.last_hits.len().saturating_sub(most));
             }
             Event::Lost { watch, count } => self.out.lost(watch, count),
             event => self.out.event(event),
         }
     }
 
+    /// Sends a change in a watch's state. Where hits are not sent as they come, a pointer's move is only counted.
     pub fn announce(&mut self, Announcement { event, moved, .. }: Announcement) {
-        match moved.filter(|_| !self.each_hit || self.last_hits.is_some()) {
-            Some(watch) => *self.moves.entry(watch).or_default() += 1,
-            None => self.event(event),
+        match moved {
+            Some(watch) if !self.options.each_hit || self.options.last_hits.is_some() => {
+                *self.moves.entry(watch).or_default() += 1
+            }
+            _ => self.event(event),
         }
     }
 
@@ -86,17 +77,20 @@ impl Reporter {
             let (label, s) = (table.watch(watch).spec.label(), if moves == 1 { "" } else { "s" });
             self.out.note(format!("watch {watch} followed `{label}` through {moves} move{s} of its pointer"));
         }
-        for hit in self.last_hits.take().into_iter().flat_map(|(kept, _)| kept) {
+        for hit in std::mem::take(&mut self.last_hits) {
             self.out.event(Event::Hit(hit));
         }
+        self.options.last_hits = None;
     }
 
+    /// Records a gap or a blind spot for the summary, or sends a warning unless it was sent before.
     pub fn remark(&mut self, remark: Remark, table: &Table) {
         if let Some(warning) = self.coverage.take_in(remark, || table.enabled()) {
             self.out.event(Event::Warning(warning));
         }
     }
 
+    /// Sends the records so far to their reader, with any new warnings about debug files.
     pub fn flush(&mut self) {
         for warning in self.search.take_warnings() {
             if let Some(warning) = self.coverage.take_in(Remark::Warning(warning), Vec::new) {
@@ -106,27 +100,30 @@ impl Reporter {
         self.out.flush();
     }
 
-    /// Gives the totals so far to whoever wants them by `now`. `covered` is as for the summary.
+    /// Sends the live totals and the heartbeat, if they are wanted and due. `covered` is as for
+    /// [`summary`](Self::summary).
     pub fn tick(&mut self, now: u64, ledger: &Ledger, table: &Table, covered: u64) {
         const CLOCK_STEP: Duration = Duration::from_millis(100);
         let (elapsed, time) = (Duration::from_nanos(now - self.start.0), SystemTime::now());
-        // The wall's clock is set now and then, and goes on while the machine sleeps.
+        // The wall clock is set now and then, and goes on while the machine sleeps.
         let drift = time.duration_since(self.start.1 + elapsed).unwrap_or_else(|behind| behind.duration());
         if drift > CLOCK_STEP {
             self.start.1 = time - elapsed;
         }
-        if self.live_totals {
+        if self.options.live_totals {
             self.out.push(Record::Progress(self.summary(ledger, table, covered)));
         }
-        if let Some((period, due)) = self.heartbeat.filter(|&(_, due)| due <= elapsed) {
-            self.heartbeat = Some((period, (due + period).max(elapsed)));
+        if let Some(period) = self.options.heartbeat
+            && self.next_heartbeat <= elapsed
+        {
+            self.next_heartbeat = (self.next_heartbeat + period).max(elapsed);
             let totals = self.summary(ledger, table, covered);
             self.out.push(Record::Heartbeat { time, time_ns: now - self.start.0, totals });
         }
         self.flush();
     }
 
-    /// `covered` is the number of threads or CPUs that were armed.
+    /// The totals so far. `covered` is the number of threads or CPUs that were armed.
     pub fn summary(&self, ledger: &Ledger, table: &Table, covered: u64) -> Summary {
         let gaps = self.coverage.gaps(|watch| !table.was_refused(watch));
         let of_watch = |watch| WatchSummary {

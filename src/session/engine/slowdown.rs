@@ -1,4 +1,7 @@
-//! The engine's side of `overhead`: why a thread has stopped, and what to do about a target that is slow.
+//! Tells `overhead` why each thread has stopped, and acts when it finds the target slow.
+//!
+//! The user gets one warning, which names the cause and the fix. An attached process whose protected page is too busy
+//! falls back to `scan` instead. The estimate itself is left to `overhead`.
 
 use super::Engine;
 use super::overhead::{Cause, Slowdown};
@@ -7,7 +10,7 @@ use crate::model::{Error, Hook, Purpose, Remark, Tid, WatchId};
 use crate::plan::Wide;
 use crate::target::{SyscallReason, procfs};
 
-/// The CPU time of more processes than this is not asked for.
+/// The most processes whose CPU time is read, since each takes a syscall.
 const MAX_TIMED_PROCESSES: usize = 64;
 
 impl Engine {
@@ -24,7 +27,7 @@ impl Engine {
                 Cause::Calls(*watch)
             }
             Some(Purpose::Hook(_)) => Cause::Tracing,
-            None if self.overhead.awaits_page_write() => Cause::PageWrites,
+            None if self.overhead.window_ns.is_some() => Cause::PageWrites,
             None if is_syscall_under_pages => Cause::Syscalls,
             None => Cause::Tracing,
         }
@@ -46,13 +49,13 @@ impl Engine {
         let Some(slowdown) = self.overhead.end_period(cpu_ns, UnitCosts::measure) else { return };
         if slowdown.cause == Cause::NeighbourWrites {
             self.handle_hot_page(&slowdown);
-        } else if self.overhead.take_turn_to_warn() {
+        } else if self.overhead.is_first_warning() {
             let warning = slowdown.warning(|watch| self.name_watch(watch));
             self.remark(Remark::Warning(warning));
         }
     }
 
-    /// Such as "watch 1, `counter`,". Without a watch it names the one with the most traps.
+    /// Names a watch in a sentence, as "watch 1, `counter`,". `None` means the watch with the most traps.
     fn name_watch(&self, watch: Option<WatchId>) -> String {
         match watch.or_else(|| self.hits.ledger().busiest_watch()) {
             Some(watch) => format!("watch {watch}, `{}`,", self.watches.table().watch(watch).spec.text()),
@@ -64,17 +67,18 @@ impl Engine {
     /// launched one gets a warning.
     fn handle_hot_page(&mut self, slowdown: &Slowdown) {
         let Some((instances, addr)) = self.overhead.neighbour.take() else { return };
-        let Some(first) = instances.first().filter(|it| self.tasks.find_space(it.space).is_some()) else {
+        let Some(first) = instances.first().filter(|first| self.tasks.find_space(first.space).is_some())
+        else {
             return;
         };
         let name = self.target().explain(first.space).name_data(addr);
         let name = name.map_or_else(|| format!("{addr:#x}"), |name| format!("`{name}`"));
-        if self.state.was_attached() && self.can().wide == Wide::Auto {
+        if self.state.was_attached && self.can().wide == Wide::Auto {
             let why = format!("writes to {name}, which shares its page, take most of the process's time");
             for instance in &instances {
                 self.sources.demote(instance, Error::new(&why).with_hint("use --wide pages"), &self.tasks);
             }
-        } else if self.overhead.take_turn_to_warn() {
+        } else if self.overhead.is_first_warning() {
             let (headline, watch) = (slowdown.headline(), self.name_watch(Some(first.watch)));
             let warning = Error::new(format!(
                 "{headline}: {watch} shares a protected page with {name}, which is written {} times a second",

@@ -1,4 +1,9 @@
-//! The one run state: whether the session is starting or over, and which threads stay held.
+//! The run state: how far the session has got, and which threads stay held.
+//!
+//! A thread is *held* while it is in a ptrace stop that tripline has not ended. After each stop the engine asks
+//! [`RunState::release_or_keep`], which keeps the thread in all-stop mode, or if a *halt* (a hit of a watch that
+//! stops) or a catch of that thread waits for the session's caller. The public fields are plain facts, which the
+//! engine and run control both set. Making threads stop is left to the engine.
 
 use crate::hits::Halt;
 use crate::model::{Error, Pid, Tid, WatchId};
@@ -8,109 +13,62 @@ use crate::target::{ProcessExit, StopReason, ThreadControl};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 
+#[derive(Default)]
 pub struct RunState {
-    /// Until the first program's libraries are loaded, a watch that cannot be placed is a failure.
-    starting: bool,
-    ended: bool,
-    failure: Option<Error>,
-    /// Every thread stays held after its stop, as in gdb's all-stop mode.
-    all_stop: bool,
-    /// Threads whose stop has been handled, and that have not been released.
-    held: FxHashSet<Tid>,
-    /// Threads that stay held for a hit, or because they were caught.
-    at_hit: FxHashSet<Tid>,
-    halts: VecDeque<Halt>,
-    catches: Catches,
-    caught: VecDeque<Caught>,
-    /// Threads that are caught at their next stop.
-    stepping: FxHashSet<Tid>,
+    /// True until the first program's libraries are loaded. Meanwhile a watch that cannot be placed is a failure.
+    pub is_starting: bool,
+    /// True once there is nothing more to watch, or the user has had enough hits.
+    pub has_ended: bool,
+    /// The first error after which the session cannot go on, until the caller has been given it.
+    pub failure: Option<Error>,
+    /// True if every thread stays held after its stop, as in gdb's all-stop mode.
+    pub is_all_stop: bool,
     /// The launched command, until it ends.
-    command: Option<Pid>,
-    command_was_stopped: bool,
-    was_attached: bool,
-    /// Ctrl-C at the terminal is kept from the target.
-    keeps_interrupts: bool,
-    exit: Option<ProcessExit>,
+    pub command: Option<Pid>,
+    /// True if job control has stopped the command, and the caller has yet to be told.
+    pub has_job_stop: bool,
+    /// True if the target was running before the session began.
+    pub was_attached: bool,
+    /// How the launched command, or the first process that was attached to, has ended.
+    pub exit: Option<ProcessExit>,
     /// The watches that were enabled when the target was let go for good. This is `None` until then.
-    enabled_at_detach: Option<Vec<WatchId>>,
+    pub enabled_at_detach: Option<Vec<WatchId>>,
     /// When each signal last went to a traced thread.
-    signalled_at: FxHashMap<i32, u64>,
+    pub signalled_at: FxHashMap<i32, u64>,
+    /// The kinds of catch that the caller wants.
+    pub catches: Catches,
+    /// The threads that are to be caught at their next stop.
+    pub stepping: FxHashSet<Tid>,
+    /// The halts that the caller has yet to take, oldest first. [`add_halt`](Self::add_halt) adds one.
+    pub halts: VecDeque<Halt>,
+    /// The catches that the caller has yet to take, oldest first. [`offer`](Self::offer) adds one.
+    pub caught: VecDeque<Caught>,
+    /// The threads whose stop has been handled, and that have not been released.
+    held: FxHashSet<Tid>,
+    /// The threads that stay held for a halt or a catch. One that is taken stays here until the next resume.
+    at_hit: FxHashSet<Tid>,
+    /// True if the SIGINT of a Ctrl-C at the terminal is kept from the target.
+    keeps_interrupts: bool,
 }
 
 impl RunState {
-    /// A session begins with every thread held.
+    /// The state at the beginning of a session, when every traced thread is `held`.
     pub fn new(command: Option<Pid>, held: impl IntoIterator<Item = Tid>, keeps_interrupts: bool) -> Self {
+        let (held, was_attached) = (held.into_iter().collect(), command.is_none());
         Self {
-            starting: true,
-            ended: false,
-            failure: None,
-            all_stop: true,
-            held: held.into_iter().collect(),
-            at_hit: FxHashSet::default(),
-            halts: VecDeque::new(),
-            catches: Catches::default(),
-            caught: VecDeque::new(),
-            stepping: FxHashSet::default(),
+            is_starting: true,
+            is_all_stop: true,
+            held,
             command,
-            command_was_stopped: false,
-            was_attached: command.is_none(),
+            was_attached,
             keeps_interrupts,
-            exit: None,
-            enabled_at_detach: None,
-            signalled_at: FxHashMap::default(),
+            ..Self::default()
         }
     }
 
-    pub fn is_starting(&self) -> bool {
-        self.starting
-    }
-
-    pub fn finish_starting(&mut self) {
-        self.starting = false;
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.ended
-    }
-
-    pub fn end(&mut self) {
-        self.ended = true;
-    }
-
-    /// The target is being let go for good, while these watches are enabled.
-    pub fn detach(&mut self, enabled: Vec<WatchId>) {
-        self.enabled_at_detach = Some(enabled);
-        self.stop_catching();
-    }
-
-    pub fn enabled_at_detach(&self) -> Option<&[WatchId]> {
-        self.enabled_at_detach.as_deref()
-    }
-
-    /// Only the first failure is kept.
-    pub fn fail(&mut self, error: Error) {
-        self.failure.get_or_insert(error);
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.failure.is_some()
-    }
-
-    pub fn take_failure(&mut self) -> Option<Error> {
-        self.failure.take()
-    }
-
-    pub fn is_all_stop(&self) -> bool {
-        self.all_stop
-    }
-
-    pub fn stop_all(&mut self) {
-        self.all_stop = true;
-    }
-
-    /// Releases every thread but those whose hit has yet to be handed out.
+    /// Leaves all-stop mode, and releases every thread but those whose halt or catch has yet to be taken.
     pub fn resume(&mut self, threads: &mut dyn ThreadControl) {
-        self.all_stop = false;
+        self.is_all_stop = false;
         let halted = self.halts.iter().map(|halt| Tid(halt.hit.tid));
         self.at_hit = halted.chain(self.caught.iter().map(|caught| caught.tid)).collect();
         let mut released: Vec<Tid> = self.held.extract_if(|tid| !self.at_hit.contains(tid)).collect();
@@ -122,10 +80,10 @@ impl RunState {
 
     /// Whether a thread is to stay held after its stop.
     pub fn keeps(&self, tid: Tid) -> bool {
-        self.all_stop || self.ended || self.failure.is_some() || self.at_hit.contains(&tid)
+        self.is_all_stop || self.has_ended || self.failure.is_some() || self.at_hit.contains(&tid)
     }
 
-    /// A thread's stop has been handled. It goes on unless something wants it held.
+    /// Releases a thread whose stop has been handled, unless something wants it held.
     pub fn release_or_keep(&mut self, tid: Tid, reason: StopReason, threads: &mut dyn ThreadControl) {
         if let StopReason::Signal(SignalInfo { signal: libc::SIGINT, code: libc::SI_KERNEL, .. }) = reason
             && self.keeps_interrupts
@@ -142,7 +100,7 @@ impl RunState {
         }
     }
 
-    /// Lets go for good of the threads that are held.
+    /// Detaches from the threads that are held.
     pub fn detach_held(&mut self, threads: &mut dyn ThreadControl) {
         for tid in self.held.drain() {
             threads.detach(tid);
@@ -155,17 +113,12 @@ impl RunState {
         self.stepping.remove(&tid);
     }
 
-    /// What was caught and has yet to be handed out stays.
-    pub fn set_catches(&mut self, catches: Catches) {
-        self.catches = catches;
-    }
-
-    /// Nothing is caught any more.
+    /// Catches nothing from now on, and drops the catches that have yet to be taken.
     pub fn stop_catching(&mut self) {
         (self.catches, self.caught, self.stepping) = Default::default();
     }
 
-    /// Holds the thread for the caller, if that wants such a thing.
+    /// Holds the thread for the session's caller, if the caller has asked for this kind of catch.
     pub fn offer(&mut self, (pid, tid): (Pid, Tid), what: Catch) {
         let is_wanted = match what {
             Catch::Crash(_) => self.catches.crashes,
@@ -180,73 +133,14 @@ impl RunState {
         }
     }
 
-    pub fn await_step(&mut self, tid: Tid) {
-        self.stepping.insert(tid);
-    }
-
-    pub fn has_caught(&self) -> bool {
-        !self.caught.is_empty()
-    }
-
-    /// Its thread stays held until the next [`resume`](Self::resume).
-    pub fn take_caught(&mut self) -> Option<Caught> {
-        self.caught.pop_front()
-    }
-
+    /// Holds the thread of a hit for the session's caller.
     pub fn add_halt(&mut self, halt: Halt) {
         self.at_hit.insert(Tid(halt.hit.tid));
         self.halts.push_back(halt);
     }
 
-    pub fn has_halt(&self) -> bool {
-        !self.halts.is_empty()
-    }
-
-    /// Its thread stays held until the next [`resume`](Self::resume).
-    pub fn take_halt(&mut self) -> Option<Halt> {
-        self.halts.pop_front()
-    }
-
-    /// Drops the hits of one watch, or of all, that have yet to be handed out.
+    /// Drops the halts of one watch, or with `None` of all, that have yet to be taken.
     pub fn drop_halts(&mut self, watch: Option<WatchId>) {
         self.halts.retain(|halt| watch.is_some_and(|watch| watch.number != halt.hit.place.watch));
-    }
-
-    pub fn command(&self) -> Option<Pid> {
-        self.command
-    }
-
-    pub fn was_attached(&self) -> bool {
-        self.was_attached
-    }
-
-    pub fn set_command(&mut self, pid: Pid) {
-        self.command = Some(pid);
-    }
-
-    pub fn exit(&self) -> Option<ProcessExit> {
-        self.exit
-    }
-
-    /// The launched command, or the process that was attached to, has ended.
-    pub fn set_exit(&mut self, exit: ProcessExit) {
-        self.command = None;
-        self.exit = Some(exit);
-    }
-
-    pub fn note_job_stop(&mut self) {
-        self.command_was_stopped = true;
-    }
-
-    pub fn take_job_stop(&mut self) -> bool {
-        std::mem::take(&mut self.command_was_stopped)
-    }
-
-    pub fn note_signal(&mut self, signal: i32, now: u64) {
-        self.signalled_at.insert(signal, now);
-    }
-
-    pub fn signalled_at(&self, signal: i32) -> Option<u64> {
-        self.signalled_at.get(&signal).copied()
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! The table keeps a journal of its changes. The values, the breakpoints and the user each follow that journal, in
 //! that order: a first value is read before a breakpoint could trap on the reading, and the user hears `armed` only
-//! of what is.
+//! once the breakpoints are in place. Deciding what to change is left to the triggers and to the session.
 
 use super::Engine;
 use super::reconciler::{ArmingStep, Reconciler};
@@ -11,13 +11,18 @@ use crate::explain::TargetView;
 use crate::hits::Message;
 use crate::model::{Addr, Error, ErrorKind, Result, SpaceId, WatchId};
 use crate::plan::admission;
-use crate::watch::{Change, Reaction, Surroundings, Watches, demand};
+use crate::watch::{Change, Ending, Reaction, Surroundings, Watches, demand};
+
+/// The change that disables a watch whose traps so far still count. The user is told the `reason`, if there is one.
+pub fn disabling(watch: WatchId, reason: Option<String>) -> Change {
+    Change::Disable { watch, reason, ending: Ending::Released }
+}
 
 impl Engine {
     /// Arms every change so far. A breakpoint that cannot be set is a gap, or a failure while the session starts.
     pub fn update(&mut self) {
-        if let Err(error) = self.try_update(self.state.is_starting()) {
-            self.state.fail(error);
+        if let Err(error) = self.try_update(self.state.is_starting) {
+            self.state.failure.get_or_insert(error);
         }
     }
 
@@ -47,35 +52,35 @@ impl Engine {
         let Reaction { remarks, returns, failure } =
             self.with_watches(|watches, around| watches.react(triggers, around));
         self.outbox.extend(remarks.into_iter().map(Message::Remark));
-        self.outbox
-            .extend(returns.into_iter().map(|each| Message::Observed(Observation::Return(each.into()))));
-        if let Some(failure) = failure {
-            self.state.fail(failure);
-        }
+        let returns = returns.into_iter().map(|returned| Observation::Return(returned.into()));
+        self.outbox.extend(returns.map(Message::Observed));
+        self.state.failure = self.state.failure.take().or(failure);
     }
 
+    /// Has the values, the breakpoints and the user follow the table's changes since the last call.
     fn follow_journal(&mut self, must_succeed: bool) -> Result<()> {
         let journal = self.watches.take_journal();
         self.with_views(|hits, values, locals, views| {
             values.follow(&journal, |instance| hits.is_assembling(instance), views);
             locals.follow(&journal, views);
         });
-        let outcome =
-            self.with_reconciler(|reconciler, step| reconciler.reconcile(&journal, must_succeed, step));
+        self.account.must_succeed = must_succeed;
+        self.with_reconciler(|reconciler, step| reconciler.reconcile(&journal, step));
+        let (refusal, remarks) = (self.account.refusal.take(), std::mem::take(&mut self.account.remarks));
         self.with_views(|_, values, _, views| values.finish_arming(views));
         if self.explainers.take_code_changed()
             && let Some(filter) = self.sources.registers.kernel_filter()
         {
             filter.forget_sites();
         }
-        if outcome.refusal.is_none() && !self.state.has_failed() {
-            self.outbox.extend(outcome.remarks.into_iter().map(Message::Remark));
+        if refusal.is_none() && self.state.failure.is_none() {
+            self.outbox.extend(remarks.into_iter().map(Message::Remark));
             // What the sources have found in arming, such as an instance's last change, comes first.
             self.deliver();
             self.outbox
                 .extend(self.watches.announce(&journal, &self.tasks).into_iter().map(Message::Announced));
         }
-        outcome.refusal.map_or(Ok(()), Err)
+        refusal.map_or(Ok(()), Err)
     }
 
     /// Places enabled watches in every space, and arms them: all or none.
@@ -91,14 +96,15 @@ impl Engine {
         self.try_update(true)
     }
 
-    /// Makes a change that only takes away, so that nothing can be refused, and reports all up to now.
+    /// Makes a change that only takes breakpoints away, and so cannot be refused, and reports all up to now.
     pub fn change(&mut self, change: Change) {
-        self.post_trigger(crate::watch::Trigger::Direct(change));
+        self.post_change(change);
         self.update();
         self.catch_up();
     }
 
-    /// Has each thread of the space caught at these addresses, and at no others.
+    /// Has each thread of the space caught at these addresses, and at no others. Fails if the watches leave too
+    /// few debug registers.
     pub fn set_waypoints(&mut self, space: SpaceId, addresses: Vec<Addr>) -> Result<()> {
         self.watches.apply(Change::Waypoints(space, addresses));
         let (table, planner) = (self.watches.table(), &self.planner);
@@ -118,7 +124,7 @@ impl Engine {
         self.update();
     }
 
-    /// An error for each watch whose 0 hits mean nothing.
+    /// An error for each watch that was never armed, so that its 0 hits mean nothing.
     pub fn never_armed(&self) -> Vec<Error> {
         self.watches.never_armed(|watch| self.sources.hooks.totals(watch))
     }
@@ -126,14 +132,14 @@ impl Engine {
     fn with_watches<T>(&mut self, work: impl FnOnce(&mut Watches, &mut Surroundings) -> T) -> T {
         let Self { tasks, explainers, planner, activity, hits, state, watches, .. } = self;
         let (target, hits) = (TargetView::new(tasks, explainers), &|watch| hits.ledger().hits(watch));
-        work(watches, &mut Surroundings { target, planner, activity, hits, starting: state.is_starting() })
+        work(watches, &mut Surroundings { target, planner, activity, hits, starting: state.is_starting })
     }
 
     pub(super) fn with_reconciler<T>(
         &mut self,
         work: impl FnOnce(&mut Reconciler, &mut ArmingStep) -> T,
     ) -> T {
-        let Self { watches, planner, tasks, sources, reconciler, .. } = self;
-        work(reconciler, &mut ArmingStep { table: watches.table(), planner, tasks, sources })
+        let Self { watches, planner, tasks, sources, reconciler, account, .. } = self;
+        work(reconciler, &mut ArmingStep { table: watches.table(), planner, tasks, sources, account })
     }
 }

@@ -4,7 +4,8 @@
 //! that it has caused. This file tells the other parts of them. Changing the watch table is left to the triggers.
 
 use super::Engine;
-use super::timeline::Step;
+use super::timeline::Scheduled;
+use crate::explain::TargetView;
 use crate::hits::Message;
 use crate::model::{Context, Pid, Record, Tid};
 use crate::session::{Catch, Crashed};
@@ -12,6 +13,7 @@ use crate::target::{ProcessExit, StopReason, SyscallEvent, TargetEvent, Transiti
 use crate::watch::{Change, Trigger};
 
 impl Engine {
+    /// Follows one event of the target, which happened at `time`.
     pub(super) fn follow_target(&mut self, time: u64, event: TargetEvent) {
         let is_frequent = matches!(
             event,
@@ -51,9 +53,10 @@ impl Engine {
         }
     }
 
+    /// Finishes the thread's accesses, and offers its stop to the session's caller as a catch.
     fn thread_stopped(&mut self, tid: Tid, reason: StopReason) {
         let pid = self.tasks.thread_info(tid).map_or(Pid(tid.0), |thread| thread.pid);
-        let (thread, is_command) = ((pid, tid), self.state.command() == Some(pid));
+        let (thread, is_command) = ((pid, tid), self.state.command == Some(pid));
         let syscall = self.tasks.threads().syscall_event(tid);
         let enters_syscall = matches!(syscall, Some(SyscallEvent::Entry(_)));
         self.with_views(|hits, values, locals, views| {
@@ -66,12 +69,13 @@ impl Engine {
         match reason {
             StopReason::Held if let Some(event) = syscall => self.state.offer(thread, Catch::Syscall(event)),
             StopReason::Signal(info) => {
-                self.state.note_signal(info.signal, self.tasks.now());
+                self.state.signalled_at.insert(info.signal, self.tasks.now());
                 self.with_views(|hits, _, _, views| hits.note_signal(tid, info.signal, views));
-                let crashed = self.with_crashes(|crashes, target| crashes.at_signal(thread, info, target));
+                let target = TargetView::new(&mut self.tasks, &mut self.explainers);
+                let crashed = self.crashes.at_signal(thread, info, target);
                 self.report_crash(crashed, true);
             }
-            StopReason::JobControl if is_command => self.state.note_job_stop(),
+            StopReason::JobControl if is_command => self.state.has_job_stop = true,
             StopReason::Exiting { signal } => self.thread_exits(thread, signal, is_command),
             _ => {}
         }
@@ -92,50 +96,42 @@ impl Engine {
             Some(_) => self.compare_finally(ending),
             None => self.scan(|instance| instance.owner() == owner),
         }
-        let crashed =
-            self.with_crashes(|crashes, target| crashes.at_exit((pid, tid), (signal, is_command), target));
+        let target = TargetView::new(&mut self.tasks, &mut self.explainers);
+        let crashed = self.crashes.at_exit((pid, tid), (signal, is_command), target);
         self.report_crash(crashed, true);
         if ending.is_some() && signal.is_none() {
             self.state.offer((pid, tid), Catch::Exit);
         }
     }
 
+    /// Records the end of a process, and ends the session if nothing is left to watch.
     fn process_exited(&mut self, pid: Pid, exit: Option<ProcessExit>) {
-        let (is_command, is_first) = (self.state.command() == Some(pid), self.tasks.first() == Some(pid));
-        if let (Some(exit), true) = (exit, is_command || is_first) {
+        let (is_command, is_first) = (self.state.command == Some(pid), self.tasks.first() == Some(pid));
+        if let Some(exit) = exit
+            && (is_command || is_first)
+        {
             // An untraced command has had no stop at which its crash could be seen.
             if let (ProcessExit::Signal(signal), true) = (exit, is_command && self.can().inherits()) {
-                let crashed = self.with_crashes(|crashes, target| {
-                    crashes.at_exit((pid, pid.leader()), (Some(signal), true), target)
-                });
+                let target = TargetView::new(&mut self.tasks, &mut self.explainers);
+                let crashed = self.crashes.at_exit((pid, pid.leader()), (Some(signal), true), target);
                 self.report_crash(crashed, false);
             }
-            self.state.set_exit(exit);
+            (self.state.command, self.state.exit) = (None, Some(exit));
         }
         self.crashes.process_ended(pid);
         if self.tasks.awaits_processes() {
             return;
         }
-        if self.tasks.has_processes() {
-            if is_first {
-                self.output().note(
-                    "the process has ended; watching goes on until its children, and any others, have too (Ctrl-C ends it)",
-                );
-            }
-        } else if self.state.command().is_none()
-            && (self.tasks.first().is_some() || self.state.exit().is_some())
-        {
-            self.state.end();
+        if !self.tasks.has_processes() {
+            let has_begun = self.tasks.first().is_some() || self.state.exit.is_some();
+            self.state.has_ended |= has_begun && self.state.command.is_none();
+        } else if is_first {
+            let note = "the process has ended; watching goes on until its children, and any others, have too";
+            self.output().note(format!("{note} (Ctrl-C ends it)"));
         }
     }
 
-    fn with_crashes(
-        &mut self,
-        look: impl FnOnce(&mut super::Crashes, crate::explain::TargetView) -> Option<Crashed>,
-    ) -> Option<Crashed> {
-        look(&mut self.crashes, crate::explain::TargetView::new(&mut self.tasks, &mut self.explainers))
-    }
-
+    /// Reports a crash after all the hits before it. If its thread `is_held`, the crash can be caught too.
     fn report_crash(&mut self, crashed: Option<Crashed>, is_held: bool) {
         let Some(mut crashed) = crashed else { return };
         self.finish_accesses(|_| true);
@@ -146,6 +142,7 @@ impl Engine {
         }
     }
 
+    /// Tells the sources and the reconciler of a transition, and posts the trigger for it.
     pub(super) fn follow_transition(&mut self, time: u64, transition: Transition) {
         match transition {
             Transition::Forked(fork) => {
@@ -160,15 +157,17 @@ impl Engine {
             Transition::Joined(space) => self.post_trigger(Trigger::Joined(space)),
             Transition::AwaitsProgram(pid) => {
                 if let Some(space) = self.tasks.find_space_of(pid) {
-                    self.reconciler.note_exec(time, space);
+                    self.reconciler.inheritance.note_exec(time, space);
                 }
-                self.schedule(Step::AwaitProgram { pid, waited_ns: 0 });
+                self.schedule(Scheduled::AwaitProgram { pid, waited_ns: 0 });
             }
-            Transition::Inherited { parent, child } => self.reconciler.inherited(time, parent, child),
+            Transition::Inherited { parent, child } => {
+                self.reconciler.inheritance.child_inherited(time, parent, child)
+            }
             Transition::SpaceEnded(space) => {
-                self.reconciler.space_ended(space, &mut self.sources.registers);
+                self.reconciler.inheritance.space_ended(space, &mut self.sources.registers);
                 self.sources.tell_all(|source, out| source.space_ended(space, out));
-                self.post_trigger(Trigger::Direct(Change::DropSpace(space)));
+                self.post_change(Change::DropSpace(space));
             }
             Transition::ContextStarted(space, context) => {
                 self.reconciler.context_started(space, context, &self.tasks);
@@ -188,7 +187,7 @@ impl Engine {
                         .tell_all(|source, out| source.thread_ended(space, tid, &mut self.tasks, out));
                 }
                 self.with_reconciler(|reconciler, step| reconciler.context_ended(space, context, step));
-                self.post_trigger(Trigger::Direct(Change::DropOwner(space, context)));
+                self.post_change(Change::DropOwner(space, context));
             }
             Transition::Mapped { space, range, is_anonymous } => {
                 self.with_views(|_, values, _, views| values.note_mapping(space, range, is_anonymous, views));

@@ -1,7 +1,8 @@
 //! Puts traps, the target's events and the loop's own appointments into one order: that of time.
 //!
 //! So whatever a thread did before it stopped is handled before its stop, and a trap is explained
-//! by what was mapped when it fired. No later step needs to ask for more.
+//! by what was mapped when it fired. No later step needs to poll for more. An entry is given out only once every trap
+//! from before its time has been taken from the backend. Handling the entries is left to the engine.
 
 use crate::arming::{Arming, Firing};
 use crate::hits::Readings;
@@ -10,29 +11,32 @@ use crate::plan::Assignment;
 use crate::target::{Inferior, TargetEvent};
 use std::collections::VecDeque;
 
+/// The most traps that are taken from the backend at once.
 const BATCH: usize = 1024;
 
-pub enum Step {
+/// An entry of the timeline, other than a trap.
+pub enum Scheduled {
     Target(TargetEvent),
-    /// The rate guard has switched these off.
+    /// The rate guard has switched these breakpoints off.
     Throttled(Vec<Assignment>),
-    /// Time for what is done a few times a second.
+    /// The work that is done a few times a second is due.
     Tick,
-    /// Memory was read just before this. With `retries`, there will be no other reading.
+    /// Memory was read just before this, and is to be compared with what the traps have told. A last reading has
+    /// `retries`, since no later one would catch up on it.
     Compare {
         readings: Readings,
         retries: u32,
     },
-    /// Time to see whether a process that is not traced has its new program, and that its libraries.
+    /// An untraced process that has called exec is to be checked for its new program, and then for its libraries.
     AwaitProgram {
         pid: Pid,
         waited_ns: u64,
     },
     /// A thread of this space waits for a source, as for a protected page.
     Serve(SpaceId),
-    /// Time to compare the scanned places.
+    /// The scanned places are to be compared.
     Scan,
-    /// Nothing: it is only waited for, to know that all before it has been handled.
+    /// A marker that does nothing. Once it has gone, everything before it has been handled.
     Barrier,
 }
 
@@ -40,24 +44,25 @@ pub enum Step {
 #[derive(Default)]
 pub struct Batch {
     pub firings: Vec<Firing>,
-    pub step: Option<(u64, Step)>,
+    pub step: Option<(u64, Scheduled)>,
 }
 
 #[derive(Default)]
 pub struct Timeline {
     firings: VecDeque<Firing>,
-    /// By time.
-    steps: VecDeque<(u64, Step)>,
+    /// The entries with their times, earliest first.
+    steps: VecDeque<(u64, Scheduled)>,
     /// Every trap up to this time has been taken from the backend.
     drained_to: u64,
-    /// When a drain began that has not ended.
+    /// When the present drain of the backend began, if it takes more than one batch.
     draining_since: Option<u64>,
-    /// When there was last no stop left to ask for.
+    /// When the target last had no stop to report.
     quiet_at: u64,
 }
 
 impl Timeline {
-    pub fn schedule(&mut self, time: u64, step: Step) {
+    /// Adds an entry, after any others with the same time.
+    pub fn schedule(&mut self, time: u64, step: Scheduled) {
         let position = self.steps.partition_point(|(other, _)| *other <= time);
         self.steps.insert(position, (time, step));
     }
@@ -67,22 +72,25 @@ impl Timeline {
         self.firings.is_empty() && self.steps.is_empty() && self.draining_since.is_none()
     }
 
-    /// Whether something waits that is not merely due later than `now`.
+    /// Whether there is work to do by `now`.
     pub fn is_busy(&self, now: u64) -> bool {
         !self.firings.is_empty()
             || self.draining_since.is_some()
             || self.steps.front().is_some_and(|(time, _)| *time <= now)
     }
 
-    pub fn has(&self, is_wanted: impl Fn(&Step) -> bool) -> bool {
+    /// Whether an entry that `is_wanted` is waiting.
+    pub fn has(&self, is_wanted: impl Fn(&Scheduled) -> bool) -> bool {
         self.steps.iter().any(|(_, step)| is_wanted(step))
     }
 
-    /// Whether every thread that had stopped by `time` has been handed out.
-    pub fn has_heard_all_by(&self, time: u64) -> bool {
-        self.quiet_at >= time && !self.has(|step| matches!(step, Step::Target(TargetEvent::Stopped { .. })))
+    /// Whether every stop that had happened by `time` has been given out.
+    pub fn has_given_all_stops_by(&self, time: u64) -> bool {
+        self.quiet_at >= time
+            && !self.has(|step| matches!(step, Scheduled::Target(TargetEvent::Stopped { .. })))
     }
 
+    /// The traps up to the next entry, and that entry if it is due. A hook's trap ends the batch.
     pub fn next(&mut self, inferior: &mut dyn Inferior, arming: &mut Arming) -> Batch {
         if self.firings.is_empty() && !self.is_step_due() {
             self.refill(inferior, arming);
@@ -107,7 +115,8 @@ impl Timeline {
         self.steps.front().is_some_and(|(time, _)| *time <= self.drained_to)
     }
 
-    /// Stops are asked for before traps, and records after them, so that each finds what it follows.
+    /// Polls the target and the backend. A stop is polled before the traps, so all that its thread did is among
+    /// them. perf's records are read after the traps, so every mapping that a trap needs is among those.
     fn refill(&mut self, inferior: &mut dyn Inferior, arming: &mut Arming) {
         let (mut stops, asked_at) = (Vec::new(), inferior.now());
         inferior.poll_stop(&mut stops);
@@ -125,10 +134,10 @@ impl Timeline {
         let mut records = Vec::new();
         inferior.read_records(&mut records);
         for (time, event) in records.into_iter().chain(stops.into_iter().map(|event| (now, event))) {
-            self.schedule(time, Step::Target(event));
+            self.schedule(time, Scheduled::Target(event));
         }
         if !throttled.is_empty() {
-            self.schedule(now, Step::Throttled(throttled));
+            self.schedule(now, Scheduled::Throttled(throttled));
         }
     }
 }

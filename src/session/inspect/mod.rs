@@ -26,13 +26,14 @@ use crate::watch::{Fixed, Variables, Watch, Watches};
 use std::rc::Rc;
 use stopped_frame::{StoppedFrame, is_of_frame};
 
-/// The target at one moment.
+/// The names and values of the target at one moment, in one frame of one thread.
 #[derive(Clone)]
 pub struct Inspection<'a> {
     tasks: &'a Tasks,
     view: Rc<ThreadSnapshot>,
+    /// The hit that the thread is held for, which gives `old` and `new`.
     halt: Option<&'a Halt>,
-    /// This is `None` outside a session.
+    /// The script's state, or `None` if only the program's own names are in view.
     script: Option<ScriptFacts<'a>>,
 }
 
@@ -47,7 +48,7 @@ struct ScriptFacts<'a> {
 /// Where the value of an expression is.
 pub enum Whereabouts {
     Memory(AddrRange, Layout),
-    /// By DWARF number.
+    /// A register, by its DWARF number.
     Register(u16),
 }
 
@@ -63,8 +64,8 @@ impl Environment for Inspection<'_> {
             Input::FrameAddress => self.view.frame.map(Addr::get),
             Input::Register(number)
                 if self.view.is_caller
-                    && !arch::PRESERVED.iter().any(|&it| number == u16::from(it))
-                    && !InView::of(&self.scope()).is_some_and(|it| it.keeps_across_call(input)) =>
+                    && !arch::PRESERVED.iter().any(|&preserved| number == u16::from(preserved))
+                    && !InView::of(&self.scope()).is_some_and(|in_view| in_view.keeps_across_call(input)) =>
             {
                 None
             }
@@ -95,15 +96,13 @@ impl Environment for Inspection<'_> {
     fn watched(&self, moment: Moment, offset: u64, len: u8) -> Option<u128> {
         let Halt { hit, unit, .. } = self.halt?;
         let shown = if moment == Moment::Old { &hit.old } else { &hit.new };
-        let Some(part) = hit.part.as_ref().filter(|_| hit.place.shows_parts()) else {
+        let (Some(part), true) = (&hit.part, hit.place.shows_parts()) else {
             return shown.number(offset, len);
         };
         let wanted = AddrRange { addr: *unit + offset, len: len.into() };
         let mut bytes = self.view.program.memory.bytes(wanted);
-        bytes.overlay(
-            part.range.addr.wrapping_offset_from(wanted.addr) as i64,
-            shown.as_slice().iter().copied(),
-        );
+        let part_offset = part.range.addr.wrapping_offset_from(wanted.addr) as i64;
+        bytes.overlay(part_offset, shown.as_slice().iter().copied());
         bytes.number(0, len)
     }
 }
@@ -113,7 +112,7 @@ impl ScriptScope for Inspection<'_> {
         match self.script.and_then(|script| script.exit_status) {
             Some(status) if name == "exit" => Some(Object::integer(status.into())),
             _ => (self.script_variables().and_then(|variables| variables.now(&|_| None).variable(name)))
-                .or_else(|| sizer::register(name, |it| self.input(Input::AtHit(it)).map(Term::Const))),
+                .or_else(|| sizer::register(name, |at| self.input(Input::AtHit(at)).map(Term::Const))),
         }
     }
 
@@ -134,6 +133,7 @@ impl<'a> Inspection<'a> {
         Self { tasks: thread.tasks(), view, halt: None, script: None }
     }
 
+    /// The thread's frames, which are unwound at the first call.
     fn callers(&self) -> Option<&Callers> {
         let ((space, registers), tid) = self.view.innermost.zip(self.view.tid)?;
         let unwind = || Explainers::default().open(space, self.tasks.space(space)).live_frames(&registers);
@@ -148,6 +148,7 @@ impl<'a> Inspection<'a> {
         InView::of(&self.scope())?.argument(register, caller.step.pc)?.evaluate(&in_caller)
     }
 
+    /// The address that decides which variables are in view. In a caller, that is inside its call instruction.
     fn pc(&self) -> Option<Addr> {
         self.view.registers.map(|registers| registers.pc_addr().wrapping_sub(self.view.is_caller.into()))
     }
@@ -204,7 +205,8 @@ impl<'a> Inspection<'a> {
         })
     }
 
-    /// What `%s` makes of it: a string, the text that it points to, or an enumerator's name.
+    /// The text that `%s` prints for an expression: a string, the text that it points to, or an enumerator's
+    /// name.
     pub fn text(&self, expr: &Expression) -> Result<String> {
         const MAX_SHOWN: u64 = 64 << 10;
         self.evaluate(expr, |scope, object| {
@@ -231,37 +233,35 @@ impl<'a> Inspection<'a> {
             return Err(len.unwrap_or(expr).blame(error));
         }
         let bytes = self.view.program.memory.vector(range).ok_or_else(|| {
-            let error = Error::new(format!(
-                "the {} at {:#x} cannot all be read",
-                plural(range.len, "byte"),
-                range.addr
-            ));
+            let (count, addr) = (plural(range.len, "byte"), range.addr);
+            let error = Error::new(format!("the {count} at {addr:#x} cannot all be read"));
             expr.blame(error.with_hint("check the address, or give a smaller length"))
         })?;
         Ok(Record::Memory { expr: expr.text().to_owned(), addr: range.addr, bytes })
     }
 
-    /// The bytes that stand for its value in memory.
+    /// The bytes that an expression's value would have in memory, for `find`.
     pub fn representation(&self, expr: &Expression) -> Result<Vec<u8>> {
         let object = self.capture(expr)?;
+        let len = |number| match number {
+            Number::Int { bits, .. } => usize::from(bits / 8),
+            Number::Float32 => 4,
+            _ => 8,
+        };
         let bytes = match object.constant() {
-            Some((bits, Number::Int { bits: width, .. })) => {
-                bits.to_le_bytes()[..usize::from(width / 8)].to_vec()
-            }
-            Some((bits, number)) => {
-                bits.to_le_bytes()[..if number == Number::Float32 { 4 } else { 8 }].to_vec()
-            }
+            Some((bits, number)) => bits.to_le_bytes()[..len(number)].to_vec(),
             None => object.text().unwrap_or_default().to_vec(),
         };
-        let empty =
-            || expr.blame(Error::new("there is nothing to look for").with_hint("give a number or a string"));
-        Some(bytes).filter(|bytes| !bytes.is_empty()).ok_or_else(empty)
+        let nothing = || Error::new("there is nothing to look for").with_hint("give a number or a string");
+        if bytes.is_empty() { Err(expr.blame(nothing())) } else { Ok(bytes) }
     }
 
+    /// The names of an expression's members, for completion.
     pub fn members_of(&self, expr: &Expression) -> Vec<String> {
         self.evaluate(expr, |scope, object| Ok(sizer::members_of(scope, &object))).unwrap_or_default()
     }
 
+    /// Where an expression's value is stored. A computed value is an error.
     pub fn whereabouts(&self, expr: &Expression) -> Result<Whereabouts> {
         self.evaluate(expr, |_, object| {
             object.value(self)?;
@@ -275,19 +275,20 @@ impl<'a> Inspection<'a> {
 
     /// The function's own variables, and what its pointers point to.
     pub fn variables(&self) -> Vec<FrameVariable> {
-        InView::of(&self.scope()).map(|it| it.variables(self)).unwrap_or_default()
+        InView::of(&self.scope()).map(|in_view| in_view.variables(self)).unwrap_or_default()
     }
 
-    /// Why `spec` names nothing in this program, if it does not.
+    /// Fails with the reason if `spec` names nothing in this program.
     pub fn check(&self, spec: &Spec) -> Result<()> {
         sizer::place(&Scope::new(&self.view.program), spec, true).map(drop)
     }
 
-    /// The value as a script variable can keep it.
+    /// An expression's present value, in the form in which a script variable keeps it.
     pub fn capture(&self, expr: &Expression) -> Result<Object> {
         self.evaluate(expr, |_, object| object.captured(self))
     }
 
+    /// The value of an expression that must be a whole number.
     pub fn number(&self, expr: &Expression) -> Result<u64> {
         self.evaluate(expr, |_, object| match object.value(self)? {
             Value::Signed(number) => Ok(number as u64),
@@ -299,16 +300,16 @@ impl<'a> Inspection<'a> {
         })
     }
 
+    /// Whether a condition is true now.
     pub fn holds(&self, condition: &Expression) -> Result<bool> {
-        let unreadable = || {
-            Error::new("this cannot be evaluated now")
-                .with_hint("a pointer may be null, an index past the end, or a divisor zero")
+        let Some(truth) = self.scope().condition(condition)?.evaluate(self) else {
+            let hint = "a pointer may be null, an index past the end, or a divisor zero";
+            return Err(condition.blame(Error::new("this cannot be evaluated now").with_hint(hint)));
         };
-        let truth = self.scope().condition(condition)?.evaluate(self);
-        Ok(truth.ok_or_else(|| condition.blame(unreadable()))? != 0)
+        Ok(truth != 0)
     }
 
-    /// The program's names that begin so.
+    /// The program's symbols that begin with `prefix`, sorted, for completion.
     pub fn names_from(&self, prefix: &str) -> Vec<String> {
         let entries =
             self.view.program.modules.iter().flat_map(|module| module.image.own_symbols().entries());
@@ -319,8 +320,8 @@ impl<'a> Inspection<'a> {
         names
     }
 
-    /// The place of a watch that names variables of the stopped function, or finds its address
-    /// through the script's. Any other watch can be resolved at any time.
+    /// Resolves a watch now, if it names variables of the stopped function or finds its address through the
+    /// script's. Returns `None` for any other watch, which can be resolved at any time.
     pub fn fix(&self, watch: &Watch) -> Result<Option<Fixed>> {
         let (spec, hits) = (&watch.spec, |watch| self.hits_of(watch));
         let Some(variables) = self.script_variables() else { return Ok(None) };
@@ -344,7 +345,7 @@ impl<'a> Inspection<'a> {
                 memory: &self.view.program.memory,
                 now: self,
             };
-            let call = frame.leave(&mut place, spec)?;
+            let call = frame.pin(&mut place, spec)?;
             return Ok(Some(Fixed { place: place.into(), call }));
         }
         let is_bound = |kind: &ExprKind| match kind {
@@ -354,13 +355,10 @@ impl<'a> Inspection<'a> {
             }
             _ => false,
         };
-        let is_of_script = |expr: &Expr| names_script(expr) || expr.contains(&is_bound);
+        let names_script = |kind: &ExprKind| matches!(kind, ExprKind::ScriptVariable(_) | ExprKind::Hits(_));
+        let is_of_script = |expr: &Expr| expr.contains(&names_script) || expr.contains(&is_bound);
         let is_scripted = matches!(&spec.subject, Subject::Place { expr, .. } if is_of_script(expr))
-            || spec.condition.as_ref().is_some_and(|it| it.root.contains(&is_bound));
-        Ok(is_scripted.then(|| Fixed { place: place.into(), call: None }))
+            || spec.condition.as_ref().is_some_and(|condition| condition.root.contains(&is_bound));
+        Ok(if is_scripted { Some(Fixed { place: place.into(), call: None }) } else { None })
     }
-}
-
-fn names_script(expr: &Expr) -> bool {
-    expr.contains(&|kind| matches!(kind, ExprKind::ScriptVariable(_) | ExprKind::Hits(_)))
 }

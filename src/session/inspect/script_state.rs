@@ -1,24 +1,24 @@
 //! A script's side of a session: inspecting with its variables, its maps, and the search that sets `$found`.
+//!
+//! The variables are kept with the watches, since conditions read them too. Setting one can rearm a watch, so that is
+//! left to [`WatchSet`](crate::session::WatchSet).
 
 use super::{Inspection, ScriptFacts, ThreadSnapshot};
 use crate::model::{Error, Record, Result, Tid, plural};
 use crate::session::Halt;
 use crate::session::engine::Engine;
 use crate::sizer::{Binding, Object};
-use crate::target::{Program, search};
+use crate::target::search;
 use std::rc::Rc;
 
 const MAX_FOUND: usize = 1000;
 
+/// The interface for one operation of a script.
 pub struct ScriptState<'a> {
-    engine: &'a mut Engine,
+    pub(in crate::session) engine: &'a mut Engine,
 }
 
 impl<'a> ScriptState<'a> {
-    pub(in crate::session) fn new(engine: &'a mut Engine) -> Self {
-        Self { engine }
-    }
-
     /// Fetches what the thread `tid` sees, at its `halt` if it has one. Without a thread, or if that cannot be held,
     /// only the program's own names are in view.
     pub fn snapshot(self, tid: Option<Tid>, halt: Option<&Halt>) -> ThreadSnapshot {
@@ -29,15 +29,14 @@ impl<'a> ScriptState<'a> {
             let registers = at_hit.unwrap_or(thread.registers());
             ThreadSnapshot::of_thread(&mut thread, registers)
         } else {
-            let space = self.engine.watches().table().spaces().first().copied();
-            let program =
-                space.map_or_else(Program::ended, |space| self.engine.tasks().space(space).program());
-            ThreadSnapshot::of_program(program, tid, at_hit)
+            let space = self.engine.watches.table().spaces().first().copied();
+            let program = space.map(|space| self.engine.tasks().space(space).program()).unwrap_or_default();
+            ThreadSnapshot { program, tid, registers: at_hit, ..ThreadSnapshot::default() }
         };
         snapshot.program.rules = rules;
         let Some(Halt { hit, returned, .. }) = halt else { return snapshot };
         let of_call = returned.as_ref().zip(snapshot.innermost).and_then(|(returned, (space, _))| {
-            let table = self.engine.watches().table();
+            let table = self.engine.watches.table();
             let resolved = table.resolved(space, table.with_number(hit.watch())?)?;
             Some(resolved.place.sites.get(returned.site)?.names_at_return.clone())
         });
@@ -52,37 +51,35 @@ impl<'a> ScriptState<'a> {
 
     /// Inspects the target through a snapshot, with the script's variables as they are now. This takes no syscall.
     /// The target must not have been resumed since the snapshot was fetched.
-    pub fn inspect<'b>(self, view: Rc<ThreadSnapshot>, halt: Option<&'b Halt>) -> Inspection<'b>
-    where
-        'a: 'b,
-    {
+    pub fn inspect(self, view: Rc<ThreadSnapshot>, halt: Option<&'a Halt>) -> Inspection<'a> {
         let engine = &*self.engine;
-        let exit_status = engine.state().exit().map(|exit| exit.status());
-        let script = ScriptFacts { watches: engine.watches(), ledger: engine.ledger(), exit_status };
+        let exit_status = engine.state.exit.map(|exit| exit.status());
+        let script = ScriptFacts { watches: &engine.watches, ledger: engine.ledger(), exit_status };
         Inspection { tasks: engine.tasks(), view, halt, script: Some(script) }
     }
 
     /// Makes an empty map, unless the script has that name already.
     pub fn declare_map(self, name: &str) {
-        self.engine.watches_mut().variables_mut().declare_map(name);
+        self.engine.watches.variables_mut().declare_map(name);
     }
 
     pub fn set_entry(self, map: &str, key: Object, value: Object) -> Result<()> {
-        self.engine.watches_mut().variables_mut().set_entry(map, key, value)
+        self.engine.watches.variables_mut().set_entry(map, key, value)
     }
 
-    /// In their order.
+    /// The keys of a map, in order.
     pub fn keys(self, map: &str) -> Result<Vec<Object>> {
         let missing = || {
             Error::new(format!("`${map}` is no map")).with_hint(format!("`set ${map}[KEY] = ...` makes one"))
         };
-        let map = self.engine.watches().variables().map(map).ok_or_else(missing)?;
+        let map = self.engine.watches.variables().map(map).ok_or_else(missing)?;
         Ok(map.entries().map(|(key, _)| key.clone()).collect())
     }
 
-    /// Reports where `needle` lies in the process of `tid`, for as long as `goes_on`.
+    /// Reports where `needle` lies in the memory of the process of `tid`, and sets `$found`. The search ends
+    /// early if `goes_on` returns false.
     pub fn find(self, tid: Tid, needle: &[u8], goes_on: impl Fn() -> bool) -> Result<()> {
-        let activity = self.engine.activity().clone();
+        let activity = self.engine.activity.clone();
         let mut target = self.engine.target();
         let space = target.space_of_thread(tid).ok_or_else(|| {
             Error::new("there is no process whose memory could be searched")
@@ -111,9 +108,7 @@ impl<'a> ScriptState<'a> {
         let count = plural(found.len() as u64, "place");
         let rest = if is_whole { "" } else { ", and the search stopped there; there may be more" };
         self.engine.output().note(format!("found in {count}{rest}"));
-        self.engine
-            .watches_mut()
-            .variables_mut()
-            .set_found(&Vec::from_iter(found.iter().map(|addr| addr.get())))
+        let addresses: Vec<u64> = found.iter().map(|addr| addr.get()).collect();
+        self.engine.watches.variables_mut().set_found(&addresses)
     }
 }

@@ -1,4 +1,7 @@
 //! What is fetched of a stopped thread before an expression is evaluated in it.
+//!
+//! A snapshot has the thread's registers and loaded files, and one frame *in view*, which is gdb's selected frame.
+//! Memory is not copied. Dropping the snapshot when the target runs is left to the caller.
 
 use crate::explain::{Callers, LiveFrame, StoppedView};
 use crate::model::{Addr, Registers, SpaceId, Tid, VectorRegisters};
@@ -7,7 +10,7 @@ use crate::target::Program;
 use std::cell::OnceCell;
 
 /// Fetching a snapshot takes many syscalls, so a script keeps one from a statement to the next, until the target runs.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct ThreadSnapshot {
     pub(super) program: Program,
     pub(super) tid: Option<Tid>,
@@ -15,6 +18,7 @@ pub struct ThreadSnapshot {
     pub(super) registers: Option<Registers>,
     /// Where the thread's stack is unwound from, whichever frame is in view.
     pub(super) innermost: Option<(SpaceId, Registers)>,
+    /// The thread's frames, which are unwound when a caller's variable is first needed.
     pub(super) callers: OnceCell<Callers>,
     /// The names that a hit adds: `$watch`, and at a return `$retval` and the parameters.
     pub(super) bound: Vec<Binding>,
@@ -30,25 +34,6 @@ pub struct ThreadSnapshot {
 }
 
 impl ThreadSnapshot {
-    /// For a thread that is not held, or for none. `registers` are those of its hit, if it has one.
-    pub(super) fn of_program(program: Program, tid: Option<Tid>, registers: Option<Registers>) -> Self {
-        let (innermost, callers, bound, vectors, thread_pointer, frame, is_caller, inlined_hidden) =
-            Default::default();
-        Self {
-            program,
-            tid,
-            registers,
-            innermost,
-            callers,
-            bound,
-            vectors,
-            thread_pointer,
-            frame,
-            is_caller,
-            inlined_hidden,
-        }
-    }
-
     /// The innermost frame of a held thread, as it was with `registers`.
     pub(super) fn of_thread(thread: &mut StoppedView, registers: Registers) -> Self {
         let program = thread.program();
@@ -57,19 +42,18 @@ impl ThreadSnapshot {
             vectors: thread.vectors(),
             thread_pointer: thread.thread_pointer(),
             frame: thread.explain().frame_address(&registers),
-            ..Self::of_program(program, Some(thread.tid()), Some(registers))
+            tid: Some(thread.tid()),
+            registers: Some(registers),
+            program,
+            ..Self::default()
         }
     }
 
-    /// The same moment as another frame of the thread sees it, without this many of its inlined functions.
+    /// The same moment with another frame in view, and with `inlined_hidden` of its inlined functions out of
+    /// view.
     pub fn in_frame(mut self, &LiveFrame { step, registers }: &LiveFrame, inlined_hidden: usize) -> Self {
         self.bound.retain(|(name, _)| name.starts_with('$'));
-        Self {
-            registers: Some(registers),
-            frame: step.frame_address,
-            is_caller: step.is_return,
-            inlined_hidden,
-            ..self
-        }
+        let (frame, is_caller) = (step.frame_address, step.is_return);
+        Self { registers: Some(registers), frame, is_caller, inlined_hidden, ..self }
     }
 }

@@ -1,4 +1,9 @@
-//! A watch that is made at a stop and names that function's variables must outlast the stop.
+//! Rewrites a watch that names the stopped function's variables, so that it outlasts the stop.
+//!
+//! Such a place is a term over registers, which mean something else once the thread runs. A local variable becomes an
+//! offset in its frame, and lasts for that one call. Any other address is evaluated now, as with gdb's `watch -l`. A
+//! condition reads the variables while the call lasts, and their values at this stop afterwards. Adding the watch is
+//! left to the caller.
 
 use crate::arch;
 use crate::model::{
@@ -13,19 +18,22 @@ use crate::watch::{call_frame, in_call};
 /// How far outside a frame its variables may lie: below the stack pointer, or as arguments above it.
 const RED_ZONE: u64 = 128;
 
+/// The frame in view at a stop.
 pub(super) struct StoppedFrame<'a> {
     pub tid: Option<Tid>,
     pub registers: Registers,
+    /// The canonical frame address.
     pub address: Option<Addr>,
     pub call: Option<Call>,
     pub memory: &'a Memory,
+    /// The registers and memory at the stop.
     pub now: &'a dyn Environment,
 }
 
 impl StoppedFrame<'_> {
-    /// Makes a place independent of the stopped function's registers. If the place is in that function's
-    /// frame, gives the one call that it lasts for.
-    pub fn leave(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, CallFrame)>> {
+    /// Makes a place independent of the stopped function's registers. If the place is in that function's frame,
+    /// returns the one call that it lasts for.
+    pub fn pin(&self, place: &mut Place, spec: &Spec) -> Result<Option<(Tid, CallFrame)>> {
         if place.has_piece_sites() {
             place.join_pieces();
         }
@@ -46,17 +54,18 @@ impl StoppedFrame<'_> {
             }
             _ => self.as_it_is_now(condition),
         });
+        let call = if is_local { call } else { None };
         if is_of_frame(&site.addr) {
             let unset = Error::new("a pointer on the way is null or unreadable here")
                 .with_hint("arm this watch later, when it is set");
             let addr = site.addr.address(self.now).filter(|&addr| arch::is_user_address(addr));
             let addr = addr.ok_or_else(|| spec.blame(unset))?;
-            site.addr = match call.as_ref().filter(|_| is_local) {
+            site.addr = match &call {
                 Some((_, frame)) => frame.address_term().plus(addr.wrapping_offset_from(frame.address)),
                 None => addr.into(),
             };
         }
-        let call = call.filter(|_| is_local);
+
         site.call = call.as_ref().map(|(_, frame)| (*frame.call).clone());
         Ok(call)
     }
@@ -73,12 +82,13 @@ impl StoppedFrame<'_> {
     }
 }
 
-/// A term that is not zero while the call in view is.
+/// A term that is not zero while the call in view is still on the stack.
 fn is_in_progress(frame: &CallFrame) -> Term {
     let pc = |&code| Term::Input(Input::OfCaller(Caller { code, which: WhichCall::InView }, CallerDatum::Pc));
     frame.call.code.iter().map(pc).fold(Term::Const(0), |any, pc| Term::of_words(BinaryOp::BitOr, any, pc))
 }
 
+/// Whether a term depends on the registers or the frame of the function in view.
 pub(super) fn is_of_frame(term: &Term) -> bool {
     term.uses(|input| {
         matches!(

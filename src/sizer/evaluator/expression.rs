@@ -8,7 +8,8 @@ use super::grid::has_bounds;
 use super::kernel::{self, FinderArgument};
 use super::object::{Object, Storage};
 use super::scope::Scope;
-use super::{callers, names, operators, parts, subscripts};
+use super::variables::callers;
+use super::{names, operators, parts, subscripts};
 use crate::model::{BinaryOp, Error, Kind, Number, Result, Span, Term, Type};
 use crate::spec::{Expr, ExprKind, Expression, Finder, Subscript, TypeName, UnaryOp};
 

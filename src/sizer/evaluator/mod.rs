@@ -7,18 +7,14 @@
 //!
 //! The evaluator knows nothing of places. Turning an object into something to watch is left to its callers.
 //!
-//! The files are layered, from the bottom up: `object`, `grid`, `reading` and `scope` hold the data; `located` and
-//! `globals` find variables; `containers`, `parts` and `operators` derive one object from another; `callers`,
-//! `in_view`, `kernel` and `names` resolve names; and `expression`, with `subscripts`, walks the tree.
+//! The files are layered, from the bottom up: `object`, `grid`, `reading` and `scope` hold the data; `containers`,
+//! `parts` and `operators` derive one object from another; `variables`, `kernel` and `names` resolve names; and
+//! `expression`, with `subscripts`, walks the tree.
 
-mod callers;
 mod containers;
 mod expression;
-mod globals;
 mod grid;
-mod in_view;
 pub mod kernel;
-mod located;
 mod names;
 mod object;
 mod operators;
@@ -26,14 +22,15 @@ mod parts;
 mod reading;
 mod scope;
 mod subscripts;
+mod variables;
 
 pub use containers::{bare_pointer, smart_pointer};
 pub use expression::object_in;
-pub use globals::{is_got, variable_type};
-pub use in_view::{FrameVariable, InView};
-pub use located::{by_frame_address, by_registers, local_object};
 pub use names::register;
 pub use object::{Object, Storage, with_input};
 pub use parts::{bytes_meant, deref, members_of, pointee, text_behind};
 pub use scope::{Binding, KernelOwner, Scope, ScriptScope};
 pub use subscripts::first_index;
+pub use variables::globals::{is_got, variable_type};
+pub use variables::in_view::{FrameVariable, InView};
+pub use variables::located::{by_frame_address, by_registers, local_object};

@@ -5,10 +5,10 @@
 //! and the variables in view. Names that begin with `$` are script variables, values that a stop provides, or
 //! registers.
 
-use super::in_view::InView;
+use super::kernel;
 use super::object::{Object, Storage};
 use super::scope::Scope;
-use super::{globals, kernel};
+use super::variables::{globals, in_view::InView};
 use crate::arch;
 use crate::model::{Error, Input, Kind, Moment, Number, Result, SizeSource, Term, Type};
 use crate::spec::{Expr, did_you_mean};

@@ -4,9 +4,9 @@
 //! C++ virtual bases are seen through. Elements of arrays are left to `subscripts`.
 
 use super::containers::smart_pointer;
-use super::globals;
 use super::object::{Object, Storage};
 use super::scope::Scope;
+use super::variables::globals;
 use crate::model::{AddrRange, Environment, Error, Field, Kind, Result, SizeSource, Term, Type, Value};
 use crate::spec::did_you_mean;
 

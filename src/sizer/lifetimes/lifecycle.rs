@@ -9,13 +9,12 @@ use super::block_offset::offset_in_block;
 use super::exits::{Paths, can_probe, entrance};
 use super::maker::{Maker, callable_copies};
 use super::parameters::{RESULT, argument, nth, parameters_at_entry};
-use crate::sizer::evaluator::Scope;
-use crate::sizer::place::{Place, PlaceSite};
-
 use crate::model::{
     Addr, BinaryOp, Block, Carrier, Duty, Error, ErrorKind, Hooked, Input, Lifecycle, Number, Rank, Result,
     Term,
 };
+use crate::sizer::evaluator::Scope;
+use crate::sizer::place::{Place, PlaceSite};
 use crate::spec::Spec;
 use std::collections::BTreeSet;
 
@@ -270,7 +269,7 @@ mod tests {
 
     #[test]
     fn a_pick_has_a_last_object_only_if_every_way_to_hold_has_one() {
-        let (program, names) = (Program::ended(), [nth()]);
+        let (program, names) = (Program::default(), [nth()]);
         let scope = Scope { bound: &names, has_thread: true, ..Scope::new(&program) };
         let last = |text| last_nth(&scope.condition(&Expression::parse(text).unwrap()).unwrap());
         assert_eq!(

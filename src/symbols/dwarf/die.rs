@@ -6,7 +6,7 @@
 
 use super::units::{SUPPLEMENT, Unit, Units};
 use crate::model::{Language, language};
-use crate::symbols::{FileRange, Reader};
+use crate::symbols::{ElfBytes, FileRange};
 use gimli::constants::*;
 use gimli::{AttributeValue, UnitType};
 use std::rc::Rc;
@@ -14,12 +14,12 @@ use std::rc::Rc;
 /// Identifies an entry within an image, by the index of its file and its offset there.
 pub type DieKey = (u32, u64);
 
-pub fn text(bytes: &Reader) -> String {
+pub fn text(bytes: &ElfBytes) -> String {
     String::from_utf8_lossy(bytes.bytes()).into()
 }
 
 /// The value of a constant attribute, whether its form is signed or unsigned.
-pub fn integer(value: &AttributeValue<Reader>) -> Option<i128> {
+pub fn integer(value: &AttributeValue<ElfBytes>) -> Option<i128> {
     value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from))
 }
 
@@ -27,7 +27,7 @@ pub fn integer(value: &AttributeValue<Reader>) -> Option<i128> {
 pub struct Die<'a> {
     pub units: &'a Units,
     pub unit: Rc<Unit>,
-    pub entry: gimli::DebuggingInformationEntry<Reader>,
+    pub entry: gimli::DebuggingInformationEntry<ElfBytes>,
 }
 
 impl<'a> Die<'a> {
@@ -39,11 +39,11 @@ impl<'a> Die<'a> {
         (self.unit.file, self.unit.start + self.entry.offset().0 as u64)
     }
 
-    pub fn unit_ref(&self) -> gimli::UnitRef<'_, Reader> {
+    pub fn unit_ref(&self) -> gimli::UnitRef<'_, ElfBytes> {
         self.unit.unit.unit_ref(&self.unit.dwarf)
     }
 
-    pub fn value(&self, name: DwAt) -> Option<AttributeValue<Reader>> {
+    pub fn value(&self, name: DwAt) -> Option<AttributeValue<ElfBytes>> {
         self.entry.attr_value(name)
     }
 

@@ -9,7 +9,7 @@ mod typed;
 
 use super::die::Die;
 use crate::model::{Field, Input, Term};
-use crate::symbols::{FileRange, Reader};
+use crate::symbols::{ElfBytes, FileRange};
 use gimli::{AttributeValue, Encoding, Expression, Operation};
 use typed::{TypedTerm, base_type};
 
@@ -90,7 +90,7 @@ struct Evaluation<'a> {
 /// The result of an expression that needs neither a unit nor a frame base, as in call frame information. The
 /// stack starts with `initial` on it.
 pub fn expression_term(
-    expression: Expression<Reader>,
+    expression: Expression<ElfBytes>,
     encoding: Encoding,
     initial: Option<Term>,
 ) -> Option<Term> {
@@ -99,7 +99,7 @@ pub fn expression_term(
 }
 
 fn translate(
-    expression: Expression<Reader>,
+    expression: Expression<ElfBytes>,
     context: &Evaluation,
     initial: Option<Term>,
 ) -> Option<Location> {
@@ -143,7 +143,7 @@ fn translate(
 
 /// The value that `operation` pushes, after it has taken its operands from `stack`.
 fn pushed_by(
-    operation: Operation<Reader>,
+    operation: Operation<ElfBytes>,
     stack: &mut Vec<TypedTerm>,
     context: &Evaluation,
 ) -> Option<TypedTerm> {
@@ -223,7 +223,7 @@ pub fn fixed_location(die: &Die) -> Option<Location> {
     locate(die, die.value(gimli::DW_AT_location)?.exprloc_value()?, None)
 }
 
-fn locate(die: &Die, expression: Expression<Reader>, frame_base: Option<&Term>) -> Option<Location> {
+fn locate(die: &Die, expression: Expression<ElfBytes>, frame_base: Option<&Term>) -> Option<Location> {
     let context =
         Evaluation { encoding: die.unit.unit.encoding(), die: Some(die), frame_base, is_value: false };
     translate(expression, &context, None)

@@ -6,7 +6,7 @@
 
 use super::die::text;
 use super::units::{ImageIdentity, MAIN, Unit, Units};
-use crate::symbols::{FileRange, Reader, names};
+use crate::symbols::{ElfBytes, FileRange, names};
 use addr2line::{LookupContinuation, LookupResult};
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,7 +25,7 @@ pub struct SourceFrame {
 /// The line tables of one image.
 pub struct LineTables {
     units: Rc<Units>,
-    context: OnceCell<Option<addr2line::Context<Reader>>>,
+    context: OnceCell<Option<addr2line::Context<ElfBytes>>>,
 }
 
 impl LineTables {
@@ -33,7 +33,7 @@ impl LineTables {
         Self { units, context: OnceCell::new() }
     }
 
-    fn context(&self) -> Option<&addr2line::Context<Reader>> {
+    fn context(&self) -> Option<&addr2line::Context<ElfBytes>> {
         let (units, ImageIdentity { name, search, .. }) = (&self.units, &self.units.image);
         let build = || units.checked(addr2line::Context::from_arc_dwarf(units.file(MAIN).dwarf.clone()));
         let with_progress = || search.activity.during(format!("reading the line tables of {name}"), build);

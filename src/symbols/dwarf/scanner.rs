@@ -7,7 +7,7 @@
 
 use super::die::Die;
 use super::units::{DwarfFile, MAIN, SUPPLEMENT, Unit, Units, distinct};
-use crate::symbols::{Reader, names};
+use crate::symbols::{ElfBytes, names};
 use gimli::Section;
 use memchr::memmem;
 use std::rc::Rc;
@@ -21,7 +21,7 @@ const MAX_REFERENCES: usize = 16;
 
 impl Units {
     /// The offsets at which `needle` occurs in `section`.
-    fn scan(&self, section: &Reader, needle: Vec<u8>) -> impl Iterator<Item = usize> + use<'_> {
+    fn scan(&self, section: &ElfBytes, needle: Vec<u8>) -> impl Iterator<Item = usize> + use<'_> {
         let section = section.clone();
         (0..section.bytes().len()).step_by(SCAN_STEP).flat_map(move |start| {
             let bytes = &section.bytes()[start..];
@@ -48,7 +48,7 @@ impl Units {
     /// offset at which a unit's part starts.
     pub fn units_indexing(
         &self,
-        table: &Reader,
+        table: &ElfBytes,
         needle: Vec<u8>,
         base: fn(&Unit) -> usize,
     ) -> impl Iterator<Item = Rc<Unit>> + use<'_> {

@@ -7,7 +7,7 @@
 
 use super::die::{Die, text};
 use crate::model::{Error, Result};
-use crate::symbols::{Elf, ElfMachine, FileRange, Reader, Search, names, reader};
+use crate::symbols::{Elf, ElfBytes, ElfMachine, FileRange, Search, names, reader};
 use crate::sys::Blob;
 use gimli::{DwTag, Dwarf, DwarfPackage, DwoId, SectionId, UnitHeader, UnitOffset};
 use rustc_hash::FxHashMap;
@@ -35,16 +35,16 @@ pub struct ImageIdentity {
 /// A set of DWARF sections.
 pub struct DwarfFile {
     pub index: u32,
-    pub dwarf: Arc<Dwarf<Reader>>,
+    pub dwarf: Arc<Dwarf<ElfBytes>>,
     /// For a split file, the skeleton unit in the main file that refers to it.
     skeleton: Option<Rc<Unit>>,
-    headers: OnceCell<Vec<(u64, UnitHeader<Reader>)>>,
+    headers: OnceCell<Vec<(u64, UnitHeader<ElfBytes>)>>,
     /// The units parsed so far, by offset. `None` marks a damaged unit.
     units: RefCell<FxHashMap<u64, Option<Rc<Unit>>>>,
 }
 
 impl DwarfFile {
-    fn new(index: u32, dwarf: Arc<Dwarf<Reader>>, skeleton: Option<Rc<Unit>>) -> Rc<Self> {
+    fn new(index: u32, dwarf: Arc<Dwarf<ElfBytes>>, skeleton: Option<Rc<Unit>>) -> Rc<Self> {
         Rc::new(Self { index, dwarf, skeleton, headers: OnceCell::new(), units: RefCell::default() })
     }
 }
@@ -55,8 +55,8 @@ pub struct Unit {
     pub file: u32,
     /// The offset of the unit in its file.
     pub start: u64,
-    pub dwarf: Arc<Dwarf<Reader>>,
-    pub unit: gimli::Unit<Reader>,
+    pub dwarf: Arc<Dwarf<ElfBytes>>,
+    pub unit: gimli::Unit<ElfBytes>,
     /// For a split unit, its skeleton in the main file, which has the line table.
     pub skeleton: Option<Rc<Unit>>,
     outline: OnceCell<Vec<OutlineNode>>,
@@ -98,17 +98,17 @@ pub struct Units {
     files: RefCell<Vec<Rc<DwarfFile>>>,
     /// The split files looked for so far. `None` marks a missing one.
     splits: RefCell<FxHashMap<DwoId, Option<Rc<DwarfFile>>>>,
-    package: OnceCell<Option<DwarfPackage<Reader>>>,
+    package: OnceCell<Option<DwarfPackage<ElfBytes>>>,
     /// The address ranges of the main file's units.
     by_code: OnceCell<Vec<(FileRange, Rc<Unit>)>>,
     damage_reported: Cell<bool>,
 }
 
-fn load_sections(elf: &Elf, split: bool) -> Result<Dwarf<Reader>> {
+fn load_sections(elf: &Elf, split: bool) -> Result<Dwarf<ElfBytes>> {
     Dwarf::load(|id| load_section(elf, id, split))
 }
 
-fn load_section(elf: &Elf, id: SectionId, split: bool) -> Result<Reader> {
+fn load_section(elf: &Elf, id: SectionId, split: bool) -> Result<ElfBytes> {
     let unused = matches!(id, SectionId::DebugMacinfo | SectionId::DebugMacro | SectionId::DebugNames);
     let name = if split { id.dwo_name() } else { Some(id.name()) };
     if let (Some(name), false) = (name, unused) { elf.section(name) } else { Ok(reader(Vec::new())) }
@@ -170,7 +170,7 @@ impl Units {
         file
     }
 
-    fn package(&self) -> Option<&DwarfPackage<Reader>> {
+    fn package(&self) -> Option<&DwarfPackage<ElfBytes>> {
         let load = || {
             let path = PathBuf::from(format!("{}.dwp", self.image.path.display()));
             let candidates = self.image.search.split_candidates(&path, &self.image.path);
@@ -180,7 +180,7 @@ impl Units {
         self.package.get_or_init(load).as_ref()
     }
 
-    fn load_dwo(&self, id: DwoId, skeleton: &Unit, parent: &Dwarf<Reader>) -> Option<Dwarf<Reader>> {
+    fn load_dwo(&self, id: DwoId, skeleton: &Unit, parent: &Dwarf<ElfBytes>) -> Option<Dwarf<ElfBytes>> {
         let name = text(&parent.attr_string(&skeleton.unit, skeleton.unit.dwo_name().ok()??).ok()?);
         let path = Path::new(&skeleton.unit.comp_dir.as_ref().map(text).unwrap_or_default()).join(name);
         let load = |elf: &Elf| {
@@ -214,7 +214,7 @@ impl Units {
     }
 
     /// The offset and the header of each unit of `file`, in order.
-    pub fn headers<'f>(&self, file: &'f DwarfFile) -> &'f [(u64, UnitHeader<Reader>)] {
+    pub fn headers<'f>(&self, file: &'f DwarfFile) -> &'f [(u64, UnitHeader<ElfBytes>)] {
         file.headers.get_or_init(|| {
             let mut headers = Vec::new();
             for header in file.dwarf.units().map_while(|header| self.checked(header)) {

@@ -5,7 +5,7 @@
 //! lock is taken, so the caller must expect a structure to change or vanish under it. Every failure is
 //! `None`.
 
-use crate::model::{Addr, AddrRange, Field, Kind, Pointee, Term, Type, TypeHandle, until_nul};
+use crate::model::{Addr, Field, Kind, Pointee, Term, Type, TypeHandle};
 use crate::symbols::Btf;
 use crate::target::Memory;
 use rustc_hash::FxHashMap;
@@ -16,7 +16,6 @@ use std::sync::Arc;
 /// The most entries that are read of one list. A list that changes meanwhile may lead anywhere, or in a
 /// circle.
 const MAX_LIST: usize = 1 << 20;
-const MAX_TEXT: u64 = 4096;
 
 pub struct Structures {
     btf: Rc<Btf>,
@@ -132,14 +131,6 @@ impl<'a> Cursor<'a> {
 
     /// The string in an array of characters, or behind a pointer to them.
     pub fn text(&self) -> Option<String> {
-        const PIECE: u64 = 32;
-        let (start, mut text) = (self.element(0)?.addr, Vec::new());
-        while !text.contains(&0) && (text.len() as u64) < MAX_TEXT {
-            // An aligned piece never reaches into the next page, which may not be mapped.
-            let addr = start.wrapping_add(text.len() as u64);
-            let piece = AddrRange { addr, len: PIECE - addr.misalignment(PIECE) };
-            text.extend(self.structures.memory.vector(piece)?);
-        }
-        Some(String::from_utf8_lossy(until_nul(&text)).into())
+        Some(String::from_utf8_lossy(&self.structures.memory.c_string(self.element(0)?.addr, 32)?).into())
     }
 }

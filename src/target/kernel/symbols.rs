@@ -117,11 +117,8 @@ impl Kernel {
             }
             result => result?.unwrap_or_else(nothing),
         };
-        let parts = kallsyms
-            .parts
-            .into_iter()
-            .map(|(name, symbols)| KernelPart::new(&name, symbols, search))
-            .collect();
+        let part = |(name, symbols): (String, _)| KernelPart::new(&name, symbols, search);
+        let parts = kallsyms.parts.into_iter().map(part).collect();
         let (parts, search, (structures, identity)) =
             (RefCell::new(parts), search.clone(), Default::default());
         let kernel = Self { parts, live, word: kallsyms.word, memory, search, structures, identity };

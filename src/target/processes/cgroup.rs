@@ -23,8 +23,6 @@ pub struct Cgroup {
     known: FxHashSet<Pid>,
     /// The members that the last look found and held back.
     seen_once: FxHashSet<Pid>,
-    /// Why the last look may have missed some members.
-    failure: Option<Error>,
 }
 
 fn read_ids(list: &Path) -> io::Result<Vec<i32>> {
@@ -67,21 +65,17 @@ impl Cgroup {
                     "give a folder under {ROOT}; `cat /proc/PID/cgroup` shows that of a process"
                 ))
             })?;
-        Ok(Self { folder, known: FxHashSet::default(), seen_once: FxHashSet::default(), failure: None })
+        Ok(Self { folder, known: FxHashSet::default(), seen_once: FxHashSet::default() })
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// Why the last call of [`newcomers`](Self::newcomers) may have missed some members, if it may.
-    pub fn take_failure(&mut self) -> Option<Error> {
-        self.failure.take()
-    }
-
-    fn members(&mut self) -> FxHashSet<Pid> {
+    /// The members, with the reason why some may be missing, if they may.
+    fn members(&self) -> (FxHashSet<Pid>, Option<Error>) {
         let (mut members, mut folders) = (FxHashSet::default(), vec![self.folder.clone()]);
-        self.failure = None;
+        let mut failure = None;
         while let Some(folder) = folders.pop() {
             let listed = own_members(&folder).map(|pids| members.extend(pids));
             let descended = subfolders(&folder).map(|below| folders.extend(below));
@@ -89,20 +83,23 @@ impl Cgroup {
                 && !is_removed(&error)
             {
                 let message = format!("cannot list the members of the cgroup {}: {error}", folder.display());
-                self.failure =
-                    Some(Error::new(message).with_hint("run as root, or name the processes with -p"));
+                failure = Some(Error::new(message).with_hint("run as root, or name the processes with -p"));
             }
         }
-        members
+        (members, failure)
     }
 
     /// The members that have not been returned before and are ready, sorted by pid. tripline and its children
     /// are left out. With `waits_for_forks`, a member's child is left to the next call: by then the record of
-    /// its fork has come, if one does.
-    pub fn newcomers(&mut self, waits_for_forks: bool, is_ready: impl Fn(Pid) -> bool) -> Vec<Pid> {
-        let (members, own, earlier) =
-            (self.members(), procfs::own_pid(), std::mem::take(&mut self.seen_once));
-        if self.failure.is_none() {
+    /// its fork has come, if one does. An error says why some members may be missing.
+    pub fn newcomers(
+        &mut self,
+        waits_for_forks: bool,
+        is_ready: fn(Pid) -> bool,
+    ) -> (Vec<Pid>, Option<Error>) {
+        let (members, failure) = self.members();
+        let (own, earlier) = (procfs::own_pid(), std::mem::take(&mut self.seen_once));
+        if failure.is_none() {
             self.known.retain(|pid| members.contains(pid));
         }
         let mut new = Vec::new();
@@ -116,6 +113,6 @@ impl Cgroup {
         }
         self.known.extend(&new);
         new.sort_unstable();
-        new
+        (new, failure)
     }
 }

@@ -73,18 +73,8 @@ pub struct Processes {
 impl Processes {
     pub fn new(tracer: Tracer, options: ProcessOptions) -> Self {
         let sideband = if options.has_perf { Sideband::new() } else { Sideband::default() };
-        let (kernel, expected, endings, outsiders) = Default::default();
-        Self {
-            options,
-            tracer,
-            sideband,
-            kernel,
-            expected,
-            endings,
-            outsiders,
-            is_repeated: false,
-            cgroup: None,
-        }
+        let (kernel, expected, endings, outsiders, cgroup) = Default::default();
+        Self { options, tracer, sideband, kernel, expected, endings, outsiders, is_repeated: false, cgroup }
     }
 
     /// Starts `command`, and leaves it held at its first instruction.
@@ -259,7 +249,7 @@ impl Processes {
                 self.outsiders.known.remove(&tid);
                 return None;
             }
-            TargetEvent::ThreadExited(tid) if self.tracer.command() != Some(pid) => {
+            TargetEvent::ThreadExited(tid) if self.tracer.command != Some(pid) => {
                 self.endings.thread_exited(pid, tid, time)
             }
             _ => {}
@@ -290,7 +280,7 @@ impl Inferior for Processes {
             if let TargetEvent::LetGo { pid, .. } = events[index] {
                 self.outsiders.known.extend(procfs::threads(pid).unwrap_or_default());
                 // The end of the launched command comes with its status, as that is tripline's own child.
-                if self.tracer.command() != Some(pid) {
+                if self.tracer.command != Some(pid) {
                     self.endings.poll(pid);
                 }
             }
@@ -318,9 +308,9 @@ impl Inferior for Processes {
         if let Some(cgroup) = &mut self.cgroup {
             // A traced process's child is reported by its parent's stop.
             let is_outside = |pid: &Pid| !procfs::is_own_tracee(pid.leader());
-            let newcomers = cgroup.newcomers(true, procfs::has_loaded_program);
+            let (newcomers, failure) = cgroup.newcomers(true, procfs::has_loaded_program);
             events.extend(newcomers.into_iter().filter(is_outside).map(TargetEvent::Appeared));
-            events.extend(cgroup.take_failure().map(|error| TargetEvent::Unlisted(error.to_string())));
+            events.extend(failure.map(|error| TargetEvent::Unlisted(error.to_string())));
         }
         if !self.sideband.is_complete() {
             self.outsiders.search(&self.tracer, self.options.follows_forks, events);

@@ -57,10 +57,8 @@ impl Selection {
 
     pub fn of_cgroup(path: &Path) -> Result<Self> {
         let mut cgroup = Cgroup::open(path)?;
-        let members = cgroup.newcomers(false, |_| true);
-        if let Some(error) = cgroup.take_failure() {
-            return Err(error);
-        }
+        let (members, failure) = cgroup.newcomers(false, |_| true);
+        failure.map_or(Ok(()), Err)?;
         Ok(Self { named: Vec::new(), with_descendants: false, cgroup: Some((cgroup, members)) })
     }
 

@@ -143,7 +143,7 @@ pub fn tracer_of(tid: Tid) -> Option<Tid> {
 
 pub fn is_signalfd(tid: Tid, descriptor: i32) -> bool {
     std::fs::read_link(format!("/proc/{tid}/fd/{descriptor}"))
-        .is_ok_and(|it| it.as_os_str() == "anon_inode:[signalfd]")
+        .is_ok_and(|link| link.as_os_str() == "anon_inode:[signalfd]")
 }
 
 pub fn own_pid() -> Pid {

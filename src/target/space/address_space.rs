@@ -22,7 +22,7 @@ pub struct AddressSpace {
     kernel: Option<Rc<Kernel>>,
     /// The pieces of files that the `pages` backend has replaced with copies. They still count as those
     /// files.
-    copies: Vec<Mapping>,
+    pub(in crate::target) copies: Vec<Mapping>,
 }
 
 impl AddressSpace {
@@ -102,10 +102,6 @@ impl AddressSpace {
             self.backings.remove(mapping.range)
         }
         self.mappings.add(mapping);
-    }
-
-    pub(in crate::target) fn note_copy(&mut self, original: Mapping) {
-        self.copies.push(original);
     }
 
     /// `all` is what `/proc` shows for `tid`.

@@ -5,7 +5,7 @@
 //! walk is bounded. Setting a breakpoint on the hook is left to the caller.
 
 use super::{Loaded, Mappings};
-use crate::model::{Addr, Tid, until_nul};
+use crate::model::{Addr, Tid};
 use crate::target::{Memory, procfs};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -63,21 +63,7 @@ impl LinkMap {
 
     /// The path by which the loader opened the file.
     pub fn name(self, memory: &Memory) -> Option<PathBuf> {
-        // Aligned pieces never reach into the next page, which may not be mapped.
-        const PIECE: usize = 256;
-        let (start, mut name) = (self.pointer(NAME, memory)?, Vec::new());
-        while name.len() < libc::PATH_MAX as usize {
-            let (at, mut piece) = (start.wrapping_add(name.len() as u64), [0; PIECE]);
-            let piece = &mut piece[at.get() as usize % PIECE..];
-            if !memory.read(at, piece) {
-                return None;
-            }
-            name.extend_from_slice(until_nul(piece));
-            if piece.contains(&0) {
-                return Some(OsStr::from_bytes(&name).into());
-            }
-        }
-        None
+        Some(OsStr::from_bytes(&memory.c_string(self.pointer(NAME, memory)?, 256)?).into())
     }
 }
 

@@ -35,12 +35,8 @@ impl MappingSet {
     pub fn backing(&self, addr: Addr) -> Option<Backing> {
         let (&start, mapping) = self.0.range(..=addr).next_back()?;
         let Mapping { file, offset, shared, range, .. } = *mapping;
-        let backing = Backing {
-            device: file.device,
-            inode: file.inode,
-            offset: offset.wrapping_add(addr - start),
-            shared,
-        };
+        let offset = offset.wrapping_add(addr - start);
+        let backing = Backing { device: file.device, inode: file.inode, offset, shared };
         if range.contains(addr) && mapping.has_backing() { Some(backing) } else { None }
     }
 

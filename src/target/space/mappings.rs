@@ -153,12 +153,8 @@ impl Mappings {
     /// Opens the library that the loader has just loaded as `name` with this `bias`, without the list of
     /// mappings. Returns `None` if that name does not lead to what is in memory.
     pub(super) fn library_named(&self, name: &Path, bias: u64, memory: &Memory) -> Option<Image> {
-        let file = if name.is_absolute() {
-            self.root.open(name)
-        } else {
-            self.root.open(&std::fs::read_link(format!("/proc/{}/cwd", self.tid)).ok()?.join(name))
-        };
-        let file = file.ok()?;
+        let cwd = || std::fs::read_link(format!("/proc/{}/cwd", self.tid)).ok();
+        let file = self.root.open(&if name.is_absolute() { name.into() } else { cwd()?.join(name) }).ok()?;
         let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
         let elf = Elf::parse(Blob::map(&file).ok()?).ok()?;
         if is_in_memory(&elf, bias, memory) {
@@ -170,9 +166,10 @@ impl Mappings {
 
     fn load<'a>(&self, module: &'a Module) -> Option<&'a Loaded> {
         let load = || {
-            let is_file = may_give_names(&module.mapping);
-            let image =
-                if is_file { self.images.open(&module.mapping, self.tid, &self.root)? } else { return None };
+            if !may_give_names(&module.mapping) {
+                return None;
+            }
+            let image = self.images.open(&module.mapping, self.tid, &self.root)?;
             let bias = bias_of(image.elf.as_ref()?, &module.mapping)?;
             Some(Loaded { image, bias })
         };

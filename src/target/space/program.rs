@@ -46,13 +46,7 @@ impl Program {
             let position = within.map(|(_, &position)| position).min().unwrap_or(usize::MAX);
             (!extent.contains(loader.entry), position)
         });
-        Self { modules, memory: memory.clone(), loader: Some(loader.clone()), ..Self::ended() }
-    }
-
-    /// What is left when a process has ended: no names and no memory.
-    pub fn ended() -> Self {
-        let (modules, memory) = Default::default();
-        Self { modules, memory, loader: None, kernel: None, rules: arch::SLOT_RULES }
+        Self { modules, memory: memory.clone(), loader: Some(loader.clone()), ..Self::default() }
     }
 
     pub fn of_kernel(kernel: &Rc<Kernel>) -> Self {
@@ -98,6 +92,19 @@ impl Program {
     /// Whether this is a running process, and not a file or the kernel.
     pub fn is_process(&self) -> bool {
         self.loader.is_some()
+    }
+}
+
+/// The default program is what is left when a process has ended: no names and no memory.
+impl Default for Program {
+    fn default() -> Self {
+        Self {
+            modules: Vec::new(),
+            memory: Memory::default(),
+            loader: None,
+            kernel: None,
+            rules: arch::SLOT_RULES,
+        }
     }
 }
 

@@ -66,7 +66,9 @@ impl Tasks {
             TargetEvent::CpuOffline(cpu) => self.cpu_changed(cpu, false),
             TargetEvent::CpuOnline(cpu) => self.cpu_changed(cpu, true),
             TargetEvent::ModulesChanged { unloaded } => {
-                self.inferior.kernel().inspect(|kernel| kernel.reload_modules());
+                if let Some(kernel) = self.inferior.kernel() {
+                    kernel.reload_modules();
+                }
                 vec![Transition::ModulesChanged { unloaded }]
             }
         }
@@ -125,12 +127,8 @@ impl Tasks {
                 let memory = if followed { self.inferior.open_memory(child) } else { Ok(Memory::default()) };
                 let copy = self.space(inherited).forked(child, memory.as_ref().cloned().unwrap_or_default());
                 space = self.roster.add_space(copy);
-                transitions.push(Transition::Forked(Fork {
-                    parent: inherited,
-                    child: space,
-                    from: parent,
-                    to: child,
-                }));
+                let fork = Fork { parent: inherited, child: space, from: parent, to: child };
+                transitions.push(Transition::Forked(fork));
                 // An untraced child is not held, and may simply have ended already.
                 if traced && let Err(error) = memory {
                     let cause =
@@ -151,10 +149,8 @@ impl Tasks {
         if self.inherits && in_exec && pid != parent_pid {
             transitions.extend(self.await_program(pid));
         } else if self.inherits {
-            transitions.push(Transition::Inherited {
-                parent: (inherited, parent),
-                child: (self.roster.processes[&pid].space, child),
-            });
+            let child = (self.roster.processes[&pid].space, child);
+            transitions.push(Transition::Inherited { parent: (inherited, parent), child });
         }
         transitions
     }

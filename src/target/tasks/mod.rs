@@ -146,7 +146,7 @@ impl Tasks {
 
     /// Records that the file mapping `original` has been replaced with a copy that holds the same bytes.
     pub fn note_copy(&mut self, space: SpaceId, original: Mapping) {
-        self.roster.space_mut(space).contents.note_copy(original);
+        self.roster.space_mut(space).contents.copies.push(original);
     }
 
     /// The space of a process that has made a trap. If no event has reported the process, it is added as one

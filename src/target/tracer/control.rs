@@ -337,7 +337,9 @@ impl ThreadControl for Tracer {
         self.swallow_signal(tid);
         let result = remote.check_dispatch().and_then(|()| work(&mut remote, pid));
         let finished = remote.finish();
-        remote.end.into_iter().for_each(|status| self.queue(tid, status));
+        if let Some(status) = remote.end {
+            self.queue(tid, status);
+        }
         finished.and(result)
     }
 

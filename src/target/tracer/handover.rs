@@ -54,7 +54,9 @@ impl Handover {
 impl Tracer {
     /// Begins a handover of `pid`. Until that is complete, `caller` stays stopped.
     pub(super) fn hand_over(&mut self, pid: Pid, reason: LetGoReason, caller: Option<Tid>) {
-        caller.into_iter().for_each(|tid| self.withheld.add(tid));
+        if let Some(tid) = caller {
+            self.withheld.add(tid);
+        }
         if let Some(handover) = self.handovers.iter_mut().find(|handover| handover.pid == pid) {
             return handover.callers.extend(caller);
         }

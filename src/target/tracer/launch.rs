@@ -57,12 +57,8 @@ pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
     let arguments: Result<Vec<_>, _> =
         command.iter().map(|argument| CString::new(argument.as_bytes())).collect();
     let account = how.user.as_deref().map(account_of).transpose()?;
-    let setup = ChildSetup {
-        account: account.as_ref(),
-        streams: how.streams.each_ref().map(|stream| stream.as_ref().map(AsFd::as_fd)),
-        no_aslr: how.no_aslr,
-        ..ChildSetup::default()
-    };
+    let streams = how.streams.each_ref().map(|stream| stream.as_ref().map(AsFd::as_fd));
+    let setup = ChildSetup { account: account.as_ref(), streams, no_aslr: how.no_aslr };
     let mut child = GatedChild::fork(&arguments.map_err(|error| failed(&error))?, &setup)
         .map_err(|error| failed(&error))?;
     let pid = child.pid;

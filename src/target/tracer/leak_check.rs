@@ -56,20 +56,18 @@ impl Tracer {
         let (debuggers, is_checker) = (&mut self.transparency.debuggers, self.leak_checks.contains_key(&tid));
         debuggers.note_stop(tid, reason);
         match event {
+            Some(SyscallEvent::Entry(syscall)) if syscall.is_native && is_checker => {}
             Some(SyscallEvent::Entry(syscall)) if syscall.is_native => {
-                if !is_checker {
-                    debuggers.note_entry((pid, tid), syscall);
-                    if let Some(wanted) = self.process_to_be_traced((pid, tid), syscall) {
-                        self.hand_over(wanted, LetGoReason::OtherTracer, Some(tid));
-                    }
+                debuggers.note_entry((pid, tid), syscall);
+                if let Some(wanted) = self.process_to_be_traced((pid, tid), syscall) {
+                    self.hand_over(wanted, LetGoReason::OtherTracer, Some(tid));
                 }
             }
             _ => debuggers.restore_clone_flags(tid),
         }
         if is_checker
-            && let Some(SyscallEvent::Exit {
-                syscall: Some(syscall @ Syscall { is_native: true, .. }), ..
-            }) = event
+            && let Some(SyscallEvent::Exit { syscall: Some(syscall), .. }) = event
+            && syscall.is_native
             && let Some(result) = self.emulate(tid, syscall)
         {
             registers::set_syscall_result(tid, result);

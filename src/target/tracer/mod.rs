@@ -64,11 +64,13 @@ pub struct Tracer {
     withheld: withheld::Withheld,
     guardian: Option<Guardian>,
     /// The launched command, whose end is reported even when it is not traced.
-    command: Option<Pid>,
+    pub(super) command: Option<Pid>,
     /// Whether every traced process descends from tripline, and so has inherited its seccomp filters.
     has_launched: bool,
     follows_forks: bool,
-    /// Whether tripline sets debug registers through ptrace. If not, their SIGTRAP is the target's own.
+    /// Whether tripline sets debug registers through ptrace. If not, their SIGTRAP is the target's own. On arm64
+    /// the kernel's own step over an access does not survive a ptrace stop, so there ptrace owns the debug registers
+    /// that hold a thread, and tripline steps the thread itself.
     owns_debug_registers: bool,
     /// A held thread whose registers were read, and showed it outside any syscall. Remembering this saves
     /// each hit a second read of the registers.
@@ -100,11 +102,6 @@ impl Tracer {
         if self.owns_debug_registers {
             self.transparency.trap_signal.process_began(pid, true);
         }
-    }
-
-    /// The launched command, until its end has been reported.
-    pub(super) fn command(&self) -> Option<Pid> {
-        self.command
     }
 
     /// Whether the thread is traced, and known to be so. A new child is known once its parent has stopped.

@@ -3,12 +3,9 @@
 //! The `*_words` functions use the kernel's own layout of a register set, which `arch` interprets. Every
 //! function returns `None` if the thread is not stopped, or has been killed.
 
-use crate::arch;
+use crate::arch::{self, GeneralSet};
 use crate::model::{Registers, Tid};
 use crate::sys::ptrace::{self, GENERAL_REGISTERS, RegisterSet};
-
-/// The general registers, in the order of the kernel's `struct user_regs_struct`.
-pub type GeneralSet = [u64; arch::GENERAL_WORDS];
 
 pub fn set_words<const N: usize>(tid: Tid, set: RegisterSet) -> Option<[u64; N]> {
     let mut words = [0; N];

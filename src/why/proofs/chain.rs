@@ -5,7 +5,7 @@
 //! from. The caller runs the command to fill in each link's write, and then calls [`Chain::expand`].
 
 use super::{
-    FoundWrite, LastWrite, LoadRole, MemoryRead, SeenWrite, Symptom, SymptomKind, WatchedBytes, WriteFacts,
+    FoundWrite, LastWrite, LoadRole, MemoryRead, PastWrite, Symptom, SymptomKind, WatchedBytes, WriteFacts,
     little_endian,
 };
 use crate::explain::NamedBytes;
@@ -60,7 +60,7 @@ impl Link {
         if let Some(LastWrite::Written(written)) = &self.last_write { Some(written) } else { None }
     }
 
-    pub fn write(&self) -> Option<&SeenWrite> {
+    pub fn write(&self) -> Option<&PastWrite> {
         self.written().map(|written| &written.write)
     }
 
@@ -181,7 +181,7 @@ impl Chain {
 /// so it needs no further run. `read` is the update's own load. Unless `is_exact`, earlier updates by the same
 /// instructions are passed over. `None` if the history does not tell.
 fn before_updates(written: &FoundWrite, read: &MemoryRead, is_exact: bool) -> Option<LastWrite> {
-    let updates = |write: &&SeenWrite| {
+    let updates = |write: &&PastWrite| {
         write.facts.iter().flat_map(|facts| &facts.sources).any(|source| source.load.range == read.load.range)
     };
     let updaters: Vec<_> =

@@ -4,7 +4,7 @@
 //! if the bytes hold a value that the recorded writes cannot have left, the answer is [`LastWrite::Unexplained`]
 //! and no writer is named. The caller adds the writes in the order in which they happened.
 
-use super::{SeenWrite, program_frame};
+use super::{PastWrite, program_frame};
 use crate::model::Addr;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -19,7 +19,7 @@ pub struct WriteHistory {
     current: Vec<u8>,
     /// Oldest first. The flag says that some bytes after the write are explained neither by it nor by an earlier
     /// one.
-    writes: VecDeque<(SeenWrite, bool)>,
+    writes: VecDeque<(PastWrite, bool)>,
     /// How often each instruction has written each value. The key `None` counts all instructions together.
     tally: FxHashMap<(Option<Addr>, Vec<u8>), u64>,
     /// The number of all writes, kept or not.
@@ -38,9 +38,9 @@ pub enum LastWrite {
 
 #[derive(Clone)]
 pub struct FoundWrite {
-    pub write: SeenWrite,
+    pub write: PastWrite,
     /// The writes before it, oldest first. The middle of a long series is missing.
-    pub earlier: Vec<SeenWrite>,
+    pub earlier: Vec<PastWrite>,
     /// The heap block of the bytes was freed and handed out again after the write.
     pub is_leftover: bool,
     /// The function and line that had freed the block, if it was in glibc's tcache at the write.
@@ -48,7 +48,7 @@ pub struct FoundWrite {
 }
 
 impl FoundWrite {
-    pub fn new(write: SeenWrite, earlier: Vec<SeenWrite>) -> Self {
+    pub fn new(write: PastWrite, earlier: Vec<PastWrite>) -> Self {
         Self { write, earlier, is_leftover: false, freed_at: None }
     }
 
@@ -56,7 +56,7 @@ impl FoundWrite {
     /// them. Successive stores from one source line count as one write, because the stores of `memcpy` overlap.
     pub fn has_changed_bytes(&self) -> bool {
         let line_of =
-            |write: &SeenWrite| program_frame(&write.stack).map(|frame| (frame.name(), frame.location()));
+            |write: &PastWrite| program_frame(&write.stack).map(|frame| (frame.name(), frame.location()));
         let own_line = line_of(&self.write);
         let same_line = self.earlier.iter().rev().take_while(|write| line_of(write) == own_line);
         same_line.chain([&self.write]).any(|write| write.old != write.new)
@@ -81,7 +81,7 @@ impl WriteHistory {
         self.count
     }
 
-    pub fn writes(&self) -> impl DoubleEndedIterator<Item = &SeenWrite> {
+    pub fn writes(&self) -> impl DoubleEndedIterator<Item = &PastWrite> {
         self.writes.iter().map(|(write, _)| write)
     }
 
@@ -96,7 +96,7 @@ impl WriteHistory {
 
     /// Adds a write. `width` is the most bytes that it can have changed; if more have changed, some write was
     /// missed.
-    pub fn add(&mut self, write: SeenWrite, width: usize) {
+    pub fn add(&mut self, write: PastWrite, width: usize) {
         let differs = |&at: &usize| self.current[at] != write.new[at];
         let mut changed = (0..write.new.len()).filter(differs);
         let span = changed.next().map_or(0, |first| changed.next_back().unwrap_or(first) + 1 - first);
@@ -132,10 +132,10 @@ impl WriteHistory {
             Some(last) => self.writes[last].0.new == value && !self.writes[last].1,
             None => self.writes.front().map_or(&self.current, |(first, _)| &first.old) == value,
         };
-        let matters = |write: &SeenWrite| {
+        let matters = |write: &PastWrite| {
             mask.is_none_or(|mask| (0..mask.len()).any(|at| (write.old[at] ^ write.new[at]) & mask[at] != 0))
         };
-        let mut before: Vec<SeenWrite> = self.writes().take(end).cloned().collect();
+        let mut before: Vec<PastWrite> = self.writes().take(end).cloned().collect();
         before.truncate(before.iter().rposition(matters).map_or(0, |last| last + 1));
         match before.pop() {
             _ if !is_explained => LastWrite::Unexplained,
@@ -153,11 +153,11 @@ mod tests {
     fn history(writes: &[(u64, usize, [u8; 2])]) -> WriteHistory {
         let mut history = WriteHistory::beginning_with(vec![0, 0]);
         for &(pc, width, new) in writes {
-            let write = SeenWrite {
+            let write = PastWrite {
                 pc: Addr::new(pc),
                 old: history.current().into(),
                 new: new.into(),
-                ..SeenWrite::default()
+                ..PastWrite::default()
             };
             history.add(write, width);
         }

@@ -4,7 +4,7 @@
 //! clears it when it hands the block out. The caller watches that word beside the bytes that it asks about. Where
 //! the key shows nothing, as with another allocator, nothing is concluded.
 
-use super::{FoundWrite, SeenWrite, WriteHistory, little_endian};
+use super::{FoundWrite, PastWrite, WriteHistory, little_endian};
 use crate::model::{AddrRange, Stack};
 use std::sync::Arc;
 
@@ -13,9 +13,9 @@ pub fn tcache_key(block: AddrRange) -> AddrRange {
 }
 
 /// Whether the block was freed and then handed out again after `write`. `key` has the writes to its tcache key.
-pub fn is_handed_out_since(key: &WriteHistory, write: &SeenWrite) -> bool {
+pub fn is_handed_out_since(key: &WriteHistory, write: &PastWrite) -> bool {
     let later = key.writes().filter(|later| later.sequence > write.sequence);
-    let mut calls = later.skip_while(|later| !later.is_by_free()).filter_map(SeenWrite::allocator);
+    let mut calls = later.skip_while(|later| !later.is_by_free()).filter_map(PastWrite::allocator);
     calls.any(|name| name.ends_with("alloc"))
 }
 

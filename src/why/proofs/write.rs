@@ -1,6 +1,6 @@
 //! One write that a run has seen, and the facts that a closer look at the writing thread has given.
 //!
-//! Every write gets a [`SeenWrite`], which is cheap. [`WriteFacts`] take milliseconds, so a run gathers them only
+//! Every write gets a [`PastWrite`], which is cheap. [`WriteFacts`] take milliseconds, so a run gathers them only
 //! for writes that are likely to matter; for any other, a later run has to stop at the write.
 
 use super::{MemoryRead, StepStart, allocator_in};
@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, Default)]
-pub struct SeenWrite {
+pub struct PastWrite {
     /// All the watched bytes before the write, including any that it did not touch.
     pub old: Vec<u8>,
     pub new: Vec<u8>,
@@ -55,7 +55,7 @@ pub struct WriteFacts {
     pub is_understood: bool,
 }
 
-impl SeenWrite {
+impl PastWrite {
     /// The best stack that is known for the write.
     pub fn stack(&self) -> &Arc<Stack> {
         self.facts.as_ref().map_or(&self.stack, |facts| &facts.stack)

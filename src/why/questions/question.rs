@@ -4,7 +4,7 @@
 //! writes to some bytes up to that moment, or for the instructions that led to it.
 
 use crate::model::{Addr, Error};
-use crate::why::proofs::{SeenWrite, StepStart, WatchedBytes, WriteFacts, WriteHistory};
+use crate::why::proofs::{PastWrite, StepStart, WatchedBytes, WriteFacts, WriteHistory};
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -49,7 +49,7 @@ impl WantedWatch {
     }
 
     /// Whether `write` may be the one that is sought.
-    pub fn may_seek(&self, write: &SeenWrite) -> bool {
+    pub fn may_seek(&self, write: &PastWrite) -> bool {
         self.is_for_link() && self.value.as_ref().is_none_or(|value| *value == write.new)
     }
 }

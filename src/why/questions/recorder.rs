@@ -11,7 +11,7 @@ use super::stopped::thread::StoppedThread;
 use super::stopped::write_facts::{facts_of_store, facts_of_syscall};
 use crate::model::{Hit, Pid, Registers};
 use crate::target::{Footprint, Syscall, SyscallEffect};
-use crate::why::proofs::{KnownRegisters, PathStep, SeenWrite, WriteFacts, WriteHistory};
+use crate::why::proofs::{KnownRegisters, PastWrite, PathStep, WriteFacts, WriteHistory};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -71,11 +71,11 @@ impl WriteRecorder {
     }
 
     /// Counts a write, and fills in its numbers and its old value. That does not add it to a history.
-    fn numbered(&mut self, pid: Pid, index: usize, write: SeenWrite) -> Option<SeenWrite> {
+    fn numbered(&mut self, pid: Pid, index: usize, write: PastWrite) -> Option<PastWrite> {
         let history = Rc::make_mut(&mut self.histories.get_mut(&pid)?[index]);
         let (ordinal, ordinal_of_value) = history.number(write.pc, &write.new);
         self.sequence += 1;
-        Some(SeenWrite {
+        Some(PastWrite {
             old: history.current().into(),
             ordinal,
             ordinal_of_value,
@@ -85,13 +85,13 @@ impl WriteRecorder {
     }
 
     /// The numbered write of a hit, without its facts. `None` if the process has no histories.
-    pub fn write_of_hit(&mut self, index: usize, hit: &Hit, thread: &StoppedThread) -> Option<SeenWrite> {
-        let write = SeenWrite {
+    pub fn write_of_hit(&mut self, index: usize, hit: &Hit, thread: &StoppedThread) -> Option<PastWrite> {
+        let write = PastWrite {
             new: hit.new_bytes().unwrap_or_else(|| thread.contents(self.requests[index].bytes.range)),
             pc: hit.ip.unwrap_or_default(),
             instruction: hit.instruction.clone(),
             stack: hit.stack.clone(),
-            ..SeenWrite::default()
+            ..PastWrite::default()
         };
         self.numbered(Pid(hit.pid), index, write)
     }
@@ -103,7 +103,7 @@ impl WriteRecorder {
         thread: StoppedThread,
         registers: &Registers,
         index: usize,
-        mut write: SeenWrite,
+        mut write: PastWrite,
     ) {
         let is_shared = thread.is_shared(self.requests[index].bytes.range.addr);
         let width = match thread.code().operation_at(write.pc) {
@@ -123,7 +123,7 @@ impl WriteRecorder {
 
     /// A heuristic: a write's facts are worth gathering if it has the sought value, or if it is the first of a
     /// series by one instruction. A wrong guess costs only time, or one more run.
-    fn is_promising(&self, pid: Pid, index: usize, write: &SeenWrite) -> bool {
+    fn is_promising(&self, pid: Pid, index: usize, write: &PastWrite) -> bool {
         let is_sought = self.requests[index].may_seek(write);
         let is_new_writer =
             self.histories(pid)[index].writes().next_back().is_none_or(|last| last.pc != write.pc);
@@ -137,7 +137,7 @@ impl WriteRecorder {
         mut thread: StoppedThread,
         registers: &Registers,
         index: usize,
-        write: &SeenWrite,
+        write: &PastWrite,
         trace: &[Rc<PathStep>],
     ) -> WriteFacts {
         let (start, request) = (Instant::now(), &self.requests[index]);
@@ -174,7 +174,7 @@ impl WriteRecorder {
         let filled =
             written.into_iter().find(|bytes| bytes.overlaps(range)).zip(buffer.map(|buffer| buffer.len));
         let (pc, stack) = (registers.pc_addr(), thread.backtrace());
-        let write = SeenWrite { new, pc, stack, by_syscall: true, ..SeenWrite::default() };
+        let write = PastWrite { new, pc, stack, by_syscall: true, ..PastWrite::default() };
         let Some(mut write) = self.numbered(pid, index, write) else { return };
         let inspector = &mut ThreadInspector::new(thread, &registers, &[]);
         write.facts = Some(facts_of_syscall(inspector, &write, range, filled).into());

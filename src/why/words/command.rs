@@ -5,7 +5,7 @@
 
 use super::links::Narrator;
 use crate::model::Value;
-use crate::why::proofs::{Link, SeenWrite, little_endian};
+use crate::why::proofs::{Link, PastWrite, little_endian};
 
 impl Narrator<'_> {
     /// The command for the write of `link`, and a hint that says what it needs or why there is none.
@@ -38,7 +38,7 @@ impl Narrator<'_> {
     }
 
     /// The spec and its condition, if the bytes are a global integer or pointer that `watch` finds by its name.
-    fn spec_by_name(&self, link: &Link, write: &SeenWrite) -> Option<String> {
+    fn spec_by_name(&self, link: &Link, write: &PastWrite) -> Option<String> {
         let facts = link.facts()?;
         let (home, place) = (facts.home.as_ref()?, facts.place.as_ref()?);
         let (layout, value) = (self.layout(link), self.value(link, Some(&write.new)).0);

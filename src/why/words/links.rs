@@ -5,7 +5,7 @@ use crate::model::{Bytes, Layout, Mode, Origin, Type, Value, position_in_block};
 use crate::sizer::runtimes::is_sanitizer;
 use crate::why::WhyRequest;
 use crate::why::proofs::{
-    Chain, Evidence, LastWrite, Link, SeenWrite, Suspicion, Symptom, SymptomKind, program_frame, site,
+    Chain, Evidence, LastWrite, Link, PastWrite, Suspicion, Symptom, SymptomKind, program_frame, site,
 };
 use crate::why::questions::question::RunsSummary;
 
@@ -25,7 +25,7 @@ pub fn name_of(link: &Link) -> String {
 
 /// Words such as "by strcpy in set_name (user.c:12)". No watchpoint sees the kernel's writes, so for those the
 /// words only say during which system call the bytes changed.
-fn writer(write: &SeenWrite) -> String {
+fn writer(write: &PastWrite) -> String {
     let stack = write.stack();
     let routine = if stack.frames.first().is_some_and(is_sanitizer) {
         Some("the sanitizer".into())

@@ -1,12 +1,18 @@
-//! Arming a target that is not traced, whose threads keep starting and get their parent's breakpoints.
+//! Arms a target that is not traced, whose threads keep starting meanwhile.
 //!
-//! A thread that was being made while its parent was armed has all of them, none or some. The kernel
-//! tells which only by how many slots the thread has left. Arming it again would report each access twice.
+//! perf copies a thread's breakpoints into its new threads and children, so nothing need stop. But a thread that was
+//! being created while its parent was armed has all of them, none or some, and arming it again would report each access
+//! twice. The kernel tells which only by how many debug registers the thread has free, so those are counted. A thread
+//! that has none of the breakpoints is armed. If one has some, its whole *family* is armed afresh, which is a gap.
+//!
+//! The count goes wrong once the kernel has swapped the events of a parent and its child, as it may at a context switch
+//! between them. An *anchor*, an event that is not inherited, keeps the parent from swapping meanwhile.
+//!
+//! When a watch first needs a held thread, the caller traces every thread, and this file is no longer used.
 
-use super::programmer::Programmer;
 use super::step::ArmingStep;
 use crate::arming::{Anchor, Arming, FreeSlots};
-use crate::model::{Context, GapKind, Remark, SpaceId, Tid, WatchId};
+use crate::model::{Context, GapKind, Purpose, Remark, SpaceId, Tid, WatchId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,19 +23,21 @@ const ATTEMPTS: usize = 20;
 #[derive(Default)]
 struct Family {
     members: BTreeSet<SpaceId>,
-    /// Some thread has breakpoints that are not its own, so none can be changed for one context alone.
-    has_heirs: bool,
+    /// True if some thread has inherited breakpoints. None can then be changed for one context alone.
+    has_inherited_copies: bool,
     /// How many slots a thread has left without tripline's breakpoints.
-    bare: Option<FreeSlots>,
+    free_when_unarmed: Option<FreeSlots>,
 }
 
 /// The last arming of a space whose threads were running.
 #[derive(Clone, Copy)]
 struct Armed {
     ended_at: u64,
+    /// How many slots an armed thread has left.
     free: FreeSlots,
 }
 
+/// Which of its parent's breakpoints a new thread has.
 #[derive(PartialEq, Eq)]
 enum Inherited {
     All,
@@ -39,19 +47,21 @@ enum Inherited {
 
 #[derive(Default)]
 pub struct Inheritance {
-    /// Each family under its first space.
+    /// Each family, by its *root*, which is its first space.
     families: FxHashMap<SpaceId, Family>,
+    /// The root of each space that was forked.
     roots: FxHashMap<SpaceId, SpaceId>,
     armed: FxHashMap<SpaceId, Armed>,
     /// Threads that may have been inside `clone` all the while that they were armed.
     may_be_cloning: FxHashSet<Tid>,
-    /// Of those threads, as far as there are descriptors to spare.
+    /// The anchors of the threads in `may_be_cloning`, as far as there are descriptors to spare.
     anchors: FxHashMap<Tid, Anchor>,
     /// Children that may lack their parent's breakpoints.
-    doubtful: Vec<(SpaceId, Tid)>,
+    to_check: Vec<(SpaceId, Tid)>,
     /// Families in which a program may have the breakpoints that were meant for the one before it.
     misarmed: Vec<SpaceId>,
-    has_disabled: bool,
+    /// True if a watch has been disabled since the last reconciling.
+    pub(super) has_disabled: bool,
 }
 
 impl Inheritance {
@@ -64,53 +74,54 @@ impl Inheritance {
         self.families.entry(root).or_insert_with(|| Family { members: [root].into(), ..Family::default() })
     }
 
-    pub fn note_disabled(&mut self) {
-        self.has_disabled = true;
-    }
-
-    pub fn add_heir(
-        &mut self,
-        time: u64,
-        (parent_space, parent): (SpaceId, Tid),
-        (space, child): (SpaceId, Tid),
-    ) {
+    /// Notes that `child` was created at `time`, and so has whatever breakpoints `parent` had then.
+    pub fn child_inherited(&mut self, time: u64, parent: (SpaceId, Tid), child: (SpaceId, Tid)) {
+        let ((parent_space, parent), (space, child)) = (parent, child);
         self.roots.insert(space, self.root(parent_space));
         let family = self.family(space);
         family.members.insert(space);
-        family.has_heirs = true;
+        family.has_inherited_copies = true;
         let Some(&armed) = self.armed.get(&parent_space) else { return };
         self.armed.entry(space).or_insert(armed);
-        // A thread that came before the end was found by listing, but a process is known only by its record.
-        let is_doubtful =
-            if time <= armed.ended_at { space != parent_space } else { self.take_cloning(parent) };
-        self.doubtful.extend(is_doubtful.then_some((space, child)));
+        // A thread that came during the arming was found by listing, but a process is known only by its record.
+        if (time <= armed.ended_at && space != parent_space)
+            || (time > armed.ended_at && self.take_cloning(parent))
+        {
+            self.to_check.push((space, child));
+        }
     }
 
+    /// Whether the thread may have been inside `clone` while it was armed. That holds for its first child only.
     fn take_cloning(&mut self, tid: Tid) -> bool {
         self.anchors.remove(&tid);
         self.may_be_cloning.remove(&tid)
     }
 
-    /// Must come before the thread is armed.
+    /// Anchors a thread, which must not be armed yet.
     fn anchor(&mut self, tid: Tid, arming: &Arming) {
         if !self.anchors.contains_key(&tid) {
             self.anchors.extend(arming.anchor(tid, self.anchors.len()).map(|anchor| (tid, anchor)));
         }
     }
 
+    /// Notes that the process of `space` has called exec at `time`.
     pub fn note_exec(&mut self, time: u64, space: SpaceId) {
         if self.armed.get(&space).is_some_and(|armed| time <= armed.ended_at) {
             self.misarmed.push(self.root(space));
         }
     }
 
-    /// Its events stay open, for the sake of the threads that have inherited them.
+    /// Forgets a context. Its events stay open as long as its family lasts, since closing them would remove their
+    /// inherited copies too.
     pub fn context_ended(&mut self, space: SpaceId, context: Context, arming: &mut Arming) {
-        self.family(space).has_heirs = true;
-        context.tid().inspect(|&tid| _ = self.take_cloning(tid));
+        self.family(space).has_inherited_copies = true;
+        if let Some(tid) = context.tid() {
+            self.take_cloning(tid);
+        }
         arming.bequeath(context, self.root(space));
     }
 
+    /// Forgets a space, and closes its family's events if it was the last member.
     pub fn space_ended(&mut self, space: SpaceId, arming: &mut Arming) {
         let root = self.root(space);
         self.roots.remove(&space);
@@ -123,19 +134,18 @@ impl Inheritance {
         }
     }
 
+    /// Arms the `outdated` spaces. A family that needs more breakpoints than it has, as for the newly `placed`
+    /// watches, is armed as a whole.
     pub fn reconcile(
         &mut self,
         outdated: &BTreeSet<SpaceId>,
         placed: &BTreeSet<(SpaceId, WatchId)>,
-        programmer: &mut Programmer,
         step: &mut ArmingStep,
     ) {
         let table = step.table;
         if std::mem::take(&mut self.has_disabled) {
-            step.sources.registers.retain(
-                |purpose| purpose.watch().is_none_or(|it| table.is_enabled(it)),
-                step.tasks.threads(),
-            );
+            let is_wanted = |purpose: &Purpose| purpose.watch().is_none_or(|watch| table.is_enabled(watch));
+            step.sources.registers.retain(is_wanted, step.tasks.threads());
         }
         // Each family that needs more than it has, with the watches that are new in it.
         let mut growing = BTreeMap::<SpaceId, BTreeSet<WatchId>>::new();
@@ -145,33 +155,28 @@ impl Inheritance {
         for root in self.misarmed.drain(..).filter(|root| self.families.contains_key(root)) {
             growing.entry(root).or_default();
         }
-        for (space, child) in
-            std::mem::take(&mut self.doubtful).into_iter().filter(|(space, _)| table.has_space(*space))
-        {
-            if !growing.contains_key(&self.root(space))
-                && !self.has_inherited_all(space, child, programmer, step)
+        for (space, child) in std::mem::take(&mut self.to_check) {
+            let root = self.root(space);
+            if table.has_space(space)
+                && !growing.contains_key(&root)
+                && !self.has_inherited_all(space, child, step)
             {
-                growing.entry(self.root(space)).or_default();
+                growing.entry(root).or_default();
             }
         }
         for &space in outdated {
-            if !growing.contains_key(&self.root(space)) && !self.family(space).has_heirs {
-                programmer.arm_space(space, step);
+            if !growing.contains_key(&self.root(space)) && !self.family(space).has_inherited_copies {
+                step.arm_space(space);
             }
         }
         for (root, new) in growing {
-            self.arm_family(root, &new, programmer, step);
+            self.arm_family(root, &new, step);
         }
     }
 
-    /// Otherwise its family must start afresh: by now the slots of its other threads prove nothing.
-    fn has_inherited_all(
-        &mut self,
-        space: SpaceId,
-        child: Tid,
-        programmer: &mut Programmer,
-        step: &mut ArmingStep,
-    ) -> bool {
+    /// Whether `child` has all its parent's breakpoints. If not, that is a gap, and the caller must arm the
+    /// family afresh: by now the free slots of its other threads prove nothing.
+    fn has_inherited_all(&mut self, space: SpaceId, child: Tid, step: &mut ArmingStep) -> bool {
         if step.tasks.is_in_exec(space) || self.inherited(space, child, step) == Inherited::All {
             return true;
         }
@@ -180,31 +185,28 @@ impl Inheritance {
             if is_process { (GapKind::Process, "process") } else { (GapKind::Thread, "thread") };
         let cause =
             format!("A {what} was made just as the watches were armed, and ran for a moment without them");
-        programmer.remark(Remark::gap(None, kind, cause).about(format!("{what} {child}")));
+        step.account.remarks.push(Remark::gap(None, kind, cause).about(format!("{what} {child}")));
         false
     }
 
-    fn arm_family(
-        &mut self,
-        root: SpaceId,
-        new: &BTreeSet<WatchId>,
-        programmer: &mut Programmer,
-        step: &mut ArmingStep,
-    ) {
+    /// Arms every thread of a family, and starts again whenever one turns out to have only some of the
+    /// breakpoints. `new` are the watches that the family did not have before.
+    fn arm_family(&mut self, root: SpaceId, new: &BTreeSet<WatchId>, step: &mut ArmingStep) {
         let members: Vec<SpaceId> =
-            self.family(root).members.iter().copied().filter(|&it| step.table.has_space(it)).collect();
-        // Threads that are held have nothing in progress.
-        if !self.family(root).has_heirs && !step.tasks.threads().traced().is_empty() {
-            return members.iter().for_each(|&space| programmer.arm_space(space, step));
+            self.family(root).members.iter().copied().filter(|&space| step.table.has_space(space)).collect();
+        // Threads that are held cannot be in the middle of creating another.
+        if !self.family(root).has_inherited_copies && !step.tasks.threads().traced().is_empty() {
+            return members.iter().for_each(|&space| step.arm_space(space));
         }
         let was_armed =
             |space: &SpaceId| step.table.instances(*space).any(|instance| !new.contains(&instance.watch));
-        let (had_watches, mut afresh) = (members.iter().any(was_armed), self.family(root).has_heirs);
+        let (had_watches, mut afresh) =
+            (members.iter().any(was_armed), self.family(root).has_inherited_copies);
         for attempt in 0.. {
             if attempt == ATTEMPTS {
                 let cause =
                     "Threads kept starting while the watches were armed, and some may have been missed";
-                programmer.remark(Remark::gap(None, GapKind::Thread, cause));
+                step.account.remarks.push(Remark::gap(None, GapKind::Thread, cause));
                 break;
             }
             if afresh || !had_watches {
@@ -215,20 +217,21 @@ impl Inheritance {
                 for tid in step.tasks.contexts(space).iter().filter_map(|context| context.tid()) {
                     self.anchor(tid, &step.sources.registers);
                 }
-                programmer.arm_space(space, step);
+                step.arm_space(space);
                 self.note_armed(space, step);
-                is_covered &= programmer.has_failed() || self.cover_newcomers(space, programmer, step);
+                is_covered &= step.account.refusal.is_some() || self.cover_newcomers(space, step);
             }
             if is_covered {
                 break;
             }
             afresh = true;
         }
-        for watch in
-            step.table.enabled().into_iter().filter(|watch| afresh && had_watches && !new.contains(watch))
-        {
+        if !afresh || !had_watches {
+            return;
+        }
+        for watch in step.table.enabled().into_iter().filter(|watch| !new.contains(watch)) {
             let cause = "Every thread had to be armed afresh, and for that moment nothing was seen";
-            programmer.remark(Remark::gap(Some(watch), GapKind::Thread, cause));
+            step.account.remarks.push(Remark::gap(Some(watch), GapKind::Thread, cause));
         }
     }
 
@@ -246,36 +249,32 @@ impl Inheritance {
                 step.tasks.make_context(space, tid);
             }
         }
-        let bare = members.iter().find_map(|&space| free_slots(space, step));
+        let free_when_unarmed = members.iter().find_map(|&space| free_slots(space, step));
         let family = self.family(root);
-        family.bare = bare;
-        family.has_heirs = false;
+        family.free_when_unarmed = free_when_unarmed;
+        family.has_inherited_copies = false;
     }
 
     fn note_armed(&mut self, space: SpaceId, step: &ArmingStep) {
-        self.armed
-            .extend(free_slots(space, step).map(|free| (space, Armed { ended_at: step.tasks.now(), free })));
+        let armed = free_slots(space, step).map(|free| Armed { ended_at: step.tasks.now(), free });
+        self.armed.extend(armed.map(|armed| (space, armed)));
         self.may_be_cloning.extend(step.tasks.contexts(space).iter().filter_map(|context| context.tid()));
     }
 
-    /// Arms the threads that have nothing, until no more turn up. Tells whether none had only a part.
-    fn cover_newcomers(
-        &mut self,
-        space: SpaceId,
-        programmer: &mut Programmer,
-        step: &mut ArmingStep,
-    ) -> bool {
-        let mut heirs = FxHashSet::default();
+    /// Arms the threads that have no breakpoints, until no more turn up. Returns false if a thread has only some
+    /// of them, or if new threads never stop coming.
+    fn cover_newcomers(&mut self, space: SpaceId, step: &mut ArmingStep) -> bool {
+        let mut checked = FxHashSet::default();
         for _ in 0..ATTEMPTS {
             let (listed_at, mut armed_any) = (step.tasks.now(), false);
-            for tid in step.tasks.living_non_contexts(space).into_iter().filter(|&tid| heirs.insert(tid)) {
+            for tid in step.tasks.living_non_contexts(space).into_iter().filter(|&tid| checked.insert(tid)) {
                 match self.inherited(space, tid, step) {
-                    Inherited::All => self.family(space).has_heirs = true,
+                    Inherited::All => self.family(space).has_inherited_copies = true,
                     Inherited::Some => return false,
                     Inherited::Nothing => {
                         step.tasks.make_context(space, tid);
                         self.anchor(tid, &step.sources.registers);
-                        programmer.arm(space, [Context::Thread(tid)], step);
+                        step.arm(space, [Context::Thread(tid)]);
                         self.may_be_cloning.insert(tid);
                         armed_any = true;
                     }
@@ -289,18 +288,18 @@ impl Inheritance {
         false
     }
 
-    /// A thread that has ended needs nothing more.
+    /// Tells from its free slots what a thread has inherited. A thread that has ended needs nothing more.
     fn inherited(&mut self, space: SpaceId, tid: Tid, step: &ArmingStep) -> Inherited {
         match (step.sources.registers.free_slots(tid), self.armed.get(&space).map(|armed| armed.free)) {
             (None, _) => Inherited::All,
             (free, armed) if free == armed => Inherited::All,
-            (free, _) if free == self.family(space).bare => Inherited::Nothing,
+            (free, _) if free == self.family(space).free_when_unarmed => Inherited::Nothing,
             _ => Inherited::Some,
         }
     }
 }
 
-/// Of the first of the space's contexts that is still there.
+/// The free slots of the first of the space's contexts that is still alive.
 fn free_slots(space: SpaceId, step: &ArmingStep) -> Option<FreeSlots> {
     step.tasks.contexts(space).iter().find_map(|context| step.sources.registers.free_slots(context.tid()?))
 }

@@ -1,19 +1,20 @@
-//! The one place where debug registers are brought in line with the watch table.
+//! Brings the breakpoints in line with the watch table. No other part of the engine sets or removes one.
+//!
+//! The [`Reconciler`] notes which spaces and contexts the table's journal, and the target's events, have made out of
+//! date. It then begins and ends the wide instances, and plans and arms each space and context once. The threads of an
+//! untraced target cannot be armed one by one, which `inheritance` deals with. Reporting what could not be armed is
+//! left to the caller, which owns the [`ArmingAccount`].
 
 mod inheritance;
-mod programmer;
 mod step;
 
-pub use programmer::Outcome;
-pub use step::ArmingStep;
+pub use step::{ArmingAccount, ArmingStep};
 
-use crate::arming::Arming;
-use crate::model::{Context, Error, SpaceId, Tid, WatchId};
+use crate::model::{Context, SpaceId, WatchId};
 use crate::plan::MAX_SHARING_THREADS;
 use crate::target::Tasks;
 use crate::watch::Entry;
 use inheritance::Inheritance;
-use programmer::Programmer;
 use std::collections::BTreeSet;
 use step::shares_calls;
 
@@ -22,10 +23,9 @@ pub struct Reconciler {
     /// What must be planned again: whole spaces, and single contexts.
     spaces: BTreeSet<SpaceId>,
     contexts: BTreeSet<(SpaceId, Context)>,
-    /// The watches that have been placed since the last time.
+    /// The watches that have been placed since the last reconciling.
     placed: BTreeSet<(SpaceId, WatchId)>,
-    programmer: Programmer,
-    inheritance: Inheritance,
+    pub inheritance: Inheritance,
 }
 
 impl Reconciler {
@@ -39,13 +39,11 @@ impl Reconciler {
                     if instance.whole().is_some() && matches!(entry, Entry::Began { .. }) {
                         self.placed.insert((space, instance.watch));
                     }
-                    let is_shared = || {
-                        instance.frame().is_some()
-                            && tasks.find_space(space).is_some()
-                            && shares_calls(tasks, space)
-                    };
+                    let is_shared = instance.frame().is_some()
+                        && tasks.find_space(space).is_some()
+                        && shares_calls(tasks, space);
                     match instance.owner() {
-                        Some(owner) if !is_shared() && !instance.is_wide() => {
+                        Some(owner) if !is_shared && !instance.is_wide() => {
                             self.contexts.insert((space, owner))
                         }
                         _ => self.spaces.insert(space),
@@ -57,7 +55,7 @@ impl Reconciler {
                 }
                 Entry::HooksChanged(space) => drop(self.spaces.insert(*space)),
                 Entry::CallsChanged(space, tid) => self.contexts.extend([(*space, Context::Thread(*tid))]),
-                Entry::Disabled => self.inheritance.note_disabled(),
+                Entry::Disabled => self.inheritance.has_disabled = true,
                 Entry::Renewed(_) | Entry::Enabled(_) | Entry::Disarmed { .. } => {}
             }
         }
@@ -86,23 +84,24 @@ impl Reconciler {
         }
     }
 
-    /// For a context that is new, or has lost its breakpoints.
+    /// Notes a context that is new, or has lost its breakpoints.
     pub fn context_started(&mut self, space: SpaceId, context: Context, tasks: &Tasks) {
         self.contexts.insert((space, context));
-        // From now on the others must do without each other's calls.
+        // The space now has too many threads for each to watch the others' locals.
         if tasks.contexts(space).len() == MAX_SHARING_THREADS + 1 {
             self.spaces.insert(space);
         }
     }
 
-    /// The whole space must be planned and armed again.
+    /// Has the whole space planned and armed again.
     pub fn outdate(&mut self, space: SpaceId) {
         self.spaces.insert(space);
     }
 
+    /// Forgets a context that has gone.
     pub fn context_ended(&mut self, space: SpaceId, context: Context, step: &mut ArmingStep) {
-        self.programmer.forget(context);
-        if step.inherits() {
+        step.account.refused.remove(&context);
+        if step.planner.capabilities().inherits() {
             return self.inheritance.context_ended(space, context, &mut step.sources.registers);
         }
         step.sources.registers.forget(context);
@@ -111,58 +110,31 @@ impl Reconciler {
         }
     }
 
-    /// `child` was made at `time`, and has whatever its parent had then.
-    pub fn inherited(&mut self, time: u64, parent: (SpaceId, Tid), child: (SpaceId, Tid)) {
-        self.inheritance.add_heir(time, parent, child);
-    }
-
-    /// A process that is not traced has called exec.
-    pub fn note_exec(&mut self, time: u64, space: SpaceId) {
-        self.inheritance.note_exec(time, space);
-    }
-
-    pub fn space_ended(&mut self, space: SpaceId, arming: &mut Arming) {
-        self.inheritance.space_ended(space, arming);
-    }
-
-    /// Every thread is a context by now, and is to have breakpoints of its own in place of inherited ones.
+    /// Gives every thread breakpoints of its own in place of inherited ones, at the next reconciling. Every
+    /// thread must be a context by now.
     pub fn stop_inheriting(&mut self, step: &mut ArmingStep) {
         step.sources.registers.stop_inheriting(step.tasks.threads());
         self.inheritance = Inheritance::default();
         self.spaces.extend(step.table.spaces());
     }
 
-    /// Accounts for a context that has lost all its breakpoints.
-    pub fn left_unarmed(&mut self, context: Context, error: &Error) {
-        self.programmer.left_unarmed(context, None, error);
-    }
-
-    /// How many threads or CPUs have gone without some breakpoint.
-    pub fn contexts_refused(&self) -> u64 {
-        self.programmer.contexts_refused()
-    }
-
-    /// Plans and arms each space and context that is out of date, once. With `must_succeed` the caller
-    /// takes back what cannot be armed, so that leaves no gap.
-    pub fn reconcile(&mut self, journal: &[Entry], must_succeed: bool, step: &mut ArmingStep) -> Outcome {
+    /// Plans and arms each space and context that is out of date, once.
+    pub fn reconcile(&mut self, journal: &[Entry], step: &mut ArmingStep) {
         self.note_outdated(journal, step.tasks);
         Self::follow_wide(journal, step);
         let (mut spaces, contexts) = (std::mem::take(&mut self.spaces), std::mem::take(&mut self.contexts));
         let placed = std::mem::take(&mut self.placed);
         spaces.retain(|&space| step.table.has_space(space));
-        self.programmer.begin(must_succeed);
-        if step.inherits() {
-            self.inheritance.reconcile(&spaces, &placed, &mut self.programmer, step);
-            return self.programmer.take_outcome();
+        if step.planner.capabilities().inherits() {
+            return self.inheritance.reconcile(&spaces, &placed, step);
         }
         for &space in &spaces {
-            self.programmer.arm_space(space, step);
+            step.arm_space(space);
         }
         for (space, context) in contexts.into_iter().filter(|(space, _)| !spaces.contains(space)) {
             if step.table.has_space(space) && step.tasks.contexts(space).contains(&context) {
-                self.programmer.arm(space, [context], step);
+                step.arm(space, [context]);
             }
         }
-        self.programmer.take_outcome()
     }
 }

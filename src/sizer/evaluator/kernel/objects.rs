@@ -34,14 +34,12 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> {
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
 }
 
-/// Finds the item of `all` whose member `path` holds the string `name`. `what` names the kind of item in the
-/// error.
+/// Finds the item of `all` whose member `path` holds the string `name`, or else returns the names that they have.
 fn named<'a>(
-    what: &str,
     all: impl Iterator<Item = Cursor<'a>>,
     path: &str,
     name: &str,
-) -> Result<Cursor<'a>> {
+) -> Result<Cursor<'a>, Vec<String>> {
     let mut known = Vec::new();
     for item in all {
         match item.get(path).and_then(|field| field.text()) {
@@ -49,7 +47,7 @@ fn named<'a>(
             own => known.extend(own),
         }
     }
-    Err(no_such(what, name, known))
+    Err(known)
 }
 
 fn no_task(pid: u64) -> Error {
@@ -137,16 +135,18 @@ impl<'a> LiveKernel<'a> {
     pub fn netdev(self, name: &str) -> Result<Cursor<'a>> {
         let devices =
             self.own_task()?.get("nsproxy.net_ns.dev_base_head").ok_or_else(|| unexpected("net"))?;
-        named("network device", devices.list("net_device", "dev_list"), "name", name)
+        named(devices.list("net_device", "dev_list"), "name", name)
+            .map_err(|known| no_such("network device", name, known))
     }
 
     /// The `struct module` of a loaded module.
     pub fn module(self, name: &str) -> Result<Cursor<'a>> {
         let all = self.variable("modules", "list_head")?;
         let name = name.trim_end_matches(".ko").replace('-', "_");
-        let found = named("loaded module", all.list("module", "list"), "name", &name).map_err(|error| {
+        let found = named(all.list("module", "list"), "name", &name).map_err(|known| {
             // A name that resembles no loaded module's may belong to a module that is loaded later.
-            let is_misspelt = error.hint().is_some_and(|hint| hint.starts_with("did you mean"));
+            let is_misspelt = did_you_mean(&name, &known).is_some();
+            let error = no_such("loaded module", &name, known);
             if is_misspelt { error } else { error.with_kind(ErrorKind::UnknownOrigin) }
         })?;
         self.scope.lookup().modules(Some(&name))?.first().inspect(|module| self.scope.found_in(module));
@@ -164,6 +164,8 @@ impl<'a> LiveKernel<'a> {
             buses.extend(bus.get("children").iter().flat_map(|head| head.list("pci_bus", "node")));
         }
         let domain = if name.matches(':').count() == 1 { "0000:" } else { "" };
-        named("PCI device", devices.into_iter(), "dev.kobj.name", &format!("{domain}{}", name.to_lowercase()))
+        let name = format!("{domain}{}", name.to_lowercase());
+        named(devices.into_iter(), "dev.kobj.name", &name)
+            .map_err(|known| no_such("PCI device", &name, known))
     }
 }

@@ -6,7 +6,7 @@
 
 use super::super::die::Die;
 use crate::model::{BinaryOp, Number, Term};
-use crate::symbols::Reader;
+use crate::symbols::ElfBytes;
 use gimli::{AttributeValue, Operation, UnitOffset};
 
 /// A base type, or `None` for the generic type.
@@ -99,7 +99,7 @@ impl TypedTerm {
     }
 
     /// The result of an operation that takes one value, or `None` if it is not defined for this type.
-    pub fn unary(self, operation: &Operation<Reader>) -> Option<Self> {
+    pub fn unary(self, operation: &Operation<ElfBytes>) -> Option<Self> {
         Some(match (operation, self.is_float()) {
             (Operation::Neg, _) => self.negated(),
             (Operation::Abs, true) => self.with_constant(BinaryOp::BitAnd, !self.sign_bit()),
@@ -115,7 +115,7 @@ impl TypedTerm {
     }
 
     /// The result of an operation that takes two values, or `None` if it is not defined for their types.
-    pub fn binary(operation: &Operation<Reader>, left: Self, right: Self) -> Option<Self> {
+    pub fn binary(operation: &Operation<ElfBytes>, left: Self, right: Self) -> Option<Self> {
         let op = binary_op(operation)?;
         let is_shift = matches!(op, BinaryOp::ShiftLeft | BinaryOp::ShiftRight);
         if left.is_float() || right.is_float() {
@@ -146,7 +146,7 @@ impl TypedTerm {
     }
 }
 
-fn binary_op(operation: &Operation<Reader>) -> Option<BinaryOp> {
+fn binary_op(operation: &Operation<ElfBytes>) -> Option<BinaryOp> {
     Some(match operation {
         Operation::Plus => BinaryOp::Add,
         Operation::Minus => BinaryOp::Subtract,

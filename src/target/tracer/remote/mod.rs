@@ -22,7 +22,7 @@ pub struct Remote {
     tid: Tid,
     memory: File,
     /// The registers that the thread is given back.
-    saved: registers::GeneralSet,
+    saved: arch::GeneralSet,
     /// The signal mask that the thread is given back.
     mask: u64,
     stub: Addr,
@@ -54,12 +54,10 @@ enum Seccomp {
 /// filters has the same ones. For any other thread the number proves nothing.
 fn get_past_seccomp(tid: Tid, is_descendant: bool) -> io::Result<Seccomp> {
     let filters = procfs::seccomp_filter_count(tid);
+    let are_own = || filters > Some(0) && filters == procfs::seccomp_filter_count(procfs::own_pid().leader());
     if !procfs::uses_seccomp(tid) || ptrace::suspend_seccomp(tid.0).is_ok() {
         Ok(Seccomp::Off)
-    } else if is_descendant
-        && filters > Some(0)
-        && filters == procfs::seccomp_filter_count(procfs::own_pid().leader())
-    {
+    } else if is_descendant && are_own() {
         Ok(Seccomp::SameFilters)
     } else {
         Err(io::Error::other(
@@ -88,18 +86,9 @@ impl Remote {
         let seccomp = get_past_seccomp(tid, is_descendant)?;
         // Setting the options ends the suspension of the filters.
         memory.write_all_at(&code, stub.get()).inspect_err(|_| _ = ptrace::stop_at_exit(tid.0, false))?;
-        let remote = Self {
-            tid,
-            memory,
-            saved,
-            mask,
-            stub,
-            stub_len: code.len(),
-            seccomp,
-            signal,
-            was_stopped: false,
-            end: None,
-        };
+        let (stub_len, was_stopped) = (code.len(), false);
+        let remote =
+            Self { tid, memory, saved, mask, stub, stub_len, seccomp, signal, was_stopped, end: None };
         remote.prepare(libc::SYS_gettid, &[])?;
         ptrace::set_signal_mask(tid.0, u64::MAX)?;
         Ok(remote)

@@ -28,7 +28,7 @@ impl PendingContinues {
         }
     }
 
-    /// Whether the process must stop at its system calls, to see if it takes the signal.
+    /// Whether the process must stop at its syscalls, to see if it takes the signal.
     pub fn follows(&self, pid: Pid) -> bool {
         self.0.contains_key(&pid)
     }

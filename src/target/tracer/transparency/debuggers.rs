@@ -12,7 +12,7 @@ use crate::target::tracer::registers;
 use crate::target::{StopReason, Syscall};
 use rustc_hash::FxHashMap;
 
-/// How many system calls of a crash's handler are followed. A handler that leaves by `longjmp` has no end to
+/// How many syscalls of a crash's handler are followed. A handler that leaves by `longjmp` has no end to
 /// see.
 const SYSCALLS_IN_HANDLER: u32 = 200;
 const CRASHES: [i32; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT];
@@ -28,7 +28,7 @@ pub struct Debuggers {
     clone_flags: FxHashMap<Tid, u64>,
 }
 
-/// Changes the first argument of the system call that a stopped thread makes.
+/// Changes the first argument of the syscall that a stopped thread makes.
 fn set_first_argument(tid: Tid, value: u64) {
     registers::change(tid, |words| words[arch::kernel_word(Some(arch::ARGUMENTS[0]))] = value);
 }
@@ -46,7 +46,7 @@ impl Debuggers {
         }
     }
 
-    /// Whether the thread must stop at its system calls.
+    /// Whether the thread must stop at its syscalls.
     pub fn follows(&self, pid: Pid, tid: Tid) -> bool {
         self.processes.contains_key(&pid)
             || self.in_handler.contains_key(&tid)

@@ -60,7 +60,9 @@ impl Transparency {
         self.short_syscalls.forget(tid);
         self.trap_signal.forget_thread(tid);
         self.debuggers.forget_thread(tid);
-        self.randomness.iter_mut().for_each(|randomness| randomness.forget(tid));
+        if let Some(randomness) = &mut self.randomness {
+            randomness.forget(tid);
+        }
     }
 
     pub fn forget_process(&mut self, pid: Pid) {

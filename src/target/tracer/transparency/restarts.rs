@@ -113,7 +113,7 @@ impl Restarts {
         }
     }
 
-    /// Whether the thread must stop at its system syscalls, for the beginning or the end of one to be seen.
+    /// Whether the thread must stop at its syscalls, for the beginning or the end of one to be seen.
     pub fn follows(&self, tid: Tid) -> bool {
         self.syscalls.contains_key(&tid) || self.timed.contains_key(&tid)
     }

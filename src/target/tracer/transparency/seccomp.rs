@@ -60,10 +60,7 @@ impl SeccompFilters {
         };
         match ptrace::seccomp_filters(tid.0) {
             Some(filters) if filters.iter().all(allows) => FilterVerdict::Allowed,
-            None if self
-                .inherited
-                .is_some_and(|count| count > 0 && procfs::seccomp_filter_count(tid) == Some(count)) =>
-            {
+            None if self.inherited > Some(0) && procfs::seccomp_filter_count(tid) == self.inherited => {
                 FilterVerdict::AsForTripline
             }
             _ => FilterVerdict::MayBeRefused,

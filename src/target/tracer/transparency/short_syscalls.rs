@@ -11,11 +11,11 @@
 //! the thread in the stub. Which syscalls have a remainder is left to `syscalls::remainder`.
 
 use super::seccomp::SeccompFilters;
-use crate::arch::{self, SystemCall, detour};
+use crate::arch::{self, GeneralSet, SystemCall, detour};
 use crate::model::{Addr, Pid, Tid};
 use crate::target::syscalls::blocking::{self, INTERRUPTED};
 use crate::target::syscalls::remainder::ShortSyscall;
-use crate::target::tracer::registers::{self, GeneralSet};
+use crate::target::tracer::registers;
 use crate::target::tracer::remote::stubs;
 use crate::target::{Mapping, Syscall, procfs};
 use rustc_hash::FxHashMap;
@@ -165,10 +165,8 @@ impl ShortSyscalls {
         }
         let stub = stubs::install(&memory, &mappings, code)?;
         let site = (stub + detour::SYSCALL.len() as u64, frame);
-        if !self
-            .filters
-            .allow_remainder(tid, &SystemCall { arguments: remainder.arguments, site, ..*syscall })
-        {
+        let rest = SystemCall { arguments: remainder.arguments, site, ..*syscall };
+        if !self.filters.allow_remainder(tid, &rest) {
             return None;
         }
         memory.write_all_at(object::bytes_of_slice(&words), frame.get()).ok()?;

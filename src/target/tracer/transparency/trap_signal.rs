@@ -30,7 +30,7 @@ struct TrapHistory {
     /// The signal mask at the latest stop that was not a trap.
     mask: u64,
     syscalls_to_follow: u32,
-    /// The action that the thread's present system call sets.
+    /// The action that the thread's present syscall sets.
     new_action: Option<SignalAction>,
     /// The thread has been given a signal, whose handler may run with SIGTRAP blocked.
     may_be_in_handler: bool,
@@ -74,10 +74,8 @@ impl TrapSignal {
         }
         if is_at_exec {
             let mask = ptrace::signal_mask(tid.0).unwrap_or(0);
-            self.threads.insert(
-                tid,
-                TrapHistory { mask, syscalls_to_follow: SYSCALLS_OF_PROGRAM, ..TrapHistory::default() },
-            );
+            let history = TrapHistory { mask, syscalls_to_follow: SYSCALLS_OF_PROGRAM, ..Default::default() };
+            self.threads.insert(tid, history);
         }
     }
 
@@ -87,7 +85,7 @@ impl TrapSignal {
             .insert(child, TrapHistory { syscalls_to_follow: SYSCALLS_OF_THREAD, ..TrapHistory::default() });
     }
 
-    /// Whether the thread must stop at its system calls.
+    /// Whether the thread must stop at its syscalls.
     pub fn follows(&self, tid: Tid) -> bool {
         self.threads.get(&tid).is_some_and(|thread| thread.syscalls_to_follow > 0)
     }

@@ -4,7 +4,7 @@ use crate::model::{Addr, AddrRange, Frame, Stack};
 use crate::why::proofs::history::FoundWrite;
 use crate::why::proofs::read::MemoryRead;
 use crate::why::proofs::trail::Trail;
-use crate::why::proofs::write::{SeenWrite, WriteFacts};
+use crate::why::proofs::write::{PastWrite, WriteFacts};
 
 fn read(addr: u64) -> MemoryRead {
     let load =
@@ -12,25 +12,25 @@ fn read(addr: u64) -> MemoryRead {
     MemoryRead { load, place: None, owner: None, block: None, points_somewhere: false, is_metadata: false }
 }
 
-fn write(facts: WriteFacts) -> SeenWrite {
-    SeenWrite {
+fn write(facts: WriteFacts) -> PastWrite {
+    PastWrite {
         old: vec![0; 8],
         new: vec![7; 8],
         facts: Some(WriteFacts { is_understood: true, ..facts }.into()),
-        ..SeenWrite::default()
+        ..PastWrite::default()
     }
 }
 
-fn by_free() -> SeenWrite {
+fn by_free() -> PastWrite {
     let frames: Vec<std::sync::Arc<Frame>> =
         vec![Frame { function: Some("free".into()), ..Frame::default() }.into()];
-    SeenWrite {
+    PastWrite {
         stack: Stack { frames: frames.into(), ..Stack::default() }.into(),
         ..write(WriteFacts::default())
     }
 }
 
-fn written(mut earlier: Vec<SeenWrite>) -> Option<LastWrite> {
+fn written(mut earlier: Vec<PastWrite>) -> Option<LastWrite> {
     earlier.pop().map(|write| LastWrite::Written(FoundWrite::new(write, earlier).into()))
 }
 
@@ -83,7 +83,7 @@ fn a_copy_that_overruns_is_the_culprit_whatever_its_source() {
 
 #[test]
 fn a_store_that_has_changed_nothing_is_no_culprit() {
-    let passing = SeenWrite { old: vec![7; 8], ..write(overrun()) };
+    let passing = PastWrite { old: vec![7; 8], ..write(overrun()) };
     assert_eq!(judged(&chain(Suspicion::BadValue, vec![written(vec![passing])])).1, Err(ChainEnd::Origin));
 }
 

@@ -11,7 +11,7 @@ use crate::explain::{WriteMethod, WriteSpan};
 use crate::model::{Addr, AddrRange, Frame, Stack};
 use crate::sizer::runtimes::{self, BufferFiller};
 use crate::why::proofs::{
-    CodePath, Criterion, Execution, Indexing, KnownRegisters, LoadRole, PathStep, SeenWrite, Trail,
+    CodePath, Criterion, Execution, Indexing, KnownRegisters, LoadRole, PastWrite, PathStep, Trail,
     WriteFacts, indexing, is_in_frame, runtime_frames,
 };
 use std::rc::Rc;
@@ -20,7 +20,7 @@ use std::rc::Rc;
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// The facts that every kind of write has. `range` is the watched bytes.
-fn common_facts(inspector: &mut ThreadInspector, write: &SeenWrite, range: AddrRange) -> WriteFacts {
+fn common_facts(inspector: &mut ThreadInspector, write: &PastWrite, range: AddrRange) -> WriteFacts {
     let (stack, place) = (inspector.stack(write.pc), inspector.place(range));
     WriteFacts {
         home: place.as_ref().and_then(|place| inspector.home_of(place, range)),
@@ -36,7 +36,7 @@ fn common_facts(inspector: &mut ThreadInspector, write: &SeenWrite, range: AddrR
 /// have written, and the length that the program gave for it.
 pub fn facts_of_syscall(
     inspector: &mut ThreadInspector,
-    write: &SeenWrite,
+    write: &PastWrite,
     range: AddrRange,
     filled: Option<(AddrRange, u64)>,
 ) -> WriteFacts {
@@ -58,7 +58,7 @@ pub fn facts_of_syscall(
 /// The facts of a store to the watched bytes at `range`. `after` has the registers that the store has left.
 pub fn facts_of_store(
     inspector: &mut ThreadInspector,
-    write: &SeenWrite,
+    write: &PastWrite,
     range: AddrRange,
     after: KnownRegisters,
 ) -> WriteFacts {
@@ -190,7 +190,7 @@ fn copies_literal(inspector: &ThreadInspector, trail: &Trail, before: u64) -> bo
 
 /// The trail of what a string instruction such as `rep movsb` has stored to `range`. Its two pointers stay the same
 /// distance apart, so their values `now` give the source, however far the copy has gone on.
-fn string_trail(operation: &Operation, now: &KnownRegisters, range: AddrRange, write: &SeenWrite) -> Trail {
+fn string_trail(operation: &Operation, now: &KnownRegisters, range: AddrRange, write: &PastWrite) -> Trail {
     let address = |is_store: bool| {
         now.evaluate(operation.accesses.iter().find(|access| access.writes == is_store)?.address?)
     };

@@ -4,9 +4,9 @@
 //! bias and the TLS block, and converts between the frame address and the register that it is based on. Choosing
 //! the location that holds at a program counter is left to the callers.
 
-use super::object::{Object, Storage, with_input};
-use super::scope::Scope;
 use crate::model::{Addr, Error, ErrorKind, Input, Kind, Layout, Member, Result, SizeSource, Term, Type};
+use crate::sizer::evaluator::object::{Object, Storage, with_input};
+use crate::sizer::evaluator::scope::Scope;
 use crate::symbols::{FrameRule, Local, Location};
 use crate::target::Loaded;
 use std::sync::Arc;

@@ -5,14 +5,13 @@
 //! accesses go: copy relocations, statics that the compiler has split up, and musl's `errno`.
 
 use super::located::{located, thread_local};
-use super::object::Object;
-use super::scope::Scope;
 use crate::arch;
 use crate::model::{Addr, Error, Input, Kind, Number, Result, SizeSource, Term, Type};
+use crate::sizer::evaluator::object::Object;
+use crate::sizer::evaluator::scope::Scope;
 use crate::sizer::lookup::{LoadedSymbol, imports};
 use crate::spec::did_you_mean;
 use crate::symbols::{Relocation, SymbolKind};
-
 use std::sync::Arc;
 
 /// Whether `@WHERE` means the global offset table (GOT), and not a file.

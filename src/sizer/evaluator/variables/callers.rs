@@ -8,9 +8,9 @@
 //! `Input::OfCaller`.
 
 use super::located::local_object;
-use super::object::{LESS_OPTIMIZATION, Object};
-use super::scope::Scope;
 use crate::model::{Addr, BinaryOp, Caller, CallerDatum, Error, Input, Result, SizeSource, Term, WhichCall};
+use crate::sizer::evaluator::object::{LESS_OPTIMIZATION, Object};
+use crate::sizer::evaluator::scope::Scope;
 use crate::symbols::{FileRange, FunctionScope};
 use crate::target::Loaded;
 

@@ -5,10 +5,10 @@
 
 use super::callers;
 use super::located::{local_object, relocated};
-use super::object::{LESS_OPTIMIZATION, Object};
-use super::parts::{deref, pointee};
-use super::scope::Scope;
 use crate::model::{Addr, Environment, Error, Input, Result, Term, Type, WhichCall};
+use crate::sizer::evaluator::object::{LESS_OPTIMIZATION, Object};
+use crate::sizer::evaluator::parts::{deref, pointee};
+use crate::sizer::evaluator::scope::Scope;
 use crate::symbols::{FileRange, FunctionScope, Local, Location};
 use crate::target::Loaded;
 use std::sync::Arc;
