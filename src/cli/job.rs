@@ -7,7 +7,7 @@
 use super::output::printer::{PrintOutcome, Printer, complain};
 use crate::front::{insistent_ending, wait_for_child};
 use crate::model::{Error, ErrorKind, Pid, Result};
-use crate::session::{Ending, Output};
+use crate::session::{Output, RunEnd};
 use nix::poll::{PollFd, PollFlags, poll};
 use std::os::fd::AsFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -30,13 +30,13 @@ pub struct ExitRules {
 
 /// A job that has ended, and whose records have been printed.
 pub struct Finished {
-    ending: Ending,
+    ending: RunEnd,
     printed: PrintOutcome,
 }
 
 /// Runs `job` on this thread while another prints its records, and waits for the printing to end. If nobody
 /// reads the output and tripline is told to end a second time, this function exits the process.
-pub fn run(printer: Printer, job: impl FnOnce(Output) -> Ending) -> Finished {
+pub fn run(printer: Printer, job: impl FnOnce(Output) -> RunEnd) -> Finished {
     let (mut out, records, closed) = Output::channel();
     if printer.writes_regular_file() {
         out.feed_file();
@@ -45,7 +45,7 @@ pub fn run(printer: Printer, job: impl FnOnce(Output) -> Ending) -> Finished {
     let crashed = || PrintOutcome { write_failed: true, first_error: None };
     if let Err(error) = thread::Builder::new().spawn(move || sender.send(printer.run(&records, &closed))) {
         complain(&Error::no_task("a thread", &error));
-        return Finished { ending: Ending::default(), printed: crashed() };
+        return Finished { ending: RunEnd::default(), printed: crashed() };
     }
     let ending = job(out);
     loop {
@@ -75,7 +75,7 @@ fn is_stalled(sink: &impl AsFd) -> bool {
 /// failure.
 pub fn answer(printer: Printer, job: impl FnOnce(&mut Output) -> Result<()>) -> i32 {
     let mut finished =
-        run(printer, |mut out| job(&mut out).map_or_else(|error| out.refuse(error), |()| Ending::default()));
+        run(printer, |mut out| job(&mut out).map_or_else(|error| out.refuse(error), |()| RunEnd::default()));
     finished.ending.failed |= finished.printed.first_error.is_some();
     finished.status(ExitRules::default())
 }

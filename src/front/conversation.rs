@@ -7,7 +7,7 @@ use super::interpreter::{Interpreter, Leave};
 use super::relay::Role;
 use super::watch::Action;
 use crate::model::{Error, Record, Source};
-use crate::session::{Ending, Options, Output, Target};
+use crate::session::{Options, Output, RunEnd, Target};
 use crate::spec::{Command, parse_script};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
@@ -42,7 +42,7 @@ pub fn run_session(
     in_use: FilesInUse,
     options: Options,
     out: Output,
-) -> Ending {
+) -> RunEnd {
     let has_prompt = matches!(script, Script::Prompt(_));
     // Only its parent and its tracer learn a process's status.
     let names_status = |command: &Command| command.source.slice(command.span).contains("$exit");
@@ -75,7 +75,7 @@ pub fn run_session(
         failure = failure.or(driver.session().kill().err());
     }
     let ending = driver.finish(failure);
-    Ending { status: Some(status), child: None, debug, failed: ending.failed && status == 0, ..ending }
+    RunEnd { status: Some(status), child: None, debug, failed: ending.failed && status == 0, ..ending }
 }
 
 /// Runs commands as they arrive. A mistake is reported, and the session goes on.

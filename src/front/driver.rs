@@ -2,7 +2,7 @@
 
 use super::relay::{Relay, Request, Role};
 use crate::model::{Error, Result};
-use crate::session::{self, Ending, Options, Output, Session, Stop, Target};
+use crate::session::{self, Options, Output, RunEnd, Session, Stop, Target};
 use nix::unistd::{Whence, lseek};
 use std::io::stdin;
 use std::time::{Duration, Instant};
@@ -44,7 +44,7 @@ impl Driver {
         needs_names: bool,
         options: &Options,
         out: Output,
-    ) -> Result<Self, Ending> {
+    ) -> Result<Self, RunEnd> {
         let relay = Relay::install(role, target);
         let options =
             Options { keeps_interrupts: matches!(role, Role::Prompt | Role::Pipe), ..options.clone() };
@@ -68,9 +68,9 @@ impl Driver {
     }
 
     /// Ends the session, and sends its summary.
-    pub fn finish(mut self, failure: Option<Error>) -> Ending {
+    pub fn finish(mut self, failure: Option<Error>) -> RunEnd {
         let ending = self.session.finish(failure);
-        Ending { incomplete: ending.incomplete || self.was_incomplete, ..ending }
+        RunEnd { incomplete: ending.incomplete || self.was_incomplete, ..ending }
     }
 
     /// Starts the command for whose duration the kernel is watched, if there is one that has not run yet.

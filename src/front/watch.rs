@@ -4,7 +4,7 @@ use super::cores::CorePaths;
 use super::driver::{Driver, Outcome};
 use super::relay::Role;
 use crate::model::{Pid, Record, Result, Tid};
-use crate::session::{Catch, Catches, Caught, Crashed, Ending, Options, Output, Session, Target, Watch};
+use crate::session::{Catch, Catches, Caught, Crashed, Options, Output, RunEnd, Session, Target, Watch};
 use crate::spec::{Spec, Subject};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -29,7 +29,7 @@ pub struct WatchRequest {
     pub on_crash: Option<Action>,
 }
 
-pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> Ending {
+pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> RunEnd {
     let role = if options.owns_signals { Role::Watch } else { Role::Library };
     let needs_names = request.specs.iter().any(|spec| !matches!(spec.subject, Subject::Address(_)));
     let mut driver = match Driver::start(&request.target, role, needs_names, &options, out) {
@@ -41,11 +41,11 @@ pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> Endin
     let gave_up = driver.gave_up();
     let ending = driver.finish(failure);
     match (gave_up, &request.target) {
-        (Some(status), _) => Ending { status: Some(status), child: None, ..ending },
+        (Some(status), _) => RunEnd { status: Some(status), child: None, ..ending },
         (None, Target::Attach(_) | Target::Processes { .. } | Target::Cgroup(_)) => {
-            Ending { debug, status: None, ..ending }
+            RunEnd { debug, status: None, ..ending }
         }
-        (None, _) => Ending { debug, ..ending },
+        (None, _) => RunEnd { debug, ..ending },
     }
 }
 

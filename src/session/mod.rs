@@ -26,7 +26,7 @@ pub use catch::{Catch, Catches, Caught, Crashed};
 pub use checks::abilities;
 pub use inspect::{Inspection, ThreadSnapshot, Whereabouts};
 pub use lookup::Lookup;
-pub use options::{Ending, Options, SymbolOptions, Target};
+pub use options::{Options, RunEnd, SymbolOptions, Target};
 pub use output::Output;
 pub use run_control::{Session, Stop};
 pub use start::{start, start_with};

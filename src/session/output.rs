@@ -4,7 +4,7 @@
 //! with a pipe or a terminal, and for 5 s with a file. What happens after that is left to the caller: `bpf` and
 //! `sample` count further hits as lost, and `ptrace` lets the target wait.
 
-use super::Ending;
+use super::RunEnd;
 use crate::model::{Error, Event, Record};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
@@ -57,9 +57,9 @@ impl Output {
     }
 
     /// Sends `error`, for a session that could not be started.
-    pub fn refuse(mut self, error: Error) -> Ending {
+    pub fn refuse(mut self, error: Error) -> RunEnd {
         self.push(Record::Error(error));
-        Ending { failed: true, ..Ending::default() }
+        RunEnd { failed: true, ..RunEnd::default() }
     }
 
     pub fn event(&mut self, event: Event) {

@@ -5,7 +5,7 @@
 
 use super::engine::{Engine, Turn};
 use super::inspect::ScriptState;
-use super::{Catches, Caught, Ending, Halt, Launch, Output, StoppedView, WatchSet};
+use super::{Catches, Caught, Halt, Launch, Output, RunEnd, StoppedView, WatchSet};
 use crate::model::{Addr, Error, Event, Pid, Record, Result, Summary, Tid};
 use crate::plan::{Capabilities, admission};
 use crate::sys::signals;
@@ -279,7 +279,7 @@ impl Session {
     }
 
     /// Ends the session, and sends its summary. A command that was launched and never got to run is killed.
-    pub fn finish(&mut self, failure: Option<Error>) -> Ending {
+    pub fn finish(&mut self, failure: Option<Error>) -> RunEnd {
         let never_ran = self.engine.state.is_starting && failure.is_some();
         if never_ran && self.command().is_some() {
             self.engine.kill();
@@ -292,7 +292,7 @@ impl Session {
             self.output().push(Record::Error(error));
         }
         let summary = self.summary();
-        let ending = Ending {
+        let ending = RunEnd {
             findings: summary.hits + self.engine.ledger().suspicious_changes(),
             incomplete: !summary.complete,
             failed,

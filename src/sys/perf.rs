@@ -72,7 +72,7 @@ impl PerfEvent {
     /// The test adds a sibling to the event's group and reads it. The kernel fails that read with `ECHILD` if
     /// the group has grown since it was inherited. Kernels from before late 2023 do not, so there this is
     /// false.
-    pub fn has_heirs(&self, tid: i32) -> bool {
+    pub fn has_inherited_copies(&self, tid: i32) -> bool {
         let mut attributes = dummy();
         attributes.read_format = bindings::PERF_FORMAT_GROUP.into();
         attributes.set_inherit(1);

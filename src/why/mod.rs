@@ -19,13 +19,13 @@ mod words;
 pub use request::WhyRequest;
 
 use crate::model::{Record, plural};
-use crate::session::{Ending, Output};
+use crate::session::{Output, RunEnd};
 use investigation::investigate;
 use questions::runner::Runner;
 
 /// Investigates the request and sends the records to `out`. The status is 0 if the verdict names a write, and 1 if
 /// it does not. Returns once the last run of the command has ended.
-pub fn run_why(request: &WhyRequest, mut out: Output) -> Ending {
+pub fn run_why(request: &WhyRequest, mut out: Output) -> RunEnd {
     let most = plural(request.max_runs.into(), "time");
     out.note(format!(
         "tripline: the command will run several times, at most {most}, with its side effects each time"
@@ -35,11 +35,11 @@ pub fn run_why(request: &WhyRequest, mut out: Output) -> Ending {
         Ok(records) => {
             let found = matches!(records.last(), Some(Record::Verdict(verdict)) if verdict.found);
             records.into_iter().for_each(|record| runner.show(record));
-            Ending { status: Some((!found).into()), ..Ending::default() }
+            RunEnd { status: Some((!found).into()), ..RunEnd::default() }
         }
         Err(error) => {
             runner.show(Record::Error(error));
-            Ending { failed: true, ..Ending::default() }
+            RunEnd { failed: true, ..RunEnd::default() }
         }
     };
     runner.finish();

@@ -67,7 +67,7 @@ impl Counters {
             let event = open_on(insertion.context, &attributes_of(insertion))?;
             let link = bpf::attach(self.program.as_fd(), event.as_fd(), self.cells[0].1.index())?;
             let parent = insertion.inherit.and(insertion.context.tid());
-            if !parent.is_some_and(|tid| event.has_heirs(tid.0)) || retries.next().is_none() {
+            if !parent.is_some_and(|tid| event.has_inherited_copies(tid.0)) || retries.next().is_none() {
                 return Ok((event, link));
             }
         }

@@ -10,7 +10,7 @@ use crate::cli::job;
 use crate::cli::output::printer::{Destination, Printer};
 use crate::front::{WatchRequest, run_watch};
 use crate::model::{Activity, Backend, Error, Event, Method, Record, Result, Value};
-use crate::session::{Ending, Options, Output, Target, Trace, Wide, abilities};
+use crate::session::{Options, Output, RunEnd, Target, Trace, Wide, abilities};
 use crate::spec::Spec;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, ExitCode, Stdio};
@@ -121,7 +121,7 @@ pub fn doctor(output: &OutputArgs) -> Result<i32> {
     Ok(job::run(printer, check_all).status(job::ExitRules::default()))
 }
 
-fn check_all(mut out: Output) -> Ending {
+fn check_all(mut out: Output) -> RunEnd {
     let methods =
         [Method::Bpf, Method::Ptrace, Method::Sample].map(|method| (method.name(), test_method(method)));
     let best = methods.iter().find(|(_, result)| result.is_ok()).map(|&(name, _)| name);
@@ -130,5 +130,5 @@ fn check_all(mut out: Output) -> Ending {
         out.push(Record::Check { name, result });
     }
     out.note(best.map_or("No method works here.".into(), |name| format!("--method auto uses {name}.")));
-    Ending { failed: best.is_none(), ..Ending::default() }
+    RunEnd { failed: best.is_none(), ..RunEnd::default() }
 }
