@@ -1,9 +1,14 @@
-//! Picks a method, and turns it into backends and capabilities. Nothing past here asks which it was.
+//! Picks a method (`bpf`, `sample` or `ptrace`), and turns it into backends and capabilities.
+//!
+//! [`Choice::new`] settles the method and whether the target is traced, before anything is armed, so that a refusal
+//! comes before the target runs. The rest of the engine sees only the [`Capabilities`], and never asks which method
+//! gave them.
 
-use super::bpf::Uprobes;
+use super::bpf::{self, Uprobes};
+use super::registers::{counter::Counter, guard::RateGuard, hold, sample::Sampler};
 use super::source::WideSource;
 use super::wide::{PageSource, Pages};
-use super::{Abilities, Arming, Backend, Inherit, Sources, bpf, counter, hold, probe, sample};
+use super::{Abilities, Arming, Backend, Inherit, Sources, abilities};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Method, Pid, Result};
 use crate::plan::{Capabilities, Obstacle, TargetKind, Untraced, Wide};
@@ -13,19 +18,20 @@ use crate::target::procfs;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Trace {
-    /// A launched program is. A process that is attached to is from when a watch first needs a held thread.
+    /// A launched program is traced. A process that is attached to is traced from when a watch first needs a held
+    /// thread.
     #[default]
     Auto,
-    /// From the start.
+    /// The target is traced from the start.
     Always,
-    /// A launched program is held only until its watches are armed, and what needs more is refused.
+    /// A launched program is held only until its watches are armed. A watch that needs a held thread is refused.
     Never,
 }
 
 /// What the user and the target ask of a method.
 #[derive(Clone, Copy)]
 pub struct Preferences {
-    /// Without one, the best that is permitted is taken.
+    /// The method that the user has named. Without one, the best that is permitted is taken.
     pub method: Option<Method>,
     pub watches_kernel: bool,
     /// The process, if it runs already.
@@ -38,13 +44,19 @@ pub struct Preferences {
     pub max_rate: u64,
 }
 
+/// The method of a session, and what goes with it.
 pub struct Choice {
     method: Method,
+    /// Why the target's processes are not traced. This is `None` if they are, and for the kernel.
     untraced: Option<Untraced>,
     abilities: Abilities,
     may_protect: Result<(), Obstacle>,
     has_uprobes: bool,
     asked: Preferences,
+}
+
+fn unsupported<T>(message: &str, hint: &str) -> Result<T> {
+    Err(Error::new(message).with_kind(ErrorKind::Unsupported).with_hint(hint))
 }
 
 impl Choice {
@@ -54,14 +66,14 @@ impl Choice {
         if asked.watches_kernel {
             abilities.kernel()?;
         }
-        let is_taken = asked.attached.is_some_and(|pid| procfs::tracer_of(pid.leader()).is_some());
-        let stays_out =
-            asked.trace == Trace::Never || asked.trace == Trace::Auto && is_taken && abilities.perf.is_ok();
-        let bpf_can_stay_out = asked.attached.is_none_or(bpf::can_name_threads_of);
+        let has_debugger = asked.attached.is_some_and(|pid| procfs::tracer_of(pid.leader()).is_some());
+        let stays_untraced = asked.trace == Trace::Never
+            || asked.trace == Trace::Auto && has_debugger && abilities.perf.is_ok();
+        let bpf_works_untraced = asked.attached.is_none_or(bpf::can_name_threads_of);
         let method = asked.method.unwrap_or_else(|| {
-            if (bpf_can_stay_out || !stays_out) && abilities.bpf().is_ok() {
+            if (bpf_works_untraced || !stays_untraced) && abilities.bpf().is_ok() {
                 Method::Bpf
-            } else if stays_out || asked.watches_kernel {
+            } else if stays_untraced || asked.watches_kernel {
                 Method::Sample
             } else {
                 Method::Ptrace
@@ -70,31 +82,27 @@ impl Choice {
         let untraced = match (method, asked.trace) {
             _ if asked.watches_kernel => None,
             (Method::Ptrace, Trace::Never) => {
-                let error =
-                    Error::new("--method ptrace holds the thread at each hit, which --trace never forbids");
-                return Err(error.with_kind(ErrorKind::Unsupported).with_hint("use --method bpf or sample"));
+                let why = "--method ptrace holds the thread at each hit, which --trace never forbids";
+                return unsupported(why, "use --method bpf or sample");
             }
-            (Method::Bpf, Trace::Never) if !bpf_can_stay_out => {
-                let error = Error::new(
-                    "BPF cannot tell the threads of a nested pid namespace apart, unless they are traced",
-                );
-                return Err(error
-                    .with_kind(ErrorKind::Unsupported)
-                    .with_hint("use --method sample, or run tripline on the host"));
+            (Method::Bpf, Trace::Never) if !bpf_works_untraced => {
+                let why =
+                    "BPF cannot tell the threads of a nested pid namespace apart, unless they are traced";
+                return unsupported(why, "use --method sample, or run tripline on the host");
             }
             (_, Trace::Never) => Some(Untraced::Forbidden),
             (Method::Sample, Trace::Auto) => Some(Untraced::Sampling),
-            (Method::Bpf, Trace::Auto) if asked.attached.is_some() && bpf_can_stay_out => {
-                Some(if is_taken { Untraced::Taken } else { Untraced::NotNeeded })
+            (Method::Bpf, Trace::Auto) if asked.attached.is_some() && bpf_works_untraced => {
+                Some(if has_debugger { Untraced::Taken } else { Untraced::NotNeeded })
             }
             _ => None,
         };
         match (method, &abilities.perf) {
-            (Method::Ptrace, _) if asked.watches_kernel => {
-                let error = Error::new("the kernel cannot be held, so --method ptrace cannot watch it");
-                Err(error.with_kind(ErrorKind::Unsupported).with_hint("use bpf or sample"))
-            }
-            (Method::Ptrace, Err(refusal)) => probe::test_debug_registers().map_err(|error| {
+            (Method::Ptrace, _) if asked.watches_kernel => unsupported(
+                "the kernel cannot be held, so --method ptrace cannot watch it",
+                "use bpf or sample",
+            ),
+            (Method::Ptrace, Err(refusal)) => abilities::test_debug_registers().map_err(|error| {
                 let hint = error.hint().into_iter().chain(refusal.hint()).collect::<Vec<_>>().join("\n");
                 Error::new(format!("{error}; and {refusal}")).with_kind(refusal.kind()).with_hint(hint)
             }),
@@ -106,20 +114,17 @@ impl Choice {
         Ok(Self { method, untraced, abilities, may_protect, has_uprobes, asked })
     }
 
-    /// For the `start` record.
+    /// The method, for the `start` record.
     pub fn method(&self) -> Method {
         self.method
     }
 
     pub fn capabilities(&self) -> Capabilities {
         let (method, Preferences { watches_kernel, counts_only, .. }) = (self.method, self.asked);
+        let of_processes = self.untraced.map_or(TargetKind::Traced, TargetKind::Untraced);
         Capabilities {
             rules: self.abilities.rules,
-            target: if watches_kernel {
-                TargetKind::Kernel
-            } else {
-                self.untraced.map_or(TargetKind::Traced, TargetKind::Untraced)
-            },
+            target: if watches_kernel { TargetKind::Kernel } else { of_processes },
             streams: method != Method::Ptrace || self.counts_in_kernel(),
             filters: method == Method::Bpf && !counts_only,
             counts_only,
@@ -135,8 +140,8 @@ impl Choice {
         self.abilities.perf.is_ok()
     }
 
-    /// Where the trap comes before the access, the thread must be stepped, and only a debug register
-    /// that ptrace owns allows that.
+    /// Whether ptrace owns the debug registers that hold. It must without perf. It also must where the trap comes
+    /// before the access, because the thread has to be stepped.
     pub fn holds_by_ptrace(&self) -> bool {
         !self.has_perf() || arch::TRAPS_BEFORE_ACCESS
     }
@@ -154,26 +159,27 @@ impl Choice {
         self.asked.counts_only && self.has_perf()
     }
 
+    /// Opens the backends and sources of this choice. A new wide source goes in the list `exact`.
     pub fn open(&self) -> Result<Sources> {
         let Preferences { watches_kernel, follows_forks, max_rate, .. } = self.asked;
-        let inherit = self
-            .untraced
-            .map(|_| if follows_forks { Inherit::ThreadsAndProcesses } else { Inherit::Threads });
+        let inheritors = if follows_forks { Inherit::ThreadsAndProcesses } else { Inherit::Threads };
+        let inherit = self.untraced.and(Some(inheritors));
         let stream: Option<Box<dyn Backend>> = match self.method {
-            _ if self.counts_in_kernel() => Some(Box::new(counter::Counter)),
+            _ if self.counts_in_kernel() => Some(Box::new(Counter)),
             Method::Bpf => Some(Box::new(bpf::Recorder::new(watches_kernel)?)),
-            Method::Sample => Some(Box::new(sample::Sampler::new()?)),
-            // Only for the accesses of system calls, which holding would cut short.
+            Method::Sample => Some(Box::new(Sampler::new()?)),
+            // Under `ptrace`, a stream carries only the hits inside syscalls. Those are recorded and not held,
+            // because the SIGSTOP would cut the syscall short.
             Method::Ptrace if !self.capabilities().sees_system_calls => None,
             Method::Ptrace if self.abilities.bpf().is_ok() => Some(Box::new(bpf::Recorder::new(false)?)),
-            Method::Ptrace => Some(Box::new(sample::Sampler::new()?)),
+            Method::Ptrace => Some(Box::new(Sampler::new()?)),
         };
-        let hold: Box<dyn Backend> = match self.holds_by_ptrace() {
-            true => Box::<hold::ByPtrace>::default(),
-            false => Box::<hold::ByPerf>::default(),
+        let hold: Box<dyn Backend> = if self.holds_by_ptrace() {
+            Box::<hold::ByPtrace>::default()
+        } else {
+            Box::<hold::ByPerf>::default()
         };
-        let guard =
-            (watches_kernel && max_rate > 0).then(|| super::RateGuard::start(max_rate)).transpose()?;
+        let guard = if watches_kernel && max_rate > 0 { Some(RateGuard::start(max_rate)?) } else { None };
         let exact: Vec<Box<dyn WideSource>> = vec![Box::new(PageSource::new(Pages::default()))];
         Ok(Sources::new(Arming::new(stream, hold, inherit, guard), Box::<Uprobes>::default(), exact))
     }

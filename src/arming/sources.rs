@@ -6,10 +6,10 @@
 //! only which instances are wide, and not how they are watched.
 
 use super::source::{HookSource, Report, Reports, Source, WantedHooks, WideSource};
-use super::wide::Scanner;
+use super::wide::{Copies, Scanner};
 use super::{Arming, KernelFilter};
 use crate::model::{AddrRange, Backend, Context, Error, Instance, Placed, Remark, SpaceId, ValueId, WatchId};
-use crate::plan::{Assignment, Capabilities};
+use crate::plan::Capabilities;
 use crate::target::Tasks;
 use rustc_hash::FxHashMap;
 use std::os::fd::BorrowedFd;
@@ -66,7 +66,7 @@ impl Sources {
         self.exact.iter().find_map(|source| source.waiting_space())
     }
 
-    /// As [`HookSource::apply`].
+    /// Makes `wanted` the only watches with hooks in `space`, as [`HookSource::apply`] does.
     pub fn apply_hooks(
         &mut self,
         space: SpaceId,
@@ -77,11 +77,11 @@ impl Sources {
         self.hooks.apply(space, anchor, wanted, &mut self.reports)
     }
 
-    /// Begins to watch a wide instance. With `heir_of`, it is a forked child's copy of that value.
+    /// Begins to watch a wide instance. With `forked_from`, it is a forked child's copy of that value.
     pub fn begin(
         &mut self,
         instance: &Rc<Instance>,
-        heir_of: Option<ValueId>,
+        forked_from: Option<ValueId>,
         can: &Capabilities,
         tasks: &mut Tasks,
     ) {
@@ -98,7 +98,7 @@ impl Sources {
             }
         }
         if let Some(why) = refusal {
-            self.scanner.add(instance, heir_of, why, tasks, &mut self.reports);
+            self.scanner.add(instance, forked_from, why, tasks, &mut self.reports);
         } else if instance.backing.is_some_and(|backing| backing.shared) {
             self.reports.push(Report::Remark(Remark::BlindSpot(format!(
                 "`{}` lies in shared memory: writes by a process that is not watched show only as changes.",
@@ -107,11 +107,12 @@ impl Sources {
         }
     }
 
-    /// Another call has taken over the frame of a wide instance.
+    /// Starts a wide instance afresh, because another call has taken over its frame.
     pub fn renew(&mut self, instance: &Instance, tasks: &Tasks) {
         self.scanner.renew(instance, tasks);
     }
 
+    /// Takes a last look at a wide instance, and stops watching it.
     pub fn end(&mut self, instance: &Rc<Instance>, tasks: &Tasks) {
         for source in &mut self.exact {
             source.remove(instance, tasks, &mut self.reports);
@@ -141,13 +142,12 @@ impl Sources {
     pub fn describe(&self, placed: &mut Placed, instance: Option<&Instance>, can: &Capabilities) {
         placed.slots.clear();
         let mut why_scanned = instance.and_then(|instance| self.scanner.reason_for(instance));
-        if why_scanned.is_none() {
-            for source in &self.exact {
-                why_scanned = source.check(can).err();
-                if why_scanned.is_none() {
-                    placed.backend = Some(source.backend());
-                    return;
-                }
+        let candidates = if why_scanned.is_some() { &[] } else { &self.exact[..] };
+        for source in candidates {
+            why_scanned = source.check(can).err();
+            if why_scanned.is_none() {
+                placed.backend = Some(source.backend());
+                return;
             }
         }
         placed.backend = Some(Backend::Scan);
@@ -172,39 +172,30 @@ impl Sources {
         self.scanner.compare(is_meant, probed, has_trap_in_flight, tasks, &mut self.reports);
     }
 
-    /// A round of scanning, with all that followed from it, has taken from `start` to `end`.
+    /// Plans the next round of scanning. The last one, with all that followed from it, took from `start` to `end`.
     pub fn end_scan_round(&mut self, start: u64, end: u64) {
         self.scanner.end_round(start, end, &mut self.reports);
     }
 
     pub fn view(&mut self) -> SourceView<'_> {
-        SourceView { registers: &mut self.registers, scanner: &mut self.scanner }
+        SourceView { registers: &mut self.registers, copies: &mut self.scanner.copies }
     }
 }
 
-/// What judging an observation needs of the sources. It can ask them, and can bring the values that they
-/// remember up to date. It cannot arm or disarm anything.
+/// The part of the sources that judging an observation needs. The view can ask them, and can bring the values that
+/// they remember up to date. It cannot arm or disarm anything.
 pub struct SourceView<'a> {
     registers: &'a mut Arming,
-    scanner: &'a mut Scanner,
+    /// The copies that `scan` keeps.
+    pub copies: &'a mut Copies,
 }
 
 impl SourceView<'_> {
-    /// The breakpoints that a thread has trapped on, while it is still on its way to the stop.
-    pub fn in_flight(&self, context: Context) -> impl Iterator<Item = &Assignment> {
-        self.registers.in_flight(context)
-    }
-
     pub fn registers(&self) -> &Arming {
         self.registers
     }
 
     pub fn kernel_filter(&mut self) -> Option<&mut dyn KernelFilter> {
         self.registers.kernel_filter()
-    }
-
-    /// The copies that `scan` keeps.
-    pub fn copies(&mut self) -> &mut super::wide::Copies {
-        &mut self.scanner.copies
     }
 }

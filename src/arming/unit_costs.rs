@@ -3,7 +3,8 @@
 //! Both are several times dearer under a hypervisor than on bare metal, so no constant would do. The traps are
 //! tripline's own, and the stops are those of a helper process. The target is not involved.
 
-use super::event::breakpoint_attributes;
+use super::abilities::kill_helper;
+use super::registers::event::breakpoint_attributes;
 use crate::model::{Access, Addr, AddrRange, Modes};
 use crate::sys::perf::PerfEvent;
 use crate::sys::ptrace::{self, Resume, Status};
@@ -13,7 +14,7 @@ use std::time::Instant;
 
 const SAMPLES: usize = 64;
 
-/// In nanoseconds. A cost that cannot be measured is 0.
+/// The costs in nanoseconds. A cost that cannot be measured is 0.
 #[derive(Clone, Copy, Default)]
 pub struct UnitCosts {
     pub trap_ns: u64,
@@ -27,7 +28,7 @@ impl UnitCosts {
     }
 }
 
-/// The median, so that a moment without a CPU does not count.
+/// Times `once` repeatedly. The result is the median, so that a moment without a CPU does not count.
 fn median_ns(mut once: impl FnMut() -> Option<()>) -> Option<u64> {
     let timed = |_| {
         let start = Instant::now();
@@ -49,12 +50,12 @@ fn trap_ns() -> Option<u64> {
 }
 
 fn stop_ns() -> Option<u64> {
-    // The helper makes system calls until its parent has gone, or has killed it.
-    let make_calls = |_| {
+    // The helper makes syscalls until its parent has gone, or has killed it.
+    let make_syscalls = |_| {
         let parent = nix::unistd::getppid();
         while nix::unistd::getppid() == parent {}
     };
-    let child = spawn::fork_helper(std::io::pipe().ok()?.0, make_calls).ok()?;
+    let child = spawn::fork_helper(std::io::pipe().ok()?.0, make_syscalls).ok()?;
     let next_stop = || {
         loop {
             match ptrace::wait(child, false).ok()? {
@@ -70,9 +71,6 @@ fn stop_ns() -> Option<u64> {
         (next_stop()? == Status::Syscall).then_some(())
     };
     let cost = if is_held { median_ns(round_trip) } else { None };
-    let _ = ptrace::signal_process(child, libc::SIGKILL);
-    while let Ok(Some((_, Status::Event { .. } | Status::Signal(_) | Status::Syscall))) =
-        ptrace::wait(child, true)
-    {}
+    kill_helper(child);
     cost
 }

@@ -1,9 +1,12 @@
-//! What went unwatched: gaps, which were inside the request, and blind spots, which were not.
+//! Keeps what went unwatched: *gaps*, which were inside the request, and *blind spots*, which were not.
+//!
+//! A run with a gap is not complete. Gaps with one cause are merged, and each warning is given once, so that a
+//! problem which recurs by the million costs little. Printing is left to the caller.
 
 use crate::model::{Error, Gap, GapKind, Remark, WatchId};
 use rustc_hash::FxHashSet;
 
-/// Past these, a session that keeps going wrong says no more.
+/// Past these limits, further warnings and blind spots are dropped, and further gaps share one sentence.
 const MAX_WARNINGS: usize = 1000;
 const MAX_SENTENCES: usize = 100;
 const FURTHER_GAPS: &str = "There were further gaps, too many to list";
@@ -13,8 +16,9 @@ struct Series {
     watch: Option<WatchId>,
     kind: GapKind,
     cause: String,
+    /// The first example: the thread, process or object that the gap was about.
     first: Option<String>,
-    /// How many more there were of which one could say whom they were about.
+    /// The number of further examples.
     more: u64,
 }
 
@@ -37,13 +41,14 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    /// A gap that names no watch is one of each of `enabled`. Gives a warning that has not been given yet.
+    /// Records a remark. A gap that names no watch counts for each watch that `enabled` gives. Returns the remark's
+    /// warning if that has not been given before.
     pub fn take_in(&mut self, remark: Remark, enabled: impl FnOnce() -> Vec<WatchId>) -> Option<Error> {
         match remark {
             Remark::Warning(warning) => {
-                let is_new =
-                    self.warned.len() < MAX_WARNINGS && self.warned.insert(warning.message().to_owned());
-                return is_new.then_some(warning);
+                if self.warned.len() < MAX_WARNINGS && self.warned.insert(warning.message().to_owned()) {
+                    return Some(warning);
+                }
             }
             Remark::BlindSpot(sentence) => {
                 if self.blind_spots.len() < MAX_SENTENCES && !self.blind_spots.contains(&sentence) {
@@ -53,9 +58,11 @@ impl Coverage {
             Remark::Gap { watch, kind, cause, example } => {
                 log::debug!("gap: {}: {}", cause, example.as_deref().unwrap_or("-"));
                 let watches = watch.map_or_else(enabled, |watch| vec![watch]);
-                let none = watches.is_empty().then_some(None);
-                for watch in watches.into_iter().map(Some).chain(none) {
-                    self.add_gap(watch, &kind, &cause, example.clone());
+                if watches.is_empty() {
+                    self.add_gap(None, &kind, &cause, example.clone());
+                }
+                for watch in watches {
+                    self.add_gap(Some(watch), &kind, &cause, example.clone());
                 }
             }
         }
@@ -63,19 +70,21 @@ impl Coverage {
     }
 
     fn add_gap(&mut self, watch: Option<WatchId>, kind: &GapKind, cause: &str, example: Option<String>) {
-        let position =
-            |cause| self.gaps.iter().position(|it| (it.watch, &it.kind, &*it.cause) == (watch, kind, cause));
+        let position = |cause| {
+            self.gaps.iter().position(|gap| (gap.watch, &gap.kind, &*gap.cause) == (watch, kind, cause))
+        };
         let is_listed = self.gaps.len() < MAX_SENTENCES || position(cause).is_some();
         let cause = if is_listed { cause } else { FURTHER_GAPS };
-        match position(cause) {
-            Some(known) => self.gaps[known].more += u64::from(example.is_some()),
-            None => self.gaps.push(Series {
+        if let Some(known) = position(cause) {
+            self.gaps[known].more += u64::from(example.is_some());
+        } else {
+            self.gaps.push(Series {
                 watch,
                 kind: kind.clone(),
                 cause: cause.into(),
                 first: example,
                 more: 0,
-            }),
+            });
         }
     }
 

@@ -7,12 +7,12 @@
 
 use super::ledger::{Ledger, Reason};
 use super::outbox::{Message, Views};
-use super::traps::{Assembler, Candidate, Preemptions, Presence, TrapOnInstance, is_stack_traffic};
+use super::traps::{AccessAssembler, CandidateHit, Preemptions, Presence, TrapOnInstance, is_stack_traffic};
 use super::values::Values;
 use super::verdicts::{Filters, Touch, Verdicts};
 use crate::arch;
 use crate::arming::{
-    Firing, Observation, SeenWrite, SlotDifference, Unrecorded, WideDifference, WrittenInstance,
+    Firing, Observation, ObservedWrite, SlotDifference, Unrecorded, WideDifference, WrittenInstance,
 };
 use crate::explain::Accessor;
 use crate::model::{Access, Error, GapKind, Instance, Purpose, Remark, SpaceId, Tid, Trap};
@@ -27,7 +27,7 @@ use std::rc::Rc;
 const LIVELOCK_TRAPS: u32 = 200;
 
 pub struct Hits {
-    assembler: Assembler,
+    assembler: AccessAssembler,
     verdicts: Verdicts,
     preemptions: Preemptions,
     namer: ThreadNamer,
@@ -40,15 +40,9 @@ pub struct Hits {
 impl Hits {
     /// Hits are timed from `start_ns`.
     pub fn new(filters: Filters, start_ns: u64) -> Self {
-        let (assembler, preemptions, namer, unconfirmed, is_congested) = Default::default();
-        Self {
-            assembler,
-            verdicts: Verdicts::new(filters, start_ns),
-            preemptions,
-            namer,
-            unconfirmed,
-            is_congested,
-        }
+        let (assembler, preemptions, namer, unconfirmed) = Default::default();
+        let verdicts = Verdicts::new(filters, start_ns);
+        Self { assembler, verdicts, preemptions, namer, unconfirmed, is_congested: false }
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -60,7 +54,7 @@ impl Hits {
         self.verdicts.has_enough()
     }
 
-    /// No further hit is reported.
+    /// Reports no further hit.
     pub fn stop_reporting(&mut self) {
         self.verdicts.stop_reporting();
     }
@@ -76,7 +70,7 @@ impl Hits {
 
     /// Whether some finished access is waiting for other threads' traps.
     pub fn has_waiting(&self) -> bool {
-        self.assembler.has_waiting()
+        !self.assembler.finished.is_empty()
     }
 
     /// Takes in one observation. Its hits, changes and triggers go to the outbox, now or once the access is over.
@@ -95,16 +89,13 @@ impl Hits {
                 let (instance, mut trap, returned) = *at_return;
                 self.verdicts.ledger.enter(instance.watch);
                 trap.comm = trap.comm.or_else(|| views.target.comm(trap.pid, trap.tid));
-                let mut candidate = Candidate::without_slot(trap, Accessor::default(), instance.into(), None);
+                let mut candidate =
+                    CandidateHit::without_slot(&trap, &Accessor::default(), &instance.into(), None);
                 candidate.returned = Some(returned.into());
                 self.verdicts.conclude(candidate, None, views);
             }
             Observation::Hook(space, hook, trap) => {
-                views.outbox.push(Message::Trigger(Trigger::Fired {
-                    space,
-                    purpose: Purpose::Hook(hook),
-                    trap,
-                }));
+                views.trigger(Trigger::Fired { space, purpose: Purpose::Hook(hook), trap });
             }
             Observation::WideDifference(difference) => self.take_wide_difference(&difference, views),
             Observation::SlotDifference(difference) if difference.awaits_traps => {
@@ -127,15 +118,9 @@ impl Hits {
             accessed_instances(&trap, &assignment, dismissal.is_none(), values, views).into_iter();
         let space = views.target.kernel_space().unwrap_or(process);
         let own_purposes = assignment.purposes.iter().filter(|purpose| purpose.watched().is_none());
-        let triggers: Vec<Message> = own_purposes
-            .map(|purpose| {
-                Message::Trigger(Trigger::Fired {
-                    space,
-                    purpose: purpose.clone(),
-                    trap: trap.clone().into(),
-                })
-            })
-            .collect();
+        let fired =
+            |purpose: &Purpose| Trigger::Fired { space, purpose: purpose.clone(), trap: trap.clone().into() };
+        let triggers: Vec<Trigger> = own_purposes.map(fired).collect();
         while let Some((instance, presence)) = instances.next() {
             let watch = instance.watch;
             self.verdicts.ledger.enter(watch);
@@ -148,16 +133,13 @@ impl Hits {
                 // A trap carries a copy of the stack, so the last watch takes it and does not clone it.
                 let trap = if instances.len() > 0 { trap.clone() } else { std::mem::take(&mut trap) };
                 let breakpoint = assignment.breakpoint.clone();
-                self.assemble(
-                    TrapOnInstance { trap, breakpoint, instance, process, presence },
-                    values,
-                    views,
-                );
+                let trapped = TrapOnInstance { trap, breakpoint, instance, process, presence };
+                self.assemble(trapped, values, views);
             }
         }
         if !triggers.is_empty() {
             self.release_waiting(views);
-            views.outbox.extend(triggers);
+            views.outbox.extend(triggers.into_iter().map(Message::Trigger));
         }
     }
 
@@ -196,21 +178,19 @@ impl Hits {
         if let Err(reason) = self.assembler.add(trap, values, views) {
             self.verdicts.ledger.end_as(instance.watch, reason);
         }
-        if let Some(difference) = self.assembler.take_unseen_write() {
+        if let Some(difference) = self.assembler.unseen_write.take() {
             self.verdicts.report_slot_difference(difference, views);
         }
         self.judge_finished(views);
-        if arch::TRAPS_BEFORE_ACCESS
-            && let Some(range) = instance.range
-        {
+        if arch::TRAPS_BEFORE_ACCESS && instance.range.is_some() {
             let space = views.target.kernel_space().unwrap_or(process);
-            if values.history(&instance, range, space, &views.target).exclusives_in_a_row() == LIVELOCK_TRAPS
-            {
+            if values.history(&instance, space, &views.target).exclusives_in_a_row() == LIVELOCK_TRAPS {
                 break_livelock(&instance, views);
             }
         }
     }
 
+    /// Enters traps that were only counted, once for each watch of their breakpoint.
     fn take_counts(
         &mut self,
         assignment: Option<&Assignment>,
@@ -235,12 +215,7 @@ impl Hits {
                 self.verdicts.ledger.add(instance.watch, reason, count);
             }
             self.verdicts.ledger.add_counted(instance.watch, counted);
-            values.note_unrecorded(
-                instance,
-                lost + filtered + other_access + neighbour,
-                lost > 0,
-                &views.target,
-            );
+            values.note_unrecorded(instance, counts.total() - counted, lost > 0, &views.target);
         }
         match instances[..] {
             // The breakpoint is a hook, and one that has fired at all has done its work.
@@ -250,8 +225,9 @@ impl Hits {
         }
     }
 
-    fn take_write(&mut self, write: &SeenWrite, views: &mut Views) {
-        let has_writer = write.trap.is_some();
+    /// Judges a write that a wide source has seen whole, and reports the other changes that came with it.
+    fn take_write(&mut self, write: &ObservedWrite, views: &mut Views) {
+        let (has_writer, contents) = (write.trap.is_some(), &*write.contents);
         let mut trap = write.trap.clone().unwrap_or_default();
         let accessor = Accessor::of_store(write.instruction.clone());
         // A page can hold many objects of one watch, and a write beside them counts once.
@@ -270,42 +246,30 @@ impl Hits {
             }
             let is_anothers = is_over || !written.is_empty() && is_lent(instance, &trap, &mut views.target);
             let modes = views.watches.table().watch(watch).spec.modes;
+            let is_other_mode =
+                modes.is_some_and(|modes| if trap.in_kernel { !modes.kernel } else { !modes.user });
             for &bytes in written {
                 self.verdicts.ledger.enter(watch);
                 if is_anothers || is_stack_traffic(&trap, &accessor, instance, bytes) {
                     self.verdicts.ledger.end_as(watch, Reason::OutOfScope);
-                } else if modes.is_some_and(|modes| if trap.in_kernel { !modes.kernel } else { !modes.user })
-                {
+                } else if is_other_mode {
                     self.verdicts.ledger.end_as(watch, Reason::OtherAccess);
                 } else if !self.loses_hit_of(instance, views) {
                     self.namer.name(&mut trap);
-                    let mut candidate = Candidate::without_slot(
-                        trap.clone(),
-                        accessor.clone(),
-                        instance.clone(),
-                        Some(bytes),
-                    );
+                    let mut candidate = CandidateHit::without_slot(&trap, &accessor, instance, Some(bytes));
                     candidate.has_own_registers = !write.is_copy;
-                    let touch =
-                        Touch { instance, bytes, runs: &write.masked_runs, contents: &*write.contents };
+                    let touch = Touch { instance, bytes, runs: &write.masked_runs, contents };
                     self.verdicts.conclude(candidate, Some(touch), views);
                 }
             }
             if is_over {
                 views.end_call(instance);
             } else {
-                self.verdicts.report_changes(
-                    instance,
-                    changed.iter().copied(),
-                    &*write.contents,
-                    false,
-                    views,
-                );
+                self.verdicts.report_changes(instance, changed.iter().copied(), contents, false, views);
             }
         }
-        if let (Some(addr), true) =
-            (write.fault, has_writer && write.instances.iter().all(|each| each.written.is_empty()))
-        {
+        let is_all_beside = has_writer && write.instances.iter().all(|each| each.written.is_empty());
+        if is_all_beside && let Some(addr) = write.fault {
             let instances = write.instances.iter().map(|each| each.instance.clone()).collect();
             views.outbox.push(Message::NeighbourWrite(instances, addr));
         }
@@ -325,7 +289,7 @@ impl Hits {
     }
 
     fn judge_finished(&mut self, views: &mut Views) {
-        while let Some(candidate) = self.assembler.next_finished() {
+        while let Some(candidate) = self.assembler.finished.pop() {
             self.verdicts.conclude_trapped(candidate, views);
         }
     }
@@ -333,31 +297,32 @@ impl Hits {
     /// Judges the accesses for which `is_over` says that no further trap will come.
     pub fn finish_accesses(&mut self, is_over: impl Fn(&Trap) -> bool, views: &mut Views) {
         self.assembler.finish(|candidate| is_over(&candidate.trap));
-        self.assembler.release_through(|candidate| is_over(&candidate.trap));
+        self.assembler.finished.release_through(|candidate| is_over(&candidate.trap));
         self.judge_finished(views);
     }
 
     /// Judges the accesses that are waiting for other threads' traps, so that what is reported next follows them.
     pub fn release_waiting(&mut self, views: &mut Views) {
-        self.assembler.release_through(|_| true);
+        self.assembler.finished.release_through(|_| true);
         self.judge_finished(views);
     }
 
-    /// A write may have gone unseen, so no value is carried past this point.
+    /// Forgets every place's value, because a write may have gone unseen.
     fn forget_values(&mut self, values: &mut Values, views: &mut Views) {
         self.finish_accesses(|_| true, views);
         values.forget_all();
     }
 
-    /// Must come after the traps that the thread has made on its way to this stop.
+    /// Finishes the accesses that a thread's stop has ended. The traps that the thread has made on its way to this
+    /// stop must have been observed.
     pub fn thread_stopped(&mut self, tid: Tid, views: &mut Views) {
         // The thread's syscall is over, or it would not have stopped.
         self.assembler.finish(|candidate| candidate.trap.tid == tid && candidate.trap.in_kernel);
-        self.assembler.release_through(|candidate| candidate.trap.tid == tid && candidate.trap.held);
+        self.assembler.finished.release_through(|candidate| candidate.trap.tid == tid && candidate.trap.held);
         self.judge_finished(views);
     }
 
-    /// A held thread is about to get `signal`.
+    /// Notes that a held thread is about to get `signal`.
     pub fn note_signal(&mut self, tid: Tid, signal: i32, views: &mut Views) {
         self.preemptions.note_signal(&mut views.target, tid, signal);
     }
@@ -404,11 +369,8 @@ fn accessed_instances(
 ) -> SmallVec<[(Rc<Instance>, Presence); 2]> {
     let mut chosen = SmallVec::<[(Rc<Instance>, Presence); 2]>::new();
     for instance in assignment.purposes.iter().filter_map(Purpose::watched) {
-        let is_twin = |other: &Instance| {
-            (other.watch, other.range, &other.condition)
-                == (instance.watch, instance.range, &instance.condition)
-        };
-        let twin = chosen.iter().position(|(other, _)| is_twin(other));
+        let place = (instance.watch, instance.range, &instance.condition);
+        let twin = chosen.iter().position(|(other, _)| (other.watch, other.range, &other.condition) == place);
         let has_live_twin =
             twin.is_some_and(|index| !matches!(chosen[index].1, Presence::Gone | Presence::Lent));
         if has_live_twin || views.watches.table().was_refused(instance.watch) {
@@ -432,14 +394,13 @@ fn accessed_instances(
 
 /// Disables a watch that keeps a thread in its load-exclusive and store-exclusive loop for ever.
 fn break_livelock(instance: &Instance, views: &mut Views) {
-    let (watch, why) =
-        (instance.watch, "a load-exclusive and store-exclusive pair cannot succeed while it is watched");
+    let watch = instance.watch;
+    let why = "a load-exclusive and store-exclusive pair cannot succeed while it is watched";
     let warning = Error::new(format!("watch {watch} made a thread loop: {why}"));
     views.remark([
         Remark::Warning(warning.with_hint("build with LSE atomics (-march=armv8.1-a)")),
         Remark::gap(Some(watch), GapKind::Disarmed, format!("The watch was removed early: {why}")),
     ]);
-    let removal =
-        Change::Disable { watch, reason: Some(format!("livelock: {why}")), ending: Ending::Returned };
-    views.outbox.push(Message::Trigger(Trigger::Direct(removal)));
+    let reason = Some(format!("livelock: {why}"));
+    views.trigger(Trigger::Direct(Change::Disable { watch, reason, ending: Ending::Returned }));
 }

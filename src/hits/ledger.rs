@@ -1,5 +1,8 @@
-//! The books. Each trap is entered once for each watch that it fired for, and ends as a hit or as a
-//! counted reason. What is still open at the end is lost, so nothing can be dropped in silence.
+//! The accounts that make "0 hits, complete" a promise.
+//!
+//! Each trap is entered once for each watch that it fired for, before it is looked at. It can leave only as a hit or
+//! under a [`Reason`]. Whatever is still open at the end is counted as lost, so nothing can be dropped in silence.
+//! The ledger also keeps the totals for the summary. The caller must end each entry exactly once.
 
 use crate::model::{Addr, AddrRange, Change, Hit, Part, PartCounts, SiteCounts, Tid, WatchId, WatchSummary};
 use std::collections::{BTreeMap, VecDeque};
@@ -9,16 +12,17 @@ const REMEMBERED_WRITES: usize = 3;
 /// Why a trap is no hit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
-    /// By a condition, `--changed`, `--allow` or `--skip`.
+    /// A condition, `--changed`, `--allow` or `--skip` has ruled the access out.
     Filtered,
+    /// The trap fired, but its record never arrived or there was no time for it.
     Lost,
-    /// It is a further trap of an access that has been entered.
+    /// The trap is a further one of an access that has already been entered.
     Merged,
-    /// It was for other bytes or bits in the same slot.
+    /// The access was to other bytes or bits in the same slot.
     Neighbour,
-    /// A write, where the hardware cannot trap on reads alone.
+    /// The access was of a kind that the watch does not report, as where the hardware cannot trap on reads alone.
     OtherAccess,
-    /// The place had gone, and its bytes were something else's; or it was still being armed.
+    /// The place had gone and its bytes were something else's, or it was still being armed.
     OutOfScope,
     /// tripline itself was reading the place.
     Own,
@@ -26,12 +30,12 @@ pub enum Reason {
     Allocator,
     /// The instruction was started again, and trapped again.
     Repeated,
-    /// It came after as many hits as the user asked for.
+    /// The access came after as many hits as the user asked for.
     AfterLimit,
 }
 
 impl Reason {
-    /// `None` for those that have a count of their own in the summary.
+    /// The reason's name in the summary. This is `None` for a reason that has a field of its own there.
     fn name(self) -> Option<&'static str> {
         match self {
             Self::Filtered | Self::Lost => None,
@@ -49,7 +53,7 @@ impl Reason {
 
 #[derive(Default)]
 struct Account {
-    /// Entered, and not yet ended.
+    /// The number of traps that have been entered and not yet ended.
     open: u64,
     hits: u64,
     reasons: BTreeMap<Reason, u64>,
@@ -63,7 +67,7 @@ struct Account {
 pub struct Ledger {
     accounts: BTreeMap<WatchId, Account>,
     reported: u64,
-    /// Traps, where one may be in the accounts of several watches, or of none.
+    /// The number of lost traps. One of them may be in the accounts of several watches, or of none.
     lost: u64,
     changes: u64,
     suspicious_changes: u64,
@@ -92,13 +96,12 @@ impl Ledger {
         if !account.sites.count(&hit.stack, hit.tid, hit.delta()) {
             account.other_sites += 1;
         }
-        if let Some(part) = hit.part.as_ref().filter(|_| hit.place.shows_parts()) {
+        if let Some(part) = &hit.part
+            && hit.place.shows_parts()
+        {
             let origin = hit.addr - hit.place.shape.distance_from_first;
-            account.parts.count(
-                &part.spec,
-                span(part, hit.written, origin),
-                Some(hit.stack.writer(hit.addr).into()),
-            );
+            let writer = hit.stack.writer(hit.addr).into();
+            account.parts.count(&part.spec, span(part, hit.written, origin), Some(writer));
         }
         if hit.access.writes() {
             if account.last_writes.len() == REMEMBERED_WRITES {
@@ -125,7 +128,7 @@ impl Ledger {
         }
     }
 
-    /// The same for those of a breakpoint that only counts.
+    /// Adds the traps of a breakpoint that only counts, each as a hit.
     pub fn add_counted(&mut self, watch: WatchId, count: u64) {
         self.account(watch).hits += count;
     }
@@ -137,13 +140,15 @@ impl Ledger {
     pub fn add_change(&mut self, watch: WatchId, change: &Change, could_be_hit: bool) {
         self.changes += 1;
         self.suspicious_changes += u64::from(could_be_hit);
-        if let Some(part) = change.part.as_ref().filter(|_| change.place.shows_parts()) {
+        if let Some(part) = &change.part
+            && change.place.shows_parts()
+        {
             let span = span(part, change.written, change.addr - change.place.shape.distance_from_first);
             self.account(watch).parts.count(&part.spec, span, None);
         }
     }
 
-    /// Closes the books, and gives what was still open.
+    /// Ends all open entries, and returns how many each watch had.
     pub fn take_open(&mut self) -> Vec<(WatchId, u64)> {
         let open =
             self.accounts.iter_mut().map(|(&watch, account)| (watch, std::mem::take(&mut account.open)));

@@ -20,6 +20,6 @@ mod verdicts;
 pub use coverage::Coverage;
 pub use intake::Hits;
 pub use ledger::Ledger;
-pub use outbox::{Message, Outbox, Views};
+pub use outbox::{Halt, Message, Outbox, Views};
 pub use values::{Locals, Readings, Values};
-pub use verdicts::{Filters, Halt};
+pub use verdicts::Filters;

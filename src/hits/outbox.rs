@@ -3,10 +3,9 @@
 //! No step calls another. The engine drains the outbox in one place, and hands each message to the part that it is
 //! for. So whatever a step produces is acted on, whoever has run that step.
 
-use super::Halt;
-use crate::arming::{Observation, Report, SourceView};
+use crate::arming::{Observation, Report, SlotDifference, SourceView};
 use crate::explain::TargetView;
-use crate::model::{Addr, Event, Instance, Remark, Tid};
+use crate::model::{Addr, Event, Hit, Instance, Registers, Remark, Returned, Tid};
 use crate::plan::Capabilities;
 use crate::watch::{Announcement, Trigger, Watches};
 use std::rc::Rc;
@@ -34,6 +33,16 @@ pub enum Message {
     NeighbourWrite(Vec<Rc<Instance>>, Addr),
     /// The thread must stop at each syscall from now on, or with `false` need not any more.
     StopAtSyscalls(Tid, bool),
+}
+
+/// A thread that is held at a hit of a watch that stops.
+pub struct Halt {
+    pub hit: Hit,
+    /// The registers at the access. On x86-64 they are those just after the instruction.
+    pub registers: Option<Registers>,
+    /// The address of what `old` and `new` stand for.
+    pub unit: Addr,
+    pub returned: Option<Box<Returned>>,
 }
 
 impl From<Report> for Message {
@@ -69,6 +78,14 @@ impl Views<'_> {
 
     /// Says that the call which `instance` lasts for has returned, so that the table drops the instance.
     pub(super) fn end_call(&mut self, instance: &Rc<Instance>) {
-        self.outbox.push(Message::Trigger(Trigger::CallOver(instance.clone())));
+        self.trigger(Trigger::CallOver(instance.clone()));
+    }
+
+    pub(super) fn trigger(&mut self, trigger: Trigger) {
+        self.outbox.push(Message::Trigger(trigger));
+    }
+
+    pub(super) fn observe_difference(&mut self, difference: SlotDifference) {
+        self.outbox.push(Message::Observed(Observation::SlotDifference(difference)));
     }
 }

@@ -1,4 +1,8 @@
 //! Just enough of an assembler for BPF: 64-bit operations, loads, stores, calls and forward jumps.
+//!
+//! Each method appends an instruction or a few, and returns the assembler so that calls can be chained. Jumps are
+//! patched by [`Assembler::finish`]. The caller must place every label that it jumps to, and must emit no code that
+//! nothing leads to, since the verifier refuses that.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Register(u8);
@@ -9,7 +13,7 @@ pub const R2: Register = Register(2);
 pub const R3: Register = Register(3);
 pub const R4: Register = Register(4);
 pub const R5: Register = Register(5);
-/// These four survive calls.
+/// `R6` to `R9` survive calls, and are named for what a trap's program keeps in them.
 pub const RECORD: Register = Register(6);
 pub const CELL: Register = Register(7);
 pub const SPARE: Register = Register(8);
@@ -32,6 +36,7 @@ pub enum Alu {
     SignedRight = 0xc0,
 }
 
+/// The conditions of jumps. `Above`, `AtLeast`, `Below` and `AtMost` are unsigned.
 #[derive(Clone, Copy)]
 pub enum Test {
     Equal = 0x10,
@@ -47,6 +52,7 @@ pub enum Test {
     LessOrEqual = 0xd0,
 }
 
+/// The kernel's helper functions, by their numbers in `enum bpf_func_id`.
 #[derive(Clone, Copy)]
 pub enum Helper {
     MapLookup = 1,
@@ -71,20 +77,20 @@ pub enum Helper {
     TaskRegisters = 175,
 }
 
-/// A register, or an immediate that is extended with its sign.
+/// The second operand of an instruction: a register, or an immediate that is sign-extended.
 #[derive(Clone, Copy)]
-pub enum Source {
+pub enum Argument {
     Register(Register),
     Immediate(i32),
 }
 
-impl From<Register> for Source {
+impl From<Register> for Argument {
     fn from(register: Register) -> Self {
         Self::Register(register)
     }
 }
 
-impl From<i32> for Source {
+impl From<i32> for Argument {
     fn from(value: i32) -> Self {
         Self::Immediate(value)
     }
@@ -100,42 +106,30 @@ pub struct Assembler {
     jumps: Vec<(usize, Label)>,
 }
 
-/// The byte offset of a word index, which is negative on the stack.
+/// The byte offset of a word index.
 pub fn word(index: usize) -> i16 {
     index as i16 * 8
 }
 
 impl Assembler {
-    fn raw(
-        &mut self,
-        opcode: u8,
-        destination: Register,
-        source: u8,
-        offset: i16,
-        immediate: i32,
-    ) -> &mut Self {
-        let registers = u64::from(destination.0 | source << 4);
-        self.code.push(
-            u64::from(opcode)
-                | registers << 8
-                | u64::from(offset as u16) << 16
-                | u64::from(immediate as u32) << 32,
-        );
+    fn raw(&mut self, opcode: u8, to: Register, from: u8, offset: i16, immediate: i32) -> &mut Self {
+        let head = u64::from(opcode) | u64::from(to.0 | from << 4) << 8;
+        self.code.push(head | u64::from(offset as u16) << 16 | u64::from(immediate as u32) << 32);
         self
     }
 
-    fn with_source(&mut self, opcode: u8, destination: Register, source: Source) -> &mut Self {
+    fn with_source(&mut self, opcode: u8, destination: Register, source: Argument) -> &mut Self {
         match source {
-            Source::Register(register) => self.raw(opcode | 0x08, destination, register.0, 0, 0),
-            Source::Immediate(value) => self.raw(opcode, destination, 0, 0, value),
+            Argument::Register(register) => self.raw(opcode | 0x08, destination, register.0, 0, 0),
+            Argument::Immediate(value) => self.raw(opcode, destination, 0, 0, value),
         }
     }
 
-    pub fn alu(&mut self, op: Alu, destination: Register, source: impl Into<Source>) -> &mut Self {
+    pub fn alu(&mut self, op: Alu, destination: Register, source: impl Into<Argument>) -> &mut Self {
         self.with_source(0x07 | op as u8, destination, source.into())
     }
 
-    pub fn set(&mut self, destination: Register, source: impl Into<Source>) -> &mut Self {
+    pub fn set(&mut self, destination: Register, source: impl Into<Argument>) -> &mut Self {
         self.alu(Alu::Move, destination, source)
     }
 
@@ -160,10 +154,10 @@ impl Assembler {
         self.raw(0x71, destination, base.0, offset, 0)
     }
 
-    pub fn store(&mut self, base: Register, offset: i16, source: impl Into<Source>) -> &mut Self {
+    pub fn store(&mut self, base: Register, offset: i16, source: impl Into<Argument>) -> &mut Self {
         match source.into() {
-            Source::Register(register) => self.raw(0x7b, base, register.0, offset, 0),
-            Source::Immediate(value) => self.raw(0x7a, base, 0, offset, value),
+            Argument::Register(register) => self.raw(0x7b, base, register.0, offset, 0),
+            Argument::Immediate(value) => self.raw(0x7a, base, 0, offset, value),
         }
     }
 
@@ -176,7 +170,7 @@ impl Assembler {
         self.raw(0xdb, base, source.0, offset, 0)
     }
 
-    /// The same, and leaves in `source` what the word held before.
+    /// Adds `source` atomically to a word of memory, and leaves in `source` what the word held before.
     pub fn fetch_and_add(&mut self, base: Register, offset: i16, source: Register) -> &mut Self {
         self.raw(0xdb, base, source.0, offset, 1)
     }
@@ -208,21 +202,22 @@ impl Assembler {
         &mut self,
         left: Register,
         test: Test,
-        right: impl Into<Source>,
-        target: Label,
+        right: impl Into<Argument>,
+        to: Label,
     ) -> &mut Self {
-        self.jumps.push((self.code.len(), target));
+        self.jumps.push((self.code.len(), to));
         self.with_source(0x05 | test as u8, left, right.into())
+    }
+
+    /// Jumps to `to` if a word of memory has none of the bits of `mask`. This changes `R0`.
+    pub fn jump_unless_any(&mut self, base: Register, offset: i16, mask: i32, to: Label) -> &mut Self {
+        self.load(R0, base, offset).alu(Alu::And, R0, mask).jump_if(R0, Test::Equal, 0, to)
     }
 
     /// Leaves in `R0` the entry of an array map whose index is in `R0`.
     pub fn lookup(&mut self, fd: i32, missing: Label) -> &mut Self {
-        self.store(FRAME, -8, R0).map(R1, fd).address(R2, FRAME, -8).call(Helper::MapLookup).jump_if(
-            R0,
-            Test::Equal,
-            0,
-            missing,
-        )
+        self.store(FRAME, -8, R0).map(R1, fd).address(R2, FRAME, -8).call(Helper::MapLookup);
+        self.jump_if(R0, Test::Equal, 0, missing)
     }
 
     pub fn finish(mut self) -> Vec<u64> {

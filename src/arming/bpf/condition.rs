@@ -1,4 +1,8 @@
 //! Translates a term into BPF that leaves its value in `R0`.
+//!
+//! The result must be the one that `model` gives for the same term. Wherever the program cannot be sure of that, as
+//! for a failed read or a division by zero, it jumps to the caller's `unknown` label. The caller must pass only terms
+//! that `plan::runs_in_kernel` accepts.
 
 use super::assembler::{Alu, Assembler, FRAME, Helper, Label, R0, R1, R2, R3, RECORD, Register, Test, word};
 use super::layout::record;
@@ -11,7 +15,7 @@ const TEMPORARIES: i16 = -64;
 /// Where inputs and memory come from.
 #[derive(Clone, Copy)]
 pub enum Leaves<'a> {
-    /// From the record, which has these loads from the word `at` on.
+    /// Both come from the trap's record, which has these loads from the word `at` on.
     Recorded { loads: &'a [(Term, Field)], at: usize },
     /// Memory is read through the word at `scratch` on the stack, and each input is where `locate` says.
     Live { scratch: i16, locate: fn(Input) -> (Register, i16) },
@@ -25,6 +29,7 @@ pub struct Translator<'a> {
 }
 
 impl Translator<'_> {
+    /// Emits `term`. `depth` is the number of left operands that are already waiting on the stack.
     pub fn term(&mut self, term: &Term, depth: i16) {
         match term {
             Term::Const(value) => _ = self.asm.constant(R0, *value),
@@ -42,12 +47,8 @@ impl Translator<'_> {
             Term::Binary { op: op @ (BinaryOp::And | BinaryOp::Or), left, right, .. } => {
                 let done = self.asm.label();
                 self.term(left, depth);
-                self.asm.jump_if(
-                    R0,
-                    if *op == BinaryOp::And { Test::Equal } else { Test::NotEqual },
-                    0,
-                    done,
-                );
+                let is_decided = if *op == BinaryOp::And { Test::Equal } else { Test::NotEqual };
+                self.asm.jump_if(R0, is_decided, 0, done);
                 self.term(right, depth);
                 self.asm.place(done);
             }
@@ -101,45 +102,32 @@ impl Translator<'_> {
         }
     }
 
+    /// Reads a field from the record's word `index`, which is valid only if the record has `flag`.
     fn field(&mut self, flag: i32, index: usize, offset: u64, field: Field) {
         let (shift, number) = field.extraction();
-        self.asm.load(R0, RECORD, word(record::FLAGS)).alu(Alu::And, R0, flag).jump_if(
-            R0,
-            Test::Equal,
-            0,
-            self.unknown,
-        );
+        self.asm.jump_unless_any(RECORD, word(record::FLAGS), flag, self.unknown);
         self.asm.load(R0, RECORD, word(index)).alu(Alu::Right, R0, offset as i32 * 8 + i32::from(shift));
         self.wrap(number);
     }
 
+    /// Truncates `R0` to the width of `number`, and extends it again.
     fn wrap(&mut self, number: Number) {
         if let Number::Int { bits: bits @ ..64, signed } = number {
             let spare = 64 - i32::from(bits);
-            self.asm.alu(Alu::Left, R0, spare).alu(
-                if signed { Alu::SignedRight } else { Alu::Right },
-                R0,
-                spare,
-            );
+            let extend = if signed { Alu::SignedRight } else { Alu::Right };
+            self.asm.alu(Alu::Left, R0, spare).alu(extend, R0, spare);
         }
     }
 
-    /// float to double, for zero and normal numbers. The rest is left to tripline.
+    /// Converts a float to a double, for zero and normal numbers. Any other value is left to tripline.
     fn widen_float(&mut self) {
         let (asm, unknown) = (&mut *self.asm, self.unknown);
         let done = asm.label();
         asm.set(R1, R0).alu(Alu::And, R1, i32::MAX).alu(Alu::Right, R0, 31).alu(Alu::Left, R0, 63);
-        asm.jump_if(R1, Test::Equal, 0, done).jump_if(R1, Test::Below, 1 << 23, unknown).jump_if(
-            R1,
-            Test::AtLeast,
-            0xff << 23,
-            unknown,
-        );
-        asm.alu(Alu::Left, R1, 29)
-            .constant(R2, (1023 - 127) << 52)
-            .alu(Alu::Add, R1, R2)
-            .alu(Alu::Or, R0, R1)
-            .place(done);
+        asm.jump_if(R1, Test::Equal, 0, done).jump_if(R1, Test::Below, 1 << 23, unknown);
+        asm.jump_if(R1, Test::AtLeast, 0xff << 23, unknown);
+        asm.alu(Alu::Left, R1, 29).constant(R2, (1023 - 127) << 52).alu(Alu::Add, R1, R2);
+        asm.alu(Alu::Or, R0, R1).place(done);
     }
 
     /// Turns a float into a signed integer with the same order, or jumps to `nan`.
@@ -149,12 +137,8 @@ impl Translator<'_> {
             _ => (0, f64::INFINITY.to_bits()),
         };
         self.asm.alu(Alu::Left, register, spare).set(R2, register).alu(Alu::SignedRight, R2, 63);
-        self.asm.alu(Alu::Left, register, 1).alu(Alu::Right, register, 1).constant(R3, infinity).jump_if(
-            register,
-            Test::Above,
-            R3,
-            nan,
-        );
+        self.asm.alu(Alu::Left, register, 1).alu(Alu::Right, register, 1).constant(R3, infinity);
+        self.asm.jump_if(register, Test::Above, R3, nan);
         self.negate_if(register, R2);
     }
 
@@ -207,9 +191,11 @@ impl Translator<'_> {
         }
         // Kernels before 6.6 divide only unsigned numbers.
         let by_magnitude = divides && number.is_signed();
-        for (value, sign) in [(R0, R2), (R1, R3)].into_iter().filter(|_| by_magnitude) {
-            self.asm.set(sign, value).alu(Alu::SignedRight, sign, 63);
-            self.negate_if(value, sign);
+        if by_magnitude {
+            for (value, sign) in [(R0, R2), (R1, R3)] {
+                self.asm.set(sign, value).alu(Alu::SignedRight, sign, 63);
+                self.negate_if(value, sign);
+            }
         }
         self.asm.alu(alu, R0, R1);
         if by_magnitude {

@@ -1,12 +1,15 @@
-//! The memory that programs and tripline share. Fields are word indexes unless they say otherwise.
+//! The memory that a trap's program and tripline share: cells, sites and the records in the ring.
+//!
+//! The constants are word indexes unless they say otherwise. `program` emits code by them, and [`parse`] must read a
+//! record in the same order.
 
 use crate::arch;
-use crate::model::Words;
-use crate::model::{Addr, BreakpointId, Bytes, Comm, Pid, Tid, Trap};
+use crate::model::{Addr, BreakpointId, Bytes, Comm, Pid, Tid, Trap, Words};
 
 pub const RING_BYTES: usize = 16 << 20;
 
-/// One array holds three kinds of cell. An event's cookie is the index of its own.
+/// One array holds three kinds of cell: an event's own, one that the events of a filtered place share, and cell 0,
+/// which is global. An event's cookie is the index of its own cell.
 pub mod cell {
     pub const BYTES: usize = 88;
     pub const COUNT: usize = 32 << 10;
@@ -15,11 +18,14 @@ pub mod cell {
     pub const BREAKPOINT: usize = 0;
     /// Process and thread as tripline's pid namespace numbers them; or the event's CPU.
     pub const THREAD: usize = 1;
+    /// The index of the shared cell, or 0 without a filter.
     pub const SHARED: usize = 2;
     pub const STACK_TOP: usize = 3;
+    /// How often the program has run.
     pub const RUNS: usize = 4;
     pub const LOST: usize = 5;
     pub const FILTERED: usize = 6;
+    /// The new value of the event's latest trap.
     pub const LATEST: usize = 7;
     pub const ADDRESS: usize = 8;
     pub const OTHER_ACCESS: usize = 9;
@@ -35,7 +41,7 @@ pub mod cell {
     pub const WRITTEN_AT: usize = 5;
     /// The time of the latest trap that was passed up for its own sake.
     pub const PASSED_AT: usize = 6;
-    /// These three are those of `DroppedTraps`.
+    /// This time and the next two are the fields of `DroppedTraps`.
     pub const RIVAL_AT: usize = 7;
     pub const RACED_AT: usize = 8;
     pub const ASSUMED_AT: usize = 9;
@@ -46,7 +52,8 @@ pub mod cell {
     pub const HEARTBEAT: usize = 1;
 }
 
-/// What is known of one instruction, in a table without chaining: a newcomer replaces the entry.
+/// A *site* is what tripline has learned of one instruction for one breakpoint. Sites are kept in a hash table
+/// without chaining, so a new one replaces whatever has its index.
 pub mod site {
     use crate::model::{Addr, BreakpointId};
 
@@ -59,6 +66,7 @@ pub mod site {
     pub const BREAKPOINT: usize = 1;
     pub const DISPLACEMENT: usize = 2;
     pub const IMMEDIATE: usize = 3;
+    /// A word of one-byte fields, which are listed below.
     pub const SMALL: usize = 4;
     pub const DETAILS: usize = 5;
 
@@ -88,8 +96,8 @@ pub mod site {
     pub const POSITIONS: usize = 7;
 
     pub fn index(pc: Addr, breakpoint: BreakpointId) -> usize {
-        (pc.get().wrapping_add(u64::from(breakpoint.0) << 32).wrapping_mul(MIXER) >> (64 - INDEX_BITS))
-            as usize
+        let key = pc.get().wrapping_add(u64::from(breakpoint.0) << 32);
+        (key.wrapping_mul(MIXER) >> (64 - INDEX_BITS)) as usize
     }
 }
 
@@ -117,7 +125,7 @@ pub mod record {
     pub const CURRENT: usize = 11;
     /// With a filter: the three times of `DroppedTraps`.
     pub const DROPPED: usize = 12;
-    /// Followed by a zero, which stands for "no register".
+    /// The kernel's `pt_regs`, followed by a zero that stands for "no register".
     pub const REGISTERS: usize = 15;
     pub const CAPTURE: usize = REGISTERS + KERNEL_WORDS + 1;
 
@@ -132,21 +140,15 @@ pub mod record {
     pub const HAS_LOAD: i32 = 256;
 }
 
-/// The trap in a record, and how many had been lost in all when it was written.
+/// Parses a record. Returns its trap, and how many traps had been lost in all when it was written.
 pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
     let words = &mut Words(bytes);
-    let (time_ns, (tid, pid), breakpoint, cpu) =
-        (words.next()?, words.pair()?, words.next()?, words.next()? as u32);
+    let mut trap = Trap { time_ns: words.next()?, ..Trap::default() };
+    (trap.tid, trap.pid) = words.pair().map(|(tid, pid)| (Tid(tid), Pid(pid)))?;
+    trap.breakpoint = BreakpointId(words.next()? as u32);
+    trap.cpu = words.next()? as u32;
     let (flags, losses, (captured, loads)) = (words.next()? as i32, words.next()?, words.pair()?);
     let (old, _new, captured) = (words.next()?, words.next()?, captured as usize);
-    let mut trap = Trap {
-        breakpoint: BreakpointId(breakpoint as u32),
-        time_ns,
-        pid: Pid(pid),
-        tid: Tid(tid),
-        cpu,
-        ..Trap::default()
-    };
     (trap.held, trap.in_kernel) = (flags & record::HELD != 0, flags & record::IN_KERNEL != 0);
     trap.comm = Some(Comm::new([words.next()?, words.next()?].map(u64::to_le_bytes).as_flattened()));
     trap.current = Some(Addr::new(words.next()?)).filter(|task| !task.is_null());
@@ -161,13 +163,17 @@ pub fn parse(bytes: &[u8]) -> Option<(Trap, u64)> {
     if flags & record::HAS_MEMORY != 0 {
         trap.memory = memory[..captured].into();
     }
-    trap.previous = (flags & record::HAS_FILTER != 0).then(|| match old.to_le_bytes().get(..captured) {
-        Some(old) if flags & record::HAS_OLD != 0 => Bytes::known(old),
-        _ => Bytes::unknown(captured),
-    });
+    if flags & record::HAS_FILTER != 0 {
+        trap.previous = Some(match old.to_le_bytes().get(..captured) {
+            Some(old) if flags & record::HAS_OLD != 0 => Bytes::known(old),
+            _ => Bytes::unknown(captured),
+        });
+    }
     for index in 0..loads {
         let load = (Addr::new(words.next()?), words.next()?);
-        trap.loads.extend((flags & record::HAS_LOAD << index != 0).then_some(load));
+        if flags & record::HAS_LOAD << index != 0 {
+            trap.loads.push(load);
+        }
     }
     if trap.in_kernel {
         let registers = arch::registers_from_kernel(words.take(arch::KERNEL_WORDS));

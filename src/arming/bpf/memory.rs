@@ -1,4 +1,7 @@
 //! Reads kernel memory by running a program on demand, or through `/proc/kcore`. Lockdown forbids both.
+//!
+//! The program copies one chunk at a time into a buffer that tripline has mapped. A read can fail halfway, and the
+//! caller must then ignore all of its bytes.
 
 use super::program;
 use crate::sys::bpf::{self, ProgramKind, SharedArray};
@@ -6,6 +9,7 @@ use crate::target::Memory;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::Ordering::SeqCst;
 
+/// The kernel's memory. If neither way is permitted, every read of it fails.
 pub fn kernel_memory() -> Memory {
     const CHUNK: usize = 4096;
     let by_program = || {

@@ -1,13 +1,19 @@
-//! Whether BPF can be used here, and why not.
+//! Tests whether BPF can be used here, and words the reasons why not.
 
 use super::program;
-use crate::arming::event::{breakpoint_attributes, open_on};
-use crate::model::{Access, Addr, AddrRange, Context, Error, ErrorKind, Modes, Result, Tid};
+use crate::arming::registers::event::{idle_attributes, open_on};
+use crate::arming::registers::refusal::setup_failure;
+use crate::model::{Access, Context, Error, ErrorKind, Result, Tid};
 use crate::sys::bpf::{self, ProgramKind};
 use crate::target::procfs;
 use nix::errno::Errno;
 use std::os::fd::AsFd;
 
+pub fn maps_failure(error: std::io::Error) -> Error {
+    setup_failure("BPF maps", &error)
+}
+
+/// The error for a program that could not be loaded or attached. `log` is the verifier's.
 pub fn refusal(errno: Errno, log: &str) -> Error {
     const CAP_BPF: u32 = 39;
     let has =
@@ -37,11 +43,7 @@ pub fn refusal(errno: Errno, log: &str) -> Error {
 pub fn probe() -> Result<()> {
     let program = bpf::load_program(ProgramKind::PerfEvent, &program::trivial())
         .map_err(|(errno, log)| refusal(errno, &log))?;
-    let unused = AddrRange { addr: Addr::new(8), len: 8 };
-    match open_on(Context::Thread(Tid(0)), &breakpoint_attributes(unused, Access::Write, Modes::USER)) {
-        Ok(event) => {
-            bpf::attach(program.as_fd(), event.as_fd(), 0).map(drop).map_err(|errno| refusal(errno, ""))
-        }
-        Err(_) => Ok(()),
-    }
+    // If the slots are taken, arming the real watch will say so.
+    let Ok(event) = open_on(Context::Thread(Tid(0)), &idle_attributes(Access::Write)) else { return Ok(()) };
+    bpf::attach(program.as_fd(), event.as_fd(), 0).map(drop).map_err(|errno| refusal(errno, ""))
 }

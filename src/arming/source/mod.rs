@@ -1,7 +1,7 @@
 //! The interface of a source: a way to see accesses or function calls without a debug register.
 //!
 //! [`Sources`](super::Sources) tells every source of each event that may concern it, and a source answers with
-//! [`Report`]s. A source judges nothing and prints nothing. Its one duty is that no access goes missing: whatever it
+//! [`Report`]s. A source judges nothing and prints nothing. Its one obligation is that no access goes missing: whatever it
 //! cannot see must come out as a gap, or it must give the instance up.
 //!
 //! A new source of hits is one file that implements [`WideSource`], and is added to the list in
@@ -9,7 +9,7 @@
 
 mod observation;
 
-pub use observation::{Firing, Observation, SeenWrite, SlotDifference, WideDifference, WrittenInstance};
+pub use observation::{Firing, Observation, ObservedWrite, SlotDifference, WideDifference, WrittenInstance};
 
 use super::wide::{Classify, Release};
 use crate::model::{Backend, Census, Error, Instance, Lifecycle, Remark, Result, SpaceId, Tid, WatchId};

@@ -19,7 +19,7 @@ pub enum Observation {
     /// Traps that were only counted, with what their breakpoint was for if that is known.
     Counts(Option<Assignment>, Unrecorded),
     /// A write was seen whole, with the bytes before and after it.
-    Write(Box<SeenWrite>),
+    Write(Box<ObservedWrite>),
     /// A function has returned under a watch on its returns. The instance lies where the return has led.
     Return(Box<(Instance, Trap, Returned)>),
     /// A hook that needs no debug register has fired in this space.
@@ -37,15 +37,15 @@ pub struct Firing {
     pub assignment: Assignment,
 }
 
-/// One instruction's, copying routine's or system call's write to some wide instances, or beside them.
-pub struct SeenWrite {
+/// One instruction's, copying routine's or syscall's write to some wide instances, or beside them.
+pub struct ObservedWrite {
     /// The writer's thread and registers. Without them the write can show only as changes.
     pub trap: Option<Trap>,
-    /// This is `None` for a write by the kernel.
+    /// The instruction that wrote. This is `None` for a write by the kernel.
     pub instruction: Option<Rc<Instruction>>,
     /// True if the write is a whole call of `memcpy` or its like, so that the registers are those at its end.
     pub is_copy: bool,
-    /// The runs that a masked store has written, in order. It is empty for any other write.
+    /// The runs that a masked store has written, in order. The list is empty for any other write.
     pub masked_runs: Vec<AddrRange>,
     /// An address that was written, if the write has cost the thread a fault.
     pub fault: Option<Addr>,
@@ -53,7 +53,7 @@ pub struct SeenWrite {
     pub instances: Vec<WrittenInstance>,
 }
 
-/// What a [`SeenWrite`] has done to one instance. Both lists are empty if only a neighbour was written.
+/// What a [`ObservedWrite`] has done to one instance. Both lists are empty if only a neighbour was written.
 pub struct WrittenInstance {
     pub instance: Rc<Instance>,
     /// Each of these runs is one access by the writer.
@@ -64,7 +64,7 @@ pub struct WrittenInstance {
 
 /// A wide place as it was at the previous comparison, and as it is now.
 pub struct WideDifference {
-    /// There are several where memory is shared. The addresses are those of the first.
+    /// The place's instances. There are several where memory is shared, and the addresses are those of the first.
     pub instances: Vec<Rc<Instance>>,
     pub old: Snapshot,
     pub new: Snapshot,

@@ -29,10 +29,8 @@ impl PageSource {
         for each in news {
             match each {
                 News::Write(write) => {
-                    out.extend(
-                        seen_write(*write, tasks)
-                            .map(|write| Report::Observed(Observation::Write(write.into()))),
-                    );
+                    let observation = seen_write(*write, tasks).map(|write| Observation::Write(write.into()));
+                    out.extend(observation.map(Report::Observed));
                 }
                 News::Unsafe(instance, why) => out.push(Report::GaveUp(instance, why)),
                 News::Memory(instance, what) => out.extend(instance.memory_warning(what).map(Report::Remark)),

@@ -1,8 +1,12 @@
 //! Turns a write to protected pages into an observation: which bytes of each instance on those pages it has written,
 //! and which have changed meanwhile in some other way.
+//!
+//! `pages` says what it knows of the write as a whole. Where the instruction or syscall gives the written bytes,
+//! those count even if they kept their value. Otherwise the write is taken to span the bytes that changed or faulted,
+//! which is a heuristic. Judging each run is left to `hits`.
 
 use super::pages::{PageWrite, Writer, page_len};
-use crate::arming::source::{SeenWrite, WrittenInstance};
+use crate::arming::source::{ObservedWrite, WrittenInstance};
 use crate::model::{AddrRange, Bytes, Contents, Instance, Moment, Pid, Tid, Trap};
 use crate::target::{Memory, Tasks};
 
@@ -11,15 +15,15 @@ const MAX_STORE: u64 = 64;
 /// Longer runs of changed pages are reported in pieces, so that reading one takes little memory.
 const LONGEST_CHANGE: u64 = 1 << 20;
 
-/// This is `None` if the process has gone.
-pub fn seen_write(write: PageWrite, tasks: &Tasks) -> Option<SeenWrite> {
+/// The observation for a write. This is `None` if the process has gone.
+pub fn seen_write(write: PageWrite, tasks: &Tasks) -> Option<ObservedWrite> {
     let memory = tasks.find_space(write.space)?.memory().clone();
     let effect_on = |instance: &std::rc::Rc<Instance>| WrittenInstance {
         instance: instance.clone(),
         written: written_runs(&write, instance),
         changed: other_changes(&write, instance),
     };
-    Some(SeenWrite {
+    Some(ObservedWrite {
         trap: write.tid.map(|tid| as_trap(&write, tid, tasks)),
         instruction: match &write.writer {
             Writer::Program { store, .. } => Some(store.instruction.clone()),
@@ -61,7 +65,7 @@ impl Contents for PagesAmidMemory {
         for (shared, known) in shares {
             bytes.overlay((shared.addr - range.addr) as i64, known.iter().copied().map(Some));
         }
-        for uncertain in self.write.uncertain.iter().filter_map(|it| it.intersection(range)) {
+        for uncertain in self.write.uncertain.iter().filter_map(|bytes| bytes.intersection(range)) {
             bytes.overlay((uncertain.addr - range.addr) as i64, (0..uncertain.len).map(|_| None));
         }
         bytes
@@ -107,7 +111,9 @@ fn other_changes(write: &PageWrite, instance: &Instance) -> Vec<AddrRange> {
                 break;
             }
         }
-        runs.extend((run.len > 0).then_some(run));
+        if run.len > 0 {
+            runs.push(run);
+        }
     }
     // A hash shows that a page has changed, and so that the place has only if it fills that page.
     let (extent, page) = (instance.placed.at(instance.range.unwrap_or_default().addr), page_len());
@@ -115,9 +121,9 @@ fn other_changes(write: &PageWrite, instance: &Instance) -> Vec<AddrRange> {
         let filled =
             AddrRange::between((watched.addr + (page - 1)).align_down(page), watched.end().align_down(page));
         let pieces = (0..filled.len).step_by(LONGEST_CHANGE as usize);
-        runs.extend(
-            pieces.map(|at| AddrRange { addr: filled.addr + at, len: LONGEST_CHANGE.min(filled.len - at) }),
-        );
+        for at in pieces {
+            runs.push(AddrRange { addr: filled.addr + at, len: LONGEST_CHANGE.min(filled.len - at) });
+        }
     }
     runs
 }
@@ -125,17 +131,8 @@ fn other_changes(write: &PageWrite, instance: &Instance) -> Vec<AddrRange> {
 /// The write as a trap of its thread, which is held.
 fn as_trap(write: &PageWrite, tid: Tid, tasks: &Tasks) -> Trap {
     let in_kernel = matches!(write.writer, Writer::Kernel(_));
-    let (registers, user_registers) =
-        if in_kernel { (None, write.registers) } else { (write.registers, None) };
     let pid = tasks.thread_info(tid).map_or(Pid(tid.0), |thread| thread.pid);
-    Trap {
-        time_ns: write.time_ns,
-        pid,
-        tid,
-        in_kernel,
-        registers,
-        user_registers,
-        held: true,
-        ..Trap::default()
-    }
+    let mut trap = Trap { time_ns: write.time_ns, pid, tid, in_kernel, held: true, ..Trap::default() };
+    *(if in_kernel { &mut trap.user_registers } else { &mut trap.registers }) = write.registers;
+    trap
 }

@@ -47,12 +47,10 @@ impl ScannedPlace {
     }
 }
 
-/// `addr` in `from`, as an address in `to`, which has the same bytes.
+/// Translates `addr` in `from` to an address in `to`, which has the same bytes.
 pub fn translated(addr: Addr, from: &Instance, to: &Instance) -> Addr {
-    to.range
-        .unwrap_or_default()
-        .addr
-        .wrapping_add(addr.wrapping_offset_from(from.range.unwrap_or_default().addr))
+    let start = |instance: &Instance| instance.range.unwrap_or_default().addr;
+    start(to).wrapping_add(addr.wrapping_offset_from(start(from)))
 }
 
 /// What each scanned place was last seen to hold.
@@ -69,15 +67,15 @@ impl Copies {
         Some(snapshot)
     }
 
-    /// A probe has seen that `addr` in `seen_by` now holds `bytes`.
+    /// Updates the copy, because a probe has seen that `addr` in `seen_by` now holds `bytes`.
     pub fn restate(&mut self, value: ValueId, seen_by: &Instance, addr: Addr, bytes: &Bytes) {
         if let Some(place) = self.0.get_mut(&value) {
             place.snapshot.restate(translated(addr, seen_by, &place.instances[0]), bytes);
         }
     }
 
-    /// A write that trapped at `time_ns` has reached beyond its probe. Its traps on other probes must not take
-    /// what this one has restated for old bytes.
+    /// Notes that a write which trapped at `time_ns` has reached beyond its probe. Its traps on other probes must not
+    /// take what this one has restated for old bytes.
     pub fn note_wide_write(&mut self, value: ValueId, time_ns: u64) {
         if let Some(place) = self.0.get_mut(&value) {
             place.ahead_until_ns = place.ahead_until_ns.max(time_ns + USUAL_TRAP_DELAY_NS);
@@ -98,7 +96,7 @@ pub struct Scanner {
     /// What the last round cost besides reading: telling of changes, and moving probes.
     overhead_ns: u64,
     /// The period that the user was last told of.
-    told_period_ns: u64,
+    announced_period_ns: u64,
 }
 
 fn how_often(period_ns: u64) -> String {
@@ -109,11 +107,11 @@ fn how_often(period_ns: u64) -> String {
 }
 
 impl Scanner {
-    /// Scans an instance, because of `why`. With `heir_of`, it is a forked child's copy of that value.
+    /// Scans an instance, because of `why`. With `forked_from`, it is a forked child's copy of that value.
     pub fn add(
         &mut self,
         instance: &Rc<Instance>,
-        heir_of: Option<ValueId>,
+        forked_from: Option<ValueId>,
         why: Error,
         tasks: &Tasks,
         out: &mut Reports,
@@ -122,35 +120,32 @@ impl Scanner {
         log::debug!("watch {watch} is scanned: {why}");
         if let Some(object) = instance.object() {
             let fate = if instance.is_freed() { "were not watched" } else { "were only compared" };
-            let gap = Remark::gap(
-                Some(watch),
-                GapKind::Object,
-                format!("Some objects had no slot, and {fate}, as {why}"),
-            );
+            let cause = format!("Some objects had no slot, and {fate}, as {why}");
+            let gap = Remark::gap(Some(watch), GapKind::Object, cause);
             out.push(Report::Remark(gap.about(format!("object {}", object.nth))));
         }
         // In a freed object, comparing cannot tell the allocator's writes from the program's.
         if instance.is_freed() {
             return;
         }
-        self.take_copy(instance, heir_of, tasks);
+        self.take_copy(instance, forked_from, tasks);
         if self.reasons.insert(watch, why.clone()).is_none_or(|known| known.message() != why.message()) {
-            self.told_period_ns = self.period_ns();
-            let rate = how_often(self.told_period_ns);
+            self.announced_period_ns = self.period_ns();
+            let rate = how_often(self.announced_period_ns);
             let cause =
                 format!("The bytes were only compared, {rate}, so a writer can have gone unnamed: {why}");
             out.push(Report::Remark(Remark::gap(Some(watch), GapKind::Scan, cause)));
         }
     }
 
-    fn take_copy(&mut self, instance: &Rc<Instance>, heir_of: Option<ValueId>, tasks: &Tasks) {
+    fn take_copy(&mut self, instance: &Rc<Instance>, forked_from: Option<ValueId>, tasks: &Tasks) {
         let Some((value, range)) = instance.value_id().zip(instance.range) else { return };
         if let Some(place) = self.copies.place_of(instance) {
             place.instances.push(instance.clone());
             return self.renew(instance, tasks);
         }
         // Starting from the parent's snapshot lets the two share their memory.
-        let snapshot = match heir_of.and_then(|parent| self.copies.0.get(&parent)) {
+        let snapshot = match forked_from.and_then(|parent| self.copies.0.get(&parent)) {
             Some(parent) if parent.instances[0].range == instance.range => parent.snapshot.clone(),
             _ => Snapshot::unread(range),
         };
@@ -164,7 +159,7 @@ impl Scanner {
         }
     }
 
-    /// A new call's variable starts from what its frame holds.
+    /// Reads a local's place again, because a new call's variable starts from what its frame holds.
     pub fn renew(&mut self, instance: &Instance, tasks: &Tasks) {
         if let (Some(place), Some(_)) = (self.copies.place_of(instance), instance.frame()) {
             place.refresh(&[], tasks);
@@ -196,7 +191,7 @@ impl Scanner {
             out.extend(place.difference_from(old).map(Observation::WideDifference).map(Report::Observed));
         }
         place.instances.retain(|other| other != instance);
-        match place.instances.first().and_then(|heir| heir.range) {
+        match place.instances.first().and_then(|next| next.range) {
             Some(range) => place.snapshot.move_to(range.addr),
             None => drop(instance.value_id().and_then(|value| self.copies.0.remove(&value))),
         }
@@ -213,9 +208,8 @@ impl Scanner {
         out: &mut Reports,
     ) {
         let mut differences = Vec::new();
-        for place in
-            self.copies.0.values_mut().filter(|place| place.instances.iter().any(|each| is_meant(each)))
-        {
+        let has_one_meant = |place: &&mut ScannedPlace| place.instances.iter().any(|each| is_meant(each));
+        for place in self.copies.0.values_mut().filter(has_one_meant) {
             let first = place.instances[0].clone();
             let mut left_out = Vec::new();
             for instance in &place.instances {
@@ -229,9 +223,7 @@ impl Scanner {
             }
             let difference = place.difference_from(old);
             place.ahead_until_ns = match difference {
-                Some(_) if place.instances.iter().any(|instance| has_trap_in_flight(instance)) => {
-                    u64::MAX - 1
-                }
+                Some(_) if place.instances.iter().any(|each| has_trap_in_flight(each)) => u64::MAX - 1,
                 Some(_) => tasks.now() + USUAL_TRAP_DELAY_NS,
                 None => place.ahead_until_ns.min(tasks.now()),
             };
@@ -251,7 +243,7 @@ impl Scanner {
 
     /// When to compare next, if there is anything to compare.
     pub fn due_ns(&self) -> Option<u64> {
-        (!self.copies.0.is_empty()).then_some(self.due_ns)
+        if self.copies.0.is_empty() { None } else { Some(self.due_ns) }
     }
 
     /// Plans the next round, after one that has taken from `start` to `end` with all that followed from it.
@@ -260,8 +252,8 @@ impl Scanner {
         self.overhead_ns = (end - start).saturating_sub(self.reading_ns());
         let period_ns = self.period_ns();
         self.due_ns = self.due_ns.max(start.saturating_sub(SHORTEST_PERIOD_NS / 2)) + period_ns;
-        if period_ns > 3 * self.told_period_ns {
-            self.told_period_ns = period_ns;
+        if period_ns > 3 * self.announced_period_ns {
+            self.announced_period_ns = period_ns;
             let cause =
                 format!("To keep its cost down, comparing was at times done only {}", how_often(period_ns));
             let gap = |&watch| Report::Remark(Remark::gap(Some(watch), GapKind::Scan, cause.clone()));

@@ -1,4 +1,7 @@
-//! A copy of some memory. Versions of it, and the copies in forked children, share what they have in common.
+//! A copy of a range of memory, for `scan` to compare with.
+//!
+//! The copy is kept in chunks of 64 KiB that are shared by reference. Successive versions, and the copies in forked
+//! children, therefore cost memory only where they differ, and a comparison skips the chunks that they share.
 
 use crate::model::{Addr, AddrRange, Bytes, changed_runs};
 use crate::target::Memory;
@@ -9,7 +12,7 @@ const CHUNK: u64 = 64 << 10;
 #[derive(Clone)]
 pub struct Snapshot {
     range: AddrRange,
-    /// `None` for one that has never been readable.
+    /// The bytes. A chunk is `None` if it has never been readable.
     chunks: Vec<Option<Rc<[u8]>>>,
 }
 
@@ -18,7 +21,7 @@ impl Snapshot {
         Self { range, chunks: vec![None; range.len.div_ceil(CHUNK) as usize] }
     }
 
-    /// For another mapping of the same bytes.
+    /// Gives the copy the addresses of another mapping of the same bytes.
     pub fn move_to(&mut self, addr: Addr) {
         self.range.addr = addr;
     }
@@ -28,7 +31,8 @@ impl Snapshot {
         AddrRange { addr: self.range.addr + offset, len: CHUNK.min(self.range.len - offset) }
     }
 
-    /// For each chunk that has some of `bytes`: its index, and their offsets in it and in `bytes`.
+    /// For each chunk that has some of `bytes`: its index, the offsets of those bytes in the chunk, and their offset
+    /// in `bytes`.
     fn overlaps(&self, bytes: AddrRange) -> Vec<(usize, std::ops::Range<usize>, usize)> {
         let Some(inside) = bytes.intersection(self.range) else { return Vec::new() };
         let indexes =
@@ -42,7 +46,7 @@ impl Snapshot {
         indexes.filter_map(overlap).collect()
     }
 
-    /// Reads it all again but for `kept`, and tells whether all could be read.
+    /// Reads the range again, except for `kept`. Returns true if all of it could be read.
     pub fn refresh(&mut self, memory: &Memory, kept: &[AddrRange]) -> bool {
         let kept: Vec<_> = kept.iter().flat_map(|&bytes| self.overlaps(bytes)).collect();
         let (mut buffer, mut is_whole) = (vec![0; CHUNK.min(self.range.len) as usize], true);
@@ -54,14 +58,14 @@ impl Snapshot {
                 continue;
             }
             if let Some(old) = &self.chunks[index] {
-                for (_, offsets, _) in kept.iter().filter(|(its, ..)| *its == index) {
+                for (_, offsets, _) in kept.iter().filter(|(chunk_index, ..)| *chunk_index == index) {
                     fresh[offsets.clone()].copy_from_slice(&old[offsets.clone()]);
                 }
             }
             // Most of a large buffer is zeros, or some other one pattern.
             let mut near = self.chunks[index.saturating_sub(1)..=index].iter().rev().flatten();
             self.chunks[index] =
-                Some(near.find(|it| ***it == *fresh).cloned().unwrap_or_else(|| (&*fresh).into()));
+                Some(near.find(|chunk| ***chunk == *fresh).cloned().unwrap_or_else(|| (&*fresh).into()));
         }
         is_whole
     }
@@ -75,7 +79,7 @@ impl Snapshot {
         bytes
     }
 
-    /// Takes in the known ones among `bytes`.
+    /// Overwrites the copy at `addr` with those of `bytes` that are known.
     pub fn restate(&mut self, addr: Addr, bytes: &Bytes) {
         for (index, offsets, at) in self.overlaps(AddrRange { addr, len: bytes.as_slice().len() as u64 }) {
             let Some(chunk) = &mut self.chunks[index] else { continue };

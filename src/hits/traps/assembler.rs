@@ -1,20 +1,28 @@
 //! Works out what a trap did to its place, and joins the traps of one access.
+//!
+//! One access can trap several times: once for each slot that it overlaps, and again and again in a string
+//! instruction or a copy by the kernel. Such an access stays *unfinished* until its thread traps on something else,
+//! or the caller says that it is over. The caller takes the finished accesses from [`Waiting`].
+//!
+//! Values come from the instruction's operand where there is one, because memory that is read at the trap may already
+//! hold another thread's store.
 
-use super::candidate::Candidate;
-use super::company::company;
+use super::candidate::CandidateHit;
 use super::presence::{Presence, is_stack_traffic};
+use super::rivals::find_rivals;
 use super::waiting::Waiting;
 use crate::arch;
 use crate::arming::SlotDifference;
 use crate::explain::{self, Accessor};
 use crate::hits::Views;
 use crate::hits::ledger::Reason;
-use crate::hits::values::{Company, Ruling, Values};
+use crate::hits::values::{Rivals, Ruling, Values};
 use crate::model::{Access, AddrRange, Bytes, GapKind, Instance, Remark, SpaceId, Trap, ValueId};
 use crate::plan::{Breakpoint, MAX_TRAP_DELAY_NS, Response, SiteFacts};
 use std::rc::Rc;
 
-/// A kernel copy that another thread's trap comes this long after is taken to be over.
+/// A heuristic for the end of a copy by the kernel, which nothing marks: the copy is taken to be over if another
+/// thread's trap comes this long after its last one. A copy that was preempted then shows as two hits.
 const COPY_PAUSE_NS: u64 = 50_000;
 
 /// A trap, with one of the instances that it may be an access to.
@@ -22,11 +30,12 @@ pub struct TrapOnInstance {
     pub trap: Trap,
     pub breakpoint: Rc<Breakpoint>,
     pub instance: Rc<Instance>,
+    /// The space of the thread that trapped.
     pub process: SpaceId,
     pub presence: Presence,
 }
 
-/// Vector registers cost a system call, so they are read only for an instruction that stores one.
+/// Adds the vector registers to a trap. They cost a syscall, so they are read only if the instruction needs them.
 fn fetch_vectors(trap: &mut Trap, accessor: &Accessor, views: &mut Views) {
     let uses_vector = accessor.instruction.as_ref().is_some_and(|instruction| {
         instruction.operands.iter().any(|operand| matches!(operand.data, Some(arch::Operand::Vector { .. })))
@@ -38,49 +47,46 @@ fn fetch_vectors(trap: &mut Trap, accessor: &Accessor, views: &mut Views) {
     }
 }
 
-/// Tells the kernel's program whether to hold a thread at this instruction, which it must do only for a mask.
+/// Tells the kernel's filter whether to hold a thread at this instruction. Only a masked one needs that.
 fn teach_holding(trap: &Trap, accessor: &Accessor, breakpoint: &Breakpoint, views: &mut Views) {
     if breakpoint.response != Response::Hold
         && (trap.held || accessor.has_lanes())
         && let Some((filter, registers)) = views.sources.kernel_filter().zip(trap.registers)
     {
-        filter.learn(
-            trap.breakpoint,
-            breakpoint,
-            registers.pc_addr(),
-            SiteFacts::passing_up(accessor.has_lanes()),
-        );
+        let facts = SiteFacts::passing_up(accessor.has_lanes());
+        filter.learn(trap.breakpoint, breakpoint, registers.pc_addr(), facts);
     }
 }
 
 #[derive(Default)]
-pub struct Assembler {
+pub struct AccessAssembler {
     /// Accesses whose instruction or copy may trap again.
-    unfinished: Vec<Candidate>,
-    finished: Waiting,
+    unfinished: Vec<CandidateHit>,
+    pub finished: Waiting,
     /// A write that did not trap, and that the instruction of the latest trap has shown.
-    unseen_write: Option<SlotDifference>,
+    pub unseen_write: Option<SlotDifference>,
 }
 
-impl Assembler {
-    /// Takes in a trap. `Ok` means that it has begun a candidate of its own.
+impl AccessAssembler {
+    /// Takes in a trap. `Ok` means that the trap has begun a candidate, and an error is the reason why it has not.
     pub fn add(
         &mut self,
-        trapped: TrapOnInstance,
+        trap: TrapOnInstance,
         values: &mut Values,
         views: &mut Views,
     ) -> Result<(), Reason> {
-        let TrapOnInstance { mut trap, breakpoint, instance, process, presence } = trapped;
+        let TrapOnInstance { mut trap, breakpoint, instance, process, presence } = trap;
         let (Some(range), false) = (instance.range, presence == Presence::Gone) else {
             return Err(Reason::OutOfScope);
         };
         let space = views.target.kernel_space().unwrap_or(process);
         let accessor = match presence {
             Presence::Lent => {
-                values.history(&instance, range, space, &views.target).forget();
+                values.history(&instance, space, &views.target).forget();
                 return Err(Reason::OutOfScope);
             }
-            // The trap is reported where the return led, after some call.
+            // The trap is reported at the return address, so the instruction before it is a call and not the
+            // accessor.
             Presence::Returning => Accessor::default(),
             _ => views.target.accessor(process, &trap, &breakpoint),
         };
@@ -88,7 +94,7 @@ impl Assembler {
             return Err(Reason::OutOfScope);
         }
         if breakpoint.slot != range
-            && values.history(&instance, range, space, &views.target).repeats_last_access(&trap)
+            && values.history(&instance, space, &views.target).repeats_last_access(&trap)
         {
             return Err(Reason::Merged);
         }
@@ -103,7 +109,7 @@ impl Assembler {
                     && earlier.trap.time_ns + COPY_PAUSE_NS < trap.time_ns
             }
         });
-        let value = values.id_of(&instance, range, space, &views.target);
+        let value = values.id_of(&instance, space, &views.target);
         let history = values.history_of(value, range);
         let is_early = history.prepare_for(&mut trap);
         let mut seen = explain::observe(&trap, &accessor, &breakpoint, range, history.value());
@@ -115,28 +121,11 @@ impl Assembler {
             seen.access = Access::Read;
             seen.touched = Some(true);
         }
-        let last = if trap.after_loss { None } else { trap.previous.clone() }
-            .unwrap_or_else(|| history.value().clone());
-        let may_be_late = presence == Presence::Perhaps;
-        let mut candidate = Candidate {
-            trap,
-            breakpoint,
-            instance,
-            range,
-            process,
-            space,
-            accessor,
-            seen,
-            value: Some(value),
-            awaits_rivals: false,
-            is_doubted: false,
-            may_be_late,
-            is_early,
-            has_own_registers: true,
-            focus: None,
-            returned: None,
-            stack: None,
-        };
+        let kept_by_filter = if trap.after_loss { None } else { trap.previous.clone() };
+        let last = kept_by_filter.unwrap_or_else(|| history.value().clone());
+        let mut candidate = CandidateHit::new(trap, breakpoint, instance, accessor, seen);
+        (candidate.process, candidate.space, candidate.value) = (process, space, Some(value));
+        (candidate.may_be_late, candidate.is_early) = (presence == Presence::Perhaps, is_early);
         if candidate.has_missed(views) {
             return Err(Reason::Neighbour);
         }
@@ -147,11 +136,11 @@ impl Assembler {
         self.join(candidate, views)
     }
 
-    /// Enters an access in the history of `value`, which was `last` before it, and drops the values that a race
-    /// puts in doubt: its own, and those of the accesses that wait.
+    /// Enters an access in the history of `value`, which held `last` before. If the access was part of a race, its
+    /// own values are dropped, and so are those of the waiting accesses that the race puts in doubt.
     fn check_values(
         &mut self,
-        candidate: &mut Candidate,
+        candidate: &mut CandidateHit,
         (value, last): (ValueId, Bytes),
         values: &mut Values,
         views: &mut Views,
@@ -159,10 +148,10 @@ impl Assembler {
         let range = candidate.range;
         let at_stake = values.history_of(value, range).races().bytes_at_stake(&candidate.seen.proof.span);
         let at_stake = AddrRange::of_offsets(range.addr, Some(at_stake)).unwrap_or(range);
-        let company = company(candidate, at_stake, values, views);
-        let Candidate { trap, seen, instance, .. } = candidate;
-        let ruling = values.history_of(value, range).record(trap, seen, company);
-        candidate.awaits_rivals = company.0 == Company::Unknown;
+        let (rivals, is_exact) = find_rivals(candidate, at_stake, values, views);
+        let CandidateHit { trap, seen, instance, .. } = candidate;
+        let ruling = values.history_of(value, range).record(trap, seen, rivals, is_exact);
+        candidate.awaits_rivals = rivals == Rivals::Unknown;
         match ruling {
             Ruling::Alone
                 if last.difference(&seen.old).is_some()
@@ -185,12 +174,12 @@ impl Assembler {
                 }
                 candidate.doubt();
                 self.finished.doubt_before(candidate, since_ns);
-                for other in self.unfinished.iter_mut().filter(|it| it.value == Some(value)) {
+                for other in self.unfinished.iter_mut().filter(|other| other.value == Some(value)) {
                     other.doubt();
                 }
             }
         }
-        // The code of its stack may be unloaded while it waits.
+        // The stack is named now, because its code may be unloaded while the access waits.
         if candidate.awaits_rivals {
             candidate.stack(&mut views.target);
             candidate.trap.stack = Vec::new();
@@ -198,14 +187,12 @@ impl Assembler {
     }
 
     /// Joins `candidate` to the earlier traps of its access, and finishes it unless more may come.
-    fn join(&mut self, mut candidate: Candidate, views: &mut Views) -> Result<(), Reason> {
-        let Candidate { trap, accessor, breakpoint, range, instance, .. } = &candidate;
+    fn join(&mut self, mut candidate: CandidateHit, views: &mut Views) -> Result<(), Reason> {
+        let CandidateHit { trap, accessor, breakpoint, range, instance, .. } = &candidate;
         let is_unfinished = trap.in_kernel && !views.can.watches_kernel()
             || explain::more_to_come(accessor, trap, *range, breakpoint.access);
-        let start = self
-            .unfinished
-            .iter()
-            .position(|first| first.trap.tid == trap.tid && first.instance == *instance);
+        let is_start = |first: &CandidateHit| first.trap.tid == trap.tid && first.instance == *instance;
+        let start = self.unfinished.iter().position(is_start);
         if let Some(index) = start {
             candidate.continue_from(self.unfinished.remove(index));
         } else if !is_unfinished && candidate.is_failed_exclusive() {
@@ -221,31 +208,13 @@ impl Assembler {
     }
 
     /// Finishes the accesses for which `is_over` says that no further trap will come.
-    pub fn finish(&mut self, is_over: impl Fn(&Candidate) -> bool) {
+    pub fn finish(&mut self, is_over: impl Fn(&CandidateHit) -> bool) {
         for candidate in self.unfinished.extract_if(.., |candidate| is_over(candidate)) {
             self.finished.push(candidate);
         }
     }
 
-    /// Ends the wait of the finished accesses, up to the last one for which `is_due` holds.
-    pub fn release_through(&mut self, is_due: impl Fn(&Candidate) -> bool) {
-        self.finished.release_through(is_due);
-    }
-
-    pub fn take_unseen_write(&mut self) -> Option<SlotDifference> {
-        self.unseen_write.take()
-    }
-
-    pub fn has_waiting(&self) -> bool {
-        !self.finished.is_empty()
-    }
-
     pub fn is_assembling(&self, instance: &Instance) -> bool {
         self.unfinished.iter().any(|candidate| candidate.instance.watch == instance.watch)
-    }
-
-    /// The oldest access that is finished, and waits for no other thread's trap.
-    pub fn next_finished(&mut self) -> Option<Candidate> {
-        self.finished.pop()
     }
 }

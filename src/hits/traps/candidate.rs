@@ -1,54 +1,85 @@
 //! An access that has been observed, on its way to being judged.
+//!
+//! A [`CandidateHit`] gathers all that is known of one access. The assembler makes one from traps, and the intake
+//! from any other observation. `verdicts` then turns it into a hit or a counted reason.
 
 use crate::arch;
 use crate::explain::{AccessValues, Accessor, TargetView};
 use crate::hits::Views;
-use crate::hits::verdicts::Focus;
+
 use crate::model::{Access, AddrRange, Instance, Returned, SpaceId, Stack, Trap, ValueId, ValueSource};
 use crate::plan::{Breakpoint, Response};
 use std::rc::Rc;
 use std::sync::Arc;
 
 /// An access that has been observed, and will be a hit unless it is judged not to count.
-pub struct Candidate {
-    /// Its last trap.
+pub struct CandidateHit {
+    /// The access's last trap.
     pub trap: Trap,
     pub breakpoint: Rc<Breakpoint>,
     pub instance: Rc<Instance>,
+    /// The bytes of the instance.
     pub range: AddrRange,
-    /// The space of the thread, whose code made the access.
+    /// The space of the thread that made the access.
     pub process: SpaceId,
-    /// The space of the place: the same, or the kernel's.
+    /// The space of the place, which is the thread's or the kernel's.
     pub space: SpaceId,
     pub accessor: Accessor,
     pub seen: AccessValues,
-    /// The memory that it is an access to, if its values come from a trap.
+    /// The memory that was accessed, if the values come from a trap.
     pub value: Option<ValueId>,
-    /// A later trap of another thread may yet put its values in doubt.
+    /// True if a later trap of another thread may yet put the values in doubt.
     pub awaits_rivals: bool,
-    /// It has only the values that its registers prove.
+    /// True if only the values that the registers prove are left.
     pub is_doubted: bool,
-    /// It may have come just after the place had moved away.
+    /// True if the access may have come just after the place had moved away.
     pub may_be_late: bool,
-    /// It came while other breakpoints on the place were still being set.
+    /// True if the access came while other breakpoints on the place were still being set.
     pub is_early: bool,
-    /// The trap's registers are those of its instruction, and not of the end of a call that it was part of.
+    /// False if the trap's registers are those at the end of a whole call, such as one of `memcpy`.
     pub has_own_registers: bool,
-    /// What is shown of a place whose hits show parts, once it has been judged.
-    pub focus: Option<Focus>,
+
     pub returned: Option<Box<Returned>>,
-    pub(super) stack: Option<Arc<Stack>>,
+    stack: Option<Arc<Stack>>,
 }
 
-impl Candidate {
-    /// For a write of `bytes` on protected pages, whose values are not in a trap; or without them, for a return.
-    pub fn without_slot(
+impl CandidateHit {
+    /// An access by a thread of the instance's own space, with nothing in doubt.
+    pub(super) fn new(
         trap: Trap,
-        accessor: Accessor,
+        breakpoint: Rc<Breakpoint>,
         instance: Rc<Instance>,
+        accessor: Accessor,
+        seen: AccessValues,
+    ) -> Self {
+        Self {
+            range: instance.range.unwrap_or_default(),
+            process: instance.space,
+            space: instance.space,
+            trap,
+            breakpoint,
+            instance,
+            accessor,
+            seen,
+            value: None,
+            awaits_rivals: false,
+            is_doubted: false,
+            may_be_late: false,
+            is_early: false,
+            has_own_registers: true,
+            returned: None,
+            stack: None,
+        }
+    }
+
+    /// An access that no debug register has seen: a write of `bytes` on protected pages, or without them a return.
+    pub fn without_slot(
+        trap: &Trap,
+        by: &Accessor,
+        instance: &Rc<Instance>,
         bytes: Option<AddrRange>,
     ) -> Self {
-        let (range, space) = (instance.range.unwrap_or_default(), instance.space);
+        let range = instance.range.unwrap_or_default();
         let (access, source) =
             bytes.map_or((Access::Execute, ValueSource::None), |_| (Access::Write, ValueSource::Memory));
         let breakpoint = Breakpoint {
@@ -63,39 +94,23 @@ impl Candidate {
             loads: Vec::new(),
         };
         let seen = AccessValues::without_values(access, bytes, source);
-        Self {
-            trap,
-            breakpoint: breakpoint.into(),
-            instance,
-            range,
-            process: space,
-            space,
-            accessor,
-            seen,
-            value: None,
-            awaits_rivals: false,
-            is_doubted: false,
-            may_be_late: false,
-            is_early: false,
-            has_own_registers: true,
-            focus: None,
-            returned: None,
-            stack: None,
-        }
+        Self::new(trap.clone(), breakpoint.into(), instance.clone(), by.clone(), seen)
     }
 
-    /// The bytes that it reached; where no operand tells, those that changed, or else all.
+    /// The bytes that the access reached. Where no operand tells, they are those that changed, or else the whole
+    /// place.
     pub fn touched(&self) -> AddrRange {
         let AccessValues { bytes, old, new, .. } = &self.seen;
         bytes.or_else(|| AddrRange::of_offsets(self.range.addr, old.difference(new))).unwrap_or(self.range)
     }
 
-    /// What its instruction adds to the whole place, where that is a constant. It holds even when threads race.
+    /// The constant that the instruction adds to the whole place, if it does. This holds even when threads race.
     pub fn added(&self) -> Option<i64> {
-        let instruction = self.accessor.instruction.as_ref().filter(|_| self.seen.touched != Some(false))?;
+        let instruction = self.accessor.instruction.as_ref()?;
         let is_whole =
             instruction.operands.first()?.width == self.range.len && self.touched().addr == self.range.addr;
-        instruction.adds.filter(|_| is_whole && self.instance.placed.layout.bits.is_none())
+        let is_bit_field = self.instance.placed.layout.bits.is_some();
+        if is_whole && !is_bit_field && self.seen.touched != Some(false) { instruction.adds } else { None }
     }
 
     /// Unwinds and names the stack, the first time that it is asked for.
@@ -141,11 +156,12 @@ impl Candidate {
             // Emulators can leave an earlier trap's bit set in the status register, beside that of a real one.
             None => {
                 self.accessor.instruction.is_none()
-                    && self.accessor.elsewhere.is_some_and(|it| views.sources.registers().covers(it))
+                    && self.accessor.elsewhere.is_some_and(|bytes| views.sources.registers().covers(bytes))
             }
         }
     }
 
+    /// Whether the access is an exclusive store that was stepped and changed nothing. The thread will try it again.
     pub(super) fn is_failed_exclusive(&self) -> bool {
         self.accessor.is_exclusive() && self.seen.old == self.seen.new && !self.trap.stepped.is_empty()
     }

@@ -1,6 +1,10 @@
 //! Whether the bytes that a trap was for were still the watched variable's at that moment.
 //!
 //! A breakpoint outlives its place for a while: a call returns, or a pointer moves, before tripline hears of it.
+//!
+//! Nothing marks the end of a call. At each trap on a local, unwinding shows whether its frame is still there. That
+//! covers return, `longjmp` and exceptions alike, and saves a slot. For an instance that has ended, the way that it
+//! ended says whether a trap that is read late still counts.
 
 use crate::arch;
 use crate::explain::{Accessor, TargetView};
@@ -13,10 +17,11 @@ use crate::watch::{CallState, Ending, call_state, is_lent};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Presence {
     There,
+    /// The place has moved, and the access may have come before or after that.
     Perhaps,
-    /// The trap is the return that reads it, and ends it.
+    /// The place is a return address, and the trap is the return that reads it.
     Returning,
-    /// Another variable has its bytes for now.
+    /// Another variable has the place's bytes for now.
     Lent,
     Gone,
 }
@@ -45,7 +50,7 @@ impl Presence {
     }
 }
 
-/// Whether a trap of an instance that has ended is a hit: for sure, perhaps, or not.
+/// Whether a trap of an instance that has ended is a hit. This is `None` if that cannot be known.
 fn counts_after(ending: Ending, trap: &Trap, was_held_for: bool) -> Option<bool> {
     match ending {
         Ending::Released => Some(true),

@@ -1,6 +1,10 @@
 //! What is remembered of one place between its traps.
+//!
+//! A [`History`] has the last value, which is the next hit's `old`. It also has the stores that may be the latest, so
+//! that it can tell whether the traps explain a reading of memory. The caller reads memory, and must record the traps
+//! in the order of time.
 
-use super::races::{Company, Races, Ruling, may_change};
+use super::races::{Races, Rivals, Ruling, may_change};
 use crate::explain::AccessValues;
 use crate::model::{Addr, BreakpointId, Bytes, Registers, Tid, Trap, ValueSource};
 use rustc_hash::FxHashMap;
@@ -8,6 +12,7 @@ use smallvec::SmallVec;
 
 const MAX_REMEMBERED_THREADS: usize = 4096;
 
+/// A thread's latest access, and the breakpoints that have trapped for it.
 #[derive(Default)]
 struct LastAccess {
     registers: Option<Registers>,
@@ -18,11 +23,11 @@ struct LastAccess {
 /// How a reading of memory compares with the traps so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Comparison {
-    /// Traps explain it, or came in between so that it tells nothing.
+    /// The traps explain the reading, or one came in between so that the reading tells nothing.
     Explained,
-    /// They do not, but the store's trap may not have been recorded yet.
+    /// The traps do not explain the reading, but a store's trap may not have been recorded yet.
     Suspect,
-    /// They did not at the last reading either, and none has come since.
+    /// The traps did not explain the previous reading either, and none has come since.
     Unexplained,
 }
 
@@ -34,19 +39,19 @@ pub struct History {
     found: Bytes,
     /// The latest store since then. After a race that is each thread's latest, since their order is unknown.
     stores: FxHashMap<Tid, Bytes>,
-    /// Counts traps, so that a comparison can tell whether any came in between.
+    /// The number of traps so far, by which a comparison can tell whether any came in between.
     traps: u64,
     /// The last comparison, and the count of traps at it.
     compared: Option<(Comparison, u64)>,
     /// Each thread's last access to a place of several slots.
     accesses: FxHashMap<Tid, LastAccess>,
     /// The registers and the old value of the last trap, if that came before a store that changes the place.
-    announced: Option<(Registers, Bytes)>,
+    pending_store: Option<(Registers, Bytes)>,
     /// How often in a row an exclusive access has trapped.
     exclusives: u32,
     /// When the last breakpoint was set, if writers were running until then.
     armed_at: u64,
-    /// The last trap came before that.
+    /// True if the last trap came before `armed_at`.
     was_early: bool,
     races: Races,
 }
@@ -57,7 +62,7 @@ impl History {
         *self = Self { found: value.clone(), value, traps: self.traps + 1, ..Self::default() };
     }
 
-    /// For a place that held `value` before the traps that are still to come.
+    /// Sets the value that the place held before the traps that are still to come.
     pub fn go_back_to(&mut self, value: Bytes) {
         self.value = value;
     }
@@ -74,15 +79,15 @@ impl History {
         self.exclusives
     }
 
-    /// For when a store may have gone unseen.
+    /// Forgets the value, because a store may have gone unseen.
     pub fn forget(&mut self) {
-        self.announced = None;
+        self.pending_store = None;
         self.value.forget();
         self.found.forget();
     }
 
-    /// Writers ran on while the breakpoints were set. By `time` all were, and the place held `memory`.
-    /// Tells whether that is the value that it was started at.
+    /// Notes that by `time` all breakpoints were set, and the place held `memory`. Writers ran on meanwhile. Returns
+    /// true if `memory` is the value that the history was started at.
     pub fn finish_arming(&mut self, time: u64, memory: &Bytes) -> bool {
         self.armed_at = time;
         let is_steady = self.value == *memory;
@@ -109,18 +114,13 @@ impl History {
         &self.races
     }
 
-    /// Takes in an access, and rules on its values. `company` and `is_exact` are as for [`Races::rule`].
+    /// Takes in an access, and rules on its values. `rivals` and `is_exact` are as for [`Races::rule`].
     /// The values in `seen` are corrected, but it is left to the caller to drop those that are in doubt.
-    pub fn record(
-        &mut self,
-        trap: &Trap,
-        seen: &mut AccessValues,
-        (company, is_exact): (Company, bool),
-    ) -> Ruling {
+    pub fn record(&mut self, trap: &Trap, seen: &mut AccessValues, rivals: Rivals, is_exact: bool) -> Ruling {
         self.traps += 1;
         let is_overtaken = self.races.is_overtaken(trap, &seen.proof.span);
-        let ruling = self.races.rule(trap, seen, company, is_exact);
-        if ruling != Ruling::Alone || company != Company::Absent {
+        let ruling = self.races.rule(trap, seen, rivals, is_exact);
+        if ruling != Ruling::Alone || rivals != Rivals::Absent {
             seen.ignore_memory_elsewhere();
         }
         if ruling == Ruling::Alone
@@ -156,11 +156,11 @@ impl History {
         self.exclusives = if is_exclusive { self.exclusives + 1 } else { 0 };
     }
 
-    /// Whether the traps so far account for `memory`. `kept_back` is as for [`compare`](Self::compare).
-    pub fn explains(&self, memory: &Bytes, kept_back: &[Bytes]) -> bool {
+    /// Whether the traps so far account for `memory`. `dropped_stores` is as for [`compare`](Self::compare).
+    pub fn explains(&self, memory: &Bytes, dropped_stores: &[Bytes]) -> bool {
         // A known value that was found in memory is outdated by any store.
         let found = Some(&self.found).filter(|found| self.stores.is_empty() || !found.is_complete());
-        is_explained(memory, self.stores.values().chain(found).chain(kept_back))
+        is_explained(memory, self.stores.values().chain(found).chain(dropped_stores))
     }
 
     /// Takes in traps that were only counted. If any was lost, memory may hold anything.
@@ -171,13 +171,13 @@ impl History {
         }
     }
 
-    /// `memory` was read when there had been `traps_before`. `kept_back` are stores that the kernel's
+    /// `memory` was read when there had been `traps_before`. `dropped_stores` are stores that the kernel's
     /// filter may have dropped, and `in_flight` tells whether a trap is on its way.
     pub fn compare(
         &mut self,
         memory: &Bytes,
         traps_before: u64,
-        kept_back: &[Bytes],
+        dropped_stores: &[Bytes],
         in_flight: impl Fn() -> bool,
     ) -> Comparison {
         let last =
@@ -185,7 +185,7 @@ impl History {
         if self.traps != traps_before {
             return Comparison::Explained;
         }
-        let comparison = if self.explains(memory, kept_back) {
+        let comparison = if self.explains(memory, dropped_stores) {
             // The threads' stores may be forgotten only when no older one can still be reported.
             let is_unsettled = !self.stores.is_empty() || !self.found.is_complete();
             if last == Some(Comparison::Explained) && is_unsettled && !in_flight() {
@@ -206,24 +206,24 @@ impl History {
         comparison
     }
 
-    /// Where the trap comes first, an interrupt can get in before the store, which then traps again.
-    /// This holds only if every write to the place traps, and is passed up.
+    /// Whether the trap repeats the previous one. Where the trap comes before the access, an interrupt can get in
+    /// before the store, which then traps again. The test holds only if every write to the place traps, and is passed
+    /// up.
     pub fn restarts_last_store(&mut self, trap: &Trap, seen: &AccessValues) -> bool {
         let changes = seen.old.is_complete() && seen.new.is_complete() && seen.old != seen.new;
-        let now = trap.registers.filter(|_| changes).map(|registers| (registers, seen.old.clone()));
-        let last = std::mem::replace(&mut self.announced, now);
-        last.is_some() && last == self.announced
+        let now = if changes { trap.registers.map(|registers| (registers, seen.old.clone())) } else { None };
+        let last = std::mem::replace(&mut self.pending_store, now);
+        last.is_some() && last == self.pending_store
     }
 
-    /// One access trips every slot that it overlaps, and each reports it with the same registers.
+    /// Whether the trap is another slot's report of the thread's previous access. One access trips every slot that it
+    /// overlaps, and each reports it with the same registers.
     pub fn repeats_last_access(&mut self, trap: &Trap) -> bool {
         if self.accesses.len() > MAX_REMEMBERED_THREADS {
             self.accesses.clear();
         }
-        let (last, kernel_pc) = (
-            self.accesses.entry(trap.tid).or_default(),
-            trap.kernel_stack.first().copied().unwrap_or(Addr::NULL),
-        );
+        let last = self.accesses.entry(trap.tid).or_default();
+        let kernel_pc = trap.kernel_stack.first().copied().unwrap_or(Addr::NULL);
         let is_repeat = last.registers == trap.registers
             && last.kernel_pc == kernel_pc
             && !last.reported_by.contains(&trap.breakpoint);
@@ -240,11 +240,8 @@ fn is_explained<'a>(memory: &Bytes, stores: impl Iterator<Item = &'a Bytes> + Cl
     let may_have_left = |store: &Bytes, index: usize, byte| {
         store.as_slice().get(index).is_none_or(|&stored| stored.is_none() || stored == byte)
     };
-    memory
-        .as_slice()
-        .iter()
-        .enumerate()
-        .all(|(index, &byte)| stores.clone().any(|it| may_have_left(it, index, byte)))
+    let mut bytes = memory.as_slice().iter().enumerate();
+    bytes.all(|(index, &byte)| stores.clone().any(|store| may_have_left(store, index, byte)))
 }
 
 #[cfg(test)]
@@ -258,20 +255,20 @@ mod tests {
         AccessValues { old, new, ..AccessValues::without_values(Access::Write, None, source) }
     }
 
-    fn record(history: &mut History, tid: i32, seen: &mut AccessValues, company: Company) {
-        history.record(&Trap { tid: Tid(tid), ..Trap::default() }, seen, (company, true));
+    fn record(history: &mut History, tid: i32, seen: &mut AccessValues, rivals: Rivals) {
+        history.record(&Trap { tid: Tid(tid), ..Trap::default() }, seen, rivals, true);
     }
 
     fn after_stores(stores: &[(i32, u8)]) -> History {
-        after_stores_in(Company::InFlight, stores)
+        after_stores_in(Rivals::InFlight, stores)
     }
 
-    fn after_stores_in(company: Company, stores: &[(i32, u8)]) -> History {
+    fn after_stores_in(rivals: Rivals, stores: &[(i32, u8)]) -> History {
         let mut history = History::default();
         history.restart_at(Bytes::known(&[0]));
         for &(tid, byte) in stores {
             let mut seen = store(Bytes::unknown(1), byte);
-            record(&mut history, tid, &mut seen, company);
+            record(&mut history, tid, &mut seen, rivals);
         }
         history
     }
@@ -289,7 +286,7 @@ mod tests {
     #[test]
     fn of_stores_in_a_known_order_only_the_last_explains_memory() {
         let found =
-            [1, 2].map(|byte| read(&mut after_stores_in(Company::Idle, &[(7, 1), (8, 2)]), byte, false));
+            [1, 2].map(|byte| read(&mut after_stores_in(Rivals::Idle, &[(7, 1), (8, 2)]), byte, false));
         assert_eq!(found, [Suspect, Explained]);
     }
 
@@ -326,7 +323,7 @@ mod tests {
             let has_old = times.map(|time_ns| {
                 history.prepare_for(&mut Trap { time_ns, ..Trap::default() });
                 let mut seen = store(history.value().clone(), 1);
-                record(&mut history, 7, &mut seen, Company::Absent);
+                record(&mut history, 7, &mut seen, Rivals::Absent);
                 seen.old.is_complete()
             });
             assert_eq!(has_old, known);

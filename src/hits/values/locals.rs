@@ -1,12 +1,12 @@
-//! Finds the writes of system calls to local variables, where those writes do not trap.
+//! Finds the writes of syscalls to local variables, where those writes do not trap.
 //!
 //! Other places are compared with memory a few times a second and before they go. A local cannot be:
 //! nothing tells when its call returns, and from then on its bytes are another function's. So a thread
-//! with a watched local stops at each system call, and the local is compared before and after it.
+//! with a watched local stops at each syscall, and the local is compared before and after it.
 
 use super::Values;
 use crate::arch;
-use crate::arming::Observation;
+
 use crate::hits::{Message, Views};
 use crate::model::{Bytes, Context, Instance, Tid, Trap};
 use crate::plan::Capabilities;
@@ -14,7 +14,7 @@ use crate::watch::{CallState, Entry, call_state, is_lent};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// A local as it was when its thread entered a system call.
+/// A local as it was when its thread entered a syscall.
 struct Before {
     instance: Rc<Instance>,
     memory: Bytes,
@@ -24,7 +24,7 @@ struct Before {
 
 #[derive(Default)]
 pub struct Locals {
-    /// The threads that stop at system calls for this purpose, each with its locals if it is inside one.
+    /// The threads that stop at syscalls for this purpose, each with its locals if it is inside one.
     threads: FxHashMap<Tid, Vec<Before>>,
 }
 
@@ -55,20 +55,22 @@ impl Locals {
         self.threads.remove(&tid);
     }
 
-    /// Must come after the traps that the thread has made on its way to this stop.
+    /// Compares the thread's locals if it has left a syscall, and reads them if it enters one. The traps that the
+    /// thread has made on its way to this stop must have been observed.
     pub fn thread_stopped(&mut self, tid: Tid, enters_syscall: bool, values: &mut Values, views: &mut Views) {
         let Some(inside) = self.threads.get_mut(&tid) else { return };
         let (table, can) = (views.watches.table(), views.can);
         for Before { instance, memory: old, traps } in inside.drain(..) {
-            if table.is_live(&instance) {
-                let difference = values.compare_local(instance, old, traps, views);
-                views.outbox.extend(difference.map(Observation::SlotDifference).map(Message::Observed));
+            if table.is_live(&instance)
+                && let Some(difference) = values.compare_local(instance, old, traps, views)
+            {
+                views.observe_difference(difference);
             }
         }
         let Some(space) = views.target.space_of_thread(tid) else { return };
         let owned = table.owned_by(space, Some(Context::Thread(tid)));
         let mut locals = owned.iter().filter(|instance| needs_comparing(instance, can)).peekable();
-        // A thread without a thread pointer stops at system calls too, until it has one.
+        // A thread without a thread pointer stops at syscalls too, until it has one.
         let is_needed = locals.peek().is_some() || views.target.threads().thread_pointer(tid).is_none();
         views.outbox.push(Message::StopAtSyscalls(tid, is_needed));
         if !is_needed {
@@ -78,19 +80,19 @@ impl Locals {
             return;
         }
         let Some(registers) = views.target.threads().registers(tid) else { return };
-        let at_call = Trap { tid, in_kernel: true, user_registers: Some(registers), ..Trap::default() };
-        // Without an unwind table for the innermost frame, as in musl's system calls, the callers are a guess.
+        let at_syscall = Trap { tid, in_kernel: true, user_registers: Some(registers), ..Trap::default() };
+        // Without an unwind table for the innermost frame, as in musl's syscalls, the callers are a guess.
         let can_unwind = views.target.explain(space).frame_address(&registers).is_some();
         for instance in locals {
             let is_above_stack_pointer =
                 instance.frame().is_some_and(|frame| frame.address > arch::stack_pointer(&registers));
             if (can_unwind || !is_above_stack_pointer)
-                && call_state(instance, &at_call, &mut views.target) != CallState::InProgress
+                && call_state(instance, &at_syscall, &mut views.target) != CallState::InProgress
             {
                 views.end_call(instance);
-            } else if !is_lent(instance, &at_call, &mut views.target) {
+            } else if !is_lent(instance, &at_syscall, &mut views.target) {
                 let range = instance.range.unwrap_or_default();
-                let traps = values.history(instance, range, space, &views.target).traps();
+                let traps = values.history(instance, space, &views.target).traps();
                 let memory = views.target.space(space).memory().bytes(range);
                 inside.push(Before { instance: instance.clone(), memory, traps });
             }

@@ -26,9 +26,9 @@ const WARINESS_NS: u64 = 10 * MAX_TRAP_DELAY_NS;
 /// The longest that a thread is taken to wait at its trap before tripline looks at it, on a busy machine.
 const MAX_HOLD_DELAY_NS: u64 = 1_000_000_000;
 
-/// What is known of the other threads that can write a place, at one trap.
+/// What is known at one trap of its *rivals*, which are the other threads that can write the place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Company {
+pub enum Rivals {
     /// There is no other thread.
     Absent,
     /// The other threads are held at their traps, and none has a write to these bytes in flight.
@@ -41,6 +41,7 @@ pub enum Company {
     Unknown,
 }
 
+/// How far the values of an access can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ruling {
     /// No other thread is involved, so whatever memory holds is the result of this access.
@@ -49,7 +50,7 @@ pub enum Ruling {
     Plausible,
     /// Only what the registers prove of this access is certain.
     Doubted,
-    /// The same, and this access may have come before any of those that trapped after `since_ns`.
+    /// The access is doubted, and it may also have come before any of those that trapped after `since_ns`.
     Raced { since_ns: u64 },
 }
 
@@ -58,9 +59,9 @@ struct Write {
     tid: Tid,
     span: Range<usize>,
     time_ns: u64,
-    /// Its new value was taken from memory without a check.
+    /// True if the new value was taken from memory without a check.
     is_unchecked: bool,
-    /// tripline has asked at its trap whether another write was in flight.
+    /// True if tripline has asked at the write's trap whether another write was in flight.
     is_exact: bool,
     /// Another thread that has since read its value, and whose next write therefore comes after it.
     read_by: Option<Tid>,
@@ -68,13 +69,13 @@ struct Write {
 
 #[derive(Default)]
 pub struct Races {
-    /// Those of the last [`MAX_TRAP_DELAY_NS`].
+    /// The writes of the last [`MAX_TRAP_DELAY_NS`].
     writes: Vec<Write>,
     /// The bytes and the time of the latest race.
     latest: Option<(Range<usize>, u64)>,
     /// The bytes on which a held thread has found a write in flight, until one finds none.
     contested: Option<Range<usize>>,
-    /// The thread and the time of the latest write that was recorded while other threads ran, as a system call's is.
+    /// The thread and the time of the latest write that was recorded while other threads ran, as a syscall's is.
     /// Its reading of memory may have had the write of a thread in it that was still waiting to be looked at.
     latest_recorded: Option<(Tid, u64)>,
 }
@@ -98,68 +99,57 @@ impl Races {
         hull(span, self.contested.as_ref())
     }
 
-    /// Memory was found quiet, with no write in flight.
+    /// Notes that memory was found quiet, with no write in flight.
     pub fn settle(&mut self) {
         self.contested = None;
     }
 
     /// Whether a trap of another thread that came earlier has read these bytes later than `trap` did.
     pub fn is_overtaken(&self, trap: &Trap, span: &Range<usize>) -> bool {
-        !trap.held
-            && self
-                .writes
-                .iter()
-                .any(|it| it.time_ns > trap.time_ns && it.tid != trap.tid && overlap(&it.span, span))
+        let is_later = |write: &Write| {
+            write.time_ns > trap.time_ns && write.tid != trap.tid && overlap(&write.span, span)
+        };
+        !trap.held && self.writes.iter().any(is_later)
     }
 
-    /// Judges an access, and remembers it for the next. `is_exact` says that `company` comes from asking the
+    /// Judges an access, and remembers it for the next. `is_exact` says that `rivals` comes from asking the
     /// other threads, each of which is held at its traps.
-    pub fn rule(&mut self, trap: &Trap, seen: &AccessValues, company: Company, is_exact: bool) -> Ruling {
+    pub fn rule(&mut self, trap: &Trap, seen: &AccessValues, rivals: Rivals, is_exact: bool) -> Ruling {
         let (span, now) = (&seen.proof.span, trap.time_ns);
         self.writes.retain(|write| write.time_ns + MAX_TRAP_DELAY_NS > now);
         let was_contested = self.contested.as_ref().is_some_and(|contested| overlap(contested, span));
-        if company == Company::InFlight {
+        if rivals == Rivals::InFlight {
             self.contested = Some(self.bytes_at_stake(span));
         } else if is_exact {
             self.contested = None;
         }
         let has_rival =
             self.writes.iter().any(|write| write.tid != trap.tid && !(is_exact && write.is_exact));
-        let may_have_been_read = is_exact
-            && may_change(seen)
-            && seen.proof.is_unchanged
-            && !seen.proof.gives(Moment::Old)
-            && self
-                .latest_recorded
-                .is_some_and(|(tid, time)| tid != trap.tid && time + MAX_HOLD_DELAY_NS > now);
-        if company == Company::Unknown {
+        let may_have_read = |(tid, time): (Tid, u64)| tid != trap.tid && time + MAX_HOLD_DELAY_NS > now;
+        let is_hidden = seen.proof.is_unchanged && !seen.proof.gives(Moment::Old);
+        let may_have_been_read =
+            is_exact && may_change(seen) && is_hidden && self.latest_recorded.is_some_and(may_have_read);
+        if rivals == Rivals::Unknown {
             self.latest_recorded = Some((trap.tid, now));
         }
-        let ruling = if company == Company::InFlight || was_contested || may_have_been_read {
+        let ruling = if rivals == Rivals::InFlight || was_contested || may_have_been_read {
             Ruling::Doubted
-        } else if matches!(company, Company::Absent | Company::Idle)
+        } else if matches!(rivals, Rivals::Absent | Rivals::Idle)
             && !has_rival
             && !is_within(trap.dropped.rival_ns, now, MAX_TRAP_DELAY_NS)
         {
             Ruling::Alone
         } else if self.shows_race(trap, seen, is_exact) {
             self.note_race(trap, seen)
-        } else if self.follows_race(trap, span) && company == Company::Unknown {
+        } else if self.follows_race(trap, span) && rivals == Rivals::Unknown {
             Ruling::Doubted
         } else {
             Ruling::Plausible
         };
         if may_change(seen) {
-            self.writes.retain(|write| (write.tid, &write.span) != (trap.tid, span));
-            let is_unchecked = seen.proof.is_unchecked;
-            self.writes.push(Write {
-                tid: trap.tid,
-                span: span.clone(),
-                time_ns: now,
-                is_unchecked,
-                is_exact,
-                read_by: None,
-            });
+            let (tid, span, is_unchecked) = (trap.tid, span.clone(), seen.proof.is_unchecked);
+            self.writes.retain(|write| (write.tid, &write.span) != (tid, &span));
+            self.writes.push(Write { tid, span, time_ns: now, is_unchecked, is_exact, read_by: None });
         } else if seen.proof.gives(Moment::Old) && !seen.proof.is_contradicted && seen.old.is_complete() {
             for write in self.writes.iter_mut().filter(|write| write.span == *span) {
                 write.read_by = Some(trap.tid);
@@ -177,6 +167,7 @@ impl Races {
             || is_within(trap.dropped.raced_ns, trap.time_ns, DOUBT_NS)
     }
 
+    /// Whether the trap gives evidence of a race: memory contradicts it, or it is too near another thread's write.
     fn shows_race(&self, trap: &Trap, seen: &AccessValues, is_exact: bool) -> bool {
         let (proof, now) = (&seen.proof, trap.time_ns);
         // The kernel's filter remembers the whole place as it reads it, with other threads' writes in it.
@@ -207,17 +198,15 @@ impl Races {
             || is_hidden && (proof.is_unchecked && has_near_rival || near.any(|write| write.is_unchecked))
     }
 
+    /// Remembers a race, and works out how far back it reaches.
     fn note_race(&mut self, trap: &Trap, seen: &AccessValues) -> Ruling {
         let proof = &seen.proof;
         // A read that is merely late puts no write's values in doubt.
         if !may_change(seen) {
             return Ruling::Doubted;
         }
-        let span = if proof.differs_elsewhere && trap.previous.is_some() {
-            0..usize::MAX
-        } else {
-            proof.span.clone()
-        };
+        let is_anywhere = proof.differs_elsewhere && trap.previous.is_some();
+        let span = if is_anywhere { 0..usize::MAX } else { proof.span.clone() };
         let earlier = self.latest.as_ref().filter(|(_, time)| time + DOUBT_NS > trap.time_ns);
         self.latest = Some((hull(&span, earlier.map(|(bytes, _)| bytes)), trap.time_ns));
         let own = self.writes.iter().filter(|write| write.tid == trap.tid).map(|write| write.time_ns);

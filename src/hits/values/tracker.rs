@@ -1,12 +1,16 @@
-//! The value of each watched place, and the check for bytes that change with no trap to explain it:
-//! by another process, by a write of the kernel's that this user cannot see, or by a new mapping.
+//! Keeps the [`History`] of each place under debug registers, in step with the watch table and with mappings.
+//!
+//! A value belongs to its memory, not to its process. Shared memory is known by file and offset, so `old` follows it
+//! from one process to the next.
+//!
+//! Where writers are not held, a first value is read before and after arming. If the two differ, or a trap comes
+//! between them, an unseen write may be the latest, and `old` is unknown until a later trap tells it. The caller must
+//! therefore run [`Values::follow`] before it changes breakpoints, and [`Values::finish_arming`] afterwards.
 
-use super::history::{Comparison, History};
-use crate::arming::{Observation, SlotDifference};
-use crate::hits::{Message, Views};
+use super::history::History;
+use crate::hits::Views;
 use crate::model::{
-    Access, AddrRange, Backing, Bytes, Context, Cover, Instance, InstanceId, Purpose, Remark, SpaceId,
-    ValueId,
+    Access, AddrRange, Backing, Bytes, Cover, Instance, InstanceId, Remark, SpaceId, ValueId,
 };
 use crate::plan::Capabilities;
 use crate::target::Tasks;
@@ -15,15 +19,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 
 /// An instance that has an address, for as long as one of its traps may still be read.
-struct Tracked {
-    instance: Rc<Instance>,
-    range: AddrRange,
-    /// What lies behind it now, which a mapping may have changed since it began.
+pub(super) struct Tracked {
+    pub(super) instance: Rc<Instance>,
+    pub(super) range: AddrRange,
+    /// The mapping behind the instance now, which may have changed since it began.
     backing: Option<Backing>,
     ending: Option<Ending>,
-    is_mapped: bool,
-    /// A mapping has been made over it, or its permissions changed, since it was last found in order.
-    was_remapped: bool,
+    pub(super) is_mapped: bool,
+    /// True if a mapping has been made over the instance, or its permissions changed, since the last comparison.
+    pub(super) was_remapped: bool,
 }
 
 impl Tracked {
@@ -31,12 +35,13 @@ impl Tracked {
         ValueId::of(self.instance.watch, space, self.range.addr, self.backing)
     }
 
-    fn own_value_id(&self) -> ValueId {
+    pub(super) fn own_value_id(&self) -> ValueId {
         self.value_id(self.instance.space)
     }
 
-    /// A frame's memory is reused as soon as its call returns, and `:k` asks for only some writes.
-    fn can_be_checked(&self, can: &Capabilities) -> bool {
+    /// Whether every write to the place should trap, so that comparing means something. A frame's memory is reused as
+    /// soon as its call returns, and `:k` asks for only some writes.
+    pub(super) fn can_be_checked(&self, can: &Capabilities) -> bool {
         let instance = &self.instance;
         self.ending.is_none()
             && instance.frame().is_none()
@@ -44,8 +49,14 @@ impl Tracked {
             && (instance.modes.user || can.watches_kernel())
     }
 
+    /// A watch on execution has no value.
+    fn has_value(&self) -> bool {
+        self.instance.access() != Access::Execute
+    }
+
+    /// The blind spot of a place in shared memory.
     fn shared_memory(&self) -> Option<Remark> {
-        self.backing.filter(|backing| backing.shared && self.instance.access() != Access::Execute)?;
+        self.backing.filter(|backing| backing.shared && self.has_value())?;
         Some(Remark::BlindSpot(format!(
             "`{}` lies in shared memory: writes through another mapping, or by a process that is not watched, \
              show only as a change.",
@@ -54,28 +65,12 @@ impl Tracked {
     }
 }
 
-/// What some places held at one moment. It can be compared once every trap up to then has been read.
-#[derive(Default)]
-pub struct Readings(Vec<Reading>);
-
-struct Reading {
-    instance: Rc<Instance>,
-    value: ValueId,
-    memory: Bytes,
-    traps_before: u64,
-}
-
-impl Readings {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-}
-
+/// The values of all places under debug registers.
 #[derive(Default)]
 pub struct Values {
-    tracked: FxHashMap<InstanceId, Tracked>,
+    pub(super) tracked: FxHashMap<InstanceId, Tracked>,
     /// Each history, and how many instances that have not ended share it.
-    histories: FxHashMap<ValueId, (History, usize)>,
+    pub(super) histories: FxHashMap<ValueId, (History, usize)>,
     /// The instances whose first value has been read from memory, and whose breakpoints are still to be set.
     arming: Vec<InstanceId>,
     /// True under `--allow` or `--allow-caller`, where the kernel's filter drops some stores unseen.
@@ -112,8 +107,8 @@ impl Values {
         }
     }
 
-    /// With `heir_of`, the instance is a forked child's copy of that value.
-    fn begin(&mut self, instance: &Rc<Instance>, heir_of: Option<ValueId>, views: &mut Views) {
+    /// Starts to track an instance. With `forked_from`, the instance is a forked child's copy of that value.
+    fn begin(&mut self, instance: &Rc<Instance>, forked_from: Option<ValueId>, views: &mut Views) {
         let (Some(range), false) = (instance.range, instance.is_wide()) else { return };
         let (instance, backing, id) = (instance.clone(), instance.backing, instance.id);
         // The parent's last value is outdated if the kernel has dropped a store for a condition or for `--allow`.
@@ -124,7 +119,7 @@ impl Values {
         self.histories.entry(tracked.own_value_id()).or_default().1 += 1;
         self.tracked.insert(id, tracked);
         // A child that was not held has run on since the fork, so its parent's last value must do.
-        let inherited = match heir_of.map(|parent| self.histories.get(&parent)) {
+        let inherited = match forked_from.map(|parent| self.histories.get(&parent)) {
             Some(Some((history, _))) if views.can.inherits() && !is_filtered => Some(history.value().clone()),
             Some(_) if views.can.inherits() => Some(Bytes::unknown(range.len as usize)),
             _ => None,
@@ -134,32 +129,35 @@ impl Values {
 
     /// Takes the `inherited` value or else what the place holds now, unless another process has been watching it all along.
     fn start(&mut self, id: InstanceId, inherited: Option<Bytes>, tasks: &Tasks) {
-        let Some(tracked) = self.tracked.get_mut(&id).filter(|it| it.instance.access() != Access::Execute)
-        else {
-            return;
-        };
-        let Some(memory) = tasks.find_space(tracked.instance.space).map(|space| space.memory()) else {
-            return;
-        };
-        let value = memory.bytes(tracked.range);
+        let Some(tracked) = self.tracked.get_mut(&id).filter(|tracked| tracked.has_value()) else { return };
+        let Some(space) = tasks.find_space(tracked.instance.space) else { return };
+        let value = space.memory().bytes(tracked.range);
         tracked.is_mapped = value.is_complete();
         let (history, sharers) = self.histories.entry(tracked.own_value_id()).or_default();
         if *sharers <= 1 || tracked.instance.frame().is_some() {
-            // What came between the comparison and this moment is a change too.
-            history.restart_at(if let Cover::Probe { held, .. } = &tracked.instance.cover {
-                held.clone()
+            if let Cover::Probe { held, .. } = &tracked.instance.cover {
+                // A write between the scan and this moment must show as a change too.
+                history.restart_at(held.clone());
             } else {
-                self.arming.extend(inherited.is_none().then_some(id));
-                value
-            });
-            inherited.into_iter().for_each(|value| history.go_back_to(value));
+                history.restart_at(value);
+                if inherited.is_none() {
+                    self.arming.push(id);
+                }
+            }
+            if let Some(value) = inherited {
+                history.go_back_to(value);
+            }
         }
     }
 
-    /// Comes after the breakpoints are set. Writers that are not held may have outdated a first value by then.
+    /// Reads the first values again, now that the breakpoints are set. Writers that are not held may have outdated
+    /// them.
     pub fn finish_arming(&mut self, views: &mut Views) {
         let writers_run = views.can.inherits() || views.can.watches_kernel();
-        for id in self.arming.drain(..).filter(|_| writers_run && !views.can.counts_only) {
+        if !writers_run || views.can.counts_only {
+            return self.arming.clear();
+        }
+        for id in self.arming.drain(..) {
             if let Some(tracked) = self.tracked.get(&id).filter(|tracked| tracked.can_be_checked(views.can))
                 && let Some(space) = views.target.find_space(tracked.instance.space)
                 && let Some((history, _)) = self.histories.get_mut(&tracked.own_value_id())
@@ -168,7 +166,7 @@ impl Values {
                 let is_steady = history.finish_arming(views.target.now(), &memory);
                 if let Some((filter, value)) = views.sources.kernel_filter().zip(tracked.instance.value_id())
                 {
-                    filter.forget_value_unless(value, memory.word().filter(|_| is_steady));
+                    filter.forget_value_unless(value, if is_steady { memory.word() } else { None });
                 }
             }
         }
@@ -180,23 +178,18 @@ impl Values {
     }
 
     /// The history of an instance's bytes in `space`.
-    pub fn history(
-        &mut self,
-        instance: &Instance,
-        range: AddrRange,
-        space: SpaceId,
-        tasks: &Tasks,
-    ) -> &mut History {
-        self.history_of(self.id_of(instance, range, space, tasks), range)
+    pub fn history(&mut self, instance: &Instance, space: SpaceId, tasks: &Tasks) -> &mut History {
+        self.history_of(self.id_of(instance, space, tasks), instance.range.unwrap_or_default())
     }
 
     /// The memory behind an instance's bytes in `space`. That is not the instance's own where a child has
     /// inherited its parent's breakpoints.
-    pub fn id_of(&self, instance: &Instance, range: AddrRange, space: SpaceId, tasks: &Tasks) -> ValueId {
+    pub fn id_of(&self, instance: &Instance, space: SpaceId, tasks: &Tasks) -> ValueId {
+        let range = instance.range.unwrap_or_default();
         let mut backing = self.tracked.get(&instance.id).map_or(instance.backing, |tracked| tracked.backing);
         // Since the fork, either of the two may have mapped something else there.
         if space != instance.space
-            && let Some(there) = tasks.find_space(space).map(|it| it.backing(range.addr))
+            && let Some(there) = tasks.find_space(space).map(|space| space.backing(range.addr))
             && identity(there) != identity(backing)
         {
             backing = there;
@@ -215,7 +208,13 @@ impl Values {
 
     /// The live spaces in which `value` is watched.
     pub fn spaces_with(&self, value: ValueId, tasks: &Tasks) -> Vec<SpaceId> {
-        spaces_with(&self.tracked, value, tasks)
+        let sharers = self.tracked.values().filter(|tracked| tracked.own_value_id() == value);
+        let mut spaces = match value {
+            ValueId::Private { space, .. } => vec![space],
+            ValueId::Shared { .. } => sharers.map(|tracked| tracked.instance.space).collect(),
+        };
+        spaces.retain(|&space| tasks.find_space(space).is_some());
+        spaces
     }
 
     /// Whether a difference between the instance's memory and its traps is a change to report.
@@ -223,68 +222,14 @@ impl Values {
         self.tracked.get(&instance.id).is_some_and(|tracked| tracked.can_be_checked(can))
     }
 
-    /// Compares a local with `old`, which it held when its history had this count of `traps`.
-    pub fn compare_local(
-        &mut self,
-        instance: Rc<Instance>,
-        old: Bytes,
-        traps: u64,
-        views: &Views,
-    ) -> Option<SlotDifference> {
-        let range = instance.range?;
-        let new = views.target.find_space(instance.space)?.memory().bytes(range);
-        old.difference(&new)?;
-        let value = self.id_of(&instance, range, instance.space, &views.target);
-        if is_in_flight(&self.tracked, &instance, value, views) {
-            return None;
-        }
-        let history = self.history_of(value, range);
-        if history.traps() != traps && history.explains(&new, &[]) {
-            return None;
-        }
-        let old = if history.traps() == traps { old } else { history.value().clone() };
-        history.restart_at(new.clone());
-        Some(SlotDifference::new(&instance, old, new))
-    }
-
-    /// Takes a last look at an instance that is about to go, while its breakpoints are still set.
-    pub fn compare_before_end(&mut self, instance: &Rc<Instance>, views: &mut Views) {
-        let Some(mut difference) = self.last_difference(instance, views) else { return };
-        difference.awaits_traps =
-            instance.owner().is_none() && views.target.has_several_threads(instance.space);
-        views.outbox.push(Message::Observed(Observation::SlotDifference(difference)));
-    }
-
-    fn last_difference(&mut self, instance: &Rc<Instance>, views: &mut Views) -> Option<SlotDifference> {
-        let tracked = self.tracked.get(&instance.id)?;
-        // After a new mapping, the bytes that are there now were never the instance's.
-        if !tracked.can_be_checked(views.can) || tracked.was_remapped || views.can.counts_only {
-            return None;
-        }
-        let (value, new) =
-            (tracked.own_value_id(), views.target.find_space(instance.space)?.memory().bytes(tracked.range));
-        let (history, _) = self.histories.get(&value)?;
-        if !new.is_complete() || history.explains(&new, &kept_back(instance, value, views)) {
-            return None;
-        }
-        views.sources.registers().synchronize(instance.watch);
-        let kept_back = kept_back(instance, value, views);
-        if history.explains(&new, &kept_back) || is_in_flight(&self.tracked, instance, value, views) {
-            return None;
-        }
-        let old = kept_back.into_iter().next().unwrap_or_else(|| history.value().clone());
-        self.histories.get_mut(&value)?.0.restart_at(new.clone());
-        Some(SlotDifference::new(instance, old, new))
-    }
-
-    /// For when a store to any place may have gone unseen.
+    /// Forgets every value, because a store to any place may have gone unseen.
     pub fn forget_all(&mut self) {
         for (history, _) in self.histories.values_mut() {
             history.forget();
         }
     }
 
-    /// Something has been mapped at `mapped`, or its permissions have changed.
+    /// Notes that something has been mapped at `mapped`, or that its permissions have changed.
     pub fn note_mapping(&mut self, space: SpaceId, mapped: AddrRange, is_anonymous: bool, views: &mut Views) {
         for instance in views.watches.table().owned_by(space, None) {
             let Some(tracked) =
@@ -302,11 +247,8 @@ impl Values {
 
     /// Moves an instance to the history of what now lies behind it. Without `first_value` it is not
     /// known when that came, and the last value observed stands.
-    fn follow_backing(&mut self, id: InstanceId, first_value: Option<Bytes>, views: &mut Views) {
-        let Some(tracked) = self.tracked.get_mut(&id).filter(|it| it.instance.access() != Access::Execute)
-        else {
-            return;
-        };
+    pub(super) fn follow_backing(&mut self, id: InstanceId, first_value: Option<Bytes>, views: &mut Views) {
+        let Some(tracked) = self.tracked.get_mut(&id).filter(|tracked| tracked.has_value()) else { return };
         let backing = views.target.space(tracked.instance.space).backing(tracked.range.addr);
         if identity(backing) == identity(tracked.backing) {
             return;
@@ -330,95 +272,14 @@ impl Values {
         }
     }
 
-    /// Reads the places in `spaces` that can be checked, to be compared once every trap so far has been observed.
-    pub fn read(&mut self, spaces: &[SpaceId], views: &mut Views) -> Readings {
-        let (table, mut readings, mut seen) = (views.watches.table(), Vec::new(), FxHashSet::default());
-        if !views.can.watches_kernel() {
-            spaces.iter().for_each(|&space| views.target.catch_up_on_mappings(space));
-        }
-        for instance in spaces.iter().flat_map(|&space| table.instances(space).chain(table.probes(space))) {
-            if !self.tracked.get(&instance.id).is_some_and(|tracked| tracked.can_be_checked(views.can)) {
-                continue;
-            }
-            self.follow_backing(instance.id, None, views);
-            let Some(tracked) = self.tracked.get_mut(&instance.id) else { continue };
-            let (source, value) = (views.target.space(instance.space).memory(), tracked.own_value_id());
-            let memory = source.bytes(tracked.range);
-            if memory.is_complete() {
-                tracked.is_mapped = true;
-                let traps_before = self.histories.get(&value).map_or(0, |(history, _)| history.traps());
-                readings.extend(seen.insert(value).then(|| Reading {
-                    instance: instance.clone(),
-                    value,
-                    memory,
-                    traps_before,
-                }));
-            } else if tracked.is_mapped
-                && !views.can.watches_kernel()
-                && source.is_unmapped(tracked.range.addr)
-            {
-                tracked.is_mapped = false;
-                views.remark(tracked.instance.memory_warning("unmapped"));
-                if let (ValueId::Private { .. }, Some((history, _))) = (value, self.histories.get_mut(&value))
-                {
-                    history.forget();
-                }
-            }
-        }
-        Readings(readings)
-    }
-
-    /// Puts what no trap explains in the outbox, and returns the readings that must be compared once more to tell.
-    /// `is_assembling` says whether an access to a place has yet to become a hit.
-    pub fn compare(
-        &mut self,
-        readings: Readings,
-        views: &mut Views,
-        is_assembling: impl Fn(&Instance) -> bool,
-    ) -> Readings {
-        let mut suspect = Vec::new();
-        for reading in readings.0 {
-            let Reading { instance, value, memory, traps_before } = &reading;
-            let filter_key = instance.value_id().unwrap_or(*value);
-            let kept_back = kept_back(instance, *value, views);
-            let Some((history, _)) = self.histories.get_mut(value) else { continue };
-            let in_flight =
-                || is_assembling(instance) || is_in_flight(&self.tracked, instance, *value, views);
-            let comparison = history.compare(memory, *traps_before, &kept_back, in_flight);
-            if comparison == Comparison::Suspect {
-                views.sources.registers().synchronize(instance.watch);
-                suspect.push(reading);
-                continue;
-            }
-            let tracked = self.tracked.get_mut(&instance.id);
-            let was_remapped = tracked.is_some_and(|tracked| std::mem::take(&mut tracked.was_remapped));
-            if comparison == Comparison::Unexplained {
-                // Nothing tells new anonymous memory from old, but that it is zero.
-                let is_fresh = memory.as_slice().iter().all(|&byte| byte == Some(0));
-                if was_remapped && is_fresh {
-                    views.remark(instance.memory_warning("mapped over"));
-                }
-                let old = kept_back.into_iter().next().unwrap_or_else(|| history.value().clone());
-                history.restart_at(memory.clone());
-                if let Some((filter, now)) = views.sources.kernel_filter().zip(memory.word()) {
-                    filter.restate_value(filter_key, now);
-                }
-                let difference = SlotDifference::new(instance, old, memory.clone());
-                views.outbox.push(Message::Observed(Observation::SlotDifference(difference)));
-            }
-        }
-        Readings(suspect)
-    }
-
     /// Takes in `traps` on the instance that were only counted.
     pub fn note_unrecorded(&mut self, instance: &Instance, traps: u64, any_lost: bool, tasks: &Tasks) {
-        if let Some(range) = instance.range {
-            self.history(instance, range, instance.space, tasks).record_unseen(traps, any_lost);
+        if instance.range.is_some() {
+            self.history(instance, instance.space, tasks).record_unseen(traps, any_lost);
         }
         // An inherited breakpoint does not say in which process it lost a trap.
-        for tracked in
-            self.tracked.values().filter(|tracked| any_lost && tracked.instance.watch == instance.watch)
-        {
+        let is_affected = |tracked: &&Tracked| any_lost && tracked.instance.watch == instance.watch;
+        for tracked in self.tracked.values().filter(is_affected) {
             if let Some((history, _)) = self.histories.get_mut(&tracked.own_value_id()) {
                 history.record_unseen(1, true);
             }
@@ -453,46 +314,7 @@ fn outlives_its_watching(instance: &Instance, ending: Ending, journal: &[Entry],
     keeps_memory && views.can.can_hold() && has_threads && instance.whole().is_none()
 }
 
-/// perf and /proc may name a file's device differently, so that is left out.
+/// What makes two backings the same. perf and /proc may name a file's device differently, so that is left out.
 fn identity(backing: Option<Backing>) -> Option<impl PartialEq> {
-    backing.map(|it| (it.inode, it.offset, it.shared))
-}
-
-/// Each thread's latest store to the place, by the kernel's filter, which may have dropped its trap.
-fn kept_back(instance: &Instance, value: ValueId, views: &mut Views) -> Vec<Bytes> {
-    let (key, len) = (instance.value_id().unwrap_or(value), instance.range.unwrap_or_default().len.min(8));
-    let latest = views.sources.kernel_filter().map(|filter| filter.latest_values(key));
-    latest.iter().flatten().map(|word| Bytes::known(&word.to_le_bytes()[..len as usize])).collect()
-}
-
-fn spaces_with(tracked: &FxHashMap<InstanceId, Tracked>, value: ValueId, tasks: &Tasks) -> Vec<SpaceId> {
-    let mut spaces: Vec<SpaceId> = match value {
-        ValueId::Private { space, .. } => vec![space],
-        ValueId::Shared { .. } => {
-            tracked.values().filter(|it| it.own_value_id() == value).map(|it| it.instance.space).collect()
-        }
-    };
-    spaces.retain(|&space| tasks.find_space(space).is_some());
-    spaces
-}
-
-/// Whether a thread has trapped on these bytes, in any process that has them, and has yet to stop.
-fn is_in_flight(
-    tracked: &FxHashMap<InstanceId, Tracked>,
-    instance: &Instance,
-    value: ValueId,
-    views: &Views,
-) -> bool {
-    let is_on_it = |context: &Context| {
-        let mut purposes =
-            views.sources.in_flight(*context).flat_map(|assignment| assignment.purposes.iter());
-        purposes.any(|purpose: &Purpose| purpose.watched().is_some_and(|other| other.watch == instance.watch))
-    };
-    match instance.owner() {
-        // Any thread may write a local.
-        Some(owner) if instance.frame().is_none() => is_on_it(&owner),
-        _ => spaces_with(tracked, value, &views.target)
-            .into_iter()
-            .any(|space| views.target.contexts(space).iter().any(is_on_it)),
-    }
+    backing.map(|backing| (backing.inode, backing.offset, backing.shared))
 }

@@ -1,4 +1,7 @@
 //! Turns the runs in which a wide place was found to differ into changes.
+//!
+//! A run of changed bytes is split into the members of the watched type, and each member is judged by the watch's
+//! condition. Making the records is left to the caller.
 
 use super::judge::Judge;
 use super::touch::{Focus, Touch};
@@ -6,12 +9,12 @@ use crate::hits::ledger::{Ledger, Reason};
 use crate::model::{AddrRange, Contents, Instance};
 use crate::watch::Variables;
 
-/// Of one comparison, no more changes are told one by one. The last then stands for the rest too.
+/// One comparison reports at most this many changes. The last of them covers all the remaining bytes.
 const MAX_CHANGES: usize = 1000;
-/// A run no longer than this is told member by member, if no small part holds it.
+/// A run no longer than this is reported member by member, if no small part holds it.
 const MAX_SPLIT: u64 = 64;
 
-/// The changes in `runs`. Those that the condition rules out are counted.
+/// The changes in `runs`. A change that the condition rules out is counted as filtered.
 pub fn changes_in(
     instance: &Instance,
     runs: impl Iterator<Item = AddrRange>,
@@ -23,9 +26,9 @@ pub fn changes_in(
     let members = |mut run: AddrRange| {
         std::iter::from_fn(move || {
             let is_split = (1..=MAX_SPLIT).contains(&run.len) && extent.typed_part(run).is_none();
-            let first = is_split.then(|| extent.typed_part(AddrRange { len: 1, ..run })).flatten();
+            let first = if is_split { extent.typed_part(AddrRange { len: 1, ..run }) } else { None };
             let head =
-                first.map_or(Some(run), |part| part.range.intersection(run)).filter(|it| it.len > 0)?;
+                first.map_or(Some(run), |part| part.range.intersection(run)).filter(|head| head.len > 0)?;
             run = AddrRange::between(head.end(), run.end());
             Some(head)
         })

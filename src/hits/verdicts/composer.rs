@@ -1,12 +1,15 @@
-//! Makes the hit or the change that the user sees of what has been judged.
+//! Makes the hit or the change that the user sees, of an access or a difference that has been judged.
+//!
+//! The composer names the place and the stack, and adds the notes that say what is not certain. Numbering a hit and
+//! sending it are left to the caller.
 
-use super::judge::Certainty;
+use super::judge::Judgement;
 use super::touch::Focus;
 use crate::explain::{Accessor, TargetView};
-use crate::hits::traps::Candidate;
+use crate::hits::outbox::Halt;
+use crate::hits::traps::CandidateHit;
 use crate::model::{
-    Access, Addr, AddrRange, Bytes, Change, Comm, HeapObject, Hit, Instance, Part, Registers, Returned,
-    Stack, StackPool, ValueSource,
+    Access, AddrRange, Bytes, Change, Comm, HeapObject, Hit, Instance, Part, Stack, StackPool, ValueSource,
 };
 use std::sync::Arc;
 
@@ -15,29 +18,20 @@ const RACED: &str =
 const UNKNOWN_MASK: &str =
     "the mask of this vector instruction was not observed, and may have left these bytes out";
 
-/// A thread that is held at a hit of a watch that stops.
-pub struct Halt {
-    pub hit: Hit,
-    /// The registers at the access. On x86-64 they are those just after it.
-    pub registers: Option<Registers>,
-    /// The address of what `old` and `new` stand for.
-    pub unit: Addr,
-    pub returned: Option<Box<Returned>>,
-}
-
 pub struct Composer {
     start_ns: u64,
+    /// The latest thread name, which successive hits share.
     last_comm: (Comm, Arc<str>),
     /// How many frames a stack keeps.
     depth: Option<usize>,
     shortened: StackPool,
 }
 
-/// The part of a small place that holds `bytes`. A number is its own.
+/// The part of a small place that holds `bytes`. This is `None` for code and for a number, which have no parts.
 pub fn part_of(instance: &Instance, range: AddrRange, bytes: AddrRange) -> Option<Part> {
     let placed = &instance.placed;
-    (placed.access != Access::Execute && placed.layout.ty.number().is_none())
-        .then(|| placed.at(range.addr).part(bytes))
+    let has_parts = placed.access != Access::Execute && placed.layout.ty.number().is_none();
+    if has_parts { Some(placed.at(range.addr).part(bytes)) } else { None }
 }
 
 impl Composer {
@@ -60,46 +54,27 @@ impl Composer {
         }
     }
 
-    /// The hit with its whole stack, as a thread that is held there has it.
-    pub fn halt(&mut self, mut candidate: Candidate, certainty: Certainty, target: &mut TargetView) -> Halt {
-        let (stack, touched, added) = (candidate.stack(target), candidate.touched(), candidate.added());
-        let Candidate {
-            trap,
-            instance,
-            range,
-            space,
-            accessor,
-            mut seen,
-            focus,
-            has_own_registers,
-            returned,
-            is_doubted,
-            ..
-        } = candidate;
-        let range = instance.whole().and_then(|whole| whole.range).unwrap_or(range);
-        let unknown = Accessor::default();
-        let (symbol, note) = target.describe(
-            space,
-            (&trap, if has_own_registers { &accessor } else { &unknown }),
-            (range, &instance.placed.label),
-        );
-        let first_byte = focus.as_ref().map_or(touched.addr.max(range.addr), |focus| focus.first);
-        let position = instance.object().filter(|_| !instance.placed.pinned);
-        let position = position.and_then(|object| object.position_of(first_byte));
+    /// Makes the hit with its whole stack, which a thread that is held there needs.
+    pub fn halt(&mut self, mut access: CandidateHit, judged: Judgement, target: &mut TargetView) -> Halt {
+        let (stack, touched, added) = (access.stack(target), access.touched(), access.added());
+        let CandidateHit { trap, instance, accessor, mut seen, returned, .. } = access;
+        let range = instance.whole().and_then(|whole| whole.range).unwrap_or(access.range);
+        let at_trap = if access.has_own_registers { &accessor } else { &Accessor::default() };
+        let (symbol, note) = target.describe(access.space, (&trap, at_trap), (range, &instance.placed.label));
+        let first_byte = judged.focus.as_ref().map_or(touched.addr.max(range.addr), |focus| focus.first);
+        let object = if instance.placed.pinned { None } else { instance.object() };
+        let position = object.and_then(|object| object.position_of(first_byte));
         let note = match seen.access {
             _ if seen.is_mask_in_doubt() => Some(UNKNOWN_MASK.into()),
             Access::Read => accessor.note_on_vector_load(&trap, range, &instance.placed.label),
             Access::Execute => None,
             _ => note,
         };
-        let is_raced =
-            is_doubted && seen.access.writes() && !(seen.old.is_complete() && seen.new.is_complete());
-        let note = position
-            .into_iter()
-            .chain(note)
-            .chain(is_raced.then(|| RACED.into()))
-            .reduce(|a, b| a + "; " + &b);
-        let (part, written, unit) = match focus {
+        let mut notes: Vec<String> = position.into_iter().chain(note).collect();
+        if access.is_doubted && seen.access.writes() && !(seen.old.is_complete() && seen.new.is_complete()) {
+            notes.push(RACED.into());
+        }
+        let (part, written, unit) = match judged.focus {
             Some(Focus { part, written, unit, old, new, .. }) => {
                 (seen.old, seen.new) = (old, new);
                 (Some(part), written, unit)
@@ -114,9 +89,9 @@ impl Composer {
             seen.new.forget();
         }
         let instruction = accessor.instruction.as_ref();
-        let executed = (seen.access == Access::Execute).then_some(range.addr);
-        let kernel = trap.current.and_then(|_| target.inferior().kernel());
-        let task = kernel.and_then(|it| it.identity()?.of(&trap, it.structures()?)).map(Box::new);
+        let executed = if seen.access == Access::Execute { Some(range.addr) } else { None };
+        let kernel = if trap.current.is_some() { target.inferior().kernel() } else { None };
+        let task = kernel.and_then(|kernel| kernel.identity()?.of(&trap, kernel.structures()?)).map(Box::new);
         let hit = Hit {
             place: instance.placed.clone(),
             number: 0,
@@ -140,15 +115,15 @@ impl Composer {
             ip: instruction.map(|instruction| instruction.addr).or(executed),
             instruction: instruction.map(|instruction| instruction.text.clone()),
             stack,
-            undecided: certainty == Certainty::Undecided,
-            note: note.map(Arc::from),
+            undecided: !judged.is_sure,
+            note: if notes.is_empty() { None } else { Some(notes.join("; ").into()) },
             object: instance.object().cloned(),
             task,
         };
         Halt { hit, registers: trap.user_context().copied(), unit, returned }
     }
 
-    /// Leaves each of its stacks as many frames as the user wants.
+    /// Cuts each of the hit's stacks to as many frames as the user wants.
     pub fn shorten(&mut self, hit: &mut Hit) {
         let Some(depth) = self.depth else { return };
         // Stacks that differ only further out become one.

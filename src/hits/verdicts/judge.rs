@@ -1,11 +1,15 @@
 //! Decides whether an access is reported: conditions, `--changed`, `--allow`, `--skip` and `-n`.
+//!
+//! The kernel's filter drops only what it is sure of, so every access that arrives is judged here in full. An access
+//! whose condition cannot be evaluated is reported as *undecided*, and is never dropped. The judge also teaches the
+//! kernel's filter what it has found of the instruction. Ending the ledger's entry is left to the caller.
 
-use super::touch::{Focus, Touch, Watched, has_changed};
+use super::touch::{Focus, ReadWatched, Touch, has_changed};
 use crate::arch;
 use crate::explain::{self, AccessValues, Callers};
 use crate::hits::Views;
 use crate::hits::ledger::{Ledger, Reason};
-use crate::hits::traps::Candidate;
+use crate::hits::traps::CandidateHit;
 use crate::model::{Access, Addr, Bytes, Environment, Frame, Input, Instance, Moment, Trap};
 use crate::plan::{SiteFacts, Verdict};
 use crate::target::{Memory, ThreadControl};
@@ -15,9 +19,11 @@ use std::ops::RangeInclusive;
 /// The filters that hold for every watch.
 #[derive(Clone, Debug, Default)]
 pub struct Filters {
+    /// `--changed`: a write that leaves the value as it was is no hit.
     pub changed_only: bool,
+    /// `--allow`: the accesses of functions with these names are no hits.
     pub allow: Vec<glob::Pattern>,
-    /// The same for any frame.
+    /// `--allow-caller`: an access is no hit if any frame of its stack has one of these names.
     pub allow_callers: Vec<glob::Pattern>,
     pub skip: u64,
     pub max_hits: Option<u64>,
@@ -33,13 +39,13 @@ impl Filters {
 
 /// What a condition sees of one access.
 struct AtAccess<'a> {
-    /// `None` for a change that no trap explains.
+    /// The trap. This is `None` for a change that no trap explains.
     trap: Option<&'a Trap>,
-    watched: Watched<'a>,
+    watched: ReadWatched<'a>,
     /// The access, and the offset in its place of what `old` and `new` stand for.
     seen: Option<(&'a AccessValues, u64)>,
     instance: &'a Instance,
-    /// Only if the thread is held; otherwise they have moved on.
+    /// The thread's memory and registers. They are given only if it is held, since otherwise they have moved on.
     live: Option<(&'a Memory, &'a dyn ThreadControl)>,
     callers: &'a Callers,
     variables: &'a Variables,
@@ -95,7 +101,7 @@ impl Environment for AtAccess<'_> {
 }
 
 impl AtAccess<'_> {
-    /// `None` if something that the condition needs is unknown.
+    /// Evaluates the condition. This is `None` if something that the condition needs is unknown.
     fn holds(&self) -> Option<bool> {
         self.instance.condition.as_ref().map_or(Some(true), |condition| Some(condition.evaluate(self)? != 0))
     }
@@ -105,21 +111,23 @@ fn whole_values(old: &Bytes, new: &Bytes) -> impl Fn(Moment, u64, u8) -> Option<
     move |moment, offset, len| if moment == Moment::Old { old } else { new }.number(offset, len)
 }
 
-/// How sure it is that an access counts.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Certainty {
-    Sure,
-    Undecided,
+/// What the judge has found of an access that is reported.
+pub struct Judgement {
+    /// False if something is unknown, so that the access may not be a hit after all.
+    pub is_sure: bool,
+    /// The part to show, for a place that is judged by the part that was touched.
+    pub focus: Option<Focus>,
 }
 
 pub struct Judge {
-    filters: Filters,
-    skipped: u64,
+    pub filters: Filters,
+    /// The number of hits that `--skip` has taken so far.
+    pub skipped: u64,
 }
 
-/// The condition, for a change that nobody was seen to make.
+/// Evaluates the condition for a change that nobody was seen to make.
 fn holds_without_trap(
-    watched: Watched,
+    watched: ReadWatched,
     instance: &Instance,
     variables: &Variables,
     ledger: &Ledger,
@@ -129,31 +137,23 @@ fn holds_without_trap(
 }
 
 impl Judge {
-    pub fn new(filters: Filters) -> Self {
-        Self { filters, skipped: 0 }
-    }
-
     /// Whether as many hits were reported as the user asked for.
     pub fn has_enough(&self, ledger: &Ledger) -> bool {
         self.filters.max_hits.is_some_and(|most| ledger.reported() >= most)
     }
 
-    pub fn allows_functions(&self) -> bool {
-        self.filters.allows_functions()
-    }
-
-    pub fn limit_to(&mut self, hits: u64) {
-        self.filters.max_hits = Some(hits);
-    }
-
-    /// With `touch`, the place is judged by its touched part, which is left in the candidate.
+    /// Judges an access. With `touch`, the place is judged by the part that was touched.
+    ///
+    /// The order of the tests decides which reason an access is counted under. First come the reasons why it is no
+    /// access of this watch at all, then `--changed` and the condition, then `--allow`. `--skip` is last, so that it
+    /// counts only what would have been a hit.
     pub fn judge(
         &mut self,
-        candidate: &mut Candidate,
+        candidate: &mut CandidateHit,
         touch: Option<Touch>,
         ledger: &Ledger,
         views: &mut Views,
-    ) -> Result<Certainty, Reason> {
+    ) -> Result<Judgement, Reason> {
         if self.has_enough(ledger) {
             return Err(Reason::AfterLimit);
         }
@@ -161,8 +161,8 @@ impl Judge {
             return Err(Reason::Allocator);
         }
         let (allowed, by_address) = self.is_allowed(candidate, views);
-        let Candidate { trap, instance, seen: AccessValues { access, old, new, touched, .. }, .. } =
-            &*candidate;
+        let CandidateHit { trap, instance, .. } = &*candidate;
+        let AccessValues { access, old, new, touched, proof, .. } = &candidate.seen;
         let layout = &instance.placed.layout;
         let is_other_access = instance.access() == Access::Read && *access == Access::Write;
         let verdict = match (is_other_access, allowed && by_address) {
@@ -176,20 +176,20 @@ impl Judge {
         }
         let only_writes = access.writes() && instance.access() != Access::Read;
         let must_change = only_writes && (self.filters.changed_only || layout.bits.is_some());
-        let asked = instance.condition.as_ref().zip(trap.user_context().filter(|_| trap.held));
-        let callers = &asked.map_or_else(Callers::default, |(condition, registers)| {
-            Callers::for_condition(condition, (trap.tid, registers), candidate.space, &mut views.target)
-        });
-        let (memory, threads) = views.target.memory_and_threads(candidate.space);
-        let (live, variables) = (trap.held.then_some((memory, threads)), views.watches.variables());
-        let (proof, seen) =
-            (&candidate.seen.proof, unit_offset(candidate, touch).map(|unit| (&candidate.seen, unit)));
-        let holds = |watched: Watched| {
+        let callers = &match (&instance.condition, trap.user_context()) {
+            (Some(condition), Some(registers)) if trap.held => {
+                Callers::for_condition(condition, (trap.tid, registers), candidate.space, &mut views.target)
+            }
+            _ => Callers::default(),
+        };
+        let live = if trap.held { Some(views.target.memory_and_threads(candidate.space)) } else { None };
+        let variables = views.watches.variables();
+        let seen = unit_offset(candidate, touch).map(|unit| (&candidate.seen, unit));
+        let holds = |watched: ReadWatched| {
             AtAccess { trap: Some(trap), watched, seen, instance, live, callers, variables, ledger }.holds()
         };
-        let focus = touch
-            .map(|it| it.focus(must_change, instance.condition.as_ref().map(|_| &holds as _)))
-            .transpose()?;
+        let condition = instance.condition.as_ref().map(|_| &holds as _);
+        let focus = touch.map(|touch| touch.focus(must_change, condition)).transpose()?;
         let is_decided = match &focus {
             Some(focus) => focus.is_sure,
             None => {
@@ -211,7 +211,8 @@ impl Judge {
         if allowed {
             return Err(Reason::Filtered);
         }
-        // On a hot place there are many of these, and they would bury the first real hit.
+        // An undecided access during arming is dismissed. A hot place has many, and they would bury the first real
+        // hit.
         if candidate.is_early && !is_decided {
             return Err(Reason::OutOfScope);
         }
@@ -222,8 +223,7 @@ impl Judge {
         let is_ambiguous = candidate.seen.is_mask_in_doubt()
             || touched.is_none() && candidate.breakpoint.reaches_beyond(candidate.range);
         let is_sure = is_decided && !is_ambiguous && !candidate.may_be_late;
-        candidate.focus = focus;
-        Ok(if is_sure { Certainty::Sure } else { Certainty::Undecided })
+        Ok(Judgement { is_sure, focus })
     }
 
     /// Whether a change that no trap explains could have been a hit. With `--allow` nobody can tell.
@@ -234,7 +234,7 @@ impl Judge {
         ledger: &Ledger,
         variables: &Variables,
     ) -> bool {
-        !self.allows_functions()
+        !self.filters.allows_functions()
             && instance.access().writes()
             && has_changed(&instance.placed.layout, old, new) != Some(false)
             && holds_without_trap(&whole_values(old, new), instance, variables, ledger) != Some(false)
@@ -243,13 +243,13 @@ impl Judge {
     /// What to show of bytes of a wide place that changed with no trap, unless its condition rules them out.
     pub fn focus_change(touch: Touch, ledger: &Ledger, variables: &Variables) -> Result<Focus, Reason> {
         let instance = touch.instance;
-        let holds = |watched: Watched| holds_without_trap(watched, instance, variables, ledger);
+        let holds = |watched: ReadWatched| holds_without_trap(watched, instance, variables, ledger);
         touch.focus(true, instance.condition.as_ref().map(|_| &holds as _))
     }
 
     /// Whether `--allow` names the accessor, and whether that follows from its address alone.
-    fn is_allowed(&self, candidate: &mut Candidate, views: &mut Views) -> (bool, bool) {
-        if !self.allows_functions() {
+    fn is_allowed(&self, candidate: &mut CandidateHit, views: &mut Views) -> (bool, bool) {
+        if !self.filters.allows_functions() {
             return (false, true);
         }
         let stack = candidate.stack(&mut views.target);
@@ -257,33 +257,40 @@ impl Judge {
         let is_named = |frame: &Frame, patterns: &[glob::Pattern]| {
             frame.function.as_deref().is_some_and(|name| patterns.iter().any(|pattern| pattern.matches(name)))
         };
-        match frames.iter().any(|frame| is_named(frame, &self.filters.allow)) {
-            true => (true, is_innermost),
-            false => (stack.frames.iter().any(|frame| is_named(frame, &self.filters.allow_callers)), false),
+        if frames.iter().any(|frame| is_named(frame, &self.filters.allow)) {
+            return (true, is_innermost);
         }
+        (stack.frames.iter().any(|frame| is_named(frame, &self.filters.allow_callers)), false)
     }
 }
 
 /// The offset in the candidate's place of what `old` and `new` stand for, unless it has touched several elements.
-fn unit_offset(candidate: &Candidate, touch: Option<Touch>) -> Option<u64> {
+fn unit_offset(candidate: &CandidateHit, touch: Option<Touch>) -> Option<u64> {
     let Some(touch) = touch else { return Some(0) };
     let extent = touch.extent();
     let mut units = extent.units_in(touch.bytes);
     let first = units.next()?;
-    units.next().is_none().then(|| first.addr.wrapping_offset_from(candidate.range.addr))
+    if units.next().is_some() { None } else { Some(first.addr.wrapping_offset_from(candidate.range.addr)) }
 }
 
-/// Whether it is an access to a freed object by the allocator or the pool, whose memory that is.
-fn is_allocators(candidate: &mut Candidate, views: &mut Views) -> bool {
-    let Instance { space, watch, .. } = *candidate.instance;
-    let resolved = views.watches.table().resolved(space, watch).filter(|_| candidate.instance.is_freed());
-    resolved.and_then(|resolved| resolved.place.lifecycle.as_ref()).is_some_and(|lifecycle| {
-        explain::works_for_allocator(&candidate.stack(&mut views.target), &lifecycle.own_code)
-    })
+/// Whether the access is one to a freed object by the allocator or the pool, which owns that memory.
+fn is_allocators(candidate: &mut CandidateHit, views: &mut Views) -> bool {
+    let instance = &candidate.instance;
+    if instance.is_freed()
+        && let Some(resolved) = views.watches.table().resolved(instance.space, instance.watch)
+        && let Some(lifecycle) = &resolved.place.lifecycle
+    {
+        return explain::works_for_allocator(&candidate.stack(&mut views.target), &lifecycle.own_code);
+    }
+    false
 }
 
 /// Tells the kernel's filter how to treat this instruction from now on.
-fn teach(Candidate { trap, breakpoint, accessor, .. }: &Candidate, verdict: Verdict, views: &mut Views) {
+fn teach(
+    CandidateHit { trap, breakpoint, accessor, .. }: &CandidateHit,
+    verdict: Verdict,
+    views: &mut Views,
+) {
     let is_consulted =
         (breakpoint.filter.is_some() || breakpoint.access.reads()) && breakpoint.capture.len <= 8;
     if is_consulted

@@ -9,13 +9,12 @@ mod composer;
 mod judge;
 mod touch;
 
-pub use composer::Halt;
 pub use judge::Filters;
-pub use touch::{Focus, Touch};
+pub use touch::Touch;
 
 use super::ledger::Ledger;
 use super::outbox::{Message, Views};
-use super::traps::Candidate;
+use super::traps::CandidateHit;
 use crate::arming::{SlotDifference, translated};
 use crate::model::{
     Addr, AddrRange, Bytes, Change, Contents, Event, Instance, Moment, SpaceId, ValueId, WatchId,
@@ -24,7 +23,7 @@ use crate::watch::Trigger;
 use composer::{Composer, part_of};
 use judge::Judge;
 use std::rc::Rc;
-use touch::SlotContents;
+use touch::{Focus, SlotContents};
 
 pub struct Verdicts {
     pub ledger: Ledger,
@@ -35,11 +34,8 @@ pub struct Verdicts {
 impl Verdicts {
     /// Hits are timed from `start_ns`.
     pub fn new(filters: Filters, start_ns: u64) -> Self {
-        Self {
-            ledger: Ledger::default(),
-            composer: Composer::new(start_ns, filters.depth),
-            judge: Judge::new(filters),
-        }
+        let composer = Composer::new(start_ns, filters.depth);
+        Self { ledger: Ledger::default(), judge: Judge { filters, skipped: 0 }, composer }
     }
 
     pub fn has_enough(&self) -> bool {
@@ -47,11 +43,11 @@ impl Verdicts {
     }
 
     pub fn stop_reporting(&mut self) {
-        self.judge.limit_to(self.ledger.reported());
+        self.judge.filters.max_hits = Some(self.ledger.reported());
     }
 
     /// Judges an access that a debug register has seen. In a large place, it is judged by the part that it touched.
-    pub fn conclude_trapped(&mut self, candidate: Candidate, views: &mut Views) {
+    pub fn conclude_trapped(&mut self, candidate: CandidateHit, views: &mut Views) {
         let instance = candidate.instance.clone();
         if instance.whole().is_none() && !instance.placed.shows_parts() {
             return self.conclude(candidate, None, views);
@@ -65,7 +61,7 @@ impl Verdicts {
             if let Some(value) = whole.value_id()
                 && contents.overwritten.hull(candidate.range) != candidate.range
             {
-                views.sources.copies().note_wide_write(value, time_ns);
+                views.sources.copies.note_wide_write(value, time_ns);
             }
         }
         let touch = Touch { instance: whole, bytes: candidate.touched(), runs: &[], contents: &contents };
@@ -73,13 +69,13 @@ impl Verdicts {
     }
 
     /// Ends the candidate's entry in the ledger, as a hit or under the judge's reason.
-    pub fn conclude(&mut self, mut candidate: Candidate, touch: Option<Touch>, views: &mut Views) {
+    pub fn conclude(&mut self, mut candidate: CandidateHit, touch: Option<Touch>, views: &mut Views) {
         let (watch, table) = (candidate.instance.watch, views.watches.table());
-        let certainty = match self.judge.judge(&mut candidate, touch, &self.ledger, views) {
-            Ok(certainty) => certainty,
+        let judgement = match self.judge.judge(&mut candidate, touch, &self.ledger, views) {
+            Ok(judgement) => judgement,
             Err(reason) => return self.ledger.end_as(watch, reason),
         };
-        let mut halt = self.composer.halt(candidate, certainty, &mut views.target);
+        let mut halt = self.composer.halt(candidate, judgement, &mut views.target);
         halt.hit.number = self.ledger.reported() + 1;
         let mut hit = if table.is_enabled(watch) && table.watch(watch).stops {
             let hit = halt.hit.clone();
@@ -95,7 +91,7 @@ impl Verdicts {
         }
     }
 
-    /// Without `watch`, the lost traps were of several watches, or of none that is known.
+    /// Reports `count` lost traps. Without `watch`, they were of several watches, or of none that is known.
     pub fn report_loss(&mut self, watch: Option<WatchId>, count: u64, views: &mut Views) {
         if count > 0 {
             self.ledger.add_to_all_lost(count);
@@ -103,15 +99,11 @@ impl Verdicts {
         }
     }
 
-    pub fn report_slot_difference(
-        &mut self,
-        SlotDifference { instance, old, new, .. }: SlotDifference,
-        views: &mut Views,
-    ) {
-        if is_given_back(&instance, &new)
-            || self.has_enough()
-            || views.watches.table().was_refused(instance.watch)
-        {
+    /// Reports bytes under debug registers that have changed with no trap.
+    pub fn report_slot_difference(&mut self, difference: SlotDifference, views: &mut Views) {
+        let SlotDifference { instance, old, new, .. } = difference;
+        let was_refused = views.watches.table().was_refused(instance.watch);
+        if was_refused || self.has_enough() || is_given_back(&instance, &new) {
             return;
         }
         let range = instance.range.unwrap_or_default();
@@ -154,7 +146,7 @@ impl Verdicts {
             for whole in instances {
                 let bytes = AddrRange { addr: translated(slot.addr, first, whole), ..slot };
                 let held = contents.bytes(Moment::New, slot);
-                views.outbox.push(Message::Trigger(Trigger::Changed { whole: whole.clone(), bytes, held }));
+                views.trigger(Trigger::Changed { whole: whole.clone(), bytes, held });
             }
         }
     }
@@ -174,15 +166,11 @@ impl Verdicts {
         let runs = runs.filter(|&run| !is_given_back(instance, &contents.bytes(Moment::New, run)));
         let found =
             changes::changes_in(instance, runs, contents, views.watches.variables(), &mut self.ledger);
-        let could_be_hit = !self.judge.allows_functions() && instance.access().writes();
+        let could_be_hit = !self.judge.filters.allows_functions() && instance.access().writes();
         let report = |Focus { part, written, first, old, new, .. }| {
             let change = self.composer.change(instance, old, new, views.target.now());
-            self.report_change(
-                instance.watch,
-                Change { part: Some(part), written, is_scanned, ..change },
-                could_be_hit,
-                views,
-            );
+            let change = Change { part: Some(part), written, is_scanned, ..change };
+            self.report_change(instance.watch, change, could_be_hit, views);
             first
         };
         found.into_iter().map(report).collect()
@@ -207,7 +195,7 @@ fn slot_contents<'a>(
     (old, new): (&'a Bytes, &'a Bytes),
     views: &mut Views,
 ) -> SlotContents<'a> {
-    let (range, copies) = (instance.range.unwrap_or_default(), views.sources.copies());
+    let (range, copies) = (instance.range.unwrap_or_default(), &mut *views.sources.copies);
     let around = instance.whole().and_then(|whole| {
         let value = ValueId::of(whole.watch, space, whole.range?.addr, whole.backing);
         let now = if new.is_complete() {

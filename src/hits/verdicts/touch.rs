@@ -1,20 +1,24 @@
 //! Narrows a write to a large place down to the part that a hit or a change shows.
+//!
+//! A [`Touch`] is the bytes that were accessed, and its [`Focus`] is the part that is shown. The condition is tried
+//! on each *unit* of the touch, which is what `old` and `new` stand for: an element of an array, or else the whole
+//! place.
 
 use crate::arming::Snapshot;
 use crate::hits::ledger::Reason;
 use crate::model::{Addr, AddrRange, Bytes, Contents, Extent, Instance, Layout, Moment, Part, Value};
 
-/// Reads what `old` or `new` stands for: its moment, an offset and a length.
-pub type Watched<'a> = &'a dyn Fn(Moment, u64, u8) -> Option<u128>;
-/// `None` if something that the condition needs is unknown.
-pub type Condition<'a> = &'a dyn Fn(Watched) -> Option<bool>;
+/// Reads a number from what `old` or `new` stands for, given the moment, an offset and a length.
+pub type ReadWatched<'a> = &'a dyn Fn(Moment, u64, u8) -> Option<u128>;
+/// Evaluates a watch's condition. The result is `None` if something that the condition needs is unknown.
+pub type Condition<'a> = &'a dyn Fn(ReadWatched) -> Option<bool>;
 
 /// Some bytes of an instance that were accessed, or found changed.
 #[derive(Clone, Copy)]
 pub struct Touch<'a> {
     pub instance: &'a Instance,
     pub bytes: AddrRange,
-    /// The runs that a masked store has written, in order. It is empty if all of `bytes` were touched.
+    /// The runs that a masked store has written, in order. The list is empty if all of `bytes` were touched.
     pub runs: &'a [AddrRange],
     pub contents: &'a dyn Contents,
 }
@@ -26,18 +30,20 @@ pub struct Focus {
     pub written: Option<AddrRange>,
     /// The address of what `old` and `new` stood for in the condition.
     pub unit: Addr,
-    /// Its first byte that changed, or else that was touched.
+    /// The first byte that changed, or else the first that was touched.
     pub first: Addr,
     pub old: Bytes,
     pub new: Bytes,
     pub is_sure: bool,
 }
 
-/// `None` if a value is unknown.
+/// Whether the place's own bits have changed. This is `None` if a value is unknown.
 pub fn has_changed(layout: &Layout, old: &Bytes, new: &Bytes) -> Option<bool> {
+    if !old.is_complete() || !new.is_complete() {
+        return None;
+    }
     let value = |bytes: &Bytes| Value::decode(layout, bytes.as_slice());
-    (old.is_complete() && new.is_complete())
-        .then(|| if layout.bits.is_some() { value(old) != value(new) } else { old != new })
+    Some(if layout.bits.is_some() { value(old) != value(new) } else { old != new })
 }
 
 /// What a slot has seen, amid what the bytes around it were last found to hold.
@@ -45,15 +51,16 @@ pub struct SlotContents<'a> {
     pub addr: Addr,
     pub old: &'a Bytes,
     pub new: &'a Bytes,
+    /// The copy that `scan` keeps of the whole place, if the slot is a probe.
     pub around: Option<Snapshot>,
-    /// The bytes around it that the same access may have written, and whose new values are not known.
+    /// The bytes around the slot that the same access may have written, and whose new values are not known.
     pub overwritten: AddrRange,
 }
 
 impl Contents for SlotContents<'_> {
     fn bytes(&self, moment: Moment, range: AddrRange) -> Bytes {
         let mut bytes =
-            self.around.as_ref().map_or_else(|| Bytes::unknown(range.len as usize), |it| it.bytes(range));
+            self.around.as_ref().map_or_else(|| Bytes::unknown(range.len as usize), |copy| copy.bytes(range));
         if let (Moment::New, Some(stale)) = (moment, self.overwritten.intersection(range)) {
             bytes.overlay((stale.addr - range.addr) as i64, (0..stale.len).map(|_| None));
         }
@@ -68,7 +75,7 @@ impl Touch<'_> {
         self.instance.placed.at(self.instance.range.unwrap_or_default().addr)
     }
 
-    /// Where `bytes` first differ, if they do. `None` if that is not known.
+    /// Where `bytes` first differ, if they do. The outer `None` means that this is not known.
     fn first_change(&self, bytes: AddrRange) -> Option<Option<Addr>> {
         const BLOCK: u64 = 4096;
         let both = |range| [Moment::Old, Moment::New].map(|moment| self.contents.bytes(moment, range));
@@ -90,7 +97,8 @@ impl Touch<'_> {
         Some(None)
     }
 
-    /// The first unit that meets `condition`, or without one the first that has changed.
+    /// Picks the first unit that meets `condition`, or without one the first that has changed. A unit that is sure to
+    /// qualify is preferred to one that only may. The error is the reason why none does.
     pub fn focus(&self, must_change: bool, condition: Option<Condition>) -> Result<Focus, Reason> {
         let (extent, is_bit_field) = (self.extent(), self.instance.placed.layout.bits.is_some());
         let whole = [self.bytes];
@@ -111,7 +119,11 @@ impl Touch<'_> {
             }
             let watched = |moment, offset, len: u8| {
                 let range = AddrRange { addr: unit.addr.wrapping_add(offset), len: len.into() };
-                unit.contains(range.addr).then(|| self.contents.bytes(moment, range).number(0, len))?
+                if unit.contains(range.addr) {
+                    self.contents.bytes(moment, range).number(0, len)
+                } else {
+                    None
+                }
             };
             let holds = condition.map_or(Some(true), |holds| holds(&watched));
             if holds == Some(false) {
@@ -124,7 +136,7 @@ impl Touch<'_> {
             if best.is_none_or(|(known, ..)| rank > known) {
                 best = Some((rank, touched, first_change));
             }
-            // Past a byte whose old value was not kept, none was.
+            // Once one byte's old value is unknown in a long write, so are those of all later bytes.
             if is_sure && (first_change.is_some() || condition.is_some())
                 || change.is_none() && self.bytes.len > 64
             {

@@ -4,14 +4,14 @@
 //! operand always does. Memory and the previous value do if only one thread can write the place, or if
 //! the instruction's arithmetic leads from one to the other and no race has been seen of late.
 
-use super::super::assembler::Alu::{self, Add, And, Left, Multiply, Or, Right, Subtract, Xor};
-use super::super::assembler::Test::{Above, AnyBit, AtLeast, AtMost, Equal, NotEqual};
-use super::super::assembler::{
+use super::{DETAILS, IS_SUSPECT, OPERAND, SURE, TrapEmitter, VERDICT, WRITES, register_word};
+use crate::arch::{self, Arithmetic, KERNEL_WORDS};
+use crate::arming::bpf::assembler::Alu::{self, Add, And, Left, Multiply, Or, Right, Subtract, Xor};
+use crate::arming::bpf::assembler::Test::{Above, AnyBit, AtLeast, AtMost, Equal, NotEqual};
+use crate::arming::bpf::assembler::{
     CELL, FRAME, Helper, Label, R0, R1, R2, R3, R4, R5, RECORD, Register, SPARE, word,
 };
-use super::super::layout::{cell, record, site};
-use super::{DETAILS, Emitter, IS_SUSPECT, OPERAND, SURE, VERDICT, WRITES, register_word};
-use crate::arch::{self, Arithmetic, KERNEL_WORDS};
+use crate::arming::bpf::layout::{cell, record, site};
 use crate::plan::MAX_TRAP_DELAY_NS;
 
 /// Where the threads cannot be counted, one that has had the place to itself for this long is taken to be
@@ -19,21 +19,17 @@ use crate::plan::MAX_TRAP_DELAY_NS;
 const SOLE_WRITER_NS: i32 = 1_000_000_000;
 const BOTH: i32 = record::HAS_OLD | record::HAS_NEW;
 
-impl Emitter<'_> {
+impl TrapEmitter<'_> {
     /// How many upper bits of a word are not part of the place.
     fn spare_bits(&self) -> i32 {
-        (64 - 8 * self.shape.capture_len.min(8) as i32) % 64
+        (64 - 8 * self.settings.capture_len.min(8) as i32) % 64
     }
 
     /// Loads into `destination` the register that a byte of the site in `R0` names.
     fn site_register(&mut self, destination: Register, byte: usize, invalid: Label) {
         let asm = &mut self.asm;
-        asm.load_byte(R5, R0, word(site::SMALL) + byte as i16).jump_if(
-            R5,
-            Above,
-            KERNEL_WORDS as i32,
-            invalid,
-        );
+        asm.load_byte(R5, R0, word(site::SMALL) + byte as i16);
+        asm.jump_if(R5, Above, KERNEL_WORDS as i32, invalid);
         asm.alu(Left, R5, 3).set(destination, RECORD).alu(Add, destination, R5);
         asm.load(destination, destination, word(record::REGISTERS));
     }
@@ -76,9 +72,10 @@ impl Emitter<'_> {
         asm.store(RECORD, word(record::FLAGS), R3).place(unknown);
     }
 
+    /// Puts the old and new values in the record, and says in `SURE` which of them the filter may rely on.
     pub(super) fn find_value(&mut self) {
-        let (len, is_filtered) = (self.shape.capture_len, self.shape.filter.is_some());
-        if len <= 8 && (is_filtered || self.shape.traps_reads) || len > 0 && self.can_hold() {
+        let (len, is_filtered) = (self.settings.capture_len, self.settings.filter.is_some());
+        if len <= 8 && (is_filtered || self.settings.traps_reads) || len > 0 && self.can_hold() {
             self.consult_site();
         }
         // The time comes before the reading, so that tripline can put readings in their order.
@@ -99,11 +96,11 @@ impl Emitter<'_> {
     /// Leaves the place's bytes in the record's capture, or else the operand that stands for them.
     fn read_place(&mut self) {
         let [unread, done] = [(); 2].map(|()| self.asm.label());
-        if self.shape.traps_reads && !arch::TRAPS_BEFORE_ACCESS {
+        if self.settings.traps_reads && !arch::TRAPS_BEFORE_ACCESS {
             self.asm.load(R0, FRAME, SURE).jump_if(R0, NotEqual, 0, unread);
         }
         self.asm.load(R3, CELL, word(cell::ADDRESS));
-        self.read(record::CAPTURE, self.shape.capture_len, unread);
+        self.read(record::CAPTURE, self.settings.capture_len, unread);
         let (value, flag) = if arch::TRAPS_BEFORE_ACCESS {
             (record::OLD, record::HAS_OLD)
         } else {
@@ -112,13 +109,12 @@ impl Emitter<'_> {
         let asm = self.flag(record::HAS_MEMORY | flag);
         asm.load(R0, FRAME, SURE).jump_if(R0, AnyBit, flag, done);
         asm.load(R0, RECORD, word(record::CAPTURE)).store(RECORD, word(value), R0).jump(done);
-        asm.place(unread)
-            .load(R0, RECORD, word(record::NEW))
-            .store(RECORD, word(record::CAPTURE), R0)
-            .place(done);
+        asm.place(unread).load(R0, RECORD, word(record::NEW)).store(RECORD, word(record::CAPTURE), R0);
+        asm.place(done);
     }
 
-    /// tripline never sees the traps that are dropped, so the previous reading is kept here.
+    /// Keeps this reading in the shared cell, and takes the previous one as the old value. tripline cannot do that,
+    /// because it never sees the traps that are dropped.
     fn keep_value(&mut self) {
         let asm = &mut self.asm;
         asm.load(R0, RECORD, word(record::NEW)).store(CELL, word(cell::LATEST), R0);
@@ -138,7 +134,7 @@ impl Emitter<'_> {
     fn find_rival(&mut self) {
         let [same_writer, in_order] = [(); 2].map(|()| self.asm.label());
         let (base, writer) =
-            if self.shape.heirs.is_some() { (RECORD, record::THREAD) } else { (CELL, cell::THREAD) };
+            if self.settings.inherited.is_some() { (RECORD, record::THREAD) } else { (CELL, cell::THREAD) };
         let asm = &mut self.asm;
         asm.load(R0, RECORD, word(record::TIME)).load(R1, base, word(writer));
         asm.load(R2, SPARE, word(cell::WRITER)).load(R3, SPARE, word(cell::WRITTEN_AT));
@@ -161,10 +157,8 @@ impl Emitter<'_> {
     fn check_against_memory(&mut self, contradicted: Label) {
         let [compare, done] = [(); 2].map(|()| self.asm.label());
         let (spare_bits, asm) = (self.spare_bits(), &mut self.asm);
-        asm.set(R3, 0)
-            .load(R0, RECORD, word(record::FLAGS))
-            .alu(And, R0, BOTH)
-            .jump_if(R0, NotEqual, BOTH, done);
+        asm.set(R3, 0).load(R0, RECORD, word(record::FLAGS)).alu(And, R0, BOTH);
+        asm.jump_if(R0, NotEqual, BOTH, done);
         asm.load(R1, RECORD, word(record::NEW)).load(R0, FRAME, SURE).jump_if(R0, NotEqual, 0, compare);
         asm.load(R4, FRAME, DETAILS).alu(And, R4, site::ARITHMETIC).load(R2, FRAME, OPERAND);
         // An `and` or an `or` gives the same result for several old values.
@@ -178,11 +172,8 @@ impl Emitter<'_> {
         for (arithmetic, alu, borne_out) in checked {
             let other = asm.label();
             asm.jump_if(R4, NotEqual, site::arithmetic(arithmetic), other);
-            asm.load(R1, RECORD, word(record::OLD))
-                .alu(alu, R1, R2)
-                .set(R3, borne_out)
-                .jump(compare)
-                .place(other);
+            asm.load(R1, RECORD, word(record::OLD)).alu(alu, R1, R2).set(R3, borne_out).jump(compare);
+            asm.place(other);
         }
         asm.jump(done).place(compare).alu(Left, R1, spare_bits).alu(Right, R1, spare_bits);
         asm.load(R0, RECORD, word(record::CAPTURE)).jump_if(R0, NotEqual, R1, contradicted).place(done);

@@ -1,13 +1,13 @@
-//! One watch's uprobes in one process, and the words that their programs go by.
+//! A *gate* is one watch's uprobes in one process, with the shared words that turn their programs on and off.
 //!
 //! A gate trusts a uprobe only while its breakpoint instruction is seen in the process's memory. The kernel
 //! reports success where it has put none: in code that is writable, shared or in huge pages. The program can
 //! also take one away later, by patching its code or by dropping the page. The gate then gives that function
 //! up, and tells its caller, who has debug registers take over.
 
-use super::super::heirs::pid_namespace;
-use super::probe::{Interfaces, Probe};
 use super::program::{self, Setting, gate};
+use super::uprobe::{Interfaces, Uprobe};
+use crate::arming::bpf::inherited::pid_namespace;
 use crate::model::{Carrier, Census, Duty, Error, Hooked, Lifecycle, Result, Tid};
 use crate::sys::bpf::SharedArray;
 use crate::target::{Memory, procfs};
@@ -18,11 +18,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 /// The uprobes of one function.
-struct Probes(Vec<Probe>);
+struct FunctionUprobes(Vec<Uprobe>);
 
-impl Drop for Probes {
+impl Drop for FunctionUprobes {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(Probe::close_later);
+        self.0.drain(..).for_each(Uprobe::close_later);
     }
 }
 
@@ -42,8 +42,9 @@ pub struct Gate {
     words: SharedArray,
     shared: Shared,
     memory: Memory,
-    /// `None` for a function that has been given up.
-    probes: BTreeMap<usize, Option<Probes>>,
+    /// The uprobes of each function, by its index in the lifecycle. `None` marks a function that has been given up.
+    probes: BTreeMap<usize, Option<FunctionUprobes>>,
+    /// The number of objects that had been made before this gate was opened.
     first_nth: u64,
     given_up: Vec<GivenUp>,
 }
@@ -80,7 +81,7 @@ impl Gate {
         self.word(gate::MADE).load(SeqCst)
     }
 
-    /// How many calls of the maker it has seen, and how many objects they have made.
+    /// How many calls of the function that makes objects the gate has seen, and how many objects they have made.
     pub fn totals(&self) -> (u64, u64) {
         (self.word(gate::CALLS).load(SeqCst), self.made() - self.first_nth)
     }
@@ -93,11 +94,12 @@ impl Gate {
         self.word(gate::LOST).swap(0, SeqCst)
     }
 
-    /// Gives up its uprobes, for [`follow`](Self::follow) to open anew on `anchor`.
+    /// Closes the uprobes, for [`follow`](Self::follow) to open anew on `anchor`.
     pub fn move_to(&mut self, anchor: Tid) {
         self.anchor = anchor;
         // Until they are closed their programs run, and would see each call a second time.
-        self.probes.retain(|_, probes| probes.take().map(|mut probes| probes.0.clear()).is_none());
+        self.probes.values_mut().flatten().for_each(|probes| probes.0.clear());
+        self.probes.retain(|_, probes| probes.is_none());
     }
 
     pub fn take_given_up(&mut self) -> Vec<GivenUp> {
@@ -139,18 +141,22 @@ impl Gate {
 
     /// Gives up each function that `is_meant` and that has lost a breakpoint instruction.
     pub fn check(&mut self, is_meant: impl Fn(&Hooked) -> bool) {
-        let has_lost_one = |(&function, probes): (&usize, &Option<Probes>)| {
-            let probes = &probes.as_ref()?.0;
-            let is_lost = is_meant(&self.lifecycle.hooked[function])
-                && probes.iter().any(|probe| probe.is_missing_from(&self.memory));
-            is_lost.then_some(function)
-        };
-        for function in self.probes.iter().filter_map(has_lost_one).collect::<Vec<_>>() {
+        let mut lost = Vec::new();
+        for (&function, probes) in &self.probes {
+            let mut probes = probes.iter().flat_map(|probes| &probes.0);
+            if is_meant(&self.lifecycle.hooked[function])
+                && probes.any(|probe| probe.is_missing_from(&self.memory))
+            {
+                lost.push(function);
+            }
+        }
+        for function in lost {
             self.give_up(function, self.word(gate::IS_OPEN + function).load(SeqCst) != 0);
         }
     }
 
-    /// Objects are counted in one place, so the copies of a maker are given up together.
+    /// Gives up the function `failed`. Objects are counted in one place, so all copies of the function that makes
+    /// them are given up together.
     fn give_up(&mut self, failed: usize, was_trusted: bool) {
         let lifecycle = self.lifecycle.clone();
         let is_maker = |function: usize| lifecycle.hooked[function].duty == Duty::Makes;
@@ -163,11 +169,11 @@ impl Gate {
         }
     }
 
-    fn open(&self, function: usize, hooked: &Hooked) -> Result<Probes> {
+    fn open(&self, function: usize, hooked: &Hooked) -> Result<FunctionUprobes> {
         let Shared { interfaces, ring, calls } = self.shared;
         let pid = procfs::pid_of(self.anchor).and_then(|pid| procfs::innermost_id(pid.leader()));
         let Some((pid, namespace)) = pid.zip(pid_namespace(self.anchor)) else {
-            return Ok(Probes(Vec::new()));
+            return Ok(FunctionUprobes(Vec::new()));
         };
         let setting =
             Setting { ring, calls, gate: self.words.fd.as_raw_fd(), gate_id: self.id, namespace, pid };
@@ -176,7 +182,7 @@ impl Gate {
             Carrier::Uprobes(entrance, exits) => (entrance.addr, &exits[..]),
             _ => (hooked.addr, &[][..]),
         };
-        let mut probes = Probes(Vec::new());
+        let mut probes = FunctionUprobes(Vec::new());
         for exit in exits.iter().copied().map(Some).chain([None]) {
             let code = program::emit(setting, function, hooked, exit);
             let addr = exit.map_or(entrance, |exit| exit.addr);

@@ -1,12 +1,22 @@
-//! Generates the program behind one uprobe. It holds the thread only for a call that matters.
+//! Generates the program behind one uprobe. The program holds the thread only for a call that matters.
+//!
+//! At a function's entry it keeps the registers in a hash table, and at an exit it finds them again. A call matters
+//! if it makes an object that `--pick` may accept, or if one of its blocks reaches into a span of the gate.
+//!
+//! The kernel knows only the span of the live objects and that of the freed ones, so any `free` or `malloc` inside a
+//! span holds the thread, and tripline looks the block up. With many objects their pages are protected anyway, which
+//! costs more.
+//!
+//! The terms come from the watch's lifecycle. `watch/triggers/object.rs` judges the same terms again, and cannot tell
+//! what carried a hook.
 
-use super::super::assembler::Alu::{Add, Left, Right, Xor};
-use super::super::assembler::Test::{Above, AtLeast, AtMost, Equal, NotEqual};
-use super::super::assembler::{
+use crate::arch::{self, KERNEL_WORDS};
+use crate::arming::bpf::assembler::Alu::{Add, Left, Right, Xor};
+use crate::arming::bpf::assembler::Test::{Above, AtLeast, AtMost, Equal, NotEqual};
+use crate::arming::bpf::assembler::{
     Assembler, CELL, CONTEXT, FRAME, Helper, Label, R0, R1, R2, R3, R4, RECORD, Register, SPARE, word,
 };
-use super::super::condition::{Leaves, Translator};
-use crate::arch::{self, KERNEL_WORDS};
+use crate::arming::bpf::condition::{Leaves, Translator};
 use crate::model::{Block, Carrier, Duty, Exit, Hooked, Input, Term};
 use crate::plan::runs_in_kernel;
 
@@ -14,12 +24,12 @@ use crate::plan::runs_in_kernel;
 pub mod gate {
     pub const CALLS: usize = 0;
     pub const MADE: usize = 1;
-    /// Calls that mattered, or may have, and could not be told of.
+    /// The number of calls that mattered, or may have, and could not be reported.
     pub const LOST: usize = 2;
     /// The last result, and the thread that it went to.
     pub const LAST_OBJECT: usize = 3;
     pub const LAST_THREAD: usize = 4;
-    /// Each is a start and an end.
+    /// The span of the live objects, and that of the freed ones. Each takes two words: its start and its end.
     pub const LIVE: usize = 5;
     pub const FREED: usize = 7;
     /// How often any of the uprobes has fired.
@@ -38,11 +48,11 @@ pub mod call {
     pub const WORDS: usize = REGISTERS + crate::arch::KERNEL_WORDS;
 }
 
-/// A record: its gate, its function, its thread, at an exit the result's register plus one, the
-/// object's number, the registers, and at an exit those of the entry.
+/// The words of a record before its registers: its gate, its function, its thread, at an exit the result's register
+/// plus one, and the object's number. The registers follow, and at an exit those of the entry.
 const RECORD_HEAD: usize = 5;
 
-/// Variables on the program's stack.
+/// The variables on the program's stack start here.
 const SCRATCH: i16 = -16;
 const THREAD: i16 = -24;
 const NTH: i16 = -32;
@@ -61,6 +71,7 @@ pub struct Setting {
     pub pid: i32,
 }
 
+/// Where a uprobe's program finds an input.
 fn locate(input: Input) -> (Register, i16) {
     match input {
         Input::Register(number) => (CONTEXT, word(arch::kernel_word(Some(number as u8)))),
@@ -70,12 +81,13 @@ fn locate(input: Input) -> (Register, i16) {
     }
 }
 
+/// Whether a uprobe's program can evaluate `term`.
 fn can_translate(term: &Term) -> bool {
     let is_located =
         |input| matches!(input, Input::Register(_) | Input::AtEntry(_) | Input::Nth | Input::Object);
-    let plain = term.replaced(&|part| {
-        let is_own = matches!(part, Term::Input(Input::AtEntry(_) | Input::Nth | Input::Object));
-        is_own.then_some(Term::Input(Input::Register(0)))
+    let plain = term.replaced(&|part| match part {
+        Term::Input(Input::AtEntry(_) | Input::Nth | Input::Object) => Some(Term::Input(Input::Register(0))),
+        _ => None,
     });
     !term.uses(|input| !is_located(input)) && runs_in_kernel(&plain, 0)
 }
@@ -83,14 +95,15 @@ fn can_translate(term: &Term) -> bool {
 /// The program for the entry of the lifecycle's `function`, or for one of its exits.
 pub fn emit(setting: Setting, function: usize, hooked: &Hooked, exit: Option<Exit>) -> Vec<u64> {
     let mut asm = Assembler::default();
-    let [tell, lost, done] = [(); 3].map(|()| asm.label());
-    let mut emitter = Emitter { asm, setting, function: function as i32, hooked, exit, tell, lost, done };
+    let [report, lost, done] = [(); 3].map(|()| asm.label());
+    let mut emitter =
+        UprobeEmitter { asm, setting, function: function as i32, hooked, exit, report, lost, done };
     emitter.begin();
     match (&hooked.carrier, exit) {
         (_, Some(_)) => emitter.judge_exit(),
         (Carrier::Uprobes(entrance, _), None) => emitter.keep_call(entrance.depth),
         _ if hooked.duty == Duty::Ends => emitter.judge_blocks(gate::LIVE, done),
-        _ => emitter.tell_of_call(done),
+        _ => emitter.report_call(done),
     }
     emitter.asm.place(lost).set(R0, 1).atomic_add(CELL, word(gate::LOST), R0);
     // Returning 0 keeps perf from also taking a sample.
@@ -98,18 +111,18 @@ pub fn emit(setting: Setting, function: usize, hooked: &Hooked, exit: Option<Exi
     emitter.asm.finish()
 }
 
-struct Emitter<'a> {
+struct UprobeEmitter<'a> {
     asm: Assembler,
     setting: Setting,
     function: i32,
     hooked: &'a Hooked,
     exit: Option<Exit>,
-    tell: Label,
+    report: Label,
     lost: Label,
     done: Label,
 }
 
-impl Emitter<'_> {
+impl UprobeEmitter<'_> {
     /// Finds the gate. Another process may share the memory, and so the uprobe, without being traced.
     fn begin(&mut self) {
         let (asm, Setting { gate, namespace: (device, inode), pid, .. }, done) =
@@ -145,6 +158,7 @@ impl Emitter<'_> {
         self.asm.set(RECORD, R0).alu(Left, RECORD, 16);
     }
 
+    /// At an entry, keeps the call's registers for its exit. The call began `depth` bytes up the stack.
     fn keep_call(&mut self, depth: u64) {
         self.asm.set(R0, i32::from(self.hooked.duty == Duty::Makes)).atomic_add(CELL, word(gate::CALLS), R0);
         self.identify_call(depth);
@@ -161,7 +175,8 @@ impl Emitter<'_> {
         asm.call(Helper::MapUpdate).jump_if(R0, Equal, 0, self.done);
     }
 
-    /// Code that a tail call leads to is also reached in other ways, and then no call is found here.
+    /// At an exit, finds the call and judges it. Code that a tail call leads to is also reached in other ways, and
+    /// then no call is found.
     fn judge_exit(&mut self) {
         self.identify_call(0);
         let (asm, calls, done) = (&mut self.asm, self.setting.calls, self.done);
@@ -176,7 +191,7 @@ impl Emitter<'_> {
         self.asm.place(close).map(R1, calls).address(R2, FRAME, KEY).call(Helper::MapDelete).jump(done);
     }
 
-    /// Counts the object, and tells of it unless `--pick` is sure to reject it.
+    /// Counts the object, and reports it unless `--pick` is sure to reject it.
     fn judge_result(&mut self, next: Label) {
         let [is_new, counted] = [(); 2].map(|()| self.asm.label());
         self.translate(&self.hooked.blocks[0].start, self.lost);
@@ -185,46 +200,41 @@ impl Emitter<'_> {
         asm.store(FRAME, OBJECT, R0).alu(Add, R0, 4096).jump_if(R0, AtMost, 2 * 4096 - 1, next);
         // An outer call that passes on what an inner one has just made counts nothing.
         asm.load(R0, FRAME, OBJECT).load(R1, CELL, word(gate::LAST_OBJECT)).alu(Xor, R1, R0);
-        asm.store(CELL, word(gate::LAST_OBJECT), R0).load(R0, FRAME, THREAD).load(
-            R2,
-            CELL,
-            word(gate::LAST_THREAD),
-        );
-        asm.store(CELL, word(gate::LAST_THREAD), R0)
-            .jump_if(R1, NotEqual, 0, is_new)
-            .jump_if(R2, NotEqual, R0, is_new);
-        asm.load(R0, CELL, word(gate::MADE))
-            .load(R1, SPARE, word(call::MADE))
-            .jump_if(R0, Above, R1, counted);
+        asm.store(CELL, word(gate::LAST_OBJECT), R0);
+        asm.load(R0, FRAME, THREAD).load(R2, CELL, word(gate::LAST_THREAD));
+        asm.store(CELL, word(gate::LAST_THREAD), R0).jump_if(R1, NotEqual, 0, is_new);
+        asm.jump_if(R2, NotEqual, R0, is_new);
+        asm.load(R0, CELL, word(gate::MADE)).load(R1, SPARE, word(call::MADE));
+        asm.jump_if(R0, Above, R1, counted);
         asm.place(is_new).set(R0, 1).fetch_and_add(CELL, word(gate::MADE), R0).alu(Add, R0, 1);
         asm.place(counted).store(FRAME, NTH, R0);
         if let Some(pick) = self.hooked.pick.as_ref().filter(|pick| can_translate(pick)) {
-            self.translate(pick, self.tell);
+            self.translate(pick, self.report);
             self.asm.jump_if(R0, Equal, 0, next);
         }
-        self.tell_of_call(next);
+        self.report_call(next);
     }
 
-    /// Tells of the call if one of its blocks may reach into the gate's `span`.
+    /// Reports the call if one of its blocks may reach into the gate's `span`.
     fn judge_blocks(&mut self, span: usize, next: Label) {
         for Block { start, size, .. } in &self.hooked.blocks {
             let elsewhere = self.asm.label();
-            self.translate(start, self.tell);
+            self.translate(start, self.report);
             self.asm.jump_if(R0, Equal, 0, elsewhere).load(R1, CELL, word(span + 1));
             self.asm.jump_if(R0, AtLeast, R1, elsewhere).store(FRAME, OBJECT, R0);
-            self.translate(size.as_ref().unwrap_or(&Term::Const(0)), self.tell);
+            self.translate(size.as_ref().unwrap_or(&Term::Const(0)), self.report);
             self.asm.load(R1, FRAME, OBJECT).alu(Add, R0, R1).load(R1, CELL, word(span));
-            self.asm.jump_if(R0, AtLeast, R1, self.tell).place(elsewhere);
+            self.asm.jump_if(R0, AtLeast, R1, self.report).place(elsewhere);
         }
         self.asm.jump(next);
-        self.tell_of_call(next);
+        self.report_call(next);
     }
 
-    fn tell_of_call(&mut self, next: Label) {
+    /// Writes the call's record, and stops the thread.
+    fn report_call(&mut self, next: Label) {
         let (asm, sets) = (&mut self.asm, if self.exit.is_some() { 2 } else { 1 });
-        asm.place(self.tell)
-            .map(R1, self.setting.ring)
-            .set(R2, i32::from(word(RECORD_HEAD + sets * KERNEL_WORDS)));
+        asm.place(self.report).map(R1, self.setting.ring);
+        asm.set(R2, i32::from(word(RECORD_HEAD + sets * KERNEL_WORDS)));
         asm.set(R3, 0).call(Helper::RingReserve).jump_if(R0, Equal, 0, self.lost).set(RECORD, R0);
         asm.store(RECORD, word(0), self.setting.gate_id as i32).store(RECORD, word(1), self.function);
         asm.load(R0, FRAME, THREAD).store(RECORD, word(2), R0);

@@ -2,7 +2,7 @@
 
 #![cfg(target_arch = "x86_64")]
 
-use super::Company::{self, *};
+use super::Rivals::{self, *};
 use super::Ruling::{self, *};
 use crate::arch::{self, SIGN_FLAG};
 use crate::explain::{Accessor, observe};
@@ -28,7 +28,7 @@ enum Write {
 type Step = (i32, u64, Write, Option<i8>);
 
 /// The rulings on traps of a place that holds 10 at first.
-fn rulings(company: impl Fn(usize) -> Company, steps: &[Step]) -> Vec<Ruling> {
+fn rulings(rivals: impl Fn(usize) -> Rivals, steps: &[Step]) -> Vec<Ruling> {
     let breakpoint = Breakpoint {
         slot: PLACE,
         access: Access::Write,
@@ -64,7 +64,7 @@ fn rulings(company: impl Fn(usize) -> Company, steps: &[Step]) -> Vec<Ruling> {
         };
         let accessor = Accessor { instruction, ..Accessor::default() };
         let mut seen = observe(&trap, &accessor, &breakpoint, PLACE, history.value());
-        history.record(&trap, &mut seen, (company(index), company(index) != Unknown))
+        history.record(&trap, &mut seen, rivals(index), rivals(index) != Unknown)
     };
     steps.iter().enumerate().map(rule).collect()
 }

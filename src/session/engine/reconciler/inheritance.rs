@@ -118,7 +118,7 @@ impl Inheritance {
         if let Some(tid) = context.tid() {
             self.take_cloning(tid);
         }
-        arming.bequeath(context, self.root(space));
+        arming.keep_for_descendants(context, self.root(space));
     }
 
     /// Forgets a space, and closes its family's events if it was the last member.
@@ -130,7 +130,7 @@ impl Inheritance {
         family.members.remove(&space);
         if family.members.is_empty() {
             self.families.remove(&root);
-            arming.remove_bequests(root);
+            arming.remove_orphans(root);
         }
     }
 
@@ -237,7 +237,7 @@ impl Inheritance {
 
     /// Takes every breakpoint from the family, and makes each of its threads a context.
     fn withdraw(&mut self, root: SpaceId, members: &[SpaceId], step: &mut ArmingStep) {
-        step.sources.registers.remove_bequests(root);
+        step.sources.registers.remove_orphans(root);
         for &space in members {
             for context in step.tasks.contexts(space).clone() {
                 let (memory, threads) = step.tasks.memory_and_threads(space);

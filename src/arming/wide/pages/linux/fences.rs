@@ -5,7 +5,7 @@
 //! meanwhile. Each thread keeps one perf event, which is moved from store to store. Finding the address after
 //! the store is left to the caller.
 
-use crate::arming::event::breakpoint_attributes;
+use crate::arming::registers::event::breakpoint_attributes;
 use crate::model::{Access, Addr, AddrRange, Modes, Tid};
 use crate::sys::perf::PerfEvent;
 

@@ -1,8 +1,11 @@
-//! One uprobe with its program, by whichever of the kernel's two interfaces serves.
+//! Opens one uprobe with its program: by a BPF link where the kernel has working ones, and otherwise by a perf event.
+//!
+//! A uprobe is set on a file and an offset, so the code in memory must be as it is in its file. Noticing that a
+//! uprobe has been lost afterwards is left to the caller.
 
-use super::super::program::trivial;
-use super::super::support::refusal;
 use crate::arch::{self, UPROBE_BREAKPOINT};
+use crate::arming::bpf::program::trivial;
+use crate::arming::bpf::support::refusal;
 use crate::model::{Addr, AddrRange, Error, Result, Tid};
 use crate::sys::bpf::{self, ProgramKind};
 use crate::sys::perf::PerfEvent;
@@ -14,16 +17,17 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-/// What this kernel has.
+/// The ways to open a uprobe that this kernel has.
 #[derive(Clone, Copy)]
 pub struct Interfaces {
     event_kind: u32,
-    /// Links are closed side by side. Closing an event keeps all others from being opened or closed.
+    /// Links are preferred, since they close in parallel. Closing an event keeps all others from being opened or
+    /// closed.
     has_links: bool,
 }
 
-/// The first kernels with links ran a process's program only in its first thread. The change that
-/// mended that also has a negative pid refused, before the path is found to be no file.
+/// Whether uprobe links work. The first kernels with links ran a process's program only in its first thread. The fix
+/// also made the kernel refuse a negative pid before it looks at the path, which is what this tests.
 fn has_working_links() -> bool {
     bpf::load_program(ProgramKind::Uprobe, &trivial()).is_ok_and(|program| {
         let refusal = |pid| bpf::link_uprobe(program.as_fd(), c"/", 0, pid).err();
@@ -31,7 +35,7 @@ fn has_working_links() -> bool {
     })
 }
 
-pub struct Probe {
+pub struct Uprobe {
     addr: Addr,
     _link: OwnedFd,
     _event: Option<PerfEvent>,
@@ -47,7 +51,7 @@ fn is_as_in_file(path: &str, offset: u64, addr: Addr, memory: &Memory) -> Option
     Some(in_file.ends_with(live.strip_prefix(UPROBE_BREAKPOINT).unwrap_or(&live)))
 }
 
-impl Probe {
+impl Uprobe {
     /// Whether the process has other code than the breakpoint instruction there. Code that is unmapped, or
     /// whose process has ended, cannot run unseen.
     pub fn is_missing_from(&self, memory: &Memory) -> bool {
@@ -55,7 +59,7 @@ impl Probe {
         memory.read(self.addr, &mut live) && live != UPROBE_BREAKPOINT
     }
 
-    /// Closing waits for every CPU several times, and no thread of the target should.
+    /// Closes the uprobe on another thread. Closing waits for every CPU several times, and the target should not.
     pub fn close_later(self) {
         // Without a thread, it is closed here.
         let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(self));
@@ -74,8 +78,8 @@ impl Interfaces {
         addr: Addr,
         (anchor, memory): (Tid, &Memory),
         mappings: &[Mapping],
-    ) -> Result<Probe> {
-        let mapping = mappings.iter().find(|it| it.range.contains(addr) && it.has_file());
+    ) -> Result<Uprobe> {
+        let mapping = mappings.iter().find(|mapping| mapping.range.contains(addr) && mapping.has_file());
         let Mapping { range, offset, writable, .. } =
             mapping.ok_or_else(|| Error::new("it lies in no file"))?;
         // A breakpoint may be there already, for another process or watch. A program that is about to patch
@@ -95,14 +99,11 @@ impl Interfaces {
         let program = bpf::load_program(kind, code).map_err(|(errno, log)| refusal(errno, &log))?;
         let open = || {
             if is_linked {
-                return Ok(Probe {
-                    addr,
-                    _link: bpf::link_uprobe(program.as_fd(), &path, offset, anchor.0)?,
-                    _event: None,
-                });
+                let link = bpf::link_uprobe(program.as_fd(), &path, offset, anchor.0)?;
+                return Ok(Uprobe { addr, _link: link, _event: None });
             }
             let event = PerfEvent::open_uprobe(self.event_kind, &path, offset, anchor.0)?;
-            Ok(Probe { addr, _link: bpf::attach(program.as_fd(), event.as_fd(), 0)?, _event: Some(event) })
+            Ok(Uprobe { addr, _link: bpf::attach(program.as_fd(), event.as_fd(), 0)?, _event: Some(event) })
         };
         open().map_err(|errno: Errno| Error::new(errno.desc()))
     }

@@ -1,8 +1,11 @@
-//! Finds out what this machine and this user can do, by making real hits, and picks a method.
+//! Finds out what this machine and this user can do, by making real hits.
+//!
+//! Version numbers and settings do not tell: some sandboxes accept a breakpoint and never fire it. So tripline
+//! watches a variable of its own, and writes it. Choosing a method from the answers is left to `method`.
 
-use super::event::{breakpoint_attributes, breakpoint_type};
+use super::registers::event::{breakpoint_attributes, breakpoint_type, count_free};
 use crate::arch::{self, SlotRules};
-use crate::model::{Access, Addr, AddrRange, Error, ErrorKind, Modes, Result};
+use crate::model::{Access, Addr, AddrRange, Error, ErrorKind, Modes, Result, Tid};
 use crate::sys::debug_registers::{self, DebugRegister};
 use crate::sys::perf::PerfEvent;
 use crate::sys::ptrace::{self, Resume, Status};
@@ -12,14 +15,16 @@ use nix::errno::Errno;
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// The variable that the tests watch.
 static SCRATCH: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone)]
 pub struct Abilities {
     /// Whether perf gives this user breakpoint events.
     pub perf: Result<()>,
-    /// Whether they also fire inside system calls.
+    /// Whether those events also fire inside syscalls.
     pub kernel_mode: bool,
+    /// The processor's rules, with the numbers of slots that this machine really has.
     pub rules: SlotRules,
 }
 
@@ -35,6 +40,7 @@ fn dead_hardware(sign: &str) -> Error {
         )
 }
 
+/// Words a failure of `perf_event_open`, with its likeliest cause.
 fn perf_refusal(errno: Errno) -> Error {
     let paranoid = procfs::sysctl("kernel.perf_event_paranoid");
     let filtered = procfs::own_status("Seccomp").is_some_and(|mode| mode == "2");
@@ -65,7 +71,7 @@ fn perf_refusal(errno: Errno) -> Error {
 }
 
 impl Abilities {
-    /// Fails only when watchpoints can be armed and do not fire.
+    /// Runs the tests. This fails only when a watchpoint can be armed and does not fire.
     pub fn probe() -> Result<Self> {
         spawn::raise_limits();
         let open =
@@ -87,13 +93,7 @@ impl Abilities {
         };
         let mut rules = arch::SLOT_RULES;
         if perf.is_ok() && rules.execute_slots.is_some() {
-            let count = |access| {
-                let attributes = breakpoint_attributes(scratch_slot(), access, Modes::USER);
-                std::iter::from_fn(|| PerfEvent::open(&attributes, 0, -1).ok())
-                    .take(16)
-                    .collect::<Vec<_>>()
-                    .len() as u64
-            };
+            let count = |access| count_free(access, Tid(0), -1).unwrap_or(0) as u64;
             // If others hold every slot, arming will say so.
             if let (data @ 1.., execute @ 1..) = (count(Access::Write), count(Access::Execute)) {
                 (rules.data_slots, rules.execute_slots) = (data, Some(execute));
@@ -102,6 +102,7 @@ impl Abilities {
         Ok(Self { perf, kernel_mode, rules })
     }
 
+    /// Whether BPF programs can be attached to breakpoints.
     pub fn bpf(&self) -> Result<()> {
         self.perf.clone().and_then(|()| super::bpf::probe())
     }
@@ -111,16 +112,29 @@ impl Abilities {
         if !procfs::has_capability(procfs::CAP_SYS_ADMIN) {
             let partly =
                 if procfs::has_capability(procfs::CAP_PERFMON) { "; CAP_PERFMON is not enough" } else { "" };
-            let error = Error::new(format!(
-                "watching the kernel takes CAP_SYS_ADMIN, which this process lacks{partly}"
-            ));
-            return Err(error.with_kind(ErrorKind::PermissionDenied).with_hint("run it as root, with sudo"));
+            let message =
+                format!("watching the kernel takes CAP_SYS_ADMIN, which this process lacks{partly}");
+            let error = Error::new(message).with_kind(ErrorKind::PermissionDenied);
+            return Err(error.with_hint("run it as root, with sudo"));
         }
         self.perf.clone()
     }
 }
 
-/// Watches a child's write through debug registers that ptrace sets.
+/// Kills a helper process that this thread may be tracing, and reaps it.
+pub fn kill_helper(child: i32) {
+    let _ = ptrace::signal_process(child, libc::SIGKILL);
+    loop {
+        let _ = ptrace::resume(child, Resume::Continue, 0);
+        let Ok(Some((_, Status::Event { .. } | Status::Signal(_) | Status::Syscall))) =
+            ptrace::wait(child, true)
+        else {
+            return;
+        };
+    }
+}
+
+/// Tests that debug registers which ptrace sets do fire, by watching a child's write.
 pub fn test_debug_registers() -> Result<()> {
     let failed =
         |error: &dyn std::fmt::Display| Error::new(format!("ptrace cannot set debug registers: {error}"));
@@ -131,21 +145,12 @@ pub fn test_debug_registers() -> Result<()> {
     let child = spawn::fork_helper(input, writer).map_err(|error| failed(&error))?;
     let outcome = ptrace::seize(child).and_then(|()| {
         ptrace::interrupt(child).and_then(|()| ptrace::wait(child, true))?;
-        let AddrRange { addr, len } = scratch_slot();
-        debug_registers::set(
-            child,
-            &[DebugRegister { addr: addr.get(), len, kind: breakpoint_type(Access::Write) }],
-        )?;
+        let (addr, kind) = (scratch_slot().addr.get(), breakpoint_type(Access::Write));
+        debug_registers::set(child, &[DebugRegister { addr, len: 8, kind }])?;
         let _ = gate.write(&[1]);
         ptrace::resume(child, Resume::Continue, 0).and_then(|()| ptrace::wait(child, true))
     });
-    let _ = ptrace::signal_process(child, libc::SIGKILL);
-    loop {
-        let _ = ptrace::resume(child, Resume::Continue, 0);
-        if !matches!(ptrace::wait(child, true), Ok(Some((_, Status::Event { .. } | Status::Signal(_))))) {
-            break;
-        }
-    }
+    kill_helper(child);
     match outcome {
         Ok(Some((_, Status::Signal(libc::SIGTRAP)))) => Ok(()),
         Ok(_) => Err(dead_hardware("a debug register was set, and did not fire")),

@@ -1,10 +1,14 @@
-//! Why the kernel refuses a breakpoint, and what to do about it.
+//! Turns the kernel's refusal of a breakpoint into an error that names the cause and the fix.
+//!
+//! A backend returns the bare errno, because its meaning depends on things that only [`Arming`](super::Arming) knows,
+//! such as how many slots were needed.
 
 use crate::model::{Access, Context, Error, ErrorKind, plural};
 use crate::plan::Breakpoint;
 use crate::target::procfs;
 use nix::errno::Errno;
 
+/// Why a backend could not set a breakpoint.
 #[derive(Clone)]
 pub enum Refusal {
     Kernel(Errno),
@@ -24,25 +28,24 @@ impl From<Error> for Refusal {
 }
 
 impl Refusal {
-    /// The thread has ended, which is no failure.
+    /// Whether the thread has ended, which is no failure.
     pub fn is_gone(&self) -> bool {
         matches!(self, Self::Kernel(Errno::ESRCH))
     }
 
-    /// `free` of the `needed` slots had been taken when `breakpoint` was refused.
+    /// Words the refusal of `breakpoint`. tripline had got `free` of the `needed` slots by then.
     pub fn explain(self, context: Context, breakpoint: &Breakpoint, free: usize, needed: usize) -> Error {
         let errno = match self {
             Self::Kernel(errno) => errno,
             Self::Explained(error) => return error,
         };
         let addr = breakpoint.slot.addr;
-        let whose = context.to_string();
         let (message, hint): (String, String) = match (errno, context) {
-            (Errno::ENOSPC, _) => return slots_taken(&whose, context, free, needed),
+            (Errno::ENOSPC, _) => return slots_taken(context, free, needed),
             (Errno::EMFILE | Errno::ENFILE, _) => {
                 let limit = crate::sys::descriptor_limit();
                 let hint = "raise it with `ulimit -n`; each thread takes a descriptor or two for each slot";
-                (format!("cannot arm {whose}: the limit on open files ({limit}) is used up"), hint.into())
+                (format!("cannot arm {context}: the limit on open files ({limit}) is used up"), hint.into())
             }
             (Errno::EINVAL | Errno::EPERM, Context::Thread(_)) if addr.is_in_kernel() => {
                 (format!("{addr:#x} is a kernel address"), "watch the kernel with -k".into())
@@ -60,11 +63,11 @@ impl Refusal {
                 "choose another variable".into(),
             ),
             (Errno::EACCES | Errno::EPERM, Context::Thread(_)) => (
-                format!("perf may not watch {whose}: it is another user's, setuid or not dumpable"),
+                format!("perf may not watch {context}: it is another user's, setuid or not dumpable"),
                 "run tripline as root".into(),
             ),
             _ => (
-                format!("the kernel refuses a watch at {addr:#x} on {whose}: {}", errno.desc()),
+                format!("the kernel refuses a watch at {addr:#x} on {context}: {}", errno.desc()),
                 "run `tripline doctor`".into(),
             ),
         };
@@ -77,7 +80,8 @@ impl Refusal {
     }
 }
 
-fn slots_taken(whose: &str, context: Context, free: usize, needed: usize) -> Error {
+/// The error for ENOSPC. Its hint names the processes that may hold the other slots.
+fn slots_taken(context: Context, free: usize, needed: usize) -> Error {
     let mut holders = procfs::perf_users();
     if let Context::Thread(tid) = context {
         let tracer = procfs::tracer_of(tid).filter(|&tracer| tracer != procfs::own_tid());
@@ -90,10 +94,12 @@ fn slots_taken(whose: &str, context: Context, free: usize, needed: usize) -> Err
             holders[..holders.len().min(8)].join(", ")
         ),
     };
-    let message = format!("the watches need {}, and {whose} has {free} free", plural(needed as u64, "slot"));
+    let message =
+        format!("the watches need {}, and {context} has {free} free", plural(needed as u64, "slot"));
     Error::new(message).with_kind(ErrorKind::TooFewSlots).with_hint(hint)
 }
 
+/// The error for a ring or a map that could not be made.
 pub fn setup_failure(what: &str, error: &std::io::Error) -> Error {
     let hint = match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE) => "raise the limit on open files: `ulimit -n`",

@@ -1,9 +1,16 @@
-//! What the programs' filters remember: instructions that tripline has decoded, and each place's value.
+//! What the programs' filters go by: the instructions that tripline has decoded, and each place's value.
+//!
+//! A program cannot decode an instruction. So tripline does that at the instruction's first trap, and writes what it
+//! learns to the table of *sites*, which the programs read. Unknown instructions, string instructions and
+//! floating-point arithmetic always pass up.
+//!
+//! tripline never sees a dropped trap, so the programs also keep each filtered place's value, in a cell that all of
+//! its events share.
 
-use super::cells::{Cell, Cells};
-use super::layout::{cell, site};
+use super::cells::{Cells, SharedCell};
 use crate::arch::{self, Operand};
 use crate::arming::KernelFilter;
+use crate::arming::bpf::layout::{cell, site};
 use crate::model::{Addr, AddrRange, BreakpointId, Context, Result, ValueId};
 use crate::plan::{Breakpoint, MAX_TRAP_DELAY_NS, SiteFacts, Verdict};
 use crate::sys::bpf::SharedArray;
@@ -17,21 +24,22 @@ use std::sync::atomic::Ordering::SeqCst;
 const REMEMBERED_DEPARTURES: usize = 256;
 
 /// The value of a place, which all of its events share.
-struct Value {
-    cell: Rc<Cell>,
-    /// Those events' own cells.
-    events: FxHashMap<(Context, BreakpointId), Rc<Cell>>,
-    /// The latest values of the events that went last.
+struct FilteredPlace {
+    cell: Rc<SharedCell>,
+    /// The own cell of each of those events.
+    events: FxHashMap<(Context, BreakpointId), Rc<SharedCell>>,
+    /// The latest values of the most recently removed events.
     departed: VecDeque<u64>,
 }
 
 pub struct FilterState {
     sites: SharedArray,
+    /// The indexes of the sites that are in use.
     learned: Vec<usize>,
-    values: FxHashMap<ValueId, Value>,
+    values: FxHashMap<ValueId, FilteredPlace>,
 }
 
-impl Value {
+impl FilteredPlace {
     /// Tells the programs whether another thread can write the place. That is not known of CPUs, nor of threads
     /// that inherit their events.
     fn count_threads(&self) {
@@ -53,12 +61,10 @@ fn details(facts: &SiteFacts, breakpoint: &Breakpoint) -> u64 {
     }
     if facts.sets_flags {
         details |= site::UPDATES;
-        let (len, condition) =
-            (breakpoint.capture.len, breakpoint.filter.as_ref().and_then(|it| it.condition.as_ref()));
+        let len = breakpoint.capture.len;
+        let condition = breakpoint.filter.as_ref().and_then(|filter| filter.condition.as_ref());
         for flags in [0, arch::ZERO_FLAG, arch::SIGN_FLAG] {
-            if condition
-                .is_some_and(|condition| condition.is_false_for(len as u8, arch::range_by_flags(flags, len)))
-            {
+            if condition.is_some_and(|term| term.is_false_for(len as u8, arch::range_by_flags(flags, len))) {
                 details |= site::FALSE_BY_FLAGS << (flags / arch::ZERO_FLAG);
             }
         }
@@ -66,8 +72,9 @@ fn details(facts: &SiteFacts, breakpoint: &Breakpoint) -> u64 {
     details as u64
 }
 
-fn latest(event: &Cell) -> Option<u64> {
-    (event.get(cell::RUNS) > 0).then(|| event.get(cell::LATEST))
+/// The value of an event's latest trap, if it has had one.
+fn latest(event: &SharedCell) -> Option<u64> {
+    if event.get(cell::RUNS) > 0 { Some(event.get(cell::LATEST)) } else { None }
 }
 
 impl FilterState {
@@ -80,30 +87,36 @@ impl FilterState {
         self.sites.fd.as_raw_fd()
     }
 
-    /// The cell that keeps `value`. A new one starts with what is in memory, and lasts only if it is joined.
+    /// The cell that keeps `value`. A new cell starts with what is in memory, and lasts only if an event joins it.
     pub fn cell_for(
         &self,
         value: ValueId,
         cells: &Rc<Cells>,
         bytes: AddrRange,
         memory: &Memory,
-    ) -> Result<Rc<Cell>> {
+    ) -> Result<Rc<SharedCell>> {
         if let Some(known) = self.values.get(&value) {
             return Ok(known.cell.clone());
         }
         let now = memory.number(bytes.addr, bytes.len as u8);
-        cells
-            .take(&[(cell::VALUE, now.unwrap_or(0) as u64), (cell::VALUE_KNOWN, now.is_some().into())])
-            .map(Rc::new)
+        cells.take(&[(cell::VALUE, now.unwrap_or(0) as u64), (cell::VALUE_KNOWN, now.is_some().into())])
     }
 
-    pub fn join(&mut self, value: ValueId, cell: Rc<Cell>, event: (Context, BreakpointId), own: Rc<Cell>) {
-        let new = || Value { cell, events: FxHashMap::default(), departed: VecDeque::new() };
+    /// Adds an event, whose cell is `own`, to those that share the `cell` of `value`.
+    pub fn join(
+        &mut self,
+        value: ValueId,
+        cell: Rc<SharedCell>,
+        event: (Context, BreakpointId),
+        own: Rc<SharedCell>,
+    ) {
+        let new = || FilteredPlace { cell, events: FxHashMap::default(), departed: VecDeque::new() };
         let value = self.values.entry(value).or_insert_with(new);
         value.events.insert(event, own);
         value.count_threads();
     }
 
+    /// Takes an event from those that share a value. The value is forgotten with its last event.
     pub fn leave(&mut self, id: ValueId, event: (Context, BreakpointId)) {
         let Some(value) = self.values.get_mut(&id) else { return };
         if let Some(last) = value.events.remove(&event).and_then(|own| latest(&own)) {
@@ -153,17 +166,12 @@ impl KernelFilter for FilterState {
         if field(site::PC).swap(0, SeqCst) == 0 {
             self.learned.push(index);
         }
-        let fields = [
-            (site::BREAKPOINT, id.0.into()),
-            (site::SMALL, u64::from_le_bytes(bytes)),
-            (site::DISPLACEMENT, displacement),
-            (site::IMMEDIATE, immediate),
-            (site::DETAILS, details(&facts, breakpoint)),
-            (site::PC, pc.get()),
-        ];
-        for (index, value) in fields {
-            field(index).store(value, SeqCst);
-        }
+        field(site::BREAKPOINT).store(id.0.into(), SeqCst);
+        field(site::SMALL).store(u64::from_le_bytes(bytes), SeqCst);
+        field(site::DISPLACEMENT).store(displacement, SeqCst);
+        field(site::IMMEDIATE).store(immediate, SeqCst);
+        field(site::DETAILS).store(details(&facts, breakpoint), SeqCst);
+        field(site::PC).store(pc.get(), SeqCst);
     }
 
     fn forget_sites(&mut self) {
@@ -185,7 +193,9 @@ impl KernelFilter for FilterState {
     }
 
     fn forget_value_unless(&mut self, value: ValueId, sure: Option<u64>) {
-        if let Some(value) = self.values.get(&value).filter(|it| sure != Some(it.cell.get(cell::VALUE))) {
+        if let Some(value) = self.values.get(&value)
+            && sure != Some(value.cell.get(cell::VALUE))
+        {
             value.cell.set(cell::VALUE_KNOWN, 0);
         }
     }

@@ -1,14 +1,17 @@
 //! Holds a thread with a perf event that sends it SIGSTOP, which is harmless if tripline dies.
+//!
+//! The signal does not say which breakpoint has fired. At each stop, the backend therefore compares every event's
+//! count with the number of traps that it has already collected.
 
 use super::{Fired, complete, lose};
-use crate::arming::backend::{Backend, Collected, Counts, Events, Insertion, Stop, Unrecorded};
-use crate::arming::event::{attributes_of, open_on};
-use crate::arming::refusal::{Refusal, setup_failure};
-use crate::arming::sample_format::{ask_brief, parse_brief};
+use crate::arming::registers::backend::{Backend, Collected, Counts, Events, Insertion, Stop, Unrecorded};
+use crate::arming::registers::event::{attributes_of, open_on};
+use crate::arming::registers::refusal::{Refusal, setup_failure};
+use crate::arming::registers::sample_format::{ask_brief, parse_brief};
 use crate::model::{BreakpointId, Context, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::perf::{PerfEvent, Ring};
-use crate::target::ThreadNamer;
+use crate::target::{ThreadControl, ThreadNamer};
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -16,12 +19,14 @@ use std::sync::Arc;
 
 const RING_SIZE: usize = 16 << 10;
 
+/// One breakpoint in one thread.
 struct Holding {
     id: BreakpointId,
     breakpoint: Rc<Breakpoint>,
     event: Arc<PerfEvent>,
-    /// A system call runs on after a trap, so what it was doing must be recorded.
+    /// Only for a breakpoint that fires in the kernel. A syscall runs on after a trap, so its state must be sampled.
     ring: Option<Ring>,
+    /// How many of the event's traps have been handed out or counted as lost.
     collected: u64,
 }
 
@@ -42,23 +47,23 @@ impl Holding {
         if lost > 0 {
             counts.push((self.id, Unrecorded::of_lost(lost)));
         }
-        let after_loss = |trap| Trap { after_loss: lost > 0, ..trap };
-        fired
-            .extend(recorded.into_iter().map(|trap| Fired::new(self.id, &self.breakpoint, after_loss(trap))));
+        for trap in recorded {
+            fired.push(Fired::new(self.id, &self.breakpoint, Trap { after_loss: lost > 0, ..trap }));
+        }
     }
 }
 
 #[derive(Default)]
-struct Thread {
+struct ThreadEvents {
     pid: Pid,
     holdings: Vec<Holding>,
-    /// What removed breakpoints had fired, and the thread has yet to stop for.
+    /// The traps of removed breakpoints that the thread has yet to stop for.
     late: Vec<Fired>,
 }
 
 #[derive(Default)]
 pub struct ByPerf {
-    threads: FxHashMap<Tid, Thread>,
+    threads: FxHashMap<Tid, ThreadEvents>,
     namer: ThreadNamer,
 }
 
@@ -71,19 +76,14 @@ impl Backend for ByPerf {
             ask_brief(&mut attributes);
         }
         let event = Arc::new(open_on(context, &attributes)?);
-        let ring = breakpoint.modes.kernel.then(|| Ring::map(&event, RING_SIZE)).transpose();
+        let ring = if breakpoint.modes.kernel { Ring::map(&event, RING_SIZE).map(Some) } else { Ok(None) };
         let ring = ring.map_err(|error| setup_failure("a thread's ring", &error))?;
         event.stop_on_overflow(tid.0)?;
         let thread = self.threads.entry(tid).or_default();
         thread.pid = insertion.thread.pid;
-        thread.holdings.push(Holding {
-            id,
-            breakpoint: breakpoint.clone(),
-            event: event.clone(),
-            ring,
-            collected: 0,
-        });
-        Ok(vec![event])
+        let events = vec![event.clone()];
+        thread.holdings.push(Holding { id, breakpoint: breakpoint.clone(), event, ring, collected: 0 });
+        Ok(events)
     }
 
     fn remove(&mut self, context: Context, id: BreakpointId, total: u64, counts: &mut Counts) {
@@ -95,15 +95,11 @@ impl Backend for ByPerf {
         }
     }
 
-    /// The SIGSTOP of a late trap may have gone with its event, and without a stop the thread would
-    /// run on from the registers that the trap needs.
-    fn commit(
-        &mut self,
-        context: Context,
-        threads: &mut dyn crate::target::ThreadControl,
-    ) -> Result<(), Refusal> {
-        if let Some(tid) =
-            context.tid().filter(|tid| self.threads.get(tid).is_some_and(|it| !it.late.is_empty()))
+    /// Holds a thread that has a late trap. The trap's SIGSTOP may have gone with its event, and without a stop the
+    /// thread would run on from the registers that the trap needs.
+    fn commit(&mut self, context: Context, threads: &mut dyn ThreadControl) -> Result<(), Refusal> {
+        if let Some(tid) = context.tid()
+            && self.threads.get(&tid).is_some_and(|thread| !thread.late.is_empty())
         {
             threads.hold(tid);
         }
@@ -128,8 +124,7 @@ impl Backend for ByPerf {
 
     fn in_flight(&self, context: Context) -> Vec<BreakpointId> {
         let Some(thread) = context.tid().and_then(|tid| self.threads.get(&tid)) else { return Vec::new() };
-        let inserted =
-            thread.holdings.iter().filter(|holding| holding.uncollected() > 0).map(|holding| holding.id);
-        inserted.chain(thread.late.iter().map(|fired| fired.trap.breakpoint)).collect()
+        let fired = thread.holdings.iter().filter(|holding| holding.uncollected() > 0);
+        fired.map(|holding| holding.id).chain(thread.late.iter().map(|fired| fired.trap.breakpoint)).collect()
     }
 }

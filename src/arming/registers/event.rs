@@ -1,6 +1,8 @@
-//! The perf breakpoint event that every method starts from.
+//! The perf breakpoint event that every method starts from, and the count of a thread's free slots.
+//!
+//! The events described here are disabled and record nothing. Each backend adds what it wants sampled.
 
-use super::backend::{FreeSlots, Inherit, Insertion};
+use super::backend::{Events, FreeSlots, Inherit, Insertion};
 use crate::arch;
 use crate::model::{Access, Addr, AddrRange, Context, Modes, Tid};
 use crate::sys::perf::{self, Attributes, PerfEvent};
@@ -30,7 +32,7 @@ pub fn breakpoint_attributes(slot: AddrRange, access: Access, modes: Modes) -> A
     attributes
 }
 
-/// The same for the returns of the kernel's function at `addr`. A kernel without kprobes refuses it.
+/// A disabled kretprobe on the kernel's function at `addr`. A kernel without kprobes refuses it.
 fn kretprobe_attributes(addr: Addr) -> Attributes {
     const AT_RETURN: u64 = 1;
     let mut attributes = perf::attributes(procfs::event_kind("kprobe").unwrap_or(u32::MAX));
@@ -41,6 +43,7 @@ fn kretprobe_attributes(addr: Addr) -> Attributes {
     attributes
 }
 
+/// The disabled event for an insertion.
 pub fn attributes_of(&Insertion { breakpoint, inherit, .. }: &Insertion) -> Attributes {
     if breakpoint.is_kretprobe {
         return kretprobe_attributes(breakpoint.slot.addr);
@@ -65,24 +68,38 @@ pub fn anchor(tid: Tid) -> Option<PerfEvent> {
     PerfEvent::open(&attributes, tid.0, -1).ok()
 }
 
-/// Finds out by taking them, disabled and only for a moment, on each of one or two `cpus`.
+/// Counts a thread's free data and execute slots on each of one or two `cpus`.
 pub fn free_slots(tid: Tid, cpus: &[i32]) -> Option<FreeSlots> {
     let kinds = std::iter::once(Access::Write).chain(arch::SLOT_RULES.execute_slots.map(|_| Access::Execute));
+    let questions = kinds.flat_map(|access| cpus.iter().map(move |&cpu| (access, cpu)));
     let mut free = FreeSlots::default();
-    for ((access, &cpu), count) in
-        kinds.flat_map(|access| cpus.iter().map(move |cpu| (access, cpu))).zip(&mut free.0)
-    {
-        let attributes = breakpoint_attributes(AddrRange { addr: Addr::new(8), len: 8 }, access, Modes::USER);
-        let mut taken = Vec::new();
-        *count = loop {
-            match PerfEvent::open(&attributes, tid.0, cpu) {
-                Ok(event) => taken.push(event),
-                Err(nix::Error::ESRCH) => return None,
-                Err(_) => break taken.len(),
-            }
-        };
+    for ((access, cpu), count) in questions.zip(&mut free.0) {
+        *count = count_free(access, tid, cpu)?;
     }
     Some(free)
+}
+
+/// Counts the free slots of one kind by taking them all, disabled and only for a moment. `Tid(0)` is the calling
+/// thread, and `cpu` is -1 for any. This is `None` if the thread has ended.
+pub fn count_free(access: Access, tid: Tid, cpu: i32) -> Option<usize> {
+    let mut taken = Vec::new();
+    loop {
+        match PerfEvent::open(&idle_attributes(access), tid.0, cpu) {
+            Ok(event) => taken.push(event),
+            Err(nix::Error::ESRCH) => return None,
+            Err(_) => return Some(taken.len()),
+        }
+    }
+}
+
+/// A breakpoint that takes a slot and never fires, since nothing is mapped at its address.
+pub fn idle_attributes(access: Access) -> Attributes {
+    breakpoint_attributes(AddrRange { addr: Addr::new(8), len: 8 }, access, Modes::USER)
+}
+
+/// How often the events have fired in all.
+pub fn total_count(events: &Events) -> u64 {
+    events.iter().filter_map(|event| event.count().ok()).sum()
 }
 
 pub fn open_on(context: Context, attributes: &Attributes) -> nix::Result<PerfEvent> {

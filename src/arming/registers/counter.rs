@@ -1,4 +1,6 @@
-//! Counts traps and nothing else, at their bare cost.
+//! The backend for runs that only count. Its events have no sample period, so a trap costs the bare minimum.
+//!
+//! A breakpoint's count is read once, when the breakpoint is removed.
 
 use super::backend::{Backend, Counts, Events, Insertion, Unrecorded};
 use super::event::{attributes_of, open_on};

@@ -1,6 +1,9 @@
-//! The array of cells that programs count in, and who has which.
+//! Hands out the cells of an array that tripline shares with its BPF programs.
+//!
+//! A *cell* is a fixed number of words, whose meanings `layout::cell` gives. Programs may write it at any time, so
+//! every access is atomic.
 
-use super::layout::cell;
+use crate::arming::bpf::layout::cell;
 use crate::model::{Error, ErrorKind, Result};
 use crate::sys::bpf::SharedArray;
 use std::cell::RefCell;
@@ -15,7 +18,7 @@ pub struct Cells {
 }
 
 /// A cell that is free again when this is dropped, so that no failure can leak it.
-pub struct Cell {
+pub struct SharedCell {
     cells: Rc<Cells>,
     index: usize,
 }
@@ -31,24 +34,24 @@ impl Cells {
         self.free.borrow().len()
     }
 
-    /// A cell with these fields set, and the others zero.
-    pub fn take(self: &Rc<Self>, fields: &[(usize, u64)]) -> Result<Cell> {
+    /// Takes a free cell, and sets these fields. The others are zero.
+    pub fn take(self: &Rc<Self>, fields: &[(usize, u64)]) -> Result<Rc<SharedCell>> {
         let full = || {
             let error = Error::new("there are too many threads for --method bpf");
             error.with_kind(ErrorKind::LimitReached).with_hint("use --method sample")
         };
-        let cell = Cell { cells: self.clone(), index: self.free.borrow_mut().pop().ok_or_else(full)? };
+        let cell = SharedCell { cells: self.clone(), index: self.free.borrow_mut().pop().ok_or_else(full)? };
         for field in 0..cell::BYTES / 8 {
             cell.set(field, 0);
         }
         for &(field, value) in fields {
             cell.set(field, value);
         }
-        Ok(cell)
+        Ok(Rc::new(cell))
     }
 }
 
-impl Cell {
+impl SharedCell {
     pub fn index(&self) -> u64 {
         self.index as u64
     }
@@ -66,7 +69,7 @@ impl Cell {
     }
 }
 
-impl Drop for Cell {
+impl Drop for SharedCell {
     fn drop(&mut self) {
         self.cells.free.borrow_mut().push(self.index);
     }

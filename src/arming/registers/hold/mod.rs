@@ -1,5 +1,13 @@
-//! Breakpoints that hold their thread: the `ptrace` method, and every method's hooks. A perf event
-//! sends the thread SIGSTOP; where that cannot be had, ptrace sets the debug registers itself.
+//! The backends that hold a thread at its trap. They carry the `ptrace` method, and every method's hooks.
+//!
+//! Normally a perf event sends the thread SIGSTOP, which the tracer swallows (`by_perf`). SIGTRAP would not do: it
+//! can be blocked, and it kills the target if the tracer dies. SIGSTOP only leaves the target stopped, and the helper
+//! process `trip-guard` continues it.
+//!
+//! ptrace sets the debug registers itself (`by_ptrace`) where perf is refused, and on arm64. There the kernel's own
+//! step over the access does not survive a ptrace stop, so tripline must step the thread.
+//!
+//! Either way, registers and memory are read at the stop. Releasing the thread is left to the caller.
 
 mod by_perf;
 mod by_ptrace;
@@ -27,7 +35,8 @@ impl Fired {
     }
 }
 
-fn captured(breakpoint: &Breakpoint, memory: &Memory) -> SmallVec<[u8; 32]> {
+/// Reads the breakpoint's capture range. The result is empty for execution, and if the read fails.
+fn read_capture(breakpoint: &Breakpoint, memory: &Memory) -> SmallVec<[u8; 32]> {
     let mut bytes = SmallVec::from_elem(0, breakpoint.capture.len as usize);
     if breakpoint.access == Access::Execute || !memory.read(breakpoint.capture.addr, &mut bytes) {
         bytes.clear();
@@ -35,7 +44,7 @@ fn captured(breakpoint: &Breakpoint, memory: &Memory) -> SmallVec<[u8; 32]> {
     bytes
 }
 
-/// Reads from a held thread what its traps did not bring. If it has been killed meanwhile, they are lost.
+/// Fills in the traps from their held thread. If the thread has been killed meanwhile, they are counted as lost.
 fn complete(fired: &mut Vec<Fired>, pid: Pid, stop: &Stop, namer: &mut ThreadNamer, counts: &mut Counts) {
     if fired.is_empty() {
         return;
@@ -48,7 +57,7 @@ fn complete(fired: &mut Vec<Fired>, pid: Pid, stop: &Stop, namer: &mut ThreadNam
         trap.pid = pid;
         trap.tid = stop.tid;
         trap.held = true;
-        trap.memory = captured(breakpoint, stop.memory);
+        trap.memory = read_capture(breakpoint, stop.memory);
         namer.name(trap);
         if trap.in_kernel {
             trap.user_registers = Some(registers);

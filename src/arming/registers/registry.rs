@@ -1,22 +1,25 @@
 //! What each breakpoint id stands for, for as long as one of its traps may still be read.
+//!
+//! A trap can be read after its breakpoint has gone. So an id that has lost its last user stays for one more sweep,
+//! and the caller must read all traps between two sweeps.
 
 use crate::model::BreakpointId;
 use crate::plan::Assignment;
 use rustc_hash::FxHashMap;
 
-struct Entry {
+struct Registration {
     assignment: Assignment,
-    /// How many contexts have it.
+    /// The number of contexts that have the breakpoint.
     users: usize,
-    /// It had none at the last sweep.
+    /// True if the breakpoint had no user at the last sweep.
     was_unused: bool,
 }
 
 #[derive(Default)]
 pub struct Registry {
-    by_id: FxHashMap<BreakpointId, Entry>,
+    by_id: FxHashMap<BreakpointId, Registration>,
     shared: FxHashMap<Assignment, BreakpointId>,
-    made: u32,
+    last_id: u32,
 }
 
 impl Registry {
@@ -43,10 +46,10 @@ impl Registry {
 
     /// An id for one context alone, which can be [reassigned](Self::reassign).
     pub fn acquire_own(&mut self, assignment: &Assignment) -> BreakpointId {
-        self.made = self.made.wrapping_add(1);
-        let entry = Entry { assignment: assignment.clone(), users: 1, was_unused: false };
-        self.by_id.insert(BreakpointId(self.made), entry);
-        BreakpointId(self.made)
+        self.last_id = self.last_id.wrapping_add(1);
+        let entry = Registration { assignment: assignment.clone(), users: 1, was_unused: false };
+        self.by_id.insert(BreakpointId(self.last_id), entry);
+        BreakpointId(self.last_id)
     }
 
     pub fn reassign(&mut self, id: BreakpointId, assignment: &Assignment) {
@@ -59,7 +62,7 @@ impl Registry {
 
     /// Forgets what has been unused since the last sweep. Every trap up to then must have been read.
     pub fn sweep(&mut self) {
-        let is_over = |_: &BreakpointId, entry: &mut Entry| {
+        let is_over = |_: &BreakpointId, entry: &mut Registration| {
             std::mem::replace(&mut entry.was_unused, entry.users == 0) && entry.users == 0
         };
         for (id, entry) in self.by_id.extract_if(is_over) {

@@ -1,10 +1,13 @@
 //! Holds a thread with debug registers that ptrace sets, as a debugger does.
+//!
+//! The registers can be written only while the thread is stopped, so insertions and removals are gathered, and take
+//! effect at `commit`. A trap raises SIGTRAP, which kills the target if tripline has died.
 
-use super::{Fired, captured, complete, lose};
+use super::{Fired, complete, lose, read_capture};
 use crate::arch;
-use crate::arming::backend::{Backend, Collected, Counts, Events, Insertion, Stop};
-use crate::arming::event::breakpoint_type;
-use crate::arming::refusal::Refusal;
+use crate::arming::registers::backend::{Backend, Collected, Counts, Events, Insertion, Stop};
+use crate::arming::registers::event::breakpoint_type;
+use crate::arming::registers::refusal::Refusal;
 use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::debug_registers::{self, DebugRegister};
@@ -26,23 +29,27 @@ fn settings(breakpoints: &Breakpoints) -> Vec<DebugRegister> {
 }
 
 #[derive(Default)]
-struct Thread {
+struct ThreadRegisters {
     pid: Pid,
     wanted: Breakpoints,
     /// What the debug registers hold, in their order.
     committed: Breakpoints,
-    /// What had fired when the registers were changed, and the thread has yet to stop for.
+    /// The traps that had fired when the registers were changed, and that the thread has yet to stop for.
     late: Vec<Fired>,
 }
 
-impl Thread {
+impl ThreadRegisters {
     fn take_fired(&self, tid: Tid, info: SignalInfo) -> impl Iterator<Item = Fired> {
         let mask = debug_registers::fired(tid.0, &settings(&self.committed), info);
-        let fired = self.committed.iter().enumerate().filter(move |(index, _)| mask >> index & 1 == 1);
-        fired.map(|(_, (id, breakpoint))| Fired::new(*id, breakpoint, Trap::default()))
+        self.in_mask(mask).map(|(id, breakpoint)| Fired::new(*id, breakpoint, Trap::default()))
     }
 
-    /// Where the trap comes before the access, runs the instruction with the registers off.
+    /// The breakpoints in the debug registers whose bits are set in `mask`.
+    fn in_mask(&self, mask: u32) -> impl Iterator<Item = &(BreakpointId, Rc<Breakpoint>)> {
+        self.committed.iter().enumerate().filter(move |(index, _)| mask >> index & 1 == 1).map(|(_, set)| set)
+    }
+
+    /// Runs the trapped instruction with the debug registers off, on a processor that traps before the access.
     fn step_over(&mut self, fired: &mut Vec<Fired>, stop: &mut Stop) -> nix::Result<()> {
         let vectors = stop.threads.vectors(stop.tid).map(Box::new);
         debug_registers::set(stop.tid.0, &[])?;
@@ -51,7 +58,7 @@ impl Thread {
             fired.clear();
         }
         for Fired { breakpoint, trap } in fired {
-            trap.stepped = captured(breakpoint, stop.memory);
+            trap.stepped = read_capture(breakpoint, stop.memory);
             trap.vectors = vectors.clone();
         }
         debug_registers::set(stop.tid.0, &settings(&self.committed)).inspect_err(|_| self.committed.clear())
@@ -60,15 +67,8 @@ impl Thread {
 
 #[derive(Default)]
 pub struct ByPtrace {
-    threads: FxHashMap<Tid, Thread>,
+    threads: FxHashMap<Tid, ThreadRegisters>,
     namer: ThreadNamer,
-}
-
-impl ByPtrace {
-    fn thread(&mut self, context: Context) -> Option<(Tid, &mut Thread)> {
-        let tid = context.tid()?;
-        Some((tid, self.threads.get_mut(&tid)?))
-    }
 }
 
 impl Backend for ByPtrace {
@@ -80,21 +80,18 @@ impl Backend for ByPtrace {
     }
 
     fn remove(&mut self, context: Context, id: BreakpointId, _: u64, _: &mut Counts) {
-        if let Some((_, thread)) = self.thread(context) {
+        if let Some(thread) = context.tid().and_then(|tid| self.threads.get_mut(&tid)) {
             thread.wanted.retain(|(other, _)| *other != id);
         }
     }
 
     fn commit(&mut self, context: Context, threads: &mut dyn ThreadControl) -> Result<(), Refusal> {
-        let Some((tid, thread)) =
-            self.thread(context).filter(|(_, thread)| thread.wanted != thread.committed)
-        else {
-            return Ok(());
-        };
+        let Some(tid) = context.tid() else { return Ok(()) };
+        let changed = self.threads.get_mut(&tid).filter(|thread| thread.wanted != thread.committed);
+        let Some(thread) = changed else { return Ok(()) };
         if !threads.hold(tid) && threads.traced().iter().any(|&(_, traced)| traced == tid) {
-            let error =
-                Error::new(format!("thread {tid} does not stop, so its debug registers cannot be set"));
-            return Err(error.with_hint("it sleeps in vfork, or waits for a device").into());
+            let message = format!("thread {tid} does not stop, so its debug registers cannot be set");
+            return Err(Error::new(message).with_hint("it sleeps in vfork, or waits for a device").into());
         }
         // The status register tells by position, which is about to mean something else. An access that
         // has yet to be made will simply trap again.
@@ -119,7 +116,8 @@ impl Backend for ByPtrace {
         let mut fired = std::mem::take(&mut thread.late);
         match stop.reason {
             StopReason::DebugTrap(info) => fired.extend(thread.take_fired(stop.tid, info)),
-            // It may have been killed between the access and the signal; and a step's signal stands for both.
+            // The thread may have been killed between the access and its SIGTRAP. A step that makes an access raises
+            // only one SIGTRAP for both.
             StopReason::Exiting { .. } | StopReason::Stepped
                 if !arch::TRAPS_BEFORE_ACCESS && !thread.committed.is_empty() =>
             {
@@ -136,12 +134,11 @@ impl Backend for ByPtrace {
     }
 
     fn in_flight(&self, context: Context) -> Vec<BreakpointId> {
-        let Some((tid, thread)) = context.tid().and_then(|tid| Some((tid, self.threads.get(&tid)?))) else {
-            return Vec::new();
-        };
+        let Some(tid) = context.tid() else { return Vec::new() };
+        let Some(thread) = self.threads.get(&tid) else { return Vec::new() };
         let mask = if thread.committed.is_empty() { 0 } else { unreported(tid) };
-        let fired = thread.committed.iter().enumerate().filter(|(index, _)| mask >> index & 1 == 1);
-        fired.map(|(_, (id, _))| *id).chain(thread.late.iter().map(|fired| fired.trap.breakpoint)).collect()
+        let late = thread.late.iter().map(|fired| fired.trap.breakpoint);
+        thread.in_mask(mask).map(|(id, _)| *id).chain(late).collect()
     }
 }
 
@@ -159,7 +156,7 @@ fn unreported(tid: Tid) -> u32 {
     debug_registers::unreported(tid.0).unwrap_or(0)
 }
 
-/// A thread that was killed meanwhile needs no breakpoints.
+/// The error for a failure to set the registers again after a step. A thread that was killed meanwhile needs none.
 fn restore_failure(tid: Tid, result: nix::Result<()>) -> Option<Error> {
     let errno = result.err().filter(|&errno| errno != Errno::ESRCH)?;
     let error =

@@ -1,10 +1,15 @@
-//! The `sample` method: perf's own samples, in one ring for each CPU.
+//! The backend of the `sample` method: perf's own samples, in one ring for each CPU.
+//!
+//! A breakpoint on a thread has one event for each CPU, which writes to that CPU's ring. A thread of tripline's
+//! empties the rings into one queue, sorted by time. A sample has registers and stack but not the watched bytes, so
+//! values must come from the instruction. Losses are found by comparing each event's count with the samples that have
+//! arrived.
 
 use super::backend::{Backend, Counts, Events, FreeSlots, Insertion, Unrecorded};
-use super::event::{attributes_of, free_slots};
+use super::event::{attributes_of, free_slots, total_count};
+use super::guard::lock;
 use super::refusal::{Refusal, setup_failure};
 use super::sample_format::{STACK_BYTES, ask_full, parse_full};
-use super::total;
 use crate::model::{BreakpointId, Context, Error, Result, Tid, Trap};
 use crate::sys::perf::{self, PerfEvent, Ring};
 use crate::sys::spawn::urgent_thread;
@@ -16,16 +21,16 @@ use perf_event_open_sys::bindings as abi;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 const ALL_RINGS_BYTES: usize = 32 << 20;
 const SMALLEST_RING: usize = 64 << 10;
 /// Past this many waiting traps the rings are left to overflow, which the kernel counts.
 const MAX_WAITING: usize = 3000;
 
-/// Shared with a thread that empties the rings while the event loop explains traps.
+/// The rings and the samples taken from them. A thread fills the queue while the event loop explains traps.
 #[derive(Default)]
-struct Reader {
+struct SampleQueue {
     rings: Vec<Ring>,
     ring_size: usize,
     /// When the latest pass over the rings began. A ring may still hold any sample that is later.
@@ -35,10 +40,12 @@ struct Reader {
     waiting: VecDeque<Trap>,
     /// Times between which some ring may have been full.
     full_times: Vec<(u64, u64)>,
+    /// True if a ring may have lost samples since the losses were last counted.
     overflowed: bool,
 }
 
-impl Reader {
+impl SampleQueue {
+    /// Moves every ring's samples to the queue.
     fn collect(&mut self) {
         let before = self.waiting.len();
         self.collected_at = monotonic_ns();
@@ -50,8 +57,8 @@ impl Reader {
                     && let Some((breakpoint, received)) = self.sources.get_mut(&id)
                 {
                     *received += 1;
-                    (trap.breakpoint, trap.after_loss, last) =
-                        (*breakpoint, std::mem::take(&mut lost), Some(trap.time_ns));
+                    (trap.breakpoint, trap.after_loss) = (*breakpoint, std::mem::take(&mut lost));
+                    last = Some(trap.time_ns);
                     self.overflowed |= trap.after_loss;
                     self.waiting.push_back(trap);
                 }
@@ -66,12 +73,19 @@ impl Reader {
             self.waiting.make_contiguous().sort_by_key(|trap| trap.time_ns);
         }
     }
+
+    /// How many of the `total` traps that the events with these `ids` have counted have never arrived.
+    fn missing(&mut self, ids: &[u64], total: u64) -> u64 {
+        self.collect();
+        let sources = ids.iter().filter_map(|id| self.sources.get(id));
+        total.saturating_sub(sources.map(|(_, received)| received).sum())
+    }
 }
 
 pub struct Sampler {
     owners: Arc<Owners>,
-    reader: Arc<Mutex<Reader>>,
-    /// The events of each context and breakpoint, their ids, and the losses already told.
+    queue: Arc<Mutex<SampleQueue>>,
+    /// For each context and breakpoint: its events, their ids, and the number of losses reported so far.
     inserted: FxHashMap<(Context, BreakpointId), (Events, Vec<u64>, u64)>,
     /// The time up to which a drain that was cut short must go on.
     horizon: Option<u64>,
@@ -92,6 +106,7 @@ fn open_rings(size: usize) -> std::io::Result<(Owners, Vec<Ring>)> {
 }
 
 impl Sampler {
+    /// Opens the rings, as large as the limit on locked memory allows, and starts the thread that empties them.
     pub fn new() -> Result<Self> {
         let mut size =
             (ALL_RINGS_BYTES / procfs::present_cpus().len()).clamp(512 << 10, 16 << 20).next_power_of_two();
@@ -102,35 +117,24 @@ impl Sampler {
                 Err(_) => size /= 2,
             }
         };
-        let (owners, reader) =
-            (Arc::new(owners), Arc::new(Mutex::new(Reader { rings, ring_size: size, ..Reader::default() })));
-        let (polled, shared) = (owners.clone(), Arc::downgrade(&reader));
+        let (owners, queue) = (
+            Arc::new(owners),
+            Arc::new(Mutex::new(SampleQueue { rings, ring_size: size, ..SampleQueue::default() })),
+        );
+        let (polled, shared) = (owners.clone(), Arc::downgrade(&queue));
         urgent_thread(move || {
             let mut ready: Vec<_> =
                 polled.iter().map(|(_, owner)| PollFd::new(owner.as_fd(), PollFlags::POLLIN)).collect();
-            while let (woken, Some(reader)) = (poll(&mut ready, 100u8), shared.upgrade()) {
-                let mut reader = reader.lock().unwrap_or_else(PoisonError::into_inner);
-                if woken != Ok(0) && reader.waiting.len() < MAX_WAITING {
-                    reader.collect();
+            while let (woken, Some(queue)) = (poll(&mut ready, 100u8), shared.upgrade()) {
+                let mut queue = lock(&queue);
+                if woken != Ok(0) && queue.waiting.len() < MAX_WAITING {
+                    queue.collect();
                     signals::wake();
                 }
             }
         })
         .map_err(|error| Error::no_task("a thread", &error))?;
-        Ok(Self { owners, reader, inserted: FxHashMap::default(), horizon: None })
-    }
-
-    fn reader(&self) -> MutexGuard<'_, Reader> {
-        self.reader.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Traps that were counted, by `total`, and never arrived.
-    fn missing(&self, ids: &[u64], total: u64) -> u64 {
-        let mut reader = self.reader();
-        reader.collect();
-        total.saturating_sub(
-            ids.iter().filter_map(|id| reader.sources.get(id)).map(|(_, received)| received).sum(),
-        )
+        Ok(Self { owners, queue, inserted: FxHashMap::default(), horizon: None })
     }
 }
 
@@ -140,12 +144,9 @@ impl Backend for Sampler {
         let mut attributes = attributes_of(insertion);
         ask_full(&mut attributes);
         let (mut events, mut ids) = (Events::new(), Vec::new());
-        for (cpu, owner) in self
-            .owners
-            .iter()
-            .filter(|(cpu, _)| matches!(context, Context::Thread(_)) || context == Context::Cpu(*cpu))
-        {
-            let tid = context.tid().map_or(-1, |tid| tid.0);
+        let tid = context.tid().map_or(-1, |tid| tid.0);
+        let runs_on = |cpu| context.tid().is_some() || context == Context::Cpu(cpu);
+        for (cpu, owner) in self.owners.iter().filter(|(cpu, _)| runs_on(*cpu)) {
             let event = match PerfEvent::open(&attributes, tid, *cpu as i32) {
                 // Lockdown, which may not have been visible, withholds the kernel's registers.
                 Err(Errno::EPERM) if attributes.sample_regs_intr != 0 => {
@@ -159,59 +160,57 @@ impl Backend for Sampler {
             ids.push(event.id()?);
             events.push(event.into());
         }
-        self.reader().sources.extend(ids.iter().map(|&source| (source, (id, 0))));
+        lock(&self.queue).sources.extend(ids.iter().map(|&source| (source, (id, 0))));
         self.inserted.insert((context, id), (events.clone(), ids, 0));
         Ok(events)
     }
 
     fn remove(&mut self, context: Context, id: BreakpointId, total: u64, counts: &mut Counts) {
-        let Some((_, sources, told)) = self.inserted.remove(&(context, id)) else { return };
-        counts.push((id, Unrecorded::of_lost(self.missing(&sources, total).saturating_sub(told))));
+        let Some((_, sources, reported)) = self.inserted.remove(&(context, id)) else { return };
+        let mut queue = lock(&self.queue);
+        counts.push((id, Unrecorded::of_lost(queue.missing(&sources, total).saturating_sub(reported))));
         for source in &sources {
-            self.reader().sources.remove(source);
+            queue.sources.remove(source);
         }
     }
 
     fn drain(&mut self, traps: &mut Vec<Trap>, limit: usize) -> bool {
         // A later sample may be in one ring while an earlier one is still being written to another.
         let horizon = self.horizon.take().unwrap_or_else(monotonic_ns);
-        let mut reader = self.reader();
+        let mut queue = lock(&self.queue);
         while traps.len() < limit {
-            let collected_at = reader.collected_at;
-            if collected_at <= horizon
-                && reader.waiting.front().is_none_or(|trap| trap.time_ns >= collected_at)
-            {
-                reader.collect();
+            let collected_at = queue.collected_at;
+            let may_lack_earlier = queue.waiting.front().is_none_or(|trap| trap.time_ns >= collected_at);
+            if collected_at <= horizon && may_lack_earlier {
+                queue.collect();
             }
-            let Some(mut trap) = reader.waiting.pop_front_if(|trap| trap.time_ns <= horizon) else {
+            let Some(mut trap) = queue.waiting.pop_front_if(|trap| trap.time_ns <= horizon) else {
                 return false;
             };
-            trap.after_loss |= reader.full_times.iter().any(|&(start, _)| start < trap.time_ns);
-            reader.full_times.retain(|&(_, end)| end > trap.time_ns);
+            trap.after_loss |= queue.full_times.iter().any(|&(start, _)| start < trap.time_ns);
+            queue.full_times.retain(|&(_, end)| end > trap.time_ns);
             traps.push(trap);
         }
-        drop(reader);
         self.horizon = Some(horizon);
         true
     }
 
-    /// A thread has an event for each CPU, and may have inherited only those that were opened first.
+    /// Counts on the first and the last CPU, since a thread may have inherited only the events that were opened
+    /// first.
     fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
         free_slots(tid, &[self.owners.first()?.0 as i32, self.owners.last()?.0 as i32])
     }
 
     fn take_counts(&mut self, counts: &mut Counts) {
-        let overflowed = self.reader().overflowed && self.reader().waiting.len() < MAX_WAITING;
-        if !overflowed {
+        let mut queue = lock(&self.queue);
+        if queue.waiting.len() >= MAX_WAITING || !std::mem::take(&mut queue.overflowed) {
             return;
         }
-        self.reader().overflowed = false;
-        let mut inserted = std::mem::take(&mut self.inserted);
-        for (&(_, breakpoint), (events, ids, told)) in &mut inserted {
-            let lost = self.missing(ids, total(events)).saturating_sub(*told);
-            *told += lost;
+
+        for (&(_, breakpoint), (events, ids, reported)) in &mut self.inserted {
+            let lost = queue.missing(ids, total_count(events)).saturating_sub(*reported);
+            *reported += lost;
             counts.push((breakpoint, Unrecorded::of_lost(lost)));
         }
-        self.inserted = inserted;
     }
 }

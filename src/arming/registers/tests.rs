@@ -1,9 +1,13 @@
 //! What [`Arming`] asks of its backends, and in which order.
 
-use super::*;
-use crate::model::{Access, Addr, Hook, Modes};
-use crate::plan::Breakpoint;
-use crate::target::Tracer;
+use super::backend::{Backend, Collected, Counts, Events, Insertion, Stop};
+use super::refusal::Refusal;
+use super::{Arming, Shortfall};
+use crate::model::{
+    Access, Addr, AddrRange, BreakpointId, Context, Hook, Modes, Purpose, Tid, Trap, WatchId,
+};
+use crate::plan::{Assignment, Breakpoint, Response};
+use crate::target::{Memory, StopReason, ThreadInfo, Tracer};
 use nix::errno::Errno;
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,7 +15,7 @@ use std::rc::Rc;
 const THREAD: Context = Context::Thread(Tid(7));
 
 #[derive(Default)]
-struct State {
+struct Script {
     calls: Vec<String>,
     /// Each inserted breakpoint's id, by its address.
     ids: Vec<(u64, BreakpointId)>,
@@ -19,7 +23,7 @@ struct State {
     fired: Vec<Trap>,
 }
 
-struct Recording(Rc<RefCell<State>>);
+struct Recording(Rc<RefCell<Script>>);
 
 impl Backend for Recording {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
@@ -54,13 +58,13 @@ impl Backend for Recording {
 
 struct Bench {
     arming: Arming,
-    state: Rc<RefCell<State>>,
+    state: Rc<RefCell<Script>>,
     response: Response,
 }
 
 impl Bench {
     fn new(response: Response) -> Self {
-        let state = Rc::<RefCell<State>>::default();
+        let state = Rc::<RefCell<Script>>::default();
         let backend =
             |is_used: bool| Box::new(Recording(if is_used { state.clone() } else { Rc::default() }));
         let holds = response == Response::Hold;

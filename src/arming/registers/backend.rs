@@ -1,4 +1,8 @@
 //! The one interface behind which the ways of catching a trap differ.
+//!
+//! A [`Backend`] inserts and removes breakpoints, and hands out their traps. A backend that can drop traps in the
+//! kernel also gives a [`KernelFilter`]. Everything that all backends would do alike is left to
+//! [`Arming`](super::Arming).
 
 use super::refusal::Refusal;
 use crate::model::{Addr, BreakpointId, Context, Error, Tid, Trap, ValueId};
@@ -9,7 +13,8 @@ use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// While it is kept, the free slots of its thread's new children can be trusted.
+/// An event that is not inherited. While it is open, [`FreeSlots`] can be trusted for the children that its thread
+/// makes. [`anchor`](super::event::anchor) gives the reason.
 pub type Anchor = PerfEvent;
 
 /// The perf events behind one breakpoint in one context.
@@ -21,10 +26,11 @@ pub struct Unrecorded {
     pub lost: u64,
     /// Dropped by the kernel's filter.
     pub filtered: u64,
-    /// Dropped by it as the wrong kind of access, or as a write to other bits.
+    /// Dropped by the filter as the wrong kind of access.
     pub other_access: u64,
+    /// Dropped by the filter as a write to other bits than a bit-field's.
     pub neighbour: u64,
-    /// Of a breakpoint that does nothing but count.
+    /// The traps of a breakpoint that does nothing but count.
     pub counted: u64,
 }
 
@@ -40,7 +46,7 @@ impl Unrecorded {
 
 pub type Counts = Vec<(BreakpointId, Unrecorded)>;
 
-/// A breakpoint on its way into one context.
+/// A request to set one breakpoint in one context.
 pub struct Insertion<'a> {
     pub context: Context,
     pub thread: ThreadInfo,
@@ -50,7 +56,7 @@ pub struct Insertion<'a> {
     pub inherit: Option<Inherit>,
 }
 
-/// Who gets a breakpoint from the thread that has it, until they call exec.
+/// Which new tasks get a copy of a thread's breakpoint. They lose it when they call exec.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Inherit {
     Threads,
@@ -65,7 +71,7 @@ pub struct FreeSlots(pub [usize; 4]);
 ///
 /// A backend knows breakpoints only by their ids, and nothing of watches. What they are for, which
 /// must change and in what order is decided once, in [`Arming`](super::Arming), for all backends.
-/// Its one duty is that no trap goes missing: each comes out of `drain` or `collect`, or is added
+/// Its one obligation is that no trap goes missing: each comes out of `drain` or `collect`, or is added
 /// to the counts.
 pub trait Backend {
     /// Sets a breakpoint up. The events are returned disabled. After a refusal nothing is left over.
@@ -74,21 +80,21 @@ pub trait Backend {
     /// Takes a breakpoint out. Its events are disabled, and `total` is their final count.
     fn remove(&mut self, context: Context, id: BreakpointId, total: u64, counts: &mut Counts);
 
-    /// Makes a series of insertions and removals take effect, where they do not by themselves.
+    /// Makes a series of insertions and removals take effect, in a backend where they do not at once.
     fn commit(&mut self, _context: Context, _threads: &mut dyn ThreadControl) -> Result<(), Refusal> {
         Ok(())
     }
 
-    /// The context has gone, after its breakpoints were removed. What was in flight is lost.
+    /// Drops what is kept of a context that has gone, after its breakpoints were removed. Traps in flight are lost.
     fn forget(&mut self, _context: Context, _counts: &mut Counts) {}
 
-    /// Moves up to `limit` recorded traps into `traps`, oldest first. Tells whether any remain from
-    /// before the first call of this series, which ends when none do.
+    /// Moves up to `limit` recorded traps into `traps`, oldest first. Returns true if traps remain that were recorded
+    /// before this series of drains began. The series ends when none do.
     fn drain(&mut self, _traps: &mut Vec<Trap>, _limit: usize) -> bool {
         false
     }
 
-    /// The traps that a thread has made on its way to this stop, even of breakpoints removed since.
+    /// Takes the traps that a thread has made on its way to this stop, even those of breakpoints removed since.
     fn collect(&mut self, _stop: Stop, _counts: &mut Counts) -> Collected {
         Collected::default()
     }
@@ -98,10 +104,10 @@ pub trait Backend {
         Vec::new()
     }
 
-    /// Adds what has been counted since the last call, as far as that is known before `remove`.
+    /// Adds the counts that have not been taken yet, as far as they are known before `remove`.
     fn take_counts(&mut self, _counts: &mut Counts) {}
 
-    /// `None` if the thread has ended.
+    /// Counts the thread's free slots. This is `None` if the thread has ended.
     fn free_slots(&self, tid: Tid) -> Option<FreeSlots> {
         super::event::free_slots(tid, &[-1])
     }
@@ -110,7 +116,7 @@ pub trait Backend {
         super::event::anchor(tid)
     }
 
-    /// Readable when `drain` has something.
+    /// A descriptor that is readable when `drain` has something.
     fn readiness(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -128,9 +134,10 @@ pub struct Stop<'a> {
     pub threads: &'a mut dyn ThreadControl,
 }
 
+/// What [`Backend::collect`] has found at a stop.
 #[derive(Default)]
 pub struct Collected {
-    /// Oldest first.
+    /// The traps, oldest first.
     pub traps: Vec<Trap>,
     /// Why the thread is without its breakpoints from now on.
     pub failure: Option<Error>,
@@ -139,16 +146,16 @@ pub struct Collected {
 /// The state of a filter that drops traps in the kernel. It drops only what it is sure of, so
 /// tripline must tell it what it cannot work out, and ask it for the values that it kept back.
 pub trait KernelFilter {
-    /// From now on, traps of this breakpoint that are reported at `pc` are from this instruction.
+    /// Tells the filter about the instruction whose traps of this breakpoint are reported at `pc`.
     fn learn(&mut self, id: BreakpointId, breakpoint: &Breakpoint, pc: Addr, facts: SiteFacts);
 
-    /// For when code may have been replaced.
+    /// Forgets every instruction, because code may have been replaced.
     fn forget_sites(&mut self);
 
-    /// What each thread last stored there, dropped or not.
+    /// The value that each thread last stored in the place, whether or not its trap was dropped.
     fn latest_values(&self, value: ValueId) -> Vec<u64>;
 
-    /// The place holds `now`, which no trap brought.
+    /// Tells the filter that the place holds `now`, which no trap has brought.
     fn restate_value(&mut self, value: ValueId, now: u64);
 
     /// Unless the filter takes the place to hold `sure`, it passes the next trap up without an old value.
