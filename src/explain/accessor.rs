@@ -1,64 +1,77 @@
-//! Which instruction made the access.
+//! Finds the instruction that made an access.
+//!
+//! On x86 a data trap comes after its instruction, and code cannot be decoded backwards with certainty. So the
+//! function is decoded from its start where that is known, and each candidate that ends at the trap is checked
+//! against the registers: its operand must be able to reach the slot. If none can, the access may be the push of a
+//! call. The candidates are cached by address. Values are left to `value`.
 
-use super::repeat::passing_operand;
+use super::repeat::{passing_operand, watched_operands};
 use super::{KnownCode, SpaceView};
 use crate::arch::{self, Instruction, MemoryOperand};
-use crate::model::Words;
-use crate::model::{Access, Addr, AddrRange, Registers, Trap};
+use crate::model::{Access, Addr, AddrRange, Registers, Trap, Words};
 use crate::plan::Breakpoint;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// Longer functions are decoded from a nearer point, not from their start.
 const MAX_DECODED: u64 = 1 << 20;
+/// Where a function's start is not known, decoding begins this many bytes before the trap.
 const LOOK_BACK: u64 = 96;
+/// This many bytes are read past the trap, which is enough for any one instruction.
 const LOOK_AHEAD: u64 = 16;
 
+/// The instruction that made an access, as far as it could be found.
 #[derive(Clone, Default)]
 pub struct Accessor {
     pub instruction: Option<Rc<Instruction>>,
-    /// It is a call, and the trap's registers are those of its callee.
+    /// The instruction is a call, so the trap's registers are those of its callee.
     pub is_call: bool,
-    /// Without an instruction: the bytes that the one before the trap accessed instead.
+    /// If no instruction was found, the bytes that the one before the trap accessed instead.
     pub elsewhere: Option<AddrRange>,
 }
 
 impl Accessor {
-    /// For a write whose instruction is known without a trap. It is `None` for a write by the kernel.
+    /// The accessor of a write whose instruction is known without a trap. `instruction` is `None` for a write by
+    /// the kernel.
     pub fn of_store(instruction: Option<Rc<Instruction>>) -> Self {
         let is_call = instruction.as_ref().is_some_and(|instruction| instruction.next.is_none());
         Self { instruction, is_call, elsewhere: None }
     }
 
+    /// Whether the instruction is an exclusive load or store of arm64. Such a store may fail.
     pub fn is_exclusive(&self) -> bool {
         self.instruction.as_ref().is_some_and(|instruction| instruction.exclusive)
     }
 
+    /// Whether the instruction is a vector access whose elements a mask or an index selects.
     pub fn has_lanes(&self) -> bool {
         self.instruction.as_ref().is_some_and(|instruction| instruction.has_lanes())
     }
 
-    /// A sentence for a vector load that reaches beyond `place`. Routines like `strlen` load whole vectors, and
-    /// ignore the bytes that are not their string's. A load that starts inside the place is suspect only if it
-    /// is aligned, as those of a loop are.
+    /// A note for a vector load that reaches beyond `place`. Routines like `strlen` load whole vectors, and ignore
+    /// the bytes that are not their string's. As a heuristic, a load that starts inside the place is suspect only
+    /// if it is aligned, as those of a loop are.
     pub fn note_on_vector_load(&self, trap: &Trap, place: AddrRange, label: &str) -> Option<String> {
         let (instruction, registers) = (self.instruction.as_ref()?, trap.registers.as_ref()?);
-        let load = instruction.operands.iter().find(|it| it.reads && it.width >= 16 && it.lanes.is_none())?;
+        let load = instruction
+            .operands
+            .iter()
+            .find(|operand| operand.reads && operand.width >= 16 && operand.lanes.is_none())?;
         let bytes = load.bytes(registers)?;
         let may_pass_over =
             bytes.addr < place.addr || bytes.end() > place.end() && bytes.addr.misalignment(bytes.len) == 0;
+        let len = bytes.len;
         may_pass_over.then(|| {
             format!(
-                "this {}-byte vector load also covers other data, and may only have passed over {label}",
-                bytes.len
+                "this {len}-byte vector load also covers other data, and may only have passed over {label}"
             )
         })
     }
 }
 
-/// Code around `pc`: the bytes, their address, and whether an instruction starts there.
+/// The code around `pc`: the bytes, their address, and whether an instruction is known to start at that address.
 pub(super) fn code_around(view: SpaceView, pc: Addr) -> Option<(Vec<u8>, Addr, bool)> {
-    let kernel = view.kernel.filter(|_| pc.is_in_kernel());
+    let kernel = if pc.is_in_kernel() { view.kernel } else { None };
     let module = match kernel {
         Some(kernel) => kernel.holding(pc, false),
         None => view.mappings.code_at(pc).cloned(),
@@ -67,8 +80,9 @@ pub(super) fn code_around(view: SpaceView, pc: Addr) -> Option<(Vec<u8>, Addr, b
         let by_unwind_table = module.image.unwind_row(module.linked(pc)).map(|row| row.function.start);
         Some(module.live(by_unwind_table.or_else(|| Some(module.symbol_at(pc)?.addr))?))
     });
+    // Where a trap comes before its access, nothing needs decoding backwards.
     let function =
-        function.filter(|&start| pc.wrapping_offset_from(start) <= MAX_DECODED && !arch::TRAPS_BEFORE_ACCESS);
+        function.filter(|&start| !arch::TRAPS_BEFORE_ACCESS && pc.wrapping_offset_from(start) <= MAX_DECODED);
     let read = |start: Addr| {
         let len = pc - start + LOOK_AHEAD;
         // The file is better than memory: it outlives the process, and has no debugger's breakpoints in it.
@@ -82,16 +96,21 @@ pub(super) fn code_around(view: SpaceView, pc: Addr) -> Option<(Vec<u8>, Addr, b
     read(function.unwrap_or(pc.saturating_sub(LOOK_BACK))).or_else(|| read(pc.align_down(4096)))
 }
 
-/// How sure it is that an instruction fired a trap.
+/// How likely it is that an instruction fired a trap, from the least to the most. The order is a heuristic for
+/// choosing among candidates.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Likelihood {
+    /// A string instruction has gone a page or more past the slot.
     PassedLongAgo,
+    /// The operand's address cannot be worked out from the registers.
     AddressUnknown,
+    /// A string instruction has just gone over the slot.
     JustPassed,
+    /// The operand overlaps the slot.
     Overlaps,
 }
 
-/// `None` if the instruction cannot have touched the trap's slot.
+/// How likely it is that `instruction` fired `breakpoint`. `None` if it cannot have touched the slot.
 fn likelihood(
     instruction: &Instruction,
     registers: &Registers,
@@ -105,33 +124,24 @@ fn likelihood(
         Some(bytes) => bytes.overlaps(breakpoint.slot).then_some(Likelihood::Overlaps),
         None => Some(Likelihood::AddressUnknown),
     };
-    instruction
-        .operands
-        .iter()
-        .filter(|operand| operand.writes || breakpoint.access.reads())
-        .filter_map(of_operand)
-        .max()
+    watched_operands(instruction, breakpoint.access).filter_map(of_operand).max()
 }
 
+/// The instructions that have been decoded in one address space.
 #[derive(Default)]
 pub(super) struct Accessors {
-    known_code: KnownCode,
-    /// By a trap's address, and whether it is an execution trap.
+    pub known_code: KnownCode,
+    /// The candidates for each trap address, and for whether the trap is for execution.
     instructions: FxHashMap<(Addr, bool), Vec<Rc<Instruction>>>,
+    /// The call instruction before each return address.
     calls: FxHashMap<Addr, Option<Rc<Instruction>>>,
 }
 
 impl Accessors {
-    pub fn known_code(&self) -> &KnownCode {
-        &self.known_code
-    }
-
+    /// The instruction that fired `breakpoint` in `trap`.
     pub fn find(&mut self, view: SpaceView, trap: &Trap, breakpoint: &Breakpoint) -> Accessor {
-        let Some(pc) =
-            trap.registers.map(|registers| registers.pc_addr()).or(trap.kernel_stack.first().copied())
-        else {
-            return Accessor::default();
-        };
+        let pc = trap.registers.map(|registers| registers.pc_addr()).or(trap.kernel_stack.first().copied());
+        let Some(pc) = pc else { return Accessor::default() };
         let executes = breakpoint.access == Access::Execute;
         let decode = || {
             self.known_code.insert(pc);
@@ -144,30 +154,23 @@ impl Accessors {
             found.into_iter().map(Rc::new).collect()
         };
         let candidates = self.instructions.entry((pc, executes)).or_insert_with(decode);
-        let Some(registers) = trap.registers.as_ref().filter(|_| !executes) else {
+        let (Some(registers), false) = (&trap.registers, executes) else {
             return Accessor { instruction: candidates.last().cloned(), ..Accessor::default() };
         };
         let likelihood = |instruction: &Instruction| likelihood(instruction, registers, breakpoint);
-        let best = candidates
-            .iter()
-            .filter_map(|candidate| Some((likelihood(candidate)?, candidate)))
-            .max_by_key(|&(sure, _)| sure);
-        let best = best
-            .map(|(_, instruction)| instruction)
-            .or(candidates.first().filter(|_| arch::TRAPS_BEFORE_ACCESS));
+        let ranked = candidates.iter().filter_map(|candidate| Some((likelihood(candidate)?, candidate)));
+        let best = ranked.max_by_key(|&(rank, _)| rank).map(|(_, instruction)| instruction);
+        // A trap that comes before its access is at the instruction itself, whatever the operands say.
+        let best = if arch::TRAPS_BEFORE_ACCESS { best.or(candidates.first()) } else { best };
         if let Some(instruction) = best {
             return Accessor { instruction: Some(instruction.clone()), ..Accessor::default() };
         }
         let elsewhere = candidates.last().and_then(|before| before.operands.last()?.bytes(registers));
-        let on_stack = || {
-            Words(&trap.stack)
-                .next()
-                .map(Addr::new)
-                .or_else(|| view.memory.pointer(arch::stack_pointer(registers)).filter(|_| trap.held))
-        };
-        let Some(returns_to) =
-            on_stack().filter(|&addr| !trap.in_kernel && view.mappings.is_code(addr.wrapping_sub(1)))
-        else {
+        // The access may be a call's push of its return address, which is then on top of the stack.
+        let live_top = || if trap.held { view.memory.pointer(arch::stack_pointer(registers)) } else { None };
+        let top = Words(&trap.stack).next().map(Addr::new).or_else(live_top);
+        let is_return_address = |addr: &Addr| !trap.in_kernel && view.mappings.is_code(addr.wrapping_sub(1));
+        let Some(returns_to) = top.filter(is_return_address) else {
             return Accessor { elsewhere, ..Accessor::default() };
         };
         let call = self.calls.entry(returns_to).or_insert_with(|| {

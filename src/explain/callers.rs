@@ -9,17 +9,18 @@ use crate::arch;
 use crate::model::{Addr, Caller, CallerDatum, Input, Registers, SpaceId, Term, Tid, WhichCall};
 
 /// A held thread's frames, and whether the outer ones could not be found.
-type Frames = (Vec<LiveFrame>, bool);
+type ThreadFrames = (Vec<LiveFrame>, bool);
 
+/// The stacks that one evaluation of a condition may read.
 #[derive(Clone, Default)]
 pub struct Callers {
     /// The frames of each thread that was unwound. The first is the thread for which the condition is evaluated.
-    threads: Vec<(Tid, Frames)>,
+    threads: Vec<(Tid, ThreadFrames)>,
 }
 
 impl Callers {
-    /// For a condition that asks only about a thread whose frames are already known.
-    pub fn of_one(tid: Tid, frames: Frames) -> Self {
+    /// The stacks for a condition that asks only about a thread whose frames are already known.
+    pub fn of_one(tid: Tid, frames: ThreadFrames) -> Self {
         Self { threads: vec![(tid, frames)] }
     }
 

@@ -12,6 +12,7 @@ use crate::target::AddressSpace;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
+/// The caches of every address space, and the pool that their stacks share.
 #[derive(Default)]
 pub struct Explainers {
     by_space: FxHashMap<SpaceId, Explainer>,
@@ -20,6 +21,7 @@ pub struct Explainers {
 }
 
 impl Explainers {
+    /// The explainer for `space`, with its caches brought up to date.
     pub fn open<'a>(&'a mut self, id: SpaceId, space: &'a AddressSpace) -> SpaceExplainer<'a> {
         let caches = self.by_space.entry(id).or_default();
         self.code_changed |= caches.follow(space.mappings());
@@ -32,6 +34,7 @@ impl Explainers {
         std::mem::take(&mut self.code_changed)
     }
 
+    /// Drops the caches of a space that has ended.
     pub fn forget(&mut self, space: SpaceId) {
         self.by_space.remove(&space);
     }
@@ -86,6 +89,7 @@ impl SpaceExplainer<'_> {
         self.name_steps(&Unwound { steps: frames.iter().map(|frame| frame.step).collect(), truncated })
     }
 
+    /// Gives each frame of an unwound stack its function, file and line.
     pub fn name_steps(&mut self, unwound: &Unwound) -> Arc<Stack> {
         let starts_at_call = unwound.steps.first().is_some_and(|step| step.is_return);
         let (trap, accessor) = (&Trap::default(), &Accessor::default());

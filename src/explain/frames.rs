@@ -25,7 +25,7 @@ const STACKED_ADDRESS_LIMIT: usize = 1_500_000;
 
 /// An address as it is shown, and the address by which its line is looked up. For a return address, the second is
 /// one less, so that it lies in the call instruction.
-pub(super) type Address = (Addr, Addr);
+pub(super) type CodeAddress = (Addr, Addr);
 
 /// The names of one address of code.
 struct NamedAddress {
@@ -36,7 +36,7 @@ struct NamedAddress {
 }
 
 /// The frames at one address of `module`, innermost first. There is always at least one.
-pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<Frame> {
+pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): CodeAddress) -> Vec<Frame> {
     let Some(module) = module else { return vec![Frame { addr: shown.get(), ..Frame::default() }] };
     let symbol = module.symbol_at(code).filter(|entry| entry.kind.is_code()).map(Image::readable_name);
     let is_start_up =
@@ -52,13 +52,9 @@ pub(super) fn frames_at(module: Option<&Loaded>, (shown, code): Address) -> Vec<
         let is_fuller = |symbol: &str| {
             function.as_ref().is_none_or(|name: &String| symbol.ends_with(&format!("::{name}")))
         };
-        let function = if index == outer && symbol.as_deref().is_some_and(is_fuller) {
-            symbol.clone()
-        } else {
-            function
-        };
+        let prefers_symbol = index == outer && symbol.as_deref().is_some_and(is_fuller);
         Frame {
-            function,
+            function: if prefers_symbol { symbol.clone() } else { function },
             file,
             line,
             module: Some(module.image.name.clone()),
@@ -81,8 +77,8 @@ fn source_line(module: &Loaded, frame: &Frame) -> Option<String> {
 
 #[derive(Default)]
 pub(super) struct StackNamer {
-    known_code: KnownCode,
-    names: FxHashMap<Address, NamedAddress>,
+    pub known_code: KnownCode,
+    names: FxHashMap<CodeAddress, NamedAddress>,
     /// The key is the addresses of the stack's code, followed by whether the stack is truncated.
     stacks: FxHashMap<Vec<u64>, Arc<Stack>>,
     /// The total length of the keys of `stacks`.
@@ -90,10 +86,6 @@ pub(super) struct StackNamer {
 }
 
 impl StackNamer {
-    pub fn known_code(&self) -> &KnownCode {
-        &self.known_code
-    }
-
     /// Empties the cache of stacks if it has grown too large.
     pub fn trim(&mut self) {
         if self.stacks.len() > CACHE_LIMIT || self.stacked_addresses > STACKED_ADDRESS_LIMIT {
@@ -106,7 +98,7 @@ impl StackNamer {
         &mut self,
         view: SpaceView,
         pool: &mut StackPool,
-        addresses: &[Address],
+        addresses: &[CodeAddress],
         kernel_addresses: usize,
     ) -> Stack {
         let (mut stack, mut frames) = (Stack::default(), Vec::with_capacity(addresses.len()));
@@ -148,7 +140,7 @@ impl StackNamer {
         user: &Unwound,
     ) -> Arc<Stack> {
         let kernel = if trap.in_kernel { &trap.kernel_stack[..] } else { &[] };
-        let mut addresses: SmallVec<[Address; 64]> =
+        let mut addresses: SmallVec<[CodeAddress; 64]> =
             kernel.iter().map(|&addr| (addr, addr.wrapping_sub(1))).collect();
         let kernel_addresses = addresses.len();
         // A call that has trapped on its push has already entered the callee, whose frame is left out.

@@ -12,7 +12,6 @@ mod data;
 mod explainers;
 mod frames;
 mod known_code;
-
 mod repeat;
 mod stopped_view;
 mod store;
@@ -92,10 +91,10 @@ impl Explainer {
 
     fn known_code(&self) -> [&KnownCode; 4] {
         [
-            self.accessors.known_code(),
-            self.stores.known_code(),
-            self.unwinder.known_code(),
-            self.namer.known_code(),
+            &self.accessors.known_code,
+            &self.stores.known_code,
+            &self.unwinder.known_code,
+            &self.namer.known_code,
         ]
     }
 

@@ -8,6 +8,14 @@ use super::Accessor;
 use crate::arch::{self, Instruction, MemoryOperand};
 use crate::model::{Access, AddrRange, Registers, Trap};
 
+/// The operands of `instruction` that can fire a breakpoint for `access`.
+pub(super) fn watched_operands(
+    instruction: &Instruction,
+    access: Access,
+) -> impl Iterator<Item = &MemoryOperand> {
+    instruction.operands.iter().filter(move |operand| operand.writes || access.reads())
+}
+
 /// The operand of a string instruction that has most recently passed over `slot`, and how many bytes it has gone on
 /// since the first byte of the slot that it met. `None` for any other instruction.
 pub(super) fn passing_operand(
@@ -26,12 +34,7 @@ pub(super) fn passing_operand(
         };
         Some((*operand, distance?))
     };
-    instruction
-        .operands
-        .iter()
-        .filter(|operand| operand.writes || access.reads())
-        .filter_map(beyond)
-        .min_by_key(|&(_, distance)| distance)
+    watched_operands(instruction, access).filter_map(beyond).min_by_key(|&(_, distance)| distance)
 }
 
 /// Whether a string instruction will trap again on `place`.

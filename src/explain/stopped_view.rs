@@ -12,28 +12,19 @@ use crate::model::{Addr, Pid, Registers, SpaceId, Stack, Tid, VectorRegisters};
 use crate::target::{AddressSpace, Program, Tasks};
 use std::sync::Arc;
 
+/// A held thread, with the address space that it runs in.
 pub struct StoppedView<'a> {
-    tid: Tid,
-    registers: Registers,
-    space: SpaceId,
-    tasks: &'a mut Tasks,
-    explainers: &'a mut Explainers,
+    pub(super) tid: Tid,
+    pub(super) registers: Registers,
+    pub(super) space: SpaceId,
+    pub(super) tasks: &'a mut Tasks,
+    pub(super) explainers: &'a mut Explainers,
     /// True if a watch has a hook on the dynamic loader. Only that hook may then read the list of libraries, so that
     /// it misses no change.
-    is_loader_hooked: bool,
+    pub(super) is_loader_hooked: bool,
 }
 
-impl<'a> StoppedView<'a> {
-    pub(super) fn new(
-        (tid, registers): (Tid, Registers),
-        space: SpaceId,
-        tasks: &'a mut Tasks,
-        explainers: &'a mut Explainers,
-        is_loader_hooked: bool,
-    ) -> Self {
-        Self { tid, registers, space, tasks, explainers, is_loader_hooked }
-    }
-
+impl StoppedView<'_> {
     /// The processes and threads of the whole target.
     pub fn tasks(&self) -> &Tasks {
         self.tasks

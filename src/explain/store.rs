@@ -33,16 +33,12 @@ fn is_in_copy(view: SpaceView, instruction: &Instruction) -> bool {
 
 #[derive(Default)]
 pub(super) struct Stores {
-    known_code: KnownCode,
+    pub known_code: KnownCode,
     /// Each instruction that has faulted, and whether it is part of a copying routine.
     stores: FxHashMap<Addr, Option<(Rc<Instruction>, bool)>>,
 }
 
 impl Stores {
-    pub fn known_code(&self) -> &KnownCode {
-        &self.known_code
-    }
-
     /// The store at the thread's program counter. Of `registers`, only that, the stack pointer and any link
     /// register need be filled in.
     pub fn find(&mut self, view: SpaceView, registers: &Registers, unwinder: &mut Unwinder) -> Option<Store> {

@@ -13,6 +13,7 @@ use crate::target::{Inferior, Kernel, LibraryChange, Memory, Tasks, ThreadContro
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// Read access to the target and to the caches that explain it.
 pub struct TargetView<'a> {
     tasks: &'a mut Tasks,
     explainers: &'a mut Explainers,
@@ -31,11 +32,17 @@ impl<'a> TargetView<'a> {
         Self { tasks, explainers }
     }
 
-    /// The view of one thread. It is `None` unless the thread is held. `is_loader_hooked` says whether a watch has a
+    /// The same view for a shorter time, so that it can be lent by value.
+    pub fn reborrow(&mut self) -> TargetView<'_> {
+        TargetView::new(self.tasks, self.explainers)
+    }
+
+    /// The view of one thread, or `None` if the thread is not held. `is_loader_hooked` says whether a watch has a
     /// hook on the dynamic loader of its process.
     pub fn into_stopped(self, tid: Tid, is_loader_hooked: bool) -> Option<StoppedView<'a>> {
         let (space, registers) = (self.space_of_thread(tid)?, self.tasks.threads().registers(tid)?);
-        Some(StoppedView::new((tid, registers), space, self.tasks, self.explainers, is_loader_hooked))
+        let Self { tasks, explainers } = self;
+        Some(StoppedView { tid, registers, space, tasks, explainers, is_loader_hooked })
     }
 
     pub fn inferior(&mut self) -> &dyn Inferior {
@@ -51,7 +58,7 @@ impl<'a> TargetView<'a> {
         (memory, threads)
     }
 
-    /// Stops the thread if it runs, and tells whether it is held.
+    /// Stops the thread if it runs, and returns whether it is held.
     pub fn stop(&mut self, tid: Tid) -> bool {
         self.tasks.threads().hold(tid)
     }

@@ -415,11 +415,11 @@ fn what_was_learned_is_forgotten_only_when_its_own_mapping_changes() {
     let (mut process, mut explainer) = (FakeProcess::anonymous(Addr::NULL, Vec::new()), Explainer::default());
     assert_eq!([(); 2].map(|()| explainer.follow(&process.mappings)), [true, false]);
     explainer.unwinder.unwind(process.view(), &registers(CODE, &[]), &[], false);
-    assert_eq!(explainer.unwinder.known_code().len(), 1);
+    assert_eq!(explainer.unwinder.known_code.len(), 1);
     process.mappings.add(Mapping::parse(b"00500000-00502000 r-xp 00000000 00:00 0 ").unwrap());
-    assert_eq!((explainer.follow(&process.mappings), explainer.unwinder.known_code().len()), (true, 1));
+    assert_eq!((explainer.follow(&process.mappings), explainer.unwinder.known_code.len()), (true, 1));
     process.mappings.add(Mapping::parse(b"00400000-00402000 r-xp 00000000 00:00 0 ").unwrap());
-    assert_eq!((explainer.follow(&process.mappings), explainer.unwinder.known_code().len()), (true, 0));
+    assert_eq!((explainer.follow(&process.mappings), explainer.unwinder.known_code.len()), (true, 0));
 }
 
 mod names {

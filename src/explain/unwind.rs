@@ -58,6 +58,7 @@ pub struct Unwound {
 }
 
 /// How to get from the frame at one address to its caller.
+#[derive(Default)]
 struct UnwindRule {
     method: UnwindMethod,
     /// For a function that has switched stacks before its call, as Go's runtime does: terms for its stack pointer
@@ -67,12 +68,14 @@ struct UnwindRule {
     outermost: bool,
 }
 
+#[derive(Default)]
 enum UnwindMethod {
     /// By a row of the CFI table.
     Table(UnwindRow),
     /// The frame is a signal trampoline. The kernel saved the interrupted registers this far above the stack
     /// pointer.
     SignalReturn(u64),
+    #[default]
     FramePointer,
 }
 
@@ -150,11 +153,8 @@ impl FrameState<'_> {
         for (register, rule) in &row.registers {
             let value = self.value(rule);
             if *register == row.return_register {
-                returns_to = if matches!(rule, FrameRule::Undefined) {
-                    Some(0)
-                } else {
-                    value.filter(|&addr| addr != 0)
-                };
+                let is_outermost = matches!(rule, FrameRule::Undefined);
+                returns_to = if is_outermost { Some(0) } else { value.filter(|&addr| addr != 0) };
             }
             // A register without a value is left alone. In an epilogue, one whose slot lies below the stack
             // pointer, and so outside the copy, has already been restored.
@@ -229,8 +229,8 @@ fn row_at_entry() -> UnwindRow {
 }
 
 /// The unwind row for a thread that has just run past the end of its function's table. glibc ends the tables of
-/// `clone` and of the signal trampoline at their system call, because the stack may be another one afterwards.
-/// For a thread that is inside that system call, the last row still holds.
+/// `clone` and of the signal trampoline at their syscall, because the stack may be another one afterwards.
+/// For a thread that is inside that syscall, the last row still holds.
 fn row_just_before(module: &Loaded, step: FrameStep) -> Option<UnwindRow> {
     const MAX_BYTES_PAST_TABLE: u64 = 12;
     if step.is_return {
@@ -245,13 +245,7 @@ fn row_just_before(module: &Loaded, step: FrameStep) -> Option<UnwindRow> {
 /// Tries in turn: a signal trampoline's code, the CFI row, the rule for a function's entry, the row just before,
 /// and the frame pointer.
 fn find_rule(view: SpaceView, step: FrameStep) -> UnwindRule {
-    let Some(module) = view.mappings.code_at(step.code()) else {
-        return UnwindRule {
-            method: UnwindMethod::FramePointer,
-            before_switch: Vec::new(),
-            outermost: false,
-        };
-    };
+    let Some(module) = view.mappings.code_at(step.code()) else { return UnwindRule::default() };
     let (image, symbol, linked_pc) = (&module.image, module.symbol_at(step.code()), module.linked(step.pc));
     let code = image.elf.as_ref().and_then(|elf| elf.bytes_at(linked_pc));
     let method = if let Some(offset) = code.and_then(arch::signal_context_offset) {
@@ -303,15 +297,11 @@ fn caller_of_bad_call(view: SpaceView, registers: &Registers) -> Option<Register
 
 #[derive(Default)]
 pub(super) struct Unwinder {
-    known_code: KnownCode,
+    pub known_code: KnownCode,
     rules: FxHashMap<Addr, UnwindRule>,
 }
 
 impl Unwinder {
-    pub fn known_code(&self) -> &KnownCode {
-        &self.known_code
-    }
-
     fn rule(&mut self, view: SpaceView, step: FrameStep) -> &UnwindRule {
         self.rules.entry(step.code()).or_insert_with(|| {
             self.known_code.insert(step.code());

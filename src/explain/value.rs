@@ -1,9 +1,9 @@
 //! What an access did to a place: which bytes it reached, and their values before and after.
 //!
-//! There are two sources. The thread's registers and flags are certain, but often say only a part.
-//! Memory is read at the trap, and by then another thread may have written it. [`AccessValues`]
-//! has the values that hold if no other thread did, and beside them the [`Proof`], which holds in
-//! any case. The caller decides whether another thread may have interfered, and then calls
+//! There are two sources. The thread's registers and flags are certain, but often say only a part. Memory is read
+//! at the trap, and by then it may hold another thread's store, so a value comes from the operand where there is
+//! one. [`AccessValues`] has the values that hold if no other thread wrote, and beside them the [`Proof`], which
+//! holds in any case. The caller decides whether another thread may have interfered, and then calls
 //! [`AccessValues::keep_only_proven`].
 
 use super::Accessor;
@@ -14,11 +14,12 @@ use crate::plan::Breakpoint;
 use smallvec::SmallVec;
 use std::ops::{Range, RangeInclusive};
 
+/// The kind of an access, and the place's value before and after it.
 pub struct AccessValues {
     pub access: Access,
     /// Whether the instruction reached the place, and not only a neighbour in the same slot.
     pub touched: Option<bool>,
-    /// The bytes that it reached, where its operands tell.
+    /// The bytes of the place that the instruction reached, where its operands tell.
     pub bytes: Option<AddrRange>,
     pub old: Bytes,
     pub new: Bytes,
@@ -31,12 +32,12 @@ pub struct AccessValues {
 pub struct Proof {
     /// The offsets in the place that the access may have reached.
     pub span: Range<usize>,
-    /// All the memory that it has reached, also beyond the place, if its operands tell.
+    /// All the memory that the access reached, also beyond the place, if its operands tell.
     pub reach: Option<AddrRange>,
     /// The bytes before and after the access that registers give. Both are as long as the place.
     old: Bytes,
     new: Bytes,
-    /// For a read-modify-write of a number that lies wholly in the place. That number is the span.
+    /// What a read-modify-write tells of a number that lies wholly in the place. That number is the span.
     outcome: Option<UpdateEvidence>,
     /// The place as it was read after the access.
     pub memory: Option<Bytes>,
@@ -101,7 +102,7 @@ impl Proof {
 }
 
 impl AccessValues {
-    /// For an access whose values are not in a trap.
+    /// The result for an access whose values are not in a trap.
     pub fn without_values(access: Access, bytes: Option<AddrRange>, source: ValueSource) -> Self {
         let (old, new, proof) = Default::default();
         Self { access, touched: Some(true), bytes, old, new, source, proof }
@@ -164,7 +165,7 @@ impl AccessValues {
     }
 }
 
-/// `last` is the value observed before this hit.
+/// Works out what the access of `trap` did to `place`. `last` is the value that was observed before this trap.
 pub fn observe(
     trap: &Trap,
     accessor: &Accessor,
@@ -175,12 +176,8 @@ pub fn observe(
     if breakpoint.access == Access::Execute {
         return AccessValues::without_values(Access::Execute, None, ValueSource::None);
     }
-    let captured = |bytes: &[u8]| {
-        bytes
-            .get((place.addr - breakpoint.capture.addr) as usize..)?
-            .get(..place.len as usize)
-            .map(Bytes::known)
-    };
+    let offset = || (place.addr - breakpoint.capture.addr) as usize;
+    let captured = |bytes: &[u8]| bytes.get(offset()..)?.get(..place.len as usize).map(Bytes::known);
     let (before, after) = if arch::TRAPS_BEFORE_ACCESS {
         (captured(&trap.memory), captured(&trap.stepped))
     } else if trap.after_loss {
@@ -198,7 +195,7 @@ pub fn observe(
     let bytes = reach.parts.iter().filter_map(|part| part.bytes?.intersection(place)).reduce(AddrRange::hull);
 
     // Without an address, an access as wide as a whole aligned place is taken to have been to it.
-    if let [Part { operand, bytes: bytes @ None, .. }] = &mut reach.parts[..]
+    if let [OperandPart { operand, bytes: bytes @ None, .. }] = &mut reach.parts[..]
         && operand.width == place.len
         && breakpoint.slot == place
         && (after.is_none() || !arch::TRAPS_BEFORE_ACCESS)
@@ -228,7 +225,7 @@ pub fn observe(
     AccessValues { access, touched, bytes, old, new, source, proof }
 }
 
-/// Copies the known bytes of `known` into `bytes`, and tells how many there were.
+/// Copies the known bytes of `known` into `bytes`, and returns how many there were.
 fn overlay_known(bytes: &mut Bytes, known: &Bytes) -> u64 {
     let mut count = 0;
     for (at, &byte) in known.as_slice().iter().enumerate().filter(|(_, byte)| byte.is_some()) {
@@ -239,7 +236,7 @@ fn overlay_known(bytes: &mut Bytes, known: &Bytes) -> u64 {
 }
 
 /// Tells a read from a write, where the trap fires for both.
-fn access_made(asked: Access, parts: &[Part], changed: bool) -> Access {
+fn access_made(asked: Access, parts: &[OperandPart], changed: bool) -> Access {
     let reads = parts.iter().any(|part| part.operand.reads);
     let writes = parts.iter().any(|part| part.operand.writes);
     match (asked, reads, writes) {
@@ -255,7 +252,13 @@ fn offset_in(place: AddrRange, addr: Addr) -> i64 {
 }
 
 /// The place's bytes after the access, and how many of them came from operands.
-fn value_after(trap: &Trap, parts: &[Part], place: AddrRange, old: &Bytes, proof: &Proof) -> (Bytes, u64) {
+fn value_after(
+    trap: &Trap,
+    parts: &[OperandPart],
+    place: AddrRange,
+    old: &Bytes,
+    proof: &Proof,
+) -> (Bytes, u64) {
     let (mut new, mut from_operands) = (proof.memory.as_ref().unwrap_or(old).clone(), 0);
     for part in parts {
         // Where the trap comes first, an atomic's result follows from the old value.
@@ -277,13 +280,13 @@ fn value_after(trap: &Trap, parts: &[Part], place: AddrRange, old: &Bytes, proof
 }
 
 /// A memory operand, or one element of a masked operand.
-struct Part {
+struct OperandPart {
     operand: MemoryOperand,
     bytes: Option<AddrRange>,
     lane: Option<u8>,
 }
 
-impl Part {
+impl OperandPart {
     /// The bytes that a plain load or store has moved, if a register still has them.
     fn data(&self, trap: &Trap, registers: &Registers) -> Option<SmallVec<[u8; 16]>> {
         let vectors = trap.vectors.as_deref();
@@ -301,10 +304,10 @@ impl Part {
 /// The parts of an instruction's operands that may overlap a place.
 #[derive(Default)]
 struct Reach {
-    parts: SmallVec<[Part; 2]>,
-    /// The range of all parts, also of those that do not.
+    parts: SmallVec<[OperandPart; 2]>,
+    /// The range of all parts, including those outside the place.
     whole: Option<AddrRange>,
-    /// Whether one of them overlaps the place.
+    /// Whether some part overlaps the place, if that is known.
     touched: Option<bool>,
     has_unknown_mask: bool,
     /// A scatter has cleared its mask by the time of the trap, so `parts` has all elements in the place.
@@ -323,7 +326,7 @@ impl Reach {
             let passing = passing_operand(instruction, registers, place, breakpoint.access);
             reach.touched =
                 passing.map_or(Some(false), |(_, distance)| (distance < place.len).then_some(true));
-            reach.parts.extend(passing.map(|(operand, _)| Part { operand, bytes: None, lane: None }));
+            reach.parts.extend(passing.map(|(operand, _)| OperandPart { operand, bytes: None, lane: None }));
             return reach;
         }
         for &operand in &instruction.operands {
@@ -342,6 +345,7 @@ impl Reach {
         reach
     }
 
+    /// Adds an operand, as one part for each selected element if it has a mask.
     fn add(&mut self, operand: MemoryOperand, trap: &Trap, registers: &Registers) {
         let is_scatter = operand.lanes.is_some_and(|lanes| lanes.is_scattered());
         let lanes = match trap.vectors.as_deref() {
@@ -351,13 +355,10 @@ impl Reach {
         };
         self.has_unknown_mask |= is_scatter || operand.lanes.is_some() && lanes.is_none();
         self.is_finished_scatter |= is_scatter && lanes.is_some();
+        let of_lane = |(lane, bytes)| OperandPart { operand, bytes: Some(bytes), lane: Some(lane) };
         match lanes {
-            Some(lanes) => self.parts.extend(lanes.into_iter().map(|(lane, bytes)| Part {
-                operand,
-                bytes: Some(bytes),
-                lane: Some(lane),
-            })),
-            None => self.parts.push(Part { operand, bytes: operand.bytes(registers), lane: None }),
+            Some(lanes) => self.parts.extend(lanes.into_iter().map(of_lane)),
+            None => self.parts.push(OperandPart { operand, bytes: operand.bytes(registers), lane: None }),
         }
     }
 
@@ -365,7 +366,7 @@ impl Reach {
     /// and was not if the place is unchanged and holds something else than the element.
     fn settle_mask_by(&mut self, memory: Option<&Bytes>, changed: bool, trap: &Trap, place: AddrRange) {
         let (Some(memory), Some(registers), None) = (memory, &trap.registers, self.touched) else { return };
-        let is_in_memory = |part: &Part| {
+        let is_in_memory = |part: &OperandPart| {
             let Some((bytes, data)) = part.bytes.zip(part.data(trap, registers)) else { return true };
             let mut stored = memory.clone();
             stored.overlay(offset_in(place, bytes.addr), data.into_iter().map(Some));
@@ -395,12 +396,9 @@ impl Reach {
         let (Some(registers), false) = (&trap.registers, may_have_failed) else { return proof };
         for part in &self.parts {
             let Some(bytes) = part.bytes else { continue };
-            let put = |into: &mut Bytes, value: &[u8]| {
-                into.overlay(
-                    offset_in(place, bytes.addr),
-                    value[..bytes.len as usize].iter().copied().map(Some),
-                );
-            };
+            let (offset, len) = (offset_in(place, bytes.addr), bytes.len as usize);
+            let put =
+                |into: &mut Bytes, value: &[u8]| into.overlay(offset, value[..len].iter().copied().map(Some));
             if let Some(update) = part.operand.update {
                 let outcome = update.outcome(part.operand.width, registers);
                 for (into, value) in [(&mut proof.old, outcome.old), (&mut proof.new, outcome.new)] {

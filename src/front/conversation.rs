@@ -1,10 +1,14 @@
-//! The `session` command: takes commands from a script, a pipe or a prompt, and gives its status.
+//! The `session` command: takes commands from a script, a pipe or a prompt, and works out the exit status.
+//!
+//! A script ends at its first error. A pipe or a prompt reports the error and goes on. The caller reads the pipe or
+//! the prompt on another thread, and sends its text here. A launched command is killed at the end, unless it was
+//! detached.
 
 use super::cores::CorePaths;
 use super::driver::Driver;
 use super::files_in_use::FilesInUse;
 use super::interpreter::{Interpreter, Leave};
-use super::relay::Role;
+use super::relay::SignalPolicy;
 use super::watch::Action;
 use crate::model::{Error, Record, Source};
 use crate::session::{Options, Output, RunEnd, Target};
@@ -12,29 +16,28 @@ use crate::spec::{Command, parse_script};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 
-/// What a pipe or a prompt sends.
+/// A message from the thread that reads the pipe or the prompt.
 pub enum Input {
+    /// One or more whole commands.
     Commands(Arc<Source>),
     /// Ctrl-C at the prompt.
     Interrupt,
-    /// The pipe has brought something that is no text. Nothing more is read from it.
+    /// The pipe has brought something that is not text. Nothing more is read from it.
     Unreadable(Error),
-    /// Asks for the names that begin with `prefix`: the program's, or the members of the expression `owner`.
-    Complete {
-        owner: Option<String>,
-        prefix: String,
-        reply: Sender<Vec<String>>,
-    },
+    /// A request for tab completion: the program's names that begin with `prefix`, or such members of the
+    /// expression `owner`.
+    Complete { owner: Option<String>, prefix: String, reply: Sender<Vec<String>> },
 }
 
 /// Where a session's commands come from.
 pub enum Script {
+    /// A script that has been parsed beforehand.
     Whole(Vec<Command>),
     Pipe(Receiver<Input>),
     Prompt(Receiver<Input>),
 }
 
-/// No core is written over a file of `in_use`.
+/// Runs a session to its end. No core is written over a file of `in_use`.
 pub fn run_session(
     target: &Target,
     script: Script,
@@ -44,15 +47,15 @@ pub fn run_session(
     out: Output,
 ) -> RunEnd {
     let has_prompt = matches!(script, Script::Prompt(_));
-    // Only its parent and its tracer learn a process's status.
+    // Only its parent and its tracer learn a process's exit status, so a script that reads `$exit` needs tracing.
     let names_status = |command: &Command| command.source.slice(command.span).contains("$exit");
     let reads_status = matches!(&script, Script::Whole(commands) if commands.iter().any(names_status));
-    let role = match script {
-        Script::Whole(_) => Role::Script,
-        Script::Pipe(_) => Role::Pipe,
-        Script::Prompt(_) => Role::Prompt,
+    let policy = match script {
+        Script::Whole(_) => SignalPolicy::Script,
+        Script::Pipe(_) => SignalPolicy::Pipe,
+        Script::Prompt(_) => SignalPolicy::Prompt,
     };
-    let mut driver = match Driver::start(target, role, false, &options, out) {
+    let mut driver = match Driver::start(target, policy, false, &options, out) {
         Ok(driver) => driver,
         Err(ending) => return ending,
     };
@@ -65,11 +68,11 @@ pub fn run_session(
         Script::Whole(commands) => interpreter.run(&commands),
         Script::Pipe(inputs) | Script::Prompt(inputs) => converse(&mut interpreter, &inputs, has_prompt),
     });
-    let (mut driver, debug) = interpreter.into_parts();
+    let Interpreter { mut driver, debug, .. } = interpreter;
     let (status, mut failure) = match result {
         Err(Leave::Exit(status)) => (status, None),
         Err(Leave::Failed(error)) => (0, Some(error)),
-        Ok(()) => (driver.gave_up().unwrap_or(0), None),
+        Ok(()) => (driver.relay.gave_up().unwrap_or(0), None),
     };
     if driver.session().command().is_some() && !driver.session().is_detached() {
         failure = failure.or(driver.session().kill().err());
@@ -106,7 +109,8 @@ fn converse(interpreter: &mut Interpreter, inputs: &Receiver<Input>, has_prompt:
     }
 }
 
-/// Waits for input, with a target that is not stopped running meanwhile.
+/// Waits for input, and answers requests for completion meanwhile. A target that is not stopped runs on. `None`
+/// means that the session is over.
 fn next_input(interpreter: &mut Interpreter, inputs: &Receiver<Input>) -> Result<Option<Input>, Leave> {
     let mut received = Err(TryRecvError::Empty);
     loop {

@@ -4,6 +4,7 @@ use super::files_in_use::FilesInUse;
 use crate::model::{Pid, Result};
 use std::path::{Path, PathBuf};
 
+/// Chooses and checks the paths of one run's cores.
 #[derive(Default)]
 pub struct CorePaths {
     in_use: FilesInUse,

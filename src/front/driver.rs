@@ -1,6 +1,10 @@
-//! A session together with the signals that are sent to tripline while it runs.
+//! Runs a session while it heeds the signals that are sent to tripline.
+//!
+//! `watch` and the interpreter both resume the target through a [`Driver`], so that Ctrl-C, Ctrl-Z and a closed
+//! output mean the same in both. It also starts and restarts the session. What to do at a hit or a crash is left to
+//! them.
 
-use super::relay::{Relay, Request, Role};
+use super::relay::{Relay, SignalPolicy, SignalRequest};
 use crate::model::{Error, Result};
 use crate::session::{self, Options, Output, RunEnd, Session, Stop, Target};
 use nix::unistd::{Whence, lseek};
@@ -12,55 +16,51 @@ const FLUSH_PERIOD: Duration = Duration::from_millis(2);
 
 /// Why [`Driver::run`] has returned.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
-    /// [`Session::take_halt`] has the hit.
+pub enum RunOutcome {
+    /// A hit has stopped its thread. [`Session::take_halt`] has the hit.
     Hit,
-    /// [`Session::take_caught`] says what.
+    /// A crash or a waypoint was caught. [`Session::take_caught`] says which.
     Caught,
     /// The caller's condition came true.
     Reached,
-    /// Ctrl-C at a prompt.
+    /// The user pressed Ctrl-C at a prompt.
     Interrupted,
+    /// The target has ended, or a signal has ended the session.
     Ended,
 }
 
+/// A session, with what is needed to start it again.
 pub struct Driver {
     session: Session,
-    relay: Relay,
+    pub relay: Relay,
     target: Target,
     options: Options,
-    /// Where standard input stood at the start, if it is a file.
+    /// Where standard input stood at the start, if it is a file. A restart rewinds it.
     input_offset: Option<i64>,
-    /// Whether a run before a restart was.
+    /// Some run before a restart was not complete.
     was_incomplete: bool,
     last_flush: Instant,
 }
 
 impl Driver {
-    /// A failure has been reported already, and comes as the ending that it leads to.
+    /// Launches or attaches to the target. `needs_names` says that some watch has a name to look up. A failure has
+    /// already been reported when it comes back as an [`RunEnd`].
     pub fn start(
         target: &Target,
-        role: Role,
+        policy: SignalPolicy,
         needs_names: bool,
         options: &Options,
         out: Output,
     ) -> Result<Self, RunEnd> {
-        let relay = Relay::install(role, target);
-        let options =
-            Options { keeps_interrupts: matches!(role, Role::Prompt | Role::Pipe), ..options.clone() };
-        let input_offset =
-            lseek(stdin(), 0, Whence::SeekCur).ok().filter(|_| options.launch.streams[0].is_none());
+        let relay = Relay::install(policy, target);
+        let keeps_interrupts = matches!(policy, SignalPolicy::Prompt | SignalPolicy::Pipe);
+        let options = Options { keeps_interrupts, ..options.clone() };
+        let inherits_input = options.launch.streams[0].is_none();
+        let input_offset = if inherits_input { lseek(stdin(), 0, Whence::SeekCur).ok() } else { None };
         let session =
             session::start(target, needs_names, &options, out).map_err(|(error, out)| out.refuse(error))?;
-        Ok(Self {
-            session,
-            relay,
-            target: target.clone(),
-            options,
-            input_offset,
-            was_incomplete: false,
-            last_flush: Instant::now(),
-        })
+        let (target, last_flush) = (target.clone(), Instant::now());
+        Ok(Self { session, relay, target, options, input_offset, was_incomplete: false, last_flush })
     }
 
     pub fn session(&mut self) -> &mut Session {
@@ -93,18 +93,15 @@ impl Driver {
             self.session.kill()?;
         }
         self.was_incomplete |= self.session.finish(None).incomplete;
-        self.input_offset.map(|offset| lseek(stdin(), offset, Whence::SeekSet));
+        if let Some(offset) = self.input_offset {
+            let _ = lseek(stdin(), offset, Whence::SeekSet);
+        }
         let out = self.session.output().successor();
         let next = session::start(&self.target, false, &self.options, out).map_err(|(error, _)| error)?;
         let mut earlier = std::mem::replace(&mut self.session, next);
         self.load_libraries(true)?;
         self.session.watches().take_over_from(&mut earlier);
         Ok(())
-    }
-
-    /// The status for a signal that made tripline give up on a command that is still running.
-    pub fn gave_up(&self) -> Option<i32> {
-        self.relay.gave_up()
     }
 
     /// Runs a launched program until its libraries are loaded, if `always` or if some watch needs them.
@@ -118,22 +115,22 @@ impl Driver {
     }
 
     /// Lets the target run until `reached`, or until something needs the caller.
-    pub fn run(&mut self, mut reached: impl FnMut(&Session) -> bool) -> Result<Outcome> {
+    pub fn run(&mut self, mut reached: impl FnMut(&Session) -> bool) -> Result<RunOutcome> {
         loop {
             let mut request = None;
             let stop = self.session.resume(|session| {
                 request = self.relay.check(session);
                 request.is_some() || reached(session)
             })?;
-            if request == Some(Request::End) {
+            if request == Some(SignalRequest::End) {
                 self.session.end();
             }
             return Ok(match (stop, request) {
-                (Stop::Hit, _) => Outcome::Hit,
-                (Stop::Caught, _) => Outcome::Caught,
-                (Stop::Ended, _) | (_, Some(Request::End)) => Outcome::Ended,
-                (_, Some(Request::Interrupt)) => Outcome::Interrupted,
-                (Stop::Requested, None) => Outcome::Reached,
+                (Stop::Hit, _) => RunOutcome::Hit,
+                (Stop::Caught, _) => RunOutcome::Caught,
+                (Stop::Ended, _) | (_, Some(SignalRequest::End)) => RunOutcome::Ended,
+                (_, Some(SignalRequest::Interrupt)) => RunOutcome::Interrupted,
+                (Stop::Requested, None) => RunOutcome::Reached,
                 (Stop::JobControl, None) => {
                     self.relay.command_stopped(&mut self.session);
                     continue;
@@ -142,10 +139,7 @@ impl Driver {
         }
     }
 
-    pub fn set_busy(&mut self, is_busy: bool) {
-        self.relay.set_busy(is_busy);
-    }
-
+    /// Hands the records so far to the printer, at most once in each [`FLUSH_PERIOD`].
     pub fn flush_if_due(&mut self) {
         if self.last_flush.elapsed() >= FLUSH_PERIOD {
             self.session.flush();
@@ -153,25 +147,23 @@ impl Driver {
         }
     }
 
-    /// For a loop that may never let the target run. It waits for a slow reader, and gives what a signal asks.
-    pub fn take_request(&mut self) -> Option<Request> {
+    /// Returns what a signal or a closed output asks for, after waiting for a slow reader. A script's loop calls
+    /// this, since it may never let the target run.
+    pub fn take_request(&mut self) -> Option<SignalRequest> {
         self.flush_if_due();
         loop {
-            let request = self.relay.check(&self.session);
-            if request.is_some()
-                || self.session.output().is_closed()
-                || !self.session.output().wait_for_reader()
-            {
-                return request.or(self.session.output().is_closed().then_some(Request::End));
+            let (request, out) = (self.relay.check(&self.session), self.session.output());
+            if request.is_some() || out.is_closed() || !out.wait_for_reader() {
+                return request.or(out.is_closed().then_some(SignalRequest::End));
             }
             std::thread::sleep(Duration::from_millis(2));
         }
     }
 
-    /// Waits a moment with the target as it is. Tells whether the session should go on.
+    /// Waits a moment with the target as it is. Returns whether the session should go on.
     pub fn idle(&mut self) -> bool {
         let goes_on =
-            self.relay.check(&self.session) != Some(Request::End) && !self.session.output().is_closed();
+            self.relay.check(&self.session) != Some(SignalRequest::End) && !self.session.output().is_closed();
         if goes_on {
             self.session.idle();
         }

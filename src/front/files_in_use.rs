@@ -18,12 +18,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+/// What tells one file from another, whichever path leads to it.
 #[derive(Clone, PartialEq, Eq)]
 enum Identity {
-    Existing {
-        device: u64,
-        inode: u64,
-    },
+    /// The file exists.
+    Existing { device: u64, inode: u64 },
     /// The file does not exist yet, and would be created at this canonical path.
     Future(PathBuf),
 }
@@ -71,6 +70,7 @@ fn names_inside(argument: &[u8]) -> impl Iterator<Item = &[u8]> {
     after_equals.chain(quoted).chain(words).chain(after_flag)
 }
 
+/// A list of files that must not be overwritten.
 #[derive(Clone, Default)]
 pub struct FilesInUse {
     /// Each file, with the words for it in an error.
@@ -170,5 +170,10 @@ pub fn is_same_file(a: &Path, b: &Path) -> bool {
 
 /// The links in `/proc/PID/fd`.
 fn descriptors(pid: Pid) -> Vec<PathBuf> {
-    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().map(|it| it.path()).collect()
+    fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect()
 }

@@ -1,10 +1,14 @@
 //! What each command of the session language does, and the blocks that run at hits.
+//!
+//! Commands run one at a time on the session's own thread. `continue` runs the target, and at each stopping hit
+//! runs that watch's block; the target goes on unless the block says `stop` or fails. The syntax is left to `spec`,
+//! and evaluating expressions to the session's `Inspection`.
 
 use super::cores::CorePaths;
-use super::driver::{Driver, Outcome};
-use super::position::{Position, Return};
+use super::driver::{Driver, RunOutcome};
+use super::position::{Position, ReturnPoint};
 use super::printf::printf;
-use super::relay::{Request, is_signalled};
+use super::relay::{SignalRequest, is_signalled};
 use super::watch::{Action, act};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Pid, Record, Result, ThreadRow, Tid};
@@ -15,9 +19,11 @@ use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// Why commands stop being run.
+/// Why the interpreter leaves a list of commands early.
 pub enum Leave {
+    /// A command has failed.
     Failed(Error),
+    /// The session is to end with this status.
     Exit(i32),
 }
 
@@ -52,31 +58,37 @@ fn only_computes(command: &CommandKind) -> bool {
     )
 }
 
+/// What to do when the target crashes.
 #[derive(Clone)]
 enum OnCrash {
+    /// Keep the target stopped.
     Stop,
+    /// Run the block of `catch crash`.
     Run(Rc<[Command]>),
-    /// By `--on-crash`.
+    /// Do what `--on-crash` says.
     Act(Action),
 }
 
+/// The state that lasts from one command to the next.
 pub struct Interpreter {
-    driver: Driver,
+    pub driver: Driver,
     cores: CorePaths,
     has_prompt: bool,
     is_launched: bool,
+    /// The block to run at each hit, by watch number.
     blocks: FxHashMap<u32, Rc<[Command]>>,
-    /// `None` while crashes are not caught.
+    /// What to do at a crash. `None` while crashes are not caught.
     on_crash: Option<OnCrash>,
     /// Where the target is stopped, or which stop's block is running.
     position: Position,
-    /// The target stays stopped between commands. One that was attached to otherwise runs.
+    /// The target stays stopped between commands. An attached target runs unless something has stopped it.
     stopped: bool,
+    /// The block that is running has said `stop`.
     stop_requested: bool,
     /// Ctrl-C, or a `continue` with nothing left to run, has ended the loops of the command that is running.
     are_loops_over: bool,
-    /// A stopped process for gdb, and gdb's number for the current thread.
-    debug: Option<(Pid, usize)>,
+    /// The stopped process that `gdb` is to be given, and gdb's number for the current thread.
+    pub debug: Option<(Pid, usize)>,
 }
 
 impl Interpreter {
@@ -97,11 +109,15 @@ impl Interpreter {
         }
     }
 
-    /// Catches crashes for `action`; or without one at a prompt, where that takes no tracing of its own.
+    /// Catches crashes for `action`. Without one, a prompt catches them if the target is traced anyway.
     pub fn catch_from_start(&mut self, action: Option<Action>) -> Result<()> {
-        let by_default =
-            (self.has_prompt && self.session().capabilities().can_hold()).then_some(OnCrash::Stop);
-        action.map(OnCrash::Act).or(by_default).map_or(Ok(()), |on_crash| self.catch_crashes(on_crash))
+        match action {
+            Some(action) => self.catch_crashes(OnCrash::Act(action)),
+            None if self.has_prompt && self.session().capabilities().can_hold() => {
+                self.catch_crashes(OnCrash::Stop)
+            }
+            None => Ok(()),
+        }
     }
 
     fn catch_crashes(&mut self, on_crash: OnCrash) -> Result<()> {
@@ -110,16 +126,12 @@ impl Interpreter {
         Ok(())
     }
 
-    pub fn into_parts(self) -> (Driver, Option<(Pid, usize)>) {
-        (self.driver, self.debug)
-    }
-
     fn session(&mut self) -> &mut Session {
         self.driver.session()
     }
 
-    /// Asks something of the target. A thread's variables are in view only once it is traced, so
-    /// that starts if the answer cannot be had without.
+    /// Evaluates `question` at the current position. A thread's variables are in scope only once it is traced, so
+    /// if the question fails without tracing, tracing starts and it is asked again.
     fn ask<T>(&mut self, question: impl Fn(&Inspection) -> Result<T>) -> Result<T> {
         let session = self.driver.session();
         let answer = question(&self.position.inspect(session));
@@ -133,10 +145,12 @@ impl Interpreter {
         }
     }
 
+    /// Sends a record to the output.
     pub fn say(&mut self, record: Record) {
         self.session().output().push(record);
     }
 
+    /// The completions of `prefix`: members of the expression `owner`, or without one the names in scope.
     pub fn names_from(&mut self, owner: Option<&str>, prefix: &str) -> Vec<String> {
         let session = self.driver.session();
         let target = if self.stopped {
@@ -150,7 +164,7 @@ impl Interpreter {
         members.into_iter().filter(|member| member.starts_with(prefix)).collect()
     }
 
-    /// Runs commands that the user gave, and says when each is done.
+    /// Runs commands that the user gave, and reports when each is done.
     pub fn run(&mut self, commands: &[Command]) -> Result<(), Leave> {
         for command in commands.iter().flat_map(Command::with_nested) {
             if let CommandKind::Set { name, key: Some(_), .. } = &command.kind {
@@ -170,9 +184,9 @@ impl Interpreter {
 
     fn run_one(&mut self, command: &Command) -> Result<(), Leave> {
         self.are_loops_over = false;
-        self.driver.set_busy(true);
+        self.driver.relay.is_busy = true;
         let result = self.execute(command);
-        self.driver.set_busy(false);
+        self.driver.relay.is_busy = false;
         match result {
             Err(Leave::Failed(_)) => {}
             Err(Leave::Exit(_)) => {
@@ -181,8 +195,8 @@ impl Interpreter {
             Ok(()) => self.say(Record::Done { ok: true }),
         }
         self.driver.flush_if_due();
-        if self.driver.gave_up().is_some() || self.session().output().is_closed() {
-            return Err(Leave::Exit(self.driver.gave_up().unwrap_or(0)));
+        if self.driver.relay.gave_up().is_some() || self.session().output().is_closed() {
+            return Err(Leave::Exit(self.driver.relay.gave_up().unwrap_or(0)));
         }
         result
     }
@@ -207,7 +221,7 @@ impl Interpreter {
         true
     }
 
-    /// Passes some time between commands, at most until `has_input`. Tells whether the session should go on.
+    /// Passes some time between commands, at most until `has_input`. Returns whether the session should go on.
     pub fn wait(&mut self, mut has_input: impl FnMut() -> bool) -> Result<bool, Leave> {
         self.session().flush();
         self.position.forget_view();
@@ -224,7 +238,7 @@ impl Interpreter {
         commands.iter().try_for_each(|command| self.execute(command))
     }
 
-    /// Runs one turn of a loop, and tells whether another may follow.
+    /// Runs the body of a loop once. Returns whether the loop may go on.
     fn turn(&mut self, block: &[Command]) -> Result<bool, Leave> {
         self.block(block)?;
         self.heed_signals()?;
@@ -233,8 +247,8 @@ impl Interpreter {
 
     fn heed_signals(&mut self) -> Result<(), Leave> {
         match self.driver.take_request() {
-            Some(Request::End) => return Err(Leave::Exit(self.driver.gave_up().unwrap_or(0))),
-            Some(Request::Interrupt) => {
+            Some(SignalRequest::End) => return Err(Leave::Exit(self.driver.relay.gave_up().unwrap_or(0))),
+            Some(SignalRequest::Interrupt) => {
                 (self.are_loops_over, self.stop_requested) = (true, true);
                 self.say(Record::Note("interrupted".into()));
             }
@@ -243,17 +257,18 @@ impl Interpreter {
         Ok(())
     }
 
+    /// Runs one command, and points any error at its text.
     fn execute(&mut self, command: &Command) -> Result<(), Leave> {
-        let result = if only_computes(&command.kind) {
-            self.perform(&command.kind)
-        } else {
-            // The command may take long, and may change what an inspection sees.
+        // Any other command may take long, and may change what an inspection sees.
+        let keeps_view = only_computes(&command.kind);
+        if !keeps_view {
             self.session().flush();
             self.position.forget_view();
-            let result = self.perform(&command.kind);
+        }
+        let result = self.perform(&command.kind);
+        if !keeps_view {
             self.position.forget_view();
-            result
-        };
+        }
         result.map_err(|leave| match leave {
             Leave::Failed(error) => Leave::Failed(error.at(command.span).within(&command.source)),
             exit => exit,
@@ -295,9 +310,7 @@ impl Interpreter {
             CommandKind::Find(value) => self.find(value)?,
             CommandKind::Assert(condition) => self.assert(condition)?,
             CommandKind::Exit(None) => return Err(Leave::Exit(0)),
-            CommandKind::Exit(Some(status)) => {
-                return Err(Leave::Exit(self.number(status)? as i32));
-            }
+            CommandKind::Exit(Some(status)) => return Err(Leave::Exit(self.number(status)? as i32)),
             CommandKind::Core(path) => {
                 let tid = self.hold_all()?;
                 let pid = self.session().stopped(tid)?.pid();
@@ -324,11 +337,12 @@ impl Interpreter {
         Ok(())
     }
 
+    /// Adds one watch, and returns its number.
     fn add(&mut self, watch: Watch) -> Result<u32> {
         self.session().interrupt();
         let fixed = self.ask(|target| target.fix(&watch))?;
         match self.session().watches().add(vec![Watch { fixed, ..watch.clone() }]) {
-            // It may be a variable of the function that the first thread is in.
+            // The name may be a variable of the function that the first thread is in, which takes tracing to see.
             Err(error) if error.kind() == ErrorKind::UnknownName && self.session().can_start_tracing() => {
                 self.session().start_tracing().map_err(|_| error)?;
                 self.position.forget_view();
@@ -376,6 +390,7 @@ impl Interpreter {
         self.ask(|target| target.number(expr))
     }
 
+    /// Checks a condition. A failure ends a script with status 1, and is only an error at a prompt.
     fn assert(&mut self, condition: &Expression) -> Result<(), Leave> {
         if self.ask(|target| target.holds(condition))? {
             return Ok(());
@@ -388,6 +403,7 @@ impl Interpreter {
         Err(Leave::Exit(1))
     }
 
+    /// The record for a command that only shows something.
     fn answer(&mut self, query: &Query) -> Result<Record> {
         Ok(match query {
             Query::Print { expr, in_hex } => self.ask(|target| target.print(expr, *in_hex))?,
@@ -402,9 +418,8 @@ impl Interpreter {
                 let tid = self.hold_all()?;
                 let registers = self.session().stopped(tid)?.registers();
                 let general = arch::REGISTER_NAMES.into_iter().zip(registers.general);
-                Record::Registers(
-                    general.chain([(arch::PC_NAME, registers.pc), ("flags", registers.flags)]).collect(),
-                )
+                let special = [(arch::PC_NAME, registers.pc), ("flags", registers.flags)];
+                Record::Registers(general.chain(special).collect())
             }
             Query::Threads => {
                 let (current, session) = (self.hold_all()?, self.session());
@@ -425,7 +440,7 @@ impl Interpreter {
         })
     }
 
-    /// Holds every thread, and gives the current one.
+    /// Holds every thread, and returns the current one.
     fn hold_all(&mut self) -> Result<Tid> {
         self.session().start_tracing()?;
         self.session().interrupt();
@@ -441,6 +456,7 @@ impl Interpreter {
         Ok(())
     }
 
+    /// Runs the target until the chosen frame returns.
     fn finish(&mut self) -> Result<(), Leave> {
         self.hold_all()?;
         let goal = self.position.return_point(self.driver.session())?;
@@ -457,7 +473,8 @@ impl Interpreter {
         self.on_crash.clone().map_or(Ok(()), |on_crash| self.catch_crashes(on_crash))
     }
 
-    fn proceed(&mut self, time: Option<Duration>, goal: Option<Return>) -> Result<(), Leave> {
+    /// Does `continue`: runs the target for `time`, until `goal`, or until something stops it.
+    fn proceed(&mut self, time: Option<Duration>, goal: Option<ReturnPoint>) -> Result<(), Leave> {
         if self.session().has_ended() {
             self.say(Record::Note("the target is not running any more".into()));
             self.are_loops_over = true;
@@ -483,7 +500,7 @@ impl Interpreter {
         Ok(())
     }
 
-    /// Runs the block for a hit or a crash, or without one stops. Tells whether the target stays stopped.
+    /// Runs the block for a hit or a crash, or without one stops. Returns whether the target stays stopped.
     fn handle(&mut self, what: &str, block: Option<Rc<[Command]>>) -> Result<bool, Leave> {
         (self.stop_requested, self.are_loops_over) = (block.is_none(), false);
         let result = self.block(&block.unwrap_or_default());
@@ -494,8 +511,8 @@ impl Interpreter {
         result.map(|()| stays)
     }
 
-    /// Tells whether the target stays stopped.
-    fn take_caught(&mut self, goal: Option<Return>) -> Result<bool, Leave> {
+    /// Handles a crash or a waypoint. Returns whether the target stays stopped.
+    fn take_caught(&mut self, goal: Option<ReturnPoint>) -> Result<bool, Leave> {
         let Some(Caught { pid, tid, what }) = self.session().take_caught() else { return Ok(false) };
         match (what, self.on_crash.clone()) {
             (Catch::Crash(crashed), Some(OnCrash::Act(action))) => {
@@ -505,17 +522,10 @@ impl Interpreter {
             }
             (Catch::Crash(crashed), on_crash) => {
                 self.position = Position::at_crash(tid, crashed);
-                self.handle(
-                    "crash",
-                    if let Some(OnCrash::Run(block)) = on_crash { Some(block) } else { None },
-                )
+                let block = if let Some(OnCrash::Run(block)) = on_crash { Some(block) } else { None };
+                self.handle("crash", block)
             }
-            // A deeper call of the same function returns to the same address.
-            (Catch::Waypoint(registers), _)
-                if goal.is_some_and(|it| {
-                    it.tid == tid && arch::stack_pointer(&registers) >= it.stack_pointer
-                }) =>
-            {
+            (Catch::Waypoint(registers), _) if goal.is_some_and(|goal| goal.is_reached(tid, &registers)) => {
                 self.position = Position::after_return(tid, *registers);
                 self.stop("returned")?;
                 self.choose_frame(FrameMove::To, Some(0))?;
@@ -526,25 +536,25 @@ impl Interpreter {
     }
 
     /// Runs the target, and the blocks of the watches that fire, until `reached`, the `goal` or a stop.
-    fn resume(&mut self, mut reached: impl FnMut() -> bool, goal: Option<Return>) -> Result<(), Leave> {
+    fn resume(&mut self, mut reached: impl FnMut() -> bool, goal: Option<ReturnPoint>) -> Result<(), Leave> {
         loop {
             self.position = Position::default();
             match self.driver.run(|_| reached())? {
-                Outcome::Hit => {
+                RunOutcome::Hit => {
                     self.position = Position::at_hit(self.session().take_halt());
                     let watch = self.position.halt().map(|halt| halt.hit.watch());
                     if self.handle("hit", watch.and_then(|watch| self.blocks.get(&watch).cloned()))? {
                         return Ok(());
                     }
                 }
-                Outcome::Caught if self.take_caught(goal)? => return Ok(()),
-                Outcome::Caught => {}
-                Outcome::Interrupted => {
+                RunOutcome::Caught if self.take_caught(goal)? => return Ok(()),
+                RunOutcome::Caught => {}
+                RunOutcome::Interrupted => {
                     self.are_loops_over = true;
                     return Ok(self.stop("interrupted")?);
                 }
-                Outcome::Reached => return Ok(()),
-                Outcome::Ended => {
+                RunOutcome::Reached => return Ok(()),
+                RunOutcome::Ended => {
                     if let Some(status) = self.session().exit_status() {
                         self.say(Record::Note(format!("the target ended with status {status}")));
                     }

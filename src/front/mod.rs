@@ -1,6 +1,15 @@
-//! What users run: `watch`, scripts, and job control. All of it goes through [`Session`]'s methods.
+//! What users run: `watch`, scripts and the prompt, with job control.
 //!
-//! [`Session`]: crate::session::Session
+//! All of it drives the target through [`Session`](crate::session::Session)'s methods, and sends records to its
+//! output. Parsing flags and printing are left to `cli`.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `watch` | The `watch` command |
+//! | `conversation` | The `session` command: where commands come from, and the exit status |
+//! | `interpreter`, `position`, `printf` | What each command does, and in which thread and frame |
+//! | `driver`, `relay` | Running the target, with the signals that are sent to tripline |
+//! | `files_in_use`, `cores` | Keeping outputs from replacing inputs |
 
 mod conversation;
 mod cores;

@@ -1,4 +1,8 @@
 //! Where a session's commands stand: at which stop of which thread, and in which of its frames.
+//!
+//! Expressions are evaluated at this position, as in gdb's selected frame. A snapshot of the thread is kept for a
+//! moment, so that a script's loop does not fetch one for each statement. The caller makes a new position at each
+//! stop.
 
 use crate::model::{Addr, Error, Record, Registers, Result, Stack, Tid, plural};
 use crate::session::{Crashed, Halt, Inspection, LiveFrame, Session, ThreadSnapshot};
@@ -7,25 +11,27 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How long a view is used again. Fetching one also takes in new hits, which a loop over `hits(N)`
-/// waits for where the target cannot be held.
+/// How long a snapshot is used again. Fetching one also takes in new hits, which a loop over `hits(N)` waits for
+/// where the target cannot be held.
 const VIEW_LIFETIME: Duration = Duration::from_millis(2);
 
-/// The default is the first thread, wherever it is.
+/// A stop and a frame. The default is the innermost frame of the first thread, wherever that is.
 #[derive(Default)]
 pub struct Position {
+    /// The hit that has stopped the thread, if one has.
     halt: Option<Halt>,
     crashed: Option<Box<Crashed>>,
     /// The thread that was caught, with its registers then.
     caught: Option<(Tid, Option<Registers>)>,
-    chosen: Option<Chosen>,
+    chosen: Option<ChosenFrame>,
     /// The view that the last statement had, and when it was fetched.
     view: Option<(Rc<ThreadSnapshot>, Instant)>,
 }
 
+/// The frame that `frame`, `up` or `down` has selected.
 #[derive(Clone, Copy)]
-struct Chosen {
-    /// As `backtrace` counts, with inlined functions.
+struct ChosenFrame {
+    /// The frame's number as `backtrace` counts, with inlined functions.
     number: usize,
     frame: LiveFrame,
     caller: Option<LiveFrame>,
@@ -33,12 +39,20 @@ struct Chosen {
     inlined_hidden: usize,
 }
 
-/// Where a call goes on when it is over.
+/// Where a thread goes on when a call returns, with its stack pointer then.
 #[derive(Clone, Copy)]
-pub struct Return {
+pub struct ReturnPoint {
     pub tid: Tid,
     pub addr: Addr,
     pub stack_pointer: Addr,
+}
+
+impl ReturnPoint {
+    /// Whether a thread at the return address has left this very call. A deeper call of the same function returns
+    /// to the same address, with a lower stack pointer.
+    pub fn is_reached(self, tid: Tid, registers: &Registers) -> bool {
+        self.tid == tid && crate::arch::stack_pointer(registers) >= self.stack_pointer
+    }
 }
 
 impl Position {
@@ -62,6 +76,7 @@ impl Position {
         self.crashed.as_deref()
     }
 
+    /// The current thread.
     pub fn thread(&self, session: &mut Session) -> Tid {
         self.stopped_thread().or_else(|| session.first_thread()).unwrap_or_default()
     }
@@ -71,6 +86,7 @@ impl Position {
         self.caught.map(|(tid, _)| tid).or(self.halt().map(|halt| Tid(halt.hit.tid)))
     }
 
+    /// Gives access to the target's variables at this position.
     pub fn inspect<'a>(&'a mut self, session: &'a mut Session) -> Inspection<'a> {
         let view = match &self.view {
             Some((view, fetched)) if fetched.elapsed() < VIEW_LIFETIME => view.clone(),
@@ -101,11 +117,12 @@ impl Position {
         }
     }
 
-    /// The thread must be held.
+    /// The stack of the current thread, which must be held.
     pub fn backtrace(&self, session: &mut Session) -> Result<Arc<Stack>> {
         self.halt().map_or_else(|| Ok(self.frames(session)?.1), |halt| Ok(halt.hit.stack.clone()))
     }
 
+    /// The thread's physical frames, and its named stack, in which inlined functions have frames too.
     fn frames(&self, session: &mut Session) -> Result<(Vec<LiveFrame>, Arc<Stack>)> {
         let tid = self.thread(session);
         let mut thread = session.stopped(tid)?;
@@ -115,7 +132,7 @@ impl Position {
         Ok((frames, self.halt().map_or(stack, |halt| halt.hit.stack.clone())))
     }
 
-    /// Chooses a frame of the thread, which must be held, and gives the record that shows it.
+    /// Chooses a frame of the thread, which must be held, and returns the record that shows it.
     pub fn choose(&mut self, session: &mut Session, how: FrameMove, count: Option<u64>) -> Result<Record> {
         let (frames, stack) = self.frames(session)?;
         let (now, count) = (self.chosen.map_or(0, |chosen| chosen.number), count.map(|count| count as usize));
@@ -134,10 +151,10 @@ impl Position {
         let outside = named[..number].iter().filter(|frame| !frame.inlined).count();
         // A hit by a call is shown from the caller on, though the thread is in the callee by then.
         let is_callee = |index: usize| {
-            index > 0 && frames.get(index).is_some_and(|it| it.step.pc.get() != named[number].addr)
+            index > 0 && frames.get(index).is_some_and(|frame| frame.step.pc.get() != named[number].addr)
         };
         let index = outside + usize::from(is_callee(outside));
-        self.chosen = Some(Chosen {
+        self.chosen = Some(ChosenFrame {
             number,
             frame: *frames.get(index).ok_or_else(missing)?,
             caller: frames.get(index + 1).copied(),
@@ -147,7 +164,7 @@ impl Position {
     }
 
     /// Where the chosen frame returns to. The thread must be held.
-    pub fn return_point(&mut self, session: &mut Session) -> Result<Return> {
+    pub fn return_point(&mut self, session: &mut Session) -> Result<ReturnPoint> {
         if let Record::Frame { number, stack } = self.choose(session, FrameMove::To, None)?
             && let Some(frame) = stack.frames.shared().get(number).filter(|frame| frame.inlined)
         {
@@ -158,6 +175,6 @@ impl Position {
             Error::new("this is the outermost frame that is known").with_hint("`continue` runs on")
         })?;
         let stack_pointer = crate::arch::stack_pointer(&caller.registers);
-        Ok(Return { tid: self.thread(session), addr: caller.step.pc, stack_pointer })
+        Ok(ReturnPoint { tid: self.thread(session), addr: caller.step.pc, stack_pointer })
     }
 }

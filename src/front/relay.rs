@@ -1,4 +1,9 @@
-//! Signals sent to tripline. A launched command gets them as it would with tripline out of the way.
+//! Handles the signals that are sent to tripline, so that a launched command gets them as it would without
+//! tripline.
+//!
+//! The handlers only note a signal, and [`Relay::check`] acts on it between turns of the loop. A terminal signals
+//! the whole process group, so the command usually has its own copy. A signal for tripline alone is passed on, and
+//! a second one makes tripline give up. With no launched command, a signal ends the session.
 
 use crate::model::Pid;
 use crate::session::{Session, Target};
@@ -10,17 +15,19 @@ use std::time::{Duration, Instant};
 
 const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 const STOPPING: [Signal; 2] = [Signal::SIGTSTP, Signal::SIGTTIN];
-/// A signal sent to the whole process group reaches the command within this time.
+/// A heuristic: a signal that is sent to the whole process group reaches the command within this time.
 const GROUP_DELAY: Duration = Duration::from_millis(40);
 /// How long a command may take to stop itself after Ctrl-Z.
 const STOP_DELAY: Duration = Duration::from_secs(5);
 
 /// Who is running the session, which decides what a signal means.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    /// The signals are the program's own, and are left alone.
+pub enum SignalPolicy {
+    /// The signals belong to the program that uses the library, and are left alone.
     Library,
+    /// Signals are passed on to a launched command.
     Watch,
+    /// A signal ends the session.
     Script,
     /// While a command runs, Ctrl-C is as at a prompt. Between commands it is as in a script.
     Pipe,
@@ -30,39 +37,41 @@ pub enum Role {
 
 /// What a signal asks of the session.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Request {
+pub enum SignalRequest {
+    /// Stop the target, and end the command that is running.
     Interrupt,
+    /// End the session.
     End,
 }
 
+/// The signals that are being dealt with.
 pub struct Relay {
-    role: Role,
+    policy: SignalPolicy,
     /// One of the session's commands is running.
-    is_busy: bool,
+    pub is_busy: bool,
     /// A signal to pass on, unless the command turns out to have got its own.
     to_forward: Option<(Signal, Instant)>,
+    /// The last signal that was passed on.
     forwarded: Option<Signal>,
+    /// A Ctrl-Z or SIGTTIN that tripline has yet to stop for, and when it came.
     stop_request: Option<(Signal, Instant)>,
+    /// The signal that made tripline give up on the command.
     gave_up: Option<Signal>,
 }
 
 impl Relay {
-    pub fn install(role: Role, target: &Target) -> Self {
-        if role != Role::Library {
+    /// Installs the signal handlers that `policy` calls for.
+    pub fn install(policy: SignalPolicy, target: &Target) -> Self {
+        if policy != SignalPolicy::Library {
             // Under nohup a hangup stays ignored. A shell's `&` ignores SIGINT too, but `kill -INT` is meant.
-            let ending = ENDING
-                .into_iter()
-                .filter(|&signal| signal != Signal::SIGHUP || !signals::ignored_at_start(signal));
+            let is_nohup = |signal| signal == Signal::SIGHUP && signals::ignored_at_start(signal);
+            let ending = ENDING.into_iter().filter(|&signal| !is_nohup(signal));
             let launches = matches!(target, Target::Launch(_));
             let stopping =
                 STOPPING.into_iter().filter(|&signal| launches && !signals::ignored_at_start(signal));
             ending.chain(stopping).for_each(signals::catch);
         }
-        Self { role, is_busy: false, to_forward: None, forwarded: None, stop_request: None, gave_up: None }
-    }
-
-    pub fn set_busy(&mut self, is_busy: bool) {
-        self.is_busy = is_busy;
+        Self { policy, is_busy: false, to_forward: None, forwarded: None, stop_request: None, gave_up: None }
     }
 
     /// The status for a signal that made tripline give up on a command that is still running.
@@ -71,38 +80,40 @@ impl Relay {
     }
 
     /// Acts on the signals that have come since the last call.
-    pub fn check(&mut self, session: &Session) -> Option<Request> {
-        if self.role == Role::Library {
+    pub fn check(&mut self, session: &Session) -> Option<SignalRequest> {
+        if self.policy == SignalPolicy::Library {
             return None;
         }
         let (command, mut request) = (session.command(), None);
+        let interrupts =
+            self.policy == SignalPolicy::Prompt || self.policy == SignalPolicy::Pipe && self.is_busy;
         for signal in ENDING {
             let Some(sender) = signals::take(signal) else { continue };
             match (command, sender) {
-                _ if (self.role == Role::Prompt || self.role == Role::Pipe && self.is_busy)
-                    && signal == Signal::SIGINT =>
-                {
-                    request = request.or(Some(Request::Interrupt))
+                _ if interrupts && signal == Signal::SIGINT => {
+                    request = request.or(Some(SignalRequest::Interrupt))
                 }
-                (Some(_), _) if self.role != Role::Watch || self.forwarded == Some(signal) => {
+                (Some(_), _) if self.policy != SignalPolicy::Watch || self.forwarded == Some(signal) => {
                     self.gave_up = Some(signal);
-                    request = Some(Request::End);
+                    request = Some(SignalRequest::End);
                 }
                 (Some(_), Sender::Terminal) if signal != Signal::SIGHUP => {}
                 (Some(_), _) => self.to_forward = Some((signal, Instant::now())),
-                (None, _) => request = Some(Request::End),
+                (None, _) => request = Some(SignalRequest::End),
             }
         }
         if let Some((signal, sent)) = self.to_forward.take_if(|(_, sent)| sent.elapsed() > GROUP_DELAY) {
             let had_its_own =
                 session.since_signal(signal as i32).is_some_and(|ago| ago < sent.elapsed() + GROUP_DELAY);
-            if let Some(command) = command.filter(|_| !had_its_own) {
+            if !had_its_own && let Some(command) = command {
                 let _ = ptrace::signal_process(command.0, signal as i32);
             }
             self.forwarded = Some(signal);
         }
         self.take_stop_request();
-        if let Some((signal, _)) = self.stop_request.take_if(|_| command.is_none()) {
+        if command.is_none()
+            && let Some((signal, _)) = self.stop_request.take()
+        {
             signals::stop_self(signal);
         }
         request
@@ -114,9 +125,10 @@ impl Relay {
         }
     }
 
-    /// The shell sees only tripline, so after Ctrl-Z tripline stops once the command has.
+    /// Handles a job-control stop of the command. The shell sees only tripline, so after Ctrl-Z tripline stops once
+    /// the command has.
     pub fn command_stopped(&mut self, session: &mut Session) {
-        if self.role != Role::Library {
+        if self.policy != SignalPolicy::Library {
             self.take_stop_request();
         }
         if let Some((signal, asked)) = self.stop_request.take()
@@ -134,16 +146,17 @@ pub fn insistent_ending() -> Option<i32> {
     (ENDING.into_iter().map(signals::times_caught).sum::<u64>() > 1).then_some(128 + signal as i32)
 }
 
-/// Whether a signal waits that would interrupt or end the session.
+/// Whether a signal is pending that would interrupt or end the session.
 pub fn is_signalled() -> bool {
     ENDING.into_iter().any(signals::is_pending)
 }
 
-/// From now on SIGUSR1 asks for the log to be opened again.
+/// Makes SIGUSR1 a request to open the log again, as after log rotation.
 pub fn catch_reopen_requests() {
     signals::catch(Signal::SIGUSR1);
 }
 
+/// Whether SIGUSR1 has come since the last call.
 pub fn take_reopen_request() -> bool {
     signals::take(Signal::SIGUSR1).is_some()
 }
@@ -153,7 +166,7 @@ pub fn survive_file_size_limit() {
     signals::catch(Signal::SIGXFSZ);
 }
 
-/// Waits for a launched command that is no longer watched, and gives its status as a shell does.
+/// Waits for a launched command that is no longer watched, and returns its status as a shell does.
 pub fn wait_for_child(pid: Pid) -> i32 {
     loop {
         match ptrace::wait(pid.0, false) {

@@ -1,8 +1,11 @@
-//! The `watch` command: arm, report until the end, and act at the first hit or at a crash if asked.
+//! The `watch` command: arms the watches, and reports until the target ends or the time is up.
+//!
+//! With `--on-hit` or `--on-crash`, it also acts on the first hit or on a crash. The library's `Watcher` runs the
+//! same code. Starting gdb, and waiting for a command that outlives the watch, are left to the caller.
 
 use super::cores::CorePaths;
-use super::driver::{Driver, Outcome};
-use super::relay::Role;
+use super::driver::{Driver, RunOutcome};
+use super::relay::SignalPolicy;
 use crate::model::{Pid, Record, Result, Tid};
 use crate::session::{Catch, Catches, Caught, Crashed, Options, Output, RunEnd, Session, Target, Watch};
 use crate::spec::{Spec, Subject};
@@ -12,13 +15,17 @@ use std::time::{Duration, Instant};
 /// What to do with a thread that is held at the first hit, or at a crash.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
+    /// Detach, and leave the process stopped.
     Stop,
-    /// Without a path, the file is named after the process.
+    /// Write a core file. Without a path, the file is named after the process.
     Core(Option<PathBuf>),
+    /// Hand the stopped process to gdb.
     Gdb,
+    /// Kill the target.
     Kill,
 }
 
+/// What `watch` is asked to do.
 #[derive(Clone)]
 pub struct WatchRequest {
     pub target: Target,
@@ -29,16 +36,17 @@ pub struct WatchRequest {
     pub on_crash: Option<Action>,
 }
 
+/// Runs a watch to its end, and sends its records to `out`.
 pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> RunEnd {
-    let role = if options.owns_signals { Role::Watch } else { Role::Library };
+    let policy = if options.owns_signals { SignalPolicy::Watch } else { SignalPolicy::Library };
     let needs_names = request.specs.iter().any(|spec| !matches!(spec.subject, Subject::Address(_)));
-    let mut driver = match Driver::start(&request.target, role, needs_names, &options, out) {
+    let mut driver = match Driver::start(&request.target, policy, needs_names, &options, out) {
         Ok(driver) => driver,
         Err(ending) => return ending,
     };
     let (debug, failure) =
         watch(&mut driver, request).map_or_else(|error| (None, Some(error)), |debug| (debug, None));
-    let gave_up = driver.gave_up();
+    let gave_up = driver.relay.gave_up();
     let ending = driver.finish(failure);
     match (gave_up, &request.target) {
         (Some(status), _) => RunEnd { status: Some(status), child: None, ..ending },
@@ -49,7 +57,7 @@ pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> RunEn
     }
 }
 
-/// Gives the process and thread to hand to gdb, if any.
+/// Arms the watches and runs the target. Returns the process and thread to hand to gdb, if any.
 fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usize)>> {
     let watch =
         |spec: &Spec| Watch { pin: request.pin, stops: request.on_hit.is_some(), ..Watch::new(spec.clone()) };
@@ -67,7 +75,7 @@ fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usi
             || session.capabilities().watches_kernel() && !session.has_enabled_watch()
     };
     let (mut debug, mut cores) = (None, CorePaths::default());
-    while debug.is_none() && matches!(driver.run(is_over)?, Outcome::Hit | Outcome::Caught) {
+    while debug.is_none() && matches!(driver.run(is_over)?, RunOutcome::Hit | RunOutcome::Caught) {
         let session = driver.session();
         if let Some((halt, action)) = session.take_halt().zip(request.on_hit.as_ref()) {
             // Whatever other threads do until they are held comes after the first hit.
@@ -82,7 +90,8 @@ fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usi
     Ok(debug)
 }
 
-/// Gives the process and thread to hand to gdb, if any.
+/// Does `action` for a thread that is held at a hit or a crash. Returns the process and thread to hand to gdb, if
+/// any.
 pub(super) fn act(
     session: &mut Session,
     cores: &mut CorePaths,

@@ -1,4 +1,7 @@
 //! The one error type: a cause, a fix, and where in the user's text it happened.
+//!
+//! An error is built where the cause is known, and gains its span and source text on the way out. Printing it, with
+//! a caret under the span, is left to `report`.
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,6 +20,7 @@ impl Span {
         Self { start, end }
     }
 
+    /// The span from the start of this one to the end of `last`.
     pub fn to(self, last: Self) -> Self {
         Self { start: self.start, end: last.end }
     }
@@ -40,6 +44,7 @@ impl Source {
         (before.matches('\n').count() + 1, before.rsplit('\n').next().unwrap_or_default().chars().count() + 1)
     }
 
+    /// The text of `span`, or the empty string if the span does not fit this text.
     pub fn slice(&self, span: Span) -> &str {
         self.text.get(span.start..span.end).unwrap_or_default()
     }
@@ -89,7 +94,7 @@ struct Details {
 }
 
 impl Error {
-    /// Names the limit in place of the hint, if one is what `cause` comes from.
+    /// If `cause` comes from a resource limit, replaces the hint by one that names the limit.
     pub(crate) fn or_limit(self, cause: &std::io::Error) -> Self {
         let hint = match cause.raw_os_error() {
             Some(libc::EMFILE) => "the limit on open files is used up; raise it with `ulimit -n`",
@@ -100,6 +105,7 @@ impl Error {
         self.with_kind(ErrorKind::LimitReached).with_hint(hint)
     }
 
+    /// The error for a thread or process, called `what`, that could not be started.
     pub(crate) fn no_task(what: &str, cause: &std::io::Error) -> Self {
         Self::new(format!("cannot start {what}: {cause}"))
             .with_kind(ErrorKind::LimitReached)
@@ -117,10 +123,9 @@ impl Error {
         self
     }
 
-    /// Puts a likelier fix before those that it has.
+    /// Puts a likelier fix before the hints that the error already has.
     pub(crate) fn with_first_hint(self, hint: &str) -> Self {
-        let hints: Vec<&str> = std::iter::once(hint).chain(self.hint()).collect();
-        let hints = hints.join("\n");
+        let hints = self.hint().map_or(hint.into(), |others| format!("{hint}\n{others}"));
         self.with_hint(hints)
     }
 
@@ -129,17 +134,19 @@ impl Error {
         self
     }
 
-    /// Points at `span`, unless a narrower place was given first.
+    /// Points at `span`, unless the error points somewhere already.
     pub(crate) fn at(mut self, span: Span) -> Self {
         self.0.span.get_or_insert(span);
         self
     }
 
+    /// Points at `span`, in place of any earlier span.
     pub(crate) fn repointed(mut self, span: Span) -> Self {
         self.0.span = Some(span);
         self
     }
 
+    /// Names the text that the span refers to, unless the error has one already.
     pub(crate) fn within(mut self, source: &Arc<Source>) -> Self {
         self.0.source.get_or_insert_with(|| source.clone());
         self

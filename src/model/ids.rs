@@ -1,4 +1,4 @@
-//! The names of things, each with a type of its own so that one cannot pass for another.
+//! Identifiers, each with a type of its own so that one cannot pass for another.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Pid(pub i32);
 
+/// A thread, by the id that `gettid` returns.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Tid(pub i32);
 
@@ -17,7 +18,7 @@ impl Pid {
     }
 }
 
-/// Whose debug registers, as in perf: a thread's, or for the kernel a CPU's.
+/// The owner of a set of debug registers, as in perf: a thread, or for a kernel watch a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Context {
     Thread(Tid),
@@ -49,17 +50,18 @@ impl fmt::Display for WatchId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SpaceId(pub u32);
 
-/// Never reused, so a late trap cannot be misread.
+/// An armed breakpoint. No id is used twice, so a late trap cannot be taken for another breakpoint's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BreakpointId(pub u32);
 
-/// Later instances have greater ones.
+/// An instance. A later instance has a greater id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct InstanceId(u64);
 
 impl InstanceId {
     pub const FIRST: Self = Self(0);
 
+    /// An id that has not been used before.
     pub fn fresh() -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         Self(MADE.fetch_add(1, Ordering::Relaxed))

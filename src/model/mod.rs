@@ -1,65 +1,61 @@
-//! Plain data that every other layer shares. Nothing here does I/O.
+//! Plain data that every other layer shares. Nothing here does I/O or depends on another folder.
+//!
+//! Every name is re-exported, so callers write `crate::model::Addr` whichever part defines it.
+//!
+//! | Part | Holds |
+//! |---|---|
+//! | `memory` | Addresses, ranges, kinds of access, and bytes that may be only partly known |
+//! | `types` | The target's types, paths into them, and decoded values |
+//! | `language` | The rules that differ between C, C++, Rust, Go and Fortran |
+//! | `term` | Expressions with every name resolved: addresses and conditions |
+//! | `places` | What is watched: shapes, instances, objects and their hooks, and the traps on them |
+//! | `stacks` | Named frames and stacks, and the pool that shares them |
+//! | `output` | What tripline reports: events, hits, gaps, summaries and records |
+//! | `error`, `ids`, `text` | The error type, typed identifiers, and helpers for text |
 
-mod access;
-mod activity;
-mod addr;
-mod bytes;
-mod crash;
 mod error;
-mod event;
-mod gap;
-mod hit;
 mod ids;
-mod instance;
 pub mod language;
-mod lifecycle;
-mod object;
-mod overwrite;
-mod path;
-mod record;
-mod remark;
-mod shape;
-mod stack;
-mod stack_pool;
-mod summary;
+mod memory;
+mod output;
+mod places;
+mod stacks;
 mod term;
 mod text;
-mod trap;
 mod types;
-mod value;
-mod words;
 
-pub use access::{Access, AddrRange, Bits, Modes, SizeSource};
-pub use activity::Activity;
-pub use addr::Addr;
-pub use bytes::Bytes;
-pub use crash::{Crash, Origin, Verdict};
 pub use error::{Error, ErrorKind, Result, Source, Span};
-pub use event::{Backend, Event, Move, Placed};
-pub use gap::{Gap, GapKind};
-pub use hit::{Change, Hit, Mode, Task, ValueSource};
 pub use ids::{BreakpointId, Context, InstanceId, Pid, SpaceId, Tid, WatchId};
-pub use instance::{
+pub use language::Language;
+pub use memory::access::{Access, AddrRange, Bits, Modes, SizeSource};
+pub use memory::addr::Addr;
+pub use memory::bytes::Bytes;
+pub use memory::patch::{Contents, Patch, changed_runs};
+pub use memory::words::Words;
+pub use output::activity::Activity;
+pub use output::crash::{Crash, Origin, Verdict};
+pub use output::event::{Backend, Event, Move, Placed};
+pub use output::gap::{Gap, GapKind};
+pub use output::hit::{Change, Hit, Mode, Task, ValueSource};
+pub use output::record::{Record, Symbol, ThreadRow, WatchRow};
+pub use output::remark::Remark;
+pub use output::summary::{PartCount, PartCounts, Site, SiteCounts, Summary, WatchSummary};
+pub use places::instance::{
     Backing, Call, CallFrame, Coroutine, Cover, HEAD_BYTES, Hook, Instance, Lifetime, Purpose, ValueId,
 };
-pub use language::Language;
-pub use lifecycle::{
+pub use places::lifecycle::{
     Block, Carrier, Census, Duty, Entrance, Exit, Hooked, Lifecycle, OwnCode, Rank, SizeGuess,
 };
-pub use object::{HeapObject, name_of_block, position_in_block};
-pub use overwrite::{Contents, Patch, changed_runs};
-pub use path::{Holder, Step};
-pub use record::{Record, Symbol, ThreadRow, WatchRow};
-pub use remark::Remark;
-pub use shape::{Every, Extent, MAX_WHOLE_BYTES, Naming, Part, Shape, shows_parts, unit_of};
-pub use stack::{Frame, Stack};
-pub use stack_pool::StackPool;
-pub use summary::{PartCount, PartCounts, Site, SiteCounts, Summary, WatchSummary};
+pub use places::object::{HeapObject, name_of_block, position_in_block};
+pub use places::shape::{Every, Extent, MAX_WHOLE_BYTES, Naming, Part, Shape, shows_parts, unit_of};
+pub use places::trap::{Comm, Method, Paired, Registers, Returned, Trap, VectorRegisters};
+pub use stacks::pool::StackPool;
+pub use stacks::stack::{Frame, Stack};
 pub use term::{BinaryOp, Caller, CallerDatum, Environment, Field, Input, Moment, Number, Term, WhichCall};
 pub use text::{decode_text, is_invisible, plural, printable, until_nul, without_groups};
-pub use trap::{Comm, Method, Paired, Registers, Returned, Trap, VectorRegisters};
-pub use types::{
+pub use types::definition::{
     Bounds, Descriptor, Dimension, Kind, Layout, Member, Pointee, Type, TypeHandle, Variant, VirtualBase,
 };
-pub use value::Value;
-pub use words::Words;
+pub use types::path::Holder;
+pub use types::step::Step;
+pub use types::value::Value;

@@ -1,12 +1,20 @@
-//! Typed expressions with every name resolved. A term is a place's address or a condition;
-//! tripline evaluates it here, and the BPF emitter translates the same tree for the kernel.
+//! Terms: typed expressions in which every name has been resolved.
+//!
+//! A place's address is a term. Each load in it is a pointer that can move the place, and gets a slot that holds
+//! the thread. Its inputs, such as the thread pointer, a frame address or a CPU's offset, are filled in for each
+//! thread, call or CPU. Conditions are terms too: tripline evaluates them here, and `arming/bpf` translates the
+//! same tree for the kernel.
+//!
+//! The caller supplies inputs and memory through an [`Environment`]. Whatever that does not know makes the result
+//! `None`, which is never the same as false.
 
 mod range;
 
 use super::{Addr, AddrRange, Bits, Tid};
 use std::ops::RangeInclusive;
 
-/// How 64 bits are read. Integers are kept extended to 64 bits, floats as their own bit pattern.
+/// The arithmetic type of a 64-bit value. Integers are kept extended to 64 bits, and floats as their own bit
+/// pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Number {
     Int { bits: u8, signed: bool },
@@ -59,7 +67,7 @@ pub struct Field {
     pub len: u8,
     pub bits: Option<Bits>,
     pub signed: bool,
-    /// In an address: it is read again only when a pointer beside it is written, and takes no slot.
+    /// In an address, this load takes no slot. It is read again only when a pointer beside it is written.
     pub is_unwatched: bool,
 }
 
@@ -80,40 +88,48 @@ impl Field {
     }
 }
 
-/// A call that is in progress, with its program counter somewhere in `code`.
+/// A function call that is in progress, with its program counter somewhere in `code`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Caller {
     pub code: AddrRange,
     pub which: WhichCall,
 }
 
+/// Which call of a function is meant, where a stack has several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WhichCall {
-    /// Of the thread that asks.
+    /// The innermost call in the thread for which the term is evaluated.
     Innermost,
-    /// The one whose variables are in view. It has yet to be replaced by the next.
+    /// The call whose variables are in scope. This is a placeholder, which becomes `At` once that call is known.
     InView,
-    /// That thread's, with this frame address.
+    /// The call of this thread that has this frame address.
     At(Tid, Addr),
 }
 
+/// What a term reads from a [`Caller`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CallerDatum {
-    /// 0 if there is no such call.
+    /// The call's program counter, or 0 if there is no such call.
     Pc,
+    /// The call's canonical frame address.
     FrameAddress,
-    /// With the end of the code through which the compiler keeps a variable in it, even across calls.
+    /// A register by its DWARF number, and the end of the code through which the compiler keeps the variable in it,
+    /// even across calls.
     Register(u16, Addr),
 }
 
-/// Something that depends on who runs, and where.
+/// A value that depends on which thread runs and where, so that it is known only when the term is evaluated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Input {
+    /// The thread's id.
     Tid,
+    /// The id of the thread's process.
     Pid,
+    /// The number of the CPU that the thread runs on.
     Cpu,
     /// The first or second 8 bytes of the thread's name.
     CommWord(u8),
+    /// The base of the thread's thread-local storage.
     ThreadPointer,
     /// The canonical frame address of the call whose local is meant.
     FrameAddress,
@@ -121,14 +137,15 @@ pub enum Input {
     Register(u16),
     /// A general register of the thread at each hit, or with `None` its program counter.
     AtHit(Option<u8>),
-    /// Something that takes unwinding a stack.
+    /// A register or address of a call further out, which takes unwinding a stack.
     OfCaller(Caller, CallerDatum),
-    /// What its caller passed in a register, by the caller's debug information.
+    /// What the caller passed in a register, recovered from the caller's debug information (DWARF's entry value).
     Passed(u8),
     /// A register as it was when the call that is returning began.
     AtEntry(u8),
-    /// The address of the object that the place lies in, and its number.
+    /// The address of the object that the place lies in.
     Object,
+    /// The number of the object that the place lies in, from 1.
     Nth,
     /// How far the file whose debug information this comes from is from its link-time address.
     LoadBias,
@@ -137,27 +154,26 @@ pub enum Input {
     /// The address of the running task's `task_struct`.
     Current,
     /// The present value of a script variable, as this kind of number.
-    Variable {
-        index: usize,
-        number: Number,
-    },
+    Variable { index: usize, number: Number },
     /// How many hits a watch has had so far.
     Hits(u32),
 }
 
 impl Input {
-    /// Whether it is the script's, and so known without the target.
+    /// Whether the value comes from the script, and so is known without the target.
     pub fn is_of_script(self) -> bool {
         matches!(self, Self::Variable { .. } | Self::Hits(_))
     }
 }
 
+/// Before an access, or after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Moment {
     Old,
     New,
 }
 
+/// An operator of C with two operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BinaryOp {
     Add,
@@ -186,6 +202,7 @@ impl BinaryOp {
         matches!(self, Equal | NotEqual | Less | LessOrEqual | Greater | GreaterOrEqual)
     }
 
+    /// The result of a comparison.
     fn holds<T: PartialOrd>(self, a: T, b: T) -> bool {
         match self {
             Self::Equal => a == b,
@@ -197,7 +214,7 @@ impl BinaryOp {
         }
     }
 
-    /// `None` when the result is undefined: an integer divided by zero.
+    /// The result for operands of type `number`. `None` when an integer is divided by zero.
     fn apply(self, number: Number, a: u64, b: u64) -> Option<u64> {
         if number.is_float() {
             let (a, b) = (number.to_float(a), number.to_float(b));
@@ -226,45 +243,39 @@ impl BinaryOp {
     }
 }
 
+/// An expression whose value is 64 bits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Term {
+    /// A constant.
     Const(u64),
+    /// A value from the [`Environment`].
     Input(Input),
-    Load {
-        addr: Box<Term>,
-        field: Field,
-    },
+    /// A number in the target's memory.
+    Load { addr: Box<Term>, field: Field },
     /// Part of the watched place, before or after the access.
-    Watched {
-        moment: Moment,
-        offset: u64,
-        field: Field,
-    },
-    Convert {
-        from: Number,
-        to: Number,
-        operand: Box<Term>,
-    },
-    /// `And` and `Or` take operands of 0 or 1, and skip the right one when the left decides.
-    Binary {
-        op: BinaryOp,
-        number: Number,
-        left: Box<Term>,
-        right: Box<Term>,
-    },
+    Watched { moment: Moment, offset: u64, field: Field },
+    /// A conversion between arithmetic types, as by a cast in C.
+    Convert { from: Number, to: Number, operand: Box<Term> },
+    /// An operation in the type `number`. `And` and `Or` take operands of 0 or 1, and skip the right one when the
+    /// left decides.
+    Binary { op: BinaryOp, number: Number, left: Box<Term>, right: Box<Term> },
     /// The present value in the script's map with this index.
-    Entry {
-        map: usize,
-        key: Box<Term>,
-    },
-    /// The second if the first is not zero, and otherwise the third. Only that one is evaluated.
+    Entry { map: usize, key: Box<Term> },
+    /// C's `?:`. Only the chosen operand is evaluated.
     Choice(Box<[Term; 3]>),
 }
 
 /// What a term is evaluated against. `None` means "not known here".
 pub trait Environment {
-    fn input(&self, input: Input) -> Option<u64>;
-    fn load(&self, addr: Addr, len: u8) -> Option<u128>;
+    /// The value of an input.
+    fn input(&self, _input: Input) -> Option<u64> {
+        None
+    }
+    /// `len` bytes of memory as a little-endian number.
+    fn load(&self, _addr: Addr, _len: u8) -> Option<u128> {
+        None
+    }
+    /// The value for `key` in the script's map with this index.
     fn entry(&self, _map: usize, _key: u64) -> Option<u64> {
         None
     }
@@ -282,17 +293,10 @@ pub trait Environment {
     }
 }
 
+/// The environment that knows nothing, in which only constants have values.
 struct Nothing;
 
-impl Environment for Nothing {
-    fn input(&self, _: Input) -> Option<u64> {
-        None
-    }
-
-    fn load(&self, _: Addr, _: u8) -> Option<u128> {
-        None
-    }
-}
+impl Environment for Nothing {}
 
 impl From<Addr> for Term {
     fn from(addr: Addr) -> Self {
@@ -309,12 +313,12 @@ impl Term {
         Self::Choice([condition, then, otherwise].into()).folded()
     }
 
-    /// One that never has a value.
+    /// A term that never has a value.
     pub fn unknown() -> Self {
         Self::binary(BinaryOp::Divide, Number::ADDRESS, Self::Const(0), Self::Const(0))
     }
 
-    /// `left` and `right` as addresses or sizes.
+    /// An operation on two addresses or sizes.
     pub fn of_words(op: BinaryOp, left: Self, right: Self) -> Self {
         Self::binary(op, Number::ADDRESS, left, right)
     }
@@ -331,7 +335,7 @@ impl Term {
         Self::binary(BinaryOp::Add, Number::ADDRESS, self, offset)
     }
 
-    /// For an address: the pointer that it is an offset from.
+    /// The pointer that this address is an offset from.
     pub fn base(&self) -> &Self {
         match self {
             Self::Binary { op: BinaryOp::Add, left, .. } => left.base(),
@@ -344,10 +348,12 @@ impl Term {
         Self::Load { addr: self.into(), field: Field::unsigned(8) }
     }
 
+    /// The term as a constant, if it is one.
     fn folded(self) -> Self {
         self.constant().map_or(self, Self::Const)
     }
 
+    /// The value, if it depends on neither inputs nor memory.
     pub fn constant(&self) -> Option<u64> {
         self.evaluate(&Nothing)
     }
@@ -361,6 +367,7 @@ impl Term {
         self.evaluate(env).map(Addr::new)
     }
 
+    /// The value in `env`. `None` if it needs something that `env` does not know, or divides by zero.
     pub fn evaluate(&self, env: &dyn Environment) -> Option<u64> {
         match self {
             Self::Const(value) => Some(*value),
@@ -371,11 +378,8 @@ impl Term {
             }
             Self::Convert { from, to, operand } => {
                 let raw = operand.evaluate(env)?;
-                Some(if from.is_float() || to.is_float() {
-                    to.encode_float(from.to_float(raw))
-                } else {
-                    to.wrap(raw)
-                })
+                let has_float = from.is_float() || to.is_float();
+                Some(if has_float { to.encode_float(from.to_float(raw)) } else { to.wrap(raw) })
             }
             Self::Binary { op: op @ (BinaryOp::And | BinaryOp::Or), left, right, .. } => {
                 // Either side alone can settle the answer, even when the other is unknown.
@@ -407,7 +411,7 @@ impl Term {
         self.evaluate(&range::OnlyNew { len, range }) == Some(0)
     }
 
-    /// Whether it reads the watched place as it was at that moment.
+    /// Whether the term reads `old`, or `new`, as `wanted` says.
     pub fn reads_watched(&self, wanted: Moment) -> bool {
         self.subterms().iter().any(|term| matches!(term, Self::Watched { moment, .. } if *moment == wanted))
     }
@@ -439,11 +443,12 @@ impl Term {
         loads
     }
 
-    /// For an address: the loads that take a slot each, since a write to one moves it.
+    /// The loads of an address that take a slot each, since a write to one moves the place.
     pub fn pointers(&self) -> Vec<(&Self, Field)> {
         self.loads().into_iter().filter(|(_, field)| !field.is_unwatched).collect()
     }
 
+    /// Whether the term has an input that is `wanted`.
     pub fn uses(&self, wanted: impl Fn(Input) -> bool) -> bool {
         self.subterms().iter().any(|term| matches!(term, Self::Input(input) if wanted(*input)))
     }
@@ -459,7 +464,7 @@ impl Term {
                 Self::binary(*op, *number, left.replaced(replacement), right.replaced(replacement))
             }
             Self::Choice(terms) => {
-                Self::Choice(terms.each_ref().map(|it| it.replaced(replacement)).into()).folded()
+                Self::Choice(terms.each_ref().map(|term| term.replaced(replacement)).into()).folded()
             }
             Self::Entry { map, key } => Self::Entry { map: *map, key: key.replaced(replacement).into() },
             leaf => leaf.clone(),

@@ -1,9 +1,12 @@
-//! Whether a watch can be had with these capabilities and slots, and what it will not see.
+//! Decides whether a watch can be had with these capabilities and slots, and says what it will not see.
+//!
+//! Each `check_` function returns an error that names the cause and the fix, so that a watch is refused before the
+//! target runs where that is possible. `watch` calls them as it learns more: first with the spec alone, then with
+//! the place, and last with all the watches together.
 
-use super::TargetKind;
-use super::reserve::{Role, reservation, reservation_of_hooks, shrink_estimate, too_large};
+use super::reserve::{SlotUse, reservation, reservation_of_hooks, shrink_estimate, too_large};
 use super::slots::{self, Need};
-use super::{Capabilities, Obstacle, Untraced, Wide};
+use super::{Capabilities, Obstacle, TargetKind, Untraced, Wide};
 use crate::arch;
 use crate::model::{
     Access, Addr, AddrRange, Error, ErrorKind, GapKind, Input, Kind, Modes, Placed, Remark, Result,
@@ -13,9 +16,10 @@ use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
 use std::collections::BTreeSet;
 
+/// The largest place that is watched without debug registers.
 const MAX_WIDE_BYTES: u64 = 1 << 30;
 
-const WHY_NO_SYSTEM_CALLS: &str = if arch::SEES_KERNEL_ACCESS {
+const WHY_NO_SYSCALLS: &str = if arch::SEES_KERNEL_ACCESS {
     "seeing them takes root, CAP_PERFMON or perf_event_paranoid at most 1"
 } else {
     "the kernel does not report them on this processor"
@@ -30,11 +34,20 @@ pub struct Claim<'a> {
     pub pinned: bool,
 }
 
+/// The other enabled watches, which compete with one watch for slots.
+#[derive(Default)]
+pub struct OtherWatches<'a> {
+    /// The claims of the watches that have a place so far.
+    pub claims: Vec<Claim<'a>>,
+    /// How many there are in all. Each that has no place yet is expected to take one slot.
+    pub count: usize,
+}
+
 fn unsupported(message: impl Into<String>, hint: &str) -> Error {
     Error::new(message).with_kind(ErrorKind::Unsupported).with_hint(hint)
 }
 
-/// Who keeps threads from being held, and what to do about it.
+/// What keeps threads from being held, as the subject of a sentence, and the fix.
 fn why_none_is_held(can: &Capabilities) -> (&'static str, &'static str) {
     match can.target {
         TargetKind::Untraced(Untraced::Forbidden) => ("--trace never", "use --trace auto"),
@@ -48,7 +61,7 @@ fn why_none_is_held(can: &Capabilities) -> (&'static str, &'static str) {
     }
 }
 
-/// Refuses what can be refused before any name is looked up.
+/// Refuses what can be refused before any name is looked up. `stops` says that a hit is to stop its thread.
 pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()> {
     let refusal = match spec.modes {
         _ if stops && can.watches_kernel() => {
@@ -62,7 +75,7 @@ pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()>
             unsupported("user code never touches kernel memory, so `:u` would see nothing", "leave it out")
         }
         Some(Modes { kernel: true, .. }) if !can.watches_kernel() && !can.sees_system_calls => unsupported(
-            format!("`:k` asks for the kernel's accesses, but {WHY_NO_SYSTEM_CALLS}"),
+            format!("`:k` asks for the kernel's accesses, but {WHY_NO_SYSCALLS}"),
             "leave it out; an unseen write then shows as a change",
         ),
         _ => return Ok(()),
@@ -70,7 +83,7 @@ pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()>
     Err(spec.blame(refusal))
 }
 
-/// Refuses `--wide pages` where that cannot be had, even by tracing.
+/// Refuses `--wide pages` where pages cannot be protected, even if tracing were started.
 pub fn check_wide(can: &Capabilities) -> Result<()> {
     let traced =
         if can.can_start_tracing() { Capabilities { target: TargetKind::Traced, ..*can } } else { *can };
@@ -102,7 +115,8 @@ pub fn check_size(can: &Capabilities, placed: &Placed, spec: &Spec) -> Result<()
     }
 }
 
-/// Refuses a place in a process that the method cannot follow.
+/// Refuses a place in a process that could only be followed by holding threads, where none can be held.
+/// `may_unload` says that the place lies in a library that was loaded with `dlopen`.
 pub fn check_in_process(
     can: &Capabilities,
     claim: Claim,
@@ -134,6 +148,7 @@ pub fn check_in_process(
     Err(unsupported(format!("{who} never holds a thread, so it cannot follow {what}"), fix))
 }
 
+/// Refuses a place that a kernel watch cannot follow.
 pub fn check_in_kernel(
     can: &Capabilities,
     place: &Place,
@@ -158,15 +173,13 @@ pub fn check_in_kernel(
     }
 }
 
-/// Refuses to wait for the file that `missing` names, where its coming would go unnoticed.
+/// Refuses to wait for the library or program that `missing` names, if its arrival would go unnoticed.
 pub fn check_waiting(can: &Capabilities, missing: Error) -> Result<()> {
-    match missing {
-        _ if can.can_hold() || can.watches_kernel() => Ok(()),
-        error => {
-            let (who, fix) = why_none_is_held(can);
-            Err(error.with_hint(format!("{who} cannot wait for a library or a program; {fix}")))
-        }
+    if can.can_hold() || can.watches_kernel() {
+        return Ok(());
     }
+    let (who, fix) = why_none_is_held(can);
+    Err(missing.with_hint(format!("{who} cannot wait for a library or a program; {fix}")))
 }
 
 /// The error for a command that needs a held thread, where there is none.
@@ -179,12 +192,10 @@ pub fn no_held_thread(can: &Capabilities) -> Error {
     }
 }
 
-pub fn blind_spots(
-    can: &Capabilities,
-    Claim { spec, place, pinned, .. }: Claim,
-    in_slots: bool,
-    is_readable: bool,
-) -> Vec<Remark> {
+/// The blind spots of a watch. `in_slots` says that debug registers cover it, and `is_readable` that the target's
+/// memory can be read.
+pub fn blind_spots(can: &Capabilities, claim: Claim, in_slots: bool, is_readable: bool) -> Vec<Remark> {
+    let Claim { spec, place, pinned, .. } = claim;
     let (label, is_data) = (spec.label(), place.access != Access::Execute);
     let mut sentences = Vec::new();
     if can.counts_only
@@ -194,8 +205,7 @@ pub fn blind_spots(
             .push(format!("The count for `{label}` is of all traps on its bytes; --summary sorts them out."));
     }
     if is_data && in_slots && spec.modes.is_none() && can.widest_modes(place.access) == Modes::USER {
-        sentences
-            .push(format!("Accesses by the kernel, as in read(2), are not seen: {WHY_NO_SYSTEM_CALLS}."));
+        sentences.push(format!("Accesses by the kernel, as in read(2), are not seen: {WHY_NO_SYSCALLS}."));
     }
     if place.uses(Input::ThreadPointer) {
         sentences.push(format!("Each copy of `{label}` is watched only for its own thread's accesses."));
@@ -204,11 +214,10 @@ pub fn blind_spots(
         sentences.push(format!("Each copy of `{label}` is watched only on its own CPU."));
     }
     if can.watches_kernel() && place.pointer_count() > 0 && place.lifecycle.is_none() {
-        sentences.push(match pinned {
-            true => {
-                format!("The pointers on the way to `{label}` were read once: a move or a free is not seen.")
-            }
-            false => format!("If what `{label}` lies in is freed while its pointer stays, that is not seen."),
+        sentences.push(if pinned {
+            format!("The pointers on the way to `{label}` were read once: a move or a free is not seen.")
+        } else {
+            format!("If what `{label}` lies in is freed while its pointer stays, that is not seen.")
         });
     }
     if can.watches_kernel() && is_data && !is_readable {
@@ -217,65 +226,59 @@ pub fn blind_spots(
     sentences.into_iter().chain(place.blind_spots.clone()).map(Remark::BlindSpot).collect()
 }
 
-fn reservations(can: &Capabilities, claims: &[Claim]) -> Vec<Need<(u32, Role)>> {
+/// What one thread needs for all the claims. Counted traps cannot be told apart afterwards, so with `--count` only
+/// hooks share slots.
+fn reservations(can: &Capabilities, claims: &[Claim]) -> Vec<Need<(u32, SlotUse)>> {
     let of_claim = |&Claim { watch, spec, place, pinned }: &Claim| match &place.lifecycle {
         Some(lifecycle) => reservation_of_hooks(lifecycle, watch.number),
         None => reservation(place, watch.number, can.modes(place.access, spec.modes), pinned),
     };
-    claims
-        .iter()
-        .flat_map(of_claim)
-        .map(|need| Need { shareable: !can.counts_only || need.purpose.1 == Role::Hook, ..need })
-        .collect()
+    let is_shareable = |role| !can.counts_only || role == SlotUse::Hook;
+    let needs = claims.iter().flat_map(of_claim);
+    needs.map(|need| Need { shareable: is_shareable(need.purpose.1), ..need }).collect()
 }
 
+/// Whether the place may give up its slots. The rule is that of `Placed::can_go_wide`.
 fn can_go_wide(can: &Capabilities, place: &Place) -> bool {
     can.wide != Wide::Off && place.access == Access::Write && place.size_source != SizeSource::Gap
 }
 
-/// Refuses claims that cannot all be armed at once. `waits` says that a hook takes a slot too.
+/// Refuses claims that cannot all be armed at once, even if every place that can do so goes wide. `waits` says that
+/// a hook on the loader takes a slot too.
 pub fn check_room(can: &Capabilities, claims: &[Claim], waits: bool) -> Result<()> {
     /// More bytes than this never fit, however they lie.
-    const HOPELESS: u64 = 256;
+    const MAX_BYTES_IN_SLOTS: u64 = 256;
     let flexible: BTreeSet<u32> =
         claims.iter().filter(|claim| can_go_wide(can, claim.place)).map(|claim| claim.watch.number).collect();
     let mut needs = reservations(can, claims);
     let bytes = needs.iter().fold(0, |sum: u64, need| sum.saturating_add(need.bytes.len));
-    if (flexible.is_empty() || bytes <= HOPELESS)
+    if (flexible.is_empty() || bytes <= MAX_BYTES_IN_SLOTS)
         && let result = check_slots(can, claims, needs.clone(), waits, false)
         && (result.is_ok() || flexible.is_empty())
     {
         return result;
     }
-    needs.retain(|need| need.purpose.1 != Role::Data || !flexible.contains(&need.purpose.0));
+    needs.retain(|need| need.purpose.1 != SlotUse::Data || !flexible.contains(&need.purpose.0));
     check_slots(can, claims, needs, waits, can.protects_pages().is_ok())
 }
 
+/// Refuses `needs` if they do not fit, and says in the error how many slots each claim takes.
 fn check_slots(
     can: &Capabilities,
     claims: &[Claim],
-    mut needs: Vec<Need<(u32, Role)>>,
+    mut needs: Vec<Need<(u32, SlotUse)>>,
     waits: bool,
-    keeps_one: bool,
+    protects_pages: bool,
 ) -> Result<()> {
-    let hook = Need {
-        purpose: (0, Role::Hook),
-        bytes: AddrRange { addr: Addr::NULL, len: 1 },
-        access: Access::Execute,
-        modes: Modes::USER,
-        holds: false,
-        shareable: false,
-    };
-    needs.extend(std::iter::repeat_n(hook, usize::from(waits) + usize::from(keeps_one)));
+    let hook = Need { shareable: false, ..Need::hook((0, SlotUse::Hook), Addr::NULL) };
+    needs.extend(std::iter::repeat_n(hook, usize::from(waits) + usize::from(protects_pages)));
     let planned = slots::plan(can.rules, &needs);
     if slots::fits(can.rules, &planned) {
         return Ok(());
     }
     let share = |&Claim { watch, spec, place, .. }: &Claim| {
-        let count = planned
-            .iter()
-            .filter(|slot| slot.purposes.iter().any(|(whose, _)| *whose == watch.number))
-            .count();
+        let is_own = |(whose, _): &(u32, SlotUse)| *whose == watch.number;
+        let count = planned.iter().filter(|slot| slot.purposes.iter().any(is_own)).count();
         let len = match place.access {
             Access::Execute => String::new(),
             _ => format!(" ({})", plural(place.len, "byte")),
@@ -283,45 +286,44 @@ fn check_slots(
         (count > 0).then(|| format!("{}{len} takes {count}", spec.label()))
     };
     let mut shares: Vec<String> = claims.iter().filter_map(share).collect();
-    shares.extend(waits.then(|| "waiting for a library takes 1".into()));
-    shares.extend(keeps_one.then(|| "protecting pages takes 1, which --wide scan does not".into()));
+    if waits {
+        shares.push("waiting for a library takes 1".into());
+    }
+    if protects_pages {
+        shares.push("protecting pages takes 1, which --wide scan does not".into());
+    }
     let (needed, there) = (planned.len(), can.rules.data_slots);
     Err(Error::new(format!("the watches need {needed} slots, but there are {there}: {}", shares.join(", ")))
         .with_kind(ErrorKind::TooFewSlots)
         .with_hint("watch fewer places, or smaller parts of them; --pin frees the slots that pointers take"))
 }
 
-fn slots_left(can: &Capabilities, others: &[Claim], other_watches: usize) -> u64 {
-    let (reserved, _) = slots::demand(&slots::plan(can.rules, &reservations(can, others)));
-    can.rules.data_slots.saturating_sub(reserved + other_watches.saturating_sub(others.len()) as u64)
+/// How many data slots the other watches leave free.
+fn slots_left(can: &Capabilities, others: &OtherWatches) -> u64 {
+    let (reserved, _) = slots::demand(&slots::plan(can.rules, &reservations(can, &others.claims)));
+    can.rules.data_slots.saturating_sub(reserved + others.count.saturating_sub(others.claims.len()) as u64)
 }
 
-/// Whether the pointers on the way to a place in the kernel can be followed, beside the other watches. Each
-/// CPU's own pointers move at every switch of tasks.
-pub fn can_follow_in_kernel(
-    can: &Capabilities,
-    place: &Place,
-    others: &[Claim],
-    other_watches: usize,
-) -> bool {
+/// Whether the pointers on the way to a place in the kernel can be followed, beside the other watches. A per-CPU
+/// pointer never can, since it may move at every task switch.
+pub fn can_follow_in_kernel(can: &Capabilities, place: &Place, others: &OtherWatches) -> bool {
     let own = can.rules.count(AddrRange { addr: Addr::NULL, len: place.len });
     let own = if own > can.rules.data_slots { 1 } else { own };
     can.hears_hooks()
         && !place.uses(Input::CpuOffset)
-        && own + place.pointer_count() as u64 <= slots_left(can, others, other_watches)
+        && own + place.pointer_count() as u64 <= slots_left(can, others)
 }
 
-/// Cuts an estimated size that would crowd out the other watches. There are `other_watches` of them,
-/// of which those with a place so far are `others`. The bytes that are cut off may belong to the
-/// variable, so they are a gap.
+/// Cuts an estimated size that would leave the other watches too few slots. The bytes that are cut off may belong
+/// to the variable, so they are a gap.
 pub fn fit_estimate(
     can: &Capabilities,
-    (watch, place): (WatchId, &mut Place),
+    watch: WatchId,
+    place: &mut Place,
     label: &str,
-    others: &[Claim],
-    other_watches: usize,
+    others: &OtherWatches,
 ) -> Vec<Remark> {
-    let free = slots_left(can, others, other_watches);
+    let free = slots_left(can, others);
     let Some(cause) = shrink_estimate(place, label, can.rules, free.max(1)) else { return Vec::new() };
     partly_watched(watch, label, cause)
 }
@@ -336,14 +338,11 @@ pub fn unknown_size(Claim { watch, spec, place, .. }: Claim) -> Vec<Remark> {
         return Vec::new();
     }
     let (label, len) = (spec.label(), place.len);
-    partly_watched(
-        watch,
-        label,
-        format!("Only the first {len} bytes of `{label}` are watched; its size is not known"),
-    )
+    let cause = format!("Only the first {len} bytes of `{label}` are watched; its size is not known");
+    partly_watched(watch, label, cause)
 }
 
-/// `cause` is a sentence without its full stop.
+/// The warning and the gap for a variable whose end may be unwatched. `cause` is a sentence without its full stop.
 fn partly_watched(watch: WatchId, label: &str, cause: String) -> Vec<Remark> {
     let warning =
         Error::new(format!("{cause}.")).with_hint(format!("if you know its size, give it: `{label}/LEN`"));

@@ -1,4 +1,8 @@
-//! A breakpoint as the arming layer takes it, and the part of a watch's filtering that the kernel can do.
+//! A breakpoint as `arming` takes it, and the part of a watch's filtering that a BPF program can do.
+//!
+//! The kernel drops a trap only when it is sure. tripline decodes an instruction at its first trap, and writes its
+//! [`SiteFacts`] to a table that the BPF program reads. Unknown instructions, string instructions and
+//! floating-point arithmetic are passed up, and tripline judges everything that arrives.
 
 use crate::arch::{self, AddressForm, Arithmetic, Instruction, Operand, Update};
 use crate::model::{Access, Addr, AddrRange, BinaryOp, Field, Input, Modes, Number, Purpose, Term, ValueId};
@@ -11,40 +15,45 @@ pub const MAX_TRAP_DELAY_NS: u64 = 10_000_000;
 pub const USUAL_TRAP_DELAY_NS: u64 = 200_000;
 /// How many values a condition may read from memory without holding the thread.
 pub const MAX_CAPTURED_LOADS: usize = 12;
-/// The same with those that tell who a task was.
+/// How many values are read at a trap in all, including those that identify the task of a kernel hit.
 const MAX_LOADS: usize = 22;
+/// The deepest term that is translated to BPF.
 const MAX_KERNEL_DEPTH: usize = 40;
 
+/// What happens to a thread at a trap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Response {
     /// Record the hit, and let the thread run.
     Record,
     /// Record the hit, and hold the thread if the filter lets the hit through.
     RecordAndHold,
+    /// Hold the thread at every trap, so that tripline can read it.
     Hold,
+    /// Only count the trap.
     Count,
 }
 
+/// What to set in one slot, and what to capture when it fires.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Breakpoint {
     pub slot: AddrRange,
     pub access: Access,
     pub modes: Modes,
     pub response: Response,
-    /// It takes no slot, and fires when the kernel's function at `slot` returns.
+    /// The breakpoint is a kretprobe. It takes no slot, and fires when the kernel's function at `slot` returns.
     pub is_kretprobe: bool,
     /// The bytes to read at each hit; none for execution.
     pub capture: AddrRange,
-    /// Only for a breakpoint that is the whole of one watch.
+    /// What the kernel may drop. Only a breakpoint that covers exactly one whole instance has a filter.
     pub filter: Option<Filter>,
-    /// With a filter: the value that it keeps across the traps that it drops.
+    /// The value that the filter keeps track of across the traps that it drops.
     pub value: Option<ValueId>,
-    /// What the conditions read besides, inner loads first.
+    /// The other memory to read at each trap, as for conditions, inner loads first.
     pub loads: Vec<(Term, Field)>,
 }
 
 impl Breakpoint {
-    /// Whether it also fires for bytes outside `place`.
+    /// Whether the breakpoint also fires for bytes outside `place`.
     pub fn reaches_beyond(&self, place: AddrRange) -> bool {
         self.slot.hull(place) != place
     }
@@ -58,9 +67,10 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    /// Whether it only adds the accesses of system calls to another slot's, and so can be done without.
+    /// Whether the breakpoint only adds the accesses of syscalls to another slot's, and so can be done without.
     pub fn is_spare(&self) -> bool {
-        let is_watched_in_user_code = |purpose: &Purpose| purpose.watched().is_some_and(|it| it.modes.user);
+        let is_watched_in_user_code =
+            |purpose: &Purpose| purpose.watched().is_some_and(|instance| instance.modes.user);
         !self.breakpoint.modes.user && self.purposes.iter().all(is_watched_in_user_code)
     }
 
@@ -68,40 +78,41 @@ impl Assignment {
     pub fn serves_same_watches(&self, other: &Self) -> bool {
         let role = |purpose: &Purpose| (purpose.watch(), std::mem::discriminant(purpose));
         let covers = |a: &Self, b: &Self| {
-            b.purposes.iter().all(|it| a.purposes.iter().any(|own| role(own) == role(it)))
+            b.purposes.iter().all(|purpose| a.purposes.iter().any(|own| role(own) == role(purpose)))
         };
         covers(self, other) && covers(other, self)
     }
 
-    /// Whether `next` takes over some of its bytes for the same watch.
+    /// Whether `next` takes over some of this breakpoint's bytes for the same watch.
     pub fn is_continued_by(&self, next: &Self) -> bool {
         let is_kept = |purpose: &Purpose| next.purposes.iter().any(|other| other.watch() == purpose.watch());
         self.breakpoint.slot.overlaps(next.breakpoint.slot) && self.purposes.iter().any(is_kept)
     }
 }
 
-/// The kernel drops a hit only when it is sure. Everything else goes to tripline, which judges again.
+/// The tests by which the kernel may drop a trap. It does so only when it is sure.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Filter {
     pub condition: Option<Term>,
     pub changed_only: bool,
-    /// For a bit-field: a write that leaves these bits alone is no hit at all.
+    /// The mask of a watched bit-field. A write that leaves these bits alone is no hit at all.
     pub own_bits: Option<u64>,
 }
 
-/// A store that waits for a protected page.
+/// A store that has faulted on a protected page.
 #[derive(Clone)]
 pub struct Store {
     pub instruction: Rc<Instruction>,
-    /// If it is one of the many of a routine like `memcpy`: where that returns to.
+    /// The return address, if the store is one of many in a routine such as `memcpy`.
     pub copy_returns_to: Option<Addr>,
 }
 
-/// What is known of an instruction after its first hit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the kernel's filter is told about an instruction after its first trap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SiteFacts {
     pub verdict: Verdict,
-    /// Where it stores or loads, how many bytes, and their source. Without it, memory is read.
+    /// The address that the instruction accesses, the width in bytes, and the source of the data. Without these,
+    /// the filter reads memory.
     pub operand: Option<(AddressForm, u64, Operand)>,
     pub writes: bool,
     /// What combines the source in `operand` with the old value, to give the new one.
@@ -113,33 +124,29 @@ pub struct SiteFacts {
     pub holds: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the kernel's filter does with an instruction's traps. The numbers are read by the BPF program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Verdict {
-    /// tripline must see each of its traps.
+    /// Every trap is passed up to tripline.
+    #[default]
     Unknown = 0,
+    /// The filter evaluates its tests.
     Judge = 1,
-    /// `--allow` names its function.
+    /// The traps are dropped, because `--allow` names the instruction's function.
     Allowed = 2,
-    /// It makes the kind of access that the watch does not report.
+    /// The traps are dropped, because the watch does not report this kind of access.
     Ignored = 3,
 }
 
 impl SiteFacts {
-    /// For an instruction whose traps are all passed up.
+    /// The facts for an instruction whose traps are all passed up.
     pub fn passing_up(holds: bool) -> Self {
-        Self {
-            verdict: Verdict::Unknown,
-            operand: None,
-            writes: true,
-            arithmetic: None,
-            sets_flags: false,
-            holds,
-        }
+        Self { writes: true, holds, ..Self::default() }
     }
 
-    /// `None` for an instruction whose hits tripline must see, such as one that repeats.
+    /// The facts about `instruction`. `None` if tripline must see its traps, as for a string instruction.
     pub fn of(instruction: &Instruction, breakpoint: &Breakpoint, verdict: Verdict) -> Option<Self> {
-        let mut facts = Self { verdict, writes: false, ..Self::passing_up(false) };
+        let mut facts = Self { verdict, ..Self::default() };
         if breakpoint.access == Access::Execute {
             return Some(facts);
         }
@@ -181,15 +188,16 @@ impl SiteFacts {
 pub fn capturable<'a>(terms: impl Iterator<Item = &'a Term>, watched: u64) -> Vec<(Term, Field)> {
     let mut loads = Vec::new();
     for load in terms.flat_map(Term::loads).map(|(addr, field)| (addr.clone(), field)) {
-        if loads.len() < MAX_LOADS
-            && load.1.len <= 8
-            && runs_in_kernel(&load.0, watched)
-            && !loads.contains(&load)
-        {
+        if loads.len() < MAX_LOADS && can_capture(&load.0, load.1, watched) && !loads.contains(&load) {
             loads.push(load);
         }
     }
     loads
+}
+
+/// Whether BPF can read `field` at `addr` during a trap. `watched` is as for [`runs_in_kernel`].
+pub fn can_capture(addr: &Term, field: Field, watched: u64) -> bool {
+    field.len <= 8 && runs_in_kernel(addr, watched)
 }
 
 /// Whether BPF computes `term` exactly as tripline does. It has no floating-point arithmetic.
@@ -199,12 +207,9 @@ pub fn runs_in_kernel(term: &Term, watched: u64) -> bool {
         let inner = |term| supported(term, watched, depth + 1);
         depth < MAX_KERNEL_DEPTH
             && match term {
-                Term::Const(_)
-                | Term::Input(Input::Tid | Input::Pid | Input::Cpu | Input::CommWord(_) | Input::Current) => {
-                    true
-                }
+                Term::Const(_) | Term::Input(Input::AtHit(_) | Input::Current) => true,
+                Term::Input(Input::Tid | Input::Pid | Input::Cpu | Input::CommWord(_)) => true,
                 Term::Input(Input::Register(number)) => usize::from(*number) < arch::REGISTER_NAMES.len(),
-                Term::Input(Input::AtHit(_)) => true,
                 Term::Input(_) | Term::Choice(_) | Term::Entry { .. } => false,
                 Term::Load { addr, field } => field.len <= 8 && inner(addr),
                 Term::Watched { offset, field, .. } => offset + u64::from(field.len) <= watched,

@@ -1,4 +1,7 @@
-//! What the chosen method can do for this user on this machine.
+//! What the chosen method can do for this user, on this machine and target.
+//!
+//! `arming` finds these facts out. Every other layer asks for a capability and never for the method, so a new
+//! method changes no code outside `arming`.
 
 use crate::arch::SlotRules;
 use crate::model::{Access, Modes};
@@ -21,13 +24,13 @@ pub enum Untraced {
     NotNeeded,
     /// The method is `sample`.
     Sampling,
-    /// By `--trace never`.
+    /// The user gave `--trace never`.
     Forbidden,
     /// Another debugger has the target.
     Taken,
 }
 
-/// What takes the places that the debug registers cannot hold.
+/// How places are watched that the debug registers cannot hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wide {
@@ -38,7 +41,7 @@ pub enum Wide {
     Pages,
     /// Comparing with a copy.
     Scan,
-    /// Nothing: they are refused.
+    /// Such places are refused.
     Off,
 }
 
@@ -49,9 +52,10 @@ pub struct Obstacle {
     pub fix: &'static str,
 }
 
-/// The rest of the engine asks these, and never which method gave them.
+/// What can be armed, and what can be learned at a trap.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
+    /// The number of slots, and the ranges that one can cover.
     pub rules: SlotRules,
     pub target: TargetKind,
     /// A trap can be recorded while its thread runs on, and so can be lost.
@@ -60,7 +64,7 @@ pub struct Capabilities {
     pub filters: bool,
     /// Traps are only counted.
     pub counts_only: bool,
-    /// A system call's access to a process's memory traps.
+    /// A syscall's access to a process's memory traps.
     pub sees_system_calls: bool,
     /// Two slots can watch the same bytes.
     pub slots_overlap: bool,
@@ -81,7 +85,8 @@ impl Capabilities {
         self.target == TargetKind::Traced
     }
 
-    /// Whether a hook's traps are heard of: in the kernel a moment later, and otherwise with the thread held.
+    /// Whether tripline learns of a hook's traps: in a process with the thread held, and in the kernel a moment
+    /// later.
     pub fn hears_hooks(&self) -> bool {
         self.can_hold() || self.watches_kernel() && !self.counts_only
     }
@@ -91,11 +96,12 @@ impl Capabilities {
         matches!(self.target, TargetKind::Untraced(_))
     }
 
+    /// Whether the target is not traced yet, and may be.
     pub fn can_start_tracing(&self) -> bool {
         self.target == TargetKind::Untraced(Untraced::NotNeeded)
     }
 
-    /// Whether what does not fit the registers has its pages protected.
+    /// Whether wide instances have their pages protected, and if not, why they are only compared.
     pub fn protects_pages(&self) -> Result<(), Obstacle> {
         let (why, fix) = match self.target {
             TargetKind::Kernel => ("the kernel's own pages cannot be protected", "watch a smaller part"),
@@ -127,9 +133,10 @@ impl Capabilities {
 
     /// The levels in which a watch counts, if its spec asks for `asked`.
     pub fn modes(&self, access: Access, asked: Option<Modes>) -> Modes {
-        asked
-            .filter(|_| access != Access::Execute || self.watches_kernel())
-            .unwrap_or(self.widest_modes(access))
+        match asked {
+            Some(modes) if access != Access::Execute || self.watches_kernel() => modes,
+            _ => self.widest_modes(access),
+        }
     }
 
     /// Whether every write to a place that is watched for `access` traps.

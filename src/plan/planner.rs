@@ -1,11 +1,18 @@
 //! Works out the breakpoints of one thread or CPU, and what must go without when slots are short.
+//!
+//! A [`Demand`] lists what is wanted. The planner adds it to a budget in the order of priority: the needed hooks,
+//! the context's own instances, spare hooks, unload hooks, probes, other threads' local variables, and last the
+//! extra slots for syscalls. Whatever is left out becomes a gap or a blind spot. The caller arms the result.
+//!
+//! Which instances are wide is in the table, and how they are watched is not. [`Planner::overflow`] names those
+//! that must give up their slots. `arming` tries `pages` for them and falls back to `scan`, also later, without the
+//! table changing.
 
-use super::TargetKind;
-use super::breakpoint::{MAX_CAPTURED_LOADS, capturable, runs_in_kernel};
+use super::breakpoint::{MAX_CAPTURED_LOADS, can_capture, capturable, runs_in_kernel};
 use super::slots::{self, Need, Planned};
-use super::{Assignment, Breakpoint, Capabilities, Filter, Response, Wide};
+use super::{Assignment, Breakpoint, Capabilities, Filter, Response, TargetKind, Wide};
 use crate::arch::{self, SlotRules};
-use crate::model::{Access, Addr, AddrRange, Field, GapKind, Hook, Instance, Modes, Purpose, Remark, Term};
+use crate::model::{Access, Addr, AddrRange, GapKind, Hook, Instance, Modes, Purpose, Remark, Term};
 use std::rc::Rc;
 
 /// With more threads than this, each call's variable is watched only in its own thread.
@@ -22,34 +29,36 @@ pub struct Wanted {
 /// All that one thread or CPU should have armed, from the most needed to the least.
 #[derive(Default)]
 pub struct Demand {
-    /// These tell when a place comes to be, and room was kept for them.
+    /// The hooks that tell when a place begins to exist. Admission has kept room for them.
     pub hooks: Vec<(Hook, Addr)>,
     /// One more slot is kept, for the return of a call that may come.
     pub keeps_return_slot: bool,
-    /// These come after the instances. Each has what to say if it gets no slot.
+    /// The hooks that come after the instances, each with the remark to make if it gets no slot.
     pub spare_hooks: Vec<((Hook, Addr), Option<Remark>)>,
-    /// These take no slot.
+    /// The hooks on returns in the kernel, which take no slot.
     pub kretprobes: Vec<(Hook, Addr)>,
-    /// The kernel runs on after a trap, so these are read at once: at a hook, or with `None` at any hit.
+    /// Terms to read during a trap, because the kernel runs on after it: at this hook, or with `None` at any hit.
     pub captured: Vec<(Option<Hook>, Term)>,
-    /// Everyone's instances and its own, with the calls from the outermost in.
+    /// The instances of everyone and of this context, with its calls from the outermost in.
     pub own: Vec<Wanted>,
     /// Some instance in the space is wide, and so some slot is kept for its backend.
     pub keeps_slot: bool,
-    /// These get the slots that are left, the newest first.
+    /// The probes, which get the slots that are left, the newest first.
     pub probes: Vec<Wanted>,
-    /// These tell when a place goes.
+    /// The hooks that tell when a place ceases to exist.
     pub unload_hooks: Vec<(Hook, Addr)>,
     /// The calls of other threads, whose variables any thread may write. `None` if there are too many threads.
     pub others: Option<Vec<Wanted>>,
 }
 
+/// The breakpoints of one context.
 pub struct Plan {
     pub assignments: Vec<Assignment>,
     /// A gap or a blind spot for each thing that had to be left out.
     pub omissions: Vec<Remark>,
 }
 
+/// Plans slots under one set of capabilities and options. It keeps no state between plans.
 #[derive(Clone, Copy)]
 pub struct Planner {
     can: Capabilities,
@@ -64,11 +73,13 @@ struct Budget {
 }
 
 impl Budget {
+    /// The number of slots that execute breakpoints draw on. Where they have none of their own, as on x86, these
+    /// are the data slots.
     fn execute_slots(&mut self) -> &mut u64 {
         self.rules.execute_slots.as_mut().unwrap_or(&mut self.rules.data_slots)
     }
 
-    /// Adds all of `more` or none, and tells which.
+    /// Adds all of `more` if they fit, and otherwise none. Returns whether they were added.
     fn add(&mut self, more: impl IntoIterator<Item = Need<Purpose>>) -> bool {
         let before = self.needs.len();
         self.needs.extend(more);
@@ -82,21 +93,23 @@ impl Budget {
     }
 }
 
-/// Calls in several threads can have one watch on the same bytes. With a slot each, one access would
-/// be as many hits.
-fn merge_twins(all: Vec<Planned<Purpose>>) -> Vec<Planned<Purpose>> {
-    let identity =
-        |it: &Planned<Purpose>| (it.slot, it.access, it.modes, it.holds, it.capture, it.purposes[0].watch());
+/// Merges the slots that serve one watch on the same bytes, as calls in several threads can have. With a slot each,
+/// one access would be as many hits.
+fn merge_duplicates(all: Vec<Planned<Purpose>>) -> Vec<Planned<Purpose>> {
+    let identity = |slot: &Planned<Purpose>| {
+        (slot.slot, slot.access, slot.modes, slot.holds, slot.capture, slot.purposes[0].watch())
+    };
     let mut merged: Vec<Planned<Purpose>> = Vec::new();
     for planned in all {
-        match merged.iter_mut().find(|twin| identity(twin) == identity(&planned)) {
-            Some(twin) => twin.purposes.extend(planned.purposes),
+        match merged.iter_mut().find(|earlier| identity(earlier) == identity(&planned)) {
+            Some(earlier) => earlier.purposes.extend(planned.purposes),
             None => merged.push(planned),
         }
     }
     merged
 }
 
+/// The gap for an instance that got no slots.
 fn left_out(instance: &Instance) -> Remark {
     let kind = if instance.frame().is_some() { GapKind::Call } else { GapKind::Object };
     let label = &instance.placed.label;
@@ -104,7 +117,8 @@ fn left_out(instance: &Instance) -> Remark {
     Remark::gap(Some(instance.watch), kind, cause)
 }
 
-/// Other threads reach a variable whose address is never taken only through a wild pointer, so that is no gap.
+/// The remark for a local variable that is watched only in its own thread. If its address is never taken, other
+/// threads reach it only through a wild pointer, so that is a blind spot and no gap.
 fn unshared(instance: &Instance) -> Remark {
     let label = &instance.placed.label;
     let cause =
@@ -115,6 +129,7 @@ fn unshared(instance: &Instance) -> Remark {
     Remark::gap(Some(instance.watch), GapKind::Thread, cause)
 }
 
+/// The blind spot for an instance that has no slot for the accesses of syscalls.
 pub fn system_calls_unseen(instance: &Instance) -> Remark {
     let label = &instance.placed.label;
     Remark::BlindSpot(format!(
@@ -136,7 +151,7 @@ fn unload_unnoticed(hook: Hook) -> Remark {
 }
 
 impl Planner {
-    /// The last two say whether `--changed` and `--allow` are in force.
+    /// `changed_only` and `allows_functions` say whether `--changed` and `--allow` are in force.
     pub fn new(can: Capabilities, changed_only: bool, allows_functions: bool) -> Self {
         Self { can, changed_only, allows_functions }
     }
@@ -150,8 +165,9 @@ impl Planner {
         Self { can: Capabilities { target: TargetKind::Traced, ..self.can }, ..self }
     }
 
+    /// Assigns slots to as much of `demand` as fits.
     pub fn plan(&self, demand: &Demand) -> Plan {
-        let mut budget = self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok());
+        let mut budget = self.budget_for_arming(demand);
         let mut omissions = Vec::new();
         for wanted in Self::by_priority(&demand.own) {
             let all = self.needs_of(wanted);
@@ -176,41 +192,28 @@ impl Planner {
         for probe in &demand.probes {
             budget.add(self.needs_of(probe));
         }
+        let is_call_in_slots = |own: &&Wanted| own.instance.frame().is_some() && !own.instance.is_wide();
         let unwatched: Vec<&Wanted> = match &demand.others {
             Some(others) => others.iter().filter(|wanted| !budget.add(self.needs_of(wanted))).collect(),
-            None => demand
-                .own
-                .iter()
-                .filter(|it| it.instance.frame().is_some() && !it.instance.is_wide())
-                .collect(),
+            None => demand.own.iter().filter(is_call_in_slots).collect(),
         };
         omissions.extend(unwatched.into_iter().map(|wanted| unshared(&wanted.instance)));
         let in_slots = demand.own.iter().filter(|wanted| !wanted.instance.is_wide());
-        for Wanted { instance, .. } in in_slots.filter(|wanted| self.records_system_calls(wanted)) {
+        for Wanted { instance, .. } in in_slots.filter(|wanted| self.records_syscalls(wanted)) {
             let need = |bytes| Need { modes: Modes::KERNEL, holds: false, ..self.data_need(instance, bytes) };
             if instance.modes.user && !budget.add(instance.range.map(need)) {
                 omissions.push(system_calls_unseen(instance));
             }
         }
-        let planned = merge_twins(slots::plan(budget.rules, &budget.needs));
+        let planned = merge_duplicates(slots::plan(budget.rules, &budget.needs));
         let in_slots = planned.into_iter().map(|planned| self.assign(planned, demand));
-        Plan {
-            assignments: in_slots
-                .chain(demand.kretprobes.iter().map(|hook| self.kretprobe(hook, demand)))
-                .collect(),
-            omissions,
-        }
+        let kretprobes = demand.kretprobes.iter().map(|hook| self.kretprobe(hook, demand));
+        Plan { assignments: in_slots.chain(kretprobes).collect(), omissions }
     }
 
     fn hook_need(&self, &(hook, addr): &(Hook, Addr)) -> Need<Purpose> {
-        Need {
-            purpose: Purpose::Hook(hook),
-            bytes: AddrRange { addr, len: 1 },
-            access: Access::Execute,
-            modes: self.can.widest_modes(Access::Execute),
-            holds: !self.can.watches_kernel(),
-            shareable: true,
-        }
+        let (modes, holds) = (self.can.widest_modes(Access::Execute), !self.can.watches_kernel());
+        Need { modes, holds, ..Need::hook(Purpose::Hook(hook), addr) }
     }
 
     fn kretprobe(&self, hook: &(Hook, Addr), demand: &Demand) -> Assignment {
@@ -221,7 +224,8 @@ impl Planner {
         assignment
     }
 
-    /// The hooks' needs. With `keeps_slot`, one slot is set aside for the backend of the wide instances.
+    /// A budget that starts with the hooks' needs. With `keeps_slot`, one slot is set aside for the backend of the
+    /// wide instances.
     fn budget(&self, demand: &Demand, keeps_slot: bool) -> Budget {
         let mut rules = self.can.rules;
         // Protecting pages takes an execute breakpoint, and a probe a data one.
@@ -236,26 +240,33 @@ impl Planner {
         budget
     }
 
+    /// The budget for arming. Only `pages` has a slot set aside; probes take what is left.
+    fn budget_for_arming(&self, demand: &Demand) -> Budget {
+        self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok())
+    }
+
     /// Whether the hooks and all of the context's own instances have slots.
     pub fn covers(&self, demand: &Demand) -> bool {
-        let mut budget = self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok());
+        let mut budget = self.budget_for_arming(demand);
         budget.add(demand.own.iter().flat_map(|wanted| self.needs_of(wanted)))
     }
 
-    /// Whether a thread can take one more call, beside the hooks and its other instances.
+    /// Whether a thread can watch the variable of one more call, in slots or as a wide instance.
     pub fn has_room_for(&self, demand: &Demand, call: &Wanted) -> bool {
         let goes_wide = self.is_flexible(call) || call.instance.is_wide();
         goes_wide && call.instance.pointers.is_empty() || self.has_slots_for(demand, call)
     }
 
+    /// Whether `new` gets slots beside the hooks and the context's other instances.
     pub fn has_slots_for(&self, demand: &Demand, new: &Wanted) -> bool {
-        let mut budget = self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok());
+        let mut budget = self.budget_for_arming(demand);
         for wanted in Self::by_priority(&demand.own) {
             budget.add(self.needs_of(wanted));
         }
         budget.add(self.needs_of(new))
     }
 
+    /// Whether an instance has slots now, and could go wide.
     fn is_flexible(&self, Wanted { instance, .. }: &Wanted) -> bool {
         self.can.wide != Wide::Off && !instance.is_wide() && instance.placed.can_go_wide()
     }
@@ -278,17 +289,18 @@ impl Planner {
             misfits.map(|wanted| wanted.instance.clone()).collect::<Vec<_>>()
         };
         let found = misfits(demand.keeps_slot);
-        let starts_keeping = !demand.keeps_slot && found.iter().any(|it| self.keeps_slot_for(it));
+        let starts_keeping = !demand.keeps_slot && found.iter().any(|instance| self.keeps_slot_for(instance));
         if starts_keeping { misfits(true) } else { found }
     }
 
-    /// Whether a wide instance is worth a slot. A probe would seldom come before a call is over, and an
-    /// object is better off with that slot for itself.
+    /// Whether a slot is kept for a wide instance's backend. `pages` always needs one. Under `scan` it is a
+    /// heuristic: a probe would seldom come before a call is over, and an object is better off with that slot for
+    /// itself.
     pub fn keeps_slot_for(&self, instance: &Instance) -> bool {
         instance.frame().is_none() && instance.object().is_none() || self.can.protects_pages().is_ok()
     }
 
-    /// Fixed places first, then those that move, then the objects, then the calls.
+    /// Sorts instances: fixed places first, then those behind pointers, then objects, then local variables.
     fn by_priority(all: &[Wanted]) -> Vec<&Wanted> {
         let mut sorted: Vec<&Wanted> = all.iter().collect();
         sorted.sort_by_key(|Wanted { instance, .. }| {
@@ -297,6 +309,7 @@ impl Planner {
         sorted
     }
 
+    /// The needs of an instance's pointers, and of its own bytes unless it is wide.
     fn needs_of(&self, wanted: &Wanted) -> Vec<Need<Purpose>> {
         let (instance, shareable) = (&wanted.instance, !self.can.counts_only);
         let pointer = |&bytes| Need {
@@ -307,16 +320,18 @@ impl Planner {
             holds: !self.can.watches_kernel(),
             shareable,
         };
-        let data = instance.range.filter(|_| !instance.is_wide()).map(|bytes| {
-            match self.records_system_calls(wanted) {
-                true if instance.modes.user => {
-                    Need { modes: Modes::USER, holds: true, ..self.data_need(instance, bytes) }
-                }
-                true => self.data_need(instance, bytes),
-                false => Need { holds: self.must_hold(wanted), ..self.data_need(instance, bytes) },
-            }
-        });
-        instance.pointers.iter().map(pointer).chain(data).collect()
+        let mut needs: Vec<_> = instance.pointers.iter().map(pointer).collect();
+        if !instance.is_wide()
+            && let Some(bytes) = instance.range
+        {
+            let need = self.data_need(instance, bytes);
+            needs.push(match self.records_syscalls(wanted) {
+                true if instance.modes.user => Need { modes: Modes::USER, holds: true, ..need },
+                true => need,
+                false => Need { holds: self.must_hold(wanted), ..need },
+            });
+        }
+        needs
     }
 
     fn data_need(&self, instance: &Rc<Instance>, bytes: AddrRange) -> Need<Purpose> {
@@ -324,15 +339,17 @@ impl Planner {
         Need { purpose, bytes, access, modes: instance.modes, holds: false, shareable: !self.can.counts_only }
     }
 
-    /// Holding a thread is a signal, which cuts a system call short. So where it is held only because
-    /// the method always does that, the accesses of system calls get slots of their own, which record.
-    fn records_system_calls(&self, wanted: &Wanted) -> bool {
+    /// Whether the accesses of syscalls get slots of their own, which record. A thread is held with SIGSTOP, which
+    /// would cut a syscall short. So a hit in a syscall is recorded, where the thread would be held only because
+    /// the method always does that.
+    fn records_syscalls(&self, wanted: &Wanted) -> bool {
         !self.can.streams
             && self.can.slots_overlap
             && wanted.instance.modes.kernel
             && !self.needs_held_thread(wanted)
     }
 
+    /// Whether every trap of the instance holds its thread.
     fn must_hold(&self, wanted: &Wanted) -> bool {
         let is_better_held = !self.can.streams || wanted.instance.placed.needs_live_stack;
         self.can.can_hold() && (is_better_held || self.needs_held_thread(wanted))
@@ -346,9 +363,8 @@ impl Planner {
         let watched = if instance.placed.shows_parts() { 0 } else { instance.placed.len.min(8) };
         let reads_live = instance.condition.as_ref().is_some_and(|condition| {
             let loads = condition.loads();
-            let capturable = |(addr, field): &(&Term, Field)| field.len <= 8 && runs_in_kernel(addr, watched);
             loads.len() > MAX_CAPTURED_LOADS
-                || !loads.iter().all(capturable)
+                || !loads.iter().all(|&(addr, field)| can_capture(addr, field, watched))
                 || condition.uses(|input| !input.is_of_script() && !runs_in_kernel(&Term::Input(input), 0))
         });
         instance.frame().is_some() || reads_live || *stops && !self.stops_in_kernel(instance)
@@ -360,6 +376,7 @@ impl Planner {
         self.can.filters && !arch::TRAPS_BEFORE_ACCESS && is_one_slot && self.filter_for(instance).is_some()
     }
 
+    /// The kernel's filter for an instance, if one is both useful and safe.
     fn filter_for(&self, instance: &Instance) -> Option<Filter> {
         let fits = |term: &Term| {
             runs_in_kernel(term, instance.placed.len) && term.loads().len() <= MAX_CAPTURED_LOADS
@@ -371,13 +388,11 @@ impl Planner {
         // An inherited filter keeps the value for one process, and would miss what the others write.
         let is_shared = self.can.inherits() && instance.backing.is_some_and(|backing| backing.shared);
         // The copy that a probe's place is compared with must learn of every store.
-        (is_useful && !is_shared && instance.whole().is_none()).then_some(Filter {
-            condition,
-            changed_only,
-            own_bits,
-        })
+        let is_probe = instance.whole().is_some();
+        (is_useful && !is_shared && !is_probe).then_some(Filter { condition, changed_only, own_bits })
     }
 
+    /// Gives a planned slot its response, its filter, and the memory to capture.
     fn assign(&self, planned: Planned<Purpose>, demand: &Demand) -> Assignment {
         let Planned { slot, access, modes, holds, capture, purposes } = planned;
         let instances: Vec<&Rc<Instance>> = purposes.iter().filter_map(Purpose::watched).collect();
@@ -390,31 +405,23 @@ impl Planner {
         } else {
             Response::Record
         };
-        let mut breakpoint = Breakpoint {
-            slot,
-            access,
-            modes,
-            response,
-            is_kretprobe: false,
-            capture,
-            filter: None,
-            value: None,
-            loads: vec![],
-        };
+        let (mut filter, mut value, mut loads) = (None, None, Vec::new());
         if self.can.filters && !holds {
-            let is_alone = purposes.len() == 1 && instances.iter().all(|it| it.whole().is_none());
+            let is_alone = purposes.len() == 1 && instances.iter().all(|instance| instance.whole().is_none());
             let watched = if is_alone { capture.len.min(8) } else { 0 };
-            let is_for_it = |hook: &Option<Hook>| {
-                hook.map_or(!instances.is_empty(), |it| purposes.contains(&Purpose::Hook(it)))
+            let is_served = |hook: &Option<Hook>| {
+                hook.map_or(!instances.is_empty(), |hook| purposes.contains(&Purpose::Hook(hook)))
             };
-            let captured = demand.captured.iter().filter(|(hook, _)| is_for_it(hook)).map(|(_, term)| term);
+            let captured = demand.captured.iter().filter(|(hook, _)| is_served(hook)).map(|(_, term)| term);
             let conditions = instances.iter().filter_map(|instance| instance.condition.as_ref());
-            breakpoint.loads = capturable(conditions.chain(captured), watched);
+            loads = capturable(conditions.chain(captured), watched);
             if let ([Purpose::Watch(only)], true) = (&purposes[..], capture == slot) {
-                breakpoint.filter = self.filter_for(only);
-                breakpoint.value = breakpoint.filter.as_ref().and(only.value_id());
+                filter = self.filter_for(only);
+                value = filter.as_ref().and(only.value_id());
             }
         }
+        let breakpoint =
+            Breakpoint { slot, access, modes, response, is_kretprobe: false, capture, filter, value, loads };
         Assignment { breakpoint: breakpoint.into(), purposes: purposes.into() }
     }
 }

@@ -1,88 +1,87 @@
-//! The slots that a place will take, known before its address is; and what to say when they are too many.
+//! Counts the slots that a place will take before its address is known, and explains a place that takes too many.
+//!
+//! Addresses that vary by thread, call or pointer are replaced by placeholders, and planned as real ones are. The
+//! count assumes that such a place will be well aligned. If it is not, the planner reports a gap at run time.
 
 use super::slots::{Need, demand, plan};
 use crate::arch::SlotRules;
 use crate::model::{
-    Access, Addr, AddrRange, Backend, Environment, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Modes,
-    Placed, Rank, SizeSource, Term, Type, plural,
+    Access, Addr, AddrRange, Backend, Environment, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Member,
+    Modes, Placed, Rank, SizeSource, Term, Type, plural,
 };
 use crate::sizer::Place;
 use crate::spec::{Spec, Subject};
 
+/// What a reserved slot is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum SlotUse {
+    /// The place's own bytes.
     Data,
+    /// A pointer on the way to the place.
     Pointer,
-    /// A breakpoint that tells when the place comes to be.
+    /// A breakpoint that tells when the place begins to exist.
     Hook,
 }
 
-/// Stands in for what is not known yet with well-aligned addresses that collide with nothing.
-struct Imagined(u64);
+/// An environment that answers with well-aligned addresses, which collide with nothing real.
+struct PlaceholderAddresses(u64);
 
-impl Environment for Imagined {
+impl Environment for PlaceholderAddresses {
     fn input(&self, _: Input) -> Option<u64> {
         Some(self.0)
     }
 
     fn load(&self, addr: Addr, len: u8) -> Option<u128> {
-        Some(if len < 4 {
-            0
-        } else {
-            (self.0 + (addr.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 52 << 16)).into()
-        })
+        let scattered = self.0 + (addr.get().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 52 << 16);
+        // A narrow load is an index or a flag, and not a pointer.
+        Some(if len < 4 { 0 } else { scattered.into() })
     }
 }
 
-/// What one thread needs for `place`. Each `watch` imagines different addresses.
-pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec<Need<(u32, Role)>> {
-    let imagined = Imagined(1 << 60 | u64::from(watch) << 32);
+/// What one thread needs for `place`. Each `watch` gets different placeholders, so that two watches do not seem to
+/// share a slot.
+pub fn reservation(place: &Place, watch: u32, modes: Modes, pinned: bool) -> Vec<Need<(u32, SlotUse)>> {
+    let placeholders = PlaceholderAddresses(1 << 60 | u64::from(watch) << 32);
     let need = |role, term: &Term, len, access, modes| {
-        let bytes = AddrRange { addr: term.address(&imagined).unwrap_or(Addr::NULL), len };
+        let bytes = AddrRange { addr: term.address(&placeholders).unwrap_or(Addr::NULL), len };
         Need { purpose: (watch, role), bytes, access, modes, holds: false, shareable: true }
     };
     let hooks = place.sites.iter().filter_map(|site| Some(site.call.as_ref()?.hook)).chain(place.resolver);
-    let mut needs: Vec<_> =
-        hooks.map(|hook| need(Role::Hook, &hook.into(), 1, Access::Execute, Modes::USER)).collect();
-    for site in place.sites.iter().take(if place.is_in_frames() || place.lifecycle.is_some() {
-        1
-    } else {
-        usize::MAX
-    }) {
-        needs.push(need(Role::Data, &site.addr, place.len, place.access, modes));
+    let mut needs = Vec::from_iter(hooks.map(|addr| Need::hook((watch, SlotUse::Hook), addr)));
+    // A place in calls or objects is at one site at a time. Any other is at all its sites at once.
+    let is_at_one_site = place.is_in_frames() || place.lifecycle.is_some();
+    for site in place.sites.iter().take(if is_at_one_site { 1 } else { usize::MAX }) {
+        needs.push(need(SlotUse::Data, &site.addr, place.len, place.access, modes));
         let in_moving_stack = site.call.as_ref().is_some_and(|call| call.moving_stack.is_some());
+        // The pointer to the top of the stack takes a slot. Any input serves as its placeholder.
         if in_moving_stack && site.addr.uses(|input| input == Input::FrameAddress) && !pinned {
-            needs.push(need(Role::Pointer, &Term::Input(Input::Tid), 8, Access::Write, modes));
+            needs.push(need(SlotUse::Pointer, &Term::Input(Input::Tid), 8, Access::Write, modes));
         }
-        let pointers = site.addr.pointers().into_iter().filter(|_| !pinned && place.lifecycle.is_none());
-        needs.extend(
-            pointers.map(|(addr, field)| need(Role::Pointer, addr, field.len.into(), Access::Write, modes)),
-        );
+        if !pinned && place.lifecycle.is_none() {
+            for (addr, field) in site.addr.pointers() {
+                needs.push(need(SlotUse::Pointer, addr, field.len.into(), Access::Write, modes));
+            }
+        }
     }
     needs
 }
 
-/// The same for a place in objects, which take what slots their hooks leave.
-pub fn reservation_of_hooks(lifecycle: &Lifecycle, watch: u32) -> Vec<Need<(u32, Role)>> {
-    let needed = lifecycle.hooked.iter().filter(|it| it.enters_by_register() && it.rank == Rank::Needed);
+/// What one thread needs for a place in objects. Only the hooks count, since the objects take whatever slots are
+/// left.
+pub fn reservation_of_hooks(lifecycle: &Lifecycle, watch: u32) -> Vec<Need<(u32, SlotUse)>> {
+    let needed =
+        lifecycle.hooked.iter().filter(|hooked| hooked.enters_by_register() && hooked.rank == Rank::Needed);
     // A thread returns from one call at a time, so all watches share that slot.
     let returns = lifecycle.hooked.iter().any(Hooked::returns_by_register).then_some(Addr::new(1));
-    let need = |addr| Need {
-        purpose: (watch, Role::Hook),
-        bytes: AddrRange { addr, len: 1 },
-        access: Access::Execute,
-        modes: Modes::USER,
-        holds: false,
-        shareable: true,
-    };
+    let need = |addr| Need::hook((watch, SlotUse::Hook), addr);
     needed.map(|hooked| hooked.addr).chain(returns).map(need).collect()
 }
 
-/// A gap is only an upper bound, so one that does not fit in `free` slots is cut to its first word.
-/// Gives the sentence that says so, without its full stop.
+/// Cuts a place to its first word, if its size is only the distance to the next symbol and does not fit in `free`
+/// slots. Returns the sentence that says so, without its full stop.
 pub fn shrink_estimate(place: &mut Place, label: &str, rules: SlotRules, free: u64) -> Option<String> {
     let needs = reservation(place, 0, Modes::USER, true);
-    let bytes = needs.iter().find(|need| need.purpose.1 == Role::Data)?.bytes;
+    let bytes = needs.iter().find(|need| need.purpose.1 == SlotUse::Data)?.bytes;
     if place.size_source != SizeSource::Gap || place.access == Access::Execute || rules.count(bytes) <= free {
         return None;
     }
@@ -98,7 +97,8 @@ fn origin_of(spec: &Spec) -> String {
     spec.origin().map(|origin| format!("@{origin}")).unwrap_or_default()
 }
 
-/// `place` as it is shown. Where its address varies, `addr` is the present one, if any.
+/// Describes `place` for the user, with its count of slots. Where its address varies, `addr` is the present one, if
+/// any.
 pub fn describe(
     place: &Place,
     spec: &Spec,
@@ -124,7 +124,7 @@ pub fn describe(
     };
     let slots = match addr {
         _ if place.access == Access::Execute => {
-            needs.iter().filter(|n| n.purpose.1 == Role::Data).map(|n| n.bytes).collect()
+            needs.iter().filter(|n| n.purpose.1 == SlotUse::Data).map(|n| n.bytes).collect()
         }
         Some(_) if rules.count(bytes) <= 64 && pieces <= 1 => rules.cover(bytes).collect(),
         _ => Vec::new(),
@@ -191,13 +191,13 @@ pub fn too_large(placed: &Placed, spec: &Spec, rules: SlotRules) -> Error {
             format!("watch a part of it: {}", parts_that_fit(placed, spec, rules, spare).join("  or  ")),
         ),
     };
-    let message = format!(
-        "`{label}` {what} and needs {}, but there are {slots_available}",
-        plural(*slots_needed, "slot")
-    );
+    let needed = plural(*slots_needed, "slot");
+    let message = format!("`{label}` {what} and needs {needed}, but there are {slots_available}");
     spec.blame(Error::new(message).with_kind(ErrorKind::TooFewSlots).with_hint(hint))
 }
 
+/// Specs for parts of a place that fit in `slots`: a slice and an element, or some members, and always its first
+/// bytes.
 fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) -> Vec<String> {
     let (addr, ty) = (placed.addr.unwrap_or(Addr::NULL), &placed.layout.ty);
     let fits = |&len: &u64| rules.count(AddrRange { addr, len }) <= slots;
@@ -209,30 +209,24 @@ fn parts_that_fit(placed: &Placed, spec: &Spec, rules: SlotRules, slots: u64) ->
         _ => placed.label.clone(),
     };
     let base = if label.starts_with('*') { format!("({label})") } else { label.clone() };
-    let mut parts: Vec<String> = match &ty.kind {
+    let parts: Vec<String> = match &ty.kind {
         _ if spec.len.is_some() => Vec::new(),
         Kind::Array { element, .. } if (1..=reach).contains(&element.size) => {
+            let slice =
+                base.rsplit_once('[').and_then(|(base, slice)| Some((base, slice.split_once("..")?.0)));
             let (base, first) =
-                match base.rsplit_once('[').and_then(|(base, slice)| Some((base, slice.split_once("..")?.0)))
-                {
-                    Some((base, first)) => (base, first.parse().unwrap_or(0)),
-                    None => (base.as_str(), 0),
-                };
+                slice.map_or((base.as_str(), 0), |(base, first)| (base, first.parse().unwrap_or(0)));
             let count = (1..=reach / element.size).rfind(|count| fits(&(count * element.size))).unwrap_or(1);
             vec![format!("{base}[{first}..{}]", first + count), format!("{base}[{first}]")]
         }
         _ => {
-            let members = ty.visible_members().into_iter().filter(|member| {
-                (1..=slots).contains(
-                    &rules.count(AddrRange { addr: addr + member.offset, len: member.layout.byte_len() }),
-                )
-            });
+            let bytes =
+                |member: &Member| AddrRange { addr: addr + member.offset, len: member.layout.byte_len() };
+            let members = ty.visible_members().into_iter();
+            let members = members.filter(|member| (1..=slots).contains(&rules.count(bytes(member))));
             members.take(3).map(|member| format!("{base}.{}", member.name)).collect()
         }
     };
-    for part in &mut parts {
-        *part += &origin;
-    }
-    parts.push(format!("{label}{origin}/{reach}"));
-    parts.into_iter().map(|part| part + &access).collect()
+    let parts = parts.iter().map(|part| format!("{part}{origin}{access}"));
+    parts.chain([format!("{label}{origin}/{reach}{access}")]).collect()
 }

@@ -1,11 +1,16 @@
 //! Covers exactly the needed bytes with slots, and shares slots when there are too few.
+//!
+//! Each need first gets slots of its own, since a trap then tells which place was touched. If that does not fit,
+//! neighbouring write watches are covered as one run. The purpose `P` is opaque here. The caller checks with
+//! [`fits`] whether the result can be armed.
 
 use crate::arch::SlotRules;
-use crate::model::{Access, AddrRange, Modes};
+use crate::model::{Access, Addr, AddrRange, Modes};
 
-/// A place with more slots than this is never planned in detail.
-const HOPELESS: u64 = 64;
+/// At most this many slots are planned for one place. A place with more could never be armed.
+const MAX_PLANNED_SLOTS: u64 = 64;
 
+/// A range of bytes that must trap.
 #[derive(Clone, Debug)]
 pub struct Need<P> {
     pub purpose: P,
@@ -14,10 +19,11 @@ pub struct Need<P> {
     pub modes: Modes,
     /// The thread must be held at each hit.
     pub holds: bool,
-    /// Its hits can be told from a neighbour's afterwards.
+    /// The need may share a slot, because its hits can be told from a neighbour's afterwards.
     pub shareable: bool,
 }
 
+/// One slot, with the purposes of all the needs that it serves.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Planned<P> {
     pub slot: AddrRange,
@@ -31,6 +37,13 @@ pub struct Planned<P> {
 }
 
 impl<P> Need<P> {
+    /// An execute breakpoint at `addr` in user code, which records and may be shared.
+    pub fn hook(purpose: P, addr: Addr) -> Self {
+        let bytes = AddrRange { addr, len: 1 };
+        Self { purpose, bytes, access: Access::Execute, modes: Modes::USER, holds: false, shareable: true }
+    }
+
+    /// The access to ask the hardware for. x86 cannot trap on reads alone.
     fn hardware_access(&self, rules: SlotRules) -> Access {
         if self.access == Access::Read && !rules.read_only { Access::ReadWrite } else { self.access }
     }
@@ -38,7 +51,7 @@ impl<P> Need<P> {
     fn slots(&self, rules: SlotRules) -> Vec<AddrRange> {
         match self.access {
             Access::Execute => vec![self.bytes],
-            _ => rules.cover(self.bytes).take(HOPELESS as usize).collect(),
+            _ => rules.cover(self.bytes).take(MAX_PLANNED_SLOTS as usize).collect(),
         }
     }
 }
@@ -49,6 +62,7 @@ pub fn demand<P>(planned: &[Planned<P>]) -> (u64, u64) {
     (planned.len() as u64 - execute, execute)
 }
 
+/// Whether the processor has enough slots for a plan.
 pub fn fits<P>(rules: SlotRules, planned: &[Planned<P>]) -> bool {
     let (data, execute) = demand(planned);
     match rules.execute_slots {
@@ -68,20 +82,16 @@ pub fn plan<P: Clone + PartialEq>(rules: SlotRules, needs: &[Need<P>]) -> Vec<Pl
             return need.slots(rules);
         }
         let run = run_around(need, needs);
-        rules
-            .cover(run)
-            .take(HOPELESS as usize)
-            .filter(|slot| slot.overlaps(need.bytes) || run.len > 8 * HOPELESS)
-            .collect()
+        let is_needed = |slot: &AddrRange| slot.overlaps(need.bytes) || run.len > 8 * MAX_PLANNED_SLOTS;
+        rules.cover(run).take(MAX_PLANNED_SLOTS as usize).filter(is_needed).collect()
     });
     if packed.len() < apart.len() { packed } else { apart }
 }
 
-/// The unbroken run of written bytes that `need` is part of.
+/// The unbroken run of adjoining, shareable needs of the same kind that `need` is part of.
 fn run_around<P>(need: &Need<P>, needs: &[Need<P>]) -> AddrRange {
-    let alike = needs
-        .iter()
-        .filter(|other| other.shareable && other.access == need.access && other.modes == need.modes);
+    let kind = (need.access, need.modes);
+    let alike = needs.iter().filter(|other| other.shareable && (other.access, other.modes) == kind);
     let mut run = need.bytes;
     loop {
         let adjoining =
@@ -94,6 +104,8 @@ fn run_around<P>(need: &Need<P>, needs: &[Need<P>]) -> AddrRange {
     }
 }
 
+/// Gives each need the slots that `slots_of` names. Equal slots are merged for execute breakpoints, and with
+/// `share` for all.
 fn assign<P: Clone + PartialEq>(
     rules: SlotRules,
     needs: &[Need<P>],
@@ -125,14 +137,12 @@ fn assign<P: Clone + PartialEq>(
     }
     let mut planned: Vec<_> = planned.into_iter().map(|(breakpoint, _)| breakpoint).collect();
     // The slots of one place must all report the same way, or one access would arrive twice.
-    while let Some(index) = planned.iter().position(|breakpoint| {
-        !breakpoint.holds
-            && planned.iter().any(|other| {
-                other.holds
-                    && other.modes == breakpoint.modes
-                    && other.purposes.iter().any(|p| breakpoint.purposes.contains(p))
-            })
-    }) {
+    let must_follow = |own: &Planned<P>, other: &Planned<P>| {
+        let shares_purpose = || other.purposes.iter().any(|purpose| own.purposes.contains(purpose));
+        !own.holds && other.holds && other.modes == own.modes && shares_purpose()
+    };
+    while let Some(index) = planned.iter().position(|own| planned.iter().any(|other| must_follow(own, other)))
+    {
         planned[index].holds = true;
     }
     planned

@@ -1,45 +1,45 @@
-//! Tells the user what has become of each watch, once for each change. Armed, pending and disarmed
-//! are not stored in the table: they are read off it.
+//! Tells the user what has become of each watch, once for each change.
+//!
+//! Armed, pending and disarmed are not stored in the table. They are worked out from its journal, and compared with
+//! what was last announced. The caller announces a journal only after arming, so that `armed` is true when it is
+//! read.
 
 use super::Table;
 use super::change::{Entry, Placement};
-use crate::model::{Addr, Event, Input, Instance, Placed, SpaceId, WatchId};
+use crate::model::{Addr, Event, Input, Instance, SpaceId, WatchId};
+use crate::sizer::Place;
 use crate::target::Tasks;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
-use std::sync::Arc;
 
+/// What the user was last told about a watch.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Told {
+enum AnnouncedState {
     Pending,
     Armed,
     Disarmed,
 }
 
-enum Status {
-    /// With the instance that stands for the watch, if it has any yet.
-    Armed(Arc<Placed>, Option<Rc<Instance>>),
-    Pending(String),
-}
-
+/// An event about a watch, with what the caller needs to complete or to fold it.
 pub struct Announcement {
     pub event: Event,
-    /// The watch, if this only says that its pointer has moved on.
+    /// The watch, if the event only says that its pointer has moved.
     pub moved: Option<WatchId>,
-    /// For `armed`: the instance that it describes.
+    /// The instance that an `armed` event describes.
     pub instance: Option<Rc<Instance>>,
 }
 
 #[derive(Default)]
 pub struct Announcer {
-    told: FxHashMap<WatchId, Told>,
-    /// Those whose count of hits means something.
-    counted: FxHashSet<WatchId>,
-    /// Those of which some object has gone without slots.
+    announced: FxHashMap<WatchId, AnnouncedState>,
+    /// The watches whose count of hits means something, because they have been armed.
+    ever_armed: FxHashSet<WatchId>,
+    /// The watches on objects for which a wide object has been announced.
     widened: FxHashSet<WatchId>,
 }
 
-/// The instance that stands for each watch. One pass over a space finds them for all its watches.
+/// Finds the instance that represents each watch in an announcement. One pass over a space finds them for all its
+/// watches.
 struct FirstInstances<'a> {
     table: &'a Table,
     by_space: FxHashMap<SpaceId, FxHashMap<WatchId, &'a Rc<Instance>>>,
@@ -64,8 +64,19 @@ impl<'a> FirstInstances<'a> {
     }
 }
 
+/// The reason for a `pending` event about an instance that has no address.
+fn why_no_address(instance: &Instance, place: &Place) -> String {
+    match &instance.placed.moved {
+        _ if place.uses(Input::ThreadPointer) => "no thread has used it yet".into(),
+        Some(moved) => {
+            format!("a pointer on the way is null, since {} wrote it", moved.stack.writer(Addr::NULL))
+        }
+        None => "a pointer on the way is null, or not set yet".into(),
+    }
+}
+
 impl Announcer {
-    /// What to say of the changes in `journal`, now that they are armed.
+    /// The events for the changes in `journal`, which have been armed by now.
     pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Announcement> {
         let mut firsts = FirstInstances { table, by_space: FxHashMap::default() };
         let (mut events, mut looked_at, mut armed_at) =
@@ -83,52 +94,50 @@ impl Announcer {
                     if instance.owner().is_none()
                         && (Self::has_moved(instance, &journal[..index])
                             || Self::has_widened(instance, &journal[..index]))
-                        || instance.frame().is_none() && !self.counted.contains(&instance.watch) =>
+                        || instance.frame().is_none() && !self.ever_armed.contains(&instance.watch) =>
                 {
                     (instance.space, instance.watch)
                 }
                 Entry::Disarmed { watch, reason } => {
-                    self.counted.insert(*watch);
-                    if self.told.insert(*watch, Told::Disarmed) != Some(Told::Disarmed) {
+                    self.ever_armed.insert(*watch);
+                    if self.announced.insert(*watch, AnnouncedState::Disarmed)
+                        != Some(AnnouncedState::Disarmed)
+                    {
                         let event = Event::Disarmed { watch: watch.number, reason: reason.clone() };
                         events.push(Announcement { event, moved: None, instance: None });
                     }
                     continue;
                 }
                 Entry::Enabled(watch) => {
-                    self.told.remove(watch);
+                    self.announced.remove(watch);
                     continue;
                 }
                 _ => continue,
             };
             if looked_at.insert(changed) {
-                let is_move = self.counted.contains(&changed.1)
+                let is_move = self.ever_armed.contains(&changed.1)
                     && matches!(entry, Entry::Began { instance, .. } if !Self::has_widened(instance, &journal[..index]));
                 let moved = is_move.then_some(changed.1);
                 // The workers of a server all have a variable at one address.
-                let is_new = |told: &Announcement| match &told.event {
+                let is_new = |announced: &Announcement| match &announced.event {
                     Event::Armed(placed) => is_move || armed_at.insert((placed.watch, placed.addr)),
                     _ => true,
                 };
-                events.extend(
-                    self.tell(changed, table, tasks, &mut firsts)
-                        .filter(is_new)
-                        .map(|told| Announcement { moved, ..told }),
-                );
+                let news = self.tell(changed, tasks, &mut firsts).filter(is_new);
+                events.extend(news.map(|news| Announcement { moved, ..news }));
             }
         }
         events
     }
 
-    /// Objects come by the thousand, so only the first that is no longer in registers is told of.
+    /// Announces the first of a watch's objects that has gone wide. Objects come by the thousand, so no other is
+    /// announced.
     fn tell_of_object(&mut self, instance: &Rc<Instance>, table: &Table) -> Option<Announcement> {
         let had_slots = table.resolved(instance.space, instance.watch)?.placed.fits();
-        (had_slots && instance.is_wide() && table.is_live(instance) && self.widened.insert(instance.watch))
-            .then(|| Announcement {
-                event: Event::Armed(instance.placed.clone()),
-                moved: None,
-                instance: Some(instance.clone()),
-            })
+        let is_news =
+            had_slots && instance.is_wide() && table.is_live(instance) && self.widened.insert(instance.watch);
+        let event = || Event::Armed(instance.placed.clone());
+        is_news.then(|| Announcement { event: event(), moved: None, instance: Some(instance.clone()) })
     }
 
     /// Whether `instance` takes over from the one that has just ended, at another address.
@@ -136,74 +145,55 @@ impl Announcer {
         matches!(before.last(), Some(Entry::Ended(old, _)) if old.watch == instance.watch && old.range != instance.range)
     }
 
+    /// Whether `instance` is wide, and takes over from one with slots that has just ended.
     fn has_widened(instance: &Instance, before: &[Entry]) -> bool {
         instance.is_wide()
             && matches!(before.last(), Some(Entry::Ended(old, _)) if old.watch == instance.watch && !old.is_wide())
     }
 
+    /// The `armed` or `pending` event for a watch in one space, or `None` if there is nothing new to say.
     fn tell(
         &mut self,
         (space, watch): (SpaceId, WatchId),
-        table: &Table,
         tasks: &Tasks,
-        firsts: &mut FirstInstances<'_>,
+        firsts: &mut FirstInstances,
     ) -> Option<Announcement> {
-        let (event, instance) = match self.status(space, watch, table, tasks, firsts)? {
-            Status::Armed(placed, instance) => {
-                self.told.insert(watch, Told::Armed);
-                self.counted.insert(watch);
-                (Event::Armed(placed), instance)
+        let table = firsts.table;
+        let reason = match table.placement(space, watch)? {
+            Placement::Waiting
+                if tasks.space(space).loader().ready && !self.announced.contains_key(&watch) =>
+            {
+                format!(
+                    "waiting for {} to be loaded",
+                    table.watch(watch).spec.origin().unwrap_or("its module")
+                )
             }
-            Status::Pending(_) if self.told.insert(watch, Told::Pending) == Some(Told::Pending) => {
-                return None;
-            }
-            Status::Pending(reason) => (Event::Pending { watch: watch.number, reason }, None),
-        };
-        Some(Announcement { event, moved: None, instance })
-    }
-
-    /// `None` where there is nothing worth saying.
-    fn status(
-        &mut self,
-        space: SpaceId,
-        watch: WatchId,
-        table: &Table,
-        tasks: &Tasks,
-        firsts: &mut FirstInstances<'_>,
-    ) -> Option<Status> {
-        let resolved = match table.placement(space, watch)? {
-            Placement::Waiting if !tasks.space(space).loader().ready || self.told.contains_key(&watch) => {
-                return None;
-            }
-            Placement::Waiting => {
-                let file = table.watch(watch).spec.origin().unwrap_or("its module");
-                return Some(Status::Pending(format!("waiting for {file} to be loaded")));
-            }
-            Placement::Relocating(_) => return None,
+            Placement::Waiting | Placement::Relocating(_) => return None,
             Placement::Resolving { .. } => {
                 // A function that is never bound is never called, so its count of 0 is right.
-                self.counted.insert(watch);
-                let reason = "it is a GNU IFUNC whose implementation is chosen at its first call";
-                return Some(Status::Pending(reason.into()));
+                self.ever_armed.insert(watch);
+                "it is a GNU IFUNC whose implementation is chosen at its first call".into()
             }
-            Placement::Resolved(resolved) => resolved,
-        };
-        Some(match firsts.of(space, watch) {
-            None => Status::Armed(resolved.placed.clone(), None),
-            Some(first) if first.range.is_some() => Status::Armed(first.placed.clone(), Some(first.clone())),
-            Some(_) if resolved.place.uses(Input::ThreadPointer) => {
-                Status::Pending("no thread has used it yet".into())
-            }
-            Some(first) => Status::Pending(match &first.placed.moved {
-                Some(moved) => {
-                    format!("a pointer on the way is null, since {} wrote it", moved.stack.writer(Addr::NULL))
+            Placement::Resolved(resolved) => match firsts.of(space, watch) {
+                Some(first) if first.range.is_none() => why_no_address(first, &resolved.place),
+                first => {
+                    self.announced.insert(watch, AnnouncedState::Armed);
+                    self.ever_armed.insert(watch);
+                    let placed = first.map_or(&resolved.placed, |first| &first.placed).clone();
+                    return Some(Announcement {
+                        event: Event::Armed(placed),
+                        moved: None,
+                        instance: first.cloned(),
+                    });
                 }
-                None => "a pointer on the way is null, or not set yet".into(),
-            }),
-        })
+            },
+        };
+        let is_news = self.announced.insert(watch, AnnouncedState::Pending) != Some(AnnouncedState::Pending);
+        let event = Event::Pending { watch: watch.number, reason };
+        is_news.then_some(Announcement { event, moved: None, instance: None })
     }
 
     pub fn was_ever_armed(&self, watch: WatchId) -> bool {
-        self.counted.contains(&watch)
+        self.ever_armed.contains(&watch)
     }
 }

@@ -1,4 +1,8 @@
-//! Every way in which the table can change, and its account of what did.
+//! Every way in which the table can change, and the journal entries that say what did.
+//!
+//! A change is a request, which may do nothing or may end many instances. The journal has what really happened.
+//!
+//! A *space* is an address space. A watch's *placement* says how far it has been resolved in one space.
 
 use super::Watch;
 use super::population::PopulationChange;
@@ -7,116 +11,89 @@ use crate::sizer::Place;
 use std::rc::Rc;
 use std::sync::Arc;
 
+/// A request to change the table.
 pub enum Change {
-    /// It gets the next number, and is enabled.
+    /// Adds a watch, which gets the next number and is enabled.
     Add(Box<Watch>),
     /// Takes back the watches from this one on, as if they had never been added.
     Retract(WatchId),
+    /// Marks a watch as enabled. The caller places it afterwards.
     Enable(WatchId),
-    /// Removes it from every space. With a reason, the user is told.
-    Disable {
-        watch: WatchId,
-        reason: Option<String>,
-        ending: Ending,
-    },
+    /// Removes a watch from every space. With a reason, the user is told.
+    Disable { watch: WatchId, reason: Option<String>, ending: Ending },
+    /// Removes a watch for good. It keeps its number.
     Delete(WatchId),
-    /// No watch holds its thread at a hit any more.
+    /// Makes every watch let its thread run on at a hit.
     StopHolding,
-    /// A space in which watches can be placed, with the address of its loader's hook.
-    AddSpace {
-        space: SpaceId,
-        loader_hook: Option<Addr>,
-    },
-    /// The same for the copy that `fork` makes, with its parent's placements and no instances.
-    CopySpace {
-        parent: SpaceId,
-        child: SpaceId,
-    },
+    /// Adds a space in which watches can be placed, with the address of its loader's hook.
+    AddSpace { space: SpaceId, loader_hook: Option<Addr> },
+    /// Adds the space that `fork` has made, with its parent's placements and no instances.
+    CopySpace { parent: SpaceId, child: SpaceId },
+    /// Removes a space that has ended, with all its instances.
     DropSpace(SpaceId),
-    /// Whether the session itself waits for the loader, though no watch may.
+    /// Sets whether the session itself waits for the loader, even if no watch does.
     AwaitLibraries(SpaceId, bool),
     /// Replaces the space's waypoints. A forked child has its parent's.
     Waypoints(SpaceId, Vec<Addr>),
-    IfuncResolved {
-        space: SpaceId,
-        resolver: Addr,
-        chosen: Addr,
-    },
+    /// Remembers which implementation an IFUNC resolver has chosen.
+    IfuncResolved { space: SpaceId, resolver: Addr, chosen: Addr },
     /// Replaces the watch's placement in the space, and ends the instances of the old one.
-    Place {
-        space: SpaceId,
-        watch: WatchId,
-        placement: Placement,
-    },
-    /// The reason is told once the watch has a place in no space.
-    Unplace {
-        space: SpaceId,
-        watch: WatchId,
-        reason: Option<String>,
-        ending: Ending,
-    },
-    /// With `heir_of`, it is a forked child's copy of that value.
-    Begin {
-        instance: Instance,
-        heir_of: Option<ValueId>,
-    },
-    /// Another call has the same frame, so the instance serves again.
+    Place { space: SpaceId, watch: WatchId, placement: Placement },
+    /// Removes a watch from one space. The user is told the reason once the watch has a place in no space.
+    Unplace { space: SpaceId, watch: WatchId, reason: Option<String>, ending: Ending },
+    /// Adds an instance. With `heir_of`, it is a forked child's copy of that value.
+    Begin { instance: Instance, heir_of: Option<ValueId> },
+    /// Keeps an instance for a new call, which has the same frame as the last.
     Renew(Rc<Instance>),
+    /// Removes an instance, and its probes.
     End(Rc<Instance>, Ending),
     /// Adds a probe, in place of any on the same bytes, and of the oldest if there are more than `most`.
-    Probe {
-        probe: Instance,
-        most: usize,
-    },
+    Probe { probe: Instance, most: usize },
     /// Ends the instances of a thread or CPU that has gone.
     DropOwner(SpaceId, Context),
-    Population {
-        space: SpaceId,
-        watch: WatchId,
-        change: PopulationChange,
-    },
+    /// Changes a watch's objects in one space.
+    Population { space: SpaceId, watch: WatchId, change: PopulationChange },
 }
 
-/// What becomes of an ended instance's traps that are read afterwards.
+/// How an instance has ended, which decides what becomes of its traps that are read afterwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// The place was still there when its breakpoints went, so they are hits.
+    /// The place was still there when its breakpoints were removed, so late traps are hits.
     Released,
-    /// The place went elsewhere, or away, at this time. Later ones are on other data.
+    /// The place moved or ceased to exist at this time. Traps after that time are on other data.
     Left { at_ns: u64 },
-    /// Its call was found to be over, so they are on other data.
+    /// The instance's call was found to be over, so late traps are on other data.
     Returned,
 }
 
-/// How far a watch has come in one space.
+/// How far a watch has been resolved in one space.
 #[derive(Clone)]
 pub enum Placement {
-    /// For a library that is not loaded.
+    /// The watch waits for a library that is not loaded.
     Waiting,
-    /// For the library that has just come to reach its initializer, at this address.
+    /// The watch waits for a new library to be relocated, and so to reach its initializer at this address.
     Relocating(Addr),
-    /// For an IFUNC resolver to be called, and then to return.
-    Resolving {
-        resolver: Addr,
-        returns_to: Option<Addr>,
-    },
+    /// The watch waits for an IFUNC resolver to be called, and then to return to `returns_to`.
+    Resolving { resolver: Addr, returns_to: Option<Addr> },
+    /// The watch has a place.
     Resolved(Resolved),
 }
 
+/// A watch's place in one space, from which its instances are made.
 #[derive(Clone)]
 pub struct Resolved {
     pub place: Rc<Place>,
     pub placed: Arc<Placed>,
-    /// It lies in a library or a kernel module, and not in the program itself.
+    /// The place lies in a library or a kernel module, and not in the program itself.
     pub in_library: bool,
-    /// The kernel module that it lies in.
+    /// The kernel module that the place lies in.
     pub module: Option<String>,
     /// The hooks that tell when its file is unloaded or its owner freed, if that can happen.
     pub unload_hooks: Vec<(Hook, Addr)>,
 }
 
 impl Placement {
-    /// Whether the loader's next change may be what it waits for.
+    /// Whether the loader's next change may be what the watch waits for.
     pub fn awaits_loader(&self) -> bool {
         matches!(self, Self::Waiting | Self::Relocating(_))
     }
@@ -126,27 +103,26 @@ impl Placement {
     }
 }
 
-/// One line of the table's journal. Whoever keeps something in step with the table reads these, so
-/// that nobody who changes it has anything else to remember.
+/// One line of the table's journal. Everything that must keep in step with the table reads the journal, so code
+/// that changes the table has nothing else to update.
 #[derive(Clone)]
 pub enum Entry {
-    Began {
-        instance: Rc<Instance>,
-        heir_of: Option<ValueId>,
-    },
+    /// An instance has begun. With `heir_of`, it is a forked child's copy of that value.
+    Began { instance: Rc<Instance>, heir_of: Option<ValueId> },
+    /// An instance serves a new call.
     Renewed(Rc<Instance>),
+    /// An instance has ended.
     Ended(Rc<Instance>, Ending),
     /// A watch has got a new placement in the space.
     Placed(SpaceId, WatchId),
     /// Something else has changed what the space needs armed.
     HooksChanged(SpaceId),
-    /// The same for one thread, whose returns are awaited.
+    /// The returns that one thread's hooks wait for have changed.
     CallsChanged(SpaceId, Tid),
+    /// A watch has been enabled again.
     Enabled(WatchId),
     /// Some watch has gone from every space.
     Disabled,
-    Disarmed {
-        watch: WatchId,
-        reason: String,
-    },
+    /// A watch no longer fires, for a reason that the user is to be told.
+    Disarmed { watch: WatchId, reason: String },
 }

@@ -1,8 +1,11 @@
 //! Reads off the table what a thread or a CPU should have armed.
+//!
+//! The result lists hooks and instances by priority, and may be more than the slots hold. Choosing among them is
+//! left to `plan`. A trigger that needs a breakpoint adds a `Hook`, and has this file ask for it.
 
 use super::Table;
 use super::change::{Placement, Resolved};
-use super::population::OpenCall;
+use super::population::{OpenCall, Population};
 use crate::model::{
     Addr, Carrier, Context, Duty, GapKind, Hook, Hooked, Input, Lifecycle, Rank, Remark, SpaceId, Term,
     WatchId,
@@ -10,13 +13,14 @@ use crate::model::{
 use crate::plan::{Demand, Planner};
 use crate::sizer::Place;
 
-/// Of a deep recursion, only the returns of this many inner calls are offered a register.
+/// In a deep recursion, only the returns of this many inner calls are offered a slot.
 const NEAREST_CALLS: usize = 64;
-/// Of four slots, this many hooks leave one for a return and one for an object or for protecting pages.
+/// How many hooks may have priority when uprobes have failed. Of four slots, that leaves one for a return and one
+/// for an object or for protecting pages.
 const MAX_HOOKS_AFTER_FALLBACK: usize = 2;
 
-/// What `context` should have armed, or with `None` one that owns nothing. With `shares_calls`, that
-/// includes other threads' calls.
+/// What `context` should have armed. `None` stands for a context that has no instances of its own. With
+/// `shares_calls`, the result includes the local variables of other threads' calls.
 pub fn demand(
     table: &Table,
     space: SpaceId,
@@ -40,15 +44,12 @@ pub fn demand(
                 demand.unload_hooks.extend(new);
                 demand.captured.extend(place.identity.iter().map(|term| (None, term.clone())));
                 if !table.watch(watch).lasts_one_call() {
-                    let calls = place
-                        .sites
-                        .iter()
-                        .enumerate()
-                        .filter_map(|(site, at)| Some((site, at.call.as_ref()?)));
+                    let sites = place.sites.iter().enumerate();
+                    let calls = sites.filter_map(|(site, at)| Some((site, at.call.as_ref()?)));
                     demand.hooks.extend(calls.map(|(site, call)| (Hook::Entry { watch, site }, call.hook)));
                 }
                 if let Some(lifecycle) = &place.lifecycle {
-                    add_entries(&mut demand, table, (space, watch), lifecycle);
+                    add_entries(&mut demand, watch, table.population(space, watch), lifecycle);
                     add_captured(&mut demand, watch, place, lifecycle);
                     let calls = table.population(space, watch).zip(context.and_then(Context::tid));
                     let calls = calls.map_or(&[][..], |(population, tid)| population.calls_of(tid));
@@ -58,22 +59,22 @@ pub fn demand(
         }
     }
     add_returns(&mut demand, open_calls);
-    let own = table
-        .owned_by(space, None)
-        .iter()
-        .chain(context.into_iter().flat_map(|it| table.owned_by(space, Some(it))));
+    let private = if context.is_some() { table.owned_by(space, context) } else { &[] };
+    let own = table.owned_by(space, None).iter().chain(private);
     demand.keeps_slot = table.wide_kinds(space).any(|instance| planner.keeps_slot_for(instance));
     let probes =
         table.probes(space).iter().filter(|probe| probe.owner().is_none() || probe.owner() == context);
     demand.probes = probes.map(|probe| table.wanted(probe)).collect();
     demand.own = own.map(|instance| table.wanted(instance)).collect();
     if shares_calls {
-        let others = table.instances(space).filter(|it| it.frame().is_some() && it.owner() != context);
+        let others =
+            table.instances(space).filter(|other| other.frame().is_some() && other.owner() != context);
         demand.others = Some(others.map(|instance| table.wanted(instance)).collect());
     }
     demand
 }
 
+/// The gap for a hooked function that gets no slot.
 fn unhooked(watch: WatchId, Hooked { name, duty, .. }: &Hooked) -> Remark {
     let effect = match duty {
         Duty::Makes | Duty::Receives(_) => "some objects may not have been watched",
@@ -83,14 +84,10 @@ fn unhooked(watch: WatchId, Hooked { name, duty, .. }: &Hooked) -> Remark {
     Remark::gap(Some(watch), GapKind::Call, format!("No slot was left to see calls of `{name}`, so {effect}"))
 }
 
-fn add_entries(
-    demand: &mut Demand,
-    table: &Table,
-    (space, watch): (SpaceId, WatchId),
-    lifecycle: &Lifecycle,
-) {
-    let population = table.population(space, watch);
-    let (census, live) = population.map(|it| (it.census(), it.live_count())).unwrap_or_default();
+/// Adds a hook at the entry of each of the lifecycle's functions whose next call can matter.
+fn add_entries(demand: &mut Demand, watch: WatchId, population: Option<&Population>, lifecycle: &Lifecycle) {
+    let (census, live) =
+        population.map(|population| (population.census(), population.live_count())).unwrap_or_default();
     // The one object that was asked for is worth more than knowing when it goes.
     let is_only_one =
         live == 1 && !lifecycle.after_free && !lifecycle.is_awaited(&lifecycle.hooked[0], census);
@@ -98,7 +95,7 @@ fn add_entries(
         if !lifecycle.is_awaited(hooked, census) {
             continue;
         }
-        let is_unprobed = population.is_some_and(|it| it.unprobed().contains(&function));
+        let is_unprobed = population.is_some_and(|population| population.unprobed().contains(&function));
         demand.keeps_return_slot |= hooked.returns_by_register() || is_unprobed && hooked.duty.needs_return();
         let hook = (Hook::Object { watch, function, at_return: false }, hooked.addr);
         // No room was kept for a hook that was to have a uprobe.
@@ -114,29 +111,31 @@ fn add_entries(
     }
 }
 
-/// What names and picks one of the kernel's objects must be read during the call.
+/// Adds the terms that locate and pick one of the kernel's objects. They must be read during the call, since no
+/// thread is held.
 fn add_captured(demand: &mut Demand, watch: WatchId, place: &Place, lifecycle: &Lifecycle) {
-    let Some(source) = lifecycle.hooked.first().filter(|_| lifecycle.is_in_kernel) else { return };
+    let (Some(source), true) = (lifecycle.hooked.first(), lifecycle.is_in_kernel) else { return };
     let (hook, object) =
         (Hook::Object { watch, function: 0, at_return: source.duty.needs_return() }, &source.blocks[0].start);
     let at_hook =
-        |term: &Term| term.replaced(&|it| (*it == Term::Input(Input::Object)).then(|| object.clone()));
-    demand.captured.extend(
-        std::iter::once(&place.sites[0].addr).chain(&source.pick).map(|it| (Some(hook), at_hook(it))),
-    );
+        |term: &Term| term.replaced(&|part| (*part == Term::Input(Input::Object)).then(|| object.clone()));
+    let terms = std::iter::once(&place.sites[0].addr).chain(&source.pick);
+    demand.captured.extend(terms.map(|term| (Some(hook), at_hook(term))));
 }
 
-/// The innermost call's return has the slot that is kept. The others matter only if that call is left
-/// by `longjmp` or an exception.
+/// Adds hooks at the return addresses of a thread's open calls. The innermost call has the slot that was kept. The
+/// others matter only if that call is left by `longjmp` or an exception.
 fn add_returns(demand: &mut Demand, mut calls: Vec<(WatchId, &OpenCall)>) {
     calls.sort_by_key(|(_, call)| call.frame);
     let innermost: Option<Addr> = calls.first().map(|(_, call)| call.returns_to);
     demand.keeps_return_slot &= innermost.is_none();
     // Whether these have a slot at other times is told by the plans for those times.
-    for (_, omission) in demand.spare_hooks.iter_mut().filter(|_| innermost.is_some()) {
+    if innermost.is_some() {
         let sentence =
             "During a call that makes an object, no slot was left to see some calls that free one.";
-        *omission = Some(Remark::BlindSpot(sentence.into()));
+        for (_, omission) in &mut demand.spare_hooks {
+            *omission = Some(Remark::BlindSpot(sentence.into()));
+        }
     }
     let entries = std::mem::take(&mut demand.spare_hooks);
     for (watch, &OpenCall { function, returns_to, .. }) in calls {
@@ -144,9 +143,10 @@ fn add_returns(demand: &mut Demand, mut calls: Vec<(WatchId, &OpenCall)>) {
         if demand.hooks.contains(&hook) || demand.spare_hooks.iter().any(|(other, _)| *other == hook) {
             continue;
         }
-        match Some(returns_to) == innermost {
-            true => demand.hooks.push(hook),
-            false => demand.spare_hooks.push((hook, None)),
+        if Some(returns_to) == innermost {
+            demand.hooks.push(hook);
+        } else {
+            demand.spare_hooks.push((hook, None));
         }
     }
     demand.spare_hooks.extend(entries);

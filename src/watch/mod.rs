@@ -1,4 +1,18 @@
-//! What is watched, and where: the table, the triggers that change it, and what the user is told of it.
+//! What is watched, and where: the watch table, the triggers that change it, and what the user is told of it.
+//!
+//! Data flows one way. A [`Trigger`] looks at the table and the target, and returns [`Change`]s. The [`Table`]
+//! applies them and writes a journal. The engine reads that journal, asks [`demand`] what each thread should have
+//! armed, and arms it. Nothing here sets a breakpoint.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `request` | A watch as the user asked for it |
+//! | `change`, `table`, `population` | The table, its changes and its journal |
+//! | `triggers` | What changes the table: forks, libraries, pointers, calls and objects |
+//! | `demand` | What the table asks of one thread or CPU |
+//! | `announcer` | The `armed`, `pending` and `disarmed` events |
+//! | `variables`, `map` | A script's variables |
+//! | `watches` | Ties these together for the engine |
 
 mod announcer;
 mod change;
@@ -17,7 +31,7 @@ pub use demand::demand;
 pub use request::{Fixed, Watch};
 pub use table::Table;
 pub use triggers::{
-    CallState, Return, Surroundings, Trigger, call_frame, call_state, follow, has_left_frame, in_call,
+    CallState, ReturnHit, Surroundings, Trigger, call_frame, call_state, follow, has_left_frame, in_call,
     is_lent,
 };
 pub use variables::Variables;

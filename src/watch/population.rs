@@ -1,42 +1,47 @@
 //! One watch's objects in one process, and the calls that may be about to return one.
+//!
+//! Objects are kept in the order of their addresses, so that a call of `free` or `malloc` finds the ones in its
+//! block quickly. `triggers/object.rs` decides what changes, and the table applies it.
 
 use crate::model::{Addr, AddrRange, Census, HeapObject, Registers, Term, Tid};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// An object, and the place in it.
+/// One object, live or freed, and the watched place in it.
 #[derive(Clone)]
 pub struct Life {
     pub object: Arc<HeapObject>,
-    /// Where its bytes end, as far as they are known.
+    /// Where the object's bytes end, as far as they are known.
     pub end: Addr,
-    /// `None` for one that is only known so as not to be counted twice.
-    pub watched: Option<Watched>,
-    /// `realloc` has left it where it was, so a maker may rightly return it again.
+    /// `None` for an object that was not picked, and is remembered only so that it is not counted twice.
+    pub watched: Option<PlaceInObject>,
+    /// `realloc` has left the object where it was, so the making function may rightly return it again.
     pub was_resized: bool,
 }
 
 impl Life {
-    /// Where the bytes end that its block must keep for the watch to go on. The place has `len` bytes, and may
-    /// reach past the object on purpose.
+    /// The address up to which `realloc` must keep the block for the watch to go on. The place has `len` bytes, and
+    /// may reach past the object on purpose.
     pub fn end_of_use(&self, len: u64) -> Addr {
         match &self.watched {
-            Some(Watched { addr: Some(addr), behind: Some(_), .. }) => addr.saturating_add(len),
-            Some(Watched { addr: Some(addr), .. }) => addr.saturating_add(len).min(self.end),
+            Some(PlaceInObject { addr: Some(addr), behind: Some(_), .. }) => addr.saturating_add(len),
+            Some(PlaceInObject { addr: Some(addr), .. }) => addr.saturating_add(len).min(self.end),
             _ => self.object.addr + 1,
         }
     }
 
+    /// The object's entry in [`Population::behind`], if its place lies in another block.
     fn behind(&self) -> Option<(Addr, Addr)> {
         Some((self.watched.as_ref()?.behind?, self.object.addr))
     }
 }
 
+/// Where the watched place lies for one object.
 #[derive(Clone)]
-pub struct Watched {
+pub struct PlaceInObject {
     pub site: usize,
-    /// `None` if a pointer on the way is null.
+    /// The place's address. `None` if a pointer on the way is null.
     pub addr: Option<Addr>,
     /// Where the last of those pointers leads, if that is not the object itself.
     pub behind: Option<Addr>,
@@ -48,54 +53,50 @@ pub struct Watched {
 /// A call whose return a debug register waits for.
 #[derive(Clone)]
 pub struct OpenCall {
-    /// Its index in the lifecycle.
+    /// The function's index in the lifecycle.
     pub function: usize,
     pub at_entry: Rc<Registers>,
     pub returns_to: Addr,
     /// The stack pointer after the return.
     pub frame: Addr,
-    /// How many objects had been made when it began.
+    /// How many objects had been made when the call began.
     pub made: u64,
-    /// For `realloc`: the lives in its block. They have been ended, and go on if the block stays.
+    /// For `realloc`, the objects in its block. They have been ended, and come back if the block stays.
     pub suspended: Rc<[Life]>,
 }
 
+/// A change to one [`Population`].
 pub enum PopulationChange {
-    /// One more call has returned, or been entered; and with it there have been this many objects.
+    /// A call has been seen, and with it there have been this many objects.
     Counted(u64),
-    /// Adds one that is live or freed, in place of any at its address.
+    /// Adds a live or freed object, in place of any at its address.
     Set(Life),
+    /// Forgets the object at this address.
     Remove(Addr),
     /// Debug registers carry the hooks of the function with this index, in place of its uprobes.
     Unprobed(usize),
-    /// Keeps this many of a thread's outer calls, and adds these.
-    Calls {
-        tid: Tid,
-        keep: usize,
-        then: Vec<OpenCall>,
-    },
+    /// Keeps the outermost `keep` of a thread's open calls, and adds `then` inside them.
+    Calls { tid: Tid, keep: usize, then: Vec<OpenCall> },
 }
 
+/// The objects of one watch in one process.
 #[derive(Clone, Default)]
 pub struct Population {
     made: u64,
     live: BTreeMap<Addr, Life>,
     freed: BTreeMap<Addr, Life>,
-    /// For each live one whose place lies in another block: the pointer to that, and the object.
+    /// For each live object whose place lies in another block, the pointer to that block and the object's address.
     behind: BTreeSet<(Addr, Addr)>,
-    /// Each thread's, from the outermost in.
+    /// Each thread's open calls, from the outermost in.
     calls: BTreeMap<Tid, Vec<OpenCall>>,
     /// The functions whose uprobes do not fire in this process.
     unprobed: BTreeSet<usize>,
 }
 
+/// The range from the first object to the end of the last.
 fn span(lives: &BTreeMap<Addr, Life>) -> AddrRange {
     let ends = lives.first_key_value().zip(lives.last_key_value());
     ends.map(|((&first, _), (_, last))| AddrRange::between(first, last.end)).unwrap_or_default()
-}
-
-fn overlapping(lives: &BTreeMap<Addr, Life>, bytes: AddrRange) -> impl Iterator<Item = &Life> {
-    lives.range(..bytes.end()).rev().map(|(_, life)| life).take_while(move |life| life.end > bytes.addr)
 }
 
 impl Population {
@@ -110,19 +111,23 @@ impl Population {
             }
             PopulationChange::Remove(addr) => {
                 let life = self.live.remove(&addr).or_else(|| self.freed.remove(&addr));
-                life.and_then(|life| life.behind()).inspect(|pair| _ = self.behind.remove(pair));
+                if let Some(pair) = life.and_then(|life| life.behind()) {
+                    self.behind.remove(&pair);
+                }
             }
             PopulationChange::Unprobed(function) => drop(self.unprobed.insert(function)),
             PopulationChange::Calls { tid, keep, then } => {
                 let mut calls = self.calls.remove(&tid).unwrap_or_default();
                 calls.truncate(keep);
                 calls.extend(then);
-                self.calls.extend((!calls.is_empty()).then_some((tid, calls)));
+                if !calls.is_empty() {
+                    self.calls.insert(tid, calls);
+                }
             }
         }
     }
 
-    /// What a forked child starts with.
+    /// The population that a forked child starts with. The caller copies the open calls of the forking thread.
     pub(super) fn forked(&self) -> Self {
         Self { calls: BTreeMap::new(), ..self.clone() }
     }
@@ -146,15 +151,17 @@ impl Population {
         self.live.get(&addr)
     }
 
-    /// The live ones that begin in `block`, or whose place lies behind a pointer into it.
+    /// The live objects that begin in `block`, or whose place lies behind a pointer into it.
     pub fn live_in(&self, block: AddrRange) -> impl Iterator<Item = &Life> {
         let pointing = self.behind.range((block.addr, Addr::NULL)..(block.end(), Addr::NULL));
         let own = self.live.range(block.addr..block.end()).map(|(_, life)| life);
         own.chain(pointing.filter_map(|(_, object)| self.live.get(object)))
     }
 
+    /// The freed objects that overlap `block`.
     pub fn freed_on(&self, block: AddrRange) -> impl Iterator<Item = &Life> {
-        overlapping(&self.freed, block)
+        let earlier = self.freed.range(..block.end()).rev().map(|(_, life)| life);
+        earlier.take_while(move |life| life.end > block.addr)
     }
 
     pub fn calls_of(&self, tid: Tid) -> &[OpenCall] {

@@ -1,10 +1,11 @@
-//! A watch as the user asked for it.
+//! A watch as the user asked for it, before it is resolved in any process.
 
 use crate::model::{CallFrame, Tid};
 use crate::sizer::Place;
 use crate::spec::Spec;
 use std::rc::Rc;
 
+/// A spec, and the options that belong to this one watch.
 #[derive(Clone)]
 pub struct Watch {
     pub spec: Spec,
@@ -12,12 +13,13 @@ pub struct Watch {
     pub pin: bool,
     /// A reported hit holds its thread, and is handed to the session's caller.
     pub stops: bool,
-    /// Its hits are counted, and are no records.
+    /// Hits are counted, and are not printed.
     pub is_silent: bool,
-    /// A function is stopped in where its parameters can be read.
+    /// An execution watch stops after the prologue, where the function's parameters can be read.
     pub reads_parameters: bool,
+    /// The place, if it was resolved once at a stop.
     pub fixed: Option<Fixed>,
-    /// It is for the processes that run this file, and no others.
+    /// If set, the watch is only for the processes that run this file.
     pub program: Option<std::path::PathBuf>,
 }
 
@@ -25,7 +27,7 @@ pub struct Watch {
 #[derive(Clone)]
 pub struct Fixed {
     pub place: Rc<Place>,
-    /// For a local variable: the thread and the frame of the one call that it lasts for.
+    /// For a local variable, the thread and the frame of the one call that the watch lasts for.
     pub call: Option<(Tid, CallFrame)>,
 }
 
@@ -42,6 +44,7 @@ impl Watch {
         }
     }
 
+    /// Whether the watch is on a local variable of one call, and ends with it.
     pub fn lasts_one_call(&self) -> bool {
         self.fixed.as_ref().is_some_and(|fixed| fixed.call.is_some())
     }

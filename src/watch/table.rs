@@ -1,4 +1,8 @@
-//! The watch table. [`Table::apply`] is the only way to change it.
+//! The watch table: every watch, its placement in each address space, and the instances that are live.
+//!
+//! [`Table::apply`] is the only way to change it, and writes what happened to a journal. Values, debug registers
+//! and the events for the user all follow from that journal. The table does no I/O, and decides nothing: triggers
+//! do.
 
 use super::Watch;
 use super::change::{Change, Ending, Entry, Placement, Resolved};
@@ -10,7 +14,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum WatchState {
     Enabled,
     Disabled,
     Deleted,
@@ -18,43 +22,47 @@ enum State {
     Refused,
 }
 
+/// One watch, with what is known of it across all spaces.
 struct Row {
     watch: Watch,
-    state: State,
-    /// In how many spaces it has a place.
+    state: WatchState,
+    /// The number of spaces in which the watch has a place.
     places: usize,
-    /// Where it was first found was a library.
+    /// Whether the watch was first found in a library. `None` until it is found.
     in_library: Option<bool>,
-    tally: Tally,
+    tally: HookTally,
 }
 
 /// What the hooks of a watch on objects have seen, in all processes.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct HookTally {
     pub was_called: bool,
-    /// The most in one process.
+    /// The greatest number of objects in any one process.
     pub made: u64,
+    /// Some object has passed `--pick`.
     pub has_picked: bool,
 }
 
+/// The part of the table for one address space.
 #[derive(Clone, Default)]
 struct Space {
     loader_hook: Option<Addr>,
     awaits_libraries: bool,
     waypoints: Vec<Addr>,
+    /// Each IFUNC resolver that has returned, with the implementation that it chose.
     resolved_ifuncs: Vec<(Addr, Addr)>,
     placements: BTreeMap<WatchId, Placement>,
-    /// The instances of each owner, oldest first; under `None`, those of every thread.
+    /// The instances of each owner, oldest first. Those under `None` are watched in every thread.
     instances: BTreeMap<Option<Context>, Vec<Rc<Instance>>>,
-    /// Those of them that are wide.
+    /// The wide ones among `instances`.
     wide: FxHashSet<Rc<Instance>>,
-    /// Those on the first bytes of a place, and then the newest first.
+    /// The probes on the first bytes of a place, and then the others, newest first.
     probes: Vec<Rc<Instance>>,
     populations: BTreeMap<WatchId, Population>,
-    /// The wide instances in objects, by the object's address. They come by the thousand, and so are
-    /// kept out of all that is gone through to plan a thread's slots. Those with pointers need slots for
-    /// them, and are not here.
-    crowd: BTreeMap<(WatchId, Addr), Rc<Instance>>,
+    /// The wide instances in objects, by watch and object address. They come by the thousand, and so are kept out
+    /// of `instances`, which is gone through to plan each thread's slots. An instance with pointers needs slots for
+    /// them, and is not here.
+    wide_in_objects: BTreeMap<(WatchId, Addr), Rc<Instance>>,
 }
 
 #[derive(Default)]
@@ -63,114 +71,111 @@ pub struct Table {
     /// The watches that were not refused, in the order of their numbers.
     numbered: Vec<WatchId>,
     spaces: BTreeMap<SpaceId, Space>,
+    /// What has changed since [`Watches::take_journal`](super::Watches::take_journal) was last called.
+    pub(super) journal: Vec<Entry>,
 }
 
 fn index(watch: WatchId) -> usize {
     watch.row as usize
 }
 
-fn place_in_crowd(instance: &Instance) -> Option<(WatchId, Addr)> {
-    Some((
-        instance.watch,
-        instance.object().filter(|_| instance.is_wide() && instance.pointers.is_empty())?.addr,
-    ))
+/// The instance's key in `wide_in_objects`, if it belongs there.
+fn key_by_object(instance: &Instance) -> Option<(WatchId, Addr)> {
+    let object = instance.object()?;
+    (instance.is_wide() && instance.pointers.is_empty()).then_some((instance.watch, object.addr))
 }
 
 impl Table {
-    /// Makes the change, and adds what came of it to `journal`. One in a space that has gone does nothing.
-    pub fn apply(&mut self, change: Change, journal: &mut Vec<Entry>) {
+    /// Makes the change, and adds what came of it to the journal. A change to a space that has gone does nothing.
+    pub fn apply(&mut self, change: Change) {
         match change {
             Change::Add(watch) => {
-                let (state, tally) = (State::Enabled, Tally::default());
+                let (state, tally) = (WatchState::Enabled, HookTally::default());
                 self.numbered.push(self.next_id());
                 self.rows.push(Row { watch: *watch, state, places: 0, in_library: None, tally });
             }
             Change::Retract(first) => {
                 for watch in self.numbered.split_off(first.number as usize - 1) {
-                    self.disable(watch, Ending::Returned, journal);
-                    self.rows[index(watch)].state = State::Refused;
+                    self.disable(watch, Ending::Returned);
+                    self.rows[index(watch)].state = WatchState::Refused;
                 }
             }
             Change::Enable(watch) => {
-                self.rows[index(watch)].state = State::Enabled;
-                journal.push(Entry::Enabled(watch));
+                self.rows[index(watch)].state = WatchState::Enabled;
+                self.journal.push(Entry::Enabled(watch));
             }
             Change::Disable { watch, reason, ending } => {
-                self.disable(watch, ending, journal);
-                journal.extend(reason.map(|reason| Entry::Disarmed { watch, reason }));
+                self.disable(watch, ending);
+                self.journal.extend(reason.map(|reason| Entry::Disarmed { watch, reason }));
             }
             Change::Delete(watch) => {
-                self.disable(watch, Ending::Released, journal);
-                self.rows[index(watch)].state = State::Deleted;
-                journal.push(Entry::Disarmed { watch, reason: "deleted".into() });
+                self.disable(watch, Ending::Released);
+                self.rows[index(watch)].state = WatchState::Deleted;
+                self.journal.push(Entry::Disarmed { watch, reason: "deleted".into() });
             }
             Change::StopHolding => {
                 for row in &mut self.rows {
                     row.watch.stops = false;
                 }
-                journal.extend(self.spaces.keys().map(|&space| Entry::HooksChanged(space)));
+                self.journal.extend(self.spaces.keys().map(|&space| Entry::HooksChanged(space)));
             }
             Change::AddSpace { space, loader_hook } => {
                 self.spaces.insert(space, Space { loader_hook, ..Space::default() });
             }
-            Change::CopySpace { parent, child } => self.copy_space(parent, child, journal),
-            Change::DropSpace(space) => self.drop_space(space, journal),
+            Change::CopySpace { parent, child } => self.copy_space(parent, child),
+            Change::DropSpace(space) => self.drop_space(space),
             Change::AwaitLibraries(id, awaits) => {
                 if let Some(space) = self.spaces.get_mut(&id).filter(|space| space.awaits_libraries != awaits)
                 {
                     space.awaits_libraries = awaits;
-                    journal.push(Entry::HooksChanged(id));
+                    self.journal.push(Entry::HooksChanged(id));
                 }
             }
             Change::Waypoints(id, addresses) => {
                 if let Some(space) = self.spaces.get_mut(&id).filter(|space| space.waypoints != addresses) {
                     space.waypoints = addresses;
-                    journal.push(Entry::HooksChanged(id));
+                    self.journal.push(Entry::HooksChanged(id));
                 }
             }
             Change::IfuncResolved { space, resolver, chosen } => {
                 self.spaces.entry(space).and_modify(|space| space.resolved_ifuncs.push((resolver, chosen)));
             }
-            Change::Place { space, watch, placement } => self.place(space, watch, placement, journal),
-            Change::Unplace { space, watch, reason, ending } => {
-                self.unplace(space, watch, reason, ending, journal)
-            }
-            Change::Begin { instance, heir_of } => self.begin(instance.into(), heir_of, journal),
-            Change::Renew(instance) => journal.push(Entry::Renewed(instance)),
-            Change::End(instance, ending) => self.end_one(&instance, ending, journal),
-            Change::Probe { probe, most } => self.add_probe(probe.into(), most, journal),
-            Change::DropOwner(space, owner) => self.drop_owner(space, owner, journal),
-            Change::Population { space, watch, change } => self.populate(space, watch, change, journal),
+            Change::Place { space, watch, placement } => self.place(space, watch, placement),
+            Change::Unplace { space, watch, reason, ending } => self.unplace(space, watch, reason, ending),
+            Change::Begin { instance, heir_of } => self.begin(instance.into(), heir_of),
+            Change::Renew(instance) => self.journal.push(Entry::Renewed(instance)),
+            Change::End(instance, ending) => self.end_one(&instance, ending),
+            Change::Probe { probe, most } => self.add_probe(probe.into(), most),
+            Change::DropOwner(space, owner) => self.drop_owner(space, owner),
+            Change::Population { space, watch, change } => self.populate(space, watch, change),
         }
     }
 
-    fn begin(&mut self, instance: Rc<Instance>, heir_of: Option<ValueId>, journal: &mut Vec<Entry>) {
+    fn begin(&mut self, instance: Rc<Instance>, heir_of: Option<ValueId>) {
         let Some(space) = self.spaces.get_mut(&instance.space) else { return };
-        if let Some(key) = place_in_crowd(&instance) {
-            space.crowd.insert(key, instance.clone());
+        if let Some(key) = key_by_object(&instance) {
+            space.wide_in_objects.insert(key, instance.clone());
         } else {
-            space.wide.extend(instance.is_wide().then(|| instance.clone()));
+            if instance.is_wide() {
+                space.wide.insert(instance.clone());
+            }
             space.instances.entry(instance.owner()).or_default().push(instance.clone());
         }
-        journal.push(Entry::Began { instance, heir_of });
+        self.journal.push(Entry::Began { instance, heir_of });
     }
 
-    fn end_one(&mut self, instance: &Rc<Instance>, ending: Ending, journal: &mut Vec<Entry>) {
-        self.end_at_most(
-            1,
-            (instance.space, instance.owner()),
-            |other| *other == **instance,
-            ending,
-            journal,
-        );
-        if let Some(key) = place_in_crowd(instance).filter(|_| self.is_live(instance)) {
-            self.spaces.entry(instance.space).and_modify(|space| drop(space.crowd.remove(&key)));
-            journal.push(Entry::Ended(instance.clone(), ending));
+    fn end_one(&mut self, instance: &Rc<Instance>, ending: Ending) {
+        self.end_at_most(1, (instance.space, instance.owner()), |other| *other == **instance, ending);
+        if let Some(key) = key_by_object(instance)
+            && self.is_live(instance)
+        {
+            self.spaces.entry(instance.space).and_modify(|space| drop(space.wide_in_objects.remove(&key)));
+            self.journal.push(Entry::Ended(instance.clone(), ending));
         }
     }
 
-    fn drop_owner(&mut self, id: SpaceId, owner: Context, journal: &mut Vec<Entry>) {
-        self.end(id, Some(owner), |_| true, Ending::Released, journal);
+    fn drop_owner(&mut self, id: SpaceId, owner: Context) {
+        self.end_at_most(usize::MAX, (id, Some(owner)), |_| true, Ending::Released);
         if let Some((space, tid)) = self.spaces.get_mut(&id).zip(owner.tid()) {
             for population in space.populations.values_mut() {
                 population.apply(PopulationChange::Calls { tid, keep: 0, then: Vec::new() });
@@ -178,37 +183,43 @@ impl Table {
         }
     }
 
-    fn populate(&mut self, id: SpaceId, watch: WatchId, change: PopulationChange, journal: &mut Vec<Entry>) {
-        let Some(space) = self.spaces.get_mut(&id).filter(|it| it.placements.contains_key(&watch)) else {
+    /// Changes a population, and notes in the journal if other hooks are needed now.
+    fn populate(&mut self, id: SpaceId, watch: WatchId, change: PopulationChange) {
+        let Some(space) = self.spaces.get_mut(&id).filter(|space| space.placements.contains_key(&watch))
+        else {
             return;
         };
         let (population, tally) =
             (space.populations.entry(watch).or_default(), &mut self.rows[index(watch)].tally);
-        let lifecycle = space.placements[&watch].resolved().and_then(|it| it.place.lifecycle.as_ref());
+        let lifecycle =
+            space.placements[&watch].resolved().and_then(|resolved| resolved.place.lifecycle.as_ref());
         let last_nth = lifecycle.and_then(|lifecycle| lifecycle.last_nth);
         match &change {
             &PopulationChange::Counted(made) => {
                 (tally.was_called, tally.made) = (true, tally.made.max(made));
-                journal.extend(last_nth.filter(|&last| made >= last).map(|_| Entry::HooksChanged(id)));
+                if last_nth.is_some_and(|last| made >= last) {
+                    self.journal.push(Entry::HooksChanged(id));
+                }
             }
             PopulationChange::Set(life) => {
                 tally.has_picked |= life.watched.is_some();
-                journal.push(Entry::HooksChanged(id));
+                self.journal.push(Entry::HooksChanged(id));
             }
             PopulationChange::Remove(_) | PopulationChange::Unprobed(_) => {
-                journal.push(Entry::HooksChanged(id))
+                self.journal.push(Entry::HooksChanged(id))
             }
             PopulationChange::Calls { tid, then, .. } => {
-                let makes =
-                    |function: usize| lifecycle.is_some_and(|it| it.hooked[function].duty == Duty::Makes);
+                let makes = |function: usize| {
+                    lifecycle.is_some_and(|lifecycle| lifecycle.hooked[function].duty == Duty::Makes)
+                };
                 tally.was_called |= then.iter().any(|call| makes(call.function));
-                journal.push(Entry::CallsChanged(id, *tid));
+                self.journal.push(Entry::CallsChanged(id, *tid));
             }
         }
         population.apply(change);
     }
 
-    fn add_probe(&mut self, probe: Rc<Instance>, most: usize, journal: &mut Vec<Entry>) {
+    fn add_probe(&mut self, probe: Rc<Instance>, most: usize) {
         let Some(Space { probes, .. }) = self.spaces.get_mut(&probe.space) else { return };
         let mut ended: Vec<_> =
             probes.extract_if(.., |old| (old.watch, old.range) == (probe.watch, probe.range)).collect();
@@ -216,19 +227,19 @@ impl Table {
         probes.sort_by_key(|probe| probe.offset_in_head().unwrap_or(u64::MAX));
         let heads = probes.partition_point(|probe| probe.offset_in_head().is_some());
         ended.extend(probes.drain((heads + most).min(probes.len())..));
-        journal.extend(ended.into_iter().map(|old| Entry::Ended(old, Ending::Released)));
-        journal.push(Entry::Began { instance: probe, heir_of: None });
+        self.journal.extend(ended.into_iter().map(|old| Entry::Ended(old, Ending::Released)));
+        self.journal.push(Entry::Began { instance: probe, heir_of: None });
     }
 
-    fn disable(&mut self, watch: WatchId, ending: Ending, journal: &mut Vec<Entry>) {
-        self.rows[index(watch)].state = State::Disabled;
-        journal.push(Entry::Disabled);
+    fn disable(&mut self, watch: WatchId, ending: Ending) {
+        self.rows[index(watch)].state = WatchState::Disabled;
+        self.journal.push(Entry::Disabled);
         for space in self.spaces() {
-            self.unplace(space, watch, None, ending, journal);
+            self.unplace(space, watch, None, ending);
         }
     }
 
-    fn copy_space(&mut self, parent: SpaceId, child: SpaceId, journal: &mut Vec<Entry>) {
+    fn copy_space(&mut self, parent: SpaceId, child: SpaceId) {
         let Some(parent) = self.spaces.get(&parent) else { return };
         let copy = Space {
             loader_hook: parent.loader_hook,
@@ -243,101 +254,84 @@ impl Table {
             self.rows[index(watch)].places += usize::from(placement.resolved().is_some());
         }
         // The child needs uprobes of its own, even if it has no object yet.
-        if copy.placements.values().filter_map(Placement::resolved).any(|it| it.place.lifecycle.is_some()) {
-            journal.push(Entry::HooksChanged(child));
+        if copy
+            .placements
+            .values()
+            .filter_map(Placement::resolved)
+            .any(|resolved| resolved.place.lifecycle.is_some())
+        {
+            self.journal.push(Entry::HooksChanged(child));
         }
         self.spaces.insert(child, copy);
     }
 
-    fn drop_space(&mut self, space: SpaceId, journal: &mut Vec<Entry>) {
+    fn drop_space(&mut self, space: SpaceId) {
         for watch in self.placements(space).map(|(watch, _)| watch).collect::<Vec<_>>() {
             let goes_on = self.spaces.len() > 1 && self.watch(watch).lasts_one_call();
-            self.unplace(
-                space,
-                watch,
-                goes_on.then(|| "its process has ended".into()),
-                Ending::Released,
-                journal,
-            );
+            let reason = if goes_on { Some("its process has ended".into()) } else { None };
+            self.unplace(space, watch, reason, Ending::Released);
         }
         self.spaces.remove(&space);
     }
 
-    fn place(&mut self, id: SpaceId, watch: WatchId, placement: Placement, journal: &mut Vec<Entry>) {
-        self.unplace(id, watch, None, Ending::Released, journal);
+    fn place(&mut self, id: SpaceId, watch: WatchId, placement: Placement) {
+        self.unplace(id, watch, None, Ending::Released);
         let (Some(space), row) = (self.spaces.get_mut(&id), &mut self.rows[index(watch)]) else { return };
         if let Some(resolved) = placement.resolved() {
             row.places += 1;
             row.in_library.get_or_insert(resolved.in_library);
         }
         space.placements.insert(watch, placement);
-        journal.push(Entry::Placed(id, watch));
+        self.journal.push(Entry::Placed(id, watch));
     }
 
-    fn unplace(
-        &mut self,
-        id: SpaceId,
-        watch: WatchId,
-        reason: Option<String>,
-        ending: Ending,
-        journal: &mut Vec<Entry>,
-    ) {
+    fn unplace(&mut self, id: SpaceId, watch: WatchId, reason: Option<String>, ending: Ending) {
         let Some(space) = self.spaces.get_mut(&id) else { return };
         let Some(placement) = space.placements.remove(&watch) else { return };
         space.populations.remove(&watch);
         let in_objects =
-            space.crowd.extract_if((watch, Addr::NULL)..=(watch, Addr::new(u64::MAX)), |_, _| true);
-        journal.extend(in_objects.map(|(_, instance)| Entry::Ended(instance, ending)));
+            space.wide_in_objects.extract_if((watch, Addr::NULL)..=(watch, Addr::new(u64::MAX)), |_, _| true);
+        self.journal.extend(in_objects.map(|(_, instance)| Entry::Ended(instance, ending)));
         for owner in space.instances.keys().copied().chain([None]).collect::<Vec<_>>() {
-            self.end(id, owner, |instance| instance.watch == watch, ending, journal);
+            self.end_at_most(usize::MAX, (id, owner), |instance| instance.watch == watch, ending);
         }
-        journal.push(Entry::HooksChanged(id));
+        self.journal.push(Entry::HooksChanged(id));
         let row = &mut self.rows[index(watch)];
         row.places -= usize::from(placement.resolved().is_some());
         if let (Some(reason), 0) = (reason, row.places) {
             // Nothing can bring such a watch back, except the user.
             if row.watch.fixed.is_some() {
-                row.state = State::Disabled;
+                row.state = WatchState::Disabled;
             }
-            journal.push(Entry::Disarmed { watch, reason });
+            self.journal.push(Entry::Disarmed { watch, reason });
         }
     }
 
-    fn end(
-        &mut self,
-        space: SpaceId,
-        owner: Option<Context>,
-        is_meant: impl Fn(&Instance) -> bool,
-        ending: Ending,
-        journal: &mut Vec<Entry>,
-    ) {
-        self.end_at_most(usize::MAX, (space, owner), is_meant, ending, journal);
-    }
-
-    /// Stops searching after `most` instances, so that ending each of thousands in turn is not quadratic.
+    /// Ends the instances of `owner` that are meant, with their probes. The search stops after `most` instances, so
+    /// that ending each of thousands in turn is not quadratic.
     fn end_at_most(
         &mut self,
         most: usize,
         (space, owner): (SpaceId, Option<Context>),
         is_meant: impl Fn(&Instance) -> bool,
         ending: Ending,
-        journal: &mut Vec<Entry>,
     ) {
         let Some(Space { instances: all, wide, probes, .. }) = self.spaces.get_mut(&space) else { return };
-        let orphans =
-            probes.extract_if(.., |it| it.owner() == owner && it.whole().is_some_and(|it| is_meant(it)));
-        journal.extend(orphans.map(|probe| Entry::Ended(probe, ending)));
+        let orphans = probes.extract_if(.., |probe| {
+            probe.owner() == owner && probe.whole().is_some_and(|whole| is_meant(whole))
+        });
+        self.journal.extend(orphans.map(|probe| Entry::Ended(probe, ending)));
         let Some(owned) = all.get_mut(&owner) else { return };
         for instance in owned.extract_if(.., |instance| is_meant(instance)).take(most) {
             wide.remove(&instance);
-            journal.push(Entry::Ended(instance, ending));
+            self.journal.push(Entry::Ended(instance, ending));
         }
         if owned.is_empty() {
             all.remove(&owner);
         }
     }
 
-    /// Every watch that there has been, deleted ones too.
+    /// Every watch that has a number, including deleted ones.
     pub fn watches(&self) -> impl Iterator<Item = WatchId> {
         self.numbered.iter().copied()
     }
@@ -347,13 +341,14 @@ impl Table {
     }
 
     pub fn was_refused(&self, watch: WatchId) -> bool {
-        self.rows[index(watch)].state == State::Refused
+        self.rows[index(watch)].state == WatchState::Refused
     }
 
     pub fn enabled(&self) -> Vec<WatchId> {
         self.watches().filter(|&watch| self.is_enabled(watch)).collect()
     }
 
+    /// The id that the next watch will get.
     pub fn next_id(&self) -> WatchId {
         WatchId { row: self.rows.len() as u32, number: self.numbered.len() as u32 + 1 }
     }
@@ -363,11 +358,11 @@ impl Table {
     }
 
     pub fn is_enabled(&self, watch: WatchId) -> bool {
-        self.rows[index(watch)].state == State::Enabled
+        self.rows[index(watch)].state == WatchState::Enabled
     }
 
     pub fn is_deleted(&self, watch: WatchId) -> bool {
-        self.rows[index(watch)].state == State::Deleted
+        self.rows[index(watch)].state == WatchState::Deleted
     }
 
     pub fn was_found_in_library(&self, watch: WatchId) -> bool {
@@ -406,11 +401,14 @@ impl Table {
             || self.placements(id).any(|(_, placement)| placement.awaits_loader())
     }
 
-    /// The hooks that serve no one watch.
+    /// The hooks that belong to no single watch: the loader's, and the waypoints.
     pub fn session_hooks(&self, id: SpaceId) -> impl Iterator<Item = (Hook, Addr)> {
         self.spaces.get(&id).into_iter().flat_map(move |space| {
-            let loader = space.loader_hook.filter(|_| self.needs_loader(id)).map(|addr| (Hook::Loader, addr));
-            loader.into_iter().chain(space.waypoints.iter().map(|&addr| (Hook::Waypoint, addr)))
+            let loader = if self.needs_loader(id) { space.loader_hook } else { None };
+            loader
+                .into_iter()
+                .map(|addr| (Hook::Loader, addr))
+                .chain(space.waypoints.iter().map(|&addr| (Hook::Waypoint, addr)))
         })
     }
 
@@ -418,31 +416,30 @@ impl Table {
         self.spaces.get(&space)?.populations.get(&watch)
     }
 
-    pub fn tally(&self, watch: WatchId) -> Tally {
+    pub fn tally(&self, watch: WatchId) -> HookTally {
         self.rows[index(watch)].tally
     }
 
     /// The wide instances in objects, which are not among the [`instances`](Self::instances).
-    pub fn crowd(&self, space: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
-        self.spaces.get(&space).into_iter().flat_map(|space| space.crowd.values())
+    pub fn wide_in_objects(&self, space: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
+        self.spaces.get(&space).into_iter().flat_map(|space| space.wide_in_objects.values())
     }
 
     /// The wide instances, with one standing for all those in objects.
     pub fn wide_kinds(&self, id: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
-        self.spaces.get(&id).into_iter().flat_map(|space| &space.wide).chain(self.crowd(id).take(1))
+        self.spaces.get(&id).into_iter().flat_map(|space| &space.wide).chain(self.wide_in_objects(id).take(1))
     }
 
     /// The watch's instance in the object at `addr`.
     pub fn in_object(&self, space: SpaceId, watch: WatchId, addr: Addr) -> Option<&Rc<Instance>> {
-        let is_in_it =
-            |it: &&Rc<Instance>| it.watch == watch && it.object().is_some_and(|it| it.addr == addr);
-        self.spaces
-            .get(&space)?
-            .crowd
-            .get(&(watch, addr))
-            .or_else(|| self.owned_by(space, None).iter().find(is_in_it))
+        let is_in_object = |other: &&Rc<Instance>| {
+            other.watch == watch && other.object().is_some_and(|object| object.addr == addr)
+        };
+        let wide = self.spaces.get(&space)?.wide_in_objects.get(&(watch, addr));
+        wide.or_else(|| self.owned_by(space, None).iter().find(is_in_object))
     }
 
+    /// The space's instances, except probes and the wide instances in objects.
     pub fn instances(&self, space: SpaceId) -> impl Iterator<Item = &Rc<Instance>> {
         self.spaces.get(&space).into_iter().flat_map(|space| space.instances.values().flatten())
     }
@@ -451,12 +448,14 @@ impl Table {
         self.spaces.get(&space).map_or(&[], |space| &space.probes)
     }
 
+    /// The instances of one thread or CPU, or with `None` those that are everyone's.
     pub fn owned_by(&self, space: SpaceId, owner: Option<Context>) -> &[Rc<Instance>] {
         self.spaces.get(&space).and_then(|space| space.instances.get(&owner)).map_or(&[], Vec::as_slice)
     }
 
+    /// Whether the instance has begun and not ended.
     pub fn is_live(&self, instance: &Rc<Instance>) -> bool {
-        match place_in_crowd(instance) {
+        match key_by_object(instance) {
             Some((watch, addr)) => self.in_object(instance.space, watch, addr) == Some(instance),
             None => self.owned_by(instance.space, instance.owner()).contains(instance),
         }
@@ -470,6 +469,7 @@ impl Table {
         })
     }
 
+    /// The instance as the planner takes it.
     pub fn wanted(&self, instance: &Rc<Instance>) -> Wanted {
         Wanted { instance: instance.clone(), stops: self.watch(instance.watch).stops }
     }

@@ -1,18 +1,21 @@
-//! A script's variables, which its watches' conditions read at each hit.
+//! A script's variables and maps, which its watches' conditions read at each hit.
+//!
+//! A condition refers to a variable by its index, so a new value needs no new breakpoints. The caller places a
+//! watch again only if the value no longer fits the type that the condition was built with.
 
 use super::map::Map;
 use crate::model::{Error, Input, Number, Result, Term};
 use crate::sizer::{Object, ScriptScope};
 use rustc_hash::FxHashMap;
 
-/// Whose a name is. A script's own name hides a built-in one, which a command such as `find` sets.
+/// Who has set a name. A script's own name hides a built-in one, which a command such as `find` sets.
 #[derive(Clone, Copy)]
 enum Owner {
     Script,
     BuiltIn,
 }
 
-/// Values in the order of their first setting, which is their index in a condition.
+/// Values by name. A value's index is its position in the order of first setting, and never changes.
 struct Named<T> {
     values: Vec<T>,
     /// The index of each name, for each [`Owner`].
@@ -49,6 +52,7 @@ impl<T> Named<T> {
     }
 }
 
+/// All the `$names` of a session.
 #[derive(Default)]
 pub struct Variables {
     all: Named<Object>,
@@ -87,6 +91,7 @@ impl Variables {
         Some(&self.maps.values[self.index_of_map(name)?])
     }
 
+    /// The index of the map `name`, unless a variable of the script hides it.
     fn index_of_map(&self, name: &str) -> Option<usize> {
         if self.all.has_own(name) { None } else { self.maps.index_of(name) }
     }
@@ -103,50 +108,56 @@ impl Variables {
         self.maps.values.get(map)?.number_at(key)
     }
 
-    fn index_of(&self, name: &str) -> Option<usize> {
-        self.all.index_of(name)
-    }
-
-    /// A variable's present value as `number`. `None` if that cannot hold it.
+    /// A variable's present value, converted to `number`. `None` if the conversion would change it.
     pub fn read(&self, index: usize, number: Number) -> Option<u64> {
         let (value, own) = self.all.values.get(index)?.constant()?;
         let converted = Term::Const(value).convert(own, number);
         let is_exact = converted.clone().convert(number, own) == Term::Const(value);
         let keeps_sign = own.is_float() || number.is_float() || converted == Term::Const(value);
-        converted.constant().filter(|_| is_exact && keeps_sign)
+        if is_exact && keeps_sign { converted.constant() } else { None }
     }
 
     /// Whether `condition` reads the variable at each hit, and can hold its present value.
     pub fn is_followed_by(&self, name: &str, condition: &Term) -> bool {
         condition.uses(|input| {
             matches!(input, Input::Variable { index, number }
-                if self.index_of(name) == Some(index) && self.read(index, number).is_some())
+                if self.all.index_of(name) == Some(index) && self.read(index, number).is_some())
         })
     }
 
-    /// The variables as they are now. `hits` has each watch's count.
+    /// The variables as constants, with their present values. `hits` gives each watch's count.
     pub fn now<'a>(&'a self, hits: &'a dyn Fn(u32) -> Option<u64>) -> impl ScriptScope {
-        Names { variables: self, hits, at_each_hit: false }
+        Names { variables: self, hits, read: ReadTime::Now }
     }
 
-    /// The same as they will be at each hit.
+    /// The variables as inputs, which a condition reads anew at each hit.
     pub fn at_each_hit<'a>(&'a self, hits: &'a dyn Fn(u32) -> Option<u64>) -> impl ScriptScope {
-        Names { variables: self, hits, at_each_hit: true }
+        Names { variables: self, hits, read: ReadTime::AtEachHit }
     }
 }
 
+/// When an expression gets a variable's value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ReadTime {
+    Now,
+    AtEachHit,
+}
+
+/// The variables as the sizer looks them up.
 struct Names<'a> {
     variables: &'a Variables,
     hits: &'a dyn Fn(u32) -> Option<u64>,
-    at_each_hit: bool,
+    read: ReadTime,
 }
 
 impl ScriptScope for Names<'_> {
     fn variable(&self, name: &str) -> Option<Object> {
-        let index = self.variables.index_of(name)?;
+        let index = self.variables.all.index_of(name)?;
         let value = &self.variables.all.values[index];
         Some(match value.constant() {
-            Some((_, number)) if self.at_each_hit => value.with_value_of(Input::Variable { index, number }),
+            Some((_, number)) if self.read == ReadTime::AtEachHit => {
+                value.with_value_of(Input::Variable { index, number })
+            }
             _ => value.clone(),
         })
     }
@@ -154,7 +165,7 @@ impl ScriptScope for Names<'_> {
     fn entry(&self, name: &str, key: &Object) -> Option<Result<Object>> {
         let map = self.variables.index_of_map(name)?;
         Some(match key.constant() {
-            Some(_) if !self.at_each_hit => self.variables.maps.values[map].get(key),
+            Some(_) if self.read == ReadTime::Now => self.variables.maps.values[map].get(key),
             _ => key.as_key_of(map),
         })
     }
@@ -162,7 +173,7 @@ impl ScriptScope for Names<'_> {
     fn hits(&self, watch: u64) -> Option<Object> {
         let watch = u32::try_from(watch).ok()?;
         let count = Object::integer((self.hits)(watch)? as i64);
-        Some(if self.at_each_hit { count.with_value_of(Input::Hits(watch)) } else { count })
+        Some(if self.read == ReadTime::AtEachHit { count.with_value_of(Input::Hits(watch)) } else { count })
     }
 }
 

@@ -1,31 +1,34 @@
-//! The table at work: runs triggers, applies their changes, and keeps the journal of them.
+//! The engine's interface to this folder: runs triggers, applies their changes, and hands out the journal.
+//!
+//! Each trigger sees the table as the ones before it have left it. Afterwards, whatever no longer fits the slots is
+//! made wide. The caller takes the journal, arms what it calls for, and then has it announced.
 
 use super::announcer::Announcer;
-use super::triggers::{self, Effects, Scene};
+use super::triggers::{self, Effects, TriggerView};
 use super::{Change, Ending, Entry, Surroundings, Table, Trigger, Variables, Watch};
-use crate::model::{Context, Error, ErrorKind, GapKind, Remark, Result, SpaceId, WatchId, plural};
+use crate::model::{Context, Error, ErrorKind, Remark, Result, SpaceId, WatchId, plural};
 use crate::plan::{Wide, admission};
 use crate::sizer::{MAX_PLACES, Object};
 use crate::spec::ExprKind;
 use crate::target::Tasks;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// What came of some triggers, beside the changes.
+/// What came of some triggers, besides the changes to the table.
 #[derive(Default)]
 pub struct Reaction {
     pub remarks: Vec<Remark>,
-    pub returns: Vec<super::Return>,
-    /// The session cannot begin.
+    pub returns: Vec<super::ReturnHit>,
+    /// An error that keeps the session from beginning.
     pub failure: Option<Error>,
 }
 
+/// The table, the script's variables, and what the user has been told.
 #[derive(Default)]
 pub struct Watches {
     table: Table,
     variables: Variables,
     announcer: Announcer,
-    journal: Vec<Entry>,
-    /// The watches up to this number come from an earlier session.
+    /// The watches up to this number come from the run before a restart.
     dormant: u32,
 }
 
@@ -38,51 +41,53 @@ impl Watches {
         &self.variables
     }
 
-    /// For its maps and built-in names. A script's own variable goes through [`set_variable`](Self::set_variable).
+    /// Access to the maps and built-in names. A script's own variable must go through
+    /// [`set_variable`](Self::set_variable).
     pub fn variables_mut(&mut self) -> &mut Variables {
         &mut self.variables
     }
 
     pub fn apply(&mut self, change: Change) {
-        self.table.apply(change, &mut self.journal);
+        self.table.apply(change);
     }
 
     /// Runs each trigger on the table as the ones before it have left it.
-    pub fn react(&mut self, triggers: Vec<Trigger>, around: &mut Surroundings) -> Reaction {
-        let known = self.journal.len();
-        let reaction = self.run(triggers, around);
-        self.make_room(known, around);
+    pub fn react(&mut self, triggers: Vec<Trigger>, engine: &mut Surroundings) -> Reaction {
+        let known = self.table.journal.len();
+        let reaction = self.run(triggers, engine);
+        self.make_room(known, engine);
         reaction
     }
 
-    /// Makes wide what no longer fits, after the journal's entries from `known` on.
-    fn make_room(&mut self, mut known: usize, around: &mut Surroundings) {
-        while around.planner.capabilities().wide != Wide::Off && known < self.journal.len() {
+    /// Makes wide what no longer fits because of the journal's entries from index `known` on. That adds entries, so
+    /// it repeats until nothing changes.
+    fn make_room(&mut self, mut known: usize, engine: &mut Surroundings) {
+        while engine.planner.capabilities().wide != Wide::Off && known < self.table.journal.len() {
             let mut grown = BTreeMap::<SpaceId, BTreeSet<Option<Context>>>::new();
-            for entry in &self.journal[known..] {
+            for entry in &self.table.journal[known..] {
                 match entry {
                     // A wide instance has a slot kept for it in every thread.
                     Entry::Began { instance, .. } if instance.whole().is_none() => {
-                        let owner = instance.owner().filter(|_| !instance.is_wide());
+                        let owner = if instance.is_wide() { None } else { instance.owner() };
                         grown.entry(instance.space).or_default().insert(owner);
                     }
                     Entry::Placed(space, _) => drop(grown.entry(*space).or_default().insert(None)),
                     _ => {}
                 }
             }
-            known = self.journal.len();
-            self.run(
-                grown.into_iter().map(|(space, owners)| Trigger::MakeRoom(space, owners)).collect(),
-                around,
-            );
+            known = self.table.journal.len();
+            let triggers = grown.into_iter().map(|(space, owners)| Trigger::MakeRoom(space, owners));
+            self.run(triggers.collect(), engine);
         }
     }
 
-    fn run(&mut self, mut triggers: Vec<Trigger>, around: &mut Surroundings) -> Reaction {
+    /// Runs triggers depth first: those that a trigger asks for come before the rest.
+    fn run(&mut self, mut triggers: Vec<Trigger>, engine: &mut Surroundings) -> Reaction {
         let mut reaction = Reaction::default();
         triggers.reverse();
         while let Some(trigger) = triggers.pop() {
-            let Effects { changes, remarks, then, returns, failure } = trigger.run(&mut self.scene(around));
+            let effects = trigger.run(&mut self.view(engine));
+            let Some(Effects { changes, remarks, then, returns, failure }) = effects else { continue };
             for change in changes {
                 self.apply(change);
             }
@@ -94,14 +99,15 @@ impl Watches {
         reaction
     }
 
-    /// Places enabled watches in every space. It is enough that one space has the name.
+    /// Places enabled watches in every space. It is enough that one space has the name. After an error, the caller
+    /// takes the watches back.
     pub fn place_everywhere(
         &mut self,
         watches: &[WatchId],
-        around: &mut Surroundings,
+        engine: &mut Surroundings,
     ) -> Result<Vec<Remark>> {
         let (spaces, mut remarks) = (self.table.spaces(), Vec::new());
-        if spaces.is_empty() && !around.target.awaits_processes() {
+        if spaces.is_empty() && !engine.target.awaits_processes() {
             return Err(Error::new("the target has ended, so there is nothing to watch")
                 .with_hint("start a new session"));
         }
@@ -111,58 +117,60 @@ impl Watches {
                 .with_kind(ErrorKind::LimitReached)
                 .with_hint("watch what holds them, as one place"));
         }
-        admission::check_wide(around.planner.capabilities())?;
-        let known = self.journal.len();
+        admission::check_wide(engine.planner.capabilities())?;
+        let known = self.table.journal.len();
         for &watch in watches {
             let request = self.table.watch(watch);
-            admission::check_request(around.planner.capabilities(), &request.spec, request.stops)?;
+            admission::check_request(engine.planner.capabilities(), &request.spec, request.stops)?;
         }
         for &space in &spaces {
-            if !around.starting && !self.table.needs_loader(space) {
-                around.target.catch_up_on_loader(space);
+            if !engine.starting && !self.table.needs_loader(space) {
+                engine.target.catch_up_on_loader(space);
             }
-            around.target.refresh_mappings(space);
-            around.target.lose_track_of_loader(space);
+            engine.target.refresh_mappings(space);
+            engine.target.lose_track_of_loader(space);
         }
         for &watch in watches {
-            let (mut refusals, mut of_the_dead) = (Vec::new(), Vec::new());
+            let (mut refusals, mut from_ended) = (Vec::new(), Vec::new());
             for &space in &spaces {
-                match triggers::place(&mut self.scene(around), space, watch, false) {
+                match triggers::place(&mut self.view(engine), space, watch, false) {
                     Ok(effects) => {
-                        effects.changes.into_iter().for_each(|change| self.apply(change));
+                        for change in effects.changes {
+                            self.apply(change);
+                        }
                         remarks.extend(effects.remarks);
                     }
                     // A process that has ended makes no more accesses, so nothing of it is missed.
-                    Err(error) if around.target.has_died(space) => of_the_dead.push(error),
+                    Err(error) if engine.target.has_died(space) => from_ended.push(error),
                     Err(error) => refusals.push(error),
                 }
             }
-            if refusals.len() + of_the_dead.len() == spaces.len().max(1) {
-                refusals.append(&mut of_the_dead);
+            if refusals.len() + from_ended.len() == spaces.len().max(1) {
+                refusals.append(&mut from_ended);
                 return Err(refusals.swap_remove(0));
             }
-            remarks.extend(refusals.into_iter().filter_map(|error| self.missed(watch, &error)));
+            // A process that does not have the name, or the one call, misses nothing.
+            refusals
+                .retain(|error| !matches!(error.kind(), ErrorKind::UnknownName | ErrorKind::NoSuchProcess));
+            if !self.table.watch(watch).lasts_one_call() {
+                remarks.extend(
+                    refusals.iter().map(|error| triggers::unarmed_process(&self.table, watch, error)),
+                );
+            }
         }
-        spaces.into_iter().try_for_each(|space| triggers::check_room(&self.scene(around), space))?;
-        self.make_room(known, around);
+        spaces.into_iter().try_for_each(|space| triggers::check_room(&self.view(engine), space))?;
+        self.make_room(known, engine);
         Ok(remarks)
     }
 
-    /// The gap for a process that has a watch's name, and still could not be given the watch.
-    fn missed(&self, watch: WatchId, error: &Error) -> Option<Remark> {
-        let request = self.table.watch(watch);
-        let cause = format!("`{}` could not be armed in some process", request.spec.label());
-        (!matches!(error.kind(), ErrorKind::UnknownName | ErrorKind::NoSuchProcess)
-            && !request.lasts_one_call())
-        .then(|| Remark::gap(Some(watch), GapKind::Process, cause).about(error))
-    }
-
-    /// Adds a watch of an earlier session, disabled, without a word to the user.
+    /// Adds a watch of an earlier run as disabled or deleted. It leaves no journal entry, so the user is told
+    /// nothing.
     pub fn add_dormant(&mut self, watch: Watch, is_deleted: bool) {
-        let (id, unheard) = (self.table.next_id(), &mut Vec::new());
-        self.table.apply(Change::Add(watch.into()), unheard);
+        let (id, known) = (self.table.next_id(), self.table.journal.len());
+        self.apply(Change::Add(watch.into()));
         let disable = Change::Disable { watch: id, reason: None, ending: Ending::Released };
-        self.table.apply(if is_deleted { Change::Delete(id) } else { disable }, unheard);
+        self.apply(if is_deleted { Change::Delete(id) } else { disable });
+        self.table.journal.truncate(known);
         self.dormant = id.number;
     }
 
@@ -170,16 +178,23 @@ impl Watches {
         self.variables = std::mem::take(&mut earlier.variables);
     }
 
-    /// Sets a script variable. Gives the enabled watches whose conditions must be made anew to see that.
+    /// Sets a script variable. Returns the enabled watches that must be placed again for their conditions to see
+    /// the new value.
     pub fn set_variable(&mut self, name: &str, value: Object) -> Vec<WatchId> {
         self.variables.set(name, value);
         let is_variable = |kind: &ExprKind| matches!(kind, ExprKind::ScriptVariable(other) if other == name);
         let is_outdated = |&watch: &WatchId| {
             let resolved =
                 self.table.spaces().into_iter().filter_map(|space| self.table.resolved(space, watch));
-            let mut conditions =
-                resolved.flat_map(|it| &it.place.sites).filter_map(|site| site.condition.as_ref());
-            self.table.watch(watch).spec.condition.as_ref().is_some_and(|it| it.root.contains(&is_variable))
+            let mut conditions = resolved
+                .flat_map(|resolved| &resolved.place.sites)
+                .filter_map(|site| site.condition.as_ref());
+            self.table
+                .watch(watch)
+                .spec
+                .condition
+                .as_ref()
+                .is_some_and(|condition| condition.root.contains(&is_variable))
                 && conditions.any(|condition| !self.variables.is_followed_by(name, condition))
         };
         self.table.enabled().into_iter().filter(is_outdated).collect()
@@ -187,7 +202,7 @@ impl Watches {
 
     /// What has changed since the last call.
     pub fn take_journal(&mut self) -> Vec<Entry> {
-        std::mem::take(&mut self.journal)
+        std::mem::take(&mut self.table.journal)
     }
 
     /// What to tell the user of those changes, once they are armed.
@@ -195,12 +210,14 @@ impl Watches {
         self.announcer.announce(journal, &self.table, tasks)
     }
 
-    /// The error for a watch on objects that has had none. `in_kernel` are the calls that only the kernel
-    /// has seen, and the objects that they made.
+    /// The error for a watch on objects that has had none. `in_kernel` counts the calls that only a uprobe's
+    /// program has seen, and the objects that they made.
     fn without_objects(&self, watch: WatchId, in_kernel: (u64, u64)) -> Option<Error> {
         let (spec, tally) = (&self.table.watch(watch).spec, self.table.tally(watch));
-        let function =
-            spec.object_function().filter(|_| !tally.has_picked && !self.table.is_deleted(watch))?;
+        let function = spec.object_function()?;
+        if tally.has_picked || self.table.is_deleted(watch) {
+            return None;
+        }
         let (why, hint) = match tally.made.max(in_kernel.1) {
             0 if !tally.was_called && in_kernel.0 == 0 => {
                 (format!("`{function}` was never called"), "check that the program gets that far")
@@ -219,22 +236,20 @@ impl Watches {
 
     /// An error for each watch whose 0 hits mean nothing. `in_kernel` is as for `without_objects`.
     pub fn never_armed(&self, in_kernel: impl Fn(WatchId) -> (u64, u64)) -> Vec<Error> {
-        let armed =
-            self.table.watches().filter(|&it| it.number > self.dormant && self.announcer.was_ever_armed(it));
-        let empty = armed.filter_map(|watch| self.without_objects(watch, in_kernel(watch)));
-        let unarmed = self
-            .table
-            .watches()
-            .filter(|&watch| watch.number > self.dormant && !self.announcer.was_ever_armed(watch));
+        let own = self.table.watches().filter(|watch| watch.number > self.dormant);
+        let (armed, unarmed): (Vec<_>, Vec<_>) = own.partition(|&watch| self.announcer.was_ever_armed(watch));
+        let empty = armed.into_iter().filter_map(|watch| self.without_objects(watch, in_kernel(watch)));
         let error = |watch| {
             let spec = self.table.watch(watch).spec.text();
             Error::new(format!("watch {watch} was never armed: `{spec}` did not come to have an address"))
                 .with_hint("check the name after `@`, and that the program gets that far")
         };
-        unarmed.map(error).chain(empty).collect()
+        unarmed.into_iter().map(error).chain(empty).collect()
     }
 
-    fn scene<'a, 'b>(&'a self, around: &'a mut Surroundings<'b>) -> Scene<'a, 'b> {
-        Scene { table: &self.table, variables: &self.variables, around }
+    fn view<'a>(&'a self, engine: &'a mut Surroundings) -> TriggerView<'a> {
+        let Surroundings { ref mut target, planner, activity, hits, starting } = *engine;
+        let (table, variables, target) = (&self.table, &self.variables, target.reborrow());
+        TriggerView { table, variables, target, planner, activity, hits, starting }
     }
 }

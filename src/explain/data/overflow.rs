@@ -5,7 +5,7 @@
 //! note, and a function that walks over a struct's words through a `void *` may get one wrongly. `why` reads those
 //! variables before it names a culprit.
 
-use super::object::{NamedObject, ObjectKind};
+use super::object::{Level, NamedObject, ObjectKind};
 use super::overrun::{NearbyObjects, WriteMethod, WriteSpan};
 use super::variable_at;
 use crate::explain::{Accessor, SpaceView};
@@ -31,15 +31,10 @@ fn global_at(view: SpaceView, addr: Addr) -> Option<GlobalAt> {
     let range = AddrRange { addr: module.live(entry.addr), len: ty.size };
     let variable =
         NamedObject { name: Image::readable_name(&entry), range, ty: Some(ty), kind: ObjectKind::Global };
-    let array = variable
-        .levels(addr)
-        .into_iter()
-        .find(|level| level.is_array())
-        .filter(|array| array.range.addr == addr);
-    Some(GlobalAt {
-        array: array.map(|array| (variable.name_of(&array.path), array.range, array.ty)),
-        variable,
-    })
+    let array =
+        variable.levels(addr).into_iter().find(Level::is_array).filter(|array| array.range.addr == addr);
+    let array = array.map(|array| (variable.name_of(&array.path), array.range, array.ty));
+    Some(GlobalAt { variable, array })
 }
 
 #[derive(Default)]

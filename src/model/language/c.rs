@@ -1,4 +1,4 @@
-//! C, and what is written in assembly or in a language that is not known.
+//! C. Its rules also serve for assembly, and for any language that is not known.
 
 use super::Language;
 use gimli::constants::*;

@@ -1,4 +1,7 @@
-//! C++, with libstdc++ and libc++.
+//! C++: demangling, and the containers and wrappers of libstdc++ and libc++.
+//!
+//! Containers are recognized by the names of their private members. That is a heuristic, and a container that it
+//! does not know is treated as a plain struct.
 
 use super::{Elements, Language, Length, has_path};
 use crate::model::Type;
@@ -18,7 +21,8 @@ const SEQUENCES: [(&[&str], &str); 7] = [
     (&["__data_"], "__size_"),
 ];
 
-/// libc++'s string keeps a few characters in itself. Version 20 has one layer less around them.
+/// The paths to the short and the long form of libc++'s string, which keeps a few characters in itself. Version 20
+/// has one layer less around them.
 const STRINGS: [(&[&str], &[&str]); 2] = [
     (&["__r_", "__value_", "__s", "__data_"], &["__r_", "__value_", "__l", "__data_"]),
     (&["__rep_", "__s", "__data_"], &["__rep_", "__l", "__data_"]),
@@ -27,7 +31,7 @@ const STRINGS: [(&[&str], &[&str]); 2] = [
 #[derive(Debug)]
 pub struct Cpp;
 
-/// The name of one of the standard library's templates, with or without its arguments in `name`.
+/// The bare name of a template of the standard library, such as `vector` for `std::vector<int>`.
 fn template(name: &str) -> Option<&str> {
     name.strip_prefix("std::")?.split('<').next()?.rsplit("::").next()
 }
@@ -58,11 +62,13 @@ impl Language for Cpp {
     fn source_name(&self, symbol: &str, with_parameters: bool) -> Option<String> {
         let options = cpp_demangle::DemangleOptions::new().no_return_type();
         let options = if with_parameters { options } else { options.no_params() };
-        let mangled = Some(symbol).filter(|symbol| symbol.starts_with("_Z"))?;
-        cpp_demangle::Symbol::new(mangled).ok()?.demangle_with_options(&options).ok()
+        if !symbol.starts_with("_Z") {
+            return None;
+        }
+        cpp_demangle::Symbol::new(symbol).ok()?.demangle_with_options(&options).ok()
     }
 
-    /// Guard variables, thread-local initializers, thunks and vtables.
+    /// The generated symbols are guard variables, thread-local initializers, thunks and vtables.
     fn is_generated(&self, symbol: &str) -> bool {
         symbol.starts_with("_ZT") || symbol.starts_with("_ZG")
     }
@@ -76,7 +82,7 @@ impl Language for Cpp {
     fn is_transparent(&self, name: &str) -> bool {
         const LAYERS: [&str; 5] =
             ["atomic", "__atomic_base", "__atomic_float", "__cxx_atomic_impl", "__cxx_atomic_base_impl"];
-        template(name).is_some_and(|it| LAYERS.contains(&it))
+        template(name).is_some_and(|template| LAYERS.contains(&template))
     }
 
     fn is_reference(&self, pointer: &Type) -> bool {
@@ -103,7 +109,7 @@ impl Language for Cpp {
 
     fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {
         // The indexes of `std::bitset` are bits.
-        if record.wraps_array() && template(&record.name).is_none_or(|it| it == "array") {
+        if record.wraps_array() && template(&record.name).is_none_or(|template| template == "array") {
             return Some(Elements::Within);
         }
         // In libc++'s other layout the pointer comes first, and the flag last.

@@ -1,4 +1,5 @@
-//! Fortran, as gfortran compiles it.
+//! Fortran, as gfortran compiles it: names without case, `%` for members, and arrays in column order with bounds of
+//! their own.
 
 use super::{Elements, Language};
 use crate::model::{Kind, Step, Type};
@@ -7,7 +8,8 @@ use gimli::constants::*;
 #[derive(Debug)]
 pub struct Fortran;
 
-/// The subscripts for the steps that begin `path`, which go into `array`; and the rest, with its type.
+/// Spells the steps at the start of `path` that go into `array` as one list of subscripts. Also returns the type
+/// that they lead to, and the rest of the path.
 fn subscripts<'a>(mut array: &'a Type, mut path: &'a [Step]) -> (String, &'a Type, &'a [Step]) {
     let mut all = Vec::new();
     for _ in 0..array.bounds.map_or(1, |bounds| bounds.rank) {
@@ -82,7 +84,7 @@ impl Language for Fortran {
     fn spell(&self, ty: &Type, path: &[Step]) -> String {
         match path {
             [Step::Member(name), rest @ ..]
-                if let Some(member) = ty.visible_members().iter().find(|it| it.name == *name) =>
+                if let Some(member) = ty.visible_members().iter().find(|member| member.name == *name) =>
             {
                 format!("%{name}{}", self.spell(&member.layout.ty, rest))
             }

@@ -1,4 +1,7 @@
-//! Go. The runtime's layouts that are used here are the ones that its assembly and its linker rely on.
+//! Go: package paths, slices and strings, and goroutines, whose stacks move.
+//!
+//! The offsets in the runtime's structures are fixed here. They are the ones that Go's own assembly and linker rely
+//! on.
 
 use super::{Elements, Language, Length, MovingStack, has_path};
 use crate::model::{BinaryOp, Term, Type, without_groups};
@@ -8,7 +11,7 @@ use gimli::constants::*;
 /// before that, and on arm64.
 const SAVED_AT_SWITCH: [(u64, u64); 3] = [(8, 0), (48, 40), (0, 8)];
 
-/// `runtime.g`.
+/// The layout of `runtime.g`.
 const GOROUTINE: MovingStack =
     MovingStack { registers: &["r14", "x28"], bottom: 0, top: 8, runner: 48, saved_sp: 56, saved_pc: 64 };
 
@@ -33,7 +36,7 @@ impl Language for Go {
         (symbol.contains('%') && symbol.contains("%2e")).then(|| symbol.replace("%2e", "."))
     }
 
-    /// Comparison functions.
+    /// The generated symbols are the comparison functions of types.
     fn is_generated(&self, symbol: &str) -> bool {
         symbol.starts_with("type..") || symbol.starts_with("type:")
     }
@@ -42,7 +45,7 @@ impl Language for Go {
         true
     }
 
-    /// The package's path, a receiver's `(*` and `)`, and type arguments.
+    /// A user may leave out the package's path, a receiver's `(*` and `)`, and type arguments.
     fn is_short_for(&self, name: &str, written: &str) -> bool {
         let ends_so = |name: &str| {
             name.strip_suffix(written).is_some_and(|path| path.is_empty() || path.ends_with(['/', '.']))
@@ -70,7 +73,7 @@ impl Language for Go {
         is_table.then_some("a map or a channel, whose elements move")
     }
 
-    /// Of a slice or a string.
+    /// A slice and a string both have a member `len`.
     fn lengths(&self) -> &'static [Length] {
         &[Length::Count(&["len"])]
     }
@@ -91,7 +94,7 @@ impl Language for Go {
         Some(&GOROUTINE)
     }
 
-    /// A call of C, other than those of the standard library.
+    /// A call of C through cgo switches stacks. Those of the standard library do not count.
     fn switches_stacks(&self, symbol: &str) -> bool {
         let package = symbol.split_once("._Cfunc_").map(|(package, _)| package);
         package.is_some_and(|package| !["net", "os/user", "plugin", "runtime/cgo"].contains(&package))
@@ -116,7 +119,7 @@ impl Language for Go {
         true
     }
 
-    /// Older compilers do.
+    /// Older Go compilers leave the padding out.
     fn may_omit_padding(&self) -> bool {
         true
     }

@@ -1,5 +1,7 @@
-//! What differs from one language to the next, with a file for each. A type knows its language, so no
-//! rule is ever applied to a look-alike from another.
+//! The rules that differ from one language to the next, with a file for each.
+//!
+//! A type knows its language, so no rule is ever applied to a look-alike from another. To add a language, implement
+//! [`Language`], whose defaults are C's, and add it to [`ALL`].
 
 mod c;
 mod cpp;
@@ -13,25 +15,29 @@ use super::{Step, Term, Type};
 use gimli::DwLang;
 use std::fmt::Debug;
 
+/// Every language. Where several can demangle a symbol, the earlier one is right: Rust's older symbols are also
+/// valid C++ symbols.
 pub const ALL: [&dyn Language; 5] = [&C, &rust::Rust, &cpp::Cpp, &go::Go, &fortran::Fortran];
 
 /// Where a container keeps its elements. Each path is a list of members.
 pub enum Elements<'a> {
-    /// In the array that is its only member.
+    /// The elements are in the array that is the container's only member.
     Within,
-    /// Behind the pointer at this path.
+    /// The elements are behind the pointer at this path.
     Behind(&'static [&'static str]),
-    /// Behind the first pointer in it, whose own type says nothing of them.
+    /// The elements have the named type. They are behind the container's first pointer, whose own type says nothing
+    /// of them.
     OfType(&'a str),
-    /// At the first path while the lowest bit of its first byte is clear, and otherwise behind the second.
+    /// A small-string optimization. The elements are at the first path while the lowest bit of the container's
+    /// first byte is clear, and otherwise behind the second.
     WithinOrBehind(&'static [&'static str], &'static [&'static str]),
 }
 
 /// Where a container keeps its number of elements. Each path is a list of members.
 pub enum Length {
-    /// In the integer at this path.
+    /// The number is the integer at this path.
     Count(&'static [&'static str]),
-    /// The same, for a string whose terminator may be read too.
+    /// The number is the integer at this path, and a string's terminator may be read after the elements.
     CountBeforeTerminator(&'static [&'static str]),
     /// The pointer at this path points past the last element.
     End(&'static [&'static str]),
@@ -40,22 +46,24 @@ pub enum Length {
 /// The control block of a coroutine whose stack moves when it grows. The numbers are offsets in it.
 #[derive(Debug)]
 pub struct MovingStack {
-    /// The register that points to the block, on each processor.
+    /// The name of the register that points to the block, on each processor.
     pub registers: &'static [&'static str],
+    /// The offset of the pointer to the stack's lowest byte.
     pub bottom: u64,
+    /// The offset of the pointer to the stack's upper end.
     pub top: u64,
-    /// Of a word that is 0 while no thread runs it.
+    /// The offset of a word that is 0 while no thread runs the coroutine.
     pub runner: u64,
     pub saved_sp: u64,
     pub saved_pc: u64,
 }
 
-/// The defaults are C's rules.
+/// One language's rules for names, types and stacks. The defaults are C's rules.
 pub trait Language: Debug + Sync {
-    /// How DWARF calls it.
+    /// The values of `DW_AT_language` that stand for this language.
     fn numbers(&self) -> &'static [DwLang];
 
-    /// Of its source files.
+    /// The extensions of its source files.
     fn extensions(&self) -> &'static [&'static str];
 
     /// A section that only programs with its runtime have.
@@ -63,18 +71,18 @@ pub trait Language: Debug + Sync {
         None
     }
 
-    /// The name in the source of a symbol that it has mangled.
+    /// Demangles `symbol`. `None` if it is not mangled in this language's way.
     fn source_name(&self, _symbol: &str, _with_parameters: bool) -> Option<String> {
         None
     }
 
-    /// Whether its compiler made this symbol for something else, whose name is only part of its own.
+    /// Whether the compiler made this symbol itself, as for a vtable, so that a user's name is only a part of it.
     fn is_generated(&self, _symbol: &str) -> bool {
         false
     }
 
-    /// Whether only a file with code in it has this symbol, or needs this library. Only those are searched
-    /// for its other [spellings](Self::spellings).
+    /// Whether a symbol or a needed library called `name` shows that a file has code in this language. Only such
+    /// files are searched for the other [spellings](Self::spellings).
     fn is_sign(&self, _name: &str) -> bool {
         false
     }
@@ -94,7 +102,7 @@ pub trait Language: Debug + Sync {
         false
     }
 
-    /// Whether `written` is the symbol `name` with parts left out that people leave out.
+    /// Whether `written` is a customary abbreviation of the symbol `name`.
     fn is_short_for(&self, _name: &str, _written: &str) -> bool {
         false
     }
@@ -104,12 +112,12 @@ pub trait Language: Debug + Sync {
         false
     }
 
-    /// Whether people think of the record `name` as the one value inside it.
+    /// Whether the record `name` is only a wrapper, such as an atomic, that is shown as the one value inside it.
     fn is_transparent(&self, _name: &str) -> bool {
         false
     }
 
-    /// Whether that value is true or false, whatever its own type.
+    /// Whether the value inside that wrapper is a boolean, whatever its declared type.
     fn holds_truth(&self, _name: &str) -> bool {
         false
     }
@@ -134,11 +142,12 @@ pub trait Language: Debug + Sync {
         false
     }
 
-    /// What a pointer to this is, if its elements have no place that could be worked out.
+    /// Words for a container whose elements have no address that could be worked out, if `pointee` is one.
     fn opaque_kind(&self, _pointee: &Type) -> Option<&'static str> {
         None
     }
 
+    /// Where `record` keeps its elements, if it is a container that can be subscripted.
     fn elements<'a>(&self, record: &'a Type) -> Option<Elements<'a>> {
         record.wraps_array().then_some(Elements::Within)
     }
@@ -164,6 +173,7 @@ pub trait Language: Debug + Sync {
         path.iter().map(Step::to_string).collect()
     }
 
+    /// The layout of the language's coroutines, if their stacks move.
     fn moving_stack(&self) -> Option<&'static MovingStack> {
         None
     }
@@ -173,8 +183,8 @@ pub trait Language: Debug + Sync {
         false
     }
 
-    /// For the function that makes such a switch: its stack pointer before that, from the one in its call.
-    /// The first that has a value is right.
+    /// If `symbol` is the function that switches stacks, terms for its stack pointer before the switch, given the
+    /// one during its call. The first that has a value is right.
     fn stacks_before_switch(&self, _symbol: &str, _stack_pointer: &Term) -> Vec<Term> {
         Vec::new()
     }
@@ -190,9 +200,10 @@ pub trait Language: Debug + Sync {
     }
 }
 
-/// C stands in for one that is not known.
+/// The language that DWARF calls `number`. C stands in for one that is not known.
 pub fn numbered(number: Option<DwLang>) -> &'static dyn Language {
-    let known = ALL.into_iter().find(|language| number.is_some_and(|it| language.numbers().contains(&it)));
+    let known =
+        ALL.into_iter().find(|language| number.is_some_and(|number| language.numbers().contains(&number)));
     known.unwrap_or(&C)
 }
 

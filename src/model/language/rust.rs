@@ -1,4 +1,7 @@
-//! Rust.
+//! Rust: both manglings, tuples, cells and atomics, and the layouts of `Vec`, `String` and slices.
+//!
+//! The standard library promises none of these layouts, so they are recognized by their names in the debug
+//! information.
 
 use super::{Elements, Language, Length, has_path};
 use crate::model::Type;
@@ -24,10 +27,14 @@ impl Language for Rust {
         // The older mangling is that of C++, with a hash as the last name.
         let end = symbol.len().checked_sub(20).and_then(|start| symbol.get(start..));
         let is_own = symbol.starts_with("_R")
-            || symbol.starts_with("_Z") && end.is_some_and(|it| it.starts_with("17h"));
-        let name = format!("{:#}", rustc_demangle::try_demangle(Some(symbol).filter(|_| is_own)?).ok()?);
+            || symbol.starts_with("_Z") && end.is_some_and(|end| end.starts_with("17h"));
+        if !is_own {
+            return None;
+        }
+        let name = format!("{:#}", rustc_demangle::try_demangle(symbol).ok()?);
         // `thread_local!` keeps its value in a static inside a closure.
-        let declared = name.ends_with("::__RUST_STD_INTERNAL_VAL").then(|| name.split_once("::{")).flatten();
+        let declared =
+            if name.ends_with("::__RUST_STD_INTERNAL_VAL") { name.split_once("::{") } else { None };
         Some(declared.map_or(name.as_str(), |(declared, _)| declared).to_owned())
     }
 
@@ -50,7 +57,8 @@ impl Language for Rust {
         name.ends_with("AtomicBool") || name.ends_with("Atomic<bool>")
     }
 
-    /// `NonNull`, `Rc`, `Arc`, or an `Option` of a pointer.
+    /// A heuristic: a type of the standard library with the size of a pointer is `NonNull`, `Rc`, `Arc`, or an
+    /// `Option` of a pointer.
     fn is_bare_pointer(&self, record: &Type) -> bool {
         starts_with_any(&record.name, &["core::", "alloc::"]) && record.size == 8
     }

@@ -4,15 +4,14 @@
 //! That settles `new < 0` and `new == 0`. Ranges pass through conversions, sums and differences that do
 //! not wrap around. Anything else has no range, which leaves the comparison undecided.
 
-use super::{BinaryOp, Environment, Input, Moment, Number, Term};
-use crate::model::Addr;
+use super::{BinaryOp, Environment, Moment, Number, Term};
 use std::ops::RangeInclusive;
 
 /// The least and the greatest value that a term can have.
-type Bounds = (i128, i128);
+type Interval = (i128, i128);
 
 /// The bounds of these values once they are cut to an integer type, unless they wrap around in between.
-fn wrapped((least, most): Bounds, number: Number) -> Option<Bounds> {
+fn wrapped((least, most): Interval, number: Number) -> Option<Interval> {
     let wrap = |value: i128| {
         let raw = number.wrap(value as u64);
         if number.is_signed() { i128::from(raw as i64) } else { i128::from(raw) }
@@ -20,10 +19,10 @@ fn wrapped((least, most): Bounds, number: Number) -> Option<Bounds> {
     (!number.is_float() && wrap(most) - wrap(least) == most - least).then(|| (wrap(least), wrap(most)))
 }
 
-/// The bounds of `term` as an integer of the type `number`.
-fn bounds(term: &Term, number: Number, env: &dyn Environment) -> Option<Bounds> {
+/// The interval of `term` as an integer of the type `number`.
+fn bounds(term: &Term, number: Number, env: &dyn Environment) -> Option<Interval> {
     // A nested comparison has been tried already. Trying it again at each level would take exponential time.
-    if term.subterms().iter().any(|it| matches!(it, Term::Binary { op, .. } if op.compares())) {
+    if term.subterms().iter().any(|inner| matches!(inner, Term::Binary { op, .. } if op.compares())) {
         return None;
     }
     let own = match (term.evaluate(env), term) {
@@ -69,14 +68,6 @@ pub struct OnlyNew {
 }
 
 impl Environment for OnlyNew {
-    fn input(&self, _: Input) -> Option<u64> {
-        None
-    }
-
-    fn load(&self, _: Addr, _: u8) -> Option<u128> {
-        None
-    }
-
     fn knows_ranges(&self) -> bool {
         true
     }

@@ -1,5 +1,4 @@
 use super::*;
-use crate::model::Addr;
 use crate::testing::seeded;
 use proptest::prelude::*;
 use std::collections::BTreeSet;

@@ -1,18 +1,25 @@
-//! What a term means while a thread is held at a hook.
+//! Evaluates terms while a thread is at a hook.
+//!
+//! Registers come from the trap. Memory comes from what was captured at the trap if it is there, as for a hook in
+//! the kernel, and otherwise from the live target.
 
 use crate::arch;
 use crate::model::{Addr, AddrRange, Block, Environment, Input, Registers, Term, Trap};
 use crate::target::{Memory, ThreadControl};
 
+/// The environment of a term at a hook.
 #[derive(Clone, Copy)]
 pub(super) struct AtHook<'a> {
     pub trap: &'a Trap,
     pub memory: &'a Memory,
     pub threads: &'a dyn ThreadControl,
+    /// The canonical frame address of the hooked call, if it is known.
     pub frame: Option<Addr>,
-    /// For a return.
+    /// At a return, the registers with which the call began.
     pub at_entry: Option<&'a Registers>,
+    /// The number of the object that the call is about.
     pub nth: u64,
+    /// The address of the object that the call is about.
     pub object: Addr,
 }
 
@@ -34,12 +41,8 @@ impl Environment for AtHook<'_> {
             Input::Current => trap.current.map(Addr::get),
             Input::Nth => Some(self.nth),
             Input::AtHit(register) => Some(trap.registers?.get(register)),
-            Input::OfCaller(..)
-            | Input::Passed(_)
-            | Input::LoadBias
-            | Input::CpuOffset
-            | Input::Variable { .. }
-            | Input::Hits(_) => None,
+            Input::OfCaller(..) | Input::Passed(_) | Input::LoadBias | Input::CpuOffset => None,
+            Input::Variable { .. } | Input::Hits(_) => None,
         }
     }
 
@@ -53,32 +56,31 @@ impl<'a> AtHook<'a> {
         Self { trap, memory, threads, frame: None, at_entry: None, nth: 0, object: Addr::NULL }
     }
 
-    /// `None` for a null pointer, and for an error code in its place.
+    /// The address that `term` gives. `None` for a null pointer, and for an error code in its place (the kernel's
+    /// `ERR_PTR`).
     pub fn address(&self, term: &Term) -> Option<Addr> {
         const MAX_ERRNO: u64 = 4095;
         let addr = term.address(self)?;
-        match self.trap.in_kernel {
-            true => Some(addr).filter(|&it| it.is_in_kernel() && it.get() < MAX_ERRNO.wrapping_neg()),
-            false => Some(arch::untagged(addr)).filter(|&it| arch::is_user_address(it)),
+        if self.trap.in_kernel {
+            return (addr.is_in_kernel() && addr.get() < MAX_ERRNO.wrapping_neg()).then_some(addr);
         }
+        Some(arch::untagged(addr)).filter(|&addr| arch::is_user_address(addr))
     }
 
-    /// Without a size, it is its first byte.
+    /// The bytes of `block` in this call. If its size is unknown or absurd, the result is its first byte.
     pub fn block(&self, block: &Block) -> Option<AddrRange> {
         let addr = self.address(&block.start)?;
         let len = block.size.as_ref().and_then(|size| size.evaluate(self));
-        Some(AddrRange {
-            addr,
-            len: len.filter(|len| len >> arch::USER_ADDRESS_BITS == 0).unwrap_or(1).max(1),
-        })
+        let len = len.filter(|len| len >> arch::USER_ADDRESS_BITS == 0).unwrap_or(1).max(1);
+        Some(AddrRange { addr, len })
     }
 
-    /// `None` if something that it needs cannot be read.
+    /// Whether `--pick` accepts this call. `None` if something that it needs cannot be read.
     pub fn picks(&self, pick: Option<&Term>) -> Option<bool> {
         pick.map_or(Some(true), |pick| Some(pick.evaluate(self)? != 0))
     }
 
-    /// `term` with all that is only known during this call filled in.
+    /// `term` with constants in place of everything that is known only during this call.
     pub fn settled(&self, term: &Term) -> Term {
         let is_of_call = |input| matches!(input, Input::FrameAddress | Input::Register(_));
         term.replaced(&|part| match part {
@@ -95,6 +97,8 @@ impl<'a> AtHook<'a> {
         })
     }
 
+    /// Whether `addr` lies in the call's frame. This is a heuristic that allows a margin on both sides, for the red
+    /// zone and for arguments on the stack.
     fn is_in_frame(&self, addr: &Term) -> bool {
         const RED_ZONE: u64 = 128;
         let bounds = self.trap.registers.as_ref().map(arch::stack_pointer).zip(self.frame);

@@ -1,4 +1,7 @@
-//! Calls on a stack that moves when it grows, and that one thread after another runs.
+//! Finds the stack and the registers of a coroutine, such as a goroutine.
+//!
+//! Its stack moves when it grows, and one thread after another runs it. So its frames are found through its control
+//! block, and not through a thread.
 
 use crate::arch;
 use crate::model::language::MovingStack;
@@ -22,19 +25,21 @@ pub(super) fn running(
     stack_holds(layout, block, frame, memory)?.then(|| Coroutine { layout, block, depth: top - frame })
 }
 
-/// The registers that its stack can be unwound from: those of `thread` if that runs it, or else the saved ones.
-/// `None` while another thread runs it, or its stack is being moved.
+/// The registers from which the coroutine's stack can be unwound: those of `thread` if that runs it, or else the
+/// saved ones. `None` while another thread runs it, or its stack is being moved.
 pub(super) fn registers(
     Coroutine { layout, block, .. }: Coroutine,
     thread: Option<&Registers>,
     memory: &Memory,
 ) -> Option<Registers> {
-    let is_on_it = |it: &Registers| stack_holds(layout, block, arch::stack_pointer(it), memory) == Some(true);
-    thread.copied().filter(is_on_it).or_else(|| {
+    let is_on_stack = |registers: &Registers| {
+        stack_holds(layout, block, arch::stack_pointer(registers), memory) == Some(true)
+    };
+    thread.copied().filter(is_on_stack).or_else(|| {
         memory.word(block + layout.runner).filter(|&runner| runner == 0)?;
         let mut saved = Registers { pc: memory.word(block + layout.saved_pc)?, ..Registers::default() };
         saved.general[usize::from(arch::STACK_POINTER)] = memory.word(block + layout.saved_sp)?;
-        Some(saved).filter(is_on_it)
+        Some(saved).filter(is_on_stack)
     })
 }
 

@@ -1,9 +1,12 @@
-//! Places that last for one call. A hook tells when a call begins. Nothing tells when it ends, by
-//! return, `longjmp` or unwinding alike: at each trap the stack shows whether its frame is still there.
+//! Local variables: places that last for one function call.
+//!
+//! A hook tells when a call begins. Nothing marks its end. At each trap on the variable, unwinding shows whether
+//! its frame is still there. That covers return, `longjmp` and exceptions alike, and saves a slot. `hits` asks
+//! [`call_state`] before it counts a trap, and sends a trigger if the call is over.
 
 use super::at_hook::AtHook;
 use super::pointer::{located, unlocated};
-use super::{Effects, Scene, Trigger, coroutine};
+use super::{Effects, Trigger, TriggerView, coroutine};
 use crate::arch;
 use crate::explain::{LiveFrame, TargetView, Unwound};
 use crate::model::{
@@ -12,10 +15,11 @@ use crate::model::{
 };
 use crate::target::Memory;
 use crate::watch::population::PopulationChange;
-use crate::watch::{Change, Ending, demand};
+use crate::watch::{Change, Ending};
 use std::cmp::Ordering;
 use std::rc::Rc;
 
+/// Whether a function call is still going on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallState {
     InProgress,
@@ -50,8 +54,9 @@ pub fn in_call(term: &Term, (tid, registers): (Tid, &Registers), frame: &CallFra
     })
 }
 
-/// Where the stack cannot be followed far enough to tell, the call counts as in progress. `in_kernel` says that
-/// the innermost frame was interrupted by the kernel, and has not made the access itself.
+/// Whether `unwound` has a frame of `call` at `address`. If the stack cannot be followed far enough to tell, the
+/// call counts as in progress. `in_kernel` says that the kernel has interrupted the innermost frame, which has not
+/// made the access itself.
 fn is_in_progress(address: Addr, call: &Call, unwound: &Unwound, in_kernel: bool) -> bool {
     let Some(depth) = unwound.steps.iter().position(|step| step.frame_address == Some(address)) else {
         return unwound.truncated && unwound.steps.iter().all(|step| step.frame_address < Some(address));
@@ -65,22 +70,18 @@ fn is_in_progress(address: Addr, call: &Call, unwound: &Unwound, in_kernel: bool
 
 /// Whether the call that `instance` lasts for, if any, was still going on at `trap`.
 pub fn call_state(instance: &Instance, trap: &Trap, target: &mut TargetView) -> CallState {
-    let (Some(frame), Some(Context::Thread(owner))) = (instance.frame(), instance.owner()) else {
-        return CallState::InProgress;
+    let &Lifetime::Call(owner, ref frame) = &instance.lifetime else { return CallState::InProgress };
+    let is_on_stack = |target: &mut TargetView, address, registers: &Registers| {
+        let unwound = target.explain(instance.space).unwind_held(registers);
+        is_in_progress(address, &frame.call, &unwound, trap.in_kernel)
     };
     if let Some(coroutine) = frame.coroutine {
-        let memory = &target.space(instance.space).memory().clone();
-        let is_there = coroutine::frame_address(coroutine, memory).is_some_and(|address| {
-            coroutine::registers(coroutine, trap.user_context(), memory).is_none_or(|registers| {
-                is_in_progress(
-                    address,
-                    &frame.call,
-                    &target.explain(instance.space).unwind_held(&registers),
-                    trap.in_kernel,
-                )
-            })
-        });
-        return if is_there { CallState::InProgress } else { CallState::Over };
+        let memory = target.space(instance.space).memory();
+        let Some(address) = coroutine::frame_address(coroutine, memory) else { return CallState::Over };
+        return match coroutine::registers(coroutine, trap.user_context(), memory) {
+            Some(registers) if !is_on_stack(target, address, &registers) => CallState::Over,
+            _ => CallState::InProgress,
+        };
     }
     let registers =
         if owner == trap.tid { trap.user_context().copied() } else { target.stop_and_read_registers(owner) };
@@ -94,14 +95,7 @@ pub fn call_state(instance: &Instance, trap: &Trap, target: &mut TargetView) -> 
     let may_have_just_begun = owner != trap.tid && registers.pc_addr() == frame.call.entry;
     if frame.call.is_return_address && owner == trap.tid && instance.access().reads() && has_returned() {
         CallState::Returned
-    } else if may_have_just_begun
-        || is_in_progress(
-            frame.address,
-            &frame.call,
-            &target.explain(instance.space).unwind_held(&registers),
-            trap.in_kernel,
-        )
-    {
+    } else if may_have_just_begun || is_on_stack(target, frame.address, &registers) {
         CallState::InProgress
     } else {
         CallState::Over
@@ -118,65 +112,71 @@ pub fn has_left_frame(instance: &Instance, trap: &Trap) -> bool {
     is_above && frame.coroutine.is_none() && instance.owner() == Some(Context::Thread(trap.tid))
 }
 
-/// Whether, at a trap of its own thread, the bytes of `instance` were not its variable's. They may belong to
-/// another variable of the call. Or they lie below the stack pointer, before the prologue has made the frame or
-/// after the epilogue has given it up, and there the kernel puts a signal's frame and runs its handler.
+/// Whether, at a trap of its own thread, the bytes of `instance` were *lent*: in use for something other than its
+/// variable. They may belong to another variable of the call. Or they lie below the stack pointer, before the
+/// prologue has made the frame or after the epilogue has given it up, where the kernel puts a signal's frame and
+/// runs its handler.
 pub fn is_lent(instance: &Instance, trap: &Trap, target: &mut TargetView) -> bool {
-    let frame = instance.frame().filter(|it| it.call.is_in_frame || !it.call.rivals.is_empty());
-    let registers = trap.user_context().filter(|_| instance.owner() == Some(Context::Thread(trap.tid)));
-    let Some((frame, registers)) = frame.zip(registers) else { return false };
-    let (frames, _) = target.explain(instance.space).live_frames(registers);
-    let Some(LiveFrame { step, registers }) =
-        frames.iter().find(|it| it.step.frame_address == Some(frame.address))
-    else {
+    let (Lifetime::Call(owner, frame), Some(registers)) = (&instance.lifetime, trap.user_context()) else {
         return false;
     };
+    if *owner != trap.tid || !frame.call.is_in_frame && frame.call.rivals.is_empty() {
+        return false;
+    }
+    let (frames, _) = target.explain(instance.space).live_frames(registers);
+    let own = frames.iter().find(|live| live.step.frame_address == Some(frame.address));
+    let Some(LiveFrame { step, registers }) = own else { return false };
     let lowest = arch::stack_pointer(registers).saturating_sub(arch::RED_ZONE);
     let is_unallocated = frame.call.is_in_frame
         && frame.coroutine.is_none()
-        && instance.whole().map_or(instance.range, |whole| whole.range).is_some_and(|it| it.addr < lowest);
+        && instance
+            .whole()
+            .map_or(instance.range, |whole| whole.range)
+            .is_some_and(|range| range.addr < lowest);
     let accessor = step.pc.wrapping_sub((step.is_return || !arch::TRAPS_BEFORE_ACCESS).into());
     is_unallocated || frame.call.rivals.iter().any(|code| code.contains(accessor))
 }
 
-pub(super) fn end_call(scene: &Scene, instance: &Rc<Instance>) -> Vec<Change> {
+/// Ends an instance whose call is over. A watch on that one call is disarmed.
+pub(super) fn end_call(view: &TriggerView, instance: &Rc<Instance>) -> Vec<Change> {
     let instance = instance.whole().unwrap_or(instance);
     let (space, watch, ending) = (instance.space, instance.watch, Ending::Returned);
-    if !scene.table.is_live(instance) {
+    if !view.table.is_live(instance) {
         Vec::new()
-    } else if scene.table.watch(watch).lasts_one_call() {
+    } else if view.table.watch(watch).lasts_one_call() {
         vec![Change::Unplace { space, watch, reason: Some("its function has returned".into()), ending }]
     } else {
         vec![Change::End(instance.clone(), ending)]
     }
 }
 
-/// A thread is held at a function's hook. Its calls that are over go first, to make room.
+/// Handles a function's entry hook. The thread's finished calls are ended first, to free their slots, and then
+/// [`begin_call`] runs.
 pub(super) fn entered(
-    scene: &mut Scene,
+    view: &mut TriggerView,
     space: SpaceId,
     (watch, site): (WatchId, usize),
     trap: Rc<Trap>,
 ) -> Effects {
     let (mut effects, mut unwound) = (Effects::default(), None);
     if let Some(registers) = trap.registers
-        && let Some(address) = scene.around.target.explain(space).frame_address(&registers)
+        && let Some(address) = view.target.explain(space).frame_address(&registers)
     {
-        for instance in scene.table.owned_by(space, Some(Context::Thread(trap.tid))) {
+        for instance in view.table.owned_by(space, Some(Context::Thread(trap.tid))) {
             let Some(frame) = instance.frame() else { continue };
             let is_over = match frame.address.cmp(&address) {
                 _ if frame.coroutine.is_some() => {
-                    call_state(instance, &trap, &mut scene.around.target) == CallState::Over
+                    call_state(instance, &trap, &mut view.target) == CallState::Over
                 }
                 Ordering::Less => true,
                 Ordering::Equal => false,
                 Ordering::Greater => {
-                    let unwind = || scene.around.target.explain(space).unwind_held(&registers);
+                    let unwind = || view.target.explain(space).unwind_held(&registers);
                     !is_in_progress(frame.address, &frame.call, unwound.get_or_insert_with(unwind), false)
                 }
             };
             if is_over {
-                effects.changes.extend(end_call(scene, instance));
+                effects.changes.extend(end_call(view, instance));
             }
         }
     }
@@ -184,39 +184,34 @@ pub(super) fn entered(
     effects
 }
 
+/// Begins the instance for the call that a thread has just entered. If the last call had the same frame and
+/// addresses, its instance is renewed, so that nothing needs arming.
 pub(super) fn begin_call(
-    scene: &mut Scene,
+    view: &mut TriggerView,
     space: SpaceId,
     (watch, site): (WatchId, usize),
     trap: &Trap,
-) -> Effects {
-    let (table, planner, owner) = (scene.table, scene.around.planner, Context::Thread(trap.tid));
-    let Some(resolved) = table.resolved(space, watch) else { return Effects::default() };
-    let (Some(registers), Some(call)) =
-        (trap.registers, resolved.place.sites.get(site).and_then(|it| it.call.clone()))
-    else {
-        return Effects::default();
-    };
+) -> Option<Effects> {
+    let (table, owner) = (view.table, Context::Thread(trap.tid));
+    let (resolved, registers) = (table.resolved(space, watch)?, trap.registers?);
+    let call = resolved.place.sites.get(site)?.call.clone()?;
     let label = table.watch(watch).spec.label();
-    let missed = |cause| Effects {
-        remarks: vec![Remark::gap(Some(watch), GapKind::Call, cause)],
-        ..Effects::default()
+    let missed = |cause| Effects::from(Remark::gap(Some(watch), GapKind::Call, cause));
+    let Some(address) = view.target.explain(space).frame_address(&registers) else {
+        let cause =
+            format!("There is no unwind table to find a call's frame by, so `{label}` was not watched in it");
+        return Some(missed(cause));
     };
-    let Some(address) = scene.around.target.explain(space).frame_address(&registers) else {
-        return missed(format!(
-            "There is no unwind table to find a call's frame by, so `{label}` was not watched in it"
-        ));
-    };
-    let new = unlocated(scene, (space, watch, site), resolved, Lifetime::Context(owner));
-    let frame = call_frame(call, address, &registers, scene.around.target.space(space).memory());
+    let new = unlocated(view, (space, watch, site), resolved, Lifetime::Context(owner));
+    let frame = call_frame(call, address, &registers, view.target.space(space).memory());
     if frame.call.moving_stack.is_some() && frame.coroutine.is_none() {
-        return missed(format!(
-            "A call's stack could not be followed as it moves, so `{label}` was not watched in it"
-        ));
+        let cause =
+            format!("A call's stack could not be followed as it moves, so `{label}` was not watched in it");
+        return Some(missed(cause));
     }
-    let crowd =
+    let excess =
         if frame.coroutine.is_some() { "More calls were in progress" } else { "Recursion went deeper" };
-    let new = in_frame(scene, new, (trap.tid, &registers), frame);
+    let new = in_frame(view, new, (trap.tid, &registers), frame);
 
     let is_last_call = |old: &&Rc<Instance>| {
         (old.watch, old.site) == (watch, site) && old.frame().is_some_and(|frame| frame.address == address)
@@ -224,11 +219,14 @@ pub(super) fn begin_call(
     let (begin, pick) =
         (|instance| Change::Begin { instance, heir_of: None }, &resolved.place.sites[site].pick);
     let nth = table.population(space, watch).map_or(0, |population| population.census().made) + 1;
-    let (memory, threads) = scene.around.target.memory_and_threads(space);
-    let at = AtHook { frame: Some(address), nth, ..AtHook::new(trap, (memory, threads)) };
+    let at = AtHook { frame: Some(address), nth, ..AtHook::new(trap, view.target.memory_and_threads(space)) };
+    let is_rejected = at.picks(pick.as_ref()) == Some(false);
+    let has_room = |new: &Instance| {
+        view.planner.has_room_for(&view.demand(space, Some(owner)), &table.wanted(&new.clone().into()))
+    };
     let mut effects: Effects = match table.owned_by(space, Some(owner)).iter().find(is_last_call) {
-        // A call for which that cannot be told is watched.
-        old if at.picks(pick.as_ref()) == Some(false) => {
+        // A call for which `--pick` cannot be evaluated is watched.
+        old if is_rejected => {
             Vec::from_iter(old.map(|old| Change::End(old.clone(), Ending::Returned))).into()
         }
         Some(old)
@@ -238,27 +236,28 @@ pub(super) fn begin_call(
             vec![Change::Renew(old.clone())].into()
         }
         Some(old) => vec![Change::End(old.clone(), Ending::Returned), begin(new)].into(),
-        None if planner.has_room_for(
-            &demand(table, space, Some(owner), false, planner),
-            &table.wanted(&new.clone().into()),
-        ) =>
-        {
-            vec![begin(new)].into()
-        }
+        None if has_room(&new) => vec![begin(new)].into(),
         None => {
-            missed(format!("{crowd} than the slots allow, so `{label}` was watched only in the outer calls"))
+            missed(format!("{excess} than the slots allow, so `{label}` was watched only in the outer calls"))
         }
     };
-    let counted = |_| Change::Population { space, watch, change: PopulationChange::Counted(nth) };
-    effects.changes.extend(pick.as_ref().map(counted));
-    effects
+    if pick.is_some() {
+        effects.changes.push(Change::Population { space, watch, change: PopulationChange::Counted(nth) });
+    }
+    Some(effects)
 }
 
-/// `new`, located in the call that the thread has just begun.
-fn in_frame(scene: &mut Scene, mut new: Instance, thread: (Tid, &Registers), frame: CallFrame) -> Instance {
+/// `new`, located in the call that the thread has just begun. A local pointer that is not assigned yet is not
+/// followed.
+fn in_frame(
+    view: &mut TriggerView,
+    mut new: Instance,
+    thread: (Tid, &Registers),
+    frame: CallFrame,
+) -> Instance {
     new.term = in_call(&new.term, thread, &frame);
     new.condition = new.condition.map(|condition| in_call(&condition, thread, &frame));
-    let mut new = located(scene, new);
+    let mut new = located(view, new);
     if frame.call.starts_unset {
         new.range = None;
         new.pointers.truncate(1 + usize::from(frame.coroutine.is_some()));

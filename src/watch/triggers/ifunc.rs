@@ -1,31 +1,40 @@
-//! A GNU IFUNC has an address only once its resolver has been called and has returned.
+//! GNU IFUNCs, which have an address only once their resolver has been called and has returned.
+//!
+//! One hook waits at the resolver, and then another at its return address. The watch is placed again with the
+//! result.
 
-use super::{Effects, Scene, Trigger};
+use super::{Effects, Trigger, TriggerView};
 use crate::arch;
-use crate::model::{Addr, Registers, SpaceId, Trap, WatchId};
+use crate::model::{SpaceId, Trap, WatchId};
 use crate::watch::Change;
 use crate::watch::change::Placement;
 
-fn resolving(scene: &Scene, space: SpaceId, watch: WatchId, trap: &Trap) -> Option<(Addr, Registers)> {
-    let &Placement::Resolving { resolver, .. } = scene.table.placement(space, watch)? else { return None };
-    Some((resolver, trap.registers?))
-}
-
-pub(super) fn resolver_called(scene: &Scene, space: SpaceId, watch: WatchId, trap: &Trap) -> Effects {
-    let Some((resolver, registers)) = resolving(scene, space, watch, trap) else { return Effects::default() };
+/// Moves the hook from the resolver to its return address.
+pub(super) fn resolver_called(
+    view: &TriggerView,
+    space: SpaceId,
+    watch: WatchId,
+    trap: &Trap,
+) -> Option<Effects> {
+    let &Placement::Resolving { resolver, .. } = view.table.placement(space, watch)? else { return None };
+    let registers = trap.registers?;
     let returns_to = match arch::LINK_REGISTER {
         Some(link) => Some(registers.addr_in(link)),
-        None => scene.around.target.space(space).memory().pointer(arch::stack_pointer(&registers)),
+        None => view.target.space(space).memory().pointer(arch::stack_pointer(&registers)),
     };
-    vec![Change::Place { space, watch, placement: Placement::Resolving { resolver, returns_to } }].into()
+    let placement = Placement::Resolving { resolver, returns_to };
+    Some(vec![Change::Place { space, watch, placement }].into())
 }
 
-pub(super) fn resolver_returned(scene: &Scene, space: SpaceId, watch: WatchId, trap: &Trap) -> Effects {
-    let Some((resolver, registers)) = resolving(scene, space, watch, trap) else { return Effects::default() };
-    let chosen = registers.addr_in(arch::RESULT_REGISTER);
-    Effects {
-        changes: vec![Change::IfuncResolved { space, resolver, chosen }],
-        then: vec![Trigger::PlaceAgain { space, watch }],
-        ..Effects::default()
-    }
+/// Notes the implementation that the resolver has chosen, and has the watch placed there.
+pub(super) fn resolver_returned(
+    view: &TriggerView,
+    space: SpaceId,
+    watch: WatchId,
+    trap: &Trap,
+) -> Option<Effects> {
+    let &Placement::Resolving { resolver, .. } = view.table.placement(space, watch)? else { return None };
+    let resolved =
+        Change::IfuncResolved { space, resolver, chosen: trap.registers?.addr_in(arch::RESULT_REGISTER) };
+    Some(Effects::from(vec![resolved]).followed_by([Trigger::PlaceAgain { space, watch }]))
 }

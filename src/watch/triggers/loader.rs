@@ -1,6 +1,9 @@
 //! Libraries that the dynamic loader loads and unloads.
+//!
+//! The loader calls a hook (`r_brk`) at each change. Watches that wait are then tried again, and those in a library
+//! that has gone are ended. Reading the loader's list is left to `target`.
 
-use super::{Effects, Scene, Trigger};
+use super::{Effects, Trigger, TriggerView};
 use crate::model::{Addr, GapKind, Remark, SpaceId, Trap, WatchId};
 use crate::sizer;
 use crate::symbols::{Image, Relocation};
@@ -8,31 +11,31 @@ use crate::target::LibraryChange;
 use crate::watch::change::Placement;
 use crate::watch::{Change, Ending};
 
-pub(super) fn reports(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects {
-    match scene.around.target.follow_loader(space) {
+/// Handles the loader's hook. New libraries that cannot have any awaited name cost no lookup.
+pub(super) fn reports(view: &mut TriggerView, space: SpaceId, trap: &Trap) -> Effects {
+    match view.target.follow_loader(space) {
         LibraryChange::Unfinished => Effects::default(),
-        LibraryChange::Added(libraries) if !is_any_awaited(scene, space, &libraries) => {
+        LibraryChange::Added(libraries) if !is_any_awaited(view, space, &libraries) => {
             vec![Change::AwaitLibraries(space, false)].into()
         }
-        LibraryChange::Added(_) | LibraryChange::Unknown => review(scene, space, trap),
+        LibraryChange::Added(_) | LibraryChange::Unknown => review(view, space, trap),
     }
 }
 
-pub(super) fn initializes(scene: &Scene, space: SpaceId, watch: WatchId) -> Effects {
-    let is_awaited = matches!(scene.table.placement(space, watch), Some(Placement::Relocating(_)));
-    Effects {
-        then: Vec::from_iter(is_awaited.then_some(Trigger::PlaceAgain { space, watch })),
-        ..Effects::default()
-    }
+/// Handles the hook on a library's initializer. The library is relocated by now, so the watch can be placed.
+pub(super) fn initializes(view: &TriggerView, space: SpaceId, watch: WatchId) -> Effects {
+    let is_awaited = matches!(view.table.placement(space, watch), Some(Placement::Relocating(_)));
+    Effects::default().followed_by(is_awaited.then_some(Trigger::PlaceAgain { space, watch }))
 }
 
-/// The gaps for a library at `addr` that has just come, if it calls functions of the allocator that have no hook.
-pub(super) fn check_imports(scene: &Scene, space: SpaceId, addr: Addr) -> Effects {
+/// The gaps for a library that has just been mapped at `addr`, if it calls functions of the allocator that have no
+/// hook.
+pub(super) fn check_imports(view: &TriggerView, space: SpaceId, addr: Addr) -> Effects {
     let mut effects = Effects::default();
-    for (watch, placement) in scene.table.placements(space) {
+    for (watch, placement) in view.table.placements(space) {
         let lifecycle = placement.resolved().and_then(|resolved| resolved.place.lifecycle.as_ref());
-        let Some(lifecycle) = lifecycle.filter(|it| !it.unhooked.is_empty()) else { continue };
-        let Some(library) = scene.around.target.space(space).mappings().code_at(addr) else { break };
+        let Some(lifecycle) = lifecycle.filter(|lifecycle| !lifecycle.unhooked.is_empty()) else { continue };
+        let Some(library) = view.target.space(space).mappings().code_at(addr) else { break };
         // The allocator's own library refers to its functions too.
         if lifecycle.own_code.entries.iter().any(|code| code.contains(addr)) {
             continue;
@@ -50,36 +53,34 @@ pub(super) fn check_imports(scene: &Scene, space: SpaceId, addr: Addr) -> Effect
     effects
 }
 
-fn is_any_awaited(scene: &Scene, space: SpaceId, libraries: &[Image]) -> bool {
-    let mut waiting = scene.table.placements(space).filter(|(_, it)| matches!(it, Placement::Waiting));
+/// Whether some waiting watch may lie in one of `libraries`.
+fn is_any_awaited(view: &TriggerView, space: SpaceId, libraries: &[Image]) -> bool {
+    let mut waiting =
+        view.table.placements(space).filter(|(_, placement)| matches!(placement, Placement::Waiting));
     waiting.any(|(watch, _)| {
-        libraries.iter().any(|library| sizer::may_lie_in(&scene.table.watch(watch).spec, library))
+        libraries.iter().any(|library| sizer::may_lie_in(&view.table.watch(watch).spec, library))
     })
 }
 
-/// Tries again what waits, and what lay in a library that is gone.
-fn review(scene: &mut Scene, space: SpaceId, trap: &Trap) -> Effects {
-    let tasks = &mut scene.around.target;
+/// Ends the watches in libraries that have gone, and has those and the waiting ones placed again.
+fn review(view: &mut TriggerView, space: SpaceId, trap: &Trap) -> Effects {
+    let tasks = &mut view.target;
     tasks.refresh_mappings(space);
     let loaded = tasks.space(space).mappings().all();
     let mut effects = Effects::from(vec![Change::AwaitLibraries(space, false)]);
-    for (watch, placement) in scene.table.placements(space) {
+    for (watch, placement) in view.table.placements(space) {
         let home = placement.resolved().and_then(|resolved| resolved.place.home.as_ref());
         let unloaded = home.filter(|home| !loaded.contains(home));
         if let Some(library) = unloaded {
             let reason = Some(format!("{} was unloaded", library.image.name));
-            effects.changes.push(Change::Unplace {
-                space,
-                watch,
-                reason,
-                ending: Ending::Left { at_ns: trap.time_ns },
-            });
+            let ending = Ending::Left { at_ns: trap.time_ns };
+            effects.changes.push(Change::Unplace { space, watch, reason, ending });
         }
         // The loading of a library that was being relocated has failed.
         if matches!(placement, Placement::Relocating(_)) {
             effects.changes.push(Change::Place { space, watch, placement: Placement::Waiting });
         }
-        if placement.awaits_loader() || unloaded.is_some() && scene.table.watch(watch).fixed.is_none() {
+        if placement.awaits_loader() || unloaded.is_some() && view.table.watch(watch).fixed.is_none() {
             effects.then.push(Trigger::PlaceAgain { space, watch });
         }
     }

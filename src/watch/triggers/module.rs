@@ -1,6 +1,9 @@
-//! Kernel modules and other objects of the kernel's, whose watches must go before their memory is used for something else.
+//! Kernel modules and other kernel objects, whose watches must end before their memory is used for something else.
+//!
+//! A hook on the function that frees them tells of that. Such a watch is disabled, and only the user can bring it
+//! back.
 
-use super::{Effects, Scene, Trigger};
+use super::{Effects, Trigger, TriggerView};
 use crate::arch;
 use crate::model::{Addr, Hook, SpaceId, Trap, WatchId};
 use crate::sizer::Place;
@@ -9,52 +12,49 @@ use crate::target::Kernel;
 use crate::watch::change::Placement;
 use crate::watch::{Change, Ending};
 
-/// The module in whose memory a place lies.
+/// The name of the kernel module in whose memory a place lies.
 pub(super) fn holding(kernel: &Kernel, place: &Place) -> Option<String> {
     let home = place.home.clone().or_else(|| kernel.holding(place.fixed_addr()?, false))?;
     Some(home.image.name.clone()).filter(|name| name != VMLINUX)
 }
 
-/// A function that every unload passes through. Without kprobes the kernel would refuse the breakpoint.
+/// The hook on a function that every unload passes through. `None` on a kernel without kprobes, which would refuse
+/// the breakpoint.
 pub(super) fn unload_hook(kernel: &Kernel) -> Option<(Hook, Addr)> {
-    let addr = kernel.symbol("free_module").or_else(|| kernel.symbol("module_arch_cleanup"));
-    let addr = addr.filter(|_| kernel.can_be_hooked())?;
-    Some((Hook::ModuleUnload, addr))
+    let addr = kernel.symbol("free_module").or_else(|| kernel.symbol("module_arch_cleanup"))?;
+    if kernel.can_be_hooked() { Some((Hook::ModuleUnload, addr)) } else { None }
 }
 
-/// The hook's first argument is the module's own record, which lies in its memory.
-pub(super) fn unloading(scene: &mut Scene, trap: &Trap) -> Effects {
+/// Handles the unload hook. Its first argument is the `struct module`, which lies in the module's own memory.
+pub(super) fn unloading(view: &mut TriggerView, trap: &Trap) -> Effects {
     let record = trap.registers.map(|registers| registers.addr_in(arch::ARGUMENTS[0]));
-    let module = record.and_then(|addr| scene.around.target.inferior().kernel()?.holding(addr, false));
-    unloaded(scene, &Vec::from_iter(module.map(|module| module.image.name.clone())), trap.time_ns).into()
+    let module = record.and_then(|addr| view.target.inferior().kernel()?.holding(addr, false));
+    unloaded(view, &Vec::from_iter(module.map(|module| module.image.name.clone())), trap.time_ns).into()
 }
 
-/// The kernel is about to free the object in the hook's first argument.
-pub(super) fn releasing(scene: &Scene, space: SpaceId, watch: WatchId, trap: &Trap) -> Vec<Change> {
-    let freed = trap.registers.map(|registers| registers.addr_in(arch::ARGUMENTS[0]));
-    let owner = scene.table.resolved(space, watch).and_then(|resolved| resolved.place.owner.as_ref());
-    let disable = |name| Change::Disable {
-        watch,
-        reason: Some(format!("{name} is gone")),
-        ending: Ending::Left { at_ns: trap.time_ns },
-    };
-    Vec::from_iter(owner.filter(|owner| Some(owner.addr) == freed).map(|owner| disable(&owner.name)))
+/// Ends a watch if it lies in the object that the kernel is about to free, which is the hook's first argument.
+pub(super) fn releasing(view: &TriggerView, space: SpaceId, watch: WatchId, trap: &Trap) -> Option<Effects> {
+    let freed = trap.registers?.addr_in(arch::ARGUMENTS[0]);
+    let owner =
+        view.table.resolved(space, watch)?.place.owner.as_ref().filter(|owner| owner.addr == freed)?;
+    let reason = Some(format!("{} is gone", owner.name));
+    Some(vec![Change::Disable { watch, reason, ending: Ending::Left { at_ns: trap.time_ns } }].into())
 }
 
 /// Ends the watches in the modules that have gone, and tries again those that wait for one.
-pub(super) fn changed(scene: &Scene, gone: &[String], at_ns: u64) -> Effects {
-    let mut effects = Effects::from(unloaded(scene, gone, at_ns));
-    if let Some(space) = scene.around.target.kernel_space() {
+pub(super) fn changed(view: &TriggerView, gone: &[String], at_ns: u64) -> Effects {
+    let mut effects = Effects::from(unloaded(view, gone, at_ns));
+    if let Some(space) = view.target.kernel_space() {
         let waiting =
-            scene.table.placements(space).filter(|(_, placement)| matches!(placement, Placement::Waiting));
+            view.table.placements(space).filter(|(_, placement)| matches!(placement, Placement::Waiting));
         effects.then.extend(waiting.map(|(watch, _)| Trigger::PlaceAgain { space, watch }));
     }
     effects
 }
 
-fn unloaded(scene: &Scene, names: &[String], at_ns: u64) -> Vec<Change> {
-    let placements =
-        scene.around.target.kernel_space().into_iter().flat_map(|space| scene.table.placements(space));
+/// Disables the watches in the modules called `names`.
+fn unloaded(view: &TriggerView, names: &[String], at_ns: u64) -> Vec<Change> {
+    let placements = view.target.kernel_space().into_iter().flat_map(|space| view.table.placements(space));
     let lost = placements.filter_map(|(watch, placement)| {
         let module = placement.resolved()?.module.as_ref().filter(|module| names.contains(module))?;
         let reason = Some(format!("the module {module} was unloaded"));

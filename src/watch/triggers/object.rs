@@ -1,9 +1,14 @@
-//! Places in objects: a hook tells when one is made, when its life ends, and when its memory is used again.
+//! Places in objects, such as `conn_new()->refs`.
+//!
+//! Hooks tell when an object is made, when it is freed, and when its memory is handed out again. Each hook's role
+//! in the watch's `Lifecycle` says how the population changes. An object gets an instance for the part of its life
+//! that is watched: before its free, or with `after_free` after it. This file cannot tell whether a debug register
+//! or a uprobe has carried a hook. Pairing a return with its call is left to `open_calls` or to the kernel.
 
 use super::at_hook::AtHook;
 use super::open_calls::OpenCalls;
 use super::pointer::{follow, located, unlocated};
-use super::{Effects, Scene, Trigger};
+use super::{Effects, Trigger, TriggerView};
 use crate::arch;
 use crate::explain::Accessor;
 use crate::model::{
@@ -12,77 +17,68 @@ use crate::model::{
 };
 use crate::plan::Wide;
 use crate::sizer::Place;
-use crate::watch::population::{Life, OpenCall, Population, PopulationChange, Watched};
-use crate::watch::{Change, Ending, demand};
+use crate::watch::population::{Life, OpenCall, PlaceInObject, Population, PopulationChange};
+use crate::watch::{Change, Ending};
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// The thread of `trap` is held in the lifecycle's `function`, or at its return.
+/// Handles a hook on the lifecycle's `function`, at its entry or at its return.
 pub(super) fn fired(
-    scene: &mut Scene,
+    view: &mut TriggerView,
     (space, watch): (SpaceId, WatchId),
     function: usize,
     at_return: bool,
     trap: &Trap,
-) -> Effects {
-    let (table, nobody) = (scene.table, Population::default());
-    let Some((place, registers)) = table.resolved(space, watch).map(|it| &it.place).zip(trap.registers)
-    else {
-        return Effects::default();
-    };
-    let Some((lifecycle, hooked)) =
-        place.lifecycle.as_ref().and_then(|it| Some((it, it.hooked.get(function)?)))
-    else {
-        return Effects::default();
-    };
-    let calls = OpenCalls::of(scene, (space, watch), trap.tid, lifecycle);
-    if hooked.duty.needs_return() && !at_return {
-        return match lifecycle.is_in_kernel {
-            true => calls.push(function, &registers),
-            false => calls.entered(scene, function, &registers, Vec::new()),
-        };
+) -> Option<Effects> {
+    let (table, registers, empty) = (view.table, trap.registers?, Population::default());
+    let place = &table.resolved(space, watch)?.place;
+    let lifecycle = place.lifecycle.as_ref()?;
+    let hooked = lifecycle.hooked.get(function)?;
+    let calls = OpenCalls::of(view, (space, watch), trap.tid, lifecycle);
+    match (hooked.duty.needs_return(), at_return) {
+        (true, false) if lifecycle.is_in_kernel => return Some(calls.push(function, &registers)),
+        (true, false) => return Some(calls.entered(view, function, &registers, Vec::new())),
+        _ => {}
     }
     let (call, effects) = match at_return && trap.paired.is_none() {
         true if lifecycle.is_in_kernel => calls.pop(),
-        true => calls.arrived(scene, function, &registers),
+        true => calls.arrived(view, function, &registers),
         false => Default::default(),
     };
-    let population = table.population(space, watch).unwrap_or(&nobody);
-    let mut event = Event { scene, space, watch, place, lifecycle, hooked, population, trap, effects };
+    let population = table.population(space, watch).unwrap_or(&empty);
+    let mut handler =
+        LifecycleCall { view, space, watch, place, lifecycle, hooked, population, trap, effects };
     match (hooked.duty, trap.paired.as_deref(), call) {
-        (Duty::Receives(site), ..) => event.received(site, &registers),
-        (Duty::Ends, _, Some(call)) => event.resized(call, &registers),
+        (Duty::Receives(site), ..) => handler.received(site, &registers),
+        (Duty::Ends, _, Some(call)) => handler.resized(call, &registers),
         (Duty::Ends, ..) if at_return => {}
         (Duty::Ends, ..) => {
-            let ended = event.ended(&registers);
+            let ended = handler.ended(&registers);
             if !ended.is_empty() && !hooked.new_size.is_empty() {
                 let Effects { changes, remarks, .. } =
-                    calls.entered(event.scene, function, &registers, ended);
-                event.effects.changes.extend(changes);
-                event.effects.remarks.extend(remarks);
-                event.effects.then.extend(make_room_for_hook(
-                    event.scene,
-                    space,
-                    Some(Context::Thread(trap.tid)),
-                ));
+                    calls.entered(handler.view, function, &registers, ended);
+                handler.effects.changes.extend(changes);
+                handler.effects.remarks.extend(remarks);
+                let owner = Some(Context::Thread(trap.tid));
+                handler.effects.then.extend(make_room_for_hook(handler.view, space, owner));
             }
         }
-        (Duty::Allocates, Some(paired), _) => event.allocated(&paired.at_entry),
-        (Duty::Allocates, _, Some(call)) => event.allocated(&call.at_entry),
+        (Duty::Allocates, Some(paired), _) => handler.allocated(&paired.at_entry),
+        (Duty::Allocates, _, Some(call)) => handler.allocated(&call.at_entry),
         (Duty::Makes, Some(paired), _) => {
-            event.made(Some(&paired.at_entry), Some(paired.nth), paired.nth - 1)
+            handler.made(Some(&paired.at_entry), Some(paired.nth), paired.nth - 1)
         }
-        (Duty::Makes, _, Some(call)) => event.made(Some(&call.at_entry), None, call.made),
-        (Duty::Makes, ..) if lifecycle.is_in_kernel => event.made(None, None, population.census().made),
-        (Duty::Returns, _, Some(call)) => event.returned(function, &call.at_entry, registers.pc_addr()),
+        (Duty::Makes, _, Some(call)) => handler.made(Some(&call.at_entry), None, call.made),
+        (Duty::Makes, ..) if lifecycle.is_in_kernel => handler.made(None, None, population.census().made),
+        (Duty::Returns, _, Some(call)) => handler.returned(function, &call.at_entry, registers.pc_addr()),
         (Duty::Makes | Duty::Allocates | Duty::Returns, _, None) => {}
     }
-    event.effects
+    Some(handler.effects)
 }
 
-/// A call of one of the lifecycle's functions, and what comes of it.
-struct Event<'s, 'a, 'b> {
-    scene: &'s mut Scene<'a, 'b>,
+/// One call of one of the lifecycle's functions, and the effects that it has had so far.
+struct LifecycleCall<'s, 'a> {
+    view: &'s mut TriggerView<'a>,
     space: SpaceId,
     watch: WatchId,
     place: &'s Place,
@@ -93,46 +89,54 @@ struct Event<'s, 'a, 'b> {
     effects: Effects,
 }
 
-impl Event<'_, '_, '_> {
+impl LifecycleCall<'_, '_> {
     fn at_hook<'r>(&'r mut self, at_entry: Option<&'r Registers>) -> AtHook<'r> {
-        let (memory, threads) = self.scene.around.target.memory_and_threads(self.space);
-        AtHook { at_entry, ..AtHook::new(self.trap, (memory, threads)) }
+        AtHook { at_entry, ..AtHook::new(self.trap, self.view.target.memory_and_threads(self.space)) }
     }
 
     fn change(&mut self, change: PopulationChange) {
         self.effects.changes.push(Change::Population { space: self.space, watch: self.watch, change });
     }
 
+    /// The stack of the call, from `registers` in a process, and otherwise from the trap.
     fn stack(&mut self, registers: Option<&Registers>) -> Arc<Stack> {
-        let target = &mut self.scene.around.target;
-        match registers.filter(|_| !self.trap.in_kernel) {
-            Some(registers) => {
+        let target = &mut self.view.target;
+        match registers {
+            Some(registers) if !self.trap.in_kernel => {
                 target.catch_up_on_mappings(self.space);
                 target.explain(self.space).backtrace(registers)
             }
-            None => {
+            _ => {
                 let process = target.space_of(self.trap.pid);
                 target.stack(process, self.trap, &Accessor::default(), Access::Execute)
             }
         }
     }
 
+    /// Removes the object at `addr`, and ends its instance.
     fn forget(&mut self, addr: Addr) {
-        let (instance, at_ns) = (self.scene.table.in_object(self.space, self.watch, addr), self.trap.time_ns);
-        self.effects.changes.extend(instance.map(|it| Change::End(it.clone(), Ending::Left { at_ns })));
+        let (instance, at_ns) = (self.view.table.in_object(self.space, self.watch, addr), self.trap.time_ns);
+        self.effects.changes.extend(instance.map(|old| Change::End(old.clone(), Ending::Left { at_ns })));
         self.change(PopulationChange::Remove(addr));
     }
 
+    /// Forgets the freed objects in `block`, which is in use again.
     fn hand_out(&mut self, block: AddrRange) {
         for life in self.population.freed_on(block) {
             self.forget(life.object.addr);
         }
     }
 
+    /// Adds or replaces an object, and has it armed if this is the part of its life that is watched.
     fn set(&mut self, life: Life) {
         let is_armed = life.watched.is_some() && life.object.freed.is_some() == self.lifecycle.after_free;
-        let arm = || Trigger::ArmObject { space: self.space, watch: self.watch, life: life.clone() };
-        self.effects.then.extend(is_armed.then(arm));
+        if is_armed {
+            self.effects.then.push(Trigger::ArmObject {
+                space: self.space,
+                watch: self.watch,
+                life: life.clone(),
+            });
+        }
         if is_armed && self.lifecycle.is_in_kernel {
             let cause = "The kernel runs on after a call, so each object was armed a moment later";
             self.effects.remarks.push(Remark::gap(Some(self.watch), GapKind::Moved, cause));
@@ -140,30 +144,34 @@ impl Event<'_, '_, '_> {
         self.change(PopulationChange::Set(life));
     }
 
-    /// The call of the function's copy `site` has returned to `addr`.
+    /// Reports a return to `addr` from the function's copy `site` as a hit.
     fn returned(&mut self, site: usize, at_entry: &Registers, addr: Addr) {
-        let Some(resolved) = self.scene.table.resolved(self.space, self.watch) else { return };
-        let mut instance = unlocated(self.scene, (self.space, self.watch, site), resolved, Lifetime::Space);
+        let Some(resolved) = self.view.table.resolved(self.space, self.watch) else { return };
+        let mut instance = unlocated(self.view, (self.space, self.watch, site), resolved, Lifetime::Space);
         let (names, trap) = (self.place.sites[site].names_at_return.clone(), self.trap.clone());
         let at = self.at_hook(Some(at_entry));
         instance.range = Some(AddrRange { addr, len: 1 });
         instance.condition = instance.condition.map(|condition| at.settled(&condition));
-        let result = names[0].1.as_ref().ok().and_then(|it| it.value(&at).ok()).unwrap_or(Value::Unknown);
+        let result =
+            names[0].1.as_ref().ok().and_then(|result| result.value(&at).ok()).unwrap_or(Value::Unknown);
         self.effects.returns.push((instance, trap, Returned { site, at_entry: *at_entry, result }));
     }
 
+    /// Handles the return of an allocating function.
     fn allocated(&mut self, at_entry: &Registers) {
         let (hooked, at) = (self.hooked, self.at_hook(Some(at_entry)));
         let Some(mut block) = at.block(&hooked.blocks[0]) else { return };
         if let Some(guess) = &hooked.size_guess {
             let arguments = guess.registers.iter().map(|&register| at_entry.addr_in(register));
-            let numbers = Vec::from_iter(arguments.filter(|&it| at.memory.is_unmapped(it)).map(Addr::get));
+            let numbers =
+                Vec::from_iter(arguments.filter(|&value| at.memory.is_unmapped(value)).map(Addr::get));
             block.len = guess.size(&numbers).clamp(1, block.len);
         }
         self.hand_out(block);
     }
 
-    /// `nth` is given if the kernel counts. Up to `made_before`, objects are older than this call.
+    /// Handles the return of the function that makes objects. `nth` is given if the kernel counts them. Objects
+    /// with numbers up to `made_before` are older than this call.
     fn made(&mut self, at_entry: Option<&Registers>, nth: Option<u64>, made_before: u64) {
         let (result, made) = (&self.hooked.blocks[0], self.population.census().made);
         let Some(block) = self.at_hook(at_entry).block(result) else {
@@ -191,11 +199,11 @@ impl Event<'_, '_, '_> {
         }
     }
 
+    /// Handles a call that is given an object as its argument.
     fn received(&mut self, site: usize, registers: &Registers) {
-        let around = &mut *self.scene.around;
-        let frame = (!self.trap.in_kernel)
-            .then(|| around.target.explain(self.space).frame_address(registers))
-            .flatten();
+        let target = &mut self.view.target;
+        let frame =
+            if self.trap.in_kernel { None } else { target.explain(self.space).frame_address(registers) };
         let (argument, made) = (&self.hooked.blocks[0], self.population.census().made);
         let Some(AddrRange { addr, .. }) = (AtHook { frame, ..self.at_hook(None) }).block(argument) else {
             return self.change(PopulationChange::Counted(made));
@@ -204,12 +212,13 @@ impl Event<'_, '_, '_> {
         if known.is_none_or(|life| life.watched.is_none()) {
             let nth = known.map_or(made + 1, |life| life.object.nth);
             let object = HeapObject { nth, addr, size: None, maker: None, born: Arc::default(), freed: None };
-            let life = self.begin(object, (site, frame), Some(registers));
-            life.into_iter().for_each(|life| self.set(life));
+            if let Some(life) = self.begin(object, (site, frame), Some(registers)) {
+                self.set(life);
+            }
         }
     }
 
-    /// Counts an object, and judges it by `--pick`.
+    /// Counts a new object, locates the place in it, and judges it by `--pick`.
     fn begin(
         &mut self,
         object: HeapObject,
@@ -221,17 +230,18 @@ impl Event<'_, '_, '_> {
         let follows_pointers = self.hooked.duty == Duty::Makes
             && place.pointer_count() > 0
             && !self.lifecycle.is_in_kernel
-            && !self.scene.table.watch(self.watch).pin;
+            && !self.view.table.watch(self.watch).pin;
         let (at, template) =
             (AtHook { frame, nth: *nth, object: *addr, ..self.at_hook(at_entry) }, place.sites.get(site)?);
         let is_picked = at.picks(pick);
         let path = follows_pointers.then(|| at.settled(&template.addr));
         let place_at = at.address(&template.addr);
-        let behind = at.address(template.addr.base()).filter(|it| it != addr);
+        let behind = at.address(template.addr.base()).filter(|base| base != addr);
         let condition = template.condition.as_ref().map(|condition| at.settled(condition));
-        let watched = Watched { site, addr: place_at, behind, path, condition };
-        let inside = place_at.filter(|_| size.is_none() && behind.is_none());
-        let end = inside.map_or(*addr + size.unwrap_or(0), |it| it.saturating_add(place.len)).max(*addr + 1);
+        let watched = PlaceInObject { site, addr: place_at, behind, path, condition };
+        let inside = if size.is_none() && behind.is_none() { place_at } else { None };
+        let end =
+            inside.map_or(*addr + size.unwrap_or(0), |start| start.saturating_add(place.len)).max(*addr + 1);
         self.change(PopulationChange::Counted(*nth));
         self.hand_out(AddrRange::between(*addr, end));
         if is_picked.is_none() {
@@ -243,7 +253,7 @@ impl Event<'_, '_, '_> {
         Some(Life { object: HeapObject { born, ..object }.into(), end, watched, was_resized: false })
     }
 
-    /// Ends the lives in the blocks that the call is given, and returns them.
+    /// Ends the objects in the blocks that a freeing call is given, and returns them.
     fn ended(&mut self, registers: &Registers) -> Vec<Life> {
         let (hooked, population) = (self.hooked, self.population);
         let (at, mut ending, mut is_in_doubt) =
@@ -257,7 +267,7 @@ impl Event<'_, '_, '_> {
                 is_in_doubt |= population.live_in(bytes).any(|life| bytes.contains(life.object.addr));
                 continue;
             }
-            let stays = || block.is_unmapped.as_ref().is_none_or(|it| it.evaluate(&at) == Some(0));
+            let stays = || block.is_unmapped.as_ref().is_none_or(|term| term.evaluate(&at) == Some(0));
             ending.extend(population.live_in(bytes).map(|life| (life, bytes, stays())));
         }
         if is_in_doubt && ending.is_empty() {
@@ -274,10 +284,8 @@ impl Event<'_, '_, '_> {
             }
             self.forget(life.object.addr);
             if self.lifecycle.after_free && stays_mapped && life.watched.is_some() {
-                let object = HeapObject {
-                    freed: Some(self.stack(Some(registers))),
-                    ..HeapObject::clone(&life.object)
-                };
+                let freed = Some(self.stack(Some(registers)));
+                let object = HeapObject { freed, ..HeapObject::clone(&life.object) };
                 self.set(Life { object: object.into(), ..life.clone() });
             }
         }
@@ -287,8 +295,8 @@ impl Event<'_, '_, '_> {
     /// The block that the object's pointer leads to is being freed. If that pointer is followed, the place has no
     /// address until the pointer is written, and this returns true.
     fn await_new_pointer(&mut self, life: &Life) -> bool {
-        let instance = self.scene.table.in_object(self.space, self.watch, life.object.addr);
-        let Some(old) = instance.filter(|it| !it.pointers.is_empty()) else { return false };
+        let instance = self.view.table.in_object(self.space, self.watch, life.object.addr);
+        let Some(old) = instance.filter(|old| !old.pointers.is_empty()) else { return false };
         let instance =
             Instance { id: InstanceId::fresh(), range: None, backing: None, ..Instance::clone(old) };
         self.effects.changes.extend([
@@ -298,7 +306,8 @@ impl Event<'_, '_, '_> {
         true
     }
 
-    /// A `realloc` has returned. The lives in its block go on if it has failed, or has left them where they were.
+    /// Handles the return of `realloc`. The objects in its block come back if it has failed, or has left them where
+    /// they were.
     fn resized(&mut self, call: &OpenCall, registers: &Registers) {
         let (hooked, at) = (self.hooked, self.at_hook(Some(&call.at_entry)));
         let factors: Vec<u64> = hooked.new_size.iter().filter_map(|term| term.evaluate(&at)).collect();
@@ -313,7 +322,7 @@ impl Event<'_, '_, '_> {
             let has_stayed = new == old && life.end_of_use(self.place.len) <= new_end;
             // A maker that has passed this very result on may have been heard of first.
             let is_replaced =
-                self.population.live_at(addr).is_some_and(|it| it.object.nth != life.object.nth);
+                self.population.live_at(addr).is_some_and(|live| live.object.nth != life.object.nth);
             if (has_failed || has_stayed) && !is_replaced {
                 let mut life = Life { was_resized: true, ..life.clone() };
                 let is_sized_by_call = self.lifecycle.size.is_none() && life.object.size.is_some();
@@ -328,98 +337,92 @@ impl Event<'_, '_, '_> {
     }
 }
 
-/// Gives the place in an object slots if they are free, and otherwise makes it wide.
-pub(super) fn arm(scene: &mut Scene, (space, watch): (SpaceId, WatchId), life: &Life) -> Effects {
-    let (table, planner) = (scene.table, scene.around.planner);
-    let is_new = table.in_object(space, watch, life.object.addr).is_none();
-    let Some((resolved, watched)) =
-        table.resolved(space, watch).zip(life.watched.as_ref()).filter(|_| is_new)
-    else {
-        return Effects::default();
-    };
+/// Begins the instance in an object. It follows its pointers if slots are free for them, and goes wide if none is
+/// free for its bytes.
+pub(super) fn arm(
+    view: &mut TriggerView,
+    (space, watch): (SpaceId, WatchId),
+    life: &Life,
+) -> Option<Effects> {
+    if view.table.in_object(space, watch, life.object.addr).is_some() {
+        return None;
+    }
+    let (resolved, watched) = (view.table.resolved(space, watch)?, life.watched.as_ref()?);
     let label = &resolved.placed.label;
     let gap =
         |cause| Remark::gap(Some(watch), GapKind::Object, cause).about(format!("object {}", life.object.nth));
-    let missed = |why: &str| Effects {
-        remarks: vec![gap(format!("`{label}` was not watched in some objects, as {why}"))],
-        ..Effects::default()
-    };
-    let has_slots = |instance: &Instance| {
-        planner.has_slots_for(
-            &demand(table, space, None, false, planner),
-            &table.wanted(&Rc::new(instance.clone())),
-        )
+    let missed = |why: &str| Some(gap(format!("`{label}` was not watched in some objects, as {why}")).into());
+    let has_slots = |view: &TriggerView, instance: &Instance| {
+        view.planner.has_slots_for(&view.demand(space, None), &view.table.wanted(&Rc::new(instance.clone())))
     };
     let mut model =
-        unlocated(scene, (space, watch, watched.site), resolved, Lifetime::Object(life.object.clone()));
+        unlocated(view, (space, watch, watched.site), resolved, Lifetime::Object(life.object.clone()));
     model.condition = watched.condition.clone();
     let mut remarks = Vec::new();
     if let Some(path) = &watched.path {
         let mut following = Instance { term: path.clone(), ..model.clone() };
         Arc::make_mut(&mut following.placed).pinned = false;
-        let instance = located(scene, following);
-        if has_slots(&instance) {
-            return vec![Change::Begin { instance, heir_of: None }].into();
+        let instance = located(view, following);
+        if has_slots(view, &instance) {
+            return Some(vec![Change::Begin { instance, heir_of: None }].into());
         }
         remarks.push(gap(format!(
             "No slot was left for the pointers on the way to `{label}`, so they were read only once"
         )));
     }
-    let Some(addr) = watched.addr else {
-        return missed("a pointer on the way was null");
-    };
-    let mut instance = located(scene, Instance { term: addr.into(), ..model });
-    if !instance.is_wide() && !has_slots(&instance) {
-        if scene.can().wide == Wide::Off || !instance.placed.can_go_wide() {
+    let Some(addr) = watched.addr else { return missed("a pointer on the way was null") };
+    let mut instance = located(view, Instance { term: addr.into(), ..model });
+    if !instance.is_wide() && !has_slots(view, &instance) {
+        if view.can().wide == Wide::Off || !instance.placed.can_go_wide() {
             return missed("no slot was left");
         }
         instance.cover = Cover::Wide;
     }
-    Effects { changes: vec![Change::Begin { instance, heir_of: None }], remarks, ..Effects::default() }
+    Some(Effects { remarks, ..vec![Change::Begin { instance, heir_of: None }].into() })
 }
 
-/// A pointer in an object has moved its place to that of `new`, which now ends with another block.
-pub(super) fn moved(scene: &Scene, new: &Instance) -> Option<Change> {
+/// Updates an object after a pointer in it has moved its place to that of `new`, so that freeing the new block ends
+/// the place.
+pub(super) fn moved(view: &TriggerView, new: &Instance) -> Option<Change> {
     let (space, watch) = (new.space, new.watch);
-    let mut life = scene.table.population(space, watch)?.live_at(new.object()?.addr)?.clone();
+    let mut life = view.table.population(space, watch)?.live_at(new.object()?.addr)?.clone();
     let watched = life.watched.as_mut()?;
     watched.addr = new.range.map(|range| range.addr);
-    watched.behind = follow(new.term.base(), scene.around.target.space(space).memory(), false).0;
+    watched.behind = follow(new.term.base(), view.target.space(space).memory(), false).0;
     Some(Change::Population { space, watch, change: PopulationChange::Set(life) })
 }
 
-/// Has debug registers carry the hooks of `function`, and makes room for them. The objects are counted on
-/// from `made`.
+/// Has debug registers carry the hooks of `function` in place of uprobes, and makes room for them. The objects are
+/// counted on from `made`.
 pub(super) fn hook_by_register(
-    scene: &Scene,
+    view: &TriggerView,
     (space, watch): (SpaceId, WatchId),
     function: usize,
     made: u64,
 ) -> Effects {
-    let mut changes = vec![PopulationChange::Unprobed(function)];
+    let in_population = |change| Change::Population { space, watch, change };
+    let mut changes = vec![in_population(PopulationChange::Unprobed(function))];
     if made > 0 {
-        changes.push(PopulationChange::Counted(made));
+        changes.push(in_population(PopulationChange::Counted(made)));
     }
-    Effects {
-        changes: changes.into_iter().map(|change| Change::Population { space, watch, change }).collect(),
-        then: Vec::from_iter(make_room_for_hook(scene, space, None)),
-        ..Effects::default()
-    }
+    Effects::from(changes).followed_by(make_room_for_hook(view, space, None))
 }
 
 /// The trigger that makes instances wide if `owner` has too few slots for a new hook beside them.
-fn make_room_for_hook(scene: &Scene, space: SpaceId, owner: Option<Context>) -> Option<Trigger> {
-    (scene.can().wide != Wide::Off).then(|| Trigger::MakeRoom(space, [owner].into()))
+fn make_room_for_hook(view: &TriggerView, space: SpaceId, owner: Option<Context>) -> Option<Trigger> {
+    (view.can().wide != Wide::Off).then(|| Trigger::MakeRoom(space, [owner].into()))
 }
 
-/// Whether the program of `space` has run any code of its own, and so may have made objects.
-pub(super) fn has_begun(scene: &mut Scene, space: SpaceId) -> bool {
-    let target = &mut scene.around.target;
+/// Whether the program of `space` may have run code of its own, and so may have made objects. It has not if its
+/// only thread is still in the loader or at the entry point.
+pub(super) fn has_begun(view: &mut TriggerView, space: SpaceId) -> bool {
+    let target = &mut view.target;
     let [tid] = target.threads_of(space)[..] else { return true };
     let Some(registers) = target.threads().registers(tid) else { return true };
     let steps = target.explain(space).unwind_held(&registers).steps;
     let contents = target.space(space);
     let loader = contents.loader().hook.and_then(|hook| contents.mappings().code_at(hook));
-    let is_starting = |pc| pc == contents.loader().entry || loader.is_some_and(|it| it.extent().contains(pc));
+    let is_starting =
+        |pc| pc == contents.loader().entry || loader.is_some_and(|loader| loader.extent().contains(pc));
     !steps.iter().all(|step| is_starting(step.pc))
 }

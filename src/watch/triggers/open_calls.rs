@@ -1,16 +1,19 @@
-//! Pairs a call with its return, where a debug register at the return address must tell of that.
-//! A call that was left by `longjmp` or an exception is dropped once the stack has shrunk past it.
+//! Pairs a function call with its return, where a debug register at the return address must tell of that.
+//!
+//! Each thread has a stack of *open calls*, which have been entered and have not returned. No return address is
+//! rewritten. A call that was left by `longjmp` or an exception is dropped once the stack has shrunk past it, and
+//! is a gap if its return may have been missed.
 
-use super::{Effects, Scene};
+use super::{Effects, TriggerView};
 use crate::arch;
 use crate::model::{Addr, Context, Duty, GapKind, Lifecycle, Registers, Remark, SpaceId, Tid, WatchId};
+use crate::watch::Change;
 use crate::watch::population::{Life, OpenCall, PopulationChange};
-use crate::watch::{Change, demand};
 
-/// A frame that lies further away is on another stack.
+/// A heuristic: a frame that lies further away than this is on another stack.
 const MAX_STACK: u64 = 8 << 20;
 
-/// One thread's calls for one watch.
+/// One thread's open calls for one watch.
 pub(super) struct OpenCalls<'a> {
     space: SpaceId,
     watch: WatchId,
@@ -22,13 +25,15 @@ pub(super) struct OpenCalls<'a> {
 
 impl<'a> OpenCalls<'a> {
     pub fn of(
-        scene: &Scene<'a, '_>,
+        view: &TriggerView<'a>,
         (space, watch): (SpaceId, WatchId),
         tid: Tid,
         lifecycle: &'a Lifecycle,
     ) -> Self {
-        let population = scene.table.population(space, watch);
-        let (calls, made) = population.map(|it| (it.calls_of(tid), it.census().made)).unwrap_or_default();
+        let population = view.table.population(space, watch);
+        let (calls, made) = population
+            .map(|population| (population.calls_of(tid), population.census().made))
+            .unwrap_or_default();
         Self { space, watch, tid, lifecycle, calls, made }
     }
 
@@ -36,40 +41,34 @@ impl<'a> OpenCalls<'a> {
         self.lifecycle.hooked[function].duty
     }
 
-    /// The thread is at the first instruction of `function`. `suspended` is kept with the call.
+    /// Opens a call of `function`, whose first instruction the thread is at. `suspended` is kept with the call.
     pub fn entered(
         &self,
-        scene: &Scene,
+        view: &TriggerView,
         function: usize,
         registers: &Registers,
         suspended: Vec<Life>,
     ) -> Effects {
-        let (sp, memory) = (arch::stack_pointer(registers), scene.around.target.space(self.space).memory());
+        let (sp, memory) = (arch::stack_pointer(registers), view.target.space(self.space).memory());
         let in_register = arch::LINK_REGISTER.map(|link| registers.general[usize::from(link)]);
         let Some(returns_to) = in_register.or_else(|| memory.word(sp)) else { return Effects::default() };
         let (returns_to, frame) = (Addr::new(arch::code_address(returns_to)), sp + arch::CALL_PUSHES);
-        let call = OpenCall {
-            function,
-            at_entry: (*registers).into(),
-            returns_to,
-            frame,
-            made: self.made,
-            suspended: suspended.into(),
-        };
+        let (at_entry, suspended) = ((*registers).into(), suspended.into());
+        let call = OpenCall { function, at_entry, returns_to, frame, made: self.made, suspended };
         // After a tail call, one return is that of two functions.
         let goes_on =
             |old: &OpenCall| old.returns_to == returns_to && self.duty(old.function) != self.duty(function);
-        self.unwind_to(scene, frame, goes_on, Some(call))
+        self.unwind_to(view, frame, goes_on, Some(call))
     }
 
-    /// The thread is where some call of `function` returns to. Gives that call, if it has just returned.
+    /// Handles a hook at a return address of `function`. Returns the call, if the thread has just returned from it.
     pub fn arrived(
         &self,
-        scene: &Scene,
+        view: &TriggerView,
         function: usize,
         now: &Registers,
     ) -> (Option<&'a OpenCall>, Effects) {
-        let (sp, memory) = (arch::stack_pointer(now), scene.around.target.space(self.space).memory());
+        let (sp, memory) = (arch::stack_pointer(now), view.target.space(self.space).memory());
         let is_meant = |call: &OpenCall| (call.function, call.returns_to) == (function, now.pc_addr());
         // The same place is also reached by a jump, after a call that never returned.
         let has_returned = |call: &&OpenCall| {
@@ -81,23 +80,18 @@ impl<'a> OpenCalls<'a> {
         };
         let mut ended = self.calls.iter().rev().take_while(|call| call.frame <= sp);
         let call = ended.find(|call| call.frame == sp && is_meant(call)).filter(has_returned);
-        (call, self.unwind_to(scene, sp, |other| !is_meant(other) && other.returns_to == now.pc_addr(), None))
+        (call, self.unwind_to(view, sp, |other| !is_meant(other) && other.returns_to == now.pc_addr(), None))
     }
 
-    /// For the kernel, where every call returns, and a kretprobe tells of that.
+    /// Opens a call in the kernel, where every call returns, and a kretprobe tells of that.
     pub fn push(&self, function: usize, registers: &Registers) -> Effects {
         let (at_entry, made) = ((*registers).into(), self.made);
-        let call = OpenCall {
-            function,
-            at_entry,
-            returns_to: Addr::NULL,
-            frame: Addr::NULL,
-            made,
-            suspended: [].into(),
-        };
+        let (returns_to, frame) = (Addr::NULL, Addr::NULL);
+        let call = OpenCall { function, at_entry, returns_to, frame, made, suspended: [].into() };
         vec![self.change(self.calls.len(), vec![call])].into()
     }
 
+    /// Closes the innermost call in the kernel, and returns it.
     pub fn pop(&self) -> (Option<&'a OpenCall>, Effects) {
         let change = self.calls.len().checked_sub(1).map(|keep| self.change(keep, Vec::new()));
         (self.calls.last(), Vec::from_iter(change).into())
@@ -108,10 +102,10 @@ impl<'a> OpenCalls<'a> {
         Change::Population { space: self.space, watch: self.watch, change }
     }
 
-    /// Drops the calls below `frame`, and those at it that do not go on.
+    /// Drops the calls whose frames lie below `frame`, and those at it that do not go on. Then opens `new`.
     fn unwind_to(
         &self,
-        scene: &Scene,
+        view: &TriggerView,
         frame: Addr,
         goes_on: impl Fn(&OpenCall) -> bool,
         new: Option<OpenCall>,
@@ -119,9 +113,9 @@ impl<'a> OpenCalls<'a> {
         let Self { watch, calls, .. } = *self;
         let keep = calls.partition_point(|call| call.frame > frame);
         let (kept, dropped): (Vec<_>, Vec<_>) =
-            calls[keep..].iter().partition(|it| it.frame == frame && goes_on(it));
+            calls[keep..].iter().partition(|call| call.frame == frame && goes_on(call));
         let mut effects = Effects::default();
-        if self.may_have_returned_unseen(scene, &dropped, frame) {
+        if self.may_have_returned_unseen(view, &dropped, frame) {
             let cause = format!(
                 "A call of `{}` may have returned unseen, as an inner one was left by longjmp, an exception \
                  or a change of stack",
@@ -133,14 +127,16 @@ impl<'a> OpenCalls<'a> {
         effects
     }
 
-    fn may_have_returned_unseen(&self, scene: &Scene, dropped: &[&OpenCall], frame: Addr) -> bool {
+    /// Whether one of the `dropped` calls may really have returned: it was on another stack, or its return address
+    /// had no slot.
+    fn may_have_returned_unseen(&self, view: &TriggerView, dropped: &[&OpenCall], frame: Addr) -> bool {
         let Some(innermost) = dropped.last() else { return false };
         let mut outer = dropped.iter().filter(|call| call.returns_to != innermost.returns_to).peekable();
-        let armed = outer.peek().map(|_| {
-            let (planner, context) = (scene.around.planner, Some(Context::Thread(self.tid)));
-            planner.plan(&demand(scene.table, self.space, context, false, planner)).assignments
-        });
+        let plan = || view.planner.plan(&view.demand(self.space, Some(Context::Thread(self.tid))));
+        let armed = if outer.peek().is_some() { plan().assignments } else { Vec::new() };
         frame - innermost.frame > MAX_STACK
-            || outer.any(|call| !armed.iter().flatten().any(|it| it.breakpoint.slot.addr == call.returns_to))
+            || outer.any(|call| {
+                !armed.iter().any(|assignment| assignment.breakpoint.slot.addr == call.returns_to)
+            })
     }
 }

@@ -1,27 +1,32 @@
 //! Resolves a watch in one address space: when it is new, and again as libraries and programs come.
+//!
+//! The sizer gives the place, and `plan::admission` accepts or refuses it. A name that a library may still bring
+//! makes the watch wait. An error for a new watch goes to the user. A later one becomes a gap if something is
+//! missed by it.
 
 use super::pointer::{located, unlocated};
-use super::{Effects, Scene, Trigger, module, object, owner};
+use super::{Effects, Trigger, TriggerView, module, object, owner};
 use crate::model::{
     Addr, Error, ErrorKind, GapKind, Hook, Instance, Lifetime, Placed, Remark, Result, SizeSource, SpaceId,
     WatchId,
 };
 use crate::plan;
-use crate::plan::admission::{self, Claim};
+use crate::plan::admission::{self, Claim, OtherWatches};
 use crate::sizer::{self, Place, Scope};
-use crate::target::{Loaded, Program};
+use crate::target::Program;
 use crate::watch::change::{Placement, Resolved};
-use crate::watch::{Change, Ending};
+use crate::watch::{Change, Ending, Table};
 use std::sync::Arc;
 
-/// `again` says that the watch is not new, and this is another program or another set of libraries.
-pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> Result<Effects> {
-    let (spec, can) = (&scene.table.watch(watch).spec, *scene.can());
-    let contents = scene.around.target.space(space);
+/// Resolves and checks a watch, and returns its placement with its first instances. `is_retry` says that the watch
+/// is not new, and that this is another program or another set of libraries.
+pub fn place(view: &mut TriggerView, space: SpaceId, watch: WatchId, is_retry: bool) -> Result<Effects> {
+    let (spec, can) = (&view.table.watch(watch).spec, *view.can());
+    let contents = view.target.space(space);
     let (program, libraries_loaded) =
         (Program { rules: can.rules, ..contents.program() }, contents.loader().ready);
     let postponed = |placement| Ok(vec![Change::Place { space, watch, placement }].into());
-    let mut place = match size(scene, &program, (space, watch), again) {
+    let mut place = match size(view, &program, (space, watch), is_retry) {
         Ok(place) => place,
         Err(error) => match error.kind() {
             ErrorKind::UnknownName | ErrorKind::UnknownOrigin if !libraries_loaded => {
@@ -34,35 +39,30 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         },
     };
     // Listing the other watches for each one of thousands would take quadratic time.
-    let (others, other_watches) = if can.watches_kernel() || place.size_source == SizeSource::Gap {
-        let others = claims(scene, space).into_iter().filter(|claim| claim.watch != watch).collect();
-        (others, scene.table.enabled().len().saturating_sub(1))
-    } else {
-        (Vec::new(), 0)
-    };
-    let pinned = scene.table.watch(watch).pin
-        || can.watches_kernel() && !admission::can_follow_in_kernel(&can, &place, &others, other_watches);
+    let mut others = OtherWatches::default();
+    if can.watches_kernel() || place.size_source == SizeSource::Gap {
+        others.claims = claims(view, space).into_iter().filter(|claim| claim.watch != watch).collect();
+        others.count = view.table.enabled().len().saturating_sub(1);
+    }
+    let pinned = view.table.watch(watch).pin
+        || can.watches_kernel() && !admission::can_follow_in_kernel(&can, &place, &others);
     let unload_hook = unload_hook(&program, &place);
+    let claim = Claim { watch, spec, place: &place, pinned };
     match &program.kernel {
         Some(kernel) => admission::check_in_kernel(&can, &place, || kernel.cpu_offset(0).is_some()),
-        None => admission::check_in_process(
-            &can,
-            Claim { watch, spec, place: &place, pinned },
-            libraries_loaded,
-            unload_hook.is_some(),
-        ),
+        None => admission::check_in_process(&can, claim, libraries_loaded, unload_hook.is_some()),
     }
     .map_err(|error| spec.blame(error))?;
     // Only relocation decides whether a new library's block has a fixed place in every thread.
-    let is_fresh = again && place.has_lazy_block;
-    let is_relocated = matches!(scene.table.placement(space, watch), Some(Placement::Relocating(_)));
+    let is_fresh = is_retry && place.has_lazy_block;
+    let is_relocated = matches!(view.table.placement(space, watch), Some(Placement::Relocating(_)));
     if let Some(placement) = awaited(&place, &can, libraries_loaded, is_fresh && !is_relocated) {
         return postponed(placement);
     }
 
-    let mut remarks = admission::unknown_size(Claim { watch, spec, place: &place, pinned });
+    let mut remarks = admission::unknown_size(claim);
     if place.size_source == SizeSource::Gap {
-        remarks = admission::fit_estimate(&can, (watch, &mut place), spec.label(), &others, other_watches);
+        remarks = admission::fit_estimate(&can, watch, &mut place, spec.label(), &others);
     }
     let mut placed = plan::describe(&place, spec, watch.number, can.rules, pinned, place.fixed_addr());
     placed.needs_live_stack = !can.counts_only && program.switches_stacks();
@@ -73,18 +73,15 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
         return Err(refusal
             .with_first_hint("its memory cannot be read here, as under lockdown, so it cannot be compared"));
     }
-    remarks.extend(admission::blind_spots(
-        &can,
-        Claim { watch, spec, place: &place, pinned },
-        placed.fits(),
-        is_readable,
-    ));
-    remarks.extend(first_gaps(scene, (space, watch), &place, again));
+    let claim = Claim { watch, spec, place: &place, pinned };
+    remarks.extend(admission::blind_spots(&can, claim, placed.fits(), is_readable));
+    remarks.extend(first_gaps(view, (space, watch), &place, is_retry));
     let resolved = resolved(&program, (watch, place), placed, unload_hook);
     let mut instances =
-        first_instances(scene, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
-    // A thread may still have the block of a library that was closed. Its table and its entry tell of the next.
-    for copy in instances.iter_mut().filter(|it| is_fresh && it.frame().is_none()) {
+        first_instances(view, (space, watch), &resolved).map_err(|error| spec.blame(error))?;
+    // A thread may still have the TLS block of a library that was closed. So only its dynamic thread vector (DTV)
+    // and its entry there are watched, until they lead to the new block.
+    for copy in instances.iter_mut().filter(|copy| is_fresh && copy.frame().is_none()) {
         copy.range = None;
         copy.pointers.truncate(2);
     }
@@ -93,29 +90,33 @@ pub fn place(scene: &mut Scene, space: SpaceId, watch: WatchId, again: bool) -> 
     Ok(Effects { changes, remarks, ..Effects::default() })
 }
 
-/// What a place is known to miss from the moment that it is placed.
+/// The gaps that a place is known to have from the moment that it is placed.
 fn first_gaps(
-    scene: &mut Scene,
+    view: &mut TriggerView,
     (space, watch): (SpaceId, WatchId),
     place: &Place,
-    again: bool,
+    is_retry: bool,
 ) -> Vec<Remark> {
     let gap = |kind, cause: &str| Remark::gap(Some(watch), kind, cause);
     let mut gaps: Vec<Remark> = place.missed_calls.iter().map(|cause| gap(GapKind::Call, cause)).collect();
-    if place.is_in_objects() && !again && object::has_begun(scene, space) {
-        gaps.push(gap(
-            GapKind::Object,
-            "The objects that were made before the watch was armed were not watched",
-        ));
+    if place.is_in_objects() && !is_retry && object::has_begun(view, space) {
+        let cause = "The objects that were made before the watch was armed were not watched";
+        gaps.push(gap(GapKind::Object, cause));
     }
-    if again && scene.can().watches_kernel() {
+    if is_retry && view.can().watches_kernel() {
         gaps.push(gap(GapKind::Object, "The module was armed a moment after it had been loaded and set up"));
     }
     gaps
 }
 
-fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), again: bool) -> Result<Place> {
-    let request = scene.table.watch(watch);
+/// Asks the sizer for the watch's place in `program`.
+fn size(
+    view: &TriggerView,
+    program: &Program,
+    (space, watch): (SpaceId, WatchId),
+    is_retry: bool,
+) -> Result<Place> {
+    let request = view.table.watch(watch);
     if let Some(path) = &request.program
         && program.modules.first().is_none_or(|executable| executable.image.path != *path)
     {
@@ -126,18 +127,18 @@ fn size(scene: &Scene, program: &Program, (space, watch): (SpaceId, WatchId), ag
     if let Some(fixed) = &request.fixed {
         return Ok(Place::clone(&fixed.place));
     }
-    let hits = |number| scene.table.with_number(number).map(scene.around.hits);
-    let (now, at_hits) = (scene.variables.now(&hits), scene.variables.at_each_hit(&hits));
+    let hits = |number| view.table.with_number(number).map(view.hits);
+    let (now, at_hits) = (view.variables.now(&hits), view.variables.at_each_hit(&hits));
     let scope = Scope {
         script: Some(&now),
         script_at_hits: Some(&at_hits),
-        resolved_ifuncs: scene.table.resolved_ifuncs(space),
-        is_incidental: again && request.spec.origin.is_none() && !scene.table.was_found_in_library(watch),
-        has_uprobes: scene.can().has_uprobes,
+        resolved_ifuncs: view.table.resolved_ifuncs(space),
+        is_incidental: is_retry && request.spec.origin.is_none() && !view.table.was_found_in_library(watch),
+        has_uprobes: view.can().has_uprobes,
         ..Scope::new(program)
     };
     let looking = format!("looking up {}", request.spec.label());
-    scene.around.activity.during(looking, || sizer::place(&scope, &request.spec, request.reads_parameters))
+    view.activity.during(looking, || sizer::place(&scope, &request.spec, request.reads_parameters))
 }
 
 /// The hook that tells when the file of a place is unloaded, if that can happen.
@@ -153,31 +154,31 @@ fn unload_hook(program: &Program, place: &Place) -> Option<(Hook, Addr)> {
 
 /// The instances that a place has from the start. Those of later calls and threads come by triggers.
 fn first_instances(
-    scene: &mut Scene,
+    view: &mut TriggerView,
     (space, watch): (SpaceId, WatchId),
     resolved: &Resolved,
 ) -> Result<Vec<Instance>> {
     let (place, mut instances) = (&resolved.place, Vec::new());
-    if let Some((tid, frame)) = scene.table.watch(watch).fixed.as_ref().and_then(|fixed| fixed.call.clone()) {
-        if scene.around.target.space_of_thread(tid) != Some(space) {
+    if let Some((tid, frame)) = view.table.watch(watch).fixed.as_ref().and_then(|fixed| fixed.call.clone()) {
+        if view.target.space_of_thread(tid) != Some(space) {
             return Err(Error::new("the call that this variable belongs to has ended")
                 .with_hint("watch it anew at a stop"));
         }
-        let instance = unlocated(scene, (space, watch, 0), resolved, Lifetime::Call(tid, frame));
-        instances.push(located(scene, instance));
+        let instance = unlocated(view, (space, watch, 0), resolved, Lifetime::Call(tid, frame));
+        instances.push(located(view, instance));
     } else if owner::has_copies(place) {
-        for context in scene.around.target.contexts(space).clone() {
-            instances.extend(owner::copy_of(scene, (space, watch), resolved, context));
+        for context in view.target.contexts(space).clone() {
+            instances.extend(owner::copy_of(view, (space, watch), resolved, context));
         }
     } else if !place.is_in_frames() && place.lifecycle.is_none() {
         for site in 0..place.sites.len() {
-            let instance = unlocated(scene, (space, watch, site), resolved, Lifetime::Space);
-            instances.push(located(scene, instance));
+            let instance = unlocated(view, (space, watch, site), resolved, Lifetime::Space);
+            instances.push(located(view, instance));
         }
     }
-    let is_readable = scene.around.target.space(space).memory().is_readable();
+    let is_readable = view.target.space(space).memory().is_readable();
     let is_followed =
-        scene.can().can_hold() || scene.can().watches_kernel() && is_readable && !resolved.placed.pinned;
+        view.can().can_hold() || view.can().watches_kernel() && is_readable && !resolved.placed.pinned;
     if !is_followed && instances.iter().any(|instance| instance.range.is_none()) {
         let why = if is_readable { "is null now" } else { "cannot be read, as under lockdown" };
         let error = Error::new(format!("a pointer on the way {why}, and here pointers cannot be followed"));
@@ -186,8 +187,9 @@ fn first_instances(
     Ok(instances)
 }
 
-fn claims<'a>(scene: &Scene<'a, '_>, space: SpaceId) -> Vec<Claim<'a>> {
-    let table = scene.table;
+/// The claims on slots of all the watches that have a place in `space`.
+fn claims<'a>(view: &TriggerView<'a>, space: SpaceId) -> Vec<Claim<'a>> {
+    let table = view.table;
     let claim = |(watch, placement): (WatchId, &'a Placement)| {
         let Resolved { place, placed, .. } = placement.resolved()?;
         Some(Claim { watch, spec: &table.watch(watch).spec, place, pinned: placed.pinned })
@@ -196,52 +198,56 @@ fn claims<'a>(scene: &Scene<'a, '_>, space: SpaceId) -> Vec<Claim<'a>> {
 }
 
 /// Refuses placements that cannot all be armed at once.
-pub fn check_room(scene: &Scene, space: SpaceId) -> Result<()> {
-    let waits = scene.table.needs_loader(space)
-        || scene.table.placements(space).any(|(_, it)| it.resolved().is_none());
-    admission::check_room(scene.can(), &claims(scene, space), waits && !scene.can().watches_kernel())
+pub fn check_room(view: &TriggerView, space: SpaceId) -> Result<()> {
+    let waits = view.table.needs_loader(space)
+        || view.table.placements(space).any(|(_, placement)| placement.resolved().is_none());
+    admission::check_room(view.can(), &claims(view, space), waits && !view.can().watches_kernel())
 }
 
-pub(super) fn place_again(scene: &mut Scene, space: SpaceId, watch: WatchId) -> Effects {
-    match place(scene, space, watch, !scene.around.starting) {
-        Ok(effects) => Effects { then: vec![Trigger::CheckRoom { space, watch }], ..effects },
+/// Places a watch that is not new, and gives it up in this space if that fails.
+pub(super) fn place_again(view: &mut TriggerView, space: SpaceId, watch: WatchId) -> Effects {
+    match place(view, space, watch, !view.starting) {
+        Ok(effects) => effects.followed_by([Trigger::CheckRoom { space, watch }]),
         Err(error) => {
             // Most programs that a target runs have no such name, and then nothing is missed.
-            let was_waiting = matches!(scene.table.placement(space, watch), Some(Placement::Waiting));
-            let is_promised = was_waiting && scene.table.watch(watch).spec.origin.is_some();
+            let was_waiting = matches!(view.table.placement(space, watch), Some(Placement::Waiting));
+            let is_promised = was_waiting && view.table.watch(watch).spec.origin.is_some();
             let is_missed = match error.kind() {
                 ErrorKind::UnknownName => is_promised,
                 kind => !matches!(kind, ErrorKind::UnknownOrigin | ErrorKind::NoSuchProcess),
             };
-            give_up(scene, (space, watch), error, is_missed)
+            give_up(view, (space, watch), error, is_missed)
         }
     }
 }
 
-pub(super) fn keep_if_it_fits(scene: &Scene, space: SpaceId, watch: WatchId) -> Effects {
-    check_room(scene, space)
-        .map_or_else(|error| give_up(scene, (space, watch), error, true), |()| Effects::default())
-}
-
-fn give_up(scene: &Scene, (space, watch): (SpaceId, WatchId), error: Error, is_missed: bool) -> Effects {
+/// Removes a watch from one space because of `error`. `is_missed` says that accesses may go unseen by that, which
+/// is a gap.
+pub(super) fn give_up(
+    view: &TriggerView,
+    (space, watch): (SpaceId, WatchId),
+    error: Error,
+    is_missed: bool,
+) -> Effects {
     let mut effects =
         Effects::from(vec![Change::Unplace { space, watch, reason: None, ending: Ending::Released }]);
-    if scene.around.starting {
+    if view.starting {
         effects.failure = Some(error);
     } else if is_missed {
         let warning = Error::new(format!("watch {watch} cannot be armed: {error}"));
-        let cause = format!("`{}` could not be armed in some process", scene.table.watch(watch).spec.label());
-        effects.remarks = vec![
-            Remark::Warning(
-                warning.with_kind(error.kind()).with_hint(error.hint().unwrap_or("change the spec")),
-            ),
-            Remark::gap(Some(watch), GapKind::Process, cause).about(error),
-        ];
+        let warning = warning.with_kind(error.kind()).with_hint(error.hint().unwrap_or("change the spec"));
+        effects.remarks = vec![Remark::Warning(warning), unarmed_process(view.table, watch, &error)];
     }
     effects
 }
 
-/// What must happen first, for a place whose names are known.
+/// The gap for a process that has a watch's name, and could not be given the watch because of `error`.
+pub fn unarmed_process(table: &Table, watch: WatchId, error: &Error) -> Remark {
+    let cause = format!("`{}` could not be armed in some process", table.watch(watch).spec.label());
+    Remark::gap(Some(watch), GapKind::Process, cause).about(error)
+}
+
+/// The placement to wait in, if something must happen before a place whose names are known can be armed.
 fn awaited(
     place: &Place,
     can: &plan::Capabilities,
@@ -255,7 +261,7 @@ fn awaited(
     if let Some(resolver) = place.resolver {
         return Some(Placement::Resolving { resolver, returns_to: None });
     }
-    place.home.as_ref().filter(|_| needs_relocation).and_then(Loaded::initializer).map(Placement::Relocating)
+    if needs_relocation { place.home.as_ref()?.initializer().map(Placement::Relocating) } else { None }
 }
 
 fn resolved(

@@ -1,6 +1,10 @@
 //! The functions at which objects begin and end, and how their registers name an object.
+//!
+//! An object's hooks are data. The sizer makes a [`Lifecycle`]: each function, its role, and terms for the blocks
+//! that it names. The same terms are judged by a uprobe's BPF program and by `watch/triggers/object.rs`, which
+//! cannot tell what carried a hook.
 
-use super::{Addr, AddrRange, Term};
+use crate::model::{Addr, AddrRange, Term};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -12,10 +16,12 @@ pub struct Lifecycle {
     pub hooked: Vec<Hooked>,
     /// How many bytes an object has, as far as its type tells.
     pub size: Option<u64>,
-    /// No later object can be picked.
+    /// The highest object number that `--pick` can accept, if it has such a limit.
     pub last_nth: Option<u64>,
+    /// The objects are watched after they are freed, and not during their lives.
     pub after_free: bool,
-    /// No hook holds its thread, so an object can end before tripline has heard that it began.
+    /// The objects are the kernel's. No hook then holds its thread, so an object can end before tripline has heard
+    /// that it began.
     pub is_in_kernel: bool,
     pub own_code: OwnCode,
     /// The allocator's functions that have no hook because nothing used them when the watch was placed.
@@ -38,7 +44,7 @@ pub struct OwnCode {
 pub struct SizeGuess {
     /// The argument registers that the function reads.
     pub registers: Vec<u8>,
-    /// Of two numbers, one is a count of elements, and not an alignment.
+    /// If two arguments are numbers, one is a count of elements, and not an alignment.
     pub has_count: bool,
 }
 
@@ -53,39 +59,43 @@ impl SizeGuess {
     }
 }
 
+/// What a call of a hooked function means for the objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
-    /// It returns a new object.
+    /// The function returns a new object.
     Makes,
-    /// It is given one, at the place's site with this index.
+    /// The function is given an object, at the place's site with this index.
     Receives(usize),
-    /// It ends the lives in the blocks that it is given.
+    /// The function frees the objects in the blocks that it is given.
     Ends,
-    /// It hands out a block, which may have been freed before.
+    /// The function hands out a block, which may have been freed before.
     Allocates,
-    /// Each of its returns is a hit.
+    /// Each return from the function is a hit.
     Returns,
 }
 
 impl Duty {
+    /// Whether the function's result is needed, so that its return must be hooked too.
     pub fn needs_return(self) -> bool {
         matches!(self, Self::Makes | Self::Allocates | Self::Returns)
     }
 }
 
-/// One copy of a function.
+/// One copy of a function that is hooked.
 #[derive(Clone, Debug)]
 pub struct Hooked {
     pub name: Arc<str>,
     pub addr: Addr,
     pub duty: Duty,
+    /// The memory that a call is given or returns.
     pub blocks: Vec<Block>,
-    /// It is not known which of `blocks` are arguments at all, so only the first that fits counts.
+    /// The function's parameters are not known, so `blocks` are guesses, and only the first that fits counts.
     pub are_blocks_guessed: bool,
-    /// For `realloc` and its like, which may leave a block where it is: the factors of the new size.
+    /// For `realloc` and similar functions, which may leave a block where it is, the factors of the new size.
     pub new_size: Vec<Term>,
-    /// Where this is given, the size in `blocks` is only an upper bound.
+    /// How to guess the size. If there is a guess, the size in `blocks` is only an upper bound.
     pub size_guess: Option<SizeGuess>,
+    /// The condition of `--pick`, as it is evaluated at this function.
     pub pick: Option<Term>,
     pub carrier: Carrier,
     pub rank: Rank,
@@ -94,14 +104,13 @@ pub struct Hooked {
 /// What catches a function's calls.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Carrier {
-    /// A debug register at its entry, and during a call another at the return address.
+    /// A debug register at the function's entry, and during a call another at the return address.
     Register,
-    /// The same, with a uprobe at its entry.
+    /// A uprobe at the function's entry, and during a call a debug register at the return address.
     Uprobe,
-    /// Uprobes at its entry and at each way out, so that the kernel can judge a whole call.
+    /// Uprobes at the function's entry and at each way out, so that the kernel can judge a whole call.
     Uprobes(Entrance, Vec<Exit>),
-    /// The kernel's own probe on the return of one of its functions; and a debug register at the entry,
-    /// if the parameters are needed.
+    /// A kretprobe on a function of the kernel, and a debug register at its entry if the parameters are needed.
     Kretprobe { needs_entry: bool },
 }
 
@@ -109,22 +118,22 @@ pub enum Carrier {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entrance {
     pub addr: Addr,
-    /// How far the stack has grown by then.
+    /// How many bytes the stack has grown by at that instruction.
     pub depth: u64,
 }
 
-/// How much a hook is worth a debug register.
+/// The priority of a hook when debug registers are short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
-    /// It comes before any object's bytes.
+    /// The hook gets a slot before any object's bytes do.
     Needed,
-    /// It comes after them, and is a gap if it gets none.
+    /// The hook gets a slot after the objects, and leaves a gap if none is free.
     Spare,
-    /// Only the runtime's libraries call it, for blocks of their own, or nothing does so far.
+    /// Only the runtime's libraries call the function, for blocks of their own, or nothing does so far.
     Unlikely,
 }
 
-/// A function's last instruction.
+/// An instruction at which a function returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exit {
     pub addr: Addr,
@@ -132,7 +141,7 @@ pub struct Exit {
     pub result: u8,
 }
 
-/// Memory that a call names.
+/// A block of memory that a call is given or returns, as terms over the call's registers.
 #[derive(Clone, Debug)]
 pub struct Block {
     pub start: Term,
@@ -167,7 +176,7 @@ impl Hooked {
         }
     }
 
-    /// Whether a thread that calls it needs a debug register for the return.
+    /// Whether a thread that calls the function needs a debug register for the return.
     pub fn returns_by_register(&self) -> bool {
         self.duty.needs_return() && matches!(self.carrier, Carrier::Register | Carrier::Uprobe)
     }
@@ -181,13 +190,14 @@ impl Hooked {
     }
 }
 
-/// What has become of one watch's objects in one process, as far as its hooks depend on that.
+/// A summary of one watch's objects in one process, from which it follows which hooks are needed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Census {
-    /// How many there have been.
+    /// How many objects there have been.
     pub made: u64,
-    /// From the first live one to the end of the last; and the same for those that are freed.
+    /// The span from the first live object to the end of the last.
     pub live: AddrRange,
+    /// The same span for the freed objects.
     pub freed: AddrRange,
 }
 

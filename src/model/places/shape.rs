@@ -1,49 +1,56 @@
 //! Which bytes of a place are watched, and what to call the ones that an access has touched.
+//!
+//! A spec such as `table[*].len` names many separate *pieces*, all with one layout. A [`Shape`] says where they lie
+//! relative to the first, and an [`Extent`] puts that shape at an address. A touched [`Part`] is named by a spec of
+//! its own, which the user can watch next.
 
-use super::{Addr, AddrRange, Holder, Kind, Layout, Step, Type};
+use crate::model::{Addr, AddrRange, Holder, Kind, Layout, Step, Type};
 use std::sync::Arc;
 
-/// Past this many bytes, `old` and `new` are those of the touched part.
+/// In a place with more bytes than this, a hit's `old` and `new` are those of the touched part.
 pub const MAX_WHOLE_BYTES: u64 = 64;
 /// No part is larger, so that a hit never prints a whole buffer.
 const MAX_PART_BYTES: u64 = 256;
 
-/// A `[*]`, or a slice that a member follows.
+/// A subscript that selects several elements: a `[*]`, or a slice that a member follows.
 #[derive(Clone, Debug, Default)]
 pub struct Every {
-    /// The spec's text since the subscript before it.
+    /// The spec's text between the previous such subscript and this one.
     pub before: String,
-    /// The index of its first element.
+    /// The index of the first selected element.
     pub first: u64,
     pub count: u64,
+    /// The distance between neighbouring elements, in bytes.
     pub stride: u64,
 }
 
 /// How the parts of one piece are named.
 #[derive(Clone, Debug, Default)]
 pub enum Naming {
-    /// By member and index.
+    /// Parts are named by member and index.
     Typed,
-    /// The same, where the piece is a slice of the stem that begins at this index.
+    /// Parts are named by member and index, and the piece is a slice of the stem that begins at this index.
     Slice(u64),
-    /// By offset from the stem. The piece itself is this far from it.
+    /// Parts are named by their offset from the stem. The piece itself lies this far from the stem.
     Offset(i64),
+    /// Parts are named by address, as `mem:0x1000/8`.
     #[default]
     Address,
 }
 
-/// A place is one *piece*, or with `[*]` one for each element. Each has the place's layout.
+/// How a place is divided into pieces, and how they are named. Without `[*]` it is one piece.
 #[derive(Clone, Debug, Default)]
 pub struct Shape {
-    /// Outermost first.
+    /// The subscripts that select several elements, outermost first.
     pub every: Vec<Every>,
-    /// The spec's text after the last of those, without a closing slice or offset.
+    /// The spec's text after the last of those subscripts, without a closing slice or offset.
     pub stem: String,
     pub naming: Naming,
-    /// `@WHERE`, or nothing.
+    /// The spec's `@WHERE`, or the empty string.
     pub origin: String,
-    /// For a piece that is watched on its own: how many there are.
+    /// For a piece that is watched on its own, how many pieces the spec names.
     pub one_of: Option<u64>,
+    /// For such a piece, how many bytes it lies past the first.
     pub distance_from_first: u64,
 }
 
@@ -58,7 +65,7 @@ pub struct Part {
 impl Shape {
     /// How many pieces the spec names.
     pub fn count(&self) -> u64 {
-        self.one_of.unwrap_or_else(|| self.every.iter().fold(1, |all, it| all.saturating_mul(it.count)))
+        self.one_of.unwrap_or_else(|| self.every.iter().fold(1, |all, every| all.saturating_mul(every.count)))
     }
 
     /// How far piece `index` lies from the first.
@@ -66,6 +73,7 @@ impl Shape {
         self.indexes(index).map(|(every, index)| index * every.stride).sum()
     }
 
+    /// Each subscript with the element that it selects for piece `index`.
     fn indexes(&self, index: u64) -> impl Iterator<Item = (&Every, u64)> {
         let mut inner: u64 = self.every.iter().map(|every| every.count).product();
         self.every.iter().map(move |every| {
@@ -74,7 +82,7 @@ impl Shape {
         })
     }
 
-    /// The last piece that begins at or before `offset`.
+    /// The index of the last piece that begins at or before `offset`.
     fn piece_at(&self, mut offset: u64) -> u64 {
         self.every.iter().fold(0, |outer, every| {
             let index = (offset / every.stride).min(every.count - 1);
@@ -83,11 +91,12 @@ impl Shape {
         })
     }
 
+    /// The spec's text for piece `index`, with each `[*]` replaced by an index.
     fn stem_of(&self, index: u64) -> String {
-        let subscripts = self
-            .indexes(index)
-            .map(|(it, index)| format!("{}[{}]", it.before, it.first.wrapping_add(index) as i64));
-        subscripts.chain([self.stem.clone()]).collect()
+        let subscript = |(every, index): (&Every, u64)| {
+            format!("{}[{}]", every.before, every.first.wrapping_add(index) as i64)
+        };
+        self.indexes(index).map(subscript).chain([self.stem.clone()]).collect()
     }
 
     /// The shape of piece `index` alone.
@@ -102,7 +111,7 @@ impl Shape {
     }
 }
 
-/// A place at an address.
+/// A place's pieces, with the first at `addr`.
 #[derive(Clone, Copy)]
 pub struct Extent<'a> {
     pub shape: &'a Shape,
@@ -127,7 +136,7 @@ pub fn unit_of(layout: &Layout) -> Layout {
             _ => None,
         }
     }
-    let element = (layout.byte_len() > MAX_WHOLE_BYTES).then(|| innermost(&layout.ty)).flatten();
+    let element = if layout.byte_len() > MAX_WHOLE_BYTES { innermost(&layout.ty) } else { None };
     element.map_or_else(|| layout.clone(), Layout::from)
 }
 
@@ -161,7 +170,8 @@ impl<'a> Extent<'a> {
         })
     }
 
-    /// The part that holds `bytes`, which lie in one piece. Of many bytes it is for the first few.
+    /// The part that holds `bytes`, which lie in one piece. If no small part holds them all, the result is for
+    /// their first few.
     pub fn part(self, bytes: AddrRange) -> Part {
         self.typed_part(bytes).unwrap_or_else(|| {
             let head = AddrRange { len: bytes.len.min(MAX_WHOLE_BYTES), ..bytes };
@@ -169,7 +179,7 @@ impl<'a> Extent<'a> {
         })
     }
 
-    /// `None` if what holds them is too large, or has no type.
+    /// The member or element that holds `bytes`. `None` if that is too large, or has no type.
     pub fn typed_part(self, bytes: AddrRange) -> Option<Part> {
         let (index, piece) = (self.index_at(bytes.addr), self.piece_at(bytes.addr));
         let first = if let Naming::Slice(first) = self.shape.naming { first } else { 0 };
@@ -183,11 +193,8 @@ impl<'a> Extent<'a> {
                     Some(Step::Range(from, to)) => (*from, *to) = (*from + first, *to + first),
                     _ => {}
                 }
-                (
-                    self.layout.ty.spell(&path),
-                    AddrRange { addr: piece.addr + offset, len: ty.size },
-                    ty.into(),
-                )
+                let range = AddrRange { addr: piece.addr + offset, len: ty.size };
+                (self.layout.ty.spell(&path), range, ty.into())
             }
         };
         if range.len > MAX_PART_BYTES || matches!(layout.ty.kind, Kind::Untyped) && range.len > 8 {
@@ -200,6 +207,7 @@ impl<'a> Extent<'a> {
         Some(Part { spec: spec.into(), range, layout })
     }
 
+    /// A part that is named by its offset or address, and its length.
     fn raw_part(self, range: AddrRange, layout: Layout) -> Part {
         let (index, AddrRange { addr, len }) = (self.index_at(range.addr), range);
         let (path, start) = match self.shape.naming {
@@ -222,9 +230,11 @@ fn is_plain(text: &str) -> bool {
         depth += i32::from(character == '(') - i32::from(character == ')');
         depth == 0
     });
-    match group_end.filter(|_| text.starts_with('(')) {
-        Some(end) => ["->", ".", "["].iter().any(|postfix| text[end + 1..].starts_with(postfix)),
-        None => !text.starts_with(['*', '&']),
+    match group_end {
+        Some(end) if text.starts_with('(') => {
+            ["->", ".", "["].iter().any(|postfix| text[end + 1..].starts_with(postfix))
+        }
+        _ => !text.starts_with(['*', '&']),
     }
 }
 

@@ -1,7 +1,8 @@
-//! What slow work is going on, for another thread to show.
+//! A description of the slow work that is going on, such as reading debug information, for another thread to show.
 
 use std::sync::{Arc, Mutex};
 
+/// A shared description of the current work. Clones see the same text.
 #[derive(Clone, Default)]
 pub struct Activity(Arc<Mutex<Option<String>>>);
 
@@ -10,7 +11,7 @@ impl Activity {
         self.0.lock().ok()?.clone()
     }
 
-    /// Says how far the work of the innermost [`during`](Self::during) has come.
+    /// Replaces the text of the innermost [`during`](Self::during), to say how far the work has come.
     pub fn update(&self, what: String) {
         self.swap(Some(what));
     }
@@ -19,6 +20,7 @@ impl Activity {
         std::mem::replace(&mut *self.0.lock().ok()?, next)
     }
 
+    /// Runs `work` with `what` as the description, and then restores the previous one.
     pub fn during<T>(&self, what: String, work: impl FnOnce() -> T) -> T {
         let outer = self.swap(Some(what));
         let result = work();

@@ -1,16 +1,19 @@
-//! Some memory before and after a write, and where the two differ.
+//! Memory before and after a write, and the runs of bytes in which the two differ.
+//!
+//! The `pages` and `scan` backends find writes by comparing, and hand their findings to `hits` in these forms.
 
-use super::{Addr, AddrRange, Bytes, Moment};
+use crate::model::{Addr, AddrRange, Bytes, Moment};
 
-/// Changed bytes with fewer unchanged ones between them are one run, as in a number or a string.
+/// Changed bytes count as one run if fewer unchanged bytes than this lie between them. It is a heuristic that keeps
+/// a number or a string together when some of its bytes keep their values.
 const MAX_GAP: usize = 8;
 
-/// Memory at two moments.
+/// Memory as it was before a write and after it.
 pub trait Contents {
     fn bytes(&self, moment: Moment, range: AddrRange) -> Bytes;
 }
 
-/// One stretch of memory at two moments.
+/// The old and new contents of one range of memory. Both have the same length.
 #[derive(Clone, Debug)]
 pub struct Patch {
     pub addr: Addr,
@@ -23,7 +26,7 @@ impl Patch {
         AddrRange { addr: self.addr, len: self.old.len() as u64 }
     }
 
-    /// Moves the changes within `bytes` to a patch of their own.
+    /// Splits off the changes within `bytes` as a patch of their own. This patch keeps the other changes.
     pub fn take(&mut self, bytes: AddrRange) -> Self {
         let mut taken = Self { new: self.old.clone(), ..self.clone() };
         if let Some(inside) = bytes.intersection(self.range()) {
@@ -33,6 +36,7 @@ impl Patch {
         taken
     }
 
+    /// The runs in which the old and new contents differ, in order.
     pub fn changed_runs(&self) -> impl Iterator<Item = AddrRange> {
         changed_runs(self.addr, &self.old, &self.new)
     }
@@ -43,6 +47,7 @@ pub fn changed_runs(addr: Addr, old: &[u8], new: &[u8]) -> impl Iterator<Item = 
     const STRIDE: usize = 128;
     let mut from = 0;
     std::iter::from_fn(move || {
+        // Comparing whole blocks skips the unchanged bytes quickly.
         let blocks = old[from..].chunks(STRIDE).zip(new[from..].chunks(STRIDE));
         let near = from + STRIDE * blocks.take_while(|(old, new)| old == new).count();
         let differs = |at: &usize| old[*at] != new[*at];
@@ -66,7 +71,7 @@ mod tests {
             new[at] = 1;
         }
         let runs: Vec<_> =
-            changed_runs(Addr::NULL, &[0; 1000], &new).map(|it| (it.addr.get(), it.len)).collect();
+            changed_runs(Addr::NULL, &[0; 1000], &new).map(|run| (run.addr.get(), run.len)).collect();
         assert_eq!(runs, [(3, 4), (500, 1), (999, 1)]);
     }
 }

@@ -1,9 +1,10 @@
-//! A crash, and the chain of writes that leads back from it.
+//! What is reported about a crash: the signal, the chain of writes that `why` has followed back, and its verdict.
 
-use super::{Addr, AddrRange, Bytes, Hit, Mode, Stack, Value};
+use crate::model::{Addr, AddrRange, Bytes, Hit, Mode, Stack, Value};
 use std::sync::Arc;
 
-/// A process died of a signal. After a handler that did not mend a fault, the instruction is the fault's.
+/// The death of a process by a signal. If a handler ran and did not mend the fault, the instruction is still that
+/// of the fault.
 #[derive(Clone, Debug, Default)]
 pub struct Crash {
     pub signal: String,
@@ -14,14 +15,14 @@ pub struct Crash {
     pub fault_addr: Option<Addr>,
     pub stack: Option<Arc<Stack>>,
     pub last_writes: Vec<Hit>,
-    /// From `why`: what went wrong, in a sentence.
+    /// A sentence from `why` on what went wrong.
     pub note: Option<String>,
 }
 
 /// One link of the chain: some bytes, and the write that gave them their value.
 #[derive(Clone, Debug)]
 pub struct Origin {
-    /// 1 for what the symptom itself has read.
+    /// The position in the chain. It is 1 for the bytes that the failing instruction itself has read.
     pub depth: u32,
     pub range: AddrRange,
     pub symbol: Option<String>,
@@ -29,16 +30,20 @@ pub struct Origin {
     pub new: (Value, Bytes),
     pub instruction: Option<Arc<str>>,
     pub mode: Option<Mode>,
-    /// `None` if nothing wrote them.
+    /// The writer's stack. `None` if nothing wrote the bytes.
     pub stack: Option<Arc<Stack>>,
     pub note: String,
+    /// This write is proven to be the bug.
     pub culprit: bool,
 }
 
+/// The conclusion of `why`.
 #[derive(Clone, Debug)]
 pub struct Verdict {
+    /// A culprit was proven.
     pub found: bool,
     pub reason: String,
+    /// How many times the program was run.
     pub runs: u32,
     /// What to try next.
     pub hint: Option<String>,

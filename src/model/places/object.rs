@@ -1,6 +1,6 @@
-//! An object that has no name, and the words for a place in its block.
+//! An object that is known only by the function that made the object, and the words for a position in its block.
 
-use super::{Addr, Frame, Stack, plural};
+use crate::model::{Addr, Frame, Stack, plural};
 use std::sync::Arc;
 
 /// The object that a hit's place lies in, for a spec such as `conn_new()->refs`.
@@ -9,56 +9,56 @@ pub struct HeapObject {
     pub(crate) nth: u64,
     pub(crate) addr: Addr,
     pub(crate) size: Option<u64>,
-    /// `None` for one that was only seen as an argument.
+    /// The function that returned the object. `None` if it was only seen as an argument.
     pub(crate) maker: Option<Arc<str>>,
     pub(crate) born: Arc<Stack>,
     pub(crate) freed: Option<Arc<Stack>>,
 }
 
 impl HeapObject {
-    /// Its number among its process's objects, from 1.
+    /// The object's number among the objects of its process, from 1.
     pub fn nth(&self) -> u64 {
         self.nth
     }
 
-    /// Its address.
+    /// The object's address.
     pub fn addr(&self) -> u64 {
         self.addr.get()
     }
 
-    /// Its size, if its type or its allocation tells.
+    /// The object's size, if its type or its allocation tells.
     pub fn size(&self) -> Option<u64> {
         self.size
     }
 
-    /// The stack of the call that made it, innermost frame first.
+    /// The stack of the call that made the object, innermost frame first.
     pub fn born(&self) -> &[Frame] {
         self.born.frames.as_slice()
     }
 
-    /// The stack of the call that ended its life, if one has.
+    /// The stack of the call that freed the object, if one has.
     pub fn freed(&self) -> Option<&[Frame]> {
         self.freed.as_ref().map(|stack| stack.frames.as_slice())
     }
 
-    /// Where `addr` lies in its block, if it is known to be one.
+    /// Words for where `addr` lies in the object, if it is known to be a block that a function returned.
     pub(crate) fn position_of(&self, addr: Addr) -> Option<String> {
         let offset = addr.wrapping_offset_from(self.addr) as i64;
         Some(position_in_block(offset, self.size, Some(self.maker.as_deref()?)))
     }
 }
 
-/// Such as "a 24-byte block from conn_new".
+/// Words for a heap block, such as "a 24-byte block from conn_new".
 pub fn name_of_block(size: Option<u64>, maker: Option<&str>) -> String {
     let from = maker.map(|maker| format!(" from {maker}")).unwrap_or_default();
     let Some(size) = size else { return format!("a block{from}") };
     let digits = size.to_string();
-    // As they are spoken: eight, eighty, eleven, eighteen thousand.
+    // The article follows the spoken number: an eight, an eighty, an eleven, an eighteen thousand.
     let is_teen = digits.len() % 3 == 2 && (digits.starts_with("11") || digits.starts_with("18"));
     format!("{} {size}-byte block{from}", if digits.starts_with('8') || is_teen { "an" } else { "a" })
 }
 
-/// Such as "byte 20 of a 24-byte block from conn_new".
+/// Words for a position in or near a heap block, such as "byte 20 of a 24-byte block from conn_new".
 pub fn position_in_block(offset: i64, size: Option<u64>, maker: Option<&str>) -> String {
     let block = name_of_block(size, maker);
     let Ok(offset) = u64::try_from(offset) else {

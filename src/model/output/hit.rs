@@ -1,6 +1,11 @@
-//! What happened to a watched place: an access, or a change that no access explains.
+//! What happened to a watched place: a [`Hit`] is an access, and a [`Change`] is a new value that no access
+//! explains.
+//!
+//! Both keep their values as bytes, and decode them by the place's type only when they are asked.
 
-use super::{Access, Addr, AddrRange, Bytes, Frame, HeapObject, Kind, Layout, Part, Placed, Stack, Value};
+use crate::model::{
+    Access, Addr, AddrRange, Bytes, Frame, HeapObject, Kind, Layout, Part, Placed, Stack, Value,
+};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -10,12 +15,12 @@ use std::time::{Duration, SystemTime};
 pub enum Mode {
     /// By a program's own code.
     User,
-    /// By the kernel, as in a system call.
+    /// By the kernel, as in a syscall.
     Kernel,
 }
 
 impl Mode {
-    /// The word that stands for it in JSON.
+    /// The word for this mode in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::User => "user",
@@ -32,12 +37,12 @@ pub enum ValueSource {
     Operand,
     /// Memory at the trap, which may already hold another thread's store.
     Memory,
-    /// It was not observed.
+    /// The value was not observed.
     None,
 }
 
 impl ValueSource {
-    /// The word that stands for it in JSON.
+    /// The word for this source in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Operand => "operand",
@@ -51,13 +56,13 @@ impl ValueSource {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Task {
-    /// Its real user id.
+    /// The task's real user id.
     pub uid: u32,
-    /// Its parent's process id.
+    /// The process id of the task's parent.
     pub ppid: i32,
-    /// Its parent's command name.
+    /// The command name of the task's parent.
     pub parent: String,
-    /// Its path in the unified hierarchy, unless that cgroup was removed before it could be named.
+    /// The task's path in the unified cgroup hierarchy, unless that cgroup was removed before it could be named.
     pub cgroup: Option<String>,
 }
 
@@ -65,7 +70,7 @@ pub struct Task {
 #[derive(Clone, Debug)]
 pub struct Hit {
     pub(crate) place: Arc<Placed>,
-    /// Among the hits of its run, from 1.
+    /// The hit's position among the hits of its run, from 1.
     pub(crate) number: u64,
     pub(crate) time_ns: u64,
     pub(crate) wall_time: Option<SystemTime>,
@@ -74,7 +79,7 @@ pub struct Hit {
     pub(crate) comm: Arc<str>,
     pub(crate) cpu: u32,
     pub(crate) addr: Addr,
-    /// `None` for a number that is watched whole, and for execution.
+    /// The touched member or element. `None` for a number that is watched whole, and for execution.
     pub(crate) part: Option<Part>,
     /// All the watched bytes that were written, where the part does not hold them.
     pub(crate) written: Option<AddrRange>,
@@ -83,9 +88,9 @@ pub struct Hit {
     pub(crate) in_kernel: bool,
     pub(crate) old: Bytes,
     pub(crate) new: Bytes,
-    /// What its instruction has added, if that is a constant.
+    /// What the instruction has added to the place, if that is a constant.
     pub(crate) added: Option<i64>,
-    /// For a function's return.
+    /// The function's result, for a watch on its returns.
     pub(crate) result: Option<Box<Value>>,
     pub(crate) value_source: ValueSource,
     pub(crate) ip: Option<Addr>,
@@ -98,21 +103,6 @@ pub struct Hit {
 }
 
 impl Hit {
-    /// The watch's number.
-    pub fn watch(&self) -> u32 {
-        self.place.watch
-    }
-
-    /// The watch's spec, as it was given.
-    pub fn spec(&self) -> &str {
-        &self.place.spec
-    }
-
-    /// When it happened, from the start of watching.
-    pub fn time(&self) -> Duration {
-        Duration::from_nanos(self.time_ns)
-    }
-
     /// The process that made the access.
     pub fn pid(&self) -> i32 {
         self.pid
@@ -138,23 +128,7 @@ impl Hit {
         self.addr.get()
     }
 
-    /// The smallest element or member that holds the touched bytes, as a spec. For a place past 64 bytes,
-    /// and with `[*]`, the old and new values are this part's.
-    pub fn part(&self) -> &str {
-        self.part.as_ref().map_or(&self.place.whole_spec, |part| &part.spec)
-    }
-
-    /// The address of that part.
-    pub fn part_addr(&self) -> u64 {
-        self.part.as_ref().map_or(self.addr, |part| part.range.addr).get()
-    }
-
-    /// What the old and new values are of.
-    pub(crate) fn shown(&self) -> (&str, &Layout) {
-        shown(&self.place, self.part.as_ref())
-    }
-
-    /// By how much it has changed an integer. A counter that wraps around has moved by little.
+    /// By how much the access has changed an integer. A counter that wraps around has moved by a small amount.
     pub(crate) fn delta(&self) -> Option<i128> {
         let layout = self.shown().1;
         if !matches!(layout.ty.kind, Kind::Int { .. } | Kind::Char { .. } | Kind::Untyped)
@@ -187,26 +161,6 @@ impl Hit {
         self.access
     }
 
-    /// The last value observed before the access.
-    pub fn old_value(&self) -> Value {
-        Value::decode(self.shown().1, self.old.as_slice())
-    }
-
-    /// The value after the access.
-    pub fn new_value(&self) -> Value {
-        Value::decode(self.shown().1, self.new.as_slice())
-    }
-
-    /// The bytes of [`old_value`](Self::old_value) in memory order, if all were observed.
-    pub fn old_bytes(&self) -> Option<Vec<u8>> {
-        observed(&self.old)
-    }
-
-    /// The bytes of [`new_value`](Self::new_value) in memory order, if all were observed.
-    pub fn new_bytes(&self) -> Option<Vec<u8>> {
-        observed(&self.new)
-    }
-
     /// Where the new value came from.
     pub fn value_source(&self) -> ValueSource {
         self.value_source
@@ -217,13 +171,13 @@ impl Hit {
         self.ip.map(Addr::get)
     }
 
-    /// That instruction, disassembled.
+    /// The instruction that made the access, disassembled.
     pub fn instruction(&self) -> Option<&str> {
         self.instruction.as_deref()
     }
 
-    /// Whether it was reported without being sure to count, as when its condition needs a value
-    /// that was not observed.
+    /// Whether the hit was reported without being sure to count, as when its condition needs a value that was not
+    /// observed.
     pub fn is_undecided(&self) -> bool {
         self.undecided
     }
@@ -243,7 +197,7 @@ impl Hit {
         self.note.as_deref()
     }
 
-    /// Who made the access, for a kernel watch under [`Method::Bpf`](super::Method::Bpf) on a kernel with BTF.
+    /// Who made the access, for a kernel watch under [`Method::Bpf`](crate::model::Method::Bpf) on a kernel with BTF.
     pub fn task(&self) -> Option<&Task> {
         self.task.as_deref()
     }
@@ -261,76 +215,80 @@ pub struct Change {
     pub(crate) time_ns: u64,
     pub(crate) wall_time: Option<SystemTime>,
     pub(crate) addr: Addr,
-    /// As in [`Hit`].
+    /// The changed member or element. This and `written` are as in [`Hit`].
     pub(crate) part: Option<Part>,
     pub(crate) written: Option<AddrRange>,
-    /// It was found by comparing bytes that nothing else watches.
+    /// The change was found by the `scan` backend, in bytes that nothing else watches.
     pub(crate) is_scanned: bool,
     pub(crate) old: Bytes,
     pub(crate) new: Bytes,
 }
 
-impl Change {
-    /// The watch's number.
-    pub fn watch(&self) -> u32 {
-        self.place.watch
-    }
+/// Defines the accessors that [`Hit`] and [`Change`] have in common.
+macro_rules! place_accessors {
+    ($($event:ty),*) => {$(
+        impl $event {
+            /// The watch's number.
+            pub fn watch(&self) -> u32 {
+                self.place.watch
+            }
 
-    /// The watch's spec, as it was given.
-    pub fn spec(&self) -> &str {
-        &self.place.spec
-    }
+            /// The watch's spec, as it was given.
+            pub fn spec(&self) -> &str {
+                &self.place.spec
+            }
 
-    /// When it was noticed, from the start of watching.
-    pub fn time(&self) -> Duration {
-        Duration::from_nanos(self.time_ns)
-    }
+            /// When the hit happened or the change was noticed, from the start of watching.
+            pub fn time(&self) -> Duration {
+                Duration::from_nanos(self.time_ns)
+            }
 
-    /// The smallest element or member that holds the touched bytes, as a spec. For a place past 64 bytes,
-    /// and with `[*]`, the old and new values are this part's.
-    pub fn part(&self) -> &str {
-        self.part.as_ref().map_or(&self.place.whole_spec, |part| &part.spec)
-    }
+            /// The smallest element or member that holds the touched bytes, as a spec. For a place past 64 bytes,
+            /// and with `[*]`, the old and new values are this part's.
+            pub fn part(&self) -> &str {
+                self.part.as_ref().map_or(&self.place.whole_spec, |part| &part.spec)
+            }
 
-    /// The address of that part.
-    pub fn part_addr(&self) -> u64 {
-        self.part.as_ref().map_or(self.addr, |part| part.range.addr).get()
-    }
+            /// The address of that part.
+            pub fn part_addr(&self) -> u64 {
+                self.part.as_ref().map_or(self.addr, |part| part.range.addr).get()
+            }
 
-    /// What the old and new values are of.
-    pub(crate) fn shown(&self) -> (&str, &Layout) {
-        shown(&self.place, self.part.as_ref())
-    }
+            /// The name and layout of the bytes that the old and new values describe.
+            pub(crate) fn shown(&self) -> (&str, &Layout) {
+                match &self.part {
+                    Some(part) if self.place.shows_parts() => (&part.spec, &part.layout),
+                    _ => (&self.place.label, &self.place.layout),
+                }
+            }
 
-    /// The last value that a hit accounts for.
-    pub fn old_value(&self) -> Value {
-        Value::decode(self.shown().1, self.old.as_slice())
-    }
+            /// The last value that was observed before. For a change, that is the last value that a hit accounts
+            /// for.
+            pub fn old_value(&self) -> Value {
+                Value::decode(self.shown().1, self.old.as_slice())
+            }
 
-    /// The value found in memory.
-    pub fn new_value(&self) -> Value {
-        Value::decode(self.shown().1, self.new.as_slice())
-    }
+            /// The value after the access. For a change, that is the value found in memory.
+            pub fn new_value(&self) -> Value {
+                Value::decode(self.shown().1, self.new.as_slice())
+            }
 
-    /// The bytes of [`old_value`](Self::old_value) in memory order, if all were observed.
-    pub fn old_bytes(&self) -> Option<Vec<u8>> {
-        observed(&self.old)
-    }
+            /// The bytes of [`old_value`](Self::old_value) in memory order, if all were observed.
+            pub fn old_bytes(&self) -> Option<Vec<u8>> {
+                observed(&self.old)
+            }
 
-    /// The bytes of [`new_value`](Self::new_value) in memory order, if all were observed.
-    pub fn new_bytes(&self) -> Option<Vec<u8>> {
-        observed(&self.new)
-    }
+            /// The bytes of [`new_value`](Self::new_value) in memory order, if all were observed.
+            pub fn new_bytes(&self) -> Option<Vec<u8>> {
+                observed(&self.new)
+            }
+        }
+    )*};
 }
 
-/// An execution watch has no bytes to observe.
+place_accessors!(Hit, Change);
+
+/// All the bytes, if all are known. An execution watch has no bytes to observe.
 fn observed(bytes: &Bytes) -> Option<Vec<u8>> {
     bytes.as_slice().iter().copied().collect::<Option<Vec<u8>>>().filter(|bytes| !bytes.is_empty())
-}
-
-fn shown<'a>(place: &'a Placed, part: Option<&'a Part>) -> (&'a str, &'a Layout) {
-    match part {
-        Some(part) if place.shows_parts() => (&part.spec, &part.layout),
-        _ => (&place.label, &place.layout),
-    }
 }

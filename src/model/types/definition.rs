@@ -1,85 +1,87 @@
-//! One model of types, behind both DWARF and BTF.
+//! One model of types, which `symbols` builds from both DWARF and BTF.
+//!
+//! Typedefs and qualifiers leave only their names: a [`Type`] is a name, a size and a [`Kind`]. Types are shared
+//! and never change. What a pointer points to may not have been read yet, and looking it up is left to `symbols`.
 
-use super::{Bits, Holder, Language, Number, Step, Term, language};
+use crate::model::{Bits, Language, Number, Step, Term, language};
 use std::sync::Arc;
 
+/// A type of the target, with its size in bytes.
 #[derive(Clone, Debug)]
 pub struct Type {
     pub name: String,
     pub size: u64,
     pub kind: Kind,
     pub language: &'static dyn Language,
-    /// For an array whose subscripts are not C's.
+    /// The bounds of an array whose subscripts are not C's, as in Fortran.
     pub bounds: Option<Bounds>,
 }
 
+/// How one dimension of an array is subscripted.
 #[derive(Clone, Copy, Debug)]
 pub struct Bounds {
-    /// The index of its first element.
+    /// The index of the first element.
     pub first: i64,
-    /// How many subscripts it takes at once. Its own is the last, and the others are its elements'.
+    /// How many subscripts the array takes at once. This dimension's is the last, and the others belong to its
+    /// elements.
     pub rank: usize,
 }
 
-/// The record through which an array is reached whose place and bounds are known only at run time.
-/// In its terms, `Input::Object` is the record's own address.
+/// Fortran's array descriptor: the record that tells at run time where an array lies and what its bounds are. In
+/// its terms, `Input::Object` is the descriptor's own address.
 #[derive(Clone, Debug)]
 pub struct Descriptor {
     pub element: Arc<Type>,
+    /// The address of the first element.
     pub data: Term,
-    /// In the order of the subscripts.
+    /// The dimensions, in the order of the subscripts.
     pub dimensions: Vec<Dimension>,
-    /// It owns its elements, so they have no gaps between them.
+    /// The array owns its elements, so they have no gaps between them.
     pub is_allocatable: bool,
 }
 
+/// The bounds of one subscript in a [`Descriptor`].
 #[derive(Clone, Debug)]
 pub struct Dimension {
     pub lower: Term,
     pub upper: Term,
-    /// In bytes.
+    /// The distance between neighbouring elements, in bytes.
     pub stride: Term,
 }
 
+/// What sort of type a [`Type`] is, and what it is made of.
 #[derive(Clone, Debug)]
 pub enum Kind {
     /// Bytes of which only the count is known.
     Untyped,
+    /// C's `void`.
     Void,
     /// A struct that is declared but not defined where it is used.
-    Incomplete {
-        tag: String,
-    },
+    Incomplete { tag: String },
+    /// A function, whose signature is not kept.
     Function,
+    /// A truth value.
     Bool,
-    Int {
-        signed: bool,
-    },
-    Char {
-        signed: bool,
-    },
+    /// An integer.
+    Int { signed: bool },
+    /// A character. An array of one-byte characters is shown as text.
+    Char { signed: bool },
+    /// An IEEE 754 binary floating-point number.
     Float,
     /// The x87 80-bit format.
     ExtendedFloat,
-    Enum {
-        signed: bool,
-        names: Vec<(String, i128)>,
-    },
+    /// An enumeration, with the name and value of each enumerator.
+    Enum { signed: bool, names: Vec<(String, i128)> },
+    /// A pointer or a reference.
     Pointer(Pointee),
-    Array {
-        element: Arc<Type>,
-        count: Option<u64>,
-    },
+    /// An array. A flexible array member has no `count`.
+    Array { element: Arc<Type>, count: Option<u64> },
+    /// An array that is reached through a descriptor.
     Described(Arc<Descriptor>),
-    Record {
-        members: Vec<Member>,
-        virtual_bases: Vec<VirtualBase>,
-    },
+    /// A struct, union or class.
+    Record { members: Vec<Member>, virtual_bases: Vec<VirtualBase> },
     /// A Rust enum with data.
-    Variants {
-        tag: Option<Member>,
-        variants: Vec<Variant>,
-    },
+    Variants { tag: Option<Member>, variants: Vec<Variant> },
 }
 
 /// What a pointer points to. Reading it on demand keeps cycles out and large programs quick.
@@ -89,16 +91,17 @@ pub enum Pointee {
     Deferred(TypeHandle),
 }
 
-/// Finds a type again in the debug information that mentioned it.
+/// Where a type is defined in the debug information, so that it can be read later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TypeHandle {
     Dwarf { image: u32, file: u32, offset: u64 },
     Btf { table: u32, id: u32 },
 }
 
+/// A member of a record, at an offset in bytes.
 #[derive(Clone, Debug)]
 pub struct Member {
-    /// Empty for an anonymous struct or union, and for a base class.
+    /// The name, which is empty for an anonymous struct or union, and for a base class.
     pub name: String,
     pub offset: u64,
     pub layout: Layout,
@@ -110,13 +113,14 @@ pub struct VirtualBase {
     pub ty: Arc<Type>,
     /// The offset of the vtable pointer, from which the distance counts.
     pub holder: u64,
-    /// The offset of the distance from where that pointer points. It is negative.
+    /// Where the distance is stored, as a negative offset from where that pointer points.
     pub entry: u64,
 }
 
+/// One variant of a Rust enum.
 #[derive(Clone, Debug)]
 pub struct Variant {
-    /// `None` stands for every tag that no other variant has.
+    /// The discriminant that selects the variant. `None` stands for every value that no other variant has.
     pub tag: Option<u64>,
     pub member: Member,
 }
@@ -126,16 +130,17 @@ pub struct Variant {
 pub struct Layout {
     pub ty: Arc<Type>,
     pub bits: Option<Bits>,
-    /// It is kept as one byte, which is 0 for the first of these values and 1 for the second.
+    /// The compiler has shrunk the variable to one byte, which is 0 for the first of these values and 1 for the
+    /// second.
     pub flag: Option<[u64; 2]>,
 }
 
 impl Layout {
-    /// With every whole number in it shown as an address is.
+    /// The same layout with every integer in it turned into a pointer, so that it is shown in hexadecimal.
     pub fn in_hex(&self) -> Self {
         let member = |member: &Member| Member { layout: member.layout.in_hex(), ..member.clone() };
         let kind = match &self.ty.kind {
-            _ if self.ty.number().is_some_and(|it| !it.is_float()) => {
+            _ if self.ty.number().is_some_and(|number| !number.is_float()) => {
                 Kind::Pointer(Pointee::Known(Type::void()))
             }
             Kind::Array { element, count } => {
@@ -150,6 +155,7 @@ impl Layout {
         Self { ty: Arc::new(Type { kind, ..Type::clone(&self.ty) }), ..self.clone() }
     }
 
+    /// How many bytes must be read for a value.
     pub fn byte_len(&self) -> u64 {
         self.bits.map_or(if self.flag.is_some() { 1 } else { self.ty.size }, Bits::byte_len)
     }
@@ -187,6 +193,7 @@ impl Type {
         Arc::new(Self { name: name.into(), ..self.clone() })
     }
 
+    /// The C name of a pointer to the type called `target`.
     pub fn pointer_name(target: &str) -> String {
         format!("{target}{}*", if target.ends_with('*') { "" } else { " " })
     }
@@ -214,9 +221,9 @@ impl Type {
             (1, Some(count)) => count.to_string(),
             (first, Some(count)) => format!("{first}:{}", first.wrapping_add(count as i64).wrapping_sub(1)),
         };
-        let name = match element.name.strip_suffix(')').filter(|_| bounds.rank > 1) {
-            Some(inner) => format!("{inner},{own})"),
-            None => format!("{} ({own})", element.name),
+        let name = match element.name.strip_suffix(')') {
+            Some(inner) if bounds.rank > 1 => format!("{inner},{own})"),
+            _ => format!("{} ({own})", element.name),
         };
         let size = element.size.saturating_mul(count.unwrap_or(0));
         Arc::new(Self { name, size, kind: Kind::Array { element, count }, language, bounds: Some(bounds) })
@@ -229,13 +236,13 @@ impl Type {
         Self::bounded(self.language, element.clone(), Bounds { first, ..bounds }, Some(count))
     }
 
-    /// Whether it is a record whose one member is an array.
+    /// Whether the type is a record whose only member is an array.
     pub fn wraps_array(&self) -> bool {
         let Kind::Record { members, .. } = &self.kind else { return false };
         matches!(&members[..], [only] if matches!(only.layout.ty.kind, Kind::Array { .. }))
     }
 
-    /// `path` as it is written after the name of a value of this type.
+    /// `path` in the type's own language, as it is written after the name of a value.
     pub fn spell(&self, path: &[Step]) -> String {
         self.language.spell(self, path)
     }
@@ -302,10 +309,5 @@ impl Type {
             Kind::Record { members, .. } => members.iter().find_map(|m| m.layout.ty.enumerator(name)),
             _ => None,
         }
-    }
-
-    /// The path to the smallest part that holds the byte at `offset`, such as `[3].len`.
-    pub fn path_to(self: &Arc<Self>, offset: u64) -> String {
-        self.spell(&Holder::of(self, offset, 1).path)
     }
 }

@@ -1,6 +1,7 @@
-//! Everything that a session reports.
+//! The events that a session reports, and [`Placed`], which describes an armed watch. These are public types of the
+//! library.
 
-use super::{
+use crate::model::{
     Access, Addr, AddrRange, Bytes, Change, Error, Extent, Hit, Layout, Method, Shape, SizeSource, Stack,
     Summary,
 };
@@ -17,11 +18,11 @@ pub enum Event {
         method: Method,
         /// The watched process; `None` for the kernel.
         pid: Option<i32>,
-        /// All that were watched from the start, of which that is the first.
+        /// All the processes that were watched from the start. `pid` is the first of them.
         pids: Vec<i32>,
         /// The cgroup whose processes are watched. While it has none, `pid` is `None` too.
         cgroup: Option<std::path::PathBuf>,
-        /// Whether it is under ptrace.
+        /// Whether the target is under ptrace.
         traced: bool,
         /// What the times of hits count from.
         time: std::time::SystemTime,
@@ -75,7 +76,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// The word that stands for it in JSON.
+    /// The word for this backend in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Registers => "registers",
@@ -98,7 +99,7 @@ pub struct Placed {
     pub(crate) len: u64,
     pub(crate) access: Access,
     pub(crate) size_source: SizeSource,
-    /// Of each piece. `len` runs from the first piece to the end of the last.
+    /// The layout of each piece. `len` runs from the first piece to the end of the last.
     pub(crate) layout: Layout,
     pub(crate) shape: Shape,
     /// `None` for a place that was only resolved, and does not fit the registers.
@@ -113,19 +114,22 @@ pub struct Placed {
     /// How the address varies, such as "in each thread".
     pub(crate) scope: Option<String>,
     pub(crate) notes: Vec<String>,
-    /// The callers of its writers may be on another stack, which only a held thread has kept as it was.
+    /// The program switches stacks, so a writer's callers may be on a stack that is not copied at the trap. The
+    /// thread must then be held for unwinding.
     pub(crate) needs_live_stack: bool,
+    /// The write by which the place came to this address, if it has moved.
     pub(crate) moved: Option<Arc<Move>>,
 }
 
-/// The write of a pointer by which a place has come to its address. It is no hit.
+/// The write to a pointer that has moved a place to a new address. It is not a hit.
 #[derive(Debug)]
 pub struct Move {
     pub pid: i32,
     pub tid: i32,
     pub stack: Arc<Stack>,
-    /// The value at the old address and at the new one, for a place of a few bytes.
+    /// The value at the old address, if the place is small enough to be shown whole.
     pub old: Bytes,
+    /// The value at the new address, likewise.
     pub new: Bytes,
 }
 
@@ -155,21 +159,23 @@ impl Placed {
         self.slots_needed <= self.slots_available
     }
 
-    /// What covers its bytes.
+    /// What covers the watched bytes.
     pub fn backend(&self) -> Backend {
         self.backend.unwrap_or(Backend::Registers)
     }
 
+    /// The place's pieces, with the first at `addr`.
     pub(crate) fn at(&self, addr: Addr) -> Extent<'_> {
         Extent { shape: &self.shape, layout: &self.layout, addr }
     }
 
     /// Whether a hit has the values of its part, and not of the whole place.
     pub(crate) fn shows_parts(&self) -> bool {
-        super::shows_parts(&self.shape, &self.layout)
+        crate::model::shows_parts(&self.shape, &self.layout)
     }
 
-    /// Only writes can be seen without registers, and an estimate is not worth their cost.
+    /// Whether the place can be watched without debug registers. Only writes can be seen that way, and a size that
+    /// is only an estimate is not worth the cost.
     pub(crate) fn can_go_wide(&self) -> bool {
         self.access == Access::Write && self.size_source != SizeSource::Gap
     }

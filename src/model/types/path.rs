@@ -1,33 +1,12 @@
-//! The way from a value down to a part of it.
+//! Walks a type from an offset down to the member or element that holds it.
+//!
+//! [`Type::part_holding`] takes one step, and is the only such walker. Hits, `find` and `why` all name bytes
+//! through it.
 
-use super::{Kind, Layout, Type};
-use std::fmt;
+use crate::model::{Kind, Layout, Step, Type};
 use std::sync::Arc;
 
-/// Elements count from 0 here, whatever the bounds of their array.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
-    Member(String),
-    Index(u64),
-    /// The end is excluded.
-    Range(u64, u64),
-    /// Into bytes without a type.
-    Offset(u64),
-}
-
-/// As in C.
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Member(name) => write!(f, ".{name}"),
-            Self::Index(index) => write!(f, "[{index}]"),
-            Self::Range(from, to) => write!(f, "[{from}..{to}]"),
-            Self::Offset(offset) => write!(f, "+{offset}"),
-        }
-    }
-}
-
-/// A member, an element or a slice of some value.
+/// A member, an element or a slice of some value, with its path and offset from that value.
 pub struct Holder {
     pub path: Vec<Step>,
     pub offset: u64,
@@ -35,7 +14,7 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// The smallest one that holds `len` bytes at `offset` in a value of type `ty`.
+    /// The smallest part that holds `len` bytes at `offset` in a value of type `ty`. It is never a bit-field.
     pub fn of(ty: &Arc<Type>, offset: u64, len: u64) -> Self {
         let mut holder = Self { path: Vec::new(), offset: 0, ty: ty.clone() };
         while let Some((step, start, Layout { ty: inner, bits: None, .. })) =
@@ -70,6 +49,11 @@ impl Type {
             1 => (Step::Index(from), from * size, element.clone().into()),
             count => (Step::Range(from, to), from * size, self.slice(element, from, count).into()),
         })
+    }
+
+    /// The path to the smallest part that holds the byte at `offset`, such as `[3].len`.
+    pub fn path_to(self: &Arc<Self>, offset: u64) -> String {
+        self.spell(&Holder::of(self, offset, 1).path)
     }
 
     /// Whether this is an empty class of C++, which shares its one byte with a real member.

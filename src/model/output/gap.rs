@@ -1,4 +1,7 @@
-//! What was to be watched and was not.
+//! Gaps: whatever was to be watched and was not.
+//!
+//! "0 hits, complete" is a promise, so a run with any gap is not complete. The engine reports a gap as a `Remark`,
+//! and the summary lists it as a [`Gap`].
 
 /// A time, thread, process, CPU, call or object that was to be watched and was not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,21 +40,14 @@ pub enum GapKind {
 }
 
 impl GapKind {
+    /// The kind that a log calls `name`.
     pub(crate) fn named(name: &str) -> Self {
-        let known = [
-            Self::Thread,
-            Self::Process,
-            Self::Cpu,
-            Self::Call,
-            Self::Object,
-            Self::Moved,
-            Self::Scan,
-            Self::Disarmed,
-        ];
+        use GapKind::*;
+        let known = [Thread, Process, Cpu, Call, Object, Moved, Scan, Disarmed];
         known.into_iter().find(|kind| kind.name() == name).unwrap_or_else(|| Self::Other(name.into()))
     }
 
-    /// The word that stands for it in JSON.
+    /// The word for this kind in JSON.
     pub fn name(&self) -> &str {
         match self {
             Self::Thread => "thread",

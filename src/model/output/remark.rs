@@ -1,15 +1,20 @@
-//! What any part of the engine may have to tell the user, beside hits.
+//! What any part of the engine may have to tell the user, besides hits.
+//!
+//! Code that leaves something unwatched returns a [`Remark::Gap`], and needs no access to the output. `hits`
+//! collects the remarks for the summary.
 
-use super::{Error, GapKind, WatchId};
+use crate::model::{Error, GapKind, WatchId};
 
+/// A warning, a blind spot or a gap.
 #[derive(Clone, Debug)]
 pub enum Remark {
+    /// Something that the user should know at once. Watching goes on.
     Warning(Error),
     /// A sentence on something that lies outside the request, and so is never seen.
     BlindSpot(String),
-    /// Something inside the request that went unwatched. Gaps with one `cause` are told as one.
+    /// Something inside the request that went unwatched. Gaps with the same `cause` are reported as one.
     Gap {
-        /// `None` for every watch.
+        /// The watch that has the gap. `None` stands for every watch.
         watch: Option<WatchId>,
         kind: GapKind,
         /// A sentence without its full stop.
@@ -24,7 +29,7 @@ impl Remark {
         Self::Gap { watch, kind, cause: cause.into(), example: None }
     }
 
-    /// Says whom a gap was about.
+    /// Names the thread, process or object that a gap is about, as its example.
     pub fn about(mut self, whom: impl ToString) -> Self {
         if let Self::Gap { example, .. } = &mut self {
             *example = Some(whom.to_string());

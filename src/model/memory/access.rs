@@ -1,6 +1,6 @@
-//! What a watch covers: which bytes, and which kinds of access to them.
+//! What a watch covers: a range of bytes or bits, a kind of access, and the privilege levels in which it counts.
 
-use super::Addr;
+use crate::model::Addr;
 
 /// A kind of memory access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -51,16 +51,24 @@ impl Modes {
 /// Where the length of a place came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SizeSource {
+    /// The spec gives it, as in `name/16`.
     Explicit,
+    /// The type in the debug information gives it.
     Dwarf,
+    /// The type in the kernel's BTF gives it.
     Btf,
+    /// The sysctl's table entry gives it.
     Sysctl,
+    /// The symbol table gives it.
     Elf,
+    /// The length is the distance to the next symbol, which is only an upper bound.
     Gap,
+    /// Nothing gives it, so a default is used.
     Default,
 }
 
 impl SizeSource {
+    /// The word for this source in JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Explicit => "explicit",
@@ -82,6 +90,7 @@ pub struct AddrRange {
 }
 
 impl AddrRange {
+    /// The address just past the last byte.
     pub fn end(self) -> Addr {
         self.addr.saturating_add(self.len)
     }
@@ -94,25 +103,28 @@ impl AddrRange {
         self.addr < other.end() && other.addr < self.end()
     }
 
+    /// The bytes from `addr` up to `end`. The range is empty if `end` comes first.
     pub fn between(addr: Addr, end: Addr) -> Self {
         Self { addr, len: end.checked_offset_from(addr).unwrap_or(0) }
     }
 
+    /// The bytes at `offsets` from `origin`.
     pub fn of_offsets(origin: Addr, offsets: Option<std::ops::Range<usize>>) -> Option<Self> {
         offsets.map(|offsets| Self { addr: origin + offsets.start as u64, len: offsets.len() as u64 })
     }
 
-    /// The bytes that both have, if there are any.
+    /// The bytes that lie in both ranges, if there are any.
     pub fn intersection(self, other: Self) -> Option<Self> {
-        Some(Self::between(self.addr.max(other.addr), self.end().min(other.end()))).filter(|it| it.len > 0)
+        Some(Self::between(self.addr.max(other.addr), self.end().min(other.end())))
+            .filter(|common| common.len > 0)
     }
 
-    /// The smallest run of whole `unit`s that holds it.
+    /// The smallest range of whole, aligned `unit`s that holds this one.
     pub fn aligned(self, unit: u64) -> Self {
         Self::between(self.addr.align_down(unit), self.end().saturating_add(unit - 1).align_down(unit))
     }
 
-    /// The smallest run that holds both.
+    /// The smallest range that holds both.
     pub fn hull(self, other: Self) -> Self {
         let addr = self.addr.min(other.addr);
         Self { addr, len: self.end().max(other.end()) - addr }
@@ -127,6 +139,7 @@ pub struct Bits {
 }
 
 impl Bits {
+    /// How many bytes the bit-field reaches into.
     pub fn byte_len(self) -> u64 {
         (u64::from(self.shift) + u64::from(self.width)).div_ceil(8)
     }

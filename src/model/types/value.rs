@@ -1,7 +1,10 @@
-//! Typed values, decoded from bytes.
+//! Decodes the target's bytes into typed values, compares two values, and prints them.
+//!
+//! Decoding never fails. Whatever rests on a byte that was not observed becomes [`Value::Unknown`], and the other
+//! members of a struct keep their values. The target is taken to be little-endian.
 
-use super::bytes::little_endian;
-use super::{Kind, Layout, Member, Step, Variant, printable};
+use crate::model::memory::bytes::little_endian;
+use crate::model::{Kind, Layout, Member, Step, Variant, printable};
 use std::fmt;
 
 /// A value of the target, read according to its type.
@@ -33,6 +36,7 @@ pub enum Value {
 }
 
 impl Value {
+    /// Reads `bytes` as `layout` says.
     pub(crate) fn decode(layout: &Layout, bytes: &[Option<u8>]) -> Self {
         Self::try_decode(layout, bytes).unwrap_or(Self::Unknown)
     }
@@ -96,15 +100,20 @@ impl Value {
     }
 
     pub(crate) fn text(bytes: &[u8]) -> Self {
+        Self::Text(Self::escaped_text(bytes))
+    }
+
+    /// `bytes` as UTF-8, with `\xNN` for each byte that is not.
+    pub(crate) fn escaped_text(bytes: &[u8]) -> String {
         let mut text = String::new();
         for chunk in bytes.utf8_chunks() {
             text += chunk.valid();
             text.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
         }
-        Self::Text(text)
+        text
     }
 
-    /// The leaves in which `new` differs from `self`, each with its path.
+    /// The innermost parts in which `new` differs from `self`, each with its path and both values.
     pub(crate) fn differences<'a>(&'a self, new: &'a Self) -> Vec<(Vec<Step>, &'a Self, &'a Self)> {
         let pairs: Vec<(Step, &Self, &Self)> = match (self, new) {
             (Self::List(old), Self::List(new)) => {
@@ -133,6 +142,7 @@ impl Value {
     }
 }
 
+/// The integer or bit-field in `bytes`, extended to 128 bits.
 fn integer(layout: &Layout, bytes: &[Option<u8>], signed: bool) -> Option<i128> {
     let whole = little_endian(bytes)?;
     let (shift, width) = layout.bits.map_or((0, bytes.len() as u32 * 8), |b| (b.shift, b.width.into()));
@@ -154,6 +164,8 @@ fn decode_member(member: &Member, bytes: &[Option<u8>]) -> Value {
     bytes.get(member.offset as usize..).map_or(Value::Unknown, |bytes| Value::decode(&member.layout, bytes))
 }
 
+/// The members of a record, with those of anonymous members and base classes lifted into it. A base's member that
+/// another one hides is named `Base::member`.
 fn decode_members(members: &[Member], bytes: &[Option<u8>]) -> Vec<(String, Value)> {
     let mut values = Vec::new();
     for member in members {
@@ -173,6 +185,7 @@ fn decode_members(members: &[Member], bytes: &[Option<u8>]) -> Vec<(String, Valu
     values
 }
 
+/// The variant that a Rust enum holds. A discriminant that no variant has is shown as a number.
 fn decode_variant(tag: Option<&Member>, variants: &[Variant], bytes: &[Option<u8>]) -> Option<Value> {
     let tag = match tag {
         Some(tag) => {

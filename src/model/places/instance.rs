@@ -1,7 +1,10 @@
-//! A watch as it stands in one address space, and the reasons that a breakpoint can have.
+//! Instances of a watch, and the purposes that a breakpoint can serve.
+//!
+//! An [`Instance`] is what breakpoints are planned for, and what a trap is judged against. A [`Hook`] is a
+//! breakpoint that tells when an instance begins or ends. `watch` makes both, and keeps the live ones in its table.
 
-use super::language::MovingStack;
-use super::{
+use crate::model::language::MovingStack;
+use crate::model::{
     Access, Addr, AddrRange, BinaryOp, Bytes, Context, Error, HeapObject, InstanceId, Modes, Placed, Remark,
     SpaceId, Term, Tid, WatchId,
 };
@@ -9,27 +12,30 @@ use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// So many bytes at the start of a large place in the kernel keep slots. A string is changed from there on.
+/// This many bytes at the start of a large place in the kernel keep slots, because a write to a string begins
+/// there.
 pub const HEAD_BYTES: u64 = 24;
 
-/// A watch's bytes in one address space: for everyone, or for one thread, CPU or call.
+/// A watch's bytes in one address space: for everyone, or for one thread, CPU, call or object.
 ///
-/// It never changes. When its place moves it ends and another begins, so a trap that is read late
-/// still knows what it was for.
+/// An instance never changes. When its place moves, it ends and another begins. A trap that is read late therefore
+/// still has the instance that it fired for, and the way in which that one ended says whether the trap counts.
 #[derive(Clone, Debug)]
 pub struct Instance {
     pub id: InstanceId,
     pub watch: WatchId,
     pub space: SpaceId,
-    /// Which copy of a function it is in.
+    /// The index of its site in the place. A place has one site for each copy of a function, or each piece that is
+    /// watched on its own.
     pub site: usize,
     pub lifetime: Lifetime,
-    /// Its address, with the owner's inputs filled in, so that only pointers are left to read.
+    /// The address, with the owner's inputs filled in, so that only pointers are left to read.
     pub term: Term,
     pub condition: Option<Term>,
     pub modes: Modes,
-    /// `None` while a pointer on the way is null.
+    /// The watched bytes. `None` while a pointer on the way is null.
     pub range: Option<AddrRange>,
+    /// The pointers on the way, each of which gets a slot.
     pub pointers: Vec<AddrRange>,
     pub backing: Option<Backing>,
     pub placed: Arc<Placed>,
@@ -45,26 +51,24 @@ pub enum Lifetime {
     Context(Context),
     /// One function call of this thread, as a local variable does.
     Call(Tid, CallFrame),
-    /// One object that a function has made.
+    /// One object that a function has made or was given.
     Object(Arc<HeapObject>),
 }
 
 /// How an instance's own bytes are watched. The pointers on the way to it always have slots.
 #[derive(Clone, Debug)]
 pub enum Cover {
+    /// Debug registers watch the bytes.
     Slots,
-    /// By protecting its pages, or by comparing it.
+    /// The instance is *wide*: it has no slots, so its pages are protected or it is compared with a copy.
     Wide,
-    /// It is a *probe*: a few bytes of `whole` that were found changed, and get a slot if one is free.
-    /// They were last seen to hold `held`.
-    Probe {
-        whole: Rc<Instance>,
-        held: Bytes,
-    },
+    /// The instance is a *probe*: a few bytes of the wide instance `whole` that were found changed, and that get a
+    /// slot if one is free. They were last seen to contain `held`.
+    Probe { whole: Rc<Instance>, held: Bytes },
 }
 
 impl Instance {
-    /// The thread or CPU that the bytes belong to. It is `None` if they are everyone's.
+    /// The thread or CPU that the bytes belong to. `None` if they are everyone's.
     pub fn owner(&self) -> Option<Context> {
         match self.lifetime {
             Lifetime::Context(context) => Some(context),
@@ -73,10 +77,12 @@ impl Instance {
         }
     }
 
+    /// The function call that the instance lasts for, if any.
     pub fn frame(&self) -> Option<&CallFrame> {
         if let Lifetime::Call(_, frame) = &self.lifetime { Some(frame) } else { None }
     }
 
+    /// The object that the instance lies in, if any.
     pub fn object(&self) -> Option<&Arc<HeapObject>> {
         if let Lifetime::Object(object) = &self.lifetime { Some(object) } else { None }
     }
@@ -85,17 +91,17 @@ impl Instance {
         matches!(self.cover, Cover::Wide)
     }
 
-    /// Whether it lies in an object whose life has ended.
+    /// Whether the instance lies in an object that has been freed.
     pub fn is_freed(&self) -> bool {
         self.object().is_some_and(|object| object.freed.is_some())
     }
 
-    /// The instance that this is a probe of.
+    /// For a probe, the wide instance that it is a part of.
     pub fn whole(&self) -> Option<&Rc<Self>> {
         if let Cover::Probe { whole, .. } = &self.cover { Some(whole) } else { None }
     }
 
-    /// For a probe that stays on the first bytes of a place in the kernel: its offset there.
+    /// For a probe on the first [`HEAD_BYTES`] of a place in the kernel, its offset in that place.
     pub fn offset_in_head(&self) -> Option<u64> {
         let offset = self.range?.addr.checked_offset_from(self.whole()?.range?.addr)?;
         (self.modes == Modes::KERNEL && self.object().is_none() && offset < HEAD_BYTES).then_some(offset)
@@ -112,18 +118,16 @@ impl Instance {
         if self.is_freed() {
             return None;
         }
-        let warning =
-            Error::new(format!("the memory of watch {}, `{}`, was {what}", self.watch, self.placed.label));
-        Some(Remark::Warning(
-            warning.with_hint("the watch stays at that address, whatever comes to lie there"),
-        ))
+        let message = format!("the memory of watch {}, `{}`, was {what}", self.watch, self.placed.label);
+        let hint = "the watch stays at that address, whatever comes to lie there";
+        Some(Remark::Warning(Error::new(message).with_hint(hint)))
     }
 
     pub fn access(&self) -> Access {
         self.placed.access
     }
 
-    /// `None` without an address.
+    /// The key of the instance's history of values. `None` while it has no address.
     pub fn value_id(&self) -> Option<ValueId> {
         Some(ValueId::of(self.watch, self.space, self.range?.addr, self.backing))
     }
@@ -143,12 +147,14 @@ impl Hash for Instance {
     }
 }
 
-/// The calls in which a place exists.
+/// What is known beforehand about the calls of the function whose local variable is watched.
 #[derive(Clone, Debug)]
 pub struct Call {
-    /// Where a call's registers give the place's address.
+    /// The instruction at which a call's registers give the place's address.
     pub hook: Addr,
+    /// The function's first instruction.
     pub entry: Addr,
+    /// All the function's code.
     pub code: Vec<AddrRange>,
     /// The place is reached through a local pointer, which holds rubbish until it is assigned.
     pub starts_unset: bool,
@@ -156,36 +162,41 @@ pub struct Call {
     pub is_return_address: bool,
     /// The place lies in the call's own frame, and not behind a pointer.
     pub is_in_frame: bool,
-    /// It lies there, and the function takes no address in its frame, so no other thread can be given a pointer to it.
+    /// The place lies in the frame, and the function takes no address in its frame, so no other thread can be given
+    /// a pointer to it.
     pub is_private: bool,
     /// The place is reached through a parameter.
     pub is_of_argument: bool,
-    /// The code in which other variables have its bytes.
+    /// The code in which the compiler gives the place's bytes to other variables.
     pub rivals: Vec<AddrRange>,
+    /// The layout of the coroutine, if the function runs on a stack that can move.
     pub moving_stack: Option<&'static MovingStack>,
 }
 
-/// One such call.
+/// One call of such a function.
 #[derive(Clone, Debug)]
 pub struct CallFrame {
-    /// The canonical frame address, as it was at first.
+    /// The canonical frame address (CFA) when the call began.
     pub address: Addr,
     pub call: Rc<Call>,
     pub coroutine: Option<Coroutine>,
 }
 
-/// What runs a call on a stack that can move, in one thread after another.
+/// A coroutine, such as a goroutine, whose stack can move and which one thread after another runs.
+///
+/// Its frames are known by their depth. The stack is copied when it grows, so a slot on the pointer to its top
+/// (Go's `stack.hi`) tells when to arm again, at the same distance from the new top.
 #[derive(Clone, Copy, Debug)]
 pub struct Coroutine {
     pub layout: &'static MovingStack,
-    /// The address of its control block.
+    /// The address of its control block, such as Go's `runtime.g`.
     pub block: Addr,
-    /// From the top of its stack down to the call's frame address.
+    /// The distance from the top of the stack down to the call's frame address.
     pub depth: u64,
 }
 
 impl CallFrame {
-    /// The frame address at any time.
+    /// A term for the frame address that stays right when the stack moves.
     pub fn address_term(&self) -> Term {
         self.coroutine.map_or(self.address.into(), |Coroutine { layout, block, depth }| {
             Term::of_words(BinaryOp::Subtract, Term::from(block + layout.top).load_word(), Term::Const(depth))
@@ -198,12 +209,16 @@ impl CallFrame {
 pub struct Backing {
     pub device: u64,
     pub inode: u64,
-    /// Of that address.
+    /// The offset of the address in the file.
     pub offset: u64,
+    /// The mapping is `MAP_SHARED`.
     pub shared: bool,
 }
 
-/// A watch's bytes, wherever they are mapped. Instances with equal ones have one history of values.
+/// Identifies a watch's bytes, wherever they are mapped. Instances with equal ids have one history of values.
+///
+/// A value belongs to its memory, not to its process. Shared memory is known by file and offset, so `old` follows
+/// it from one process to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ValueId {
     Private { watch: WatchId, space: SpaceId, addr: Addr },
@@ -219,50 +234,47 @@ impl ValueId {
     }
 }
 
-/// A breakpoint of tripline's own, which tells when a place comes to be or goes.
+/// A breakpoint of tripline's own, which tells when a place begins or ceases to exist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Hook {
     /// The dynamic loader is changing its list of libraries.
     Loader,
     /// A call of the function whose variable is watched.
-    Entry {
-        watch: WatchId,
-        site: usize,
-    },
-    /// A call of the function with this index in the watch's [`Lifecycle`](super::Lifecycle), or its return.
-    Object {
-        watch: WatchId,
-        function: usize,
-        at_return: bool,
-    },
+    Entry { watch: WatchId, site: usize },
+    /// A call of the function with this index in the watch's [`Lifecycle`](crate::model::Lifecycle), or its return.
+    Object { watch: WatchId, function: usize, at_return: bool },
     /// A library is relocated, and about to be initialized.
     Initializer(WatchId),
-    /// A call of an IFUNC resolver, and its return.
+    /// A call of an IFUNC resolver.
     Resolver(WatchId),
+    /// The return from an IFUNC resolver.
     ResolverReturn(WatchId),
-    /// The session's caller wants to know of each thread that gets there.
+    /// An address at which the session's caller wants to see each thread, as for `finish`.
     Waypoint,
     /// The kernel is about to free a module.
     ModuleUnload,
-    /// It is about to free an object of the kind that the watch lies in.
+    /// The kernel is about to free an object of the kind that the watch lies in.
     Release(WatchId),
 }
 
 /// What a breakpoint is for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Purpose {
+    /// The instance's own bytes.
     Watch(Rc<Instance>),
     /// A pointer on the way to the instance.
     Pointer(Rc<Instance>),
+    /// A hook.
     Hook(Hook),
 }
 
 impl Purpose {
+    /// The instance, if the breakpoint is on its own bytes.
     pub fn watched(&self) -> Option<&Rc<Instance>> {
         if let Self::Watch(instance) = self { Some(instance) } else { None }
     }
 
-    /// The watch that it serves, unless it serves several.
+    /// The watch that the breakpoint serves. `None` for a hook that may serve several.
     pub fn watch(&self) -> Option<WatchId> {
         match self {
             Self::Watch(instance) | Self::Pointer(instance) => Some(instance.watch),

@@ -1,4 +1,7 @@
-//! Addresses in the running target.
+//! [`Addr`], an address in the running target.
+//!
+//! The operators panic on overflow in a debug build. For a number that comes from the target, callers use the
+//! wrapping or saturating methods.
 
 use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
@@ -18,6 +21,7 @@ impl Addr {
         self.0
     }
 
+    /// Whether the address lies in the upper half of the address space, which is the kernel's.
     pub fn is_in_kernel(self) -> bool {
         self.0 >> 63 == 1
     }
@@ -46,7 +50,7 @@ impl Addr {
         Self(self.0.saturating_sub(bytes))
     }
 
-    /// How far this lies past `origin`, unless it lies before it.
+    /// How many bytes this address lies past `origin`. `None` if it lies before it.
     pub fn checked_offset_from(self, origin: Self) -> Option<u64> {
         self.0.checked_sub(origin.0)
     }
@@ -59,7 +63,7 @@ impl Addr {
         self.0.abs_diff(other.0)
     }
 
-    /// How far this lies past a multiple of `unit`.
+    /// How many bytes this address lies past a multiple of `unit`.
     pub fn misalignment(self, unit: u64) -> u64 {
         self.0 % unit
     }

@@ -1,16 +1,21 @@
 //! Keeps one copy of each frame, and gives equal stacks one identity, whichever process they are from.
+//!
+//! Frames are named once for each address, and stacks share them. The pool holds on to everything until enough has
+//! been added, and then sweeps out what nobody else refers to, so that its memory stays proportional to what is in
+//! use.
 
-use super::{Frame, Stack};
+use crate::model::{Frame, Stack};
 use rustc_hash::FxHashSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-/// About how many bytes may be added before what nobody uses is dropped.
+/// About this many bytes may be added before a sweep.
 const SLACK_BYTES: usize = 16 << 20;
-/// With its names.
+/// An estimate of a frame's size, with its strings.
 const FRAME_BYTES: usize = 256;
 
-/// Equal frames of one pool are the same allocation, so their addresses tell stacks apart.
+/// A stack that is compared by the addresses of its frames. That is enough, because equal frames of one pool are
+/// the same allocation.
 struct Pooled(Arc<Stack>);
 
 impl Pooled {
@@ -42,12 +47,14 @@ pub struct StackPool {
     frames: FxHashSet<Arc<Frame>>,
     stacks: FxHashSet<Pooled>,
     made: u64,
-    /// The bytes that the last sweep left, and those added since.
+    /// The bytes that the last sweep left.
     kept: usize,
+    /// The bytes that have been added since.
     added: usize,
 }
 
 impl StackPool {
+    /// The pool's copy of `frame`.
     pub fn frame(&mut self, frame: Frame) -> Arc<Frame> {
         if let Some(known) = self.frames.get(&frame) {
             return known.clone();
@@ -58,7 +65,8 @@ impl StackPool {
         frame
     }
 
-    /// Its frames must be from this pool. It gets an id, which lasts for as long as anyone holds it.
+    /// The pool's copy of `stack`, whose frames must be from this pool. Its id lasts for as long as anyone holds
+    /// it.
     pub fn stack(&mut self, stack: Stack) -> Arc<Stack> {
         let new = Pooled(Arc::new(Stack { id: self.made + 1, ..stack }));
         if let Some(known) = self.stacks.get(&new) {

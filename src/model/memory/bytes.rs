@@ -1,4 +1,7 @@
 //! The contents of a place, of which only some bytes may have been observed.
+//!
+//! A trap often tells only a part of a value, such as the four bytes that an instruction stored. Each byte is
+//! therefore optional, and an unknown byte never counts as a difference.
 
 use smallvec::SmallVec;
 
@@ -19,13 +22,14 @@ impl Bytes {
         &self.0
     }
 
+    /// Whether every byte is known.
     pub fn is_complete(&self) -> bool {
         self.0.iter().all(Option::is_some)
     }
 
-    /// The bytes as a little-endian number, if they are known and fit one.
+    /// The bytes as a little-endian number, if all are known and there are at most 8.
     pub fn word(&self) -> Option<u64> {
-        little_endian(&self.0).filter(|_| self.0.len() <= 8).map(|word| word as u64)
+        if self.0.len() <= 8 { Some(little_endian(&self.0)? as u64) } else { None }
     }
 
     /// `len` bytes from `offset` on as a little-endian number, if they are known.
@@ -50,13 +54,14 @@ impl Bytes {
         }
     }
 
+    /// Makes every byte unknown.
     pub fn forget(&mut self) {
         self.0.fill(None);
     }
 }
 
 /// Up to 16 bytes as a little-endian integer, if all are known.
-pub(super) fn little_endian(bytes: &[Option<u8>]) -> Option<u128> {
+pub fn little_endian(bytes: &[Option<u8>]) -> Option<u128> {
     if bytes.len() > 16 {
         return None;
     }

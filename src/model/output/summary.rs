@@ -1,6 +1,9 @@
-//! Totals: of a session, of each watch, and of each stack that made hits.
+//! The totals of a session, of each watch, of each stack that made hits, and of each part that was written.
+//!
+//! The counters here have limits on their size, so that a long run's memory stays flat. What does not fit is still
+//! counted, as "other".
 
-use super::{Gap, Stack};
+use crate::model::{Gap, Stack};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -39,7 +42,7 @@ pub struct Summary {
 pub struct WatchSummary {
     /// The watch's number.
     pub watch: u32,
-    /// Its spec, as it was given.
+    /// The watch's spec, as it was given.
     pub spec: String,
     /// Hits reported.
     pub hits: u64,
@@ -49,13 +52,13 @@ pub struct WatchSummary {
     pub lost: u64,
     /// Traps that were no access to report, counted by the word for the reason.
     pub(crate) dismissed: Vec<(String, u64)>,
-    /// The busiest first.
+    /// The stacks that made hits, the busiest first.
     pub(crate) sites: Vec<Site>,
-    /// A script has dealt with its hits, so the text leaves their stacks out.
+    /// A script has dealt with the watch's hits, so the text leaves their stacks out.
     pub(crate) is_silent: bool,
     /// Hits from stacks beyond the number that the summary keeps.
     pub(crate) other_sites: u64,
-    /// For a place whose hits show parts: those that were written, in the order of their offsets.
+    /// For a place whose hits show parts, the parts that were written, in the order of their offsets.
     pub(crate) parts: Vec<PartCount>,
     /// Hits and changes in parts beyond the number that the summary keeps.
     pub(crate) other_parts: u64,
@@ -69,18 +72,19 @@ impl WatchSummary {
     }
 }
 
+/// One stack, with the hits that it made.
 #[derive(Clone, Debug)]
 pub struct Site {
     pub count: u64,
     pub stack: Arc<Stack>,
     /// How many threads had this stack. An older log does not say.
     pub threads: Option<u64>,
-    /// Its net change to an integer, if that of every hit is known.
+    /// The net change that this stack made to an integer, if the change by every hit is known.
     pub delta: Option<i128>,
 }
 
 impl Site {
-    /// Adds the hits of another run from the same place.
+    /// Adds more hits of the same stack, as from another run.
     pub fn absorb(&mut self, other: &Self) {
         self.count = self.count.saturating_add(other.count);
         self.threads = self.threads.zip(other.threads).map(|(a, b)| a.saturating_add(b));
@@ -100,7 +104,7 @@ impl SiteCounts {
     /// No more stacks than this are kept, so that memory stays flat.
     const LIMIT: usize = 10_000;
 
-    /// Tells whether there was room to count it.
+    /// Counts one hit. Returns false if its stack is new and there is no room for it.
     pub fn count(&mut self, stack: &Arc<Stack>, tid: i32, delta: Option<i128>) -> bool {
         let has_room = self.sites.len() < Self::LIMIT || self.sites.contains_key(&stack.id);
         if has_room {
@@ -111,6 +115,7 @@ impl SiteCounts {
         has_room
     }
 
+    /// Forgets a thread, so that a later thread with its id counts as another one.
     pub fn thread_ended(&mut self, tid: i32) {
         self.by_thread.remove(&tid);
     }
@@ -126,12 +131,12 @@ impl SiteCounts {
 #[derive(Clone, Debug, Default)]
 pub struct PartCount {
     pub part: Arc<str>,
-    /// From the start of the place.
+    /// The part's offset from the start of the place.
     pub offset: u64,
     pub len: u64,
     pub hits: u64,
     pub changes: u64,
-    /// The hits of each function and line that wrote it, in the order of their first.
+    /// The number of hits from each function and line, in the order of their first hits.
     pub writers: Vec<(Arc<str>, u64)>,
 }
 
@@ -144,13 +149,14 @@ pub struct PartCounts {
 }
 
 impl PartCounts {
-    /// Past this many, a part is kept only for a writer's first hit, so that a stray one is never hidden.
+    /// Past this many parts, a new one is kept only for a writer's first hit, so that a stray writer is never
+    /// hidden.
     const LIMIT: usize = 10_000;
 
-    /// A change has no `writer`.
+    /// Counts a hit by `writer`, or without one a change.
     pub fn count(&mut self, part: &Arc<str>, (offset, len): (u64, u64), writer: Option<Arc<str>>) {
-        let is_first =
-            self.writers.len() < Self::LIMIT && writer.clone().is_some_and(|it| self.writers.insert(it));
+        let is_first = self.writers.len() < Self::LIMIT
+            && writer.clone().is_some_and(|writer| self.writers.insert(writer));
         if self.parts.len() >= Self::LIMIT && !is_first && !self.parts.contains_key(part) {
             self.others += 1;
             return;

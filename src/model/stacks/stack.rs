@@ -1,6 +1,6 @@
-//! Stacks and their frames.
+//! Stacks whose frames have names, and the short forms in which a frame is shown.
 
-use super::Addr;
+use crate::model::Addr;
 use std::sync::{Arc, OnceLock};
 
 /// One frame of a stack. A function that was inlined has a frame of its own.
@@ -32,10 +32,10 @@ impl Frame {
         })
     }
 
+    /// Whether the frame is in glibc or musl. This is a heuristic that goes by the module's file name.
     pub(crate) fn is_in_libc(&self) -> bool {
-        self.module
-            .as_ref()
-            .is_some_and(|it| ["libc.", "libc-", "ld-musl"].iter().any(|name| it.starts_with(name)))
+        let module = self.module.as_deref().unwrap_or_default();
+        ["libc.", "libc-", "ld-musl"].iter().any(|name| module.starts_with(name))
     }
 
     /// File and line, or failing that the module.
@@ -75,7 +75,8 @@ impl Frames {
         self.shared.len()
     }
 
-    /// For the library's users. The first call copies every frame, which takes many times the memory.
+    /// The frames as the library's public types hand them out. The first call copies every frame, which takes many
+    /// times the memory.
     pub fn as_slice(&self) -> &[Frame] {
         self.copies.get_or_init(|| self.iter().cloned().collect())
     }
@@ -90,9 +91,10 @@ impl From<Vec<Arc<Frame>>> for Frames {
 /// A stack, shared by all the hits that have it.
 #[derive(Debug, Default)]
 pub struct Stack {
-    /// Distinct for each `Stack` of a session, so that work on it can be cached.
+    /// A number that is distinct for each `Stack` of a session, so that work on a stack can be cached.
     pub id: u64,
     pub frames: Frames,
+    /// How many of the innermost frames are the kernel's.
     pub kernel_frames: usize,
     /// The outer frames could not be found.
     pub truncated: bool,

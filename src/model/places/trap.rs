@@ -1,6 +1,9 @@
-//! A trap as the hardware and the kernel deliver it, before any explaining.
+//! A trap as the hardware and the kernel deliver it, with the registers and memory that were captured.
+//!
+//! Each method fills in what it can, so most fields are optional. `explain` finds the instruction and the stack,
+//! and `hits` decides whether the trap is a hit.
 
-use super::{Addr, BreakpointId, Bytes, Pid, Tid, until_nul};
+use crate::model::{Addr, BreakpointId, Bytes, Pid, Tid, until_nul};
 use smallvec::SmallVec;
 
 /// How hits are captured.
@@ -16,6 +19,7 @@ pub enum Method {
 }
 
 impl Method {
+    /// The word for this method in JSON and after `--method`.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Bpf => "bpf",
@@ -38,15 +42,16 @@ impl Comm {
         String::from_utf8_lossy(until_nul(&self.0)).into()
     }
 
-    /// Its first or second 8 bytes.
+    /// The name's first or second 8 bytes, as a condition compares them.
     pub fn word(self, half: u8) -> u64 {
         (u128::from_le_bytes(self.0) >> (64 * half)) as u64
     }
 }
 
+/// A thread's general registers, program counter and flags.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
-    /// Indexed by DWARF register number.
+    /// The general registers, indexed by DWARF register number.
     pub general: [u64; 32],
     pub pc: u64,
     pub flags: u64,
@@ -94,7 +99,7 @@ impl VectorRegisters {
 #[derive(Clone, Debug, Default)]
 pub struct Trap {
     pub breakpoint: BreakpointId,
-    /// On the monotonic clock.
+    /// When the trap fired, on the monotonic clock.
     pub time_ns: u64,
     pub pid: Pid,
     pub tid: Tid,
@@ -118,6 +123,7 @@ pub struct Trap {
     pub stepped: SmallVec<[u8; 32]>,
     /// The value before this hit, where a filter in the kernel tracks it across hits that it drops.
     pub previous: Option<Bytes>,
+    /// What the kernel's filter has noted about earlier traps on the same place.
     pub dropped: DroppedTraps,
     /// Memory that the condition needs, read at the trap: address and the bytes there.
     pub loads: SmallVec<[(Addr, u64); 2]>,
@@ -125,6 +131,7 @@ pub struct Trap {
     pub held: bool,
     /// Hits were lost just before this one.
     pub after_loss: bool,
+    /// For a uprobe at a function's exit, what the kernel has kept of the call.
     pub paired: Option<Box<Paired>>,
 }
 
@@ -140,21 +147,21 @@ pub struct DroppedTraps {
     pub assumed_ns: u64,
 }
 
-/// For a function's exit: what the kernel has kept of that call.
+/// What a uprobe's program has kept of a call, from its entry to its exit.
 #[derive(Clone, Copy, Debug)]
 pub struct Paired {
-    /// The number of the object that it returns.
+    /// The number of the object that the call returns.
     pub nth: u64,
     pub at_entry: Registers,
 }
 
-/// A call that has just returned.
+/// A function call that has just returned, for a watch on returns.
 #[derive(Clone, Debug)]
 pub struct Returned {
-    /// Which copy of the function it was of.
+    /// The index of the function's copy among the place's sites.
     pub site: usize,
     pub at_entry: Registers,
-    pub result: super::Value,
+    pub result: crate::model::Value,
 }
 
 impl Trap {

@@ -1,0 +1,4 @@
+//! Stacks whose addresses have been given names. Unwinding and naming are left to `explain`.
+
+pub mod pool;
+pub mod stack;
