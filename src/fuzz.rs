@@ -4,7 +4,7 @@
 //! error that can be printed. It must never panic. The seed is fixed, and `PROPTEST_CASES` makes the tests run
 //! longer.
 
-use crate::model::{Error, Record, Source};
+use crate::model::{Error, Record, SourceText};
 use crate::report::{Log, Piece, TextWriter, TraceWriter, folded_stacks, page};
 use crate::spec::{Spec, parse_script};
 use crate::symbols::{Btf, Kallsyms};
@@ -116,7 +116,7 @@ proptest! {
 
     #[test]
     fn fuzz_scripts(text in texts(&SCRIPTS)) {
-        parse_script(&Source::unnamed(text)).map_or_else(assert_explained, drop);
+        parse_script(&SourceText::unnamed(text)).map_or_else(assert_explained, drop);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use super::bpf::{self, Uprobes};
 use super::registers::{counter::Counter, guard::RateGuard, hold, sample::Sampler};
 use super::source::WideSource;
 use super::wide::{PageSource, Pages};
-use super::{Abilities, Arming, Backend, Inherit, Sources, abilities};
+use super::{Abilities, Arming, Inherit, SlotBackend, Sources, abilities};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Method, Pid, Result};
 use crate::plan::{Capabilities, Obstacle, TargetKind, Untraced, Wide};
@@ -164,7 +164,7 @@ impl Choice {
         let Preferences { watches_kernel, follows_forks, max_rate, .. } = self.asked;
         let inheritors = if follows_forks { Inherit::ThreadsAndProcesses } else { Inherit::Threads };
         let inherit = self.untraced.and(Some(inheritors));
-        let stream: Option<Box<dyn Backend>> = match self.method {
+        let stream: Option<Box<dyn SlotBackend>> = match self.method {
             _ if self.counts_in_kernel() => Some(Box::new(Counter)),
             Method::Bpf => Some(Box::new(bpf::Recorder::new(watches_kernel)?)),
             Method::Sample => Some(Box::new(Sampler::new()?)),
@@ -174,7 +174,7 @@ impl Choice {
             Method::Ptrace if self.abilities.bpf().is_ok() => Some(Box::new(bpf::Recorder::new(false)?)),
             Method::Ptrace => Some(Box::new(Sampler::new()?)),
         };
-        let hold: Box<dyn Backend> = if self.holds_by_ptrace() {
+        let hold: Box<dyn SlotBackend> = if self.holds_by_ptrace() {
             Box::<hold::ByPtrace>::default()
         } else {
             Box::<hold::ByPerf>::default()

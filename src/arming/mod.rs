@@ -3,7 +3,7 @@
 //! [`Sources`] owns them all, and each ends in an [`Observation`]. [`Choice`] decides which of them a session gets,
 //! from the [`Abilities`] of this machine and user.
 //!
-//! - `registers` sets the debug registers, through one [`Backend`] or another.
+//! - `registers` sets the debug registers, through one [`SlotBackend`] or another.
 //! - `bpf` generates BPF programs: those of the `bpf` method's backend, and those of uprobes.
 //! - `wide` watches what the debug registers cannot hold.
 //! - `source` is the interface of uprobes and of the wide sources, and defines the observations.
@@ -24,7 +24,7 @@ pub use abilities::Abilities;
 pub use bpf::Uprobes;
 pub use bpf::kernel_memory;
 pub use method::{Choice, Preferences, Trace};
-pub use registers::backend::{Anchor, Backend, FreeSlots, Inherit, KernelFilter, Unrecorded};
+pub use registers::backend::{Anchor, FreeSlots, Inherit, KernelFilter, SlotBackend, Unrecorded};
 #[cfg(test)]
 pub use registers::backend::{Collected, Counts, Events, Insertion, Stop};
 #[cfg(test)]

@@ -10,16 +10,16 @@ use super::files_in_use::FilesInUse;
 use super::interpreter::{Interpreter, Leave};
 use super::relay::SignalPolicy;
 use super::watch::Action;
-use crate::model::{Error, Record, Source};
+use crate::model::{Error, Record, SourceText};
 use crate::session::{Options, Output, RunEnd, Target};
 use crate::spec::{Command, parse_script};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 
 /// A message from the thread that reads the pipe or the prompt.
-pub enum Input {
+pub enum UserInput {
     /// One or more whole commands.
-    Commands(Arc<Source>),
+    Commands(Arc<SourceText>),
     /// Ctrl-C at the prompt.
     Interrupt,
     /// The pipe has brought something that is not text. Nothing more is read from it.
@@ -33,8 +33,8 @@ pub enum Input {
 pub enum Script {
     /// A script that has been parsed beforehand.
     Whole(Vec<Command>),
-    Pipe(Receiver<Input>),
-    Prompt(Receiver<Input>),
+    Pipe(Receiver<UserInput>),
+    Prompt(Receiver<UserInput>),
 }
 
 /// Runs a session to its end. No core is written over a file of `in_use`.
@@ -82,14 +82,18 @@ pub fn run_session(
 }
 
 /// Runs commands as they arrive. A mistake is reported, and the session goes on.
-fn converse(interpreter: &mut Interpreter, inputs: &Receiver<Input>, has_prompt: bool) -> Result<(), Leave> {
+fn converse(
+    interpreter: &mut Interpreter,
+    inputs: &Receiver<UserInput>,
+    has_prompt: bool,
+) -> Result<(), Leave> {
     let mut failed = false;
     interpreter.say(Record::Running);
     loop {
         interpreter.say(Record::Ready);
         let result = next_input(interpreter, inputs).and_then(|input| match input {
-            Some(Input::Commands(source)) => interpreter.run(&parse_script(&source)?).map(|()| true),
-            Some(Input::Unreadable(error)) => Err(error.into()),
+            Some(UserInput::Commands(source)) => interpreter.run(&parse_script(&source)?).map(|()| true),
+            Some(UserInput::Unreadable(error)) => Err(error.into()),
             Some(_) => {
                 interpreter.stop("interrupted")?;
                 Ok(true)
@@ -111,7 +115,10 @@ fn converse(interpreter: &mut Interpreter, inputs: &Receiver<Input>, has_prompt:
 
 /// Waits for input, and answers requests for completion meanwhile. A target that is not stopped runs on. `None`
 /// means that the session is over.
-fn next_input(interpreter: &mut Interpreter, inputs: &Receiver<Input>) -> Result<Option<Input>, Leave> {
+fn next_input(
+    interpreter: &mut Interpreter,
+    inputs: &Receiver<UserInput>,
+) -> Result<Option<UserInput>, Leave> {
     let mut received = Err(TryRecvError::Empty);
     loop {
         let goes_on = interpreter.wait(|| {
@@ -121,7 +128,7 @@ fn next_input(interpreter: &mut Interpreter, inputs: &Receiver<Input>) -> Result
             !matches!(received, Err(TryRecvError::Empty))
         })?;
         match std::mem::replace(&mut received, Err(TryRecvError::Empty)) {
-            Ok(Input::Complete { owner, prefix, reply }) => {
+            Ok(UserInput::Complete { owner, prefix, reply }) => {
                 drop(reply.send(interpreter.names_from(owner.as_deref(), &prefix)))
             }
             Ok(input) => return Ok(Some(input)),

@@ -21,7 +21,7 @@ mod printf;
 mod relay;
 mod watch;
 
-pub use conversation::{Input, Script, run_session};
+pub use conversation::{Script, UserInput, run_session};
 pub use files_in_use::{FilesInUse, is_same_file, link_chain};
 pub use relay::{
     catch_reopen_requests, insistent_ending, survive_file_size_limit, take_reopen_request, wait_for_child,

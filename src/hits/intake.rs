@@ -18,7 +18,7 @@ use crate::explain::Accessor;
 use crate::model::{Access, Error, GapKind, Instance, Purpose, Remark, SpaceId, Tid, Trap};
 use crate::plan::Assignment;
 use crate::target::ThreadNamer;
-use crate::watch::{CallState, Change, Ending, Trigger, call_state, has_left_frame, is_lent};
+use crate::watch::{CallState, Ending, TableChange, Trigger, call_state, has_left_frame, is_lent};
 use smallvec::SmallVec;
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -402,5 +402,5 @@ fn break_livelock(instance: &Instance, views: &mut Views) {
         Remark::gap(Some(watch), GapKind::Disarmed, format!("The watch was removed early: {why}")),
     ]);
     let reason = Some(format!("livelock: {why}"));
-    views.trigger(Trigger::Direct(Change::Disable { watch, reason, ending: Ending::Returned }));
+    views.trigger(Trigger::Direct(TableChange::Disable { watch, reason, ending: Ending::Returned }));
 }

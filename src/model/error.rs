@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A byte range of a [`Source`].
+/// A byte range of a [`SourceText`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     pub start: usize,
@@ -28,12 +28,12 @@ impl Span {
 
 /// Text that the user wrote: an argument, a line at the prompt or a script file.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Source {
+pub struct SourceText {
     pub file: Option<String>,
     pub text: String,
 }
 
-impl Source {
+impl SourceText {
     pub fn unnamed(text: impl Into<String>) -> Arc<Self> {
         Arc::new(Self { file: None, text: text.into() })
     }
@@ -90,7 +90,7 @@ struct Details {
     message: String,
     hint: Option<String>,
     span: Option<Span>,
-    source: Option<Arc<Source>>,
+    source: Option<Arc<SourceText>>,
 }
 
 impl Error {
@@ -147,12 +147,12 @@ impl Error {
     }
 
     /// Names the text that the span refers to, unless the error has one already.
-    pub(crate) fn within(mut self, source: &Arc<Source>) -> Self {
+    pub(crate) fn within(mut self, source: &Arc<SourceText>) -> Self {
         self.0.source.get_or_insert_with(|| source.clone());
         self
     }
 
-    pub(crate) fn location(&self) -> Option<(&Source, Span)> {
+    pub(crate) fn location(&self) -> Option<(&SourceText, Span)> {
         Some((self.0.source.as_deref()?, self.0.span?))
     }
 

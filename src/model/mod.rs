@@ -24,7 +24,7 @@ mod term;
 mod text;
 mod types;
 
-pub use error::{Error, ErrorKind, Result, Source, Span};
+pub use error::{Error, ErrorKind, Result, SourceText, Span};
 pub use ids::{BreakpointId, Context, InstanceId, Pid, SpaceId, Tid, WatchId};
 pub use language::Language;
 pub use memory::access::{Access, AddrRange, Bits, Modes, SizeSource};
@@ -44,7 +44,7 @@ pub use places::instance::{
     Backing, Call, CallFrame, Coroutine, Cover, HEAD_BYTES, Hook, Instance, Lifetime, Purpose, ValueId,
 };
 pub use places::lifecycle::{
-    Block, Carrier, Census, Duty, Entrance, Exit, Hooked, Lifecycle, OwnCode, Rank, SizeGuess,
+    Block, Carrier, Census, Entrance, Exit, HookRole, Hooked, Lifecycle, OwnCode, Rank, SizeGuess,
 };
 pub use places::object::{HeapObject, name_of_block, position_in_block};
 pub use places::shape::{Every, Extent, MAX_WHOLE_BYTES, Naming, Part, Shape, shows_parts, unit_of};

@@ -110,7 +110,7 @@ pub struct Store {
 /// What the kernel's filter is told about an instruction after its first trap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SiteFacts {
-    pub verdict: Verdict,
+    pub verdict: SiteVerdict,
     /// The address that the instruction accesses, the width in bytes, and the source of the data. Without these,
     /// the filter reads memory.
     pub operand: Option<(AddressForm, u64, Operand)>,
@@ -126,7 +126,7 @@ pub struct SiteFacts {
 
 /// What the kernel's filter does with an instruction's traps. The numbers are read by the BPF program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Verdict {
+pub enum SiteVerdict {
     /// Every trap is passed up to tripline.
     #[default]
     Unknown = 0,
@@ -145,7 +145,7 @@ impl SiteFacts {
     }
 
     /// The facts about `instruction`. `None` if tripline must see its traps, as for a string instruction.
-    pub fn of(instruction: &Instruction, breakpoint: &Breakpoint, verdict: Verdict) -> Option<Self> {
+    pub fn of(instruction: &Instruction, breakpoint: &Breakpoint, verdict: SiteVerdict) -> Option<Self> {
         let mut facts = Self { verdict, ..Self::default() };
         if breakpoint.access == Access::Execute {
             return Some(facts);

@@ -20,8 +20,8 @@ mod reserve;
 mod slots;
 
 pub use breakpoint::{
-    Assignment, Breakpoint, Filter, MAX_TRAP_DELAY_NS, Response, SiteFacts, Store, USUAL_TRAP_DELAY_NS,
-    Verdict, runs_in_kernel,
+    Assignment, Breakpoint, Filter, MAX_TRAP_DELAY_NS, Response, SiteFacts, SiteVerdict, Store,
+    USUAL_TRAP_DELAY_NS, runs_in_kernel,
 };
 pub use capabilities::{Capabilities, Obstacle, TargetKind, Untraced, Wide};
 pub use planner::{Demand, MAX_SHARING_THREADS, Planner, Wanted, system_calls_unseen};

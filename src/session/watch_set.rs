@@ -7,7 +7,7 @@ use super::Session;
 use super::engine::{Engine, disabling};
 use crate::model::{Error, ErrorKind, Event, GapKind, Remark, Result, WatchId, WatchRow};
 use crate::sizer::Object;
-use crate::watch::{Change, Ending, Table, Watch};
+use crate::watch::{Ending, Table, TableChange, Watch};
 
 /// An untraced process that execs this often while its watches are being armed is traced instead.
 const EXECS_TO_OUTLAST: usize = 20;
@@ -22,7 +22,7 @@ impl WatchSet<'_> {
         self.engine.watches.table()
     }
 
-    fn apply(&mut self, change: Change) {
+    fn apply(&mut self, change: TableChange) {
         self.engine.watches.apply(change);
     }
 
@@ -52,10 +52,10 @@ impl WatchSet<'_> {
         self.engine.interrupt();
         let first = self.table().next_id();
         for watch in watches {
-            self.apply(Change::Add(watch.into()));
+            self.apply(TableChange::Add(watch.into()));
         }
         let added: Vec<WatchId> = self.table().watches().filter(|&watch| watch >= first).collect();
-        self.arm(&added).inspect_err(|_| self.engine.change(Change::Retract(first)))?;
+        self.arm(&added).inspect_err(|_| self.engine.change(TableChange::Retract(first)))?;
         Ok(first.number)
     }
 
@@ -66,7 +66,7 @@ impl WatchSet<'_> {
         if self.table().is_enabled(watch) {
             return Ok(());
         }
-        self.apply(Change::Enable(watch));
+        self.apply(TableChange::Enable(watch));
         self.arm(&[watch]).inspect_err(|_| self.engine.change(disabling(watch, None)))
     }
 
@@ -77,10 +77,10 @@ impl WatchSet<'_> {
 
     /// Removes a watch for good. Its hits stay in the summary.
     pub fn delete(&mut self, number: u64) -> Result<()> {
-        self.remove(number, Change::Delete)
+        self.remove(number, TableChange::Delete)
     }
 
-    fn remove(&mut self, number: u64, change: impl FnOnce(WatchId) -> Change) -> Result<()> {
+    fn remove(&mut self, number: u64, change: impl FnOnce(WatchId) -> TableChange) -> Result<()> {
         let watch = self.find(number)?;
         self.engine.interrupt();
         self.engine.finish_accesses(|_| true);
@@ -119,12 +119,12 @@ impl WatchSet<'_> {
     /// Does `work` with `watches` placed nowhere. Their traps so far are no hits, as they may yet be refused.
     fn with_disabled<T>(&mut self, watches: &[WatchId], work: impl FnOnce(&mut Engine) -> T) -> T {
         for &watch in watches {
-            self.apply(Change::Disable { watch, reason: None, ending: Ending::Returned });
+            self.apply(TableChange::Disable { watch, reason: None, ending: Ending::Returned });
         }
         self.engine.update();
         let result = work(self.engine);
         for &watch in watches {
-            self.apply(Change::Enable(watch));
+            self.apply(TableChange::Enable(watch));
         }
         result
     }
@@ -136,7 +136,7 @@ impl WatchSet<'_> {
         }
         self.engine.interrupt();
         self.engine.state.drop_halts(None);
-        self.engine.change(Change::StopHolding);
+        self.engine.change(TableChange::StopHolding);
     }
 
     /// Sets a script variable. Conditions see its new value from now on, and are compiled anew if its type changes.
@@ -175,7 +175,7 @@ impl WatchSet<'_> {
             return Ok(false);
         }
         for space in spaces {
-            self.apply(Change::AwaitLibraries(space, true));
+            self.apply(TableChange::AwaitLibraries(space, true));
         }
         self.engine.try_update(true).map(|()| true)
     }

@@ -4,7 +4,7 @@
 //! `help`, completion and the hints for errors all read.
 
 use super::{Expression, Format, Spec, did_you_mean};
-use crate::model::{Error, Result, Source, Span};
+use crate::model::{Error, Result, SourceText, Span};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -80,7 +80,7 @@ pub const COMMANDS: [Usage; 36] = [
 pub struct Command {
     pub kind: CommandKind,
     pub span: Span,
-    pub source: Arc<Source>,
+    pub source: Arc<SourceText>,
 }
 
 /// What a command does, with its arguments.
@@ -210,7 +210,7 @@ mod tests {
     #[test]
     fn every_example_parses_and_has_its_command() {
         for Usage { name, example, .. } in COMMANDS {
-            super::super::parse_script(&Source::unnamed(example)).unwrap();
+            super::super::parse_script(&SourceText::unnamed(example)).unwrap();
             assert!(example.contains(name), "{example}");
         }
     }

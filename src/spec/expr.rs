@@ -4,7 +4,7 @@
 //! to the sizer's evaluator.
 
 use super::parser::{Separator, parse_many, parse_one};
-use crate::model::{BinaryOp, Error, Number, Result, Source, Span};
+use crate::model::{BinaryOp, Error, Number, Result, SourceText, Span};
 use std::sync::Arc;
 
 /// The top-level directories of /proc/sys.
@@ -15,7 +15,7 @@ pub(super) const SYSCTL_ROOTS: [&str; 9] =
 #[derive(Clone, Debug)]
 pub struct Expression {
     pub root: Expr,
-    pub source: Arc<Source>,
+    pub source: Arc<SourceText>,
 }
 
 /// A node of the tree.
@@ -233,15 +233,19 @@ pub struct TypeName {
 
 impl Expression {
     pub fn parse(text: &str) -> Result<Self> {
-        Self::parse_in(&Source::unnamed(text), Span::new(0, text.len()))
+        Self::parse_in(&SourceText::unnamed(text), Span::new(0, text.len()))
     }
 
-    pub(super) fn parse_in(source: &Arc<Source>, span: Span) -> Result<Self> {
+    pub(super) fn parse_in(source: &Arc<SourceText>, span: Span) -> Result<Self> {
         let root = parse_one(&source.text, span).map_err(|error| error.within(source))?;
         Ok(Self { root, source: source.clone() })
     }
 
-    pub(super) fn parse_list(source: &Arc<Source>, span: Span, separator: Separator) -> Result<Vec<Self>> {
+    pub(super) fn parse_list(
+        source: &Arc<SourceText>,
+        span: Span,
+        separator: Separator,
+    ) -> Result<Vec<Self>> {
         let roots = parse_many(&source.text, span, separator)?;
         Ok(roots.into_iter().map(|root| Self { root, source: source.clone() }).collect())
     }

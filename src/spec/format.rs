@@ -6,7 +6,7 @@
 use super::Expression;
 use super::lexer::Lexer;
 use super::parser::Separator;
-use crate::model::{Error, Result, Source, Span};
+use crate::model::{Error, Result, SourceText, Span};
 use std::sync::Arc;
 
 /// The largest width or precision.
@@ -65,7 +65,7 @@ fn conversion(format: &mut Lexer, arguments: &mut impl Iterator<Item = Expressio
 }
 
 impl Format {
-    pub(super) fn parse(source: &Arc<Source>, span: Span) -> Result<Self> {
+    pub(super) fn parse(source: &Arc<SourceText>, span: Span) -> Result<Self> {
         let mut lexer = Lexer::new(&source.text, span);
         if !lexer.sees("\"") {
             return Err(lexer.unexpected("a format in double quotes"));

@@ -5,7 +5,7 @@
 
 use super::lexer::Lexer;
 use super::{Expression, ObjectOptions, did_you_mean};
-use crate::model::{Error, Result, Source, Span};
+use crate::model::{Error, Result, SourceText, Span};
 use std::sync::Arc;
 
 const OPTIONS: [&str; 4] = ["--pin", "--pick", "--until", "--after-free"];
@@ -35,7 +35,7 @@ fn value(lexer: &mut Lexer, option: &str) -> Result<Span> {
 }
 
 /// Parses the options at the start of `arguments`, and returns them with the span of what follows.
-pub(super) fn parse_options(source: &Arc<Source>, arguments: Span) -> Result<(CommandOptions, Span)> {
+pub(super) fn parse_options(source: &Arc<SourceText>, arguments: Span) -> Result<(CommandOptions, Span)> {
     let (mut lexer, mut options) = (Lexer::new(&source.text, arguments), CommandOptions::default());
     while lexer.sees("--") {
         let start = lexer.skip_space();

@@ -10,7 +10,7 @@ use super::options::{CommandOptions, parse_options};
 use super::parser::Separator;
 use super::watch::trimmed;
 use super::{Expr, ExprKind, Expression, Format, Spec};
-use crate::model::{Access, BinaryOp, Error, ErrorKind, Number, Result, Source, Span};
+use crate::model::{Access, BinaryOp, Error, ErrorKind, Number, Result, SourceText, Span};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,7 +40,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 }
 
 /// Parses a whole script. If a block is left open, the error's kind is `Unfinished`.
-pub fn parse_script(source: &Arc<Source>) -> Result<Vec<Command>> {
+pub fn parse_script(source: &Arc<SourceText>) -> Result<Vec<Command>> {
     if source.text.len() > MAX_SCRIPT_BYTES {
         let error = Error::new("a script may be at most 1 MiB long");
         return Err(error.with_hint("check that this is the right file"));
@@ -51,7 +51,7 @@ pub fn parse_script(source: &Arc<Source>) -> Result<Vec<Command>> {
 /// How many blocks are open after `text`, if `open` of them were open before it. `None` if `text` has an error.
 /// This lets a reader of lines know when a command is complete.
 pub fn open_blocks_after(text: &str, open: usize) -> Option<usize> {
-    let source = &Source::unnamed("if 1 {\n".repeat(open) + text);
+    let source = &SourceText::unnamed("if 1 {\n".repeat(open) + text);
     let mut parser = ScriptParser::new(source);
     match parser.commands(None) {
         Err(error) if error.kind() != ErrorKind::Unfinished => None,
@@ -60,7 +60,7 @@ pub fn open_blocks_after(text: &str, open: usize) -> Option<usize> {
 }
 
 struct ScriptParser<'a> {
-    source: &'a Arc<Source>,
+    source: &'a Arc<SourceText>,
     lexer: Lexer<'a>,
     /// How many blocks are open.
     depth: usize,
@@ -69,7 +69,7 @@ struct ScriptParser<'a> {
 }
 
 impl<'a> ScriptParser<'a> {
-    fn new(source: &'a Arc<Source>) -> Self {
+    fn new(source: &'a Arc<SourceText>) -> Self {
         let lexer = Lexer::new(&source.text, Span::new(0, source.text.len()));
         Self { source, lexer, depth: 0, in_handler: false }
     }

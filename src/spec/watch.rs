@@ -7,7 +7,7 @@
 use super::expr::{Expr, ExprKind, Expression, SYSCTL_ROOTS};
 use super::lexer::{parse_number, unquoted};
 use super::parser::parse_place;
-use crate::model::{Access, Addr, Error, ErrorKind, Modes, Result, Source, Span};
+use crate::model::{Access, Addr, Error, ErrorKind, Modes, Result, SourceText, Span};
 use std::fmt;
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ const MAX_SPEC_BYTES: usize = 4096;
 /// What to watch, as parsed from text such as `table[3].len:rw if new > 9` or `mem:0x601040/4:w`.
 #[derive(Clone, Debug)]
 pub struct Spec {
-    pub(crate) source: Arc<Source>,
+    pub(crate) source: Arc<SourceText>,
     pub(crate) span: Span,
     /// What is watched: the spec without its suffixes and condition.
     pub(crate) subject: Subject,
@@ -64,7 +64,7 @@ pub enum Subject {
 impl Spec {
     /// Parses a spec. Names are not looked up until it is resolved or watched.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::parse_in(&Source::unnamed(text), Span::new(0, text.len()))
+        Self::parse_in(&SourceText::unnamed(text), Span::new(0, text.len()))
     }
 
     /// The spec `mem:ADDR/LEN:w:u`: the writes to `range` that are made in user mode.
@@ -73,7 +73,7 @@ impl Spec {
         let span = Span::new(0, text.len());
         let (origin, condition, objects, at_returns) = Default::default();
         let (len, access, modes) = (Some(range.len), Some(Access::Write), Some(Modes::USER));
-        let (source, subject) = (Source::unnamed(&text), Subject::Address(range.addr));
+        let (source, subject) = (SourceText::unnamed(&text), Subject::Address(range.addr));
         Self {
             source,
             span,
@@ -140,7 +140,7 @@ impl Spec {
         self.inner_root().filter(|name| name.ends_with(')') || name.contains("::"))
     }
 
-    pub(super) fn parse_in(source: &Arc<Source>, span: Span) -> Result<Self> {
+    pub(super) fn parse_in(source: &Arc<SourceText>, span: Span) -> Result<Self> {
         parse(source, trimmed(source, span))
             .map_err(|error| error.with_kind(ErrorKind::Syntax).within(source))
     }
@@ -183,13 +183,13 @@ impl fmt::Display for Spec {
 }
 
 /// Narrows `span` to leave out leading and trailing whitespace.
-pub(super) fn trimmed(source: &Source, span: Span) -> Span {
+pub(super) fn trimmed(source: &SourceText, span: Span) -> Span {
     let text = source.slice(span);
     let start = span.start + text.len() - text.trim_start().len();
     Span::new(start, start + text.trim().len())
 }
 
-fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
+fn parse(source: &Arc<SourceText>, whole: Span) -> Result<Spec> {
     if whole.end - whole.start > MAX_SPEC_BYTES {
         let error = Error::new(format!("a spec may be at most {MAX_SPEC_BYTES} bytes long"));
         return Err(error.with_hint("shorten it").at(Span::new(whole.start, whole.start)));
@@ -251,7 +251,7 @@ fn parse(source: &Arc<Source>, whole: Span) -> Result<Spec> {
 }
 
 /// Parses a sysctl whose name is not an expression: a path, or a dotted name with a hyphen or a slash in it.
-fn sysctl_at(source: &Source, span: Span) -> Option<(Expr, Option<i64>)> {
+fn sysctl_at(source: &SourceText, span: Span) -> Option<(Expr, Option<i64>)> {
     let name = source.slice(span);
     let is_plain = name.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
     let has_root = name.split_once('.').is_some_and(|(root, _)| SYSCTL_ROOTS.contains(&root));
@@ -259,7 +259,7 @@ fn sysctl_at(source: &Source, span: Span) -> Option<(Expr, Option<i64>)> {
 }
 
 /// Splits a spec at its first unquoted word `if`, and parses the condition after it.
-fn split_condition(source: &Arc<Source>, whole: Span) -> Result<(Span, Option<Expression>)> {
+fn split_condition(source: &Arc<SourceText>, whole: Span) -> Result<(Span, Option<Expression>)> {
     let text = source.slice(whole);
     let ends_word = |after: &str| after.chars().next().is_none_or(|c| c.is_whitespace() || c == '(');
     let starts_condition = |&(at, c): &(usize, char)| {
@@ -285,7 +285,7 @@ fn with_scope_hint(error: Error, scope: &str, name: &str) -> Error {
 
 /// Takes the suffixes off a spec, from the right. `rest` is what is left.
 struct Suffixes<'a> {
-    source: &'a Source,
+    source: &'a SourceText,
     rest: Span,
 }
 

@@ -5,7 +5,7 @@
 //! read.
 
 use super::Table;
-use super::change::{Entry, Placement};
+use super::change::{JournalEntry, Placement};
 use crate::model::{Addr, Event, Input, Instance, SpaceId, WatchId};
 use crate::sizer::Place;
 use crate::target::Tasks;
@@ -77,20 +77,20 @@ fn why_no_address(instance: &Instance, place: &Place) -> String {
 
 impl Announcer {
     /// The events for the changes in `journal`, which have been armed by now.
-    pub fn announce(&mut self, journal: &[Entry], table: &Table, tasks: &Tasks) -> Vec<Announcement> {
+    pub fn announce(&mut self, journal: &[JournalEntry], table: &Table, tasks: &Tasks) -> Vec<Announcement> {
         let mut firsts = FirstInstances { table, by_space: FxHashMap::default() };
         let (mut events, mut looked_at, mut armed_at) =
             (Vec::new(), FxHashSet::default(), FxHashSet::default());
         for (index, entry) in journal.iter().enumerate() {
             let changed = match entry {
-                Entry::Placed(space, watch) => (*space, *watch),
-                Entry::Began { instance, .. } if instance.whole().is_some() => continue,
-                Entry::Began { instance, .. } if instance.object().is_some() => {
+                JournalEntry::Placed(space, watch) => (*space, *watch),
+                JournalEntry::Began { instance, .. } if instance.whole().is_some() => continue,
+                JournalEntry::Began { instance, .. } if instance.object().is_some() => {
                     events.extend(self.tell_of_object(instance, table));
                     continue;
                 }
                 // A pointer has moved, the slots were given up, or a thread has the first copy.
-                Entry::Began { instance, heir_of: None }
+                JournalEntry::Began { instance, inherited_from: None }
                     if instance.owner().is_none()
                         && (Self::has_moved(instance, &journal[..index])
                             || Self::has_widened(instance, &journal[..index]))
@@ -98,7 +98,7 @@ impl Announcer {
                 {
                     (instance.space, instance.watch)
                 }
-                Entry::Disarmed { watch, reason } => {
+                JournalEntry::Disarmed { watch, reason } => {
                     self.ever_armed.insert(*watch);
                     if self.announced.insert(*watch, AnnouncedState::Disarmed)
                         != Some(AnnouncedState::Disarmed)
@@ -108,7 +108,7 @@ impl Announcer {
                     }
                     continue;
                 }
-                Entry::Enabled(watch) => {
+                JournalEntry::Enabled(watch) => {
                     self.announced.remove(watch);
                     continue;
                 }
@@ -116,7 +116,7 @@ impl Announcer {
             };
             if looked_at.insert(changed) {
                 let is_move = self.ever_armed.contains(&changed.1)
-                    && matches!(entry, Entry::Began { instance, .. } if !Self::has_widened(instance, &journal[..index]));
+                    && matches!(entry, JournalEntry::Began { instance, .. } if !Self::has_widened(instance, &journal[..index]));
                 let moved = is_move.then_some(changed.1);
                 // The workers of a server all have a variable at one address.
                 let is_new = |announced: &Announcement| match &announced.event {
@@ -141,14 +141,14 @@ impl Announcer {
     }
 
     /// Whether `instance` takes over from the one that has just ended, at another address.
-    fn has_moved(instance: &Instance, before: &[Entry]) -> bool {
-        matches!(before.last(), Some(Entry::Ended(old, _)) if old.watch == instance.watch && old.range != instance.range)
+    fn has_moved(instance: &Instance, before: &[JournalEntry]) -> bool {
+        matches!(before.last(), Some(JournalEntry::Ended(old, _)) if old.watch == instance.watch && old.range != instance.range)
     }
 
     /// Whether `instance` is wide, and takes over from one with slots that has just ended.
-    fn has_widened(instance: &Instance, before: &[Entry]) -> bool {
+    fn has_widened(instance: &Instance, before: &[JournalEntry]) -> bool {
         instance.is_wide()
-            && matches!(before.last(), Some(Entry::Ended(old, _)) if old.watch == instance.watch && !old.is_wide())
+            && matches!(before.last(), Some(JournalEntry::Ended(old, _)) if old.watch == instance.watch && !old.is_wide())
     }
 
     /// The `armed` or `pending` event for a watch in one space, or `None` if there is nothing new to say.

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 /// A request to change the table.
-pub enum Change {
+pub enum TableChange {
     /// Adds a watch, which gets the next number and is enabled.
     Add(Box<Watch>),
     /// Takes back the watches from this one on, as if they had never been added.
@@ -41,8 +41,8 @@ pub enum Change {
     Place { space: SpaceId, watch: WatchId, placement: Placement },
     /// Removes a watch from one space. The user is told the reason once the watch has a place in no space.
     Unplace { space: SpaceId, watch: WatchId, reason: Option<String>, ending: Ending },
-    /// Adds an instance. With `heir_of`, it is a forked child's copy of that value.
-    Begin { instance: Instance, heir_of: Option<ValueId> },
+    /// Adds an instance. With `inherited_from`, it is a forked child's copy of that value.
+    Begin { instance: Instance, inherited_from: Option<ValueId> },
     /// Keeps an instance for a new call, which has the same frame as the last.
     Renew(Rc<Instance>),
     /// Removes an instance, and its probes.
@@ -106,9 +106,9 @@ impl Placement {
 /// One line of the table's journal. Everything that must keep in step with the table reads the journal, so code
 /// that changes the table has nothing else to update.
 #[derive(Clone)]
-pub enum Entry {
-    /// An instance has begun. With `heir_of`, it is a forked child's copy of that value.
-    Began { instance: Rc<Instance>, heir_of: Option<ValueId> },
+pub enum JournalEntry {
+    /// An instance has begun. With `inherited_from`, it is a forked child's copy of that value.
+    Began { instance: Rc<Instance>, inherited_from: Option<ValueId> },
     /// An instance serves a new call.
     Renewed(Rc<Instance>),
     /// An instance has ended.

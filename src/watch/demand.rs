@@ -7,7 +7,7 @@ use super::Table;
 use super::change::{Placement, Resolved};
 use super::population::{OpenCall, Population};
 use crate::model::{
-    Addr, Carrier, Context, Duty, GapKind, Hook, Hooked, Input, Lifecycle, Rank, Remark, SpaceId, Term,
+    Addr, Carrier, Context, GapKind, Hook, HookRole, Hooked, Input, Lifecycle, Rank, Remark, SpaceId, Term,
     WatchId,
 };
 use crate::plan::{Demand, Planner};
@@ -75,10 +75,10 @@ pub fn demand(
 }
 
 /// The gap for a hooked function that gets no slot.
-fn unhooked(watch: WatchId, Hooked { name, duty, .. }: &Hooked) -> Remark {
-    let effect = match duty {
-        Duty::Makes | Duty::Receives(_) => "some objects may not have been watched",
-        Duty::Allocates => "memory may have been watched after it was handed out again",
+fn unhooked(watch: WatchId, Hooked { name, role, .. }: &Hooked) -> Remark {
+    let effect = match role {
+        HookRole::Makes | HookRole::Receives(_) => "some objects may not have been watched",
+        HookRole::Allocates => "memory may have been watched after it was handed out again",
         _ => "an object may have been watched past the end of its life",
     };
     Remark::gap(Some(watch), GapKind::Call, format!("No slot was left to see calls of `{name}`, so {effect}"))
@@ -96,7 +96,7 @@ fn add_entries(demand: &mut Demand, watch: WatchId, population: Option<&Populati
             continue;
         }
         let is_unprobed = population.is_some_and(|population| population.unprobed().contains(&function));
-        demand.keeps_return_slot |= hooked.returns_by_register() || is_unprobed && hooked.duty.needs_return();
+        demand.keeps_return_slot |= hooked.returns_by_register() || is_unprobed && hooked.role.needs_return();
         let hook = (Hook::Object { watch, function, at_return: false }, hooked.addr);
         // No room was kept for a hook that was to have a uprobe.
         let has_room = !is_unprobed || demand.hooks.len() < MAX_HOOKS_AFTER_FALLBACK;
@@ -116,7 +116,7 @@ fn add_entries(demand: &mut Demand, watch: WatchId, population: Option<&Populati
 fn add_captured(demand: &mut Demand, watch: WatchId, place: &Place, lifecycle: &Lifecycle) {
     let (Some(source), true) = (lifecycle.hooked.first(), lifecycle.is_in_kernel) else { return };
     let (hook, object) =
-        (Hook::Object { watch, function: 0, at_return: source.duty.needs_return() }, &source.blocks[0].start);
+        (Hook::Object { watch, function: 0, at_return: source.role.needs_return() }, &source.blocks[0].start);
     let at_hook =
         |term: &Term| term.replaced(&|part| (*part == Term::Input(Input::Object)).then(|| object.clone()));
     let terms = std::iter::once(&place.sites[0].addr).chain(&source.pick);

@@ -1,6 +1,6 @@
 //! What is watched, and where: the watch table, the triggers that change it, and what the user is told of it.
 //!
-//! Data flows one way. A [`Trigger`] looks at the table and the target, and returns [`Change`]s. The [`Table`]
+//! Data flows one way. A [`Trigger`] looks at the table and the target, and returns [`TableChange`]s. The [`Table`]
 //! applies them and writes a journal. The engine reads that journal, asks [`demand`] what each thread should have
 //! armed, and arms it. Nothing here sets a breakpoint.
 //!
@@ -26,12 +26,12 @@ mod variables;
 mod watches;
 
 pub use announcer::Announcement;
-pub use change::{Change, Ending, Entry};
+pub use change::{Ending, JournalEntry, TableChange};
 pub use demand::demand;
 pub use request::{Fixed, Watch};
 pub use table::Table;
 pub use triggers::{
-    CallState, ReturnHit, Surroundings, Trigger, call_frame, call_state, follow, has_left_frame, in_call,
+    CallState, EngineView, ReturnHit, Trigger, call_frame, call_state, follow, has_left_frame, in_call,
     is_lent,
 };
 pub use variables::Variables;

@@ -5,9 +5,9 @@
 //! do.
 
 use super::Watch;
-use super::change::{Change, Ending, Entry, Placement, Resolved};
+use super::change::{Ending, JournalEntry, Placement, Resolved, TableChange};
 use super::population::{Population, PopulationChange};
-use crate::model::{Addr, Context, Duty, Hook, Instance, SpaceId, ValueId, WatchId};
+use crate::model::{Addr, Context, Hook, HookRole, Instance, SpaceId, ValueId, WatchId};
 use crate::plan::Wanted;
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
@@ -72,7 +72,7 @@ pub struct Table {
     numbered: Vec<WatchId>,
     spaces: BTreeMap<SpaceId, Space>,
     /// What has changed since [`Watches::take_journal`](super::Watches::take_journal) was last called.
-    pub(super) journal: Vec<Entry>,
+    pub(super) journal: Vec<JournalEntry>,
 }
 
 fn index(watch: WatchId) -> usize {
@@ -87,71 +87,73 @@ fn key_by_object(instance: &Instance) -> Option<(WatchId, Addr)> {
 
 impl Table {
     /// Makes the change, and adds what came of it to the journal. A change to a space that has gone does nothing.
-    pub fn apply(&mut self, change: Change) {
+    pub fn apply(&mut self, change: TableChange) {
         match change {
-            Change::Add(watch) => {
+            TableChange::Add(watch) => {
                 let (state, tally) = (WatchState::Enabled, HookTally::default());
                 self.numbered.push(self.next_id());
                 self.rows.push(Row { watch: *watch, state, places: 0, in_library: None, tally });
             }
-            Change::Retract(first) => {
+            TableChange::Retract(first) => {
                 for watch in self.numbered.split_off(first.number as usize - 1) {
                     self.disable(watch, Ending::Returned);
                     self.rows[index(watch)].state = WatchState::Refused;
                 }
             }
-            Change::Enable(watch) => {
+            TableChange::Enable(watch) => {
                 self.rows[index(watch)].state = WatchState::Enabled;
-                self.journal.push(Entry::Enabled(watch));
+                self.journal.push(JournalEntry::Enabled(watch));
             }
-            Change::Disable { watch, reason, ending } => {
+            TableChange::Disable { watch, reason, ending } => {
                 self.disable(watch, ending);
-                self.journal.extend(reason.map(|reason| Entry::Disarmed { watch, reason }));
+                self.journal.extend(reason.map(|reason| JournalEntry::Disarmed { watch, reason }));
             }
-            Change::Delete(watch) => {
+            TableChange::Delete(watch) => {
                 self.disable(watch, Ending::Released);
                 self.rows[index(watch)].state = WatchState::Deleted;
-                self.journal.push(Entry::Disarmed { watch, reason: "deleted".into() });
+                self.journal.push(JournalEntry::Disarmed { watch, reason: "deleted".into() });
             }
-            Change::StopHolding => {
+            TableChange::StopHolding => {
                 for row in &mut self.rows {
                     row.watch.stops = false;
                 }
-                self.journal.extend(self.spaces.keys().map(|&space| Entry::HooksChanged(space)));
+                self.journal.extend(self.spaces.keys().map(|&space| JournalEntry::HooksChanged(space)));
             }
-            Change::AddSpace { space, loader_hook } => {
+            TableChange::AddSpace { space, loader_hook } => {
                 self.spaces.insert(space, Space { loader_hook, ..Space::default() });
             }
-            Change::CopySpace { parent, child } => self.copy_space(parent, child),
-            Change::DropSpace(space) => self.drop_space(space),
-            Change::AwaitLibraries(id, awaits) => {
+            TableChange::CopySpace { parent, child } => self.copy_space(parent, child),
+            TableChange::DropSpace(space) => self.drop_space(space),
+            TableChange::AwaitLibraries(id, awaits) => {
                 if let Some(space) = self.spaces.get_mut(&id).filter(|space| space.awaits_libraries != awaits)
                 {
                     space.awaits_libraries = awaits;
-                    self.journal.push(Entry::HooksChanged(id));
+                    self.journal.push(JournalEntry::HooksChanged(id));
                 }
             }
-            Change::Waypoints(id, addresses) => {
+            TableChange::Waypoints(id, addresses) => {
                 if let Some(space) = self.spaces.get_mut(&id).filter(|space| space.waypoints != addresses) {
                     space.waypoints = addresses;
-                    self.journal.push(Entry::HooksChanged(id));
+                    self.journal.push(JournalEntry::HooksChanged(id));
                 }
             }
-            Change::IfuncResolved { space, resolver, chosen } => {
+            TableChange::IfuncResolved { space, resolver, chosen } => {
                 self.spaces.entry(space).and_modify(|space| space.resolved_ifuncs.push((resolver, chosen)));
             }
-            Change::Place { space, watch, placement } => self.place(space, watch, placement),
-            Change::Unplace { space, watch, reason, ending } => self.unplace(space, watch, reason, ending),
-            Change::Begin { instance, heir_of } => self.begin(instance.into(), heir_of),
-            Change::Renew(instance) => self.journal.push(Entry::Renewed(instance)),
-            Change::End(instance, ending) => self.end_one(&instance, ending),
-            Change::Probe { probe, most } => self.add_probe(probe.into(), most),
-            Change::DropOwner(space, owner) => self.drop_owner(space, owner),
-            Change::Population { space, watch, change } => self.populate(space, watch, change),
+            TableChange::Place { space, watch, placement } => self.place(space, watch, placement),
+            TableChange::Unplace { space, watch, reason, ending } => {
+                self.unplace(space, watch, reason, ending)
+            }
+            TableChange::Begin { instance, inherited_from } => self.begin(instance.into(), inherited_from),
+            TableChange::Renew(instance) => self.journal.push(JournalEntry::Renewed(instance)),
+            TableChange::End(instance, ending) => self.end_one(&instance, ending),
+            TableChange::Probe { probe, most } => self.add_probe(probe.into(), most),
+            TableChange::DropOwner(space, owner) => self.drop_owner(space, owner),
+            TableChange::Population { space, watch, change } => self.populate(space, watch, change),
         }
     }
 
-    fn begin(&mut self, instance: Rc<Instance>, heir_of: Option<ValueId>) {
+    fn begin(&mut self, instance: Rc<Instance>, inherited_from: Option<ValueId>) {
         let Some(space) = self.spaces.get_mut(&instance.space) else { return };
         if let Some(key) = key_by_object(&instance) {
             space.wide_in_objects.insert(key, instance.clone());
@@ -161,7 +163,7 @@ impl Table {
             }
             space.instances.entry(instance.owner()).or_default().push(instance.clone());
         }
-        self.journal.push(Entry::Began { instance, heir_of });
+        self.journal.push(JournalEntry::Began { instance, inherited_from });
     }
 
     fn end_one(&mut self, instance: &Rc<Instance>, ending: Ending) {
@@ -170,7 +172,7 @@ impl Table {
             && self.is_live(instance)
         {
             self.spaces.entry(instance.space).and_modify(|space| drop(space.wide_in_objects.remove(&key)));
-            self.journal.push(Entry::Ended(instance.clone(), ending));
+            self.journal.push(JournalEntry::Ended(instance.clone(), ending));
         }
     }
 
@@ -198,22 +200,22 @@ impl Table {
             &PopulationChange::Counted(made) => {
                 (tally.was_called, tally.made) = (true, tally.made.max(made));
                 if last_nth.is_some_and(|last| made >= last) {
-                    self.journal.push(Entry::HooksChanged(id));
+                    self.journal.push(JournalEntry::HooksChanged(id));
                 }
             }
             PopulationChange::Set(life) => {
                 tally.has_picked |= life.watched.is_some();
-                self.journal.push(Entry::HooksChanged(id));
+                self.journal.push(JournalEntry::HooksChanged(id));
             }
             PopulationChange::Remove(_) | PopulationChange::Unprobed(_) => {
-                self.journal.push(Entry::HooksChanged(id))
+                self.journal.push(JournalEntry::HooksChanged(id))
             }
             PopulationChange::Calls { tid, then, .. } => {
                 let makes = |function: usize| {
-                    lifecycle.is_some_and(|lifecycle| lifecycle.hooked[function].duty == Duty::Makes)
+                    lifecycle.is_some_and(|lifecycle| lifecycle.hooked[function].role == HookRole::Makes)
                 };
                 tally.was_called |= then.iter().any(|call| makes(call.function));
-                self.journal.push(Entry::CallsChanged(id, *tid));
+                self.journal.push(JournalEntry::CallsChanged(id, *tid));
             }
         }
         population.apply(change);
@@ -227,13 +229,13 @@ impl Table {
         probes.sort_by_key(|probe| probe.offset_in_head().unwrap_or(u64::MAX));
         let heads = probes.partition_point(|probe| probe.offset_in_head().is_some());
         ended.extend(probes.drain((heads + most).min(probes.len())..));
-        self.journal.extend(ended.into_iter().map(|old| Entry::Ended(old, Ending::Released)));
-        self.journal.push(Entry::Began { instance: probe, heir_of: None });
+        self.journal.extend(ended.into_iter().map(|old| JournalEntry::Ended(old, Ending::Released)));
+        self.journal.push(JournalEntry::Began { instance: probe, inherited_from: None });
     }
 
     fn disable(&mut self, watch: WatchId, ending: Ending) {
         self.rows[index(watch)].state = WatchState::Disabled;
-        self.journal.push(Entry::Disabled);
+        self.journal.push(JournalEntry::Disabled);
         for space in self.spaces() {
             self.unplace(space, watch, None, ending);
         }
@@ -260,7 +262,7 @@ impl Table {
             .filter_map(Placement::resolved)
             .any(|resolved| resolved.place.lifecycle.is_some())
         {
-            self.journal.push(Entry::HooksChanged(child));
+            self.journal.push(JournalEntry::HooksChanged(child));
         }
         self.spaces.insert(child, copy);
     }
@@ -282,7 +284,7 @@ impl Table {
             row.in_library.get_or_insert(resolved.in_library);
         }
         space.placements.insert(watch, placement);
-        self.journal.push(Entry::Placed(id, watch));
+        self.journal.push(JournalEntry::Placed(id, watch));
     }
 
     fn unplace(&mut self, id: SpaceId, watch: WatchId, reason: Option<String>, ending: Ending) {
@@ -291,11 +293,11 @@ impl Table {
         space.populations.remove(&watch);
         let in_objects =
             space.wide_in_objects.extract_if((watch, Addr::NULL)..=(watch, Addr::new(u64::MAX)), |_, _| true);
-        self.journal.extend(in_objects.map(|(_, instance)| Entry::Ended(instance, ending)));
+        self.journal.extend(in_objects.map(|(_, instance)| JournalEntry::Ended(instance, ending)));
         for owner in space.instances.keys().copied().chain([None]).collect::<Vec<_>>() {
             self.end_at_most(usize::MAX, (id, owner), |instance| instance.watch == watch, ending);
         }
-        self.journal.push(Entry::HooksChanged(id));
+        self.journal.push(JournalEntry::HooksChanged(id));
         let row = &mut self.rows[index(watch)];
         row.places -= usize::from(placement.resolved().is_some());
         if let (Some(reason), 0) = (reason, row.places) {
@@ -303,7 +305,7 @@ impl Table {
             if row.watch.fixed.is_some() {
                 row.state = WatchState::Disabled;
             }
-            self.journal.push(Entry::Disarmed { watch, reason });
+            self.journal.push(JournalEntry::Disarmed { watch, reason });
         }
     }
 
@@ -320,11 +322,11 @@ impl Table {
         let orphans = probes.extract_if(.., |probe| {
             probe.owner() == owner && probe.whole().is_some_and(|whole| is_meant(whole))
         });
-        self.journal.extend(orphans.map(|probe| Entry::Ended(probe, ending)));
+        self.journal.extend(orphans.map(|probe| JournalEntry::Ended(probe, ending)));
         let Some(owned) = all.get_mut(&owner) else { return };
         for instance in owned.extract_if(.., |instance| is_meant(instance)).take(most) {
             wide.remove(&instance);
-            self.journal.push(Entry::Ended(instance, ending));
+            self.journal.push(JournalEntry::Ended(instance, ending));
         }
         if owned.is_empty() {
             all.remove(&owner);

@@ -5,7 +5,7 @@
 
 use super::announcer::Announcer;
 use super::triggers::{self, Effects, TriggerView};
-use super::{Change, Ending, Entry, Surroundings, Table, Trigger, Variables, Watch};
+use super::{Ending, EngineView, JournalEntry, Table, TableChange, Trigger, Variables, Watch};
 use crate::model::{Context, Error, ErrorKind, Remark, Result, SpaceId, WatchId, plural};
 use crate::plan::{Wide, admission};
 use crate::sizer::{MAX_PLACES, Object};
@@ -47,12 +47,12 @@ impl Watches {
         &mut self.variables
     }
 
-    pub fn apply(&mut self, change: Change) {
+    pub fn apply(&mut self, change: TableChange) {
         self.table.apply(change);
     }
 
     /// Runs each trigger on the table as the ones before it have left it.
-    pub fn react(&mut self, triggers: Vec<Trigger>, engine: &mut Surroundings) -> Reaction {
+    pub fn react(&mut self, triggers: Vec<Trigger>, engine: &mut EngineView) -> Reaction {
         let known = self.table.journal.len();
         let reaction = self.run(triggers, engine);
         self.make_room(known, engine);
@@ -61,17 +61,17 @@ impl Watches {
 
     /// Makes wide what no longer fits because of the journal's entries from index `known` on. That adds entries, so
     /// it repeats until nothing changes.
-    fn make_room(&mut self, mut known: usize, engine: &mut Surroundings) {
+    fn make_room(&mut self, mut known: usize, engine: &mut EngineView) {
         while engine.planner.capabilities().wide != Wide::Off && known < self.table.journal.len() {
             let mut grown = BTreeMap::<SpaceId, BTreeSet<Option<Context>>>::new();
             for entry in &self.table.journal[known..] {
                 match entry {
                     // A wide instance has a slot kept for it in every thread.
-                    Entry::Began { instance, .. } if instance.whole().is_none() => {
+                    JournalEntry::Began { instance, .. } if instance.whole().is_none() => {
                         let owner = if instance.is_wide() { None } else { instance.owner() };
                         grown.entry(instance.space).or_default().insert(owner);
                     }
-                    Entry::Placed(space, _) => drop(grown.entry(*space).or_default().insert(None)),
+                    JournalEntry::Placed(space, _) => drop(grown.entry(*space).or_default().insert(None)),
                     _ => {}
                 }
             }
@@ -82,7 +82,7 @@ impl Watches {
     }
 
     /// Runs triggers depth first: those that a trigger asks for come before the rest.
-    fn run(&mut self, mut triggers: Vec<Trigger>, engine: &mut Surroundings) -> Reaction {
+    fn run(&mut self, mut triggers: Vec<Trigger>, engine: &mut EngineView) -> Reaction {
         let mut reaction = Reaction::default();
         triggers.reverse();
         while let Some(trigger) = triggers.pop() {
@@ -101,11 +101,7 @@ impl Watches {
 
     /// Places enabled watches in every space. It is enough that one space has the name. After an error, the caller
     /// takes the watches back.
-    pub fn place_everywhere(
-        &mut self,
-        watches: &[WatchId],
-        engine: &mut Surroundings,
-    ) -> Result<Vec<Remark>> {
+    pub fn place_everywhere(&mut self, watches: &[WatchId], engine: &mut EngineView) -> Result<Vec<Remark>> {
         let (spaces, mut remarks) = (self.table.spaces(), Vec::new());
         if spaces.is_empty() && !engine.target.awaits_processes() {
             return Err(Error::new("the target has ended, so there is nothing to watch")
@@ -167,9 +163,9 @@ impl Watches {
     /// nothing.
     pub fn add_dormant(&mut self, watch: Watch, is_deleted: bool) {
         let (id, known) = (self.table.next_id(), self.table.journal.len());
-        self.apply(Change::Add(watch.into()));
-        let disable = Change::Disable { watch: id, reason: None, ending: Ending::Released };
-        self.apply(if is_deleted { Change::Delete(id) } else { disable });
+        self.apply(TableChange::Add(watch.into()));
+        let disable = TableChange::Disable { watch: id, reason: None, ending: Ending::Released };
+        self.apply(if is_deleted { TableChange::Delete(id) } else { disable });
         self.table.journal.truncate(known);
         self.dormant = id.number;
     }
@@ -201,12 +197,12 @@ impl Watches {
     }
 
     /// What has changed since the last call.
-    pub fn take_journal(&mut self) -> Vec<Entry> {
+    pub fn take_journal(&mut self) -> Vec<JournalEntry> {
         std::mem::take(&mut self.table.journal)
     }
 
     /// What to tell the user of those changes, once they are armed.
-    pub fn announce(&mut self, journal: &[Entry], tasks: &Tasks) -> Vec<super::Announcement> {
+    pub fn announce(&mut self, journal: &[JournalEntry], tasks: &Tasks) -> Vec<super::Announcement> {
         self.announcer.announce(journal, &self.table, tasks)
     }
 
@@ -247,8 +243,8 @@ impl Watches {
         unarmed.into_iter().map(error).chain(empty).collect()
     }
 
-    fn view<'a>(&'a self, engine: &'a mut Surroundings) -> TriggerView<'a> {
-        let Surroundings { ref mut target, planner, activity, hits, starting } = *engine;
+    fn view<'a>(&'a self, engine: &'a mut EngineView) -> TriggerView<'a> {
+        let EngineView { ref mut target, planner, activity, hits, starting } = *engine;
         let (table, variables, target) = (&self.table, &self.variables, target.reborrow());
         TriggerView { table, variables, target, planner, activity, hits, starting }
     }

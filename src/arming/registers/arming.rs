@@ -7,7 +7,7 @@
 //! The caller must take traps and counts regularly, and call [`Arming::sweep`] after it has done so.
 
 use super::backend::{
-    Anchor, Backend, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, Stop, Unrecorded,
+    Anchor, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, SlotBackend, Stop, Unrecorded,
 };
 use super::event::total_count;
 use super::guard::RateGuard;
@@ -40,9 +40,9 @@ struct Inserted {
 /// The breakpoints of every context, and the backends that carry them.
 pub struct Arming {
     /// The backend for breakpoints that let their thread run. Without one, every breakpoint holds.
-    stream: Option<Box<dyn Backend>>,
+    stream: Option<Box<dyn SlotBackend>>,
     /// The backend for breakpoints that hold their thread.
-    hold: Box<dyn Backend>,
+    hold: Box<dyn SlotBackend>,
     guard: Option<RateGuard>,
     registry: Registry,
     inserted: FxHashMap<Context, Vec<Inserted>>,
@@ -62,8 +62,8 @@ pub struct Arming {
 impl Arming {
     /// With a `guard`, a breakpoint that fires too often is switched off.
     pub fn new(
-        stream: Option<Box<dyn Backend>>,
-        hold: Box<dyn Backend>,
+        stream: Option<Box<dyn SlotBackend>>,
+        hold: Box<dyn SlotBackend>,
         inherit: Option<Inherit>,
         guard: Option<RateGuard>,
     ) -> Self {
@@ -299,7 +299,7 @@ impl Arming {
         }
     }
 
-    /// Takes up to `limit` recorded traps. The result is that of [`Backend::drain`].
+    /// Takes up to `limit` recorded traps. The result is that of [`SlotBackend::drain`].
     pub fn drain(&mut self, firings: &mut impl Extend<Firing>, limit: usize) -> bool {
         let mut traps = Vec::new();
         let more = self.stream.as_mut().is_some_and(|stream| stream.drain(&mut traps, limit));

@@ -1,6 +1,6 @@
 //! The one interface behind which the ways of catching a trap differ.
 //!
-//! A [`Backend`] inserts and removes breakpoints, and hands out their traps. A backend that can drop traps in the
+//! A [`SlotBackend`] inserts and removes breakpoints, and hands out their traps. A backend that can drop traps in the
 //! kernel also gives a [`KernelFilter`]. Everything that all backends would do alike is left to
 //! [`Arming`](super::Arming).
 
@@ -73,7 +73,7 @@ pub struct FreeSlots(pub [usize; 4]);
 /// must change and in what order is decided once, in [`Arming`](super::Arming), for all backends.
 /// Its one obligation is that no trap goes missing: each comes out of `drain` or `collect`, or is added
 /// to the counts.
-pub trait Backend {
+pub trait SlotBackend {
     /// Sets a breakpoint up. The events are returned disabled. After a refusal nothing is left over.
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal>;
 
@@ -134,7 +134,7 @@ pub struct Stop<'a> {
     pub threads: &'a mut dyn ThreadControl,
 }
 
-/// What [`Backend::collect`] has found at a stop.
+/// What [`SlotBackend::collect`] has found at a stop.
 #[derive(Default)]
 pub struct Collected {
     /// The traps, oldest first.

@@ -2,14 +2,14 @@
 //!
 //! A breakpoint's count is read once, when the breakpoint is removed.
 
-use super::backend::{Backend, Counts, Events, Insertion, Unrecorded};
+use super::backend::{Counts, Events, Insertion, SlotBackend, Unrecorded};
 use super::event::{attributes_of, open_on};
 use super::refusal::Refusal;
 use crate::model::{BreakpointId, Context};
 
 pub struct Counter;
 
-impl Backend for Counter {
+impl SlotBackend for Counter {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let mut attributes = attributes_of(insertion);
         attributes.__bindgen_anon_1.sample_period = 0;

@@ -1,7 +1,7 @@
 //! Sets the debug registers, and fetches their traps.
 //!
 //! [`Arming`] keeps each context's breakpoints equal to what the planner wants. It works through two
-//! [`Backend`](backend::Backend)s. The *holding* one (`hold`) stops a thread at its trap. The *streaming* one lets
+//! [`SlotBackend`](backend::SlotBackend)s. The *holding* one (`hold`) stops a thread at its trap. The *streaming* one lets
 //! the thread run on, and is `sample`, `counter` or the recorder in `arming/bpf`. Nearly all of them start from the
 //! perf event that `event` describes.
 //!

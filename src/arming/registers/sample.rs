@@ -5,7 +5,7 @@
 //! values must come from the instruction. Losses are found by comparing each event's count with the samples that have
 //! arrived.
 
-use super::backend::{Backend, Counts, Events, FreeSlots, Insertion, Unrecorded};
+use super::backend::{Counts, Events, FreeSlots, Insertion, SlotBackend, Unrecorded};
 use super::event::{attributes_of, free_slots, total_count};
 use super::guard::lock;
 use super::refusal::{Refusal, setup_failure};
@@ -138,7 +138,7 @@ impl Sampler {
     }
 }
 
-impl Backend for Sampler {
+impl SlotBackend for Sampler {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let &Insertion { context, id, .. } = insertion;
         let mut attributes = attributes_of(insertion);

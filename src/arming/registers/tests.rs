@@ -1,6 +1,6 @@
 //! What [`Arming`] asks of its backends, and in which order.
 
-use super::backend::{Backend, Collected, Counts, Events, Insertion, Stop};
+use super::backend::{Collected, Counts, Events, Insertion, SlotBackend, Stop};
 use super::refusal::Refusal;
 use super::{Arming, Shortfall};
 use crate::model::{
@@ -25,7 +25,7 @@ struct Script {
 
 struct Recording(Rc<RefCell<Script>>);
 
-impl Backend for Recording {
+impl SlotBackend for Recording {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let (mut state, addr) = (self.0.borrow_mut(), insertion.breakpoint.slot.addr.get());
         if state.refused == Some(addr) {

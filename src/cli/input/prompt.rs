@@ -5,7 +5,7 @@
 //! being edited are printed above the prompt.
 
 use super::script::{CommandBuffer, send};
-use crate::front::Input;
+use crate::front::UserInput;
 use crate::model::{Error, Result, is_invisible};
 use crate::spec::COMMANDS;
 use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
@@ -62,7 +62,7 @@ fn owner(text: &str) -> Option<&str> {
 }
 
 /// Completes the names of commands by itself, and asks the session for the target's names.
-struct Completion(SyncSender<Input>);
+struct Completion(SyncSender<UserInput>);
 
 impl rustyline::completion::Completer for Completion {
     type Candidate = String;
@@ -82,7 +82,7 @@ impl rustyline::completion::Completer for Completion {
         }
         let (reply, names) = channel();
         let owner = owner(before).map(str::to_owned);
-        send(&self.0, Input::Complete { owner, prefix: word.to_owned(), reply });
+        send(&self.0, UserInput::Complete { owner, prefix: word.to_owned(), reply });
         let mut names = names.recv_timeout(Duration::from_secs(5)).unwrap_or_default();
         // The names come from the target, and rustyline would print a control character in them as it is.
         names.retain(|name| !name.contains(is_invisible));
@@ -109,7 +109,11 @@ fn history_file() -> Option<PathBuf> {
 }
 
 /// The prompt's thread. It ends at the end of input, or when the session has ended.
-fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<Input>, ready: &Receiver<()>) {
+fn read_lines(
+    mut editor: Editor<Completion, FileHistory>,
+    inputs: &SyncSender<UserInput>,
+    ready: &Receiver<()>,
+) {
     let (history, mut lines) = (history_file(), CommandBuffer::default());
     if let Some(path) = &history {
         let _ = editor.load_history(path);
@@ -122,14 +126,14 @@ fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<I
                 if let Some(path) = &history {
                     let _ = editor.append_history(path);
                 }
-                lines.add(&line).map(Input::Commands)
+                lines.add(&line).map(UserInput::Commands)
             }
             Err(ReadlineError::Interrupted) => {
                 lines.take();
-                Some(Input::Interrupt)
+                Some(UserInput::Interrupt)
             }
             Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
-                Some(Input::Commands(lines.take()))
+                Some(UserInput::Commands(lines.take()))
             }
             Err(_) => return,
         };
@@ -141,7 +145,7 @@ fn read_lines(mut editor: Editor<Completion, FileHistory>, inputs: &SyncSender<I
 
 impl Prompt {
     /// Starts the prompt's thread, which sends each command to `inputs`.
-    pub fn start(inputs: SyncSender<Input>) -> Result<Self> {
+    pub fn start(inputs: SyncSender<UserInput>) -> Result<Self> {
         let config = Config::builder().completion_type(CompletionType::List).behavior(Behavior::PreferTerm);
         let failed = |error| {
             Error::new(format!("cannot set up the prompt: {error}"))

@@ -6,8 +6,8 @@
 use super::prompt::Prompt;
 use crate::cli::args::SessionArgs;
 use crate::cli::files::is_standard;
-use crate::front::{FilesInUse, Input, Script};
-use crate::model::{Error, Result, Source, decode_text};
+use crate::front::{FilesInUse, Script, UserInput};
+use crate::model::{Error, Result, SourceText, decode_text};
 use crate::session::wake;
 use crate::spec::{Command, CommandKind, MAX_SCRIPT_BYTES, open_blocks_after, parse_script};
 use std::io::{self, BufRead, IsTerminal, Read};
@@ -35,7 +35,7 @@ impl CommandBuffer {
 
     /// Adds a line. Returns all the gathered text once it is complete, or has an error for the session to
     /// report.
-    pub fn add(&mut self, line: &str) -> Option<Arc<Source>> {
+    pub fn add(&mut self, line: &str) -> Option<Arc<SourceText>> {
         let is_first = !self.is_open();
         self.text += line.trim_end_matches('\n');
         self.text.push('\n');
@@ -55,8 +55,8 @@ impl CommandBuffer {
     }
 
     /// Empties the buffer, and returns its text whether that is complete or not.
-    pub fn take(&mut self) -> Arc<Source> {
-        Source::unnamed(std::mem::take(&mut self.text))
+    pub fn take(&mut self) -> Arc<SourceText> {
+        SourceText::unnamed(std::mem::take(&mut self.text))
     }
 }
 
@@ -75,22 +75,22 @@ fn commands_in(bytes: &[u8], name: &str) -> Result<String> {
 }
 
 /// Sends `input` to the session, and wakes its event loop. Returns false if the session has ended.
-pub fn send(inputs: &SyncSender<Input>, input: Input) -> bool {
+pub fn send(inputs: &SyncSender<UserInput>, input: UserInput) -> bool {
     let sent = inputs.send(input).is_ok();
     wake();
     sent
 }
 
 /// The thread that reads commands from a standard input that is no terminal.
-fn read_pipe(inputs: SyncSender<Input>) {
+fn read_pipe(inputs: SyncSender<UserInput>) {
     let (mut lines, mut line) = (CommandBuffer::default(), Vec::new());
     while io::stdin().lock().take(READ_LIMIT).read_until(b'\n', &mut line).is_ok_and(|len| len > 0) {
         let input = match commands_in(&line, "a line of standard input") {
-            Ok(text) => lines.add(&text).map(Input::Commands),
+            Ok(text) => lines.add(&text).map(UserInput::Commands),
             // After a line that is not text, the rest is no script either, and may never end.
             Err(error) => {
                 lines.take();
-                send(&inputs, Input::Unreadable(error));
+                send(&inputs, UserInput::Unreadable(error));
                 break;
             }
         };
@@ -100,7 +100,7 @@ fn read_pipe(inputs: SyncSender<Input>) {
         line.clear();
     }
     if lines.is_open() {
-        send(&inputs, Input::Commands(lines.take()));
+        send(&inputs, UserInput::Commands(lines.take()));
     }
     drop(inputs);
     wake();
@@ -116,7 +116,7 @@ fn parse_file(path: &Path) -> Result<Vec<Command>> {
     if bytes.starts_with(b"\x7fELF") {
         return Err(refusal(format!("{name} is a program, not a script")));
     }
-    parse_script(&Arc::new(Source { text: commands_in(&bytes, &name)?, file: Some(name) }))
+    parse_script(&Arc::new(SourceText { text: commands_in(&bytes, &name)?, file: Some(name) }))
 }
 
 /// Opens the source of the session's commands, with the prompt if that is the source. A script is refused if
@@ -133,7 +133,7 @@ pub fn open(args: &SessionArgs, in_use: &FilesInUse) -> Result<(Script, Option<P
         return Ok((Script::Pipe(inputs), None));
     }
     let mut commands = path.map(parse_file).transpose()?.unwrap_or_default();
-    let inline = Source { file: Some("-e".into()), text: args.commands.join("\n") };
+    let inline = SourceText { file: Some("-e".into()), text: args.commands.join("\n") };
     commands.extend(parse_script(&Arc::new(inline))?);
     for command in commands.iter().flat_map(Command::with_nested) {
         if let CommandKind::Core(path) = &command.kind {

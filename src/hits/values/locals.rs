@@ -10,7 +10,7 @@ use crate::arch;
 use crate::hits::{Message, Views};
 use crate::model::{Bytes, Context, Instance, Tid, Trap};
 use crate::plan::Capabilities;
-use crate::watch::{CallState, Entry, call_state, is_lent};
+use crate::watch::{CallState, JournalEntry, call_state, is_lent};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
@@ -39,9 +39,9 @@ fn needs_comparing(instance: &Instance, can: &Capabilities) -> bool {
 
 impl Locals {
     /// Makes the thread of each new local in the table's `journal` stop at syscalls, if that local needs it.
-    pub fn follow(&mut self, journal: &[Entry], views: &mut Views) {
+    pub fn follow(&mut self, journal: &[JournalEntry], views: &mut Views) {
         for entry in journal {
-            if let Entry::Began { instance, .. } = entry
+            if let JournalEntry::Began { instance, .. } = entry
                 && let Some(Context::Thread(tid)) = instance.owner()
                 && needs_comparing(instance, views.can)
             {

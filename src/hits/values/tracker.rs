@@ -14,7 +14,7 @@ use crate::model::{
 };
 use crate::plan::Capabilities;
 use crate::target::Tasks;
-use crate::watch::{Ending, Entry};
+use crate::watch::{Ending, JournalEntry};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
 
@@ -86,15 +86,17 @@ impl Values {
     /// cannot trap, and a last one misses no write. `is_assembling` is as for [`compare`](Self::compare).
     pub fn follow(
         &mut self,
-        journal: &[Entry],
+        journal: &[JournalEntry],
         is_assembling: impl Fn(&Instance) -> bool,
         views: &mut Views,
     ) {
         for entry in journal {
             match entry {
-                Entry::Began { instance, heir_of } => self.begin(instance, *heir_of, views),
-                Entry::Renewed(instance) => self.start(instance.id, None, &views.target),
-                Entry::Ended(instance, ending) => {
+                JournalEntry::Began { instance, inherited_from } => {
+                    self.begin(instance, *inherited_from, views)
+                }
+                JournalEntry::Renewed(instance) => self.start(instance.id, None, &views.target),
+                JournalEntry::Ended(instance, ending) => {
                     if outlives_its_watching(instance, *ending, journal, views) && !is_assembling(instance) {
                         self.compare_before_end(instance, views);
                     }
@@ -299,9 +301,14 @@ impl Values {
 
 /// Whether an instance that has just ended still has its memory, in a process that tripline holds: its pointer has
 /// moved or was written again, its object is about to be freed, or the user has removed its watch.
-fn outlives_its_watching(instance: &Instance, ending: Ending, journal: &[Entry], views: &Views) -> bool {
+fn outlives_its_watching(
+    instance: &Instance,
+    ending: Ending,
+    journal: &[JournalEntry],
+    views: &Views,
+) -> bool {
     let identity = |instance: &Instance| (instance.watch, instance.space, instance.owner(), instance.range);
-    let takes_over = |entry: &Entry| matches!(entry, Entry::Began { instance: next, .. } if identity(next) == identity(instance));
+    let takes_over = |entry: &JournalEntry| matches!(entry, JournalEntry::Began { instance: next, .. } if identity(next) == identity(instance));
     let has_threads = views.target.find_space(instance.space).is_some()
         && !views.target.contexts(instance.space).is_empty();
     let keeps_memory = match ending {

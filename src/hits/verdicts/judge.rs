@@ -11,7 +11,7 @@ use crate::hits::Views;
 use crate::hits::ledger::{Ledger, Reason};
 use crate::hits::traps::CandidateHit;
 use crate::model::{Access, Addr, Bytes, Environment, Frame, Input, Instance, Moment, Trap};
-use crate::plan::{SiteFacts, Verdict};
+use crate::plan::{SiteFacts, SiteVerdict};
 use crate::target::{Memory, ThreadControl};
 use crate::watch::Variables;
 use std::ops::RangeInclusive;
@@ -166,9 +166,9 @@ impl Judge {
         let layout = &instance.placed.layout;
         let is_other_access = instance.access() == Access::Read && *access == Access::Write;
         let verdict = match (is_other_access, allowed && by_address) {
-            (true, _) => Verdict::Ignored,
-            (_, true) => Verdict::Allowed,
-            _ => Verdict::Judge,
+            (true, _) => SiteVerdict::Ignored,
+            (_, true) => SiteVerdict::Allowed,
+            _ => SiteVerdict::Judge,
         };
         teach(candidate, verdict, views);
         if is_other_access {
@@ -288,7 +288,7 @@ fn is_allocators(candidate: &mut CandidateHit, views: &mut Views) -> bool {
 /// Tells the kernel's filter how to treat this instruction from now on.
 fn teach(
     CandidateHit { trap, breakpoint, accessor, .. }: &CandidateHit,
-    verdict: Verdict,
+    verdict: SiteVerdict,
     views: &mut Views,
 ) {
     let is_consulted =

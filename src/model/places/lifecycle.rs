@@ -61,7 +61,7 @@ impl SizeGuess {
 
 /// What a call of a hooked function means for the objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Duty {
+pub enum HookRole {
     /// The function returns a new object.
     Makes,
     /// The function is given an object, at the place's site with this index.
@@ -74,7 +74,7 @@ pub enum Duty {
     Returns,
 }
 
-impl Duty {
+impl HookRole {
     /// Whether the function's result is needed, so that its return must be hooked too.
     pub fn needs_return(self) -> bool {
         matches!(self, Self::Makes | Self::Allocates | Self::Returns)
@@ -86,7 +86,7 @@ impl Duty {
 pub struct Hooked {
     pub name: Arc<str>,
     pub addr: Addr,
-    pub duty: Duty,
+    pub role: HookRole,
     /// The memory that a call is given or returns.
     pub blocks: Vec<Block>,
     /// The function's parameters are not known, so `blocks` are guesses, and only the first that fits counts.
@@ -160,12 +160,12 @@ impl Block {
 
 impl Hooked {
     /// A hook that a debug register carries, and that is needed.
-    pub fn new(name: &str, addr: Addr, duty: Duty, blocks: Vec<Block>) -> Self {
+    pub fn new(name: &str, addr: Addr, role: HookRole, blocks: Vec<Block>) -> Self {
         let (carrier, rank) = (Carrier::Register, Rank::Needed);
         Self {
             name: name.into(),
             addr,
-            duty,
+            role,
             blocks,
             are_blocks_guessed: false,
             new_size: Vec::new(),
@@ -178,7 +178,7 @@ impl Hooked {
 
     /// Whether a thread that calls the function needs a debug register for the return.
     pub fn returns_by_register(&self) -> bool {
-        self.duty.needs_return() && matches!(self.carrier, Carrier::Register | Carrier::Uprobe)
+        self.role.needs_return() && matches!(self.carrier, Carrier::Register | Carrier::Uprobe)
     }
 
     pub fn enters_by_register(&self) -> bool {
@@ -205,12 +205,12 @@ impl Lifecycle {
     /// Whether the next call of `hooked` can matter.
     pub fn is_awaited(&self, hooked: &Hooked, census: Census) -> bool {
         let may_come = self.last_nth.is_none_or(|last| census.made < last);
-        match hooked.duty {
-            Duty::Makes | Duty::Receives(_) => may_come,
-            Duty::Returns => true,
-            Duty::Ends => census.live.len > 0 || self.is_in_kernel && may_come,
+        match hooked.role {
+            HookRole::Makes | HookRole::Receives(_) => may_come,
+            HookRole::Returns => true,
+            HookRole::Ends => census.live.len > 0 || self.is_in_kernel && may_come,
             // A call that has begun before a block is freed can still return it.
-            Duty::Allocates => may_come || census.live.len > 0 || census.freed.len > 0,
+            HookRole::Allocates => may_come || census.live.len > 0 || census.freed.len > 0,
         }
     }
 }

@@ -2,13 +2,13 @@
 //! hint.
 
 use super::style::Style;
-use crate::model::{Error, Source, Span, printable};
+use crate::model::{Error, SourceText, Span, printable};
 
 /// How many characters of a long line are shown on each side of the fault, and of the fault itself.
 const CONTEXT: usize = 60;
 
 /// The line of `source` that holds `span`, with carets under the span, and its position if it is from a file.
-fn excerpt(source: &Source, span: Span, style: Style) -> String {
+fn excerpt(source: &SourceText, span: Span, style: Style) -> String {
     let shown = |text: &str| printable(&text.replace('\t', " ")).into_owned();
     let before = shown(source.slice(Span::new(0, span.start)).rsplit('\n').next().unwrap_or_default());
     let rest = source.slice(Span::new(span.start, source.text.len())).lines().next().unwrap_or_default();

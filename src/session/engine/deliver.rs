@@ -11,7 +11,7 @@ use crate::hits::{Hits, Locals, Message, Values, Views};
 use crate::model::{Event, Hook, Purpose, Remark, Trap};
 use crate::session::Catch;
 use crate::target::SyscallReason;
-use crate::watch::{Announcement, Change, Trigger};
+use crate::watch::{Announcement, TableChange, Trigger};
 use std::sync::Arc;
 
 impl Engine {
@@ -89,7 +89,7 @@ impl Engine {
         self.outbox.push(Message::Trigger(trigger));
     }
 
-    pub(super) fn post_change(&mut self, change: Change) {
+    pub(super) fn post_change(&mut self, change: TableChange) {
         self.post_trigger(Trigger::Direct(change));
     }
 

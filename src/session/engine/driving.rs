@@ -7,7 +7,7 @@ use super::timeline::Scheduled;
 use super::{Engine, Reconciler, disabling};
 use crate::model::Result;
 use crate::target::TargetEvent;
-use crate::watch::Change;
+use crate::watch::TableChange;
 
 /// How long a thread may take to stop.
 const PATIENCE_NS: u64 = 3_000_000_000;
@@ -142,7 +142,7 @@ impl Engine {
             self.post_change(disabling(watch, None));
         }
         for space in self.watches.table().spaces() {
-            self.post_change(Change::AwaitLibraries(space, false));
+            self.post_change(TableChange::AwaitLibraries(space, false));
         }
         self.clear_waypoints();
         // A trap that comes while its breakpoint is being removed is still reported.

@@ -35,7 +35,7 @@ use crate::hits::{Hits, Ledger, Locals, Message, Outbox, Values};
 use crate::model::{Activity, Context, Method, Pid, Remark, SpaceId, Summary, Tid};
 use crate::plan::{Capabilities, Planner};
 use crate::target::{StopReason, TargetEvent, Tasks, ThreadControl};
-use crate::watch::{Change, Trigger, Watches};
+use crate::watch::{TableChange, Trigger, Watches};
 use crashes::Crashes;
 use overhead::{Cause, Overhead};
 use reconciler::{ArmingAccount, Reconciler};
@@ -104,7 +104,7 @@ impl Engine {
         let Opened { can, sources, mut tasks, spaces, command, remarks, .. } = opened;
         let (mut watches, filters) = (Watches::default(), &options.filters);
         for space in spaces {
-            watches.apply(Change::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
+            watches.apply(TableChange::AddSpace { space, loader_hook: tasks.space(space).loader().hook });
         }
         let held = tasks.threads().traced().into_iter().map(|(_, tid)| tid);
         let mut engine = Self {

@@ -11,11 +11,11 @@ use crate::explain::TargetView;
 use crate::hits::Message;
 use crate::model::{Addr, Error, ErrorKind, Result, SpaceId, WatchId};
 use crate::plan::admission;
-use crate::watch::{Change, Ending, Reaction, Surroundings, Watches, demand};
+use crate::watch::{Ending, EngineView, Reaction, TableChange, Watches, demand};
 
 /// The change that disables a watch whose traps so far still count. The user is told the `reason`, if there is one.
-pub fn disabling(watch: WatchId, reason: Option<String>) -> Change {
-    Change::Disable { watch, reason, ending: Ending::Released }
+pub fn disabling(watch: WatchId, reason: Option<String>) -> TableChange {
+    TableChange::Disable { watch, reason, ending: Ending::Released }
 }
 
 impl Engine {
@@ -97,7 +97,7 @@ impl Engine {
     }
 
     /// Makes a change that only takes breakpoints away, and so cannot be refused, and reports all up to now.
-    pub fn change(&mut self, change: Change) {
+    pub fn change(&mut self, change: TableChange) {
         self.post_change(change);
         self.update();
         self.catch_up();
@@ -106,7 +106,7 @@ impl Engine {
     /// Has each thread of the space caught at these addresses, and at no others. Fails if the watches leave too
     /// few debug registers.
     pub fn set_waypoints(&mut self, space: SpaceId, addresses: Vec<Addr>) -> Result<()> {
-        self.watches.apply(Change::Waypoints(space, addresses));
+        self.watches.apply(TableChange::Waypoints(space, addresses));
         let (table, planner) = (self.watches.table(), &self.planner);
         let fits = |&context| planner.covers(&demand(table, space, Some(context), false, planner));
         if self.tasks.contexts(space).iter().all(fits) {
@@ -119,7 +119,7 @@ impl Engine {
 
     pub fn clear_waypoints(&mut self) {
         for space in self.watches.table().spaces() {
-            self.watches.apply(Change::Waypoints(space, Vec::new()));
+            self.watches.apply(TableChange::Waypoints(space, Vec::new()));
         }
         self.update();
     }
@@ -129,10 +129,10 @@ impl Engine {
         self.watches.never_armed(|watch| self.sources.hooks.totals(watch))
     }
 
-    fn with_watches<T>(&mut self, work: impl FnOnce(&mut Watches, &mut Surroundings) -> T) -> T {
+    fn with_watches<T>(&mut self, work: impl FnOnce(&mut Watches, &mut EngineView) -> T) -> T {
         let Self { tasks, explainers, planner, activity, hits, state, watches, .. } = self;
         let (target, hits) = (TargetView::new(tasks, explainers), &|watch| hits.ledger().hits(watch));
-        work(watches, &mut Surroundings { target, planner, activity, hits, starting: state.is_starting })
+        work(watches, &mut EngineView { target, planner, activity, hits, starting: state.is_starting })
     }
 
     pub(super) fn with_reconciler<T>(

@@ -10,7 +10,7 @@ use crate::hits::Message;
 use crate::model::{Context, Pid, Record, Tid};
 use crate::session::{Catch, Crashed};
 use crate::target::{ProcessExit, StopReason, SyscallEvent, TargetEvent, Transition};
-use crate::watch::{Change, Trigger};
+use crate::watch::{TableChange, Trigger};
 
 impl Engine {
     /// Follows one event of the target, which happened at `time`.
@@ -167,7 +167,7 @@ impl Engine {
             Transition::SpaceEnded(space) => {
                 self.reconciler.inheritance.space_ended(space, &mut self.sources.registers);
                 self.sources.tell_all(|source, out| source.space_ended(space, out));
-                self.post_change(Change::DropSpace(space));
+                self.post_change(TableChange::DropSpace(space));
             }
             Transition::ContextStarted(space, context) => {
                 self.reconciler.context_started(space, context, &self.tasks);
@@ -187,7 +187,7 @@ impl Engine {
                         .tell_all(|source, out| source.thread_ended(space, tid, &mut self.tasks, out));
                 }
                 self.with_reconciler(|reconciler, step| reconciler.context_ended(space, context, step));
-                self.post_change(Change::DropOwner(space, context));
+                self.post_change(TableChange::DropOwner(space, context));
             }
             Transition::Mapped { space, range, is_anonymous } => {
                 self.with_views(|_, values, _, views| values.note_mapping(space, range, is_anonymous, views));

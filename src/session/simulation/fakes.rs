@@ -1,7 +1,9 @@
 //! The [`World`] behind the engine's two interfaces to the outside.
 
 use super::world::{Excuse, FIRST, Installed, State, World};
-use crate::arming::{Backend, Collected, Counts, Events, FreeSlots, Insertion, Refusal, Stop, Unrecorded};
+use crate::arming::{
+    Collected, Counts, Events, FreeSlots, Insertion, Refusal, SlotBackend, Stop, Unrecorded,
+};
 use crate::model::{
     Addr, BreakpointId, Comm, Context, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters,
 };
@@ -206,7 +208,7 @@ pub struct FakeBackend {
     pub holds: bool,
 }
 
-impl Backend for FakeBackend {
+impl SlotBackend for FakeBackend {
     fn insert(&mut self, &Insertion { context, id, breakpoint, .. }: &Insertion) -> Result<Events, Refusal> {
         let mut world = self.world.borrow_mut();
         let is_refused = world.refusals > 0;

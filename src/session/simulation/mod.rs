@@ -7,7 +7,7 @@ mod world;
 use super::start::{Opened, assemble};
 use super::{Options, Output, Session, Stop, Watch};
 use crate::arch::SlotRules;
-use crate::arming::{Arming, Backend, Inherit, Sources, Uprobes};
+use crate::arming::{Arming, Inherit, SlotBackend, Sources, Uprobes};
 use crate::model::{Event, Hit, Method, Record, Summary};
 use crate::plan::{Capabilities, TargetKind, Untraced};
 use crate::spec::Spec;
@@ -90,7 +90,8 @@ impl Simulation {
             may_protect: Ok(()),
         };
         let world = Rc::new(World::new(inherits, seed, script).into());
-        let backend = |holds| Box::new(FakeBackend { world: Rc::clone(&world), holds }) as Box<dyn Backend>;
+        let backend =
+            |holds| Box::new(FakeBackend { world: Rc::clone(&world), holds }) as Box<dyn SlotBackend>;
         let arming = Arming::new(
             streams.then(|| backend(false)),
             backend(true),

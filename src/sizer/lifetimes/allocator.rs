@@ -8,7 +8,7 @@ use super::allocator_code::{AllocatorCode, functions_of};
 use super::call_graph::CallGraph;
 use super::parameters::{RESULT, argument};
 use crate::arch;
-use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, Rank, Term};
+use crate::model::{Addr, BinaryOp, Block, HookRole, Hooked, Input, Rank, Term};
 use crate::sizer::lookup::imports;
 use crate::sizer::runtimes::{self, FAMILY_PREFIXES, glibc, is_cpp_library, without_family_prefix};
 use crate::symbols::{Image, SymbolEntry};
@@ -134,12 +134,12 @@ impl<'a> ProcessAllocator<'a> {
     }
 
     /// A hook for each function that `block_of` accepts, the most likely first, and only one for each address.
-    fn hooks(&self, duty: Duty, block_of: impl Fn(&AllocatorFunction) -> Option<Block>) -> Vec<Hooked> {
+    fn hooks(&self, role: HookRole, block_of: impl Fn(&AllocatorFunction) -> Option<Block>) -> Vec<Hooked> {
         let hook = |function: &AllocatorFunction| {
             let (block, rank) = (block_of(function)?, function.rank(self.program)?);
             let name = Image::readable_name(function.entry);
-            let new_size = if duty == Duty::Ends { size_factors(&function.name) } else { Vec::new() };
-            Some(Hooked { rank, new_size, ..Hooked::new(&name, function.addr(), duty, vec![block]) })
+            let new_size = if role == HookRole::Ends { size_factors(&function.name) } else { Vec::new() };
+            Some(Hooked { rank, new_size, ..Hooked::new(&name, function.addr(), role, vec![block]) })
         };
         let mut all: Vec<Hooked> = self.functions.iter().filter_map(hook).collect();
         // Aliases may differ in their arguments, and then only what they have in common holds.
@@ -156,12 +156,12 @@ impl<'a> ProcessAllocator<'a> {
 
     /// Hooks on the standard functions that take a block back.
     pub fn enders(&self) -> Vec<Hooked> {
-        self.hooks(Duty::Ends, |function| function.freed_block())
+        self.hooks(HookRole::Ends, |function| function.freed_block())
     }
 
     /// Hooks on the standard functions that hand out a block.
     pub fn allocators(&self) -> Vec<Hooked> {
-        self.hooks(Duty::Allocates, |function| allocated_block(&function.name))
+        self.hooks(HookRole::Allocates, |function| allocated_block(&function.name))
     }
 
     /// Hooks on the functions by which an allocator gives memory back to the kernel, or gets the same memory
@@ -180,7 +180,7 @@ impl<'a> ProcessAllocator<'a> {
                 .iter()
                 .filter(|module| module.image.answers_to("libc") || self.lies_in(module));
             for addr in users.filter_map(|module| module.own_symbol(name)) {
-                let hook = Hooked::new(name, addr, Duty::Allocates, vec![block.clone()]);
+                let hook = Hooked::new(name, addr, HookRole::Allocates, vec![block.clone()]);
                 hooks.push(Hooked { rank: Rank::Unlikely, ..hook });
             }
         }

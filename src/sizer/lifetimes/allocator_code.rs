@@ -9,7 +9,7 @@
 
 use super::call_graph::{CallGraph, FunctionNode};
 use super::parameters::RESULT;
-use crate::model::{Addr, BinaryOp, Block, Duty, Hooked, Input, OwnCode, Rank, SizeGuess, Term};
+use crate::model::{Addr, BinaryOp, Block, HookRole, Hooked, Input, OwnCode, Rank, SizeGuess, Term};
 use crate::sizer::lookup::imports;
 use crate::symbols::{Image, SymbolEntry, SymbolKind};
 use crate::target::{Loaded, Program};
@@ -163,6 +163,6 @@ impl AllocatorCode<'_> {
         let block = Block { size, ..Block::at(RESULT) };
         let has_count = name.contains("calloc") || !name.contains("align");
         let size_guess = Some(SizeGuess { registers, has_count });
-        Hooked { rank: Rank::Spare, size_guess, ..Hooked::new(&name, addr, Duty::Allocates, vec![block]) }
+        Hooked { rank: Rank::Spare, size_guess, ..Hooked::new(&name, addr, HookRole::Allocates, vec![block]) }
     }
 }

@@ -6,7 +6,7 @@
 //! known, the caller falls back to a debug register at the return address.
 
 use crate::arch::{self, Cell, CellWrite, Control, Formula, Operation};
-use crate::model::{Addr, AddrRange, Duty, Entrance, Exit, Hooked, Input};
+use crate::model::{Addr, AddrRange, Entrance, Exit, HookRole, Hooked, Input};
 use crate::symbols::{FrameRule, Relocation, SymbolKind};
 use crate::target::{Disassembly, Loaded, Program};
 
@@ -103,7 +103,7 @@ pub struct Paths<'a> {
     /// Functions with hooks of their own, which take a call over when it jumps to them.
     others: &'a [Addr],
     /// What the function's hook is for.
-    duty: Duty,
+    role: HookRole,
     /// The function itself, and those that it reaches by tail calls.
     pub code: Vec<AddrRange>,
     /// `None` if some jump may leave for code that is not known, or some exit cannot have a uprobe.
@@ -112,8 +112,8 @@ pub struct Paths<'a> {
 
 impl<'a> Paths<'a> {
     /// Follows the function at `entry` through its tail calls.
-    pub fn of(program: &'a Program, entry: Addr, others: &'a [Addr], duty: Duty) -> Self {
-        let mut paths = Self { program, others, duty, code: Vec::new(), exits: Some(Vec::new()) };
+    pub fn of(program: &'a Program, entry: Addr, others: &'a [Addr], role: HookRole) -> Self {
+        let mut paths = Self { program, others, role, code: Vec::new(), exits: Some(Vec::new()) };
         let (mut waiting, mut budget) = (vec![entry], 0..MAX_FUNCTIONS);
         while let Some(addr) = waiting.pop() {
             if !paths.code.iter().any(|code| code.contains(addr)) {
@@ -144,7 +144,7 @@ impl<'a> Paths<'a> {
         for jump in function.tail_calls() {
             match target_of(self.program, module, jump) {
                 // An allocator's block counts as handed out before `calloc` clears it, so that jump is an exit.
-                _ if self.duty == Duty::Allocates && self.is_to_memset(module, jump) => {
+                _ if self.role == HookRole::Allocates && self.is_to_memset(module, jump) => {
                     self.add_exit(jump.addr, arch::ARGUMENTS[0]);
                 }
                 Some(target) if !self.others.contains(&target) => targets.push(target),

@@ -7,8 +7,8 @@ use super::lifecycle::{attach, takes_no_pointer};
 use super::parameters::{RESULT, argument, kept_from_entry, nth};
 use crate::arch;
 use crate::model::{
-    Addr, Block, Carrier, Duty, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Number, Result, SizeSource,
-    Term, Type,
+    Addr, Block, Carrier, Error, ErrorKind, HookRole, Hooked, Input, Kind, Lifecycle, Number, Result,
+    SizeSource, Term, Type,
 };
 use crate::sizer::evaluator::kernel::{on_own_cpu, release_of};
 use crate::sizer::evaluator::{Binding, Object, Scope, pointee};
@@ -74,7 +74,7 @@ impl KernelFunction {
         if blocks.is_empty() {
             return Err(takes_no_pointer(&self.name));
         }
-        Ok(Hooked::new(&self.name, self.addr, Duty::Ends, blocks))
+        Ok(Hooked::new(&self.name, self.addr, HookRole::Ends, blocks))
     }
 }
 
@@ -149,9 +149,9 @@ impl KernelCall {
             let uses_parameter = |term: &Term| term.uses(|input| matches!(input, Input::AtEntry(_)));
             let carrier =
                 Carrier::Kretprobe { needs_entry: pick.iter().chain(&site.condition).any(uses_parameter) };
-            Hooked { carrier, ..Hooked::new(name, *addr, Duty::Makes, vec![Block::at(RESULT)]) }
+            Hooked { carrier, ..Hooked::new(name, *addr, HookRole::Makes, vec![Block::at(RESULT)]) }
         } else {
-            Hooked::new(name, *addr, Duty::Receives(0), vec![Block::at(site.addr.base().clone())])
+            Hooked::new(name, *addr, HookRole::Receives(0), vec![Block::at(site.addr.base().clone())])
         };
         let mut hooked = vec![Hooked { pick, ..first }];
         for function in &spec.objects.until {
@@ -179,6 +179,6 @@ impl KernelCall {
                 format!("tripline does not know which function frees the object of `{}`", spec.label());
             return Err(Error::new(cause).with_hint("name it with --until"));
         };
-        Ok(Hooked::new(function, addr, Duty::Ends, vec![Block::at(argument(0))]))
+        Ok(Hooked::new(function, addr, HookRole::Ends, vec![Block::at(argument(0))]))
     }
 }

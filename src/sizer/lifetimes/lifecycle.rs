@@ -10,8 +10,8 @@ use super::exits::{Paths, can_probe, entrance};
 use super::maker::{Maker, callable_copies};
 use super::parameters::{RESULT, argument, nth, parameters_at_entry};
 use crate::model::{
-    Addr, BinaryOp, Block, Carrier, Duty, Error, ErrorKind, Hooked, Input, Lifecycle, Number, Rank, Result,
-    Term,
+    Addr, BinaryOp, Block, Carrier, Error, ErrorKind, HookRole, Hooked, Input, Lifecycle, Number, Rank,
+    Result, Term,
 };
 use crate::sizer::evaluator::Scope;
 use crate::sizer::place::{Place, PlaceSite};
@@ -76,7 +76,8 @@ pub fn add_lifecycle(scope: &Scope, spec: &Spec, maker: Option<&Maker>, place: &
 
 /// Stores `lifecycle` in `place`, with the last object that any of its hooks can pick.
 pub fn attach(place: &mut Place, mut lifecycle: Lifecycle) {
-    let sources = lifecycle.hooked.iter().filter(|hook| matches!(hook.duty, Duty::Makes | Duty::Receives(_)));
+    let sources =
+        lifecycle.hooked.iter().filter(|hook| matches!(hook.role, HookRole::Makes | HookRole::Receives(_)));
     lifecycle.last_nth =
         sources.map(|hook| last_nth(hook.pick.as_ref()?)).reduce(|a, b| Some(a?.max(b?))).flatten();
     place.lifecycle = Some(lifecycle.into());
@@ -111,7 +112,7 @@ fn of_arguments(spec: &Spec, place: &mut Place) -> Lifecycle {
     let function = spec.object_function().unwrap_or_default();
     let hook = |(index, site): (usize, &mut PlaceSite)| {
         let blocks = vec![Block::at(site.addr.base().clone())];
-        let hooked = Hooked::new(function, site.call.take()?.hook, Duty::Receives(index), blocks);
+        let hooked = Hooked::new(function, site.call.take()?.hook, HookRole::Receives(index), blocks);
         Some(Hooked { pick: site.pick.take(), ..hooked })
     };
     let hooked = place.sites.iter_mut().enumerate().filter_map(hook).collect();
@@ -150,7 +151,7 @@ fn pool_enders(scope: &Scope, name: &str, origin: Option<&str>) -> Result<Vec<Ho
             return Err(takes_no_pointer(name));
         }
         let blocks = starts.into_iter().map(Block::at).collect();
-        enders.push(Hooked { are_blocks_guessed, ..Hooked::new(name, copy.addr(), Duty::Ends, blocks) });
+        enders.push(Hooked { are_blocks_guessed, ..Hooked::new(name, copy.addr(), HookRole::Ends, blocks) });
     }
     Ok(enders)
 }
@@ -162,7 +163,7 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
     let (mut enders, allocators) = (allocator.enders(), allocator.allocators());
     let mut own: Vec<Addr> = enders.iter().chain(&allocators).map(|hooked| hooked.addr).collect();
     if is_pool {
-        let is_of_pool = |hooked: &&Hooked| matches!(hooked.duty, Duty::Makes | Duty::Ends);
+        let is_of_pool = |hooked: &&Hooked| matches!(hooked.role, HookRole::Makes | HookRole::Ends);
         own.extend(lifecycle.hooked.iter().filter(is_of_pool).map(|hooked| hooked.addr));
     } else {
         let no_free = || {
@@ -179,10 +180,11 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
     if is_pool {
         // A call that --pick rejects still hands memory out.
         let size = lifecycle.size.map(Term::Const);
-        let makers = lifecycle.hooked.iter().filter(|hook| hook.duty == Duty::Makes && hook.pick.is_some());
+        let makers =
+            lifecycle.hooked.iter().filter(|hook| hook.role == HookRole::Makes && hook.pick.is_some());
         let as_allocator = |maker: &Hooked| {
             let blocks = vec![Block { size: size.clone(), ..maker.blocks[0].clone() }];
-            Hooked::new(&maker.name, maker.addr, Duty::Allocates, blocks)
+            Hooked::new(&maker.name, maker.addr, HookRole::Allocates, blocks)
         };
         lifecycle.hooked.extend(makers.map(as_allocator).collect::<Vec<_>>());
     }
@@ -202,7 +204,7 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
         return Err(error.with_kind(ErrorKind::PermissionDenied).with_hint(hint));
     }
     lifecycle.own_code.entries =
-        own.into_iter().flat_map(|entry| Paths::of(program, entry, &[], Duty::Allocates).code).collect();
+        own.into_iter().flat_map(|entry| Paths::of(program, entry, &[], HookRole::Allocates).code).collect();
     code.iter().for_each(|part| part.add_to(&mut lifecycle.own_code));
     Ok(())
 }
@@ -215,7 +217,7 @@ fn reach_past_headers(scope: &Scope, lifecycle: &Lifecycle, enders: &mut [Hooked
     }
 
     let offset_of = |source: &Hooked| {
-        let returns_in_register = source.duty == Duty::Makes && source.blocks[0].start == RESULT;
+        let returns_in_register = source.role == HookRole::Makes && source.blocks[0].start == RESULT;
         if returns_in_register { offset_in_block(scope.program, source.addr) } else { None }
     };
     let offsets: BTreeSet<Option<u64>> = lifecycle.hooked.iter().map(offset_of).collect();
@@ -235,29 +237,29 @@ fn reach_past_headers(scope: &Scope, lifecycle: &Lifecycle, enders: &mut [Hooked
 fn choose_carriers(scope: &Scope, lifecycle: &mut Lifecycle, sees_reads: bool) {
     let (program, hooked) = (scope.program, &mut lifecycle.hooked);
     for hook in hooked.iter_mut() {
-        let sees_reads = sees_reads && matches!(hook.duty, Duty::Receives(_));
+        let sees_reads = sees_reads && matches!(hook.role, HookRole::Receives(_));
         let is_probed = scope.has_uprobes && can_probe(program, hook.addr, sees_reads);
         hook.carrier = if is_probed { Carrier::Uprobe } else { Carrier::Register };
     }
     hooked.retain(|hook| scope.has_uprobes || hook.rank != Rank::Unlikely);
-    for duty in [Duty::Makes, Duty::Allocates] {
-        let peers: Vec<Addr> = hooked.iter().filter(|hook| hook.duty == duty).map(|hook| hook.addr).collect();
+    for role in [HookRole::Makes, HookRole::Allocates] {
+        let peers: Vec<Addr> = hooked.iter().filter(|hook| hook.role == role).map(|hook| hook.addr).collect();
         let exits_of = |hook: &Hooked| match hook.carrier {
-            Carrier::Uprobe => Paths::of(program, hook.addr, &peers, duty).exits,
+            Carrier::Uprobe => Paths::of(program, hook.addr, &peers, role).exits,
             _ => None,
         };
-        let found: Vec<_> = hooked.iter().filter(|hook| hook.duty == duty).map(exits_of).collect();
+        let found: Vec<_> = hooked.iter().filter(|hook| hook.role == role).map(exits_of).collect();
         // Objects are counted in one place, so either the kernel sees every copy return, or none.
-        if duty == Duty::Allocates || found.iter().all(Option::is_some) {
-            for (hook, exits) in hooked.iter_mut().filter(|hook| hook.duty == duty).zip(found) {
+        if role == HookRole::Allocates || found.iter().all(Option::is_some) {
+            for (hook, exits) in hooked.iter_mut().filter(|hook| hook.role == role).zip(found) {
                 if let Some(exits) = exits {
                     hook.carrier = Carrier::Uprobes(entrance(program, hook, &exits), exits);
                 }
             }
         }
     }
-    for Hooked { name, addr, duty, carrier, .. } in hooked.iter() {
-        log::debug!("hook on {name} at {addr:#x}: {duty:?}, by {carrier:x?}");
+    for Hooked { name, addr, role, carrier, .. } in hooked.iter() {
+        log::debug!("hook on {name} at {addr:#x}: {role:?}, by {carrier:x?}");
     }
 }
 

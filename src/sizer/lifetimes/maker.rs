@@ -8,7 +8,7 @@ use super::allocator::requested_size;
 use super::parameters::{RESULT, nth, parameters_at_return};
 use crate::arch;
 use crate::model::{
-    Block, Duty, Error, ErrorKind, Hooked, Input, Kind, Number, Result, SizeSource, Term, Type, plural,
+    Block, Error, ErrorKind, HookRole, Hooked, Input, Kind, Number, Result, SizeSource, Term, Type, plural,
 };
 use crate::sizer::evaluator::{Binding, Object, Scope, bare_pointer, deref, smart_pointer};
 use crate::sizer::lookup::FunctionCopy;
@@ -123,7 +123,7 @@ impl Maker {
             let at_return = Scope { bound: &names, pc: None, ..scope.at_hit() };
             let block = Block { size: size.clone(), ..Block::at(self.result.clone()) };
             let pick = pick.map(|pick| at_return.condition(pick)).transpose()?;
-            Ok(Hooked { pick, ..Hooked::new(&self.name, copy.addr(), Duty::Makes, vec![block]) })
+            Ok(Hooked { pick, ..Hooked::new(&self.name, copy.addr(), HookRole::Makes, vec![block]) })
         };
         self.copies.iter().map(hook).collect()
     }

@@ -3,7 +3,7 @@
 //! Here an object is a block of heap, pool or kernel memory with a lifetime. A *maker* is a function that returns a
 //! new object, and an *ender* is one that takes an object back, such as `free`.
 //!
-//! The result is plain data, a [`Lifecycle`](crate::model::Lifecycle): each function, its `Duty`, and terms for the
+//! The result is plain data, a [`Lifecycle`](crate::model::Lifecycle): each function, its `HookRole`, and terms for the
 //! blocks that it names. The same terms are judged by a uprobe's BPF program and by `watch/triggers`, which cannot
 //! tell what carried a hook. Arming the hooks is left to the callers.
 

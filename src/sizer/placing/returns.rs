@@ -4,7 +4,7 @@
 //! The result and the parameters, as they were at entry, are bound for the condition and the script.
 
 use crate::arch;
-use crate::model::{Duty, Error, ErrorKind, Hooked, Input, Kind, Lifecycle, Number, Result, Term, Type};
+use crate::model::{Error, ErrorKind, HookRole, Hooked, Input, Kind, Lifecycle, Number, Result, Term, Type};
 use crate::sizer::evaluator::{Object, Scope};
 use crate::sizer::lifetimes::{callable_copies, parameters_at_return};
 use crate::sizer::lookup::FunctionCopy;
@@ -48,7 +48,7 @@ pub fn place(scope: &Scope, spec: &Spec) -> Result<Place> {
         site.names_at_return = [retval].into_iter().chain(parameters_at_return(scope, copy)).collect();
     }
     let hooked =
-        copies.iter().map(|copy| Hooked::new(&name, copy.addr(), Duty::Returns, Vec::new())).collect();
+        copies.iter().map(|copy| Hooked::new(&name, copy.addr(), HookRole::Returns, Vec::new())).collect();
     place.lifecycle = Some(Lifecycle { function: name.into(), hooked, ..Lifecycle::default() }.into());
     Ok(place)
 }

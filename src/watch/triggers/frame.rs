@@ -15,7 +15,7 @@ use crate::model::{
 };
 use crate::target::Memory;
 use crate::watch::population::PopulationChange;
-use crate::watch::{Change, Ending};
+use crate::watch::{Ending, TableChange};
 use std::cmp::Ordering;
 use std::rc::Rc;
 
@@ -138,15 +138,15 @@ pub fn is_lent(instance: &Instance, trap: &Trap, target: &mut TargetView) -> boo
 }
 
 /// Ends an instance whose call is over. A watch on that one call is disarmed.
-pub(super) fn end_call(view: &TriggerView, instance: &Rc<Instance>) -> Vec<Change> {
+pub(super) fn end_call(view: &TriggerView, instance: &Rc<Instance>) -> Vec<TableChange> {
     let instance = instance.whole().unwrap_or(instance);
     let (space, watch, ending) = (instance.space, instance.watch, Ending::Returned);
     if !view.table.is_live(instance) {
         Vec::new()
     } else if view.table.watch(watch).lasts_one_call() {
-        vec![Change::Unplace { space, watch, reason: Some("its function has returned".into()), ending }]
+        vec![TableChange::Unplace { space, watch, reason: Some("its function has returned".into()), ending }]
     } else {
-        vec![Change::End(instance.clone(), ending)]
+        vec![TableChange::End(instance.clone(), ending)]
     }
 }
 
@@ -217,7 +217,7 @@ pub(super) fn begin_call(
         (old.watch, old.site) == (watch, site) && old.frame().is_some_and(|frame| frame.address == address)
     };
     let (begin, pick) =
-        (|instance| Change::Begin { instance, heir_of: None }, &resolved.place.sites[site].pick);
+        (|instance| TableChange::Begin { instance, inherited_from: None }, &resolved.place.sites[site].pick);
     let nth = table.population(space, watch).map_or(0, |population| population.census().made) + 1;
     let at = AtHook { frame: Some(address), nth, ..AtHook::new(trap, view.target.memory_and_threads(space)) };
     let is_rejected = at.picks(pick.as_ref()) == Some(false);
@@ -227,22 +227,26 @@ pub(super) fn begin_call(
     let mut effects: Effects = match table.owned_by(space, Some(owner)).iter().find(is_last_call) {
         // A call for which `--pick` cannot be evaluated is watched.
         old if is_rejected => {
-            Vec::from_iter(old.map(|old| Change::End(old.clone(), Ending::Returned))).into()
+            Vec::from_iter(old.map(|old| TableChange::End(old.clone(), Ending::Returned))).into()
         }
         Some(old)
             if (&old.term, &old.condition, old.range, &old.pointers)
                 == (&new.term, &new.condition, new.range, &new.pointers) =>
         {
-            vec![Change::Renew(old.clone())].into()
+            vec![TableChange::Renew(old.clone())].into()
         }
-        Some(old) => vec![Change::End(old.clone(), Ending::Returned), begin(new)].into(),
+        Some(old) => vec![TableChange::End(old.clone(), Ending::Returned), begin(new)].into(),
         None if has_room(&new) => vec![begin(new)].into(),
         None => {
             missed(format!("{excess} than the slots allow, so `{label}` was watched only in the outer calls"))
         }
     };
     if pick.is_some() {
-        effects.changes.push(Change::Population { space, watch, change: PopulationChange::Counted(nth) });
+        effects.changes.push(TableChange::Population {
+            space,
+            watch,
+            change: PopulationChange::Counted(nth),
+        });
     }
     Some(effects)
 }

@@ -6,7 +6,7 @@
 use super::{Effects, Trigger, TriggerView};
 use crate::arch;
 use crate::model::{SpaceId, Trap, WatchId};
-use crate::watch::Change;
+use crate::watch::TableChange;
 use crate::watch::change::Placement;
 
 /// Moves the hook from the resolver to its return address.
@@ -23,7 +23,7 @@ pub(super) fn resolver_called(
         None => view.target.space(space).memory().pointer(arch::stack_pointer(&registers)),
     };
     let placement = Placement::Resolving { resolver, returns_to };
-    Some(vec![Change::Place { space, watch, placement }].into())
+    Some(vec![TableChange::Place { space, watch, placement }].into())
 }
 
 /// Notes the implementation that the resolver has chosen, and has the watch placed there.
@@ -34,7 +34,10 @@ pub(super) fn resolver_returned(
     trap: &Trap,
 ) -> Option<Effects> {
     let &Placement::Resolving { resolver, .. } = view.table.placement(space, watch)? else { return None };
-    let resolved =
-        Change::IfuncResolved { space, resolver, chosen: trap.registers?.addr_in(arch::RESULT_REGISTER) };
+    let resolved = TableChange::IfuncResolved {
+        space,
+        resolver,
+        chosen: trap.registers?.addr_in(arch::RESULT_REGISTER),
+    };
     Some(Effects::from(vec![resolved]).followed_by([Trigger::PlaceAgain { space, watch }]))
 }

@@ -9,14 +9,14 @@ use crate::sizer;
 use crate::symbols::{Image, Relocation};
 use crate::target::LibraryChange;
 use crate::watch::change::Placement;
-use crate::watch::{Change, Ending};
+use crate::watch::{Ending, TableChange};
 
 /// Handles the loader's hook. New libraries that cannot have any awaited name cost no lookup.
 pub(super) fn reports(view: &mut TriggerView, space: SpaceId, trap: &Trap) -> Effects {
     match view.target.follow_loader(space) {
         LibraryChange::Unfinished => Effects::default(),
         LibraryChange::Added(libraries) if !is_any_awaited(view, space, &libraries) => {
-            vec![Change::AwaitLibraries(space, false)].into()
+            vec![TableChange::AwaitLibraries(space, false)].into()
         }
         LibraryChange::Added(_) | LibraryChange::Unknown => review(view, space, trap),
     }
@@ -67,18 +67,18 @@ fn review(view: &mut TriggerView, space: SpaceId, trap: &Trap) -> Effects {
     let tasks = &mut view.target;
     tasks.refresh_mappings(space);
     let loaded = tasks.space(space).mappings().all();
-    let mut effects = Effects::from(vec![Change::AwaitLibraries(space, false)]);
+    let mut effects = Effects::from(vec![TableChange::AwaitLibraries(space, false)]);
     for (watch, placement) in view.table.placements(space) {
         let home = placement.resolved().and_then(|resolved| resolved.place.home.as_ref());
         let unloaded = home.filter(|home| !loaded.contains(home));
         if let Some(library) = unloaded {
             let reason = Some(format!("{} was unloaded", library.image.name));
             let ending = Ending::Left { at_ns: trap.time_ns };
-            effects.changes.push(Change::Unplace { space, watch, reason, ending });
+            effects.changes.push(TableChange::Unplace { space, watch, reason, ending });
         }
         // The loading of a library that was being relocated has failed.
         if matches!(placement, Placement::Relocating(_)) {
-            effects.changes.push(Change::Place { space, watch, placement: Placement::Waiting });
+            effects.changes.push(TableChange::Place { space, watch, placement: Placement::Waiting });
         }
         if placement.awaits_loader() || unloaded.is_some() && view.table.watch(watch).fixed.is_none() {
             effects.then.push(Trigger::PlaceAgain { space, watch });

@@ -23,7 +23,7 @@ pub use placement::{check_room, place, unarmed_process};
 pub use pointer::follow;
 
 use super::population::Life;
-use super::{Change, Table, Variables};
+use super::{Table, TableChange, Variables};
 use crate::explain::TargetView;
 use crate::model::{
     Activity, Addr, AddrRange, Bytes, Context, Error, Hook, Instance, Purpose, Remark, Returned, SpaceId,
@@ -68,11 +68,11 @@ pub enum Trigger {
     /// The `scan` backend has found these bytes of a wide instance changed, to `held`.
     Changed { whole: Rc<Instance>, bytes: AddrRange, held: Bytes },
     /// A change that is applied as it is.
-    Direct(Change),
+    Direct(TableChange),
 }
 
 /// The engine as triggers may read it. The target is behind a view that cannot change it.
-pub struct Surroundings<'a> {
+pub struct EngineView<'a> {
     pub target: TargetView<'a>,
     pub planner: &'a Planner,
     /// Where slow lookups are shown.
@@ -84,7 +84,7 @@ pub struct Surroundings<'a> {
     pub starting: bool,
 }
 
-/// All that a trigger can read: the table, the script's variables, and the fields of [`Surroundings`]. It is passed
+/// All that a trigger can read: the table, the script's variables, and the fields of [`EngineView`]. It is passed
 /// as `&mut` only because reading the target fills caches.
 pub struct TriggerView<'a> {
     pub table: &'a Table,
@@ -113,7 +113,7 @@ pub type ReturnHit = (Instance, Trap, Returned);
 /// What a trigger asks for.
 #[derive(Default)]
 pub struct Effects {
-    pub changes: Vec<Change>,
+    pub changes: Vec<TableChange>,
     pub remarks: Vec<Remark>,
     /// Triggers to run once the changes are applied.
     pub then: Vec<Trigger>,
@@ -122,8 +122,8 @@ pub struct Effects {
     pub failure: Option<Error>,
 }
 
-impl From<Vec<Change>> for Effects {
-    fn from(changes: Vec<Change>) -> Self {
+impl From<Vec<TableChange>> for Effects {
+    fn from(changes: Vec<TableChange>) -> Self {
         Self { changes, ..Self::default() }
     }
 }

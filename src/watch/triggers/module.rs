@@ -10,7 +10,7 @@ use crate::sizer::Place;
 use crate::symbols::VMLINUX;
 use crate::target::Kernel;
 use crate::watch::change::Placement;
-use crate::watch::{Change, Ending};
+use crate::watch::{Ending, TableChange};
 
 /// The name of the kernel module in whose memory a place lies.
 pub(super) fn holding(kernel: &Kernel, place: &Place) -> Option<String> {
@@ -38,7 +38,7 @@ pub(super) fn releasing(view: &TriggerView, space: SpaceId, watch: WatchId, trap
     let owner =
         view.table.resolved(space, watch)?.place.owner.as_ref().filter(|owner| owner.addr == freed)?;
     let reason = Some(format!("{} is gone", owner.name));
-    Some(vec![Change::Disable { watch, reason, ending: Ending::Left { at_ns: trap.time_ns } }].into())
+    Some(vec![TableChange::Disable { watch, reason, ending: Ending::Left { at_ns: trap.time_ns } }].into())
 }
 
 /// Ends the watches in the modules that have gone, and tries again those that wait for one.
@@ -53,12 +53,12 @@ pub(super) fn changed(view: &TriggerView, gone: &[String], at_ns: u64) -> Effect
 }
 
 /// Disables the watches in the modules called `names`.
-fn unloaded(view: &TriggerView, names: &[String], at_ns: u64) -> Vec<Change> {
+fn unloaded(view: &TriggerView, names: &[String], at_ns: u64) -> Vec<TableChange> {
     let placements = view.target.kernel_space().into_iter().flat_map(|space| view.table.placements(space));
     let lost = placements.filter_map(|(watch, placement)| {
         let module = placement.resolved()?.module.as_ref().filter(|module| names.contains(module))?;
         let reason = Some(format!("the module {module} was unloaded"));
-        Some(Change::Disable { watch, reason, ending: Ending::Left { at_ns } })
+        Some(TableChange::Disable { watch, reason, ending: Ending::Left { at_ns } })
     });
     lost.collect()
 }

@@ -12,13 +12,13 @@ use super::{Effects, Trigger, TriggerView};
 use crate::arch;
 use crate::explain::Accessor;
 use crate::model::{
-    Access, Addr, AddrRange, Context, Cover, Duty, GapKind, HeapObject, Hooked, Instance, InstanceId,
+    Access, Addr, AddrRange, Context, Cover, GapKind, HeapObject, HookRole, Hooked, Instance, InstanceId,
     Lifecycle, Lifetime, Registers, Remark, Returned, SpaceId, Stack, Trap, Value, WatchId,
 };
 use crate::plan::Wide;
 use crate::sizer::Place;
 use crate::watch::population::{Life, OpenCall, PlaceInObject, Population, PopulationChange};
-use crate::watch::{Change, Ending};
+use crate::watch::{Ending, TableChange};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ pub(super) fn fired(
     let lifecycle = place.lifecycle.as_ref()?;
     let hooked = lifecycle.hooked.get(function)?;
     let calls = OpenCalls::of(view, (space, watch), trap.tid, lifecycle);
-    match (hooked.duty.needs_return(), at_return) {
+    match (hooked.role.needs_return(), at_return) {
         (true, false) if lifecycle.is_in_kernel => return Some(calls.push(function, &registers)),
         (true, false) => return Some(calls.entered(view, function, &registers, Vec::new())),
         _ => {}
@@ -48,11 +48,11 @@ pub(super) fn fired(
     let population = table.population(space, watch).unwrap_or(&empty);
     let mut handler =
         LifecycleCall { view, space, watch, place, lifecycle, hooked, population, trap, effects };
-    match (hooked.duty, trap.paired.as_deref(), call) {
-        (Duty::Receives(site), ..) => handler.received(site, &registers),
-        (Duty::Ends, _, Some(call)) => handler.resized(call, &registers),
-        (Duty::Ends, ..) if at_return => {}
-        (Duty::Ends, ..) => {
+    match (hooked.role, trap.paired.as_deref(), call) {
+        (HookRole::Receives(site), ..) => handler.received(site, &registers),
+        (HookRole::Ends, _, Some(call)) => handler.resized(call, &registers),
+        (HookRole::Ends, ..) if at_return => {}
+        (HookRole::Ends, ..) => {
             let ended = handler.ended(&registers);
             if !ended.is_empty() && !hooked.new_size.is_empty() {
                 let Effects { changes, remarks, .. } =
@@ -63,15 +63,15 @@ pub(super) fn fired(
                 handler.effects.then.extend(make_room_for_hook(handler.view, space, owner));
             }
         }
-        (Duty::Allocates, Some(paired), _) => handler.allocated(&paired.at_entry),
-        (Duty::Allocates, _, Some(call)) => handler.allocated(&call.at_entry),
-        (Duty::Makes, Some(paired), _) => {
+        (HookRole::Allocates, Some(paired), _) => handler.allocated(&paired.at_entry),
+        (HookRole::Allocates, _, Some(call)) => handler.allocated(&call.at_entry),
+        (HookRole::Makes, Some(paired), _) => {
             handler.made(Some(&paired.at_entry), Some(paired.nth), paired.nth - 1)
         }
-        (Duty::Makes, _, Some(call)) => handler.made(Some(&call.at_entry), None, call.made),
-        (Duty::Makes, ..) if lifecycle.is_in_kernel => handler.made(None, None, population.census().made),
-        (Duty::Returns, _, Some(call)) => handler.returned(function, &call.at_entry, registers.pc_addr()),
-        (Duty::Makes | Duty::Allocates | Duty::Returns, _, None) => {}
+        (HookRole::Makes, _, Some(call)) => handler.made(Some(&call.at_entry), None, call.made),
+        (HookRole::Makes, ..) if lifecycle.is_in_kernel => handler.made(None, None, population.census().made),
+        (HookRole::Returns, _, Some(call)) => handler.returned(function, &call.at_entry, registers.pc_addr()),
+        (HookRole::Makes | HookRole::Allocates | HookRole::Returns, _, None) => {}
     }
     Some(handler.effects)
 }
@@ -95,7 +95,7 @@ impl LifecycleCall<'_, '_> {
     }
 
     fn change(&mut self, change: PopulationChange) {
-        self.effects.changes.push(Change::Population { space: self.space, watch: self.watch, change });
+        self.effects.changes.push(TableChange::Population { space: self.space, watch: self.watch, change });
     }
 
     /// The stack of the call, from `registers` in a process, and otherwise from the trap.
@@ -116,7 +116,9 @@ impl LifecycleCall<'_, '_> {
     /// Removes the object at `addr`, and ends its instance.
     fn forget(&mut self, addr: Addr) {
         let (instance, at_ns) = (self.view.table.in_object(self.space, self.watch, addr), self.trap.time_ns);
-        self.effects.changes.extend(instance.map(|old| Change::End(old.clone(), Ending::Left { at_ns })));
+        self.effects
+            .changes
+            .extend(instance.map(|old| TableChange::End(old.clone(), Ending::Left { at_ns })));
         self.change(PopulationChange::Remove(addr));
     }
 
@@ -227,7 +229,7 @@ impl LifecycleCall<'_, '_> {
     ) -> Option<Life> {
         let (HeapObject { nth, addr, size, .. }, place, pick) =
             (&object, self.place, self.hooked.pick.as_ref());
-        let follows_pointers = self.hooked.duty == Duty::Makes
+        let follows_pointers = self.hooked.role == HookRole::Makes
             && place.pointer_count() > 0
             && !self.lifecycle.is_in_kernel
             && !self.view.table.watch(self.watch).pin;
@@ -300,8 +302,8 @@ impl LifecycleCall<'_, '_> {
         let instance =
             Instance { id: InstanceId::fresh(), range: None, backing: None, ..Instance::clone(old) };
         self.effects.changes.extend([
-            Change::End(old.clone(), Ending::Left { at_ns: self.trap.time_ns }),
-            Change::Begin { instance, heir_of: None },
+            TableChange::End(old.clone(), Ending::Left { at_ns: self.trap.time_ns }),
+            TableChange::Begin { instance, inherited_from: None },
         ]);
         true
     }
@@ -364,7 +366,7 @@ pub(super) fn arm(
         Arc::make_mut(&mut following.placed).pinned = false;
         let instance = located(view, following);
         if has_slots(view, &instance) {
-            return Some(vec![Change::Begin { instance, heir_of: None }].into());
+            return Some(vec![TableChange::Begin { instance, inherited_from: None }].into());
         }
         remarks.push(gap(format!(
             "No slot was left for the pointers on the way to `{label}`, so they were read only once"
@@ -378,18 +380,18 @@ pub(super) fn arm(
         }
         instance.cover = Cover::Wide;
     }
-    Some(Effects { remarks, ..vec![Change::Begin { instance, heir_of: None }].into() })
+    Some(Effects { remarks, ..vec![TableChange::Begin { instance, inherited_from: None }].into() })
 }
 
 /// Updates an object after a pointer in it has moved its place to that of `new`, so that freeing the new block ends
 /// the place.
-pub(super) fn moved(view: &TriggerView, new: &Instance) -> Option<Change> {
+pub(super) fn moved(view: &TriggerView, new: &Instance) -> Option<TableChange> {
     let (space, watch) = (new.space, new.watch);
     let mut life = view.table.population(space, watch)?.live_at(new.object()?.addr)?.clone();
     let watched = life.watched.as_mut()?;
     watched.addr = new.range.map(|range| range.addr);
     watched.behind = follow(new.term.base(), view.target.space(space).memory(), false).0;
-    Some(Change::Population { space, watch, change: PopulationChange::Set(life) })
+    Some(TableChange::Population { space, watch, change: PopulationChange::Set(life) })
 }
 
 /// Has debug registers carry the hooks of `function` in place of uprobes, and makes room for them. The objects are
@@ -400,7 +402,7 @@ pub(super) fn hook_by_register(
     function: usize,
     made: u64,
 ) -> Effects {
-    let in_population = |change| Change::Population { space, watch, change };
+    let in_population = |change| TableChange::Population { space, watch, change };
     let mut changes = vec![in_population(PopulationChange::Unprobed(function))];
     if made > 0 {
         changes.push(in_population(PopulationChange::Counted(made)));

@@ -6,8 +6,8 @@
 
 use super::{Effects, TriggerView};
 use crate::arch;
-use crate::model::{Addr, Context, Duty, GapKind, Lifecycle, Registers, Remark, SpaceId, Tid, WatchId};
-use crate::watch::Change;
+use crate::model::{Addr, Context, GapKind, HookRole, Lifecycle, Registers, Remark, SpaceId, Tid, WatchId};
+use crate::watch::TableChange;
 use crate::watch::population::{Life, OpenCall, PopulationChange};
 
 /// A heuristic: a frame that lies further away than this is on another stack.
@@ -37,8 +37,8 @@ impl<'a> OpenCalls<'a> {
         Self { space, watch, tid, lifecycle, calls, made }
     }
 
-    fn duty(&self, function: usize) -> Duty {
-        self.lifecycle.hooked[function].duty
+    fn role(&self, function: usize) -> HookRole {
+        self.lifecycle.hooked[function].role
     }
 
     /// Opens a call of `function`, whose first instruction the thread is at. `suspended` is kept with the call.
@@ -57,7 +57,7 @@ impl<'a> OpenCalls<'a> {
         let call = OpenCall { function, at_entry, returns_to, frame, made: self.made, suspended };
         // After a tail call, one return is that of two functions.
         let goes_on =
-            |old: &OpenCall| old.returns_to == returns_to && self.duty(old.function) != self.duty(function);
+            |old: &OpenCall| old.returns_to == returns_to && self.role(old.function) != self.role(function);
         self.unwind_to(view, frame, goes_on, Some(call))
     }
 
@@ -97,9 +97,9 @@ impl<'a> OpenCalls<'a> {
         (self.calls.last(), Vec::from_iter(change).into())
     }
 
-    fn change(&self, keep: usize, then: Vec<OpenCall>) -> Change {
+    fn change(&self, keep: usize, then: Vec<OpenCall>) -> TableChange {
         let change = PopulationChange::Calls { tid: self.tid, keep, then };
-        Change::Population { space: self.space, watch: self.watch, change }
+        TableChange::Population { space: self.space, watch: self.watch, change }
     }
 
     /// Drops the calls whose frames lie below `frame`, and those at it that do not go on. Then opens `new`.

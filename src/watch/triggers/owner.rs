@@ -6,7 +6,7 @@ use super::TriggerView;
 use super::pointer::{located, unlocated};
 use crate::model::{Context, Input, Instance, Lifetime, SpaceId, Term, WatchId};
 use crate::sizer::Place;
-use crate::watch::Change;
+use crate::watch::TableChange;
 use crate::watch::change::Resolved;
 
 /// Whether the place is a thread-local or per-CPU variable.
@@ -30,14 +30,14 @@ pub(super) fn copy_of(
 }
 
 /// Begins the copies that `owner` lacks.
-pub(super) fn give_copies(view: &mut TriggerView, space: SpaceId, owner: Context) -> Vec<Change> {
+pub(super) fn give_copies(view: &mut TriggerView, space: SpaceId, owner: Context) -> Vec<TableChange> {
     let (table, mut changes) = (view.table, Vec::new());
     for (watch, placement) in table.placements(space) {
         if let Some(resolved) = placement.resolved().filter(|resolved| has_copies(&resolved.place))
             && !table.owned_by(space, Some(owner)).iter().any(|instance| instance.watch == watch)
             && let Some(instance) = copy_of(view, (space, watch), resolved, owner)
         {
-            changes.push(Change::Begin { instance, heir_of: None });
+            changes.push(TableChange::Begin { instance, inherited_from: None });
         }
     }
     changes

@@ -15,7 +15,7 @@ use crate::plan::admission::{self, Claim, OtherWatches};
 use crate::sizer::{self, Place, Scope};
 use crate::target::Program;
 use crate::watch::change::{Placement, Resolved};
-use crate::watch::{Change, Ending, Table};
+use crate::watch::{Ending, Table, TableChange};
 use std::sync::Arc;
 
 /// Resolves and checks a watch, and returns its placement with its first instances. `is_retry` says that the watch
@@ -25,7 +25,7 @@ pub fn place(view: &mut TriggerView, space: SpaceId, watch: WatchId, is_retry: b
     let contents = view.target.space(space);
     let (program, libraries_loaded) =
         (Program { rules: can.rules, ..contents.program() }, contents.loader().ready);
-    let postponed = |placement| Ok(vec![Change::Place { space, watch, placement }].into());
+    let postponed = |placement| Ok(vec![TableChange::Place { space, watch, placement }].into());
     let mut place = match size(view, &program, (space, watch), is_retry) {
         Ok(place) => place,
         Err(error) => match error.kind() {
@@ -85,8 +85,9 @@ pub fn place(view: &mut TriggerView, space: SpaceId, watch: WatchId, is_retry: b
         copy.range = None;
         copy.pointers.truncate(2);
     }
-    let mut changes = vec![Change::Place { space, watch, placement: Placement::Resolved(resolved) }];
-    changes.extend(instances.into_iter().map(|instance| Change::Begin { instance, heir_of: None }));
+    let mut changes = vec![TableChange::Place { space, watch, placement: Placement::Resolved(resolved) }];
+    changes
+        .extend(instances.into_iter().map(|instance| TableChange::Begin { instance, inherited_from: None }));
     Ok(Effects { changes, remarks, ..Effects::default() })
 }
 
@@ -230,7 +231,7 @@ pub(super) fn give_up(
     is_missed: bool,
 ) -> Effects {
     let mut effects =
-        Effects::from(vec![Change::Unplace { space, watch, reason: None, ending: Ending::Released }]);
+        Effects::from(vec![TableChange::Unplace { space, watch, reason: None, ending: Ending::Released }]);
     if view.starting {
         effects.failure = Some(error);
     } else if is_missed {

@@ -14,7 +14,7 @@ use crate::model::{
 };
 use crate::target::{AddressSpace, Memory};
 use crate::watch::change::Resolved;
-use crate::watch::{Change, Ending};
+use crate::watch::{Ending, TableChange};
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -170,8 +170,9 @@ pub(super) fn written(view: &mut TriggerView, old: &Rc<Instance>, trap: &Trap) -
     }
     let ending = if new.range == old.range { Ending::Released } else { Ending::Left { at_ns: trap.time_ns } };
     effects.changes.extend(object::moved(view, &new));
-    effects
-        .changes
-        .extend([Change::End(old.clone(), ending), Change::Begin { instance: new, heir_of: None }]);
+    effects.changes.extend([
+        TableChange::End(old.clone(), ending),
+        TableChange::Begin { instance: new, inherited_from: None },
+    ]);
     Some(effects)
 }

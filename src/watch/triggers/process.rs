@@ -10,11 +10,11 @@ use crate::model::{Context, Instance, InstanceId, Lifetime, SpaceId, WatchId};
 use crate::spec::Subject;
 use crate::target::Fork;
 use crate::watch::population::PopulationChange;
-use crate::watch::{Change, Ending};
+use crate::watch::{Ending, TableChange};
 
 /// Copies the parent's space for the child, with everyone's instances and those of the thread that forked.
-pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: Fork) -> Vec<Change> {
-    let (table, mut changes) = (view.table, vec![Change::CopySpace { parent, child }]);
+pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: Fork) -> Vec<TableChange> {
+    let (table, mut changes) = (view.table, vec![TableChange::CopySpace { parent, child }]);
     let inherited =
         || table.owned_by(parent, None).iter().chain(table.owned_by(parent, Some(Context::Thread(from))));
     let is_held = !view.can().inherits() && view.target.space(child).memory().is_readable();
@@ -34,7 +34,7 @@ pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: F
         if instance.frame().is_none() && is_held {
             instance = located(view, instance);
         }
-        changes.push(Change::Begin { instance, heir_of: original.value_id() });
+        changes.push(TableChange::Begin { instance, inherited_from: original.value_id() });
     }
     for (watch, _) in table.placements(parent) {
         let calls = table
@@ -42,9 +42,14 @@ pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: F
             .map(|population| population.calls_of(from))
             .filter(|calls| !calls.is_empty());
         let change = calls.map(|calls| PopulationChange::Calls { tid: to, keep: 0, then: calls.to_vec() });
-        changes.extend(change.map(|change| Change::Population { space: child, watch, change }));
+        changes.extend(change.map(|change| TableChange::Population { space: child, watch, change }));
         if table.watch(watch).lasts_one_call() && !inherited().any(|instance| instance.watch == watch) {
-            changes.push(Change::Unplace { space: child, watch, reason: None, ending: Ending::Released });
+            changes.push(TableChange::Unplace {
+                space: child,
+                watch,
+                reason: None,
+                ending: Ending::Released,
+            });
         }
     }
     changes
@@ -54,7 +59,7 @@ pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: F
 pub(super) fn joined(view: &TriggerView, space: SpaceId, wanted: impl Fn(WatchId) -> bool) -> Effects {
     let loader_hook = if view.can().can_hold() { view.target.space(space).loader().hook } else { None };
     let watches = view.table.enabled().into_iter().filter(|&watch| wanted(watch));
-    Effects::from(vec![Change::AddSpace { space, loader_hook }])
+    Effects::from(vec![TableChange::AddSpace { space, loader_hook }])
         .followed_by(watches.map(|watch| Trigger::PlaceAgain { space, watch }))
 }
 
@@ -71,7 +76,7 @@ pub(super) fn program_replaced(
     if view.target.has_ended(old) {
         for (watch, _) in view.table.placements(old).filter(|(_, placement)| placement.resolved().is_some()) {
             let reason = Some(format!("the process now runs {name}"));
-            let change = Change::Unplace { space: old, watch, reason, ending: Ending::Released };
+            let change = TableChange::Unplace { space: old, watch, reason, ending: Ending::Released };
             effects.then.push(Trigger::Direct(change));
         }
     }

@@ -5,7 +5,7 @@
 
 use super::TriggerView;
 use crate::model::{AddrRange, Bytes, Context, Cover, HEAD_BYTES, Instance, InstanceId, SpaceId};
-use crate::watch::{Change, Ending};
+use crate::watch::{Ending, TableChange};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
@@ -14,7 +14,7 @@ pub(super) fn make_room(
     view: &TriggerView,
     space: SpaceId,
     owners: &BTreeSet<Option<Context>>,
-) -> Vec<Change> {
+) -> Vec<TableChange> {
     let table = view.table;
     let overflow = |owners: &BTreeSet<Option<Context>>| {
         let of_owner = |&owner| view.planner.overflow(&view.demand(space, owner));
@@ -25,11 +25,11 @@ pub(super) fn make_room(
     };
     let widen = |old: Rc<Instance>| {
         let instance = Instance { id: InstanceId::fresh(), cover: Cover::Wide, ..Instance::clone(&old) };
-        [Change::End(old, Ending::Released), Change::Begin { instance, heir_of: None }]
+        [TableChange::End(old, Ending::Released), TableChange::Begin { instance, inherited_from: None }]
     };
     let everyone = || table.instances(space).map(|instance| instance.owner()).collect();
     let misfits = if owners.contains(&None) { overflow(&everyone()) } else { overflow(owners) };
-    let mut changes: Vec<Change> = misfits.into_iter().flat_map(widen).collect();
+    let mut changes: Vec<TableChange> = misfits.into_iter().flat_map(widen).collect();
     if view.can().watches_kernel() && !view.can().counts_only {
         changes.extend(table.owned_by(space, None).iter().flat_map(|whole| probe_head(view, whole)));
     }
@@ -37,7 +37,7 @@ pub(super) fn make_room(
 }
 
 /// Puts probes on the first bytes of a wide instance that has none there.
-fn probe_head(view: &TriggerView, whole: &Rc<Instance>) -> Vec<Change> {
+fn probe_head(view: &TriggerView, whole: &Rc<Instance>) -> Vec<TableChange> {
     let is_own = |probe: &Rc<Instance>| probe.whole() == Some(whole) && probe.offset_in_head().is_some();
     let is_bare = whole.is_wide() && !view.table.probes(whole.space).iter().any(is_own);
     let (Some(range), true) = (whole.range, is_bare) else { return Vec::new() };
@@ -48,7 +48,12 @@ fn probe_head(view: &TriggerView, whole: &Rc<Instance>) -> Vec<Change> {
 }
 
 /// Puts a probe on `bytes` of `whole`, which now contain `held`.
-pub(super) fn probe(view: &TriggerView, whole: Rc<Instance>, bytes: AddrRange, held: Bytes) -> Vec<Change> {
+pub(super) fn probe(
+    view: &TriggerView,
+    whole: Rc<Instance>,
+    bytes: AddrRange,
+    held: Bytes,
+) -> Vec<TableChange> {
     if !view.table.is_live(&whole) {
         return Vec::new();
     }
@@ -61,5 +66,5 @@ pub(super) fn probe(view: &TriggerView, whole: Rc<Instance>, bytes: AddrRange, h
         cover: Cover::Probe { whole: whole.clone(), held },
         ..Instance::clone(&whole)
     };
-    vec![Change::Probe { probe, most: view.can().rules.data_slots as usize }]
+    vec![TableChange::Probe { probe, most: view.can().rules.data_slots as usize }]
 }

@@ -19,9 +19,9 @@ use super::inherited::InheritedEvents;
 use super::layout::{RING_BYTES, cell, record, site};
 use crate::arch::{self, KERNEL_WORDS};
 use crate::model::{Field, Input, Moment, Term};
-use crate::plan::{Filter, MAX_TRAP_DELAY_NS, Verdict};
+use crate::plan::{Filter, MAX_TRAP_DELAY_NS, SiteVerdict};
 
-/// The variables on the program's stack start here. This one holds the site's [`Verdict`].
+/// The variables on the program's stack start here. This one holds the site's [`SiteVerdict`].
 const VERDICT: i16 = -16;
 const WRITES: i16 = -24;
 const MUST_HOLD: i16 = -32;
@@ -246,10 +246,10 @@ impl TrapEmitter<'_> {
         let asm = &mut self.asm;
         asm.load(R0, RECORD, word(record::FLAGS)).store(FRAME, ALL_FLAGS, R0);
         asm.load(R1, FRAME, SURE).alu(Or, R1, !both).alu(And, R0, R1).store(RECORD, word(record::FLAGS), R0);
-        asm.load(R4, FRAME, VERDICT).jump_if(R4, Equal, Verdict::Unknown as i32, pass);
-        asm.jump_if(R4, Equal, Verdict::Ignored as i32, other_access);
+        asm.load(R4, FRAME, VERDICT).jump_if(R4, Equal, SiteVerdict::Unknown as i32, pass);
+        asm.jump_if(R4, Equal, SiteVerdict::Ignored as i32, other_access);
         if filter.own_bits.is_none() {
-            asm.jump_if(R4, Equal, Verdict::Allowed as i32, filtered);
+            asm.jump_if(R4, Equal, SiteVerdict::Allowed as i32, filtered);
             self.filter_by_flags(filtered);
         }
         let asm = &mut self.asm;
@@ -263,7 +263,7 @@ impl TrapEmitter<'_> {
             asm.constant(R1, filter.own_bits.unwrap_or(u64::MAX)).alu(And, R0, R1);
             asm.jump_if(R0, Equal, 0, if filter.own_bits.is_some() { neighbour } else { filtered });
         }
-        asm.place(compared).jump_if(R4, Equal, Verdict::Allowed as i32, filtered);
+        asm.place(compared).jump_if(R4, Equal, SiteVerdict::Allowed as i32, filtered);
         // A load was captured at whatever address the values gave, sure or not.
         for (moment, flag) in [(Moment::Old, record::HAS_OLD), (Moment::New, record::HAS_NEW)] {
             if self.settings.loads.iter().any(|(addr, _)| addr.reads_watched(moment)) {

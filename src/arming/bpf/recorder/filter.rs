@@ -12,7 +12,7 @@ use crate::arch::{self, Operand};
 use crate::arming::KernelFilter;
 use crate::arming::bpf::layout::{cell, site};
 use crate::model::{Addr, AddrRange, BreakpointId, Context, Result, ValueId};
-use crate::plan::{Breakpoint, MAX_TRAP_DELAY_NS, SiteFacts, Verdict};
+use crate::plan::{Breakpoint, MAX_TRAP_DELAY_NS, SiteFacts, SiteVerdict};
 use crate::sys::bpf::SharedArray;
 use crate::target::Memory;
 use rustc_hash::FxHashMap;
@@ -137,8 +137,8 @@ impl KernelFilter for FilterState {
         let is_there =
             (field(site::PC).load(SeqCst), field(site::BREAKPOINT).load(SeqCst)) == (pc.get(), id.0.into());
         let has_verdict =
-            || field(site::SMALL).load(SeqCst).to_le_bytes()[site::VERDICT] != Verdict::Unknown as u8;
-        if is_there && (facts.verdict == Verdict::Unknown || has_verdict()) {
+            || field(site::SMALL).load(SeqCst).to_le_bytes()[site::VERDICT] != SiteVerdict::Unknown as u8;
+        if is_there && (facts.verdict == SiteVerdict::Unknown || has_verdict()) {
             return;
         }
         let word =

@@ -15,7 +15,7 @@ mod loader;
 use super::layout::{self, cell};
 use super::program::Maps;
 use super::support::maps_failure;
-use crate::arming::registers::backend::{Backend, Counts, Events, Insertion, KernelFilter, Unrecorded};
+use crate::arming::registers::backend::{Counts, Events, Insertion, KernelFilter, SlotBackend, Unrecorded};
 use crate::arming::registers::event::{attributes_of, open_on};
 use crate::arming::registers::guard::repeat_urgently;
 use crate::arming::registers::refusal::Refusal;
@@ -194,7 +194,7 @@ impl Recorder {
     }
 }
 
-impl Backend for Recorder {
+impl SlotBackend for Recorder {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let &Insertion { context, id, inherit, .. } = insertion;
         let key = (if inherit.is_some() { None } else { Some(context) }, id);

@@ -8,7 +8,7 @@
 use super::program::{self, Setting, gate};
 use super::uprobe::{Interfaces, Uprobe};
 use crate::arming::bpf::inherited::pid_namespace;
-use crate::model::{Carrier, Census, Duty, Error, Hooked, Lifecycle, Result, Tid};
+use crate::model::{Carrier, Census, Error, HookRole, Hooked, Lifecycle, Result, Tid};
 use crate::sys::bpf::SharedArray;
 use crate::target::{Memory, procfs};
 use std::collections::BTreeMap;
@@ -114,7 +114,7 @@ impl Gate {
             self.word(index + 1).store(span.end().get(), SeqCst);
         }
         // This runs for each object. The allocating functions are many, and are left to the periodic check.
-        self.check(|hooked| hooked.duty != Duty::Allocates);
+        self.check(|hooked| hooked.role != HookRole::Allocates);
         let lifecycle = self.lifecycle.clone();
         for (function, hooked) in lifecycle.hooked.iter().enumerate() {
             if !hooked.has_uprobe() || is_unprobed(function) {
@@ -159,7 +159,7 @@ impl Gate {
     /// them are given up together.
     fn give_up(&mut self, failed: usize, was_trusted: bool) {
         let lifecycle = self.lifecycle.clone();
-        let is_maker = |function: usize| lifecycle.hooked[function].duty == Duty::Makes;
+        let is_maker = |function: usize| lifecycle.hooked[function].role == HookRole::Makes;
         for function in 0..lifecycle.hooked.len() {
             if function == failed || is_maker(function) && is_maker(failed) {
                 self.word(gate::IS_OPEN + function).store(0, SeqCst);

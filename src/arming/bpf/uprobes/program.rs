@@ -17,7 +17,7 @@ use crate::arming::bpf::assembler::{
     Assembler, CELL, CONTEXT, FRAME, Helper, Label, R0, R1, R2, R3, R4, RECORD, Register, SPARE, word,
 };
 use crate::arming::bpf::condition::{Leaves, Translator};
-use crate::model::{Block, Carrier, Duty, Exit, Hooked, Input, Term};
+use crate::model::{Block, Carrier, Exit, HookRole, Hooked, Input, Term};
 use crate::plan::runs_in_kernel;
 
 /// The words that one watch's programs in one process share with tripline.
@@ -38,7 +38,7 @@ pub mod gate {
     pub const IS_OPEN: usize = 10;
 }
 
-/// What is kept of a call from its entry to its exit, under its gate, its duty and its stack pointer.
+/// What is kept of a call from its entry to its exit, under its gate, its role and its stack pointer.
 pub mod call {
     pub const KEY_BYTES: usize = 16;
     pub const FUNCTION: usize = 0;
@@ -102,7 +102,7 @@ pub fn emit(setting: Setting, function: usize, hooked: &Hooked, exit: Option<Exi
     match (&hooked.carrier, exit) {
         (_, Some(_)) => emitter.judge_exit(),
         (Carrier::Uprobes(entrance, _), None) => emitter.keep_call(entrance.depth),
-        _ if hooked.duty == Duty::Ends => emitter.judge_blocks(gate::LIVE, done),
+        _ if hooked.role == HookRole::Ends => emitter.judge_blocks(gate::LIVE, done),
         _ => emitter.report_call(done),
     }
     emitter.asm.place(lost).set(R0, 1).atomic_add(CELL, word(gate::LOST), R0);
@@ -146,7 +146,7 @@ impl UprobeEmitter<'_> {
 
     /// Makes the key of the call that began `depth` bytes up the stack, and leaves its return address in `RECORD`.
     fn identify_call(&mut self, depth: u64) {
-        let owner = u64::from(self.setting.gate_id) << 1 | u64::from(self.hooked.duty == Duty::Makes);
+        let owner = u64::from(self.setting.gate_id) << 1 | u64::from(self.hooked.role == HookRole::Makes);
         let sp = Term::Input(Input::Register(arch::STACK_POINTER.into())).plus(depth);
         self.asm.constant(R0, owner).store(FRAME, KEY, R0);
         self.translate(&sp, self.lost);
@@ -160,7 +160,11 @@ impl UprobeEmitter<'_> {
 
     /// At an entry, keeps the call's registers for its exit. The call began `depth` bytes up the stack.
     fn keep_call(&mut self, depth: u64) {
-        self.asm.set(R0, i32::from(self.hooked.duty == Duty::Makes)).atomic_add(CELL, word(gate::CALLS), R0);
+        self.asm.set(R0, i32::from(self.hooked.role == HookRole::Makes)).atomic_add(
+            CELL,
+            word(gate::CALLS),
+            R0,
+        );
         self.identify_call(depth);
         let (asm, at) = (&mut self.asm, |index| KEY - word(call::WORDS) + word(index));
         asm.store(FRAME, at(call::FUNCTION), self.function).store(FRAME, at(call::RETURN_ADDRESS), RECORD);
@@ -184,8 +188,8 @@ impl UprobeEmitter<'_> {
         asm.set(SPARE, R0).load(R0, SPARE, word(call::FUNCTION)).jump_if(R0, NotEqual, self.function, done);
         let close = asm.label();
         asm.load(R0, SPARE, word(call::RETURN_ADDRESS)).jump_if(R0, NotEqual, RECORD, close);
-        match self.hooked.duty {
-            Duty::Makes => self.judge_result(close),
+        match self.hooked.role {
+            HookRole::Makes => self.judge_result(close),
             _ => self.judge_blocks(gate::FREED, close),
         }
         self.asm.place(close).map(R1, calls).address(R2, FRAME, KEY).call(Helper::MapDelete).jump(done);

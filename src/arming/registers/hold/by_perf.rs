@@ -4,7 +4,9 @@
 //! count with the number of traps that it has already collected.
 
 use super::{Fired, complete, lose};
-use crate::arming::registers::backend::{Backend, Collected, Counts, Events, Insertion, Stop, Unrecorded};
+use crate::arming::registers::backend::{
+    Collected, Counts, Events, Insertion, SlotBackend, Stop, Unrecorded,
+};
 use crate::arming::registers::event::{attributes_of, open_on};
 use crate::arming::registers::refusal::{Refusal, setup_failure};
 use crate::arming::registers::sample_format::{ask_brief, parse_brief};
@@ -67,7 +69,7 @@ pub struct ByPerf {
     namer: ThreadNamer,
 }
 
-impl Backend for ByPerf {
+impl SlotBackend for ByPerf {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let &Insertion { context, id, breakpoint, .. } = insertion;
         let tid = context.tid().ok_or(Errno::EOPNOTSUPP)?;

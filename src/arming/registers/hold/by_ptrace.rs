@@ -5,7 +5,7 @@
 
 use super::{Fired, complete, lose, read_capture};
 use crate::arch;
-use crate::arming::registers::backend::{Backend, Collected, Counts, Events, Insertion, Stop};
+use crate::arming::registers::backend::{Collected, Counts, Events, Insertion, SlotBackend, Stop};
 use crate::arming::registers::event::breakpoint_type;
 use crate::arming::registers::refusal::Refusal;
 use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
@@ -71,7 +71,7 @@ pub struct ByPtrace {
     namer: ThreadNamer,
 }
 
-impl Backend for ByPtrace {
+impl SlotBackend for ByPtrace {
     fn insert(&mut self, insertion: &Insertion) -> Result<Events, Refusal> {
         let thread = self.threads.entry(insertion.context.tid().ok_or(Errno::EOPNOTSUPP)?).or_default();
         thread.pid = insertion.thread.pid;

@@ -13,7 +13,7 @@ pub use step::{ArmingAccount, ArmingStep};
 use crate::model::{Context, SpaceId, WatchId};
 use crate::plan::MAX_SHARING_THREADS;
 use crate::target::Tasks;
-use crate::watch::Entry;
+use crate::watch::JournalEntry;
 use inheritance::Inheritance;
 use std::collections::BTreeSet;
 use step::shares_calls;
@@ -30,13 +30,13 @@ pub struct Reconciler {
 
 impl Reconciler {
     /// Notes what the table's changes have made out of date.
-    fn note_outdated(&mut self, journal: &[Entry], tasks: &Tasks) {
+    fn note_outdated(&mut self, journal: &[JournalEntry], tasks: &Tasks) {
         for entry in journal {
             match entry {
-                Entry::Began { instance, .. } | Entry::Ended(instance, _) => {
+                JournalEntry::Began { instance, .. } | JournalEntry::Ended(instance, _) => {
                     let space = instance.space;
                     // Breakpoints that are inherited can be changed only for a whole family.
-                    if instance.whole().is_some() && matches!(entry, Entry::Began { .. }) {
+                    if instance.whole().is_some() && matches!(entry, JournalEntry::Began { .. }) {
                         self.placed.insert((space, instance.watch));
                     }
                     let is_shared = instance.frame().is_some()
@@ -49,34 +49,38 @@ impl Reconciler {
                         _ => self.spaces.insert(space),
                     };
                 }
-                Entry::Placed(space, watch) => {
+                JournalEntry::Placed(space, watch) => {
                     self.spaces.insert(*space);
                     self.placed.insert((*space, *watch));
                 }
-                Entry::HooksChanged(space) => drop(self.spaces.insert(*space)),
-                Entry::CallsChanged(space, tid) => self.contexts.extend([(*space, Context::Thread(*tid))]),
-                Entry::Disabled => self.inheritance.has_disabled = true,
-                Entry::Renewed(_) | Entry::Enabled(_) | Entry::Disarmed { .. } => {}
+                JournalEntry::HooksChanged(space) => drop(self.spaces.insert(*space)),
+                JournalEntry::CallsChanged(space, tid) => {
+                    self.contexts.extend([(*space, Context::Thread(*tid))])
+                }
+                JournalEntry::Disabled => self.inheritance.has_disabled = true,
+                JournalEntry::Renewed(_) | JournalEntry::Enabled(_) | JournalEntry::Disarmed { .. } => {}
             }
         }
     }
 
     /// Begins and ends the wide instances of `journal`. New ones come first, so that bytes which go from
     /// one to the next are never uncovered.
-    fn follow_wide(journal: &[Entry], step: &mut ArmingStep) {
+    fn follow_wide(journal: &[JournalEntry], step: &mut ArmingStep) {
         for entry in journal {
             match entry {
-                Entry::Began { instance, heir_of }
+                JournalEntry::Began { instance, inherited_from }
                     if instance.is_wide() && instance.range.is_some() && step.table.is_live(instance) =>
                 {
-                    step.sources.begin(instance, *heir_of, step.planner.capabilities(), step.tasks);
+                    step.sources.begin(instance, *inherited_from, step.planner.capabilities(), step.tasks);
                 }
-                Entry::Renewed(instance) if instance.is_wide() => step.sources.renew(instance, step.tasks),
+                JournalEntry::Renewed(instance) if instance.is_wide() => {
+                    step.sources.renew(instance, step.tasks)
+                }
                 _ => {}
             }
         }
         for entry in journal {
-            if let Entry::Ended(instance, _) = entry
+            if let JournalEntry::Ended(instance, _) = entry
                 && instance.is_wide()
             {
                 step.sources.end(instance, step.tasks);
@@ -119,7 +123,7 @@ impl Reconciler {
     }
 
     /// Plans and arms each space and context that is out of date, once.
-    pub fn reconcile(&mut self, journal: &[Entry], step: &mut ArmingStep) {
+    pub fn reconcile(&mut self, journal: &[JournalEntry], step: &mut ArmingStep) {
         self.note_outdated(journal, step.tasks);
         Self::follow_wide(journal, step);
         let (mut spaces, contexts) = (std::mem::take(&mut self.spaces), std::mem::take(&mut self.contexts));
