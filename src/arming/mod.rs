@@ -26,7 +26,7 @@ pub use bpf::kernel_memory;
 pub use method::{Choice, Preferences, Trace};
 pub use registers::backend::{Anchor, FreeSlots, Inherit, KernelFilter, SlotBackend, Unrecorded};
 #[cfg(test)]
-pub use registers::backend::{Collected, Counts, Events, Insertion, Stop};
+pub use registers::backend::{Collected, Counts, Events, HeldThread, Insertion};
 #[cfg(test)]
 pub use registers::refusal::Refusal;
 pub use registers::{Arming, Shortfall};

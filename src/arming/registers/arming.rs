@@ -7,7 +7,7 @@
 //! The caller must take traps and counts regularly, and call [`Arming::sweep`] after it has done so.
 
 use super::backend::{
-    Anchor, Counts, Events, FreeSlots, Inherit, Insertion, KernelFilter, SlotBackend, Stop, Unrecorded,
+    Anchor, Counts, Events, FreeSlots, HeldThread, Inherit, Insertion, KernelFilter, SlotBackend, Unrecorded,
 };
 use super::event::total_count;
 use super::guard::RateGuard;
@@ -314,7 +314,7 @@ impl Arming {
         memory: &Memory,
         threads: &mut dyn ThreadControl,
     ) -> (Vec<Firing>, Option<Error>) {
-        let collected = self.hold.collect(Stop { tid, reason, memory, threads }, &mut self.counts);
+        let collected = self.hold.collect(HeldThread { tid, reason, memory, threads }, &mut self.counts);
         let mut firings = Vec::new();
         self.attribute(collected.traps, &mut firings);
         self.release_in_flight(Context::Thread(tid));

@@ -95,7 +95,7 @@ pub trait SlotBackend {
     }
 
     /// Takes the traps that a thread has made on its way to this stop, even those of breakpoints removed since.
-    fn collect(&mut self, _stop: Stop, _counts: &mut Counts) -> Collected {
+    fn collect(&mut self, _stop: HeldThread, _counts: &mut Counts) -> Collected {
         Collected::default()
     }
 
@@ -127,7 +127,7 @@ pub trait SlotBackend {
 }
 
 /// A held thread, as `collect` needs it.
-pub struct Stop<'a> {
+pub struct HeldThread<'a> {
     pub tid: Tid,
     pub reason: StopReason,
     pub memory: &'a Memory,

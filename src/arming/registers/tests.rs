@@ -1,6 +1,6 @@
 //! What [`Arming`] asks of its backends, and in which order.
 
-use super::backend::{Collected, Counts, Events, Insertion, SlotBackend, Stop};
+use super::backend::{Collected, Counts, Events, HeldThread, Insertion, SlotBackend};
 use super::refusal::Refusal;
 use super::{Arming, Shortfall};
 use crate::model::{
@@ -47,7 +47,7 @@ impl SlotBackend for Recording {
         false
     }
 
-    fn collect(&mut self, _: Stop, _: &mut Counts) -> Collected {
+    fn collect(&mut self, _: HeldThread, _: &mut Counts) -> Collected {
         Collected { traps: std::mem::take(&mut self.0.borrow_mut().fired), failure: None }
     }
 

@@ -3,7 +3,7 @@
 //! The composer names the place and the stack, and adds the notes that say what is not certain. Numbering a hit and
 //! sending it are left to the caller.
 
-use super::judge::Judgement;
+use super::judge::Acceptance;
 use super::touch::Focus;
 use crate::explain::{Accessor, TargetView};
 use crate::hits::outbox::Halt;
@@ -55,7 +55,7 @@ impl Composer {
     }
 
     /// Makes the hit with its whole stack, which a thread that is held there needs.
-    pub fn halt(&mut self, mut access: CandidateHit, judged: Judgement, target: &mut TargetView) -> Halt {
+    pub fn halt(&mut self, mut access: CandidateHit, judged: Acceptance, target: &mut TargetView) -> Halt {
         let (stack, touched, added) = (access.stack(target), access.touched(), access.added());
         let CandidateHit { trap, instance, accessor, mut seen, returned, .. } = access;
         let range = instance.whole().and_then(|whole| whole.range).unwrap_or(access.range);

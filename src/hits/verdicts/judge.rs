@@ -112,7 +112,7 @@ fn whole_values(old: &Bytes, new: &Bytes) -> impl Fn(Moment, u64, u8) -> Option<
 }
 
 /// What the judge has found of an access that is reported.
-pub struct Judgement {
+pub struct Acceptance {
     /// False if something is unknown, so that the access may not be a hit after all.
     pub is_sure: bool,
     /// The part to show, for a place that is judged by the part that was touched.
@@ -153,7 +153,7 @@ impl Judge {
         touch: Option<Touch>,
         ledger: &Ledger,
         views: &mut Views,
-    ) -> Result<Judgement, Reason> {
+    ) -> Result<Acceptance, Reason> {
         if self.has_enough(ledger) {
             return Err(Reason::AfterLimit);
         }
@@ -223,7 +223,7 @@ impl Judge {
         let is_ambiguous = candidate.seen.is_mask_in_doubt()
             || touched.is_none() && candidate.breakpoint.reaches_beyond(candidate.range);
         let is_sure = is_decided && !is_ambiguous && !candidate.may_be_late;
-        Ok(Judgement { is_sure, focus })
+        Ok(Acceptance { is_sure, focus })
     }
 
     /// Whether a change that no trap explains could have been a hit. With `--allow` nobody can tell.

@@ -71,11 +71,11 @@ impl Verdicts {
     /// Ends the candidate's entry in the ledger, as a hit or under the judge's reason.
     pub fn conclude(&mut self, mut candidate: CandidateHit, touch: Option<Touch>, views: &mut Views) {
         let (watch, table) = (candidate.instance.watch, views.watches.table());
-        let judgement = match self.judge.judge(&mut candidate, touch, &self.ledger, views) {
-            Ok(judgement) => judgement,
+        let acceptance = match self.judge.judge(&mut candidate, touch, &self.ledger, views) {
+            Ok(acceptance) => acceptance,
             Err(reason) => return self.ledger.end_as(watch, reason),
         };
-        let mut halt = self.composer.halt(candidate, judgement, &mut views.target);
+        let mut halt = self.composer.halt(candidate, acceptance, &mut views.target);
         halt.hit.number = self.ledger.reported() + 1;
         let mut hit = if table.is_enabled(watch) && table.watch(watch).stops {
             let hit = halt.hit.clone();

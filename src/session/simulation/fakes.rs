@@ -2,7 +2,7 @@
 
 use super::world::{Excuse, FIRST, Installed, State, World};
 use crate::arming::{
-    Collected, Counts, Events, FreeSlots, Insertion, Refusal, SlotBackend, Stop, Unrecorded,
+    Collected, Counts, Events, FreeSlots, HeldThread, Insertion, Refusal, SlotBackend, Unrecorded,
 };
 use crate::model::{
     Addr, BreakpointId, Comm, Context, Error, Pid, Registers, Result, Tid, Trap, VectorRegisters,
@@ -246,7 +246,7 @@ impl SlotBackend for FakeBackend {
         !world.ring.is_empty()
     }
 
-    fn collect(&mut self, stop: Stop, _: &mut Counts) -> Collected {
+    fn collect(&mut self, stop: HeldThread, _: &mut Counts) -> Collected {
         let mut world = self.world.borrow_mut();
         let (time_ns, fired) = (world.clock, std::mem::take(&mut world.thread(stop.tid).fired));
         Collected { traps: fired.into_iter().map(|trap| Trap { time_ns, ..trap }).collect(), failure: None }

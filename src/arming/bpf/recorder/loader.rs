@@ -15,14 +15,14 @@ use std::rc::Rc;
 
 const MAX_PROGRAMS: usize = 64;
 
-pub struct Loader {
+pub struct ProgramLoader {
     kernel: bool,
     maps: Maps,
     loaded: FxHashMap<Settings, Rc<OwnedFd>>,
     inherited: OnceCell<InheritedEvents>,
 }
 
-impl Loader {
+impl ProgramLoader {
     pub fn new(kernel: bool, maps: Maps) -> Self {
         Self { kernel, maps, loaded: FxHashMap::default(), inherited: OnceCell::new() }
     }

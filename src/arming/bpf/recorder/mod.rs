@@ -28,7 +28,7 @@ use crate::sys::perf::PerfEvent;
 use crate::target::procfs;
 use cells::{Cells, SharedCell};
 use filter::FilterState;
-use loader::Loader;
+use loader::ProgramLoader;
 use rustc_hash::FxHashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
@@ -91,7 +91,7 @@ pub struct Recorder {
     _staging: OwnedFd,
     cells: Rc<Cells>,
     filter: FilterState,
-    loader: Loader,
+    loader: ProgramLoader,
     counters: FxHashMap<CountersKey, Counters>,
     /// The link that keeps each event's program attached.
     links: FxHashMap<(Context, BreakpointId), (OwnedFd, CountersKey)>,
@@ -122,7 +122,7 @@ impl Recorder {
             _staging: staging,
             cells: Cells::new(cells, 1..cell::COUNT),
             filter,
-            loader: Loader::new(kernel, maps),
+            loader: ProgramLoader::new(kernel, maps),
             counters: FxHashMap::default(),
             links: FxHashMap::default(),
             losses_seen: 0,

@@ -5,7 +5,7 @@
 
 use super::{Fired, complete, lose};
 use crate::arming::registers::backend::{
-    Collected, Counts, Events, Insertion, SlotBackend, Stop, Unrecorded,
+    Collected, Counts, Events, HeldThread, Insertion, SlotBackend, Unrecorded,
 };
 use crate::arming::registers::event::{attributes_of, open_on};
 use crate::arming::registers::refusal::{Refusal, setup_failure};
@@ -114,7 +114,7 @@ impl SlotBackend for ByPerf {
         }
     }
 
-    fn collect(&mut self, stop: Stop, counts: &mut Counts) -> Collected {
+    fn collect(&mut self, stop: HeldThread, counts: &mut Counts) -> Collected {
         let Some(thread) = self.threads.get_mut(&stop.tid) else { return Collected::default() };
         let mut fired = std::mem::take(&mut thread.late);
         for holding in &mut thread.holdings {

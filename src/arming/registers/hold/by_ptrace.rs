@@ -5,7 +5,7 @@
 
 use super::{Fired, complete, lose, read_capture};
 use crate::arch;
-use crate::arming::registers::backend::{Collected, Counts, Events, Insertion, SlotBackend, Stop};
+use crate::arming::registers::backend::{Collected, Counts, Events, HeldThread, Insertion, SlotBackend};
 use crate::arming::registers::event::breakpoint_type;
 use crate::arming::registers::refusal::Refusal;
 use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
@@ -50,7 +50,7 @@ impl ThreadRegisters {
     }
 
     /// Runs the trapped instruction with the debug registers off, on a processor that traps before the access.
-    fn step_over(&mut self, fired: &mut Vec<Fired>, stop: &mut Stop) -> nix::Result<()> {
+    fn step_over(&mut self, fired: &mut Vec<Fired>, stop: &mut HeldThread) -> nix::Result<()> {
         let vectors = stop.threads.vectors(stop.tid).map(Box::new);
         debug_registers::set(stop.tid.0, &[])?;
         // If a signal came first, the instruction has not run and will trap again.
@@ -111,7 +111,7 @@ impl SlotBackend for ByPtrace {
         }
     }
 
-    fn collect(&mut self, mut stop: Stop, counts: &mut Counts) -> Collected {
+    fn collect(&mut self, mut stop: HeldThread, counts: &mut Counts) -> Collected {
         let Some(thread) = self.threads.get_mut(&stop.tid) else { return Collected::default() };
         let mut fired = std::mem::take(&mut thread.late);
         match stop.reason {

@@ -15,7 +15,7 @@ mod by_ptrace;
 pub use by_perf::ByPerf;
 pub use by_ptrace::ByPtrace;
 
-use super::backend::{Counts, Stop, Unrecorded};
+use super::backend::{Counts, HeldThread, Unrecorded};
 use crate::model::{Access, BreakpointId, Pid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::monotonic_ns;
@@ -45,7 +45,13 @@ fn read_capture(breakpoint: &Breakpoint, memory: &Memory) -> SmallVec<[u8; 32]> 
 }
 
 /// Fills in the traps from their held thread. If the thread has been killed meanwhile, they are counted as lost.
-fn complete(fired: &mut Vec<Fired>, pid: Pid, stop: &Stop, namer: &mut ThreadNamer, counts: &mut Counts) {
+fn complete(
+    fired: &mut Vec<Fired>,
+    pid: Pid,
+    stop: &HeldThread,
+    namer: &mut ThreadNamer,
+    counts: &mut Counts,
+) {
     if fired.is_empty() {
         return;
     }
