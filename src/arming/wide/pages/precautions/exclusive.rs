@@ -196,8 +196,14 @@ impl PagedSpace {
                 let writer = if is_writer { syscall.map(|syscall| (tid, syscall)) } else { None };
                 let mut news = self.protect_again(pages, tasks);
                 news.extend(self.attribute_changes(pages, writer, tasks));
-                if let Some(syscall) = syscall.filter(|syscall| syscall.effect == SyscallEffect::Unknown) {
-                    news.extend(self.remark_on_unknown_syscall(tid, syscall.syscall));
+                match syscall.map(|footprint| (&footprint.effect, footprint.syscall)) {
+                    Some((SyscallEffect::Unknown, syscall)) => {
+                        news.extend(self.remark_on_unknown_syscall(tid, syscall))
+                    }
+                    Some((SyscallEffect::ChangesPages { .. }, _)) => {
+                        news.extend(pages.iter().flat_map(|&pages| self.doubt_syscalls_on(pages, tasks)));
+                    }
+                    _ => {}
                 }
                 news
             }
@@ -314,6 +320,24 @@ impl PagedSpace {
                 Ok(_) => {}
             }
         }
+        news.extend(self.doubt_syscalls_on(pages, tasks));
         news
+    }
+
+    /// Makes the values unknown that syscalls under way write to `pages`, whose contents may just have gone.
+    ///
+    /// Such a syscall is not kept out. It may have written before the contents went, or without a fault before the
+    /// pages were protected again, and comparing cannot tell. Its result still tells which bytes it has written.
+    fn doubt_syscalls_on(&mut self, pages: AddrRange, tasks: &Tasks) -> Vec<News> {
+        self.pending.values_mut().for_each(|write| write.note_other_write(pages));
+        let mut attribution = Attribution::new(self.id, tasks.now());
+        for (tid, syscall) in self.syscalls_in_flight(tasks) {
+            let on_pages = syscall.reach().filter_map(|buffer| buffer.intersection(pages));
+            for bytes in on_pages.filter(|&bytes| self.protection.protects_any(bytes)) {
+                let writer = attribution.kernel_writer(Some(tid), Some(&syscall));
+                attribution.writes[writer].uncertain.push(bytes);
+            }
+        }
+        self.take_in(attribution.finish(&self.protection))
     }
 }
