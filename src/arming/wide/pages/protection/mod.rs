@@ -9,7 +9,7 @@ mod index;
 
 pub use baseline::{BaselinePool, Differences};
 
-use super::geometry::{each_page, page_of, pages_under};
+use super::geometry::{each_page, outside, page_of, pages_under};
 use super::interface::{PageFault, WriteProtection};
 use crate::model::{Addr, AddrRange, Error, Instance, InstanceId, Result, SpaceId};
 use crate::target::{Mapping, MappingSet, Memory, Tasks};
@@ -128,7 +128,12 @@ impl Protection {
             }
             mappings = self.mappings_on(pages, tasks);
         }
-        self.registry.remove(pages);
+        // What is mapped stays in the registry, so that it can be unprotected if a request below fails.
+        let mut unmapped = vec![pages];
+        for mapping in &mappings {
+            unmapped = unmapped.into_iter().flat_map(|part| outside(part, mapping.range)).collect();
+        }
+        unmapped.into_iter().for_each(|hole| self.registry.remove(hole));
         // The end of the pages that are mapped without a break from the first on.
         let mut mapped_end = pages.addr;
         for mapping in mappings {
