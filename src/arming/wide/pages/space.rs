@@ -244,7 +244,11 @@ impl PagedSpace {
         let alone = self.sleeping_alone.remove(&tid);
         let mut news =
             alone.map(|alone| self.finish_alone(tid, None, &alone, None, tasks)).unwrap_or_default();
-        news.extend(self.pending.remove(&tid).map(|write| News::Write(write.without_thread().into())));
+        if let Some(write) = self.pending.remove(&tid) {
+            let cause = "A thread was killed just as it may have written the same bytes as another thread";
+            let uncertain = write.uncertain.clone();
+            news.extend(News::unattributed(write.without_thread(), &uncertain, cause));
+        }
         news
     }
 }
