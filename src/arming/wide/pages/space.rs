@@ -101,6 +101,10 @@ impl PagedSpace {
 
     pub(super) fn unprotect(&mut self, instance: &Instance, tasks: &Tasks) {
         self.protection.remove(instance);
+        // A syscall that has not written yet may now do so without a fault, and its patches would be stale.
+        for write in self.pending.values_mut().filter(|write| !write.has_left_trace()) {
+            write.instances.retain(|known| **known != *instance);
+        }
         if self.protection.is_empty() {
             // The fences give their debug registers back.
             for tid in tasks.threads_of(self.id) {

@@ -125,6 +125,11 @@ impl PageWrite {
         self.syscall().is_some_and(|syscall| syscall.has_known_outputs())
     }
 
+    /// Whether the writer has faulted, or has changed or may have changed a byte.
+    pub(super) fn has_left_trace(&self) -> bool {
+        !self.faults.is_empty() || !self.uncertain.is_empty() || self.changed_runs().next().is_some()
+    }
+
     fn has_faulted_on(&self, page: AddrRange) -> bool {
         self.faults.iter().any(|&fault| page.contains(fault))
     }
