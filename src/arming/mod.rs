@@ -20,8 +20,6 @@ mod unit_costs;
 mod wide;
 
 pub use abilities::Abilities;
-#[cfg(test)]
-pub use bpf::Uprobes;
 pub use bpf::kernel_memory;
 pub use method::{Choice, Preferences, Trace};
 pub use registers::backend::{Anchor, FreeSlots, Inherit, KernelFilter, SlotBackend, Unrecorded};
@@ -36,3 +34,9 @@ pub use source::{
 pub use sources::{SourceView, Sources};
 pub use unit_costs::UnitCosts;
 pub use wide::{Release, Snapshot, translated};
+// The simulation fakes these sources.
+#[cfg(test)]
+pub use {
+    source::{HookSource, Reports, Source},
+    wide::{PageFault, PageSource, Pages, WriteProtection},
+};

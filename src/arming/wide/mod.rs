@@ -11,5 +11,7 @@ mod snapshot;
 
 pub use page_source::PageSource;
 pub use pages::{Classify, Pages, Release, may_protect};
+#[cfg(test)]
+pub use pages::{PageFault, WriteProtection};
 pub use scan::{Copies, Scanner, translated};
 pub use snapshot::Snapshot;
