@@ -108,7 +108,7 @@ impl Investigation<'_, '_> {
     }
 
     /// Finds the last write of link `first`. The same run watches the tcache key of its heap block, and its
-    /// siblings, as far as the debug registers allow.
+    /// siblings, as far as the debug registers allow. Too few of those are an error only for what the user asked about.
     fn watch(&mut self, first: usize) -> Result<(), Setback> {
         let (links, rules) = (&self.chain.links, self.runner.rules());
         let link = &links[first];
@@ -117,7 +117,12 @@ impl Investigation<'_, '_> {
         // Takes the registers for a range, if that many are left.
         let mut fits = |range| free.checked_sub(rules.count(range)).map(|left| free = left).is_some();
         if !fits(link.read.load.range) {
-            return Err(too_few_registers().into());
+            if first == 0 && self.chain.is_of_asked_bytes {
+                return Err(too_few_registers().into());
+            }
+            // A wide load, such as a vector of `strlen`, ends its line. The other links still have their answers.
+            self.chain.links[first].is_expanded = true;
+            return Ok(());
         }
         let key = link.read.block.map(tcache_key);
         let key = key.filter(|&key| link.is_suspect() && !key.overlaps(link.read.load.range) && fits(key));
