@@ -98,6 +98,11 @@ impl Sources {
             }
         }
         if let Some(why) = refusal {
+            // A process that is ending cannot set anything up, and runs no more of its program either.
+            let space = instance.space;
+            if !can.watches_kernel() && (tasks.oldest_thread(space).is_none() || tasks.has_died(space)) {
+                return;
+            }
             self.scanner.add(instance, forked_from, why, tasks, &mut self.reports);
         } else if instance.backing.is_some_and(|backing| backing.shared) {
             self.reports.push(Report::Remark(Remark::BlindSpot(format!(
