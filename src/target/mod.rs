@@ -38,6 +38,7 @@ pub use kernel::{Cursor, Kernel, KernelFiles, Machine, Structures, TaskIdentity}
 pub use memory::Memory;
 pub use processes::{Attached, ProcessOptions, Processes, Selection, process_of};
 pub use procfs::{Asleep, FileId, Mapping, ThreadActivity, ThreadNamer};
+pub use sideband::sideband_ring_size;
 pub use space::{
     AddressSpace, Disassembly, Function, Images, LibraryChange, Loaded, MappingSet, Mappings, Program, search,
 };

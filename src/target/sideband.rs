@@ -39,6 +39,11 @@ pub struct Sideband {
     waiting: Vec<SidebandRecord>,
 }
 
+/// The bytes of each CPU's ring. A plain user's rings count against the limit on locked memory.
+pub fn sideband_ring_size() -> usize {
+    if procfs::has_capability(procfs::CAP_SYS_ADMIN) { 512 << 10 } else { 128 << 10 }
+}
+
 fn attributes() -> Attributes {
     let mut attributes = perf::dummy();
     attributes.sample_type = abi::PERF_SAMPLE_TIME.into();
@@ -111,8 +116,7 @@ impl Sideband {
     }
 
     fn add_ring(&mut self, event: nix::Result<PerfEvent>, cpu: u32) {
-        let size = if procfs::has_capability(procfs::CAP_SYS_ADMIN) { 512 << 10 } else { 128 << 10 };
-        let ring = event.ok().and_then(|event| Some((Ring::map(&event, size).ok()?, event)));
+        let ring = event.ok().and_then(|event| Some((Ring::map(&event, sideband_ring_size()).ok()?, event)));
         self.complete &= ring.is_some();
         self.rings.extend(ring.map(|ring| (cpu, ring)));
     }

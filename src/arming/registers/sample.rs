@@ -14,7 +14,7 @@ use crate::model::{BreakpointId, Context, Error, Result, Tid, Trap};
 use crate::sys::perf::{self, PerfEvent, Ring};
 use crate::sys::spawn::urgent_thread;
 use crate::sys::{monotonic_ns, signals};
-use crate::target::procfs;
+use crate::target::{procfs, sideband_ring_size};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use perf_event_open_sys::bindings as abi;
@@ -112,6 +112,8 @@ impl Sampler {
             (ALL_RINGS_BYTES / procfs::present_cpus().len()).clamp(512 << 10, 16 << 20).next_power_of_two();
         let (owners, rings) = loop {
             match open_rings(size) {
+                // The side band's rings come later, and count against the same limit.
+                Ok(_) if size > SMALLEST_RING && open_rings(sideband_ring_size()).is_err() => size /= 2,
                 Ok(opened) => break opened,
                 Err(error) if size == SMALLEST_RING => return Err(setup_failure("perf's rings", &error)),
                 Err(_) => size /= 2,
