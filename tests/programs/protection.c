@@ -192,6 +192,17 @@ static void calls_that_cannot_wait(int argc, char **argv) {
     }
 }
 
+/* A page that was just touched or freed waits in a batch of its CPU's, where no other CPU can reclaim it. */
+static void stay_on_first_cpu(void) {
+    cpu_set_t cpus;
+    int first = 0;
+    sched_getaffinity(0, sizeof cpus, &cpus);
+    while (!CPU_ISSET(first, &cpus)) first++;
+    CPU_ZERO(&cpus);
+    CPU_SET(first, &cpus);
+    sched_setaffinity(0, sizeof cpus, &cpus);
+}
+
 static void mappings(int argc, char **argv) {
     SCENE("discard_data") {
         initialized[0] = 1;
@@ -215,11 +226,12 @@ static void mappings(int argc, char **argv) {
     }
     SCENE("reclaim") {
         /* The test reclaims the page from outside, as memory pressure would. */
-        zeroed[0] = 1, madvise((void *)zeroed, PAGE, MADV_FREE);
+        stay_on_first_cpu(), zeroed[0] = 1, madvise((void *)zeroed, PAGE, MADV_FREE);
         printf("page %lu\n", (unsigned long)zeroed), fflush(stdout), getchar();
-        zeroed[1] = 42;
+        zeroed[1] = 42, say(zeroed[0] ? "kept" : "reclaimed");
     }
     SCENE("page_out") {
+        stay_on_first_cpu();
         struct iovec page = {(void *)strtoul(argv[3], NULL, 10), PAGE};
         exit(syscall(SYS_process_madvise, syscall(SYS_pidfd_open, ARGUMENT(0), 0), &page, 1, MADV_PAGEOUT, 0) != PAGE);
     }

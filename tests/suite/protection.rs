@@ -141,7 +141,9 @@ fn protection_that_the_kernel_takes_off_is_a_gap() {
     let page = target.until("page ");
     let paged_out =
         Run::of(Command::new(&program).args(["page_out", &target.pid(), page["page ".len()..].trim()]));
-    assert_eq!((paged_out.status, target.finish().status), (0, 0));
+    let target = target.finish();
+    assert_eq!((paged_out.status, target.status), (0, 0));
+    assert_has(&target.stdout, &["reclaimed"]);
     let ran = watcher.finish();
     // The write is a hit if the self-check came before it, and otherwise a change.
     assert_eq!(ran.all("hit").len() + ran.all("change").len(), 1, "{ran:#?}");
