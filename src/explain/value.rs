@@ -69,6 +69,11 @@ impl Proof {
         self.outcome?.changes()
     }
 
+    /// Whether the access is a read-modify-write whose result only memory gives.
+    pub fn is_unchecked_update(&self) -> bool {
+        self.is_unchecked && self.outcome.is_some()
+    }
+
     /// The range, by the flags, of the signed number with `len` bytes at `offset` in the place.
     pub fn range(&self, moment: Moment, offset: u64, len: u8) -> Option<RangeInclusive<i64>> {
         if (self.span.start as u64, self.span.len()) != (offset, len.into()) {

@@ -14,7 +14,7 @@ use super::guard::RateGuard;
 use super::refusal::Refusal;
 use super::registry::Registry;
 use crate::arming::source::Firing;
-use crate::model::{AddrRange, BreakpointId, Context, Error, Purpose, SpaceId, Tid, Trap, WatchId};
+use crate::model::{AddrRange, BreakpointId, Context, Error, Instance, Purpose, SpaceId, Tid, Trap, WatchId};
 use crate::plan::{Assignment, Response};
 use crate::target::{Memory, StopReason, ThreadControl, ThreadInfo};
 use rustc_hash::FxHashMap;
@@ -340,6 +340,13 @@ impl Arming {
     /// Whether a breakpoint lies on any of these bytes.
     pub fn covers(&self, bytes: AddrRange) -> bool {
         self.registry.all().any(|assignment| assignment.breakpoint.slot.overlaps(bytes))
+    }
+
+    /// Whether one of the context's breakpoints watches `instance`.
+    pub fn is_armed_for(&self, context: Context, instance: &Instance) -> bool {
+        let inserted = self.inserted.get(&context).into_iter().flatten();
+        let purposes = inserted.flat_map(|inserted| inserted.assignment.purposes.iter());
+        purposes.filter_map(Purpose::watched).any(|watched| **watched == *instance)
     }
 
     /// Takes the numbers of the traps that were only counted. Traps of no known breakpoint come under `None`.

@@ -31,6 +31,7 @@ pub fn find_rivals(
         return (Rivals::Unknown, false);
     }
     let quiet = if is_shared { Rivals::Unwatched } else { Rivals::Idle };
+    let quiet = if has_unarmed_rival(access, views) { Rivals::Unarmed } else { quiet };
     // Where the trap comes before the access, tripline steps one thread at a time over it.
     if arch::TRAPS_BEFORE_ACCESS {
         return (quiet, true);
@@ -44,6 +45,14 @@ pub fn find_rivals(
         }
     }
     (quiet, true)
+}
+
+/// Whether the place is a local variable that some thread can write without a trap. Other threads get slots for it
+/// only if enough are free, and never for its probes.
+fn has_unarmed_rival(access: &CandidateHit, views: &Views) -> bool {
+    let is_unarmed = |&context: &Context| !views.sources.registers().is_armed_for(context, &access.instance);
+    access.instance.frame().is_some_and(|frame| !frame.call.is_private)
+        && views.target.contexts(access.space).iter().any(is_unarmed)
 }
 
 /// Whether the thread has a trap in flight that may be for a write to `bytes` of the place of `access`.

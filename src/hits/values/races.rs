@@ -35,6 +35,8 @@ pub enum Rivals {
     Idle,
     /// No other watched thread has a write in flight, but other processes can write the memory unseen.
     Unwatched,
+    /// No armed thread has a write in flight, but some thread of the process has no breakpoint on the place.
+    Unarmed,
     /// Another thread has a write in flight.
     InFlight,
     /// There are other threads, which run on after their traps.
@@ -132,7 +134,9 @@ impl Races {
         if rivals == Rivals::Unknown {
             self.latest_recorded = Some((trap.tid, now));
         }
-        let ruling = if rivals == Rivals::InFlight || was_contested || may_have_been_read {
+        // No trap will ever show that an unarmed thread has written on top of an update such as `xadd`.
+        let is_unverifiable = rivals == Rivals::Unarmed && seen.proof.is_unchecked_update();
+        let ruling = if rivals == Rivals::InFlight || was_contested || may_have_been_read || is_unverifiable {
             Ruling::Doubted
         } else if matches!(rivals, Rivals::Absent | Rivals::Idle)
             && !has_rival

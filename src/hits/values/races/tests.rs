@@ -20,6 +20,8 @@ enum Write {
     Store(i8),
     /// What it adds, and the result that its flags describe.
     Add(i8, i8),
+    /// An `xadd` that has found this value, and whose flags describe a positive result of odd parity.
+    ExchangeAdd(i8),
     /// A store from a vector register, which is not known.
     Vector,
 }
@@ -51,6 +53,10 @@ fn rulings(rivals: impl Fn(usize) -> Rivals, steps: &[Step]) -> Vec<Ruling> {
                 registers.flags = if result < 0 { SIGN_FLAG } else { 0 }
                     | if result.count_ones() % 2 == 0 { arch::PARITY_FLAG } else { 0 };
                 vec![0xf0, 0x80, 0x03, added as u8]
+            }
+            Write::ExchangeAdd(found) => {
+                registers.general[0] = found as u64;
+                vec![0xf0, 0x0f, 0xc0, 0x03]
             }
             Write::Vector => vec![0x66, 0x0f, 0x3a, 0x14, 0x03, 0],
         };
@@ -131,4 +137,11 @@ fn held_threads_are_doubted_up_to_the_trap_that_was_in_flight() {
         (1, 2, Write::Store(3), Some(3)),
     ];
     assert_eq!(rulings(|index| if index == 0 { InFlight } else { Idle }, &steps), [Doubted, Doubted, Alone]);
+}
+
+#[test]
+fn an_update_that_only_memory_gives_is_doubted_if_some_thread_has_no_breakpoint() {
+    let steps = [(1, 0, Write::ExchangeAdd(10), Some(13)), (1, 1, Write::Store(3), Some(3))];
+    assert_eq!(rulings(|_| Idle, &steps), [Alone, Alone]);
+    assert_eq!(rulings(|_| Unarmed, &steps), [Doubted, Plausible]);
 }
