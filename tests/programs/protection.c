@@ -217,6 +217,12 @@ static void mappings(int argc, char **argv) {
         map(whole + 6 * PAGE, 2 * PAGE, MAP_PRIVATE | MAP_FIXED), whole[6 * PAGE] = 1;
         SHOW(mremap(whole, 12 * PAGE, 4000 * PAGE, MREMAP_MAYMOVE) != MAP_FAILED);
     }
+    SCENE("move_several") {
+        char *whole = map(NULL, 12 * PAGE, MAP_PRIVATE), *target = map(NULL, 12 * PAGE, MAP_PRIVATE);
+        region = (void *)whole, region->data[0] = 1;
+        mprotect(whole + 6 * PAGE, PAGE, PROT_READ);
+        SHOW(mremap(whole, 12 * PAGE, 12 * PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, target) != MAP_FAILED);
+    }
     SCENE("lose_protection") {
         zeroed[0] = 1;
         if (ARGUMENT(0) == 0) madvise((void *)zeroed, PAGE, MADV_FREE), madvise((void *)zeroed, PAGE, MADV_PAGEOUT);

@@ -119,6 +119,13 @@ fn mappings_are_joined_as_they_are_unwatched() {
 }
 
 #[test]
+fn several_mappings_are_moved_at_once_as_they_are_unwatched() {
+    if can_protect_pages() {
+        assert_gap(&unharmed(&["region->data"], &["move_several"]), &["several mappings"]);
+    }
+}
+
+#[test]
 fn writes_are_hits_after_the_program_has_replaced_a_page() {
     if !can_protect_pages() {
         return;

@@ -11,8 +11,8 @@ use std::rc::Rc;
 
 pub struct PageSource {
     pages: Pages,
-    /// The mappings that the program wants for a userfaultfd of its own. They are handed back once their
-    /// instances are scanned.
+    /// The mappings that a syscall of the program needs unregistered. They are handed back once their instances
+    /// are scanned.
     to_hand_back: Vec<(SpaceId, AddrRange)>,
 }
 

@@ -9,7 +9,7 @@
 use super::rules::{Alone, Precaution, long_syscall_refusal};
 use crate::arming::wide::pages::geometry::{ALL_PAGES, each_page, page_of, pages_of};
 use crate::arming::wide::pages::news::News;
-use crate::arming::wide::pages::protection::{Differences, own_userfault_refusal};
+use crate::arming::wide::pages::protection::Differences;
 use crate::arming::wide::pages::space::PagedSpace;
 use crate::arming::wide::pages::window::attribution::Attribution;
 use crate::arming::wide::pages::write::Writer;
@@ -74,11 +74,11 @@ impl PagedSpace {
         match precaution.filter(|precaution| precaution.applies(&self.protection)) {
             None => {}
             Some(Precaution::GiveUp(pages, why)) => news.extend(self.give_up(pages, &why)),
-            Some(Precaution::HandBack(range)) => {
-                for mapping in self.protection.registered(range) {
-                    news.extend(self.give_up(mapping, &own_userfault_refusal()));
+            Some(Precaution::HandBack(ranges, why)) => {
+                for mapping in ranges.into_iter().flat_map(|range| self.protection.registered(range)) {
+                    news.extend(self.give_up(mapping, &why));
+                    news.push(News::HandBack(self.id, mapping));
                 }
-                news.push(News::HandBack(self.id, range));
             }
             Some(Precaution::RunAlone(alone)) => {
                 news.extend(self.run_alone(tid, &syscall, alone, release, tasks))

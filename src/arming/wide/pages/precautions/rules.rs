@@ -16,8 +16,9 @@ pub enum Precaution {
     /// These pages cannot be protected while the program uses them in this way, so their instances must be
     /// scanned.
     GiveUp(AddrRange, Error),
-    /// The program wants these mappings for a userfaultfd of its own.
-    HandBack(AddrRange),
+    /// The syscall would fail while the mappings in these ranges are registered, so they must be unregistered, and
+    /// their instances scanned.
+    HandBack(Vec<AddrRange>, Error),
     /// The syscall must run while the other threads are kept out of the program's code.
     RunAlone(Alone),
 }
@@ -66,7 +67,9 @@ impl Precaution {
     pub fn refusal_for(&self, pages: AddrRange, tid: Tid, footprint: &Footprint) -> Option<Error> {
         match self {
             Self::GiveUp(range, why) if range.overlaps(pages) => Some(why.clone()),
-            Self::HandBack(range) if range.overlaps(pages) => Some(own_userfault_refusal()),
+            Self::HandBack(ranges, why) if ranges.iter().any(|range| range.overlaps(pages)) => {
+                Some(why.clone())
+            }
             Self::RunAlone(alone) if alone.pages().iter().any(|range| range.overlaps(pages)) => {
                 Some(long_syscall_refusal(tid, footprint))
             }
@@ -78,7 +81,7 @@ impl Precaution {
     pub fn applies(&self, protection: &Protection) -> bool {
         match self {
             Self::GiveUp(pages, _) => protection.protects_any(*pages),
-            Self::HandBack(range) => !protection.registered(*range).is_empty(),
+            Self::HandBack(ranges, _) => ranges.iter().any(|&range| !protection.registered(range).is_empty()),
             Self::RunAlone(alone) => alone.pages().iter().any(|&pages| protection.protects_any(pages)),
         }
     }
@@ -107,6 +110,14 @@ impl Situation<'_> {
             ChangesPages { addr, len } => {
                 unprotected(vec![pages_of(AddrRange { addr: pointer(addr), len })], false)
             }
+            Remaps(remap) if self.moves_several_mappings(remap) => {
+                let why =
+                    Error::new("the program moves several mappings at once, which protection would prevent");
+                Precaution::HandBack(
+                    self.syscalls.may_replace(remap),
+                    why.with_hint("watch a part that fits the registers"),
+                )
+            }
             Remaps(remap) => {
                 Precaution::RunAlone(Alone::Remapping { pages: self.syscalls.may_replace(remap), remap })
             }
@@ -115,10 +126,20 @@ impl Situation<'_> {
                 let (memory, argument) =
                     (self.tasks.space(self.protection.space).memory(), pointer(argument));
                 let (addr, len) = (memory.pointer(argument)?, memory.word(argument.wrapping_add(8))?);
-                Precaution::HandBack(AddrRange { addr, len })
+                Precaution::HandBack(vec![AddrRange { addr, len }], own_userfault_refusal())
             }
             Unknown => unprotected(vec![ALL_PAGES], true),
         })
+    }
+
+    /// Whether this is an `mremap` of several mappings, some of them registered. Linux allows such a move from 6.17
+    /// on, to a fixed address and with the same size, but fails it with EFAULT if a userfaultfd is on one of them.
+    fn moves_several_mappings(&self, remap: Remap) -> bool {
+        let Remap::Move { addr, len, new_len, fixed_at: Some(_) } = remap else { return false };
+        let source = AddrRange { addr: Addr::new(addr), len };
+        len == new_len
+            && !self.protection.registered(source).is_empty()
+            && self.protection.mappings_on(source, self.tasks).len() > 1
     }
 
     /// The precaution for a thread that is about to leave the address space, by exec or by its exit. The

@@ -101,7 +101,8 @@ impl Protection {
         Ok(hole.is_none())
     }
 
-    fn mappings_on(&self, pages: AddrRange, tasks: &Tasks) -> Vec<Mapping> {
+    /// The mappings that overlap `pages`, as the kernel lists them now.
+    pub fn mappings_on(&self, pages: AddrRange, tasks: &Tasks) -> Vec<Mapping> {
         let all = tasks.threads_of(self.space).into_iter().find_map(|tid| tasks.inferior_ref().mappings(tid));
         all.into_iter().flatten().filter(|mapping| mapping.range.overlaps(pages)).collect()
     }
