@@ -22,6 +22,7 @@ struct Reading {
     value: ValueId,
     memory: Bytes,
     traps_before: u64,
+    time_ns: u64,
 }
 
 impl Readings {
@@ -103,7 +104,8 @@ impl Values {
                 tracked.is_mapped = true;
                 let traps_before = self.histories.get(&value).map_or(0, |(history, _)| history.traps());
                 if seen.insert(value) {
-                    readings.push(Reading { instance: instance.clone(), value, memory, traps_before });
+                    let (instance, time_ns) = (instance.clone(), views.target.now());
+                    readings.push(Reading { instance, value, memory, traps_before, time_ns });
                 }
             } else if tracked.is_mapped
                 && !views.can.watches_kernel()
@@ -130,7 +132,11 @@ impl Values {
     ) -> Readings {
         let mut suspect = Vec::new();
         for reading in readings.0 {
-            let Reading { instance, value, memory, traps_before } = &reading;
+            let Reading { instance, value, memory, traps_before, time_ns } = &reading;
+            // Several readings can wait at once. One that has been reported outdates only the earlier ones.
+            if self.histories.get(value).is_some_and(|(history, _)| history.adopted_ns() > Some(*time_ns)) {
+                continue;
+            }
             let filter_key = instance.value_id().unwrap_or(*value);
             let dropped_stores = dropped_stores(instance, *value, views);
             // The history is taken out meanwhile, because `in_flight` looks at the rest of `self`.
@@ -152,7 +158,7 @@ impl Values {
                     views.remark(instance.memory_warning("mapped over"));
                 }
                 let old = dropped_stores.into_iter().next().unwrap_or_else(|| history.value().clone());
-                history.restart_at(memory.clone());
+                history.adopt(memory.clone(), *time_ns);
                 if let Some((filter, now)) = views.sources.kernel_filter().zip(memory.word()) {
                     filter.restate_value(filter_key, now);
                 }

@@ -41,6 +41,8 @@ pub struct History {
     stores: FxHashMap<Tid, Bytes>,
     /// The number of traps so far, by which a comparison can tell whether any came in between.
     traps: u64,
+    /// The time of the reading that the history was last started again from, if nothing has been forgotten since.
+    adopted_ns: Option<u64>,
     /// The last comparison, and the count of traps at it.
     compared: Option<(Comparison, u64)>,
     /// Each thread's last access to a place of several slots.
@@ -62,6 +64,17 @@ impl History {
         *self = Self { found: value.clone(), value, traps: self.traps + 1, ..Self::default() };
     }
 
+    /// Starts again from `memory`, which was read at `time_ns`. Later readings can still be compared.
+    pub fn adopt(&mut self, memory: Bytes, time_ns: u64) {
+        let (traps, adopted_ns) = (self.traps, Some(time_ns));
+        *self = Self { found: memory.clone(), value: memory, traps, adopted_ns, ..Self::default() };
+    }
+
+    /// When the memory was read that was last [adopted](Self::adopt).
+    pub fn adopted_ns(&self) -> Option<u64> {
+        self.adopted_ns
+    }
+
     /// Sets the value that the place held before the traps that are still to come.
     pub fn go_back_to(&mut self, value: Bytes) {
         self.value = value;
@@ -81,7 +94,7 @@ impl History {
 
     /// Forgets the value, because a store may have gone unseen.
     pub fn forget(&mut self) {
-        self.pending_store = None;
+        (self.pending_store, self.adopted_ns) = (None, None);
         self.value.forget();
         self.found.forget();
     }
@@ -295,6 +308,14 @@ mod tests {
         let mut history = after_stores(&[]);
         let found = [false, true, false].map(|in_flight| read(&mut history, 9, in_flight));
         assert_eq!(found, [Suspect, Suspect, Unexplained]);
+    }
+
+    #[test]
+    fn a_reading_is_still_compared_after_an_earlier_one_was_adopted() {
+        let mut history = after_stores(&[(7, 1)]);
+        let traps_before = history.traps();
+        history.adopt(Bytes::known(&[8]), 10);
+        assert_eq!(history.compare(&Bytes::known(&[9]), traps_before, &[], || false), Suspect);
     }
 
     #[test]
