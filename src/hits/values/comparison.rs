@@ -52,8 +52,35 @@ impl Values {
             return None;
         }
         let old = if history.traps() == traps { old } else { history.value().clone() };
-        history.restart_at(new.clone());
+        history.adopt(new.clone(), views.target.now());
         Some(SlotDifference::new(&instance, old, new))
+    }
+
+    /// Compares a local's `memory` with its traps, for what other threads' syscalls have written. Every trap must
+    /// hold its thread. The first look in a call only sets the basis, because until the function had made its
+    /// frame, a signal's frame could lie there.
+    pub fn check_local(
+        &mut self,
+        instance: &Rc<Instance>,
+        memory: &Bytes,
+        views: &Views,
+    ) -> Option<SlotDifference> {
+        let (value, range) = (self.id_of(instance, instance.space, &views.target), instance.range?);
+        let history = self.history_of(value, range);
+        let (has_basis, old) = (history.adopted_ns().is_some(), history.value().clone());
+        if !memory.is_complete() || has_basis && history.explains(memory, &[]) {
+            return None;
+        }
+        views.sources.registers().synchronize(instance.watch);
+        if self.is_in_flight(instance, value, views) {
+            return None;
+        }
+        self.history_of(value, range).adopt(memory.clone(), views.target.now());
+        if has_basis && old != *memory {
+            Some(SlotDifference::new(instance, old, memory.clone()))
+        } else {
+            None
+        }
     }
 
     /// Takes a last look at an instance that is about to go, while its breakpoints are still set.

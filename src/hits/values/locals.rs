@@ -2,7 +2,8 @@
 //!
 //! Other places are compared with memory a few times a second and before they go. A local cannot be:
 //! nothing tells when its call returns, and from then on its bytes are another function's. So a thread
-//! with a watched local stops at each syscall, and the local is compared before and after it.
+//! with a watched local stops at each syscall, and the local is compared before and after it. Before it, the
+//! local is also compared with its traps, since another thread's syscall may have written it meanwhile.
 
 use super::Values;
 use crate::arch;
@@ -90,10 +91,16 @@ impl Locals {
                 && call_state(instance, &at_syscall, &mut views.target) != CallState::InProgress
             {
                 views.end_call(instance);
-            } else if !is_lent(instance, &at_syscall, &mut views.target) {
-                let range = instance.range.unwrap_or_default();
+            } else if is_lent(instance, &at_syscall, &mut views.target) {
+                values.history(instance, space, &views.target).forget();
+            } else {
+                let memory = views.target.space(space).memory().bytes(instance.range.unwrap_or_default());
+                if !can.streams
+                    && let Some(difference) = values.check_local(instance, &memory, views)
+                {
+                    views.observe_difference(difference);
+                }
                 let traps = values.history(instance, space, &views.target).traps();
-                let memory = views.target.space(space).memory().bytes(range);
                 inside.push(Before { instance: instance.clone(), memory, traps });
             }
         }
