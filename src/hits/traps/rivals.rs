@@ -30,8 +30,12 @@ pub fn find_rivals(
     if !is_held {
         return (Rivals::Unknown, false);
     }
-    let quiet = if is_shared { Rivals::Unwatched } else { Rivals::Idle };
-    let quiet = if has_unarmed_rival(access, views) { Rivals::Unarmed } else { quiet };
+    let (quiet, bytes) = if has_unarmed_rival(access, views) {
+        // What an unarmed thread has written is known only if no write to any byte is in flight.
+        (Rivals::Unarmed, access.range)
+    } else {
+        (if is_shared { Rivals::Unwatched } else { Rivals::Idle }, bytes)
+    };
     // Where the trap comes before the access, tripline steps one thread at a time over it.
     if arch::TRAPS_BEFORE_ACCESS {
         return (quiet, true);

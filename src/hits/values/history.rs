@@ -133,10 +133,12 @@ impl History {
         self.traps += 1;
         let is_overtaken = self.races.is_overtaken(trap, &seen.proof.span);
         let ruling = self.races.rule(trap, seen, rivals, is_exact);
-        if ruling != Ruling::Alone || rivals != Rivals::Absent {
+        // With an unarmed rival, a difference in the other bytes is a write for which no trap will come.
+        let takes_memory = (ruling, rivals) == (Ruling::Plausible, Rivals::Unarmed) && !trap.in_kernel;
+        if !takes_memory && (ruling, rivals) != (Ruling::Alone, Rivals::Absent) {
             seen.ignore_memory_elsewhere();
         }
-        if ruling == Ruling::Alone
+        if (ruling == Ruling::Alone || takes_memory)
             && (seen.proof.is_contradicted || seen.proof.differs_elsewhere)
             && !trap.in_kernel
         {

@@ -12,7 +12,8 @@ pub enum Excuse {
     ExecGap,
     /// A blind spot says that system calls are not seen. A difference that lasts must still be a change.
     SyscallsUnseen,
-    /// A blind spot says that a local is watched only for its own thread.
+    /// A gap says that a local is watched only for its own thread. Where that thread's system calls trap, the local is
+    /// never compared.
     OtherThreadsUnseen,
     /// No store went through the watched address, so no debug register could fire. The manual gives that as a limit of
     /// every run. A difference that lasts must still be a change.
@@ -25,7 +26,7 @@ pub enum Excuse {
 
 impl Excuse {
     pub fn allows_lasting_difference(self) -> bool {
-        matches!(self, Self::ExecGap | Self::MappedOver | Self::NoStoreToLocal)
+        matches!(self, Self::ExecGap | Self::MappedOver | Self::NoStoreToLocal | Self::OtherThreadsUnseen)
     }
 }
 
