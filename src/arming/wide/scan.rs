@@ -74,9 +74,9 @@ impl Copies {
         }
     }
 
-    /// Notes that a write which trapped at `time_ns` has reached beyond its probe. Its traps on other probes must not
-    /// take what this one has restated for old bytes.
-    pub fn note_wide_write(&mut self, value: ValueId, time_ns: u64) {
+    /// Notes that the copy may hold writes that have trapped up to `time_ns`, such as one that covers several probes.
+    /// Their traps must not take it for the old bytes.
+    pub fn note_ahead(&mut self, value: ValueId, time_ns: u64) {
         if let Some(place) = self.0.get_mut(&value) {
             place.ahead_until_ns = place.ahead_until_ns.max(time_ns + USUAL_TRAP_DELAY_NS);
         }

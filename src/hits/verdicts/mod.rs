@@ -61,7 +61,7 @@ impl Verdicts {
             if let Some(value) = whole.value_id()
                 && contents.overwritten.hull(candidate.range) != candidate.range
             {
-                views.sources.copies.note_wide_write(value, time_ns);
+                views.sources.copies.note_ahead(value, time_ns);
             }
         }
         let touch = Touch { instance: whole, bytes: candidate.touched(), runs: &[], contents: &contents };
@@ -204,7 +204,12 @@ fn slot_contents<'a>(
             views.target.find_space(space)?.memory().bytes(range)
         };
         copies.restate(value, whole, range.addr, &now);
-        copies.last_seen(value, whole, time_ns)
+        let around = copies.last_seen(value, whole, time_ns);
+        // Memory that is read now may hold writes whose traps are still to be judged.
+        if !new.is_complete() {
+            copies.note_ahead(value, views.target.now());
+        }
+        around
     });
     SlotContents { addr: range.addr, old, new, around, overwritten: range }
 }
