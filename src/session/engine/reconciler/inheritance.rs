@@ -13,6 +13,7 @@
 use super::step::ArmingStep;
 use crate::arming::{Anchor, Arming, FreeSlots};
 use crate::model::{Context, GapKind, Purpose, Remark, SpaceId, Tid, WatchId};
+use crate::target::ThreadActivity;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -256,9 +257,13 @@ impl Inheritance {
     }
 
     fn note_armed(&mut self, space: SpaceId, step: &ArmingStep) {
+        // `clone` never sleeps interruptibly. Checking a child needlessly can cost a gap, because the count of its
+        // free slots goes wrong once it has children of its own.
+        let is_awake = |&tid: &Tid| step.tasks.threads_ref().activity(tid) != ThreadActivity::Sleeping;
+        let threads = step.tasks.contexts(space).iter().filter_map(|context| context.tid());
+        self.may_be_cloning.extend(threads.filter(is_awake));
         let armed = free_slots(space, step).map(|free| Armed { ended_at: step.tasks.now(), free });
         self.armed.extend(armed.map(|armed| (space, armed)));
-        self.may_be_cloning.extend(step.tasks.contexts(space).iter().filter_map(|context| context.tid()));
     }
 
     /// Arms the threads that have no breakpoints, until no more turn up. Returns false if a thread has only some
