@@ -61,10 +61,10 @@ static void end_memory(enum cause cause) {
     if (area) append(MEMORY_ENDED, area + place_offset, place_length)->life.cause = cause;
 }
 
-/* FNV-1a. */
+/* FNV-1a. Even at -O0 it must not store for each byte: the stack may share a protected page with the place. */
 static uint64_t hash_of(const uint8_t *bytes, long length) {
-    uint64_t hash = 0xcbf29ce484222325;
-    for (long i = 0; i < length; i++) hash = (hash ^ bytes[i]) * 0x100000001b3;
+    register uint64_t hash = 0xcbf29ce484222325;
+    for (register long i = 0; i < length; i++) hash = (hash ^ bytes[i]) * 0x100000001b3;
     return hash;
 }
 

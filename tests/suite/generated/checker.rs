@@ -433,10 +433,14 @@ impl Checker<'_> {
                 values.span.contains(&offset) && values.new_at(offset).is_none_or(|new| new == byte)
             };
             if let Some(write) = self.unseen_last_write(memory, last, offset) {
-                let shows_it = |hit: &&Hit| hit.values.new_at(offset) == Some(byte);
                 let is_in_later_hit = self.histories[&memory.id].iter().any(|&index| {
-                    self.truth.writes[index].time.end > write.time.start
-                        && self.hits[index].iter().any(shows_it)
+                    let later = &self.truth.writes[index];
+                    // Nothing tells how far a copy has reached, so one with an unknown value explains any bytes.
+                    let shows_it = |hit: &&Hit| match hit.values.new_at(offset) {
+                        None => later.writer != Writer::Instruction && hit.values.span.contains(&offset),
+                        shown => shown == Some(byte),
+                    };
+                    later.time.end > write.time.start && self.hits[index].iter().any(shows_it)
                 });
                 demand(
                     is_in_later_hit || self.report.changes.iter().any(is_told),
