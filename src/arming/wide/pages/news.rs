@@ -16,7 +16,7 @@ pub enum News {
     Late(Rc<Instance>),
     /// Some writes to the instance were not seen one by one, for this cause.
     Missed(Rc<Instance>, &'static str),
-    /// The program wants the mappings in this range for a userfaultfd of its own. Once their instances are
+    /// A syscall of the program needs the mappings in this range unregistered. Once their instances are
     /// removed, the caller must call [`hand_back`](super::Pages::hand_back).
     HandBack(SpaceId, AddrRange),
     Remark(Remark),
