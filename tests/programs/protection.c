@@ -165,7 +165,8 @@ static void calls_that_cannot_wait(int argc, char **argv) {
         make_lock(lock, PTHREAD_PRIO_INHERIT, PTHREAD_MUTEX_STALLED);
         pthread_mutex_lock(lock);
         for (int i = 0; i < 3; i++) pthread_create(&lockers[i], NULL, contend, lock);
-        usleep(20000), item_new(), is_over = 1, pthread_mutex_unlock(lock);
+        do usleep(20000); while (!(*(volatile int *)lock & FUTEX_WAITERS));
+        item_new(), is_over = 1, pthread_mutex_unlock(lock);
         for (int i = 0; i < 3; i++) pthread_join(lockers[i], NULL);
         SHOW(gap != NULL);
     }
