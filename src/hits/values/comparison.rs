@@ -168,7 +168,13 @@ impl Values {
             let dropped_stores = dropped_stores(instance, *value, views);
             // The history is taken out meanwhile, because `in_flight` looks at the rest of `self`.
             let Some((mut history, sharers)) = self.histories.remove(value) else { continue };
-            let in_flight = || is_assembling(instance) || self.is_in_flight(instance, *value, views);
+            // Once its threads are exiting no trap can come, however busy other processes keep the loop.
+            let is_running =
+                |&space: &SpaceId| views.can.watches_kernel() || views.target.oldest_thread(space).is_some();
+            let in_flight = || {
+                self.spaces_with(*value, &views.target).iter().any(is_running)
+                    && (is_assembling(instance) || self.is_in_flight(instance, *value, views))
+            };
             let comparison = history.compare(memory, *traps_before, &dropped_stores, in_flight);
             let (history, _) = self.histories.entry(*value).or_insert((history, sharers));
             if comparison == Comparison::Suspect {
