@@ -192,6 +192,25 @@ NOINLINE static void serve(int len, int exits) {
     if (exits) exit(0);
 }
 
+static int *volatile lent;
+
+static void *overrun_lent(void *unused) {
+    while (!lent) {}
+    read_ones(lent, 4);
+    lent = NULL;
+    return unused;
+}
+
+/* Another thread's system call writes the local while its own thread makes none. */
+NOINLINE static void lend(void) {
+    int is_admin = 0;
+    pthread_t other;
+    pthread_create(&other, NULL, overrun_lent, NULL);
+    BARRIER();
+    for (lent = &is_admin; lent;) {}
+    getppid();
+}
+
 /* Its buffer lies where `serve` had its request. */
 NOINLINE static void reuse_stack(void) {
     volatile char buffer[64];
@@ -226,6 +245,7 @@ int main(int argc, char **argv) {
         __asm__ volatile("std; stosl; cld" : "+D"(to) : "a"(5) : "memory");
     }
     SCENE("returns") serve(12, 0), reuse_stack(), serve(8, 0), reuse_stack();
+    SCENE("lends") lend();
     SCENE("exits") serve(12, 1);
     SCENE("moves") {
         static struct request first, second;

@@ -204,6 +204,7 @@ fn a_system_calls_unseen_write_is_a_change_however_soon_the_place_goes() {
     let cases = [
         ("serve::request.is_admin", "returns"),
         ("serve::request.is_admin", "exits"),
+        ("lend::is_admin", "lends"),
         ("current->is_admin", "moves"),
         ("request_new()->is_admin", "frees"),
         ("per_thread", "thread"),
