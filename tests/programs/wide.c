@@ -299,7 +299,6 @@ int main(int argc, char **argv) {
     start = now();
     SCENE("hits") for (long i = 0; i < count; i++) slots[7] = i;
     SCENE("neighbours") for (long i = 0; i < count; i++) db.reads = i;
-    SCENE("elsewhere") for (long i = 0; i < count; i++) a = db.page[i % 8192] + (i % 4096 ? 0 : getppid());
     SCENE("computes") for (long i = 0; i < count; i++) a = db.page[i % 8192];
     SCENE("syscalls") for (long i = 0; i < count; i++) getppid();
     SCENE("in_company") {
