@@ -73,6 +73,8 @@ pub enum PopulationChange {
     Set(Life),
     /// Forgets the object at this address.
     Remove(Addr),
+    /// This thread has made or ended an object at this time.
+    ChangedBy(Tid, u64),
     /// Debug registers carry the hooks of the function with this index, in place of its uprobes.
     Unprobed(usize),
     /// Keeps the outermost `keep` of a thread's open calls, and adds `then` inside them.
@@ -91,6 +93,8 @@ pub struct Population {
     calls: BTreeMap<Tid, Vec<OpenCall>>,
     /// The functions whose uprobes do not fire in this process.
     unprobed: BTreeSet<usize>,
+    /// The thread that last made or ended an object, and when it did.
+    last_change: Option<(Tid, u64)>,
 }
 
 /// The range from the first object to the end of the last.
@@ -115,6 +119,7 @@ impl Population {
                     self.behind.remove(&pair);
                 }
             }
+            PopulationChange::ChangedBy(tid, time_ns) => self.last_change = Some((tid, time_ns)),
             PopulationChange::Unprobed(function) => drop(self.unprobed.insert(function)),
             PopulationChange::Calls { tid, keep, then } => {
                 let mut calls = self.calls.remove(&tid).unwrap_or_default();
@@ -129,7 +134,12 @@ impl Population {
 
     /// The population that a forked child starts with. The caller copies the open calls of the forking thread.
     pub(super) fn forked(&self) -> Self {
-        Self { calls: BTreeMap::new(), ..self.clone() }
+        Self { calls: BTreeMap::new(), last_change: None, ..self.clone() }
+    }
+
+    /// Whether the last object was made or ended at `since_ns` or later, and by a thread other than `tid`.
+    pub fn was_changed_by_another(&self, tid: Tid, since_ns: u64) -> bool {
+        self.last_change.is_some_and(|(by, time_ns)| by != tid && time_ns >= since_ns)
     }
 
     pub fn census(&self) -> Census {

@@ -210,6 +210,7 @@ impl Table {
             PopulationChange::Remove(_) | PopulationChange::Unprobed(_) => {
                 self.journal.push(JournalEntry::HooksChanged(id))
             }
+            PopulationChange::ChangedBy(..) => {}
             PopulationChange::Calls { tid, then, .. } => {
                 let makes = |function: usize| {
                     lifecycle.is_some_and(|lifecycle| lifecycle.hooked[function].role == HookRole::Makes)

@@ -10,7 +10,7 @@ use super::world::calls::Life;
 use super::world::space::BUFFER_LEN;
 use super::world::stores::{Origin, Store};
 use super::world::{FIRST, World};
-use crate::model::{Change, GapKind, Hit, Summary, WatchSummary};
+use crate::model::{Change, Gap, GapKind, Hit, Summary, WatchSummary};
 use std::ops::Range;
 
 /// A watch, and the times at which the user could count on it.
@@ -110,11 +110,22 @@ impl WatchCheck<'_> {
             && (self.has_gap(GapKind::Call) || self.has_gap(GapKind::Thread))
     }
 
+    /// Whether the store is inside the gap for an object that was made or freed just as its process was forked.
+    fn follows_raced_fork(&self, store: &Store) -> bool {
+        let is_stated =
+            |gap: &Gap| gap.watch == Some(self.totals.watch) && gap.detail.contains("just as another forked");
+        self.world.spaces[store.space].raced_blocks.borrow().contains(&store.addr)
+            && self.outcome.summary.gaps.iter().any(is_stated)
+    }
+
     fn owed(&self, store: &Store) -> Owed {
         let (space, is_compared) = (&self.world.spaces[store.space], self.is_only_compared(store));
         let needs_breakpoints = is_compared || !matches!(self.promise.request.subject, Subject::Buffer(_));
         let is_unarmed = store.excuse.is_some() && !self.outcome.summary.gaps.is_empty();
-        if needs_breakpoints && is_unarmed || self.follows_missed_call(store) {
+        if needs_breakpoints && is_unarmed
+            || self.follows_missed_call(store)
+            || self.follows_raced_fork(store)
+        {
             Owed::Nothing
         } else if store.origin == Origin::Discard && store.is_amid_read {
             // The hit of the `read` stands for both, and has no values.
@@ -184,7 +195,9 @@ impl WatchCheck<'_> {
             }
             Subject::Objects => {
                 assert!(
-                    store.object.is_some() || self.follows_missed_call(store),
+                    store.object.is_some()
+                        || self.follows_missed_call(store)
+                        || self.follows_raced_fork(store),
                     "{store:?} is a hit in a free block"
                 );
             }

@@ -175,7 +175,7 @@ impl Trigger {
                 placement::give_up(view, (space, watch), check_room(view, space).err()?, true)
             }
             Self::NewOwner(space, context) => owner::give_copies(view, space, context).into(),
-            Self::Forked(fork) => process::forked(view, fork).into(),
+            Self::Forked(fork) => process::forked(view, fork),
             Self::ProgramReplaced { old, new, name } => process::program_replaced(view, old, new, &name),
             Self::Joined(space) => {
                 process::joined(view, space, |watch| view.table.watch(watch).fixed.is_none())

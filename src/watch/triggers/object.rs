@@ -73,6 +73,15 @@ pub(super) fn fired(
         (HookRole::Returns, _, Some(call)) => handler.returned(function, &call.at_entry, registers.pc_addr()),
         (HookRole::Makes | HookRole::Allocates | HookRole::Returns, _, None) => {}
     }
+    let changes_objects = |change: &TableChange| {
+        matches!(
+            change,
+            TableChange::Population { change: PopulationChange::Set(_) | PopulationChange::Remove(_), .. }
+        )
+    };
+    if handler.effects.changes.iter().any(changes_objects) {
+        handler.change(PopulationChange::ChangedBy(trap.tid, handler.view.target.now()));
+    }
     Some(handler.effects)
 }
 

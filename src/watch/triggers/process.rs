@@ -6,15 +6,23 @@
 
 use super::pointer::located;
 use super::{Effects, Trigger, TriggerView};
-use crate::model::{Context, Instance, InstanceId, Lifetime, SpaceId, WatchId};
+use crate::model::{Context, GapKind, Instance, InstanceId, Lifetime, Remark, SpaceId, WatchId};
 use crate::spec::Subject;
 use crate::target::Fork;
 use crate::watch::population::PopulationChange;
 use crate::watch::{Ending, TableChange};
 
+/// A heuristic: the longest time from the kernel's copying of a process until tripline hears of the fork. Nothing
+/// marks the moment of the copy, unless every thread is made to stop at every syscall.
+const MAX_FORK_DELAY_NS: u64 = 100_000_000;
+
 /// Copies the parent's space for the child, with everyone's instances and those of the thread that forked.
-pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: Fork) -> Vec<TableChange> {
+///
+/// The child gets the objects that its parent has now. Another thread may have made or freed one after the kernel
+/// copied the process, which is a gap.
+pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: Fork) -> Effects {
     let (table, mut changes) = (view.table, vec![TableChange::CopySpace { parent, child }]);
+    let (mut remarks, copied_after) = (Vec::new(), view.target.now().saturating_sub(MAX_FORK_DELAY_NS));
     let inherited =
         || table.owned_by(parent, None).iter().chain(table.owned_by(parent, Some(Context::Thread(from))));
     let is_held = !view.can().inherits() && view.target.space(child).memory().is_readable();
@@ -37,10 +45,13 @@ pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: F
         changes.push(TableChange::Begin { instance, inherited_from: original.value_id() });
     }
     for (watch, _) in table.placements(parent) {
-        let calls = table
-            .population(parent, watch)
-            .map(|population| population.calls_of(from))
-            .filter(|calls| !calls.is_empty());
+        let population = table.population(parent, watch);
+        if population.is_some_and(|population| population.was_changed_by_another(from, copied_after)) {
+            let cause = "A thread made or freed an object just as another forked, so the child may have had other \
+                         objects than were watched in it";
+            remarks.push(Remark::gap(Some(watch), GapKind::Object, cause));
+        }
+        let calls = population.map(|population| population.calls_of(from)).filter(|calls| !calls.is_empty());
         let change = calls.map(|calls| PopulationChange::Calls { tid: to, keep: 0, then: calls.to_vec() });
         changes.extend(change.map(|change| TableChange::Population { space: child, watch, change }));
         if table.watch(watch).lasts_one_call() && !inherited().any(|instance| instance.watch == watch) {
@@ -52,7 +63,7 @@ pub(super) fn forked(view: &mut TriggerView, Fork { parent, child, from, to }: F
             });
         }
     }
-    changes
+    Effects { remarks, ..changes.into() }
 }
 
 /// Adds a space, and has the enabled watches that are `wanted` placed there.

@@ -73,7 +73,7 @@ impl World {
             return;
         }
         space.objects.borrow_mut().insert(block, Life::Changing);
-        self.blur_for_children(tid, block);
+        self.note_race_with_forks(tid, block);
         let call = Call { function, block, began_at: self.clock, has_returned: false };
         self.clock += 1;
         let thread = self.thread(tid);
@@ -83,12 +83,10 @@ impl World {
         self.pass(tid, call);
     }
 
-    /// A child gets its parent's objects as tripline knows them when it hears of the fork. If another thread's call
-    /// is heard of first, the child is wrongly taken to have made that call too. That is a known fault, so nothing
-    /// is promised about that block in that child.
-    fn blur_for_children(&self, tid: Tid, block: u64) {
+    /// Notes the call in each child that another thread has forked, and that tripline may not have heard of yet.
+    fn note_race_with_forks(&self, tid: Tid, block: u64) {
         for child in self.siblings(tid).filter_map(|sibling| sibling.since_release.child.as_ref()) {
-            child.objects.borrow_mut().insert(block, Life::Changing);
+            child.raced_blocks.borrow_mut().push(block);
         }
     }
 

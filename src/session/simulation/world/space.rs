@@ -55,6 +55,8 @@ pub struct Space {
     pub pages: RefCell<BTreeMap<u64, PageState>>,
     /// The blocks that are not free, by address.
     pub objects: RefCell<BTreeMap<u64, Life>>,
+    /// The blocks that another thread of the parent made or freed, before tripline had heard of the fork.
+    pub raced_blocks: RefCell<Vec<u64>>,
     pub uprobes: RefCell<BTreeMap<WatchId, Uprobes>>,
     /// The memory has gone without a stop at which it could be read a last time.
     pub has_vanished: Cell<bool>,
@@ -73,6 +75,7 @@ impl Space {
             space.exec_time = parent.exec_time;
             space.private = Rc::new((*parent.private).clone());
             (space.shared, space.objects) = (parent.shared.clone(), parent.objects.clone());
+            space.raced_blocks = parent.raced_blocks.clone();
         }
         space.set_word(STORE, STORE_CODE);
         space.set_word(SPACE_NUMBER, number as u64);
