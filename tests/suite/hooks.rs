@@ -247,6 +247,17 @@ fn a_signal_at_a_calls_first_instruction_neither_ends_nor_writes_its_local() {
 }
 
 #[test]
+fn a_syscall_of_any_thread_that_writes_a_local_is_a_hit_or_a_change() {
+    let program = Recipe("local_read.c", "-g -O1").build();
+    for scene in ["returns", "exits", "new_thread", "old_thread"] {
+        let ran = as_user(&["owner::local.guard"], &[&program, scene]);
+        let records = [ran.all("hit"), ran.all("change")].concat();
+        let values = Json::from_iter(records.iter().map(|record| record["new"].clone()));
+        assert_eq!((ran.status, values), (0, json!([1, 2])), "{scene}: {ran:#?}");
+    }
+}
+
+#[test]
 fn a_function_that_gcc_split_and_joined_again_has_no_gap_but_inlined_recursion_has() {
     let program = [&HOOKS.build(), "inlined"];
     if !has_tools(&["llvm-dwarfdump"]) {

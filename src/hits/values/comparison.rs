@@ -32,12 +32,12 @@ impl Readings {
 }
 
 impl Values {
-    /// Compares a local with `old`, which it held when its history had this count of `traps`.
+    /// Compares a local with `old`, which it held at `read_ns`, when its history had this count of `traps`.
     pub fn compare_local(
         &mut self,
         instance: Rc<Instance>,
         old: Bytes,
-        traps: u64,
+        (read_ns, traps): (u64, u64),
         views: &Views,
     ) -> Option<SlotDifference> {
         let range = instance.range?;
@@ -48,15 +48,17 @@ impl Values {
             return None;
         }
         let history = self.history_of(value, range);
-        if history.traps() != traps && history.explains(&new, &[]) {
+        // Several threads can be inside syscalls at once, and the first to leave reports the change for all.
+        let is_outdated = history.traps() != traps || history.adopted_ns() > Some(read_ns);
+        if is_outdated && history.explains(&new, &[]) {
             return None;
         }
-        let old = if history.traps() == traps { old } else { history.value().clone() };
+        let old = if is_outdated { history.value().clone() } else { old };
         history.adopt(new.clone(), views.target.now());
         Some(SlotDifference::new(&instance, old, new))
     }
 
-    /// Compares a local's `memory` with its traps, for what other threads' syscalls have written. Every trap must
+    /// Compares a local's `memory` with its traps, for what was written without one. Every trap must
     /// hold its thread. The first look in a call only sets the basis, because until the function had made its
     /// frame, a signal's frame could lie there.
     pub fn check_local(

@@ -57,7 +57,12 @@ impl Engine {
             Message::Trigger(trigger) => self.triggers.push(trigger),
             Message::NeighbourWrite(instances, addr) => self.overhead.note_neighbour(instances, addr),
             Message::StopAtSyscalls(tid, stops) => {
-                self.tasks.threads().set_syscall_stops(SyscallReason::LocalVariables(tid), stops)
+                let (threads, reason) = (self.tasks.threads(), SyscallReason::LocalVariables(tid));
+                // The request takes effect at the thread's next release, so a running thread must stop once.
+                if stops && !threads.wants_syscall_stops(reason) && threads.phase(tid).is_running() {
+                    threads.interrupt(tid);
+                }
+                threads.set_syscall_stops(reason, stops);
             }
         }
     }

@@ -14,7 +14,7 @@ use rustc_hash::FxHashSet;
 pub enum SyscallReason {
     /// The thread has no thread pointer yet. One of its syscalls sets that, or comes right after.
     ThreadPointer(Tid),
-    /// The thread has watched local variables, which are compared before and after each syscall.
+    /// The thread can reach watched local variables, which are compared before and after each syscall.
     LocalVariables(Tid),
     /// The thread's address space has write-protected pages, which some syscalls cannot wait for.
     ProtectedPages(Tid),
