@@ -29,7 +29,8 @@ enum { SP = 31, DATA_BASE = 3, CODE_BASE = 13, LINK = 30 };
 #define FLAGS(n) ((uint64_t)n << 28)
 #define EACH(step) ".irp r, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,30;" step " x\\r, [x17, #8 * \\r]; .endr;"
 #define ADDRESS(name) "adrp x17, " #name "; add x17, x17, :lo12:" #name ";"
-__asm__(".text; run_slot: bti c; stp x29, x30, [sp, #-16]!; mov x16, sp;" ADDRESS(own_stack) "str x16, [x17];"
+/* The linker gives a wrong address for a local label that the compiler looks up in the global offset table. */
+__asm__(".globl after_slot; .text; run_slot: bti c; stp x29, x30, [sp, #-16]!; mov x16, sp;" ADDRESS(own_stack) "str x16, [x17];"
         ADDRESS(machine) "ldr x16, [x17, #256]; msr nzcv, x16; ldr x16, [x17, #248]; mov sp, x16;" EACH("ldr")
         ADDRESS(slot) "ldr x17, [x17]; br x17;"
         "after_slot: bti j;" ADDRESS(machine) EACH("str") "mov x16, sp; str x16, [x17, #248]; mrs x16, nzcv;"
