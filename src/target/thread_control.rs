@@ -91,7 +91,7 @@ pub trait ThreadControl {
     // Stepping.
 
     /// Runs one instruction of a held thread, waits for that, and returns whether it ran. If another stop
-    /// comes first, such as a signal's, that stop is queued.
+    /// comes first, such as a signal's, that stop is queued. A breakpoint's trap counts as the end of the step.
     fn step(&mut self, tid: Tid) -> bool;
 
     /// Whether [`step`](Self::step) has given up on this thread since the last call, because it fell asleep.

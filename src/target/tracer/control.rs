@@ -251,7 +251,9 @@ impl ThreadControl for Tracer {
             status = ptrace::wait(tid.0, false);
         }
         let Ok(Some((_, status))) = status else { return false };
-        let has_stepped = ptrace::has_stepped(tid.0, status);
+        let is_at_breakpoint = || ptrace::signal_info(tid.0).is_ok_and(|info| info.is_debug_trap());
+        let has_stepped = ptrace::has_stepped(tid.0, status)
+            || status == Status::Signal(libc::SIGTRAP) && is_at_breakpoint();
         if !has_stepped {
             self.queue(tid, status);
         }

@@ -8,7 +8,7 @@ use crate::arch;
 use crate::arming::registers::backend::{Collected, Counts, Events, HeldThread, Insertion, SlotBackend};
 use crate::arming::registers::event::breakpoint_type;
 use crate::arming::registers::refusal::Refusal;
-use crate::model::{BreakpointId, Context, Error, Pid, Tid, Trap};
+use crate::model::{Access, BreakpointId, Context, Error, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::debug_registers::{self, DebugRegister};
 use crate::sys::ptrace::SignalInfo;
@@ -52,7 +52,7 @@ impl ThreadRegisters {
     /// Runs the trapped instruction with the debug registers off, on a processor that traps before the access.
     fn step_over(&mut self, fired: &mut Vec<Fired>, stop: &mut HeldThread) -> nix::Result<()> {
         let vectors = stop.threads.vectors(stop.tid).map(Box::new);
-        debug_registers::set(stop.tid.0, &[])?;
+        debug_registers::set(stop.tid.0, stop_after_uprobe(stop).as_slice())?;
         // If a signal came first, the instruction has not run and will trap again.
         if !stop.threads.step(stop.tid) {
             fired.clear();
@@ -63,6 +63,18 @@ impl ThreadRegisters {
         }
         debug_registers::set(stop.tid.0, &settings(&self.committed)).inspect_err(|_| self.committed.clear())
     }
+}
+
+/// A breakpoint on the next instruction, if the thread is at a uprobe. The kernel steps a probed instruction itself,
+/// and then cancels the tracer's step, so the thread would run on unwatched. The uprobe need not be tripline's, and
+/// a forked child has a copy of its parent's.
+fn stop_after_uprobe(stop: &HeldThread) -> Option<DebugRegister> {
+    let (pc, mut code) = (stop.threads.registers(stop.tid)?.pc_addr(), [0; arch::UPROBE_BREAKPOINT.len()]);
+    if !stop.memory.read(pc, &mut code) || code != arch::UPROBE_BREAKPOINT {
+        return None;
+    }
+    let len = code.len() as u64;
+    Some(DebugRegister { addr: pc.get() + len, len, kind: breakpoint_type(Access::Execute) })
 }
 
 #[derive(Default)]
