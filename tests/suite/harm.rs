@@ -137,7 +137,10 @@ fn detaching_from_threads_that_never_stop_hitting_ends() {
                 "-p",
                 &target.pid(),
             ]);
-            assert!(ran.status == 0 && ran.stderr.is_empty(), "{ran:#?}");
+            // On a busy machine the watch lasts long enough for the true warning that it slows the target.
+            let is_slow =
+                ran.stderr.starts_with("warning: the target is slow") && ran.stderr.lines().count() == 2;
+            assert!(ran.status == 0 && (ran.stderr.is_empty() || is_slow), "{ran:#?}");
             assert!(tracer_of(&target) == "0" && target.state() != 'T');
         }
     }
