@@ -20,6 +20,7 @@ mod instruction;
 mod lanes;
 mod operand;
 mod operation;
+mod search;
 mod slots;
 mod update;
 #[cfg(target_arch = "x86_64")]
@@ -31,6 +32,7 @@ pub use instruction::*;
 pub use lanes::*;
 pub use operand::*;
 pub use operation::*;
+pub use search::*;
 pub use slots::SlotRules;
 pub use update::*;
 #[cfg(target_arch = "x86_64")]

@@ -8,6 +8,7 @@
 
 mod allocator;
 pub mod bpf;
+pub mod clock_code;
 pub mod core_notes;
 pub mod debug_registers;
 pub mod format;
@@ -19,6 +20,7 @@ pub mod signals;
 pub mod spawn;
 mod spin;
 pub mod syscalls;
+pub mod ticker;
 pub mod userfault;
 
 pub use allocator::CommandLineAllocator;
@@ -78,6 +80,18 @@ pub fn overlapping_slots_report() -> bool {
     }
     #[cfg(not(target_arch = "x86_64"))]
     true
+}
+
+/// The processor's time-stamp counter, and the word that `rdtscp` gives with it. Both are 0 on other processors.
+pub fn read_counter() -> (u64, u32) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let mut processor_id = 0;
+        // SAFETY: the instruction writes only the word that it is given.
+        (unsafe { std::arch::x86_64::__rdtscp(&mut processor_id) }, processor_id)
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    (0, 0)
 }
 
 pub fn page_size() -> usize {

@@ -81,6 +81,10 @@ pub enum Resume {
     /// Leaves the thread in its group stop, and has the end of that stop reported.
     Listen = libc::PTRACE_LISTEN as isize,
     Detach = libc::PTRACE_DETACH as isize,
+    /// `PTRACE_SYSEMU`: stops at the next syscall's entry, and never makes that syscall.
+    Emulate = 31,
+    /// `PTRACE_SYSEMU_SINGLESTEP`: the same, for one instruction at most.
+    EmulateStep = 32,
 }
 
 /// # Safety
@@ -114,6 +118,11 @@ fn set_options(tid: i32, more: i32) -> nix::Result<()> {
 pub fn stop_at_exit(tid: i32, is_disposable: bool) -> nix::Result<()> {
     let more = if is_disposable { libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACESECCOMP } else { 0 };
     set_options(tid, libc::PTRACE_O_TRACEEXIT | more)
+}
+
+/// Makes the kernel kill the thread, and the children that it forks, when tripline ends.
+pub fn kill_at_own_exit(tid: i32) -> nix::Result<()> {
+    set_options(tid, libc::PTRACE_O_EXITKILL)
 }
 
 /// Lets the thread's syscalls past its seccomp filters, until its options are next set.
@@ -275,21 +284,35 @@ pub fn wait(tid: i32, block: bool) -> nix::Result<Option<(i32, Status)>> {
     wait_with(tid, libc::__WALL | libc::__WNOTHREAD | libc::WUNTRACED | if block { 0 } else { libc::WNOHANG })
 }
 
+/// Blocks until any child or tracee has a status. Returns `None` if a signal handler has run instead.
+pub fn wait_interruptibly() -> nix::Result<Option<(i32, Status)>> {
+    match wait_once(-1, libc::__WALL | libc::__WNOTHREAD) {
+        Err(Errno::EINTR) => Ok(None),
+        result => result,
+    }
+}
+
 /// Takes the status of a dead thread that any thread of this process traces.
 pub fn reap(tid: i32) -> Option<Status> {
     wait_with(tid, libc::__WALL | libc::WNOHANG).ok()?.map(|(_, status)| status)
 }
 
 fn wait_with(tid: i32, flags: i32) -> nix::Result<Option<(i32, Status)>> {
-    let mut raw = 0;
-    let tid = loop {
-        // SAFETY: the kernel writes one int through the pointer.
-        match Errno::result(unsafe { libc::waitpid(tid, &mut raw, flags) }) {
+    loop {
+        match wait_once(tid, flags) {
             Err(Errno::EINTR) => {}
-            Ok(0) => return Ok(None),
-            result => break result?,
+            result => return result,
         }
-    };
+    }
+}
+
+fn wait_once(tid: i32, flags: i32) -> nix::Result<Option<(i32, Status)>> {
+    let mut raw = 0;
+    // SAFETY: the kernel writes one int through the pointer.
+    let tid = Errno::result(unsafe { libc::waitpid(tid, &mut raw, flags) })?;
+    if tid == 0 {
+        return Ok(None);
+    }
     let status = match (libc::WSTOPSIG(raw), raw >> 16) {
         _ if libc::WIFEXITED(raw) => Status::Exited(libc::WEXITSTATUS(raw)),
         _ if libc::WIFSIGNALED(raw) => Status::Killed(libc::WTERMSIG(raw)),

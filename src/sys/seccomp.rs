@@ -13,12 +13,13 @@ use nix::errno::Errno;
 /// A child tries it under one more filter, which fails every syscall but `exit_group`. The kernel obeys the
 /// most severe answer of all filters, so only a filter that kills or raises SIGSYS overrides the new one.
 pub fn survives(number: i64, arguments: &[u64]) -> bool {
+    let refuse_all = allowing_only(&[libc::SYS_exit_group]);
     let [a, b, c, d, e, f] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
     // SAFETY: the child makes only syscalls, and allocates nothing.
     match unsafe { nix::unistd::fork() } {
         Ok(nix::unistd::ForkResult::Parent { child }) => exits_with_success(child.as_raw()),
         Ok(nix::unistd::ForkResult::Child) => {
-            let is_ready = nix::sys::prctl::set_dumpable(false).is_ok() && refuse_all_but_exit().is_ok();
+            let is_ready = nix::sys::prctl::set_dumpable(false).is_ok() && install(&refuse_all).is_ok();
             // SAFETY: the new filter keeps the kernel from making the syscall, whatever its arguments are.
             unsafe {
                 if is_ready {
@@ -31,18 +32,21 @@ pub fn survives(number: i64, arguments: &[u64]) -> bool {
     }
 }
 
-/// Installs a filter that fails every syscall but `exit_group`. Without `CAP_SYS_ADMIN` the kernel requires
-/// `no_new_privs`, which is then set. This allocates nothing, so it is safe after `fork`.
-fn refuse_all_but_exit() -> nix::Result<()> {
+/// A filter that fails every syscall but `allowed` with EPERM. There may be at most 255 of them.
+pub fn allowing_only(allowed: &[i64]) -> Vec<sock_filter> {
     // A jump skips `jt` instructions if its test holds. The word at offset 0 is the syscall's number.
     let instruction = |code: u32, k, jt| sock_filter { code: code as u16, jt, jf: 0, k };
-    let mut filter = [
-        instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        instruction(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_exit_group as u32, 1),
-        instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | 1, 0),
-        instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    let tests = (allowed.iter().zip((1..=allowed.len() as u8).rev()))
+        .map(|(&number, to_end)| instruction(BPF_JMP | BPF_JEQ | BPF_K, number as u32, to_end));
+    let answers = [libc::SECCOMP_RET_ERRNO | 1, libc::SECCOMP_RET_ALLOW];
+    let answers = answers.map(|answer| instruction(BPF_RET | BPF_K, answer, 0));
+    [instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0)].into_iter().chain(tests).chain(answers).collect()
+}
+
+/// Installs a filter. Without `CAP_SYS_ADMIN` the kernel requires
+/// `no_new_privs`, which is then set. This allocates nothing, so it is safe after `fork`.
+fn install(filter: &[sock_filter]) -> nix::Result<()> {
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
     // Without the flag, older kernels turn on a speculation mitigation (SSBD), which slows the program.
     let (mode, flags) = (i64::from(libc::SECCOMP_SET_MODE_FILTER), libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW);
     // SAFETY: the kernel only reads `program` and the instructions that it points to.

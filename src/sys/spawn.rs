@@ -177,27 +177,61 @@ pub(super) fn exits_with_success(pid: i32) -> bool {
 /// signals, and has no descriptor but `input`, so that it outlives tripline and keeps none of tripline's
 /// files open.
 pub fn fork_helper(input: PipeReader, job: fn(PipeReader)) -> io::Result<i32> {
+    fork_keeping(vec![input.as_raw_fd()], || {
+        let _ = nix::unistd::setsid();
+        job(input);
+    })
+}
+
+/// Runs `job` in a child process that blocks all signals and has only the descriptors `kept`, and returns the
+/// child's pid.
+pub fn fork_keeping(mut kept: Vec<i32>, job: impl FnOnce()) -> io::Result<i32> {
     // SAFETY: the child uses only syscalls and the allocator, which the C library keeps
     // usable across `fork`.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
         return Ok(child.as_raw());
     }
-    let _ = nix::unistd::setsid();
     let _ = nix::sys::signal::SigSet::all().thread_block();
-    let kept = input.as_raw_fd();
+    kept.sort_unstable();
+    let last = kept.last().map_or(-1, |&last| last);
     // SAFETY: the owners of the other descriptors are never used or dropped in this process.
     unsafe {
-        for fd in 0..kept {
+        // `close_range` needs Linux 5.9.
+        let has_range = libc::syscall(libc::SYS_close_range, i64::from(last + 1), i64::from(i32::MAX), 0i64) == 0;
+        for fd in (0..if has_range { last } else { last.max(1024) }).filter(|fd| !kept.contains(fd)) {
             libc::close(fd);
         }
-        if libc::syscall(libc::SYS_close_range, i64::from(kept + 1), i64::from(i32::MAX), 0i64) != 0 {
-            // `close_range` needs Linux 5.9.
-            for fd in kept + 1..1024 {
-                libc::close(fd);
-            }
-        }
     }
-    job(input);
+    // A panic must not unwind into the frames that were copied from the parent.
+    let has_panicked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(job)).is_err();
     // SAFETY: ends the child without running the parent's exit handlers.
-    unsafe { libc::_exit(0) }
+    unsafe { libc::_exit(has_panicked.into()) }
+}
+
+/// Starts a process that shares this one's memory and descriptors and only sleeps, and gives its pid to `work`.
+/// The process is killed afterwards. Unlike a forked child, it has no `rseq` area and no robust list, so a fork of it
+/// can have all its memory unmapped.
+pub fn with_sleeping_twin<T>(work: impl FnOnce(i32) -> T) -> io::Result<T> {
+    extern "C" fn sleep(_: *mut libc::c_void) -> i32 {
+        // The limit ends a twin whose parent was killed before it could trace it.
+        let limit = libc::timespec { tv_sec: 60, tv_nsec: 0 };
+        // SAFETY: the kernel only reads `limit`.
+        unsafe { libc::syscall(libc::SYS_nanosleep, &raw const limit, 0usize) as i32 }
+    }
+    let mut stack = vec![0u128; 4096];
+    let (top, flags) = (stack.as_mut_ptr_range().end.cast(), libc::CLONE_VM | libc::CLONE_FILES);
+    // The twin must run none of this process's signal handlers.
+    let mask = nix::sys::signal::SigSet::all().thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_SETMASK)?;
+    // SAFETY: the twin makes one syscall on its own stack, which is freed only after the twin has been reaped.
+    let pid = Errno::result(unsafe { libc::clone(sleep, top, flags, std::ptr::null_mut()) });
+    mask.thread_set_mask()?;
+    let result = work(pid?);
+    kill_and_reap(pid?);
+    Ok(result)
+}
+
+/// Kills a child of the calling thread's that has only one thread, and waits until it is gone.
+pub fn kill_and_reap(pid: i32) {
+    let _ = ptrace::signal_process(pid, libc::SIGKILL);
+    while !matches!(ptrace::wait(pid, true), Err(_) | Ok(Some((_, Status::Exited(_) | Status::Killed(_))))) {}
 }

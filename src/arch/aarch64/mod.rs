@@ -9,6 +9,7 @@ pub mod detour;
 mod flow;
 mod operands;
 mod registers;
+pub mod replay;
 mod uprobe;
 
 pub use decode::{call_returning_to, instruction_at, settled_from, thread_offset_returned, trap_candidates};

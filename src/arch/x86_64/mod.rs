@@ -10,6 +10,7 @@ pub mod detour;
 mod flow;
 mod operands;
 mod registers;
+pub mod replay;
 mod stub;
 mod uprobe;
 

@@ -1,0 +1,295 @@
+//! What recording and replaying need to know of x86-64: which register bits count, which instructions give
+//! results that no syscall delivers, and the code of a search stub.
+//!
+//! The folder `aarch64` exports the same names. Nothing here touches a process.
+
+use super::operands::DWARF_NUMBERS;
+use super::registers::{ORIG_RAX, SYSCALL_NUMBER};
+use crate::arch::{
+    GeneralSet, Passage, Probe, ProcessorTable, SearchStub, kernel_flags_word, kernel_word,
+};
+use crate::model::Addr;
+use iced_x86::{Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Mnemonic};
+use std::arch::x86_64::__cpuid_count;
+
+/// The breakpoint instruction, and how far the program counter is past its start when the thread stops.
+pub const TRAP: (&[u8], u64) = (&[0xcc], 1);
+/// The register sets that, with the general one, make up a thread's state: `NT_X86_XSTATE`.
+pub const EXTRA_SETS: &[u32] = &[0x202];
+/// The register sets that are cleared before a program begins, because they differ at random.
+pub const CLEARED_SETS: &[u32] = &[];
+/// The register set that holds the number of the current syscall, and the index of its word there.
+pub const SYSCALL_NUMBER_WORD: (u32, usize) = (1, ORIG_RAX);
+/// Whether ptrace shows and accepts all the general registers while a thread is at a syscall stop.
+pub const SYSCALL_STOPS_SHOW_ALL: bool = true;
+/// Whether `prctl(PR_SET_TSC)` makes a read of the cycle counter fault.
+pub const TRAPS_COUNTER: bool = true;
+/// The bits of `AT_HWCAP` and `AT_HWCAP2` that a recorded program is not told of.
+pub const HIDDEN_CAPABILITIES: [u64; 2] = [0, 0];
+/// The vDSO's names for `clock_gettime`, `gettimeofday` and `time`.
+pub const CLOCK_SYMBOLS: &[&str] = &["__vdso_clock_gettime", "__vdso_gettimeofday", "__vdso_time"];
+/// The syscalls that those functions stand for.
+pub const CLOCK_SYSCALLS: &[i64] = &[libc::SYS_clock_gettime, libc::SYS_gettimeofday, libc::SYS_time];
+/// The names of the words of a [`GeneralSet`].
+pub const WORD_NAMES: &[&str] = &[
+    "r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi",
+    "the syscall number", "rip", "cs", "eflags", "rsp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs",
+];
+
+const TRAP_FLAG: u64 = 1 << 8;
+const RESUME_FLAG: u64 = 1 << 16;
+const JUMP_LEN: usize = 5;
+
+/// The registers without the bits that depend on how the thread was stopped or stepped.
+pub fn comparable(mut words: GeneralSet, is_at_syscall: bool) -> GeneralSet {
+    words[kernel_flags_word()] &= !(TRAP_FLAG | RESUME_FLAG);
+    if is_at_syscall {
+        // `syscall` copies the flags to r11.
+        words[kernel_word(Some(11))] &= !(TRAP_FLAG | RESUME_FLAG);
+    } else {
+        words[ORIG_RAX] = u64::MAX;
+    }
+    words
+}
+
+/// Makes an execute breakpoint at the program counter fire, also if it has fired already.
+pub fn rearm_breakpoint(words: &mut GeneralSet) {
+    words[kernel_flags_word()] &= !RESUME_FLAG;
+}
+
+/// Sets a thread that is past a syscall instruction back to it, to make the syscall `number`.
+pub fn repeat_syscall(words: &mut GeneralSet, number: i64, _first_argument: u64) {
+    words[kernel_word(None)] = words[kernel_word(None)].wrapping_sub(2);
+    (words[kernel_word(Some(SYSCALL_NUMBER))], words[ORIG_RAX]) = (number as u64, u64::MAX);
+}
+
+/// The state that a search compares beside the general and vector registers: the x87 stack. `float` is the
+/// floating-point register set.
+pub fn further_state(float: &[u64]) -> impl Iterator<Item = u64> {
+    // Each register has 80 bits in a slot of 128.
+    float.iter().skip(4).take(16).zip([u64::MAX, 0xffff].into_iter().cycle()).map(|(word, mask)| word & mask)
+}
+
+fn decode(code: &[u8], pc: Addr) -> impl Iterator<Item = Instruction> {
+    Decoder::with_ip(64, code, pc.get(), DecoderOptions::NONE).into_iter()
+}
+
+/// Sets the 32-bit results of an instruction, by DWARF number, and moves past it.
+fn complete(words: &mut GeneralSet, instruction: &Instruction, results: &[(u8, u32)]) {
+    for &(register, value) in results {
+        words[kernel_word(Some(register))] = value.into();
+    }
+    words[kernel_word(None)] = instruction.next_ip();
+    rearm_breakpoint(words);
+}
+
+/// If `code` begins with `rdtsc` or `rdtscp`, carries that out with `read`, and returns true.
+pub fn emulate_counter(code: &[u8], words: &mut GeneralSet, read: impl FnOnce() -> (u64, u32)) -> bool {
+    let Some(instruction) = decode(code, Addr::new(words[kernel_word(None)])).next() else { return false };
+    let count = match instruction.mnemonic() {
+        Mnemonic::Rdtsc => 2,
+        Mnemonic::Rdtscp => 3,
+        _ => return false,
+    };
+    let (counter, processor_id) = read();
+    complete(words, &instruction, &[(0, counter as u32), (1, (counter >> 32) as u32), (2, processor_id)][..count]);
+    true
+}
+
+/// What `cpuid` returns on the CPU that this runs on.
+pub fn processor_table() -> ProcessorTable {
+    /// The leaves whose answer depends on `ecx`, each with the number of subleaves that are kept.
+    const WITH_SUBLEAVES: [(u32, u32); 7] =
+        [(4, 8), (7, 3), (0xb, 4), (0xd, 20), (0x14, 2), (0x1f, 6), (0x8000_001d, 8)];
+    let mut table = Vec::new();
+    for first in [0, 0x4000_0000, 0x8000_0000] {
+        let last = __cpuid_count(first, 0).eax.clamp(first, first + if first == 0x4000_0000 { 1 } else { 0x28 });
+        for leaf in first..=last {
+            let count = WITH_SUBLEAVES.iter().find(|(known, _)| *known == leaf).map(|&(_, count)| count);
+            for subleaf in 0..count.unwrap_or(1) {
+                let answer = __cpuid_count(leaf, subleaf);
+                let key = if count.is_some() { subleaf } else { u32::MAX };
+                table.push([leaf, key, answer.eax, answer.ebx, answer.ecx, answer.edx]);
+            }
+        }
+    }
+    table
+}
+
+/// The processor's name for itself, from its table.
+pub fn processor_name(table: &ProcessorTable) -> String {
+    let brand = table.iter().filter(|row| (0x8000_0002..=0x8000_0004).contains(&row[0]));
+    let bytes: Vec<u8> = brand.flat_map(|row| row[2..].iter().flat_map(|word| word.to_le_bytes())).collect();
+    String::from_utf8_lossy(crate::model::until_nul(&bytes)).trim().into()
+}
+
+/// If `code` begins with `cpuid`, carries that out from `table`, and returns true.
+pub fn emulate_cpuid(code: &[u8], words: &mut GeneralSet, table: &ProcessorTable) -> bool {
+    let first = decode(code, Addr::new(words[kernel_word(None)])).next();
+    let Some(instruction) = first.filter(|first| first.mnemonic() == Mnemonic::Cpuid) else { return false };
+    let [leaf, subleaf] = [0, 2].map(|register| words[kernel_word(Some(register))] as u32);
+    let row = table.iter().find(|row| row[0] == leaf && [subleaf, u32::MAX].contains(&row[1]));
+    let [_, _, eax, ebx, ecx, edx] = row.copied().unwrap_or_default();
+    complete(words, &instruction, &[(0, eax), (3, ebx), (2, ecx), (1, edx)]);
+    true
+}
+
+/// The name of the instruction at the start of `code`, if its result is random and cannot be trapped.
+pub fn unrecordable(code: &[u8]) -> Option<&'static str> {
+    match decode(code, Addr::NULL).next()?.mnemonic() {
+        Mnemonic::Rdrand => Some("rdrand"),
+        Mnemonic::Rdseed => Some("rdseed"),
+        _ => None,
+    }
+}
+
+/// The offsets in `code` at which an [`unrecordable`] instruction may begin, and `with_cpuid` a `cpuid` too. The
+/// caller must check that an instruction begins there.
+pub fn suspect_offsets(code: &[u8], with_cpuid: bool) -> Vec<usize> {
+    let opcodes = memchr::memmem::find_iter(code, &[0x0f, 0xc7]);
+    let in_register_form = opcodes.filter(|&at| code.get(at + 2).is_some_and(|&operand| operand >= 0xf0));
+    // An operand-size prefix and a REX prefix may come before the opcode.
+    let mut offsets: Vec<usize> = in_register_form.flat_map(|at| at.saturating_sub(2)..=at).collect();
+    offsets.retain(|&at| unrecordable(&code[at..]).is_some());
+    if with_cpuid {
+        offsets.extend(memchr::memmem::find_iter(code, &[0x0f, 0xa2]));
+    }
+    offsets
+}
+
+pub fn passage(code: &[u8], pc: Addr) -> Passage {
+    let Some(instruction) = decode(code, pc).next() else { return Passage::Step };
+    let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+    match instruction.mnemonic() {
+        Mnemonic::Syscall | Mnemonic::Sysenter | Mnemonic::Int => Passage::Syscall,
+        Mnemonic::Pushf | Mnemonic::Pushfq | Mnemonic::Popf | Mnemonic::Popfq => Passage::NoStep,
+        _ if repeats && instruction.is_string_instruction() => Passage::Repeats(Addr::new(instruction.next_ip())),
+        _ => Passage::Step,
+    }
+}
+
+/// The instructions that a jump at `pc` displaces, if they do the same from another address. The run ends early at
+/// an instruction that the next does not follow.
+fn displaced(code: &[u8], pc: Addr) -> Option<Vec<Instruction>> {
+    let mut run = Vec::new();
+    for instruction in decode(code, pc).take_while(|each| each.ip() - pc.get() < JUMP_LEN as u64) {
+        let is_fixed = instruction.is_invalid()
+            || instruction.is_string_instruction()
+            || instruction.is_jcx_short()
+            || instruction.is_loop()
+            || instruction.is_loopcc()
+            // These can trap to tripline, which looks for them at their own address.
+            || matches!(instruction.mnemonic(), Mnemonic::Rdtsc | Mnemonic::Rdtscp | Mnemonic::Cpuid);
+        run.push(instruction);
+        match instruction.flow_control() {
+            _ if is_fixed => return None,
+            FlowControl::Next | FlowControl::ConditionalBranch => {}
+            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch | FlowControl::Return => break,
+            _ => return None,
+        }
+    }
+    (code.len() >= JUMP_LEN).then_some(run)
+}
+
+/// How well a search stub works at `pc`. `None` if it cannot be used, and otherwise the addresses inside the patch
+/// at which a jump would cost a trap.
+pub fn patch_hazards(code: &[u8], pc: Addr) -> Option<Vec<Addr>> {
+    let ends = displaced(code, pc)?.into_iter().map(|instruction| Addr::new(instruction.next_ip()));
+    Some(ends.filter(|&end| end - pc < JUMP_LEN as u64).collect())
+}
+
+/// The addresses at which a stub for `pc` may begin, the nearest first. Each makes every byte of the jump's
+/// displacement an instruction that faults, so a jump into the middle of the patch is noticed.
+pub fn stub_addresses(pc: Addr) -> impl Iterator<Item = Addr> {
+    const FAULTING: [u8; 16] =
+        [0x06, 0x07, 0xf4, 0x0e, 0xea, 0x16, 0x17, 0x1e, 0x1f, 0x27, 0x2f, 0xce, 0xcc, 0x37, 0x3f, 0x60];
+    let displacement = |top| i32::from_le_bytes([0xcc, 0xcc, 0xcc, top]);
+    FAULTING.into_iter().map(move |top| pc.wrapping_add(JUMP_LEN as u64).wrapping_add_signed(displacement(top).into()))
+}
+
+/// Machine code that will lie at `start`.
+struct StubCode {
+    start: Addr,
+    bytes: Vec<u8>,
+}
+
+impl StubCode {
+    fn here(&self) -> Addr {
+        self.start.wrapping_add(self.bytes.len() as u64)
+    }
+
+    /// Appends `opcode` and a 32-bit displacement to `target`.
+    fn relative(&mut self, opcode: &[u8], target: Addr) {
+        self.bytes.extend(opcode);
+        let displacement = target.wrapping_offset_from(self.here().wrapping_add(4)) as u32;
+        self.bytes.extend(displacement.to_le_bytes());
+    }
+
+    /// Appends code that leaves rcx 0 if the probe has `value`, and changes no flag. rax and rcx are saved at
+    /// `saved`.
+    fn subtract(&mut self, probe: Probe, value: u64, saved: Addr) -> Option<()> {
+        let mut register = 0;
+        match probe {
+            // mov rax, [saved]
+            Probe::Register(0) => self.relative(&[0x48, 0x8b, 0x05], saved),
+            Probe::Register(2) => self.relative(&[0x48, 0x8b, 0x05], saved + 8),
+            Probe::Register(number) => register = DWARF_NUMBERS.iter().position(|&each| each == number)? as u8,
+            // movq rax, xmmN
+            Probe::Vector(n) => self.bytes.extend([0x66, 0x48 | (n >> 3 & 1) << 2, 0x0f, 0x7e, 0xc0 | (n & 7) << 3]),
+            // movabs rax, [addr]
+            Probe::Word(addr) => self.bytes.extend([0x48, 0xa1].into_iter().chain(addr.get().to_le_bytes())),
+        }
+        // movabs rcx, -value; lea rcx, [REGISTER + rcx]
+        self.bytes.extend([0x48, 0xb9].into_iter().chain(value.wrapping_neg().to_le_bytes()));
+        self.bytes.extend([0x48 | register >> 3, 0x8d, 0x4c, 0x08 | register & 7, 0]);
+        Some(())
+    }
+
+    fn restore(&mut self, saved: Addr) {
+        self.relative(&[0x48, 0x8b, 0x05], saved);
+        self.relative(&[0x48, 0x8b, 0x0d], saved + 8);
+    }
+}
+
+/// Assembles the stub for the `code` at `pc`. It begins at `start`, and may write 16 bytes at `saved`. Returns
+/// `None` if the instructions cannot be moved there.
+pub fn search_stub(
+    (code, pc): (&[u8], Addr),
+    (start, saved): (Addr, Addr),
+    probes: &[(Probe, u64)],
+    _thread_pointer: u64,
+) -> Option<SearchStub> {
+    const JUMP: &[u8] = &[0xe9];
+    let mut stub = StubCode { start, bytes: Vec::new() };
+    // mov [saved], rax; mov [saved + 8], rcx
+    stub.relative(&[0x48, 0x89, 0x05], saved);
+    stub.relative(&[0x48, 0x89, 0x0d], saved + 8);
+    // The first probe nearly always differs, so the way back to the program follows it without a jump.
+    let (&(first, value), others) = probes.split_first()?;
+    stub.subtract(first, value, saved)?;
+    // jrcxz, whose target is filled in below
+    stub.bytes.extend([0xe3, 0]);
+    let (mismatch, mut origins) = (stub.here(), Vec::new());
+    stub.restore(saved);
+    let (mut encoder, mut next) = (Encoder::new(64), pc);
+    for mut instruction in displaced(code, pc)? {
+        origins.push((stub.here(), next));
+        next = Addr::new(instruction.next_ip());
+        instruction.as_near_branch();
+        encoder.encode(&instruction, stub.here().get()).ok()?;
+        stub.bytes.extend(encoder.take_buffer());
+    }
+    origins.push((stub.here(), next));
+    stub.relative(JUMP, next);
+    stub.bytes[(mismatch - start) as usize - 1] = i8::try_from(stub.here() - mismatch).ok()? as u8;
+    for &(probe, value) in others {
+        stub.subtract(probe, value, saved)?;
+        stub.bytes.extend([0xe3, JUMP_LEN as u8]);
+        stub.relative(JUMP, mismatch);
+    }
+    stub.restore(saved);
+    stub.bytes.extend(TRAP.0);
+    let mut patch = StubCode { start: pc, bytes: Vec::new() };
+    patch.relative(JUMP, start);
+    Some(SearchStub { matched_pc: stub.here(), code: stub.bytes, patch: patch.bytes, origins })
+}

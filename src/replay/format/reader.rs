@@ -1,0 +1,225 @@
+//! Reads a recording, which is not trusted.
+//!
+//! [`Recording::open`] walks the frames of all blocks, and reads the few that describe the run and its files. A
+//! [`Cursor`] then reads the entries one block at a time, so memory does not grow with the recording. A file that
+//! ends inside a block, or without its last block, was cut short, and reads up to there. Any other flaw is an error.
+//! Whether the entries make sense together is left to the replay.
+
+use super::{End, Entry, FRAME_LEN, FileNumber, Header, MAX_BLOCK_LEN, MappedFile, SIGNATURE, VERSION, block};
+use crate::model::{Error, ErrorKind, Result};
+use serde::de::DeserializeOwned;
+use serde_bytes::ByteBuf;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+const FIRST_BLOCK: u64 = SIGNATURE.len() as u64 + 4;
+
+/// Where a block is, and what its frame says.
+#[derive(Clone, Copy)]
+struct Frame {
+    offset: u64,
+    kind: u32,
+    stored_len: u32,
+    plain_len: u32,
+    checksum: u32,
+}
+
+impl Frame {
+    fn end(self) -> u64 {
+        self.offset + FRAME_LEN as u64 + u64::from(self.stored_len)
+    }
+}
+
+pub struct Recording {
+    pub path: PathBuf,
+    pub header: Header,
+    pub files: BTreeMap<FileNumber, MappedFile>,
+    /// The files whose contents are in the recording, each with whether the run may change it.
+    pub stored: BTreeMap<FileNumber, bool>,
+    /// `None` if the recording was cut short.
+    pub end: Option<End>,
+    file: File,
+    len: u64,
+}
+
+impl Recording {
+    pub fn open(path: &Path) -> Result<Self> {
+        let unreadable = |error: std::io::Error| {
+            Error::new(format!("cannot read the recording {}: {error}", path.display()))
+                .with_hint("`tripline record -- COMMAND` makes one")
+                .or_limit(&error)
+        };
+        // Opening a FIFO would wait for a writer.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(unreadable)?;
+        let metadata = file.metadata().map_err(unreadable)?;
+        if !metadata.is_file() {
+            let error = Error::new(format!("{} is not a regular file", path.display()));
+            return Err(error.with_hint("a replay reads its recording more than once, so save that to a file"));
+        }
+        let (header, files, stored) = Default::default();
+        let mut recording = Self { path: path.into(), header, files, stored, end: None, file, len: metadata.len() };
+        recording.check_signature()?;
+        recording.read_outline()?;
+        Ok(recording)
+    }
+
+    fn check_signature(&self) -> Result<()> {
+        let (mut start, name) = ([0; FIRST_BLOCK as usize], self.path.display());
+        let len = self.file.read_at(&mut start, 0).unwrap_or(0);
+        let (message, hint) = match start[..len].strip_prefix(SIGNATURE) {
+            Some(version) if version == VERSION.to_le_bytes() => return Ok(()),
+            Some(&[a, b, c, d]) => {
+                let version = u32::from_le_bytes([a, b, c, d]);
+                (format!("{name} has format version {version}, and this tripline reads {VERSION}"), "use a newer tripline")
+            }
+            _ if SIGNATURE.starts_with(&start[..len.min(SIGNATURE.len())]) => return Err(self.ends_too_early()),
+            _ if [&b"\x1f\x8b"[..], b"PK", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"].iter().any(|magic| start.starts_with(magic)) => {
+                (format!("{name} is a compressed file or an archive, and not a recording"), "unpack it first")
+            }
+            _ if start.starts_with(b"{") => (format!("{name} is not a recording"), "`tripline report` reads a --json log"),
+            _ => (format!("{name} is not a recording"), "`tripline record -- COMMAND` makes one"),
+        };
+        Err(Error::new(message).with_hint(hint))
+    }
+
+    fn read_outline(&mut self) -> Result<()> {
+        let first = self.frame_at(FIRST_BLOCK)?.ok_or_else(|| self.ends_too_early())?;
+        self.header = self.decode(first)?;
+        if (self.header.machine, self.header.page_size) != (crate::arch::ELF_MACHINE, crate::sys::page_size() as u64) {
+            let message = format!("{} was recorded on another architecture, or with another page size", self.path.display());
+            return Err(Error::new(message).with_kind(ErrorKind::Unsupported).with_hint("replay it on a machine of that kind"));
+        }
+        let mut offset = first.end();
+        while let Some(frame) = self.frame_at(offset)? {
+            match frame.kind {
+                block::FILE => {
+                    let file: MappedFile = self.decode(frame)?;
+                    self.files.insert(file.number, file);
+                }
+                block::FILE_STORED => {
+                    let (number, may_change) = self.decode(frame)?;
+                    self.stored.insert(number, may_change);
+                }
+                block::END => {
+                    self.end = Some(self.decode(frame)?);
+                    break;
+                }
+                // Damage is better found before the replay has run for minutes.
+                _ => drop(self.stored_bytes(frame)?),
+            }
+            offset = frame.end();
+        }
+        Ok(())
+    }
+
+    /// Gives each stored piece of a file to `take`, with the file's number and the piece's offset.
+    pub fn for_each_file_piece(&self, mut take: impl FnMut(FileNumber, u64, &[u8]) -> Result<()>) -> Result<()> {
+        let mut offset = FIRST_BLOCK;
+        while let Some(frame) = self.next_of_kind(offset, block::FILE_PIECE)? {
+            let (number, at, bytes): (_, _, ByteBuf) = self.decode(frame)?;
+            take(number, at, &bytes)?;
+            offset = frame.end();
+        }
+        Ok(())
+    }
+
+    /// The error for contents that no recorder writes.
+    pub fn damaged(&self, how: impl std::fmt::Display) -> Error {
+        Error::new(format!("the recording {} is damaged: {how}", self.path.display()))
+            .with_hint("copy it again, in binary mode, or make a new recording")
+    }
+
+    pub fn ends_too_early(&self) -> Error {
+        Error::new(format!("the recording {} ends before its program begins", self.path.display()))
+            .with_hint("it was cut short, as by a full disk or an unfinished copy; make a new recording")
+    }
+
+    /// The frame at `offset`, or `None` if the file ends before its block does.
+    fn frame_at(&self, offset: u64) -> Result<Option<Frame>> {
+        let mut bytes = [0; FRAME_LEN];
+        // After a crash of the machine, a file can end in zeros that were never written.
+        if self.file.read_exact_at(&mut bytes, offset).is_err() || bytes == [0; FRAME_LEN] {
+            return Ok(None);
+        }
+        let [kind, stored_len, plain_len, checksum, own_checksum] =
+            std::array::from_fn(|index| u32::from_le_bytes(bytes.as_chunks().0[index]));
+        let is_sound = crc32fast::hash(&bytes[..FRAME_LEN - 4]) == own_checksum
+            && plain_len.max(stored_len / 2) as usize <= MAX_BLOCK_LEN;
+        if !is_sound {
+            return Err(self.damaged(format_args!("no block begins at byte {offset}")));
+        }
+        let frame = Frame { offset, kind, stored_len, plain_len, checksum };
+        Ok((frame.end() <= self.len).then_some(frame))
+    }
+
+    fn next_of_kind(&self, mut offset: u64, kind: u32) -> Result<Option<Frame>> {
+        loop {
+            match self.frame_at(offset)? {
+                Some(frame) if frame.kind == block::END => return Ok(None),
+                Some(frame) if frame.kind != kind => offset = frame.end(),
+                found => return Ok(found),
+            }
+        }
+    }
+
+    fn flawed(&self, frame: Frame) -> Error {
+        self.damaged(format_args!("the block at byte {} cannot be read", frame.offset))
+    }
+
+    fn stored_bytes(&self, frame: Frame) -> Result<Vec<u8>> {
+        let mut stored = vec![0; frame.stored_len as usize];
+        let read = self.file.read_exact_at(&mut stored, frame.offset + FRAME_LEN as u64);
+        if read.is_ok() && crc32fast::hash(&stored) == frame.checksum { Ok(stored) } else { Err(self.flawed(frame)) }
+    }
+
+    fn plain_bytes(&self, frame: Frame) -> Result<Vec<u8>> {
+        lz4_flex::block::decompress(&self.stored_bytes(frame)?, frame.plain_len as usize).map_err(|_| self.flawed(frame))
+    }
+
+    fn decode<T: DeserializeOwned>(&self, frame: Frame) -> Result<T> {
+        postcard::from_bytes(&self.plain_bytes(frame)?).map_err(|_| self.flawed(frame))
+    }
+}
+
+/// A position among a recording's entries. A clone goes on from the same place.
+#[derive(Clone)]
+pub struct Cursor {
+    recording: Rc<Recording>,
+    /// The current block, unpacked, and how many of its bytes have been read.
+    block: (Rc<[u8]>, usize),
+    next_block: u64,
+    upcoming: Option<Rc<Entry>>,
+    /// The number of entries that have been passed.
+    pub passed: u64,
+}
+
+impl Cursor {
+    pub fn new(recording: Rc<Recording>) -> Self {
+        Self { recording, block: (Rc::default(), 0), next_block: FIRST_BLOCK, upcoming: None, passed: 0 }
+    }
+
+    /// The next entry, or `None` at the end.
+    pub fn peek(&mut self) -> Result<Option<Rc<Entry>>> {
+        while self.upcoming.is_none() {
+            let (bytes, read) = &mut self.block;
+            if *read < bytes.len() {
+                let unreadable = |_| self.recording.damaged(format_args!("entry {} cannot be read", self.passed));
+                let (entry, rest) = postcard::take_from_bytes(&bytes[*read..]).map_err(unreadable)?;
+                (self.upcoming, *read) = (Some(Rc::new(entry)), bytes.len() - rest.len());
+            } else if let Some(frame) = self.recording.next_of_kind(self.next_block, block::ENTRIES)? {
+                (self.block, self.next_block) = ((self.recording.plain_bytes(frame)?.into(), 0), frame.end());
+            } else {
+                break;
+            }
+        }
+        Ok(self.upcoming.clone())
+    }
+
+    /// Passes the entry that [`peek`](Self::peek) has given.
+    pub fn pass(&mut self) {
+        self.passed += u64::from(self.upcoming.take().is_some());
+    }
+}
