@@ -139,6 +139,11 @@ pub fn syscall_registers(saved: &GeneralSet, stub: Addr, number: i64, arguments:
     words
 }
 
+/// Changes an argument of the syscall that a thread is entering or leaving.
+pub fn set_syscall_argument(words: &mut GeneralSet, index: usize, value: u64) {
+    words[kernel_word(Some(SYSCALL_ARGUMENTS[index]))] = value;
+}
+
 /// Sets the result that a thread sees when it leaves its syscall.
 pub fn set_syscall_result(words: &mut GeneralSet, result: i64) {
     words[kernel_word(Some(RESULT_REGISTER))] = result as u64;

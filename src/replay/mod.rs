@@ -16,6 +16,7 @@
 
 mod format;
 mod memory;
+mod pieces;
 mod play;
 mod point;
 mod record;

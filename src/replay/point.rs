@@ -149,8 +149,8 @@ pub enum Move {
 }
 
 impl Placement {
-    /// `avoided` is code in which no point may lie.
-    pub fn next_move(&mut self, pc: Addr, memory: &ProcessMemory, avoided: AddrRange) -> Move {
+    /// `avoided` is code in which no point may lie. With `goes_on`, the thread stays only if it cannot be stepped.
+    pub fn next_move(&mut self, pc: Addr, memory: &ProcessMemory, avoided: AddrRange, goes_on: bool) -> Move {
         // After the first of these numbers of steps a patch may cover several instructions, unless the thread has
         // been seen to jump into it. After the second any address will do, though the search may then be slow.
         const PATIENCE: (usize, usize) = (24, 200);
@@ -164,7 +164,7 @@ impl Placement {
         match replay::passage(&code, pc) {
             Passage::Syscall => Move::Syscall,
             Passage::Repeats(next) => Move::RunTo(next),
-            Passage::Step if avoided.contains(pc) || !is_good && steps < PATIENCE.1 => Move::Step,
+            Passage::Step if goes_on || avoided.contains(pc) || !is_good && steps < PATIENCE.1 => Move::Step,
             Passage::Step | Passage::NoStep => Move::Stay,
         }
     }

@@ -4,13 +4,37 @@
 //! be stopped, and traced by the calling thread. Each processor's module offers the same three functions.
 //! Callers must respect the processor's rules for the number, length and alignment of breakpoints.
 
+use perf_event_open_sys::bindings::{HW_BREAKPOINT_R, HW_BREAKPOINT_W, HW_BREAKPOINT_X};
+
 /// The breakpoint in one debug register.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DebugRegister {
     pub addr: u64,
     pub len: u64,
     /// perf's `bp_type`.
     pub kind: u32,
+}
+
+impl DebugRegister {
+    pub fn execute(addr: u64, len: u64) -> Self {
+        Self { addr, len, kind: HW_BREAKPOINT_X }
+    }
+
+    pub fn write(addr: u64, len: u64) -> Self {
+        Self { addr, len, kind: HW_BREAKPOINT_W }
+    }
+
+    pub fn is_execute(self) -> bool {
+        self.kind == HW_BREAKPOINT_X
+    }
+
+    pub fn sees_reads(self) -> bool {
+        self.kind & HW_BREAKPOINT_R != 0
+    }
+
+    pub fn sees_writes(self) -> bool {
+        self.kind & HW_BREAKPOINT_W != 0
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

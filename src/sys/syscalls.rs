@@ -9,6 +9,10 @@
 /// The index of the argument of `clone` that points to the child's thread ID.
 pub const CLONE_CHILD_TID_ARGUMENT: usize = if cfg!(target_arch = "x86_64") { 3 } else { 4 };
 
+/// `arch_prctl`, which sets the thread pointer, and `fork` and `vfork`. Only x86-64 has them.
+pub const ARCH_PRCTL: Option<i64> = if cfg!(target_arch = "x86_64") { Some(158) } else { None };
+pub const FORKS: &[i64] = if cfg!(target_arch = "x86_64") { &[57, 58] } else { &[] };
+
 /// A syscall that only x86-64 has.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub enum Legacy {

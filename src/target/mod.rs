@@ -42,7 +42,7 @@ pub use sideband::sideband_ring_size;
 pub use space::{
     AddressSpace, Disassembly, Function, Images, LibraryChange, Loaded, MappingSet, Mappings, Program, search,
 };
-pub use syscalls::{Footprint, Remap, Syscall, SyscallEffect, SyscallEvent, SyscallReason};
+pub use syscalls::{Footprint, Remap, Syscall, SyscallEffect, SyscallEvent, SyscallReason, blocking};
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
 pub use thread_control::{RunPhase, ThreadControl};
-pub use tracer::{Guardian, Launch, Remote, Tape, Tracer};
+pub use tracer::{Guardian, Launch, Remote, Restarts, Tape, Tracer, exec_again, lacks_privileges, launch_gated, trace_refusal};

@@ -214,6 +214,8 @@ pub enum Event {
     ProcessEnd { code: i32, signal: Option<i32> },
     /// Nothing more is recorded of the thread's address space, for this reason.
     Gap(String),
+    /// SIGKILL has struck the thread while it ran, so what it did since its previous entry is not recorded.
+    Lost,
 }
 
 impl Event {

@@ -10,6 +10,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 const WRITE_PROTECTED: u64 = 1 << 57;
+const FILE_OR_SHARED: u64 = 1 << 61;
 const SWAPPED: u64 = 1 << 62;
 const PRESENT: u64 = 1 << 63;
 
@@ -23,6 +24,11 @@ impl Pagemap {
     /// For each of `pages`, whether it is in memory or in swap.
     pub fn touched(&self, pages: AddrRange) -> io::Result<Vec<bool>> {
         self.have_any(pages, PRESENT | SWAPPED)
+    }
+
+    /// For each of `pages`, whether it is a page of a file or of shared memory, and not the process's own copy.
+    pub fn of_file(&self, pages: AddrRange) -> io::Result<Vec<bool>> {
+        self.have_any(pages, FILE_OR_SHARED)
     }
 
     /// For each of `pages`, whether a userfaultfd protects it from writes.

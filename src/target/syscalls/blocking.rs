@@ -25,7 +25,18 @@ pub(super) const IO_PGETEVENTS: i64 = linux_raw_sys::general::__NR_io_pgetevents
 /// Whether `result` says that a syscall was woken before it had done anything: EINTR, or one of the kernel's
 /// `ERESTART` codes.
 pub fn was_woken(result: i64) -> bool {
-    result == INTERRUPTED || (RESTART_BLOCK..=-512).contains(&result)
+    result == INTERRUPTED || is_restarted(result)
+}
+
+/// Whether `result` is one of the kernel's `ERESTART` codes. Unless a signal handler runs first, the kernel then
+/// sends the thread back to its syscall instruction.
+pub fn is_restarted(result: i64) -> bool {
+    matches!(result, -514..=-512 | RESTART_BLOCK)
+}
+
+/// The number of the syscall with which the kernel continues syscall `number` after the `ERESTART` code `result`.
+pub fn restarted_as(number: i64, result: i64) -> i64 {
+    if result == RESTART_BLOCK { libc::SYS_restart_syscall } else { number }
 }
 
 /// Whether a syscall was interrupted, and must be started again because the kernel alone would not continue

@@ -25,6 +25,8 @@ pub struct Footprint {
     pub memory_file: Option<(Pid, AddrRange)>,
     /// For a `clone`: the word that the kernel clears when the child ends, or null.
     pub child_tid_word: Addr,
+    /// For a `clone`: its flags, and the word in which the kernel tells the child its ID, or null.
+    pub clone: (u64, Addr),
     buffers: Vec<Buffer>,
 }
 
@@ -153,9 +155,9 @@ impl Buffers<'_> {
         self.add(member(offset_of!(msghdr, msg_flags)), 4, least_result, Filled::Whole);
     }
 
-    /// Adds what a `clone` or `clone3` writes for the parent. Returns the address that `CLONE_CHILD_CLEARTID`
-    /// names, or null.
-    fn add_clone(&mut self, Syscall { number, arguments, .. }: Syscall) -> Addr {
+    /// Adds what a `clone` or `clone3` writes for the parent. Returns the flags, and the addresses that
+    /// `CLONE_CHILD_SETTID` and `CLONE_CHILD_CLEARTID` name, or null.
+    fn add_clone(&mut self, Syscall { number, arguments, .. }: Syscall) -> (u64, [Addr; 2]) {
         let [flags, pidfd, child_tid, parent_tid] = if number == libc::SYS_clone3 {
             [0, 8, 16, 24].map(|offset| self.word(arguments[0], offset))
         } else {
@@ -164,28 +166,29 @@ impl Buffers<'_> {
         let if_set = |flag: i32, word: u64| if flags & flag as u64 != 0 { word } else { 0 };
         self.add(if_set(libc::CLONE_PIDFD, pidfd), 4, 1, Filled::Whole);
         self.add(if_set(libc::CLONE_PARENT_SETTID, parent_tid), 4, 1, Filled::Whole);
-        pointer(if_set(libc::CLONE_CHILD_CLEARTID, child_tid))
+        (flags, [libc::CLONE_CHILD_SETTID, libc::CLONE_CHILD_CLEARTID].map(|flag| pointer(if_set(flag, child_tid))))
     }
 }
 
 impl Footprint {
     /// The footprint of a syscall that is about to begin, as far as its arguments and `memory` tell it.
     pub fn new(syscall: Syscall, memory: &Memory) -> Self {
-        let (effect, mut child_tid_word) = (syscall.effect(), Addr::NULL);
+        let (effect, mut clone) = (syscall.effect(), (0, [Addr::NULL; 2]));
         let mut buffers = Buffers { memory, found: Vec::new() };
         match &effect {
             SyscallEffect::Writes(outputs) | SyscallEffect::WritesFile { outputs, .. } => {
                 outputs.iter().for_each(|&output| buffers.add_output(output));
             }
-            SyscallEffect::Clones => child_tid_word = buffers.add_clone(syscall),
+            SyscallEffect::Clones => clone = buffers.add_clone(syscall),
             _ => {}
         }
-        Self { syscall, effect, memory_file: None, child_tid_word, buffers: buffers.found }
+        let (flags, [set_word, child_tid_word]) = clone;
+        Self { syscall, effect, memory_file: None, child_tid_word, clone: (flags, set_word), buffers: buffers.found }
     }
 
     /// As [`new`](Self::new), with what only `/proc` tells of a live thread: that it writes its own memory
     /// through `/proc/PID/mem` or `process_vm_writev`.
-    pub(in crate::target) fn of_live_thread(tid: Tid, syscall: Syscall, memory: &Memory) -> Self {
+    pub fn of_live_thread(tid: Tid, syscall: Syscall, memory: &Memory) -> Self {
         let footprint = Self::new(syscall, memory);
         let (mut buffers, mut memory_file) = (Buffers { memory, found: footprint.buffers }, None);
         match footprint.effect {
@@ -216,6 +219,12 @@ impl Footprint {
     /// All the bytes that the syscall may write, if it has [known outputs](Self::has_known_outputs).
     pub fn reach(&self) -> impl Iterator<Item = AddrRange> {
         self.buffers.iter().map(|buffer| buffer.range)
+    }
+
+    /// The buffers that the syscall may have written though it had nothing to report, as with EAGAIN or EINTR.
+    pub fn reach_without_data(&self) -> impl Iterator<Item = AddrRange> {
+        let is_for_data = |buffer: &&Buffer| matches!(buffer.filled, Filled::Start { .. });
+        self.buffers.iter().filter(move |buffer| !is_for_data(buffer)).map(|buffer| buffer.range)
     }
 
     /// What the syscall has written, now that it has ended. `result` is `None` if the exit was not seen.

@@ -13,7 +13,7 @@
 //! [`ThreadControl`](super::ThreadControl). These files only describe syscalls. Stopping a thread and
 //! changing its registers are left to the tracer.
 
-pub(super) mod blocking;
+pub mod blocking;
 mod descriptor;
 mod footprint;
 pub(super) mod remainder;

@@ -5,7 +5,7 @@
 
 use super::permissions::trace_refusal;
 use super::transparency::Tape;
-use crate::model::{Error, ErrorKind, Pid, Result, Tid};
+use crate::model::{Error, ErrorKind, Pid, Result};
 use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::spawn::{ChildFailure, ChildSetup, GatedChild, UserAccount};
 use nix::errno::Errno;
@@ -52,6 +52,21 @@ fn account_of(name: &str) -> Result<UserAccount> {
 /// Starts `command`, and returns its pid. If `traced`, the command is seized and stopped at its first
 /// instruction.
 pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
+    if !traced {
+        return launch_gated(command, how, |_| Ok(()), |_| true);
+    }
+    let seize = |pid: Pid| ptrace::seize(pid.0).map_err(|errno| trace_refusal(pid.leader(), errno));
+    launch_gated(command, how, seize, run_to_exec)
+}
+
+/// Starts `command`. `at_gate` is called while the child waits before its exec. `has_started` is called once the
+/// child has been let go, and tells whether it has lived to its first instruction.
+pub fn launch_gated(
+    command: &[OsString],
+    how: &Launch,
+    at_gate: impl FnOnce(Pid) -> Result<()>,
+    has_started: fn(i32) -> bool,
+) -> Result<Pid> {
     let name = command.first().map(|name| name.to_string_lossy()).unwrap_or_default();
     let failed = |error: &dyn std::fmt::Display| Error::new(format!("cannot start {name}: {error}"));
     let arguments: Result<Vec<_>, _> =
@@ -62,13 +77,13 @@ pub fn launch(command: &[OsString], how: &Launch, traced: bool) -> Result<Pid> {
     let mut child = GatedChild::fork(&arguments.map_err(|error| failed(&error))?, &setup)
         .map_err(|error| failed(&error))?;
     let pid = child.pid;
-    if traced && let Err(errno) = ptrace::seize(pid) {
+    if let Err(error) = at_gate(Pid(pid)) {
         drop(child);
         let _ = ptrace::wait(pid, true);
-        return Err(trace_refusal(Tid(pid), errno));
+        return Err(error);
     }
     child.release().map_err(|error| failed(&error))?;
-    let started = !traced || run_to_exec(pid);
+    let started = has_started(pid);
     let failure = match child.failure() {
         Some(failure) => failure,
         None if started => return Ok(Pid(pid)),

@@ -32,9 +32,11 @@ mod wait_queue;
 mod withheld;
 
 pub use guardian::Guardian;
-pub use launch::Launch;
+pub use handover::exec_again;
+pub use launch::{Launch, launch_gated};
+pub use permissions::{lacks_privileges, trace_refusal};
 pub use remote::Remote;
-pub use transparency::Tape;
+pub use transparency::{Restarts, Tape};
 
 use super::ThreadControl;
 use super::syscalls::SyscallRequests;

@@ -51,7 +51,7 @@ pub fn privilege_refusal(tid: Tid, is_repeated: bool) -> Option<Error> {
 }
 
 /// Explains why `PTRACE_SEIZE` has failed for `tid`, by the likeliest cause.
-pub(super) fn trace_refusal(tid: Tid, errno: Errno) -> Error {
+pub fn trace_refusal(tid: Tid, errno: Errno) -> Error {
     let failed = |why: String, hint: &str| {
         Error::new(format!("cannot trace process {tid}: {why}"))
             .with_kind(ErrorKind::PermissionDenied)

@@ -22,6 +22,7 @@ mod short_syscalls;
 mod trap_signal;
 
 pub use randomness::Tape;
+pub use restarts::Restarts;
 
 use crate::model::{Pid, Tid};
 

@@ -1,0 +1,190 @@
+//! Runs a command under a recorder, which writes a recording of it.
+//!
+//! The recorder is a process of its own, `trip-record`, and the command stays tripline's child. A recorded thread
+//! faults at `rdtsc`, which would kill it without a tracer. So if tripline is killed, the recorder finishes the file,
+//! undoes that, and lets the program run on.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `recorder` | The loop: lets one thread run, and follows its stops |
+//! | `scheduler`, `preemption` | Decide which thread runs, and stop one that runs for too long |
+//! | `syscalls`, `substitutes`, `mappings` | Record a syscall's effects; change or refuse a few syscalls |
+//! | `signals` | Delivers signals at moments that a replay can find |
+//! | `family`, `program`, `clock` | New threads and processes, their ends, and a new program with its clock |
+//! | `files` | The mapped files |
+//! | `leaving` | Lets go of threads that cannot be recorded any further |
+//! | `thread`, `tracing`, `log` | What is kept of a thread, ptrace's waits and injected syscalls, and the entries |
+//!
+//! The caller opens the file, passes signals on to the command, and decides whether the file is kept.
+
+mod clock;
+mod family;
+mod files;
+mod leaving;
+mod log;
+mod mappings;
+mod preemption;
+mod program;
+mod recorder;
+mod scheduler;
+mod signals;
+mod substitutes;
+mod syscalls;
+mod thread;
+mod tracing;
+
+use super::format::{End, Writer};
+use crate::model::{Error, Pid, Result};
+use crate::sys::ptrace::{self, Status};
+use crate::sys::{signals as own_signals, spawn};
+use crate::target::{Launch, launch_gated, trace_refusal};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use recorder::Recorder;
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{BufRead, BufReader, PipeReader};
+use std::os::fd::{AsFd, AsRawFd};
+
+#[derive(Clone, Default)]
+pub struct RecordOptions {
+    pub launch: Launch,
+    /// Whether the contents of every mapped file go into the recording.
+    pub packs: bool,
+    /// Whether threads are switched at random, to bring races out.
+    pub shuffles: bool,
+    /// Whether the program is told that the kernel lacks io_uring. Otherwise its use is a gap.
+    pub hides_io_uring: bool,
+    /// Whether recording ends once the command has, and the processes that it has left are all asleep.
+    pub ends_when_idle: bool,
+}
+
+/// A line of JSON from the recorder to tripline.
+#[derive(Serialize, Deserialize)]
+enum Message {
+    /// The recorder traces the command, or has failed to with this error number.
+    Seized(Option<i32>),
+    /// Something that the user should know of.
+    Note(String),
+    /// The file is finished, apart from its last block.
+    Done(RecorderReport),
+}
+
+/// What the recorder has to say at its end.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RecorderReport {
+    /// The error number of a failed write, at which the recording was cut short.
+    pub write_error: Option<i32>,
+    /// Some process has died of a signal that is a sign of a bug.
+    pub has_crash: bool,
+    /// The recorder stays until some threads that were let go have come out of their syscalls.
+    lingers: bool,
+}
+
+/// A command that is being recorded.
+pub struct RecordedRun {
+    command: Pid,
+    status: Option<i32>,
+    recorder: i32,
+    messages: BufReader<PipeReader>,
+    /// `Some` once the recorder has finished. The report is `None` if it was killed.
+    report: Option<Option<RecorderReport>>,
+    file: File,
+}
+
+fn next_message(messages: &mut BufReader<PipeReader>) -> Option<Message> {
+    let mut line = String::new();
+    messages.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok())
+}
+
+impl RecordedRun {
+    /// Starts `command` and its recorder, which appends to `file`.
+    pub fn start(command: &[OsString], file: &File, options: &RecordOptions) -> Result<Self> {
+        let no_recorder = |error| Error::no_task("the recorder", &error);
+        own_signals::catch(nix::sys::signal::Signal::SIGCHLD);
+        let (file, its_file) = (file.try_clone().map_err(no_recorder)?, file.try_clone().map_err(no_recorder)?);
+        let (reader, reports) = std::io::pipe().map_err(no_recorder)?;
+        let (mut messages, mut recorder) = (BufReader::new(reader), 0);
+        let start_recorder = |pid: Pid| {
+            let mut kept = vec![its_file.as_raw_fd(), reports.as_raw_fd()];
+            kept.extend(::log::log_enabled!(::log::Level::Debug).then_some(libc::STDERR_FILENO));
+            let job = || Recorder::record((pid, command), Writer::new(its_file), reports, options);
+            recorder = spawn::fork_keeping(kept, job).map_err(no_recorder)?;
+            match next_message(&mut messages) {
+                Some(Message::Seized(None)) => Ok(()),
+                Some(Message::Seized(Some(errno))) => Err(trace_refusal(pid.leader(), Errno::from_raw(errno))),
+                _ => Err(Error::new("the recorder was killed before the command began")),
+            }
+        };
+        let launched = launch_gated(command, &options.launch, start_recorder, |_| true);
+        if launched.is_err() && recorder != 0 {
+            let _ = ptrace::wait(recorder, true);
+        }
+        Ok(Self { command: launched?, status: None, recorder, messages, report: None, file })
+    }
+
+    /// The command, until it has ended.
+    pub fn command(&self) -> Option<Pid> {
+        self.status.is_none().then_some(self.command)
+    }
+
+    /// The command's status as a shell shows it, once it has ended.
+    pub fn status(&self) -> Option<i32> {
+        self.status
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.report.is_none()
+    }
+
+    /// Waits a moment, or until a signal is caught. Returns what the user should be told.
+    pub fn wait(&mut self) -> Vec<String> {
+        let pipe = Vec::from_iter(self.is_recording().then(|| self.messages.get_ref().as_fd()));
+        own_signals::sleep(&pipe, 50);
+        let mut notes = Vec::new();
+        while self.is_recording() && self.has_message() {
+            match next_message(&mut self.messages) {
+                Some(Message::Note(note)) => notes.push(note),
+                Some(Message::Done(report)) => self.report = Some(Some(report)),
+                _ => self.report = Some(None),
+            }
+        }
+        while self.status.is_none() {
+            match ptrace::wait(self.command.0, false) {
+                Ok(Some((_, Status::Exited(code)))) => self.status = Some(code),
+                Ok(Some((_, Status::Killed(signal)))) => self.status = Some(128 + signal),
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(_) => self.status = Some(0),
+            }
+        }
+        notes
+    }
+
+    fn has_message(&self) -> bool {
+        let pipe = PollFd::new(self.messages.get_ref().as_fd(), PollFlags::POLLIN);
+        !self.messages.buffer().is_empty() || poll(&mut [pipe], 0u8) == Ok(1)
+    }
+
+    /// Asks the recorder to finish the file and to let the processes run on.
+    pub fn stop_recording(&self) {
+        if self.is_recording() {
+            let _ = ptrace::signal_process(self.recorder, libc::SIGTERM);
+        }
+    }
+
+    /// Writes the file's last block. The recorder must have finished. Returns `None` if it was killed.
+    pub fn finish(self) -> Option<RecorderReport> {
+        let mut report = self.report.flatten();
+        let _ = ptrace::wait(self.recorder, report.as_ref().is_none_or(|report| !report.lingers));
+        if let Some(report) = &mut report
+            && report.write_error.is_none()
+        {
+            let mut writer = Writer::new(self.file);
+            writer.end(End { status: self.status });
+            report.write_error = writer.failure().and_then(std::io::Error::raw_os_error);
+        }
+        report
+    }
+}

@@ -1,0 +1,125 @@
+//! Stops the running thread in the middle of its own code, at a point that a replay can find again.
+//!
+//! The thread is stopped twice, a moment apart, to learn which of its words change. It is then stepped to an
+//! instruction that a search stub can be patched over. If it comes to a syscall or a fault on the way, that stop
+//! serves instead, and is left to the recorder's loop.
+
+use super::recorder::Recorder;
+use super::signals::{FAULTS, bit};
+use super::thread::Space;
+use crate::arch::{self, GeneralSet};
+use crate::model::Tid;
+use crate::replay::format::Event;
+use crate::replay::point::{Draft, Move, Placement};
+use crate::replay::state;
+use crate::sys::debug_registers::{self, DebugRegister};
+use crate::sys::ptrace::{self, Resume, Status};
+use std::time::{Duration, Instant};
+
+/// How long the thread runs between its two stops. It covers some turns of all but the outermost loops.
+const BETWEEN_STOPS: Duration = Duration::from_micros(100);
+/// How long a repeating instruction may take before the thread is interrupted in it.
+const REPEAT_PATIENCE: Duration = Duration::from_millis(20);
+/// After so many moves without a place for the point, the preemption is tried again later.
+const MAX_MOVES: usize = 400;
+
+/// How the way to a point has ended.
+enum Arrival {
+    At(Box<GeneralSet>),
+    /// The thread is stopped, and is to run on.
+    Nowhere,
+    /// The thread has stopped for something else.
+    Diverted(Status),
+}
+
+impl Recorder<'_> {
+    pub fn preempt(&mut self, tid: Tid) -> Option<()> {
+        let (start, space) = (Instant::now(), self.space_of(tid)?);
+        let mut draft = None;
+        let mut arrival = self.pause(tid)?;
+        if let Arrival::At(general) = &arrival {
+            draft = Draft::begin(tid, general, &space.memory);
+            ptrace::resume(tid.0, Resume::ToSyscall, 0).ok()?;
+            std::thread::sleep(BETWEEN_STOPS);
+            arrival = self.pause(tid)?;
+        }
+        if let Arrival::At(_) = arrival {
+            // No signal may come between the steps, but a fault must reach its handler as it would otherwise.
+            let mask = ptrace::signal_mask(tid.0).ok()?;
+            ptrace::set_signal_mask(tid.0, (mask | !FAULTS) & !bit(libc::SIGTRAP)).ok()?;
+            arrival = self.step_to_point(tid, &space)?;
+            ptrace::set_signal_mask(tid.0, mask).ok()?;
+        }
+        match arrival {
+            Arrival::At(general) => {
+                let holes = self.unsettled_bytes(&space);
+                let described = draft?.finish((tid, &general), &space.memory, &self.last_sample, &holes)?;
+                self.last_sample = described.sample;
+                self.threads.get_mut(&tid)?.was_idle = described.was_idle;
+                self.end_slice(tid, Event::Preempted(described.point.into()))?;
+                self.undo_forcing(tid, libc::SIGTRAP)?;
+                self.scheduler.note_preemption(start.elapsed());
+                self.rest(tid, true)
+            }
+            Arrival::Nowhere => {
+                self.scheduler.note_preemption(start.elapsed());
+                ptrace::resume(tid.0, Resume::ToSyscall, 0).ok()
+            }
+            Arrival::Diverted(status) => {
+                self.tracing.put_back(tid, status);
+                Some(())
+            }
+        }
+    }
+
+    /// Interrupts the running thread, and waits for it.
+    fn pause(&mut self, tid: Tid) -> Option<Arrival> {
+        self.interrupt(tid);
+        let status = self.tracing.stop_of(tid, None)?;
+        if !status.is_event_stop() || status.is_group_stop() {
+            return Some(Arrival::Diverted(status));
+        }
+        let (general, thread) = (state::general(tid).ok()?, self.threads.get_mut(&tid)?);
+        thread.was_interrupted = false;
+        // On a busy machine the thread may not have run at all, and the kernel may yet restart its syscall.
+        Some(if thread.is_at_syscall_end(&general) { Arrival::Nowhere } else { Arrival::At(general.into()) })
+    }
+
+    fn step_to_point(&mut self, tid: Tid, space: &Space) -> Option<Arrival> {
+        let (mut placement, extra_steps) = (Placement::default(), self.scheduler.extra_steps());
+        for moves in 0..MAX_MOVES {
+            let general = state::general(tid).ok()?;
+            let status = match placement.next_move(state::pc(&general), &space.memory, space.stub, moves < extra_steps) {
+                Move::Stay => return Some(Arrival::At(general.into())),
+                Move::Syscall => break,
+                Move::Step => {
+                    ptrace::resume(tid.0, Resume::Step, 0).ok()?;
+                    self.tracing.stop_of(tid, None)?
+                }
+                Move::RunTo(next) => {
+                    let breakpoint = DebugRegister::execute(next.get(), arch::EXECUTE_LEN);
+                    if debug_registers::set(tid.0, &[breakpoint]).is_err() {
+                        break;
+                    }
+                    ptrace::resume(tid.0, Resume::ToSyscall, 0).ok()?;
+                    let deadline = Instant::now() + REPEAT_PATIENCE;
+                    let status = self.tracing.stop_of(tid, Some(deadline))?;
+                    self.threads.get_mut(&tid)?.was_interrupted |= Instant::now() > deadline;
+                    debug_registers::set(tid.0, &[]).ok()?;
+                    status
+                }
+            };
+            let is_own_trap = status == Status::Signal(libc::SIGTRAP)
+                && (ptrace::has_stepped(tid.0, status) || ptrace::signal_info(tid.0).ok()?.is_debug_trap());
+            if !is_own_trap && (!status.is_event_stop() || status.is_group_stop()) {
+                return Some(Arrival::Diverted(status));
+            }
+            // An interrupt can overtake the trap, which must not be left for the program.
+            while !is_own_trap && super::signals::has_own_trap_pending(tid) {
+                ptrace::resume(tid.0, Resume::ToSyscall, 0).ok()?;
+                self.tracing.stop_of(tid, None)?;
+            }
+        }
+        Some(Arrival::Nowhere)
+    }
+}

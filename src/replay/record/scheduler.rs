@@ -1,0 +1,124 @@
+//! Decides which thread runs, and for how long. It only keeps the queue and the clock, and touches no thread.
+//!
+//! Threads take turns in the order in which they became ready. A switch costs nothing when the running thread stops
+//! by itself, as at a syscall. Preempting it anywhere else takes about a millisecond, so that is done only to a thread
+//! that has run for a while without a stop, and rarely enough to cost a tenth of the time.
+//!
+//! When threads are *shuffled*, the next one is chosen at random and turns are short, at a far higher cost.
+
+use crate::model::Tid;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+/// A turn that has lasted this long ends at the thread's next stop.
+const TURN: Duration = Duration::from_millis(1);
+/// A thread that has run this long without a stop is preempted.
+const SLICE: Duration = Duration::from_millis(4);
+/// The same for a thread that was only spinning when it was last preempted, and the longest slice when shuffling.
+const SHORT_SLICE: Duration = Duration::from_micros(300);
+/// How many times as long as a preemption took must pass before the next.
+const PAUSE_FACTOR: u32 = 10;
+/// When shuffling, that factor grows by one for each so many preemptions, so that a long run still ends.
+const PREEMPTIONS_PER_FACTOR: u32 = 300;
+
+struct Shuffle {
+    random: fastrand::Rng,
+    /// At a stop, one in this many turns ends. It is drawn once for each run, as different races need different odds.
+    odds: u32,
+}
+
+pub struct Scheduler {
+    /// The one thread that may run its own code.
+    pub current: Option<Tid>,
+    ready: VecDeque<Tid>,
+    shuffle: Option<Shuffle>,
+    turn_began: Instant,
+    /// When the current thread was last resumed from rest, and how long it may run from then.
+    slice: (Instant, Duration),
+    /// When the latest preemption ended, and how long it took.
+    last_preemption: (Instant, Duration),
+    preemptions: u32,
+}
+
+impl Scheduler {
+    pub fn new(shuffles: bool) -> Self {
+        let (now, mut random) = (Instant::now(), fastrand::Rng::new());
+        let shuffle = shuffles.then(|| Shuffle { odds: 2 << random.u32(0..4), random });
+        let (slice, last_preemption) = ((now, SLICE), (now, Duration::ZERO));
+        Self { current: None, ready: VecDeque::new(), shuffle, turn_began: now, slice, last_preemption, preemptions: 0 }
+    }
+
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// Puts a thread at the end of the queue. If it is the current one, its turn is over.
+    pub fn enqueue(&mut self, tid: Tid) {
+        self.end_turn(tid);
+        self.ready.push_back(tid);
+    }
+
+    pub fn end_turn(&mut self, tid: Tid) {
+        self.current.take_if(|current| *current == tid);
+    }
+
+    pub fn forget(&mut self, tid: Tid) {
+        self.end_turn(tid);
+        self.ready.retain(|&other| other != tid);
+    }
+
+    /// Makes a ready thread the current one.
+    pub fn begin_turn(&mut self) -> Option<Tid> {
+        let index = self.shuffle.as_mut().map_or(0, |shuffle| shuffle.random.usize(..self.ready.len().max(1)));
+        (self.current, self.turn_began) = (self.ready.remove(index), Instant::now());
+        self.current
+    }
+
+    /// Says that the current thread is being resumed from rest.
+    pub fn begin_slice(&mut self, was_idle: bool) {
+        let length = match &mut self.shuffle {
+            Some(shuffle) => SHORT_SLICE.mul_f64(shuffle.random.f64()),
+            None if was_idle => SHORT_SLICE,
+            None => SLICE,
+        };
+        self.slice = (Instant::now(), length);
+    }
+
+    /// How long the current thread has run since it was at rest.
+    pub fn time_in_slice(&self) -> Duration {
+        self.slice.0.elapsed()
+    }
+
+    /// Whether the current thread, which has stopped by itself or is in a syscall, should make way for another.
+    pub fn is_turn_over(&mut self) -> bool {
+        let is_drawn = self.shuffle.as_mut().is_some_and(|shuffle| shuffle.random.u32(..shuffle.odds) == 0);
+        is_drawn || self.turn_began.elapsed() > TURN
+    }
+
+    /// Whether the current thread should be preempted, for a signal or for a thread that waits.
+    pub fn should_preempt(&self, for_signal: bool) -> bool {
+        let (ended, cost) = self.last_preemption;
+        let factor = match self.shuffle {
+            _ if for_signal => 2,
+            Some(_) => (self.preemptions / PREEMPTIONS_PER_FACTOR).min(PAUSE_FACTOR),
+            None if self.slice.1 == SHORT_SLICE => 0,
+            None => PAUSE_FACTOR,
+        };
+        (for_signal || self.time_in_slice() >= self.slice.1) && ended.elapsed() >= cost * factor
+    }
+
+    /// How often [`should_preempt`](Self::should_preempt) needs to be asked.
+    pub fn tick_period(&self) -> Duration {
+        if self.slice.1 <= SHORT_SLICE { SHORT_SLICE / 2 } else { TURN }
+    }
+
+    /// How many instructions to run before a point, so that shuffling can switch threads at any instruction.
+    pub fn extra_steps(&mut self) -> usize {
+        self.shuffle.as_mut().map_or(0, |shuffle| shuffle.random.usize(..16))
+    }
+
+    pub fn note_preemption(&mut self, cost: Duration) {
+        self.last_preemption = (Instant::now(), cost);
+        self.preemptions += 1;
+    }
+}
