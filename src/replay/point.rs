@@ -79,6 +79,11 @@ impl Draft {
         self.sample.again(memory)
     }
 
+    /// The sampled pages as they were before the program first wrote them.
+    pub fn sample_of_zeros(&self) -> Sample {
+        self.sample.zeroed()
+    }
+
     /// Describes the present moment. `older` is a sample from long ago, and `holes` are the bytes that a replay may
     /// hold differently.
     pub fn finish(

@@ -79,6 +79,10 @@ impl Sample {
         Self { pages: self.pages.keys().map(|&addr| (addr, memory.bytes(addr, *PAGE as usize))).collect() }
     }
 
+    pub fn zeroed(&self) -> Self {
+        Self { pages: self.pages.iter().map(|(&addr, bytes)| (addr, vec![0; bytes.len()])).collect() }
+    }
+
     /// The pages for which `is_wanted` holds, as runs.
     pub fn ranges(&self, is_wanted: impl Fn(Addr) -> bool) -> Vec<AddrRange> {
         runs(self.pages.keys().copied().filter(|&page| is_wanted(page)))

@@ -48,6 +48,17 @@ pub fn comparable(mut words: GeneralSet, is_at_syscall: bool) -> GeneralSet {
 /// Does nothing, because an execute breakpoint here fires until it is stepped over.
 pub fn rearm_breakpoint(_: &mut GeneralSet) {}
 
+/// Does nothing, because a thread is stepped over an execute breakpoint before it can get into a stub.
+pub fn skip_breakpoint(_: &mut GeneralSet) {}
+
+/// The number and the arguments of the syscall at whose entry a thread is stopped.
+pub fn syscall_at_entry(words: &GeneralSet) -> (i64, [u64; 6]) {
+    (words[usize::from(SYSCALL_NUMBER)] as i32 as i64, std::array::from_fn(|index| words[index]))
+}
+
+/// Does nothing, because neither a step nor a syscall leaves a trace in the registers.
+pub fn finish_syscall_entry(_: &mut GeneralSet) {}
+
 /// Sets a thread that is past a syscall instruction back to it, to make the syscall `number`.
 pub fn repeat_syscall(words: &mut GeneralSet, number: i64, first_argument: u64) {
     words[kernel_word(None)] = words[kernel_word(None)].wrapping_sub(4);

@@ -4,7 +4,7 @@
 //! The folder `aarch64` exports the same names. Nothing here touches a process.
 
 use super::operands::DWARF_NUMBERS;
-use super::registers::{ORIG_RAX, SYSCALL_NUMBER};
+use super::registers::{ORIG_RAX, SYSCALL_ARGUMENTS, SYSCALL_NUMBER};
 use crate::arch::{
     GeneralSet, Passage, Probe, ProcessorTable, SearchStub, kernel_flags_word, kernel_word,
 };
@@ -55,6 +55,23 @@ pub fn comparable(mut words: GeneralSet, is_at_syscall: bool) -> GeneralSet {
 /// Makes an execute breakpoint at the program counter fire, also if it has fired already.
 pub fn rearm_breakpoint(words: &mut GeneralSet) {
     words[kernel_flags_word()] &= !RESUME_FLAG;
+}
+
+/// Keeps an execute breakpoint at the program counter from firing.
+pub fn skip_breakpoint(words: &mut GeneralSet) {
+    words[kernel_flags_word()] |= RESUME_FLAG;
+}
+
+/// The number and the arguments of the syscall at whose entry a thread is stopped.
+pub fn syscall_at_entry(words: &GeneralSet) -> (i64, [u64; 6]) {
+    (words[ORIG_RAX] as i64, SYSCALL_ARGUMENTS.map(|register| words[kernel_word(Some(register))]))
+}
+
+/// Takes the traces of a single step out of the registers at a syscall's entry, and keeps the kernel from restarting
+/// the syscall.
+pub fn finish_syscall_entry(words: &mut GeneralSet) {
+    *words = comparable(*words, true);
+    words[ORIG_RAX] = u64::MAX;
 }
 
 /// Sets a thread that is past a syscall instruction back to it, to make the syscall `number`.

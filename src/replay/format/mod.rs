@@ -197,6 +197,8 @@ pub enum Event {
     /// A file gets this length. A number that no block describes stands for new shared anonymous memory.
     Resize { file: FileNumber, len: u64 },
     FileWrite { file: FileNumber, offset: u64, bytes: ByteBuf },
+    /// All of a file's bytes become zeros.
+    FileClear(FileNumber),
     /// The thread takes a signal. `code` and `addr` are those of its `siginfo_t`.
     Signal { signal: i32, code: i32, addr: u64, disposition: Disposition },
     /// The thread makes the thread `child` of the process `pid`.

@@ -80,8 +80,7 @@ impl KnownFile {
 
     /// Records the whole file anew, with its holes.
     fn record_all(&mut self, tid: Tid, log: &mut Log) {
-        log.push(tid, Event::Resize { file: self.number, len: 0 });
-        self.stamp.0 = 0;
+        log.push(tid, Event::FileClear(self.number));
         self.record_contents(tid, 0..u64::MAX, log);
     }
 }

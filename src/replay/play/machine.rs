@@ -1,0 +1,341 @@
+//! Advances a replay, one entry or one stop at a time, and checks it against its recording.
+//!
+//! [`Machine::advance`] applies the next entry, or runs that entry's thread until it gets there. At each entry that is
+//! reached by running, all the general registers must be as recorded, and the recording's hashes of memory are checked
+//! as they come. A difference is an error, after which the machine must not be advanced.
+//!
+//! Nothing runs between two calls, so the caller always sees a replay that stands still. Which happenings become stops
+//! is left to the caller.
+
+use super::difference;
+use super::host::{Host, host_failure};
+use super::search::{Pace, PointSearch, StubStop};
+use super::shared::SharedFiles;
+use super::source::ReplaySource;
+use super::world::World;
+use crate::arch::{self, GeneralSet, replay};
+use crate::model::{AddrRange, Comm, Pid, Result, Tid};
+use crate::replay::format::{Cursor, Entry, Event, Point};
+use crate::replay::memory::PAGE;
+use crate::replay::point::CODE_LEN;
+use crate::replay::state;
+use crate::sys::ptrace::{self, Resume, SignalInfo, Status};
+use crate::target::{Mapping, ProcessExit, Syscall, procfs};
+use nix::sched::CpuSet;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// A thread that has run this much longer than when it was recorded, plus this many times as long, has missed its
+/// entry. A search stub slows the tightest loop about five times.
+const ASTRAY_AFTER: (Duration, u32) = (Duration::from_secs(5), 30);
+
+/// What has happened to a thread.
+pub enum Happening {
+    /// Some of its debug registers have fired.
+    Trap(SignalInfo),
+    /// It has run the one instruction that was asked for.
+    Stepped,
+    /// It has been stopped at the deadline, on its way to its entry.
+    Paused,
+    /// It has got to the point that was [sought](Machine::seek).
+    Arrived,
+    SyscallEntry(Syscall),
+    SyscallExit { syscall: Option<Syscall>, result: i64 },
+    /// It is about to take a signal.
+    Signal(SignalInfo),
+    HandlerEntered,
+    Spawned { parent_pid: Pid, pid: Pid, child: Tid, shares_memory: bool },
+    /// It has left its old program, and is the leader of this process now.
+    ExecBegan(Pid),
+    /// It is at the first instruction of a program.
+    Started,
+    Mapped(Vec<Mapping>),
+    Renamed(Comm),
+    /// It is about to end, and can still be looked at.
+    Exiting { signal: Option<i32> },
+    Ended,
+    /// The process that it was the leader of has ended.
+    ProcessEnded(ProcessExit),
+    /// These threads, which shared an address space, cannot be replayed any further, and are gone.
+    GivenUp { threads: Vec<(Pid, Tid)>, comm: Comm, reason: String },
+    /// What it did between its latest entry and its death is not recorded.
+    StretchLost,
+    /// There are no more entries.
+    RecordingEnded,
+}
+
+/// Keeps the calling thread on one CPU, for as long as this lives.
+struct Pinned(CpuSet);
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let _ = state::set_cpus(Tid(0), &self.0);
+    }
+}
+
+pub struct Machine {
+    pub world: World,
+    pub source: Rc<ReplaySource>,
+    pub(super) shared: SharedFiles,
+    pub(super) blank: Host,
+    /// Whether `cpuid` gives other answers than it gave the recorded program, and so must be trapped.
+    pub(super) is_on_other_processor: bool,
+    /// The number of the latest entry whose hashes have been checked. Going over them again would only cost time.
+    pub(super) checked_up_to: u64,
+    /// The search for the point of the next entry, or for one that is sought before it.
+    search: Option<(Tid, PointSearch)>,
+    is_seeking: bool,
+    /// For how long the thread has run towards the next entry, as far as that was measured.
+    running_time: Duration,
+    _pinned: Pinned,
+}
+
+impl Machine {
+    /// A replay that stands before its first entry.
+    pub fn new(source: Rc<ReplaySource>) -> Result<Self> {
+        let (header, pinned) = (&source.recording.header, Pinned(state::own_cpus()));
+        // `cpuid` tells a CPU's number, so the recorded CPU is the best. Sharing one with the hosts makes a stop cheap.
+        if state::pin(Tid(0), header.cpu).is_err() {
+            let _ = state::pin(Tid(0), nix::sched::sched_getcpu().unwrap_or(0) as u32);
+        }
+        Ok(Self {
+            world: World::new(Cursor::new(source.recording.clone())),
+            shared: SharedFiles::default(),
+            blank: Host::blank()?,
+            is_on_other_processor: replay::processor_table() != header.processor,
+            checked_up_to: 0,
+            search: None,
+            is_seeking: false,
+            running_time: Duration::ZERO,
+            source,
+            _pinned: pinned,
+        })
+    }
+
+    /// The thread that must run for the next entry, if one must.
+    pub fn next_to_run(&mut self) -> Result<Option<Tid>> {
+        let entry = self.world.cursor.peek()?.filter(|entry| entry.event.is_reached_by_running() && self.world.ending.is_none());
+        Ok(entry.map(|entry| Tid(entry.tid)).filter(|tid| self.world.threads.contains_key(tid)))
+    }
+
+    /// Makes the thread that runs next stop at `point`, which must come before its entry.
+    pub fn seek(&mut self, tid: Tid, point: Rc<Point>) {
+        self.end_search();
+        (self.search, self.is_seeking) = (Some((tid, PointSearch::new(point))), true);
+    }
+
+    /// Takes any search stub out of the hosts, as before they are forked.
+    pub fn clear_stub(&mut self) {
+        if let Some((tid, search)) = &mut self.search
+            && let Some((_, space)) = self.world.get(*tid)
+        {
+            search.cancel(space);
+        }
+    }
+
+    fn end_search(&mut self) {
+        self.clear_stub();
+        (self.search, self.is_seeking) = (None, false);
+    }
+
+    /// Goes on from another moment.
+    pub fn replace_world(&mut self, world: World) {
+        (self.search, self.is_seeking, self.running_time, self.world) = (None, false, Duration::ZERO, world);
+    }
+
+    /// Does one piece of work, and returns its thread and what has happened, if anything of note. A thread that has to
+    /// run does so until `deadline` at most, or with `steps` for one instruction.
+    pub fn advance(&mut self, deadline: Instant, steps: bool) -> Result<(Tid, Option<Happening>)> {
+        if let Some(tid) = self.world.ending.take() {
+            self.world.remove(tid);
+            return Ok((tid, Some(Happening::Ended)));
+        }
+        let Some(entry) = self.world.cursor.peek()? else { return Ok((Tid(0), Some(Happening::RecordingEnded))) };
+        let tid = Tid(entry.tid);
+        if entry.event.is_reached_by_running() && self.world.threads.contains_key(&tid) {
+            return Ok((tid, self.run(tid, &entry, deadline, steps)?));
+        }
+        self.pass(&entry);
+        Ok((tid, if entry.event.is_reached_by_running() { None } else { self.apply(tid, &entry.event)? }))
+    }
+
+    fn pass(&mut self, entry: &Entry) {
+        self.end_search();
+        self.world.cursor.pass();
+        (self.world.time_us, self.world.is_between_entries, self.running_time) = (entry.time_us, false, Duration::ZERO);
+    }
+
+    /// Gets a thread ready for its way to `event`.
+    fn set_out(&mut self, tid: Tid, event: &Event) -> Result<()> {
+        self.world.load(tid)?;
+        if let (Event::Preempted(point), None) = (event, &self.search) {
+            self.search = Some((tid, PointSearch::new(Rc::new(Point::clone(point)))));
+        }
+        let is_first = !std::mem::replace(&mut self.world.is_between_entries, true);
+        let Some((thread, space)) = self.world.get(tid) else { return Ok(()) };
+        if let Some((number, first_argument)) = thread.restart.take() {
+            replay::repeat_syscall(&mut thread.general, number, first_argument);
+        }
+        // The host may have memory where the process had none: below its stack, or in a guard region.
+        if let (&Event::Fault { missing: Some(addr), general }, true) = (event, is_first)
+            && let Some(mapping) = space.maps.at(addr).cloned()
+        {
+            let page = AddrRange { addr, len: 1 }.aligned(*PAGE);
+            let _ = space.host.syscall(libc::SYS_mprotect, &[page.addr.get(), page.len, 0]);
+            let is_overflow = mapping.is_named("[stack]") && state::stack_pointer(&general.0).abs_diff(addr) < 1 << 20;
+            Rc::make_mut(&mut space.maps).remove(if is_overflow { AddrRange::between(mapping.range.addr, page.end()) } else { page });
+        }
+        Ok(())
+    }
+
+    /// Whether the thread is at the point that is searched for.
+    fn is_at_point(&self, tid: Tid) -> bool {
+        let (Some((_, search)), Some(thread), Some(space)) = (&self.search, self.world.threads.get(&tid), self.world.space_of(tid)) else {
+            return false;
+        };
+        search.point.has_registers(&thread.general) && search.point.has_state(space.host.tid, &space.host.memory)
+    }
+
+    /// Runs a thread until its next stop, and finds out what that is.
+    fn run(&mut self, tid: Tid, entry: &Entry, deadline: Instant, steps: bool) -> Result<Option<Happening>> {
+        self.set_out(tid, &entry.event)?;
+        let start = Instant::now();
+        if self.is_at_point(tid) {
+            if self.is_seeking {
+                self.end_search();
+                return Ok(Some(Happening::Arrived));
+            }
+            self.pass(entry);
+            return Ok(None);
+        }
+        let recorded = Duration::from_micros(entry.time_us.saturating_sub(self.world.time_us));
+        if self.running_time > ASTRAY_AFTER.0 + recorded.saturating_mul(ASTRAY_AFTER.1) {
+            let how = difference::of_stop("no stop in far more than the recorded time", &[0; arch::GENERAL_WORDS], &entry.event);
+            return Err(difference::found(self, tid, &how));
+        }
+        let checking_time = start.elapsed();
+        let (status, info, is_own) = self.run_host(tid, deadline, steps)?;
+        self.running_time += if is_own { checking_time + Duration::from_micros(2) } else { Duration::ZERO };
+        let Some((thread, _)) = self.world.get(tid) else { return Ok(None) };
+        let (general, has_fired) = (thread.general, !thread.fired.is_empty());
+        match status {
+            Status::Syscall => self.at_syscall(tid, entry, &general),
+            Status::Signal(libc::SIGTRAP) if has_fired => {
+                // A thread that is preempted at a breakpoint's address comes to the breakpoint only afterwards.
+                let is_early = thread.fired.iter().all(|register| register.is_execute()) && !self.is_seeking && self.is_at_point(tid);
+                if let (true, Some((thread, _))) = (is_early, self.world.get(tid)) {
+                    thread.fired.clear();
+                    replay::rearm_breakpoint(&mut thread.general);
+                    return Ok(None);
+                }
+                let has_stepped = steps && info.code == libc::TRAP_TRACE;
+                Ok(Some(if has_stepped { Happening::Stepped } else { Happening::Trap(info) }))
+            }
+            Status::Signal(libc::SIGTRAP) if info.code == libc::TRAP_TRACE && steps => Ok(Some(Happening::Stepped)),
+            Status::Signal(_) if !is_own && info.code > 0 => self.at_fault(tid, entry, &general, steps),
+            Status::Exited(_) | Status::Killed(_) => Err(host_failure(nix::Error::ESRCH)),
+            _ => Ok((Instant::now() >= deadline).then_some(Happening::Paused)),
+        }
+    }
+
+    /// Resumes the thread's host once. Returns its status and signal, and whether the stop was only the search's.
+    fn run_host(&mut self, tid: Tid, deadline: Instant, steps: bool) -> Result<(Status, SignalInfo, bool)> {
+        let (set, index) = arch::THREAD_POINTER;
+        let Some((thread, space)) = self.world.get(tid) else { return Err(host_failure(nix::Error::ESRCH)) };
+        let (host_tid, mut search) = (space.host.tid, self.search.as_mut().map(|(_, search)| search));
+        let thread_pointer = || state::register_set(host_tid, set).map_or(0, |words| words[index]);
+        let pace = match &mut search {
+            _ if steps => Some(Pace::Step),
+            Some(search) => Some(search.prepare(space, state::pc(&thread.general), &thread.debug_registers, thread_pointer)),
+            None => None,
+        };
+        let own_breakpoint = if let Some(Pace::Breakpoint(breakpoint)) = pace { Some(breakpoint) } else { None };
+        let own_breakpoint = own_breakpoint.filter(|breakpoint| !thread.debug_registers.contains(breakpoint));
+        let registers = Vec::from_iter(thread.debug_registers.iter().copied().chain(own_breakpoint));
+        space.host.set_debug_registers(&registers).map_err(host_failure)?;
+        let (mut how, start) = (if pace == Some(Pace::Step) { Resume::EmulateStep } else { Resume::Emulate }, Instant::now());
+        let stop = loop {
+            let status = space.host.run(&mut thread.general, how, deadline).map_err(host_failure)?;
+            let info = if let Status::Signal(_) = status { ptrace::signal_info(host_tid.0).map_err(host_failure)? } else { SignalInfo::default() };
+            let is_debugging = info.signal == libc::SIGTRAP && [libc::TRAP_TRACE, libc::TRAP_HWBKPT].contains(&info.code);
+            if is_debugging {
+                thread.fired.extend(space.host.fired(info).into_iter().filter(|&register| Some(register) != own_breakpoint));
+            } else if status.is_event_stop() && !ptrace::pending_signals(host_tid.0, ptrace::Queue::Thread).is_empty() {
+                // The interrupt has overtaken a trap or a fault, which belongs to this stop.
+                continue;
+            }
+            let raised = (info.code > 0 && !is_debugging).then_some(info.signal);
+            let patched = search.as_ref().filter(|_| pace == Some(Pace::Patched));
+            match patched.map_or(StubStop::Outside, |search| search.translate(&mut thread.general, raised)) {
+                StubStop::Comparing if raised.is_none() => how = Resume::EmulateStep,
+                stop => break (status, info, stop == StubStop::Own || is_debugging),
+            }
+        };
+        if let (Some(search), Some(Pace::Patched)) = (search, pace) {
+            search.unpatch(space);
+        }
+        // Only long runs count, so that the time spent on a watch's traps does not. The CPU time caps what a busy
+        // machine adds.
+        if start.elapsed() > Duration::from_millis(1) {
+            let used = Duration::from_nanos(procfs::cpu_time_ns(Pid(host_tid.0)).unwrap_or(0));
+            self.running_time += start.elapsed().min(used.saturating_sub(std::mem::replace(&mut space.host.cpu_time, used)));
+        }
+        Ok(stop)
+    }
+
+    fn at_syscall(&mut self, tid: Tid, entry: &Entry, general: &GeneralSet) -> Result<Option<Happening>> {
+        match entry.event {
+            Event::Syscall(recorded) if !self.is_seeking && replay::comparable(recorded.0, true) == replay::comparable(*general, true) => {
+                self.pass(entry);
+                let (number, arguments) = replay::syscall_at_entry(general);
+                let syscall = Syscall::native(number, arguments);
+                if let Some((thread, _)) = self.world.get(tid) {
+                    replay::finish_syscall_entry(&mut thread.general);
+                    thread.syscall = Some(syscall);
+                }
+                Ok(Some(Happening::SyscallEntry(syscall)))
+            }
+            _ => Err(difference::found(self, tid, &difference::of_stop("a syscall", general, &entry.event))),
+        }
+    }
+
+    /// Handles an instruction that has raised a signal: a recorded fault, `rdtsc`, or one that the replay has trapped.
+    fn at_fault(&mut self, tid: Tid, entry: &Entry, general: &GeneralSet, steps: bool) -> Result<Option<Happening>> {
+        let is_at = |recorded: &GeneralSet| !self.is_seeking && replay::comparable(*recorded, false) == replay::comparable(*general, false);
+        let mut next = *general;
+        match entry.event {
+            Event::Fault { general: recorded, .. } if is_at(&recorded.0) => {
+                self.pass(entry);
+                return Ok(None);
+            }
+            Event::Counter { before, after } if is_at(&before.0) => {
+                self.pass(entry);
+                next = after.0;
+            }
+            _ => {
+                state::set_pc(&mut next, state::pc(general).wrapping_sub(replay::TRAP.1));
+                let code = self.trapped_code(tid, &next).unwrap_or_default();
+                if let Some(name) = replay::unrecordable(&code) {
+                    let reason = format!("it ran `{name}` at {:#x}, whose result cannot be recorded", state::pc(&next));
+                    self.pass(entry);
+                    return Ok(Some(self.give_up(tid, &reason)));
+                } else if !replay::emulate_cpuid(&code, &mut next, &self.source.recording.header.processor) {
+                    return Err(difference::found(self, tid, &difference::of_stop("a fault", general, &entry.event)));
+                }
+            }
+        }
+        if let Some((thread, _)) = self.world.get(tid) {
+            thread.general = next;
+        }
+        Ok(steps.then_some(Happening::Stepped))
+    }
+
+    /// The file's own code at the program counter, if the replay has put a trap there.
+    fn trapped_code(&self, tid: Tid, general: &GeneralSet) -> Option<Vec<u8>> {
+        let pc = state::pc(general);
+        let mapping = self.world.space_of(tid)?.maps.at(pc).filter(|mapping| mapping.has_file())?;
+        let (number, offset) = (mapping.file.inode as u32, mapping.offset.wrapping_add(pc - mapping.range.addr));
+        let code = self.source.files.get(&number)?.bytes.as_ref()?.get(offset as usize..)?;
+        self.source.trapped_offsets(number, self.is_on_other_processor).contains(&offset).then(|| code[..code.len().min(CODE_LEN)].into())
+    }
+}

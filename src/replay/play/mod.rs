@@ -1,0 +1,32 @@
+//! Runs a recording.
+//!
+//! A replay has no threads and no `exec` of its own. Each recorded address space is one real process with one thread,
+//! its *host*, into which the registers of whichever recorded thread runs next are loaded. The host runs under
+//! `PTRACE_SYSEMU`, so none of the program's syscalls is made, even if the replay has gone astray. The only real ones
+//! are those that tripline injects to map memory, and a seccomp filter allows no others. A checkpoint is a `fork`
+//! of every host.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `source` | A recording with its mapped files, checked and opened once for any number of replays |
+//! | `host`, `world`, `maps`, `shared` | The real processes, and the recorded threads, mappings and files in them |
+//! | `effects` | Applies the entries for which no thread has to run |
+//! | `machine`, `search`, `difference` | Run a thread to its next entry, and tell if it gets somewhere else |
+//! | `checkpoints`, `travel` | Go back in time |
+//! | `target` | Presents all that as an [`Inferior`](crate::target::Inferior) |
+
+mod checkpoints;
+mod difference;
+mod effects;
+mod host;
+mod machine;
+mod maps;
+mod search;
+mod shared;
+mod source;
+mod target;
+mod travel;
+mod world;
+
+pub use source::ReplaySource;
+pub use target::Replay;

@@ -1,0 +1,559 @@
+//! A replay as a target like any other: it reports what its threads do, and holds and releases them.
+//!
+//! Threads have their recorded IDs, which mean nothing to this machine's kernel. The replay runs only inside
+//! [`poll_stop`](Inferior::poll_stop), for a short time, and only while no thread is held. So the engine never sees
+//! memory change under its eyes, and holding a thread is only bookkeeping.
+
+use super::checkpoints::Checkpoints;
+use super::machine::{Happening, Machine};
+use super::source::ReplaySource;
+use super::travel::{Moment, Travel};
+use crate::arch;
+use crate::model::{Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, VectorRegisters};
+use crate::replay::point::{Move, Placement};
+use crate::replay::state;
+use crate::sys::debug_registers::DebugRegister;
+use crate::sys::ptrace::{RegisterSet, SignalInfo};
+use crate::sys::{monotonic_ns, signals};
+use crate::target::{
+    AddressSpace, Bookmark, History, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit, ProgramInfo, RecordedRunInfo,
+    StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent, ThreadControl, procfs,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
+
+/// How long the replay runs before the engine gets a turn.
+const TURN: Duration = Duration::from_millis(20);
+
+pub struct Replay {
+    machine: Machine,
+    images: Images,
+    run: RecordedRunInfo,
+    /// The events that have yet to be handed out. Those of one stop go together, with the stop last.
+    queued: VecDeque<TargetEvent>,
+    /// The threads that are held, each with the syscall event that it is held at.
+    held: FxHashMap<Tid, Option<SyscallEvent>>,
+    /// The processes that the engine knows of, and has not been told the end of.
+    processes: FxHashSet<Pid>,
+    /// The process whose new program is being mapped, which the engine hears of only when it is whole.
+    in_exec: Option<Pid>,
+    syscall_requests: SyscallRequests,
+    stepping: FxHashSet<Tid>,
+    is_over: bool,
+    /// `None` unless checkpoints are kept.
+    checkpoints: Option<Checkpoints>,
+    /// The debug register that has fired, if the replay has not run since.
+    trigger: Option<DebugRegister>,
+    /// The running thread was stopped only because its time was up.
+    is_paused: bool,
+    bookmarks: Vec<Moment>,
+    /// The entry and the thread of the first crash, of the command's end, and of the latest end of another process.
+    ends: [Option<(u64, Tid)>; 3],
+}
+
+fn gap(cause: String) -> [TargetEvent; 2] {
+    let warning = Remark::Warning(Error::new(cause[..1].to_lowercase() + &cause[1..]));
+    [warning, Remark::gap(None, GapKind::Replay, cause)].map(TargetEvent::Remark)
+}
+
+impl Replay {
+    /// Starts a replay, and leaves the command held at its first instruction. Returns the command's pid too.
+    pub fn start(source: Rc<ReplaySource>, images: Images) -> Result<(Self, Pid)> {
+        source.provide_to(&images);
+        let recording = source.recording.clone();
+        let mut machine = Machine::new(source)?;
+        let leader = loop {
+            match machine.advance(Instant::now(), false)? {
+                (tid, Some(Happening::Started)) => break tid,
+                (_, Some(Happening::RecordingEnded)) => return Err(recording.ends_too_early()),
+                (_, Some(Happening::GivenUp { reason, .. })) => {
+                    let error = Error::new(format!("{} holds nothing that can be replayed: {reason}", recording.path.display()));
+                    return Err(error.with_hint("watch the command itself, with `-- COMMAND`"));
+                }
+                _ => {}
+            }
+        };
+        let run = RecordedRunInfo {
+            file: recording.path.clone(),
+            started: SystemTime::UNIX_EPOCH + Duration::from_nanos(recording.header.started_ns),
+            cpu: recording.header.cpu,
+            status: recording.end.and_then(|end| end.status),
+        };
+        let (queued, held, processes, syscall_requests, stepping, bookmarks, ends) = Default::default();
+        let (in_exec, checkpoints, trigger, is_over, is_paused) = (None, None, None, false, false);
+        let mut replay = Self {
+            machine, images, run, queued, held, processes, in_exec, syscall_requests, stepping, is_over, checkpoints, trigger, is_paused, bookmarks, ends,
+        };
+        replay.hold_afresh();
+        Ok((replay, Pid(leader.0)))
+    }
+
+    /// Makes every thread held, with nothing to report, as at the start and after a move in time.
+    fn hold_afresh(&mut self) {
+        let threads = &self.machine.world.threads;
+        self.held = threads.keys().map(|&tid| (tid, None)).collect();
+        self.processes = threads.values().map(|thread| thread.pid).collect();
+        (self.queued, self.stepping, self.in_exec, self.trigger, self.is_paused, self.is_over) = Default::default();
+    }
+
+    fn can_run(&self) -> bool {
+        self.held.is_empty() && self.queued.is_empty() && !self.is_over
+    }
+
+    fn stop(&mut self, tid: Tid, reason: StopReason, syscall: Option<SyscallEvent>) {
+        self.held.insert(tid, syscall);
+        self.queued.push_back(TargetEvent::Stopped { tid, reason });
+    }
+
+    /// Advances the machine once, and queues what the engine must hear of. Returns whether an instruction was stepped.
+    fn advance(&mut self, deadline: Instant, steps: bool) -> bool {
+        (self.trigger, self.is_paused) = (None, false);
+        match self.machine.advance(deadline, steps) {
+            Ok((tid, Some(Happening::Stepped))) if !self.stepping.contains(&tid) && self.machine.world.threads[&tid].fired.is_empty() => return true,
+            Ok((tid, Some(happening))) => self.report(tid, happening),
+            Ok((_, None)) => {}
+            Err(error) => {
+                let message = error.message();
+                let cause = format!("{}{}", message[..1].to_uppercase(), &message[1..]);
+                self.queued.push_back(TargetEvent::Remark(Remark::gap(None, GapKind::Replay, cause)));
+                self.end_all(None);
+                self.queued.push_back(TargetEvent::Over(Some(error)));
+            }
+        }
+        false
+    }
+
+    fn report(&mut self, tid: Tid, happening: Happening) {
+        let thread = self.machine.world.threads.get(&tid);
+        let (pid, has_written) = thread.map_or((Pid(tid.0), false), |thread| (thread.pid, !thread.written.is_empty()));
+        let entries = self.machine.world.cursor.passed;
+        match happening {
+            Happening::Trap(_) | Happening::Stepped => {
+                self.trigger = thread.and_then(|thread| thread.fired.first().copied());
+                match happening {
+                    Happening::Trap(info) => self.stop(tid, StopReason::DebugTrap(info), None),
+                    _ if self.stepping.remove(&tid) => self.stop(tid, StopReason::Stepped, None),
+                    _ => self.stop(tid, StopReason::DebugTrap(SignalInfo::default()), None),
+                }
+            }
+            Happening::Paused => self.is_paused = true,
+            Happening::SyscallEntry(syscall) if self.syscall_requests.cover(tid) && !self.stepping.contains(&tid) => {
+                self.stop(tid, StopReason::Held, Some(SyscallEvent::Entry(syscall)));
+            }
+            Happening::SyscallExit { .. } if self.stepping.remove(&tid) => self.stop(tid, StopReason::Stepped, None),
+            Happening::SyscallExit { syscall, result } if has_written || self.syscall_requests.cover(tid) => {
+                self.stop(tid, StopReason::Held, Some(SyscallEvent::Exit { syscall, result }));
+            }
+            Happening::HandlerEntered if has_written => self.stop(tid, StopReason::Held, None),
+            Happening::Signal(info) => {
+                if thread.is_some_and(|thread| thread.is_doomed) && self.ends[0].is_none() && info.signal != libc::SIGPIPE {
+                    self.ends[0] = Some((entries, tid));
+                }
+                self.stepping.remove(&tid);
+                self.stop(tid, StopReason::Signal(info), None);
+            }
+            Happening::Spawned { parent_pid, pid, child, shares_memory } => {
+                self.processes.insert(pid);
+                self.queued.push_back(TargetEvent::Cloned { parent_pid, parent: tid, pid, child, shares_memory, traced: true });
+                self.stop(tid, StopReason::Held, None);
+                self.stop(child, StopReason::Started, None);
+            }
+            Happening::ExecBegan(pid) => {
+                self.syscall_requests.forget_thread(tid);
+                self.stepping.remove(&tid);
+                self.in_exec = Some(pid);
+            }
+            Happening::Started => {
+                self.in_exec = None;
+                self.queued.push_back(TargetEvent::Exec { pid, traced: true });
+                self.stop(tid, StopReason::Held, None);
+            }
+            Happening::Mapped(mappings) if self.in_exec.is_none() => {
+                self.queued.extend(mappings.into_iter().map(|mapping| TargetEvent::Mapped { pid, mapping }));
+            }
+            Happening::Renamed(comm) if self.in_exec.is_none() => self.queued.push_back(TargetEvent::Renamed { tid, comm }),
+            Happening::Exiting { signal } => {
+                let is_command = self.machine.world.command == Some(pid);
+                self.ends[if is_command { 1 } else { 2 }] = Some((entries, tid));
+                self.stop(tid, StopReason::Exiting { signal }, None);
+            }
+            Happening::Ended => self.thread_ended(tid),
+            Happening::ProcessEnded(exit) => self.process_ended(pid, Some(exit)),
+            Happening::GivenUp { threads, comm, reason } => {
+                self.in_exec = None;
+                self.queued.extend(gap(format!("Process {pid}, `{}`, cannot be replayed past {}: {reason}", comm.text(), self.time())));
+                threads.iter().for_each(|&(_, tid)| self.thread_ended(tid));
+                threads.iter().for_each(|&(pid, _)| self.process_ended(pid, None));
+            }
+            Happening::StretchLost => {
+                let cause = format!("SIGKILL struck thread {tid} while it ran, so what it did after its last syscall is not recorded");
+                self.queued.extend([Remark::gap(None, GapKind::Replay, cause)].map(TargetEvent::Remark));
+            }
+            Happening::RecordingEnded => self.recording_ended(),
+            _ => {}
+        }
+    }
+
+    fn time(&self) -> String {
+        format!("{:.3} s", self.machine.world.time_us as f64 / 1e6)
+    }
+
+    fn recording_ended(&mut self) {
+        if self.machine.source.recording.end.is_none() {
+            let cause = "as by a kill of tripline, a full disk or an unfinished copy";
+            self.queued.extend(gap(format!("The recording was cut short after {}, {cause}", self.time())));
+        }
+        let world = &self.machine.world;
+        self.ends[1] = world.threads.keys().next().map(|&tid| (world.cursor.passed, tid)).or(self.ends[1]);
+        // The engine has had the command's status already, unless the command was given up.
+        let status = world.command.zip(self.run.status);
+        self.end_all(None);
+        self.queued.extend(status.map(|(pid, status)| TargetEvent::ProcessExited { pid, exit: Some(ProcessExit::Code(status)) }));
+        self.queued.push_back(TargetEvent::Over(None));
+    }
+
+    fn thread_ended(&mut self, tid: Tid) {
+        self.syscall_requests.forget_thread(tid);
+        self.stepping.remove(&tid);
+        self.held.remove(&tid);
+        self.queued.push_back(TargetEvent::ThreadExited(tid));
+    }
+
+    fn process_ended(&mut self, pid: Pid, exit: Option<ProcessExit>) {
+        if self.processes.remove(&pid) {
+            self.queued.push_back(TargetEvent::ProcessExited { pid, exit });
+        }
+    }
+
+    /// Ends the replay with all its threads and processes.
+    fn end_all(&mut self, exit: Option<ProcessExit>) {
+        self.queued.retain(|event| !matches!(event, TargetEvent::Stopped { .. }));
+        for tid in self.machine.world.threads_of(|_| true) {
+            self.machine.world.remove(tid);
+            self.thread_ended(tid);
+        }
+        Vec::from_iter(self.processes.iter().copied()).into_iter().for_each(|pid| self.process_ended(pid, exit));
+        self.is_over = true;
+    }
+
+    /// Steps a thread that was paused anywhere to an instruction at which its state can be found again quickly.
+    fn settle(&mut self) {
+        let mut placement = Placement::default();
+        while self.is_paused && self.checkpoints.is_some() && self.queued.is_empty() {
+            let Ok(Some(tid)) = self.machine.next_to_run() else { break };
+            let Some((thread, space)) = self.machine.world.get(tid) else { break };
+            match placement.next_move(state::pc(&thread.general), &space.host.memory, space.program.stub, false) {
+                Move::Step | Move::RunTo(_) => self.is_paused = self.advance(Instant::now(), true),
+                Move::Stay | Move::Syscall => break,
+            }
+        }
+        self.is_paused = false;
+    }
+
+    /// Does `work` on the machine, and has every thread held afterwards.
+    fn travel<T>(&mut self, goes_on: &dyn Fn() -> bool, work: impl FnOnce(&mut Travel) -> Result<T>) -> Result<T> {
+        let checkpoints = self.checkpoints.get_or_insert_default();
+        let result = work(&mut Travel { machine: &mut self.machine, checkpoints, goes_on });
+        self.hold_afresh();
+        result
+    }
+}
+
+impl Inferior for Replay {
+    fn now(&self) -> u64 {
+        monotonic_ns()
+    }
+
+    fn poll_stop(&mut self, events: &mut Vec<TargetEvent>) {
+        if self.can_run() {
+            // A checkpoint that is made here lies after the latest stop, and before the next.
+            if let Some(checkpoints) = &mut self.checkpoints {
+                checkpoints.note_running(Duration::ZERO, &mut self.machine);
+            }
+            let start = Instant::now();
+            // The entries that follow a thread's stop belong to it, so time is only looked at before a thread runs.
+            while self.can_run() {
+                let next = self.machine.next_to_run().unwrap_or_default();
+                if next.is_some() && start.elapsed() > TURN {
+                    break;
+                }
+                self.advance(start + TURN, next.is_some_and(|tid| self.stepping.contains(&tid)));
+            }
+            if let Some(checkpoints) = &mut self.checkpoints {
+                checkpoints.time += start.elapsed();
+            }
+        }
+        while let Some(event) = self.queued.pop_front() {
+            let is_stop = matches!(event, TargetEvent::Stopped { .. });
+            events.push(event);
+            if is_stop {
+                break;
+            }
+        }
+    }
+
+    fn read_records(&mut self, _: &mut Vec<(u64, TargetEvent)>) {}
+
+    fn survey(&mut self, _: &mut Vec<TargetEvent>) {}
+
+    fn wait(&mut self, also: &[BorrowedFd], milliseconds: u8) {
+        if !self.can_run() && self.queued.is_empty() {
+            signals::sleep(also, milliseconds);
+        }
+    }
+
+    fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
+        let (Some(host), Some(mappings), Some(program)) = (self.in_proc(tid), self.mappings(tid), self.program(tid)) else {
+            return Err(Error::new(format!("thread {tid} has ended")));
+        };
+        AddressSpace::of_parts(&self.images, host, (&mappings, &program.auxiliary), at_exec)
+    }
+
+    fn blank_space(&self, _: Tid) -> AddressSpace {
+        AddressSpace::bare(&self.images, procfs::own_tid(), Memory::default())
+    }
+
+    fn open_memory(&self, tid: Tid) -> Result<Memory> {
+        let host = self.in_proc(tid).ok_or_else(|| Error::new(format!("thread {tid} has ended")))?;
+        Memory::of_thread(host).map_err(|error| procfs::unreadable(host, &error))
+    }
+
+    fn mappings(&self, tid: Tid) -> Option<Vec<Mapping>> {
+        Some(self.machine.world.space_of(tid)?.maps.merged())
+    }
+
+    fn reports_mappings(&self) -> bool {
+        true
+    }
+
+    fn living_threads(&self, pid: Pid) -> Vec<Tid> {
+        self.machine.world.threads_of(|thread| thread.pid == pid)
+    }
+
+    fn comm(&self, tid: Tid) -> Option<Comm> {
+        Some(self.machine.world.threads.get(&tid)?.comm)
+    }
+
+    fn kernel(&self) -> Option<Rc<Kernel>> {
+        None
+    }
+
+    fn in_proc(&self, tid: Tid) -> Option<Tid> {
+        Some(self.machine.world.space_of(tid)?.host.tid)
+    }
+
+    fn program(&self, tid: Tid) -> Option<ProgramInfo> {
+        let program = &self.machine.world.space_of(tid)?.program;
+        let (path, auxiliary) = (OsStr::from_bytes(&program.path).into(), program.auxiliary.clone());
+        Some(ProgramInfo { path, auxiliary, command_line: program.path.to_vec() })
+    }
+
+    fn history(&mut self) -> Option<&mut dyn History> {
+        Some(self)
+    }
+
+    fn history_ref(&self) -> Option<&dyn History> {
+        Some(self)
+    }
+
+    fn threads(&mut self) -> &mut dyn ThreadControl {
+        self
+    }
+
+    fn threads_ref(&self) -> &dyn ThreadControl {
+        self
+    }
+}
+
+impl ThreadControl for Replay {
+    fn traced(&self) -> Vec<(Pid, Tid)> {
+        let mut threads = Vec::from_iter(self.machine.world.threads.iter().map(|(&tid, thread)| (thread.pid, tid)));
+        threads.sort_unstable();
+        threads
+    }
+
+    fn hold(&mut self, tid: Tid) -> bool {
+        let exists = self.machine.world.threads.contains_key(&tid);
+        if exists && !self.held.contains_key(&tid) {
+            self.stop(tid, StopReason::Held, None);
+        }
+        exists
+    }
+
+    fn interrupt_all(&mut self) {
+        self.settle();
+        // A thread that was released at its exit stop is as good as gone.
+        if self.machine.world.ending.is_some_and(|tid| !self.held.contains_key(&tid)) {
+            self.advance(Instant::now(), false);
+        }
+        for tid in self.machine.world.threads_of(|_| true) {
+            self.hold(tid);
+        }
+    }
+
+    fn all_held(&self) -> bool {
+        self.queued.is_empty() && self.held.len() == self.machine.world.threads.len()
+    }
+
+    fn release(&mut self, tid: Tid) {
+        let is_queued = |event: &TargetEvent| matches!(event, TargetEvent::Stopped { tid: stopped, .. } if *stopped == tid);
+        if !self.queued.iter().any(is_queued) && self.held.remove(&tid).is_some() && self.machine.world.ending == Some(tid) {
+            self.advance(Instant::now(), false);
+        }
+    }
+
+    /// A replay that nobody watches has no reason to go on.
+    fn detach(&mut self, tid: Tid) {
+        self.machine.world.remove(tid);
+        self.held.remove(&tid);
+        self.is_over = true;
+    }
+
+    fn abandon(&mut self, _: Option<Pid>) {
+        self.end_all(None);
+    }
+
+    fn spawn(&mut self, _: &[OsString], _: &Launch) -> Result<Pid> {
+        Err(Error::new("a replay starts no command"))
+    }
+
+    /// Only SIGKILL means anything to a replay, and it ends the whole.
+    fn signal(&mut self, _: Pid, signal: i32) {
+        if signal == libc::SIGKILL {
+            self.end_all(Some(ProcessExit::Signal(signal)));
+        }
+    }
+
+    fn swallow_signal(&mut self, _: Tid) {}
+
+    fn step(&mut self, tid: Tid) -> bool {
+        let (trigger, was_asked) = (self.trigger, self.stepping.remove(&tid));
+        let has_stepped = matches!(self.machine.next_to_run(), Ok(Some(next)) if next == tid) && self.advance(Instant::now(), true);
+        if was_asked && has_stepped {
+            self.stop(tid, StopReason::Stepped, None);
+        }
+        self.trigger = trigger;
+        has_stepped
+    }
+
+    fn step_at_release(&mut self, tid: Tid) {
+        self.stepping.insert(tid);
+    }
+
+    fn set_syscall_stops(&mut self, reason: SyscallReason, on: bool) {
+        self.syscall_requests.set(reason, on);
+    }
+
+    fn wants_syscall_stops(&self, reason: SyscallReason) -> bool {
+        self.syscall_requests.contains(reason)
+    }
+
+    fn syscall_event(&self, tid: Tid) -> Option<SyscallEvent> {
+        *self.held.get(&tid)?
+    }
+
+    fn exits_alone(&self, tid: Tid) -> bool {
+        self.machine.world.threads.get(&tid).and_then(|thread| thread.syscall).is_some_and(|syscall| syscall.is(libc::SYS_exit))
+    }
+
+    fn dies_of(&self, tid: Tid, _: i32) -> bool {
+        self.machine.world.threads.get(&tid).is_some_and(|thread| thread.is_doomed)
+    }
+
+    fn registers(&self, tid: Tid) -> Option<Registers> {
+        Some(arch::registers_from_kernel(self.machine.world.threads.get(&tid)?.general))
+    }
+
+    fn register_set(&self, tid: Tid, set: RegisterSet) -> Option<Vec<u64>> {
+        self.machine.world.register_set(tid, set)
+    }
+
+    fn vectors(&self, tid: Tid) -> Option<VectorRegisters> {
+        let fill = |set, words: &mut [u64]| self.register_set(tid, set).map(|own| words.iter_mut().zip(own).for_each(|(word, own)| *word = own));
+        arch::read_vectors(|set, words| fill(set, words).is_some())
+    }
+
+    fn thread_pointer(&self, tid: Tid) -> Option<u64> {
+        let (set, index) = arch::THREAD_POINTER;
+        self.register_set(tid, set)?.get(index).copied().filter(|&pointer| pointer != 0)
+    }
+
+    fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr {
+        let (Some(thread), Some(space)) = (self.machine.world.threads.get(&tid), self.machine.world.space_of(tid)) else { return Addr::NULL };
+        let sp = state::stack_pointer(&thread.general);
+        match mappings.iter().find(|mapping| mapping.range.contains(sp)) {
+            Some(mapping) if mapping.is_named("[stack]") => space.program.stack_start.saturating_add(procfs::FIRST_FRAME),
+            Some(mapping) => mapping.range.end(),
+            None => sp.saturating_add(procfs::FIRST_FRAME),
+        }
+    }
+
+    fn set_debug_registers(&mut self, tid: Tid, registers: &[DebugRegister]) -> nix::Result<()> {
+        let (thread, space) = self.machine.world.get(tid).ok_or(nix::Error::ESRCH)?;
+        // The host takes them now, so that an address which the kernel refuses is refused to the caller.
+        space.host.set_debug_registers(registers)?;
+        thread.debug_registers = registers.into();
+        Ok(())
+    }
+
+    fn take_fired(&mut self, tid: Tid, registers: &[DebugRegister], _: SignalInfo) -> u32 {
+        let fired = self.machine.world.get(tid).map(|(thread, _)| std::mem::take(&mut thread.fired)).unwrap_or_default();
+        registers.iter().enumerate().map(|(index, register)| u32::from(fired.contains(register)) << index).sum()
+    }
+
+    fn take_kernel_writes(&mut self, tid: Tid) -> Vec<AddrRange> {
+        self.machine.world.get(tid).map(|(thread, _)| std::mem::take(&mut thread.written)).unwrap_or_default()
+    }
+}
+
+impl History for Replay {
+    fn run(&self) -> &RecordedRunInfo {
+        &self.run
+    }
+
+    fn elapsed_ns(&self) -> u64 {
+        self.machine.world.time_us.saturating_mul(1000)
+    }
+
+    fn keep_checkpoints(&mut self) {
+        self.checkpoints.get_or_insert_default();
+    }
+
+    fn mark(&mut self) -> Result<Bookmark> {
+        let checkpoints = self.checkpoints.get_or_insert_default();
+        self.bookmarks.push(Travel { machine: &mut self.machine, checkpoints, goes_on: &|| true }.here(self.trigger)?);
+        Ok(Bookmark(self.bookmarks.len() - 1))
+    }
+
+    fn ends(&mut self) -> Vec<(Bookmark, Tid)> {
+        let mut mark = |(entries, tid)| {
+            self.bookmarks.push(Moment::after(entries));
+            (Bookmark(self.bookmarks.len() - 1), tid)
+        };
+        self.ends.into_iter().flatten().map(&mut mark).collect()
+    }
+
+    fn go_to(&mut self, Bookmark(index): Bookmark, goes_on: &dyn Fn() -> bool) -> Result<()> {
+        let moment = self.bookmarks[index].clone();
+        self.travel(goes_on, |travel| travel.go_to(&moment))?;
+        self.trigger = moment.trigger();
+        Ok(())
+    }
+
+    fn go_before_last_write(&mut self, (Bookmark(index), tid): (Bookmark, Tid), slots: &[DebugRegister], goes_on: &dyn Fn() -> bool) -> Result<bool> {
+        let now = self.bookmarks[index].clone();
+        let needed = slots.len() + usize::from(now.trigger().is_some_and(|trigger| !slots.contains(&trigger)));
+        if needed as u64 > arch::SLOT_RULES.data_slots {
+            let error = Error::new("these bytes take all the debug registers, and finding this stop again takes one");
+            return Err(error.with_hint("ask about a smaller part"));
+        }
+        let is_found = self.travel(goes_on, |travel| travel.go_before_last_write(&now, tid, slots))?;
+        self.trigger = now.trigger().filter(|_| !is_found);
+        Ok(is_found)
+    }
+}
