@@ -59,6 +59,33 @@ fn unsupported<T>(message: &str, hint: &str) -> Result<T> {
     Err(Error::new(message).with_kind(ErrorKind::Unsupported).with_hint(hint))
 }
 
+/// The capabilities and the backends for a replay, whose debug registers ptrace sets for any user.
+pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
+    if asked.method.is_some_and(|method| method != Method::Ptrace) || asked.trace == Trace::Never {
+        return unsupported("a replay always runs under ptrace", "leave --method and --trace out");
+    }
+    abilities::test_debug_registers()?;
+    let can = Capabilities {
+        rules: Abilities::probe()?.rules,
+        target: TargetKind::Traced,
+        streams: false,
+        filters: false,
+        counts_only: asked.counts_only,
+        is_replay: true,
+        // One slot serves both for the program's accesses and for the kernel's.
+        slots_overlap: false,
+        has_uprobes: false,
+        wide: asked.wide,
+        may_protect: Err(Obstacle {
+            why: "the target is a replay",
+            fix: "watch a part that fits the debug registers",
+        }),
+        sees_system_calls: true,
+    };
+    let arming = Arming::new(None, Box::<hold::ByPtrace>::default(), None, None);
+    Ok((can, Sources::new(arming, Box::<Uprobes>::default(), Vec::new())))
+}
+
 impl Choice {
     /// Fails with the reason why the method that was asked for cannot be had.
     pub fn new(asked: Preferences) -> Result<Self> {
@@ -128,6 +155,7 @@ impl Choice {
             streams: method != Method::Ptrace || self.counts_in_kernel(),
             filters: method == Method::Bpf && !counts_only,
             counts_only,
+            is_replay: false,
             slots_overlap: crate::sys::overlapping_slots_report(),
             has_uprobes: !watches_kernel && self.has_uprobes,
             wide: self.asked.wide,

@@ -21,7 +21,7 @@ mod wide;
 
 pub use abilities::Abilities;
 pub use bpf::kernel_memory;
-pub use method::{Choice, Preferences, Trace};
+pub use method::{Choice, Preferences, Trace, for_replay};
 pub use registers::backend::{Anchor, FreeSlots, Inherit, KernelFilter, SlotBackend, Unrecorded};
 #[cfg(test)]
 pub use registers::backend::{Collected, Counts, Events, HeldThread, Insertion};

@@ -52,12 +52,21 @@ Examples:
   sudo tripline watch net.ipv4.ip_forward -k";
 
 const WHY_HELP: &str = "\
-The command runs several times, with its side effects each time. Its output is shown once.
+The command runs once and is recorded. Each question is then put to a replay, which has no side effects.
 
 Examples:
   tripline why -- ./server
   tripline why config.limit -- ./server
-  tripline why 'conn->len' --at 'send_reply if conn->len < 0' -- ./test.sh";
+  tripline why 'conn->len' --at 'send_reply if conn->len < 0' -- ./test.sh
+  tripline why --replay tripline.rec";
+
+const RECORD_HELP: &str = "\
+A recording holds all that the program read, including its secrets. Replaying one runs its code.
+
+Examples:
+  tripline record -- ./server
+  tripline record --runs 100 --pack -o flaky.rec -- ./test.sh
+  tripline watch cache.head --replay tripline.rec";
 
 const SESSION_HELP: &str = "\
 `help` at the prompt lists the commands.
@@ -84,12 +93,18 @@ pub struct Cli {
 pub enum CliCommand {
     /// Report each access to a variable or function, with its value and its stack
     #[command(after_help = SPEC_HELP)]
-    #[command(override_usage = "tripline watch [OPTIONS] <SPEC>... (-- COMMAND [ARG]... | -p PID | -k)")]
+    #[command(
+        override_usage = "tripline watch [OPTIONS] <SPEC>... (-- COMMAND [ARG]... | -p PID | -k | --replay FILE)"
+    )]
     Watch(Box<WatchArgs>),
     /// Trace a crash or a wrong value back to the write that caused it
     #[command(after_help = WHY_HELP)]
-    #[command(override_usage = "tripline why [OPTIONS] [EXPR] -- COMMAND [ARG]...")]
+    #[command(override_usage = "tripline why [OPTIONS] [EXPR] (-- COMMAND [ARG]... | --replay FILE)")]
     Why(WhyArgs),
+    /// Record a run of a command, so that it can be replayed and watched as often as you like
+    #[command(after_help = RECORD_HELP)]
+    #[command(override_usage = "tripline record [OPTIONS] -- COMMAND [ARG]...")]
+    Record(RecordArgs),
     /// Show a spec's address, size, type and debug registers, without watching it
     #[command(override_usage = "tripline resolve [OPTIONS] <SPEC>... (--exe FILE | -p PID | -k)")]
     Resolve(ResolveArgs),
@@ -98,7 +113,9 @@ pub enum CliCommand {
     Symbols(SymbolsArgs),
     /// Manage watches from a script, a pipe or a prompt
     #[command(after_help = SESSION_HELP)]
-    #[command(override_usage = "tripline session [OPTIONS] [SCRIPT] (-- COMMAND [ARG]... | -p PID | -k)")]
+    #[command(
+        override_usage = "tripline session [OPTIONS] [SCRIPT] (-- COMMAND [ARG]... | -p PID | -k | --replay FILE)"
+    )]
     Session(SessionArgs),
     /// Summarize a saved --json log, or turn it into a web page, a flame graph or a trace
     Report(ReportArgs),
@@ -179,9 +196,19 @@ pub struct WhyArgs {
     /// Explain EXPR when the program first reaches LOCATION, a function or file:line with an optional `if`
     #[arg(long, value_name = "LOCATION", requires = "expr")]
     pub at: Option<String>,
-    /// Run the command at most N times
-    #[arg(long, value_name = "N", default_value_t = 40, value_parser = value_parser!(u32).range(1..))]
-    pub runs: u32,
+    /// Run the command at most N times, until it fails [default: 1, or 40 with --rerun]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub runs: Option<u32>,
+    /// Explain the run in this recording, in the place of a command
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["command", "runs", "timeout", "save", "rerun"])]
+    pub replay: Option<PathBuf>,
+    /// Keep the recording of the run in FILE
+    #[arg(long, value_name = "FILE", conflicts_with = "rerun")]
+    pub save: Option<PathBuf>,
+    /// Run the command again for each question, with its side effects each time; this is for what cannot be
+    /// recorded
+    #[arg(long)]
+    pub rerun: bool,
     /// End a run of the command that takes longer than TIME; by default, each run goes on to its own end
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
@@ -194,6 +221,26 @@ pub struct WhyArgs {
     #[arg(long, value_name = "DIR", value_parser = folder, value_hint = ValueHint::DirPath)]
     #[arg(help_heading = "Symbols")]
     pub debug_dir: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct RecordArgs {
+    /// Write the recording to FILE [default: tripline.rec]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Run the command until it fails, at most N times, with its threads shuffled; keep only a run that fails
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub runs: Option<u32>,
+    /// Put the program and its libraries in the recording too, so that it replays after a rebuild or on
+    /// another machine
+    #[arg(long)]
+    pub pack: bool,
+    /// Launch the command without address space randomization (ASLR)
+    #[arg(long)]
+    pub no_aslr: bool,
+    /// The program to launch, and its arguments
+    #[arg(last = true, required = true, value_name = "COMMAND", value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -216,6 +263,10 @@ pub struct RunArgs {
     /// Watch the kernel's memory on all CPUs; with a COMMAND, watch for as long as that command runs
     #[arg(short, long, display_order = 2)]
     pub kernel: bool,
+    /// Watch a replay of this recording, which `tripline record` has made
+    #[arg(long, value_name = "FILE", display_order = 2)]
+    #[arg(conflicts_with_all = ["pid", "kernel", "command", "cgroup", "no_follow_forks", "user", "no_aslr", "children"])]
+    pub replay: Option<PathBuf>,
     /// With -p, also watch the descendants that are already running
     #[arg(long, requires = "pid", conflicts_with = "no_follow_forks", help_heading = "Target")]
     pub children: bool,

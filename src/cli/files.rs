@@ -37,7 +37,7 @@ pub fn check_outputs(command: &CliCommand) -> Result<FilesInUse> {
         match command {
             // A picture's path gets the check for an ELF file when the picture is begun, so an error in the
             // log comes first.
-            CliCommand::Report(args) if args.output.output.as_deref() != Some(output) => {
+            CliCommand::Report(args) if args.output.output.as_ref() != Some(output) => {
                 in_use.check_listed(output)?
             }
             _ => in_use.check(output)?,
@@ -69,6 +69,12 @@ fn add_command(in_use: &mut FilesInUse, command: &[OsString]) {
     arguments.iter().for_each(|argument| in_use.add_argument(argument));
 }
 
+fn add_run(in_use: &mut FilesInUse, run: &RunArgs) {
+    run.replay.iter().for_each(|recording| in_use.add(recording, "the recording"));
+    add_command(in_use, &run.command);
+    add_symbol_files(in_use, &run.symbols);
+}
+
 fn add_symbol_files(in_use: &mut FilesInUse, symbols: &SymbolArgs) {
     symbols.vmlinux.iter().for_each(|path| in_use.add(path, "the kernel's image"));
     symbols.kallsyms.iter().for_each(|path| in_use.add(path, "the kernel's symbols"));
@@ -76,11 +82,12 @@ fn add_symbol_files(in_use: &mut FilesInUse, symbols: &SymbolArgs) {
 
 impl CliCommand {
     /// The files that the command writes.
-    fn outputs(&self) -> Vec<&Path> {
+    fn outputs(&self) -> Vec<PathBuf> {
         let paths = match self {
             Self::Watch(args) => vec![&args.run.output.output, &args.run.core_file],
             Self::Session(args) => vec![&args.run.output.output, &args.run.core_file],
-            Self::Why(args) => vec![&args.output.output],
+            Self::Why(args) => vec![&args.output.output, &args.save],
+            Self::Record(args) => return vec![args.request().path()],
             Self::Resolve(ResolveArgs { output, .. }) | Self::Symbols(SymbolsArgs { output, .. }) => {
                 vec![&output.output]
             }
@@ -88,7 +95,7 @@ impl CliCommand {
             Self::Doctor(output) => vec![&output.output],
             Self::Completions { .. } => Vec::new(),
         };
-        paths.into_iter().filter_map(Option::as_deref).collect()
+        paths.into_iter().flatten().cloned().collect()
     }
 
     /// The files that tripline or the launched command reads.
@@ -96,19 +103,21 @@ impl CliCommand {
         let mut in_use = FilesInUse::default();
         match self {
             Self::Watch(args) => {
-                add_command(&mut in_use, &args.run.command);
-                add_symbol_files(&mut in_use, &args.run.symbols);
+                add_run(&mut in_use, &args.run);
             }
             Self::Session(args) => {
                 args.script.iter().for_each(|script| in_use.add(script, "the script"));
-                add_command(&mut in_use, &args.run.command);
-                add_symbol_files(&mut in_use, &args.run.symbols);
+                add_run(&mut in_use, &args.run);
             }
             Self::Resolve(ResolveArgs { target, .. }) | Self::Symbols(SymbolsArgs { target, .. }) => {
                 target.exe.iter().for_each(|program| in_use.add(program, "the program"));
                 add_symbol_files(&mut in_use, &target.symbols);
             }
-            Self::Why(args) => add_command(&mut in_use, &args.command),
+            Self::Why(args) => {
+                args.replay.iter().for_each(|recording| in_use.add(recording, "the recording"));
+                add_command(&mut in_use, &args.command);
+            }
+            Self::Record(args) => add_command(&mut in_use, &args.command),
             Self::Report(args) => args.logs.iter().for_each(|log| in_use.add(log, "the log")),
             Self::Doctor(_) | Self::Completions { .. } => {}
         }
@@ -119,14 +128,15 @@ impl CliCommand {
     /// The files that the processes of `-p` or `--cgroup` have mapped or open.
     fn files_of_running_target(&self) -> FilesInUse {
         let mut in_use = FilesInUse::default();
-        let mut add_run = |run: &RunArgs| run.target(&[]).iter().for_each(|of| in_use.add_attached(of));
+        let mut add_attached = |run: &RunArgs| run.target(&[]).iter().for_each(|of| in_use.add_attached(of));
         match self {
-            Self::Watch(args) => add_run(&args.run),
-            Self::Session(args) => add_run(&args.run),
+            Self::Watch(args) => add_attached(&args.run),
+            Self::Session(args) => add_attached(&args.run),
             Self::Resolve(ResolveArgs { target, .. }) | Self::Symbols(SymbolsArgs { target, .. }) => {
                 target.pid.iter().for_each(|&pid| in_use.add_process(Pid(pid)));
             }
-            Self::Why(_) | Self::Report(_) | Self::Doctor(_) | Self::Completions { .. } => {}
+            Self::Why(_) | Self::Record(_) | Self::Report(_) | Self::Doctor(_) | Self::Completions { .. } => {
+            }
         }
         in_use
     }

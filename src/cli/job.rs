@@ -6,8 +6,8 @@
 
 use super::output::printer::{PrintOutcome, Printer, complain};
 use crate::front::{insistent_ending, wait_for_child};
-use crate::model::{Error, ErrorKind, Pid, Result};
-use crate::session::{Output, RunEnd};
+use crate::model::{Error, ErrorKind, Result};
+use crate::session::{Debuggee, Output, RunEnd};
 use nix::poll::{PollFd, PollFlags, poll};
 use std::os::fd::AsFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -85,7 +85,7 @@ impl Finished {
     /// exit status. As in a shell, 127 is a command that was not found, and 126 one that could not be run.
     pub fn status(self, rules: ExitRules) -> i32 {
         let Self { ending, printed } = self;
-        let debugged = ending.debug.is_none_or(|(pid, thread)| hand_to_gdb(pid, thread));
+        let debugged = ending.debug.as_ref().is_none_or(hand_to_gdb);
         let status = ending.child.map(wait_for_child).or(ending.status);
         match printed.first_error {
             Some(ErrorKind::CommandNotFound) => 127,
@@ -102,17 +102,30 @@ impl Finished {
     }
 }
 
-/// Runs gdb on a process that was left stopped, and selects gdb's `thread`. Returns whether gdb could be
-/// started.
-fn hand_to_gdb(pid: Pid, thread: usize) -> bool {
-    // Once gdb holds the threads, SIGCONT ends the stop without letting them run.
-    let (resume, select) = (format!("shell kill -CONT {pid}"), format!("thread {thread}"));
-    let commands = ["handle SIGCONT nostop noprint", &resume, &select];
+/// Runs gdb, and returns whether it could be started.
+fn hand_to_gdb(debuggee: &Debuggee) -> bool {
     let mut gdb = std::process::Command::new("gdb");
-    gdb.args(["-q", "-p", &pid.to_string()]).args(commands.into_iter().flat_map(|command| ["-ex", command]));
-    let unavailable = |error: &std::io::Error| {
-        let hint = format!("process {pid} is stopped; `kill -CONT {pid}` lets it go on");
-        complain(&Error::new(format!("cannot run gdb: {error}")).with_hint(hint));
+    gdb.arg("-q");
+    let hint = match debuggee {
+        Debuggee::Process(pid, thread) => {
+            // Once gdb holds the threads, SIGCONT ends the stop without letting them run.
+            let (resume, select) = (format!("shell kill -CONT {pid}"), format!("thread {thread}"));
+            let commands = ["handle SIGCONT nostop noprint", &resume, &select];
+            gdb.args(["-p", &pid.to_string()])
+                .args(commands.into_iter().flat_map(|command| ["-ex", command]));
+            format!("process {pid} is stopped; `kill -CONT {pid}` lets it go on")
+        }
+        Debuggee::Core { folder, program, has_files } => {
+            if *has_files {
+                for setting in ["sysroot", "solib-search-path"] {
+                    gdb.args(["-iex", &format!("set {setting} {}", folder.path().display())]);
+                }
+            }
+            gdb.arg(program).arg(folder.path().join(Debuggee::CORE));
+            "install it, or write a core file instead".into()
+        }
     };
-    gdb.status().inspect_err(unavailable).is_ok()
+    gdb.status()
+        .inspect_err(|error| complain(&Error::new(format!("cannot run gdb: {error}")).with_hint(hint)))
+        .is_ok()
 }

@@ -14,7 +14,7 @@ mod output;
 use crate::model::{Error, Result, printable};
 use args::{Cli, CliCommand};
 use clap::{CommandFactory, Parser};
-use commands::{doctor, lookup, report, watch, why};
+use commands::{doctor, lookup, record, report, watch, why};
 use job::FAILED;
 use output::printer;
 use std::io::Write;
@@ -45,6 +45,7 @@ fn run(command: &CliCommand) -> Result<i32> {
     match command {
         CliCommand::Watch(args) => watch::watch(args),
         CliCommand::Why(args) => why::why(args),
+        CliCommand::Record(args) => record::record(args),
         CliCommand::Session(args) => watch::session(args, in_use),
         CliCommand::Resolve(args) => lookup::resolve(args),
         CliCommand::Symbols(args) => lookup::symbols(args),

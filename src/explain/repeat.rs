@@ -52,7 +52,10 @@ pub fn more_to_come(accessor: &Accessor, trap: &Trap, place: AddrRange, access: 
 /// Whether `next` is a later trap of the same string instruction, or the same copy in the kernel, as `last`.
 pub fn continues(last: (&Trap, &Accessor), next: (&Trap, &Accessor)) -> bool {
     let ((last, last_accessor), (next, next_accessor)) = (last, next);
-    let (Some(before), Some(after)) = (&last.registers, &next.registers) else { return false };
+    let (Some(before), Some(after)) = (&last.registers, &next.registers) else {
+        // A replay knows only what a syscall has written in all, and gives its traps on several slots one time.
+        return last.is_recorded_write() && (last.tid, last.time_ns) == (next.tid, next.time_ns);
+    };
     let is_same_syscall = last.user_registers == next.user_registers
         && last.kernel_stack.get(1..) == next.kernel_stack.get(1..);
     match (&last_accessor.instruction, &next_accessor.instruction) {

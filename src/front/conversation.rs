@@ -59,6 +59,7 @@ pub fn run_session(
         Ok(driver) => driver,
         Err(ending) => return ending,
     };
+    driver.session().keep_checkpoints();
     let traced = if reads_status { driver.session().start_tracing() } else { Ok(()) };
     if let Err(error) = traced.and_then(|()| driver.load_libraries(true)) {
         return driver.finish(Some(error));

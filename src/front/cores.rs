@@ -2,6 +2,7 @@
 
 use super::files_in_use::FilesInUse;
 use crate::model::{Pid, Result};
+use crate::session::Session;
 use std::path::{Path, PathBuf};
 
 /// Chooses and checks the paths of one run's cores.
@@ -18,18 +19,20 @@ impl CorePaths {
     }
 
     /// Refuses a path that the user gave for a core of `pid`, if tripline or that process uses the file.
-    pub fn check(&self, path: &Path, pid: Pid) -> Result<()> {
+    pub fn check(&self, path: &Path, (session, pid): (&Session, Pid)) -> Result<()> {
         let mut in_use = self.in_use.clone();
-        in_use.add_process(pid);
+        if let Some(shown_as) = session.pid_in_proc(pid) {
+            in_use.add_process(shown_as);
+        }
         in_use.check(path)
     }
 
     /// The path for a core at a hit or a crash. Only the run's first core replaces the file that
     /// `--core-file` names. A later core, and the default `core.PID`, take a name that is free.
-    pub fn for_action(&mut self, named: Option<&Path>, pid: Pid) -> Result<PathBuf> {
+    pub fn for_action(&mut self, named: Option<&Path>, (session, pid): (&Session, Pid)) -> Result<PathBuf> {
         let is_first = !std::mem::replace(&mut self.has_acted, true);
         match named {
-            Some(path) if is_first => self.check(path, pid).map(|()| path.to_owned()),
+            Some(path) if is_first => self.check(path, (session, pid)).map(|()| path.to_owned()),
             Some(path) => Ok(free_name(path)),
             None => Ok(free_name(format!("core.{pid}").as_ref())),
         }

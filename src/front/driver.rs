@@ -85,7 +85,7 @@ impl Driver {
 
     /// Ends this run with its summary, and begins another with the same watches.
     pub fn restart(&mut self) -> Result<()> {
-        if !matches!(self.target, Target::Launch(_)) {
+        if !matches!(self.target, Target::Launch(_) | Target::Replay(_)) {
             let error = Error::new("only a command that tripline has launched can be started again");
             return Err(error.with_hint("start a session with `-- COMMAND`"));
         }
@@ -99,6 +99,7 @@ impl Driver {
         let out = self.session.output().successor();
         let next = session::start(&self.target, false, &self.options, out).map_err(|(error, _)| error)?;
         let mut earlier = std::mem::replace(&mut self.session, next);
+        self.session.keep_checkpoints();
         self.load_libraries(true)?;
         self.session.watches().take_over_from(&mut earlier);
         Ok(())

@@ -133,7 +133,7 @@ impl FilesInUse {
             Target::Attach(pid) => Selection::of_ids(&[*pid], false),
             Target::Processes { pids, children } => Selection::of_ids(pids, *children),
             Target::Cgroup(path) => Selection::of_cgroup(path),
-            Target::Launch(_) | Target::Kernel(_) => return,
+            Target::Launch(_) | Target::Kernel(_) | Target::Replay(_) => return,
         };
         for pid in selection.map(|selection| selection.processes()).unwrap_or_default() {
             self.add_process(pid);

@@ -6,15 +6,15 @@
 
 use super::cores::CorePaths;
 use super::driver::{Driver, RunOutcome};
+use super::earlier_stops::EarlierStops;
 use super::position::{Position, ReturnPoint};
 use super::printf::printf;
 use super::relay::{SignalRequest, is_signalled};
 use super::watch::{Action, act};
 use crate::arch;
 use crate::model::{Error, ErrorKind, Pid, Record, Result, ThreadRow, Tid};
-use crate::session::{Catch, Catches, Caught, Inspection, Session, Target, Watch};
-use crate::spec::{Command, CommandKind, Expression, FrameMove, Query, help};
-use crate::target::procfs;
+use crate::session::{Catch, Catches, Caught, Debuggee, Inspection, Session, Target, Watch};
+use crate::spec::{Command, CommandKind, Expression, FrameMove, Query, Spec, help};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -87,13 +87,14 @@ pub struct Interpreter {
     stop_requested: bool,
     /// Ctrl-C, or a `continue` with nothing left to run, has ended the loops of the command that is running.
     are_loops_over: bool,
-    /// The stopped process that `gdb` is to be given, and gdb's number for the current thread.
-    pub debug: Option<(Pid, usize)>,
+    earlier_stops: EarlierStops,
+    /// What `gdb` is to be started on.
+    pub debug: Option<Debuggee>,
 }
 
 impl Interpreter {
     pub fn new(driver: Driver, target: &Target, has_prompt: bool, cores: CorePaths) -> Self {
-        let is_launched = matches!(target, Target::Launch(_));
+        let is_launched = matches!(target, Target::Launch(_) | Target::Replay(_));
         Self {
             driver,
             cores,
@@ -105,6 +106,7 @@ impl Interpreter {
             stopped: is_launched,
             stop_requested: false,
             are_loops_over: false,
+            earlier_stops: EarlierStops::default(),
             debug: None,
         }
     }
@@ -296,6 +298,8 @@ impl Interpreter {
             CommandKind::Continue(time) => self.proceed(*time, None)?,
             CommandKind::Finish => self.finish()?,
             CommandKind::Restart => self.restart()?,
+            CommandKind::Last(spec) => self.last(spec)?,
+            CommandKind::Back => self.back()?,
             CommandKind::Frame(how, count) => {
                 let count = count.as_ref().map(|count| self.number(count)).transpose()?;
                 self.choose_frame(*how, count)?;
@@ -314,12 +318,12 @@ impl Interpreter {
             CommandKind::Core(path) => {
                 let tid = self.hold_all()?;
                 let pid = self.session().stopped(tid)?.pid();
-                self.cores.check(path.as_ref(), pid)?;
+                self.cores.check(path.as_ref(), (self.driver.session(), pid))?;
                 self.driver.session().save_core(tid, self.position.crashed(), path.as_ref())?;
             }
             CommandKind::Gdb => {
                 let tid = self.hold_all()?;
-                self.debug = Some(self.driver.session().leave_stopped(tid, self.position.crashed())?);
+                self.debug = Some(self.driver.session().prepare_for_gdb(tid, self.position.crashed())?);
                 return Err(Leave::Exit(0));
             }
             CommandKind::Detach => {
@@ -412,7 +416,7 @@ impl Interpreter {
             Query::Backtrace => {
                 let tid = self.hold_all()?;
                 let stack = self.position.backtrace(self.driver.session())?;
-                Record::Backtrace { tid: tid.0, comm: procfs::comm(tid), stack }
+                Record::Backtrace { tid: tid.0, comm: self.session().comm(tid), stack }
             }
             Query::Registers => {
                 let tid = self.hold_all()?;
@@ -428,7 +432,7 @@ impl Interpreter {
                 let row = |(pid, tid): (Pid, Tid)| ThreadRow {
                     pid: pid.0,
                     tid: tid.0,
-                    comm: procfs::comm(tid),
+                    comm: session.comm(tid),
                     current: tid == current,
                     stack: session.stopped(tid).map(|mut thread| thread.backtrace()).unwrap_or_default(),
                 };
@@ -469,8 +473,21 @@ impl Interpreter {
 
     fn restart(&mut self) -> Result<()> {
         self.driver.restart()?;
-        (self.position, self.stopped) = (Position::default(), true);
+        (self.position, self.earlier_stops) = Default::default();
+        self.stopped = true;
         self.on_crash.clone().map_or(Ok(()), |on_crash| self.catch_crashes(on_crash))
+    }
+
+    fn last(&mut self, spec: &Spec) -> Result<()> {
+        self.earlier_stops.go_to_last_write(self.driver.session(), &mut self.position, spec)?;
+        self.stopped = true;
+        Ok(())
+    }
+
+    fn back(&mut self) -> Result<()> {
+        self.earlier_stops.go_back(self.driver.session(), &mut self.position)?;
+        self.stopped = true;
+        self.choose_frame(FrameMove::To, Some(0))
     }
 
     /// Does `continue`: runs the target for `time`, until `goal`, or until something stops it.
@@ -481,6 +498,7 @@ impl Interpreter {
             return Ok(());
         }
         self.driver.launch_beside_kernel()?;
+        self.earlier_stops.remember(self.driver.session(), &mut self.position)?;
         self.say(Record::Running);
         self.stopped = false;
         let deadline = time.map(|time| Instant::now() + time);
@@ -518,7 +536,7 @@ impl Interpreter {
             (Catch::Crash(crashed), Some(OnCrash::Act(action))) => {
                 self.debug =
                     act(self.driver.session(), &mut self.cores, &action, (pid, tid), Some(&crashed))?;
-                self.debug.map_or(Ok(false), |_| Err(Leave::Exit(0)))
+                if self.debug.is_some() { Err(Leave::Exit(0)) } else { Ok(false) }
             }
             (Catch::Crash(crashed), on_crash) => {
                 self.position = Position::at_crash(tid, crashed);

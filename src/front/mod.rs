@@ -1,4 +1,4 @@
-//! What users run: `watch`, scripts and the prompt, with job control.
+//! What users run: `watch`, `record`, scripts and the prompt, with job control.
 //!
 //! All of it drives the target through [`Session`](crate::session::Session)'s methods, and sends records to its
 //! output. Parsing flags and printing are left to `cli`.
@@ -6,23 +6,27 @@
 //! | File | Job |
 //! |---|---|
 //! | `watch` | The `watch` command |
+//! | `record` | The `record` command |
 //! | `conversation` | The `session` command: where commands come from, and the exit status |
-//! | `interpreter`, `position`, `printf` | What each command does, and in which thread and frame |
+//! | `interpreter`, `position`, `printf`, `earlier_stops` | What each command does, and in which thread and frame |
 //! | `driver`, `relay` | Running the target, with the signals that are sent to tripline |
 //! | `files_in_use`, `cores` | Keeping outputs from replacing inputs |
 
 mod conversation;
 mod cores;
 mod driver;
+mod earlier_stops;
 mod files_in_use;
 mod interpreter;
 mod position;
 mod printf;
+mod record;
 mod relay;
 mod watch;
 
 pub use conversation::{Script, UserInput, run_session};
 pub use files_in_use::{FilesInUse, is_same_file, link_chain};
+pub use record::{RecordRequest, run_record};
 pub use relay::{
     catch_reopen_requests, insistent_ending, survive_file_size_limit, take_reopen_request, wait_for_child,
 };

@@ -64,6 +64,10 @@ impl Position {
         Self { crashed: Some(crashed), caught: Some((tid, None)), ..Self::default() }
     }
 
+    pub fn in_thread(tid: Tid) -> Self {
+        Self { caught: Some((tid, None)), ..Self::default() }
+    }
+
     pub fn after_return(tid: Tid, registers: Registers) -> Self {
         Self { caught: Some((tid, Some(registers))), ..Self::default() }
     }

@@ -8,12 +8,11 @@
 use crate::model::Pid;
 use crate::session::{Session, Target};
 use crate::sys::ptrace::{self, Status};
-use crate::sys::signals::{self, Sender};
+use crate::sys::signals::{self, ENDING, Sender};
 use crate::target::procfs;
 use nix::sys::signal::Signal;
 use std::time::{Duration, Instant};
 
-const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 const STOPPING: [Signal; 2] = [Signal::SIGTSTP, Signal::SIGTTIN];
 /// A heuristic: a signal that is sent to the whole process group reaches the command within this time.
 const GROUP_DELAY: Duration = Duration::from_millis(40);
@@ -63,13 +62,11 @@ impl Relay {
     /// Installs the signal handlers that `policy` calls for.
     pub fn install(policy: SignalPolicy, target: &Target) -> Self {
         if policy != SignalPolicy::Library {
-            // Under nohup a hangup stays ignored. A shell's `&` ignores SIGINT too, but `kill -INT` is meant.
-            let is_nohup = |signal| signal == Signal::SIGHUP && signals::ignored_at_start(signal);
-            let ending = ENDING.into_iter().filter(|&signal| !is_nohup(signal));
             let launches = matches!(target, Target::Launch(_));
             let stopping =
                 STOPPING.into_iter().filter(|&signal| launches && !signals::ignored_at_start(signal));
-            ending.chain(stopping).for_each(signals::catch);
+            stopping.for_each(signals::catch);
+            signals::catch_ending();
         }
         Self { policy, is_busy: false, to_forward: None, forwarded: None, stop_request: None, gave_up: None }
     }
@@ -84,7 +81,7 @@ impl Relay {
         if self.policy == SignalPolicy::Library {
             return None;
         }
-        let (command, mut request) = (session.command(), None);
+        let (command, mut request) = (session.child(), None);
         let interrupts =
             self.policy == SignalPolicy::Prompt || self.policy == SignalPolicy::Pipe && self.is_busy;
         for signal in ENDING {
@@ -143,7 +140,7 @@ impl Relay {
 /// The status to end with, if tripline has been told to end more than once.
 pub fn insistent_ending() -> Option<i32> {
     let signal = ENDING.into_iter().max_by_key(|&signal| signals::times_caught(signal))?;
-    (ENDING.into_iter().map(signals::times_caught).sum::<u64>() > 1).then_some(128 + signal as i32)
+    (signals::endings_caught() > 1).then_some(128 + signal as i32)
 }
 
 /// Whether a signal is pending that would interrupt or end the session.

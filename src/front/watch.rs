@@ -7,7 +7,9 @@ use super::cores::CorePaths;
 use super::driver::{Driver, RunOutcome};
 use super::relay::SignalPolicy;
 use crate::model::{Pid, Record, Result, Tid};
-use crate::session::{Catch, Catches, Caught, Crashed, Options, Output, RunEnd, Session, Target, Watch};
+use crate::session::{
+    Catch, Catches, Caught, Crashed, Debuggee, Options, Output, RunEnd, Session, Target, Watch,
+};
 use crate::spec::{Spec, Subject};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -57,8 +59,8 @@ pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> RunEn
     }
 }
 
-/// Arms the watches and runs the target. Returns the process and thread to hand to gdb, if any.
-fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usize)>> {
+/// Arms the watches and runs the target. Returns what gdb is to be started on, if anything.
+fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<Debuggee>> {
     let watch =
         |spec: &Spec| Watch { pin: request.pin, stops: request.on_hit.is_some(), ..Watch::new(spec.clone()) };
     if request.on_crash.is_some() {
@@ -90,20 +92,23 @@ fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<(Pid, usi
     Ok(debug)
 }
 
-/// Does `action` for a thread that is held at a hit or a crash. Returns the process and thread to hand to gdb, if
-/// any.
+/// Does `action` for a thread that is held at a hit or a crash. Returns what gdb is to be started on, if
+/// anything.
 pub(super) fn act(
     session: &mut Session,
     cores: &mut CorePaths,
     action: &Action,
     (pid, tid): (Pid, Tid),
     crashed: Option<&Crashed>,
-) -> Result<Option<(Pid, usize)>> {
+) -> Result<Option<Debuggee>> {
     session.interrupt();
     match action {
-        Action::Core(path) => session.save_core(tid, crashed, &cores.for_action(path.as_deref(), pid)?)?,
+        Action::Core(path) => {
+            let path = cores.for_action(path.as_deref(), (session, pid))?;
+            session.save_core(tid, crashed, &path)?
+        }
         Action::Kill => session.kill()?,
-        Action::Gdb => return session.leave_stopped(tid, crashed).map(Some),
+        Action::Gdb => return session.prepare_for_gdb(tid, crashed).map(Some),
         Action::Stop => {
             session.leave_stopped(tid, crashed)?;
             let what = if crashed.is_some() { "its crash" } else { "the hit" };

@@ -17,7 +17,6 @@ use crate::arming::{
 use crate::explain::Accessor;
 use crate::model::{Access, Error, GapKind, Instance, Purpose, Remark, SpaceId, Tid, Trap};
 use crate::plan::Assignment;
-use crate::target::ThreadNamer;
 use crate::watch::{CallState, Ending, TableChange, Trigger, call_state, has_left_frame, is_lent};
 use smallvec::SmallVec;
 use std::collections::BTreeSet;
@@ -30,7 +29,6 @@ pub struct Hits {
     assembler: AccessAssembler,
     verdicts: Verdicts,
     preemptions: Preemptions,
-    namer: ThreadNamer,
     /// The differences that a trap may still explain, each with whether a tick has passed since it was found.
     unconfirmed: Vec<(SlotDifference, bool)>,
     /// True while the reader is so far behind that hits which hold no thread are counted as lost.
@@ -40,9 +38,9 @@ pub struct Hits {
 impl Hits {
     /// Hits are timed from `start_ns`.
     pub fn new(filters: Filters, start_ns: u64) -> Self {
-        let (assembler, preemptions, namer, unconfirmed) = Default::default();
+        let (assembler, preemptions, unconfirmed) = Default::default();
         let verdicts = Verdicts::new(filters, start_ns);
-        Self { assembler, verdicts, preemptions, namer, unconfirmed, is_congested: false }
+        Self { assembler, verdicts, preemptions, unconfirmed, is_congested: false }
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -255,7 +253,7 @@ impl Hits {
                 } else if is_other_mode {
                     self.verdicts.ledger.end_as(watch, Reason::OtherAccess);
                 } else if !self.loses_hit_of(instance, views) {
-                    self.namer.name(&mut trap);
+                    views.target.threads().name_trap(&mut trap);
                     let mut candidate = CandidateHit::without_slot(&trap, &accessor, instance, Some(bytes));
                     candidate.has_own_registers = !write.is_copy;
                     let touch = Touch { instance, bytes, runs: &write.masked_runs, contents };

@@ -78,6 +78,8 @@ pub enum ErrorKind {
     Unsupported,
     /// A limit on open files or locked memory is used up.
     LimitReached,
+    /// A replay has done something else than its recording says.
+    ReplayDiffers,
 }
 
 /// Why something failed, and how to mend it.

@@ -7,8 +7,8 @@
 
 use super::format::Checksum;
 use crate::model::{Addr, AddrRange, Tid};
-use crate::target::procfs::{self, Mapping, Pagemap};
 use crate::target::Memory;
+use crate::target::procfs::{self, Mapping, Pagemap};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;

@@ -25,4 +25,4 @@ mod state;
 
 pub use format::SIGNATURE;
 pub use play::{Replay, ReplaySource};
-pub use record::{RecordOptions, RecordedRun, RecorderReport};
+pub use record::{ENDED_WHEN_IDLE, RecordOptions, RecordedRun};

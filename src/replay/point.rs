@@ -68,7 +68,8 @@ pub struct Described {
 impl Draft {
     /// `tid` must be stopped, and have the thread's vector registers.
     pub fn begin(tid: Tid, general: &GeneralSet, memory: &ProcessMemory) -> Option<Self> {
-        let thread_pointer = state::register_set(tid, arch::THREAD_POINTER.0).ok()?.get(arch::THREAD_POINTER.1).copied();
+        let thread_pointer =
+            state::register_set(tid, arch::THREAD_POINTER.0).ok()?.get(arch::THREAD_POINTER.1).copied();
         let roots: Vec<u64> = general.iter().copied().chain(thread_pointer).collect();
         let sample = Sample::take(&Layout::read(tid).ok()?, memory, &roots, state::stack_pointer(general));
         Some(Self { general: *general, vectors: vectors(tid)?.0, sample })
@@ -98,7 +99,9 @@ impl Draft {
         let [now, before] = [general, &self.general].map(|words| arch::registers_from_kernel(*words).general);
         let (changed_registers, other_registers): (Vec<_>, Vec<_>) = (0..arch::REGISTER_NAMES.len())
             .map(|number| (Probe::Register(number as u8), now[number], before[number]))
-            .chain((0..16).map(|n| (Probe::Vector(n), vectors.element(n, 0, 8), self.vectors.element(n, 0, 8))))
+            .chain(
+                (0..16).map(|n| (Probe::Vector(n), vectors.element(n, 0, 8), self.vectors.element(n, 0, 8))),
+            )
             .partition(|(_, now, before)| now != before);
         let was_idle = changed_registers.is_empty() && changes[0].is_empty();
         let mut probes: Vec<_> = changed_registers.into_iter().map(|(probe, now, _)| (probe, now)).collect();
@@ -130,8 +133,10 @@ fn best_words(changes: &BTreeMap<Addr, Vec<(Addr, u64)>>, stack: Addr) -> Vec<(A
     let frames = AddrRange { addr: stack.saturating_sub(arch::RED_ZONE), len: *PAGE / 8 };
     let mut pages: Vec<&Vec<(Addr, u64)>> = changes.values().collect();
     pages.sort_by_key(|words| words.len());
-    let in_frames = pages.iter().copied().flatten().filter(|(addr, _)| frames.contains(*addr)).take(FROM_ONE_PAGE);
-    let spread = pages.iter().flat_map(|words| words.iter().step_by(words.len().div_ceil(FROM_ONE_PAGE).max(1)));
+    let in_frames =
+        pages.iter().copied().flatten().filter(|(addr, _)| frames.contains(*addr)).take(FROM_ONE_PAGE);
+    let spread =
+        pages.iter().flat_map(|words| words.iter().step_by(words.len().div_ceil(FROM_ONE_PAGE).max(1)));
     in_frames.chain(spread.filter(|(addr, _)| !frames.contains(*addr))).copied().collect()
 }
 

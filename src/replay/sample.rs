@@ -29,7 +29,9 @@ impl Sample {
     pub fn take(layout: &Layout, memory: &ProcessMemory, roots: &[u64], stack: Addr) -> Self {
         let (mut sample, budget) = (Self::default(), (BUDGET_BYTES / *PAGE) as usize);
         let usable = |mapping: &&Mapping| mapping.writable && can_change(mapping);
-        let within = |addr: Addr, len| layout.mapping_at(addr).filter(usable)?.range.intersection(AddrRange { addr, len });
+        let within = |addr: Addr, len| {
+            layout.mapping_at(addr).filter(usable)?.range.intersection(AddrRange { addr, len })
+        };
         let mut pointers = roots.to_vec();
         if let Some(top) = within(stack, STACK_BYTES.0) {
             sample.add(memory, top);

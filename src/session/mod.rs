@@ -20,16 +20,18 @@ mod run_control;
 #[cfg(test)]
 mod simulation;
 mod start;
+mod time_travel;
 mod watch_set;
 
 pub use catch::{Catch, Catches, Caught, Crashed};
 pub use checks::abilities;
+pub use hand_over::Debuggee;
 pub use inspect::{Inspection, ThreadSnapshot, Whereabouts};
 pub use lookup::Lookup;
 pub use options::{Options, RunEnd, SymbolOptions, Target};
 pub use output::Output;
 pub use run_control::{Session, Stop};
-pub use start::{start, start_with};
+pub use start::{start, start_replay, start_with};
 pub use watch_set::WatchSet;
 
 pub use crate::arming::Trace;
@@ -37,5 +39,5 @@ pub use crate::explain::{LiveFrame, StoppedView};
 pub use crate::hits::{Filters, Halt};
 pub use crate::plan::Wide;
 pub use crate::sys::signals::wake;
-pub use crate::target::{KernelFiles, Launch};
+pub use crate::target::{Bookmark, KernelFiles, Launch};
 pub use crate::watch::Watch;

@@ -31,6 +31,8 @@ pub enum Target {
     Cgroup(PathBuf),
     /// The kernel, on all CPUs: for as long as this command runs, or until stopped if it is empty.
     Kernel(Vec<OsString>),
+    /// A replay of the recording in this file, which `tripline record` has made. Replaying runs the recorded code.
+    Replay(PathBuf),
 }
 
 /// Where symbols come from, beyond the usual places.
@@ -120,6 +122,5 @@ pub struct RunEnd {
     pub status: Option<i32>,
     /// A launched command that still runs.
     pub child: Option<Pid>,
-    /// A stopped process for gdb, and gdb's number for the thread that hit.
-    pub debug: Option<(Pid, usize)>,
+    pub debug: Option<super::Debuggee>,
 }

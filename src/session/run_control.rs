@@ -11,6 +11,7 @@ use crate::plan::{Capabilities, admission};
 use crate::sys::signals;
 use crate::target::SyscallReason;
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// A thread that has just trapped tends to trap again sooner than a sleep and a wake-up take. So the loop spins
@@ -79,6 +80,31 @@ impl Session {
     /// The launched command, until it ends.
     pub fn command(&self) -> Option<Pid> {
         self.engine.state.command
+    }
+
+    /// The launched command, if it is a real process that can be signalled and waited for. A replay's is not.
+    pub fn child(&self) -> Option<Pid> {
+        if self.capabilities().is_replay { None } else { self.command() }
+    }
+
+    /// The ID under which `/proc` shows a process of the target, which in a replay is not the process's own.
+    pub fn pid_in_proc(&self, pid: Pid) -> Option<Pid> {
+        let inferior = self.engine.tasks().inferior_ref();
+        if self.capabilities().is_replay {
+            Some(Pid(inferior.in_proc(*inferior.living_threads(pid).first()?)?.0))
+        } else {
+            Some(pid)
+        }
+    }
+
+    /// A thread's name at this moment, or none if the thread has gone.
+    pub fn comm(&self, tid: Tid) -> String {
+        self.engine.tasks().inferior_ref().comm(tid).unwrap_or_default().text()
+    }
+
+    /// The executable that a thread runs.
+    pub fn program_of(&self, tid: Tid) -> Option<PathBuf> {
+        Some(self.engine.tasks().inferior_ref().program(tid)?.path)
     }
 
     /// The exit status of the launched command or the first attached process, as a shell shows it.
@@ -292,12 +318,14 @@ impl Session {
             self.output().push(Record::Error(error));
         }
         let summary = self.summary();
+        let recorded_status =
+            self.engine.tasks().inferior_ref().history_ref().and_then(|history| history.run().status);
         let ending = RunEnd {
             findings: summary.hits + self.engine.ledger().suspicious_changes(),
             incomplete: !summary.complete,
             failed,
-            status: self.exit_status(),
-            child: self.command(),
+            status: self.exit_status().or(recorded_status),
+            child: self.child(),
             debug: None,
         };
         if !never_ran && !std::mem::replace(&mut self.has_summed_up, true) {

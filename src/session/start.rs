@@ -1,21 +1,23 @@
 //! Begins a session: chooses a method, launches or attaches, and puts the parts together.
 //!
 //! `open` does all that touches the operating system, and gives an [`Opened`]. [`assemble`] makes a session of any
-//! such target, so a fake or a replay needs only its own way to open. The session has no watches yet: adding them, and
+//! such target, so a new kind of target needs only its own way to open. The session has no watches yet: adding them, and
 //! resuming the target, is left to the caller.
 
 pub use super::engine::Opened;
 
 use super::engine::{Engine, Reporter};
 use super::{Options, Output, Session, Target};
-use crate::arming::{Choice, Preferences, kernel_memory};
-use crate::model::{Error, ErrorKind, Event, GapKind, Pid, Remark, Result, SpaceId, Tid};
+use crate::arming::{Choice, Preferences, for_replay, kernel_memory};
+use crate::model::{Error, ErrorKind, Event, GapKind, Method, Pid, Remark, Result, SpaceId, Tid};
+use crate::replay::{Replay, ReplaySource};
 use crate::symbols::Search;
 use crate::sys::signals;
 use crate::target::{
-    Attached, Guardian, Images, Machine, ProcessOptions, Processes, Selection, Tasks, Tracer,
+    Attached, Guardian, History, Images, Machine, ProcessOptions, Processes, Selection, Tasks, Tracer,
 };
 use nix::sys::signal::Signal;
+use std::rc::Rc;
 use std::time::SystemTime;
 
 /// A new session, or the reason why there is none, with the output that was meant for it.
@@ -42,14 +44,34 @@ pub fn start_with(
     }
 }
 
+/// Like [`start_with`], for a recording that is open already.
+pub fn start_replay(images: Images, source: Rc<ReplaySource>, options: &Options, out: Output) -> Started {
+    let search = images.search.clone();
+    match open_replay(source, options, images) {
+        Ok(opened) => Ok(assemble(opened, search, options, out)),
+        Err(error) => Err((error, out)),
+    }
+}
+
 /// Makes a session of an opened target, and sends its `start` record.
 pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Output) -> Session {
     let Opened { method, can, ref tasks, ref cgroup, .. } = opened;
     log::debug!("method {}: {can:?}", method.name());
     let mut pids: Vec<i32> = tasks.followed_processes().iter().map(|pid| pid.0).collect();
     pids.sort_by_key(|&pid| (Some(Pid(pid)) != tasks.first(), pid));
-    let (start_ns, time, pid) = (tasks.now(), SystemTime::now(), pids.first().copied());
-    out.event(Event::Start { method, pid, pids, cgroup: cgroup.clone(), traced: can.can_hold(), time });
+    let recorded = tasks.inferior_ref().history_ref().map(History::run);
+    let (time, replay) =
+        recorded.map_or((SystemTime::now(), None), |run| (run.started, Some(run.file.clone())));
+    let (start_ns, pid) = (tasks.now(), pids.first().copied());
+    out.event(Event::Start {
+        method,
+        pid,
+        pids,
+        cgroup: cgroup.clone(),
+        replay,
+        traced: can.can_hold(),
+        time,
+    });
     let reporter = Reporter::new(out, search, can, options.clone(), (start_ns, time));
     Session { engine: Engine::new(opened, reporter, options, start_ns), has_summed_up: false }
 }
@@ -73,6 +95,40 @@ fn open_kernel(choice: &Choice, needs_names: bool, options: &Options, images: Im
     Ok(Opened { method, can, sources, tasks, spaces, command: None, cgroup: None, remarks: Vec::new() })
 }
 
+/// The options that bear on the choice of a method, for processes that tripline starts itself.
+fn preferences(options: &Options) -> Preferences {
+    Preferences {
+        method: options.method,
+        watches_kernel: false,
+        attached: None,
+        trace: options.trace,
+        wide: options.wide,
+        follows_forks: options.follow_forks,
+        counts_only: options.count_only,
+        max_rate: options.max_rate,
+    }
+}
+
+fn open_replay(source: Rc<ReplaySource>, options: &Options, images: Images) -> Result<Opened> {
+    check_descriptors()?;
+    signals::catch(Signal::SIGCHLD);
+    let (can, sources) = for_replay(preferences(options))?;
+    let replay = Replay::start(source, images)?;
+    let command = replay.run().command;
+    let mut tasks = Tasks::new(Box::new(replay), false);
+    let spaces = vec![tasks.adopt(command, &[command.leader()], true)?];
+    Ok(Opened {
+        method: Method::Ptrace,
+        can,
+        sources,
+        tasks,
+        spaces,
+        command: Some(command),
+        cgroup: None,
+        remarks: Vec::new(),
+    })
+}
+
 /// Chooses a method, and launches or attaches. If that fails halfway, the target is let go unharmed, and a
 /// launched command is killed.
 fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
@@ -81,17 +137,19 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
         Target::Processes { pids, children } => Some(Selection::of_ids(pids, *children)?),
         Target::Cgroup(path) => Some(Selection::of_cgroup(path)?),
         Target::Launch(_) | Target::Kernel(_) => None,
+        Target::Replay(path) => {
+            let source = options
+                .symbols
+                .activity
+                .during("checking the recording".into(), || ReplaySource::open(path))?;
+            return open_replay(source.into(), options, images);
+        }
     };
     let cgroup = selection.as_ref().and_then(Selection::cgroup_path);
     let choice = Choice::new(Preferences {
-        method: options.method,
         watches_kernel: matches!(target, Target::Kernel(_)),
         attached: selection.as_ref().map(Selection::least_free),
-        trace: options.trace,
-        wide: options.wide,
-        follows_forks: options.follow_forks,
-        counts_only: options.count_only,
-        max_rate: options.max_rate,
+        ..preferences(options)
     })?;
     check_descriptors()?;
     signals::catch(Signal::SIGCHLD);

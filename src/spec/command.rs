@@ -28,7 +28,7 @@ const fn usage(
 
 /// Every command, in the order in which `help` lists them.
 #[rustfmt::skip]
-pub const COMMANDS: [Usage; 36] = [
+pub const COMMANDS: [Usage; 38] = [
     usage("watch", "[OPTION]... SPEC [{ ... }]", "stop at each hit; with a block, run it with the thread held and go on",
           "watch limit if new > 100 { print names }"),
     usage("break", "FUNCTION [returns] [{ ... }]", "like watch, for a function's call or return, with its arguments in view",
@@ -43,7 +43,9 @@ pub const COMMANDS: [Usage; 36] = [
     usage("continue", "[TIME]", "run until a watch stops the target, the target ends, or TIME has passed", "continue 200ms"),
     usage("run", "[TIME]", "the same as continue", "watch limit; run"),
     usage("finish", "", "run until the chosen frame returns", "up; finish"),
-    usage("restart", "", "launch the command again, with the watches kept", "restart; run"),
+    usage("last", "EXPR", "in a replay, go back to the latest write to EXPR, and report it as a hit", "run; last cache.head; backtrace"),
+    usage("back", "", "in a replay, go back to the previous stop", "watch limit; run; run; back"),
+    usage("restart", "", "launch the command or begin the replay again, with the watches kept", "restart; run"),
     usage("silent", "", "as the first command of a block, keep the hit from being reported", "watch refs { silent; set $n = $n + 1 }"),
     usage("stop", "", "in a block, leave the target stopped when the block ends", "watch refs { if new < 0 { stop } }"),
     usage("print", "EXPR", "show a value; print/x shows it in hex", "print/x conn->flags"),
@@ -104,6 +106,8 @@ pub enum CommandKind {
     Continue(Option<Duration>),
     Finish,
     Restart,
+    Last(Box<Spec>),
+    Back,
     /// `frame`, `up` or `down`, with its number if one was given.
     Frame(FrameMove, Option<Expression>),
     Stop,
@@ -173,6 +177,7 @@ pub(super) fn unknown_command(name: &str) -> Error {
     const OF_GDB: [&str; 7] = ["step", "s", "next", "n", "stepi", "until", "call"];
     let hint = match name {
         _ if OF_GDB.contains(&name) => Some("`gdb` hands the stopped process to gdb, which has it".into()),
+        "reverse" | "rc" => Some("in a replay, `last EXPR` and `back` go back in time".into()),
         "x" => Some("`hexdump` shows memory".into()),
         "info" => Some("`list`, `threads` and `registers` show those".into()),
         "rwatch" | "awatch" => Some("write `watch NAME:r` for reads, or `watch NAME:rw`".into()),

@@ -199,7 +199,7 @@ impl<'a> ScriptParser<'a> {
             "delete" => expression().map(CommandKind::Delete),
             "disable" => expression().map(CommandKind::Disable),
             "enable" => expression().map(CommandKind::Enable),
-            "continue" | "run" | "c" | "finish" | "restart" if self.in_handler => {
+            "continue" | "run" | "c" | "finish" | "restart" | "last" | "back" if self.in_handler => {
                 let hint = "the target goes on by itself when the block ends, unless it says `stop`";
                 Err(Error::new(format!("`{name}` cannot be used inside a watch's block")).with_hint(hint))
             }
@@ -210,6 +210,8 @@ impl<'a> ScriptParser<'a> {
             "catch" if text == "crash" => self.handler(None).map(CommandKind::CatchCrash),
             "catch" => Err(Error::new("only a crash can be caught").at(arguments)),
             "finish" => bare(CommandKind::Finish),
+            "last" => Ok(CommandKind::Last(Spec::parse_in(self.source, arguments)?.into())),
+            "back" => bare(CommandKind::Back),
             "restart" => bare(CommandKind::Restart),
             "frame" | "f" => Ok(CommandKind::Frame(FrameMove::To, optional()?)),
             "up" => Ok(CommandKind::Frame(FrameMove::Up, optional()?)),

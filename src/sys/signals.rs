@@ -90,6 +90,23 @@ fn set_handler_with(signal: Signal, handler: SigHandler, flags: SaFlags) {
         unsafe { sigaction(signal, &SigAction::new(handler, flags | SaFlags::SA_RESTART, SigSet::empty())) };
 }
 
+/// The signals by which a user or a supervisor asks a program to end.
+pub const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
+
+/// Catches the [`ENDING`] signals. Under nohup a hangup stays ignored. A shell's `&` ignores SIGINT too, but
+/// `kill -INT` is meant.
+pub fn catch_ending() {
+    ENDING
+        .into_iter()
+        .filter(|&signal| signal != Signal::SIGHUP || !ignored_at_start(signal))
+        .for_each(catch);
+}
+
+/// How many [`ENDING`] signals have been caught in all.
+pub fn endings_caught() -> u64 {
+    ENDING.into_iter().map(times_caught).sum()
+}
+
 /// Whether tripline's parent had set `signal` to be ignored, as `nohup` does with SIGHUP.
 pub fn ignored_at_start(signal: Signal) -> bool {
     IGNORED_AT_START.load(SeqCst) >> signal as i32 & 1 == 1

@@ -18,6 +18,14 @@ use std::sync::OnceLock;
 const RAISED_LIMITS: [Resource; 2] = [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK];
 static ORIGINAL_LIMITS: OnceLock<[Option<(u64, u64)>; 2]> = OnceLock::new();
 
+/// Whether a command can be started without address space randomization. A container's seccomp filter may forbid that.
+pub fn can_turn_aslr_off() -> bool {
+    // The setting is the calling thread's, and only takes effect at an exec.
+    let toggle =
+        |own: Persona| personality::set(own | Persona::ADDR_NO_RANDOMIZE).and_then(|_| personality::set(own));
+    personality::get().and_then(toggle).is_ok()
+}
+
 /// Raises the soft limits on descriptors and locked memory to the hard limits. A launched command gets the
 /// original limits back.
 pub fn raise_limits() {
@@ -197,7 +205,8 @@ pub fn fork_keeping(mut kept: Vec<i32>, job: impl FnOnce()) -> io::Result<i32> {
     // SAFETY: the owners of the other descriptors are never used or dropped in this process.
     unsafe {
         // `close_range` needs Linux 5.9.
-        let has_range = libc::syscall(libc::SYS_close_range, i64::from(last + 1), i64::from(i32::MAX), 0i64) == 0;
+        let has_range =
+            libc::syscall(libc::SYS_close_range, i64::from(last + 1), i64::from(i32::MAX), 0i64) == 0;
         for fd in (0..if has_range { last } else { last.max(1024) }).filter(|fd| !kept.contains(fd)) {
             libc::close(fd);
         }

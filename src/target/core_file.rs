@@ -7,13 +7,12 @@
 //! The core is written under a temporary name with mode 0600, and renamed once it is whole. So it never
 //! inherits the mode or the owner of an old file, and a failure leaves that file as it was.
 
-use super::Memory;
-use super::procfs::{self, Mapping};
-use super::tracer::registers;
+use super::procfs::Mapping;
+use super::{Inferior, Memory};
 use crate::arch;
 use crate::model::{AddrRange, Error, Pid, Result, Tid};
 use crate::sys::core_notes::{ProcessInfo, ThreadStatus};
-use crate::sys::ptrace::FLOAT_REGISTERS;
+use crate::sys::ptrace::{FLOAT_REGISTERS, GENERAL_REGISTERS};
 use nix::unistd::{AccessFlags, access};
 use object::elf::{self, FileHeader64, NoteHeader64, NoteType, ProgramFlags, ProgramHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
@@ -40,18 +39,36 @@ struct Region {
 
 /// Writes the core. A debugger takes the first of `tids` as the current thread, and `signal` as what stopped
 /// it.
-pub fn write_core(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) -> Result<()> {
-    write(path, (pid, signal), tids, memory).map_err(|error| {
+pub fn write_core(
+    path: &Path,
+    (pid, signal): (Pid, i32),
+    tids: &[Tid],
+    (target, memory): (&dyn Inferior, &Memory),
+) -> Result<()> {
+    write(path, (pid, signal), tids, (target, memory)).map_err(|error| {
         Error::new(format!("cannot write the core file {}: {error}", path.display()))
             .with_hint("choose a path on a writable disk with room for the process's memory")
             .or_limit(&error)
     })
 }
 
-fn write(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) -> io::Result<()> {
+fn write(
+    path: &Path,
+    (pid, signal): (Pid, i32),
+    tids: &[Tid],
+    (target, memory): (&dyn Inferior, &Memory),
+) -> io::Result<()> {
     let &tid = tids.first().ok_or(io::ErrorKind::NotFound)?;
-    let regions = regions(tid)?;
-    let notes = notes(pid, signal, tids, &regions)?;
+    let mut regions = regions(target.in_proc(tid).ok_or(io::ErrorKind::NotFound)?)?;
+    // A replay may map copies of the files, whose names in `/proc` would mean nothing to a debugger.
+    let named = target.mappings(tid).unwrap_or_default();
+    for Region { mapping, .. } in regions.iter_mut().filter(|region| region.mapping.has_file()) {
+        if let Some(known) = named.get(named.partition_point(|known| known.range.end() <= mapping.range.addr))
+        {
+            mapping.path = known.path.clone();
+        }
+    }
+    let notes = notes(target, (pid, signal), tids, &regions).ok_or(io::ErrorKind::NotFound)?;
     let count = u16::try_from(regions.len() + 1).map_err(|_| io::Error::other("it has too many mappings"))?;
     let notes_at = (HEADER_SIZE + PROGRAM_HEADER_SIZE * usize::from(count)) as u64;
     let mut segments = vec![segment(notes_at, notes.len() as u64, None)];
@@ -71,7 +88,7 @@ fn write(path: &Path, (pid, signal): (Pid, i32), tids: &[Tid], memory: &Memory) 
 }
 
 /// Makes the file that will be renamed to `path`, if what is at `path` now may be replaced.
-fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
+pub fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     match path.symlink_metadata() {
         // The path may be in a folder that others can write.
         Ok(old) if old.is_symlink() => return Err(io::Error::other("it is a symbolic link")),
@@ -182,25 +199,31 @@ fn regions(tid: Tid) -> io::Result<Vec<Region>> {
     Ok(regions)
 }
 
-fn notes(pid: Pid, signal: i32, tids: &[Tid], regions: &[Region]) -> io::Result<Vec<u8>> {
+fn notes(
+    target: &dyn Inferior,
+    (pid, signal): (Pid, i32),
+    tids: &[Tid],
+    regions: &[Region],
+) -> Option<Vec<u8>> {
     let mut notes = Vec::new();
     let mut add = |kind, body: &[u8]| notes.extend(note(kind, body));
-    let command_line = fs::read(format!("/proc/{}/cmdline", tids[0]))?;
-    add(elf::NT_PRPSINFO, bytes_of(&ProcessInfo::new(pid.0, &procfs::comm(pid.leader()), &command_line)));
+    let (program, name) = (target.program(tids[0])?, target.comm(pid.leader()).unwrap_or_default());
+    add(elf::NT_PRPSINFO, bytes_of(&ProcessInfo::new(pid.0, &name.text(), &program.command_line)));
     for &tid in tids {
-        let Some(general) = registers::general_words(tid) else { continue };
+        let words = |set| target.threads_ref().register_set(tid, set);
+        let Some(general) = words(GENERAL_REGISTERS).and_then(|words| arch::GeneralSet::try_from(words).ok())
+        else {
+            continue;
+        };
         let signal = if tid == tids[0] { signal } else { 0 };
         add(elf::NT_PRSTATUS, bytes_of(&ThreadStatus::new(tid.0, signal, general)));
-        if let Some(words) = registers::set_words::<{ arch::FLOAT_WORDS }>(tid, FLOAT_REGISTERS) {
-            add(elf::NT_PRFPREG, bytes_of_slice(&words));
-        }
-        for &set in arch::FURTHER_REGISTER_SETS {
-            registers::set_bytes(tid, set).inspect(|bytes| add(NoteType(set), bytes));
+        for &set in [FLOAT_REGISTERS].iter().chain(arch::FURTHER_REGISTER_SETS) {
+            words(set).inspect(|words| add(NoteType(set), bytes_of_slice(words)));
         }
     }
-    add(elf::NT_AUXV, &fs::read(format!("/proc/{}/auxv", tids[0]))?);
+    add(elf::NT_AUXV, bytes_of_slice(&program.auxiliary));
     add(elf::NT_FILE, &file_table(regions));
-    Ok(notes)
+    Some(notes)
 }
 
 fn note(kind: NoteType, body: &[u8]) -> Vec<u8> {

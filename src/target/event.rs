@@ -4,7 +4,7 @@
 //! them their meaning. Only [`TargetEvent::Stopped`] and [`TargetEvent::LetGo`] need an answer.
 
 use super::Mapping;
-use crate::model::{Comm, Pid, Tid};
+use crate::model::{Comm, Error, Pid, Remark, Tid};
 use crate::sys::ptrace::SignalInfo;
 
 #[derive(Clone, Debug)]
@@ -39,6 +39,10 @@ pub enum TargetEvent {
     Mapped { pid: Pid, mapping: Mapping },
     /// perf's ring overflowed, so some of the events that need no stop are missing.
     RecordsLost,
+    /// The target has a warning or a gap of its own to report.
+    Remark(Remark),
+    /// A replay has come to its end, or has failed with this error. Its processes have been reported as ended.
+    Over(Option<Error>),
     /// The CPU has gone offline, and has lost its breakpoints.
     CpuOffline(u32),
     /// The CPU has come online, without breakpoints.

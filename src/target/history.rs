@@ -3,21 +3,24 @@
 //! After a move in time every thread is held, and the processes are other ones, though they may have the same IDs.
 //! The caller must forget all that it knew of the target beforehand, and take in the threads anew.
 
-use crate::model::{Result, Tid};
+use crate::model::{Pid, Result, Tid};
 use crate::sys::debug_registers::DebugRegister;
+use std::any::Any;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::SystemTime;
 
 /// A moment of a replay that can be returned to.
-#[derive(Clone, Copy)]
-pub struct Bookmark(pub usize);
+/// Only the target that has made it knows what is inside.
+#[derive(Clone)]
+pub struct Bookmark(pub Rc<dyn Any>);
 
 /// What a replay knows of the run that it repeats.
 pub struct RecordedRunInfo {
     pub file: PathBuf,
     pub started: SystemTime,
-    /// The CPU that every thread ran on.
-    pub cpu: u32,
+    /// The process of the recorded command.
+    pub command: Pid,
     /// The command's status as a shell shows it, unless the recording was cut short.
     pub status: Option<i32>,
 }
@@ -28,6 +31,9 @@ pub trait History {
     /// The recorded time of the latest event, in nanoseconds since the run began.
     fn elapsed_ns(&self) -> u64;
 
+    /// The thread that has stopped by itself most recently.
+    fn latest_thread(&self) -> Option<Tid>;
+
     /// Begins to keep checkpoints, which make going back quick.
     fn keep_checkpoints(&mut self);
 
@@ -36,12 +42,17 @@ pub trait History {
 
     /// The moments that the replay has passed at which a process was about to end, each with its thread: the first
     /// crash, the command's end, and the latest end of any other.
-    fn ends(&mut self) -> Vec<(Bookmark, Tid)>;
+    fn ends(&self) -> Vec<(Bookmark, Tid)>;
 
     /// Goes to a marked moment. The move is given up, with an error, once `goes_on` returns false.
-    fn go_to(&mut self, bookmark: Bookmark, goes_on: &dyn Fn() -> bool) -> Result<()>;
+    fn go_to(&mut self, bookmark: &Bookmark, goes_on: &dyn Fn() -> bool) -> Result<()>;
 
     /// Goes to just before the latest write to the bytes under `slots`, as `tid` sees them, so that no other write to
     /// them comes first. `now` is the present moment, where the replay stays if it returns false for no such write.
-    fn go_before_last_write(&mut self, now: (Bookmark, Tid), slots: &[DebugRegister], goes_on: &dyn Fn() -> bool) -> Result<bool>;
+    fn go_before_last_write(
+        &mut self,
+        now: (&Bookmark, Tid),
+        slots: &[DebugRegister],
+        goes_on: &dyn Fn() -> bool,
+    ) -> Result<bool>;
 }

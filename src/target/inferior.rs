@@ -4,10 +4,20 @@
 //! belongs to which process and address space, so a fake can force any order of events on the real
 //! bookkeeping. The methods with defaults are those that only live processes, or only the kernel, need.
 
-use super::{AddressSpace, Kernel, Mapping, Memory, TargetEvent, ThreadControl};
+use super::{AddressSpace, History, Kernel, Mapping, Memory, TargetEvent, ThreadControl};
 use crate::model::{Comm, Pid, Result, Tid, Trap};
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 use std::rc::Rc;
+
+/// What the kernel has told a process of the program that it runs.
+pub struct ProgramInfo {
+    pub path: PathBuf,
+    /// The words of the auxiliary vector.
+    pub auxiliary: Vec<u64>,
+    /// The arguments, each ended by a NUL.
+    pub command_line: Vec<u8>,
+}
 
 /// Processes, or the kernel, as the operating system shows them.
 pub trait Inferior {
@@ -80,6 +90,27 @@ pub trait Inferior {
     /// Whether `trap` was caused by tripline's own read of watched kernel memory.
     fn is_own_read(&self, _trap: &Trap) -> bool {
         false
+    }
+
+    /// The program that a thread runs, or `None` if the thread has gone.
+    fn program(&self, _tid: Tid) -> Option<ProgramInfo> {
+        None
+    }
+
+    /// The ID under which `/proc` shows the thread's memory. In a replay, the thread's own ID is a recorded one,
+    /// which may by now be a stranger's.
+    fn in_proc(&self, tid: Tid) -> Option<Tid> {
+        Some(tid)
+    }
+
+    /// The means to move in time, which only a replay has.
+    fn history(&mut self) -> Option<&mut dyn History> {
+        None
+    }
+
+    /// The same as [`history`](Self::history), for a caller that only reads.
+    fn history_ref(&self) -> Option<&dyn History> {
+        None
     }
 
     fn threads(&mut self) -> &mut dyn ThreadControl;

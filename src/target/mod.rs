@@ -12,6 +12,7 @@
 //! | `syscalls` | What each syscall does, and the events at which a thread enters and leaves one |
 //! | `processes` | The [`Inferior`] for live processes |
 //! | `kernel` | The kernel's symbols and structures, and the [`Inferior`] for the running kernel |
+//! | `history` | The further interface of a target that can go back in time |
 //! | `tracer` | The [`ThreadControl`] that uses ptrace |
 //! | [`procfs`] | Readers for the files of `/proc` and `/sys` |
 //!
@@ -19,6 +20,7 @@
 
 mod core_file;
 mod event;
+mod history;
 mod inferior;
 mod kernel;
 mod memory;
@@ -31,18 +33,24 @@ mod tasks;
 mod thread_control;
 mod tracer;
 
-pub use core_file::write_core;
+pub use core_file::{temporary_beside, write_core};
 pub use event::{ProcessExit, StopReason, TargetEvent};
-pub use inferior::Inferior;
+pub use history::{Bookmark, History, RecordedRunInfo};
+pub use inferior::{Inferior, ProgramInfo};
 pub use kernel::{Cursor, Kernel, KernelFiles, Machine, Structures, TaskIdentity};
 pub use memory::Memory;
 pub use processes::{Attached, ProcessOptions, Processes, Selection, process_of};
-pub use procfs::{Asleep, FileId, Mapping, ThreadActivity, ThreadNamer};
+pub use procfs::{Asleep, FileId, Mapping, ThreadActivity};
 pub use sideband::sideband_ring_size;
 pub use space::{
     AddressSpace, Disassembly, Function, Images, LibraryChange, Loaded, MappingSet, Mappings, Program, search,
 };
-pub use syscalls::{Footprint, Remap, Syscall, SyscallEffect, SyscallEvent, SyscallReason, blocking};
+pub use syscalls::{
+    Footprint, Remap, Syscall, SyscallEffect, SyscallEvent, SyscallReason, SyscallRequests, blocking,
+};
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
 pub use thread_control::{RunPhase, ThreadControl};
-pub use tracer::{Guardian, Launch, Remote, Restarts, Tape, Tracer, exec_again, lacks_privileges, launch_gated, trace_refusal};
+pub use tracer::{
+    Guardian, Launch, Remote, Restarts, Tape, Tracer, exec_again, lacks_privileges, launch_gated,
+    trace_refusal,
+};

@@ -11,7 +11,9 @@
 use super::{
     Footprint, Launch, Mapping, Memory, Remote, Syscall, SyscallEvent, SyscallReason, ThreadActivity,
 };
-use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
+use crate::model::{Addr, AddrRange, Comm, Pid, Registers, Result, Tid, Trap, VectorRegisters};
+use crate::sys::debug_registers::DebugRegister;
+use crate::sys::ptrace::{RegisterSet, SignalInfo};
 use std::io;
 
 /// Whether a traced thread can be running the program's code, as far as the stops seen so far tell.
@@ -108,6 +110,24 @@ pub trait ThreadControl {
         false
     }
 
+    // Debug registers, where perf events do not set them.
+
+    /// Replaces all the debug registers of a held thread.
+    fn set_debug_registers(&mut self, _tid: Tid, _registers: &[DebugRegister]) -> nix::Result<()> {
+        Err(nix::Error::EOPNOTSUPP)
+    }
+
+    /// A bit for each of the thread's `registers` that has fired since the last call. `info` is that of its SIGTRAP.
+    fn take_fired(&mut self, _tid: Tid, _registers: &[DebugRegister], _info: SignalInfo) -> u32 {
+        0
+    }
+
+    /// The bytes under the thread's debug registers that the kernel has written since the last call. Only a replay
+    /// knows them.
+    fn take_kernel_writes(&mut self, _tid: Tid) -> Vec<AddrRange> {
+        Vec::new()
+    }
+
     // Syscalls.
 
     /// Adds or withdraws one reason for stopping at the entry and the exit of each syscall. A thread makes
@@ -175,6 +195,28 @@ pub trait ThreadControl {
     /// Whether a thread at its exit stop has called `exit`, which leaves the other threads alive.
     fn exits_alone(&self, _tid: Tid) -> bool {
         false
+    }
+
+    /// Whether a thread that has stopped for `signal` has no handler for it, and does not ignore it.
+    fn dies_of(&self, _tid: Tid, _signal: i32) -> bool {
+        false
+    }
+
+    /// The thread's name and its CPU at this moment. The thread need not be traced.
+    fn name_and_cpu(&self, _tid: Tid) -> Option<(Comm, u32)> {
+        None
+    }
+
+    /// Gives a trap that was taken from a held thread the [name and the CPU](Self::name_and_cpu) of that thread.
+    fn name_trap(&self, trap: &mut Trap) {
+        if let Some((comm, cpu)) = self.name_and_cpu(trap.tid) {
+            (trap.comm, trap.cpu) = (Some(comm), cpu);
+        }
+    }
+
+    /// One of a held thread's register sets, in the form that ptrace gives and a core file has.
+    fn register_set(&self, _tid: Tid, _set: RegisterSet) -> Option<Vec<u64>> {
+        None
     }
 
     /// The general registers of a held thread.

@@ -9,8 +9,8 @@ use super::questions::question::{Answers, Question, Setback, Stepping, WantedWat
 use super::questions::runner::Runner;
 use super::request::WhyRequest;
 use super::words::links::{Narrator, name_of};
-use super::words::setback::verdict_of_setback;
-use crate::model::{Addr, Error, Record, Result, Stack};
+use super::words::setback::{rerun_command, verdict_of_setback};
+use crate::model::{Addr, Error, ErrorKind, Record, Result, Stack};
 use crate::why::proofs::{
     Chain, LastWrite, Link, PastWrite, StepStart, Suspicion, Symptom, SymptomKind, WatchedBytes, freed_by,
     is_handed_out_since, proof, proven, site, tcache_key,
@@ -31,10 +31,20 @@ struct Investigation<'a, 'b> {
 
 /// Runs the whole investigation. Returns the records to show, of which the last is the verdict.
 pub fn investigate(request: &WhyRequest, runner: &mut Runner) -> Result<Vec<Record>> {
+    follow_failure(request, runner).map_err(|error| match rerun_command(request, &runner.summary()) {
+        Some(command) if error.kind() == ErrorKind::ReplayDiffers => {
+            let hint = format!("{}\nor do without a recording: {command}", error.hint().unwrap_or_default());
+            error.with_hint(hint)
+        }
+        _ => error,
+    })
+}
+
+fn follow_failure(request: &WhyRequest, runner: &mut Runner) -> Result<Vec<Record>> {
     let symptom = match runner.first() {
         Ok(symptom) => symptom,
         Err(Setback::Failed(error)) => return Err(error),
-        Err(setback) => return Ok(vec![verdict_of_setback(request, &setback, runner.summary().runs)]),
+        Err(setback) => return Ok(vec![verdict_of_setback(request, &setback, &runner.summary())]),
     };
     // After `--at` the program may run for long, so the user gets the value before the wait.
     let mut records = Vec::new();

@@ -3,14 +3,28 @@
 use crate::session::SymbolOptions;
 use crate::spec::{Expression, Spec};
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
+/// What the questions are put to.
+pub enum RunSource {
+    /// Replays of a run that is recorded first. The recording is kept in the file `save`, if there is one.
+    Record { save: Option<PathBuf> },
+    /// Replays of the recording in this file.
+    Replay(PathBuf),
+    /// A real run for each question.
+    Rerun,
+}
+
 pub struct WhyRequest {
+    pub source: RunSource,
+    /// Empty if the source is a recording.
     pub command: Vec<OsString>,
     /// The value to explain. Without one, the crash is explained.
     pub expr: Option<Expression>,
     /// The place in the code where `expr` is evaluated. Without one, it is evaluated at the crash or the exit.
     pub at: Option<Spec>,
+    /// The most real runs.
     pub max_runs: u32,
     /// A run that takes longer is ended. Without a timeout, every run goes on to its own end.
     pub timeout: Option<Duration>,

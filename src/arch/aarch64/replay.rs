@@ -30,9 +30,9 @@ pub const CLOCK_SYMBOLS: &[&str] = &["__kernel_clock_gettime", "__kernel_gettime
 pub const CLOCK_SYSCALLS: &[i64] = &[libc::SYS_clock_gettime, libc::SYS_gettimeofday];
 /// The names of the words of a [`GeneralSet`].
 pub const WORD_NAMES: &[&str] = &[
-    "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15", "x16",
-    "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30", "sp", "pc",
-    "pstate",
+    "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13", "x14", "x15",
+    "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26", "x27", "x28", "x29", "x30",
+    "sp", "pc", "pstate",
 ];
 
 /// The registers without the bits that depend on how the thread was stopped or stepped.
@@ -110,7 +110,8 @@ pub fn suspect_offsets(code: &[u8], _with_cpuid: bool) -> Vec<usize> {
 }
 
 pub fn passage(code: &[u8], pc: Addr) -> Passage {
-    let is_store_exclusive = |word: u32| word & 0x3fc0_0000 == 0x0800_0000 && (word >> 31 == 1 || word >> 21 & 1 == 0);
+    let is_store_exclusive =
+        |word: u32| word & 0x3fc0_0000 == 0x0800_0000 && (word >> 31 == 1 || word >> 21 & 1 == 0);
     let words = || code.chunks(4).map_while(first_word);
     if words().next().is_some_and(|word| word & 0xffe0_001f == 0xd400_0001) {
         return Passage::Syscall;
@@ -169,7 +170,8 @@ impl StubCode {
     /// Appends `movz` and `movk` instructions that load `value`.
     fn load(&mut self, register: u32, value: u64) {
         for part in 0..4 {
-            let (opcode, bits) = (if part == 0 { 0xd280_0000 } else { 0xf280_0000 }, (value >> (16 * part)) as u16);
+            let (opcode, bits) =
+                (if part == 0 { 0xd280_0000 } else { 0xf280_0000 }, (value >> (16 * part)) as u16);
             if part == 0 || bits != 0 {
                 self.push(opcode | part << 21 | u32::from(bits) << 5 | register);
             }

@@ -5,9 +5,7 @@
 
 use super::operands::DWARF_NUMBERS;
 use super::registers::{ORIG_RAX, SYSCALL_ARGUMENTS, SYSCALL_NUMBER};
-use crate::arch::{
-    GeneralSet, Passage, Probe, ProcessorTable, SearchStub, kernel_flags_word, kernel_word,
-};
+use crate::arch::{GeneralSet, Passage, Probe, ProcessorTable, SearchStub, kernel_flags_word, kernel_word};
 use crate::model::Addr;
 use iced_x86::{Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Mnemonic};
 use std::arch::x86_64::__cpuid_count;
@@ -32,8 +30,33 @@ pub const CLOCK_SYMBOLS: &[&str] = &["__vdso_clock_gettime", "__vdso_gettimeofda
 pub const CLOCK_SYSCALLS: &[i64] = &[libc::SYS_clock_gettime, libc::SYS_gettimeofday, libc::SYS_time];
 /// The names of the words of a [`GeneralSet`].
 pub const WORD_NAMES: &[&str] = &[
-    "r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "rax", "rcx", "rdx", "rsi", "rdi",
-    "the syscall number", "rip", "cs", "eflags", "rsp", "ss", "fs_base", "gs_base", "ds", "es", "fs", "gs",
+    "r15",
+    "r14",
+    "r13",
+    "r12",
+    "rbp",
+    "rbx",
+    "r11",
+    "r10",
+    "r9",
+    "r8",
+    "rax",
+    "rcx",
+    "rdx",
+    "rsi",
+    "rdi",
+    "the syscall number",
+    "rip",
+    "cs",
+    "eflags",
+    "rsp",
+    "ss",
+    "fs_base",
+    "gs_base",
+    "ds",
+    "es",
+    "fs",
+    "gs",
 ];
 
 const TRAP_FLAG: u64 = 1 << 8;
@@ -109,7 +132,11 @@ pub fn emulate_counter(code: &[u8], words: &mut GeneralSet, read: impl FnOnce() 
         _ => return false,
     };
     let (counter, processor_id) = read();
-    complete(words, &instruction, &[(0, counter as u32), (1, (counter >> 32) as u32), (2, processor_id)][..count]);
+    complete(
+        words,
+        &instruction,
+        &[(0, counter as u32), (1, (counter >> 32) as u32), (2, processor_id)][..count],
+    );
     true
 }
 
@@ -120,7 +147,8 @@ pub fn processor_table() -> ProcessorTable {
         [(4, 8), (7, 3), (0xb, 4), (0xd, 20), (0x14, 2), (0x1f, 6), (0x8000_001d, 8)];
     let mut table = Vec::new();
     for first in [0, 0x4000_0000, 0x8000_0000] {
-        let last = __cpuid_count(first, 0).eax.clamp(first, first + if first == 0x4000_0000 { 1 } else { 0x28 });
+        let last =
+            __cpuid_count(first, 0).eax.clamp(first, first + if first == 0x4000_0000 { 1 } else { 0x28 });
         for leaf in first..=last {
             let count = WITH_SUBLEAVES.iter().find(|(known, _)| *known == leaf).map(|&(_, count)| count);
             for subleaf in 0..count.unwrap_or(1) {
@@ -180,7 +208,9 @@ pub fn passage(code: &[u8], pc: Addr) -> Passage {
     match instruction.mnemonic() {
         Mnemonic::Syscall | Mnemonic::Sysenter | Mnemonic::Int => Passage::Syscall,
         Mnemonic::Pushf | Mnemonic::Pushfq | Mnemonic::Popf | Mnemonic::Popfq => Passage::NoStep,
-        _ if repeats && instruction.is_string_instruction() => Passage::Repeats(Addr::new(instruction.next_ip())),
+        _ if repeats && instruction.is_string_instruction() => {
+            Passage::Repeats(Addr::new(instruction.next_ip()))
+        }
         _ => Passage::Step,
     }
 }
@@ -221,7 +251,9 @@ pub fn stub_addresses(pc: Addr) -> impl Iterator<Item = Addr> {
     const FAULTING: [u8; 16] =
         [0x06, 0x07, 0xf4, 0x0e, 0xea, 0x16, 0x17, 0x1e, 0x1f, 0x27, 0x2f, 0xce, 0xcc, 0x37, 0x3f, 0x60];
     let displacement = |top| i32::from_le_bytes([0xcc, 0xcc, 0xcc, top]);
-    FAULTING.into_iter().map(move |top| pc.wrapping_add(JUMP_LEN as u64).wrapping_add_signed(displacement(top).into()))
+    FAULTING
+        .into_iter()
+        .map(move |top| pc.wrapping_add(JUMP_LEN as u64).wrapping_add_signed(displacement(top).into()))
 }
 
 /// Machine code that will lie at `start`.
@@ -250,9 +282,13 @@ impl StubCode {
             // mov rax, [saved]
             Probe::Register(0) => self.relative(&[0x48, 0x8b, 0x05], saved),
             Probe::Register(2) => self.relative(&[0x48, 0x8b, 0x05], saved + 8),
-            Probe::Register(number) => register = DWARF_NUMBERS.iter().position(|&each| each == number)? as u8,
+            Probe::Register(number) => {
+                register = DWARF_NUMBERS.iter().position(|&each| each == number)? as u8
+            }
             // movq rax, xmmN
-            Probe::Vector(n) => self.bytes.extend([0x66, 0x48 | (n >> 3 & 1) << 2, 0x0f, 0x7e, 0xc0 | (n & 7) << 3]),
+            Probe::Vector(n) => {
+                self.bytes.extend([0x66, 0x48 | (n >> 3 & 1) << 2, 0x0f, 0x7e, 0xc0 | (n & 7) << 3])
+            }
             // movabs rax, [addr]
             Probe::Word(addr) => self.bytes.extend([0x48, 0xa1].into_iter().chain(addr.get().to_le_bytes())),
         }

@@ -4,6 +4,7 @@
 
 pub mod doctor;
 pub mod lookup;
+pub mod record;
 pub mod report;
 pub mod watch;
 pub mod why;

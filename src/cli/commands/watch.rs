@@ -67,13 +67,14 @@ impl RunArgs {
         let pids: Vec<i32> = self.pid.iter().flat_map(|pids| &pids.0).copied().collect();
         match (pids.first(), self.kernel, self.command.is_empty()) {
             _ if let Some(path) = &self.cgroup => Ok(Target::Cgroup(path.clone())),
+            _ if let Some(path) = &self.replay => Ok(Target::Replay(path.clone())),
             (None, true, _) => Ok(Target::Kernel(self.command.clone())),
             (None, false, false) => Ok(Target::Launch(self.command.clone())),
             (Some(_), false, true) => Ok(Target::Processes { pids, children: self.children }),
             (None, false, true) => {
                 let hint = match words.iter().find(|word| find_program(word).is_some()) {
                     Some(program) => format!("if {program} is the command, put `--` before it"),
-                    None => "add `-- COMMAND`, `-p PID`, or `-k` for the kernel".into(),
+                    None => "add `-- COMMAND`, `-p PID`, `--replay FILE`, or `-k` for the kernel".into(),
                 };
                 Err(Error::new("there is no program to watch").with_hint(hint))
             }
@@ -90,6 +91,10 @@ impl RunArgs {
         if self.core_file.is_some() && flag_for(&Action::Core(None)).is_none() {
             let error = Error::new("--core-file goes with `--on-hit core` or `--on-crash core`");
             return Err(error.with_hint("leave one of them out"));
+        }
+        if let Some(((flag, _), _)) = flag_for(&Action::Stop).zip(self.replay.as_ref()) {
+            let error = Error::new(format!("a replay has no process that `{flag} stop` could leave behind"));
+            return Err(error.with_hint(format!("use `{flag} gdb` or `{flag} core`")));
         }
         if let Some((flag, _)) = flag_for(&Action::Gdb)
             && find_program("gdb").is_none()

@@ -8,7 +8,10 @@ use crate::cli::output::printer::{Destination, Printer};
 use crate::model::{Access, Error, Result};
 use crate::session::SymbolOptions;
 use crate::spec::{Expression, Spec};
-use crate::why::{WhyRequest, run_why};
+use crate::why::{RunSource, WhyRequest, run_why};
+
+/// The default of `--runs` under `--rerun`.
+const RERUNS: u32 = 40;
 
 pub fn why(args: &WhyArgs) -> Result<i32> {
     let symbols = SymbolOptions { debug_dirs: args.debug_dir.clone(), ..SymbolOptions::default() };
@@ -22,7 +25,8 @@ pub fn why(args: &WhyArgs) -> Result<i32> {
 }
 
 fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<WhyRequest> {
-    if args.command.is_empty() {
+    super::record::check_recording_path(args.save.as_deref())?;
+    if args.command.is_empty() && args.replay.is_none() {
         // A command without `--` before it has been parsed as EXPR.
         let meant = args.expr.as_deref().filter(|word| find_program(word).is_some()).unwrap_or("./server");
         let hint = format!("put `--` before it, as in `tripline why -- {meant}`");
@@ -41,7 +45,12 @@ fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<WhyRequest> {
         command: args.command.clone(),
         expr: args.expr.as_deref().map(Expression::parse).transpose()?,
         at: args.at.as_deref().map(location).transpose()?,
-        max_runs: args.runs,
+        source: match &args.replay {
+            Some(file) => RunSource::Replay(file.clone()),
+            None if args.rerun => RunSource::Rerun,
+            None => RunSource::Record { save: args.save.clone() },
+        },
+        max_runs: args.runs.unwrap_or(if args.rerun { RERUNS } else { 1 }),
         timeout: args.timeout,
         symbols,
     })

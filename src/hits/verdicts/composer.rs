@@ -40,10 +40,18 @@ impl Composer {
         Self { start_ns, last_comm: (Comm::default(), "".into()), depth, shortened: StackPool::default() }
     }
 
-    pub fn change(&self, instance: &Instance, old: Bytes, new: Bytes, now_ns: u64) -> Change {
+    /// The time to report for something that was noticed at `time_ns`. In a replay it is the recorded time.
+    fn since_start(&self, time_ns: u64, target: &TargetView) -> u64 {
+        target
+            .inferior_ref()
+            .history_ref()
+            .map_or(time_ns.saturating_sub(self.start_ns), |history| history.elapsed_ns())
+    }
+
+    pub fn change(&self, instance: &Instance, old: Bytes, new: Bytes, target: &TargetView) -> Change {
         Change {
             place: instance.placed.clone(),
-            time_ns: now_ns.saturating_sub(self.start_ns),
+            time_ns: self.since_start(target.now(), target),
             wall_time: None,
             addr: instance.range.unwrap_or_default().addr,
             part: None,
@@ -95,7 +103,7 @@ impl Composer {
         let hit = Hit {
             place: instance.placed.clone(),
             number: 0,
-            time_ns: trap.time_ns.saturating_sub(self.start_ns),
+            time_ns: self.since_start(trap.time_ns, target),
             wall_time: None,
             pid: trap.pid.0,
             tid: trap.tid.0,

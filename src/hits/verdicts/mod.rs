@@ -112,7 +112,7 @@ impl Verdicts {
             let could_be_hit =
                 self.judge.could_be_hit(&instance, (&old, &new), &self.ledger, views.watches.variables());
             let part = part_of(&instance, range, changed.unwrap_or(range));
-            let change = Change { part, ..self.composer.change(&instance, old, new, views.target.now()) };
+            let change = Change { part, ..self.composer.change(&instance, old, new, &views.target) };
             return self.report_change(instance.watch, change, could_be_hit, views);
         }
         let contents = slot_contents(&instance, (instance.space, u64::MAX), (&old, &new), views);
@@ -168,7 +168,7 @@ impl Verdicts {
             changes::changes_in(instance, runs, contents, views.watches.variables(), &mut self.ledger);
         let could_be_hit = !self.judge.filters.allows_functions() && instance.access().writes();
         let report = |Focus { part, written, first, old, new, .. }| {
-            let change = self.composer.change(instance, old, new, views.target.now());
+            let change = self.composer.change(instance, old, new, &views.target);
             let change = Change { part: Some(part), written, is_scanned, ..change };
             self.report_change(instance.watch, change, could_be_hit, views);
             first

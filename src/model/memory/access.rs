@@ -83,7 +83,9 @@ impl SizeSource {
 }
 
 /// A run of bytes in the running target.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct AddrRange {
     pub addr: Addr,
     pub len: u64,

@@ -7,7 +7,9 @@ use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
 
 /// An address in the running target, as opposed to a link-time address, an offset or a length.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Addr(u64);
 
 impl Addr {

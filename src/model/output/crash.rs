@@ -43,10 +43,13 @@ pub struct Verdict {
     /// A culprit was proven.
     pub found: bool,
     pub reason: String,
-    /// How many times the program was run.
+    /// How many times the program was really run.
     pub runs: u32,
+    /// How many times a recording of it was replayed.
+    pub replays: u32,
     /// What to try next.
     pub hint: Option<String>,
-    /// The `tripline watch` command that stops at the culprit.
+    /// The `tripline watch` command that stops at the culprit. Without a culprit, it is the `why --rerun` command for
+    /// a run that cannot be replayed.
     pub command: Option<String>,
 }

@@ -22,6 +22,8 @@ pub enum Event {
         pids: Vec<i32>,
         /// The cgroup whose processes are watched. While it has none, `pid` is `None` too.
         cgroup: Option<std::path::PathBuf>,
+        /// The recording, if the target is a replay.
+        replay: Option<std::path::PathBuf>,
         /// Whether the target is under ptrace.
         traced: bool,
         /// What the times of hits count from.

@@ -35,6 +35,8 @@ pub enum GapKind {
     Scan,
     /// The time after the rate guard or an error took the watch away.
     Disarmed,
+    /// A process, or a stretch of a run, that cannot be replayed.
+    Replay,
     /// A kind that a later version wrote to a log.
     Other(String),
 }
@@ -43,7 +45,7 @@ impl GapKind {
     /// The kind that a log calls `name`.
     pub(crate) fn named(name: &str) -> Self {
         use GapKind::*;
-        let known = [Thread, Process, Cpu, Call, Object, Moved, Scan, Disarmed];
+        let known = [Thread, Process, Cpu, Call, Object, Moved, Scan, Disarmed, Replay];
         known.into_iter().find(|kind| kind.name() == name).unwrap_or_else(|| Self::Other(name.into()))
     }
 
@@ -58,6 +60,7 @@ impl GapKind {
             Self::Moved => "moved",
             Self::Scan => "scan",
             Self::Disarmed => "disarmed",
+            Self::Replay => "replay",
             Self::Other(name) => name,
         }
     }

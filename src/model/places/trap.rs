@@ -171,6 +171,11 @@ impl Trap {
         self.loads.iter().filter(|&&(at, _)| at == addr).map(|&(_, value)| value.into()).max()
     }
 
+    /// Whether the trap stands for what a replayed syscall has written. Its `memory` is from after the write.
+    pub fn is_recorded_write(&self) -> bool {
+        self.in_kernel && self.held && self.registers.is_none() && self.kernel_stack.is_empty()
+    }
+
     /// The registers of the innermost user frame.
     pub fn user_context(&self) -> Option<&Registers> {
         if self.in_kernel { self.user_registers.as_ref() } else { self.registers.as_ref() }

@@ -132,7 +132,11 @@ pub enum Contents {
     Stack,
     /// Zeros that will be filled with the kernel's `[vdso]`.
     Vdso,
-    File { file: FileNumber, offset: u64, is_shared: bool },
+    File {
+        file: FileNumber,
+        offset: u64,
+        is_shared: bool,
+    },
 }
 
 /// A program that `exec` has loaded.
@@ -174,9 +178,15 @@ pub enum Event {
     /// The thread runs until it enters a syscall.
     Syscall(General),
     /// The thread runs until an instruction faults. Nothing was mapped at `missing`.
-    Fault { general: General, missing: Option<Addr> },
+    Fault {
+        general: General,
+        missing: Option<Addr>,
+    },
     /// The thread runs until it reads the cycle counter.
-    Counter { before: General, after: General },
+    Counter {
+        before: General,
+        after: General,
+    },
     /// The thread runs until it is preempted.
     Preempted(Box<Point>),
 
@@ -185,24 +195,59 @@ pub enum Event {
     /// The kernel replaces the thread's registers, as for a signal's handler.
     Registers(Box<ThreadState>),
     /// Memory holds these bytes. Unless the write `is_certain`, the kernel may not have touched them.
-    Write { addr: Addr, bytes: ByteBuf, is_certain: bool },
+    Write {
+        addr: Addr,
+        bytes: ByteBuf,
+        is_certain: bool,
+    },
     /// A mapping replaces whatever was at `range`.
-    Map { range: AddrRange, protection: i32, contents: Contents },
+    Map {
+        range: AddrRange,
+        protection: i32,
+        contents: Contents,
+    },
     Unmap(AddrRange),
-    Protect { range: AddrRange, protection: i32 },
+    Protect {
+        range: AddrRange,
+        protection: i32,
+    },
     /// `madvise`, with advice that changes what the process or its children will read.
-    Advise { range: AddrRange, advice: i32 },
+    Advise {
+        range: AddrRange,
+        advice: i32,
+    },
     /// `mremap`. With `keeps_old`, the old range stays mapped.
-    Move { from: AddrRange, to: AddrRange, keeps_old: bool },
+    Move {
+        from: AddrRange,
+        to: AddrRange,
+        keeps_old: bool,
+    },
     /// A file gets this length. A number that no block describes stands for new shared anonymous memory.
-    Resize { file: FileNumber, len: u64 },
-    FileWrite { file: FileNumber, offset: u64, bytes: ByteBuf },
+    Resize {
+        file: FileNumber,
+        len: u64,
+    },
+    FileWrite {
+        file: FileNumber,
+        offset: u64,
+        bytes: ByteBuf,
+    },
     /// All of a file's bytes become zeros.
     FileClear(FileNumber),
     /// The thread takes a signal. `code` and `addr` are those of its `siginfo_t`.
-    Signal { signal: i32, code: i32, addr: u64, disposition: Disposition },
+    Signal {
+        signal: i32,
+        code: i32,
+        addr: u64,
+        disposition: Disposition,
+    },
     /// The thread makes the thread `child` of the process `pid`.
-    Spawn { pid: i32, child: i32, shares_memory: bool, state: Box<ThreadState> },
+    Spawn {
+        pid: i32,
+        child: i32,
+        shares_memory: bool,
+        state: Box<ThreadState>,
+    },
     /// The thread gets an empty address space, which the following entries fill.
     Exec(Box<LoadedProgram>),
     /// The program is loaded, and the thread is at its first instruction.
@@ -213,7 +258,10 @@ pub enum Event {
     /// The thread ends, by this signal if there is one.
     ThreadEnd(Option<i32>),
     /// The process whose ID the entry has ends, with an exit code or by a signal.
-    ProcessEnd { code: i32, signal: Option<i32> },
+    ProcessEnd {
+        code: i32,
+        signal: Option<i32>,
+    },
     /// Nothing more is recorded of the thread's address space, for this reason.
     Gap(String),
     /// SIGKILL has struck the thread while it ran, so what it did since its previous entry is not recorded.

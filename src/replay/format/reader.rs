@@ -5,7 +5,9 @@
 //! ends inside a block, or without its last block, was cut short, and reads up to there. Any other flaw is an error.
 //! Whether the entries make sense together is left to the replay.
 
-use super::{End, Entry, FRAME_LEN, FileNumber, Header, MAX_BLOCK_LEN, MappedFile, SIGNATURE, VERSION, block};
+use super::{
+    End, Entry, FRAME_LEN, FileNumber, Header, MAX_BLOCK_LEN, MappedFile, SIGNATURE, VERSION, block,
+};
 use crate::model::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
@@ -53,14 +55,18 @@ impl Recording {
                 .or_limit(&error)
         };
         // Opening a FIFO would wait for a writer.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(unreadable)?;
+        let file =
+            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(unreadable)?;
         let metadata = file.metadata().map_err(unreadable)?;
         if !metadata.is_file() {
             let error = Error::new(format!("{} is not a regular file", path.display()));
-            return Err(error.with_hint("a replay reads its recording more than once, so save that to a file"));
+            return Err(
+                error.with_hint("a replay reads its recording more than once, so save that to a file")
+            );
         }
         let (header, files, stored) = Default::default();
-        let mut recording = Self { path: path.into(), header, files, stored, end: None, file, len: metadata.len() };
+        let mut recording =
+            Self { path: path.into(), header, files, stored, end: None, file, len: metadata.len() };
         recording.check_signature()?;
         recording.read_outline()?;
         Ok(recording)
@@ -73,13 +79,23 @@ impl Recording {
             Some(version) if version == VERSION.to_le_bytes() => return Ok(()),
             Some(&[a, b, c, d]) => {
                 let version = u32::from_le_bytes([a, b, c, d]);
-                (format!("{name} has format version {version}, and this tripline reads {VERSION}"), "use a newer tripline")
+                (
+                    format!("{name} has format version {version}, and this tripline reads {VERSION}"),
+                    "use a newer tripline",
+                )
             }
-            _ if SIGNATURE.starts_with(&start[..len.min(SIGNATURE.len())]) => return Err(self.ends_too_early()),
-            _ if [&b"\x1f\x8b"[..], b"PK", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"].iter().any(|magic| start.starts_with(magic)) => {
+            _ if SIGNATURE.starts_with(&start[..len.min(SIGNATURE.len())]) => {
+                return Err(self.ends_too_early());
+            }
+            _ if [&b"\x1f\x8b"[..], b"PK", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"]
+                .iter()
+                .any(|magic| start.starts_with(magic)) =>
+            {
                 (format!("{name} is a compressed file or an archive, and not a recording"), "unpack it first")
             }
-            _ if start.starts_with(b"{") => (format!("{name} is not a recording"), "`tripline report` reads a --json log"),
+            _ if start.starts_with(b"{") => {
+                (format!("{name} is not a recording"), "`tripline report` reads a --json log")
+            }
             _ => (format!("{name} is not a recording"), "`tripline record -- COMMAND` makes one"),
         };
         Err(Error::new(message).with_hint(hint))
@@ -88,9 +104,16 @@ impl Recording {
     fn read_outline(&mut self) -> Result<()> {
         let first = self.frame_at(FIRST_BLOCK)?.ok_or_else(|| self.ends_too_early())?;
         self.header = self.decode(first)?;
-        if (self.header.machine, self.header.page_size) != (crate::arch::ELF_MACHINE, crate::sys::page_size() as u64) {
-            let message = format!("{} was recorded on another architecture, or with another page size", self.path.display());
-            return Err(Error::new(message).with_kind(ErrorKind::Unsupported).with_hint("replay it on a machine of that kind"));
+        if (self.header.machine, self.header.page_size)
+            != (crate::arch::ELF_MACHINE, crate::sys::page_size() as u64)
+        {
+            let message = format!(
+                "{} was recorded on another architecture, or with another page size",
+                self.path.display()
+            );
+            return Err(Error::new(message)
+                .with_kind(ErrorKind::Unsupported)
+                .with_hint("replay it on a machine of that kind"));
         }
         let mut offset = first.end();
         while let Some(frame) = self.frame_at(offset)? {
@@ -116,7 +139,10 @@ impl Recording {
     }
 
     /// Gives each stored piece of a file to `take`, with the file's number and the piece's offset.
-    pub fn for_each_file_piece(&self, mut take: impl FnMut(FileNumber, u64, &[u8]) -> Result<()>) -> Result<()> {
+    pub fn for_each_file_piece(
+        &self,
+        mut take: impl FnMut(FileNumber, u64, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         let mut offset = FIRST_BLOCK;
         while let Some(frame) = self.next_of_kind(offset, block::FILE_PIECE)? {
             let (number, at, bytes): (_, _, ByteBuf) = self.decode(frame)?;
@@ -172,11 +198,16 @@ impl Recording {
     fn stored_bytes(&self, frame: Frame) -> Result<Vec<u8>> {
         let mut stored = vec![0; frame.stored_len as usize];
         let read = self.file.read_exact_at(&mut stored, frame.offset + FRAME_LEN as u64);
-        if read.is_ok() && crc32fast::hash(&stored) == frame.checksum { Ok(stored) } else { Err(self.flawed(frame)) }
+        if read.is_ok() && crc32fast::hash(&stored) == frame.checksum {
+            Ok(stored)
+        } else {
+            Err(self.flawed(frame))
+        }
     }
 
     fn plain_bytes(&self, frame: Frame) -> Result<Vec<u8>> {
-        lz4_flex::block::decompress(&self.stored_bytes(frame)?, frame.plain_len as usize).map_err(|_| self.flawed(frame))
+        lz4_flex::block::decompress(&self.stored_bytes(frame)?, frame.plain_len as usize)
+            .map_err(|_| self.flawed(frame))
     }
 
     fn decode<T: DeserializeOwned>(&self, frame: Frame) -> Result<T> {
@@ -206,7 +237,8 @@ impl Cursor {
         while self.upcoming.is_none() {
             let (bytes, read) = &mut self.block;
             if *read < bytes.len() {
-                let unreadable = |_| self.recording.damaged(format_args!("entry {} cannot be read", self.passed));
+                let unreadable =
+                    |_| self.recording.damaged(format_args!("entry {} cannot be read", self.passed));
                 let (entry, rest) = postcard::take_from_bytes(&bytes[*read..]).map_err(unreadable)?;
                 (self.upcoming, *read) = (Some(Rc::new(entry)), bytes.len() - rest.len());
             } else if let Some(frame) = self.recording.next_of_kind(self.next_block, block::ENTRIES)? {

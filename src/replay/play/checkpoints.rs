@@ -37,7 +37,14 @@ impl Checkpoint {
     pub fn take(machine: &mut Machine, serial: u64, time: Duration) -> Result<Self> {
         machine.clear_stub();
         let (world, shared) = (machine.world.fork()?, machine.shared.copy().map_err(no_memory_file)?);
-        let resident = |host| std::fs::read_to_string(format!("/proc/{host}/statm")).ok()?.split(' ').nth(1)?.parse::<u64>().ok();
+        let resident = |host| {
+            std::fs::read_to_string(format!("/proc/{host}/statm"))
+                .ok()?
+                .split(' ')
+                .nth(1)?
+                .parse::<u64>()
+                .ok()
+        };
         let pages: u64 = world.spaces.values().filter_map(|space| resident(space.host.tid)).sum();
         Ok(Self { bytes: pages * *PAGE + shared.bytes(), world, shared, serial, time })
     }

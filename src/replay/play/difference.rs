@@ -14,12 +14,17 @@ pub fn found(machine: &Machine, tid: Tid, how: &str) -> Error {
     if let (Some(thread), Some(space)) = (world.threads.get(&tid), world.space_of(tid)) {
         let pc = state::pc(&thread.general);
         place = format!(", in thread {tid}, `{}`, at {pc:#x}", thread.comm.text());
-        if let Some((mapping, name)) = space.maps.at(pc).and_then(|mapping| Some((mapping, mapping.path.file_name()?))) {
-            place += &format!(" ({}+{:#x})", name.display(), mapping.offset.wrapping_add(pc - mapping.range.addr));
+        if let Some((mapping, name)) =
+            space.maps.at(pc).and_then(|mapping| Some((mapping, mapping.path.file_name()?)))
+        {
+            place +=
+                &format!(" ({}+{:#x})", name.display(), mapping.offset.wrapping_add(pc - mapping.range.addr));
         }
     }
     let (cause, hint) = likely_cause(machine, tid);
-    let message = format!("the replay differs from its recording after {seconds:.6} s, at entry {entry}{place}: {how}{cause}");
+    let message = format!(
+        "the replay differs from its recording after {seconds:.6} s, at entry {entry}{place}: {how}{cause}"
+    );
     Error::new(message).with_kind(ErrorKind::ReplayDiffers).with_hint(hint)
 }
 
@@ -32,10 +37,16 @@ fn likely_cause(machine: &Machine, tid: Tid) -> (String, &'static str) {
     shared.dedup();
     if machine.is_on_other_processor {
         let name = replay::processor_name(&recording.header.processor);
-        let cause = format!("; it was recorded on CPU {} of a machine with {name}, for which `cpuid` gives other answers", recording.header.cpu);
+        let cause = format!(
+            "; it was recorded on CPU {} of a machine with {name}, for which `cpuid` gives other answers",
+            recording.header.cpu
+        );
         (cause, "replay it on a machine with that processor")
     } else if !shared.is_empty() {
-        let cause = format!("; the process shares memory through {}, which a process outside the recording may have written", shared.join(", "));
+        let cause = format!(
+            "; the process shares memory through {}, which a process outside the recording may have written",
+            shared.join(", ")
+        );
         (cause, "record a command that starts every process that writes that memory")
     } else {
         let hint = "the program may have read memory that a blocked syscall was filling, or run `rdrand` in generated code; record it again";
@@ -55,7 +66,12 @@ pub fn of_stop(what: &str, general: &GeneralSet, expected: &Event) -> String {
     let [own, recorded] = [*general, recorded.0].map(|words| replay::comparable(words, what == "a syscall"));
     match (0..own.len()).find(|&index| own[index] != recorded[index]) {
         Some(index) if state::pc(&own) == state::pc(&recorded) => {
-            format!("at {what}, {} is {:#x}, and was {:#x} when recorded", replay::WORD_NAMES[index], own[index], recorded[index])
+            format!(
+                "at {what}, {} is {:#x}, and was {:#x} when recorded",
+                replay::WORD_NAMES[index],
+                own[index],
+                recorded[index]
+            )
         }
         _ => format!("it has come to {what}, where the recording has {goal} at {:#x}", state::pc(&recorded)),
     }

@@ -20,20 +20,34 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 fn with_protection(mapping: Mapping, protection: i32) -> Mapping {
-    Mapping { writable: protection & libc::PROT_WRITE != 0, executable: protection & libc::PROT_EXEC != 0, ..mapping }
+    Mapping {
+        writable: protection & libc::PROT_WRITE != 0,
+        executable: protection & libc::PROT_EXEC != 0,
+        ..mapping
+    }
 }
 
 impl Machine {
     /// Applies one entry of `tid`'s.
     pub(super) fn apply(&mut self, tid: Tid, event: &Event) -> Result<Option<Happening>> {
         match *event {
-            Event::Resize { file, len } => self.shared.own(file, &self.source, true).and_then(|file| file.set_len(len)),
-            Event::FileWrite { file, offset, ref bytes } => self.shared.own(file, &self.source, true).and_then(|file| file.write_all_at(bytes, offset)),
+            Event::Resize { file, len } => {
+                self.shared.own(file, &self.source, true).and_then(|file| file.set_len(len))
+            }
+            Event::FileWrite { file, offset, ref bytes } => {
+                self.shared.own(file, &self.source, true).and_then(|file| file.write_all_at(bytes, offset))
+            }
             Event::FileClear(file) => self.shared.own(file, &self.source, true).and_then(clear),
             Event::ProcessEnd { code, signal } => {
-                return Ok(Some(Happening::ProcessEnded(signal.map_or(ProcessExit::Code(code), ProcessExit::Signal))));
+                return Ok(Some(Happening::ProcessEnded(
+                    signal.map_or(ProcessExit::Code(code), ProcessExit::Signal),
+                )));
             }
-            Event::Exec(ref program) if self.world.command.is_none() || self.world.threads.contains_key(&tid) => return self.exec(tid, program),
+            Event::Exec(ref program)
+                if self.world.command.is_none() || self.world.threads.contains_key(&tid) =>
+            {
+                return self.exec(tid, program);
+            }
             _ => return self.apply_to_thread(tid, event),
         }
         .map_err(no_memory_file)?;
@@ -47,21 +61,30 @@ impl Machine {
                 let syscall = thread.syscall.take();
                 arch::set_syscall_result(&mut thread.general, result);
                 let restarted = syscall.filter(|_| blocking::is_restarted(result));
-                thread.restart = restarted.map(|syscall| (blocking::restarted_as(syscall.number, result), syscall.arguments[0]));
+                thread.restart = restarted
+                    .map(|syscall| (blocking::restarted_as(syscall.number, result), syscall.arguments[0]));
                 Happening::SyscallExit { syscall, result }
             }
             Event::Registers(ref state) => {
                 let syscall = thread.syscall.take();
                 self.world.set_state(tid, state);
                 let result = state.general.0[arch::kernel_word(Some(arch::RESULT_REGISTER))] as i64;
-                if syscall.is_some() { Happening::SyscallExit { syscall, result } } else { Happening::HandlerEntered }
+                if syscall.is_some() {
+                    Happening::SyscallExit { syscall, result }
+                } else {
+                    Happening::HandlerEntered
+                }
             }
-            Event::Write { addr, ref bytes, is_certain } => return self.write(tid, addr, bytes, is_certain).map(|()| None),
+            Event::Write { addr, ref bytes, is_certain } => {
+                return self.write(tid, addr, bytes, is_certain).map(|()| None);
+            }
             Event::Signal { signal, code, addr, disposition } => {
                 thread.is_doomed = disposition == Disposition::Fatal;
                 Happening::Signal(SignalInfo { signal, code, addr })
             }
-            Event::Spawn { pid, child, shares_memory, ref state } => self.spawn(tid, (Pid(pid), Tid(child)), shares_memory, state)?,
+            Event::Spawn { pid, child, shares_memory, ref state } => {
+                self.spawn(tid, (Pid(pid), Tid(child)), shares_memory, state)?
+            }
             Event::Started(ref state) => {
                 self.world.set_state(tid, state);
                 Happening::Started
@@ -88,7 +111,8 @@ impl Machine {
 
     /// Drops the address space of `tid` with all its threads, because it cannot be replayed any further.
     pub(super) fn give_up(&mut self, tid: Tid, reason: &str) -> Happening {
-        let (key, comm) = self.world.threads.get(&tid).map(|thread| (thread.space, thread.comm)).unwrap_or_default();
+        let (key, comm) =
+            self.world.threads.get(&tid).map(|thread| (thread.space, thread.comm)).unwrap_or_default();
         let tids = self.world.threads_of(|thread| thread.space == key).into_iter();
         let threads = tids.filter_map(|tid| Some((self.world.remove(tid)?.pid, tid))).collect();
         Happening::GivenUp { threads, comm, reason: reason.into() }
@@ -98,7 +122,11 @@ impl Machine {
         let Some((thread, space)) = self.world.get(tid) else { return Ok(()) };
         let (range, memory) = (AddrRange { addr, len: bytes.len() as u64 }, &space.host.memory);
         for register in thread.debug_registers.iter().filter(|register| register.sees_writes()) {
-            let Some(watched) = range.intersection(AddrRange { addr: Addr::new(register.addr), len: register.len }) else { continue };
+            let Some(watched) =
+                range.intersection(AddrRange { addr: Addr::new(register.addr), len: register.len })
+            else {
+                continue;
+            };
             let new = &bytes[(watched.addr - addr) as usize..][..watched.len as usize];
             if is_certain || memory.bytes(watched.addr, new.len()) != new {
                 thread.written.push(watched);
@@ -106,25 +134,52 @@ impl Machine {
         }
         // Bytes that may not have been written can lie in memory that cannot be.
         if memory.write(addr, bytes).is_err() && is_certain {
-            return Err(difference::found(self, tid, &format!("the recording writes to {addr:#x}, where nothing is mapped")));
+            return Err(difference::found(
+                self,
+                tid,
+                &format!("the recording writes to {addr:#x}, where nothing is mapped"),
+            ));
         }
         Ok(())
     }
 
     fn check(&mut self, tid: Tid, checksums: &[Checksum]) -> Result<()> {
-        let Some(space) = self.world.space_of(tid).filter(|_| self.world.cursor.passed > self.checked_up_to) else { return Ok(()) };
-        let layout = Layout::read(space.host.tid).map_err(|error| procfs::unreadable(space.host.tid, &error))?;
-        let differs = |checksum: &&Checksum| layout.hash(&space.host.memory, &checksum.ranges) != checksum.hash;
-        if let Some(range) = checksums.iter().find(differs).map(|found| found.ranges.iter().copied().reduce(AddrRange::hull).unwrap_or_default()) {
-            let name = space.maps.at(range.addr).map(|mapping| mapping.path.to_string_lossy()).filter(|name| !name.is_empty());
+        let Some(space) = self.world.space_of(tid).filter(|_| self.world.cursor.passed > self.checked_up_to)
+        else {
+            return Ok(());
+        };
+        let layout =
+            Layout::read(space.host.tid).map_err(|error| procfs::unreadable(space.host.tid, &error))?;
+        let differs =
+            |checksum: &&Checksum| layout.hash(&space.host.memory, &checksum.ranges) != checksum.hash;
+        if let Some(range) = checksums
+            .iter()
+            .find(differs)
+            .map(|found| found.ranges.iter().copied().reduce(AddrRange::hull).unwrap_or_default())
+        {
+            let name = space
+                .maps
+                .at(range.addr)
+                .map(|mapping| mapping.path.to_string_lossy())
+                .filter(|name| !name.is_empty());
             let name = name.unwrap_or("anonymous".into());
-            return Err(difference::found(self, tid, &format!("the memory at {:#x}-{:#x} ({name}) has other contents", range.addr, range.end())));
+            return Err(difference::found(
+                self,
+                tid,
+                &format!("the memory at {:#x}-{:#x} ({name}) has other contents", range.addr, range.end()),
+            ));
         }
         self.checked_up_to = self.world.cursor.passed;
         Ok(())
     }
 
-    fn spawn(&mut self, parent: Tid, (pid, child): (Pid, Tid), shares_memory: bool, state: &ThreadState) -> Result<Happening> {
+    fn spawn(
+        &mut self,
+        parent: Tid,
+        (pid, child): (Pid, Tid),
+        shares_memory: bool,
+        state: &ThreadState,
+    ) -> Result<Happening> {
         let new_key = self.world.cursor.passed;
         let is_new = !self.world.threads.contains_key(&child);
         let Some((thread, space)) = self.world.get(parent).filter(|_| is_new) else {
@@ -170,13 +225,25 @@ impl Machine {
             Event::Protect { range, protection } => {
                 // The recorded syscall may have stopped at a hole, and this one then does too.
                 let _ = host.syscall(libc::SYS_mprotect, &[range.addr.get(), range.len, protection as u64]);
-                changed.extend(maps.remove(range).into_iter().map(|mapping| with_protection(mapping, protection)));
+                changed.extend(
+                    maps.remove(range).into_iter().map(|mapping| with_protection(mapping, protection)),
+                );
             }
             Event::Move { from, to, keeps_old } => {
-                let moves = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | if keeps_old { libc::MREMAP_DONTUNMAP } else { 0 };
+                let moves = libc::MREMAP_MAYMOVE
+                    | libc::MREMAP_FIXED
+                    | if keeps_old { libc::MREMAP_DONTUNMAP } else { 0 };
                 let flags = if from.addr == to.addr { 0 } else { moves };
-                host.syscall(libc::SYS_mremap, &[from.addr.get(), from.len, to.len, flags as u64, to.addr.get()]).map_err(host_failure)?;
-                let moved = |old: &Mapping| Mapping { range: to, offset: old.offset.wrapping_add(from.addr - old.range.addr), ..old.clone() };
+                host.syscall(
+                    libc::SYS_mremap,
+                    &[from.addr.get(), from.len, to.len, flags as u64, to.addr.get()],
+                )
+                .map_err(host_failure)?;
+                let moved = |old: &Mapping| Mapping {
+                    range: to,
+                    offset: old.offset.wrapping_add(from.addr - old.range.addr),
+                    ..old.clone()
+                };
                 changed.extend(maps.at(from.addr).map(moved));
                 if !keeps_old {
                     maps.remove(from);
@@ -188,8 +255,15 @@ impl Machine {
         Ok(changed)
     }
 
-    fn map(&mut self, tid: Tid, range: AddrRange, protection: i32, contents: Contents) -> Result<Option<Mapping>> {
-        let (mut mapping, mut file) = (with_protection(Mapping { range, ..Mapping::default() }, protection), None);
+    fn map(
+        &mut self,
+        tid: Tid,
+        range: AddrRange,
+        protection: i32,
+        contents: Contents,
+    ) -> Result<Option<Mapping>> {
+        let (mut mapping, mut file) =
+            (with_protection(Mapping { range, ..Mapping::default() }, protection), None);
         match contents {
             Contents::Zeros => {}
             Contents::Heap => mapping.path = "[heap]".into(),
@@ -200,10 +274,14 @@ impl Machine {
                 let (recording, original) = (&self.source.recording, self.source.files.get(&number));
                 let descriptor = match original.filter(|_| recording.stored.get(&number) != Some(&true)) {
                     Some(original) => original.file.as_raw_fd(),
-                    None => self.shared.own(number, &self.source, is_shared).map_err(no_memory_file)?.as_raw_fd(),
+                    None => {
+                        self.shared.own(number, &self.source, is_shared).map_err(no_memory_file)?.as_raw_fd()
+                    }
                 };
-                mapping.path = recording.files.get(&number).map_or("/dev/zero".as_ref(), |file| file.path()).into();
-                (mapping.file, mapping.offset, mapping.shared, file) = (file_id(number), offset, is_shared, Some((descriptor, offset)));
+                mapping.path =
+                    recording.files.get(&number).map_or("/dev/zero".as_ref(), |file| file.path()).into();
+                (mapping.file, mapping.offset, mapping.shared, file) =
+                    (file_id(number), offset, is_shared, Some((descriptor, offset)));
             }
         }
         let Some((_, space)) = self.world.get(tid) else { return Ok(None) };
@@ -218,7 +296,9 @@ impl Machine {
             && mapping.executable
         {
             let trapped = self.source.trapped_offsets(file, self.is_on_other_processor);
-            for inside in trapped.iter().filter_map(|at| at.checked_sub(offset)).filter(|&inside| inside < range.len) {
+            for inside in
+                trapped.iter().filter_map(|at| at.checked_sub(offset)).filter(|&inside| inside < range.len)
+            {
                 // The mapping may reach past the end of its file, but no instruction lies there.
                 let _ = space.host.memory.write(range.addr + inside, replay::TRAP.0);
             }
@@ -231,7 +311,9 @@ impl Machine {
         if self.shared.len() % 64 == 63 {
             let mappings = self.world.spaces.values().flat_map(|space| space.maps.iter());
             let mapped: rustc_hash::FxHashSet<_> = mappings.map(|mapping| mapping.file).collect();
-            self.shared.retain(|number| number == new || self.source.files.contains_key(&number) || mapped.contains(&file_id(number)));
+            self.shared.retain(|number| {
+                number == new || self.source.files.contains_key(&number) || mapped.contains(&file_id(number))
+            });
         }
     }
 }

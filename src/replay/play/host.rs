@@ -16,8 +16,14 @@ use nix::errno::Errno;
 use std::time::{Duration, Instant};
 
 /// The syscalls that shape a process, which are all that a host can make.
-const ALLOWED: [i64; 6] =
-    [libc::SYS_mmap, libc::SYS_munmap, libc::SYS_mprotect, libc::SYS_mremap, libc::SYS_madvise, libc::SYS_clone];
+const ALLOWED: [i64; 6] = [
+    libc::SYS_mmap,
+    libc::SYS_munmap,
+    libc::SYS_mprotect,
+    libc::SYS_mremap,
+    libc::SYS_madvise,
+    libc::SYS_clone,
+];
 /// For so long a wait only yields the CPU, which the host shares with tripline. A sleep would cost a signal.
 const YIELD_TIME: Duration = Duration::from_micros(200);
 
@@ -38,7 +44,9 @@ pub struct Host {
 /// The error for a request that a sound host does not refuse.
 pub fn host_failure(errno: Errno) -> Error {
     let error = match errno {
-        Errno::ESRCH | Errno::ECHILD => Error::new("a process of the replay was killed").with_hint("the machine may be out of memory"),
+        Errno::ESRCH | Errno::ECHILD => {
+            Error::new("a process of the replay was killed").with_hint("the machine may be out of memory")
+        }
         Errno::EAGAIN => return Error::no_task("a process for the replay", &errno.into()),
         _ => Error::new(format!("a process of the replay cannot be set up: {}", errno.desc()))
             .with_hint("the recording may be from a very different machine"),
@@ -69,7 +77,8 @@ impl Host {
     pub fn blank() -> Result<Self> {
         let filter = seccomp::allowing_only(&ALLOWED);
         // The host starts as a copy of tripline, so it finds these at the same addresses.
-        let (program, at) = ([filter.len() as u64, filter.as_ptr() as u64], Addr::new(clock_code::code().as_ptr() as u64));
+        let (program, at) =
+            ([filter.len() as u64, filter.as_ptr() as u64], Addr::new(clock_code::code().as_ptr() as u64));
         let program_at = std::hint::black_box(&program).as_ptr() as u64;
         let fork_of = |twin: i32| {
             ptrace::seize(twin).map_err(|errno| trace_refusal(Tid(twin), errno))?;
@@ -79,11 +88,13 @@ impl Host {
             };
             Self::fork_of(Tid(twin), (&stop().map_err(host_failure)?, at))
         };
-        let mut host = spawn::with_sleeping_twin(fork_of).map_err(|error| Error::no_task("a process for the replay", &error))??;
+        let mut host = spawn::with_sleeping_twin(fork_of)
+            .map_err(|error| Error::no_task("a process for the replay", &error))??;
         let mappings = procfs::mappings(host.tid).map_err(|error| procfs::unreadable(host.tid, &error))?;
         host.syscall(libc::SYS_setsid, &[]).map_err(host_failure)?;
         if replay::TRAPS_COUNTER {
-            host.syscall(libc::SYS_prctl, &[libc::PR_SET_TSC as u64, libc::PR_TSC_SIGSEGV as u64]).map_err(host_failure)?;
+            host.syscall(libc::SYS_prctl, &[libc::PR_SET_TSC as u64, libc::PR_TSC_SIGSEGV as u64])
+                .map_err(host_failure)?;
         }
         state::clear_random_state(host.tid);
         // The filter is a second line of defence, so a kernel without seccomp can still replay.
@@ -100,10 +111,22 @@ impl Host {
 
     fn fork_of(parent: Tid, (base, at): (&GeneralSet, Addr)) -> Result<Self> {
         let flags = (libc::CLONE_FILES | libc::CLONE_PARENT) as u64;
-        let tid = Tid(inject(parent, (base, at), libc::SYS_clone, &[flags, 0, 0, 0, 0]).map_err(host_failure)? as i32);
+        let tid =
+            Tid(inject(parent, (base, at), libc::SYS_clone, &[flags, 0, 0, 0, 0]).map_err(host_failure)?
+                as i32);
         ptrace::wait(tid.0, true).map_err(host_failure)?;
-        let memory = ProcessMemory::open(tid).inspect_err(|_| spawn::kill_and_reap(tid.0)).map_err(|error| procfs::unreadable(tid, &error))?;
-        Ok(Self { tid, memory, syscall_at: at, base: *base, loaded: None, debug_registers: Vec::new(), cpu_time: Duration::ZERO })
+        let memory = ProcessMemory::open(tid)
+            .inspect_err(|_| spawn::kill_and_reap(tid.0))
+            .map_err(|error| procfs::unreadable(tid, &error))?;
+        Ok(Self {
+            tid,
+            memory,
+            syscall_at: at,
+            base: *base,
+            loaded: None,
+            debug_registers: Vec::new(),
+            cpu_time: Duration::ZERO,
+        })
     }
 
     /// A copy of the host, with its memory and its vector registers.
@@ -118,10 +141,19 @@ impl Host {
     }
 
     /// Maps `range` with `flags`, from a descriptor and an offset, or else as zeros.
-    pub fn map(&mut self, range: AddrRange, (protection, flags): (i32, i32), file: Option<(i32, u64)>) -> nix::Result<()> {
+    pub fn map(
+        &mut self,
+        range: AddrRange,
+        (protection, flags): (i32, i32),
+        file: Option<(i32, u64)>,
+    ) -> nix::Result<()> {
         let (descriptor, offset) = file.unwrap_or((-1, 0));
         let flags = flags | libc::MAP_NORESERVE | if file.is_some() { 0 } else { libc::MAP_ANONYMOUS };
-        self.syscall(libc::SYS_mmap, &[range.addr.get(), range.len, protection as u64, flags as u64, descriptor as u64, offset]).map(drop)
+        self.syscall(
+            libc::SYS_mmap,
+            &[range.addr.get(), range.len, protection as u64, flags as u64, descriptor as u64, offset],
+        )
+        .map(drop)
     }
 
     pub fn unmap(&mut self, range: AddrRange) -> nix::Result<()> {
@@ -132,9 +164,17 @@ impl Host {
     /// unmaps the blank host's own.
     pub fn move_syscall_instruction(&mut self, at: Addr) -> Result<()> {
         let [old, new] = [self.syscall_at, at].map(|addr| AddrRange { addr, len: 1 }.aligned(*PAGE));
-        self.map(new, (libc::PROT_READ | libc::PROT_EXEC, libc::MAP_PRIVATE | libc::MAP_FIXED_NOREPLACE), None).map_err(host_failure)?;
+        self.map(
+            new,
+            (libc::PROT_READ | libc::PROT_EXEC, libc::MAP_PRIVATE | libc::MAP_FIXED_NOREPLACE),
+            None,
+        )
+        .map_err(host_failure)?;
         let written = self.memory.write(at, &[arch::detour::SYSCALL, replay::TRAP.0].concat());
-        written.map_err(|error| Error::new(format!("cannot write the replay's code: {error}")).with_kind(ErrorKind::PermissionDenied))?;
+        written.map_err(|error| {
+            Error::new(format!("cannot write the replay's code: {error}"))
+                .with_kind(ErrorKind::PermissionDenied)
+        })?;
         self.syscall_at = at;
         self.unmap(old).map_err(host_failure)
     }
@@ -150,9 +190,16 @@ impl Host {
 
     /// The debug registers that have caused the SIGTRAP at which the host is stopped.
     pub fn fired(&self, info: ptrace::SignalInfo) -> Vec<DebugRegister> {
-        let may_have_fired = !self.debug_registers.is_empty() && (info.is_debug_trap() || !arch::TRAPS_BEFORE_ACCESS);
-        let mask = if may_have_fired { debug_registers::fired(self.tid.0, &self.debug_registers, info) } else { 0 };
-        self.debug_registers.iter().enumerate().filter(|(index, _)| mask >> index & 1 == 1).map(|(_, &set)| set).collect()
+        let may_have_fired =
+            !self.debug_registers.is_empty() && (info.is_debug_trap() || !arch::TRAPS_BEFORE_ACCESS);
+        let mask =
+            if may_have_fired { debug_registers::fired(self.tid.0, &self.debug_registers, info) } else { 0 };
+        self.debug_registers
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| mask >> index & 1 == 1)
+            .map(|(_, &set)| set)
+            .collect()
     }
 
     /// Runs the host from the registers `general` until it stops, and updates them. It is interrupted at `deadline`.

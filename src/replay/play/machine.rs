@@ -40,11 +40,19 @@ pub enum Happening {
     /// It has got to the point that was [sought](Machine::seek).
     Arrived,
     SyscallEntry(Syscall),
-    SyscallExit { syscall: Option<Syscall>, result: i64 },
+    SyscallExit {
+        syscall: Option<Syscall>,
+        result: i64,
+    },
     /// It is about to take a signal.
     Signal(SignalInfo),
     HandlerEntered,
-    Spawned { parent_pid: Pid, pid: Pid, child: Tid, shares_memory: bool },
+    Spawned {
+        parent_pid: Pid,
+        pid: Pid,
+        child: Tid,
+        shares_memory: bool,
+    },
     /// It has left its old program, and is the leader of this process now.
     ExecBegan(Pid),
     /// It is at the first instruction of a program.
@@ -52,12 +60,18 @@ pub enum Happening {
     Mapped(Vec<Mapping>),
     Renamed(Comm),
     /// It is about to end, and can still be looked at.
-    Exiting { signal: Option<i32> },
+    Exiting {
+        signal: Option<i32>,
+    },
     Ended,
     /// The process that it was the leader of has ended.
     ProcessEnded(ProcessExit),
     /// These threads, which shared an address space, cannot be replayed any further, and are gone.
-    GivenUp { threads: Vec<(Pid, Tid)>, comm: Comm, reason: String },
+    GivenUp {
+        threads: Vec<(Pid, Tid)>,
+        comm: Comm,
+        reason: String,
+    },
     /// What it did between its latest entry and its death is not recorded.
     StretchLost,
     /// There are no more entries.
@@ -114,7 +128,11 @@ impl Machine {
 
     /// The thread that must run for the next entry, if one must.
     pub fn next_to_run(&mut self) -> Result<Option<Tid>> {
-        let entry = self.world.cursor.peek()?.filter(|entry| entry.event.is_reached_by_running() && self.world.ending.is_none());
+        let entry = self
+            .world
+            .cursor
+            .peek()?
+            .filter(|entry| entry.event.is_reached_by_running() && self.world.ending.is_none());
         Ok(entry.map(|entry| Tid(entry.tid)).filter(|tid| self.world.threads.contains_key(tid)))
     }
 
@@ -150,7 +168,9 @@ impl Machine {
             self.world.remove(tid);
             return Ok((tid, Some(Happening::Ended)));
         }
-        let Some(entry) = self.world.cursor.peek()? else { return Ok((Tid(0), Some(Happening::RecordingEnded))) };
+        let Some(entry) = self.world.cursor.peek()? else {
+            return Ok((Tid(0), Some(Happening::RecordingEnded)));
+        };
         let tid = Tid(entry.tid);
         if entry.event.is_reached_by_running() && self.world.threads.contains_key(&tid) {
             return Ok((tid, self.run(tid, &entry, deadline, steps)?));
@@ -162,7 +182,8 @@ impl Machine {
     fn pass(&mut self, entry: &Entry) {
         self.end_search();
         self.world.cursor.pass();
-        (self.world.time_us, self.world.is_between_entries, self.running_time) = (entry.time_us, false, Duration::ZERO);
+        (self.world.time_us, self.world.is_between_entries, self.running_time) =
+            (entry.time_us, false, Duration::ZERO);
     }
 
     /// Gets a thread ready for its way to `event`.
@@ -182,18 +203,26 @@ impl Machine {
         {
             let page = AddrRange { addr, len: 1 }.aligned(*PAGE);
             let _ = space.host.syscall(libc::SYS_mprotect, &[page.addr.get(), page.len, 0]);
-            let is_overflow = mapping.is_named("[stack]") && state::stack_pointer(&general.0).abs_diff(addr) < 1 << 20;
-            Rc::make_mut(&mut space.maps).remove(if is_overflow { AddrRange::between(mapping.range.addr, page.end()) } else { page });
+            let is_overflow =
+                mapping.is_named("[stack]") && state::stack_pointer(&general.0).abs_diff(addr) < 1 << 20;
+            Rc::make_mut(&mut space.maps).remove(if is_overflow {
+                AddrRange::between(mapping.range.addr, page.end())
+            } else {
+                page
+            });
         }
         Ok(())
     }
 
     /// Whether the thread is at the point that is searched for.
     fn is_at_point(&self, tid: Tid) -> bool {
-        let (Some((_, search)), Some(thread), Some(space)) = (&self.search, self.world.threads.get(&tid), self.world.space_of(tid)) else {
+        let (Some((_, search)), Some(thread), Some(space)) =
+            (&self.search, self.world.threads.get(&tid), self.world.space_of(tid))
+        else {
             return false;
         };
-        search.point.has_registers(&thread.general) && search.point.has_state(space.host.tid, &space.host.memory)
+        search.point.has_registers(&thread.general)
+            && search.point.has_state(space.host.tid, &space.host.memory)
     }
 
     /// Runs a thread until its next stop, and finds out what that is.
@@ -210,7 +239,11 @@ impl Machine {
         }
         let recorded = Duration::from_micros(entry.time_us.saturating_sub(self.world.time_us));
         if self.running_time > ASTRAY_AFTER.0 + recorded.saturating_mul(ASTRAY_AFTER.1) {
-            let how = difference::of_stop("no stop in far more than the recorded time", &[0; arch::GENERAL_WORDS], &entry.event);
+            let how = difference::of_stop(
+                "no stop in far more than the recorded time",
+                &[0; arch::GENERAL_WORDS],
+                &entry.event,
+            );
             return Err(difference::found(self, tid, &how));
         }
         let checking_time = start.elapsed();
@@ -222,7 +255,9 @@ impl Machine {
             Status::Syscall => self.at_syscall(tid, entry, &general),
             Status::Signal(libc::SIGTRAP) if has_fired => {
                 // A thread that is preempted at a breakpoint's address comes to the breakpoint only afterwards.
-                let is_early = thread.fired.iter().all(|register| register.is_execute()) && !self.is_seeking && self.is_at_point(tid);
+                let is_early = thread.fired.iter().all(|register| register.is_execute())
+                    && !self.is_seeking
+                    && self.is_at_point(tid);
                 if let (true, Some((thread, _))) = (is_early, self.world.get(tid)) {
                     thread.fired.clear();
                     replay::rearm_breakpoint(&mut thread.general);
@@ -231,7 +266,9 @@ impl Machine {
                 let has_stepped = steps && info.code == libc::TRAP_TRACE;
                 Ok(Some(if has_stepped { Happening::Stepped } else { Happening::Trap(info) }))
             }
-            Status::Signal(libc::SIGTRAP) if info.code == libc::TRAP_TRACE && steps => Ok(Some(Happening::Stepped)),
+            Status::Signal(libc::SIGTRAP) if info.code == libc::TRAP_TRACE && steps => {
+                Ok(Some(Happening::Stepped))
+            }
             Status::Signal(_) if !is_own && info.code > 0 => self.at_fault(tid, entry, &general, steps),
             Status::Exited(_) | Status::Killed(_) => Err(host_failure(nix::Error::ESRCH)),
             _ => Ok((Instant::now() >= deadline).then_some(Happening::Paused)),
@@ -246,21 +283,37 @@ impl Machine {
         let thread_pointer = || state::register_set(host_tid, set).map_or(0, |words| words[index]);
         let pace = match &mut search {
             _ if steps => Some(Pace::Step),
-            Some(search) => Some(search.prepare(space, state::pc(&thread.general), &thread.debug_registers, thread_pointer)),
+            Some(search) => Some(search.prepare(
+                space,
+                state::pc(&thread.general),
+                &thread.debug_registers,
+                thread_pointer,
+            )),
             None => None,
         };
-        let own_breakpoint = if let Some(Pace::Breakpoint(breakpoint)) = pace { Some(breakpoint) } else { None };
+        let own_breakpoint =
+            if let Some(Pace::Breakpoint(breakpoint)) = pace { Some(breakpoint) } else { None };
         let own_breakpoint = own_breakpoint.filter(|breakpoint| !thread.debug_registers.contains(breakpoint));
         let registers = Vec::from_iter(thread.debug_registers.iter().copied().chain(own_breakpoint));
         space.host.set_debug_registers(&registers).map_err(host_failure)?;
-        let (mut how, start) = (if pace == Some(Pace::Step) { Resume::EmulateStep } else { Resume::Emulate }, Instant::now());
+        let (mut how, start) =
+            (if pace == Some(Pace::Step) { Resume::EmulateStep } else { Resume::Emulate }, Instant::now());
         let stop = loop {
             let status = space.host.run(&mut thread.general, how, deadline).map_err(host_failure)?;
-            let info = if let Status::Signal(_) = status { ptrace::signal_info(host_tid.0).map_err(host_failure)? } else { SignalInfo::default() };
-            let is_debugging = info.signal == libc::SIGTRAP && [libc::TRAP_TRACE, libc::TRAP_HWBKPT].contains(&info.code);
+            let info = if let Status::Signal(_) = status {
+                ptrace::signal_info(host_tid.0).map_err(host_failure)?
+            } else {
+                SignalInfo::default()
+            };
+            let is_debugging =
+                info.signal == libc::SIGTRAP && [libc::TRAP_TRACE, libc::TRAP_HWBKPT].contains(&info.code);
             if is_debugging {
-                thread.fired.extend(space.host.fired(info).into_iter().filter(|&register| Some(register) != own_breakpoint));
-            } else if status.is_event_stop() && !ptrace::pending_signals(host_tid.0, ptrace::Queue::Thread).is_empty() {
+                thread.fired.extend(
+                    space.host.fired(info).into_iter().filter(|&register| Some(register) != own_breakpoint),
+                );
+            } else if status.is_event_stop()
+                && !ptrace::pending_signals(host_tid.0, ptrace::Queue::Thread).is_empty()
+            {
                 // The interrupt has overtaken a trap or a fault, which belongs to this stop.
                 continue;
             }
@@ -278,14 +331,18 @@ impl Machine {
         // machine adds.
         if start.elapsed() > Duration::from_millis(1) {
             let used = Duration::from_nanos(procfs::cpu_time_ns(Pid(host_tid.0)).unwrap_or(0));
-            self.running_time += start.elapsed().min(used.saturating_sub(std::mem::replace(&mut space.host.cpu_time, used)));
+            self.running_time +=
+                start.elapsed().min(used.saturating_sub(std::mem::replace(&mut space.host.cpu_time, used)));
         }
         Ok(stop)
     }
 
     fn at_syscall(&mut self, tid: Tid, entry: &Entry, general: &GeneralSet) -> Result<Option<Happening>> {
         match entry.event {
-            Event::Syscall(recorded) if !self.is_seeking && replay::comparable(recorded.0, true) == replay::comparable(*general, true) => {
+            Event::Syscall(recorded)
+                if !self.is_seeking
+                    && replay::comparable(recorded.0, true) == replay::comparable(*general, true) =>
+            {
                 self.pass(entry);
                 let (number, arguments) = replay::syscall_at_entry(general);
                 let syscall = Syscall::native(number, arguments);
@@ -300,8 +357,16 @@ impl Machine {
     }
 
     /// Handles an instruction that has raised a signal: a recorded fault, `rdtsc`, or one that the replay has trapped.
-    fn at_fault(&mut self, tid: Tid, entry: &Entry, general: &GeneralSet, steps: bool) -> Result<Option<Happening>> {
-        let is_at = |recorded: &GeneralSet| !self.is_seeking && replay::comparable(*recorded, false) == replay::comparable(*general, false);
+    fn at_fault(
+        &mut self,
+        tid: Tid,
+        entry: &Entry,
+        general: &GeneralSet,
+        steps: bool,
+    ) -> Result<Option<Happening>> {
+        let is_at = |recorded: &GeneralSet| {
+            !self.is_seeking && replay::comparable(*recorded, false) == replay::comparable(*general, false)
+        };
         let mut next = *general;
         match entry.event {
             Event::Fault { general: recorded, .. } if is_at(&recorded.0) => {
@@ -316,11 +381,18 @@ impl Machine {
                 state::set_pc(&mut next, state::pc(general).wrapping_sub(replay::TRAP.1));
                 let code = self.trapped_code(tid, &next).unwrap_or_default();
                 if let Some(name) = replay::unrecordable(&code) {
-                    let reason = format!("it ran `{name}` at {:#x}, whose result cannot be recorded", state::pc(&next));
+                    let reason = format!(
+                        "it ran `{name}` at {:#x}, whose result cannot be recorded",
+                        state::pc(&next)
+                    );
                     self.pass(entry);
                     return Ok(Some(self.give_up(tid, &reason)));
                 } else if !replay::emulate_cpuid(&code, &mut next, &self.source.recording.header.processor) {
-                    return Err(difference::found(self, tid, &difference::of_stop("a fault", general, &entry.event)));
+                    return Err(difference::found(
+                        self,
+                        tid,
+                        &difference::of_stop("a fault", general, &entry.event),
+                    ));
                 }
             }
         }
@@ -334,8 +406,12 @@ impl Machine {
     fn trapped_code(&self, tid: Tid, general: &GeneralSet) -> Option<Vec<u8>> {
         let pc = state::pc(general);
         let mapping = self.world.space_of(tid)?.maps.at(pc).filter(|mapping| mapping.has_file())?;
-        let (number, offset) = (mapping.file.inode as u32, mapping.offset.wrapping_add(pc - mapping.range.addr));
+        let (number, offset) =
+            (mapping.file.inode as u32, mapping.offset.wrapping_add(pc - mapping.range.addr));
         let code = self.source.files.get(&number)?.bytes.as_ref()?.get(offset as usize..)?;
-        self.source.trapped_offsets(number, self.is_on_other_processor).contains(&offset).then(|| code[..code.len().min(CODE_LEN)].into())
+        self.source
+            .trapped_offsets(number, self.is_on_other_processor)
+            .contains(&offset)
+            .then(|| code[..code.len().min(CODE_LEN)].into())
     }
 }

@@ -13,7 +13,11 @@ pub struct Maps(BTreeMap<Addr, Mapping>);
 
 impl Maps {
     pub fn at(&self, addr: Addr) -> Option<&Mapping> {
-        self.0.range(..=addr).next_back().map(|(_, mapping)| mapping).filter(|mapping| mapping.range.contains(addr))
+        self.0
+            .range(..=addr)
+            .next_back()
+            .map(|(_, mapping)| mapping)
+            .filter(|mapping| mapping.range.contains(addr))
     }
 
     /// Takes `range` out, and returns the parts that lay in it.
@@ -24,7 +28,11 @@ impl Maps {
         for (_, mapping) in overlapping {
             self.0.extend(mapping.parts_outside(range).map(|part| (part.range.addr, part)));
             if let Some(inside) = mapping.range.intersection(range) {
-                removed.push(Mapping { range: inside, offset: mapping.offset.wrapping_add(inside.addr - mapping.range.addr), ..mapping });
+                removed.push(Mapping {
+                    range: inside,
+                    offset: mapping.offset.wrapping_add(inside.addr - mapping.range.addr),
+                    ..mapping
+                });
             }
         }
         removed

@@ -58,23 +58,36 @@ impl PointSearch {
     }
 
     /// Gets ready for the thread to run from `pc`, with these debug registers of its own.
-    pub fn prepare(&mut self, space: &mut ReplayedSpace, pc: Addr, registers: &[DebugRegister], thread_pointer: impl FnOnce() -> u64) -> Pace {
+    pub fn prepare(
+        &mut self,
+        space: &mut ReplayedSpace,
+        pc: Addr,
+        registers: &[DebugRegister],
+        thread_pointer: impl FnOnce() -> u64,
+    ) -> Pace {
         let at = self.point.pc();
         if self.installed.as_ref().is_some_and(|installed| installed.beside != registers) {
             self.cancel(space);
         }
         // A displaced instruction does not run at its own address, so its breakpoint would not fire.
-        let is_displaced = |register: &DebugRegister| register.is_execute() && (1..CODE_LEN as u64 / 2).contains(&register.addr.wrapping_sub(at.get()));
+        let is_displaced = |register: &DebugRegister| {
+            register.is_execute() && (1..CODE_LEN as u64 / 2).contains(&register.addr.wrapping_sub(at.get()))
+        };
         if self.installed.is_none() && !self.is_stub_impossible && !registers.iter().any(is_displaced) {
             self.install(space, registers, thread_pointer());
         }
         let breakpoint = DebugRegister::execute(at.get(), arch::EXECUTE_LEN);
         let rules = arch::SLOT_RULES;
-        let taken = registers.iter().filter(|register| register.is_execute() || rules.execute_slots.is_none()).count() as u64;
+        let taken = registers
+            .iter()
+            .filter(|register| register.is_execute() || rules.execute_slots.is_none())
+            .count() as u64;
         match &self.installed {
             Some(installed) if pc > at && pc - at < installed.original.len() as u64 => Pace::Step,
             Some(installed) if space.host.memory.write(at, &installed.stub.patch).is_ok() => Pace::Patched,
-            _ if pc != at && taken < rules.execute_slots.unwrap_or(rules.data_slots) => Pace::Breakpoint(breakpoint),
+            _ if pc != at && taken < rules.execute_slots.unwrap_or(rules.data_slots) => {
+                Pace::Breakpoint(breakpoint)
+            }
             _ => Pace::Step,
         }
     }
@@ -87,15 +100,24 @@ impl PointSearch {
             return;
         }
         // The stub's own reads must not trip a watch.
-        let is_watched = |addr: Addr| registers.iter().any(|register| register.sees_reads() && register.addr.abs_diff(addr.get()) < 64);
+        let is_watched = |addr: Addr| {
+            registers.iter().any(|register| register.sees_reads() && register.addr.abs_diff(addr.get()) < 64)
+        };
         let mut probes = self.point.probes.clone();
         probes.retain(|(probe, _)| !matches!(*probe, Probe::Word(addr) if is_watched(addr)));
         let is_private = space.maps.at(at).is_some_and(|mapping| !mapping.shared);
         for start in replay::stub_addresses(at).filter(|&start| is_private && arch::is_user_address(start)) {
             // A store to a page that holds running code is slow, so the saved registers get a page of their own.
             let pages = AddrRange { addr: start, len: 4096 + 2 * *PAGE }.aligned(*PAGE);
-            let Some(stub) = replay::search_stub((&code, at), (start, pages.end() - *PAGE), &probes, thread_pointer) else { continue };
-            let access = (libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC, libc::MAP_PRIVATE | libc::MAP_FIXED_NOREPLACE);
+            let Some(stub) =
+                replay::search_stub((&code, at), (start, pages.end() - *PAGE), &probes, thread_pointer)
+            else {
+                continue;
+            };
+            let access = (
+                libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC,
+                libc::MAP_PRIVATE | libc::MAP_FIXED_NOREPLACE,
+            );
             if stub.code.len() as u64 <= 4096 + *PAGE / 2 && space.host.map(pages, access, None).is_ok() {
                 let _ = space.host.memory.write(start, &stub.code);
                 let original = code[..stub.patch.len()].into();
@@ -112,18 +134,26 @@ impl PointSearch {
         let (memory, patch) = (&space.host.memory, &installed.stub.patch);
         let may_be_rewritten = space.maps.at(at).is_none_or(|mapping| mapping.writable);
         let now = if may_be_rewritten { memory.bytes(at, patch.len()) } else { patch.clone() };
-        let restored = now.iter().zip(patch).zip(&installed.original).map(|((now, patch), original)| if now == patch { *original } else { *now });
+        let restored = now
+            .iter()
+            .zip(patch)
+            .zip(&installed.original)
+            .map(|((now, patch), original)| if now == patch { *original } else { *now });
         let _ = memory.write(at, &Vec::from_iter(restored));
     }
 
     /// Moves a thread that has stopped in the stub or in the patch to the address in the program that it stands for.
     /// `signal` is what it has stopped for, if that is a fault or a trap instruction.
     pub fn translate(&self, general: &mut GeneralSet, signal: Option<i32>) -> StubStop {
-        let (pc, at, Some(installed)) = (state::pc(general), self.point.pc(), &self.installed) else { return StubStop::Outside };
+        let (pc, at, Some(installed)) = (state::pc(general), self.point.pc(), &self.installed) else {
+            return StubStop::Outside;
+        };
         let raised_at = if signal == Some(libc::SIGTRAP) { pc.wrapping_sub(replay::TRAP.1) } else { pc };
         let (origin, stop) = match installed.stub.origins.iter().find(|(inside, _)| *inside == pc) {
             _ if signal.is_some() && pc == installed.stub.matched_pc => (at, StubStop::Own),
-            _ if signal.is_some() && raised_at > at && raised_at - at < installed.original.len() as u64 => (raised_at, StubStop::Own),
+            _ if signal.is_some() && raised_at > at && raised_at - at < installed.original.len() as u64 => {
+                (raised_at, StubStop::Own)
+            }
             Some(&(_, origin)) => (origin, StubStop::Outside),
             None if installed.pages.contains(pc) => return StubStop::Comparing,
             None => return StubStop::Outside,

@@ -41,7 +41,11 @@ pub struct SharedCopy(Vec<(FileNumber, Rc<File>, File)>);
 impl SharedCopy {
     /// The memory that the copies take.
     pub fn bytes(&self) -> u64 {
-        self.0.iter().filter_map(|(.., copy)| copy.metadata().ok()).map(|metadata| metadata.blocks() * 512).sum()
+        self.0
+            .iter()
+            .filter_map(|(.., copy)| copy.metadata().ok())
+            .map(|metadata| metadata.blocks() * 512)
+            .sum()
     }
 }
 
@@ -56,7 +60,10 @@ impl SharedFiles {
         let (file, has_changed) = match self.files.entry(number) {
             std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
             unknown => {
-                let file = source.files.get(&number).map_or_else(|| memory_file(0), |original| copy_of(&original.file))?;
+                let file = source
+                    .files
+                    .get(&number)
+                    .map_or_else(|| memory_file(0), |original| copy_of(&original.file))?;
                 unknown.or_insert((file.into(), false))
             }
         };
@@ -70,7 +77,10 @@ impl SharedFiles {
 
     pub fn copy(&self) -> io::Result<SharedCopy> {
         let changed = self.files.iter().filter(|(_, (_, has_changed))| *has_changed);
-        changed.map(|(&number, (file, _))| Ok((number, file.clone(), copy_of(file)?))).collect::<io::Result<_>>().map(SharedCopy)
+        changed
+            .map(|(&number, (file, _))| Ok((number, file.clone(), copy_of(file)?)))
+            .collect::<io::Result<_>>()
+            .map(SharedCopy)
     }
 
     /// Gives every file the contents that it had when `copy` was taken.

@@ -63,13 +63,21 @@ fn open_named(mapped: &MappedFile) -> Result<File> {
         Error::new(format!("{}, which the recorded program had mapped, {how}", mapped.path().display()))
             .with_hint("put that version back, or record again with `tripline record --pack`, which keeps such files")
     };
-    let file = match File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(mapped.path()) {
+    let file = match File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(mapped.path())
+    {
         Ok(file) => file,
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(unusable("is missing")),
         Err(error) => return Err(unusable(&format!("cannot be read: {error}")).or_limit(&error)),
     };
     let has_size = file.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() == mapped.len);
-    if has_size && hash_of(&file).is_ok_and(|hash| hash == mapped.hash) { Ok(file) } else { Err(unusable("has changed since")) }
+    if has_size && hash_of(&file).is_ok_and(|hash| hash == mapped.hash) {
+        Ok(file)
+    } else {
+        Err(unusable("has changed since"))
+    }
 }
 
 impl ReplaySource {
@@ -86,11 +94,18 @@ impl ReplaySource {
             files.insert(number, file);
         }
         recording.for_each_file_piece(|number, offset, bytes| match files.get(&number) {
-            Some(file) if recording.stored.contains_key(&number) => file.write_all_at(bytes, offset).map_err(no_memory_file),
+            Some(file) if recording.stored.contains_key(&number) => {
+                file.write_all_at(bytes, offset).map_err(no_memory_file)
+            }
             _ => Ok(()),
         })?;
-        let with_bytes = |(number, file): (_, File)| (number, SourceFile { bytes: Blob::map(&file).ok(), file });
-        Ok(Self { recording: recording.into(), files: files.into_iter().map(with_bytes).collect(), trapped: RefCell::default() })
+        let with_bytes =
+            |(number, file): (_, File)| (number, SourceFile { bytes: Blob::map(&file).ok(), file });
+        Ok(Self {
+            recording: recording.into(),
+            files: files.into_iter().map(with_bytes).collect(),
+            trapped: RefCell::default(),
+        })
     }
 
     /// The words of the recorded command.
@@ -120,14 +135,24 @@ impl ReplaySource {
         for segment in elf.segments.iter().filter(|segment| segment.executable) {
             let code = bytes.get(segment.file.start as usize..)?.get(..segment.file.len as usize)?;
             let offsets = replay::suspect_offsets(code, with_cpuid).into_iter().map(|offset| offset as u64);
-            suspects.extend(offsets.map(|offset| (segment.file.start + offset, Addr::new(segment.memory.start.wrapping_add(offset)))));
+            suspects.extend(offsets.map(|offset| {
+                (segment.file.start + offset, Addr::new(segment.memory.start.wrapping_add(offset)))
+            }));
         }
         let path = self.recording.files.get(&number)?.path();
         let loaded = Loaded { image: Image::of_file(path, elf, &Search::default()).into(), bias: 0 };
         let is_instruction = |addr: Addr| {
             let (code, function) = (Disassembly(&loaded), Disassembly(&loaded).part_at(addr));
-            function.is_some_and(|part| code.operations(Addr::new(part.start), part.len).any(|each| each.addr == addr))
+            function.is_some_and(|part| {
+                code.operations(Addr::new(part.start), part.len).any(|each| each.addr == addr)
+            })
         };
-        Some(suspects.into_iter().filter(|&(_, addr)| is_instruction(addr)).map(|(offset, _)| offset).collect())
+        Some(
+            suspects
+                .into_iter()
+                .filter(|&(_, addr)| is_instruction(addr))
+                .map(|(offset, _)| offset)
+                .collect(),
+        )
     }
 }

@@ -9,15 +9,18 @@ use super::machine::{Happening, Machine};
 use super::source::ReplaySource;
 use super::travel::{Moment, Travel};
 use crate::arch;
-use crate::model::{Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, VectorRegisters};
+use crate::model::{
+    Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, VectorRegisters,
+};
 use crate::replay::point::{Move, Placement};
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{RegisterSet, SignalInfo};
 use crate::sys::{monotonic_ns, signals};
 use crate::target::{
-    AddressSpace, Bookmark, History, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit, ProgramInfo, RecordedRunInfo,
-    StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent, ThreadControl, procfs,
+    AddressSpace, Bookmark, History, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit,
+    ProgramInfo, RecordedRunInfo, StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent,
+    ThreadControl, procfs,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
@@ -51,7 +54,7 @@ pub struct Replay {
     trigger: Option<DebugRegister>,
     /// The running thread was stopped only because its time was up.
     is_paused: bool,
-    bookmarks: Vec<Moment>,
+    latest_thread: Option<Tid>,
     /// The entry and the thread of the first crash, of the command's end, and of the latest end of another process.
     ends: [Option<(u64, Tid)>; 3],
 }
@@ -61,9 +64,13 @@ fn gap(cause: String) -> [TargetEvent; 2] {
     [warning, Remark::gap(None, GapKind::Replay, cause)].map(TargetEvent::Remark)
 }
 
+fn moment_of(bookmark: &Bookmark) -> Result<&Moment> {
+    bookmark.0.downcast_ref().ok_or_else(|| Error::new("this stop is not one of the replay's"))
+}
+
 impl Replay {
-    /// Starts a replay, and leaves the command held at its first instruction. Returns the command's pid too.
-    pub fn start(source: Rc<ReplaySource>, images: Images) -> Result<(Self, Pid)> {
+    /// Starts a replay, and leaves the command held at its first instruction.
+    pub fn start(source: Rc<ReplaySource>, images: Images) -> Result<Self> {
         source.provide_to(&images);
         let recording = source.recording.clone();
         let mut machine = Machine::new(source)?;
@@ -72,7 +79,10 @@ impl Replay {
                 (tid, Some(Happening::Started)) => break tid,
                 (_, Some(Happening::RecordingEnded)) => return Err(recording.ends_too_early()),
                 (_, Some(Happening::GivenUp { reason, .. })) => {
-                    let error = Error::new(format!("{} holds nothing that can be replayed: {reason}", recording.path.display()));
+                    let error = Error::new(format!(
+                        "{} holds nothing that can be replayed: {reason}",
+                        recording.path.display()
+                    ));
                     return Err(error.with_hint("watch the command itself, with `-- COMMAND`"));
                 }
                 _ => {}
@@ -81,16 +91,30 @@ impl Replay {
         let run = RecordedRunInfo {
             file: recording.path.clone(),
             started: SystemTime::UNIX_EPOCH + Duration::from_nanos(recording.header.started_ns),
-            cpu: recording.header.cpu,
+            command: Pid(leader.0),
             status: recording.end.and_then(|end| end.status),
         };
-        let (queued, held, processes, syscall_requests, stepping, bookmarks, ends) = Default::default();
+        let (queued, held, processes, syscall_requests, stepping, ends, latest_thread) = Default::default();
         let (in_exec, checkpoints, trigger, is_over, is_paused) = (None, None, None, false, false);
         let mut replay = Self {
-            machine, images, run, queued, held, processes, in_exec, syscall_requests, stepping, is_over, checkpoints, trigger, is_paused, bookmarks, ends,
+            machine,
+            images,
+            run,
+            queued,
+            held,
+            processes,
+            in_exec,
+            syscall_requests,
+            stepping,
+            is_over,
+            checkpoints,
+            trigger,
+            is_paused,
+            ends,
+            latest_thread,
         };
         replay.hold_afresh();
-        Ok((replay, Pid(leader.0)))
+        Ok(replay)
     }
 
     /// Makes every thread held, with nothing to report, as at the start and after a move in time.
@@ -98,7 +122,8 @@ impl Replay {
         let threads = &self.machine.world.threads;
         self.held = threads.keys().map(|&tid| (tid, None)).collect();
         self.processes = threads.values().map(|thread| thread.pid).collect();
-        (self.queued, self.stepping, self.in_exec, self.trigger, self.is_paused, self.is_over) = Default::default();
+        (self.queued, self.stepping, self.in_exec, self.trigger, self.is_paused, self.is_over) =
+            Default::default();
     }
 
     fn can_run(&self) -> bool {
@@ -114,7 +139,11 @@ impl Replay {
     fn advance(&mut self, deadline: Instant, steps: bool) -> bool {
         (self.trigger, self.is_paused) = (None, false);
         match self.machine.advance(deadline, steps) {
-            Ok((tid, Some(Happening::Stepped))) if !self.stepping.contains(&tid) && self.machine.world.threads[&tid].fired.is_empty() => return true,
+            Ok((tid, Some(Happening::Stepped)))
+                if !self.stepping.contains(&tid) && self.machine.world.threads[&tid].fired.is_empty() =>
+            {
+                return true;
+            }
             Ok((tid, Some(happening))) => self.report(tid, happening),
             Ok((_, None)) => {}
             Err(error) => {
@@ -130,8 +159,10 @@ impl Replay {
 
     fn report(&mut self, tid: Tid, happening: Happening) {
         let thread = self.machine.world.threads.get(&tid);
-        let (pid, has_written) = thread.map_or((Pid(tid.0), false), |thread| (thread.pid, !thread.written.is_empty()));
+        let (pid, has_written) =
+            thread.map_or((Pid(tid.0), false), |thread| (thread.pid, !thread.written.is_empty()));
         let entries = self.machine.world.cursor.passed;
+        self.latest_thread = Some(tid);
         match happening {
             Happening::Trap(_) | Happening::Stepped => {
                 self.trigger = thread.and_then(|thread| thread.fired.first().copied());
@@ -142,16 +173,23 @@ impl Replay {
                 }
             }
             Happening::Paused => self.is_paused = true,
-            Happening::SyscallEntry(syscall) if self.syscall_requests.cover(tid) && !self.stepping.contains(&tid) => {
+            Happening::SyscallEntry(syscall)
+                if self.syscall_requests.cover(tid) && !self.stepping.contains(&tid) =>
+            {
                 self.stop(tid, StopReason::Held, Some(SyscallEvent::Entry(syscall)));
             }
-            Happening::SyscallExit { .. } if self.stepping.remove(&tid) => self.stop(tid, StopReason::Stepped, None),
+            Happening::SyscallExit { .. } if self.stepping.remove(&tid) => {
+                self.stop(tid, StopReason::Stepped, None)
+            }
             Happening::SyscallExit { syscall, result } if has_written || self.syscall_requests.cover(tid) => {
                 self.stop(tid, StopReason::Held, Some(SyscallEvent::Exit { syscall, result }));
             }
             Happening::HandlerEntered if has_written => self.stop(tid, StopReason::Held, None),
             Happening::Signal(info) => {
-                if thread.is_some_and(|thread| thread.is_doomed) && self.ends[0].is_none() && info.signal != libc::SIGPIPE {
+                if thread.is_some_and(|thread| thread.is_doomed)
+                    && self.ends[0].is_none()
+                    && info.signal != libc::SIGPIPE
+                {
                     self.ends[0] = Some((entries, tid));
                 }
                 self.stepping.remove(&tid);
@@ -159,7 +197,14 @@ impl Replay {
             }
             Happening::Spawned { parent_pid, pid, child, shares_memory } => {
                 self.processes.insert(pid);
-                self.queued.push_back(TargetEvent::Cloned { parent_pid, parent: tid, pid, child, shares_memory, traced: true });
+                self.queued.push_back(TargetEvent::Cloned {
+                    parent_pid,
+                    parent: tid,
+                    pid,
+                    child,
+                    shares_memory,
+                    traced: true,
+                });
                 self.stop(tid, StopReason::Held, None);
                 self.stop(child, StopReason::Started, None);
             }
@@ -176,7 +221,9 @@ impl Replay {
             Happening::Mapped(mappings) if self.in_exec.is_none() => {
                 self.queued.extend(mappings.into_iter().map(|mapping| TargetEvent::Mapped { pid, mapping }));
             }
-            Happening::Renamed(comm) if self.in_exec.is_none() => self.queued.push_back(TargetEvent::Renamed { tid, comm }),
+            Happening::Renamed(comm) if self.in_exec.is_none() => {
+                self.queued.push_back(TargetEvent::Renamed { tid, comm })
+            }
             Happening::Exiting { signal } => {
                 let is_command = self.machine.world.command == Some(pid);
                 self.ends[if is_command { 1 } else { 2 }] = Some((entries, tid));
@@ -186,12 +233,18 @@ impl Replay {
             Happening::ProcessEnded(exit) => self.process_ended(pid, Some(exit)),
             Happening::GivenUp { threads, comm, reason } => {
                 self.in_exec = None;
-                self.queued.extend(gap(format!("Process {pid}, `{}`, cannot be replayed past {}: {reason}", comm.text(), self.time())));
+                self.queued.extend(gap(format!(
+                    "Process {pid}, `{}`, cannot be replayed past {}: {reason}",
+                    comm.text(),
+                    self.time()
+                )));
                 threads.iter().for_each(|&(_, tid)| self.thread_ended(tid));
                 threads.iter().for_each(|&(pid, _)| self.process_ended(pid, None));
             }
             Happening::StretchLost => {
-                let cause = format!("SIGKILL struck thread {tid} while it ran, so what it did after its last syscall is not recorded");
+                let cause = format!(
+                    "SIGKILL struck thread {tid} while it ran, so what it did after its last syscall is not recorded"
+                );
                 self.queued.extend([Remark::gap(None, GapKind::Replay, cause)].map(TargetEvent::Remark));
             }
             Happening::RecordingEnded => self.recording_ended(),
@@ -213,7 +266,12 @@ impl Replay {
         // The engine has had the command's status already, unless the command was given up.
         let status = world.command.zip(self.run.status);
         self.end_all(None);
-        self.queued.extend(status.map(|(pid, status)| TargetEvent::ProcessExited { pid, exit: Some(ProcessExit::Code(status)) }));
+        self.queued.extend(
+            status.map(|(pid, status)| TargetEvent::ProcessExited {
+                pid,
+                exit: Some(ProcessExit::Code(status)),
+            }),
+        );
         self.queued.push_back(TargetEvent::Over(None));
     }
 
@@ -237,7 +295,9 @@ impl Replay {
             self.machine.world.remove(tid);
             self.thread_ended(tid);
         }
-        Vec::from_iter(self.processes.iter().copied()).into_iter().for_each(|pid| self.process_ended(pid, exit));
+        Vec::from_iter(self.processes.iter().copied())
+            .into_iter()
+            .for_each(|pid| self.process_ended(pid, exit));
         self.is_over = true;
     }
 
@@ -247,7 +307,12 @@ impl Replay {
         while self.is_paused && self.checkpoints.is_some() && self.queued.is_empty() {
             let Ok(Some(tid)) = self.machine.next_to_run() else { break };
             let Some((thread, space)) = self.machine.world.get(tid) else { break };
-            match placement.next_move(state::pc(&thread.general), &space.host.memory, space.program.stub, false) {
+            match placement.next_move(
+                state::pc(&thread.general),
+                &space.host.memory,
+                space.program.stub,
+                false,
+            ) {
                 Move::Step | Move::RunTo(_) => self.is_paused = self.advance(Instant::now(), true),
                 Move::Stay | Move::Syscall => break,
             }
@@ -256,7 +321,11 @@ impl Replay {
     }
 
     /// Does `work` on the machine, and has every thread held afterwards.
-    fn travel<T>(&mut self, goes_on: &dyn Fn() -> bool, work: impl FnOnce(&mut Travel) -> Result<T>) -> Result<T> {
+    fn travel<T>(
+        &mut self,
+        goes_on: &dyn Fn() -> bool,
+        work: impl FnOnce(&mut Travel) -> Result<T>,
+    ) -> Result<T> {
         let checkpoints = self.checkpoints.get_or_insert_default();
         let result = work(&mut Travel { machine: &mut self.machine, checkpoints, goes_on });
         self.hold_afresh();
@@ -308,7 +377,9 @@ impl Inferior for Replay {
     }
 
     fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
-        let (Some(host), Some(mappings), Some(program)) = (self.in_proc(tid), self.mappings(tid), self.program(tid)) else {
+        let (Some(host), Some(mappings), Some(program)) =
+            (self.in_proc(tid), self.mappings(tid), self.program(tid))
+        else {
             return Err(Error::new(format!("thread {tid} has ended")));
         };
         AddressSpace::of_parts(&self.images, host, (&mappings, &program.auxiliary), at_exec)
@@ -372,7 +443,8 @@ impl Inferior for Replay {
 
 impl ThreadControl for Replay {
     fn traced(&self) -> Vec<(Pid, Tid)> {
-        let mut threads = Vec::from_iter(self.machine.world.threads.iter().map(|(&tid, thread)| (thread.pid, tid)));
+        let mut threads =
+            Vec::from_iter(self.machine.world.threads.iter().map(|(&tid, thread)| (thread.pid, tid)));
         threads.sort_unstable();
         threads
     }
@@ -402,7 +474,10 @@ impl ThreadControl for Replay {
 
     fn release(&mut self, tid: Tid) {
         let is_queued = |event: &TargetEvent| matches!(event, TargetEvent::Stopped { tid: stopped, .. } if *stopped == tid);
-        if !self.queued.iter().any(is_queued) && self.held.remove(&tid).is_some() && self.machine.world.ending == Some(tid) {
+        if !self.queued.iter().any(is_queued)
+            && self.held.remove(&tid).is_some()
+            && self.machine.world.ending == Some(tid)
+        {
             self.advance(Instant::now(), false);
         }
     }
@@ -433,7 +508,8 @@ impl ThreadControl for Replay {
 
     fn step(&mut self, tid: Tid) -> bool {
         let (trigger, was_asked) = (self.trigger, self.stepping.remove(&tid));
-        let has_stepped = matches!(self.machine.next_to_run(), Ok(Some(next)) if next == tid) && self.advance(Instant::now(), true);
+        let has_stepped = matches!(self.machine.next_to_run(), Ok(Some(next)) if next == tid)
+            && self.advance(Instant::now(), true);
         if was_asked && has_stepped {
             self.stop(tid, StopReason::Stepped, None);
         }
@@ -458,11 +534,20 @@ impl ThreadControl for Replay {
     }
 
     fn exits_alone(&self, tid: Tid) -> bool {
-        self.machine.world.threads.get(&tid).and_then(|thread| thread.syscall).is_some_and(|syscall| syscall.is(libc::SYS_exit))
+        self.machine
+            .world
+            .threads
+            .get(&tid)
+            .and_then(|thread| thread.syscall)
+            .is_some_and(|syscall| syscall.is(libc::SYS_exit))
     }
 
     fn dies_of(&self, tid: Tid, _: i32) -> bool {
         self.machine.world.threads.get(&tid).is_some_and(|thread| thread.is_doomed)
+    }
+
+    fn name_and_cpu(&self, tid: Tid) -> Option<(Comm, u32)> {
+        Some((self.comm(tid)?, self.machine.source.recording.header.cpu))
     }
 
     fn registers(&self, tid: Tid) -> Option<Registers> {
@@ -474,7 +559,10 @@ impl ThreadControl for Replay {
     }
 
     fn vectors(&self, tid: Tid) -> Option<VectorRegisters> {
-        let fill = |set, words: &mut [u64]| self.register_set(tid, set).map(|own| words.iter_mut().zip(own).for_each(|(word, own)| *word = own));
+        let fill = |set, words: &mut [u64]| {
+            self.register_set(tid, set)
+                .map(|own| words.iter_mut().zip(own).for_each(|(word, own)| *word = own))
+        };
         arch::read_vectors(|set, words| fill(set, words).is_some())
     }
 
@@ -484,10 +572,16 @@ impl ThreadControl for Replay {
     }
 
     fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr {
-        let (Some(thread), Some(space)) = (self.machine.world.threads.get(&tid), self.machine.world.space_of(tid)) else { return Addr::NULL };
+        let (Some(thread), Some(space)) =
+            (self.machine.world.threads.get(&tid), self.machine.world.space_of(tid))
+        else {
+            return Addr::NULL;
+        };
         let sp = state::stack_pointer(&thread.general);
         match mappings.iter().find(|mapping| mapping.range.contains(sp)) {
-            Some(mapping) if mapping.is_named("[stack]") => space.program.stack_start.saturating_add(procfs::FIRST_FRAME),
+            Some(mapping) if mapping.is_named("[stack]") => {
+                space.program.stack_start.saturating_add(procfs::FIRST_FRAME)
+            }
             Some(mapping) => mapping.range.end(),
             None => sp.saturating_add(procfs::FIRST_FRAME),
         }
@@ -502,8 +596,17 @@ impl ThreadControl for Replay {
     }
 
     fn take_fired(&mut self, tid: Tid, registers: &[DebugRegister], _: SignalInfo) -> u32 {
-        let fired = self.machine.world.get(tid).map(|(thread, _)| std::mem::take(&mut thread.fired)).unwrap_or_default();
-        registers.iter().enumerate().map(|(index, register)| u32::from(fired.contains(register)) << index).sum()
+        let fired = self
+            .machine
+            .world
+            .get(tid)
+            .map(|(thread, _)| std::mem::take(&mut thread.fired))
+            .unwrap_or_default();
+        registers
+            .iter()
+            .enumerate()
+            .map(|(index, register)| u32::from(fired.contains(register)) << index)
+            .sum()
     }
 
     fn take_kernel_writes(&mut self, tid: Tid) -> Vec<AddrRange> {
@@ -520,39 +623,48 @@ impl History for Replay {
         self.machine.world.time_us.saturating_mul(1000)
     }
 
+    fn latest_thread(&self) -> Option<Tid> {
+        self.latest_thread
+    }
+
     fn keep_checkpoints(&mut self) {
         self.checkpoints.get_or_insert_default();
     }
 
     fn mark(&mut self) -> Result<Bookmark> {
         let checkpoints = self.checkpoints.get_or_insert_default();
-        self.bookmarks.push(Travel { machine: &mut self.machine, checkpoints, goes_on: &|| true }.here(self.trigger)?);
-        Ok(Bookmark(self.bookmarks.len() - 1))
+        let moment =
+            Travel { machine: &mut self.machine, checkpoints, goes_on: &|| true }.here(self.trigger)?;
+        Ok(Bookmark(Rc::new(moment)))
     }
 
-    fn ends(&mut self) -> Vec<(Bookmark, Tid)> {
-        let mut mark = |(entries, tid)| {
-            self.bookmarks.push(Moment::after(entries));
-            (Bookmark(self.bookmarks.len() - 1), tid)
-        };
-        self.ends.into_iter().flatten().map(&mut mark).collect()
+    fn ends(&self) -> Vec<(Bookmark, Tid)> {
+        let mark = |(entries, tid)| (Bookmark(Rc::new(Moment::after(entries))), tid);
+        self.ends.into_iter().flatten().map(mark).collect()
     }
 
-    fn go_to(&mut self, Bookmark(index): Bookmark, goes_on: &dyn Fn() -> bool) -> Result<()> {
-        let moment = self.bookmarks[index].clone();
-        self.travel(goes_on, |travel| travel.go_to(&moment))?;
+    fn go_to(&mut self, bookmark: &Bookmark, goes_on: &dyn Fn() -> bool) -> Result<()> {
+        let moment = moment_of(bookmark)?;
+        self.travel(goes_on, |travel| travel.go_to(moment))?;
         self.trigger = moment.trigger();
         Ok(())
     }
 
-    fn go_before_last_write(&mut self, (Bookmark(index), tid): (Bookmark, Tid), slots: &[DebugRegister], goes_on: &dyn Fn() -> bool) -> Result<bool> {
-        let now = self.bookmarks[index].clone();
-        let needed = slots.len() + usize::from(now.trigger().is_some_and(|trigger| !slots.contains(&trigger)));
+    fn go_before_last_write(
+        &mut self,
+        (now, tid): (&Bookmark, Tid),
+        slots: &[DebugRegister],
+        goes_on: &dyn Fn() -> bool,
+    ) -> Result<bool> {
+        let now = moment_of(now)?;
+        let needed =
+            slots.len() + usize::from(now.trigger().is_some_and(|trigger| !slots.contains(&trigger)));
         if needed as u64 > arch::SLOT_RULES.data_slots {
-            let error = Error::new("these bytes take all the debug registers, and finding this stop again takes one");
+            let error =
+                Error::new("these bytes take all the debug registers, and finding this stop again takes one");
             return Err(error.with_hint("ask about a smaller part"));
         }
-        let is_found = self.travel(goes_on, |travel| travel.go_before_last_write(&now, tid, slots))?;
+        let is_found = self.travel(goes_on, |travel| travel.go_before_last_write(now, tid, slots))?;
         self.trigger = now.trigger().filter(|_| !is_found);
         Ok(is_found)
     }

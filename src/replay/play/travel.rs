@@ -77,7 +77,8 @@ impl Quarry<'_> {
     /// Whether a write in `space`, at the machine's present moment, would be to the bytes.
     fn is_in(&self, machine: &Machine, space: SpaceKey) -> bool {
         let present = self.lineage.iter().rfind(|&&key| key <= machine.world.cursor.passed);
-        present == Some(&space) || self.shared.is_some() && shared_place(machine, space, self.slots) == self.shared
+        present == Some(&space)
+            || self.shared.is_some() && shared_place(machine, space, self.slots) == self.shared
     }
 }
 
@@ -99,17 +100,32 @@ impl Travel<'_> {
         let (thread, space) = (self.machine.world.threads.get(&tid)?, self.machine.world.space_of(tid)?);
         let draft = Draft::begin(space.host.tid, &thread.general, &space.host.memory)?;
         // What has changed since an earlier checkpoint is what tells one turn of a loop from another.
-        let is_earlier = |checkpoint: &&Checkpoint| checkpoint.time + Duration::from_millis(1) < self.checkpoints.time;
-        let earlier = self.checkpoints.list.iter().rfind(is_earlier).and_then(|checkpoint| checkpoint.world().spaces.get(&thread.space));
-        let older = earlier.map_or_else(|| draft.sample_of_zeros(), |earlier| draft.sample_in(&earlier.host.memory));
-        Some(draft.finish((space.host.tid, &thread.general), &space.host.memory, &older, &[space.program.stub])?.point)
+        let is_earlier =
+            |checkpoint: &&Checkpoint| checkpoint.time + Duration::from_millis(1) < self.checkpoints.time;
+        let earlier = self
+            .checkpoints
+            .list
+            .iter()
+            .rfind(is_earlier)
+            .and_then(|checkpoint| checkpoint.world().spaces.get(&thread.space));
+        let older =
+            earlier.map_or_else(|| draft.sample_of_zeros(), |earlier| draft.sample_in(&earlier.host.memory));
+        Some(
+            draft
+                .finish((space.host.tid, &thread.general), &space.host.memory, &older, &[space.program.stub])?
+                .point,
+        )
     }
 
     /// The index of the latest checkpoint that is known to lie before `moment`.
     fn latest_before(&self, moment: &Moment) -> Option<usize> {
-        self.checkpoints.list.iter().rposition(|checkpoint| match checkpoint.world().cursor.passed.cmp(&moment.entries) {
-            std::cmp::Ordering::Equal if checkpoint.world().is_between_entries => moment.within.is_some() && checkpoint.serial < moment.checkpoints_made,
-            order => order.is_le(),
+        self.checkpoints.list.iter().rposition(|checkpoint| {
+            match checkpoint.world().cursor.passed.cmp(&moment.entries) {
+                std::cmp::Ordering::Equal if checkpoint.world().is_between_entries => {
+                    moment.within.is_some() && checkpoint.serial < moment.checkpoints_made
+                }
+                order => order.is_le(),
+            }
         })
     }
 
@@ -122,7 +138,9 @@ impl Travel<'_> {
     /// Returns false, and stays at `now`, if there is none.
     pub fn go_before_last_write(&mut self, now: &Moment, tid: Tid, slots: &[DebugRegister]) -> Result<bool> {
         let world = &self.machine.world;
-        let (Some(thread), Some(space)) = (world.threads.get(&tid), world.space_of(tid)) else { return Ok(false) };
+        let (Some(thread), Some(space)) = (world.threads.get(&tid), world.space_of(tid)) else {
+            return Ok(false);
+        };
         let lineage = space.ancestors.iter().copied().chain([thread.space]).collect();
         let quarry = Quarry { slots, lineage, shared: shared_place(self.machine, thread.space, slots) };
         let (end, mut start) = (self.checkpoints.time, self.latest_before(now));
@@ -146,19 +164,26 @@ impl Travel<'_> {
             } else if start.is_none() {
                 return Ok(false);
             }
-            let distance = (end.saturating_sub(begin) * BACK_FACTOR).max(end.saturating_sub(begin) + Duration::from_secs(1));
+            let distance = (end.saturating_sub(begin) * BACK_FACTOR)
+                .max(end.saturating_sub(begin) + Duration::from_secs(1));
             start = self.checkpoints.list.iter().rposition(|checkpoint| checkpoint.time + distance <= end);
         }
     }
 
     /// Runs from the checkpoint `start` to `now`. Returns the last write on the way, with a checkpoint shortly before
     /// it, unless `start` is that.
-    fn find_last_write(&mut self, start: Option<usize>, now: &Moment, quarry: &Quarry) -> Result<Option<(Write, Option<Checkpoint>)>> {
+    fn find_last_write(
+        &mut self,
+        start: Option<usize>,
+        now: &Moment,
+        quarry: &Quarry,
+    ) -> Result<Option<(Write, Option<Checkpoint>)>> {
         let time = start.map_or(Duration::ZERO, |index| self.checkpoints.list[index].time);
         Checkpoint::restore(start.map(|index| &mut self.checkpoints.list[index]), self.machine)?;
         let (began, mut pause) = (Instant::now(), STRIDE);
         // The checkpoint before the last write, a newer one if there is one, and the count of writes since the newest.
-        let (mut found, mut before_it, mut newer, mut count) = (None, None, None, Write { entries: 0, earlier: 0 });
+        let (mut found, mut before_it, mut newer, mut count) =
+            (None, None, None, Write { entries: 0, earlier: 0 });
         self.run_to(now, Some(quarry), |machine, written| {
             if let Some(entries) = written {
                 let earlier = if count.entries == entries { count.earlier } else { 0 };
@@ -179,7 +204,12 @@ impl Travel<'_> {
 
     /// Runs forward to `moment`. After each piece of work, `visit` is told whether that has written the `quarry`, and
     /// after how many entries. It returns false to stop there. A write that is the moment itself is not told of.
-    fn run_to(&mut self, moment: &Moment, quarry: Option<&Quarry>, mut visit: impl FnMut(&mut Machine, Option<u64>) -> Result<bool>) -> Result<()> {
+    fn run_to(
+        &mut self,
+        moment: &Moment,
+        quarry: Option<&Quarry>,
+        mut visit: impl FnMut(&mut Machine, Option<u64>) -> Result<bool>,
+    ) -> Result<()> {
         let (mut is_seeking, mut by_kernel) = (false, None);
         loop {
             let (start, entries) = (Instant::now(), self.machine.world.cursor.passed);
@@ -190,23 +220,36 @@ impl Travel<'_> {
             if !(self.goes_on)() {
                 return Err(Error::new("interrupted on the way back"));
             } else if entries > moment.entries {
-                return Err(Error::new("the replay has not found its way back to this stop").with_hint("`restart` begins it anew"));
-            } else if let Some((tid, point, None)) = within.filter(|_| !std::mem::replace(&mut is_seeking, true)) {
+                return Err(Error::new("the replay has not found its way back to this stop")
+                    .with_hint("`restart` begins it anew"));
+            } else if let Some((tid, point, None)) =
+                within.filter(|_| !std::mem::replace(&mut is_seeking, true))
+            {
                 self.machine.seek(*tid, point.clone());
             }
             let trigger = within.and_then(|(.., trigger)| *trigger);
             self.arm(quarry, trigger)?;
             let (tid, happening) = self.machine.advance(start + STRIDE, false)?;
             let is_here = |machine: &Machine| {
-                let (Some((_, point, Some(_))), Some(space)) = (within, machine.world.space_of(tid)) else { return false };
-                point.has_registers(&machine.world.threads[&tid].general) && point.has_state(space.host.tid, &space.host.memory)
+                let (Some((_, point, Some(_))), Some(space)) = (within, machine.world.space_of(tid)) else {
+                    return false;
+                };
+                point.has_registers(&machine.world.threads[&tid].general)
+                    && point.has_state(space.host.tid, &space.host.memory)
             };
             let mut written = None;
             match happening {
                 Some(Happening::Arrived) => break,
-                Some(Happening::RecordingEnded) => return Err(self.machine.source.recording.damaged("it has become shorter")),
+                Some(Happening::RecordingEnded) => {
+                    return Err(self.machine.source.recording.damaged("it has become shorter"));
+                }
                 Some(Happening::Trap(_)) => {
-                    let fired = self.machine.world.get(tid).map(|(thread, _)| std::mem::take(&mut thread.fired)).unwrap_or_default();
+                    let fired = self
+                        .machine
+                        .world
+                        .get(tid)
+                        .map(|(thread, _)| std::mem::take(&mut thread.fired))
+                        .unwrap_or_default();
                     if arch::TRAPS_BEFORE_ACCESS {
                         self.arm(None, None)?;
                         self.machine.advance(start + STRIDE, true)?;
@@ -214,14 +257,23 @@ impl Travel<'_> {
                     if is_here(self.machine) {
                         break;
                     }
-                    written = quarry.filter(|quarry| fired.iter().any(|slot| quarry.slots.contains(slot))).and(Some(entries));
+                    written = quarry
+                        .filter(|quarry| fired.iter().any(|slot| quarry.slots.contains(slot)))
+                        .and(Some(entries));
                 }
                 // A syscall's writes count once it has returned, as they do for a watch.
-                Some(Happening::SyscallExit { .. } | Happening::HandlerEntered | Happening::Exiting { .. }) => {
-                    written = by_kernel.take().filter(|_| moment.within.is_some() || entries + 1 < moment.entries);
+                Some(
+                    Happening::SyscallExit { .. } | Happening::HandlerEntered | Happening::Exiting { .. },
+                ) => {
+                    written =
+                        by_kernel.take().filter(|_| moment.within.is_some() || entries + 1 < moment.entries);
                 }
                 _ => {
-                    let has_written = self.machine.world.get(tid).is_some_and(|(thread, _)| !std::mem::take(&mut thread.written).is_empty());
+                    let has_written = self
+                        .machine
+                        .world
+                        .get(tid)
+                        .is_some_and(|(thread, _)| !std::mem::take(&mut thread.written).is_empty());
                     by_kernel = by_kernel.or(has_written.then_some(entries));
                 }
             }
@@ -239,8 +291,12 @@ impl Travel<'_> {
     /// Sets the debug registers of the thread of the next entry.
     fn arm(&mut self, quarry: Option<&Quarry>, trigger: Option<DebugRegister>) -> Result<()> {
         let Some(entry) = self.machine.world.cursor.peek()? else { return Ok(()) };
-        let Some(space) = self.machine.world.threads.get(&Tid(entry.tid)).map(|thread| thread.space) else { return Ok(()) };
-        let mut registers = Vec::from(quarry.filter(|quarry| quarry.is_in(self.machine, space)).map_or(&[][..], |quarry| quarry.slots));
+        let Some(space) = self.machine.world.threads.get(&Tid(entry.tid)).map(|thread| thread.space) else {
+            return Ok(());
+        };
+        let mut registers = Vec::from(
+            quarry.filter(|quarry| quarry.is_in(self.machine, space)).map_or(&[][..], |quarry| quarry.slots),
+        );
         registers.extend(trigger.filter(|trigger| !registers.contains(trigger)));
         if let Some((thread, _)) = self.machine.world.get(Tid(entry.tid)) {
             thread.debug_registers = registers;

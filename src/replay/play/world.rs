@@ -42,7 +42,19 @@ impl ReplayedThread {
     pub fn new(pid: Pid, space: SpaceKey, comm: Comm) -> Self {
         let (extra, debug_registers, fired, written) = Default::default();
         let general = [0; arch::GENERAL_WORDS];
-        Self { pid, space, general, extra, comm, syscall: None, restart: None, is_doomed: false, debug_registers, fired, written }
+        Self {
+            pid,
+            space,
+            general,
+            extra,
+            comm,
+            syscall: None,
+            restart: None,
+            is_doomed: false,
+            debug_registers,
+            fired,
+            written,
+        }
     }
 }
 
@@ -96,7 +108,8 @@ impl World {
 
     /// A copy with hosts of its own, and without debug registers.
     pub fn fork(&mut self) -> Result<Self> {
-        let spaces = self.spaces.iter_mut().map(|(&key, space)| Ok((key, space.copy()?))).collect::<Result<_>>()?;
+        let spaces =
+            self.spaces.iter_mut().map(|(&key, space)| Ok((key, space.copy()?))).collect::<Result<_>>()?;
         let mut threads = self.threads.clone();
         for thread in threads.values_mut() {
             (thread.debug_registers, thread.fired, thread.written) = Default::default();
@@ -141,10 +154,13 @@ impl World {
 
     /// Puts a thread's further registers into its host, and keeps those of the thread that was there.
     pub fn load(&mut self, tid: Tid) -> Result<()> {
-        let Some((_, space)) = self.get(tid).filter(|(_, space)| space.loaded != Some(tid)) else { return Ok(()) };
+        let Some((_, space)) = self.get(tid).filter(|(_, space)| space.loaded != Some(tid)) else {
+            return Ok(());
+        };
         let (host, previous) = (space.host.tid, space.loaded.replace(tid));
         let present = state::extra(host).map_err(host_failure)?;
-        let extra = self.threads.get_mut(&tid).map(|thread| std::mem::take(&mut thread.extra)).unwrap_or_default();
+        let extra =
+            self.threads.get_mut(&tid).map(|thread| std::mem::take(&mut thread.extra)).unwrap_or_default();
         for ((&set, mut words), own) in EXTRA_SETS.iter().zip(extra).zip(&present) {
             // The kernel takes a set only in the length that it has on this processor.
             words.resize(own.len(), 0);
@@ -163,7 +179,9 @@ impl World {
             _ if set == GENERAL_REGISTERS => Some(thread.general.into()),
             Some(index) if space.loaded != Some(tid) => thread.extra.get(index).cloned(),
             // The floating-point set is the start of the larger one.
-            None if space.loaded != Some(tid) && set == FLOAT_REGISTERS => thread.extra.first()?.get(..arch::FLOAT_WORDS).map(Vec::from),
+            None if space.loaded != Some(tid) && set == FLOAT_REGISTERS => {
+                thread.extra.first()?.get(..arch::FLOAT_WORDS).map(Vec::from)
+            }
             _ => state::register_set(space.host.tid, set).ok(),
         }
     }

@@ -59,7 +59,8 @@ pub fn image() -> Vec<u8> {
     let hash: Vec<u32> = [1, count + 1, count, 0].into_iter().chain(0..count).collect();
     let tags = [elf::DT_SONAME, elf::DT_HASH, elf::DT_SYMTAB, elf::DT_SYMENT, elf::DT_STRTAB, elf::DT_STRSZ];
     let values = [1, HASH, SYMBOLS, 24, STRINGS, strings.len() as u64];
-    let dynamic: Vec<u64> = tags.into_iter().zip(values).flat_map(|(tag, value)| [tag.0 as u64, value]).collect();
+    let dynamic: Vec<u64> =
+        tags.into_iter().zip(values).flat_map(|(tag, value)| [tag.0 as u64, value]).collect();
     #[rustfmt::skip]
     let headers = [
         // The identification; ET_DYN, the machine and the version; the entry; the offsets of the two tables.
@@ -153,6 +154,10 @@ impl ClockGrant {
             self.revoke();
         }
         self.words[1] = used;
-        (used > 0).then(|| Event::Write { addr: self.data, bytes: bytes_of_slice(&self.words).to_vec().into(), is_certain: false })
+        (used > 0).then(|| Event::Write {
+            addr: self.data,
+            bytes: bytes_of_slice(&self.words).to_vec().into(),
+            is_certain: false,
+        })
     }
 }

@@ -43,15 +43,25 @@ impl Recorder<'_> {
     }
 
     /// Takes in a child that is at its first stop. The two words are those for its ID at its start and at its end.
-    fn adopt(&mut self, parent_tid: Tid, child: Tid, flags: u64, (id_word, tid_word): (Addr, Addr)) -> Option<()> {
+    fn adopt(
+        &mut self,
+        parent_tid: Tid,
+        child: Tid,
+        flags: u64,
+        (id_word, tid_word): (Addr, Addr),
+    ) -> Option<()> {
         let (parent, has) = (self.threads.get(&parent_tid)?, |flag: i32| flags & flag as u64 != 0);
-        let (pid, parent_space) = (if has(libc::CLONE_THREAD) { parent.pid } else { Pid(child.0) }, parent.space.clone()?);
+        let (pid, parent_space) =
+            (if has(libc::CLONE_THREAD) { parent.pid } else { Pid(child.0) }, parent.space.clone()?);
         let memory = if has(libc::CLONE_VM) { None } else { Some(ProcessMemory::open(child)) };
         let is_readable = !matches!(memory, Some(Err(_)));
         let space = match memory {
             None => parent_space,
             // A child that cannot be read is let go, for which its parent's addresses will do.
-            Some(opened) => Rc::new(Space { memory: opened.unwrap_or(parent_space.memory.clone()), ..Space::clone(&parent_space) }),
+            Some(opened) => Rc::new(Space {
+                memory: opened.unwrap_or(parent_space.memory.clone()),
+                ..Space::clone(&parent_space)
+            }),
         };
         let actions = match flags & CLONE_CLEAR_SIGHAND {
             0 if has(libc::CLONE_SIGHAND) => parent.actions.clone(),
@@ -68,7 +78,10 @@ impl Recorder<'_> {
         };
         thread.signals.read_mask(child);
         if let (Ok(state), false) = (state::whole(child), thread.is_leaving) {
-            self.log.push(parent_tid, Event::Spawn { pid: pid.0, child: child.0, shares_memory: has(libc::CLONE_VM), state });
+            self.log.push(
+                parent_tid,
+                Event::Spawn { pid: pid.0, child: child.0, shares_memory: has(libc::CLONE_VM), state },
+            );
             if !id_word.is_null() && is_readable {
                 self.log.memory(child, &space.memory, AddrRange { addr: id_word, len: 4 }, false);
             }
@@ -97,7 +110,10 @@ impl Recorder<'_> {
         self.threads.get_mut(&tid)?.phase = Phase::Ended;
         ptrace::resume(tid.0, Resume::Continue, 0).ok()?;
         // The kernel reports a leader's end only with its process's, so the leader's turn must be ended here.
-        if tid == pid.leader() && syscall.is(libc::SYS_exit) && self.threads.values().any(|thread| is_alive(&thread)) {
+        if tid == pid.leader()
+            && syscall.is(libc::SYS_exit)
+            && self.threads.values().any(|thread| is_alive(&thread))
+        {
             while !procfs::is_dead(tid) {
                 crate::sys::spin_once();
             }
@@ -109,7 +125,8 @@ impl Recorder<'_> {
     /// Records what the end of the process of `tid` does to the mutexes that it shares with other processes.
     pub fn release_robust_mutexes_of_process(&mut self, tid: Tid) -> Option<()> {
         let (space, pid) = (self.space_of(tid)?, self.threads.get(&tid)?.pid);
-        let is_own = |(_, thread): &(&Tid, &Thread)| thread.pid == pid && !matches!(thread.phase, Phase::Ended);
+        let is_own =
+            |(_, thread): &(&Tid, &Thread)| thread.pid == pid && !matches!(thread.phase, Phase::Ended);
         for tid in Vec::from_iter(self.threads.iter().filter(is_own).map(|(&tid, _)| tid)) {
             self.release_robust_mutexes(tid, &space);
         }
@@ -121,12 +138,16 @@ impl Recorder<'_> {
         const MAX_ENTRIES: usize = 2048;
         let (head, memory) = (Addr::new(crate::sys::robust_list(tid.0)?), &space.memory);
         // The lowest bit of a link marks a priority-inheriting mutex.
-        let link = |at: Addr| memory.word(at).map(|word| Addr::new(word & !1)).filter(|&next| next != head && !next.is_null());
-        let entries = std::iter::successors(link(head), |&entry| link(entry)).take(MAX_ENTRIES).chain(link(head + 16));
+        let link = |at: Addr| {
+            memory.word(at).map(|word| Addr::new(word & !1)).filter(|&next| next != head && !next.is_null())
+        };
+        let entries =
+            std::iter::successors(link(head), |&entry| link(entry)).take(MAX_ENTRIES).chain(link(head + 16));
         for addr in entries.filter_map(|entry| Some(entry.wrapping_add(memory.word(head + 8)?))) {
             let word = u32::from_le_bytes(*memory.bytes(addr, 4).first_chunk()?);
             if Some((word & libc::FUTEX_TID_MASK) as i32) == procfs::innermost_id(tid) {
-                let bytes = (word & libc::FUTEX_WAITERS | libc::FUTEX_OWNER_DIED).to_le_bytes().to_vec().into();
+                let bytes =
+                    (word & libc::FUTEX_WAITERS | libc::FUTEX_OWNER_DIED).to_le_bytes().to_vec().into();
                 self.log.push(tid, Event::Write { addr, bytes, is_certain: true });
             }
         }

@@ -52,7 +52,11 @@ struct KnownFile {
 
 impl KnownFile {
     fn keep(&mut self, keeping: Keeping, log: &mut Log) {
-        let Some(writer) = log.writer().filter(|_| self.keeping != Keeping::Followed && self.keeping != keeping) else { return };
+        let Some(writer) =
+            log.writer().filter(|_| self.keeping != Keeping::Followed && self.keeping != keeping)
+        else {
+            return;
+        };
         if self.keeping == Keeping::Named {
             let stored = for_each_piece(&self.file, 0..self.stamp.0, |offset, bytes| {
                 writer.file_piece(self.number, offset, bytes);
@@ -103,7 +107,16 @@ pub struct Files {
 impl Files {
     pub fn new(packs: bool, started: SystemTime) -> Self {
         let (known, segments, opened_for_writing) = Default::default();
-        Self { known, segments, opened_for_writing, follows_any: false, may_write_process_memory: false, count: 0, packs, started }
+        Self {
+            known,
+            segments,
+            opened_for_writing,
+            follows_any: false,
+            may_write_process_memory: false,
+            count: 0,
+            packs,
+            started,
+        }
     }
 
     pub fn new_number(&mut self) -> FileNumber {
@@ -112,7 +125,13 @@ impl Files {
     }
 
     /// Takes in a file that `tid` has mapped, and returns its number. `is_writable` tells how the thread has it open.
-    pub fn mapped(&mut self, tid: Tid, (file, path): (File, &Path), is_writable: bool, log: &mut Log) -> Option<FileNumber> {
+    pub fn mapped(
+        &mut self,
+        tid: Tid,
+        (file, path): (File, &Path),
+        is_writable: bool,
+        log: &mut Log,
+    ) -> Option<FileNumber> {
         let metadata = file.metadata().ok()?;
         let (key, stamp) = (key_of(&metadata), stamp_of(&metadata));
         let is_new = metadata.nlink() == 0 || metadata.modified().is_ok_and(|time| time >= self.started);
@@ -128,8 +147,16 @@ impl Files {
             _ => {
                 let (number, len) = (self.new_number(), metadata.len());
                 let hash = if keeping == Keeping::Named { hash_of(&file).ok()? } else { 0 };
-                log.writer()?.mapped_file(&MappedFile { number, path: path.as_os_str().as_bytes().to_vec().into(), len, hash });
-                self.known.insert(key, KnownFile { number, file, path: path.into(), stamp, keeping: Keeping::Named });
+                log.writer()?.mapped_file(&MappedFile {
+                    number,
+                    path: path.as_os_str().as_bytes().to_vec().into(),
+                    len,
+                    hash,
+                });
+                self.known.insert(
+                    key,
+                    KnownFile { number, file, path: path.into(), stamp, keeping: Keeping::Named },
+                );
             }
         }
         let known = self.known.get_mut(&key)?;
@@ -147,7 +174,12 @@ impl Files {
         let (number, AddrRange { addr, len }) = (self.new_number(), mapping.range);
         self.segments.insert(mapping.file.inode, number);
         if let Some(writer) = log.writer() {
-            writer.mapped_file(&MappedFile { number, path: mapping.path.as_os_str().as_bytes().to_vec().into(), len, hash: 0 });
+            writer.mapped_file(&MappedFile {
+                number,
+                path: mapping.path.as_os_str().as_bytes().to_vec().into(),
+                len,
+                hash: 0,
+            });
             for offset in (0..len).step_by(PIECE_LEN) {
                 let bytes = memory.bytes(addr + offset, PIECE_LEN.min((len - offset) as usize));
                 if !is_zero(&bytes) {
@@ -161,11 +193,18 @@ impl Files {
 
     /// The mapped file that a syscall which `tid` is entering may change. A file that is about to be opened for
     /// writing is stored now, while its contents are still there.
-    pub fn file_to_be_changed(&mut self, tid: Tid, syscall: Syscall, memory: &ProcessMemory, log: &mut Log) -> Option<FileKey> {
+    pub fn file_to_be_changed(
+        &mut self,
+        tid: Tid,
+        syscall: Syscall,
+        memory: &ProcessMemory,
+        log: &mut Log,
+    ) -> Option<FileKey> {
         let [a, b, c, ..] = syscall.arguments;
         let Some(name) = syscall.opened_path() else {
             let changes = [libc::SYS_ftruncate, libc::SYS_fallocate].contains(&syscall.number);
-            if !self.follows_any || !changes && !matches!(syscall.effect(), SyscallEffect::WritesFile { .. }) {
+            if !self.follows_any || !changes && !matches!(syscall.effect(), SyscallEffect::WritesFile { .. })
+            {
                 return None;
             }
             let key = key_of(&std::fs::metadata(format!("/proc/{tid}/fd/{}", a as i32)).ok()?);
@@ -194,15 +233,25 @@ impl Files {
     }
 
     /// Records what a syscall, which has returned `result`, has done to the file that it was expected to change.
-    pub fn record_change(&mut self, tid: Tid, key: FileKey, (footprint, result): (&Footprint, u64), log: &mut Log) {
+    pub fn record_change(
+        &mut self,
+        tid: Tid,
+        key: FileKey,
+        (footprint, result): (&Footprint, u64),
+        log: &mut Log,
+    ) {
         let Some(known) = self.known.get_mut(&key) else { return };
         match footprint.effect {
             SyscallEffect::WritesFile { descriptor, offset, .. } => {
-                let start = offset.or_else(|| procfs::file_position(tid, descriptor)?.checked_sub(result)).unwrap_or(0);
+                let start = offset
+                    .or_else(|| procfs::file_position(tid, descriptor)?.checked_sub(result))
+                    .unwrap_or(0);
                 known.record_contents(tid, start..start + result, log);
             }
             // Any mode but a plain allocation punches a hole or moves data.
-            _ if footprint.syscall.is(libc::SYS_fallocate) && footprint.syscall.arguments[1] > 1 => known.record_all(tid, log),
+            _ if footprint.syscall.is(libc::SYS_fallocate) && footprint.syscall.arguments[1] > 1 => {
+                known.record_all(tid, log)
+            }
             _ => known.record_contents(tid, 0..0, log),
         }
     }

@@ -33,7 +33,11 @@ impl Recorder<'_> {
 
     /// Makes the threads that share memory with `tid` leave, apart from `spared`, which is only marked.
     fn begin_leaving(&mut self, tid: Tid, reason: &str, spared: Option<Tid>) {
-        let Some(thread) = self.threads.get(&tid).filter(|thread| !thread.is_leaving && !matches!(thread.phase, Phase::Ended)) else {
+        let Some(thread) = self
+            .threads
+            .get(&tid)
+            .filter(|thread| !thread.is_leaving && !matches!(thread.phase, Phase::Ended))
+        else {
             return;
         };
         if !matches!(thread.phase, Phase::Launching) {
@@ -68,13 +72,16 @@ impl Recorder<'_> {
     pub fn hand_over_to_tracer(&mut self, tid: Tid, syscall: Syscall) -> Option<bool> {
         let (request, wanted) = (syscall.arguments[0], Tid(syscall.arguments[1] as i32));
         let attaches = [libc::PTRACE_ATTACH, libc::PTRACE_SEIZE].map(u64::from).contains(&request);
-        if !attaches || self.threads.get(&wanted).is_none_or(|thread| thread.shares_memory_with(&self.threads[&tid])) {
+        if !attaches
+            || self.threads.get(&wanted).is_none_or(|thread| thread.shares_memory_with(&self.threads[&tid]))
+        {
             return Some(false);
         }
         self.let_go(tid, "it traces another process");
         let pid = self.threads.get(&wanted)?.pid;
         self.begin_leaving(wanted, "another process traces it", None);
-        let is_wanted = |(_, thread): &(&Tid, &Thread)| thread.pid == pid && !matches!(thread.phase, Phase::Ended);
+        let is_wanted =
+            |(_, thread): &(&Tid, &Thread)| thread.pid == pid && !matches!(thread.phase, Phase::Ended);
         for other in Vec::from_iter(self.threads.iter().filter(is_wanted).map(|(&other, _)| other)) {
             self.interrupt(other);
             while self.threads.contains_key(&other)
@@ -108,8 +115,14 @@ impl Recorder<'_> {
             let is_spoilt = end.result == blocking::INTERRUPTED && thread.was_interrupted;
             change_registers(tid, |words| {
                 let result = words[arch::kernel_word(Some(arch::RESULT_REGISTER))] as i64;
-                if (state::pc(words), result) == (end.pc, end.result) && (is_spoilt || blocking::is_restarted(result)) {
-                    replay::repeat_syscall(words, blocking::restarted_as(end.syscall.number, result), end.syscall.arguments[0]);
+                if (state::pc(words), result) == (end.pc, end.result)
+                    && (is_spoilt || blocking::is_restarted(result))
+                {
+                    replay::repeat_syscall(
+                        words,
+                        blocking::restarted_as(end.syscall.number, result),
+                        end.syscall.arguments[0],
+                    );
                 }
             })?;
         }

@@ -47,7 +47,8 @@ impl Log {
     /// Records what `range` holds now, as far as it is mapped.
     pub fn memory(&mut self, tid: Tid, memory: &ProcessMemory, range: AddrRange, is_certain: bool) {
         for done in (0..range.len).step_by(PIECE_LEN) {
-            let (addr, len) = (range.addr.wrapping_add(done), (range.len - done).min(PIECE_LEN as u64) as usize);
+            let (addr, len) =
+                (range.addr.wrapping_add(done), (range.len - done).min(PIECE_LEN as u64) as usize);
             let bytes = memory.bytes(addr, len);
             let is_last = bytes.len() < len;
             if !bytes.is_empty() {
@@ -96,6 +97,7 @@ impl Log {
 
     /// Sends a message, unless tripline has gone.
     pub fn send(&mut self, message: &Message) {
-        let _ = self.reports.write_all((serde_json::to_string(message).unwrap_or_default() + "\n").as_bytes());
+        let _ =
+            self.reports.write_all((serde_json::to_string(message).unwrap_or_default() + "\n").as_bytes());
     }
 }

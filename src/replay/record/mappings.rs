@@ -22,25 +22,41 @@ fn pages(addr: u64, len: u64) -> AddrRange {
 
 impl Recorder<'_> {
     /// Records the change, if the syscall has made one. Gives the reason if the process cannot be recorded further.
-    pub fn record_mapping_changes(&mut self, tid: Tid, pending: &PendingSyscall, result: i64, space: &Space) -> Option<Option<String>> {
+    pub fn record_mapping_changes(
+        &mut self,
+        tid: Tid,
+        pending: &PendingSyscall,
+        result: i64,
+        space: &Space,
+    ) -> Option<Option<String>> {
         let Syscall { number, arguments: [a, b, c, d, ..], .. } = pending.footprint.syscall;
         // These two have done their work up to the first hole, or around it, when they fail for one.
-        let is_partly_done = result == -i64::from(libc::ENOMEM) && [libc::SYS_mprotect, libc::SYS_madvise].contains(&number);
+        let is_partly_done =
+            result == -i64::from(libc::ENOMEM) && [libc::SYS_mprotect, libc::SYS_madvise].contains(&number);
         if result < 0 && !is_partly_done {
             return Some(None);
         }
         let event = match number {
-            libc::SYS_mmap => return self.record_mmap(tid, pending.footprint.syscall, pages(result as u64, b), space),
+            libc::SYS_mmap => {
+                return self.record_mmap(tid, pending.footprint.syscall, pages(result as u64, b), space);
+            }
             libc::SYS_munmap => Event::Unmap(pages(a, b)),
             libc::SYS_shmdt => Event::Unmap(pending.detached?),
-            libc::SYS_mprotect | libc::SYS_pkey_mprotect => Event::Protect { range: pages(a, b), protection: c as i32 & ACCESS },
-            libc::SYS_mremap => {
-                Event::Move { from: pages(a, b), to: pages(result as u64, c), keeps_old: d as i32 & libc::MREMAP_DONTUNMAP != 0 }
+            libc::SYS_mprotect | libc::SYS_pkey_mprotect => {
+                Event::Protect { range: pages(a, b), protection: c as i32 & ACCESS }
             }
+            libc::SYS_mremap => Event::Move {
+                from: pages(a, b),
+                to: pages(result as u64, c),
+                keeps_old: d as i32 & libc::MREMAP_DONTUNMAP != 0,
+            },
             libc::SYS_madvise => {
                 let advice = match c as i32 {
                     libc::MADV_FREE | libc::MADV_DONTNEED_LOCKED | MADV_GUARD_INSTALL => libc::MADV_DONTNEED,
-                    advice @ (libc::MADV_DONTNEED | libc::MADV_REMOVE | libc::MADV_WIPEONFORK | libc::MADV_KEEPONFORK) => advice,
+                    advice @ (libc::MADV_DONTNEED
+                    | libc::MADV_REMOVE
+                    | libc::MADV_WIPEONFORK
+                    | libc::MADV_KEEPONFORK) => advice,
                     _ => return Some(None),
                 };
                 Event::Advise { range: pages(a, b), advice }
@@ -50,7 +66,11 @@ impl Recorder<'_> {
                     .map(|end| (end + (*PAGE - 1)).align_down(*PAGE));
                 let protection = libc::PROT_READ | libc::PROT_WRITE;
                 match new.cmp(&old) {
-                    std::cmp::Ordering::Greater => Event::Map { range: AddrRange::between(old, new), protection, contents: Contents::Heap },
+                    std::cmp::Ordering::Greater => Event::Map {
+                        range: AddrRange::between(old, new),
+                        protection,
+                        contents: Contents::Heap,
+                    },
                     std::cmp::Ordering::Less => Event::Unmap(AddrRange::between(new, old)),
                     std::cmp::Ordering::Equal => return Some(None),
                 }
@@ -68,12 +88,21 @@ impl Recorder<'_> {
         Some(loses_clock.then(|| "it unmapped the recorder's clock functions".into()))
     }
 
-    fn record_mmap(&mut self, tid: Tid, syscall: Syscall, range: AddrRange, space: &Space) -> Option<Option<String>> {
+    fn record_mmap(
+        &mut self,
+        tid: Tid,
+        syscall: Syscall,
+        range: AddrRange,
+        space: &Space,
+    ) -> Option<Option<String>> {
         let [_, _, protection, flags, descriptor, offset] = syscall.arguments;
         let (protection, is_shared) = (protection as i32 & ACCESS, flags as i32 & libc::MAP_SHARED != 0);
         let link = format!("/proc/{tid}/fd/{}", descriptor as i32);
-        let metadata = if flags as i32 & libc::MAP_ANONYMOUS == 0 { Some(std::fs::metadata(&link).ok()?) } else { None };
-        let is_dev_zero = |file: &std::fs::Metadata| file.file_type().is_char_device() && file.rdev() == libc::makedev(1, 5);
+        let metadata =
+            if flags as i32 & libc::MAP_ANONYMOUS == 0 { Some(std::fs::metadata(&link).ok()?) } else { None };
+        let is_dev_zero = |file: &std::fs::Metadata| {
+            file.file_type().is_char_device() && file.rdev() == libc::makedev(1, 5)
+        };
         let contents = match metadata.filter(|file| !is_dev_zero(file)) {
             None if is_shared => {
                 let file = self.files.new_number();
@@ -85,14 +114,23 @@ impl Recorder<'_> {
                 let path = Mapping::path_from(std::fs::read_link(&link).ok()?.as_os_str().as_encoded_bytes());
                 // A perf event's ring and its like have no type, and a path such as `anon_inode:[perf_event]`.
                 if !metadata.is_file() || !path.is_absolute() {
-                    return Some(Some(format!("it mapped {}, whose memory a device or the kernel writes", path.display())));
+                    return Some(Some(format!(
+                        "it mapped {}, whose memory a device or the kernel writes",
+                        path.display()
+                    )));
                 }
-                let mode = i32::from_str_radix(&procfs::descriptor_info(tid, descriptor as i32, "flags")?, 8).ok()?;
+                let mode = i32::from_str_radix(&procfs::descriptor_info(tid, descriptor as i32, "flags")?, 8)
+                    .ok()?;
                 let is_writable = mode & libc::O_ACCMODE != libc::O_RDONLY;
-                let file = File::open(&link).ok().and_then(|file| self.files.mapped(tid, (file, &path), is_writable, &mut self.log));
+                let file = File::open(&link)
+                    .ok()
+                    .and_then(|file| self.files.mapped(tid, (file, &path), is_writable, &mut self.log));
                 let Some(file) = file else {
                     self.record_copy(tid, range, protection, space);
-                    return Some(is_shared.then(|| format!("it shares {}, which the recorder cannot open", path.display())));
+                    return Some(
+                        is_shared
+                            .then(|| format!("it shares {}, which the recorder cannot open", path.display())),
+                    );
                 };
                 Contents::File { file, offset, is_shared }
             }
@@ -110,5 +148,7 @@ impl Recorder<'_> {
 
 /// The protection of a mapping that the kernel has made for a new program, or for `shmat`. Those are all readable.
 pub fn protection_of(mapping: &Mapping) -> i32 {
-    libc::PROT_READ | if mapping.writable { libc::PROT_WRITE } else { 0 } | if mapping.executable { libc::PROT_EXEC } else { 0 }
+    libc::PROT_READ
+        | if mapping.writable { libc::PROT_WRITE } else { 0 }
+        | if mapping.executable { libc::PROT_EXEC } else { 0 }
 }

@@ -47,6 +47,9 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, PipeReader};
 use std::os::fd::{AsFd, AsRawFd};
 
+/// The reason in the gap of a process that was let go under [`RecordOptions::ends_when_idle`].
+pub const ENDED_WHEN_IDLE: &str = "the command had ended, and the processes that it left were asleep";
+
 #[derive(Clone, Default)]
 pub struct RecordOptions {
     pub launch: Launch,
@@ -103,7 +106,8 @@ impl RecordedRun {
     pub fn start(command: &[OsString], file: &File, options: &RecordOptions) -> Result<Self> {
         let no_recorder = |error| Error::no_task("the recorder", &error);
         own_signals::catch(nix::sys::signal::Signal::SIGCHLD);
-        let (file, its_file) = (file.try_clone().map_err(no_recorder)?, file.try_clone().map_err(no_recorder)?);
+        let (file, its_file) =
+            (file.try_clone().map_err(no_recorder)?, file.try_clone().map_err(no_recorder)?);
         let (reader, reports) = std::io::pipe().map_err(no_recorder)?;
         let (mut messages, mut recorder) = (BufReader::new(reader), 0);
         let start_recorder = |pid: Pid| {
@@ -113,7 +117,9 @@ impl RecordedRun {
             recorder = spawn::fork_keeping(kept, job).map_err(no_recorder)?;
             match next_message(&mut messages) {
                 Some(Message::Seized(None)) => Ok(()),
-                Some(Message::Seized(Some(errno))) => Err(trace_refusal(pid.leader(), Errno::from_raw(errno))),
+                Some(Message::Seized(Some(errno))) => {
+                    Err(trace_refusal(pid.leader(), Errno::from_raw(errno)))
+                }
                 _ => Err(Error::new("the recorder was killed before the command began")),
             }
         };

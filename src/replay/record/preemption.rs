@@ -89,7 +89,12 @@ impl Recorder<'_> {
         let (mut placement, extra_steps) = (Placement::default(), self.scheduler.extra_steps());
         for moves in 0..MAX_MOVES {
             let general = state::general(tid).ok()?;
-            let status = match placement.next_move(state::pc(&general), &space.memory, space.stub, moves < extra_steps) {
+            let status = match placement.next_move(
+                state::pc(&general),
+                &space.memory,
+                space.stub,
+                moves < extra_steps,
+            ) {
                 Move::Stay => return Some(Arrival::At(general.into())),
                 Move::Syscall => break,
                 Move::Step => {

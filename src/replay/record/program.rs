@@ -35,7 +35,10 @@ fn find_syscall_instruction(layout: &Layout, memory: &ProcessMemory) -> Option<A
     code.into_iter().find_map(|mapping| {
         let bytes = memory.bytes(mapping.range.addr, mapping.range.len as usize);
         let is_aligned = |offset: &usize| offset % arch::replay::TRAP.0.len() == 0;
-        Some(mapping.range.addr + memchr::memmem::find_iter(&bytes, arch::detour::SYSCALL).find(is_aligned)? as u64)
+        Some(
+            mapping.range.addr
+                + memchr::memmem::find_iter(&bytes, arch::detour::SYSCALL).find(is_aligned)? as u64,
+        )
     })
 }
 
@@ -67,11 +70,14 @@ impl Recorder<'_> {
     pub fn program_replaced(&mut self, tid: Tid) -> Option<()> {
         let former = Tid(ptrace::event_message(tid.0).ok()? as i32);
         let mut thread = self.forget(former)?;
-        if let Some(leader) = self.forget(tid).filter(|leader| !leader.is_leaving && !matches!(leader.phase, Phase::Ended)) {
+        if let Some(leader) =
+            self.forget(tid).filter(|leader| !leader.is_leaving && !matches!(leader.phase, Phase::Ended))
+        {
             ::log::debug!("thread {former} has replaced the leader of process {}", leader.pid);
             self.log.push(tid, Event::ThreadEnd(None));
         }
-        (thread.phase, thread.space, thread.last_syscall, thread.tid_word) = (Phase::Running, None, None, Addr::NULL);
+        (thread.phase, thread.space, thread.last_syscall, thread.tid_word) =
+            (Phase::Running, None, None, Addr::NULL);
         thread.actions = Rc::new(Actions::inherited(tid));
         thread.signals.read_mask(tid);
         let is_leaving = thread.is_leaving;
@@ -82,12 +88,17 @@ impl Recorder<'_> {
         let Some(program) = program else {
             let name = procfs::comm(tid);
             let why = match lacks {
-                Some(what) if exec_again(tid).is_some() => format!("`{name}` {what}, and gets its privileges only untraced"),
+                Some(what) if exec_again(tid).is_some() => {
+                    format!("`{name}` {what}, and gets its privileges only untraced")
+                }
                 _ => format!("`{name}` is a 32-bit program, or one that this user may not read"),
             };
             if !is_leaving {
                 // The old program may share its memory with a parent, which goes on.
-                self.log.push(former, Event::Exec(LoadedProgram { pid: tid.0, ..LoadedProgram::default() }.into()));
+                self.log.push(
+                    former,
+                    Event::Exec(LoadedProgram { pid: tid.0, ..LoadedProgram::default() }.into()),
+                );
                 self.let_go(tid, &why);
             }
             self.detach(tid, 0);
@@ -104,17 +115,27 @@ impl Recorder<'_> {
     /// Gives the thread its space, with the clock functions in it.
     fn prepare_program(&mut self, tid: Tid) -> Option<LoadedProgram> {
         let (general, memory) = (state::general(tid).ok()?, ProcessMemory::open(tid).ok()?);
-        let at = find_syscall_instruction(&Layout::read(tid).ok()?, &memory)?;
-        let mut inject = |number, arguments: &[u64]| self.tracing.inject((tid, 0), at, number, arguments).filter(|&result| result >= 0);
+        let layout = Layout::read(tid).ok()?;
+        let at = find_syscall_instruction(&layout, &memory)?;
+        // The kernel places mappings downwards from the loader, so above that the stub moves none of the program's.
+        let below_stack = layout.mappings.iter().take_while(|mapping| !mapping.is_named("[stack]")).last()?;
+        let wanted = below_stack.range.end().get() + PART_LEN;
+        let mut inject = |number, arguments: &[u64]| {
+            self.tracing.inject((tid, 0), at, number, arguments).filter(|&result| result >= 0)
+        };
         let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
-        let start = inject(libc::SYS_mmap, &[0, 2 * PART_LEN, (PROT_READ | PROT_EXEC) as u64, flags, u64::MAX, 0])? as u64;
+        let start = inject(
+            libc::SYS_mmap,
+            &[wanted, 2 * PART_LEN, (PROT_READ | PROT_EXEC) as u64, flags, u64::MAX, 0],
+        )? as u64;
         inject(libc::SYS_mprotect, &[start + PART_LEN, PART_LEN, (PROT_READ | PROT_WRITE) as u64])?;
         let heap_end = Addr::new(inject(libc::SYS_brk, &[0])? as u64).into();
         let stub = AddrRange { addr: Addr::new(start), len: 2 * PART_LEN };
         memory.write(stub.addr, &clock::image()).ok()?;
         let time_namespace = |owner: &str| std::fs::read_link(format!("/proc/{owner}/ns/time")).ok();
         let has_own_clocks = time_namespace("self") == time_namespace(&tid.to_string());
-        let space = Rc::new(Space { memory, stub, syscall_at: stub.addr + CODE_OFFSET, heap_end, has_own_clocks });
+        let space =
+            Rc::new(Space { memory, stub, syscall_at: stub.addr + CODE_OFFSET, heap_end, has_own_clocks });
         let stack_start = state::stack_pointer(&general);
         let auxiliary = rewrite_auxiliary_vector(&space, stack_start)?;
         let path = procfs::program(tid)?.into_os_string().into_encoded_bytes().into();
@@ -129,12 +150,14 @@ impl Recorder<'_> {
     }
 
     fn record_address_space(&mut self, tid: Tid) -> Option<()> {
-        let (space, layout, pagemap) = (self.space_of(tid)?, Layout::read(tid).ok()?, Pagemap::open(tid).ok()?);
+        let (space, layout, pagemap) =
+            (self.space_of(tid)?, Layout::read(tid).ok()?, Pagemap::open(tid).ok()?);
         let mut previous_end = Addr::NULL;
         for mapping in layout.mappings.iter().filter(|mapping| arch::is_user_address(mapping.range.addr)) {
             let (mut range, protection) = (mapping.range, protection_of(mapping));
             let contents = if mapping.has_file() {
-                let file = open_mapped(tid, mapping).and_then(|file| self.files.mapped(tid, (file, &mapping.path), false, &mut self.log));
+                let file = open_mapped(tid, mapping)
+                    .and_then(|file| self.files.mapped(tid, (file, &mapping.path), false, &mut self.log));
                 let Some(file) = file else {
                     self.record_copy(tid, range, protection, &space);
                     continue;
@@ -142,7 +165,8 @@ impl Recorder<'_> {
                 Contents::File { file, offset: mapping.offset, is_shared: false }
             } else if mapping.is_named("[stack]") {
                 let limit = getrlimit(Resource::RLIMIT_STACK).map_or(0, |(soft, _)| soft);
-                let bottom = range.end().saturating_sub(limit.clamp(STACK_ROOM.0, STACK_ROOM.1)).align_down(*PAGE);
+                let bottom =
+                    range.end().saturating_sub(limit.clamp(STACK_ROOM.0, STACK_ROOM.1)).align_down(*PAGE);
                 range = AddrRange::between(bottom.max(previous_end).min(range.addr), range.end());
                 Contents::Stack
             } else if mapping.is_named("[vdso]") {
@@ -160,12 +184,20 @@ impl Recorder<'_> {
                 Contents::File { .. } if mapping.writable => {
                     let (touched, of_file) = (pagemap.touched(range).ok()?, pagemap.of_file(range).ok()?);
                     for index in (0..touched.len()).filter(|&index| touched[index] && !of_file[index]) {
-                        self.log.memory(tid, &space.memory, AddrRange { addr: range.addr + index as u64 * *PAGE, len: *PAGE }, false);
+                        self.log.memory(
+                            tid,
+                            &space.memory,
+                            AddrRange { addr: range.addr + index as u64 * *PAGE, len: *PAGE },
+                            false,
+                        );
                     }
                 }
                 Contents::File { .. } => {}
                 Contents::Vdso => self.log.fresh_memory(tid, &space.memory, range),
-                _ => layout.touched(mapping.range).into_iter().for_each(|run| self.log.fresh_memory(tid, &space.memory, run)),
+                _ => layout
+                    .touched(mapping.range)
+                    .into_iter()
+                    .for_each(|run| self.log.fresh_memory(tid, &space.memory, run)),
             }
         }
         Some(())

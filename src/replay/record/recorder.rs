@@ -66,7 +66,12 @@ pub struct Recorder<'a> {
 
 impl<'a> Recorder<'a> {
     /// The recorder's main function. `command` waits before its exec, and is let go by tripline.
-    pub fn record((command, words): (Pid, &[OsString]), mut writer: Writer, reports: PipeWriter, options: &'a RecordOptions) {
+    pub fn record(
+        (command, words): (Pid, &[OsString]),
+        mut writer: Writer,
+        reports: PipeWriter,
+        options: &'a RecordOptions,
+    ) {
         // A name without "tripline" in it survives `pkill tripline`, and its own group the terminal's signals.
         let _ = nix::sys::prctl::set_name(c"trip-record");
         let _ = nix::unistd::setpgid(nix::unistd::Pid::from_raw(0), nix::unistd::Pid::from_raw(0));
@@ -187,7 +192,9 @@ impl<'a> Recorder<'a> {
             crate::sys::spin_once();
             status = self.tracing.next(false);
         }
-        if status.is_none() && (sharing == Sharing::Yields || procfs::is_asleep(tid) || self.scheduler.is_turn_over()) {
+        if status.is_none()
+            && (sharing == Sharing::Yields || procfs::is_asleep(tid) || self.scheduler.is_turn_over())
+        {
             self.record_futex_word(tid);
             self.scheduler.end_turn(tid);
         }
@@ -248,16 +255,22 @@ impl<'a> Recorder<'a> {
         }
         let has_command = self.threads.contains_key(&self.command.leader());
         let is_idle = self.last_activity.elapsed() > IDLE_TIME
-            && self.threads.values().all(|thread| matches!(thread.phase, Phase::InSyscall(_) | Phase::Suspended | Phase::Ended));
+            && self
+                .threads
+                .values()
+                .all(|thread| matches!(thread.phase, Phase::InSyscall(_) | Phase::Suspended | Phase::Ended));
         if self.log.has_failed() {
             self.let_all_go("the recording could not be written");
         } else if self.ticker.is_told_to_end() {
             self.let_all_go("tripline was killed, or told to stop recording");
         } else if self.options.ends_when_idle && !has_command && is_idle {
-            self.let_all_go("the command had ended, and the processes that it left were asleep");
+            self.let_all_go(super::ENDED_WHEN_IDLE);
         } else if let Some((tid, Thread { phase: Phase::Running, signals, .. })) = self.current() {
             let for_signal = signals.has_deferred();
-            if (for_signal || self.others_wait()) && !signals.is_dying && self.scheduler.should_preempt(for_signal) {
+            if (for_signal || self.others_wait())
+                && !signals.is_dying
+                && self.scheduler.should_preempt(for_signal)
+            {
                 self.attempt(tid, |recorder| recorder.preempt(tid));
             }
         }

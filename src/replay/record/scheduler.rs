@@ -45,7 +45,15 @@ impl Scheduler {
         let (now, mut random) = (Instant::now(), fastrand::Rng::new());
         let shuffle = shuffles.then(|| Shuffle { odds: 2 << random.u32(0..4), random });
         let (slice, last_preemption) = ((now, SLICE), (now, Duration::ZERO));
-        Self { current: None, ready: VecDeque::new(), shuffle, turn_began: now, slice, last_preemption, preemptions: 0 }
+        Self {
+            current: None,
+            ready: VecDeque::new(),
+            shuffle,
+            turn_began: now,
+            slice,
+            last_preemption,
+            preemptions: 0,
+        }
     }
 
     pub fn has_ready(&self) -> bool {
@@ -69,7 +77,8 @@ impl Scheduler {
 
     /// Makes a ready thread the current one.
     pub fn begin_turn(&mut self) -> Option<Tid> {
-        let index = self.shuffle.as_mut().map_or(0, |shuffle| shuffle.random.usize(..self.ready.len().max(1)));
+        let index =
+            self.shuffle.as_mut().map_or(0, |shuffle| shuffle.random.usize(..self.ready.len().max(1)));
         (self.current, self.turn_began) = (self.ready.remove(index), Instant::now());
         self.current
     }

@@ -45,11 +45,13 @@ impl SignalSets {
     fn read(tid: Tid) -> Option<Self> {
         let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
         let set = |name: &str| {
-            let digits = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
+            let digits =
+                status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
             u64::from_str_radix(str::from_utf8(digits).ok()?.trim(), 16).ok()
         };
         let handled = set("SigCgt:")?;
-        let (ignored, pending) = (set("SigIgn:")? | IGNORED_BY_DEFAULT & !handled, set("SigPnd:")? | set("ShdPnd:")?);
+        let (ignored, pending) =
+            (set("SigIgn:")? | IGNORED_BY_DEFAULT & !handled, set("SigPnd:")? | set("ShdPnd:")?);
         Some(Self { handled, ignored, deliverable: pending & !set("SigBlk:")? })
     }
 }
@@ -57,17 +59,20 @@ impl SignalSets {
 /// Whether signals are about to be delivered to the thread, all of which it ignores.
 pub fn has_only_ignored_pending(tid: Tid) -> bool {
     // SIGCONT follows a stop, and that does make some syscalls fail.
-    SignalSets::read(tid).is_some_and(|sets| sets.deliverable != 0 && sets.deliverable & !(sets.ignored & !bit(SIGCONT)) == 0)
+    SignalSets::read(tid)
+        .is_some_and(|sets| sets.deliverable != 0 && sets.deliverable & !(sets.ignored & !bit(SIGCONT)) == 0)
 }
 
 /// Whether the SIGTRAP of a single step or of a debug register has yet to be taken.
 pub fn has_own_trap_pending(tid: Tid) -> bool {
-    let is_own = |info: &SignalInfo| info.is_debug_trap() || (info.signal, info.code) == (SIGTRAP, libc::TRAP_TRACE);
+    let is_own =
+        |info: &SignalInfo| info.is_debug_trap() || (info.signal, info.code) == (SIGTRAP, libc::TRAP_TRACE);
     ptrace::pending_signals(tid.0, Queue::Thread).iter().any(is_own)
 }
 
 fn pending(tid: Tid) -> u64 {
-    let all = [Queue::Thread, Queue::Process].into_iter().flat_map(|queue| ptrace::pending_signals(tid.0, queue));
+    let all =
+        [Queue::Thread, Queue::Process].into_iter().flat_map(|queue| ptrace::pending_signals(tid.0, queue));
     all.fold(0, |set, info| set | bit(info.signal))
 }
 
@@ -165,11 +170,18 @@ impl Recorder<'_> {
         let (space, thread) = (self.space_of(tid)?, self.threads.get_mut(&tid)?);
         let is_expected = std::mem::take(&mut thread.signals.is_expected);
         // The kernel also raises these on the way out of a syscall, as for a damaged frame in `sigreturn`.
-        let is_fault = FAULTS & bit(info.signal) != 0 && info.code > 0 && !is_expected && arch::system_call(&general).is_none();
+        let is_fault = FAULTS & bit(info.signal) != 0
+            && info.code > 0
+            && !is_expected
+            && arch::system_call(&general).is_none();
         let mut after = general;
         if is_fault
             && (info.signal, info.code) == (SIGSEGV, libc::SI_KERNEL)
-            && replay::emulate_counter(&space.memory.bytes(state::pc(&general), CODE_LEN), &mut after, crate::sys::read_counter)
+            && replay::emulate_counter(
+                &space.memory.bytes(state::pc(&general), CODE_LEN),
+                &mut after,
+                crate::sys::read_counter,
+            )
         {
             state::set_general(tid, &after).ok()?;
             thread.signals.has_read_counter = true;
@@ -196,13 +208,24 @@ impl Recorder<'_> {
         } else if !is_expected && !thread.is_at_syscall_end(&general) {
             thread.signals.deferred |= bit(info.signal);
             ptrace::set_signal_mask(tid.0, thread.signals.blocked | thread.signals.deferred).ok()?;
-            return ptrace::resume(tid.0, Resume::ToSyscall, if info.signal == SIGSTOP { 0 } else { info.signal }).ok();
+            return ptrace::resume(
+                tid.0,
+                Resume::ToSyscall,
+                if info.signal == SIGSTOP { 0 } else { info.signal },
+            )
+            .ok();
         }
         self.deliver(tid, info, &sets, &general)
     }
 
     /// Gives a thread that is at rest the signal that it has stopped for.
-    fn deliver(&mut self, tid: Tid, SignalInfo { signal, code, addr }: SignalInfo, sets: &SignalSets, general: &GeneralSet) -> Option<()> {
+    fn deliver(
+        &mut self,
+        tid: Tid,
+        SignalInfo { signal, code, addr }: SignalInfo,
+        sets: &SignalSets,
+        general: &GeneralSet,
+    ) -> Option<()> {
         // A grant that was made for the thread's own code has not been used, and its handler may run much later.
         if let Some(readings) = self.grant.take().and_then(super::clock::ClockGrant::settle) {
             self.log.push(tid, readings);
@@ -235,7 +258,9 @@ impl Recorder<'_> {
         }
         thread.last_syscall = None;
         thread.signals.read_mask(tid);
-        if let Some(action) = thread.actions.of(signal).filter(|action| action.get()[1] as i32 & libc::SA_RESETHAND != 0) {
+        if let Some(action) =
+            thread.actions.of(signal).filter(|action| action.get()[1] as i32 & libc::SA_RESETHAND != 0)
+        {
             action.take();
         }
         let entered = state::whole(tid).ok()?;
@@ -251,12 +276,14 @@ impl Recorder<'_> {
     /// Puts back the mask and the action of a signal that the kernel has forced on a thread for the recorder.
     pub fn undo_forcing(&mut self, tid: Tid, signal: i32) -> Option<()> {
         let (space, thread) = (self.space_of(tid)?, self.threads.get(&tid)?);
-        let (action, was_blocked) = (thread.actions.of(signal)?.get(), thread.signals.blocked & bit(signal) != 0);
+        let (action, was_blocked) =
+            (thread.actions.of(signal)?.get(), thread.signals.blocked & bit(signal) != 0);
         if was_blocked {
             ptrace::set_signal_mask(tid.0, ptrace::signal_mask(tid.0).ok()? | bit(signal)).ok()?;
         }
         // A step is made with SIGTRAP unblocked.
-        let is_reset = action[0] == libc::SIG_IGN as u64 || signal != SIGTRAP && was_blocked && action[0] != libc::SIG_DFL as u64;
+        let is_reset = action[0] == libc::SIG_IGN as u64
+            || signal != SIGTRAP && was_blocked && action[0] != libc::SIG_DFL as u64;
         if is_reset {
             space.memory.write(space.scratch(), object::bytes_of_slice(&action)).ok()?;
             let arguments = [signal as u64, space.scratch().get(), 0, 8];

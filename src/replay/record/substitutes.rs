@@ -29,7 +29,9 @@ pub fn reason_to_leave(footprint: &Footprint, hides_io_uring: bool) -> Option<&'
         _ if footprint.clone.0 & libc::CLONE_UNTRACED as u64 != 0 => {
             "it made a child that cannot be traced, as LeakSanitizer does"
         }
-        libc::SYS_io_uring_setup if !hides_io_uring => "it uses io_uring, through which the kernel writes memory unseen",
+        libc::SYS_io_uring_setup if !hides_io_uring => {
+            "it uses io_uring, through which the kernel writes memory unseen"
+        }
         libc::SYS_io_submit => "it uses asynchronous I/O, through which the kernel writes memory unseen",
         libc::SYS_ptrace if a == libc::PTRACE_TRACEME as u64 => "it asked its parent to trace it",
         libc::SYS_seccomp if installs_filter(a, 0) && (a == 1 || b == 0) => SECCOMP,
@@ -51,7 +53,11 @@ impl Recorder<'_> {
     }
 
     /// What to do in the place of a syscall that `tid` is entering.
-    pub fn substitute(&mut self, tid: Tid, Syscall { number, arguments: [a, b, c, ..], .. }: Syscall) -> Option<Substitute> {
+    pub fn substitute(
+        &mut self,
+        tid: Tid,
+        Syscall { number, arguments: [a, b, c, ..], .. }: Syscall,
+    ) -> Option<Substitute> {
         match number {
             // The kernel writes a thread's rseq area, and may move the thread, whenever it is preempted.
             libc::SYS_rseq => failure(libc::ENOSYS),
@@ -63,13 +69,17 @@ impl Recorder<'_> {
             // This is the answer on a processor without protection keys, which a replay may well run on.
             libc::SYS_pkey_alloc => failure(libc::ENOSPC),
             // The kernel would drop the pages at a moment of its choosing. Now is one such moment.
-            libc::SYS_madvise if c as i32 == libc::MADV_FREE => Some(Substitute::Argument(2, libc::MADV_DONTNEED as u64)),
+            libc::SYS_madvise if c as i32 == libc::MADV_FREE => {
+                Some(Substitute::Argument(2, libc::MADV_DONTNEED as u64))
+            }
             // The thread stays pinned, and gets these CPUs if it is let go.
             libc::SYS_sched_setaffinity => {
                 let (named, len) = (self.named_thread(tid, a)?, (b as usize).min(CpuSet::count() / 8));
                 let (mask, mut cpus) = (self.space_of(tid)?.memory.bytes(Addr::new(c), len), CpuSet::new());
                 let online = crate::target::procfs::online_cpus().into_iter().map(|cpu| cpu as usize);
-                for cpu in online.filter(|cpu| mask.get(cpu / 8).is_some_and(|byte| byte >> (cpu % 8) & 1 == 1)) {
+                for cpu in
+                    online.filter(|cpu| mask.get(cpu / 8).is_some_and(|byte| byte >> (cpu % 8) & 1 == 1))
+                {
                     cpus.set(cpu).ok()?;
                 }
                 // The kernel refuses an empty set in its own words.
@@ -85,7 +95,12 @@ impl Recorder<'_> {
 
     /// Rewrites the output of a syscall that would show that the thread is pinned. A program that counted one CPU
     /// would start fewer threads, and its races would not show.
-    pub fn hide_pinning(&self, tid: Tid, Syscall { number, arguments: [a, _, c, ..], .. }: Syscall, result: i64) -> Option<()> {
+    pub fn hide_pinning(
+        &self,
+        tid: Tid,
+        Syscall { number, arguments: [a, _, c, ..], .. }: Syscall,
+        result: i64,
+    ) -> Option<()> {
         let has = |cpus: &CpuSet, cpu| cpus.is_set(cpu) == Ok(true);
         let (addr, bytes) = match number {
             libc::SYS_sched_getaffinity if result > 0 => {
@@ -95,7 +110,8 @@ impl Recorder<'_> {
             }
             libc::SYS_getcpu if result == 0 && a != 0 => {
                 let cpus = &self.threads.get(&tid)?.cpus;
-                let cpu = [self.cpu as usize].into_iter().chain(0..CpuSet::count()).find(|&cpu| has(cpus, cpu))?;
+                let cpu =
+                    [self.cpu as usize].into_iter().chain(0..CpuSet::count()).find(|&cpu| has(cpus, cpu))?;
                 (a, (cpu as u32).to_le_bytes().to_vec())
             }
             _ => return None,

@@ -35,7 +35,8 @@ const EXCLUSIVE: [i64; 7] = [
 
 fn sharing_of(footprint: &Footprint) -> Sharing {
     let Syscall { number, arguments, .. } = footprint.syscall;
-    let waits_on_futex = [libc::FUTEX_WAIT, libc::FUTEX_WAIT_BITSET].contains(&(arguments[1] as i32 & libc::FUTEX_CMD_MASK));
+    let waits_on_futex =
+        [libc::FUTEX_WAIT, libc::FUTEX_WAIT_BITSET].contains(&(arguments[1] as i32 & libc::FUTEX_CMD_MASK));
     match (&footprint.effect, number) {
         (SyscallEffect::Remaps(_) | SyscallEffect::Clones | SyscallEffect::Execs, _) => Sharing::Exclusive,
         _ if EXCLUSIVE.contains(&number) || FORKS.contains(&number) => Sharing::Exclusive,
@@ -47,7 +48,9 @@ fn sharing_of(footprint: &Footprint) -> Sharing {
 
 impl Recorder<'_> {
     pub fn enter_syscall(&mut self, tid: Tid) -> Option<()> {
-        let SyscallStop::Entry { number, arguments, is_native } = ptrace::syscall_stop(tid.0)? else { return None };
+        let SyscallStop::Entry { number, arguments, is_native } = ptrace::syscall_stop(tid.0)? else {
+            return None;
+        };
         let (syscall, space) = (Syscall { number, arguments, is_native }, self.space_of(tid)?);
         let footprint = if self.files.may_write_process_memory || syscall.is(libc::SYS_process_vm_writev) {
             Footprint::of_live_thread(tid, syscall, &space.memory.reader())
@@ -68,7 +71,8 @@ impl Recorder<'_> {
             return ptrace::resume(tid.0, Resume::ToSyscall, 0).ok();
         }
         let general = state::general(tid).ok()?;
-        let is_for_clock = space.stub.contains(state::pc(&general)) && replay::CLOCK_SYSCALLS.contains(&number);
+        let is_for_clock =
+            space.stub.contains(state::pc(&general)) && replay::CLOCK_SYSCALLS.contains(&number);
         thread.clock.note_syscall(is_for_clock, self.scheduler.time_in_slice());
         if self.restarts.follows(tid) {
             self.restarts.hide_stop(thread.pid, tid);
@@ -95,21 +99,30 @@ impl Recorder<'_> {
         let substitute = self.substitute(tid, syscall);
         match substitute {
             Some(Substitute::Result(_)) => skip_syscall(tid, syscall)?,
-            Some(Substitute::Argument(index, value)) => change_registers(tid, |words| arch::set_syscall_argument(words, index, value))?,
+            Some(Substitute::Argument(index, value)) => {
+                change_registers(tid, |words| arch::set_syscall_argument(words, index, value))?
+            }
             None => {}
         }
         let (mut sample, mut detached) = (None, None);
         if footprint.effect == SyscallEffect::Execs {
             self.check_memory_at_end(tid);
         } else if syscall.is(libc::SYS_shmdt) {
-            detached = Some(Layout::read(tid).ok()?.mapping_at(Addr::new(syscall.arguments[0])).map(|at| at.range).unwrap_or_default());
+            detached = Some(
+                Layout::read(tid)
+                    .ok()?
+                    .mapping_at(Addr::new(syscall.arguments[0]))
+                    .map(|at| at.range)
+                    .unwrap_or_default(),
+            );
         } else if !footprint.has_known_outputs() {
             ::log::debug!("the table does not know {syscall}");
             let layout = Layout::read(tid).ok()?;
             let mut before = Sample::take(&layout, &space.memory, &syscall.arguments, Addr::NULL);
             for addr in syscall.arguments.map(Addr::new) {
                 let behind = layout.mapping_at(addr).filter(|mapping| mapping.writable);
-                let behind = behind.and_then(|mapping| mapping.range.intersection(AddrRange { addr, len: ARGUMENT_BYTES }));
+                let behind = behind
+                    .and_then(|mapping| mapping.range.intersection(AddrRange { addr, len: ARGUMENT_BYTES }));
                 before.add(&space.memory, behind.unwrap_or_default());
             }
             sample = Some(before);
@@ -151,20 +164,28 @@ impl Recorder<'_> {
         }
         // These set more registers than the result.
         let sets_registers = is_sigreturn || Some(syscall.number) == ARCH_PRCTL;
-        self.log.push(tid, if sets_registers { Event::Registers(state::whole(tid).ok()?) } else { Event::Result(result) });
+        self.log.push(
+            tid,
+            if sets_registers { Event::Registers(state::whole(tid).ok()?) } else { Event::Result(result) },
+        );
         Some(())
     }
 
     /// The result that the program is to see, which is put in its registers if the kernel's is another.
     fn final_result(&mut self, tid: Tid, pending: &PendingSyscall) -> Option<i64> {
-        let kernels = || if let SyscallStop::Exit { result } = ptrace::syscall_stop(tid.0)? { Some(result) } else { None };
+        let kernels = || {
+            if let SyscallStop::Exit { result } = ptrace::syscall_stop(tid.0)? { Some(result) } else { None }
+        };
         let (syscall, result) = (pending.footprint.syscall, kernels()?);
         match pending.substitute {
             Some(Substitute::Result(result)) => {
-                return change_registers(tid, |words| arch::set_syscall_result(words, result)).map(|()| result);
+                return change_registers(tid, |words| arch::set_syscall_result(words, result))
+                    .map(|()| result);
             }
             Some(Substitute::Argument(index, _)) => {
-                change_registers(tid, |words| arch::set_syscall_argument(words, index, syscall.arguments[index]))?;
+                change_registers(tid, |words| {
+                    arch::set_syscall_argument(words, index, syscall.arguments[index])
+                })?;
             }
             None => drop(self.hide_pinning(tid, syscall, result)),
         }
@@ -228,7 +249,9 @@ impl Recorder<'_> {
             }
             _ => return None,
         };
-        let is_recorded = |thread: &super::thread::Thread| thread.pid.0 == pid && !thread.is_leaving && !matches!(thread.phase, Phase::Ended);
+        let is_recorded = |thread: &super::thread::Thread| {
+            thread.pid.0 == pid && !thread.is_leaving && !matches!(thread.phase, Phase::Ended)
+        };
         let (&other, _) = self.threads.iter().find(|(_, thread)| is_recorded(thread))?;
         let space = self.space_of(other)?;
         ranges.into_iter().for_each(|range| self.log.memory(other, &space.memory, range, false));
@@ -238,8 +261,13 @@ impl Recorder<'_> {
     /// Records the word of a priority-inheriting futex that `tid` has blocked on. The kernel has marked it as
     /// contended, and the owner will see that before the syscall returns.
     pub fn record_futex_word(&mut self, tid: Tid) -> Option<()> {
-        let SyscallEffect::WritesFutex(word) = self.threads.get(&tid)?.pending_syscall()?.footprint.effect else { return None };
-        while procfs::activity(tid) == crate::target::ThreadActivity::Awake && ptrace::signal_mask(tid.0).is_err() {
+        let SyscallEffect::WritesFutex(word) = self.threads.get(&tid)?.pending_syscall()?.footprint.effect
+        else {
+            return None;
+        };
+        while procfs::activity(tid) == crate::target::ThreadActivity::Awake
+            && ptrace::signal_mask(tid.0).is_err()
+        {
             crate::sys::spin_once();
         }
         let space = self.space_of(tid)?;

@@ -102,7 +102,13 @@ impl Tracing {
 
     /// Has a stopped thread make a syscall with the instruction at `at`, and puts its registers back. The thread
     /// must not be inside a syscall. If it is stopped for `signal`, that stays pending.
-    pub fn inject(&mut self, (tid, signal): (Tid, i32), at: Addr, number: i64, arguments: &[u64]) -> Option<i64> {
+    pub fn inject(
+        &mut self,
+        (tid, signal): (Tid, i32),
+        at: Addr,
+        number: i64,
+        arguments: &[u64],
+    ) -> Option<i64> {
         let (saved, mask) = (state::general(tid).ok()?, ptrace::signal_mask(tid.0).ok()?);
         ptrace::set_signal_mask(tid.0, u64::MAX).ok()?;
         state::set_general(tid, &arch::syscall_registers(&saved, at, number, arguments)).ok()?;

@@ -58,6 +58,7 @@ json_objects! {
         #[serde(skip_deserializing)] traced: bool,
         #[serde(skip_deserializing)] pids: &'a [i32],
         #[serde(skip_deserializing)] cgroup: Option<Cow<'a, str>>,
+        #[serde(skip_deserializing)] replay: Option<Cow<'a, str>>,
         /// The time of day, which also tells one run from another.
         time: Option<String>,
     }
@@ -253,6 +254,7 @@ json_objects! {
         found: bool,
         reason: String,
         runs: u32,
+        replays: u32,
         hint: Option<String>,
         command: Option<String>,
     }

@@ -74,8 +74,8 @@ pub fn record<'a>(record: &'a Record, stacks: &'a StackTexts) -> Option<LogRecor
         Record::Crash(death) => LogRecord::Crash(crash(death, stacks)),
         Record::Origin(link) => LogRecord::Origin(origin(link)),
         Record::Verdict(verdict) => {
-            let Verdict { found, reason, runs, hint, command } = verdict.clone();
-            LogRecord::Verdict(VerdictRecord { found, reason, runs, hint, command })
+            let Verdict { found, reason, runs, replays, hint, command } = verdict.clone();
+            LogRecord::Verdict(VerdictRecord { found, reason, runs, replays, hint, command })
         }
         Record::Frame { number, stack } => {
             LogRecord::Frame { number: *number, frame: stack.frames.iter().nth(*number).map(FrameJson::from) }
@@ -94,10 +94,11 @@ fn event<'a>(event: &'a Event, stacks: &'a StackTexts) -> Option<LogRecord<'a>> 
     Some(match event {
         Event::Hit(access) => hit(access, stacks),
         Event::Change(change) => LogRecord::Change(access!(change)),
-        &Event::Start { method, pid, ref pids, ref cgroup, traced, time } => {
+        &Event::Start { method, pid, ref pids, ref cgroup, ref replay, traced, time } => {
             let (method, pid, time) = (method.name(), pid.map(i64::from), Some(wall_time(time)));
-            let cgroup = cgroup.as_ref().map(|path| path.to_string_lossy());
-            LogRecord::Start(StartRecord { schema: SCHEMA, method, pid, traced, pids, cgroup, time })
+            let [cgroup, replay] =
+                [cgroup, replay].map(|path| path.as_ref().map(|path| path.to_string_lossy()));
+            LogRecord::Start(StartRecord { schema: SCHEMA, method, pid, traced, pids, cgroup, replay, time })
         }
         Event::Armed(place) => LogRecord::Armed(placed(place)),
         Event::Pending { watch, reason } => LogRecord::Pending(state(watch, reason)),

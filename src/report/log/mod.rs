@@ -212,10 +212,17 @@ impl Log {
             }
             LogRecord::Crash(crash) => self.add_to_chain(Record::Crash(restore::crash(crash, stack))),
             LogRecord::Origin(origin) => self.add_to_chain(Record::Origin(restore::origin(origin, stack))),
-            &LogRecord::Verdict(VerdictRecord { found, ref reason, runs, ref hint, ref command }) => {
+            &LogRecord::Verdict(VerdictRecord {
+                found,
+                ref reason,
+                runs,
+                replays,
+                ref hint,
+                ref command,
+            }) => {
                 self.finished_runs += 1;
                 let (reason, hint, command) = (reason.clone(), hint.clone(), command.clone());
-                self.add_to_chain(Record::Verdict(Verdict { found, reason, runs, hint, command }));
+                self.add_to_chain(Record::Verdict(Verdict { found, reason, runs, replays, hint, command }));
             }
             _ => {}
         }

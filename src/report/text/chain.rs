@@ -20,12 +20,15 @@ pub fn origin(origin: &Origin, style: Style) -> String {
 
 /// The last lines of `why`: whether it found a culprit, and what to do next.
 pub fn verdict(verdict: &Verdict, style: Style) -> String {
-    let runs = plural(verdict.runs.into(), "run");
+    let counts =
+        [(verdict.runs, "run"), (verdict.replays, "replay")].into_iter().filter(|&(count, _)| count > 0);
+    let runs = Vec::from_iter(counts.map(|(count, what)| plural(count.into(), what))).join(" and ");
     let failure = style.doubtful(&format!("no culprit after {runs}:")) + " " + &printable(&verdict.reason);
     let mut text = if verdict.found { format!("\nFound in {runs}.\n") } else { format!("\n{failure}\n") };
     text.extend(verdict.hint.as_ref().map(|hint| format!("hint: {}\n", printable(hint))));
     let command = verdict.command.as_deref().map(printable_command);
-    text + &command.map(|command| format!("To stop there:\n{INDENT}{command}\n")).unwrap_or_default()
+    let purpose = if verdict.found { "To stop there" } else { "To run the command again for each question" };
+    text + &command.map(|command| format!("{purpose}:\n{INDENT}{command}\n")).unwrap_or_default()
 }
 
 /// A shell command that is safe to show, and still means the same when it is pasted. A word with an

@@ -125,7 +125,7 @@ impl TextWriter {
         let (style, blank) = (self.style, if self.follows_hit { "\n" } else { "" });
         let news = |watch, state, reason| format!("{blank}watch {watch} is {state}: {}\n", printable(reason));
         match event {
-            Event::Start { method, pid, pids, cgroup, .. } => {
+            Event::Start { method, pid, pids, cgroup, replay, .. } => {
                 // An empty cgroup has no first process yet, and must not be taken for the kernel.
                 self.formatter.first_pid = pid.or(cgroup.as_ref().map(|_| 0));
                 let count = pids.len();
@@ -135,7 +135,11 @@ impl TextWriter {
                     (_, Some(pid)) => format!("process {pid}"),
                     (_, None) => "the kernel".into(),
                 };
-                style.faint(&format!("tripline: watching {target}, method {}", method.name())) + "\n"
+                let how = match replay {
+                    Some(file) => format!(" in a replay of {}", printable(&file.to_string_lossy())),
+                    None => format!(", method {}", method.name()),
+                };
+                style.faint(&format!("tripline: watching {target}{how}")) + "\n"
             }
             Event::Armed(placed) => format!("{blank}watch {}: {}", placed.watch, self.armed(placed)),
             Event::Pending { watch, reason } => news(watch, "pending", reason),

@@ -9,7 +9,6 @@ use crate::explain::TargetView;
 use crate::model::{Addr, Crash, Pid, Tid};
 use crate::session::Crashed;
 use crate::sys::ptrace::SignalInfo;
-use crate::target::procfs;
 use nix::sys::signal::Signal;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -52,7 +51,7 @@ impl Crashes {
         if !is_crash_signal(info.signal) {
             return None;
         }
-        if procfs::has_default_action(tid, info.signal) {
+        if view.threads().dies_of(tid, info.signal) {
             return self.describe((pid, tid), Some(info), view);
         }
         if is_fault(info) {

@@ -24,6 +24,7 @@ mod state;
 mod table_changes;
 mod target_events;
 mod timeline;
+mod travel;
 
 pub use reporter::Reporter;
 pub use table_changes::disabling;

@@ -107,7 +107,7 @@ impl Reporter {
         let (elapsed, time) = (Duration::from_nanos(now - self.start.0), SystemTime::now());
         // The wall clock is set now and then, and goes on while the machine sleeps.
         let drift = time.duration_since(self.start.1 + elapsed).unwrap_or_else(|behind| behind.duration());
-        if drift > CLOCK_STEP {
+        if drift > CLOCK_STEP && !self.can.is_replay {
             self.start.1 = time - elapsed;
         }
         if self.options.live_totals {

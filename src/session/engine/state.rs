@@ -66,6 +66,15 @@ impl RunState {
         }
     }
 
+    /// Starts over at another moment of a replay, at which these threads are `held`. `command` is `None` if the command
+    /// has ended by then.
+    pub fn begin_anew(&mut self, command: Option<Pid>, held: impl IntoIterator<Item = Tid>) {
+        (self.command, self.held, self.is_all_stop) = (command, held.into_iter().collect(), true);
+        (self.halts, self.caught, self.at_hit, self.stepping) = Default::default();
+        self.has_ended = self.held.is_empty();
+        self.exit.take_if(|_| command.is_some());
+    }
+
     /// Leaves all-stop mode, and releases every thread but those whose halt or catch has yet to be taken.
     pub fn resume(&mut self, threads: &mut dyn ThreadControl) {
         self.is_all_stop = false;

@@ -43,6 +43,10 @@ impl Engine {
             TargetEvent::Cloned { parent_pid, parent, pid, traced: true, .. } if pid != parent_pid => {
                 self.state.offer((parent_pid, parent), Catch::Fork(pid));
             }
+            TargetEvent::Over(ref failure) => {
+                (self.state.command, self.state.has_ended) = (None, true);
+                self.state.failure = self.state.failure.take().or(failure.clone());
+            }
             _ => {}
         }
         for transition in self.tasks.apply(event) {

@@ -21,7 +21,7 @@ use crate::model::{
 use crate::sizer::{self, FrameVariable, InView, Object, Scope, ScriptScope};
 use crate::spec::{Expr, ExprKind, Expression, Spec, Subject};
 use crate::symbols::Image;
-use crate::target::{Tasks, procfs};
+use crate::target::Tasks;
 use crate::watch::{Fixed, Variables, Watch, Watches};
 use std::rc::Rc;
 use stopped_frame::{StoppedFrame, is_of_frame};
@@ -54,12 +54,12 @@ pub enum Whereabouts {
 
 impl Environment for Inspection<'_> {
     fn input(&self, input: Input) -> Option<u64> {
-        let stat = || procfs::Stat::read(self.view.tid?).ok();
+        let name_and_cpu = || self.tasks.threads_ref().name_and_cpu(self.view.tid?);
         match input {
             Input::Tid => self.view.tid.map(|tid| tid.0 as u64),
             Input::Pid => self.tasks.thread_info(self.view.tid?).map(|thread| thread.pid.0 as u64),
-            Input::Cpu => stat().map(|stat| stat.cpu.into()),
-            Input::CommWord(half) => Some(stat()?.comm.word(half)),
+            Input::Cpu => name_and_cpu().map(|(_, cpu)| cpu.into()),
+            Input::CommWord(half) => Some(name_and_cpu()?.0.word(half)),
             Input::ThreadPointer => self.view.thread_pointer,
             Input::FrameAddress => self.view.frame.map(Addr::get),
             Input::Register(number)
@@ -318,6 +318,40 @@ impl<'a> Inspection<'a> {
         names.sort_unstable();
         names.dedup();
         names
+    }
+
+    /// A watch that stops at writes to the bytes that `spec` means at this moment, and those bytes.
+    pub fn watch_present_bytes(&self, spec: &Spec) -> Result<(Watch, AddrRange)> {
+        let refusal = |message: &str, hint: &str| spec.blame(Error::new(message).with_hint(hint));
+        let mut place =
+            sizer::place(&Scope { has_thread: false, watched: None, ..self.scope() }, spec, false)?;
+        if place.has_piece_sites() {
+            place.join_pieces();
+        }
+        if place.access != Access::Write || spec.condition.is_some() || place.lifecycle.is_some() {
+            return Err(refusal(
+                "this is not just one place in memory",
+                "name a variable or a part of one, without an access or a condition",
+            ));
+        } else if place.is_in_frames() {
+            return Err(refusal(
+                "this names the variable of every call",
+                "choose one call with `frame`, and give the variable's plain name",
+            ));
+        }
+        let addr = place
+            .sites
+            .first()
+            .and_then(|site| site.addr.address(self))
+            .filter(|&addr| arch::is_user_address(addr));
+        let addr = addr.ok_or_else(|| {
+            refusal("a pointer on the way is null or unreadable here", "ask about that pointer")
+        })?;
+        place.sites.truncate(1);
+        (place.sites[0].addr, place.has_lazy_block) = (addr.into(), false);
+        let (bytes, fixed) =
+            (AddrRange { addr, len: place.len }, Some(Fixed { place: place.into(), call: None }));
+        Ok((Watch { stops: true, pin: true, fixed, ..Watch::new(spec.clone()) }, bytes))
     }
 
     /// Resolves a watch now, if it names variables of the stopped function or finds its address through the

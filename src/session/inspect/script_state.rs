@@ -86,9 +86,10 @@ impl<'a> ScriptState<'a> {
                 .with_hint("search at a stop of a program")
         })?;
         target.refresh_mappings(space);
+        let shown_as = target.inferior().in_proc(tid).unwrap_or_default();
         let (mut found, mut is_whole) = (Vec::new(), true);
         let look = || {
-            search(tid, target.space(space).memory(), needle, |more| {
+            search(shown_as, target.space(space).memory(), needle, |more| {
                 found.extend(more);
                 is_whole = found.len() <= MAX_FOUND && goes_on();
                 is_whole

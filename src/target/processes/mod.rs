@@ -382,6 +382,15 @@ impl Inferior for Processes {
         procfs::has_loaded_program(pid)
     }
 
+    fn program(&self, tid: Tid) -> Option<super::ProgramInfo> {
+        let command_line = std::fs::read(format!("/proc/{tid}/cmdline")).ok()?;
+        Some(super::ProgramInfo {
+            path: procfs::program(tid)?,
+            auxiliary: procfs::auxiliary_vector(tid),
+            command_line,
+        })
+    }
+
     fn comm(&self, tid: Tid) -> Option<Comm> {
         procfs::Stat::read(tid).ok().map(|stat| stat.comm)
     }

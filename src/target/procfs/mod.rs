@@ -6,16 +6,16 @@
 
 mod descriptors;
 mod maps;
-mod namer;
 mod pagemap;
 mod stat;
+mod stat_reader;
 mod syscall;
 
 pub use descriptors::{descriptor_info, file_position, may_have_pinned_pages, memory_file_owner};
 pub use maps::{FileId, Mapping, mapping_attributes, mappings};
-pub use namer::ThreadNamer;
 pub use pagemap::Pagemap;
 pub use stat::Stat;
+pub use stat_reader::StatReader;
 pub use syscall::{Asleep, SyscallFile};
 
 use crate::model::{Addr, Error, ErrorKind, Pid, Tid};
@@ -247,10 +247,13 @@ pub fn has_loaded_program(pid: Pid) -> bool {
     fs::read(format!("/proc/{pid}/auxv")).map_or(true, |words| words.iter().any(|&byte| byte != 0))
 }
 
-/// An entry of the auxiliary vector, such as `AT_ENTRY`.
-pub fn auxiliary_value(tid: Tid, key: u64) -> Option<u64> {
-    let bytes = fs::read(format!("/proc/{tid}/auxv")).ok()?;
-    let words: Vec<u64> = crate::model::Words(&bytes).collect();
+/// The words of the auxiliary vector, or none if the thread has gone.
+pub fn auxiliary_vector(tid: Tid) -> Vec<u64> {
+    crate::model::Words(&fs::read(format!("/proc/{tid}/auxv")).unwrap_or_default()).collect()
+}
+
+/// An entry of an auxiliary vector, such as `AT_ENTRY`.
+pub fn auxiliary_value(words: &[u64], key: u64) -> Option<u64> {
     words.as_chunks().0.iter().find(|[known, _]| *known == key).map(|[_, value]| *value)
 }
 

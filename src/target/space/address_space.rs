@@ -36,15 +36,26 @@ impl AddressSpace {
     /// Opens the address space of a process through its thread `tid`. With `at_exec`, its libraries may not
     /// be loaded yet.
     pub fn open(images: &Images, tid: Tid, at_exec: bool) -> Result<Self> {
+        let mappings = procfs::mappings(tid).map_err(|error| unreadable(tid, &error))?;
+        Self::of_parts(images, tid, (&mappings, &procfs::auxiliary_vector(tid)), at_exec)
+    }
+
+    /// The same, for a caller that knows the mappings and the auxiliary vector better than `/proc` does.
+    pub fn of_parts(
+        images: &Images,
+        tid: Tid,
+        (mappings, auxiliary): (&[Mapping], &[u64]),
+        at_exec: bool,
+    ) -> Result<Self> {
         let mut space =
             Self::bare(images, tid, Memory::of_thread(tid).map_err(|error| unreadable(tid, &error))?);
-        space.replace_mappings(tid, &procfs::mappings(tid).map_err(|error| unreadable(tid, &error))?);
+        space.replace_mappings(tid, mappings);
         if let Some(elf) = space.mappings.any_foreign(arch::ELF_MACHINE) {
             let error = Error::new(format!("{elf} is a program for another architecture, or a 32-bit one"));
             let hint = "tripline watches 64-bit programs of its own architecture";
             return Err(error.with_kind(ErrorKind::Unsupported).with_hint(hint));
         }
-        space.loader = Loader::find(tid, &space.mappings, at_exec);
+        space.loader = Loader::find(auxiliary, &space.mappings, at_exec);
         Ok(space)
     }
 

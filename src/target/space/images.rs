@@ -23,6 +23,8 @@ const COMPARED_BYTES: u64 = 1024;
 pub struct Images {
     pub search: Search,
     opened: Rc<RefCell<FxHashMap<procfs::FileId, CachedImage>>>,
+    /// The contents of a recording's files, which are used in the place of whatever is at their paths.
+    provided: Rc<RefCell<FxHashMap<procfs::FileId, Blob>>>,
 }
 
 #[derive(Clone)]
@@ -72,17 +74,32 @@ fn same_build(mapping: &Mapping, tid: Tid, root: &Root) -> Option<Blob> {
 
 impl Images {
     pub fn new(search: Search) -> Self {
-        Self { search, opened: Rc::default() }
+        Self { search, opened: Rc::default(), provided: Rc::default() }
+    }
+
+    pub fn provide(&self, file: procfs::FileId, contents: Blob) {
+        self.provided.borrow_mut().insert(file, contents);
+    }
+
+    /// Whether a path still tells which file a process has loaded, as it does not in a replay.
+    pub(super) fn trusts_paths(&self) -> bool {
+        self.provided.borrow().is_empty()
     }
 
     /// The parsed file behind a mapping of `tid`, or `None` if that is not ELF or cannot be opened.
     pub(super) fn open(&self, mapping: &Mapping, tid: Tid, root: &Root) -> Option<Rc<Image>> {
-        let version = version_of(mapping, root);
+        let provided = self.provided.borrow().get(&mapping.file).cloned();
+        let version = if provided.is_some() { None } else { version_of(mapping, root) };
         let known = self.opened.borrow().get(&mapping.file).cloned();
         if let Some(known) = known.filter(|known| version.is_none() || known.version == version) {
             return Some(known.image);
         }
-        let data = if mapping.is_named("[vdso]") { own_vdso()? } else { self.map_file(mapping, tid, root)? };
+        let data = match provided {
+            Some(contents) => contents,
+            None if mapping.is_named("[vdso]") => own_vdso()?,
+            None if self.trusts_paths() => self.map_file(mapping, tid, root)?,
+            None => return None,
+        };
         let is_elf = data.starts_with(b"\x7fELF");
         let unreadable = |error: &Error| {
             if is_elf {

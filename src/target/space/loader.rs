@@ -5,7 +5,7 @@
 //! walk is bounded. Setting a breakpoint on the hook is left to the caller.
 
 use super::{Loaded, Mappings};
-use crate::model::{Addr, Tid};
+use crate::model::Addr;
 use crate::target::{Memory, procfs};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -83,9 +83,9 @@ pub struct Loader {
 impl Loader {
     /// Finds the loader through the auxiliary vector. `at_exec` says that the process has not run its first
     /// instruction yet.
-    pub fn find(tid: Tid, mappings: &Mappings, at_exec: bool) -> Self {
-        let entry = procfs::auxiliary_value(tid, libc::AT_ENTRY).map_or(Addr::NULL, Addr::new);
-        let base = procfs::auxiliary_value(tid, libc::AT_BASE).filter(|&base| base != 0).map(Addr::new);
+    pub fn find(auxiliary: &[u64], mappings: &Mappings, at_exec: bool) -> Self {
+        let entry = procfs::auxiliary_value(auxiliary, libc::AT_ENTRY).map_or(Addr::NULL, Addr::new);
+        let base = procfs::auxiliary_value(auxiliary, libc::AT_BASE).filter(|&base| base != 0).map(Addr::new);
         // Started as a command of its own, the loader is the executable.
         let is_loader =
             |loaded: &&Loaded| loaded.image.answers_to("ld") || loaded.image.name.starts_with("ld-");

@@ -153,6 +153,9 @@ impl Mappings {
     /// Opens the library that the loader has just loaded as `name` with this `bias`, without the list of
     /// mappings. Returns `None` if that name does not lead to what is in memory.
     pub(super) fn library_named(&self, name: &Path, bias: u64, memory: &Memory) -> Option<Image> {
+        if !self.images.trusts_paths() {
+            return None;
+        }
         let cwd = || std::fs::read_link(format!("/proc/{}/cwd", self.tid)).ok();
         let file = self.root.open(&if name.is_absolute() { name.into() } else { cwd()?.join(name) }).ok()?;
         let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;

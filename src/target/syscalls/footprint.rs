@@ -166,7 +166,11 @@ impl Buffers<'_> {
         let if_set = |flag: i32, word: u64| if flags & flag as u64 != 0 { word } else { 0 };
         self.add(if_set(libc::CLONE_PIDFD, pidfd), 4, 1, Filled::Whole);
         self.add(if_set(libc::CLONE_PARENT_SETTID, parent_tid), 4, 1, Filled::Whole);
-        (flags, [libc::CLONE_CHILD_SETTID, libc::CLONE_CHILD_CLEARTID].map(|flag| pointer(if_set(flag, child_tid))))
+        (
+            flags,
+            [libc::CLONE_CHILD_SETTID, libc::CLONE_CHILD_CLEARTID]
+                .map(|flag| pointer(if_set(flag, child_tid))),
+        )
     }
 }
 
@@ -183,7 +187,14 @@ impl Footprint {
             _ => {}
         }
         let (flags, [set_word, child_tid_word]) = clone;
-        Self { syscall, effect, memory_file: None, child_tid_word, clone: (flags, set_word), buffers: buffers.found }
+        Self {
+            syscall,
+            effect,
+            memory_file: None,
+            child_tid_word,
+            clone: (flags, set_word),
+            buffers: buffers.found,
+        }
     }
 
     /// As [`new`](Self::new), with what only `/proc` tells of a live thread: that it writes its own memory

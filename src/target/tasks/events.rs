@@ -62,6 +62,8 @@ impl Tasks {
                 self.roster.space_mut(space).contents.add_mapping(mapping);
                 vec![Transition::Mapped { space, range, is_anonymous }]
             }
+            TargetEvent::Remark(remark) => vec![Transition::Remark(remark)],
+            TargetEvent::Over(_) => Vec::new(),
             TargetEvent::RecordsLost => self.records_lost(),
             TargetEvent::CpuOffline(cpu) => self.cpu_changed(cpu, false),
             TargetEvent::CpuOnline(cpu) => self.cpu_changed(cpu, true),
@@ -194,6 +196,30 @@ impl Tasks {
             Err(error) => transitions.extend(Selection::left_out(pid, &error).map(Transition::Remark)),
         }
         transitions.push(Transition::Remark(gap));
+        transitions
+    }
+
+    /// Forgets every process, before a replay moves in time.
+    pub fn forget_all(&mut self) -> Vec<Transition> {
+        self.comms.get_mut().clear();
+        let pids = Vec::from_iter(self.roster.processes.keys().copied());
+        pids.into_iter().flat_map(|pid| self.roster.remove_process(pid)).collect()
+    }
+
+    /// Takes in the processes that a replay has after a move in time. Their threads are not counted again.
+    pub fn adopt_all_anew(&mut self) -> Vec<Transition> {
+        let (threads_seen, mut transitions) = (self.roster.threads_seen, Vec::new());
+        for threads in self.threads().traced().chunk_by(|a, b| a.0 == b.0) {
+            let (pid, tids) = (threads[0].0, Vec::from_iter(threads.iter().map(|&(_, tid)| tid)));
+            match self.adopt(pid, &tids, true) {
+                Ok(space) => {
+                    self.catch_up_on_loader(space);
+                    transitions.push(Transition::Joined(space));
+                }
+                Err(error) => transitions.extend(Selection::left_out(pid, &error).map(Transition::Remark)),
+            }
+        }
+        self.roster.threads_seen = threads_seen;
         transitions
     }
 

@@ -7,7 +7,7 @@ use super::tracee::{ExitStop, Resumed, Tracee, TraceeState};
 use super::{HOLD_PATIENCE, Launch, Remote, Tracer, launch, registers};
 use crate::arch;
 use crate::model::{Addr, Pid, Registers, Result, Tid, VectorRegisters};
-use crate::sys::debug_registers;
+use crate::sys::debug_registers::{self, DebugRegister};
 use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status, SyscallStop};
 use crate::target::procfs::{self, SyscallFile};
 use crate::target::thread_control::RemoteWork;
@@ -366,6 +366,26 @@ impl ThreadControl for Tracer {
 
     fn exits_alone(&self, tid: Tid) -> bool {
         self.knows(tid) && sleeping_syscall(tid).is_some_and(|syscall| syscall.is(libc::SYS_exit))
+    }
+
+    fn set_debug_registers(&mut self, tid: Tid, registers: &[DebugRegister]) -> nix::Result<()> {
+        debug_registers::set(tid.0, registers)
+    }
+
+    fn take_fired(&mut self, tid: Tid, registers: &[DebugRegister], info: ptrace::SignalInfo) -> u32 {
+        debug_registers::fired(tid.0, registers, info)
+    }
+
+    fn dies_of(&self, tid: Tid, signal: i32) -> bool {
+        procfs::has_default_action(tid, signal)
+    }
+
+    fn name_and_cpu(&self, tid: Tid) -> Option<(crate::model::Comm, u32)> {
+        self.stats.borrow_mut().read(tid).map(|stat| (stat.comm, stat.cpu))
+    }
+
+    fn register_set(&self, tid: Tid, set: ptrace::RegisterSet) -> Option<Vec<u64>> {
+        registers::whole_set(tid, set)
     }
 
     fn registers(&self, tid: Tid) -> Option<Registers> {

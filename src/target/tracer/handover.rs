@@ -156,7 +156,7 @@ pub fn exec_again(tid: Tid) -> Option<()> {
 /// if the path does not lead to the executable, as for a script or for a descriptor that has been closed
 /// since.
 fn original_path(tid: Tid, memory: &std::fs::File) -> Option<Addr> {
-    let addr = procfs::auxiliary_value(tid, libc::AT_EXECFN)?;
+    let addr = procfs::auxiliary_value(&procfs::auxiliary_vector(tid), libc::AT_EXECFN)?;
     let mut bytes = vec![0; libc::PATH_MAX as usize];
     memory.read_at(&mut bytes, addr).ok()?;
     let path = crate::model::until_nul(&bytes);

@@ -10,7 +10,7 @@
 
 use super::{Tracer, registers};
 use crate::model::{Addr, Pid, Tid};
-use crate::sys::ptrace::{self, GENERAL_REGISTERS};
+use crate::sys::ptrace;
 use crate::target::event::LetGoReason;
 use crate::target::{Memory, StopReason, Syscall, SyscallEvent, ThreadControl, procfs};
 use rustc_hash::FxHashMap;
@@ -119,7 +119,7 @@ impl Tracer {
                 copy_register_set(checker, attached(second)?, third as u32, fourth)
             }
             (libc::SYS_ptrace, PTRACE_GETREGS) => {
-                write(checker, fourth, &registers::set_bytes(attached(second)?, GENERAL_REGISTERS)?)
+                write(checker, fourth, object::bytes_of_slice(&registers::general_words(attached(second)?)?))
                     .map(|()| 0)
             }
             (libc::SYS_ptrace, libc::PTRACE_DETACH) => {

@@ -79,6 +79,7 @@ pub struct Tracer {
     outside_syscall: Cell<Option<Tid>>,
     /// The thread that [`ThreadControl::step`] last gave up on.
     stalled_step: Option<Tid>,
+    stats: std::cell::RefCell<super::procfs::StatReader>,
 }
 
 impl Tracer {

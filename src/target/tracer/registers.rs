@@ -21,10 +21,10 @@ pub fn write_general_words(tid: Tid, words: &GeneralSet) -> nix::Result<()> {
 }
 
 /// A register set whose length depends on the processor, in the form that it has in a core file.
-pub fn set_bytes(tid: Tid, set: RegisterSet) -> Option<Vec<u8>> {
+pub fn whole_set(tid: Tid, set: RegisterSet) -> Option<Vec<u64>> {
     let mut words = vec![0; 4096];
     let len = ptrace::read_registers(tid.0, set, &mut words).ok()?;
-    Some(object::bytes_of_slice(&words)[..len].to_vec())
+    Some(words[..len.div_ceil(8)].into())
 }
 
 pub fn general(tid: Tid) -> Option<Registers> {

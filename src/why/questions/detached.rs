@@ -2,14 +2,11 @@
 //!
 //! A program that is stopped halfway may leave a file empty or a lock taken. So `why` waits until the command ends
 //! by itself, and only `--timeout` or Ctrl-C ends it sooner. Background processes that outlive the command are
-//! waited for while they work, so that two runs do not overlap, and are then left running. The processes are
-//! followed by polling `/proc`.
+//! waited for while they work, so that two runs do not overlap, and are then left running.
 
-use super::streams::RunStreams;
 use crate::model::{Pid, plural};
+use crate::runs::{Family, RunStreams};
 use crate::sys::ptrace::{self, Resume, Status};
-use crate::target::procfs;
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 /// A heuristic: background processes that have slept this long after the command's end are taken to be daemons. One
@@ -17,8 +14,6 @@ use std::time::{Duration, Instant};
 pub const IDLE_BACKGROUND: Duration = Duration::from_secs(2);
 /// The longest time between two checks of the processes.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// How long a process gets to tidy up after SIGTERM, and then to die of SIGKILL.
-const GRACE: Duration = Duration::from_secs(1);
 /// After this long a wait, the user is told what `why` is waiting for.
 const SILENT_WAIT: Duration = Duration::from_secs(3);
 
@@ -28,7 +23,7 @@ pub const HOW_TO_END: &str = "only Ctrl-C or --timeout ends a run early";
 pub struct DetachedRun {
     /// `None` once the command itself has ended.
     command: Option<Pid>,
-    processes: BTreeSet<Pid>,
+    family: Family,
     /// When `--timeout` ends the run.
     deadline: Option<Instant>,
     /// The run's input is fed for as long as this lives.
@@ -42,8 +37,8 @@ impl DetachedRun {
         deadline: Option<Instant>,
         streams: RunStreams,
     ) -> Self {
-        let processes = processes.into_iter().chain(command).collect();
-        Self { command, processes, deadline, _streams: streams }
+        let family = Family { processes: processes.into_iter().chain(command).collect() };
+        Self { command, family, deadline, _streams: streams }
     }
 
     /// Returns when the processes have ended, were ended, or are left running. `tell` gets the notes for the user.
@@ -52,17 +47,17 @@ impl DetachedRun {
         let mut tell_at = Some(Instant::now() + SILENT_WAIT);
         while self.refresh() {
             if is_interrupted() {
-                return self.terminate();
+                return self.family.terminate(reap);
             }
             if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 tell("the run is ended by --timeout".into());
-                return self.terminate();
+                return self.family.terminate(reap);
             }
-            if self.command.is_none() && self.are_all_asleep() {
+            if self.command.is_none() && self.family.is_asleep() {
                 idle += pause;
             }
             if idle > IDLE_BACKGROUND {
-                let pids: Vec<String> = self.processes.iter().map(Pid::to_string).collect();
+                let pids: Vec<String> = self.family.processes.iter().map(Pid::to_string).collect();
                 let tasks = plural(pids.len() as u64, "background task");
                 return tell(format!("the command has ended, and left {tasks} running: {}", pids.join(", ")));
             }
@@ -74,46 +69,24 @@ impl DetachedRun {
         }
     }
 
-    /// Reaps and forgets the processes that have ended, and adds the children of the others. Returns whether any
-    /// are left.
+    /// Forgets the processes that have ended, and adds the children of the others. Returns whether any are left.
     fn refresh(&mut self) -> bool {
-        while let Ok(Some((tid, status))) = ptrace::wait(-1, false) {
-            // A thread that could not stop when the others were detached is still traced. For any
-            // other thread the request fails, and does no harm.
-            let _ = match status {
-                Status::Exited(_) | Status::Killed(_) => {
-                    self.command.take_if(|command| command.0 == tid);
-                    Ok(())
-                }
-                Status::Signal(signal) => ptrace::resume(tid, Resume::Detach, signal),
-                Status::Syscall | Status::Event { .. } => ptrace::resume(tid, Resume::Detach, 0),
-            };
-        }
-        let children: Vec<Pid> = self.threads().flat_map(procfs::children).collect();
-        self.processes.extend(children);
-        self.processes.retain(|&pid| procfs::live_thread(pid).is_some());
-        self.command.take_if(|command| !self.processes.contains(command));
-        !self.processes.is_empty()
+        reap();
+        let has_any = self.family.refresh();
+        self.command.take_if(|command| !self.family.processes.contains(command));
+        has_any
     }
+}
 
-    fn threads(&self) -> impl Iterator<Item = crate::model::Tid> {
-        self.processes.iter().flat_map(|&pid| procfs::threads(pid).unwrap_or_default())
-    }
-
-    fn are_all_asleep(&self) -> bool {
-        self.threads().all(|tid| procfs::is_asleep(tid) || procfs::is_dead(tid))
-    }
-
-    /// Sends SIGTERM to every process, and SIGKILL to those that outlast [`GRACE`].
-    fn terminate(mut self) {
-        for signal in [libc::SIGTERM, libc::SIGKILL] {
-            let (give_up, mut signalled) = (Instant::now() + GRACE, BTreeSet::new());
-            while self.refresh() && Instant::now() < give_up {
-                for &pid in self.processes.iter().filter(|&&pid| signalled.insert(pid)) {
-                    let _ = ptrace::signal_process(pid.0, signal);
-                }
-                std::thread::sleep(Duration::from_millis(2));
-            }
-        }
+/// Reaps the children that have ended.
+fn reap() {
+    while let Ok(Some((tid, status))) = ptrace::wait(-1, false) {
+        // A thread that could not stop when the others were detached is still traced. For any
+        // other thread the request fails, and does no harm.
+        let _ = match status {
+            Status::Exited(_) | Status::Killed(_) => Ok(()),
+            Status::Signal(signal) => ptrace::resume(tid, Resume::Detach, signal),
+            Status::Syscall | Status::Event { .. } => ptrace::resume(tid, Resume::Detach, 0),
+        };
     }
 }

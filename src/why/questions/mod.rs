@@ -1,18 +1,17 @@
-//! Puts questions to runs of the command.
+//! Puts questions to runs of the command, which are replays of one recorded run unless `--rerun` is given.
 //!
 //! Each run answers one [`Question`](question::Question), and counts only if it fails as the first run did.
 //!
-//! - `runner` starts the runs with the same input (`streams`), and lets each go on to its own end (`detached`).
+//! - `runner` asks, and `supply` gives it the runs: replays, or real runs that go on to their own end (`detached`).
 //! - `run` drives one run until it fails, and `failure` tells whether two runs have failed alike.
 //! - `observer` answers the question meanwhile, with `watchpoints`, `recorder` and `stepper`.
 //! - `stopped` looks at a thread while it is held.
 //!
-//! Only two files reach the process through `session`: `live` runs and watches it, and `stopped::thread` reads a
+//! Only two files reach the process through `session`: `watched` runs and watches it, and `stopped::thread` reads a
 //! held thread.
 
 mod detached;
 mod failure;
-mod live;
 mod observer;
 pub mod question;
 mod recorder;
@@ -20,5 +19,6 @@ mod run;
 pub mod runner;
 mod stepper;
 mod stopped;
-mod streams;
+mod supply;
+mod watched;
 mod watchpoints;

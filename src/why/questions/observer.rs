@@ -6,11 +6,11 @@
 //!
 //! A watch has the same index in the watchpoints and in the recorder.
 
-use super::live::LiveRun;
 use super::question::{Answers, Question, WantedWatch, WatchRole, WriteId};
 use super::recorder::WriteRecorder;
 use super::stepper::Stepper;
 use super::stopped::thread::StoppedThread;
+use super::watched::WatchedRun;
 use super::watchpoints::{Watchpoints, is_outside_call};
 use crate::model::{Pid, Registers, Result, Tid};
 use crate::session::{Catch, Caught, Halt};
@@ -54,17 +54,17 @@ impl<'a> Observer<'a> {
     }
 
     /// Begins to observe `pid`, which is at the first instruction of the failing program.
-    pub fn add_process(&mut self, live: &mut LiveRun, pid: Pid, program: &Path) -> Result<()> {
+    pub fn add_process(&mut self, watched: &mut WatchedRun, pid: Pid, program: &Path) -> Result<()> {
         if self.watchpoints.is_empty() {
             for request in self.recorder.requests() {
-                self.watchpoints.add(live, request.bytes, program)?;
+                self.watchpoints.add(watched, request.bytes, program)?;
             }
         }
-        if let Some(thread) = live.stopped(pid.leader()) {
+        if let Some(thread) = watched.stopped(pid.leader()) {
             self.recorder.add_process(pid, &thread);
         }
-        self.watchpoints.set_stepper_waypoints(live, self.stepper.waypoints())?;
-        self.watchpoints.add_process(live, pid)
+        self.watchpoints.set_stepper_waypoints(watched, self.stepper.waypoints())?;
+        self.watchpoints.add_process(watched, pid)
     }
 
     /// Forgets `pid`, which has begun another program.
@@ -75,29 +75,31 @@ impl<'a> Observer<'a> {
     }
 
     /// Takes a stop that is no hit: a fork, a waypoint, a single step or a syscall.
-    pub fn take_caught(&mut self, live: &mut LiveRun, Caught { pid, tid, what }: Caught) -> Result<()> {
+    pub fn take_caught(&mut self, watched: &mut WatchedRun, Caught { pid, tid, what }: Caught) -> Result<()> {
         match what {
             Catch::Fork(child) if self.watchpoints.has_process(pid) => {
                 self.recorder.fork(pid, child);
                 if let Some(answers) = self.answers.get(&pid) {
                     self.answers.insert(child, answers.clone());
                 }
-                return self.watchpoints.add_process(live, child);
+                return self.watchpoints.add_process(watched, child);
             }
             Catch::Waypoint(registers) => {
-                self.begin_call(live, (pid, tid), &registers)?;
-                if live.stopped(tid).is_some_and(|thread| self.stepper.arrived(pid, thread, &registers)) {
-                    live.step(tid);
+                self.begin_call(watched, (pid, tid), &registers)?;
+                if watched.stopped(tid).is_some_and(|thread| self.stepper.arrived(pid, thread, &registers)) {
+                    watched.step(tid);
                 }
             }
-            Catch::Stepped if live.stopped(tid).is_some_and(|thread| self.stepper.stepped(pid, thread)) => {
-                live.step(tid)
+            Catch::Stepped
+                if watched.stopped(tid).is_some_and(|thread| self.stepper.stepped(pid, thread)) =>
+            {
+                watched.step(tid)
             }
             Catch::Diverted => self.stepper.diverted(pid),
             Catch::Syscall(SyscallEvent::Exit { syscall: Some(syscall), result }) => {
                 for index in 0..self.question.watches.len() {
                     if self.watchpoints.is_watched(index)
-                        && let Some(thread) = live.stopped(tid)
+                        && let Some(thread) = watched.stopped(tid)
                     {
                         self.recorder.after_syscall(pid, thread, index, (syscall, result));
                     }
@@ -105,23 +107,23 @@ impl<'a> Observer<'a> {
             }
             _ => {}
         }
-        self.watchpoints.set_stepper_waypoints(live, self.stepper.waypoints())
+        self.watchpoints.set_stepper_waypoints(watched, self.stepper.waypoints())
     }
 
     /// If the thread has entered a call that owns some of the watched bytes, begins to watch those afresh.
     fn begin_call(
         &mut self,
-        live: &mut LiveRun,
+        watched: &mut WatchedRun,
         (pid, tid): (Pid, Tid),
         registers: &Registers,
     ) -> Result<()> {
         let entry = registers.pc_addr();
         if self.watchpoints.awaits(entry)
             && let Some(frame_address) =
-                live.stopped(tid).and_then(|mut thread| thread.frame_address(registers))
+                watched.stopped(tid).and_then(|mut thread| thread.frame_address(registers))
         {
-            for index in self.watchpoints.begin_call(live, OwningCall { entry, frame_address })? {
-                if let Some(thread) = live.stopped(tid) {
+            for index in self.watchpoints.begin_call(watched, OwningCall { entry, frame_address })? {
+                if let Some(thread) = watched.stopped(tid) {
                     self.recorder.begin_again(pid, index, &thread);
                 }
             }
@@ -131,20 +133,20 @@ impl<'a> Observer<'a> {
 
     /// Takes the hits of one stop. One store may have hit several watches. The moment's watch was added last and is
     /// taken last, so that its snapshot includes the other hits.
-    pub fn take_hits(&mut self, live: &mut LiveRun, mut halts: Vec<Halt>) -> Result<()> {
+    pub fn take_hits(&mut self, watched: &mut WatchedRun, mut halts: Vec<Halt>) -> Result<()> {
         halts.sort_by_key(|halt| halt.hit.place.watch);
-        halts.iter().try_for_each(|halt| self.take_hit(live, halt))
+        halts.iter().try_for_each(|halt| self.take_hit(watched, halt))
     }
 
-    fn take_hit(&mut self, live: &mut LiveRun, halt: &Halt) -> Result<()> {
+    fn take_hit(&mut self, watched: &mut WatchedRun, halt: &Halt) -> Result<()> {
         let (pid, tid) = (Pid(halt.hit.pid), Tid(halt.hit.tid));
         let Some(index) = self.watchpoints.index_of(halt.hit.watch()) else { return Ok(()) };
-        let Some(mut thread) = live.stopped(tid) else { return Ok(()) };
+        let Some(mut thread) = watched.stopped(tid) else { return Ok(()) };
         let WantedWatch { bytes, role, .. } = self.recorder.requests()[index];
         let registers = halt.registers.unwrap_or(thread.registers());
         if bytes.owner.is_some_and(|owner| is_outside_call(&mut thread, &registers, owner)) {
             self.recorder.begin_again(pid, index, &thread);
-            return self.watchpoints.note_stray_write(live, index);
+            return self.watchpoints.note_stray_write(watched, index);
         }
         let Some(write) = self.recorder.write_of_hit(index, &halt.hit, &thread) else { return Ok(()) };
         if role == WatchRole::Moment {
@@ -159,11 +161,11 @@ impl<'a> Observer<'a> {
                 let trace = self.stepper.trace(pid, tid, false);
                 answers.facts = Some(self.recorder.gather_facts(thread, &registers, index, &write, trace));
             }
-            return self.pass_moment(live, pid, is_shared, &answers);
+            return self.pass_moment(watched, pid, is_shared, &answers);
         }
         self.recorder.record_store(pid, thread, &registers, index, write);
         if role != WatchRole::Required && self.recorder.histories(pid)[index].count() > MAX_OPTIONAL_WRITES {
-            return self.watchpoints.give_up(live, index);
+            return self.watchpoints.give_up(watched, index);
         }
         Ok(())
     }
@@ -172,7 +174,7 @@ impl<'a> Observer<'a> {
     /// they hold for every process.
     fn pass_moment(
         &mut self,
-        live: &mut LiveRun,
+        watched: &mut WatchedRun,
         pid: Pid,
         is_shared: bool,
         answers: &Answers,
@@ -185,8 +187,8 @@ impl<'a> Observer<'a> {
         }
         // The rest of the run only has to fail in the same way.
         self.stepper.stop();
-        self.watchpoints.set_stepper_waypoints(live, Vec::new())?;
-        (0..self.recorder.requests().len()).try_for_each(|index| self.watchpoints.give_up(live, index))
+        self.watchpoints.set_stepper_waypoints(watched, Vec::new())?;
+        (0..self.recorder.requests().len()).try_for_each(|index| self.watchpoints.give_up(watched, index))
     }
 
     /// The answers as they stand for `pid`, whose memory is read through `thread`.
@@ -208,10 +210,10 @@ impl<'a> Observer<'a> {
     }
 
     /// The answers for the thread that has failed. `None` if its process has not passed the moment.
-    pub fn answers(&self, live: &mut LiveRun, pid: Pid, tid: Tid) -> Option<Answers> {
+    pub fn answers(&self, watched: &mut WatchedRun, pid: Pid, tid: Tid) -> Option<Answers> {
         match self.question.moment {
             Some(_) => self.answers.get(&pid).cloned(),
-            None => Some(self.snapshot(pid, live.stopped(tid).as_ref())),
+            None => Some(self.snapshot(pid, watched.stopped(tid).as_ref())),
         }
     }
 }

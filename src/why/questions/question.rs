@@ -98,6 +98,8 @@ pub enum Setback {
     /// `--timeout` has ended the run before it failed.
     TimedOut,
     OutOfRuns,
+    /// Some process cannot be replayed as far as its failure, for this reason.
+    NotReplayable(String),
     /// `diverged` later runs did not fail as the first did, and `--timeout` ended `timeouts` of those.
     NotRepeatable {
         diverged: u32,
@@ -119,7 +121,13 @@ impl From<Error> for Setback {
 
 /// What the verdict needs to know about the runs that were made.
 pub struct RunsSummary {
+    /// The number of real runs.
     pub runs: u32,
+    pub replays: u32,
+    /// The words of the command, as it was given or recorded.
+    pub command: Vec<String>,
+    /// The recording, if the user still has it afterwards.
+    pub recording: Option<PathBuf>,
     /// The executable that failed, if the command's own process ran it and not a descendant.
     pub command_program: Option<PathBuf>,
     /// The first run was given something on its standard input.

@@ -6,9 +6,9 @@
 
 use super::detached::{IDLE_BACKGROUND, POLL_INTERVAL};
 use super::failure::{Failure, Signature};
-use super::live::{LiveRun, RunEvent};
 use super::observer::Observer;
 use super::question::{Answers, Question, Setback};
+use super::watched::{RunEvent, WatchedRun};
 use crate::model::{Error, ErrorKind, Pid, Record, Result, Tid};
 use crate::session::{Catch, Caught, Halt};
 use crate::why::WhyRequest;
@@ -50,7 +50,7 @@ enum LocationCheck {
 }
 
 pub struct Run<'a, 'b> {
-    live: &'a mut LiveRun<'b>,
+    watched: &'a mut WatchedRun<'b>,
     request: &'a WhyRequest,
     question: &'a Question,
     observer: Observer<'a>,
@@ -66,13 +66,13 @@ pub struct Run<'a, 'b> {
 
 impl<'a, 'b> Run<'a, 'b> {
     pub fn new(
-        live: &'a mut LiveRun<'b>,
+        watched: &'a mut WatchedRun<'b>,
         request: &'a WhyRequest,
         question: &'a Question,
         first: Option<&'a FirstRun>,
     ) -> Self {
         let (observer, location) = (Observer::new(question), LocationCheck::Unchecked);
-        Self { live, request, question, observer, first, at: None, location, at_exit: None, stops: 0 }
+        Self { watched, request, question, observer, first, at: None, location, at_exit: None, stops: 0 }
     }
 
     /// Resumes the run until it fails, ends, reaches the `deadline` of `--timeout`, or is given up.
@@ -84,15 +84,15 @@ impl<'a, 'b> Run<'a, 'b> {
         deadline: Option<Instant>,
         mut check_in: impl FnMut(Vec<Record>, bool) -> bool,
     ) -> Result<FailedRun, Setback> {
-        self.live.begin(self.question.checks_syscalls)?;
-        if let Err(error) = self.live.command().map_or(Ok(()), |pid| self.program_began(pid)) {
+        self.watched.begin(self.question.checks_syscalls)?;
+        if let Err(error) = self.watched.command().map_or(Ok(()), |pid| self.program_began(pid)) {
             // The command has yet to run its first instruction, so nothing is left half done.
-            self.live.kill()?;
+            self.watched.kill()?;
             return Err(error.into());
         }
         let (start, mut next_poll, mut idle) = (Instant::now(), Instant::now(), Duration::ZERO);
         loop {
-            let event = self.live.resume(next_poll)?;
+            let event = self.watched.resume(next_poll)?;
             self.stops += u32::from(matches!(event, RunEvent::Hits(_) | RunEvent::Caught(_)));
             let failed = match event {
                 RunEvent::Hits(halts) => self.take_hits(halts)?,
@@ -110,11 +110,11 @@ impl<'a, 'b> Run<'a, 'b> {
             let is_late = self.first.is_some_and(|first| start.elapsed() > first.late_after + allowance);
             if is_late && self.stops >= MANY_STOPS {
                 return Err(Setback::TooSlow { stops: self.stops });
-            } else if check_in(self.live.take_notices(), is_late) {
+            } else if check_in(self.watched.take_notices(), is_late) {
                 return Err(Setback::Interrupted);
             } else if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Err(Setback::TimedOut);
-            } else if self.live.has_only_sleepers() {
+            } else if self.watched.has_only_sleepers() {
                 idle += POLL_INTERVAL;
             }
             if idle > IDLE_BACKGROUND {
@@ -128,13 +128,13 @@ impl<'a, 'b> Run<'a, 'b> {
     fn program_began(&mut self, pid: Pid) -> Result<()> {
         self.observer.remove_process(pid);
         let program = self.first.map(|first| &*first.signature.program);
-        if program.is_some() && program != self.live.program_of(pid.leader()).as_deref() {
+        if program.is_some() && program != self.watched.program_of(pid.leader()).as_deref() {
             return Ok(());
         }
         if self.at.is_none()
             && let Some(spec) = &self.request.at
         {
-            match self.live.watch_arrivals(spec) {
+            match self.watched.watch_arrivals(spec) {
                 // A program that this one starts may have the location.
                 Err(error) if error.kind() == ErrorKind::UnknownName => {
                     self.location = LocationCheck::Missing(error)
@@ -142,13 +142,13 @@ impl<'a, 'b> Run<'a, 'b> {
                 added => self.at = Some(added?),
             }
         }
-        program.map_or(Ok(()), |program| self.observer.add_process(self.live, pid, program))
+        program.map_or(Ok(()), |program| self.observer.add_process(self.watched, pid, program))
     }
 
     fn take_hits(&mut self, halts: Vec<Halt>) -> Result<Option<FailedRun>> {
         let (arrivals, writes): (Vec<_>, Vec<_>) =
             halts.into_iter().partition(|halt| Some(halt.hit.watch()) == self.at);
-        self.observer.take_hits(self.live, writes)?;
+        self.observer.take_hits(self.watched, writes)?;
         let Some(halt) = arrivals.first() else { return Ok(None) };
         let arrival = Failure::Arrival(halt.registers.map(Box::new));
         self.examine(Pid(halt.hit.pid), Tid(halt.hit.tid), &arrival).map(Some)
@@ -174,14 +174,16 @@ impl<'a, 'b> Run<'a, 'b> {
                     self.at_exit = Some(failed);
                 }
             }
-            what => self.observer.take_caught(self.live, Caught { pid, tid, what })?,
+            what => self.observer.take_caught(self.watched, Caught { pid, tid, what })?,
         }
         Ok(None)
     }
 
     /// Looks for the location of `--at` in a program that is about to end, when it has loaded all its libraries.
     fn check_location(&mut self, tid: Tid) {
-        let Some((spec, mut thread)) = self.request.at.as_ref().zip(self.live.stopped(tid)) else { return };
+        let Some((spec, mut thread)) = self.request.at.as_ref().zip(self.watched.stopped(tid)) else {
+            return;
+        };
         match (thread.check(spec), &self.location) {
             (Ok(()), _) => self.location = LocationCheck::Found,
             (Err(error), LocationCheck::Unchecked) => self.location = LocationCheck::Missing(error),
@@ -199,7 +201,7 @@ impl<'a, 'b> Run<'a, 'b> {
 
     /// The result of a run whose processes have all ended, or gone to sleep in the background.
     fn ended(mut self) -> Result<FailedRun, Setback> {
-        match (self.at_exit.take(), self.live.exit_status()) {
+        match (self.at_exit.take(), self.watched.exit_status()) {
             (Some(failed), _) => Ok(failed?),
             (None, Some(status)) => Err(self.no_failure(format!("it ended with status {status}"))),
             (None, None) => Err(self.no_failure("it ended".into())),
@@ -209,13 +211,13 @@ impl<'a, 'b> Run<'a, 'b> {
     /// Reads the symptom and the answers from the thread that is held at the failure.
     fn examine(&mut self, pid: Pid, tid: Tid, failure: &Failure) -> Result<FailedRun> {
         // The signature comes from the code alone, because the first run has no stepped instructions.
-        let mut symptom = failure.symptom(self.live.stopped(tid), self.request, &[])?;
-        let signature = failure.signature(&symptom, self.live.program_of(tid).unwrap_or_default());
+        let mut symptom = failure.symptom(self.watched.stopped(tid), self.request, &[])?;
+        let signature = failure.signature(&symptom, self.watched.program_of(tid).unwrap_or_default());
         let trace = self.observer.trace_to_failure(pid, tid);
         if !trace.is_empty() {
-            symptom = failure.symptom(self.live.stopped(tid), self.request, trace)?;
+            symptom = failure.symptom(self.watched.stopped(tid), self.request, trace)?;
         }
-        let answers = self.observer.answers(self.live, pid, tid);
-        Ok(FailedRun { signature, symptom, answers, is_of_command: self.live.command() == Some(pid) })
+        let answers = self.observer.answers(self.watched, pid, tid);
+        Ok(FailedRun { signature, symptom, answers, is_of_command: self.watched.command() == Some(pid) })
     }
 }

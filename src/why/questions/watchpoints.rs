@@ -5,8 +5,8 @@
 //! list of waypoints, so the stepper's are merged in here. The caller tells which call has begun, and which writes
 //! came from outside it.
 
-use super::live::LiveRun;
 use super::stopped::thread::StoppedThread;
+use super::watched::WatchedRun;
 use crate::arch;
 use crate::model::{Addr, Pid, Registers, Result};
 use crate::why::proofs::{OwningCall, WatchedBytes};
@@ -67,11 +67,11 @@ impl Watchpoints {
     }
 
     /// Watches `bytes` in every process that runs `program`, of which there must be one. They get the next index.
-    pub fn add(&mut self, live: &mut LiveRun, bytes: WatchedBytes, program: &Path) -> Result<()> {
-        let id = live.watch_writes(bytes.range, program)?;
+    pub fn add(&mut self, watched: &mut WatchedRun, bytes: WatchedBytes, program: &Path) -> Result<()> {
+        let id = watched.watch_writes(bytes.range, program)?;
         let mut state = WatchpointState::Watched { stray_writes: 0 };
         if bytes.owner.is_some() {
-            live.disable(id)?;
+            watched.disable(id)?;
             state = WatchpointState::AwaitingCall;
         }
         self.all.push(Watchpoint { id, owner: bytes.owner, state });
@@ -92,9 +92,9 @@ impl Watchpoints {
         self.all.get(index).is_none_or(|point| point.state == WatchpointState::GivenUp)
     }
 
-    pub fn add_process(&mut self, live: &mut LiveRun, pid: Pid) -> Result<()> {
+    pub fn add_process(&mut self, watched: &mut WatchedRun, pid: Pid) -> Result<()> {
         self.processes.insert(pid);
-        live.set_waypoints(pid, self.waypoints())
+        watched.set_waypoints(pid, self.waypoints())
     }
 
     pub fn remove_process(&mut self, pid: Pid) {
@@ -119,16 +119,16 @@ impl Watchpoints {
         distinct.into_iter().collect()
     }
 
-    fn renew_waypoints(&self, live: &mut LiveRun) -> Result<()> {
-        self.processes.iter().try_for_each(|&pid| live.set_waypoints(pid, self.waypoints()))
+    fn renew_waypoints(&self, watched: &mut WatchedRun) -> Result<()> {
+        self.processes.iter().try_for_each(|&pid| watched.set_waypoints(pid, self.waypoints()))
     }
 
-    pub fn set_stepper_waypoints(&mut self, live: &mut LiveRun, addresses: Vec<Addr>) -> Result<()> {
+    pub fn set_stepper_waypoints(&mut self, watched: &mut WatchedRun, addresses: Vec<Addr>) -> Result<()> {
         if self.stepper_waypoints == addresses {
             return Ok(());
         }
         self.stepper_waypoints = addresses;
-        self.renew_waypoints(live)
+        self.renew_waypoints(watched)
     }
 
     /// Whether some watchpoint waits for a call of the function that begins at `pc`.
@@ -137,37 +137,37 @@ impl Watchpoints {
     }
 
     /// Turns on the watchpoints that have waited for `call`, and returns their indexes.
-    pub fn begin_call(&mut self, live: &mut LiveRun, call: OwningCall) -> Result<Vec<usize>> {
+    pub fn begin_call(&mut self, watched: &mut WatchedRun, call: OwningCall) -> Result<Vec<usize>> {
         let begun: Vec<usize> =
             (0..self.all.len()).filter(|&index| self.all[index].awaited_call() == Some(call)).collect();
         for &index in &begun {
             self.all[index].state = WatchpointState::Watched { stray_writes: 0 };
         }
         // The waypoint goes first, because the watchpoint may need its debug register.
-        self.renew_waypoints(live)?;
-        begun.iter().try_for_each(|&index| live.enable(self.all[index].id))?;
+        self.renew_waypoints(watched)?;
+        begun.iter().try_for_each(|&index| watched.enable(self.all[index].id))?;
         Ok(begun)
     }
 
     /// Counts a write that was made while the owning call was not in progress.
-    pub fn note_stray_write(&mut self, live: &mut LiveRun, index: usize) -> Result<()> {
+    pub fn note_stray_write(&mut self, watched: &mut WatchedRun, index: usize) -> Result<()> {
         if let WatchpointState::Watched { stray_writes } = &mut self.all[index].state
             && *stray_writes < MAX_STRAY_WRITES
         {
             *stray_writes += 1;
             return Ok(());
         }
-        self.turn_off(live, index, WatchpointState::AwaitingCall)
+        self.turn_off(watched, index, WatchpointState::AwaitingCall)
     }
 
     /// Turns a watchpoint off for the rest of the run.
-    pub fn give_up(&mut self, live: &mut LiveRun, index: usize) -> Result<()> {
-        self.turn_off(live, index, WatchpointState::GivenUp)
+    pub fn give_up(&mut self, watched: &mut WatchedRun, index: usize) -> Result<()> {
+        self.turn_off(watched, index, WatchpointState::GivenUp)
     }
 
-    fn turn_off(&mut self, live: &mut LiveRun, index: usize, state: WatchpointState) -> Result<()> {
+    fn turn_off(&mut self, watched: &mut WatchedRun, index: usize, state: WatchpointState) -> Result<()> {
         self.all[index].state = state;
-        live.disable(self.all[index].id)?;
-        self.renew_waypoints(live)
+        watched.disable(self.all[index].id)?;
+        self.renew_waypoints(watched)
     }
 }

@@ -24,17 +24,19 @@ impl Narrator<'_> {
             None => return (None, None),
         };
         let skip = (write.ordinal_of_value > 1).then(|| format!("--skip={}", write.ordinal_of_value - 1));
-        let options = ["tripline", "watch", &spec, "--no-aslr"]
-            .into_iter()
-            .chain(skip.as_deref())
-            .chain(["--on-hit", "stop", "--"]);
-        let command: Vec<_> = self.request.command.iter().map(|word| word.to_string_lossy()).collect();
+        let start = ["tripline", "watch", &spec].into_iter();
+        if let Some(recording) = &self.runs.recording {
+            let file = recording.to_string_lossy();
+            let words = start.chain(skip.as_deref()).chain(["--on-hit", "gdb", "--replay", &file]);
+            return (shlex::try_join(words).ok(), None);
+        }
+        let options = start.chain(["--no-aslr"]).chain(skip.as_deref()).chain(["--on-hit", "stop", "--"]);
         let needs = if write.by_syscall {
             Some("only root sees a system call's write as a hit; give the command the same input")
         } else {
             self.runs.had_input.then_some("give the command the same standard input")
         };
-        (shlex::try_join(options.chain(command.iter().map(AsRef::as_ref))).ok(), needs)
+        (shlex::try_join(options.chain(self.runs.command.iter().map(String::as_str))).ok(), needs)
     }
 
     /// The spec and its condition, if the bytes are a global integer or pointer that `watch` finds by its name.

@@ -2,12 +2,13 @@
 
 use crate::model::{Record, Verdict, plural};
 use crate::why::WhyRequest;
-use crate::why::questions::question::Setback;
+use crate::why::questions::question::{RunsSummary, Setback};
 
 const HOW_TO_REPEAT: &str = "time, process ids, threads, the network, and files that a run changes are not the same in each run; \
     fix them, reset such files in a script, run on one CPU with `taskset 1`, or raise --runs";
 
-pub fn verdict_of_setback(request: &WhyRequest, setback: &Setback, runs: u32) -> Record {
+pub fn verdict_of_setback(request: &WhyRequest, setback: &Setback, summary: &RunsSummary) -> Record {
+    let (runs, replays) = (summary.runs, summary.replays);
     let (reason, hint) = match setback {
         Setback::Failed(error) => (error.to_string(), None),
         Setback::Interrupted => ("interrupted; the chain is shown as far as it was followed".into(), None),
@@ -26,6 +27,10 @@ pub fn verdict_of_setback(request: &WhyRequest, setback: &Setback, runs: u32) ->
             };
             (format!("--timeout ended the command before it {awaited}"), Some("give it more time"))
         }
+        Setback::NotReplayable(reason) => {
+            (format!("the run cannot be replayed as far as a failure. {reason}"), None)
+        }
+        Setback::OutOfRuns if replays > 0 => ("the chain is too long to be followed to its end".into(), None),
         Setback::OutOfRuns => ("out of runs before the end of the chain".into(), Some("raise --runs")),
         Setback::NotRepeatable { diverged, timeouts } => {
             let later_runs = plural((runs - 1).into(), "later run");
@@ -42,5 +47,15 @@ pub fn verdict_of_setback(request: &WhyRequest, setback: &Setback, runs: u32) ->
         ),
         Setback::Incomplete(gap) => (format!("a run could not be watched completely. {gap}"), None),
     };
-    Record::Verdict(Verdict { found: false, reason, runs, hint: hint.map(Into::into), command: None })
+    let command =
+        if let Setback::NotReplayable(_) = setback { rerun_command(request, summary) } else { None };
+    Record::Verdict(Verdict { found: false, reason, runs, replays, hint: hint.map(Into::into), command })
+}
+
+/// The command that asks the same with a real run for each question.
+pub fn rerun_command(request: &WhyRequest, summary: &RunsSummary) -> Option<String> {
+    let mut words = vec!["tripline", "why", "--rerun"];
+    words.extend(request.expr.as_ref().map(|expr| expr.text()));
+    words.extend(request.at.iter().flat_map(|at| ["--at", at.text()]));
+    shlex::try_join(words.into_iter().chain(["--"]).chain(summary.command.iter().map(String::as_str))).ok()
 }

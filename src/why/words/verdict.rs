@@ -13,6 +13,7 @@ impl Narrator<'_> {
     /// The links, and then the verdict. `setback` is what has kept the chain from being followed further.
     pub fn records(&self, setback: Option<Setback>) -> Vec<Record> {
         let (Judgement { line, outcome }, runs) = (judge(self.chain), self.runs.runs);
+        let replays = self.runs.replays;
         let (shown, last) = (self.watched(&line), line.last().map(|&index| &self.chain.links[index]));
         let verdict = match (&outcome, last, setback) {
             (Ok(evidence), Some(link), setback) => {
@@ -27,16 +28,16 @@ impl Narrator<'_> {
                 hints.extend(needs.map(String::from));
                 let (reason, hint) =
                     (self.accusation(link, evidence), (!hints.is_empty()).then(|| hints.join("; ")));
-                Record::Verdict(Verdict { found: true, reason, runs, hint, command })
+                Record::Verdict(Verdict { found: true, reason, runs, replays, hint, command })
             }
-            (_, _, Some(setback)) => verdict_of_setback(self.request, &setback, runs),
+            (_, _, Some(setback)) => verdict_of_setback(self.request, &setback, self.runs),
             _ => {
                 let end = outcome.clone().err().unwrap_or(ChainEnd::Unasked);
                 let reason = self.without_proof(end, last, !shown.is_empty());
                 let hint =
                     "to see who last wrote a variable that looks wrong, run `tripline why EXPR -- COMMAND`";
                 let hint = self.request.expr.is_none().then(|| hint.into());
-                Record::Verdict(Verdict { found: false, reason, runs, hint, command: None })
+                Record::Verdict(Verdict { found: false, reason, runs, replays, hint, command: None })
             }
         };
         let origin = |&index: &usize| {

@@ -20,7 +20,7 @@ use crate::arming::source::{HookSource, Observation, Report, Reports, Source, Wa
 use crate::model::{Error, GapKind, Hook, Hooked, Paired, Remark, SpaceId, Tid, Trap, WatchId, Words};
 use crate::sys::bpf::{self, RingBuffer};
 use crate::sys::monotonic_ns;
-use crate::target::{Memory, Tasks, ThreadNamer, procfs};
+use crate::target::{Memory, Tasks, procfs};
 use gate::{Gate, GivenUp, Shared};
 use program::call::{KEY_BYTES, WORDS};
 use rustc_hash::FxHashMap;
@@ -85,7 +85,6 @@ pub struct Uprobes {
     pending: Vec<HookedCall>,
     /// Each thread's id in its own pid namespace.
     inner_ids: FxHashMap<Tid, i32>,
-    namer: ThreadNamer,
     /// The traps of gates that were closed before they were asked for them.
     closed_traps: Vec<(WatchId, u64)>,
 }
@@ -157,7 +156,7 @@ impl Source for Uprobes {
                     let at_return = call.trap.paired.is_some();
                     let hook = Hook::Object { watch, function: call.function, at_return };
                     let mut trap = Trap { time_ns: monotonic_ns(), pid, tid, held: true, ..call.trap };
-                    self.namer.name(&mut trap);
+                    tasks.threads_ref().name_trap(&mut trap);
                     out.push(Report::Observed(Observation::Hook(space, hook, trap.into())));
                 }
                 // The call is that of another thread, which has yet to stop.

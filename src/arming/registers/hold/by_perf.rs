@@ -13,7 +13,7 @@ use crate::arming::registers::sample_format::{ask_brief, parse_brief};
 use crate::model::{BreakpointId, Context, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::perf::{PerfEvent, Ring};
-use crate::target::{ThreadControl, ThreadNamer};
+use crate::target::ThreadControl;
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -66,7 +66,6 @@ struct ThreadEvents {
 #[derive(Default)]
 pub struct ByPerf {
     threads: FxHashMap<Tid, ThreadEvents>,
-    namer: ThreadNamer,
 }
 
 impl SlotBackend for ByPerf {
@@ -120,7 +119,7 @@ impl SlotBackend for ByPerf {
         for holding in &mut thread.holdings {
             holding.collect(&mut fired, counts);
         }
-        complete(&mut fired, thread.pid, &stop, &mut self.namer, counts);
+        complete(&mut fired, thread.pid, &stop, counts);
         Collected { traps: fired.into_iter().map(|each| each.trap).collect(), failure: None }
     }
 

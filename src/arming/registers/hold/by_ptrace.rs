@@ -12,7 +12,7 @@ use crate::model::{Access, BreakpointId, Context, Error, Pid, Tid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::debug_registers::{self, DebugRegister};
 use crate::sys::ptrace::SignalInfo;
-use crate::target::{StopReason, ThreadControl, ThreadNamer, procfs};
+use crate::target::{StopReason, ThreadControl, procfs};
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -36,12 +36,30 @@ struct ThreadRegisters {
     committed: Breakpoints,
     /// The traps that had fired when the registers were changed, and that the thread has yet to stop for.
     late: Vec<Fired>,
+    /// Whether the thread is a real one, which the kernel can be asked about.
+    is_live: bool,
 }
 
 impl ThreadRegisters {
-    fn take_fired(&self, tid: Tid, info: SignalInfo) -> impl Iterator<Item = Fired> {
-        let mask = debug_registers::fired(tid.0, &settings(&self.committed), info);
-        self.in_mask(mask).map(|(id, breakpoint)| Fired::new(*id, breakpoint, Trap::default()))
+    /// The traps of the thread's own code.
+    fn take_fired(&self, tid: Tid, info: SignalInfo, threads: &mut dyn ThreadControl) -> Vec<Fired> {
+        let mask = threads.take_fired(tid, &settings(&self.committed), info);
+        self.in_mask(mask).map(|(id, breakpoint)| Fired::new(*id, breakpoint, Trap::default())).collect()
+    }
+
+    /// A trap for each breakpoint whose bytes the kernel has written for the thread.
+    fn take_kernel_writes(&self, tid: Tid, threads: &mut dyn ThreadControl) -> Vec<Fired> {
+        let written = threads.take_kernel_writes(tid);
+        let is_written = |breakpoint: &Breakpoint| {
+            breakpoint.modes.kernel && written.iter().any(|bytes| bytes.overlaps(breakpoint.slot))
+        };
+        let fired = self
+            .committed
+            .iter()
+            .filter(|(_, breakpoint)| breakpoint.access.writes() && is_written(breakpoint));
+        fired
+            .map(|(id, breakpoint)| Fired::new(*id, breakpoint, Trap { in_kernel: true, ..Trap::default() }))
+            .collect()
     }
 
     /// The breakpoints in the debug registers whose bits are set in `mask`.
@@ -52,7 +70,8 @@ impl ThreadRegisters {
     /// Runs the trapped instruction with the debug registers off, on a processor that traps before the access.
     fn step_over(&mut self, fired: &mut Vec<Fired>, stop: &mut HeldThread) -> nix::Result<()> {
         let vectors = stop.threads.vectors(stop.tid).map(Box::new);
-        debug_registers::set(stop.tid.0, stop_after_uprobe(stop).as_slice())?;
+        let meanwhile = stop_after_uprobe(stop);
+        stop.threads.set_debug_registers(stop.tid, meanwhile.as_slice())?;
         // If a signal came first, the instruction has not run and will trap again.
         if !stop.threads.step(stop.tid) {
             fired.clear();
@@ -61,7 +80,9 @@ impl ThreadRegisters {
             trap.stepped = read_capture(breakpoint, stop.memory);
             trap.vectors = vectors.clone();
         }
-        debug_registers::set(stop.tid.0, &settings(&self.committed)).inspect_err(|_| self.committed.clear())
+        stop.threads
+            .set_debug_registers(stop.tid, &settings(&self.committed))
+            .inspect_err(|_| self.committed.clear())
     }
 }
 
@@ -80,7 +101,6 @@ fn stop_after_uprobe(stop: &HeldThread) -> Option<DebugRegister> {
 #[derive(Default)]
 pub struct ByPtrace {
     threads: FxHashMap<Tid, ThreadRegisters>,
-    namer: ThreadNamer,
 }
 
 impl SlotBackend for ByPtrace {
@@ -108,11 +128,14 @@ impl SlotBackend for ByPtrace {
         // The status register tells by position, which is about to mean something else. An access that
         // has yet to be made will simply trap again.
         if !arch::TRAPS_BEFORE_ACCESS && !thread.committed.is_empty() {
-            let fired: Vec<Fired> = thread.take_fired(tid, SignalInfo::default()).collect();
+            let fired = thread.take_fired(tid, SignalInfo::default(), threads);
             thread.late.extend(fired);
         }
+        let written = thread.take_kernel_writes(tid, threads);
+        thread.late.extend(written);
+        thread.is_live = threads.is_live();
         thread.committed.clear();
-        debug_registers::set(tid.0, &settings(&thread.wanted))?;
+        threads.set_debug_registers(tid, &settings(&thread.wanted))?;
         thread.committed = thread.wanted.clone();
         Ok(())
     }
@@ -127,28 +150,32 @@ impl SlotBackend for ByPtrace {
         let Some(thread) = self.threads.get_mut(&stop.tid) else { return Collected::default() };
         let mut fired = std::mem::take(&mut thread.late);
         match stop.reason {
-            StopReason::DebugTrap(info) => fired.extend(thread.take_fired(stop.tid, info)),
+            StopReason::DebugTrap(info) => fired.extend(thread.take_fired(stop.tid, info, stop.threads)),
             // The thread may have been killed between the access and its SIGTRAP. A step that makes an access raises
             // only one SIGTRAP for both.
             StopReason::Exiting { .. } | StopReason::Stepped
                 if !arch::TRAPS_BEFORE_ACCESS && !thread.committed.is_empty() =>
             {
-                fired.extend(thread.take_fired(stop.tid, SignalInfo::default()));
+                fired.extend(thread.take_fired(stop.tid, SignalInfo::default(), stop.threads));
             }
             _ => {}
         }
-        complete(&mut fired, thread.pid, &stop, &mut self.namer, counts);
+        complete(&mut fired, thread.pid, &stop, counts);
         let mut failure = None;
         if arch::TRAPS_BEFORE_ACCESS && !fired.is_empty() {
             failure = restore_failure(stop.tid, thread.step_over(&mut fired, &mut stop));
         }
-        Collected { traps: fired.into_iter().map(|each| each.trap).collect(), failure }
+        // The registers fire for the thread's own code even where only the kernel's accesses are wanted.
+        fired.retain(|each| each.breakpoint.modes.user || each.trap.in_kernel);
+        let mut written = thread.take_kernel_writes(stop.tid, stop.threads);
+        complete(&mut written, thread.pid, &stop, counts);
+        Collected { traps: fired.into_iter().chain(written).map(|each| each.trap).collect(), failure }
     }
 
     fn in_flight(&self, context: Context) -> Vec<BreakpointId> {
         let Some(tid) = context.tid() else { return Vec::new() };
         let Some(thread) = self.threads.get(&tid) else { return Vec::new() };
-        let mask = if thread.committed.is_empty() { 0 } else { unreported(tid) };
+        let mask = if thread.committed.is_empty() || !thread.is_live { 0 } else { unreported(tid) };
         let late = thread.late.iter().map(|fired| fired.trap.breakpoint);
         thread.in_mask(mask).map(|(id, _)| *id).chain(late).collect()
     }

@@ -4,7 +4,7 @@
 //! can be blocked, and it kills the target if the tracer dies. SIGSTOP only leaves the target stopped, and the helper
 //! process `trip-guard` continues it.
 //!
-//! ptrace sets the debug registers itself (`by_ptrace`) where perf is refused, and on arm64. There the kernel's own
+//! ptrace sets the debug registers itself (`by_ptrace`) where perf is refused, in a replay, and on arm64. There the kernel's own
 //! step over the access does not survive a ptrace stop, so tripline must step the thread.
 //!
 //! Either way, registers and memory are read at the stop. Releasing the thread is left to the caller.
@@ -19,7 +19,7 @@ use super::backend::{Counts, HeldThread, Unrecorded};
 use crate::model::{Access, BreakpointId, Pid, Trap};
 use crate::plan::Breakpoint;
 use crate::sys::monotonic_ns;
-use crate::target::{Memory, ThreadNamer};
+use crate::target::Memory;
 use smallvec::SmallVec;
 use std::rc::Rc;
 
@@ -45,13 +45,7 @@ fn read_capture(breakpoint: &Breakpoint, memory: &Memory) -> SmallVec<[u8; 32]> 
 }
 
 /// Fills in the traps from their held thread. If the thread has been killed meanwhile, they are counted as lost.
-fn complete(
-    fired: &mut Vec<Fired>,
-    pid: Pid,
-    stop: &HeldThread,
-    namer: &mut ThreadNamer,
-    counts: &mut Counts,
-) {
+fn complete(fired: &mut Vec<Fired>, pid: Pid, stop: &HeldThread, counts: &mut Counts) {
     if fired.is_empty() {
         return;
     }
@@ -64,11 +58,14 @@ fn complete(
         trap.tid = stop.tid;
         trap.held = true;
         trap.memory = read_capture(breakpoint, stop.memory);
-        namer.name(trap);
+        stop.threads.name_trap(trap);
         if trap.in_kernel {
             trap.user_registers = Some(registers);
         } else {
             trap.registers = Some(registers);
+        }
+        // Only perf gives a trap a time of its own, and that is kept only for one in a syscall.
+        if !trap.in_kernel || trap.time_ns == 0 {
             trap.time_ns = now;
         }
     }

@@ -127,7 +127,8 @@ impl Randomness {
         let descent = Descent { program, ordinals: vec![*start] };
         self.threads.insert(tid, TapeReader { pid: Some(pid), descent, ..TapeReader::default() });
         self.devices.insert(pid, open_devices(tid));
-        procfs::auxiliary_value(tid, libc::AT_RANDOM).and_then(|addr| self.play(tid, addr, AT_RANDOM_BYTES));
+        procfs::auxiliary_value(&procfs::auxiliary_vector(tid), libc::AT_RANDOM)
+            .and_then(|addr| self.play(tid, addr, AT_RANDOM_BYTES));
     }
 
     pub fn cloned(&mut self, (parent_pid, parent): (Pid, Tid), (pid, child): (Pid, Tid)) {

@@ -9,8 +9,7 @@ use crate::model::{Addr, AddrRange, Record, Registers, Result};
 use crate::session::{Inspection, StoppedView, Whereabouts};
 use crate::sizer::FrameVariable;
 use crate::spec::{Expression, Spec};
-use crate::target::procfs::{self, Mapping};
-use crate::target::{Mappings, Memory};
+use crate::target::{Mapping, Mappings, Memory};
 use std::ops::{Deref, DerefMut};
 
 pub struct StoppedThread<'a> {
@@ -53,7 +52,7 @@ impl<'a> StoppedThread<'a> {
 
     /// Every mapping of the process, in the order of their addresses.
     pub fn memory_map(&self) -> Vec<Mapping> {
-        procfs::mappings(self.tid()).unwrap_or_default()
+        self.tasks().inferior_ref().mappings(self.tid()).unwrap_or_default()
     }
 
     /// Whether `addr` lies in a `MAP_SHARED` mapping.

@@ -5,6 +5,7 @@
 //! and a thread feeds it to each run through a pipe. A hidden output is of the same kind as the real one (terminal,
 //! pipe or file), because the C library sizes its buffers by kind, which would move everything on the heap.
 
+use crate::model::{Error, Result};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Whence, lseek};
@@ -18,7 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 /// The most input that is recorded. Longer input still reaches the current run, but no later run can be made.
-pub const MAX_INPUT_BYTES: usize = 1 << 30;
+const MAX_INPUT_BYTES: usize = 1 << 30;
 /// The default capacity of a pipe, so that each piece arrives whole.
 const PIECE_BYTES: usize = 64 << 10;
 
@@ -165,8 +166,22 @@ impl Streams {
         }
     }
 
-    pub fn is_input_too_long(&self) -> bool {
-        matches!(&self.input, InputSource::Recorded(recording) if lock(recording).bytes > MAX_INPUT_BYTES)
+    /// Fails if the input so far is too long to be given to another run.
+    fn check_input_length(&self) -> Result<()> {
+        if matches!(&self.input, InputSource::Recorded(recording) if lock(recording).bytes > MAX_INPUT_BYTES)
+        {
+            let error = Error::new(format!(
+                "at most {} GiB of standard input can be given again",
+                MAX_INPUT_BYTES >> 30
+            ));
+            return Err(error.with_hint("save it to a file, and redirect from that"));
+        }
+        Ok(())
+    }
+
+    /// Whether standard input is a pipe or a socket.
+    pub fn is_piped(&self) -> bool {
+        matches!(self.input, InputSource::Recorded(_)) && !stdin().is_terminal()
     }
 
     /// Whether the command has been given any input.
@@ -179,7 +194,12 @@ impl Streams {
     }
 
     /// The streams for the next run. Its output goes to the user only if `is_shown`.
-    pub fn for_run(&mut self, is_shown: bool) -> io::Result<RunStreams> {
+    pub fn for_run(&mut self, is_shown: bool) -> Result<RunStreams> {
+        self.check_input_length()?;
+        self.open(is_shown).map_err(|error| Error::no_task("the command's streams", &error))
+    }
+
+    fn open(&mut self, is_shown: bool) -> io::Result<RunStreams> {
         let (feeding, mut descriptors) = (Arc::new(()), [None, None, None]);
         match &self.input {
             InputSource::Inherited => {}

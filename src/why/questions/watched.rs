@@ -1,26 +1,26 @@
-//! The live processes of one run: launches the command, sets its watchpoints and breakpoints, and resumes it.
+//! The processes of one run, live or replayed: sets their watchpoints and breakpoints, and resumes them.
 //!
-//! This is the only file of `why` that uses a `Session`. Every run gets a session of its own, under ptrace, with
-//! address space randomization off. A *waypoint* is a breakpoint that holds a thread for the caller and is no hit.
+//! This is the only file of `why` that uses a `Session`. Every run gets a session of its own, under ptrace.
+//! A *waypoint* is a breakpoint that holds a thread for the caller and is no hit.
 //! The caller decides what to watch, and looks at a held thread through [`StoppedThread`].
 
-use super::detached::DetachedRun;
 use super::stopped::code::FunctionCache;
 use super::stopped::thread::StoppedThread;
-use super::streams::RunStreams;
 use crate::arch::SlotRules;
-use crate::model::{Addr, AddrRange, Event, Method, Pid, Record, Result, Tid};
+use crate::model::{Addr, AddrRange, Event, GapKind, Method, Pid, Record, Result, Tid};
+use crate::replay::{ENDED_WHEN_IDLE, ReplaySource};
 use crate::session::{
     self, Catches, Caught, Halt, Launch, Options, Output, Session, Stop, Target, Watch, Wide,
 };
 use crate::spec::Spec;
-use crate::target::{Images, Tape, procfs};
+use crate::target::{Images, procfs};
 use crate::why::WhyRequest;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-/// Why [`LiveRun::resume`] has returned.
+/// Why [`WatchedRun::resume`] has returned.
 pub enum RunEvent {
     /// Threads are held at these hits.
     Hits(Vec<Halt>),
@@ -31,6 +31,13 @@ pub enum RunEvent {
     Nothing,
 }
 
+/// What a run is made of.
+pub enum RunOrigin {
+    /// The request's command, started in this way.
+    Launch(Launch),
+    Replay(Rc<ReplaySource>),
+}
+
 /// What is known of a run once it is no longer traced.
 pub struct RunReport {
     /// The start event and the warnings that the caller has yet to take.
@@ -39,6 +46,10 @@ pub struct RunReport {
     pub armed_slots: u64,
     /// Why some write may have been missed.
     pub gap: Option<String>,
+    /// Why some process could not be replayed to its end.
+    pub not_replayed: Option<String>,
+    /// The command unless it has ended, and all the processes that run on. A replay has none.
+    pub survivors: (Option<Pid>, Vec<Pid>),
 }
 
 /// Of the session's records, only those are for the user.
@@ -48,41 +59,38 @@ fn notices(records: &Receiver<Vec<Record>>) -> Vec<Record> {
     records.try_iter().flatten().filter(is_notice).collect()
 }
 
-pub struct LiveRun<'a> {
+pub struct WatchedRun<'a> {
     session: Session,
     records: Receiver<Vec<Record>>,
     armed_slots: u64,
     functions: &'a FunctionCache,
 }
 
-impl<'a> LiveRun<'a> {
-    /// Launches the command, and holds it before its first instruction. `tape` records the first run's random bytes
-    /// and gives them to the later runs.
-    pub fn launch(
+impl<'a> WatchedRun<'a> {
+    /// Starts the run, and holds it before its first instruction.
+    pub fn start(
         request: &WhyRequest,
-        streams: &RunStreams,
-        tape: &Tape,
+        origin: RunOrigin,
         images: &Images,
         functions: &'a FunctionCache,
     ) -> Result<Self> {
-        let launch = Launch {
-            streams: streams.descriptors.clone(),
-            no_aslr: true,
-            tape: Some(tape.clone()),
-            user: None,
-        };
         let options = Options {
             method: Some(Method::Ptrace),
             wide: Wide::Off,
             symbols: request.symbols.clone(),
             each_hit: false,
             keeps_interrupts: true,
-            launch,
             ..Options::default()
         };
-        let ((out, records, _), target) = (Output::channel(), Target::Launch(request.command.clone()));
-        let mut session =
-            session::start_with(images.clone(), &target, false, &options, out).map_err(|(error, _)| error)?;
+        let (out, records, _) = Output::channel();
+        let started = match origin {
+            RunOrigin::Launch(launch) => {
+                let target = Target::Launch(request.command.clone());
+                session::start_with(images.clone(), &target, false, &Options { launch, ..options }, out)
+            }
+            RunOrigin::Replay(source) => session::start_replay(images.clone(), source, &options, out),
+        };
+        let mut session = started.map_err(|(error, _)| error)?;
         session.flush();
         Ok(Self { session, records, armed_slots: 0, functions })
     }
@@ -170,31 +178,43 @@ impl<'a> LiveRun<'a> {
 
     /// The executable that a thread runs.
     pub fn program_of(&self, tid: Tid) -> Option<PathBuf> {
-        procfs::program(tid)
+        self.session.program_of(tid)
     }
 
     /// Whether the command has ended, and all the processes that it has left are asleep.
     pub fn has_only_sleepers(&mut self) -> bool {
-        self.command().is_none() && self.session.threads().iter().all(|&(_, tid)| procfs::is_asleep(tid))
+        let is_live = !self.session.capabilities().is_replay;
+        is_live
+            && self.command().is_none()
+            && self.session.threads().iter().all(|&(_, tid)| procfs::is_asleep(tid))
     }
 
     pub fn kill(&mut self) -> Result<()> {
         self.session.kill()
     }
 
-    /// Stops tracing, and lets the processes go on. `deadline` is that of `--timeout`.
-    pub fn detach(self, streams: RunStreams, deadline: Option<Instant>) -> (DetachedRun, RunReport) {
+    /// Stops tracing, and lets live processes go on.
+    pub fn detach(self) -> RunReport {
         let Self { mut session, records, armed_slots, .. } = self;
         // With every thread held, no process can be made that the list would miss.
         session.interrupt();
-        let processes: Vec<_> = session.threads().into_iter().map(|(pid, _)| pid).collect();
+        let threads = if session.capabilities().is_replay { Vec::new() } else { session.threads() };
         let mut taken = notices(&records);
         let (command, summary) = (session.finish(None).child, session.summary());
         drop(session);
         taken.extend(notices(&records));
-        let gap = summary.gaps.into_iter().find(|gap| gap.watch.is_some()).map(|gap| gap.detail);
-        let gap = gap.or((summary.lost > 0).then(|| "Some traps were lost.".into()));
-        let report = RunReport { notices: taken, armed_slots, gap };
-        (DetachedRun::new(command, processes, deadline, streams), report)
+        let (of_replay, others): (Vec<_>, Vec<_>) =
+            summary.gaps.into_iter().partition(|gap| gap.kind == GapKind::Replay);
+        let gap = others.into_iter().find(|gap| gap.watch.is_some()).map(|gap| gap.detail);
+        RunReport {
+            notices: taken,
+            armed_slots,
+            gap: gap.or((summary.lost > 0).then(|| "Some traps were lost.".into())),
+            not_replayed: of_replay
+                .into_iter()
+                .map(|gap| gap.detail)
+                .find(|detail| !detail.contains(ENDED_WHEN_IDLE)),
+            survivors: (command, threads.into_iter().map(|(pid, _)| pid).collect()),
+        }
     }
 }
