@@ -10,12 +10,13 @@ tools=(
     binutils-arm-linux-gnueabihf bpftrace chromium clang cpio debuginfod dwz elfutils fish g++ gcc
     gcc-aarch64-linux-gnu gdb gfortran git golang-go libc++-dev libc++abi-dev libc6-dbg libc6-dev-arm64-cross
     libcap2-bin libclang-rt-dev libjemalloc-dev libmimalloc-dev libtcmalloc-minimal4 linux-perf lld llvm make mandoc
-    musl-tools python3 python3-dev python3-jsonschema python3-venv shellcheck strace tmux util-linux valgrind xz-utils zsh
+    musl-tools perl python3 python3-dev python3-jsonschema python3-venv shellcheck sqlite3 strace tmux util-linux
+    valgrind xz-utils zsh
 )
 
 server_libraries=(
-    libcrypt1 libgssapi-krb5-2 libicu72 libldap-2.5-0 liblz4-1 libpam0g libpcre2-8-0 libpq5 libreadline8 libssl3
-    libsystemd0 libxml2 tzdata
+    libatomic1 libcrypt1 libgssapi-krb5-2 libicu72 libldap-2.5-0 liblz4-1 libpam0g libpcre2-8-0 libpq5 libreadline8 libssl3
+    libjemalloc2 liblzf1 libsystemd0 libxml2 tzdata
 )
 
 as_root() {
@@ -89,15 +90,19 @@ fetch_emulators() {
 
 # Installed, these would start as services.
 fetch_servers() {
-    [ -e "$cache/servers.done" ] && return
+    [ -e "$cache/servers.done" ] && [ -d "$cache/server-redis" ] && return
     rm -rf "${cache:?}"/server-*
     apt_for amd64 apt-get update
     unpack amd64 nginx server-nginx '*/sbin/nginx'
+    unpack amd64 redis-tools server-redis '*/bin/redis-check-rdb'
     unpack amd64 postgresql-15 server-postgresql-15 '*/bin/postgres' '*/bin/initdb' '*/lib/*.so' './usr/share/postgresql/*'
     unpack amd64 postgresql-client-15 server-postgresql-client-15 '*/bin/psql'
     touch "$cache/servers.done"
 }
 
+# Any Node.js and any JDK will do, so one that is there already is left alone.
+command -v node >/dev/null || tools+=(nodejs)
+command -v javac >/dev/null || tools+=(default-jdk-headless)
 install_packages "${tools[@]}" "${server_libraries[@]}"
 (
     fetch_kernels amd64

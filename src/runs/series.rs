@@ -137,7 +137,7 @@ impl RecordingSeries<'_> {
             } else if let Some((signal, sender)) = signal {
                 match run.command() {
                     Some(command) if sender == Sender::Process || signal == libc::SIGHUP => {
-                        drop(ptrace::signal_process(command.0, signal))
+                        let _ = ptrace::signal_process(command.0, signal);
                     }
                     Some(_) => {}
                     None => run.stop_recording(),

@@ -106,7 +106,7 @@ impl LastWrite<'_> {
         });
         engine.arm(&[id])?;
         engine.release_all();
-        while !engine.turn().had_traps && !engine.state.has_ended && engine.state.caught.is_empty() {
+        while !engine.turn().had_held_trap && !engine.state.has_ended && engine.state.caught.is_empty() {
             if !goes_on() {
                 engine.interrupt();
                 return Err(Error::new("interrupted on the way back"));

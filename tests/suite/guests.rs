@@ -7,7 +7,8 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 const ARM64: &str = "aarch64-unknown-linux-gnu";
-const PROGRAMS: [Recipe; 12] = [
+const PROGRAMS: [Recipe; 13] = [
+    crate::replay::RECORDED,
     HOOKS,
     UPROBE_FORMS,
     HUNT,

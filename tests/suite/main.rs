@@ -32,6 +32,7 @@ mod places;
 mod portable;
 mod protection;
 mod races;
+mod replay;
 mod reports;
 mod scripts;
 mod servers;

@@ -121,7 +121,7 @@ fn imports_follow_the_architectures_table() {
         .filter(|line| line.starts_with("| `"))
         .map(|line| line.split('|').map(|cell| cell.trim_matches([' ', '`'])).collect())
         .collect();
-    assert_eq!(rows.len(), 17);
+    assert_eq!(rows.len(), 19);
     for row in &rows {
         let search = |pattern: &str| {
             Run::of(Command::new("grep").args([

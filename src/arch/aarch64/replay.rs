@@ -80,6 +80,9 @@ pub fn processor_table() -> ProcessorTable {
     Vec::new()
 }
 
+/// Every arm64 processor has the same layout of its register sets.
+pub fn convert_extra(_: &mut [Vec<u64>], _: (&ProcessorTable, &ProcessorTable)) {}
+
 pub fn processor_name(_: &ProcessorTable) -> String {
     "arm64".into()
 }

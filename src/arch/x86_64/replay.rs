@@ -161,6 +161,33 @@ pub fn processor_table() -> ProcessorTable {
     table
 }
 
+/// Rearranges a thread's further register sets from the layout of one processor to that of another. The state of a
+/// feature that the other lacks is dropped, and code that uses it will fault there.
+pub fn convert_extra(extra: &mut [Vec<u64>], (from, to): (&ProcessorTable, &ProcessorTable)) {
+    /// The words of the x87 and SSE state and of the header, and the index of the header's mask of features in use.
+    const FIXED_WORDS: usize = 72;
+    const IN_USE: usize = 64;
+    let Some(words) = extra.first_mut().filter(|words| words.len() >= FIXED_WORDS) else { return };
+    let span = |table: &ProcessorTable, feature: u32| {
+        let &[.., len, offset, _, _] =
+            table.iter().find(|row| row[..2] == [0xd, feature] && row[2] > 0 && row[3] > 0)?;
+        Some(offset as usize / 8..(offset as usize + len as usize) / 8)
+    };
+    let mut converted = words[..FIXED_WORDS].to_vec();
+    converted[IN_USE] &= 0b11;
+    for feature in (2..64).filter(|feature| words[IN_USE] >> feature & 1 == 1) {
+        if let (Some(state), Some(place)) =
+            (span(from, feature).and_then(|span| words.get(span)), span(to, feature))
+            && state.len() == place.len()
+        {
+            converted.resize(converted.len().max(place.end), 0);
+            converted[place].copy_from_slice(state);
+            converted[IN_USE] |= 1 << feature;
+        }
+    }
+    *words = converted;
+}
+
 /// The processor's name for itself, from its table.
 pub fn processor_name(table: &ProcessorTable) -> String {
     let brand = table.iter().filter(|row| (0x8000_0002..=0x8000_0004).contains(&row[0]));

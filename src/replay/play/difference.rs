@@ -35,7 +35,7 @@ fn likely_cause(machine: &Machine, tid: Tid) -> (String, &'static str) {
     let named = mappings.filter(|mapping| mapping.shared && !mapping.is_anonymous());
     let mut shared: Vec<_> = named.map(|mapping| mapping.path.to_string_lossy()).collect();
     shared.dedup();
-    if machine.is_on_other_processor {
+    if machine.other_processor.is_some() {
         let name = replay::processor_name(&recording.header.processor);
         let cause = format!(
             "; it was recorded on CPU {} of a machine with {name}, for which `cpuid` gives other answers",

@@ -67,7 +67,7 @@ impl Machine {
             }
             Event::Registers(ref state) => {
                 let syscall = thread.syscall.take();
-                self.world.set_state(tid, state);
+                self.set_state(tid, state);
                 let result = state.general.0[arch::kernel_word(Some(arch::RESULT_REGISTER))] as i64;
                 if syscall.is_some() {
                     Happening::SyscallExit { syscall, result }
@@ -86,7 +86,7 @@ impl Machine {
                 self.spawn(tid, (Pid(pid), Tid(child)), shares_memory, state)?
             }
             Event::Started(ref state) => {
-                self.world.set_state(tid, state);
+                self.set_state(tid, state);
                 Happening::Started
             }
             Event::Rename(ref name) => {
@@ -107,6 +107,14 @@ impl Machine {
             }
             _ => Happening::Mapped(self.change_mappings(tid, event)?),
         }))
+    }
+
+    fn set_state(&mut self, tid: Tid, state: &ThreadState) {
+        let mut state = state.clone();
+        if let Some(own) = &self.other_processor {
+            replay::convert_extra(&mut state.extra, (&self.source.recording.header.processor, own));
+        }
+        self.world.set_state(tid, state);
     }
 
     /// Drops the address space of `tid` with all its threads, because it cannot be replayed any further.
@@ -191,7 +199,7 @@ impl Machine {
             self.world.spaces.insert(key, copy);
         }
         self.world.threads.insert(child, ReplayedThread::new(pid, key, comm));
-        self.world.set_state(child, state);
+        self.set_state(child, state);
         Ok(Happening::Spawned { parent_pid, pid, child, shares_memory })
     }
 
@@ -295,7 +303,7 @@ impl Machine {
         if let Contents::File { file, offset, is_shared: false } = contents
             && mapping.executable
         {
-            let trapped = self.source.trapped_offsets(file, self.is_on_other_processor);
+            let trapped = self.source.trapped_offsets(file, self.other_processor.is_some());
             for inside in
                 trapped.iter().filter_map(|at| at.checked_sub(offset)).filter(|&inside| inside < range.len)
             {

@@ -92,8 +92,9 @@ pub struct Machine {
     pub source: Rc<ReplaySource>,
     pub(super) shared: SharedFiles,
     pub(super) blank: Host,
-    /// Whether `cpuid` gives other answers than it gave the recorded program, and so must be trapped.
-    pub(super) is_on_other_processor: bool,
+    /// This processor's answers to `cpuid`, if they are not those that the recorded program got. The instruction must
+    /// then be trapped.
+    pub(super) other_processor: Option<arch::ProcessorTable>,
     /// The number of the latest entry whose hashes have been checked. Going over them again would only cost time.
     pub(super) checked_up_to: u64,
     /// The search for the point of the next entry, or for one that is sought before it.
@@ -116,7 +117,7 @@ impl Machine {
             world: World::new(Cursor::new(source.recording.clone())),
             shared: SharedFiles::default(),
             blank: Host::blank()?,
-            is_on_other_processor: replay::processor_table() != header.processor,
+            other_processor: Some(replay::processor_table()).filter(|own| *own != header.processor),
             checked_up_to: 0,
             search: None,
             is_seeking: false,
@@ -410,7 +411,7 @@ impl Machine {
             (mapping.file.inode as u32, mapping.offset.wrapping_add(pc - mapping.range.addr));
         let code = self.source.files.get(&number)?.bytes.as_ref()?.get(offset as usize..)?;
         self.source
-            .trapped_offsets(number, self.is_on_other_processor)
+            .trapped_offsets(number, self.other_processor.is_some())
             .contains(&offset)
             .then(|| code[..code.len().min(CODE_LEN)].into())
     }

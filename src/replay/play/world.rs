@@ -144,9 +144,9 @@ impl World {
     }
 
     /// Replaces all of a thread's registers.
-    pub fn set_state(&mut self, tid: Tid, state: &ThreadState) {
+    pub fn set_state(&mut self, tid: Tid, state: ThreadState) {
         if let Some((thread, space)) = self.get(tid) {
-            (thread.general, thread.extra, thread.restart) = (state.general.0, state.extra.clone(), None);
+            (thread.general, thread.extra, thread.restart) = (state.general.0, state.extra, None);
             arch::detour::leave_syscall(&mut thread.general);
             space.loaded.take_if(|loaded| *loaded == tid);
         }

@@ -80,6 +80,8 @@ pub struct Engine {
 pub struct Turn {
     pub had_traps: bool,
     pub had_stop: bool,
+    /// True if the stop was for a trap.
+    pub had_held_trap: bool,
     /// True if there is more to do at once.
     pub is_busy: bool,
 }
@@ -149,8 +151,12 @@ impl Engine {
             Some((_, Scheduled::Target(TargetEvent::Stopped { tid, reason }))) => Some((tid, reason)),
             _ => None,
         };
-        let turn =
-            Turn { had_traps: !firings.is_empty(), had_stop: stopped.is_some(), is_busy: step.is_some() };
+        let mut turn = Turn {
+            had_traps: !firings.is_empty(),
+            had_stop: stopped.is_some(),
+            had_held_trap: false,
+            is_busy: step.is_some(),
+        };
         let scan_began = if let Some((_, Scheduled::Scan)) = step { Some(self.tasks.now()) } else { None };
         self.overhead.turn =
             if let Some((_, Scheduled::Serve(_))) = step { Some(Cause::PageWrites) } else { None };
@@ -159,6 +165,7 @@ impl Engine {
 
         if let Some((tid, reason)) = stopped {
             self.collect_at_stop(tid, reason, &mut firings);
+            turn.had_held_trap = firings.iter().any(|firing| firing.trap.held);
         }
         for firing in firings {
             if firing.trap.after_loss {
