@@ -330,15 +330,80 @@ def objects() -> None:
     )
 
 
+def recorded(*program: str) -> Command:
+    return [TRIPLINE, "record", "-o", "run.rec", "--", *program]
+
+
+def replayed(script: str = "run") -> Command:
+    return [TRIPLINE, "session", "--strict", "--replay", "run.rec", "-e", script]
+
+
+def recording_costs() -> None:
+    computes = ["./recorded", "computes", str(1000 * MILLION)]
+    alone, under = medians({"alone": computes, "recorded": recorded(*computes)}).values()
+    print(f"recording a program that computes for {alone.seconds:.1f} s: {under.seconds / alone.seconds:.3f} x")
+    calls, readings = MILLION // 10, 2 * MILLION
+    syscalls = ["./recorded", "syscalls", str(calls)]
+    strace, syscall, clock = timed(
+        {
+            "strace": ["strace", "-f", "-o", "/dev/null", *syscalls],
+            "syscall": recorded(*syscalls),
+            "clock": recorded("./recorded", "clock", str(readings)),
+        }
+    ).values()
+    for name, cost in (("a system call", syscall / calls), ("clock_gettime", clock / readings)):
+        print(f"recording {name}: {cost * 1e6:.3f} us, {cost / (strace / calls):.3f} x a call under strace")
+
+
+def replay_costs() -> None:
+    scenes = {"computes": 1000 * MILLION, "syscalls": MILLION // 10, "clock": 20 * MILLION, "race": 0, "family": 0}
+    for scene, size in scenes.items():
+        commands = {"record": recorded("./recorded", scene, str(size)), "replay": replayed()}
+        record, replay = medians(commands).values()
+        print(f"replaying `{scene}`: {replay.seconds:.2f} s, {replay.seconds / record.seconds:.2f} x its recording")
+    costs = []
+    for calls in (MILLION // 10, MILLION):
+        commands = {"record": recorded("./recorded", "syscalls", str(calls)), "replay": replayed()}
+        record, replay = medians(commands).values()
+        costs.append((*record, *replay, Path("run.rec").stat().st_size / 1e6))
+    names = ("recording, s", "recording, MB", "replay, s", "replay, MB", "the file, MB")
+    for name, short, long in zip(names, *costs, strict=True):
+        print(f"ten times the system calls, {name}: {short:.2f} and {long:.2f}, {long / short:.2f} x")
+
+
+def going_back() -> None:
+    """A session tells when each command is done, so `last` is timed by itself."""
+    round_seconds = measure(["./recorded", "long", "1000"]).seconds / 1000
+    measure(recorded("./recorded", "long", str(int((0.2 if SMOKE else 20) / round_seconds))))
+    command = [TRIPLINE, "session", "--json", "--replay", "run.rec"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as session:
+        assert session.stdin is not None and session.stdout is not None
+        seconds = []
+        for line in ("run", "last flag"):
+            start = time.perf_counter()
+            print(line, file=session.stdin)
+            if not json.loads(next(record for record in session.stdout if '"type":"done"' in record))["ok"]:
+                sys.exit(f"`{line}` failed")
+            seconds.append(time.perf_counter() - start)
+        session.communicate()
+    print(f"last, after a replay of {seconds[0]:.1f} s: {seconds[1]:.2f} s, {seconds[1] / seconds[0]:.3f} x")
+
+
+def replay() -> None:
+    recording_costs()
+    replay_costs()
+    going_back()
+
+
 def main() -> None:
-    sections = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide, checks, objects]
+    sections = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide, checks, objects, replay]
     for tool in ("perf", "gdb", "bpftrace", "strace"):
         if shutil.which(tool) is None:
             sys.exit(f"{tool} is not installed")
     subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("stores", "threads", "growth", "wide", "objects"):
+        for name in ("stores", "threads", "growth", "wide", "objects", "recorded"):
             source = str(ROOT / f"tests/programs/{name}.c")
             subprocess.run(["gcc", "-g", "-O1", "-no-pie", "-pthread", source, "-o", name], check=True)
         for section in [section for section in sections if section.__name__ in sys.argv] or sections:
