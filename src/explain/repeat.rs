@@ -53,8 +53,8 @@ pub fn more_to_come(accessor: &Accessor, trap: &Trap, place: AddrRange, access: 
 pub fn continues(last: (&Trap, &Accessor), next: (&Trap, &Accessor)) -> bool {
     let ((last, last_accessor), (next, next_accessor)) = (last, next);
     let (Some(before), Some(after)) = (&last.registers, &next.registers) else {
-        // A replay knows only what a syscall has written in all, and gives its traps on several slots one time.
-        return last.is_recorded_write() && (last.tid, last.time_ns) == (next.tid, next.time_ns);
+        // A replay knows only what a syscall has done in all, and gives its traps on several slots one time.
+        return last.replayed_access.is_some() && (last.tid, last.time_ns) == (next.tid, next.time_ns);
     };
     let is_same_syscall = last.user_registers == next.user_registers
         && last.kernel_stack.get(1..) == next.kernel_stack.get(1..);

@@ -183,7 +183,7 @@ pub fn observe(
     }
     let offset = || (place.addr - breakpoint.capture.addr) as usize;
     let captured = |bytes: &[u8]| bytes.get(offset()..)?.get(..place.len as usize).map(Bytes::known);
-    let (before, after) = if arch::TRAPS_BEFORE_ACCESS && !trap.is_recorded_write() {
+    let (before, after) = if arch::TRAPS_BEFORE_ACCESS && trap.replayed_access.is_none() {
         (captured(&trap.memory), captured(&trap.stepped))
     } else if trap.after_loss {
         (None, captured(&trap.memory))
@@ -196,11 +196,8 @@ pub fn observe(
     if reach.has_unknown_mask && (changed || reach.is_finished_scatter) {
         reach.settle_mask_by(after.as_ref(), changed, trap, place);
     }
-    let access = if trap.is_recorded_write() {
-        Access::Write
-    } else {
-        access_made(breakpoint.access, &reach.parts, changed)
-    };
+    let access =
+        trap.replayed_access.unwrap_or_else(|| access_made(breakpoint.access, &reach.parts, changed));
     let bytes = reach.parts.iter().filter_map(|part| part.bytes?.intersection(place)).reduce(AddrRange::hull);
 
     // Without an address, an access as wide as a whole aligned place is taken to have been to it.

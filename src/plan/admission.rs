@@ -208,8 +208,10 @@ pub fn blind_spots(can: &Capabilities, claim: Claim, in_slots: bool, is_readable
         sentences.push(format!("Accesses by the kernel, as in read(2), are not seen: {WHY_NO_SYSCALLS}."));
     }
     if can.is_replay && place.access.reads() && spec.modes.is_none_or(|modes| modes.kernel) {
-        sentences
-            .push("Reads by the kernel, as in write(2), are not seen: a replay makes no syscall.".into());
+        sentences.push(
+            "A replay sees the kernel's reads only of data that is sent, of paths and of a few structures."
+                .into(),
+        );
     }
     if place.uses(Input::ThreadPointer) {
         sentences.push(format!("Each copy of `{label}` is watched only for its own thread's accesses."));

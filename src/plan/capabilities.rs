@@ -66,7 +66,7 @@ pub struct Capabilities {
     pub counts_only: bool,
     /// A syscall's access to a process's memory traps.
     pub sees_system_calls: bool,
-    /// The target is a replay. It can go back in time, and of a syscall's accesses it knows only the writes.
+    /// The target is a replay. It can go back in time, and knows only the commonest of a syscall's reads.
     pub is_replay: bool,
     /// Two slots can watch the same bytes.
     pub slots_overlap: bool,

@@ -11,7 +11,7 @@
 use super::{
     Footprint, Launch, Mapping, Memory, Remote, Syscall, SyscallEvent, SyscallReason, ThreadActivity,
 };
-use crate::model::{Addr, AddrRange, Comm, Pid, Registers, Result, Tid, Trap, VectorRegisters};
+use crate::model::{Access, Addr, AddrRange, Comm, Pid, Registers, Result, Tid, Trap, VectorRegisters};
 use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{RegisterSet, SignalInfo};
 use std::io;
@@ -122,9 +122,9 @@ pub trait ThreadControl {
         0
     }
 
-    /// The bytes under the thread's debug registers that the kernel has written since the last call. Only a replay
-    /// knows them.
-    fn take_kernel_writes(&mut self, _tid: Tid) -> Vec<AddrRange> {
+    /// The bytes under the thread's debug registers that the kernel has read or written since the last call. Only a
+    /// replay knows them.
+    fn take_kernel_accesses(&mut self, _tid: Tid) -> Vec<(AddrRange, Access)> {
         Vec::new()
     }
 

@@ -298,6 +298,7 @@ int main(int argc, char **argv) {
         mix(read(open("/dev/urandom", O_RDONLY), line, sizeof line));
         if (argc > 2) cell->value = 1;
     }
+    SCENE("echoes") mix(getrandom(line, 4, 0)), mix(write(open("/dev/zero", O_WRONLY), line, 0)), mix(write(memfd_create("", 0), line, 4));
     SCENE("seeks") mix(lseek(open(argv[0], O_RDONLY), 0x12345678, SEEK_SET)), mix(read(0, line, sizeof line));
     SCENE("acts") {
         /* Each of these would show if a replay made it. */

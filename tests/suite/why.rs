@@ -41,7 +41,10 @@ fn each_kind_of_symptom_leads_to_the_marked_line() {
         let ran = why(&[], &[&Recipe(file, "-g -O2 -w -fstack-protector-strong").build()]);
         let own = ran.culprit()["stack"].as_array().unwrap().iter().find(|it| it["module"] != "libc.so.6");
         assert_eq!(own.unwrap()["line"], line_of(file, "culprit"), "{ran:#?}");
-        assert!(ran.one("verdict")["runs"].as_u64().unwrap() <= 4, "{ran:#?}");
+        assert!(
+            ran.one("verdict")["runs"] == 1 && ran.one("verdict")["replays"].as_u64().unwrap() <= 4,
+            "{ran:#?}"
+        );
     }
 }
 
@@ -84,7 +87,8 @@ fn the_answer_comes_before_the_wait_and_ctrl_c_lets_the_program_tidy_up() {
     let (scratch, program) = (Scratch::new(), Recipe("saves.c", "-g -O2").build());
     let notes = scratch.path("notes");
     scratch.write("notes", "kept\n");
-    let question = ["why", "--json", "-o", "-", "total", "--at", "save", "--", &program, &notes, "waits"];
+    let question =
+        ["why", "--rerun", "--json", "-o", "-", "total", "--at", "save", "--", &program, &notes, "waits"];
     let mut live = Live::start(&mut tripline(&question));
     live.until("waiting for the command to end");
     live.signal(Signal::SIGINT);
@@ -94,12 +98,29 @@ fn the_answer_comes_before_the_wait_and_ctrl_c_lets_the_program_tidy_up() {
 }
 
 #[test]
+fn ctrl_c_ends_a_recorded_run_and_what_it_has_done_is_explained() {
+    let (scratch, program) = (Scratch::new(), Recipe("saves.c", "-g -O2").build());
+    let notes = scratch.write("notes", "kept\n");
+    let question = ["why", "--json", "-o", "-", "total", "--at", "save", "--", &program, &notes, "waits"];
+    let live = Live::start(&mut tripline(&question));
+    eventually("the program saves", || std::fs::read(&notes).is_ok_and(|text| text != b"kept\n"));
+    live.signal(Signal::SIGINT);
+    assert_blames(&live.finish(), "count");
+    assert_eq!(scratch.sh("cat notes"), "kept\n");
+}
+
+#[test]
 fn the_rest_of_a_script_runs_in_every_run_and_sees_the_true_signal() {
     let scratch = Scratch::new();
     let script = format!("{} crash; s=$?; sleep 1.2; echo $s >>{}", FAILURES.build(), scratch.path("ends"));
-    let ran = why(&[], &["sh", "-c", &script]);
-    assert_blames(&ran, "set_name");
-    assert_eq!(scratch.sh("cat ends"), "139\n".repeat(ran.one("verdict")["runs"].as_u64().unwrap() as usize));
+    for options in [&[][..], &["--rerun"]] {
+        let ran = why(options, &["sh", "-c", &script]);
+        assert_blames(&ran, "set_name");
+        assert_eq!(
+            scratch.sh("cat ends; rm ends"),
+            "139\n".repeat(ran.one("verdict")["runs"].as_u64().unwrap() as usize)
+        );
+    }
 }
 
 #[test]
@@ -112,7 +133,7 @@ fn a_background_process_outlives_why_and_can_still_write_its_output() {
         scratch.path(""),
         FAILURES.build()
     );
-    assert_blames(&why(&[], &["sh", "-c", &script]), "set_name");
+    assert_blames(&why(&["--rerun"], &["sh", "-c", &script]), "set_name");
     scratch.sh("timeout 60 sh -c 'echo >go'");
     eventually("the process to write", || {
         std::fs::read(scratch.path("result")).is_ok_and(|it| it == b"lived\n")
@@ -137,7 +158,7 @@ fn copies_are_links_and_the_overrun_is_the_culprit() {
 
 #[test]
 fn output_is_shown_once_and_the_closing_command_stops_at_the_culprit() {
-    let (ran, scratch) = (run(&["why", "--", &FAILURES.build(), "crash"]), Scratch::new());
+    let (ran, scratch) = (run(&["why", "--rerun", "--", &FAILURES.build(), "crash"]), Scratch::new());
     assert_eq!((ran.status, &*ran.stdout), (0, "once\n"));
     assert_has(ran.stderr.lines().next().unwrap(), &["several times", "side effects"]);
     assert_has(&ran.stderr, &["run 2: ", "through `entry`, which is 0x4141414141", "culprit: cache.head"]);
@@ -165,11 +186,11 @@ fn a_crash_counts_in_a_thread_a_child_a_handler_and_the_server_of_a_script() {
 fn later_runs_get_the_same_input_and_random_bytes() {
     let (scratch, program) = (Scratch::new(), FAILURES.build());
     scratch.write("input", "ok\nAAAAAAAAAAAAAAAAAAAA");
-    let why = format!("$TRIPLINE why --json -o - -- {program} input");
+    let why = format!("$TRIPLINE why --rerun --json -o - -- {program} input");
     for command in [format!("{why} <input"), format!("cat input | {why}")] {
         assert_has(&scratch.sh(&command), &["\"found\":true", "set_name"]);
     }
-    let random = scene(&["random"]);
+    let random = why(&["--rerun"], &[&program, "random"]);
     assert_only_shows(&random, "spoil");
     assert!(random.all("note").iter().all(|it| !it.to_string().contains("differently")), "{random:#?}");
 }
@@ -177,14 +198,16 @@ fn later_runs_get_the_same_input_and_random_bytes() {
 #[test]
 fn only_a_run_that_fails_alike_is_trusted() {
     let (scratch, program) = (Scratch::new(), FAILURES.build());
-    assert_blames(&scene(&["fickle", &scratch.path("fickle")]), "set_name");
-    let once = why(&["--runs", "5"], &[&program, "once", &scratch.path("once")]);
+    assert_blames(&why(&["--rerun"], &[&program, "fickle", &scratch.path("fickle")]), "set_name");
+    let once = why(&["--rerun", "--runs", "5"], &[&program, "once", &scratch.path("once")]);
     once.unexplained(&["not repeatable", "4 of 4"]);
     assert_eq!((&once.one("verdict")["runs"], &once.one("crash")["signal"]), (&json!(5), &json!("SIGSEGV")));
-    why(&["--runs", "1"], &[&program, "crash"]).unexplained(&["out of runs"]);
+    why(&["--rerun", "--runs", "1"], &[&program, "crash"]).unexplained(&["out of runs"]);
     let hangs = [&*program, "hangs", &scratch.path("hangs")];
-    why(&["--runs", "2", "--timeout", "5s"], &hangs).unexplained(&["ended by --timeout"]);
-    why(&["--timeout", "100ms"], &hangs).unexplained(&["--timeout ended the command before it crashed"]);
+    why(&["--rerun", "--runs", "2", "--timeout", "5s"], &hangs).unexplained(&["ended by --timeout"]);
+    for options in [&["--timeout", "100ms"][..], &["--rerun", "--timeout", "100ms"]] {
+        why(options, &hangs).unexplained(&["--timeout ended the command before it crashed"]);
+    }
 }
 
 #[test]
@@ -192,6 +215,7 @@ fn ctrl_c_gives_what_is_known_and_leaves_nothing_running() {
     let scratch = Scratch::new();
     let mut live = Live::start(&mut tripline(&[
         "why",
+        "--rerun",
         "--json",
         "-o",
         "-",

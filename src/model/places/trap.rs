@@ -3,7 +3,7 @@
 //! Each method fills in what it can, so most fields are optional. `explain` finds the instruction and the stack,
 //! and `hits` decides whether the trap is a hit.
 
-use crate::model::{Addr, BreakpointId, Bytes, Pid, Tid, until_nul};
+use crate::model::{Access, Addr, BreakpointId, Bytes, Pid, Tid, until_nul};
 use smallvec::SmallVec;
 
 /// How hits are captured.
@@ -131,6 +131,9 @@ pub struct Trap {
     pub held: bool,
     /// Hits were lost just before this one.
     pub after_loss: bool,
+    /// For a trap that stands for all that a replayed syscall did to the slot: whether that read or wrote it. `memory`
+    /// is then from after the syscall.
+    pub replayed_access: Option<Access>,
     /// For a uprobe at a function's exit, what the kernel has kept of the call.
     pub paired: Option<Box<Paired>>,
 }
@@ -169,11 +172,6 @@ impl Trap {
     pub fn loaded(&self, addr: Addr) -> Option<u128> {
         // The same address may have been read at several widths; the widest has all the bytes.
         self.loads.iter().filter(|&&(at, _)| at == addr).map(|&(_, value)| value.into()).max()
-    }
-
-    /// Whether the trap stands for what a replayed syscall has written. Its `memory` is from after the write.
-    pub fn is_recorded_write(&self) -> bool {
-        self.in_kernel && self.held && self.registers.is_none() && self.kernel_stack.is_empty()
     }
 
     /// The registers of the innermost user frame.

@@ -10,7 +10,7 @@ use super::shared::clear;
 use super::source::{file_id, no_memory_file};
 use super::world::{ReplayedSpace, ReplayedThread};
 use crate::arch::{self, replay};
-use crate::model::{Addr, AddrRange, Comm, Pid, Result, Tid};
+use crate::model::{Access, Addr, AddrRange, Comm, Pid, Result, Tid};
 use crate::replay::format::{Checksum, Contents, Disposition, Event, LoadedProgram, ThreadState};
 use crate::replay::memory::{Layout, PAGE, without};
 use crate::sys::ptrace::SignalInfo;
@@ -59,6 +59,22 @@ impl Machine {
         Ok(Some(match *event {
             Event::Result(result) => {
                 let syscall = thread.syscall.take();
+                if let Some(syscall) =
+                    syscall.filter(|_| thread.debug_registers.iter().any(|register| register.sees_reads()))
+                {
+                    let is_watched = |bytes: &AddrRange| {
+                        let mut registers =
+                            thread.debug_registers.iter().filter(|register| register.sees_reads());
+                        registers.any(|register| {
+                            bytes.overlaps(AddrRange { addr: Addr::new(register.addr), len: register.len })
+                        })
+                    };
+                    let read = syscall
+                        .read_bytes(result, &space.host.memory.reader())
+                        .into_iter()
+                        .filter(is_watched);
+                    thread.by_kernel.splice(..0, Vec::from_iter(read.map(|bytes| (bytes, Access::Read))));
+                }
                 arch::set_syscall_result(&mut thread.general, result);
                 let restarted = syscall.filter(|_| blocking::is_restarted(result));
                 thread.restart = restarted
@@ -137,7 +153,7 @@ impl Machine {
             };
             let new = &bytes[(watched.addr - addr) as usize..][..watched.len as usize];
             if is_certain || memory.bytes(watched.addr, new.len()) != new {
-                thread.written.push(watched);
+                thread.by_kernel.push((watched, Access::Write));
             }
         }
         // Bytes that may not have been written can lie in memory that cannot be.

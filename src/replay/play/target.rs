@@ -10,7 +10,7 @@ use super::source::ReplaySource;
 use super::travel::{Moment, Travel};
 use crate::arch;
 use crate::model::{
-    Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, VectorRegisters,
+    Access, Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, VectorRegisters,
 };
 use crate::replay::point::{Move, Placement};
 use crate::replay::state;
@@ -159,8 +159,8 @@ impl Replay {
 
     fn report(&mut self, tid: Tid, happening: Happening) {
         let thread = self.machine.world.threads.get(&tid);
-        let (pid, has_written) =
-            thread.map_or((Pid(tid.0), false), |thread| (thread.pid, !thread.written.is_empty()));
+        let (pid, has_accessed) =
+            thread.map_or((Pid(tid.0), false), |thread| (thread.pid, !thread.by_kernel.is_empty()));
         let entries = self.machine.world.cursor.passed;
         self.latest_thread = Some(tid);
         match happening {
@@ -181,10 +181,12 @@ impl Replay {
             Happening::SyscallExit { .. } if self.stepping.remove(&tid) => {
                 self.stop(tid, StopReason::Stepped, None)
             }
-            Happening::SyscallExit { syscall, result } if has_written || self.syscall_requests.cover(tid) => {
+            Happening::SyscallExit { syscall, result }
+                if has_accessed || self.syscall_requests.cover(tid) =>
+            {
                 self.stop(tid, StopReason::Held, Some(SyscallEvent::Exit { syscall, result }));
             }
-            Happening::HandlerEntered if has_written => self.stop(tid, StopReason::Held, None),
+            Happening::HandlerEntered if has_accessed => self.stop(tid, StopReason::Held, None),
             Happening::Signal(info) => {
                 if thread.is_some_and(|thread| thread.is_doomed)
                     && self.ends[0].is_none()
@@ -609,8 +611,12 @@ impl ThreadControl for Replay {
             .sum()
     }
 
-    fn take_kernel_writes(&mut self, tid: Tid) -> Vec<AddrRange> {
-        self.machine.world.get(tid).map(|(thread, _)| std::mem::take(&mut thread.written)).unwrap_or_default()
+    fn take_kernel_accesses(&mut self, tid: Tid) -> Vec<(AddrRange, Access)> {
+        self.machine
+            .world
+            .get(tid)
+            .map(|(thread, _)| std::mem::take(&mut thread.by_kernel))
+            .unwrap_or_default()
     }
 }
 

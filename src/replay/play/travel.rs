@@ -269,11 +269,9 @@ impl Travel<'_> {
                         by_kernel.take().filter(|_| moment.within.is_some() || entries + 1 < moment.entries);
                 }
                 _ => {
-                    let has_written = self
-                        .machine
-                        .world
-                        .get(tid)
-                        .is_some_and(|(thread, _)| !std::mem::take(&mut thread.written).is_empty());
+                    let has_written = self.machine.world.get(tid).is_some_and(|(thread, _)| {
+                        std::mem::take(&mut thread.by_kernel).iter().any(|(_, access)| access.writes())
+                    });
                     by_kernel = by_kernel.or(has_written.then_some(entries));
                 }
             }

@@ -6,7 +6,7 @@
 use super::host::{Host, host_failure};
 use super::maps::Maps;
 use crate::arch::{self, GeneralSet, replay::EXTRA_SETS};
-use crate::model::{AddrRange, Comm, Pid, Result, Tid};
+use crate::model::{Access, AddrRange, Comm, Pid, Result, Tid};
 use crate::replay::format::{Cursor, LoadedProgram, ThreadState};
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
@@ -32,15 +32,15 @@ pub struct ReplayedThread {
     /// Whether the thread dies of the latest signal that it has taken.
     pub is_doomed: bool,
     pub debug_registers: Vec<DebugRegister>,
-    /// The debug registers that have fired, and the bytes under them that the kernel has written, until the caller
+    /// The debug registers that have fired, and the bytes under them that the kernel has accessed, until the caller
     /// takes them.
     pub fired: Vec<DebugRegister>,
-    pub written: Vec<AddrRange>,
+    pub by_kernel: Vec<(AddrRange, Access)>,
 }
 
 impl ReplayedThread {
     pub fn new(pid: Pid, space: SpaceKey, comm: Comm) -> Self {
-        let (extra, debug_registers, fired, written) = Default::default();
+        let (extra, debug_registers, fired, by_kernel) = Default::default();
         let general = [0; arch::GENERAL_WORDS];
         Self {
             pid,
@@ -53,7 +53,7 @@ impl ReplayedThread {
             is_doomed: false,
             debug_registers,
             fired,
-            written,
+            by_kernel,
         }
     }
 }
@@ -112,7 +112,7 @@ impl World {
             self.spaces.iter_mut().map(|(&key, space)| Ok((key, space.copy()?))).collect::<Result<_>>()?;
         let mut threads = self.threads.clone();
         for thread in threads.values_mut() {
-            (thread.debug_registers, thread.fired, thread.written) = Default::default();
+            (thread.debug_registers, thread.fired, thread.by_kernel) = Default::default();
         }
         Ok(Self { cursor: self.cursor.clone(), threads, spaces, ..*self })
     }

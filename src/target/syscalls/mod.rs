@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `syscall` | Which syscall is this? |
 //! | `stops` | Why does a thread stop at its syscalls, and is it at an entry or an exit? |
-//! | `table` | What does a syscall write, map or unmap? |
+//! | `table`, `inputs` | What does a syscall write, map or unmap, and what does it read? |
 //! | `footprint` | Which bytes may one invocation write, and which has it written? |
 //! | `blocking` | Does the kernel restart an interrupted syscall, and when does that time out? |
 //! | `remainder`, `descriptor` | Can a syscall come back short, and what is then left to do? |
@@ -16,6 +16,7 @@
 pub mod blocking;
 mod descriptor;
 mod footprint;
+mod inputs;
 pub(super) mod remainder;
 mod stops;
 mod syscall;

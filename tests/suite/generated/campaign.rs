@@ -61,7 +61,14 @@ fn run_seed(seed: u64, tools: &Tools, tally: &Mutex<Tally>) {
             BTreeSet::from_iter(watched.all("armed").iter().filter_map(|armed| armed["backend"].as_str()));
         let backend = backends.pop_last().unwrap_or("none");
         let mut tally = tally.lock().unwrap();
-        *tally.runs.entry(format!("{:?}, {}, {backend}", variant.user, variant.method)).or_default() += 1;
+        *tally
+            .runs
+            .entry(format!(
+                "{:?}, {}, {backend}",
+                variant.user,
+                if variant.replays { "replay" } else { variant.method }
+            ))
+            .or_default() += 1;
         for (way, count) in findings.writes {
             *tally.writes.entry(way).or_default() += count;
         }
@@ -82,7 +89,7 @@ fn run_seed(seed: u64, tools: &Tools, tally: &Mutex<Tally>) {
         let all_faults: String = findings.faults.iter().map(|fault| format!("{fault:?}\n")).collect();
         scratch.write("story", format!("{story}\n{all_faults}\n{evidence}\n{}", watched.stderr));
         scratch.write("command", variant.command_line(&plan) + "\n");
-        scratch.sh(&format!("mkdir -p {kept}; cp plan story command {kept}; cp {runtime} {kept}/runtime; ! [ -e log ] || cp log {kept}"));
+        scratch.sh(&format!("mkdir -p {kept}; cp plan story command {kept}; cp {runtime} {kept}/runtime; for file in log truth tripline.rec; do ! [ -e $file ] || cp $file {kept}; done"));
     }
 }
 

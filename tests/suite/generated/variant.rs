@@ -56,11 +56,13 @@ pub struct Variant {
     pub trace: &'static str,
     pub attaches: bool,
     pub has_condition: bool,
+    /// The program is recorded, and a replay is watched.
+    pub replays: bool,
 }
 
 impl Variant {
     /// The variants for one program: one under `bpf`, one more as root, and one as a plain user, as far as this user
-    /// and this place allow. The rest is by chance, so that a series of seeds covers every combination.
+    /// and this place allow, and then a replay. The rest is by chance, so that a series of seeds covers every combination.
     pub fn choose(plan: &Plan, random: &mut Random) -> Vec<Self> {
         let others: &[&str] = if plan.place.home.is_static() { &["ptrace", "sample"] } else { &["ptrace"] };
         let plain = if users_can_sample() { random.pick(others) } else { "ptrace" };
@@ -80,9 +82,18 @@ impl Variant {
                 _ => "auto",
             },
             attaches: random.below(5) == 0,
+            replays: false,
             has_condition: plan.condition.is_some() && random.below(3) == 0,
         };
-        users.into_iter().map(complete).collect()
+        let mut variants: Vec<Self> = users.into_iter().map(complete).collect();
+        variants.push(Self {
+            method: "ptrace",
+            trace: "auto",
+            attaches: false,
+            replays: true,
+            ..variants[0]
+        });
+        variants
     }
 
     fn arguments(&self, plan: &Plan) -> Vec<String> {
@@ -100,6 +111,11 @@ impl Variant {
         let arguments = shlex::try_join(arguments.iter().map(String::as_str)).unwrap();
         let as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups ";
         let prefix = if self.user == User::Plain && is_root() { as_nobody } else { "" };
+        if self.replays {
+            return format!(
+                "rm -f truth.new; tripline record -- ./runtime plan truth.new; tripline {arguments} --replay tripline.rec"
+            );
+        }
         let user = if self.user == User::PlainTarget { "--user nobody " } else { "" };
         format!(
             "rm -f truth.new; PAUSE=1 {prefix}tripline {arguments} {user}-o log.new -- ./runtime plan truth.new"
@@ -125,6 +141,13 @@ impl Variant {
         };
         let mut tripline = command(&tools.folder.path("tripline"), self.user == User::Plain);
         tripline.args(self.arguments(plan));
+        if self.replays {
+            let mut record = command(&tools.folder.path("tripline"), true);
+            let recorded = Run::of(record.args(["record", "--", runtime, "plan", "truth"]));
+            let replayed = Run::of(tripline.args(["--replay", "tripline.rec"]));
+            scratch.write("log", &replayed.stdout);
+            return Run { stdout: recorded.stdout, ..replayed };
+        }
         if !self.attaches {
             if self.user == User::PlainTarget {
                 tripline.args(["--user", "nobody"]);

@@ -11,6 +11,16 @@ fn sockets_terminals_and_unknown_ioctls_are_replayed() {
 }
 
 #[test]
+fn a_syscalls_read_is_a_hit_for_a_read_watch_only() {
+    let recording = Recording::of_scene(&["echoes"]);
+    let kinds = |spec| recording.replay(&["watch", spec]).clean().each("access");
+    assert_eq!(
+        [kinds("line:w:k"), kinds("line:r:k"), kinds("line:rw:k")],
+        [json!(["write"]), json!(["read"]), json!(["write", "read"])]
+    );
+}
+
+#[test]
 fn static_and_musl_programs_are_recorded() {
     let source = Recipe("threads.c", "-g -O2 -static");
     for compiler in ["gcc", "musl-gcc"].into_iter().filter(|compiler| can_compile(compiler, "-static")) {

@@ -3,6 +3,7 @@
 mod inherited;
 mod needs;
 mod programs;
+mod replayed;
 mod running;
 mod terminal;
 

@@ -144,8 +144,13 @@ pub fn launch(mut tripline: Command, arguments: &[&str], program: &[&str]) -> Ru
     Run { records: parse_records(&std::fs::read_to_string(scratch.path("log")).unwrap_or_default()), ..ran }
 }
 
+/// Under `ptrace`, the program is also recorded and replayed, which must give the same hits.
 pub fn watch(method: &str, arguments: &[&str], program: &[&str]) -> Run {
-    launch(tripline(&["watch", "--method", method]), arguments, program)
+    let live = launch(tripline(&["watch", "--method", method]), arguments, program);
+    if method == "ptrace" {
+        super::replayed::assert_same_when_replayed(&live, arguments, program);
+    }
+    live
 }
 
 pub fn session(method: &str, script: &str, program: &[&str]) -> Run {

@@ -47,19 +47,24 @@ impl ThreadRegisters {
         self.in_mask(mask).map(|(id, breakpoint)| Fired::new(*id, breakpoint, Trap::default())).collect()
     }
 
-    /// A trap for each breakpoint whose bytes the kernel has written for the thread.
-    fn take_kernel_writes(&self, tid: Tid, threads: &mut dyn ThreadControl) -> Vec<Fired> {
-        let written = threads.take_kernel_writes(tid);
-        let is_written = |breakpoint: &Breakpoint| {
-            breakpoint.modes.kernel && written.iter().any(|bytes| bytes.overlaps(breakpoint.slot))
+    /// A trap for each breakpoint whose bytes the kernel has accessed for the thread.
+    fn take_kernel_accesses(&self, tid: Tid, threads: &mut dyn ThreadControl) -> Vec<Fired> {
+        let accesses = threads.take_kernel_accesses(tid);
+        let trap_of = |(id, breakpoint): &(BreakpointId, Rc<Breakpoint>)| {
+            let is_seen = |access: Access| {
+                if access.writes() { breakpoint.access.writes() } else { breakpoint.access.reads() }
+            };
+            // A syscall reads its inputs first, so the last access is the write if there is one.
+            let &(_, access) = accesses
+                .iter()
+                .rfind(|&&(bytes, access)| bytes.overlaps(breakpoint.slot) && is_seen(access))?;
+            Some(Fired::new(
+                *id,
+                breakpoint,
+                Trap { in_kernel: true, replayed_access: Some(access), ..Trap::default() },
+            ))
         };
-        let fired = self
-            .committed
-            .iter()
-            .filter(|(_, breakpoint)| breakpoint.access.writes() && is_written(breakpoint));
-        fired
-            .map(|(id, breakpoint)| Fired::new(*id, breakpoint, Trap { in_kernel: true, ..Trap::default() }))
-            .collect()
+        self.committed.iter().filter(|(_, breakpoint)| breakpoint.modes.kernel).filter_map(trap_of).collect()
     }
 
     /// The breakpoints in the debug registers whose bits are set in `mask`.
@@ -131,8 +136,8 @@ impl SlotBackend for ByPtrace {
             let fired = thread.take_fired(tid, SignalInfo::default(), threads);
             thread.late.extend(fired);
         }
-        let written = thread.take_kernel_writes(tid, threads);
-        thread.late.extend(written);
+        let by_kernel = thread.take_kernel_accesses(tid, threads);
+        thread.late.extend(by_kernel);
         thread.is_live = threads.is_live();
         thread.committed.clear();
         threads.set_debug_registers(tid, &settings(&thread.wanted))?;
@@ -167,9 +172,9 @@ impl SlotBackend for ByPtrace {
         }
         // The registers fire for the thread's own code even where only the kernel's accesses are wanted.
         fired.retain(|each| each.breakpoint.modes.user || each.trap.in_kernel);
-        let mut written = thread.take_kernel_writes(stop.tid, stop.threads);
-        complete(&mut written, thread.pid, &stop, counts);
-        Collected { traps: fired.into_iter().chain(written).map(|each| each.trap).collect(), failure }
+        let mut by_kernel = thread.take_kernel_accesses(stop.tid, stop.threads);
+        complete(&mut by_kernel, thread.pid, &stop, counts);
+        Collected { traps: fired.into_iter().chain(by_kernel).map(|each| each.trap).collect(), failure }
     }
 
     fn in_flight(&self, context: Context) -> Vec<BreakpointId> {
