@@ -8,7 +8,7 @@
 //! those match. The probes should therefore be the values that change from turn to turn. A [`Draft`] finds them by
 //! comparing the state with that of a moment before. Running the thread in between is left to the caller.
 
-use super::format::{General, Point};
+use super::format::{Checksum, General, Point};
 use super::memory::{Layout, PAGE, ProcessMemory, without};
 use super::sample::Sample;
 use super::state;
@@ -44,8 +44,14 @@ impl Point {
 
     /// Whether the rest of the state is that of the point. `tid` must have the thread's vector registers.
     pub fn has_state(&self, tid: Tid, memory: &ProcessMemory) -> bool {
-        vectors(tid).is_some_and(|(_, hash)| hash == self.vectors)
-            && self.memory.iter().all(|checksum| memory.hash(&checksum.ranges) == checksum.hash)
+        let has_vectors = vectors(tid).is_some_and(|(_, hash)| hash == self.vectors);
+        let differs = |checksum: &Checksum| memory.hash(&checksum.ranges) != checksum.hash;
+        let differing = if has_vectors { self.memory.iter().position(differs) } else { None };
+        log::trace!(
+            "at {:#x}, the vectors match: {has_vectors}; the checksum that differs: {differing:?}",
+            self.pc()
+        );
+        has_vectors && differing.is_none()
     }
 }
 

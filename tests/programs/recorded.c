@@ -259,9 +259,9 @@ static NOINLINE void step(long turn) {
 /* Two threads take turns to clear the pointer and to use it, without a lock. */
 static void *toggle(void *index) {
     static struct cell only;
-    for (long i = 0; i < 300; i++) {
-        if (index) cell = NULL, sched_yield(), cell = &only;
-        else if (cell) getppid(), cell->value++;
+    for (long i = 0; i < 20; i++) {
+        if (index) getppid(), cell = NULL, getppid(), cell = &only;
+        else if (getppid(), cell) getppid(), cell->value++;
     }
     return NULL;
 }

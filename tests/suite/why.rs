@@ -186,8 +186,8 @@ fn a_crash_counts_in_a_thread_a_child_a_handler_and_the_server_of_a_script() {
 fn later_runs_get_the_same_input_and_random_bytes() {
     let (scratch, program) = (Scratch::new(), FAILURES.build());
     scratch.write("input", "ok\nAAAAAAAAAAAAAAAAAAAA");
-    let why = format!("$TRIPLINE why --rerun --json -o - -- {program} input");
-    for command in [format!("{why} <input"), format!("cat input | {why}")] {
+    let asks = format!("$TRIPLINE why --rerun --json -o - -- {program} input");
+    for command in [format!("{asks} <input"), format!("cat input | {asks}")] {
         assert_has(&scratch.sh(&command), &["\"found\":true", "set_name"]);
     }
     let random = why(&["--rerun"], &[&program, "random"]);

@@ -26,6 +26,8 @@ pub const TRAPS_COUNTER: bool = false;
 pub const HIDDEN_CAPABILITIES: [u64; 2] = [1 << 22, 1 << 1 | 1 << 16 | 1 << 18 | 1 << 23];
 /// The vDSO's names for `clock_gettime` and `gettimeofday`.
 pub const CLOCK_SYMBOLS: &[&str] = &["__kernel_clock_gettime", "__kernel_gettimeofday"];
+/// The version of those symbols.
+pub const CLOCK_VERSION: &str = "LINUX_2.6.39";
 /// The syscalls that those functions stand for.
 pub const CLOCK_SYSCALLS: &[i64] = &[libc::SYS_clock_gettime, libc::SYS_gettimeofday];
 /// The names of the words of a [`GeneralSet`].

@@ -26,6 +26,8 @@ pub const TRAPS_COUNTER: bool = true;
 pub const HIDDEN_CAPABILITIES: [u64; 2] = [0, 0];
 /// The vDSO's names for `clock_gettime`, `gettimeofday` and `time`.
 pub const CLOCK_SYMBOLS: &[&str] = &["__vdso_clock_gettime", "__vdso_gettimeofday", "__vdso_time"];
+/// The version of those symbols.
+pub const CLOCK_VERSION: &str = "LINUX_2.6";
 /// The syscalls that those functions stand for.
 pub const CLOCK_SYSCALLS: &[i64] = &[libc::SYS_clock_gettime, libc::SYS_gettimeofday, libc::SYS_time];
 /// The names of the words of a [`GeneralSet`].

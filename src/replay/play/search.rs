@@ -83,7 +83,8 @@ impl PointSearch {
             .filter(|register| register.is_execute() || rules.execute_slots.is_none())
             .count() as u64;
         match &self.installed {
-            Some(installed) if pc > at && pc - at < installed.original.len() as u64 => Pace::Step,
+            // The thread is not at the point now, so it must get past the patch before that is put in.
+            Some(installed) if pc >= at && pc - at < installed.original.len() as u64 => Pace::Step,
             Some(installed) if space.host.memory.write(at, &installed.stub.patch).is_ok() => Pace::Patched,
             _ if pc != at && taken < rules.execute_slots.unwrap_or(rules.data_slots) => {
                 Pace::Breakpoint(breakpoint)

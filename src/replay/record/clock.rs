@@ -11,7 +11,8 @@
 //! number of calls that were answered, as a plain write to the data page.
 
 use super::thread::Space;
-use crate::arch::{self, replay::CLOCK_SYMBOLS};
+use crate::arch;
+use crate::arch::replay::{CLOCK_SYMBOLS, CLOCK_VERSION};
 use crate::model::{Addr, AddrRange};
 use crate::replay::format::Event;
 use crate::replay::memory::ProcessMemory;
@@ -41,13 +42,15 @@ impl Space {
     }
 }
 
-/// The stand-in for the vDSO: an ELF header, a load and a dynamic segment, and a table of symbols without versions,
-/// which glibc, musl and Go all accept.
+/// The stand-in for the vDSO: an ELF header, a load and a dynamic segment, and a table of symbols. They
+/// have the version that the kernel gives its own, because Go needs a table of versions.
 pub fn image() -> Vec<u8> {
     const DYNAMIC: u64 = 0xc0;
-    const HASH: u64 = 0x140;
+    const HASH: u64 = 0x160;
     const SYMBOLS: u64 = 0x180;
+    const SYMBOL_VERSIONS: u64 = 0x1e0;
     const STRINGS: u64 = 0x200;
+    const VERSIONS: u64 = 0x300;
     const GLOBAL_FUNCTION_IN_A_SECTION: u64 = 0x1_0012 << 32;
     let (mut strings, mut symbols) = (b"\0linux-vdso.so.1\0".to_vec(), vec![0; 3]);
     for (name, entry) in CLOCK_SYMBOLS.iter().zip(clock_code::ENTRIES) {
@@ -57,8 +60,26 @@ pub fn image() -> Vec<u8> {
     // There is one bucket, whose chain goes through all the symbols from the last.
     let count = CLOCK_SYMBOLS.len() as u32;
     let hash: Vec<u32> = [1, count + 1, count, 0].into_iter().chain(0..count).collect();
-    let tags = [elf::DT_SONAME, elf::DT_HASH, elf::DT_SYMTAB, elf::DT_SYMENT, elf::DT_STRTAB, elf::DT_STRSZ];
-    let values = [1, HASH, SYMBOLS, 24, STRINGS, strings.len() as u64];
+    // A definition has its format and flags, its index and count of names, a hash, and the offsets of its name and of
+    // the next. The name follows, as an offset among the strings. The first definition is that of the file itself.
+    #[rustfmt::skip]
+    let versions: [u32; 14] = [
+        1 | 1 << 16, 1 | 1 << 16, elf::hash(b"linux-vdso.so.1"), 20, 28, 1, 0,
+        1, 2 | 1 << 16, elf::hash(CLOCK_VERSION.as_bytes()), 20, 0, strings.len() as u32, 0,
+    ];
+    strings.extend(CLOCK_VERSION.bytes().chain([0]));
+    let tags = [
+        elf::DT_SONAME,
+        elf::DT_HASH,
+        elf::DT_SYMTAB,
+        elf::DT_SYMENT,
+        elf::DT_STRTAB,
+        elf::DT_STRSZ,
+        elf::DT_VERSYM,
+        elf::DT_VERDEF,
+        elf::DT_VERDEFNUM,
+    ];
+    let values = [1, HASH, SYMBOLS, 24, STRINGS, strings.len() as u64, SYMBOL_VERSIONS, VERSIONS, 2];
     let dynamic: Vec<u64> =
         tags.into_iter().zip(values).flat_map(|(tag, value)| [tag.0 as u64, value]).collect();
     #[rustfmt::skip]
@@ -77,7 +98,9 @@ pub fn image() -> Vec<u8> {
         (DYNAMIC, bytes_of_slice(&dynamic)),
         (HASH, bytes_of_slice(&hash)),
         (SYMBOLS, bytes_of_slice(&symbols)),
+        (SYMBOL_VERSIONS, bytes_of_slice::<u16>(&[0, 2, 2, 2])),
         (STRINGS, &strings),
+        (VERSIONS, bytes_of_slice(&versions)),
         (CODE_OFFSET, clock_code::code()),
     ] {
         image.resize(offset as usize, 0);

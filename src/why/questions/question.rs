@@ -128,7 +128,7 @@ pub struct RunsSummary {
     pub command: Vec<String>,
     /// The recording, if the user still has it afterwards.
     pub recording: Option<PathBuf>,
-    /// The executable that failed, if the command's own process ran it and not a descendant.
+    /// The executable that failed, if it is the one that the command began with.
     pub command_program: Option<PathBuf>,
     /// The first run was given something on its standard input.
     pub had_input: bool,

@@ -26,8 +26,8 @@ pub struct FirstRun {
     pub signature: Signature,
     /// A later run that takes longer than this, apart from its stops, is late.
     pub late_after: Duration,
-    /// The process that failed is the launched one, and not a descendant.
-    pub is_of_command: bool,
+    /// The program that failed is the one that the command began with.
+    pub is_first_program: bool,
     pub had_input: bool,
 }
 
@@ -38,7 +38,9 @@ pub struct FailedRun {
     /// `None` if the failing process has not passed the question's moment.
     pub answers: Option<Answers>,
     /// The process that failed is the launched one, and not a descendant.
-    pub is_of_command: bool,
+    is_of_command: bool,
+    /// That process also still runs the program that it began with.
+    pub is_first_program: bool,
 }
 
 /// Whether the run's programs have the location of `--at`. A location that no program has is the user's mistake,
@@ -62,6 +64,8 @@ pub struct Run<'a, 'b> {
     /// For `why EXPR`: the value at the best exit so far, or why no exit has had it.
     at_exit: Option<Result<FailedRun>>,
     stops: u32,
+    /// The launched process has replaced its first program, as a shell does for its last command.
+    has_command_changed: bool,
 }
 
 impl<'a, 'b> Run<'a, 'b> {
@@ -72,7 +76,18 @@ impl<'a, 'b> Run<'a, 'b> {
         first: Option<&'a FirstRun>,
     ) -> Self {
         let (observer, location) = (Observer::new(question), LocationCheck::Unchecked);
-        Self { watched, request, question, observer, first, at: None, location, at_exit: None, stops: 0 }
+        Self {
+            watched,
+            request,
+            question,
+            observer,
+            first,
+            at: None,
+            location,
+            at_exit: None,
+            stops: 0,
+            has_command_changed: false,
+        }
     }
 
     /// Resumes the run until it fails, ends, reaches the `deadline` of `--timeout`, or is given up.
@@ -161,7 +176,10 @@ impl<'a, 'b> Run<'a, 'b> {
                 return Err(self.no_failure(format!("it died of {} first", crashed.crash.signal)));
             }
             Catch::Crash(crashed) => return Ok(Some(self.examine(pid, tid, &Failure::Crash(crashed))?)),
-            Catch::Exec => self.program_began(pid)?,
+            Catch::Exec => {
+                self.has_command_changed |= self.watched.command() == Some(pid);
+                self.program_began(pid)?
+            }
             Catch::Exit if self.request.at.is_some() => self.check_location(tid),
             Catch::Exit if self.request.expr.is_some() => {
                 // The launched process's value is best, and then the latest. Of errors, an unknown name says least.
@@ -218,6 +236,8 @@ impl<'a, 'b> Run<'a, 'b> {
             symptom = failure.symptom(self.watched.stopped(tid), self.request, trace)?;
         }
         let answers = self.observer.answers(self.watched, pid, tid);
-        Ok(FailedRun { signature, symptom, answers, is_of_command: self.watched.command() == Some(pid) })
+        let is_of_command = self.watched.command() == Some(pid);
+        let is_first_program = is_of_command && !self.has_command_changed;
+        Ok(FailedRun { signature, symptom, answers, is_of_command, is_first_program })
     }
 }

@@ -83,7 +83,7 @@ impl<'a> Runner<'a> {
 
     pub fn summary(&self) -> RunsSummary {
         let first = self.first.as_ref();
-        let of_command = first.filter(|first| first.is_of_command);
+        let of_command = first.filter(|first| first.is_first_program);
         let command_program = of_command.map(|first| first.signature.program.clone());
         match &self.supply {
             Supply::Replays(Replays { source, recorded, path }) => RunsSummary {
@@ -112,7 +112,7 @@ impl<'a> Runner<'a> {
     pub fn first(&mut self) -> Result<Symptom, Setback> {
         let start = Instant::now();
         let failed = self.run(&Question::default());
-        let FailedRun { signature, symptom, is_of_command, .. } = match (failed, self.replays()) {
+        let FailedRun { signature, symptom, is_first_program, .. } = match (failed, self.replays()) {
             (Err(Setback::NoFailure(_) | Setback::NotReplayable(_)), Some(replays))
                 if replays.recorded.has_timed_out =>
             {
@@ -129,7 +129,7 @@ impl<'a> Runner<'a> {
         self.first = Some(FirstRun {
             signature,
             late_after: start.elapsed() * LATE_FACTOR + LATE_MARGIN,
-            is_of_command,
+            is_first_program,
             had_input,
         });
         Ok(symptom)

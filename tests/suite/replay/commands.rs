@@ -16,7 +16,7 @@ fn a_syscalls_read_is_a_hit_for_a_read_watch_only() {
     let kinds = |spec| recording.replay(&["watch", spec]).clean().each("access");
     assert_eq!(
         [kinds("line:w:k"), kinds("line:r:k"), kinds("line:rw:k")],
-        [json!(["write"]), json!(["read"]), json!(["write", "read"])]
+        [json!(["w"]), json!(["r"]), json!(["w", "r"])]
     );
 }
 

@@ -38,7 +38,9 @@ fn frozen() -> Vec<u8> {
 fn the_frozen_recording_replays_with_its_hits() {
     let ran = replay(&format!("{ROOT}/tests/fixtures/{FROZEN}"), &["watch", "value", "bytes"]);
     assert_eq!((ran.status, &ran.one("summary")["complete"]), (7, &json!(true)), "{ran:#?}");
-    assert_eq!(ran.each("new_bytes"), json!(FROZEN_VALUES));
+    let values =
+        ["b601000000000000", "0a00000000000000", "07d8c969855536cb", "32121e0000000000", "7977750000000000"];
+    assert_eq!(ran.each("new_bytes"), json!(values));
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn a_syscalls_write_is_one_hit_with_its_callers_stack() {
     let hit = replayed.one("hit");
     assert_eq!(
         (&hit["mode"], &hit["access"], &hit["old_bytes"]),
-        (&json!("kernel"), &json!("write"), &json!("0".repeat(16)))
+        (&json!("kernel"), &json!("w"), &json!("0".repeat(16)))
     );
     assert!(functions(hit).contains(&"main") && hit["new_bytes"] != hit["old_bytes"], "{hit}");
 }
