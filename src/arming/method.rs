@@ -59,6 +59,12 @@ fn unsupported<T>(message: &str, hint: &str) -> Result<T> {
     Err(Error::new(message).with_kind(ErrorKind::Unsupported).with_hint(hint))
 }
 
+/// The sources that see every write to a wide place, the best first. If none takes a place, it is scanned for the last
+/// one's reason. A new wide source goes in this list.
+fn exact_sources() -> Vec<Box<dyn WideSource>> {
+    vec![Box::new(PageSource::new(Pages::default()))]
+}
+
 /// The capabilities and the backends for a replay, whose debug registers ptrace sets for any user.
 pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
     if asked.method.is_some_and(|method| method != Method::Ptrace) || asked.trace == Trace::Never {
@@ -83,7 +89,7 @@ pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
         sees_system_calls: true,
     };
     let arming = Arming::new(None, Box::<hold::ByPtrace>::default(), None, None);
-    Ok((can, Sources::new(arming, Box::<Uprobes>::default(), Vec::new())))
+    Ok((can, Sources::new(arming, Box::<Uprobes>::default(), exact_sources())))
 }
 
 impl Choice {
@@ -187,7 +193,7 @@ impl Choice {
         self.asked.counts_only && self.has_perf()
     }
 
-    /// Opens the backends and sources of this choice. A new wide source goes in the list `exact`.
+    /// Opens the backends and sources of this choice.
     pub fn open(&self) -> Result<Sources> {
         let Preferences { watches_kernel, follows_forks, max_rate, .. } = self.asked;
         let inheritors = if follows_forks { Inherit::ThreadsAndProcesses } else { Inherit::Threads };
@@ -208,7 +214,10 @@ impl Choice {
             Box::<hold::ByPerf>::default()
         };
         let guard = if watches_kernel && max_rate > 0 { Some(RateGuard::start(max_rate)?) } else { None };
-        let exact: Vec<Box<dyn WideSource>> = vec![Box::new(PageSource::new(Pages::default()))];
-        Ok(Sources::new(Arming::new(stream, hold, inherit, guard), Box::<Uprobes>::default(), exact))
+        Ok(Sources::new(
+            Arming::new(stream, hold, inherit, guard),
+            Box::<Uprobes>::default(),
+            exact_sources(),
+        ))
     }
 }

@@ -101,7 +101,7 @@ pub enum CliCommand {
     #[command(after_help = WHY_HELP)]
     #[command(override_usage = "tripline why [OPTIONS] [EXPR] (-- COMMAND [ARG]... | --replay FILE)")]
     Why(WhyArgs),
-    /// Record a run of a command, so that it can be replayed and watched as often as you like
+    /// Record a run of a command, so that it can be replayed and watched
     #[command(after_help = RECORD_HELP)]
     #[command(override_usage = "tripline record [OPTIONS] -- COMMAND [ARG]...")]
     Record(RecordArgs),

@@ -33,8 +33,14 @@ impl Narrator<'_> {
         let options = start.chain(["--no-aslr"]).chain(skip.as_deref()).chain(["--on-hit", "stop", "--"]);
         let needs = if write.by_syscall {
             Some("only root sees a system call's write as a hit; give the command the same input")
+        } else if self.runs.had_input {
+            Some("give the command the same standard input")
+        } else if self.runs.replays > 0 {
+            Some(
+                "a new run may store other values; after `why --save FILE`, the command below replays this very run",
+            )
         } else {
-            self.runs.had_input.then_some("give the command the same standard input")
+            None
         };
         (shlex::try_join(options.chain(self.runs.command.iter().map(String::as_str))).ok(), needs)
     }

@@ -21,6 +21,15 @@ fn a_syscalls_read_is_a_hit_for_a_read_watch_only() {
 }
 
 #[test]
+fn a_place_that_is_only_compared_is_a_gap() {
+    let replayed = Recording::of_scene(&["mutexes"]).replay(&["watch", "mutex"]);
+    assert_eq!(
+        (replayed.backends(), &replayed.one("summary")["gaps"][0]["kind"]),
+        (vec!["scan"], &json!("scan"))
+    );
+}
+
+#[test]
 fn static_and_musl_programs_are_recorded() {
     let source = Recipe("threads.c", "-g -O2 -static");
     for compiler in ["gcc", "musl-gcc"].into_iter().filter(|compiler| can_compile(compiler, "-static")) {

@@ -8,7 +8,7 @@ const NOT_REPEATABLE: [&str; 7] =
 
 /// A hit without what differs between two runs: addresses, ids and times, and values that may be any of those.
 fn steady(hit: &Json) -> Json {
-    let small = |field: &str| hit[field].as_i64().filter(|value| value.abs() < 300);
+    let small = |field: &str| hit[field].as_i64().filter(|value| value.unsigned_abs() < 300);
     json!([
         hit["watch"],
         hit["part"],
