@@ -13,10 +13,11 @@ use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::{clock_code, seccomp, signals, spawn};
 use crate::target::{procfs, trace_refusal};
 use nix::errno::Errno;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// The syscalls that shape a process, which are all that a host can make.
-const ALLOWED: [i64; 6] = [
+/// The syscalls that shape a process, and the one for its timer, which are all that a host can make.
+const ALLOWED: [i64; 7] = [
+    libc::SYS_setitimer,
     libc::SYS_mmap,
     libc::SYS_munmap,
     libc::SYS_mprotect,
@@ -24,8 +25,11 @@ const ALLOWED: [i64; 6] = [
     libc::SYS_madvise,
     libc::SYS_clone,
 ];
-/// For so long a wait only yields the CPU, which the host shares with tripline. A sleep would cost a signal.
-const YIELD_TIME: Duration = Duration::from_micros(200);
+/// A running host stops with this signal after each period of its CPU time, so that a wait for it needs no timeout.
+pub const TIMER_SIGNAL: i32 = libc::SIGPROF;
+const TIMER_PERIOD_US: u64 = 10_000;
+/// Where the timer's argument is put: this far behind the syscall instruction, in padding.
+const TIMER_ARGUMENT_OFFSET: u64 = 16;
 
 pub struct Host {
     pub tid: Tid,
@@ -37,6 +41,7 @@ pub struct Host {
     /// The general registers, if they are known to be what the host has.
     pub loaded: Option<GeneralSet>,
     debug_registers: Vec<DebugRegister>,
+    has_timer: bool,
     /// The CPU time that the host had used when that was last asked.
     pub cpu_time: Duration,
 }
@@ -61,7 +66,7 @@ fn inject(tid: Tid, (base, at): (&GeneralSet, Addr), number: i64, arguments: &[u
         ptrace::resume(tid.0, Resume::Continue, 0)?;
         match ptrace::wait(tid.0, true)? {
             Some((_, Status::Signal(libc::SIGTRAP))) => break,
-            Some((_, Status::Signal(libc::SIGSTOP) | Status::Event { .. })) => {}
+            Some((_, Status::Signal(libc::SIGSTOP | TIMER_SIGNAL) | Status::Event { .. })) => {}
             Some((_, Status::Signal(_))) => return Err(Errno::EFAULT),
             _ => return Err(Errno::ESRCH),
         }
@@ -125,6 +130,7 @@ impl Host {
             base: *base,
             loaded: None,
             debug_registers: Vec::new(),
+            has_timer: false,
             cpu_time: Duration::ZERO,
         })
     }
@@ -202,38 +208,36 @@ impl Host {
             .collect()
     }
 
-    /// Runs the host from the registers `general` until it stops, and updates them. It is interrupted at `deadline`.
-    pub fn run(&mut self, general: &mut GeneralSet, how: Resume, deadline: Instant) -> nix::Result<Status> {
+    /// Runs the host from the registers `general` until it stops, as it does for its timer too, and updates them.
+    pub fn run(&mut self, general: &mut GeneralSet, how: Resume) -> nix::Result<Status> {
+        if !std::mem::replace(&mut self.has_timer, true) {
+            self.start_timer()?;
+        }
         if self.loaded != Some(*general) {
             state::set_general(self.tid, general)?;
         }
-        ptrace::resume(self.tid.0, how, 0)?;
-        let status = self.wait((how != Resume::EmulateStep).then_some(deadline))?;
+        signals::mute_child_stops(true);
+        let status = self.resume(how)?;
         if status == Status::Syscall && !replay::SYSCALL_STOPS_SHOW_ALL {
-            ptrace::interrupt(self.tid.0).and_then(|()| ptrace::resume(self.tid.0, Resume::Continue, 0))?;
-            self.wait(None)?;
+            ptrace::interrupt(self.tid.0).and_then(|()| self.resume(Resume::Continue))?;
         }
         *general = state::general(self.tid)?;
         self.loaded = Some(*general);
         Ok(status)
     }
 
-    fn wait(&self, mut deadline: Option<Instant>) -> nix::Result<Status> {
-        let start = Instant::now();
-        loop {
-            if let Some((_, status)) = ptrace::wait(self.tid.0, deadline.is_none())? {
-                return Ok(status);
-            }
-            let now = Instant::now();
-            if deadline.take_if(|deadline| now >= *deadline).is_some() {
-                ptrace::interrupt(self.tid.0)?;
-            } else if now - start < YIELD_TIME {
-                signals::mute_child_stops(true);
-                crate::sys::spin_once();
-            } else {
-                signals::sleep(&[], 5);
-            }
-        }
+    fn resume(&self, how: Resume) -> nix::Result<Status> {
+        ptrace::resume(self.tid.0, how, 0)?;
+        ptrace::wait(self.tid.0, true)?.map(|(_, status)| status).ok_or(Errno::ESRCH)
+    }
+
+    /// A fork does not inherit the timer, and a checkpoint, which never runs, needs none.
+    fn start_timer(&mut self) -> nix::Result<()> {
+        let (at, timer) =
+            (self.syscall_at.wrapping_add(TIMER_ARGUMENT_OFFSET), [0, TIMER_PERIOD_US, 0, TIMER_PERIOD_US]);
+        self.memory.write(at, object::bytes_of_slice(&timer)).map_err(|_| Errno::EFAULT)?;
+        ptrace::set_signal_mask(self.tid.0, 0)?;
+        self.syscall(libc::SYS_setitimer, &[libc::ITIMER_PROF as u64, at.get(), 0]).map(drop)
     }
 }
 

@@ -8,7 +8,7 @@
 //! is left to the caller.
 
 use super::difference;
-use super::host::{Host, host_failure};
+use super::host::{Host, TIMER_SIGNAL, host_failure};
 use super::search::{Pace, PointSearch, StubStop};
 use super::shared::SharedFiles;
 use super::source::ReplaySource;
@@ -163,7 +163,7 @@ impl Machine {
     }
 
     /// Does one piece of work, and returns its thread and what has happened, if anything of note. A thread that has to
-    /// run does so until `deadline` at most, or with `steps` for one instruction.
+    /// run does so until shortly after `deadline` at most, or with `steps` for one instruction.
     pub fn advance(&mut self, deadline: Instant, steps: bool) -> Result<(Tid, Option<Happening>)> {
         if let Some(tid) = self.world.ending.take() {
             self.world.remove(tid);
@@ -248,7 +248,7 @@ impl Machine {
             return Err(difference::found(self, tid, &how));
         }
         let checking_time = start.elapsed();
-        let (status, info, is_own) = self.run_host(tid, deadline, steps)?;
+        let (status, info, is_own) = self.run_host(tid, steps)?;
         self.running_time += if is_own { checking_time + Duration::from_micros(2) } else { Duration::ZERO };
         let Some((thread, _)) = self.world.get(tid) else { return Ok(None) };
         let (general, has_fired) = (thread.general, !thread.fired.is_empty());
@@ -277,7 +277,7 @@ impl Machine {
     }
 
     /// Resumes the thread's host once. Returns its status and signal, and whether the stop was only the search's.
-    fn run_host(&mut self, tid: Tid, deadline: Instant, steps: bool) -> Result<(Status, SignalInfo, bool)> {
+    fn run_host(&mut self, tid: Tid, steps: bool) -> Result<(Status, SignalInfo, bool)> {
         let (set, index) = arch::THREAD_POINTER;
         let Some((thread, space)) = self.world.get(tid) else { return Err(host_failure(nix::Error::ESRCH)) };
         let (host_tid, mut search) = (space.host.tid, self.search.as_mut().map(|(_, search)| search));
@@ -300,8 +300,9 @@ impl Machine {
         let (mut how, start) =
             (if pace == Some(Pace::Step) { Resume::EmulateStep } else { Resume::Emulate }, Instant::now());
         let stop = loop {
-            let status = space.host.run(&mut thread.general, how, deadline).map_err(host_failure)?;
-            let info = if let Status::Signal(_) = status {
+            let status = space.host.run(&mut thread.general, how).map_err(host_failure)?;
+            let is_timer = status == Status::Signal(TIMER_SIGNAL);
+            let info = if matches!(status, Status::Signal(_)) && !is_timer {
                 ptrace::signal_info(host_tid.0).map_err(host_failure)?
             } else {
                 SignalInfo::default()
@@ -312,10 +313,8 @@ impl Machine {
                 thread.fired.extend(
                     space.host.fired(info).into_iter().filter(|&register| Some(register) != own_breakpoint),
                 );
-            } else if status.is_event_stop()
-                && !ptrace::pending_signals(host_tid.0, ptrace::Queue::Thread).is_empty()
-            {
-                // The interrupt has overtaken a trap or a fault, which belongs to this stop.
+            } else if is_timer && how == Resume::EmulateStep {
+                // The signal has come before the step, which has yet to be made.
                 continue;
             }
             let raised = (info.code > 0 && !is_debugging).then_some(info.signal);

@@ -115,7 +115,7 @@ impl Recorder<'_> {
             && self.threads.values().any(|thread| is_alive(&thread))
         {
             while !procfs::is_dead(tid) {
-                crate::sys::spin_once();
+                self.scheduler.lend_cpu();
             }
             self.scheduler.end_turn(tid);
         }

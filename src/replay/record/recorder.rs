@@ -188,8 +188,7 @@ impl<'a> Recorder<'a> {
         }
         let mut status = self.tracing.next(false);
         if status.is_none() {
-            // The thread may be waiting for this very CPU.
-            crate::sys::spin_once();
+            self.scheduler.lend_cpu();
             status = self.tracing.next(false);
         }
         if status.is_none()

@@ -1,4 +1,4 @@
-//! Decides which thread runs, and for how long. It only keeps the queue and the clock, and touches no thread.
+//! Decides which thread runs, and for how long. It keeps the queue and the clock, and touches no thread.
 //!
 //! Threads take turns in the order in which they became ready. A switch costs nothing when the running thread stops
 //! by itself, as at a syscall. Preempting it anywhere else takes about a millisecond, so that is done only to a thread
@@ -18,7 +18,13 @@ const SLICE: Duration = Duration::from_millis(4);
 const SHORT_SLICE: Duration = Duration::from_micros(300);
 /// How many times as long as a preemption took must pass before the next.
 const PAUSE_FACTOR: u32 = 10;
-/// When shuffling, that factor grows by one for each so many preemptions, so that a long run still ends.
+/// On a busy machine a preemption takes long, and other threads must not wait ten times as long again.
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+/// A yield that takes longer than the first time has gone to another program, so for the second time naps of the third
+/// are taken instead.
+const CONTENTION: (Duration, Duration, Duration) =
+    (Duration::from_millis(1), Duration::from_millis(200), Duration::from_micros(20));
+/// When shuffling, [`PAUSE_FACTOR`] grows by one for each so many preemptions, so that a long run still ends.
 const PREEMPTIONS_PER_FACTOR: u32 = 300;
 
 struct Shuffle {
@@ -38,6 +44,10 @@ pub struct Scheduler {
     /// When the latest preemption ended, and how long it took.
     last_preemption: (Instant, Duration),
     preemptions: u32,
+    /// How long a turn lasts. After a preemption, the other threads get as long as the preempted one has had.
+    turn: Duration,
+    /// Until this time, other programs are taken to want the recorder's CPU.
+    contended_until: Instant,
 }
 
 impl Scheduler {
@@ -53,6 +63,8 @@ impl Scheduler {
             slice,
             last_preemption,
             preemptions: 0,
+            turn: TURN,
+            contended_until: now,
         }
     }
 
@@ -80,7 +92,23 @@ impl Scheduler {
         let index =
             self.shuffle.as_mut().map_or(0, |shuffle| shuffle.random.usize(..self.ready.len().max(1)));
         (self.current, self.turn_began) = (self.ready.remove(index), Instant::now());
+        if self.last_preemption.0.elapsed() > 2 * LONGEST_PAUSE {
+            self.turn = TURN;
+        }
         self.current
+    }
+
+    /// Lets the current thread, which shares the recorder's CPU, get on with its syscall. A yield is quickest, but gives
+    /// a whole time slice to any other program that wants the CPU.
+    pub fn lend_cpu(&mut self) {
+        let (start, (longest_yield, memory, nap)) = (Instant::now(), CONTENTION);
+        if start < self.contended_until {
+            return std::thread::sleep(nap);
+        }
+        crate::sys::spin_once();
+        if start.elapsed() > longest_yield {
+            self.contended_until = Instant::now() + memory;
+        }
     }
 
     /// Says that the current thread is being resumed from rest.
@@ -101,7 +129,7 @@ impl Scheduler {
     /// Whether the current thread, which has stopped by itself or is in a syscall, should make way for another.
     pub fn is_turn_over(&mut self) -> bool {
         let is_drawn = self.shuffle.as_mut().is_some_and(|shuffle| shuffle.random.u32(..shuffle.odds) == 0);
-        is_drawn || self.turn_began.elapsed() > TURN
+        is_drawn || self.turn_began.elapsed() > self.turn
     }
 
     /// Whether the current thread should be preempted, for a signal or for a thread that waits.
@@ -113,7 +141,8 @@ impl Scheduler {
             None if self.slice.1 == SHORT_SLICE => 0,
             None => PAUSE_FACTOR,
         };
-        (for_signal || self.time_in_slice() >= self.slice.1) && ended.elapsed() >= cost * factor
+        (for_signal || self.time_in_slice() >= self.slice.1)
+            && ended.elapsed() >= (cost * factor).min(LONGEST_PAUSE)
     }
 
     /// How often [`should_preempt`](Self::should_preempt) needs to be asked.
@@ -129,5 +158,8 @@ impl Scheduler {
     pub fn note_preemption(&mut self, cost: Duration) {
         self.last_preemption = (Instant::now(), cost);
         self.preemptions += 1;
+        if self.shuffle.is_none() {
+            self.turn = self.time_in_slice().clamp(TURN, LONGEST_PAUSE);
+        }
     }
 }

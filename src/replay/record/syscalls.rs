@@ -268,7 +268,7 @@ impl Recorder<'_> {
         while procfs::activity(tid) == crate::target::ThreadActivity::Awake
             && ptrace::signal_mask(tid.0).is_err()
         {
-            crate::sys::spin_once();
+            self.scheduler.lend_cpu();
         }
         let space = self.space_of(tid)?;
         self.log.memory(tid, &space.memory, AddrRange { addr: Addr::new(word), len: 4 }, false);
