@@ -198,3 +198,10 @@ fn only_the_uprobes_on_each_kernel() {
         boot(arch, series, false, UPROBES);
     }
 }
+
+/// For work on recording and replaying. The guests above run the same among much else.
+#[test]
+#[ignore = "repeats a part of the other guests"]
+fn only_the_replays_on_arm64() {
+    boot("arm64", "6.12", false, "suite replay::portable::");
+}
