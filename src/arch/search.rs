@@ -26,6 +26,7 @@ pub enum Passage {
     /// The instruction repeats, and a step runs only one round. The next instruction is at this address.
     Repeats(Addr),
     /// A step would show, as in the flags that `pushf` stores.
+    #[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "no step shows on arm64"))]
     NoStep,
     /// The instruction makes a syscall.
     Syscall,

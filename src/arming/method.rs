@@ -71,8 +71,11 @@ pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
         return unsupported("a replay always runs under ptrace", "leave --method and --trace out");
     }
     abilities::test_debug_registers()?;
+    // The first perf event takes milliseconds to open, so one is tried only where the number of slots varies.
+    let rules =
+        if arch::SLOT_RULES.execute_slots.is_some() { Abilities::probe()?.rules } else { arch::SLOT_RULES };
     let can = Capabilities {
-        rules: Abilities::probe()?.rules,
+        rules,
         target: TargetKind::Traced,
         streams: false,
         filters: false,

@@ -75,6 +75,9 @@ fn record(request: &RecordRequest, out: &mut Output) -> Result<i32> {
     file.keep()?;
     let which = if is_series { format!("run {}, which failed,", last.runs) } else { "the run".into() };
     let quoted = shlex::try_quote(&name).unwrap_or_default();
-    out.note(format!("tripline: recorded {which} in {name}; study it with `tripline why --replay {quoted}`"));
+    let question = if last.has_failed() { "why" } else { "watch NAME" };
+    out.note(format!(
+        "tripline: recorded {which} in {name}; study it with `tripline {question} --replay {quoted}`"
+    ));
     Ok(last.status)
 }

@@ -123,12 +123,12 @@ pub fn runs(pages: impl IntoIterator<Item = Addr>) -> Vec<AddrRange> {
 }
 
 /// A process's mappings at one moment, with the means to tell which of their pages are in use.
-pub struct Layout {
+pub struct MemoryMap {
     pub mappings: Vec<Mapping>,
     pagemap: Pagemap,
 }
 
-impl Layout {
+impl MemoryMap {
     pub fn read(tid: Tid) -> io::Result<Self> {
         Ok(Self { mappings: procfs::mappings(tid)?, pagemap: Pagemap::open(tid)? })
     }

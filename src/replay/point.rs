@@ -9,7 +9,7 @@
 //! comparing the state with that of a moment before. Running the thread in between is left to the caller.
 
 use super::format::{Checksum, General, Point};
-use super::memory::{Layout, PAGE, ProcessMemory, without};
+use super::memory::{MemoryMap, PAGE, ProcessMemory, without};
 use super::sample::Sample;
 use super::state;
 use crate::arch::{self, GeneralSet, Passage, Probe, replay};
@@ -77,7 +77,7 @@ impl Draft {
         let thread_pointer =
             state::register_set(tid, arch::THREAD_POINTER.0).ok()?.get(arch::THREAD_POINTER.1).copied();
         let roots: Vec<u64> = general.iter().copied().chain(thread_pointer).collect();
-        let sample = Sample::take(&Layout::read(tid).ok()?, memory, &roots, state::stack_pointer(general));
+        let sample = Sample::take(&MemoryMap::read(tid).ok()?, memory, &roots, state::stack_pointer(general));
         Some(Self { general: *general, vectors: vectors(tid)?.0, sample })
     }
 
@@ -148,14 +148,14 @@ fn best_words(changes: &BTreeMap<Addr, Vec<(Addr, u64)>>, stack: Addr) -> Vec<(A
 
 /// Decides how far a thread is stepped before its point, so that a search stub works well there.
 #[derive(Default)]
-pub struct Placement {
+pub struct PointPlacement {
     /// The addresses that the thread has been at.
     visited: Vec<Addr>,
 }
 
 /// What to do with a thread that is on its way to a point.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Move {
+pub enum PlacementMove {
     Stay,
     Step,
     /// Let the thread run to a breakpoint at this address.
@@ -164,9 +164,15 @@ pub enum Move {
     Syscall,
 }
 
-impl Placement {
+impl PointPlacement {
     /// `avoided` is code in which no point may lie. With `goes_on`, the thread stays only if it cannot be stepped.
-    pub fn next_move(&mut self, pc: Addr, memory: &ProcessMemory, avoided: AddrRange, goes_on: bool) -> Move {
+    pub fn next_move(
+        &mut self,
+        pc: Addr,
+        memory: &ProcessMemory,
+        avoided: AddrRange,
+        goes_on: bool,
+    ) -> PlacementMove {
         // After the first of these numbers of steps a patch may cover several instructions, unless the thread has
         // been seen to jump into it. After the second any address will do, though the search may then be slow.
         const PATIENCE: (usize, usize) = (24, 200);
@@ -178,10 +184,12 @@ impl Placement {
             inside.is_empty() || steps >= PATIENCE.0 && !self.visited.windows(2).any(jumps_in)
         });
         match replay::passage(&code, pc) {
-            Passage::Syscall => Move::Syscall,
-            Passage::Repeats(next) => Move::RunTo(next),
-            Passage::Step if goes_on || avoided.contains(pc) || !is_good && steps < PATIENCE.1 => Move::Step,
-            Passage::Step | Passage::NoStep => Move::Stay,
+            Passage::Syscall => PlacementMove::Syscall,
+            Passage::Repeats(next) => PlacementMove::RunTo(next),
+            Passage::Step if goes_on || avoided.contains(pc) || !is_good && steps < PATIENCE.1 => {
+                PlacementMove::Step
+            }
+            Passage::Step | Passage::NoStep => PlacementMove::Stay,
         }
     }
 }

@@ -5,7 +5,7 @@
 //! mappings until the budget is spent. A small process is copied whole. Whatever the choice misses can only make a
 //! replay fail its checks.
 
-use super::memory::{Layout, PAGE, ProcessMemory, can_change, runs};
+use super::memory::{MemoryMap, PAGE, ProcessMemory, can_change, runs};
 use crate::model::{Addr, AddrRange, Words};
 use crate::target::Mapping;
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ pub struct Sample {
 
 impl Sample {
     /// `roots` are the first words that may be pointers, and `stack` is the stack pointer.
-    pub fn take(layout: &Layout, memory: &ProcessMemory, roots: &[u64], stack: Addr) -> Self {
+    pub fn take(layout: &MemoryMap, memory: &ProcessMemory, roots: &[u64], stack: Addr) -> Self {
         let (mut sample, budget) = (Self::default(), (BUDGET_BYTES / *PAGE) as usize);
         let usable = |mapping: &&Mapping| mapping.writable && can_change(mapping);
         let within = |addr: Addr, len| {

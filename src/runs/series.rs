@@ -3,7 +3,7 @@
 //! Every run gets the same input, shows its output, and goes on to its own end. The file holds the last run
 //! afterwards. Deciding whether that is kept is left to the caller.
 
-use super::{Family, RecordingFile, Streams};
+use super::{ProcessTree, RecordingFile, Streams};
 use crate::model::{Error, Event, Record, Result};
 use crate::replay::{RecordOptions, RecordedRun};
 use crate::sys::ptrace;
@@ -117,11 +117,11 @@ impl RecordingSeries<'_> {
     fn wait_for(&self, run: &mut RecordedRun, tell: &mut dyn FnMut(Record)) -> LastRun {
         let deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (mut last, mut ended_at, mut has_told) = (LastRun::default(), None, false);
-        let mut family = Family { processes: run.command().into_iter().collect() };
+        let mut tree = ProcessTree { processes: run.command().into_iter().collect() };
         while run.is_recording() || run.command().is_some() {
             run.wait().into_iter().for_each(|note| tell(Record::Event(Event::Warning(Error::new(note)))));
             if self.on_signal == OnSignal::Terminate {
-                family.refresh();
+                tree.refresh();
             }
             let signal = ENDING.into_iter().find_map(|signal| Some((signal as i32, signals::take(signal)?)));
             last.interrupted_by = last.interrupted_by.or(signal.map(|(signal, _)| signal));
@@ -131,7 +131,7 @@ impl RecordingSeries<'_> {
                 if is_late {
                     tell(Record::Note("the run is ended by --timeout".into()));
                 }
-                family.terminate(|| ());
+                tree.terminate(|| ());
                 run.wait();
                 run.stop_recording();
             } else if let Some((signal, sender)) = signal {

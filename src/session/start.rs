@@ -14,7 +14,7 @@ use crate::replay::{Replay, ReplaySource};
 use crate::symbols::Search;
 use crate::sys::signals;
 use crate::target::{
-    Attached, Guardian, History, Images, Machine, ProcessOptions, Processes, Selection, Tasks, Tracer,
+    Attached, Guardian, Images, Machine, ProcessOptions, Processes, Selection, Tasks, TimeTravel, Tracer,
 };
 use nix::sys::signal::Signal;
 use std::rc::Rc;
@@ -59,7 +59,7 @@ pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Outp
     log::debug!("method {}: {can:?}", method.name());
     let mut pids: Vec<i32> = tasks.followed_processes().iter().map(|pid| pid.0).collect();
     pids.sort_by_key(|&pid| (Some(Pid(pid)) != tasks.first(), pid));
-    let recorded = tasks.inferior_ref().history_ref().map(History::run);
+    let recorded = tasks.inferior_ref().history_ref().map(TimeTravel::run);
     let (time, replay) =
         recorded.map_or((SystemTime::now(), None), |run| (run.started, Some(run.file.clone())));
     let (start_ns, pid) = (tasks.now(), pids.first().copied());

@@ -54,7 +54,7 @@ impl Session {
         let slots =
             Vec::from_iter(rules.cover(bytes).map(|slot| DebugRegister::write(slot.addr.get(), slot.len)));
         self.engine.without_watches(|engine| {
-            let mut search = LastWrite { engine, watch, id: None };
+            let mut search = LastWriteSearch { engine, watch, id: None };
             let found = search.run((now, tid), &slots, goes_on);
             if let Some(id) = search.id {
                 engine.change(TableChange::Delete(id));
@@ -68,14 +68,14 @@ impl Session {
 }
 
 /// One search for the latest write, with the watch that makes a hit of it.
-struct LastWrite<'a> {
+struct LastWriteSearch<'a> {
     engine: &'a mut Engine,
     watch: Watch,
     /// The watch's row in the table, once it has one.
     id: Option<crate::model::WatchId>,
 }
 
-impl LastWrite<'_> {
+impl LastWriteSearch<'_> {
     fn run(
         &mut self,
         (now, mut tid): (&Bookmark, Tid),

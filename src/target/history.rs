@@ -25,7 +25,7 @@ pub struct RecordedRunInfo {
     pub status: Option<i32>,
 }
 
-pub trait History {
+pub trait TimeTravel {
     fn run(&self) -> &RecordedRunInfo;
 
     /// The recorded time of the latest event, in nanoseconds since the run began.

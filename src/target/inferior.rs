@@ -4,7 +4,7 @@
 //! belongs to which process and address space, so a fake can force any order of events on the real
 //! bookkeeping. The methods with defaults are those that only live processes, or only the kernel, need.
 
-use super::{AddressSpace, History, Kernel, Mapping, Memory, TargetEvent, ThreadControl};
+use super::{AddressSpace, Kernel, Mapping, Memory, TargetEvent, ThreadControl, TimeTravel};
 use crate::model::{Comm, Pid, Result, Tid, Trap};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
@@ -104,12 +104,12 @@ pub trait Inferior {
     }
 
     /// The means to move in time, which only a replay has.
-    fn history(&mut self) -> Option<&mut dyn History> {
+    fn history(&mut self) -> Option<&mut dyn TimeTravel> {
         None
     }
 
     /// The same as [`history`](Self::history), for a caller that only reads.
-    fn history_ref(&self) -> Option<&dyn History> {
+    fn history_ref(&self) -> Option<&dyn TimeTravel> {
         None
     }
 

@@ -35,7 +35,7 @@ mod tracer;
 
 pub use core_file::{temporary_beside, write_core};
 pub use event::{ProcessExit, StopReason, TargetEvent};
-pub use history::{Bookmark, History, RecordedRunInfo};
+pub use history::{Bookmark, RecordedRunInfo, TimeTravel};
 pub use inferior::{Inferior, ProgramInfo};
 pub use kernel::{Cursor, Kernel, KernelFiles, Machine, Structures, TaskIdentity};
 pub use memory::Memory;

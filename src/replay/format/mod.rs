@@ -13,8 +13,8 @@ mod reader;
 mod tests;
 mod writer;
 
-pub use reader::{Cursor, Recording};
-pub use writer::Writer;
+pub use reader::{EntryCursor, Recording};
+pub use writer::RecordingWriter;
 
 use crate::arch::{GENERAL_WORDS, GeneralSet, Probe, ProcessorTable};
 use crate::model::{Addr, AddrRange};
@@ -124,7 +124,7 @@ pub struct Point {
 
 /// What lies behind a new mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Contents {
+pub enum MappingContents {
     Zeros,
     /// Zeros that the kernel calls `[heap]`.
     Heap,
@@ -168,13 +168,13 @@ pub struct Entry {
     pub tid: i32,
     /// The time since the command was started.
     pub time_us: u64,
-    pub event: Event,
+    pub event: RecordedEvent,
 }
 
 /// In the first four kinds the thread runs its own code, up to the state that is given. In the others it stands
 /// still.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Event {
+pub enum RecordedEvent {
     /// The thread runs until it enters a syscall.
     Syscall(General),
     /// The thread runs until an instruction faults. Nothing was mapped at `missing`.
@@ -204,7 +204,7 @@ pub enum Event {
     Map {
         range: AddrRange,
         protection: i32,
-        contents: Contents,
+        contents: MappingContents,
     },
     Unmap(AddrRange),
     Protect {
@@ -268,7 +268,7 @@ pub enum Event {
     Lost,
 }
 
-impl Event {
+impl RecordedEvent {
     /// Whether the thread runs its own code to get to this event.
     pub fn is_reached_by_running(&self) -> bool {
         matches!(self, Self::Syscall(_) | Self::Fault { .. } | Self::Counter { .. } | Self::Preempted(_))

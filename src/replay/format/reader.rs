@@ -1,7 +1,7 @@
 //! Reads a recording, which is not trusted.
 //!
 //! [`Recording::open`] walks the frames of all blocks, and reads the few that describe the run and its files. A
-//! [`Cursor`] then reads the entries one block at a time, so memory does not grow with the recording. A file that
+//! [`EntryCursor`] then reads the entries one block at a time, so memory does not grow with the recording. A file that
 //! ends inside a block, or without its last block, was cut short, and reads up to there. Any other flaw is an error.
 //! Whether the entries make sense together is left to the replay.
 
@@ -21,7 +21,7 @@ const FIRST_BLOCK: u64 = SIGNATURE.len() as u64 + 4;
 
 /// Where a block is, and what its frame says.
 #[derive(Clone, Copy)]
-struct Frame {
+struct BlockFrame {
     offset: u64,
     kind: u32,
     stored_len: u32,
@@ -29,7 +29,7 @@ struct Frame {
     checksum: u32,
 }
 
-impl Frame {
+impl BlockFrame {
     fn end(self) -> u64 {
         self.offset + FRAME_LEN as u64 + u64::from(self.stored_len)
     }
@@ -164,7 +164,7 @@ impl Recording {
     }
 
     /// The frame at `offset`, or `None` if the file ends before its block does.
-    fn frame_at(&self, offset: u64) -> Result<Option<Frame>> {
+    fn frame_at(&self, offset: u64) -> Result<Option<BlockFrame>> {
         let mut bytes = [0; FRAME_LEN];
         // After a crash of the machine, a file can end in zeros that were never written.
         if self.file.read_exact_at(&mut bytes, offset).is_err() || bytes == [0; FRAME_LEN] {
@@ -177,11 +177,11 @@ impl Recording {
         if !is_sound {
             return Err(self.damaged(format_args!("no block begins at byte {offset}")));
         }
-        let frame = Frame { offset, kind, stored_len, plain_len, checksum };
+        let frame = BlockFrame { offset, kind, stored_len, plain_len, checksum };
         Ok((frame.end() <= self.len).then_some(frame))
     }
 
-    fn next_of_kind(&self, mut offset: u64, kind: u32) -> Result<Option<Frame>> {
+    fn next_of_kind(&self, mut offset: u64, kind: u32) -> Result<Option<BlockFrame>> {
         loop {
             match self.frame_at(offset)? {
                 Some(frame) if frame.kind == block::END => return Ok(None),
@@ -191,11 +191,11 @@ impl Recording {
         }
     }
 
-    fn flawed(&self, frame: Frame) -> Error {
+    fn flawed(&self, frame: BlockFrame) -> Error {
         self.damaged(format_args!("the block at byte {} cannot be read", frame.offset))
     }
 
-    fn stored_bytes(&self, frame: Frame) -> Result<Vec<u8>> {
+    fn stored_bytes(&self, frame: BlockFrame) -> Result<Vec<u8>> {
         let mut stored = vec![0; frame.stored_len as usize];
         let read = self.file.read_exact_at(&mut stored, frame.offset + FRAME_LEN as u64);
         if read.is_ok() && crc32fast::hash(&stored) == frame.checksum {
@@ -205,19 +205,19 @@ impl Recording {
         }
     }
 
-    fn plain_bytes(&self, frame: Frame) -> Result<Vec<u8>> {
+    fn plain_bytes(&self, frame: BlockFrame) -> Result<Vec<u8>> {
         lz4_flex::block::decompress(&self.stored_bytes(frame)?, frame.plain_len as usize)
             .map_err(|_| self.flawed(frame))
     }
 
-    fn decode<T: DeserializeOwned>(&self, frame: Frame) -> Result<T> {
+    fn decode<T: DeserializeOwned>(&self, frame: BlockFrame) -> Result<T> {
         postcard::from_bytes(&self.plain_bytes(frame)?).map_err(|_| self.flawed(frame))
     }
 }
 
 /// A position among a recording's entries. A clone goes on from the same place.
 #[derive(Clone)]
-pub struct Cursor {
+pub struct EntryCursor {
     recording: Rc<Recording>,
     /// The current block, unpacked, and how many of its bytes have been read.
     block: (Rc<[u8]>, usize),
@@ -227,7 +227,7 @@ pub struct Cursor {
     pub passed: u64,
 }
 
-impl Cursor {
+impl EntryCursor {
     pub fn new(recording: Rc<Recording>) -> Self {
         Self { recording, block: (Rc::default(), 0), next_block: FIRST_BLOCK, upcoming: None, passed: 0 }
     }

@@ -1,6 +1,6 @@
 //! Fuzzes the reader. The test suite does the same to whole replays.
 
-use super::{Cursor, Recording};
+use super::{EntryCursor, Recording};
 use crate::testing::seeded;
 use proptest::prelude::*;
 use std::io::Write;
@@ -13,7 +13,7 @@ fn read(bytes: &[u8]) -> crate::model::Result<(u64, bool)> {
     file.write_all(bytes).unwrap();
     let recording = Recording::open(file.path())?;
     recording.for_each_file_piece(|_, _, _| Ok(()))?;
-    let (is_whole, mut cursor) = (recording.end.is_some(), Cursor::new(recording.into()));
+    let (is_whole, mut cursor) = (recording.end.is_some(), EntryCursor::new(recording.into()));
     while cursor.peek()?.is_some() {
         cursor.pass();
     }

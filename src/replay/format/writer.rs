@@ -1,8 +1,8 @@
 //! Writes a recording as the run goes, one compressed block at a time.
 //!
 //! Only the block that is being filled is in memory. After the first failed write nothing more is written, so the
-//! file is a sound recording up to its last whole block. The caller must call [`Writer::flush`] now and then, and
-//! must look at [`Writer::failure`].
+//! file is a sound recording up to its last whole block. The caller must call [`RecordingWriter::flush`] now and then, and
+//! must look at [`RecordingWriter::failure`].
 
 use super::{End, Entry, FileNumber, Header, MappedFile, PIECE_LEN, SIGNATURE, VERSION, block};
 use serde::Serialize;
@@ -10,14 +10,14 @@ use serde_bytes::Bytes;
 use std::fs::File;
 use std::io::{self, Write};
 
-pub struct Writer {
+pub struct RecordingWriter {
     file: File,
     /// The entries that are not in the file yet.
     pending: Vec<u8>,
     failure: Option<io::Error>,
 }
 
-impl Writer {
+impl RecordingWriter {
     /// Appends to `file`.
     pub fn new(file: File) -> Self {
         Self { file, pending: Vec::new(), failure: None }

@@ -6,12 +6,12 @@
 //!
 //! Every checkpoint lies before the replay's present moment. Going back drops the later ones.
 
-use super::machine::Machine;
+use super::replayer::Replayer;
 use super::shared::SharedCopy;
 use super::source::no_memory_file;
 use super::world::World;
 use crate::model::Result;
-use crate::replay::format::Cursor;
+use crate::replay::format::EntryCursor;
 use crate::replay::memory::PAGE;
 use std::time::{Duration, Instant};
 
@@ -34,9 +34,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn take(machine: &mut Machine, serial: u64, time: Duration) -> Result<Self> {
-        machine.clear_stub();
-        let (world, shared) = (machine.world.fork()?, machine.shared.copy().map_err(no_memory_file)?);
+    pub fn take(replayer: &mut Replayer, serial: u64, time: Duration) -> Result<Self> {
+        replayer.clear_stub();
+        let (world, shared) = (replayer.world.fork()?, replayer.shared.copy().map_err(no_memory_file)?);
         let resident = |host| {
             std::fs::read_to_string(format!("/proc/{host}/statm"))
                 .ok()?
@@ -53,15 +53,15 @@ impl Checkpoint {
         &self.world
     }
 
-    /// Puts the machine where the checkpoint is, or with `None` before the first entry.
-    pub fn restore(checkpoint: Option<&mut Self>, machine: &mut Machine) -> Result<()> {
+    /// Puts the replayer where the checkpoint is, or with `None` before the first entry.
+    pub fn restore(checkpoint: Option<&mut Self>, replayer: &mut Replayer) -> Result<()> {
         // The old hosts go first, so that their memory is free.
-        machine.replace_world(World::new(Cursor::new(machine.source.recording.clone())));
+        replayer.replace_world(World::new(EntryCursor::new(replayer.source.recording.clone())));
         let nothing = SharedCopy::default();
         let shared = checkpoint.as_ref().map_or(&nothing, |checkpoint| &checkpoint.shared);
-        machine.shared.restore(shared, &machine.source).map_err(no_memory_file)?;
+        replayer.shared.restore(shared, &replayer.source).map_err(no_memory_file)?;
         if let Some(checkpoint) = checkpoint {
-            machine.replace_world(checkpoint.world.fork()?);
+            replayer.replace_world(checkpoint.world.fork()?);
         }
         Ok(())
     }
@@ -81,13 +81,13 @@ pub struct Checkpoints {
 impl Checkpoints {
     /// Takes in that the replay has run for `elapsed`, and makes a checkpoint if one is due. One that cannot be made,
     /// as at the limit on processes, only makes going back slower.
-    pub fn note_running(&mut self, elapsed: Duration, machine: &mut Machine) {
+    pub fn note_running(&mut self, elapsed: Duration, replayer: &mut Replayer) {
         self.time += elapsed;
-        if self.time < self.next_due.max(PAUSE.0) || !matches!(machine.next_to_run(), Ok(Some(_))) {
+        if self.time < self.next_due.max(PAUSE.0) || !matches!(replayer.next_to_run(), Ok(Some(_))) {
             return;
         }
         let start = Instant::now();
-        if let Ok(checkpoint) = Checkpoint::take(machine, self.made, self.time) {
+        if let Ok(checkpoint) = Checkpoint::take(replayer, self.made, self.time) {
             self.made += 1;
             self.list.push(checkpoint);
             self.thin_out();
@@ -109,11 +109,11 @@ impl Checkpoints {
     }
 
     /// Goes back to the checkpoint with this index, or with `None` to the start, and drops the later ones.
-    pub fn restore(&mut self, index: Option<usize>, machine: &mut Machine) -> Result<()> {
+    pub fn restore(&mut self, index: Option<usize>, replayer: &mut Replayer) -> Result<()> {
         self.list.truncate(index.map_or(0, |index| index + 1));
         self.time = self.list.last().map_or(Duration::ZERO, |checkpoint| checkpoint.time);
         self.next_due = self.time + PAUSE.0;
-        Checkpoint::restore(self.list.last_mut(), machine)
+        Checkpoint::restore(self.list.last_mut(), replayer)
     }
 }
 

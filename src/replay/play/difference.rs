@@ -1,14 +1,14 @@
 //! Words the error for a replay that differs from its recording: where it does, how, and what may have caused it.
 
-use super::machine::Machine;
+use super::replayer::Replayer;
 use crate::arch::{GeneralSet, replay};
 use crate::model::{Error, ErrorKind, Tid};
-use crate::replay::format::Event;
+use crate::replay::format::RecordedEvent;
 use crate::replay::state;
 
 /// The error for a difference in `tid`, which `how` describes.
-pub fn found(machine: &Machine, tid: Tid, how: &str) -> Error {
-    let world = &machine.world;
+pub fn found(replayer: &Replayer, tid: Tid, how: &str) -> Error {
+    let world = &replayer.world;
     let (seconds, entry) = (world.time_us as f64 / 1e6, world.cursor.passed);
     let mut place = String::new();
     if let (Some(thread), Some(space)) = (world.threads.get(&tid), world.space_of(tid)) {
@@ -21,7 +21,7 @@ pub fn found(machine: &Machine, tid: Tid, how: &str) -> Error {
                 &format!(" ({}+{:#x})", name.display(), mapping.offset.wrapping_add(pc - mapping.range.addr));
         }
     }
-    let (cause, hint) = likely_cause(machine, tid);
+    let (cause, hint) = likely_cause(replayer, tid);
     let message = format!(
         "the replay differs from its recording after {seconds:.6} s, at entry {entry}{place}: {how}{cause}"
     );
@@ -29,13 +29,15 @@ pub fn found(machine: &Machine, tid: Tid, how: &str) -> Error {
 }
 
 /// What the recording could not capture in this process, as the end of a sentence, and what to do about it.
-fn likely_cause(machine: &Machine, tid: Tid) -> (String, &'static str) {
-    let recording = &machine.source.recording;
-    let mappings = machine.world.space_of(tid).into_iter().flat_map(|space| space.maps.iter());
-    let named = mappings.filter(|mapping| mapping.shared && !mapping.is_anonymous());
+fn likely_cause(replayer: &Replayer, tid: Tid) -> (String, &'static str) {
+    let recording = &replayer.source.recording;
+    let mappings = replayer.world.space_of(tid).into_iter().flat_map(|space| space.maps.iter());
+    // A file that is not stored has been checked, and is as it was.
+    let named = mappings
+        .filter(|mapping| mapping.shared && recording.stored.contains_key(&(mapping.file.inode as u32)));
     let mut shared: Vec<_> = named.map(|mapping| mapping.path.to_string_lossy()).collect();
     shared.dedup();
-    if machine.other_processor.is_some() {
+    if replayer.other_processor.is_some() {
         let name = replay::processor_name(&recording.header.processor);
         let cause = format!(
             "; it was recorded on CPU {} of a machine with {name}, for which `cpuid` gives other answers",
@@ -55,12 +57,12 @@ fn likely_cause(machine: &Machine, tid: Tid) -> (String, &'static str) {
 }
 
 /// Says how a thread that has come to `what`, with the registers `general`, differs from the `expected` event.
-pub fn of_stop(what: &str, general: &GeneralSet, expected: &Event) -> String {
+pub fn of_stop(what: &str, general: &GeneralSet, expected: &RecordedEvent) -> String {
     let (goal, recorded) = match expected {
-        Event::Syscall(recorded) => ("a syscall", recorded),
-        Event::Fault { general, .. } => ("a fault", general),
-        Event::Counter { before, .. } => ("a read of the cycle counter", before),
-        Event::Preempted(point) => ("a preemption", &point.general),
+        RecordedEvent::Syscall(recorded) => ("a syscall", recorded),
+        RecordedEvent::Fault { general, .. } => ("a fault", general),
+        RecordedEvent::Counter { before, .. } => ("a read of the cycle counter", before),
+        RecordedEvent::Preempted(point) => ("a preemption", &point.general),
         _ => return format!("it has come to {what}"),
     };
     let [own, recorded] = [*general, recorded.0].map(|words| replay::comparable(words, what == "a syscall"));

@@ -5,14 +5,16 @@
 
 use super::difference;
 use super::host::host_failure;
-use super::machine::{Happening, Machine};
+use super::replayer::{Happening, Replayer};
 use super::shared::clear;
 use super::source::{file_id, no_memory_file};
 use super::world::{ReplayedSpace, ReplayedThread};
 use crate::arch::{self, replay};
 use crate::model::{Access, Addr, AddrRange, Comm, Pid, Result, Tid};
-use crate::replay::format::{Checksum, Contents, Disposition, Event, LoadedProgram, ThreadState};
-use crate::replay::memory::{Layout, PAGE, without};
+use crate::replay::format::{
+    Checksum, Disposition, LoadedProgram, MappingContents, RecordedEvent, ThreadState,
+};
+use crate::replay::memory::{MemoryMap, PAGE, without};
 use crate::sys::ptrace::SignalInfo;
 use crate::target::{Mapping, ProcessExit, blocking, procfs};
 use std::os::fd::AsRawFd;
@@ -27,23 +29,23 @@ fn with_protection(mapping: Mapping, protection: i32) -> Mapping {
     }
 }
 
-impl Machine {
+impl Replayer {
     /// Applies one entry of `tid`'s.
-    pub(super) fn apply(&mut self, tid: Tid, event: &Event) -> Result<Option<Happening>> {
+    pub(super) fn apply(&mut self, tid: Tid, event: &RecordedEvent) -> Result<Option<Happening>> {
         match *event {
-            Event::Resize { file, len } => {
+            RecordedEvent::Resize { file, len } => {
                 self.shared.own(file, &self.source, true).and_then(|file| file.set_len(len))
             }
-            Event::FileWrite { file, offset, ref bytes } => {
+            RecordedEvent::FileWrite { file, offset, ref bytes } => {
                 self.shared.own(file, &self.source, true).and_then(|file| file.write_all_at(bytes, offset))
             }
-            Event::FileClear(file) => self.shared.own(file, &self.source, true).and_then(clear),
-            Event::ProcessEnd { code, signal } => {
+            RecordedEvent::FileClear(file) => self.shared.own(file, &self.source, true).and_then(clear),
+            RecordedEvent::ProcessEnd { code, signal } => {
                 return Ok(Some(Happening::ProcessEnded(
                     signal.map_or(ProcessExit::Code(code), ProcessExit::Signal),
                 )));
             }
-            Event::Exec(ref program)
+            RecordedEvent::Exec(ref program)
                 if self.world.command.is_none() || self.world.threads.contains_key(&tid) =>
             {
                 return self.exec(tid, program);
@@ -54,10 +56,10 @@ impl Machine {
         Ok(None)
     }
 
-    fn apply_to_thread(&mut self, tid: Tid, event: &Event) -> Result<Option<Happening>> {
+    fn apply_to_thread(&mut self, tid: Tid, event: &RecordedEvent) -> Result<Option<Happening>> {
         let Some((thread, space)) = self.world.get(tid) else { return Ok(None) };
         Ok(Some(match *event {
-            Event::Result(result) => {
+            RecordedEvent::Result(result) => {
                 let syscall = thread.syscall.take();
                 if let Some(syscall) =
                     syscall.filter(|_| thread.debug_registers.iter().any(|register| register.sees_reads()))
@@ -81,7 +83,7 @@ impl Machine {
                     .map(|syscall| (blocking::restarted_as(syscall.number, result), syscall.arguments[0]));
                 Happening::SyscallExit { syscall, result }
             }
-            Event::Registers(ref state) => {
+            RecordedEvent::Registers(ref state) => {
                 let syscall = thread.syscall.take();
                 self.set_state(tid, state);
                 let result = state.general.0[arch::kernel_word(Some(arch::RESULT_REGISTER))] as i64;
@@ -91,32 +93,32 @@ impl Machine {
                     Happening::HandlerEntered
                 }
             }
-            Event::Write { addr, ref bytes, is_certain } => {
+            RecordedEvent::Write { addr, ref bytes, is_certain } => {
                 return self.write(tid, addr, bytes, is_certain).map(|()| None);
             }
-            Event::Signal { signal, code, addr, disposition } => {
+            RecordedEvent::Signal { signal, code, addr, disposition } => {
                 thread.is_doomed = disposition == Disposition::Fatal;
                 Happening::Signal(SignalInfo { signal, code, addr })
             }
-            Event::Spawn { pid, child, shares_memory, ref state } => {
+            RecordedEvent::Spawn { pid, child, shares_memory, ref state } => {
                 self.spawn(tid, (Pid(pid), Tid(child)), shares_memory, state)?
             }
-            Event::Started(ref state) => {
+            RecordedEvent::Started(ref state) => {
                 self.set_state(tid, state);
                 Happening::Started
             }
-            Event::Rename(ref name) => {
+            RecordedEvent::Rename(ref name) => {
                 thread.comm = Comm::new(name);
                 Happening::Renamed(thread.comm)
             }
-            Event::Check(ref checksums) => return self.check(tid, checksums).map(|()| None),
-            Event::ThreadEnd(signal) => {
+            RecordedEvent::Check(ref checksums) => return self.check(tid, checksums).map(|()| None),
+            RecordedEvent::ThreadEnd(signal) => {
                 self.world.ending = Some(tid);
                 Happening::Exiting { signal }
             }
-            Event::Gap(ref reason) => self.give_up(tid, reason),
-            Event::Lost => Happening::StretchLost,
-            Event::Advise { range, advice } => {
+            RecordedEvent::Gap(ref reason) => self.give_up(tid, reason),
+            RecordedEvent::Lost => Happening::StretchLost,
+            RecordedEvent::Advise { range, advice } => {
                 // The kernel refuses some advice for a mapping that the host has made in another way, or for a hole.
                 let _ = space.host.syscall(libc::SYS_madvise, &[range.addr.get(), range.len, advice as u64]);
                 return Ok(None);
@@ -173,7 +175,7 @@ impl Machine {
             return Ok(());
         };
         let layout =
-            Layout::read(space.host.tid).map_err(|error| procfs::unreadable(space.host.tid, &error))?;
+            MemoryMap::read(space.host.tid).map_err(|error| procfs::unreadable(space.host.tid, &error))?;
         let differs =
             |checksum: &&Checksum| layout.hash(&space.host.memory, &checksum.ranges) != checksum.hash;
         if let Some(range) = checksums
@@ -235,25 +237,25 @@ impl Machine {
     }
 
     /// Applies an entry that maps, unmaps, protects or moves memory. Returns the mappings that are new or changed.
-    fn change_mappings(&mut self, tid: Tid, event: &Event) -> Result<Vec<Mapping>> {
-        if let Event::Map { range, protection, contents } = *event {
+    fn change_mappings(&mut self, tid: Tid, event: &RecordedEvent) -> Result<Vec<Mapping>> {
+        if let RecordedEvent::Map { range, protection, contents } = *event {
             return self.map(tid, range, protection, contents).map(Vec::from_iter);
         }
         let Some((_, ReplayedSpace { host, maps, .. })) = self.world.get(tid) else { return Ok(Vec::new()) };
         let (maps, mut changed) = (Rc::make_mut(maps), Vec::new());
         match *event {
-            Event::Unmap(range) => {
+            RecordedEvent::Unmap(range) => {
                 host.unmap(range).map_err(host_failure)?;
                 maps.remove(range);
             }
-            Event::Protect { range, protection } => {
+            RecordedEvent::Protect { range, protection } => {
                 // The recorded syscall may have stopped at a hole, and this one then does too.
                 let _ = host.syscall(libc::SYS_mprotect, &[range.addr.get(), range.len, protection as u64]);
                 changed.extend(
                     maps.remove(range).into_iter().map(|mapping| with_protection(mapping, protection)),
                 );
             }
-            Event::Move { from, to, keeps_old } => {
+            RecordedEvent::Move { from, to, keeps_old } => {
                 let moves = libc::MREMAP_MAYMOVE
                     | libc::MREMAP_FIXED
                     | if keeps_old { libc::MREMAP_DONTUNMAP } else { 0 };
@@ -284,16 +286,16 @@ impl Machine {
         tid: Tid,
         range: AddrRange,
         protection: i32,
-        contents: Contents,
+        contents: MappingContents,
     ) -> Result<Option<Mapping>> {
         let (mut mapping, mut file) =
             (with_protection(Mapping { range, ..Mapping::default() }, protection), None);
         match contents {
-            Contents::Zeros => {}
-            Contents::Heap => mapping.path = "[heap]".into(),
-            Contents::Stack => mapping.path = "[stack]".into(),
-            Contents::Vdso => mapping.path = "[vdso]".into(),
-            Contents::File { file: number, offset, is_shared } => {
+            MappingContents::Zeros => {}
+            MappingContents::Heap => mapping.path = "[heap]".into(),
+            MappingContents::Stack => mapping.path = "[stack]".into(),
+            MappingContents::Vdso => mapping.path = "[vdso]".into(),
+            MappingContents::File { file: number, offset, is_shared } => {
                 self.forget_unmapped_memory(number);
                 let (recording, original) = (&self.source.recording, self.source.files.get(&number));
                 let descriptor = match original.filter(|_| recording.stored.get(&number) != Some(&true)) {
@@ -316,7 +318,7 @@ impl Machine {
             space.host.map(part, (protection, flags), file).map_err(host_failure)?;
         }
         Rc::make_mut(&mut space.maps).insert(mapping.clone());
-        if let Contents::File { file, offset, is_shared: false } = contents
+        if let MappingContents::File { file, offset, is_shared: false } = contents
             && mapping.executable
         {
             let trapped = self.source.trapped_offsets(file, self.other_processor.is_some());

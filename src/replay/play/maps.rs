@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 
 /// Mappings by their start address. They never overlap.
 #[derive(Clone, Default)]
-pub struct Maps(BTreeMap<Addr, Mapping>);
+pub struct RecordedMappings(BTreeMap<Addr, Mapping>);
 
-impl Maps {
+impl RecordedMappings {
     pub fn at(&self, addr: Addr) -> Option<&Mapping> {
         self.0
             .range(..=addr)

@@ -11,7 +11,7 @@
 //! | `source` | A recording with its mapped files, checked and opened once for any number of replays |
 //! | `host`, `world`, `maps`, `shared` | The real processes, and the recorded threads, mappings and files in them |
 //! | `effects` | Applies the entries for which no thread has to run |
-//! | `machine`, `search`, `difference` | Run a thread to its next entry, and tell if it gets somewhere else |
+//! | `replayer`, `search`, `difference` | Run a thread to its next entry, and tell if it gets somewhere else |
 //! | `checkpoints`, `travel` | Go back in time |
 //! | `target` | Presents all that as an [`Inferior`](crate::target::Inferior) |
 
@@ -19,8 +19,8 @@ mod checkpoints;
 mod difference;
 mod effects;
 mod host;
-mod machine;
 mod maps;
+mod replayer;
 mod search;
 mod shared;
 mod source;

@@ -5,22 +5,22 @@
 //! memory change under its eyes, and holding a thread is only bookkeeping.
 
 use super::checkpoints::Checkpoints;
-use super::machine::{Happening, Machine};
+use super::replayer::{Happening, Replayer};
 use super::source::ReplaySource;
-use super::travel::{Moment, Travel};
+use super::travel::{ReplayMoment, Travel};
 use crate::arch;
 use crate::model::{
     Access, Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, VectorRegisters,
 };
-use crate::replay::point::{Move, Placement};
+use crate::replay::point::{PlacementMove, PointPlacement};
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{RegisterSet, SignalInfo};
 use crate::sys::{monotonic_ns, signals};
 use crate::target::{
-    AddressSpace, Bookmark, History, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit,
-    ProgramInfo, RecordedRunInfo, StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent,
-    ThreadControl, procfs,
+    AddressSpace, Bookmark, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit, ProgramInfo,
+    RecordedRunInfo, StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent, ThreadControl,
+    TimeTravel, procfs,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
@@ -34,7 +34,7 @@ use std::time::{Duration, Instant, SystemTime};
 const TURN: Duration = Duration::from_millis(20);
 
 pub struct Replay {
-    machine: Machine,
+    replayer: Replayer,
     images: Images,
     run: RecordedRunInfo,
     /// The events that have yet to be handed out. Those of one stop go together, with the stop last.
@@ -64,7 +64,7 @@ fn gap(cause: String) -> [TargetEvent; 2] {
     [warning, Remark::gap(None, GapKind::Replay, cause)].map(TargetEvent::Remark)
 }
 
-fn moment_of(bookmark: &Bookmark) -> Result<&Moment> {
+fn moment_of(bookmark: &Bookmark) -> Result<&ReplayMoment> {
     bookmark.0.downcast_ref().ok_or_else(|| Error::new("this stop is not one of the replay's"))
 }
 
@@ -73,9 +73,9 @@ impl Replay {
     pub fn start(source: Rc<ReplaySource>, images: Images) -> Result<Self> {
         source.provide_to(&images);
         let recording = source.recording.clone();
-        let mut machine = Machine::new(source)?;
+        let mut replayer = Replayer::new(source)?;
         let leader = loop {
-            match machine.advance(Instant::now(), false)? {
+            match replayer.advance(Instant::now(), false)? {
                 (tid, Some(Happening::Started)) => break tid,
                 (_, Some(Happening::RecordingEnded)) => return Err(recording.ends_too_early()),
                 (_, Some(Happening::GivenUp { reason, .. })) => {
@@ -97,7 +97,7 @@ impl Replay {
         let (queued, held, processes, syscall_requests, stepping, ends, latest_thread) = Default::default();
         let (in_exec, checkpoints, trigger, is_over, is_paused) = (None, None, None, false, false);
         let mut replay = Self {
-            machine,
+            replayer,
             images,
             run,
             queued,
@@ -119,7 +119,7 @@ impl Replay {
 
     /// Makes every thread held, with nothing to report, as at the start and after a move in time.
     fn hold_afresh(&mut self) {
-        let threads = &self.machine.world.threads;
+        let threads = &self.replayer.world.threads;
         self.held = threads.keys().map(|&tid| (tid, None)).collect();
         self.processes = threads.values().map(|thread| thread.pid).collect();
         (self.queued, self.stepping, self.in_exec, self.trigger, self.is_paused, self.is_over) =
@@ -135,12 +135,12 @@ impl Replay {
         self.queued.push_back(TargetEvent::Stopped { tid, reason });
     }
 
-    /// Advances the machine once, and queues what the engine must hear of. Returns whether an instruction was stepped.
+    /// Advances the replayer once, and queues what the engine must hear of. Returns whether an instruction was stepped.
     fn advance(&mut self, deadline: Instant, steps: bool) -> bool {
         (self.trigger, self.is_paused) = (None, false);
-        match self.machine.advance(deadline, steps) {
+        match self.replayer.advance(deadline, steps) {
             Ok((tid, Some(Happening::Stepped)))
-                if !self.stepping.contains(&tid) && self.machine.world.threads[&tid].fired.is_empty() =>
+                if !self.stepping.contains(&tid) && self.replayer.world.threads[&tid].fired.is_empty() =>
             {
                 return true;
             }
@@ -158,10 +158,10 @@ impl Replay {
     }
 
     fn report(&mut self, tid: Tid, happening: Happening) {
-        let thread = self.machine.world.threads.get(&tid);
+        let thread = self.replayer.world.threads.get(&tid);
         let (pid, has_accessed) =
             thread.map_or((Pid(tid.0), false), |thread| (thread.pid, !thread.by_kernel.is_empty()));
-        let entries = self.machine.world.cursor.passed;
+        let entries = self.replayer.world.cursor.passed;
         self.latest_thread = Some(tid);
         match happening {
             Happening::Trap(_) | Happening::Stepped => {
@@ -227,7 +227,7 @@ impl Replay {
                 self.queued.push_back(TargetEvent::Renamed { tid, comm })
             }
             Happening::Exiting { signal } => {
-                let is_command = self.machine.world.command == Some(pid);
+                let is_command = self.replayer.world.command == Some(pid);
                 self.ends[if is_command { 1 } else { 2 }] = Some((entries, tid));
                 self.stop(tid, StopReason::Exiting { signal }, None);
             }
@@ -255,15 +255,15 @@ impl Replay {
     }
 
     fn time(&self) -> String {
-        format!("{:.3} s", self.machine.world.time_us as f64 / 1e6)
+        format!("{:.3} s", self.replayer.world.time_us as f64 / 1e6)
     }
 
     fn recording_ended(&mut self) {
-        if self.machine.source.recording.end.is_none() {
+        if self.replayer.source.recording.end.is_none() {
             let cause = "as by a kill of tripline, a full disk or an unfinished copy";
             self.queued.extend(gap(format!("The recording was cut short after {}, {cause}", self.time())));
         }
-        let world = &self.machine.world;
+        let world = &self.replayer.world;
         self.ends[1] = world.threads.keys().next().map(|&tid| (world.cursor.passed, tid)).or(self.ends[1]);
         // The engine has had the command's status already, unless the command was given up.
         let status = world.command.zip(self.run.status);
@@ -293,8 +293,8 @@ impl Replay {
     /// Ends the replay with all its threads and processes.
     fn end_all(&mut self, exit: Option<ProcessExit>) {
         self.queued.retain(|event| !matches!(event, TargetEvent::Stopped { .. }));
-        for tid in self.machine.world.threads_of(|_| true) {
-            self.machine.world.remove(tid);
+        for tid in self.replayer.world.threads_of(|_| true) {
+            self.replayer.world.remove(tid);
             self.thread_ended(tid);
         }
         Vec::from_iter(self.processes.iter().copied())
@@ -305,31 +305,33 @@ impl Replay {
 
     /// Steps a thread that was paused anywhere to an instruction at which its state can be found again quickly.
     fn settle(&mut self) {
-        let mut placement = Placement::default();
+        let mut placement = PointPlacement::default();
         while self.is_paused && self.checkpoints.is_some() && self.queued.is_empty() {
-            let Ok(Some(tid)) = self.machine.next_to_run() else { break };
-            let Some((thread, space)) = self.machine.world.get(tid) else { break };
+            let Ok(Some(tid)) = self.replayer.next_to_run() else { break };
+            let Some((thread, space)) = self.replayer.world.get(tid) else { break };
             match placement.next_move(
                 state::pc(&thread.general),
                 &space.host.memory,
                 space.program.stub,
                 false,
             ) {
-                Move::Step | Move::RunTo(_) => self.is_paused = self.advance(Instant::now(), true),
-                Move::Stay | Move::Syscall => break,
+                PlacementMove::Step | PlacementMove::RunTo(_) => {
+                    self.is_paused = self.advance(Instant::now(), true)
+                }
+                PlacementMove::Stay | PlacementMove::Syscall => break,
             }
         }
         self.is_paused = false;
     }
 
-    /// Does `work` on the machine, and has every thread held afterwards.
+    /// Does `work` on the replayer, and has every thread held afterwards.
     fn travel<T>(
         &mut self,
         goes_on: &dyn Fn() -> bool,
         work: impl FnOnce(&mut Travel) -> Result<T>,
     ) -> Result<T> {
         let checkpoints = self.checkpoints.get_or_insert_default();
-        let result = work(&mut Travel { machine: &mut self.machine, checkpoints, goes_on });
+        let result = work(&mut Travel { replayer: &mut self.replayer, checkpoints, goes_on });
         self.hold_afresh();
         result
     }
@@ -344,12 +346,12 @@ impl Inferior for Replay {
         if self.can_run() {
             // A checkpoint that is made here lies after the latest stop, and before the next.
             if let Some(checkpoints) = &mut self.checkpoints {
-                checkpoints.note_running(Duration::ZERO, &mut self.machine);
+                checkpoints.note_running(Duration::ZERO, &mut self.replayer);
             }
             let start = Instant::now();
             // The entries that follow a thread's stop belong to it, so time is only looked at before a thread runs.
             while self.can_run() {
-                let next = self.machine.next_to_run().unwrap_or_default();
+                let next = self.replayer.next_to_run().unwrap_or_default();
                 if next.is_some() && start.elapsed() > TURN {
                     break;
                 }
@@ -397,7 +399,7 @@ impl Inferior for Replay {
     }
 
     fn mappings(&self, tid: Tid) -> Option<Vec<Mapping>> {
-        Some(self.machine.world.space_of(tid)?.maps.merged())
+        Some(self.replayer.world.space_of(tid)?.maps.merged())
     }
 
     fn reports_mappings(&self) -> bool {
@@ -405,11 +407,11 @@ impl Inferior for Replay {
     }
 
     fn living_threads(&self, pid: Pid) -> Vec<Tid> {
-        self.machine.world.threads_of(|thread| thread.pid == pid)
+        self.replayer.world.threads_of(|thread| thread.pid == pid)
     }
 
     fn comm(&self, tid: Tid) -> Option<Comm> {
-        Some(self.machine.world.threads.get(&tid)?.comm)
+        Some(self.replayer.world.threads.get(&tid)?.comm)
     }
 
     fn kernel(&self) -> Option<Rc<Kernel>> {
@@ -417,20 +419,20 @@ impl Inferior for Replay {
     }
 
     fn in_proc(&self, tid: Tid) -> Option<Tid> {
-        Some(self.machine.world.space_of(tid)?.host.tid)
+        Some(self.replayer.world.space_of(tid)?.host.tid)
     }
 
     fn program(&self, tid: Tid) -> Option<ProgramInfo> {
-        let program = &self.machine.world.space_of(tid)?.program;
+        let program = &self.replayer.world.space_of(tid)?.program;
         let (path, auxiliary) = (OsStr::from_bytes(&program.path).into(), program.auxiliary.clone());
         Some(ProgramInfo { path, auxiliary, command_line: program.path.to_vec() })
     }
 
-    fn history(&mut self) -> Option<&mut dyn History> {
+    fn history(&mut self) -> Option<&mut dyn TimeTravel> {
         Some(self)
     }
 
-    fn history_ref(&self) -> Option<&dyn History> {
+    fn history_ref(&self) -> Option<&dyn TimeTravel> {
         Some(self)
     }
 
@@ -446,13 +448,13 @@ impl Inferior for Replay {
 impl ThreadControl for Replay {
     fn traced(&self) -> Vec<(Pid, Tid)> {
         let mut threads =
-            Vec::from_iter(self.machine.world.threads.iter().map(|(&tid, thread)| (thread.pid, tid)));
+            Vec::from_iter(self.replayer.world.threads.iter().map(|(&tid, thread)| (thread.pid, tid)));
         threads.sort_unstable();
         threads
     }
 
     fn hold(&mut self, tid: Tid) -> bool {
-        let exists = self.machine.world.threads.contains_key(&tid);
+        let exists = self.replayer.world.threads.contains_key(&tid);
         if exists && !self.held.contains_key(&tid) {
             self.stop(tid, StopReason::Held, None);
         }
@@ -462,23 +464,23 @@ impl ThreadControl for Replay {
     fn interrupt_all(&mut self) {
         self.settle();
         // A thread that was released at its exit stop is as good as gone.
-        if self.machine.world.ending.is_some_and(|tid| !self.held.contains_key(&tid)) {
+        if self.replayer.world.ending.is_some_and(|tid| !self.held.contains_key(&tid)) {
             self.advance(Instant::now(), false);
         }
-        for tid in self.machine.world.threads_of(|_| true) {
+        for tid in self.replayer.world.threads_of(|_| true) {
             self.hold(tid);
         }
     }
 
     fn all_held(&self) -> bool {
-        self.queued.is_empty() && self.held.len() == self.machine.world.threads.len()
+        self.queued.is_empty() && self.held.len() == self.replayer.world.threads.len()
     }
 
     fn release(&mut self, tid: Tid) {
         let is_queued = |event: &TargetEvent| matches!(event, TargetEvent::Stopped { tid: stopped, .. } if *stopped == tid);
         if !self.queued.iter().any(is_queued)
             && self.held.remove(&tid).is_some()
-            && self.machine.world.ending == Some(tid)
+            && self.replayer.world.ending == Some(tid)
         {
             self.advance(Instant::now(), false);
         }
@@ -486,7 +488,7 @@ impl ThreadControl for Replay {
 
     /// A replay that nobody watches has no reason to go on.
     fn detach(&mut self, tid: Tid) {
-        self.machine.world.remove(tid);
+        self.replayer.world.remove(tid);
         self.held.remove(&tid);
         self.is_over = true;
     }
@@ -510,7 +512,7 @@ impl ThreadControl for Replay {
 
     fn step(&mut self, tid: Tid) -> bool {
         let (trigger, was_asked) = (self.trigger, self.stepping.remove(&tid));
-        let has_stepped = matches!(self.machine.next_to_run(), Ok(Some(next)) if next == tid)
+        let has_stepped = matches!(self.replayer.next_to_run(), Ok(Some(next)) if next == tid)
             && self.advance(Instant::now(), true);
         if was_asked && has_stepped {
             self.stop(tid, StopReason::Stepped, None);
@@ -536,7 +538,7 @@ impl ThreadControl for Replay {
     }
 
     fn exits_alone(&self, tid: Tid) -> bool {
-        self.machine
+        self.replayer
             .world
             .threads
             .get(&tid)
@@ -545,19 +547,19 @@ impl ThreadControl for Replay {
     }
 
     fn dies_of(&self, tid: Tid, _: i32) -> bool {
-        self.machine.world.threads.get(&tid).is_some_and(|thread| thread.is_doomed)
+        self.replayer.world.threads.get(&tid).is_some_and(|thread| thread.is_doomed)
     }
 
     fn name_and_cpu(&self, tid: Tid) -> Option<(Comm, u32)> {
-        Some((self.comm(tid)?, self.machine.source.recording.header.cpu))
+        Some((self.comm(tid)?, self.replayer.source.recording.header.cpu))
     }
 
     fn registers(&self, tid: Tid) -> Option<Registers> {
-        Some(arch::registers_from_kernel(self.machine.world.threads.get(&tid)?.general))
+        Some(arch::registers_from_kernel(self.replayer.world.threads.get(&tid)?.general))
     }
 
     fn register_set(&self, tid: Tid, set: RegisterSet) -> Option<Vec<u64>> {
-        self.machine.world.register_set(tid, set)
+        self.replayer.world.register_set(tid, set)
     }
 
     fn vectors(&self, tid: Tid) -> Option<VectorRegisters> {
@@ -575,7 +577,7 @@ impl ThreadControl for Replay {
 
     fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr {
         let (Some(thread), Some(space)) =
-            (self.machine.world.threads.get(&tid), self.machine.world.space_of(tid))
+            (self.replayer.world.threads.get(&tid), self.replayer.world.space_of(tid))
         else {
             return Addr::NULL;
         };
@@ -590,7 +592,7 @@ impl ThreadControl for Replay {
     }
 
     fn set_debug_registers(&mut self, tid: Tid, registers: &[DebugRegister]) -> nix::Result<()> {
-        let (thread, space) = self.machine.world.get(tid).ok_or(nix::Error::ESRCH)?;
+        let (thread, space) = self.replayer.world.get(tid).ok_or(nix::Error::ESRCH)?;
         // The host takes them now, so that an address which the kernel refuses is refused to the caller.
         space.host.set_debug_registers(registers)?;
         thread.debug_registers = registers.into();
@@ -599,7 +601,7 @@ impl ThreadControl for Replay {
 
     fn take_fired(&mut self, tid: Tid, registers: &[DebugRegister], _: SignalInfo) -> u32 {
         let fired = self
-            .machine
+            .replayer
             .world
             .get(tid)
             .map(|(thread, _)| std::mem::take(&mut thread.fired))
@@ -612,7 +614,7 @@ impl ThreadControl for Replay {
     }
 
     fn take_kernel_accesses(&mut self, tid: Tid) -> Vec<(AddrRange, Access)> {
-        self.machine
+        self.replayer
             .world
             .get(tid)
             .map(|(thread, _)| std::mem::take(&mut thread.by_kernel))
@@ -620,13 +622,13 @@ impl ThreadControl for Replay {
     }
 }
 
-impl History for Replay {
+impl TimeTravel for Replay {
     fn run(&self) -> &RecordedRunInfo {
         &self.run
     }
 
     fn elapsed_ns(&self) -> u64 {
-        self.machine.world.time_us.saturating_mul(1000)
+        self.replayer.world.time_us.saturating_mul(1000)
     }
 
     fn latest_thread(&self) -> Option<Tid> {
@@ -640,12 +642,12 @@ impl History for Replay {
     fn mark(&mut self) -> Result<Bookmark> {
         let checkpoints = self.checkpoints.get_or_insert_default();
         let moment =
-            Travel { machine: &mut self.machine, checkpoints, goes_on: &|| true }.here(self.trigger)?;
+            Travel { replayer: &mut self.replayer, checkpoints, goes_on: &|| true }.here(self.trigger)?;
         Ok(Bookmark(Rc::new(moment)))
     }
 
     fn ends(&self) -> Vec<(Bookmark, Tid)> {
-        let mark = |(entries, tid)| (Bookmark(Rc::new(Moment::after(entries))), tid);
+        let mark = |(entries, tid)| (Bookmark(Rc::new(ReplayMoment::after(entries))), tid);
         self.ends.into_iter().flatten().map(mark).collect()
     }
 

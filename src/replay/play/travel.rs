@@ -1,13 +1,13 @@
 //! Moves a replay to an earlier moment, or to just before the latest write to some bytes.
 //!
-//! Going back is running forward from a checkpoint. A [`Moment`] is the number of entries before it and, if a thread
+//! Going back is running forward from a checkpoint. A [`ReplayMoment`] is the number of entries before it and, if a thread
 //! has run since the latest, that thread's state. The latest write is found by running from a recent checkpoint to the
 //! present with the bytes watched, and from ever older ones until there is a write on the way.
 //!
 //! Nothing is reported meanwhile. Afterwards the caller must take in all the threads anew.
 
 use super::checkpoints::{Checkpoint, Checkpoints};
-use super::machine::{Happening, Machine};
+use super::replayer::{Happening, Replayer};
 use super::world::SpaceKey;
 use crate::arch;
 use crate::model::{Addr, Error, Result, Tid};
@@ -23,7 +23,7 @@ const STRIDE: Duration = Duration::from_millis(50);
 const BACK_FACTOR: u32 = 4;
 
 #[derive(Clone)]
-pub struct Moment {
+pub struct ReplayMoment {
     pub entries: u64,
     /// The thread that had run on from there, its state, and the debug register that had just fired if one had.
     within: Option<(Tid, Rc<Point>, Option<DebugRegister>)>,
@@ -31,7 +31,7 @@ pub struct Moment {
     checkpoints_made: u64,
 }
 
-impl Moment {
+impl ReplayMoment {
     /// The moment right after an entry.
     pub fn after(entries: u64) -> Self {
         Self { entries, within: None, checkpoints_made: 0 }
@@ -55,41 +55,41 @@ struct Quarry<'a> {
 /// A write, by the number of entries before it, and by the number of writes between the latest of those, or a
 /// checkpoint, and itself.
 #[derive(Clone, Copy)]
-struct Write {
+struct LocatedWrite {
     entries: u64,
     earlier: u64,
 }
 
 pub struct Travel<'a> {
-    pub machine: &'a mut Machine,
+    pub replayer: &'a mut Replayer,
     pub checkpoints: &'a mut Checkpoints,
     /// Returns false to give up.
     pub goes_on: &'a dyn Fn() -> bool,
 }
 
-fn shared_place(machine: &Machine, space: SpaceKey, slots: &[DebugRegister]) -> Option<(u64, u64)> {
+fn shared_place(replayer: &Replayer, space: SpaceKey, slots: &[DebugRegister]) -> Option<(u64, u64)> {
     let addr = Addr::new(slots.first()?.addr);
-    let mapping = machine.world.spaces.get(&space)?.maps.at(addr).filter(|mapping| mapping.shared)?;
+    let mapping = replayer.world.spaces.get(&space)?.maps.at(addr).filter(|mapping| mapping.shared)?;
     Some((mapping.file.inode, mapping.offset.wrapping_add(addr - mapping.range.addr)))
 }
 
 impl Quarry<'_> {
-    /// Whether a write in `space`, at the machine's present moment, would be to the bytes.
-    fn is_in(&self, machine: &Machine, space: SpaceKey) -> bool {
-        let present = self.lineage.iter().rfind(|&&key| key <= machine.world.cursor.passed);
+    /// Whether a write in `space`, at the replayer's present moment, would be to the bytes.
+    fn is_in(&self, replayer: &Replayer, space: SpaceKey) -> bool {
+        let present = self.lineage.iter().rfind(|&&key| key <= replayer.world.cursor.passed);
         present == Some(&space)
-            || self.shared.is_some() && shared_place(machine, space, self.slots) == self.shared
+            || self.shared.is_some() && shared_place(replayer, space, self.slots) == self.shared
     }
 }
 
 impl Travel<'_> {
     /// The present moment. `trigger` is the debug register that has just fired, if one has.
-    pub fn here(&mut self, trigger: Option<DebugRegister>) -> Result<Moment> {
-        let (entries, checkpoints_made) = (self.machine.world.cursor.passed, self.checkpoints.made);
-        let mut moment = Moment { entries, within: None, checkpoints_made };
-        if let (Some(tid), true) = (self.machine.next_to_run()?, self.machine.world.is_between_entries) {
-            self.machine.clear_stub();
-            self.machine.world.load(tid)?;
+    pub fn here(&mut self, trigger: Option<DebugRegister>) -> Result<ReplayMoment> {
+        let (entries, checkpoints_made) = (self.replayer.world.cursor.passed, self.checkpoints.made);
+        let mut moment = ReplayMoment { entries, within: None, checkpoints_made };
+        if let (Some(tid), true) = (self.replayer.next_to_run()?, self.replayer.world.is_between_entries) {
+            self.replayer.clear_stub();
+            self.replayer.world.load(tid)?;
             let point = self.describe(tid).ok_or_else(|| super::host::host_failure(nix::Error::ESRCH))?;
             moment.within = Some((tid, point.into(), trigger));
         }
@@ -97,7 +97,7 @@ impl Travel<'_> {
     }
 
     fn describe(&self, tid: Tid) -> Option<Point> {
-        let (thread, space) = (self.machine.world.threads.get(&tid)?, self.machine.world.space_of(tid)?);
+        let (thread, space) = (self.replayer.world.threads.get(&tid)?, self.replayer.world.space_of(tid)?);
         let draft = Draft::begin(space.host.tid, &thread.general, &space.host.memory)?;
         // What has changed since an earlier checkpoint is what tells one turn of a loop from another.
         let is_earlier =
@@ -118,7 +118,7 @@ impl Travel<'_> {
     }
 
     /// The index of the latest checkpoint that is known to lie before `moment`.
-    fn latest_before(&self, moment: &Moment) -> Option<usize> {
+    fn latest_before(&self, moment: &ReplayMoment) -> Option<usize> {
         self.checkpoints.list.iter().rposition(|checkpoint| {
             match checkpoint.world().cursor.passed.cmp(&moment.entries) {
                 std::cmp::Ordering::Equal if checkpoint.world().is_between_entries => {
@@ -129,33 +129,38 @@ impl Travel<'_> {
         })
     }
 
-    pub fn go_to(&mut self, moment: &Moment) -> Result<()> {
-        self.checkpoints.restore(self.latest_before(moment), self.machine)?;
+    pub fn go_to(&mut self, moment: &ReplayMoment) -> Result<()> {
+        self.checkpoints.restore(self.latest_before(moment), self.replayer)?;
         self.run_to(moment, None, |_, _| Ok(true))
     }
 
     /// Goes to just before the latest write to `slots`, as the thread `tid` sees them from the present moment `now`.
     /// Returns false, and stays at `now`, if there is none.
-    pub fn go_before_last_write(&mut self, now: &Moment, tid: Tid, slots: &[DebugRegister]) -> Result<bool> {
-        let world = &self.machine.world;
+    pub fn go_before_last_write(
+        &mut self,
+        now: &ReplayMoment,
+        tid: Tid,
+        slots: &[DebugRegister],
+    ) -> Result<bool> {
+        let world = &self.replayer.world;
         let (Some(thread), Some(space)) = (world.threads.get(&tid), world.space_of(tid)) else {
             return Ok(false);
         };
         let lineage = space.ancestors.iter().copied().chain([thread.space]).collect();
-        let quarry = Quarry { slots, lineage, shared: shared_place(self.machine, thread.space, slots) };
+        let quarry = Quarry { slots, lineage, shared: shared_place(self.replayer, thread.space, slots) };
         let (end, mut start) = (self.checkpoints.time, self.latest_before(now));
         loop {
             let begin = start.map_or(Duration::ZERO, |index| self.checkpoints.list[index].time);
             if let Some((write, mut from)) = self.find_last_write(start, now, &quarry)? {
-                self.checkpoints.restore(start, self.machine)?;
+                self.checkpoints.restore(start, self.replayer)?;
                 if let Some(from) = &mut from {
-                    Checkpoint::restore(Some(from), self.machine)?;
+                    Checkpoint::restore(Some(from), self.replayer)?;
                     self.checkpoints.time = from.time;
                 }
-                self.run_to(&Moment::after(write.entries), None, |_, _| Ok(true))?;
+                self.run_to(&ReplayMoment::after(write.entries), None, |_, _| Ok(true))?;
                 let mut left = write.earlier;
                 if left > 0 {
-                    self.run_to(&Moment::after(u64::MAX), Some(&quarry), |_, written| {
+                    self.run_to(&ReplayMoment::after(u64::MAX), Some(&quarry), |_, written| {
                         left -= u64::from(written.is_some());
                         Ok(left > 0)
                     })?;
@@ -175,24 +180,25 @@ impl Travel<'_> {
     fn find_last_write(
         &mut self,
         start: Option<usize>,
-        now: &Moment,
+        now: &ReplayMoment,
         quarry: &Quarry,
-    ) -> Result<Option<(Write, Option<Checkpoint>)>> {
+    ) -> Result<Option<(LocatedWrite, Option<Checkpoint>)>> {
         let time = start.map_or(Duration::ZERO, |index| self.checkpoints.list[index].time);
-        Checkpoint::restore(start.map(|index| &mut self.checkpoints.list[index]), self.machine)?;
+        Checkpoint::restore(start.map(|index| &mut self.checkpoints.list[index]), self.replayer)?;
         let (began, mut pause) = (Instant::now(), STRIDE);
         // The checkpoint before the last write, a newer one if there is one, and the count of writes since the newest.
         let (mut found, mut before_it, mut newer, mut count) =
-            (None, None, None, Write { entries: 0, earlier: 0 });
-        self.run_to(now, Some(quarry), |machine, written| {
+            (None, None, None, LocatedWrite { entries: 0, earlier: 0 });
+        self.run_to(now, Some(quarry), |replayer, written| {
             if let Some(entries) = written {
                 let earlier = if count.entries == entries { count.earlier } else { 0 };
-                (found, count) = (Some(Write { entries, earlier }), Write { entries, earlier: earlier + 1 });
+                (found, count) =
+                    (Some(LocatedWrite { entries, earlier }), LocatedWrite { entries, earlier: earlier + 1 });
                 before_it = newer.take().or(before_it.take());
             }
-            if began.elapsed() > pause && machine.next_to_run()?.is_some() {
+            if began.elapsed() > pause && replayer.next_to_run()?.is_some() {
                 let at = Instant::now();
-                if let Ok(checkpoint) = Checkpoint::take(machine, 0, time + began.elapsed()) {
+                if let Ok(checkpoint) = Checkpoint::take(replayer, 0, time + began.elapsed()) {
                     (newer, count.earlier) = (Some(checkpoint), 0);
                 }
                 pause = began.elapsed() + STRIDE.max(at.elapsed() * 20);
@@ -206,13 +212,13 @@ impl Travel<'_> {
     /// after how many entries. It returns false to stop there. A write that is the moment itself is not told of.
     fn run_to(
         &mut self,
-        moment: &Moment,
+        moment: &ReplayMoment,
         quarry: Option<&Quarry>,
-        mut visit: impl FnMut(&mut Machine, Option<u64>) -> Result<bool>,
+        mut visit: impl FnMut(&mut Replayer, Option<u64>) -> Result<bool>,
     ) -> Result<()> {
         let (mut is_seeking, mut by_kernel) = (false, None);
         loop {
-            let (start, entries) = (Instant::now(), self.machine.world.cursor.passed);
+            let (start, entries) = (Instant::now(), self.replayer.world.cursor.passed);
             let within = match &moment.within {
                 None if entries >= moment.entries => break,
                 within => within.as_ref().filter(|_| entries == moment.entries),
@@ -225,36 +231,36 @@ impl Travel<'_> {
             } else if let Some((tid, point, None)) =
                 within.filter(|_| !std::mem::replace(&mut is_seeking, true))
             {
-                self.machine.seek(*tid, point.clone());
+                self.replayer.seek(*tid, point.clone());
             }
             let trigger = within.and_then(|(.., trigger)| *trigger);
             self.arm(quarry, trigger)?;
-            let (tid, happening) = self.machine.advance(start + STRIDE, false)?;
-            let is_here = |machine: &Machine| {
-                let (Some((_, point, Some(_))), Some(space)) = (within, machine.world.space_of(tid)) else {
+            let (tid, happening) = self.replayer.advance(start + STRIDE, false)?;
+            let is_here = |replayer: &Replayer| {
+                let (Some((_, point, Some(_))), Some(space)) = (within, replayer.world.space_of(tid)) else {
                     return false;
                 };
-                point.has_registers(&machine.world.threads[&tid].general)
+                point.has_registers(&replayer.world.threads[&tid].general)
                     && point.has_state(space.host.tid, &space.host.memory)
             };
             let mut written = None;
             match happening {
                 Some(Happening::Arrived) => break,
                 Some(Happening::RecordingEnded) => {
-                    return Err(self.machine.source.recording.damaged("it has become shorter"));
+                    return Err(self.replayer.source.recording.damaged("it has become shorter"));
                 }
                 Some(Happening::Trap(_)) => {
                     let fired = self
-                        .machine
+                        .replayer
                         .world
                         .get(tid)
                         .map(|(thread, _)| std::mem::take(&mut thread.fired))
                         .unwrap_or_default();
                     if arch::TRAPS_BEFORE_ACCESS {
                         self.arm(None, None)?;
-                        self.machine.advance(start + STRIDE, true)?;
+                        self.replayer.advance(start + STRIDE, true)?;
                     }
-                    if is_here(self.machine) {
+                    if is_here(self.replayer) {
                         break;
                     }
                     written = quarry
@@ -269,34 +275,34 @@ impl Travel<'_> {
                         by_kernel.take().filter(|_| moment.within.is_some() || entries + 1 < moment.entries);
                 }
                 _ => {
-                    let has_written = self.machine.world.get(tid).is_some_and(|(thread, _)| {
+                    let has_written = self.replayer.world.get(tid).is_some_and(|(thread, _)| {
                         std::mem::take(&mut thread.by_kernel).iter().any(|(_, access)| access.writes())
                     });
                     by_kernel = by_kernel.or(has_written.then_some(entries));
                 }
             }
             if quarry.is_none() {
-                self.checkpoints.note_running(start.elapsed(), self.machine);
+                self.checkpoints.note_running(start.elapsed(), self.replayer);
             }
-            if !visit(self.machine, written)? {
+            if !visit(self.replayer, written)? {
                 break;
             }
         }
-        self.machine.world.threads.values_mut().for_each(|thread| thread.debug_registers.clear());
+        self.replayer.world.threads.values_mut().for_each(|thread| thread.debug_registers.clear());
         Ok(())
     }
 
     /// Sets the debug registers of the thread of the next entry.
     fn arm(&mut self, quarry: Option<&Quarry>, trigger: Option<DebugRegister>) -> Result<()> {
-        let Some(entry) = self.machine.world.cursor.peek()? else { return Ok(()) };
-        let Some(space) = self.machine.world.threads.get(&Tid(entry.tid)).map(|thread| thread.space) else {
+        let Some(entry) = self.replayer.world.cursor.peek()? else { return Ok(()) };
+        let Some(space) = self.replayer.world.threads.get(&Tid(entry.tid)).map(|thread| thread.space) else {
             return Ok(());
         };
         let mut registers = Vec::from(
-            quarry.filter(|quarry| quarry.is_in(self.machine, space)).map_or(&[][..], |quarry| quarry.slots),
+            quarry.filter(|quarry| quarry.is_in(self.replayer, space)).map_or(&[][..], |quarry| quarry.slots),
         );
         registers.extend(trigger.filter(|trigger| !registers.contains(trigger)));
-        if let Some((thread, _)) = self.machine.world.get(Tid(entry.tid)) {
+        if let Some((thread, _)) = self.replayer.world.get(Tid(entry.tid)) {
             thread.debug_registers = registers;
         }
         Ok(())

@@ -4,10 +4,10 @@
 //! its space's host. A [`World`] can be forked, which is all that a checkpoint needs beside the shared files.
 
 use super::host::{Host, host_failure};
-use super::maps::Maps;
+use super::maps::RecordedMappings;
 use crate::arch::{self, GeneralSet, replay::EXTRA_SETS};
 use crate::model::{Access, AddrRange, Comm, Pid, Result, Tid};
-use crate::replay::format::{Cursor, LoadedProgram, ThreadState};
+use crate::replay::format::{EntryCursor, LoadedProgram, ThreadState};
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{self, FLOAT_REGISTERS, GENERAL_REGISTERS, RegisterSet};
@@ -61,7 +61,7 @@ impl ReplayedThread {
 pub struct ReplayedSpace {
     pub host: Host,
     pub program: Rc<LoadedProgram>,
-    pub maps: Rc<Maps>,
+    pub maps: Rc<RecordedMappings>,
     /// The spaces that this one was forked from, the nearest last.
     pub ancestors: Vec<SpaceKey>,
     /// The thread whose further registers are in the host.
@@ -87,7 +87,7 @@ impl ReplayedSpace {
 }
 
 pub struct World {
-    pub cursor: Cursor,
+    pub cursor: EntryCursor,
     pub threads: BTreeMap<Tid, ReplayedThread>,
     pub spaces: BTreeMap<SpaceKey, ReplayedSpace>,
     /// The recorded time of the latest entry.
@@ -101,7 +101,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(cursor: Cursor) -> Self {
+    pub fn new(cursor: EntryCursor) -> Self {
         let (threads, spaces) = Default::default();
         Self { cursor, threads, spaces, time_us: 0, ending: None, is_between_entries: false, command: None }
     }

@@ -4,11 +4,11 @@
 //! No stop follows at which that could be read, so those writes are worked out beforehand, and no other thread runs
 //! until the kernel has made them.
 
-use super::recorder::Recorder;
-use super::signals::Actions;
-use super::thread::{PendingSyscall, Phase, Sharing, Space, Thread};
+use super::parts::signal_state::Actions;
+use super::parts::thread::{PendingSyscall, Phase, RecordedSpace, Sharing, Thread};
+use super::recorder::RunRecorder;
 use crate::model::{Addr, AddrRange, Pid, Tid};
-use crate::replay::format::Event;
+use crate::replay::format::RecordedEvent;
 use crate::replay::memory::ProcessMemory;
 use crate::replay::state;
 use crate::sys::ptrace::{self, Resume};
@@ -17,7 +17,7 @@ use std::rc::Rc;
 
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     /// Takes in the child of a thread that has stopped inside `clone`, with the ptrace `event` that tells of it.
     pub fn spawned(&mut self, parent: Tid, mut pending: Box<PendingSyscall>, event: i32) -> Option<()> {
         let (mut flags, id_word) = pending.footprint.clone;
@@ -58,9 +58,9 @@ impl Recorder<'_> {
         let space = match memory {
             None => parent_space,
             // A child that cannot be read is let go, for which its parent's addresses will do.
-            Some(opened) => Rc::new(Space {
+            Some(opened) => Rc::new(RecordedSpace {
                 memory: opened.unwrap_or(parent_space.memory.clone()),
-                ..Space::clone(&parent_space)
+                ..RecordedSpace::clone(&parent_space)
             }),
         };
         let actions = match flags & CLONE_CLEAR_SIGHAND {
@@ -80,7 +80,12 @@ impl Recorder<'_> {
         if let (Ok(state), false) = (state::whole(child), thread.is_leaving) {
             self.log.push(
                 parent_tid,
-                Event::Spawn { pid: pid.0, child: child.0, shares_memory: has(libc::CLONE_VM), state },
+                RecordedEvent::Spawn {
+                    pid: pid.0,
+                    child: child.0,
+                    shares_memory: has(libc::CLONE_VM),
+                    state,
+                },
             );
             if !id_word.is_null() && is_readable {
                 self.log.memory(child, &space.memory, AddrRange { addr: id_word, len: 4 }, false);
@@ -103,10 +108,10 @@ impl Recorder<'_> {
             self.release_robust_mutexes(tid, &space);
             let addr = self.threads[&tid].tid_word;
             if !addr.is_null() && space.memory.bytes(addr, 4).len() == 4 {
-                self.log.push(tid, Event::Write { addr, bytes: vec![0; 4].into(), is_certain: true });
+                self.log.push(tid, RecordedEvent::Write { addr, bytes: vec![0; 4].into(), is_certain: true });
             }
         }
-        self.log.push(tid, Event::ThreadEnd(None));
+        self.log.push(tid, RecordedEvent::ThreadEnd(None));
         self.threads.get_mut(&tid)?.phase = Phase::Ended;
         ptrace::resume(tid.0, Resume::Continue, 0).ok()?;
         // The kernel reports a leader's end only with its process's, so the leader's turn must be ended here.
@@ -134,7 +139,7 @@ impl Recorder<'_> {
     }
 
     /// Records the kernel's walk of a thread's robust list, which marks each mutex that the thread holds.
-    fn release_robust_mutexes(&mut self, tid: Tid, space: &Space) -> Option<()> {
+    fn release_robust_mutexes(&mut self, tid: Tid, space: &RecordedSpace) -> Option<()> {
         const MAX_ENTRIES: usize = 2048;
         let (head, memory) = (Addr::new(crate::sys::robust_list(tid.0)?), &space.memory);
         // The lowest bit of a link marks a priority-inheriting mutex.
@@ -148,7 +153,7 @@ impl Recorder<'_> {
             if Some((word & libc::FUTEX_TID_MASK) as i32) == procfs::innermost_id(tid) {
                 let bytes =
                     (word & libc::FUTEX_WAITERS | libc::FUTEX_OWNER_DIED).to_le_bytes().to_vec().into();
-                self.log.push(tid, Event::Write { addr, bytes, is_certain: true });
+                self.log.push(tid, RecordedEvent::Write { addr, bytes, is_certain: true });
             }
         }
         Some(())
@@ -168,13 +173,13 @@ impl Recorder<'_> {
             Phase::Ended => {}
             Phase::Running if !thread.signals.is_dying => {
                 self.grant = None;
-                self.log.push(tid, Event::Lost);
-                self.log.push(tid, Event::ThreadEnd(signal));
+                self.log.push(tid, RecordedEvent::Lost);
+                self.log.push(tid, RecordedEvent::ThreadEnd(signal));
             }
-            _ => self.log.push(tid, Event::ThreadEnd(signal)),
+            _ => self.log.push(tid, RecordedEvent::ThreadEnd(signal)),
         }
         if tid == thread.pid.leader() {
-            self.log.push(tid, Event::ProcessEnd { code, signal });
+            self.log.push(tid, RecordedEvent::ProcessEnd { code, signal });
         }
         Some(())
     }

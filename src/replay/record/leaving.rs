@@ -4,17 +4,17 @@
 //! detached when it is next at rest. A thread that is blocked in a syscall is left there until that returns, because an
 //! interrupt could make the syscall fail or come back short.
 
-use super::recorder::Recorder;
-use super::thread::{Phase, Thread};
-use super::tracing::change_registers;
+use super::parts::thread::{Phase, Thread};
+use super::parts::tracing::change_registers;
+use super::recorder::RunRecorder;
 use crate::arch::{self, replay};
 use crate::model::Tid;
-use crate::replay::format::Event;
+use crate::replay::format::RecordedEvent;
 use crate::replay::state;
 use crate::sys::ptrace::{self, Resume, SyscallStop};
 use crate::target::{Syscall, blocking, procfs};
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     /// Records nothing more of the address space of `tid`, which is stopped and left to the caller.
     pub fn let_go(&mut self, tid: Tid, reason: &str) {
         if let Some(thread) = self.threads.get(&tid).filter(|thread| !thread.is_leaving) {
@@ -41,14 +41,14 @@ impl Recorder<'_> {
             return;
         };
         if !matches!(thread.phase, Phase::Launching) {
-            self.log.push(tid, Event::Gap(reason.into()));
+            self.log.push(tid, RecordedEvent::Gap(reason.into()));
         }
         let is_with_it = |&(&other, each): &(&Tid, &Thread)| other == tid || each.shares_memory_with(thread);
         let leaving = Vec::from_iter(self.threads.iter().filter(is_with_it).map(|(&other, _)| other));
         for &other in &leaving {
             self.threads.entry(other).and_modify(|thread| thread.is_leaving = true);
             if self.scheduler.current == Some(other) {
-                self.grant.take().inspect(super::clock::ClockGrant::revoke);
+                self.grant.take().inspect(super::parts::clock::ClockGrant::revoke);
             }
             self.scheduler.forget(other);
             self.returned.retain(|&returned| returned != other);

@@ -3,11 +3,11 @@
 //! A replay makes the same change at the same address, without the descriptor or the flags that led to it. Which
 //! files are stored, and which only named, is left to `files`.
 
-use super::recorder::Recorder;
-use super::thread::{PendingSyscall, Space};
+use super::parts::thread::{PendingSyscall, RecordedSpace};
+use super::recorder::RunRecorder;
 use crate::model::{Addr, AddrRange, Tid};
-use crate::replay::format::{Contents, Event};
-use crate::replay::memory::{Layout, PAGE};
+use crate::replay::format::{MappingContents, RecordedEvent};
+use crate::replay::memory::{MemoryMap, PAGE};
 use crate::target::{Mapping, Syscall, procfs};
 use std::fs::File;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -20,14 +20,14 @@ fn pages(addr: u64, len: u64) -> AddrRange {
     AddrRange { addr: crate::arch::untagged(Addr::new(addr)), len }.aligned(*PAGE)
 }
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     /// Records the change, if the syscall has made one. Gives the reason if the process cannot be recorded further.
     pub fn record_mapping_changes(
         &mut self,
         tid: Tid,
         pending: &PendingSyscall,
         result: i64,
-        space: &Space,
+        space: &RecordedSpace,
     ) -> Option<Option<String>> {
         let Syscall { number, arguments: [a, b, c, d, ..], .. } = pending.footprint.syscall;
         // These two have done their work up to the first hole, or around it, when they fail for one.
@@ -40,12 +40,12 @@ impl Recorder<'_> {
             libc::SYS_mmap => {
                 return self.record_mmap(tid, pending.footprint.syscall, pages(result as u64, b), space);
             }
-            libc::SYS_munmap => Event::Unmap(pages(a, b)),
-            libc::SYS_shmdt => Event::Unmap(pending.detached?),
+            libc::SYS_munmap => RecordedEvent::Unmap(pages(a, b)),
+            libc::SYS_shmdt => RecordedEvent::Unmap(pending.detached?),
             libc::SYS_mprotect | libc::SYS_pkey_mprotect => {
-                Event::Protect { range: pages(a, b), protection: c as i32 & ACCESS }
+                RecordedEvent::Protect { range: pages(a, b), protection: c as i32 & ACCESS }
             }
-            libc::SYS_mremap => Event::Move {
+            libc::SYS_mremap => RecordedEvent::Move {
                 from: pages(a, b),
                 to: pages(result as u64, c),
                 keeps_old: d as i32 & libc::MREMAP_DONTUNMAP != 0,
@@ -59,31 +59,31 @@ impl Recorder<'_> {
                     | libc::MADV_KEEPONFORK) => advice,
                     _ => return Some(None),
                 };
-                Event::Advise { range: pages(a, b), advice }
+                RecordedEvent::Advise { range: pages(a, b), advice }
             }
             libc::SYS_brk => {
                 let [old, new] = [space.heap_end.replace(Addr::new(result as u64)), Addr::new(result as u64)]
                     .map(|end| (end + (*PAGE - 1)).align_down(*PAGE));
                 let protection = libc::PROT_READ | libc::PROT_WRITE;
                 match new.cmp(&old) {
-                    std::cmp::Ordering::Greater => Event::Map {
+                    std::cmp::Ordering::Greater => RecordedEvent::Map {
                         range: AddrRange::between(old, new),
                         protection,
-                        contents: Contents::Heap,
+                        contents: MappingContents::Heap,
                     },
-                    std::cmp::Ordering::Less => Event::Unmap(AddrRange::between(new, old)),
+                    std::cmp::Ordering::Less => RecordedEvent::Unmap(AddrRange::between(new, old)),
                     std::cmp::Ordering::Equal => return Some(None),
                 }
             }
             libc::SYS_shmat => {
-                let mapping = Layout::read(tid).ok()?.mapping_at(Addr::new(result as u64))?.clone();
+                let mapping = MemoryMap::read(tid).ok()?.mapping_at(Addr::new(result as u64))?.clone();
                 let file = self.files.segment(&mapping, &space.memory, &mut self.log);
-                let contents = Contents::File { file, offset: 0, is_shared: true };
-                Event::Map { range: mapping.range, protection: protection_of(&mapping), contents }
+                let contents = MappingContents::File { file, offset: 0, is_shared: true };
+                RecordedEvent::Map { range: mapping.range, protection: protection_of(&mapping), contents }
             }
             _ => return Some(None),
         };
-        let loses_clock = matches!(event, Event::Unmap(range) if range.overlaps(space.stub));
+        let loses_clock = matches!(event, RecordedEvent::Unmap(range) if range.overlaps(space.stub));
         self.log.push(tid, event);
         Some(loses_clock.then(|| "it unmapped the recorder's clock functions".into()))
     }
@@ -93,7 +93,7 @@ impl Recorder<'_> {
         tid: Tid,
         syscall: Syscall,
         range: AddrRange,
-        space: &Space,
+        space: &RecordedSpace,
     ) -> Option<Option<String>> {
         let [_, _, protection, flags, descriptor, offset] = syscall.arguments;
         let (protection, is_shared) = (protection as i32 & ACCESS, flags as i32 & libc::MAP_SHARED != 0);
@@ -106,10 +106,10 @@ impl Recorder<'_> {
         let contents = match metadata.filter(|file| !is_dev_zero(file)) {
             None if is_shared => {
                 let file = self.files.new_number();
-                self.log.push(tid, Event::Resize { file, len: range.len });
-                Contents::File { file, offset: 0, is_shared }
+                self.log.push(tid, RecordedEvent::Resize { file, len: range.len });
+                MappingContents::File { file, offset: 0, is_shared }
             }
-            None => Contents::Zeros,
+            None => MappingContents::Zeros,
             Some(metadata) => {
                 let path = Mapping::path_from(std::fs::read_link(&link).ok()?.as_os_str().as_encoded_bytes());
                 // A perf event's ring and its like have no type, and a path such as `anon_inode:[perf_event]`.
@@ -132,16 +132,16 @@ impl Recorder<'_> {
                             .then(|| format!("it shares {}, which the recorder cannot open", path.display())),
                     );
                 };
-                Contents::File { file, offset, is_shared }
+                MappingContents::File { file, offset, is_shared }
             }
         };
-        self.log.push(tid, Event::Map { range, protection, contents });
+        self.log.push(tid, RecordedEvent::Map { range, protection, contents });
         Some(None)
     }
 
     /// Records a mapping as anonymous memory with the contents that it has now.
-    pub fn record_copy(&mut self, tid: Tid, range: AddrRange, protection: i32, space: &Space) {
-        self.log.push(tid, Event::Map { range, protection, contents: Contents::Zeros });
+    pub fn record_copy(&mut self, tid: Tid, range: AddrRange, protection: i32, space: &RecordedSpace) {
+        self.log.push(tid, RecordedEvent::Map { range, protection, contents: MappingContents::Zeros });
         self.log.fresh_memory(tid, &space.memory, range);
     }
 }

@@ -7,83 +7,41 @@
 //! | File | Job |
 //! |---|---|
 //! | `recorder` | The loop: lets one thread run, and follows its stops |
-//! | `scheduler`, `preemption` | Decide which thread runs, and stop one that runs for too long |
+//! | `preemption` | Stops a thread that has run for too long |
 //! | `syscalls`, `substitutes`, `mappings` | Record a syscall's effects; change or refuse a few syscalls |
 //! | `signals` | Delivers signals at moments that a replay can find |
-//! | `family`, `program`, `clock` | New threads and processes, their ends, and a new program with its clock |
-//! | `files` | The mapped files |
+//! | `family`, `program` | New threads and processes, their ends, and a new program |
 //! | `leaving` | Lets go of threads that cannot be recorded any further |
-//! | `thread`, `tracing`, `log` | What is kept of a thread, ptrace's waits and injected syscalls, and the entries |
+//! | `parts` | The types that the recorder is made of, each with a state of its own |
 //!
 //! The caller opens the file, passes signals on to the command, and decides whether the file is kept.
 
-mod clock;
 mod family;
-mod files;
 mod leaving;
-mod log;
 mod mappings;
+mod parts;
 mod preemption;
 mod program;
 mod recorder;
-mod scheduler;
 mod signals;
 mod substitutes;
 mod syscalls;
-mod thread;
-mod tracing;
 
-use super::format::{End, Writer};
+pub use parts::messages::{ENDED_WHEN_IDLE, RecordOptions};
+
+use super::format::{End, RecordingWriter};
 use crate::model::{Error, Pid, Result};
 use crate::sys::ptrace::{self, Status};
 use crate::sys::{signals as own_signals, spawn};
-use crate::target::{Launch, launch_gated, trace_refusal};
+use crate::target::{launch_gated, trace_refusal};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
-use recorder::Recorder;
-use serde::{Deserialize, Serialize};
+use parts::messages::{RecorderMessage, RecorderReport};
+use recorder::RunRecorder;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{BufRead, BufReader, PipeReader};
 use std::os::fd::{AsFd, AsRawFd};
-
-/// The reason in the gap of a process that was let go under [`RecordOptions::ends_when_idle`].
-pub const ENDED_WHEN_IDLE: &str = "the command had ended, and the processes that it left were asleep";
-
-#[derive(Clone, Default)]
-pub struct RecordOptions {
-    pub launch: Launch,
-    /// Whether the contents of every mapped file go into the recording.
-    pub packs: bool,
-    /// Whether threads are switched at random, to bring races out.
-    pub shuffles: bool,
-    /// Whether the program is told that the kernel lacks io_uring. Otherwise its use is a gap.
-    pub hides_io_uring: bool,
-    /// Whether recording ends once the command has, and the processes that it has left are all asleep.
-    pub ends_when_idle: bool,
-}
-
-/// A line of JSON from the recorder to tripline.
-#[derive(Serialize, Deserialize)]
-enum Message {
-    /// The recorder traces the command, or has failed to with this error number.
-    Seized(Option<i32>),
-    /// Something that the user should know of.
-    Note(String),
-    /// The file is finished, apart from its last block.
-    Done(RecorderReport),
-}
-
-/// What the recorder has to say at its end.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct RecorderReport {
-    /// The error number of a failed write, at which the recording was cut short.
-    pub write_error: Option<i32>,
-    /// Some process has died of a signal that is a sign of a bug.
-    pub has_crash: bool,
-    /// The recorder stays until some threads that were let go have come out of their syscalls.
-    lingers: bool,
-}
 
 /// A command that is being recorded.
 pub struct RecordedRun {
@@ -96,7 +54,7 @@ pub struct RecordedRun {
     file: File,
 }
 
-fn next_message(messages: &mut BufReader<PipeReader>) -> Option<Message> {
+fn next_message(messages: &mut BufReader<PipeReader>) -> Option<RecorderMessage> {
     let mut line = String::new();
     messages.read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok())
 }
@@ -112,12 +70,13 @@ impl RecordedRun {
         let (mut messages, mut recorder) = (BufReader::new(reader), 0);
         let start_recorder = |pid: Pid| {
             let mut kept = vec![its_file.as_raw_fd(), reports.as_raw_fd()];
-            kept.extend(::log::log_enabled!(::log::Level::Debug).then_some(libc::STDERR_FILENO));
-            let job = || Recorder::record((pid, command), Writer::new(its_file), reports, options);
+            kept.extend(log::log_enabled!(log::Level::Debug).then_some(libc::STDERR_FILENO));
+            let job =
+                || RunRecorder::record((pid, command), RecordingWriter::new(its_file), reports, options);
             recorder = spawn::fork_keeping(kept, job).map_err(no_recorder)?;
             match next_message(&mut messages) {
-                Some(Message::Seized(None)) => Ok(()),
-                Some(Message::Seized(Some(errno))) => {
+                Some(RecorderMessage::Seized(None)) => Ok(()),
+                Some(RecorderMessage::Seized(Some(errno))) => {
                     Err(trace_refusal(pid.leader(), Errno::from_raw(errno)))
                 }
                 _ => Err(Error::new("the recorder was killed before the command began")),
@@ -151,8 +110,8 @@ impl RecordedRun {
         let mut notes = Vec::new();
         while self.is_recording() && self.has_message() {
             match next_message(&mut self.messages) {
-                Some(Message::Note(note)) => notes.push(note),
-                Some(Message::Done(report)) => self.report = Some(Some(report)),
+                Some(RecorderMessage::Note(note)) => notes.push(note),
+                Some(RecorderMessage::Done(report)) => self.report = Some(Some(report)),
                 _ => self.report = Some(None),
             }
         }
@@ -187,7 +146,7 @@ impl RecordedRun {
         if let Some(report) = &mut report
             && report.write_error.is_none()
         {
-            let mut writer = Writer::new(self.file);
+            let mut writer = RecordingWriter::new(self.file);
             writer.end(End { status: self.status });
             report.write_error = writer.failure().and_then(std::io::Error::raw_os_error);
         }

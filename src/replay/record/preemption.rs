@@ -4,13 +4,13 @@
 //! instruction that a search stub can be patched over. If it comes to a syscall or a fault on the way, that stop
 //! serves instead, and is left to the recorder's loop.
 
-use super::recorder::Recorder;
-use super::signals::{FAULTS, bit};
-use super::thread::Space;
+use super::parts::signal_state::{FAULTS, bit};
+use super::parts::thread::RecordedSpace;
+use super::recorder::RunRecorder;
 use crate::arch::{self, GeneralSet};
 use crate::model::Tid;
-use crate::replay::format::Event;
-use crate::replay::point::{Draft, Move, Placement};
+use crate::replay::format::RecordedEvent;
+use crate::replay::point::{Draft, PlacementMove, PointPlacement};
 use crate::replay::state;
 use crate::sys::debug_registers::{self, DebugRegister};
 use crate::sys::ptrace::{self, Resume, Status};
@@ -32,7 +32,7 @@ enum Arrival {
     Diverted(Status),
 }
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     pub fn preempt(&mut self, tid: Tid) -> Option<()> {
         let (start, space) = (Instant::now(), self.space_of(tid)?);
         let mut draft = None;
@@ -56,7 +56,7 @@ impl Recorder<'_> {
                 let described = draft?.finish((tid, &general), &space.memory, &self.last_sample, &holes)?;
                 self.last_sample = described.sample;
                 self.threads.get_mut(&tid)?.was_idle = described.was_idle;
-                self.end_slice(tid, Event::Preempted(described.point.into()))?;
+                self.end_slice(tid, RecordedEvent::Preempted(described.point.into()))?;
                 self.undo_forcing(tid, libc::SIGTRAP)?;
                 self.scheduler.note_preemption(start.elapsed());
                 self.rest(tid, true)
@@ -85,8 +85,8 @@ impl Recorder<'_> {
         Some(if thread.is_at_syscall_end(&general) { Arrival::Nowhere } else { Arrival::At(general.into()) })
     }
 
-    fn step_to_point(&mut self, tid: Tid, space: &Space) -> Option<Arrival> {
-        let (mut placement, extra_steps) = (Placement::default(), self.scheduler.extra_steps());
+    fn step_to_point(&mut self, tid: Tid, space: &RecordedSpace) -> Option<Arrival> {
+        let (mut placement, extra_steps) = (PointPlacement::default(), self.scheduler.extra_steps());
         for moves in 0..MAX_MOVES {
             let general = state::general(tid).ok()?;
             let status = match placement.next_move(
@@ -95,13 +95,13 @@ impl Recorder<'_> {
                 space.stub,
                 moves < extra_steps,
             ) {
-                Move::Stay => return Some(Arrival::At(general.into())),
-                Move::Syscall => break,
-                Move::Step => {
+                PlacementMove::Stay => return Some(Arrival::At(general.into())),
+                PlacementMove::Syscall => break,
+                PlacementMove::Step => {
                     ptrace::resume(tid.0, Resume::Step, 0).ok()?;
                     self.tracing.stop_of(tid, None)?
                 }
-                Move::RunTo(next) => {
+                PlacementMove::RunTo(next) => {
                     let breakpoint = DebugRegister::execute(next.get(), arch::EXECUTE_LEN);
                     if debug_registers::set(tid.0, &[breakpoint]).is_err() {
                         break;

@@ -6,15 +6,15 @@
 //! Before the program's first instruction, it is given the stand-in for the vDSO, and its reads of the cycle counter
 //! are made to fault.
 
-use super::clock::{self, CODE_OFFSET, PART_LEN};
 use super::mappings::protection_of;
-use super::recorder::Recorder;
-use super::signals::Actions;
-use super::thread::{Phase, Space};
+use super::parts::clock::{self, CODE_OFFSET, PART_LEN};
+use super::parts::signal_state::Actions;
+use super::parts::thread::{Phase, RecordedSpace};
+use super::recorder::RunRecorder;
 use crate::arch::{self, replay};
 use crate::model::{Addr, AddrRange, Tid};
-use crate::replay::format::{Contents, Event, LoadedProgram};
-use crate::replay::memory::{Layout, PAGE, ProcessMemory};
+use crate::replay::format::{LoadedProgram, MappingContents, RecordedEvent};
+use crate::replay::memory::{MemoryMap, PAGE, ProcessMemory};
 use crate::replay::state;
 use crate::sys::ptrace;
 use crate::target::procfs::{self, Pagemap};
@@ -29,7 +29,7 @@ use std::rc::Rc;
 const STACK_ROOM: (u64, u64) = (128 << 20, 8 << 30);
 
 /// A syscall instruction in the new program's own code.
-fn find_syscall_instruction(layout: &Layout, memory: &ProcessMemory) -> Option<Addr> {
+fn find_syscall_instruction(layout: &MemoryMap, memory: &ProcessMemory) -> Option<Addr> {
     let mut code: Vec<&Mapping> = layout.mappings.iter().filter(|mapping| mapping.executable).collect();
     code.sort_by_key(|mapping| !mapping.is_named("[vdso]"));
     code.into_iter().find_map(|mapping| {
@@ -44,7 +44,7 @@ fn find_syscall_instruction(layout: &Layout, memory: &ProcessMemory) -> Option<A
 
 /// Points the auxiliary vector at the stand-in for the vDSO, and hides what cannot be recorded. The vector follows
 /// the arguments and the environment on the stack. Returns its words.
-fn rewrite_auxiliary_vector(space: &Space, stack_pointer: Addr) -> Option<Vec<u64>> {
+fn rewrite_auxiliary_vector(space: &RecordedSpace, stack_pointer: Addr) -> Option<Vec<u64>> {
     let memory = &space.memory;
     let mut at = stack_pointer + (memory.word(stack_pointer)? + 2) * 8;
     while memory.word(at)? != 0 {
@@ -65,7 +65,7 @@ fn rewrite_auxiliary_vector(space: &Space, stack_pointer: Addr) -> Option<Vec<u6
     memory.write(start, object::bytes_of_slice(&words)).ok().map(|()| words)
 }
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     /// Handles the stop inside a successful `exec`. The thread that has called it has its leader's ID by now.
     pub fn program_replaced(&mut self, tid: Tid) -> Option<()> {
         let former = Tid(ptrace::event_message(tid.0).ok()? as i32);
@@ -73,8 +73,8 @@ impl Recorder<'_> {
         if let Some(leader) =
             self.forget(tid).filter(|leader| !leader.is_leaving && !matches!(leader.phase, Phase::Ended))
         {
-            ::log::debug!("thread {former} has replaced the leader of process {}", leader.pid);
-            self.log.push(tid, Event::ThreadEnd(None));
+            log::debug!("thread {former} has replaced the leader of process {}", leader.pid);
+            self.log.push(tid, RecordedEvent::ThreadEnd(None));
         }
         (thread.phase, thread.space, thread.last_syscall, thread.tid_word) =
             (Phase::Running, None, None, Addr::NULL);
@@ -97,7 +97,7 @@ impl Recorder<'_> {
                 // The old program may share its memory with a parent, which goes on.
                 self.log.push(
                     former,
-                    Event::Exec(LoadedProgram { pid: tid.0, ..LoadedProgram::default() }.into()),
+                    RecordedEvent::Exec(LoadedProgram { pid: tid.0, ..LoadedProgram::default() }.into()),
                 );
                 self.let_go(tid, &why);
             }
@@ -105,17 +105,17 @@ impl Recorder<'_> {
             return Some(());
         };
         self.scheduler.current = Some(tid);
-        self.log.push(former, Event::Exec(program.into()));
+        self.log.push(former, RecordedEvent::Exec(program.into()));
         self.record_address_space(tid)?;
-        self.log.push(tid, Event::Rename(procfs::comm(tid).into_bytes().into()));
-        self.log.push(tid, Event::Started(state::whole(tid).ok()?));
+        self.log.push(tid, RecordedEvent::Rename(procfs::comm(tid).into_bytes().into()));
+        self.log.push(tid, RecordedEvent::Started(state::whole(tid).ok()?));
         self.rest(tid, false)
     }
 
     /// Gives the thread its space, with the clock functions in it.
     fn prepare_program(&mut self, tid: Tid) -> Option<LoadedProgram> {
         let (general, memory) = (state::general(tid).ok()?, ProcessMemory::open(tid).ok()?);
-        let layout = Layout::read(tid).ok()?;
+        let layout = MemoryMap::read(tid).ok()?;
         let at = find_syscall_instruction(&layout, &memory)?;
         // The kernel places mappings downwards from the loader, so above that the stub moves none of the program's.
         let below_stack = layout.mappings.iter().take_while(|mapping| !mapping.is_named("[stack]")).last()?;
@@ -134,8 +134,13 @@ impl Recorder<'_> {
         memory.write(stub.addr, &clock::image()).ok()?;
         let time_namespace = |owner: &str| std::fs::read_link(format!("/proc/{owner}/ns/time")).ok();
         let has_own_clocks = time_namespace("self") == time_namespace(&tid.to_string());
-        let space =
-            Rc::new(Space { memory, stub, syscall_at: stub.addr + CODE_OFFSET, heap_end, has_own_clocks });
+        let space = Rc::new(RecordedSpace {
+            memory,
+            stub,
+            syscall_at: stub.addr + CODE_OFFSET,
+            heap_end,
+            has_own_clocks,
+        });
         let stack_start = state::stack_pointer(&general);
         let auxiliary = rewrite_auxiliary_vector(&space, stack_start)?;
         let path = procfs::program(tid)?.into_os_string().into_encoded_bytes().into();
@@ -151,7 +156,7 @@ impl Recorder<'_> {
 
     fn record_address_space(&mut self, tid: Tid) -> Option<()> {
         let (space, layout, pagemap) =
-            (self.space_of(tid)?, Layout::read(tid).ok()?, Pagemap::open(tid).ok()?);
+            (self.space_of(tid)?, MemoryMap::read(tid).ok()?, Pagemap::open(tid).ok()?);
         let mut previous_end = Addr::NULL;
         for mapping in layout.mappings.iter().filter(|mapping| arch::is_user_address(mapping.range.addr)) {
             let (mut range, protection) = (mapping.range, protection_of(mapping));
@@ -162,26 +167,26 @@ impl Recorder<'_> {
                     self.record_copy(tid, range, protection, &space);
                     continue;
                 };
-                Contents::File { file, offset: mapping.offset, is_shared: false }
+                MappingContents::File { file, offset: mapping.offset, is_shared: false }
             } else if mapping.is_named("[stack]") {
                 let limit = getrlimit(Resource::RLIMIT_STACK).map_or(0, |(soft, _)| soft);
                 let bottom =
                     range.end().saturating_sub(limit.clamp(STACK_ROOM.0, STACK_ROOM.1)).align_down(*PAGE);
                 range = AddrRange::between(bottom.max(previous_end).min(range.addr), range.end());
-                Contents::Stack
+                MappingContents::Stack
             } else if mapping.is_named("[vdso]") {
-                Contents::Vdso
+                MappingContents::Vdso
             } else if mapping.path.as_os_str().as_encoded_bytes().starts_with(b"[v") {
                 // The kernel's clock data, which nothing reads without the kernel's vDSO.
                 continue;
             } else {
-                Contents::Zeros
+                MappingContents::Zeros
             };
             previous_end = range.end();
-            self.log.push(tid, Event::Map { range, protection, contents });
+            self.log.push(tid, RecordedEvent::Map { range, protection, contents });
             match contents {
                 // The kernel has cleared the start of `.bss`, which shares a page with the file's data.
-                Contents::File { .. } if mapping.writable => {
+                MappingContents::File { .. } if mapping.writable => {
                     let (touched, of_file) = (pagemap.touched(range).ok()?, pagemap.of_file(range).ok()?);
                     for index in (0..touched.len()).filter(|&index| touched[index] && !of_file[index]) {
                         self.log.memory(
@@ -192,8 +197,8 @@ impl Recorder<'_> {
                         );
                     }
                 }
-                Contents::File { .. } => {}
-                Contents::Vdso => self.log.fresh_memory(tid, &space.memory, range),
+                MappingContents::File { .. } => {}
+                MappingContents::Vdso => self.log.fresh_memory(tid, &space.memory, range),
                 _ => layout
                     .touched(mapping.range)
                     .into_iter()

@@ -9,17 +9,17 @@
 //! A handler returns `None` if it could not finish. Usually its thread was killed, and the loop will hear of that.
 //! Otherwise the process has become unreadable, and is let go.
 
-use super::clock::ClockGrant;
-use super::files::Files;
-use super::log::Log;
-use super::scheduler::Scheduler;
-use super::thread::{Phase, Sharing, Space, Thread};
-use super::tracing::Tracing;
-use super::{Message, RecordOptions, RecorderReport};
+use super::parts::clock::ClockGrant;
+use super::parts::files::Files;
+use super::parts::log::RecorderLog;
+use super::parts::messages::{RecordOptions, RecorderMessage, RecorderReport};
+use super::parts::scheduler::Scheduler;
+use super::parts::thread::{Phase, RecordedSpace, Sharing, Thread};
+use super::parts::tracing::Tracing;
 use crate::arch;
 use crate::model::{AddrRange, Pid, Tid};
-use crate::replay::format::{Event, Header, Writer};
-use crate::replay::memory::{Layout, PAGE};
+use crate::replay::format::{Header, RecordedEvent, RecordingWriter};
+use crate::replay::memory::{MemoryMap, PAGE};
 use crate::replay::sample::Sample;
 use crate::replay::state;
 use crate::sys::ptrace::{self, Resume, Status};
@@ -38,7 +38,7 @@ const CHECK_PAUSE: (Duration, u32) = (Duration::from_millis(250), 50);
 /// How long the processes that a command has left must sleep before they count as idle.
 const IDLE_TIME: Duration = Duration::from_secs(1);
 
-pub struct Recorder<'a> {
+pub struct RunRecorder<'a> {
     pub options: &'a RecordOptions,
     pub command: Pid,
     pub cpu: u32,
@@ -51,7 +51,7 @@ pub struct Recorder<'a> {
     pub tracing: Tracing,
     pub restarts: Restarts,
     pub files: Files,
-    pub log: Log,
+    pub log: RecorderLog,
     /// The clock readings that the current thread may use without a syscall.
     pub grant: Option<ClockGrant>,
     /// The memory at the latest preemption.
@@ -64,11 +64,11 @@ pub struct Recorder<'a> {
     last_activity: Instant,
 }
 
-impl<'a> Recorder<'a> {
+impl<'a> RunRecorder<'a> {
     /// The recorder's main function. `command` waits before its exec, and is let go by tripline.
     pub fn record(
         (command, words): (Pid, &[OsString]),
-        mut writer: Writer,
+        mut writer: RecordingWriter,
         reports: PipeWriter,
         options: &'a RecordOptions,
     ) {
@@ -98,7 +98,7 @@ impl<'a> Recorder<'a> {
             tracing: Tracing::default(),
             restarts: Restarts::default(),
             files: Files::new(options.packs, started),
-            log: Log::new(writer, reports),
+            log: RecorderLog::new(writer, reports),
             grant: None,
             last_sample: Sample::default(),
             has_crash: false,
@@ -107,7 +107,7 @@ impl<'a> Recorder<'a> {
             last_activity: Instant::now(),
         };
         let refusal = ptrace::seize(command.0).err();
-        recorder.log.send(&Message::Seized(refusal.map(|errno| errno as i32)));
+        recorder.log.send(&RecorderMessage::Seized(refusal.map(|errno| errno as i32)));
         if refusal.is_none() {
             recorder.run();
         }
@@ -124,7 +124,11 @@ impl<'a> Recorder<'a> {
         }
         self.files.store_replaced(&mut self.log);
         let (write_error, lingers) = (self.log.close(), !self.threads.is_empty());
-        self.log.send(&Message::Done(RecorderReport { write_error, has_crash: self.has_crash, lingers }));
+        self.log.send(&RecorderMessage::Done(RecorderReport {
+            write_error,
+            has_crash: self.has_crash,
+            lingers,
+        }));
         while !self.tracing.has_no_tracee && !self.threads.is_empty() {
             self.turn();
         }
@@ -201,7 +205,7 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn follow(&mut self, tid: Tid, status: Status) -> Option<()> {
-        ::log::trace!("{tid}: {status:?}");
+        log::trace!("{tid}: {status:?}");
         match status {
             Status::Exited(code) => return self.thread_died(tid, ProcessExit::Code(code)),
             Status::Killed(signal) => return self.thread_died(tid, ProcessExit::Signal(signal)),
@@ -263,7 +267,7 @@ impl<'a> Recorder<'a> {
         } else if self.ticker.is_told_to_end() {
             self.let_all_go("tripline was killed, or told to stop recording");
         } else if self.options.ends_when_idle && !has_command && is_idle {
-            self.let_all_go(super::ENDED_WHEN_IDLE);
+            self.let_all_go(super::parts::messages::ENDED_WHEN_IDLE);
         } else if let Some((tid, Thread { phase: Phase::Running, signals, .. })) = self.current() {
             let for_signal = signals.has_deferred();
             if (for_signal || self.others_wait())
@@ -276,7 +280,7 @@ impl<'a> Recorder<'a> {
         self.ticker.set_period(if self.needs_ticks() { self.scheduler.tick_period() } else { SLOW_TICK });
     }
 
-    pub fn space_of(&self, tid: Tid) -> Option<Rc<Space>> {
+    pub fn space_of(&self, tid: Tid) -> Option<Rc<RecordedSpace>> {
         self.threads.get(&tid)?.space.clone()
     }
 
@@ -286,7 +290,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// Records the event to which the current thread has run. What it has read of the clock on the way comes first.
-    pub fn end_slice(&mut self, tid: Tid, event: Event) -> Option<()> {
+    pub fn end_slice(&mut self, tid: Tid, event: RecordedEvent) -> Option<()> {
         let thread = self.threads.get_mut(&tid)?;
         thread.last_syscall = None;
         thread.signals.end_deferral((thread.pid, tid))?;
@@ -345,7 +349,7 @@ impl<'a> Recorder<'a> {
 
     /// The bytes that a replay may hold differently at this moment: the buffers that the kernel may be filling for a
     /// blocked thread, and the clock's data.
-    pub fn unsettled_bytes(&self, space: &Space) -> Vec<AddrRange> {
+    pub fn unsettled_bytes(&self, space: &RecordedSpace) -> Vec<AddrRange> {
         let mut holes = vec![space.stub];
         for pending in self.threads.values().filter_map(Thread::pending_syscall) {
             holes.extend(pending.footprint.reach());
@@ -359,11 +363,11 @@ impl<'a> Recorder<'a> {
     /// Records the hashes of the thread's memory. No thread may be running.
     pub fn check_memory(&mut self, tid: Tid) {
         let start = Instant::now();
-        if let (Some(space), Ok(layout)) = (self.space_of(tid), Layout::read(tid)) {
+        if let (Some(space), Ok(layout)) = (self.space_of(tid), MemoryMap::read(tid)) {
             let checksums = layout.checksums(&space.memory, &self.unsettled_bytes(&space));
             // One entry must fit in a block, however many mappings there are.
             for some in checksums.chunks(1024) {
-                self.log.push(tid, Event::Check(some.into()));
+                self.log.push(tid, RecordedEvent::Check(some.into()));
             }
         }
         let cost = start.elapsed();

@@ -7,29 +7,21 @@
 //! For a handler, the recording gets the frame that the kernel has built and the registers at its entry. A replay
 //! therefore sends no signal, and needs no signal actions or masks of its own.
 
-use super::recorder::Recorder;
-use super::thread::Thread;
+use super::parts::signal_state::{FAULTS, bit};
+use super::parts::thread::Thread;
+use super::recorder::RunRecorder;
 use crate::arch::{self, GeneralSet, replay};
-use crate::model::{Addr, AddrRange, Pid, Tid, Words};
-use crate::replay::format::{Disposition, Event, General};
+use crate::model::{Addr, AddrRange, Tid, Words};
+use crate::replay::format::{Disposition, General, RecordedEvent};
 use crate::replay::memory::ProcessMemory;
 use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status};
 use crate::target::{Syscall, blocking, procfs};
-use libc::{SIGBUS, SIGCONT, SIGFPE, SIGILL, SIGSEGV, SIGSTOP, SIGSYS, SIGTRAP};
-use std::cell::Cell;
+use libc::{SIGCONT, SIGSEGV, SIGSTOP, SIGTRAP};
 
-pub const fn bit(signal: i32) -> u64 {
-    1 << (signal - 1)
-}
-
-/// The signals that an instruction can raise.
-pub const FAULTS: u64 = bit(SIGSEGV) | bit(SIGBUS) | bit(SIGFPE) | bit(SIGILL) | bit(SIGTRAP) | bit(SIGSYS);
 const IGNORED_BY_DEFAULT: u64 = bit(libc::SIGCHLD) | bit(SIGCONT) | bit(libc::SIGURG) | bit(libc::SIGWINCH);
 const STOPPING: u64 = bit(SIGSTOP) | bit(libc::SIGTSTP) | bit(libc::SIGTTIN) | bit(libc::SIGTTOU);
-/// The signals that the recorder causes: by a trapped `rdtsc`, and by a single step.
-const FORCED: [i32; 2] = [SIGSEGV, SIGTRAP];
 /// The most bytes that a signal's frame takes, with the largest register state that a processor has.
 const MAX_FRAME_LEN: u64 = 16 << 10;
 
@@ -70,74 +62,6 @@ pub fn has_own_trap_pending(tid: Tid) -> bool {
     ptrace::pending_signals(tid.0, Queue::Thread).iter().any(is_own)
 }
 
-fn pending(tid: Tid) -> u64 {
-    let all =
-        [Queue::Thread, Queue::Process].into_iter().flat_map(|queue| ptrace::pending_signals(tid.0, queue));
-    all.fold(0, |set, info| set | bit(info.signal))
-}
-
-/// The kernel's `struct sigaction` for each of the [`FORCED`] signals. If such a signal is blocked or ignored when
-/// the kernel forces it on a thread, the kernel resets its action, and the recorder must put that back.
-#[derive(Clone, Default)]
-pub struct Actions([Cell<[u64; 4]>; 2]);
-
-impl Actions {
-    /// The actions with which a program begins, or a child that is made without its parent's handlers.
-    pub fn inherited(tid: Tid) -> Self {
-        let ignored = procfs::status_mask(tid, "SigIgn").unwrap_or(0);
-        Self(FORCED.map(|signal| Cell::new([(ignored & bit(signal) != 0).into(), 0, 0, 0])))
-    }
-
-    fn of(&self, signal: i32) -> Option<&Cell<[u64; 4]>> {
-        Some(&self.0[FORCED.iter().position(|&forced| forced == signal)?])
-    }
-}
-
-#[derive(Default)]
-pub struct SignalState {
-    /// The signals that the thread itself blocks.
-    pub blocked: u64,
-    deferred: u64,
-    /// A signal was pending when the thread was last resumed from rest, so it stops for that before it runs.
-    is_expected: bool,
-    /// The thread has read the cycle counter, which it may do very often, and is resumed at once.
-    has_read_counter: bool,
-    /// The thread is about to die at the place where it was last seen.
-    pub is_dying: bool,
-}
-
-impl SignalState {
-    pub fn has_deferred(&self) -> bool {
-        self.deferred != 0
-    }
-
-    pub fn read_mask(&mut self, tid: Tid) {
-        self.blocked = ptrace::signal_mask(tid.0).unwrap_or(0);
-    }
-
-    /// For a thread that is about to be resumed from rest. After a syscall its program counter tells whether it has
-    /// moved, which saves asking here.
-    pub fn prepare_resume(&mut self, tid: Tid, is_after_syscall: bool) {
-        let is_in_a_hurry = std::mem::take(&mut self.has_read_counter) || is_after_syscall;
-        self.is_expected = !is_in_a_hurry && pending(tid) & !self.blocked != 0;
-        self.is_dying = false;
-    }
-
-    /// Lets the deferred signals through.
-    pub fn end_deferral(&mut self, (pid, tid): (Pid, Tid)) -> Option<()> {
-        let deferred = std::mem::take(&mut self.deferred);
-        if deferred == 0 {
-            return Some(());
-        }
-        self.has_read_counter = false;
-        // SIGSTOP cannot be blocked, so it was dropped. A SIGCONT that has come since has cancelled it.
-        if deferred & bit(SIGSTOP) != 0 && pending(tid) & bit(SIGCONT) == 0 {
-            ptrace::signal_thread(pid.0, tid.0, SIGSTOP).ok()?;
-        }
-        ptrace::set_signal_mask(tid.0, ptrace::signal_mask(tid.0).ok()? & !deferred).ok()
-    }
-}
-
 impl Thread {
     /// Takes in a finished syscall, which may have changed the thread's mask or its actions.
     pub fn note_signal_syscall(&mut self, tid: Tid, syscall: Syscall, result: i64, memory: &ProcessMemory) {
@@ -163,7 +87,7 @@ impl Thread {
     }
 }
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     /// Handles a thread that has stopped on its way to take a signal.
     pub fn signal_stop(&mut self, tid: Tid) -> Option<()> {
         let (info, general) = (ptrace::signal_info(tid.0).ok()?, state::general(tid).ok()?);
@@ -186,7 +110,10 @@ impl Recorder<'_> {
             state::set_general(tid, &after).ok()?;
             thread.signals.has_read_counter = true;
             if !thread.is_leaving {
-                self.end_slice(tid, Event::Counter { before: General(general), after: General(after) })?;
+                self.end_slice(
+                    tid,
+                    RecordedEvent::Counter { before: General(general), after: General(after) },
+                )?;
             }
             self.undo_forcing(tid, SIGSEGV)?;
             return self.rest(tid, false);
@@ -201,7 +128,7 @@ impl Recorder<'_> {
         if is_fault {
             const SEGV_MAPERR: i32 = 1;
             let missing = ((info.signal, info.code) == (SIGSEGV, SEGV_MAPERR)).then(|| Addr::new(info.addr));
-            self.end_slice(tid, Event::Fault { general: General(general), missing })?;
+            self.end_slice(tid, RecordedEvent::Fault { general: General(general), missing })?;
         } else if sets.ignored & bit(info.signal) != 0 {
             thread.signals.is_expected = is_expected && sets.deliverable != 0;
             return ptrace::resume(tid.0, Resume::ToSyscall, info.signal).ok();
@@ -227,7 +154,7 @@ impl Recorder<'_> {
         general: &GeneralSet,
     ) -> Option<()> {
         // A grant that was made for the thread's own code has not been used, and its handler may run much later.
-        if let Some(readings) = self.grant.take().and_then(super::clock::ClockGrant::settle) {
+        if let Some(readings) = self.grant.take().and_then(super::parts::clock::ClockGrant::settle) {
             self.log.push(tid, readings);
         }
         let disposition = match bit(signal) {
@@ -241,7 +168,7 @@ impl Recorder<'_> {
             self.has_crash |= (FAULTS | bit(libc::SIGABRT)) & bit(signal) != 0;
             self.release_robust_mutexes_of_process(tid);
         }
-        self.log.push(tid, Event::Signal { signal, code, addr, disposition });
+        self.log.push(tid, RecordedEvent::Signal { signal, code, addr, disposition });
         let (space, thread) = (self.space_of(tid)?, self.threads.get_mut(&tid)?);
         if disposition != Disposition::Handled {
             thread.signals.is_dying = disposition == Disposition::Fatal;
@@ -269,7 +196,7 @@ impl Recorder<'_> {
         let len = state::stack_pointer(general).saturating_sub(arch::RED_ZONE).checked_offset_from(addr);
         let frame = AddrRange { addr, len: len.map_or(MAX_FRAME_LEN, |len| len.min(MAX_FRAME_LEN)) };
         self.log.memory(tid, &space.memory, frame, false);
-        self.log.push(tid, Event::Registers(entered));
+        self.log.push(tid, RecordedEvent::Registers(entered));
         self.rest(tid, false)
     }
 

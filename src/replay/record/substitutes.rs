@@ -3,8 +3,8 @@
 //! A substitute is always something that the kernel itself might do, and that programs must be ready for. The
 //! functions here only decide. Changing the thread's registers is left to `syscalls`.
 
-use super::recorder::Recorder;
-use super::thread::Substitute;
+use super::parts::thread::Substitute;
+use super::recorder::RunRecorder;
 use crate::model::{Addr, Tid};
 use crate::target::{Footprint, Syscall, SyscallEffect};
 use nix::sched::CpuSet;
@@ -45,7 +45,7 @@ pub fn reason_to_leave(footprint: &Footprint, hides_io_uring: bool) -> Option<&'
     })
 }
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     /// The thread that a syscall of the scheduler's names, if it is recorded.
     fn named_thread(&self, caller: Tid, id: u64) -> Option<Tid> {
         let tid = if id as i32 == 0 { caller } else { Tid(id as i32) };

@@ -4,14 +4,14 @@
 //! memory that its arguments lead to is compared before and after. If that misses a write, the replay's own checks
 //! fail. Changes to mappings are left to `mappings`, and new threads and programs to `family` and `program`.
 
-use super::recorder::Recorder;
+use super::parts::thread::{PendingSyscall, Phase, RecordedSpace, Sharing, Substitute, SyscallEnd};
+use super::parts::tracing::{change_registers, skip_syscall};
+use super::recorder::RunRecorder;
 use super::substitutes::reason_to_leave;
-use super::thread::{PendingSyscall, Phase, Sharing, Space, Substitute, SyscallEnd};
-use super::tracing::{change_registers, skip_syscall};
 use crate::arch::{self, replay};
 use crate::model::{Addr, AddrRange, Tid};
-use crate::replay::format::{Event, General};
-use crate::replay::memory::{Layout, PAGE, without};
+use crate::replay::format::{General, RecordedEvent};
+use crate::replay::memory::{MemoryMap, PAGE, without};
 use crate::replay::sample::Sample;
 use crate::replay::state;
 use crate::sys::ptrace::{self, Resume, SyscallStop};
@@ -46,7 +46,7 @@ fn sharing_of(footprint: &Footprint) -> Sharing {
     }
 }
 
-impl Recorder<'_> {
+impl RunRecorder<'_> {
     pub fn enter_syscall(&mut self, tid: Tid) -> Option<()> {
         let SyscallStop::Entry { number, arguments, is_native } = ptrace::syscall_stop(tid.0)? else {
             return None;
@@ -77,7 +77,7 @@ impl Recorder<'_> {
         if self.restarts.follows(tid) {
             self.restarts.hide_stop(thread.pid, tid);
         }
-        self.end_slice(tid, Event::Syscall(General(general)))?;
+        self.end_slice(tid, RecordedEvent::Syscall(General(general)))?;
         self.record_returns();
         if let Some(reason) = reason_to_leave(&footprint, self.options.hides_io_uring) {
             self.let_go(tid, reason);
@@ -94,7 +94,13 @@ impl Recorder<'_> {
     }
 
     /// Looks at whatever the syscall may change, and applies its substitute.
-    fn prepare(&mut self, tid: Tid, footprint: Footprint, space: &Space, pc: Addr) -> Option<PendingSyscall> {
+    fn prepare(
+        &mut self,
+        tid: Tid,
+        footprint: Footprint,
+        space: &RecordedSpace,
+        pc: Addr,
+    ) -> Option<PendingSyscall> {
         let syscall = footprint.syscall;
         let substitute = self.substitute(tid, syscall);
         match substitute {
@@ -109,15 +115,15 @@ impl Recorder<'_> {
             self.check_memory_at_end(tid);
         } else if syscall.is(libc::SYS_shmdt) {
             detached = Some(
-                Layout::read(tid)
+                MemoryMap::read(tid)
                     .ok()?
                     .mapping_at(Addr::new(syscall.arguments[0]))
                     .map(|at| at.range)
                     .unwrap_or_default(),
             );
         } else if !footprint.has_known_outputs() {
-            ::log::debug!("the table does not know {syscall}");
-            let layout = Layout::read(tid).ok()?;
+            log::debug!("the table does not know {syscall}");
+            let layout = MemoryMap::read(tid).ok()?;
             let mut before = Sample::take(&layout, &space.memory, &syscall.arguments, Addr::NULL);
             for addr in syscall.arguments.map(Addr::new) {
                 let behind = layout.mapping_at(addr).filter(|mapping| mapping.writable);
@@ -157,7 +163,7 @@ impl Recorder<'_> {
             }
         }
         if syscall.is(libc::SYS_prctl) && syscall.arguments[0] as i32 == libc::PR_SET_NAME {
-            self.log.push(tid, Event::Rename(procfs::comm(tid).into_bytes().into()));
+            self.log.push(tid, RecordedEvent::Rename(procfs::comm(tid).into_bytes().into()));
         }
         if is_sigreturn {
             self.tracing.show_all_registers(tid)?;
@@ -166,7 +172,11 @@ impl Recorder<'_> {
         let sets_registers = is_sigreturn || Some(syscall.number) == ARCH_PRCTL;
         self.log.push(
             tid,
-            if sets_registers { Event::Registers(state::whole(tid).ok()?) } else { Event::Result(result) },
+            if sets_registers {
+                RecordedEvent::Registers(state::whole(tid).ok()?)
+            } else {
+                RecordedEvent::Result(result)
+            },
         );
         Some(())
     }
@@ -206,7 +216,7 @@ impl Recorder<'_> {
         Some(result)
     }
 
-    fn record_writes(&mut self, tid: Tid, pending: &PendingSyscall, result: i64, space: &Space) {
+    fn record_writes(&mut self, tid: Tid, pending: &PendingSyscall, result: i64, space: &RecordedSpace) {
         /// Past this many pieces, as from `poll`, the whole buffers are recorded in one piece each.
         const MAX_PIECES: usize = 16;
         let (footprint, memory) = (&pending.footprint, &space.memory);
@@ -249,7 +259,7 @@ impl Recorder<'_> {
             }
             _ => return None,
         };
-        let is_recorded = |thread: &super::thread::Thread| {
+        let is_recorded = |thread: &super::parts::thread::Thread| {
             thread.pid.0 == pid && !thread.is_leaving && !matches!(thread.phase, Phase::Ended)
         };
         let (&other, _) = self.threads.iter().find(|(_, thread)| is_recorded(thread))?;

@@ -5,12 +5,12 @@
 
 use super::{Engine, disabling};
 use crate::model::{Error, GapKind, Remark, Result, WatchId};
-use crate::target::{History, Transition};
+use crate::target::{TimeTravel, Transition};
 use crate::watch::{TableChange, Trigger};
 
 impl Engine {
     /// The target's past, or the error for a target that has none.
-    pub fn history(&mut self) -> Result<&mut dyn History> {
+    pub fn history(&mut self) -> Result<&mut dyn TimeTravel> {
         let is_detached = self.state.enabled_at_detach.is_some();
         match self.tasks.inferior().history() {
             Some(_) if is_detached => {
@@ -61,7 +61,7 @@ impl Engine {
 
     /// Lets `work` move the replay, and takes in the processes that it has then. Every thread is held afterwards, also
     /// after a failure. No watch may be enabled.
-    pub fn travel<T>(&mut self, work: impl FnOnce(&mut dyn History) -> Result<T>) -> Result<T> {
+    pub fn travel<T>(&mut self, work: impl FnOnce(&mut dyn TimeTravel) -> Result<T>) -> Result<T> {
         let command = self.history()?.run().command;
         let transitions = self.tasks.forget_all();
         self.follow_transitions(transitions);

@@ -5,7 +5,7 @@
 //! waited for while they work, so that two runs do not overlap, and are then left running.
 
 use crate::model::{Pid, plural};
-use crate::runs::{Family, RunStreams};
+use crate::runs::{ProcessTree, RunStreams};
 use crate::sys::ptrace::{self, Resume, Status};
 use std::time::{Duration, Instant};
 
@@ -23,7 +23,7 @@ pub const HOW_TO_END: &str = "only Ctrl-C or --timeout ends a run early";
 pub struct DetachedRun {
     /// `None` once the command itself has ended.
     command: Option<Pid>,
-    family: Family,
+    tree: ProcessTree,
     /// When `--timeout` ends the run.
     deadline: Option<Instant>,
     /// The run's input is fed for as long as this lives.
@@ -37,8 +37,8 @@ impl DetachedRun {
         deadline: Option<Instant>,
         streams: RunStreams,
     ) -> Self {
-        let family = Family { processes: processes.into_iter().chain(command).collect() };
-        Self { command, family, deadline, _streams: streams }
+        let tree = ProcessTree { processes: processes.into_iter().chain(command).collect() };
+        Self { command, tree, deadline, _streams: streams }
     }
 
     /// Returns when the processes have ended, were ended, or are left running. `tell` gets the notes for the user.
@@ -47,17 +47,17 @@ impl DetachedRun {
         let mut tell_at = Some(Instant::now() + SILENT_WAIT);
         while self.refresh() {
             if is_interrupted() {
-                return self.family.terminate(reap);
+                return self.tree.terminate(reap);
             }
             if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 tell("the run is ended by --timeout".into());
-                return self.family.terminate(reap);
+                return self.tree.terminate(reap);
             }
-            if self.command.is_none() && self.family.is_asleep() {
+            if self.command.is_none() && self.tree.is_asleep() {
                 idle += pause;
             }
             if idle > IDLE_BACKGROUND {
-                let pids: Vec<String> = self.family.processes.iter().map(Pid::to_string).collect();
+                let pids: Vec<String> = self.tree.processes.iter().map(Pid::to_string).collect();
                 let tasks = plural(pids.len() as u64, "background task");
                 return tell(format!("the command has ended, and left {tasks} running: {}", pids.join(", ")));
             }
@@ -72,8 +72,8 @@ impl DetachedRun {
     /// Forgets the processes that have ended, and adds the children of the others. Returns whether any are left.
     fn refresh(&mut self) -> bool {
         reap();
-        let has_any = self.family.refresh();
-        self.command.take_if(|command| !self.family.processes.contains(command));
+        let has_any = self.tree.refresh();
+        self.command.take_if(|command| !self.tree.processes.contains(command));
         has_any
     }
 }

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 /// How long a process gets to tidy up after SIGTERM, and then to die of SIGKILL.
 const GRACE: Duration = Duration::from_secs(1);
 
-pub struct Family {
+pub struct ProcessTree {
     pub processes: BTreeSet<Pid>,
 }
 
-impl Family {
+impl ProcessTree {
     /// Forgets the processes that have ended, and adds the children of the others. Returns whether any are left.
     pub fn refresh(&mut self) -> bool {
         let mut fresh = Vec::from_iter(self.processes.iter().copied());

@@ -2,9 +2,9 @@
 //!
 //! Once the log is closed it takes nothing more, so its callers need not ask whether recording is over.
 
-use super::Message;
+use super::messages::RecorderMessage;
 use crate::model::{AddrRange, Tid};
-use crate::replay::format::{Entry, Event, PIECE_LEN, Writer};
+use crate::replay::format::{Entry, PIECE_LEN, RecordedEvent, RecordingWriter};
 use crate::replay::memory::{PAGE, ProcessMemory, is_zero};
 use rustc_hash::FxHashSet;
 use std::io::{PipeWriter, Write};
@@ -15,16 +15,16 @@ const FLUSH_PERIOD: Duration = Duration::from_millis(100);
 /// No more notes than this are sent, so that the recorder never waits for a full pipe.
 const MAX_NOTES: usize = 20;
 
-pub struct Log {
-    writer: Option<Writer>,
+pub struct RecorderLog {
+    writer: Option<RecordingWriter>,
     reports: PipeWriter,
     notes: FxHashSet<String>,
     start: Instant,
     last_flush: Instant,
 }
 
-impl Log {
-    pub fn new(writer: Writer, reports: PipeWriter) -> Self {
+impl RecorderLog {
+    pub fn new(writer: RecordingWriter, reports: PipeWriter) -> Self {
         let now = Instant::now();
         Self { writer: Some(writer), reports, notes: FxHashSet::default(), start: now, last_flush: now }
     }
@@ -34,11 +34,11 @@ impl Log {
     }
 
     /// The writer, for the blocks that are no entries. `None` once the log is closed.
-    pub fn writer(&mut self) -> Option<&mut Writer> {
+    pub fn writer(&mut self) -> Option<&mut RecordingWriter> {
         self.writer.as_mut()
     }
 
-    pub fn push(&mut self, tid: Tid, event: Event) {
+    pub fn push(&mut self, tid: Tid, event: RecordedEvent) {
         if let Some(writer) = &mut self.writer {
             writer.entry(&Entry { tid: tid.0, time_us: self.start.elapsed().as_micros() as u64, event });
         }
@@ -52,7 +52,7 @@ impl Log {
             let bytes = memory.bytes(addr, len);
             let is_last = bytes.len() < len;
             if !bytes.is_empty() {
-                self.push(tid, Event::Write { addr, bytes: bytes.into(), is_certain });
+                self.push(tid, RecordedEvent::Write { addr, bytes: bytes.into(), is_certain });
             }
             if is_last {
                 break;
@@ -65,14 +65,14 @@ impl Log {
         for addr in (0..pages.len).step_by(*PAGE as usize).map(|offset| pages.addr + offset) {
             let bytes = memory.bytes(addr, *PAGE as usize);
             if !is_zero(&bytes) {
-                self.push(tid, Event::Write { addr, bytes: bytes.into(), is_certain: false });
+                self.push(tid, RecordedEvent::Write { addr, bytes: bytes.into(), is_certain: false });
             }
         }
     }
 
     pub fn flush_if_due(&mut self) {
         if self.last_flush.elapsed() > FLUSH_PERIOD {
-            self.writer.iter_mut().for_each(Writer::flush);
+            self.writer.iter_mut().for_each(RecordingWriter::flush);
             self.last_flush = Instant::now();
         }
     }
@@ -91,12 +91,12 @@ impl Log {
     /// Tells the user something, once.
     pub fn note(&mut self, note: String) {
         if self.notes.len() < MAX_NOTES && self.notes.insert(note.clone()) {
-            self.send(&Message::Note(note));
+            self.send(&RecorderMessage::Note(note));
         }
     }
 
     /// Sends a message, unless tripline has gone.
-    pub fn send(&mut self, message: &Message) {
+    pub fn send(&mut self, message: &RecorderMessage) {
         let _ =
             self.reports.write_all((serde_json::to_string(message).unwrap_or_default() + "\n").as_bytes());
     }

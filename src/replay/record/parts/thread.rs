@@ -5,7 +5,7 @@
 
 use super::clock::ClockPace;
 use super::files::FileKey;
-use super::signals::{Actions, SignalState};
+use super::signal_state::{Actions, SignalState};
 use crate::model::{Addr, AddrRange, Pid};
 use crate::replay::memory::ProcessMemory;
 use crate::replay::sample::Sample;
@@ -15,7 +15,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 #[derive(Clone)]
-pub struct Space {
+pub struct RecordedSpace {
     pub memory: ProcessMemory,
     /// The pages of the clock functions and their data.
     pub stub: AddrRange,
@@ -90,7 +90,7 @@ pub struct Thread {
     pub pid: Pid,
     pub phase: Phase,
     /// `None` until the command's first program is loaded, and for a program that cannot be read.
-    pub space: Option<Rc<Space>>,
+    pub space: Option<Rc<RecordedSpace>>,
     pub last_syscall: Option<SyscallEnd>,
     /// The word that the kernel clears when the thread ends, or null.
     pub tid_word: Addr,

@@ -1,8 +1,8 @@
 //! Advances a replay, one entry or one stop at a time, and checks it against its recording.
 //!
-//! [`Machine::advance`] applies the next entry, or runs that entry's thread until it gets there. At each entry that is
+//! [`Replayer::advance`] applies the next entry, or runs that entry's thread until it gets there. At each entry that is
 //! reached by running, all the general registers must be as recorded, and the recording's hashes of memory are checked
-//! as they come. A difference is an error, after which the machine must not be advanced.
+//! as they come. A difference is an error, after which the replayer must not be advanced.
 //!
 //! Nothing runs between two calls, so the caller always sees a replay that stands still. Which happenings become stops
 //! is left to the caller.
@@ -15,7 +15,7 @@ use super::source::ReplaySource;
 use super::world::World;
 use crate::arch::{self, GeneralSet, replay};
 use crate::model::{AddrRange, Comm, Pid, Result, Tid};
-use crate::replay::format::{Cursor, Entry, Event, Point};
+use crate::replay::format::{Entry, EntryCursor, Point, RecordedEvent};
 use crate::replay::memory::PAGE;
 use crate::replay::point::CODE_LEN;
 use crate::replay::state;
@@ -37,7 +37,7 @@ pub enum Happening {
     Stepped,
     /// It has been stopped at the deadline, on its way to its entry.
     Paused,
-    /// It has got to the point that was [sought](Machine::seek).
+    /// It has got to the point that was [sought](Replayer::seek).
     Arrived,
     SyscallEntry(Syscall),
     SyscallExit {
@@ -87,7 +87,7 @@ impl Drop for Pinned {
     }
 }
 
-pub struct Machine {
+pub struct Replayer {
     pub world: World,
     pub source: Rc<ReplaySource>,
     pub(super) shared: SharedFiles,
@@ -105,7 +105,7 @@ pub struct Machine {
     _pinned: Pinned,
 }
 
-impl Machine {
+impl Replayer {
     /// A replay that stands before its first entry.
     pub fn new(source: Rc<ReplaySource>) -> Result<Self> {
         let (header, pinned) = (&source.recording.header, Pinned(state::own_cpus()));
@@ -114,7 +114,7 @@ impl Machine {
             let _ = state::pin(Tid(0), nix::sched::sched_getcpu().unwrap_or(0) as u32);
         }
         Ok(Self {
-            world: World::new(Cursor::new(source.recording.clone())),
+            world: World::new(EntryCursor::new(source.recording.clone())),
             shared: SharedFiles::default(),
             blank: Host::blank()?,
             other_processor: Some(replay::processor_table()).filter(|own| *own != header.processor),
@@ -188,9 +188,9 @@ impl Machine {
     }
 
     /// Gets a thread ready for its way to `event`.
-    fn set_out(&mut self, tid: Tid, event: &Event) -> Result<()> {
+    fn set_out(&mut self, tid: Tid, event: &RecordedEvent) -> Result<()> {
         self.world.load(tid)?;
-        if let (Event::Preempted(point), None) = (event, &self.search) {
+        if let (RecordedEvent::Preempted(point), None) = (event, &self.search) {
             self.search = Some((tid, PointSearch::new(Rc::new(Point::clone(point)))));
         }
         let is_first = !std::mem::replace(&mut self.world.is_between_entries, true);
@@ -199,7 +199,7 @@ impl Machine {
             replay::repeat_syscall(&mut thread.general, number, first_argument);
         }
         // The host may have memory where the process had none: below its stack, or in a guard region.
-        if let (&Event::Fault { missing: Some(addr), general }, true) = (event, is_first)
+        if let (&RecordedEvent::Fault { missing: Some(addr), general }, true) = (event, is_first)
             && let Some(mapping) = space.maps.at(addr).cloned()
         {
             let page = AddrRange { addr, len: 1 }.aligned(*PAGE);
@@ -339,7 +339,7 @@ impl Machine {
 
     fn at_syscall(&mut self, tid: Tid, entry: &Entry, general: &GeneralSet) -> Result<Option<Happening>> {
         match entry.event {
-            Event::Syscall(recorded)
+            RecordedEvent::Syscall(recorded)
                 if !self.is_seeking
                     && replay::comparable(recorded.0, true) == replay::comparable(*general, true) =>
             {
@@ -369,11 +369,11 @@ impl Machine {
         };
         let mut next = *general;
         match entry.event {
-            Event::Fault { general: recorded, .. } if is_at(&recorded.0) => {
+            RecordedEvent::Fault { general: recorded, .. } if is_at(&recorded.0) => {
                 self.pass(entry);
                 return Ok(None);
             }
-            Event::Counter { before, after } if is_at(&before.0) => {
+            RecordedEvent::Counter { before, after } if is_at(&before.0) => {
                 self.pass(entry);
                 next = after.0;
             }

@@ -10,11 +10,11 @@
 //! so a reading is never more than a millisecond old, and never runs backwards. The recording holds the table and the
 //! number of calls that were answered, as a plain write to the data page.
 
-use super::thread::Space;
+use super::thread::RecordedSpace;
 use crate::arch;
 use crate::arch::replay::{CLOCK_SYMBOLS, CLOCK_VERSION};
 use crate::model::{Addr, AddrRange};
-use crate::replay::format::Event;
+use crate::replay::format::RecordedEvent;
 use crate::replay::memory::ProcessMemory;
 use crate::sys::clock_code;
 use nix::time::{ClockId, clock_gettime};
@@ -32,7 +32,7 @@ const DENSE: Duration = Duration::from_micros(60);
 const DENSE_CALLS_BEFORE_GRANT: u32 = 32;
 const MAX_CALLS: u64 = 1024;
 
-impl Space {
+impl RecordedSpace {
     pub fn clock_data(&self) -> AddrRange {
         AddrRange { addr: self.stub.addr + PART_LEN, len: PART_LEN }
     }
@@ -133,7 +133,7 @@ impl ClockPace {
     }
 
     /// Writes a grant for a thread that is about to return from its syscall, if it asks densely enough.
-    pub fn grant(&self, space: &Space) -> Option<ClockGrant> {
+    pub fn grant(&self, space: &RecordedSpace) -> Option<ClockGrant> {
         if self.calls == 0 || !space.has_own_clocks {
             return None;
         }
@@ -171,13 +171,13 @@ impl ClockGrant {
 
     /// Ends the grant of a thread that has stopped. Returns the write that makes a replay answer the same calls, if
     /// any was answered.
-    pub fn settle(mut self) -> Option<Event> {
+    pub fn settle(mut self) -> Option<RecordedEvent> {
         let used = self.memory.word(self.data)?;
         if used < self.words[1] {
             self.revoke();
         }
         self.words[1] = used;
-        (used > 0).then(|| Event::Write {
+        (used > 0).then(|| RecordedEvent::Write {
             addr: self.data,
             bytes: bytes_of_slice(&self.words).to_vec().into(),
             is_certain: false,

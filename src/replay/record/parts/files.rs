@@ -7,9 +7,9 @@
 //! A write to a mapped file shows through its mappings. So the writes to a file that may change are recorded too.
 //! Writes by a process that is not recorded are not, and make the replay fail its checks.
 
-use super::log::Log;
+use super::log::RecorderLog;
 use crate::model::{Addr, AddrRange, Tid, until_nul};
-use crate::replay::format::{Event, FileNumber, MappedFile, PIECE_LEN};
+use crate::replay::format::{FileNumber, MappedFile, PIECE_LEN, RecordedEvent};
 use crate::replay::memory::{ProcessMemory, is_zero};
 use crate::replay::pieces::{for_each_piece, hash_of};
 use crate::target::{Footprint, Mapping, Syscall, SyscallEffect, procfs};
@@ -51,7 +51,7 @@ struct KnownFile {
 }
 
 impl KnownFile {
-    fn keep(&mut self, keeping: Keeping, log: &mut Log) {
+    fn keep(&mut self, keeping: Keeping, log: &mut RecorderLog) {
         let Some(writer) =
             log.writer().filter(|_| self.keeping != Keeping::Followed && self.keeping != keeping)
         else {
@@ -71,20 +71,23 @@ impl KnownFile {
     }
 
     /// Records the file's present length, and its bytes at `offsets`.
-    fn record_contents(&mut self, tid: Tid, offsets: std::ops::Range<u64>, log: &mut Log) {
+    fn record_contents(&mut self, tid: Tid, offsets: std::ops::Range<u64>, log: &mut RecorderLog) {
         let Ok(stamp) = self.file.metadata().map(|metadata| stamp_of(&metadata)) else { return };
         if std::mem::replace(&mut self.stamp, stamp).0 != stamp.0 {
-            log.push(tid, Event::Resize { file: self.number, len: stamp.0 });
+            log.push(tid, RecordedEvent::Resize { file: self.number, len: stamp.0 });
         }
         let _ = for_each_piece(&self.file, offsets.start..offsets.end.min(stamp.0), |offset, bytes| {
-            log.push(tid, Event::FileWrite { file: self.number, offset, bytes: bytes.to_vec().into() });
+            log.push(
+                tid,
+                RecordedEvent::FileWrite { file: self.number, offset, bytes: bytes.to_vec().into() },
+            );
             Ok(())
         });
     }
 
     /// Records the whole file anew, with its holes.
-    fn record_all(&mut self, tid: Tid, log: &mut Log) {
-        log.push(tid, Event::FileClear(self.number));
+    fn record_all(&mut self, tid: Tid, log: &mut RecorderLog) {
+        log.push(tid, RecordedEvent::FileClear(self.number));
         self.record_contents(tid, 0..u64::MAX, log);
     }
 }
@@ -130,7 +133,7 @@ impl Files {
         tid: Tid,
         (file, path): (File, &Path),
         is_writable: bool,
-        log: &mut Log,
+        log: &mut RecorderLog,
     ) -> Option<FileNumber> {
         let metadata = file.metadata().ok()?;
         let (key, stamp) = (key_of(&metadata), stamp_of(&metadata));
@@ -167,7 +170,12 @@ impl Files {
     }
 
     /// Takes in a System V segment that has just been attached, and returns its number.
-    pub fn segment(&mut self, mapping: &Mapping, memory: &ProcessMemory, log: &mut Log) -> FileNumber {
+    pub fn segment(
+        &mut self,
+        mapping: &Mapping,
+        memory: &ProcessMemory,
+        log: &mut RecorderLog,
+    ) -> FileNumber {
         if let Some(&number) = self.segments.get(&mapping.file.inode) {
             return number;
         }
@@ -198,7 +206,7 @@ impl Files {
         tid: Tid,
         syscall: Syscall,
         memory: &ProcessMemory,
-        log: &mut Log,
+        log: &mut RecorderLog,
     ) -> Option<FileKey> {
         let [a, b, c, ..] = syscall.arguments;
         let Some(name) = syscall.opened_path() else {
@@ -238,7 +246,7 @@ impl Files {
         tid: Tid,
         key: FileKey,
         (footprint, result): (&Footprint, u64),
-        log: &mut Log,
+        log: &mut RecorderLog,
     ) {
         let Some(known) = self.known.get_mut(&key) else { return };
         match footprint.effect {
@@ -257,7 +265,7 @@ impl Files {
     }
 
     /// Stores the named files that their paths no longer lead to, as after a rebuild by the run itself.
-    pub fn store_replaced(&mut self, log: &mut Log) {
+    pub fn store_replaced(&mut self, log: &mut RecorderLog) {
         for (&key, known) in &mut self.known {
             let is_unchanged = known.file.metadata().is_ok_and(|metadata| stamp_of(&metadata) == known.stamp);
             if known.keeping == Keeping::Named && is_unchanged && !is_at(&known.path, key) {
