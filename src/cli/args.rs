@@ -265,7 +265,8 @@ pub struct RunArgs {
     pub kernel: bool,
     /// Watch a replay of this recording, which `tripline record` has made
     #[arg(long, value_name = "FILE", display_order = 2)]
-    #[arg(conflicts_with_all = ["pid", "kernel", "command", "cgroup", "no_follow_forks", "user", "no_aslr", "children"])]
+    #[arg(conflicts_with_all = ["pid", "kernel", "command", "cgroup"])]
+    #[arg(conflicts_with_all = ["no_follow_forks", "user", "no_aslr", "children"])]
     pub replay: Option<PathBuf>,
     /// With -p, also watch the descendants that are already running
     #[arg(long, requires = "pid", conflicts_with = "no_follow_forks", help_heading = "Target")]

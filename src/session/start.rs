@@ -1,8 +1,8 @@
 //! Begins a session: chooses a method, launches or attaches, and puts the parts together.
 //!
 //! `open` does all that touches the operating system, and gives an [`Opened`]. [`assemble`] makes a session of any
-//! such target, so a new kind of target needs only its own way to open. The session has no watches yet: adding them, and
-//! resuming the target, is left to the caller.
+//! such target, so a new kind needs only its own way to open. The session has no watches yet: adding them,
+//! and resuming the target, is left to the caller.
 
 pub use super::engine::Opened;
 

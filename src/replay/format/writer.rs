@@ -1,8 +1,8 @@
 //! Writes a recording as the run goes, one compressed block at a time.
 //!
 //! Only the block that is being filled is in memory. After the first failed write nothing more is written, so the
-//! file is a sound recording up to its last whole block. The caller must call [`RecordingWriter::flush`] now and then, and
-//! must look at [`RecordingWriter::failure`].
+//! file is a sound recording up to its last whole block. The caller must call [`RecordingWriter::flush`] now and then,
+//! and must look at [`RecordingWriter::failure`].
 
 use super::{End, Entry, FileNumber, Header, MappedFile, PIECE_LEN, SIGNATURE, VERSION, block};
 use serde::Serialize;

@@ -51,7 +51,8 @@ fn likely_cause(replayer: &Replayer, tid: Tid) -> (String, &'static str) {
         );
         (cause, "record a command that starts every process that writes that memory")
     } else {
-        let hint = "the program may have read memory that a blocked syscall was filling, or run `rdrand` in generated code; record it again";
+        let hint = "the program may have read memory that a blocked syscall was filling, \
+                    or run `rdrand` in generated code; record it again";
         (String::new(), hint)
     }
 }

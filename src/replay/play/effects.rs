@@ -1,4 +1,5 @@
-//! Applies the entries for which no thread has to run: results, writes, mappings, signals, and new threads and programs.
+//! Applies the entries for which no thread has to run: results, writes, mappings, signals, and new threads and
+//! programs.
 //!
 //! An entry of a thread that the replay does not have is passed over, because its process was given up. The recording
 //! is not trusted, so an entry that cannot be applied is an error and never a panic.

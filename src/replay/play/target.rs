@@ -477,7 +477,7 @@ impl ThreadControl for Replay {
     }
 
     fn release(&mut self, tid: Tid) {
-        let is_queued = |event: &TargetEvent| matches!(event, TargetEvent::Stopped { tid: stopped, .. } if *stopped == tid);
+        let is_queued = |event: &_| matches!(*event, TargetEvent::Stopped { tid: other, .. } if other == tid);
         if !self.queued.iter().any(is_queued)
             && self.held.remove(&tid).is_some()
             && self.replayer.world.ending == Some(tid)

@@ -1,8 +1,8 @@
 //! Moves a replay to an earlier moment, or to just before the latest write to some bytes.
 //!
-//! Going back is running forward from a checkpoint. A [`ReplayMoment`] is the number of entries before it and, if a thread
-//! has run since the latest, that thread's state. The latest write is found by running from a recent checkpoint to the
-//! present with the bytes watched, and from ever older ones until there is a write on the way.
+//! Going back is running forward from a checkpoint. A [`ReplayMoment`] is the number of entries before it and, if a
+//! thread has run since the latest, that thread's state. The latest write is found by running from a recent checkpoint
+//! to the present with the bytes watched, and from ever older ones until there is a write on the way.
 //!
 //! Nothing is reported meanwhile. Afterwards the caller must take in all the threads anew.
 

@@ -103,7 +103,8 @@ impl RunRecorder<'_> {
         }
     }
 
-    /// Gives the thread back its CPUs, its signals and its cycle counter. Returns the signal that is still to be passed.
+    /// Gives the thread back its CPUs, its signals and its cycle counter. Returns the signal that is still to be
+    /// passed.
     fn undo_recording(&mut self, tid: Tid, signal: i32) -> Option<i32> {
         let thread = self.threads.get_mut(&tid)?;
         let _ = state::set_cpus(tid, &thread.cpus);

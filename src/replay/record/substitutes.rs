@@ -62,7 +62,8 @@ impl RunRecorder<'_> {
             // The kernel writes a thread's rseq area, and may move the thread, whenever it is preempted.
             libc::SYS_rseq => failure(libc::ENOSYS),
             libc::SYS_io_uring_setup => {
-                let note = "the program asked for io_uring, which cannot be recorded, and was told that the kernel lacks it";
+                let note = "the program asked for io_uring, which cannot be recorded, \
+                            and was told that the kernel lacks it";
                 self.log.note(note.into());
                 failure(libc::ENOSYS)
             }

@@ -89,7 +89,10 @@ fn run_seed(seed: u64, tools: &Tools, tally: &Mutex<Tally>) {
         let all_faults: String = findings.faults.iter().map(|fault| format!("{fault:?}\n")).collect();
         scratch.write("story", format!("{story}\n{all_faults}\n{evidence}\n{}", watched.stderr));
         scratch.write("command", variant.command_line(&plan) + "\n");
-        scratch.sh(&format!("mkdir -p {kept}; cp plan story command {kept}; cp {runtime} {kept}/runtime; for file in log truth tripline.rec; do ! [ -e $file ] || cp $file {kept}; done"));
+        scratch.sh(&format!(
+            "mkdir -p {kept}; cp plan story command {kept}; cp {runtime} {kept}/runtime
+            for file in log truth tripline.rec; do ! [ -e $file ] || cp $file {kept}; done"
+        ));
     }
 }
 

@@ -62,7 +62,8 @@ pub struct Variant {
 
 impl Variant {
     /// The variants for one program: one under `bpf`, one more as root, and one as a plain user, as far as this user
-    /// and this place allow, and then a replay. The rest is by chance, so that a series of seeds covers every combination.
+    /// and this place allow, and then a replay. The rest is by chance, so that a series of seeds covers every
+    /// combination.
     pub fn choose(plan: &Plan, random: &mut Random) -> Vec<Self> {
         let others: &[&str] = if plan.place.home.is_static() { &["ptrace", "sample"] } else { &["ptrace"] };
         let plain = if users_can_sample() { random.pick(others) } else { "ptrace" };

@@ -30,6 +30,15 @@ fn a_place_that_is_only_compared_is_a_gap() {
 }
 
 #[test]
+fn the_library_watches_a_replay() {
+    let recording = Recording::of_scene(&["steps"]);
+    let (target, spec) =
+        (tripline::Target::Replay(recording.path().into()), tripline::Spec::parse("counter").unwrap());
+    let events = tripline::Watcher::start(target, [spec], None).map(Result::unwrap);
+    assert_eq!(events.filter(|event| matches!(event, tripline::Event::Hit(_))).count(), 3);
+}
+
+#[test]
 fn static_and_musl_programs_are_recorded() {
     let source = Recipe("threads.c", "-g -O2 -static");
     for compiler in ["gcc", "musl-gcc"].into_iter().filter(|compiler| can_compile(compiler, "-static")) {

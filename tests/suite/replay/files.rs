@@ -128,7 +128,8 @@ fn a_damaged_or_foreign_file_gets_a_clear_error() {
 fn a_changed_program_is_named_unless_it_was_packed() {
     let scratch = Scratch::new();
     scratch.sh(&format!(
-        "cp {} program; $TRIPLINE record -o plain -- ./program steps; $TRIPLINE record --pack -o packed -- ./program steps
+        "cp {} program; $TRIPLINE record -o plain -- ./program steps
+        $TRIPLINE record --pack -o packed -- ./program steps
         cp /bin/true program",
         RECORDED.build()
     ));
@@ -150,7 +151,8 @@ fn a_recording_is_its_owners_alone_and_replaces_only_what_was_asked() {
     Run::of(&mut record(&scratch, &["-o", "input"], &["cat", "input"])).refused(&["would destroy"]);
     assert_eq!(Run::of(&mut record(&scratch, &["-o", "named"], &["./missing"])).status, 127);
     assert_eq!(scratch.sh("cat *"), "input\nold\nnotes\n");
-    scratch.sh("rm tripline.rec; $TRIPLINE record -- true; $TRIPLINE record -- true; $TRIPLINE record -o named -- true");
+    scratch.sh("rm tripline.rec; $TRIPLINE record -- true; $TRIPLINE record -- true");
+    scratch.sh("$TRIPLINE record -o named -- true");
     assert_eq!((mode("tripline.rec"), mode("named")), (0o600, 0o600));
     run(&["watch", "optind", "--replay", &scratch.path("named"), "-o", &scratch.path("named")])
         .refused(&["the recording"]);

@@ -63,7 +63,8 @@ fn git() {
 #[test]
 fn sqlite() {
     let sql = "pragma journal_mode=wal; pragma mmap_size=10000000; create table t(a, b);
-        insert into t select random(), datetime() from generate_series(1, 50000); create index i on t(a); select max(a) from t";
+        insert into t select random(), datetime() from generate_series(1, 50000);
+        create index i on t(a); select max(a) from t";
     replays_exactly(&["sqlite3"], "", &format!("rm -f db*; sqlite3 db '{sql}'"));
 }
 
@@ -82,8 +83,11 @@ fn node() {
 #[test]
 fn java() {
     let program = "public class Work { static long sum; public static void main(String[] a) throws Exception {
-        Runnable job = () -> { for (int i = 0; i < 500000; i++) sum += Long.toString(System.identityHashCode(new int[9])).length(); };
-        Thread other = new Thread(job); other.start(); job.run(); other.join(); System.out.println(sum + System.nanoTime()); } }";
+        Runnable job = () -> {
+            for (int i = 0; i < 500000; i++) sum += Long.toString(System.identityHashCode(new int[9])).length();
+        };
+        Thread other = new Thread(job); other.start(); job.run(); other.join();
+        System.out.println(sum + System.nanoTime()); } }";
     replays_exactly(
         &["java", "javac"],
         &format!("echo '{program}' >Work.java; javac Work.java"),
@@ -112,7 +116,10 @@ fn rust_with_threads() {
     let (sender, receiver) = std::sync::mpsc::sync_channel(8);
     std::thread::scope(|scope| for n in 0..3 {
         let (rows, sender) = (&rows, sender.clone());
-        scope.spawn(move || { for i in 0..300000 { rows.lock().unwrap().insert(i % 5000, format!("{n}{i}")); } sender.send(std::time::Instant::now()) });
+        scope.spawn(move || {
+            for i in 0..300000 { rows.lock().unwrap().insert(i % 5000, format!("{n}{i}")); }
+            sender.send(std::time::Instant::now())
+        });
     });
     println!("{:?} {:?}", receiver.recv(), rows.lock().unwrap().iter().next());
 }"#;
@@ -121,7 +128,8 @@ fn rust_with_threads() {
 
 #[test]
 fn make_with_its_compilers() {
-    let setup = "cp $SRC/common.h $SRC/hunt.c $SRC/overflow.c $SRC/threads.c .; echo 'all: hunt overflow threads; ./overflow' >Makefile";
+    let setup = "cp $SRC/common.h $SRC/hunt.c $SRC/overflow.c $SRC/threads.c .
+        echo 'all: hunt overflow threads; ./overflow' >Makefile";
     replays_exactly(&["make", "gcc"], setup, "make -B -j2 CFLAGS='-O2 -w -pthread'");
 }
 

@@ -4,8 +4,8 @@
 //! can be blocked, and it kills the target if the tracer dies. SIGSTOP only leaves the target stopped, and the helper
 //! process `trip-guard` continues it.
 //!
-//! ptrace sets the debug registers itself (`by_ptrace`) where perf is refused, in a replay, and on arm64. There the kernel's own
-//! step over the access does not survive a ptrace stop, so tripline must step the thread.
+//! ptrace sets the debug registers itself (`by_ptrace`) where perf is refused, in a replay, and on arm64. On arm64
+//! the kernel's own step over the access does not survive a ptrace stop, so tripline must step the thread.
 //!
 //! Either way, registers and memory are read at the stop. Releasing the thread is left to the caller.
 

@@ -98,8 +98,8 @@ impl Scheduler {
         self.current
     }
 
-    /// Lets the current thread, which shares the recorder's CPU, get on with its syscall. A yield is quickest, but gives
-    /// a whole time slice to any other program that wants the CPU.
+    /// Lets the current thread, which shares the recorder's CPU, get on with its syscall. A yield is quickest, but
+    /// gives a whole time slice to any other program that wants the CPU.
     pub fn lend_cpu(&mut self) {
         let (start, (longest_yield, memory, nap)) = (Instant::now(), CONTENTION);
         if start < self.contended_until {
