@@ -12,5 +12,11 @@ tests/commands.sh &
 commands=$!
 status=0
 cargo test --locked || status=$?
+# No set-up can give a processor these instructions, and the emulator lacks them too.
+if grep -qw avx512bw /proc/cpuinfo; then
+    cargo test --locked --test suite -- --ignored with_avx512 || status=$?
+else
+    echo "NOT RUN: the tests with_avx512, because this processor lacks AVX-512" >&2
+fi
 wait "$commands"
 exit "$status"

@@ -144,32 +144,37 @@ fn every_read_modify_write_of_a_single_thread_has_its_exact_values() {
     }
 }
 
-#[test]
-fn a_masked_store_is_a_hit_only_where_its_mask_lets_it_write() {
-    for (scene, feature, values) in [("avx", "avx2", [7, 7]), ("avx512", "avx512bw", [7, 8])] {
-        if !has_feature(&format!("a processor with {feature}"), &format!("grep -qw {feature} /proc/cpuinfo"))
-        {
-            continue;
-        }
-        for (method, ran) in under_every_method(&["lanes[1]"], &[scene]) {
-            if method == "sample" {
-                // A sample has no vector registers.
-                assert!(ran.all("hit").len() >= 2, "{ran:#?}");
-                assert!(ran.all("hit").iter().all(|hit| hit["undecided"] == true), "{ran:#?}");
-            } else {
-                let expected = (json!(values), json!([false, false]));
-                assert_eq!((ran.each("new"), ran.each("undecided")), expected, "{method}: {ran:#?}");
-            }
+fn assert_masked_stores_hit(scene: &str, values: [u32; 2]) {
+    for (method, ran) in under_every_method(&["lanes[1]"], &[scene]) {
+        if method == "sample" {
+            // A sample has no vector registers.
+            assert!(ran.all("hit").len() >= 2, "{ran:#?}");
+            assert!(ran.all("hit").iter().all(|hit| hit["undecided"] == true), "{ran:#?}");
+        } else {
+            let expected = (json!(values), json!([false, false]));
+            assert_eq!((ran.each("new"), ran.each("undecided")), expected, "{method}: {ran:#?}");
         }
     }
 }
 
 #[test]
-fn a_short_memset_of_a_neighbour_is_no_hit_even_where_no_thread_is_held() {
-    if has_feature("a processor with avx512bw", "grep -qw avx512bw /proc/cpuinfo") {
-        for (method, ran) in under_every_method(&["lanes[1]", "lanes[0]"], &["short"]) {
-            assert_eq!((ran.each("watch"), ran.each("undecided")), (json!([2]), json!([false])), "{method}");
-        }
+fn a_masked_store_is_a_hit_only_where_its_mask_lets_it_write() {
+    if has_feature("a processor with avx2", "grep -qw avx2 /proc/cpuinfo") {
+        assert_masked_stores_hit("avx", [7, 7]);
+    }
+}
+
+#[test]
+#[ignore = "needs AVX-512; tests/run.sh runs it on a processor that has that"]
+fn with_avx512_a_masked_store_is_a_hit_only_where_its_mask_lets_it_write() {
+    assert_masked_stores_hit("avx512", [7, 8]);
+}
+
+#[test]
+#[ignore = "needs AVX-512; tests/run.sh runs it on a processor that has that"]
+fn with_avx512_a_short_memset_of_a_neighbour_is_no_hit_even_where_no_thread_is_held() {
+    for (method, ran) in under_every_method(&["lanes[1]", "lanes[0]"], &["short"]) {
+        assert_eq!((ran.each("watch"), ran.each("undecided")), (json!([2]), json!([false])), "{method}");
     }
 }
 
