@@ -28,11 +28,13 @@ pub struct SourceFile {
     pub bytes: Option<Blob>,
 }
 
+type FileOffsets = Rc<[u64]>;
+
 pub struct ReplaySource {
     pub(super) recording: Rc<Recording>,
     pub(super) files: FxHashMap<FileNumber, SourceFile>,
     /// The [trapped instructions](Self::trapped_offsets) of each file that has been searched.
-    trapped: RefCell<FxHashMap<(FileNumber, bool), Rc<[u64]>>>,
+    trapped: RefCell<FxHashMap<(FileNumber, bool), FileOffsets>>,
 }
 
 impl MappedFile {
@@ -123,7 +125,7 @@ impl ReplaySource {
     /// The offsets in a file of the instructions that a replay must not simply run: those whose results were not
     /// recorded, and `with_cpuid` also `cpuid`. An offset counts only if decoding its function arrives there, so code
     /// without unwind tables or symbols is missed. The replay then fails its checks.
-    pub(super) fn trapped_offsets(&self, number: FileNumber, with_cpuid: bool) -> Rc<[u64]> {
+    pub(super) fn trapped_offsets(&self, number: FileNumber, with_cpuid: bool) -> FileOffsets {
         let find = || self.find_trapped(number, with_cpuid).unwrap_or_default().into();
         self.trapped.borrow_mut().entry((number, with_cpuid)).or_insert_with(find).clone()
     }

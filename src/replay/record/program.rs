@@ -34,7 +34,7 @@ fn find_syscall_instruction(layout: &MemoryMap, memory: &ProcessMemory) -> Optio
     code.sort_by_key(|mapping| !mapping.is_named("[vdso]"));
     code.into_iter().find_map(|mapping| {
         let bytes = memory.bytes(mapping.range.addr, mapping.range.len as usize);
-        let is_aligned = |offset: &usize| offset % arch::replay::TRAP.0.len() == 0;
+        let is_aligned = |offset: &usize| offset.is_multiple_of(replay::TRAP.0.len());
         Some(
             mapping.range.addr
                 + memchr::memmem::find_iter(&bytes, arch::detour::SYSCALL).find(is_aligned)? as u64,

@@ -17,7 +17,7 @@ use crate::replay::memory::ProcessMemory;
 use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::ptrace::{self, Queue, Resume, SignalInfo, Status};
-use crate::target::{Syscall, blocking, procfs};
+use crate::target::{Syscall, blocking};
 use libc::{SIGCONT, SIGSEGV, SIGSTOP, SIGTRAP};
 
 const IGNORED_BY_DEFAULT: u64 = bit(libc::SIGCHLD) | bit(SIGCONT) | bit(libc::SIGURG) | bit(libc::SIGWINCH);
