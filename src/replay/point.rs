@@ -165,6 +165,13 @@ pub enum PlacementMove {
 }
 
 impl PointPlacement {
+    /// Whether the thread has come back to where it began. A loop that is too long to step through counts as done.
+    pub fn has_made_a_turn(&self) -> bool {
+        const LONGEST_TURN: usize = 100;
+        self.visited.len() > LONGEST_TURN
+            || self.visited.split_first().is_some_and(|(first, later)| later.contains(first))
+    }
+
     /// `avoided` is code in which no point may lie. With `goes_on`, the thread stays only if it cannot be stepped.
     pub fn next_move(
         &mut self,

@@ -146,7 +146,7 @@ impl Host {
         inject(self.tid, (&self.base, self.syscall_at), number, arguments)
     }
 
-    /// RecordedMappings `range` with `flags`, from a descriptor and an offset, or else as zeros.
+    /// Maps `range` with `flags`, from a descriptor and an offset, or else as zeros.
     pub fn map(
         &mut self,
         range: AddrRange,

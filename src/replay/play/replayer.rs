@@ -240,11 +240,9 @@ impl Replayer {
         }
         let recorded = Duration::from_micros(entry.time_us.saturating_sub(self.world.time_us));
         if self.running_time > ASTRAY_AFTER.0 + recorded.saturating_mul(ASTRAY_AFTER.1) {
-            let how = difference::of_stop(
-                "no stop in far more than the recorded time",
-                &[0; arch::GENERAL_WORDS],
-                &entry.event,
-            );
+            let (ran, recorded) = (self.running_time.as_secs_f64(), recorded.as_secs_f64());
+            let stop = format!("no stop in {ran:.0} s of a stretch that was recorded in {recorded:.3} s");
+            let how = difference::of_stop(&stop, &[0; arch::GENERAL_WORDS], &entry.event);
             return Err(difference::found(self, tid, &how));
         }
         let checking_time = start.elapsed();

@@ -35,19 +35,21 @@ enum Arrival {
 impl RunRecorder<'_> {
     pub fn preempt(&mut self, tid: Tid) -> Option<()> {
         let (start, space) = (Instant::now(), self.space_of(tid)?);
-        let mut draft = None;
+        let (mut draft, mut first_stop) = (None, None);
         let mut arrival = self.pause(tid)?;
         if let Arrival::At(general) = &arrival {
-            draft = Draft::begin(tid, general, &space.memory);
+            (draft, first_stop) = (Draft::begin(tid, general, &space.memory), Some(**general));
             ptrace::resume(tid.0, Resume::ToSyscall, 0).ok()?;
             std::thread::sleep(BETWEEN_STOPS);
             arrival = self.pause(tid)?;
         }
-        if let Arrival::At(_) = arrival {
+        if let Arrival::At(general) = &arrival {
+            // On a busy machine the thread may have had no time between the stops, which then show nothing that changes.
+            let may_not_have_run = first_stop == Some(**general);
             // No signal may come between the steps, but a fault must reach its handler as it would otherwise.
             let mask = ptrace::signal_mask(tid.0).ok()?;
             ptrace::set_signal_mask(tid.0, (mask | !FAULTS) & !bit(libc::SIGTRAP)).ok()?;
-            arrival = self.step_to_point(tid, &space)?;
+            arrival = self.step_to_point(tid, &space, may_not_have_run)?;
             ptrace::set_signal_mask(tid.0, mask).ok()?;
         }
         match arrival {
@@ -85,16 +87,13 @@ impl RunRecorder<'_> {
         Some(if thread.is_at_syscall_end(&general) { Arrival::Nowhere } else { Arrival::At(general.into()) })
     }
 
-    fn step_to_point(&mut self, tid: Tid, space: &RecordedSpace) -> Option<Arrival> {
+    /// With `needs_a_turn`, the thread is first stepped once around its loop.
+    fn step_to_point(&mut self, tid: Tid, space: &RecordedSpace, needs_a_turn: bool) -> Option<Arrival> {
         let (mut placement, extra_steps) = (PointPlacement::default(), self.scheduler.extra_steps());
         for moves in 0..MAX_MOVES {
             let general = state::general(tid).ok()?;
-            let status = match placement.next_move(
-                state::pc(&general),
-                &space.memory,
-                space.stub,
-                moves < extra_steps,
-            ) {
+            let goes_on = moves < extra_steps || needs_a_turn && !placement.has_made_a_turn();
+            let status = match placement.next_move(state::pc(&general), &space.memory, space.stub, goes_on) {
                 PlacementMove::Stay => return Some(Arrival::At(general.into())),
                 PlacementMove::Syscall => break,
                 PlacementMove::Step => {
