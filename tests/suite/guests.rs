@@ -144,7 +144,8 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     );
 }
 
-const AS_USER: &str = "as_user suite portable::";
+/// Recording and replaying need no privilege, so they go the same way for root and are not repeated.
+const AS_USER: &str = "as_user suite portable:: --skip replay::";
 const KILLED: &str = "suite --ignored objects::killed";
 const UPROBES: &str = "suite --include-ignored hooks::uprobes";
 const STOCK: &str = "suite --ignored in_guest::stock";

@@ -9,6 +9,9 @@ use crate::model::Addr;
 
 /// The breakpoint instruction, and how far the program counter is past its start when the thread stops.
 pub const TRAP: (&[u8], u64) = (&[0, 0, 0x20, 0xd4], 0);
+/// How many times slower a loop may be with a search stub in it. The bound is for an emulator, where the stub's two
+/// writes of the thread pointer take a hundred times as long as a turn of a tight loop.
+pub const MOST_STUB_SLOWDOWN: u32 = 300;
 /// The register sets that, with the general one, make up a thread's state: `NT_PRFPREG` and `NT_ARM_TLS`.
 pub const EXTRA_SETS: &[u32] = &[2, 0x401];
 /// The register sets that are cleared before a program begins, because they differ at random.
@@ -232,6 +235,18 @@ pub fn search_stub(
     }
     let mut patch = StubCode { start: pc, bytes: Vec::new() };
     patch.jump(stub.here());
+    // Writing the thread pointer is slow, so the low bits of the first registers, which are those that change, are
+    // tested before that. Such a test needs no spare register.
+    let first_registers = probes.iter().map_while(|probe| match *probe {
+        (Probe::Register(number @ ..31), value) => Some((u32::from(number), value)),
+        _ => None,
+    });
+    for (number, value) in first_registers.take(4) {
+        for bit in 0..8 {
+            let tbz_or_tbnz = if value >> bit & 1 == 1 { 0x3600_0000 } else { 0x3700_0000 };
+            stub.push(tbz_or_tbnz | bit << 19 | stub.distance(origins[0].0, 14) << 5 | number);
+        }
+    }
     stub.push(0xd51b_d050); // msr tpidr_el0, x16
     stub.load(16, saved.get());
     stub.push(0xf900_0611); // str x17, [x16, 8]

@@ -12,6 +12,8 @@ use std::arch::x86_64::__cpuid_count;
 
 /// The breakpoint instruction, and how far the program counter is past its start when the thread stops.
 pub const TRAP: (&[u8], u64) = (&[0xcc], 1);
+/// How many times slower a loop may be with a search stub in it. The tightest one is slowed about five times.
+pub const MOST_STUB_SLOWDOWN: u32 = 30;
 /// The register sets that, with the general one, make up a thread's state: `NT_X86_XSTATE`.
 pub const EXTRA_SETS: &[u32] = &[0x202];
 /// The register sets that are cleared before a program begins, because they differ at random.

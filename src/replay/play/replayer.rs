@@ -25,9 +25,8 @@ use nix::sched::CpuSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// A thread that has run this much longer than when it was recorded, plus this many times as long, has missed its
-/// entry. A search stub slows the tightest loop about five times.
-const ASTRAY_AFTER: (Duration, u32) = (Duration::from_secs(5), 30);
+/// A thread that has run this much longer than a search stub can account for has missed its entry.
+const ASTRAY_AFTER: Duration = Duration::from_secs(5);
 
 /// What has happened to a thread.
 pub enum Happening {
@@ -239,7 +238,7 @@ impl Replayer {
             return Ok(None);
         }
         let recorded = Duration::from_micros(entry.time_us.saturating_sub(self.world.time_us));
-        if self.running_time > ASTRAY_AFTER.0 + recorded.saturating_mul(ASTRAY_AFTER.1) {
+        if self.running_time > ASTRAY_AFTER + recorded.saturating_mul(replay::MOST_STUB_SLOWDOWN) {
             let (ran, recorded) = (self.running_time.as_secs_f64(), recorded.as_secs_f64());
             let stop = format!("no stop in {ran:.0} s of a stretch that was recorded in {recorded:.3} s");
             let how = difference::of_stop(&stop, &[0; arch::GENERAL_WORDS], &entry.event);
