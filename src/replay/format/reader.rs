@@ -215,36 +215,54 @@ impl Recording {
     }
 }
 
-/// A position among a recording's entries. A clone goes on from the same place.
-#[derive(Clone)]
+/// A position among a recording's entries.
 pub struct EntryCursor {
     recording: Rc<Recording>,
-    /// The current block, unpacked, and how many of its bytes have been read.
-    block: (Rc<[u8]>, usize),
-    next_block: u64,
+    /// The current block, and how many of its unpacked bytes have been read.
+    block: Option<(BlockFrame, usize)>,
+    /// Those bytes, or nothing if they have not been needed yet.
+    bytes: Vec<u8>,
     upcoming: Option<Rc<Entry>>,
     /// The number of entries that have been passed.
     pub passed: u64,
 }
 
+/// A clone goes on from the same place. It unpacks its block only when it is read, so checkpoints hold none.
+impl Clone for EntryCursor {
+    fn clone(&self) -> Self {
+        Self {
+            recording: self.recording.clone(),
+            bytes: Vec::new(),
+            upcoming: self.upcoming.clone(),
+            ..*self
+        }
+    }
+}
+
 impl EntryCursor {
     pub fn new(recording: Rc<Recording>) -> Self {
-        Self { recording, block: (Rc::default(), 0), next_block: FIRST_BLOCK, upcoming: None, passed: 0 }
+        Self { recording, block: None, bytes: Vec::new(), upcoming: None, passed: 0 }
     }
 
     /// The next entry, or `None` at the end.
     pub fn peek(&mut self) -> Result<Option<Rc<Entry>>> {
         while self.upcoming.is_none() {
-            let (bytes, read) = &mut self.block;
-            if *read < bytes.len() {
-                let unreadable =
-                    |_| self.recording.damaged(format_args!("entry {} cannot be read", self.passed));
-                let (entry, rest) = postcard::take_from_bytes(&bytes[*read..]).map_err(unreadable)?;
-                (self.upcoming, *read) = (Some(Rc::new(entry)), bytes.len() - rest.len());
-            } else if let Some(frame) = self.recording.next_of_kind(self.next_block, block::ENTRIES)? {
-                (self.block, self.next_block) = ((self.recording.plain_bytes(frame)?.into(), 0), frame.end());
-            } else {
-                break;
+            match &mut self.block {
+                Some((frame, read)) if *read < frame.plain_len as usize => {
+                    if self.bytes.is_empty() {
+                        self.bytes = self.recording.plain_bytes(*frame)?;
+                    }
+                    let unreadable =
+                        |_| self.recording.damaged(format_args!("entry {} cannot be read", self.passed));
+                    let (entry, rest) =
+                        postcard::take_from_bytes(&self.bytes[*read..]).map_err(unreadable)?;
+                    (self.upcoming, *read) = (Some(Rc::new(entry)), self.bytes.len() - rest.len());
+                }
+                block => {
+                    let offset = block.map_or(FIRST_BLOCK, |(frame, _)| frame.end());
+                    let Some(frame) = self.recording.next_of_kind(offset, block::ENTRIES)? else { break };
+                    (self.block, self.bytes) = (Some((frame, 0)), Vec::new());
+                }
             }
         }
         Ok(self.upcoming.clone())
