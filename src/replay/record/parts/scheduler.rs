@@ -52,7 +52,8 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(shuffles: bool) -> Self {
-        let (now, mut random) = (Instant::now(), fastrand::Rng::new());
+        // The default seed would be the same in every recorder, as each is a fork of one tripline.
+        let (now, mut random) = (Instant::now(), fastrand::Rng::with_seed(crate::sys::monotonic_ns()));
         let shuffle = shuffles.then(|| Shuffle { odds: 2 << random.u32(0..4), random });
         let (slice, last_preemption) = ((now, SLICE), (now, Duration::ZERO));
         Self {
