@@ -22,6 +22,7 @@ mod operand;
 mod operation;
 mod search;
 mod slots;
+mod translation;
 mod update;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
@@ -34,6 +35,7 @@ pub use operand::*;
 pub use operation::*;
 pub use search::*;
 pub use slots::SlotRules;
+pub use translation::*;
 pub use update::*;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;

@@ -5,6 +5,7 @@
 //! gave them.
 
 use super::bpf::{self, Uprobes};
+use super::checks::{CheckSource, CodeHooks};
 use super::registers::{counter::Counter, guard::RateGuard, hold, sample::Sampler};
 use super::source::WideSource;
 use super::wide::{PageSource, Pages};
@@ -62,11 +63,12 @@ fn unsupported<T>(message: &str, hint: &str) -> Result<T> {
 /// The sources that see every write to a wide place, the best first. If none takes a place, it is scanned for the last
 /// one's reason. A new wide source goes in this list.
 fn exact_sources() -> Vec<Box<dyn WideSource>> {
-    vec![Box::new(PageSource::new(Pages::default()))]
+    vec![Box::<CheckSource>::default(), Box::new(PageSource::new(Pages::default()))]
 }
 
-/// The capabilities and the backends for a replay, whose debug registers ptrace sets for any user.
-pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
+/// The capabilities and the backends for a replay, whose debug registers ptrace sets for any user. `translates` says
+/// that its checks go into translated code.
+pub fn for_replay(asked: Preferences, translates: bool) -> Result<(Capabilities, Sources)> {
     if asked.method.is_some_and(|method| method != Method::Ptrace) || asked.trace == Trace::Never {
         return unsupported("a replay always runs under ptrace", "leave --method and --trace out");
     }
@@ -81,6 +83,8 @@ pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
         filters: false,
         counts_only: asked.counts_only,
         is_replay: true,
+        checks_code: asked.wide != Wide::Off,
+        translates: translates && asked.wide != Wide::Off,
         // One slot serves both for the program's accesses and for the kernel's.
         slots_overlap: false,
         has_uprobes: false,
@@ -92,7 +96,7 @@ pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
         sees_system_calls: true,
     };
     let arming = Arming::new(None, Box::<hold::ByPtrace>::default(), None, None);
-    Ok((can, Sources::new(arming, Box::<Uprobes>::default(), exact_sources())))
+    Ok((can, Sources::new(arming, Box::<CodeHooks>::default(), exact_sources())))
 }
 
 impl Choice {
@@ -165,6 +169,8 @@ impl Choice {
             filters: method == Method::Bpf && !counts_only,
             counts_only,
             is_replay: false,
+            checks_code: false,
+            translates: false,
             slots_overlap: crate::sys::overlapping_slots_report(),
             has_uprobes: !watches_kernel && self.has_uprobes,
             wide: self.asked.wide,

@@ -5,6 +5,7 @@
 //!
 //! - `registers` sets the debug registers, through one [`SlotBackend`] or another.
 //! - `bpf` generates BPF programs: those of the `bpf` method's backend, and those of uprobes.
+//! - `checks` has a replay check its own accesses, and hook its own functions.
 //! - `wide` watches what the debug registers cannot hold.
 //! - `source` is the interface of uprobes and of the wide sources, and defines the observations.
 //!
@@ -12,6 +13,7 @@
 
 mod abilities;
 mod bpf;
+mod checks;
 mod method;
 mod registers;
 mod source;
@@ -29,7 +31,8 @@ pub use registers::backend::{Collected, Counts, Events, HeldThread, Insertion};
 pub use registers::refusal::Refusal;
 pub use registers::{Arming, Shortfall};
 pub use source::{
-    Firing, Observation, ObservedWrite, Report, SlotDifference, WantedHooks, WideDifference, WrittenInstance,
+    AccessedInstance, Firing, Observation, ObservedAccess, Report, SlotDifference, WantedHooks,
+    WideDifference,
 };
 pub use sources::{SourceView, Sources};
 pub use unit_costs::UnitCosts;

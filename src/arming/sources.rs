@@ -9,7 +9,7 @@ use super::source::{HookSource, Report, Reports, Source, WantedHooks, WideSource
 use super::wide::{Copies, Scanner};
 use super::{Arming, KernelFilter};
 use crate::model::{AddrRange, Backend, Context, Error, Instance, Placed, Remark, SpaceId, ValueId, WatchId};
-use crate::plan::Capabilities;
+use crate::plan::{Capabilities, Planner, Wanted};
 use crate::target::Tasks;
 use rustc_hash::FxHashMap;
 use std::os::fd::BorrowedFd;
@@ -80,11 +80,12 @@ impl Sources {
     /// Begins to watch a wide instance. With `forked_from`, it is a forked child's copy of that value.
     pub fn begin(
         &mut self,
-        instance: &Rc<Instance>,
+        wanted: &Wanted,
         forked_from: Option<ValueId>,
-        can: &Capabilities,
+        planner: &Planner,
         tasks: &mut Tasks,
     ) {
+        let (instance, can) = (&wanted.instance, planner.capabilities());
         // A process whose last thread has ended writes nothing more.
         if !can.watches_kernel() && tasks.threads_of(instance.space).is_empty() {
             return;
@@ -92,7 +93,7 @@ impl Sources {
         let mut refusal = self.demoted.get(&instance.watch).cloned();
         let candidates = if refusal.is_some() { &mut [] } else { &mut self.exact[..] };
         for source in candidates {
-            refusal = source.check(can).and_then(|()| source.add(instance, tasks)).err();
+            refusal = source.check(can).and_then(|()| source.add(wanted, planner, tasks)).err();
             if refusal.is_none() {
                 break;
             }

@@ -346,8 +346,13 @@ static METHODS: [(&str, MethodChoice); 4] = [
 ];
 static TRACE: [(&str, Trace); 3] =
     [("auto", Trace::Auto), ("always", Trace::Always), ("never", Trace::Never)];
-static WIDE: [(&str, Wide); 4] =
-    [("auto", Wide::Auto), ("pages", Wide::Pages), ("scan", Wide::Scan), ("off", Wide::Off)];
+static WIDE: [(&str, Wide); 5] = [
+    ("auto", Wide::Auto),
+    ("replay", Wide::Replay),
+    ("pages", Wide::Pages),
+    ("scan", Wide::Scan),
+    ("off", Wide::Off),
+];
 /// `--on-crash` takes all but the last. The core's path is filled in later, from `--core-file`.
 static ACTIONS: [(&str, Action); 4] =
     [("stop", Action::Stop), ("core", Action::Core(None)), ("gdb", Action::Gdb), ("kill", Action::Kill)];

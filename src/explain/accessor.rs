@@ -31,10 +31,14 @@ pub struct Accessor {
 }
 
 impl Accessor {
-    /// The accessor of a write whose instruction is known without a trap. `instruction` is `None` for a write by
-    /// the kernel.
-    pub fn of_store(instruction: Option<Rc<Instruction>>) -> Self {
-        let is_call = instruction.as_ref().is_some_and(|instruction| instruction.next.is_none());
+    /// The accessor of `trap`, if its instruction is known. `instruction` is `None` for an access by the kernel.
+    pub fn known(instruction: Option<Rc<Instruction>>, trap: &Trap) -> Self {
+        let has_run = |instruction: &Instruction| {
+            trap.registers.is_none_or(|registers| registers.pc_addr() != instruction.addr)
+        };
+        let is_call = instruction
+            .as_ref()
+            .is_some_and(|instruction| instruction.next.is_none() && has_run(instruction));
         Self { instruction, is_call, elsewhere: None }
     }
 

@@ -63,6 +63,11 @@ impl SpaceExplainer<'_> {
         self.caches.stores.find(self.view, registers, &mut self.caches.unwinder)
     }
 
+    /// Whether the instruction at `pc` is one of the many accesses of `memcpy` or a similar routine.
+    pub fn is_in_copy(&mut self, pc: Addr) -> bool {
+        self.caches.stores.decode(self.view, pc).is_some_and(|&(_, is_in_copy)| is_in_copy)
+    }
+
     /// The variable at `addr`, down to its member.
     pub fn name_data(&self, addr: Addr) -> Option<String> {
         data::part_name(self.view, addr)

@@ -17,17 +17,14 @@ use std::rc::Rc;
 /// A heuristic: no copying routine has a larger frame, so a frame address further up the stack is not believed.
 const MAX_FRAME: u64 = 512;
 
-/// Whether the instruction is one of the stores of `memcpy`, `memset` or a similar routine.
+/// Whether the instruction is one of the accesses of `memcpy`, `memset` or a similar routine.
 fn is_in_copy(view: SpaceView, instruction: &Instruction) -> bool {
     let pc = instruction.addr;
     let Some(frame) = frames_at(view.mappings.code_at(pc), (pc, pc)).pop() else { return false };
     match frame.function.as_deref() {
         Some(name) => GO_COPIES.contains(&name) || is_string_routine(&frame),
-        // A heuristic for a libc without its debug file: its other unnamed functions seldom store vectors.
-        None => {
-            is_string_routine(&frame)
-                && instruction.operands.iter().any(|operand| operand.writes && operand.width >= 16)
-        }
+        // A heuristic for a libc without its debug file: its other unnamed functions seldom move vectors.
+        None => is_string_routine(&frame) && instruction.operands.iter().any(|operand| operand.width >= 16),
     }
 }
 
@@ -39,10 +36,8 @@ pub(super) struct Stores {
 }
 
 impl Stores {
-    /// The store at the thread's program counter. Of `registers`, only that, the stack pointer and any link
-    /// register need be filled in.
-    pub fn find(&mut self, view: SpaceView, registers: &Registers, unwinder: &mut Unwinder) -> Option<Store> {
-        let (pc, sp) = (registers.pc_addr(), arch::stack_pointer(registers));
+    /// The instruction at `pc`, and whether it is part of a copying routine.
+    pub fn decode(&mut self, view: SpaceView, pc: Addr) -> Option<&(Rc<Instruction>, bool)> {
         let decode = || {
             self.known_code.insert(pc);
             let (code, start, _) = code_around(view, pc)?;
@@ -50,7 +45,14 @@ impl Stores {
             let is_in_copy = instruction.repeat.is_none() && is_in_copy(view, &instruction);
             Some((Rc::new(instruction), is_in_copy))
         };
-        let (instruction, is_in_copy) = self.stores.entry(pc).or_insert_with(decode).clone()?;
+        self.stores.entry(pc).or_insert_with(decode).as_ref()
+    }
+
+    /// The store at the thread's program counter. Of `registers`, only that, the stack pointer and any link
+    /// register need be filled in.
+    pub fn find(&mut self, view: SpaceView, registers: &Registers, unwinder: &mut Unwinder) -> Option<Store> {
+        let sp = arch::stack_pointer(registers);
+        let (instruction, is_in_copy) = self.decode(view, registers.pc_addr())?.clone();
         let frame = if is_in_copy { unwinder.frame_address(view, registers) } else { None };
         let returns_to =
             frame.and_then(|frame| match (arch::LINK_REGISTER, frame.checked_offset_from(sp)?) {

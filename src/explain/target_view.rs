@@ -137,6 +137,11 @@ impl<'a> TargetView<'a> {
         })
     }
 
+    /// The named stack of a trap at a function's first instruction.
+    pub fn stack_at_call(&mut self, space: SpaceId, trap: &Trap) -> Arc<Stack> {
+        self.stack(space, trap, &Accessor::default(), Access::Execute)
+    }
+
     fn unwind_trap(&mut self, space: SpaceId, trap: &Trap) -> Unwound {
         let Some(registers) = trap.user_context() else { return Unwound::default() };
         let SpaceExplainer { caches, view, .. } = self.explain(space);

@@ -122,6 +122,7 @@ impl FakeProcess {
             let range = AddrRange { addr: BIAS + code.memory.start, len: code.memory.len };
             let mut process = Self::anonymous(Addr::NULL, Vec::new());
             process.mappings.add(Mapping {
+                is_guard: false,
                 range,
                 offset: code.file.start,
                 writable: false,

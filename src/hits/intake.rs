@@ -5,6 +5,7 @@
 //! assembler, and anything else straight to [`Verdicts`]. The caller must hand in observations in the order of time,
 //! and must say when a thread stops or ends, since that finishes the thread's open accesses.
 
+use super::checked::CheckedAccesses;
 use super::ledger::{Ledger, Reason};
 use super::outbox::{Message, Views};
 use super::traps::{AccessAssembler, CandidateHit, Preemptions, Presence, TrapOnInstance, is_stack_traffic};
@@ -12,11 +13,12 @@ use super::values::Values;
 use super::verdicts::{Filters, Touch, Verdicts};
 use crate::arch;
 use crate::arming::{
-    Firing, Observation, ObservedWrite, SlotDifference, Unrecorded, WideDifference, WrittenInstance,
+    AccessedInstance, Firing, Observation, ObservedAccess, SlotDifference, Unrecorded, WideDifference,
 };
 use crate::explain::Accessor;
 use crate::model::{Access, Error, GapKind, Instance, Purpose, Remark, SpaceId, Tid, Trap};
 use crate::plan::Assignment;
+use crate::target::Finding;
 use crate::watch::{CallState, Ending, TableChange, Trigger, call_state, has_left_frame, is_lent};
 use smallvec::SmallVec;
 use std::collections::BTreeSet;
@@ -27,6 +29,7 @@ const LIVELOCK_TRAPS: u32 = 200;
 
 pub struct Hits {
     assembler: AccessAssembler,
+    pub checked: CheckedAccesses,
     verdicts: Verdicts,
     preemptions: Preemptions,
     /// The differences that a trap may still explain, each with whether a tick has passed since it was found.
@@ -38,9 +41,9 @@ pub struct Hits {
 impl Hits {
     /// Hits are timed from `start_ns`.
     pub fn new(filters: Filters, start_ns: u64) -> Self {
-        let (assembler, preemptions, unconfirmed) = Default::default();
+        let (assembler, checked, preemptions, unconfirmed) = Default::default();
         let verdicts = Verdicts::new(filters, start_ns);
-        Self { assembler, verdicts, preemptions, unconfirmed, is_congested: false }
+        Self { assembler, checked, verdicts, preemptions, unconfirmed, is_congested: false }
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -82,7 +85,10 @@ impl Hits {
             Observation::Counts(assignment, counts) => {
                 self.take_counts(assignment.as_ref(), counts, values, views)
             }
-            Observation::Write(write) => self.take_write(&write, views),
+            Observation::Access(access) => self.take_access(*access, views),
+            Observation::Findings(space, findings) => {
+                findings.into_iter().for_each(|finding| self.take_finding(space, finding, views))
+            }
             Observation::Return(at_return) => {
                 let (instance, mut trap, returned) = *at_return;
                 self.verdicts.ledger.enter(instance.watch);
@@ -223,30 +229,45 @@ impl Hits {
         }
     }
 
-    /// Judges a write that a wide source has seen whole, and reports the other changes that came with it.
-    fn take_write(&mut self, write: &ObservedWrite, views: &mut Views) {
-        let (has_writer, contents) = (write.trap.is_some(), &*write.contents);
-        let mut trap = write.trap.clone().unwrap_or_default();
-        let accessor = Accessor::of_store(write.instruction.clone());
-        // A page can hold many objects of one watch, and a write beside them counts once.
+    fn take_finding(&mut self, space: SpaceId, finding: Finding, views: &mut Views) {
+        let complete = match finding {
+            Finding::Access(mut found) => {
+                found.trap.time_ns = views.target.now();
+                self.checked.add(space, *found, views)
+            }
+            Finding::Return => self.checked.finish_copy(|_| true, views),
+            Finding::Dropped(watch, count) => {
+                return self.verdicts.ledger.add(watch, Reason::Filtered, count);
+            }
+            Finding::Unmapped(instance) => return views.remark(instance.memory_warning("unmapped")),
+            Finding::Heap(event) => return self.checked.follow_heap(space, event, views),
+        };
+        complete.into_iter().for_each(|access| self.take_access(access, views));
+    }
+
+    /// Judges an access that a wide source has seen whole, and reports the other changes that came with it.
+    fn take_access(&mut self, mut seen: ObservedAccess, views: &mut Views) {
+        let (has_thread, mut trap) = (seen.trap.is_some(), seen.trap.take().unwrap_or_default());
+        let (accessor, contents) = (Accessor::known(seen.instruction.clone(), &trap), &*seen.contents);
+        // A page can hold many objects of one watch, and an access beside them counts once.
         let mut object_watches = BTreeSet::new();
-        for WrittenInstance { instance, written, changed } in &write.instances {
+        for AccessedInstance { instance, accessed, changed } in &seen.instances {
             let watch = instance.watch;
             if views.watches.table().was_refused(watch) {
                 continue;
             }
-            // Unwinding is slow, so it is left out for a write that is plainly a neighbour's.
-            let is_beside = written.is_empty() && has_writer;
+            // Unwinding is slow, so it is left out for an access that is plainly a neighbour's.
+            let is_beside = accessed.is_empty() && has_thread;
             let is_over = has_left_frame(instance, &trap)
                 || !is_beside && call_state(instance, &trap, &mut views.target) != CallState::InProgress;
             if (instance.object().is_none() || object_watches.insert(watch)) && is_beside {
                 self.verdicts.ledger.add(watch, Reason::Neighbour, 1);
             }
-            let is_anothers = is_over || !written.is_empty() && is_lent(instance, &trap, &mut views.target);
+            let is_anothers = is_over || !accessed.is_empty() && is_lent(instance, &trap, &mut views.target);
             let modes = views.watches.table().watch(watch).spec.modes;
             let is_other_mode =
                 modes.is_some_and(|modes| if trap.in_kernel { !modes.kernel } else { !modes.user });
-            for &bytes in written {
+            for &bytes in accessed {
                 self.verdicts.ledger.enter(watch);
                 if is_anothers || is_stack_traffic(&trap, &accessor, instance, bytes) {
                     self.verdicts.ledger.end_as(watch, Reason::OutOfScope);
@@ -254,9 +275,11 @@ impl Hits {
                     self.verdicts.ledger.end_as(watch, Reason::OtherAccess);
                 } else if !self.loses_hit_of(instance, views) {
                     views.target.threads().name_trap(&mut trap);
-                    let mut candidate = CandidateHit::without_slot(&trap, &accessor, instance, Some(bytes));
-                    candidate.has_own_registers = !write.is_copy;
-                    let touch = Touch { instance, bytes, runs: &write.masked_runs, contents };
+                    let access = if instance.access() == Access::Write { Access::Write } else { seen.access };
+                    let mut candidate =
+                        CandidateHit::without_slot(&trap, &accessor, instance, Some((access, bytes)));
+                    candidate.has_own_registers = !seen.is_copy;
+                    let touch = Touch { instance, bytes, runs: &seen.masked_runs, contents };
                     self.verdicts.conclude(candidate, Some(touch), views);
                 }
             }
@@ -266,9 +289,9 @@ impl Hits {
                 self.verdicts.report_changes(instance, changed.iter().copied(), contents, false, views);
             }
         }
-        let is_all_beside = has_writer && write.instances.iter().all(|each| each.written.is_empty());
-        if is_all_beside && let Some(addr) = write.fault {
-            let instances = write.instances.iter().map(|each| each.instance.clone()).collect();
+        let is_all_beside = has_thread && seen.instances.iter().all(|each| each.accessed.is_empty());
+        if is_all_beside && let Some(addr) = seen.fault {
+            let instances = seen.instances.iter().map(|each| each.instance.clone()).collect();
             views.outbox.push(Message::NeighbourWrite(instances, addr));
         }
     }
@@ -294,6 +317,9 @@ impl Hits {
 
     /// Judges the accesses for which `is_over` says that no further trap will come.
     pub fn finish_accesses(&mut self, is_over: impl Fn(&Trap) -> bool, views: &mut Views) {
+        for access in self.checked.finish_copy(&is_over, views) {
+            self.take_access(access, views);
+        }
         self.assembler.finish(|candidate| is_over(&candidate.trap));
         self.assembler.finished.release_through(|candidate| is_over(&candidate.trap));
         self.judge_finished(views);

@@ -6,9 +6,12 @@
 //! 2. `values` remembers what each place holds. That gives `old`, and shows the writes that did not trap.
 //! 3. `verdicts` applies conditions and filters, and makes the record that the user sees.
 //!
+//! A target that checks its own accesses knows their bytes and values, so `checked` stands in for the first two.
+//!
 //! Every access ends in the [`Ledger`], as a hit or under a counted reason. This module reads the target through
 //! [`Views`], and changes nothing: what it wants done, it puts in the [`Outbox`].
 
+mod checked;
 mod coverage;
 mod intake;
 mod ledger;

@@ -7,6 +7,7 @@ use crate::arming::{Observation, Report, SlotDifference, SourceView};
 use crate::explain::TargetView;
 use crate::model::{Addr, Event, Hit, Instance, Registers, Remark, Returned, Tid};
 use crate::plan::Capabilities;
+use crate::target::CheckRequest;
 use crate::watch::{Announcement, Trigger, Watches};
 use std::rc::Rc;
 
@@ -33,6 +34,8 @@ pub enum Message {
     NeighbourWrite(Vec<Rc<Instance>>, Addr),
     /// The thread must stop at each syscall from now on, or with `false` need not any more.
     StopAtSyscalls(Tid, bool),
+    /// The checks of the thread's address space must do this.
+    Request(Tid, CheckRequest),
 }
 
 /// A thread that is held at a hit of a watch that stops.

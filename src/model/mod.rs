@@ -30,7 +30,7 @@ pub use language::Language;
 pub use memory::access::{Access, AddrRange, Bits, Modes, SizeSource};
 pub use memory::addr::Addr;
 pub use memory::bytes::Bytes;
-pub use memory::patch::{Contents, Patch, changed_runs};
+pub use memory::patch::{Contents, Patch, changed_runs, joined};
 pub use memory::words::Words;
 pub use output::activity::Activity;
 pub use output::crash::{Crash, Origin, Verdict};
@@ -47,7 +47,9 @@ pub use places::lifecycle::{
     Block, Carrier, Census, Entrance, Exit, HookRole, Hooked, Lifecycle, OwnCode, Rank, SizeGuess,
 };
 pub use places::object::{HeapObject, name_of_block, position_in_block};
-pub use places::shape::{Every, Extent, MAX_WHOLE_BYTES, Naming, Part, Shape, shows_parts, unit_of};
+pub use places::shape::{
+    Every, Extent, MAX_PART_BYTES, MAX_WHOLE_BYTES, Naming, Part, Shape, shows_parts, unit_of,
+};
 pub use places::trap::{Comm, Method, Paired, Registers, Returned, Trap, VectorRegisters};
 pub use stacks::pool::StackPool;
 pub use stacks::stack::{Frame, Stack};

@@ -83,11 +83,17 @@ pub fn check_request(can: &Capabilities, spec: &Spec, stops: bool) -> Result<()>
     Err(spec.blame(refusal))
 }
 
-/// Refuses `--wide pages` where pages cannot be protected, even if tracing were started.
+/// Refuses `--wide replay` for a live target, and `--wide pages` where pages cannot be protected, even if tracing were
+/// started.
 pub fn check_wide(can: &Capabilities) -> Result<()> {
     let traced =
         if can.can_start_tracing() { Capabilities { target: TargetKind::Traced, ..*can } } else { *can };
     match traced.protects_pages() {
+        _ if can.checks_code => Ok(()),
+        _ if can.wide == Wide::Replay => Err(unsupported(
+            "--wide replay records the program from its start, so it needs a command that tripline launches",
+            "start the program with `-- COMMAND`, or use --wide auto",
+        )),
         Err(Obstacle { why, fix }) if can.wide == Wide::Pages => Err(unsupported(
             format!("pages cannot be protected: {why}"),
             &format!("{fix}, or use --wide scan"),
@@ -101,10 +107,10 @@ pub fn check_size(can: &Capabilities, placed: &Placed, spec: &Spec) -> Result<()
     let refusal = || too_large(placed, spec, can.rules);
     match placed.access {
         _ if placed.fits() => Ok(()),
-        Access::Read | Access::ReadWrite => Err(refusal().with_first_hint(
-            "only a debug register sees a read; with `:w`, a place of any size can be watched",
+        Access::Read | Access::ReadWrite if !can.checks_code => Err(refusal().with_first_hint(
+            "in a live program only a debug register sees a read; use `:w`, or --wide replay for a command",
         )),
-        _ if can.wide == Wide::Off || !placed.can_go_wide() => Err(refusal()),
+        _ if !can.can_go_wide(placed.access, placed.size_source) => Err(refusal()),
         _ if placed.len > MAX_WIDE_BYTES => {
             let (label, len) = (&placed.label, placed.len);
             let error = Error::new(format!("`{label}` spans {len} bytes, and at most 1 GiB can be watched"));
@@ -213,7 +219,7 @@ pub fn blind_spots(can: &Capabilities, claim: Claim, in_slots: bool, is_readable
                 .into(),
         );
     }
-    if place.uses(Input::ThreadPointer) {
+    if place.uses(Input::ThreadPointer) && (in_slots || !can.checks_code) {
         sentences.push(format!("Each copy of `{label}` is watched only for its own thread's accesses."));
     }
     if place.uses(Input::CpuOffset) {
@@ -244,18 +250,13 @@ fn reservations(can: &Capabilities, claims: &[Claim]) -> Vec<Need<(u32, SlotUse)
     needs.map(|need| Need { shareable: is_shareable(need.purpose.1), ..need }).collect()
 }
 
-/// Whether the place may give up its slots. The rule is that of `Placed::can_go_wide`.
-fn can_go_wide(can: &Capabilities, place: &Place) -> bool {
-    can.wide != Wide::Off && place.access == Access::Write && place.size_source != SizeSource::Gap
-}
-
 /// Refuses claims that cannot all be armed at once, even if every place that can do so goes wide. `waits` says that
 /// a hook on the loader takes a slot too.
 pub fn check_room(can: &Capabilities, claims: &[Claim], waits: bool) -> Result<()> {
     /// More bytes than this never fit, however they lie.
     const MAX_BYTES_IN_SLOTS: u64 = 256;
-    let flexible: BTreeSet<u32> =
-        claims.iter().filter(|claim| can_go_wide(can, claim.place)).map(|claim| claim.watch.number).collect();
+    let is_flexible = |claim: &&Claim| can.can_go_wide(claim.place.access, claim.place.size_source);
+    let flexible: BTreeSet<u32> = claims.iter().filter(is_flexible).map(|claim| claim.watch.number).collect();
     let mut needs = reservations(can, claims);
     let bytes = needs.iter().fold(0, |sum: u64, need| sum.saturating_add(need.bytes.len));
     if (flexible.is_empty() || bytes <= MAX_BYTES_IN_SLOTS)
@@ -279,7 +280,7 @@ fn check_slots(
     let hook = Need { shareable: false, ..Need::hook((0, SlotUse::Hook), Addr::NULL) };
     needs.extend(std::iter::repeat_n(hook, usize::from(waits) + usize::from(protects_pages)));
     let planned = slots::plan(can.rules, &needs);
-    if slots::fits(can.rules, &planned) {
+    if slots::fits(can.rules_for_arming(), &planned) {
         return Ok(());
     }
     let share = |&Claim { watch, spec, place, .. }: &Claim| {
@@ -298,7 +299,7 @@ fn check_slots(
     if protects_pages {
         shares.push("protecting pages takes 1, which --wide scan does not".into());
     }
-    let (needed, there) = (planned.len(), can.rules.data_slots);
+    let (needed, there) = (planned.len(), can.rules_for_arming().data_slots);
     Err(Error::new(format!("the watches need {needed} slots, but there are {there}: {}", shares.join(", ")))
         .with_kind(ErrorKind::TooFewSlots)
         .with_hint("watch fewer places, or smaller parts of them; --pin frees the slots that pointers take"))

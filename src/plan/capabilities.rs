@@ -4,7 +4,7 @@
 //! method changes no code outside `arming`.
 
 use crate::arch::SlotRules;
-use crate::model::{Access, Modes};
+use crate::model::{Access, Modes, SizeSource};
 
 /// What is being watched, as far as that decides how breakpoints get into it and whether a thread can be held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,9 +34,12 @@ pub enum Untraced {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wide {
-    /// `Pages` where that is permitted, and otherwise `Scan`.
+    /// `Pages` where that is permitted and sees all that is asked for. Otherwise `Replay` for a command that is launched,
+    /// and `Scan` for any other target.
     #[default]
     Auto,
+    /// A check before each access, in a replay of the command. This takes the places that fit the debug registers too.
+    Replay,
     /// Write protection, which sees every write with its writer.
     Pages,
     /// Comparing with a copy.
@@ -68,6 +71,10 @@ pub struct Capabilities {
     pub sees_system_calls: bool,
     /// The target is a replay. It can go back in time, and knows only the commonest of a syscall's reads.
     pub is_replay: bool,
+    /// The target can check each access in its own code, and can have breakpoints there. So any place can be wide.
+    pub checks_code: bool,
+    /// That code is translated, which lets it stand in for more debug registers than the processor has.
+    pub translates: bool,
     /// Two slots can watch the same bytes.
     pub slots_overlap: bool,
     /// A function can be hooked without a debug register.
@@ -101,6 +108,18 @@ impl Capabilities {
     /// Whether the target is not traced yet, and may be.
     pub fn can_start_tracing(&self) -> bool {
         self.target == TargetKind::Untraced(Untraced::NotNeeded)
+    }
+
+    /// Whether a place can be watched without debug registers. Only checks in the code see reads, and a size that is
+    /// only an estimate is not worth the cost.
+    pub fn can_go_wide(&self, access: Access, size_source: SizeSource) -> bool {
+        let is_seen = access == Access::Write || self.checks_code && access != Access::Execute;
+        is_seen && self.wide != Wide::Off && (size_source != SizeSource::Gap || self.wide == Wide::Replay)
+    }
+
+    /// The rules for the slots that hooks and pointers take. A backend tells which have fired in 32 bits.
+    pub fn rules_for_arming(&self) -> SlotRules {
+        if self.translates { SlotRules { data_slots: 32, ..self.rules } } else { self.rules }
     }
 
     /// Whether wide instances have their pages protected, and if not, why they are only compared.

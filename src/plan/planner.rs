@@ -10,9 +10,12 @@
 
 use super::breakpoint::{MAX_CAPTURED_LOADS, can_capture, capturable, runs_in_kernel};
 use super::slots::{self, Need, Planned};
-use super::{Assignment, Breakpoint, Capabilities, Filter, Response, TargetKind, Wide};
-use crate::arch::{self, SlotRules};
-use crate::model::{Access, Addr, AddrRange, GapKind, Hook, Instance, Modes, Purpose, Remark, Term};
+use super::{Assignment, Breakpoint, Capabilities, Filter, Response, TargetKind};
+use crate::arch::{self, AccessFilter, SlotRules};
+use crate::model::{
+    Access, Addr, AddrRange, GapKind, Hook, Input, Instance, MAX_PART_BYTES, Modes, Purpose, Remark, Term,
+    unit_of,
+};
 use std::rc::Rc;
 
 /// With more threads than this, each call's variable is watched only in its own thread.
@@ -226,8 +229,7 @@ impl Planner {
 
     /// A budget that starts with the hooks' needs. With `keeps_slot`, one slot is set aside for the backend of the
     /// wide instances.
-    fn budget(&self, demand: &Demand, keeps_slot: bool) -> Budget {
-        let mut rules = self.can.rules;
+    fn budget(&self, demand: &Demand, mut rules: SlotRules, keeps_slot: bool) -> Budget {
         // Protecting pages takes an execute breakpoint, and a probe a data one.
         match (&mut rules.execute_slots, self.can.protects_pages()) {
             _ if !keeps_slot => {}
@@ -242,7 +244,11 @@ impl Planner {
 
     /// The budget for arming. Only `pages` has a slot set aside; probes take what is left.
     fn budget_for_arming(&self, demand: &Demand) -> Budget {
-        self.budget(demand, demand.keeps_slot && self.can.protects_pages().is_ok())
+        self.budget(
+            demand,
+            self.can.rules_for_arming(),
+            demand.keeps_slot && self.can.protects_pages().is_ok(),
+        )
     }
 
     /// Whether the hooks and all of the context's own instances have slots.
@@ -268,13 +274,14 @@ impl Planner {
 
     /// Whether an instance has slots now, and could go wide.
     fn is_flexible(&self, Wanted { instance, .. }: &Wanted) -> bool {
-        self.can.wide != Wide::Off && !instance.is_wide() && instance.placed.can_go_wide()
+        !instance.is_wide() && self.can.can_go_wide(instance.access(), instance.placed.size_source)
     }
 
     /// The instances that must give up their slots and go wide, for all the rest to fit.
     pub fn overflow(&self, demand: &Demand) -> Vec<Rc<Instance>> {
         let misfits = |keeps_slot| {
-            let (mut budget, sorted) = (self.budget(demand, keeps_slot), Self::by_priority(&demand.own));
+            let (mut budget, sorted) =
+                (self.budget(demand, self.can.rules, keeps_slot), Self::by_priority(&demand.own));
             let is_rigid = |wanted: &Wanted, need: &Need<Purpose>| {
                 !self.is_flexible(wanted) || matches!(need.purpose, Purpose::Pointer(_))
             };
@@ -297,7 +304,8 @@ impl Planner {
     /// heuristic: a probe would seldom come before a call is over, and an object is better off with that slot for
     /// itself.
     pub fn keeps_slot_for(&self, instance: &Instance) -> bool {
-        instance.frame().is_none() && instance.object().is_none() || self.can.protects_pages().is_ok()
+        let is_lasting = instance.frame().is_none() && instance.object().is_none();
+        is_lasting && !self.can.checks_code || self.can.protects_pages().is_ok()
     }
 
     /// Sorts instances: fixed places first, then those behind pointers, then objects, then local variables.
@@ -368,6 +376,28 @@ impl Planner {
                 || condition.uses(|input| !input.is_of_script() && !runs_in_kernel(&Term::Input(input), 0))
         });
         instance.frame().is_some() || reads_live || *stops && !self.stops_in_kernel(instance)
+    }
+
+    /// How a target that checks its own code is to treat a wide instance: whether the thread must be held after an
+    /// access, and what the target may drop by itself.
+    pub fn check_for(&self, Wanted { instance, stops }: &Wanted) -> (bool, Option<AccessFilter>) {
+        let (layout, condition) = (&instance.placed.layout, &instance.condition);
+        let unit_len = unit_of(layout).byte_len();
+        let needs_thread = |term: &&Term| match term {
+            Term::Load { .. } | Term::Input(Input::ThreadPointer | Input::OfCaller(..)) => true,
+            Term::Input(Input::Register(number)) => usize::from(*number) >= arch::REGISTER_NAMES.len(),
+            Term::Watched { .. } => unit_len > MAX_PART_BYTES,
+            _ => false,
+        };
+        let reads_live = condition.iter().flat_map(Term::subterms).any(|term| needs_thread(&term));
+        let holds = *stops || reads_live || instance.frame().is_some() || instance.placed.needs_live_stack;
+        // Every access to a local may show that its call is over, and the copy of shared memory must learn of each.
+        let must_see_all =
+            instance.frame().is_some() || instance.backing.is_some_and(|backing| backing.shared);
+        let is_useful = condition.is_some() || self.changed_only || self.allows_functions;
+        let changed_only = self.changed_only && instance.access() != Access::Read;
+        let filter = || AccessFilter { condition: condition.clone(), changed_only, unit_len };
+        (holds, (is_useful && !must_see_all && layout.bits.is_none()).then(filter))
     }
 
     /// Whether the kernel can filter, and stop the thread only for what passes.

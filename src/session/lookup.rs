@@ -69,8 +69,13 @@ impl Lookup {
         let mut placed = plan::describe(&place, spec, number, rules, pin, addr);
         if !placed.fits() && placed.access != Access::Execute {
             let shrunk = plan::shrink_estimate(&mut place, spec.label(), rules, rules.data_slots);
-            if placed.can_go_wide() {
-                placed.notes.push("`watch` protects its pages, or compares it".into());
+            if placed.size_source != crate::model::SizeSource::Gap {
+                let how = if placed.access.reads() {
+                    "`watch` replays a command to see it"
+                } else {
+                    "`watch` protects its pages, replays the command, or compares it"
+                };
+                placed.notes.push(how.into());
             }
             let advice =
                 shrunk.map(|_| format!("`watch` takes the first {} bytes of this estimate", place.len));

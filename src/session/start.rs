@@ -112,8 +112,8 @@ fn preferences(options: &Options) -> Preferences {
 fn open_replay(source: Rc<ReplaySource>, options: &Options, images: Images) -> Result<Opened> {
     check_descriptors()?;
     signals::catch(Signal::SIGCHLD);
-    let (can, sources) = for_replay(preferences(options))?;
     let replay = Replay::start(source, images)?;
+    let (can, sources) = for_replay(preferences(options), replay.translates())?;
     let command = replay.run().command;
     let mut tasks = Tasks::new(Box::new(replay), false);
     let spaces = vec![tasks.adopt(command, &[command.leader()], true)?];

@@ -3,7 +3,7 @@
 //! [`Blob`] lets parsed ELF and DWARF data own its bytes. [`SharedWords`] gives atomic access to perf's and
 //! BPF's ring buffers and to BPF arrays. The memory ordering that each of those needs is left to the caller.
 
-use memmap2::{Mmap, MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Mmap, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -54,6 +54,30 @@ impl std::ops::Deref for Blob {
 unsafe impl gimli::StableDeref for Blob {}
 // SAFETY: a clone shares that same `Arc`.
 unsafe impl gimli::CloneStableDeref for Blob {}
+
+/// A file in memory that tripline shares with a process which runs only while tripline waits for it.
+pub struct SharedBytes(MmapMut);
+
+impl SharedBytes {
+    pub fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the other process is stopped whenever tripline runs, and the bytes are read with bounds checks.
+        unsafe { MmapMut::map_mut(file) }.map(Self)
+    }
+}
+
+impl std::ops::Deref for SharedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for SharedBytes {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
 
 /// A mapping that the kernel and tripline read and write at the same time.
 pub struct SharedWords(MmapRaw);

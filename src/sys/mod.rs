@@ -8,7 +8,7 @@
 
 mod allocator;
 pub mod bpf;
-pub mod clock_code;
+mod code;
 pub mod core_notes;
 pub mod debug_registers;
 pub mod format;
@@ -24,7 +24,8 @@ pub mod ticker;
 pub mod userfault;
 
 pub use allocator::CommandLineAllocator;
-pub use mmap::{Blob, SharedWords};
+pub use code::{check_code, clock_code};
+pub use mmap::{Blob, SharedBytes, SharedWords};
 pub use spin::spin_once;
 
 use nix::errno::Errno;

@@ -4,7 +4,7 @@
 //! belongs to which process and address space, so a fake can force any order of events on the real
 //! bookkeeping. The methods with defaults are those that only live processes, or only the kernel, need.
 
-use super::{AddressSpace, Kernel, Mapping, Memory, TargetEvent, ThreadControl, TimeTravel};
+use super::{AddressSpace, CheckChannel, Kernel, Mapping, Memory, TargetEvent, ThreadControl, TimeTravel};
 use crate::model::{Comm, Pid, Result, Tid, Trap};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
@@ -101,6 +101,11 @@ pub trait Inferior {
     /// which may by now be a stranger's.
     fn in_proc(&self, tid: Tid) -> Option<Tid> {
         Some(tid)
+    }
+
+    /// The means to have the thread's address space check its own accesses, which only a replay has.
+    fn checks(&self, _tid: Tid) -> Option<Rc<CheckChannel>> {
+        None
     }
 
     /// The means to move in time, which only a replay has.

@@ -13,11 +13,13 @@
 //! | `processes` | The [`Inferior`] for live processes |
 //! | `kernel` | The kernel's symbols and structures, and the [`Inferior`] for the running kernel |
 //! | `history` | The further interface of a target that can go back in time |
+//! | `checks` | The further interface of a target that can check each access in its own code |
 //! | `tracer` | The [`ThreadControl`] that uses ptrace |
 //! | [`procfs`] | Readers for the files of `/proc` and `/sys` |
 //!
 //! Nothing here knows about watches or breakpoints.
 
+mod checks;
 mod core_file;
 mod event;
 mod history;
@@ -33,6 +35,7 @@ mod tasks;
 mod thread_control;
 mod tracer;
 
+pub use checks::{Check, CheckChannel, CheckRequest, CheckedAccess, Finding, HeapCheck, HeapEvent};
 pub use core_file::{temporary_beside, write_core};
 pub use event::{ProcessExit, StopReason, TargetEvent};
 pub use history::{Bookmark, RecordedRunInfo, TimeTravel};

@@ -177,6 +177,7 @@ fn parse(kind: u32, misc: u16, body: &[u8]) -> Option<impl Iterator<Item = Sideb
             let (protection, flags) = words.pair()?;
             let shared = flags & libc::MAP_SHARED != 0;
             let mapping = Mapping {
+                is_guard: false,
                 range: AddrRange { addr: Addr::new(addr), len },
                 offset: if inode == 0 && !shared { 0 } else { offset },
                 writable: protection & libc::PROT_WRITE != 0,

@@ -133,7 +133,7 @@ impl Announcer {
     /// Announces the first of a watch's objects that has gone wide. Objects come by the thousand, so no other is
     /// announced.
     fn tell_of_object(&mut self, instance: &Rc<Instance>, table: &Table) -> Option<Announcement> {
-        let had_slots = table.resolved(instance.space, instance.watch)?.placed.fits();
+        let had_slots = !table.resolved(instance.space, instance.watch)?.placed.is_wide();
         let is_news =
             had_slots && instance.is_wide() && table.is_live(instance) && self.widened.insert(instance.watch);
         let event = || Event::Armed(instance.placed.clone());

@@ -230,11 +230,12 @@ impl Watches {
         Some(Error::new(format!("watch {watch} was never armed: {why}")).with_hint(hint))
     }
 
-    /// An error for each watch whose 0 hits mean nothing. `in_kernel` is as for `without_objects`.
-    pub fn never_armed(&self, in_kernel: impl Fn(WatchId) -> (u64, u64)) -> Vec<Error> {
+    /// An error for each watch whose 0 hits mean nothing. `in_kernel` is as for `without_objects`, or `None` for a watch
+    /// whose objects were kept outside the table.
+    pub fn never_armed(&self, in_kernel: impl Fn(WatchId) -> Option<(u64, u64)>) -> Vec<Error> {
         let own = self.table.watches().filter(|watch| watch.number > self.dormant);
         let (armed, unarmed): (Vec<_>, Vec<_>) = own.partition(|&watch| self.announcer.was_ever_armed(watch));
-        let empty = armed.into_iter().filter_map(|watch| self.without_objects(watch, in_kernel(watch)));
+        let empty = armed.into_iter().filter_map(|watch| self.without_objects(watch, in_kernel(watch)?));
         let error = |watch| {
             let spec = self.table.watch(watch).spec.text();
             Error::new(format!("watch {watch} was never armed: `{spec}` did not come to have an address"))

@@ -4,14 +4,17 @@
 //! This file has the constants and the layout of thread-local storage (TLS), which is "variant I": the blocks
 //! lie above the thread pointer, which is `tpidr_el0`. The folder `x86_64` exports the same names.
 
+mod accesses;
 mod decode;
 pub mod detour;
 mod flow;
 mod operands;
 mod registers;
 pub mod replay;
+pub mod translate;
 mod uprobe;
 
+pub use accesses::{accesses, begins_exclusive, emulate_exclusive_store};
 pub use decode::{call_returning_to, instruction_at, settled_from, thread_offset_returned, trap_candidates};
 pub use flow::{THREAD_BASE, operations};
 pub use registers::*;

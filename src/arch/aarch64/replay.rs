@@ -53,6 +53,11 @@ pub fn comparable(mut words: GeneralSet, is_at_syscall: bool) -> GeneralSet {
 /// Does nothing, because an execute breakpoint here fires until it is stepped over.
 pub fn rearm_breakpoint(_: &mut GeneralSet) {}
 
+/// Always false, because nothing in the registers tells that a breakpoint has fired.
+pub fn is_past_breakpoint(_: &GeneralSet) -> bool {
+    false
+}
+
 /// Does nothing, because a thread is stepped over an execute breakpoint before it can get into a stub.
 pub fn skip_breakpoint(_: &mut GeneralSet) {}
 

@@ -5,10 +5,12 @@
 //! restates them in terms of the registers that the instruction has left behind. Callers supply the code, and
 //! must check a candidate against the watched bytes.
 
-mod lanes;
+pub mod lanes;
 mod update;
 
-use super::operands::{self, THREAD_BASE, decode, is_vector_move, lane_of, number, value_operand};
+use super::operands::{
+    self, DIRECTION_FLAG, THREAD_BASE, decode, is_repeated, is_vector_move, lane_of, number, value_operand,
+};
 use super::{FRAME_POINTER, RESULT_REGISTER, STACK_POINTER};
 use crate::arch::{AddressForm, Arithmetic, Cell, Instruction, MemoryOperand, Operand, Repeat, Update};
 use crate::model::Addr;
@@ -17,7 +19,6 @@ use iced_x86::{
     Mnemonic, OpKind, Register, UsedMemory,
 };
 
-const DIRECTION_FLAG: u64 = 1 << 10;
 /// How many bytes before a trap decoding starts, where no start of an instruction is known.
 const LOOK_BACK: u64 = 96;
 
@@ -90,11 +91,6 @@ pub fn thread_offset_returned(code: &[u8]) -> Option<u64> {
         }
     }
     None
-}
-
-/// Whether this is a string instruction with a `rep` or `repne` prefix.
-fn is_repeated(decoded: &Decoded) -> bool {
-    decoded.is_string_instruction() && (decoded.has_rep_prefix() || decoded.has_repne_prefix())
 }
 
 fn changes(info: &InstructionInfo, register: u8) -> bool {

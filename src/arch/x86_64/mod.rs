@@ -5,6 +5,7 @@
 //! blocks lie below the thread pointer, which is the base of `fs`. The folder `aarch64` exports the same
 //! names.
 
+mod accesses;
 mod decode;
 pub mod detour;
 mod flow;
@@ -12,8 +13,10 @@ mod operands;
 mod registers;
 pub mod replay;
 mod stub;
+pub mod translate;
 mod uprobe;
 
+pub use accesses::{accesses, begins_exclusive, emulate_exclusive_store};
 pub use decode::{call_returning_to, instruction_at, settled_from, thread_offset_returned, trap_candidates};
 pub use flow::operations;
 pub use operands::THREAD_BASE;

@@ -14,6 +14,9 @@ use iced_x86::{
 /// register has this number.
 pub const THREAD_BASE: Option<u8> = Some(31);
 
+/// The bit of the flags that makes string instructions run towards lower addresses.
+pub const DIRECTION_FLAG: u64 = 1 << 10;
+
 /// The DWARF number of each general register, indexed by its number in the instruction encoding.
 pub const DWARF_NUMBERS: [u8; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
 
@@ -51,7 +54,7 @@ pub fn reads(access: OpAccess) -> bool {
     !matches!(access, OpAccess::None | OpAccess::Write | OpAccess::CondWrite | OpAccess::NoMemAccess)
 }
 
-fn writes(access: OpAccess) -> bool {
+pub fn writes(access: OpAccess) -> bool {
     matches!(access, OpAccess::Write | OpAccess::CondWrite | OpAccess::ReadWrite | OpAccess::ReadCondWrite)
 }
 
@@ -99,4 +102,9 @@ pub fn is_vector_move(mnemonic: Mnemonic) -> bool {
         Vmovdqa, Vmovdqu, Vmovntdq, Vmovdqa32, Vmovdqa64, Vmovdqu8, Vmovdqu16, Vmovdqu32, Vmovdqu64,
     ];
     MOVES.contains(&mnemonic)
+}
+
+/// Whether this is a string instruction with a `rep` or `repne` prefix.
+pub fn is_repeated(decoded: &Decoded) -> bool {
+    decoded.is_string_instruction() && (decoded.has_rep_prefix() || decoded.has_repne_prefix())
 }

@@ -84,6 +84,11 @@ pub fn rearm_breakpoint(words: &mut GeneralSet) {
     words[kernel_flags_word()] &= !RESUME_FLAG;
 }
 
+/// Whether an execute breakpoint at the program counter has fired already.
+pub fn is_past_breakpoint(words: &GeneralSet) -> bool {
+    words[kernel_flags_word()] & RESUME_FLAG != 0
+}
+
 /// Keeps an execute breakpoint at the program counter from firing.
 pub fn skip_breakpoint(words: &mut GeneralSet) {
     words[kernel_flags_word()] |= RESUME_FLAG;

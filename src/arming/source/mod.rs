@@ -9,12 +9,14 @@
 
 mod observation;
 
-pub use observation::{Firing, Observation, ObservedWrite, SlotDifference, WideDifference, WrittenInstance};
+pub use observation::{
+    AccessedInstance, Firing, Observation, ObservedAccess, SlotDifference, WideDifference,
+};
 
 use super::wide::{Classify, Release};
 use crate::model::{Backend, Census, Error, Instance, Lifecycle, Remark, Result, SpaceId, Tid, WatchId};
-use crate::plan::Capabilities;
-use crate::target::{Memory, Tasks};
+use crate::plan::{Capabilities, Planner, Wanted};
+use crate::target::{CheckChannel, HeapCheck, Memory, Tasks};
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
@@ -70,7 +72,7 @@ pub trait Source {
     fn serve(&mut self, _space: SpaceId, _tasks: &mut Tasks, _classify: Classify, _out: &mut Reports) {}
 }
 
-/// A source that sees the writes to wide instances, which have no debug registers.
+/// A source that sees the accesses to wide instances, which have no debug registers.
 pub trait WideSource: Source {
     /// The name that the user sees in `armed`.
     fn backend(&self) -> Backend;
@@ -79,7 +81,7 @@ pub trait WideSource: Source {
     fn check(&self, can: &Capabilities) -> Result<()>;
 
     /// Begins to watch an instance, or fails with the reason why the next source must.
-    fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<()>;
+    fn add(&mut self, wanted: &Wanted, planner: &Planner, tasks: &mut Tasks) -> Result<()>;
 
     fn has(&self, instance: &Instance) -> bool;
 
@@ -97,6 +99,10 @@ pub struct WantedHooks<'a> {
     pub census: Census,
     /// The functions that debug registers have taken over, if there is a record of any.
     pub unprobed: Option<&'a BTreeSet<usize>>,
+    /// The process's own checks, if it is replayed.
+    pub checks: Option<Rc<CheckChannel>>,
+    /// What those can do in the place of the hooks, if the watch is on every freed block with nothing to choose.
+    pub freed_blocks: Option<HeapCheck>,
 }
 
 /// A source that sees the calls of the functions that make and free objects, as uprobes do.
@@ -119,9 +125,13 @@ pub trait HookSource: Source {
         false
     }
 
-    /// How many calls of the watch's maker the source has seen, and how many objects they have made.
-    fn totals(&self, watch: WatchId) -> (u64, u64);
+    /// How many calls of the watch's maker the source has counted by itself, and how many objects they have made.
+    fn totals(&self, _watch: WatchId) -> (u64, u64) {
+        (0, 0)
+    }
 
-    /// How often each watch's hooks have fired since the last call.
-    fn take_traps(&mut self) -> Vec<(WatchId, u64)>;
+    /// How often each watch's hooks have fired in a live target since the last call.
+    fn take_traps(&mut self) -> Vec<(WatchId, u64)> {
+        Vec::new()
+    }
 }

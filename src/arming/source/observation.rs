@@ -5,8 +5,11 @@
 
 use crate::arch::Instruction;
 use crate::arming::{Snapshot, Unrecorded};
-use crate::model::{Addr, AddrRange, Bytes, Contents, Hook, Instance, Moment, Returned, SpaceId, Trap};
+use crate::model::{
+    Access, Addr, AddrRange, Bytes, Contents, Hook, Instance, Moment, Returned, SpaceId, Trap,
+};
 use crate::plan::Assignment;
+use crate::target::Finding;
 use std::rc::Rc;
 
 #[expect(
@@ -18,8 +21,10 @@ pub enum Observation {
     Trap(Firing),
     /// Traps that were only counted, with what their breakpoint was for if that is known.
     Counts(Option<Assignment>, Unrecorded),
-    /// A write was seen whole, with the bytes before and after it.
-    Write(Box<ObservedWrite>),
+    /// An access was seen whole, with the bytes before and after it.
+    Access(Box<ObservedAccess>),
+    /// A space that checks its own accesses has found these, in this order.
+    Findings(SpaceId, Vec<Finding>),
     /// A function has returned under a watch on its returns. The instance lies where the return has led.
     Return(Box<(Instance, Trap, Returned)>),
     /// A hook that needs no debug register has fired in this space.
@@ -37,28 +42,46 @@ pub struct Firing {
     pub assignment: Assignment,
 }
 
-/// One instruction's, copying routine's or syscall's write to some wide instances, or beside them.
-pub struct ObservedWrite {
-    /// The writer's thread and registers. Without them the write can show only as changes.
+/// One instruction's, copying routine's or syscall's access to some wide instances, or beside them.
+pub struct ObservedAccess {
+    /// The thread and its registers. Without them a write can show only as changes.
     pub trap: Option<Trap>,
-    /// The instruction that wrote. This is `None` for a write by the kernel.
+    /// This is `None` for an access by the kernel.
     pub instruction: Option<Rc<Instruction>>,
-    /// True if the write is a whole call of `memcpy` or its like, so that the registers are those at its end.
+    pub access: Access,
+    /// True if the access is a whole call of `memcpy` or its like, so that the registers are not those of all of it.
     pub is_copy: bool,
-    /// The runs that a masked store has written, in order. The list is empty for any other write.
+    /// The runs that were accessed, in order, if there are gaps between them. The list is empty otherwise.
     pub masked_runs: Vec<AddrRange>,
     /// An address that was written, if the write has cost the thread a fault.
     pub fault: Option<Addr>,
     pub contents: Box<dyn Contents>,
-    pub instances: Vec<WrittenInstance>,
+    pub instances: Vec<AccessedInstance>,
 }
 
-/// What a [`ObservedWrite`] has done to one instance. Both lists are empty if only a neighbour was written.
-pub struct WrittenInstance {
+impl ObservedAccess {
+    /// A write that nobody was seen to make.
+    pub fn unseen(instances: Vec<AccessedInstance>, contents: Box<dyn Contents>) -> Self {
+        let (access, masked_runs) = (Access::Write, Vec::new());
+        Self {
+            trap: None,
+            instruction: None,
+            access,
+            is_copy: false,
+            masked_runs,
+            fault: None,
+            contents,
+            instances,
+        }
+    }
+}
+
+/// What an [`ObservedAccess`] has done to one instance. Both lists are empty if only a neighbour was written.
+pub struct AccessedInstance {
     pub instance: Rc<Instance>,
-    /// Each of these runs is one access by the writer.
-    pub written: Vec<AddrRange>,
-    /// These runs have changed meanwhile, and not by the writer.
+    /// Each of these runs is one access by the thread.
+    pub accessed: Vec<AddrRange>,
+    /// These runs have changed meanwhile, and not by the thread.
     pub changed: Vec<AddrRange>,
 }
 

@@ -4,10 +4,9 @@ use super::page_writes::seen_write;
 use super::pages::{Classify, News, Pages, Release};
 use crate::arming::source::{Observation, Report, Reports, Source, WideSource};
 use crate::model::{AddrRange, Backend, Error, GapKind, Instance, Remark, Result, SpaceId, Tid};
-use crate::plan::{Capabilities, Obstacle};
+use crate::plan::{Capabilities, Obstacle, Planner, Wanted};
 use crate::target::Tasks;
 use std::os::fd::BorrowedFd;
-use std::rc::Rc;
 
 pub struct PageSource {
     pages: Pages,
@@ -29,7 +28,8 @@ impl PageSource {
         for each in news {
             match each {
                 News::Write(write) => {
-                    let observation = seen_write(*write, tasks).map(|write| Observation::Write(write.into()));
+                    let observation =
+                        seen_write(*write, tasks).map(|write| Observation::Access(write.into()));
                     out.extend(observation.map(Report::Observed));
                 }
                 News::Unsafe(instance, why) => out.push(Report::GaveUp(instance, why)),
@@ -105,8 +105,8 @@ impl WideSource for PageSource {
         can.protects_pages().map_err(|Obstacle { why, fix }| Error::new(why).with_hint(fix))
     }
 
-    fn add(&mut self, instance: &Rc<Instance>, tasks: &mut Tasks) -> Result<()> {
-        self.pages.add(instance, tasks)
+    fn add(&mut self, wanted: &Wanted, _: &Planner, tasks: &mut Tasks) -> Result<()> {
+        self.pages.add(&wanted.instance, tasks)
     }
 
     fn has(&self, instance: &Instance) -> bool {

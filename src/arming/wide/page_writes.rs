@@ -6,8 +6,8 @@
 //! which is a heuristic. Judging each run is left to `hits`.
 
 use super::pages::{PageWrite, Writer, page_len};
-use crate::arming::source::{ObservedWrite, WrittenInstance};
-use crate::model::{AddrRange, Bytes, Contents, Instance, Moment, Pid, Tid, Trap};
+use crate::arming::source::{AccessedInstance, ObservedAccess};
+use crate::model::{Access, AddrRange, Bytes, Contents, Instance, Moment, Pid, Tid, Trap};
 use crate::target::{Memory, Tasks};
 
 /// A store no longer than this is one hit for each piece that it touches. A longer write is one hit.
@@ -16,19 +16,20 @@ const MAX_STORE: u64 = 64;
 const LONGEST_CHANGE: u64 = 1 << 20;
 
 /// The observation for a write. This is `None` if the process has gone.
-pub fn seen_write(write: PageWrite, tasks: &Tasks) -> Option<ObservedWrite> {
+pub fn seen_write(write: PageWrite, tasks: &Tasks) -> Option<ObservedAccess> {
     let memory = tasks.find_space(write.space)?.memory().clone();
-    let effect_on = |instance: &std::rc::Rc<Instance>| WrittenInstance {
+    let effect_on = |instance: &std::rc::Rc<Instance>| AccessedInstance {
         instance: instance.clone(),
-        written: written_runs(&write, instance),
+        accessed: written_runs(&write, instance),
         changed: other_changes(&write, instance),
     };
-    Some(ObservedWrite {
+    Some(ObservedAccess {
         trap: write.tid.map(|tid| as_trap(&write, tid, tasks)),
         instruction: match &write.writer {
             Writer::Program { store, .. } => Some(store.instruction.clone()),
             Writer::Kernel(_) => None,
         },
+        access: Access::Write,
         is_copy: write.is_copy(),
         masked_runs: write.masked_runs().to_vec(),
         fault: write.faults.first().copied(),

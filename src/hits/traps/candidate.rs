@@ -72,16 +72,16 @@ impl CandidateHit {
         }
     }
 
-    /// An access that no debug register has seen: a write of `bytes` on protected pages, or without them a return.
+    /// An access that no debug register has seen: one of this kind to some bytes, or without them a return.
     pub fn without_slot(
         trap: &Trap,
         by: &Accessor,
         instance: &Rc<Instance>,
-        bytes: Option<AddrRange>,
+        accessed: Option<(Access, AddrRange)>,
     ) -> Self {
-        let range = instance.range.unwrap_or_default();
-        let (access, source) =
-            bytes.map_or((Access::Execute, ValueSource::None), |_| (Access::Write, ValueSource::Memory));
+        let (range, bytes) = (instance.range.unwrap_or_default(), accessed.map(|(_, bytes)| bytes));
+        let (access, source) = accessed
+            .map_or((Access::Execute, ValueSource::None), |(access, _)| (access, ValueSource::Memory));
         let breakpoint = Breakpoint {
             slot: range,
             access,

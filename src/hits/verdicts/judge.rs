@@ -7,12 +7,12 @@
 use super::touch::{Focus, ReadWatched, Touch, has_changed};
 use crate::arch;
 use crate::explain::{self, AccessValues, Callers};
-use crate::hits::Views;
 use crate::hits::ledger::{Ledger, Reason};
 use crate::hits::traps::CandidateHit;
+use crate::hits::{Message, Views};
 use crate::model::{Access, Addr, Bytes, Environment, Frame, Input, Instance, Moment, Trap};
 use crate::plan::{SiteFacts, SiteVerdict};
-use crate::target::{Memory, ThreadControl};
+use crate::target::{CheckRequest, Memory, ThreadControl};
 use crate::watch::Variables;
 use std::ops::RangeInclusive;
 
@@ -285,12 +285,17 @@ fn is_allocators(candidate: &mut CandidateHit, views: &mut Views) -> bool {
     false
 }
 
-/// Tells the kernel's filter how to treat this instruction from now on.
+/// Tells the kernel's filter, or a replay's, how to treat this instruction from now on.
 fn teach(
-    CandidateHit { trap, breakpoint, accessor, .. }: &CandidateHit,
+    CandidateHit { trap, breakpoint, accessor, instance, .. }: &CandidateHit,
     verdict: SiteVerdict,
     views: &mut Views,
 ) {
+    if let (SiteVerdict::Allowed, true, Some(instruction)) =
+        (verdict, views.can.checks_code && instance.is_wide(), &accessor.instruction)
+    {
+        views.outbox.push(Message::Request(trap.tid, CheckRequest::Allow(instruction.addr)));
+    }
     let is_consulted =
         (breakpoint.filter.is_some() || breakpoint.access.reads()) && breakpoint.capture.len <= 8;
     if is_consulted

@@ -26,6 +26,16 @@ impl Access {
         }
     }
 
+    /// The access that reads, writes or does both. `None` for neither.
+    pub(crate) fn of(reads: bool, writes: bool) -> Option<Self> {
+        match (reads, writes) {
+            (true, true) => Some(Self::ReadWrite),
+            (true, false) => Some(Self::Read),
+            (false, true) => Some(Self::Write),
+            (false, false) => None,
+        }
+    }
+
     pub(crate) fn reads(self) -> bool {
         matches!(self, Self::Read | Self::ReadWrite)
     }

@@ -42,6 +42,28 @@ impl Patch {
     }
 }
 
+/// Sorts `ranges`, and joins those that lie at most `gap` apart.
+pub fn joined(mut ranges: Vec<AddrRange>, gap: u64) -> Vec<AddrRange> {
+    ranges.sort_unstable_by_key(|range| range.addr);
+    ranges.dedup_by(|later, earlier| {
+        let is_near = later.addr <= earlier.end().saturating_add(gap);
+        *earlier = if is_near { earlier.hull(*later) } else { *earlier };
+        is_near
+    });
+    ranges
+}
+
+impl Contents for Patch {
+    fn bytes(&self, moment: Moment, range: AddrRange) -> Bytes {
+        let all = if moment == Moment::Old { &self.old } else { &self.new };
+        let part = range
+            .addr
+            .checked_offset_from(self.addr)
+            .and_then(|at| all.get(at as usize..)?.get(..range.len as usize));
+        part.map_or_else(|| Bytes::unknown(range.len as usize), Bytes::known)
+    }
+}
+
 /// The runs in which two versions of the bytes at `addr` differ, in order.
 pub fn changed_runs(addr: Addr, old: &[u8], new: &[u8]) -> impl Iterator<Item = AddrRange> {
     const STRIDE: usize = 128;

@@ -75,6 +75,8 @@ pub enum Backend {
     Pages,
     /// Comparing it with a copy. A write shows as a change, and its writer only if it comes again.
     Scan,
+    /// A check before each access, in a replay of the program. Every read and write is a hit.
+    Replay,
 }
 
 impl Backend {
@@ -84,6 +86,7 @@ impl Backend {
             Self::Registers => "registers",
             Self::Pages => "pages",
             Self::Scan => "scan",
+            Self::Replay => "replay",
         }
     }
 }
@@ -146,7 +149,7 @@ impl Placed {
         self.addr.map(Addr::get)
     }
 
-    /// The number of bytes.
+    /// The number of bytes. It is 0 where `*malloc()` stands for blocks of any size.
     pub fn size(&self) -> u64 {
         self.len
     }
@@ -176,9 +179,18 @@ impl Placed {
         crate::model::shows_parts(&self.shape, &self.layout)
     }
 
-    /// Whether the place can be watched without debug registers. Only writes can be seen that way, and a size that
-    /// is only an estimate is not worth the cost.
-    pub(crate) fn can_go_wide(&self) -> bool {
-        self.access == Access::Write && self.size_source != SizeSource::Gap
+    /// Whether the place is to have no debug registers from the start. It then has no backend until it is armed.
+    pub(crate) fn is_wide(&self) -> bool {
+        self.backend != Some(Backend::Registers)
+    }
+
+    /// The place that `*malloc()` stands for in one block.
+    pub(crate) fn on_block(&self, block: AddrRange) -> Self {
+        Self {
+            addr: Some(block.addr),
+            len: block.len,
+            layout: crate::model::Type::untyped(block.len).into(),
+            ..self.clone()
+        }
     }
 }

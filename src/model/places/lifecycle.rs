@@ -4,7 +4,7 @@
 //! that it names. The same terms are judged by a uprobe's BPF program and by `watch/triggers/object.rs`, which
 //! cannot tell what carried a hook.
 
-use crate::model::{Addr, AddrRange, Term};
+use crate::model::{Addr, AddrRange, Registers, Term};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -20,6 +20,8 @@ pub struct Lifecycle {
     pub last_nth: Option<u64>,
     /// The objects are watched after they are freed, and not during their lives.
     pub after_free: bool,
+    /// The objects are all the blocks of the heap, and the place is the whole of each.
+    pub spans_heap: bool,
     /// The objects are the kernel's. No hook then holds its thread, so an object can end before tripline has heard
     /// that it began.
     pub is_in_kernel: bool,
@@ -49,10 +51,12 @@ pub struct SizeGuess {
 }
 
 impl SizeGuess {
-    /// A heuristic over `numbers`, the arguments that are no pointers: a count and a size come first, and an
+    /// A heuristic over the arguments that are no pointers, as `is_number` tells: a count and a size come first, and an
     /// alignment is seldom larger than the size.
-    pub fn size(&self, numbers: &[u64]) -> u64 {
-        match *numbers {
+    pub fn size(&self, at_entry: &Registers, is_number: impl Fn(Addr) -> bool) -> u64 {
+        let arguments = self.registers.iter().map(|&register| at_entry.addr_in(register));
+        let numbers = Vec::from_iter(arguments.filter(|&value| is_number(value)).map(Addr::get));
+        match numbers[..] {
             [count, size, ..] if self.has_count => count.saturating_mul(size).max(count),
             _ => numbers.iter().copied().max().unwrap_or(0),
         }
@@ -110,6 +114,8 @@ pub enum Carrier {
     Uprobe,
     /// Uprobes at the function's entry and at each way out, so that the kernel can judge a whole call.
     Uprobes(Entrance, Vec<Exit>),
+    /// Breakpoints in a replay's code, at the function's entry and at its return addresses.
+    Code,
     /// A kretprobe on a function of the kernel, and a debug register at its entry if the parameters are needed.
     Kretprobe { needs_entry: bool },
 }
@@ -183,6 +189,11 @@ impl Hooked {
 
     pub fn enters_by_register(&self) -> bool {
         matches!(self.carrier, Carrier::Register | Carrier::Kretprobe { needs_entry: true })
+    }
+
+    /// Whether the function only asks the kernel for memory, or gives some back.
+    pub fn maps_memory(&self) -> bool {
+        ["munmap", "mremap", "sbrk"].contains(&&*self.name)
     }
 
     pub fn has_uprobe(&self) -> bool {

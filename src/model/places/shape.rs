@@ -10,7 +10,7 @@ use std::sync::Arc;
 /// In a place with more bytes than this, a hit's `old` and `new` are those of the touched part.
 pub const MAX_WHOLE_BYTES: u64 = 64;
 /// No part is larger, so that a hit never prints a whole buffer.
-const MAX_PART_BYTES: u64 = 256;
+pub const MAX_PART_BYTES: u64 = 256;
 
 /// A subscript that selects several elements: a `[*]`, or a slice that a member follows.
 #[derive(Clone, Debug, Default)]

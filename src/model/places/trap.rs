@@ -150,11 +150,13 @@ pub struct DroppedTraps {
     pub assumed_ns: u64,
 }
 
-/// What a uprobe's program has kept of a call, from its entry to its exit.
+/// What a uprobe's program, or a replay, has kept of a call, from its entry to its exit.
 #[derive(Clone, Copy, Debug)]
 pub struct Paired {
-    /// The number of the object that the call returns.
-    pub nth: u64,
+    /// The number of the object that the call returns, if the kernel counts them.
+    pub nth: Option<u64>,
+    /// The objects with numbers up to this one are older than the call.
+    pub made_before: u64,
     pub at_entry: Registers,
 }
 

@@ -4,13 +4,14 @@
 //! An entry of a thread that the replay does not have is passed over, because its process was given up. The recording
 //! is not trusted, so an entry that cannot be applied is an error and never a panic.
 
+use super::checks::Checks;
 use super::difference;
-use super::host::host_failure;
+use super::host::{Host, host_failure};
 use super::replayer::{Happening, Replayer};
 use super::shared::clear;
 use super::source::{file_id, no_memory_file};
 use super::world::{ReplayedSpace, ReplayedThread};
-use crate::arch::{self, replay};
+use crate::arch::{self, ExactAccess, replay};
 use crate::model::{Access, Addr, AddrRange, Comm, Pid, Result, Tid};
 use crate::replay::format::{
     Checksum, Disposition, LoadedProgram, MappingContents, RecordedEvent, ThreadState,
@@ -26,6 +27,7 @@ fn with_protection(mapping: Mapping, protection: i32) -> Mapping {
     Mapping {
         writable: protection & libc::PROT_WRITE != 0,
         executable: protection & libc::PROT_EXEC != 0,
+        is_guard: protection == libc::PROT_NONE,
         ..mapping
     }
 }
@@ -78,6 +80,12 @@ impl Replayer {
                         .filter(is_watched);
                     thread.by_kernel.splice(..0, Vec::from_iter(read.map(|bytes| (bytes, Access::Read))));
                 }
+                if let Some(syscall) = syscall.filter(|_| space.checks.checks_reads()) {
+                    for bytes in syscall.read_bytes(result, &space.host.memory.reader()) {
+                        let read = ExactAccess { bytes, access: Access::Read, is_certain: true };
+                        space.checks.by_kernel(tid, (&mut space.host, read), |_| ());
+                    }
+                }
                 arch::set_syscall_result(&mut thread.general, result);
                 let restarted = syscall.filter(|_| blocking::is_restarted(result));
                 thread.restart = restarted
@@ -121,7 +129,12 @@ impl Replayer {
             RecordedEvent::Lost => Happening::StretchLost,
             RecordedEvent::Advise { range, advice } => {
                 // The kernel refuses some advice for a mapping that the host has made in another way, or for a hole.
-                let _ = space.host.syscall(libc::SYS_madvise, &[range.addr.get(), range.len, advice as u64]);
+                let advise = |host: &mut Host| {
+                    host.syscall(libc::SYS_madvise, &[range.addr.get(), range.len, advice as u64])
+                };
+                space.checks.before_remapping(&mut space.host, range, false)?;
+                let cleared = ExactAccess { bytes: range, access: Access::Write, is_certain: false };
+                let _ = space.checks.by_kernel(tid, (&mut space.host, cleared), advise);
                 return Ok(None);
             }
             _ => Happening::Mapped(self.change_mappings(tid, event)?),
@@ -160,7 +173,13 @@ impl Replayer {
             }
         }
         // Bytes that may not have been written can lie in memory that cannot be.
-        if memory.write(addr, bytes).is_err() && is_certain {
+        let write = ExactAccess { bytes: range, access: Access::Write, is_certain };
+        if space
+            .checks
+            .by_kernel(tid, (&mut space.host, write), |host| host.memory.write(addr, bytes))
+            .is_err()
+            && is_certain
+        {
             return Err(difference::found(
                 self,
                 tid,
@@ -232,13 +251,30 @@ impl Replayer {
         if program.stub.len > 0 {
             host.move_syscall_instruction(program.syscall_at)?;
         }
-        self.world.spaces.insert(key, ReplayedSpace::new(host, Rc::new(program.clone())));
+        self.world
+            .spaces
+            .insert(key, ReplayedSpace::new(host, Rc::new(program.clone()), Checks::new(self.translates)));
         self.world.threads.insert(pid.leader(), ReplayedThread::new(pid, key, comm));
         Ok(Some(Happening::ExecBegan(pid)))
     }
 
     /// Applies an entry that maps, unmaps, protects or moves memory. Returns the mappings that are new or changed.
     fn change_mappings(&mut self, tid: Tid, event: &RecordedEvent) -> Result<Vec<Mapping>> {
+        let (lost, changed) = match *event {
+            RecordedEvent::Map { range, .. } | RecordedEvent::Unmap(range) => (vec![range], None),
+            RecordedEvent::Move { from, to, .. } => {
+                ([without(vec![from], &[to]), without(vec![to], &[from])].concat(), Some(from))
+            }
+            RecordedEvent::Protect { range, .. } => (Vec::new(), Some(range)),
+            _ => (Vec::new(), None),
+        };
+        if let Some((_, ReplayedSpace { host, maps, checks, .. })) = self.world.get(tid) {
+            for range in lost {
+                checks.note_unmapping(maps, range);
+                checks.before_remapping(host, range, true)?;
+            }
+            changed.map_or(Ok(()), |range| checks.before_remapping(host, range, false))?;
+        }
         if let RecordedEvent::Map { range, protection, contents } = *event {
             return self.map(tid, range, protection, contents).map(Vec::from_iter);
         }

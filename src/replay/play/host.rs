@@ -59,6 +59,12 @@ pub fn host_failure(errno: Errno) -> Error {
     error.or_limit(&errno.into())
 }
 
+/// The error for a write to a host's memory that a sound host does not refuse.
+pub fn shadow_failure(error: std::io::Error) -> Error {
+    Error::new(format!("a process of the replay cannot be written to: {error}"))
+        .with_hint("the machine may be out of memory")
+}
+
 /// Has a stopped process make a syscall at `at`, and returns its result.
 fn inject(tid: Tid, (base, at): (&GeneralSet, Addr), number: i64, arguments: &[u64]) -> nix::Result<u64> {
     state::set_general(tid, &arch::syscall_registers(base, at, number, arguments))?;

@@ -20,6 +20,11 @@ impl RecordedMappings {
             .filter(|mapping| mapping.range.contains(addr))
     }
 
+    pub fn overlapping(&self, range: AddrRange) -> impl Iterator<Item = &Mapping> {
+        let first = self.at(range.addr).map_or(range.addr, |mapping| mapping.range.addr);
+        self.0.range(first..range.end()).map(|(_, mapping)| mapping)
+    }
+
     /// Takes `range` out, and returns the parts that lay in it.
     pub fn remove(&mut self, range: AddrRange) -> Vec<Mapping> {
         let first = self.at(range.addr).map_or(range.addr, |mapping| mapping.range.addr);

@@ -11,15 +11,18 @@
 //! | `source` | A recording with its mapped files, checked and opened once for any number of replays |
 //! | `host`, `world`, `maps`, `shared` | The real processes, and the recorded threads, mappings and files in them |
 //! | `effects` | Applies the entries for which no thread has to run |
-//! | `replayer`, `search`, `difference` | Run a thread to its next entry, and tell if it gets somewhere else |
+//! | `replayer`, `native`, `search`, `difference` | Run a thread to its next entry, and tell if it gets somewhere else |
+//! | `checks` | Checks each access in the code, for places that the debug registers cannot hold |
 //! | `checkpoints`, `travel` | Go back in time |
 //! | `target` | Presents all that as an [`Inferior`](crate::target::Inferior) |
 
 mod checkpoints;
+mod checks;
 mod difference;
 mod effects;
 mod host;
 mod maps;
+mod native;
 mod replayer;
 mod search;
 mod shared;

@@ -7,19 +7,21 @@
 //! Nothing runs between two calls, so the caller always sees a replay that stands still. Which happenings become stops
 //! is left to the caller.
 
+use super::checks::{self, Runner};
 use super::difference;
-use super::host::{Host, TIMER_SIGNAL, host_failure};
-use super::search::{Pace, PointSearch, StubStop};
+use super::host::{Host, host_failure};
+use super::native::HostStop;
+use super::search::{Pace, PointSearch};
 use super::shared::SharedFiles;
 use super::source::ReplaySource;
 use super::world::World;
-use crate::arch::{self, GeneralSet, replay};
+use crate::arch::{self, GeneralSet, Probe, replay, translate};
 use crate::model::{AddrRange, Comm, Pid, Result, Tid};
 use crate::replay::format::{Entry, EntryCursor, Point, RecordedEvent};
 use crate::replay::memory::PAGE;
 use crate::replay::point::CODE_LEN;
 use crate::replay::state;
-use crate::sys::ptrace::{self, Resume, SignalInfo, Status};
+use crate::sys::ptrace::{SignalInfo, Status};
 use crate::target::{Mapping, ProcessExit, Syscall, procfs};
 use nix::sched::CpuSet;
 use std::rc::Rc;
@@ -27,6 +29,8 @@ use std::time::{Duration, Instant};
 
 /// A thread that has run this much longer than a search stub can account for has missed its entry.
 const ASTRAY_AFTER: Duration = Duration::from_secs(5);
+/// Under checks, a thread may take this many times as long again, as in a loop whose every access is filtered.
+const MOST_CHECK_SLOWDOWN: u32 = 20;
 
 /// What has happened to a thread.
 pub enum Happening {
@@ -91,6 +95,8 @@ pub struct Replayer {
     pub source: Rc<ReplaySource>,
     pub(super) shared: SharedFiles,
     pub(super) blank: Host,
+    /// Whether checks go into translated code.
+    pub translates: bool,
     /// This processor's answers to `cpuid`, if they are not those that the recorded program got. The instruction must
     /// then be trapped.
     pub(super) other_processor: Option<arch::ProcessorTable>,
@@ -112,10 +118,12 @@ impl Replayer {
         if state::pin(Tid(0), header.cpu).is_err() {
             let _ = state::pin(Tid(0), nix::sched::sched_getcpu().unwrap_or(0) as u32);
         }
+        let mut blank = Host::blank()?;
         Ok(Self {
             world: World::new(EntryCursor::new(source.recording.clone())),
             shared: SharedFiles::default(),
-            blank: Host::blank()?,
+            translates: checks::can_translate(&mut blank),
+            blank,
             other_processor: Some(replay::processor_table()).filter(|own| *own != header.processor),
             checked_up_to: 0,
             search: None,
@@ -172,6 +180,9 @@ impl Replayer {
             return Ok((Tid(0), Some(Happening::RecordingEnded)));
         };
         let tid = Tid(entry.tid);
+        if let Some((_, space)) = self.world.get(tid) {
+            space.checks.take_requests();
+        }
         if entry.event.is_reached_by_running() && self.world.threads.contains_key(&tid) {
             return Ok((tid, self.run(tid, &entry, deadline, steps)?));
         }
@@ -181,6 +192,9 @@ impl Replayer {
 
     fn pass(&mut self, entry: &Entry) {
         self.end_search();
+        if let Some((_, space)) = self.world.get(Tid(entry.tid)) {
+            space.checks.post_return();
+        }
         self.world.cursor.pass();
         (self.world.time_us, self.world.is_between_entries, self.running_time) =
             (entry.time_us, false, Duration::ZERO);
@@ -202,6 +216,7 @@ impl Replayer {
             && let Some(mapping) = space.maps.at(addr).cloned()
         {
             let page = AddrRange { addr, len: 1 }.aligned(*PAGE);
+            space.checks.before_remapping(&mut space.host, page, false)?;
             let _ = space.host.syscall(libc::SYS_mprotect, &[page.addr.get(), page.len, 0]);
             let is_overflow =
                 mapping.is_named("[stack]") && state::stack_pointer(&general.0).abs_diff(addr) < 1 << 20;
@@ -245,9 +260,13 @@ impl Replayer {
             return Err(difference::found(self, tid, &how));
         }
         let checking_time = start.elapsed();
-        let (status, info, is_own) = self.run_host(tid, steps)?;
-        self.running_time += if is_own { checking_time + Duration::from_micros(2) } else { Duration::ZERO };
-        let Some((thread, _)) = self.world.get(tid) else { return Ok(None) };
+        let (status, info, is_own) = self.run_host(tid, &entry.event, steps)?;
+        let Some((thread, space)) = self.world.get(tid) else { return Ok(None) };
+        if is_own && (self.search.is_some() || !space.checks.is_active()) && !space.checks.channel.has_news()
+        {
+            let time = checking_time + Duration::from_micros(2);
+            self.running_time += if space.checks.is_active() { time / MOST_CHECK_SLOWDOWN } else { time };
+        }
         let (general, has_fired) = (thread.general, !thread.fired.is_empty());
         match status {
             Status::Syscall => self.at_syscall(tid, entry, &general),
@@ -273,63 +292,39 @@ impl Replayer {
         }
     }
 
-    /// Resumes the thread's host once. Returns its status and signal, and whether the stop was only the search's.
-    fn run_host(&mut self, tid: Tid, steps: bool) -> Result<(Status, SignalInfo, bool)> {
-        let (set, index) = arch::THREAD_POINTER;
+    /// Resumes the thread's host, under its checks if it has any.
+    fn run_host(&mut self, tid: Tid, event: &RecordedEvent, steps: bool) -> Result<HostStop> {
         let Some((thread, space)) = self.world.get(tid) else { return Err(host_failure(nix::Error::ESRCH)) };
-        let (host_tid, mut search) = (space.host.tid, self.search.as_mut().map(|(_, search)| search));
-        let thread_pointer = || state::register_set(host_tid, set).map_or(0, |words| words[index]);
-        let pace = match &mut search {
-            _ if steps => Some(Pace::Step),
-            Some(search) => Some(search.prepare(
-                space,
-                state::pc(&thread.general),
-                &thread.debug_registers,
-                thread_pointer,
-            )),
-            None => None,
-        };
-        let own_breakpoint =
-            if let Some(Pace::Breakpoint(breakpoint)) = pace { Some(breakpoint) } else { None };
-        let own_breakpoint = own_breakpoint.filter(|breakpoint| !thread.debug_registers.contains(breakpoint));
-        let registers = Vec::from_iter(thread.debug_registers.iter().copied().chain(own_breakpoint));
-        space.host.set_debug_registers(&registers).map_err(host_failure)?;
-        let (mut how, start) =
-            (if pace == Some(Pace::Step) { Resume::EmulateStep } else { Resume::Emulate }, Instant::now());
-        let stop = loop {
-            let status = space.host.run(&mut thread.general, how).map_err(host_failure)?;
-            let is_timer = status == Status::Signal(TIMER_SIGNAL);
-            let info = if matches!(status, Status::Signal(_)) && !is_timer {
-                ptrace::signal_info(host_tid.0).map_err(host_failure)?
-            } else {
-                SignalInfo::default()
-            };
-            let is_debugging =
-                info.signal == libc::SIGTRAP && [libc::TRAP_TRACE, libc::TRAP_HWBKPT].contains(&info.code);
-            if is_debugging {
-                thread.fired.extend(
-                    space.host.fired(info).into_iter().filter(|&register| Some(register) != own_breakpoint),
+        let (search, start) = (self.search.as_mut().map(|(_, search)| search), Instant::now());
+        let stop = if space.checks.is_needed_by(thread) {
+            let mut goal = search.as_ref().map(|search| (search.point.pc(), search.point.probes.clone()));
+            // A branch to an address that cannot exist faults before it is made, which a translated one does not.
+            if let (RecordedEvent::Fault { general, .. }, None) = (event, &goal)
+                && translate::is_indirect_branch(&space.host.memory.bytes(state::pc(&general.0), CODE_LEN))
+            {
+                let values = arch::registers_from_kernel(general.0)
+                    .general
+                    .into_iter()
+                    .take(arch::REGISTER_NAMES.len());
+                goal = Some((state::pc(&general.0), (0..).map(Probe::Register).zip(values).collect()));
+                thread.steps_left |= u8::from(
+                    replay::comparable(general.0, false) == replay::comparable(thread.general, false),
                 );
-            } else if is_timer && how == Resume::EmulateStep {
-                // The signal has come before the step, which has yet to be made.
-                continue;
             }
-            let raised = (info.code > 0 && !is_debugging).then_some(info.signal);
-            let patched = search.as_ref().filter(|_| pace == Some(Pace::Patched));
-            match patched.map_or(StubStop::Outside, |search| search.translate(&mut thread.general, raised)) {
-                StubStop::Comparing if raised.is_none() => how = Resume::EmulateStep,
-                stop => break (status, info, stop == StubStop::Own || is_debugging),
-            }
+            let processor = self.other_processor.as_ref().map(|_| &self.source.recording.header.processor);
+            Runner { tid, thread, space, processor }.run((goal, search), steps)?
+        } else {
+            space.checks.stand_aside(&mut space.host)?;
+            thread.announced = None;
+            space.run(thread, (search, steps.then_some(Pace::Step)), true)?
         };
-        if let (Some(search), Some(Pace::Patched)) = (search, pace) {
-            search.unpatch(space);
-        }
         // Only long runs count, so that the time spent on a watch's traps does not. The CPU time caps what a busy
         // machine adds.
         if start.elapsed() > Duration::from_millis(1) {
-            let used = Duration::from_nanos(procfs::cpu_time_ns(Pid(host_tid.0)).unwrap_or(0));
-            self.running_time +=
+            let used = Duration::from_nanos(procfs::cpu_time_ns(Pid(space.host.tid.0)).unwrap_or(0));
+            let time =
                 start.elapsed().min(used.saturating_sub(std::mem::replace(&mut space.host.cpu_time, used)));
+            self.running_time += if space.checks.is_active() { time / MOST_CHECK_SLOWDOWN } else { time };
         }
         Ok(stop)
     }
@@ -376,7 +371,12 @@ impl Replayer {
             }
             _ => {
                 state::set_pc(&mut next, state::pc(general).wrapping_sub(replay::TRAP.1));
-                let code = self.trapped_code(tid, &next).unwrap_or_default();
+                let in_memory =
+                    || Some(self.world.space_of(tid)?.host.memory.bytes(state::pc(&next), CODE_LEN));
+                let code = self
+                    .trapped_code(tid, &next)
+                    .or_else(|| in_memory().filter(|code| replay::unrecordable(code).is_some()));
+                let code = code.unwrap_or_default();
                 if let Some(name) = replay::unrecordable(&code) {
                     let reason = format!(
                         "it ran `{name}` at {:#x}, whose result cannot be recorded",
@@ -394,7 +394,7 @@ impl Replayer {
             }
         }
         if let Some((thread, _)) = self.world.get(tid) {
-            thread.general = next;
+            (thread.general, thread.announced) = (next, None);
         }
         Ok(steps.then_some(Happening::Stepped))
     }

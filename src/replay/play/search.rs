@@ -23,6 +23,8 @@ struct Installed {
     original: Vec<u8>,
     /// The debug registers that the stub was built to go with.
     beside: Vec<DebugRegister>,
+    /// How many of the point's probes lay on protected pages, and were left out.
+    hidden: usize,
 }
 
 pub struct PointSearch {
@@ -66,15 +68,27 @@ impl PointSearch {
         thread_pointer: impl FnOnce() -> u64,
     ) -> Pace {
         let at = self.point.pc();
-        if self.installed.as_ref().is_some_and(|installed| installed.beside != registers) {
+        let hidden =
+            |(probe, _): &&(Probe, u64)| matches!(*probe, Probe::Word(addr) if space.checks.hides(addr));
+        let hidden = self.point.probes.iter().filter(hidden).count();
+        let has_trap = space.checks.has_trap_in(AddrRange { addr: at, len: CODE_LEN as u64 / 2 });
+        if self
+            .installed
+            .as_ref()
+            .is_some_and(|installed| installed.beside != registers || installed.hidden != hidden || has_trap)
+        {
             self.cancel(space);
         }
         // A displaced instruction does not run at its own address, so its breakpoint would not fire.
         let is_displaced = |register: &DebugRegister| {
             register.is_execute() && (1..CODE_LEN as u64 / 2).contains(&register.addr.wrapping_sub(at.get()))
         };
-        if self.installed.is_none() && !self.is_stub_impossible && !registers.iter().any(is_displaced) {
-            self.install(space, registers, thread_pointer());
+        if self.installed.is_none()
+            && !self.is_stub_impossible
+            && !has_trap
+            && !registers.iter().any(is_displaced)
+        {
+            self.install(space, (registers, hidden), thread_pointer());
         }
         let breakpoint = DebugRegister::execute(at.get(), arch::EXECUTE_LEN);
         let rules = arch::SLOT_RULES;
@@ -93,7 +107,12 @@ impl PointSearch {
         }
     }
 
-    fn install(&mut self, space: &mut ReplayedSpace, registers: &[DebugRegister], thread_pointer: u64) {
+    fn install(
+        &mut self,
+        space: &mut ReplayedSpace,
+        (registers, hidden): (&[DebugRegister], usize),
+        thread_pointer: u64,
+    ) {
         let at = self.point.pc();
         let code = space.host.memory.bytes(at, CODE_LEN);
         // Code that the program generates may not be there yet.
@@ -102,7 +121,10 @@ impl PointSearch {
         }
         // The stub's own reads must not trip a watch.
         let is_watched = |addr: Addr| {
-            registers.iter().any(|register| register.sees_reads() && register.addr.abs_diff(addr.get()) < 64)
+            space.checks.hides(addr)
+                || registers
+                    .iter()
+                    .any(|register| register.sees_reads() && register.addr.abs_diff(addr.get()) < 64)
         };
         let mut probes = self.point.probes.clone();
         probes.retain(|(probe, _)| !matches!(*probe, Probe::Word(addr) if is_watched(addr)));
@@ -122,7 +144,7 @@ impl PointSearch {
             if stub.code.len() as u64 <= 4096 + *PAGE / 2 && space.host.map(pages, access, None).is_ok() {
                 let _ = space.host.memory.write(start, &stub.code);
                 let original = code[..stub.patch.len()].into();
-                self.installed = Some(Installed { stub, pages, original, beside: registers.into() });
+                self.installed = Some(Installed { stub, pages, original, beside: registers.into(), hidden });
                 return;
             }
         }

@@ -10,7 +10,7 @@ use super::source::ReplaySource;
 use super::travel::{ReplayMoment, Travel};
 use crate::arch;
 use crate::model::{
-    Access, Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, VectorRegisters,
+    Access, Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, Trap, VectorRegisters,
 };
 use crate::replay::point::{PlacementMove, PointPlacement};
 use crate::replay::state;
@@ -18,9 +18,9 @@ use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{RegisterSet, SignalInfo};
 use crate::sys::{monotonic_ns, signals};
 use crate::target::{
-    AddressSpace, Bookmark, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit, ProgramInfo,
-    RecordedRunInfo, StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent, ThreadControl,
-    TimeTravel, procfs,
+    AddressSpace, Bookmark, CheckChannel, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit,
+    ProgramInfo, RecordedRunInfo, StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent,
+    ThreadControl, TimeTravel, procfs,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
@@ -117,6 +117,11 @@ impl Replay {
         Ok(replay)
     }
 
+    /// Whether the checks that the engine asks for go into translated code.
+    pub fn translates(&self) -> bool {
+        self.replayer.translates
+    }
+
     /// Makes every thread held, with nothing to report, as at the start and after a move in time.
     fn hold_afresh(&mut self) {
         let threads = &self.replayer.world.threads;
@@ -138,14 +143,29 @@ impl Replay {
     /// Advances the replayer once, and queues what the engine must hear of. Returns whether an instruction was stepped.
     fn advance(&mut self, deadline: Instant, steps: bool) -> bool {
         (self.trigger, self.is_paused) = (None, false);
+        // What another thread's syscall has written for this one comes before all that it does.
+        if let Ok(Some(tid)) = self.replayer.next_to_run()
+            && self.stop_for_findings(tid, true)
+        {
+            return false;
+        }
         match self.replayer.advance(deadline, steps) {
             Ok((tid, Some(Happening::Stepped)))
                 if !self.stepping.contains(&tid) && self.replayer.world.threads[&tid].fired.is_empty() =>
             {
+                self.stop_for_findings(tid, false);
                 return true;
             }
-            Ok((tid, Some(happening))) => self.report(tid, happening),
-            Ok((_, None)) => {}
+            Ok((tid, happening)) => {
+                let leaves_kernel = matches!(
+                    happening,
+                    Some(
+                        Happening::SyscallExit { .. } | Happening::HandlerEntered | Happening::Exiting { .. }
+                    )
+                );
+                happening.into_iter().for_each(|happening| self.report(tid, happening));
+                self.stop_for_findings(tid, leaves_kernel);
+            }
             Err(error) => {
                 let message = error.message();
                 let cause = format!("{}{}", message[..1].to_uppercase(), &message[1..]);
@@ -155,6 +175,23 @@ impl Replay {
             }
         }
         false
+    }
+
+    /// Stops the thread if its checks have found something, unless it is stopped already. Returns whether it has done so.
+    fn stop_for_findings(&mut self, tid: Tid, with_kernels: bool) -> bool {
+        let Some((thread, space)) = self.replayer.world.get(tid) else { return false };
+        if with_kernels {
+            space.checks.post_kernel_accesses(tid, || {
+                let user_registers = Some(arch::registers_from_kernel(thread.general));
+                Trap { pid: thread.pid, tid, in_kernel: true, held: true, user_registers, ..Trap::default() }
+            });
+        }
+        let stops = space.checks.channel.has_news() && !self.held.contains_key(&tid);
+        if stops {
+            self.latest_thread = Some(tid);
+            self.stop(tid, StopReason::Held, None);
+        }
+        stops
     }
 
     fn report(&mut self, tid: Tid, happening: Happening) {
@@ -428,6 +465,10 @@ impl Inferior for Replay {
         Some(ProgramInfo { path, auxiliary, command_line: program.path.to_vec() })
     }
 
+    fn checks(&self, tid: Tid) -> Option<Rc<CheckChannel>> {
+        Some(self.replayer.world.space_of(tid)?.checks.channel.clone())
+    }
+
     fn history(&mut self) -> Option<&mut dyn TimeTravel> {
         Some(self)
     }
@@ -594,8 +635,10 @@ impl ThreadControl for Replay {
     fn set_debug_registers(&mut self, tid: Tid, registers: &[DebugRegister]) -> nix::Result<()> {
         let (thread, space) = self.replayer.world.get(tid).ok_or(nix::Error::ESRCH)?;
         // The host takes them now, so that an address which the kernel refuses is refused to the caller.
-        space.host.set_debug_registers(registers)?;
-        thread.debug_registers = registers.into();
+        let former = std::mem::replace(&mut thread.debug_registers, registers.into());
+        if !space.checks.channel.translates || !space.checks.is_needed_by(thread) {
+            space.host.set_debug_registers(registers).inspect_err(|_| thread.debug_registers = former)?;
+        }
         Ok(())
     }
 

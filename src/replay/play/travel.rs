@@ -110,11 +110,8 @@ impl Travel<'_> {
             .and_then(|checkpoint| checkpoint.world().spaces.get(&thread.space));
         let older =
             earlier.map_or_else(|| draft.sample_of_zeros(), |earlier| draft.sample_in(&earlier.host.memory));
-        Some(
-            draft
-                .finish((space.host.tid, &thread.general), &space.host.memory, &older, &[space.program.stub])?
-                .point,
-        )
+        let holes = Vec::from_iter(space.checks.arena_range().into_iter().chain([space.program.stub]));
+        Some(draft.finish((space.host.tid, &thread.general), &space.host.memory, &older, &holes)?.point)
     }
 
     /// The index of the latest checkpoint that is known to lie before `moment`.

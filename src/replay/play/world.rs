@@ -3,15 +3,16 @@
 //! A thread's general registers are always here. Its other registers are here too, except while they are *loaded* in
 //! its space's host. A [`World`] can be forked, which is all that a checkpoint needs beside the shared files.
 
+use super::checks::Checks;
 use super::host::{Host, host_failure};
 use super::maps::RecordedMappings;
 use crate::arch::{self, GeneralSet, replay::EXTRA_SETS};
-use crate::model::{Access, AddrRange, Comm, Pid, Result, Tid};
+use crate::model::{Access, Addr, AddrRange, Comm, Pid, Result, Tid};
 use crate::replay::format::{EntryCursor, LoadedProgram, ThreadState};
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{self, FLOAT_REGISTERS, GENERAL_REGISTERS, RegisterSet};
-use crate::target::Syscall;
+use crate::target::{Syscall, procfs};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -36,6 +37,10 @@ pub struct ReplayedThread {
     /// takes them.
     pub fired: Vec<DebugRegister>,
     pub by_kernel: Vec<(AddrRange, Access)>,
+    /// Under checks: the address of the instruction whose breakpoints the thread has had, until that has run.
+    pub announced: Option<Addr>,
+    /// Under checks: how many more instructions must be stepped.
+    pub steps_left: u8,
 }
 
 impl ReplayedThread {
@@ -54,6 +59,8 @@ impl ReplayedThread {
             debug_registers,
             fired,
             by_kernel,
+            announced: None,
+            steps_left: 0,
         }
     }
 }
@@ -62,6 +69,7 @@ pub struct ReplayedSpace {
     pub host: Host,
     pub program: Rc<LoadedProgram>,
     pub maps: Rc<RecordedMappings>,
+    pub checks: Checks,
     /// The spaces that this one was forked from, the nearest last.
     pub ancestors: Vec<SpaceKey>,
     /// The thread whose further registers are in the host.
@@ -69,18 +77,38 @@ pub struct ReplayedSpace {
 }
 
 impl ReplayedSpace {
-    pub fn new(host: Host, program: Rc<LoadedProgram>) -> Self {
-        Self { host, program, maps: Rc::default(), ancestors: Vec::new(), loaded: None }
+    pub fn new(host: Host, program: Rc<LoadedProgram>, checks: Checks) -> Self {
+        Self { host, program, maps: Rc::default(), checks, ancestors: Vec::new(), loaded: None }
     }
 
-    fn copy(&mut self) -> Result<Self> {
+    fn copy(&mut self, checks_in: fn(&Checks, &mut Host) -> Result<Checks>) -> Result<Self> {
         let (program, maps, ancestors) = (self.program.clone(), self.maps.clone(), self.ancestors.clone());
-        Ok(Self { host: self.host.fork()?, program, maps, ancestors, loaded: self.loaded })
+        let mut host = self.host.fork()?;
+        Ok(Self {
+            checks: checks_in(&self.checks, &mut host)?,
+            host,
+            program,
+            maps,
+            ancestors,
+            loaded: self.loaded,
+        })
+    }
+
+    /// The stack of a thread with these registers, up to its first frame. It is empty if nothing is mapped there.
+    pub fn stack_of(&self, general: &GeneralSet) -> AddrRange {
+        let Some(mapping) = self.maps.at(state::stack_pointer(general)) else { return AddrRange::default() };
+        let first_frame = self.program.stack_start.saturating_add(procfs::FIRST_FRAME);
+        let end = if mapping.is_named("[stack]") {
+            mapping.range.end().min(first_frame)
+        } else {
+            mapping.range.end()
+        };
+        AddrRange::between(mapping.range.addr, end)
     }
 
     /// The space of a child that the space `own` forks.
     pub fn child(&mut self, own: SpaceKey) -> Result<Self> {
-        let mut child = Self { loaded: None, ..self.copy()? };
+        let mut child = Self { loaded: None, ..self.copy(Checks::of_child)? };
         child.ancestors.push(own);
         Ok(child)
     }
@@ -108,8 +136,11 @@ impl World {
 
     /// A copy with hosts of its own, and without debug registers.
     pub fn fork(&mut self) -> Result<Self> {
-        let spaces =
-            self.spaces.iter_mut().map(|(&key, space)| Ok((key, space.copy()?))).collect::<Result<_>>()?;
+        let spaces = self
+            .spaces
+            .iter_mut()
+            .map(|(&key, space)| Ok((key, space.copy(Checks::of_checkpoint)?)))
+            .collect::<Result<_>>()?;
         let mut threads = self.threads.clone();
         for thread in threads.values_mut() {
             (thread.debug_registers, thread.fired, thread.by_kernel) = Default::default();
@@ -147,6 +178,7 @@ impl World {
     pub fn set_state(&mut self, tid: Tid, state: ThreadState) {
         if let Some((thread, space)) = self.get(tid) {
             (thread.general, thread.extra, thread.restart) = (state.general.0, state.extra, None);
+            (thread.announced, thread.steps_left) = (None, 0);
             arch::detour::leave_syscall(&mut thread.general);
             space.loaded.take_if(|loaded| *loaded == tid);
         }

@@ -30,6 +30,8 @@ pub fn describe(placed: &Placed, style: Style) -> String {
     if placed.shape.count() > 1 {
         size += &format!(" in each of {} elements, the first", placed.shape.count());
     }
+    let (size, source) =
+        if placed.len == 0 { ("all bytes".into(), "size as allocated") } else { (size, source) };
     let what = match placed.access {
         Access::Execute => format!("execution{at}"),
         Access::Read => format!("{ty}{size}{at} ({source}), reads"),

@@ -56,6 +56,11 @@ impl Engine {
             }
             Message::Trigger(trigger) => self.triggers.push(trigger),
             Message::NeighbourWrite(instances, addr) => self.overhead.note_neighbour(instances, addr),
+            Message::Request(tid, request) => {
+                if let Some(channel) = self.tasks.inferior_ref().checks(tid) {
+                    channel.request(request);
+                }
+            }
             Message::StopAtSyscalls(tid, stops) => {
                 let (threads, reason) = (self.tasks.threads(), SyscallReason::LocalVariables(tid));
                 // The request takes effect at the thread's next release, so a running thread must stop once.
@@ -72,7 +77,7 @@ impl Engine {
     fn announce(&mut self, mut announcement: Announcement) {
         let Announcement { event, instance, .. } = &mut announcement;
         if let Event::Armed(placed) = event
-            && instance.as_ref().map_or(!placed.fits(), |instance| instance.is_wide())
+            && instance.as_ref().map_or(placed.is_wide(), |instance| instance.is_wide())
         {
             self.sources.describe(Arc::make_mut(placed), instance.as_deref(), self.planner.capabilities());
         }

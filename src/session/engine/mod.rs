@@ -197,6 +197,10 @@ impl Engine {
             self.account.left_unarmed(Context::Thread(tid), None, &error);
         }
         self.sources.tell_all(|source, out| source.thread_stopped(tid, &mut self.tasks, out));
+        // A replay's findings have gathered since its previous stop, so they come before the traps of this one.
+        if self.can().checks_code {
+            self.outbox.extend(self.sources.take_reports(&self.tasks).into_iter().map(Message::from));
+        }
         self.overhead.turn = Some(self.cause_of_stop(tid, firings));
     }
 

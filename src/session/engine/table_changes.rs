@@ -126,7 +126,9 @@ impl Engine {
 
     /// An error for each watch that was never armed, so that its 0 hits mean nothing.
     pub fn never_armed(&self) -> Vec<Error> {
-        self.watches.never_armed(|watch| self.sources.hooks.totals(watch))
+        self.watches.never_armed(|watch| {
+            (!self.hits.checked.has_had_blocks(watch)).then(|| self.sources.hooks.totals(watch))
+        })
     }
 
     fn with_watches<T>(&mut self, work: impl FnOnce(&mut Watches, &mut EngineView) -> T) -> T {

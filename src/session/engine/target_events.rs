@@ -151,6 +151,7 @@ impl Engine {
         match transition {
             Transition::Forked(fork) => {
                 self.sources.hooks.forked(fork.parent, fork.child);
+                self.hits.checked.forked(fork.parent, fork.child);
                 if self.watches.table().has_space(fork.parent) {
                     self.post_trigger(Trigger::Forked(fork));
                 }
@@ -171,6 +172,7 @@ impl Engine {
             Transition::SpaceEnded(space) => {
                 self.reconciler.inheritance.space_ended(space, &mut self.sources.registers);
                 self.sources.tell_all(|source, out| source.space_ended(space, out));
+                self.hits.checked.space_ended(space);
                 self.post_change(TableChange::DropSpace(space));
             }
             Transition::ContextStarted(space, context) => {

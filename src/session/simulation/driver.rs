@@ -51,6 +51,8 @@ impl Simulation {
             is_replay: false,
             slots_overlap: true,
             has_uprobes: true,
+            checks_code: false,
+            translates: false,
             wide,
             may_protect: Ok(()),
         };

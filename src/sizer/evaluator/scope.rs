@@ -48,6 +48,8 @@ pub struct Scope<'a> {
     pub bound: &'a [Binding],
     /// Whether a function can be hooked without a debug register.
     pub has_uprobes: bool,
+    /// Any function can be hooked by a breakpoint in its code, as in a replay.
+    pub has_code_hooks: bool,
     pub findings: RefCell<ScopeFindings>,
 }
 
@@ -99,6 +101,7 @@ impl<'a> Scope<'a> {
             resolved_ifuncs: &[],
             bound: &[],
             has_uprobes: false,
+            has_code_hooks: false,
             findings: RefCell::default(),
         }
     }

@@ -2,7 +2,8 @@
 //! and, for `--after-free`, when its memory is handed out again.
 //!
 //! An object ends in the allocator's freeing functions, or for a *pool*, in those that `--until` names. Each hook
-//! then gets a *carrier*: uprobes where they are available and safe, and otherwise a debug register.
+//! then gets a *carrier*: breakpoints in a replay's code, uprobes where they are available and safe, and otherwise a
+//! debug register.
 
 use super::allocator::{ProcessAllocator, requested_size};
 use super::block_offset::offset_in_block;
@@ -89,7 +90,13 @@ fn of_results(scope: &Scope, spec: &Spec, maker: &Maker, place: &Place) -> Resul
         return Err(Error::new(cause).with_hint("name the function that makes what it points to"));
     }
     let (hooked, size) = (maker.hooks(scope, spec.objects.pick.as_ref())?, maker.size(scope));
-    Ok(Lifecycle { function: maker.name.as_str().into(), hooked, size, ..Lifecycle::default() })
+    Ok(Lifecycle {
+        function: maker.name.as_str().into(),
+        hooked,
+        size,
+        spans_heap: maker.spans_heap,
+        ..Lifecycle::default()
+    })
 }
 
 /// Gives each site of `f::p->x` its `--pick`. For a place of another form, it fails and names the option `flag`.
@@ -171,7 +178,9 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
                 .with_hint("name the function that takes an object back with --until")
         };
         enders.first_mut().ok_or_else(no_free)?.rank = Rank::Needed;
-        reach_past_headers(scope, lifecycle, &mut enders);
+        if !lifecycle.spans_heap {
+            reach_past_headers(scope, lifecycle, &mut enders);
+        }
         lifecycle.hooked.extend(enders);
     }
     if !lifecycle.after_free {
@@ -191,16 +200,20 @@ fn add_allocator(scope: &Scope, spec: &Spec, lifecycle: &mut Lifecycle) -> Resul
     // If the maker is the allocator's own function, its module is the allocator's and not the program's.
     let home = if requested_size(&lifecycle.function).is_some() { None } else { scope.home() };
     let code = allocator.code(home.as_ref());
-    if scope.has_uprobes {
-        lifecycle.hooked.extend(allocators);
+    if scope.has_uprobes || scope.has_code_hooks {
+        // A maker hands memory out too, unless --pick keeps its call from being seen.
+        lifecycle
+            .hooked
+            .extend(allocators.into_iter().filter(|_| !lifecycle.spans_heap || spec.objects.pick.is_some()));
         lifecycle.hooked.extend(code.iter().flat_map(|part| part.further_allocators()));
         lifecycle.hooked.extend(allocator.mapping_functions());
         lifecycle.unhooked = code.iter().flat_map(|part| part.unused_functions()).collect();
     } else if is_pool {
         scope.blind_spot("Without uprobes, it is not seen when `malloc` hands out a pool's memory.");
     } else {
-        let error = Error::new("--after-free must see every allocation, which takes uprobes and BPF");
-        let hint = "run as root; for a pool, name the function that takes an object back with --until";
+        let error =
+            Error::new("--after-free must see every allocation, which takes a replay, or uprobes and BPF");
+        let hint = "use --wide replay for a command, or run as root; for a pool, name the function that takes an object back with --until";
         return Err(error.with_kind(ErrorKind::PermissionDenied).with_hint(hint));
     }
     lifecycle.own_code.entries =
@@ -236,6 +249,9 @@ fn reach_past_headers(scope: &Scope, lifecycle: &Lifecycle, enders: &mut [Hooked
 /// Chooses what catches each hook. `sees_reads` is true if the watch reports reads.
 fn choose_carriers(scope: &Scope, lifecycle: &mut Lifecycle, sees_reads: bool) {
     let (program, hooked) = (scope.program, &mut lifecycle.hooked);
+    if scope.has_code_hooks {
+        return hooked.iter_mut().for_each(|hook| hook.carrier = Carrier::Code);
+    }
     for hook in hooked.iter_mut() {
         let sees_reads = sees_reads && matches!(hook.role, HookRole::Receives(_));
         let is_probed = scope.has_uprobes && can_probe(program, hook.addr, sees_reads);

@@ -4,7 +4,7 @@
 //! in memory. Without debug information it is taken to be a `void *`. The kernel's functions are left to
 //! `kernel_call`.
 
-use super::allocator::requested_size;
+use super::allocator::{ProcessAllocator, requested_size};
 use super::parameters::{RESULT, nth, parameters_at_return};
 use crate::arch;
 use crate::model::{
@@ -21,6 +21,8 @@ pub struct Maker {
     call: String,
     /// The function's name, without empty parentheses.
     pub name: String,
+    /// The spec is `*malloc()`, which stands for every block of the heap, whichever function has made it.
+    pub spans_heap: bool,
     copies: Vec<FunctionCopy>,
     /// The type of the raw pointer in the result.
     pointer: Arc<Type>,
@@ -88,7 +90,9 @@ impl Maker {
             Error::new(format!("`{plain}` returns `{}`, which is no pointer", ty.name))
                 .with_hint(format!("name the function that returns the object; {other}"))
         })?;
-        Ok(Some(Self { call: call.into(), name: plain.into(), copies, pointer, result }))
+        let spans_heap =
+            spec.label().replace(' ', "") == "*malloc()" && spec.len.is_none() && spec.offset().is_none();
+        Ok(Some(Self { call: call.into(), name: plain.into(), spans_heap, copies, pointer, result }))
     }
 
     /// The names that the place and its condition can use.
@@ -115,15 +119,27 @@ impl Maker {
 
     /// A hook for each copy. `pick` can also use the parameters and, for a standard allocating function, `size`.
     pub fn hooks(&self, scope: &Scope, pick: Option<&Expression>) -> Result<Vec<Hooked>> {
-        let size = requested_size(&self.name);
-        let hook = |copy: &FunctionCopy| {
-            let mut names = self.names();
-            names.extend(parameters_at_return(scope, copy));
-            names.extend(size.clone().map(|size| ("size".into(), Ok(Object::number(size, Number::ADDRESS)))));
+        let with_pick = |hooked: Hooked, parameters: Vec<Binding>| {
+            let size = hooked.blocks[0]
+                .size
+                .clone()
+                .map(|size| ("size".into(), Ok(Object::number(size, Number::ADDRESS))));
+            let names = Vec::from_iter(self.names().into_iter().chain(parameters).chain(size));
             let at_return = Scope { bound: &names, pc: None, ..scope.at_hit() };
-            let block = Block { size: size.clone(), ..Block::at(self.result.clone()) };
-            let pick = pick.map(|pick| at_return.condition(pick)).transpose()?;
-            Ok(Hooked { pick, ..Hooked::new(&self.name, copy.addr(), HookRole::Makes, vec![block]) })
+            Ok(Hooked {
+                pick: pick.map(|pick| at_return.condition(pick)).transpose()?,
+                role: HookRole::Makes,
+                ..hooked
+            })
+        };
+        if self.spans_heap {
+            let allocators = ProcessAllocator::of(scope.program, scope.home().as_ref()).allocators();
+            return allocators.into_iter().map(|hooked| with_pick(hooked, Vec::new())).collect();
+        }
+        let hook = |copy: &FunctionCopy| {
+            let block = Block { size: requested_size(&self.name), ..Block::at(self.result.clone()) };
+            let hooked = Hooked::new(&self.name, copy.addr(), HookRole::Makes, vec![block]);
+            with_pick(hooked, parameters_at_return(scope, copy))
         };
         self.copies.iter().map(hook).collect()
     }

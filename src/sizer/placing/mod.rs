@@ -36,7 +36,14 @@ pub fn place(scope: &Scope, spec: &Spec, reads_parameters: bool) -> Result<Place
     let names = maker.as_ref().map(Maker::names).or(call.as_ref().map(KernelCall::names)).unwrap_or_default();
     let names = [&names, scope.bound].concat();
     let scope = Scope { bound: &names, ..scope };
-    let sized = subject::place(&scope, spec, reads_parameters || spec.condition.is_some());
+    // Each block has its own size. Until one comes, any size will do that no debug register can hold.
+    let with_len =
+        maker.as_ref().filter(|maker| maker.spans_heap).map(|_| Spec { len: Some(4096), ..spec.clone() });
+    let sized = subject::place(
+        &scope,
+        with_len.as_ref().unwrap_or(spec),
+        reads_parameters || spec.condition.is_some(),
+    );
     let lacks_type =
         maker.as_ref().and_then(Maker::why_untyped).or(scope.findings.borrow().lacks_type.clone());
     let mut place = sized.map_err(|error| blame(error, &lacks_type))?;

@@ -28,6 +28,8 @@ pub struct Mapping {
     pub writable: bool,
     pub executable: bool,
     pub shared: bool,
+    /// No access at all is allowed.
+    pub is_guard: bool,
     pub file: FileId,
     /// The file's path as the process sees it, or a name of the kernel's such as `[heap]`, or nothing.
     pub path: PathBuf,
@@ -50,9 +52,20 @@ impl Mapping {
             writable: permissions.contains('w'),
             executable: permissions.contains('x'),
             shared: permissions.contains('s'),
+            is_guard: permissions.starts_with("---"),
             file: FileId { device: hex(major)? << 32 | hex(minor)?, inode },
             path: Self::path_from(fields.next().unwrap_or_default().trim_ascii_start()),
         })
+    }
+
+    /// The permissions as `mprotect` takes them. Whatever allows any access is taken to allow reading.
+    pub fn protection(&self) -> i32 {
+        let bits = [
+            (!self.is_guard, libc::PROT_READ),
+            (self.writable, libc::PROT_WRITE),
+            (self.executable, libc::PROT_EXEC),
+        ];
+        bits.into_iter().filter(|&(is_set, _)| is_set).map(|(_, bit)| bit).sum()
     }
 
     /// A path as `/proc` shows it, without the mark of a deleted file.
@@ -147,6 +160,7 @@ mod tests {
                      4000-5000 rw-p 00000000 00:00 0 \n";
         let [code, shared, anonymous] = parse_all(text).unwrap().try_into().unwrap();
         let expected = Mapping {
+            is_guard: false,
             range: AddrRange { addr: Addr::new(0x1000), len: 0x2000 },
             offset: 0x2000,
             writable: false,

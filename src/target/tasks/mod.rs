@@ -19,6 +19,7 @@ use crate::model::{Addr, Comm, Context, Pid, Result, SpaceId, Tid};
 use roster::Roster;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
+use std::rc::Rc;
 
 pub struct Tasks {
     inferior: Box<dyn Inferior>,
@@ -132,6 +133,11 @@ impl Tasks {
     pub fn has_died(&self, space: SpaceId) -> bool {
         let processes = &self.roster.spaces[&space].processes;
         !processes.is_empty() && processes.iter().all(|&pid| self.inferior.living_threads(pid).is_empty())
+    }
+
+    /// The means to have a space check its own accesses, if the target can.
+    pub fn checks_of(&self, space: SpaceId) -> Option<Rc<super::CheckChannel>> {
+        self.inferior.checks(self.oldest_thread(space)?)
     }
 
     /// Whether a process can appear that descends from none of those that are known.

@@ -66,7 +66,7 @@ pub(super) fn fired(
         (HookRole::Allocates, Some(paired), _) => handler.allocated(&paired.at_entry),
         (HookRole::Allocates, _, Some(call)) => handler.allocated(&call.at_entry),
         (HookRole::Makes, Some(paired), _) => {
-            handler.made(Some(&paired.at_entry), Some(paired.nth), paired.nth - 1)
+            handler.made(Some(&paired.at_entry), paired.nth, paired.made_before)
         }
         (HookRole::Makes, _, Some(call)) => handler.made(Some(&call.at_entry), None, call.made),
         (HookRole::Makes, ..) if lifecycle.is_in_kernel => handler.made(None, None, population.census().made),
@@ -173,10 +173,7 @@ impl LifecycleCall<'_, '_> {
         let (hooked, at) = (self.hooked, self.at_hook(Some(at_entry)));
         let Some(mut block) = at.block(&hooked.blocks[0]) else { return };
         if let Some(guess) = &hooked.size_guess {
-            let arguments = guess.registers.iter().map(|&register| at_entry.addr_in(register));
-            let numbers =
-                Vec::from_iter(arguments.filter(|&value| at.memory.is_unmapped(value)).map(Addr::get));
-            block.len = guess.size(&numbers).clamp(1, block.len);
+            block.len = guess.size(at_entry, |value| at.memory.is_unmapped(value)).clamp(1, block.len);
         }
         self.hand_out(block);
     }
@@ -202,7 +199,9 @@ impl LifecycleCall<'_, '_> {
             }
             self.forget(block.addr);
         }
-        let size = result.size.as_ref().map(|_| block.len).or(self.lifecycle.size);
+        let is_empty =
+            result.size.as_ref().is_some_and(|size| size.evaluate(&self.at_hook(at_entry)) == Some(0));
+        let size = result.size.as_ref().map(|_| if is_empty { 0 } else { block.len }).or(self.lifecycle.size);
         let (nth, maker) = (nth.unwrap_or(made + 1), Some(self.lifecycle.function.clone()));
         let object = HeapObject { nth, addr: block.addr, size, maker, born: Arc::default(), freed: None };
         if let Some(life) = self.begin(object, (0, None), at_entry).filter(|life| life.watched.is_some()) {
@@ -369,6 +368,10 @@ pub(super) fn arm(
     let mut model =
         unlocated(view, (space, watch, watched.site), resolved, Lifetime::Object(life.object.clone()));
     model.condition = watched.condition.clone();
+    if resolved.place.lifecycle.as_ref()?.spans_heap {
+        let len = life.object.size.filter(|&size| size > 0)?;
+        model.placed = model.placed.on_block(AddrRange { addr: life.object.addr, len }).into();
+    }
     let mut remarks = Vec::new();
     if let Some(path) = &watched.path {
         let mut following = Instance { term: path.clone(), ..model.clone() };
@@ -384,7 +387,7 @@ pub(super) fn arm(
     let Some(addr) = watched.addr else { return missed("a pointer on the way was null") };
     let mut instance = located(view, Instance { term: addr.into(), ..model });
     if !instance.is_wide() && !has_slots(view, &instance) {
-        if view.can().wide == Wide::Off || !instance.placed.can_go_wide() {
+        if !view.can().can_go_wide(instance.access(), instance.placed.size_source) {
             return missed("no slot was left");
         }
         instance.cover = Cover::Wide;

@@ -10,8 +10,8 @@ use crate::model::{
     Addr, Error, ErrorKind, GapKind, Hook, Instance, Lifetime, Placed, Remark, Result, SizeSource, SpaceId,
     WatchId,
 };
-use crate::plan;
 use crate::plan::admission::{self, Claim, OtherWatches};
+use crate::plan::{self, Wide};
 use crate::sizer::{self, Place, Scope};
 use crate::target::Program;
 use crate::watch::change::{Placement, Resolved};
@@ -67,6 +67,14 @@ pub fn place(view: &mut TriggerView, space: SpaceId, watch: WatchId, is_retry: b
     let mut placed = plan::describe(&place, spec, watch.number, can.rules, pinned, place.fixed_addr());
     placed.needs_live_stack = !can.counts_only && program.switches_stacks();
     admission::check_size(&can, &placed, spec)?;
+    // Checks in the code cost less than a trap, and objects would seldom all have slots.
+    let is_checked = can.checks_code && (can.wide == Wide::Replay || place.is_in_objects());
+    if is_checked && can.can_go_wide(place.access, place.size_source) {
+        placed.backend = None;
+    }
+    if place.lifecycle.as_ref().is_some_and(|lifecycle| lifecycle.spans_heap) {
+        placed.len = 0;
+    }
     let is_readable = program.memory.is_readable();
     if !placed.fits() && !is_readable {
         let refusal = plan::too_large(&placed, spec, can.rules);
@@ -74,7 +82,7 @@ pub fn place(view: &mut TriggerView, space: SpaceId, watch: WatchId, is_retry: b
             .with_first_hint("its memory cannot be read here, as under lockdown, so it cannot be compared"));
     }
     let claim = Claim { watch, spec, place: &place, pinned };
-    remarks.extend(admission::blind_spots(&can, claim, placed.fits(), is_readable));
+    remarks.extend(admission::blind_spots(&can, claim, !placed.is_wide(), is_readable));
     remarks.extend(first_gaps(view, (space, watch), &place, is_retry));
     let resolved = resolved(&program, (watch, place), placed, unload_hook);
     let mut instances =
@@ -136,6 +144,7 @@ fn size(
         resolved_ifuncs: view.table.resolved_ifuncs(space),
         is_incidental: is_retry && request.spec.origin.is_none() && !view.table.was_found_in_library(watch),
         has_uprobes: view.can().has_uprobes,
+        has_code_hooks: view.can().checks_code,
         ..Scope::new(program)
     };
     let looking = format!("looking up {}", request.spec.label());

@@ -71,7 +71,8 @@ pub(super) fn unlocated(
         Arc::make_mut(&mut placed).shape = place.shape_of(site);
     }
     // Pieces that have sites of their own go wide one by one, as far as they must.
-    let is_wide = !placed.fits() && (!place.has_piece_sites() || placed.len > placed.slots_available * 8);
+    let is_wide = placed.is_wide()
+        && (!place.has_piece_sites() || view.can().checks_code || placed.len > placed.slots_available * 8);
     Instance {
         id: InstanceId::fresh(),
         watch,

@@ -66,7 +66,11 @@ fn parse(bytes: &[u8]) -> Option<HookedCall> {
     let mut registers = arch::registers_from_kernel(words.take(KERNEL_WORDS));
     let paired = result.map(|result| {
         registers.general[usize::from(arch::RESULT_REGISTER)] = registers.general[result as usize];
-        Box::new(Paired { nth, at_entry: arch::registers_from_kernel(words) })
+        Box::new(Paired {
+            nth: Some(nth),
+            made_before: nth.saturating_sub(1),
+            at_entry: arch::registers_from_kernel(words),
+        })
     });
     let trap = Trap { registers: Some(registers), paired, ..Trap::default() };
     Some(HookedCall { gate, function, thread, trap })

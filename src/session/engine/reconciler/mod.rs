@@ -71,7 +71,12 @@ impl Reconciler {
                 JournalEntry::Began { instance, inherited_from }
                     if instance.is_wide() && instance.range.is_some() && step.table.is_live(instance) =>
                 {
-                    step.sources.begin(instance, *inherited_from, step.planner.capabilities(), step.tasks);
+                    step.sources.begin(
+                        &step.table.wanted(instance),
+                        *inherited_from,
+                        step.planner,
+                        step.tasks,
+                    );
                 }
                 JournalEntry::Renewed(instance) if instance.is_wide() => {
                     step.sources.renew(instance, step.tasks)

@@ -7,7 +7,7 @@
 use crate::arming::{Shortfall, Sources, WantedHooks};
 use crate::model::{Context, Error, GapKind, Purpose, Remark, SpaceId, WatchId};
 use crate::plan::{Assignment, MAX_SHARING_THREADS, Planner, system_calls_unseen};
-use crate::target::Tasks;
+use crate::target::{HeapCheck, Tasks};
 use crate::watch::{Table, demand};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -63,11 +63,29 @@ impl ArmingStep<'_> {
     fn set_uprobes(&mut self, space: SpaceId) {
         let Self { table, tasks, sources, account, .. } = self;
         let followed = |(watch, _)| {
-            let lifecycle = table.resolved(space, watch)?.place.lifecycle.as_ref()?;
+            let place = &table.resolved(space, watch)?.place;
+            let (lifecycle, request) = (place.lifecycle.as_ref()?, table.watch(watch));
+            let takes_all = lifecycle.spans_heap
+                && request.spec.objects.pick.is_none()
+                && request.spec.objects.until.is_empty()
+                && request.spec.condition.is_none();
+            let freed_blocks = (takes_all && lifecycle.after_free).then(|| HeapCheck {
+                watch,
+                lifecycle: lifecycle.clone(),
+                access: place.access,
+                holds: request.stops,
+            });
             let population = table.population(space, watch);
             let census = population.map(|objects| objects.census()).unwrap_or_default();
             let unprobed = population.map(|objects| objects.unprobed());
-            Some(WantedHooks { watch, lifecycle, census, unprobed })
+            Some(WantedHooks {
+                watch,
+                lifecycle,
+                census,
+                unprobed,
+                checks: tasks.checks_of(space),
+                freed_blocks,
+            })
         };
         let wanted: Vec<WantedHooks> = table.placements(space).filter_map(followed).collect();
         for (watch, error) in sources.apply_hooks(space, &wanted, tasks) {

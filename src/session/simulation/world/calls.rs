@@ -128,7 +128,11 @@ impl World {
                 _ if uprobes.probes[call.function as usize] != Probe::Set => continue,
                 (Function::Make, true) => {
                     uprobes.made += 1;
-                    Some(Box::new(Paired { nth: uprobes.made, at_entry: at_entry(registers, call) }))
+                    Some(Box::new(Paired {
+                        nth: Some(uprobes.made),
+                        made_before: uprobes.made - 1,
+                        at_entry: at_entry(registers, call),
+                    }))
                 }
                 (Function::Free, false) if uprobes.census.live.contains(Addr::new(call.block)) => None,
                 _ => continue,

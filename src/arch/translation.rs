@@ -1,0 +1,135 @@
+//! The vocabulary in which a processor's translator describes the code that it has made for a replay.
+//!
+//! A translation does what the program's code does, with a check before each access. At every one of its
+//! instructions an [`Origin`] tells how to get the program's own registers back, so a thread can be stopped anywhere.
+//! All offsets are from the start of the arena, whose layout is in `sys::check_code`. Placing the code, and linking
+//! its branches, are left to the caller.
+#![cfg_attr(target_arch = "aarch64", allow(dead_code))]
+
+use super::Probe;
+use crate::model::{Access, Addr, AddrRange, Term};
+
+/// Some bytes that an instruction reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExactAccess {
+    pub bytes: AddrRange,
+    pub access: Access,
+    /// False if the instruction may leave any of the bytes alone, so that only those which change count.
+    pub is_certain: bool,
+}
+
+/// What a function of the allocator does, as far as the routines in the replay can follow it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AllocatorCall {
+    /// The function frees its first argument.
+    pub frees: bool,
+    pub allocates: bool,
+    /// The registers whose product is the size of the block in the result. `None` if the block is told otherwise.
+    pub factors: Option<Vec<u8>>,
+}
+
+/// What is to happen at an instruction before it runs, in this order.
+#[derive(Default)]
+pub struct Hooks<'a> {
+    /// The thread traps if it has all these values.
+    pub probes: Option<&'a [(Probe, u64)]>,
+    pub traps: bool,
+    pub allocator: Option<&'a AllocatorCall>,
+}
+
+/// What the translator is asked for.
+pub trait TranslationPlan {
+    fn checks_reads(&self) -> bool;
+    /// Whether each return must look for the end of an allocator's call.
+    fn follows_allocator(&self) -> bool;
+    /// Whether `cpuid` must be left to tripline.
+    fn emulates_cpuid(&self) -> bool;
+    fn hooks(&self, pc: Addr) -> Hooks<'_>;
+    /// Whether the instruction at `pc` has a translation already, to which the block can jump.
+    fn is_translated(&self, pc: Addr) -> bool;
+}
+
+/// How the program's code can change without a change of its mapping.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CodeKind {
+    Fixed,
+    /// By a store to its own address, which the checks see.
+    Writable,
+    /// Through another mapping, so each instruction is compared with its translation before it runs.
+    Shared,
+}
+
+/// Where a thread in translated code stands in the program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The first byte of translated code for which this holds. It holds up to the next origin.
+    pub offset: u32,
+    pub pc: Addr,
+    /// The registers whose values are in the context, as a bit for each number in instructions.
+    pub saved: u16,
+    pub stage: Stage,
+}
+
+/// How far a thread has got with the instruction of its [`Origin`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The hooks have yet to run. A trap or a fault is a hook's.
+    Arriving,
+    /// The hooks have run, and the instruction has had no effect. A fault is the program's.
+    Begun,
+    /// An indirect branch has been made, to the address in the first register. `pc` means nothing.
+    Branching,
+    /// A trap for a branch whose target has no translation.
+    Unlinked,
+    /// A trap for an instruction that must run untranslated.
+    Untranslated,
+    /// A trap for an instruction whose bytes have changed.
+    Outdated,
+    /// A trap, with room for a jump, for the first time that the check of this operand finds marks. The stub that is
+    /// made then goes back to `resume`.
+    Marked { operand: u8, resume: u32 },
+    /// The thread is on its way to or from this routine, and cannot be stopped. A routine that asks for tripline
+    /// returns to such an origin.
+    Calling(u32),
+}
+
+/// The translation of one instruction.
+#[derive(Clone, Copy, Debug)]
+pub struct TranslatedInstruction {
+    /// Where a branch to the instruction goes.
+    pub start: u32,
+    /// Where a thread goes on that has had its traps.
+    pub body: u32,
+}
+
+/// A direct branch in translated code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub target: Addr,
+    /// The offset of its 32-bit displacement, which is relative to its own end.
+    pub at: u32,
+    /// The trap that it leads to while its target has no translation.
+    pub trap: u32,
+}
+
+#[derive(Default)]
+pub struct Translation {
+    pub code: Vec<u8>,
+    pub origins: Vec<Origin>,
+    pub instructions: Vec<(Addr, TranslatedInstruction)>,
+    pub links: Vec<Link>,
+    /// The addresses that the block's calls return to.
+    pub return_addresses: Vec<Addr>,
+    /// How many bytes of the program's code the block stands for.
+    pub len: u64,
+}
+
+/// The tests by which the replay itself drops an access to one watch's bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AccessFilter {
+    pub condition: Option<Term>,
+    /// A write that leaves its bytes as they were is dropped.
+    pub changed_only: bool,
+    /// The length of what `old` and `new` stand for.
+    pub unit_len: u64,
+}

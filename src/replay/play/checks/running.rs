@@ -1,0 +1,575 @@
+//! Runs one thread of a space that has checks, until something happens that the replayer or the engine must know of.
+//!
+//! In translated code the host's debug registers are of no use, so the thread's own are stood in for: by marks that
+//! hold it, and by traps. To everyone else they fire as usual. On protected pages they are the real ones.
+//!
+//! An instruction that cannot run translated, or that has faulted on a protected page, is *stepped*: its accesses are
+//! worked out from its registers, and it runs alone in the program's own code. The caller supplies the means to run
+//! that code.
+
+use super::Checks;
+use super::arena::Arena;
+use super::capture::{Capture, instances_on, window};
+use super::heap::Heap;
+use super::log::{self, Logged, PlainAccess};
+use super::marks::{Mark, Marks, bits_for};
+use super::translator::{CacheExit, Goal, Surroundings, Translator};
+use crate::arch::{self, ExactAccess, Passage, replay, translate};
+use crate::model::{Access, Addr, AddrRange, Error, Registers, Result, Tid, Trap};
+use crate::replay::memory::PAGE;
+use crate::replay::play::host::{TIMER_SIGNAL, host_failure, shadow_failure};
+use crate::replay::play::native::HostStop;
+use crate::replay::play::search::{Pace, PointSearch};
+use crate::replay::play::world::{ReplayedSpace, ReplayedThread};
+use crate::replay::point::CODE_LEN;
+use crate::replay::state;
+use crate::sys::check_code::{arena, context};
+use crate::sys::debug_registers::DebugRegister;
+use crate::sys::ptrace::{self, FLOAT_REGISTERS, SignalInfo, Status};
+use crate::target::{CheckedAccess, Finding};
+use nix::errno::Errno;
+use smallvec::smallvec;
+use std::rc::Rc;
+
+/// A trap that nobody has wanted so many times in a row is taken out. Hooks on returns come and go with every call.
+const UNWANTED_TRAPS: u8 = 8;
+/// The most instructions between a load-exclusive and its store that are stepped.
+const EXCLUSIVE_STEPS: u8 = 32;
+
+const OWN_STOP: HostStop = (Status::Signal(TIMER_SIGNAL), SignalInfo { signal: 0, code: 0, addr: 0 }, true);
+
+fn trapped(code: i32) -> HostStop {
+    (Status::Signal(libc::SIGTRAP), SignalInfo { signal: libc::SIGTRAP, code, addr: 0 }, true)
+}
+
+fn range_of(register: &DebugRegister) -> AddrRange {
+    AddrRange { addr: Addr::new(register.addr), len: register.len }
+}
+
+fn access_of(register: &DebugRegister) -> Option<Access> {
+    Access::of(register.sees_reads(), register.sees_writes())
+}
+
+/// A thread with its space, for one run.
+pub struct Runner<'a> {
+    pub tid: Tid,
+    pub thread: &'a mut ReplayedThread,
+    pub space: &'a mut ReplayedSpace,
+    /// The answers to `cpuid`, if they are not this processor's.
+    pub processor: Option<&'a arch::ProcessorTable>,
+}
+
+impl Runner<'_> {
+    fn pc(&self) -> Addr {
+        state::pc(&self.thread.general)
+    }
+
+    fn registers(&self) -> Registers {
+        arch::registers_from_kernel(self.thread.general)
+    }
+
+    fn checks(&mut self) -> &mut Checks {
+        &mut self.space.checks
+    }
+
+    /// A trap of the thread, which is held.
+    fn trap(&self, registers: Registers) -> Trap {
+        Trap {
+            pid: self.thread.pid,
+            tid: self.tid,
+            registers: Some(registers),
+            held: true,
+            ..Trap::default()
+        }
+    }
+
+    /// Runs the thread on its way to its next entry, or with `steps` for one instruction. It stops at `goal`, or at the
+    /// point of `search`, whichever way it runs.
+    pub fn run(
+        &mut self,
+        (goal, search): (Option<Goal>, Option<&mut PointSearch>),
+        steps: bool,
+    ) -> Result<HostStop> {
+        let translates = self.space.checks.channel.translates;
+        if translates {
+            self.prepare_translator(goal)?;
+        }
+        if let Some(stop) = self.arrive(translates) {
+            return Ok(stop);
+        }
+        let is_at_trap = self.space.checks.protection.has_trap_in(AddrRange { addr: self.pc(), len: 1 });
+        if steps || is_at_trap || self.thread.steps_left > 0 {
+            self.thread.steps_left = self.thread.steps_left.saturating_sub(1);
+            self.step(steps)
+        } else if translates {
+            self.run_translated()
+        } else {
+            self.run_protected(search)
+        }
+    }
+
+    /// Fires the breakpoints at the thread's instruction, unless they have fired already.
+    fn arrive(&mut self, translates: bool) -> Option<HostStop> {
+        let (pc, thread, checks) = (self.pc(), &mut *self.thread, &mut self.space.checks);
+        let is_new = thread.announced.replace(pc) != Some(pc);
+        let (is_pause, is_breakpoint) =
+            (checks.pauses.remove(&pc), is_new && checks.breakpoints.contains(&pc));
+        if is_pause {
+            checks.post_return();
+        }
+        if is_breakpoint {
+            checks.channel.post_breakpoint();
+        }
+        let is_here = |register: &DebugRegister| register.is_execute() && register.addr == pc.get();
+        let fires = translates
+            && !replay::is_past_breakpoint(&thread.general)
+            && thread.debug_registers.iter().any(is_here);
+        if fires {
+            thread.fired.extend(thread.debug_registers.iter().copied().filter(is_here));
+            replay::skip_breakpoint(&mut thread.general);
+        }
+        let is_wanted = fires || is_pause || is_breakpoint;
+        if let Some(unwanted) = checks.instrumentation.traps.get_mut(&pc).filter(|_| is_new) {
+            *unwanted = if is_wanted { 0 } else { *unwanted + 1 };
+            if *unwanted >= UNWANTED_TRAPS {
+                checks.instrumentation.traps.remove(&pc);
+                checks.invalidate_at(pc);
+            }
+        }
+        is_wanted.then_some(if fires { trapped(libc::TRAP_HWBKPT) } else { OWN_STOP })
+    }
+
+    /// Brings the translator in line with the thread's goal, its debug registers and the filters.
+    fn prepare_translator(&mut self, goal: Option<Goal>) -> Result<()> {
+        let (checks, thread) = (&mut self.space.checks, &*self.thread);
+        if checks.translator.is_none() {
+            checks.translator =
+                Some(Translator::new(Arena::create(&mut self.space.host).map_err(host_failure)?).into());
+        }
+        checks.instrumentation.emulates_cpuid = self.processor.is_some();
+        if checks.instrumentation.goal != goal {
+            let at = goal.as_ref().map(|(at, _)| *at);
+            let former = std::mem::replace(&mut checks.instrumentation.goal, goal).map(|(at, _)| at);
+            former.into_iter().chain(at).for_each(|at| checks.invalidate_at(at));
+        }
+        for (_, key) in
+            checks.registers.extract_if(.., |(register, _)| !thread.debug_registers.contains(register))
+        {
+            checks.marks.remove(key);
+        }
+        for register in &thread.debug_registers {
+            match access_of(register) {
+                None => checks.add_trap(Addr::new(register.addr)),
+                Some(access) if checks.registers.iter().all(|(other, _)| other != register) => {
+                    let key = checks.add_mark(Mark::holding(range_of(register), access));
+                    checks.registers.push((*register, key));
+                }
+                Some(_) => {}
+            }
+        }
+        let Checks { translator: Some(translator), marks, filters, instrumentation, .. } = checks else {
+            return Ok(());
+        };
+        if translator.cache.is_full() {
+            translator.empty(marks);
+        }
+        for (number, numbered) in (1..).zip(filters.iter()) {
+            numbered.iter().for_each(|numbered| translator.set_filter(number, &numbered.filter));
+        }
+        instrumentation.heap.iter_mut().for_each(|heap| heap.load(&mut translator.arena, Some(self.tid)));
+        Ok(())
+    }
+
+    fn run_translated(&mut self) -> Result<HostStop> {
+        let stack = self.space.stack_of(&self.thread.general);
+        let ReplayedSpace { host, maps, checks, .. } = &mut *self.space;
+        let Checks { translator: Some(translator), marks, instrumentation, .. } = checks else {
+            return Ok(OWN_STOP);
+        };
+        for (field, value) in [
+            (
+                context::STACK_LOW,
+                stack.addr.max(stack.end().saturating_sub(arena::MAX_STACK_COPY.into())).get(),
+            ),
+            (context::STACK_TOP, stack.end().get()),
+            (context::THREAD_POINTER, self.thread.general[arch::THREAD_POINTER.1]),
+            (context::TID, self.tid.0 as u64),
+            (context::PID, self.thread.pid.0 as u64),
+            (context::FREED_ACCESS, instrumentation.heap.as_ref().map_or(0, |heap| heap.marks.into())),
+        ] {
+            translator.arena.set_word(field, value);
+        }
+        let exit = translator
+            .run(&mut self.thread.general, &mut Surroundings { host, maps, marks, instrumentation })?;
+        self.post_log()
+            .ok_or_else(|| Error::new("the replayed program has overwritten tripline's own memory"))?;
+        let is_past_hooks = !matches!(
+            exit,
+            CacheExit::Paused { is_past_hooks: false }
+                | CacheExit::Accessed(_)
+                | CacheExit::Stop(Status::Syscall, _)
+        );
+        self.thread.announced = is_past_hooks.then_some(self.pc());
+        (if is_past_hooks { replay::skip_breakpoint } else { replay::rearm_breakpoint })(
+            &mut self.thread.general,
+        );
+        match exit {
+            CacheExit::Stop(status, info) => Ok((status, info, false)),
+            CacheExit::Paused { .. } => Ok(OWN_STOP),
+            CacheExit::Untranslated => self.step(false),
+            CacheExit::Accessed(site) => {
+                self.post_held_access(site).ok_or_else(|| host_failure(Errno::EFAULT))
+            }
+            CacheExit::AllocatorCall | CacheExit::AllocatorReturn => {
+                self.follow_allocator(matches!(exit, CacheExit::AllocatorReturn)).map(|_| OWN_STOP)
+            }
+        }
+    }
+
+    /// Posts the findings in the log, and the counts of the filters.
+    fn post_log(&mut self) -> Option<()> {
+        let (ReplayedSpace { host, checks, .. }, pid, tid) = (&mut *self.space, self.thread.pid, self.tid);
+        let Checks {
+            translator: Some(translator),
+            marks,
+            instrumentation,
+            channel,
+            awaits_return,
+            filters,
+            ..
+        } = checks
+        else {
+            return Some(());
+        };
+        let trap = |registers, stack: &[u8]| Trap {
+            pid,
+            tid,
+            registers: Some(registers),
+            stack: stack.into(),
+            ..Trap::default()
+        };
+        log::drain(translator, |logged| match (logged, &mut instrumentation.heap) {
+            (Logged::Access { access, registers, stack, follows_return }, heap) => {
+                if follows_return && std::mem::take(awaits_return) {
+                    channel.post(Finding::Return);
+                }
+                let found = plain_finding(access, trap(registers, stack), marks);
+                if !found.instances.is_empty() || heap.is_some() {
+                    channel.post(Finding::Access(found.into()));
+                    *awaits_return = true;
+                }
+            }
+            (Logged::AllocatorCall { registers, stack }, Some(heap)) => {
+                heap.note_call(trap(registers, stack), channel);
+            }
+            (Logged::AllocatorReturn(result), Some(heap)) => {
+                heap.note_return((tid, result), &host.memory, channel);
+            }
+            (_, None) => {}
+        })?;
+        for (number, numbered) in (1..).zip(filters.iter()) {
+            if let Some(numbered) = numbered
+                && let count @ 1.. = translator.arena.take_word(context::DROPPED + 8 * number)
+            {
+                channel.post(Finding::Dropped(numbered.watch, count));
+            }
+        }
+        if translator.arena.take_word(context::RETURNED) != 0 {
+            checks.post_return();
+        }
+        Some(())
+    }
+
+    /// Posts the access that the thread has just made at `site`, and that the routine has not logged.
+    fn post_held_access(&mut self, site: u32) -> Option<HostStop> {
+        let translator = self.space.checks.translator.as_ref()?;
+        let (instruction, addr) =
+            (translator.site(site)?, Addr::new(translator.arena.word(context::ADDRESS)));
+        let (start, bytes) =
+            window(&self.space.host.memory, AddrRange { addr, len: instruction.operands.first()?.width });
+        let access = PlainAccess::new(
+            instruction,
+            addr,
+            (start, &bytes),
+            &translator.arena.shared[context::OLD as usize..],
+        )?;
+        let made = [ExactAccess { bytes: access.bytes, access: access.access, is_certain: true }];
+        let found = plain_finding(access, self.trap(self.registers()), &self.space.checks.marks);
+        self.post(found);
+        Some(if self.follow_accesses(&made) { trapped(libc::TRAP_HWBKPT) } else { OWN_STOP })
+    }
+
+    fn post(&mut self, found: CheckedAccess) {
+        let checks = self.checks();
+        if !found.instances.is_empty() || checks.instrumentation.heap.is_some() {
+            checks.channel.post(Finding::Access(found.into()));
+            checks.awaits_return = true;
+        }
+    }
+
+    /// Does for accesses in translated code what the processor would: drops the code that they have overwritten, and
+    /// fires the thread's debug registers. Returns whether any has fired.
+    fn follow_accesses(&mut self, made: &[ExactAccess]) -> bool {
+        made.iter()
+            .filter(|each| each.access.writes())
+            .for_each(|each| self.space.checks.invalidate(each.bytes));
+        let fires = |register: &DebugRegister| {
+            let is_seen = |each: &ExactAccess| {
+                access_of(register).is_some_and(|seen| bits_for(seen) & bits_for(each.access) != 0)
+            };
+            made.iter()
+                .any(|each| each.is_certain && is_seen(each) && each.bytes.overlaps(range_of(register)))
+        };
+        self.thread.fired.extend(self.thread.debug_registers.iter().copied().filter(fires));
+        !self.thread.fired.is_empty()
+    }
+
+    /// Follows the allocator's call or return that the thread is at, if it is at one. Returns whether it was a call,
+    /// whose stack the engine must read before the thread goes on.
+    fn follow_allocator(&mut self, is_return: bool) -> Result<bool> {
+        let (registers, trap) = (self.registers(), self.trap(self.registers()));
+        let ReplayedSpace { host, checks, .. } = &mut *self.space;
+        let (Some(heap), Some(translator)) = (&mut checks.instrumentation.heap, &mut checks.translator)
+        else {
+            return Ok(false);
+        };
+        let (arena, sp) = (&mut translator.arena, arch::stack_pointer(&registers));
+        if is_return && Heap::is_leaving_call(arena, &host.memory, sp) {
+            let result = (self.tid, registers.get(Some(arch::RESULT_REGISTER)));
+            heap.leave(result, (arena, &host.memory), &checks.channel).map_err(shadow_failure)?;
+        } else if heap.function_at(registers.pc_addr()).is_some()
+            && !Heap::is_in_call(arena, &host.memory, sp)
+        {
+            return heap
+                .enter(trap, (arena, &host.memory), &checks.channel)
+                .map(|()| true)
+                .map_err(shadow_failure);
+        }
+        Ok(false)
+    }
+
+    /// Brings the protection and the trap instructions up to date.
+    fn protect(&mut self) -> Result<()> {
+        let ReplayedSpace { host, maps, checks, .. } = &mut *self.space;
+        for range in checks.marks.take_changes() {
+            checks.protection.update((host, maps), &checks.marks, range).map_err(host_failure)?;
+        }
+        let wanted = Vec::from_iter(checks.breakpoints.iter().chain(&checks.pauses).copied());
+        match checks
+            .protection
+            .set_traps(host, &wanted)
+            .into_iter()
+            .find(|addr| checks.breakpoints.contains(addr))
+        {
+            Some(addr) => Err(Error::new(format!(
+                "no breakpoint can be put at {addr:#x}, as that code is mapped shared"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn run_protected(&mut self, search: Option<&mut PointSearch>) -> Result<HostStop> {
+        self.protect()?;
+        let (from, stop) = (self.thread.general, self.space.run(self.thread, (search, None), true)?);
+        if replay::comparable(from, false) != replay::comparable(self.thread.general, false) {
+            self.thread.announced = None;
+        }
+        let (protection, trap) = (&self.space.checks.protection, self.pc().wrapping_sub(replay::TRAP.1));
+        match stop {
+            (Status::Signal(libc::SIGSEGV), info, false)
+                if protection.protects(arch::untagged(Addr::new(info.addr))) =>
+            {
+                self.step(false)
+            }
+            (Status::Signal(libc::SIGTRAP), _, false)
+                if protection.has_trap_in(AddrRange { addr: trap, len: 1 }) =>
+            {
+                state::set_pc(&mut self.thread.general, trap);
+                // A debug register at this address has fired before the trap.
+                replay::skip_breakpoint(&mut self.thread.general);
+                self.thread.announced = None;
+                Ok(OWN_STOP)
+            }
+            _ => Ok(stop),
+        }
+    }
+
+    /// Runs the thread's next instruction untranslated and unprotected, and posts its accesses. Unless the step
+    /// `is_asked_for`, a string instruction goes through all its elements.
+    fn step(&mut self, is_asked_for: bool) -> Result<HostStop> {
+        let (before, translates) = (self.thread.general, self.space.checks.channel.translates);
+        let (pc, host) = (self.pc(), self.space.host.tid);
+        self.space
+            .checks
+            .protection
+            .remove_traps(&self.space.host, AddrRange { addr: pc, len: CODE_LEN as u64 });
+        let code = self.space.host.memory.bytes(pc, CODE_LEN);
+        let instruction = arch::instruction_at(&code, pc, pc).map(Rc::new);
+        if translates && self.follow_allocator(translate::is_return(&code))? {
+            return Ok(OWN_STOP);
+        } else if translates && replay::unrecordable(&code).is_some() {
+            // The replayer takes this for one of the traps that it puts on such instructions.
+            state::set_pc(&mut self.thread.general, pc + replay::TRAP.1);
+            return Ok((
+                Status::Signal(libc::SIGTRAP),
+                SignalInfo { signal: libc::SIGTRAP, code: libc::SI_KERNEL, addr: 0 },
+                false,
+            ));
+        } else if self
+            .processor
+            .is_some_and(|table| replay::emulate_cpuid(&code, &mut self.thread.general, table))
+        {
+            return Ok(trapped(libc::TRAP_TRACE));
+        }
+        let vectors = std::cell::LazyCell::new(|| {
+            arch::read_vectors(|set, words| ptrace::read_registers(host.0, set, words).is_ok())
+        });
+        let mut planned = self.mapped_parts(arch::accesses(&code, (&before, None), &|| *vectors));
+        let writes = planned.iter().copied().filter(|each| each.access.writes());
+        let mut capture = Capture::begin(
+            &self.space.host.memory,
+            self.space.checks.wanted(&self.space.host.memory, writes),
+        );
+        let stop = self.run_alone(&code, (&mut planned, &mut capture), is_asked_for)?;
+        let has_run =
+            stop.2 && self.pc() != pc || matches!(stop, (_, SignalInfo { code: libc::TRAP_TRACE, .. }, true));
+        if has_run || stop.0 == Status::Syscall {
+            self.thread.announced = None;
+        }
+        if instruction.as_ref().is_some_and(|instruction| instruction.repeat.is_some()) {
+            planned = arch::accesses(&code, (&before, Some(&self.thread.general)), &|| None);
+        } else if !has_run {
+            return Ok(stop);
+        }
+        let (checks, memory) = (&self.space.checks, &self.space.host.memory);
+        capture.finish(memory);
+        capture.extend(Capture::begin(
+            memory,
+            checks.wanted(memory, planned.iter().copied().filter(|each| !each.access.writes())),
+        ));
+        let is_branch = instruction.as_ref().is_none_or(|instruction| instruction.next.is_none());
+        let shown = if is_branch || arch::TRAPS_BEFORE_ACCESS { before } else { self.thread.general };
+        for access in [Access::Read, Access::ReadWrite, Access::Write] {
+            if let Some(found) = capture.finding(&planned, access, &self.space.checks.marks) {
+                self.post(CheckedAccess {
+                    trap: self.trap(arch::registers_from_kernel(shown)),
+                    instruction: instruction.clone(),
+                    ..found
+                });
+            }
+        }
+        if translates && translate::is_return(&code) {
+            self.checks().post_return();
+        }
+        // A fault in the middle of a string instruction comes again when the thread goes on.
+        let has_news = translates && self.follow_accesses(&planned) || self.space.checks.channel.has_news();
+        Ok(if has_news && !stop.2 { trapped(libc::TRAP_TRACE) } else { stop })
+    }
+
+    /// Cuts the accesses of a runaway string instruction down to what is mapped.
+    fn mapped_parts(&self, mut accesses: Vec<ExactAccess>) -> Vec<ExactAccess> {
+        for long in Vec::from_iter(accesses.extract_if(.., |each| each.bytes.len > *PAGE << 8)) {
+            let parts = self
+                .space
+                .maps
+                .overlapping(long.bytes)
+                .filter_map(|mapping| mapping.range.intersection(long.bytes));
+            accesses.extend(parts.map(|bytes| ExactAccess { bytes, ..long }));
+        }
+        accesses
+    }
+
+    /// Runs the instruction at the start of `code` in the program's own memory. If it faults on a protected page that
+    /// is not among the `planned` accesses, that page is added to those and to the `capture`.
+    fn run_alone(
+        &mut self,
+        code: &[u8],
+        (planned, capture): (&mut Vec<ExactAccess>, &mut Capture),
+        is_asked_for: bool,
+    ) -> Result<HostStop> {
+        let (pc, translates) = (self.pc(), self.space.checks.channel.translates);
+        let ReplayedSpace { host, checks, .. } = &mut *self.space;
+        for range in
+            planned.iter().map(|each| each.bytes).chain([AddrRange { addr: pc, len: CODE_LEN as u64 }])
+        {
+            checks.protection.lift(host, &mut checks.marks, range).map_err(host_failure)?;
+        }
+        if arch::begins_exclusive(code) {
+            self.thread.steps_left = EXCLUSIVE_STEPS;
+        }
+        let has_register = |bytes: AddrRange| {
+            self.thread.debug_registers.iter().any(|register| range_of(register).overlaps(bytes))
+        };
+        if !planned.iter().any(|each| has_register(each.bytes))
+            && let Some((addr, bytes)) = arch::emulate_exclusive_store(code, &mut self.thread.general)
+        {
+            self.thread.steps_left = 0;
+            return host
+                .memory
+                .write(addr, &bytes)
+                .map(|()| trapped(libc::TRAP_TRACE))
+                .map_err(shadow_failure);
+        }
+        if let (Some(index), Some(translator)) = (translate::stored_code_address(code), &checks.translator) {
+            let mut float = state::register_set(host.tid, FLOAT_REGISTERS).map_err(host_failure)?;
+            let address = translator.program_address(float[index]);
+            if std::mem::replace(&mut float[index], address) != address {
+                ptrace::write_registers(host.tid.0, FLOAT_REGISTERS, &float).map_err(host_failure)?;
+            }
+        }
+        let has_slot = translates || (self.thread.debug_registers.len() as u64) < arch::SLOT_RULES.data_slots;
+        let pace = match replay::passage(code, pc) {
+            Passage::Repeats(next) if has_slot && !is_asked_for && !arch::TRAPS_BEFORE_ACCESS => {
+                Pace::Breakpoint(DebugRegister::execute(next.get(), arch::EXECUTE_LEN))
+            }
+            _ => Pace::Step,
+        };
+        loop {
+            let stop = self.space.run(self.thread, (None, Some(pace)), !translates)?;
+            let (ReplayedSpace { host, checks, .. }, fault) =
+                (&mut *self.space, arch::untagged(Addr::new(stop.1.addr)));
+            match stop {
+                (Status::Signal(libc::SIGSEGV), ..) if checks.protection.protects(fault) => {
+                    let unknown = ExactAccess {
+                        bytes: AddrRange { addr: fault, len: 1 }.aligned(*PAGE),
+                        access: Access::Write,
+                        is_certain: false,
+                    };
+                    capture.extend(Capture::begin(
+                        &host.memory,
+                        checks.wanted(&host.memory, [unknown].into_iter()),
+                    ));
+                    checks.protection.lift(host, &mut checks.marks, unknown.bytes).map_err(host_failure)?;
+                    planned.push(unknown);
+                }
+                (Status::Signal(_), SignalInfo { code: ..=0, .. }, _) => {}
+                (_, _, true)
+                    if pace != Pace::Step
+                        && self.pc() != pc
+                        && self.thread.fired.iter().all(|fired| !fired.is_execute()) =>
+                {
+                    // The breakpoint that has ended the step is not the thread's own.
+                    replay::rearm_breakpoint(&mut self.thread.general);
+                    return Ok(stop);
+                }
+                _ => return Ok(stop),
+            }
+        }
+    }
+}
+
+fn plain_finding(
+    PlainAccess { instruction, bytes, access, patch }: PlainAccess,
+    trap: Trap,
+    marks: &Marks,
+) -> CheckedAccess {
+    let instances = instances_on(marks, &[bytes], access);
+    CheckedAccess {
+        trap,
+        instruction: Some(instruction),
+        access,
+        runs: smallvec![bytes],
+        patches: smallvec![patch],
+        instances,
+    }
+}
