@@ -239,7 +239,9 @@ impl History {
         }
         let last = self.accesses.entry(trap.tid).or_default();
         let kernel_pc = trap.kernel_stack.first().copied().unwrap_or(Addr::NULL);
-        let is_repeat = last.registers == trap.registers
+        // A replayed syscall's traps have no registers to go by, and are joined by their time.
+        let is_repeat = trap.replayed_access.is_none()
+            && last.registers == trap.registers
             && last.kernel_pc == kernel_pc
             && !last.reported_by.contains(&trap.breakpoint);
         if !is_repeat {
