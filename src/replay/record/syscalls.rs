@@ -238,7 +238,9 @@ impl RunRecorder<'_> {
             ranges.into_iter().for_each(|range| self.log.memory(tid, memory, range, is_certain));
         }
         if let SyscallEffect::WritesFutex(word) = footprint.effect {
-            self.log.memory(tid, memory, AddrRange { addr: Addr::new(word), len: 4 }, false);
+            // A lock that has been taken or given back was written, even where its bytes are the same.
+            let is_certain = result == 0 && word == footprint.syscall.arguments[0];
+            self.log.memory(tid, memory, AddrRange { addr: Addr::new(word), len: 4 }, is_certain);
         }
         if result > 0 {
             self.record_writes_to_others(tid, footprint, result as u64);
@@ -259,10 +261,13 @@ impl RunRecorder<'_> {
             }
             _ => return None,
         };
+        // The ID of any thread stands for its process.
+        let pid = self.threads.get(&Tid(pid)).map_or(pid, |thread| thread.pid.0);
         let is_recorded = |thread: &super::parts::thread::Thread| {
             thread.pid.0 == pid && !thread.is_leaving && !matches!(thread.phase, Phase::Ended)
         };
-        let (&other, _) = self.threads.iter().find(|(_, thread)| is_recorded(thread))?;
+        let recorded = self.threads.iter().filter(|(_, thread)| is_recorded(thread));
+        let other = recorded.map(|(&other, _)| other).max_by_key(|&other| other == tid)?;
         let space = self.space_of(other)?;
         ranges.into_iter().for_each(|range| self.log.memory(other, &space.memory, range, false));
         Some(())
