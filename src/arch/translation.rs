@@ -28,6 +28,19 @@ pub struct AllocatorCall {
     pub factors: Option<Vec<u8>>,
 }
 
+/// What the routine that follows objects is to do at an instruction.
+#[derive(Clone, Copy, Default)]
+pub struct ObjectHook {
+    /// A call whose result was awaited has returned here before.
+    pub is_return: bool,
+    /// A function begins here that makes or frees objects. The other fields are about that.
+    pub is_entry: bool,
+    pub awaits_result: bool,
+    pub copies_stack: bool,
+    /// The word before the first argument tells the size of the block that is freed.
+    pub reads_header: bool,
+}
+
 /// What is to happen at an instruction before it runs, in this order.
 #[derive(Default)]
 pub struct Hooks<'a> {
@@ -35,6 +48,7 @@ pub struct Hooks<'a> {
     pub probes: Option<&'a [(Probe, u64)]>,
     pub traps: bool,
     pub allocator: Option<&'a AllocatorCall>,
+    pub object: ObjectHook,
 }
 
 /// What the translator is asked for.

@@ -66,9 +66,8 @@ fn exact_sources() -> Vec<Box<dyn WideSource>> {
     vec![Box::<CheckSource>::default(), Box::new(PageSource::new(Pages::default()))]
 }
 
-/// The capabilities and the backends for a replay, whose debug registers ptrace sets for any user. `translates` says
-/// that its checks go into translated code.
-pub fn for_replay(asked: Preferences, translates: bool) -> Result<(Capabilities, Sources)> {
+/// The capabilities and the backends for a replay, whose debug registers ptrace sets for any user.
+pub fn for_replay(asked: Preferences) -> Result<(Capabilities, Sources)> {
     if asked.method.is_some_and(|method| method != Method::Ptrace) || asked.trace == Trace::Never {
         return unsupported("a replay always runs under ptrace", "leave --method and --trace out");
     }
@@ -83,8 +82,9 @@ pub fn for_replay(asked: Preferences, translates: bool) -> Result<(Capabilities,
         filters: false,
         counts_only: asked.counts_only,
         is_replay: true,
+        is_rehearsal: false,
         checks_code: asked.wide != Wide::Off,
-        translates: translates && asked.wide != Wide::Off,
+        translates: arch::translate::IS_AVAILABLE && asked.wide != Wide::Off,
         // One slot serves both for the program's accesses and for the kernel's.
         slots_overlap: false,
         has_uprobes: false,
@@ -169,6 +169,7 @@ impl Choice {
             filters: method == Method::Bpf && !counts_only,
             counts_only,
             is_replay: false,
+            is_rehearsal: false,
             checks_code: false,
             translates: false,
             slots_overlap: crate::sys::overlapping_slots_report(),

@@ -294,7 +294,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = one_of(&TRACE), help_heading = "Method")]
     pub trace: Trace,
     /// How to watch a place that does not fit the debug registers; auto is pages where permitted, or else
-    /// scan
+    /// replay for a launched command, or else scan
     #[arg(long, value_name = "HOW", default_value = "auto", value_parser = one_of(&WIDE), help_heading = "Method")]
     pub wide: Wide,
     /// Take this action at a crash, while the thread is stopped and before the process dies

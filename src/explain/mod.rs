@@ -7,6 +7,7 @@
 
 mod accessor;
 mod blame;
+mod call_stacks;
 mod callers;
 mod data;
 mod explainers;

@@ -139,7 +139,17 @@ impl<'a> TargetView<'a> {
 
     /// The named stack of a trap at a function's first instruction.
     pub fn stack_at_call(&mut self, space: SpaceId, trap: &Trap) -> Arc<Stack> {
-        self.stack(space, trap, &Accessor::default(), Access::Execute)
+        let registers = trap.registers.unwrap_or_default();
+        if let Some(known) = self.explain(space).caches.unwinder.call_stacks.find(&registers, &trap.stack) {
+            return known;
+        }
+        let (stack, unwound) =
+            (self.stack(space, trap, &Accessor::default(), Access::Execute), self.unwind_trap(space, trap));
+        let SpaceExplainer { caches, view, .. } = self.explain(space);
+        if let Some(deciding) = caches.unwinder.deciding_words(view, &unwound) {
+            caches.unwinder.call_stacks.add((&registers, &trap.stack), deciding, stack.clone());
+        }
+        stack
     }
 
     fn unwind_trap(&mut self, space: SpaceId, trap: &Trap) -> Unwound {

@@ -5,6 +5,7 @@
 //! of the stack, or where a return address leads to no code; in the last case the stack is marked as truncated. The
 //! caller names the addresses.
 
+use super::call_stacks::{CallStacks, DecidingWords};
 use super::{KnownCode, SpaceView};
 use crate::arch;
 use crate::model::{Addr, AddrRange, Environment, Input, Registers, Term};
@@ -298,6 +299,7 @@ fn caller_of_bad_call(view: SpaceView, registers: &Registers) -> Option<Register
 #[derive(Default)]
 pub(super) struct Unwinder {
     pub known_code: KnownCode,
+    pub call_stacks: CallStacks,
     rules: FxHashMap<Addr, UnwindRule>,
 }
 
@@ -325,6 +327,37 @@ impl Unwinder {
         let mut steps = SmallVec::new();
         let is_whole = self.walk(view, (*registers, false), &stack, |step, _| steps.push(step));
         Unwound { steps, truncated: !is_whole }
+    }
+
+    /// What has decided the walk that gave `unwound`. `None` unless each frame was left in the usual way, by a return
+    /// address on the stack and a fixed distance from the stack pointer or the frame pointer.
+    pub fn deciding_words(&mut self, view: SpaceView, unwound: &Unwound) -> Option<DecidingWords> {
+        let (sp, fp) = (u16::from(arch::STACK_POINTER), u16::from(arch::FRAME_POINTER));
+        let (mut deciding, mut saved_fp) = (DecidingWords::default(), None);
+        for &step in unwound.steps.split_last().filter(|_| !unwound.truncated)?.1 {
+            let rule = Some(self.rule(view, step)).filter(|rule| rule.before_switch.is_empty())?;
+            let UnwindMethod::Table(row @ UnwindRow { frame_address: FrameRule::RegisterPlus(base, _), .. }) =
+                &rule.method
+            else {
+                return None;
+            };
+            if *base == fp {
+                deciding.on_stack.extend(saved_fp);
+                deciding.has_frame_pointer |= saved_fp.is_none();
+            } else if *base != sp
+                || !row.registers.iter().any(|(register, _)| *register == row.return_register)
+            {
+                return None;
+            }
+            for (register, rule) in
+                row.registers.iter().filter(|(register, _)| [sp, fp, row.return_register].contains(register))
+            {
+                let FrameRule::Saved(offset) = rule else { return None };
+                let slot = step.frame_address?.wrapping_add_signed(*offset);
+                if *register == fp { saved_fp = Some(slot) } else { deciding.on_stack.push(slot) }
+            }
+        }
+        Some(deciding)
     }
 
     /// The frames of a held thread, and whether the outer ones could not be found. Where a bad call has led

@@ -4,6 +4,7 @@
 //! the prompt on another thread, and sends its text here. A launched command is killed at the end, unless it was
 //! detached.
 
+use super::arming::needs_live_target;
 use super::cores::CorePaths;
 use super::driver::Driver;
 use super::files_in_use::FilesInUse;
@@ -11,7 +12,7 @@ use super::interpreter::{Interpreter, Leave};
 use super::relay::SignalPolicy;
 use super::watch::Action;
 use crate::model::{Error, Record, SourceText};
-use crate::session::{Options, Output, RunEnd, Target};
+use crate::session::{LaunchMode, Options, Output, RunEnd, Target, Wide};
 use crate::spec::{Command, parse_script};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
@@ -43,7 +44,7 @@ pub fn run_session(
     script: Script,
     on_crash: Option<Action>,
     in_use: FilesInUse,
-    options: Options,
+    mut options: Options,
     out: Output,
 ) -> RunEnd {
     let has_prompt = matches!(script, Script::Prompt(_));
@@ -55,6 +56,18 @@ pub fn run_session(
         Script::Pipe(_) => SignalPolicy::Pipe,
         Script::Prompt(_) => SignalPolicy::Prompt,
     };
+    // A script can ask for the live thread at any time, so a session's command is recorded only if that is asked for.
+    if options.wide == Wide::Replay && matches!(target, Target::Launch(_)) {
+        match needs_live_target(&options) {
+            Some(why) => {
+                return out.refuse(
+                    Error::new(format!("the command cannot be replayed, because {why}"))
+                        .with_hint("use --wide auto"),
+                );
+            }
+            None => options.launch_mode = LaunchMode::Recorded,
+        }
+    }
     let mut driver = match Driver::start(target, policy, false, &options, out) {
         Ok(driver) => driver,
         Err(ending) => return ending,

@@ -6,7 +6,7 @@
 
 use super::relay::{Relay, SignalPolicy, SignalRequest};
 use crate::model::{Error, Result};
-use crate::session::{self, Options, Output, RunEnd, Session, Stop, Target};
+use crate::session::{self, LaunchMode, Options, Output, RunEnd, Session, Stop, Target};
 use nix::unistd::{Whence, lseek};
 use std::io::stdin;
 use std::time::{Duration, Instant};
@@ -83,6 +83,20 @@ impl Driver {
         }
     }
 
+    /// Kills the command, which has run none of its own code, and launches it again in another way. The output must be
+    /// held, and nothing of the first launch is left in it.
+    pub fn start_over(&mut self, launch_mode: LaunchMode) -> Result<()> {
+        if !self.session.is_detached() {
+            self.session.kill()?;
+            self.session.finish(None);
+        }
+        self.session.output().discard();
+        self.options.launch_mode = launch_mode;
+        let out = self.session.output().successor();
+        self.session = session::start(&self.target, true, &self.options, out).map_err(|(error, _)| error)?;
+        Ok(())
+    }
+
     /// Ends this run with its summary, and begins another with the same watches.
     pub fn restart(&mut self) -> Result<()> {
         if !matches!(self.target, Target::Launch(_) | Target::Replay(_)) {
@@ -105,13 +119,20 @@ impl Driver {
         Ok(())
     }
 
-    /// Runs a launched program until its libraries are loaded, if `always` or if some watch needs them.
+    /// Does what [`run_loader`](Self::run_loader) does, and ends the start.
     pub fn load_libraries(&mut self, always: bool) -> Result<()> {
+        self.run_loader(always)?;
+        self.session.finish_starting();
+        Ok(())
+    }
+
+    /// Runs a launched program until its libraries are loaded, if `always` or if some watch needs them. It is held there
+    /// only if the start has not been ended.
+    pub fn run_loader(&mut self, always: bool) -> Result<()> {
         if self.session.watches().await_libraries(always)? {
             // A hit in the loader that stops is handed out later, when the caller runs the target.
             self.run(|session| !session.is_loading())?;
         }
-        self.session.finish_starting();
         Ok(())
     }
 
@@ -129,6 +150,7 @@ impl Driver {
             return Ok(match (stop, request) {
                 (Stop::Hit, _) => RunOutcome::Hit,
                 (Stop::Caught, _) => RunOutcome::Caught,
+                (Stop::Ended, None) if self.session.go_live(&self.options) => continue,
                 (Stop::Ended, _) | (_, Some(SignalRequest::End)) => RunOutcome::Ended,
                 (_, Some(SignalRequest::Interrupt)) => RunOutcome::Interrupted,
                 (Stop::Requested, None) => RunOutcome::Reached,

@@ -5,13 +5,14 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `watch` | The `watch` command |
+//! | `watch`, `arming` | The `watch` command, and its choice between the live command and a replay |
 //! | `record` | The `record` command |
 //! | `conversation` | The `session` command: where commands come from, and the exit status |
 //! | `interpreter`, `position`, `printf`, `earlier_stops` | What each command does, and in which thread and frame |
 //! | `driver`, `relay` | Running the target, with the signals that are sent to tripline |
 //! | `files_in_use`, `cores` | Keeping outputs from replacing inputs |
 
+mod arming;
 mod conversation;
 mod cores;
 mod driver;

@@ -50,6 +50,7 @@ fn record(request: &RecordRequest, out: &mut Output) -> Result<i32> {
         shuffles: is_series,
         hides_io_uring: true,
         ends_when_idle: is_series,
+        backlog: None,
     };
     let mut file = RecordingFile::create(&path, is_series)?;
     let series = RecordingSeries {

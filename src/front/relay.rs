@@ -108,7 +108,8 @@ impl Relay {
             self.forwarded = Some(signal);
         }
         self.take_stop_request();
-        if command.is_none()
+        // A recorded command's stop reaches its replay late, if ever.
+        if (command.is_none() || session.follows_live_run())
             && let Some((signal, _)) = self.stop_request.take()
         {
             signals::stop_self(signal);

@@ -3,14 +3,16 @@
 //! With `--on-hit` or `--on-crash`, it also acts on the first hit or on a crash. The library's `Watcher` runs the
 //! same code. Starting gdb, and waiting for a command that outlives the watch, are left to the caller.
 
+use super::arming::arm_suitably;
 use super::cores::CorePaths;
 use super::driver::{Driver, RunOutcome};
 use super::relay::SignalPolicy;
 use crate::model::{Pid, Record, Result, Tid};
 use crate::session::{
-    Catch, Catches, Caught, Crashed, Debuggee, Options, Output, RunEnd, Session, Target, Watch,
+    Catch, Catches, Caught, Crashed, Debuggee, Options, Output, RunEnd, Session, Target, Watch, Wide,
 };
 use crate::spec::{Spec, Subject};
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -39,15 +41,24 @@ pub struct WatchRequest {
 }
 
 /// Runs a watch to its end, and sends its records to `out`.
-pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> RunEnd {
+pub fn run_watch(request: &WatchRequest, options: Options, mut out: Output) -> RunEnd {
+    out.is_held = matches!(request.target, Target::Launch(_));
     let policy = if options.owns_signals { SignalPolicy::Watch } else { SignalPolicy::Library };
     let needs_names = request.specs.iter().any(|spec| !matches!(spec.subject, Subject::Address(_)));
     let mut driver = match Driver::start(&request.target, policy, needs_names, &options, out) {
         Ok(driver) => driver,
         Err(ending) => return ending,
     };
-    let (debug, failure) =
-        watch(&mut driver, request).map_or_else(|error| (None, Some(error)), |debug| (debug, None));
+    // A core is as good from a replay, for whoever has asked for one.
+    let needs_thread = |action: &Action| !matches!(action, Action::Core(_)) || options.wide != Wide::Replay;
+    let needs_thread = request.on_hit.iter().chain(&request.on_crash).any(needs_thread);
+    let needs_thread = needs_thread.then_some("--on-hit and --on-crash act on the live thread");
+    let armed =
+        arm_suitably(&mut driver, (&request.target, &options), needs_thread, |driver| arm(driver, request));
+    driver.session().output().is_held = false;
+    let (debug, failure) = armed
+        .and_then(|()| watch(&mut driver, request))
+        .map_or_else(|error| (None, Some(error)), |debug| (debug, None));
     let gave_up = driver.relay.gave_up();
     let ending = driver.finish(failure);
     match (gave_up, &request.target) {
@@ -59,26 +70,38 @@ pub fn run_watch(request: &WatchRequest, options: Options, out: Output) -> RunEn
     }
 }
 
-/// Arms the watches and runs the target. Returns what gdb is to be started on, if anything.
-fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<Debuggee>> {
+fn arm(driver: &mut Driver, request: &WatchRequest) -> Result<()> {
     let watch =
         |spec: &Spec| Watch { pin: request.pin, stops: request.on_hit.is_some(), ..Watch::new(spec.clone()) };
     if request.on_crash.is_some() {
         driver.session().catch(Catches { crashes: true, ..Catches::default() })?;
     }
     driver.session().watches().add(request.specs.iter().map(watch).collect())?;
-    driver.load_libraries(false)?;
+    driver.run_loader(false)
+}
+
+/// Runs the target. Returns what gdb is to be started on, if anything.
+fn watch(driver: &mut Driver, request: &WatchRequest) -> Result<Option<Debuggee>> {
+    driver.session().finish_starting();
     driver.launch_beside_kernel()?;
     driver.session().output().push(Record::Running);
-    let deadline = request.duration.map(|duration| Instant::now() + duration);
+    let deadline = Cell::new(request.duration.map(|duration| Instant::now() + duration));
     // Nothing can bring back a kernel watch that has been taken away.
     let is_over = |session: &Session| {
-        deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        deadline.get().is_some_and(|deadline| Instant::now() >= deadline)
             || session.capabilities().watches_kernel() && !session.has_enabled_watch()
     };
     let (mut debug, mut cores) = (None, CorePaths::default());
-    while debug.is_none() && matches!(driver.run(is_over)?, RunOutcome::Hit | RunOutcome::Caught) {
-        let session = driver.session();
+    while debug.is_none() {
+        let (outcome, session) = (driver.run(is_over)?, driver.session());
+        match outcome {
+            // The time is that of the live run, and the replay has yet to get there.
+            RunOutcome::Reached if session.follows_live_run() && deadline.take().is_some() => {
+                session.stop_recording()
+            }
+            RunOutcome::Hit | RunOutcome::Caught => {}
+            _ => break,
+        }
         if let Some((halt, action)) = session.take_halt().zip(request.on_hit.as_ref()) {
             // Whatever other threads do until they are held comes after the first hit.
             session.watches().stop_holding(!matches!(action, Action::Core(_)));

@@ -71,6 +71,8 @@ pub struct Capabilities {
     pub sees_system_calls: bool,
     /// The target is a replay. It can go back in time, and knows only the commonest of a syscall's reads.
     pub is_replay: bool,
+    /// Watches are placed as on a replay, to see whether they can be, and only the loader's hook is armed.
+    pub is_rehearsal: bool,
     /// The target can check each access in its own code, and can have breakpoints there. So any place can be wide.
     pub checks_code: bool,
     /// That code is translated, which lets it stand in for more debug registers than the processor has.

@@ -13,8 +13,8 @@ use super::slots::{self, Need, Planned};
 use super::{Assignment, Breakpoint, Capabilities, Filter, Response, TargetKind};
 use crate::arch::{self, AccessFilter, SlotRules};
 use crate::model::{
-    Access, Addr, AddrRange, GapKind, Hook, Input, Instance, MAX_PART_BYTES, Modes, Purpose, Remark, Term,
-    unit_of,
+    Access, Addr, AddrRange, GapKind, Hook, Input, Instance, MAX_PART_BYTES, Modes, Placed, Purpose, Remark,
+    Term, unit_of,
 };
 use std::rc::Rc;
 
@@ -168,8 +168,19 @@ impl Planner {
         Self { can: Capabilities { target: TargetKind::Traced, ..self.can }, ..self }
     }
 
+    /// The same planner for another target.
+    pub fn for_target(self, can: Capabilities) -> Self {
+        Self { can, ..self }
+    }
+
     /// Assigns slots to as much of `demand` as fits.
     pub fn plan(&self, demand: &Demand) -> Plan {
+        if self.can.is_rehearsal {
+            let hooks = demand.hooks.iter().copied().filter(|(hook, _)| *hook == Hook::Loader).collect();
+            return self
+                .for_target(Capabilities { is_rehearsal: false, ..self.can })
+                .plan(&Demand { hooks, ..Demand::default() });
+        }
         let mut budget = self.budget_for_arming(demand);
         let mut omissions = Vec::new();
         for wanted in Self::by_priority(&demand.own) {
@@ -383,14 +394,9 @@ impl Planner {
     pub fn check_for(&self, Wanted { instance, stops }: &Wanted) -> (bool, Option<AccessFilter>) {
         let (layout, condition) = (&instance.placed.layout, &instance.condition);
         let unit_len = unit_of(layout).byte_len();
-        let needs_thread = |term: &&Term| match term {
-            Term::Load { .. } | Term::Input(Input::ThreadPointer | Input::OfCaller(..)) => true,
-            Term::Input(Input::Register(number)) => usize::from(*number) >= arch::REGISTER_NAMES.len(),
-            Term::Watched { .. } => unit_len > MAX_PART_BYTES,
-            _ => false,
-        };
-        let reads_live = condition.iter().flat_map(Term::subterms).any(|term| needs_thread(&term));
-        let holds = *stops || reads_live || instance.frame().is_some() || instance.placed.needs_live_stack;
+        let holds = *stops
+            || instance.frame().is_some()
+            || needs_thread_to_judge(condition.as_ref(), &instance.placed);
         // Every access to a local may show that its call is over, and the copy of shared memory must learn of each.
         let must_see_all =
             instance.frame().is_some() || instance.backing.is_some_and(|backing| backing.shared);
@@ -454,4 +460,15 @@ impl Planner {
             Breakpoint { slot, access, modes, response, is_kretprobe: false, capture, filter, value, loads };
         Assignment { breakpoint: breakpoint.into(), purposes: purposes.into() }
     }
+}
+
+/// Whether the record that a replay logs of an access is too little to judge it, or to find its stack.
+pub fn needs_thread_to_judge(condition: Option<&Term>, placed: &Placed) -> bool {
+    let needs_thread = |term: &Term| match term {
+        Term::Load { .. } | Term::Input(Input::ThreadPointer | Input::OfCaller(..)) => true,
+        Term::Input(Input::Register(number)) => usize::from(*number) >= arch::REGISTER_NAMES.len(),
+        Term::Watched { .. } => unit_of(&placed.layout).byte_len() > MAX_PART_BYTES,
+        _ => false,
+    };
+    placed.needs_live_stack || condition.into_iter().flat_map(Term::subterms).any(needs_thread)
 }

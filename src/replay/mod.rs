@@ -12,7 +12,7 @@
 //! | `point` | Describes a moment between two instructions, so that it can be found again |
 //! | `memory`, `sample`, `state` | Read and hash a traced process, for both sides |
 //!
-//! Nothing here knows about watches.
+//! Nothing here knows what a watch means: `play` only reports the accesses to the bytes that it is asked about.
 
 mod format;
 mod memory;
@@ -24,5 +24,5 @@ mod sample;
 mod state;
 
 pub use format::SIGNATURE;
-pub use play::{Replay, ReplaySource};
+pub use play::{Replay, ReplaySource, describe_checks};
 pub use record::{ENDED_WHEN_IDLE, RecordOptions, RecordedRun};

@@ -21,6 +21,7 @@ pub fn abilities() -> Vec<(&'static str, Result<String>)> {
     };
     let names = Lookup::of_kernel(&SymbolOptions::default()).and_then(|lookup| lookup.kernel_names());
     vec![
+        ("replay", crate::replay::describe_checks()),
         ("perf", abilities.perf.clone().map(|()| format!("breakpoint events fire; {slots}"))),
         ("system calls", syscall_accesses(&abilities)),
         ("kernel watches", abilities.kernel().map(|()| "permitted".into())),

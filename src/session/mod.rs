@@ -16,6 +16,7 @@ mod inspect;
 mod lookup;
 mod options;
 mod output;
+mod recorded;
 mod run_control;
 #[cfg(test)]
 mod simulation;
@@ -28,7 +29,7 @@ pub use checks::abilities;
 pub use hand_over::Debuggee;
 pub use inspect::{Inspection, ThreadSnapshot, Whereabouts};
 pub use lookup::Lookup;
-pub use options::{Options, RunEnd, SymbolOptions, Target};
+pub use options::{LaunchMode, Options, RunEnd, SymbolOptions, Target};
 pub use output::Output;
 pub use run_control::{Session, Stop};
 pub use start::{start, start_replay, start_with};

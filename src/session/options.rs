@@ -35,6 +35,18 @@ pub enum Target {
     Replay(PathBuf),
 }
 
+/// How a command is launched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LaunchMode {
+    /// The command itself is watched.
+    #[default]
+    Live,
+    /// The command is recorded, and a replay that follows it is watched.
+    Recorded,
+    /// Watches are placed and checked as for a replay, and nothing is armed. The command is only to load its libraries.
+    Rehearsal,
+}
+
 /// Where symbols come from, beyond the usual places.
 #[derive(Clone, Default)]
 pub struct SymbolOptions {
@@ -79,6 +91,7 @@ pub struct Options {
     /// Whether Ctrl-C at the terminal is kept for the caller, and does not reach a traced target.
     pub keeps_interrupts: bool,
     pub launch: Launch,
+    pub launch_mode: LaunchMode,
 }
 
 impl Options {
@@ -105,6 +118,7 @@ impl Default for Options {
             owns_signals: false,
             keeps_interrupts: false,
             launch: Launch::default(),
+            launch_mode: LaunchMode::Live,
         }
     }
 }

@@ -27,6 +27,8 @@ pub struct Output {
     patience: Duration,
     /// True once the reader has gone, or wants the session to end.
     closed: Arc<AtomicBool>,
+    /// Nothing is sent for now, because the session may yet be replaced by another.
+    pub is_held: bool,
 }
 
 impl Output {
@@ -34,13 +36,29 @@ impl Output {
     pub fn channel() -> (Self, Receiver<Vec<Record>>, Arc<AtomicBool>) {
         let ((sender, receiver), closed) = (sync_channel(BATCHES_IN_FLIGHT), Arc::<AtomicBool>::default());
         let (batch, patience) = (Vec::new(), READER_PATIENCE);
-        (Self { sender, batch, stalled_since: None, patience, closed: closed.clone() }, receiver, closed)
+        (
+            Self { sender, batch, stalled_since: None, patience, closed: closed.clone(), is_held: false },
+            receiver,
+            closed,
+        )
     }
 
     /// Another output to the same reader, which takes over the records that this one has not sent yet.
     pub fn successor(&mut self) -> Self {
         let (sender, batch) = (self.sender.clone(), std::mem::take(&mut self.batch));
-        Self { sender, batch, stalled_since: None, patience: self.patience, closed: self.closed.clone() }
+        Self {
+            sender,
+            batch,
+            stalled_since: None,
+            patience: self.patience,
+            closed: self.closed.clone(),
+            is_held: self.is_held,
+        }
+    }
+
+    /// Drops the records that have not been sent.
+    pub fn discard(&mut self) {
+        self.batch.clear();
     }
 
     /// Says that the records go to a regular file, which is worth a longer wait.
@@ -102,7 +120,7 @@ impl Output {
 
     /// Sends the records so far, or keeps them if the channel is full.
     pub fn flush(&mut self) {
-        if self.batch.is_empty() {
+        if self.batch.is_empty() || self.is_held {
             return;
         }
         match self.sender.try_send(std::mem::take(&mut self.batch)) {

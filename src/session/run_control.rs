@@ -82,9 +82,15 @@ impl Session {
         self.engine.state.command
     }
 
-    /// The launched command, if it is a real process that can be signalled and waited for. A replay's is not.
+    /// The launched command, if it is a real process that can be signalled and waited for. A replay's is not, but
+    /// that of the live run which it follows is.
     pub fn child(&self) -> Option<Pid> {
-        if self.capabilities().is_replay { None } else { self.command() }
+        match self.engine.tasks().inferior_ref().following_ref() {
+            Some(following) => following.running_command(),
+            None => {
+                self.command().filter(|_| !self.capabilities().is_replay || self.engine.state.is_command_live)
+            }
+        }
     }
 
     /// The ID under which `/proc` shows a process of the target, which in a replay is not the process's own.
@@ -132,6 +138,9 @@ impl Session {
 
     /// How long ago a traced thread last got `signal`.
     pub fn since_signal(&self, signal: i32) -> Option<Duration> {
+        if let Some(following) = self.engine.tasks().inferior_ref().following_ref() {
+            return following.since_signal(signal);
+        }
         Some(Duration::from_nanos(self.engine.tasks().now() - self.engine.state.signalled_at.get(&signal)?))
     }
 
@@ -294,8 +303,10 @@ impl Session {
 
     /// Removes every watch, and lets the target run on.
     pub fn detach(&mut self) {
+        self.engine.note_backlog();
         self.engine.disarm();
         self.engine.detach_threads();
+        self.engine.end_live_run(false);
         self.end();
     }
 

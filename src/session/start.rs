@@ -7,14 +7,16 @@
 pub use super::engine::Opened;
 
 use super::engine::{Engine, Reporter};
-use super::{Options, Output, Session, Target};
-use crate::arming::{Choice, Preferences, for_replay, kernel_memory};
+use super::{LaunchMode, Options, Output, Session, Target};
+use crate::arming::{Choice, Preferences, Sources, for_replay, kernel_memory};
 use crate::model::{Error, ErrorKind, Event, GapKind, Method, Pid, Remark, Result, SpaceId, Tid};
+use crate::plan::{Capabilities, Wide};
 use crate::replay::{Replay, ReplaySource};
 use crate::symbols::Search;
 use crate::sys::signals;
 use crate::target::{
-    Attached, Guardian, Images, Machine, ProcessOptions, Processes, Selection, Tasks, TimeTravel, Tracer,
+    Attached, Guardian, Images, LiveEnd, Machine, ProcessOptions, Processes, Selection, Tasks, TimeTravel,
+    Tracer,
 };
 use nix::sys::signal::Signal;
 use std::rc::Rc;
@@ -47,7 +49,7 @@ pub fn start_with(
 /// Like [`start_with`], for a recording that is open already.
 pub fn start_replay(images: Images, source: Rc<ReplaySource>, options: &Options, out: Output) -> Started {
     let search = images.search.clone();
-    match open_replay(source, options, images) {
+    match open_replay(|| Replay::start(source, images), options) {
         Ok(opened) => Ok(assemble(opened, search, options, out)),
         Err(error) => Err((error, out)),
     }
@@ -60,8 +62,7 @@ pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Outp
     let mut pids: Vec<i32> = tasks.followed_processes().iter().map(|pid| pid.0).collect();
     pids.sort_by_key(|&pid| (Some(Pid(pid)) != tasks.first(), pid));
     let recorded = tasks.inferior_ref().history_ref().map(TimeTravel::run);
-    let (time, replay) =
-        recorded.map_or((SystemTime::now(), None), |run| (run.started, Some(run.file.clone())));
+    let (time, replay) = recorded.map_or((SystemTime::now(), None), |run| (run.started, run.file.clone()));
     let (start_ns, pid) = (tasks.now(), pids.first().copied());
     out.event(Event::Start {
         method,
@@ -72,6 +73,11 @@ pub fn assemble(opened: Opened, search: Search, options: &Options, mut out: Outp
         traced: can.can_hold(),
         time,
     });
+    if tasks.inferior_ref().following_ref().is_some() {
+        out.note(
+            "tripline: the command is recorded and its replay is watched, so its threads run one at a time",
+        );
+    }
     let reporter = Reporter::new(out, search, can, options.clone(), (start_ns, time));
     Session { engine: Engine::new(opened, reporter, options, start_ns), has_summed_up: false }
 }
@@ -109,11 +115,12 @@ fn preferences(options: &Options) -> Preferences {
     }
 }
 
-fn open_replay(source: Rc<ReplaySource>, options: &Options, images: Images) -> Result<Opened> {
+fn open_replay(start: impl FnOnce() -> Result<Replay>, options: &Options) -> Result<Opened> {
     check_descriptors()?;
     signals::catch(Signal::SIGCHLD);
-    let replay = Replay::start(source, images)?;
-    let (can, sources) = for_replay(preferences(options), replay.translates())?;
+    let (can, sources) = for_replay(preferences(options))?;
+    let replay = start()?;
+    let can = Capabilities { translates: can.translates && replay.translates(), ..can };
     let command = replay.run().command;
     let mut tasks = Tasks::new(Box::new(replay), false);
     let spaces = vec![tasks.adopt(command, &[command.leader()], true)?];
@@ -129,38 +136,21 @@ fn open_replay(source: Rc<ReplaySource>, options: &Options, images: Images) -> R
     })
 }
 
-/// Chooses a method, and launches or attaches. If that fails halfway, the target is let go unharmed, and a
-/// launched command is killed.
-fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
-    let selection = match target {
-        Target::Attach(id) => Some(Selection::of_ids(&[*id], false)?),
-        Target::Processes { pids, children } => Some(Selection::of_ids(pids, *children)?),
-        Target::Cgroup(path) => Some(Selection::of_cgroup(path)?),
-        Target::Launch(_) | Target::Kernel(_) => None,
-        Target::Replay(path) => {
-            let source = options
-                .symbols
-                .activity
-                .during("checking the recording".into(), || ReplaySource::open(path))?;
-            return open_replay(source.into(), options, images);
-        }
-    };
-    let cgroup = selection.as_ref().and_then(Selection::cgroup_path);
-    let choice = Choice::new(Preferences {
-        watches_kernel: matches!(target, Target::Kernel(_)),
-        attached: selection.as_ref().map(Selection::least_free),
-        ..preferences(options)
-    })?;
-    check_descriptors()?;
-    signals::catch(Signal::SIGCHLD);
-    let (method, can) = (choice.method(), choice.capabilities());
-    if can.watches_kernel() {
-        return open_kernel(&choice, needs_names, options, images);
-    }
+/// All that live processes are watched with, before any is launched or attached to.
+fn prepare_processes(
+    choice: &Choice,
+    options: &Options,
+    images: Images,
+) -> Result<(Capabilities, Sources, Processes)> {
     // The guardian is forked first, so that it shares none of what is mapped later.
     let guardian = Guardian::start().map_err(|error| Error::no_task("a helper process", &error))?;
-    let sources = choice.open()?;
-    let tracer = Tracer::new(guardian, options.follow_forks, choice.holds_by_ptrace());
+    let is_rehearsal = options.launch_mode == LaunchMode::Rehearsal;
+    let (can, sources) = match is_rehearsal {
+        true => for_replay(preferences(options))
+            .map(|(can, sources)| (Capabilities { is_replay: false, is_rehearsal, ..can }, sources))?,
+        false => (choice.capabilities(), choice.open()?),
+    };
+    let tracer = Tracer::new(guardian, options.follow_forks, is_rehearsal || choice.holds_by_ptrace());
     let process_options = ProcessOptions {
         images,
         kernel_files: options.symbols.kernel_files.clone(),
@@ -169,7 +159,66 @@ fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -
         has_perf: choice.has_perf(),
         stays_untraced: can.inherits(),
     };
-    let mut processes = Processes::new(tracer, process_options);
+    Ok((can, sources, Processes::new(tracer, process_options)))
+}
+
+/// Attaches to the processes of a recorded run, as soon as `release` has had the recorder let them go. Returns `None` if
+/// they have all ended.
+pub(super) fn take_over(
+    options: &Options,
+    release: impl FnOnce() -> Option<LiveEnd>,
+) -> Result<Option<Opened>> {
+    let choice = Choice::new(Preferences { wide: Wide::Auto, ..preferences(options) })?;
+    let (can, sources, mut processes) = prepare_processes(&choice, options, options.symbols.images())?;
+    let Some(LiveEnd { command, status, released }) = release() else { return Ok(None) };
+    let attached = processes
+        .attach(Selection::of_family(status.is_none().then_some(command).into_iter().chain(released)))?;
+    let mut tasks = Tasks::new(Box::new(processes), false);
+    let (spaces, remarks) =
+        adopt_all(&mut tasks, attached, None, false).inspect_err(|_| tasks.threads().abandon(None))?;
+    let opened =
+        Opened { method: choice.method(), can, sources, tasks, spaces, command: None, cgroup: None, remarks };
+    Ok(Some(opened).filter(|opened| !opened.spaces.is_empty()))
+}
+
+/// Chooses a method, and launches or attaches. If that fails halfway, the target is let go unharmed, and a
+/// launched command is killed.
+fn open(target: &Target, needs_names: bool, options: &Options, images: Images) -> Result<Opened> {
+    let selection = match target {
+        Target::Attach(id) => Some(Selection::of_ids(&[*id], false)?),
+        Target::Processes { pids, children } => Some(Selection::of_ids(pids, *children)?),
+        Target::Cgroup(path) => Some(Selection::of_cgroup(path)?),
+        Target::Launch(command) if options.launch_mode == LaunchMode::Recorded => {
+            return open_replay(|| Replay::follow(command, &options.launch, images), options);
+        }
+        Target::Launch(_) | Target::Kernel(_) => None,
+        Target::Replay(path) => {
+            let source = options
+                .symbols
+                .activity
+                .during("checking the recording".into(), || ReplaySource::open(path))?;
+            return open_replay(|| Replay::start(source.into(), images), options);
+        }
+    };
+    let cgroup = selection.as_ref().and_then(Selection::cgroup_path);
+    let choice = Choice::new(Preferences {
+        watches_kernel: matches!(target, Target::Kernel(_)),
+        attached: selection.as_ref().map(Selection::least_free),
+        // A command that was to be replayed is watched live only if it cannot be.
+        wide: if options.wide == Wide::Replay && matches!(target, Target::Launch(_)) {
+            Wide::Auto
+        } else {
+            options.wide
+        },
+        ..preferences(options)
+    })?;
+    check_descriptors()?;
+    signals::catch(Signal::SIGCHLD);
+    if choice.capabilities().watches_kernel() {
+        return open_kernel(&choice, needs_names, options, images);
+    }
+    let (can, sources, mut processes) = prepare_processes(&choice, options, images)?;
+    let method = choice.method();
     let (command, attached) = match (target, selection) {
         (_, Some(selection)) => (None, processes.attach(selection)),
         (Target::Launch(command), _) => {

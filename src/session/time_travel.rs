@@ -44,15 +44,18 @@ impl Session {
         (watch, bytes): (Watch, AddrRange),
         goes_on: &dyn Fn() -> bool,
     ) -> Result<Option<Halt>> {
-        let rules = self.capabilities().rules;
-        if rules.count(bytes) > rules.data_slots {
+        let (rules, translates) = (self.capabilities().rules, self.capabilities().translates);
+        let fits = rules.count(bytes) <= rules.data_slots;
+        if !fits && !translates {
             let error =
                 Error::new(format!("these {} bytes take more debug registers than there are", bytes.len));
             let hint = "ask about a member, an element, or a slice such as `[0..8]`";
             return Err(watch.spec.blame(error.with_kind(ErrorKind::TooFewSlots).with_hint(hint)));
         }
+        // Translated code stands in for a debug register of any length.
+        let covered = if fits { rules.cover(bytes).collect() } else { vec![bytes] };
         let slots =
-            Vec::from_iter(rules.cover(bytes).map(|slot| DebugRegister::write(slot.addr.get(), slot.len)));
+            Vec::from_iter(covered.into_iter().map(|slot| DebugRegister::write(slot.addr.get(), slot.len)));
         self.engine.without_watches(|engine| {
             let mut search = LastWriteSearch { engine, watch, id: None };
             let found = search.run((now, tid), &slots, goes_on);

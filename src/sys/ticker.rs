@@ -10,10 +10,12 @@ use std::time::Duration;
 
 static HAS_TICKED: AtomicBool = AtomicBool::new(false);
 static IS_TOLD_TO_END: AtomicBool = AtomicBool::new(false);
+static IS_TOLD_TO_HURRY: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn on_signal(signal: i32) {
     HAS_TICKED.store(true, SeqCst);
-    IS_TOLD_TO_END.fetch_or(signal == libc::SIGTERM, SeqCst);
+    IS_TOLD_TO_END.fetch_or(signal != libc::SIGALRM, SeqCst);
+    IS_TOLD_TO_HURRY.fetch_or(signal == libc::SIGUSR1, SeqCst);
 }
 
 pub struct Ticker {
@@ -21,10 +23,10 @@ pub struct Ticker {
 }
 
 impl Ticker {
-    /// Takes over SIGALRM and SIGTERM, and asks the scheduler to let this process run as soon as it wakes.
+    /// Takes over SIGALRM, SIGTERM and SIGUSR1, and asks the scheduler to let this process run as soon as it wakes.
     pub fn start(period: Duration) -> Self {
         let action = SigAction::new(SigHandler::Handler(on_signal), SaFlags::empty(), SigSet::empty());
-        for signal in [Signal::SIGALRM, Signal::SIGTERM] {
+        for signal in [Signal::SIGALRM, Signal::SIGTERM, Signal::SIGUSR1] {
             // SAFETY: the handler only stores to atomics.
             let _ = unsafe { sigaction(signal, &action) };
             let _ = SigSet::from(signal).thread_unblock();
@@ -56,7 +58,12 @@ impl Ticker {
         HAS_TICKED.swap(false, SeqCst)
     }
 
-    /// Whether SIGTERM has come, or the parent has died.
+    /// Whether SIGUSR1 has come.
+    pub fn is_told_to_hurry(&self) -> bool {
+        IS_TOLD_TO_HURRY.load(SeqCst)
+    }
+
+    /// Whether SIGTERM or SIGUSR1 has come, or the parent has died.
     pub fn is_told_to_end(&self) -> bool {
         IS_TOLD_TO_END.load(SeqCst)
     }

@@ -19,11 +19,13 @@ pub struct Check {
     pub filter: Option<AccessFilter>,
 }
 
-/// A watch on every block of the heap that is freed.
+/// A watch on every block of the heap that is freed, or on a place in every live object of a function.
 #[derive(Clone)]
 pub struct HeapCheck {
     pub watch: WatchId,
     pub lifecycle: Rc<Lifecycle>,
+    /// For live objects, the place in one at address 0. Their lifecycle must be [plain](Lifecycle::is_plain).
+    pub live_place: Option<AddrRange>,
     pub access: Access,
     /// The thread must be held after each access.
     pub holds: bool,
@@ -38,7 +40,7 @@ pub enum CheckRequest {
     PauseAt(Addr),
     /// The accesses of the instruction at this address are no hits of any watch.
     Allow(Addr),
-    /// Every call of the lifecycle's functions is to be followed, and the accesses to freed blocks are to be
+    /// Every call of the lifecycle's functions is to be followed, and the accesses to its blocks or objects are to be
     /// found. Only a target that [translates](CheckChannel::translates) can do that.
     Heap(Option<HeapCheck>),
 }
@@ -54,7 +56,7 @@ pub struct CheckedAccess {
     pub runs: SmallVec<[AddrRange; 1]>,
     /// The checked bytes among those, with enough around them for any part that a hit shows.
     pub patches: SmallVec<[Patch; 1]>,
-    /// The instances that the access is of interest to. There are none if it may be to a freed block only.
+    /// The instances that the access is of interest to. There are none if it may be to a followed block only.
     pub instances: SmallVec<[Rc<Instance>; 2]>,
 }
 
@@ -64,15 +66,15 @@ pub enum Finding {
     Return,
     /// A watch's filter has dropped so many accesses.
     Dropped(WatchId, u64),
-    /// The memory of this instance has been unmapped, or replaced.
+    /// The memory of this instance has been unmapped.
     Unmapped(Rc<Instance>),
     Heap(HeapEvent),
 }
 
 /// What the allocator has done, under [`CheckRequest::Heap`].
 pub enum HeapEvent {
-    /// The allocator is followed from here on, for this watch.
-    Began(WatchId),
+    /// The allocator is followed from here on, for this watch, with its [`HeapCheck::live_place`].
+    Began(WatchId, Option<AddrRange>),
     /// A thread has entered one of its functions. The thread's events up to its next call belong to this one.
     Call(Box<Trap>),
     /// That call frees the block at this address.

@@ -8,7 +8,7 @@ use crate::sys::debug_registers::DebugRegister;
 use std::any::Any;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 /// A moment of a replay that can be returned to.
 /// Only the target that has made it knows what is inside.
@@ -17,7 +17,8 @@ pub struct Bookmark(pub Rc<dyn Any>);
 
 /// What a replay knows of the run that it repeats.
 pub struct RecordedRunInfo {
-    pub file: PathBuf,
+    /// `None` if the replay follows a live run.
+    pub file: Option<PathBuf>,
     pub started: SystemTime,
     /// The process of the recorded command.
     pub command: Pid,
@@ -55,4 +56,35 @@ pub trait TimeTravel {
         slots: &[DebugRegister],
         goes_on: &dyn Fn() -> bool,
     ) -> Result<bool>;
+}
+
+/// How a live run stands when its recording has ended.
+pub struct LiveEnd {
+    pub command: Pid,
+    /// The command's status as a shell shows it, if it has ended. It has then been reaped.
+    pub status: Option<i32>,
+    /// The processes that the recorder has let go. They may have ended since.
+    pub released: Vec<Pid>,
+}
+
+/// A replay that follows a live run while that is recorded.
+pub trait Following {
+    /// The live command, until a moment after its end.
+    fn running_command(&self) -> Option<Pid>;
+
+    /// How long ago a live process last got `signal`.
+    fn since_signal(&self, signal: i32) -> Option<Duration>;
+
+    /// Whether the live run has done something that the replay has yet to get to.
+    fn is_behind(&self) -> bool;
+
+    /// Whether the replay has ended because a watched process cannot be replayed any further.
+    fn has_given_up(&self) -> bool;
+
+    /// Lets the live run go on unrecorded. The replay ends when it gets to this moment.
+    fn stop_recording(&mut self);
+
+    /// Ends the recording for good, unless that has been done. With `at_once`, the live processes are free to be traced
+    /// afterwards, also those that were blocked in a syscall.
+    fn finish(&mut self, at_once: bool) -> Option<LiveEnd>;
 }

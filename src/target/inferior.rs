@@ -4,7 +4,9 @@
 //! belongs to which process and address space, so a fake can force any order of events on the real
 //! bookkeeping. The methods with defaults are those that only live processes, or only the kernel, need.
 
-use super::{AddressSpace, CheckChannel, Kernel, Mapping, Memory, TargetEvent, ThreadControl, TimeTravel};
+use super::{
+    AddressSpace, CheckChannel, Following, Kernel, Mapping, Memory, TargetEvent, ThreadControl, TimeTravel,
+};
 use crate::model::{Comm, Pid, Result, Tid, Trap};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
@@ -115,6 +117,16 @@ pub trait Inferior {
 
     /// The same as [`history`](Self::history), for a caller that only reads.
     fn history_ref(&self) -> Option<&dyn TimeTravel> {
+        None
+    }
+
+    /// The means to manage the live run, if the target is a replay that follows one.
+    fn following(&mut self) -> Option<&mut dyn Following> {
+        None
+    }
+
+    /// The same as [`following`](Self::following), for a caller that only reads.
+    fn following_ref(&self) -> Option<&dyn Following> {
         None
     }
 

@@ -38,7 +38,7 @@ mod tracer;
 pub use checks::{Check, CheckChannel, CheckRequest, CheckedAccess, Finding, HeapCheck, HeapEvent};
 pub use core_file::{temporary_beside, write_core};
 pub use event::{ProcessExit, StopReason, TargetEvent};
-pub use history::{Bookmark, RecordedRunInfo, TimeTravel};
+pub use history::{Bookmark, Following, LiveEnd, RecordedRunInfo, TimeTravel};
 pub use inferior::{Inferior, ProgramInfo};
 pub use kernel::{Cursor, Kernel, KernelFiles, Machine, Structures, TaskIdentity};
 pub use memory::Memory;

@@ -26,6 +26,7 @@ mod variables;
 mod watches;
 
 pub use announcer::Announcement;
+pub use change::Resolved;
 pub use change::{Ending, JournalEntry, TableChange};
 pub use demand::demand;
 pub use request::{Fixed, Watch};

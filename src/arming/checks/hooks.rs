@@ -1,8 +1,8 @@
 //! Hooks on the functions that make and free objects, by breakpoints in a replay's code. They take no debug register.
 //!
 //! A call's entry stops its thread. If its result is needed, its return address gets a breakpoint too, and the two stops
-//! are paired by that address and the stack pointer. A watch on every freed block of the heap would stop too often, so
-//! where the target translates, it follows those calls by itself. What a call means is left to `watch`.
+//! are paired by that address and the stack pointer. That is slow for many objects, so where the target
+//! translates, it follows the calls of one watch by itself, if they are simple enough. What a call means is left to `watch`.
 
 use crate::arch;
 use crate::arming::source::{HookSource, Observation, Report, Reports, Source, WantedHooks};
@@ -141,14 +141,14 @@ impl HookSource for CodeHooks {
         let is_new = hooks.channel.is_none();
         hooks.channel = hooks.channel.take().or_else(|| wanted.first()?.checks.clone());
         let Some(channel) = hooks.channel.clone() else { return Vec::new() };
-        let mut candidates = wanted.iter().filter(|each| each.freed_blocks.is_some() && channel.translates);
+        let mut candidates = wanted.iter().filter(|each| each.in_bulk.is_some() && channel.translates);
         let followed = candidates
             .clone()
             .find(|each| Some(each.watch) == hooks.followed)
             .or_else(|| candidates.next().filter(|each| each.census.made == 0));
         if hooks.followed != followed.map(|each| each.watch) {
             hooks.followed = followed.map(|each| each.watch);
-            channel.request(CheckRequest::Heap(followed.and_then(|each| each.freed_blocks.clone())));
+            channel.request(CheckRequest::Heap(followed.and_then(|each| each.in_bulk.clone())));
         }
         let others = wanted.iter().filter(|each| Some(each.watch) != hooks.followed);
         hooks.watches = others.map(|each| (each.watch, (each.lifecycle.clone(), each.census))).collect();

@@ -101,8 +101,8 @@ pub struct WantedHooks<'a> {
     pub unprobed: Option<&'a BTreeSet<usize>>,
     /// The process's own checks, if it is replayed.
     pub checks: Option<Rc<CheckChannel>>,
-    /// What those can do in the place of the hooks, if the watch is on every freed block with nothing to choose.
-    pub freed_blocks: Option<HeapCheck>,
+    /// What those can do in the place of the hooks, if the watch's objects are simple enough.
+    pub in_bulk: Option<HeapCheck>,
 }
 
 /// A source that sees the calls of the functions that make and free objects, as uprobes do.

@@ -81,7 +81,7 @@ impl OpenCopy {
         [Access::Read, Access::ReadWrite, Access::Write].into_iter().filter_map(move |access| {
             let mut parts = Vec::from_iter(self.accesses.extract_if(.., |each| each.access == access));
             if parts.len() <= 1 {
-                return Some((parts.pop()?, false));
+                return parts.pop().map(|only| (only, false));
             }
             let runs = joined(parts.iter().flat_map(|part| part.runs.iter().copied()).collect(), 0);
             let patches = flattened(&Vec::from_iter(

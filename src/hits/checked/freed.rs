@@ -4,11 +4,10 @@
 //! gets an instance only when an access to it is found. As for any object, a freed block is forgotten as soon as some of
 //! its memory is handed out again.
 
+use super::instance_in;
 use crate::arch;
 use crate::hits::Views;
-use crate::model::{
-    Addr, AddrRange, Cover, HeapObject, Instance, InstanceId, Lifetime, SpaceId, Stack, Tid, WatchId,
-};
+use crate::model::{Addr, AddrRange, HeapObject, Instance, SpaceId, Stack, Tid, WatchId};
 use crate::target::{CheckedAccess, HeapEvent};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -34,7 +33,7 @@ struct FreedBlock {
 
 #[derive(Clone)]
 pub struct FreedBlocks {
-    pub watch: WatchId,
+    watch: WatchId,
     made: u64,
     live: FxHashMap<Addr, HeapBlock>,
     freed: BTreeMap<Addr, FreedBlock>,
@@ -73,7 +72,7 @@ impl FreedBlocks {
 
     pub fn follow(&mut self, space: SpaceId, event: HeapEvent, views: &mut Views) {
         match event {
-            HeapEvent::Began(_) => {}
+            HeapEvent::Began(..) => {}
             HeapEvent::Call(trap) => {
                 drop(self.calls.insert(trap.tid, views.target.stack_at_call(space, &trap)))
             }
@@ -112,10 +111,6 @@ impl FreedBlocks {
     pub fn add_instances(&mut self, space: SpaceId, found: &mut CheckedAccess, views: &mut Views) {
         let (watch, table) = (self.watch, views.watches.table());
         let Some(resolved) = table.resolved(space, watch) else { return };
-        let access = resolved.placed.access;
-        if !(access.reads() && found.access.reads() || access.writes() && found.access.writes()) {
-            return;
-        }
         let is_in_routine = found
             .instruction
             .as_ref()
@@ -129,23 +124,8 @@ impl FreedBlocks {
                 let instance = instance.get_or_insert_with(|| {
                     let maker = resolved.place.lifecycle.as_ref().map(|lifecycle| lifecycle.function.clone());
                     let (size, born, freed) = (Some(block.len), block.born.clone(), Some(freed.clone()));
-                    Rc::new(Instance {
-                        id: InstanceId::fresh(),
-                        watch,
-                        space,
-                        site: 0,
-                        lifetime: Lifetime::Object(
-                            HeapObject { nth: block.nth, addr, size, maker, born, freed }.into(),
-                        ),
-                        term: addr.into(),
-                        condition: None,
-                        modes: views.can.modes(access, table.watch(watch).spec.modes),
-                        range: Some(range),
-                        pointers: Vec::new(),
-                        backing: None,
-                        placed: resolved.placed.on_block(range).into(),
-                        cover: Cover::Wide,
-                    })
+                    let object = HeapObject { nth: block.nth, addr, size, maker, born, freed };
+                    instance_in(object, range, (space, watch, resolved), views)
                 });
                 if !found.instances.contains(instance) {
                     found.instances.push(instance.clone());

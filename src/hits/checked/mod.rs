@@ -1,17 +1,23 @@
 //! Turns the findings of a target that checks its own accesses into [`ObservedAccess`]es.
 //!
-//! `copies` joins the accesses of one call of `memcpy` or its like, and `freed` knows which freed block an access is to.
+//! `copies` joins the accesses of one call of `memcpy` or its like, and `freed` and `live` know which block or object an access is to.
 //! Judging the result is left to the intake.
 
 mod copies;
 mod freed;
+mod live;
 
 use super::outbox::Views;
 use crate::arming::{AccessedInstance, ObservedAccess};
-use crate::model::{AddrRange, Bytes, Contents, Instance, Moment, Patch, SpaceId, Trap, WatchId};
+use crate::model::{
+    AddrRange, Bytes, Contents, Cover, HeapObject, Input, Instance, InstanceId, Lifetime, Moment, Patch,
+    Placed, SpaceId, Term, Trap, WatchId,
+};
 use crate::target::{CheckedAccess, HeapEvent, Memory};
+use crate::watch::Resolved;
 use copies::OpenCopy;
 use freed::FreedBlocks;
+use live::LiveObjects;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use std::rc::Rc;
@@ -84,11 +90,51 @@ fn observed(space: SpaceId, found: CheckedAccess, is_copy: bool, views: &Views) 
     }
 }
 
+/// The instance for the bytes `range` of an object that is not in the watch table.
+fn instance_in(
+    object: HeapObject,
+    range: AddrRange,
+    (space, watch, resolved): (SpaceId, WatchId, &Resolved),
+    views: &Views,
+) -> Rc<Instance> {
+    let of_object = |part: &Term| match part {
+        Term::Input(Input::Object) => Some(object.addr.into()),
+        Term::Input(Input::Nth) => Some(Term::Const(object.nth)),
+        _ => None,
+    };
+    let placed = if object.freed.is_some() {
+        resolved.placed.on_block(range)
+    } else {
+        Placed { addr: Some(range.addr), ..Placed::clone(&resolved.placed) }
+    };
+    Rc::new(Instance {
+        id: InstanceId::fresh(),
+        watch,
+        space,
+        site: 0,
+        term: range.addr.into(),
+        condition: resolved.place.sites[0].condition.as_ref().map(|condition| condition.replaced(&of_object)),
+        lifetime: Lifetime::Object(object.into()),
+        modes: views.can.modes(placed.access, views.watches.table().watch(watch).spec.modes),
+        range: Some(range),
+        pointers: Vec::new(),
+        backing: None,
+        placed: placed.into(),
+        cover: Cover::Wide,
+    })
+}
+
+/// What the target follows by itself in one space.
+enum Followed {
+    Freed(FreedBlocks),
+    Live(LiveObjects),
+}
+
 #[derive(Default)]
 pub struct CheckedAccesses {
     copy: Option<OpenCopy>,
-    heaps: FxHashMap<SpaceId, FreedBlocks>,
-    /// The watches on all freed blocks that have had a block.
+    heaps: FxHashMap<SpaceId, (WatchId, Followed)>,
+    /// The followed watches that have had a block or an object.
     with_blocks: FxHashSet<WatchId>,
 }
 
@@ -100,8 +146,16 @@ impl CheckedAccesses {
         mut found: CheckedAccess,
         views: &mut Views,
     ) -> SmallVec<[ObservedAccess; 1]> {
-        if let Some(heap) = self.heaps.get_mut(&space) {
-            heap.add_instances(space, &mut found, views);
+        let sees_it = |watch| {
+            let access = views.watches.table().resolved(space, watch).map(|resolved| resolved.placed.access);
+            access.is_some_and(|access| {
+                access.reads() && found.access.reads() || access.writes() && found.access.writes()
+            })
+        };
+        match self.heaps.get_mut(&space).filter(|(watch, _)| sees_it(*watch)) {
+            Some((_, Followed::Freed(blocks))) => blocks.add_instances(space, &mut found, views),
+            Some((_, Followed::Live(objects))) => drop(objects.add_instances(space, &mut found, views)),
+            None => {}
         }
         let mut complete = self.finish(|copy| !copy.goes_on_with(&found), views);
         if found.instances.is_empty() {
@@ -132,13 +186,18 @@ impl CheckedAccesses {
     }
 
     pub fn follow_heap(&mut self, space: SpaceId, event: HeapEvent, views: &mut Views) {
-        if let HeapEvent::Began(watch) = event {
-            self.heaps.insert(space, FreedBlocks::new(watch));
-        } else if let Some(heap) = self.heaps.get_mut(&space) {
+        if let HeapEvent::Began(watch, live_place) = event {
+            let live = live_place.map(|place| Followed::Live(LiveObjects::new(watch, place)));
+            self.heaps
+                .insert(space, (watch, live.unwrap_or_else(|| Followed::Freed(FreedBlocks::new(watch)))));
+        } else if let Some((watch, followed)) = self.heaps.get_mut(&space) {
             if let HeapEvent::HandedOut(Some(_), _) = event {
-                self.with_blocks.insert(heap.watch);
+                self.with_blocks.insert(*watch);
             }
-            heap.follow(space, event, views);
+            match followed {
+                Followed::Freed(blocks) => blocks.follow(space, event, views),
+                Followed::Live(objects) => objects.follow(space, event, views),
+            }
         }
     }
 
@@ -147,7 +206,10 @@ impl CheckedAccesses {
     }
 
     pub fn forked(&mut self, parent: SpaceId, child: SpaceId) {
-        let copy = self.heaps.get(&parent).map(|heap| (child, heap.of_child()));
+        let copy = self.heaps.get(&parent).map(|(watch, followed)| match followed {
+            Followed::Freed(blocks) => (child, (*watch, Followed::Freed(blocks.of_child()))),
+            Followed::Live(objects) => (child, (*watch, Followed::Live(objects.of_child()))),
+        });
         self.heaps.extend(copy);
     }
 

@@ -4,7 +4,7 @@
 //! that it names. The same terms are judged by a uprobe's BPF program and by `watch/triggers/object.rs`, which
 //! cannot tell what carried a hook.
 
-use crate::model::{Addr, AddrRange, Registers, Term};
+use crate::model::{Addr, AddrRange, Input, Registers, Term};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -213,6 +213,37 @@ pub struct Census {
 }
 
 impl Lifecycle {
+    /// The blind spot for a maker that returns a live object.
+    pub fn made_again(&self) -> String {
+        format!(
+            "`{}` returned an object again whose life had not ended. If it comes from a pool, --until tells when it \
+             goes back.",
+            self.function
+        )
+    }
+
+    /// Whether every call's meaning can be told afterwards, from its general registers and the word before its first
+    /// argument. `result` and `first` are the terms for a call's result and for that argument.
+    pub fn is_plain(&self, result: &Term, first: &Term) -> bool {
+        let header = first.clone().plus(8u64.wrapping_neg());
+        let is_known = |term: &Term| {
+            let is_general = |input| matches!(input, Input::Register(..16) | Input::AtEntry(_));
+            term.loads().iter().all(|&(addr, _)| *addr == header) && !term.uses(|input| !is_general(input))
+        };
+        let is_plain = |hooked: &Hooked| match hooked.role {
+            _ if hooked.pick.is_some() || hooked.are_blocks_guessed => false,
+            HookRole::Makes => hooked.blocks[0].start == *result,
+            HookRole::Ends => hooked.blocks.iter().all(|block| {
+                !block.is_uncertain
+                    && block.start.loads().is_empty()
+                    && is_known(&block.start)
+                    && block.size.iter().all(is_known)
+            }),
+            _ => false,
+        };
+        !self.after_free && !self.spans_heap && self.hooked.iter().all(is_plain)
+    }
+
     /// Whether the next call of `hooked` can matter.
     pub fn is_awaited(&self, hooked: &Hooked, census: Census) -> bool {
         let may_come = self.last_nth.is_none_or(|last| census.made < last);

@@ -35,6 +35,7 @@ impl BlockFrame {
     }
 }
 
+#[derive(Clone)]
 pub struct Recording {
     pub path: PathBuf,
     pub header: Header,
@@ -43,8 +44,12 @@ pub struct Recording {
     pub stored: BTreeMap<FileNumber, bool>,
     /// `None` if the recording was cut short.
     pub end: Option<End>,
-    file: File,
+    file: Rc<File>,
     len: u64,
+    /// The offset of the first block that the fields above do not take in.
+    outlined: u64,
+    /// The offset of each stored file's first piece.
+    first_pieces: BTreeMap<FileNumber, u64>,
 }
 
 impl Recording {
@@ -64,12 +69,33 @@ impl Recording {
                 error.with_hint("a replay reads its recording more than once, so save that to a file")
             );
         }
-        let (header, files, stored) = Default::default();
-        let mut recording =
-            Self { path: path.into(), header, files, stored, end: None, file, len: metadata.len() };
+        let ((header, files, stored, first_pieces), (file, len)) =
+            (Default::default(), (file.into(), metadata.len()));
+        let mut recording = Self {
+            path: path.into(),
+            header,
+            files,
+            stored,
+            end: None,
+            file,
+            len,
+            outlined: 0,
+            first_pieces,
+        };
         recording.check_signature()?;
-        recording.read_outline()?;
+        recording.read_header()?;
+        recording.read_outline(true)?;
         Ok(recording)
+    }
+
+    /// The recording as it is now, if its recorder has added to it.
+    pub fn grown(&self) -> Result<Option<Self>> {
+        let len = self.file.metadata().map_or(0, |metadata| metadata.len());
+        if len <= self.len {
+            return Ok(None);
+        }
+        let mut grown = Self { len, ..self.clone() };
+        grown.read_outline(false).map(|()| Some(grown))
     }
 
     fn check_signature(&self) -> Result<()> {
@@ -101,7 +127,7 @@ impl Recording {
         Err(Error::new(message).with_hint(hint))
     }
 
-    fn read_outline(&mut self) -> Result<()> {
+    fn read_header(&mut self) -> Result<()> {
         let first = self.frame_at(FIRST_BLOCK)?.ok_or_else(|| self.ends_too_early())?;
         self.header = self.decode(first)?;
         if (self.header.machine, self.header.page_size)
@@ -115,9 +141,17 @@ impl Recording {
                 .with_kind(ErrorKind::Unsupported)
                 .with_hint("replay it on a machine of that kind"));
         }
-        let mut offset = first.end();
-        while let Some(frame) = self.frame_at(offset)? {
+        self.outlined = first.end();
+        Ok(())
+    }
+
+    /// Reads the blocks that describe files, and with `checks_all` the checksums of the others.
+    fn read_outline(&mut self, checks_all: bool) -> Result<()> {
+        while let Some(frame) = self.frame_at(self.outlined)? {
             match frame.kind {
+                block::FILE_PIECE => {
+                    self.first_pieces.entry(self.decode(frame)?).or_insert(frame.offset);
+                }
                 block::FILE => {
                     let file: MappedFile = self.decode(frame)?;
                     self.files.insert(file.number, file);
@@ -131,22 +165,27 @@ impl Recording {
                     break;
                 }
                 // Damage is better found before the replay has run for minutes.
-                _ => drop(self.stored_bytes(frame)?),
+                _ if checks_all => drop(self.stored_bytes(frame)?),
+                _ => {}
             }
-            offset = frame.end();
+            self.outlined = frame.end();
         }
         Ok(())
     }
 
-    /// Gives each stored piece of a file to `take`, with the file's number and the piece's offset.
-    pub fn for_each_file_piece(
+    /// Gives each stored piece of a file to `take`, with its offset. A file's pieces follow each other.
+    pub fn for_each_piece_of(
         &self,
-        mut take: impl FnMut(FileNumber, u64, &[u8]) -> Result<()>,
+        file: FileNumber,
+        mut take: impl FnMut(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let mut offset = FIRST_BLOCK;
-        while let Some(frame) = self.next_of_kind(offset, block::FILE_PIECE)? {
-            let (number, at, bytes): (_, _, ByteBuf) = self.decode(frame)?;
-            take(number, at, &bytes)?;
+        let Some(&(mut offset)) = self.first_pieces.get(&file) else { return Ok(()) };
+        while let Some(frame) = self.frame_at(offset)?.filter(|frame| frame.kind == block::FILE_PIECE) {
+            let (number, at, bytes): (FileNumber, _, ByteBuf) = self.decode(frame)?;
+            if number != file {
+                break;
+            }
+            take(at, &bytes)?;
             offset = frame.end();
         }
         Ok(())
@@ -242,6 +281,16 @@ impl Clone for EntryCursor {
 impl EntryCursor {
     pub fn new(recording: Rc<Recording>) -> Self {
         Self { recording, block: None, bytes: Vec::new(), upcoming: None, passed: 0 }
+    }
+
+    /// Goes on in a later state of the same recording.
+    pub fn follow(&mut self, recording: Rc<Recording>) {
+        self.recording = recording;
+    }
+
+    /// The offset in the file before which the cursor reads nothing more.
+    pub fn offset(&self) -> u64 {
+        self.block.map_or(0, |(frame, _)| frame.offset)
     }
 
     /// The next entry, or `None` at the end.

@@ -12,7 +12,7 @@ fn read(bytes: &[u8]) -> crate::model::Result<(u64, bool)> {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(bytes).unwrap();
     let recording = Recording::open(file.path())?;
-    recording.for_each_file_piece(|_, _, _| Ok(()))?;
+    (0..9).try_for_each(|file| recording.for_each_piece_of(file, |_, _| Ok(())))?;
     let (is_whole, mut cursor) = (recording.end.is_some(), EntryCursor::new(recording.into()));
     while cursor.peek()?.is_some() {
         cursor.pass();

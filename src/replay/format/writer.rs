@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_bytes::Bytes;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 
 pub struct RecordingWriter {
     file: File,
@@ -25,6 +26,13 @@ impl RecordingWriter {
 
     pub fn failure(&self) -> Option<&io::Error> {
         self.failure.as_ref()
+    }
+
+    /// Fails with `EOVERFLOW`, if the file takes more than `limit` bytes of the disk.
+    pub fn check_size(&mut self, limit: u64) {
+        if self.file.metadata().is_ok_and(|metadata| metadata.blocks() * 512 > limit) {
+            self.failure.get_or_insert(io::Error::from_raw_os_error(libc::EOVERFLOW));
+        }
     }
 
     /// Begins the file.

@@ -153,9 +153,12 @@ impl Replayer {
     pub(super) fn give_up(&mut self, tid: Tid, reason: &str) -> Happening {
         let (key, comm) =
             self.world.threads.get(&tid).map(|thread| (thread.space, thread.comm)).unwrap_or_default();
+        let has_checks = self.world.spaces.get(&key).is_some_and(|space| space.checks.is_active());
+        let is_watched = |thread: &ReplayedThread| thread.space == key && !thread.debug_registers.is_empty();
+        let was_watched = has_checks || self.world.threads.values().any(is_watched);
         let tids = self.world.threads_of(|thread| thread.space == key).into_iter();
         let threads = tids.filter_map(|tid| Some((self.world.remove(tid)?.pid, tid))).collect();
-        Happening::GivenUp { threads, comm, reason: reason.into() }
+        Happening::GivenUp { threads, comm, reason: reason.into(), was_watched }
     }
 
     fn write(&mut self, tid: Tid, addr: Addr, bytes: &[u8], is_certain: bool) -> Result<()> {
@@ -260,21 +263,39 @@ impl Replayer {
 
     /// Applies an entry that maps, unmaps, protects or moves memory. Returns the mappings that are new or changed.
     fn change_mappings(&mut self, tid: Tid, event: &RecordedEvent) -> Result<Vec<Mapping>> {
-        let (lost, changed) = match *event {
-            RecordedEvent::Map { range, .. } | RecordedEvent::Unmap(range) => (vec![range], None),
+        let none = Vec::new();
+        let (unmapped, replaced, changed) = match *event {
+            RecordedEvent::Map { range, .. } => (none, vec![range], None),
+            RecordedEvent::Unmap(range) => (vec![range], none, None),
+            RecordedEvent::Move { from, to, keeps_old: true } => (none, vec![from, to], None),
             RecordedEvent::Move { from, to, .. } => {
-                ([without(vec![from], &[to]), without(vec![to], &[from])].concat(), Some(from))
+                (without(vec![from], &[to]), without(vec![to], &[from]), Some(from))
             }
-            RecordedEvent::Protect { range, .. } => (Vec::new(), Some(range)),
-            _ => (Vec::new(), None),
+            RecordedEvent::Protect { range, .. } => (none, Vec::new(), Some(range)),
+            _ => (none, Vec::new(), None),
         };
+        let mut writes = Vec::new();
         if let Some((_, ReplayedSpace { host, maps, checks, .. })) = self.world.get(tid) {
-            for range in lost {
-                checks.note_unmapping(maps, range);
-                checks.before_remapping(host, range, true)?;
-            }
+            unmapped.iter().for_each(|&range| checks.note_unmapping(maps, range));
+            unmapped
+                .iter()
+                .chain(&replaced)
+                .try_for_each(|&range| checks.before_remapping(host, range, true))?;
             changed.map_or(Ok(()), |range| checks.before_remapping(host, range, false))?;
+            // To a watch, new pages in the place of old ones are a write by the syscall.
+            let write = |bytes| ExactAccess { bytes, access: Access::Write, is_certain: false };
+            writes
+                .extend(replaced.into_iter().filter_map(|range| checks.begin_by_kernel(host, write(range))));
         }
+        let mappings = self.remap(tid, event)?;
+        if let Some((_, ReplayedSpace { host, checks, .. })) = self.world.get(tid) {
+            writes.into_iter().for_each(|begun| checks.finish_by_kernel(tid, host, begun));
+        }
+        Ok(mappings)
+    }
+
+    /// Does the same to the host and to the recorded mappings, without a word to the checks.
+    fn remap(&mut self, tid: Tid, event: &RecordedEvent) -> Result<Vec<Mapping>> {
         if let RecordedEvent::Map { range, protection, contents } = *event {
             return self.map(tid, range, protection, contents).map(Vec::from_iter);
         }
@@ -333,6 +354,7 @@ impl Replayer {
             MappingContents::Stack => mapping.path = "[stack]".into(),
             MappingContents::Vdso => mapping.path = "[vdso]".into(),
             MappingContents::File { file: number, offset, is_shared } => {
+                self.source.files_missing.get(&number).cloned().map_or(Ok(()), Err)?;
                 self.forget_unmapped_memory(number);
                 let (recording, original) = (&self.source.recording, self.source.files.get(&number));
                 let descriptor = match original.filter(|_| recording.stored.get(&number) != Some(&true)) {

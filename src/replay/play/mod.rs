@@ -14,6 +14,7 @@
 //! | `replayer`, `native`, `search`, `difference` | Run a thread to its next entry, and tell if it gets somewhere else |
 //! | `checks` | Checks each access in the code, for places that the debug registers cannot hold |
 //! | `checkpoints`, `travel` | Go back in time |
+//! | `live` | The run that a replay follows while it is recorded |
 //! | `target` | Presents all that as an [`Inferior`](crate::target::Inferior) |
 
 mod checkpoints;
@@ -21,6 +22,7 @@ mod checks;
 mod difference;
 mod effects;
 mod host;
+mod live;
 mod maps;
 mod native;
 mod replayer;
@@ -31,5 +33,6 @@ mod target;
 mod travel;
 mod world;
 
+pub use checks::describe_checks;
 pub use source::ReplaySource;
 pub use target::Replay;

@@ -74,6 +74,8 @@ pub enum Happening {
         threads: Vec<(Pid, Tid)>,
         comm: Comm,
         reason: String,
+        /// Whether anything was watched there.
+        was_watched: bool,
     },
     /// What it did between its latest entry and its death is not recorded.
     StretchLost,
@@ -107,22 +109,24 @@ pub struct Replayer {
     is_seeking: bool,
     /// For how long the thread has run towards the next entry, as far as that was measured.
     running_time: Duration,
-    _pinned: Pinned,
+    pinned: Option<Pinned>,
 }
 
 impl Replayer {
-    /// A replay that stands before its first entry.
-    pub fn new(source: Rc<ReplaySource>) -> Result<Self> {
+    /// A replay that stands before its first entry. With `is_beside_run`, the recorded CPU is still in use.
+    pub fn new(source: Rc<ReplaySource>, is_beside_run: bool) -> Result<Self> {
         let (header, pinned) = (&source.recording.header, Pinned(state::own_cpus()));
         // `cpuid` tells a CPU's number, so the recorded CPU is the best. Sharing one with the hosts makes a stop cheap.
-        if state::pin(Tid(0), header.cpu).is_err() {
+        let mut others = (1..CpuSet::count()).map(|step| (header.cpu as usize + step) % CpuSet::count());
+        let other = others.find(|&cpu| is_beside_run && pinned.0.is_set(cpu) == Ok(true));
+        if state::pin(Tid(0), other.map_or(header.cpu, |cpu| cpu as u32)).is_err() {
             let _ = state::pin(Tid(0), nix::sched::sched_getcpu().unwrap_or(0) as u32);
         }
         let mut blank = Host::blank()?;
         Ok(Self {
             world: World::new(EntryCursor::new(source.recording.clone())),
             shared: SharedFiles::default(),
-            translates: checks::can_translate(&mut blank),
+            translates: checks::obstacle_to_translating(&mut blank).is_none(),
             blank,
             other_processor: Some(replay::processor_table()).filter(|own| *own != header.processor),
             checked_up_to: 0,
@@ -130,8 +134,21 @@ impl Replayer {
             is_seeking: false,
             running_time: Duration::ZERO,
             source,
-            _pinned: pinned,
+            pinned: Some(pinned),
         })
+    }
+
+    /// Lets the calling thread, and the processes that it starts, use all their CPUs again.
+    pub fn unpin(&mut self) {
+        self.pinned.take();
+    }
+
+    /// Takes in what the recorder has added to the recording. Returns whether that is anything.
+    pub fn follow_growth(&mut self) -> Result<bool> {
+        let Some(source) = self.source.grown()? else { return Ok(false) };
+        self.world.cursor.follow(source.recording.clone());
+        self.source = source.into();
+        Ok(true)
     }
 
     /// The thread that must run for the next entry, if one must.
@@ -165,7 +182,8 @@ impl Replayer {
     }
 
     /// Goes on from another moment.
-    pub fn replace_world(&mut self, world: World) {
+    pub fn replace_world(&mut self, mut world: World) {
+        world.cursor.follow(self.source.recording.clone());
         (self.search, self.is_seeking, self.running_time, self.world) = (None, false, Duration::ZERO, world);
     }
 

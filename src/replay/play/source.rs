@@ -13,6 +13,7 @@ use crate::target::{Disassembly, FileId, Images, Loaded};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -30,9 +31,12 @@ pub struct SourceFile {
 
 type FileOffsets = Rc<[u64]>;
 
+#[derive(Clone)]
 pub struct ReplaySource {
     pub(super) recording: Rc<Recording>,
-    pub(super) files: FxHashMap<FileNumber, SourceFile>,
+    pub(super) files: FxHashMap<FileNumber, Rc<SourceFile>>,
+    /// Why each file that the recording names, and that is not among those, cannot be used.
+    pub(super) files_missing: BTreeMap<FileNumber, Error>,
     /// The [trapped instructions](Self::trapped_offsets) of each file that has been searched.
     trapped: RefCell<FxHashMap<(FileNumber, bool), FileOffsets>>,
 }
@@ -84,30 +88,49 @@ fn open_named(mapped: &MappedFile) -> Result<File> {
 
 impl ReplaySource {
     pub fn open(path: &Path) -> Result<Self> {
+        let source = Self::open_growing(path)?;
+        source.files_missing.values().next().cloned().map_or(Ok(source), Err)
+    }
+
+    /// Opens a recording that is still being written. A file that is missing is an error only once it is mapped.
+    pub(super) fn open_growing(path: &Path) -> Result<Self> {
         crate::sys::spawn::raise_limits();
-        let (recording, mut files) = (Recording::open(path)?, FxHashMap::default());
-        for (&number, mapped) in &recording.files {
-            let file = match recording.stored.contains_key(&number) {
-                true => memory_file(mapped.len).map_err(no_memory_file)?,
-                // The recording was cut short inside this file, before anything had mapped it.
-                false if mapped.hash == 0 => continue,
-                false => open_named(mapped)?,
+        let (files, files_missing, trapped) = Default::default();
+        let mut source = Self { recording: Recording::open(path)?.into(), files, files_missing, trapped };
+        source.open_files(&BTreeMap::new()).map(|()| source)
+    }
+
+    /// The source as it is now, if the recorder has added to it.
+    pub(super) fn grown(&self) -> Result<Option<Self>> {
+        let Some(recording) = self.recording.grown()? else { return Ok(None) };
+        let mut source = Self { recording: recording.into(), ..self.clone() };
+        source.open_files(&self.recording.stored).map(|()| Some(source))
+    }
+
+    /// Opens the files that are not open yet, and those that are stored by now and were not among `stored_before`.
+    fn open_files(&mut self, stored_before: &BTreeMap<FileNumber, bool>) -> Result<()> {
+        for (&number, mapped) in &self.recording.files {
+            let is_known = self.files.contains_key(&number) || self.files_missing.contains_key(&number);
+            let file = if self.recording.stored.contains_key(&number) && !stored_before.contains_key(&number)
+            {
+                let file = memory_file(mapped.len).map_err(no_memory_file)?;
+                let write = |offset, bytes: &[u8]| file.write_all_at(bytes, offset).map_err(no_memory_file);
+                self.recording.for_each_piece_of(number, write).map(|()| Ok(file))?
+            } else if is_known || mapped.hash == 0 {
+                // A file without a hash is not stored whole yet, so nothing has mapped it.
+                continue;
+            } else {
+                open_named(mapped)
             };
-            files.insert(number, file);
-        }
-        recording.for_each_file_piece(|number, offset, bytes| match files.get(&number) {
-            Some(file) if recording.stored.contains_key(&number) => {
-                file.write_all_at(bytes, offset).map_err(no_memory_file)
+            match file {
+                Ok(file) => {
+                    self.files_missing.remove(&number);
+                    self.files.insert(number, SourceFile { bytes: Blob::map(&file).ok(), file }.into());
+                }
+                Err(error) => drop(self.files_missing.insert(number, error)),
             }
-            _ => Ok(()),
-        })?;
-        let with_bytes =
-            |(number, file): (_, File)| (number, SourceFile { bytes: Blob::map(&file).ok(), file });
-        Ok(Self {
-            recording: recording.into(),
-            files: files.into_iter().map(with_bytes).collect(),
-            trapped: RefCell::default(),
-        })
+        }
+        Ok(())
     }
 
     /// The words of the recorded command.

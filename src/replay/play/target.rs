@@ -5,6 +5,7 @@
 //! memory change under its eyes, and holding a thread is only bookkeeping.
 
 use super::checkpoints::Checkpoints;
+use super::live::LiveRun;
 use super::replayer::{Happening, Replayer};
 use super::source::ReplaySource;
 use super::travel::{ReplayMoment, Travel};
@@ -13,14 +14,15 @@ use crate::model::{
     Access, Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, Trap, VectorRegisters,
 };
 use crate::replay::point::{PlacementMove, PointPlacement};
+use crate::replay::record::TOLD_TO_END;
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{RegisterSet, SignalInfo};
 use crate::sys::{monotonic_ns, signals};
 use crate::target::{
-    AddressSpace, Bookmark, CheckChannel, Images, Inferior, Kernel, Launch, Mapping, Memory, ProcessExit,
-    ProgramInfo, RecordedRunInfo, StopReason, SyscallEvent, SyscallReason, SyscallRequests, TargetEvent,
-    ThreadControl, TimeTravel, procfs,
+    AddressSpace, Bookmark, CheckChannel, Following, Images, Inferior, Kernel, Launch, LiveEnd, Mapping,
+    Memory, ProcessExit, ProgramInfo, RecordedRunInfo, StopReason, SyscallEvent, SyscallReason,
+    SyscallRequests, TargetEvent, ThreadControl, TimeTravel, procfs,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
@@ -57,6 +59,14 @@ pub struct Replay {
     latest_thread: Option<Tid>,
     /// The entry and the thread of the first crash, of the command's end, and of the latest end of another process.
     ends: [Option<(u64, Tid)>; 3],
+    /// The run that is being recorded, if the replay follows one.
+    live: Option<LiveRun>,
+    /// When that run was last looked at.
+    followed_at: Instant,
+    /// The replay has got to the end of a recording that may still grow.
+    is_starved: bool,
+    /// The replay has stopped short of its live run.
+    has_given_up: bool,
 }
 
 fn gap(cause: String) -> [TargetEvent; 2] {
@@ -71,25 +81,56 @@ fn moment_of(bookmark: &Bookmark) -> Result<&ReplayMoment> {
 impl Replay {
     /// Starts a replay, and leaves the command held at its first instruction.
     pub fn start(source: Rc<ReplaySource>, images: Images) -> Result<Self> {
-        source.provide_to(&images);
-        let recording = source.recording.clone();
-        let mut replayer = Replayer::new(source)?;
-        let leader = loop {
+        let mut replayer = Replayer::new(source, false)?;
+        let leader = Self::run_to_start(&mut replayer, || false)?;
+        Ok(Self::new(replayer, images, leader, None))
+    }
+
+    /// Starts `command` under a recorder, and a replay that follows it. The command runs at once, unless this fails.
+    pub fn follow(command: &[OsString], launch: &Launch, images: Images) -> Result<Self> {
+        let mut live = LiveRun::start(command, launch)?;
+        let mut start = || {
+            let mut replayer = Replayer::new(ReplaySource::open_growing(&live.path())?.into(), true)?;
+            let may_grow = || {
+                std::thread::sleep(Duration::from_micros(500));
+                live.poll()
+            };
+            Self::run_to_start(&mut replayer, may_grow).map(|leader| (replayer, leader))
+        };
+        match start() {
+            Ok((replayer, leader)) => Ok(Self::new(replayer, images, leader, Some(live))),
+            Err(error) => {
+                live.kill();
+                let end = live.finish(true);
+                let _ = end.status.is_none().then(|| crate::sys::ptrace::wait(end.command.0, true));
+                Err(error)
+            }
+        }
+    }
+
+    /// Advances to the command's first instruction. At the recording's end, `may_grow` waits a moment, and tells whether
+    /// the recorder is still at work.
+    fn run_to_start(replayer: &mut Replayer, mut may_grow: impl FnMut() -> bool) -> Result<Tid> {
+        loop {
             match replayer.advance(Instant::now(), false)? {
-                (tid, Some(Happening::Started)) => break tid,
-                (_, Some(Happening::RecordingEnded)) => return Err(recording.ends_too_early()),
+                (tid, Some(Happening::Started)) => return Ok(tid),
+                (_, Some(Happening::RecordingEnded)) if !(may_grow() | replayer.follow_growth()?) => {
+                    return Err(replayer.source.recording.ends_too_early());
+                }
                 (_, Some(Happening::GivenUp { reason, .. })) => {
-                    let error = Error::new(format!(
-                        "{} holds nothing that can be replayed: {reason}",
-                        recording.path.display()
-                    ));
+                    let error = Error::new(format!("nothing of the command can be replayed: {reason}"));
                     return Err(error.with_hint("watch the command itself, with `-- COMMAND`"));
                 }
                 _ => {}
             }
-        };
+        }
+    }
+
+    fn new(replayer: Replayer, images: Images, leader: Tid, live: Option<LiveRun>) -> Self {
+        replayer.source.provide_to(&images);
+        let recording = &replayer.source.recording;
         let run = RecordedRunInfo {
-            file: recording.path.clone(),
+            file: live.is_none().then(|| recording.path.clone()),
             started: SystemTime::UNIX_EPOCH + Duration::from_nanos(recording.header.started_ns),
             command: Pid(leader.0),
             status: recording.end.and_then(|end| end.status),
@@ -112,9 +153,13 @@ impl Replay {
             is_paused,
             ends,
             latest_thread,
+            live,
+            followed_at: Instant::now(),
+            is_starved: false,
+            has_given_up: false,
         };
         replay.hold_afresh();
-        Ok(replay)
+        replay
     }
 
     /// Whether the checks that the engine asks for go into translated code.
@@ -132,7 +177,45 @@ impl Replay {
     }
 
     fn can_run(&self) -> bool {
-        self.held.is_empty() && self.queued.is_empty() && !self.is_over
+        self.held.is_empty() && self.queued.is_empty() && !self.is_over && !self.is_starved
+    }
+
+    /// Takes in what the live run has done since the last call. Returns whether its recording may still grow.
+    fn follow_live_run(&mut self) -> bool {
+        let Some(live) = self.live.as_mut().filter(|_| !self.is_over) else { return false };
+        let may_grow = live.poll();
+        if self.checkpoints.is_none() {
+            live.release(self.replayer.world.cursor.offset());
+        }
+        let known = self.replayer.source.files.len();
+        match self.replayer.follow_growth() {
+            Ok(has_grown) => self.is_starved &= may_grow && !has_grown,
+            Err(error) => self.fail(error),
+        }
+        if self.replayer.source.files.len() != known {
+            self.replayer.source.provide_to(&self.images);
+        }
+        self.followed_at = Instant::now();
+        may_grow
+    }
+
+    /// Ends the replay, which cannot go on. If it follows a live run, that is to be watched instead.
+    fn fail(&mut self, error: Error) {
+        let message = error.message();
+        let cause = format!("{}{}", message[..1].to_uppercase(), &message[1..]);
+        if self.live.is_some() {
+            self.queued.extend(gap(cause));
+            return self.give_up_following();
+        }
+        self.queued.push_back(TargetEvent::Remark(Remark::gap(None, GapKind::Replay, cause)));
+        self.end_all(None);
+        self.queued.push_back(TargetEvent::Over(Some(error)));
+    }
+
+    fn give_up_following(&mut self) {
+        self.has_given_up = self.live.as_ref().is_some_and(|live| !live.is_ending);
+        self.end_all(None);
+        self.queued.push_back(TargetEvent::Over(None));
     }
 
     fn stop(&mut self, tid: Tid, reason: StopReason, syscall: Option<SyscallEvent>) {
@@ -166,13 +249,7 @@ impl Replay {
                 happening.into_iter().for_each(|happening| self.report(tid, happening));
                 self.stop_for_findings(tid, leaves_kernel);
             }
-            Err(error) => {
-                let message = error.message();
-                let cause = format!("{}{}", message[..1].to_uppercase(), &message[1..]);
-                self.queued.push_back(TargetEvent::Remark(Remark::gap(None, GapKind::Replay, cause)));
-                self.end_all(None);
-                self.queued.push_back(TargetEvent::Over(Some(error)));
-            }
+            Err(error) => self.fail(error),
         }
         false
     }
@@ -270,15 +347,21 @@ impl Replay {
             }
             Happening::Ended => self.thread_ended(tid),
             Happening::ProcessEnded(exit) => self.process_ended(pid, Some(exit)),
-            Happening::GivenUp { threads, comm, reason } => {
+            Happening::GivenUp { threads, comm, reason, was_watched } => {
                 self.in_exec = None;
-                self.queued.extend(gap(format!(
-                    "Process {pid}, `{}`, cannot be replayed past {}: {reason}",
-                    comm.text(),
-                    self.time()
-                )));
+                let is_asked_for =
+                    reason == TOLD_TO_END && self.live.as_ref().is_some_and(|live| live.is_ending);
+                if !is_asked_for {
+                    let (name, time) = (comm.text(), self.time());
+                    self.queued.extend(gap(format!(
+                        "Process {pid}, `{name}`, cannot be replayed past {time}: {reason}"
+                    )));
+                }
                 threads.iter().for_each(|&(_, tid)| self.thread_ended(tid));
                 threads.iter().for_each(|&(pid, _)| self.process_ended(pid, None));
+                if was_watched && !is_asked_for && self.live.is_some() {
+                    self.give_up_following();
+                }
             }
             Happening::StretchLost => {
                 let cause = format!(
@@ -296,7 +379,18 @@ impl Replay {
     }
 
     fn recording_ended(&mut self) {
-        if self.replayer.source.recording.end.is_none() {
+        if self.live.is_some() {
+            // The recorder may have written its last entries just before it ended.
+            let (before, may_grow) = (self.replayer.source.clone(), self.follow_live_run());
+            let has_grown = !Rc::ptr_eq(&before, &self.replayer.source);
+            self.is_starved = may_grow && !has_grown;
+            if may_grow || has_grown || self.is_over {
+                return;
+            } else if let Some(why) = self.live.as_ref().and_then(LiveRun::failure) {
+                return self
+                    .fail(Error::new(format!("the command cannot be replayed past {}: {why}", self.time())));
+            }
+        } else if self.replayer.source.recording.end.is_none() {
             let cause = "as by a kill of tripline, a full disk or an unfinished copy";
             self.queued.extend(gap(format!("The recording was cut short after {}, {cause}", self.time())));
         }
@@ -380,6 +474,10 @@ impl Inferior for Replay {
     }
 
     fn poll_stop(&mut self, events: &mut Vec<TargetEvent>) {
+        // Files are opened as soon as the live run has mapped them, while they are still as they were.
+        if self.is_starved || self.live.is_some() && self.followed_at.elapsed() > TURN / 2 {
+            self.follow_live_run();
+        }
         if self.can_run() {
             // A checkpoint that is made here lies after the latest stop, and before the next.
             if let Some(checkpoints) = &mut self.checkpoints {
@@ -413,7 +511,7 @@ impl Inferior for Replay {
 
     fn wait(&mut self, also: &[BorrowedFd], milliseconds: u8) {
         if !self.can_run() && self.queued.is_empty() {
-            signals::sleep(also, milliseconds);
+            signals::sleep(also, if self.is_starved { milliseconds.min(2) } else { milliseconds });
         }
     }
 
@@ -475,6 +573,14 @@ impl Inferior for Replay {
 
     fn history_ref(&self) -> Option<&dyn TimeTravel> {
         Some(self)
+    }
+
+    fn following(&mut self) -> Option<&mut dyn Following> {
+        self.live.is_some().then_some(self)
+    }
+
+    fn following_ref(&self) -> Option<&dyn Following> {
+        self.live.is_some().then_some(self)
     }
 
     fn threads(&mut self) -> &mut dyn ThreadControl {
@@ -542,9 +648,10 @@ impl ThreadControl for Replay {
         Err(Error::new("a replay starts no command"))
     }
 
-    /// Only SIGKILL means anything to a replay, and it ends the whole.
+    /// Only SIGKILL means anything to a replay. It ends the whole, and a live run too.
     fn signal(&mut self, _: Pid, signal: i32) {
         if signal == libc::SIGKILL {
+            self.live.iter_mut().for_each(LiveRun::kill);
             self.end_all(Some(ProcessExit::Signal(signal)));
         }
     }
@@ -662,6 +769,33 @@ impl ThreadControl for Replay {
             .get(tid)
             .map(|(thread, _)| std::mem::take(&mut thread.by_kernel))
             .unwrap_or_default()
+    }
+}
+
+impl Following for Replay {
+    fn running_command(&self) -> Option<Pid> {
+        self.live.as_ref()?.running_command()
+    }
+
+    fn since_signal(&self, signal: i32) -> Option<Duration> {
+        self.live.as_ref()?.since_signal(signal)
+    }
+
+    fn is_behind(&self) -> bool {
+        !self.is_over && !self.replayer.world.threads.is_empty()
+    }
+
+    fn has_given_up(&self) -> bool {
+        self.has_given_up
+    }
+
+    fn stop_recording(&mut self) {
+        self.live.iter_mut().for_each(|live| live.stop_recording(false));
+    }
+
+    fn finish(&mut self, at_once: bool) -> Option<LiveEnd> {
+        self.replayer.unpin();
+        Some(self.live.take()?.finish(at_once))
     }
 }
 

@@ -21,6 +21,7 @@ impl RunRecorder<'_> {
             let (pid, name) = (thread.pid, procfs::comm(tid));
             self.log.note(format!("process {pid}, `{name}`, cannot be replayed from here on: {reason}"));
             self.begin_leaving(tid, reason, Some(tid));
+            self.await_handover();
         }
     }
 
@@ -43,6 +44,7 @@ impl RunRecorder<'_> {
         if !matches!(thread.phase, Phase::Launching) {
             self.log.push(tid, RecordedEvent::Gap(reason.into()));
         }
+        self.released.insert(thread.pid.0);
         let is_with_it = |&(&other, each): &(&Tid, &Thread)| other == tid || each.shares_memory_with(thread);
         let leaving = Vec::from_iter(self.threads.iter().filter(is_with_it).map(|(&other, _)| other));
         for &other in &leaving {

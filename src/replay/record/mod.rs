@@ -27,7 +27,7 @@ mod signals;
 mod substitutes;
 mod syscalls;
 
-pub use parts::messages::{ENDED_WHEN_IDLE, RecordOptions};
+pub use parts::messages::{ENDED_WHEN_IDLE, RecordOptions, TOLD_TO_END};
 
 use super::format::{End, RecordingWriter};
 use crate::model::{Error, Pid, Result};
@@ -41,7 +41,8 @@ use recorder::RunRecorder;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{BufRead, BufReader, PipeReader};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 /// A command that is being recorded.
 pub struct RecordedRun {
@@ -52,6 +53,8 @@ pub struct RecordedRun {
     /// `Some` once the recorder has finished. The report is `None` if it was killed.
     report: Option<Option<RecorderReport>>,
     file: File,
+    /// When a recorded process last got each signal that asks a program to end.
+    signals: Vec<(i32, Instant)>,
 }
 
 fn next_message(messages: &mut BufReader<PipeReader>) -> Option<RecorderMessage> {
@@ -86,7 +89,15 @@ impl RecordedRun {
         if launched.is_err() && recorder != 0 {
             let _ = ptrace::wait(recorder, true);
         }
-        Ok(Self { command: launched?, status: None, recorder, messages, report: None, file })
+        Ok(Self {
+            command: launched?,
+            status: None,
+            recorder,
+            messages,
+            report: None,
+            file,
+            signals: Vec::new(),
+        })
     }
 
     /// The command, until it has ended.
@@ -103,18 +114,49 @@ impl RecordedRun {
         self.report.is_none()
     }
 
+    /// The command, whether or not it has ended.
+    pub(super) fn pid(&self) -> Pid {
+        self.command
+    }
+
+    /// `Some` once the recorder has finished. The report is `None` if it was killed.
+    pub(super) fn report(&self) -> Option<Option<&RecorderReport>> {
+        self.report.as_ref().map(Option::as_ref)
+    }
+
+    pub(super) fn since_signal(&self, signal: i32) -> Option<Duration> {
+        self.signals.iter().rfind(|(other, _)| *other == signal).map(|(_, time)| time.elapsed())
+    }
+
+    /// A descriptor that is readable when the recorder has something to say.
+    pub(super) fn readiness(&self) -> BorrowedFd<'_> {
+        self.messages.get_ref().as_fd()
+    }
+
     /// Waits a moment, or until a signal is caught. Returns what the user should be told.
     pub fn wait(&mut self) -> Vec<String> {
-        let pipe = Vec::from_iter(self.is_recording().then(|| self.messages.get_ref().as_fd()));
-        own_signals::sleep(&pipe, 50);
+        own_signals::sleep(&Vec::from_iter(self.is_recording().then(|| self.readiness())), 50);
+        let notes = self.take_notes();
+        self.reap_command();
+        notes
+    }
+
+    /// Takes in the recorder's messages so far, and returns what the user should be told.
+    pub(super) fn take_notes(&mut self) -> Vec<String> {
         let mut notes = Vec::new();
         while self.is_recording() && self.has_message() {
             match next_message(&mut self.messages) {
                 Some(RecorderMessage::Note(note)) => notes.push(note),
+                Some(RecorderMessage::Signalled(signal)) => self.signals.push((signal, Instant::now())),
                 Some(RecorderMessage::Done(report)) => self.report = Some(Some(report)),
                 _ => self.report = Some(None),
             }
         }
+        notes
+    }
+
+    /// The command's status, if it has ended.
+    pub(super) fn reap_command(&mut self) -> Option<i32> {
         while self.status.is_none() {
             match ptrace::wait(self.command.0, false) {
                 Ok(Some((_, Status::Exited(code)))) => self.status = Some(code),
@@ -124,7 +166,16 @@ impl RecordedRun {
                 Err(_) => self.status = Some(0),
             }
         }
-        notes
+        self.status
+    }
+
+    /// Waits for the recorder, which has finished its file, to end. Unless it `is_hurrying`, one that lingers is left.
+    pub(super) fn reap_recorder(&self, is_hurrying: bool) {
+        let lingers = self.report().flatten().is_some_and(|report| report.lingers);
+        let deadline = Instant::now() + Duration::from_secs(is_hurrying.into());
+        while matches!(ptrace::wait(self.recorder, !lingers), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(50));
+        }
     }
 
     fn has_message(&self) -> bool {
@@ -135,14 +186,19 @@ impl RecordedRun {
     /// Asks the recorder to finish the file and to let the processes run on.
     pub fn stop_recording(&self) {
         if self.is_recording() {
-            let _ = ptrace::signal_process(self.recorder, libc::SIGTERM);
+            self.signal_recorder(libc::SIGTERM);
         }
+    }
+
+    /// The recorder must not have been reaped.
+    pub(super) fn signal_recorder(&self, signal: i32) {
+        let _ = ptrace::signal_process(self.recorder, signal);
     }
 
     /// Writes the file's last block. The recorder must have finished. Returns `None` if it was killed.
     pub fn finish(self) -> Option<RecorderReport> {
+        self.reap_recorder(false);
         let mut report = self.report.flatten();
-        let _ = ptrace::wait(self.recorder, report.as_ref().is_none_or(|report| !report.lingers));
         if let Some(report) = &mut report
             && report.write_error.is_none()
         {

@@ -12,7 +12,7 @@
 use super::parts::clock::ClockGrant;
 use super::parts::files::Files;
 use super::parts::log::RecorderLog;
-use super::parts::messages::{RecordOptions, RecorderMessage, RecorderReport};
+use super::parts::messages::{RecordOptions, RecorderMessage, RecorderReport, TOLD_TO_END};
 use super::parts::scheduler::Scheduler;
 use super::parts::thread::{Phase, RecordedSpace, Sharing, Thread};
 use super::parts::tracing::Tracing;
@@ -26,6 +26,7 @@ use crate::sys::ptrace::{self, Resume, Status};
 use crate::sys::ticker::Ticker;
 use crate::target::{ProcessExit, Restarts, SyscallEffect, procfs};
 use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::PipeWriter;
 use std::os::unix::ffi::OsStrExt;
@@ -33,8 +34,15 @@ use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
 const SLOW_TICK: Duration = Duration::from_millis(50);
+/// For a replay that follows: how often the file is brought up to date, how long a thread may run without an entry, and
+/// how long the recorder waits for tripline to take over a process that it must let go.
+const FOLLOWED_TICK: Duration = Duration::from_millis(10);
+const LONGEST_SILENCE: Duration = Duration::from_millis(250);
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(1);
 /// The shortest time between two hashes of memory, and how many times as long as one took must pass before the next.
 const CHECK_PAUSE: (Duration, u32) = (Duration::from_millis(250), 50);
+/// The report names at most so many processes, and so fits in its pipe.
+const MAX_RELEASED: usize = 4000;
 /// How long the processes that a command has left must sleep before they count as idle.
 const IDLE_TIME: Duration = Duration::from_secs(1);
 
@@ -57,6 +65,8 @@ pub struct RunRecorder<'a> {
     /// The memory at the latest preemption.
     pub last_sample: Sample,
     pub has_crash: bool,
+    /// The processes that have been let go.
+    pub released: BTreeSet<i32>,
     ticker: Ticker,
     /// When memory is next hashed, and how much time that has taken in all.
     checks: (Instant, Duration),
@@ -102,7 +112,8 @@ impl<'a> RunRecorder<'a> {
             grant: None,
             last_sample: Sample::default(),
             has_crash: false,
-            ticker: Ticker::start(SLOW_TICK),
+            released: BTreeSet::new(),
+            ticker: Ticker::start(Self::slow_tick(options)),
             checks: (Instant::now() + CHECK_PAUSE.0, Duration::ZERO),
             last_activity: Instant::now(),
         };
@@ -110,6 +121,21 @@ impl<'a> RunRecorder<'a> {
         recorder.log.send(&RecorderMessage::Seized(refusal.map(|errno| errno as i32)));
         if refusal.is_none() {
             recorder.run();
+        }
+    }
+
+    fn slow_tick(options: &RecordOptions) -> Duration {
+        if options.backlog.is_some() { FOLLOWED_TICK } else { SLOW_TICK }
+    }
+
+    /// Before the first process is let go: gives a replay that follows a moment to get there, so that tripline can attach
+    /// to the process as soon as it runs on.
+    pub fn await_handover(&mut self) {
+        let (Some(backlog), start) = (self.options.backlog, Instant::now()) else { return };
+        self.log.flush_for_follower(backlog);
+        while self.released.len() == 1 && !self.ticker.is_told_to_end() && start.elapsed() < HANDOVER_PATIENCE
+        {
+            nix::unistd::pause();
         }
     }
 
@@ -128,6 +154,7 @@ impl<'a> RunRecorder<'a> {
             write_error,
             has_crash: self.has_crash,
             lingers,
+            released: self.released.iter().rev().take(MAX_RELEASED).copied().collect(),
         }));
         while !self.tracing.has_no_tracee && !self.threads.is_empty() {
             self.turn();
@@ -251,7 +278,10 @@ impl<'a> RunRecorder<'a> {
     }
 
     fn tick(&mut self) {
-        self.log.flush_if_due();
+        match self.options.backlog {
+            Some(backlog) => self.log.flush_for_follower(backlog),
+            None => self.log.flush_if_due(),
+        }
         self.grant.iter().for_each(ClockGrant::revoke);
         while let Some(tid) = self.restarts.next_overdue() {
             self.interrupt(tid);
@@ -265,19 +295,34 @@ impl<'a> RunRecorder<'a> {
         if self.log.has_failed() {
             self.let_all_go("the recording could not be written");
         } else if self.ticker.is_told_to_end() {
-            self.let_all_go("tripline was killed, or told to stop recording");
+            // A replay that follows must get to see what the running thread has done so far.
+            if let (Some(_), Some((tid, Thread { phase: Phase::Running, is_leaving: false, .. }))) =
+                (self.options.backlog, self.current())
+            {
+                self.attempt(tid, |recorder| recorder.preempt(tid));
+            }
+            self.let_all_go(TOLD_TO_END);
         } else if self.options.ends_when_idle && !has_command && is_idle {
             self.let_all_go(super::parts::messages::ENDED_WHEN_IDLE);
         } else if let Some((tid, Thread { phase: Phase::Running, signals, .. })) = self.current() {
             let for_signal = signals.has_deferred();
-            if (for_signal || self.others_wait())
+            let is_silent =
+                self.options.backlog.is_some() && self.scheduler.time_in_slice() > LONGEST_SILENCE;
+            if (for_signal || is_silent || self.others_wait())
                 && !signals.is_dying
                 && self.scheduler.should_preempt(for_signal)
             {
                 self.attempt(tid, |recorder| recorder.preempt(tid));
             }
         }
-        self.ticker.set_period(if self.needs_ticks() { self.scheduler.tick_period() } else { SLOW_TICK });
+        if self.ticker.is_told_to_hurry() {
+            Vec::from_iter(self.threads.keys().copied()).into_iter().for_each(|tid| self.interrupt(tid));
+        }
+        self.ticker.set_period(if self.needs_ticks() {
+            self.scheduler.tick_period()
+        } else {
+            Self::slow_tick(self.options)
+        });
     }
 
     pub fn space_of(&self, tid: Tid) -> Option<Rc<RecordedSpace>> {

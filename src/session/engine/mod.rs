@@ -16,6 +16,7 @@ mod appointments;
 mod crashes;
 mod deliver;
 mod driving;
+mod going_live;
 mod overhead;
 mod reconciler;
 mod reporter;
@@ -35,7 +36,7 @@ use crate::explain::{Explainers, StoppedView, TargetView};
 use crate::hits::{Hits, Ledger, Locals, Message, Outbox, Values};
 use crate::model::{Activity, Context, Method, Pid, Remark, SpaceId, Summary, Tid};
 use crate::plan::{Capabilities, Planner};
-use crate::target::{StopReason, TargetEvent, Tasks, ThreadControl};
+use crate::target::{Finding, StopReason, TargetEvent, Tasks, ThreadControl};
 use crate::watch::{TableChange, Trigger, Watches};
 use crashes::Crashes;
 use overhead::{Cause, Overhead};
@@ -165,7 +166,9 @@ impl Engine {
 
         if let Some((tid, reason)) = stopped {
             self.collect_at_stop(tid, reason, &mut firings);
-            turn.had_held_trap = firings.iter().any(|firing| firing.trap.held);
+            let has_access = |message: &Message| matches!(message, Message::Observed(Observation::Findings(_, found)) if found.iter().any(|each| matches!(each, Finding::Access(_))));
+            turn.had_held_trap =
+                firings.iter().any(|firing| firing.trap.held) || self.outbox.iter().any(has_access);
         }
         for firing in firings {
             if firing.trap.after_loss {

@@ -17,7 +17,7 @@ pub struct Reporter {
     coverage: Coverage,
     /// The search for debug files, which gathers warnings as it opens them.
     search: Search,
-    can: Capabilities,
+    pub(super) can: Capabilities,
     options: Options,
     /// How often each watch has followed its pointer, where the moves are not reported one by one.
     moves: BTreeMap<WatchId, u64>,

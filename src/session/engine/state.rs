@@ -25,6 +25,8 @@ pub struct RunState {
     pub is_all_stop: bool,
     /// The launched command, until it ends.
     pub command: Option<Pid>,
+    /// True if `command` is that of a recorded run itself, and no longer that of its replay.
+    pub is_command_live: bool,
     /// True if job control has stopped the command, and the caller has yet to be told.
     pub has_job_stop: bool,
     /// True if the target was running before the session began.

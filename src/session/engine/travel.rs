@@ -32,13 +32,13 @@ impl Engine {
         }
         let result = work(self);
         for watch in enabled {
-            self.place_anew(watch);
+            self.place_anew(watch, "After `last` or `back`");
         }
         result
     }
 
-    /// Enables a watch as an exec would: a name that is not there yet is waited for.
-    fn place_anew(&mut self, watch: WatchId) {
+    /// Enables a watch as an exec would: a name that is not there yet is waited for. `occasion` begins the sentence of a gap.
+    pub(super) fn place_anew(&mut self, watch: WatchId, occasion: &str) {
         self.watches.apply(TableChange::Enable(watch));
         let spaces = self.watches.table().spaces();
         spaces.iter().for_each(|&space| self.post_trigger(Trigger::PlaceAgain { space, watch }));
@@ -55,7 +55,7 @@ impl Engine {
         self.remark(Remark::gap(
             Some(watch),
             kind,
-            format!("After `last` or `back`, the {what} by then were not watched"),
+            format!("{occasion}, the {what} by then were not watched"),
         ));
     }
 
@@ -76,7 +76,7 @@ impl Engine {
         result
     }
 
-    fn follow_transitions(&mut self, transitions: Vec<Transition>) {
+    pub(super) fn follow_transitions(&mut self, transitions: Vec<Transition>) {
         for transition in transitions {
             self.follow_transition(self.tasks.now(), transition);
         }

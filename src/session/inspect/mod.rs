@@ -328,6 +328,8 @@ impl<'a> Inspection<'a> {
         if place.has_piece_sites() {
             place.join_pieces();
         }
+        place.access =
+            spec.access.unwrap_or(if place.access.writes() { Access::Write } else { place.access });
         if place.access != Access::Write || spec.condition.is_some() || place.lifecycle.is_some() {
             return Err(refusal(
                 "this is not just one place in memory",

@@ -51,6 +51,7 @@ impl Simulation {
             is_replay: false,
             slots_overlap: true,
             has_uprobes: true,
+            is_rehearsal: false,
             checks_code: false,
             translates: false,
             wide,

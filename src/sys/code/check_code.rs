@@ -18,6 +18,7 @@ pub mod arena {
     /// A record may begin before this offset, and has room to end.
     pub const LOG_LIMIT: u32 = LOG + (1 << 20);
     /// For each value of bits 4 to 27 of a block's address, a word with the address above [`SIZE_BITS`] of size.
+    /// While objects are followed, it has each return address with a hook instead, by its low 24 bits.
     pub const SIZES: u32 = LOG_LIMIT + 2 * MAX_STACK_COPY;
     pub const SHADOW: u32 = SIZES + (8 << 24);
     /// An access that begins just below 4 GiB ends in one more page of shadow.
@@ -50,14 +51,18 @@ pub mod context {
     pub const PID: u32 = TID + 8;
     /// Set to 1 by every return instruction, and cleared by every record.
     pub const RETURNED: u32 = PID + 8;
-    /// The kinds of access that are of interest in a freed block.
-    pub const FREED_ACCESS: u32 = RETURNED + 8;
+    /// The kinds of access that are of interest in bytes with [`mark::FOLLOWED`](super::mark::FOLLOWED).
+    pub const FOLLOWED_ACCESS: u32 = RETURNED + 8;
     /// Four words on the allocator's call that the thread is in: the negated address of its return address or else 0,
     /// that return address, the size that is asked for, and the call's [`kind`](super::kind).
-    pub const CALL: u32 = FREED_ACCESS + 8;
+    pub const CALL: u32 = FOLLOWED_ACCESS + 8;
+    /// The offset and the length of the place in each object.
+    pub const PLACE: u32 = CALL + 32;
+    /// The stack pointer at a hook for objects that tripline has just dealt with, so that the routine must not.
+    pub const HANDLED: u32 = PLACE + 16;
     /// For each number in [`mark::FILTER`](super::mark::FILTER), the address of its code, and how many accesses it has
     /// dropped.
-    pub const FILTERS: u32 = CALL + 32;
+    pub const FILTERS: u32 = HANDLED + 8;
     pub const DROPPED: u32 = FILTERS + 64;
     /// 64 bytes: what the accessed memory held before the instruction.
     pub const OLD: u32 = DROPPED + 64;
@@ -77,7 +82,8 @@ pub mod mark {
     pub const HOLD: u8 = 4;
     /// The byte is the first of what `old` and `new` stand for in its filter.
     pub const UNIT: u8 = 8;
-    pub const FREED: u8 = 16;
+    /// The byte is in a freed block or in a live object's place, whichever the routines follow.
+    pub const FOLLOWED: u8 = 16;
     /// The number of the filter that may drop an access, or 0.
     pub const FILTER: u8 = 0xe0;
 }
@@ -96,11 +102,21 @@ pub mod kind {
     pub const ALLOCATES: u8 = 128;
 }
 
+/// The bits of [`context::KIND`] at a hook for objects.
+pub mod hook {
+    pub const IS_RETURN: u8 = 1;
+    pub const AWAITS_RESULT: u8 = 2;
+    pub const COPIES_STACK: u8 = 4;
+    pub const READS_HEADER: u8 = 8;
+}
+
 /// The offsets in a record of the log. A record begins with the return address of the routine that wrote it.
 pub mod record {
     /// For the return of an allocating function, the result and the record's end follow at once.
     pub const RESULT: usize = 8;
     pub const RETURNED: usize = 8;
+    /// For a hook for objects, the word before the first argument.
+    pub const HEADER: usize = 8;
     pub const REGISTERS: usize = 16;
     pub const FLAGS: usize = REGISTERS + 128;
     pub const STACK_LEN: usize = FLAGS + 8;
@@ -127,11 +143,13 @@ pub mod routine {
     pub const CALL: u32 = 24;
     /// Logs the return from such a call, and unmarks the block that it hands out.
     pub const RETURN: u32 = 32;
-    pub const END: u32 = 2048;
+    /// Logs an entry or a return of a function that makes or frees objects, and marks the place in the result.
+    pub const OBJECT: u32 = 40;
+    pub const END: u32 = 3072;
 }
 
 /// The registers that the routines use, as a bit for each number in instructions: rax, rcx, rdx, rsp, rsi, rdi and r8.
-pub const SCRATCH: u16 = 0b1_1111_0111;
+pub const SCRATCH: u16 = 0b1_1101_0111;
 
 #[cfg(target_arch = "x86_64")]
 std::arch::global_asm!(
@@ -147,7 +165,7 @@ std::arch::global_asm!(
     stack_low = const context::STACK_LOW,
     stack_top = const context::STACK_TOP,
     returned = const context::RETURNED,
-    freed_access = const context::FREED_ACCESS,
+    followed_access = const context::FOLLOWED_ACCESS,
     call = const context::CALL,
     filters = const context::FILTERS,
     dropped = const context::DROPPED,
@@ -160,7 +178,14 @@ std::arch::global_asm!(
     chunk_bits = const arena::CHUNK_BITS,
     accesses = const mark::WRITE | mark::READ,
     hold = const mark::HOLD,
-    freed = const mark::FREED,
+    place = const context::PLACE,
+    handled = const context::HANDLED,
+    is_return = const hook::IS_RETURN,
+    awaits_result = const hook::AWAITS_RESULT,
+    copies_stack = const hook::COPIES_STACK,
+    reads_header = const hook::READS_HEADER,
+    record_header = const record::HEADER,
+    followed = const mark::FOLLOWED,
     filter = const mark::FILTER,
     asks = const kind::ASKS,
     repeats = const kind::REPEATS,

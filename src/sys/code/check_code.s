@@ -85,6 +85,8 @@ tripline_check_code:
     jmp .Lcall
 .balign 8, 0xcc
     jmp .Lreturn
+.balign 8, 0xcc
+    jmp .Lobject
 
 .Lbefore:
     tripline_enter
@@ -148,11 +150,11 @@ tripline_check_code:
     test dl, {filter}
     jz 8f
     and al, 255 - {filter}
-8:  test al, {freed}
+8:  test al, {followed}
     jz 1f
     tripline_if_in_allocator 1f
     and al, 255 - {filter}
-    or al, [rip + .Larena + {freed_access}]
+    or al, [rip + .Larena + {followed_access}]
 1:  mov dl, [rip + .Larena + {kind}]
     and dl, {accesses}
     test al, dl
@@ -245,15 +247,17 @@ tripline_check_code:
 
 # Writes a record up to the end of its stack, and leaves that end in rdi. It counts only once the cursor is moved.
 .Lbegin_record:
-    mov rdi, [rip + .Larena + {cursor}]
-    cmp rdi, [rip + .Larena + {limit}]
-    jae .Lask
     mov rsi, [rip + .Larena + {saved} + 32]
     cmp rsi, [rip + .Larena + {stack_low}]
     jb .Lask
     mov rcx, [rip + .Larena + {stack_top}]
     sub rcx, rsi
     jb .Lask
+# The same, with the rcx bytes at rsi for the stack.
+.Lbegin_record_with:
+    mov rdi, [rip + .Larena + {cursor}]
+    cmp rdi, [rip + .Larena + {limit}]
+    jae .Lask
     mov rax, [rip + .Larena + {own_stack} - 8]
     mov [rdi], rax
     mov rax, [rip + .Larena + {returned}]
@@ -310,7 +314,7 @@ tripline_check_code:
     mov ecx, [rdx]
     and ecx, (1 << {size_bits}) - 1
     mov qword ptr [rdx], 0
-    mov rax, 0x0101010101010101 * {freed}
+    mov rax, 0x0101010101010101 * {followed}
     tripline_change_marks or
 3:  mov [rip + .Larena + {cursor}], rdi
     mov rax, [rip + .Larena + {saved} + 32]
@@ -362,10 +366,60 @@ tripline_check_code:
     mov [rdx], rax
     inc edi
     jz 1f
-    mov rax, 0x0101010101010101 * {freed}
+    mov rax, 0x0101010101010101 * {followed}
     not rax
     tripline_change_marks and
 1:  mov qword ptr [rip + .Larena + {call}], 0
+    jmp .Lleave
+
+.Lobject:
+    tripline_enter
+    mov rax, [rip + .Larena + {handled}]
+    mov qword ptr [rip + .Larena + {handled}], 0
+    cmp rax, [rip + .Larena + {saved} + 32]
+    je .Lleave
+    movzx r8d, byte ptr [rip + .Larena + {kind}]
+    test r8b, {is_return}
+    jz 2f
+    mov rsi, [rip + .Larena + {saved}]
+    test rsi, rsi
+    jz 2f
+    add rsi, [rip + .Larena + {place}]
+    mov rcx, [rip + .Larena + {place} + 8]
+    lea rax, [rsi + rcx]
+    xor rax, rsi
+    shr rax, {chunk_bits}
+    jnz .Lask
+    mov rax, rsi
+    tripline_if_owned 1f
+    jmp .Lask
+1:  mov rax, 0x0101010101010101 * {followed}
+    tripline_change_marks or
+2:  mov rsi, [rip + .Larena + {saved} + 32]
+    xor ecx, ecx
+    test r8b, {awaits_result}
+    jz 3f
+    mov rax, [rsi]
+    mov edx, eax
+    and edx, 0xffffff
+    lea rdi, [rip + .Larena + {sizes}]
+    cmp rax, [rdi + rdx * 8]
+    jne .Lask
+    mov ecx, 8
+    test r8b, {copies_stack}
+    jz 3f
+    call .Lbegin_record
+    jmp 4f
+3:  call .Lbegin_record_with
+4:  test r8b, {reads_header}
+    jz 5f
+    mov rax, [rip + .Larena + {saved} + 56]
+    test rax, rax
+    jz 5f
+    mov rax, [rax - 8]
+    mov rdx, [rip + .Larena + {cursor}]
+    mov [rdx + {record_header}], rax
+5:  mov [rip + .Larena + {cursor}], rdi
     jmp .Lleave
 
 .org .Larena + {end}, 0xcc

@@ -102,7 +102,7 @@ impl Processes {
                 if self.options.follows_forks && self.sideband.children_so_far().any(is_just_forked) {
                     continue;
                 }
-                let is_named = selection.named.contains(&pid);
+                let is_named = selection.are_required && selection.named.contains(&pid);
                 if is_named {
                     attached.required.push(pid);
                 }

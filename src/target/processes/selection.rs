@@ -33,6 +33,8 @@ pub fn process_of(id: i32) -> Result<Pid> {
 pub struct Selection {
     /// The processes that the user has named, each once.
     pub(super) named: Vec<Pid>,
+    /// Whether it is an error if one of those cannot be attached to.
+    pub(super) are_required: bool,
     pub(super) with_descendants: bool,
     /// The cgroup, with the members that it had when it was opened.
     pub(super) cgroup: Option<(Cgroup, Vec<Pid>)>,
@@ -52,14 +54,25 @@ impl Selection {
             let error = Error::new("no process was given").with_kind(ErrorKind::NoSuchProcess);
             return Err(error.with_hint("give a pid"));
         }
-        Ok(Self { named, with_descendants, cgroup: None })
+        Ok(Self { named, are_required: true, with_descendants, cgroup: None })
+    }
+
+    /// Selects those of these processes that still run, with their descendants. Any may end meanwhile.
+    pub fn of_family(pids: impl Iterator<Item = Pid>) -> Self {
+        let named = pids.filter(|&pid| procfs::live_thread(pid).is_some()).collect();
+        Self { named, are_required: false, with_descendants: true, cgroup: None }
     }
 
     pub fn of_cgroup(path: &Path) -> Result<Self> {
         let mut cgroup = Cgroup::open(path)?;
         let (members, failure) = cgroup.newcomers(false, |_| true);
         failure.map_or(Ok(()), Err)?;
-        Ok(Self { named: Vec::new(), with_descendants: false, cgroup: Some((cgroup, members)) })
+        Ok(Self {
+            named: Vec::new(),
+            are_required: true,
+            with_descendants: false,
+            cgroup: Some((cgroup, members)),
+        })
     }
 
     pub fn cgroup_path(&self) -> Option<PathBuf> {

@@ -190,12 +190,8 @@ impl LifecycleCall<'_, '_> {
             if known.object.nth > made_before {
                 return;
             }
-            let Lifecycle { function, .. } = self.lifecycle;
             if !known.was_resized {
-                self.effects.remarks.push(Remark::BlindSpot(format!(
-                    "`{function}` returned an object again whose life had not ended. If it comes from a pool, \
-                     --until tells when it goes back."
-                )));
+                self.effects.remarks.push(Remark::BlindSpot(self.lifecycle.made_again()));
             }
             self.forget(block.addr);
         }

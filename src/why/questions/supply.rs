@@ -103,6 +103,7 @@ impl Replays {
         let options = RecordOptions {
             launch,
             shuffles: request.max_runs > 1,
+            backlog: None,
             ends_when_idle: true,
             ..RecordOptions::default()
         };

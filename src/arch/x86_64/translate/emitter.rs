@@ -173,9 +173,17 @@ impl Emitter {
         self.bytes(&value.to_le_bytes());
     }
 
+    /// Updates the copy of rcx, after an instruction that has written it. The context always has that register: to store
+    /// it before each check and load it afterwards would make every check wait for the one before.
+    pub fn copy_rcx(&mut self) {
+        self.with_field(STORE, RCX, context::SAVED + 8 * u32::from(RCX));
+    }
+
     /// Puts a register's value in the context, so that the register can be used.
     pub fn save(&mut self, register: u8) {
-        self.with_field(STORE, register, context::SAVED + 8 * u32::from(register));
+        if register != RCX {
+            self.with_field(STORE, register, context::SAVED + 8 * u32::from(register));
+        }
         self.set_origin(Origin { saved: self.now.saved | 1 << register, ..self.now });
     }
 

@@ -19,15 +19,15 @@ pub use filter::filter;
 use super::accesses::kind_of;
 use super::operands::{DWARF_NUMBERS, decode, is_repeated};
 use crate::arch::{
-    AllocatorCall, CodeKind, GeneralSet, Origin, Probe, Stage, TranslatedInstruction, Translation,
-    TranslationPlan, kernel_word,
+    AllocatorCall, CodeKind, GeneralSet, ObjectHook, Origin, Probe, Stage, TranslatedInstruction,
+    Translation, TranslationPlan, kernel_word,
 };
 use crate::model::Addr;
-use crate::sys::check_code::{arena, context, kind, routine};
+use crate::sys::check_code::{arena, context, hook, kind, routine};
 use emitter::{Emitter, IF_RCX_IS_ZERO, JUMP, LEA, LOAD, RAX, RCX, RSP, STORE, Sum, TRAP, number};
 use iced_x86::{
-    Code, CodeSize, FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, Register,
-    UsedMemory,
+    Code, CodeSize, FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic, OpAccess,
+    Register, UsedMemory, UsedRegister,
 };
 
 /// Whether this processor has a translator.
@@ -168,6 +168,16 @@ fn hooks(code: &mut Emitter, pc: Addr, plan: &dyn TranslationPlan) {
     if let Some(call) = hooks.allocator {
         log_allocators_call(code, call);
     }
+    let ObjectHook { is_return, is_entry, awaits_result, copies_stack, reads_header } = hooks.object;
+    if is_return || is_entry {
+        let bits = [
+            (is_return, hook::IS_RETURN),
+            (awaits_result, hook::AWAITS_RESULT),
+            (copies_stack, hook::COPIES_STACK),
+            (reads_header, hook::READS_HEADER),
+        ];
+        call_with(code, routine::OBJECT, &bits);
+    }
 }
 
 /// Traps if every probe has its value.
@@ -225,11 +235,13 @@ fn log_allocators_call(code: &mut Emitter, call: &AllocatorCall) {
     }
     let bits =
         [(call.frees, kind::FREES), (call.allocates, kind::ALLOCATES), (call.factors.is_none(), kind::ASKS)];
-    code.set_field(
-        context::KIND,
-        bits.into_iter().map(|(is_set, bit)| u32::from(is_set) * u32::from(bit)).sum(),
-    );
-    code.call(routine::CALL);
+    call_with(code, routine::CALL, &bits);
+}
+
+/// Calls a routine with those of the `bits` in its kind that are set.
+fn call_with(code: &mut Emitter, routine: u32, bits: &[(bool, u8)]) {
+    code.set_field(context::KIND, bits.iter().map(|&(is_set, bit)| u32::from(is_set) * u32::from(bit)).sum());
+    code.call(routine);
 }
 
 /// Before a return: calls the routine if the stack pointer is that of the allocator's call.
@@ -259,13 +271,17 @@ fn translate(
         FlowControl::ConditionalBranch if instruction.is_jcc_short_or_near() => {
             code.branch(&[0x0f, 0x7f + instruction.condition_code() as u8], target);
         }
-        // `loop` and `jrcxz` reach only 127 bytes, so they skip a short jump over a long one.
+        // `loop` and `jrcxz` reach only 127 bytes, so they skip one jump to get to another.
         FlowControl::ConditionalBranch => {
-            code.bytes(&[&bytes[..bytes.len() - 1], &[2]].concat());
+            code.bytes(&[&bytes[..bytes.len() - 1], &[5]].concat());
             code.stand(next, Stage::Arriving);
-            code.bytes(&[0xeb, 5]);
+            let not_taken = code.jump_ahead(JUMP);
             code.stand(target, Stage::Arriving);
+            code.copy_rcx();
             code.branch(JUMP, target);
+            code.land(not_taken);
+            code.stand(next, Stage::Arriving);
+            code.copy_rcx();
         }
         FlowControl::UnconditionalBranch => code.branch(JUMP, target),
         FlowControl::Call if instruction.code() == Code::Call_rel32_64 => {
@@ -307,7 +323,7 @@ fn copy(
             info.used_registers().iter().all(|used| used.register().full_register() != *spare)
         };
         let spares =
-            [Register::RAX, Register::RCX, Register::RDX, Register::RBX, Register::RSI, Register::RDI];
+            [Register::RCX, Register::RAX, Register::RDX, Register::RBX, Register::RSI, Register::RDI];
         let spare = spares.into_iter().find(is_free).unwrap_or(Register::RBP);
         let mut moved = *instruction;
         moved.set_memory_base(spare);
@@ -321,6 +337,13 @@ fn copy(
     }
     code.stand(after, stage);
     code.restore();
+    let writes_rcx = |used: &UsedRegister| {
+        used.register().full_register() == Register::RCX
+            && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+    };
+    if info.used_registers().iter().any(writes_rcx) {
+        code.copy_rcx();
+    }
 }
 
 /// Loads the target into rax, does what the instruction does to the stack, and jumps through the table.

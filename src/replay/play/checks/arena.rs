@@ -142,18 +142,18 @@ impl Arena {
         self.write(context::OWNERS + 4 * index as u32, &owner.to_le_bytes());
     }
 
-    /// Makes the shadow of `range` agree with `marks`. With `keeps_freed`, the marks of freed blocks are left as they are.
+    /// Makes the shadow of `range` agree with `marks`. With `keeps_followed`, the marks of followed objects are left as they are.
     pub fn update_shadow(
         &mut self,
         memory: &ProcessMemory,
         marks: &Marks,
         range: AddrRange,
-        keeps_freed: bool,
+        keeps_followed: bool,
     ) -> std::io::Result<()> {
         for part in chunks(range) {
             let (shadow, len) = (self.shadow_of(part.addr), part.len as usize);
-            let mut bytes = if keeps_freed { memory.bytes(shadow, len) } else { Vec::new() };
-            bytes.iter_mut().for_each(|byte| *byte &= mark::FREED);
+            let mut bytes = if keeps_followed { memory.bytes(shadow, len) } else { Vec::new() };
+            bytes.iter_mut().for_each(|byte| *byte &= mark::FOLLOWED);
             bytes.resize(len, 0);
             if marks.overlapping(part).next().is_some() {
                 self.high_halves.insert(part.addr.get() >> 32);
@@ -173,46 +173,51 @@ impl Arena {
         Ok(())
     }
 
-    /// Marks the bytes of a block as freed, or as in use. In a chunk that has marks for other addresses too, the marks
+    /// Sets or clears [`mark::FOLLOWED`] on the bytes of a block. In a chunk that has marks for other addresses too, the marks
     /// stay, and tripline has to pass over the accesses that they lead to.
-    pub fn set_freed(
+    pub fn set_followed(
         &mut self,
         memory: &ProcessMemory,
         block: AddrRange,
-        is_freed: bool,
+        is_followed: bool,
     ) -> std::io::Result<()> {
         for part in chunks(block) {
-            if is_freed {
+            if is_followed {
                 self.claim(part.addr);
             } else if self.owners[chunk_index(part.addr)] != owner_for(part.addr) {
                 continue;
             }
             let mut bytes = memory.bytes(self.shadow_of(part.addr), part.len as usize);
-            if is_freed || bytes.iter().any(|byte| byte & mark::FREED != 0) {
-                bytes
-                    .iter_mut()
-                    .for_each(|byte| *byte = *byte & !mark::FREED | (u8::from(is_freed) * mark::FREED));
+            if is_followed || bytes.iter().any(|byte| byte & mark::FOLLOWED != 0) {
+                bytes.iter_mut().for_each(|byte| {
+                    *byte = *byte & !mark::FOLLOWED | (u8::from(is_followed) * mark::FOLLOWED)
+                });
                 memory.write(self.shadow_of(part.addr), &bytes)?;
             }
         }
         Ok(())
     }
 
-    /// For each chunk, the span of the bytes of `range` that are marked as freed.
-    pub fn freed_in(&self, memory: &ProcessMemory, range: AddrRange) -> Vec<AddrRange> {
+    /// For each chunk, the span of the bytes of `range` that have [`mark::FOLLOWED`].
+    pub fn followed_in(&self, memory: &ProcessMemory, range: AddrRange) -> Vec<AddrRange> {
         let is_owned =
             |part: &AddrRange| [MIXED, owner_for(part.addr)].contains(&self.owners[chunk_index(part.addr)]);
         let span = |part: AddrRange| {
-            let (bytes, is_freed) =
+            let (bytes, is_followed) =
                 (memory.bytes(self.shadow_of(part.addr), part.len as usize), |byte: &u8| {
-                    byte & mark::FREED != 0
+                    byte & mark::FOLLOWED != 0
                 });
             AddrRange::of_offsets(
                 part.addr,
-                Some(bytes.iter().position(is_freed)?..bytes.iter().rposition(is_freed)? + 1),
+                Some(bytes.iter().position(is_followed)?..bytes.iter().rposition(is_followed)? + 1),
             )
         };
         chunks(range).filter(is_owned).filter_map(span).collect()
+    }
+
+    /// Tells the routine for objects that there is a hook at this return address.
+    pub fn cache_return_address(&mut self, addr: Addr) {
+        self.set_word(arena::SIZES + 8 * (addr.get() as u32 & 0xff_ffff), addr.get());
     }
 
     /// Enters a new block in the cache of sizes, if the routines can mark it by themselves. With `None` for the size,

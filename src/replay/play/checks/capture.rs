@@ -32,10 +32,10 @@ pub fn instances_on(marks: &Marks, runs: &[AddrRange], access: Access) -> SmallV
     instances
 }
 
-/// The bytes among those of an access that must be known: those with a watch's check, and the `freed` ones.
-pub fn wanted_bytes(marks: &Marks, access: &ExactAccess, freed: Vec<AddrRange>) -> Vec<AddrRange> {
+/// The bytes among those of an access that must be known: those with a watch's check, and the `followed` ones.
+pub fn wanted_bytes(marks: &Marks, access: &ExactAccess, followed: Vec<AddrRange>) -> Vec<AddrRange> {
     let checked = marks.concerned(access.bytes, access.access).filter(|mark| mark.check.is_some());
-    checked.filter_map(|mark| mark.range.intersection(access.bytes)).chain(freed).collect()
+    checked.filter_map(|mark| mark.range.intersection(access.bytes)).chain(followed).collect()
 }
 
 pub struct Capture(Vec<Patch>);

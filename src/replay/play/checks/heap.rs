@@ -46,10 +46,11 @@ pub struct Heap {
     running: Option<Tid>,
 }
 
-struct AtCall<'a> {
-    at_entry: &'a Registers,
-    result: Option<u64>,
-    memory: &'a ProcessMemory,
+/// The environment of a lifecycle's terms, for a call that may be over by now.
+pub struct AtCall<'a> {
+    pub at_entry: &'a Registers,
+    pub result: Option<u64>,
+    pub word: &'a dyn Fn(Addr) -> Option<u64>,
 }
 
 impl Environment for AtCall<'_> {
@@ -67,7 +68,7 @@ impl Environment for AtCall<'_> {
     }
 
     fn load(&self, addr: Addr, _len: u8) -> Option<u128> {
-        self.memory.word(addr).map(u128::from)
+        (self.word)(addr).map(u128::from)
     }
 }
 
@@ -181,7 +182,8 @@ impl Heap {
     ) -> Option<AddrRange> {
         let OpenCall { at_entry, freed } = self.calls.get(&tid)?;
         let hooked = self.functions.get(&at_entry.pc_addr())?.allocates.as_ref()?;
-        let (at, block) = (AtCall { at_entry, result: Some(result), memory }, &hooked.blocks[0]);
+        let word = |addr| memory.word(addr);
+        let (at, block) = (AtCall { at_entry, result: Some(result), word: &word }, &hooked.blocks[0]);
         let mut len = block.size.as_ref().and_then(|size| size.evaluate(&at)).unwrap_or(1);
         if let Some(guess) = &hooked.size_guess {
             len = guess.size(at_entry, |value| memory.word(value).is_none()).clamp(1, len.max(1));
@@ -224,10 +226,10 @@ impl Heap {
         let Some(freed) = self.note_call(trap, out) else { return Ok(()) };
         arena.cache_size(freed.addr, None);
         let is_unmapped = function.ends.as_ref().and_then(|ends| ends.blocks[0].is_unmapped.as_ref());
-        match is_unmapped
-            .and_then(|term| term.evaluate(&AtCall { at_entry: &at_entry, result: None, memory }))
-        {
-            None | Some(0) => arena.set_freed(memory, freed, true),
+        match is_unmapped.and_then(|term| {
+            term.evaluate(&AtCall { at_entry: &at_entry, result: None, word: &|addr| memory.word(addr) })
+        }) {
+            None | Some(0) => arena.set_followed(memory, freed, true),
             // The block goes back to the kernel at once, and may be very large.
             Some(_) => Ok(()),
         }
@@ -243,6 +245,6 @@ impl Heap {
         arena.set_word(context::CALL, 0);
         let Some(block) = self.note_return(result, memory, out) else { return Ok(()) };
         arena.cache_size(block.addr, self.sizes.get(&block.addr).copied());
-        arena.set_freed(memory, block, false)
+        arena.set_followed(memory, block, false)
     }
 }

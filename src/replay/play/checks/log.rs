@@ -46,6 +46,7 @@ pub enum Logged<'a> {
     Access { access: PlainAccess, registers: Registers, stack: &'a [u8], follows_return: bool },
     AllocatorCall { registers: Registers, stack: &'a [u8] },
     AllocatorReturn(u64),
+    ObjectHook { registers: Registers, stack: &'a [u8], header: u64 },
 }
 
 fn word(bytes: &[u8], offset: usize) -> Option<u64> {
@@ -79,6 +80,8 @@ fn parse<'a>(
     let (stack, rest) = padded(bytes.get(record::STACK..)?, word(bytes, record::STACK_LEN)?)?;
     if origin.stage == Stage::Calling(routine::CALL) {
         return Some((Logged::AllocatorCall { registers, stack }, rest));
+    } else if origin.stage == Stage::Calling(routine::OBJECT) {
+        return Some((Logged::ObjectHook { registers, stack, header: word(bytes, record::HEADER)? }, rest));
     }
     let (instruction, (addr, start)) = (translator.site(offset)?, (word(rest, 0)?, word(rest, 8)?));
     let (window, after) = padded(rest.get(record::WINDOW..)?, word(rest, 16)?)?;

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `marks` | The bytes whose accesses must be noticed |
 //! | `translator`, `cache`, `arena`, `log` | Run translated code, keep it, give it memory, and read what it has logged |
-//! | `heap` | Follows the allocator in translated code |
+//! | `heap`, `objects` | Follow the allocator, or the objects of one function, in translated code |
 //! | `protection` | The slow way |
 //! | `running` | Runs a thread in either way, in the place of its own debug registers too |
 //! | `capture` | Makes findings of the accesses that tripline sees itself |
@@ -21,6 +21,7 @@ mod capture;
 mod heap;
 mod log;
 mod marks;
+mod objects;
 mod protection;
 mod running;
 mod translator;
@@ -40,6 +41,7 @@ use arena::Arena;
 use capture::{Capture, wanted_bytes};
 use heap::Heap;
 use marks::{Mark, MarkKey, Marks, bits_for};
+use objects::ObjectCalls;
 use protection::Protection;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
@@ -47,9 +49,24 @@ use translator::{Instrumentation, Translator};
 
 const EVERYTHING: AddrRange = AddrRange { addr: Addr::NULL, len: u64::MAX };
 
-/// Whether a replay can be translated here. It takes about 4.4 GiB of addresses, and a file in memory that can be run.
-pub fn can_translate(blank: &mut Host) -> bool {
-    translate::IS_AVAILABLE && blank.fork().is_ok_and(|mut host| Arena::create(&mut host).is_ok())
+/// Why a replay cannot be translated here, if it cannot.
+pub fn obstacle_to_translating(blank: &mut Host) -> Option<&'static str> {
+    if !translate::IS_AVAILABLE {
+        return Some("there is no translator for this processor");
+    }
+    let has_arena = blank.fork().is_ok_and(|mut host| Arena::create(&mut host).is_ok());
+    (!has_arena)
+        .then_some("translated code needs 4.4 GiB of addresses (`ulimit -v`), and a memfd that can be run")
+}
+
+/// Says how a replay checks accesses on this machine, or why there can be none.
+pub fn describe_checks() -> Result<String> {
+    Ok(match obstacle_to_translating(&mut Host::blank()?) {
+        None => "accesses are checked in translated code, which is the fast way".into(),
+        Some(why) => {
+            format!("accesses are found by protecting pages, which is as exact and much slower: {why}")
+        }
+    })
 }
 
 /// A filter that has one of the numbers which the shadow can hold.
@@ -110,16 +127,22 @@ impl Checks {
         Ok(Self::new(self.channel.translates))
     }
 
-    /// The checks for a child that the program forks. It keeps the freed blocks, and the engine asks for all else anew.
+    /// The checks for a child that the program forks. It keeps the followed blocks or objects, and the engine asks for all else anew.
     pub fn of_child(&self, host: &mut Host) -> Result<Self> {
-        let (Some(heap), Some(translator)) = (&self.instrumentation.heap, &self.translator) else {
+        let (own, followed) = (&self.instrumentation, self.instrumentation.followed_marks());
+        let Some(translator) = self.translator.as_ref().filter(|_| followed != 0) else {
             return self.of_checkpoint(host);
         };
         let mut child = Self { marks: self.marks.of_child(), ..Self::new(true) };
         child.translator =
             Some(Translator::new(translator.arena.of_child(host).map_err(host_failure)?).into());
-        (child.instrumentation.checks_reads, child.instrumentation.heap) =
-            (heap.marks & mark::READ != 0, Some(heap.of_child()));
+        child.instrumentation = Instrumentation {
+            checks_reads: followed & mark::READ != 0,
+            heap: own.heap.as_ref().map(Heap::of_child),
+            objects: own.objects.clone(),
+            return_addresses: own.return_addresses.clone(),
+            ..Instrumentation::default()
+        };
         Ok(child)
     }
 
@@ -131,13 +154,13 @@ impl Checks {
     /// Whether anything is asked for, so that threads must run under a [`Runner`].
     pub fn is_active(&self) -> bool {
         let has_stops = !self.breakpoints.is_empty() || !self.pauses.is_empty();
-        !self.keys.is_empty() || has_stops || self.instrumentation.heap.is_some()
+        !self.keys.is_empty() || has_stops || self.instrumentation.followed_marks() != 0
     }
 
-    /// The same, or whether the thread has more debug registers than the processor, which only translated code allows.
+    /// The same, or whether the thread has more or longer debug registers than the processor, which only translated code allows.
     pub fn is_needed_by(&self, thread: &ReplayedThread) -> bool {
-        self.is_active()
-            || self.channel.translates && thread.debug_registers.len() as u64 > arch::SLOT_RULES.data_slots
+        let slots = thread.debug_registers.iter().map(|register| register.len.div_ceil(8));
+        self.is_active() || self.channel.translates && slots.sum::<u64>() > arch::SLOT_RULES.data_slots
     }
 
     /// Whether the host cannot read `addr`, though the program could.
@@ -167,10 +190,13 @@ impl Checks {
                 CheckRequest::Allow(pc) if self.instrumentation.allowed.insert(pc) => self.invalidate_at(pc),
                 CheckRequest::Allow(_) => {}
                 CheckRequest::Heap(wanted) => {
-                    self.instrumentation.heap = wanted.as_ref().map(Heap::new);
+                    self.instrumentation.heap =
+                        wanted.as_ref().filter(|check| check.live_place.is_none()).map(Heap::new);
+                    self.instrumentation.objects =
+                        wanted.as_ref().and_then(|check| Some(ObjectCalls::new(check, check.live_place?)));
                     if let Some(check) = wanted {
                         self.instrumentation.checks_reads |= check.access.reads();
-                        self.channel.post(Finding::Heap(HeapEvent::Began(check.watch)));
+                        self.channel.post(Finding::Heap(HeapEvent::Began(check.watch, check.live_place)));
                     }
                     self.empty_cache();
                 }
@@ -279,14 +305,17 @@ impl Checks {
             translator.arena.move_away(host, range).map_err(host_failure)?;
             translator.empty(&mut self.marks);
         }
-        if loses_contents && self.instrumentation.heap.is_some() {
-            translator.arena.set_freed(&host.memory, range, false).map_err(shadow_failure)?;
-            self.channel.post(Finding::Heap(HeapEvent::HandedOut(None, range)));
+        if loses_contents && self.instrumentation.followed_marks() != 0 {
+            translator.arena.set_followed(&host.memory, range, false).map_err(shadow_failure)?;
+            match &mut self.instrumentation.objects {
+                Some(objects) => drop(objects.end(range, &self.channel)),
+                None => self.channel.post(Finding::Heap(HeapEvent::HandedOut(None, range))),
+            }
         }
         Ok(())
     }
 
-    /// Reports the checks on memory that was mapped, and is about to be unmapped or replaced.
+    /// Reports the checks on memory that was mapped, and is about to be unmapped.
     pub fn note_unmapping(&self, maps: &RecordedMappings, range: AddrRange) {
         let is_mapped = |mark: &&Mark| {
             maps.overlapping(range).any(|mapping| {
@@ -300,12 +329,10 @@ impl Checks {
     /// The bytes of `accesses` that a finding needs.
     fn wanted(&self, memory: &ProcessMemory, accesses: impl Iterator<Item = ExactAccess>) -> Vec<AddrRange> {
         let wanted = |each: ExactAccess| {
-            let heap =
-                self.instrumentation.heap.as_ref().filter(|heap| heap.marks & bits_for(each.access) != 0);
-            let freed = heap
-                .and(self.translator.as_ref())
-                .map(|translator| translator.arena.freed_in(memory, each.bytes));
-            wanted_bytes(&self.marks, &each, freed.unwrap_or_default())
+            let is_followed = self.instrumentation.followed_marks() & bits_for(each.access) != 0;
+            let translator = self.translator.as_ref().filter(|_| is_followed);
+            let followed = translator.map(|translator| translator.arena.followed_in(memory, each.bytes));
+            wanted_bytes(&self.marks, &each, followed.unwrap_or_default())
         };
         accesses.flat_map(wanted).collect()
     }
@@ -317,18 +344,31 @@ impl Checks {
         (host, access): (&mut Host, ExactAccess),
         make: impl FnOnce(&mut Host) -> T,
     ) -> T {
+        let begun = self.begin_by_kernel(host, access);
+        let result = make(host);
+        begun.into_iter().for_each(|begun| self.finish_by_kernel(tid, host, begun));
+        result
+    }
+
+    /// The first half of [`by_kernel`](Self::by_kernel), for before the access.
+    pub fn begin_by_kernel(
+        &mut self,
+        host: &mut Host,
+        access: ExactAccess,
+    ) -> Option<(ExactAccess, Capture)> {
         if access.access.writes() {
             self.invalidate(access.bytes);
         }
-        if !self.is_active() {
-            return make(host);
-        }
-        let mut capture = Capture::begin(&host.memory, self.wanted(&host.memory, [access].into_iter()));
+        let wanted = self.is_active().then(|| self.wanted(&host.memory, [access].into_iter()))?;
+        let capture = Capture::begin(&host.memory, wanted);
         // The kernel writes shared memory for tripline only where the process itself could.
         let _ = self.protection.lift(host, &mut self.marks, access.bytes);
-        let result = make(host);
+        Some((access, capture))
+    }
+
+    pub fn finish_by_kernel(&mut self, tid: Tid, host: &Host, (access, mut capture): (ExactAccess, Capture)) {
         capture.finish(&host.memory);
-        let Some(found) = capture.finding(&[access], access.access, &self.marks) else { return result };
+        let Some(found) = capture.finding(&[access], access.access, &self.marks) else { return };
         match self.by_kernel.last_mut() {
             // A long write is recorded in pieces.
             Some((owner, earlier))
@@ -341,7 +381,6 @@ impl Checks {
             }
             _ => self.by_kernel.push((tid, found)),
         }
-        result
     }
 
     /// Whether a syscall's reads are of any interest.

@@ -13,7 +13,7 @@ use super::capture::{Capture, instances_on, window};
 use super::heap::Heap;
 use super::log::{self, Logged, PlainAccess};
 use super::marks::{Mark, Marks, bits_for};
-use super::translator::{CacheExit, Goal, Surroundings, Translator};
+use super::translator::{CacheExit, Goal, Instrumentation, Surroundings, Translator};
 use crate::arch::{self, ExactAccess, Passage, replay, translate};
 use crate::model::{Access, Addr, AddrRange, Error, Registers, Result, Tid, Trap};
 use crate::replay::memory::PAGE;
@@ -35,6 +35,9 @@ use std::rc::Rc;
 const UNWANTED_TRAPS: u8 = 8;
 /// The most instructions between a load-exclusive and its store that are stepped.
 const EXCLUSIVE_STEPS: u8 = 32;
+
+/// The most bytes of a stack that are copied for an object's maker, where the routine cannot do that.
+const MAX_STACK_AT_HOOK: u64 = 256 << 10;
 
 const OWN_STOP: HostStop = (Status::Signal(TIMER_SIGNAL), SignalInfo { signal: 0, code: 0, addr: 0 }, true);
 
@@ -186,6 +189,7 @@ impl Runner<'_> {
         let Checks { translator: Some(translator), marks, instrumentation, .. } = checks else {
             return Ok(OWN_STOP);
         };
+        let place = instrumentation.objects.as_ref().map(|objects| objects.place).unwrap_or_default();
         for (field, value) in [
             (
                 context::STACK_LOW,
@@ -195,7 +199,9 @@ impl Runner<'_> {
             (context::THREAD_POINTER, self.thread.general[arch::THREAD_POINTER.1]),
             (context::TID, self.tid.0 as u64),
             (context::PID, self.thread.pid.0 as u64),
-            (context::FREED_ACCESS, instrumentation.heap.as_ref().map_or(0, |heap| heap.marks.into())),
+            (context::FOLLOWED_ACCESS, instrumentation.followed_marks().into()),
+            (context::PLACE, place.addr.get()),
+            (context::PLACE + 8, place.len),
         ] {
             translator.arena.set_word(field, value);
         }
@@ -203,6 +209,7 @@ impl Runner<'_> {
             .run(&mut self.thread.general, &mut Surroundings { host, maps, marks, instrumentation })?;
         self.post_log()
             .ok_or_else(|| Error::new("the replayed program has overwritten tripline's own memory"))?;
+        self.correct_marks()?;
         let is_past_hooks = !matches!(
             exit,
             CacheExit::Paused { is_past_hooks: false }
@@ -220,6 +227,7 @@ impl Runner<'_> {
             CacheExit::Accessed(site) => {
                 self.post_held_access(site).ok_or_else(|| host_failure(Errno::EFAULT))
             }
+            CacheExit::ObjectHook => self.follow_objects(true).map(|()| OWN_STOP),
             CacheExit::AllocatorCall | CacheExit::AllocatorReturn => {
                 self.follow_allocator(matches!(exit, CacheExit::AllocatorReturn)).map(|_| OWN_STOP)
             }
@@ -248,13 +256,15 @@ impl Runner<'_> {
             stack: stack.into(),
             ..Trap::default()
         };
-        log::drain(translator, |logged| match (logged, &mut instrumentation.heap) {
-            (Logged::Access { access, registers, stack, follows_return }, heap) => {
+        let is_following = instrumentation.followed_marks() != 0;
+        let Instrumentation { heap, objects, return_addresses, .. } = instrumentation;
+        log::drain(translator, |logged| match (logged, heap.as_mut()) {
+            (Logged::Access { access, registers, stack, follows_return }, _) => {
                 if follows_return && std::mem::take(awaits_return) {
                     channel.post(Finding::Return);
                 }
                 let found = plain_finding(access, trap(registers, stack), marks);
-                if !found.instances.is_empty() || heap.is_some() {
+                if !found.instances.is_empty() || is_following {
                     channel.post(Finding::Access(found.into()));
                     *awaits_return = true;
                 }
@@ -264,6 +274,11 @@ impl Runner<'_> {
             }
             (Logged::AllocatorReturn(result), Some(heap)) => {
                 heap.note_return((tid, result), &host.memory, channel);
+            }
+            (Logged::ObjectHook { registers, stack, header }, _) => {
+                let (hook, is_return) =
+                    ((trap(registers, stack), header), return_addresses.contains(&registers.pc_addr()));
+                objects.as_mut().and_then(|objects| objects.note(hook, is_return, channel));
             }
             (_, None) => {}
         })?;
@@ -301,7 +316,7 @@ impl Runner<'_> {
 
     fn post(&mut self, found: CheckedAccess) {
         let checks = self.checks();
-        if !found.instances.is_empty() || checks.instrumentation.heap.is_some() {
+        if !found.instances.is_empty() || checks.instrumentation.followed_marks() != 0 {
             checks.channel.post(Finding::Access(found.into()));
             checks.awaits_return = true;
         }
@@ -346,6 +361,44 @@ impl Runner<'_> {
                 .map_err(shadow_failure);
         }
         Ok(false)
+    }
+
+    /// Does all that the routine does at a hook for objects, if the thread is at one. If the routine `has_asked`, it
+    /// will run again, and must pass over the hook.
+    fn follow_objects(&mut self, has_asked: bool) -> Result<()> {
+        let (registers, stack) = (self.registers(), self.space.stack_of(&self.thread.general));
+        let (sp, hook) =
+            (arch::stack_pointer(&registers), self.space.checks.instrumentation.object_hook(self.pc()));
+        let copied = if hook.copies_stack { stack.end().checked_offset_from(sp).unwrap_or(0) } else { 0 };
+        let mut trap = Trap { held: false, ..self.trap(registers) };
+        let ReplayedSpace { host, checks, .. } = &mut *self.space;
+        let (Some(objects), Some(translator), true) =
+            (&mut checks.instrumentation.objects, &mut checks.translator, hook.is_entry || hook.is_return)
+        else {
+            return Ok(());
+        };
+        trap.stack = host.memory.bytes(sp, copied.clamp(8, MAX_STACK_AT_HOOK) as usize);
+        let header = host.memory.word(registers.addr_in(arch::ARGUMENTS[0]).wrapping_sub(8)).unwrap_or(0);
+        objects.note((trap, header), hook.is_return, &checks.channel);
+        objects.mark_later(registers.addr_in(arch::RESULT_REGISTER));
+        translator.arena.set_word(context::HANDLED, if has_asked { sp.get() } else { 0 });
+        if let Some(returns_to) = host.memory.word(sp).map(Addr::new).filter(|_| hook.awaits_result) {
+            translator.arena.cache_return_address(returns_to);
+            if checks.instrumentation.return_addresses.insert(returns_to) {
+                checks.invalidate_at(returns_to);
+            }
+        }
+        self.correct_marks()
+    }
+
+    fn correct_marks(&mut self) -> Result<()> {
+        let ReplayedSpace { host, checks, .. } = &mut *self.space;
+        let Some((objects, translator)) =
+            checks.instrumentation.objects.as_mut().zip(checks.translator.as_mut())
+        else {
+            return Ok(());
+        };
+        objects.correct_marks(&mut translator.arena, &host.memory).map_err(shadow_failure)
     }
 
     /// Brings the protection and the trap instructions up to date.
@@ -405,6 +458,7 @@ impl Runner<'_> {
             .remove_traps(&self.space.host, AddrRange { addr: pc, len: CODE_LEN as u64 });
         let code = self.space.host.memory.bytes(pc, CODE_LEN);
         let instruction = arch::instruction_at(&code, pc, pc).map(Rc::new);
+        self.follow_objects(false)?;
         if translates && self.follow_allocator(translate::is_return(&code))? {
             return Ok(OWN_STOP);
         } else if translates && replay::unrecordable(&code).is_some() {

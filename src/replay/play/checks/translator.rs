@@ -8,9 +8,10 @@ use super::arena::Arena;
 use super::cache::{CodeCache, MAX_BLOCK};
 use super::heap::Heap;
 use super::marks::Marks;
+use super::objects::ObjectCalls;
 use crate::arch::{
-    self, AccessFilter, CodeKind, GeneralSet, Hooks, Instruction, Origin, Probe, Stage, TranslationPlan,
-    translate,
+    self, AccessFilter, CodeKind, GeneralSet, Hooks, Instruction, ObjectHook, Origin, Probe, Stage,
+    TranslationPlan, translate,
 };
 use crate::model::{Addr, AddrRange, Result};
 use crate::replay::play::host::{Host, host_failure, shadow_failure};
@@ -39,7 +40,27 @@ pub struct Instrumentation {
     pub traps: FxHashMap<Addr, u8>,
     /// The instructions whose accesses `--allow` drops.
     pub allowed: FxHashSet<Addr>,
+    /// At most one of these two is followed.
     pub heap: Option<Heap>,
+    pub objects: Option<ObjectCalls>,
+    /// The addresses that the calls for `objects` have returned to. They are never forgotten, as the arena has them too.
+    pub return_addresses: FxHashSet<Addr>,
+}
+
+impl Instrumentation {
+    /// The marks that a byte of a followed block or object counts as having. They are 0 if none is followed.
+    pub fn followed_marks(&self) -> u8 {
+        let of_objects = self.objects.as_ref().map_or(0, |objects| objects.marks);
+        self.heap.as_ref().map_or(of_objects, |heap| heap.marks)
+    }
+
+    pub fn object_hook(&self, pc: Addr) -> ObjectHook {
+        let hook = |objects: &ObjectCalls| ObjectHook {
+            is_return: self.return_addresses.contains(&pc),
+            ..objects.hook_at(pc)
+        };
+        self.objects.as_ref().map(hook).unwrap_or_default()
+    }
 }
 
 struct Plan<'a>(&'a Instrumentation, &'a CodeCache);
@@ -63,6 +84,7 @@ impl TranslationPlan for Plan<'_> {
             probes: goal.as_ref().filter(|(at, _)| *at == pc).map(|(_, probes)| &probes[..]),
             traps: traps.contains_key(&pc),
             allocator: heap.as_ref().and_then(|heap| heap.function_at(pc)),
+            object: self.0.object_hook(pc),
         }
     }
 
@@ -86,6 +108,8 @@ pub enum CacheExit {
     /// It is at the entry of an allocator's function, or at its return, and the routine has not followed that.
     AllocatorCall,
     AllocatorReturn,
+    /// It is at a hook for objects, and the routine has not logged that.
+    ObjectHook,
 }
 
 /// The parts of an address space that a run needs.
@@ -148,13 +172,15 @@ impl Translator {
     pub fn run(&mut self, general: &mut GeneralSet, around: &mut Surroundings) -> Result<CacheExit> {
         around.host.set_debug_registers(&[]).map_err(host_failure)?;
         self.arena.set_word(context::LIMIT, self.arena.address(arena::LOG_LIMIT));
+        // Translated code expects to find rcx in the context.
+        self.arena.set_word(context::SAVED + 8, general[translate::register_word(1)]);
         let own_base = translate::replace_shadow_base(general, self.arena.address(arena::SHADOW));
         let mut offset = self.translation_of(state::pc(general), around)?.body;
         let exit = loop {
             for range in around.marks.take_changes() {
-                let keeps_freed = around.instrumentation.heap.is_some();
+                let keeps_followed = around.instrumentation.followed_marks() != 0;
                 self.arena
-                    .update_shadow(&around.host.memory, around.marks, range, keeps_freed)
+                    .update_shadow(&around.host.memory, around.marks, range, keeps_followed)
                     .map_err(shadow_failure)?;
             }
             state::set_pc(general, Addr::new(self.arena.address(offset)));
@@ -217,6 +243,7 @@ impl Translator {
             }
             Stage::Calling(routine::CALL) => CacheExit::AllocatorCall,
             Stage::Calling(routine::RETURN) => CacheExit::AllocatorReturn,
+            Stage::Calling(routine::OBJECT) => CacheExit::ObjectHook,
             Stage::Calling(_) => CacheExit::Untranslated,
             Stage::Begun if is_raised => CacheExit::Stop(status, info),
             Stage::Untranslated if is_raised => CacheExit::Untranslated,

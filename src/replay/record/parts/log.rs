@@ -6,19 +6,21 @@ use super::messages::RecorderMessage;
 use crate::model::{AddrRange, Tid};
 use crate::replay::format::{Entry, PIECE_LEN, RecordedEvent, RecordingWriter};
 use crate::replay::memory::{PAGE, ProcessMemory, is_zero};
+use crate::sys::signals::ENDING;
 use rustc_hash::FxHashSet;
 use std::io::{PipeWriter, Write};
 use std::time::{Duration, Instant};
 
 /// The longest that an entry waits before it is written.
 const FLUSH_PERIOD: Duration = Duration::from_millis(100);
-/// No more notes than this are sent, so that the recorder never waits for a full pipe.
+/// No more notes than this are sent, and no more signals told of, so that the recorder never waits for a full pipe.
 const MAX_NOTES: usize = 20;
 
 pub struct RecorderLog {
     writer: Option<RecordingWriter>,
     reports: PipeWriter,
     notes: FxHashSet<String>,
+    signals_told: usize,
     start: Instant,
     last_flush: Instant,
 }
@@ -26,7 +28,14 @@ pub struct RecorderLog {
 impl RecorderLog {
     pub fn new(writer: RecordingWriter, reports: PipeWriter) -> Self {
         let now = Instant::now();
-        Self { writer: Some(writer), reports, notes: FxHashSet::default(), start: now, last_flush: now }
+        Self {
+            writer: Some(writer),
+            reports,
+            notes: FxHashSet::default(),
+            signals_told: 0,
+            start: now,
+            last_flush: now,
+        }
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -39,6 +48,13 @@ impl RecorderLog {
     }
 
     pub fn push(&mut self, tid: Tid, event: RecordedEvent) {
+        if let RecordedEvent::Signal { signal, .. } = event
+            && self.signals_told < MAX_NOTES
+            && ENDING.iter().any(|&ending| ending as i32 == signal)
+        {
+            self.signals_told += 1;
+            self.send(&RecorderMessage::Signalled(signal));
+        }
         if let Some(writer) = &mut self.writer {
             writer.entry(&Entry { tid: tid.0, time_us: self.start.elapsed().as_micros() as u64, event });
         }
@@ -74,6 +90,14 @@ impl RecorderLog {
         if self.last_flush.elapsed() > FLUSH_PERIOD {
             self.writer.iter_mut().for_each(RecordingWriter::flush);
             self.last_flush = Instant::now();
+        }
+    }
+
+    /// Writes all that is pending, for a replay that follows, and fails if that has left more than `backlog` bytes.
+    pub fn flush_for_follower(&mut self, backlog: u64) {
+        if let Some(writer) = &mut self.writer {
+            writer.flush();
+            writer.check_size(backlog);
         }
     }
 

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 /// The reason in the gap of a process that was let go under [`RecordOptions::ends_when_idle`].
 pub const ENDED_WHEN_IDLE: &str = "the command had ended, and the processes that it left were asleep";
 
+/// The reason in the gap of a process that was let go because the recorder was told to end.
+pub const TOLD_TO_END: &str = "tripline was killed, or told to stop recording";
+
 #[derive(Clone, Default)]
 pub struct RecordOptions {
     pub launch: Launch,
@@ -17,6 +20,9 @@ pub struct RecordOptions {
     pub hides_io_uring: bool,
     /// Whether recording ends once the command has, and the processes that it has left are all asleep.
     pub ends_when_idle: bool,
+    /// For a recording that a replay follows as it is written: the most disk space that the file may take. The file is
+    /// then kept up to date, also while a thread only computes.
+    pub backlog: Option<u64>,
 }
 
 /// A line of JSON from the recorder to tripline.
@@ -26,6 +32,8 @@ pub enum RecorderMessage {
     Seized(Option<i32>),
     /// Something that the user should know of.
     Note(String),
+    /// A recorded process has got this signal, which asks a program to end.
+    Signalled(i32),
     /// The file is finished, apart from its last block.
     Done(RecorderReport),
 }
@@ -39,4 +47,6 @@ pub struct RecorderReport {
     pub has_crash: bool,
     /// The recorder stays until some threads that were let go have come out of their syscalls.
     pub lingers: bool,
+    /// Some of the processes that were let go while they lived.
+    pub released: Vec<i32>,
 }

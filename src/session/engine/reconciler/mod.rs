@@ -5,6 +5,7 @@
 //! untraced target cannot be armed one by one, which `inheritance` deals with. Reporting what could not be armed is
 //! left to the caller, which owns the [`ArmingAccount`].
 
+mod bulk;
 mod inheritance;
 mod step;
 

@@ -4,10 +4,11 @@
 //! change breakpoints. Whatever the kernel refuses goes into the [`ArmingAccount`], as a gap or as an error. Choosing
 //! the contexts to arm, and reporting the account, is left to the callers.
 
+use super::bulk::bulk_check;
 use crate::arming::{Shortfall, Sources, WantedHooks};
 use crate::model::{Context, Error, GapKind, Purpose, Remark, SpaceId, WatchId};
 use crate::plan::{Assignment, MAX_SHARING_THREADS, Planner, system_calls_unseen};
-use crate::target::{HeapCheck, Tasks};
+use crate::target::Tasks;
 use crate::watch::{Table, demand};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -63,29 +64,13 @@ impl ArmingStep<'_> {
     fn set_uprobes(&mut self, space: SpaceId) {
         let Self { table, tasks, sources, account, .. } = self;
         let followed = |(watch, _)| {
-            let place = &table.resolved(space, watch)?.place;
-            let (lifecycle, request) = (place.lifecycle.as_ref()?, table.watch(watch));
-            let takes_all = lifecycle.spans_heap
-                && request.spec.objects.pick.is_none()
-                && request.spec.objects.until.is_empty()
-                && request.spec.condition.is_none();
-            let freed_blocks = (takes_all && lifecycle.after_free).then(|| HeapCheck {
-                watch,
-                lifecycle: lifecycle.clone(),
-                access: place.access,
-                holds: request.stops,
-            });
+            let resolved = table.resolved(space, watch)?;
+            let (lifecycle, checks) = (resolved.place.lifecycle.as_ref()?, tasks.checks_of(space));
+            let in_bulk = checks.as_ref().and_then(|_| bulk_check(watch, table.watch(watch), resolved));
             let population = table.population(space, watch);
             let census = population.map(|objects| objects.census()).unwrap_or_default();
             let unprobed = population.map(|objects| objects.unprobed());
-            Some(WantedHooks {
-                watch,
-                lifecycle,
-                census,
-                unprobed,
-                checks: tasks.checks_of(space),
-                freed_blocks,
-            })
+            Some(WantedHooks { watch, lifecycle, census, unprobed, checks, in_bulk })
         };
         let wanted: Vec<WantedHooks> = table.placements(space).filter_map(followed).collect();
         for (watch, error) in sources.apply_hooks(space, &wanted, tasks) {
