@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs tripline beside perf, bpftrace and gdb on the same programs, and prints ratios of medians.
+"""Runs tripline beside perf, bpftrace, gdb and valgrind on the same programs, and prints ratios of medians.
 
 Run it as root, after tests/setup.sh. Arguments choose sections. With --smoke it only shows that
 each of them runs, and its figures mean nothing.
@@ -395,15 +395,102 @@ def replay() -> None:
     going_back()
 
 
+def plain_users(*arguments: str) -> Command:
+    """`watch` under the backend `replay`, for a user without privileges. It must be seen to miss nothing."""
+    as_nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--reset-env"]
+    return [*as_nobody, "./tripline", "watch", "--strict", "--wide", "replay", "--json", "-o", "own/log", *arguments]
+
+
+def checked_accesses() -> None:
+    place = json.loads(subprocess.check_output([TRIPLINE, "resolve", "counter", "--json", "--exe", "stores"]))
+    traps = MILLION // 10
+    perf = ["perf", "stat", "-e", f"mem:{place['addr']}/4:w", "--", "./stores", "count", str(traps)]
+    rows = {
+        "a write to a neighbour": ("db.page", "neighbours", 100 * MILLION),
+        "a hit that a condition drops": ("slots if new < 0", "hits", 10 * MILLION),
+        "a hit that is reported": ("slots", "hits", MILLION // 2),
+    }
+    commands = {name: plain_users(spec, "--", "./wide", scene, str(n)) for name, (spec, scene, n) in rows.items()}
+    for name, (_, _, writes) in rows.items():
+        bare, whole = timed({"bare": perf})["bare"] / traps, medians({name: commands[name]})[name].seconds / writes
+        print(f"{name:34}{whole * 1e6:9.3f} us {whole / bare:7.3f} x the bare trap")
+
+
+def real_programs() -> dict[str, Command]:
+    """Each runs for a few tenths of a second by itself."""
+    Path("input").write_text("".join(f"{n * n % 99991} " for n in range(MILLION // 5)))
+    lua = f"local t = {{}} for i = 1, {MILLION // 2} do t[i % 5000] = {{i, tostring(i)}} end print(#t)"
+    python = f"t = {{}}\nfor i in range({MILLION}): t[i % 5000] = [i, str(i)]\nprint(len(t))"
+    perl = f'my %t; $t{{$_ % 5000}} = [$_, "$_"] for 1..{MILLION // 2}; print scalar(keys %t)'
+    sql = (
+        f"create table t as select value * 7919 % 10007 as a, hex(value) as b from generate_series(1, {MILLION // 5});"
+        "create index i on t(a, b); select count(distinct b) from t"
+    )
+    return {
+        "lua": ["lua5.4", "-e", lua],
+        "python3": ["/usr/bin/python3", "-c", python],
+        "sqlite3": ["sqlite3", ":memory:", sql],
+        "perl": ["perl", "-e", perl],
+        "xz": ["xz", "-T1", "-c", "input"],
+    }
+
+
+def against_valgrind() -> None:
+    """valgrind runs once, because it takes so long."""
+    watches = {"wide reads": ["_IO_2_1_stdout_:rw"], "after free": ["*malloc()", "--after-free"]}
+    ratios: dict[str, list[float]] = {name: [] for name in watches}
+    for program, command in list(real_programs().items())[: 1 if SMOKE else None]:
+        valgrind = measure(["valgrind", "-q", *command]).seconds
+        costs = medians({"alone": command} | {name: plain_users(*it, "--", *command) for name, it in watches.items()})
+        for name, found in ratios.items():
+            seconds, alone = costs[name].seconds, costs["alone"].seconds
+            found.append(seconds / valgrind)
+            print(f"{program}, {name}: {seconds:.2f} s, {seconds / alone:.1f} x its own time, {found[-1]:.3f} x valgrind")
+    for name, found in ratios.items():
+        print(f"{name}, the median: {statistics.median(found):.3f} x valgrind")
+
+
+def many_objects() -> None:
+    def churn(objects: int) -> Command:
+        return ["./checked", "churn", str(objects)]
+
+    def places(count: int) -> Command:
+        specs = [f"table[{index}] if new < 0" for index in range(count)]
+        return plain_users(*specs, "--", "./checked", "many", str(MILLION // 10))
+
+    objects, spec = MILLION // 100, "node_new()->magic"
+    commands = {
+        "valgrind": ["valgrind", "-q", *churn(objects)],
+        "few objects": plain_users(spec, "--", *churn(objects)),
+        "many objects": plain_users(spec, "--", *churn(10 * objects)),
+        "few places": places(2 if SMOKE else 100),
+        "many places": places(20 if SMOKE else 1000),
+    }
+    valgrind, few, many, few_places, many_places = (cost.seconds for cost in medians(commands).values())
+    print(f"{objects} objects that come and go: {few:.2f} s, {few / valgrind:.2f} x valgrind")
+    print(f"ten times the objects: {many / few:.1f} x the time; the places: {many_places / few_places:.1f} x")
+
+
+def translated() -> None:
+    shutil.copy(TRIPLINE, "tripline")
+    Path.cwd().chmod(0o755)
+    Path("own").mkdir()
+    shutil.chown("own", 65534)
+    checked_accesses()
+    many_objects()
+    against_valgrind()
+
+
 def main() -> None:
     sections = [per_hit, whole_run, vmlinux, memory, report, attach, growth, wide, checks, objects, replay]
-    for tool in ("perf", "gdb", "bpftrace", "strace"):
+    sections.append(translated)
+    for tool in ("perf", "gdb", "bpftrace", "strace", "valgrind"):
         if shutil.which(tool) is None:
             sys.exit(f"{tool} is not installed")
     subprocess.run(["cargo", "build", "--quiet", "--release", "--locked"], cwd=ROOT, check=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name in ("stores", "threads", "growth", "wide", "objects", "recorded"):
+        for name in ("stores", "threads", "growth", "wide", "objects", "recorded", "checked"):
             source = str(ROOT / f"tests/programs/{name}.c")
             subprocess.run(["gcc", "-g", "-O1", "-no-pie", "-pthread", source, "-o", name], check=True)
         for section in [section for section in sections if section.__name__ in sys.argv] or sections:

@@ -7,7 +7,8 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 const ARM64: &str = "aarch64-unknown-linux-gnu";
-const PROGRAMS: [Recipe; 13] = [
+const PROGRAMS: [Recipe; 14] = [
+    crate::checked::CHECKED,
     crate::replay::RECORDED,
     HOOKS,
     UPROBE_FORMS,
@@ -93,8 +94,13 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
         Recipe("stores.c", "-g -O1 -mno-outline-atomics")
             .compile("aarch64-linux-gnu-gcc", scratch.path("root/programs/exclusive").as_ref());
     }
-    // On x86-64 the emulator locks its guest up when a single step also trips a watchpoint, as in `why`.
-    let left_out = if is_arm { "" } else { "--skip portable::why" };
+    // On x86-64 the emulator locks its guest up when a single step also trips a watchpoint, as in `why`. The
+    // checks in a replay hardly depend on the kernel, so a few of their tests will do there.
+    let left_out = if is_arm {
+        ""
+    } else {
+        "--skip portable::why --skip checked::portable::every --skip checked::portable::locals"
+    };
     let kills = kills_in_guest();
     let init = format!(
         "#!/bin/sh
@@ -145,7 +151,7 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
 }
 
 /// Recording and replaying need no privilege, so they go the same way for root and are not repeated.
-const AS_USER: &str = "as_user suite portable:: --skip replay::";
+const AS_USER: &str = "as_user suite portable:: --skip replay:: --skip checked::";
 const KILLED: &str = "suite --ignored objects::killed";
 const UPROBES: &str = "suite --include-ignored hooks::uprobes";
 const STOCK: &str = "suite --ignored in_guest::stock";
@@ -204,5 +210,5 @@ fn only_the_uprobes_on_each_kernel() {
 #[test]
 #[ignore = "repeats a part of the other guests"]
 fn only_the_replays_on_arm64() {
-    boot("arm64", "6.12", false, "suite replay::portable::");
+    boot("arm64", "6.12", false, "suite replay::portable:: checked::portable::");
 }

@@ -10,7 +10,12 @@ pub const UPROBE_FORMS: Recipe = Recipe("uprobe_forms.c", "-O1");
 fn as_user(arguments: &[&str], program: &[&str]) -> Run {
     let scratch = Scratch::new();
     std::fs::copy(program[0], scratch.path("program")).unwrap();
-    launch(as_nobody(&scratch, &["watch"]), arguments, &[&["./program"], &program[1..]].concat())
+    let wide: &[&str] = if arguments.contains(&"--wide") { &[] } else { &["--wide", "scan"] };
+    launch(
+        as_nobody(&scratch, &[&["watch"], wide].concat()),
+        arguments,
+        &[&["./program"], &program[1..]].concat(),
+    )
 }
 
 /// One run with uprobes as hooks, and one with debug registers.

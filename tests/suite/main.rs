@@ -3,6 +3,7 @@
 mod support;
 
 mod api;
+mod checked;
 mod conditions;
 mod coverage;
 mod crashes;

@@ -10,7 +10,12 @@ const IN_CPP: Recipe = Recipe("objects.cc", "-g -O2");
 fn as_user(arguments: &[&str], program: &[&str]) -> Run {
     let scratch = Scratch::new();
     std::fs::copy(program[0], scratch.path("program")).unwrap();
-    launch(as_nobody(&scratch, &["watch"]), arguments, &[&["./program"], &program[1..]].concat())
+    let wide: &[&str] = if arguments.contains(&"--wide") { &[] } else { &["--wide", "scan"] };
+    launch(
+        as_nobody(&scratch, &[&["watch"], wide].concat()),
+        arguments,
+        &[&["./program"], &program[1..]].concat(),
+    )
 }
 
 /// One run with debug registers as hooks, and one with uprobes.
@@ -27,7 +32,9 @@ fn writes(ran: &Run) -> Json {
 #[track_caller]
 fn assert_exact(arguments: &[&str], scene: &[&str], expected: &Json) {
     for program in [OBJECTS.build(), UNOPTIMIZED.build()] {
-        for ran in both_ways(arguments, &[&[&*program], scene].concat()) {
+        let command = [&[&*program], scene].concat();
+        let replayed = watch("auto", &[arguments, &["--wide", "replay"]].concat(), &command);
+        for ran in both_ways(arguments, &command).into_iter().chain([replayed]) {
             assert_eq!(writes(&ran), *expected, "{arguments:?} {ran:#?}");
             ran.clean();
         }

@@ -20,7 +20,7 @@ fn can_race() -> bool {
 fn watch_as_nobody(method: &str, arguments: &[&str], scene: &[&str]) -> Run {
     let scratch = Scratch::new();
     std::fs::copy(RACES.build(), scratch.path("races")).unwrap();
-    let tripline = as_nobody(&scratch, &["watch", "--method", method]);
+    let tripline = as_nobody(&scratch, &["watch", "--method", method, "--wide", "scan"]);
     launch(tripline, arguments, &[&[&*scratch.path("races")], scene].concat())
 }
 

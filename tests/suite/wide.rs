@@ -10,8 +10,10 @@ fn scanned(arguments: &[&str], scene: &[&str]) -> Run {
 fn a_plain_user_is_told_why_and_finds_the_changes() {
     let scratch = Scratch::new();
     scratch.sh(&format!("cp {} wide", WIDE.build()));
-    let as_user =
-        |arguments: &[&str], scene| launch(as_nobody(&scratch, &["watch"]), arguments, &["./wide", scene]);
+    // That option rules a replay out.
+    let as_user = |arguments: &[&str], scene| {
+        launch(as_nobody(&scratch, &["watch", "--no-follow-forks"]), arguments, &["./wide", scene])
+    };
     let page = as_user(&["db.page"], "stray");
     if page.backends() == ["pages"] {
         return skip("this user may use userfaultfd");
@@ -112,10 +114,10 @@ fn every_part_is_a_spec_for_its_own_address() {
 #[test]
 fn what_cannot_go_wide_is_refused_before_the_program_runs() {
     for (arguments, why) in [
-        (&["db.page:rw"][..], &["only a debug register sees a read", "db.page[0..32]"][..]),
+        (&["db.page:rw", "--wide", "scan"][..], &["only a debug register sees a read", "db.page[0..32]"][..]),
         (&["db.page", "--wide", "off"], &["8192 bytes and needs"]),
         (&["a", "b", "c", "d", "e", "--wide", "off"], &["need 5 slots"]),
-        (&["a:r", "b:r", "c:r", "d:r", "e:r", "f"], &["slots"]),
+        (&["a:r", "b:r", "c:r", "d:r", "e:r", "f", "--wide", "scan"], &["slots"]),
         (&["big/1073741825"], &["at most 1 GiB"]),
         (&["big[*]"], &["67108864 places", "100000"]),
         (&["block[*].words"], &["length", "slice"]),

@@ -1,6 +1,6 @@
 //! Runs a series of seeds on every core, goes on after a failure, and keeps what is needed to repeat each.
 
-use super::checker::{Fault, Findings, Kind, check, compare_behaviour};
+use super::checker::{Fault, Findings, Kind, check, check_reads, compare_behaviour};
 use super::generator::generate;
 use super::plan::Plan;
 use super::report::Report;
@@ -122,8 +122,12 @@ fn judge(
     }
     let truth = Truth::read(plan, &scratch.path("truth"));
     let report = Report::read(&watched.records, &plan.place, &truth).unwrap();
-    let findings =
+    let mut findings =
         check(plan.place, if variant.has_condition { plan.condition } else { None }, &truth, &report);
+    if variant.sees_reads {
+        findings.faults.extend(check_reads(&truth, &report).err());
+        findings.writes.insert("(reads that are hits)".into(), report.reads.len() as u64);
+    }
     let mut evidence = String::new();
     if !findings.faults.is_empty() {
         for write in &truth.writes {

@@ -26,6 +26,7 @@ pub enum Kind {
     WrongVerdict,
     MissedWrite,
     MissedDifference,
+    WrongReads,
     FalseChange,
     FalseWarning,
     FalselyComplete,
@@ -95,6 +96,24 @@ pub fn check(place: Place, condition: Option<Condition>, truth: &Truth, report: 
         *findings.writes.entry(way).or_default() += 1;
     }
     findings
+}
+
+/// Each copy that the program has made for its log must be one hit of its thread, on its bytes.
+pub fn check_reads(truth: &Truth, report: &Report) -> Result<(), Fault> {
+    let mut hits = Vec::from_iter(&report.reads);
+    for (tid, bytes) in &truth.reads {
+        let covers = |hit: &&Hit| {
+            hit.tid == *tid && hit.values.span.start <= bytes.start && hit.values.span.end >= bytes.end
+        };
+        let tightest = (0..hits.len())
+            .filter(|&index| covers(&hits[index]))
+            .min_by_key(|&index| hits[index].values.span.len());
+        demand(tightest.is_some(), Kind::WrongReads, || {
+            format!("no hit tells that thread {tid} has read {bytes:?}")
+        })?;
+        hits.remove(tightest.unwrap());
+    }
+    demand(hits.is_empty(), Kind::WrongReads, || format!("the program has not made these reads: {hits:?}"))
 }
 
 fn demand(holds: bool, kind: Kind, detail: impl FnOnce() -> String) -> Result<(), Fault> {

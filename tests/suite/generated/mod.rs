@@ -2,7 +2,7 @@
 //!
 //! A seed gives a plan (`generator`), which the runtime in tests/programs/generated follows. The runtime logs each
 //! write to the watched place (`truth`), and prints the result of each step. The program runs once unwatched and then
-//! in four of the ways to watch it (`variant`), and `checker` holds tripline's records against the log.
+//! in five of the ways to watch it (`variant`), and `checker` holds tripline's records against the log.
 //!
 //! `TRIPLINE_SEEDS` is the number of programs, and `TRIPLINE_FIRST_SEED` the first seed:
 //!

@@ -2,7 +2,7 @@
 
 use super::plan::Place;
 use super::truth::{SITE_SIZE, Truth};
-use crate::support::{Json, address};
+use crate::support::{Json, address, functions};
 use std::fmt;
 use std::ops::Range;
 
@@ -80,6 +80,8 @@ pub struct Hit {
 #[derive(Clone, Default)]
 pub struct Report {
     pub hits: Vec<Hit>,
+    /// The hits by which the program has read a step's bytes for its log. Its other reads are not checked.
+    pub reads: Vec<Hit>,
     pub changes: Vec<Values>,
     pub lost: u64,
     pub is_complete: bool,
@@ -120,7 +122,11 @@ impl Report {
             values: Values::of(record, place),
         };
         Some(Self {
-            hits: all("hit").map(hit).collect(),
+            hits: all("hit").filter(|record| record["access"] != "r").map(hit).collect(),
+            reads: all("hit")
+                .filter(|record| functions(record).windows(2).any(|pair| pair == ["append", "run_step"]))
+                .map(hit)
+                .collect(),
             changes: all("change").map(|record| Values::of(record, place)).collect(),
             lost: summary["lost"].as_u64()?,
             is_complete: summary["complete"] == true,

@@ -90,6 +90,8 @@ pub struct Truth {
     pub memories: Vec<Memory>,
     /// The steps that wrote at least one byte of the place, in the order of their ends.
     pub writes: Vec<Write>,
+    /// The thread and the bytes of each copy that the program has made for its log, after a step.
+    pub reads: Vec<(u64, Range<usize>)>,
     /// The step that each call instruction of `call_from_site` ran.
     pub sites: HashMap<u64, usize>,
 }
@@ -142,11 +144,15 @@ impl Truth {
         let [_, memory, begin, end, _, index, pid, tid, site, result, error] = header;
         let step = &plan.steps[index as usize];
         self.sites.insert(site, index as usize);
+        let place = plan.place.range();
+        let copied = step.offset.max(place.start)..(step.offset + logged.len()).min(place.end);
+        self.reads.extend(
+            (!copied.is_empty()).then(|| (tid, copied.start - place.start..copied.end - place.start)),
+        );
         let Some(operation) = operations::named(step.name) else { return };
         if error != 0 && step.name != "sleep_interrupted" {
             return;
         }
-        let place = plan.place.range();
         let shared = step.offset.max(place.start)..(step.offset + step.length).min(place.end);
         let (before, after, addend) =
             if step.race.is_some() { racing_values(step, result) } else { (None, None, None) };

@@ -58,11 +58,12 @@ pub struct Variant {
     pub has_condition: bool,
     /// The program is recorded, and a replay is watched.
     pub replays: bool,
+    pub sees_reads: bool,
 }
 
 impl Variant {
     /// The variants for one program: one under `bpf`, one more as root, and one as a plain user, as far as this user
-    /// and this place allow, and then a replay. The rest is by chance, so that a series of seeds covers every
+    /// and this place allow, and then a replay of a file and one that follows the run. The rest is by chance, so that a series of seeds covers every
     /// combination.
     pub fn choose(plan: &Plan, random: &mut Random) -> Vec<Self> {
         let others: &[&str] = if plan.place.home.is_static() { &["ptrace", "sample"] } else { &["ptrace"] };
@@ -84,6 +85,7 @@ impl Variant {
             },
             attaches: random.below(5) == 0,
             replays: false,
+            sees_reads: false,
             has_condition: plan.condition.is_some() && random.below(3) == 0,
         };
         let mut variants: Vec<Self> = users.into_iter().map(complete).collect();
@@ -94,12 +96,15 @@ impl Variant {
             replays: true,
             ..variants[0]
         });
+        let sees_reads = !variants[0].has_condition && random.below(2) == 0;
+        variants.push(Self { wide: "replay", replays: false, sees_reads, ..variants[variants.len() - 1] });
         variants
     }
 
     fn arguments(&self, plan: &Plan) -> Vec<String> {
         let spec = match plan.condition {
             Some(condition) if self.has_condition => format!("{} if {condition}", plan.place.spec()),
+            _ if self.sees_reads => format!("{}:rw", plan.place.spec()),
             _ => plan.place.spec(),
         };
         let options = ["--json", "--method", self.method, "--wide", self.wide, "--trace", self.trace];
@@ -132,7 +137,8 @@ impl Variant {
         let command = |program: &str, is_plain: bool| {
             let mut command = Command::new(program);
             command.current_dir(&scratch.0);
-            if self.wide == "scan" || self.user == User::Plain || self.method == "sample" {
+            let can_scan = self.wide == "scan" || self.user == User::Plain || self.method == "sample";
+            if can_scan && !self.replays && self.wide != "replay" {
                 command.env("PAUSE", "1");
             }
             if is_plain && is_root() {

@@ -21,12 +21,9 @@ fn a_syscalls_read_is_a_hit_for_a_read_watch_only() {
 }
 
 #[test]
-fn a_place_that_is_only_compared_is_a_gap() {
-    let replayed = Recording::of_scene(&["mutexes"]).replay(&["watch", "mutex"]);
-    assert_eq!(
-        (replayed.backends(), &replayed.one("summary")["gaps"][0]["kind"]),
-        (vec!["scan"], &json!("scan"))
-    );
+fn a_wide_place_is_checked_in_the_code() {
+    let replayed = Recording::of_scene(&["mutexes"]).replay(&["watch", "mutex"]).clean();
+    assert!(replayed.backends() == ["replay"] && replayed.all("hit").len() > 1, "{replayed:#?}");
 }
 
 #[test]
@@ -219,7 +216,6 @@ fn last_finds_bit_fields_syscalls_and_old_writes_and_says_if_there_is_none() {
     assert_eq!((ran.each("mode"), values(&ran)), (json!(["kernel", "user", "user"]), json!([0])), "{ran:#?}");
     assert_eq!((&ran.all("hit")[1]["new"], ran.all("crash").len()), (&json!(2), 2));
     assert_has(&recording.session("run; last never").stdout, &["nothing has written `never`"]);
-    assert_has(&recording.session("run; last mutex").stdout, &["more debug registers"]);
     assert_has(&recording.session("back").stdout, &["no earlier stop"]);
     for script in ["last early", "back"] {
         let ran = session("auto", script, &[&RECORDED.build()]);
@@ -277,4 +273,11 @@ fn why_runs_once_and_its_saved_recording_gives_the_same_answer() {
 fn why_runs_a_flaky_command_until_it_fails() {
     let ran = why(&["--runs", "500"], &[&RECORDED.build(), "flaky"]);
     assert!(ran.all("origin").iter().any(|link| functions(link)[0] == "toggle"), "{ran:#?}");
+}
+
+#[test]
+fn a_syscall_that_is_the_first_to_write_a_place_of_several_slots_is_a_hit() {
+    let replayed =
+        Recording::of(&[&crate::checked::CHECKED.build(), "plain"]).replay(&["watch", "table[8..12]"]);
+    assert_eq!((replayed.backends(), replayed.each("new")), (vec!["registers"], json!([[0, 7, 0, 0]])));
 }

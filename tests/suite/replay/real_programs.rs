@@ -11,6 +11,12 @@ fn recordings() -> u64 {
     repeats("TRIPLINE_RECORDINGS", 1)
 }
 
+/// Replays the recording in `scratch` as it is, and then in translated code with a check on every read and write.
+fn assert_replays(scratch: &Scratch) {
+    replay(&scratch.path("tripline.rec"), &["session", "-e", "run"]).clean();
+    replay(&scratch.path("tripline.rec"), &["watch", "mem:0x10000/4096:rw", "--wide", "replay"]).clean();
+}
+
 /// Records `script`, after `setup` has run once, and replays it.
 fn replays_exactly(tools: &[&str], setup: &str, script: &str) {
     if !has_time("recording a real program") || !has_tools(tools) {
@@ -21,7 +27,7 @@ fn replays_exactly(tools: &[&str], setup: &str, script: &str) {
     for _ in 0..recordings() {
         let ran = Run::of(&mut record(&scratch, &[], &["sh", "-ec", script]));
         assert_eq!(ran.status, 0, "{ran:#?}");
-        replay(&scratch.path("tripline.rec"), &["session", "-e", "run"]).clean();
+        assert_replays(&scratch);
     }
 }
 
@@ -160,7 +166,7 @@ fn server_replays_exactly(command: impl Fn(&Scratch, u16) -> Vec<String>, reques
         server.signal(nix::sys::signal::Signal::SIGTERM);
         let ran = server.finish();
         assert_eq!(ran.status, 0, "{ran:#?}");
-        replay(&scratch.path("tripline.rec"), &["session", "-e", "run"]).clean();
+        assert_replays(&scratch);
     }
 }
 

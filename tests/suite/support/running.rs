@@ -144,9 +144,16 @@ pub fn launch(mut tripline: Command, arguments: &[&str], program: &[&str]) -> Ru
     Run { records: parse_records(&std::fs::read_to_string(scratch.path("log")).unwrap_or_default()), ..ran }
 }
 
+/// Watches the live program, where `--wide auto` would watch a replay for objects or for a plain user.
+///
 /// Under `ptrace`, the program is also recorded and replayed, which must give the same hits.
 pub fn watch(method: &str, arguments: &[&str], program: &[&str]) -> Run {
-    let live = launch(tripline(&["watch", "--method", method]), arguments, program);
+    let mut command = tripline(&["watch", "--method", method]);
+    let has = |text| arguments.iter().any(|argument| argument.contains(text));
+    if !has("--wide") && (has("()") || !super::is_root()) {
+        command.args(["--wide", if super::is_root() { "pages" } else { "scan" }]);
+    }
+    let live = launch(command, arguments, program);
     if method == "ptrace" {
         super::replayed::assert_same_when_replayed(&live, arguments, program);
     }
