@@ -36,7 +36,8 @@ pub struct LiveRun {
 impl LiveRun {
     pub fn start(command: &[OsString], launch: &Launch) -> Result<Self> {
         let file = tempfile::tempfile().map_err(|error| {
-            let message = format!("cannot write a recording in {}: {error}", std::env::temp_dir().display());
+            let message =
+                format!("no recording can be written in {}: {error}", std::env::temp_dir().display());
             Error::new(message)
                 .with_hint("set TMPDIR to a folder with room, or use --wide scan")
                 .or_limit(&error)

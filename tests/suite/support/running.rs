@@ -150,8 +150,10 @@ pub fn launch(mut tripline: Command, arguments: &[&str], program: &[&str]) -> Ru
 pub fn watch(method: &str, arguments: &[&str], program: &[&str]) -> Run {
     let mut command = tripline(&["watch", "--method", method]);
     let has = |text| arguments.iter().any(|argument| argument.contains(text));
-    if !has("--wide") && (has("()") || !super::is_root()) {
-        command.args(["--wide", if super::is_root() { "pages" } else { "scan" }]);
+    if !has("--wide") && !arguments.contains(&"-k") && (has("()") || !super::is_root()) {
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+        let lacks_protection = cfg!(target_arch = "aarch64") && release.starts_with("6.1.");
+        command.args(["--wide", if super::is_root() && !lacks_protection { "pages" } else { "scan" }]);
     }
     let live = launch(command, arguments, program);
     if method == "ptrace" {
