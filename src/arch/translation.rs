@@ -128,6 +128,8 @@ pub struct Link {
 
 #[derive(Default)]
 pub struct Translation {
+    /// If an instruction leaves its own address in the floating-point register set, the index of that word.
+    pub leaves_address_in: Option<usize>,
     pub code: Vec<u8>,
     pub origins: Vec<Origin>,
     pub instructions: Vec<(Addr, TranslatedInstruction)>,

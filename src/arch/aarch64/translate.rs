@@ -16,10 +16,6 @@ pub fn replace_shadow_base(_: &mut GeneralSet, _base: u64) -> u64 {
 
 pub fn correct_syscall(_: &mut GeneralSet) {}
 
-pub fn stored_code_address(_code: &[u8]) -> Option<usize> {
-    None
-}
-
 pub fn is_indirect_branch(_code: &[u8]) -> bool {
     false
 }

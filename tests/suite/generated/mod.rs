@@ -37,3 +37,9 @@ fn generated_programs_run_as_unwatched_and_every_write_is_accounted_for() {
     assert!(tally.faults.is_empty(), "some programs failed; the output has each with its seed");
     assert!(tally.writes.values().sum::<u64>() > 0, "no program wrote to its place");
 }
+
+/// This program has a `rep movsb` in `memcpy`, which tripline steps itself, and whose hit is made only at the return.
+#[test]
+fn a_stepped_access_in_a_copy_keeps_its_stack() {
+    assert!(campaign::run_seeds(333..334).faults.is_empty(), "the output has the faults");
+}

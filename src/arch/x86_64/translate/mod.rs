@@ -36,6 +36,8 @@ pub const IS_AVAILABLE: bool = true;
 const MAX_INSTRUCTION: usize = 15;
 /// The index of `gs_base` among the general registers.
 const GS_BASE: usize = 22;
+/// The index in the floating-point register set of the address of the latest x87 instruction.
+const X87_ADDRESS: usize = 1;
 
 /// The index among the general registers of the one with this number in instructions.
 pub fn register_word(number: usize) -> usize {
@@ -52,10 +54,9 @@ pub fn correct_syscall(general: &mut GeneralSet) {
     general[register_word(RCX.into())] = general[kernel_word(None)];
 }
 
-/// The index in the floating-point register set of the address of the latest x87 instruction, if the instruction at
-/// the start of `code` stores that address.
-pub fn stored_code_address(code: &[u8]) -> Option<usize> {
-    decode(code, 0).next().filter(stores_code_address).map(|_| 1)
+fn is_x87(instruction: &Instruction) -> bool {
+    use iced_x86::CpuidFeature::{FPU, FPU287, FPU387};
+    instruction.cpuid_features().iter().any(|feature| matches!(feature, FPU | FPU287 | FPU387))
 }
 
 fn stores_code_address(instruction: &Instruction) -> bool {
@@ -135,6 +136,9 @@ pub fn block(
         let (info, own) = (factory.info(&instruction), &rest[..instruction.len().min(rest.len())]);
         next = at.wrapping_add(if instruction.is_invalid() { MAX_INSTRUCTION } else { own.len() } as u64);
         hooks(&mut code, at, plan);
+        if is_x87(&instruction) {
+            code.made.leaves_address_in = Some(X87_ADDRESS);
+        }
         if how == CodeKind::Shared {
             compare_with_memory(&mut code, own, at);
         }

@@ -25,7 +25,7 @@ use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::check_code::{arena, context};
 use crate::sys::debug_registers::DebugRegister;
-use crate::sys::ptrace::{self, FLOAT_REGISTERS, SignalInfo, Status};
+use crate::sys::ptrace::{self, SignalInfo, Status};
 use crate::target::{CheckedAccess, Finding};
 use nix::errno::Errno;
 use smallvec::smallvec;
@@ -314,9 +314,14 @@ impl Runner<'_> {
         Some(if self.follow_accesses(&made) { trapped(libc::TRAP_HWBKPT) } else { OWN_STOP })
     }
 
-    fn post(&mut self, found: CheckedAccess) {
-        let checks = self.checks();
+    fn post(&mut self, mut found: CheckedAccess) {
+        let stack = self.space.stack_of(&self.thread.general);
+        let ReplayedSpace { host, checks, .. } = &mut *self.space;
         if !found.instances.is_empty() || checks.instrumentation.followed_marks() != 0 {
+            // An access that is part of a copy is unwound only once the thread has gone on.
+            let sp = found.trap.registers.as_ref().map_or(stack.end(), arch::stack_pointer);
+            let len = stack.end().checked_offset_from(sp).unwrap_or(0).min(arena::MAX_STACK_COPY.into());
+            found.trap.stack = host.memory.bytes(sp, len as usize);
             checks.channel.post(Finding::Access(found.into()));
             checks.awaits_return = true;
         }
@@ -563,13 +568,6 @@ impl Runner<'_> {
                 .write(addr, &bytes)
                 .map(|()| trapped(libc::TRAP_TRACE))
                 .map_err(shadow_failure);
-        }
-        if let (Some(index), Some(translator)) = (translate::stored_code_address(code), &checks.translator) {
-            let mut float = state::register_set(host.tid, FLOAT_REGISTERS).map_err(host_failure)?;
-            let address = translator.program_address(float[index]);
-            if std::mem::replace(&mut float[index], address) != address {
-                ptrace::write_registers(host.tid.0, FLOAT_REGISTERS, &float).map_err(host_failure)?;
-            }
         }
         let has_slot = translates || (self.thread.debug_registers.len() as u64) < arch::SLOT_RULES.data_slots;
         let pace = match replay::passage(code, pc) {

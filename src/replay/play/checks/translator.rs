@@ -19,7 +19,7 @@ use crate::replay::play::maps::RecordedMappings;
 use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::check_code::{SCRATCH, arena, context, routine};
-use crate::sys::ptrace::{self, Resume, SignalInfo, Status};
+use crate::sys::ptrace::{self, FLOAT_REGISTERS, Resume, SignalInfo, Status};
 use nix::errno::Errno;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -127,13 +127,15 @@ pub struct Translator {
     stubs: BTreeMap<u32, Rc<Instruction>>,
     /// The filter that has been compiled for each number.
     filters: [Option<AccessFilter>; 8],
+    /// The word of the floating-point registers in which translated code may have left an address in the cache.
+    leaves_address_in: Option<usize>,
 }
 
 impl Translator {
     pub fn new(mut arena: Arena) -> Self {
         arena.set_word(context::CURSOR, arena.address(arena::LOG));
         let (stubs, filters) = Default::default();
-        Self { cache: CodeCache::new(&mut arena), arena, stubs, filters }
+        Self { cache: CodeCache::new(&mut arena), arena, stubs, filters, leaves_address_in: None }
     }
 
     /// Drops every translation.
@@ -161,7 +163,7 @@ impl Translator {
     }
 
     /// The program's address for one that may be in the cache.
-    pub fn program_address(&self, addr: u64) -> u64 {
+    fn program_address(&self, addr: u64) -> u64 {
         self.arena
             .offset(addr)
             .and_then(|offset| self.cache.origin(offset))
@@ -191,6 +193,14 @@ impl Translator {
             }
         };
         translate::replace_shadow_base(general, own_base);
+        // That address means nothing to a forked child, or once the cache has been emptied.
+        if let Some(index) = self.leaves_address_in {
+            let mut float = state::register_set(around.host.tid, FLOAT_REGISTERS).map_err(host_failure)?;
+            let address = self.program_address(float[index]);
+            if std::mem::replace(&mut float[index], address) != address {
+                ptrace::write_registers(around.host.tid.0, FLOAT_REGISTERS, &float).map_err(host_failure)?;
+            }
+        }
         Ok(exit)
     }
 
@@ -288,6 +298,7 @@ impl Translator {
         let code = around.host.memory.bytes(pc, (end - pc).min(MAX_BLOCK) as usize);
         let translation =
             translate::block((&code, pc), kind, self.cache.end(), &Plan(around.instrumentation, &self.cache));
+        self.leaves_address_in = self.leaves_address_in.or(translation.leaves_address_in);
         self.cache.add_block(&mut self.arena, around.marks, (pc, kind), translation);
         self.cache.find(pc).ok_or_else(|| host_failure(Errno::ENOSYS))
     }
