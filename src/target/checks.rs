@@ -77,11 +77,11 @@ pub enum HeapEvent {
     Began(WatchId, Option<AddrRange>),
     /// A thread has entered one of its functions. The thread's events up to its next call belong to this one.
     Call(Box<Trap>),
-    /// That call frees the block at this address.
+    /// The thread's call frees the block at this address.
     Freed(Tid, Addr),
-    /// It has failed to resize that block, which therefore lives on.
+    /// A call has failed to resize the block at this address, which therefore lives on.
     Kept(Addr),
-    /// It has made a block of these bytes, or with `None` they are in use for something else.
+    /// The thread's call has made a block of these bytes. Without a thread, the bytes are in use for something else.
     HandedOut(Option<Tid>, AddrRange),
 }
 

@@ -11,6 +11,7 @@
 //! | `heap`, `objects` | Follow the allocator, or the objects of one function, in translated code |
 //! | `protection` | The slow way |
 //! | `running` | Runs a thread in either way, in the place of its own debug registers too |
+//! | `stepping`, `hooked_calls` | Do for one instruction, or one call, what translated code has left to tripline |
 //! | `capture` | Makes findings of the accesses that tripline sees itself |
 //!
 //! The replayer must tell [`Checks`] of every write by the kernel and every change of a mapping, before it makes those.
@@ -19,11 +20,13 @@ mod arena;
 mod cache;
 mod capture;
 mod heap;
+mod hooked_calls;
 mod log;
 mod marks;
 mod objects;
 mod protection;
 mod running;
+mod stepping;
 mod translator;
 
 pub use running::Runner;

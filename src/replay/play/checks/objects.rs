@@ -82,8 +82,8 @@ impl ObjectCalls {
         AddrRange { addr: object.wrapping_add(self.place.addr.get()), ..self.place }
     }
 
-    /// Takes in a thread's arrival at a hook. `header` is the word before the first argument. Doing that twice is
-    /// harmless, as long as nothing runs in between.
+    /// Takes in a thread's arrival at a hook. `header` is the word before the first argument. Noting an arrival twice
+    /// is harmless, as long as nothing runs in between.
     pub fn note(&mut self, (trap, header): (Trap, u64), is_return: bool, out: &CheckChannel) -> Option<()> {
         let (registers, lifecycle) = (trap.registers?, self.lifecycle.clone());
         if is_return {
@@ -102,7 +102,7 @@ impl ObjectCalls {
                 let returns_to = Addr::new(Words(&trap.stack).next()?);
                 let calls =
                     self.calls.entry(arch::stack_pointer(&registers) + arch::CALL_PUSHES).or_default();
-                // Any others at this depth have been left by `longjmp` or an exception.
+                // Any other open calls at this depth have been left by `longjmp` or an exception.
                 calls.retain(|call| call.returns_to == returns_to && call.function != function);
                 calls.push(OpenCall {
                     function,

@@ -3,49 +3,38 @@
 //! In translated code the host's debug registers are of no use, so the thread's own are stood in for: by marks that
 //! hold it, and by traps. To everyone else they fire as usual. On protected pages they are the real ones.
 //!
-//! An instruction that cannot run translated, or that has faulted on a protected page, is *stepped*: its accesses are
-//! worked out from its registers, and it runs alone in the program's own code. The caller supplies the means to run
-//! that code.
+//! Single-stepping is left to `stepping`, and the calls of the allocator and of objects' functions to `hooked_calls`.
 
 use super::Checks;
 use super::arena::Arena;
-use super::capture::{Capture, instances_on, window};
-use super::heap::Heap;
+use super::capture::{instances_on, window};
 use super::log::{self, Logged, PlainAccess};
 use super::marks::{Mark, Marks, bits_for};
 use super::translator::{CacheExit, Goal, Instrumentation, Surroundings, Translator};
-use crate::arch::{self, ExactAccess, Passage, replay, translate};
+use crate::arch::{self, ExactAccess, replay};
 use crate::model::{Access, Addr, AddrRange, Error, Registers, Result, Tid, Trap};
-use crate::replay::memory::PAGE;
-use crate::replay::play::host::{TIMER_SIGNAL, host_failure, shadow_failure};
+use crate::replay::play::host::{TIMER_SIGNAL, host_failure};
 use crate::replay::play::native::HostStop;
-use crate::replay::play::search::{Pace, PointSearch};
+use crate::replay::play::search::PointSearch;
 use crate::replay::play::world::{ReplayedSpace, ReplayedThread};
-use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::check_code::{arena, context};
 use crate::sys::debug_registers::DebugRegister;
-use crate::sys::ptrace::{self, SignalInfo, Status};
+use crate::sys::ptrace::{SignalInfo, Status};
 use crate::target::{CheckedAccess, Finding};
 use nix::errno::Errno;
 use smallvec::smallvec;
-use std::rc::Rc;
 
 /// A trap that nobody has wanted so many times in a row is taken out. Hooks on returns come and go with every call.
 const UNWANTED_TRAPS: u8 = 8;
-/// The most instructions between a load-exclusive and its store that are stepped.
-const EXCLUSIVE_STEPS: u8 = 32;
+pub(super) const OWN_STOP: HostStop =
+    (Status::Signal(TIMER_SIGNAL), SignalInfo { signal: 0, code: 0, addr: 0 }, true);
 
-/// The most bytes of a stack that are copied for an object's maker, where the routine cannot do that.
-const MAX_STACK_AT_HOOK: u64 = 256 << 10;
-
-const OWN_STOP: HostStop = (Status::Signal(TIMER_SIGNAL), SignalInfo { signal: 0, code: 0, addr: 0 }, true);
-
-fn trapped(code: i32) -> HostStop {
+pub(super) fn trapped(code: i32) -> HostStop {
     (Status::Signal(libc::SIGTRAP), SignalInfo { signal: libc::SIGTRAP, code, addr: 0 }, true)
 }
 
-fn range_of(register: &DebugRegister) -> AddrRange {
+pub(super) fn range_of(register: &DebugRegister) -> AddrRange {
     AddrRange { addr: Addr::new(register.addr), len: register.len }
 }
 
@@ -63,20 +52,20 @@ pub struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    fn pc(&self) -> Addr {
+    pub(super) fn pc(&self) -> Addr {
         state::pc(&self.thread.general)
     }
 
-    fn registers(&self) -> Registers {
+    pub(super) fn registers(&self) -> Registers {
         arch::registers_from_kernel(self.thread.general)
     }
 
-    fn checks(&mut self) -> &mut Checks {
+    pub(super) fn checks(&mut self) -> &mut Checks {
         &mut self.space.checks
     }
 
     /// A trap of the thread, which is held.
-    fn trap(&self, registers: Registers) -> Trap {
+    pub(super) fn trap(&self, registers: Registers) -> Trap {
         Trap {
             pid: self.thread.pid,
             tid: self.tid,
@@ -314,11 +303,11 @@ impl Runner<'_> {
         Some(if self.follow_accesses(&made) { trapped(libc::TRAP_HWBKPT) } else { OWN_STOP })
     }
 
-    fn post(&mut self, mut found: CheckedAccess) {
+    pub(super) fn post(&mut self, mut found: CheckedAccess) {
         let stack = self.space.stack_of(&self.thread.general);
         let ReplayedSpace { host, checks, .. } = &mut *self.space;
         if !found.instances.is_empty() || checks.instrumentation.followed_marks() != 0 {
-            // An access that is part of a copy is unwound only once the thread has gone on.
+            // The engine unwinds an access inside `memcpy` only after the call has returned, so the stack is copied now.
             let sp = found.trap.registers.as_ref().map_or(stack.end(), arch::stack_pointer);
             let len = stack.end().checked_offset_from(sp).unwrap_or(0).min(arena::MAX_STACK_COPY.into());
             found.trap.stack = host.memory.bytes(sp, len as usize);
@@ -329,7 +318,7 @@ impl Runner<'_> {
 
     /// Does for accesses in translated code what the processor would: drops the code that they have overwritten, and
     /// fires the thread's debug registers. Returns whether any has fired.
-    fn follow_accesses(&mut self, made: &[ExactAccess]) -> bool {
+    pub(super) fn follow_accesses(&mut self, made: &[ExactAccess]) -> bool {
         made.iter()
             .filter(|each| each.access.writes())
             .for_each(|each| self.space.checks.invalidate(each.bytes));
@@ -342,68 +331,6 @@ impl Runner<'_> {
         };
         self.thread.fired.extend(self.thread.debug_registers.iter().copied().filter(fires));
         !self.thread.fired.is_empty()
-    }
-
-    /// Follows the allocator's call or return that the thread is at, if it is at one. Returns whether it was a call,
-    /// whose stack the engine must read before the thread goes on.
-    fn follow_allocator(&mut self, is_return: bool) -> Result<bool> {
-        let (registers, trap) = (self.registers(), self.trap(self.registers()));
-        let ReplayedSpace { host, checks, .. } = &mut *self.space;
-        let (Some(heap), Some(translator)) = (&mut checks.instrumentation.heap, &mut checks.translator)
-        else {
-            return Ok(false);
-        };
-        let (arena, sp) = (&mut translator.arena, arch::stack_pointer(&registers));
-        if is_return && Heap::is_leaving_call(arena, &host.memory, sp) {
-            let result = (self.tid, registers.get(Some(arch::RESULT_REGISTER)));
-            heap.leave(result, (arena, &host.memory), &checks.channel).map_err(shadow_failure)?;
-        } else if heap.function_at(registers.pc_addr()).is_some()
-            && !Heap::is_in_call(arena, &host.memory, sp)
-        {
-            return heap
-                .enter(trap, (arena, &host.memory), &checks.channel)
-                .map(|()| true)
-                .map_err(shadow_failure);
-        }
-        Ok(false)
-    }
-
-    /// Does all that the routine does at a hook for objects, if the thread is at one. If the routine `has_asked`, it
-    /// will run again, and must pass over the hook.
-    fn follow_objects(&mut self, has_asked: bool) -> Result<()> {
-        let (registers, stack) = (self.registers(), self.space.stack_of(&self.thread.general));
-        let (sp, hook) =
-            (arch::stack_pointer(&registers), self.space.checks.instrumentation.object_hook(self.pc()));
-        let copied = if hook.copies_stack { stack.end().checked_offset_from(sp).unwrap_or(0) } else { 0 };
-        let mut trap = Trap { held: false, ..self.trap(registers) };
-        let ReplayedSpace { host, checks, .. } = &mut *self.space;
-        let (Some(objects), Some(translator), true) =
-            (&mut checks.instrumentation.objects, &mut checks.translator, hook.is_entry || hook.is_return)
-        else {
-            return Ok(());
-        };
-        trap.stack = host.memory.bytes(sp, copied.clamp(8, MAX_STACK_AT_HOOK) as usize);
-        let header = host.memory.word(registers.addr_in(arch::ARGUMENTS[0]).wrapping_sub(8)).unwrap_or(0);
-        objects.note((trap, header), hook.is_return, &checks.channel);
-        objects.mark_later(registers.addr_in(arch::RESULT_REGISTER));
-        translator.arena.set_word(context::HANDLED, if has_asked { sp.get() } else { 0 });
-        if let Some(returns_to) = host.memory.word(sp).map(Addr::new).filter(|_| hook.awaits_result) {
-            translator.arena.cache_return_address(returns_to);
-            if checks.instrumentation.return_addresses.insert(returns_to) {
-                checks.invalidate_at(returns_to);
-            }
-        }
-        self.correct_marks()
-    }
-
-    fn correct_marks(&mut self) -> Result<()> {
-        let ReplayedSpace { host, checks, .. } = &mut *self.space;
-        let Some((objects, translator)) =
-            checks.instrumentation.objects.as_mut().zip(checks.translator.as_mut())
-        else {
-            return Ok(());
-        };
-        objects.correct_marks(&mut translator.arena, &host.memory).map_err(shadow_failure)
     }
 
     /// Brings the protection and the trap instructions up to date.
@@ -449,163 +376,6 @@ impl Runner<'_> {
                 Ok(OWN_STOP)
             }
             _ => Ok(stop),
-        }
-    }
-
-    /// Runs the thread's next instruction untranslated and unprotected, and posts its accesses. Unless the step
-    /// `is_asked_for`, a string instruction goes through all its elements.
-    fn step(&mut self, is_asked_for: bool) -> Result<HostStop> {
-        let (before, translates) = (self.thread.general, self.space.checks.channel.translates);
-        let (pc, host) = (self.pc(), self.space.host.tid);
-        self.space
-            .checks
-            .protection
-            .remove_traps(&self.space.host, AddrRange { addr: pc, len: CODE_LEN as u64 });
-        let code = self.space.host.memory.bytes(pc, CODE_LEN);
-        let instruction = arch::instruction_at(&code, pc, pc).map(Rc::new);
-        self.follow_objects(false)?;
-        if translates && self.follow_allocator(translate::is_return(&code))? {
-            return Ok(OWN_STOP);
-        } else if translates && replay::unrecordable(&code).is_some() {
-            // The replayer takes this for one of the traps that it puts on such instructions.
-            state::set_pc(&mut self.thread.general, pc + replay::TRAP.1);
-            return Ok((
-                Status::Signal(libc::SIGTRAP),
-                SignalInfo { signal: libc::SIGTRAP, code: libc::SI_KERNEL, addr: 0 },
-                false,
-            ));
-        } else if self
-            .processor
-            .is_some_and(|table| replay::emulate_cpuid(&code, &mut self.thread.general, table))
-        {
-            return Ok(trapped(libc::TRAP_TRACE));
-        }
-        let vectors = std::cell::LazyCell::new(|| {
-            arch::read_vectors(|set, words| ptrace::read_registers(host.0, set, words).is_ok())
-        });
-        let mut planned = self.mapped_parts(arch::accesses(&code, (&before, None), &|| *vectors));
-        let writes = planned.iter().copied().filter(|each| each.access.writes());
-        let mut capture = Capture::begin(
-            &self.space.host.memory,
-            self.space.checks.wanted(&self.space.host.memory, writes),
-        );
-        let stop = self.run_alone(&code, (&mut planned, &mut capture), is_asked_for)?;
-        let has_run =
-            stop.2 && self.pc() != pc || matches!(stop, (_, SignalInfo { code: libc::TRAP_TRACE, .. }, true));
-        if has_run || stop.0 == Status::Syscall {
-            self.thread.announced = None;
-        }
-        if instruction.as_ref().is_some_and(|instruction| instruction.repeat.is_some()) {
-            planned = arch::accesses(&code, (&before, Some(&self.thread.general)), &|| None);
-        } else if !has_run {
-            return Ok(stop);
-        }
-        let (checks, memory) = (&self.space.checks, &self.space.host.memory);
-        capture.finish(memory);
-        capture.extend(Capture::begin(
-            memory,
-            checks.wanted(memory, planned.iter().copied().filter(|each| !each.access.writes())),
-        ));
-        let is_branch = instruction.as_ref().is_none_or(|instruction| instruction.next.is_none());
-        let shown = if is_branch || arch::TRAPS_BEFORE_ACCESS { before } else { self.thread.general };
-        for access in [Access::Read, Access::ReadWrite, Access::Write] {
-            if let Some(found) = capture.finding(&planned, access, &self.space.checks.marks) {
-                self.post(CheckedAccess {
-                    trap: self.trap(arch::registers_from_kernel(shown)),
-                    instruction: instruction.clone(),
-                    ..found
-                });
-            }
-        }
-        if translates && translate::is_return(&code) {
-            self.checks().post_return();
-        }
-        // A fault in the middle of a string instruction comes again when the thread goes on.
-        let has_news = translates && self.follow_accesses(&planned) || self.space.checks.channel.has_news();
-        Ok(if has_news && !stop.2 { trapped(libc::TRAP_TRACE) } else { stop })
-    }
-
-    /// Cuts the accesses of a runaway string instruction down to what is mapped.
-    fn mapped_parts(&self, mut accesses: Vec<ExactAccess>) -> Vec<ExactAccess> {
-        for long in Vec::from_iter(accesses.extract_if(.., |each| each.bytes.len > *PAGE << 8)) {
-            let parts = self
-                .space
-                .maps
-                .overlapping(long.bytes)
-                .filter_map(|mapping| mapping.range.intersection(long.bytes));
-            accesses.extend(parts.map(|bytes| ExactAccess { bytes, ..long }));
-        }
-        accesses
-    }
-
-    /// Runs the instruction at the start of `code` in the program's own memory. If it faults on a protected page that
-    /// is not among the `planned` accesses, that page is added to those and to the `capture`.
-    fn run_alone(
-        &mut self,
-        code: &[u8],
-        (planned, capture): (&mut Vec<ExactAccess>, &mut Capture),
-        is_asked_for: bool,
-    ) -> Result<HostStop> {
-        let (pc, translates) = (self.pc(), self.space.checks.channel.translates);
-        let ReplayedSpace { host, checks, .. } = &mut *self.space;
-        for range in
-            planned.iter().map(|each| each.bytes).chain([AddrRange { addr: pc, len: CODE_LEN as u64 }])
-        {
-            checks.protection.lift(host, &mut checks.marks, range).map_err(host_failure)?;
-        }
-        if arch::begins_exclusive(code) {
-            self.thread.steps_left = EXCLUSIVE_STEPS;
-        }
-        let has_register = |bytes: AddrRange| {
-            self.thread.debug_registers.iter().any(|register| range_of(register).overlaps(bytes))
-        };
-        if !planned.iter().any(|each| has_register(each.bytes))
-            && let Some((addr, bytes)) = arch::emulate_exclusive_store(code, &mut self.thread.general)
-        {
-            self.thread.steps_left = 0;
-            return host
-                .memory
-                .write(addr, &bytes)
-                .map(|()| trapped(libc::TRAP_TRACE))
-                .map_err(shadow_failure);
-        }
-        let has_slot = translates || (self.thread.debug_registers.len() as u64) < arch::SLOT_RULES.data_slots;
-        let pace = match replay::passage(code, pc) {
-            Passage::Repeats(next) if has_slot && !is_asked_for && !arch::TRAPS_BEFORE_ACCESS => {
-                Pace::Breakpoint(DebugRegister::execute(next.get(), arch::EXECUTE_LEN))
-            }
-            _ => Pace::Step,
-        };
-        loop {
-            let stop = self.space.run(self.thread, (None, Some(pace)), !translates)?;
-            let (ReplayedSpace { host, checks, .. }, fault) =
-                (&mut *self.space, arch::untagged(Addr::new(stop.1.addr)));
-            match stop {
-                (Status::Signal(libc::SIGSEGV), ..) if checks.protection.protects(fault) => {
-                    let unknown = ExactAccess {
-                        bytes: AddrRange { addr: fault, len: 1 }.aligned(*PAGE),
-                        access: Access::Write,
-                        is_certain: false,
-                    };
-                    capture.extend(Capture::begin(
-                        &host.memory,
-                        checks.wanted(&host.memory, [unknown].into_iter()),
-                    ));
-                    checks.protection.lift(host, &mut checks.marks, unknown.bytes).map_err(host_failure)?;
-                    planned.push(unknown);
-                }
-                (Status::Signal(_), SignalInfo { code: ..=0, .. }, _) => {}
-                (_, _, true)
-                    if pace != Pace::Step
-                        && self.pc() != pc
-                        && self.thread.fired.iter().all(|fired| !fired.is_execute()) =>
-                {
-                    // The breakpoint that has ended the step is not the thread's own.
-                    replay::rearm_breakpoint(&mut self.thread.general);
-                    return Ok(stop);
-                }
-                _ => return Ok(stop),
-            }
         }
     }
 }

@@ -95,20 +95,20 @@ impl TranslationPlan for Plan<'_> {
 
 /// Why a thread has left the cache.
 pub enum CacheExit {
-    /// It has made a syscall, or has faulted, as it would have untranslated.
+    /// The thread has made a syscall, or has faulted, as it would have untranslated.
     Stop(Status, SignalInfo),
-    /// It has been paused, or has come to a trap or to its goal.
+    /// The thread has been paused, or has come to a trap or to its goal.
     Paused {
         is_past_hooks: bool,
     },
-    /// Its next instruction must run untranslated.
+    /// The thread's next instruction must run untranslated.
     Untranslated,
-    /// It has just run the instruction of this [site](Translator::site), and made an access that is not in the log.
+    /// The thread has just run the instruction of this [site](Translator::site), and made an access that is not in the log.
     Accessed(u32),
-    /// It is at the entry of an allocator's function, or at its return, and the routine has not followed that.
+    /// The thread is at the entry of an allocator's function, or at its return, and the routine has not followed that.
     AllocatorCall,
     AllocatorReturn,
-    /// It is at a hook for objects, and the routine has not logged that.
+    /// The thread is at a hook for objects, and the routine has not logged that.
     ObjectHook,
 }
 
@@ -193,7 +193,8 @@ impl Translator {
             }
         };
         translate::replace_shadow_base(general, own_base);
-        // That address means nothing to a forked child, or once the cache has been emptied.
+        // x87 keeps the address of its latest instruction. One in the cache could not be mapped back in a forked child,
+        // or after the cache is emptied.
         if let Some(index) = self.leaves_address_in {
             let mut float = state::register_set(around.host.tid, FLOAT_REGISTERS).map_err(host_failure)?;
             let address = self.program_address(float[index]);

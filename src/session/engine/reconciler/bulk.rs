@@ -1,6 +1,6 @@
 //! Tells whether a translated replay can follow all of a watch's objects by itself, with no stop for each.
 //!
-//! It can if no call needs a look at the held thread: for every freed block of the heap, and for a place at a fixed
+//! The replay can if no call needs a look at the held thread: for every freed block of the heap, and for a place at a fixed
 //! offset in every live object of a function. Any other watch has its hooks stop the thread, as on a live target.
 
 use crate::arch;
