@@ -214,7 +214,7 @@ impl StubCode {
 /// Assembles the stub for the `code` at `pc`. It begins at `start`, and may write 16 bytes at `saved`. There is no
 /// red zone to spill to, so the stub borrows the thread pointer's register for a moment.
 pub fn search_stub(
-    (code, pc): (&[u8], Addr),
+    ((code, pc), _around): ((&[u8], Addr), (&[u8], Addr)),
     (start, saved): (Addr, Addr),
     probes: &[(Probe, u64)],
     thread_pointer: u64,
@@ -279,4 +279,9 @@ pub fn search_stub(
     let matched_pc = stub.here();
     stub.bytes.extend(TRAP.0);
     Some(SearchStub { matched_pc, code: stub.bytes, patch: patch.bytes, origins })
+}
+
+/// Always `None`, because the loader's resolver saves the same bytes in every run.
+pub fn steady_resolver(_code: &[u8]) -> Option<(usize, Vec<u8>)> {
+    None
 }

@@ -12,6 +12,7 @@ mod flow;
 mod operands;
 mod registers;
 pub mod replay;
+mod search_stub;
 mod stub;
 pub mod translate;
 mod uprobe;

@@ -1,13 +1,14 @@
-//! What recording and replaying need to know of x86-64: which register bits count, which instructions give
-//! results that no syscall delivers, and the code of a search stub.
+//! What recording and replaying need to know of x86-64: which register bits count, and which instructions give
+//! results that no syscall delivers. The code of a search stub is in `search_stub`.
 //!
 //! The folder `aarch64` exports the same names. Nothing here touches a process.
 
-use super::operands::DWARF_NUMBERS;
+pub use super::search_stub::{patch_hazards, search_stub, stub_addresses};
+
 use super::registers::{ORIG_RAX, SYSCALL_ARGUMENTS, SYSCALL_NUMBER};
-use crate::arch::{GeneralSet, Passage, Probe, ProcessorTable, SearchStub, kernel_flags_word, kernel_word};
+use crate::arch::{GeneralSet, Passage, ProcessorTable, kernel_flags_word, kernel_word};
 use crate::model::Addr;
-use iced_x86::{Decoder, DecoderOptions, Encoder, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use std::arch::x86_64::__cpuid_count;
 
 /// The breakpoint instruction, and how far the program counter is past its start when the thread stops.
@@ -65,7 +66,6 @@ pub const WORD_NAMES: &[&str] = &[
 
 const TRAP_FLAG: u64 = 1 << 8;
 const RESUME_FLAG: u64 = 1 << 16;
-const JUMP_LEN: usize = 5;
 
 /// The registers without the bits that depend on how the thread was stopped or stepped.
 pub fn comparable(mut words: GeneralSet, is_at_syscall: bool) -> GeneralSet {
@@ -119,7 +119,7 @@ pub fn further_state(float: &[u64]) -> impl Iterator<Item = u64> {
     float.iter().skip(4).take(16).zip([u64::MAX, 0xffff].into_iter().cycle()).map(|(word, mask)| word & mask)
 }
 
-fn decode(code: &[u8], pc: Addr) -> impl Iterator<Item = Instruction> {
+pub(super) fn decode(code: &[u8], pc: Addr) -> impl Iterator<Item = Instruction> {
     Decoder::with_ip(64, code, pc.get(), DecoderOptions::NONE).into_iter()
 }
 
@@ -251,134 +251,38 @@ pub fn passage(code: &[u8], pc: Addr) -> Passage {
     }
 }
 
-/// The instructions that a jump at `pc` displaces, if they do the same from another address. The run ends early at
-/// an instruction that the next does not follow.
-fn displaced(code: &[u8], pc: Addr) -> Option<Vec<Instruction>> {
-    let mut run = Vec::new();
-    for instruction in decode(code, pc).take_while(|each| each.ip() - pc.get() < JUMP_LEN as u64) {
-        let is_fixed = instruction.is_invalid()
-            || instruction.is_string_instruction()
-            || instruction.is_jcx_short()
-            || instruction.is_loop()
-            || instruction.is_loopcc()
-            // These can trap to tripline, which looks for them at their own address.
-            || matches!(instruction.mnemonic(), Mnemonic::Rdtsc | Mnemonic::Rdtscp | Mnemonic::Cpuid);
-        run.push(instruction);
-        match instruction.flow_control() {
-            _ if is_fixed => return None,
-            FlowControl::Next | FlowControl::ConditionalBranch => {}
-            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch | FlowControl::Return => break,
-            _ => return None,
-        }
+/// Finds the C library's resolver for lazy binding in the loader's `code`. Returns the offset of its `xsavec` and the
+/// bytes around that, and the bytes that do the same but always leave the same on the stack.
+///
+/// `xsavec` skips a set of vector registers if the processor takes it to be unused. AMD's processors decide that anew
+/// at each context switch, so a set that is all zeros is stored in one run and skipped in another. The new code clears
+/// the save area first. Afterwards it clears the word that tells which sets were stored, and the copy of MXCSR.
+pub fn steady_resolver(code: &[u8]) -> Option<(usize, Vec<u8>)> {
+    // mov [rsp + 0x250], rdx, and five more such stores, which clear the area's header
+    let clears = (0..6).flat_map(|word| [0x48, 0x89, 0x94, 0x24, 0x50 + 8 * word, 2, 0, 0]);
+    // xsavec [rsp + 0x40]; mov rsi, [rbx + 16]; mov rdi, [rbx + 8]; call
+    let saves = [0x0f, 0xc7, 0x64, 0x24, 0x40, 0x48, 0x8b, 0x73, 0x10, 0x48, 0x8b, 0x7b, 0x08, 0xe8];
+    const RESTORE: [u8; 5] = [0x0f, 0xae, 0x6c, 0x24, 0x40];
+    /// Offsets from `mov eax, MASK; xor edx, edx`, which comes before those stores.
+    const SPARE: u8 = 24;
+    const SAVE: u8 = 55;
+    const RESTORE_AT: u8 = 83;
+    let start = memchr::memmem::find(code, &Vec::from_iter(clears.chain(saves)))?.checked_sub(7)?;
+    let mut bytes = code.get(start..)?.get(..usize::from(RESTORE_AT) + RESTORE.len())?.to_vec();
+    if bytes[0] != 0xb8 || bytes[5..7] != [0x31, 0xd2] || !bytes.ends_with(&RESTORE) {
+        return None;
     }
-    (code.len() >= JUMP_LEN).then_some(run)
-}
-
-/// How well a search stub works at `pc`. `None` if it cannot be used, and otherwise the addresses inside the patch
-/// at which a jump would cost a trap.
-pub fn patch_hazards(code: &[u8], pc: Addr) -> Option<Vec<Addr>> {
-    let ends = displaced(code, pc)?.into_iter().map(|instruction| Addr::new(instruction.next_ip()));
-    Some(ends.filter(|&end| end - pc < JUMP_LEN as u64).collect())
-}
-
-/// The addresses at which a stub for `pc` may begin, the nearest first. Each makes every byte of the jump's
-/// displacement an instruction that faults, so a jump into the middle of the patch is noticed.
-pub fn stub_addresses(pc: Addr) -> impl Iterator<Item = Addr> {
-    const FAULTING: [u8; 16] =
-        [0x06, 0x07, 0xf4, 0x0e, 0xea, 0x16, 0x17, 0x1e, 0x1f, 0x27, 0x2f, 0xce, 0xcc, 0x37, 0x3f, 0x60];
-    let displacement = |top| i32::from_le_bytes([0xcc, 0xcc, 0xcc, top]);
-    FAULTING
-        .into_iter()
-        .map(move |top| pc.wrapping_add(JUMP_LEN as u64).wrapping_add_signed(displacement(top).into()))
-}
-
-/// Machine code that will lie at `start`.
-struct StubCode {
-    start: Addr,
-    bytes: Vec<u8>,
-}
-
-impl StubCode {
-    fn here(&self) -> Addr {
-        self.start.wrapping_add(self.bytes.len() as u64)
-    }
-
-    /// Appends `opcode` and a 32-bit displacement to `target`.
-    fn relative(&mut self, opcode: &[u8], target: Addr) {
-        self.bytes.extend(opcode);
-        let displacement = target.wrapping_offset_from(self.here().wrapping_add(4)) as u32;
-        self.bytes.extend(displacement.to_le_bytes());
-    }
-
-    /// Appends code that leaves rcx 0 if the probe has `value`, and changes no flag. rax and rcx are saved at
-    /// `saved`.
-    fn subtract(&mut self, probe: Probe, value: u64, saved: Addr) -> Option<()> {
-        let mut register = 0;
-        match probe {
-            // mov rax, [saved]
-            Probe::Register(0) => self.relative(&[0x48, 0x8b, 0x05], saved),
-            Probe::Register(2) => self.relative(&[0x48, 0x8b, 0x05], saved + 8),
-            Probe::Register(number) => {
-                register = DWARF_NUMBERS.iter().position(|&each| each == number)? as u8
-            }
-            // movq rax, xmmN
-            Probe::Vector(n) => {
-                self.bytes.extend([0x66, 0x48 | (n >> 3 & 1) << 2, 0x0f, 0x7e, 0xc0 | (n & 7) << 3])
-            }
-            // movabs rax, [addr]
-            Probe::Word(addr) => self.bytes.extend([0x48, 0xa1].into_iter().chain(addr.get().to_le_bytes())),
-        }
-        // movabs rcx, -value; lea rcx, [REGISTER + rcx]
-        self.bytes.extend([0x48, 0xb9].into_iter().chain(value.wrapping_neg().to_le_bytes()));
-        self.bytes.extend([0x48 | register >> 3, 0x8d, 0x4c, 0x08 | register & 7, 0]);
-        Some(())
-    }
-
-    fn restore(&mut self, saved: Addr) {
-        self.relative(&[0x48, 0x8b, 0x05], saved);
-        self.relative(&[0x48, 0x8b, 0x0d], saved + 8);
-    }
-}
-
-/// Assembles the stub for the `code` at `pc`. It begins at `start`, and may write 16 bytes at `saved`. Returns
-/// `None` if the instructions cannot be moved there.
-pub fn search_stub(
-    (code, pc): (&[u8], Addr),
-    (start, saved): (Addr, Addr),
-    probes: &[(Probe, u64)],
-    _thread_pointer: u64,
-) -> Option<SearchStub> {
-    const JUMP: &[u8] = &[0xe9];
-    let mut stub = StubCode { start, bytes: Vec::new() };
-    // mov [saved], rax; mov [saved + 8], rcx
-    stub.relative(&[0x48, 0x89, 0x05], saved);
-    stub.relative(&[0x48, 0x89, 0x0d], saved + 8);
-    // The first probe nearly always differs, so the way back to the program follows it without a jump.
-    let (&(first, value), others) = probes.split_first()?;
-    stub.subtract(first, value, saved)?;
-    // jrcxz, whose target is filled in below
-    stub.bytes.extend([0xe3, 0]);
-    let (mismatch, mut origins) = (stub.here(), Vec::new());
-    stub.restore(saved);
-    let (mut encoder, mut next) = (Encoder::new(64), pc);
-    for mut instruction in displaced(code, pc)? {
-        origins.push((stub.here(), next));
-        next = Addr::new(instruction.next_ip());
-        instruction.as_near_branch();
-        encoder.encode(&instruction, stub.here().get()).ok()?;
-        stub.bytes.extend(encoder.take_buffer());
-    }
-    origins.push((stub.here(), next));
-    stub.relative(JUMP, next);
-    stub.bytes[(mismatch - start) as usize - 1] = i8::try_from(stub.here() - mismatch).ok()? as u8;
-    for &(probe, value) in others {
-        stub.subtract(probe, value, saved)?;
-        stub.bytes.extend([0xe3, JUMP_LEN as u8]);
-        stub.relative(JUMP, mismatch);
-    }
-    stub.restore(saved);
-    stub.bytes.extend(TRAP.0);
-    let mut patch = StubCode { start: pc, bytes: Vec::new() };
-    patch.relative(JUMP, start);
-    Some(SearchStub { matched_pc: stub.here(), code: stub.bytes, patch: patch.bytes, origins })
+    let jump = |from: u8, to: u8| [0xeb, to.wrapping_sub(from + 2)];
+    // The area reaches up to rbx, and the resolver has saved the registers that are used here:
+    // lea rdi, [rsp + 0x40]; mov rcx, rbx; sub rcx, rdi; xor eax, eax; rep stosb
+    let clear = [0x48, 0x8d, 0x7c, 0x24, 0x40, 0x48, 0x89, 0xd9, 0x48, 0x29, 0xf9, 0x31, 0xc0, 0xf3, 0xaa];
+    // mov [rsp + 0x240], rdx; mov [rsp + 0x58], rdx
+    let forget = [0x48, 0x89, 0x94, 0x24, 0x40, 2, 0, 0, 0x48, 0x89, 0x54, 0x24, 0x58];
+    let back = jump(SPARE + (RESTORE.len() + forget.len()) as u8, RESTORE_AT + 5);
+    let front = [&clear[..], &bytes[..7], &jump(SPARE - 2, SAVE), &RESTORE, &forget, &back].concat();
+    bytes[..SAVE.into()].fill(TRAP.0[0]);
+    bytes[..front.len()].copy_from_slice(&front);
+    bytes[RESTORE_AT.into()..].fill(TRAP.0[0]);
+    bytes[RESTORE_AT.into()..][..2].copy_from_slice(&jump(RESTORE_AT, SPARE));
+    Some((start, bytes))
 }

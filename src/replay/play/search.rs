@@ -1,6 +1,6 @@
 //! Makes a running thread stop wherever it may be at a [`Point`].
 //!
-//! The quick way is a search stub, which costs a few nanoseconds for each turn of the loop. Its patch is in the
+//! The quick way is a search stub, which costs a few instructions for each turn of the loop. Its patch is in the
 //! program's code only while the thread runs, and a thread that stops inside the stub is moved back to the program, so
 //! nobody else sees either. Where no stub can be used, a debug register traps at the point's address. Where none is
 //! free, the thread is stepped. Comparing the whole state is left to the caller.
@@ -14,6 +14,10 @@ use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
 use std::rc::Rc;
+
+/// How far a loop may reach on each side of the point, to be copied into the stub.
+const MAX_LOOP_LEN: u64 = 96;
+const MAX_STUB_LEN: u64 = 8 << 10;
 
 /// A stub that is mapped in the host.
 struct Installed {
@@ -128,20 +132,30 @@ impl PointSearch {
         };
         let mut probes = self.point.probes.clone();
         probes.retain(|(probe, _)| !matches!(*probe, Probe::Word(addr) if is_watched(addr)));
+        // A loop is moved whole only if its code cannot change, and nothing must stop a thread in it.
+        let near = AddrRange::between(at.saturating_sub(MAX_LOOP_LEN), at.saturating_add(MAX_LOOP_LEN));
+        let mapping = space.maps.at(at).filter(|mapping| !mapping.writable && !space.checks.is_active());
+        let near = mapping.and_then(|mapping| mapping.range.intersection(near));
+        let near =
+            near.filter(|_| !registers.iter().any(|register| register.is_execute())).unwrap_or_default();
+        let around = (&space.host.memory.bytes(near.addr, near.len as usize)[..], near.addr);
         let is_private = space.maps.at(at).is_some_and(|mapping| !mapping.shared);
         for start in replay::stub_addresses(at).filter(|&start| is_private && arch::is_user_address(start)) {
             // A store to a page that holds running code is slow, so the saved registers get a page of their own.
-            let pages = AddrRange { addr: start, len: 4096 + 2 * *PAGE }.aligned(*PAGE);
-            let Some(stub) =
-                replay::search_stub((&code, at), (start, pages.end() - *PAGE), &probes, thread_pointer)
-            else {
+            let pages = AddrRange { addr: start, len: MAX_STUB_LEN + 2 * *PAGE }.aligned(*PAGE);
+            let Some(stub) = replay::search_stub(
+                ((&code, at), around),
+                (start, pages.end() - *PAGE),
+                &probes,
+                thread_pointer,
+            ) else {
                 continue;
             };
             let access = (
                 libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC,
                 libc::MAP_PRIVATE | libc::MAP_FIXED_NOREPLACE,
             );
-            if stub.code.len() as u64 <= 4096 + *PAGE / 2 && space.host.map(pages, access, None).is_ok() {
+            if stub.code.len() as u64 <= MAX_STUB_LEN && space.host.map(pages, access, None).is_ok() {
                 let _ = space.host.memory.write(start, &stub.code);
                 let original = code[..stub.patch.len()].into();
                 self.installed = Some(Installed { stub, pages, original, beside: registers.into(), hidden });

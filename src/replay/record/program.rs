@@ -3,8 +3,8 @@
 //! A replay builds the same address space from those entries, and calls no `exec`. So address randomization stays
 //! on, and the replay does not depend on the kernel's loader, or on the program being at its path.
 //!
-//! Before the program's first instruction, it is given the stand-in for the vDSO, and its reads of the cycle counter
-//! are made to fault.
+//! Before the program's first instruction, it is given the stand-in for the vDSO, its reads of the cycle counter are
+//! made to fault, and its loader's lazy binding is made to leave the same bytes on the stack in every run.
 
 use super::mappings::protection_of;
 use super::parts::clock::{self, CODE_OFFSET, PART_LEN};
@@ -157,7 +157,7 @@ impl RunRecorder<'_> {
     fn record_address_space(&mut self, tid: Tid) -> Option<()> {
         let (space, layout, pagemap) =
             (self.space_of(tid)?, MemoryMap::read(tid).ok()?, Pagemap::open(tid).ok()?);
-        let mut previous_end = Addr::NULL;
+        let (mut previous_end, executable) = (Addr::NULL, procfs::program(tid));
         for mapping in layout.mappings.iter().filter(|mapping| arch::is_user_address(mapping.range.addr)) {
             let (mut range, protection) = (mapping.range, protection_of(mapping));
             let contents = if mapping.has_file() {
@@ -195,6 +195,17 @@ impl RunRecorder<'_> {
                             AddrRange { addr: range.addr + index as u64 * *PAGE, len: *PAGE },
                             false,
                         );
+                    }
+                }
+                MappingContents::File { .. }
+                    if mapping.executable && Some(&mapping.path) != executable.as_ref() =>
+                {
+                    let code = space.memory.bytes(range.addr, range.len as usize);
+                    if let Some((offset, bytes)) = replay::steady_resolver(&code) {
+                        let patched = AddrRange { addr: range.addr + offset as u64, len: bytes.len() as u64 };
+                        // Code that cannot be written stays as it is, and so does its replay.
+                        let _ = space.memory.write(patched.addr, &bytes);
+                        self.log.memory(tid, &space.memory, patched, true);
                     }
                 }
                 MappingContents::File { .. } => {}

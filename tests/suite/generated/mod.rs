@@ -43,3 +43,9 @@ fn generated_programs_run_as_unwatched_and_every_write_is_accounted_for() {
 fn a_stepped_access_in_a_copy_keeps_its_stack() {
     assert!(campaign::run_seeds(333..334).faults.is_empty(), "the output has the faults");
 }
+
+/// This program binds a function lazily while the upper halves of the vector registers are in use, and zero.
+#[test]
+fn lazy_binding_leaves_the_same_bytes_however_often_the_thread_was_stopped() {
+    assert!(campaign::run_seeds(278..279).faults.is_empty(), "the output has the faults");
+}

@@ -1,0 +1,214 @@
+//! Assembles the search stub of `arch::search` for x86-64.
+//!
+//! The stub changes no flag and does not touch the stack. If the point lies in a short loop, the whole loop is copied
+//! into the stub, so that a turn costs four more instructions and no more jumps. Otherwise only the instructions under
+//! the patch are. Mapping the stub and putting the patch in are left to the caller.
+
+use super::operands::DWARF_NUMBERS;
+use super::replay::{TRAP, decode};
+use crate::arch::{Probe, SearchStub};
+use crate::model::Addr;
+use iced_x86::{Encoder, FlowControl, Instruction, Mnemonic};
+
+const JUMP: &[u8] = &[0xe9];
+const JUMP_LEN: usize = 5;
+
+/// Whether the instruction must run at its own address.
+fn is_fixed(instruction: &Instruction) -> bool {
+    instruction.is_invalid()
+        || instruction.is_string_instruction()
+        || instruction.is_jcx_short()
+        || instruction.is_loop()
+        || instruction.is_loopcc()
+        // These can trap to tripline, which looks for them at their own address.
+        || matches!(instruction.mnemonic(), Mnemonic::Rdtsc | Mnemonic::Rdtscp | Mnemonic::Cpuid)
+}
+
+/// The instructions of the innermost loop around `pc`, if it lies in `code` and all of it can be moved.
+fn enclosing_loop((code, start): (&[u8], Addr), pc: Addr) -> Option<Vec<Instruction>> {
+    let from = |addr: Addr| Some(decode(code.get(addr.checked_offset_from(start)? as usize..)?, addr));
+    let last = from(pc)?.find(|each| (1..=pc.get()).contains(&each.near_branch_target()))?;
+    let body =
+        Vec::from_iter(from(Addr::new(last.near_branch_target()))?.take_while(|each| each.ip() <= last.ip()));
+    let can_move = |each: &Instruction| {
+        use FlowControl::*;
+        !is_fixed(each)
+            && matches!(each.flow_control(), Next | ConditionalBranch | UnconditionalBranch | Return)
+    };
+    (body.iter().all(can_move) && body.iter().any(|each| each.ip() == pc.get())).then_some(body)
+}
+
+/// The instructions that a jump at `pc` displaces, if they do the same from another address. The run ends early at
+/// an instruction that the next does not follow.
+fn displaced(code: &[u8], pc: Addr) -> Option<Vec<Instruction>> {
+    let mut run = Vec::new();
+    for instruction in decode(code, pc).take_while(|each| each.ip() - pc.get() < JUMP_LEN as u64) {
+        run.push(instruction);
+        match instruction.flow_control() {
+            _ if is_fixed(&instruction) => return None,
+            FlowControl::Next | FlowControl::ConditionalBranch => {}
+            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch | FlowControl::Return => break,
+            _ => return None,
+        }
+    }
+    (code.len() >= JUMP_LEN).then_some(run)
+}
+
+/// How well a search stub works at `pc`. `None` if it cannot be used, and otherwise the addresses inside the patch
+/// at which a jump would cost a trap.
+pub fn patch_hazards(code: &[u8], pc: Addr) -> Option<Vec<Addr>> {
+    let ends = displaced(code, pc)?.into_iter().map(|instruction| Addr::new(instruction.next_ip()));
+    Some(ends.filter(|&end| end - pc < JUMP_LEN as u64).collect())
+}
+
+/// The addresses at which a stub for `pc` may begin, the nearest first. Each makes every byte of the jump's
+/// displacement an instruction that faults, so a jump into the middle of the patch is noticed.
+pub fn stub_addresses(pc: Addr) -> impl Iterator<Item = Addr> {
+    const FAULTING: [u8; 16] =
+        [0x06, 0x07, 0xf4, 0x0e, 0xea, 0x16, 0x17, 0x1e, 0x1f, 0x27, 0x2f, 0xce, 0xcc, 0x37, 0x3f, 0x60];
+    let displacement = |top| i32::from_le_bytes([0xcc, 0xcc, 0xcc, top]);
+    FAULTING
+        .into_iter()
+        .map(move |top| pc.wrapping_add(JUMP_LEN as u64).wrapping_add_signed(displacement(top).into()))
+}
+
+/// Machine code that will lie at `start`.
+struct StubCode {
+    start: Addr,
+    bytes: Vec<u8>,
+}
+
+impl StubCode {
+    fn here(&self) -> Addr {
+        self.start.wrapping_add(self.bytes.len() as u64)
+    }
+
+    /// Appends `opcode` and a 32-bit displacement to `target`.
+    fn relative(&mut self, opcode: &[u8], target: Addr) {
+        self.bytes.extend(opcode);
+        let displacement = target.wrapping_offset_from(self.here().wrapping_add(4)) as u32;
+        self.bytes.extend(displacement.to_le_bytes());
+    }
+
+    /// Appends code that leaves rcx 0 if the probe has `value`. The program's rcx must be at `saved`.
+    fn subtract(&mut self, probe: Probe, value: u64, saved: Addr) -> Option<()> {
+        const RCX: u8 = 1;
+        let mut register = RCX;
+        match probe {
+            Probe::Register(2) => self.restore(saved),
+            Probe::Register(number) => {
+                register = DWARF_NUMBERS.iter().position(|&each| each == number)? as u8
+            }
+            // movq rcx, xmmN
+            Probe::Vector(n) => {
+                self.bytes.extend([0x66, 0x48 | (n >> 3 & 1) << 2, 0x0f, 0x7e, 0xc1 | (n & 7) << 3])
+            }
+            // movabs rcx, addr; mov rcx, [rcx]
+            Probe::Word(addr) => self
+                .bytes
+                .extend([&[0x48, 0xb9], &addr.get().to_le_bytes()[..], &[0x48, 0x8b, 0x09]].concat()),
+        }
+        // lea ecx, [REGISTER - value], which compares the low halves
+        self.bytes.extend([0x40 | register >> 3, 0x8d, 0x8c, 0x20 | register & 7]);
+        self.bytes.extend((value as u32).wrapping_neg().to_le_bytes());
+        Some(())
+    }
+
+    /// Appends code that leaves rcx 0 if the high half of the probe is that of `value`. It stores the probe for that.
+    fn subtract_high_half(&mut self, probe: Probe, value: u64, saved: Addr) -> Option<()> {
+        let scratch = saved + 8;
+        match probe {
+            Probe::Register(number) => {
+                let register = DWARF_NUMBERS.iter().position(|&each| each == number)? as u8;
+                self.restore(saved);
+                self.relative(&[0x48 | register >> 3 << 2, 0x89, (register & 7) << 3 | 5], scratch);
+            }
+            Probe::Vector(n) => {
+                self.relative(&[0x66, 0x48 | (n >> 3 & 1) << 2, 0x0f, 0x7e, (n & 7) << 3 | 5], scratch)
+            }
+            Probe::Word(_) => {}
+        }
+        let word = if let Probe::Word(addr) = probe { addr } else { scratch };
+        // movabs rcx, word + 4; mov ecx, [rcx]; lea ecx, [rcx - value]
+        self.bytes
+            .extend([&[0x48, 0xb9], &(word + 4).get().to_le_bytes()[..], &[0x8b, 0x09, 0x8d, 0x89]].concat());
+        self.bytes.extend(((value >> 32) as u32).wrapping_neg().to_le_bytes());
+        Some(())
+    }
+
+    fn restore(&mut self, saved: Addr) {
+        self.relative(&[0x48, 0x8b, 0x0d], saved);
+    }
+}
+
+/// The stub that runs the instructions `moved`, with the comparisons before the one at `pc`. A branch to an address in
+/// `labels` stays in the stub. The labels of this stub are returned too.
+fn assemble(
+    (moved, pc): (&[Instruction], Addr),
+    (start, saved): (Addr, Addr),
+    probes: &[(Probe, u64)],
+    labels: &[(Addr, Addr)],
+) -> Option<(SearchStub, Vec<(Addr, Addr)>)> {
+    let in_stub =
+        |target: Addr| labels.iter().find(|(own, _)| *own == target).map_or(target, |&(_, label)| label);
+    let (mut stub, mut encoder) = (StubCode { start, bytes: Vec::new() }, Encoder::new(64));
+    let (mut own_labels, mut origins, mut mismatch) = (Vec::new(), Vec::new(), start);
+    let &(first, value) = probes.first()?;
+    if moved.iter().any(|each| each.near_branch_target() == moved[0].ip()) {
+        stub.relative(JUMP, in_stub(pc));
+        stub.bytes.resize((stub.here().get().next_multiple_of(64) - start.get()) as usize, TRAP.0[0]);
+    }
+    for mut instruction in moved.iter().copied() {
+        let own = Addr::new(instruction.ip());
+        own_labels.push((own, stub.here()));
+        if own == pc {
+            // mov [saved], rcx
+            stub.relative(&[0x48, 0x89, 0x0d], saved);
+            // The first probe nearly always differs, so the program's code follows it without a jump.
+            stub.subtract(first, value, saved)?;
+            // jrcxz, whose target is filled in below
+            stub.bytes.extend([0xe3, 0]);
+            mismatch = stub.here();
+            stub.restore(saved);
+        }
+        origins.push((stub.here(), own));
+        instruction.as_near_branch();
+        if instruction.near_branch_target() != 0 {
+            instruction.set_near_branch64(in_stub(Addr::new(instruction.near_branch_target())).get());
+        }
+        encoder.encode(&instruction, stub.here().get()).ok()?;
+        stub.bytes.extend(encoder.take_buffer());
+    }
+    let next = Addr::new(moved.last()?.next_ip());
+    origins.push((stub.here(), next));
+    stub.relative(JUMP, next);
+    stub.bytes[(mismatch - start) as usize - 1] = i8::try_from(stub.here() - mismatch).ok()? as u8;
+    for &(probe, value) in probes {
+        for subtract in [StubCode::subtract, StubCode::subtract_high_half] {
+            subtract(&mut stub, probe, value, saved)?;
+            stub.bytes.extend([0xe3, JUMP_LEN as u8]);
+            stub.relative(JUMP, mismatch);
+        }
+    }
+    stub.restore(saved);
+    stub.bytes.extend(TRAP.0);
+    let mut patch = StubCode { start: pc, bytes: Vec::new() };
+    patch.relative(JUMP, start);
+    Some((SearchStub { matched_pc: stub.here(), code: stub.bytes, patch: patch.bytes, origins }, own_labels))
+}
+
+/// Assembles the stub for the `code` at `pc`. It begins at `start`, and may write 16 bytes at `saved`. A loop that
+/// lies in the code `around` may be moved whole. Returns `None` if the instructions cannot be moved there.
+pub fn search_stub(
+    ((code, pc), around): ((&[u8], Addr), (&[u8], Addr)),
+    place: (Addr, Addr),
+    probes: &[(Probe, u64)],
+    _thread_pointer: u64,
+) -> Option<SearchStub> {
+    // Every branch has the same length wherever it leads, so a first attempt tells where the labels are.
+    let stub_of = |moved: Vec<Instruction>| {
+        let (_, labels) = assemble((&moved, pc), place, probes, &[])?;
+        Some(assemble((&moved, pc), place, probes, &labels)?.0)
+    };
+    enclosing_loop(around, pc).and_then(stub_of).or_else(|| stub_of(displaced(code, pc)?))
+}
