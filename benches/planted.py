@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Runs `tripline why`, valgrind and AddressSanitizer on the planted bugs in tests/programs/bugs.
 
-A tool is right if it names the marked line as the bad write. In a program without a mark, no write is at
-fault, and any culprit is wrong. Arguments choose bugs by name; --alone leaves the other tools out.
+`why` is right if its culprit is on the marked line, and a peer if a bad write or a free that it reports is. Each bug is
+built by two compilers at two levels. Arguments choose bugs by name; --alone leaves the other tools out, and --half
+gives each compiler only one level.
 
 It fails if `why` names a wrong culprit, or gives no verdict. The rules of `why` were fitted to these
 bugs, so the counts show a regression, and say nothing about how often `why` is right on other programs.
@@ -61,22 +62,23 @@ def why(program: str, place: str) -> Outcome:
 
 
 def peer(command: list[str], place: str) -> Outcome:
-    """Right if the stack of a bad write that it reports has the marked line."""
+    """Right if the stack of a bad write that it reports, or of the free before a bad access, has the marked line."""
     report, seconds = timed(command)
-    stacks = re.findall(r"(?:Invalid write|WRITE of size|points to unaddressable).*\n((?:.*(?:0x|#\d).*\n)+)", report)
+    headings = "Invalid write|WRITE of size|points to unaddressable|free'd|freed by"
+    stacks = re.findall(rf"(?:{headings}).*\n((?:.*(?:0x|#\d).*\n)+)", report)
     return Outcome("right" if any(re.search(rf"{re.escape(place)}\b", it) for it in stacks) else "none", seconds)
 
 
 def marked_place(source: Path) -> str:
-    """The file and line of the bad write. Without one the line is 0, which no frame has."""
+    """The file and line of the culprit. Without one the line is 0, which no frame has."""
     lines = enumerate(source.read_text().splitlines(), 1)
     return f"{source.name}:{next((number for number, text in lines if '@culprit' in text), 0)}"
 
 
 def try_bug(source: Path, results: dict[str, list[Outcome]]) -> None:
     place = marked_place(source)
-    for compiler in COMPILERS[source.suffix]:
-        for level in LEVELS:
+    for index, compiler in enumerate(COMPILERS[source.suffix]):
+        for level in LEVELS[1 - index : 2 - index] if "--half" in sys.argv else LEVELS:
             program = build(source, compiler, level, [])
             outcomes = {"tripline why": why(program, place)}
             if "--alone" not in sys.argv:

@@ -29,6 +29,24 @@ pub enum Formula {
     Mix(Lanes),
 }
 
+/// How an instruction combines the inputs of a [`Formula::Mix`] with its first operand, where that matters to pointers
+/// and to bit-fields.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(target_arch = "aarch64", allow(dead_code))]
+pub enum Combination {
+    #[default]
+    Other,
+    /// The other input is added, or else this constant.
+    Add(Option<i64>),
+    /// The other input is subtracted.
+    Subtract,
+    Negate,
+    /// A bitwise and, with this constant if there is one.
+    And(Option<u64>),
+    /// A bitwise or or exclusive or, with this constant if there is one.
+    Or(Option<u64>),
+}
+
 /// A single result of an instruction.
 #[derive(Clone, Debug)]
 pub struct CellWrite {
@@ -73,10 +91,13 @@ pub struct Operation {
     pub effects: SmallVec<[CellWrite; 3]>,
     pub control: Control,
     /// The inputs that decide whether and where execution goes on: the condition of a branch, the target of
-    /// a computed jump, call or return, or the divisor of a division.
+    /// a computed jump, call or return, the divisor of a division, or the registers of a 32-bit address.
     pub subject: Lanes,
     /// True for an x86 string instruction, such as `movsb`, which advances its pointer registers together.
     pub is_string: bool,
+    /// A mask selects the bytes that are accessed, or their number is not fixed.
+    pub is_masked: bool,
+    pub combination: Combination,
 }
 
 impl From<&MemoryOperand> for MemoryAccess {
@@ -93,6 +114,13 @@ impl Formula {
 }
 
 impl Operation {
+    /// An instruction at `addr` of which it is only known that it sets these general registers.
+    pub fn setting(addr: Addr, registers: &[u8]) -> Self {
+        let effect =
+            |&number: &u8| CellWrite { to: Lane::general(number), formula: Formula::Mix(Lanes::new()) };
+        Self { addr, effects: registers.iter().map(effect).collect(), ..Self::default() }
+    }
+
     /// The address of the instruction that follows in memory.
     pub fn next(&self) -> Addr {
         self.addr.wrapping_add(self.len.into())

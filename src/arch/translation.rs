@@ -51,6 +51,36 @@ pub struct Hooks<'a> {
     pub object: ObjectHook,
 }
 
+/// The most instructions in a *stretch*, which is code that runs straight through and ends with a branch at the latest.
+pub const MAX_STRETCH: usize = 24;
+
+/// One value in the record of a stretch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TracedValue {
+    /// The index of the instruction in the stretch.
+    pub instruction: u8,
+    /// The register's DWARF number, or [`THREAD_BASE`](super::THREAD_BASE) for the thread pointer.
+    pub register: u8,
+    /// The value is that after the instruction, and not before it.
+    pub is_after: bool,
+}
+
+/// What traced code writes each time that a stretch runs: a word with its number, and one for each of these values.
+pub struct StretchRecord {
+    pub number: u32,
+    /// In the order in which they exist.
+    pub values: Vec<TracedValue>,
+}
+
+/// How far a thread has got with the latest record of its trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpenRecord {
+    /// The length that the whole record has.
+    pub words: u8,
+    /// How many of the stretch's instructions have not been finished.
+    pub unfinished: u8,
+}
+
 /// What the translator is asked for.
 pub trait TranslationPlan {
     fn checks_reads(&self) -> bool;
@@ -61,6 +91,8 @@ pub trait TranslationPlan {
     fn hooks(&self, pc: Addr) -> Hooks<'_>;
     /// Whether the instruction at `pc` has a translation already, to which the block can jump.
     fn is_translated(&self, pc: Addr) -> bool;
+    /// The record for the stretch that is all of `code`. Only traced code asks for that.
+    fn record_of(&self, code: &[u8], pc: Addr) -> StretchRecord;
 }
 
 /// How the program's code can change without a change of its mapping.
@@ -82,6 +114,8 @@ pub struct Origin {
     /// The registers whose values are in the context, as a bit for each number in instructions.
     pub saved: u16,
     pub stage: Stage,
+    /// In traced code, the record that is not whole yet.
+    pub record: Option<OpenRecord>,
 }
 
 /// How far a thread has got with the instruction of its [`Origin`].
@@ -91,6 +125,8 @@ pub enum Stage {
     Arriving,
     /// The hooks have run, and the instruction has had no effect. A fault is the program's.
     Begun,
+    /// The hooks have run, and the trace is being written. A fault means that it is full.
+    Tracing,
     /// An indirect branch has been made, to the address in the first register. `pc` means nothing.
     Branching,
     /// A trap for a branch whose target has no translation.

@@ -9,6 +9,7 @@ use crate::front::Action;
 use crate::model::Method;
 use crate::session::{KernelFiles, Options, SymbolOptions, Trace, Wide};
 use crate::spec::parse_duration;
+use crate::why::PoolNames;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, ColorChoice, Parser, Subcommand, ValueHint, value_parser};
 use std::ffi::OsString;
@@ -209,6 +210,9 @@ pub struct WhyArgs {
     /// recorded
     #[arg(long)]
     pub rerun: bool,
+    /// Take MAKE and RELEASE for the functions of the program's own pool, if that is not found unaided (repeatable)
+    #[arg(long, value_name = "MAKE,RELEASE", conflicts_with = "rerun", value_parser = PoolNames::parse)]
+    pub allocator: Vec<PoolNames>,
     /// End a run of the command that takes longer than TIME; by default, each run goes on to its own end
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,

@@ -25,6 +25,11 @@ pub struct StoppedView<'a> {
 }
 
 impl StoppedView<'_> {
+    /// The same view, for a shorter time.
+    pub fn reborrow(&mut self) -> StoppedView<'_> {
+        StoppedView { tasks: self.tasks, explainers: self.explainers, ..*self }
+    }
+
     /// The processes and threads of the whole target.
     pub fn tasks(&self) -> &Tasks {
         self.tasks

@@ -44,7 +44,10 @@ pub struct WatchRequest {
 pub fn run_watch(request: &WatchRequest, options: Options, mut out: Output) -> RunEnd {
     out.is_held = matches!(request.target, Target::Launch(_));
     let policy = if options.owns_signals { SignalPolicy::Watch } else { SignalPolicy::Library };
-    let needs_names = request.specs.iter().any(|spec| !matches!(spec.subject, Subject::Address(_)));
+    let needs_names = request
+        .specs
+        .iter()
+        .any(|spec| !matches!(spec.subject, Subject::Address(_)) || spec.origin().is_some());
     let mut driver = match Driver::start(&request.target, policy, needs_names, &options, out) {
         Ok(driver) => driver,
         Err(ending) => return ending,

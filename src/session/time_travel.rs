@@ -7,7 +7,7 @@ use super::engine::Engine;
 use super::{Halt, Session, Watch};
 use crate::model::{AddrRange, Error, ErrorKind, Result, Tid};
 use crate::sys::debug_registers::DebugRegister;
-use crate::target::Bookmark;
+use crate::target::{Ancestry, Bookmark, SharedSink};
 use crate::watch::TableChange;
 
 impl Session {
@@ -16,6 +16,16 @@ impl Session {
         if let Ok(history) = self.engine.history() {
             history.keep_checkpoints();
         }
+    }
+
+    /// What [`trace`](Self::trace) needs to trace the process of `tid` in another replay. `None` if that cannot be done.
+    pub fn ancestry(&mut self, tid: Tid) -> Option<Ancestry> {
+        self.engine.history().ok()?.ancestry(tid)
+    }
+
+    /// Has a replay tell `sink` of every instruction of one process. No watch on data works from then on.
+    pub fn trace(&mut self, ancestry: Ancestry, sink: SharedSink) -> Result<()> {
+        self.engine.history().map(|history| history.trace(ancestry, sink))
     }
 
     /// Holds every thread, and marks the present moment.

@@ -10,8 +10,7 @@ use rustc_hash::FxHashMap;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// The name of the kernel proper, as opposed to its modules.
-pub const VMLINUX: &str = "vmlinux";
+pub use crate::model::runtime::VMLINUX;
 /// The next symbol bounds a symbol of another section only if it is at most this far away.
 const MAX_GAP_BETWEEN_SECTIONS: u64 = 4096;
 /// A distribution's kernel with all its modules lists about 20 MB.

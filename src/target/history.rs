@@ -3,6 +3,7 @@
 //! After a move in time every thread is held, and the processes are other ones, though they may have the same IDs.
 //! The caller must forget all that it knew of the target beforehand, and take in the threads anew.
 
+use super::{Ancestry, SharedSink};
 use crate::model::{Pid, Result, Tid};
 use crate::sys::debug_registers::DebugRegister;
 use std::any::Any;
@@ -34,6 +35,12 @@ pub trait TimeTravel {
 
     /// The thread that has stopped by itself most recently.
     fn latest_thread(&self) -> Option<Tid>;
+
+    /// The address spaces through which the memory of `tid` has come to be. `None` if the replay cannot be traced.
+    fn ancestry(&self, tid: Tid) -> Option<Ancestry>;
+
+    /// Traces each of those spaces from now on, until the next one is made.
+    fn trace(&mut self, ancestry: Ancestry, sink: SharedSink);
 
     /// Begins to keep checkpoints, which make going back quick.
     fn keep_checkpoints(&mut self);

@@ -33,6 +33,7 @@ mod space;
 mod syscalls;
 mod tasks;
 mod thread_control;
+mod trace;
 mod tracer;
 
 pub use checks::{Check, CheckChannel, CheckRequest, CheckedAccess, Finding, HeapCheck, HeapEvent};
@@ -53,6 +54,7 @@ pub use syscalls::{
 };
 pub use tasks::{Fork, Tasks, ThreadInfo, Transition};
 pub use thread_control::{RunPhase, ThreadControl};
+pub use trace::{Ancestry, SharedSink, TraceCut, TraceEvent, TraceSink};
 pub use tracer::{
     Guardian, Launch, Remote, Restarts, Tape, Tracer, exec_again, lacks_privileges, launch_gated,
     trace_refusal,

@@ -1,6 +1,7 @@
 //! Decides what each run is to find out, until there is a culprit or nothing more to ask.
 //!
-//! The first run gives the symptom. Each link of the chain then needs up to three kinds of run: one that watches
+//! The first run gives the symptom. A replay is then left to `traced`. Without a trace, each link of the chain needs
+//! up to three kinds of run: one that watches
 //! its bytes to find the last write, one that stops at that write to gather its facts, and some that single-step to
 //! the write to see what its value was made from. Each is left out if its answer is known or does not matter. The
 //! most suspect link goes first.
@@ -8,6 +9,7 @@
 use super::questions::question::{Answers, Question, Setback, Stepping, WantedWatch, WatchRole, WriteId};
 use super::questions::runner::Runner;
 use super::request::WhyRequest;
+use super::traced::{Findings, TracedInvestigation};
 use super::words::links::{Narrator, name_of};
 use super::words::setback::{rerun_command, verdict_of_setback};
 use crate::model::{Addr, Error, ErrorKind, Record, Result, Stack};
@@ -15,7 +17,11 @@ use crate::why::proofs::{
     Chain, LastWrite, Link, PastWrite, StepStart, Suspicion, Symptom, SymptomKind, WatchedBytes, freed_by,
     is_handed_out_since, proof, proven, site, tcache_key,
 };
+use std::time::Duration;
 
+/// A trace takes tens of times as long as its run. So if the first replay takes longer than this, watchpoints are tried
+/// first, which cost nearly nothing and prove most overruns.
+const LONG_RUN: Duration = Duration::from_millis(400);
 /// The most runs that single-step to see how one value was made.
 const MAX_STEPPED_RUNS: usize = 4;
 /// Links that do not hold the bad value are watched only within this many runs.
@@ -41,26 +47,59 @@ pub fn investigate(request: &WhyRequest, runner: &mut Runner) -> Result<Vec<Reco
 }
 
 fn follow_failure(request: &WhyRequest, runner: &mut Runner) -> Result<Vec<Record>> {
-    let symptom = match runner.first() {
+    let mut symptom = match runner.first() {
         Ok(symptom) => symptom,
         Err(Setback::Failed(error)) => return Err(error),
         Err(setback) => return Ok(vec![verdict_of_setback(request, &setback, &runner.summary())]),
     };
     // After `--at` the program may run for long, so the user gets the value before the wait.
-    let mut records = Vec::new();
     if request.at.is_some() {
         runner.show(symptom.record.clone());
-    } else {
-        records.push(symptom.record.clone());
     }
-    let mut investigation = Investigation { chain: Chain::of(&symptom), runner, symptom };
-    let setback = match investigation.follow_links() {
-        Err(Setback::Failed(error)) => return Err(error),
-        ended => ended.err(),
+    let (answer, setback) = find_answer(request, runner, &mut symptom);
+    if let Some(Setback::Failed(error)) = setback {
+        return Err(error);
+    }
+    let narrator = Narrator { request, runs: &runner.summary(), symptom: &symptom, chain: &answer.chain };
+    let ending = match &answer.proof {
+        Some(proof) => narrator.records_of_proof(proof),
+        None => narrator.records(setback, answer.lead.as_ref()),
     };
-    let Investigation { runner, symptom, chain } = &investigation;
-    records.extend(Narrator { request, runs: &runner.summary(), symptom, chain }.records(setback));
-    Ok(records)
+    Ok(request.at.is_none().then(|| symptom.record.clone()).into_iter().chain(ending).collect())
+}
+
+/// Traces the run where that can be done, and otherwise watches each link. Also gives what has cut that short.
+fn find_answer(
+    request: &WhyRequest,
+    runner: &mut Runner,
+    symptom: &mut Symptom,
+) -> (Findings, Option<Setback>) {
+    let mut watched = None;
+    if runner.first_took() > LONG_RUN {
+        let (findings, setback) = watch_links(runner, symptom);
+        if proven(&findings.chain).is_some()
+            || matches!(setback, Some(Setback::Interrupted | Setback::Failed(_)))
+        {
+            return (findings, setback);
+        }
+        watched = Some((findings, setback));
+    }
+    let traced = TracedInvestigation::new(request, runner, symptom).map(TracedInvestigation::answer);
+    match (traced.transpose().map(Option::flatten), watched) {
+        (Ok(Some(findings)), _) => (findings, None),
+        (Ok(None), watched) => watched.unwrap_or_else(|| watch_links(runner, symptom)),
+        (Err(setback), Some((findings, _))) => (findings, Some(setback)),
+        (Err(setback), None) => {
+            (Findings { chain: Chain::of(symptom), proof: None, lead: None }, Some(setback))
+        }
+    }
+}
+
+fn watch_links(runner: &mut Runner, symptom: &mut Symptom) -> (Findings, Option<Setback>) {
+    let mut investigation = Investigation { chain: Chain::of(symptom), runner, symptom: symptom.clone() };
+    let setback = investigation.follow_links().err();
+    *symptom = investigation.symptom;
+    (Findings { chain: investigation.chain, proof: symptom.recursion(), lead: None }, setback)
 }
 
 fn return_addresses(stack: Option<&Stack>) -> Vec<Addr> {

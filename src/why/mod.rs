@@ -1,23 +1,31 @@
-//! `tripline why`: follows a crash, or a wrong value, back to the write that caused it.
+//! `tripline why`: follows a crash, or a wrong value, back to the access that caused it.
 //!
-//! The code before the failure tells which bytes the bad value was loaded from. A replay of the run, with a
-//! watchpoint on those bytes, tells who wrote them last. The same is then asked of the value that was written,
-//! which builds a *chain* of links from the failure backwards. A link is named as the *culprit* only if its write
-//! is proven wrong.
+//! The answer is a *chain* of *links* from the failure backwards: the writes that the bad value has passed through, and
+//! the reads and frees that a proof rests on. A link is named as the *culprit* only if it is proven to break a rule of
+//! the language.
 //!
-//! - `questions` records the command, and answers one question with each replay. Under `--rerun` it answers one with
-//!   each real run. Both are called *runs* here.
-//! - `proofs` holds the facts that the runs have given, and the pure reasoning over them.
-//! - `words` turns the result into records for the user.
-//! - `investigation` joins the three: it decides what to ask next.
+//! A replay that can be traced tells of every instruction, so lifetimes and bounds are known. Other runs, under
+//! `--rerun` and on arm64, only answer who has last written some bytes, with a watchpoint for each link.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `questions` | Records the command, and makes each replay or real run. Both are called *runs* here |
+//! | `tape`, `tags` | Read a trace backwards to where a value came from, and forwards to what has broken a rule |
+//! | `traced`, `investigation` | Decide what to ask next, with a trace and without |
+//! | `proofs` | The facts that the runs have given, and the pure reasoning over them |
+//! | `words` | Turns the result into records for the user |
 
+mod code;
 mod investigation;
 mod proofs;
 mod questions;
 mod request;
+mod tags;
+mod tape;
+mod traced;
 mod words;
 
-pub use request::{RunSource, WhyRequest};
+pub use request::{PoolNames, RunSource, WhyRequest};
 
 use crate::model::{Record, plural};
 use crate::session::{Output, RunEnd};

@@ -16,6 +16,26 @@ pub enum RunSource {
     Rerun,
 }
 
+/// The two functions of a program's own pool.
+#[derive(Clone)]
+pub struct PoolNames {
+    /// This one returns a cell.
+    pub make: String,
+    /// This one is given the cell back, as one of its first four arguments.
+    pub release: String,
+}
+
+impl PoolNames {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        match text.split(',').map(str::trim).collect::<Vec<_>>()[..] {
+            [make, release] if !make.is_empty() && !release.is_empty() && make != release => {
+                Ok(Self { make: make.into(), release: release.into() })
+            }
+            _ => Err("give two functions with a comma between them, as in `pool_get,pool_put`"),
+        }
+    }
+}
+
 pub struct WhyRequest {
     pub source: RunSource,
     /// Empty if the source is a recording.
@@ -28,5 +48,6 @@ pub struct WhyRequest {
     pub max_runs: u32,
     /// A run that takes longer is ended. Without a timeout, every run goes on to its own end.
     pub timeout: Option<Duration>,
+    pub pools: Vec<PoolNames>,
     pub symbols: SymbolOptions,
 }

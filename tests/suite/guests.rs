@@ -144,9 +144,12 @@ fn boot(arch: &str, series: &str, with_debug: bool, script: &str) {
     assert_ne!(status.code(), Some(124), "the guest was still running after {seconds} s");
     let passed =
         console.lines().filter(|line| line.starts_with("test result: ok.") && !line.contains(" 0 passed"));
+    // A reader of CI's output may see only its end, so the panics in the guest are repeated there.
+    let panics = console.split("\nthread '").skip(1).flat_map(|text| text.lines().take(40));
+    let panics = Vec::from_iter(panics.map(|line| String::from_iter(line.chars().take(400)))).join("\n");
     assert!(
         passed.count() == script.matches("suite ").count() && console.contains("all done"),
-        "the guest's tests failed"
+        "the guest's tests failed:\n{panics}"
     );
 }
 

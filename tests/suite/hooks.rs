@@ -37,10 +37,6 @@ fn assert_has_gap(ran: &Run, parts: &[&str]) {
     assert_has(&ran.one("summary")["gaps"].to_string(), parts);
 }
 
-fn has_library(name: &str, flags: &str) -> bool {
-    has_feature(name, &format!("echo 'int main(void) {{}}' | gcc -x c - {flags}"))
-}
-
 /// The guests run these too, on each supported kernel.
 mod uprobes {
     use super::*;

@@ -43,4 +43,5 @@ mod terminal;
 mod transparency;
 mod trust;
 mod why;
+mod why_proofs;
 mod wide;

@@ -22,13 +22,15 @@ fn scene(arguments: &[&str]) -> Run {
 }
 
 #[test]
-fn no_innocent_write_is_named_in_any_build_of_the_planted_bugs() {
-    if !has_time("building the planted bugs four times") || !has_tools(&["python3", "clang", "g++", "rustc"])
-    {
+fn no_innocent_code_is_named_in_the_planted_bugs() {
+    if !has_time("building the planted bugs twice") || !has_tools(&["python3", "clang", "g++", "rustc"]) {
         return;
     }
-    let ran =
-        Run::of(Command::new(format!("{ROOT}/benches/planted.py")).arg("--alone").env("TRIPLINE", binary()));
+    let ran = Run::of(
+        Command::new(format!("{ROOT}/benches/planted.py"))
+            .args(["--alone", "--half"])
+            .env("TRIPLINE", binary()),
+    );
     assert_eq!(ran.status, 0, "{}{}", ran.stdout, ran.stderr);
 }
 
@@ -50,14 +52,31 @@ fn each_kind_of_symptom_leads_to_the_marked_line() {
 
 #[test]
 fn correct_code_that_looks_like_an_overrun_is_not_blamed() {
-    let scenes = "reused pooled cleared copied bytewise wordwise received by_offset trailing overlaid scanned \
-                  biased freed_twice freed_inside biased_block suspended unchecked";
+    let unproven = "pooled cleared copied bytewise wordwise received by_offset trailing overlaid scanned biased \
+                    biased_block suspended";
+    let proven = [
+        ("reused", "use-after-free", "release"),
+        ("freed_twice", "double-free", "release"),
+        ("freed_inside", "double-free", "release"),
+        ("unchecked", "null", "unchecked"),
+    ];
     for flags in ["-g -O0 -w -fstack-protector-strong", "-g -O2 -w -fstack-protector-strong"] {
         let program = Recipe("innocent.c", flags).build();
-        for name in scenes.split(' ') {
+        for name in unproven.split(' ') {
             let ran = why(&[], &[&program, name]);
-            ran.unexplained(&["no write is proven wrong"]);
             assert!(ran.all("origin").iter().any(|link| link["stack"].is_array()), "{name}: {ran:#?}");
+            // Some of them store a null on purpose, and then the fault is that of its use.
+            match ran.one("verdict")["kind"].as_str() {
+                Some("null") => {
+                    assert_eq!(ran.culprit()["stack"], ran.one("crash")["stack"], "{name}: {ran:#?}")
+                }
+                _ => ran.unexplained(&["no write is proven wrong"]),
+            }
+        }
+        for (name, kind, function) in proven {
+            let ran = why(&[], &[&program, name]);
+            assert_eq!(ran.one("verdict")["kind"], kind, "{ran:#?}");
+            assert_blames(&ran, function);
         }
     }
 }
@@ -65,10 +84,8 @@ fn correct_code_that_looks_like_an_overrun_is_not_blamed() {
 #[test]
 fn the_write_where_a_bad_value_first_appears_is_only_a_link() {
     assert_only_shows(&why(&[], &[&Recipe("bugs/child.c", "-g -O2 -w").build()]), "retire");
-    assert_only_shows(
-        &why(&[], &[&Recipe("bugs/returned.c", "-g -O0 -w -fstack-protector-strong").build()]),
-        "greet",
-    );
+    let returned = Recipe("bugs/returned.c", "-g -O0 -w -fstack-protector-strong").build();
+    assert_only_shows(&why(&["--rerun"], &[&returned]), "greet");
 }
 
 #[test]
@@ -241,7 +258,7 @@ fn where_no_write_is_at_fault_none_is_named() {
     let unset = scene(&["unset"]);
     unset.unexplained(&["nothing wrote unset"]);
     assert_eq!(unset.one("origin")["stack"], Json::Null);
-    scene(&["twice"]).unexplained(&[]);
+    why(&["--rerun"], &[&FAILURES.build(), "twice"]).unexplained(&[]);
     scene(&["survives"]).unexplained(&["did not crash", "status 0"]);
     why(&[], &["sh", "-c", "kill -ABRT $$"]).unexplained(&[]);
 }

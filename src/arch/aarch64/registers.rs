@@ -20,6 +20,8 @@ pub const ARGUMENTS: [u8; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
 /// The register that holds, at a function's entry, the address for a result that is returned in memory.
 pub const RESULT_ADDRESS: u8 = 8;
 pub const RESULT_REGISTER: u8 = 0;
+/// There are no string instructions.
+pub const REPEAT_COUNT: Option<u8> = None;
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = Some(30);
 /// The callee-saved registers, which a function call leaves as they were.

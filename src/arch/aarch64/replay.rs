@@ -211,10 +211,13 @@ impl StubCode {
     }
 }
 
+/// Some instructions, and the address of the first.
+type PlacedCode<'a> = (&'a [u8], Addr);
+
 /// Assembles the stub for the `code` at `pc`. It begins at `start`, and may write 16 bytes at `saved`. There is no
 /// red zone to spill to, so the stub borrows the thread pointer's register for a moment.
 pub fn search_stub(
-    ((code, pc), _around): ((&[u8], Addr), (&[u8], Addr)),
+    ((code, pc), _around): (PlacedCode, PlacedCode),
     (start, saved): (Addr, Addr),
     probes: &[(Probe, u64)],
     thread_pointer: u64,

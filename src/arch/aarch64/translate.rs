@@ -28,6 +28,12 @@ pub fn block(_: (&[u8], Addr), _: CodeKind, _start: u32, _: &dyn TranslationPlan
     Translation::default()
 }
 
+pub use block as traced_block;
+
+pub fn vector_words() -> u8 {
+    2
+}
+
 pub fn stub(_bytes: &[u8], _trap: Origin, _start: u32, _is_allowed: bool) -> Option<Translation> {
     None
 }
@@ -37,7 +43,7 @@ pub fn filter(_: &AccessFilter, _start: u32) -> Vec<u8> {
 }
 
 pub fn branching(offset: u32) -> Origin {
-    Origin { offset, pc: Addr::NULL, saved: 0, stage: Stage::Branching }
+    Origin { offset, pc: Addr::NULL, saved: 0, stage: Stage::Branching, record: None }
 }
 
 pub fn landing(_target: Addr, _next: u32, _start: u32) -> Translation {

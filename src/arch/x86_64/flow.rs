@@ -5,13 +5,14 @@
 //! iced-x86 reports becomes a [`Formula::Mix`] of all the instruction's inputs. An AVX-512 mask on a move is
 //! ignored.
 
+use super::decode::lanes::lanes;
 use super::operands::{self, is_vector_move, lane_of, number, reads};
 use super::{FRAME_POINTER, RESULT_REGISTER, STACK_POINTER};
-use crate::arch::{AddressForm, Cell, Control, Formula, Lane, Lanes, MemoryAccess, Operation};
+use crate::arch::{AddressForm, Cell, Combination, Control, Formula, Lane, Lanes, MemoryAccess, Operation};
 use crate::model::Addr;
 use iced_x86::{
     EncodingKind, FlowControl, Instruction as Decoded, InstructionInfo, InstructionInfoFactory, Mnemonic,
-    OpKind, Register,
+    OpKind, Register, UsedMemory,
 };
 
 /// The size of the widest vector register.
@@ -41,12 +42,43 @@ impl FlowBuilder<'_> {
         self.operation.accesses = self.info.used_memory().iter().map(access).collect();
         (self.operation.addr, self.operation.len) = (Addr::new(decoded.ip()), decoded.len() as u8);
         self.operation.is_string = decoded.is_string_instruction();
+        let is_masked = |memory: &UsedMemory| {
+            let is_unsized = memory.memory_size().size() == 0 && !decoded.is_string_instruction();
+            is_unsized || lanes(decoded, memory, operands::writes(memory.access())).is_some()
+        };
+        self.operation.is_masked = self.info.used_memory().iter().any(is_masked);
+        self.operation.combination = self.combination();
+        // `vzeroupper` changes only bytes that no instruction reads before it has written them.
+        if decoded.mnemonic() == Mnemonic::Vzeroupper {
+            return self.operation;
+        }
         self.control();
         if self.moves().or_else(|| self.shuffles()).or_else(|| self.stack()).is_none() {
             self.arithmetic();
         }
         self.mix_the_rest();
+        if self.operation.control == Control::Next && self.operation.subject.is_empty() {
+            let registers = self.info.used_memory().iter().flat_map(|memory| [memory.base(), memory.index()]);
+            let narrow = registers.filter(|register| register.is_gpr32()).filter_map(operands::number);
+            self.operation.subject.extend(narrow.map(|number| Lane::low(Cell::General(number), 4)));
+        }
         self.operation
+    }
+
+    fn combination(&self) -> Combination {
+        use Mnemonic::*;
+        let constant = self.decoded.try_immediate(1).ok();
+        match self.decoded.mnemonic() {
+            Add | Xadd => Combination::Add(constant.map(|value| value as i64)),
+            Sub => constant
+                .map_or(Combination::Subtract, |value| Combination::Add(Some(value.wrapping_neg() as i64))),
+            Inc => Combination::Add(Some(1)),
+            Dec => Combination::Add(Some(-1)),
+            Neg | Not => Combination::Negate,
+            And | Andn | Btr => Combination::And(constant.filter(|_| self.decoded.mnemonic() == And)),
+            Or | Xor | Bts => Combination::Or(constant),
+            _ => Combination::Other,
+        }
     }
 
     fn control(&mut self) {
@@ -171,18 +203,31 @@ impl FlowBuilder<'_> {
         let (first, second) = (self.source(last.checked_sub(1)?), self.source(last)?);
         let (low, high) = (|lane: Lane| lane.part(0, 8), |lane: Lane| lane.part(8, 8));
         let stores = decoded.op0_kind() == OpKind::Memory;
+        let half = |lane: Lane, which: u8| lane.part(which % 2 * 16, 16);
+        let word = |lane: Lane, which: u8| lane.part(which % 2 * 8, 8);
         match (decoded.mnemonic(), choice) {
+            (Vinserti128 | Vinsertf128, Some(which)) => self
+                .lanes(&[(which % 2 * 16, half(second, 0)), (16 - which % 2 * 16, half(first?, which + 1))]),
+            (Vextracti128 | Vextractf128, Some(which)) => self.lanes(&[(0, half(second, which))]),
             _ if self.operand(0, true)?.len > 16 => None,
             (Movhps | Movhpd | Vmovhps | Vmovhpd, _) if stores => self.lanes(&[(0, high(second))]),
             (Movhlps, _) => self.lanes(&[(0, high(second))]),
             (Movlps | Movlpd, _) => self.lanes(&[(0, low(second))]),
             (Movhps | Movhpd | Vmovhps | Vmovhpd | Movlhps | Punpcklqdq | Vpunpcklqdq | Unpcklpd, _)
             | (Pinsrq | Vpinsrq, Some(1)) => self.lanes(&[(0, low(first?)), (8, low(second))]),
+            (Punpckhqdq | Vpunpckhqdq | Unpckhpd, _) => self.lanes(&[(0, high(first?)), (8, high(second))]),
+            (Shufpd | Vshufpd, Some(order)) => {
+                self.lanes(&[(0, word(first?, order)), (8, word(second, order >> 1))])
+            }
+            (Palignr | Vpalignr, Some(8)) => self.lanes(&[(0, high(second)), (8, low(first?))]),
             (Movddup | Vmovddup | Vpbroadcastq, _) => self.lanes(&[(0, low(second)), (8, low(second))]),
             (Pextrq | Vpextrq, Some(half)) => self.lanes(&[(0, second.part(half % 2 * 8, 8))]),
             (Punpckldq | Vpunpckldq, _) => {
                 let (a, b) = (first?, second);
                 self.lanes(&[(0, a.part(0, 4)), (4, b.part(0, 4)), (8, a.part(4, 4)), (12, b.part(4, 4))])
+            }
+            (Pshufd | Vpshufd, Some(order @ (0x44 | 0x4e | 0xee))) => {
+                self.lanes(&[(0, word(second, order >> 1)), (8, word(second, order >> 5))])
             }
             (Pshufd | Vpshufd, Some(order)) => {
                 self.lanes(&[0, 1, 2, 3].map(|at| (4 * at, second.part(4 * (order >> (2 * at) & 3), 4))))
@@ -226,6 +271,7 @@ impl FlowBuilder<'_> {
                 Formula::Constant(0)
             }
             Pcmpeqd | Vpcmpeqd if is_with_itself => Formula::Constant(u64::MAX),
+            Sbb if is_with_itself => Formula::Mix([Lane::FLAGS].into_iter().collect()),
             Lea if decoded.is_ip_rel_memory_operand() => Formula::Constant(decoded.ip_rel_memory_address()),
             Lea => {
                 let (base, index) = (decoded.memory_base(), decoded.memory_index());
@@ -269,7 +315,15 @@ impl FlowBuilder<'_> {
     /// Gives every result that has no formula yet a mix of all the inputs.
     fn mix_the_rest(&mut self) {
         let flags = (self.decoded.rflags_modified() != 0).then_some(Lane::FLAGS);
-        let inputs = self.inputs();
+        let mut inputs = self.inputs();
+        // The flags after `xor eax, eax` or `sbb eax, eax` do not depend on the register either.
+        match self.operation.effects.first().map(|effect| &effect.formula) {
+            Some(Formula::Constant(_)) if flags.is_some() => {
+                self.operation.set(Lane::FLAGS, Formula::Constant(0));
+            }
+            Some(Formula::Mix(own)) => inputs.clone_from(own),
+            _ => {}
+        }
         for to in operands::written_registers(self.info).chain(self.memory(true)).chain(flags) {
             if !self.operation.changes(to.cell) {
                 self.operation.set(to, Formula::Mix(inputs.clone()));

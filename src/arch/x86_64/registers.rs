@@ -24,6 +24,8 @@ pub const ARGUMENTS: [u8; 6] = [5, 4, 1, 2, 8, 9];
 /// The register that holds, at a function's entry, the address for a result that is returned in memory.
 pub const RESULT_ADDRESS: u8 = 5;
 pub const RESULT_REGISTER: u8 = 0;
+/// The register that counts the turns of a string instruction.
+pub const REPEAT_COUNT: Option<u8> = Some(2);
 /// The register that holds the return address at a function's entry, if it is not on the stack.
 pub const LINK_REGISTER: Option<u8> = None;
 /// The callee-saved registers, which a function call leaves as they were.

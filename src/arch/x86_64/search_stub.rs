@@ -197,10 +197,13 @@ fn assemble(
     Some((SearchStub { matched_pc: stub.here(), code: stub.bytes, patch: patch.bytes, origins }, own_labels))
 }
 
+/// Some instructions, and the address of the first.
+type PlacedCode<'a> = (&'a [u8], Addr);
+
 /// Assembles the stub for the `code` at `pc`. It begins at `start`, and may write 16 bytes at `saved`. A loop that
 /// lies in the code `around` may be moved whole. Returns `None` if the instructions cannot be moved there.
 pub fn search_stub(
-    ((code, pc), around): ((&[u8], Addr), (&[u8], Addr)),
+    ((code, pc), around): (PlacedCode, PlacedCode),
     place: (Addr, Addr),
     probes: &[(Probe, u64)],
     _thread_pointer: u64,

@@ -52,6 +52,7 @@ fn request(args: &WhyArgs, symbols: SymbolOptions) -> Result<WhyRequest> {
         },
         max_runs: args.runs.unwrap_or(if args.rerun { RERUNS } else { 1 }),
         timeout: args.timeout,
+        pools: args.allocator.clone(),
         symbols,
     })
 }

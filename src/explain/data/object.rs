@@ -105,10 +105,19 @@ impl NamedObject {
         std::iter::successors(Some(whole), |level| level.inner(addr)).collect()
     }
 
+    /// Whether several members hold the byte at `addr`, as in a union.
+    pub fn is_overlaid_at(&self, addr: Addr) -> bool {
+        self.levels(addr).iter().any(|level| level.is_overlaid)
+    }
+
     /// An array by the last part of its name and its type, such as `name (char[16])`.
     pub(super) fn describe(&self, array: &Level) -> String {
-        let name = self.name_of(&array.path);
-        format!("{} ({})", name.rsplit(['.', '>', '%']).next().unwrap_or(&name), array.ty.name)
+        format!("{} ({})", self.last_name(array), array.ty.name)
+    }
+
+    /// The last part of a level's name.
+    pub(super) fn last_name(&self, level: &Level) -> String {
+        self.name_of(&level.path).rsplit(['.', '>', '%']).next().unwrap_or_default().to_owned()
     }
 
     /// Names the bytes at `range`, which begin in the object, by the smallest part that holds them all.

@@ -16,6 +16,8 @@ const MAX_OVERRUN_BYTES: u64 = 16 << 20;
 pub enum WriteMethod {
     /// One store of `width` bytes, at an index from the start. `is_scaled` says that the index was multiplied.
     Index { width: u64, is_scaled: bool },
+    /// A loop whose accesses of `width` bytes have come from the start in even steps.
+    Loop { width: u64 },
     /// A routine such as `strcpy` or `sprintf`, whose string must stay inside its array.
     Text,
     /// A routine such as `memcpy`, `memset` or `read`, which may rightly cover several members. `len` is its length
@@ -48,6 +50,10 @@ pub struct NearbyObjects {
     pub has_untyped_view: bool,
     /// One of the pointer variables that the write's address was derived from points exactly to the start.
     pub is_start_named: bool,
+    /// The text of the write's line.
+    pub source_line: Option<String>,
+    /// Where a routine such as `memmove` copies from.
+    pub copied_from: Option<Addr>,
 }
 
 /// What one object says about a write.
@@ -76,6 +82,14 @@ impl WriteSpan {
         Some(format!("{} of {bound}", self.side()))
     }
 
+    /// Whether the write has begun in an array and lies outside it, rightly or not.
+    pub fn leaves_array(&self, nearby: &NearbyObjects) -> bool {
+        nearby.pointees.iter().chain(&nearby.variables).any(|object| {
+            let array = object.levels(self.start).into_iter().rfind(Level::is_array);
+            array.is_some_and(|array| !array.range.contains(self.reached.addr))
+        })
+    }
+
     /// On which side of its array the write would be, if it is an overrun.
     pub(super) fn side(&self) -> &'static str {
         if self.reached.addr < self.start { "before the start" } else { "past the end" }
@@ -90,6 +104,7 @@ impl WriteSpan {
             WriteMethod::Index { width, is_scaled } => {
                 self.start == block.addr && nearby.is_start_named && (is_scaled || width == 1)
             }
+            WriteMethod::Loop { .. } => self.start == block.addr,
             WriteMethod::Text | WriteMethod::Block { .. } => true,
         };
         (began_in_block && self.reached.addr >= block.end()).then(|| name_of_block(Some(block.len), None))
@@ -119,8 +134,18 @@ impl WriteSpan {
         let Kind::Array { element, .. } = &array.ty.kind else { return false };
         let addr = self.reached.addr;
         let has_left_variable = !object.kind.is_pointee() && !object.range.contains(addr);
+        // An indexed store or loop over a struct's first array can compile to the same code as one over the whole struct.
+        if object.range.contains(addr)
+            && nearby.source_line.as_ref().is_some_and(|line| assigns_element(line, &object.last_name(array)))
+        {
+            return true;
+        }
         match self.method {
             WriteMethod::Text => element.size == 1 || has_left_variable,
+            WriteMethod::Loop { width } => {
+                let indexed = Self { method: WriteMethod::Index { width, is_scaled: width > 1 }, ..*self };
+                has_left_variable || indexed.must_stay_in_array(object, levels, nearby)
+            }
             // A copy or fill of whole members is correct. One that ends inside the watched number is not, and
             // neither is one that puts the letters of a string literal into a pointer.
             WriteMethod::Block { len, is_literal } => {
@@ -130,7 +155,10 @@ impl WriteSpan {
                     let is_torn = end.is_some_and(|end| victim.range.addr < end && end < victim.range.end());
                     is_torn || is_literal && element.size == 1 && matches!(victim.ty.kind, Kind::Pointer(_))
                 });
-                has_left_variable || is_damaged
+                // A move of an array's elements within that array is no copy of whole members.
+                let is_shift = self.start != array.range.addr
+                    && nearby.copied_from.is_some_and(|from| array.range.contains(from));
+                has_left_variable || is_damaged || is_shift
             }
             WriteMethod::Index { width, is_scaled } => {
                 // An array at the start of a struct has the struct's address. A loop over the bytes or words
@@ -159,6 +187,14 @@ impl WriteSpan {
         let may_be_array = victim.kind.is_pointee() && !victim.range.contains(self.start);
         !is_scalar || may_be_array || levels.windows(2).any(is_other_element)
     }
+}
+
+/// Whether a line of source has one assignment to an element, and that is of the array `name`, as in `s->name[i] = 0`.
+fn assigns_element(line: &str, name: &str) -> bool {
+    let mut targets = line.match_indices("] = ").map(|(end, _)| &line[..end]);
+    let (Some(target), None) = (targets.next(), targets.next()) else { return false };
+    let array = target.rsplit_once('[').and_then(|(array, _)| array.strip_suffix(name));
+    array.is_some_and(|before| before.ends_with(['.', '>']))
 }
 
 /// The first bound that the write has left. One object that the write fits outweighs any that it leaves.

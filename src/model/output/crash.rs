@@ -19,7 +19,79 @@ pub struct Crash {
     pub note: Option<String>,
 }
 
-/// One link of the chain: some bytes, and the write that gave them their value.
+/// What a link of the chain has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AccessKind {
+    #[default]
+    Write,
+    Read,
+    Free,
+    Return,
+}
+
+impl AccessKind {
+    pub const ALL: [Self; 4] = [Self::Write, Self::Read, Self::Free, Self::Return];
+
+    /// The word for this kind in JSON.
+    pub fn name(self) -> &'static str {
+        ["write", "read", "free", "return"][self as usize]
+    }
+}
+
+/// The rule of the language that a culprit has broken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProofKind {
+    Overrun,
+    UseAfterFree,
+    DoubleFree,
+    InvalidFree,
+    UseAfterReturn,
+    Uninitialized,
+    Null,
+    WrongType,
+    StackOverflow,
+    ClobberedRegister,
+    /// No rule: the culprit is the last write to the value that the user has asked about.
+    Value,
+}
+
+impl ProofKind {
+    /// Each kind with its word in JSON.
+    const NAMES: [(Self, &str); 11] = [
+        (Self::Overrun, "overrun"),
+        (Self::UseAfterFree, "use-after-free"),
+        (Self::DoubleFree, "double-free"),
+        (Self::InvalidFree, "invalid-free"),
+        (Self::UseAfterReturn, "use-after-return"),
+        (Self::Uninitialized, "uninitialized"),
+        (Self::Null, "null"),
+        (Self::WrongType, "wrong-type"),
+        (Self::StackOverflow, "stack-overflow"),
+        (Self::ClobberedRegister, "clobbered-register"),
+        (Self::Value, "value"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|(_, own)| *own == name).map(|&(kind, _)| kind)
+    }
+}
+
+/// The memory at fault, and the calls that have made it, freed it and handed it out again.
+#[derive(Clone, Debug)]
+pub struct BlockStory {
+    pub addr: Addr,
+    /// `None` for a pool's cell and for a call's frame.
+    pub size: Option<u64>,
+    pub born: Option<Arc<Stack>>,
+    pub freed: Option<Arc<Stack>>,
+    pub reused: Option<Arc<Stack>>,
+}
+
+/// One link of the chain: some bytes and the write that gave them their value, or another access that a proof needs.
 #[derive(Clone, Debug)]
 pub struct Origin {
     /// The position in the chain. It is 1 for the bytes that the failing instruction itself has read.
@@ -33,15 +105,28 @@ pub struct Origin {
     /// The writer's stack. `None` if nothing wrote the bytes.
     pub stack: Option<Arc<Stack>>,
     pub note: String,
-    /// This write is proven to be the bug.
+    pub access: AccessKind,
+    pub tid: Option<i32>,
+    /// This access is proven to be the bug.
     pub culprit: bool,
 }
 
+impl Default for Origin {
+    fn default() -> Self {
+        let [old, new] = [(); 2].map(|()| (Value::Unknown, Bytes::unknown(0)));
+        let (depth, range, symbol, instruction, mode, stack, note, access, tid, culprit) = Default::default();
+        Self { depth, range, symbol, old, new, instruction, mode, stack, note, access, tid, culprit }
+    }
+}
+
 /// The conclusion of `why`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Verdict {
     /// A culprit was proven.
     pub found: bool,
+    /// `None` without a culprit, and in a log that does not say.
+    pub kind: Option<ProofKind>,
+    pub block: Option<BlockStory>,
     pub reason: String,
     /// How many times the program was really run.
     pub runs: u32,

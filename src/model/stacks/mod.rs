@@ -1,4 +1,5 @@
 //! Stacks whose addresses have been given names. Unwinding and naming are left to `explain`.
 
 pub mod pool;
+pub mod runtime;
 pub mod stack;

@@ -75,6 +75,11 @@ impl Frames {
         self.shared.len()
     }
 
+    /// The frames from the one with this index outwards.
+    pub fn outwards_from(&self, index: usize) -> Self {
+        self.shared[index..].to_vec().into()
+    }
+
     /// The frames as the library's public types hand them out. The first call copies every frame, which takes many
     /// times the memory.
     pub fn as_slice(&self) -> &[Frame] {

@@ -18,7 +18,7 @@ use crate::replay::format::{
 };
 use crate::replay::memory::{MemoryMap, PAGE, without};
 use crate::sys::ptrace::SignalInfo;
-use crate::target::{Mapping, ProcessExit, blocking, procfs};
+use crate::target::{Mapping, ProcessExit, TraceEvent, blocking, procfs};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
@@ -35,6 +35,7 @@ fn with_protection(mapping: Mapping, protection: i32) -> Mapping {
 impl Replayer {
     /// Applies one entry of `tid`'s.
     pub(super) fn apply(&mut self, tid: Tid, event: &RecordedEvent) -> Result<Option<Happening>> {
+        self.trace_entry(tid, event);
         match *event {
             RecordedEvent::Resize { file, len } => {
                 self.shared.own(file, &self.source, true).and_then(|file| file.set_len(len))
@@ -241,6 +242,7 @@ impl Replayer {
         }
         self.world.threads.insert(child, ReplayedThread::new(pid, key, comm));
         self.set_state(child, state);
+        self.choose_traced_space();
         Ok(Happening::Spawned { parent_pid, pid, child, shares_memory })
     }
 
@@ -258,6 +260,7 @@ impl Replayer {
             .spaces
             .insert(key, ReplayedSpace::new(host, Rc::new(program.clone()), Checks::new(self.translates)));
         self.world.threads.insert(pid.leader(), ReplayedThread::new(pid, key, comm));
+        self.choose_traced_space();
         Ok(Some(Happening::ExecBegan(pid)))
     }
 
@@ -290,6 +293,7 @@ impl Replayer {
         let mappings = self.remap(tid, event)?;
         if let Some((_, ReplayedSpace { host, checks, .. })) = self.world.get(tid) {
             writes.into_iter().for_each(|begun| checks.finish_by_kernel(tid, host, begun));
+            mappings.iter().for_each(|mapping| checks.trace(tid, || TraceEvent::Mapped(mapping)));
         }
         Ok(mappings)
     }

@@ -13,6 +13,7 @@
 //! | `effects` | Applies the entries for which no thread has to run |
 //! | `replayer`, `native`, `search`, `difference` | Run a thread to its next entry, and tell if it gets somewhere else |
 //! | `checks` | Checks each access in the code, for places that the debug registers cannot hold |
+//! | `tracing` | Tells `why` of all that one process does |
 //! | `checkpoints`, `travel` | Go back in time |
 //! | `live` | The run that a replay follows while it is recorded |
 //! | `target` | Presents all that as an [`Inferior`](crate::target::Inferior) |
@@ -30,6 +31,7 @@ mod search;
 mod shared;
 mod source;
 mod target;
+mod tracing;
 mod travel;
 mod world;
 

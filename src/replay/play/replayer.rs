@@ -22,7 +22,7 @@ use crate::replay::memory::PAGE;
 use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::ptrace::{SignalInfo, Status};
-use crate::target::{Mapping, ProcessExit, Syscall, procfs};
+use crate::target::{Ancestry, Mapping, ProcessExit, SharedSink, Syscall, procfs};
 use nix::sched::CpuSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -40,6 +40,8 @@ pub enum Happening {
     Stepped,
     /// It has been stopped at the deadline, on its way to its entry.
     Paused,
+    /// It is traced, and its sink lets it run no further.
+    OutOfRoom,
     /// It has got to the point that was [sought](Replayer::seek).
     Arrived,
     SyscallEntry(Syscall),
@@ -104,6 +106,8 @@ pub struct Replayer {
     pub(super) other_processor: Option<arch::ProcessorTable>,
     /// The number of the latest entry whose hashes have been checked. Going over them again would only cost time.
     pub(super) checked_up_to: u64,
+    /// The spaces that are to be traced, and who gets the trace.
+    pub(super) trace: Option<(Ancestry, SharedSink)>,
     /// The search for the point of the next entry, or for one that is sought before it.
     search: Option<(Tid, PointSearch)>,
     is_seeking: bool,
@@ -130,6 +134,7 @@ impl Replayer {
             blank,
             other_processor: Some(replay::processor_table()).filter(|own| *own != header.processor),
             checked_up_to: 0,
+            trace: None,
             search: None,
             is_seeking: false,
             running_time: Duration::ZERO,
@@ -270,6 +275,10 @@ impl Replayer {
             self.pass(entry);
             return Ok(None);
         }
+        let sink = self.world.space_of(tid).and_then(|space| space.checks.sink());
+        if sink.is_some_and(|sink| sink.borrow_mut().room(tid) == 0) {
+            return Ok(Some(Happening::OutOfRoom));
+        }
         let recorded = Duration::from_micros(entry.time_us.saturating_sub(self.world.time_us));
         if self.running_time > ASTRAY_AFTER + recorded.saturating_mul(replay::MOST_STUB_SLOWDOWN) {
             let (ran, recorded) = (self.running_time.as_secs_f64(), recorded.as_secs_f64());
@@ -380,6 +389,7 @@ impl Replayer {
         let mut next = *general;
         match entry.event {
             RecordedEvent::Fault { general: recorded, .. } if is_at(&recorded.0) => {
+                self.trace_entry(tid, &entry.event);
                 self.pass(entry);
                 return Ok(None);
             }
@@ -411,7 +421,8 @@ impl Replayer {
                 }
             }
         }
-        if let Some((thread, _)) = self.world.get(tid) {
+        if let Some((thread, space)) = self.world.get(tid) {
+            space.checks.trace_step(tid, &[], [general, &next]);
             (thread.general, thread.announced) = (next, None);
         }
         Ok(steps.then_some(Happening::Stepped))

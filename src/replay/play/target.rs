@@ -20,9 +20,9 @@ use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{RegisterSet, SignalInfo};
 use crate::sys::{monotonic_ns, signals};
 use crate::target::{
-    AddressSpace, Bookmark, CheckChannel, Following, Images, Inferior, Kernel, Launch, LiveEnd, Mapping,
-    Memory, ProcessExit, ProgramInfo, RecordedRunInfo, StopReason, SyscallEvent, SyscallReason,
-    SyscallRequests, TargetEvent, ThreadControl, TimeTravel, procfs,
+    AddressSpace, Ancestry, Bookmark, CheckChannel, Following, Images, Inferior, Kernel, Launch, LiveEnd,
+    Mapping, Memory, ProcessExit, ProgramInfo, RecordedRunInfo, SharedSink, StopReason, SyscallEvent,
+    SyscallReason, SyscallRequests, TargetEvent, ThreadControl, TimeTravel, procfs,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
@@ -286,6 +286,7 @@ impl Replay {
                     _ => self.stop(tid, StopReason::DebugTrap(SignalInfo::default()), None),
                 }
             }
+            Happening::OutOfRoom => self.stop(tid, StopReason::Held, None),
             Happening::Paused => self.is_paused = true,
             Happening::SyscallEntry(syscall)
                 if self.syscall_requests.cover(tid) && !self.stepping.contains(&tid) =>
@@ -348,20 +349,7 @@ impl Replay {
             Happening::Ended => self.thread_ended(tid),
             Happening::ProcessEnded(exit) => self.process_ended(pid, Some(exit)),
             Happening::GivenUp { threads, comm, reason, was_watched } => {
-                self.in_exec = None;
-                let is_asked_for =
-                    reason == TOLD_TO_END && self.live.as_ref().is_some_and(|live| live.is_ending);
-                if !is_asked_for {
-                    let (name, time) = (comm.text(), self.time());
-                    self.queued.extend(gap(format!(
-                        "Process {pid}, `{name}`, cannot be replayed past {time}: {reason}"
-                    )));
-                }
-                threads.iter().for_each(|&(_, tid)| self.thread_ended(tid));
-                threads.iter().for_each(|&(pid, _)| self.process_ended(pid, None));
-                if was_watched && !is_asked_for && self.live.is_some() {
-                    self.give_up_following();
-                }
+                self.give_up_process((pid, &comm.text()), &threads, &reason, was_watched);
             }
             Happening::StretchLost => {
                 let cause = format!(
@@ -371,6 +359,28 @@ impl Replay {
             }
             Happening::RecordingEnded => self.recording_ended(),
             _ => {}
+        }
+    }
+
+    /// Ends the `threads` of a process that cannot be replayed any further, with a gap unless the user has asked for that.
+    fn give_up_process(
+        &mut self,
+        (pid, name): (Pid, &str),
+        threads: &[(Pid, Tid)],
+        reason: &str,
+        was_watched: bool,
+    ) {
+        self.in_exec = None;
+        let is_asked_for = reason == TOLD_TO_END && self.live.as_ref().is_some_and(|live| live.is_ending);
+        if !is_asked_for {
+            let time = self.time();
+            self.queued
+                .extend(gap(format!("Process {pid}, `{name}`, cannot be replayed past {time}: {reason}")));
+        }
+        threads.iter().for_each(|&(_, tid)| self.thread_ended(tid));
+        threads.iter().for_each(|&(pid, _)| self.process_ended(pid, None));
+        if was_watched && !is_asked_for && self.live.is_some() {
+            self.give_up_following();
         }
     }
 
@@ -810,6 +820,14 @@ impl TimeTravel for Replay {
 
     fn latest_thread(&self) -> Option<Tid> {
         self.latest_thread
+    }
+
+    fn ancestry(&self, tid: Tid) -> Option<Ancestry> {
+        self.replayer.world.lineage_of(tid).filter(|_| self.replayer.translates).map(Ancestry)
+    }
+
+    fn trace(&mut self, ancestry: Ancestry, sink: SharedSink) {
+        self.replayer.begin_trace(ancestry, sink);
     }
 
     fn keep_checkpoints(&mut self) {

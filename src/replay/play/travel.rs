@@ -140,10 +140,9 @@ impl Travel<'_> {
         slots: &[DebugRegister],
     ) -> Result<bool> {
         let world = &self.replayer.world;
-        let (Some(thread), Some(space)) = (world.threads.get(&tid), world.space_of(tid)) else {
+        let (Some(thread), Some(lineage)) = (world.threads.get(&tid), world.lineage_of(tid)) else {
             return Ok(false);
         };
-        let lineage = space.ancestors.iter().copied().chain([thread.space]).collect();
         let quarry = Quarry { slots, lineage, shared: shared_place(self.replayer, thread.space, slots) };
         let (end, mut start) = (self.checkpoints.time, self.latest_before(now));
         loop {

@@ -152,6 +152,11 @@ impl World {
         self.spaces.get(&self.threads.get(&tid)?.space)
     }
 
+    /// The thread's space, after those that it was forked from.
+    pub fn lineage_of(&self, tid: Tid) -> Option<Vec<SpaceKey>> {
+        Some(self.space_of(tid)?.ancestors.iter().copied().chain([self.threads.get(&tid)?.space]).collect())
+    }
+
     /// A thread together with its space.
     pub fn get(&mut self, tid: Tid) -> Option<(&mut ReplayedThread, &mut ReplayedSpace)> {
         let thread = self.threads.get_mut(&tid)?;

@@ -43,7 +43,7 @@ pub enum LogRecord<'a> {
     Summary(TotalsRecord<'a>),
     Crash(CrashRecord<'a>),
     Origin(OriginRecord<'a>),
-    Verdict(VerdictRecord),
+    Verdict(VerdictRecord<'a>),
     Value(ValueRecord<'a>),
     Symbol {
         name: &'a str, addr: HexAddr, len: u64, size_source: &'a str,

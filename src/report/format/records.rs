@@ -244,14 +244,27 @@ json_objects! {
         new_bytes: Lazy<'a, HexBytes<'a>>,
         insn: Option<Cow<'a, str>>,
         mode: Option<Cow<'a, str>>,
+        access: Cow<'a, str>,
+        tid: Option<i32>,
         note: Option<String>,
         culprit: bool,
         stack: Lazy<'a, StackJson<'a>>,
     }
 
+    /// The memory that a verdict is about.
+    struct BlockJson<'a> {
+        addr: HexAddr,
+        size: Option<u64>,
+        #[serde(borrow)] born: Lazy<'a, StackJson<'a>>,
+        freed: Lazy<'a, StackJson<'a>>,
+        reused: Lazy<'a, StackJson<'a>>,
+    }
+
     /// `verdict`: the last record of `why`.
-    struct VerdictRecord {
+    struct VerdictRecord<'a> {
         found: bool,
+        kind: Option<Cow<'a, str>>,
+        #[serde(borrow)] block: Option<BlockJson<'a>>,
         reason: String,
         runs: u32,
         replays: u32,

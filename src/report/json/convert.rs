@@ -73,10 +73,7 @@ pub fn record<'a>(record: &'a Record, stacks: &'a StackTexts) -> Option<LogRecor
         },
         Record::Crash(death) => LogRecord::Crash(crash(death, stacks)),
         Record::Origin(link) => LogRecord::Origin(origin(link)),
-        Record::Verdict(verdict) => {
-            let Verdict { found, reason, runs, replays, hint, command } = verdict.clone();
-            LogRecord::Verdict(VerdictRecord { found, reason, runs, replays, hint, command })
-        }
+        Record::Verdict(own) => LogRecord::Verdict(verdict(own)),
         Record::Frame { number, stack } => {
             LogRecord::Frame { number: *number, frame: stack.frames.iter().nth(*number).map(FrameJson::from) }
         }
@@ -214,9 +211,30 @@ fn origin(origin: &Origin) -> OriginRecord<'_> {
         new_bytes: Lazy::Model(HexBytes(&origin.new.1)),
         insn: origin.instruction.as_deref().map(Cow::from),
         mode: origin.mode.map(|mode| mode.name().into()),
+        access: origin.access.name().into(),
+        tid: origin.tid,
         note: Some(origin.note.clone()),
         culprit: origin.culprit,
         stack: origin.stack.as_deref().map_or(Lazy::Null, uncached),
+    }
+}
+
+fn verdict(verdict: &Verdict) -> VerdictRecord<'_> {
+    let Verdict { found, kind, reason, runs, replays, hint, command, .. } = verdict.clone();
+    let block = verdict.block.as_ref().map(|block| {
+        let stacks = [&block.born, &block.freed, &block.reused];
+        let [born, freed, reused] = stacks.map(|stack| stack.as_deref().map_or(Lazy::Null, uncached));
+        BlockJson { addr: HexAddr(Some(block.addr.get())), size: block.size, born, freed, reused }
+    });
+    VerdictRecord {
+        found,
+        kind: kind.map(|kind| kind.name().into()),
+        block,
+        reason,
+        runs,
+        replays,
+        hint,
+        command,
     }
 }
 

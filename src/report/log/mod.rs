@@ -22,9 +22,9 @@ pub use scalars::{Scalar, scalars};
 pub use timeline::{ScalarSeries, Scale, ValueRange, ValueTimeline};
 
 use super::coverage::LogFlaw;
-use super::format::{LogRecord, SCHEMA, TotalsRecord, VerdictRecord};
+use super::format::{LogRecord, SCHEMA, TotalsRecord};
 use super::grouped;
-use crate::model::{Error, Gap, Record, Result, Stack, Summary, Verdict, plural};
+use crate::model::{Error, Gap, Record, Result, Stack, Summary, plural};
 use continuity::Continuity;
 use lines::{Damage, LineReader};
 use rustc_hash::FxHashSet;
@@ -212,17 +212,10 @@ impl Log {
             }
             LogRecord::Crash(crash) => self.add_to_chain(Record::Crash(restore::crash(crash, stack))),
             LogRecord::Origin(origin) => self.add_to_chain(Record::Origin(restore::origin(origin, stack))),
-            &LogRecord::Verdict(VerdictRecord {
-                found,
-                ref reason,
-                runs,
-                replays,
-                ref hint,
-                ref command,
-            }) => {
+            LogRecord::Verdict(verdict) => {
                 self.finished_runs += 1;
-                let (reason, hint, command) = (reason.clone(), hint.clone(), command.clone());
-                self.add_to_chain(Record::Verdict(Verdict { found, reason, runs, replays, hint, command }));
+                let verdict = restore::verdict(verdict, &mut self.stacks);
+                self.add_to_chain(Record::Verdict(verdict));
             }
             _ => {}
         }

@@ -5,9 +5,12 @@
 
 use super::stacks::LoggedStacks;
 use crate::model::{
-    Addr, AddrRange, Crash, Gap, GapKind, Mode, Origin, PartCount, Site, Stack, WatchSummary,
+    AccessKind, Addr, AddrRange, BlockStory, Crash, Gap, GapKind, Mode, Origin, PartCount, ProofKind, Site,
+    Stack, Verdict, WatchSummary,
 };
-use crate::report::format::{CrashRecord, GapJson, OriginRecord, PartJson, SiteJson, WatchTotalsJson};
+use crate::report::format::{
+    CrashRecord, GapJson, OriginRecord, PartJson, SiteJson, VerdictRecord, WatchTotalsJson,
+};
 use std::sync::Arc;
 
 /// A crash that `why` has reported. `stack` is the record's own stack, already parsed.
@@ -37,8 +40,30 @@ pub fn origin(origin: &OriginRecord, stack: &Arc<Stack>) -> Box<Origin> {
         mode: [Mode::User, Mode::Kernel].into_iter().find(|mode| Some(mode.name()) == origin.mode.as_deref()),
         stack: origin.stack.text().map(|_| stack.clone()),
         note: origin.note.clone().unwrap_or_default(),
+        access: AccessKind::ALL.into_iter().find(|kind| kind.name() == origin.access).unwrap_or_default(),
+        tid: origin.tid,
         culprit: origin.culprit,
     })
+}
+
+pub fn verdict(verdict: &VerdictRecord, stacks: &mut LoggedStacks) -> Verdict {
+    let block = verdict.block.as_ref().map(|block| {
+        let texts = [&block.born, &block.freed, &block.reused].map(|stack| stack.text());
+        let [born, freed, reused] = texts.map(|text| text.map(|_| stacks.parse(text)));
+        BlockStory { addr: Addr::new(block.addr.0.unwrap_or(0)), size: block.size, born, freed, reused }
+    });
+    let VerdictRecord { found, runs, replays, .. } = *verdict;
+    let (reason, hint, command) = (verdict.reason.clone(), verdict.hint.clone(), verdict.command.clone());
+    Verdict {
+        found,
+        kind: verdict.kind.as_deref().and_then(ProofKind::named),
+        block,
+        reason,
+        runs,
+        replays,
+        hint,
+        command,
+    }
 }
 
 pub fn gap(gap: &GapJson) -> Gap {

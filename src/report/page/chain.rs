@@ -27,7 +27,18 @@ fn item(record: &Record) -> String {
         Record::Verdict(verdict) if verdict.found => {
             let command = verdict.command.as_deref().map(escaped);
             let command = command.map(|command| format!(" To stop there: <code>{command}</code>"));
-            format!("<p>Found in {}.{}</p>", plural(verdict.runs.into(), "run"), command.unwrap_or_default())
+            let calls = verdict.block.iter().flat_map(|own| {
+                [("made", &own.born), ("freed", &own.freed), ("handed out again", &own.reused)]
+            });
+            let call = |(what, stack): (&str, &Option<_>)| {
+                Some(block(&format!("Where the memory was {what}"), Some(stack.as_deref()?), false))
+            };
+            let story: String = calls.filter_map(call).collect();
+            format!(
+                "{story}<p>Found in {}.{}</p>",
+                plural(verdict.runs.into(), "run"),
+                command.unwrap_or_default()
+            )
         }
         Record::Verdict(verdict) => format!("<p><b>No culprit:</b> {}</p>", escaped(&verdict.reason)),
         _ => String::new(),

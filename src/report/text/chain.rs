@@ -1,9 +1,9 @@
 //! The text of what `why` has found: the chain of writes from the symptom back to the culprit, and the
 //! verdict.
 
-use super::stack::render_code;
+use super::stack::{own_frames_in_short, render_folded_code};
 use super::style::{INDENT, Style};
-use crate::model::{Origin, Verdict, is_invisible, plural, printable};
+use crate::model::{AccessKind, BlockStory, Origin, ProofKind, Verdict, is_invisible, plural, printable};
 
 /// A link of the chain, as one line. Only the culprit is shown with its values and its stack too.
 pub fn origin(origin: &Origin, style: Style) -> String {
@@ -13,9 +13,22 @@ pub fn origin(origin: &Origin, style: Style) -> String {
     }
     let (range, (old, _), (new, _)) = (origin.range, &origin.old, &origin.new);
     let place = origin.symbol.clone().unwrap_or_else(|| format!("{:#x}/{}", range.addr, range.len));
-    let values = format!("{}: {old} -> {}", style.strong(&place), style.value(&new.to_string()));
-    let code = render_code(origin.instruction.as_deref(), origin.stack.as_deref(), style);
-    format!("\n{} {note}\n{INDENT}{values}\n{code}", style.bad("culprit:"))
+    let values = format!("{INDENT}{}: {old} -> {}\n", style.strong(&place), style.value(&new.to_string()));
+    let has_values =
+        origin.access == AccessKind::Write && origin.new.1.as_slice().iter().any(Option::is_some);
+    let instruction = origin.instruction.as_deref().filter(|_| origin.access != AccessKind::Free);
+    let code = render_folded_code(instruction, origin.stack.as_deref(), style);
+    format!("\n{} {note}\n{}{code}", style.bad("culprit:"), if has_values { &values } else { "" })
+}
+
+/// The calls that have made, freed and reused a block, one to a line.
+fn block_story(block: &BlockStory) -> String {
+    let calls = [("made:", &block.born), ("freed:", &block.freed), ("reused:", &block.reused)];
+    let line = |(label, stack): (&str, &Option<_>)| {
+        Some(format!("  {label:8}{}\n", printable(&own_frames_in_short(stack.as_deref()?))))
+    };
+    let lines: String = calls.into_iter().filter_map(line).collect();
+    format!("\nThe block at {:#x}:\n{lines}", block.addr)
 }
 
 /// The last lines of `why`: whether it found a culprit, and what to do next.
@@ -24,7 +37,9 @@ pub fn verdict(verdict: &Verdict, style: Style) -> String {
         [(verdict.runs, "run"), (verdict.replays, "replay")].into_iter().filter(|&(count, _)| count > 0);
     let runs = Vec::from_iter(counts.map(|(count, what)| plural(count.into(), what))).join(" and ");
     let failure = style.doubtful(&format!("no culprit after {runs}:")) + " " + &printable(&verdict.reason);
-    let mut text = if verdict.found { format!("\nFound in {runs}.\n") } else { format!("\n{failure}\n") };
+    let is_frame = verdict.kind == Some(ProofKind::UseAfterReturn);
+    let mut text = verdict.block.as_ref().filter(|_| !is_frame).map(block_story).unwrap_or_default();
+    text += &if verdict.found { format!("\nFound in {runs}.\n") } else { format!("\n{failure}\n") };
     text.extend(verdict.hint.as_ref().map(|hint| format!("hint: {}\n", printable(hint))));
     let command = verdict.command.as_deref().map(printable_command);
     let purpose = if verdict.found { "To stop there" } else { "To run the command again for each question" };

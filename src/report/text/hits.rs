@@ -106,7 +106,8 @@ impl HitFormatter {
         let at = crash.fault_addr.map(|addr| format!(", at address {addr:#x}")).unwrap_or_default();
         let headline = crash.note.clone().unwrap_or_else(|| format!("{who} died of {}{at}", crash.signal));
         let mut text = format!("\n{} {}\n", self.style.bad("crash:"), printable(&headline));
-        text += &render_code(crash.instruction.as_deref(), crash.stack.as_deref(), self.style);
+        let render = if crash.note.is_some() { super::stack::render_folded_code } else { render_code };
+        text += &render(crash.instruction.as_deref(), crash.stack.as_deref(), self.style);
         text += match crash.last_writes[..] {
             _ if crash.note.is_some() => return text,
             [] => "\nNo write was reported before it.\n",

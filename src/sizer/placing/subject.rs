@@ -19,6 +19,10 @@ const DEFAULT_LEN: u64 = 4;
 
 /// The place for the subject of `spec`. For `reads_parameters`, see [`super::place`].
 pub fn place(scope: &Scope, spec: &Spec, reads_parameters: bool) -> Result<Place> {
+    // An address means something else in each program, so `@WHERE` has it wait for the one that it is meant for.
+    if matches!(spec.subject, Subject::Address(_)) && scope.program.is_process() {
+        scope.lookup().modules(spec.origin())?;
+    }
     match &spec.subject {
         _ if spec.at_returns => returns::place(scope, spec),
         Subject::Address(addr) if spec.access == Some(Access::Execute) => Place::of_code(vec![*addr]),

@@ -68,7 +68,48 @@ pub fn freed_size_argument(name: &str) -> Option<Option<usize>> {
     }
 }
 
-/// Whether the file name is that of a C++ standard library.
-pub fn is_cpp_library(file: &str) -> bool {
-    file.starts_with("libstdc++") || file.starts_with("libc++")
+/// What a call of an allocator's function does to the life of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AllocatorRole {
+    Allocates {
+        /// The indexes of the arguments whose product is the block's size.
+        factors: &'static [usize],
+        /// The block takes the place of the one in the first argument, as with `realloc`.
+        resizes: bool,
+        /// The block may be filled with zeros.
+        clears: bool,
+        /// The block's address is stored where the first argument points, and is not the result.
+        by_store: bool,
+    },
+    /// The function frees its first argument.
+    Frees,
+    /// The function tells how many bytes of its first argument may be used.
+    Measures,
+    /// The function may make its first argument longer where it is.
+    Extends,
+    /// The function hands out a cell of a program's own pool, or takes one back.
+    MakesCell,
+    ReleasesCell,
+}
+
+/// The role of a standard function, by its symbol. Only Rust's allocator shims must have been demangled.
+pub fn allocator_role(symbol: &str) -> Option<AllocatorRole> {
+    let name = if symbol == "mi_expand" { symbol } else { without_family_prefix(symbol) };
+    let (factors, frees) = (size_arguments(name), freed_size_argument(name).is_some());
+    match name {
+        "malloc_usable_size" | "usable_size" | "sallocx" | "malloc_size" => Some(AllocatorRole::Measures),
+        "xallocx" | "mi_expand" => Some(AllocatorRole::Extends),
+        // `pvalloc` gives more than it is asked for.
+        _ if is_placement_new(name) || name == "pvalloc" => None,
+        _ if factors.is_empty() => frees.then_some(AllocatorRole::Frees),
+        _ => {
+            let clears = ["calloc", "allocx", "_zeroed"].iter().any(|end| name.ends_with(end));
+            Some(AllocatorRole::Allocates {
+                factors,
+                resizes: frees,
+                clears,
+                by_store: name == "posix_memalign",
+            })
+        }
+    }
 }

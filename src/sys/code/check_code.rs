@@ -1,7 +1,7 @@
 //! The routines that translated code calls inside a replay, and the layout of the memory that they use.
 //!
 //! That memory is the *arena*. It begins with these routines and the code cache. A *context* of named words, a table
-//! for indirect branches, a log and a cache of block sizes follow. All those are shared with tripline. The *shadow*
+//! for indirect branches, a log, a trace and a cache of block sizes follow. All those are shared with tripline. The *shadow*
 //! comes last, and `gs` points to it. It has one byte of [`mark`]s for each value of an address's low 32 bits. Two
 //! addresses can therefore share a byte, so a mark counts only if the address's *chunk* is in [`context::OWNERS`].
 //!
@@ -17,9 +17,12 @@ pub mod arena {
     pub const LOG: u32 = BRANCH_TABLE + (8 << 16);
     /// A record may begin before this offset, and has room to end.
     pub const LOG_LIMIT: u32 = LOG + (1 << 20);
+    /// The trace of a traced replay. A page without access follows it, so a thread faults when the trace is full.
+    pub const TRACE: u32 = LOG_LIMIT + 2 * MAX_STACK_COPY;
+    pub const TRACE_END: u32 = TRACE + (2 << 20);
     /// For each value of bits 4 to 27 of a block's address, a word with the address above [`SIZE_BITS`] of size.
     /// While objects are followed, it has each return address with a hook instead, by its low 24 bits.
-    pub const SIZES: u32 = LOG_LIMIT + 2 * MAX_STACK_COPY;
+    pub const SIZES: u32 = TRACE_END + 4096;
     pub const SHADOW: u32 = SIZES + (8 << 24);
     /// An access that begins just below 4 GiB ends in one more page of shadow.
     pub const LEN: u64 = SHADOW as u64 + (1 << 32) + 4096;
@@ -68,6 +71,8 @@ pub mod context {
     pub const OLD: u32 = DROPPED + 64;
     /// 64 bytes: the indexes of a gather or scatter, or the bit number of `bt` and its like.
     pub const INDEXES: u32 = OLD + 64;
+    /// The address of the trace's next record.
+    pub const TRACE_CURSOR: u32 = INDEXES + 64;
     /// For each chunk of the shadow, 32 bits: 0 if it has no marks, 1 more than the high half of the marked addresses,
     /// or all ones if those differ.
     pub const OWNERS: u32 = SAVED + 4096;

@@ -8,8 +8,8 @@ use super::Loaded;
 use crate::arch::{self, Cell, Control, Formula, Operation};
 use crate::model::{Addr, AddrRange};
 use crate::symbols::{FileRange, Image, Relocation, SymbolEntry};
-use rustc_hash::FxHashMap;
-use std::collections::BTreeMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
@@ -69,6 +69,58 @@ impl Function {
 
     pub fn has_branch(&self) -> bool {
         self.operations.values().any(|operation| matches!(operation.control, Control::Branch(_)))
+    }
+
+    /// The instructions that can run just after `operation`, with `None` for leaving the function.
+    fn successors(&self, operation: &Operation, returns: &dyn Fn(&Operation) -> bool) -> Vec<Option<Addr>> {
+        let own = |addr: Addr| self.operations.contains_key(&addr).then_some(addr);
+        let next = own(operation.next()).map(Some);
+        match operation.control {
+            Control::Return => vec![None],
+            Control::Jump(target) => vec![target.and_then(own)],
+            Control::Branch(target) => next.into_iter().chain([own(target)]).collect(),
+            Control::Trap => Vec::new(),
+            Control::Call(_) if !returns(operation) => Vec::new(),
+            _ => Vec::from_iter(next),
+        }
+    }
+
+    /// The first instruction that the function runs whichever way the branch at `pc` goes: its immediate
+    /// post-dominator. Ways that end in a call such as `abort` do not count. `None` if the ways meet only in the caller.
+    pub fn join_after(&self, pc: Addr, returns: &dyn Fn(&Operation) -> bool) -> Option<Addr> {
+        let successors = |addr: Addr| {
+            self.operations.get(&addr).map(|own| self.successors(own, returns)).unwrap_or_default()
+        };
+        // The join lies on every way out, so one of those is found first.
+        let (mut came_from, mut waiting) = (FxHashMap::from_iter([(Some(pc), None)]), VecDeque::from([pc]));
+        while let Some(addr) = waiting.pop_front().filter(|_| !came_from.contains_key(&None)) {
+            for next in
+                successors(addr).into_iter().filter(|next| !came_from.contains_key(next)).collect::<Vec<_>>()
+            {
+                came_from.insert(next, Some(addr));
+                waiting.extend(next);
+            }
+        }
+        let mut way =
+            Vec::from_iter(std::iter::successors(*came_from.get(&None)?, |&addr| came_from[&Some(addr)]));
+        way.reverse();
+        let places: FxHashMap<Addr, usize> = way.iter().copied().zip(0..).collect();
+        let (mut reach, mut seen) = (0, FxHashSet::default());
+        for (place, &addr) in way.iter().enumerate() {
+            if place > 0 && reach <= place {
+                return Some(addr);
+            }
+            let mut waiting = vec![addr];
+            while let Some(from) = waiting.pop() {
+                for next in successors(from) {
+                    match places.get(&next?) {
+                        Some(&later) => reach = reach.max(later),
+                        None => waiting.extend(next.filter(|&next| seen.insert(next))),
+                    }
+                }
+            }
+        }
+        None
     }
 
     /// The function's own instructions that can run just before the one at `pc`. `returns` tells whether a

@@ -102,7 +102,7 @@ fn survives(view: &TriggerView, watch: WatchId, old: SpaceId, new: SpaceId) -> b
     let executable = |id| tasks.space(id).program().modules.first().map(|module| module.image.id);
     match request.spec.subject {
         _ if request.fixed.is_some() => false,
-        _ if request.program.is_some() => true,
+        _ if request.program.is_some() || request.spec.origin().is_some() => true,
         Subject::Address(addr) => {
             let was_wrapper = (view.hits)(watch) == 0 && tasks.space(old).mappings().holding(addr).is_none();
             view.table.placement(old, watch).is_some() && (was_wrapper || executable(old) == executable(new))

@@ -5,8 +5,8 @@
 //! from. The caller runs the command to fill in each link's write, and then calls [`Chain::expand`].
 
 use super::{
-    FoundWrite, LastWrite, LoadRole, MemoryRead, PastWrite, Symptom, SymptomKind, WatchedBytes, WriteFacts,
-    little_endian,
+    FoundWrite, LastWrite, LoadRole, MemoryRead, PastWrite, SeenAccess, Symptom, SymptomKind, WatchedBytes,
+    WriteFacts, little_endian,
 };
 use crate::explain::NamedBytes;
 
@@ -40,6 +40,12 @@ pub struct Link {
 impl Link {
     pub fn new(read: MemoryRead, parent: Option<usize>, suspicion: Suspicion) -> Self {
         Self { read, parent, suspicion, last_write: None, is_expanded: false }
+    }
+
+    /// The link for a store that has passed the bad value on.
+    pub fn of_write(write: &SeenAccess, parent: Option<usize>) -> Self {
+        let link = Self::new(write.to_read(true), parent, Suspicion::BadValue);
+        Self { last_write: Some(LastWrite::seen(write)), is_expanded: true, ..link }
     }
 
     /// Whether the symptom itself has read the bad value from these bytes.
@@ -122,6 +128,17 @@ impl Chain {
         };
         let is_of_asked_bytes = symptom.layout.is_some();
         Self { kind: symptom.kind, is_of_asked_bytes, links: symptom.reads.iter().map(link).collect() }
+    }
+
+    /// Adds a link that a trace has shown, as a source of its parent's write.
+    pub fn add_found(&mut self, link: Link) {
+        if let Some(parent) = link.parent.filter(|&parent| self.links[parent].suspicion == link.suspicion)
+            && let Some(LastWrite::Written(written)) = &mut self.links[parent].last_write
+            && let Some(facts) = &mut written.write.facts
+        {
+            std::rc::Rc::make_mut(facts).sources.push(link.read.clone());
+        }
+        self.links.push(link);
     }
 
     /// The indexes of the links from a root down to link `last`.

@@ -4,7 +4,7 @@
 //! if the bytes hold a value that the recorded writes cannot have left, the answer is [`LastWrite::Unexplained`]
 //! and no writer is named. The caller adds the writes in the order in which they happened.
 
-use super::{PastWrite, program_frame};
+use super::{PastWrite, SeenAccess, program_frame};
 use crate::model::Addr;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -36,11 +36,20 @@ pub enum LastWrite {
     Written(Box<FoundWrite>),
 }
 
+impl LastWrite {
+    /// A write that a trace has shown. The store that sets up a slot of a frame is never among those.
+    pub fn seen(write: &SeenAccess) -> Self {
+        Self::Written(FoundWrite { is_first: false, ..FoundWrite::new(write.to_write(), Vec::new()) }.into())
+    }
+}
+
 #[derive(Clone)]
 pub struct FoundWrite {
     pub write: PastWrite,
     /// The writes before it, oldest first. The middle of a long series is missing.
     pub earlier: Vec<PastWrite>,
+    /// No other write is known to have come before it.
+    pub is_first: bool,
     /// The heap block of the bytes was freed and handed out again after the write.
     pub is_leftover: bool,
     /// The function and line that had freed the block, if it was in glibc's tcache at the write.
@@ -49,7 +58,7 @@ pub struct FoundWrite {
 
 impl FoundWrite {
     pub fn new(write: PastWrite, earlier: Vec<PastWrite>) -> Self {
-        Self { write, earlier, is_leftover: false, freed_at: None }
+        Self { write, is_first: earlier.is_empty(), earlier, is_leftover: false, freed_at: None }
     }
 
     /// False if the write has left the bytes as they were, as a masked vector store does that only passes over

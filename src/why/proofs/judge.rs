@@ -6,6 +6,7 @@
 //! the links that the value came from, and says why they end.
 
 use super::{Chain, LastWrite, Link, Suspicion, SymptomKind};
+use crate::model::ProofKind;
 
 /// Why a write is the answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +23,18 @@ pub enum Evidence {
     OverReturnAddress,
     /// The user has asked about these bytes, and this is their last write. It need not be wrong.
     LastWrite,
+}
+
+impl Evidence {
+    pub fn kind(&self) -> ProofKind {
+        match self {
+            Self::Overrun(_) | Self::OverChunkSize | Self::OverCanary | Self::OverReturnAddress => {
+                ProofKind::Overrun
+            }
+            Self::OverFreeBlock(_) => ProofKind::UseAfterFree,
+            Self::LastWrite => ProofKind::Value,
+        }
+    }
 }
 
 /// Why a chain without a culprit ends. Most variants describe its last link.
@@ -69,7 +82,7 @@ pub fn proof(kind: SymptomKind, link: &Link) -> Option<Evidence> {
         _ if link.suspicion == Suspicion::Metadata => written.freed_at.clone().map(Evidence::OverFreeBlock),
         // The history begins at the function's entry, so an earlier write has put the canary there. A writer
         // on another stack may be the next owner of a coroutine's stack that was freed.
-        SymptomKind::Canary if is_symptom && facts.is_in_live_frame && !written.earlier.is_empty() => {
+        SymptomKind::Canary if is_symptom && facts.is_in_live_frame && !written.is_first => {
             Some(Evidence::OverCanary)
         }
         SymptomKind::Return if is_symptom && facts.hits_return_address => Some(Evidence::OverReturnAddress),

@@ -6,6 +6,8 @@
 //! - `write`, `history` and `tcache` reason about the writes that one run has seen.
 //! - `symptom`, `read` and `chain` hold what is known so far, and `judge` decides whether that proves a write
 //!   wrong.
+//! - `violation` chooses among the accesses that a trace has shown to break a rule, and `proof` has the proofs that are
+//!   more than one write.
 //!
 //! The test for an overrun is in `explain`, because `tripline watch` uses it too.
 
@@ -14,12 +16,14 @@ mod history;
 mod judge;
 mod path;
 mod pointer;
+mod proof;
 mod read;
 mod site;
 mod slice;
 mod symptom;
 mod tcache;
 mod trail;
+mod violation;
 mod write;
 
 pub use chain::*;
@@ -27,10 +31,12 @@ pub use history::*;
 pub use judge::*;
 pub use path::*;
 pub use pointer::*;
+pub use proof::*;
 pub use read::*;
 pub use site::*;
 pub use slice::*;
 pub use symptom::*;
 pub use tcache::*;
 pub use trail::*;
+pub use violation::*;
 pub use write::*;

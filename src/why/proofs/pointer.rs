@@ -112,6 +112,10 @@ pub fn indexing(path: &CodePath, access: u8) -> Option<Indexing> {
             Formula::Copy(Lane { cell: Cell::General(from), .. }) => {
                 Some((index, AddressForm { base: Some(from), ..Default::default() }))
             }
+            Formula::Copy(Lane { cell: Cell::Memory(access), .. }) => {
+                let (spill, from) = spilled_from(path, index, access)?;
+                Some((spill, AddressForm { base: Some(from), ..Default::default() }))
+            }
             _ => None,
         }
     };

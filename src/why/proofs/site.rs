@@ -25,7 +25,10 @@ pub fn allocator_in(stack: &Stack) -> Option<String> {
 
 /// The function and line of the [`program_frame`], such as "set_name (user.c:12)".
 pub fn site(stack: &Stack) -> String {
-    let Some(frame) = program_frame(stack) else { return "unknown code".into() };
+    program_frame(stack).map_or("unknown code".into(), site_of_frame)
+}
+
+pub fn site_of_frame(frame: &Frame) -> String {
     match frame.location() {
         location if location.is_empty() => frame.name(),
         location => format!("{} ({})", frame.name(), location.trim_matches(['[', ']'])),

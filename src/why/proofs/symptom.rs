@@ -1,8 +1,9 @@
 //! The *symptom* is where the chain begins: a crash, or the value that the user has asked about, with the loads
 //! that led to it. `questions::stopped::symptom` reads it from the failing thread.
 
-use super::{MemoryRead, Trail};
-use crate::model::{Layout, Record};
+use super::{MemoryRead, Proof, Trail, recursion};
+use crate::arch::Lane;
+use crate::model::{Addr, Layout, Record, Tid};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SymptomKind {
@@ -20,7 +21,9 @@ pub enum SymptomKind {
     Test,
     /// The user has asked about a value with `why EXPR`.
     Value,
-    /// No value is at fault, as when the stack is used up.
+    /// The stack is used up.
+    StackOverflow,
+    /// No value is known to be at fault.
     #[default]
     Other,
 }
@@ -37,4 +40,18 @@ pub struct Symptom {
     pub constant_site: Option<String>,
     /// How to decode the value that the user has asked about, if it lies in memory.
     pub layout: Option<Layout>,
+    /// The register that has that value otherwise.
+    pub register: Option<Lane>,
+    /// The call instruction that the frame of the tested or asked value is waiting in, unless it is the innermost.
+    pub call: Option<Addr>,
+}
+
+impl Symptom {
+    /// The proof of a stack overflow, which the crash's own stack gives.
+    pub fn recursion(&self) -> Option<Proof> {
+        let (Record::Crash(crash), SymptomKind::StackOverflow) = (&self.record, self.kind) else {
+            return None;
+        };
+        recursion(crash.stack.as_ref()?, Tid(crash.tid))
+    }
 }

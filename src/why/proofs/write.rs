@@ -5,7 +5,7 @@
 
 use super::{MemoryRead, StepStart, allocator_in};
 use crate::explain::NamedBytes;
-use crate::model::{Addr, Stack};
+use crate::model::{Addr, Stack, Tid};
 use crate::sizer::runtimes::is_allocator;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,7 +15,10 @@ pub struct PastWrite {
     /// All the watched bytes before the write, including any that it did not touch.
     pub old: Vec<u8>,
     pub new: Vec<u8>,
+    pub tid: Tid,
     pub pc: Addr,
+    /// How often its process had run the instruction before. Only a trace tells that.
+    pub earlier_runs: Option<u64>,
     /// The write's number, from 1, among the writes of this value by this instruction.
     pub ordinal: u64,
     /// The write's number, from 1, among the writes of this value by any instruction.

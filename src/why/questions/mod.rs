@@ -22,3 +22,6 @@ mod stopped;
 mod supply;
 mod watched;
 mod watchpoints;
+
+pub use stopped::access_facts::{AccessHints, RoutineStart};
+pub use stopped::thread::StoppedThread;

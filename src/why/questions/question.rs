@@ -3,7 +3,8 @@
 //! A question is about one *moment* of a run: the failure, or a write that an earlier run has seen. It asks for the
 //! writes to some bytes up to that moment, or for the instructions that led to it.
 
-use crate::model::{Addr, Error};
+use crate::model::{Addr, Error, Pid};
+use crate::target::SharedSink;
 use crate::why::proofs::{PastWrite, StepStart, WatchedBytes, WriteFacts, WriteHistory};
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -73,6 +74,8 @@ pub struct Question {
     pub stepping: Stepping,
     /// The watched bytes are compared after every syscall, to find the kernel's writes.
     pub checks_syscalls: bool,
+    /// Who gets the trace of the failing process. A run with one has no watches.
+    pub sink: Option<SharedSink>,
 }
 
 /// What a run knew at the moment.
@@ -130,6 +133,10 @@ pub struct RunsSummary {
     pub recording: Option<PathBuf>,
     /// The executable that failed, if it is the one that the command began with.
     pub command_program: Option<PathBuf>,
+    /// That executable otherwise.
+    pub later_program: Option<PathBuf>,
+    /// The process that failed, if it was traced.
+    pub pid: Option<Pid>,
     /// The first run was given something on its standard input.
     pub had_input: bool,
     /// True if some run diverged, or a later run was given the first run's random bytes. A plain `tripline watch`

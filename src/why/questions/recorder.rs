@@ -9,7 +9,7 @@ use super::question::WantedWatch;
 use super::stopped::inspector::ThreadInspector;
 use super::stopped::thread::StoppedThread;
 use super::stopped::write_facts::{facts_of_store, facts_of_syscall};
-use crate::model::{Hit, Pid, Registers};
+use crate::model::{Hit, Pid, Registers, Tid};
 use crate::target::{Footprint, Syscall, SyscallEffect};
 use crate::why::proofs::{KnownRegisters, PastWrite, PathStep, WriteFacts, WriteHistory};
 use rustc_hash::FxHashMap;
@@ -88,6 +88,7 @@ impl WriteRecorder {
     pub fn write_of_hit(&mut self, index: usize, hit: &Hit, thread: &StoppedThread) -> Option<PastWrite> {
         let write = PastWrite {
             new: hit.new_bytes().unwrap_or_else(|| thread.contents(self.requests[index].bytes.range)),
+            tid: Tid(hit.tid),
             pc: hit.ip.unwrap_or_default(),
             instruction: hit.instruction.clone(),
             stack: hit.stack.clone(),
@@ -174,10 +175,10 @@ impl WriteRecorder {
         let filled =
             written.into_iter().find(|bytes| bytes.overlaps(range)).zip(buffer.map(|buffer| buffer.len));
         let (pc, stack) = (registers.pc_addr(), thread.backtrace());
-        let write = PastWrite { new, pc, stack, by_syscall: true, ..PastWrite::default() };
+        let write = PastWrite { new, tid: thread.tid(), pc, stack, by_syscall: true, ..PastWrite::default() };
         let Some(mut write) = self.numbered(pid, index, write) else { return };
         let inspector = &mut ThreadInspector::new(thread, &registers, &[]);
-        write.facts = Some(facts_of_syscall(inspector, &write, range, filled).into());
+        write.facts = Some(facts_of_syscall(inspector, pc, range, filled).into());
         if let Some(histories) = self.histories.get_mut(&pid) {
             Rc::make_mut(&mut histories[index]).add(write, usize::MAX);
         }

@@ -11,6 +11,7 @@ use super::question::{Answers, Question, Setback};
 use super::watched::{RunEvent, WatchedRun};
 use crate::model::{Error, ErrorKind, Pid, Record, Result, Tid};
 use crate::session::{Catch, Caught, Halt};
+use crate::target::{Ancestry, Mappings};
 use crate::why::WhyRequest;
 use crate::why::proofs::Symptom;
 use std::time::{Duration, Instant};
@@ -24,11 +25,25 @@ const MANY_STOPS: u32 = 50_000;
 /// What is kept of the first run.
 pub struct FirstRun {
     pub signature: Signature,
+    pub took: Duration,
     /// A later run that takes longer than this, apart from its stops, is late.
     pub late_after: Duration,
     /// The program that failed is the one that the command began with.
     pub is_first_program: bool,
     pub had_input: bool,
+    pub traceable: Option<Traceable>,
+}
+
+/// What it takes to trace the failing process in a later replay.
+#[derive(Clone)]
+pub struct Traceable {
+    pub ancestry: Ancestry,
+    pub pid: Pid,
+    pub tid: Tid,
+    /// The failure is a signal that the processor has raised.
+    pub is_fault: bool,
+    /// The process's files at its failure.
+    pub mappings: Mappings,
 }
 
 /// What a run has shown at its failure.
@@ -41,6 +56,7 @@ pub struct FailedRun {
     is_of_command: bool,
     /// That process also still runs the program that it began with.
     pub is_first_program: bool,
+    pub traceable: Option<Traceable>,
 }
 
 /// Whether the run's programs have the location of `--at`. A location that no program has is the user's mistake,
@@ -107,7 +123,7 @@ impl<'a, 'b> Run<'a, 'b> {
         }
         let (start, mut next_poll, mut idle) = (Instant::now(), Instant::now(), Duration::ZERO);
         loop {
-            let event = self.watched.resume(next_poll)?;
+            let event = self.watched.resume(|| Instant::now() >= next_poll)?;
             self.stops += u32::from(matches!(event, RunEvent::Hits(_) | RunEvent::Caught(_)));
             let failed = match event {
                 RunEvent::Hits(halts) => self.take_hits(halts)?,
@@ -238,6 +254,16 @@ impl<'a, 'b> Run<'a, 'b> {
         let answers = self.observer.answers(self.watched, pid, tid);
         let is_of_command = self.watched.command() == Some(pid);
         let is_first_program = is_of_command && !self.has_command_changed;
-        Ok(FailedRun { signature, symptom, answers, is_of_command, is_first_program })
+        let is_fault = matches!(failure, Failure::Crash(crashed) if crashed.is_fault);
+        let traceable = self.watched.ancestry(tid).and_then(|ancestry| {
+            Some(Traceable {
+                ancestry,
+                pid,
+                tid,
+                is_fault,
+                mappings: self.watched.stopped(tid)?.modules().clone(),
+            })
+        });
+        Ok(FailedRun { signature, symptom, answers, is_of_command, is_first_program, traceable })
     }
 }

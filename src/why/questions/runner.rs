@@ -3,18 +3,19 @@
 //! A run that does not is said to *diverge*, and its question is asked again. Only real runs do that, since a replay is
 //! always the same. A run is traced only until it has answered. The caller decides what to ask.
 
-use super::detached::HOW_TO_END;
+use super::detached::{HOW_TO_END, POLL_INTERVAL};
 use super::question::{Answers, Question, RunsSummary, Setback};
+pub use super::run::Traceable;
 use super::run::{FailedRun, FirstRun, Run};
-use super::stopped::code::FunctionCache;
 use super::supply::{Replays, Supply};
-use super::watched::WatchedRun;
+use super::watched::{RunEvent, WatchedRun};
 use crate::arch::SlotRules;
 use crate::model::{Event, Record, Result};
 use crate::session::Output;
 use crate::sys::signals;
-use crate::target::Images;
+use crate::target::{Images, SharedSink};
 use crate::why::WhyRequest;
+use crate::why::code::FunctionCache;
 use crate::why::proofs::Symptom;
 use std::time::{Duration, Instant};
 
@@ -83,8 +84,11 @@ impl<'a> Runner<'a> {
 
     pub fn summary(&self) -> RunsSummary {
         let first = self.first.as_ref();
-        let of_command = first.filter(|first| first.is_first_program);
-        let command_program = of_command.map(|first| first.signature.program.clone());
+        let [command_program, later_program] = [true, false].map(|is_first_program| {
+            first
+                .filter(|first| first.is_first_program == is_first_program)
+                .map(|first| first.signature.program.clone())
+        });
         match &self.supply {
             Supply::Replays(Replays { source, recorded, path }) => RunsSummary {
                 runs: recorded.runs,
@@ -92,6 +96,8 @@ impl<'a> Runner<'a> {
                 command: source.command().into_iter().map(|word| word.to_string_lossy().into()).collect(),
                 recording: path.clone(),
                 command_program,
+                later_program,
+                pid: self.traceable().map(|failed| failed.pid),
                 had_input: recorded.had_input && path.is_none(),
                 addresses_may_vary: recorded.runs > 1 && path.is_none(),
             },
@@ -101,6 +107,8 @@ impl<'a> Runner<'a> {
                 command: self.request.command.iter().map(|word| word.to_string_lossy().into()).collect(),
                 recording: None,
                 command_program,
+                later_program,
+                pid: self.traceable().map(|failed| failed.pid),
                 had_input: first.is_some_and(|first| first.had_input),
                 addresses_may_vary: self.diverged > 0
                     || first.is_some_and(|first| reruns.tape.has_fed(&first.signature.program)),
@@ -112,7 +120,8 @@ impl<'a> Runner<'a> {
     pub fn first(&mut self) -> Result<Symptom, Setback> {
         let start = Instant::now();
         let failed = self.run(&Question::default());
-        let FailedRun { signature, symptom, is_first_program, .. } = match (failed, self.replays()) {
+        let FailedRun { signature, symptom, is_first_program, traceable, .. } = match (failed, self.replays())
+        {
             (Err(Setback::NoFailure(_) | Setback::NotReplayable(_)), Some(replays))
                 if replays.recorded.has_timed_out =>
             {
@@ -128,9 +137,11 @@ impl<'a> Runner<'a> {
         let had_input = matches!(&self.supply, Supply::Reruns(reruns) if reruns.streams.had_input());
         self.first = Some(FirstRun {
             signature,
+            took: start.elapsed(),
             late_after: start.elapsed() * LATE_FACTOR + LATE_MARGIN,
             is_first_program,
             had_input,
+            traceable,
         });
         Ok(symptom)
     }
@@ -175,6 +186,56 @@ impl<'a> Runner<'a> {
         Err(Setback::NotRepeatable { diverged: self.diverged, timeouts: self.timeouts })
     }
 
+    /// How long the first run has taken to fail.
+    pub fn first_took(&self) -> Duration {
+        self.first.as_ref().map_or(Duration::ZERO, |first| first.took)
+    }
+
+    /// `None` unless the runs are replays that can be traced.
+    pub fn traceable(&self) -> Option<Traceable> {
+        self.first.as_ref()?.traceable.clone()
+    }
+
+    /// Replays the run as far as its failure, and tells `sink` of every instruction of the failing process.
+    pub fn trace_to_failure(&mut self, sink: SharedSink, purpose: &str) -> Result<(), Setback> {
+        self.again(&Question { sink: Some(sink), ..Question::default() }, purpose).map(drop)
+    }
+
+    /// The same, for a sink that holds threads on the way. Whenever it `is_waiting`, `look` is called, and returns
+    /// whether the replay is to go on.
+    pub fn trace_with_stops(
+        &mut self,
+        sink: SharedSink,
+        purpose: &str,
+        is_waiting: &dyn Fn() -> bool,
+        mut look: impl FnMut(&mut WatchedRun) -> bool,
+    ) -> Result<(), Setback> {
+        self.runs += 1;
+        self.out.note(format!("replay {}: {purpose}", self.runs));
+        self.out.flush();
+        let (is_interrupted, (origin, _)) = (self.interruption(), self.supply.next_run(self.request, false)?);
+        let mut watched = WatchedRun::start(self.request, origin, &self.images, &self.functions)?;
+        self.traceable().map_or(Ok(()), |failed| watched.trace(failed.ancestry, sink))?;
+        watched.begin(false)?;
+        self.request.symbols.activity.clone().during(format!("replay {}", self.runs), || {
+            loop {
+                let next_poll = Instant::now() + POLL_INTERVAL;
+                let event = watched.resume(|| is_waiting() || Instant::now() >= next_poll)?;
+                watched.take_notices();
+                if is_interrupted() || self.out.is_closed() {
+                    return Err(Setback::Interrupted);
+                } else if is_waiting() {
+                    watched.interrupt();
+                }
+                if matches!(event, RunEvent::Ended) || is_waiting() && !look(&mut watched) {
+                    return Ok(());
+                }
+            }
+        })?;
+        watched.detach();
+        Ok(())
+    }
+
     /// Shows `record` at once, since the wait for a run's end may be long.
     pub fn show(&mut self, record: Record) {
         self.out.push(record);
@@ -198,6 +259,9 @@ impl<'a> Runner<'a> {
             (self.replays().is_none(), self.replays().and_then(|replays| replays.path.clone()));
         let (origin, deadline) = self.supply.next_run(self.request, is_first)?;
         let mut watched = WatchedRun::start(self.request, origin, &self.images, &self.functions)?;
+        if let Some((failed, sink)) = self.traceable().zip(question.sink.clone()) {
+            watched.trace(failed.ancestry, sink)?;
+        }
         let (mut rules, mut has_said_late) = (watched.slot_rules(), false);
         let mut check_in = |notices: Vec<Record>, is_late: bool| {
             // The later runs would only repeat the first one's notices.

@@ -4,7 +4,6 @@
 //! A *waypoint* is a breakpoint that holds a thread for the caller and is no hit.
 //! The caller decides what to watch, and looks at a held thread through [`StoppedThread`].
 
-use super::stopped::code::FunctionCache;
 use super::stopped::thread::StoppedThread;
 use crate::arch::SlotRules;
 use crate::model::{Addr, AddrRange, Event, GapKind, Method, Pid, Record, Result, Tid};
@@ -13,12 +12,12 @@ use crate::session::{
     self, Catches, Caught, Halt, Launch, Options, Output, Session, Stop, Target, Watch, Wide,
 };
 use crate::spec::Spec;
-use crate::target::{Images, procfs};
+use crate::target::{Ancestry, Images, SharedSink, procfs};
 use crate::why::WhyRequest;
+use crate::why::code::FunctionCache;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::mpsc::Receiver;
-use std::time::Instant;
 
 /// Why [`WatchedRun::resume`] has returned.
 pub enum RunEvent {
@@ -111,9 +110,24 @@ impl<'a> WatchedRun<'a> {
         notices(&self.records)
     }
 
-    /// Lets every thread run until one is held, or until `deadline`.
-    pub fn resume(&mut self, deadline: Instant) -> Result<RunEvent> {
-        Ok(match self.session.resume(|_| Instant::now() >= deadline)? {
+    /// What a later replay needs to trace the process of `tid`. `None` if that cannot be done.
+    pub fn ancestry(&mut self, tid: Tid) -> Option<Ancestry> {
+        self.session.ancestry(tid)
+    }
+
+    /// Has a replay tell `sink` of every instruction of one process.
+    pub fn trace(&mut self, ancestry: Ancestry, sink: SharedSink) -> Result<()> {
+        self.session.trace(ancestry, sink)
+    }
+
+    /// Holds every thread.
+    pub fn interrupt(&mut self) {
+        self.session.interrupt();
+    }
+
+    /// Lets every thread run until one is held, or until `is_due`.
+    pub fn resume(&mut self, is_due: impl Fn() -> bool) -> Result<RunEvent> {
+        Ok(match self.session.resume(|_| is_due())? {
             Stop::Hit => {
                 let halts: Vec<Halt> = std::iter::from_fn(|| self.session.take_halt()).collect();
                 self.armed_slots = halts[0].hit.place.slots_needed;

@@ -1,13 +1,17 @@
 //! The words and values for one link of the chain: what its bytes are called, who wrote them, and from what. Each
 //! link that is shown becomes one `Origin` record.
 
-use crate::model::{Bytes, Layout, Mode, Origin, Type, Value, position_in_block};
+use crate::model::{AccessKind, Bytes, Layout, Mode, Origin, Stack, Type, Value, position_in_block};
 use crate::sizer::runtimes::is_sanitizer;
 use crate::why::WhyRequest;
 use crate::why::proofs::{
-    Chain, Evidence, LastWrite, Link, PastWrite, Suspicion, Symptom, SymptomKind, program_frame, site,
+    Chain, Evidence, LastWrite, Link, PastWrite, Suspicion, Symptom, SymptomKind, allocator_in,
+    program_frame, site,
 };
 use crate::why::questions::question::RunsSummary;
+
+/// A sentence names this many of the places that a value was worked out from.
+const MAX_SOURCES: usize = 3;
 
 /// The name of the link's variable, or else its address.
 pub fn name_of(link: &Link) -> String {
@@ -23,24 +27,21 @@ pub fn name_of(link: &Link) -> String {
     }
 }
 
+/// Words such as "strcpy in set_name (user.c:12)". `routine` is the library's function that the program has called.
+pub(super) fn actor(stack: &Stack, routine: Option<String>) -> String {
+    let is_by_sanitizer = stack.frames.first().is_some_and(is_sanitizer);
+    let routine =
+        if is_by_sanitizer { Some("the sanitizer".into()) } else { allocator_in(stack).or(routine) };
+    // If the whole stack is the library's, the site may be the routine itself, which is then named only once.
+    let routine = routine.filter(|routine| program_frame(stack).is_none_or(|frame| frame.name() != *routine));
+    routine.map_or_else(|| site(stack), |routine| format!("{routine} in {}", site(stack)))
+}
+
 /// Words such as "by strcpy in set_name (user.c:12)". No watchpoint sees the kernel's writes, so for those the
 /// words only say during which system call the bytes changed.
 fn writer(write: &PastWrite) -> String {
-    let stack = write.stack();
-    let routine = if stack.frames.first().is_some_and(is_sanitizer) {
-        Some("the sanitizer".into())
-    } else {
-        write.allocator().or_else(|| write.facts.as_ref()?.routine.clone())
-    };
-    // If the whole stack is the library's, the site may be the routine itself, which is then named only once.
-    let routine = routine.filter(|routine| program_frame(stack).is_none_or(|frame| frame.name() != *routine));
-    let site = site(stack);
-    match (routine, write.by_syscall) {
-        (Some(routine), true) => format!("during a system call of {routine} in {site}"),
-        (None, true) => format!("during a system call in {site}"),
-        (Some(routine), false) => format!("by {routine} in {site}"),
-        (None, false) => format!("by {site}"),
-    }
+    let actor = actor(write.stack(), write.facts.as_ref().and_then(|facts| facts.routine.clone()));
+    format!("{} {actor}", if write.by_syscall { "during a system call of" } else { "by" })
 }
 
 /// Everything that the words for a finished investigation are made from.
@@ -87,6 +88,8 @@ impl Narrator<'_> {
             mode: write.map(|write| if write.by_syscall { Mode::Kernel } else { Mode::User }),
             stack: write.map(|write| write.stack().clone()),
             note: evidence.map_or_else(|| self.account(index), |evidence| self.accusation(link, evidence)),
+            access: AccessKind::Write,
+            tid: write.map(|write| write.tid.0),
             culprit: evidence.is_some(),
         }
     }
@@ -104,8 +107,15 @@ impl Narrator<'_> {
                 _ => format!("nothing wrote {name} until then"),
             };
         };
-        let sources: Vec<String> =
-            links.iter().filter(|other| other.parent == Some(index)).map(name_of).collect();
+        let is_source = |other: &&Link| {
+            other.parent == Some(index)
+                && link
+                    .facts()
+                    .iter()
+                    .flat_map(|facts| &facts.sources)
+                    .any(|read| read.load.range == other.read.load.range)
+        };
+        let sources: Vec<String> = links.iter().filter(is_source).take(MAX_SOURCES).map(name_of).collect();
         let (by, from) = (writer(write), sources.join(" and "));
         if write.allocator().is_some() {
             format!("{name} was written {by}, as the allocator's own work")

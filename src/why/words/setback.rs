@@ -49,7 +49,14 @@ pub fn verdict_of_setback(request: &WhyRequest, setback: &Setback, summary: &Run
     };
     let command =
         if let Setback::NotReplayable(_) = setback { rerun_command(request, summary) } else { None };
-    Record::Verdict(Verdict { found: false, reason, runs, replays, hint: hint.map(Into::into), command })
+    Record::Verdict(Verdict {
+        reason,
+        runs,
+        replays,
+        hint: hint.map(Into::into),
+        command,
+        ..Verdict::default()
+    })
 }
 
 /// The command that asks the same with a real run for each question.

@@ -2,16 +2,21 @@
 //! without a culprit says what the links show and why they end.
 
 use super::links::{Narrator, name_of};
+use super::proof::{ProofWords, origin_of_recursion};
 use super::setback::verdict_of_setback;
-use crate::model::{Record, Verdict};
+use crate::model::{ProofKind, Record, Verdict};
 use crate::why::proofs::{
-    ChainEnd, Evidence, Judgement, Link, LoadRole, Symptom, SymptomKind, judge, provenance,
+    ChainEnd, Evidence, Judgement, Link, LoadRole, Proof, Suspicion, Symptom, SymptomKind, judge, provenance,
 };
 use crate::why::questions::question::Setback;
 
+/// The most links that are shown, so that the answer fits a screen.
+const MAX_SHOWN_LINKS: usize = 8;
+
 impl Narrator<'_> {
     /// The links, and then the verdict. `setback` is what has kept the chain from being followed further.
-    pub fn records(&self, setback: Option<Setback>) -> Vec<Record> {
+    /// `lead` is a violation that is not shown to have led to the failure.
+    pub fn records(&self, setback: Option<Setback>, lead: Option<&Proof>) -> Vec<Record> {
         let (Judgement { line, outcome }, runs) = (judge(self.chain), self.runs.runs);
         let replays = self.runs.replays;
         let (shown, last) = (self.watched(&line), line.last().map(|&index| &self.chain.links[index]));
@@ -25,10 +30,19 @@ impl Narrator<'_> {
                         hints.push("its value could not be followed further back".into());
                     }
                 }
-                hints.extend(needs.map(String::from));
+                hints.extend(needs);
                 let (reason, hint) =
                     (self.accusation(link, evidence), (!hints.is_empty()).then(|| hints.join("; ")));
-                Record::Verdict(Verdict { found: true, reason, runs, replays, hint, command })
+                Record::Verdict(Verdict {
+                    found: true,
+                    kind: Some(evidence.kind()),
+                    block: None,
+                    reason,
+                    runs,
+                    replays,
+                    hint,
+                    command,
+                })
             }
             (_, _, Some(setback)) => verdict_of_setback(self.request, &setback, self.runs),
             _ => {
@@ -36,8 +50,12 @@ impl Narrator<'_> {
                 let reason = self.without_proof(end, last, !shown.is_empty());
                 let hint =
                     "to see who last wrote a variable that looks wrong, run `tripline why EXPR -- COMMAND`";
-                let hint = self.request.expr.is_none().then(|| hint.into());
-                Record::Verdict(Verdict { found: false, reason, runs, replays, hint, command: None })
+                let lead = lead.and_then(ProofWords::of).and_then(|mut words| words.sentences.pop());
+                let lead = lead.map(|lead| {
+                    format!("this came before the failure, and is not shown to have caused it: {}", lead.note)
+                });
+                let hint = lead.or(self.request.expr.is_none().then(|| hint.into()));
+                Record::Verdict(Verdict { reason, runs, replays, hint, ..Verdict::default() })
             }
         };
         let origin = |&index: &usize| {
@@ -47,9 +65,51 @@ impl Narrator<'_> {
         shown.iter().map(origin).chain([verdict]).collect()
     }
 
-    /// The links among `line` that some run has watched.
+    /// The links that have carried the bad value, the accesses that `proof` rests on, and then the verdict.
+    pub fn records_of_proof(&self, proof: &Proof) -> Vec<Record> {
+        let line = match proof {
+            Proof::StackOverflow { .. } | Proof::ClobberedRegister { .. } | Proof::LeftArray(_) => Vec::new(),
+            _ => self
+                .chain
+                .roots(Suspicion::BadValue)
+                .take(1)
+                .flat_map(|root| self.chain.line_from(root))
+                .collect(),
+        };
+        let mut origins =
+            Vec::from_iter(self.watched(&line).into_iter().map(|index| self.origin(index, None)));
+        let mut verdict =
+            Verdict { found: true, runs: self.runs.runs, replays: self.runs.replays, ..Verdict::default() };
+        if let Proof::StackOverflow { stack, frames, tid } = proof {
+            origins.push(origin_of_recursion(stack, *frames, *tid));
+            verdict.kind = Some(ProofKind::StackOverflow);
+            (verdict.command, verdict.hint) = self.command_at_line(stack);
+        } else if let Some(ProofWords { kind, sentences, block }) = ProofWords::of(proof) {
+            for (index, sentence) in sentences.iter().enumerate() {
+                let depth = origins.last().map_or(1, |last| last.depth + 1);
+                origins.push(self.origin_of(sentence, depth, index + 1 == sentences.len()));
+                (verdict.command, verdict.hint) =
+                    self.command_at(sentence.seen.pc, sentence.seen.earlier_runs);
+            }
+            (verdict.kind, verdict.block) = (Some(kind), block);
+        }
+        verdict.reason = origins.last().map(|culprit| culprit.note.clone()).unwrap_or_default();
+        origins
+            .into_iter()
+            .map(|origin| Record::Origin(origin.into()))
+            .chain([Record::Verdict(verdict)])
+            .collect()
+    }
+
+    /// The links among `line` that some run has watched. Of a long line, only the two ends are shown.
     fn watched(&self, line: &[usize]) -> Vec<usize> {
-        line.iter().copied().filter(|&index| self.chain.links[index].last_write.is_some()).collect()
+        let mut shown = Vec::from_iter(
+            line.iter().copied().filter(|&index| self.chain.links[index].last_write.is_some()),
+        );
+        if shown.len() > MAX_SHOWN_LINKS {
+            shown.drain(MAX_SHOWN_LINKS / 2..shown.len() - MAX_SHOWN_LINKS / 2);
+        }
+        shown
     }
 
     /// A hint with the copies that came before the last write to EXPR, if there were any.
@@ -98,7 +158,9 @@ impl Narrator<'_> {
         let Symptom { kind, trail, constant_site, reads, .. } = self.symptom;
         let has_value_load = reads.iter().any(|read| read.load.role == LoadRole::Value);
         match (kind, trail.blocked_at, constant_site) {
-            (SymptomKind::Other, ..) => Some("this kind of failure is not followed back to a value".into()),
+            (SymptomKind::Other | SymptomKind::StackOverflow, ..) => {
+                Some("this kind of failure is not followed back to a value".into())
+            }
             (_, Some(pc), _) => {
                 Some(format!("the value could not be followed back past the instruction at {pc:#x}"))
             }

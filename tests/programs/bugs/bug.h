@@ -1,4 +1,4 @@
-/* Each program here has one planted bug. The comment "@culprit" is on the line of the bad write, if there is one. */
+/* Each program here has one planted bug. The comment "@culprit" is on the line that `why` should name. */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <pthread.h>

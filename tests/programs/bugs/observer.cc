@@ -1,4 +1,4 @@
-// A deleted observer is still called, and its block is a string's by then. No write is at fault.
+// A deleted observer is still called, and its block is a string's by then.
 #include "bug.h"
 #include <string>
 
@@ -13,7 +13,7 @@ APART std::string describe(const char *text) { return text; }
 int main() {
     auto observer = new Observer;
     broadcast(observer);
-    delete observer;
+    delete observer; /* @culprit */
     auto text = describe("as long as an observer is");
     return broadcast(observer) + text.size();
 }

@@ -1,4 +1,4 @@
-//! A raw pointer is read after its box was dropped, and its block is a string's by then. No write is at fault.
+//! A raw pointer is read after its box was dropped, and its block is a string's by then.
 use std::hint::black_box;
 
 #[repr(C)]
@@ -15,7 +15,7 @@ fn hits(entry: *const Entry) -> u64 {
 fn main() {
     let entry = Box::new(Entry { tag: [0; 8], hits: &7 });
     let stale = black_box(&raw const *entry);
-    drop(entry);
+    drop(entry); /* @culprit */
     let text = black_box(String::from(black_box("sixteen letters!")));
     std::process::exit((hits(stale) + text.len() as u64) as i32);
 }

@@ -1,10 +1,10 @@
-/* A pointer to a local outlives its call, and another call's array lies there by then. No write is at fault. */
+/* A pointer to a local outlives its call, and another call's array lies there by then. */
 #include "bug.h"
 
 struct options { char tag[8]; const char *prefix; };
 const struct options *active;
 
-APART void activate(const struct options *options) { active = options; }
+APART void activate(const struct options *options) { active = options; /* @culprit */ }
 
 APART void configure(void) {
     struct options options = {"main", "log: "};

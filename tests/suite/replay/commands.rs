@@ -266,7 +266,10 @@ fn why_runs_once_and_its_saved_recording_gives_the_same_answer() {
     let command =
         again.one("verdict")["command"].as_str().unwrap().replace("--on-hit gdb", "--on-hit kill --json");
     let hits = parse_records(&scratch.sh(&format!("PATH=$(dirname $TRIPLINE):$PATH; {command} || true")));
-    assert_eq!(hits.iter().find(|record| record["type"] == "hit").unwrap()["new"], first.culprit()["new"]);
+    assert_eq!(
+        hits.iter().find(|record| record["type"] == "hit").unwrap()["stack"],
+        first.culprit()["stack"]
+    );
 }
 
 #[test]

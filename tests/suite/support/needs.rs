@@ -111,3 +111,8 @@ pub fn has_uprobes() -> bool {
     let is_there = std::path::Path::new("/sys/bus/event_source/devices/uprobe").exists();
     has_root("a uprobe") && or_skip(is_there, "needs a kernel with uprobes")
 }
+
+/// Whether a program can be linked with `flags`.
+pub fn has_library(name: &str, flags: &str) -> bool {
+    has_feature(name, &format!("echo 'int main(void) {{}}' | gcc -x c - {flags}"))
+}

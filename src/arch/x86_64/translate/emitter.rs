@@ -3,7 +3,7 @@
 //! Registers go by their numbers in instructions here. No method changes the flags unless it says so, and none touches
 //! the program's stack. The context is reached relative to `rip`, and the shadow through `gs`.
 
-use crate::arch::{Link, Origin, Stage, Translation};
+use crate::arch::{Link, OpenRecord, Origin, Stage, Translation};
 use crate::model::Addr;
 use crate::sys::check_code::context;
 use iced_x86::{Encoder, Instruction, Register, UsedMemory};
@@ -73,13 +73,22 @@ pub struct Emitter {
     now: Origin,
     /// The displacements that are to lead to a 64-bit constant, which follows the code.
     literals: Vec<(u32, u64)>,
+    /// In traced code: the record that is open for a thread at the present instruction, and at the next one.
+    pub open: Option<[(Addr, OpenRecord); 2]>,
     encoder: Encoder,
 }
 
 impl Emitter {
     pub fn new(start: u32) -> Self {
-        let now = Origin { offset: start, pc: Addr::NULL, saved: 0, stage: Stage::Arriving };
-        Self { start, made: Translation::default(), now, literals: Vec::new(), encoder: Encoder::new(64) }
+        let now = Origin { offset: start, pc: Addr::NULL, saved: 0, stage: Stage::Arriving, record: None };
+        Self {
+            start,
+            made: Translation::default(),
+            now,
+            literals: Vec::new(),
+            open: None,
+            encoder: Encoder::new(64),
+        }
     }
 
     pub fn here(&self) -> u32 {
@@ -95,7 +104,8 @@ impl Emitter {
     }
 
     pub fn set_origin(&mut self, origin: Origin) {
-        self.now = Origin { offset: self.here(), ..origin };
+        let record = self.open.iter().flatten().find(|(pc, _)| *pc == origin.pc).map(|&(_, record)| record);
+        self.now = Origin { offset: self.here(), record, ..origin };
         self.made.origins.pop_if(|last| last.offset == self.now.offset);
         self.made.origins.push(self.now);
     }

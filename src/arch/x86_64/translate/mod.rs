@@ -12,9 +12,11 @@
 mod checks;
 mod emitter;
 mod filter;
+mod trace;
 
 pub use checks::stub;
 pub use filter::filter;
+pub use trace::traced_block;
 
 use super::accesses::kind_of;
 use super::operands::{DWARF_NUMBERS, decode, is_repeated};
@@ -52,6 +54,11 @@ pub fn replace_shadow_base(general: &mut GeneralSet, base: u64) -> u64 {
 /// Corrects the registers of a thread that is in a translated syscall, which has put the wrong address in rcx.
 pub fn correct_syscall(general: &mut GeneralSet) {
     general[register_word(RCX.into())] = general[kernel_word(None)];
+}
+
+/// How many words the widest vector registers of this processor have.
+pub fn vector_words() -> u8 {
+    if is_x86_feature_detected!("avx512f") { 8 } else { 4 }
 }
 
 fn is_x87(instruction: &Instruction) -> bool {
@@ -385,7 +392,7 @@ fn branch_indirectly(code: &mut Emitter, instruction: &Instruction, info: &Instr
 
 /// The origin of a thread between an indirect branch and its landing.
 pub fn branching(offset: u32) -> Origin {
-    Origin { offset, pc: Addr::NULL, saved: 1 << RAX | 1 << RCX, stage: Stage::Branching }
+    Origin { offset, pc: Addr::NULL, saved: 1 << RAX | 1 << RCX, stage: Stage::Branching, record: None }
 }
 
 /// The code that takes an indirect branch to `target` on to its translation, and any other to the offset `next`.

@@ -66,6 +66,10 @@ fn share(host: &mut Host, base: Addr, owners: &[u32]) -> nix::Result<SharedBytes
     let protection = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
     let front = AddrRange { addr: base, len: arena::SHADOW.into() };
     host.map(front, (protection, libc::MAP_SHARED | libc::MAP_FIXED), Some((file.as_raw_fd(), 0)))?;
+    host.syscall(
+        libc::SYS_mprotect,
+        &[base.get() + u64::from(arena::TRACE_END), 4096, libc::PROT_NONE as u64],
+    )?;
     shared[..check_code::code().len()].copy_from_slice(check_code::code());
     shared[context::OWNERS as usize..][..4 * CHUNKS].copy_from_slice(object::bytes_of_slice(owners));
     Ok(shared)

@@ -48,7 +48,7 @@ fn set_link(arena: &mut Arena, link: Link, to: u32) {
 }
 
 fn in_routines(offset: u32) -> Origin {
-    Origin { offset, pc: Addr::NULL, saved: 0, stage: Stage::Calling(routine::END) }
+    Origin { offset, pc: Addr::NULL, saved: 0, stage: Stage::Calling(routine::END), record: None }
 }
 
 impl CodeCache {

@@ -33,13 +33,16 @@ pub use running::Runner;
 
 use super::host::{Host, host_failure, shadow_failure};
 use super::maps::RecordedMappings;
+use super::tracing::traced_registers;
 use super::world::ReplayedThread;
-use crate::arch::{self, AccessFilter, ExactAccess, translate};
+use crate::arch::{self, AccessFilter, ExactAccess, GeneralSet, translate};
 use crate::model::{Access, Addr, AddrRange, InstanceId, Result, Tid, Trap, WatchId};
 use crate::replay::memory::ProcessMemory;
 use crate::sys::check_code::mark;
 use crate::sys::debug_registers::DebugRegister;
-use crate::target::{Check, CheckChannel, CheckRequest, CheckedAccess, Finding, HeapEvent};
+use crate::target::{
+    Check, CheckChannel, CheckRequest, CheckedAccess, Finding, HeapEvent, SharedSink, TraceEvent,
+};
 use arena::Arena;
 use capture::{Capture, wanted_bytes};
 use heap::Heap;
@@ -157,7 +160,10 @@ impl Checks {
     /// Whether anything is asked for, so that threads must run under a [`Runner`].
     pub fn is_active(&self) -> bool {
         let has_stops = !self.breakpoints.is_empty() || !self.pauses.is_empty();
-        !self.keys.is_empty() || has_stops || self.instrumentation.followed_marks() != 0
+        !self.keys.is_empty()
+            || has_stops
+            || self.sink().is_some()
+            || self.instrumentation.followed_marks() != 0
     }
 
     /// The same, or whether the thread has more or longer debug registers than the processor, which only translated code allows.
@@ -174,6 +180,34 @@ impl Checks {
     /// Whether the host has a trap instruction in `range` that the program has not.
     pub fn has_trap_in(&self, range: AddrRange) -> bool {
         self.protection.has_trap_in(range)
+    }
+
+    /// Who gets the trace of this space, if it is traced.
+    pub fn sink(&self) -> Option<&SharedSink> {
+        self.instrumentation.sink.as_ref()
+    }
+
+    /// Begins or ends the trace. Returns true if it begins now.
+    pub fn set_sink(&mut self, sink: Option<&SharedSink>) -> bool {
+        let has_changed = self.sink().is_some() != sink.is_some();
+        if has_changed {
+            self.instrumentation.sink = sink.cloned();
+            self.empty_cache();
+        }
+        has_changed && sink.is_some()
+    }
+
+    /// Tells the sink of an event, if there is a sink.
+    pub fn trace<'a>(&self, tid: Tid, event: impl FnOnce() -> TraceEvent<'a>) {
+        self.sink().inspect(|sink| sink.borrow_mut().take(tid, event()));
+    }
+
+    /// Tells the sink of an instruction that has run untranslated. Without `code`, tripline has carried it out.
+    pub fn trace_step(&self, tid: Tid, code: &[u8], registers: [&GeneralSet; 2]) {
+        if let Some(sink) = self.sink() {
+            let [before, after] = &registers.map(traced_registers);
+            sink.borrow_mut().take(tid, TraceEvent::Stepped { code, before, after });
+        }
     }
 
     /// Takes in what the engine has asked for since the last call.

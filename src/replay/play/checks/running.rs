@@ -11,17 +11,18 @@ use super::capture::{instances_on, window};
 use super::log::{self, Logged, PlainAccess};
 use super::marks::{Mark, Marks, bits_for};
 use super::translator::{CacheExit, Goal, Instrumentation, Surroundings, Translator};
-use crate::arch::{self, ExactAccess, replay};
+use crate::arch::{self, ExactAccess, Stage, replay};
 use crate::model::{Access, Addr, AddrRange, Error, Registers, Result, Tid, Trap};
 use crate::replay::play::host::{TIMER_SIGNAL, host_failure};
 use crate::replay::play::native::HostStop;
 use crate::replay::play::search::PointSearch;
+use crate::replay::play::tracing::traced_registers;
 use crate::replay::play::world::{ReplayedSpace, ReplayedThread};
 use crate::replay::state;
 use crate::sys::check_code::{arena, context};
 use crate::sys::debug_registers::DebugRegister;
 use crate::sys::ptrace::{SignalInfo, Status};
-use crate::target::{CheckedAccess, Finding};
+use crate::target::{CheckedAccess, Finding, TraceCut, TraceEvent};
 use nix::errno::Errno;
 use smallvec::smallvec;
 
@@ -90,11 +91,14 @@ impl Runner<'_> {
             return Ok(stop);
         }
         let is_at_trap = self.space.checks.protection.has_trap_in(AddrRange { addr: self.pc(), len: 1 });
-        if steps || is_at_trap || self.thread.steps_left > 0 {
+        // A record has at least one word, so this many words cannot stand for more instructions than there is room for.
+        let words =
+            self.space.checks.sink().map(|sink| sink.borrow_mut().room(self.tid) / arch::MAX_STRETCH as u64);
+        if steps || is_at_trap || self.thread.steps_left > 0 || words == Some(0) {
             self.thread.steps_left = self.thread.steps_left.saturating_sub(1);
             self.step(steps)
         } else if translates {
-            self.run_translated()
+            self.run_translated(words)
         } else {
             self.run_protected(search)
         }
@@ -172,7 +176,10 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn run_translated(&mut self) -> Result<HostStop> {
+    /// If the thread is traced, it writes at most `words` words of trace.
+    fn run_translated(&mut self, words: Option<u64>) -> Result<HostStop> {
+        let most_bytes = words.unwrap_or(0).saturating_mul(8).min((arena::TRACE_END - arena::TRACE).into());
+        let (trace_start, before) = (arena::TRACE_END - most_bytes as u32, self.thread.general);
         let stack = self.space.stack_of(&self.thread.general);
         let ReplayedSpace { host, maps, checks, .. } = &mut *self.space;
         let Checks { translator: Some(translator), marks, instrumentation, .. } = checks else {
@@ -191,12 +198,14 @@ impl Runner<'_> {
             (context::FOLLOWED_ACCESS, instrumentation.followed_marks().into()),
             (context::PLACE, place.addr.get()),
             (context::PLACE + 8, place.len),
+            (context::TRACE_CURSOR, translator.arena.address(trace_start)),
         ] {
             translator.arena.set_word(field, value);
         }
         let exit = translator
             .run(&mut self.thread.general, &mut Surroundings { host, maps, marks, instrumentation })?;
         self.post_log()
+            .and_then(|()| self.post_trace(trace_start))
             .ok_or_else(|| Error::new("the replayed program has overwritten tripline's own memory"))?;
         self.correct_marks()?;
         let is_past_hooks = !matches!(
@@ -211,6 +220,13 @@ impl Runner<'_> {
         );
         match exit {
             CacheExit::Stop(status, info) => Ok((status, info, false)),
+            // The few words that were left may not have been enough for one instruction.
+            CacheExit::Paused { .. }
+                if words.is_some_and(|words| words < 16) && self.pc() == state::pc(&before) =>
+            {
+                self.thread.steps_left = 1;
+                Ok(OWN_STOP)
+            }
             CacheExit::Paused { .. } => Ok(OWN_STOP),
             CacheExit::Untranslated => self.step(false),
             CacheExit::Accessed(site) => {
@@ -221,6 +237,23 @@ impl Runner<'_> {
                 self.follow_allocator(matches!(exit, CacheExit::AllocatorReturn)).map(|_| OWN_STOP)
             }
         }
+    }
+
+    /// Gives the sink, if there is one, the trace that the thread has written from the offset `start` on.
+    fn post_trace(&self, start: u32) -> Option<()> {
+        let (checks, Some(translator)) = (&self.space.checks, &self.space.checks.translator) else {
+            return None;
+        };
+        let end = translator.arena.offset(translator.arena.word(context::TRACE_CURSOR))?;
+        let written = translator.arena.shared.get(start as usize..end.min(arena::TRACE_END) as usize)?;
+        let cut = translator.left_at.and_then(|origin| {
+            let record = origin.record?;
+            let start = ((end - start) as usize / 8).checked_sub(record.words.into())?;
+            let registers = traced_registers(&self.thread.general);
+            Some(TraceCut { record, start, has_begun: origin.stage == Stage::Begun, registers })
+        });
+        checks.trace(self.tid, || TraceEvent::Ran(written, cut));
+        Some(())
     }
 
     /// Posts the findings in the log, and the counts of the filters.

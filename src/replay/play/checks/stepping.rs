@@ -49,6 +49,7 @@ impl Runner<'_> {
             .processor
             .is_some_and(|table| replay::emulate_cpuid(&code, &mut self.thread.general, table))
         {
+            self.space.checks.trace_step(self.tid, &[], [&before, &self.thread.general]);
             return Ok(trapped(libc::TRAP_TRACE));
         }
         let vectors = std::cell::LazyCell::new(|| {
@@ -65,6 +66,7 @@ impl Runner<'_> {
             stop.2 && self.pc() != pc || matches!(stop, (_, SignalInfo { code: libc::TRAP_TRACE, .. }, true));
         if has_run || stop.0 == Status::Syscall {
             self.thread.announced = None;
+            self.space.checks.trace_step(self.tid, &code, [&before, &self.thread.general]);
         }
         if instruction.as_ref().is_some_and(|instruction| instruction.repeat.is_some()) {
             planned = arch::accesses(&code, (&before, Some(&self.thread.general)), &|| None);

@@ -11,7 +11,7 @@ use super::marks::Marks;
 use super::objects::ObjectCalls;
 use crate::arch::{
     self, AccessFilter, CodeKind, GeneralSet, Hooks, Instruction, ObjectHook, Origin, Probe, Stage,
-    TranslationPlan, translate,
+    StretchRecord, TranslationPlan, translate,
 };
 use crate::model::{Addr, AddrRange, Result};
 use crate::replay::play::host::{Host, host_failure, shadow_failure};
@@ -20,6 +20,7 @@ use crate::replay::point::CODE_LEN;
 use crate::replay::state;
 use crate::sys::check_code::{SCRATCH, arena, context, routine};
 use crate::sys::ptrace::{self, FLOAT_REGISTERS, Resume, SignalInfo, Status};
+use crate::target::SharedSink;
 use nix::errno::Errno;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -45,6 +46,8 @@ pub struct Instrumentation {
     pub objects: Option<ObjectCalls>,
     /// The addresses that the calls for `objects` have returned to. They are never forgotten, as the arena has them too.
     pub return_addresses: FxHashSet<Addr>,
+    /// With a sink, the code writes a trace and checks nothing.
+    pub sink: Option<SharedSink>,
 }
 
 impl Instrumentation {
@@ -91,6 +94,11 @@ impl TranslationPlan for Plan<'_> {
     fn is_translated(&self, pc: Addr) -> bool {
         self.1.find(pc).is_some()
     }
+
+    fn record_of(&self, code: &[u8], pc: Addr) -> StretchRecord {
+        let empty = StretchRecord { number: 0, values: Vec::new() };
+        self.0.sink.as_ref().map_or(empty, |sink| sink.borrow_mut().record_of(code, pc))
+    }
 }
 
 /// Why a thread has left the cache.
@@ -129,13 +137,22 @@ pub struct Translator {
     filters: [Option<AccessFilter>; 8],
     /// The word of the floating-point registers in which translated code may have left an address in the cache.
     leaves_address_in: Option<usize>,
+    /// Where the thread was when it last left the cache.
+    pub left_at: Option<Origin>,
 }
 
 impl Translator {
     pub fn new(mut arena: Arena) -> Self {
         arena.set_word(context::CURSOR, arena.address(arena::LOG));
         let (stubs, filters) = Default::default();
-        Self { cache: CodeCache::new(&mut arena), arena, stubs, filters, leaves_address_in: None }
+        Self {
+            cache: CodeCache::new(&mut arena),
+            arena,
+            stubs,
+            filters,
+            leaves_address_in: None,
+            left_at: None,
+        }
     }
 
     /// Drops every translation.
@@ -243,6 +260,7 @@ impl Translator {
             general[translate::register_word(number)] = self.arena.word(context::SAVED + 8 * number as u32);
         }
         state::set_pc(general, pc);
+        self.left_at = Some(origin);
         Ok(Err(match origin.stage {
             _ if status == Status::Syscall => {
                 translate::correct_syscall(general);
@@ -297,8 +315,11 @@ impl Translator {
             };
         }
         let code = around.host.memory.bytes(pc, (end - pc).min(MAX_BLOCK) as usize);
+        let is_traced = around.instrumentation.sink.is_some();
+        let kind = if is_traced && kind == CodeKind::Writable { CodeKind::Shared } else { kind };
+        let translate = if is_traced { translate::traced_block } else { translate::block };
         let translation =
-            translate::block((&code, pc), kind, self.cache.end(), &Plan(around.instrumentation, &self.cache));
+            translate((&code, pc), kind, self.cache.end(), &Plan(around.instrumentation, &self.cache));
         self.leaves_address_in = self.leaves_address_in.or(translation.leaves_address_in);
         self.cache.add_block(&mut self.arena, around.marks, (pc, kind), translation);
         self.cache.find(pc).ok_or_else(|| host_failure(Errno::ENOSYS))

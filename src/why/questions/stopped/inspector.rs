@@ -5,7 +5,6 @@
 //! is made. Names are the best that those variables give, and may come from a stale pointer. For the proof of an
 //! overrun, only the pointers count that the write's address was derived from.
 
-use super::code::ProcessCode;
 use super::rewind::Rewinder;
 use super::thread::StoppedThread;
 use crate::arch;
@@ -17,6 +16,7 @@ use crate::sizer::runtimes::{self, glibc};
 use crate::spec::Expression;
 use crate::symbols::{Image, SymbolEntry};
 use crate::target::{Memory, procfs::Mapping};
+use crate::why::code::ProcessCode;
 use crate::why::proofs::{
     CodePath, Criterion, Execution, KnownRegisters, Load, LoadRole, MemoryRead, OwningCall, PathStep,
     PointerStage, Trail, call_returning_to, lineage, little_endian,
@@ -117,6 +117,32 @@ impl<'a> ThreadInspector<'a> {
     pub fn name_of_pointer(&self, path: &CodePath, register: u8, addr: Addr) -> Option<&str> {
         let mut sources = self.sources_of(path, (0, register)).into_iter().map(|(_, variable)| variable);
         Some(&sources.find(|source| points_to(source, addr))?.name)
+    }
+
+    /// The pointer in memory that the newest step's `register` was derived from, if that has a name. With a `value`,
+    /// the pointer must still hold that.
+    pub fn loaded_pointer(&self, path: &CodePath, register: u8, value: Option<u64>) -> Option<NamedBytes> {
+        let loaded = |stage| if let PointerStage::Loaded(addr) = stage { Some(addr) } else { None };
+        let is_same = |addr: &Addr| value.is_none_or(|value| self.memory().word(*addr) == Some(value));
+        let mut places = lineage(path, 0, register).into_iter().filter_map(loaded).filter(is_same);
+        let is_pointer =
+            |place: &NamedBytes| place.ty.as_ref().is_some_and(|ty| matches!(ty.kind, Kind::Pointer(_)));
+        places.find_map(|addr| self.place(AddrRange { addr, len: 8 }).filter(is_pointer))
+    }
+
+    /// What that pointer points to, if it holds `addr`.
+    pub fn loaded_pointee(&mut self, path: &CodePath, register: u8, addr: Addr) -> Option<NamedObject> {
+        let name = self.loaded_pointer(path, register, None)?.name;
+        let target = self
+            .thread
+            .whereabouts(&self.frames[self.own_frame], &Expression::parse(&format!("*({name})")).ok()?);
+        let Ok(Whereabouts::Memory(range, layout)) = target else { return None };
+        (range.contains(addr) && range.len > 1).then_some(NamedObject {
+            name,
+            range,
+            ty: Some(layout.ty),
+            kind: ObjectKind::Pointee,
+        })
     }
 
     /// The thread's stack, with `pc` as its first address. A function that has left by a tail call is put back, at
@@ -254,28 +280,43 @@ impl<'a> ThreadInspector<'a> {
         matches!(found, Whereabouts::Memory(bytes, _) if bytes == range).then_some(home)
     }
 
-    fn block_at(&self, addr: Addr) -> Option<AddrRange> {
+    /// The block of glibc's heap that holds `addr`.
+    pub fn block_at(&self, addr: Addr) -> Option<AddrRange> {
         glibc::block_at(self.memory(), self.mapping(addr)?, addr)
     }
 
     /// The words for a write, if it is proven to be an overrun. `pointer` is the step of `path` and the register
     /// that the write's start came from.
     pub fn overrun(&self, span: WriteSpan, path: &CodePath, pointer: Option<(usize, u8)>) -> Option<String> {
+        span.overrun(&self.nearby(span, path, pointer))
+    }
+
+    /// The structs that hold `addr`, by the variables that the pointer in `register` of the newest step came from.
+    pub fn views(&self, path: &CodePath, register: u8, addr: Addr) -> Vec<NamedObject> {
+        self.sources_of(path, (0, register))
+            .into_iter()
+            .filter_map(|source| self.pointee_at(source, addr))
+            .collect()
+    }
+
+    /// The objects around an access.
+    pub fn nearby(&self, span: WriteSpan, path: &CodePath, pointer: Option<(usize, u8)>) -> NearbyObjects {
         let sources = pointer.map(|pointer| self.sources_of(path, pointer)).unwrap_or_default();
         let may_be_untyped_view = |variable: &FrameVariable| match &variable.target {
             Some((addr, ty)) => *addr == span.start && !matches!(ty.kind, Kind::Record { .. }),
             None => matches!(variable.ty.kind, Kind::Pointer(_)),
         };
         let own: Vec<_> = self.variables.iter().filter(|(frame, _)| *frame == 0).collect();
-
-        span.overrun(&NearbyObjects {
+        NearbyObjects {
             is_start_named: sources.iter().any(|(_, variable)| points_to(variable, span.start)),
             pointees: sources.into_iter().filter_map(|source| self.pointee_at(source, span.start)).collect(),
             variables: self.variables_at(span.start).collect(),
             block: self.block_at(span.start),
             victim: self.object_at(span.reached.addr),
+            source_line: None,
+            copied_from: None,
             has_untyped_view: own.is_empty() || own.iter().any(|(_, variable)| may_be_untyped_view(variable)),
-        })
+        }
     }
 
     /// Whether `addr` lies in the size field of one of glibc's chunks, which follows the block before it.

@@ -1,10 +1,10 @@
 //! Looks at a thread that is held at the failure or just after a write, and turns what it finds into the facts of
 //! `proofs`.
 //!
-//! `thread` and `code` give the raw state. `inspector` adds variables, heap blocks and, through `rewind`, the path
-//! by which the thread has come. `symptom` and `write_facts` ask their questions of the inspector.
+//! `thread` gives the raw state. `inspector` adds variables, heap blocks and, through `rewind`, the path
+//! by which the thread has come. `symptom`, `write_facts` and `access_facts` ask their questions of the inspector.
 
-pub mod code;
+pub mod access_facts;
 pub mod inspector;
 mod rewind;
 pub mod symptom;

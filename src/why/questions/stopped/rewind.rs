@@ -5,11 +5,11 @@
 //! registers contradict. If all routes give the same loads, no run is needed to see which one was taken. Otherwise
 //! the trail says where to single-step from, and the caller may ask for such a run.
 
-use super::code::ProcessCode;
 use crate::arch::{self, Control, Operation};
 use crate::explain::LiveFrame;
 use crate::model::Addr;
 use crate::sizer::runtimes;
+use crate::why::code::ProcessCode;
 use crate::why::proofs::{
     CodePath, Criterion, DeadEnd, Execution, KnownRegisters, Load, PathStep, Slice, StepStart, Trail, slice,
 };

@@ -27,6 +27,14 @@ struct Diagnosis {
     /// The end of the crash's note, such as ", reading at 0x10".
     words: String,
     trail: Trail,
+    /// For an abort, the call instruction by which the program has given up.
+    call: Option<Addr>,
+}
+
+impl Diagnosis {
+    fn new(kind: SymptomKind, words: impl Into<String>, trail: Trail) -> Self {
+        Self { kind, words: words.into(), trail, call: None }
+    }
 }
 
 /// The symptom of a thread that is about to die of a signal.
@@ -34,9 +42,9 @@ pub fn symptom_of_crash(inspector: &mut ThreadInspector, crashed: &Crashed) -> S
     let stack = inspector.stack(inspector.frames[0].step.pc);
     let mut helper = allocator_in(&stack);
     let diagnosis = if crashed.is_fault { fault(inspector, crashed) } else { abort(inspector) };
-    let Diagnosis { mut kind, words, trail } = diagnosis.unwrap_or_default();
+    let Diagnosis { mut kind, words, trail, call } = diagnosis.unwrap_or_default();
     let mut reads = inspector.reads(&trail, helper.is_some());
-    if helper.is_some() && kind != SymptomKind::Other {
+    if helper.is_some() && ![SymptomKind::Other, SymptomKind::StackOverflow].contains(&kind) {
         kind = SymptomKind::Heap;
         reads.extend(sizes_beside(inspector, &reads));
     }
@@ -55,7 +63,16 @@ pub fn symptom_of_crash(inspector: &mut ThreadInspector, crashed: &Crashed) -> S
     };
     let note = Some(format!("{}{location}{words}", crashed.crash.signal));
     let record = Record::Crash(Crash { note, last_writes: Vec::new(), ..crashed.crash.clone() }.into());
-    Symptom { kind, record, constant_site: constant_site(inspector, &trail), trail, reads, layout: None }
+    Symptom {
+        kind,
+        record,
+        constant_site: constant_site(inspector, &trail),
+        trail,
+        reads,
+        layout: None,
+        register: None,
+        call,
+    }
 }
 
 /// The symptom of `why EXPR`. `record` shows the value, which is at `whereabouts` in frame `index`.
@@ -65,6 +82,8 @@ pub fn symptom_of_value(
     index: usize,
     whereabouts: Whereabouts,
 ) -> Symptom {
+    let (mut register, call) =
+        (None, inspector.call_in(index).filter(|_| index > 0).map(|call| call.operation.addr));
     let (trail, layout) = match whereabouts {
         Whereabouts::Memory(range, layout) => {
             (Trail::of_bytes(range, inspector.memory().vector(range)), Some(layout))
@@ -74,6 +93,7 @@ pub fn symptom_of_value(
                 Some(vector) => Cell::Vector(vector as u8),
                 None => Cell::General(number as u8),
             };
+            register = Some(Lane::low(cell, 8));
             let newest = if index == 0 { pending(inspector) } else { inspector.call_in(index) };
             let trail = newest.map(|step| follow(inspector, step, &[Criterion::Input(Lane::low(cell, 8))]));
             (trail.unwrap_or_default(), None)
@@ -85,7 +105,7 @@ pub fn symptom_of_value(
         reads.push(inspector.read_of(trail.slice.loads[0].clone(), false));
     }
     let constant_site = constant_site(inspector, &trail);
-    Symptom { kind: SymptomKind::Value, record, trail, reads, constant_site, layout }
+    Symptom { kind: SymptomKind::Value, record, trail, reads, constant_site, layout, register, call }
 }
 
 fn constant_site(inspector: &mut ThreadInspector, trail: &Trail) -> Option<String> {
@@ -140,11 +160,21 @@ fn fault(inspector: &ThreadInspector, crashed: &Crashed) -> Option<Diagnosis> {
     if crashed.signal == libc::SIGFPE && !operation.subject.is_empty() {
         let operands: Vec<Criterion> = operation.subject.iter().copied().map(Criterion::Input).collect();
         let trail = follow(inspector, step, &operands);
-        return Some(Diagnosis { kind: SymptomKind::Test, words: ", in a division".into(), trail });
+        return Some(Diagnosis::new(SymptomKind::Test, ", in a division", trail));
+    }
+    if let (Control::Next, false, Some(addr)) = (operation.control, operation.subject.is_empty(), fault_addr)
+    {
+        let registers = Vec::from_iter(operation.subject.iter().copied().map(Criterion::Input));
+        let kind = SymptomKind::Access { is_mapped: inspector.has_memory_at(addr) };
+        return Some(Diagnosis::new(
+            kind,
+            format!(", accessing {addr:#x}"),
+            follow(inspector, step, &registers),
+        ));
     }
     if operation.control == Control::Trap {
         let trail = follow(inspector, step, &[Criterion::Decision]);
-        return Some(Diagnosis { kind: SymptomKind::Test, words: ", at a trap".into(), trail });
+        return Some(Diagnosis::new(SymptomKind::Test, ", at a trap", trail));
     }
     let is_bad = |&index: &u8| {
         step.access(index).is_some_and(|bytes| match fault_addr {
@@ -172,14 +202,18 @@ fn bad_access(inspector: &ThreadInspector, step: PathStep, index: u8) -> Option<
     let is_at_stack_end =
         |sp: Addr| sp.abs_diff(bytes.addr) < 4096 && (bytes.addr < sp || !inspector.has_memory_at(sp));
     if access.writes && step.before.stack_pointer().is_some_and(is_at_stack_end) {
-        return Some(Diagnosis { words: ": the stack is used up".into(), ..Diagnosis::default() });
+        return Some(Diagnosis::new(SymptomKind::StackOverflow, ": the stack is used up", Trail::default()));
     }
     let criteria: Vec<Criterion> = address_lanes(form, 8).map(Criterion::Input).collect();
     let (verb, before) = (if access.writes { "writing" } else { "reading" }, step.before);
     let trail = follow(inspector, step, &criteria);
     let named_base = form.base.and_then(|register| {
         let base = before.get(register)?;
-        Some((inspector.name_of_pointer(&trail.path, register, Addr::new(base))?, base))
+        let variable = inspector.name_of_pointer(&trail.path, register, Addr::new(base)).map(String::from);
+        Some((
+            variable.or_else(|| Some(inspector.loaded_pointer(&trail.path, register, Some(base))?.name))?,
+            base,
+        ))
     });
     let words = match named_base {
         Some((name, base)) if bytes.addr.get().abs_diff(base) < 4096 => {
@@ -187,7 +221,7 @@ fn bad_access(inspector: &ThreadInspector, step: PathStep, index: u8) -> Option<
         }
         _ => format!(", {verb} at {:#x}", bytes.addr),
     };
-    Some(Diagnosis { kind: SymptomKind::Access { is_mapped }, words, trail })
+    Some(Diagnosis::new(SymptomKind::Access { is_mapped }, words, trail))
 }
 
 /// Diagnoses an indirect call, an indirect jump or a return whose target is bad.
@@ -203,7 +237,7 @@ fn bad_jump(inspector: &ThreadInspector, step: PathStep) -> Option<Diagnosis> {
     let target = target.map_or("a bad address".into(), |addr| format!("{addr:#x}"));
     let (kind, verb) =
         if is_return { (SymptomKind::Return, "returning to") } else { (SymptomKind::Jump, "calling") };
-    Some(Diagnosis { kind, words: format!(", {verb} {target}"), trail })
+    Some(Diagnosis::new(kind, format!(", {verb} {target}"), trail))
 }
 
 /// Diagnoses a thread that is where there is no code, by finding the call, the tail call or the return that led
@@ -219,7 +253,7 @@ fn jump_to_nowhere(inspector: &ThreadInspector) -> Option<Diagnosis> {
         let range = AddrRange { addr, len: 8 };
         let trail = Trail::of_bytes(range, inspector.memory().vector(range));
         let words = format!(" after a return to {:#x}", registers.pc);
-        return Some(Diagnosis { kind: SymptomKind::Return, words, trail });
+        return Some(Diagnosis::new(SymptomKind::Return, words, trail));
     };
     let now = inspector.known(&registers);
     let jumps = inspector.code().tail_calls_between(&call.operation, registers.pc_addr());
@@ -263,14 +297,15 @@ fn abort(inspector: &mut ThreadInspector) -> Option<Diagnosis> {
     // Before "Assertion", glibc prints the program, file and function, which the note has already.
     let shown = &message[message.find("Assertion").unwrap_or(0)..];
     let words = if shown.is_empty() { String::new() } else { format!(": {shown}") };
+    let at = Some(call.operation.addr);
     if !callee.contains("stack_chk_fail") && !message.contains("stack smashing") {
         let trail = follow(inspector, call, &[Criterion::Decision]);
-        return Some(Diagnosis { kind: SymptomKind::Test, words, trail });
+        return Some(Diagnosis { kind: SymptomKind::Test, words, trail, call: at });
     }
     // Of the two words that the stack protector has compared, the one in the frame is the canary.
     let mut trail = inspector.trail(call, KnownRegisters::NONE, &[Criterion::Decision], false);
     let is_canary =
         |load: &Load| load.role == LoadRole::Value && inspector.owner_of(load.range.addr).is_some();
     trail.slice.loads.retain(is_canary);
-    Some(Diagnosis { kind: SymptomKind::Canary, words, trail })
+    Some(Diagnosis { kind: SymptomKind::Canary, words, trail, call: at })
 }

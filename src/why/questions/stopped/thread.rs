@@ -3,13 +3,13 @@
 //! A [`StoppedThread`] is a [`StoppedView`] with the decoded functions of its process. It borrows the run, so the
 //! thread cannot be resumed while it is being looked at.
 
-use super::code::{FunctionCache, ProcessCode};
 use crate::explain::LiveFrame;
 use crate::model::{Addr, AddrRange, Record, Registers, Result};
 use crate::session::{Inspection, StoppedView, Whereabouts};
 use crate::sizer::FrameVariable;
 use crate::spec::{Expression, Spec};
 use crate::target::{Mapping, Mappings, Memory};
+use crate::why::code::{FunctionCache, ProcessCode};
 use std::ops::{Deref, DerefMut};
 
 pub struct StoppedThread<'a> {
@@ -34,6 +34,11 @@ impl DerefMut for StoppedThread<'_> {
 impl<'a> StoppedThread<'a> {
     pub fn new(held: StoppedView<'a>, functions: &'a FunctionCache) -> Self {
         Self { held, functions }
+    }
+
+    /// The same thread, for a shorter time.
+    pub fn reborrow(&mut self) -> StoppedThread<'_> {
+        StoppedThread { held: self.held.reborrow(), functions: self.functions }
     }
 
     pub fn memory(&self) -> &Memory {

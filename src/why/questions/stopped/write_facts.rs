@@ -17,11 +17,11 @@ use crate::why::proofs::{
 use std::rc::Rc;
 
 /// The longest string that is read to check a copy of it.
-const MAX_TEXT_BYTES: u64 = 1 << 20;
+pub const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// The facts that every kind of write has. `range` is the watched bytes.
-fn common_facts(inspector: &mut ThreadInspector, write: &PastWrite, range: AddrRange) -> WriteFacts {
-    let (stack, place) = (inspector.stack(write.pc), inspector.place(range));
+pub fn common_facts(inspector: &mut ThreadInspector, pc: Addr, range: AddrRange) -> WriteFacts {
+    let (stack, place) = (inspector.stack(pc), inspector.place(range).filter(|_| range.len > 0));
     WriteFacts {
         home: place.as_ref().and_then(|place| inspector.home_of(place, range)),
         routine: library_routine(inspector, &stack),
@@ -36,11 +36,11 @@ fn common_facts(inspector: &mut ThreadInspector, write: &PastWrite, range: AddrR
 /// have written, and the length that the program gave for it.
 pub fn facts_of_syscall(
     inspector: &mut ThreadInspector,
-    write: &PastWrite,
+    pc: Addr,
     range: AddrRange,
     filled: Option<(AddrRange, u64)>,
 ) -> WriteFacts {
-    let mut facts = WriteFacts { is_understood: true, ..common_facts(inspector, write, range) };
+    let mut facts = WriteFacts { is_understood: true, ..common_facts(inspector, pc, range) };
     let Some((buffer, len)) = filled else { return facts };
     let Some(reached) = buffer.intersection(range) else { return facts };
     let method = WriteMethod::Block { len: Some(len), is_literal: false };
@@ -62,7 +62,7 @@ pub fn facts_of_store(
     range: AddrRange,
     after: KnownRegisters,
 ) -> WriteFacts {
-    let mut facts = common_facts(inspector, write, range);
+    let mut facts = common_facts(inspector, write.pc, range);
     let Some(operation) = inspector.code().operation_at(write.pc) else { return facts };
     let in_allocator =
         write.allocator().is_some() || facts.routine.as_deref().is_some_and(runtimes::is_allocator);
@@ -179,9 +179,13 @@ fn copies_literal(inspector: &ThreadInspector, trail: &Trail, before: u64) -> bo
     let mut values = trail.slice.value_loads();
     let (Some(source), None) = (values.next(), values.next()) else { return false };
     let text = AddrRange { addr: source.range.addr.wrapping_sub(before), len: before + source.range.len };
-    source.is_copy
-        && before <= MAX_TEXT_BYTES
-        && inspector.mapping(source.range.addr).is_some_and(|mapping| !mapping.writable)
+    source.is_copy && is_literal(inspector, text)
+}
+
+/// Whether these bytes are printable and read-only, as those of a string literal are.
+pub fn is_literal(inspector: &ThreadInspector, text: AddrRange) -> bool {
+    text.len <= MAX_TEXT_BYTES
+        && inspector.mapping(text.addr).is_some_and(|mapping| !mapping.writable)
         && inspector
             .memory()
             .vector(text)

@@ -1,8 +1,9 @@
 //! Tells the program's own stack frames from those of the libraries and runtimes that work for it.
 
-use super::allocators::is_cpp_library;
 use crate::model::Frame;
-use crate::symbols::VMLINUX;
+
+/// The name of the kernel's own image, as a frame's module.
+pub const VMLINUX: &str = "vmlinux";
 
 /// The routines that read or write on behalf of their caller.
 const STRING_ROUTINES: &str = "memcpy memmove mempcpy memccpy memset memchr memrchr memcmp bzero bcopy \
@@ -18,7 +19,8 @@ const NEVER_RETURN: &str = "abort exit _exit _Exit __assert_fail __stack_chk_fai
 /// The functions on the way to SIGABRT. In a static program, no file name tells that they are the runtime's.
 const ABORT_PATH: &str = "raise gsignal abort pthread_kill assert_fail libc_message malloc_printerr \
     stack_chk_fail fortify_fail chk_fail rust_";
-const RUNTIME_NAMESPACES: &str = "std:: core:: alloc:: <std:: <core:: <alloc:: __gnu_cxx:: __cxxabiv1::";
+const RUNTIME_NAMESPACES: &str = "std:: core:: alloc:: <std:: <core:: <alloc:: __gnu_cxx:: __cxxabiv1:: \
+    __rustc:: __rust_ __rdl_ _ZSt _ZNSt _ZNKSt _ZN9__gnu_cxx";
 
 /// The shared libraries that provide `malloc`.
 pub const ALLOCATOR_LIBRARIES: [&str; 3] = ["libc", "libjemalloc", "libtcmalloc"];
@@ -67,6 +69,11 @@ pub fn is_string_routine(frame: &Frame) -> bool {
     suffixes.any(|suffix| suffix.is_empty() || is_tuned && suffix.starts_with('_'))
 }
 
+/// Whether the file name is that of a C++ standard library.
+pub fn is_cpp_library(file: &str) -> bool {
+    file.starts_with("libstdc++") || file.starts_with("libc++")
+}
+
 /// Whether the frame is in a sanitizer's runtime, which gcc links as a library and clang links into the program.
 pub fn is_sanitizer(frame: &Frame) -> bool {
     let (file, name) = (frame.module.as_deref().unwrap_or(""), frame.function.as_deref().unwrap_or(""));
@@ -86,6 +93,8 @@ pub fn is_runtime(frame: &Frame) -> bool {
         || is_allocator(name)
         || is_among(name, ABORT_PATH)
         || name.starts_with('_') && has_prefix_among(name.trim_start_matches('_'), ABORT_PATH)
+        || name == "_start"
+        || name.starts_with("__libc_start_")
         || name.contains("rust_panic")
         || name.contains("rust_begin_unwind")
 }

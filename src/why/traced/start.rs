@@ -1,0 +1,156 @@
+//! Begins the walk along the tape at a failure: tells which registers or bytes hold the value that it came from.
+
+use crate::arch::{self, Cell, Control, Lane, Operation};
+use crate::model::{Addr, AddrRange, Record, Registers, Tid};
+use crate::why::proofs::{Symptom, SymptomKind, Time};
+use crate::why::tags::FailingThread;
+use crate::why::tape::{Flow, TapeReader, TapeStep, Walk, Writer, registers_of};
+
+/// A pointer this close to 0 is a null with the offset of a member or an element.
+const NULL_RANGE: u64 = 1 << 16;
+
+pub fn is_near_null(addr: u64) -> bool {
+    (addr as i64).unsigned_abs() < NULL_RANGE
+}
+
+/// A failure, as the first replay and the tags have shown it.
+#[derive(Clone, Copy)]
+pub struct Start<'a> {
+    pub symptom: &'a Symptom,
+    pub thread: &'a FailingThread,
+}
+
+impl<'a> Start<'a> {
+    pub fn moment(self) -> (Tid, Time) {
+        (self.thread.tid, self.thread.time)
+    }
+
+    /// The instruction that has faulted, with the registers before it.
+    pub fn fault(self) -> Option<(&'a Operation, &'a Registers)> {
+        let (operation, registers) = self.thread.fault.as_ref()?;
+        Some((operation.as_ref()?, registers))
+    }
+
+    /// The index and the bytes of the access that has faulted.
+    pub fn faulting_access(self) -> Option<(u8, AddrRange)> {
+        let ((operation, registers), Record::Crash(crash)) = (self.fault()?, &self.symptom.record) else {
+            return None;
+        };
+        let all = (0..).zip(&operation.accesses).filter_map(|(index, access)| {
+            Some((index, AddrRange { addr: access.address?.evaluate(registers), len: access.width.into() }))
+        });
+        let is_bad = |bytes: AddrRange| {
+            crash.fault_addr.map_or(!arch::is_user_address(bytes.addr), |addr| bytes.contains(addr))
+        };
+        let is_of_target =
+            matches!(operation.control, Control::Return | Control::Call(None) | Control::Jump(None));
+        let first = all.clone().next().filter(|_| !is_of_target && operation.subject.is_empty());
+        all.clone().find(|&(_, bytes)| is_bad(bytes)).or(first)
+    }
+
+    /// The moment in the frame whose value matters, which for an abort is the call into the runtime.
+    fn moment_in_frame(self, tape: &TapeReader) -> Option<(Tid, Time)> {
+        match self.symptom.call {
+            Some(pc) => tape.call_in_progress(self.moment(), pc).map(|call| (call.tid, call.time)),
+            None => Some(self.moment()),
+        }
+    }
+
+    /// The branch, the jump or the return that has led straight to the failure.
+    pub fn tested<'b>(self, tape: &TapeReader<'b>) -> Option<TapeStep<'b>> {
+        match &self.thread.fault {
+            _ if self.symptom.kind == SymptomKind::Value => None,
+            Some((None, _)) => {
+                // A PLT stub or a thunk may lie between the jump and where it has led.
+                tape.steps_before(self.moment(), false)
+                    .next()
+                    .filter(|step| !step.operation().subject.is_empty())
+            }
+            Some((Some(operation), _)) if operation.control == Control::Trap => {
+                tape.last_branch(self.moment())
+            }
+            Some(_) => None,
+            None => tape.last_branch(self.symptom.call.and(self.moment_in_frame(tape))?),
+        }
+    }
+
+    /// For a call or a jump to where there is no code: the start of the stretch that has stored its target.
+    pub fn writer_of_target(self, tape: &TapeReader) -> Option<Addr> {
+        let jump = self.tested(tape).filter(|_| self.symptom.kind == SymptomKind::Jump)?;
+        let mut walk = Walk::new(tape).of_pointer(false);
+        walk.input(jump, *jump.operation().subject.first()?, Flow::VALUE);
+        let Writer::Instruction(store) = walk.run().links.first()?.writer else { return None };
+        Some(store.stretch.code().addr)
+    }
+
+    /// Follows the bad value back.
+    pub fn walk<'b, 'c>(self, tape: &'c TapeReader<'b>) -> Walk<'b, 'c> {
+        let (mut walk, at) = (Walk::new(tape), self.moment());
+        if let Some(asked) = self.symptom.reads.first().filter(|_| self.symptom.layout.is_some()) {
+            walk.bytes(at, asked.load.range, (Flow::VALUE, false));
+        } else if let Some(lane) = self.symptom.register {
+            self.moment_in_frame(tape).into_iter().for_each(|at| walk.register(at, lane, Flow::VALUE));
+        } else if let Some(step) = self.tested(tape) {
+            step.operation().subject.iter().for_each(|&lane| walk.input(step, lane, Flow::VALUE));
+        } else if let Some((operation, registers)) =
+            self.fault().filter(|_| self.symptom.kind != SymptomKind::Value)
+        {
+            match self.faulting_access() {
+                Some((index, _)) => self.follow_address(&mut walk, (operation, index), registers),
+                None => operation
+                    .subject
+                    .iter()
+                    .for_each(|&lane| follow_operand(&mut walk, at, (operation, lane), registers)),
+            }
+        }
+        walk.run()
+    }
+
+    /// Follows the registers of the address that has faulted. One that points to a live block is not what is wrong.
+    fn follow_address(self, walk: &mut Walk, (operation, index): (&Operation, u8), registers: &Registers) {
+        let Some(form) = operation.accesses[usize::from(index)].address else { return };
+        let is_sound = |number: &u8| self.thread.sound_registers.contains(number);
+        let has_sound = registers_of(form).any(|number| is_sound(&number));
+        let is_null = |number: u8| is_near_null(registers.general[usize::from(number)]);
+        for number in registers_of(form) {
+            let is_pointer = !has_sound
+                && form.base == Some(number)
+                && (!is_null(number) || form.displacement < NULL_RANGE || is_near_null(form.displacement));
+            let is_offset =
+                form.shift == 0 && form.index.is_some_and(|index| !is_null(index)) && is_null(number);
+            let flow = match is_sound(&number) && form.index.is_some() {
+                true => Flow::INCIDENTAL,
+                false => Flow { is_same_pointer: is_pointer && !is_offset, ..Flow::VALUE },
+            };
+            walk.register(self.moment(), Lane::general(number), flow);
+        }
+    }
+
+    /// Whether the thread has accessed, or jumped to, a null pointer or a small offset from one.
+    pub fn is_of_null(self) -> bool {
+        let is_null = |addr: Addr| is_near_null(addr.get());
+        match (&self.thread.fault, self.symptom.kind) {
+            (_, SymptomKind::Value | SymptomKind::Return | SymptomKind::Heap) | (None, _) => false,
+            (Some((None, registers)), _) => registers.pc == 0,
+            (Some((Some(operation), registers)), _) => {
+                self.faulting_access().is_some_and(|(index, bytes)| {
+                    let base = operation.accesses[usize::from(index)].address.and_then(|form| form.base);
+                    is_null(bytes.addr) || base.is_some_and(|base| registers.addr_in(base).is_null())
+                })
+            }
+        }
+    }
+}
+
+/// Follows an input of an instruction that has faulted, and so is not on the tape.
+fn follow_operand(
+    walk: &mut Walk,
+    at: (Tid, Time),
+    (operation, lane): (&Operation, Lane),
+    registers: &Registers,
+) {
+    let Cell::Memory(index) = lane.cell else { return walk.register(at, lane, Flow::VALUE) };
+    let Some(form) = operation.accesses[usize::from(index)].address else { return };
+    walk.bytes(at, AddrRange { addr: form.evaluate(registers), len: lane.len.into() }, (Flow::VALUE, false));
+    walk.sum(at, (form, 8), Flow::INCIDENTAL);
+}

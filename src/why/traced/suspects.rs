@@ -1,0 +1,349 @@
+//! Gathers the facts for the proofs that the tags cannot give, along the way that the bad value has taken.
+//!
+//! The tags know nothing of types, nor of the bounds of a variable or a member. So each write and read on that way is
+//! visited, and tested there for an overrun. The same visits tell whether the value is a null that was made on purpose,
+//! or a member of another struct, and they give the chain that is shown when there is no proof.
+
+use super::start::Start;
+use super::violation::PlannedBlock;
+use super::visits::{StackId, VisitId, Visits};
+use crate::arch::{self, Control};
+use crate::model::{AddrRange, Tid};
+use crate::why::proofs::{
+    BlockHistory, Cause, Chain, LastWrite, Link, PastAccess, PastCall, Proof, SeenAccess, Suspicion, Time,
+    type_conflict,
+};
+use crate::why::tags::TagMachine;
+use crate::why::tape::{Flow, TapeLink, TapeReader, TapeStep, Walk, Writer};
+
+/// The most links that are visited, and how many of them may be ones that only gave an address.
+const MAX_VISITED: usize = 20;
+const MAX_INCIDENTAL: usize = 5;
+/// A heuristic: a block is set up by its first few stores, within this many instructions of its birth.
+const SETUP_STORES: usize = 4;
+const SETUP_TIME: Time = 2000;
+
+struct PlannedLink {
+    bytes: AddrRange,
+    /// Its `parent` is an index among the planned links.
+    flow: Flow,
+    /// `None` for the bytes that the user has asked about.
+    read: Option<VisitId>,
+    /// Without a write, the flag says whether it is known that there was none.
+    write: Result<VisitId, bool>,
+}
+
+/// How the bad pointer came to be null.
+enum NullSource {
+    /// The program has put the constant into a register here.
+    Constant(Option<StackId>),
+    /// The pointer's last link was filled with zeros from its start.
+    Cleared,
+    /// It is a null on purpose only if the write of that link turns out to be a fill.
+    Written,
+}
+
+/// A heap block that holds the link with this index, and the stores that have set it up.
+struct PlannedObject {
+    link: usize,
+    block: PlannedBlock,
+    first_stores: Vec<VisitId>,
+    /// Its first bytes have been written again since, so it may have been given to a new owner.
+    is_remade: bool,
+}
+
+pub struct Suspects {
+    links: Vec<PlannedLink>,
+    /// The instruction that has faulted, or that has jumped to where there is no code.
+    failure: Option<VisitId>,
+    null: Option<NullSource>,
+    object: Option<PlannedObject>,
+    clobber: Option<(u8, VisitId)>,
+    /// A violation that had decided the way of the thread that made a part of the bad value.
+    pub misled_by: Option<Cause>,
+}
+
+/// Whether the link is the thread's own copy of the stack protector's canary.
+fn is_master_canary(tape: &TapeReader, link: &TapeLink) -> bool {
+    let step = tape.step_at(link.reader, false);
+    let forms = step.iter().flat_map(|step| &step.operation().accesses).filter_map(|access| access.address);
+    forms
+        .into_iter()
+        .any(|form| form.base == arch::THREAD_BASE && Some(form.displacement) == arch::THREAD_CANARY)
+}
+
+fn operand_in(step: TapeStep, bytes: AddrRange, writes: bool) -> Option<(crate::model::Addr, u8, AddrRange)> {
+    step.access_to(bytes, writes).map(|(index, whole)| (step.operation().addr, index, whole))
+}
+
+impl Suspects {
+    pub fn new(start: Start, (tape, machine): (&TapeReader, &TagMachine), visits: &mut Visits) -> Self {
+        let (walk, mut links, mut indexes) = (start.walk(tape), Vec::<PlannedLink>::new(), Vec::new());
+        for link in &walk.links {
+            let incidental = links.iter().filter(|other| other.flow.is_incidental).count();
+            let has_room =
+                links.len() < MAX_VISITED && (!link.flow.is_incidental || incidental < MAX_INCIDENTAL);
+            let parent = link.flow.parent.map(|parent| indexes[parent]);
+            let is_planned = (has_room || link.flow.is_same_pointer)
+                && parent != Some(None)
+                && !is_master_canary(tape, link);
+            indexes.push(is_planned.then_some(links.len()));
+            if is_planned {
+                let is_asked = links.is_empty() && start.symptom.layout.is_some();
+                links.push(PlannedLink::new(link, (parent.flatten(), is_asked), tape, visits));
+            }
+        }
+        let mut of_pointer = walk.links.iter().zip(&indexes).filter(|(link, _)| link.flow.is_same_pointer);
+        let last_of_pointer = of_pointer.next_back().and_then(|(link, &index)| Some((link, index?)));
+        let misled_by = misleading_cause(&walk, machine);
+        let is_null = start.is_of_null() && machine.first_influence().is_none() && !has_raced(&walk, tape);
+        Self {
+            links,
+            failure: plan_failure(start, tape, visits),
+            null: if is_null {
+                null_source(start, (&walk, last_of_pointer.map(|(link, _)| link)), machine, visits)
+            } else {
+                None
+            },
+            object: last_of_pointer
+                .and_then(|(link, index)| PlannedObject::new((link, index), (tape, machine), visits)),
+            clobber: walk
+                .clobber
+                .map(|clobber| (clobber.register, visits.add_moment((clobber.step.tid, clobber.step.time)))),
+            misled_by,
+        }
+    }
+
+    fn accesses<'a>(link: &PlannedLink, visits: &'a Visits) -> [Option<&'a SeenAccess>; 2] {
+        [link.write.ok(), link.read].map(|id| visits.seen(id?))
+    }
+
+    /// Whether some bytes on the way may have been written by another process, of which the tape knows nothing.
+    pub fn has_shared_memory(&self, visits: &Visits) -> bool {
+        self.links
+            .iter()
+            .flat_map(|link| Self::accesses(link, visits))
+            .flatten()
+            .any(|seen| seen.is_shared && !seen.is_read_only)
+    }
+
+    /// Gives `chain`, which has the symptom's own loads, the links that were visited in their place.
+    pub fn fill(&self, chain: &mut Chain, visits: &Visits) {
+        let (asked, mut indexes) = (std::mem::take(&mut chain.links).into_iter().next(), Vec::new());
+        for planned in &self.links {
+            let ([write, read], parent) =
+                (Self::accesses(planned, visits), planned.flow.parent.map(|parent| indexes[parent]));
+            // What the program cannot write is a constant.
+            let read = match read {
+                Some(read) => Some(read.to_read(planned.flow.is_copy)).filter(|_| !read.is_read_only),
+                None => asked.as_ref().filter(|_| planned.read.is_none()).map(|asked| asked.read.clone()),
+            };
+            let read = read.filter(|_| parent != Some(None));
+            indexes.push(read.as_ref().map(|_| chain.links.len()));
+            let Some(read) = read else { continue };
+            let suspicion =
+                if planned.flow.is_incidental { Suspicion::Incidental } else { Suspicion::BadValue };
+            let last_write = write
+                .map(LastWrite::seen)
+                .or((planned.write.err() == Some(true)).then_some(LastWrite::Unwritten));
+            chain.add_found(Link {
+                last_write,
+                is_expanded: true,
+                ..Link::new(read, parent.flatten(), suspicion)
+            });
+        }
+    }
+
+    /// The read on the way, or else the access that has faulted, if it has left its array.
+    pub fn overrun(&self, visits: &Visits) -> Option<Proof> {
+        let reads =
+            self.links.iter().rev().filter(|link| !link.flow.is_incidental).filter_map(|link| link.read);
+        let seen = reads
+            .chain(self.failure)
+            .filter_map(|id| visits.seen(id))
+            .find(|seen| seen.facts.overrun.is_some())?;
+        Some(Proof::LeftArray(seen.clone().into()))
+    }
+
+    pub fn clobbered_register(&self, visits: &Visits) -> Option<Proof> {
+        let (register, id) = self.clobber?;
+        Some(Proof::ClobberedRegister { register, by: visits.seen(id)?.clone().into() })
+    }
+
+    pub fn wrong_type(&self, visits: &Visits) -> Option<Proof> {
+        let object = self.object.as_ref()?;
+        let [write, read] = Self::accesses(&self.links[object.link], visits);
+        let first_stores = Vec::from_iter(object.first_stores.iter().filter_map(|&id| visits.seen(id)));
+        let conflict = type_conflict(&object.block.seen(visits), &first_stores, [write?, read?]);
+        conflict.filter(|_| !object.is_remade).map(|conflict| Proof::WrongType(conflict.into()))
+    }
+
+    /// The use of a null, unless some write that it has passed through may have been meant for another place.
+    pub fn null(&self, visits: &Visits) -> Option<Proof> {
+        let line = self.links.iter().filter(|link| link.flow.is_same_pointer);
+        let writes = Vec::from_iter(line.clone().filter_map(|link| visits.seen(link.write.ok()?)));
+        let is_zero =
+            |bytes: &Option<Vec<u8>>| bytes.as_ref().is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0));
+        let last = line.clone().next_back().map(|link| Self::accesses(link, visits));
+        let made = match (self.null.as_ref()?, last) {
+            (&NullSource::Constant(made), _) => visits.stack(made),
+            (NullSource::Cleared, Some([_, Some(read)])) if is_zero(&read.old) => None,
+            (NullSource::Written, Some([Some(write), _])) if is_zero(&write.new) && is_fill(write) => None,
+            _ => return None,
+        };
+        let is_meant = |write: &&SeenAccess| {
+            !write.leaves_array && !write.facts.place.as_ref().is_some_and(is_no_pointer)
+        };
+        let used = visits
+            .seen(self.failure?)
+            .filter(|_| writes.iter().all(is_meant) && line.clone().all(|link| link.bytes.len == 8))?;
+        Some(Proof::Null { used: used.clone().into(), made })
+    }
+}
+
+/// Whether the bytes are some number, as far as the writer's variables tell.
+fn is_no_pointer(place: &crate::explain::NamedBytes) -> bool {
+    place
+        .ty
+        .as_ref()
+        .is_some_and(|ty| matches!(ty.kind, crate::model::Kind::Int { .. } | crate::model::Kind::Float))
+}
+
+fn is_fill(write: &SeenAccess) -> bool {
+    let by_routine = write
+        .facts
+        .routine
+        .as_deref()
+        .is_some_and(|name| ["memset", "bzero"].iter().any(|fill| name.contains(fill)));
+    by_routine || write.instruction.as_deref().is_some_and(|text| text.contains("stos"))
+}
+
+impl PlannedLink {
+    fn new(
+        link: &TapeLink,
+        (parent, is_asked): (Option<usize>, bool),
+        tape: &TapeReader,
+        visits: &mut Visits,
+    ) -> Self {
+        let ((tid, time), bytes) = (link.reader, link.bytes);
+        let read =
+            (!is_asked).then(|| visits.add(PastAccess { time, tid, bytes, is_write: false, done: None }));
+        read.into_iter().for_each(|read| visits.test(read, tape, None, false));
+        let write = visits.add_write(link.writer, bytes);
+        let store =
+            if let Writer::Instruction(step) = link.writer { operand_in(step, bytes, true) } else { None };
+        write.into_iter().for_each(|write| visits.test(write, tape, store, true));
+        Self {
+            bytes,
+            flow: Flow { parent, ..link.flow },
+            read,
+            write: write.ok_or(matches!(link.writer, Writer::Nobody)),
+        }
+    }
+}
+
+impl PlannedObject {
+    fn new(
+        (link, index): (&TapeLink, usize),
+        (tape, machine): (&TapeReader, &TagMachine),
+        visits: &mut Visits,
+    ) -> Option<Self> {
+        let written = link.writer.time()?;
+        let block =
+            machine.block_around(link.bytes.addr, link.reader.1).filter(|block| block.born.time < written)?;
+        let (born, bytes) = (block.born.time, block.bytes);
+        let first = tape.stores_between(bytes, born, link.reader.1.min(born + SETUP_TIME));
+        let stores =
+            first.iter().take(SETUP_STORES).filter_map(|&step| Some((step, step.access_to(bytes, true)?.1)));
+        let first_stores = stores.map(|(step, bytes)| visits.add_store(step, bytes)).collect();
+        let first_bytes = tape.last_writer(AddrRange { len: 4, ..bytes }, link.reader.1, false);
+        let is_remade = first_bytes
+            .time()
+            .is_none_or(|time| first.iter().take(SETUP_STORES).all(|step| step.time != time));
+        let block = PlannedBlock::new(&BlockHistory { freed: None, reused: None, ..block }, visits);
+        Some(Self { link: index, block, first_stores, is_remade })
+    }
+}
+
+fn plan_failure(start: Start, tape: &TapeReader, visits: &mut Visits) -> Option<VisitId> {
+    let (tid, time) = start.moment();
+    let Some((operation, _)) = start.fault() else {
+        return start
+            .thread
+            .fault
+            .as_ref()
+            .and(start.tested(tape))
+            .map(|jump| visits.add_moment((jump.tid, jump.time)));
+    };
+    let (operand, bytes) = start.faulting_access()?;
+    let is_write = operation.accesses[usize::from(operand)].writes;
+    let id = visits.add(PastAccess { time, tid, bytes, is_write, done: None });
+    visits.test(id, tape, Some((operation.addr, operand, bytes)), true);
+    Some(id)
+}
+
+/// Where the null comes from. `last` is the oldest link that has held the pointer.
+fn null_source(
+    start: Start,
+    (walk, last): (&Walk, Option<&TapeLink>),
+    machine: &TagMachine,
+    visits: &mut Visits,
+) -> Option<NullSource> {
+    // A compiler that sees the null itself may use an address without registers.
+    let mut forms = start
+        .fault()
+        .into_iter()
+        .flat_map(|(operation, _)| &operation.accesses)
+        .filter_map(|access| access.address);
+    if forms.any(|form| form.base.or(form.index).is_none()) {
+        return Some(NullSource::Constant(None));
+    }
+    if let Some(block) = last.and_then(|link| machine.block_around(link.bytes.addr, link.reader.1))
+        && last.is_some_and(|link| {
+            link.writer.time().map_or(matches!(link.writer, Writer::Nobody), |time| time <= block.born.time)
+        })
+    {
+        return Some(NullSource::Cleared);
+    }
+    // A list's first element gets its terminator from a head that has been null since the program began.
+    if last.is_some_and(|link| matches!(link.writer, Writer::Nobody) && link.flow.parent.is_some()) {
+        return Some(NullSource::Cleared);
+    }
+    match walk.constants.iter().find(|constant| constant.flow.is_same_pointer) {
+        Some(constant) if constant.value == Some(0) => {
+            let made = PastCall { pc: constant.step.operation().addr, ..PastCall::default() };
+            Some(NullSource::Constant(
+                constant.flow.parent.is_none().then(|| visits.add_stack(&made)).flatten(),
+            ))
+        }
+        Some(_) => None,
+        None => last.map(|_| NullSource::Written),
+    }
+}
+
+/// Whether another thread has written the pointer after its reader had looked at it, which may have been its test.
+fn has_raced(walk: &Walk, tape: &TapeReader) -> bool {
+    let has_looked = |link: &TapeLink, writer: Tid| {
+        let mut earlier = tape.steps_before(link.reader, false).take(SETUP_TIME as usize);
+        writer != link.reader.0 && earlier.any(|step| step.access_to(link.bytes, false).is_some())
+    };
+    let mut line = walk.links.iter().filter(|link| link.flow.is_same_pointer);
+    line.any(|link| matches!(link.writer, Writer::Instruction(step) if has_looked(link, step.tid)))
+}
+
+/// The violation under whose decision a part of the bad value was stored or made. A weak one counts only for the
+/// instruction that has made the bad pointer from nothing.
+fn misleading_cause(walk: &Walk, machine: &TagMachine) -> Option<Cause> {
+    let links = walk.links.iter().filter(|link| !link.flow.is_incidental);
+    let stores = links.filter_map(|link| {
+        if let Writer::Instruction(step) = link.writer { Some((step, false)) } else { None }
+    });
+    let constants = walk.constants.iter().filter(|constant| !constant.flow.is_incidental);
+    let is_own = |step: &TapeStep| step.operation().control != Control::SystemCall;
+    let constants =
+        constants.map(|constant| (constant.step, constant.flow.is_same_pointer && is_own(&constant.step)));
+    let causes = constants.chain(stores).filter_map(|(step, is_maker)| {
+        machine.cause_at(step.tid, step.time).filter(|cause| cause.is_strong || is_maker)
+    });
+    causes.min_by_key(|cause| (!cause.is_strong, cause.violation.access.time))
+}

@@ -1,0 +1,193 @@
+/* Each scene breaks one rule of the language and dies of it. A comment with the scene's name marks its culprit. */
+#include "bugs/bug.h"
+#include <malloc.h>
+#include <signal.h>
+
+struct user { long id; long *visits; };
+struct sample { long time, bytes; };
+long counter;
+
+APART void *hidden(void *pointer) { return pointer; }
+APART long number(long value) { return value; }
+APART long visits_of(struct user *user) { return *user->visits + 1; }
+
+APART struct user *user_new(void) {
+    struct user *user = hidden(malloc(sizeof *user));
+    *user = (struct user){1, &counter};
+    return user;
+}
+
+APART void sample_new(void) {
+    struct sample *sample = hidden(malloc(sizeof *sample));
+    *sample = (struct sample){1, 512};
+}
+
+struct user *current;
+APART long stale_read(void) {
+    current = user_new();
+    free(current); /* @stale_read */
+    memset(hidden(&counter), 0, number(0));
+    for (int i = 0; i < 5000; i++) sample_new();
+    return visits_of(current) + 1;
+}
+
+APART long stale_write(void) {
+    long *stale = hidden(malloc(sizeof(struct user)));
+    free(stale);
+    struct user *user = user_new();
+    stale[1] = 7; /* @stale_write */
+    return visits_of(user) + 1;
+}
+
+APART long moved(void) {
+    struct user *users = user_new(), *first = hidden(users);
+    user_new();
+    hidden(realloc(users, 4000)); /* @moved */
+    sample_new();
+    return visits_of(first) + 1;
+}
+
+APART long freed_twice(void) {
+    void *block = hidden(malloc(24)), *alias = hidden(block);
+    free(block);
+    free(alias); /* @freed_twice */
+    return number(0);
+}
+
+APART long freed_inside(void) {
+    free(hidden((char *)calloc(1, 64) + 24)); /* @freed_inside */
+    return number(0);
+}
+
+APART long one_short(void) {
+    for (int len = 5; len < 9000; len++) {
+        char *text = hidden(malloc(len % 50 + 5));
+        memset(text, 'w', len % 50 + 6); /* @one_short */
+    }
+    return 0;
+}
+
+APART long read_past(void) {
+    long **slots = hidden(calloc(3, sizeof *slots));
+    return *slots[number(3)]; /* @read_past */
+}
+
+APART void keep(struct user *user) { current = user; /* @escaped */ }
+APART void configure(void) {
+    struct user users[8] = {{1, &counter}};
+    keep(users);
+    number(0);
+}
+APART void scribble(void) {
+    long words[32];
+    for (int i = 0; i < 32; i++) ((long *)hidden(words))[i] = 5;
+}
+APART long escaped(void) {
+    configure(), scribble();
+    return *current->visits;
+}
+
+APART long unset(void) {
+    struct sample *earlier = hidden(malloc(4 * sizeof *earlier));
+    earlier[2].bytes = 9;
+    free(hidden(earlier));
+    struct user *users = hidden(malloc(4 * sizeof *users));
+    return *users[2].visits; /* @unset */
+}
+
+APART struct user *find(long id) { return id == 1 ? user_new() : NULL; }
+APART long not_found(void) {
+    return find(2)->id; /* @not_found */
+}
+
+APART void *sample_of(long bytes) {
+    struct sample *sample = malloc(sizeof *sample);
+    sample->time = 1;
+    sample->bytes = bytes;
+    return hidden(sample), sample;
+}
+APART long as_user(struct user *user) { return *user->visits + 1; /* @cast */ }
+APART long cast(void) { return as_user(sample_of(64)) + 1; }
+
+APART long endless(void) {
+    volatile long depth = number(1) ? endless() : 0; /* @endless */
+    return depth + 1;
+}
+
+#ifdef __x86_64__
+__asm__(".text\n.type careless, @function\ncareless: mov $16, %ebx; mov %rbx, %rbp; ret\n.size careless, . - careless");
+APART long clobbered(void) {
+    long value;
+    __asm__ volatile("mov %1, %%rbx; call careless; mov (%%rbx), %0" : "=r"(value) : "r"(&counter) : "rbx", "memory");
+    return value + number(0);
+}
+#endif
+
+/* A pool that keeps its free cells in a list, and one that keeps a bit for each. */
+union cell { union cell *next; struct user user; } cells[8], *spare;
+APART void pool_put(void *cell) {
+    ((union cell *)cell)->next = spare, spare = cell; /* @pooled */
+}
+APART void *pool_get(void) {
+    union cell *cell = spare;
+    return spare = cell->next, cell;
+}
+static unsigned taken;
+APART void *slot_get(void) {
+    int slot = __builtin_ctz(~taken);
+    return taken |= 1u << slot, &cells[slot];
+}
+APART void slot_put(void *cell) { taken &= ~(1u << ((union cell *)cell - cells)); /* @slotted */ }
+
+APART long from_pool(void *get(void), void put(void *)) {
+    *(current = get()) = (struct user){number(1), &counter};
+    put(current);
+    *(struct sample *)get() = (struct sample){1, 512};
+    return visits_of(current) + 1;
+}
+APART long pooled(void) {
+    for (int i = 0; i < 8; i++) pool_put(&cells[i]);
+    return from_pool(pool_get, pool_put);
+}
+APART long slotted(void) { return from_pool(slot_get, slot_put); }
+
+struct shared { long refs; long *visits; };
+APART void hold(struct shared *shared) { shared->refs++; }
+APART void drop(struct shared *shared) {
+    if (--shared->refs == 0) free(shared); /* @counted */
+    number(0);
+}
+APART long counted(void) {
+    struct shared *shared = (struct shared *)user_new();
+    hold(shared), drop(shared), drop(shared);
+    sample_new();
+    return *shared->visits;
+}
+
+/* Violations that do no harm, and then a failure that has nothing to do with them. */
+APART long unrelated(void) {
+    struct user *user = user_new();
+    char *slack = hidden(malloc(3));
+    slack[number(3)] = 1;
+    free(user);
+    number(user->id);
+    if (number(1)) abort();
+    return 0;
+}
+
+/* The program may use what the allocator says that it has. */
+APART long measured(void) {
+    long **slots = hidden(malloc(8));
+    if (malloc_usable_size(slots) >= 16) slots[1] = (long *)number(0xdead0000);
+    return *slots[number(1)];
+}
+
+int main(int argc, char **argv) {
+#define SCENE(name) if (strcmp(argv[1], #name) == 0) return name();
+    SCENE(stale_read) SCENE(stale_write) SCENE(moved) SCENE(freed_twice) SCENE(freed_inside) SCENE(one_short)
+    SCENE(read_past) SCENE(escaped) SCENE(unset) SCENE(not_found) SCENE(cast) SCENE(endless) SCENE(pooled)
+    SCENE(slotted) SCENE(counted) SCENE(unrelated) SCENE(measured)
+#ifdef __x86_64__
+    SCENE(clobbered)
+#endif
+}
