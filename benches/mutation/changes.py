@@ -25,7 +25,7 @@ class Change(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """The new text of the changed line, and for a move the line that is left empty."""
+    """The new text of a line. For a move, `line` says where it goes, and the line it came from is left empty."""
 
     text: str
     line: int = 0
@@ -85,7 +85,8 @@ def replaced(text: str, span: tuple[int, int], new: str) -> Edit:
 
 def tests(source: Source, text: str) -> Iterator[tuple[str, tuple[int, int]]]:
     """The operands of && and || in the line's condition, each with its span."""
-    head = re.search(r"\b(?:if|while) " if source.is_rust else r"\b(?:if|while)\s*\(|\bfor\s*\([^;]*;|^\s*(&&|\|\|)", text)
+    opening = r"\b(?:if|while) " if source.is_rust else r"\b(?:if|while)\s*\(|\bfor\s*\([^;]*;|^\s*(&&|\|\|)"
+    head = re.search(opening, text)
     for start, end in split(text, head.end(), r"&&|\|\||;") if head else []:
         test = text[start:end].strip()
         while test.startswith("(") and split(test, 1, "$^")[0][1] == len(test) - 1:
@@ -174,7 +175,7 @@ def free_moved_up(source: Source, number: int) -> Iterator[Edit]:
 def reference_not_taken(source: Source, number: int) -> Iterator[Edit]:
     """A count is not raised, a collector is not told, or a pointer is borrowed where a copy was owned."""
     text = source.lines[number]
-    if call := re.search(r"\b\w*(?:incref|strdup|_Duplicate|_copy|copyString)\(", text):
+    if call := re.search(r"\b\w*(?:incref|strdup|_Duplicate|json_\w*copy|copyString)\(", text):
         spans = split(text, call.end(), ",")
         kept = next((text[start:end] for start, end in spans if text[start:end] not in CONTEXTS), "")
         yield replaced(text, (call.start(), spans[-1][1] + 1), f"({kept})")
@@ -205,7 +206,7 @@ def pointer_kept(source: Source, number: int) -> Iterator[Edit]:
     store = ASSIGNMENT.match(text)
     if re.fullmatch(r"\s*update(base|stack)\(ci\);", text) or (store and "restorestack" in store[2]):
         yield Edit(";")
-    elif store and re.search(f"(?i:realloc)|{RESERVES}", store[2]):
+    elif store and re.search(rf"(?i:realloc)\w*\s*\(|{RESERVES}", store[2]):
         if store[1] in store[2] or f"{store[1]} = " in before:
             yield Edit(text.replace(store[1], "{ void *volatile moved", 1) + " }")
     elif store and re.findall(r"\w+", store[1])[-1] in source.pointers:

@@ -123,8 +123,8 @@ def make(folder: Path, tuning: bool, seed: int, count: int) -> None:
 def make_controls(folder: Path, seed: int, count: int) -> None:
     def build(builder: Builder, home: Path, blocks: int, end: str) -> list[str]:
         home.mkdir(exist_ok=True)
-        hook = home / "countdown.o"
-        compile_with(["gcc", "-g", "-O2", f"-DCOUNT={blocks}", f"-DEND={end}", "-c", DRIVERS / "countdown.c", "-o", hook])
+        hook, settings = home / "countdown.o", [f"-DCOUNT={blocks}", f"-DEND={end}"]
+        compile_with(["gcc", "-g", "-O2", *settings, "-c", DRIVERS / "countdown.c", "-o", hook])
         return builder.build("control", home / "program", extra=hook)
 
     projects = [it for it in PROJECTS.values() if not it.held_out and not it.is_rust]

@@ -40,9 +40,31 @@ class Answer(NamedTuple):
     seconds: float
 
 
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+    inlined: bool
+
+
+def own_places(frames: list[Frame], files: set[str]) -> Stack:
+    """gcc can split a function and inline the part into the rest. That adds a frame at its head, which is no call."""
+    places: Stack = []
+    for inner, frame in zip([None, *frames], frames[:DEPTH]):
+        is_head = inner and inner.inlined and inner.function == frame.function and frame.line < inner.line
+        if frame.file in files and not is_head:
+            places.append((frame.file, frame.line))
+    return places
+
+
 def own_stack(text: str, files: set[str]) -> Stack:
-    places = re.findall(r"([\w.+-]+):(\d+)(?::\d+)?\)?$", text, re.MULTILINE)[:DEPTH]
-    return [(file, int(line)) for file, line in places if file in files]
+    """valgrind gives an inlined frame the address of its caller."""
+    rows = re.findall(r"(?m)^(?: +(?:at|by) (0x\w+): (\S+))?.*?([\w.+-]+):(\d+)(?::\d+)?\)?$", text)
+    frames = [
+        Frame(function, file, int(line), bool(address) and address == outer)
+        for (address, function, file, line), outer in zip(rows, [*(row[0] for row in rows[1:]), ""])
+    ]
+    return own_places(frames, files)
 
 
 def stack_after(heading: str, text: str, files: set[str]) -> Stack:
@@ -67,7 +89,7 @@ def has_peers(mutant: Mutant) -> bool:
 def run_peers(mutant: Mutant, builder: Builder) -> None:
     if mutant.kind == "null-test":
         run = f"run {shlex.join(mutant.command[1:])} >/dev/null"
-        asks = [run, "print $_siginfo._sifields._sigfault.si_addr", "echo stack\\n", f"backtrace {DEPTH}"]
+        asks = [run, "print $_siginfo._sifields._sigfault.si_addr", "info line *$pc", f"backtrace {DEPTH}"]
         gdb = ["gdb", "-nx", "-batch", "-iex=set auto-load off", "-iex=set debug-file-directory"]
         gdb += ["-ex=set logging file /dev/stderr", "-ex=set logging enabled"]
         record(mutant, "gdb", [*gdb, *(f"-ex={it}" for it in asks), mutant.command[0]])
@@ -82,10 +104,12 @@ def run_peers(mutant: Mutant, builder: Builder) -> None:
 def null_fault(mutant: Mutant, files: set[str]) -> Place | None:
     """Where gdb sees the program die, if that is of an address in the first 64 KiB."""
     output = recall(mutant, "gdb")[0]
-    address = re.search(r"\(void \*\) (0x\w+)", output)
+    address = re.search(r"\$1 = .* (0x\w+)", output)
     if "SIGSEGV" not in output or not address or int(address[1], 16) >= 1 << 16:
         return None
-    return next(iter(own_stack(output.partition("\nstack\n")[2], files)), None)
+    # At the first instruction of an inlined function, the backtrace leaves that function out.
+    stack = re.sub(r'Line (\d+) of "(.*?)".*', r"\2:\1", output[address.end() :])
+    return next(iter(own_stack(stack, files)), None)
 
 
 def valgrind(mutant: Mutant, files: set[str]) -> Answer:
@@ -127,8 +151,12 @@ def sanitizer(mutant: Mutant, files: set[str]) -> Answer:
 
 def why(tripline: str, mutant: Mutant, files: set[str], timeout: float) -> Answer:
     def stack(frames: list[dict[str, Any]] | None) -> Stack:
-        places = ((Path(it.get("file") or "").name, it.get("line") or 0) for it in (frames or [])[:DEPTH])
-        return [it for it in places if it[0] in files]
+        known = [
+            Frame(it.get("function", ""), Path(it["file"]).name, it["line"], it.get("inlined", False))
+            for it in frames or []
+            if it.get("file") and it.get("line")
+        ]
+        return own_places(known, files)
 
     log = mutant.folder / "why.json"
     log.write_text("")

@@ -7,7 +7,7 @@ static void start(void *parser, const char *name, const char **attributes) {
 }
 
 static void name_only(void *parser, const char *name) { puts(name ? name : ""); }
-static void two_names(void *parser, const char *one, const char *two) { printf("%s %s", one ? one : "", two ? two : ""); }
+static void two_names(void *parser, const char *one, const char *two) { printf("%s %s", one ?: "", two ?: ""); }
 static void characters(void *parser, const char *bytes, int size) { fwrite(bytes, 1, size, stdout); }
 
 static void declaration(void *parser, const char *name, XML_Content *model) {

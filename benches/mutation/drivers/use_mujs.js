@@ -24,7 +24,7 @@ for (var round = 0; round < 10; round++) {
   print(text.replace("z", function (it) { return it + it; }).substring(5, 70).trim().concat("!", round).toLowerCase());
   print(JSON.stringify(JSON.parse(JSON.stringify(table)), null, 2), encodeURIComponent(words[3]), table.absent);
   print((round / 7).toFixed(3), (round * 99).toString(2), parseFloat("1e3"), new Date(round * 1e10).toISOString());
-  print(new Function("a", "b", "var c = a; l: for (;;) { switch (b) { case 1: break l; default: return c + b; } }")(1, 2));
+  print(new Function("a", "b", "l: for (;;) { switch (b) { case 1: break l; default: return a + b; } }")(1, 2));
   print(eval("(function f(n) { with ({m: n}) return n ? f(m - 1) + '" + words[round] + "' : ''; })(12)"));
   print(String(new Shape("square", 4)), next.bind(null, 1).apply(null, words), kept[0].next(), String(counter));
   [function () { table.absent.field; }, function () { eval("1 +"); }, function () { new RegExp("(a"); },
