@@ -56,7 +56,7 @@ def judge(mutant: Mutant, builder: Builder, answer: Answer, others: list[Answer]
             return Score("right", "changed line")
         if any(confirms(other, report) for other in others):
             return Score("right", "witness")
-        if mutant.kind == "null-test" and report.access[:1] == [null_fault(mutant, builder.files)]:
+        if mutant.kind == "null-test" and set(report.access[:1]) & set(null_fault(mutant, builder.files)):
             return Score("right", "null")
         if lacks_initialization(mutant, builder, report):
             return Score("right", "initialization")

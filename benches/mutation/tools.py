@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,6 +91,7 @@ def run_peers(mutant: Mutant, builder: Builder) -> None:
     if mutant.kind == "null-test":
         run = f"run {shlex.join(mutant.command[1:])} >/dev/null"
         asks = [run, "print $_siginfo._sifields._sigfault.si_addr", "info line *$pc", f"backtrace {DEPTH}"]
+        asks += ["print/x $pc", "info proc mappings"]
         gdb = ["gdb", "-nx", "-batch", "-iex=set auto-load off", "-iex=set debug-file-directory"]
         gdb += ["-ex=set logging file /dev/stderr", "-ex=set logging enabled"]
         record(mutant, "gdb", [*gdb, *(f"-ex={it}" for it in asks), mutant.command[0]])
@@ -101,15 +103,20 @@ def run_peers(mutant: Mutant, builder: Builder) -> None:
     record(mutant, "valgrind", ["valgrind", *flags, *mutant.command])
 
 
-def null_fault(mutant: Mutant, files: set[str]) -> Place | None:
-    """Where gdb sees the program die, if that is of an address in the first 64 KiB."""
+def null_fault(mutant: Mutant, files: set[str]) -> Stack:
+    """Where gdb sees the program die, if that is of an address in the first 64 KiB.
+
+    An optimized instruction can have two lines. gdb gives the statement's, and addr2line the other.
+    """
     output = recall(mutant, "gdb")[0]
-    address = re.search(r"\$1 = .* (0x\w+)", output)
-    if "SIGSEGV" not in output or not address or int(address[1], 16) >= 1 << 16:
-        return None
+    found = re.search(r"(?s)SIGSEGV.*\$1 = [^\n]*(0x\w+)(.*)\$2 = (0x\w+).*?(0x\w+)", output)
+    if not found or int(found[1], 16) >= 1 << 16:
+        return []
     # At the first instruction of an inlined function, the backtrace leaves that function out.
-    stack = re.sub(r'Line (\d+) of "(.*?)".*', r"\2:\1", output[address.end() :])
-    return next(iter(own_stack(stack, files)), None)
+    stack = re.sub(r'Line (\d+) of "(.*?)".*', r"\2:\1", found[2])
+    offset = hex(abs(int(found[3], 16) - int(found[4], 16)))
+    other = subprocess.check_output(["addr2line", "-ie", mutant.command[0], offset], text=True)
+    return own_stack(stack, files)[:1] + own_stack(re.sub(r" \(discriminator.*", "", other), files)[:1]
 
 
 def valgrind(mutant: Mutant, files: set[str]) -> Answer:
