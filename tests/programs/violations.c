@@ -60,9 +60,10 @@ APART long freed_inside(void) {
 }
 
 APART long one_short(void) {
+    char *long_text = memset(calloc(1, 201), 'w', 200);
     for (int len = 5; len < 9000; len++) {
-        char *text = hidden(malloc(len % 50 + 5));
-        memset(text, 'w', len % 50 + 6); /* @one_short */
+        char *text = hidden(malloc(len % 190 + 5));
+        text[strlen(long_text + 200 - (len % 190 + 5))] = 'w'; /* @one_short */
     }
     return 0;
 }
@@ -175,6 +176,11 @@ APART long unrelated(void) {
     return 0;
 }
 
+/* An empty array is null, and what is wrong is the length. */
+struct { long *items, len; } stack;
+APART void clear(void) { stack.items = hidden(NULL), stack.len = 1; }
+APART long emptied(void) { return clear(), stack.items[stack.len - 1]; }
+
 /* The program may use what the allocator says that it has. */
 APART long measured(void) {
     long **slots = hidden(malloc(8));
@@ -186,7 +192,7 @@ int main(int argc, char **argv) {
 #define SCENE(name) if (strcmp(argv[1], #name) == 0) return name();
     SCENE(stale_read) SCENE(stale_write) SCENE(moved) SCENE(freed_twice) SCENE(freed_inside) SCENE(one_short)
     SCENE(read_past) SCENE(escaped) SCENE(unset) SCENE(not_found) SCENE(cast) SCENE(endless) SCENE(pooled)
-    SCENE(slotted) SCENE(counted) SCENE(unrelated) SCENE(measured)
+    SCENE(slotted) SCENE(counted) SCENE(unrelated) SCENE(emptied) SCENE(measured)
 #ifdef __x86_64__
     SCENE(clobbered)
 #endif

@@ -91,7 +91,7 @@ fn a_counted_object_shows_who_took_and_dropped_its_references() {
 
 #[test]
 fn what_has_not_reached_the_failure_or_is_allowed_is_no_culprit() {
-    for scene in ["unrelated", "measured"] {
+    for scene in ["unrelated", "emptied", "measured"] {
         let ran = why(&[], &[&OPTIMIZED.build(), scene]);
         ran.unexplained(&["no write is proven wrong"]);
         assert_eq!(ran.one("verdict")["kind"], Json::Null);

@@ -143,7 +143,8 @@ impl WriteSpan {
         match self.method {
             WriteMethod::Text => element.size == 1 || has_left_variable,
             WriteMethod::Loop { width } => {
-                let indexed = Self { method: WriteMethod::Index { width, is_scaled: width > 1 }, ..*self };
+                // Its pointer has no type that is known, so a loop from the start of a struct may be over the whole struct.
+                let indexed = Self { method: WriteMethod::Index { width, is_scaled: false }, ..*self };
                 has_left_variable || indexed.must_stay_in_array(object, levels, nearby)
             }
             // A copy or fill of whole members is correct. One that ends inside the watched number is not, and

@@ -88,7 +88,7 @@ pub fn is_runtime(frame: &Frame) -> bool {
         || is_string_routine(frame)
         || is_sanitizer(frame)
         || is_cpp_library(file)
-        || has_prefix_among(file, "libgcc_s libstd- ld-linux")
+        || has_prefix_among(file, "libgcc_s libstd- ld-linux libjemalloc libtcmalloc libmimalloc")
         || has_prefix_among(name, RUNTIME_NAMESPACES)
         || is_allocator(name)
         || is_among(name, ABORT_PATH)

@@ -183,6 +183,10 @@ impl TagMachine {
         if self.thread.is_in_allocator() || self.free_lists.are_followed() {
             self.leave_allocator(slot, running);
         }
+        // What `strlen` and its like work out from pointers is a length, and not an offset from one block to another.
+        if self.tags[RESULT] == Tag::UNKNOWN && running.stretch().surroundings.is_in_library {
+            self.tags[RESULT] = Tag::NUMBER;
+        }
         self.leave_frames_below(slot);
         while let Some(frame) = self.thread.frames.pop_if(|frame| frame.slot == slot) {
             if frame.region != Tag::ZERO {
@@ -242,6 +246,8 @@ impl TagMachine {
         let is_live = |tag: &Tag| self.regions.get(*tag).is_some_and(|region| region.freed.is_none());
         call.block = here.filter(is_live);
         if pointer.is_marked() || addr.is_null() {
+            // The allocator masks its argument, which would drop the taint of a pointer that was never set.
+            call.bad_free = self.taints.on_input(pointer, 0xff, false).map(|taint| (taint, false));
             return;
         }
         self.tags[place] = Tag::NUMBER;

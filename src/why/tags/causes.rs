@@ -14,6 +14,8 @@ use crate::why::tape::{Time, registers_of};
 
 /// The most return addresses that are kept of a failing thread.
 const MAX_FRAMES: usize = 256;
+/// A heuristic: correct code may branch on unwritten bytes, so that counts only within this many instructions.
+const RECENT_STEPS: Time = 2000;
 
 /// A thread at the moment of its failure.
 #[derive(Clone, Default)]
@@ -82,9 +84,13 @@ impl TagMachine {
         )
     }
 
-    /// The first violation whose bytes have decided any branch.
-    pub fn first_influence(&self) -> Option<Cause> {
-        self.cause_of_decision(self.decisions.first_strong.as_ref()?)
+    /// The first violation whose bytes have decided any branch, or else unwritten bytes that have done so shortly
+    /// before `time`. What such a branch has left undone may be what a failure comes from.
+    pub fn influence(&self, time: Time) -> Option<Cause> {
+        let recent = self.decisions.ended.iter().rev().take_while(|(_, end)| end + RECENT_STEPS > time);
+        let mut causes = recent.filter_map(|(decision, _)| self.cause_of_decision(decision));
+        let first = self.decisions.first_strong.and_then(|first| self.cause_of_decision(&first));
+        first.or_else(|| causes.find(|cause| cause.violation.rule == Rule::Uninitialized))
     }
 
     /// The heap block that held `addr` at `time`, if that is still known.

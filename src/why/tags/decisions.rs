@@ -102,7 +102,7 @@ impl TagMachine {
 
     fn end_decision(&mut self, decision: Decision, time: Time) {
         let ended = &mut self.decisions.ended;
-        if time > decision.time + 1 {
+        if time > decision.time {
             ended.drain(..ended.len().saturating_sub(MAX_ENDED - 1));
             ended.push_back((decision, time));
         }

@@ -13,6 +13,9 @@ use crate::why::tape::{Stretch, TracedInstruction};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+/// A mask of fewer low bits than this only aligns a pointer, or changes the flags that it carries.
+const MAX_ALIGNMENT: u64 = 256;
+
 type Words = SmallVec<[Place; 8]>;
 
 struct Lowering<'a> {
@@ -218,10 +221,12 @@ impl Lowering<'_> {
                 self.result(|to| Op::Difference { to, inputs })
             }
             // Programs keep flags in a pointer's low bits, and align pointers.
-            (Combination::And(Some(kept)), _) if is_word && !kept < 64 => {
+            (Combination::And(Some(kept)), _) if is_word && !kept < MAX_ALIGNMENT => {
                 self.mix(inputs, true, Tag(u32::MAX))
             }
-            (Combination::Or(Some(set)), _) if is_word && set < 64 => self.mix(inputs, true, Tag(u32::MAX)),
+            (Combination::Or(Some(set)), _) if is_word && set < MAX_ALIGNMENT => {
+                self.mix(inputs, true, Tag(u32::MAX))
+            }
             // Setting a bit-field reads the rest of its word, which need not have been written. So does a vector's lane.
             (Combination::And(Some(kept)), _) => self.mix(inputs, is_mask(kept), Tag::NUMBER),
             (Combination::And(None) | Combination::Or(_), _) => self.mix(inputs, true, Tag::NUMBER),

@@ -29,13 +29,16 @@ pub struct Flow {
     pub is_same_pointer: bool,
     /// It has only given an address from which something was loaded.
     pub is_incidental: bool,
+    /// Some offset that was added to the same pointer is not a constant.
+    pub is_indexed: bool,
 }
 
 impl Flow {
     /// The flow of the bad value itself.
-    pub const VALUE: Self = Self { parent: None, is_copy: true, is_same_pointer: true, is_incidental: false };
+    pub const VALUE: Self =
+        Self { parent: None, is_copy: true, is_same_pointer: true, is_incidental: false, is_indexed: false };
     pub const INCIDENTAL: Self =
-        Self { parent: None, is_copy: false, is_same_pointer: false, is_incidental: true };
+        Self { is_copy: false, is_same_pointer: false, is_incidental: true, ..Self::VALUE };
 
     fn mixed(self) -> Self {
         Self { is_copy: false, is_same_pointer: false, ..self }
@@ -126,7 +129,7 @@ impl<'a, 'b> Walk<'a, 'b> {
             self.register(
                 at,
                 Lane::low(Cell::General(number), len),
-                Flow { is_same_pointer, ..flow.mixed() },
+                Flow { is_same_pointer, is_indexed: flow.is_indexed || form.index.is_some(), ..flow.mixed() },
             );
         }
     }
@@ -233,7 +236,8 @@ impl<'a, 'b> Walk<'a, 'b> {
                     for &input in inputs {
                         let is_same_pointer =
                             flow.is_same_pointer && is_offset && input.cell == effect.to.cell;
-                        self.input(step, input, Flow { is_same_pointer, ..flow.mixed() });
+                        let is_indexed = flow.is_indexed || inputs.len() > 1;
+                        self.input(step, input, Flow { is_same_pointer, is_indexed, ..flow.mixed() });
                     }
                 }
             }

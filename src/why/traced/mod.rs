@@ -199,7 +199,7 @@ impl<'a, 'b> TracedInvestigation<'a, 'b> {
         let suspects = direct.is_none().then(|| Suspects::new(start, (&tape, machine), &mut visits));
         let misled_by = suspects.as_ref().and_then(|suspects| suspects.misled_by.as_ref());
         let cause = direct.as_ref().or(thread.reach.indirect_cause(self.symptom.kind)).or(misled_by);
-        let lead = machine.first_influence().filter(|_| cause.is_none());
+        let lead = machine.influence(thread.time).filter(|_| cause.is_none());
         let [cause, lead] = [cause, lead.as_ref()].map(|cause| {
             let own = start
                 .fault()

@@ -120,7 +120,11 @@ impl<'a> Start<'a> {
                 form.shift == 0 && form.index.is_some_and(|index| !is_null(index)) && is_null(number);
             let flow = match is_sound(&number) && form.index.is_some() {
                 true => Flow::INCIDENTAL,
-                false => Flow { is_same_pointer: is_pointer && !is_offset, ..Flow::VALUE },
+                false => Flow {
+                    is_same_pointer: is_pointer && !is_offset,
+                    is_indexed: form.index.is_some(),
+                    ..Flow::VALUE
+                },
             };
             walk.register(self.moment(), Lane::general(number), flow);
         }

@@ -8,7 +8,8 @@ use super::start::Start;
 use super::violation::PlannedBlock;
 use super::visits::{StackId, VisitId, Visits};
 use crate::arch::{self, Control};
-use crate::model::{AddrRange, Tid};
+use crate::explain::NamedBytes;
+use crate::model::{Addr, AddrRange, Kind, Tid};
 use crate::why::proofs::{
     BlockHistory, Cause, Chain, LastWrite, Link, PastAccess, PastCall, Proof, SeenAccess, Suspicion, Time,
     type_conflict,
@@ -39,7 +40,7 @@ enum NullSource {
     Constant(Option<StackId>),
     /// The pointer's last link was filled with zeros from its start.
     Cleared,
-    /// It is a null on purpose only if the write of that link turns out to be a fill.
+    /// It is a null on purpose only if that link turns out to be a constant, or to have been written by a fill.
     Written,
 }
 
@@ -72,7 +73,7 @@ fn is_master_canary(tape: &TapeReader, link: &TapeLink) -> bool {
         .any(|form| form.base == arch::THREAD_BASE && Some(form.displacement) == arch::THREAD_CANARY)
 }
 
-fn operand_in(step: TapeStep, bytes: AddrRange, writes: bool) -> Option<(crate::model::Addr, u8, AddrRange)> {
+fn operand_in(step: TapeStep, bytes: AddrRange, writes: bool) -> Option<(Addr, u8, AddrRange)> {
     step.access_to(bytes, writes).map(|(index, whole)| (step.operation().addr, index, whole))
 }
 
@@ -96,7 +97,8 @@ impl Suspects {
         let mut of_pointer = walk.links.iter().zip(&indexes).filter(|(link, _)| link.flow.is_same_pointer);
         let last_of_pointer = of_pointer.next_back().and_then(|(link, &index)| Some((link, index?)));
         let misled_by = misleading_cause(&walk, machine);
-        let is_null = start.is_of_null() && machine.first_influence().is_none() && !has_raced(&walk, tape);
+        let is_null =
+            start.is_of_null() && machine.influence(start.thread.time).is_none() && !has_raced(&walk, tape);
         Self {
             links,
             failure: plan_failure(start, tape, visits),
@@ -188,6 +190,9 @@ impl Suspects {
         let made = match (self.null.as_ref()?, last) {
             (&NullSource::Constant(made), _) => visits.stack(made),
             (NullSource::Cleared, Some([_, Some(read)])) if is_zero(&read.old) => None,
+            (NullSource::Written, Some([None, Some(read)])) if is_zero(&read.old) && read.is_read_only => {
+                None
+            }
             (NullSource::Written, Some([Some(write), _])) if is_zero(&write.new) && is_fill(write) => None,
             _ => return None,
         };
@@ -202,11 +207,8 @@ impl Suspects {
 }
 
 /// Whether the bytes are some number, as far as the writer's variables tell.
-fn is_no_pointer(place: &crate::explain::NamedBytes) -> bool {
-    place
-        .ty
-        .as_ref()
-        .is_some_and(|ty| matches!(ty.kind, crate::model::Kind::Int { .. } | crate::model::Kind::Float))
+fn is_no_pointer(place: &NamedBytes) -> bool {
+    place.ty.as_ref().is_some_and(|ty| matches!(ty.kind, Kind::Int { .. } | Kind::Float))
 }
 
 fn is_fill(write: &SeenAccess) -> bool {
@@ -297,6 +299,11 @@ fn null_source(
         .filter_map(|access| access.address);
     if forms.any(|form| form.base.or(form.index).is_none()) {
         return Some(NullSource::Constant(None));
+    }
+    // An empty array is often null, and is guarded by its length. So the mistake may be wherever that was set.
+    let flows = walk.constants.iter().map(|constant| constant.flow).chain(last.map(|link| link.flow));
+    if flows.into_iter().any(|flow| flow.is_same_pointer && flow.is_indexed) {
+        return None;
     }
     if let Some(block) = last.and_then(|link| machine.block_around(link.bytes.addr, link.reader.1))
         && last.is_some_and(|link| {

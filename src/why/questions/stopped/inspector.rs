@@ -256,8 +256,10 @@ impl<'a> ThreadInspector<'a> {
             (!(object.kind == ObjectKind::Pointee && is_struct(object)), std::cmp::Reverse(object.range.len))
         });
         let is_arena = |own: &NamedObject| {
-            let part =
-                pointee.as_ref().filter(|pointee| is_struct(pointee)).map(|pointee| own.place(pointee.range));
+            let inside = pointee
+                .as_ref()
+                .filter(|pointee| is_struct(pointee) && own.range.contains(pointee.range.addr));
+            let part = inside.map(|pointee| own.place(pointee.range));
             part.is_some_and(|part| part.is_text && part.ty.is_none())
         };
         self.variables_at(addr).next().filter(|own| !is_arena(own)).or(pointee)
