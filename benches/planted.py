@@ -3,7 +3,7 @@
 
 `why` is right if its culprit is on the marked line, and a peer if a bad write or a free that it reports is. Each bug is
 built by two compilers at two levels. Arguments choose bugs by name; --alone leaves the other tools out, and --half
-gives each compiler only one level.
+gives each compiler only one level. --long instead times `why` and valgrind on a program that computes for long.
 
 It fails if `why` names a wrong culprit, or gives no verdict. The rules of `why` were fitted to these
 bugs, so the counts show a regression, and say nothing about how often `why` is right on other programs.
@@ -95,14 +95,13 @@ def try_bug(source: Path, results: dict[str, list[Outcome]]) -> None:
                 results.setdefault(tool, []).append(outcome)
 
 
-def long_run() -> None:
-    """The program computes for about a second before its one bad write."""
-    source = ROOT / "tests/programs/computes.c"
-    program = build(source, "gcc", "2", [])
-    alone, own = timed([program])[1], why(program, marked_place(source))
-    valgrind = timed(["valgrind", "-q", program])[1]
-    print(f"a program of {alone:.2f} s: {own.verdict} in {own.runs} runs and {own.seconds:.1f} s, ", end="")
-    print(f"{own.seconds / valgrind:.2f} x one run under valgrind")
+def long_runs() -> None:
+    """The program computes for about a second before its one bug. A watchpoint proves one of them, and a trace both."""
+    for bug, flags in (("an overrun", []), ("a use after free", ["-DSTALE"])):
+        program = build(ROOT / "tests/programs/computes.c", "gcc", "2", flags)
+        alone, own = timed([program])[1], why(program, "")
+        valgrind = timed(["valgrind", "-q", program])[1]
+        print(f"{bug} after {alone:.2f} s: {own.seconds:.1f} s, {own.seconds / valgrind:.2f} x valgrind; {own.reason}")
 
 
 def main() -> None:
@@ -113,11 +112,11 @@ def main() -> None:
     results: dict[str, list[Outcome]] = {}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
+        if "--long" in sys.argv:
+            return long_runs()
         for source in sources:
             if not names or source.stem in names:
                 try_bug(source, results)
-        if not names and "--alone" not in sys.argv:
-            long_run()
     for tool, outcomes in results.items():
         right, wrong = (sum(it.verdict == verdict for it in outcomes) for verdict in ("right", "wrong"))
         runs, seconds = [it.runs for it in outcomes], statistics.median(it.seconds for it in outcomes)
