@@ -9,19 +9,18 @@
 use super::questions::question::{Answers, Question, Setback, Stepping, WantedWatch, WatchRole, WriteId};
 use super::questions::runner::Runner;
 use super::request::WhyRequest;
-use super::traced::{Findings, TracedInvestigation};
+use super::traced::{Findings, TraceOutcome, trace};
 use super::words::links::{Narrator, name_of};
 use super::words::setback::{rerun_command, verdict_of_setback};
 use crate::model::{Addr, Error, ErrorKind, Record, Result, Stack};
 use crate::why::proofs::{
-    Chain, LastWrite, Link, PastWrite, StepStart, Suspicion, Symptom, SymptomKind, WatchedBytes, freed_by,
-    is_handed_out_since, proof, proven, site, tcache_key,
+    Chain, LastWrite, Link, PastWrite, StepStart, Suspicion, Symptom, SymptomKind, Time, WatchedBytes,
+    freed_by, is_handed_out_since, proof, proven, site, tcache_key,
 };
-use std::time::Duration;
 
-/// A trace takes tens of times as long as its run. So if the first replay takes longer than this, watchpoints are tried
-/// first, which cost nearly nothing and prove most overruns.
-const LONG_RUN: Duration = Duration::from_millis(400);
+/// A trace takes tens of times as long as its run. So it is put off if the failing process runs more instructions than
+/// this, until watchpoints have been tried. Those cost nearly nothing, and prove most overruns.
+const LONG_RUN: Time = 100_000_000;
 /// The most runs that single-step to see how one value was made.
 const MAX_STEPPED_RUNS: usize = 4;
 /// Links that do not hold the bad value are watched only within this many runs.
@@ -74,24 +73,22 @@ fn find_answer(
     runner: &mut Runner,
     symptom: &mut Symptom,
 ) -> (Findings, Option<Setback>) {
-    let mut watched = None;
-    if runner.first_took() > LONG_RUN {
-        let (findings, setback) = watch_links(runner, symptom);
-        if proven(&findings.chain).is_some()
-            || matches!(setback, Some(Setback::Interrupted | Setback::Failed(_)))
-        {
-            return (findings, setback);
-        }
-        watched = Some((findings, setback));
+    let unwatched = |symptom: &Symptom| Findings { chain: Chain::of(symptom), proof: None, lead: None };
+    match trace(request, runner, symptom, LONG_RUN) {
+        Ok(TraceOutcome::Found(findings)) => return (findings, None),
+        Ok(TraceOutcome::Unfit) => return watch_links(runner, symptom),
+        Ok(TraceOutcome::TooLong) => {}
+        Err(setback) => return (unwatched(symptom), Some(setback)),
     }
-    let traced = TracedInvestigation::new(request, runner, symptom).map(TracedInvestigation::answer);
-    match (traced.transpose().map(Option::flatten), watched) {
-        (Ok(Some(findings)), _) => (findings, None),
-        (Ok(None), watched) => watched.unwrap_or_else(|| watch_links(runner, symptom)),
-        (Err(setback), Some((findings, _))) => (findings, Some(setback)),
-        (Err(setback), None) => {
-            (Findings { chain: Chain::of(symptom), proof: None, lead: None }, Some(setback))
-        }
+    let (watched, setback) = watch_links(runner, symptom);
+    if proven(&watched.chain).is_some() || matches!(setback, Some(Setback::Interrupted | Setback::Failed(_)))
+    {
+        return (watched, setback);
+    }
+    match trace(request, runner, symptom, Time::MAX) {
+        Ok(TraceOutcome::Found(findings)) => (findings, None),
+        Ok(TraceOutcome::Unfit | TraceOutcome::TooLong) => (watched, setback),
+        Err(setback) => (watched, Some(setback)),
     }
 }
 

@@ -37,7 +37,7 @@ fn no_innocent_code_is_named_in_the_planted_bugs() {
 #[test]
 fn each_kind_of_symptom_leads_to_the_marked_line() {
     for name in
-        ["member", "chunk", "top", "freed", "canary", "assert", "callback", "return", "request", "negative"]
+        "member chunk top freed canary assert callback return request negative index shift thread".split(' ')
     {
         let file = &*format!("bugs/{name}.c").leak();
         let ran = why(&[], &[&Recipe(file, "-g -O2 -w -fstack-protector-strong").build()]);

@@ -118,3 +118,20 @@ fn the_answer_fits_a_screen_and_its_log_and_its_command_say_the_same() {
     );
     assert_has(&run(&["report", &log]).stdout, &["culprit: use after free", "reused: stats_add"]);
 }
+
+#[test]
+fn a_long_run_is_watched_before_it_is_traced_and_its_old_writes_are_fetched() {
+    if !has_time("tracing a few hundred million instructions") {
+        return;
+    }
+    let command = [&*Recipe("computes.c", "-g -O2 -w").build(), "9000000"];
+    let steps = |ran: &Run| Json::from_iter(ran.all("note").into_iter().cloned()).to_string();
+    let overrun = why(&[], &command);
+    assert_eq!(
+        (&overrun.one("verdict")["kind"], steps(&overrun).contains("looking at")),
+        (&json!("overrun"), false)
+    );
+    let value = why(&["job.table", "--at", "relabel"], &command);
+    assert_has(&steps(&value), &["watching job.table", "going further back"]);
+    assert_eq!((&value.one("verdict")["kind"], functions(value.culprit())[0]), (&json!("value"), "main"));
+}

@@ -158,6 +158,48 @@ pub fn type_conflict(
     Some(TypeConflict { wrong, made_as, block: block.clone() })
 }
 
+/// How a pointer came to be null.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NullSource {
+    /// An instruction has made it from the constant 0.
+    Constant,
+    /// The oldest place that has held it was filled with zeros from its start.
+    Cleared,
+    /// Only that place and its write can tell.
+    Other,
+}
+
+/// The proof if the null that `used` has faulted on was made on purpose. `line` has the write and the read of each place
+/// that has held it, the latest first. None of those writes may have been meant for another place.
+pub fn null_use(
+    line: &[[Option<&SeenAccess>; 2]],
+    used: &SeenAccess,
+    (source, made): (NullSource, Option<Arc<Stack>>),
+) -> Option<Proof> {
+    let is_zero = |bytes: &Option<Vec<u8>>| bytes.as_deref() == Some(&[0; 8]);
+    let is_on_purpose = match (source, line.last()) {
+        (NullSource::Constant, _) => true,
+        (NullSource::Cleared, Some([_, Some(read)])) => is_zero(&read.old),
+        (NullSource::Other, Some([None, Some(read)])) => is_zero(&read.old) && read.is_read_only,
+        (NullSource::Other, Some([Some(write), _])) => is_zero(&write.new) && is_fill(write),
+        _ => false,
+    };
+    let is_to_number = |write: &SeenAccess| {
+        let ty = write.facts.place.as_ref().and_then(|place| place.ty.as_ref());
+        ty.is_some_and(|ty| matches!(ty.kind, Kind::Int { .. } | Kind::Float))
+    };
+    let is_stray = |write: &SeenAccess| write.leaves_array || write.bytes.len != 8 || is_to_number(write);
+    let has_stray_write = line.iter().any(|[write, _]| write.is_some_and(is_stray));
+    (is_on_purpose && !has_stray_write).then(|| Proof::Null { used: used.clone().into(), made })
+}
+
+fn is_fill(write: &SeenAccess) -> bool {
+    let routine = write.facts.routine.as_deref().unwrap_or_default();
+    routine.contains("memset")
+        || routine.contains("bzero")
+        || write.instruction.as_deref().is_some_and(|text| text.contains("stos"))
+}
+
 /// The proof for a thread that has used up its stack, if some call of the program's is on that again and again.
 pub fn recursion(stack: &Stack, tid: Tid) -> Option<Proof> {
     let own = || stack.frames.iter().enumerate().skip(1).filter(|(_, frame)| !is_runtime(frame));

@@ -76,6 +76,8 @@ pub struct Question {
     pub checks_syscalls: bool,
     /// Who gets the trace of the failing process. A run with one has no watches.
     pub sink: Option<SharedSink>,
+    /// Tells when the run is of no more use.
+    pub is_given_up: Option<Rc<dyn Fn() -> bool>>,
 }
 
 /// What a run knew at the moment.

@@ -25,7 +25,6 @@ const MANY_STOPS: u32 = 50_000;
 /// What is kept of the first run.
 pub struct FirstRun {
     pub signature: Signature,
-    pub took: Duration,
     /// A later run that takes longer than this, apart from its stops, is late.
     pub late_after: Duration,
     /// The program that failed is the one that the command began with.

@@ -17,6 +17,7 @@ use crate::target::{Images, SharedSink};
 use crate::why::WhyRequest;
 use crate::why::code::FunctionCache;
 use crate::why::proofs::Symptom;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// A heuristic: a later run is late once it has taken this many times as long as the first, plus [`LATE_MARGIN`].
@@ -137,7 +138,6 @@ impl<'a> Runner<'a> {
         let had_input = matches!(&self.supply, Supply::Reruns(reruns) if reruns.streams.had_input());
         self.first = Some(FirstRun {
             signature,
-            took: start.elapsed(),
             late_after: start.elapsed() * LATE_FACTOR + LATE_MARGIN,
             is_first_program,
             had_input,
@@ -186,19 +186,24 @@ impl<'a> Runner<'a> {
         Err(Setback::NotRepeatable { diverged: self.diverged, timeouts: self.timeouts })
     }
 
-    /// How long the first run has taken to fail.
-    pub fn first_took(&self) -> Duration {
-        self.first.as_ref().map_or(Duration::ZERO, |first| first.took)
-    }
-
     /// `None` unless the runs are replays that can be traced.
     pub fn traceable(&self) -> Option<Traceable> {
         self.first.as_ref()?.traceable.clone()
     }
 
     /// Replays the run as far as its failure, and tells `sink` of every instruction of the failing process.
-    pub fn trace_to_failure(&mut self, sink: SharedSink, purpose: &str) -> Result<(), Setback> {
-        self.again(&Question { sink: Some(sink), ..Question::default() }, purpose).map(drop)
+    /// The replay is interrupted soon after it `is_given_up`.
+    pub fn trace_to_failure(
+        &mut self,
+        sink: SharedSink,
+        is_given_up: Rc<dyn Fn() -> bool>,
+        purpose: &str,
+    ) -> Result<(), Setback> {
+        self.again(
+            &Question { sink: Some(sink), is_given_up: Some(is_given_up), ..Question::default() },
+            purpose,
+        )
+        .map(drop)
     }
 
     /// The same, for a sink that holds threads on the way. Whenever it `is_waiting`, `look` is called, and returns
@@ -275,7 +280,9 @@ impl<'a> Runner<'a> {
                 self.out.note(format!("this run takes far longer than the first; waiting ({HOW_TO_END})"));
             }
             self.out.flush();
-            self.out.is_closed() || is_interrupted()
+            self.out.is_closed()
+                || is_interrupted()
+                || question.is_given_up.as_ref().is_some_and(|test| test())
         };
         check_in(watched.take_notices(), false);
         let run = Run::new(&mut watched, self.request, question, self.first.as_ref());

@@ -9,9 +9,10 @@
 //! | `tracer` | Takes in the trace |
 //! | `start` | Tells what the failure came from |
 //! | `violation` | The facts of a violation that the tags have found |
-//! | `suspects` | The facts for the other proofs, and for the chain |
+//! | `suspects`, `nulls` | The facts for the other proofs, and for the chain |
 //! | `visits` | Stops a replay at the accesses that those need |
 
+mod nulls;
 mod start;
 mod suspects;
 mod tracer;
@@ -19,7 +20,7 @@ mod violation;
 mod visits;
 
 use super::WhyRequest;
-use super::proofs::{Cause, Chain, PastCall, Proof, Reach, Symptom, SymptomKind, proven, site};
+use super::proofs::{Cause, Chain, PastCall, Proof, Reach, Symptom, SymptomKind, Time, proven, site};
 use super::questions::question::Setback;
 use super::questions::runner::{Runner, Traceable};
 use super::tags::{FailingThread, FreeLists, TagMachine};
@@ -56,30 +57,46 @@ struct VisitPlan {
     stack: Option<StackId>,
 }
 
-pub struct TracedInvestigation<'a, 'b> {
+pub enum TraceOutcome {
+    Found(Findings),
+    /// The process has run more instructions than were allowed.
+    TooLong,
+    /// The run cannot be traced, or the question needs what only watchpoints see: the values that tell the writes to a
+    /// bit-field apart, or the writes of other processes to shared memory.
+    Unfit,
+}
+
+/// Investigates the failure, unless its process runs more than `most_steps` instructions.
+pub fn trace(
+    request: &WhyRequest,
+    runner: &mut Runner,
+    symptom: &mut Symptom,
+    most_steps: Time,
+) -> Result<TraceOutcome, Setback> {
+    let is_of_bit_field = symptom.layout.as_ref().is_some_and(|layout| layout.bits.is_some());
+    let Some(failed) = runner.traceable().filter(|_| !is_of_bit_field) else {
+        return Ok(TraceOutcome::Unfit);
+    };
+    let stretches = Stretches::new(Functions::new(failed.mappings.clone(), &request.pools));
+    let tracer = Rc::new(RefCell::new(TraceIntake::new(stretches)));
+    let answer = TracedInvestigation { runner, symptom, failed, tracer: tracer.clone(), most_steps }.answer();
+    if tracer.borrow().time() > most_steps {
+        return Ok(TraceOutcome::TooLong);
+    }
+    Ok(answer?.map_or(TraceOutcome::Unfit, TraceOutcome::Found))
+}
+
+struct TracedInvestigation<'a, 'b> {
     runner: &'b mut Runner<'a>,
     symptom: &'b mut Symptom,
     failed: Traceable,
     tracer: Rc<RefCell<TraceIntake>>,
+    most_steps: Time,
 }
 
-impl<'a, 'b> TracedInvestigation<'a, 'b> {
-    /// `None` if the run cannot be traced, or if the question is about a bit-field, whose writes only values tell apart.
-    pub fn new(request: &WhyRequest, runner: &'b mut Runner<'a>, symptom: &'b mut Symptom) -> Option<Self> {
-        let failed = runner
-            .traceable()
-            .filter(|_| symptom.layout.as_ref().is_none_or(|layout| layout.bits.is_none()))?;
-        let functions = Functions::new(failed.mappings.clone(), &request.pools);
-        Some(Self {
-            runner,
-            symptom,
-            failed,
-            tracer: RefCell::new(TraceIntake::new(Stretches::new(functions))).into(),
-        })
-    }
-
+impl TracedInvestigation<'_, '_> {
     /// `None` if the bad value has passed through memory that other processes share.
-    pub fn answer(mut self) -> Result<Option<Findings>, Setback> {
+    fn answer(mut self) -> Result<Option<Findings>, Setback> {
         let (mut machine, mut thread) = self.run_tags(FreeLists::default(), "tracing every instruction")?;
         if let Some(name) = self.tracer.borrow().stretches.functions.missing_name() {
             let error = Error::new(format!("--allocator: the failing program has no function `{name}`"));
@@ -114,7 +131,13 @@ impl<'a, 'b> TracedInvestigation<'a, 'b> {
         purpose: &str,
     ) -> Result<(Box<TagMachine>, FailingThread), Setback> {
         self.tracer.borrow_mut().begin(Job::Tag(TagMachine::new(lists).into()), Vec::new());
-        self.runner.trace_to_failure(self.tracer.clone(), purpose)?;
+        let (tracer, most_steps) = (self.tracer.clone(), self.most_steps);
+        let is_too_long = Rc::new(move || tracer.borrow().time() > most_steps);
+        self.runner.trace_to_failure(self.tracer.clone(), is_too_long.clone(), purpose)?;
+        // The replay may have ended before it was noticed, and the answer must not depend on that.
+        if is_too_long() {
+            return Err(Setback::Interrupted);
+        }
         let (mut tracer, tid) = (self.tracer.borrow_mut(), self.failed.tid);
         let fault = tracer.last_fault(tid).filter(|_| self.failed.is_fault);
         let Job::Tag(mut machine) = tracer.begin(Job::Visit(Vec::new()), Vec::new()) else {

@@ -4,14 +4,14 @@
 //! visited, and tested there for an overrun. The same visits tell whether the value is a null that was made on purpose,
 //! or a member of another struct, and they give the chain that is shown when there is no proof.
 
+use super::nulls::PlannedNull;
 use super::start::Start;
 use super::violation::PlannedBlock;
-use super::visits::{StackId, VisitId, Visits};
+use super::visits::{VisitId, Visits};
 use crate::arch::{self, Control};
-use crate::explain::NamedBytes;
-use crate::model::{Addr, AddrRange, Kind, Tid};
+use crate::model::{Addr, AddrRange};
 use crate::why::proofs::{
-    BlockHistory, Cause, Chain, LastWrite, Link, PastAccess, PastCall, Proof, SeenAccess, Suspicion, Time,
+    BlockHistory, Cause, Chain, LastWrite, Link, PastAccess, Proof, SeenAccess, Suspicion, Time, null_use,
     type_conflict,
 };
 use crate::why::tags::TagMachine;
@@ -25,23 +25,12 @@ const SETUP_STORES: usize = 4;
 const SETUP_TIME: Time = 2000;
 
 struct PlannedLink {
-    bytes: AddrRange,
     /// Its `parent` is an index among the planned links.
     flow: Flow,
     /// `None` for the bytes that the user has asked about.
     read: Option<VisitId>,
     /// Without a write, the flag says whether it is known that there was none.
     write: Result<VisitId, bool>,
-}
-
-/// How the bad pointer came to be null.
-enum NullSource {
-    /// The program has put the constant into a register here.
-    Constant(Option<StackId>),
-    /// The pointer's last link was filled with zeros from its start.
-    Cleared,
-    /// It is a null on purpose only if that link turns out to be a constant, or to have been written by a fill.
-    Written,
 }
 
 /// A heap block that holds the link with this index, and the stores that have set it up.
@@ -57,7 +46,7 @@ pub struct Suspects {
     links: Vec<PlannedLink>,
     /// The instruction that has faulted, or that has jumped to where there is no code.
     failure: Option<VisitId>,
-    null: Option<NullSource>,
+    null: Option<PlannedNull>,
     object: Option<PlannedObject>,
     clobber: Option<(u8, VisitId)>,
     /// A violation that had decided the way of the thread that made a part of the bad value.
@@ -97,16 +86,11 @@ impl Suspects {
         let mut of_pointer = walk.links.iter().zip(&indexes).filter(|(link, _)| link.flow.is_same_pointer);
         let last_of_pointer = of_pointer.next_back().and_then(|(link, &index)| Some((link, index?)));
         let misled_by = misleading_cause(&walk, machine);
-        let is_null =
-            start.is_of_null() && machine.influence(start.thread.time).is_none() && !has_raced(&walk, tape);
+        let oldest = last_of_pointer.map(|(link, _)| link);
         Self {
             links,
             failure: plan_failure(start, tape, visits),
-            null: if is_null {
-                null_source(start, (&walk, last_of_pointer.map(|(link, _)| link)), machine, visits)
-            } else {
-                None
-            },
+            null: PlannedNull::new(start, (&walk, oldest), (tape, machine), visits),
             object: last_of_pointer
                 .and_then(|(link, index)| PlannedObject::new((link, index), (tape, machine), visits)),
             clobber: walk
@@ -180,44 +164,11 @@ impl Suspects {
         conflict.filter(|_| !object.is_remade).map(|conflict| Proof::WrongType(conflict.into()))
     }
 
-    /// The use of a null, unless some write that it has passed through may have been meant for another place.
     pub fn null(&self, visits: &Visits) -> Option<Proof> {
         let line = self.links.iter().filter(|link| link.flow.is_same_pointer);
-        let writes = Vec::from_iter(line.clone().filter_map(|link| visits.seen(link.write.ok()?)));
-        let is_zero =
-            |bytes: &Option<Vec<u8>>| bytes.as_ref().is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0));
-        let last = line.clone().next_back().map(|link| Self::accesses(link, visits));
-        let made = match (self.null.as_ref()?, last) {
-            (&NullSource::Constant(made), _) => visits.stack(made),
-            (NullSource::Cleared, Some([_, Some(read)])) if is_zero(&read.old) => None,
-            (NullSource::Written, Some([None, Some(read)])) if is_zero(&read.old) && read.is_read_only => {
-                None
-            }
-            (NullSource::Written, Some([Some(write), _])) if is_zero(&write.new) && is_fill(write) => None,
-            _ => return None,
-        };
-        let is_meant = |write: &&SeenAccess| {
-            !write.leaves_array && !write.facts.place.as_ref().is_some_and(is_no_pointer)
-        };
-        let used = visits
-            .seen(self.failure?)
-            .filter(|_| writes.iter().all(is_meant) && line.clone().all(|link| link.bytes.len == 8))?;
-        Some(Proof::Null { used: used.clone().into(), made })
+        let line = Vec::from_iter(line.map(|link| Self::accesses(link, visits)));
+        null_use(&line, visits.seen(self.failure?)?, self.null.as_ref()?.seen(visits))
     }
-}
-
-/// Whether the bytes are some number, as far as the writer's variables tell.
-fn is_no_pointer(place: &NamedBytes) -> bool {
-    place.ty.as_ref().is_some_and(|ty| matches!(ty.kind, Kind::Int { .. } | Kind::Float))
-}
-
-fn is_fill(write: &SeenAccess) -> bool {
-    let by_routine = write
-        .facts
-        .routine
-        .as_deref()
-        .is_some_and(|name| ["memset", "bzero"].iter().any(|fill| name.contains(fill)));
-    by_routine || write.instruction.as_deref().is_some_and(|text| text.contains("stos"))
 }
 
 impl PlannedLink {
@@ -236,7 +187,6 @@ impl PlannedLink {
             if let Writer::Instruction(step) = link.writer { operand_in(step, bytes, true) } else { None };
         write.into_iter().for_each(|write| visits.test(write, tape, store, true));
         Self {
-            bytes,
             flow: Flow { parent, ..link.flow },
             read,
             write: write.ok_or(matches!(link.writer, Writer::Nobody)),
@@ -282,60 +232,6 @@ fn plan_failure(start: Start, tape: &TapeReader, visits: &mut Visits) -> Option<
     let id = visits.add(PastAccess { time, tid, bytes, is_write, done: None });
     visits.test(id, tape, Some((operation.addr, operand, bytes)), true);
     Some(id)
-}
-
-/// Where the null comes from. `last` is the oldest link that has held the pointer.
-fn null_source(
-    start: Start,
-    (walk, last): (&Walk, Option<&TapeLink>),
-    machine: &TagMachine,
-    visits: &mut Visits,
-) -> Option<NullSource> {
-    // A compiler that sees the null itself may use an address without registers.
-    let mut forms = start
-        .fault()
-        .into_iter()
-        .flat_map(|(operation, _)| &operation.accesses)
-        .filter_map(|access| access.address);
-    if forms.any(|form| form.base.or(form.index).is_none()) {
-        return Some(NullSource::Constant(None));
-    }
-    // An empty array is often null, and is guarded by its length. So the mistake may be wherever that was set.
-    let flows = walk.constants.iter().map(|constant| constant.flow).chain(last.map(|link| link.flow));
-    if flows.into_iter().any(|flow| flow.is_same_pointer && flow.is_indexed) {
-        return None;
-    }
-    if let Some(block) = last.and_then(|link| machine.block_around(link.bytes.addr, link.reader.1))
-        && last.is_some_and(|link| {
-            link.writer.time().map_or(matches!(link.writer, Writer::Nobody), |time| time <= block.born.time)
-        })
-    {
-        return Some(NullSource::Cleared);
-    }
-    // A list's first element gets its terminator from a head that has been null since the program began.
-    if last.is_some_and(|link| matches!(link.writer, Writer::Nobody) && link.flow.parent.is_some()) {
-        return Some(NullSource::Cleared);
-    }
-    match walk.constants.iter().find(|constant| constant.flow.is_same_pointer) {
-        Some(constant) if constant.value == Some(0) => {
-            let made = PastCall { pc: constant.step.operation().addr, ..PastCall::default() };
-            Some(NullSource::Constant(
-                constant.flow.parent.is_none().then(|| visits.add_stack(&made)).flatten(),
-            ))
-        }
-        Some(_) => None,
-        None => last.map(|_| NullSource::Written),
-    }
-}
-
-/// Whether another thread has written the pointer after its reader had looked at it, which may have been its test.
-fn has_raced(walk: &Walk, tape: &TapeReader) -> bool {
-    let has_looked = |link: &TapeLink, writer: Tid| {
-        let mut earlier = tape.steps_before(link.reader, false).take(SETUP_TIME as usize);
-        writer != link.reader.0 && earlier.any(|step| step.access_to(link.bytes, false).is_some())
-    };
-    let mut line = walk.links.iter().filter(|link| link.flow.is_same_pointer);
-    line.any(|link| matches!(link.writer, Writer::Instruction(step) if has_looked(link, step.tid)))
 }
 
 /// The violation under whose decision a part of the bad value was stored or made. A weak one counts only for the

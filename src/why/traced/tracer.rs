@@ -84,6 +84,10 @@ impl TraceIntake {
         TapeReader::new(&self.tape, &self.stretches)
     }
 
+    pub fn time(&self) -> Time {
+        self.progress.time
+    }
+
     pub fn is_waiting(&self) -> bool {
         self.progress.waiting.is_some()
     }

@@ -5,8 +5,8 @@ use super::visits::{StackId, VisitId, Visits};
 use crate::arch::Lane;
 use crate::model::{AddrRange, Tid};
 use crate::why::proofs::{
-    BlockHistory, BlockKind, Cause, Chain, Link, PastCall, Rule, SeenAccess, SeenBlock, SeenViolation, Time,
-    allocator_in, little_endian,
+    BlockHistory, BlockKind, Cause, Chain, Link, PastAccess, PastCall, Rule, SeenAccess, SeenBlock,
+    SeenViolation, Time, allocator_in, little_endian,
 };
 use crate::why::tape::{Flow, TapeLink, TapeReader, Walk};
 
@@ -63,7 +63,10 @@ impl PlannedViolation {
             access: visits.add(access),
             block: history.map(|history| PlannedBlock::new(history, visits)),
             decided: decided.and_then(|branch| visits.add_stack(&branch)),
-            end: ended.map(|(_, end)| visits.add_moment((end.tid, end.time))),
+            end: ended.map(|(history, end)| {
+                let bytes = AddrRange { len: 0, ..history.bytes };
+                visits.add(PastAccess { time: end.time, tid: end.tid, bytes, ..PastAccess::default() })
+            }),
             holder: None,
             next_write: None,
             references: Vec::new(),

@@ -1,4 +1,4 @@
-//! Tests of the proofs of a wrong type and of a stack overflow, on made-up facts.
+//! Tests of the proofs of a wrong type, a null and a stack overflow, on made-up facts.
 
 use super::*;
 use crate::explain::ObjectKind;
@@ -39,6 +39,18 @@ fn a_union_and_members_that_agree_are_no_conflict() {
     let label = access_as("label", std::slice::from_ref(&pointer));
     assert_eq!(wrong_type(&either, [&either, &label]), None);
     assert_eq!(wrong_type(&label, [&access_as("base", &[pointer]), &label]), None);
+}
+
+#[test]
+fn a_null_is_blamed_on_its_use_only_if_every_write_of_it_was_meant() {
+    let zeros = SeenAccess { new: Some(vec![0; 8]), ..access_as("any", &[]) };
+    let by_memset = WriteFacts { routine: Some("memset".into()), ..WriteFacts::default() };
+    let fill = SeenAccess { facts: by_memset, ..zeros.clone() };
+    let is_proven =
+        |write: &SeenAccess, source| null_use(&[[Some(write), None]], &zeros, (source, None)).is_some();
+    assert!(is_proven(&zeros, NullSource::Constant) && is_proven(&fill, NullSource::Other));
+    assert!(!is_proven(&zeros, NullSource::Other));
+    assert!(!is_proven(&SeenAccess { leaves_array: true, ..fill }, NullSource::Other));
 }
 
 fn recursing_call(addresses: impl Iterator<Item = u64>) -> Option<(u64, usize)> {

@@ -1,0 +1,87 @@
+//! Finds where a null came from that a thread has faulted on.
+//!
+//! A use of a null is the culprit only where nothing else may be. So there is no source if a violation has changed the
+//! program's way, if another thread has raced with the user, or if the null is an array's. Judging the writes that the
+//! null has passed through is left to `proofs`.
+
+use super::start::Start;
+use super::visits::{StackId, Visits};
+use crate::model::{Stack, Tid};
+use crate::why::proofs::{NullSource, PastCall};
+use crate::why::tags::TagMachine;
+use crate::why::tape::{TapeLink, TapeReader, Walk, Writer};
+use std::sync::Arc;
+
+/// A heuristic: a thread tests a pointer within this many instructions of its use.
+const TEST_STEPS: usize = 2000;
+
+pub struct PlannedNull {
+    source: NullSource,
+    /// Where the program has put the constant into a register, if it was never in memory.
+    made: Option<StackId>,
+}
+
+impl PlannedNull {
+    /// `oldest` is the last link of `walk` that has held the pointer.
+    pub fn new(
+        start: Start,
+        (walk, oldest): (&Walk, Option<&TapeLink>),
+        (tape, machine): (&TapeReader, &TagMachine),
+        visits: &mut Visits,
+    ) -> Option<Self> {
+        let constant = walk.constants.iter().find(|constant| constant.flow.is_same_pointer);
+        // An empty array is often null, and is guarded by its length. So the mistake may be wherever that was set.
+        let is_indexed = constant
+            .map(|constant| constant.flow)
+            .or(oldest.map(|link| link.flow))
+            .is_some_and(|flow| flow.is_indexed);
+        if !start.is_of_null()
+            || is_indexed
+            || machine.influence(start.thread.time).is_some()
+            || has_raced(walk, tape)
+        {
+            return None;
+        }
+        // A compiler that sees the null itself may use an address without registers.
+        let accesses = start.fault().into_iter().flat_map(|(operation, _)| &operation.accesses);
+        let is_absolute =
+            accesses.filter_map(|access| access.address).any(|form| form.base.or(form.index).is_none());
+        let (source, pc) = match (constant, oldest) {
+            _ if is_absolute => (NullSource::Constant, None),
+            (_, Some(link)) if is_cleared(link, machine) => (NullSource::Cleared, None),
+            (Some(constant), _) if constant.value == Some(0) => {
+                (NullSource::Constant, constant.flow.parent.is_none().then(|| constant.step.operation().addr))
+            }
+            (None, Some(_)) => (NullSource::Other, None),
+            _ => return None,
+        };
+        Some(Self {
+            source,
+            made: pc.and_then(|pc| visits.add_stack(&PastCall { pc, ..PastCall::default() })),
+        })
+    }
+
+    pub fn seen(&self, visits: &Visits) -> (NullSource, Option<Arc<Stack>>) {
+        (self.source, visits.stack(self.made))
+    }
+}
+
+/// Whether the link's bytes are as their block was handed out. A global that nothing has written counts once it has been
+/// copied, as a list's empty head is into its first element.
+fn is_cleared(link: &TapeLink, machine: &TagMachine) -> bool {
+    let block = machine.block_around(link.bytes.addr, link.reader.1);
+    match link.writer {
+        Writer::Nobody => block.is_some() || link.flow.parent.is_some(),
+        writer => writer.time().zip(block).is_some_and(|(time, block)| time <= block.born.time),
+    }
+}
+
+/// Whether another thread has written the pointer after its reader had looked at it, which may have been its test.
+fn has_raced(walk: &Walk, tape: &TapeReader) -> bool {
+    let has_looked = |link: &TapeLink, writer: Tid| {
+        let mut earlier = tape.steps_before(link.reader, false).take(TEST_STEPS);
+        writer != link.reader.0 && earlier.any(|step| step.access_to(link.bytes, false).is_some())
+    };
+    let mut line = walk.links.iter().filter(|link| link.flow.is_same_pointer);
+    line.any(|link| matches!(link.writer, Writer::Instruction(step) if has_looked(link, step.tid)))
+}
