@@ -9,6 +9,8 @@ const NOT_REPEATABLE: [&str; 7] =
 /// A hit without what differs between two runs: addresses, ids and times, and values that may be any of those.
 fn steady(hit: &Json) -> Json {
     let small = |field: &str| hit[field].as_i64().filter(|value| value.unsigned_abs() < 300);
+    // A local begins with what earlier calls have left on the stack, which depends on how that happens to be aligned.
+    let may_be_local = hit["spec"].as_str().is_some_and(|spec| spec.contains("::"));
     json!([
         hit["watch"],
         hit["part"],
@@ -16,7 +18,7 @@ fn steady(hit: &Json) -> Json {
         hit["insn"],
         hit["stack"][0]["function"],
         hit["stack"][0]["line"],
-        small("old"),
+        small("old").filter(|_| !may_be_local),
         small("new")
     ])
 }
