@@ -1,34 +1,34 @@
 //! A replay as a target like any other: it reports what its threads do, and holds and releases them.
 //!
 //! Threads have their recorded IDs, which mean nothing to this machine's kernel. The replay runs only inside
-//! [`poll_stop`](Inferior::poll_stop), for a short time, and only while no thread is held. So the engine never sees
+//! [`poll_stop`](crate::target::Inferior::poll_stop), for a short time, and only while no thread is held. So the engine never sees
 //! memory change under its eyes, and holding a thread is only bookkeeping.
+//!
+//! This file turns what the replayer does into the target's events. Each of the others implements one trait of `target`.
 
-use super::checkpoints::Checkpoints;
-use super::live::LiveRun;
-use super::replayer::{Happening, Replayer};
-use super::source::ReplaySource;
-use super::travel::{ReplayMoment, Travel};
+mod following;
+mod history;
+mod inferior;
+mod threads;
+
 use crate::arch;
-use crate::model::{
-    Access, Addr, AddrRange, Comm, Error, GapKind, Pid, Registers, Remark, Result, Tid, Trap, VectorRegisters,
-};
+use crate::model::{Error, GapKind, Pid, Remark, Result, Tid, Trap};
+use crate::replay::play::checkpoints::Checkpoints;
+use crate::replay::play::live::LiveRun;
+use crate::replay::play::replayer::{Happening, Replayer};
+use crate::replay::play::source::ReplaySource;
+use crate::replay::play::travel::Travel;
 use crate::replay::point::{PlacementMove, PointPlacement};
 use crate::replay::record::TOLD_TO_END;
 use crate::replay::state;
 use crate::sys::debug_registers::DebugRegister;
-use crate::sys::ptrace::{RegisterSet, SignalInfo};
-use crate::sys::{monotonic_ns, signals};
+use crate::sys::ptrace::SignalInfo;
 use crate::target::{
-    AddressSpace, Ancestry, Bookmark, CheckChannel, Following, Images, Inferior, Kernel, Launch, LiveEnd,
-    Mapping, Memory, ProcessExit, ProgramInfo, RecordedRunInfo, SharedSink, StopReason, SyscallEvent,
-    SyscallReason, SyscallRequests, TargetEvent, ThreadControl, TimeTravel, procfs,
+    Images, Launch, ProcessExit, RecordedRunInfo, StopReason, SyscallEvent, SyscallRequests, TargetEvent,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
-use std::ffi::{OsStr, OsString};
-use std::os::fd::BorrowedFd;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -72,10 +72,6 @@ pub struct Replay {
 fn gap(cause: String) -> [TargetEvent; 2] {
     let warning = Remark::Warning(Error::new(cause[..1].to_lowercase() + &cause[1..]));
     [warning, Remark::gap(None, GapKind::Replay, cause)].map(TargetEvent::Remark)
-}
-
-fn moment_of(bookmark: &Bookmark) -> Result<&ReplayMoment> {
-    bookmark.0.downcast_ref().ok_or_else(|| Error::new("this stop is not one of the replay's"))
 }
 
 impl Replay {
@@ -475,400 +471,5 @@ impl Replay {
         let result = work(&mut Travel { replayer: &mut self.replayer, checkpoints, goes_on });
         self.hold_afresh();
         result
-    }
-}
-
-impl Inferior for Replay {
-    fn now(&self) -> u64 {
-        monotonic_ns()
-    }
-
-    fn poll_stop(&mut self, events: &mut Vec<TargetEvent>) {
-        // Files are opened as soon as the live run has mapped them, while they are still as they were.
-        if self.is_starved || self.live.is_some() && self.followed_at.elapsed() > TURN / 2 {
-            self.follow_live_run();
-        }
-        if self.can_run() {
-            // A checkpoint that is made here lies after the latest stop, and before the next.
-            if let Some(checkpoints) = &mut self.checkpoints {
-                checkpoints.note_running(Duration::ZERO, &mut self.replayer);
-            }
-            let start = Instant::now();
-            // The entries that follow a thread's stop belong to it, so time is only looked at before a thread runs.
-            while self.can_run() {
-                let next = self.replayer.next_to_run().unwrap_or_default();
-                if next.is_some() && start.elapsed() > TURN {
-                    break;
-                }
-                self.advance(start + TURN, next.is_some_and(|tid| self.stepping.contains(&tid)));
-            }
-            if let Some(checkpoints) = &mut self.checkpoints {
-                checkpoints.time += start.elapsed();
-            }
-        }
-        while let Some(event) = self.queued.pop_front() {
-            let is_stop = matches!(event, TargetEvent::Stopped { .. });
-            events.push(event);
-            if is_stop {
-                break;
-            }
-        }
-    }
-
-    fn read_records(&mut self, _: &mut Vec<(u64, TargetEvent)>) {}
-
-    fn survey(&mut self, _: &mut Vec<TargetEvent>) {}
-
-    fn wait(&mut self, also: &[BorrowedFd], milliseconds: u8) {
-        if !self.can_run() && self.queued.is_empty() {
-            signals::sleep(also, if self.is_starved { milliseconds.min(2) } else { milliseconds });
-        }
-    }
-
-    fn open_space(&mut self, tid: Tid, at_exec: bool) -> Result<AddressSpace> {
-        let (Some(host), Some(mappings), Some(program)) =
-            (self.in_proc(tid), self.mappings(tid), self.program(tid))
-        else {
-            return Err(Error::new(format!("thread {tid} has ended")));
-        };
-        AddressSpace::of_parts(&self.images, host, (&mappings, &program.auxiliary), at_exec)
-    }
-
-    fn blank_space(&self, _: Tid) -> AddressSpace {
-        AddressSpace::bare(&self.images, procfs::own_tid(), Memory::default())
-    }
-
-    fn open_memory(&self, tid: Tid) -> Result<Memory> {
-        let host = self.in_proc(tid).ok_or_else(|| Error::new(format!("thread {tid} has ended")))?;
-        Memory::of_thread(host).map_err(|error| procfs::unreadable(host, &error))
-    }
-
-    fn mappings(&self, tid: Tid) -> Option<Vec<Mapping>> {
-        Some(self.replayer.world.space_of(tid)?.maps.merged())
-    }
-
-    fn reports_mappings(&self) -> bool {
-        true
-    }
-
-    fn living_threads(&self, pid: Pid) -> Vec<Tid> {
-        self.replayer.world.threads_of(|thread| thread.pid == pid)
-    }
-
-    fn comm(&self, tid: Tid) -> Option<Comm> {
-        Some(self.replayer.world.threads.get(&tid)?.comm)
-    }
-
-    fn kernel(&self) -> Option<Rc<Kernel>> {
-        None
-    }
-
-    fn in_proc(&self, tid: Tid) -> Option<Tid> {
-        Some(self.replayer.world.space_of(tid)?.host.tid)
-    }
-
-    fn program(&self, tid: Tid) -> Option<ProgramInfo> {
-        let program = &self.replayer.world.space_of(tid)?.program;
-        let (path, auxiliary) = (OsStr::from_bytes(&program.path).into(), program.auxiliary.clone());
-        Some(ProgramInfo { path, auxiliary, command_line: program.path.to_vec() })
-    }
-
-    fn checks(&self, tid: Tid) -> Option<Rc<CheckChannel>> {
-        Some(self.replayer.world.space_of(tid)?.checks.channel.clone())
-    }
-
-    fn history(&mut self) -> Option<&mut dyn TimeTravel> {
-        Some(self)
-    }
-
-    fn history_ref(&self) -> Option<&dyn TimeTravel> {
-        Some(self)
-    }
-
-    fn following(&mut self) -> Option<&mut dyn Following> {
-        self.live.is_some().then_some(self)
-    }
-
-    fn following_ref(&self) -> Option<&dyn Following> {
-        self.live.is_some().then_some(self)
-    }
-
-    fn threads(&mut self) -> &mut dyn ThreadControl {
-        self
-    }
-
-    fn threads_ref(&self) -> &dyn ThreadControl {
-        self
-    }
-}
-
-impl ThreadControl for Replay {
-    fn traced(&self) -> Vec<(Pid, Tid)> {
-        let mut threads =
-            Vec::from_iter(self.replayer.world.threads.iter().map(|(&tid, thread)| (thread.pid, tid)));
-        threads.sort_unstable();
-        threads
-    }
-
-    fn hold(&mut self, tid: Tid) -> bool {
-        let exists = self.replayer.world.threads.contains_key(&tid);
-        if exists && !self.held.contains_key(&tid) {
-            self.stop(tid, StopReason::Held, None);
-        }
-        exists
-    }
-
-    fn interrupt_all(&mut self) {
-        self.settle();
-        // A thread that was released at its exit stop is as good as gone.
-        if self.replayer.world.ending.is_some_and(|tid| !self.held.contains_key(&tid)) {
-            self.advance(Instant::now(), false);
-        }
-        for tid in self.replayer.world.threads_of(|_| true) {
-            self.hold(tid);
-        }
-    }
-
-    fn all_held(&self) -> bool {
-        self.queued.is_empty() && self.held.len() == self.replayer.world.threads.len()
-    }
-
-    fn release(&mut self, tid: Tid) {
-        let is_queued = |event: &_| matches!(*event, TargetEvent::Stopped { tid: other, .. } if other == tid);
-        if !self.queued.iter().any(is_queued)
-            && self.held.remove(&tid).is_some()
-            && self.replayer.world.ending == Some(tid)
-        {
-            self.advance(Instant::now(), false);
-        }
-    }
-
-    /// A replay that nobody watches has no reason to go on.
-    fn detach(&mut self, tid: Tid) {
-        self.replayer.world.remove(tid);
-        self.held.remove(&tid);
-        self.is_over = true;
-    }
-
-    fn abandon(&mut self, _: Option<Pid>) {
-        self.end_all(None);
-    }
-
-    fn spawn(&mut self, _: &[OsString], _: &Launch) -> Result<Pid> {
-        Err(Error::new("a replay starts no command"))
-    }
-
-    /// Only SIGKILL means anything to a replay. It ends the whole, and a live run too.
-    fn signal(&mut self, _: Pid, signal: i32) {
-        if signal == libc::SIGKILL {
-            self.live.iter_mut().for_each(LiveRun::kill);
-            self.end_all(Some(ProcessExit::Signal(signal)));
-        }
-    }
-
-    fn swallow_signal(&mut self, _: Tid) {}
-
-    fn step(&mut self, tid: Tid) -> bool {
-        let (trigger, was_asked) = (self.trigger, self.stepping.remove(&tid));
-        let has_stepped = matches!(self.replayer.next_to_run(), Ok(Some(next)) if next == tid)
-            && self.advance(Instant::now(), true);
-        if was_asked && has_stepped {
-            self.stop(tid, StopReason::Stepped, None);
-        }
-        self.trigger = trigger;
-        has_stepped
-    }
-
-    fn step_at_release(&mut self, tid: Tid) {
-        self.stepping.insert(tid);
-    }
-
-    fn set_syscall_stops(&mut self, reason: SyscallReason, on: bool) {
-        self.syscall_requests.set(reason, on);
-    }
-
-    fn wants_syscall_stops(&self, reason: SyscallReason) -> bool {
-        self.syscall_requests.contains(reason)
-    }
-
-    fn syscall_event(&self, tid: Tid) -> Option<SyscallEvent> {
-        *self.held.get(&tid)?
-    }
-
-    fn exits_alone(&self, tid: Tid) -> bool {
-        self.replayer
-            .world
-            .threads
-            .get(&tid)
-            .and_then(|thread| thread.syscall)
-            .is_some_and(|syscall| syscall.is(libc::SYS_exit))
-    }
-
-    fn dies_of(&self, tid: Tid, _: i32) -> bool {
-        self.replayer.world.threads.get(&tid).is_some_and(|thread| thread.is_doomed)
-    }
-
-    fn name_and_cpu(&self, tid: Tid) -> Option<(Comm, u32)> {
-        Some((self.comm(tid)?, self.replayer.source.recording.header.cpu))
-    }
-
-    fn registers(&self, tid: Tid) -> Option<Registers> {
-        Some(arch::registers_from_kernel(self.replayer.world.threads.get(&tid)?.general))
-    }
-
-    fn register_set(&self, tid: Tid, set: RegisterSet) -> Option<Vec<u64>> {
-        self.replayer.world.register_set(tid, set)
-    }
-
-    fn vectors(&self, tid: Tid) -> Option<VectorRegisters> {
-        let fill = |set, words: &mut [u64]| {
-            self.register_set(tid, set)
-                .map(|own| words.iter_mut().zip(own).for_each(|(word, own)| *word = own))
-        };
-        arch::read_vectors(|set, words| fill(set, words).is_some())
-    }
-
-    fn thread_pointer(&self, tid: Tid) -> Option<u64> {
-        let (set, index) = arch::THREAD_POINTER;
-        self.register_set(tid, set)?.get(index).copied().filter(|&pointer| pointer != 0)
-    }
-
-    fn stack_top(&self, tid: Tid, mappings: &[Mapping]) -> Addr {
-        let (Some(thread), Some(space)) =
-            (self.replayer.world.threads.get(&tid), self.replayer.world.space_of(tid))
-        else {
-            return Addr::NULL;
-        };
-        let sp = state::stack_pointer(&thread.general);
-        match mappings.iter().find(|mapping| mapping.range.contains(sp)) {
-            Some(mapping) if mapping.is_named("[stack]") => {
-                space.program.stack_start.saturating_add(procfs::FIRST_FRAME)
-            }
-            Some(mapping) => mapping.range.end(),
-            None => sp.saturating_add(procfs::FIRST_FRAME),
-        }
-    }
-
-    fn set_debug_registers(&mut self, tid: Tid, registers: &[DebugRegister]) -> nix::Result<()> {
-        let (thread, space) = self.replayer.world.get(tid).ok_or(nix::Error::ESRCH)?;
-        // The host takes them now, so that an address which the kernel refuses is refused to the caller.
-        let former = std::mem::replace(&mut thread.debug_registers, registers.into());
-        if !space.checks.channel.translates || !space.checks.is_needed_by(thread) {
-            space.host.set_debug_registers(registers).inspect_err(|_| thread.debug_registers = former)?;
-        }
-        Ok(())
-    }
-
-    fn take_fired(&mut self, tid: Tid, registers: &[DebugRegister], _: SignalInfo) -> u32 {
-        let fired = self
-            .replayer
-            .world
-            .get(tid)
-            .map(|(thread, _)| std::mem::take(&mut thread.fired))
-            .unwrap_or_default();
-        registers
-            .iter()
-            .enumerate()
-            .map(|(index, register)| u32::from(fired.contains(register)) << index)
-            .sum()
-    }
-
-    fn take_kernel_accesses(&mut self, tid: Tid) -> Vec<(AddrRange, Access)> {
-        self.replayer
-            .world
-            .get(tid)
-            .map(|(thread, _)| std::mem::take(&mut thread.by_kernel))
-            .unwrap_or_default()
-    }
-}
-
-impl Following for Replay {
-    fn running_command(&self) -> Option<Pid> {
-        self.live.as_ref()?.running_command()
-    }
-
-    fn since_signal(&self, signal: i32) -> Option<Duration> {
-        self.live.as_ref()?.since_signal(signal)
-    }
-
-    fn is_behind(&self) -> bool {
-        !self.is_over && !self.replayer.world.threads.is_empty()
-    }
-
-    fn has_given_up(&self) -> bool {
-        self.has_given_up
-    }
-
-    fn stop_recording(&mut self) {
-        self.live.iter_mut().for_each(|live| live.stop_recording(false));
-    }
-
-    fn finish(&mut self, at_once: bool) -> Option<LiveEnd> {
-        self.replayer.unpin();
-        Some(self.live.take()?.finish(at_once))
-    }
-}
-
-impl TimeTravel for Replay {
-    fn run(&self) -> &RecordedRunInfo {
-        &self.run
-    }
-
-    fn elapsed_ns(&self) -> u64 {
-        self.replayer.world.time_us.saturating_mul(1000)
-    }
-
-    fn latest_thread(&self) -> Option<Tid> {
-        self.latest_thread
-    }
-
-    fn ancestry(&self, tid: Tid) -> Option<Ancestry> {
-        self.replayer.world.lineage_of(tid).filter(|_| self.replayer.translates).map(Ancestry)
-    }
-
-    fn trace(&mut self, ancestry: Ancestry, sink: SharedSink) {
-        self.replayer.begin_trace(ancestry, sink);
-    }
-
-    fn keep_checkpoints(&mut self) {
-        self.checkpoints.get_or_insert_default();
-    }
-
-    fn mark(&mut self) -> Result<Bookmark> {
-        let checkpoints = self.checkpoints.get_or_insert_default();
-        let moment =
-            Travel { replayer: &mut self.replayer, checkpoints, goes_on: &|| true }.here(self.trigger)?;
-        Ok(Bookmark(Rc::new(moment)))
-    }
-
-    fn ends(&self) -> Vec<(Bookmark, Tid)> {
-        let mark = |(entries, tid)| (Bookmark(Rc::new(ReplayMoment::after(entries))), tid);
-        self.ends.into_iter().flatten().map(mark).collect()
-    }
-
-    fn go_to(&mut self, bookmark: &Bookmark, goes_on: &dyn Fn() -> bool) -> Result<()> {
-        let moment = moment_of(bookmark)?;
-        self.travel(goes_on, |travel| travel.go_to(moment))?;
-        self.trigger = moment.trigger();
-        Ok(())
-    }
-
-    fn go_before_last_write(
-        &mut self,
-        (now, tid): (&Bookmark, Tid),
-        slots: &[DebugRegister],
-        goes_on: &dyn Fn() -> bool,
-    ) -> Result<bool> {
-        let now = moment_of(now)?;
-        let needed =
-            slots.len() + usize::from(now.trigger().is_some_and(|trigger| !slots.contains(&trigger)));
-        if needed as u64 > arch::SLOT_RULES.data_slots {
-            let error =
-                Error::new("these bytes take all the debug registers, and finding this stop again takes one");
-            return Err(error.with_hint("ask about a smaller part"));
-        }
-        let is_found = self.travel(goes_on, |travel| travel.go_before_last_write(now, tid, slots))?;
-        self.trigger = now.trigger().filter(|_| !is_found);
-        Ok(is_found)
     }
 }
