@@ -131,6 +131,11 @@ impl Operation {
         !matches!(self.control, Control::Jump(_) | Control::Return | Control::Trap)
     }
 
+    /// The base register of the memory access with this index.
+    pub fn base_of(&self, access: u8) -> Option<u8> {
+        self.accesses[usize::from(access)].address?.base
+    }
+
     pub fn changes(&self, cell: Cell) -> bool {
         self.effects.iter().any(|effect| effect.to.cell == cell)
     }

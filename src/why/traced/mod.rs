@@ -140,9 +140,7 @@ impl TracedInvestigation<'_, '_> {
         }
         let (mut tracer, tid) = (self.tracer.borrow_mut(), self.failed.tid);
         let fault = tracer.last_fault(tid).filter(|_| self.failed.is_fault);
-        let Job::Tag(mut machine) = tracer.begin(Job::Visit(Vec::new()), Vec::new()) else {
-            unreachable!("it was just given")
-        };
+        let Job::Tag(mut machine) = tracer.take_job() else { unreachable!("it was just given") };
         machine.switch_to(tid);
         let mut thread = fault.unwrap_or_else(|| machine.failing_thread());
         if self.symptom.kind == SymptomKind::Value {
@@ -190,14 +188,14 @@ impl TracedInvestigation<'_, '_> {
                 },
             )?;
         }
-        Ok(tracer.borrow_mut().begin(Job::Visit(Vec::new()), Vec::new()))
+        Ok(tracer.borrow_mut().take_job())
     }
 
     /// Reads the tape, and has further replays fetch what that has missed.
     fn plan(&mut self, machine: &TagMachine, thread: &FailingThread) -> Result<VisitPlan, Setback> {
-        for fetches in 0.. {
+        for _ in 0..MAX_FETCHES {
             let (plan, missed) = self.plan_from_tape(machine, thread);
-            if missed.is_empty() || fetches == MAX_FETCHES {
+            if missed.is_empty() {
                 return Ok(plan);
             }
             log::debug!("the tape lacks {missed:x?}");
@@ -208,7 +206,7 @@ impl TracedInvestigation<'_, '_> {
                 self.tracer.borrow_mut().tape.take_in(fetch);
             }
         }
-        unreachable!("the loop ends at the most fetches")
+        Ok(self.plan_from_tape(machine, thread).0)
     }
 
     fn plan_from_tape(
@@ -228,9 +226,7 @@ impl TracedInvestigation<'_, '_> {
                 .fault()
                 .zip(start.faulting_access())
                 .filter(|_| cause.is_some_and(|cause| cause.violation.access.time == thread.time));
-            let own_pointer = own.and_then(|((operation, _), (index, _))| {
-                operation.accesses[usize::from(index)].address?.base
-            });
+            let own_pointer = own.and_then(|((operation, _), (index, _))| operation.base_of(index));
             Some(PlannedViolation::new(cause?, own_pointer, &tape, &mut visits))
         });
         let mut stack = None;
@@ -279,12 +275,12 @@ impl TracedInvestigation<'_, '_> {
         } else if cause.is_some() {
             return cause;
         }
-        let proof = suspects.overrun(visits).or_else(|| self.symptom.recursion()).or_else(|| {
-            suspects
-                .clobbered_register(visits)
-                .or_else(|| suspects.wrong_type(visits))
-                .or_else(|| suspects.null(visits))
-        });
+        let proof = suspects
+            .overrun(visits)
+            .or_else(|| self.symptom.recursion())
+            .or_else(|| suspects.clobbered_register(visits))
+            .or_else(|| suspects.wrong_type(visits))
+            .or_else(|| suspects.null(visits));
         let lead = lead
             .as_ref()
             .and_then(|lead| lead.seen(visits, &mut copies))

@@ -115,7 +115,7 @@ impl<'a> Start<'a> {
         for number in registers_of(form) {
             let is_pointer = !has_sound
                 && form.base == Some(number)
-                && (!is_null(number) || form.displacement < NULL_RANGE || is_near_null(form.displacement));
+                && (!is_null(number) || is_near_null(form.displacement));
             let is_offset =
                 form.shift == 0 && form.index.is_some_and(|index| !is_null(index)) && is_null(number);
             let flow = match is_sound(&number) && form.index.is_some() {
@@ -138,7 +138,7 @@ impl<'a> Start<'a> {
             (Some((None, registers)), _) => registers.pc == 0,
             (Some((Some(operation), registers)), _) => {
                 self.faulting_access().is_some_and(|(index, bytes)| {
-                    let base = operation.accesses[usize::from(index)].address.and_then(|form| form.base);
+                    let base = operation.base_of(index);
                     is_null(bytes.addr) || base.is_some_and(|base| registers.addr_in(base).is_null())
                 })
             }

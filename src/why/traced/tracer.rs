@@ -80,6 +80,11 @@ impl TraceIntake {
         std::mem::replace(&mut self.job, job)
     }
 
+    /// Ends a replay, and returns its job with what that has gathered.
+    pub fn take_job(&mut self) -> Job {
+        self.begin(Job::Visit(Vec::new()), Vec::new())
+    }
+
     pub fn reader(&self) -> TapeReader<'_> {
         TapeReader::new(&self.tape, &self.stretches)
     }

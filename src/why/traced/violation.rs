@@ -144,7 +144,7 @@ fn holder_of<'a>(
     let pointer = own_pointer.or_else(|| {
         let step = tape.step_at(at, is_needed)?;
         match step.access_to(bytes, false).or(step.access_to(bytes, true)) {
-            Some((operand, _)) => step.operation().accesses[usize::from(operand)].address?.base,
+            Some((operand, _)) => step.operation().base_of(operand),
             None => Some(crate::arch::ARGUMENTS[0]).filter(|_| bytes.len == 0),
         }
     })?;

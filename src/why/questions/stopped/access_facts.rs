@@ -12,7 +12,7 @@ use crate::explain::{NearbyObjects, WriteMethod, WriteSpan};
 use crate::model::{Addr, AddrRange, Stack};
 use crate::sizer::runtimes::BufferFiller;
 use crate::why::proofs::{
-    CodePath, Execution, Indexing, PastAccess, PathStep, SeenAccess, allocator_in, indexing, is_in_frame,
+    CodePath, Indexing, PastAccess, PathStep, SeenAccess, allocator_in, indexing, is_in_frame,
 };
 
 /// What the trace tells about how an access came to be made.
@@ -33,13 +33,6 @@ pub struct RoutineStart {
     leaves_array: bool,
     /// The bytes before the call. A routine's stores may overlap, so those before its last store say little.
     old: Option<Vec<u8>>,
-}
-
-/// The path to the instruction that the thread is about to run.
-fn path_of(inspector: &ThreadInspector, path_to: impl FnOnce(PathStep) -> CodePath) -> Option<CodePath> {
-    let registers = &inspector.frames[0].registers;
-    let operation = inspector.code().operation_at(registers.pc_addr())?;
-    Some(path_to(PathStep::new(operation, Execution::Pending, inspector.known(registers))))
 }
 
 /// The text of the innermost frame's line, if its source is at hand.
@@ -67,7 +60,7 @@ impl RoutineStart {
             is_literal: is_literal(&inspector, copied),
         });
         let span = WriteSpan { start: buffer, reached, method };
-        let nearby = inspector.nearby(span, &path_of(&inspector, path_to)?, Some((0, arch::ARGUMENTS[0])));
+        let nearby = inspector.nearby(span, &path_to(inspector.pending()?), Some((0, arch::ARGUMENTS[0])));
         let nearby = NearbyObjects { source_line, copied_from: len.map(|_| source), ..nearby };
         let old = inspector.memory().vector(bytes);
         Some(Self {
@@ -92,7 +85,7 @@ impl StoppedThread<'_> {
         let (pc, is_shared) = (registers.pc_addr(), self.is_shared(bytes.addr));
         let instruction = self.explain().instruction_text(pc);
         let inspector = &mut ThreadInspector::new(self.reborrow(), &registers, &[]);
-        let path = path_of(inspector, path_to).unwrap_or_default();
+        let path = inspector.pending().map(path_to).unwrap_or_default();
         let by_syscall =
             path.steps().first().is_some_and(|step| step.operation.control == Control::SystemCall);
         let filled = hints.and_then(|hints| hints.kernel_buffer).and_then(|buffer| {
@@ -123,7 +116,7 @@ impl StoppedThread<'_> {
         seen.facts.is_understood = true;
         let Some((operand, whole)) = operand_of(&path, access) else { return seen };
         let step = &path.steps()[0];
-        let base = step.operation.accesses[usize::from(operand)].address.and_then(|form| form.base);
+        let base = step.operation.base_of(operand);
         seen.views = base.map(|base| inspector.views(&path, base, bytes.addr)).unwrap_or_default();
         if seen.views.is_empty() {
             seen.views.extend(base.and_then(|base| inspector.loaded_pointee(&path, base, bytes.addr)));
@@ -131,10 +124,11 @@ impl StoppedThread<'_> {
         // What the address was derived from names the bytes better than a pointer that only happens to be in view.
         let is_variable =
             seen.facts.place.as_ref().is_some_and(|place| !place.kind.is_pointee() && place.ty.is_some());
-        if let Some(view) = seen.views.iter().max_by_key(|view| view.range.len).filter(|_| !is_variable) {
-            seen.facts.place = Some(view.place(bytes))
-                .filter(|_| seen.facts.place.is_none() || view.range.len > bytes.len)
-                .or(seen.facts.place.take());
+        if let Some(view) = seen.views.iter().max_by_key(|view| view.range.len)
+            && !is_variable
+            && (seen.facts.place.is_none() || view.range.len > bytes.len)
+        {
+            seen.facts.place = Some(view.place(bytes));
         }
         if let Some(hints) = hints.filter(|_| allocator_in(&seen.facts.stack).is_none()) {
             // A call, a prologue and a retpoline write a return address rightly, and do so by the stack pointer.
@@ -177,10 +171,7 @@ fn test_bounds(
         return;
     }
     let step = &path.steps()[0];
-    let base = step.operation.accesses[usize::from(operand)]
-        .address
-        .and_then(|form| form.base)
-        .map(|base| (0, base));
+    let base = step.operation.base_of(operand).map(|base| (0, base));
     let (reached, width) = (whole.intersection(seen.bytes).unwrap_or(seen.bytes), whole.len);
     let of_string = step.operation.is_string.then(|| {
         let len = arch::REPEAT_COUNT
@@ -193,9 +184,8 @@ fn test_bounds(
         (start, WriteMethod::Index { width, is_scaled }, pointer)
     });
     let of_loop = hints.loop_start.map(|start| (start, WriteMethod::Loop { width }, base));
-    // A loop begins where it first was, whatever constant the compiler has folded into its base.
-    let Some((start, method, pointer)) = of_string.or(of_loop).or(of_index) else { return };
-    for (start, method, pointer) in [(start, method, pointer)].into_iter().chain(of_index) {
+    // A loop's first address goes before an index's base, into which the compiler may have folded a constant.
+    for (start, method, pointer) in of_string.or(of_loop).into_iter().chain(of_index) {
         let span = WriteSpan { start, reached, method };
         let nearby = NearbyObjects {
             source_line: own_line(&seen.facts.stack),

@@ -171,6 +171,13 @@ impl<'a> ThreadInspector<'a> {
         self.thread.name_steps(vec![step], false)
     }
 
+    /// The instruction that the innermost frame is about to run. `None` if there is no code there.
+    pub fn pending(&self) -> Option<PathStep> {
+        let registers = &self.frames[0].registers;
+        let operation = self.code().operation_at(registers.pc_addr())?;
+        Some(PathStep::new(operation, Execution::Pending, self.known(registers)))
+    }
+
     /// The call instruction that frame `index` is waiting in, as a pending step.
     pub fn call_in(&self, index: usize) -> Option<PathStep> {
         let frame = self.frames.get(index)?;

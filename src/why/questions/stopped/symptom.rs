@@ -94,7 +94,7 @@ pub fn symptom_of_value(
                 None => Cell::General(number as u8),
             };
             register = Some(Lane::low(cell, 8));
-            let newest = if index == 0 { pending(inspector) } else { inspector.call_in(index) };
+            let newest = if index == 0 { inspector.pending() } else { inspector.call_in(index) };
             let trail = newest.map(|step| follow(inspector, step, &[Criterion::Input(Lane::low(cell, 8))]));
             (trail.unwrap_or_default(), None)
         }
@@ -134,13 +134,6 @@ fn sizes_beside(inspector: &ThreadInspector, reads: &[MemoryRead]) -> Vec<Memory
     reads.iter().filter_map(size_of).collect()
 }
 
-/// The instruction that the innermost frame is about to run. `None` if there is no code there.
-fn pending(inspector: &ThreadInspector) -> Option<PathStep> {
-    let registers = &inspector.frames[0].registers;
-    let operation = inspector.code().operation_at(registers.pc_addr())?;
-    Some(PathStep::new(operation, Execution::Pending, inspector.known(registers)))
-}
-
 /// The trail of a value, through the slots of stack frames. If that ends at nothing but a constant, the trail stops
 /// at the slot instead, because the write of that constant is worth showing as a link.
 fn follow(inspector: &ThreadInspector, newest: PathStep, criteria: &[Criterion]) -> Trail {
@@ -155,7 +148,7 @@ fn follow(inspector: &ThreadInspector, newest: PathStep, criteria: &[Criterion])
 
 /// Diagnoses a signal that the processor has raised.
 fn fault(inspector: &ThreadInspector, crashed: &Crashed) -> Option<Diagnosis> {
-    let Some(step) = pending(inspector) else { return jump_to_nowhere(inspector) };
+    let Some(step) = inspector.pending() else { return jump_to_nowhere(inspector) };
     let (operation, fault_addr) = (step.operation.clone(), crashed.crash.fault_addr);
     if crashed.signal == libc::SIGFPE && !operation.subject.is_empty() {
         let operands: Vec<Criterion> = operation.subject.iter().copied().map(Criterion::Input).collect();
