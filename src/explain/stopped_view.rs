@@ -25,7 +25,7 @@ pub struct StoppedView<'a> {
 }
 
 impl StoppedView<'_> {
-    /// The same view, for a shorter time.
+    /// Borrows the view again, for a caller that takes it by value.
     pub fn reborrow(&mut self) -> StoppedView<'_> {
         StoppedView { tasks: self.tasks, explainers: self.explainers, ..*self }
     }

@@ -27,9 +27,9 @@ pub struct TraceCut {
 
 /// What a thread of the traced process has done. The thread pointer is among its registers.
 pub enum TraceEvent<'a> {
-    /// It has run traced code, and written these words.
+    /// The thread has run traced code, and written these words.
     Ran(&'a [u8], Option<TraceCut>),
-    /// It has run the instruction at the start of `code` by itself.
+    /// The thread has run the instruction at the start of `code` by itself.
     Stepped {
         code: &'a [u8],
         before: &'a Registers,
@@ -41,7 +41,7 @@ pub enum TraceEvent<'a> {
         bytes: &'a [u8],
         changed: Option<AddrRange>,
     },
-    /// Its syscall has sent these bytes from the address.
+    /// The thread's syscall has sent these bytes from the address.
     KernelRead {
         addr: Addr,
         bytes: &'a [u8],
@@ -60,7 +60,7 @@ pub enum TraceEvent<'a> {
     },
     HandlerEntered,
     HandlerLeft,
-    /// It has made a thread. If that is in a process of its own, the trace goes on with that process.
+    /// The thread has made a child. If the child is a process of its own, the trace goes on with the child.
     Spawned {
         child: Tid,
         is_fork: bool,

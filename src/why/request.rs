@@ -19,9 +19,9 @@ pub enum RunSource {
 /// The two functions of a program's own pool.
 #[derive(Clone)]
 pub struct PoolNames {
-    /// This one returns a cell.
+    /// The function that returns a cell.
     pub make: String,
-    /// This one is given the cell back, as one of its first four arguments.
+    /// The function that is given the cell back, as one of its first four arguments.
     pub release: String,
 }
 

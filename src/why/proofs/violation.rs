@@ -103,13 +103,13 @@ pub struct Cause {
 /// The violations that have reached a failing thread, by how they have.
 #[derive(Clone, Debug, Default)]
 pub struct Reach {
-    /// Its bytes have given the address, the divisor or the value that the thread has failed on.
+    /// This violation's bytes have given the address, the divisor or the value that the thread has failed on.
     pub operand: Option<Cause>,
-    /// It is the access that has faulted.
+    /// This violation is the access that has faulted.
     pub own_access: Option<Cause>,
-    /// It is the call of `free` that the thread has failed in.
+    /// This violation is the call of `free` that the thread has failed in.
     pub bad_free: Option<Cause>,
-    /// Its bytes have decided a branch whose ways have not met again.
+    /// This violation's bytes have decided a branch whose ways have not met again.
     pub decision: Option<Cause>,
 }
 

@@ -135,7 +135,7 @@ pub struct RunsSummary {
     pub recording: Option<PathBuf>,
     /// The executable that failed, if it is the one that the command began with.
     pub command_program: Option<PathBuf>,
-    /// That executable otherwise.
+    /// The executable that failed, if a fork or an exec has led to it.
     pub later_program: Option<PathBuf>,
     /// The process that failed, if it was traced.
     pub pid: Option<Pid>,

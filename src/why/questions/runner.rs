@@ -206,7 +206,7 @@ impl<'a> Runner<'a> {
         .map(drop)
     }
 
-    /// The same, for a sink that holds threads on the way. Whenever it `is_waiting`, `look` is called, and returns
+    /// Traces a replay for a sink that holds threads. Whenever the sink `is_waiting`, `look` is called, and returns
     /// whether the replay is to go on.
     pub fn trace_with_stops(
         &mut self,

@@ -14,7 +14,7 @@ use crate::why::tape::Time;
 /// A heuristic: an access that is further than this from its region is taken for one whose pointer has the wrong tag,
 /// unless it faults. That can come of arithmetic with a pointer whose own tag was lost.
 const MAX_DISTANCE: u64 = 1 << 20;
-/// The same for a pool's cell, whose size is not known.
+/// The greatest such distance for a pool's cell, whose size is not known.
 const MAX_CELL_BYTES: u64 = 4096;
 
 impl TagMachine {
@@ -50,7 +50,7 @@ impl TagMachine {
         is_near.then_some(rule)
     }
 
-    /// The same, unless the access only moves `value` about, which an earlier write has left by the same mistake.
+    /// The rule that an access breaks, unless it only moves a `value` that an earlier write of the same kind has left.
     fn new_violation(&self, pointer: Tag, bytes: AddrRange, value: Tag) -> Option<Rule> {
         let rule = self.broken_rule(pointer, bytes, false)?;
         let first =

@@ -72,7 +72,7 @@ impl ThreadState {
         self.allocator_calls.iter().find_map(|call| Some(call.bad_free?.0))
     }
 
-    /// The same, if the pointer's region shows that its block was freed before.
+    /// The taint of the free that the thread is in, if the pointer's region shows that its block was freed before.
     pub fn double_free(&self) -> Option<Tag> {
         self.allocator_calls
             .iter()

@@ -59,7 +59,7 @@ impl TagMachine {
         self.cause_of(tags.into_iter().find(|&tag| self.taints.is_strong(tag))?)
     }
 
-    /// The same for a register of the present thread.
+    /// The violation that a register of the present thread comes from, if there is one.
     pub fn cause_in_register(&self, lane: Lane) -> Option<Cause> {
         self.cause_of(self.taint_in_register(lane)?)
     }

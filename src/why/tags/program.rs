@@ -1,6 +1,6 @@
 //! The program that does to the tags what a stretch does to the values.
 //!
-//! Its operations work on a file of tags: one for each general register, the flags and each word of a vector register,
+//! A program works on a file of tags: one for each general register, the flags and each word of a vector register,
 //! a few constants, and temporaries. `lowering` makes the programs, and `machine` runs them.
 
 use super::lowering;
@@ -66,7 +66,7 @@ pub struct Access {
     pub instruction: u8,
     /// The access is a part of a vector's, or may otherwise take in bytes that the code does not need.
     pub is_lane: bool,
-    /// It is at a fixed offset from the stack pointer.
+    /// The access is at a fixed offset from the stack pointer.
     pub is_spill: bool,
     /// A load extends its value over the whole register.
     pub widens: bool,

@@ -14,7 +14,7 @@ pub struct Shadow {
     pub tags: Vec<Tag>,
     /// The index of each page's first tag, by the page's number.
     pages: BTreeMap<u64, usize>,
-    /// The same for some pages, by the low bits of their numbers.
+    /// A direct-mapped cache of `pages`, by the low bits of their numbers.
     cache: Box<[(u64, usize); CACHED_PAGES]>,
 }
 

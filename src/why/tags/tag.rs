@@ -63,7 +63,7 @@ impl Tag {
         if self.is_marked() { (self.0 >> BYTES_SHIFT) as u8 } else { 0 }
     }
 
-    /// The same mark on these bytes. What is left of anything else is a number.
+    /// This tag's mark on only these bytes. What is left of anything else is a number.
     pub fn on(self, bytes: u8) -> Self {
         if !self.is_marked() || bytes == 0 {
             return self.min(Self::NUMBER);

@@ -28,13 +28,13 @@ struct FileFunctions {
 pub struct Surroundings {
     /// The stretch begins this function of an allocator.
     pub allocator: Option<AllocatorRole>,
-    /// It lies in a function such as `posix_memalign`.
+    /// The stretch lies in a function such as `posix_memalign`.
     pub stores_block: bool,
-    /// It keeps to C's conventions for the stack and the callee-saved registers, as far as is known.
+    /// The code keeps to C's conventions for the stack and the callee-saved registers, as far as is known.
     pub is_c_like: bool,
-    /// It lies in the C library or the loader, whose string routines read whole words.
+    /// The stretch lies in the C library or the loader, whose string routines read whole words.
     pub is_in_library: bool,
-    /// It ends with a jump to another function.
+    /// The stretch ends with a jump to another function.
     pub is_tail_call: bool,
 }
 

@@ -27,7 +27,7 @@ pub struct Flow {
     pub is_copy: bool,
     /// Only moves and added offsets lie between it and the failure, so it is the same pointer.
     pub is_same_pointer: bool,
-    /// It has only given an address from which something was loaded.
+    /// The input has only given an address from which something was loaded.
     pub is_incidental: bool,
     /// Some offset that was added to the same pointer is not a constant.
     pub is_indexed: bool,

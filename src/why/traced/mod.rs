@@ -104,7 +104,7 @@ impl TracedInvestigation<'_, '_> {
                 .with_hint("give two functions that have symbols, and that the compiler has not inlined")
                 .into());
         }
-        // No list's link is meant to be called, so the cell that has one there had something else before.
+        // A call through a list's next pointer shows that the push has overwritten a function pointer, as a pool's does.
         let start = Start { symptom: self.symptom, thread: &thread };
         start
             .writer_of_target(&self.tracer.borrow().reader())
@@ -134,13 +134,15 @@ impl TracedInvestigation<'_, '_> {
         let (tracer, most_steps) = (self.tracer.clone(), self.most_steps);
         let is_too_long = Rc::new(move || tracer.borrow().time() > most_steps);
         self.runner.trace_to_failure(self.tracer.clone(), is_too_long.clone(), purpose)?;
-        // The replay may have ended before it was noticed, and the answer must not depend on that.
+        // A run may pass the limit and end between two checks, and the answer must not depend on that.
         if is_too_long() {
             return Err(Setback::Interrupted);
         }
         let (mut tracer, tid) = (self.tracer.borrow_mut(), self.failed.tid);
         let fault = tracer.last_fault(tid).filter(|_| self.failed.is_fault);
-        let Job::Tag(mut machine) = tracer.take_job() else { unreachable!("it was just given") };
+        let Job::Tag(mut machine) = tracer.take_job() else {
+            unreachable!("this replay's job was to run the tags")
+        };
         machine.switch_to(tid);
         let mut thread = fault.unwrap_or_else(|| machine.failing_thread());
         if self.symptom.kind == SymptomKind::Value {

@@ -61,7 +61,7 @@ impl<'a> Start<'a> {
         match &self.thread.fault {
             _ if self.symptom.kind == SymptomKind::Value => None,
             Some((None, _)) => {
-                // A PLT stub or a thunk may lie between the jump and where it has led.
+                // The thread is where there is no code, so its last instruction is the one that has led there.
                 tape.steps_before(self.moment(), false)
                     .next()
                     .filter(|step| !step.operation().subject.is_empty())

@@ -25,7 +25,7 @@ const SETUP_STORES: usize = 4;
 const SETUP_TIME: Time = 2000;
 
 struct PlannedLink {
-    /// Its `parent` is an index among the planned links.
+    /// The flow's `parent` is an index among the planned links.
     flow: Flow,
     /// `None` for the bytes that the user has asked about.
     read: Option<VisitId>,
@@ -38,7 +38,7 @@ struct PlannedObject {
     link: usize,
     block: PlannedBlock,
     first_stores: Vec<VisitId>,
-    /// Its first bytes have been written again since, so it may have been given to a new owner.
+    /// The block's first bytes have been written again since, so it may have been given to a new owner.
     is_remade: bool,
 }
 

@@ -14,7 +14,7 @@ use crate::why::tape::{Flow, TapeLink, TapeReader, Walk};
 const MAX_REFERENCES: usize = 5;
 /// A heuristic: a cell's reference count is among this many of its first bytes.
 const CELL_HEADER: u64 = 16;
-/// Another: a count that is tested for its last reference is read within this many instructions of the free.
+/// A heuristic: a count that is tested for its last reference is read within this many instructions of the free.
 const TEST_STEPS: usize = 60;
 
 /// A block's history, whose stacks are yet to be named.

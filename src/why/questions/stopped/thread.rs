@@ -36,7 +36,7 @@ impl<'a> StoppedThread<'a> {
         Self { held, functions }
     }
 
-    /// The same thread, for a shorter time.
+    /// Borrows the thread again, for a caller that takes it by value.
     pub fn reborrow(&mut self) -> StoppedThread<'_> {
         StoppedThread { held: self.held.reborrow(), functions: self.functions }
     }
